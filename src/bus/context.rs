@@ -1,0 +1,97 @@
+//! What a handler knows beside the payload.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use crate::store::StoredEvent;
+use crate::{CancellationToken, Headers, TraceContext};
+
+/// What a handler knows about the event and the attempt.
+#[derive(Clone)]
+pub struct Context {
+    pub(super) event: Arc<StoredEvent>,
+    pub(super) subscriber: Arc<str>,
+    pub(super) attempt: u32,
+    pub(super) is_last_attempt: bool,
+    pub(super) cancellation: CancellationToken,
+}
+
+impl Context {
+    /// The event's id. It is the same on every attempt, so it serves as an idempotency key.
+    pub fn event_id(&self) -> &str {
+        &self.event.id
+    }
+
+    /// The name that the event was published under.
+    pub fn event_type(&self) -> &str {
+        &self.event.event_type
+    }
+
+    /// The key that orders the event.
+    pub fn key(&self) -> Option<&str> {
+        self.event.key.as_deref()
+    }
+
+    /// The event's place among all the events of its key, from 1.
+    pub fn sequence(&self) -> Option<u64> {
+        self.key().and(self.event.sequence.try_into().ok())
+    }
+
+    /// When the event was published.
+    pub fn published_at(&self) -> SystemTime {
+        self.event.at.into()
+    }
+
+    /// What the event shares with all that led to it and follow from it. Unless a publisher chose
+    /// one, it is the id of the first event in the chain.
+    pub fn correlation_id(&self) -> &str {
+        &self.event.correlation_id
+    }
+
+    /// The id of the event whose handler published this one, unless the publisher chose another.
+    pub fn causation_id(&self) -> Option<&str> {
+        self.event.causation_id.as_deref()
+    }
+
+    /// The event's headers.
+    pub fn headers(&self) -> &Headers {
+        &self.event.headers
+    }
+
+    /// The publisher's trace context.
+    pub fn trace(&self) -> Option<&TraceContext> {
+        self.event.trace.as_ref()
+    }
+
+    /// The id of the subscriber that is handling the event.
+    pub fn subscriber(&self) -> &str {
+        &self.subscriber
+    }
+
+    /// The number of this attempt, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    /// Whether a failure now makes a dead letter.
+    pub fn is_last_attempt(&self) -> bool {
+        self.is_last_attempt
+    }
+
+    /// Cancelled when the handler should stop: shortly before its lease or the worker's grace
+    /// period ends, and when it is dropped at its timeout.
+    pub fn cancellation(&self) -> &CancellationToken {
+        &self.cancellation
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Context"))
+            .field("subscriber", &self.subscriber)
+            .field("event_type", &self.event_type())
+            .field("attempt", &self.attempt)
+            .finish_non_exhaustive()
+    }
+}

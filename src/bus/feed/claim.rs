@@ -1,0 +1,224 @@
+//! Claiming a batch of runs.
+//!
+//! 1. Survey the ready lane for unkeyed rows and the heads of keys.
+//! 2. Lease them in one guarded write. If that fails it may still have landed, so run nothing and
+//!    give back by token.
+//! 3. *After* that write, read each leased key again. Give way if a row is earlier than the head,
+//!    or if any other is leased: a dead letter was requeued. Of two racing claims, the one that
+//!    reads later sees the other's lease, so they never both go on.
+//!
+//! All steps share one causally consistent session.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use tokio::sync::OwnedSemaphorePermit;
+use uuid::Uuid;
+
+use super::survey::Survey;
+use super::{Feed, Hold, Item, Run};
+use crate::Result;
+use crate::session::Conn;
+use crate::store::{Change, Effect, Guard, LeaseMark, Route, Row};
+use crate::task::lock;
+use crate::worker::{Budget, Claimed, Lease, Leased};
+
+/// A scan reads at least this many rows, so that a few blocked ones hide nothing.
+const MIN_SCAN: usize = 64;
+
+/// What a claim means to lease.
+#[derive(Default)]
+struct Choice<'s> {
+    rows: Vec<&'s Row>,
+    /// Present if one of the rows is a suspect.
+    probation: Option<OwnedSemaphorePermit>,
+    left_some: bool,
+}
+
+/// The rows of the runs that a claim won.
+#[derive(Default)]
+struct Won {
+    runs: Vec<Vec<Row>>,
+    /// The keys on which it gave way.
+    contested: HashSet<Route>,
+}
+
+impl<S: Send + 'static> Feed<S> {
+    pub(super) async fn claim_runs(self: &Arc<Self>, budget: Budget) -> Result<Claimed<Self>> {
+        let types = self.claimable_types().await?;
+        if types.is_empty() {
+            return Ok(Claimed::nothing());
+        }
+        let mut session = self.bus.session().await?;
+        let conn = &mut session.conn()?;
+        let limit = budget.items.max(MIN_SCAN) + lock(&self.parking).covered;
+        let with_suspects = self.bus.0.probation.available_permits() > 0;
+        let survey = self.survey(conn, &types, with_suspects, limit).await?;
+        let Choice { rows, probation, left_some } = self.choose(&survey, budget);
+
+        let mark = LeaseMark {
+            token: Uuid::new_v4(),
+            until: survey.now + self.settings.timing.lease,
+            worker: self.worker,
+            span: span(&rows, budget),
+            session: self.settler.writer.session_id(),
+        };
+        let taken = async {
+            let leased = self.lease(conn, &rows, mark, &survey).await?;
+            let won = self.read_runs(conn, leased, mark, &survey, budget).await?;
+            Ok((self.with_events(conn, won.runs, mark, probation).await?, won.contested))
+        };
+        let (runs, contested) = match taken.await {
+            Ok(taken) => taken,
+            Err(error) => {
+                let leases = rows.iter().map(|row| (row.target.clone(), mark.token)).collect();
+                // If this fails too, the leases expire.
+                let _ = self.release(conn, leases).await;
+                return Err(error);
+            }
+        };
+        let clog_wait = self.watch_for_clog(&survey, &types, contested, left_some);
+        let again_in = [clog_wait, survey.next_due_in].into_iter().flatten().min();
+        Ok(Claimed { runs, backlog: survey.is_full || left_some, again_in })
+    }
+
+    /// The types that this process knows, less what an operator has paused or removed.
+    async fn claimable_types(&self) -> Result<Vec<String>> {
+        let subscriptions = self.bus.subscriptions().await?;
+        let stored = subscriptions.iter().find(|subscription| subscription.id == self.id());
+        let is_barred = |name| stored.is_some_and(|s| s.paused || s.removed_types.contains(name));
+        Ok(self.types.iter().filter(|name| !is_barred(name)).cloned().collect())
+    }
+
+    fn choose<'s>(&self, survey: &'s Survey<'_>, budget: Budget) -> Choice<'s> {
+        let (mut choice, mut bytes) = (Choice::default(), 0);
+        for row in survey.candidates() {
+            let is_over = choice.rows.len() >= budget.items || bytes + row.bytes > budget.bytes;
+            if is_over && !choice.rows.is_empty() {
+                choice.left_some = true;
+                break;
+            }
+            if row.suspect {
+                let Ok(permit) = self.bus.0.probation.clone().try_acquire_owned() else { continue };
+                choice.probation = Some(permit);
+            }
+            bytes += row.bytes;
+            choice.rows.push(row);
+        }
+        choice
+    }
+
+    /// Leases what it can of `rows`, and returns that.
+    async fn lease<'s>(
+        &self,
+        conn: &mut Conn<'_, S>,
+        rows: &[&'s Row],
+        mark: LeaseMark,
+        survey: &Survey<'_>,
+    ) -> Result<Vec<&'s Row>> {
+        let changes = Change::group(rows.iter().map(|row| {
+            let guard = Guard::Due { suspect: row.suspect };
+            (row.target.clone(), guard, Effect::Lease(mark_for(row, mark)))
+        }));
+        let matched = self.bus.store().apply(conn, &changes, survey.now).await?;
+        if matched == 0 || matched == rows.len() {
+            return Ok(rows[..matched].to_vec());
+        }
+        let targets: Vec<_> = rows.iter().map(|row| row.target.clone()).collect();
+        let stored = self.bus.store().rows(conn, &targets).await?;
+        let ours: HashSet<_> = stored
+            .iter()
+            .filter(|row| row.is_held_by(mark.token))
+            .map(|row| &row.target.id)
+            .collect();
+        Ok(rows.iter().copied().filter(|row| ours.contains(&row.target.id)).collect())
+    }
+
+    async fn read_runs(
+        &self,
+        conn: &mut Conn<'_, S>,
+        leased: Vec<&Row>,
+        mark: LeaseMark,
+        survey: &Survey<'_>,
+        budget: Budget,
+    ) -> Result<Won> {
+        let (mut won, store) = (Won::default(), self.bus.store());
+        let heads: Vec<_> = leased.iter().copied().filter(|row| row.route().is_keyed()).collect();
+        let mut prefixes = HashMap::<Route, Vec<Row>>::new();
+        if !heads.is_empty() {
+            for row in store.prefixes(conn, &heads, mark.span).await? {
+                prefixes.entry(row.route().clone()).or_default().push(row);
+            }
+            let routes: Vec<_> = heads.iter().map(|head| head.route()).collect();
+            for rival in store.leased(conn, self.id(), &routes).await? {
+                if !rival.is_held_by(mark.token) {
+                    prefixes.remove(rival.route());
+                }
+            }
+        }
+        let mut spare_bytes = budget.bytes.saturating_sub(leased.iter().map(|row| row.bytes).sum());
+        let mut given_up = Vec::new();
+        for head in leased {
+            let mut rows = match head.route().is_keyed() {
+                true => prefixes.remove(head.route()).unwrap_or_default(),
+                false => vec![head.clone()],
+            };
+            let is_first = rows
+                .first()
+                .is_some_and(|first| !first.route().is_keyed() || first.is_held_by(mark.token));
+            if !is_first {
+                won.contested.insert(head.route().clone());
+                given_up.push((head.target.clone(), mark.token));
+                continue;
+            }
+            let followers = rows[1..].iter().take_while(|row| {
+                let joins =
+                    survey.is_runnable(row) && !(head.suspect || row.suspect || row.delayed);
+                joins && spare_bytes.checked_sub(row.bytes).map(|left| spare_bytes = left).is_some()
+            });
+            let length = 1 + followers.count();
+            rows.truncate(length);
+            won.runs.push(rows);
+        }
+        self.release(conn, given_up).await?;
+        Ok(won)
+    }
+
+    async fn with_events(
+        &self,
+        conn: &mut Conn<'_, S>,
+        runs: Vec<Vec<Row>>,
+        mark: LeaseMark,
+        mut probation: Option<OwnedSemaphorePermit>,
+    ) -> Result<Vec<Leased<Self>>> {
+        if runs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let ids: Vec<_> = runs.iter().flatten().map(|row| row.event_id.as_str()).collect();
+        let events = self.bus.store().events(conn, &ids).await?;
+        let mut events: HashMap<_, _> =
+            events.into_iter().map(|event| (event.id.clone(), Arc::new(event))).collect();
+        let leased = runs.into_iter().map(|rows| {
+            let (head, alone) = (&rows[0], rows[0].suspect);
+            let hold = Hold { target: head.target.clone(), mark: mark_for(head, mark) };
+            let (length, bytes) = (rows.len(), rows.iter().map(|row| row.bytes).sum());
+            let items =
+                rows.into_iter().map(|row| Item { event: events.remove(&row.event_id), row });
+            let run = Run { items: items.collect(), _probation: probation.take_if(|_| alone) };
+            let lease = Lease::new(hold, mark.until, &self.settings);
+            Leased { lease, run, items: length, bytes, alone }
+        });
+        Ok(leased.collect())
+    }
+}
+
+/// Each key's share of the budget.
+fn span(rows: &[&Row], budget: Budget) -> usize {
+    let keys = rows.iter().filter(|row| row.route().is_keyed()).count();
+    let for_keys = budget.items.saturating_sub(rows.len() - keys);
+    for_keys.checked_div(keys).unwrap_or(1).clamp(1, budget.items_per_run)
+}
+
+fn mark_for(row: &Row, mark: LeaseMark) -> LeaseMark {
+    if row.suspect || !row.route().is_keyed() { LeaseMark { span: 1, ..mark } } else { mark }
+}

@@ -1,0 +1,360 @@
+//! Runs a transactional subscriber's handlers, several deliveries to a commit.
+//!
+//! A transaction *begins* by completing its members, guarded by token, and aborts unless all
+//! match. From then on nobody can take them, so the handlers' writes commit exactly once. A run
+//! that goes on after the commit has its lease moved to its next delivery.
+//!
+//! - **Leases** cannot be renewed meanwhile. They are extended first, and made to name the session.
+//!   Whoever finds one expired kills that session, so a session that a lease may still name is
+//!   kept away from the driver's pool.
+//! - **A transient error** charges nobody. After a few, or after a handler's error, the members run
+//!   again singly. Only one that fails by itself is charged, and its key stops there.
+//! - **A commit with an unknown result** gives back the leases wherever they may be. The tokens
+//!   then show what happened.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::settle::Settlement;
+use super::{Feed, Hold, Item};
+use crate::bus::subscriber::TransactionalFn;
+use crate::error::wraps_transient;
+use crate::session::{Attempts, Setback};
+use crate::store::{Effect, LeaseMark, Route};
+use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::worker::{Halt, Lease, Leased, Pinned, Slot, Source};
+use crate::{Error, HandlerError, Result, Tx};
+
+/// How often a group meets a transient error before its members run singly.
+const GROUP_TRIES: u32 = 3;
+/// No member starts once a group has been open this long.
+const GROUP_TIME: Duration = Duration::from_secs(1);
+/// The most sessions that are kept out of the pool.
+const MAX_RETIRED: usize = 256;
+/// The pause after a store error, so that giving back and claiming again does not spin.
+const ERROR_PAUSE: Duration = Duration::from_millis(250);
+
+type Handlers<S> = HashMap<&'static str, Arc<TransactionalFn<S>>>;
+
+/// What is left of a run.
+struct Rest<'r> {
+    lease: &'r Lease<Hold>,
+    items: &'r [Item],
+}
+
+/// A run's share of a group.
+struct Share<'r> {
+    lease: &'r Lease<Hold>,
+    hold: Pinned<Hold>,
+    members: &'r [Item],
+    /// The members, and all that follow them.
+    items: &'r [Item],
+}
+
+/// Why a group did not commit.
+enum Stop {
+    /// The member at this position of this share failed.
+    Member { share: usize, position: usize, error: HandlerError },
+    /// A lease was lost, or time ran out. Nobody is to blame.
+    Interrupted,
+    /// The store failed before any handler ran.
+    Unprepared(Error),
+    /// The handlers returned, and the transaction failed all the same.
+    Uncommitted(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Uncommitted(error)
+    }
+}
+
+struct Runner<'r, S: Send + 'static> {
+    feed: &'r Arc<Feed<S>>,
+    handlers: &'r Handlers<S>,
+    slot: Slot,
+    tx: Tx<S>,
+    queue: VecDeque<Rest<'r>>,
+    group_size: usize,
+    /// How many deliveries must run before the slice may yield, for a failure to be charged.
+    owed: usize,
+    /// Whether a lease may be left that names the session.
+    leaves_lease: bool,
+}
+
+impl<S: Send + 'static> Feed<S> {
+    pub(super) async fn run_grouped(
+        self: &Arc<Self>,
+        handlers: &Handlers<S>,
+        slice: Vec<Leased<Self>>,
+        slot: Slot,
+    ) {
+        let session = match self.bus.session().await {
+            Ok(session) => session,
+            Err(error) => return slot.control.report_error(self.id(), "begin", &error),
+        };
+        let queue =
+            slice.iter().map(|run| Rest { lease: &run.lease, items: &run.run.items }).collect();
+        let (tx, group_size) = (Tx::new(&self.bus, session), slot.slice_items);
+        let mut runner = Runner {
+            feed: self,
+            handlers,
+            slot,
+            tx,
+            queue,
+            group_size,
+            owed: 0,
+            leaves_lease: false,
+        };
+        while runner.goes_on() {
+            runner.run_next_group().await;
+        }
+        runner.give_back_from(0).await;
+        if runner.leaves_lease {
+            let mut retired = lock(&self.retired);
+            retired.truncate(MAX_RETIRED - 1);
+            retired.push_front(runner.tx.session);
+        }
+    }
+}
+
+impl<'r, S: Send + 'static> Runner<'r, S> {
+    fn goes_on(&self) -> bool {
+        let may_start = match self.owed {
+            0 => !self.slot.should_yield(),
+            _ => !self.slot.control.stop.is_cancelled(),
+        };
+        may_start && !self.queue.is_empty()
+    }
+
+    async fn run_next_group(&mut self) {
+        let (mut group, mut room) = (Vec::new(), self.group_size);
+        while let Some(Rest { lease, items }) = self.queue.pop_front_if(|_| room > 0) {
+            let members = &items[..items.len().min(room)];
+            room -= members.len();
+            group.push(Share { lease, hold: lease.pin().await, members, items });
+        }
+        let size = self.group_size - room;
+        self.owed = self.owed.saturating_sub(1);
+        match self.commit(&mut group, size).await {
+            Ok(()) => self.advance(group, size).await,
+            Err(Stop::Uncommitted(error @ Error::CommitUnknown { .. })) => {
+                self.slot.control.report_error(self.feed.id(), "commit", &error);
+                self.slot.control.count(|report| report.lost += size as u64);
+                let moved = group.iter().filter_map(Share::moved_hold);
+                let holds = group.iter().map(|share| share.hold.clone()).chain(moved).collect();
+                self.give_back(holds).await;
+            }
+            Err(Stop::Unprepared(error)) => {
+                self.slot.control.report_error(self.feed.id(), "begin", &error);
+                self.slot.control.stop.run_until_cancelled(tokio::time::sleep(ERROR_PAUSE)).await;
+                self.requeue(group);
+                self.give_back_from(0).await;
+            }
+            Err(stop) if size > 1 => self.fall_back(group, &stop).await,
+            Err(stop) => self.charge(group.remove(0), stop).await,
+        }
+    }
+
+    async fn commit(&mut self, group: &mut [Share<'r>], size: usize) -> Result<(), Stop> {
+        let tries = if size > 1 { GROUP_TRIES } else { u32::MAX };
+        let mut attempts = Attempts::within(self.feed.timeout).at_most(tries);
+        loop {
+            self.extend_leases(group).await?;
+            let result = self.try_once(group).await;
+            if let Some(outcome) = attempts.conclude(&mut self.tx.session, result).await {
+                return outcome;
+            }
+        }
+    }
+
+    /// Makes every lease outlast a handler, and name the session.
+    async fn extend_leases(&mut self, group: &mut [Share<'r>]) -> Result<(), Stop> {
+        self.tx.session.revive().await.map_err(Stop::Unprepared)?;
+        let (feed, session) = (self.feed.clone(), self.tx.session.id());
+        let is_ready =
+            |s: &Share<'_>| s.hold.mark.session == session && s.lease.usable() > feed.timeout;
+        if group.iter().all(is_ready) {
+            return Ok(());
+        }
+        let holds: Vec<_> = group.iter().map(|share| share.hold.clone()).collect();
+        let extending = detached(DATABASE_WAIT, async move {
+            let until = feed.settings.clock.synced().await? + feed.settings.timing.lease;
+            let mut own = feed.bus.session().await?;
+            Ok((feed.extend(&mut own.conn()?, &holds, until, session).await?, until))
+        });
+        let (held, until) = extending.await.map_err(Stop::Unprepared)?;
+        for (share, held) in group.iter_mut().zip(&held) {
+            share.lease.renewed(*held, until);
+            share.hold.mark.session = session;
+        }
+        if held.contains(&false) { Err(Stop::Interrupted) } else { Ok(()) }
+    }
+
+    async fn try_once(&mut self, group: &[Share<'r>]) -> Result<(), Setback<Stop>> {
+        self.begin_by_completing(group).await?;
+        let (opened, mut is_first) = (Instant::now(), true);
+        for (share, Share { lease, members, .. }) in group.iter().enumerate() {
+            for (position, item) in members.iter().enumerate() {
+                let is_late = !std::mem::take(&mut is_first) && opened.elapsed() > GROUP_TIME;
+                if is_late || !lease.is_usable() || self.slot.control.hurry.is_cancelled() {
+                    return Err(Setback::Final(Stop::Interrupted));
+                }
+                let result = self.call(lease, item).await.map_err(|halt| match halt {
+                    Halt::Interrupted => Setback::Final(Stop::Interrupted),
+                    Halt::Failed(error) if wraps_transient(error.as_ref()) => Setback::Transient,
+                    Halt::Failed(error) => Setback::Final(Stop::Member { share, position, error }),
+                });
+                self.tx.vet(result).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn begin_by_completing(&mut self, group: &[Share<'r>]) -> Result<(), Setback<Stop>> {
+        let settlements: Vec<_> = group.iter().map(Share::settlement).collect();
+        let (changes, rows) = Settlement::changes(&settlements);
+        let (feed, tx) = (self.feed, &mut self.tx);
+        let completing = async {
+            tx.begin().await?;
+            feed.bus
+                .store()
+                .apply(&mut tx.session.conn()?, &changes, feed.settings.clock.now())
+                .await
+        };
+        let stop = match tokio::time::timeout(DATABASE_WAIT, completing).await {
+            Ok(Ok(matched)) if matched == rows => return Ok(()),
+            Ok(Ok(_)) => Stop::Interrupted,
+            Ok(Err(error)) if error.is_transient() => return Err(Setback::Transient),
+            Ok(Err(error)) => Stop::Unprepared(error),
+            Err(_) => {
+                self.tx.session.reset().await;
+                Stop::Unprepared(Error::Timeout { limit: DATABASE_WAIT })
+            }
+        };
+        Err(Setback::Final(stop))
+    }
+
+    async fn call(&mut self, lease: &Lease<Hold>, item: &Item) -> Result<(), Halt> {
+        let (handler, cx, span) =
+            self.feed.prepare(self.handlers, item, &self.slot).map_err(Halt::Failed)?;
+        let (cancellation, tx) = (cx.cancellation().clone(), &mut self.tx);
+        tx.set_cause(cx.event.clone());
+        let call = async { handler(cx, tx).await }.instrument(span);
+        let returned = self.slot.guard(lease, self.feed.timeout, &cancellation, call).await;
+        if returned.is_err() {
+            // The handler has been dropped, perhaps with an operation on its way.
+            self.tx.session.reset().await;
+        }
+        returned?.map_err(Halt::Failed)
+    }
+
+    /// Goes on after a commit.
+    async fn advance(&mut self, group: Vec<Share<'r>>, size: usize) {
+        self.tx.wake_subscribers();
+        self.slot.ran(size);
+        self.slot.control.count(|report| report.completed += size as u64);
+        let mut finished = Vec::<Route>::new();
+        for mut share in group {
+            self.leaves_lease |= !share.lease.is_usable();
+            let Some(moved) = share.moved_hold() else {
+                finished.push(share.hold.target.route.clone());
+                continue;
+            };
+            *share.hold = moved;
+            self.queue.push_front(Rest {
+                lease: share.lease,
+                items: &share.items[share.members.len()..],
+            });
+        }
+        if finished.iter().any(Route::is_keyed) {
+            let feed = self.feed.clone();
+            let unparking = detached(DATABASE_WAIT, async move {
+                let mut session = feed.bus.session().await?;
+                feed.bus
+                    .unpark_heads(&mut session.conn()?, feed.id(), &Vec::from_iter(&finished))
+                    .await
+            });
+            if let Err(error) = unparking.await {
+                self.slot.control.report_error(self.feed.id(), "unpark", &error);
+            }
+        }
+    }
+
+    /// Lines up the members of a failed group to run singly, the culprit's run first.
+    async fn fall_back(&mut self, mut group: Vec<Share<'r>>, stop: &Stop) {
+        if let Stop::Member { share, position, .. } = *stop {
+            group.swap(0, share);
+            self.owed = position + 1;
+        }
+        self.group_size = 1;
+        self.requeue(group);
+        // The others have waited long enough, and the culprit may take as long again.
+        if self.slot.is_overdue() {
+            self.give_back_from(1).await;
+        }
+    }
+
+    /// Settles a delivery that failed by itself, which ends its run.
+    async fn charge(&mut self, share: Share<'r>, stop: Stop) {
+        let (row, lease) = (&share.members[0].row, share.lease);
+        drop(share);
+        let error = match stop {
+            Stop::Member { error, .. } => Some(error),
+            Stop::Uncommitted(error) => Some(HandlerError::retry(error).kind("transaction")),
+            Stop::Interrupted | Stop::Unprepared(_) => None,
+        };
+        let step = error.map(|error| (row.target.clone(), self.feed.verdict(row, &error)));
+        self.slot.ran(1);
+        self.owed = 0;
+        let is_stored = self.feed.settle(lease, Vec::from_iter(step), &self.slot.control).await;
+        self.leaves_lease |= !is_stored || !lease.is_usable();
+    }
+
+    fn requeue(&mut self, group: Vec<Share<'r>>) {
+        for Share { lease, items, .. } in group.into_iter().rev() {
+            self.queue.push_front(Rest { lease, items });
+        }
+    }
+
+    async fn give_back_from(&mut self, position: usize) {
+        let mut holds = Vec::new();
+        for rest in self.queue.split_off(position.min(self.queue.len())) {
+            self.leaves_lease |= !rest.lease.is_usable();
+            holds.push(rest.lease.pin().await.clone());
+        }
+        self.give_back(holds).await;
+    }
+
+    async fn give_back(&mut self, holds: Vec<Hold>) {
+        if holds.is_empty() {
+            return;
+        }
+        let feed = self.feed.clone();
+        if let Err(error) =
+            detached(DATABASE_WAIT, async move { feed.give_back(&holds).await }).await
+        {
+            self.leaves_lease = true;
+            self.slot.control.report_error(self.feed.id(), "give back", &error);
+        }
+    }
+}
+
+impl Share<'_> {
+    /// Where the lease is after the commit, if the run goes on.
+    fn moved_hold(&self) -> Option<Hold> {
+        let target = self.items.get(self.members.len())?.row.target.clone();
+        Some(Hold { target, mark: LeaseMark { until: self.lease.until(), ..self.hold.mark } })
+    }
+
+    fn settlement(&self) -> Settlement {
+        let completions =
+            self.members.iter().map(|item| (item.row.target.clone(), Effect::Complete));
+        let moved = self.moved_hold().map(|hold| (hold.target, Effect::Lease(hold.mark)));
+        Settlement { token: self.hold.mark.token, steps: completions.chain(moved).collect() }
+    }
+}

@@ -1,0 +1,183 @@
+//! One subscriber's deliveries, as a source for the lease loop.
+//!
+//! Only the head of a key, its unfinished delivery with the lowest sequence, is ever leased. That
+//! lease covers the due followers read under it, and together they are a *run*. An unkeyed
+//! delivery is a run of one. Each step has a file: [`claim`], then [`plain`] or [`group`], then
+//! [`settle`], with [`park`] and [`recover`] off to the side.
+
+mod claim;
+mod group;
+mod outcome;
+mod park;
+mod plain;
+mod recover;
+mod settle;
+mod survey;
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::OwnedSemaphorePermit;
+use uuid::Uuid;
+
+use self::park::Parking;
+use self::settle::Settler;
+use super::subscriber::{Handlers, Policy};
+use super::{AnySubscriber, RelayBus};
+use crate::Result;
+use crate::clock::Timestamp;
+use crate::session::{Conn, Session};
+use crate::store::{Change, Effect, Guard, LeaseMark, Route, Row, StoredEvent, Target};
+use crate::worker::{Batcher, Budget, Claimed, Control, Leased, Settings, Slot, Source, Timing};
+
+/// The most deliveries in one commit.
+const MAX_GROUP: usize = 128;
+
+/// How long outcomes wait for others to share their write.
+const SETTLE_LINGER: Duration = Duration::from_millis(2);
+
+pub(crate) struct Feed<S: Send + 'static> {
+    bus: RelayBus<S>,
+    policy: Policy,
+    types: Vec<String>,
+    handlers: Handlers<S>,
+    timeout: Duration,
+    settings: Settings,
+    worker: Uuid,
+    settler: Batcher<Settler<S>>,
+    parking: Mutex<Parking>,
+    /// The last key that the sweep looked at.
+    swept_to: Mutex<Option<Route>>,
+    /// Sessions that a lease may still name. See [`group`].
+    retired: Mutex<VecDeque<Session<S>>>,
+}
+
+/// Where a run's lease is.
+#[derive(Clone, Debug)]
+pub(crate) struct Hold {
+    pub target: Target,
+    pub mark: LeaseMark,
+}
+
+pub(crate) struct Run {
+    pub items: Vec<Item>,
+    /// Kept until a suspect has been settled.
+    _probation: Option<OwnedSemaphorePermit>,
+}
+
+/// A delivery and its event, unless somebody deleted that.
+pub(crate) struct Item {
+    pub row: Row,
+    event: Option<Arc<StoredEvent>>,
+}
+
+impl<S: Send + 'static> Feed<S> {
+    pub(super) async fn new(
+        bus: &RelayBus<S>,
+        subscriber: AnySubscriber<S>,
+        timing: Timing,
+        worker: Uuid,
+    ) -> Result<Self> {
+        let timeout = subscriber.timeout(timing.lease);
+        let AnySubscriber { policy, types, handlers } = subscriber;
+        let settings = Settings {
+            name: policy.id.to_string(),
+            concurrency: policy.concurrency,
+            max_slice: if policy.group_commit { MAX_GROUP } else { 1 },
+            prefetch: true,
+            timing,
+            clock: bus.backend().clock.clone(),
+            wake: bus.0.wakes.of(&policy.id),
+        };
+        let settler = Settler::new(bus, policy.id.clone(), timing.lease).await?;
+        Ok(Self {
+            bus: bus.clone(),
+            policy,
+            types,
+            handlers,
+            timeout,
+            settings,
+            worker,
+            settler: Batcher::new(settler, SETTLE_LINGER),
+            parking: Mutex::default(),
+            swept_to: Mutex::default(),
+            retired: Mutex::default(),
+        })
+    }
+
+    fn id(&self) -> &str {
+        &self.policy.id
+    }
+
+    /// Moves the end of live leases, and says of each whether it is still held.
+    async fn extend(
+        &self,
+        conn: &mut Conn<'_, S>,
+        holds: &[Hold],
+        until: Timestamp,
+        session: Option<Uuid>,
+    ) -> Result<Vec<bool>> {
+        let changes = Change::group(holds.iter().map(|hold| {
+            let guard = Guard::LiveHolder(hold.mark.token);
+            (hold.target.clone(), guard, Effect::Extend { until, session })
+        }));
+        if self.bus.store().apply(conn, &changes, self.settings.clock.now()).await? == holds.len() {
+            return Ok(vec![true; holds.len()]);
+        }
+        let targets: Vec<_> = holds.iter().map(|hold| hold.target.clone()).collect();
+        let rows = self.bus.store().rows(conn, &targets).await?;
+        let extended: HashSet<_> = (rows.iter())
+            .filter_map(|row| {
+                Some((&row.target.id, row.running().filter(|l| l.until == until)?.token))
+            })
+            .collect();
+        Ok(holds
+            .iter()
+            .map(|hold| extended.contains(&(&hold.target.id, hold.mark.token)))
+            .collect())
+    }
+
+    async fn release(&self, conn: &mut Conn<'_, S>, leases: Vec<(Target, Uuid)>) -> Result<()> {
+        let singles =
+            leases.into_iter().map(|(at, token)| (at, Guard::Holder(token), Effect::Release));
+        let changes = Change::group(singles);
+        self.bus.store().apply(conn, &changes, self.settings.clock.now()).await.map(drop)
+    }
+}
+
+#[async_trait]
+impl<S: Send + 'static> Source for Feed<S> {
+    type Hold = Hold;
+    type Run = Run;
+
+    fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    async fn claim(self: Arc<Self>, budget: Budget) -> Result<Claimed<Self>> {
+        self.claim_runs(budget).await
+    }
+
+    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<bool>> {
+        let mut session = Session::open(&self.bus.backend().renewals).await?;
+        self.extend(&mut session.conn()?, holds, until, None).await
+    }
+
+    async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {
+        match &self.handlers {
+            Handlers::Plain(handlers) => self.run_plain(handlers, slice, slot).await,
+            Handlers::Transactional(handlers) => self.run_grouped(handlers, slice, slot).await,
+        }
+    }
+
+    async fn give_back(&self, holds: &[Hold]) -> Result<()> {
+        let leases = holds.iter().map(|hold| (hold.target.clone(), hold.mark.token)).collect();
+        self.release(&mut self.bus.session().await?.conn()?, leases).await
+    }
+
+    async fn recover(&self, control: &Control) -> Result<bool> {
+        self.repair(control).await
+    }
+}

@@ -1,0 +1,73 @@
+//! What both kinds of subscriber do around a handler: its context before, and the verdict after.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::Span;
+
+use super::{Feed, Item};
+use crate::handler::Next;
+use crate::store::{Effect, Row};
+use crate::worker::Slot;
+use crate::{Context, Failure, HandlerError, HandlerResult};
+
+/// A claim's guard tells a row that was retried from the one it scanned by its later due time.
+const MIN_DELAY: Duration = Duration::from_millis(1);
+
+impl<S: Send + 'static> Feed<S> {
+    /// The handler for an item, and what to call it with.
+    pub(super) fn prepare<'h, H: ?Sized>(
+        &self,
+        handlers: &'h std::collections::HashMap<&str, Arc<H>>,
+        item: &Item,
+        slot: &Slot,
+    ) -> HandlerResult<(&'h H, Context, Span)> {
+        let Item { row, event } = item;
+        let (Some(handler), Some(event)) = (handlers.get(row.event_type.as_str()), event) else {
+            return Err(HandlerError::fatal("its event has been deleted").kind("missing_event"));
+        };
+        let attempt = row.attempts.saturating_add(1);
+        let context = Context {
+            event: event.clone(),
+            subscriber: self.policy.id.clone(),
+            attempt,
+            is_last_attempt: self.policy.retry.is_last(attempt),
+            cancellation: slot.cancellation(),
+        };
+        let span = tracing::info_span!(
+            "handle",
+            subscriber = self.id(),
+            event_type = row.event_type,
+            attempt
+        );
+        Ok((handler, context, span))
+    }
+
+    /// What becomes of a delivery whose handler did not finish.
+    pub(super) fn verdict(&self, row: &Row, error: &HandlerError) -> Effect {
+        let (now, attempt) = (self.settings.clock.now(), row.attempts.saturating_add(1));
+        let due_in = |delay: Duration| now + delay.max(MIN_DELAY);
+        let delay = match error.next {
+            Next::Defer(delay) => {
+                return Effect::Reschedule { due_at: due_in(delay), failure: None };
+            }
+            _ if self.policy.retry.is_last(attempt) => None,
+            Next::GiveUp => None,
+            Next::Retry => Some(self.policy.retry.delay(attempt)),
+            Next::RetryAfter(delay) => Some(delay),
+        };
+        // The error's text may quote the payload, so it is stored and never logged.
+        let (subscriber, event_type, kind) = (self.id(), &row.event_type, error.kind);
+        let failure = Failure::new(kind, error, now);
+        if let Some(delay) = delay {
+            tracing::warn!(subscriber, event_type, attempt, kind, ?delay, "a handler failed");
+            return Effect::Reschedule { due_at: due_in(delay), failure: Some(failure) };
+        }
+        tracing::error!(subscriber, event_type, attempt, kind, "a handler failed for good");
+        Effect::Fail { hold: self.holds_key_of(row), failure }
+    }
+
+    pub(super) fn holds_key_of(&self, row: &Row) -> bool {
+        self.policy.hold_key_when_dead && row.route().is_keyed()
+    }
+}

@@ -1,0 +1,226 @@
+//! Stores the outcomes of runs, many at a time.
+//!
+//! One delivery takes a plain write, guarded by its token. A longer run takes a transaction that
+//! aborts unless the head's token matches and every follower is still pending, since followers
+//! carry no lease. Leases name the session of those transactions, so that a process which dies in
+//! one blocks nobody for longer than its lease.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use super::{Feed, Hold};
+use crate::session::{Attempts, Conn, Session, Setback};
+use crate::store::{Change, Effect, Guard, State, Target};
+use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::worker::{Control, Flush, Lease, OUTAGE_BACKOFF};
+use crate::{Error, RelayBus, Report, Result};
+
+/// The changes to a prefix of a run. The first is to the row that holds the lease.
+#[derive(Clone)]
+pub(super) struct Settlement {
+    pub token: Uuid,
+    pub steps: Vec<(Target, Effect)>,
+}
+
+impl Settlement {
+    /// The guarded changes, and how many rows they must match.
+    pub fn changes<'a>(all: impl IntoIterator<Item = &'a Self>) -> (Vec<Change>, usize) {
+        let changes = Change::group(all.into_iter().flat_map(|settlement| {
+            settlement.steps.iter().enumerate().map(|(position, (target, effect))| {
+                let holder = Guard::Holder(settlement.token);
+                let guard = if position == 0 { holder } else { Guard::In(State::Pending) };
+                (target.clone(), guard, effect.clone())
+            })
+        }));
+        let rows = changes.iter().map(|change| change.targets.len()).sum();
+        (changes, rows)
+    }
+
+    fn head(&self) -> &Target {
+        &self.steps[0].0
+    }
+
+    fn count(&self, is_stored: bool, report: &mut Report) {
+        for (_, effect) in &self.steps {
+            *match effect {
+                Effect::Release => continue,
+                _ if !is_stored => &mut report.lost,
+                Effect::Reschedule { failure: None, .. } => &mut report.deferred,
+                Effect::Reschedule { .. } => &mut report.retried,
+                Effect::Fail { .. } => &mut report.dead,
+                _ => &mut report.completed,
+            } += 1;
+        }
+    }
+}
+
+impl<S: Send + 'static> Feed<S> {
+    /// Stores `steps` and ends the lease, or just ends it. Says whether that took effect.
+    pub(super) async fn settle(
+        &self,
+        lease: &Lease<Hold>,
+        mut steps: Vec<(Target, Effect)>,
+        control: &Arc<Control>,
+    ) -> bool {
+        let hold = lease.pin().await;
+        if steps.is_empty() {
+            steps.push((hold.target.clone(), Effect::Release));
+        }
+        let settlement = Settlement { token: hold.mark.token, steps };
+        self.settler.submit((settlement, control.clone())).await.unwrap_or(false)
+    }
+}
+
+pub(super) struct Settler<S: Send + 'static> {
+    bus: RelayBus<S>,
+    subscriber: Arc<str>,
+    /// How long a failing write is repeated. By then the leases are gone.
+    patience: Duration,
+    session: Mutex<Option<Session<S>>>,
+    session_id: Mutex<Option<Uuid>>,
+}
+
+#[async_trait]
+impl<S: Send + 'static> Flush for Settler<S> {
+    type Item = (Settlement, Arc<Control>);
+    type Answer = bool;
+
+    async fn flush(self: Arc<Self>, items: Vec<Self::Item>) -> Vec<bool> {
+        let (batch, controls): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+        let (batch, control) = (Arc::new(batch), &controls[0]);
+        let (started, mut failures) = (Instant::now(), 0);
+        let stored = loop {
+            match detached(DATABASE_WAIT, self.clone().write(batch.clone(), control.clone())).await
+            {
+                Ok(stored) => break stored,
+                Err(error) => control.report_error(&self.subscriber, "settle", &error),
+            }
+            if started.elapsed() > self.patience || control.cut.is_cancelled() {
+                break vec![false; batch.len()];
+            }
+            failures += 1;
+            tokio::time::sleep(OUTAGE_BACKOFF.delay(failures)).await;
+        };
+        for ((settlement, control), is_stored) in batch.iter().zip(&controls).zip(&stored) {
+            control.count(|report| settlement.count(*is_stored, report));
+        }
+        stored
+    }
+}
+
+impl<S: Send + 'static> Settler<S> {
+    pub async fn new(bus: &RelayBus<S>, subscriber: Arc<str>, patience: Duration) -> Result<Self> {
+        let session = bus.session().await?;
+        let (session_id, session) = (Mutex::new(session.id()), Mutex::new(Some(session)));
+        Ok(Self { bus: bus.clone(), subscriber, patience, session, session_id })
+    }
+
+    pub fn session_id(&self) -> Option<Uuid> {
+        *lock(&self.session_id)
+    }
+
+    /// Safe to repeat, since every change is guarded by a lease that it ends.
+    async fn write(
+        self: Arc<Self>,
+        batch: Arc<Vec<Settlement>>,
+        control: Arc<Control>,
+    ) -> Result<Vec<bool>> {
+        let (singles, runs): (Vec<_>, Vec<_>) = batch.iter().partition(|s| s.steps.len() == 1);
+        let mut session = self.bus.session().await?;
+        let conn = &mut session.conn()?;
+        let (changes, rows) = Settlement::changes(singles);
+        let (matched, all_runs) = tokio::join!(
+            self.bus.store().apply(conn, &changes, self.now()),
+            self.write_runs(&runs)
+        );
+        let stored = match (matched? == rows, all_runs?) {
+            (true, true) => vec![true; batch.len()],
+            _ => self.read_back(conn, &batch).await?,
+        };
+        let routes: Vec<_> = batch.iter().map(|settlement| &settlement.head().route).collect();
+        if let Err(error) = self.bus.unpark_heads(conn, &self.subscriber, &routes).await {
+            control.report_error(&self.subscriber, "unpark", &error);
+        }
+        Ok(stored)
+    }
+
+    /// Says whether every run was stored. A batch that does not match is halved until it does.
+    async fn write_runs(&self, runs: &[&Settlement]) -> Result<bool> {
+        if runs.is_empty() {
+            return Ok(true);
+        }
+        // It is missing while an earlier try still hangs, and leases then get to name a new one.
+        let kept = lock(&self.session).take();
+        let mut session = match kept {
+            Some(session) => session,
+            None => self.bus.session().await?,
+        };
+        session.revive().await?;
+        *lock(&self.session_id) = session.id();
+        let (mut parts, mut all_stored) = (vec![runs], Ok(true));
+        while let Some(part) = parts.pop().filter(|_| all_stored.is_ok()) {
+            match self.commit(&mut session, part).await {
+                Ok(()) => {}
+                Err(Refusal::Mismatch) if part.len() == 1 => all_stored = Ok(false),
+                Err(Refusal::Mismatch) => parts.extend(part.chunks(part.len().div_ceil(2))),
+                Err(Refusal::Failed(error)) => all_stored = Err(error),
+            }
+        }
+        lock(&self.session).get_or_insert(session);
+        all_stored
+    }
+
+    async fn commit(&self, session: &mut Session<S>, runs: &[&Settlement]) -> Result<(), Refusal> {
+        let (changes, rows) = Settlement::changes(runs.iter().copied());
+        let mut attempts = Attempts::within(DATABASE_WAIT / 3);
+        loop {
+            let result = async {
+                session.begin().await?;
+                let matched =
+                    self.bus.store().apply(&mut session.conn()?, &changes, self.now()).await?;
+                if matched == rows { Ok(()) } else { Err(Setback::Final(Refusal::Mismatch)) }
+            };
+            let result = result.await;
+            if let Some(outcome) = attempts.conclude(session, result).await {
+                return outcome;
+            }
+        }
+    }
+
+    /// Finds out which settlements took effect, on this try or on one whose answer was lost. A
+    /// head that is still ours had a follower changed under it, and is given back.
+    async fn read_back(&self, conn: &mut Conn<'_, S>, batch: &[Settlement]) -> Result<Vec<bool>> {
+        let heads: Vec<_> = batch.iter().map(|settlement| settlement.head().clone()).collect();
+        let rows = self.bus.store().rows(conn, &heads).await?;
+        let marks = |running: bool| -> HashSet<_> {
+            let rows = rows.iter().filter(|row| row.running().is_some() == running);
+            rows.filter_map(|row| Some((&row.target.id, row.lease?.token))).collect()
+        };
+        let (settled, still_held) = (marks(false), marks(true));
+        let stuck = batch.iter().filter(|s| still_held.contains(&(&s.head().id, s.token)));
+        let releases = stuck.map(|s| (s.head().clone(), Guard::Holder(s.token), Effect::Release));
+        let releases = Change::group(releases);
+        self.bus.store().apply(conn, &releases, self.now()).await?;
+        Ok(batch.iter().map(|s| settled.contains(&(&s.head().id, s.token))).collect())
+    }
+
+    fn now(&self) -> crate::clock::Timestamp {
+        self.bus.backend().clock.now()
+    }
+}
+
+enum Refusal {
+    Mismatch,
+    Failed(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}

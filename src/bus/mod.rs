@@ -1,0 +1,89 @@
+//! The bus: publishing, subscribing, running and operating. Policy, and no queries.
+
+mod context;
+mod feed;
+mod heartbeat;
+mod lanes;
+mod operator;
+mod publish;
+mod subscriber;
+mod subscriptions;
+mod wakes;
+mod worker;
+
+use std::sync::Arc;
+
+use mongodb::{ClientSession, Database};
+use tokio::sync::Semaphore;
+
+pub use self::context::Context;
+pub use self::operator::{
+    Changed, Cursor, Deliveries, Delivery, List, Operator, Page, Purged, Retention, Stats,
+};
+pub use self::publish::{Cancellation, Draft, Joined, Publish, Published, Transaction, Tx, TxFn};
+pub use self::subscriber::{AnySubscriber, Subscriber, TxHandler, TxSubscriber};
+#[cfg(feature = "mail")]
+pub(crate) use self::subscriber::{Policy, subscriber_settings};
+use self::subscriptions::SubscriptionCache;
+use self::wakes::Wakes;
+pub use self::worker::WorkerBuilder;
+use crate::session::Session;
+use crate::store::{Backend, Store};
+use crate::{EventStore, MongoEventStore, Result};
+
+/// A transactional event bus. It is cheap to clone, and a process needs only one.
+///
+/// `S` is the session that a transaction's own writes go through.
+pub struct RelayBus<S = ClientSession>(Arc<Shared<S>>);
+
+struct Shared<S> {
+    backend: Backend<S>,
+    subscriptions: SubscriptionCache,
+    wakes: Wakes,
+    /// One permit: the right to run a delivery that may have killed a process.
+    probation: Arc<Semaphore>,
+}
+
+impl RelayBus {
+    /// A bus in `db` with default settings. It creates its collections and indexes if need be.
+    pub async fn mongo(db: &Database) -> Result<Self> {
+        Self::new(MongoEventStore::new(db)).await
+    }
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// A bus on `store`.
+    pub async fn new(store: impl EventStore<Session = S>) -> Result<Self> {
+        store.connect().await.map(Self::on)
+    }
+
+    pub(crate) fn on(backend: Backend<S>) -> Self {
+        Self(Arc::new(Shared {
+            backend,
+            subscriptions: SubscriptionCache::default(),
+            wakes: Wakes::default(),
+            probation: Arc::new(Semaphore::new(1)),
+        }))
+    }
+
+    pub(crate) fn backend(&self) -> &Backend<S> {
+        &self.0.backend
+    }
+
+    pub(crate) fn store(&self) -> &dyn Store<S> {
+        &*self.0.backend.store
+    }
+
+    /// A session for the crate's own work.
+    pub(crate) async fn session(&self) -> Result<Session<S>> {
+        Session::open(&self.0.backend.own).await
+    }
+}
+
+impl<S> Clone for RelayBus<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+opaque_debug!(RelayBus<S>);

@@ -1,0 +1,156 @@
+//! Turns drafts into events and deliveries.
+//!
+//! Everything is checked before the first write. Then each key's counter moves, in the caller's
+//! transaction: two publishers of one key conflict there, so sequence order is commit order.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::Draft;
+use super::draft::Options;
+use super::tx::Scope;
+use crate::clock::Timestamp;
+use crate::payload::Payload;
+use crate::store::{StoredEvent, Subscription, header_bytes};
+use crate::{Error, Result, limits};
+
+/// What became of a publish. It takes effect when the transaction commits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Published {
+    /// The event's id.
+    pub id: String,
+    /// Whether the same event had been published under this id before, so nothing was added.
+    pub duplicate: bool,
+}
+
+impl<S: Send + 'static> Scope<'_, S> {
+    pub(super) async fn append(mut self, drafts: Vec<Draft>) -> Result<Vec<Published>> {
+        let drafts = check(drafts)?;
+        self.require_transaction().await?;
+        if drafts.is_empty() {
+            return Ok(Vec::new());
+        }
+        let subscriptions = self.bus.subscriptions().await?;
+        let now = self.bus.backend().clock.synced().await?;
+        let mut known = self.events_with_chosen_ids(&drafts).await?;
+
+        let (mut published, mut events) = (Vec::new(), Vec::new());
+        for (payload, options) in drafts {
+            let is_chosen = options.id.is_some();
+            let id = options.id.clone().unwrap_or_else(|| (self.bus.backend().new_id)());
+            limits::check_id("generated event id", &id, limits::ID_BYTES)?;
+            let duplicate = match known.get(&id) {
+                Some(earlier) if is_same(earlier, &payload, &options) => true,
+                Some(_) => return Err(Error::IdReused { id }),
+                None => false,
+            };
+            if !duplicate {
+                let event = self.event(id.clone(), payload, options, &subscriptions, now);
+                if is_chosen {
+                    known.insert(id.clone(), event.clone());
+                }
+                events.push(event);
+            }
+            published.push(Published { id, duplicate });
+        }
+        if !events.is_empty() {
+            self.write(events).await?;
+        }
+        Ok(published)
+    }
+
+    async fn events_with_chosen_ids(
+        &mut self,
+        drafts: &[(Payload, Options)],
+    ) -> Result<HashMap<String, StoredEvent>> {
+        let ids: Vec<_> = drafts.iter().filter_map(|(_, options)| options.id.as_deref()).collect();
+        if ids.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let events = self.state.track(self.bus.store().events(&mut self.conn, &ids)).await?;
+        Ok(events.into_iter().map(|event| (event.id.clone(), event)).collect())
+    }
+
+    fn event(
+        &self,
+        id: String,
+        payload: Payload,
+        options: Options,
+        subscriptions: &[Subscription],
+        now: Timestamp,
+    ) -> StoredEvent {
+        let cause = self.state.cause.as_deref();
+        let subscribers = subscriptions.iter().filter(|subscription| wants(subscription, &options));
+        let delayed_until = options.delay.filter(|delay| !delay.is_zero()).map(|delay| now + delay);
+        StoredEvent {
+            subscribers: subscribers.map(|subscription| subscription.id.clone()).collect(),
+            event_type: options.event_type.into(),
+            key: options.key,
+            sequence: 0,
+            at: now,
+            delayed_until,
+            cancelled: false,
+            quiet_since: delayed_until.unwrap_or(now),
+            headers: options.headers,
+            trace: options.trace.or_else(|| cause?.trace.clone()),
+            correlation_id: (options.correlation_id)
+                .unwrap_or_else(|| cause.map_or(&id, |cause| &cause.correlation_id).clone()),
+            causation_id: options.causation_id.or_else(|| Some(cause?.id.clone())),
+            payload: payload.json,
+            id,
+        }
+    }
+
+    async fn write(&mut self, mut events: Vec<StoredEvent>) -> Result<()> {
+        let (store, conn) = (self.bus.store(), &mut self.conn);
+        self.state.to_wake.extend(events.iter().flat_map(|event| event.subscribers.clone()));
+        let writes = async {
+            // Sorted, so that publishers of the same keys collide at once and one of them wins.
+            let mut by_key = BTreeMap::<&str, Vec<&mut i64>>::new();
+            for StoredEvent { key, sequence, .. } in &mut events {
+                if let Some(key) = key {
+                    by_key.entry(key).or_default().push(sequence);
+                }
+            }
+            let counts: Vec<_> = by_key.iter().map(|(key, all)| (*key, all.len() as i64)).collect();
+            if !counts.is_empty() {
+                let lasts = store.advance_keys(conn, &counts).await?;
+                for (sequences, last) in by_key.into_values().zip(lasts) {
+                    for (back, sequence) in (0..).zip(sequences.into_iter().rev()) {
+                        *sequence = last - back;
+                    }
+                }
+            }
+            let rows: Vec<_> = events.iter().flat_map(StoredEvent::new_rows).collect();
+            store.insert(conn, &events, &rows).await
+        };
+        self.state.track(writes).await
+    }
+}
+
+fn check(drafts: Vec<Draft>) -> Result<Vec<(Payload, Options)>> {
+    if drafts.len() > limits::BATCH_EVENTS {
+        let problem = format!("it has more than {} events; split it", limits::BATCH_EVENTS);
+        return Err(Error::invalid("batch", problem));
+    }
+    let drafts: Vec<_> = drafts.into_iter().map(Draft::check).collect::<Result<_>>()?;
+    let sizes = drafts.iter().map(|(payload, o)| payload.json.len() + header_bytes(&o.headers));
+    limits::check_range("bytes in a batch", sizes.sum(), 0..=limits::BATCH_BYTES)?;
+    Ok(drafts)
+}
+
+fn goes_by(options: &Options, name: &str) -> bool {
+    name == options.event_type || options.former_names.contains(&name)
+}
+
+/// A subscriber that knows only a former name gets the event too. It waits for their next deploy.
+fn wants(subscription: &Subscription, options: &Options) -> bool {
+    subscription.types.iter().any(|name| goes_by(options, name))
+        && !subscription.removed_types.iter().any(|name| name == options.event_type)
+}
+
+fn is_same(earlier: &StoredEvent, payload: &Payload, options: &Options) -> bool {
+    goes_by(options, &earlier.event_type)
+        && earlier.key == options.key
+        && payload.equals(&earlier.payload)
+}

@@ -1,0 +1,58 @@
+//! Cancelling a delayed event.
+//!
+//! A delayed delivery never runs as a follower, only under a lease of its own. So a claim and a
+//! cancellation write the same row, and only one of them can win.
+
+use super::tx::Scope;
+use crate::store::{Change, Effect, Guard, Route, State};
+use crate::{Result, limits};
+
+/// What became of a request to cancel. It takes effect when the transaction commits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cancellation {
+    /// No subscriber will get the event. Cancelling it again gives the same answer.
+    Cancelled,
+    /// The event is due, or was never delayed. Nothing was changed.
+    TooLate,
+    /// There is no such event, or it has been purged.
+    NotFound,
+}
+
+impl<S: Send + 'static> Scope<'_, S> {
+    pub(super) async fn cancel(mut self, id: &str) -> Result<Cancellation> {
+        limits::check_id("event id", id, limits::ID_BYTES)?;
+        self.require_transaction().await?;
+        let now = self.bus.backend().clock.synced().await?;
+        let (bus, conn) = (self.bus, &mut self.conn);
+        let steps = async {
+            let Some(event) = bus.store().events(conn, &[id]).await?.pop() else {
+                return Ok((Cancellation::NotFound, Vec::new()));
+            };
+            if event.cancelled {
+                return Ok((Cancellation::Cancelled, Vec::new()));
+            }
+            let targets: Vec<_> = event.targets().collect();
+            // Another process's clock may be a moment ahead, so the rows are asked as well.
+            let rows = bus.store().rows(conn, &targets).await?;
+            let has_started = rows.iter().any(|row| row.lease.is_some() || row.suspect);
+            if has_started || event.delayed_until.is_none_or(|due_at| due_at <= now) {
+                return Ok((Cancellation::TooLate, Vec::new()));
+            }
+            let change =
+                Change { targets, guard: Guard::In(State::Pending), effect: Effect::Cancel };
+            bus.store().apply(conn, &[change], now).await?;
+            bus.store().mark_cancelled(conn, id, now).await?;
+            // The commit may be the caller's, so this cannot wait for it. The sweep covers a
+            // follower that is parked in the meantime.
+            if let Some(route) = event.key.as_deref().map(Route::of_key) {
+                for subscriber in &event.subscribers {
+                    bus.unpark_heads(conn, subscriber, &[&route]).await?;
+                }
+            }
+            Ok((Cancellation::Cancelled, event.subscribers))
+        };
+        let (cancellation, subscribers) = self.state.track(steps).await?;
+        self.state.to_wake.extend(subscribers);
+        Ok(cancellation)
+    }
+}

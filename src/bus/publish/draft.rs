@@ -1,0 +1,140 @@
+//! An event on its way to being published.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::payload::Payload;
+use crate::store::header_bytes;
+use crate::{Error, Event, Headers, Result, TraceContext, limits};
+
+/// An event of any type with its options, for [`publish_all`](crate::Tx::publish_all).
+#[must_use]
+pub struct Draft {
+    payload: Result<Payload, String>,
+    pub(super) options: Options,
+}
+
+#[derive(Default)]
+pub(super) struct Options {
+    pub event_type: &'static str,
+    pub former_names: &'static [&'static str],
+    pub id: Option<String>,
+    pub key: Option<String>,
+    pub delay: Option<Duration>,
+    pub headers: Headers,
+    pub correlation_id: Option<String>,
+    pub causation_id: Option<String>,
+    pub trace: Option<TraceContext>,
+}
+
+/// The options of one event, for a type whose `options` method lends them.
+macro_rules! event_options {
+    () => {
+        /// Publishes under an id of your own. Publishing the same type, key and payload under it
+        /// again is a duplicate and stores nothing; anything else is an
+        /// [error](crate::Error::IdReused). That holds until the event is purged.
+        pub fn id(mut self, id: impl Into<String>) -> Self {
+            self.options().id = Some(id.into());
+            self
+        }
+
+        /// Orders the event by this key instead of its [own](crate::Event::key).
+        pub fn key(mut self, key: impl Into<String>) -> Self {
+            self.options().key = Some(key.into());
+            self
+        }
+
+        /// Publishes the event without a key.
+        pub fn unkeyed(mut self) -> Self {
+            self.options().key = None;
+            self
+        }
+
+        /// Delivers the event no sooner than this. Until then it can be cancelled, and it holds
+        /// back the later events of its key.
+        pub fn delay(mut self, delay: std::time::Duration) -> Self {
+            self.options().delay = Some(delay);
+            self
+        }
+
+        /// Sets a header.
+        pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+            self.options().headers.insert(name.into(), value.into());
+            self
+        }
+
+        /// Sets the [correlation id](crate::Context::correlation_id).
+        pub fn correlation_id(mut self, id: impl Into<String>) -> Self {
+            self.options().correlation_id = Some(id.into());
+            self
+        }
+
+        /// Sets the [causation id](crate::Context::causation_id).
+        pub fn causation_id(mut self, id: impl Into<String>) -> Self {
+            self.options().causation_id = Some(id.into());
+            self
+        }
+
+        /// Sets the trace context.
+        pub fn trace(mut self, trace: $crate::TraceContext) -> Self {
+            self.options().trace = Some(trace);
+            self
+        }
+    };
+}
+pub(super) use event_options;
+
+impl Draft {
+    /// Encodes `event`. If it cannot be stored, publishing says so.
+    pub fn new<E: Event>(event: &E) -> Self {
+        let options = Options {
+            event_type: E::NAME,
+            former_names: E::FORMER_NAMES,
+            key: event.key(),
+            ..Options::default()
+        };
+        Self { payload: Payload::encode(event), options }
+    }
+
+    fn options(&mut self) -> &mut Options {
+        &mut self.options
+    }
+
+    event_options!();
+
+    pub(super) fn check(self) -> Result<(Payload, Options)> {
+        let Self { payload, options } = self;
+        let Options { event_type, headers, .. } = &options;
+        limits::check_name("event type", event_type)?;
+        let ids = [
+            ("event id", &options.id),
+            ("key", &options.key),
+            ("correlation id", &options.correlation_id),
+            ("causation id", &options.causation_id),
+        ];
+        let ids = ids.into_iter().filter_map(|(what, id)| Some((what, id.as_ref()?)));
+        for (what, id) in ids.chain(headers.keys().map(|name| ("header name", name))) {
+            limits::check_id(what, id, limits::ID_BYTES)?;
+        }
+        limits::check_range("number of headers", headers.len(), 0..=limits::HEADERS)?;
+        limits::check_range("bytes of headers", header_bytes(headers), 0..=limits::HEADER_BYTES)?;
+        let delay = options.delay.unwrap_or_default();
+        limits::check_range("delay", delay, Duration::ZERO..=limits::DELAY)?;
+        let payload = payload.map_err(|problem| Error::Payload { event_type, problem })?;
+        Ok((payload, options))
+    }
+}
+
+impl<E: Event> From<E> for Draft {
+    fn from(event: E) -> Self {
+        Self::new(&event)
+    }
+}
+
+impl fmt::Debug for Draft {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Draft")
+            .field("event_type", &self.options.event_type)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,106 @@
+//! Business transactions.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+
+use super::Tx;
+use crate::error::wraps_transient;
+use crate::session::{Attempts, Session, Setback};
+use crate::{Cause, Error, RelayBus, limits};
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
+
+/// Names the future of a transaction's closure, so that it can be required to be `Send`.
+/// Every fitting async closure has it.
+pub trait TxFn<'t, S: Send + 'static, R>: FnOnce(&'t mut Tx<S>) -> Self::Fut {
+    /// What calling it returns.
+    type Fut: Future<Output = R> + Send;
+}
+
+impl<'t, S: Send + 'static, R, F, Fut> TxFn<'t, S, R> for F
+where
+    F: FnOnce(&'t mut Tx<S>) -> Fut,
+    Fut: Future<Output = R> + Send,
+{
+    type Fut = Fut;
+}
+
+/// A transaction that runs when it is awaited. See [`RelayBus::transaction`].
+#[must_use = "a transaction runs only when it is awaited"]
+pub struct Transaction<'b, S, F, T, E, M> {
+    bus: &'b RelayBus<S>,
+    work: F,
+    deadline: Duration,
+    types: PhantomData<fn(M) -> Result<T, E>>,
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// Runs `work` in a transaction: commits if it returns `Ok`, and rolls back otherwise.
+    ///
+    /// After a transient error, such as a write conflict, a clone of `work` runs again. So keep
+    /// out of it whatever a rollback does not undo. The error is recognised anywhere along the
+    /// `source()` chain of `E`; `#[error(transparent)]` on a driver's error hides it.
+    ///
+    /// Where the error type cannot be inferred, end the closure with `Ok::<_, MyError>(value)`.
+    pub fn transaction<F, T, E, M>(&self, work: F) -> Transaction<'_, S, F, T, E, M>
+    where
+        // `AsyncFnOnce` drives inference, and `TxFn` makes the future `Send`.
+        F: AsyncFnOnce(&mut Tx<S>) -> Result<T, E>
+            + for<'t> TxFn<'t, S, Result<T, E>>
+            + Clone
+            + Send,
+        E: From<Error> + Cause<M>,
+    {
+        Transaction { bus: self, work, deadline: DEFAULT_DEADLINE, types: PhantomData }
+    }
+}
+
+impl<S, F, T, E, M> Transaction<'_, S, F, T, E, M> {
+    /// How long the work may take, all its tries together. The default is 30 seconds. A commit
+    /// that has been sent by then gets a few seconds more to answer.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+}
+
+impl<'b, S, F, T, E, M> IntoFuture for Transaction<'b, S, F, T, E, M>
+where
+    S: Send + 'static,
+    F: for<'t> TxFn<'t, S, Result<T, E>> + Clone + Send + 'b,
+    T: Send + 'b,
+    E: From<Error> + Cause<M> + Send + 'b,
+{
+    type Output = Result<T, E>;
+    type IntoFuture = BoxFuture<'b, Result<T, E>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { bus, work, deadline, .. } = self;
+        Box::pin(async move {
+            limits::check_wait("transaction deadline", deadline)?;
+            let mut attempts = Attempts::within(deadline);
+            let mut tx = Tx::new(bus, Session::open(&bus.backend().business).await?);
+            loop {
+                let (work, tx_ref) = (work.clone(), &mut tx);
+                let one_try = async move {
+                    tx_ref.begin().await?;
+                    work(tx_ref).await.map_err(|error| {
+                        let is_transient = wraps_transient(error.as_cause());
+                        if is_transient { Setback::Transient } else { Setback::Final(error) }
+                    })
+                };
+                // Dropping `tx` resets its session, in the background.
+                let Ok(result) = tokio::time::timeout(attempts.remaining(), one_try).await else {
+                    return Err(attempts.expired().into());
+                };
+                let result = tx.vet(result).await;
+                if let Some(outcome) = attempts.conclude(&mut tx.session, result).await {
+                    return outcome.inspect(|_| tx.wake_subscribers());
+                }
+            }
+        })
+    }
+}
+
+opaque_debug!(Transaction<'b, S, F, T, E, M>);

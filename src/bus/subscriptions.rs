@@ -1,0 +1,49 @@
+//! A process's copy of the subscriptions, and why it misses nobody.
+//!
+//! A copy is used for at most the store's staleness, counted from *before* it was read. Every
+//! change waits that long *after* it was written. So once a change has returned, no copy without
+//! it is still in use.
+
+use std::sync::{Arc, Mutex};
+
+use super::RelayBus;
+use crate::Result;
+use crate::clock::Stopwatch;
+use crate::store::Subscription;
+use crate::task::{DATABASE_WAIT, detached, lock};
+
+#[derive(Default)]
+pub(super) struct SubscriptionCache {
+    copy: Mutex<Option<(Stopwatch, Arc<[Subscription]>)>>,
+    reading: tokio::sync::Mutex<()>,
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// The subscriptions, with every change that returned before this call began.
+    pub(super) async fn subscriptions(&self) -> Result<Arc<[Subscription]>> {
+        let (cache, called) = (&self.0.subscriptions, Stopwatch::start());
+        let fresh_copy = || {
+            let max_age = self.store().staleness() + called.elapsed();
+            let copy = lock(&cache.copy).clone();
+            copy.filter(|(read, _)| read.elapsed() < max_age).map(|(_, copy)| copy)
+        };
+        if let Some(copy) = fresh_copy() {
+            return Ok(copy);
+        }
+        let _alone = cache.reading.lock().await;
+        if let Some(copy) = fresh_copy() {
+            return Ok(copy);
+        }
+        let (read, store) = (Stopwatch::start(), self.backend().store.clone());
+        let copy: Arc<[_]> =
+            detached(DATABASE_WAIT, async move { store.subscriptions().await }).await?.into();
+        *lock(&cache.copy) = Some((read, copy.clone()));
+        Ok(copy)
+    }
+
+    /// Waits until no process uses a copy from before this call.
+    pub(super) async fn outwait_copies(&self) {
+        // A little longer, since clocks run at slightly different speeds.
+        tokio::time::sleep(self.store().staleness().mul_f32(1.02)).await;
+    }
+}

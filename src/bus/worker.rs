@@ -1,0 +1,148 @@
+//! Registers subscribers, and puts together the worker that runs them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mongodb::ClientSession;
+use uuid::Uuid;
+
+use super::feed::Feed;
+use super::heartbeat::Pulse;
+use super::operator::ScheduledPurge;
+use super::{AnySubscriber, RelayBus, Retention};
+use crate::store::Subscription;
+use crate::task::{DATABASE_WAIT, detached};
+use crate::worker::{LeaseLoop, Part, Timing};
+use crate::{Error, Result, Worker, limits};
+
+/// Collects a process's subscribers. See [`RelayBus::worker`].
+#[must_use]
+pub struct WorkerBuilder<S: Send + 'static = ClientSession> {
+    bus: RelayBus<S>,
+    subscribers: Vec<AnySubscriber<S>>,
+    timing: Timing,
+    change_stream: bool,
+    retention: Option<Retention>,
+    purge_interval: Duration,
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// Begins a worker. Any number of processes may run the same subscribers.
+    pub fn worker(&self) -> WorkerBuilder<S> {
+        WorkerBuilder {
+            bus: self.clone(),
+            subscribers: Vec::new(),
+            timing: Timing::default(),
+            change_stream: true,
+            retention: Some(Retention::default()),
+            purge_interval: Duration::from_secs(600),
+        }
+    }
+}
+
+impl<S: Send + 'static> WorkerBuilder<S> {
+    /// Adds a subscriber.
+    pub fn subscribe(mut self, subscriber: impl Into<AnySubscriber<S>>) -> Self {
+        self.subscribers.push(subscriber.into());
+        self
+    }
+
+    /// How long the work of a worker that died stays untouched. Leases are renewed by themselves.
+    /// The default is 30 seconds.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.timing.lease = lease;
+        self
+    }
+
+    /// How often an idle subscriber looks for work that nothing woke it for. The default is a
+    /// second.
+    pub fn poll_interval(mut self, interval: Duration) -> Self {
+        self.timing.poll = interval;
+        self
+    }
+
+    /// Opens no change stream. Events from other processes then wait for the next poll.
+    pub fn without_change_stream(self) -> Self {
+        Self { change_stream: false, ..self }
+    }
+
+    /// How long finished work is kept. A worker purges the whole store, whoever subscribed, so
+    /// the shortest retention of any worker counts.
+    pub fn retention(self, retention: Retention) -> Self {
+        Self { retention: Some(retention), ..self }
+    }
+
+    /// How often this worker purges. The default is 10 minutes.
+    pub fn purge_interval(self, purge_interval: Duration) -> Self {
+        Self { purge_interval, ..self }
+    }
+
+    /// Leaves purging to others.
+    pub fn without_purge(self) -> Self {
+        Self { retention: None, ..self }
+    }
+
+    /// Stores the subscriptions. Every event published after this returns reaches them, from any
+    /// process, whether or not the worker is running. On MongoDB it takes half a second.
+    ///
+    /// It only ever adds event types, so a rolling deploy drops nothing.
+    pub async fn register(self) -> Result<Worker> {
+        let (bus, change_stream) = (self.bus.clone(), self.change_stream);
+        let purge = self.retention.map(|retention| ScheduledPurge {
+            operator: bus.operator(),
+            retention,
+            interval: self.purge_interval,
+        });
+        let (feeds, pulse) = self.register_feeds().await?;
+        let mut parts: Vec<Arc<dyn Part>> = vec![Arc::new(pulse)];
+        parts.extend(purge.map(|purge| Arc::new(purge) as _));
+        if change_stream && !feeds.is_empty() {
+            let woken = bus.clone();
+            parts.extend(bus.store().watch(Box::new(move |who| woken.0.wakes.wake(who))));
+        }
+        parts.extend(feeds.into_iter().map(|feed| Arc::new(LeaseLoop(feed)) as _));
+        Ok(Worker::new(parts))
+    }
+
+    pub(crate) async fn register_feeds(self) -> Result<(Vec<Arc<Feed<S>>>, Pulse<S>)> {
+        self.check()?;
+        let Self { bus, subscribers, timing, .. } = self;
+        let subscriptions: Vec<_> = (subscribers.iter())
+            .map(|subscriber| Subscription {
+                id: subscriber.policy.id.to_string(),
+                types: subscriber.types.clone(),
+                hold_key_when_dead: subscriber.policy.hold_key_when_dead,
+                ..Subscription::default()
+            })
+            .collect();
+        if !subscriptions.is_empty() {
+            let (store, subscriptions) = (bus.backend().store.clone(), subscriptions.clone());
+            detached(DATABASE_WAIT, async move { store.register(&subscriptions).await }).await?;
+            // Even if nothing changed: another process may have written the same a moment ago.
+            bus.outwait_copies().await;
+        }
+        let worker = Uuid::new_v4();
+        let mut feeds = Vec::new();
+        for subscriber in subscribers {
+            feeds.push(Arc::new(Feed::new(&bus, subscriber, timing, worker).await?));
+        }
+        Ok((feeds, Pulse { bus, worker, subscriptions, lease: timing.lease }))
+    }
+
+    fn check(&self) -> Result<()> {
+        self.timing.check()?;
+        limits::check_wait("purge interval", self.purge_interval)?;
+        self.retention.as_ref().map_or(Ok(()), Retention::check)?;
+        for (position, subscriber) in self.subscribers.iter().enumerate() {
+            subscriber.check(self.timing.lease)?;
+            let id = &subscriber.policy.id;
+            if self.subscribers[..position].iter().any(|other| other.policy.id == *id) {
+                let problem = format!("`{id}` is subscribed twice; give each subscriber its own");
+                return Err(Error::invalid("subscriber id", problem));
+            }
+        }
+        Ok(())
+    }
+}
+
+opaque_debug!(WorkerBuilder<S> where S: Send + 'static);

@@ -1,0 +1,226 @@
+//! What can go wrong, and which of it is worth another try.
+
+use std::error::Error as StdError;
+use std::time::Duration;
+
+use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
+
+/// Any error that can cross tasks.
+pub type BoxError = Box<dyn StdError + Send + Sync>;
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error of this crate. Its text names the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument or a setting is out of bounds. Nothing was written.
+    #[error("invalid {what}: {problem}")]
+    #[non_exhaustive]
+    Invalid {
+        /// The argument or setting at fault.
+        what: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+
+    /// A handler would not get this payload back as it is. Nothing was written.
+    #[error("the payload of `{event_type}` cannot be stored: {problem}")]
+    #[non_exhaustive]
+    Payload {
+        /// The event's declared name.
+        event_type: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+
+    /// The chosen id belongs to an event with another type, key or payload. Nothing was written.
+    #[error("the id {id:?} belongs to an event with other content; give each event its own id")]
+    #[non_exhaustive]
+    IdReused {
+        /// The id that was chosen twice.
+        id: String,
+    },
+
+    /// No subscriber has registered under this id.
+    #[error("there is no subscriber {id:?}; check the id, the database and the collection prefix")]
+    #[non_exhaustive]
+    UnknownSubscriber {
+        /// The id that was asked for.
+        id: String,
+    },
+
+    /// The session has no open transaction.
+    #[error(
+        "the session is not in a transaction; use `bus.transaction` and leave the commit to it, \
+         or call `start_transaction` before `bus.join`"
+    )]
+    NoTransaction,
+
+    /// The server cannot run transactions.
+    #[error(
+        "this MongoDB is a standalone server, which has no transactions; start it with \
+         `--replSet rs0` and run `rs.initiate()` (one member is enough)"
+    )]
+    Standalone,
+
+    /// A collection or an index is missing or not as needed.
+    #[error("the schema is not ready: {problem}")]
+    #[non_exhaustive]
+    Schema {
+        /// What is wrong, and how to mend it.
+        problem: String,
+    },
+
+    /// A publish failed or was dropped halfway, so the transaction was rolled back.
+    #[error(
+        "a publish failed or was dropped after its first write, so the transaction was rolled \
+         back; await every publish and pass its error on"
+    )]
+    PublishInterrupted,
+
+    /// The transaction collided with another one. Running it again should succeed.
+    #[error("the transaction conflicted with another one; run it again")]
+    Conflict,
+
+    /// The server kept aborting the transaction although its code reported no error.
+    #[error(
+        "the server aborted the transaction on every try; a failed operation aborts it, so pass \
+         each database error on instead of ignoring it"
+    )]
+    Aborted,
+
+    /// The transaction did not commit in time, and was rolled back.
+    #[error(
+        "the transaction did not commit within {limit:?} and was rolled back; shorten it, spread \
+         its writes over more keys, or raise its deadline"
+    )]
+    #[non_exhaustive]
+    Deadline {
+        /// The time that it had.
+        limit: Duration,
+    },
+
+    /// The commit was sent and no answer came. It may have taken effect.
+    #[error("the commit's result is unknown; look at the data before running the work again")]
+    #[non_exhaustive]
+    CommitUnknown {
+        /// The last error.
+        source: BoxError,
+    },
+
+    /// The database did not answer. A write may still have landed.
+    #[error("the database did not answer within {limit:?}; check that it is up and reachable")]
+    #[non_exhaustive]
+    Timeout {
+        /// How long the call waited.
+        limit: Duration,
+    },
+
+    /// The driver reported an error.
+    #[error("database error: {}", .0.kind)]
+    Database(#[from] mongodb::error::Error),
+
+    /// The server refused a write.
+    #[error("the database refused a write with code {code}: {message}")]
+    #[non_exhaustive]
+    Write {
+        /// MongoDB's error code.
+        code: i64,
+        /// MongoDB's error text.
+        message: String,
+    },
+
+    /// The test kit could not find or start a server.
+    #[error("no test server: {problem}")]
+    #[non_exhaustive]
+    TestServer {
+        /// What was tried, and what would work.
+        problem: String,
+    },
+
+    /// One of this crate's own tasks panicked, or its runtime shut down.
+    #[error("a task of relaybus ended early: {problem}")]
+    #[non_exhaustive]
+    Task {
+        /// How the task ended.
+        problem: String,
+    },
+}
+
+impl Error {
+    /// Whether running the whole transaction again may succeed.
+    ///
+    /// [`RelayBus::transaction`](crate::RelayBus::transaction) does that by itself. Ask when you
+    /// run a transaction of your own.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Conflict => true,
+            Self::Database(error) => error.contains_label(TRANSIENT_TRANSACTION_ERROR),
+            _ => false,
+        }
+    }
+
+    /// Whether a worker should stop, because waiting mends nothing.
+    pub(crate) fn is_fatal(&self) -> bool {
+        matches!(self, Self::Standalone | Self::Schema { .. } | Self::Task { .. })
+    }
+
+    pub(crate) fn invalid(what: &'static str, problem: impl Into<String>) -> Self {
+        Self::Invalid { what, problem: problem.into() }
+    }
+
+    pub(crate) fn task(error: tokio::task::JoinError) -> Self {
+        Self::Task { problem: error.to_string() }
+    }
+}
+
+/// An error and its sources, outermost first. Bounded, since a chain can be a cycle.
+pub(crate) fn chain<'e>(
+    error: &'e (dyn StdError + 'static),
+) -> impl Iterator<Item = &'e (dyn StdError + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source()).take(32)
+}
+
+/// Whether a caller's error wraps a transient one. Wrapping hides the driver's labels, so the
+/// whole chain is searched; the outermost error that we know decides.
+pub(crate) fn wraps_transient(error: &(dyn StdError + 'static)) -> bool {
+    let verdict = chain(error).find_map(|error| match error.downcast_ref::<Error>() {
+        Some(ours) => Some(ours.is_transient()),
+        None => error
+            .downcast_ref::<mongodb::error::Error>()
+            .map(|driver| driver.contains_label(TRANSIENT_TRANSACTION_ERROR)),
+    });
+    verdict.unwrap_or(false)
+}
+
+/// An error type that a transaction can search for a transient database error.
+///
+/// It is implemented for every [`std::error::Error`], and for whatever lends one through `AsRef`,
+/// such as `anyhow::Error` and [`BoxError`]. The compiler infers `M`, which keeps the two apart.
+#[diagnostic::on_unimplemented(
+    note = "implement `std::error::Error` or `AsRef<dyn Error + Send + Sync>` for `{Self}`"
+)]
+pub trait Cause<M> {
+    /// The outermost error of the chain.
+    fn as_cause(&self) -> &(dyn StdError + 'static);
+}
+
+#[derive(Debug)]
+pub enum IsError {}
+
+#[derive(Debug)]
+pub enum LendsError {}
+
+impl<E: StdError + 'static> Cause<IsError> for E {
+    fn as_cause(&self) -> &(dyn StdError + 'static) {
+        self
+    }
+}
+
+impl<E: AsRef<dyn StdError + Send + Sync>> Cause<LendsError> for E {
+    fn as_cause(&self) -> &(dyn StdError + 'static) {
+        self.as_ref()
+    }
+}

@@ -1,0 +1,74 @@
+//! What is stored about a failed attempt.
+
+use std::error::Error as StdError;
+use std::fmt::{self, Write};
+use std::time::SystemTime;
+
+use crate::clock::Timestamp;
+use crate::{error, limits};
+
+/// How many failures are kept for each piece of work.
+pub(crate) const FAILURES_KEPT: usize = 5;
+
+/// One failed attempt.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// A stable code to group by, such as `error`, `panic` or `timeout`.
+    pub kind: String,
+    /// The error and its sources, cut to [`limits::ERROR_BYTES`].
+    pub message: String,
+    /// When it failed.
+    pub at: SystemTime,
+}
+
+impl Failure {
+    pub(crate) fn new(kind: &str, message: impl fmt::Display, at: Timestamp) -> Self {
+        Self { kind: kind.into(), message: clip(message), at: at.into() }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.kind, self.message)
+    }
+}
+
+/// An error followed by its sources.
+pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
+    let mut text = String::new();
+    for part in error::chain(error).map(clip) {
+        if !text.contains(&part) {
+            text.push_str(if text.is_empty() { "" } else { ": " });
+            text.push_str(&part);
+        }
+    }
+    clip(text)
+}
+
+/// Text cut at a character, with nothing in it that a terminal would obey.
+pub(crate) fn clip(text: impl fmt::Display) -> String {
+    struct Clipped(String);
+
+    impl Write for Clipped {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            for c in text.chars().map(printable) {
+                if self.0.len() + c.len_utf8() > limits::ERROR_BYTES {
+                    return Err(fmt::Error);
+                }
+                self.0.push(c);
+            }
+            Ok(())
+        }
+    }
+
+    let mut clipped = Clipped(String::new());
+    // The error only says that the limit was reached.
+    let _ = write!(clipped, "{text}");
+    clipped.0
+}
+
+/// The character itself, or U+FFFD for a control character other than a line feed or a tab.
+pub(crate) fn printable(c: char) -> char {
+    if c.is_control() && c != '\n' && c != '\t' { char::REPLACEMENT_CHARACTER } else { c }
+}

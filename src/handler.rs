@@ -1,0 +1,93 @@
+//! What a handler answers.
+
+use std::any::Any;
+use std::error::Error as StdError;
+use std::fmt;
+use std::time::Duration;
+
+use crate::{BoxError, failure, limits};
+
+/// What a handler returns.
+pub type HandlerResult<T = ()> = Result<T, HandlerError>;
+
+/// Why a handler did not finish, and what should happen next.
+///
+/// `?` turns any error into one that is retried with the subscriber's backoff.
+pub struct HandlerError {
+    pub(crate) next: Next,
+    pub(crate) kind: &'static str,
+    source: BoxError,
+}
+
+/// What a handler asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    Retry,
+    RetryAfter(Duration),
+    Defer(Duration),
+    GiveUp,
+}
+
+impl HandlerError {
+    /// Fails this attempt. The next one follows the retry policy.
+    pub fn retry(error: impl Into<BoxError> + 'static) -> Self {
+        Self::new(Next::Retry, "error", error)
+    }
+
+    /// Fails this attempt. The next one comes after `delay`, if any is left.
+    pub fn retry_after(delay: Duration, error: impl Into<BoxError> + 'static) -> Self {
+        Self::new(Next::RetryAfter(delay.min(limits::DELAY)), "error", error)
+    }
+
+    /// Fails for good, whatever attempts are left.
+    pub fn fatal(error: impl Into<BoxError> + 'static) -> Self {
+        Self::new(Next::GiveUp, "fatal", error)
+    }
+
+    /// Comes back after `delay` without spending an attempt or recording a failure.
+    pub fn defer(delay: Duration) -> Self {
+        Self::new(Next::Defer(delay.min(limits::DELAY)), "deferred", "deferred")
+    }
+
+    /// Names the kind of this failure, for operators to group by. It is also logged, which the
+    /// error's text never is.
+    #[must_use]
+    pub fn kind(self, kind: &'static str) -> Self {
+        Self { kind: &kind[..kind.floor_char_boundary(limits::NAME_BYTES)], ..self }
+    }
+
+    fn new<E: Into<BoxError> + 'static>(next: Next, kind: &'static str, error: E) -> Self {
+        // Boxing an `anyhow::Error` the usual way hides the driver's error, and its labels.
+        let mut slot = Some(error);
+        let anyhow = (&mut slot as &mut dyn Any).downcast_mut::<Option<anyhow::Error>>();
+        let source = match anyhow.and_then(Option::take) {
+            Some(error) => error.reallocate_into_boxed_dyn_error_without_backtrace(),
+            None => slot.map_or_else(|| kind.into(), Into::into),
+        };
+        Self { next, kind, source }
+    }
+}
+
+impl<E: Into<BoxError> + 'static> From<E> for HandlerError {
+    fn from(error: E) -> Self {
+        Self::retry(error)
+    }
+}
+
+impl AsRef<dyn StdError + Send + Sync> for HandlerError {
+    fn as_ref(&self) -> &(dyn StdError + Send + Sync + 'static) {
+        &*self.source
+    }
+}
+
+impl fmt::Display for HandlerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&failure::describe(&*self.source))
+    }
+}
+
+impl fmt::Debug for HandlerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({:?}): {self}", self.kind, self.next)
+    }
+}

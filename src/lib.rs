@@ -1,0 +1,45 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+#![warn(missing_docs, missing_debug_implementations)]
+
+#[macro_use]
+mod macros;
+
+// Vocabulary.
+mod clock;
+mod error;
+mod event;
+mod failure;
+mod handler;
+pub mod limits;
+mod payload;
+mod retry;
+mod session;
+mod task;
+
+// Each of these may use the ones before it, and none after it.
+mod worker;
+
+mod mongo;
+
+mod store;
+
+mod bus;
+
+#[cfg(feature = "testing")]
+pub mod testing;
+
+pub use mongodb;
+pub use tokio_util::sync::CancellationToken;
+
+pub use self::bus::*;
+pub use self::clock::Clock;
+pub use self::error::{BoxError, Cause, Error, Result};
+pub use self::event::{Event, Headers, TraceContext};
+pub use self::failure::Failure;
+pub use self::handler::{HandlerError, HandlerResult};
+pub use self::mongo::CollectionSchema;
+pub use self::retry::Retry;
+pub use self::store::mongo::MongoEventStore;
+pub use self::store::{EventStore, State};
+pub use self::worker::{Report, Worker};

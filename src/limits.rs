@@ -1,0 +1,66 @@
+//! The bounds on what callers pass in. Anything beyond them is refused before a write.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// The largest payload, in bytes of JSON.
+pub const PAYLOAD_BYTES: usize = 256 * 1024;
+/// The most events in one `publish_all`.
+pub const BATCH_EVENTS: usize = 10_000;
+/// The most bytes of payloads and headers in one `publish_all`.
+pub const BATCH_BYTES: usize = 16 * 1024 * 1024;
+/// The longest key, event id, correlation id, causation id or header name, in bytes.
+pub const ID_BYTES: usize = 512;
+/// The longest event type, subscriber id or queue name, in bytes.
+pub const NAME_BYTES: usize = 128;
+/// The most headers on an event.
+pub const HEADERS: usize = 64;
+/// The most bytes in all the header names and values of an event.
+pub const HEADER_BYTES: usize = 16 * 1024;
+/// The most event types that a subscriber handles, former names included.
+pub const TYPES_PER_SUBSCRIBER: usize = 64;
+/// The most handlers that one subscriber or mail worker runs at once.
+pub const CONCURRENCY: usize = 1024;
+/// The longest delay. A longer wait that a handler asks for is cut to this.
+pub const DELAY: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// The longest timeout, deadline, grace period, lease or poll interval.
+pub const WAIT: Duration = Duration::from_secs(24 * 3600);
+/// The longest stored error text, in bytes. Longer text is cut.
+pub const ERROR_BYTES: usize = 2048;
+/// The most items on a page of a list.
+pub const PAGE_ITEMS: usize = 1000;
+
+/// Checks a name that programmers choose, which ends up in ids and logs.
+pub(crate) fn check_name(what: &'static str, name: &str) -> Result<()> {
+    check_id(what, name, NAME_BYTES)?;
+    if name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-:".contains(&b)) {
+        return Ok(());
+    }
+    let problem = format!("{name:?} may hold only ASCII letters, digits, `.`, `_`, `-` and `:`");
+    Err(Error::invalid(what, problem))
+}
+
+/// Checks free text that identifies something. The error never repeats the text.
+pub(crate) fn check_id(what: &'static str, text: &str, max_bytes: usize) -> Result<()> {
+    if (1..=max_bytes).contains(&text.len()) {
+        return Ok(());
+    }
+    Err(Error::invalid(what, format!("it has {} bytes; use 1 to {max_bytes}", text.len())))
+}
+
+pub(crate) fn check_range<T>(what: &'static str, value: T, range: RangeInclusive<T>) -> Result<()>
+where
+    T: PartialOrd + std::fmt::Debug,
+{
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let (low, high) = range.into_inner();
+    Err(Error::invalid(what, format!("it is {value:?}; use {low:?} to {high:?}")))
+}
+
+pub(crate) fn check_wait(what: &'static str, wait: Duration) -> Result<()> {
+    check_range(what, wait, Duration::from_millis(1)..=WAIT)
+}

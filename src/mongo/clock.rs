@@ -1,0 +1,133 @@
+//! The server's time, without asking the server each time.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use mongodb::Database;
+
+use crate::clock::{Stopwatch, TimeSource, Timestamp};
+use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::{Clock, Error, Result};
+
+/// An offset is measured again at this age.
+const MAX_AGE: Duration = Duration::from_secs(10);
+/// A larger gap between the wall clock and the monotonic one means that the host slept, or that
+/// its clock was set.
+const MAX_JUMP: Duration = Duration::from_millis(50);
+/// A measurement is off by up to half its round trip, so a slower one is repeated.
+const GOOD_ROUND_TRIP: Duration = Duration::from_millis(50);
+
+/// The server's time at a known local moment, plus the local time since.
+pub(crate) struct ServerClock {
+    db: Database,
+    anchor: Mutex<Anchor>,
+    measuring: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone, Copy)]
+struct Anchor {
+    server: Timestamp,
+    since: Stopwatch,
+    doubted: bool,
+}
+
+impl Anchor {
+    fn is_fresh(&self) -> bool {
+        !self.doubted && self.since.elapsed() < MAX_AGE && self.since.jump() < MAX_JUMP
+    }
+}
+
+impl ServerClock {
+    pub fn new(db: &Database) -> Self {
+        let guess = SystemTime::now().into();
+        let anchor = Mutex::new(Anchor { server: guess, since: Stopwatch::start(), doubted: true });
+        Self { db: db.clone(), anchor, measuring: tokio::sync::Mutex::default() }
+    }
+
+    /// The user's clock if there is one, and the server's otherwise.
+    pub fn unless(given: Option<Arc<dyn Clock>>, db: &Database) -> Arc<dyn TimeSource> {
+        match given {
+            Some(clock) => Arc::new(clock),
+            None => Arc::new(Self::new(db)),
+        }
+    }
+}
+
+#[async_trait]
+impl TimeSource for ServerClock {
+    fn now(&self) -> Timestamp {
+        let anchor = *lock(&self.anchor);
+        anchor.server + anchor.since.elapsed()
+    }
+
+    async fn synced(&self) -> Result<Timestamp> {
+        if !lock(&self.anchor).is_fresh() {
+            let _alone = self.measuring.lock().await;
+            if !lock(&self.anchor).is_fresh() {
+                let anchor = detached(DATABASE_WAIT, measure(self.db.clone())).await?;
+                *lock(&self.anchor) = anchor;
+            }
+        }
+        Ok(self.now())
+    }
+
+    fn doubt(&self) {
+        lock(&self.anchor).doubted = true;
+    }
+}
+
+async fn measure(db: Database) -> Result<Anchor> {
+    let mut best = sample(&db).await?;
+    for _ in 0..2 {
+        if best.0 > GOOD_ROUND_TRIP {
+            best = std::cmp::min_by_key(best, sample(&db).await?, |(round_trip, _)| *round_trip);
+        }
+    }
+    Ok(best.1)
+}
+
+async fn sample(db: &Database) -> Result<(Duration, Anchor)> {
+    let asked = Stopwatch::start();
+    let hello = super::hello(db).await?;
+    let (round_trip, since) = (asked.elapsed(), Stopwatch::start());
+    let told = hello.get_datetime("localTime").map_err(|_| Error::Schema {
+        problem: "the server does not tell its time; use MongoDB 6.0 or later".into(),
+    })?;
+    let server = Timestamp(told.timestamp_millis()) + round_trip / 2;
+    Ok((round_trip, Anchor { server, since, doubted: false }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::TestDatabase;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn error_of(time: Timestamp) -> Duration {
+        Duration::from_millis(time.0.abs_diff(Timestamp::from(SystemTime::now()).0))
+    }
+
+    #[tokio::test]
+    async fn a_jump_of_the_wall_clock_shortens_old_leases_and_leaves_new_ones_right() {
+        let db = TestDatabase::new().await.unwrap();
+        let clock = ServerClock::new(&db);
+        clock.synced().await.unwrap();
+        let jump_with_server_behind_by = |behind: Duration| {
+            let mut anchor = lock(&clock.anchor);
+            (anchor.server, anchor.since) =
+                (anchor.server - behind, anchor.since.after_wall_jump(HOUR));
+        };
+
+        // The host slept for an hour: its monotonic clock stood still, and the server's did not.
+        jump_with_server_behind_by(HOUR);
+        assert!(error_of(clock.now()) < HOUR / 60);
+        assert!(error_of(clock.synced().await.unwrap()) < HOUR / 60);
+
+        // Somebody set the wall clock an hour ahead.
+        jump_with_server_behind_by(Duration::ZERO);
+        assert!(error_of(clock.now()) > HOUR / 2);
+        assert!(error_of(clock.synced().await.unwrap()) < HOUR / 60);
+    }
+}

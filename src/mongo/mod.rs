@@ -1,0 +1,132 @@
+//! Plumbing that every user of MongoDB in this crate shares.
+
+mod clock;
+mod schema;
+mod transactor;
+mod watch;
+mod write;
+
+use std::time::Duration;
+
+use mongodb::bson::{self, Bson, Document, doc, spec::BinarySubtype};
+use mongodb::error::ErrorKind;
+use mongodb::options::{DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
+use mongodb::{Client, ClientSession, Database, SessionCursor};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use uuid::Uuid;
+
+pub(crate) use self::clock::ServerClock;
+pub use self::schema::CollectionSchema;
+pub(crate) use self::schema::{Schema, index};
+pub(crate) use self::transactor::{MongoTransactor, transaction_options};
+pub(crate) use self::watch::Watch;
+pub(crate) use self::write::{Statement, update};
+use crate::clock::Timestamp;
+use crate::failure::FAILURES_KEPT;
+use crate::task::{DATABASE_WAIT, detached};
+use crate::{Error, Failure, Result, limits};
+
+pub(crate) const DEFAULT_PREFIX: &str = "relaybus_";
+
+/// How long the server may work on one read.
+pub(crate) const READ_TIME: Duration = Duration::from_secs(10);
+
+/// The named database, read and written on the primary by majority, whatever the client says.
+pub(crate) fn majority(client: &Client, name: &str) -> Database {
+    let options = DatabaseOptions::builder()
+        .selection_criteria(Some(ReadPreference::Primary.into()))
+        .read_concern(ReadConcern::majority())
+        .write_concern(WriteConcern::majority())
+        .build();
+    client.database_with_options(name, options)
+}
+
+pub(crate) fn check_prefix(prefix: &str) -> Result<()> {
+    limits::check_name("collection prefix", prefix)
+}
+
+/// Refuses a server that has no transactions.
+pub(crate) async fn require_transactions(db: &Database) -> Result<()> {
+    let db = db.clone();
+    let hello = detached(DATABASE_WAIT, async move { hello(&db).await }).await?;
+    // A `mongos` has no set name.
+    let is_mongos = hello.get_str("msg").is_ok_and(|msg| msg == "isdbgrid");
+    if hello.contains_key("setName") || is_mongos { Ok(()) } else { Err(Error::Standalone) }
+}
+
+async fn hello(db: &Database) -> Result<Document> {
+    let primary = ReadPreference::Primary.into();
+    Ok(db.run_command(doc! { "hello": 1 }).selection_criteria(primary).await?)
+}
+
+/// The server's code for a failed command.
+pub(crate) fn code_of(error: &mongodb::error::Error) -> Option<i32> {
+    match &*error.kind {
+        ErrorKind::Command(error) => Some(error.code),
+        _ => None,
+    }
+}
+
+/// Everything that a cursor yields. The query's own limit bounds it.
+pub(crate) async fn collect<D: DeserializeOwned, T: From<D>>(
+    mut cursor: SessionCursor<D>,
+    session: &mut ClientSession,
+) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    while cursor.advance(session).await? {
+        items.push(cursor.deserialize_current()?.into());
+    }
+    Ok(items)
+}
+
+/// A count as the driver's limits take it.
+pub(crate) fn int(count: usize) -> i64 {
+    count.try_into().unwrap_or(i64::MAX)
+}
+
+/// A batch size that brings `count` results and closes the cursor in one round trip.
+pub(crate) fn one_batch(count: usize) -> u32 {
+    count.saturating_add(1).try_into().unwrap_or(1 << 30)
+}
+
+impl From<Timestamp> for Bson {
+    fn from(time: Timestamp) -> Self {
+        Self::DateTime(bson::DateTime::from_millis(time.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        bson::DateTime::deserialize(deserializer).map(|time| Self(time.timestamp_millis()))
+    }
+}
+
+/// A UUID as binary, the same under either major version of `bson`.
+pub(crate) fn binary(id: Uuid) -> Bson {
+    bson::Binary { subtype: BinarySubtype::Uuid, bytes: id.as_bytes().to_vec() }.into()
+}
+
+pub(crate) fn uuid_of(id: bson::Uuid) -> Uuid {
+    Uuid::from_bytes(id.bytes())
+}
+
+/// A [`Failure`] as stored.
+#[derive(Deserialize)]
+pub(crate) struct FailureDocument {
+    kind: String,
+    message: String,
+    at: Timestamp,
+}
+
+impl From<FailureDocument> for Failure {
+    fn from(FailureDocument { kind, message, at }: FailureDocument) -> Self {
+        Self { kind, message, at: at.into() }
+    }
+}
+
+/// The operand of a `$push` that adds a failure to `errors` and keeps the latest few.
+pub(crate) fn push_failure(Failure { kind, message, at }: &Failure) -> Document {
+    let failure = doc! { "kind": kind, "message": message, "at": Timestamp::from(*at) };
+    doc! { "errors": { "$each": [failure], "$slice": -int(FAILURES_KEPT) } }
+}

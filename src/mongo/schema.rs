@@ -1,0 +1,143 @@
+//! Creating and checking collections and indexes. Nothing is ever dropped.
+
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use mongodb::bson::{Bson, Document};
+use mongodb::options::IndexOptions;
+use mongodb::{Database, IndexModel};
+
+use super::code_of;
+use crate::task::detached;
+use crate::{Error, Result};
+
+const BAD_VALUE: i32 = 2;
+const NAMESPACE_NOT_FOUND: i32 = 26;
+const NAMESPACE_EXISTS: i32 = 48;
+
+/// An index on a large collection takes a while to build.
+const SETUP_WAIT: Duration = Duration::from_secs(600);
+
+/// A collection that relaybus needs, for those who manage the schema themselves.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CollectionSchema {
+    /// The collection's name, with its prefix.
+    pub name: String,
+    /// Its indexes. They may be created under other names.
+    pub indexes: Vec<IndexModel>,
+}
+
+pub(crate) fn index(name: &str, keys: Document, only: Option<Document>) -> IndexModel {
+    let options = IndexOptions::builder().name(name.to_owned()).partial_filter_expression(only);
+    IndexModel::builder().keys(keys).options(options.build()).build()
+}
+
+/// The collections of one store.
+#[derive(Clone)]
+pub(crate) struct Schema {
+    pub db: Database,
+    pub collections: Vec<CollectionSchema>,
+    /// Whether what is missing is created, or else reported.
+    pub create: bool,
+}
+
+impl Schema {
+    pub async fn ensure(&self) -> Result<()> {
+        let schema = self.clone();
+        detached(SETUP_WAIT, async move {
+            let each = schema.collections.iter().map(|wanted| schema.ensure_collection(wanted));
+            futures::future::join_all(each).await.into_iter().collect()
+        })
+        .await
+    }
+
+    /// Passes on the result of a query that names its index. If that index is gone, as after a
+    /// collection was dropped, it is first made again or reported.
+    pub async fn mend<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
+        if result.as_ref().is_err_and(|error| code_of(error) == Some(BAD_VALUE)) {
+            self.ensure().await?;
+        }
+        Ok(result?)
+    }
+
+    async fn ensure_collection(&self, wanted: &CollectionSchema) -> Result<()> {
+        let name = &wanted.name;
+        let collection = self.db.collection::<Document>(name);
+        let present: Vec<IndexModel> = match collection.list_indexes().await {
+            Ok(indexes) => indexes.try_collect().await?,
+            Err(error) if code_of(&error) != Some(NAMESPACE_NOT_FOUND) => return Err(error.into()),
+            Err(_) if !self.create => return Err(missing(format!("the collection `{name}`"))),
+            // Transactions that create a collection on the fly conflict with each other.
+            Err(_) => match self.db.create_collection(name).await {
+                Err(error) if code_of(&error) != Some(NAMESPACE_EXISTS) => return Err(error.into()),
+                _ => Vec::new(),
+            },
+        };
+        let mut absent = Vec::new();
+        for index in &wanted.indexes {
+            if !is_present(name, index, &present)? {
+                absent.push(index.clone());
+            }
+        }
+        match absent.first() {
+            None => Ok(()),
+            Some(_) if self.create => Ok(collection.create_indexes(absent).await.map(drop)?),
+            Some(index) => Err(missing(format!("the index {} on `{name}`", describe(index)))),
+        }
+    }
+}
+
+fn missing(what: String) -> Error {
+    Error::Schema { problem: format!("{what} is missing; create it, or call `setup`") }
+}
+
+fn is_present(collection: &str, wanted: &IndexModel, present: &[IndexModel]) -> Result<bool> {
+    // Queries name an index by its keys, so no other index may have the same ones.
+    let has_keys = |index: &IndexModel| directions(&index.keys).eq(directions(&wanted.keys));
+    let is_equal = |index: &IndexModel| has_keys(index) && behaviour(index) == behaviour(wanted);
+    let found = present.iter().any(is_equal);
+    let obstacle = present.iter().find(|index| {
+        !is_equal(index) && (has_keys(index) || (!found && name_of(index) == name_of(wanted)))
+    });
+    obstacle.map_or(Ok(found), |obstacle| {
+        let problem = format!(
+            "`{collection}` needs the index {}, and the index `{}` has its name or keys with other \
+             options; drop that index, then run set-up again",
+            describe(wanted),
+            name_of(obstacle),
+        );
+        Err(Error::Schema { problem })
+    })
+}
+
+/// An index's fields, whichever type of number a shell wrote their directions in.
+fn directions(keys: &Document) -> impl Iterator<Item = (&String, Option<bool>)> {
+    keys.iter().map(|(field, direction)| {
+        let ascending = match direction {
+            Bson::Int32(number) => Some(*number > 0),
+            Bson::Int64(number) => Some(*number > 0),
+            Bson::Double(number) => Some(*number > 0.0),
+            _ => None,
+        };
+        (field, ascending)
+    })
+}
+
+/// The options that change what an index holds or can answer.
+fn behaviour(index: &IndexModel) -> impl PartialEq + use<> {
+    let options = index.options.clone().unwrap_or_default();
+    let flags = [options.unique, options.sparse, options.hidden].map(|flag| flag == Some(true));
+    (options.partial_filter_expression, options.expire_after, options.collation.is_some(), flags)
+}
+
+fn name_of(index: &IndexModel) -> &str {
+    index.options.as_ref().and_then(|options| options.name.as_deref()).unwrap_or_default()
+}
+
+fn describe(index: &IndexModel) -> String {
+    let only =
+        index.options.as_ref().and_then(|options| options.partial_filter_expression.as_ref());
+    let partial = only.map(|only| format!(", partial on {only}")).unwrap_or_default();
+    format!("`{}` ({}{partial})", name_of(index), index.keys)
+}

@@ -1,0 +1,58 @@
+//! Several updates in one round trip, under a time limit.
+
+use mongodb::ClientSession;
+use mongodb::bson::{Bson, Document, doc};
+
+use crate::session::Conn;
+use crate::{Error, Result, failure};
+
+/// A write blocks on any document in an open transaction, so the server must give up on it.
+const WRITE_TIME_MS: i32 = 3000;
+
+/// One update of a command.
+pub(crate) struct Statement(Document);
+
+impl Statement {
+    pub fn all(filter: Document, change: Document) -> Self {
+        Self(doc! { "q": filter, "u": change, "multi": true })
+    }
+
+    pub fn upsert(filter: Document, change: Document) -> Self {
+        Self(doc! { "q": filter, "u": change, "upsert": true })
+    }
+}
+
+/// Runs the statements and counts the documents that they matched or inserted. After an error,
+/// any of them may have been applied.
+///
+/// This is a bare command because the driver's `update_many` takes one statement and no time limit.
+pub(crate) async fn update(
+    conn: &mut Conn<'_, ClientSession>,
+    (database, collection): (&str, &str),
+    statements: impl IntoIterator<Item = Statement>,
+) -> Result<usize> {
+    let updates: Vec<_> = statements.into_iter().map(|statement| statement.0).collect();
+    if updates.is_empty() {
+        return Ok(0);
+    }
+    let mut command = doc! { "update": collection, "updates": updates };
+    if !conn.in_transaction {
+        command.insert("maxTimeMS", WRITE_TIME_MS);
+        command.insert("writeConcern", doc! { "w": "majority" });
+    }
+    let db = conn.session.client().database(database);
+    let reply = db.run_command(command).session(&mut *conn.session).await?;
+    // The command reports these beside `ok: 1`.
+    let write_error = reply.get_array("writeErrors").ok().and_then(|errors| errors.first());
+    match write_error.or(reply.get("writeConcernError")).and_then(Bson::as_document) {
+        Some(error) => Err(Error::Write {
+            code: number(error, "code"),
+            message: failure::clip(error.get_str("errmsg").unwrap_or_default()),
+        }),
+        None => Ok(number(&reply, "n").try_into().unwrap_or(0)),
+    }
+}
+
+fn number(document: &Document, field: &str) -> i64 {
+    document.get_i32(field).map(i64::from).or(document.get_i64(field)).unwrap_or(0)
+}

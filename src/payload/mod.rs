@@ -1,0 +1,64 @@
+//! Payloads that reach a handler as they were published, or are refused.
+//!
+//! A payload travels as JSON text. Before it is accepted it is decoded again, and what came back
+//! is compared with the original by its [`Shape`]. So `NaN`, `Some(None)` and an untagged enum that
+//! decodes as another variant are refused, with no need for `PartialEq`.
+
+mod shape;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::shape::Shape;
+use crate::{failure, limits};
+
+/// A payload that is known to decode to what was encoded.
+#[derive(Debug)]
+pub(crate) struct Payload {
+    pub json: String,
+    shape: Shape,
+    shape_of_json: fn(&str) -> Result<Shape, String>,
+}
+
+impl Payload {
+    /// Encodes `value`, or says why a handler would not get it back.
+    pub fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self, String> {
+        let json = serde_json::to_string(value).map_err(failure::clip)?;
+        if json.len() > limits::PAYLOAD_BYTES {
+            return Err(format!(
+                "it has {} bytes as JSON and the limit is {}; store the bulk elsewhere and \
+                 publish a reference to it",
+                json.len(),
+                limits::PAYLOAD_BYTES
+            ));
+        }
+        let shape = Shape::of(value)?;
+        let decoded = shape_of_json::<T>(&json)
+            .map_err(|problem| format!("it does not decode again ({problem}); {HOW_TO_MEND}"))?;
+        if !shape.same_but_for_order(decoded) {
+            return Err(format!("it decodes to another value; {HOW_TO_MEND}"));
+        }
+        Ok(Self { json, shape, shape_of_json: shape_of_json::<T> })
+    }
+
+    /// Whether stored JSON holds the same value, however its maps and sets were iterated.
+    pub fn equals(&self, stored: &str) -> bool {
+        self.json == stored || (self.shape_of_json)(stored).is_ok_and(|shape| shape == self.shape)
+    }
+}
+
+const HOW_TO_MEND: &str = "use only what JSON keeps: no NaN or infinity, no `Some(None)`, and no \
+                           untagged variants that look alike";
+
+/// Decodes stored JSON. The error names the field at fault.
+pub(crate) fn decode<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+    // Tracking the path costs time, so it is done only once there is an error to explain.
+    serde_json::from_str(json).or_else(|_| {
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
+            .map_err(failure::clip)
+    })
+}
+
+fn shape_of_json<T: Serialize + DeserializeOwned>(json: &str) -> Result<Shape, String> {
+    Shape::of(&decode::<T>(json)?)
+}

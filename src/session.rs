@@ -1,0 +1,266 @@
+//! Sessions, and the one way that transactions begin, commit and are tried again.
+//!
+//! Whoever runs a transaction writes the loop, and [`Attempts`] makes its decisions:
+//!
+//! ```text
+//! loop {
+//!     session.begin().await?;
+//!     let result = work(&mut session).await;
+//!     if let Some(outcome) = attempts.conclude(&mut session, result).await { break outcome }
+//! }
+//! ```
+//!
+//! Commits and aborts run in tasks of their own, and a session that is dropped in a transaction is
+//! reset. So a cancelled caller never leaves a transaction open.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use crate::task::{DATABASE_WAIT, detached};
+use crate::{Error, Result, Retry};
+
+/// The pauses between tries. Jitter lets writers of one hot document take turns.
+const BACKOFF: Retry = Retry::exponential(Duration::from_millis(4), Duration::from_millis(250))
+    .factor(1.5)
+    .jitter(1.0);
+
+/// A commit that has been sent gets this long to answer, however near the deadline is.
+const COMMIT_WAIT: Duration = Duration::from_secs(5);
+
+/// How long a caller waits for an abort. The abort itself goes on.
+const ABORT_WAIT: Duration = Duration::from_secs(2);
+
+/// A failover aborts a transaction once or twice. More in a row means an ignored error.
+const SILENT_ABORTS: u32 = 8;
+
+/// What a store's transactions are made of.
+#[async_trait]
+pub(crate) trait Transactor<S>: Send + Sync + 'static {
+    /// A causally consistent session.
+    async fn open(&self) -> Result<S>;
+    fn id(&self, session: &S) -> Option<Uuid>;
+    async fn begin(&self, session: &mut S) -> Result<()>;
+    async fn in_transaction(&self, session: &mut S) -> bool;
+    async fn commit(&self, session: &mut S) -> Result<(), CommitError>;
+    async fn abort(&self, session: &mut S);
+    /// Aborts, and makes sure of it although an operation may still be on its way.
+    async fn reset(&self, session: &mut S);
+    /// Ends the transactions of other processes' sessions.
+    async fn kill(&self, sessions: &[Uuid]) -> Result<()>;
+}
+
+pub(crate) enum CommitError {
+    /// It may have taken effect. Only the commit may be repeated.
+    Unknown(Error),
+    /// The server had already aborted the transaction.
+    Aborted,
+    Refused(Error),
+}
+
+/// A session as a store's queries see it.
+pub(crate) struct Conn<'s, S> {
+    pub session: &'s mut S,
+    pub in_transaction: bool,
+}
+
+/// A session that cleans up after itself.
+pub(crate) struct Session<S: Send + 'static> {
+    transactor: Arc<dyn Transactor<S>>,
+    /// Absent after a commit or an abort that never answered, whose task keeps it.
+    raw: Option<S>,
+    in_transaction: bool,
+}
+
+impl<S: Send + 'static> Session<S> {
+    pub async fn open(transactor: &Arc<dyn Transactor<S>>) -> Result<Self> {
+        let raw = Some(transactor.open().await?);
+        Ok(Self { transactor: transactor.clone(), raw, in_transaction: false })
+    }
+
+    pub fn id(&self) -> Option<Uuid> {
+        self.transactor.id(self.raw.as_ref()?)
+    }
+
+    /// Replaces a session that was lost to a call which never answered. Its id then changes.
+    pub async fn revive(&mut self) -> Result<()> {
+        if self.raw.is_none() {
+            self.raw = Some(self.transactor.open().await?);
+        }
+        Ok(())
+    }
+
+    pub fn conn(&mut self) -> Result<Conn<'_, S>> {
+        let session = self.raw.as_mut().ok_or(Error::Timeout { limit: ABORT_WAIT })?;
+        Ok(Conn { session, in_transaction: self.in_transaction })
+    }
+
+    /// The store's own session. Only for use between `begin` and the commit or abort.
+    pub fn raw(&mut self) -> &mut S {
+        self.raw.as_mut().expect("`begin` provides a session, and it stays until the commit")
+    }
+
+    pub async fn begin(&mut self) -> Result<()> {
+        self.revive().await?;
+        let transactor = self.transactor.clone();
+        transactor.begin(self.raw()).await?;
+        self.in_transaction = true;
+        Ok(())
+    }
+
+    pub async fn abort(&mut self) {
+        self.end(false).await;
+    }
+
+    /// Aborts after work that was dropped halfway.
+    pub async fn reset(&mut self) {
+        self.end(true).await;
+    }
+
+    async fn end(&mut self, interrupted: bool) {
+        let Some((transactor, mut raw)) = self.hand_over() else { return };
+        let ended = detached(ABORT_WAIT, async move {
+            if interrupted {
+                transactor.reset(&mut raw).await;
+            } else {
+                transactor.abort(&mut raw).await;
+            }
+            Ok(raw)
+        });
+        self.raw = ended.await.ok();
+    }
+
+    /// Commits, and asks again for as long as the result is unknown and `limit` allows.
+    async fn commit(&mut self, limit: Duration) -> Result<(), CommitError> {
+        let (transactor, mut raw) =
+            self.hand_over().ok_or(CommitError::Refused(Error::NoTransaction))?;
+        let deadline = Instant::now() + limit;
+        let committed = detached(limit + ABORT_WAIT, async move {
+            if !transactor.in_transaction(&mut raw).await {
+                return Ok((raw, Err(CommitError::Refused(Error::NoTransaction))));
+            }
+            let mut tries = 0;
+            loop {
+                tries += 1;
+                match transactor.commit(&mut raw).await {
+                    Err(CommitError::Unknown(_)) if Instant::now() < deadline => {
+                        tokio::time::sleep(BACKOFF.delay(tries)).await;
+                    }
+                    Ok(()) => return Ok((raw, Ok(()))),
+                    Err(error) => {
+                        // The driver will not abort once it has sent a commit.
+                        transactor.reset(&mut raw).await;
+                        return Ok((raw, Err(error)));
+                    }
+                }
+            }
+        });
+        let (raw, result) = committed.await.map_err(CommitError::Unknown)?;
+        self.raw = Some(raw);
+        result
+    }
+
+    fn hand_over(&mut self) -> Option<(Arc<dyn Transactor<S>>, S)> {
+        self.in_transaction = false;
+        Some((self.transactor.clone(), self.raw.take()?))
+    }
+}
+
+impl<S: Send + 'static> Drop for Session<S> {
+    fn drop(&mut self) {
+        if self.in_transaction
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && let Some((transactor, mut raw)) = self.hand_over()
+        {
+            runtime.spawn(async move {
+                tokio::time::timeout(DATABASE_WAIT, transactor.reset(&mut raw)).await
+            });
+        }
+    }
+}
+
+/// Why one try at a transaction did not reach its commit.
+pub(crate) enum Setback<E> {
+    /// Another try may succeed.
+    Transient,
+    Final(E),
+}
+
+impl<E: From<Error>> From<Error> for Setback<E> {
+    fn from(error: Error) -> Self {
+        if error.is_transient() { Self::Transient } else { Self::Final(error.into()) }
+    }
+}
+
+/// The tries at one transaction.
+pub(crate) struct Attempts {
+    limit: Duration,
+    deadline: Instant,
+    max_tries: u32,
+    tries: u32,
+    silent_aborts: u32,
+}
+
+impl Attempts {
+    pub fn within(limit: Duration) -> Self {
+        let deadline = Instant::now() + limit;
+        Self { limit, deadline, max_tries: u32::MAX, tries: 0, silent_aborts: 0 }
+    }
+
+    pub fn at_most(self, max_tries: u32) -> Self {
+        Self { max_tries, ..self }
+    }
+
+    pub fn remaining(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    pub fn expired(&self) -> Error {
+        Error::Deadline { limit: self.limit }
+    }
+
+    /// Commits or aborts by the `result` of the work. `None` asks for another try.
+    pub async fn conclude<S: Send + 'static, T, E: From<Error>>(
+        &mut self,
+        session: &mut Session<S>,
+        result: Result<T, Setback<E>>,
+    ) -> Option<Result<T, E>> {
+        let setback = match result {
+            Ok(value) => match self.commit(session).await {
+                Ok(()) => return Some(Ok(value)),
+                Err(error) => error.into(),
+            },
+            Err(setback) => {
+                self.silent_aborts = 0;
+                if session.in_transaction {
+                    session.abort().await;
+                }
+                setback
+            }
+        };
+        if let Setback::Final(error) = setback {
+            return Some(Err(error));
+        }
+        self.tries += 1;
+        let pause = BACKOFF.delay(self.tries);
+        if self.tries >= self.max_tries || pause >= self.remaining() {
+            return Some(Err(self.expired().into()));
+        }
+        tokio::time::sleep(pause).await;
+        None
+    }
+
+    async fn commit<S: Send + 'static>(&mut self, session: &mut Session<S>) -> Result<()> {
+        session.commit(self.remaining().max(COMMIT_WAIT)).await.map_err(|error| match error {
+            CommitError::Refused(error) => error,
+            CommitError::Unknown(error) => Error::CommitUnknown { source: error.into() },
+            CommitError::Aborted => {
+                self.silent_aborts += 1;
+                if self.silent_aborts < SILENT_ABORTS { Error::Conflict } else { Error::Aborted }
+            }
+        })
+    }
+}

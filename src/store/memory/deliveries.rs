@@ -1,0 +1,254 @@
+//! Deliveries in memory.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::{MemorySession, Tables};
+use crate::clock::Timestamp;
+use crate::failure::FAILURES_KEPT;
+use crate::store::{
+    Among, Backlog, Change, Deliveries, Effect, Guard, Listing, Route, Row, Scan, State, Target,
+};
+use crate::worker::Part;
+use crate::{Failure, Result};
+
+type Conn<'s> = crate::session::Conn<'s, MemorySession>;
+
+#[async_trait]
+impl Deliveries<MemorySession> for Tables {
+    async fn apply(
+        &self,
+        conn: &mut Conn<'_>,
+        changes: &[Change],
+        now: Timestamp,
+    ) -> Result<usize> {
+        let mut rows = self.deliveries.view(conn.session);
+        let mut matched = 0;
+        for Change { targets, guard, effect } in changes {
+            for target in targets {
+                if let Some(row) = rows.get(&target.id).filter(|row| passes(row, *guard, now)) {
+                    let changed = changed(row.clone(), effect.clone(), now);
+                    rows.put(&target.id, Some(changed))?;
+                    matched += 1;
+                }
+            }
+        }
+        Ok(matched)
+    }
+
+    async fn rows(&self, conn: &mut Conn<'_>, targets: &[Target]) -> Result<Vec<Row>> {
+        let rows = self.deliveries.view(conn.session);
+        Ok(targets.iter().filter_map(|target| rows.get(&target.id).cloned()).collect())
+    }
+
+    async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
+        let mut rows = self.select(conn, scan.subscriber, |row| {
+            (row.state == State::Pending && !row.parked && row.due_at <= scan.due_by)
+                && (scan.with_suspects || !row.suspect)
+                && scan.types.contains(&row.event_type)
+        });
+        rows.sort_by(|a, b| (a.due_at, &a.target.id).cmp(&(b.due_at, &b.target.id)));
+        rows.truncate(scan.limit);
+        Ok(rows)
+    }
+
+    async fn heads(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        routes: &[&Route],
+    ) -> Result<Vec<Row>> {
+        Ok(self.first_open(conn, subscriber, routes.iter().copied().collect(), 1))
+    }
+
+    async fn prefixes(&self, conn: &mut Conn<'_>, heads: &[&Row], span: usize) -> Result<Vec<Row>> {
+        let subscriber = heads.first().map_or("", |head| &head.subscriber);
+        Ok(self.first_open(conn, subscriber, heads.iter().map(|head| head.route()).collect(), span))
+    }
+
+    async fn leased(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        routes: &[&Route],
+    ) -> Result<Vec<Row>> {
+        Ok(self.select(conn, subscriber, |row| {
+            row.running().is_some() && routes.contains(&row.route())
+        }))
+    }
+
+    async fn expired(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        now: Timestamp,
+        limit: usize,
+    ) -> Result<Vec<Row>> {
+        let mut rows = self
+            .select(conn, subscriber, |row| row.running().is_some_and(|lease| lease.until <= now));
+        rows.truncate(limit);
+        Ok(rows)
+    }
+
+    async fn parked_routes(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        among: Among<'_>,
+    ) -> Result<Vec<Route>> {
+        let parked = self.select(conn, subscriber, |row| row.parked).into_iter();
+        let parked = parked.map(|row| row.target.route);
+        let mut routes: Vec<_> = match among {
+            Among::These(routes) => parked.filter(|route| routes.contains(&route)).collect(),
+            Among::Page { after, rows } => {
+                parked.filter(|route| Some(route) > after).take(rows).collect()
+            }
+        };
+        routes.dedup();
+        Ok(routes)
+    }
+
+    async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
+        let after = listing.after.as_ref().map(|(route, sequence)| (route, *sequence));
+        let mut rows = self.select(conn, &listing.subscriber, |row| {
+            listing.states.contains(&row.state)
+                && listing.route.as_ref().is_none_or(|route| route == row.route())
+                && listing.event_type.as_ref().is_none_or(|name| *name == row.event_type)
+                && listing.event_id.as_ref().is_none_or(|id| *id == row.event_id)
+                && Some((row.route(), row.sequence)) > after
+        });
+        rows.truncate(listing.limit);
+        Ok(rows)
+    }
+
+    async fn count(&self, conn: &mut Conn<'_>, subscriber: &str, state: State) -> Result<u64> {
+        Ok(self.select(conn, subscriber, |row| row.state == state).len() as u64)
+    }
+
+    async fn backlog(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        now: Timestamp,
+    ) -> Result<Vec<Backlog>> {
+        let mut by_type = BTreeMap::new();
+        for Row { event_type, due_at, .. } in
+            self.select(conn, subscriber, |row| row.state == State::Pending)
+        {
+            let empty =
+                Backlog { event_type: event_type.clone(), pending: 0, due: 0, soonest: due_at };
+            let backlog = by_type.entry(event_type).or_insert(empty);
+            backlog.pending += 1;
+            backlog.due += u64::from(due_at <= now);
+            backlog.soonest = backlog.soonest.min(due_at);
+        }
+        Ok(by_type.into_values().collect())
+    }
+
+    fn watch(&self, _: Box<dyn Fn(Option<&str>) + Send + Sync>) -> Option<Arc<dyn Part>> {
+        None
+    }
+}
+
+impl Tables {
+    /// A subscriber's matching rows, by route and sequence.
+    fn select(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        keep: impl Fn(&Row) -> bool,
+    ) -> Vec<Row> {
+        let view = self.deliveries.view(conn.session);
+        let mut rows: Vec<_> =
+            view.all().filter(|row| row.subscriber == subscriber && keep(row)).cloned().collect();
+        rows.sort_by(|a, b| (a.route(), a.sequence).cmp(&(b.route(), b.sequence)));
+        rows
+    }
+
+    fn first_open(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        routes: HashSet<&Route>,
+        span: usize,
+    ) -> Vec<Row> {
+        let open = self.select(conn, subscriber, |row| {
+            !row.state.is_finished() && row.route().is_keyed() && routes.contains(row.route())
+        });
+        let keys = open.chunk_by(|a, b| a.route() == b.route());
+        keys.flat_map(|rows| rows.iter().take(span).cloned()).collect()
+    }
+}
+
+fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
+    let is_live = row.lease.is_some_and(|lease| lease.until > now);
+    match guard {
+        Guard::Due { suspect } => {
+            row.state == State::Pending && row.due_at <= now && row.suspect == suspect
+        }
+        Guard::Holder(token) => row.is_held_by(token),
+        Guard::LiveHolder(token) => row.is_held_by(token) && is_live,
+        Guard::ExpiredHolder(token) => row.is_held_by(token) && !is_live,
+        Guard::In(state) => row.state == state,
+    }
+}
+
+fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
+    let enter = |row: Row, state: State| Row {
+        state,
+        parked: false,
+        finished_at: state.is_finished().then_some(now),
+        ..row
+    };
+    let dead = |hold: bool| if hold { State::Held } else { State::Dead };
+    let unleased = |row: Row| Row { lease: None, ..row };
+    let passed = |row: Row| Row { suspect: false, crashes: 0, ..row };
+    let (attempts, crashes) = (row.attempts + 1, row.crashes + 1);
+    match effect {
+        Effect::Lease(lease) => enter(Row { lease: Some(lease), ..row }, State::Running),
+        Effect::Extend { until, session } => {
+            let mut row = row;
+            if let Some(lease) = &mut row.lease {
+                (lease.until, lease.session) = (until, session.or(lease.session));
+            }
+            row
+        }
+        Effect::Release => enter(unleased(row), State::Pending),
+        Effect::Complete => enter(passed(Row { attempts, ..row }), State::Completed),
+        Effect::Reschedule { due_at, failure: None } => {
+            enter(passed(Row { due_at, ..row }), State::Pending)
+        }
+        Effect::Reschedule { due_at, failure: Some(failure) } => {
+            enter(passed(record(Row { due_at, attempts, ..row }, failure)), State::Pending)
+        }
+        Effect::Fail { hold, failure } => {
+            enter(passed(record(Row { attempts, ..row }, failure)), dead(hold))
+        }
+        Effect::Recover { crash: None } => {
+            enter(unleased(Row { suspect: true, ..row }), State::Pending)
+        }
+        Effect::Recover { crash: Some(failure) } => {
+            enter(unleased(record(Row { suspect: true, crashes, ..row }, failure)), State::Pending)
+        }
+        Effect::Crash { hold, failure } => {
+            enter(unleased(record(Row { crashes, ..row }, failure)), dead(hold))
+        }
+        Effect::Suspect => Row { suspect: true, ..row },
+        Effect::Bury(failure) => enter(unleased(record(row, failure)), State::Dead),
+        Effect::Cancel => enter(unleased(row), State::Cancelled),
+        Effect::Requeue { .. } => {
+            enter(unleased(Row { attempts: 0, crashes: 0, due_at: now, ..row }), State::Pending)
+        }
+        Effect::Park => Row { parked: true, ..row },
+        Effect::Unpark => Row { parked: false, ..row },
+        Effect::Touch => row,
+    }
+}
+
+fn record(mut row: Row, failure: Failure) -> Row {
+    row.errors.push(failure);
+    row.errors.drain(..row.errors.len().saturating_sub(FAILURES_KEPT));
+    row
+}

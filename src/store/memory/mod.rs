@@ -1,0 +1,85 @@
+//! A store in memory, for tests. Its transactions roll back and conflict as MongoDB's do.
+
+mod deliveries;
+mod events;
+mod registry;
+mod session;
+mod table;
+
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use futures::future::BoxFuture;
+
+pub use self::session::MemorySession;
+use self::session::MemoryTransactor;
+use self::table::Table;
+use super::{Backend, EventStore, Heartbeat, Row, StoredEvent, Subscription, uuid_v7};
+use crate::{Clock, Result};
+
+/// Keeps events in memory, for tests. Clones share their contents, as processes share a database.
+///
+/// Its reads look at every row, so it suits thousands of events and not millions.
+#[derive(Clone)]
+pub struct MemoryEventStore {
+    tables: Arc<Tables>,
+    clock: Arc<dyn Clock>,
+}
+
+#[derive(Default)]
+struct Tables {
+    events: Table<StoredEvent>,
+    deliveries: Table<Row>,
+    keys: Table<i64>,
+    subscriptions: Mutex<Vec<Subscription>>,
+    workers: Mutex<Vec<Heartbeat>>,
+}
+
+struct SystemClock;
+
+impl Clock for SystemClock {
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+}
+
+impl MemoryEventStore {
+    /// An empty store that follows the system's clock.
+    pub fn new() -> Self {
+        Self { tables: Arc::default(), clock: Arc::new(SystemClock) }
+    }
+
+    /// Follows `clock` instead.
+    #[must_use]
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { clock: Arc::new(clock), ..self }
+    }
+
+    pub(crate) fn backend(self) -> Backend<MemorySession> {
+        let transactor = Arc::new(MemoryTransactor);
+        Backend {
+            store: self.tables,
+            clock: Arc::new(self.clock),
+            business: transactor.clone(),
+            own: transactor.clone(),
+            renewals: transactor,
+            new_id: uuid_v7(),
+        }
+    }
+}
+
+impl Default for MemoryEventStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl EventStore for MemoryEventStore {
+    type Session = MemorySession;
+
+    fn connect(self) -> BoxFuture<'static, Result<Backend<MemorySession>>> {
+        Box::pin(std::future::ready(Ok(self.backend())))
+    }
+}
+
+opaque_debug!(MemoryEventStore);

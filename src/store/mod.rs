@@ -1,0 +1,200 @@
+//! Where events and deliveries are kept: every query about them, and no policy.
+//!
+//! A store offers a few reads, and one guarded write, [`Change`]. The protocols that keep the
+//! promises are written once, in `bus`, on top of these. So the memory store runs the very code
+//! that MongoDB does.
+
+mod change;
+#[cfg(feature = "testing")]
+pub(crate) mod memory;
+mod model;
+pub(crate) mod mongo;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+use uuid::Uuid;
+
+pub(crate) use self::change::{Change, Effect, Guard};
+pub use self::model::State;
+pub(crate) use self::model::*;
+use crate::Result;
+use crate::clock::{TimeSource, Timestamp};
+use crate::session::{Conn, Transactor};
+use crate::worker::Part;
+
+/// A place for events: [`MongoEventStore`](crate::MongoEventStore), or the memory store of the
+/// test kit. It cannot be implemented outside this crate.
+pub trait EventStore: Send + 'static {
+    /// What a transaction's own writes go through.
+    type Session: Send + 'static;
+
+    #[doc(hidden)]
+    fn connect(self) -> BoxFuture<'static, Result<Backend<Self::Session>>>;
+}
+
+pub(crate) type IdGenerator = Arc<dyn Fn() -> String + Send + Sync>;
+
+/// A connected store. It has no name outside this crate, which seals [`EventStore`].
+pub struct Backend<S> {
+    pub(crate) store: Arc<dyn Store<S>>,
+    pub(crate) clock: Arc<dyn TimeSource>,
+    /// For `RelayBus::transaction`, with the user's options.
+    pub(crate) business: Arc<dyn Transactor<S>>,
+    /// For everything that the crate does by itself.
+    pub(crate) own: Arc<dyn Transactor<S>>,
+    /// For lease renewals, which may have connections of their own.
+    pub(crate) renewals: Arc<dyn Transactor<S>>,
+    pub(crate) new_id: IdGenerator,
+}
+
+opaque_debug!(Backend<S>);
+
+pub(crate) fn uuid_v7() -> IdGenerator {
+    Arc::new(|| Uuid::now_v7().to_string())
+}
+
+pub(crate) trait Store<S>: Events<S> + Deliveries<S> + Registry {}
+
+impl<S, T: Events<S> + Deliveries<S> + Registry> Store<S> for T {}
+
+/// The events themselves.
+#[async_trait]
+pub(crate) trait Events<S>: Send + Sync + 'static {
+    /// Takes the next `count` numbers of each key, and returns the last of them. Transactions that
+    /// do so for one key conflict, which makes sequence order commit order.
+    async fn advance_keys(
+        &self,
+        conn: &mut Conn<'_, S>,
+        counts: &[(&str, i64)],
+    ) -> Result<Vec<i64>>;
+
+    async fn insert(
+        &self,
+        conn: &mut Conn<'_, S>,
+        events: &[StoredEvent],
+        rows: &[Row],
+    ) -> Result<()>;
+
+    /// Those of the events that exist, in any order.
+    async fn events(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
+
+    async fn mark_cancelled(&self, conn: &mut Conn<'_, S>, id: &str, now: Timestamp) -> Result<()>;
+
+    /// Events that have been quiet since `cutoff` or longer, in the order of that time and their
+    /// id, without their payloads.
+    async fn quiet_events(
+        &self,
+        conn: &mut Conn<'_, S>,
+        cutoff: Timestamp,
+        after: Option<(Timestamp, &str)>,
+        limit: usize,
+    ) -> Result<Vec<StoredEvent>>;
+
+    async fn set_quiet_since(
+        &self,
+        conn: &mut Conn<'_, S>,
+        times: &[(&str, Timestamp)],
+    ) -> Result<()>;
+
+    async fn delete(&self, conn: &mut Conn<'_, S>, events: &[&str], rows: &[Target]) -> Result<()>;
+}
+
+/// One row for each event and subscriber. Only [`list`](Self::list) need bring a row's errors.
+#[async_trait]
+pub(crate) trait Deliveries<S>: Send + Sync + 'static {
+    /// Applies each change to those of its targets that pass its guard, and counts them. Outside a
+    /// transaction, each row changes by itself and durably, even if an error follows.
+    async fn apply(
+        &self,
+        conn: &mut Conn<'_, S>,
+        changes: &[Change],
+        now: Timestamp,
+    ) -> Result<usize>;
+
+    async fn rows(&self, conn: &mut Conn<'_, S>, targets: &[Target]) -> Result<Vec<Row>>;
+
+    /// Rows of the ready lane, soonest due first.
+    async fn scan(&self, conn: &mut Conn<'_, S>, scan: &Scan<'_>) -> Result<Vec<Row>>;
+
+    /// The unfinished row with the lowest sequence of each key that has one.
+    async fn heads(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        routes: &[&Route],
+    ) -> Result<Vec<Row>>;
+
+    /// For the key of each of `heads`, its first unfinished rows in order: at most `span`, and at
+    /// least one. It may give none at all if some key has a row before the supposed head.
+    async fn prefixes(
+        &self,
+        conn: &mut Conn<'_, S>,
+        heads: &[&Row],
+        span: usize,
+    ) -> Result<Vec<Row>>;
+
+    /// Every leased row of these keys, whether or not its lease has expired.
+    async fn leased(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        routes: &[&Route],
+    ) -> Result<Vec<Row>>;
+
+    async fn expired(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        now: Timestamp,
+        limit: usize,
+    ) -> Result<Vec<Row>>;
+
+    /// Keys that have parked rows, in order.
+    async fn parked_routes(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        among: Among<'_>,
+    ) -> Result<Vec<Route>>;
+
+    /// Rows in the order of their route and sequence.
+    async fn list(&self, conn: &mut Conn<'_, S>, listing: &Listing) -> Result<Vec<Row>>;
+
+    async fn count(&self, conn: &mut Conn<'_, S>, subscriber: &str, state: State) -> Result<u64>;
+
+    /// The pending rows, summed up by event type.
+    async fn backlog(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        now: Timestamp,
+    ) -> Result<Vec<Backlog>>;
+
+    /// A part that calls `wake` with the id of a subscriber that may have new work, or with `None`
+    /// if any may have.
+    fn watch(&self, wake: Box<dyn Fn(Option<&str>) + Send + Sync>) -> Option<Arc<dyn Part>>;
+}
+
+/// Subscriptions, and the workers that serve them.
+#[async_trait]
+pub(crate) trait Registry: Send + Sync + 'static {
+    /// How old a publisher's copy of the subscriptions may be. It is part of the stored format.
+    fn staleness(&self) -> Duration;
+
+    /// The subscriptions, with every change that was made before the call.
+    async fn subscriptions(&self) -> Result<Vec<Subscription>>;
+
+    /// Adds subscribers and their event types, and sets their hold policy. It removes nothing.
+    async fn register(&self, subscriptions: &[Subscription]) -> Result<()>;
+
+    /// Says whether the subscriber exists.
+    async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<bool>;
+
+    /// Stores a heartbeat, and forgets those that ran out before `now`.
+    async fn beat(&self, heartbeat: &Heartbeat, now: Timestamp) -> Result<()>;
+
+    async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>>;
+}

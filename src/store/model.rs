@@ -1,0 +1,281 @@
+//! What a store holds, and the questions that it answers.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::clock::Timestamp;
+use crate::{Failure, Headers, TraceContext};
+
+/// Where a delivery stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum State {
+    /// Waiting for its time, its turn or a worker.
+    Pending,
+    /// Leased by a worker.
+    Running,
+    /// Failed for good, and holding back its key until an operator requeues or buries it.
+    Held,
+    /// Handled.
+    Completed,
+    /// Cancelled before it was handled.
+    Cancelled,
+    /// Failed for good, or buried. Its key has gone on.
+    Dead,
+}
+
+impl State {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Pending, Self::Running, Self::Held, Self::Completed, Self::Cancelled, Self::Dead];
+
+    /// The state's name, as stored.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Running => "running",
+            Self::Held => "held",
+            Self::Completed => "completed",
+            Self::Cancelled => "cancelled",
+            Self::Dead => "dead",
+        }
+    }
+
+    /// Whether the delivery has let go of its key, and may be purged in time.
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Completed | Self::Cancelled | Self::Dead)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// What deliveries are ordered and sharded by: the key, or the event's id if it has none, marked
+/// so that the two never collide.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Route(String);
+
+impl Route {
+    pub fn of_key(key: &str) -> Self {
+        Self(format!("k:{key}"))
+    }
+
+    pub fn key(&self) -> Option<&str> {
+        self.0.strip_prefix("k:")
+    }
+
+    pub fn is_keyed(&self) -> bool {
+        self.key().is_some()
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Names one delivery in a write.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Target {
+    pub id: String,
+    pub route: Route,
+}
+
+/// The subscriber in a delivery's id. A subscriber's own id holds no slash.
+pub(crate) fn subscriber_of(delivery_id: &str) -> Option<&str> {
+    delivery_id.rsplit_once('/').map(|(_, subscriber)| subscriber)
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct StoredEvent {
+    pub id: String,
+    pub event_type: String,
+    pub key: Option<String>,
+    /// Its place among the events of its key, from 1. Zero without a key.
+    pub sequence: i64,
+    pub at: Timestamp,
+    pub delayed_until: Option<Timestamp>,
+    pub cancelled: bool,
+    /// Purge leaves the event alone until a retention period has passed since this time.
+    pub quiet_since: Timestamp,
+    pub headers: Headers,
+    pub trace: Option<TraceContext>,
+    pub correlation_id: String,
+    pub causation_id: Option<String>,
+    /// Everyone who has a delivery of it.
+    pub subscribers: Vec<String>,
+    /// JSON text.
+    pub payload: String,
+}
+
+impl StoredEvent {
+    pub fn bytes(&self) -> usize {
+        self.payload.len() + header_bytes(&self.headers)
+    }
+
+    fn target(&self, subscriber: &str) -> Target {
+        let unkeyed = || Route(format!("e:{}", self.id));
+        let route = self.key.as_deref().map_or_else(unkeyed, Route::of_key);
+        Target { id: format!("{}/{subscriber}", self.id), route }
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        self.subscribers.iter().map(|subscriber| self.target(subscriber))
+    }
+
+    /// Its deliveries, as they begin.
+    pub fn new_rows(&self) -> impl Iterator<Item = Row> {
+        self.subscribers.iter().map(|subscriber| Row {
+            target: self.target(subscriber),
+            event_id: self.id.clone(),
+            subscriber: subscriber.clone(),
+            event_type: self.event_type.clone(),
+            sequence: self.sequence,
+            bytes: self.bytes(),
+            created_at: self.at,
+            delayed: self.delayed_until.is_some(),
+            state: State::Pending,
+            parked: false,
+            due_at: self.delayed_until.unwrap_or(self.at),
+            attempts: 0,
+            crashes: 0,
+            suspect: false,
+            lease: None,
+            errors: Vec::new(),
+            finished_at: None,
+        })
+    }
+}
+
+pub(crate) fn header_bytes(headers: &Headers) -> usize {
+    headers.iter().map(|(name, value)| name.len() + value.len()).sum()
+}
+
+/// A delivery.
+#[derive(Clone, Debug)]
+pub(crate) struct Row {
+    pub target: Target,
+    pub event_id: String,
+    pub subscriber: String,
+    pub event_type: String,
+    pub sequence: i64,
+    /// The size of its event, so that a claim is bounded before it reads one.
+    pub bytes: usize,
+    pub created_at: Timestamp,
+    /// Published with a delay, and so open to cancelling.
+    pub delayed: bool,
+    pub state: State,
+    /// Pending, and left out of the claim's scan.
+    pub parked: bool,
+    pub due_at: Timestamp,
+    pub attempts: u32,
+    pub crashes: u32,
+    /// An expired lease covered it, and it has not been through its handler since.
+    pub suspect: bool,
+    /// In force while it is running. It stays after its holder has settled, as the proof of that.
+    pub lease: Option<LeaseMark>,
+    pub errors: Vec<Failure>,
+    pub finished_at: Option<Timestamp>,
+}
+
+impl Row {
+    pub fn route(&self) -> &Route {
+        &self.target.route
+    }
+
+    /// The lease that it is running under.
+    pub fn running(&self) -> Option<&LeaseMark> {
+        self.lease.as_ref().filter(|_| self.state == State::Running)
+    }
+
+    pub fn is_held_by(&self, token: Uuid) -> bool {
+        self.running().is_some_and(|lease| lease.token == token)
+    }
+}
+
+/// A lease as stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LeaseMark {
+    /// Random, and shared by all the leases of one claim.
+    pub token: Uuid,
+    pub until: Timestamp,
+    pub worker: Uuid,
+    /// How many rows of the key it may cover, this one included.
+    pub span: usize,
+    /// The session whose transactions write the covered rows.
+    pub session: Option<Uuid>,
+}
+
+/// For up to this many keys, `prefixes` gives every row that its span allows.
+pub(crate) const EXACT_PREFIXES: usize = 16;
+
+pub(crate) struct Scan<'a> {
+    pub subscriber: &'a str,
+    pub types: &'a [String],
+    pub with_suspects: bool,
+    pub due_by: Timestamp,
+    pub limit: usize,
+}
+
+/// Which keys to look at.
+#[derive(Clone, Copy)]
+pub(crate) enum Among<'a> {
+    These(&'a [&'a Route]),
+    /// The keys of the next so many rows.
+    Page {
+        after: Option<&'a Route>,
+        rows: usize,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Listing {
+    pub subscriber: String,
+    pub states: Vec<State>,
+    pub route: Option<Route>,
+    pub event_type: Option<String>,
+    pub event_id: Option<String>,
+    pub after: Option<(Route, i64)>,
+    pub limit: usize,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Backlog {
+    #[serde(rename = "_id")]
+    pub event_type: String,
+    pub pending: u64,
+    pub due: u64,
+    pub soonest: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Subscription {
+    pub id: String,
+    pub types: Vec<String>,
+    /// Types that an operator removed. Workers cancel what is still published for them.
+    pub removed_types: Vec<String>,
+    pub hold_key_when_dead: bool,
+    pub paused: bool,
+}
+
+/// An operator's change to a subscription.
+pub(crate) enum Amendment {
+    Pause(bool),
+    RemoveType(String),
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Heartbeat {
+    #[serde(rename = "_id")]
+    pub worker: String,
+    pub until: Timestamp,
+    /// Its subscribers, with the event types that it can handle.
+    pub subscribers: Vec<Subscription>,
+}

@@ -1,0 +1,129 @@
+//! A [`Change`] as an update statement.
+//!
+//! Two fields follow from the state, and exist only to keep the partial indexes small: `lane`
+//! while a row is pending, and `open` while a row with a key is unfinished.
+
+use mongodb::bson::{Bson, Document, doc};
+
+use super::documents;
+use crate::Failure;
+use crate::clock::Timestamp;
+use crate::mongo::{Statement, binary, push_failure};
+use crate::store::{Change, Effect, Guard, State};
+
+pub(super) fn statement(change: &Change, now: Timestamp) -> Statement {
+    let mut filter = documents::only(&change.targets);
+    filter.extend(guard(change.guard, now));
+    Statement::all(filter, effect(&change.effect, now).0)
+}
+
+fn guard(guard: Guard, now: Timestamp) -> Document {
+    let (pending, running) = (State::Pending.as_str(), State::Running.as_str());
+    match guard {
+        Guard::Due { suspect } => {
+            doc! { "state": pending, "dueAt": { "$lte": now }, "suspect": suspect }
+        }
+        Guard::Holder(token) => doc! { "state": running, "lease.token": binary(token) },
+        Guard::LiveHolder(token) => {
+            doc! { "state": running, "lease.token": binary(token), "lease.until": { "$gt": now } }
+        }
+        Guard::ExpiredHolder(token) => {
+            doc! { "state": running, "lease.token": binary(token), "lease.until": { "$lte": now } }
+        }
+        Guard::In(state) => doc! { "state": state.as_str() },
+    }
+}
+
+fn effect(effect: &Effect, now: Timestamp) -> Update {
+    let update = Update(Document::new());
+    let dead = |hold: bool| if hold { State::Held } else { State::Dead };
+    match effect {
+        Effect::Lease(lease) => {
+            update.enter(State::Running, now).set("lease", documents::lease(lease))
+        }
+        Effect::Extend { until, session: None } => update.set("lease.until", *until),
+        Effect::Extend { until, session: Some(session) } => {
+            update.set("lease.until", *until).set("lease.session", binary(*session))
+        }
+        Effect::Release => update.enter(State::Pending, now).unset("lease"),
+        Effect::Complete => update.enter(State::Completed, now).passed().add("attempts"),
+        Effect::Reschedule { due_at, failure } => {
+            let update = update.enter(State::Pending, now).passed().set("dueAt", *due_at);
+            update.charge("attempts", failure.as_ref())
+        }
+        Effect::Fail { hold, failure } => {
+            update.enter(dead(*hold), now).passed().charge("attempts", Some(failure))
+        }
+        Effect::Recover { crash } => {
+            let update = update.enter(State::Pending, now).unset("lease").set("suspect", true);
+            update.charge("crashes", crash.as_ref())
+        }
+        Effect::Crash { hold, failure } => {
+            update.enter(dead(*hold), now).unset("lease").charge("crashes", Some(failure))
+        }
+        Effect::Suspect => update.set("suspect", true),
+        Effect::Bury(failure) => update.enter(State::Dead, now).unset("lease").record(failure),
+        Effect::Cancel => update.enter(State::Cancelled, now).unset("lease"),
+        Effect::Requeue { keyed } => {
+            let update = if *keyed { update.set("open", true) } else { update };
+            let update = update.enter(State::Pending, now).unset("finishedAt").unset("lease");
+            update.set("attempts", 0).unset("crashes").set("dueAt", now).add("requeues")
+        }
+        Effect::Park => update.set("lane", "parked"),
+        Effect::Unpark => update.set("lane", "ready"),
+        Effect::Touch => update.add("touches"),
+    }
+}
+
+/// An update document. It is never a pipeline, in which text that starts with `$` would be run.
+struct Update(Document);
+
+impl Update {
+    fn with(mut self, operator: &str, field: &str, value: impl Into<Bson>) -> Self {
+        match self.0.get_document_mut(operator) {
+            Ok(fields) => fields.insert(field, value),
+            Err(_) => self.0.insert(operator, doc! { field: value.into() }),
+        };
+        self
+    }
+
+    fn set(self, field: &str, value: impl Into<Bson>) -> Self {
+        self.with("$set", field, value)
+    }
+
+    fn unset(self, field: &str) -> Self {
+        self.with("$unset", field, "")
+    }
+
+    fn add(self, counter: &str) -> Self {
+        self.with("$inc", counter, 1)
+    }
+
+    fn enter(self, state: State, now: Timestamp) -> Self {
+        let update = self.set("state", state.as_str());
+        match state {
+            State::Pending => update.set("lane", "ready"),
+            State::Running | State::Held => update.unset("lane"),
+            State::Completed | State::Cancelled | State::Dead => {
+                update.unset("lane").unset("open").set("finishedAt", now)
+            }
+        }
+    }
+
+    /// The handler has returned, so the row does not kill its process.
+    fn passed(self) -> Self {
+        self.set("suspect", false).unset("crashes")
+    }
+
+    fn record(mut self, failure: &Failure) -> Self {
+        self.0.insert("$push", push_failure(failure));
+        self
+    }
+
+    fn charge(self, counter: &str, failure: Option<&Failure>) -> Self {
+        match failure {
+            Some(failure) => self.add(counter).record(failure),
+            None => self,
+        }
+    }
+}

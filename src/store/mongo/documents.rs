@@ -1,0 +1,202 @@
+//! Events and deliveries as documents. Reading skips unknown fields, which a later release may add.
+
+use mongodb::bson::{self, Bson, Document, doc};
+use serde::Deserialize;
+
+use super::payload;
+use crate::TraceContext;
+use crate::clock::Timestamp;
+use crate::mongo::{FailureDocument, binary, int, uuid_of};
+use crate::store::{LeaseMark, Route, Row, State, StoredEvent, Target};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct EventDocument {
+    #[serde(rename = "_id")]
+    id: String,
+    #[serde(rename = "type")]
+    event_type: String,
+    key: Option<String>,
+    #[serde(default)]
+    sequence: i64,
+    at: Timestamp,
+    delayed_until: Option<Timestamp>,
+    cancelled_at: Option<Timestamp>,
+    quiet_since: Timestamp,
+    #[serde(default)]
+    headers: Vec<Header>,
+    traceparent: Option<String>,
+    tracestate: Option<String>,
+    correlation_id: String,
+    causation_id: Option<String>,
+    subscribers: Vec<String>,
+    #[serde(default)]
+    payload: Bson,
+    payload_json: Option<String>,
+}
+
+/// A pair, since a header's name may be no good as a field's.
+#[derive(Deserialize)]
+struct Header {
+    name: String,
+    value: String,
+}
+
+impl From<EventDocument> for StoredEvent {
+    fn from(event: EventDocument) -> Self {
+        Self {
+            id: event.id,
+            event_type: event.event_type,
+            key: event.key,
+            sequence: event.sequence,
+            at: event.at,
+            delayed_until: event.delayed_until,
+            cancelled: event.cancelled_at.is_some(),
+            quiet_since: event.quiet_since,
+            headers: event.headers.into_iter().map(|header| (header.name, header.value)).collect(),
+            trace: event.traceparent.map(|parent| TraceContext { parent, state: event.tracestate }),
+            correlation_id: event.correlation_id,
+            causation_id: event.causation_id,
+            subscribers: event.subscribers,
+            payload: event.payload_json.unwrap_or_else(|| payload::to_json(&event.payload)),
+        }
+    }
+}
+
+pub(super) fn new_event(event: &StoredEvent) -> Document {
+    let mut document = doc! {
+        "_id": &event.id,
+        "type": &event.event_type,
+        "at": event.at,
+        "quietSince": event.quiet_since,
+        "correlationId": &event.correlation_id,
+        "subscribers": &event.subscribers,
+    };
+    let headers: Vec<_> =
+        event.headers.iter().map(|(name, value)| doc! { "name": name, "value": value }).collect();
+    let trace = event.trace.as_ref();
+    let optional = [
+        ("key", event.key.as_ref().map(Bson::from)),
+        ("sequence", event.key.as_ref().map(|_| event.sequence.into())),
+        ("delayedUntil", event.delayed_until.map(Bson::from)),
+        ("headers", (!headers.is_empty()).then(|| headers.into())),
+        ("traceparent", trace.map(|trace| trace.traceparent().into())),
+        ("tracestate", trace.and_then(TraceContext::tracestate).map(Bson::from)),
+        ("causationId", event.causation_id.as_ref().map(Bson::from)),
+    ];
+    for (field, value) in optional {
+        value.map(|value| document.insert(field, value));
+    }
+    match payload::to_bson(&event.payload) {
+        Some(payload) => document.insert("payload", payload),
+        None => document.insert("payloadJson", &event.payload),
+    };
+    document
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct RowDocument {
+    #[serde(rename = "_id")]
+    id: String,
+    event: String,
+    subscriber: String,
+    #[serde(rename = "type")]
+    event_type: String,
+    route: Route,
+    sequence: i64,
+    bytes: usize,
+    created_at: Timestamp,
+    #[serde(default)]
+    delayed: bool,
+    state: State,
+    lane: Option<String>,
+    due_at: Timestamp,
+    attempts: u32,
+    #[serde(default)]
+    crashes: u32,
+    suspect: bool,
+    lease: Option<LeaseDocument>,
+    #[serde(default)]
+    errors: Vec<FailureDocument>,
+    finished_at: Option<Timestamp>,
+}
+
+#[derive(Deserialize)]
+struct LeaseDocument {
+    token: bson::Uuid,
+    until: Timestamp,
+    worker: bson::Uuid,
+    span: usize,
+    session: Option<bson::Uuid>,
+}
+
+impl From<RowDocument> for Row {
+    fn from(row: RowDocument) -> Self {
+        Self {
+            target: Target { id: row.id, route: row.route },
+            event_id: row.event,
+            subscriber: row.subscriber,
+            event_type: row.event_type,
+            sequence: row.sequence,
+            bytes: row.bytes,
+            created_at: row.created_at,
+            delayed: row.delayed,
+            state: row.state,
+            parked: row.lane.is_some_and(|lane| lane == "parked"),
+            due_at: row.due_at,
+            attempts: row.attempts,
+            crashes: row.crashes,
+            suspect: row.suspect,
+            lease: row.lease.map(|lease| LeaseMark {
+                token: uuid_of(lease.token),
+                until: lease.until,
+                worker: uuid_of(lease.worker),
+                span: lease.span,
+                session: lease.session.map(uuid_of),
+            }),
+            errors: row.errors.into_iter().map(Into::into).collect(),
+            finished_at: row.finished_at,
+        }
+    }
+}
+
+pub(super) fn new_row(row: &Row) -> Document {
+    let mut document = doc! {
+        "_id": &row.target.id,
+        "event": &row.event_id,
+        "subscriber": &row.subscriber,
+        "type": &row.event_type,
+        "route": row.route().as_str(),
+        "sequence": row.sequence,
+        "bytes": int(row.bytes),
+        "createdAt": row.created_at,
+        "state": State::Pending.as_str(),
+        "lane": "ready",
+        "dueAt": row.due_at,
+        "attempts": 0,
+        "suspect": false,
+    };
+    for (flag, is_set) in [("open", row.route().is_keyed()), ("delayed", row.delayed)] {
+        is_set.then(|| document.insert(flag, true));
+    }
+    document
+}
+
+pub(super) fn lease(lease: &LeaseMark) -> Document {
+    doc! {
+        "token": binary(lease.token),
+        "until": lease.until,
+        "worker": binary(lease.worker),
+        "span": int(lease.span),
+        "session": lease.session.map(binary),
+    }
+}
+
+/// A filter for these rows. It names the route too, which is the shard key.
+pub(super) fn only(targets: &[Target]) -> Document {
+    let ids: Vec<_> = targets.iter().map(|target| target.id.as_str()).collect();
+    let mut routes: Vec<_> = targets.iter().map(|target| target.route.as_str()).collect();
+    routes.dedup();
+    doc! { "_id": { "$in": ids }, "route": { "$in": routes } }
+}

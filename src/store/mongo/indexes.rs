@@ -1,0 +1,46 @@
+//! The indexes. Every query names the one that it needs, so its cost never hangs on the planner.
+
+use mongodb::IndexModel;
+use mongodb::bson::{Document, doc};
+
+use crate::mongo::index;
+
+/// The ready lane. With the type in the key, a scan pays nothing for types that it does not know.
+pub(super) fn claim() -> Document {
+    doc! { "subscriber": 1, "suspect": 1, "type": 1, "dueAt": 1 }
+}
+
+/// Unfinished rows with a key. `open` is among the fields too, or finding the heads would fetch
+/// every row to test it.
+pub(super) fn order() -> Document {
+    doc! { "subscriber": 1, "open": 1, "route": 1, "sequence": 1 }
+}
+
+/// The parked lane.
+pub(super) fn parked() -> Document {
+    doc! { "subscriber": 1, "lane": 1, "route": 1 }
+}
+
+/// Every row, for leases, lists and counts. A lease only ever moves to a higher sequence, so a
+/// scan in this order cannot miss one that is moving.
+pub(super) fn state() -> Document {
+    doc! { "subscriber": 1, "state": 1, "route": 1, "sequence": 1 }
+}
+
+/// Events, in the order that purge looks at them.
+pub(super) fn purge() -> Document {
+    doc! { "quietSince": 1, "_id": 1 }
+}
+
+pub(super) fn of_deliveries() -> Vec<IndexModel> {
+    vec![
+        index("claim", claim(), Some(doc! { "lane": "ready" })),
+        index("order", order(), Some(doc! { "open": true })),
+        index("parked", parked(), Some(doc! { "lane": "parked" })),
+        index("state", state(), None),
+    ]
+}
+
+pub(super) fn of_events() -> Vec<IndexModel> {
+    vec![index("purge", purge(), None)]
+}

@@ -1,0 +1,210 @@
+//! The MongoDB store. `docs/storage.md` describes its documents.
+
+mod change;
+mod deliveries;
+mod documents;
+mod events;
+mod indexes;
+mod payload;
+mod registry;
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use mongodb::bson::{Document, doc};
+use mongodb::options::TransactionOptions;
+use mongodb::{Client, ClientSession, Collection, Database};
+
+use super::{Backend, EventStore, IdGenerator, uuid_v7};
+use crate::mongo::{self, CollectionSchema, MongoTransactor, Schema, ServerClock};
+use crate::task::{DATABASE_WAIT, detached};
+use crate::{Clock, Error, Result};
+
+const EVENTS: &str = "events";
+const DELIVERIES: &str = "deliveries";
+const KEYS: &str = "keys";
+const SUBSCRIPTIONS: &str = "subscriptions";
+const WORKERS: &str = "workers";
+
+/// Says where and how a bus keeps its events in MongoDB.
+///
+/// ```no_run
+/// # async fn connect(db: mongodb::Database) -> relaybus::Result<()> {
+/// use relaybus::{MongoEventStore, RelayBus};
+///
+/// let bus = RelayBus::new(MongoEventStore::new(&db).prefix("shop_")).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct MongoEventStore {
+    db: Database,
+    prefix: String,
+    transaction_options: TransactionOptions,
+    new_id: IdGenerator,
+    manual_schema: bool,
+    renewal_client: Option<Client>,
+    clock: Option<Arc<dyn Clock>>,
+}
+
+impl MongoEventStore {
+    /// A store in `db`, reached through that database's client. The client is never closed.
+    pub fn new(db: &Database) -> Self {
+        Self {
+            db: mongo::majority(db.client(), db.name()),
+            prefix: mongo::DEFAULT_PREFIX.into(),
+            transaction_options: TransactionOptions::default(),
+            new_id: uuid_v7(),
+            manual_schema: false,
+            renewal_client: None,
+            clock: None,
+        }
+    }
+
+    /// What the names of the collections begin with. The default is `relaybus_`.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// Options for [`RelayBus::transaction`](crate::RelayBus::transaction). What they leave unset
+    /// is snapshot reads and majority writes, which handlers' transactions always have.
+    pub fn transaction_options(self, transaction_options: TransactionOptions) -> Self {
+        Self { transaction_options, ..self }
+    }
+
+    /// Makes the ids of events that are published without one. It must never repeat itself.
+    /// The default is UUID version 7.
+    pub fn id_generator(self, generate: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        Self { new_id: Arc::new(generate), ..self }
+    }
+
+    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and creates nothing.
+    pub fn manual_schema(self) -> Self {
+        Self { manual_schema: true, ..self }
+    }
+
+    /// A second client to the same deployment, for renewing leases and reading the server's time.
+    ///
+    /// Give one if handlers can occupy every connection of the first for seconds on end.
+    pub fn renewal_client(self, client: Client) -> Self {
+        Self { renewal_client: Some(client), ..self }
+    }
+
+    /// Follows `clock` instead of the server's. For tests.
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { clock: Some(Arc::new(clock)), ..self }
+    }
+
+    /// The collections and indexes that the store needs.
+    pub fn schema(&self) -> Vec<CollectionSchema> {
+        let collections = [
+            (EVENTS, indexes::of_events()),
+            (DELIVERIES, indexes::of_deliveries()),
+            (KEYS, Vec::new()),
+            (SUBSCRIPTIONS, Vec::new()),
+            (WORKERS, Vec::new()),
+        ];
+        let named = |(name, indexes)| CollectionSchema { name: self.name(name), indexes };
+        collections.map(named).into()
+    }
+
+    /// Creates what is missing of the [schema](Self::schema), and drops nothing. It is safe to
+    /// repeat, and to run from many processes at once. Connecting does it by default.
+    pub async fn setup(&self) -> Result<()> {
+        self.prepare(true).await.map(drop)
+    }
+
+    async fn prepare(&self, create: bool) -> Result<Schema> {
+        mongo::check_prefix(&self.prefix)?;
+        mongo::require_transactions(&self.db).await?;
+        let schema = Schema { db: self.db.clone(), collections: self.schema(), create };
+        schema.ensure().await?;
+        Ok(schema)
+    }
+
+    fn name(&self, collection: &str) -> String {
+        format!("{}{collection}", self.prefix)
+    }
+
+    async fn backend(self) -> Result<Backend<ClientSession>> {
+        let business = mongo::transaction_options(self.transaction_options.clone())?;
+        let own = mongo::transaction_options(TransactionOptions::default())?;
+        let schema = self.prepare(!self.manual_schema).await?;
+        let collection = |name| self.db.collection(&self.name(name));
+        let store = MongoStore {
+            has_bulk_write: has_bulk_write(collection(KEYS)).await?,
+            events: collection(EVENTS),
+            deliveries: collection(DELIVERIES),
+            keys: collection(KEYS),
+            subscriptions: collection(SUBSCRIPTIONS),
+            workers: collection(WORKERS),
+            schema,
+        };
+        let renewal_client = self.renewal_client.as_ref().unwrap_or(self.db.client());
+        let renewal_db = mongo::majority(renewal_client, self.db.name());
+        let transactor = |db: &Database, options| {
+            Arc::new(MongoTransactor { collection: db.collection(&self.name(KEYS)), options })
+        };
+        Ok(Backend {
+            store: Arc::new(store),
+            business: transactor(&self.db, business),
+            own: transactor(&self.db, own.clone()),
+            renewals: transactor(&renewal_db, own),
+            clock: ServerClock::unless(self.clock, &renewal_db),
+            new_id: self.new_id,
+        })
+    }
+}
+
+impl EventStore for MongoEventStore {
+    type Session = ClientSession;
+
+    fn connect(self) -> BoxFuture<'static, Result<Backend<ClientSession>>> {
+        Box::pin(self.backend())
+    }
+}
+
+impl fmt::Debug for MongoEventStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("MongoEventStore"))
+            .field("database", &self.db.name())
+            .field("prefix", &self.prefix)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Whether one command can write to two collections. The server's version does not tell, since a
+/// half-upgraded 8.0 refuses, so this tries a delete that matches nothing.
+async fn has_bulk_write(keys: Collection<Document>) -> Result<bool> {
+    use mongodb::error::ErrorKind;
+    use mongodb::options::DeleteOneModel;
+
+    let nothing = DeleteOneModel::builder().namespace(keys.namespace()).filter(doc! { "_id": 0 });
+    detached(DATABASE_WAIT, async move {
+        match keys.client().bulk_write([nothing.build()]).await {
+            Ok(_) => Ok(true),
+            Err(error) => match *error.kind {
+                ErrorKind::IncompatibleServer { .. } | ErrorKind::Command(_) => Ok(false),
+                _ => Err(Error::from(error)),
+            },
+        }
+    })
+    .await
+}
+
+struct MongoStore {
+    events: Collection<Document>,
+    deliveries: Collection<Document>,
+    keys: Collection<Document>,
+    subscriptions: Collection<Document>,
+    workers: Collection<Document>,
+    schema: Schema,
+    has_bulk_write: bool,
+}
+
+impl MongoStore {
+    fn namespace<'a>(&'a self, collection: &'a Collection<Document>) -> (&'a str, &'a str) {
+        (self.schema.db.name(), collection.name())
+    }
+}

@@ -1,0 +1,33 @@
+//! Small tools for tasks that share state or wait on the database.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// How long one step waits for the database.
+pub(crate) const DATABASE_WAIT: Duration = Duration::from_secs(15);
+
+/// How long a call that nobody waits for any more may go on, before it is dropped after all.
+const AFTERLIFE: Duration = Duration::from_secs(60);
+
+/// Runs a database call in its own task, and waits at most `limit` for it.
+///
+/// The driver has no timeouts, and its futures must not be dropped halfway. So the call goes on
+/// when its caller gives up or is cancelled, and a timeout does not mean that nothing was written.
+pub(crate) async fn detached<T: Send + 'static>(
+    limit: Duration,
+    call: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let task = tokio::spawn(tokio::time::timeout(limit.saturating_add(AFTERLIFE), call));
+    match tokio::time::timeout(limit, task).await {
+        Ok(Ok(Ok(result))) => result,
+        Ok(Err(ended)) => Err(Error::task(ended)),
+        Ok(Ok(Err(_))) | Err(_) => Err(Error::Timeout { limit }),
+    }
+}
+
+/// Locks a mutex whose data stays valid if a holder panics.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

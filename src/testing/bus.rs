@@ -1,0 +1,164 @@
+//! A bus that a test drives step by step.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use mongodb::{ClientSession, Database};
+use tokio::sync::RwLock;
+
+use super::faults::Faulty;
+use super::{ManualClock, MemoryEventStore, MemorySession, TestDatabase};
+use crate::clock::Timestamp;
+use crate::event::names_of;
+use crate::store::{Backend, StoredEvent};
+use crate::{
+    AnySubscriber, Clock, Event, EventStore, MongoEventStore, RelayBus, Report, Result, Worker,
+    payload,
+};
+
+/// How many events a failed assertion shows.
+const EVENTS_SHOWN: usize = 20;
+
+/// A bus on a [`ManualClock`], whose subscribers run only when the test says so.
+pub struct TestBus<S = MemorySession> {
+    bus: RelayBus<S>,
+    clock: ManualClock,
+    worker: RwLock<Worker>,
+    failing_commits: Arc<AtomicU32>,
+    /// What the store lives in, to be dropped with the kit.
+    database: Option<TestDatabase>,
+}
+
+impl TestBus {
+    /// A bus in memory.
+    pub fn memory() -> Self {
+        Self::on(MemoryEventStore::new().backend(), ManualClock::new())
+    }
+}
+
+impl TestBus<ClientSession> {
+    /// A bus in a [`TestDatabase`], for handlers that use their session.
+    pub async fn mongo() -> Result<Self> {
+        let database = TestDatabase::new().await?;
+        let kit = Self::new(MongoEventStore::new(&database), ManualClock::new()).await?;
+        Ok(Self { database: Some(database), ..kit })
+    }
+
+    /// The database that [`mongo`](Self::mongo) made.
+    ///
+    /// # Panics
+    /// If the kit was given its store through [`new`](Self::new).
+    pub fn database(&self) -> &Database {
+        self.database
+            .as_ref()
+            .expect("this kit was given its store, so it has no database of its own")
+    }
+}
+
+impl<S: Send + 'static> TestBus<S> {
+    /// A bus on a store of your own, which is made to follow `clock`.
+    pub async fn new(store: impl EventStore<Session = S>, clock: ManualClock) -> Result<Self> {
+        Ok(Self::on(store.connect().await?, clock))
+    }
+
+    fn on(mut backend: Backend<S>, clock: ManualClock) -> Self {
+        let failing_commits = Arc::<AtomicU32>::default();
+        for transactor in [&mut backend.business, &mut backend.own] {
+            *transactor =
+                Arc::new(Faulty { real: transactor.clone(), failures: failing_commits.clone() });
+        }
+        backend.clock = Arc::new(Arc::new(clock.clone()) as Arc<dyn Clock>);
+        let worker = RwLock::new(Worker::new(Vec::new()));
+        Self { bus: RelayBus::on(backend), clock, worker, failing_commits, database: None }
+    }
+
+    /// The bus, to hand to the code under test.
+    pub fn bus(&self) -> &RelayBus<S> {
+        &self.bus
+    }
+
+    /// The bus's clock.
+    pub fn clock(&self) -> &ManualClock {
+        &self.clock
+    }
+
+    /// Registers a subscriber, for [`drain`](Self::drain) to run.
+    pub async fn subscribe(&self, subscriber: impl Into<AnySubscriber<S>>) -> Result<()> {
+        self.add(self.bus.worker().subscribe(subscriber).register().await?).await;
+        Ok(())
+    }
+
+    /// Adds any worker, such as a mail worker, for [`drain`](Self::drain) to run.
+    pub async fn add(&self, worker: impl Into<Worker>) {
+        let mut all = self.worker.write().await;
+        *all = std::mem::replace(&mut *all, Worker::new(Vec::new())).and(worker);
+    }
+
+    /// Runs everything that is due, and whatever that gives rise to. Retries and delays wait for
+    /// the clock.
+    pub async fn drain(&self) -> Result<Report> {
+        self.worker.read().await.drain().await
+    }
+
+    /// Makes the bus's next `count` commits roll back with a transient error.
+    pub fn fail_next_commits(&self, count: u32) {
+        self.failing_commits.store(count, Ordering::Release);
+    }
+
+    /// The committed events of type `E` that are not cancelled or purged. Those of one key are
+    /// in order.
+    ///
+    /// # Panics
+    /// If the store cannot be read, or one of them does not decode.
+    pub async fn published<E: Event>(&self) -> Vec<E> {
+        of_type(&self.events().await).collect()
+    }
+
+    /// Asserts that exactly one [published](Self::published) event of type `E` matches.
+    pub async fn assert_published_once<E: Event>(&self, matches: impl Fn(&E) -> bool) {
+        self.assert_count(1, matches).await;
+    }
+
+    /// Asserts that no [published](Self::published) event of type `E` matches.
+    pub async fn assert_not_published<E: Event>(&self, matches: impl Fn(&E) -> bool) {
+        self.assert_count(0, matches).await;
+    }
+
+    async fn assert_count<E: Event>(&self, expected: usize, matches: impl Fn(&E) -> bool) {
+        let events = self.events().await;
+        let found = of_type(&events).filter(matches).count();
+        let show = |event: &StoredEvent| format!("\n  {} {:.200}", event.event_type, event.payload);
+        assert!(
+            found == expected,
+            "expected {expected} matching `{}`, but found {found} among {} published events:{}",
+            E::NAME,
+            events.len(),
+            String::from_iter(events.iter().take(EVENTS_SHOWN).map(show)),
+        );
+    }
+
+    async fn events(&self) -> Vec<StoredEvent> {
+        let read = async {
+            let (store, mut session) = (self.bus.store(), self.bus.session().await?);
+            let conn = &mut session.conn()?;
+            let all = store.quiet_events(conn, Timestamp(i64::MAX), None, usize::MAX).await?;
+            store.events(conn, &Vec::from_iter(all.iter().map(|event| event.id.as_str()))).await
+        };
+        let mut events =
+            read.await.unwrap_or_else(|error| panic!("cannot read the events: {error}"));
+        events.retain(|event| !event.cancelled);
+        events.sort_by(|a, b| (a.at, a.sequence, &a.id).cmp(&(b.at, b.sequence, &b.id)));
+        events
+    }
+}
+
+fn of_type<E: Event>(events: &[StoredEvent]) -> impl Iterator<Item = E> {
+    let named = events.iter().filter(|event| names_of::<E>().any(|name| name == event.event_type));
+    named.map(|event| {
+        let decoded = payload::decode(&event.payload);
+        decoded
+            .unwrap_or_else(|problem| panic!("a stored `{}` does not decode: {problem}", E::NAME))
+    })
+}
+
+opaque_debug!(TestBus<S>);

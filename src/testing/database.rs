@@ -1,0 +1,55 @@
+//! A database for one test.
+
+use std::ops::Deref;
+use std::time::Duration;
+
+use mongodb::{Client, Database};
+use uuid::Uuid;
+
+use super::MongoServer;
+use crate::Result;
+
+const DROP_WAIT: Duration = Duration::from_secs(5);
+
+/// A randomly named database on the [shared](MongoServer::shared) server. It is dropped with this
+/// value, since each one holds files open on the server.
+pub struct TestDatabase {
+    database: Database,
+    uri: &'static str,
+}
+
+impl TestDatabase {
+    /// A fresh database, with a client of its own.
+    pub async fn new() -> Result<Self> {
+        let server = MongoServer::shared().await?;
+        let name = format!("relaybus_test_{}", Uuid::new_v4().simple());
+        Ok(Self { database: server.client().await?.database(&name), uri: server.uri() })
+    }
+}
+
+impl Deref for TestDatabase {
+    type Target = Database;
+
+    fn deref(&self) -> &Database {
+        &self.database
+    }
+}
+
+impl Drop for TestDatabase {
+    fn drop(&mut self) {
+        // The test's runtime, and with it the client, may be on its way out. So this takes a
+        // runtime and a client of its own, and a thread, since runtimes do not nest.
+        let (uri, name) = (self.uri, self.database.name().to_owned());
+        let dropping = async move { Client::with_uri_str(uri).await?.database(&name).drop().await };
+        let thread = std::thread::spawn(move || {
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
+            runtime.block_on(async { tokio::time::timeout(DROP_WAIT, dropping).await }).ok()?.ok()
+        });
+        if !matches!(thread.join(), Ok(Some(()))) {
+            tracing::warn!(database = self.database.name(), "a test database could not be dropped");
+        }
+    }
+}
+
+opaque_debug!(TestDatabase);

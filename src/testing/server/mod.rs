@@ -1,0 +1,120 @@
+//! Throwaway servers, from wherever this machine can get one.
+//!
+//! A program is taken from the `PATH`, from Docker, or from conda-forge through `micromamba`, in
+//! that order. It listens on loopback only, and dies with the process that started it.
+
+mod conda;
+mod docker;
+mod mongo;
+mod watchdog;
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
+
+use tokio::net::TcpStream;
+use tokio::time::Instant;
+
+pub use self::mongo::MongoServer;
+use self::watchdog::Watchdog;
+use crate::Error;
+
+const START_WAIT: Duration = Duration::from_secs(90);
+
+/// How to get and run one program.
+struct Recipe<'a> {
+    program: &'static str,
+    conda_package: String,
+    docker_image: (&'static str, String),
+    ports: usize,
+    /// Files to put in its directory, by name.
+    files: &'a [(&'a str, &'a str)],
+    arguments: &'a (dyn Fn(&Place) -> Vec<String> + Sync),
+    /// A way that comes before all the others, for the error text.
+    first_way: &'static str,
+}
+
+/// Where a program runs, as it sees things.
+struct Place {
+    directory: PathBuf,
+    host: Ipv4Addr,
+    ports: Vec<u16>,
+}
+
+/// A running program. Dropping it ends the program and deletes its files.
+struct Server {
+    /// On the loopback address.
+    ports: Vec<u16>,
+    _watchdog: Watchdog,
+}
+
+impl Recipe<'_> {
+    async fn start(&self) -> Result<Server, Error> {
+        let program = match on_path(self.program) {
+            Some(program) => program,
+            None => {
+                let no_docker = match docker::start(self).await {
+                    Ok(server) => return Ok(server),
+                    Err(problem) => problem,
+                };
+                let installed = conda::install(&self.conda_package, self.program).await;
+                installed.map_err(|no_conda| self.no_way(&no_docker, &no_conda))?
+            }
+        };
+        // Somebody else may take a free port before the program does.
+        let mut started = self.run(&program).await;
+        for _ in 0..2 {
+            if started.is_err() {
+                started = self.run(&program).await;
+            }
+        }
+        started.map_err(|error| failed(format!("{} did not start: {error}", program.display())))
+    }
+
+    async fn run(&self, program: &Path) -> io::Result<Server> {
+        let directory = tempfile::Builder::new().prefix("relaybus-").tempdir()?;
+        for (name, contents) in self.files {
+            fs::write(directory.path().join(name), contents)?;
+        }
+        let ports = free_ports(self.ports)?;
+        let place = Place { directory: directory.path().into(), host: Ipv4Addr::LOCALHOST, ports };
+        let mut watchdog = Watchdog::run(program, &(self.arguments)(&place), directory)?;
+        let deadline = Instant::now() + START_WAIT;
+        for port in &place.ports {
+            while TcpStream::connect((place.host, *port)).await.is_err() {
+                if watchdog.has_ended() || Instant::now() > deadline {
+                    return Err(io::Error::other(watchdog.last_words()));
+                }
+                tokio::time::sleep(Duration::from_millis(25)).await;
+            }
+        }
+        Ok(Server { ports: place.ports, _watchdog: watchdog })
+    }
+
+    fn no_way(&self, no_docker: &str, no_conda: &str) -> Error {
+        let Self { program, first_way, .. } = self;
+        failed(format!(
+            "found no way to run `{program}`. Any one of these will do:{first_way}\n  \
+             - put `{program}` on the PATH\n  \
+             - start Docker ({no_docker})\n  \
+             - put `micromamba` on the PATH, to install conda-forge's build ({no_conda})"
+        ))
+    }
+}
+
+fn failed(problem: String) -> Error {
+    Error::TestServer { problem }
+}
+
+fn on_path(program: &str) -> Option<PathBuf> {
+    let name = format!("{program}{}", env::consts::EXE_SUFFIX);
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(&name)).find(|path| path.is_file())
+}
+
+fn free_ports(count: usize) -> io::Result<Vec<u16>> {
+    let listeners: Vec<_> = (0..count)
+        .map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))
+        .collect::<Result<_, _>>()?;
+    listeners.iter().map(|listener| Ok(listener.local_addr()?.port())).collect()
+}

@@ -1,0 +1,120 @@
+//! A throwaway MongoDB.
+
+use std::env;
+use std::time::Duration;
+
+use mongodb::Client;
+use mongodb::bson::doc;
+use tokio::sync::OnceCell;
+use tokio::time::Instant;
+
+use super::{Place, Recipe, START_WAIT, Server, failed};
+use crate::Result;
+
+const DEFAULT_VERSION: &str = "8.0";
+
+/// A MongoDB for tests and examples.
+///
+/// One that is started here comes from the first of these that works: a `mongod` on the `PATH`,
+/// Docker, or conda-forge through `micromamba`. For the last two, `RELAYBUS_MONGODB_VERSION` picks
+/// the version. It listens on loopback, accepts fail points, and ends when it is dropped or this
+/// process ends.
+pub struct MongoServer {
+    uri: String,
+    server: Option<Server>,
+}
+
+impl MongoServer {
+    /// The server in `MONGODB_URI` if that is set, or else one that this process starts once.
+    pub async fn shared() -> Result<&'static Self> {
+        static SHARED: OnceCell<MongoServer> = OnceCell::const_new();
+        SHARED
+            .get_or_try_init(async || match env::var("MONGODB_URI") {
+                Ok(uri) if !uri.is_empty() => Ok(Self { uri, server: None }),
+                _ => Self::launch(true, "\n  - set MONGODB_URI to a replica set").await,
+            })
+            .await
+    }
+
+    /// Starts a replica set of one member, for a test that disturbs its server.
+    pub async fn start() -> Result<Self> {
+        Self::launch(true, "").await
+    }
+
+    /// Starts a standalone server, which has no transactions.
+    pub async fn start_standalone() -> Result<Self> {
+        Self::launch(false, "").await
+    }
+
+    /// The connection string.
+    pub fn uri(&self) -> &str {
+        &self.uri
+    }
+
+    /// The loopback port of a server that was started here.
+    pub fn port(&self) -> Option<u16> {
+        self.server.as_ref()?.ports.first().copied()
+    }
+
+    /// A new client. Each belongs to the runtime that made it, so tests must not share one.
+    pub async fn client(&self) -> Result<Client> {
+        Ok(Client::with_uri_str(&self.uri).await?)
+    }
+
+    async fn launch(is_replica_set: bool, first_way: &'static str) -> Result<Self> {
+        let version =
+            env::var("RELAYBUS_MONGODB_VERSION").unwrap_or_else(|_| DEFAULT_VERSION.into());
+        let recipe = Recipe {
+            program: "mongod",
+            conda_package: format!("mongodb={version}"),
+            docker_image: ("mongo", version),
+            ports: 1,
+            files: &[],
+            arguments: &|place| arguments(place, is_replica_set),
+            first_way,
+        };
+        let server = recipe.start().await?;
+        let address = format!("127.0.0.1:{}", server.ports[0]);
+        let uri = format!("mongodb://{address}/?directConnection=true");
+        let server = Self { uri, server: Some(server) };
+        let admin = server.client().await?.database("admin");
+        if is_replica_set {
+            let set = doc! { "_id": "rs0", "members": [{ "_id": 0, "host": address }] };
+            admin.run_command(doc! { "replSetInitiate": set }).await?;
+        }
+        let deadline = Instant::now() + START_WAIT;
+        while !admin
+            .run_command(doc! { "hello": 1 })
+            .await?
+            .get_bool("isWritablePrimary")
+            .unwrap_or(false)
+        {
+            if Instant::now() > deadline {
+                return Err(failed(format!(
+                    "`mongod` did not become primary within {START_WAIT:?}"
+                )));
+            }
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        }
+        Ok(server)
+    }
+}
+
+fn arguments(place: &Place, is_replica_set: bool) -> Vec<String> {
+    let mut arguments = vec![
+        format!("--dbpath={}", place.directory.display()),
+        format!("--bind_ip={}", place.host),
+        format!("--port={}", place.ports[0]),
+        "--quiet".into(),
+        "--wiredTigerCacheSizeGB=1".into(),
+        "--setParameter=enableTestCommands=1".into(),
+        // Or else dropped databases keep their files open, and the server aborts at its limit.
+        "--setParameter=minSnapshotHistoryWindowInSeconds=0".into(),
+        "--syncdelay=1".into(),
+    ];
+    arguments.extend(cfg!(unix).then(|| "--nounixsocket".into()));
+    arguments.extend(is_replica_set.then(|| "--replSet=rs0".into()));
+    arguments
+}
+
+opaque_debug!(MongoServer);

@@ -1,0 +1,84 @@
+//! Ends a server when this process ends, however it ends.
+//!
+//! A shell waits on a pipe whose other end only this process holds. The kernel closes that end even
+//! after a SIGKILL, and the shell then cleans up. Without a Unix shell, a server ends only when its
+//! handle is dropped.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use tempfile::TempDir;
+
+/// Takes a directory and a command. A background job's own input is empty, hence descriptor 3.
+const RUN: &str = r#"
+    dir=$1; shift
+    trap '' INT HUP TERM
+    exec 3<&0
+    "$@" 3<&- & server=$!
+    { read -r _ <&3; kill -KILL $server; } & reader=$!
+    wait $server
+    kill -KILL $reader
+    : > "$dir/ended"
+    read -r _ <&3
+    rm -rf "$dir"
+"#;
+
+const REMOVE_CONTAINER: &str =
+    r#"trap '' INT HUP TERM; read -r _; docker rm --force --volumes "$1""#;
+
+pub(super) struct Watchdog {
+    child: Option<Child>,
+    directory: Option<TempDir>,
+}
+
+impl Watchdog {
+    /// Runs a program with its output in `directory`, which is deleted afterwards.
+    pub fn run(program: &Path, arguments: &[String], directory: TempDir) -> io::Result<Self> {
+        let mut command = Command::new(program);
+        if cfg!(unix) {
+            command = shell(RUN);
+            command.arg(directory.path()).arg(program);
+        }
+        let log = File::create(directory.path().join("log"))?;
+        let child = command.args(arguments).stdout(log.try_clone()?).stderr(log).spawn()?;
+        Ok(Self { child: Some(child), directory: Some(directory) })
+    }
+
+    pub fn of_container(id: &str) -> io::Result<Self> {
+        let mut command = shell(REMOVE_CONTAINER);
+        command.arg(id).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(Self { child: cfg!(unix).then(|| command.spawn()).transpose()?, directory: None })
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.directory.as_ref().is_some_and(|directory| directory.path().join("ended").exists())
+            || self.child.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None)))
+    }
+
+    /// The end of the program's output.
+    pub fn last_words(&self) -> String {
+        let log = self.directory.as_ref().and_then(|dir| fs::read(dir.path().join("log")).ok());
+        let log = log.unwrap_or_default();
+        String::from_utf8_lossy(&log[log.len().saturating_sub(4000)..]).into_owned()
+    }
+}
+
+fn shell(script: &str) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", script, "watchdog"]).stdin(Stdio::piped());
+    command
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            if !cfg!(unix) {
+                let _ = child.kill();
+            }
+            // Waiting closes the pipe first.
+            let _ = child.wait();
+        }
+    }
+}

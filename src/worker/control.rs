@@ -1,0 +1,69 @@
+//! What the parts of one worker share: the signals to stop, the report and the error hook.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+
+use super::Report;
+use crate::task::lock;
+use crate::{Error, Result, Retry};
+
+/// The pauses between tries while the database fails.
+pub(crate) const OUTAGE_BACKOFF: Retry =
+    Retry::exponential(Duration::from_millis(50), Duration::from_secs(5));
+
+pub(super) type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
+
+/// Something that a worker runs: a lease loop, or a chore beside one.
+#[async_trait]
+pub(crate) trait Part: Send + Sync + 'static {
+    /// Runs until `control` says to stop. An error stops the whole worker.
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()>;
+}
+
+#[derive(Default)]
+pub(crate) struct Control {
+    /// Whether parts end by themselves once nothing is due.
+    pub draining: bool,
+    /// Shutdown has begun: claim and start nothing more.
+    pub stop: CancellationToken,
+    /// The grace period nears its end: handlers are asked to stop.
+    pub hurry: CancellationToken,
+    /// Handlers are dropped, so that there is time left to give their work back.
+    pub cut: CancellationToken,
+    pub(super) hooks: Vec<ErrorHook>,
+    /// Items that are claimed and neither settled nor given back.
+    pub(super) held: AtomicU64,
+    /// Grows whenever a part does anything, which tells a drain to go round again.
+    pub(super) progress: AtomicU64,
+    pub(super) report: Mutex<Report>,
+}
+
+impl Control {
+    pub fn count(&self, change: impl FnOnce(&mut Report)) {
+        change(&mut lock(&self.report));
+    }
+
+    /// Tells the log and the hooks about an error that the worker lives through.
+    pub fn report_error(&self, part: &str, step: &'static str, error: &Error) {
+        tracing::warn!(part, step, %error, "a step failed, and will be tried again");
+        for hook in &self.hooks {
+            // A hook that panics has been reported by the panic handler, and must not end the work.
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| hook(error)));
+        }
+    }
+
+    /// Sleeps, and says whether the worker is still running afterwards.
+    pub async fn rest(&self, span: Duration) -> bool {
+        !self.draining && self.stop.run_until_cancelled(tokio::time::sleep(span)).await.is_some()
+    }
+
+    pub(super) fn final_report(&self) -> Report {
+        let mut report = *lock(&self.report);
+        report.abandoned += self.held.load(Ordering::Acquire);
+        report
+    }
+}

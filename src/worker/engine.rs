@@ -1,0 +1,323 @@
+//! The loop itself.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use super::pace::{Load, Pace};
+use super::slot::PATIENCE;
+use super::{Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease};
+use crate::task::{DATABASE_WAIT, detached};
+use crate::{Error, Result};
+
+/// The least pause after a claim that brought nothing, so that no answer makes the loop spin.
+const MIN_PAUSE: Duration = Duration::from_millis(5);
+
+/// The lease loop over one source.
+pub(crate) struct LeaseLoop<S>(pub Arc<S>);
+
+#[async_trait]
+impl<S: Source> Part for LeaseLoop<S> {
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
+        let (freed, mut free_slots) = unbounded_channel();
+        let mut engine = Engine::new(self.0.clone(), control.clone(), freed);
+        let settings = self.0.settings();
+        let mut ticks = tokio::time::interval((settings.timing.lease / 8).min(PATIENCE / 2));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            engine.advance();
+            if engine.is_done() {
+                return engine.outcome;
+            }
+            let awaits_claim = !engine.claiming && engine.claim_at > Instant::now();
+            tokio::select! {
+                Some(step) = engine.steps.join_next() => engine.finish(step.map_err(Error::task)?),
+                Some((items, elapsed)) = free_slots.recv() => {
+                    engine.load.busy_slots -= 1;
+                    engine.pace.record(items, elapsed);
+                }
+                () = settings.wake.notified(), if !engine.woken => engine.woken = true,
+                () = tokio::time::sleep_until(engine.claim_at), if awaits_claim => {}
+                _ = ticks.tick() => engine.tick(),
+                () = control.stop.cancelled(), if !engine.stopping => engine.stopping = true,
+            }
+        }
+    }
+}
+
+/// What a task of the loop reports.
+enum Step<S: Source> {
+    Claimed(Result<Claimed<S>>),
+    Settled { weight: Weight, cut_off: bool },
+    GaveBack(Weight, Result<()>),
+    Renewed(Result<()>),
+    Recovered(Result<bool>),
+}
+
+#[derive(Clone, Copy)]
+struct Weight {
+    items: usize,
+    bytes: usize,
+}
+
+impl Weight {
+    fn of<S: Source>(runs: &[Leased<S>]) -> Self {
+        let sum = |part: fn(&Leased<S>) -> usize| runs.iter().map(part).sum();
+        Self { items: sum(|run| run.items), bytes: sum(|run| run.bytes) }
+    }
+}
+
+struct Engine<S: Source> {
+    source: Arc<S>,
+    control: Arc<Control>,
+    steps: JoinSet<Step<S>>,
+    freed: UnboundedSender<(usize, Duration)>,
+    /// Claimed runs that wait for a slot, each with the time of its claim.
+    queue: VecDeque<(Instant, Leased<S>)>,
+    leases: Vec<Weak<Lease<S::Hold>>>,
+    pace: Pace,
+    load: Load,
+    claim_at: Instant,
+    recover_at: Instant,
+    claiming: bool,
+    renewing: bool,
+    recovering: bool,
+    stopping: bool,
+    /// Something has happened since the last claim began that may have made work due.
+    woken: bool,
+    /// The last claim found nothing, and left nothing.
+    exhausted: bool,
+    failed_claims: u32,
+    failed_recoveries: u32,
+    outcome: Result<()>,
+}
+
+impl<S: Source> Engine<S> {
+    fn new(
+        source: Arc<S>,
+        control: Arc<Control>,
+        freed: UnboundedSender<(usize, Duration)>,
+    ) -> Self {
+        Self {
+            pace: Pace::new(source.settings()),
+            source,
+            control,
+            freed,
+            steps: JoinSet::new(),
+            queue: VecDeque::new(),
+            leases: Vec::new(),
+            load: Load::default(),
+            claim_at: Instant::now(),
+            recover_at: Instant::now(),
+            claiming: false,
+            renewing: false,
+            recovering: false,
+            stopping: false,
+            woken: false,
+            exhausted: false,
+            failed_claims: 0,
+            failed_recoveries: 0,
+            outcome: Ok(()),
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        let drained = self.control.draining && self.exhausted && !self.woken && !self.recovering;
+        (self.stopping || drained) && !self.claiming && self.load.held_items == 0
+    }
+
+    /// Starts whatever the state allows.
+    fn advance(&mut self) {
+        if self.stopping {
+            return self.give_back_queued(|_| true);
+        }
+        while self.load.busy_slots < self.source.settings().concurrency && !self.queue.is_empty() {
+            self.start_slice();
+        }
+        let now = Instant::now();
+        if !self.recovering && now >= self.recover_at {
+            self.recovering = true;
+            let (source, control) = (self.source.clone(), self.control.clone());
+            let recovery = detached(DATABASE_WAIT, async move { source.recover(&control).await });
+            self.steps.spawn(async { Step::Recovered(recovery.await) });
+        }
+        // Hints do not shorten the pause after a failure.
+        let is_due = now >= self.claim_at || (self.woken && self.failed_claims == 0);
+        if let Some(budget) = self.pace.budget(self.load).filter(|_| is_due && !self.claiming) {
+            (self.claiming, self.woken) = (true, false);
+            let claim = detached(DATABASE_WAIT, self.source.clone().claim(budget));
+            self.steps.spawn(async { Step::Claimed(claim.await) });
+        }
+    }
+
+    fn start_slice(&mut self) {
+        let slice_items = self.pace.slice_items();
+        let (mut slice, mut items) = (Vec::<Leased<S>>::new(), 0);
+        while let Some((_, run)) = self.queue.pop_front_if(|(_, next)| {
+            let fits = |first: &Leased<S>| {
+                !first.alone && !next.alone && items + next.items <= slice_items
+            };
+            slice.first().is_none_or(fits)
+        }) {
+            items += run.items;
+            slice.push(run);
+        }
+        self.load.queued_items -= items;
+        self.load.busy_slots += 1;
+        let slot = Slot {
+            control: self.control.clone(),
+            slice_items,
+            started: Instant::now(),
+            items_run: 0,
+            cut_off: Arc::default(),
+            freed: self.freed.clone(),
+        };
+        let (weight, cut_off) = (Weight::of(&slice), slot.cut_off.clone());
+        let run = self.source.clone().run(slice, slot);
+        self.steps.spawn(async move {
+            run.await;
+            Step::Settled { weight, cut_off: cut_off.load(Ordering::Acquire) }
+        });
+    }
+
+    fn tick(&mut self) {
+        let queued = self.queue.len();
+        self.give_back_queued(|claimed| claimed.elapsed() > PATIENCE);
+        if self.queue.len() < queued {
+            self.pace.forget();
+        }
+        self.leases.retain(|lease| lease.strong_count() > 0);
+        if !self.renewing && !self.leases.is_empty() {
+            self.renewing = true;
+            let renewal = lease::renew(self.source.clone(), self.leases.clone());
+            self.steps.spawn(async { Step::Renewed(renewal.await) });
+        }
+    }
+
+    fn give_back_queued(&mut self, is_stale: impl Fn(Instant) -> bool) {
+        let (stale, fresh): (VecDeque<_>, _) =
+            self.queue.drain(..).partition(|(claimed, _)| is_stale(*claimed));
+        self.queue = fresh;
+        if stale.is_empty() {
+            return;
+        }
+        let runs: Vec<_> = stale.into_iter().map(|(_, run)| run).collect();
+        let weight = Weight::of(&runs);
+        self.load.queued_items -= weight.items;
+        let source = self.source.clone();
+        let giving = detached(DATABASE_WAIT, async move {
+            let mut holds = Vec::with_capacity(runs.len());
+            for run in runs {
+                holds.push(run.lease.pin().await.clone());
+            }
+            source.give_back(&holds).await
+        });
+        self.steps.spawn(async move { Step::GaveBack(weight, giving.await) });
+    }
+
+    fn finish(&mut self, step: Step<S>) {
+        match step {
+            Step::Claimed(claimed) => self.accept(claimed),
+            Step::Settled { weight, cut_off } => {
+                self.let_go(weight);
+                self.control.count(|report| report.abandoned += u64::from(cut_off));
+            }
+            Step::GaveBack(weight, result) => {
+                self.let_go(weight);
+                if let Err(error) = result {
+                    if self.stopping {
+                        self.control.count(|report| report.abandoned += weight.items as u64);
+                    }
+                    self.fail("give back", error);
+                }
+            }
+            Step::Renewed(result) => {
+                self.renewing = false;
+                result.unwrap_or_else(|error| self.fail("renew", error));
+            }
+            Step::Recovered(result) => self.recovered(result),
+        }
+    }
+
+    fn accept(&mut self, claimed: Result<Claimed<S>>) {
+        self.claiming = false;
+        let now = Instant::now();
+        let Claimed { runs, backlog, again_in } = match claimed {
+            Ok(claimed) => claimed,
+            Err(error) => {
+                self.failed_claims = self.failed_claims.saturating_add(1);
+                self.claim_at = now + OUTAGE_BACKOFF.delay(self.failed_claims);
+                return self.fail("claim", error);
+            }
+        };
+        self.failed_claims = 0;
+        self.exhausted = runs.is_empty() && !backlog;
+        let poll = self.source.settings().timing.poll;
+        let pause = match (backlog, runs.is_empty()) {
+            (true, false) => Duration::ZERO,
+            (true, true) => again_in.unwrap_or_default().clamp(MIN_PAUSE, poll),
+            (false, _) => again_in.unwrap_or(poll).clamp(MIN_PAUSE, poll),
+        };
+        self.claim_at = now + pause;
+
+        let weight = Weight::of(&runs);
+        self.load.queued_items += weight.items;
+        self.load.held_items += weight.items;
+        self.load.held_bytes += weight.bytes;
+        self.control.held.fetch_add(weight.items as u64, Ordering::AcqRel);
+        self.control.progress.fetch_add(weight.items as u64, Ordering::AcqRel);
+        for run in runs {
+            self.leases.push(Arc::downgrade(&run.lease));
+            if run.alone {
+                self.queue.push_front((now, run));
+            } else {
+                self.queue.push_back((now, run));
+            }
+        }
+    }
+
+    fn recovered(&mut self, result: Result<bool>) {
+        self.recovering = false;
+        let mut pause = self.source.settings().timing.recovery_interval();
+        match result {
+            Ok(did_something) => {
+                self.failed_recoveries = 0;
+                if did_something {
+                    self.control.progress.fetch_add(1, Ordering::AcqRel);
+                    (self.woken, pause) = (true, Duration::ZERO);
+                }
+            }
+            Err(error) => {
+                self.failed_recoveries = self.failed_recoveries.saturating_add(1);
+                pause = pause.max(OUTAGE_BACKOFF.delay(self.failed_recoveries));
+                self.fail("recover", error);
+            }
+        }
+        self.recover_at = Instant::now() + pause;
+    }
+
+    fn let_go(&mut self, weight: Weight) {
+        self.load.held_items -= weight.items;
+        self.load.held_bytes -= weight.bytes;
+        self.control.held.fetch_sub(weight.items as u64, Ordering::AcqRel);
+        // What was waiting behind this work may be free now.
+        self.woken = true;
+    }
+
+    fn fail(&mut self, step: &'static str, error: Error) {
+        let settings = self.source.settings();
+        settings.clock.doubt();
+        if !error.is_fatal() && !self.control.draining {
+            self.control.report_error(&settings.name, step, &error);
+        } else if self.outcome.is_ok() {
+            self.outcome = Err(error);
+            self.control.stop.cancel();
+        }
+    }
+}

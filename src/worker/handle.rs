@@ -1,0 +1,133 @@
+//! The handle that users run.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use super::control::ErrorHook;
+use super::{Control, Part, Report};
+use crate::{Error, Result, limits};
+
+/// Subscribers, mail workers and their chores, ready to run under one handle.
+///
+/// Nothing runs until [`run_until`](Self::run_until) or [`drain`](Self::drain) is awaited.
+#[must_use = "a worker does nothing until it is run"]
+pub struct Worker {
+    parts: Vec<Arc<dyn Part>>,
+    hooks: Vec<ErrorHook>,
+    grace: Option<Duration>,
+}
+
+impl Worker {
+    const DEFAULT_GRACE: Duration = Duration::from_secs(20);
+
+    pub(crate) fn new(parts: Vec<Arc<dyn Part>>) -> Self {
+        Self { parts, hooks: Vec::new(), grace: None }
+    }
+
+    /// Runs `other` under this handle too. A fatal error in any part stops them all.
+    pub fn and(mut self, other: impl Into<Self>) -> Self {
+        let other = other.into();
+        self.parts.extend(other.parts);
+        self.hooks.extend(other.hooks);
+        self.grace = self.grace.max(other.grace);
+        self
+    }
+
+    /// How long shutdown may take. The default is 20 seconds.
+    ///
+    /// Started handlers go on undisturbed for most of it. Two tenths before its end (two seconds
+    /// at most) they are asked to stop, and one tenth before it they are dropped.
+    pub fn grace(self, grace: Duration) -> Self {
+        Self { grace: Some(grace), ..self }
+    }
+
+    /// Calls `hook` with each error that the worker lives through, such as a database outage.
+    /// These errors are logged in any case. Handlers' errors are stored instead.
+    pub fn on_error(mut self, hook: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        self.hooks.push(Arc::new(hook));
+        self
+    }
+
+    /// Works until `stop` resolves, then shuts down within the [grace period](Self::grace).
+    ///
+    /// It outlasts a database outage. It fails only for what waiting cannot mend, such as a bad
+    /// setting or a missing index. Dropping the future stops all work at once, as a crash would.
+    pub async fn run_until(self, stop: impl Future) -> Result<Report> {
+        let control = self.control(false);
+        self.supervise(&control, stop).await?;
+        Ok(control.final_report())
+    }
+
+    /// Works until nothing is due, including whatever the work itself gives rise to.
+    ///
+    /// It does not wait for delays, retries or other workers, and fails if a claim does.
+    pub async fn drain(&self) -> Result<Report> {
+        let control = self.control(true);
+        loop {
+            let before = control.progress.load(Ordering::Acquire);
+            self.supervise(&control, std::future::pending::<()>()).await?;
+            if control.progress.load(Ordering::Acquire) == before {
+                return Ok(control.final_report());
+            }
+        }
+    }
+
+    fn control(&self, draining: bool) -> Arc<Control> {
+        Arc::new(Control { draining, hooks: self.hooks.clone(), ..Control::default() })
+    }
+
+    async fn supervise(&self, control: &Arc<Control>, stop: impl Future) -> Result<()> {
+        let grace = self.grace.unwrap_or(Self::DEFAULT_GRACE);
+        limits::check_range("grace period", grace, Duration::ZERO..=limits::WAIT)?;
+        // Tasks that outlive this future, such as a change stream's, must hear that it is gone.
+        let signals = [&control.stop, &control.hurry].map(|signal| signal.clone().drop_guard());
+        let mut parts: JoinSet<_> =
+            self.parts.iter().map(|part| part.clone().run(control.clone())).collect();
+        let mut outcome = Ok(());
+        let mut stop = pin!(stop);
+        while outcome.is_ok() {
+            tokio::select! {
+                _ = &mut stop => break,
+                () = control.stop.cancelled() => break,
+                ended = parts.join_next() => match ended {
+                    Some(ended) => outcome = ended.map_err(Error::task).flatten(),
+                    None if control.draining => {
+                        signals.into_iter().for_each(|signal| drop(signal.disarm()));
+                        return Ok(());
+                    }
+                    None => break,
+                },
+            }
+        }
+        outcome.and(shut_down(parts, control, grace).await)
+    }
+}
+
+async fn shut_down(
+    mut parts: JoinSet<Result<()>>,
+    control: &Control,
+    grace: Duration,
+) -> Result<()> {
+    let deadline = Instant::now() + grace;
+    let step = (grace / 10).min(Duration::from_secs(1));
+    let stages = [
+        (&control.stop, deadline - 2 * step),
+        (&control.hurry, deadline - step),
+        (&control.cut, deadline),
+    ];
+    let mut outcome = Ok(());
+    for (signal, until) in stages {
+        signal.cancel();
+        while let Ok(Some(ended)) = tokio::time::timeout_at(until, parts.join_next()).await {
+            outcome = outcome.and(ended.map_err(Error::task).flatten());
+        }
+    }
+    outcome
+}
+
+opaque_debug!(Worker);

@@ -1,0 +1,131 @@
+//! A lease as its holder sees it, and its renewal.
+
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio_util::sync::CancellationToken;
+
+use super::{Settings, Source};
+use crate::Result;
+use crate::clock::{TimeSource, Timestamp};
+use crate::task::{DATABASE_WAIT, detached};
+
+/// A lease's end is on a clock that can jump, so a waiter looks at it at least this often.
+const WATCH_INTERVAL: Duration = Duration::from_millis(200);
+
+/// A run and its lease.
+pub(crate) struct Leased<S: Source + ?Sized> {
+    pub lease: Arc<Lease<S::Hold>>,
+    pub run: S::Run,
+    pub items: usize,
+    pub bytes: usize,
+    /// It starts before whatever else waits, and shares its slot with nothing.
+    pub alone: bool,
+}
+
+/// Sole use of a lease's place in the store. Renewal skips the lease meanwhile, since a second
+/// writer would conflict with the holder's transaction.
+pub(crate) type Pinned<H> = OwnedMutexGuard<H>;
+
+pub(crate) struct Lease<H> {
+    hold: Arc<Mutex<H>>,
+    until: AtomicI64,
+    /// The last stretch of a lease, in which nothing starts and a handler is asked to stop.
+    margin: Duration,
+    lost: CancellationToken,
+    clock: Arc<dyn TimeSource>,
+}
+
+impl<H> Lease<H> {
+    pub fn new(hold: H, until: Timestamp, settings: &Settings) -> Arc<Self> {
+        Arc::new(Self {
+            hold: Arc::new(Mutex::new(hold)),
+            until: AtomicI64::new(until.0),
+            margin: settings.timing.lease / 10,
+            lost: CancellationToken::new(),
+            clock: settings.clock.clone(),
+        })
+    }
+
+    /// Waits for a renewal in flight, and keeps further ones off.
+    pub async fn pin(&self) -> Pinned<H> {
+        self.hold.clone().lock_owned().await
+    }
+
+    pub fn until(&self) -> Timestamp {
+        Timestamp(self.until.load(Ordering::Acquire))
+    }
+
+    pub fn remaining(&self) -> Duration {
+        if self.lost.is_cancelled() {
+            return Duration::ZERO;
+        }
+        self.until().since(self.clock.now())
+    }
+
+    /// The time in which work may still start or go on undisturbed.
+    pub fn usable(&self) -> Duration {
+        self.remaining().saturating_sub(self.margin)
+    }
+
+    pub fn is_usable(&self) -> bool {
+        !self.usable().is_zero()
+    }
+
+    /// Records what the store answered to a renewal.
+    pub fn renewed(&self, held: bool, until: Timestamp) {
+        if held {
+            self.until.store(until.0, Ordering::Release);
+        } else {
+            self.lost.cancel();
+        }
+    }
+
+    /// Resolves when the handler should be asked to stop.
+    pub async fn ending(&self) {
+        self.run_down(Self::usable).await;
+    }
+
+    /// Resolves when the lease is over.
+    pub async fn ended(&self) {
+        self.run_down(Self::remaining).await;
+    }
+
+    async fn run_down(&self, left: fn(&Self) -> Duration) {
+        while !left(self).is_zero() {
+            let nap = tokio::time::sleep(left(self).min(WATCH_INTERVAL));
+            self.lost.run_until_cancelled(nap).await;
+        }
+    }
+}
+
+/// Renews, in one write, those leases that have used up a quarter of their time.
+pub(super) async fn renew<S: Source>(
+    source: Arc<S>,
+    leases: Vec<Weak<Lease<S::Hold>>>,
+) -> Result<()> {
+    let Settings { timing, clock, .. } = source.settings();
+    let length = timing.lease;
+    let is_due = |left: Duration| !left.is_zero() && left <= length * 3 / 4;
+    let due: Vec<_> = (leases.iter().filter_map(Weak::upgrade))
+        .filter(|lease| is_due(lease.remaining()))
+        .filter_map(|lease| Some((lease.hold.clone().try_lock_owned().ok()?, lease)))
+        .collect();
+    if due.is_empty() {
+        return Ok(());
+    }
+    let holds: Vec<_> = due.iter().map(|(hold, _)| S::Hold::clone(hold)).collect();
+    let (clock, source) = (clock.clone(), source.clone());
+    // A renewal that hangs must leave time for another on a fresh connection.
+    let (held, until) = detached((length / 3).min(DATABASE_WAIT), async move {
+        let until = clock.synced().await? + length;
+        Ok((source.renew(&holds, until).await?, until))
+    })
+    .await?;
+    for ((_, lease), held) in due.iter().zip(held) {
+        lease.renewed(held, until);
+    }
+    Ok(())
+}

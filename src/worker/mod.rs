@@ -1,0 +1,32 @@
+//! The one lease loop. It knows no database.
+//!
+//! A [`Source`] lends *runs*: opaque pieces of work, each under one [`Lease`]. The loop decides how
+//! much to claim from the measured speed of the work, hands runs to free slots, renews their
+//! leases, and gives back what it will not start. What a run holds, in which order, and how it is
+//! settled is the source's business.
+//!
+//! - **Whose clock counts.** The source's, which for MongoDB is the server's.
+//! - **A failed claim** is reported, and tried again after a growing pause.
+//! - **A failed renewal** is tried again until the lease nears its end. The handler is then asked
+//!   to stop, and dropped when the lease ends. An expired lease is never renewed.
+//! - **Shutdown** stops claiming, gives back unstarted runs, and keeps renewing the started ones
+//!   until they finish or the grace period ends.
+
+mod batcher;
+mod control;
+mod engine;
+mod handle;
+mod lease;
+mod pace;
+mod report;
+mod slot;
+mod source;
+
+pub(crate) use self::batcher::{Batcher, Flush};
+pub(crate) use self::control::{Control, OUTAGE_BACKOFF, Part};
+pub(crate) use self::engine::LeaseLoop;
+pub use self::handle::Worker;
+pub(crate) use self::lease::{Lease, Leased, Pinned};
+pub use self::report::Report;
+pub(crate) use self::slot::{Halt, Slot};
+pub(crate) use self::source::{Budget, Claimed, Settings, Source, Timing};

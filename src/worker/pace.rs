@@ -1,0 +1,107 @@
+//! How much to claim, from the measured speed of the work.
+
+use std::time::Duration;
+
+use super::{Budget, Settings};
+
+/// A slot holds about this much work in advance, and a run lasts about this long.
+const HORIZON: Duration = Duration::from_millis(250);
+/// The runs of one slice wait for each other, so it lasts about this long.
+const SLICE_TIME: Duration = Duration::from_millis(100);
+
+const MAX_CLAIM_ITEMS: usize = 1024;
+const MAX_RUN_ITEMS: usize = 256;
+const MAX_CLAIM_BYTES: usize = 8 * 1024 * 1024;
+/// Bounds on all that a source holds, from the claim until it is settled.
+const MAX_HELD_ITEMS: usize = 2 * MAX_CLAIM_ITEMS;
+const MAX_HELD_BYTES: usize = 4 * MAX_CLAIM_BYTES;
+
+/// What a source holds at the moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Load {
+    pub busy_slots: usize,
+    pub queued_items: usize,
+    pub held_items: usize,
+    pub held_bytes: usize,
+}
+
+pub(super) struct Pace {
+    concurrency: usize,
+    max_slice: usize,
+    prefetch: bool,
+    /// A moving mean of the slot time that an item takes. Unmeasured work counts as slow.
+    per_item: Option<Duration>,
+}
+
+impl Pace {
+    pub fn new(settings: &Settings) -> Self {
+        let Settings { concurrency, max_slice, prefetch, .. } = *settings;
+        Self { concurrency, max_slice, prefetch, per_item: None }
+    }
+
+    pub fn record(&mut self, items: usize, elapsed: Duration) {
+        let Some(sample) = elapsed.checked_div(items.try_into().unwrap_or(u32::MAX)) else {
+            return;
+        };
+        self.per_item = Some(self.per_item.map_or(sample, |mean| (mean * 3 + sample) / 4));
+    }
+
+    /// Starts over, because claimed work had to wait far longer than planned.
+    pub fn forget(&mut self) {
+        self.per_item = None;
+    }
+
+    fn items_in(&self, span: Duration) -> usize {
+        let items = self.per_item.map_or(0, |mean| span.as_nanos() / mean.as_nanos().max(1));
+        items.try_into().unwrap_or(usize::MAX).min(MAX_CLAIM_ITEMS)
+    }
+
+    pub fn slice_items(&self) -> usize {
+        self.items_in(SLICE_TIME).clamp(1, self.max_slice)
+    }
+
+    /// What to claim now, if anything.
+    pub fn budget(&self, load: Load) -> Option<Budget> {
+        let per_slot = if self.prefetch { self.items_in(HORIZON) } else { 0 };
+        let ahead = (per_slot * self.concurrency).min(MAX_CLAIM_ITEMS);
+        let idle = self.concurrency.saturating_sub(load.busy_slots);
+        let items = (idle + ahead)
+            .saturating_sub(load.queued_items)
+            .min(MAX_HELD_ITEMS.saturating_sub(load.held_items))
+            .min(MAX_CLAIM_ITEMS);
+        // Small top-ups would cost as many round trips as full claims.
+        let worthwhile = items >= (ahead / 2).max(1);
+        let fits = load.held_bytes + MAX_CLAIM_BYTES <= MAX_HELD_BYTES;
+        (worthwhile && fits).then_some(Budget {
+            items,
+            items_per_run: per_slot.clamp(1, MAX_RUN_ITEMS),
+            bytes: MAX_CLAIM_BYTES,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pace(per_item: Option<Duration>) -> Pace {
+        Pace { concurrency: 8, max_slice: 64, prefetch: true, per_item }
+    }
+
+    #[test]
+    fn slow_or_unmeasured_work_is_claimed_for_idle_slots_only() {
+        for pace in [pace(None), pace(Some(Duration::from_secs(1)))] {
+            let budget = pace.budget(Load { busy_slots: 5, ..Load::default() }).unwrap();
+            assert_eq!((budget.items, budget.items_per_run, pace.slice_items()), (3, 1, 1));
+            assert_eq!(pace.budget(Load { busy_slots: 8, ..Load::default() }), None);
+        }
+    }
+
+    #[test]
+    fn fast_work_is_claimed_by_the_hundreds_within_the_bounds() {
+        let pace = pace(Some(Duration::ZERO));
+        assert_eq!(pace.budget(Load::default()).unwrap().items, MAX_CLAIM_ITEMS);
+        assert_eq!(pace.budget(Load { held_items: MAX_HELD_ITEMS, ..Load::default() }), None);
+        assert_eq!(pace.budget(Load { held_bytes: MAX_HELD_BYTES - 1, ..Load::default() }), None);
+    }
+}

@@ -1,0 +1,110 @@
+//! One unit of concurrency, and the watch over the handler that runs in it.
+
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{Control, Lease};
+use crate::{HandlerError, failure};
+
+/// Claimed work that has not started after this long is given back, so that another worker or
+/// slot can have it.
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The right to run handlers. Dropping it lets the next slice start.
+pub(crate) struct Slot {
+    pub control: Arc<Control>,
+    /// How many items may wait for each other, at the measured speed.
+    pub slice_items: usize,
+    pub(super) started: Instant,
+    pub(super) items_run: usize,
+    /// Whether the end of the grace period stopped a handler here.
+    pub(super) cut_off: Arc<AtomicBool>,
+    /// Unbounded, but it never holds more than one message for each slot.
+    pub(super) freed: UnboundedSender<(usize, Duration)>,
+}
+
+/// Why a handler did not return.
+#[derive(Debug)]
+pub(crate) enum Halt {
+    /// It panicked or ran out of time, which costs an attempt.
+    Failed(HandlerError),
+    /// The lease or the grace period ended, which is not the handler's fault.
+    Interrupted,
+}
+
+impl Slot {
+    /// Counts items as run, for the measure of speed.
+    pub fn ran(&mut self, items: usize) {
+        self.items_run += items;
+    }
+
+    /// Whether the slice has taken so long that other slots should have the rest of it.
+    pub fn is_overdue(&self) -> bool {
+        self.started.elapsed() > PATIENCE
+    }
+
+    /// Whether what has not started yet should be given back.
+    pub fn should_yield(&self) -> bool {
+        self.control.stop.is_cancelled() || (self.items_run > 0 && self.is_overdue())
+    }
+
+    /// The token for one handler call.
+    pub fn cancellation(&self) -> CancellationToken {
+        self.control.hurry.child_token()
+    }
+
+    /// Runs a handler until it returns, panics, or runs out of time, lease or grace.
+    pub async fn guard<T, H>(
+        &self,
+        lease: &Lease<H>,
+        limit: Duration,
+        cancellation: &CancellationToken,
+        handler: impl Future<Output = T>,
+    ) -> Result<T, Halt> {
+        let lease_ends = async {
+            lease.ending().await;
+            cancellation.cancel();
+            // A last turn for a handler that waits on its token, should the lease be gone already.
+            tokio::task::yield_now().await;
+            lease.ended().await;
+        };
+        let halt = tokio::select! {
+            biased;
+            returned = AssertUnwindSafe(handler).catch_unwind() => match returned {
+                Ok(value) => return Ok(value),
+                Err(panic) => Halt::Failed(HandlerError::retry(panic_text(&*panic)).kind("panic")),
+            },
+            () = tokio::time::sleep(limit) => Halt::Failed(
+                HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
+                    .kind("timeout"),
+            ),
+            () = lease_ends => Halt::Interrupted,
+            () = self.control.cut.cancelled() => {
+                self.cut_off.store(true, Ordering::Release);
+                Halt::Interrupted
+            }
+        };
+        cancellation.cancel();
+        Err(halt)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // Nobody listens once the loop has ended.
+        let _ = self.freed.send((self.items_run, self.started.elapsed()));
+    }
+}
+
+fn panic_text(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    failure::clip(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("the handler panicked"))
+}

@@ -1,0 +1,99 @@
+//! What the loop needs from a source of work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::Notify;
+
+use super::{Control, Leased, Slot};
+use crate::clock::{TimeSource, Timestamp};
+use crate::{Result, limits};
+
+/// Lends runs to the loop.
+#[async_trait]
+pub(crate) trait Source: Send + Sync + 'static {
+    /// What names a lease in the store.
+    type Hold: Clone + Send + Sync + 'static;
+    type Run: Send + Sync + 'static;
+
+    fn settings(&self) -> &Settings;
+
+    /// Leases due work, within the budget. Whatever it leases and does not return, it gives back.
+    async fn claim(self: Arc<Self>, budget: Budget) -> Result<Claimed<Self>>;
+
+    /// Moves the end of those leases that have not expired. Says of each whether it is still held.
+    async fn renew(&self, holds: &[Self::Hold], until: Timestamp) -> Result<Vec<bool>>;
+
+    /// Runs and settles a slice of runs. It may free its slot before it settles.
+    async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot);
+
+    /// Ends leases at no cost to their work.
+    async fn give_back(&self, holds: &[Self::Hold]) -> Result<()>;
+
+    /// Repairs a page of what crashes left behind, off the claim's path. Says if it did anything.
+    async fn recover(&self, control: &Control) -> Result<bool>;
+}
+
+/// How the loop treats a source.
+pub(crate) struct Settings {
+    /// Names the source in logs.
+    pub name: String,
+    pub concurrency: usize,
+    /// The most items that one slot takes at once, from several runs. At 1 it takes one run.
+    pub max_slice: usize,
+    /// Whether to claim ahead of free slots.
+    pub prefetch: bool,
+    pub timing: Timing,
+    pub clock: Arc<dyn TimeSource>,
+    /// A hint that there may be work. Polling is the fallback.
+    pub wake: Arc<Notify>,
+}
+
+/// The periods that every source has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timing {
+    pub lease: Duration,
+    pub poll: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self { lease: Duration::from_secs(30), poll: Duration::from_secs(1) }
+    }
+}
+
+impl Timing {
+    pub fn check(&self) -> Result<()> {
+        limits::check_range("lease", self.lease, Duration::from_millis(100)..=limits::WAIT)?;
+        limits::check_range("poll interval", self.poll, Duration::from_millis(10)..=limits::WAIT)
+    }
+
+    /// The time between two looks for expired leases.
+    pub fn recovery_interval(&self) -> Duration {
+        (self.lease / 4).min(Duration::from_secs(5))
+    }
+}
+
+/// How much one claim may take. The first item may exceed `bytes`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Budget {
+    pub items: usize,
+    pub items_per_run: usize,
+    pub bytes: usize,
+}
+
+/// What a claim brought.
+pub(crate) struct Claimed<S: Source + ?Sized> {
+    pub runs: Vec<Leased<S>>,
+    /// Whether it left due work behind.
+    pub backlog: bool,
+    /// When to look again, if that is sooner than the next poll.
+    pub again_in: Option<Duration>,
+}
+
+impl<S: Source + ?Sized> Claimed<S> {
+    pub fn nothing() -> Self {
+        Self { runs: Vec::new(), backlog: false, again_in: None }
+    }
+}

@@ -1,0 +1,103 @@
+//! Promise 5. A process whose clock stands still plays one that is frozen and does not know it.
+
+use super::*;
+
+async fn wait_at_a2(label: String, _: Context, log: Log) -> HandlerResult {
+    if label == "a2" {
+        log.has("go").await;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
+    let ((place, frozen), log) = (setup().await, Log::default());
+    let running = Running::start(worker(&frozen, scripted(&log, wait_at_a2)).await);
+    warm_up(&frozen).await?;
+    publish(frozen.bus(), series("a", 3)).await?;
+    log.has("a2").await;
+
+    // The other worker holds the key's lease when the frozen one wakes.
+    let (other, others_log) = (peer(&place, &frozen).await, Log::default());
+    other.clock().advance(MINUTE);
+    let other_running = Running::start(
+        worker(&other, scripted(&others_log, |_, _, _| std::future::pending())).await,
+    );
+    others_log.has("a1").await;
+    running.begin_shutdown();
+    log.push("go");
+    let report = running.stop().await;
+    assert_eq!((report.completed, report.lost), (200, 2));
+    let expected = [(State::Running, 0), (State::Pending, 0), (State::Pending, 0)];
+    assert_eq!(states(other.bus()).await[200..], expected);
+    other_running.crash().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_worker_that_lost_its_lease_commits_nothing() -> Test {
+    let ((place, frozen), log) = (setup().await, Log::default());
+    let running = Running::start(worker(&frozen, scripted_tx(&place, &log, wait_at_a2)).await);
+    publish(frozen.bus(), ["a2"]).await?;
+    log.has("a2").await;
+
+    // The frozen worker's transaction is open, and blocks the row until its session is killed.
+    let other = peer(&place, &frozen).await;
+    other.clock().advance(MINUTE);
+    other.subscribe(scripted_tx(&place, &Log::default(), succeed)).await?;
+    assert_eq!(other.drain().await?.completed, 1);
+    log.push("go");
+    assert_eq!(running.stop().await.completed, 0);
+    assert_eq!(place.written().await, ["a2"]);
+    assert_eq!(states(other.bus()).await, [(State::Completed, 1)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_host_that_slept_is_asked_to_stop_and_starts_nothing_further() -> Test {
+    let ((place, sleeper), log) = (setup().await, Log::default());
+    let cooperative = scripted(&log, async |label, cx: Context, log: Log| {
+        if label == "a2" {
+            cx.cancellation().cancelled().await;
+            log.push("asked to stop");
+        }
+        Ok(())
+    });
+    let running = Running::start(worker(&sleeper, cooperative).await);
+    warm_up(&sleeper).await?;
+    publish(sleeper.bus(), series("a", 4)).await?;
+    log.has("a2").await;
+
+    let (other, others_log) = (peer(&place, &sleeper).await, Log::default());
+    other.clock().advance(5 * MINUTE);
+    other.subscribe(recorder("s", &others_log)).await?;
+    other.drain().await?;
+    assert_eq!(others_log.all(), series("a", 4));
+
+    sleeper.clock().advance(5 * MINUTE);
+    log.has("asked to stop").await;
+    publish(sleeper.bus(), ["b1"]).await?;
+    log.has("b1").await;
+    let report = running.stop().await;
+    assert_eq!((report.completed, report.lost), (201, 2));
+    assert_eq!(log.of_key("a"), series("a", 2));
+    assert_eq!(states(other.bus()).await[200..], [(State::Completed, 1); 5]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_handler_is_asked_to_stop_while_its_lease_still_holds() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    // A transactional handler's lease is not renewed, so it is sure to run down.
+    let cooperative = scripted_tx(&place, &log, async |_, cx: Context, _| {
+        cx.cancellation().cancelled().await;
+        Err(HandlerError::defer(HOUR))
+    });
+    let running = Running::start(worker(&kit, cooperative).await);
+    publish(kit.bus(), ["a1"]).await?;
+    log.has("a1").await;
+    kit.clock().advance(28 * SECOND);
+    eventually(vec![(State::Pending, 0)], async || states(kit.bus()).await).await;
+    assert_eq!(running.stop().await.deferred, 1);
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! Promises 6 and 10.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::*;
+
+#[tokio::test]
+async fn a_long_backlog_behind_a_blocked_head_hides_no_other_key() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    kit.subscribe(recorder("s", &log)).await?;
+    let keys: Vec<_> = (0..150).map(|n| format!("k{n}-")).collect();
+    let heads = || keys.iter().map(|key| format!("{key}1")).chain(["a1".into()]);
+    let delayed = || Vec::from_iter(heads().map(|label| Draft::from(note(label)).delay(HOUR)));
+    kit.bus().transaction(async |tx| tx.publish_all(delayed()).await).await?;
+    publish(kit.bus(), series("a", 1200).split_off(1)).await?;
+    publish(kit.bus(), keys.iter().map(|key| format!("{key}2"))).await?;
+    kit.clock().advance(SECOND);
+    publish(kit.bus(), ["free1"]).await?;
+    kit.drain().await?;
+    assert_eq!(log.all(), ["free1"]);
+
+    kit.clock().advance(HOUR);
+    assert_eq!(kit.drain().await?.completed, 1500);
+    assert_eq!(log.of_key("a"), series("a", 1200));
+    keys.iter().for_each(|key| assert_eq!(log.of_key(key), series(key, 2)));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_backlog_behind_an_open_transaction_hides_no_other_key() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    let waiting = scripted_tx(&place, &log, async |label, _, log: Log| {
+        if label == "a1" {
+            log.has("free1").await;
+        }
+        Ok(())
+    });
+    let running = Running::start(worker(&kit, waiting).await);
+    warm_up(&kit).await?;
+    publish(kit.bus(), series("a", 1500)).await?;
+    log.has("a1").await;
+    kit.clock().advance(SECOND);
+    publish(kit.bus(), ["free1"]).await?;
+    eventually(1701, async || kit.bus().operator().stats("s").await.unwrap().completed).await;
+    assert_eq!(running.stop().await.retried, 0);
+    assert_eq!(written_of_key(&place, "a").await, series("a", 1500));
+    Ok(())
+}
+
+#[tokio::test]
+async fn handlers_that_never_return_are_charged_and_give_their_slots_back() -> Test {
+    let ((_place, kit), log, others_log) = (setup().await, Log::default(), Log::default());
+    let stuck = scripted(
+        &log,
+        async |label, _, _| {
+            if label == "5" { Ok(()) } else { std::future::pending().await }
+        },
+    );
+    let both = kit.bus().worker().subscribe(stuck.concurrency(4).timeout(3 * SECOND));
+    let running = Running::start(both.subscribe(recorder("other", &others_log)).register().await?);
+    publish(kit.bus(), series("", 4)).await?;
+    log.reaches(4).await;
+    publish(kit.bus(), ["5"]).await?;
+    others_log.reaches(5).await;
+    assert_eq!(log.count("5"), 0);
+
+    log.has("5").await;
+    assert_eq!(running.stop().await.retried, 4);
+    for delivery in &deliveries(kit.bus()).await[..4] {
+        assert_eq!((delivery.attempts, delivery.errors[0].kind.as_str()), (1, "timeout"));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_worker_whose_handlers_turn_slow_gives_back_what_it_claimed_ahead() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    let turning =
+        scripted(
+            &log,
+            async |label: String, _, _| {
+                if label.ends_with('-') { std::future::pending().await } else { Ok(()) }
+            },
+        );
+    let running = Running::start(worker(&kit, turning.concurrency(1)).await);
+    warm_up(&kit).await?;
+    publish(kit.bus(), (0..50).map(|n| format!("{n}-"))).await?;
+    let leased = async || kit.bus().operator().stats("s").await.unwrap().running;
+    eventually(50, leased).await;
+    eventually(1, leased).await;
+
+    let other = peer(&place, &kit).await;
+    other.subscribe(recorder("s", &Log::default())).await?;
+    assert_eq!(other.drain().await?.completed, 49);
+    running.crash().await;
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    let sizes = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
+        log.push(e.label.len().to_string());
+        Ok(())
+    });
+    let running = Running::start(worker(&kit, sizes).await);
+    warm_up(&kit).await?;
+    let ops = kit.bus().operator();
+    ops.pause("s").await?;
+    let label = "x".repeat(limits::PAYLOAD_BYTES - r#"{"label":""}"#.len());
+    for _ in 0..20 {
+        let drafts = || Vec::from_iter((0..50).map(|_| Draft::from(note(&label)).unkeyed()));
+        kit.bus().transaction(async |tx| tx.publish_all(drafts()).await).deadline(PATIENCE).await?;
+    }
+    ops.resume("s").await?;
+
+    let (most_leased, leased) =
+        (Arc::new(AtomicU64::new(0)), Deliveries::of("s").state(State::Running));
+    eventually(1000, async || {
+        let count = ops.list(&leased).limit(1000).await.unwrap().items.len();
+        most_leased.fetch_max(count as u64, Ordering::Relaxed);
+        log.count(&label.len().to_string())
+    })
+    .await;
+    running.stop().await;
+    let most_bytes = most_leased.load(Ordering::Relaxed) * limits::PAYLOAD_BYTES as u64;
+    assert!((1..=32 << 20).contains(&most_bytes), "{most_bytes} bytes were held at once");
+    Ok(())
+}

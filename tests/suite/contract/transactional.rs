@@ -1,0 +1,112 @@
+//! Promise 4, and group commit.
+
+use super::*;
+
+#[tokio::test]
+async fn a_failed_attempt_leaves_neither_writes_nor_events() -> Test {
+    let (place, kit) = setup().await;
+    let subscriber =
+        TxSubscriber::new("s", place.clone()).on(async |place: Place, e: Note, cx: Context, tx| {
+            place.write(tx.session(), &e.label).await?;
+            tx.publish(memo(e.label)).await?;
+            match cx.attempt() {
+                1 => Err("after both writes".into()),
+                2 => panic!("after both writes"),
+                _ => Ok(()),
+            }
+        });
+    kit.subscribe(subscriber).await?;
+    publish(kit.bus(), ["a1"]).await?;
+    for _ in 0..2 {
+        assert_eq!(kit.drain().await?.retried, 1);
+        assert_eq!((place.written().await, kit.published::<Memo>().await), (vec![], vec![]));
+        kit.clock().advance(HOUR);
+    }
+    kit.fail_next_commits(5);
+    assert_eq!(kit.drain().await?.completed, 1);
+    assert_eq!((place.written().await, kit.published().await), (series("a", 1), vec![memo("a1")]));
+    assert_eq!(states(kit.bus()).await, [(State::Completed, 3)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn only_the_member_that_fails_is_charged_and_its_key_stops_there() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    let failing = scripted_tx(
+        &place,
+        &log,
+        async |label, _, _| {
+            if label == "a3" { Err("no".into()) } else { Ok(()) }
+        },
+    );
+    let running = Running::start(worker(&kit, failing.concurrency(1)).await);
+    warm_up(&kit).await?;
+    publish(kit.bus(), [series("a", 4), series("b", 2)].concat()).await?;
+    let keyed = async || states(kit.bus()).await.split_off(200);
+    let (done, failed, waiting) = ((State::Completed, 1), (State::Pending, 1), (State::Pending, 0));
+    eventually(vec![done, done, failed, waiting, done, done], keyed).await;
+    running.stop().await;
+    assert_eq!(log.count("a3"), 2, "it did not fail in a group first");
+    assert_eq!(written_of_key(&place, "a").await, series("a", 2));
+    assert_eq!(written_of_key(&place, "b").await, series("b", 2));
+    Ok(())
+}
+
+#[tokio::test]
+async fn transient_errors_in_a_group_charge_nobody() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    let running =
+        Running::start(worker(&kit, scripted_tx(&place, &log, succeed).concurrency(1)).await);
+    warm_up(&kit).await?;
+    kit.bus().operator().pause("s").await?;
+    publish(kit.bus(), series("a", 300)).await?;
+    kit.fail_next_commits(6);
+    kit.bus().operator().resume("s").await?;
+    eventually(vec![(State::Completed, 1); 500], async || states(kit.bus()).await).await;
+    running.stop().await;
+    assert_eq!((log.count("a1"), log.count("a2")), (7, 4), "three tries as a group, then singly");
+    assert_eq!(written_of_key(&place, "a").await, series("a", 300));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_delivery_that_conflicts_past_its_deadline_is_charged() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    kit.subscribe(scripted_tx(&place, &log, succeed).timeout(SECOND)).await?;
+    publish(kit.bus(), ["a1"]).await?;
+    kit.fail_next_commits(u32::MAX);
+    assert_eq!(kit.drain().await?.retried, 1);
+    assert_eq!(deliveries(kit.bus()).await[0].errors[0].kind, "transaction");
+    assert_eq!(place.written().await, [""; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn without_group_commit_a_neighbours_failure_reruns_nothing() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    let failing = scripted_tx(&place, &log, async |label, _, _| {
+        if label == "a30" { Err(HandlerError::fatal("no")) } else { Ok(()) }
+    });
+    kit.subscribe(failing.without_group_commit()).await?;
+    publish(kit.bus(), series("a", 40)).await?;
+    let report = kit.drain().await?;
+    assert_eq!((report.completed, report.dead), (39, 1));
+    assert_eq!(log.all(), series("a", 40));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_handler_that_hangs_is_rolled_back_and_charged() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    let hanging = scripted_tx(&place, &log, async |_, cx: Context, _| {
+        if cx.attempt() == 1 { std::future::pending().await } else { Ok(()) }
+    });
+    kit.subscribe(hanging.timeout(SECOND)).await?;
+    publish(kit.bus(), ["a1"]).await?;
+    assert_eq!(kit.drain().await?.retried, 1);
+    assert_eq!(deliveries(kit.bus()).await[0].errors[0].kind, "timeout");
+    kit.clock().advance(HOUR);
+    kit.drain().await?;
+    assert_eq!(place.written().await, ["a1"]);
+    Ok(())
+}

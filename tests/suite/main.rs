@@ -1,0 +1,21 @@
+//! The one integration test binary.
+
+mod faults;
+mod kit;
+mod mongo;
+mod support;
+
+// One contract, compiled once for each store.
+
+#[path = "."]
+mod on_memory {
+    use crate::support::memory_rig as rig;
+    mod contract;
+}
+
+#[path = "."]
+#[allow(clippy::duplicate_mod)]
+mod on_mongo {
+    use crate::support::mongo_rig as rig;
+    mod contract;
+}

@@ -1,0 +1,62 @@
+//! What the contract needs of the memory store.
+
+use relaybus::testing::{ManualClock, MemoryEventStore, MemorySession, TestBus};
+
+use super::Log;
+
+pub type Session = MemorySession;
+
+/// How many random histories the property test tries.
+pub const HISTORIES: u32 = 200;
+
+/// A store, and somewhere for a transaction's own writes.
+#[derive(Clone, Default)]
+pub struct Place {
+    store: MemoryEventStore,
+    writes: Log,
+}
+
+impl Place {
+    pub async fn new() -> Self {
+        Self::default()
+    }
+
+    /// A bus of its own, as another process would have.
+    pub async fn process(&self, clock: ManualClock) -> TestBus<Session> {
+        TestBus::new(self.store.clone(), clock).await.unwrap()
+    }
+
+    pub async fn write(&self, session: &mut Session, label: &str) -> relaybus::Result<()> {
+        let (writes, label) = (self.writes.clone(), label.to_owned());
+        session.on_commit(move || writes.push(label));
+        Ok(())
+    }
+
+    pub async fn written(&self) -> Vec<String> {
+        self.writes.all()
+    }
+
+    pub async fn session(&self) -> Session {
+        Session::new()
+    }
+}
+
+pub async fn begin(session: &mut Session) {
+    session.start_transaction();
+}
+
+pub async fn commit(session: &mut Session) -> relaybus::Result<()> {
+    session.commit_transaction()
+}
+
+pub async fn abort(session: &mut Session) {
+    session.abort_transaction();
+}
+
+/// How long writes that are on their way may take to land.
+pub const QUIET: std::time::Duration = super::SECOND;
+
+/// Nothing here waits for a socket, so time can skip ahead whenever all tasks are idle.
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap()
+}

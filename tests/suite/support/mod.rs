@@ -1,0 +1,197 @@
+//! What the tests share.
+
+pub mod memory_rig;
+pub mod mongo_rig;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use relaybus::{
+    CancellationToken, Deliveries, Delivery, Event, RelayBus, Report, State, Subscriber, Worker,
+};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+pub const MILLI: Duration = Duration::from_millis(1);
+pub const SECOND: Duration = Duration::from_secs(1);
+pub const MINUTE: Duration = Duration::from_secs(60);
+pub const HOUR: Duration = Duration::from_secs(3600);
+pub const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// How long a test waits for something that should happen, however slow the machine is.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+pub type Test = anyhow::Result<()>;
+
+/// An event such as `a1`: its key is `a`. One without letters, such as `7`, has no key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    pub label: String,
+}
+
+/// A second type, with the same keys.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Memo {
+    pub label: String,
+}
+
+impl Event for Note {
+    const NAME: &str = "note";
+
+    fn key(&self) -> Option<String> {
+        key_of(&self.label)
+    }
+}
+
+impl Event for Memo {
+    const NAME: &str = "memo";
+
+    fn key(&self) -> Option<String> {
+        key_of(&self.label)
+    }
+}
+
+pub fn key_of(label: &str) -> Option<String> {
+    Some(label.trim_end_matches(|c: char| c.is_ascii_digit()).to_owned())
+        .filter(|key| !key.is_empty())
+}
+
+pub fn note(label: impl Into<String>) -> Note {
+    Note { label: label.into() }
+}
+
+pub fn memo(label: impl Into<String>) -> Memo {
+    Memo { label: label.into() }
+}
+
+/// `a1` to `a3`, for `series("a", 3)`.
+pub fn series(key: &str, count: usize) -> Vec<String> {
+    (1..=count).map(|n| format!("{key}{n}")).collect()
+}
+
+/// Commits notes in one transaction.
+pub async fn publish<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    labels: impl IntoIterator<Item: Into<String>>,
+) -> Test {
+    let notes: Vec<_> = labels.into_iter().map(note).collect();
+    bus.transaction(async |tx| tx.publish_all(notes).await).await?;
+    Ok(())
+}
+
+/// A subscriber that writes down every note.
+pub fn recorder(id: &str, log: &Log) -> Subscriber<Log> {
+    Subscriber::new(id, log.clone()).on(async |log: Log, e: Note, _| {
+        log.push(e.label);
+        Ok(())
+    })
+}
+
+/// The deliveries of the subscriber `s`.
+pub async fn deliveries<S: Send + 'static>(bus: &RelayBus<S>) -> Vec<Delivery> {
+    bus.operator().list(&Deliveries::of("s")).limit(1000).await.unwrap().items
+}
+
+pub async fn states<S: Send + 'static>(bus: &RelayBus<S>) -> Vec<(State, u32)> {
+    deliveries(bus).await.iter().map(|delivery| (delivery.state, delivery.attempts)).collect()
+}
+
+/// What has happened, in order. A test can wait for an entry, and so can a handler.
+#[derive(Clone, Default)]
+pub struct Log(Arc<watch::Sender<Vec<String>>>);
+
+impl Log {
+    pub fn push(&self, entry: impl Into<String>) {
+        self.0.send_modify(|entries| entries.push(entry.into()));
+    }
+
+    pub fn all(&self) -> Vec<String> {
+        self.0.borrow().clone()
+    }
+
+    pub fn sorted(&self) -> Vec<String> {
+        let mut entries = self.all();
+        entries.sort();
+        entries
+    }
+
+    pub fn of_key(&self, key: &str) -> Vec<String> {
+        self.all().into_iter().filter(|label| key_of(label).as_deref() == Some(key)).collect()
+    }
+
+    pub fn count(&self, entry: &str) -> usize {
+        self.0.borrow().iter().filter(|other| *other == entry).count()
+    }
+
+    pub async fn until(&self, holds: impl Fn(&[String]) -> bool) {
+        let mut entries = self.0.subscribe();
+        let waited = tokio::time::timeout(PATIENCE, entries.wait_for(|entries| holds(entries)));
+        let timed_out = waited.await.is_err();
+        assert!(
+            !timed_out,
+            "gave up waiting, with this in the log: {:.2000}",
+            self.all().join(" ")
+        );
+    }
+
+    pub async fn has(&self, entry: &str) {
+        self.until(|entries| entries.iter().any(|other| other == entry)).await;
+    }
+
+    pub async fn reaches(&self, length: usize) {
+        self.until(|entries| entries.len() >= length).await;
+    }
+}
+
+/// Waits until `look` gives `expected`.
+pub async fn eventually<T: PartialEq + Debug>(expected: T, mut look: impl AsyncFnMut() -> T) {
+    let deadline = tokio::time::Instant::now() + PATIENCE;
+    loop {
+        let found = look().await;
+        if found == expected || tokio::time::Instant::now() > deadline {
+            return assert_eq!(found, expected, "gave up waiting");
+        }
+        tokio::time::sleep(20 * MILLI).await;
+    }
+}
+
+/// A worker in the background. Dropping this stops it dead, as a crash would.
+pub struct Running {
+    stop: CancellationToken,
+    task: JoinHandle<relaybus::Result<Report>>,
+}
+
+impl Running {
+    pub fn start(worker: impl Into<Worker>) -> Self {
+        let stop = CancellationToken::new();
+        Self { task: tokio::spawn(worker.into().run_until(stop.clone().cancelled_owned())), stop }
+    }
+
+    pub fn begin_shutdown(&self) {
+        self.stop.cancel();
+    }
+
+    pub async fn stop(mut self) -> Report {
+        self.begin_shutdown();
+        tokio::time::timeout(PATIENCE, &mut self.task)
+            .await
+            .expect("shutdown hangs")
+            .unwrap()
+            .unwrap()
+    }
+
+    pub async fn crash(mut self) {
+        self.task.abort();
+        assert!((&mut self.task).await.unwrap_err().is_cancelled());
+        // Lets the tasks that it owned be dropped too.
+        tokio::time::sleep(10 * MILLI).await;
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}

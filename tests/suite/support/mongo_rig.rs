@@ -1,0 +1,74 @@
+//! What the contract needs of MongoDB.
+
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use mongodb::bson::{Document, doc};
+use mongodb::{ClientSession, Collection};
+use relaybus::MongoEventStore;
+use relaybus::testing::{ManualClock, TestBus, TestDatabase};
+
+pub type Session = ClientSession;
+
+/// How many random histories the property test tries.
+pub const HISTORIES: u32 = 3;
+
+/// A store, and somewhere for a transaction's own writes.
+#[derive(Clone)]
+pub struct Place {
+    pub db: Arc<TestDatabase>,
+}
+
+impl Place {
+    pub async fn new() -> Self {
+        let db = TestDatabase::new().await.unwrap();
+        db.create_collection("writes").await.unwrap();
+        Self { db: Arc::new(db) }
+    }
+
+    /// A bus of its own, as another process would have.
+    pub async fn process(&self, clock: ManualClock) -> TestBus<Session> {
+        TestBus::new(MongoEventStore::new(&self.db), clock).await.unwrap()
+    }
+
+    pub fn collection(&self, name: &str) -> Collection<Document> {
+        self.db.collection(name)
+    }
+
+    pub async fn write(&self, session: &mut Session, label: &str) -> relaybus::Result<()> {
+        self.collection("writes").insert_one(doc! { "label": label }).session(session).await?;
+        Ok(())
+    }
+
+    pub async fn written(&self) -> Vec<String> {
+        let found = self.collection("writes").find(doc! {}).sort(doc! { "_id": 1 }).await.unwrap();
+        found
+            .map_ok(|write| write.get_str("label").unwrap().to_owned())
+            .try_collect()
+            .await
+            .unwrap()
+    }
+
+    pub async fn session(&self) -> Session {
+        self.db.client().start_session().await.unwrap()
+    }
+}
+
+pub async fn begin(session: &mut Session) {
+    session.start_transaction().await.unwrap();
+}
+
+pub async fn commit(session: &mut Session) -> relaybus::Result<()> {
+    Ok(session.commit_transaction().await?)
+}
+
+pub async fn abort(session: &mut Session) {
+    session.abort_transaction().await.unwrap();
+}
+
+/// How long writes that are on their way may take to land.
+pub const QUIET: std::time::Duration = std::time::Duration::from_millis(200);
+
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
