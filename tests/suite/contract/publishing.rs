@@ -206,11 +206,11 @@ async fn a_chosen_id_tells_a_duplicate_from_other_content() -> Test {
 async fn publishers_that_race_for_one_id_store_one_event() -> Test {
     let ((_place, kit), log) = (setup().await, Log::default());
     let racer = async |tx: &mut Tx<Session>| {
-        // Both take their snapshot before either publishes.
-        tx.cancel("nothing").await?;
+        // Neither commits before both have written.
+        let published = tx.publish(note("1")).id("same").await;
         log.push("began");
         log.reaches(2).await;
-        tx.publish(note("1")).id("same").await
+        published
     };
     let (a, b) = tokio::try_join!(kit.bus().transaction(racer), kit.bus().transaction(racer))?;
     assert_ne!(a.duplicate, b.duplicate);

@@ -1,1 +1,81 @@
+//! Faults of the server and the network. Each test has a server of its own.
 
+mod claims;
+mod commits;
+mod cost;
+mod outages;
+mod proxy;
+
+use mongodb::bson::{Bson, Document, doc};
+use mongodb::{Client, Database};
+use relaybus::testing::MongoServer;
+use relaybus::*;
+
+use crate::support::*;
+
+/// A server, and two clients: fail points hit only the victim's.
+pub struct Stage {
+    pub server: MongoServer,
+    pub db: Database,
+    pub victims_db: Database,
+    /// On `db`.
+    pub bus: RelayBus,
+    /// On `victims_db`.
+    pub victim: RelayBus,
+}
+
+impl Stage {
+    pub async fn new() -> Self {
+        let server = MongoServer::start().await.unwrap();
+        let db = server.client().await.unwrap().database("stage");
+        let victims_db = connect(&format!("{}&appName=victim", server.uri())).await;
+        let bus = RelayBus::mongo(&db).await.unwrap();
+        Self { victim: RelayBus::mongo(&victims_db).await.unwrap(), server, db, victims_db, bus }
+    }
+
+    /// Makes the victim's next `times` matching commands misbehave.
+    pub async fn fail(&self, times: i32, mut data: Document) -> FailPoint {
+        data.insert("appName", "victim");
+        let admin = self.db.client().database("admin");
+        let command =
+            doc! { "configureFailPoint": "failCommand", "mode": { "times": times }, "data": data };
+        let count = admin.run_command(command).await.unwrap().get("count").cloned();
+        let before = count.and_then(|count| count.as_i64().or(count.as_i32().map(i64::from)));
+        FailPoint { admin, before: before.unwrap() }
+    }
+}
+
+pub struct FailPoint {
+    admin: Database,
+    before: i64,
+}
+
+impl FailPoint {
+    /// Waits until the fault has been reached this often.
+    pub async fn reached(&self, times: i64) {
+        let wait = doc! { "waitForFailPoint": "failCommand", "timesEntered": self.before + times, "maxTimeMS": 60_000 };
+        self.admin.run_command(wait).await.expect("the fault was not reached");
+    }
+}
+
+async fn connect(uri: &str) -> Database {
+    Client::with_uri_str(uri).await.unwrap().database("stage")
+}
+
+/// The worker, with its errors written to a log.
+fn watched(worker: Worker) -> (Worker, Log) {
+    let errors = Log::default();
+    let hook = errors.clone();
+    (worker.on_error(move |error| hook.push(error.to_string())), errors)
+}
+
+#[tokio::test]
+async fn a_standalone_server_is_refused_with_the_remedy() -> Test {
+    let server = MongoServer::start_standalone().await?;
+    let error = RelayBus::mongo(&connect(server.uri()).await).await.unwrap_err();
+    assert!(
+        matches!(error, Error::Standalone) && error.to_string().contains("--replSet"),
+        "{error}"
+    );
+    Ok(())
+}

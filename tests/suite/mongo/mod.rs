@@ -1,1 +1,22 @@
+//! What only MongoDB has, on the shared server.
 
+mod running;
+mod setup;
+mod stored;
+mod transactions;
+
+use mongodb::bson::{Document, doc};
+use relaybus::testing::TestDatabase;
+use relaybus::*;
+
+use crate::support::*;
+
+async fn setup() -> (TestDatabase, RelayBus) {
+    let db = TestDatabase::new().await.unwrap();
+    let bus = RelayBus::mongo(&db).await.unwrap();
+    (db, bus)
+}
+
+fn collection(db: &TestDatabase, name: &str) -> mongodb::Collection<Document> {
+    db.collection(&format!("relaybus_{name}"))
+}

@@ -195,3 +195,16 @@ impl Drop for Running {
         self.task.abort();
     }
 }
+
+/// Runs the current test again in a process of its own, where [`child_role`] gives `role`.
+pub fn child_process(role: &str) -> tokio::process::Command {
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut command = tokio::process::Command::new(std::env::current_exe().unwrap());
+    command.args([&test, "--exact", "--nocapture"]).env("RELAYBUS_TEST_ROLE", role);
+    command.stdout(std::process::Stdio::null()).kill_on_drop(true);
+    command
+}
+
+pub fn child_role() -> Option<String> {
+    std::env::var("RELAYBUS_TEST_ROLE").ok()
+}

@@ -1,0 +1,91 @@
+//! Faults and races between the steps of a claim and of a settlement.
+
+use super::commits::unconfirmed;
+use super::*;
+
+fn on_deliveries(mut fault: Document) -> Document {
+    fault.insert("namespace", "stage.relaybus_deliveries");
+    fault
+}
+
+#[tokio::test]
+async fn a_lease_write_that_failed_and_landed_is_given_back_unrun() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
+    publish(&stage.bus, ["1", "a1"]).await?;
+    let fault = stage.fail(1, on_deliveries(unconfirmed("update"))).await;
+    assert!(matches!(worker.drain().await, Err(Error::Write { code: 64, .. })));
+    fault.reached(1).await;
+    assert_eq!((log.all().len(), states(&stage.bus).await), (0, vec![(State::Pending, 0); 2]));
+    assert_eq!(worker.drain().await?.completed, 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_claim_gives_way_to_a_letter_that_was_requeued_under_it() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
+    let ops = stage.bus.operator();
+    publish(&stage.bus, ["a1"]).await?;
+    ops.bury(&Deliveries::all()).await?;
+    publish(&stage.bus, ["a2"]).await?;
+
+    // The claim has taken a2 for the head, and its lease write is on the way.
+    let block = doc! { "failCommands": ["update"], "blockConnection": true, "blockTimeMS": 2000 };
+    let fault = stage.fail(1, on_deliveries(block)).await;
+    let running = Running::start(worker);
+    fault.reached(1).await;
+    assert_eq!(ops.requeue(&Deliveries::all()).await?.changed, 1);
+    log.reaches(2).await;
+    running.stop().await;
+    assert_eq!(log.all(), ["a1", "a2"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_settlement_that_is_repeated_counts_once() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let failing = Subscriber::new("s", log.clone()).retry(Retry::fixed(HOUR)).on(
+        async |log: Log, e: Note, _| {
+            log.push(e.label);
+            log.has("go").await;
+            Err("no".into())
+        },
+    );
+    let running = Running::start(stage.victim.worker().subscribe(failing).register().await?);
+    publish(&stage.bus, ["1"]).await?;
+    log.has("1").await;
+    let fault = stage.fail(2, on_deliveries(unconfirmed("update"))).await;
+    log.push("go");
+    fault.reached(2).await;
+    let report = running.stop().await;
+    assert_eq!((report.retried, report.lost), (1, 0));
+    assert_eq!(states(&stage.bus).await, [(State::Pending, 1)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_head_that_finishes_while_its_followers_are_parked_strands_nothing() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let worker =
+        stage.victim.worker().subscribe(recorder("s", &log)).poll_interval(HOUR).register().await?;
+    stage.bus.transaction(async |tx| tx.publish(note("a1")).id("a1").delay(DAY).await).await?;
+    publish(&stage.bus, series("a", 100).split_off(1)).await?;
+
+    let block = doc! { "failCommands": ["update"], "blockConnection": true, "blockTimeMS": 1000 };
+    let fault = stage.fail(1, on_deliveries(block)).await;
+    let draining = worker.drain();
+    let finish_the_head = async {
+        fault.reached(1).await;
+        stage.bus.operator().pause("s").await?;
+        stage.bus.operator().bury(&Deliveries::of("s").event("a1")).await
+    };
+    assert_eq!(tokio::try_join!(draining, finish_the_head)?.1.changed, 1);
+    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
+    let lanes = async || {
+        let count = async |lane| deliveries.count_documents(doc! { "lane": lane }).await.unwrap();
+        (count("ready").await, count("parked").await)
+    };
+    eventually((1, 98), lanes).await;
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! A database that is away, silent or out of connections.
+
+use super::proxy::{Link, Proxy};
+use super::*;
+
+async fn behind_proxy(stage: &Stage) -> (Proxy, RelayBus) {
+    let proxy = Proxy::to(stage.server.port().unwrap()).await;
+    let uri = format!(
+        "mongodb://127.0.0.1:{}/?directConnection=true&serverSelectionTimeoutMS=5",
+        proxy.port
+    );
+    let db = connect(&uri).await;
+    eventually(true, async || db.run_command(doc! { "ping": 1 }).await.is_ok()).await;
+    (proxy, RelayBus::mongo(&db).await.unwrap())
+}
+
+#[tokio::test]
+async fn a_worker_backs_off_through_an_outage_and_then_clears_the_backlog() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let (proxy, bus) = behind_proxy(&stage).await;
+    let poll = 10 * MILLI;
+    let (worker, errors) =
+        watched(bus.worker().subscribe(recorder("s", &log)).poll_interval(poll).register().await?);
+    let running = Running::start(worker);
+    publish(&stage.bus, ["a1"]).await?;
+    eventually(vec![(State::Completed, 1)], async || states(&stage.bus).await).await;
+
+    proxy.set(Link::Down);
+    publish(&stage.bus, series("a", 50).split_off(1)).await?;
+    tokio::time::sleep(1000 * poll).await;
+    assert!((3..40).contains(&errors.all().len()), "{:#?}", errors.all());
+    proxy.set(Link::Up);
+    log.reaches(50).await;
+    running.stop().await;
+    assert_eq!(log.all(), series("a", 50));
+    Ok(())
+}
+
+#[tokio::test]
+async fn shutdown_keeps_its_deadline_when_the_database_falls_silent() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let (proxy, bus) = behind_proxy(&stage).await;
+    let waiting = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
+        log.push(e.label);
+        log.has("go").await;
+        Ok(())
+    });
+    let running = Running::start(
+        bus.worker().subscribe(waiting).lease(3 * SECOND).register().await?.grace(SECOND),
+    );
+    publish(&stage.bus, ["a1", "b1"]).await?;
+    log.reaches(2).await;
+    proxy.set(Link::Silent);
+    log.push("go");
+    let report = running.stop().await;
+    assert_eq!((report.completed, report.abandoned), (0, 2));
+
+    let again = Log::default();
+    let other = Running::start(
+        stage.bus.worker().subscribe(recorder("s", &again)).lease(3 * SECOND).register().await?,
+    );
+    again.reaches(2).await;
+    assert_eq!(other.stop().await.completed, 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_change_stream_that_lost_its_history_is_opened_afresh() -> Test {
+    const CHANGE_STREAM_HISTORY_LOST: i32 = 286;
+    let (stage, log) = (Stage::new().await, Log::default());
+    // With no polling to fall back on, only a fresh stream can bring the events.
+    let (worker, errors) = watched(
+        stage.victim.worker().subscribe(recorder("s", &log)).poll_interval(HOUR).register().await?,
+    );
+    let running = Running::start(worker);
+    let fault = doc! { "failCommands": ["getMore"], "errorCode": CHANGE_STREAM_HISTORY_LOST };
+    let fault = stage.fail(4, fault).await;
+    errors.reaches(1).await;
+    publish(&stage.bus, ["gap1"]).await?;
+    log.has("gap1").await;
+    fault.reached(4).await;
+    tokio::time::sleep(SECOND).await;
+    publish(&stage.bus, ["later1"]).await?;
+    log.has("later1").await;
+    assert_eq!(running.stop().await.completed, 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn handlers_that_take_every_connection_do_not_starve_a_renewal_client() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let db = connect(&format!("{}&appName=victim&maxPoolSize=1", stage.server.uri())).await;
+    let bus = RelayBus::new(MongoEventStore::new(&db).renewal_client(stage.server.client().await?))
+        .await?;
+    let hog = Subscriber::new("s", (db, log.clone())).on(
+        async |(db, log): (Database, Log), e: Note, _| {
+            log.push(e.label);
+            db.run_command(doc! { "ping": 1 }).await?;
+            Ok(())
+        },
+    );
+    let worker =
+        bus.worker().subscribe(hog).without_change_stream().lease(2 * SECOND).register().await?;
+    let fault = stage
+        .fail(1, doc! { "failCommands": ["ping"], "blockConnection": true, "blockTimeMS": 4000 })
+        .await;
+    let running = Running::start(worker);
+    publish(&stage.bus, ["a1"]).await?;
+    fault.reached(1).await;
+    eventually(vec![(State::Completed, 1)], async || states(&stage.bus).await).await;
+    running.stop().await;
+    assert_eq!(log.all(), ["a1"]);
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! The store's options and its schema.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use mongodb::IndexModel;
+use mongodb::options::{IndexOptions, ReadConcern, ReadPreference, TransactionOptions};
+
+use super::*;
+
+#[tokio::test]
+async fn setup_can_be_repeated_and_raced() -> Test {
+    let db = TestDatabase::new().await?;
+    let store = MongoEventStore::new(&db).prefix("shop.");
+    tokio::try_join!(store.setup(), store.setup(), store.setup())?;
+    store.setup().await?;
+    let mut names = db.list_collection_names().await?;
+    names.sort();
+    assert_eq!(
+        names,
+        ["deliveries", "events", "keys", "subscriptions", "workers"].map(|n| format!("shop.{n}"))
+    );
+    assert!(matches!(store.prefix("a$").setup().await, Err(Error::Invalid { .. })));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_schema_of_ones_own_is_checked_and_may_use_other_names() -> Test {
+    let (db, log) = (TestDatabase::new().await?, Log::default());
+    let store = MongoEventStore::new(&db).manual_schema();
+    let problem = async || RelayBus::new(store.clone()).await.unwrap_err().to_string();
+    assert!(problem().await.contains("the collection `relaybus_events` is missing"));
+    for wanted in store.schema() {
+        db.create_collection(wanted.name).await?;
+    }
+    assert!(problem().await.contains("the index `purge`"));
+
+    for wanted in store.schema() {
+        for mut index in wanted.indexes {
+            index.options.as_mut().unwrap().name = None;
+            // As a shell would write the directions.
+            index.keys = index.keys.keys().map(|field| (field.clone(), 1.0.into())).collect();
+            db.collection::<Document>(&wanted.name).create_index(index).await?;
+        }
+    }
+    store.setup().await?;
+    assert_eq!(collection(&db, "deliveries").list_index_names().await?.len(), 5);
+    let bus = RelayBus::new(store).await?;
+    let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
+    publish(&bus, ["a1"]).await?;
+    assert_eq!(worker.drain().await?.completed, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_index_in_the_way_is_named_and_left_alone() -> Test {
+    let claim_keys = doc! { "subscriber": 1, "suspect": 1, "type": 1, "dueAt": 1 };
+    for (name, keys) in [("claim", doc! { "other": 1 }), ("not_partial", claim_keys)] {
+        let db = TestDatabase::new().await?;
+        let options = IndexOptions::builder().name(name.to_owned()).build();
+        let deliveries = collection(&db, "deliveries");
+        deliveries.create_index(IndexModel::builder().keys(keys).options(options).build()).await?;
+        let error = RelayBus::mongo(&db).await.unwrap_err().to_string();
+        assert!(error.contains(&format!("the index `{name}` has its name or keys")), "{error}");
+        assert!(error.contains("drop that index"), "{error}");
+        assert_eq!(deliveries.list_index_names().await?, ["_id_", name]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn ids_and_transaction_options_can_be_chosen() -> Test {
+    let (db, next) = (TestDatabase::new().await?, AtomicU32::new(1));
+    let store = MongoEventStore::new(&db)
+        .id_generator(move || format!("e{}", next.fetch_add(1, Ordering::Relaxed)));
+    let bus = RelayBus::new(store.clone()).await?;
+    assert_eq!(bus.transaction(async |tx| tx.publish(note("1")).await).await?.id, "e1");
+
+    // Transactions do not allow this level, so the server's refusal shows that the option arrived.
+    let impossible = TransactionOptions::builder().read_concern(ReadConcern::linearizable());
+    let bus = RelayBus::new(store.clone().transaction_options(impossible.build())).await?;
+    let error = bus.transaction(async |tx| tx.publish(note("2")).await).await.unwrap_err();
+    assert!(error.to_string().contains("readConcern"), "{error}");
+
+    let secondary = ReadPreference::Secondary { options: None };
+    let stale = TransactionOptions::builder().selection_criteria(Some(secondary.into())).build();
+    assert!(matches!(
+        RelayBus::new(store.transaction_options(stale)).await,
+        Err(Error::Invalid { .. })
+    ));
+    Ok(())
+}

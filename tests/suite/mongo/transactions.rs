@@ -1,0 +1,123 @@
+//! Transactions on the driver's sessions, and users' own error types.
+
+use anyhow::Context as _;
+use axum::extract::State;
+use axum::response::IntoResponse;
+use axum::routing::post;
+use axum::{Json, Router};
+use futures::FutureExt;
+use mongodb::Collection;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::*;
+
+#[derive(Debug, thiserror::Error)]
+enum ApiError {
+    #[error("bus")]
+    Bus(#[from] Error),
+    #[error("database")]
+    Database(#[from] mongodb::error::Error),
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> axum::response::Response {
+        self.to_string().into_response()
+    }
+}
+
+type Shop = (RelayBus, Collection<Note>);
+
+async fn place(
+    State((bus, orders)): State<Shop>,
+    Json(order): Json<Note>,
+) -> Result<String, ApiError> {
+    let id = format!("order:{}", order.label);
+    bus.transaction(async |tx| {
+        orders.insert_one(&order).session(tx.session()).await?;
+        tx.cancel(&id).await?;
+        tx.publish_all([memo("1"), memo("2")].iter().map(Draft::new)).await?;
+        Ok(tx.publish(order).id(&id).await?.id)
+    })
+    .deadline(5 * SECOND)
+    .await
+}
+
+#[tokio::test]
+async fn a_transaction_runs_in_an_axum_handler_and_in_a_task() -> Test {
+    let (db, bus) = setup().await;
+    let shop: Shop = (bus, db.collection("orders"));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    let mut client = tokio::net::TcpStream::connect(listener.local_addr()?).await?;
+    let router = Router::new().route("/", post(place)).with_state(shop.clone());
+    tokio::spawn(axum::serve(listener, router).into_future());
+    let head = "POST / HTTP/1.0\r\ncontent-type: application/json\r\ncontent-length: 14";
+    client.write_all(format!("{head}\r\n\r\n{{\"label\":\"a1\"}}").as_bytes()).await?;
+    let mut response = String::new();
+    client.read_to_string(&mut response).await?;
+    assert!(response.ends_with("order:a1"), "{response}");
+
+    assert_eq!(tokio::spawn(place(State(shop), Json(note("a2")))).await??, "order:a2");
+    assert_eq!(collection(&db, "events").count_documents(doc! {}).await?, 6);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_write_conflict_is_retried_through_any_wrapping() -> Test {
+    let ((db, bus), log) = (setup().await, Log::default());
+    let counter = db.collection::<Document>("counter");
+    counter.insert_one(doc! { "n": 0 }).await?;
+    // The first try of each caller meets a write that came after its snapshot.
+    let bump = async |who: &str, tx: &mut Tx| {
+        let add = |n: i32| counter.update_one(doc! {}, doc! { "$inc": { "n": n, "writes": 1 } });
+        counter.find_one(doc! {}).session(tx.session()).await?;
+        log.push(who);
+        if log.count(who) == 1 {
+            add(0).await?;
+        }
+        add(1).session(tx.session()).await.map(drop)
+    };
+    bus.transaction(async |tx| Ok::<_, ApiError>(bump("thiserror", tx).await?)).await?;
+    bus.transaction(async |tx| bump("anyhow", tx).await.context("bumping")).await?;
+    bus.transaction(async |tx| Ok::<_, BoxError>(bump("boxed", tx).await?)).await.unwrap();
+    let as_handler =
+        async |tx: &mut Tx| Ok::<_, HandlerError>(bump("handler", tx).await.context("x")?);
+    bus.transaction(as_handler).await.unwrap();
+    assert_eq!(log.all().len(), 8);
+    assert_eq!(counter.find_one(doc! {}).await?.unwrap().get_i32("n")?, 4);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_ignored_database_error_ends_in_an_error_that_says_so() -> Test {
+    let (db, bus) = setup().await;
+    let orders = db.collection("orders");
+    orders.insert_one(doc! { "_id": 1 }).await?;
+    let work = bus.transaction(async |tx| {
+        tx.publish(note("a1")).await?;
+        assert!(orders.insert_one(doc! { "_id": 1 }).session(tx.session()).await.is_err());
+        Ok::<_, Error>(())
+    });
+    assert!(matches!(work.await, Err(Error::Aborted)));
+    assert_eq!(collection(&db, "events").count_documents(doc! {}).await?, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_publish_that_was_dropped_halfway_commits_nothing() -> Test {
+    let (db, bus) = setup().await;
+    let work = bus.transaction(async |tx| {
+        // The first publish leaves nothing for the second to wait for but its write.
+        tx.publish(note("a1")).await?;
+        assert!(tx.publish(note("a2")).into_future().now_or_never().is_none());
+        Ok::<_, Error>(())
+    });
+    publish(&bus, ["a0"]).await?;
+    let result = work.await;
+    assert!(matches!(result, Err(Error::PublishInterrupted)), "{result:?}");
+    publish(&bus, ["a3"]).await?;
+    assert_eq!(
+        collection(&db, "events").distinct("sequence", doc! {}).await?,
+        [1_i64.into(), 2_i64.into()]
+    );
+    Ok(())
+}
