@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::time::Duration;
 
-use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
+use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR};
 
 /// Any error that can cross tasks.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
@@ -41,6 +41,36 @@ pub enum Error {
     IdReused {
         /// The id that was chosen twice.
         id: String,
+    },
+
+    /// The idempotency key belongs to a mail with other content. Nothing was written for it.
+    #[error(
+        "the idempotency key belongs to job {job}, which is another mail; give each mail its own key"
+    )]
+    #[non_exhaustive]
+    KeyReused {
+        /// The id of the job that has the key.
+        job: String,
+    },
+
+    /// A mail job does not exist, or is in no state for what was asked.
+    #[error("mail job {job} {problem}")]
+    #[non_exhaustive]
+    Job {
+        /// The job's id.
+        job: String,
+        /// What stands in the way.
+        problem: String,
+    },
+
+    /// Something that the application plugged in failed: an outbox store, an audit sink or a codec.
+    #[error("the {what} failed: {source}")]
+    #[non_exhaustive]
+    Extension {
+        /// Which kind of thing it was.
+        what: &'static str,
+        /// Its error.
+        source: BoxError,
     },
 
     /// No subscriber has registered under this id.
@@ -150,6 +180,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// The error of an outbox store or an audit sink of your own.
+    pub fn extension(what: &'static str, source: impl Into<BoxError>) -> Self {
+        Self::Extension { what, source: source.into() }
+    }
+
     /// Whether running the whole transaction again may succeed.
     ///
     /// [`RelayBus::transaction`](crate::RelayBus::transaction) does that by itself. Ask when you
@@ -165,6 +200,18 @@ impl Error {
     /// Whether a worker should stop, because waiting mends nothing.
     pub(crate) fn is_fatal(&self) -> bool {
         matches!(self, Self::Standalone | Self::Schema { .. } | Self::Task { .. })
+    }
+
+    /// Whether the server gave up on a write, as it does when an open transaction is in the way.
+    pub(crate) fn waited_too_long(&self) -> bool {
+        const MAX_TIME_EXPIRED: i32 = 50;
+        match self {
+            Self::Database(error) => {
+                matches!(&*error.kind, ErrorKind::Command(e) if e.code == MAX_TIME_EXPIRED)
+            }
+            Self::Write { code, .. } => *code == i64::from(MAX_TIME_EXPIRED),
+            _ => false,
+        }
     }
 
     pub(crate) fn invalid(what: &'static str, problem: impl Into<String>) -> Self {

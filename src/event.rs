@@ -42,7 +42,7 @@ pub type Headers = BTreeMap<String, String>;
 
 /// A [W3C trace context](https://www.w3.org/TR/trace-context/), carried from a publisher to its
 /// handlers and on to what they publish.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
 pub struct TraceContext {
     pub(crate) parent: String,
     pub(crate) state: Option<String>,

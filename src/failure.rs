@@ -11,7 +11,7 @@ use crate::{error, limits};
 pub(crate) const FAILURES_KEPT: usize = 5;
 
 /// One failed attempt.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Failure {
     /// A stable code to group by, such as `error`, `panic` or `timeout`.

@@ -26,6 +26,13 @@ mod store;
 
 mod bus;
 
+#[cfg(feature = "mail")]
+pub mod mail;
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
 #[cfg(feature = "testing")]
 pub mod testing;
 
@@ -43,3 +50,10 @@ pub use self::retry::Retry;
 pub use self::store::mongo::MongoEventStore;
 pub use self::store::{EventStore, State};
 pub use self::worker::{Report, Worker};
+
+/// Compiles the code in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/publishing.md")]
+#[doc = include_str!("../docs/subscribing.md")]
+#[doc = include_str!("../docs/operations.md")]
+struct Manual;

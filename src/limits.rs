@@ -32,6 +32,21 @@ pub const ERROR_BYTES: usize = 2048;
 /// The most items on a page of a list.
 pub const PAGE_ITEMS: usize = 1000;
 
+/// The most recipients of a mail: to, cc and bcc together.
+pub const MAIL_RECIPIENTS: usize = 100;
+/// The most attachments of a mail.
+pub const MAIL_ATTACHMENTS: usize = 64;
+/// The longest subject or header value of a mail, in bytes.
+pub const MAIL_LINE_BYTES: usize = 900;
+/// The most that an outbox's own limits on a mail's size can be raised to, in bytes.
+pub const MAIL_STORED_BYTES: usize = 2 * 1024 * 1024;
+/// The largest mail once it is rendered and its attachments are fetched, in bytes.
+pub const MAIL_BYTES: usize = 25 * 1024 * 1024;
+/// The most mails in one `enqueue_all`, or from one handler.
+pub const BATCH_MAILS: usize = 1000;
+/// The most bytes that those mails take in the store.
+pub const BATCH_MAIL_BYTES: usize = 12 * 1024 * 1024;
+
 /// Checks a name that programmers choose, which ends up in ids and logs.
 pub(crate) fn check_name(what: &'static str, name: &str) -> Result<()> {
     check_id(what, name, NAME_BYTES)?;

@@ -153,6 +153,13 @@ impl<S: Send + 'static> Session<S> {
                     Err(error) => {
                         // The driver will not abort once it has sent a commit.
                         transactor.reset(&mut raw).await;
+                        let error = match error {
+                            // That this try was refused says nothing about the one before.
+                            CommitError::Refused(error) if tries > 1 && !error.is_transient() => {
+                                CommitError::Unknown(error)
+                            }
+                            other => other,
+                        };
                         return Ok((raw, Err(error)));
                     }
                 }

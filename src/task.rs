@@ -27,6 +27,15 @@ pub(crate) async fn detached<T: Send + 'static>(
     }
 }
 
+/// Waits for the turn to make a database call on everyone's behalf. In an outage, the waiters give
+/// up together and not one after another.
+pub(crate) async fn take_turn(
+    turn: &tokio::sync::Mutex<()>,
+) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+    let waited = tokio::time::timeout(DATABASE_WAIT, turn.lock()).await;
+    waited.map_err(|_| Error::Timeout { limit: DATABASE_WAIT })
+}
+
 /// Locks a mutex whose data stays valid if a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -10,7 +10,7 @@ use super::RelayBus;
 use crate::Result;
 use crate::clock::Stopwatch;
 use crate::store::Subscription;
-use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::task::{DATABASE_WAIT, detached, lock, take_turn};
 
 #[derive(Default)]
 pub(super) struct SubscriptionCache {
@@ -30,7 +30,7 @@ impl<S: Send + 'static> RelayBus<S> {
         if let Some(copy) = fresh_copy() {
             return Ok(copy);
         }
-        let _alone = cache.reading.lock().await;
+        let _alone = take_turn(&cache.reading).await?;
         if let Some(copy) = fresh_copy() {
             return Ok(copy);
         }

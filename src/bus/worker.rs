@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
 use super::feed::Feed;
 use super::heartbeat::Pulse;
-use super::operator::ScheduledPurge;
 use super::{AnySubscriber, RelayBus, Retention};
 use crate::store::Subscription;
 use crate::task::{DATABASE_WAIT, detached};
-use crate::worker::{LeaseLoop, Part, Timing};
+use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher};
 use crate::{Error, Result, Worker, limits};
 
 /// Collects a process's subscribers. See [`RelayBus::worker`].
@@ -37,6 +37,23 @@ impl<S: Send + 'static> RelayBus<S> {
             retention: Some(Retention::default()),
             purge_interval: Duration::from_secs(600),
         }
+    }
+
+    fn watcher(&self) -> Arc<dyn Part> {
+        let bus = self.clone();
+        Arc::new(Watcher(move |stop| {
+            let bus = bus.clone();
+            async move { bus.store().watch(&|who| bus.0.wakes.wake(who), stop).await }.boxed()
+        }))
+    }
+
+    fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn Part> {
+        let operator = self.operator();
+        let work = move || {
+            let operator = operator.clone();
+            async move { operator.purge(retention).await.map(drop) }.boxed()
+        };
+        Arc::new(Chore { name: "purge", interval, work })
     }
 }
 
@@ -87,26 +104,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
     ///
     /// It only ever adds event types, so a rolling deploy drops nothing.
     pub async fn register(self) -> Result<Worker> {
-        let (bus, change_stream) = (self.bus.clone(), self.change_stream);
-        let purge = self.retention.map(|retention| ScheduledPurge {
-            operator: bus.operator(),
-            retention,
-            interval: self.purge_interval,
-        });
-        let (feeds, pulse) = self.register_feeds().await?;
-        let mut parts: Vec<Arc<dyn Part>> = vec![Arc::new(pulse)];
-        parts.extend(purge.map(|purge| Arc::new(purge) as _));
-        if change_stream && !feeds.is_empty() {
-            let woken = bus.clone();
-            parts.extend(bus.store().watch(Box::new(move |who| woken.0.wakes.wake(who))));
-        }
-        parts.extend(feeds.into_iter().map(|feed| Arc::new(LeaseLoop(feed)) as _));
-        Ok(Worker::new(parts))
-    }
-
-    pub(crate) async fn register_feeds(self) -> Result<(Vec<Arc<Feed<S>>>, Pulse<S>)> {
         self.check()?;
-        let Self { bus, subscribers, timing, .. } = self;
+        let Self { bus, subscribers, timing, change_stream, retention, purge_interval } = self;
         let subscriptions: Vec<_> = (subscribers.iter())
             .map(|subscriber| Subscription {
                 id: subscriber.policy.id.to_string(),
@@ -122,11 +121,17 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             bus.outwait_copies().await;
         }
         let worker = Uuid::new_v4();
-        let mut feeds = Vec::new();
+        let mut parts = Vec::<Arc<dyn Part>>::new();
         for subscriber in subscribers {
-            feeds.push(Arc::new(Feed::new(&bus, subscriber, timing, worker).await?));
+            let feed = Feed::new(&bus, subscriber, timing, worker).await?;
+            parts.push(Arc::new(LeaseLoop(Arc::new(feed))));
         }
-        Ok((feeds, Pulse { bus, worker, subscriptions, lease: timing.lease }))
+        if change_stream && !parts.is_empty() {
+            parts.push(bus.watcher());
+        }
+        parts.extend(retention.map(|retention| bus.purger(retention, purge_interval)));
+        parts.push(Arc::new(Pulse { bus, worker, subscriptions, lease: timing.lease }));
+        Ok(Worker::new(parts))
     }
 
     fn check(&self) -> Result<()> {

@@ -20,8 +20,10 @@ pub(crate) use self::clock::ServerClock;
 pub use self::schema::CollectionSchema;
 pub(crate) use self::schema::{Schema, index};
 pub(crate) use self::transactor::{MongoTransactor, transaction_options};
-pub(crate) use self::watch::Watch;
+pub(crate) use self::watch::watch;
 pub(crate) use self::write::{Statement, update};
+#[cfg(feature = "mail")]
+pub(crate) use self::{transactor::in_transaction, write::insert_absent};
 use crate::clock::Timestamp;
 use crate::failure::FAILURES_KEPT;
 use crate::task::{DATABASE_WAIT, detached};
@@ -125,8 +127,17 @@ impl From<FailureDocument> for Failure {
     }
 }
 
+pub(crate) fn failure_document(Failure { kind, message, at }: &Failure) -> Document {
+    doc! { "kind": kind, "message": message, "at": Timestamp::from(*at) }
+}
+
 /// The operand of a `$push` that adds a failure to `errors` and keeps the latest few.
-pub(crate) fn push_failure(Failure { kind, message, at }: &Failure) -> Document {
-    let failure = doc! { "kind": kind, "message": message, "at": Timestamp::from(*at) };
-    doc! { "errors": { "$each": [failure], "$slice": -int(FAILURES_KEPT) } }
+pub(crate) fn push_failure(failure: &Failure) -> Document {
+    doc! { "errors": { "$each": [failure_document(failure)], "$slice": -int(FAILURES_KEPT) } }
+}
+
+/// Decodes a document. The error names the field at fault.
+pub(crate) fn decode<T: DeserializeOwned>(document: Document) -> Result<T, String> {
+    serde_path_to_error::deserialize(bson::Deserializer::new(document.into()))
+        .map_err(crate::failure::clip)
 }

@@ -27,6 +27,20 @@ pub(crate) fn transaction_options(mut options: TransactionOptions) -> Result<Tra
     Ok(options)
 }
 
+/// The driver has no accessor for this. Neither call here reaches the server.
+pub(crate) async fn in_transaction(session: &mut ClientSession) -> bool {
+    match session.start_transaction().await {
+        Ok(()) => {
+            let _ = session.abort_transaction().await;
+            false
+        }
+        Err(error) => matches!(
+            &*error.kind,
+            ErrorKind::Transaction { message, .. } if message.contains("already in progress")
+        ),
+    }
+}
+
 pub(crate) struct MongoTransactor {
     /// Any collection that the user may read. It also names the client.
     pub collection: Collection<Document>,
@@ -51,17 +65,7 @@ impl Transactor<ClientSession> for MongoTransactor {
     }
 
     async fn in_transaction(&self, session: &mut ClientSession) -> bool {
-        // The driver has no accessor for this. Neither call here reaches the server.
-        match session.start_transaction().await {
-            Ok(()) => {
-                self.abort(session).await;
-                false
-            }
-            Err(error) => matches!(
-                &*error.kind,
-                ErrorKind::Transaction { message, .. } if message.contains("already in progress")
-            ),
-        }
+        in_transaction(session).await
     }
 
     async fn commit(&self, session: &mut ClientSession) -> Result<(), CommitError> {

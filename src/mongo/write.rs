@@ -17,6 +17,10 @@ impl Statement {
         Self(doc! { "q": filter, "u": change, "multi": true })
     }
 
+    pub fn one(filter: Document, change: Document) -> Self {
+        Self(doc! { "q": filter, "u": change })
+    }
+
     pub fn upsert(filter: Document, change: Document) -> Self {
         Self(doc! { "q": filter, "u": change, "upsert": true })
     }
@@ -28,12 +32,37 @@ impl Statement {
 /// This is a bare command because the driver's `update_many` takes one statement and no time limit.
 pub(crate) async fn update(
     conn: &mut Conn<'_, ClientSession>,
-    (database, collection): (&str, &str),
-    statements: impl IntoIterator<Item = Statement>,
+    namespace: (&str, &str),
+    statements: Vec<Statement>,
 ) -> Result<usize> {
+    Ok(number(&run(conn, namespace, statements).await?, "n").try_into().unwrap_or(0))
+}
+
+/// Inserts those documents whose `_id` is free, and returns their positions. Unlike an insert, this
+/// does not abort a transaction over one that is taken.
+#[cfg(feature = "mail")]
+pub(crate) async fn insert_absent(
+    conn: &mut Conn<'_, ClientSession>,
+    namespace: (&str, &str),
+    documents: Vec<Document>,
+) -> Result<Vec<usize>> {
+    let upserts = documents.into_iter().map(|mut document| {
+        let id = document.remove("_id");
+        Statement::upsert(doc! { "_id": id }, doc! { "$setOnInsert": document })
+    });
+    let reply = run(conn, namespace, upserts.collect()).await?;
+    let upserted = reply.get_array("upserted").into_iter().flatten().filter_map(Bson::as_document);
+    Ok(upserted.filter_map(|upsert| number(upsert, "index").try_into().ok()).collect())
+}
+
+async fn run(
+    conn: &mut Conn<'_, ClientSession>,
+    (database, collection): (&str, &str),
+    statements: Vec<Statement>,
+) -> Result<Document> {
     let updates: Vec<_> = statements.into_iter().map(|statement| statement.0).collect();
     if updates.is_empty() {
-        return Ok(0);
+        return Ok(Document::new());
     }
     let mut command = doc! { "update": collection, "updates": updates };
     if !conn.in_transaction {
@@ -49,7 +78,7 @@ pub(crate) async fn update(
             code: number(error, "code"),
             message: failure::clip(error.get_str("errmsg").unwrap_or_default()),
         }),
-        None => Ok(number(&reply, "n").try_into().unwrap_or(0)),
+        None => Ok(reply),
     }
 }
 

@@ -47,15 +47,16 @@ impl Payload {
     }
 }
 
-const HOW_TO_MEND: &str = "use only what JSON keeps: no NaN or infinity, no `Some(None)`, and no \
-                           untagged variants that look alike";
+const HOW_TO_MEND: &str =
+    "use only what JSON keeps: no `Some(None)`, and no untagged variants that look alike";
 
 /// Decodes stored JSON. The error names the field at fault.
 pub(crate) fn decode<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     // Tracking the path costs time, so it is done only once there is an error to explain.
-    serde_json::from_str(json).or_else(|_| {
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
-            .map_err(failure::clip)
+    serde_json::from_str(json).map_err(|error| {
+        let again = &mut serde_json::Deserializer::from_str(json);
+        serde_path_to_error::deserialize::<_, T>(again)
+            .map_or_else(failure::clip, |_| failure::clip(error))
     })
 }
 

@@ -20,7 +20,8 @@ type Outcome<T = Shape> = Result<T, serde_json::Error>;
 
 impl Shape {
     pub fn of(value: &impl Serialize) -> Result<Self, String> {
-        value.serialize(Shaper).map_err(crate::failure::clip)
+        let with_path = |_| serde_path_to_error::serialize(value, Shaper);
+        value.serialize(Shaper).or_else(with_path).map_err(crate::failure::clip)
     }
 
     pub fn same_but_for_order(self, other: Self) -> bool {
@@ -44,6 +45,12 @@ fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
+}
+
+/// JSON would turn any other number into `null` without a word.
+fn finite(number: f64) -> Outcome<()> {
+    let problem = || ser::Error::custom(format_args!("JSON has no number {number}"));
+    number.is_finite().then_some(()).ok_or_else(problem)
 }
 
 struct Shaper;
@@ -86,11 +93,11 @@ impl Serializer for Shaper {
     );
 
     fn serialize_f32(self, value: f32) -> Outcome {
-        Ok(Shape::leaf("f32", value.to_bits()))
+        finite(value.into()).map(|()| Shape::leaf("f32", value.to_bits()))
     }
 
     fn serialize_f64(self, value: f64) -> Outcome {
-        Ok(Shape::leaf("f64", value.to_bits()))
+        finite(value).map(|()| Shape::leaf("f64", value.to_bits()))
     }
 
     fn serialize_none(self) -> Outcome {

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 pub(crate) use self::change::{Change, Effect, Guard};
@@ -23,7 +24,6 @@ pub(crate) use self::model::*;
 use crate::Result;
 use crate::clock::{TimeSource, Timestamp};
 use crate::session::{Conn, Transactor};
-use crate::worker::Part;
 
 /// A place for events: [`MongoEventStore`](crate::MongoEventStore), or the memory store of the
 /// test kit. It cannot be implemented outside this crate.
@@ -34,6 +34,8 @@ pub trait EventStore: Send + 'static {
     #[doc(hidden)]
     fn connect(self) -> BoxFuture<'static, Result<Backend<Self::Session>>>;
 }
+
+pub(crate) type Wake<'w> = &'w (dyn for<'a> Fn(Option<&'a str>) + Sync);
 
 pub(crate) type IdGenerator = Arc<dyn Fn() -> String + Send + Sync>;
 
@@ -173,9 +175,9 @@ pub(crate) trait Deliveries<S>: Send + Sync + 'static {
         now: Timestamp,
     ) -> Result<Vec<Backlog>>;
 
-    /// A part that calls `wake` with the id of a subscriber that may have new work, or with `None`
-    /// if any may have.
-    fn watch(&self, wake: Box<dyn Fn(Option<&str>) + Send + Sync>) -> Option<Arc<dyn Part>>;
+    /// Calls `wake` with the id of a subscriber that may have new work, or with `None` if any may
+    /// have, until its stream of changes ends or `stop` is cancelled.
+    async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()>;
 }
 
 /// Subscriptions, and the workers that serve them.

@@ -36,6 +36,14 @@ impl TestBus {
     }
 }
 
+#[cfg(feature = "mail")]
+impl TestBus {
+    /// Begins an outbox in memory, on the kit's clock. [Add](Self::add) its worker to send.
+    pub fn outbox(&self) -> crate::mail::OutboxBuilder<MemorySession> {
+        crate::mail::Outbox::builder(super::MemoryOutbox::new().clock(self.clock.clone()))
+    }
+}
+
 impl TestBus<ClientSession> {
     /// A bus in a [`TestDatabase`], for handlers that use their session.
     pub async fn mongo() -> Result<Self> {

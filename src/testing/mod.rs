@@ -36,10 +36,14 @@ mod bus;
 mod clock;
 mod database;
 mod faults;
+#[cfg(feature = "mail")]
+pub mod outbox_contract;
 mod server;
 
 pub use self::bus::TestBus;
 pub use self::clock::ManualClock;
 pub use self::database::TestDatabase;
-pub use self::server::MongoServer;
+pub use self::server::{Mailpit, MongoServer};
+#[cfg(feature = "mail")]
+pub use crate::mail::store::memory::MemoryOutbox;
 pub use crate::store::memory::{MemoryEventStore, MemorySession};

@@ -56,7 +56,12 @@ async fn flush_all<F: Flush>(
     queue: Arc<Mutex<Option<Waiting<F>>>>,
     linger: Duration,
 ) {
-    tokio::time::sleep(linger).await;
+    // Even a sleep of no time waits for the timer's next tick.
+    if linger.is_zero() {
+        tokio::task::yield_now().await;
+    } else {
+        tokio::time::sleep(linger).await;
+    }
     loop {
         let (items, senders): (Vec<_>, Vec<_>) = {
             let mut queue = lock(&queue);

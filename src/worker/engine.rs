@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::pace::{Load, Pace};
-use super::slot::PATIENCE;
+use super::slot::{Freed, PATIENCE};
 use super::{Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
@@ -38,9 +38,10 @@ impl<S: Source> Part for LeaseLoop<S> {
             let awaits_claim = !engine.claiming && engine.claim_at > Instant::now();
             tokio::select! {
                 Some(step) = engine.steps.join_next() => engine.finish(step.map_err(Error::task)?),
-                Some((items, elapsed)) = free_slots.recv() => {
+                Some(Freed { items_given, items_run, elapsed }) = free_slots.recv() => {
                     engine.load.busy_slots -= 1;
-                    engine.pace.record(items, elapsed);
+                    engine.load.items_in_slots -= items_given;
+                    engine.pace.record(items_run, elapsed);
                 }
                 () = settings.wake.notified(), if !engine.woken => engine.woken = true,
                 () = tokio::time::sleep_until(engine.claim_at), if awaits_claim => {}
@@ -77,7 +78,7 @@ struct Engine<S: Source> {
     source: Arc<S>,
     control: Arc<Control>,
     steps: JoinSet<Step<S>>,
-    freed: UnboundedSender<(usize, Duration)>,
+    freed: UnboundedSender<Freed>,
     /// Claimed runs that wait for a slot, each with the time of its claim.
     queue: VecDeque<(Instant, Leased<S>)>,
     leases: Vec<Weak<Lease<S::Hold>>>,
@@ -99,11 +100,7 @@ struct Engine<S: Source> {
 }
 
 impl<S: Source> Engine<S> {
-    fn new(
-        source: Arc<S>,
-        control: Arc<Control>,
-        freed: UnboundedSender<(usize, Duration)>,
-    ) -> Self {
+    fn new(source: Arc<S>, control: Arc<Control>, freed: UnboundedSender<Freed>) -> Self {
         Self {
             pace: Pace::new(source.settings()),
             source,
@@ -169,11 +166,13 @@ impl<S: Source> Engine<S> {
             slice.push(run);
         }
         self.load.queued_items -= items;
+        self.load.items_in_slots += items;
         self.load.busy_slots += 1;
         let slot = Slot {
             control: self.control.clone(),
             slice_items,
             started: Instant::now(),
+            items_given: items,
             items_run: 0,
             cut_off: Arc::default(),
             freed: self.freed.clone(),

@@ -29,6 +29,12 @@ impl Worker {
         Self { parts, hooks: Vec::new(), grace: None }
     }
 
+    /// A worker that fails with `error` when it is run, for settings that were checked too late to
+    /// return it.
+    pub(crate) fn refusing(error: Error) -> Self {
+        Self::new(vec![Arc::new(error)])
+    }
+
     /// Runs `other` under this handle too. A fatal error in any part stops them all.
     pub fn and(mut self, other: impl Into<Self>) -> Self {
         let other = other.into();
@@ -105,6 +111,16 @@ impl Worker {
             }
         }
         outcome.and(shut_down(parts, control, grace).await)
+    }
+}
+
+#[async_trait::async_trait]
+impl Part for Error {
+    async fn run(self: Arc<Self>, _: Arc<Control>) -> Result<()> {
+        Err(match &*self {
+            Self::Invalid { what, problem } => Self::invalid(what, problem),
+            other => Self::invalid("worker", other.to_string()),
+        })
     }
 }
 

@@ -13,6 +13,7 @@
 //!   until they finish or the grace period ends.
 
 mod batcher;
+mod chore;
 mod control;
 mod engine;
 mod handle;
@@ -21,6 +22,7 @@ mod pace;
 mod report;
 mod slot;
 mod source;
+mod watcher;
 
 pub(crate) use self::batcher::{Batcher, Flush};
 pub(crate) use self::control::{Control, OUTAGE_BACKOFF, Part};
@@ -30,3 +32,4 @@ pub(crate) use self::lease::{Lease, Leased, Pinned};
 pub use self::report::Report;
 pub(crate) use self::slot::{Halt, Slot};
 pub(crate) use self::source::{Budget, Claimed, Settings, Source, Timing};
+pub(crate) use self::{chore::Chore, watcher::Watcher};

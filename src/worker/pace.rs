@@ -12,14 +12,18 @@ const SLICE_TIME: Duration = Duration::from_millis(100);
 const MAX_CLAIM_ITEMS: usize = 1024;
 const MAX_RUN_ITEMS: usize = 256;
 const MAX_CLAIM_BYTES: usize = 8 * 1024 * 1024;
-/// Bounds on all that a source holds, from the claim until it is settled.
-const MAX_HELD_ITEMS: usize = 2 * MAX_CLAIM_ITEMS;
+/// A run whose handler hangs keeps its bytes, so it may have only a few.
+const MAX_RUN_BYTES: usize = 512 * 1024;
+/// The items that wait for a slot or for their settlement. Those in slots are bounded by the slots.
+const MAX_WAITING_ITEMS: usize = 2 * MAX_CLAIM_ITEMS;
+/// All that a source holds, from the claim until it is settled.
 const MAX_HELD_BYTES: usize = 4 * MAX_CLAIM_BYTES;
 
 /// What a source holds at the moment.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Load {
     pub busy_slots: usize,
+    pub items_in_slots: usize,
     pub queued_items: usize,
     pub held_items: usize,
     pub held_bytes: usize,
@@ -67,7 +71,10 @@ impl Pace {
         let idle = self.concurrency.saturating_sub(load.busy_slots);
         let items = (idle + ahead)
             .saturating_sub(load.queued_items)
-            .min(MAX_HELD_ITEMS.saturating_sub(load.held_items))
+            .min(
+                MAX_WAITING_ITEMS
+                    .saturating_sub(load.held_items.saturating_sub(load.items_in_slots)),
+            )
             .min(MAX_CLAIM_ITEMS);
         // Small top-ups would cost as many round trips as full claims.
         let worthwhile = items >= (ahead / 2).max(1);
@@ -76,6 +83,7 @@ impl Pace {
             items,
             items_per_run: per_slot.clamp(1, MAX_RUN_ITEMS),
             bytes: MAX_CLAIM_BYTES,
+            bytes_per_run: MAX_RUN_BYTES,
         })
     }
 }
@@ -98,10 +106,23 @@ mod tests {
     }
 
     #[test]
+    fn long_runs_that_hang_leave_the_other_slots_working() {
+        let hung = 7 * MAX_RUN_ITEMS;
+        let load = Load {
+            busy_slots: 7,
+            items_in_slots: hung,
+            held_items: hung,
+            held_bytes: 7 * MAX_RUN_BYTES,
+            queued_items: 0,
+        };
+        assert!(pace(Some(Duration::ZERO)).budget(load).is_some());
+    }
+
+    #[test]
     fn fast_work_is_claimed_by_the_hundreds_within_the_bounds() {
         let pace = pace(Some(Duration::ZERO));
         assert_eq!(pace.budget(Load::default()).unwrap().items, MAX_CLAIM_ITEMS);
-        assert_eq!(pace.budget(Load { held_items: MAX_HELD_ITEMS, ..Load::default() }), None);
+        assert_eq!(pace.budget(Load { held_items: MAX_WAITING_ITEMS, ..Load::default() }), None);
         assert_eq!(pace.budget(Load { held_bytes: MAX_HELD_BYTES - 1, ..Load::default() }), None);
     }
 }

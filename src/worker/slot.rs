@@ -12,7 +12,8 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{Control, Lease};
-use crate::{HandlerError, failure};
+use crate::handler::Next;
+use crate::{HandlerError, HandlerResult, failure};
 
 /// Claimed work that has not started after this long is given back, so that another worker or
 /// slot can have it.
@@ -24,11 +25,19 @@ pub(crate) struct Slot {
     /// How many items may wait for each other, at the measured speed.
     pub slice_items: usize,
     pub(super) started: Instant,
+    pub(super) items_given: usize,
     pub(super) items_run: usize,
     /// Whether the end of the grace period stopped a handler here.
     pub(super) cut_off: Arc<AtomicBool>,
     /// Unbounded, but it never holds more than one message for each slot.
-    pub(super) freed: UnboundedSender<(usize, Duration)>,
+    pub(super) freed: UnboundedSender<Freed>,
+}
+
+/// What a slot tells the loop when it is dropped.
+pub(super) struct Freed {
+    pub items_given: usize,
+    pub items_run: usize,
+    pub elapsed: Duration,
 }
 
 /// Why a handler did not return.
@@ -61,15 +70,36 @@ impl Slot {
         self.control.hurry.child_token()
     }
 
-    /// Runs a handler until it returns, panics, or runs out of time, lease or grace.
-    pub async fn guard<T, H>(
+    /// [Guards](Self::guard) a user's handler. An error that answers the request to stop is excused,
+    /// or a handler that obeys would be worse off than one that does not.
+    pub async fn guard_handler<H>(
         &self,
         lease: &Lease<H>,
+        limit: Duration,
+        cancellation: &CancellationToken,
+        handler: impl Future<Output = HandlerResult>,
+    ) -> Result<HandlerResult, Halt> {
+        match self.guard(Some(lease), limit, cancellation, handler).await {
+            Ok(Err(error))
+                if error.next == Next::Retry
+                    && (self.control.hurry.is_cancelled() || !lease.is_usable()) =>
+            {
+                Err(Halt::Interrupted)
+            }
+            other => other,
+        }
+    }
+
+    /// Runs a handler until it returns, panics, or runs out of time, grace or the given lease.
+    pub async fn guard<T, H>(
+        &self,
+        lease: Option<&Lease<H>>,
         limit: Duration,
         cancellation: &CancellationToken,
         handler: impl Future<Output = T>,
     ) -> Result<T, Halt> {
         let lease_ends = async {
+            let Some(lease) = lease else { return std::future::pending().await };
             lease.ending().await;
             cancellation.cancel();
             // A last turn for a handler that waits on its token, should the lease be gone already.
@@ -100,7 +130,8 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         // Nobody listens once the loop has ended.
-        let _ = self.freed.send((self.items_run, self.started.elapsed()));
+        let Self { items_given, items_run, .. } = *self;
+        let _ = self.freed.send(Freed { items_given, items_run, elapsed: self.started.elapsed() });
     }
 }
 

@@ -81,6 +81,7 @@ pub(crate) struct Budget {
     pub items: usize,
     pub items_per_run: usize,
     pub bytes: usize,
+    pub bytes_per_run: usize,
 }
 
 /// What a claim brought.

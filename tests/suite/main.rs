@@ -2,6 +2,8 @@
 
 mod faults;
 mod kit;
+#[cfg(feature = "mail")]
+mod mail;
 mod mongo;
 mod support;
 

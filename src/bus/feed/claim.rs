@@ -17,11 +17,11 @@ use uuid::Uuid;
 
 use super::survey::Survey;
 use super::{Feed, Hold, Item, Run};
-use crate::Result;
 use crate::session::Conn;
 use crate::store::{Change, Effect, Guard, LeaseMark, Route, Row};
 use crate::task::lock;
 use crate::worker::{Budget, Claimed, Lease, Leased};
+use crate::{Error, Result};
 
 /// A scan reads at least this many rows, so that a few blocked ones hide nothing.
 const MIN_SCAN: usize = 64;
@@ -53,7 +53,8 @@ impl<S: Send + 'static> Feed<S> {
         let conn = &mut session.conn()?;
         let limit = budget.items.max(MIN_SCAN) + lock(&self.parking).covered;
         let with_suspects = self.bus.0.probation.available_permits() > 0;
-        let survey = self.survey(conn, &types, with_suspects, limit).await?;
+        let obstructed = self.obstructed(conn).await?;
+        let survey = self.survey(conn, &types, &obstructed, with_suspects, limit).await?;
         let Choice { rows, probation, left_some } = self.choose(&survey, budget);
 
         let mark = LeaseMark {
@@ -66,7 +67,10 @@ impl<S: Send + 'static> Feed<S> {
         let taken = async {
             let leased = self.lease(conn, &rows, mark, &survey).await?;
             let won = self.read_runs(conn, leased, mark, &survey, budget).await?;
-            Ok((self.with_events(conn, won.runs, mark, probation).await?, won.contested))
+            Ok::<_, Error>((
+                self.with_events(conn, won.runs, mark, probation).await?,
+                won.contested,
+            ))
         };
         let (runs, contested) = match taken.await {
             Ok(taken) => taken,
@@ -74,10 +78,15 @@ impl<S: Send + 'static> Feed<S> {
                 let leases = rows.iter().map(|row| (row.target.clone(), mark.token)).collect();
                 // If this fails too, the leases expire.
                 let _ = self.release(conn, leases).await;
+                if error.waited_too_long() {
+                    let targets: Vec<_> = rows.iter().map(|row| row.target.clone()).collect();
+                    self.note_locked(&targets).await?;
+                }
                 return Err(error);
             }
         };
-        let clog_wait = self.watch_for_clog(&survey, &types, contested, left_some);
+        self.note_contested(contested);
+        let clog_wait = self.watch_for_clog(&survey, left_some);
         let again_in = [clog_wait, survey.next_due_in].into_iter().flatten().min();
         Ok(Claimed { runs, backlog: survey.is_full || left_some, again_in })
     }
@@ -171,12 +180,15 @@ impl<S: Send + 'static> Feed<S> {
                 given_up.push((head.target.clone(), mark.token));
                 continue;
             }
-            let followers = rows[1..].iter().take_while(|row| {
-                let joins =
-                    survey.is_runnable(row) && !(head.suspect || row.suspect || row.delayed);
-                joins && spare_bytes.checked_sub(row.bytes).map(|left| spare_bytes = left).is_some()
-            });
-            let length = 1 + followers.count();
+            let (mut length, mut run_bytes) = (1, 0);
+            for row in rows[1..].iter().filter(|_| !head.suspect) {
+                run_bytes += row.bytes;
+                let fits = row.bytes <= spare_bytes && run_bytes <= budget.bytes_per_run;
+                if !fits || !survey.is_runnable(row) || row.suspect || row.delayed {
+                    break;
+                }
+                (length, spare_bytes) = (length + 1, spare_bytes - row.bytes);
+            }
             rows.truncate(length);
             won.runs.push(rows);
         }

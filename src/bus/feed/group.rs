@@ -245,7 +245,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let (cancellation, tx) = (cx.cancellation().clone(), &mut self.tx);
         tx.set_cause(cx.event.clone());
         let call = async { handler(cx, tx).await }.instrument(span);
-        let returned = self.slot.guard(lease, self.feed.timeout, &cancellation, call).await;
+        let returned = self.slot.guard_handler(lease, self.feed.timeout, &cancellation, call).await;
         if returned.is_err() {
             // The handler has been dropped, perhaps with an operation on its way.
             self.tx.session.reset().await;

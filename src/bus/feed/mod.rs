@@ -7,6 +7,7 @@
 
 mod claim;
 mod group;
+mod obstacles;
 mod outcome;
 mod park;
 mod plain;
@@ -22,6 +23,7 @@ use async_trait::async_trait;
 use tokio::sync::OwnedSemaphorePermit;
 use uuid::Uuid;
 
+use self::obstacles::Obstacles;
 use self::park::Parking;
 use self::settle::Settler;
 use super::subscriber::{Handlers, Policy};
@@ -48,6 +50,7 @@ pub(crate) struct Feed<S: Send + 'static> {
     worker: Uuid,
     settler: Batcher<Settler<S>>,
     parking: Mutex<Parking>,
+    obstacles: Mutex<Obstacles>,
     /// The last key that the sweep looked at.
     swept_to: Mutex<Option<Route>>,
     /// Sessions that a lease may still name. See [`group`].
@@ -102,6 +105,7 @@ impl<S: Send + 'static> Feed<S> {
             worker,
             settler: Batcher::new(settler, SETTLE_LINGER),
             parking: Mutex::default(),
+            obstacles: Mutex::default(),
             swept_to: Mutex::default(),
             retired: Mutex::default(),
         })
@@ -130,7 +134,7 @@ impl<S: Send + 'static> Feed<S> {
         let rows = self.bus.store().rows(conn, &targets).await?;
         let extended: HashSet<_> = (rows.iter())
             .filter_map(|row| {
-                Some((&row.target.id, row.running().filter(|l| l.until == until)?.token))
+                Some((&row.target.id, row.running().filter(|l| l.until >= until)?.token))
             })
             .collect();
         Ok(holds

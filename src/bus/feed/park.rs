@@ -34,14 +34,12 @@ impl<S: Send + 'static> Feed<S> {
     pub(super) fn watch_for_clog(
         self: &Arc<Self>,
         survey: &Survey<'_>,
-        types: &[String],
-        contested: HashSet<Route>,
         budget_was_filled: bool,
     ) -> Option<Duration> {
-        let blocked = survey.blocked(&contested);
-        let hides_work = survey.is_full
-            && !budget_was_filled
-            && 2 * blocked.parkable.len() + blocked.covered >= survey.due.len();
+        let blocked = survey.blocked();
+        // Followers hide other keys even while their own is flowing.
+        let hides_work =
+            survey.is_full && !budget_was_filled && 2 * blocked.followers >= survey.due.len();
         let mut parking = lock(&self.parking);
         let sees_further_next_time = survey.is_full && blocked.covered > parking.covered;
         parking.covered = blocked.covered;
@@ -52,14 +50,16 @@ impl<S: Send + 'static> Feed<S> {
         let lasted = parking.clogged_since.get_or_insert_with(Instant::now).elapsed();
         if lasted >= CLOG_TIME && !parking.is_under_way {
             parking.is_under_way = true;
-            tokio::spawn(self.clone().park_and_wake(types.to_vec(), contested));
+            tokio::spawn(
+                self.clone().park_and_wake(survey.types().into(), survey.obstructed().clone()),
+            );
         }
         Some(if sees_further_next_time { Duration::ZERO } else { CLOG_TIME })
     }
 
-    async fn park_and_wake(self: Arc<Self>, types: Vec<String>, contested: HashSet<Route>) {
+    async fn park_and_wake(self: Arc<Self>, types: Vec<String>, obstructed: HashSet<Route>) {
         let feed = self.clone();
-        let pass = detached(DATABASE_WAIT, async move { feed.park(&types, &contested).await });
+        let pass = detached(DATABASE_WAIT, async move { feed.park(&types, &obstructed).await });
         let parked = pass.await.unwrap_or_else(|error| {
             tracing::warn!(part = self.id(), step = "park", %error, "a step failed, and will be tried again");
             0
@@ -71,14 +71,14 @@ impl<S: Send + 'static> Feed<S> {
     }
 
     /// One pass. Counts the rows that it parked.
-    pub(crate) async fn park(&self, types: &[String], contested: &HashSet<Route>) -> Result<usize> {
+    async fn park(&self, types: &[String], obstructed: &HashSet<Route>) -> Result<usize> {
         let (started, mut parked) = (Instant::now(), 0);
         let mut covered = lock(&self.parking).covered;
         let mut session = self.bus.session().await?;
         let conn = &mut session.conn()?;
         loop {
-            let survey = self.survey(conn, types, true, PAGE_ROWS + covered).await?;
-            let blocked = survey.blocked(contested);
+            let survey = self.survey(conn, types, obstructed, true, PAGE_ROWS + covered).await?;
+            let blocked = survey.blocked();
             let targets: Vec<_> = blocked.parkable.iter().map(|row| row.target.clone()).collect();
             let mut routes: Vec<_> = targets.iter().map(|target| target.route.clone()).collect();
             routes.dedup();

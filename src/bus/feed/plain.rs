@@ -49,7 +49,7 @@ impl<S: Send + 'static> Feed<S> {
                 Ok((handler, cx, span)) => {
                     let cancellation = cx.cancellation().clone();
                     let call = async { handler(cx).await }.instrument(span);
-                    slot.guard(lease, self.timeout, &cancellation, call).await
+                    slot.guard_handler(lease, self.timeout, &cancellation, call).await
                 }
                 Err(error) => Ok(Err(error)),
             };

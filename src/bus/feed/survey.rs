@@ -15,6 +15,8 @@ const MAX_COVERED: usize = 3072;
 pub(super) struct Survey<'t> {
     pub now: Timestamp,
     types: &'t [String],
+    /// The routes that cannot be taken, whatever their heads say.
+    obstructed: &'t HashSet<Route>,
     /// Soonest due first.
     pub due: Vec<Row>,
     heads: HashMap<Route, Row>,
@@ -24,14 +26,17 @@ pub(super) struct Survey<'t> {
     pub next_due_in: Option<Duration>,
 }
 
-/// The scanned followers that cannot run now.
+/// The scanned rows that cannot run now.
 #[derive(Default)]
 pub(super) struct Blocked<'s> {
-    /// How many may belong to a run. Parking those would collide with the run's transaction.
+    /// How many may belong to a run, or are obstructed. A write to those could wait on a
+    /// transaction, so the scan reads past them instead.
     pub covered: usize,
     pub parkable: Vec<&'s Row>,
     /// How many of the parkable ones wait for more than a run to end.
     pub stuck: usize,
+    /// How many are no head, whether or not they are blocked.
+    pub followers: usize,
 }
 
 impl<S: Send + 'static> Feed<S> {
@@ -39,6 +44,7 @@ impl<S: Send + 'static> Feed<S> {
         &self,
         conn: &mut Conn<'_, S>,
         types: &'t [String],
+        obstructed: &'t HashSet<Route>,
         with_suspects: bool,
         limit: usize,
     ) -> Result<Survey<'t>> {
@@ -57,6 +63,7 @@ impl<S: Send + 'static> Feed<S> {
         Ok(Survey {
             now,
             types,
+            obstructed,
             heads: heads.into_iter().map(|head| (head.route().clone(), head)).collect(),
             is_full: due.len() >= limit,
             next_due_in: later.first().map(|row| row.due_at.since(now)),
@@ -80,29 +87,40 @@ impl Survey<'_> {
             .filter_map(|row| {
                 if row.route().is_keyed() { self.heads.get(row.route()) } else { Some(row) }
             })
-            .filter(|row| self.is_runnable(row))
+            .filter(|row| self.is_runnable(row) && !self.obstructed.contains(row.route()))
     }
 
-    /// `contested` names the keys whose head is runnable, but has to wait for another lease.
-    pub fn blocked(&self, contested: &HashSet<Route>) -> Blocked<'_> {
+    pub fn blocked(&self) -> Blocked<'_> {
         let mut blocked = Blocked::default();
-        let mut followers: Vec<_> = (self.due.iter())
-            .filter_map(|row| Some((self.heads.get(row.route())?, row)))
-            .filter(|(head, row)| row.sequence > head.sequence)
-            .collect();
-        followers.sort_by_key(|(_, row)| (row.route(), row.sequence));
-        for key in followers.chunk_by(|a, b| a.1.route() == b.1.route()) {
-            let (head, rows) = (key[0].0, key.iter().map(|(_, row)| *row));
-            if let Some(lease) = head.running() {
-                let covered =
-                    lease.span.saturating_sub(1).min(key.len()).min(MAX_COVERED - blocked.covered);
-                blocked.covered += covered;
-                blocked.parkable.extend(rows.skip(covered));
-            } else if !self.is_runnable(head) || head.suspect || contested.contains(head.route()) {
-                blocked.stuck += key.len();
-                blocked.parkable.extend(rows);
-            }
+        let mut rows: Vec<_> = self.due.iter().collect();
+        rows.sort_by_key(|row| (row.route(), row.sequence));
+        for key in rows.chunk_by(|a, b| a.route() == b.route()) {
+            let head = self.heads.get(key[0].route()).unwrap_or(key[0]);
+            let followers = &key[key.partition_point(|row| row.sequence <= head.sequence)..];
+            blocked.followers += followers.len();
+            let covered = if self.obstructed.contains(head.route()) {
+                blocked.covered += key.len() - followers.len();
+                followers.len()
+            } else if let Some(lease) = head.running() {
+                lease.span.saturating_sub(1).min(followers.len())
+            } else if !self.is_runnable(head) || head.suspect {
+                blocked.stuck += followers.len();
+                0
+            } else {
+                continue;
+            };
+            let covered = covered.min(MAX_COVERED.saturating_sub(blocked.covered));
+            blocked.covered += covered;
+            blocked.parkable.extend(&followers[covered..]);
         }
         blocked
+    }
+
+    pub fn types(&self) -> &[String] {
+        self.types
+    }
+
+    pub fn obstructed(&self) -> &HashSet<Route> {
+        self.obstructed
     }
 }

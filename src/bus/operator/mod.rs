@@ -10,7 +10,6 @@ use mongodb::ClientSession;
 
 pub use self::filter::Deliveries;
 pub use self::list::{Cursor, Delivery, List, Page};
-pub(super) use self::purge::ScheduledPurge;
 pub use self::purge::{Purged, Retention};
 pub use self::repair::Changed;
 pub use self::stats::Stats;

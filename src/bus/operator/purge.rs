@@ -5,17 +5,13 @@
 //! event that has to stay is put back in the line, so a purge does not read it again each time.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
-
-use async_trait::async_trait;
 
 use super::Operator;
 use crate::clock::Timestamp;
 use crate::session::{Attempts, Conn, Setback};
 use crate::store::{Row, State, StoredEvent};
 use crate::task::{DATABASE_WAIT, detached};
-use crate::worker::{Control, Part};
 use crate::{Error, RelayBus, Result, limits};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -148,29 +144,5 @@ impl<S: Send + 'static> RelayBus<S> {
         pass.purged.events += ids.len() as u64;
         pass.purged.deliveries += doomed.len() as u64;
         Ok(pass)
-    }
-}
-
-/// Purges when a worker starts, and then at intervals.
-pub(in crate::bus) struct ScheduledPurge<S> {
-    pub operator: Operator<S>,
-    pub retention: Retention,
-    pub interval: Duration,
-}
-
-#[async_trait]
-impl<S: Send + 'static> Part for ScheduledPurge<S> {
-    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
-        let mut pause = Duration::ZERO;
-        while control.rest(pause).await {
-            match control.stop.run_until_cancelled(self.operator.purge(self.retention)).await {
-                Some(Ok(purged)) => tracing::debug!(?purged, "purged finished work"),
-                Some(Err(error)) => control.report_error("purge", "purge", &error),
-                None => {}
-            }
-            // Spread out, so that workers that started together do not keep colliding.
-            pause = self.interval.mul_f32(1.0 - fastrand::f32() / 4.0);
-        }
-        Ok(())
     }
 }

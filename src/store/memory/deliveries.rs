@@ -1,17 +1,17 @@
 //! Deliveries in memory.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use super::{MemorySession, Tables};
+use crate::CancellationToken;
 use crate::clock::Timestamp;
 use crate::failure::FAILURES_KEPT;
 use crate::store::{
     Among, Backlog, Change, Deliveries, Effect, Guard, Listing, Route, Row, Scan, State, Target,
+    Wake,
 };
-use crate::worker::Part;
 use crate::{Failure, Result};
 
 type Conn<'s> = crate::session::Conn<'s, MemorySession>;
@@ -147,8 +147,10 @@ impl Deliveries<MemorySession> for Tables {
         Ok(by_type.into_values().collect())
     }
 
-    fn watch(&self, _: Box<dyn Fn(Option<&str>) + Send + Sync>) -> Option<Arc<dyn Part>> {
-        None
+    /// Publishers wake the workers of their own bus, and other buses poll.
+    async fn watch(&self, _: Wake<'_>, stop: CancellationToken) -> Result<()> {
+        stop.cancelled().await;
+        Ok(())
     }
 }
 
@@ -211,7 +213,7 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         Effect::Extend { until, session } => {
             let mut row = row;
             if let Some(lease) = &mut row.lease {
-                (lease.until, lease.session) = (until, session.or(lease.session));
+                (lease.until, lease.session) = (until.max(lease.until), session.or(lease.session));
             }
             row
         }

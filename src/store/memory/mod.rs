@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 
 pub use self::session::MemorySession;
 use self::session::MemoryTransactor;
-use self::table::Table;
+pub(crate) use self::table::Table;
 use super::{Backend, EventStore, Heartbeat, Row, StoredEvent, Subscription, uuid_v7};
 use crate::{Clock, Result};
 
@@ -35,7 +35,7 @@ struct Tables {
     workers: Mutex<Vec<Heartbeat>>,
 }
 
-struct SystemClock;
+pub(crate) struct SystemClock;
 
 impl Clock for SystemClock {
     fn now(&self) -> SystemTime {

@@ -29,6 +29,11 @@ impl MemorySession {
         Self::default()
     }
 
+    /// Whether a transaction is open.
+    pub fn in_transaction(&self) -> bool {
+        self.transaction.is_some()
+    }
+
     /// Begins a transaction, unless one is open.
     pub fn start_transaction(&mut self) {
         let began = *table::version();
@@ -97,7 +102,7 @@ impl Transactor<MemorySession> for MemoryTransactor {
     }
 
     async fn in_transaction(&self, session: &mut MemorySession) -> bool {
-        session.transaction.is_some()
+        session.in_transaction()
     }
 
     async fn commit(&self, session: &mut MemorySession) -> Result<(), CommitError> {

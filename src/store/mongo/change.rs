@@ -41,9 +41,10 @@ fn effect(effect: &Effect, now: Timestamp) -> Update {
         Effect::Lease(lease) => {
             update.enter(State::Running, now).set("lease", documents::lease(lease))
         }
-        Effect::Extend { until, session: None } => update.set("lease.until", *until),
+        // A renewal that was given up on may land after a later one.
+        Effect::Extend { until, session: None } => update.with("$max", "lease.until", *until),
         Effect::Extend { until, session: Some(session) } => {
-            update.set("lease.until", *until).set("lease.session", binary(*session))
+            update.with("$max", "lease.until", *until).set("lease.session", binary(*session))
         }
         Effect::Release => update.enter(State::Pending, now).unset("lease"),
         Effect::Complete => update.enter(State::Completed, now).passed().add("attempts"),

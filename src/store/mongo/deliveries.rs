@@ -1,7 +1,5 @@
 //! Queries about deliveries.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
 use mongodb::ClientSession;
 use mongodb::bson::{Document, doc};
@@ -11,14 +9,14 @@ use serde::de::DeserializeOwned;
 
 use super::documents::{self, RowDocument};
 use super::{MongoStore, change, indexes};
+use crate::CancellationToken;
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, Watch, collect, int, one_batch};
+use crate::mongo::{self, READ_TIME, collect, int, one_batch};
 use crate::store::{
     Among, Backlog, Change, Deliveries, EXACT_PREFIXES, Listing, Route, Row, Scan, State, Target,
-    subscriber_of,
+    Wake, subscriber_of,
 };
-use crate::worker::Part;
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
 
@@ -213,13 +211,11 @@ impl Deliveries<ClientSession> for MongoStore {
         self.aggregate(conn, pipeline, indexes::state()).await
     }
 
-    fn watch(&self, wake: Box<dyn Fn(Option<&str>) + Send + Sync>) -> Option<Arc<dyn Part>> {
+    async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
         let requeued = doc! { "updateDescription.updatedFields.requeues": { "$exists": true } };
-        Some(Arc::new(Watch {
-            collection: self.deliveries.clone(),
-            filter: doc! { "$or": [{ "operationType": "insert" }, requeued] },
-            wake: Box::new(move |id| wake(id.and_then(subscriber_of))),
-        }))
+        let filter = doc! { "$or": [{ "operationType": "insert" }, requeued] };
+        mongo::watch(self.deliveries.clone(), filter, &|id| wake(id.and_then(subscriber_of)), stop)
+            .await
     }
 }
 

@@ -111,7 +111,7 @@ impl Events<ClientSession> for MongoStore {
         times: &[(&str, Timestamp)],
     ) -> Result<()> {
         let set = |(id, time): &(&str, Timestamp)| {
-            Statement::all(doc! { "_id": id }, doc! { "$set": { "quietSince": *time } })
+            Statement::one(doc! { "_id": id }, doc! { "$set": { "quietSince": *time } })
         };
         let statements: Vec<_> = times.iter().map(set).collect();
         mongo::update(conn, self.namespace(&self.events), statements).await.map(drop)

@@ -5,6 +5,7 @@
 
 mod conda;
 mod docker;
+mod mailpit;
 mod mongo;
 mod watchdog;
 
@@ -16,6 +17,7 @@ use std::{env, fs, io};
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 
+pub use self::mailpit::Mailpit;
 pub use self::mongo::MongoServer;
 use self::watchdog::Watchdog;
 use crate::Error;

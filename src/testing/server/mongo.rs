@@ -51,6 +51,20 @@ impl MongoServer {
         &self.uri
     }
 
+    /// The connection string with `database` in it, for a child process.
+    pub fn uri_for(&self, database: &str) -> String {
+        let (address, options) = self.uri.split_once('?').unwrap_or((&self.uri, ""));
+        let (scheme, rest) = address.split_once("://").unwrap_or(("mongodb", address));
+        let (hosts, old) = rest.split_once('/').unwrap_or((rest, ""));
+        let mut options =
+            Vec::from_iter(options.split('&').filter(|o| !o.is_empty()).map(String::from));
+        // The database that it named is also where its user is defined.
+        if hosts.contains('@') && !old.is_empty() && !self.uri.contains("authSource=") {
+            options.push(format!("authSource={old}"));
+        }
+        format!("{scheme}://{hosts}/{database}?{}", options.join("&")).trim_end_matches('?').into()
+    }
+
     /// The loopback port of a server that was started here.
     pub fn port(&self) -> Option<u16> {
         self.server.as_ref()?.ports.first().copied()

@@ -128,3 +128,47 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
     assert!((1..=32 << 20).contains(&most_bytes), "{most_bytes} bytes were held at once");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_requeued_head_that_has_to_wait_starves_no_other_key() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    let slow = scripted(&log, async |label: String, _, log: Log| match label.as_str() {
+        "a1" if log.count("a1") == 1 => {
+            tokio::time::sleep(SECOND).await;
+            Err(HandlerError::fatal("no"))
+        }
+        "a2" => std::future::pending().await,
+        _ => Ok(()),
+    });
+    let running = Running::start(worker(&kit, slow.concurrency(2).timeout(HOUR)).await);
+    publish(kit.bus(), ["a1", "a2"]).await?;
+    log.has("a2").await;
+    kit.bus().operator().requeue(&Deliveries::all()).await?;
+    kit.clock().advance(SECOND);
+    publish(kit.bus(), ["b1"]).await?;
+    log.has("b1").await;
+    assert_eq!(log.all(), ["a1", "a2", "b1"]);
+    running.crash().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_row_in_somebodys_open_transaction_delays_no_other_key() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    let idle = worker(&kit, recorder("s", &log)).await;
+    kit.bus().transaction(async |tx| tx.publish(note("a1")).id("a1").delay(MINUTE).await).await?;
+    let mut session = place.session().await;
+    rig::begin(&mut session).await;
+    assert_eq!(kit.bus().join(&mut session).cancel("a1").await?, Cancellation::Cancelled);
+    kit.clock().advance(HOUR);
+    publish(kit.bus(), series("", 40)).await?;
+
+    let running = Running::start(idle);
+    log.reaches(40).await;
+    // On MongoDB it is still open, which it would not be had the claims waited out its minute.
+    let is_cancelled = rig::commit(&mut session).await.is_ok();
+    running.stop().await;
+    assert_eq!(is_cancelled, rig::TRANSACTIONS_LOCK);
+    assert_eq!(log.count("a1"), usize::from(!is_cancelled));
+    Ok(())
+}

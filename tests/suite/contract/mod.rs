@@ -3,6 +3,8 @@
 mod failures;
 mod fencing;
 mod isolation;
+#[cfg(feature = "mail")]
+mod mail;
 mod operating;
 mod order;
 mod payloads;

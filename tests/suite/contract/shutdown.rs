@@ -29,15 +29,19 @@ async fn what_has_started_is_stored_and_the_rest_is_given_back() -> Test {
 #[tokio::test]
 async fn handlers_are_asked_to_stop_and_then_cut_off() -> Test {
     let ((_place, kit), log) = (setup().await, Log::default());
-    let mixed = scripted(&log, async |label, cx: Context, _| {
+    let mixed = scripted(&log, async |label: String, cx: Context, _| {
         cx.cancellation().cancelled().await;
-        if label == "deaf" { std::future::pending().await } else { Err(HandlerError::defer(HOUR)) }
+        match label.as_str() {
+            "deaf" => std::future::pending().await,
+            "polite" => Err(HandlerError::defer(HOUR)),
+            _ => Err("interrupted".into()),
+        }
     });
     let running = Running::start(worker(&kit, mixed).await.grace(4 * SECOND));
-    publish(kit.bus(), ["deaf", "obedient"]).await?;
-    log.reaches(2).await;
+    publish(kit.bus(), ["deaf", "polite", "blunt"]).await?;
+    log.reaches(3).await;
     let report = running.stop().await;
     assert_eq!((report.deferred, report.abandoned), (1, 1));
-    eventually(vec![(State::Pending, 0); 2], async || states(kit.bus()).await).await;
+    eventually(vec![(State::Pending, 0); 3], async || states(kit.bus()).await).await;
     Ok(())
 }

@@ -3,6 +3,8 @@
 mod claims;
 mod commits;
 mod cost;
+#[cfg(feature = "mail")]
+mod mail;
 mod outages;
 mod proxy;
 

@@ -14,6 +14,8 @@ pub const HISTORIES: u32 = 200;
 pub struct Place {
     store: MemoryEventStore,
     writes: Log,
+    #[cfg(feature = "mail")]
+    outbox: relaybus::testing::MemoryOutbox,
 }
 
 impl Place {
@@ -59,4 +61,18 @@ pub const QUIET: std::time::Duration = super::SECOND;
 /// Nothing here waits for a socket, so time can skip ahead whenever all tasks are idle.
 pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap()
+}
+
+/// Whether a write waits for an open transaction that has written the same row.
+pub const TRANSACTIONS_LOCK: bool = false;
+
+#[cfg(feature = "mail")]
+impl Place {
+    pub fn outbox_store(&self, clock: &ManualClock) -> relaybus::testing::MemoryOutbox {
+        self.outbox.clone().clock(clock.clone())
+    }
+
+    pub fn audit_sink(&self) -> relaybus::mail::audit::MemoryAudit {
+        relaybus::mail::audit::MemoryAudit::new()
+    }
 }

@@ -72,3 +72,17 @@ pub const QUIET: std::time::Duration = std::time::Duration::from_millis(200);
 pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
+
+/// Whether a write waits for an open transaction that has written the same row.
+pub const TRANSACTIONS_LOCK: bool = true;
+
+#[cfg(feature = "mail")]
+impl Place {
+    pub fn outbox_store(&self, clock: &ManualClock) -> relaybus::mail::store::MongoOutbox {
+        relaybus::mail::store::MongoOutbox::new(&self.db).clock(clock.clone())
+    }
+
+    pub fn audit_sink(&self) -> relaybus::mail::audit::MongoAudit {
+        relaybus::mail::audit::MongoAudit::new(&self.db)
+    }
+}

@@ -1,0 +1,5 @@
+//! The `relaybus` command.
+
+fn main() -> std::process::ExitCode {
+    relaybus::cli::main()
+}

@@ -1,0 +1,86 @@
+//! What the command takes from its environment. No error repeats a value, since all are secret.
+
+use std::env;
+use std::time::Duration;
+
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use mongodb::options::ClientOptions;
+use mongodb::{Client, Database};
+
+use crate::mail::audit::MongoAudit;
+use crate::mail::store::MongoOutbox;
+use crate::mail::{AesGcm, Outbox, SigningKey};
+use crate::{Error, Result};
+
+pub(super) const HELP: &str = "\
+Environment:
+  MONGODB_URI             The server and the database, such as mongodb://localhost/shop
+  RELAYBUS_SIGNING_KEYS   id:base64 pairs, separated by commas. The first signs, and each verifies
+  RELAYBUS_SEALING_KEYS   base64 keys of 32 bytes, separated by commas. The first seals, and each opens
+  RELAYBUS_ID_SECRET      A base64 secret that job ids are derived with
+  RUST_LOG                What to log on standard error [default: relaybus=info]
+
+Exit status: 0 for success, 2 for bad input, and 1 for any other failure.";
+
+const CONNECT_WAIT: Duration = Duration::from_secs(5);
+
+pub(super) async fn outbox(prefix: &str, queue: &str) -> anyhow::Result<Outbox> {
+    let db = database().await?;
+    let store = MongoOutbox::new(&db).prefix(prefix);
+    let mut outbox = Outbox::builder(store).queue(queue).audit(MongoAudit::new(&db).prefix(prefix));
+    for pair in list("RELAYBUS_SIGNING_KEYS")? {
+        let no_id = || Error::invalid("RELAYBUS_SIGNING_KEYS", "write each key as id:base64");
+        let (id, secret) = pair.rsplit_once(':').ok_or_else(no_id)?;
+        outbox =
+            outbox.signing_key(SigningKey::new(id, &decode("RELAYBUS_SIGNING_KEYS", secret)?)?);
+    }
+    let mut codec = None::<AesGcm>;
+    for key in list("RELAYBUS_SEALING_KEYS")? {
+        let key = decode("RELAYBUS_SEALING_KEYS", &key)?;
+        codec = Some(codec.map_or_else(|| AesGcm::new(&key), |codec| codec.or_open_with(&key))?);
+    }
+    if let Some(codec) = codec {
+        outbox = outbox.codec(codec);
+    }
+    if let Some(secret) = variable("RELAYBUS_ID_SECRET")? {
+        outbox = outbox.id_secret(&decode("RELAYBUS_ID_SECRET", &secret)?);
+    }
+    match outbox.await {
+        Err(Error::Database(error)) => {
+            Err(anyhow::anyhow!("{}", error.kind)).context("cannot use the database in MONGODB_URI")
+        }
+        other => Ok(other?),
+    }
+}
+
+async fn database() -> Result<Database> {
+    let invalid = |problem: &str| {
+        Error::invalid("MONGODB_URI", format!("{problem}; write it like mongodb://localhost/shop"))
+    };
+    let uri = variable("MONGODB_URI")?.ok_or_else(|| invalid("it is not set"))?;
+    let mut options = ClientOptions::parse(&uri).await.map_err(|_| {
+        invalid("it cannot be read or resolved, perhaps for a password that is not percent-encoded")
+    })?;
+    options.server_selection_timeout.get_or_insert(CONNECT_WAIT);
+    Client::with_options(options)?.default_database().ok_or_else(|| invalid("it names no database"))
+}
+
+fn variable(name: &'static str) -> Result<Option<String>> {
+    match env::var(name) {
+        Err(env::VarError::NotUnicode(_)) => Err(Error::invalid(name, "it is not UTF-8")),
+        value => {
+            Ok(value.ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty()))
+        }
+    }
+}
+
+fn list(name: &'static str) -> Result<Vec<String>> {
+    Ok(variable(name)?.iter().flat_map(|all| all.split(',')).map(|one| one.trim().into()).collect())
+}
+
+fn decode(name: &'static str, text: &str) -> Result<Vec<u8>> {
+    let not_base64 =
+        |_| Error::invalid(name, "a key is not base64; make one with `openssl rand -base64 32`");
+    BASE64_STANDARD.decode(text).map_err(not_base64)
+}

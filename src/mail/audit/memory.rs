@@ -1,0 +1,61 @@
+//! An audit trail in memory.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+
+use super::{About, AuditSink, Entry};
+use crate::Result;
+use crate::task::lock;
+
+const MAX_ENTRIES: usize = 100_000;
+
+/// Keeps the latest 100,000 entries in memory. Clones share them.
+///
+/// It rolls back with the memory outbox's transactions, and with no others.
+#[derive(Clone, Debug, Default)]
+pub struct MemoryAudit(Arc<Mutex<(VecDeque<Entry>, HashSet<String>)>>);
+
+impl MemoryAudit {
+    /// An empty trail.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn add(&self, new: &[Entry]) {
+        let (entries, ids) = &mut *lock(&self.0);
+        entries.extend(new.iter().filter(|entry| ids.insert(entry.id.clone())).cloned());
+        for oldest in entries.drain(..entries.len().saturating_sub(MAX_ENTRIES)) {
+            ids.remove(&oldest.id);
+        }
+    }
+}
+
+#[async_trait]
+impl<S: Send + 'static> AuditSink<S> for MemoryAudit {
+    #[cfg_attr(not(feature = "testing"), expect(unused_variables))]
+    async fn record(&self, session: Option<&mut S>, entries: &[Entry]) -> Result<()> {
+        #[cfg(feature = "testing")]
+        if let Some(session) = session.and_then(|session| {
+            (session as &mut dyn std::any::Any)
+                .downcast_mut::<crate::store::memory::MemorySession>()
+        }) {
+            let (trail, entries) = (self.clone(), entries.to_vec());
+            session.on_commit(move || trail.add(&entries));
+            return Ok(());
+        }
+        self.add(entries);
+        Ok(())
+    }
+
+    async fn trail(&self, about: &About, limit: usize) -> Result<Vec<Entry>> {
+        let is_wanted = |entry: &&Entry| match about {
+            About::Job(job) => entry.job == *job,
+            About::Correlation(id) => entry.correlation_id == *id,
+        };
+        let mut entries: Vec<_> = lock(&self.0).0.iter().filter(is_wanted).cloned().collect();
+        entries.sort_by(|a, b| (a.at, &a.id).cmp(&(b.at, &b.id)));
+        Ok(entries.split_off(entries.len().saturating_sub(limit)))
+    }
+}

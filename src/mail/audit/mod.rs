@@ -1,0 +1,153 @@
+//! The trail of what happened to each mail. Entries hold no address and no content.
+
+mod memory;
+mod mongo;
+
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+pub use self::memory::MemoryAudit;
+pub use self::mongo::MongoAudit;
+use super::{Job, JobId, JobState};
+use crate::{Failure, Result};
+
+/// Takes audit entries. `S` is the outbox's session.
+#[async_trait]
+pub trait AuditSink<S>: Send + Sync + 'static {
+    /// Gets ready, or says what is missing. It is called once, and must be safe to repeat.
+    async fn setup(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Records each entry once by its id, in the transaction if there is one.
+    async fn record(&self, session: Option<&mut S>, entries: &[Entry]) -> Result<()>;
+
+    /// The latest `limit` entries about a job or a correlation id, oldest first. A sink that cannot
+    /// be read has none.
+    async fn trail(&self, about: &About, limit: usize) -> Result<Vec<Entry>> {
+        let _ = (about, limit);
+        Ok(Vec::new())
+    }
+}
+
+/// Whose entries to read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum About {
+    /// Those of one job.
+    Job(JobId),
+    /// Those of every job with this correlation id.
+    Correlation(String),
+}
+
+/// A point in a mail's life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Stage {
+    /// Enqueued, or back in the queue for another try.
+    Queued,
+    /// Rendered, with its attachments.
+    Rendered,
+    /// About to be handed over.
+    Submitted,
+    /// Taken by the provider.
+    Accepted,
+    /// Given up.
+    Failed,
+    /// It may have gone out.
+    DeliveryUnknown,
+}
+
+impl Stage {
+    /// The stage's name, as stored.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Rendered => "rendered",
+            Self::Submitted => "submitted",
+            other => other.state().as_str(),
+        }
+    }
+
+    /// The state of a job whose last entry has this stage.
+    pub fn state(self) -> JobState {
+        match self {
+            Self::Queued | Self::Rendered => JobState::Queued,
+            Self::Submitted => JobState::Sending,
+            Self::Accepted => JobState::Accepted,
+            Self::Failed => JobState::Failed,
+            Self::DeliveryUnknown => JobState::DeliveryUnknown,
+        }
+    }
+
+    pub(super) fn reaching(state: JobState) -> Self {
+        match state {
+            JobState::Queued => Self::Queued,
+            JobState::Sending => Self::Submitted,
+            JobState::Accepted => Self::Accepted,
+            JobState::Failed => Self::Failed,
+            JobState::DeliveryUnknown => Self::DeliveryUnknown,
+        }
+    }
+}
+
+/// One thing that happened to a mail.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Entry {
+    /// Unique. Among entries of one time, it gives their order.
+    pub id: String,
+    /// The job.
+    pub job: JobId,
+    /// The job's correlation id.
+    pub correlation_id: String,
+    /// What happened.
+    pub stage: Stage,
+    /// The attempt that it belongs to, or 0 before the first.
+    pub attempt: u32,
+    /// When it happened.
+    pub at: SystemTime,
+    /// What went wrong.
+    pub error: Option<Failure>,
+    /// What the provider calls the mail, once it has accepted it.
+    pub provider_id: Option<String>,
+}
+
+impl Entry {
+    pub(super) fn new(job: &Job, stage: Stage, attempt: u32, at: SystemTime) -> Self {
+        Self {
+            id: uuid::Uuid::now_v7().to_string(),
+            job: job.id.clone(),
+            correlation_id: job.correlation_id.clone(),
+            stage,
+            attempt,
+            at,
+            error: None,
+            provider_id: None,
+        }
+    }
+
+    /// A job's first entry. Its id is fixed, so that enqueueing a duplicate adds none, and it sorts
+    /// before every other.
+    pub(super) fn enqueued(job: &Job) -> Self {
+        Self { id: format!("-{}", job.id), ..Self::new(job, Stage::Queued, 0, job.enqueued_at) }
+    }
+}
+
+/// Writes entries to the `tracing` log at level INFO, with the target `relaybus::audit`. A log
+/// cannot be rolled back, so a `queued` line may belong to a transaction that never committed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LogAudit;
+
+#[async_trait]
+impl<S: Send> AuditSink<S> for LogAudit {
+    async fn record(&self, _: Option<&mut S>, entries: &[Entry]) -> Result<()> {
+        for Entry { job, correlation_id, stage, attempt, error, .. } in entries {
+            let (stage, code) = (stage.as_str(), error.as_ref().map(|error| &error.kind));
+            tracing::info!(target: "relaybus::audit", %job, correlation_id, stage, attempt, code, "mail");
+        }
+        Ok(())
+    }
+}

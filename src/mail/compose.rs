@@ -1,0 +1,267 @@
+//! Putting a mail together.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{Address, Attachment, Letter, Mailbox, Priority};
+use crate::payload::Shape;
+use crate::{Error, Result, TraceContext, failure, limits};
+
+/// A checked mail, ready to be enqueued.
+///
+/// ```
+/// use relaybus::mail::Mail;
+///
+/// let ready = Mail::with_subject("Hello").text("Hi, Ada.").to("ada@example.com").build()?;
+/// let templated = Mail::template("welcome", &serde_json::json!({ "name": "Ada" }))
+///     .to(("Ada", "ada@example.com"))
+///     .locale("de-CH")
+///     .build()?;
+/// # Ok::<_, relaybus::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Mail {
+    pub(super) letter: Letter,
+    pub(super) handling: Handling,
+}
+
+/// How a mail is queued, as opposed to what it says.
+#[derive(Clone, Default)]
+pub(super) struct Handling {
+    pub key: Option<String>,
+    pub priority: Priority,
+    pub tenant: Option<String>,
+    pub correlation_id: Option<String>,
+    pub trace: Option<TraceContext>,
+    pub scheduled_at: Option<SystemTime>,
+    pub expires_at: Option<SystemTime>,
+    pub max_attempts: Option<u32>,
+    pub origin: Option<Origin>,
+}
+
+/// The handler call that asked for a mail.
+#[derive(Clone)]
+pub(super) struct Origin {
+    pub subscriber: String,
+    pub event_id: String,
+    pub position: usize,
+}
+
+/// A mail that is still taking fields. Nothing is refused before [`build`](Self::build).
+#[derive(Default)]
+#[must_use]
+pub struct MailBuilder {
+    letter: Letter,
+    handling: Handling,
+    first_error: Option<Error>,
+}
+
+impl Mail {
+    /// A mail that the worker renders from a template. `context` must serialize as a map.
+    pub fn template(name: impl Into<String>, context: &impl Serialize) -> MailBuilder {
+        let mut builder = MailBuilder::default();
+        builder.letter.template = Some(name.into());
+        let context =
+            Shape::of(context).and_then(|_| serde_json::to_value(context).map_err(failure::clip));
+        let context = context.and_then(|mut context| {
+            // So that the same values make the same mail, whatever order a map had.
+            context.sort_all_objects();
+            match context {
+                Value::Object(values) if depth(values.values()) <= MAX_DEPTH => Ok(values),
+                Value::Object(_) => Err(format!("it is nested more than {MAX_DEPTH} deep")),
+                Value::Null => Ok(serde_json::Map::new()),
+                _ => Err("it must be a struct or a map, whose fields the template names".into()),
+            }
+        });
+        builder.set(
+            context.map_err(|problem| Error::invalid("context", problem)),
+            |letter, values| {
+                letter.context = values;
+            },
+        )
+    }
+
+    /// A mail with ready content. Give it [`text`](MailBuilder::text), [`html`](MailBuilder::html)
+    /// or both.
+    pub fn with_subject(subject: impl Into<String>) -> MailBuilder {
+        MailBuilder::default().subject(subject)
+    }
+
+    /// What the mail says, and to whom.
+    pub fn letter(&self) -> &Letter {
+        &self.letter
+    }
+}
+
+/// Well within what the JSON parser reads back.
+const MAX_DEPTH: usize = 64;
+
+fn depth<'v>(values: impl Iterator<Item = &'v Value>) -> usize {
+    let of_one = |value: &Value| match value {
+        Value::Array(items) => depth(items.iter()),
+        Value::Object(fields) => depth(fields.values()),
+        _ => 0,
+    };
+    1 + values.map(of_one).max().unwrap_or(0)
+}
+
+impl MailBuilder {
+    /// The sender, in place of the outbox's.
+    pub fn from(self, sender: impl Into<Mailbox>) -> Self {
+        self.set(sender.into().check("`from` address", 0), |letter, address| {
+            letter.from = Some(address)
+        })
+    }
+
+    /// Adds a recipient.
+    pub fn to(self, recipient: impl Into<Mailbox>) -> Self {
+        self.add("`to` address", recipient.into(), |letter| &mut letter.to)
+    }
+
+    /// Adds a recipient of a copy.
+    pub fn cc(self, recipient: impl Into<Mailbox>) -> Self {
+        self.add("`cc` address", recipient.into(), |letter| &mut letter.cc)
+    }
+
+    /// Adds a recipient whom the others do not see.
+    pub fn bcc(self, recipient: impl Into<Mailbox>) -> Self {
+        self.add("`bcc` address", recipient.into(), |letter| &mut letter.bcc)
+    }
+
+    /// Adds an address for replies.
+    pub fn reply_to(self, address: impl Into<Mailbox>) -> Self {
+        self.add("reply-to address", address.into(), |letter| &mut letter.reply_to)
+    }
+
+    /// The subject, in place of the template's.
+    pub fn subject(mut self, subject: impl Into<String>) -> Self {
+        self.letter.subject = Some(subject.into());
+        self
+    }
+
+    /// The plain text.
+    pub fn text(mut self, text: impl Into<String>) -> Self {
+        self.letter.text = Some(text.into());
+        self
+    }
+
+    /// The HTML. It is sent as it is, so escape what users typed.
+    pub fn html(mut self, html: impl Into<String>) -> Self {
+        self.letter.html = Some(html.into());
+        self
+    }
+
+    /// The language to render the template in, such as `de-CH`.
+    pub fn locale(mut self, locale: impl Into<String>) -> Self {
+        self.letter.locale = Some(locale.into());
+        self
+    }
+
+    /// Adds a header, such as `List-Unsubscribe`.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.letter.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Adds an attachment.
+    pub fn attach(mut self, attachment: Attachment) -> Self {
+        self.letter.attachments.push(attachment);
+        self
+    }
+
+    /// Enqueues the mail only once under this key, for as long as its job is kept.
+    ///
+    /// Name what the mail is about, such as `reset:{request_id}`, and never an address or a token:
+    /// the job's id is a hash of the key, and appears in logs and in the Message-ID.
+    pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
+        self.handling.key = Some(key.into());
+        self
+    }
+
+    /// Which mails go first.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.handling.priority = priority;
+        self
+    }
+
+    /// Whose mail it is. Tenants take turns, can be paused one by one, and have their own keys.
+    pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
+        self.handling.tenant = Some(tenant.into());
+        self
+    }
+
+    /// What the mail's audit entries can be found by. The default is that of the event which it
+    /// answers, or else the job's id.
+    pub fn correlation_id(mut self, id: impl Into<String>) -> Self {
+        self.handling.correlation_id = Some(id.into());
+        self
+    }
+
+    /// The trace context to store with the job. The default is that of the event which it answers.
+    pub fn trace(mut self, trace: TraceContext) -> Self {
+        self.handling.trace = Some(trace);
+        self
+    }
+
+    /// Sends the mail no sooner than this.
+    pub fn scheduled_at(mut self, time: SystemTime) -> Self {
+        self.handling.scheduled_at = Some(time);
+        self
+    }
+
+    /// Fails the mail rather than send it after this.
+    pub fn expires_at(mut self, time: SystemTime) -> Self {
+        self.handling.expires_at = Some(time);
+        self
+    }
+
+    /// The attempts in all, in place of the worker's number.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.handling.max_attempts = Some(attempts);
+        self
+    }
+
+    /// Checks the mail, and names the first field that is wrong.
+    pub fn build(self) -> Result<Mail> {
+        let Self { letter, handling, first_error } = self;
+        first_error.map_or(Ok(()), Err)?;
+        letter.check()?;
+        let Handling { key, tenant, correlation_id, scheduled_at, expires_at, .. } = &handling;
+        for (what, id) in
+            [("idempotency key", key), ("tenant", tenant), ("correlation id", correlation_id)]
+        {
+            id.as_ref().map_or(Ok(()), |id| limits::check_id(what, id, limits::ID_BYTES))?;
+        }
+        limits::check_range("max attempts", handling.max_attempts.unwrap_or(1), 1..=1_000_000)?;
+        if scheduled_at.zip(*expires_at).is_some_and(|(scheduled, expires)| expires <= scheduled) {
+            return Err(Error::invalid(
+                "expiry",
+                "it is not after the scheduled time, so the mail could never go",
+            ));
+        }
+        Ok(Mail { letter, handling })
+    }
+
+    fn add(
+        mut self,
+        field: &'static str,
+        mailbox: Mailbox,
+        list: fn(&mut Letter) -> &mut Vec<Address>,
+    ) -> Self {
+        let checked = mailbox.check(field, list(&mut self.letter).len());
+        self.set(checked, |letter, address| list(letter).push(address))
+    }
+
+    fn set<T>(mut self, checked: Result<T>, set: impl FnOnce(&mut Letter, T)) -> Self {
+        match checked {
+            Ok(value) => set(&mut self.letter, value),
+            Err(error) => self.first_error = self.first_error.or(Some(error)),
+        }
+        self
+    }
+}
+
+opaque_debug!(Mail);
+opaque_debug!(MailBuilder);

@@ -1,0 +1,288 @@
+//! A mail in the outbox.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Timestamp;
+use crate::failure::FAILURES_KEPT;
+use crate::{Failure, TraceContext};
+
+/// A job's id. Unless the mail has no key, it derives from the queue, the tenant and the key.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct JobId(String);
+
+impl JobId {
+    /// The id as text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<String> for JobId {
+    fn from(id: String) -> Self {
+        Self(id)
+    }
+}
+
+impl From<&str> for JobId {
+    fn from(id: &str) -> Self {
+        Self(id.into())
+    }
+}
+
+impl From<&JobId> for JobId {
+    fn from(id: &JobId) -> Self {
+        id.clone()
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// Which mails go first. They sort in that order.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Priority {
+    /// Before any tenant's other mail, as for a sign-in code.
+    High,
+    /// The default.
+    #[default]
+    Normal,
+    /// After its own tenant's other mail.
+    Low,
+}
+
+/// Where a job stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum JobState {
+    /// Not handed over: waiting, or being prepared by a worker.
+    Queued,
+    /// Past the checkpoint. It may be going out at this moment.
+    Sending,
+    /// The provider took it, for every recipient that it did not refuse for good.
+    Accepted,
+    /// Given up. It did not go to any recipient that is not marked as accepted.
+    Failed,
+    /// It may have gone out. It is kept, with its data, until an operator decides.
+    DeliveryUnknown,
+}
+
+impl JobState {
+    /// The state's name, as stored.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Queued => "queued",
+            Self::Sending => "sending",
+            Self::Accepted => "accepted",
+            Self::Failed => "failed",
+            Self::DeliveryUnknown => "delivery_unknown",
+        }
+    }
+}
+
+impl fmt::Display for JobState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// What became of a mail for one recipient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RecipientState {
+    /// Not sent yet.
+    Pending,
+    /// Sent, and never tried again.
+    Accepted,
+    /// Refused for good.
+    Rejected,
+    /// It may have been sent.
+    Unknown,
+}
+
+/// The whole queue, or the mail of one tenant.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// Every mail.
+    Queue,
+    /// The mail of this tenant.
+    Tenant(String),
+}
+
+/// Proof that a holder of a signing key wrote a job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Signature {
+    pub(super) key_id: String,
+    pub(super) mac: String,
+}
+
+/// A mail in the outbox. Only [`progress`](Self::progress) changes, and
+/// [`data`](Self::data) may be dropped.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Job {
+    /// Its id.
+    pub id: JobId,
+    /// The queue that it is in.
+    pub queue: String,
+    /// The version of its data. A worker leaves a later version to a later release.
+    pub version: u32,
+    /// Its priority.
+    pub priority: Priority,
+    /// Its tenant.
+    pub tenant: Option<String>,
+    /// What its audit entries can be found by.
+    pub correlation_id: String,
+    /// The trace context of whoever enqueued it.
+    pub trace: Option<TraceContext>,
+    /// The event that it answers.
+    pub event_id: Option<String>,
+    /// The subscriber that enqueued it.
+    pub subscriber: Option<String>,
+    /// When it was enqueued.
+    pub enqueued_at: SystemTime,
+    /// When it was first due. It is the date of the mail.
+    pub scheduled_at: SystemTime,
+    /// When it is no longer worth sending.
+    pub expires_at: Option<SystemTime>,
+    /// Its attempts in all, unless the worker's number counts.
+    pub max_attempts: Option<u32>,
+    /// Whether its digest and its data are sealed.
+    pub sealed: bool,
+    /// A hash of its data, which outlives the data and tells a duplicate.
+    pub digest: String,
+    /// Its signature.
+    pub signature: Option<Signature>,
+    /// The mail itself, until retention drops it.
+    pub data: Option<String>,
+    /// How far it has come.
+    pub progress: Progress,
+}
+
+/// The part of a job that changes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Progress {
+    /// Random, and new with every write.
+    pub revision: String,
+    /// Where the job stands.
+    pub state: JobState,
+    /// When it was first due, or retried by hand.
+    pub queued_at: SystemTime,
+    /// When it is due, or last was.
+    pub due_at: SystemTime,
+    /// The token of the worker that holds it. A `delivery_unknown` job keeps it, so that a late
+    /// receipt can still settle the doubt.
+    pub token: Option<String>,
+    /// The end of its lease, while it has one.
+    pub lease_until: Option<SystemTime>,
+    /// The attempts that have ended since it was enqueued or retried by hand.
+    pub attempts: u32,
+    /// Whether a worker died while holding it, since its last attempt ended.
+    pub suspect: bool,
+    /// How often in a row it was tried under suspicion without an end.
+    pub crashes: u32,
+    /// One entry for each of [`Letter::recipients`](super::Letter::recipients).
+    pub recipients: Vec<RecipientState>,
+    /// Its last five failures, oldest first. Their kinds are [`codes`](super::codes).
+    pub errors: Vec<Failure>,
+    /// The transport that accepted it.
+    pub provider: Option<String>,
+    /// What the provider calls it.
+    pub provider_id: Option<String>,
+    /// When it left the queue.
+    pub finished_at: Option<SystemTime>,
+}
+
+impl Job {
+    /// Where it stands.
+    pub fn state(&self) -> JobState {
+        self.progress.state
+    }
+
+    /// Its latest failure.
+    pub fn error(&self) -> Option<&Failure> {
+        self.progress.errors.last()
+    }
+
+    pub(super) fn is_expired_at(&self, time: Timestamp) -> bool {
+        self.expires_at.is_some_and(|expiry| Timestamp::from(expiry) <= time)
+    }
+}
+
+impl Progress {
+    pub(super) fn new(due_at: SystemTime, recipients: usize) -> Self {
+        Self {
+            revision: new_revision(),
+            state: JobState::Queued,
+            queued_at: due_at,
+            due_at,
+            token: None,
+            lease_until: None,
+            attempts: 0,
+            suspect: false,
+            crashes: 0,
+            recipients: vec![RecipientState::Pending; recipients],
+            errors: Vec::new(),
+            provider: None,
+            provider_id: None,
+            finished_at: None,
+        }
+    }
+
+    /// Whether it waits for a worker, now or later.
+    pub fn is_waiting(&self) -> bool {
+        self.state == JobState::Queued && self.lease_until.is_none()
+    }
+
+    /// Back in the queue, with no lease.
+    pub(crate) fn waiting(self) -> Self {
+        Self { state: JobState::Queued, token: None, lease_until: None, finished_at: None, ..self }
+    }
+
+    /// Out of the queue, with no lease.
+    pub(super) fn finished(self, state: JobState, now: SystemTime) -> Self {
+        let token = self.token.filter(|_| state == JobState::DeliveryUnknown);
+        Self { state, token, lease_until: None, finished_at: Some(now), ..self }
+    }
+
+    pub(super) fn record(&mut self, failure: Failure) {
+        self.errors.push(failure);
+        self.errors.drain(..self.errors.len().saturating_sub(FAILURES_KEPT));
+    }
+
+    /// Moves every recipient that is in one of the states `from`.
+    pub(super) fn move_recipients(&mut self, from: &[RecipientState], to: RecipientState) {
+        self.recipients
+            .iter_mut()
+            .filter(|state| from.contains(state))
+            .for_each(|state| *state = to);
+    }
+}
+
+pub(super) fn new_revision() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job")
+            .field("id", &self.id)
+            .field("progress", &self.progress)
+            .finish_non_exhaustive()
+    }
+}

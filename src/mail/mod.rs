@@ -1,0 +1,33 @@
+#![doc = include_str!("../../docs/mail.md")]
+
+mod address;
+pub mod audit;
+mod codec;
+pub mod codes;
+mod compose;
+mod job;
+mod letter;
+mod message;
+mod outbox;
+pub mod store;
+mod subscriber;
+mod templates;
+pub(crate) mod text;
+pub mod transport;
+mod vault;
+mod worker;
+
+pub use self::address::{Address, Mailbox};
+pub use self::codec::{AesGcm, Codec, CodecError};
+pub use self::compose::{Mail, MailBuilder};
+pub use self::job::{Job, JobId, JobState, Priority, Progress, RecipientState, Scope, Signature};
+pub use self::letter::{Attachment, Letter};
+pub use self::message::{File, Message};
+pub use self::outbox::{
+    Enqueued, JobCursor, KeepData, MailRetention, MailStats, Outbox, OutboxBuilder, Resolution,
+};
+pub use self::subscriber::MailSubscriber;
+pub use self::templates::{RenderError, Rendered, Renderer, Templates};
+pub use self::transport::{Console, Smtp};
+pub use self::vault::SigningKey;
+pub use self::worker::{MailWorker, Throttle, Verdict};

@@ -1,0 +1,168 @@
+//! An outbox's settings.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use mongodb::{ClientSession, Database};
+
+use super::ids::Ids;
+use super::{MailRetention, Outbox, Shared};
+use crate::mail::audit::AuditSink;
+use crate::mail::store::{MongoOutbox, OutboxStore};
+use crate::mail::vault::{Vault, keyed};
+use crate::mail::{Codec, Mailbox, SigningKey};
+use crate::{Error, Result, limits};
+
+const DEFAULT_SIZE_LIMIT: usize = 256 * 1024;
+
+/// An outbox that is still taking settings. Awaiting it checks them and sets up the store.
+#[must_use = "an outbox is set up only when this is awaited"]
+pub struct OutboxBuilder<S = ClientSession> {
+    shared: Shared<S>,
+    first_error: Option<Error>,
+}
+
+impl Outbox {
+    /// An outbox in `db`. It creates its collections and indexes if need be.
+    pub fn mongo(db: &Database) -> OutboxBuilder {
+        Self::builder(MongoOutbox::new(db))
+    }
+}
+
+impl<S: Send + 'static> Outbox<S> {
+    /// An outbox on any store.
+    pub fn builder(store: impl OutboxStore<Session = S>) -> OutboxBuilder<S> {
+        let shared = Shared {
+            store: Arc::new(store),
+            queue: "mail".into(),
+            vault: Vault::default(),
+            audit: None,
+            audit_is_strict: false,
+            retention: MailRetention::default(),
+            sender: None,
+            ids: Ids::default(),
+            max_job_bytes: DEFAULT_SIZE_LIMIT,
+            max_attachment_bytes: DEFAULT_SIZE_LIMIT,
+        };
+        OutboxBuilder { shared, first_error: None }
+    }
+}
+
+impl<S: Send + 'static> OutboxBuilder<S> {
+    /// The sender of mails that name none.
+    pub fn sender(self, sender: impl Into<Mailbox>) -> Self {
+        self.try_set(sender.into().check("sender", 0), |shared, sender| {
+            shared.sender = Some(sender)
+        })
+    }
+
+    /// The queue's name. Each queue has its own workers, keys, pauses and send rate. The default
+    /// is `mail`.
+    pub fn queue(mut self, name: impl Into<String>) -> Self {
+        self.shared.queue = name.into();
+        self
+    }
+
+    /// Adds a signing key. The first signs new jobs, and workers send only what one of them signed.
+    pub fn signing_key(mut self, key: SigningKey) -> Self {
+        self.shared.vault.signing_keys.push(key);
+        self
+    }
+
+    /// Seals each mail's addresses, content, values and attachments before they are stored.
+    pub fn codec(mut self, codec: impl Codec) -> Self {
+        self.shared.vault.codec = Some(Arc::new(codec));
+        self
+    }
+
+    /// Derives job ids with a secret of at least 32 bytes, so that an id does not give away a key
+    /// that can be guessed. Every process must have the same one, and it can never change.
+    pub fn id_secret(self, secret: &[u8]) -> Self {
+        self.try_set(keyed("id secret", secret), |shared, mac| shared.ids.secret = Some(mac))
+    }
+
+    /// Makes the ids of mails without a key. It must never repeat itself. The default is UUID
+    /// version 7.
+    pub fn id_generator(mut self, generate: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        self.shared.ids.generate = Some(Box::new(generate));
+        self
+    }
+
+    /// Makes the id of a mail with a key from 64 hex digits, which are a hash of the queue, the
+    /// tenant and the key. It must depend on nothing else. The default is a UUID.
+    pub fn id_format(mut self, format: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        self.shared.ids.format = Some(Box::new(format));
+        self
+    }
+
+    /// Records each mail's way. A sink that fails is logged, and holds up no mail.
+    pub fn audit(mut self, sink: impl AuditSink<S>) -> Self {
+        self.shared.audit = Some(Arc::new(sink));
+        self.shared.audit_is_strict = false;
+        self
+    }
+
+    /// The same, except that no mail is enqueued or handed over unless the sink has recorded it.
+    pub fn strict_audit(mut self, sink: impl AuditSink<S>) -> Self {
+        self.shared.audit = Some(Arc::new(sink));
+        self.shared.audit_is_strict = true;
+        self
+    }
+
+    /// How long finished jobs and their data are kept.
+    pub fn retention(mut self, retention: MailRetention) -> Self {
+        self.shared.retention = retention;
+        self
+    }
+
+    /// The largest mail as JSON, its attachments aside. The default is 256 KiB.
+    pub fn max_job_bytes(mut self, bytes: usize) -> Self {
+        self.shared.max_job_bytes = bytes;
+        self
+    }
+
+    /// The most bytes of attachments that one job stores. The default is 256 KiB.
+    pub fn max_attachment_bytes(mut self, bytes: usize) -> Self {
+        self.shared.max_attachment_bytes = bytes;
+        self
+    }
+
+    fn try_set<T>(mut self, checked: Result<T>, set: impl FnOnce(&mut Shared<S>, T)) -> Self {
+        match checked {
+            Ok(value) => set(&mut self.shared, value),
+            Err(error) => self.first_error = self.first_error.or(Some(error)),
+        }
+        self
+    }
+}
+
+impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
+    type Output = Result<Outbox<S>>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { shared, first_error } = self;
+        Box::pin(async move {
+            first_error.map_or(Ok(()), Err)?;
+            limits::check_name("queue name", &shared.queue)?;
+            limits::check_range(
+                "max job bytes",
+                shared.max_job_bytes,
+                1..=limits::MAIL_STORED_BYTES,
+            )?;
+            limits::check_range(
+                "max attachment bytes",
+                shared.max_attachment_bytes,
+                0..=limits::MAIL_STORED_BYTES,
+            )?;
+            shared.retention.check()?;
+            shared.store.setup().await?;
+            if let Some(sink) = &shared.audit {
+                sink.setup().await?;
+            }
+            Ok(Outbox(Arc::new(shared)))
+        })
+    }
+}
+
+opaque_debug!(OutboxBuilder<S>);

@@ -1,0 +1,178 @@
+//! Enqueueing. Everything is checked before the first write.
+
+use std::time::Duration;
+
+use super::{Outbox, warn_unrecorded};
+use crate::clock::{TimeSource, Timestamp};
+use crate::mail::audit::Entry;
+use crate::mail::vault::{Locked, VERSION, digest_of};
+use crate::mail::{Job, JobId, Mail, Progress};
+use crate::{Error, Result, limits};
+
+/// What became of an enqueue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Enqueued {
+    /// The job's id.
+    pub id: JobId,
+    /// Whether the same mail had been enqueued under its key before, so nothing was added.
+    pub duplicate: bool,
+}
+
+impl<S: Send + 'static> Outbox<S> {
+    /// Enqueues a mail in the caller's transaction: it goes out if and only if that commits.
+    ///
+    /// Neither a duplicate nor [`Error::KeyReused`] harms the transaction.
+    pub async fn enqueue(&self, session: &mut S, mail: Mail) -> Result<Enqueued> {
+        self.enqueue_all(session, vec![mail]).await?.remove(0)
+    }
+
+    /// Enqueues a mail by itself, in no transaction.
+    pub async fn send(&self, mail: Mail) -> Result<Enqueued> {
+        self.send_all(vec![mail]).await?.remove(0)
+    }
+
+    /// Enqueues many mails in the caller's transaction, and answers each.
+    ///
+    /// A mail that is too large fails the whole call before anything is written. A reused key
+    /// fails only its own mail.
+    pub async fn enqueue_all(
+        &self,
+        session: &mut S,
+        mails: Vec<Mail>,
+    ) -> Result<Vec<Result<Enqueued>>> {
+        let (jobs, digests) = self.jobs_for(mails).await?;
+        let existing = self.0.store.insert(Some(session), &jobs).await?;
+        let added = jobs.iter().zip(&existing).filter(|(_, existing)| existing.is_none());
+        let entries: Vec<_> = added.map(|(job, _)| Entry::enqueued(job)).collect();
+        if let Some(sink) = &self.0.audit
+            && let Err(error) = sink.record(Some(session), &entries).await
+        {
+            // A failed write has aborted the transaction, however lenient the audit is.
+            let has_aborted =
+                matches!(error, Error::Database(_) | Error::Write { .. } | Error::Conflict);
+            if self.0.audit_is_strict || has_aborted {
+                return Err(error);
+            }
+            warn_unrecorded(error);
+        }
+        self.answers(&jobs, digests, existing).await
+    }
+
+    /// The same as [`enqueue_all`](Self::enqueue_all), in no transaction.
+    pub async fn send_all(&self, mails: Vec<Mail>) -> Result<Vec<Result<Enqueued>>> {
+        let (jobs, digests) = self.jobs_for(mails).await?;
+        // First, so that a strict audit refuses a mail that is not in the queue yet.
+        match self.record(jobs.iter().map(Entry::enqueued).collect()).await {
+            Err(error) if self.0.audit_is_strict => return Err(error),
+            recorded => recorded.unwrap_or_else(warn_unrecorded),
+        }
+        let inserting =
+            self.call(|o| async move { Ok((o.store.insert(None, &jobs).await?, jobs)) });
+        let (existing, jobs) = inserting.await?;
+        self.answers(&jobs, digests, existing).await
+    }
+
+    /// The jobs as they are stored, and their digests in clear.
+    async fn jobs_for(&self, mails: Vec<Mail>) -> Result<(Vec<Job>, Vec<String>)> {
+        limits::check_range("number of mails", mails.len(), 0..=limits::BATCH_MAILS)?;
+        let now = self.0.synced().await?;
+        let (mut jobs, mut digests, mut bytes) = (Vec::new(), Vec::new(), 0);
+        for mail in mails {
+            let job = self.job_for(mail, now)?;
+            digests.push(job.digest.clone());
+            let job = self.0.vault.lock(job).await?;
+            bytes += job.data.as_ref().map_or(0, String::len);
+            limits::check_range("bytes in a batch of mails", bytes, 0..=limits::BATCH_MAIL_BYTES)?;
+            jobs.push(job);
+        }
+        Ok((jobs, digests))
+    }
+
+    fn job_for(&self, Mail { mut letter, handling }: Mail, now: Timestamp) -> Result<Job> {
+        let no_sender = || {
+            Error::invalid(
+                "`from` address",
+                "there is none; give the mail one, or the outbox a sender",
+            )
+        };
+        letter.from = Some(letter.from.or_else(|| self.0.sender.clone()).ok_or_else(no_sender)?);
+        let json = serde_json::to_string(&letter)
+            .map_err(|error| Error::invalid("mail", error.to_string()))?;
+        let (attached, encoded) = letter.attached_bytes();
+        check_size(
+            "attachments",
+            attached,
+            self.0.max_attachment_bytes,
+            "attach them by reference",
+        )?;
+        check_size("mail", json.len() - encoded, self.0.max_job_bytes, "shorten it")?;
+        let scheduled_at = handling.scheduled_at.map_or(now, |time| now.max(time.into()));
+        limits::check_range(
+            "wait until the scheduled time",
+            scheduled_at.since(now),
+            Duration::ZERO..=limits::DELAY,
+        )?;
+        let id = self.0.ids.of(&self.0.queue, &handling)?;
+        Ok(Job {
+            queue: self.0.queue.clone(),
+            version: VERSION,
+            priority: handling.priority,
+            tenant: handling.tenant,
+            correlation_id: handling.correlation_id.unwrap_or_else(|| id.to_string()),
+            trace: handling.trace,
+            event_id: handling.origin.as_ref().map(|origin| origin.event_id.clone()),
+            subscriber: handling.origin.map(|origin| origin.subscriber),
+            enqueued_at: now.into(),
+            scheduled_at: scheduled_at.into(),
+            expires_at: handling.expires_at.map(|time| Timestamp::from(time).into()),
+            max_attempts: handling.max_attempts,
+            sealed: false,
+            digest: digest_of(&json),
+            signature: None,
+            data: Some(json),
+            progress: Progress::new(scheduled_at.into(), letter.recipients().len()),
+            id,
+        })
+    }
+
+    async fn answers(
+        &self,
+        jobs: &[Job],
+        digests: Vec<String>,
+        existing: Vec<Option<Job>>,
+    ) -> Result<Vec<Result<Enqueued>>> {
+        if existing.len() != jobs.len() {
+            return Err(Error::extension("outbox store", "`insert` must answer each job"));
+        }
+        let mut answers = Vec::new();
+        for ((job, digest), existing) in jobs.iter().zip(digests).zip(existing) {
+            let is_same = match &existing {
+                None => Ok(true),
+                Some(other) => {
+                    self.0.vault.open(other, &other.digest).await.map(|other| other == digest)
+                }
+            };
+            answers.push(match is_same {
+                Ok(true) => Ok(Enqueued { id: job.id.clone(), duplicate: existing.is_some() }),
+                Ok(false) => Err(Error::KeyReused { job: job.id.to_string() }),
+                Err(Locked::NotHere(_, why) | Locked::NotNow(_, why) | Locked::Never(_, why)) => {
+                    let problem =
+                        format!("has the same key, and cannot be compared with this mail: {why}");
+                    Err(Error::Job { job: job.id.to_string(), problem })
+                }
+            });
+            tracing::debug!(job = %job.id, duplicate = existing.is_some(), "enqueued a mail");
+        }
+        Ok(answers)
+    }
+}
+
+fn check_size(what: &'static str, bytes: usize, limit: usize, remedy: &str) -> Result<()> {
+    let problem = || {
+        format!(
+            "{bytes} bytes are more than the limit of {limit}; {remedy}, or raise the outbox's limit"
+        )
+    };
+    (bytes <= limit).then_some(()).ok_or_else(|| Error::invalid(what, problem()))
+}

@@ -1,0 +1,64 @@
+//! Job ids. The same key gives the same id, which is what makes a second enqueue a duplicate.
+
+use hmac::{Hmac, Mac};
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use crate::mail::JobId;
+use crate::mail::compose::{Handling, Origin};
+use crate::mail::vault::joined;
+use crate::{Error, Result, limits};
+
+type Format = Box<dyn Fn(&str) -> String + Send + Sync>;
+
+#[derive(Default)]
+pub(super) struct Ids {
+    pub secret: Option<Hmac<Sha256>>,
+    pub generate: Option<Box<dyn Fn() -> String + Send + Sync>>,
+    pub format: Option<Format>,
+}
+
+impl Ids {
+    pub fn of(&self, queue: &str, mail: &Handling) -> Result<JobId> {
+        let tenant = mail.tenant.as_deref().unwrap_or_default();
+        let id = match (&mail.key, &mail.origin) {
+            (Some(key), _) => self.derive(&["key", queue, tenant, key])?,
+            (None, Some(Origin { subscriber, event_id, position })) => {
+                self.derive(&["event", queue, subscriber, event_id, &position.to_string()])?
+            }
+            (None, None) => self
+                .generate
+                .as_ref()
+                .map_or_else(|| Uuid::now_v7().to_string(), |generate| generate()),
+        };
+        // It goes into the Message-ID.
+        limits::check_id("job id", &id, limits::NAME_BYTES)?;
+        if !id.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b)) {
+            return Err(Error::invalid(
+                "job id",
+                "it may hold only ASCII letters, digits, `_` and `-`",
+            ));
+        }
+        Ok(id.into())
+    }
+
+    fn derive(&self, parts: &[&str]) -> Result<String> {
+        let seed: [u8; 32] = match &self.secret {
+            Some(secret) => {
+                secret.clone().chain_update(joined(parts)).finalize().into_bytes().into()
+            }
+            None => Sha256::digest(joined(parts)).into(),
+        };
+        let Some(format) = &self.format else {
+            return Ok(uuid::Builder::from_custom_bytes(std::array::from_fn(|at| seed[at]))
+                .into_uuid()
+                .to_string());
+        };
+        let hex = String::from_iter(seed.iter().map(|byte| format!("{byte:02x}")));
+        let problem =
+            "it gave two ids for one seed, which would send a mail twice; use the seed alone";
+        Some(format(&hex))
+            .filter(|id| *id == format(&hex))
+            .ok_or_else(|| Error::invalid("id format", problem))
+    }
+}

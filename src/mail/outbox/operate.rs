@@ -1,0 +1,241 @@
+//! Looking at jobs, pausing, and deciding by hand.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Outbox, warn_unrecorded};
+use crate::clock::{TimeSource, Timestamp};
+use crate::mail::audit::{About, Entry, Stage};
+use crate::mail::store::{Count, Guard, Update};
+use crate::mail::{Job, JobId, JobState, Progress, RecipientState, Scope, codes};
+use crate::{Error, Failure, Page, Result, limits};
+
+/// The end of a pause that only `resume` ends: the last second of the year 9999.
+const FOREVER: Timestamp = Timestamp(253_402_300_799_000);
+
+/// An operator's decision about a job that is `failed` or `delivery_unknown`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resolution {
+    /// Queues it again with fresh attempts, for every recipient who is not known to have it.
+    SendAgain,
+    /// It did go out.
+    Accepted,
+    /// It did not go out, and shall not.
+    Failed,
+}
+
+/// A queue's numbers. They are read one after another, not at one instant.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MailStats {
+    /// Jobs whose time has come, and that wait for a worker.
+    pub due: u64,
+    /// Jobs that wait for their scheduled time or their retry.
+    pub delayed: u64,
+    /// Jobs that a worker holds.
+    pub running: u64,
+    /// Accepted jobs that have not been purged.
+    pub accepted: u64,
+    /// Failed jobs that have not been purged.
+    pub failed: u64,
+    /// Jobs that wait for an operator's decision.
+    pub delivery_unknown: u64,
+    /// How long the oldest due job has been due. This is the lag to alert on.
+    pub oldest_due: Option<Duration>,
+    /// What is paused, and until when, unless that is until it is resumed.
+    pub pauses: Vec<(Scope, Option<SystemTime>)>,
+}
+
+/// A place in a list of jobs. It can be serialized, to pass it through a client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobCursor(i64, JobId);
+
+impl<S: Send + 'static> Outbox<S> {
+    /// One job of this queue.
+    pub async fn get(&self, id: impl Into<JobId>) -> Result<Option<Job>> {
+        let id = id.into();
+        limits::check_id("job id", id.as_str(), limits::NAME_BYTES)?;
+        let job = self.call(|o| async move { o.store.get(&id).await }).await?;
+        Ok(job.filter(|job| job.queue == self.0.queue))
+    }
+
+    /// A page of the jobs that are `failed`, `delivery_unknown` or `accepted`, latest first.
+    pub async fn list(
+        &self,
+        state: JobState,
+        limit: usize,
+        after: Option<JobCursor>,
+    ) -> Result<Page<Job, JobCursor>> {
+        limits::check_range("page limit", limit, 1..=limits::PAGE_ITEMS)?;
+        if matches!(state, JobState::Queued | JobState::Sending) {
+            return Err(Error::invalid(
+                "state",
+                "only finished jobs are listed; `stats` counts the others",
+            ));
+        }
+        let after = after.map(|JobCursor(time, id)| (Timestamp(time).into(), id));
+        let mut items = self
+            .call(|o| async move { o.store.finished(&o.queue, state, after, limit + 1).await })
+            .await?;
+        let has_more = items.drain(limit.min(items.len())..).count() > 0;
+        let place = |job: &Job| {
+            Some(JobCursor(Timestamp::from(job.progress.finished_at?).0, job.id.clone()))
+        };
+        Ok(Page { next: items.last().filter(|_| has_more).and_then(place), items })
+    }
+
+    /// The latest thousand audit entries about a job or a correlation id, oldest first. The
+    /// [state](Stage::state) of the last one is the mail's, even after its job has been purged.
+    pub async fn trail(&self, about: About) -> Result<Vec<Entry>> {
+        let Some(sink) = self.0.audit.clone() else { return Ok(Vec::new()) };
+        self.call(|_| async move { sink.trail(&about, limits::PAGE_ITEMS).await }).await
+    }
+
+    /// Counts the queue's jobs.
+    pub async fn stats(&self) -> Result<MailStats> {
+        self.call(|o| async move {
+            let now = SystemTime::from(o.synced().await?);
+            let count = |which| o.store.count(&o.queue, which);
+            let mut pauses = o.store.gates(&o.queue, now).await?.pauses;
+            pauses.sort();
+            let soonest =
+                o.store.lanes(&o.queue).await?.into_iter().map(|(_, due_at)| due_at).min();
+            Ok(MailStats {
+                due: count(Count::Due(now)).await?,
+                delayed: count(Count::Delayed(now)).await?,
+                running: count(Count::Leased).await?,
+                accepted: count(Count::In(JobState::Accepted)).await?,
+                failed: count(Count::In(JobState::Failed)).await?,
+                delivery_unknown: count(Count::In(JobState::DeliveryUnknown)).await?,
+                oldest_due: soonest.and_then(|due_at| now.duration_since(due_at).ok()),
+                pauses: pauses
+                    .into_iter()
+                    .map(|(scope, until)| {
+                        (scope, (until < SystemTime::from(FOREVER)).then_some(until))
+                    })
+                    .collect(),
+            })
+        })
+        .await
+    }
+
+    /// Whether no worker holds a job, and none is due that is not paused.
+    pub async fn is_idle(&self) -> Result<bool> {
+        self.call(|o| async move {
+            let has_due = async || {
+                let now = SystemTime::from(o.synced().await?);
+                let (gates, lanes) =
+                    (o.store.gates(&o.queue, now).await?, o.store.lanes(&o.queue).await?);
+                Ok::<_, Error>(
+                    lanes.iter().any(|(lane, due_at)| *due_at <= now && !gates.is_paused(lane)),
+                )
+            };
+            // Asked twice, since a job can move either way between two looks.
+            Ok(!has_due().await?
+                && o.store.count(&o.queue, Count::Leased).await? == 0
+                && !has_due().await?)
+        })
+        .await
+    }
+
+    /// Stops every worker from claiming these jobs, until [`resume`](Self::resume). What is already
+    /// claimed still goes out.
+    pub async fn pause(&self, scope: Scope) -> Result<()> {
+        self.set_pause(scope, Some(FOREVER)).await
+    }
+
+    /// The same for a limited time. It does not shorten a longer pause.
+    pub async fn pause_for(&self, scope: Scope, span: Duration) -> Result<()> {
+        let until = self.0.synced().await? + span;
+        self.set_pause(scope, Some(until.min(FOREVER))).await
+    }
+
+    /// Ends a pause, whoever began it.
+    pub async fn resume(&self, scope: Scope) -> Result<()> {
+        self.set_pause(scope, None).await
+    }
+
+    async fn set_pause(&self, scope: Scope, until: Option<Timestamp>) -> Result<()> {
+        if let Scope::Tenant(tenant) = &scope {
+            limits::check_id("tenant", tenant, limits::ID_BYTES)?;
+        }
+        self.call(
+            |o| async move { o.store.set_pause(&o.queue, &scope, until.map(Into::into)).await },
+        )
+        .await
+    }
+
+    /// Decides about a job that is `failed` or `delivery_unknown`.
+    pub async fn resolve(&self, id: impl Into<JobId>, resolution: Resolution) -> Result<()> {
+        let id = id.into();
+        let refuse =
+            |problem: &str| Error::Job { job: format!("{:.128}", id), problem: problem.into() };
+        let job = self
+            .get(&id)
+            .await?
+            .ok_or_else(|| refuse("is not in this queue, or has been purged"))?;
+        let now = self.0.synced().await?;
+        if !matches!(job.state(), JobState::Failed | JobState::DeliveryUnknown) {
+            return Err(refuse(&format!(
+                "is {}; only failed and delivery_unknown jobs can be resolved",
+                job.state()
+            )));
+        }
+        if resolution == Resolution::SendAgain && job.data.is_none() {
+            return Err(refuse(
+                "has had its data dropped; enqueue the mail anew, under another key",
+            ));
+        }
+        if resolution == Resolution::SendAgain && job.is_expired_at(now) {
+            return Err(refuse("has expired; enqueue the mail anew, under another key"));
+        }
+        let guard = Guard::Revision(job.progress.revision.clone());
+        let mut update =
+            Update::new(id.clone(), guard, resolved(job.progress.clone(), resolution, now));
+        update.drop_data = self.0.retention.drops_data(update.progress.state);
+        let mut entry = Entry::new(
+            &job,
+            Stage::reaching(update.progress.state),
+            job.progress.attempts,
+            now.into(),
+        );
+        entry.error =
+            update.progress.errors.last().filter(|_| resolution == Resolution::Failed).cloned();
+        if self.call(|o| async move { o.store.update(&[update]).await }).await? != [true] {
+            return Err(refuse("changed in the meantime; look at it again"));
+        }
+        self.record(vec![entry]).await.unwrap_or_else(warn_unrecorded);
+        Ok(())
+    }
+}
+
+fn resolved(mut progress: Progress, resolution: Resolution, now: Timestamp) -> Progress {
+    use RecipientState::{Accepted, Pending, Rejected, Unknown};
+    match resolution {
+        Resolution::SendAgain => {
+            progress.move_recipients(&[Rejected, Unknown], Pending);
+            Progress {
+                attempts: 0,
+                crashes: 0,
+                queued_at: now.into(),
+                due_at: now.into(),
+                ..progress.waiting()
+            }
+        }
+        Resolution::Accepted => {
+            progress.move_recipients(&[Unknown], Accepted);
+            progress.finished(JobState::Accepted, now.into())
+        }
+        Resolution::Failed => {
+            progress.move_recipients(&[Unknown], Pending);
+            progress.record(Failure::new(
+                codes::RESOLVED,
+                "an operator declared that it did not go out",
+                now,
+            ));
+            progress.finished(JobState::Failed, now.into())
+        }
+    }
+}

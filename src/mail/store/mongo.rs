@@ -1,0 +1,530 @@
+//! The outbox in MongoDB.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use futures::future::join_all;
+use mongodb::bson::{Bson, Document, doc};
+use mongodb::options::{FindOptions, Hint, ReturnDocument};
+use mongodb::{ClientSession, Collection, Database};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::mongo_documents::{self as documents, JobDocument, date, lane_name};
+use super::{Claim, Count, Gates, Guard, Lane, OutboxStore, Update};
+use crate::clock::{TimeSource, Timestamp};
+use crate::mail::job::new_revision;
+use crate::mail::{Job, JobId, JobState, Scope};
+use crate::mongo::{
+    self, CollectionSchema, READ_TIME, Schema, ServerClock, Statement, index, int, one_batch,
+};
+use crate::session::Conn;
+use crate::{CancellationToken, Clock, Error, Result};
+
+/// Says where and how an outbox keeps its jobs in MongoDB. Queues share its collections.
+#[derive(Clone)]
+#[must_use]
+pub struct MongoOutbox {
+    db: Database,
+    prefix: String,
+    manual_schema: bool,
+    clock: Arc<dyn TimeSource>,
+}
+
+/// Waiting jobs.
+fn claim_index() -> Document {
+    doc! { "queue": 1, "lane": 1, "dueAt": 1 }
+}
+
+/// Leased jobs.
+fn lease_index() -> Document {
+    doc! { "queue": 1, "leaseUntil": 1 }
+}
+
+/// Every job, for lists, counts and purge.
+fn state_index() -> Document {
+    doc! { "queue": 1, "state": 1, "finishedAt": 1, "_id": 1 }
+}
+
+/// A few fields of a job.
+#[derive(Deserialize)]
+struct Brief {
+    #[serde(rename = "_id")]
+    id: String,
+    #[serde(default)]
+    bytes: usize,
+    #[serde(default)]
+    revision: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct GateDocument {
+    tenant: Option<String>,
+    paused_until: Option<Timestamp>,
+    booked_until_micros: Option<u64>,
+}
+
+impl MongoOutbox {
+    /// An outbox in `db`, reached through that database's client.
+    pub fn new(db: &Database) -> Self {
+        let db = mongo::majority(db.client(), db.name());
+        let clock = ServerClock::unless(None, &db);
+        Self { db, prefix: mongo::DEFAULT_PREFIX.into(), manual_schema: false, clock }
+    }
+
+    /// What the names of the collections begin with. The default is `relaybus_`.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// Leaves the [schema](Self::schema) to you. Set-up checks it, and creates nothing.
+    pub fn manual_schema(self) -> Self {
+        Self { manual_schema: true, ..self }
+    }
+
+    /// Follows `clock` instead of the server's. For tests.
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { clock: ServerClock::unless(Some(Arc::new(clock)), &self.db), ..self }
+    }
+
+    /// The collections and indexes that the outbox needs.
+    pub fn schema(&self) -> Vec<CollectionSchema> {
+        let indexes = vec![
+            index("claim", claim_index(), Some(doc! { "waiting": true })),
+            index("lease", lease_index(), Some(doc! { "leaseUntil": { "$exists": true } })),
+            index("state", state_index(), None),
+        ];
+        vec![
+            CollectionSchema { name: self.jobs::<()>().name().into(), indexes },
+            CollectionSchema { name: self.gates_collection().name().into(), indexes: Vec::new() },
+        ]
+    }
+
+    fn managed(&self) -> Schema {
+        Schema { db: self.db.clone(), collections: self.schema(), create: !self.manual_schema }
+    }
+
+    fn jobs<T: Send + Sync>(&self) -> Collection<T> {
+        self.db.collection(&format!("{}mail", self.prefix))
+    }
+
+    fn gates_collection(&self) -> Collection<GateDocument> {
+        self.db.collection(&format!("{}mail_gates", self.prefix))
+    }
+
+    async fn mended<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
+        match result {
+            Ok(value) => Ok(value),
+            failed => self.managed().mend(failed).await,
+        }
+    }
+
+    async fn find<T: DeserializeOwned + Send + Sync>(
+        &self,
+        filter: Document,
+        options: FindOptions,
+    ) -> Result<Vec<T>> {
+        let cursor = self.jobs::<T>().find(filter).with_options(options).max_time(READ_TIME).await;
+        Ok(self.mended(cursor).await?.try_collect().await?)
+    }
+
+    async fn find_jobs(&self, filter: Document, options: FindOptions) -> Result<Vec<Job>> {
+        Ok(self.find::<JobDocument>(filter, options).await?.into_iter().map(Into::into).collect())
+    }
+
+    async fn session(&self) -> Result<ClientSession> {
+        Ok(self.db.client().start_session().causal_consistency(true).await?)
+    }
+
+    async fn write(
+        &self,
+        session: &mut ClientSession,
+        statements: Vec<Statement>,
+    ) -> Result<usize> {
+        let (conn, jobs) = (&mut Conn { session, in_transaction: false }, self.jobs::<()>());
+        mongo::update(conn, (self.db.name(), jobs.name()), statements).await
+    }
+
+    /// Reads jobs by id in the session that wrote them, so that it sees those writes on any shard.
+    async fn read_back<D: DeserializeOwned + Send + Sync, T: From<D>>(
+        &self,
+        session: &mut ClientSession,
+        mut filter: Document,
+        ids: &[&str],
+        projection: Option<Document>,
+    ) -> Result<Vec<T>> {
+        filter.insert("_id", doc! { "$in": ids });
+        let options =
+            FindOptions::builder().projection(projection).batch_size(one_batch(ids.len()));
+        let cursor = self
+            .jobs::<D>()
+            .find(filter)
+            .with_options(options.max_time(READ_TIME).build())
+            .session(&mut *session)
+            .await?;
+        mongo::collect(cursor, session).await
+    }
+
+    /// Runs statements that each give one job a revision, and says which jobs have theirs.
+    async fn revise(
+        &self,
+        statements: Vec<Statement>,
+        revisions: Vec<(&str, &str)>,
+    ) -> Result<Vec<bool>> {
+        let session = &mut self.session().await?;
+        if self.write(session, statements).await? == revisions.len() {
+            return Ok(vec![true; revisions.len()]);
+        }
+        let ids: Vec<_> = revisions.iter().map(|(id, _)| *id).collect();
+        let stored: Vec<Brief> = self
+            .read_back::<Brief, _>(session, doc! {}, &ids, Some(doc! { "revision": 1 }))
+            .await?;
+        let stored: HashMap<_, _> =
+            stored.iter().map(|job| (job.id.as_str(), job.revision.as_str())).collect();
+        Ok(revisions.iter().map(|(id, revision)| stored.get(id) == Some(revision)).collect())
+    }
+}
+
+fn first(limit: usize, index: Document, order: Document, projection: Document) -> FindOptions {
+    let options = FindOptions::builder().hint(Hint::Keys(index)).sort(order).projection(projection);
+    options.limit(int(limit)).batch_size(one_batch(limit)).build()
+}
+
+fn micros(span: Duration) -> i64 {
+    span.as_micros().try_into().unwrap_or(i64::MAX)
+}
+
+/// A queue's name holds no slash, so its gates' ids begin with a prefix that no other has.
+fn gate_id(queue: &str, scope: &Scope) -> String {
+    match scope {
+        Scope::Queue => format!("{queue}/"),
+        Scope::Tenant(tenant) => format!("{queue}/{tenant}"),
+    }
+}
+
+#[async_trait]
+impl OutboxStore for MongoOutbox {
+    type Session = ClientSession;
+
+    async fn setup(&self) -> Result<()> {
+        mongo::check_prefix(&self.prefix)?;
+        // This fails within seconds if the server is out of reach, where an index may take minutes.
+        self.clock.synced().await?;
+        self.managed().ensure().await
+    }
+
+    fn now(&self) -> SystemTime {
+        self.clock.now().into()
+    }
+
+    async fn sync_clock(&self) -> Result<()> {
+        self.clock.synced().await.map(drop)
+    }
+
+    async fn insert(
+        &self,
+        session: Option<&mut ClientSession>,
+        jobs: &[Job],
+    ) -> Result<Vec<Option<Job>>> {
+        let (mut own, in_transaction) = (None, session.is_some());
+        let session = match session {
+            Some(session) => session,
+            None => own.insert(self.session().await?),
+        };
+        if in_transaction && !mongo::in_transaction(session).await {
+            return Err(Error::NoTransaction);
+        }
+        let (conn, collection) = (&mut Conn { session, in_transaction }, self.jobs::<()>());
+        let new = jobs.iter().map(documents::new_job).collect();
+        let inserted = mongo::insert_absent(conn, (self.db.name(), collection.name()), new).await?;
+        let is_new = |position| inserted.binary_search(&position).is_ok();
+        let taken: Vec<_> =
+            (0..jobs.len()).filter(|at| !is_new(*at)).map(|at| jobs[at].id.as_str()).collect();
+        let mut existing = Vec::<Job>::new();
+        if !taken.is_empty() {
+            existing = self
+                .read_back::<JobDocument, _>(
+                    conn.session,
+                    doc! {},
+                    &taken,
+                    Some(doc! { "data": 0 }),
+                )
+                .await?;
+        }
+        let answer =
+            |(position, job): (usize, &Job)| match existing.iter().find(|other| other.id == job.id)
+            {
+                _ if is_new(position) => Ok(None),
+                Some(other) => Ok(Some(other.clone())),
+                // It was purged between the two commands.
+                None => Err(Error::Conflict),
+            };
+        jobs.iter().enumerate().map(answer).collect()
+    }
+
+    async fn get(&self, id: &JobId) -> Result<Option<Job>> {
+        Ok(self.find_jobs(doc! { "_id": id.as_str() }, FindOptions::default()).await?.pop())
+    }
+
+    async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
+        #[derive(Deserialize)]
+        struct Soonest {
+            #[serde(rename = "_id")]
+            lane: String,
+            at: Timestamp,
+        }
+
+        // In just this form, the server reads one index key for each lane.
+        let pipeline = [
+            doc! { "$match": { "queue": queue, "waiting": true } },
+            doc! { "$sort": { "lane": 1, "dueAt": 1 } },
+            doc! { "$group": { "_id": "$lane", "at": { "$first": "$dueAt" } } },
+        ];
+        let jobs = self.jobs::<Document>();
+        let query = jobs.aggregate(pipeline).hint(Hint::Keys(claim_index())).max_time(READ_TIME);
+        let lanes: Vec<Soonest> = self.mended(query.with_type().await).await?.try_collect().await?;
+        Ok(lanes
+            .iter()
+            .filter_map(|s| Some((documents::parse_lane(&s.lane)?, s.at.into())))
+            .collect())
+    }
+
+    async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
+        let is_due = || doc! { "waiting": true, "dueAt": { "$lte": date(claim.now) } };
+        let scans = claim.lanes.iter().map(|(lane, count)| {
+            let mut filter = is_due();
+            filter.extend(doc! { "queue": &claim.queue, "lane": lane_name(lane) });
+            self.find::<Brief>(
+                filter,
+                first(*count, claim_index(), doc! { "dueAt": 1 }, doc! { "bytes": 1 }),
+            )
+        });
+        let due: Vec<_> =
+            join_all(Vec::from_iter(scans)).await.into_iter().collect::<Result<_>>()?;
+        let mut fits = claim.fits();
+        let ids: Vec<_> = due
+            .iter()
+            .flatten()
+            .take_while(|job| fits(job.bytes))
+            .map(|job| job.id.as_str())
+            .collect();
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (mut chosen, ours) = (is_due(), doc! { "token": &claim.token });
+        chosen.insert("_id", doc! { "$in": &ids });
+        let lease = doc! { "token": &claim.token, "revision": &claim.token, "leaseUntil": date(claim.until) };
+        let lease = Statement::all(chosen, doc! { "$set": lease, "$unset": { "waiting": "" } });
+        let session = &mut self.session().await?;
+        let leased = async {
+            self.write(session, vec![lease]).await?;
+            self.read_back::<Document, Document>(session, ours.clone(), &ids, None).await
+        };
+        match leased.await {
+            Ok(leased) => self.decode(session, leased).await,
+            Err(error) => {
+                // The write may have landed. If this fails too, the leases expire.
+                let mut filter = ours;
+                filter.insert("_id", doc! { "$in": &ids });
+                let release = doc! { "$set": { "waiting": true }, "$unset": { "token": "", "leaseUntil": "" } };
+                let _ = self.write(session, vec![Statement::all(filter, release)]).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn renew(
+        &self,
+        leases: &[(JobId, String)],
+        now: SystemTime,
+        until: SystemTime,
+    ) -> Result<Vec<bool>> {
+        let revision = new_revision();
+        let renew = |(id, token): &(JobId, String)| {
+            let change =
+                doc! { "$max": { "leaseUntil": date(until) }, "$set": { "revision": &revision } };
+            Statement::one(documents::filter(id, &Guard::LiveLease(token.clone(), now)), change)
+        };
+        let revisions = leases.iter().map(|(id, _)| (id.as_str(), revision.as_str())).collect();
+        self.revise(leases.iter().map(renew).collect(), revisions).await
+    }
+
+    async fn update(&self, updates: &[Update]) -> Result<Vec<bool>> {
+        let revisions =
+            updates.iter().map(|update| (update.id.as_str(), update.progress.revision.as_str()));
+        self.revise(updates.iter().map(documents::statement).collect(), revisions.collect()).await
+    }
+
+    async fn expired(&self, queue: &str, now: SystemTime, limit: usize) -> Result<Vec<Job>> {
+        let filter = doc! { "queue": queue, "leaseUntil": { "$exists": true, "$lte": date(now) } };
+        self.find_jobs(
+            filter,
+            first(limit, lease_index(), doc! { "leaseUntil": 1 }, doc! { "data": 0 }),
+        )
+        .await
+    }
+
+    async fn finished(
+        &self,
+        queue: &str,
+        state: JobState,
+        after: Option<(SystemTime, JobId)>,
+        limit: usize,
+    ) -> Result<Vec<Job>> {
+        let state = state.as_str();
+        let filter = match after {
+            None => doc! { "queue": queue, "state": state },
+            Some((time, id)) => doc! { "$or": [
+                { "queue": queue, "state": state, "finishedAt": date(time), "_id": { "$lt": id.as_str() } },
+                { "queue": queue, "state": state, "finishedAt": { "$lt": date(time) } },
+            ] },
+        };
+        self.find_jobs(
+            filter,
+            first(limit, state_index(), doc! { "finishedAt": -1, "_id": -1 }, doc! { "data": 0 }),
+        )
+        .await
+    }
+
+    async fn count(&self, queue: &str, which: Count) -> Result<u64> {
+        let (mut filter, index) = match which {
+            Count::Due(now) => {
+                (doc! { "waiting": true, "dueAt": { "$lte": date(now) } }, claim_index())
+            }
+            Count::Delayed(now) => {
+                (doc! { "waiting": true, "dueAt": { "$gt": date(now) } }, claim_index())
+            }
+            Count::Leased => (doc! { "leaseUntil": { "$exists": true } }, lease_index()),
+            Count::In(state) => (doc! { "state": state.as_str() }, state_index()),
+        };
+        filter.insert("queue", queue);
+        self.mended(
+            self.jobs::<()>()
+                .count_documents(filter)
+                .hint(Hint::Keys(index))
+                .max_time(READ_TIME)
+                .await,
+        )
+        .await
+    }
+
+    async fn purge(
+        &self,
+        queue: &str,
+        state: JobState,
+        cutoff: SystemTime,
+        limit: usize,
+    ) -> Result<u64> {
+        let mut old = doc! { "queue": queue, "state": state.as_str(), "finishedAt": { "$lte": date(cutoff) } };
+        let options = first(limit, state_index(), doc! { "finishedAt": 1 }, doc! { "_id": 1 });
+        let ids: Vec<_> =
+            self.find::<Brief>(old.clone(), options).await?.into_iter().map(|job| job.id).collect();
+        if ids.is_empty() {
+            return Ok(0);
+        }
+        old.insert("_id", doc! { "$in": ids });
+        Ok(self
+            .jobs::<()>()
+            .delete_many(old)
+            .hint(Hint::Keys(doc! { "_id": 1 }))
+            .await?
+            .deleted_count)
+    }
+
+    async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates> {
+        let own = gate_id(queue, &Scope::Queue);
+        // `0` is the character after the slash.
+        let tenants = doc! { "_id": { "$gt": &own, "$lt": format!("{queue}0") }, "pausedUntil": { "$gt": date(now) } };
+        let found = self
+            .gates_collection()
+            .find(doc! { "$or": [{ "_id": own }, tenants] })
+            .max_time(READ_TIME)
+            .await?;
+        let mut gates = Gates::default();
+        for GateDocument { tenant, paused_until, booked_until_micros } in
+            found.try_collect::<Vec<_>>().await?
+        {
+            let until = paused_until.map(SystemTime::from).filter(|until| *until > now);
+            gates
+                .pauses
+                .extend(until.map(|until| (tenant.map_or(Scope::Queue, Scope::Tenant), until)));
+            let booked = booked_until_micros
+                .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros)));
+            gates.booked_until = gates.booked_until.or(booked);
+        }
+        Ok(gates)
+    }
+
+    async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()> {
+        let (gates, gate) = (self.gates_collection(), doc! { "_id": gate_id(queue, scope) });
+        let tenant = match scope {
+            Scope::Queue => Bson::Null,
+            Scope::Tenant(tenant) => tenant.into(),
+        };
+        let change = match until {
+            Some(until) => {
+                doc! { "$max": { "pausedUntil": date(until) }, "$set": { "tenant": tenant } }
+            }
+            None => doc! { "$unset": { "pausedUntil": "" } },
+        };
+        Ok(gates.update_one(gate, change).upsert(until.is_some()).await.map(drop)?)
+    }
+
+    async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
+        let start = doc! { "$max": ["$bookedUntilMicros", micros(now.duration_since(UNIX_EPOCH).unwrap_or_default())] };
+        let change =
+            vec![doc! { "$set": { "bookedUntilMicros": { "$add": [start, micros(span)] } } }];
+        let gates = self.gates_collection();
+        let booking =
+            gates.find_one_and_update(doc! { "_id": gate_id(queue, &Scope::Queue) }, change);
+        let gate =
+            booking.upsert(true).return_document(ReturnDocument::After).max_time(READ_TIME).await?;
+        let end = Duration::from_micros(
+            gate.and_then(|gate| gate.booked_until_micros).unwrap_or_default(),
+        );
+        Ok(UNIX_EPOCH
+            .checked_add(end.saturating_sub(Duration::from_micros(micros(span).unsigned_abs())))
+            .unwrap_or(now))
+    }
+
+    async fn watch(
+        &self,
+        queue: &str,
+        wake: &(dyn Fn() + Sync),
+        stop: CancellationToken,
+    ) -> Result<()> {
+        match mongo::require_transactions(&self.db).await {
+            // A standalone server has no change streams either.
+            Err(Error::Standalone) => {
+                return stop.run_until_cancelled(std::future::pending()).await.unwrap_or(Ok(()));
+            }
+            other => other?,
+        }
+        let added = doc! { "operationType": "insert", "fullDocument.queue": queue };
+        let filter = doc! { "$or": [added, { "updateDescription.updatedFields.waiting": true }] };
+        mongo::watch(self.jobs(), filter, &|_| wake(), stop).await
+    }
+}
+
+impl MongoOutbox {
+    /// Decodes leased jobs one by one. One that somebody has mangled fails, and holds up no other.
+    async fn decode(&self, session: &mut ClientSession, leased: Vec<Document>) -> Result<Vec<Job>> {
+        let (mut jobs, mut mangled) = (Vec::new(), Vec::new());
+        for document in leased {
+            let id = document.get("_id").cloned();
+            match mongo::decode::<JobDocument>(document) {
+                Ok(job) => jobs.push(Job::from(job)),
+                Err(field) => mangled.push(documents::fail_mangled(id, &field, self.clock.now())),
+            }
+        }
+        self.write(session, mangled).await?;
+        jobs.sort_by_key(|job| job.progress.due_at);
+        Ok(jobs)
+    }
+}
+
+opaque_debug!(MongoOutbox);

@@ -1,0 +1,213 @@
+//! Mail jobs as documents.
+
+use std::time::SystemTime;
+
+use mongodb::bson::{Bson, Document, doc};
+use serde::Deserialize;
+
+use super::{Guard, Lane, Update};
+use crate::TraceContext;
+use crate::clock::Timestamp;
+use crate::mail::{Job, JobId, JobState, Priority, Progress, RecipientState, Signature};
+use crate::mongo::{FailureDocument, Statement, failure_document, int};
+
+const PRIORITIES: [(Priority, &str); 3] =
+    [(Priority::High, "high"), (Priority::Normal, "normal"), (Priority::Low, "low")];
+
+pub(super) fn date(time: SystemTime) -> Bson {
+    Timestamp::from(time).into()
+}
+
+/// One field for both parts of a lane, since the server skips from value to value only in one.
+pub(super) fn lane_name(Lane { tenant, priority }: &Lane) -> String {
+    let name = PRIORITIES.iter().find(|(known, _)| known == priority).map_or("", |(_, name)| name);
+    format!("{name}:{}", tenant.as_deref().unwrap_or_default())
+}
+
+pub(super) fn parse_lane(name: &str) -> Option<Lane> {
+    let (priority, tenant) = name.split_once(':')?;
+    let priority = PRIORITIES.iter().find(|(_, name)| *name == priority)?.0;
+    Some(Lane { tenant: (!tenant.is_empty()).then(|| tenant.into()), priority })
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct JobDocument {
+    #[serde(rename = "_id")]
+    id: JobId,
+    queue: String,
+    version: u32,
+    lane: String,
+    correlation_id: String,
+    traceparent: Option<String>,
+    tracestate: Option<String>,
+    event: Option<String>,
+    subscriber: Option<String>,
+    enqueued_at: Timestamp,
+    scheduled_at: Timestamp,
+    expires_at: Option<Timestamp>,
+    max_attempts: Option<u32>,
+    #[serde(default)]
+    sealed: bool,
+    digest: String,
+    signature: Option<Signature>,
+    data: Option<String>,
+    revision: String,
+    state: JobState,
+    queued_at: Timestamp,
+    due_at: Timestamp,
+    token: Option<String>,
+    lease_until: Option<Timestamp>,
+    attempts: u32,
+    #[serde(default)]
+    suspect: bool,
+    #[serde(default)]
+    crashes: u32,
+    recipients: Vec<RecipientState>,
+    #[serde(default)]
+    errors: Vec<FailureDocument>,
+    provider: Option<String>,
+    provider_id: Option<String>,
+    finished_at: Option<Timestamp>,
+}
+
+impl From<JobDocument> for Job {
+    fn from(job: JobDocument) -> Self {
+        let lane =
+            parse_lane(&job.lane).unwrap_or(Lane { tenant: None, priority: Priority::Normal });
+        Self {
+            id: job.id,
+            queue: job.queue,
+            version: job.version,
+            priority: lane.priority,
+            tenant: lane.tenant,
+            correlation_id: job.correlation_id,
+            trace: job.traceparent.map(|parent| TraceContext { parent, state: job.tracestate }),
+            event_id: job.event,
+            subscriber: job.subscriber,
+            enqueued_at: job.enqueued_at.into(),
+            scheduled_at: job.scheduled_at.into(),
+            expires_at: job.expires_at.map(Into::into),
+            max_attempts: job.max_attempts,
+            sealed: job.sealed,
+            digest: job.digest,
+            signature: job.signature,
+            data: job.data,
+            progress: Progress {
+                revision: job.revision,
+                state: job.state,
+                queued_at: job.queued_at.into(),
+                due_at: job.due_at.into(),
+                token: job.token,
+                lease_until: job.lease_until.map(Into::into),
+                attempts: job.attempts,
+                suspect: job.suspect,
+                crashes: job.crashes,
+                recipients: job.recipients,
+                errors: job.errors.into_iter().map(Into::into).collect(),
+                provider: job.provider,
+                provider_id: job.provider_id,
+                finished_at: job.finished_at.map(Into::into),
+            },
+        }
+    }
+}
+
+/// Fields by name. Those without a value are left out of a document.
+type Fields<const N: usize> = [(&'static str, Option<Bson>); N];
+
+fn text(value: Option<&String>) -> Option<Bson> {
+    value.map(Bson::from)
+}
+
+fn flag(is_set: bool) -> Option<Bson> {
+    is_set.then_some(Bson::Boolean(true))
+}
+
+pub(super) fn new_job(job: &Job) -> Document {
+    let signature =
+        |Signature { key_id, mac }: &Signature| doc! { "keyId": key_id, "mac": mac }.into();
+    let fields: Fields<_> = [
+        ("_id", Some(job.id.as_str().into())),
+        ("queue", text(Some(&job.queue))),
+        ("version", Some(i64::from(job.version).into())),
+        ("lane", Some(lane_name(&Lane::of(job)).into())),
+        ("correlationId", text(Some(&job.correlation_id))),
+        ("traceparent", text(job.trace.as_ref().map(|trace| &trace.parent))),
+        ("tracestate", text(job.trace.as_ref().and_then(|trace| trace.state.as_ref()))),
+        ("event", text(job.event_id.as_ref())),
+        ("subscriber", text(job.subscriber.as_ref())),
+        ("enqueuedAt", Some(date(job.enqueued_at))),
+        ("scheduledAt", Some(date(job.scheduled_at))),
+        ("expiresAt", job.expires_at.map(date)),
+        ("maxAttempts", job.max_attempts.map(|attempts| i64::from(attempts).into())),
+        ("sealed", flag(job.sealed)),
+        ("digest", text(Some(&job.digest))),
+        ("signature", job.signature.as_ref().map(signature)),
+        ("bytes", job.data.as_ref().map(|data| int(data.len()).into())),
+        ("data", text(job.data.as_ref())),
+    ];
+    let all = fields.into_iter().chain(progress_fields(&job.progress));
+    all.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
+}
+
+fn progress_fields(progress: &Progress) -> Fields<15> {
+    let recipients = progress.recipients.iter().map(|state| match state {
+        RecipientState::Pending => "pending",
+        RecipientState::Accepted => "accepted",
+        RecipientState::Rejected => "rejected",
+        RecipientState::Unknown => "unknown",
+    });
+    let errors: Vec<_> = progress.errors.iter().map(failure_document).collect();
+    [
+        ("revision", text(Some(&progress.revision))),
+        ("state", Some(progress.state.as_str().into())),
+        ("waiting", flag(progress.is_waiting())),
+        ("queuedAt", Some(date(progress.queued_at))),
+        ("dueAt", Some(date(progress.due_at))),
+        ("token", text(progress.token.as_ref())),
+        ("leaseUntil", progress.lease_until.map(date)),
+        ("attempts", Some(i64::from(progress.attempts).into())),
+        ("suspect", flag(progress.suspect)),
+        ("crashes", (progress.crashes > 0).then(|| i64::from(progress.crashes).into())),
+        ("recipients", Some(Vec::from_iter(recipients).into())),
+        ("errors", (!errors.is_empty()).then(|| errors.into())),
+        ("provider", text(progress.provider.as_ref())),
+        ("providerId", text(progress.provider_id.as_ref())),
+        ("finishedAt", progress.finished_at.map(date)),
+    ]
+}
+
+pub(super) fn filter(id: &JobId, guard: &Guard) -> Document {
+    let id = id.as_str();
+    match guard {
+        Guard::Token(token) => doc! { "_id": id, "token": token },
+        Guard::LiveLease(token, now) => {
+            doc! { "_id": id, "token": token, "leaseUntil": { "$gt": date(*now) } }
+        }
+        Guard::Revision(revision) => doc! { "_id": id, "revision": revision },
+    }
+}
+
+pub(super) fn statement(update: &Update) -> Statement {
+    let (mut set, mut unset) = (Document::new(), Document::new());
+    let dropped = update.drop_data.then_some(("data", None));
+    for (name, value) in progress_fields(&update.progress).into_iter().chain(dropped) {
+        match value {
+            Some(value) => set.insert(name, value),
+            None => unset.insert(name, ""),
+        };
+    }
+    Statement::one(filter(&update.id, &update.guard), doc! { "$set": set, "$unset": unset })
+}
+
+/// Fails a job that does not decode. It sets only what takes the job out of the queue.
+pub(super) fn fail_mangled(id: Option<Bson>, problem: &str, now: Timestamp) -> Statement {
+    let failure =
+        failure_document(&crate::Failure::new(crate::mail::codes::INVALID_JOB, problem, now));
+    let set = doc! { "state": JobState::Failed.as_str(), "finishedAt": now, "errors": [failure] };
+    Statement::one(
+        doc! { "_id": id },
+        doc! { "$set": set, "$unset": { "token": "", "leaseUntil": "" } },
+    )
+}

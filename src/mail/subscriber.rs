@@ -1,0 +1,107 @@
+//! The subscriber that turns events into mail jobs. It does no network I/O of its own.
+
+use mongodb::ClientSession;
+
+use super::compose::Origin;
+use super::{Mail, Outbox};
+use crate::bus::{Policy, subscriber_settings};
+use crate::{
+    AnySubscriber, Context, Error, Event, HandlerError, HandlerResult, Tx, TxHandler, TxSubscriber,
+};
+
+/// A transactional subscriber whose handlers return mails. Their jobs commit together with the
+/// delivery's completion, so each is enqueued exactly once.
+#[must_use]
+pub struct MailSubscriber<T, S: Send + 'static = ClientSession> {
+    outbox: Outbox<S>,
+    inner: TxSubscriber<T, S>,
+}
+
+impl<S: Send + 'static> Outbox<S> {
+    /// A subscriber that enqueues here. The outbox and the bus must share one client.
+    pub fn subscriber<T: Clone + Send + Sync + 'static>(
+        &self,
+        id: impl Into<String>,
+        state: T,
+    ) -> MailSubscriber<T, S> {
+        MailSubscriber { outbox: self.clone(), inner: TxSubscriber::new(id, state) }
+    }
+
+    async fn enqueue_for(
+        &self,
+        cx: &Context,
+        tx: &mut Tx<S>,
+        mut mails: Vec<Mail>,
+    ) -> HandlerResult {
+        for (position, Mail { handling, .. }) in mails.iter_mut().enumerate() {
+            let (subscriber, event_id) = (cx.subscriber().into(), cx.event_id().into());
+            handling.origin = Some(Origin { subscriber, event_id, position });
+            handling.correlation_id.get_or_insert_with(|| cx.correlation_id().into());
+            handling.trace = handling.trace.take().or_else(|| cx.trace().cloned());
+        }
+        let enqueued = self.enqueue_all(tx.session(), mails).await?;
+        enqueued.into_iter().try_for_each(|one| match one {
+            Err(error @ Error::KeyReused { .. }) => {
+                Err(HandlerError::fatal(error).kind("key_reused"))
+            }
+            other => Ok(other.map(drop)?),
+        })
+    }
+}
+
+impl<T: Clone + Send + Sync + 'static, S: Send + 'static> MailSubscriber<T, S> {
+    /// Answers the events of type `E` with any number of mails.
+    pub fn on<E, F, Fut>(self, handler: F) -> Self
+    where
+        E: Event,
+        F: FnOnce(T, E, Context) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult<Vec<Mail>>> + Send + 'static,
+    {
+        self.on_named_future(move |state, event, cx, _: &mut Tx<S>| handler(state, event, cx))
+    }
+
+    /// The same, for a handler that reads or writes in the delivery's transaction. That is the way
+    /// to a secret, which has no place in an event.
+    pub fn on_tx<E, F>(self, handler: F) -> Self
+    where
+        E: Event,
+        F: AsyncFnOnce(T, E, Context, &mut Tx<S>) -> HandlerResult<Vec<Mail>>,
+        F: for<'t> TxHandler<'t, S, T, E, HandlerResult<Vec<Mail>>> + Clone + Send + Sync + 'static,
+    {
+        self.on_named_future(handler)
+    }
+
+    fn on_named_future<E: Event, F>(self, handler: F) -> Self
+    where
+        F: for<'t> TxHandler<'t, S, T, E, HandlerResult<Vec<Mail>>> + Clone + Send + Sync + 'static,
+    {
+        let outbox = self.outbox.clone();
+        let inner = self.inner.on_boxed(move |state, event, cx: Context, tx| {
+            let (handler, outbox) = (handler.clone(), outbox.clone());
+            Box::pin(async move {
+                let mails = handler(state, event, cx.clone(), &mut *tx).await?;
+                outbox.enqueue_for(&cx, tx, mails).await
+            })
+        });
+        Self { inner, ..self }
+    }
+
+    /// See [`TxSubscriber::without_group_commit`].
+    pub fn without_group_commit(self) -> Self {
+        Self { inner: self.inner.without_group_commit(), ..self }
+    }
+
+    fn policy(&mut self) -> &mut Policy {
+        self.inner.policy()
+    }
+
+    subscriber_settings!();
+}
+
+impl<T, S: Send + 'static> From<MailSubscriber<T, S>> for AnySubscriber<S> {
+    fn from(subscriber: MailSubscriber<T, S>) -> Self {
+        subscriber.inner.into()
+    }
+}
+
+opaque_debug!(MailSubscriber<T, S> where S: Send + 'static);

@@ -1,0 +1,176 @@
+//! How a letter goes into a job and comes out again: hashed, sealed and signed.
+//!
+//! The digest of a sealed job is sealed too. In clear, it would let anyone who reads the store try
+//! out all the values of a six-digit code.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::{Digest, Sha256};
+
+use super::{Codec, CodecError, Job, JobId, Letter, Signature, codes};
+use crate::clock::Timestamp;
+use crate::{Error, Result, failure, limits};
+
+/// The version of the data that this release writes, and the latest that it reads.
+pub(super) const VERSION: u32 = 1;
+
+const MIN_SECRET_BYTES: usize = 32;
+
+/// A key that signs jobs, so that being able to write to the store is not enough to send mail.
+#[derive(Clone)]
+pub struct SigningKey {
+    id: String,
+    mac: Hmac<Sha256>,
+}
+
+impl SigningKey {
+    /// `id` is stored with each job. `secret` has at least 32 random bytes.
+    pub fn new(id: impl Into<String>, secret: &[u8]) -> Result<Self> {
+        let id = id.into();
+        limits::check_name("signing key id", &id)?;
+        Ok(Self { id, mac: keyed("signing key", secret)? })
+    }
+
+    /// Covers all that decides what is sent, under which id, and until when.
+    fn over(&self, job: &Job) -> Hmac<Sha256> {
+        let millis = |time| Timestamp::from(time).0.to_string();
+        let mut mac = self.mac.clone();
+        mac.update(&joined(&[
+            "job",
+            &job.version.to_string(),
+            job.id.as_str(),
+            &job.queue,
+            job.tenant.as_deref().unwrap_or_default(),
+            &millis(job.scheduled_at),
+            &job.expires_at.map(millis).unwrap_or_default(),
+            if job.sealed { "sealed" } else { "clear" },
+            &job.digest,
+            job.data.as_deref().unwrap_or_default(),
+        ]));
+        mac
+    }
+}
+
+opaque_debug!(SigningKey);
+
+pub(super) fn keyed(what: &'static str, secret: &[u8]) -> Result<Hmac<Sha256>> {
+    let mac = Hmac::new_from_slice(secret).ok().filter(|_| secret.len() >= MIN_SECRET_BYTES);
+    let problem = || format!("it has {} bytes; use at least {MIN_SECRET_BYTES}", secret.len());
+    mac.ok_or_else(|| Error::invalid(what, problem()))
+}
+
+/// Each part after its length, so that no two lists give the same bytes.
+pub(super) fn joined(parts: &[&str]) -> Vec<u8> {
+    let with_length = |part: &&str| [&(part.len() as u64).to_be_bytes(), part.as_bytes()].concat();
+    parts.iter().flat_map(with_length).collect()
+}
+
+pub(super) fn digest_of(json: &str) -> String {
+    BASE64_STANDARD.encode(Sha256::digest(json))
+}
+
+/// Why a job gave no letter.
+pub(super) enum Locked {
+    /// Another worker, with a later release or the codec, may open it.
+    NotHere(&'static str, String),
+    NotNow(&'static str, String),
+    Never(&'static str, String),
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Vault {
+    /// The first signs, and each one verifies.
+    pub signing_keys: Vec<SigningKey>,
+    pub codec: Option<Arc<dyn Codec>>,
+}
+
+impl Vault {
+    /// Seals and signs a job whose digest and data are in clear.
+    pub async fn lock(&self, mut job: Job) -> Result<Job> {
+        if let Some(codec) = &self.codec {
+            job.sealed = true;
+            for text in job.data.iter_mut().chain([&mut job.digest]) {
+                let sealed = codec.seal(&job.id, text.as_bytes()).await;
+                *text = BASE64_STANDARD
+                    .encode(sealed.map_err(|error| Error::extension("codec", error))?);
+            }
+        }
+        job.signature = self.signing_keys.first().map(|key| Signature {
+            key_id: key.id.clone(),
+            mac: BASE64_STANDARD.encode(key.over(&job).finalize().into_bytes()),
+        });
+        Ok(job)
+    }
+
+    pub async fn unlock(&self, job: &Job) -> Result<Letter, Locked> {
+        if job.version > VERSION {
+            let problem =
+                format!("it has version {}, and this worker reads up to {VERSION}", job.version);
+            return Err(Locked::NotHere(codes::UNSUPPORTED_VERSION, problem));
+        }
+        let invalid = |problem: String| Locked::Never(codes::INVALID_JOB, problem);
+        let data = job.data.as_ref().ok_or_else(|| invalid("its data has been dropped".into()))?;
+        if !self.signing_keys.is_empty() && !self.is_signed(job) {
+            let problem = "none of this worker's signing keys signed it as it is".into();
+            return Err(Locked::Never(codes::SIGNATURE_INVALID, problem));
+        }
+        let json = self.open(job, data).await?;
+        if digest_of(&json) != self.open(job, &job.digest).await? {
+            return Err(Locked::Never(
+                codes::HASH_MISMATCH,
+                "its data was changed in the store".into(),
+            ));
+        }
+        // The parser's own text would quote the data.
+        let letter: Letter = serde_json::from_str(&json).map_err(|error| {
+            if error.to_string().starts_with("unknown field") {
+                Locked::NotHere(
+                    codes::UNSUPPORTED_VERSION,
+                    "it has a field that this worker does not know".into(),
+                )
+            } else {
+                invalid(format!("its data is no mail, from byte {}", error.column()))
+            }
+        })?;
+        letter.check().map_err(|error| invalid(error.to_string()))?;
+        Ok(letter)
+    }
+
+    /// A job's digest or data, in clear.
+    pub async fn open(&self, job: &Job, stored: &str) -> Result<String, Locked> {
+        match (&self.codec, job.sealed) {
+            (_, false) => Ok(stored.into()),
+            (Some(codec), true) => {
+                unseal(&**codec, &job.id, stored).await.map_err(|error| match error {
+                    CodecError::Unavailable(error) => {
+                        Locked::NotNow(codes::CODEC_FAILED, failure::describe(&*error))
+                    }
+                    CodecError::Invalid(error) => {
+                        Locked::Never(codes::CODEC_FAILED, failure::describe(&*error))
+                    }
+                })
+            }
+            (None, true) => Err(Locked::NotHere(
+                codes::CODEC_MISSING,
+                "it is sealed, and this process has no codec".into(),
+            )),
+        }
+    }
+
+    fn is_signed(&self, job: &Job) -> bool {
+        job.signature.as_ref().is_some_and(|Signature { key_id, mac }| {
+            let mac = BASE64_STANDARD.decode(mac).unwrap_or_default();
+            self.signing_keys
+                .iter()
+                .any(|key| key.id == *key_id && key.over(job).verify_slice(&mac).is_ok())
+        })
+    }
+}
+
+async fn unseal(codec: &dyn Codec, job: &JobId, stored: &str) -> Result<String, CodecError> {
+    let garbled = || CodecError::Invalid("the sealed data is garbled".into());
+    let sealed = BASE64_STANDARD.decode(stored).map_err(|_| garbled())?;
+    String::from_utf8(codec.open(job, &sealed).await?).map_err(|_| garbled())
+}

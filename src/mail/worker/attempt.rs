@@ -1,0 +1,181 @@
+//! One attempt at a mail, up to the provider's answer.
+
+use std::sync::Arc;
+
+use super::build::Built;
+use super::outcome::{Ending, Fate, Fault, Sent};
+use super::source::{Hold, MailSource, Run};
+use crate::Error;
+use crate::mail::audit::{Entry, Stage};
+use crate::mail::store::{Guard, Update};
+use crate::mail::transport::{SendError, SendErrorKind};
+use crate::mail::{Job, JobState, Progress, codes};
+use crate::worker::{Halt, Lease, Slot, Source};
+
+/// An attempt in progress.
+struct Attempt<'a, S: Send + 'static> {
+    source: &'a MailSource<S>,
+    lease: &'a Lease<Hold>,
+    job: &'a Job,
+    slot: &'a Slot,
+    /// Audit entries that have not been written yet.
+    entries: Vec<Entry>,
+    everyone: Vec<String>,
+    passed_checkpoint: bool,
+}
+
+impl<S: Send + 'static> MailSource<S> {
+    pub(super) async fn attempt(&self, lease: &Lease<Hold>, run: &Run, slot: &Slot) -> Ending {
+        let (entries, everyone) = (Vec::new(), Vec::new());
+        let mut attempt = Attempt {
+            source: self,
+            lease,
+            job: &run.job,
+            slot,
+            entries,
+            everyone,
+            passed_checkpoint: false,
+        };
+        let result = attempt.run(run).await;
+        let Attempt { entries, everyone, passed_checkpoint, .. } = attempt;
+        Ending { result, everyone, entries, passed_checkpoint }
+    }
+
+    /// Writes one update, together with those of other jobs.
+    pub(super) async fn write(&self, update: Update) -> Result<bool, Arc<Error>> {
+        let unanswered =
+            || Err(Arc::new(Error::extension("outbox store", "`update` gave no answer")));
+        self.updates.submit(update).await.unwrap_or_else(unanswered)
+    }
+
+    pub(super) async fn record(&self, entries: Vec<Entry>) -> Result<(), Arc<Error>> {
+        if self.worker.outbox.0.audit.is_none() || entries.is_empty() {
+            return Ok(());
+        }
+        let unanswered = || Err(Arc::new(Error::extension("audit sink", "it gave no answer")));
+        self.entries.submit(entries).await.unwrap_or_else(unanswered)
+    }
+}
+
+impl<S: Send + 'static> Attempt<'_, S> {
+    async fn run(&mut self, run: &Run) -> Result<Sent, Fault> {
+        let (worker, stop) = (&self.source.worker, &self.slot.control.stop);
+        if let Some(time) = run.not_before {
+            stop.run_until_cancelled(tokio::time::sleep_until(time)).await;
+        }
+        if stop.is_cancelled() || !self.lease.is_usable() {
+            return Err(Fault::interrupted());
+        }
+        tracing::debug!(job = %self.job.id, "began a mail");
+        self.check_expiry()?;
+        let Built { message, everyone } = self.build().await?;
+        self.everyone = everyone;
+        self.note(Stage::Rendered);
+
+        let prepared = match self.before_checkpoint(worker.transport.prepare(&message)).await? {
+            Ok(prepared) => prepared,
+            Err(error) => return Ok(Err(error.unsent())),
+        };
+        self.check_expiry()?;
+        self.note(Stage::Submitted);
+        if worker.outbox.0.audit_is_strict {
+            let recorded = self.source.record(std::mem::take(&mut self.entries)).await;
+            recorded.map_err(|error| Fault::new(Fate::Retry(None), codes::AUDIT_FAILED, error))?;
+        }
+        self.advance("checkpoint", |progress| progress.state = JobState::Sending).await?;
+        self.passed_checkpoint = true;
+        // Somebody may have declared the mail unknown by now, and an operator may be sending it.
+        if !self.lease.is_usable() {
+            return Err(Fault::interrupted());
+        }
+
+        // Not bound by the lease: an answer that comes late still settles the doubt.
+        let cancellation = self.slot.cancellation();
+        let handing_over = self.slot.guard::<_, Hold>(None, worker.timeout, &cancellation, async {
+            prepared.hand_over().await
+        });
+        // A lenient audit holds up no mail, and should still show this one if the process dies.
+        let recording = self.source.record(std::mem::take(&mut self.entries));
+        let (answer, recorded) = tokio::join!(biased; handing_over, self.slot.control.cut.run_until_cancelled(recording));
+        if let Some(Err(error)) = recorded {
+            self.slot.control.report_error(&self.source.settings().name, "audit", &error);
+        }
+        match answer {
+            Ok(sent) => Ok(sent),
+            Err(Halt::Failed(error)) => Ok(Err(SendError::new(SendErrorKind::Unknown, error))),
+            Err(Halt::Interrupted) => Err(Fault::new(
+                Fate::Unknown,
+                codes::ABORTED,
+                "its worker stopped while handing it over",
+            )),
+        }
+    }
+
+    /// A suspect is built by itself, and is charged in advance for the crash that it may cause.
+    async fn build(&mut self) -> Result<Built, Fault> {
+        let (source, mut _probation) = (self.source, None);
+        if self.job.progress.suspect {
+            let permit =
+                self.slot.control.stop.run_until_cancelled(source.probation.acquire()).await;
+            _probation = Some(permit.ok_or_else(Fault::interrupted)?);
+            self.advance("probation", |progress| {
+                progress.crashes = progress.crashes.saturating_add(1)
+            })
+            .await?;
+        }
+        self.before_checkpoint(source.worker.build(self.job)).await?
+    }
+
+    async fn before_checkpoint<T>(&self, step: impl Future<Output = T>) -> Result<T, Fault> {
+        let (timeout, cancellation) = (self.source.worker.timeout, self.slot.cancellation());
+        self.slot.guard(Some(self.lease), timeout, &cancellation, step).await.map_err(|halt| {
+            match halt {
+                Halt::Failed(error) if error.kind == "timeout" => {
+                    Fault::new(Fate::Retry(None), codes::TIMEOUT, error)
+                }
+                Halt::Failed(error) => Fault::fatal(codes::THROWN, error),
+                Halt::Interrupted => Fault::interrupted(),
+            }
+        })
+    }
+
+    /// Stores a change under a live lease. If that is not confirmed, the attempt must not go on.
+    async fn advance(
+        &self,
+        step: &'static str,
+        change: impl FnOnce(&mut Progress),
+    ) -> Result<(), Fault> {
+        let mut hold = self.lease.pin().await;
+        let mut progress =
+            Progress { lease_until: Some(self.lease.until().into()), ..hold.progress.clone() };
+        change(&mut progress);
+        let guard = Guard::LiveLease(hold.token.clone(), self.source.now().into());
+        match self.source.write(Update::new(hold.id.clone(), guard, progress.clone())).await {
+            Ok(true) => {
+                hold.progress = progress;
+                return Ok(());
+            }
+            Ok(false) => {}
+            Err(error) => {
+                self.slot.control.report_error(&self.source.settings().name, step, &error)
+            }
+        }
+        Err(Fault::interrupted())
+    }
+
+    fn check_expiry(&self) -> Result<(), Fault> {
+        let has_expired = self.job.is_expired_at(self.source.now());
+        if has_expired {
+            Err(Fault::fatal(codes::EXPIRED, "it was not sent before its expiry"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn note(&mut self, stage: Stage) {
+        if self.source.worker.outbox.0.audit.is_some() {
+            let attempt = self.job.progress.attempts.saturating_add(1);
+            self.entries.push(Entry::new(self.job, stage, attempt, self.source.now().into()));
+        }
+    }
+}

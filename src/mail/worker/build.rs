@@ -1,0 +1,166 @@
+//! From a job to a message: verify, render, attach, build.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::MailWorker;
+use super::outcome::{Fate, Fault};
+use crate::clock::Timestamp;
+use crate::handler::Next;
+use crate::mail::letter::Content;
+use crate::mail::vault::Locked;
+use crate::mail::{
+    Attachment, File, Job, Letter, Message, RecipientState, RenderError, Rendered, codes,
+};
+use crate::{failure, limits};
+
+impl<S: Send + 'static> MailWorker<S> {
+    pub(super) async fn build(&self, job: &Job) -> Result<Built, Fault> {
+        let letter = self.verify(job).await?;
+        let Rendered { subject, text, html } = self.render(&letter).await?;
+        let subject = one_line(&letter.subject.clone().or(subject).unwrap_or_default());
+        if subject.is_empty() {
+            return Err(Fault::fatal(
+                codes::NO_SUBJECT,
+                "give the mail a subject, or its template a .subject file",
+            ));
+        }
+        if text.is_none() && html.is_none() {
+            return Err(Fault::fatal(
+                codes::INVALID_MESSAGE,
+                "the renderer gave neither text nor HTML",
+            ));
+        }
+        let mut bytes = text.iter().chain(&html).map(String::len).sum::<usize>();
+        let mut files = Vec::new();
+        for attachment in &letter.attachments {
+            let file = self.attach(attachment, job).await?;
+            bytes += file.bytes.len();
+            check_size(bytes)?;
+            files.push(file);
+        }
+        check_size(bytes)?;
+
+        let everyone: Vec<String> = letter.recipients().into_iter().map(Into::into).collect();
+        let Letter { from, to, cc, bcc, reply_to, headers, .. } = letter;
+        let from = from.filter(|_| everyone.len() == job.progress.recipients.len());
+        let from = from.ok_or_else(|| {
+            Fault::fatal(codes::INVALID_JOB, "its sender or a recipient is missing")
+        })?;
+        let pending = everyone
+            .iter()
+            .zip(&job.progress.recipients)
+            .filter(|(_, state)| **state == RecipientState::Pending);
+        let message = Message {
+            job: job.id.clone(),
+            tenant: job.tenant.clone(),
+            // With the time in it, a key that is used again after its job was purged makes a new one.
+            message_id: format!(
+                "{}.{}@{}",
+                job.id,
+                Timestamp::from(job.scheduled_at).0,
+                from.domain()
+            ),
+            date: job.scheduled_at,
+            recipients: pending.map(|(email, _)| email.clone()).collect(),
+            from,
+            to,
+            cc,
+            bcc,
+            reply_to,
+            subject,
+            text,
+            html,
+            headers,
+            files,
+        };
+        Ok(Built { message, everyone })
+    }
+
+    async fn verify(&self, job: &Job) -> Result<Letter, Fault> {
+        let letter = self.outbox.0.vault.unlock(job).await.map_err(|locked| match locked {
+            Locked::NotHere(code, why) => Fault::new(Fate::AwaitOperator, code, why),
+            Locked::NotNow(code, why) => {
+                Fault::new(Fate::Retry(Some(self.operator_delay)), code, why)
+            }
+            Locked::Never(code, why) => Fault::fatal(code, why),
+        })?;
+        if let Some(check) = &self.check {
+            check(&letter, job)
+                .map_err(|error| Fault::fatal(codes::REFUSED, failure::describe(&*error)))?;
+        }
+        Ok(letter)
+    }
+
+    async fn render(&self, letter: &Letter) -> Result<Rendered, Fault> {
+        let Some(template) = &letter.template else {
+            return Ok(Rendered {
+                subject: None,
+                text: letter.text.clone(),
+                html: letter.html.clone(),
+            });
+        };
+        let no_renderer = || {
+            Fault::fatal(
+                codes::NO_RENDERER,
+                format!("give the worker templates, with `{template}` among them"),
+            )
+        };
+        let renderer = self.renderer.as_ref().ok_or_else(no_renderer)?;
+        renderer.render(template, letter.locale.as_deref(), &letter.context).await.map_err(
+            |error| match error {
+                RenderError::Broken(why) => Fault::fatal(codes::RENDER_FAILED, why),
+                RenderError::Unavailable(why) => {
+                    Fault::new(Fate::Retry(None), codes::RENDER_UNAVAILABLE, why)
+                }
+            },
+        )
+    }
+
+    async fn attach(&self, attachment: &Attachment, job: &Job) -> Result<File, Fault> {
+        let Attachment { filename, content_type, content_id, content } = attachment.clone();
+        let bytes = match (content, &self.resolver) {
+            (Content::Base64(text), _) => BASE64_STANDARD
+                .decode(text)
+                .map_err(|_| Fault::fatal(codes::INVALID_JOB, "an attachment is garbled"))?,
+            (Content::Reference(_), None) => {
+                return Err(Fault::fatal(
+                    codes::ATTACHMENT_UNRESOLVED,
+                    "give the worker a resolver for attachments",
+                ));
+            }
+            (Content::Reference(reference), Some(resolve)) => {
+                resolve(reference, job.clone()).await.map_err(|error| {
+                    let fate = match error.next {
+                        Next::Retry => Fate::Retry(None),
+                        Next::RetryAfter(wait) => Fate::Retry(Some(wait)),
+                        Next::Defer(wait) => Fate::Defer(wait),
+                        Next::GiveUp => Fate::Fail,
+                    };
+                    Fault::new(fate, codes::ATTACHMENT_FAILED, error)
+                })?
+            }
+        };
+        Ok(File { filename, content_type, content_id, bytes })
+    }
+}
+
+pub(super) struct Built {
+    pub message: Message,
+    /// Every recipient of the job, in the order of its progress.
+    pub everyone: Vec<String>,
+}
+
+fn check_size(bytes: usize) -> Result<(), Fault> {
+    let problem = || format!("with its attachments it has more than {} bytes", limits::MAIL_BYTES);
+    (bytes <= limits::MAIL_BYTES)
+        .then_some(())
+        .ok_or_else(|| Fault::fatal(codes::INVALID_MESSAGE, problem()))
+}
+
+/// A rendered subject may hold anything that a value did. It becomes one line of bounded length.
+fn one_line(subject: &str) -> String {
+    let lines = subject.split(char::is_control).map(str::trim).filter(|line| !line.is_empty());
+    let mut line = Vec::from_iter(lines).join(" ");
+    line.truncate(line.floor_char_boundary(limits::MAIL_LINE_BYTES));
+    line
+}

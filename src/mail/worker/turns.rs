@@ -1,0 +1,30 @@
+//! Whose mail goes next: any tenant's high priority first, then the tenants in turn.
+
+use crate::mail::Priority;
+use crate::mail::store::Lane;
+
+/// The most lanes in one claim, each of which costs a query.
+const MAX_LANES: usize = 16;
+
+/// The tenant that was served last, among the high lanes and among the others.
+#[derive(Default)]
+pub(super) struct Turns([Option<Option<String>>; 2]);
+
+impl Turns {
+    /// Shares `count` jobs among lanes that have due ones.
+    pub fn share(&mut self, mut lanes: Vec<Lane>, count: usize) -> Vec<(Lane, usize)> {
+        let is_high = |lane: &Lane| lane.priority == Priority::High;
+        let any_high = lanes.iter().any(is_high);
+        lanes.retain(|lane| is_high(lane) == any_high);
+        // By tenant, and each tenant's most urgent lane only.
+        lanes.sort();
+        lanes.dedup_by(|later, first| later.tenant == first.tenant);
+        let last = &mut self.0[usize::from(any_high)];
+        let served = lanes.partition_point(|lane| Some(&lane.tenant) <= last.as_ref());
+        lanes.rotate_left(served);
+        lanes.truncate(count.min(MAX_LANES));
+        *last = lanes.last().map(|lane| lane.tenant.clone()).or(last.take());
+        let each = count / lanes.len().max(1);
+        lanes.into_iter().map(|lane| (lane, each)).collect()
+    }
+}

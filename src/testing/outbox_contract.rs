@@ -1,0 +1,253 @@
+//! What every [`OutboxStore`] must do. Run [`check`] on a store of your own.
+
+use std::time::{Duration, SystemTime};
+
+use super::ManualClock;
+use crate::mail::store::{Claim, Count, Guard, Lane, OutboxStore, Update};
+use crate::mail::transport::{MemoryTransport, SendError, SendErrorKind};
+use crate::mail::{
+    Job, JobId, JobState, Mail, MailBuilder, Outbox, Priority, Progress, Resolution, Scope,
+};
+use crate::{Clock, Error, Result, Worker};
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Holds an empty store that follows `clock` to the contract. Transactions are not covered, since
+/// each store begins and ends them in its own way.
+///
+/// # Panics
+/// If the store breaks the contract.
+pub async fn check<T: OutboxStore + Clone>(store: T, clock: ManualClock) -> Result<()> {
+    let case = async |queue: &'static str| {
+        let outbox = Outbox::builder(store.clone()).queue(queue).sender("from@example.com").await?;
+        Ok::<_, Error>(Case { store: store.clone(), clock: clock.clone(), queue, outbox })
+    };
+    case("keys").await?.a_key_is_taken_once().await?;
+    case("claims").await?.a_job_is_leased_once_and_in_order().await?;
+    case("fencing").await?.guards_fence_off_an_old_holder().await?;
+    case("recovery").await?.the_checkpoint_decides_what_an_expiry_means().await?;
+    case("gates").await?.pauses_and_bookings_hold().await?;
+    case("finished").await?.finished_jobs_are_listed_and_purged().await
+}
+
+struct Case<T: OutboxStore> {
+    store: T,
+    clock: ManualClock,
+    queue: &'static str,
+    outbox: Outbox<T::Session>,
+}
+
+fn mail(subject: &str) -> MailBuilder {
+    Mail::with_subject(subject).text("$text").to("to@example.com")
+}
+
+impl<T: OutboxStore> Case<T> {
+    async fn add(&self, mail: MailBuilder) -> Result<JobId> {
+        self.clock.advance(Duration::from_millis(1));
+        Ok(self.outbox.send(mail.build()?).await?.id)
+    }
+
+    async fn job(&self, id: &JobId) -> Result<Job> {
+        Ok(self.store.get(id).await?.expect("a job that was inserted is gone"))
+    }
+
+    async fn claim(&self, token: &str, count: usize, bytes: usize) -> Result<Vec<Job>> {
+        let (now, lanes) =
+            (self.clock.now(), vec![(Lane { tenant: None, priority: Priority::Normal }, count)]);
+        let claim = Claim {
+            queue: self.queue.into(),
+            lanes,
+            bytes,
+            now,
+            token: token.into(),
+            until: now + MINUTE,
+        };
+        self.store.claim(&claim).await
+    }
+
+    async fn drain(&self, transport: &MemoryTransport) -> Result<Vec<String>> {
+        Worker::from(self.outbox.worker(transport.clone()).concurrency(1)).drain().await?;
+        Ok(transport.sent().into_iter().map(|message| message.subject).collect())
+    }
+
+    async fn a_key_is_taken_once(self) -> Result<()> {
+        let keyed = |subject| {
+            mail(subject).idempotency_key("key").tenant("$tenant.a:b").correlation_id("c")
+        };
+        let mails =
+            [keyed("one"), keyed("one"), keyed("other"), mail("free")].map(MailBuilder::build);
+        let answers = self.outbox.send_all(mails.into_iter().collect::<Result<_>>()?).await?;
+        let duplicates =
+            Vec::from_iter(answers.iter().map(|answer| answer.as_ref().ok().map(|e| e.duplicate)));
+        assert_eq!(duplicates, [Some(false), Some(true), None, Some(false)]);
+
+        let first = self.job(&self.add(keyed("one")).await?).await?;
+        assert_eq!(
+            (first.tenant.as_deref(), first.correlation_id.as_str()),
+            (Some("$tenant.a:b"), "c")
+        );
+        let copy = Job {
+            id: "copy".into(),
+            expires_at: Some(first.enqueued_at + MINUTE),
+            max_attempts: Some(2),
+            ..first
+        };
+        assert_eq!(self.store.insert(None, std::slice::from_ref(&copy)).await?, [None]);
+        assert!(self.job(&copy.id).await? == copy, "a job must come back as it went in");
+        Ok(())
+    }
+
+    async fn a_job_is_leased_once_and_in_order(self) -> Result<()> {
+        let later = self.add(mail("later").scheduled_at(self.clock.now() + MINUTE)).await?;
+        let mut ids = Vec::new();
+        for _ in 0..12 {
+            ids.push(self.add(mail("now")).await?);
+        }
+        self.add(mail("urgent").priority(Priority::High).tenant("t")).await?;
+        let mut lanes = self.store.lanes(self.queue).await?;
+        lanes.sort();
+        let soonest = self.job(&ids[0]).await?.progress.due_at;
+        assert_eq!((lanes.len(), lanes[0].1, lanes[1].0.priority), (2, soonest, Priority::High));
+
+        let id_of = |jobs: Vec<Job>| Vec::from_iter(jobs.into_iter().map(|job| job.id));
+        assert_eq!(id_of(self.claim("first", 2, usize::MAX).await?), ids[..2]);
+        assert_eq!(id_of(self.claim("small", 2, 1).await?), ids[2..3], "the limit on bytes");
+        let (a, b) =
+            tokio::try_join!(self.claim("a", 99, usize::MAX), self.claim("b", 99, usize::MAX))?;
+        let mut raced = id_of([a, b].concat());
+        raced.sort();
+        assert_eq!(raced, ids[3..], "racing claims share the due jobs");
+
+        let (now, mut counts) = (self.clock.now(), Vec::new());
+        for which in
+            [Count::Due(now), Count::Delayed(now), Count::Leased, Count::In(JobState::Queued)]
+        {
+            counts.push(self.store.count(self.queue, which).await?);
+        }
+        assert_eq!(counts, [1, 1, 12, 14]);
+        self.clock.advance(MINUTE);
+        assert_eq!(
+            id_of(self.claim("last", 99, usize::MAX).await?),
+            [later],
+            "an expired lease is not claimed"
+        );
+        Ok(())
+    }
+
+    async fn guards_fence_off_an_old_holder(self) -> Result<()> {
+        let id = self.add(mail("fenced")).await?;
+        let claimed = self.claim("mine", 1, 1).await?.remove(0).progress;
+        let update =
+            |guard| Update::new(id.clone(), guard, Progress { attempts: 7, ..claimed.clone() });
+        let leases = ["mine", "theirs"].map(|token| (id.clone(), token.to_owned()));
+        let renew = async |at: usize| {
+            self.store
+                .renew(&leases[at..=at], self.clock.now(), self.clock.now() + 2 * MINUTE)
+                .await
+        };
+        assert_eq!([renew(1).await?, renew(0).await?], [[false], [true]]);
+        self.clock.advance(MINUTE);
+        assert_eq!(self.store.expired(self.queue, self.clock.now(), 9).await?, []);
+        self.clock.advance(MINUTE);
+        assert_eq!(renew(0).await?, [false], "an expired lease is never renewed");
+        assert_eq!(self.store.expired(self.queue, self.clock.now(), 9).await?.len(), 1);
+
+        let stale = [
+            Guard::Token("theirs".into()),
+            Guard::LiveLease("mine".into(), self.clock.now()),
+            Guard::Revision(claimed.revision.clone()),
+        ];
+        assert_eq!(self.store.update(&stale.map(update)).await?, [false; 3]);
+        let mut settle =
+            Update::new(id.clone(), Guard::Token("mine".into()), claimed.clone().waiting());
+        settle.drop_data = true;
+        for _ in 0..2 {
+            assert_eq!(
+                self.store.update(std::slice::from_ref(&settle)).await?,
+                [true],
+                "safe to repeat"
+            );
+        }
+        let job = self.job(&id).await?;
+        assert_eq!((job.progress, job.data), (settle.progress, None));
+        Ok(())
+    }
+
+    async fn the_checkpoint_decides_what_an_expiry_means(self) -> Result<()> {
+        let (before, after) = (self.add(mail("before")).await?, self.add(mail("after")).await?);
+        let claimed = self.claim("dead", 2, usize::MAX).await?.remove(1).progress;
+        let checkpoint = Progress { state: JobState::Sending, ..claimed };
+        self.store
+            .update(&[Update::new(after.clone(), Guard::Token("dead".into()), checkpoint)])
+            .await?;
+        let transport = MemoryTransport::new();
+        assert_eq!(self.drain(&transport).await?, [""; 0]);
+        self.clock.advance(MINUTE);
+        assert_eq!(self.drain(&transport).await?, ["before"]);
+        assert_eq!(self.job(&before).await?.progress.attempts, 1);
+        assert_eq!(self.job(&after).await?.state(), JobState::DeliveryUnknown);
+
+        self.clock.advance(999 * 24 * 60 * MINUTE);
+        assert_eq!(self.outbox.purge().await?, 1);
+        self.outbox.resolve(&after, Resolution::SendAgain).await?;
+        assert_eq!(self.drain(&transport).await?, ["before", "after"]);
+        Ok(())
+    }
+
+    async fn pauses_and_bookings_hold(self) -> Result<()> {
+        let (transport, tenant) = (MemoryTransport::new(), Scope::Tenant("a/b".into()));
+        self.add(mail("tenant").tenant("a/b")).await?;
+        self.add(mail("other")).await?;
+        self.outbox.pause(tenant.clone()).await?;
+        self.outbox.pause_for(tenant.clone(), MINUTE).await?;
+        self.outbox.pause_for(Scope::Queue, MINUTE).await?;
+        let pauses = [(Scope::Queue, Some(self.clock.now() + MINUTE)), (tenant.clone(), None)];
+        assert_eq!(self.outbox.stats().await?.pauses, pauses);
+        assert_eq!(self.store.gates("gate", self.clock.now()).await?.pauses, [], "another queue's");
+        assert_eq!(self.drain(&transport).await?, [""; 0]);
+        self.clock.advance(MINUTE);
+        assert_eq!(self.drain(&transport).await?, ["other"]);
+        self.outbox.resume(tenant).await?;
+        assert_eq!(self.drain(&transport).await?, ["other", "tenant"]);
+
+        let (now, span) = (self.clock.now(), Duration::from_micros(1500));
+        let book = |now: SystemTime| self.store.book(self.queue, now, span);
+        let mut starts = <[_; 3]>::from(tokio::try_join!(book(now), book(now), book(now))?);
+        starts.sort();
+        assert_eq!(starts, [now, now + span, now + 2 * span]);
+        assert_eq!(self.store.gates(self.queue, now).await?.booked_until, Some(now + 3 * span));
+        assert_eq!(book(now + MINUTE).await?, now + MINUTE);
+        Ok(())
+    }
+
+    async fn finished_jobs_are_listed_and_purged(self) -> Result<()> {
+        let (transport, mut failed) = (MemoryTransport::new(), Vec::new());
+        for count in [3, 2] {
+            for _ in 0..count {
+                transport.fail_next(SendError::new(SendErrorKind::Rejected, "no"));
+                failed.insert(0, self.add(mail("failed")).await?);
+            }
+            self.drain(&transport).await?;
+        }
+        let accepted = self.add(mail("accepted")).await?;
+        self.drain(&transport).await?;
+        let (mut listed, mut after) = (Vec::new(), None);
+        for _ in 0..3 {
+            let page = self.outbox.list(JobState::Failed, 2, after).await?;
+            listed.extend(page.items.into_iter().map(|job| job.id));
+            after = page.next;
+        }
+        assert_eq!((listed, after), (failed.clone(), None));
+        assert!(
+            self.job(&accepted).await?.data.is_none() && self.job(&failed[0]).await?.data.is_some()
+        );
+
+        let mut purged = Vec::new();
+        for hours in [23, 1, 6 * 24] {
+            self.clock.advance(hours * 60 * MINUTE);
+            purged.push(self.outbox.purge().await?);
+        }
+        assert_eq!(purged, [0, 1, 5]);
+        Ok(())
+    }
+}

@@ -1,0 +1,45 @@
+//! Keeps a store's stream of hints open.
+//!
+//! A hint is only a hint, and polling is the fallback. So a stream that broke or ended is never
+//! resumed: a fresh one is opened after a pause.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{Control, OUTAGE_BACKOFF, Part};
+use crate::Result;
+
+/// A stream that has lived this long was healthy, so the pauses start over.
+const HEALTHY_AGE: Duration = Duration::from_secs(10);
+
+/// Holds a function that watches until its stream ends or its token is cancelled.
+pub(crate) struct Watcher<F>(pub F);
+
+#[async_trait]
+impl<F> Part for Watcher<F>
+where
+    F: Fn(CancellationToken) -> BoxFuture<'static, Result<()>> + Send + Sync + 'static,
+{
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
+        // Left to end by itself, so that shutdown neither waits for the driver nor drops it.
+        tokio::spawn(async move {
+            let (mut breaks, mut pause) = (0_u32, Duration::ZERO);
+            while control.rest(pause).await {
+                let opened = Instant::now();
+                if let Err(error) = (self.0)(control.stop.clone()).await
+                    && !control.stop.is_cancelled()
+                {
+                    control.report_error("change stream", "watch", &error);
+                }
+                breaks = if opened.elapsed() > HEALTHY_AGE { 1 } else { breaks.saturating_add(1) };
+                pause = OUTAGE_BACKOFF.delay(breaks);
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+//! The `relaybus mail` commands, as real processes.
+
+use std::fs;
+use std::process::Stdio;
+
+use relaybus::testing::{MongoServer, TestDatabase};
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use super::script::{Act, Server};
+use super::*;
+
+struct Terminal {
+    db: TestDatabase,
+    uri: String,
+    folder: tempfile::TempDir,
+    server: Server,
+}
+
+impl Terminal {
+    async fn new() -> Self {
+        let db = TestDatabase::new().await.unwrap();
+        let uri = MongoServer::shared().await.unwrap().uri_for(db.name());
+        Self { db, uri, folder: tempfile::tempdir().unwrap(), server: Server::start().await }
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_relaybus"));
+        command
+            .arg("mail")
+            .args(arguments)
+            .env("MONGODB_URI", &self.uri)
+            .env("RUST_LOG", "relaybus=trace");
+        command.current_dir(self.folder.path()).stderr(Stdio::piped()).kill_on_drop(true);
+        command
+    }
+
+    fn send(&self, file: impl AsRef<[u8]>) -> Command {
+        fs::write(self.folder.path().join("job.json"), file).unwrap();
+        self.command(&["send", "job.json"])
+    }
+
+    fn work(&self, more: &[&str]) -> Command {
+        let mut command =
+            self.command(&["work", "--smtp", &self.server.url("right"), "--lease-ms", "1500"]);
+        command.args(more);
+        command
+    }
+
+    async fn show(&self, id: &str) -> Value {
+        serde_json::from_str(&succeed(&mut self.command(&["show", id, "--json"])).await).unwrap()
+    }
+}
+
+async fn succeed(command: &mut Command) -> String {
+    let output = tokio::time::timeout(PATIENCE, command.output()).await.unwrap().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        output.status.success() && !log.contains("@example.com") && !log.contains("right"),
+        "{log}"
+    );
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
+
+async fn fail(command: &mut Command, status: i32) -> String {
+    let output = command.output().await.unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(status), 0), "{said}");
+    said
+}
+
+fn job() -> Value {
+    json!({ "from": "shop@example.com", "to": "ada@example.com", "subject": "Grüße 😀", "text": "Hi", "idempotencyKey": "k" })
+}
+
+fn with(field: &str, value: Value) -> String {
+    let mut job = job();
+    job[field] = value;
+    job.to_string()
+}
+
+#[tokio::test]
+async fn a_sealed_templated_job_is_sent_once_and_shown() -> Test {
+    let terminal = Terminal::new().await;
+    fs::create_dir_all(terminal.folder.path().join("mail/de"))?;
+    for (name, text) in [
+        ("welcome.subject", "Hi"),
+        ("welcome.txt", "Hi"),
+        ("de/welcome.txt", "Hallo {{ name }}"),
+        ("bad.txt", "{{"),
+    ] {
+        fs::write(terminal.folder.path().join("mail").join(name), text)?;
+    }
+    let key = "MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY=";
+    let keys = [
+        ("RELAYBUS_SEALING_KEYS", key.to_owned()),
+        ("RELAYBUS_SIGNING_KEYS", format!("first:{key}")),
+    ];
+    let job = json!({
+        "from": ["Shop <shop@example.com>"], "to": ["ada@example.com"], "cc": "bo@example.com",
+        "template": "welcome", "context": { "name": "Ada" }, "locale": "de-AT", "priority": "high",
+        "attachments": [{ "filename": "a.txt", "content": "aGk=" }], "headers": { "X-Order": "7" },
+        "tenantId": "t", "expiresAt": "2999-01-01T00:00:00+01:00", "maxAttempts": 2,
+    });
+    let id = succeed(terminal.send(job.to_string()).envs(keys.clone())).await;
+    let bad = json!({ "from": "shop@example.com", "to": "ada@example.com", "template": "bad" });
+    let bad = succeed(terminal.send(bad.to_string()).envs(keys.clone())).await;
+    let queued = terminal.show(&id).await;
+    assert_eq!(
+        (&queued["state"], &queued["recipients"][0]["address"]),
+        (&json!("queued"), &Value::Null)
+    );
+
+    for _ in 0..2 {
+        succeed(terminal.work(&["--drain", "--templates", "mail"]).envs(keys.clone())).await;
+    }
+    assert!(
+        matches!(&terminal.server.bodies()[..], [body] if body.contains("Hallo Ada") && body.contains("aGk="))
+    );
+    let shown = terminal.show(&id).await;
+    let stages =
+        Vec::from_iter(shown["audit"].as_array().unwrap().iter().map(|entry| &entry["stage"]));
+    assert_eq!(
+        json!([shown["state"], shown["failure"], stages]),
+        json!(["accepted", null, ["queued", "rendered", "submitted", "accepted"]])
+    );
+    assert_eq!(terminal.show(&bad).await["failure"]["code"], "render.failed");
+    assert!(succeed(&mut terminal.command(&["show", &bad])).await.contains("bad.txt, line 1"));
+    assert!(
+        fail(&mut terminal.command(&["show", &id, "--queue", "other"]), 1).await.contains("no job")
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_file_is_the_same_job_however_it_was_saved() -> Test {
+    let terminal = Terminal::new().await;
+    let text = format!("\u{feff}{:#}\n", job()).replace('\n', "\r\n");
+    let utf16 =
+        |text: &str, order: fn(u16) -> [u8; 2]| Vec::from_iter(text.encode_utf16().flat_map(order));
+    let id = succeed(&mut terminal.send(job().to_string())).await;
+    for file in [
+        text.clone().into(),
+        utf16(&text, u16::to_le_bytes),
+        utf16(&text, u16::to_be_bytes),
+        utf16(&text[3..], u16::to_le_bytes),
+    ] {
+        assert_eq!(succeed(&mut terminal.send(file)).await, id);
+    }
+    assert_eq!(terminal.show(&id).await["subject"], "Grüße 😀");
+    succeed(terminal.send(job().to_string()).args(["--prefix", "other_"])).await;
+    assert!(terminal.db.list_collection_names().await?.contains(&"other_mail".into()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn bad_input_is_named_and_secrets_are_not() {
+    let terminal = Terminal::new().await;
+    succeed(&mut terminal.send(job().to_string())).await;
+    for (file, cause) in [
+        (with("subjcet", json!("x")).into_bytes(), "unknown field `subjcet`"),
+        (with("to", json!(7)).into(), "to: invalid type"),
+        (with("to", json!("nobody")).into(), "`to` address"),
+        (with("scheduledAt", json!("2030-01-31 09:00")).into(), "scheduledAt"),
+        (with("text", json!("Other")).into(), "another mail"),
+        (format!("{0}{0}", job()).into(), "trailing characters"),
+        (b"[]".into(), "one JSON object"),
+        (b"{\"text\": \"caf\xe9\"}".into(), "save it as UTF-8"),
+    ] {
+        let said = fail(&mut terminal.send(file), 2).await;
+        assert!(said.contains(cause), "{said}");
+    }
+    let unreachable = format!(
+        "mongodb://u:hunter2@127.0.0.1:{}/db?serverSelectionTimeoutMS=200",
+        terminal.server.port
+    );
+    for (name, value, status) in [
+        ("MONGODB_URI", "mongodb://u:hunter2@127.0.0.1", 2),
+        ("MONGODB_URI", "mongodb://u:hunter2/x@127.0.0.1/db", 2),
+        ("MONGODB_URI", &unreachable, 1),
+        ("RELAYBUS_SEALING_KEYS", "hunter2!", 2),
+    ] {
+        let said = fail(terminal.send(job().to_string()).env(name, value), status).await;
+        assert!(said.contains(name) && !said.contains("hunter2"), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn a_worker_killed_before_the_checkpoint_sends_once_and_one_killed_after_it_never_again()
+-> Test {
+    for (stage, before, after) in
+        [("DATA", "queued", "accepted"), ("dot", "sending", "delivery_unknown")]
+    {
+        let terminal = Terminal::new().await;
+        let id = succeed(&mut terminal.send(job().to_string())).await;
+        terminal.server.once(stage, Act::Stall);
+        let mut doomed = terminal.work(&[]).spawn()?;
+        terminal.server.log.has(stage).await;
+        doomed.kill().await?;
+        assert_eq!(terminal.show(&id).await["state"], before);
+
+        succeed(&mut terminal.work(&["--drain"])).await;
+        assert_eq!(
+            (&terminal.show(&id).await["state"], terminal.server.bodies().len()),
+            (&json!(after), 1)
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,378 @@
+//! The outcome table, the hooks, and the order of sending.
+
+use relaybus::mail::audit::{About, AuditSink, Entry, MemoryAudit, Stage};
+use relaybus::{HandlerError, Retry};
+use serde_json::{Map, Value};
+
+use super::*;
+
+fn failing(kinds: &[SendErrorKind]) -> MemoryTransport {
+    let transport = MemoryTransport::new();
+    kinds
+        .iter()
+        .for_each(|kind| transport.fail_next(SendError::new(*kind, "no <ada@example.com> here")));
+    transport
+}
+
+#[tokio::test]
+async fn each_answer_of_a_transport_has_its_outcome() {
+    for (kind, expected, waits) in [
+        (SendErrorKind::Temporary, "queued 1 transport.temporary", 0..=30),
+        (SendErrorKind::RateLimited, "queued 1 transport.rate_limited", 0..=30),
+        (SendErrorKind::Rejected, "failed 1 transport.rejected", 0..=0),
+        (SendErrorKind::Auth, "queued 0 transport.auth", 300..=300),
+        (SendErrorKind::Configuration, "queued 0 transport.configuration", 300..=300),
+        (SendErrorKind::Unknown, "delivery_unknown 1 delivery_unknown", 0..=0),
+    ] {
+        let desk = Desk::new().await;
+        let id = desk.send(hello("x")).await;
+        desk.drain(failing(&[kind])).await;
+        let job = desk.job(&id).await;
+        assert_eq!(desk.outcome(&id).await, expected);
+        assert!(
+            waits
+                .contains(&job.progress.due_at.duration_since(desk.clock.now()).unwrap().as_secs())
+        );
+        assert_eq!(
+            (job.error().unwrap().message.as_str(), job.data.is_some()),
+            ("no <address> here", true)
+        );
+    }
+}
+
+#[tokio::test]
+async fn retries_end_with_the_attempts_the_expiry_or_a_weeks_wait() {
+    let (desk, temporary) = (Desk::new().await, [SendErrorKind::Temporary; 20]);
+    let (usual, short) = (desk.send(hello("x")).await, desk.send(hello("x").max_attempts(2)).await);
+    for _ in 0..7 {
+        desk.drain(failing(&temporary)).await;
+        desk.clock.advance(HOUR);
+    }
+    assert_eq!(desk.outcome(&usual).await, "failed 5 queue.attempts_exhausted");
+    assert_eq!(desk.outcome(&short).await, "failed 2 queue.attempts_exhausted");
+
+    let late = desk.send(hello("x").expires_at(desk.clock.now())).await;
+    let soon = desk.send(hello("x").expires_at(desk.clock.now() + MINUTE)).await;
+    let patient = desk.send(hello("x")).await;
+    desk.drain(failing(&[SendErrorKind::Auth; 2])).await;
+    assert_eq!(
+        [desk.outcome(&late).await, desk.outcome(&soon).await],
+        ["failed 1 queue.expired", "failed 0 queue.expired"]
+    );
+    assert!(
+        desk.outbox
+            .resolve(&late, Resolution::SendAgain)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("has expired")
+    );
+    desk.clock.advance(7 * DAY);
+    desk.drain(failing(&[SendErrorKind::Auth])).await;
+    assert_eq!(desk.outcome(&patient).await, "failed 0 transport.auth");
+}
+
+#[tokio::test]
+async fn a_providers_rate_limit_holds_back_what_the_worker_is_told_to() -> Test {
+    for (throttle, expected) in [
+        (Throttle::Job, &["same", "other"][..]),
+        (Throttle::Tenant, &["other"]),
+        (Throttle::Queue, &[]),
+    ] {
+        let (desk, transport) = (Desk::new().await, MemoryTransport::new());
+        let worker = || desk.outbox.worker(transport.clone()).throttle(throttle).concurrency(1);
+        transport
+            .fail_next(SendError::new(SendErrorKind::RateLimited, "slow down").retry_after(HOUR));
+        desk.send(hello("first").tenant("a")).await;
+        drain(worker()).await;
+        desk.send(hello("same").tenant("a")).await;
+        desk.send(hello("other").tenant("b")).await;
+        desk.clock.advance(59 * MINUTE);
+        drain(worker()).await;
+        assert_eq!(subjects(&transport), expected);
+        desk.clock.advance(8 * MINUTE);
+        drain(worker()).await;
+        assert_eq!(transport.sent().len(), 3);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_classify_hook_overrules_all_but_doubt() {
+    for (kind, verdict, expected) in [
+        (SendErrorKind::Rejected, Some(Verdict::Retry), "queued 1 transport.rejected"),
+        (SendErrorKind::Temporary, Some(Verdict::Fail), "failed 1 transport.temporary"),
+        (SendErrorKind::Auth, Some(Verdict::DeliveryUnknown), "delivery_unknown 1 transport.auth"),
+        (SendErrorKind::Rejected, None, "failed 1 transport.rejected"),
+        (SendErrorKind::Unknown, Some(Verdict::Retry), "delivery_unknown 1 delivery_unknown"),
+    ] {
+        let desk = Desk::new().await;
+        let id = desk.send(hello("x")).await;
+        drain(desk.outbox.worker(failing(&[kind])).classify(move |_, _| verdict)).await;
+        assert_eq!(desk.outcome(&id).await, expected);
+    }
+}
+
+struct Moody;
+
+#[async_trait]
+impl Renderer for Moody {
+    async fn render(
+        &self,
+        name: &str,
+        _: Option<&str>,
+        _: &Map<String, Value>,
+    ) -> Result<Rendered, RenderError> {
+        match name {
+            "broken" => Err(RenderError::Broken("no".into())),
+            "away" => Err(RenderError::Unavailable("no".into())),
+            "hangs" => std::future::pending().await,
+            "panics" => panic!("no"),
+            "empty" => Ok(Rendered { subject: Some("x".into()), ..Rendered::default() }),
+            _ => Ok(Rendered { text: Some("x".into()), ..Rendered::default() }),
+        }
+    }
+}
+
+#[tokio::test]
+async fn each_fault_before_the_transport_has_its_outcome() {
+    let (desk, sent) = (Desk::new().await, MemoryTransport::new());
+    let template = |name| Mail::template(name, &()).to("a@example.com");
+    let attaching = |reference| {
+        hello("attached").attach(Attachment::reference("a.pdf", "application/pdf", reference))
+    };
+    let bare = [
+        (template("t"), "failed 1 render.no_renderer"),
+        (attaching("a"), "failed 1 queue.attachment_unresolved"),
+    ];
+    for (mail, expected) in bare {
+        let id = desk.send(mail).await;
+        desk.drain(sent.clone()).await;
+        assert_eq!(desk.outcome(&id).await, expected);
+    }
+    for (mail, expected) in [
+        (template("broken"), "failed 1 render.failed"),
+        (template("away"), "queued 1 render.unavailable"),
+        (template("hangs"), "queued 1 queue.timeout"),
+        (template("panics"), "failed 1 queue.thrown"),
+        (template("empty"), "failed 1 queue.invalid_message"),
+        (template("bodies"), "failed 1 render.no_subject"),
+        (template("bodies").subject("own"), "accepted 1 -"),
+        (attaching("down"), "queued 1 queue.attachment_failed"),
+        (attaching("gone"), "failed 1 queue.attachment_failed"),
+        (attaching("huge"), "failed 1 queue.invalid_message"),
+        (attaching("fine"), "accepted 1 -"),
+        (hello("x").cc("blocked@example.com"), "failed 1 queue.refused"),
+    ] {
+        let id = desk.send(mail).await;
+        let worker = desk
+            .outbox
+            .worker(sent.clone())
+            .templates(Moody)
+            .timeout(SECOND)
+            .retry(Retry::fixed(HOUR));
+        let worker =
+            worker.check(
+                |letter, _| if letter.cc.is_empty() { Ok(()) } else { Err("suppressed".into()) },
+            );
+        let resolve = async |reference: String, _| match reference.as_str() {
+            "down" => Err("no".into()),
+            "gone" => Err(HandlerError::fatal("no")),
+            "huge" => Ok(vec![0; relaybus::limits::MAIL_BYTES]),
+            _ => Ok(b"%PDF".to_vec()),
+        };
+        drain(worker.attachments(resolve)).await;
+        assert_eq!(desk.outcome(&id).await, expected);
+    }
+    assert_eq!(
+        (subjects(&sent), &sent.sent()[1].files[0].bytes[..]),
+        (vec!["own".into(), "attached".into()], &b"%PDF"[..])
+    );
+}
+
+#[tokio::test]
+async fn shutdown_gives_back_a_mail_before_the_checkpoint_and_doubts_one_after_it() {
+    for (step, expected) in
+        [("prepare", "queued 0 -"), ("hand over", "delivery_unknown 1 queue.aborted")]
+    {
+        let (desk, log) = (Desk::new().await, Log::default());
+        let id = desk.send(hello("x")).await;
+        let worker = Worker::from(desk.outbox.worker(Gated { log: log.clone(), waits_at: step }));
+        let running = Running::start(worker.grace(SECOND));
+        log.has(step).await;
+        assert_eq!(running.stop().await.abandoned, 1);
+        eventually(expected.to_owned(), async || desk.outcome(&id).await).await;
+        assert_eq!(desk.outbox.stats().await.unwrap().running, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_mail_that_kills_its_worker_fails_unsent() {
+    let (desk, log) = (Desk::new().await, Log::default());
+    let id = desk.send(hello("x")).await;
+    for crashes in 1..=4 {
+        let running =
+            Running::start(desk.outbox.worker(Gated { log: log.clone(), waits_at: "prepare" }));
+        log.reaches(crashes).await;
+        running.crash().await;
+        desk.clock.advance(MINUTE);
+    }
+    assert_eq!(desk.drain(Console).await.dead, 1);
+    assert_eq!(desk.outcome(&id).await, "failed 0 queue.redelivery_exhausted");
+}
+
+#[tokio::test]
+async fn an_operator_decides_about_failures_and_doubts() -> Test {
+    let desk = Desk::new().await;
+    for (kind, resolution, expected, sends) in [
+        (SendErrorKind::Rejected, Resolution::SendAgain, JobState::Accepted, 1),
+        (SendErrorKind::Unknown, Resolution::SendAgain, JobState::Accepted, 1),
+        (SendErrorKind::Unknown, Resolution::Accepted, JobState::Accepted, 0),
+        (SendErrorKind::Unknown, Resolution::Failed, JobState::Failed, 0),
+    ] {
+        let (id, transport) = (desk.send(hello("x")).await, failing(&[kind]));
+        assert!(matches!(desk.outbox.resolve(&id, resolution).await, Err(Error::Job { .. })));
+        desk.drain(transport.clone()).await;
+        desk.outbox.resolve(&id, resolution).await?;
+        desk.drain(transport.clone()).await;
+        assert_eq!((desk.job(&id).await.state(), transport.sent().len()), (expected, sends));
+    }
+
+    let forgetful =
+        builder(&desk.store).retention(MailRetention::default().keep_data(KeepData::None)).await?;
+    let ids = [desk.send(hello("x")).await, desk.send(hello("x")).await];
+    drain(
+        forgetful
+            .worker(failing(&[SendErrorKind::Rejected, SendErrorKind::Unknown]))
+            .concurrency(1),
+    )
+    .await;
+    assert!(
+        forgetful
+            .resolve(&ids[0], Resolution::SendAgain)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("data dropped")
+    );
+    forgetful.resolve(&ids[1], Resolution::SendAgain).await?;
+    desk.clock.advance(MINUTE);
+    let stats = desk.outbox.stats().await?;
+    assert_eq!(
+        (stats.due, stats.accepted, stats.failed, stats.oldest_due),
+        (1, 3, 2, Some(MINUTE))
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn high_priority_goes_first_and_then_tenants_take_turns() {
+    let (desk, sent) = (Desk::new().await, MemoryTransport::new());
+    desk.send(hello("b-low").tenant("b").priority(Priority::Low)).await;
+    for subject in ["a1", "a2", "a3", "a4", "b1", "c1"] {
+        desk.send(hello(subject).tenant(&subject[..1])).await;
+    }
+    desk.send(hello("code").tenant("z").priority(Priority::High)).await;
+    desk.send(hello("later").priority(Priority::High).scheduled_at(desk.clock.now() + HOUR)).await;
+    // A slow transport, so that the worker claims no more than it starts.
+    let slow = |_: &Letter, _: &Job| {
+        std::thread::sleep(260 * MILLI);
+        Ok(())
+    };
+    drain(desk.outbox.worker(sent.clone()).concurrency(1).check(slow)).await;
+    assert_eq!(subjects(&sent), ["code", "a1", "b1", "c1", "a2", "b-low", "a3", "a4"]);
+}
+
+#[tokio::test]
+async fn a_campaign_does_not_hold_back_another_tenant() -> Test {
+    let (desk, sent) = (Desk::new().await, MemoryTransport::new());
+    desk.outbox.send_all(vec![hello("campaign").tenant("a").build()?; 300]).await?;
+    for _ in 0..3 {
+        desk.send(hello("receipt").tenant("b")).await;
+    }
+    drain(desk.outbox.worker(sent.clone()).concurrency(1)).await;
+    assert_eq!(subjects(&sent)[..7].iter().filter(|subject| *subject == "receipt").count(), 3);
+    Ok(())
+}
+
+struct BrokenSink;
+
+#[async_trait]
+impl AuditSink<MemorySession> for BrokenSink {
+    async fn record(&self, _: Option<&mut MemorySession>, _: &[Entry]) -> relaybus::Result<()> {
+        Err(Error::extension("audit sink", "disk full"))
+    }
+}
+
+#[tokio::test]
+async fn only_a_strict_audit_holds_up_a_mail() -> Test {
+    let (desk, sent, audit) = (Desk::new().await, MemoryTransport::new(), MemoryAudit::new());
+    let (strict, lenient) = (
+        builder(&desk.store).strict_audit(BrokenSink).await?,
+        builder(&desk.store).audit(BrokenSink).await?,
+    );
+    assert!(strict.send(hello("x").build()?).await.is_err() && desk.store.jobs().is_empty());
+    let id = lenient.send(hello("x").build()?).await?.id;
+    drain(strict.worker(sent.clone())).await;
+    assert_eq!((desk.outcome(&id).await.as_str(), sent.sent().len()), ("queued 1 audit.failed", 0));
+
+    desk.clock.advance(HOUR);
+    let working = builder(&desk.store).strict_audit(audit).await?;
+    drain(working.worker(failing(&[SendErrorKind::Temporary]))).await;
+    let trail = working.trail(About::Job(id.clone())).await?;
+    let trail = Vec::from_iter(
+        trail
+            .into_iter()
+            .map(|entry| (entry.stage, entry.attempt, entry.error.map(|error| error.kind))),
+    );
+    let retry = (Stage::Queued, 2, Some(codes::TEMPORARY.into()));
+    assert_eq!(trail, [(Stage::Rendered, 2, None), (Stage::Submitted, 2, None), retry]);
+
+    desk.clock.advance(HOUR);
+    assert_eq!(drain(lenient.worker(sent)).await.completed, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn failover_moves_on_only_from_a_mail_that_surely_did_not_go() {
+    let (refusing, desk) = (script::Server::start().await, Desk::new().await);
+    for (kind, expected, second_sends) in [
+        (SendErrorKind::Temporary, "accepted 1 -", 1),
+        (SendErrorKind::Auth, "accepted 1 -", 1),
+        (SendErrorKind::Rejected, "failed 1 transport.rejected", 0),
+        (SendErrorKind::Unknown, "delivery_unknown 1 delivery_unknown", 0),
+    ] {
+        let (id, last) = (desk.send(hello("x")).await, MemoryTransport::new());
+        refusing.once("greeting", script::Act::HangUp);
+        desk.drain(Failover::new(refusing.transport()).or(failing(&[kind])).or(last.clone())).await;
+        assert_eq!((desk.outcome(&id).await.as_str(), last.sent().len()), (expected, second_sends));
+    }
+    let id = desk.send(hello("x")).await;
+    desk.drain(
+        Failover::new(failing(&[SendErrorKind::Temporary])).or(failing(&[SendErrorKind::Auth])),
+    )
+    .await;
+    assert_eq!(desk.outcome(&id).await, "queued 1 transport.temporary");
+}
+
+#[tokio::test]
+async fn a_bad_setting_stops_the_worker_by_name() {
+    let worker = Worker::from(Desk::new().await.outbox.worker(Console).rate_limit(0, SECOND));
+    assert!(
+        worker
+            .run_until(std::future::pending::<()>())
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("rate limit")
+    );
+}
+
+#[test]
+fn the_manual_has_every_code() {
+    let manual = include_str!("../../../docs/mail.md");
+    assert_eq!(
+        Vec::from_iter(codes::ALL.iter().filter(|code| !manual.contains(&format!("`{code}`")))),
+        [&""; 0]
+    );
+}

@@ -1,0 +1,103 @@
+//! Rendering.
+
+use std::fs;
+
+use serde_json::json;
+
+use super::*;
+
+async fn render(templates: &Templates, locale: Option<&str>) -> Result<Rendered, RenderError> {
+    templates.render("t", locale, json!({ "v": "R&D <x>" }).as_object().unwrap()).await
+}
+
+#[tokio::test]
+async fn a_value_is_escaped_once_in_html_and_nowhere_else() -> Test {
+    let layout = ("layout.html", "<p>{% block body %}{% endblock %}</p>");
+    let html = ("t.html", "{% extends 'layout.html' %}{% block body %}{{ v }}{% endblock %}");
+    let Rendered { subject, text, html } = render(
+        &Templates::embedded([("t.subject", "{{ v }}\n"), ("t.txt", "{{ v }}"), html, layout])?,
+        None,
+    )
+    .await?;
+    assert_eq!(
+        [subject, text, html].map(Option::unwrap),
+        ["R&D <x>", "R&D <x>", "<p>R&amp;D &lt;x&gt;</p>"]
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_folder_falls_back_by_locale_however_its_files_were_saved() -> Test {
+    let folder = tempfile::tempdir()?;
+    let utf16 = Vec::from_iter("\u{feff}grüezi".encode_utf16().flat_map(u16::to_le_bytes));
+    for (name, bytes) in [
+        ("t.subject", &b"\xef\xbb\xbfhello"[..]),
+        ("t.txt", b"text"),
+        ("t.html", b"html"),
+        ("de/t.txt", "Text für alle".as_bytes()),
+        ("de_CH/t.subject", &utf16),
+        ("fr/t.txt", b"caf\xe9"),
+    ] {
+        fs::create_dir_all(folder.path().join(name).parent().unwrap())?;
+        fs::write(folder.path().join(name), bytes)?;
+    }
+    let templates = Templates::from_dir(folder.path())?;
+    for (locale, expected) in [
+        (None, "hello, text, html"),
+        (Some("pt-BR"), "hello, text, html"),
+        (Some("DE-at"), "hello, Text für alle, -"),
+        (Some("de-CH"), "grüezi, Text für alle, -"),
+    ] {
+        let Rendered { subject, text, html } = render(&templates, locale).await?;
+        assert_eq!(
+            [subject, text, html].map(|part| part.unwrap_or("-".into())).join(", "),
+            expected
+        );
+    }
+    assert!(
+        render(&templates, Some("fr"))
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("fr/t.txt: it is neither UTF-8")
+    );
+    assert!(templates.check().is_err() && Templates::from_dir(folder.path().join("none")).is_err());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_broken_template_is_named_and_no_value_is() -> Test {
+    for (source, expected) in [
+        ("\n{{ missing }}", "t.txt, line 2: undefined value in `missing`"),
+        ("{% if missing %}{% endif %}", "undefined value"),
+        ("{{ v | int }}", "t.txt, line 1: invalid operation"),
+        ("{% include v %}", "template not found"),
+        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "fuel"),
+    ] {
+        let error =
+            render(&Templates::embedded([("t.txt", source)])?, None).await.unwrap_err().to_string();
+        assert!(error.contains(expected) && !error.contains("R&D"), "{error}");
+    }
+    assert!(
+        Templates::embedded([("t.txt", "{% if %}")])
+            .unwrap_err()
+            .to_string()
+            .contains("t.txt, line 1: syntax error")
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_value_cannot_add_a_header_through_the_subject() -> Test {
+    let (desk, sent) = (Desk::new().await, MemoryTransport::new());
+    desk.send(Mail::template("t", &json!({ "v": "a\r\nBcc: b@example.com" })).to("a@example.com"))
+        .await;
+    drain(
+        desk.outbox
+            .worker(sent.clone())
+            .templates(Templates::embedded([("t.subject", "{{ v }}"), ("t.txt", "x")])?),
+    )
+    .await;
+    assert_eq!(subjects(&sent), ["a Bcc: b@example.com"]);
+    Ok(())
+}
