@@ -97,7 +97,7 @@ async fn bad_settings_are_named_before_anything_is_stored() -> Test {
         ("concurrency", with(good().concurrency(0))),
         ("retry attempts", with(good().retry(Retry::default().attempts(0)))),
         ("lease", with(good()).lease(MILLI)),
-        ("poll interval", with(good()).poll_interval(0 * SECOND)),
+        ("poll interval", with(good()).poll_interval(MILLI)),
         ("retention of dead letters", with(good()).retention(Retention::new(DAY, HOUR))),
         (
             "raise the lease",
