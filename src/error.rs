@@ -63,7 +63,7 @@ pub enum Error {
         problem: String,
     },
 
-    /// Something that the application plugged in failed: an outbox store, an audit sink or a codec.
+    /// Something that the application plugged in failed: a store, a sink, a codec or a filter.
     #[error("the {what} failed: {source}")]
     #[non_exhaustive]
     Extension {

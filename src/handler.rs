@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::time::Duration;
 
-use crate::{BoxError, failure, limits};
+use crate::{BoxError, Retry, failure, limits};
 
 /// What a handler returns.
 pub type HandlerResult<T = ()> = Result<T, HandlerError>;
@@ -54,6 +54,19 @@ impl HandlerError {
     #[must_use]
     pub fn kind(self, kind: &'static str) -> Self {
         Self { kind: &kind[..kind.floor_char_boundary(limits::NAME_BYTES)], ..self }
+    }
+
+    /// The wait before the work comes back after this attempt, unless it is given up.
+    pub(crate) fn wait(&self, retry: &Retry, attempt: u32) -> Option<Duration> {
+        let wait = match self.next {
+            Next::Defer(wait) => wait,
+            _ if retry.is_last(attempt) => return None,
+            Next::GiveUp => return None,
+            Next::Retry => retry.delay(attempt),
+            Next::RetryAfter(wait) => wait,
+        };
+        // A claim's guard tells work that was put back from what it scanned by the later due time.
+        Some(wait.max(Duration::from_millis(1)))
     }
 
     fn new<E: Into<BoxError> + 'static>(next: Next, kind: &'static str, error: E) -> Self {

@@ -26,6 +26,8 @@ mod store;
 
 mod bus;
 
+pub mod records;
+
 #[cfg(feature = "mail")]
 pub mod mail;
 

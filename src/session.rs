@@ -13,14 +13,15 @@
 //! Commits and aborts run in tasks of their own, and a session that is dropped in a transaction is
 //! reset. So a cancelled caller never leaves a transaction open.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::task::{DATABASE_WAIT, detached};
+use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::{Error, Result, Retry};
 
 /// The pauses between tries. Jitter lets writers of one hot document take turns.
@@ -186,6 +187,26 @@ impl<S: Send + 'static> Drop for Session<S> {
                 tokio::time::timeout(DATABASE_WAIT, transactor.reset(&mut raw)).await
             });
         }
+    }
+}
+
+/// Sessions that a lease may still name. Whoever finds that lease expired kills the session, so it
+/// must not go back to the driver's pool and serve other work.
+pub(crate) struct Retired<S: Send + 'static>(Mutex<VecDeque<Session<S>>>);
+
+impl<S: Send + 'static> Retired<S> {
+    const MAX_KEPT: usize = 256;
+
+    pub fn keep(&self, session: Session<S>) {
+        let mut kept = lock(&self.0);
+        kept.truncate(Self::MAX_KEPT - 1);
+        kept.push_front(session);
+    }
+}
+
+impl<S: Send + 'static> Default for Retired<S> {
+    fn default() -> Self {
+        Self(Mutex::default())
     }
 }
 

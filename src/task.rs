@@ -40,3 +40,8 @@ pub(crate) async fn take_turn(
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Calls a user's hook. A panic has been reported by the panic handler, and must not end the work.
+pub(crate) fn quietly<T>(hook: impl FnOnce() -> T) -> Option<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(hook)).ok()
+}

@@ -9,6 +9,7 @@ use mongodb::ClientSession;
 
 use super::{Context, Tx};
 use crate::event::names_of;
+use crate::worker::Timing;
 use crate::{Error, Event, HandlerError, HandlerResult, Result, Retry, limits, payload};
 
 pub(super) type PlainFn = dyn Fn(Context) -> BoxFuture<'static, HandlerResult> + Send + Sync;
@@ -225,18 +226,18 @@ impl<S: Send + 'static> AnySubscriber<S> {
         Self { policy, types, handlers: kind(handlers.into_iter().collect()) }
     }
 
-    /// How long a handler may run under a lease of this length.
-    pub(super) fn timeout(&self, lease: Duration) -> Duration {
+    /// How long a handler may run.
+    pub(super) fn timeout(&self, timing: Timing) -> Duration {
         self.policy.timeout.unwrap_or(match self.handlers {
             Handlers::Plain(_) => Duration::from_secs(60),
-            Handlers::Transactional(_) => lease * 2 / 3,
+            Handlers::Transactional(_) => timing.transaction_timeout(),
         })
     }
 
-    pub(super) fn check(&self, lease: Duration) -> Result<()> {
+    pub(super) fn check(&self, timing: Timing) -> Result<()> {
         let id = &self.policy.id;
         limits::check_name("subscriber id", id)?;
-        self.check_settings(lease).map_err(|error| match error {
+        self.check_settings(timing).map_err(|error| match error {
             Error::Invalid { what, problem } => {
                 Error::invalid(what, format!("{problem} (subscriber `{id}`)"))
             }
@@ -244,8 +245,8 @@ impl<S: Send + 'static> AnySubscriber<S> {
         })
     }
 
-    fn check_settings(&self, lease: Duration) -> Result<()> {
-        let (types, timeout) = (&self.types, self.timeout(lease));
+    fn check_settings(&self, timing: Timing) -> Result<()> {
+        let (types, timeout) = (&self.types, self.timeout(timing));
         limits::check_range(
             "number of event types",
             types.len(),
@@ -262,12 +263,8 @@ impl<S: Send + 'static> AnySubscriber<S> {
         }
         limits::check_range("concurrency", self.policy.concurrency, 1..=limits::CONCURRENCY)?;
         limits::check_wait("timeout", timeout)?;
-        if matches!(self.handlers, Handlers::Transactional(_)) && timeout > lease * 2 / 3 {
-            let problem = format!(
-                "{timeout:?} is more than two thirds of the lease, {lease:?}, which cannot be \
-                 renewed during a transaction; lower the timeout or raise the lease"
-            );
-            return Err(Error::invalid("timeout", problem));
+        if matches!(self.handlers, Handlers::Transactional(_)) {
+            timing.check_transaction_timeout(timeout)?;
         }
         self.policy.retry.check()
     }

@@ -139,7 +139,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         limits::check_wait("purge interval", self.purge_interval)?;
         self.retention.as_ref().map_or(Ok(()), Retention::check)?;
         for (position, subscriber) in self.subscribers.iter().enumerate() {
-            subscriber.check(self.timing.lease)?;
+            subscriber.check(self.timing)?;
             let id = &subscriber.policy.id;
             if self.subscribers[..position].iter().any(|other| other.policy.id == *id) {
                 let problem = format!("`{id}` is subscribed twice; give each subscriber its own");

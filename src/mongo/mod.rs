@@ -18,9 +18,9 @@ use uuid::Uuid;
 
 pub(crate) use self::clock::ServerClock;
 pub use self::schema::CollectionSchema;
-pub(crate) use self::schema::{Schema, index};
-pub(crate) use self::transactor::{MongoTransactor, transaction_options};
-pub(crate) use self::watch::watch;
+pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};
+pub(crate) use self::transactor::{MongoTransactor, kill_sessions, transaction_options};
+pub(crate) use self::watch::{watch, watch_if_possible};
 pub(crate) use self::write::{Statement, update};
 #[cfg(feature = "mail")]
 pub(crate) use self::{transactor::in_transaction, write::insert_absent};

@@ -16,7 +16,7 @@ const NAMESPACE_NOT_FOUND: i32 = 26;
 const NAMESPACE_EXISTS: i32 = 48;
 
 /// An index on a large collection takes a while to build.
-const SETUP_WAIT: Duration = Duration::from_secs(600);
+pub(crate) const SETUP_WAIT: Duration = Duration::from_secs(600);
 
 /// A collection that relaybus needs, for those who manage the schema themselves.
 #[derive(Clone, Debug)]
@@ -94,7 +94,7 @@ fn missing(what: String) -> Error {
 
 fn is_present(collection: &str, wanted: &IndexModel, present: &[IndexModel]) -> Result<bool> {
     // Queries name an index by its keys, so no other index may have the same ones.
-    let has_keys = |index: &IndexModel| directions(&index.keys).eq(directions(&wanted.keys));
+    let has_keys = |index: &IndexModel| has_same_keys(index, wanted);
     let is_equal = |index: &IndexModel| has_keys(index) && behaviour(index) == behaviour(wanted);
     let found = present.iter().any(is_equal);
     let obstacle = present.iter().find(|index| {
@@ -109,6 +109,10 @@ fn is_present(collection: &str, wanted: &IndexModel, present: &[IndexModel]) -> 
         );
         Err(Error::Schema { problem })
     })
+}
+
+pub(crate) fn has_same_keys(a: &IndexModel, b: &IndexModel) -> bool {
+    directions(&a.keys).eq(directions(&b.keys))
 }
 
 /// An index's fields, whichever type of number a shell wrote their directions in.

@@ -6,7 +6,7 @@ use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION
 use mongodb::options::{
     ReadConcern, ReadPreference, SelectionCriteria, TransactionOptions, WriteConcern,
 };
-use mongodb::{ClientSession, Collection};
+use mongodb::{Client, ClientSession, Collection};
 use uuid::Uuid;
 
 use super::{binary, code_of};
@@ -102,12 +102,15 @@ impl Transactor<ClientSession> for MongoTransactor {
     }
 
     async fn kill(&self, sessions: &[Uuid]) -> Result<()> {
-        // An empty list would kill every session of this user.
-        if !sessions.is_empty() {
-            let ids: Vec<_> = sessions.iter().map(|id| doc! { "id": binary(*id) }).collect();
-            let admin = self.collection.client().database("admin");
-            admin.run_command(doc! { "killSessions": ids }).await?;
-        }
-        Ok(())
+        kill_sessions(self.collection.client(), sessions).await
     }
+}
+
+pub(crate) async fn kill_sessions(client: &Client, sessions: &[Uuid]) -> Result<()> {
+    // An empty list would kill every session of this user.
+    if !sessions.is_empty() {
+        let ids: Vec<_> = sessions.iter().map(|id| doc! { "id": binary(*id) }).collect();
+        client.database("admin").run_command(doc! { "killSessions": ids }).await?;
+    }
+    Ok(())
 }

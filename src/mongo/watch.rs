@@ -4,8 +4,8 @@ use mongodb::Collection;
 use mongodb::bson::{Document, doc};
 use tokio_util::sync::CancellationToken;
 
-use crate::Result;
 use crate::task::{DATABASE_WAIT, detached};
+use crate::{Error, Result};
 
 /// Calls `wake` with the `_id` of each document whose change matches `filter`, until the stream
 /// ends or `stop` is cancelled. It calls it with `None` first, to cover the time before the stream.
@@ -29,6 +29,21 @@ pub(crate) async fn watch(
         if let Some(change) = change {
             wake(change.get_document("documentKey").ok().and_then(|key| key.get_str("_id").ok()));
         }
+    }
+    Ok(())
+}
+
+/// The same, except that on a standalone server, which has no change streams, it only waits.
+pub(crate) async fn watch_if_possible(
+    collection: Collection<Document>,
+    filter: Document,
+    wake: &(dyn Fn(Option<&str>) + Sync),
+    stop: CancellationToken,
+) -> Result<()> {
+    match super::require_transactions(&collection.client().database("admin")).await {
+        Err(Error::Standalone) => stop.cancelled().await,
+        Err(error) => return Err(error),
+        Ok(()) => watch(collection, filter, wake, stop).await?,
     }
     Ok(())
 }

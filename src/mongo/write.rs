@@ -13,8 +13,8 @@ const WRITE_TIME_MS: i32 = 3000;
 pub(crate) struct Statement(Document);
 
 impl Statement {
-    pub fn all(filter: Document, change: Document) -> Self {
-        Self(doc! { "q": filter, "u": change, "multi": true })
+    pub fn all(filter: Document, change: impl Into<Bson>) -> Self {
+        Self(doc! { "q": filter, "u": change.into(), "multi": true })
     }
 
     pub fn one(filter: Document, change: Document) -> Self {

@@ -8,6 +8,9 @@ use tokio::sync::oneshot;
 
 use crate::task::lock;
 
+/// How long outcomes wait for others to share their write.
+pub(crate) const SETTLE_LINGER: Duration = Duration::from_millis(2);
+
 const MAX_BATCH: usize = 1024;
 
 /// Writes a batch, and answers each of its items in order.

@@ -1,14 +1,16 @@
 //! What the parts of one worker share: the signals to stop, the report and the error hook.
 
+use std::borrow::Borrow;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::Report;
-use crate::task::lock;
+use crate::task::{lock, quietly};
 use crate::{Error, Result, Retry};
 
 /// The pauses between tries while the database fails.
@@ -51,9 +53,29 @@ impl Control {
     pub fn report_error(&self, part: &str, step: &'static str, error: &Error) {
         tracing::warn!(part, step, %error, "a step failed, and will be tried again");
         for hook in &self.hooks {
-            // A hook that panics has been reported by the panic handler, and must not end the work.
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| hook(error)));
+            quietly(|| hook(error));
         }
+    }
+
+    /// Repeats a settlement's write until it is answered, `patience` is over or the worker is cut off.
+    pub async fn persist<T, E: Borrow<Error>, Fut: Future<Output = Result<T, E>>>(
+        &self,
+        part: &str,
+        patience: Duration,
+        write: impl Fn() -> Fut,
+    ) -> Option<T> {
+        let started = Instant::now();
+        for failures in 1.. {
+            match write().await {
+                Ok(answer) => return Some(answer),
+                Err(error) => self.report_error(part, "settle", error.borrow()),
+            }
+            if started.elapsed() > patience || self.cut.is_cancelled() {
+                break;
+            }
+            tokio::time::sleep(OUTAGE_BACKOFF.delay(failures)).await;
+        }
+        None
     }
 
     /// Sleeps, and says whether the worker is still running afterwards.

@@ -54,6 +54,11 @@ impl<H> Lease<H> {
         self.hold.clone().lock_owned().await
     }
 
+    /// The same, unless somebody else has it.
+    pub fn try_pin(&self) -> Option<Pinned<H>> {
+        self.hold.clone().try_lock_owned().ok()
+    }
+
     pub fn until(&self) -> Timestamp {
         Timestamp(self.until.load(Ordering::Acquire))
     }
@@ -77,27 +82,22 @@ impl<H> Lease<H> {
     /// Records what the store answered to a renewal.
     pub fn renewed(&self, held: bool, until: Timestamp) {
         if held {
-            self.until.store(until.0, Ordering::Release);
+            self.until.fetch_max(until.0, Ordering::AcqRel);
         } else {
             self.lost.cancel();
         }
     }
 
-    /// Resolves when the handler should be asked to stop.
-    pub async fn ending(&self) {
-        self.run_down(Self::usable).await;
-    }
-
-    /// Resolves when the lease is over.
-    pub async fn ended(&self) {
-        self.run_down(Self::remaining).await;
-    }
-
-    async fn run_down(&self, left: fn(&Self) -> Duration) {
-        while !left(self).is_zero() {
-            let nap = tokio::time::sleep(left(self).min(WATCH_INTERVAL));
-            self.lost.run_until_cancelled(nap).await;
+    /// Cancels `ask` shortly before the lease ends or as soon as it is lost, and resolves when the
+    /// handler has had its time to obey.
+    pub async fn run_down(&self, ask: &CancellationToken) {
+        while self.is_usable() {
+            self.lost
+                .run_until_cancelled(tokio::time::sleep(self.usable().min(WATCH_INTERVAL)))
+                .await;
         }
+        ask.cancel();
+        tokio::time::sleep(self.margin).await;
     }
 }
 
@@ -111,7 +111,7 @@ pub(super) async fn renew<S: Source>(
     let is_due = |left: Duration| !left.is_zero() && left <= length * 3 / 4;
     let due: Vec<_> = (leases.iter().filter_map(Weak::upgrade))
         .filter(|lease| is_due(lease.remaining()))
-        .filter_map(|lease| Some((lease.hold.clone().try_lock_owned().ok()?, lease)))
+        .filter_map(|lease| Some((lease.try_pin()?, lease)))
         .collect();
     if due.is_empty() {
         return Ok(());

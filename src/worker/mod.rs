@@ -24,12 +24,13 @@ mod slot;
 mod source;
 mod watcher;
 
-pub(crate) use self::batcher::{Batcher, Flush};
-pub(crate) use self::control::{Control, OUTAGE_BACKOFF, Part};
+pub(crate) use self::batcher::{Batcher, Flush, SETTLE_LINGER};
+use self::control::OUTAGE_BACKOFF;
+pub(crate) use self::control::{Control, Part};
 pub(crate) use self::engine::LeaseLoop;
 pub use self::handle::Worker;
 pub(crate) use self::lease::{Lease, Leased, Pinned};
 pub use self::report::Report;
 pub(crate) use self::slot::{Halt, Slot};
-pub(crate) use self::source::{Budget, Claimed, Settings, Source, Timing};
+pub(crate) use self::source::{Budget, Claimed, MAX_CRASHES, Settings, Source, Timing};
 pub(crate) use self::{chore::Chore, watcher::Watcher};

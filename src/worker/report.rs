@@ -1,7 +1,7 @@
 //! What a worker did.
 
 /// What a worker did from its start to its end, over all its parts. Each number counts
-/// deliveries and mails.
+/// deliveries, mails and records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {

@@ -99,12 +99,10 @@ impl Slot {
         handler: impl Future<Output = T>,
     ) -> Result<T, Halt> {
         let lease_ends = async {
-            let Some(lease) = lease else { return std::future::pending().await };
-            lease.ending().await;
-            cancellation.cancel();
-            // A last turn for a handler that waits on its token, should the lease be gone already.
-            tokio::task::yield_now().await;
-            lease.ended().await;
+            match lease {
+                Some(lease) => lease.run_down(cancellation).await,
+                None => std::future::pending().await,
+            }
         };
         let halt = tokio::select! {
             biased;

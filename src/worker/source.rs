@@ -8,7 +8,10 @@ use tokio::sync::Notify;
 
 use super::{Control, Leased, Slot};
 use crate::clock::{TimeSource, Timestamp};
-use crate::{Result, limits};
+use crate::{Error, Result, limits};
+
+/// Work that is suspected of killing its process is given up at this many crashes.
+pub(crate) const MAX_CRASHES: u32 = 3;
 
 /// Lends runs to the loop.
 #[async_trait]
@@ -67,6 +70,23 @@ impl Timing {
     pub fn check(&self) -> Result<()> {
         limits::check_range("lease", self.lease, Duration::from_millis(100)..=limits::WAIT)?;
         limits::check_range("poll interval", self.poll, Duration::from_millis(10)..=limits::WAIT)
+    }
+
+    /// The longest that a transactional handler may run. Its lease cannot be renewed meanwhile.
+    pub fn transaction_timeout(&self) -> Duration {
+        self.lease * 2 / 3
+    }
+
+    pub fn check_transaction_timeout(&self, timeout: Duration) -> Result<()> {
+        if timeout <= self.transaction_timeout() {
+            return Ok(());
+        }
+        let problem = format!(
+            "{timeout:?} is more than two thirds of the lease, {:?}, which cannot be renewed during \
+             a transaction; lower the timeout or raise the lease",
+            self.lease
+        );
+        Err(Error::invalid("timeout", problem))
     }
 
     /// The time between two looks for expired leases.

@@ -5,6 +5,7 @@ mod kit;
 #[cfg(feature = "mail")]
 mod mail;
 mod mongo;
+mod records;
 mod support;
 
 // One contract, compiled once for each store.

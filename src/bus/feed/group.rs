@@ -25,7 +25,7 @@ use crate::bus::subscriber::TransactionalFn;
 use crate::error::wraps_transient;
 use crate::session::{Attempts, Setback};
 use crate::store::{Effect, LeaseMark, Route};
-use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Halt, Lease, Leased, Pinned, Slot, Source};
 use crate::{Error, HandlerError, Result, Tx};
 
@@ -33,8 +33,6 @@ use crate::{Error, HandlerError, Result, Tx};
 const GROUP_TRIES: u32 = 3;
 /// No member starts once a group has been open this long.
 const GROUP_TIME: Duration = Duration::from_secs(1);
-/// The most sessions that are kept out of the pool.
-const MAX_RETIRED: usize = 256;
 /// The pause after a store error, so that giving back and claiming again does not spin.
 const ERROR_PAUSE: Duration = Duration::from_millis(250);
 
@@ -115,9 +113,7 @@ impl<S: Send + 'static> Feed<S> {
         }
         runner.give_back_from(0).await;
         if runner.leaves_lease {
-            let mut retired = lock(&self.retired);
-            retired.truncate(MAX_RETIRED - 1);
-            retired.push_front(runner.tx.session);
+            self.retired.keep(runner.tx.session);
         }
     }
 }

@@ -15,7 +15,7 @@ mod recover;
 mod settle;
 mod survey;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -30,15 +30,14 @@ use super::subscriber::{Handlers, Policy};
 use super::{AnySubscriber, RelayBus};
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::session::{Conn, Session};
+use crate::session::{Conn, Retired, Session};
 use crate::store::{Change, Effect, Guard, LeaseMark, Route, Row, StoredEvent, Target};
-use crate::worker::{Batcher, Budget, Claimed, Control, Leased, Settings, Slot, Source, Timing};
+use crate::worker::{
+    Batcher, Budget, Claimed, Control, Leased, SETTLE_LINGER, Settings, Slot, Source, Timing,
+};
 
 /// The most deliveries in one commit.
 const MAX_GROUP: usize = 128;
-
-/// How long outcomes wait for others to share their write.
-const SETTLE_LINGER: Duration = Duration::from_millis(2);
 
 pub(crate) struct Feed<S: Send + 'static> {
     bus: RelayBus<S>,
@@ -53,8 +52,7 @@ pub(crate) struct Feed<S: Send + 'static> {
     obstacles: Mutex<Obstacles>,
     /// The last key that the sweep looked at.
     swept_to: Mutex<Option<Route>>,
-    /// Sessions that a lease may still name. See [`group`].
-    retired: Mutex<VecDeque<Session<S>>>,
+    retired: Retired<S>,
 }
 
 /// Where a run's lease is.
@@ -83,7 +81,7 @@ impl<S: Send + 'static> Feed<S> {
         timing: Timing,
         worker: Uuid,
     ) -> Result<Self> {
-        let timeout = subscriber.timeout(timing.lease);
+        let timeout = subscriber.timeout(timing);
         let AnySubscriber { policy, types, handlers } = subscriber;
         let settings = Settings {
             name: policy.id.to_string(),
@@ -107,7 +105,7 @@ impl<S: Send + 'static> Feed<S> {
             parking: Mutex::default(),
             obstacles: Mutex::default(),
             swept_to: Mutex::default(),
-            retired: Mutex::default(),
+            retired: Retired::default(),
         })
     }
 

@@ -1,7 +1,6 @@
 //! What both kinds of subscriber do around a handler: its context before, and the verdict after.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tracing::Span;
 
@@ -10,9 +9,6 @@ use crate::handler::Next;
 use crate::store::{Effect, Row};
 use crate::worker::Slot;
 use crate::{Context, Failure, HandlerError, HandlerResult};
-
-/// A claim's guard tells a row that was retried from the one it scanned by its later due time.
-const MIN_DELAY: Duration = Duration::from_millis(1);
 
 impl<S: Send + 'static> Feed<S> {
     /// The handler for an item, and what to call it with.
@@ -46,22 +42,16 @@ impl<S: Send + 'static> Feed<S> {
     /// What becomes of a delivery whose handler did not finish.
     pub(super) fn verdict(&self, row: &Row, error: &HandlerError) -> Effect {
         let (now, attempt) = (self.settings.clock.now(), row.attempts.saturating_add(1));
-        let due_in = |delay: Duration| now + delay.max(MIN_DELAY);
-        let delay = match error.next {
-            Next::Defer(delay) => {
-                return Effect::Reschedule { due_at: due_in(delay), failure: None };
-            }
-            _ if self.policy.retry.is_last(attempt) => None,
-            Next::GiveUp => None,
-            Next::Retry => Some(self.policy.retry.delay(attempt)),
-            Next::RetryAfter(delay) => Some(delay),
-        };
+        let delay = error.wait(&self.policy.retry, attempt);
+        if let (Next::Defer(_), Some(delay)) = (error.next, delay) {
+            return Effect::Reschedule { due_at: now + delay, failure: None };
+        }
         // The error's text may quote the payload, so it is stored and never logged.
         let (subscriber, event_type, kind) = (self.id(), &row.event_type, error.kind);
         let failure = Failure::new(kind, error, now);
         if let Some(delay) = delay {
             tracing::warn!(subscriber, event_type, attempt, kind, ?delay, "a handler failed");
-            return Effect::Reschedule { due_at: due_in(delay), failure: Some(failure) };
+            return Effect::Reschedule { due_at: now + delay, failure: Some(failure) };
         }
         tracing::error!(subscriber, event_type, attempt, kind, "a handler failed for good");
         Effect::Fail { hold: self.holds_key_of(row), failure }

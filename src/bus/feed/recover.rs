@@ -13,13 +13,10 @@ use crate::clock::Timestamp;
 use crate::session::Conn;
 use crate::store::{Among, Change, EXACT_PREFIXES, Effect, Guard, Row, Scan, State};
 use crate::task::lock;
-use crate::worker::Control;
+use crate::worker::{Control, MAX_CRASHES};
 use crate::{Failure, Result};
 
 const PAGE_ROWS: usize = 512;
-
-/// A suspect becomes a dead letter at this many crashes.
-const MAX_CRASHES: u32 = 3;
 
 impl<S: Send + 'static> Feed<S> {
     pub(super) async fn repair(&self, control: &Control) -> Result<bool> {

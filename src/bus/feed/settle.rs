@@ -10,14 +10,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::{Feed, Hold};
 use crate::session::{Attempts, Conn, Session, Setback};
 use crate::store::{Change, Effect, Guard, State, Target};
 use crate::task::{DATABASE_WAIT, detached, lock};
-use crate::worker::{Control, Flush, Lease, OUTAGE_BACKOFF};
+use crate::worker::{Control, Flush, Lease};
 use crate::{Error, RelayBus, Report, Result};
 
 /// The changes to a prefix of a run. The first is to the row that holds the lease.
@@ -93,19 +92,9 @@ impl<S: Send + 'static> Flush for Settler<S> {
     async fn flush(self: Arc<Self>, items: Vec<Self::Item>) -> Vec<bool> {
         let (batch, controls): (Vec<_>, Vec<_>) = items.into_iter().unzip();
         let (batch, control) = (Arc::new(batch), &controls[0]);
-        let (started, mut failures) = (Instant::now(), 0);
-        let stored = loop {
-            match detached(DATABASE_WAIT, self.clone().write(batch.clone(), control.clone())).await
-            {
-                Ok(stored) => break stored,
-                Err(error) => control.report_error(&self.subscriber, "settle", &error),
-            }
-            if started.elapsed() > self.patience || control.cut.is_cancelled() {
-                break vec![false; batch.len()];
-            }
-            failures += 1;
-            tokio::time::sleep(OUTAGE_BACKOFF.delay(failures)).await;
-        };
+        let write = || detached(DATABASE_WAIT, self.clone().write(batch.clone(), control.clone()));
+        let stored = control.persist(&self.subscriber, self.patience, write).await;
+        let stored = stored.unwrap_or_else(|| vec![false; batch.len()]);
         for ((settlement, control), is_stored) in batch.iter().zip(&controls).zip(&stored) {
             control.count(|report| settlement.count(*is_stored, report));
         }

@@ -24,7 +24,7 @@ use crate::{Error, RelayBus, Result, limits};
 /// ```
 pub struct Tx<S: Send + 'static = ClientSession> {
     bus: RelayBus<S>,
-    pub(in crate::bus) session: Session<S>,
+    pub(crate) session: Session<S>,
     state: TxState,
 }
 
@@ -125,13 +125,18 @@ impl<S: Send + 'static> Tx<S> {
         Scope { bus: &self.bus, conn, state: &mut self.state }
     }
 
-    pub(in crate::bus) fn new(bus: &RelayBus<S>, session: Session<S>) -> Self {
+    pub(crate) fn new(bus: &RelayBus<S>, session: Session<S>) -> Self {
         Self { bus: bus.clone(), session, state: TxState::default() }
     }
 
-    pub(in crate::bus) async fn begin(&mut self) -> Result<()> {
+    pub(crate) async fn begin(&mut self) -> Result<()> {
         self.state = TxState::default();
         self.session.begin().await
+    }
+
+    /// Fails if the work has committed or aborted the transaction by itself.
+    pub(crate) async fn require_open(&mut self) -> Result<()> {
+        self.scope().require_transaction().await
     }
 
     pub(in crate::bus) fn set_cause(&mut self, event: Arc<StoredEvent>) {
@@ -139,7 +144,7 @@ impl<S: Send + 'static> Tx<S> {
     }
 
     /// The result of the work, overruled if the work ignored a publish that went wrong.
-    pub(in crate::bus) async fn vet<T, E: From<Error>>(
+    pub(crate) async fn vet<T, E: From<Error>>(
         &mut self,
         result: Result<T, Setback<E>>,
     ) -> Result<T, Setback<E>> {
@@ -153,7 +158,7 @@ impl<S: Send + 'static> Tx<S> {
         }
     }
 
-    pub(in crate::bus) fn wake_subscribers(&self) {
+    pub(crate) fn wake_subscribers(&self) {
         self.state.to_wake.iter().for_each(|subscriber| self.bus.0.wakes.wake(Some(subscriber)));
     }
 }

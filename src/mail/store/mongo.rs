@@ -497,16 +497,9 @@ impl OutboxStore for MongoOutbox {
         wake: &(dyn Fn() + Sync),
         stop: CancellationToken,
     ) -> Result<()> {
-        match mongo::require_transactions(&self.db).await {
-            // A standalone server has no change streams either.
-            Err(Error::Standalone) => {
-                return stop.run_until_cancelled(std::future::pending()).await.unwrap_or(Ok(()));
-            }
-            other => other?,
-        }
         let added = doc! { "operationType": "insert", "fullDocument.queue": queue };
         let filter = doc! { "$or": [added, { "updateDescription.updatedFields.waiting": true }] };
-        mongo::watch(self.jobs(), filter, &|_| wake(), stop).await
+        mongo::watch_if_possible(self.jobs(), filter, &|_| wake(), stop).await
     }
 }
 

@@ -1,10 +1,7 @@
 //! What an attempt's ending does to its job.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
-
-use tokio::time::Instant;
 
 use super::source::{Hold, MailSource};
 use super::{Throttle, Verdict};
@@ -14,7 +11,8 @@ use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
 use crate::mail::transport::{Receipt, SendError, SendErrorKind};
 use crate::mail::{Job, JobState, Progress, RecipientState, Scope, codes};
-use crate::worker::{Control, Lease, OUTAGE_BACKOFF, Source};
+use crate::task::quietly;
+use crate::worker::{Control, Lease, Source};
 use crate::{Failure, failure};
 
 /// A mail fails once it has waited this long for an operator or a later release.
@@ -96,7 +94,10 @@ impl<S: Send + 'static> MailSource<S> {
         let mut update =
             Update::new(hold.id.clone(), Guard::Token(hold.token.clone()), progress.clone());
         update.drop_data = self.worker.outbox.0.retention.drops_data(progress.state);
-        let is_stored = self.store(update, control).await;
+        // The token outlasts a lease, so even a late outcome settles the doubt.
+        let patience = 10 * self.settings().timing.lease;
+        let is_stored =
+            control.persist(name, patience, || self.write(update.clone())).await == Some(true);
         if fate != Some(Fate::GiveBack) {
             tell(job, &progress, is_stored, control);
         }
@@ -116,23 +117,6 @@ impl<S: Send + 'static> MailSource<S> {
         if let Err(error) = self.record(entries).await {
             control.report_error(name, "audit", &error);
         }
-    }
-
-    /// Tries for as long as the worker lives, or ten leases: the token outlasts a lease, so a late
-    /// outcome still settles the doubt.
-    async fn store(&self, update: Update, control: &Control) -> bool {
-        let (started, settings) = (Instant::now(), self.settings());
-        for failures in 1.. {
-            match self.write(update.clone()).await {
-                Ok(is_stored) => return is_stored,
-                Err(error) => control.report_error(&settings.name, "settle", &error),
-            }
-            if started.elapsed() > 10 * settings.timing.lease || control.cut.is_cancelled() {
-                break;
-            }
-            tokio::time::sleep(OUTAGE_BACKOFF.delay(failures)).await;
-        }
-        false
     }
 
     /// Marks who got the mail, and returns what is left to do about the others.
@@ -182,9 +166,7 @@ impl<S: Send + 'static> MailSource<S> {
 
     fn judge(&self, error: &SendError, job: &Job) -> Fault {
         let hook = self.worker.classify.as_ref().filter(|_| error.kind != SendErrorKind::Unknown);
-        // A hook that panics has been reported by the panic handler, and leaves it to the rules.
-        let verdict =
-            hook.and_then(|hook| catch_unwind(AssertUnwindSafe(|| hook(error, job))).ok()?);
+        let verdict = hook.and_then(|hook| quietly(|| hook(error, job))?);
         let fate = match (verdict, error.kind) {
             (Some(Verdict::DeliveryUnknown), _) | (_, SendErrorKind::Unknown) => Fate::Unknown,
             (Some(Verdict::Fail), _) | (None, SendErrorKind::Rejected) => Fate::Fail,

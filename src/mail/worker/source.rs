@@ -18,15 +18,13 @@ use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
 use crate::mail::{Job, JobId, JobState, Outbox, Progress, RecipientState, codes};
 use crate::task::lock;
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Flush, Lease, Leased, Settings, Slot, Source,
+    Batcher, Budget, Claimed, Control, Flush, Lease, Leased, MAX_CRASHES, Settings, Slot, Source,
 };
 use crate::{CancellationToken, Error, Failure, Result};
 
 /// How far ahead the send rate is booked.
 const BOOKING_HORIZON: Duration = Duration::from_millis(250);
 const RECOVERY_PAGE: usize = 512;
-/// A suspect fails at this many crashes.
-const MAX_CRASHES: u32 = 3;
 
 pub(super) struct MailSource<S: Send + 'static> {
     pub worker: MailWorker<S>,

@@ -7,6 +7,7 @@ mod cost;
 mod mail;
 mod outages;
 mod proxy;
+mod records;
 
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::{Client, Database};

@@ -1,0 +1,187 @@
+//! How the queue maps onto a collection's own fields and states.
+
+use std::collections::BTreeSet;
+
+use mongodb::bson::{Bson, Document};
+
+use crate::{Error, Result, limits};
+
+macro_rules! mapping {
+    ($(#[$doc:meta])* $name:ident { $($field:ident = $default:literal: $meaning:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[must_use]
+        pub struct $name {
+            $(pub(super) $field: String,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: $default.into(),)* }
+            }
+        }
+
+        impl $name {
+            $(
+                #[doc = concat!($meaning, " The default is `", $default, "`.")]
+                pub fn $field(self, $field: impl Into<String>) -> Self {
+                    Self { $field: $field.into(), ..self }
+                }
+            )*
+
+            pub(super) fn all(&self) -> Vec<&str> {
+                vec![$(&self.$field),*]
+            }
+        }
+    };
+}
+
+mapping! {
+    /// The paths of the fields that the queue writes. It changes no others.
+    Fields {
+        state = "queue.state": "The state, a string.",
+        available_at = "queue.availableAt": "When the record is due, a date. Missing or null means now.",
+        attempt = "queue.attempt": "How many attempts have failed, any number. Missing or null means 0.",
+        last_error = "queue.lastError": "The text of the latest failure, until the record is completed.",
+        completed_at = "queue.completedAt": "When it was completed.",
+        failed_at = "queue.failedAt": "When it failed for good.",
+        updated_at = "queue.updatedAt": "When the queue last changed its state.",
+        crashes = "queue.crashes": "Present once a worker has died holding it: how many more did since.",
+        lease_token = "queue.lease.token": "The lease's token.",
+        lease_owner = "queue.lease.owner": "The id of the worker that holds the lease.",
+        lease_expires_at = "queue.lease.expiresAt": "The lease's end.",
+        lease_session = "queue.lease.session": "The session of a transactional handler.",
+    }
+}
+
+mapping! {
+    /// The values of the state field. A record with any other value is left alone.
+    States {
+        queued = "queued": "Waiting for its time or a worker.",
+        active = "active": "Leased by a worker.",
+        completed = "completed": "Handled.",
+        failed = "failed": "Failed for good.",
+        cancelled = "cancelled": "Cancelled by the application.",
+    }
+}
+
+impl Fields {
+    pub(super) fn check(&self) -> Result<()> {
+        let paths = self.all();
+        for (position, path) in paths.iter().enumerate() {
+            limits::check_id("field path", path, limits::ID_BYTES)?;
+            let is_bad = |name: &str| {
+                name.starts_with('$')
+                    || name.contains('\0')
+                    || name.bytes().all(|b| b.is_ascii_digit())
+            };
+            if path.split('.').any(is_bad) || path.split('.').next() == Some("_id") {
+                let problem = format!(
+                    "{path:?} must be field names joined by dots, outside `_id` and arrays"
+                );
+                return Err(Error::invalid("field path", problem));
+            }
+            let overlaps = |other: &&&str| {
+                *other == path
+                    || parents(other).chain(parents(path)).any(|p| p == *path || p == **other)
+            };
+            if let Some(other) = paths[..position].iter().find(overlaps) {
+                return Err(Error::invalid(
+                    "field path",
+                    format!("{path:?} and {other:?} overlap; give each its own"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn lease(&self) -> [&str; 4] {
+        [&self.lease_token, &self.lease_owner, &self.lease_expires_at, &self.lease_session]
+    }
+
+    /// The top-level fields that hold the queue's.
+    pub(super) fn roots(&self) -> BTreeSet<&str> {
+        self.all().into_iter().filter_map(|path| path.split('.').next()).collect()
+    }
+
+    /// Why the queue cannot use its fields of this record, if it cannot.
+    pub(super) fn misfit(&self, record: &Document) -> Option<String> {
+        if let Some(parent) = self.all().into_iter().find_map(|path| obstacle(record, path)) {
+            return Some(format!(
+                "{parent}: it must be a document, to hold the queue's fields; map those elsewhere"
+            ));
+        }
+        if !matches!(get(record, &self.available_at), None | Some(Bson::DateTime(_))) {
+            return Some(format!("{}: it must be a date", self.available_at));
+        }
+        let is_no_count = |path: &&String| Counter::at(record, path).is_none();
+        let counter = [&self.attempt, &self.crashes].into_iter().find(is_no_count)?;
+        Some(format!("{counter}: it must be a number"))
+    }
+}
+
+impl States {
+    pub(super) fn check(&self) -> Result<()> {
+        let names = self.all();
+        names
+            .iter()
+            .try_for_each(|name| limits::check_id("state name", name, limits::NAME_BYTES))?;
+        // The three ends may share a name. A record must not look queued or active when it is not.
+        let clash = names[..2]
+            .iter()
+            .enumerate()
+            .find(|(position, name)| names[position + 1..].contains(name));
+        clash.map_or(Ok(()), |(_, name)| {
+            Err(Error::invalid("state name", format!("{name:?} stands for two states")))
+        })
+    }
+}
+
+/// `a` and `a.b`, for `a.b.c`.
+fn parents(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('.').map(|(at, _)| &path[..at])
+}
+
+/// The value at a path, unless it is missing or null.
+pub(super) fn get<'d>(record: &'d Document, path: &str) -> Option<&'d Bson> {
+    match path.split_once('.') {
+        Some((first, rest)) => get(record.get(first)?.as_document()?, rest),
+        None => record.get(path).filter(|value| **value != Bson::Null),
+    }
+}
+
+/// A value of the user's that writing to `path` would destroy.
+pub(super) fn obstacle<'p>(record: &Document, path: &'p str) -> Option<&'p str> {
+    parents(path)
+        .find(|parent| get(record, parent).is_some_and(|value| value.as_document().is_none()))
+}
+
+/// A count that keeps the type of number that it is stored as.
+pub(super) struct Counter<'d> {
+    pub value: u32,
+    stored: Option<&'d Bson>,
+}
+
+impl<'d> Counter<'d> {
+    pub fn at(record: &'d Document, path: &str) -> Option<Self> {
+        let stored = get(record, path);
+        let value = match stored {
+            None => 0.0,
+            Some(Bson::Int32(number)) => f64::from(*number),
+            Some(Bson::Int64(number)) => *number as f64,
+            Some(Bson::Double(number)) => *number,
+            Some(_) => return None,
+        };
+        // The cast saturates, so anything negative counts as 0.
+        Some(Self { value: value as u32, stored })
+    }
+
+    pub fn plus_one(&self) -> Bson {
+        let next = self.value.saturating_add(1);
+        match self.stored {
+            Some(Bson::Double(_)) => f64::from(next).into(),
+            Some(Bson::Int64(_)) => i64::from(next).into(),
+            _ => i32::try_from(next).unwrap_or(i32::MAX).into(),
+        }
+    }
+}

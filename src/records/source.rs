@@ -1,0 +1,348 @@
+//! Claiming and recovering records.
+//!
+//! A claim scans for due records, leases them in one write that repeats the scan's conditions, and
+//! reads back by token. Crashes are judged as on the bus: the first expiry makes a record a suspect,
+//! a worker runs one suspect at a time, and only a suspect's expiry counts.
+
+use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use mongodb::ClientSession;
+use mongodb::bson::{Bson, Document, doc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use uuid::Uuid;
+
+use super::schema::{Counter, get, obstacle};
+use super::settle::Settler;
+use super::store::{Glimpse, Hold, Patch, Read, Records, key_of};
+use super::{Record, RecordWorker};
+use crate::clock::Timestamp;
+use crate::mongo::{self, ServerClock};
+use crate::session::Retired;
+use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::worker::{
+    Batcher, Budget, Claimed, Control, Lease, Leased, MAX_CRASHES, SETTLE_LINGER, Settings, Slot,
+    Source,
+};
+use crate::{CancellationToken, Error, Result};
+
+const RECOVERY_PAGE: usize = 512;
+
+pub(super) struct RecordSource<R: Record> {
+    pub worker: RecordWorker<R>,
+    pub records: Arc<Records>,
+    settings: Settings,
+    pub settler: Batcher<Settler>,
+    probation: Arc<Semaphore>,
+    /// Every lease that this worker may still hold.
+    leases: Mutex<Vec<(Hold, Weak<Lease<Hold>>)>>,
+    /// The soonest of its own retries, which should not wait for a poll.
+    pub next_retry: Mutex<Option<Timestamp>>,
+    pub retired: Retired<ClientSession>,
+    has_checked_plan: AtomicBool,
+    /// Records that a claim failed, and that the report has not heard of.
+    misfits: Mutex<u64>,
+}
+
+pub(super) struct Run<R> {
+    pub document: Arc<Document>,
+    pub record: Result<R, String>,
+    pub probation: Option<OwnedSemaphorePermit>,
+}
+
+impl<R: Record> RecordWorker<R> {
+    pub(super) fn records(&self) -> Records {
+        let (collection, namespace) = (&self.queue.collection, self.queue.collection.namespace());
+        let db = mongo::majority(collection.client(), &namespace.db);
+        let renewal_db =
+            mongo::majority(self.renewal_client.as_ref().unwrap_or(db.client()), db.name());
+        Records {
+            collection: db.collection(&namespace.coll),
+            fields: self.queue.fields.clone(),
+            states: self.queue.states.clone(),
+            clock: ServerClock::unless(self.clock.clone(), &renewal_db),
+            handlers_own_state: self.release_on_return,
+            db,
+            renewal_db,
+        }
+    }
+
+    pub(super) async fn current_filter(&self) -> Result<Document> {
+        let Some(make) = &self.filter_with else { return Ok(self.filter.clone()) };
+        let made = AssertUnwindSafe(async { make().await }).catch_unwind().await;
+        let made = made.unwrap_or_else(|_| Err("it panicked".into()));
+        Ok(
+            doc! { "$and": [&self.filter, made.map_err(|error| Error::extension("claim filter", error))?] },
+        )
+    }
+}
+
+impl<R: Record> RecordSource<R> {
+    pub fn new(worker: RecordWorker<R>) -> Self {
+        let records = Arc::new(worker.records());
+        let settings = Settings {
+            name: format!("records of {}", records.collection.name()),
+            concurrency: worker.concurrency,
+            max_slice: 1,
+            prefetch: worker.reclaim,
+            timing: worker.timing,
+            clock: records.clock.clone(),
+            wake: Arc::default(),
+        };
+        Self {
+            settler: Batcher::new(Settler(records.clone()), SETTLE_LINGER),
+            probation: Arc::new(Semaphore::new(1)),
+            leases: Mutex::default(),
+            next_retry: Mutex::default(),
+            retired: Retired::default(),
+            has_checked_plan: AtomicBool::new(false),
+            misfits: Mutex::default(),
+            worker,
+            records,
+            settings,
+        }
+    }
+
+    pub async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
+        let (collection, changes) = (self.records.collection.clone(), self.records.changes());
+        mongo::watch_if_possible(collection, changes, &|_| self.settings.wake.notify_one(), stop)
+            .await
+    }
+
+    /// Ends the leases of records that were cancelled, deleted or taken, which tells their handlers.
+    pub async fn check_running(self: Arc<Self>) -> Result<()> {
+        let (holds, leases): (Vec<_>, Vec<_>) = self.live_leases().iter().cloned().unzip();
+        if holds.is_empty() {
+            return Ok(());
+        }
+        let records = self.records.clone();
+        let asking = async move {
+            records.confirm(&mut records.session().await?, &holds, Timestamp(0)).await
+        };
+        for (lease, is_held) in leases.iter().zip(detached(DATABASE_WAIT, asking).await?) {
+            lease.upgrade().inspect(|lease| lease.renewed(is_held, Timestamp(0)));
+        }
+        Ok(())
+    }
+
+    fn live_leases(&self) -> std::sync::MutexGuard<'_, Vec<(Hold, Weak<Lease<Hold>>)>> {
+        let mut leases = lock(&self.leases);
+        leases.retain(|(_, lease)| lease.strong_count() > 0);
+        leases
+    }
+
+    fn is_suspect(&self, record: &Document) -> bool {
+        get(record, &self.records.fields.crashes).is_some()
+    }
+
+    /// The first records that fit the budget, with at most one suspect among them.
+    fn choose<'g>(
+        &self,
+        due: &'g [Glimpse],
+        budget: Budget,
+    ) -> (Vec<&'g Bson>, Option<OwnedSemaphorePermit>) {
+        let (mut ids, mut probation, mut bytes) = (Vec::new(), None, 0);
+        for record in due {
+            bytes += record.bytes;
+            if bytes > budget.bytes && !ids.is_empty() {
+                break;
+            }
+            if self.is_suspect(&record.fields) {
+                let Ok(permit) = self.probation.clone().try_acquire_owned() else { continue };
+                probation = Some(permit);
+            }
+            ids.push(&record.id);
+        }
+        (ids, probation)
+    }
+
+    /// Fails records whose queue fields cannot be used, writing only the fields that can.
+    async fn fail_misfits(
+        &self,
+        misfits: Vec<Glimpse>,
+        due: &Document,
+        now: Timestamp,
+    ) -> Result<()> {
+        let (records, fields) = (&self.records, &self.records.fields);
+        let fail = |record: &Glimpse| {
+            let problem = fields.misfit(&record.fields).unwrap_or_default();
+            tracing::error!(part = self.settings.name, problem, "a record cannot be worked");
+            let failed = Patch::default()
+                .set(&fields.state, &records.states.failed)
+                .set(&fields.last_error, problem);
+            let mut failed = failed.set(&fields.failed_at, now).set(&fields.updated_at, now);
+            failed.0.retain(|(path, _)| obstacle(&record.fields, path).is_none());
+            failed.on([&record.id], due.clone())
+        };
+        if !misfits.is_empty() {
+            let failed = records
+                .write(&mut records.session().await?, misfits.iter().map(fail).collect())
+                .await?;
+            *lock(&self.misfits) += failed as u64;
+        }
+        Ok(())
+    }
+
+    async fn lease(
+        &self,
+        ids: &[&Bson],
+        due: Document,
+        token: &Arc<str>,
+        now: Timestamp,
+    ) -> Result<Vec<Read<R>>> {
+        let (records, fields) = (&self.records, &self.records.fields);
+        let lease = (Patch::default()
+            .set(&fields.state, &records.states.active)
+            .set(&fields.updated_at, now))
+        .set(&fields.lease_token, &**token)
+        .set(&fields.lease_owner, &self.worker.worker_id)
+        .set(&fields.lease_expires_at, now + self.settings.timing.lease)
+        .remove([fields.lease_session.as_str()]);
+        let session = &mut records.session().await?;
+        let leased = async {
+            records.write(session, vec![lease.on(ids.iter().copied(), due)]).await?;
+            records.read(session, ids, token).await
+        };
+        let leased = leased.await;
+        if leased.is_err() {
+            // The write may have landed. If this fails too, the leases expire.
+            let holds: Vec<_> =
+                ids.iter().map(|id| Hold { id: (*id).clone(), token: token.clone() }).collect();
+            let _ = records.give_back(&holds).await;
+        }
+        leased
+    }
+
+    async fn reclaim(&self, control: &Control) -> Result<usize> {
+        let (records, now) = (&self.records, self.settings.clock.synced().await?);
+        // Records outside the filter are other workers' business, and those may not reclaim.
+        let filter = doc! { "$and": [records.expired(now), self.worker.current_filter().await?] };
+        let expired = records.scan(filter, None, RECOVERY_PAGE).await?;
+        let sessions = expired.iter().filter_map(|record| {
+            match get(&record.fields, &records.fields.lease_session)? {
+                Bson::Binary(id) => Uuid::from_slice(&id.bytes).ok(),
+                _ => None,
+            }
+        });
+        // A transaction that its dead process left open blocks every write to its record.
+        if let Err(error) =
+            mongo::kill_sessions(records.db.client(), &Vec::from_iter(sessions)).await
+        {
+            control.report_error(&self.settings.name, "kill sessions", &error);
+        }
+        let (mut back, mut dead) = (Vec::new(), Vec::new());
+        for Glimpse { id, fields: record, .. } in &expired {
+            let (fields, mut guard) = (&records.fields, records.expired(now));
+            guard.insert(&fields.lease_token, doc! { "$eq": get(record, &fields.lease_token) });
+            let counted = Counter::at(record, &fields.crashes).filter(|_| self.is_suspect(record));
+            let crashes = counted.map_or(0, |crashes| crashes.value.saturating_add(1));
+            if crashes < MAX_CRASHES {
+                let queued = records
+                    .entering(&records.states.queued, now)
+                    .set(&fields.crashes, crashes.cast_signed());
+                back.push(queued.on([id], guard));
+            } else {
+                let why = "its worker died or froze each time that it ran";
+                dead.push(records.failed(why, now).on([id], guard));
+            }
+        }
+        let session = &mut records.session().await?;
+        let (back, died) =
+            (records.write(session, back).await?, records.write(session, dead).await?);
+        if back + died > 0 {
+            tracing::warn!(part = self.settings.name, back, died, "took back expired leases");
+            control.count(|report| report.dead += died as u64);
+        }
+        Ok(back + died)
+    }
+}
+
+#[async_trait]
+impl<R: Record> Source for RecordSource<R> {
+    type Hold = Hold;
+    type Run = Run<R>;
+
+    fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    async fn claim(self: Arc<Self>, budget: Budget) -> Result<Claimed<Self>> {
+        let (records, filter) = (&self.records, self.worker.current_filter().await?);
+        let now = self.settings.clock.synced().await?;
+        let mut due = records.due(now, &filter);
+        if self.probation.available_permits() == 0 {
+            due.insert(&records.fields.crashes, Bson::Null);
+        }
+        let mut found =
+            records.scan(due.clone(), Some(self.worker.sort.clone()), budget.items).await?;
+        lock(&self.next_retry).take_if(|time| *time <= now);
+        let (backlog, again_in) =
+            (!found.is_empty(), lock(&self.next_retry).map(|time| time.since(now)));
+        let misfits = found
+            .extract_if(.., |record| records.fields.misfit(&record.fields).is_some())
+            .collect();
+        self.fail_misfits(misfits, &due, now).await?;
+        let (ids, mut probation) = self.choose(&found, budget);
+        if ids.is_empty() {
+            return Ok(Claimed {
+                runs: Vec::new(),
+                backlog,
+                again_in: again_in.filter(|_| !backlog),
+            });
+        }
+
+        let token: Arc<str> = Uuid::new_v4().simple().to_string().into();
+        let leased = self.lease(&ids, due, &token, now).await?.into_iter();
+        let mut leased: HashMap<_, _> =
+            leased.filter_map(|read| Some((key_of(read.0.get("_id")?), read))).collect();
+        let runs = found.into_iter().filter_map(|Glimpse { id, bytes, fields }| {
+            let (document, record) = leased.remove(&key_of(&id))?;
+            let (hold, alone) = (Hold { id, token: token.clone() }, self.is_suspect(&fields));
+            let lease = Lease::new(hold.clone(), now + self.settings.timing.lease, &self.settings);
+            lock(&self.leases).push((hold, Arc::downgrade(&lease)));
+            let run = Run {
+                document: Arc::new(document),
+                record,
+                probation: probation.take_if(|_| alone),
+            };
+            Some(Leased { lease, run, items: 1, bytes, alone })
+        });
+        drop(self.live_leases());
+        Ok(Claimed { runs: runs.collect(), backlog, again_in: None })
+    }
+
+    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<bool>> {
+        self.records.extend(holds, until, None).await
+    }
+
+    async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {
+        // A slice is one record, since `max_slice` is 1.
+        if let Some(Leased { lease, run, .. }) = slice.into_iter().next() {
+            self.work(&lease, run, slot).await;
+        }
+    }
+
+    async fn give_back(&self, holds: &[Hold]) -> Result<()> {
+        self.records.give_back(holds).await
+    }
+
+    async fn recover(&self, control: &Control) -> Result<bool> {
+        let misfits = std::mem::take(&mut *lock(&self.misfits));
+        control.count(|report| report.dead += misfits);
+        let reclaimed = if self.worker.reclaim { self.reclaim(control).await? } else { 0 };
+        if !self.has_checked_plan.swap(true, Ordering::Relaxed)
+            && self.worker.would_scan().await.unwrap_or(false)
+        {
+            let part = &self.settings.name;
+            tracing::warn!(
+                part,
+                "every claim will read the whole backlog; call `create_indexes` on the worker"
+            );
+        }
+        Ok(reclaimed > 0)
+    }
+}

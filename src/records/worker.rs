@@ -1,0 +1,302 @@
+//! A record worker's settings.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use mongodb::bson::{Document, doc};
+use mongodb::{Client, ClientSession};
+use uuid::Uuid;
+
+use super::source::RecordSource;
+use super::{Record, RecordContext, RecordQueue};
+use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher};
+use crate::{
+    BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, Worker, limits,
+};
+
+type PlainFn<R> = Box<dyn Fn(R, RecordContext) -> BoxFuture<'static, HandlerResult> + Send + Sync>;
+pub(super) type TransactionalFn<R> =
+    Box<dyn for<'t> Fn(R, RecordContext, &'t mut Tx) -> BoxFuture<'t, HandlerResult> + Send + Sync>;
+type FilterFn = Box<dyn Fn() -> BoxFuture<'static, Result<Document, BoxError>> + Send + Sync>;
+type Hook = Option<Box<dyn Fn(&RecordContext) + Send + Sync>>;
+type FailureHook = Option<Box<dyn Fn(&RecordContext, &Failure) + Send + Sync>>;
+
+pub(super) enum Handler<R> {
+    Plain(PlainFn<R>),
+    Transactional(RelayBus, TransactionalFn<R>),
+}
+
+#[derive(Default)]
+pub(super) struct Hooks {
+    pub claim: Hook,
+    pub complete: Hook,
+    pub retry: FailureHook,
+    pub fail: FailureHook,
+}
+
+/// Works the records of a [`RecordQueue`]. Turn it into a [`Worker`], or add it to one with
+/// [`Worker::and`].
+#[must_use = "a worker does nothing until it is run"]
+pub struct RecordWorker<R: Record> {
+    pub(super) queue: RecordQueue<R>,
+    pub(super) handler: Handler<R>,
+    pub(super) filter: Document,
+    pub(super) filter_with: Option<FilterFn>,
+    pub(super) sort: Document,
+    pub(super) worker_id: String,
+    pub(super) concurrency: usize,
+    pub(super) timing: Timing,
+    timeout: Option<Duration>,
+    pub(super) retry: Retry,
+    pub(super) reclaim: bool,
+    pub(super) release_on_return: bool,
+    change_stream: bool,
+    pub(super) hooks: Hooks,
+    pub(super) renewal_client: Option<Client>,
+    pub(super) clock: Option<Arc<dyn Clock>>,
+}
+
+/// Names the future of a transactional record handler, so that it can be required to be `Send`.
+/// Every fitting async function and closure has it.
+pub trait RecordFn<'t, T, R>:
+    FnOnce(T, R, RecordContext, &'t mut Tx<ClientSession>) -> Self::Fut
+{
+    /// What calling it returns.
+    type Fut: Future<Output = HandlerResult> + Send;
+}
+
+impl<'t, T, R, F, Fut> RecordFn<'t, T, R> for F
+where
+    F: FnOnce(T, R, RecordContext, &'t mut Tx) -> Fut,
+    Fut: Future<Output = HandlerResult> + Send,
+{
+    type Fut = Fut;
+}
+
+impl<R: Record> RecordQueue<R> {
+    /// Begins a worker whose handler gets each record at least once, with a clone of `state`.
+    pub fn worker<T, F, Fut>(self, state: T, handler: F) -> RecordWorker<R>
+    where
+        T: Clone + Send + Sync + 'static,
+        F: FnOnce(T, R, RecordContext) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult> + Send + 'static,
+    {
+        self.with(Handler::Plain(Box::new(move |record, cx| {
+            handler.clone()(state.clone(), record, cx).boxed()
+        })))
+    }
+
+    /// Begins a worker whose handler's writes and events commit with the record's completion,
+    /// exactly once. The bus and the collection must share one client.
+    pub fn tx_worker<T, F>(self, bus: &RelayBus, state: T, handler: F) -> RecordWorker<R>
+    where
+        T: Clone + Send + Sync + 'static,
+        F: AsyncFnOnce(T, R, RecordContext, &mut Tx) -> HandlerResult,
+        F: for<'t> RecordFn<'t, T, R> + Clone + Send + Sync + 'static,
+    {
+        self.with(Handler::Transactional(bus.clone(), boxed(state, handler)))
+    }
+
+    fn with(self, handler: Handler<R>) -> RecordWorker<R> {
+        RecordWorker {
+            sort: doc! { &self.fields.available_at: 1, "_id": 1 },
+            queue: self,
+            handler,
+            filter: Document::new(),
+            filter_with: None,
+            worker_id: Uuid::new_v4().to_string(),
+            concurrency: 1,
+            timing: Timing::default(),
+            timeout: None,
+            retry: Retry::exponential(Duration::from_secs(5), Duration::from_secs(300)).attempts(3),
+            reclaim: true,
+            release_on_return: false,
+            change_stream: true,
+            hooks: Hooks::default(),
+            renewal_client: None,
+            clock: None,
+        }
+    }
+}
+
+fn boxed<T: Clone + Send + Sync + 'static, R: Record, F>(state: T, handler: F) -> TransactionalFn<R>
+where
+    F: for<'t> RecordFn<'t, T, R> + Clone + Send + Sync + 'static,
+{
+    Box::new(move |record, cx, tx| {
+        let (handler, state) = (handler.clone(), state.clone());
+        Box::pin(async move { handler(state, record, cx, tx).await })
+    })
+}
+
+impl<R: Record> RecordWorker<R> {
+    /// Claims only the records that match.
+    pub fn filter(self, filter: Document) -> Self {
+        Self { filter, ..self }
+    }
+
+    /// The same, with a filter that is made anew before each claim. Both kinds may be given.
+    pub fn filter_with<F, Fut>(self, make: F) -> Self
+    where
+        F: FnOnce() -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = Result<Document, BoxError>> + Send + 'static,
+    {
+        Self { filter_with: Some(Box::new(move || make.clone()().boxed())), ..self }
+    }
+
+    /// Which due records are claimed first. The default is by due time, then by `_id`.
+    pub fn sort(self, sort: Document) -> Self {
+        Self { sort, ..self }
+    }
+
+    /// What leases name as their owner. The default is random.
+    pub fn worker_id(self, id: impl Into<String>) -> Self {
+        Self { worker_id: id.into(), ..self }
+    }
+
+    /// What leases name as their owner.
+    pub fn id(&self) -> &str {
+        &self.worker_id
+    }
+
+    /// How many handlers run at once. The default is 1.
+    pub fn concurrency(self, concurrency: usize) -> Self {
+        Self { concurrency, ..self }
+    }
+
+    /// How failures are retried. The default is 3 attempts, with waits that double from 5 seconds
+    /// up to 5 minutes.
+    pub fn retry(self, retry: Retry) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// How long a handler may run. It is then dropped, which costs an attempt. The default is an
+    /// hour. A transactional handler's default and limit are two thirds of the lease.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// How long the records of a worker that died stay untouched. The default is 30 seconds.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.timing.lease = lease;
+        self
+    }
+
+    /// How often an idle worker looks for records, and a busy one for cancellations. The default
+    /// is a second.
+    pub fn poll_interval(mut self, interval: Duration) -> Self {
+        self.timing.poll = interval;
+        self
+    }
+
+    /// For work that must not be repeated: a record whose worker died or was cut off stays active,
+    /// for you to reconcile. The worker then claims only what it starts at once. Failures are still
+    /// retried, unless the policy is [`Retry::never`].
+    pub fn without_reclaim(self) -> Self {
+        Self { reclaim: false, ..self }
+    }
+
+    /// For a handler that moves its record out of the active state by itself. When it returns
+    /// `Ok`, only the lease is removed. A record that it left active stays so.
+    pub fn release_on_return(self) -> Self {
+        Self { release_on_return: true, ..self }
+    }
+
+    /// Opens no change stream. New records then wait for the next poll.
+    pub fn without_change_stream(self) -> Self {
+        Self { change_stream: false, ..self }
+    }
+
+    /// See [`MongoEventStore::renewal_client`](crate::MongoEventStore::renewal_client).
+    pub fn renewal_client(self, client: Client) -> Self {
+        Self { renewal_client: Some(client), ..self }
+    }
+
+    /// Follows `clock` instead of the server's. For tests.
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { clock: Some(Arc::new(clock)), ..self }
+    }
+
+    /// Called when a claimed record's turn comes, before its handler.
+    pub fn on_claim(mut self, hook: impl Fn(&RecordContext) + Send + Sync + 'static) -> Self {
+        self.hooks.claim = Some(Box::new(hook));
+        self
+    }
+
+    /// Called once a record's completion is stored.
+    pub fn on_complete(mut self, hook: impl Fn(&RecordContext) + Send + Sync + 'static) -> Self {
+        self.hooks.complete = Some(Box::new(hook));
+        self
+    }
+
+    /// Called once a failure is stored that another attempt will follow.
+    pub fn on_retry(
+        mut self,
+        hook: impl Fn(&RecordContext, &Failure) + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.retry = Some(Box::new(hook));
+        self
+    }
+
+    /// Called once a claimed record's last failure is stored.
+    pub fn on_fail(
+        mut self,
+        hook: impl Fn(&RecordContext, &Failure) + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.fail = Some(Box::new(hook));
+        self
+    }
+
+    pub(super) fn handler_timeout(&self) -> Duration {
+        self.timeout.unwrap_or(match self.handler {
+            Handler::Plain(_) => Duration::from_secs(3600),
+            Handler::Transactional(..) => self.timing.transaction_timeout(),
+        })
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.queue.fields.check()?;
+        self.queue.states.check()?;
+        self.timing.check()?;
+        self.retry.check()?;
+        limits::check_range("concurrency", self.concurrency, 1..=limits::CONCURRENCY)?;
+        limits::check_id("worker id", &self.worker_id, limits::ID_BYTES)?;
+        limits::check_wait("timeout", self.handler_timeout())?;
+        let is_direction = |value: &mongodb::bson::Bson| {
+            value.as_i64().or(value.as_i32().map(i64::from)).is_some_and(|n| n.abs() == 1)
+        };
+        if !self.sort.values().all(is_direction) {
+            return Err(Error::invalid("sort", "give each field the direction 1 or -1"));
+        }
+        match self.handler {
+            Handler::Plain(_) => Ok(()),
+            Handler::Transactional(..) => {
+                self.timing.check_transaction_timeout(self.handler_timeout())
+            }
+        }
+    }
+}
+
+impl<R: Record> From<RecordWorker<R>> for Worker {
+    fn from(worker: RecordWorker<R>) -> Self {
+        if let Err(error) = worker.check() {
+            return Self::refusing(error);
+        }
+        let (change_stream, Timing { lease, poll }) = (worker.change_stream, worker.timing);
+        let source = Arc::new(RecordSource::new(worker));
+        let (watching, checking) = (source.clone(), source.clone());
+        let work = move || checking.clone().check_running().boxed();
+        let mut parts: Vec<Arc<dyn Part>> = vec![
+            Arc::new(LeaseLoop(source)),
+            Arc::new(Chore { name: "cancellations", interval: poll.min(lease / 4), work }),
+        ];
+        if change_stream {
+            parts.push(Arc::new(Watcher(move |stop| watching.clone().watch(stop).boxed())));
+        }
+        Self::new(parts)
+    }
+}
+
+opaque_debug!(RecordWorker<R> where R: Record);
