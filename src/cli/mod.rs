@@ -71,6 +71,9 @@ struct Work {
     /// Exit once nothing is due or running
     #[arg(long)]
     drain: bool,
+    /// Also delete accepted jobs after a day, and failed ones after a week
+    #[arg(long)]
+    purge: bool,
     /// How many mails are on their way at once [default: 8]
     #[arg(long, value_name = "N")]
     concurrency: Option<usize>,
@@ -145,6 +148,10 @@ impl Work {
         templates: Option<Templates>,
     ) -> anyhow::Result<()> {
         let mut worker = outbox.worker(smtp);
+        // The application may keep its jobs longer, and a purged job no longer tells a duplicate.
+        if !self.purge {
+            worker = worker.without_purge();
+        }
         if let Some(templates) = templates {
             templates
                 .check()

@@ -37,5 +37,6 @@ codes! {
     CONFIGURATION = "transport.configuration": "The transport's settings do not fit the provider.",
     RATE_LIMITED = "transport.rate_limited": "The provider asks for fewer mails.",
     REJECTED = "transport.rejected": "The provider refused the mail, or a recipient, for good.",
+    UNSUPPORTED = "transport.unsupported": "The transport cannot carry this mail, though another might.",
     TEMPORARY = "transport.temporary": "The provider could not take the mail, or a recipient, for now.",
 }

@@ -1,5 +1,6 @@
 //! A mail that is ready to go, and its form on the wire.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -52,6 +53,8 @@ pub struct Message {
     pub headers: Vec<(String, String)>,
     /// The attachments.
     pub files: Vec<File>,
+    /// Whether the worker still holds the job.
+    pub(super) is_leased: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 /// An attachment with its bytes.

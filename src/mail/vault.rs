@@ -111,7 +111,10 @@ impl Vault {
             return Err(Locked::NotHere(codes::UNSUPPORTED_VERSION, problem));
         }
         let invalid = |problem: String| Locked::Never(codes::INVALID_JOB, problem);
-        let data = job.data.as_ref().ok_or_else(|| invalid("its data has been dropped".into()))?;
+        let data = job
+            .data
+            .as_ref()
+            .ok_or_else(|| invalid("its data is missing, or the job is mangled".into()))?;
         if !self.signing_keys.is_empty() && !self.is_signed(job) {
             let problem = "none of this worker's signing keys signed it as it is".into();
             return Err(Locked::Never(codes::SIGNATURE_INVALID, problem));

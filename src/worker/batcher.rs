@@ -38,8 +38,8 @@ impl<F: Flush> Batcher<F> {
         Self { writer: Arc::new(writer), linger, queue: Arc::default() }
     }
 
-    /// The item's answer, or `None` if the flushing task died.
-    pub async fn submit(&self, item: F::Item) -> Option<F::Answer> {
+    /// Queues the item at once. The future gives its answer, or `None` if the flushing task died.
+    pub fn submit(&self, item: F::Item) -> impl Future<Output = Option<F::Answer>> + use<F> {
         let (sender, answer) = oneshot::channel();
         let is_first = {
             let mut queue = lock(&self.queue);
@@ -50,7 +50,7 @@ impl<F: Flush> Batcher<F> {
         if is_first {
             tokio::spawn(flush_all(self.writer.clone(), self.queue.clone(), self.linger));
         }
-        answer.await.ok()
+        async { answer.await.ok() }
     }
 }
 

@@ -28,6 +28,9 @@ impl<S: Send + 'static> Outbox<S> {
     }
 
     /// Enqueues a mail by itself, in no transaction.
+    ///
+    /// After a timeout or a database error it may have been enqueued all the same. Give it an
+    /// [idempotency key](crate::mail::MailBuilder::idempotency_key) if you will call again.
     pub async fn send(&self, mail: Mail) -> Result<Enqueued> {
         self.send_all(vec![mail]).await?.remove(0)
     }

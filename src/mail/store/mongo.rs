@@ -13,7 +13,7 @@ use mongodb::{ClientSession, Collection, Database};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::mongo_documents::{self as documents, JobDocument, date, lane_name};
+use super::mongo_documents::{self as documents, date, lane_name, read_job};
 use super::{Claim, Count, Gates, Guard, Lane, OutboxStore, Update};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::job::new_revision;
@@ -133,7 +133,7 @@ impl MongoOutbox {
     }
 
     async fn find_jobs(&self, filter: Document, options: FindOptions) -> Result<Vec<Job>> {
-        Ok(self.find::<JobDocument>(filter, options).await?.into_iter().map(Into::into).collect())
+        Ok(self.find(filter, options).await?.into_iter().map(read_job).collect())
     }
 
     async fn session(&self) -> Result<ClientSession> {
@@ -150,7 +150,7 @@ impl MongoOutbox {
     }
 
     /// Reads jobs by id in the session that wrote them, so that it sees those writes on any shard.
-    async fn read_back<D: DeserializeOwned + Send + Sync, T: From<D>>(
+    async fn read_back<T: DeserializeOwned + Send + Sync>(
         &self,
         session: &mut ClientSession,
         mut filter: Document,
@@ -161,7 +161,7 @@ impl MongoOutbox {
         let options =
             FindOptions::builder().projection(projection).batch_size(one_batch(ids.len()));
         let cursor = self
-            .jobs::<D>()
+            .jobs::<T>()
             .find(filter)
             .with_options(options.max_time(READ_TIME).build())
             .session(&mut *session)
@@ -180,9 +180,8 @@ impl MongoOutbox {
             return Ok(vec![true; revisions.len()]);
         }
         let ids: Vec<_> = revisions.iter().map(|(id, _)| *id).collect();
-        let stored: Vec<Brief> = self
-            .read_back::<Brief, _>(session, doc! {}, &ids, Some(doc! { "revision": 1 }))
-            .await?;
+        let stored: Vec<Brief> =
+            self.read_back(session, doc! {}, &ids, Some(doc! { "revision": 1 })).await?;
         let stored: HashMap<_, _> =
             stored.iter().map(|job| (job.id.as_str(), job.revision.as_str())).collect();
         Ok(revisions.iter().map(|(id, revision)| stored.get(id) == Some(revision)).collect())
@@ -244,17 +243,12 @@ impl OutboxStore for MongoOutbox {
         let is_new = |position| inserted.binary_search(&position).is_ok();
         let taken: Vec<_> =
             (0..jobs.len()).filter(|at| !is_new(*at)).map(|at| jobs[at].id.as_str()).collect();
-        let mut existing = Vec::<Job>::new();
+        let mut existing = Vec::new();
         if !taken.is_empty() {
-            existing = self
-                .read_back::<JobDocument, _>(
-                    conn.session,
-                    doc! {},
-                    &taken,
-                    Some(doc! { "data": 0 }),
-                )
-                .await?;
+            existing =
+                self.read_back(conn.session, doc! {}, &taken, Some(doc! { "data": 0 })).await?;
         }
+        let existing: Vec<_> = existing.into_iter().map(read_job).collect();
         let answer =
             |(position, job): (usize, &Job)| match existing.iter().find(|other| other.id == job.id)
             {
@@ -322,10 +316,14 @@ impl OutboxStore for MongoOutbox {
         let session = &mut self.session().await?;
         let leased = async {
             self.write(session, vec![lease]).await?;
-            self.read_back::<Document, Document>(session, ours.clone(), &ids, None).await
+            self.read_back(session, ours.clone(), &ids, None).await
         };
         match leased.await {
-            Ok(leased) => self.decode(session, leased).await,
+            Ok(leased) => {
+                let mut jobs: Vec<_> = leased.into_iter().map(read_job).collect();
+                jobs.sort_by_key(|job| job.progress.due_at);
+                Ok(jobs)
+            }
             Err(error) => {
                 // The write may have landed. If this fails too, the leases expire.
                 let mut filter = ours;
@@ -500,23 +498,6 @@ impl OutboxStore for MongoOutbox {
         let added = doc! { "operationType": "insert", "fullDocument.queue": queue };
         let filter = doc! { "$or": [added, { "updateDescription.updatedFields.waiting": true }] };
         mongo::watch_if_possible(self.jobs(), filter, &|_| wake(), stop).await
-    }
-}
-
-impl MongoOutbox {
-    /// Decodes leased jobs one by one. One that somebody has mangled fails, and holds up no other.
-    async fn decode(&self, session: &mut ClientSession, leased: Vec<Document>) -> Result<Vec<Job>> {
-        let (mut jobs, mut mangled) = (Vec::new(), Vec::new());
-        for document in leased {
-            let id = document.get("_id").cloned();
-            match mongo::decode::<JobDocument>(document) {
-                Ok(job) => jobs.push(Job::from(job)),
-                Err(field) => mangled.push(documents::fail_mangled(id, &field, self.clock.now())),
-            }
-        }
-        self.write(session, mangled).await?;
-        jobs.sort_by_key(|job| job.progress.due_at);
-        Ok(jobs)
     }
 }
 

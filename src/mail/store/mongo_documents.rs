@@ -6,10 +6,11 @@ use mongodb::bson::{Bson, Document, doc};
 use serde::Deserialize;
 
 use super::{Guard, Lane, Update};
-use crate::TraceContext;
 use crate::clock::Timestamp;
+use crate::mail::codes;
 use crate::mail::{Job, JobId, JobState, Priority, Progress, RecipientState, Signature};
-use crate::mongo::{FailureDocument, Statement, failure_document, int};
+use crate::mongo::{self, FailureDocument, Statement, failure_document, int};
+use crate::{Failure, TraceContext};
 
 const PRIORITIES: [(Priority, &str); 3] =
     [(Priority::High, "high"), (Priority::Normal, "normal"), (Priority::Low, "low")];
@@ -30,11 +31,11 @@ pub(super) fn parse_lane(name: &str) -> Option<Lane> {
     Some(Lane { tenant: (!tenant.is_empty()).then(|| tenant.into()), priority })
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct JobDocument {
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct JobDocument {
     #[serde(rename = "_id")]
-    id: JobId,
+    id: String,
     queue: String,
     version: u32,
     lane: String,
@@ -47,28 +48,44 @@ pub(super) struct JobDocument {
     scheduled_at: Timestamp,
     expires_at: Option<Timestamp>,
     max_attempts: Option<u32>,
-    #[serde(default)]
     sealed: bool,
     digest: String,
     signature: Option<Signature>,
     data: Option<String>,
     revision: String,
-    state: JobState,
+    state: Option<JobState>,
     queued_at: Timestamp,
     due_at: Timestamp,
     token: Option<String>,
     lease_until: Option<Timestamp>,
     attempts: u32,
-    #[serde(default)]
     suspect: bool,
-    #[serde(default)]
     crashes: u32,
     recipients: Vec<RecipientState>,
-    #[serde(default)]
     errors: Vec<FailureDocument>,
     provider: Option<String>,
     provider_id: Option<String>,
     finished_at: Option<Timestamp>,
+}
+
+/// Any document gives a job, so that a mangled one holds up no claim, recovery or list. Such a job
+/// comes without its data, which fails it, and with the field named among its errors.
+pub(super) fn read_job(mut document: Document) -> Job {
+    let mut mangled = Vec::new();
+    let stored = mongo::decode::<JobDocument>(document.clone()).unwrap_or_else(|_| {
+        let is_readable = |field: &String| {
+            mongo::decode::<JobDocument>(doc! { field: document.get(field) }).is_ok()
+        };
+        mangled = document.keys().filter(|field| !is_readable(field)).cloned().collect();
+        mangled.iter().for_each(|field| drop(document.remove(field)));
+        JobDocument { data: None, ..mongo::decode(document).unwrap_or_default() }
+    });
+    let mut job = Job::from(stored);
+    if !mangled.is_empty() {
+        let problem = format!("these fields cannot be read: {}", mangled.join(", "));
+        job.progress.record(Failure::new(codes::INVALID_JOB, problem, job.enqueued_at.into()));
+    }
+    job
 }
 
 impl From<JobDocument> for Job {
@@ -76,7 +93,7 @@ impl From<JobDocument> for Job {
         let lane =
             parse_lane(&job.lane).unwrap_or(Lane { tenant: None, priority: Priority::Normal });
         Self {
-            id: job.id,
+            id: job.id.into(),
             queue: job.queue,
             version: job.version,
             priority: lane.priority,
@@ -95,7 +112,8 @@ impl From<JobDocument> for Job {
             data: job.data,
             progress: Progress {
                 revision: job.revision,
-                state: job.state,
+                // If it cannot be read, the mail may be anywhere.
+                state: job.state.unwrap_or(JobState::Sending),
                 queued_at: job.queued_at.into(),
                 due_at: job.due_at.into(),
                 token: job.token,
@@ -199,15 +217,4 @@ pub(super) fn statement(update: &Update) -> Statement {
         };
     }
     Statement::one(filter(&update.id, &update.guard), doc! { "$set": set, "$unset": unset })
-}
-
-/// Fails a job that does not decode. It sets only what takes the job out of the queue.
-pub(super) fn fail_mangled(id: Option<Bson>, problem: &str, now: Timestamp) -> Statement {
-    let failure =
-        failure_document(&crate::Failure::new(crate::mail::codes::INVALID_JOB, problem, now));
-    let set = doc! { "state": JobState::Failed.as_str(), "finishedAt": now, "errors": [failure] };
-    Statement::one(
-        doc! { "_id": id },
-        doc! { "$set": set, "$unset": { "token": "", "leaseUntil": "" } },
-    )
 }

@@ -49,7 +49,13 @@ fn most_hopeful(earlier: Option<SendError>, latest: SendError, position: usize) 
         code = latest.kind.code(),
         "a transport of a failover could not take a mail"
     );
-    earlier.filter(|earlier| earlier.kind == SendErrorKind::Temporary).unwrap_or(latest)
+    let despair = |error: &SendError| match error.kind {
+        SendErrorKind::Temporary => 0,
+        SendErrorKind::RateLimited => 1,
+        SendErrorKind::Unsupported => 3,
+        _ => 2,
+    };
+    earlier.filter(|earlier| despair(earlier) < despair(&latest)).unwrap_or(latest)
 }
 
 #[async_trait]
@@ -76,6 +82,13 @@ impl Transport for Failover {
                 earlier = Some(most_hopeful(earlier, error, position));
                 let next = self.prepare_from(position + 1, message, earlier.clone()).await;
                 (position, prepared) = next.map_err(SendError::unsent)?;
+                // The worker looked at its lease before the first hand-over, and that may be long ago.
+                if !(message.is_leased)() {
+                    return Err(SendError::new(
+                        SendErrorKind::Temporary,
+                        "the lease ran out between two transports",
+                    ));
+                }
             }
         })))
     }

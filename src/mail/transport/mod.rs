@@ -86,6 +86,8 @@ pub enum SendErrorKind {
     RateLimited,
     /// Not sent, and it never will be.
     Rejected,
+    /// Not sent, because this transport cannot carry such a mail.
+    Unsupported,
     /// Not sent, because the provider refused the credentials.
     Auth,
     /// Not sent, because the transport's settings are wrong.
@@ -101,6 +103,7 @@ impl SendErrorKind {
             Self::Temporary => codes::TEMPORARY,
             Self::RateLimited => codes::RATE_LIMITED,
             Self::Rejected => codes::REJECTED,
+            Self::Unsupported => codes::UNSUPPORTED,
             Self::Auth => codes::AUTH,
             Self::Configuration => codes::CONFIGURATION,
             Self::Unknown => codes::DELIVERY_UNKNOWN,

@@ -88,7 +88,8 @@ impl Resend {
             (403, name) if name.ends_with("api_key") => SendErrorKind::Auth,
             // A domain that is not verified, or the wrong URL.
             (300..=399 | 403..=405, _) => SendErrorKind::Configuration,
-            (408 | 503, _) => SendErrorKind::Temporary,
+            // A 503 without Resend's own name may be from a gateway that has passed the request on.
+            (408, _) | (503, "service_unavailable") => SendErrorKind::Temporary,
             // An earlier request with this key has arrived, or this one broke off somewhere.
             (409 | 500.., _) => SendErrorKind::Unknown,
             _ => SendErrorKind::Rejected,
@@ -156,7 +157,7 @@ fn request_body(message: &Message) -> Result<Value, SendError> {
     };
     if still_due(&message.to).is_empty() {
         return Err(SendError::new(
-            SendErrorKind::Rejected,
+            SendErrorKind::Unsupported,
             "Resend needs a `to` recipient, and none is left",
         ));
     }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use tokio::sync::SemaphorePermit;
+
 use super::build::Built;
-use super::outcome::{Ending, Fate, Fault, Sent};
+use super::outcome::{Ending, Fate, Fault, Recording, Sent};
 use super::source::{Hold, MailSource, Run};
 use crate::Error;
 use crate::mail::audit::{Entry, Stage};
@@ -15,30 +17,31 @@ use crate::worker::{Halt, Lease, Slot, Source};
 /// An attempt in progress.
 struct Attempt<'a, S: Send + 'static> {
     source: &'a MailSource<S>,
-    lease: &'a Lease<Hold>,
+    lease: &'a Arc<Lease<Hold>>,
     job: &'a Job,
     slot: &'a Slot,
     /// Audit entries that have not been written yet.
     entries: Vec<Entry>,
+    recording: Option<Recording>,
     everyone: Vec<String>,
     passed_checkpoint: bool,
 }
 
 impl<S: Send + 'static> MailSource<S> {
-    pub(super) async fn attempt(&self, lease: &Lease<Hold>, run: &Run, slot: &Slot) -> Ending {
-        let (entries, everyone) = (Vec::new(), Vec::new());
+    pub(super) async fn attempt(&self, lease: &Arc<Lease<Hold>>, run: &Run, slot: &Slot) -> Ending {
         let mut attempt = Attempt {
             source: self,
             lease,
             job: &run.job,
             slot,
-            entries,
-            everyone,
+            entries: Vec::new(),
+            recording: None,
+            everyone: Vec::new(),
             passed_checkpoint: false,
         };
         let result = attempt.run(run).await;
-        let Attempt { entries, everyone, passed_checkpoint, .. } = attempt;
-        Ending { result, everyone, entries, passed_checkpoint }
+        let Attempt { entries, recording, everyone, passed_checkpoint, .. } = attempt;
+        Ending { result, everyone, entries, recording, passed_checkpoint }
     }
 
     /// Writes one update, together with those of other jobs.
@@ -48,16 +51,20 @@ impl<S: Send + 'static> MailSource<S> {
         self.updates.submit(update).await.unwrap_or_else(unanswered)
     }
 
-    pub(super) async fn record(&self, entries: Vec<Entry>) -> Result<(), Arc<Error>> {
-        if self.worker.outbox.0.audit.is_none() || entries.is_empty() {
-            return Ok(());
-        }
-        let unanswered = || Err(Arc::new(Error::extension("audit sink", "it gave no answer")));
-        self.entries.submit(entries).await.unwrap_or_else(unanswered)
+    /// Begins to write audit entries. The future tells how that went.
+    pub(super) fn record(&self, entries: Vec<Entry>) -> Recording {
+        let is_wanted = self.worker.outbox.0.audit.is_some() && !entries.is_empty();
+        let answer = is_wanted.then(|| self.entries.submit(entries));
+        Box::pin(async move {
+            let Some(answer) = answer else { return Ok(()) };
+            answer.await.unwrap_or_else(|| {
+                Err(Arc::new(Error::extension("audit sink", "it gave no answer")))
+            })
+        })
     }
 }
 
-impl<S: Send + 'static> Attempt<'_, S> {
+impl<'a, S: Send + 'static> Attempt<'a, S> {
     async fn run(&mut self, run: &Run) -> Result<Sent, Fault> {
         let (worker, stop) = (&self.source.worker, &self.slot.control.stop);
         if let Some(time) = run.not_before {
@@ -68,7 +75,9 @@ impl<S: Send + 'static> Attempt<'_, S> {
         }
         tracing::debug!(job = %self.job.id, "began a mail");
         self.check_expiry()?;
-        let Built { message, everyone } = self.build().await?;
+        let _probation = self.begin_probation().await?;
+        let building = worker.build(self.job, Arc::downgrade(self.lease));
+        let Built { message, everyone } = self.before_checkpoint(building).await??;
         self.everyone = everyone;
         self.note(Stage::Rendered);
 
@@ -89,17 +98,13 @@ impl<S: Send + 'static> Attempt<'_, S> {
             return Err(Fault::interrupted());
         }
 
-        // Not bound by the lease: an answer that comes late still settles the doubt.
-        let cancellation = self.slot.cancellation();
-        let handing_over = self.slot.guard::<_, Hold>(None, worker.timeout, &cancellation, async {
-            prepared.hand_over().await
-        });
         // A lenient audit holds up no mail, and should still show this one if the process dies.
-        let recording = self.source.record(std::mem::take(&mut self.entries));
-        let (answer, recorded) = tokio::join!(biased; handing_over, self.slot.control.cut.run_until_cancelled(recording));
-        if let Some(Err(error)) = recorded {
-            self.slot.control.report_error(&self.source.settings().name, "audit", &error);
-        }
+        self.recording = Some(self.source.record(std::mem::take(&mut self.entries)));
+        // Not bound by the lease: an answer that comes late still settles the doubt.
+        let (cancellation, hand_over) =
+            (self.slot.cancellation(), async { prepared.hand_over().await });
+        let answer =
+            self.slot.guard::<_, Hold>(None, worker.timeout, &cancellation, hand_over).await;
         match answer {
             Ok(sent) => Ok(sent),
             Err(Halt::Failed(error)) => Ok(Err(SendError::new(SendErrorKind::Unknown, error))),
@@ -111,19 +116,17 @@ impl<S: Send + 'static> Attempt<'_, S> {
         }
     }
 
-    /// A suspect is built by itself, and is charged in advance for the crash that it may cause.
-    async fn build(&mut self) -> Result<Built, Fault> {
-        let (source, mut _probation) = (self.source, None);
-        if self.job.progress.suspect {
-            let permit =
-                self.slot.control.stop.run_until_cancelled(source.probation.acquire()).await;
-            _probation = Some(permit.ok_or_else(Fault::interrupted)?);
-            self.advance("probation", |progress| {
-                progress.crashes = progress.crashes.saturating_add(1)
-            })
-            .await?;
+    /// Suspects run one at a time, each charged in advance for the crash that it may cause.
+    async fn begin_probation(&self) -> Result<Option<SemaphorePermit<'a>>, Fault> {
+        if !self.job.progress.suspect {
+            return Ok(None);
         }
-        self.before_checkpoint(source.worker.build(self.job)).await?
+        let turn =
+            self.slot.control.stop.run_until_cancelled(self.source.probation.acquire()).await;
+        let permit = turn.and_then(Result::ok).ok_or_else(Fault::interrupted)?;
+        self.advance("probation", |progress| progress.crashes = progress.crashes.saturating_add(1))
+            .await?;
+        Ok(Some(permit))
     }
 
     async fn before_checkpoint<T>(&self, step: impl Future<Output = T>) -> Result<T, Fault> {

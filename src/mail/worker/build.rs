@@ -1,9 +1,12 @@
 //! From a job to a message: verify, render, attach, build.
 
+use std::sync::{Arc, Weak};
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::MailWorker;
 use super::outcome::{Fate, Fault};
+use super::source::Hold;
 use crate::clock::Timestamp;
 use crate::handler::Next;
 use crate::mail::letter::Content;
@@ -11,10 +14,11 @@ use crate::mail::vault::Locked;
 use crate::mail::{
     Attachment, File, Job, Letter, Message, RecipientState, RenderError, Rendered, codes,
 };
+use crate::worker::Lease;
 use crate::{failure, limits};
 
 impl<S: Send + 'static> MailWorker<S> {
-    pub(super) async fn build(&self, job: &Job) -> Result<Built, Fault> {
+    pub(super) async fn build(&self, job: &Job, lease: Weak<Lease<Hold>>) -> Result<Built, Fault> {
         let letter = self.verify(job).await?;
         let Rendered { subject, text, html } = self.render(&letter).await?;
         let subject = one_line(&letter.subject.clone().or(subject).unwrap_or_default());
@@ -72,13 +76,14 @@ impl<S: Send + 'static> MailWorker<S> {
             html,
             headers,
             files,
+            is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
         };
         Ok(Built { message, everyone })
     }
 
     async fn verify(&self, job: &Job) -> Result<Letter, Fault> {
         let letter = self.outbox.0.vault.unlock(job).await.map_err(|locked| match locked {
-            Locked::NotHere(code, why) => Fault::new(Fate::AwaitOperator, code, why),
+            Locked::NotHere(code, why) => Fault::new(Fate::AwaitPeer, code, why),
             Locked::NotNow(code, why) => {
                 Fault::new(Fate::Retry(Some(self.operator_delay)), code, why)
             }

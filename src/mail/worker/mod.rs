@@ -73,6 +73,7 @@ pub struct MailWorker<S = ClientSession> {
     rate: Option<(u32, Duration)>,
     throttle: Throttle,
     change_stream: bool,
+    purges: bool,
 }
 
 impl<S: Send + 'static> Outbox<S> {
@@ -95,6 +96,7 @@ impl<S: Send + 'static> Outbox<S> {
             rate: None,
             throttle: Throttle::Job,
             change_stream: true,
+            purges: true,
         }
     }
 }
@@ -188,6 +190,11 @@ impl<S: Send + 'static> MailWorker<S> {
         Self { change_stream: false, ..self }
     }
 
+    /// Leaves purging to others. Of all the workers that purge a queue, the shortest retention counts.
+    pub fn without_purge(self) -> Self {
+        Self { purges: false, ..self }
+    }
+
     fn check_settings(&self) -> Result<()> {
         self.timing.check()?;
         self.retry.check()?;
@@ -206,16 +213,21 @@ impl<S: Send + 'static> From<MailWorker<S>> for Worker {
         if let Err(error) = worker.check_settings() {
             return Self::refusing(error);
         }
-        let (outbox, change_stream) = (worker.outbox.clone(), worker.change_stream);
+        let (outbox, change_stream, purges) =
+            (worker.outbox.clone(), worker.change_stream, worker.purges);
         let source = Arc::new(MailSource::new(worker));
         let purge = move || {
             let outbox = outbox.clone();
             async move { outbox.purge().await.map(drop) }.boxed()
         };
-        let mut parts: Vec<Arc<dyn Part>> = vec![
-            Arc::new(LeaseLoop(source.clone())),
-            Arc::new(Chore { name: "mail purge", interval: PURGE_INTERVAL, work: purge }),
-        ];
+        let mut parts: Vec<Arc<dyn Part>> = vec![Arc::new(LeaseLoop(source.clone()))];
+        if purges {
+            parts.push(Arc::new(Chore {
+                name: "mail purge",
+                interval: PURGE_INTERVAL,
+                work: purge,
+            }));
+        }
         if change_stream {
             parts.push(Arc::new(Watcher(move |stop| source.clone().watch(stop).boxed())));
         }

@@ -1,6 +1,8 @@
 //! What an attempt's ending does to its job.
 
 use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::source::{Hold, MailSource};
@@ -13,7 +15,7 @@ use crate::mail::transport::{Receipt, SendError, SendErrorKind};
 use crate::mail::{Job, JobState, Progress, RecipientState, Scope, codes};
 use crate::task::quietly;
 use crate::worker::{Control, Lease, Source};
-use crate::{Failure, failure};
+use crate::{Error, Failure, failure};
 
 /// A mail fails once it has waited this long for an operator or a later release.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -21,11 +23,15 @@ const OPERATOR_PATIENCE: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A transport's answer.
 pub(super) type Sent = Result<Receipt, SendError>;
 
+/// Audit entries on their way to the sink.
+pub(super) type Recording = Pin<Box<dyn Future<Output = Result<(), Arc<Error>>> + Send + Sync>>;
+
 pub(super) struct Ending {
     pub result: Result<Sent, Fault>,
     /// Every recipient, in the order of the job's progress, if the mail got as far as being built.
     pub everyone: Vec<String>,
     pub entries: Vec<Entry>,
+    pub recording: Option<Recording>,
     pub passed_checkpoint: bool,
 }
 
@@ -46,6 +52,8 @@ pub(super) enum Fate {
     Defer(Duration),
     /// Again after the operator delay, at no cost.
     AwaitOperator,
+    /// The same, but before the mail expires, since another worker may be able to send it now.
+    AwaitPeer,
     Fail,
     Unknown,
 }
@@ -71,11 +79,15 @@ impl<S: Send + 'static> MailSource<S> {
         job: &Job,
         ending: Ending,
         control: &Control,
-    ) {
-        let Ending { result, everyone, mut entries, .. } = ending;
+    ) -> Vec<Recording> {
+        let Ending { result, everyone, mut entries, recording, .. } = ending;
         let (hold, now, name) = (lease.pin().await, self.now(), &self.settings().name);
-        let is_rate_limited =
-            matches!(&result, Ok(Err(error)) if error.kind == SendErrorKind::RateLimited);
+        if let Ok(Err(SendError { kind: SendErrorKind::RateLimited, retry_after, .. })) = &result {
+            let span = retry_after.unwrap_or_else(|| self.worker.retry.jitter(0.0).delay(1));
+            self.throttle(job, span)
+                .await
+                .unwrap_or_else(|error| control.report_error(name, "throttle", &error));
+        }
         let mut progress = hold.progress.clone();
         let fault = match result {
             Ok(Ok(receipt)) => self.apply_receipt(&mut progress, receipt, &everyone, job),
@@ -84,12 +96,6 @@ impl<S: Send + 'static> MailSource<S> {
         };
         let fate = fault.as_ref().map(|fault| fault.fate);
         let progress = self.conclude(progress, fault, job, now);
-        if is_rate_limited
-            && let Err(error) =
-                self.throttle(job, Timestamp::from(progress.due_at).since(now)).await
-        {
-            control.report_error(name, "throttle", &error);
-        }
 
         let mut update =
             Update::new(hold.id.clone(), Guard::Token(hold.token.clone()), progress.clone());
@@ -105,18 +111,11 @@ impl<S: Send + 'static> MailSource<S> {
         if is_stored && (fate != Some(Fate::GiveBack) || !everyone.is_empty()) {
             let attempt = job.progress.attempts.saturating_add(1);
             let entry = Entry::new(job, Stage::reaching(progress.state), attempt, now.into());
-            let error = progress
-                .errors
-                .last()
-                .filter(|_| {
-                    progress.errors != job.progress.errors || fate == Some(Fate::AwaitOperator)
-                })
-                .cloned();
+            let error =
+                progress.errors.last().filter(|_| progress.errors != job.progress.errors).cloned();
             entries.push(Entry { error, provider_id: progress.provider_id, ..entry });
         }
-        if let Err(error) = self.record(entries).await {
-            control.report_error(name, "audit", &error);
-        }
+        recording.into_iter().chain([self.record(entries)]).collect()
     }
 
     /// Marks who got the mail, and returns what is left to do about the others.
@@ -169,7 +168,8 @@ impl<S: Send + 'static> MailSource<S> {
         let verdict = hook.and_then(|hook| quietly(|| hook(error, job))?);
         let fate = match (verdict, error.kind) {
             (Some(Verdict::DeliveryUnknown), _) | (_, SendErrorKind::Unknown) => Fate::Unknown,
-            (Some(Verdict::Fail), _) | (None, SendErrorKind::Rejected) => Fate::Fail,
+            (Some(Verdict::Fail), _)
+            | (None, SendErrorKind::Rejected | SendErrorKind::Unsupported) => Fate::Fail,
             (None, SendErrorKind::Auth | SendErrorKind::Configuration) => Fate::AwaitOperator,
             _ => Fate::Retry(error.retry_after),
         };
@@ -200,6 +200,15 @@ impl<S: Send + 'static> MailSource<S> {
             }
             Fate::Defer(wait) => (Some(wait), false),
             Fate::AwaitOperator => (Some(self.worker.operator_delay), false),
+            Fate::AwaitPeer => {
+                let left = job
+                    .expires_at
+                    .map_or(Duration::MAX, |expiry| Timestamp::from(expiry).since(now));
+                (
+                    Some(self.worker.operator_delay.min((left / 8).max(Duration::from_secs(1)))),
+                    false,
+                )
+            }
             // A little over what the provider asks for, so that its mails do not return all at once.
             Fate::Retry(least) => {
                 let least = least
@@ -225,11 +234,8 @@ impl<S: Send + 'static> MailSource<S> {
             Some(due_at) if job.is_expired_at(due_at) => {
                 Some((codes::EXPIRED, "it would expire before its next attempt"))
             }
-            Some(_)
-                if fate == Fate::AwaitOperator
-                    && now.since(progress.queued_at.into()) >= OPERATOR_PATIENCE =>
-            {
-                None
+            Some(_) if !is_charged && now.since(progress.queued_at.into()) >= OPERATOR_PATIENCE => {
+                Some((code, "it has waited a week"))
             }
             Some(due_at) => return Progress { due_at: due_at.into(), ..progress.waiting() },
         };

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
-use futures::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
@@ -32,7 +31,7 @@ pub(super) struct MailSource<S: Send + 'static> {
     turns: Mutex<Turns>,
     pub updates: Batcher<Updates<S>>,
     pub entries: Batcher<Entries<S>>,
-    /// One permit: the right to build a mail that may have killed a process.
+    /// One permit: the right to send a mail that may have killed a process.
     pub probation: Semaphore,
 }
 
@@ -209,18 +208,20 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, mut slot: Slot) {
-        let mut endings = Vec::new();
-        for Leased { lease, run, .. } in &slice {
-            endings.push((lease, run, self.attempt(lease, run, &slot).await));
-            slot.ran(1);
-        }
+        // A slice is one job, since `max_slice` is 1.
+        let Some(Leased { lease, run, .. }) = slice.first() else { return };
+        let ending = self.attempt(lease, run, &slot).await;
+        slot.ran(1);
         let control = slot.control.clone();
         // A mail in doubt keeps its slot until it is settled, which bounds what a crash leaves so.
-        let _slot = endings.iter().any(|(_, _, ending)| ending.passed_checkpoint).then_some(slot);
-        let settling = endings
-            .into_iter()
-            .map(|(lease, run, ending)| self.settle(lease, &run.job, ending, &control));
-        join_all(Vec::from_iter(settling)).await;
+        let slot = ending.passed_checkpoint.then_some(slot);
+        let recordings = self.settle(lease, &run.job, ending, &control).await;
+        drop(slot);
+        for recording in recordings {
+            recording
+                .await
+                .unwrap_or_else(|error| control.report_error(&self.settings.name, "audit", &error));
+        }
     }
 
     async fn give_back(&self, holds: &[Hold]) -> Result<()> {

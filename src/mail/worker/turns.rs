@@ -22,8 +22,11 @@ impl Turns {
         let last = &mut self.0[usize::from(any_high)];
         let served = lanes.partition_point(|lane| Some(&lane.tenant) <= last.as_ref());
         lanes.rotate_left(served);
+        let waiting = lanes.len();
         lanes.truncate(count.min(MAX_LANES));
-        *last = lanes.last().map(|lane| lane.tenant.clone()).or(last.take());
+        // If all fit, the first place still moves on, since a claim's bytes may run out early.
+        let turn = if lanes.len() < waiting { lanes.last() } else { lanes.first() };
+        *last = turn.map(|lane| lane.tenant.clone()).or(last.take());
         let each = count / lanes.len().max(1);
         lanes.into_iter().map(|lane| (lane, each)).collect()
     }

@@ -83,16 +83,16 @@ async fn a_providers_rate_limit_holds_back_what_the_worker_is_told_to() -> Test 
         let worker = || desk.outbox.worker(transport.clone()).throttle(throttle).concurrency(1);
         transport
             .fail_next(SendError::new(SendErrorKind::RateLimited, "slow down").retry_after(HOUR));
-        desk.send(hello("first").tenant("a")).await;
+        desk.send(hello("first").tenant("a").max_attempts(1)).await;
         drain(worker()).await;
         desk.send(hello("same").tenant("a")).await;
         desk.send(hello("other").tenant("b")).await;
         desk.clock.advance(59 * MINUTE);
         drain(worker()).await;
         assert_eq!(subjects(&transport), expected);
-        desk.clock.advance(8 * MINUTE);
+        desk.clock.advance(MINUTE);
         drain(worker()).await;
-        assert_eq!(transport.sent().len(), 3);
+        assert_eq!(transport.sent().len(), 2);
     }
     Ok(())
 }
@@ -339,6 +339,7 @@ async fn failover_moves_on_only_from_a_mail_that_surely_did_not_go() {
     for (kind, expected, second_sends) in [
         (SendErrorKind::Temporary, "accepted 1 -", 1),
         (SendErrorKind::Auth, "accepted 1 -", 1),
+        (SendErrorKind::Unsupported, "accepted 1 -", 1),
         (SendErrorKind::Rejected, "failed 1 transport.rejected", 0),
         (SendErrorKind::Unknown, "delivery_unknown 1 delivery_unknown", 0),
     ] {
@@ -375,4 +376,53 @@ fn the_manual_has_every_code() {
         Vec::from_iter(codes::ALL.iter().filter(|code| !manual.contains(&format!("`{code}`")))),
         [&""; 0]
     );
+}
+
+#[tokio::test]
+async fn failover_hands_nothing_over_once_the_lease_has_run_out() {
+    let (desk, log) = (Desk::new().await, Log::default());
+    let id = desk.send(hello("x")).await;
+    let chain = Failover::new(failing(&[SendErrorKind::Temporary]))
+        .or(Gated { log: log.clone(), waits_at: "prepare" });
+    let running = Running::start(desk.outbox.worker(chain));
+    log.has("prepare").await;
+    running.begin_shutdown();
+    desk.clock.advance(MINUTE);
+    log.push("go");
+    running.stop().await;
+    assert_eq!(
+        (log.count("hand over"), desk.outcome(&id).await),
+        (0, "queued 1 transport.temporary".into())
+    );
+}
+
+struct SilentSink;
+
+#[async_trait]
+impl AuditSink<MemorySession> for SilentSink {
+    async fn record(&self, _: Option<&mut MemorySession>, _: &[Entry]) -> relaybus::Result<()> {
+        std::future::pending().await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lenient_audit_that_hangs_delays_no_mail() -> Test {
+    let desk = Desk::new().await;
+    desk.outbox.send_all(vec![hello("x").build()?; 5]).await?;
+    let outbox = builder(&desk.store).audit(SilentSink).await?;
+    let _running = Running::start(outbox.worker(MemoryTransport::new()).concurrency(1));
+    tokio::time::sleep(SECOND).await;
+    assert_eq!(outbox.stats().await?.accepted, 5);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_short_lived_mail_waits_for_a_worker_that_can_open_it() -> Test {
+    let desk = Desk::new().await;
+    let sealed = builder(&desk.store).codec(AesGcm::new(&[1; 32])?).await?;
+    sealed.send(hello("code").expires_at(desk.clock.now() + 2 * MINUTE).build()?).await?;
+    assert_eq!(desk.drain(MemoryTransport::new()).await.deferred, 1);
+    desk.clock.advance(MINUTE);
+    assert_eq!(drain(sealed.worker(MemoryTransport::new())).await.completed, 1);
+    Ok(())
 }

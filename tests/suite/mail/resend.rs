@@ -78,6 +78,7 @@ async fn each_answer_has_its_outcome() {
         (&[(503, "service_unavailable")], "queued 1 transport.temporary"),
         (&[(SILENCE, ""), (409, "concurrent_idempotent_requests"), (200, "")], "accepted 1 -"),
         (&[(500, "application_error"); 3], unknown),
+        (&[(503, ""); 3], unknown),
         // A refusal of the repeat says nothing about the first request.
         (&[(SILENCE, ""), (429, "rate_limit_exceeded"), (401, "missing_api_key")], unknown),
     ];

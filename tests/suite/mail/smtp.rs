@@ -197,7 +197,7 @@ async fn what_the_server_does_not_offer_is_not_attempted() -> Test {
 
     let id = desk.send(hello("x").to("zoë@example.com")).await;
     desk.drain(server.transport()).await;
-    assert_eq!(desk.outcome(&id).await, REJECTED);
+    assert_eq!(desk.outcome(&id).await, "failed 1 transport.unsupported");
     Ok(())
 }
 
@@ -225,4 +225,13 @@ async fn a_broken_starttls_is_never_passed_over_when_tls_is_required() -> Test {
         }
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn a_server_that_quotes_the_login_does_not_get_it_stored() {
+    let (desk, server) = (Desk::new().await, Server::start().await);
+    let id = desk.send(hello("x")).await;
+    server.once("AUTH", Act::Reply(b"500 unknown: AUTH PLAIN AHVzZXIAcmlnaHQ="));
+    desk.drain(server.transport()).await;
+    assert_eq!(desk.job(&id).await.error().unwrap().message, "AUTH: the server answered 500");
 }

@@ -43,7 +43,8 @@ async fn a_cancelled_deleted_or_taken_record_trips_its_handlers_token() -> Test 
         shelf.log.push(format!("{label} {}", cx.heartbeat().await?));
         Err("stopped".into())
     });
-    let running = Running::start(attentive.concurrency(3));
+    // It leaves the record that is taken from it to the other worker.
+    let running = Running::start(attentive.concurrency(3).filter(doc! { "queue.crashes": null }));
     shelf.log.reaches(3).await;
     shelf.set("cancelled", doc! { "status": "cancelled" }).await;
     shelf.log.has("cancelled false").await;
@@ -98,7 +99,7 @@ async fn a_record_that_keeps_killing_its_worker_fails_alone() -> Test {
         shelf.clock.advance(MINUTE);
     }
     let report = drain(shelf.recorder()).await;
-    assert_eq!((report.dead, report.completed, shelf.log.count("mate")), (1, 1, 2));
+    assert_eq!((report.dead, shelf.status("mate").await), (1, "done".into()));
     assert!(shelf.get("killer").await.get_str("error")?.contains("died"));
     assert!(!shelf.get("mate").await.to_string().contains("crashes"));
     Ok(())

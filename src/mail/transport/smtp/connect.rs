@@ -101,7 +101,8 @@ impl Connection {
                 return if reply.is_success() {
                     Ok(())
                 } else {
-                    Err(reply.refusal("AUTH", SendErrorKind::Auth))
+                    // Its text may quote the command, and with it the password.
+                    Err(reply.without_text().refusal("AUTH", SendErrorKind::Auth))
                 };
             }
             let answer = |challenge| {

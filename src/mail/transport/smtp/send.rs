@@ -8,7 +8,7 @@ use super::connect::Connection;
 use super::settings::Settings;
 use super::wire::stage;
 use crate::mail::Message;
-use crate::mail::transport::SendErrorKind::{Rejected, Temporary, Unknown};
+use crate::mail::transport::SendErrorKind::{Rejected, Temporary, Unknown, Unsupported};
 use crate::mail::transport::{Receipt, SendError};
 
 type Refused = Vec<(String, SendError)>;
@@ -25,7 +25,7 @@ impl Connection {
             mime.is_ascii() && message.recipients.iter().all(|address| address.is_ascii());
         if !is_ascii && !self.server.supports_feature(Extension::SmtpUtfEight) {
             let problem = "an address has a local part that is not ASCII, and the server does not offer SMTPUTF8";
-            return Err(SendError::new(Rejected, problem));
+            return Err(SendError::new(Unsupported, problem));
         }
         let parameters = Vec::from_iter((!is_ascii).then_some(MailParameter::SmtpUtfEight));
         let command = Mail::new(Some(parse(&message.from.email)?), parameters).to_string();

@@ -85,6 +85,10 @@ impl Reply {
         (200..300).contains(&self.code)
     }
 
+    pub fn without_text(self) -> Self {
+        Self { lines: Vec::new(), ..self }
+    }
+
     pub fn text(&self) -> String {
         self.lines.join(" ")
     }
