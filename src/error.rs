@@ -214,6 +214,18 @@ impl Error {
         }
     }
 
+    /// Whether a validator or a unique index refused a write, as it will again.
+    pub(crate) fn is_refusal(&self) -> bool {
+        const VALIDATION_FAILED: i64 = 121;
+        const DUPLICATE_KEY: i64 = 11000;
+        matches!(self, Self::Write { code: VALIDATION_FAILED | DUPLICATE_KEY, .. })
+    }
+
+    /// Whether a single document may be why a write to many failed.
+    pub(crate) fn may_lie_with_one(&self) -> bool {
+        self.is_refusal() || self.waited_too_long()
+    }
+
     pub(crate) fn invalid(what: &'static str, problem: impl Into<String>) -> Self {
         Self::Invalid { what, problem: problem.into() }
     }

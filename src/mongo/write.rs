@@ -45,7 +45,7 @@ pub(crate) async fn insert_absent(
     conn: &mut Conn<'_, ClientSession>,
     namespace: (&str, &str),
     documents: Vec<Document>,
-) -> Result<Vec<usize>> {
+) -> Result<std::collections::HashSet<usize>> {
     let upserts = documents.into_iter().map(|mut document| {
         let id = document.remove("_id");
         Statement::upsert(doc! { "_id": id }, doc! { "$setOnInsert": document })
@@ -66,6 +66,8 @@ async fn run(
     }
     let mut command = doc! { "update": collection, "updates": updates };
     if !conn.in_transaction {
+        // So that a statement which is refused stops no other.
+        command.insert("ordered", false);
         command.insert("maxTimeMS", WRITE_TIME_MS);
         command.insert("writeConcern", doc! { "w": "majority" });
     }
@@ -76,7 +78,15 @@ async fn run(
     match write_error.or(reply.get("writeConcernError")).and_then(Bson::as_document) {
         Some(error) => Err(Error::Write {
             code: number(error, "code"),
-            message: failure::clip(error.get_str("errmsg").unwrap_or_default()),
+            // What follows would quote the values of a duplicate key, and this error gets logged.
+            message: failure::clip(
+                error
+                    .get_str("errmsg")
+                    .unwrap_or_default()
+                    .split(" dup key:")
+                    .next()
+                    .unwrap_or_default(),
+            ),
         }),
         None => Ok(reply),
     }

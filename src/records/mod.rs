@@ -2,6 +2,7 @@
 
 mod context;
 mod indexes;
+mod refusals;
 mod run;
 mod schema;
 mod settle;

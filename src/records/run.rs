@@ -152,7 +152,7 @@ impl<R: Record> RecordSource<R> {
         cx: &RecordContext,
         slot: &Slot,
     ) -> Result<(), Setback<Outcome>> {
-        let (records, untouched) = (&self.records, || Setback::Final(Outcome::Untouched));
+        let records = &self.records;
         tx.session.revive().await?;
         let (extender, holds, length, session_id) =
             (records.clone(), [cx.hold.clone()], cx.lease_length, tx.session.id());
@@ -160,10 +160,14 @@ impl<R: Record> RecordSource<R> {
             let until = extender.clock.synced().await? + length;
             Ok((extender.extend(&holds, until, session_id).await? == [true], until))
         });
-        let (is_held, until) = extending.await.map_err(|error| {
-            slot.control.report_error(&self.settings().name, "begin", &error);
-            untouched()
-        })?;
+        let (is_held, until) = match extending.await {
+            Ok(extended) => extended,
+            Err(error) if error.is_refusal() => return Err(error.into()),
+            Err(error) => {
+                slot.back_off(&self.settings().name, "begin", &error).await;
+                return Err(Setback::Final(Outcome::Untouched));
+            }
+        };
         lease.renewed(is_held, until);
 
         // The record is read afresh on each try, and the guard's limits cover the queue's steps too.
@@ -223,7 +227,7 @@ impl<R: Record> RecordSource<R> {
         let has_run = !matches!(outcome, Outcome::Untouched);
         let (change, news) = match outcome {
             Outcome::Committed => (None, News::Completed),
-            Outcome::Done => (Some(Change::Done), News::Completed),
+            Outcome::Done => (Some(Change::Done(records.clock.now())), News::Completed),
             Outcome::Failed(error) => {
                 let (change, news) = self.verdict(&error, cx);
                 (Some(change), news)

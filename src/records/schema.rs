@@ -138,7 +138,7 @@ impl States {
 }
 
 /// `a` and `a.b`, for `a.b.c`.
-fn parents(path: &str) -> impl Iterator<Item = &str> {
+pub(super) fn parents(path: &str) -> impl Iterator<Item = &str> {
     path.match_indices('.').map(|(at, _)| &path[..at])
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::future::join_all;
 use mongodb::bson::{Bson, doc};
 
 use super::store::{Hold, Patch, Records, key_of};
@@ -19,8 +20,8 @@ pub(super) struct Settlement {
 
 #[derive(Clone, PartialEq)]
 pub(super) enum Change {
-    /// The usual case. Its patch is made when it is written, so that a batch shares one.
-    Done,
+    /// The handler's success, at this time.
+    Done(Timestamp),
     Other(Patch),
 }
 
@@ -53,9 +54,8 @@ impl Records {
             }
         }
         let (now, session) = (self.clock.now(), &mut self.session().await?);
-        let done = self.done(now);
         let statements = groups.iter().map(|(Settlement { hold, change }, ids)| match change {
-            Change::Done => done.on(ids.iter().copied(), self.owned(&hold.token)),
+            Change::Done(at) => self.done(*at).on(ids.iter().copied(), self.owned(&hold.token)),
             Change::Other(patch) => patch.on(ids.iter().copied(), self.held(&hold.token)),
         });
         if self.write(session, statements.collect()).await? == batch.len() {
@@ -66,7 +66,10 @@ impl Records {
             .glance(session, Vec::from_iter(batch.iter().map(|one| &one.hold.id)), doc! {})
             .await?;
         let took_effect = batch.iter().map(|Settlement { hold, change }| {
-            let patch = if let Change::Other(patch) = change { patch } else { &done };
+            let patch = match change {
+                Change::Done(at) => &self.done(*at),
+                Change::Other(patch) => patch,
+            };
             stored.get(&key_of(&hold.id)).is_some_and(|record| patch.is_in(record))
         });
         // A record that was cancelled by its state alone still has the lease's fields.
@@ -87,24 +90,33 @@ impl Flush for Settler {
     type Answer = Result<bool, Arc<Error>>;
 
     async fn flush(self: Arc<Self>, batch: Vec<Settlement>) -> Vec<Self::Answer> {
-        let write = |batch: Vec<Settlement>| {
-            let records = self.0.clone();
-            detached(DATABASE_WAIT, async move { records.settle(&batch).await })
-        };
-        match write(batch.clone()).await {
+        match self.write(batch.clone()).await {
             Ok(stored) => stored.into_iter().map(Ok).collect(),
-            // The collection's validator or a unique index has refused one, which is no reason to
-            // lose the others.
-            Err(Error::Write { .. }) if batch.len() > 1 => {
-                let mut answers = Vec::new();
-                for one in batch {
-                    answers.push(
-                        write(vec![one]).await.map(|stored| stored == [true]).map_err(Arc::new),
-                    );
-                }
-                answers
+            Err(error) if error.may_lie_with_one() => {
+                join_all(Vec::from_iter(batch.into_iter().map(|one| self.write_alone(one)))).await
             }
             Err(error) => vec![Err(Arc::new(error)); batch.len()],
+        }
+    }
+}
+
+impl Settler {
+    async fn write(&self, batch: Vec<Settlement>) -> Result<Vec<bool>> {
+        let records = self.0.clone();
+        detached(DATABASE_WAIT, async move { records.settle(&batch).await }).await
+    }
+
+    /// An outcome that the collection refuses fails its record, which would otherwise run again.
+    async fn write_alone(&self, one: Settlement) -> Result<bool, Arc<Error>> {
+        match self.write(vec![one.clone()]).await {
+            Err(error) if error.is_refusal() => {
+                let failed = self
+                    .0
+                    .failed(&format!("its outcome was not stored: {error}"), self.0.clock.now());
+                self.write(vec![Settlement { change: Change::Other(failed), ..one }]).await?;
+                Ok(false)
+            }
+            stored => Ok(stored? == [true]),
         }
     }
 }

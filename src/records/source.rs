@@ -11,11 +11,13 @@ use std::sync::{Arc, Mutex, Weak};
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use futures::future::join_all;
 use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
+use super::refusals::Refusals;
 use super::schema::{Counter, get, obstacle};
 use super::settle::Settler;
 use super::store::{Glimpse, Hold, Patch, Read, Records, key_of};
@@ -43,6 +45,7 @@ pub(super) struct RecordSource<R: Record> {
     /// The soonest of its own retries, which should not wait for a poll.
     pub next_retry: Mutex<Option<Timestamp>>,
     pub retired: Retired<ClientSession>,
+    refusals: Mutex<Refusals>,
     has_checked_plan: AtomicBool,
     /// Records that a claim failed, and that the report has not heard of.
     misfits: Mutex<u64>,
@@ -100,6 +103,7 @@ impl<R: Record> RecordSource<R> {
             next_retry: Mutex::default(),
             retired: Retired::default(),
             has_checked_plan: AtomicBool::new(false),
+            refusals: Mutex::default(),
             misfits: Mutex::default(),
             worker,
             records,
@@ -179,10 +183,15 @@ impl<R: Record> RecordSource<R> {
             failed.on([&record.id], due.clone())
         };
         if !misfits.is_empty() {
-            let failed = records
+            match records
                 .write(&mut records.session().await?, misfits.iter().map(fail).collect())
-                .await?;
-            *lock(&self.misfits) += failed as u64;
+                .await
+            {
+                Err(error) if error.may_lie_with_one() => {
+                    self.shun(misfits.iter().map(|record| &record.id), &error)
+                }
+                failed => *lock(&self.misfits) += failed? as u64,
+            }
         }
         Ok(())
     }
@@ -214,7 +223,19 @@ impl<R: Record> RecordSource<R> {
                 ids.iter().map(|id| Hold { id: (*id).clone(), token: token.clone() }).collect();
             let _ = records.give_back(&holds).await;
         }
-        leased
+        match (leased, ids) {
+            (Err(error), [id]) if error.may_lie_with_one() => self.shun([*id], &error),
+            (Err(error), _) if error.may_lie_with_one() => {
+                lock(&self.refusals).suspect_batch(ids.len())
+            }
+            (leased, _) => return leased,
+        }
+        Ok(Vec::new())
+    }
+
+    fn shun<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: &Error) {
+        tracing::error!(part = self.settings.name, %error, "a record cannot be written, and is passed over for now");
+        ids.into_iter().for_each(|id| lock(&self.refusals).shun(id.clone()));
     }
 
     async fn reclaim(&self, control: &Control) -> Result<usize> {
@@ -277,8 +298,15 @@ impl<R: Record> Source for RecordSource<R> {
         if self.probation.available_permits() == 0 {
             due.insert(&records.fields.crashes, Bson::Null);
         }
-        let mut found =
-            records.scan(due.clone(), Some(self.worker.sort.clone()), budget.items).await?;
+        let (shunned, careful) = {
+            let mut refusals = lock(&self.refusals);
+            (refusals.shunned(), refusals.take_care(budget.items))
+        };
+        if !shunned.is_empty() {
+            due.insert("_id", doc! { "$nin": shunned });
+        }
+        let limit = careful.unwrap_or(budget.items);
+        let mut found = records.scan(due.clone(), Some(self.worker.sort.clone()), limit).await?;
         lock(&self.next_retry).take_if(|time| *time <= now);
         let (backlog, again_in) =
             (!found.is_empty(), lock(&self.next_retry).map(|time| time.since(now)));
@@ -296,7 +324,19 @@ impl<R: Record> Source for RecordSource<R> {
         }
 
         let token: Arc<str> = Uuid::new_v4().simple().to_string().into();
-        let leased = self.lease(&ids, due, &token, now).await?.into_iter();
+        // Read again, since a scan without its index may have taken much of a lease.
+        let now = self.settings.clock.now();
+        let batches = ids.chunks(if careful.is_some() { 1 } else { ids.len() });
+        let leased =
+            join_all(Vec::from_iter(batches.map(|ids| self.lease(ids, due.clone(), &token, now))))
+                .await;
+        let (leased, failed): (Vec<_>, Vec<_>) = leased.into_iter().partition(Result::is_ok);
+        if leased.is_empty()
+            && let Some(Err(error)) = failed.into_iter().next()
+        {
+            return Err(error);
+        }
+        let leased = leased.into_iter().flatten().flatten();
         let mut leased: HashMap<_, _> =
             leased.filter_map(|read| Some((key_of(read.0.get("_id")?), read))).collect();
         let runs = found.into_iter().filter_map(|Glimpse { id, bytes, fields }| {
@@ -315,8 +355,15 @@ impl<R: Record> Source for RecordSource<R> {
         Ok(Claimed { runs: runs.collect(), backlog, again_in: None })
     }
 
-    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<bool>> {
-        self.records.extend(holds, until, None).await
+    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<Option<bool>>> {
+        let extend = |holds| self.records.extend(holds, until, None);
+        match extend(holds).await {
+            Err(error) if error.may_lie_with_one() && holds.len() > 1 => {
+                let each = join_all(Vec::from_iter(holds.chunks(1).map(extend))).await;
+                Ok(each.into_iter().map(|held| held.ok()?.pop()).collect())
+            }
+            held => Ok(held?.into_iter().map(Some).collect()),
+        }
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {

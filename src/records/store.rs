@@ -6,12 +6,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use futures::TryStreamExt;
-use mongodb::bson::{Bson, Document, doc};
+use mongodb::bson::{Bson, Document, RawDocument, doc};
 use mongodb::{ClientSession, Collection, Database};
 use uuid::Uuid;
 
-use super::schema::get;
+use super::schema::{get, parents};
 use super::{Fields, Record, States};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mongo::{self, READ_TIME, Statement, binary, int, one_batch};
@@ -88,6 +87,14 @@ pub(super) fn key_of(id: &Bson) -> String {
     format!("{id:?}")
 }
 
+/// Field by field, so that text which is not UTF-8 costs only its own.
+fn leniently(raw: &RawDocument) -> Document {
+    let fields = raw.iter_elements().map_while(Result::ok).filter_map(|field| {
+        Some((field.key().to_string(), Bson::try_from(field.value().ok()?).ok()?))
+    });
+    fields.collect()
+}
+
 fn among<'i>(ids: impl IntoIterator<Item = &'i Bson>) -> Document {
     doc! { "_id": { "$in": Vec::from_iter(ids) } }
 }
@@ -100,7 +107,14 @@ impl Records {
     /// Queued and due. The negation takes in a due time that is missing or null, in one index range.
     pub fn due(&self, now: Timestamp, filter: &Document) -> Document {
         let Fields { state, available_at, .. } = &self.fields;
-        doc! { "$and": [{ state: &self.states.queued, available_at: { "$not": { "$gt": now } } }, filter] }
+        let mut conditions = vec![
+            doc! { state: &self.states.queued, available_at: { "$not": { "$gt": now } } },
+            filter.clone(),
+        ];
+        // A path matches inside an array too, where the queue could not write.
+        conditions
+            .extend(parents(state).map(|parent| doc! { parent: { "$not": { "$type": "array" } } }));
+        doc! { "$and": conditions }
     }
 
     pub fn expired(&self, now: Timestamp) -> Document {
@@ -157,13 +171,16 @@ impl Records {
         projection.insert(SIZE, doc! { "$bsonSize": "$$ROOT" });
         let find =
             self.collection.find(filter).projection(projection).sort(sort.unwrap_or_default());
-        let found = find.limit(int(limit)).batch_size(one_batch(limit)).max_time(READ_TIME).await?;
-        let glimpse = |mut fields: Document| Glimpse {
-            id: fields.remove("_id").unwrap_or(Bson::Null),
-            bytes: fields.get_i32(SIZE).map_or(0, |bytes| bytes.unsigned_abs() as usize),
-            fields,
-        };
-        Ok(found.map_ok(glimpse).try_collect().await?)
+        let mut cursor =
+            find.limit(int(limit)).batch_size(one_batch(limit)).max_time(READ_TIME).await?;
+        let mut found = Vec::new();
+        while cursor.advance().await? {
+            let mut fields = leniently(cursor.current());
+            let id = fields.remove("_id").unwrap_or(Bson::Null);
+            let bytes = fields.get_i32(SIZE).map_or(0, |bytes| bytes.unsigned_abs() as usize);
+            found.push(Glimpse { id, bytes, fields });
+        }
+        Ok(found)
     }
 
     fn projection(&self) -> Document {
@@ -205,12 +222,7 @@ impl Records {
             .await?;
         let mut records = Vec::new();
         while cursor.advance(session).await? {
-            // Field by field, so that text which is not UTF-8 costs only what follows it.
-            let fields = cursor.current().iter().map_while(|field| {
-                let (name, value) = field.ok()?;
-                Some((name.to_string(), Bson::try_from(value).ok()?))
-            });
-            let document = Document::from_iter(fields);
+            let document = leniently(cursor.current());
             // The driver decodes as it does for the user's own reads. Its error names no field.
             let record = cursor.deserialize_current().map_err(|error| {
                 mongo::decode::<R>(document.clone())
@@ -279,10 +291,9 @@ impl Records {
         let names =
             doc! { "$objectToArray": { "$ifNull": ["$updateDescription.updatedFields", {}] } };
         // An update may set a field, or any document around it.
-        let watched =
-            [&self.fields.state, &self.fields.available_at].into_iter().flat_map(|path| {
-                path.match_indices('.').map(|(at, _)| &path[..at]).chain([path.as_str()])
-            });
+        let watched = [&self.fields.state, &self.fields.available_at]
+            .into_iter()
+            .flat_map(|path| parents(path).chain([path.as_str()]));
         let others = [&self.states.active, &self.states.completed, &self.states.failed];
         let matters = doc! { "$and": [
             { "$in": ["$$this.k", Vec::from_iter(watched)] },

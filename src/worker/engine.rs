@@ -12,7 +12,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::pace::{Load, Pace};
 use super::slot::{Freed, PATIENCE};
-use super::{Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease};
+use super::{Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -50,6 +50,25 @@ impl<S: Source> Part for LeaseLoop<S> {
             }
         }
     }
+}
+
+/// A claim that outlasts the wait for it goes on, and nobody would run what it brings.
+async fn claim_in_time<S: Source>(source: Arc<S>, budget: Budget) -> Result<Claimed<S>> {
+    let started = Instant::now();
+    let claimed = source.clone().claim(budget).await?;
+    if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
+        return Ok(claimed);
+    }
+    give_back(source, claimed.runs).await?;
+    Err(Error::Timeout { limit: DATABASE_WAIT })
+}
+
+async fn give_back<S: Source>(source: Arc<S>, runs: Vec<Leased<S>>) -> Result<()> {
+    let mut holds = Vec::with_capacity(runs.len());
+    for run in runs {
+        holds.push(run.lease.pin().await.clone());
+    }
+    source.give_back(&holds).await
 }
 
 /// What a task of the loop reports.
@@ -148,7 +167,7 @@ impl<S: Source> Engine<S> {
         let is_due = now >= self.claim_at || (self.woken && self.failed_claims == 0);
         if let Some(budget) = self.pace.budget(self.load).filter(|_| is_due && !self.claiming) {
             (self.claiming, self.woken) = (true, false);
-            let claim = detached(DATABASE_WAIT, self.source.clone().claim(budget));
+            let claim = detached(DATABASE_WAIT, claim_in_time(self.source.clone(), budget));
             self.steps.spawn(async { Step::Claimed(claim.await) });
         }
     }
@@ -209,14 +228,7 @@ impl<S: Source> Engine<S> {
         let runs: Vec<_> = stale.into_iter().map(|(_, run)| run).collect();
         let weight = Weight::of(&runs);
         self.load.queued_items -= weight.items;
-        let source = self.source.clone();
-        let giving = detached(DATABASE_WAIT, async move {
-            let mut holds = Vec::with_capacity(runs.len());
-            for run in runs {
-                holds.push(run.lease.pin().await.clone());
-            }
-            source.give_back(&holds).await
-        });
+        let giving = detached(DATABASE_WAIT, give_back(self.source.clone(), runs));
         self.steps.spawn(async move { Step::GaveBack(weight, giving.await) });
     }
 

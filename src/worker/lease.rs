@@ -125,7 +125,7 @@ pub(super) async fn renew<S: Source>(
     })
     .await?;
     for ((_, lease), held) in due.iter().zip(held) {
-        lease.renewed(held, until);
+        held.inspect(|held| lease.renewed(*held, until));
     }
     Ok(())
 }

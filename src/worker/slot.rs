@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Control, Lease};
 use crate::handler::Next;
-use crate::{HandlerError, HandlerResult, failure};
+use crate::{Error, HandlerError, HandlerResult, failure};
 
 /// Claimed work that has not started after this long is given back, so that another worker or
 /// slot can have it.
@@ -63,6 +63,12 @@ impl Slot {
     /// Whether what has not started yet should be given back.
     pub fn should_yield(&self) -> bool {
         self.control.stop.is_cancelled() || (self.items_run > 0 && self.is_overdue())
+    }
+
+    /// Reports an error of the store and pauses, so that giving back and claiming again cannot spin.
+    pub async fn back_off(&self, part: &str, step: &'static str, error: &Error) {
+        self.control.report_error(part, step, error);
+        self.control.stop.run_until_cancelled(tokio::time::sleep(PATIENCE / 4)).await;
     }
 
     /// The token for one handler call.

@@ -25,8 +25,9 @@ pub(crate) trait Source: Send + Sync + 'static {
     /// Leases due work, within the budget. Whatever it leases and does not return, it gives back.
     async fn claim(self: Arc<Self>, budget: Budget) -> Result<Claimed<Self>>;
 
-    /// Moves the end of those leases that have not expired. Says of each whether it is still held.
-    async fn renew(&self, holds: &[Self::Hold], until: Timestamp) -> Result<Vec<bool>>;
+    /// Moves the end of those leases that have not expired. Says of each whether it is still held,
+    /// unless that one could not be written.
+    async fn renew(&self, holds: &[Self::Hold], until: Timestamp) -> Result<Vec<Option<bool>>>;
 
     /// Runs and settles a slice of runs. It may free its slot before it settles.
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot);

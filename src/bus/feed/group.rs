@@ -33,8 +33,6 @@ use crate::{Error, HandlerError, Result, Tx};
 const GROUP_TRIES: u32 = 3;
 /// No member starts once a group has been open this long.
 const GROUP_TIME: Duration = Duration::from_secs(1);
-/// The pause after a store error, so that giving back and claiming again does not spin.
-const ERROR_PAUSE: Duration = Duration::from_millis(250);
 
 type Handlers<S> = HashMap<&'static str, Arc<TransactionalFn<S>>>;
 
@@ -146,8 +144,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 self.give_back(holds).await;
             }
             Err(Stop::Unprepared(error)) => {
-                self.slot.control.report_error(self.feed.id(), "begin", &error);
-                self.slot.control.stop.run_until_cancelled(tokio::time::sleep(ERROR_PAUSE)).await;
+                self.slot.back_off(self.feed.id(), "begin", &error).await;
                 self.requeue(group);
                 self.give_back_from(0).await;
             }

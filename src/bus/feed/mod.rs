@@ -162,9 +162,14 @@ impl<S: Send + 'static> Source for Feed<S> {
         self.claim_runs(budget).await
     }
 
-    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<bool>> {
+    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<Option<bool>>> {
         let mut session = Session::open(&self.bus.backend().renewals).await?;
-        self.extend(&mut session.conn()?, holds, until, None).await
+        Ok(self
+            .extend(&mut session.conn()?, holds, until, None)
+            .await?
+            .into_iter()
+            .map(Some)
+            .collect())
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {

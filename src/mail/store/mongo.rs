@@ -240,7 +240,7 @@ impl OutboxStore for MongoOutbox {
         let (conn, collection) = (&mut Conn { session, in_transaction }, self.jobs::<()>());
         let new = jobs.iter().map(documents::new_job).collect();
         let inserted = mongo::insert_absent(conn, (self.db.name(), collection.name()), new).await?;
-        let is_new = |position| inserted.binary_search(&position).is_ok();
+        let is_new = |position| inserted.contains(&position);
         let taken: Vec<_> =
             (0..jobs.len()).filter(|at| !is_new(*at)).map(|at| jobs[at].id.as_str()).collect();
         let mut existing = Vec::new();

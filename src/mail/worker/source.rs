@@ -201,10 +201,12 @@ impl<S: Send + 'static> Source for MailSource<S> {
         Ok(Claimed { runs: runs.collect(), backlog: true, again_in: None })
     }
 
-    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<bool>> {
+    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<Option<bool>>> {
         let leases: Vec<_> =
             holds.iter().map(|hold| (hold.id.clone(), hold.token.clone())).collect();
-        self.worker.outbox.0.store.renew(&leases, self.now().into(), until.into()).await
+        let held =
+            self.worker.outbox.0.store.renew(&leases, self.now().into(), until.into()).await?;
+        Ok(held.into_iter().map(Some).collect())
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, mut slot: Slot) {

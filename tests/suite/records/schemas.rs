@@ -1,6 +1,8 @@
 //! Other people's documents, and what handlers' answers do to them.
 
+use mongodb::IndexModel;
 use mongodb::bson::oid::ObjectId;
+use mongodb::options::IndexOptions;
 
 use super::*;
 
@@ -260,4 +262,50 @@ async fn bad_settings_are_named() {
         let error = Worker::from(worker).drain().await.unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
+}
+
+async fn make_unique(shelf: &Shelf, among: Document) -> Test {
+    let options = IndexOptions::builder().unique(true).partial_filter_expression(among);
+    let index = IndexModel::builder().keys(doc! { "twin": 1 }).options(options.build());
+    Ok(shelf.notes.create_index(index.build()).await.map(drop)?)
+}
+
+#[tokio::test]
+async fn a_record_that_cannot_be_written_holds_up_no_other() -> Test {
+    let records = series("", 40).into_iter().map(|label| pending(&label));
+    let shelf = Shelf::of(records.chain([with(pending("0-twin"), doc! { "twin": "x" })])).await;
+    // Two active records may not be twins, and one is active already.
+    make_unique(&shelf, doc! { "status": "$processing", "twin": "x" }).await?;
+    shelf.notes.insert_one(doc! { "status": "$processing", "twin": "x" }).await?;
+    let mut session = shelf.db.client().start_session().await?;
+    session.start_transaction().await?;
+    shelf
+        .notes
+        .update_one(doc! { "_id": "1" }, doc! { "$set": { "mine": 1 } })
+        .session(&mut session)
+        .await?;
+
+    assert_eq!(drain(shelf.recorder().concurrency(4)).await.completed, 39);
+    session.commit_transaction().await?;
+    assert_eq!([shelf.status("0-twin").await, shelf.status("1").await], ["pending"; 2]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_outcome_that_the_collection_refuses_fails_its_record_once() -> Test {
+    let shelf = Shelf::of(["a", "b"].map(pending)).await;
+    make_unique(&shelf, doc! { "status": "done" }).await?;
+    drain(shelf.recorder()).await;
+    assert_eq!([shelf.status("a").await, shelf.status("b").await], ["done", "failed"]);
+    assert!(shelf.get("b").await.get_str("error")?.contains("duplicate key"));
+    assert_eq!(shelf.log.all(), ["a", "b"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_state_inside_an_array_is_no_record() {
+    let shelf = Shelf::of([doc! { "label": "x", "queue": [{ "state": "queued" }] }]).await;
+    let worker =
+        RecordQueue::new(shelf.notes.clone_with_type()).worker((), async |(), _: Note, _| Ok(()));
+    assert_eq!(drain(worker).await, Report::default());
 }
