@@ -33,31 +33,33 @@ pub(super) struct Pace {
     concurrency: usize,
     max_slice: usize,
     prefetch: bool,
-    /// A moving mean of the slot time that an item takes. Unmeasured work counts as slow.
-    per_item: Option<Duration>,
+    /// Recent items, and the seconds of slot time that they took. Both fade with each sample.
+    recent: (f64, f64),
 }
 
 impl Pace {
     pub fn new(settings: &Settings) -> Self {
         let Settings { concurrency, max_slice, prefetch, .. } = *settings;
-        Self { concurrency, max_slice, prefetch, per_item: None }
+        Self { concurrency, max_slice, prefetch, recent: (0.0, 0.0) }
     }
 
     pub fn record(&mut self, items: usize, elapsed: Duration) {
-        let Some(sample) = elapsed.checked_div(items.try_into().unwrap_or(u32::MAX)) else {
-            return;
-        };
-        self.per_item = Some(self.per_item.map_or(sample, |mean| (mean * 3 + sample) / 4));
+        if items > 0 {
+            let (recent_items, seconds) = self.recent;
+            self.recent =
+                (recent_items * 0.75 + items as f64, seconds * 0.75 + elapsed.as_secs_f64());
+        }
     }
 
     /// Starts over, because claimed work had to wait far longer than planned.
     pub fn forget(&mut self) {
-        self.per_item = None;
+        self.recent = (0.0, 0.0);
     }
 
+    /// Unmeasured work counts as slow.
     fn items_in(&self, span: Duration) -> usize {
-        let items = self.per_item.map_or(0, |mean| span.as_nanos() / mean.as_nanos().max(1));
-        items.try_into().unwrap_or(usize::MAX).min(MAX_CLAIM_ITEMS)
+        let (items, seconds) = self.recent;
+        ((span.as_secs_f64() * items / seconds.max(1e-9)) as usize).min(MAX_CLAIM_ITEMS)
     }
 
     pub fn slice_items(&self) -> usize {
@@ -93,7 +95,8 @@ mod tests {
     use super::*;
 
     fn pace(per_item: Option<Duration>) -> Pace {
-        Pace { concurrency: 8, max_slice: 64, prefetch: true, per_item }
+        let recent = per_item.map_or((0.0, 0.0), |time| (1.0, time.as_secs_f64()));
+        Pace { concurrency: 8, max_slice: 64, prefetch: true, recent }
     }
 
     #[test]

@@ -2,6 +2,12 @@
 
 use super::*;
 
+/// Only its own bus wakes it, so it does not compete for the work that is taken from it.
+async fn frozen_worker(kit: &Kit, subscriber: impl Into<AnySubscriber<Session>>) -> Worker {
+    let deaf = kit.bus().worker().without_change_stream().poll_interval(HOUR);
+    deaf.subscribe(subscriber).register().await.unwrap()
+}
+
 async fn wait_at_a2(label: String, _: Context, log: Log) -> HandlerResult {
     if label == "a2" {
         log.has("go").await;
@@ -12,7 +18,7 @@ async fn wait_at_a2(label: String, _: Context, log: Log) -> HandlerResult {
 #[tokio::test]
 async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
     let ((place, frozen), log) = (setup().await, Log::default());
-    let running = Running::start(worker(&frozen, scripted(&log, wait_at_a2)).await);
+    let running = Running::start(frozen_worker(&frozen, scripted(&log, wait_at_a2)).await);
     warm_up(&frozen).await?;
     publish(frozen.bus(), series("a", 3)).await?;
     log.has("a2").await;
@@ -37,7 +43,8 @@ async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
 #[tokio::test]
 async fn a_worker_that_lost_its_lease_commits_nothing() -> Test {
     let ((place, frozen), log) = (setup().await, Log::default());
-    let running = Running::start(worker(&frozen, scripted_tx(&place, &log, wait_at_a2)).await);
+    let running =
+        Running::start(frozen_worker(&frozen, scripted_tx(&place, &log, wait_at_a2)).await);
     publish(frozen.bus(), ["a2"]).await?;
     log.has("a2").await;
 
@@ -63,7 +70,7 @@ async fn a_host_that_slept_is_asked_to_stop_and_starts_nothing_further() -> Test
         }
         Ok(())
     });
-    let running = Running::start(worker(&sleeper, cooperative).await);
+    let running = Running::start(frozen_worker(&sleeper, cooperative).await);
     warm_up(&sleeper).await?;
     publish(sleeper.bus(), series("a", 4)).await?;
     log.has("a2").await;

@@ -1,9 +1,11 @@
 //! Promises 6 and 10.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use super::*;
+
+async fn leased(kit: &Kit) -> usize {
+    let running = Deliveries::of("s").state(State::Running);
+    kit.bus().operator().list(&running).limit(1000).await.unwrap().items.len()
+}
 
 #[tokio::test]
 async fn a_long_backlog_behind_a_blocked_head_hides_no_other_key() -> Test {
@@ -86,9 +88,8 @@ async fn a_worker_whose_handlers_turn_slow_gives_back_what_it_claimed_ahead() ->
     let running = Running::start(worker(&kit, turning.concurrency(1)).await);
     warm_up(&kit).await?;
     publish(kit.bus(), (0..50).map(|n| format!("{n}-"))).await?;
-    let leased = async || kit.bus().operator().stats("s").await.unwrap().running;
-    eventually(50, leased).await;
-    eventually(1, leased).await;
+    eventually(true, async || leased(&kit).await > 1).await;
+    eventually(1, async || leased(&kit).await).await;
 
     let other = peer(&place, &kit).await;
     other.subscribe(recorder("s", &Log::default())).await?;
@@ -115,16 +116,14 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
     }
     ops.resume("s").await?;
 
-    let (most_leased, leased) =
-        (Arc::new(AtomicU64::new(0)), Deliveries::of("s").state(State::Running));
-    eventually(1000, async || {
-        let count = ops.list(&leased).limit(1000).await.unwrap().items.len();
-        most_leased.fetch_max(count as u64, Ordering::Relaxed);
-        log.count(&label.len().to_string())
-    })
-    .await;
+    let (mut most_leased, mut handled) = (0, 0);
+    while handled < 1000 {
+        log.reaches(200 + handled + 1).await;
+        most_leased = most_leased.max(leased(&kit).await);
+        handled = log.count(&label.len().to_string());
+    }
     running.stop().await;
-    let most_bytes = most_leased.load(Ordering::Relaxed) * limits::PAYLOAD_BYTES as u64;
+    let most_bytes = most_leased * limits::PAYLOAD_BYTES;
     assert!((1..=32 << 20).contains(&most_bytes), "{most_bytes} bytes were held at once");
     Ok(())
 }

@@ -80,7 +80,8 @@ async fn frozen_at(
     let (place, clock, log) = (Place::new().await, ManualClock::new(), Log::default());
     let frozen = outbox(&place, &clock).await?;
     let id = frozen.send(hello("x").build()?).await?.id;
-    let running = Running::start(frozen.worker(Gated { log: log.clone(), waits_at: step }));
+    let running =
+        Running::start(frozen.worker(Gated { log: log.clone(), waits_at: step }).concurrency(1));
     log.has(step).await;
     let other = outbox(&place, &ManualClock::at(clock.now() + MINUTE)).await?;
     Ok((place, other, id, log, running))
