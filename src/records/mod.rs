@@ -2,6 +2,7 @@
 
 mod context;
 mod indexes;
+mod reclaim;
 mod refusals;
 mod run;
 mod schema;

@@ -1,8 +1,7 @@
 //! Claiming and recovering records.
 //!
 //! A claim scans for due records, leases them in one write that repeats the scan's conditions, and
-//! reads back by token. Crashes are judged as on the bus: the first expiry makes a record a suspect,
-//! a worker runs one suspect at a time, and only a suspect's expiry counts.
+//! reads back by token.
 
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
@@ -18,7 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
 use super::refusals::Refusals;
-use super::schema::{Counter, get, obstacle};
+use super::schema::{get, obstacle};
 use super::settle::Settler;
 use super::store::{Glimpse, Hold, Patch, Read, Records, key_of};
 use super::{Record, RecordWorker};
@@ -27,12 +26,9 @@ use crate::mongo::{self, ServerClock};
 use crate::session::Retired;
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Lease, Leased, MAX_CRASHES, SETTLE_LINGER, Settings, Slot,
-    Source,
+    Batcher, Budget, Claimed, Control, Lease, Leased, SETTLE_LINGER, Settings, Slot, Source,
 };
 use crate::{CancellationToken, Error, Result};
-
-const RECOVERY_PAGE: usize = 512;
 
 pub(super) struct RecordSource<R: Record> {
     pub worker: RecordWorker<R>,
@@ -139,7 +135,7 @@ impl<R: Record> RecordSource<R> {
         leases
     }
 
-    fn is_suspect(&self, record: &Document) -> bool {
+    pub fn is_suspect(&self, record: &Document) -> bool {
         get(record, &self.records.fields.crashes).is_some()
     }
 
@@ -236,49 +232,6 @@ impl<R: Record> RecordSource<R> {
     fn shun<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: &Error) {
         tracing::error!(part = self.settings.name, %error, "a record cannot be written, and is passed over for now");
         ids.into_iter().for_each(|id| lock(&self.refusals).shun(id.clone()));
-    }
-
-    async fn reclaim(&self, control: &Control) -> Result<usize> {
-        let (records, now) = (&self.records, self.settings.clock.synced().await?);
-        // Records outside the filter are other workers' business, and those may not reclaim.
-        let filter = doc! { "$and": [records.expired(now), self.worker.current_filter().await?] };
-        let expired = records.scan(filter, None, RECOVERY_PAGE).await?;
-        let sessions = expired.iter().filter_map(|record| {
-            match get(&record.fields, &records.fields.lease_session)? {
-                Bson::Binary(id) => Uuid::from_slice(&id.bytes).ok(),
-                _ => None,
-            }
-        });
-        // A transaction that its dead process left open blocks every write to its record.
-        if let Err(error) =
-            mongo::kill_sessions(records.db.client(), &Vec::from_iter(sessions)).await
-        {
-            control.report_error(&self.settings.name, "kill sessions", &error);
-        }
-        let (mut back, mut dead) = (Vec::new(), Vec::new());
-        for Glimpse { id, fields: record, .. } in &expired {
-            let (fields, mut guard) = (&records.fields, records.expired(now));
-            guard.insert(&fields.lease_token, doc! { "$eq": get(record, &fields.lease_token) });
-            let counted = Counter::at(record, &fields.crashes).filter(|_| self.is_suspect(record));
-            let crashes = counted.map_or(0, |crashes| crashes.value.saturating_add(1));
-            if crashes < MAX_CRASHES {
-                let queued = records
-                    .entering(&records.states.queued, now)
-                    .set(&fields.crashes, crashes.cast_signed());
-                back.push(queued.on([id], guard));
-            } else {
-                let why = "its worker died or froze each time that it ran";
-                dead.push(records.failed(why, now).on([id], guard));
-            }
-        }
-        let session = &mut records.session().await?;
-        let (back, died) =
-            (records.write(session, back).await?, records.write(session, dead).await?);
-        if back + died > 0 {
-            tracing::warn!(part = self.settings.name, back, died, "took back expired leases");
-            control.count(|report| report.dead += died as u64);
-        }
-        Ok(back + died)
     }
 }
 

@@ -64,3 +64,27 @@ async fn a_machine_with_no_way_to_mongodb_is_told_the_ways() -> Test {
     }
     Ok(())
 }
+
+#[cfg(feature = "mail")]
+#[tokio::test]
+async fn a_kit_in_memory_runs_mail_on_its_clock_and_shows_none_of_it_raw() -> Test {
+    use relaybus::Clock;
+    use relaybus::mail::audit::LogAudit;
+    use relaybus::mail::{Console, Mail};
+
+    if child_role().is_some() {
+        let kit = TestBus::memory();
+        let outbox = kit.outbox().sender("shop@example.com").strict_audit(LogAudit).await?;
+        kit.add(outbox.worker(Console)).await;
+        let mail = Mail::with_subject("Hi").text("\u{1b}[2Jcleared").to("ada@example.com");
+        outbox.send(mail.scheduled_at(kit.clock().now() + HOUR).build()?).await?;
+        assert_eq!(kit.drain().await?.completed, 0);
+        kit.clock().advance(HOUR);
+        assert_eq!(kit.drain().await?.completed, 1);
+        return Ok(());
+    }
+    let output = child_process("console").stdout(Stdio::piped()).output().await?;
+    let printed = String::from_utf8(output.stdout)?;
+    assert!(output.status.success() && printed.contains("│ \u{fffd}[2Jcleared"), "{printed}");
+    Ok(())
+}

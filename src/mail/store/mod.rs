@@ -4,7 +4,6 @@
 #[cfg(feature = "testing")]
 pub(crate) mod memory;
 mod mongo;
-mod mongo_documents;
 
 use std::time::{Duration, SystemTime};
 

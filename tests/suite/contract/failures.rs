@@ -139,3 +139,18 @@ async fn suspects_run_one_at_a_time() -> Test {
     );
     Ok(())
 }
+
+#[tokio::test]
+async fn late_attempts_are_due_within_the_cap_and_never_in_the_past() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    let policy = Retry::exponential(SECOND, MINUTE).attempts(2000);
+    kit.subscribe(scripted(&log, async |_, _, _| Err("no".into())).retry(policy)).await?;
+    publish(kit.bus(), ["1"]).await?;
+    for _ in 0..66 {
+        assert_eq!(kit.drain().await?.retried, 1);
+        let wait = deliveries(kit.bus()).await[0].due_at.duration_since(kit.clock().now())?;
+        assert!((MILLI..=MINUTE).contains(&wait), "{wait:?}");
+        kit.clock().advance(wait);
+    }
+    Ok(())
+}

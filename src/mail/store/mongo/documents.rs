@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use mongodb::bson::{Bson, Document, doc};
 use serde::Deserialize;
 
-use super::{Guard, Lane, Update};
 use crate::clock::Timestamp;
 use crate::mail::codes;
+use crate::mail::store::{Guard, Lane, Update};
 use crate::mail::{Job, JobId, JobState, Priority, Progress, RecipientState, Signature};
 use crate::mongo::{self, FailureDocument, Statement, failure_document, int};
 use crate::{Failure, TraceContext};

@@ -1,19 +1,23 @@
 //! The outbox in MongoDB.
 
+mod documents;
+mod gates;
+
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use futures::future::join_all;
-use mongodb::bson::{Bson, Document, doc};
-use mongodb::options::{FindOptions, Hint, ReturnDocument};
+use mongodb::bson::{Document, doc};
+use mongodb::options::{FindOptions, Hint};
 use mongodb::{ClientSession, Collection, Database};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::mongo_documents::{self as documents, date, lane_name, read_job};
+use self::documents::{date, lane_name, read_job};
+use self::gates::GateStore;
 use super::{Claim, Count, Gates, Guard, Lane, OutboxStore, Update};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::job::new_revision;
@@ -34,9 +38,9 @@ pub struct MongoOutbox {
     clock: Arc<dyn TimeSource>,
 }
 
-/// Waiting jobs.
+/// Waiting jobs. `waiting` is among the fields too, or MongoDB 6 would fetch every job to test it.
 fn claim_index() -> Document {
-    doc! { "queue": 1, "lane": 1, "dueAt": 1 }
+    doc! { "queue": 1, "waiting": 1, "lane": 1, "dueAt": 1 }
 }
 
 /// Leased jobs.
@@ -58,14 +62,6 @@ struct Brief {
     bytes: usize,
     #[serde(default)]
     revision: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct GateDocument {
-    tenant: Option<String>,
-    paused_until: Option<Timestamp>,
-    booked_until_micros: Option<u64>,
 }
 
 impl MongoOutbox {
@@ -100,7 +96,7 @@ impl MongoOutbox {
         ];
         vec![
             CollectionSchema { name: self.jobs::<()>().name().into(), indexes },
-            CollectionSchema { name: self.gates_collection().name().into(), indexes: Vec::new() },
+            CollectionSchema { name: self.gate_store().0.name().into(), indexes: Vec::new() },
         ]
     }
 
@@ -112,8 +108,8 @@ impl MongoOutbox {
         self.db.collection(&format!("{}mail", self.prefix))
     }
 
-    fn gates_collection(&self) -> Collection<GateDocument> {
-        self.db.collection(&format!("{}mail_gates", self.prefix))
+    fn gate_store(&self) -> GateStore {
+        GateStore(self.db.collection(&format!("{}mail_gates", self.prefix)))
     }
 
     async fn mended<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
@@ -191,18 +187,6 @@ impl MongoOutbox {
 fn first(limit: usize, index: Document, order: Document, projection: Document) -> FindOptions {
     let options = FindOptions::builder().hint(Hint::Keys(index)).sort(order).projection(projection);
     options.limit(int(limit)).batch_size(one_batch(limit)).build()
-}
-
-fn micros(span: Duration) -> i64 {
-    span.as_micros().try_into().unwrap_or(i64::MAX)
-}
-
-/// A queue's name holds no slash, so its gates' ids begin with a prefix that no other has.
-fn gate_id(queue: &str, scope: &Scope) -> String {
-    match scope {
-        Scope::Queue => format!("{queue}/"),
-        Scope::Tenant(tenant) => format!("{queue}/{tenant}"),
-    }
 }
 
 #[async_trait]
@@ -434,59 +418,15 @@ impl OutboxStore for MongoOutbox {
     }
 
     async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates> {
-        let own = gate_id(queue, &Scope::Queue);
-        // `0` is the character after the slash.
-        let tenants = doc! { "_id": { "$gt": &own, "$lt": format!("{queue}0") }, "pausedUntil": { "$gt": date(now) } };
-        let found = self
-            .gates_collection()
-            .find(doc! { "$or": [{ "_id": own }, tenants] })
-            .max_time(READ_TIME)
-            .await?;
-        let mut gates = Gates::default();
-        for GateDocument { tenant, paused_until, booked_until_micros } in
-            found.try_collect::<Vec<_>>().await?
-        {
-            let until = paused_until.map(SystemTime::from).filter(|until| *until > now);
-            gates
-                .pauses
-                .extend(until.map(|until| (tenant.map_or(Scope::Queue, Scope::Tenant), until)));
-            let booked = booked_until_micros
-                .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros)));
-            gates.booked_until = gates.booked_until.or(booked);
-        }
-        Ok(gates)
+        self.gate_store().read(queue, now).await
     }
 
     async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()> {
-        let (gates, gate) = (self.gates_collection(), doc! { "_id": gate_id(queue, scope) });
-        let tenant = match scope {
-            Scope::Queue => Bson::Null,
-            Scope::Tenant(tenant) => tenant.into(),
-        };
-        let change = match until {
-            Some(until) => {
-                doc! { "$max": { "pausedUntil": date(until) }, "$set": { "tenant": tenant } }
-            }
-            None => doc! { "$unset": { "pausedUntil": "" } },
-        };
-        Ok(gates.update_one(gate, change).upsert(until.is_some()).await.map(drop)?)
+        self.gate_store().set_pause(queue, scope, until).await
     }
 
     async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
-        let start = doc! { "$max": ["$bookedUntilMicros", micros(now.duration_since(UNIX_EPOCH).unwrap_or_default())] };
-        let change =
-            vec![doc! { "$set": { "bookedUntilMicros": { "$add": [start, micros(span)] } } }];
-        let gates = self.gates_collection();
-        let booking =
-            gates.find_one_and_update(doc! { "_id": gate_id(queue, &Scope::Queue) }, change);
-        let gate =
-            booking.upsert(true).return_document(ReturnDocument::After).max_time(READ_TIME).await?;
-        let end = Duration::from_micros(
-            gate.and_then(|gate| gate.booked_until_micros).unwrap_or_default(),
-        );
-        Ok(UNIX_EPOCH
-            .checked_add(end.saturating_sub(Duration::from_micros(micros(span).unsigned_abs())))
-            .unwrap_or(now))
+        self.gate_store().book(queue, now, span).await
     }
 
     async fn watch(

@@ -1,0 +1,98 @@
+//! Pauses and the send rate, in MongoDB.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use futures::TryStreamExt;
+use mongodb::Collection;
+use mongodb::bson::{Bson, doc};
+use mongodb::options::ReturnDocument;
+use serde::Deserialize;
+
+use super::documents::date;
+use crate::Result;
+use crate::clock::Timestamp;
+use crate::mail::Scope;
+use crate::mail::store::Gates;
+use crate::mongo::READ_TIME;
+
+pub(super) struct GateStore(pub Collection<GateDocument>);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct GateDocument {
+    tenant: Option<String>,
+    paused_until: Option<Timestamp>,
+    booked_until_micros: Option<u64>,
+}
+
+impl GateStore {
+    pub async fn read(&self, queue: &str, now: SystemTime) -> Result<Gates> {
+        let own = gate_id(queue, &Scope::Queue);
+        // `0` is the character after the slash.
+        let tenants = doc! { "_id": { "$gt": &own, "$lt": format!("{queue}0") }, "pausedUntil": { "$gt": date(now) } };
+        let found =
+            self.0.find(doc! { "$or": [{ "_id": own }, tenants] }).max_time(READ_TIME).await?;
+        let mut gates = Gates::default();
+        for GateDocument { tenant, paused_until, booked_until_micros } in
+            found.try_collect::<Vec<_>>().await?
+        {
+            let until = paused_until.map(SystemTime::from).filter(|until| *until > now);
+            gates
+                .pauses
+                .extend(until.map(|until| (tenant.map_or(Scope::Queue, Scope::Tenant), until)));
+            let booked = booked_until_micros
+                .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros)));
+            gates.booked_until = gates.booked_until.or(booked);
+        }
+        Ok(gates)
+    }
+
+    pub async fn set_pause(
+        &self,
+        queue: &str,
+        scope: &Scope,
+        until: Option<SystemTime>,
+    ) -> Result<()> {
+        let (gates, gate) = (&self.0, doc! { "_id": gate_id(queue, scope) });
+        let tenant = match scope {
+            Scope::Queue => Bson::Null,
+            Scope::Tenant(tenant) => tenant.into(),
+        };
+        let change = match until {
+            Some(until) => {
+                doc! { "$max": { "pausedUntil": date(until) }, "$set": { "tenant": tenant } }
+            }
+            None => doc! { "$unset": { "pausedUntil": "" } },
+        };
+        Ok(gates.update_one(gate, change).upsert(until.is_some()).await.map(drop)?)
+    }
+
+    pub async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
+        let start = doc! { "$max": ["$bookedUntilMicros", micros(now.duration_since(UNIX_EPOCH).unwrap_or_default())] };
+        let change =
+            vec![doc! { "$set": { "bookedUntilMicros": { "$add": [start, micros(span)] } } }];
+        let gates = &self.0;
+        let booking =
+            gates.find_one_and_update(doc! { "_id": gate_id(queue, &Scope::Queue) }, change);
+        let gate =
+            booking.upsert(true).return_document(ReturnDocument::After).max_time(READ_TIME).await?;
+        let end = Duration::from_micros(
+            gate.and_then(|gate| gate.booked_until_micros).unwrap_or_default(),
+        );
+        Ok(UNIX_EPOCH
+            .checked_add(end.saturating_sub(Duration::from_micros(micros(span).unsigned_abs())))
+            .unwrap_or(now))
+    }
+}
+
+fn micros(span: Duration) -> i64 {
+    span.as_micros().try_into().unwrap_or(i64::MAX)
+}
+
+/// A queue's name holds no slash, so its gates' ids begin with a prefix that no other has.
+fn gate_id(queue: &str, scope: &Scope) -> String {
+    match scope {
+        Scope::Queue => format!("{queue}/"),
+        Scope::Tenant(tenant) => format!("{queue}/{tenant}"),
+    }
+}
