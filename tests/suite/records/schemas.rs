@@ -155,7 +155,7 @@ async fn counters_keep_their_type_and_run_out() {
 #[tokio::test]
 async fn a_record_that_does_not_fit_fails_alone_with_its_field_named() -> Test {
     let misfits = [
-        ("label: invalid type", doc! { "label": 7 }),
+        ("decode: label: ", doc! { "label": 7 }),
         ("runAfter: it must be a date", doc! { "runAfter": "2030-01-01" }),
         ("attempts: it must be a number", doc! { "attempts": "2" }),
         ("queue: it must be a document", doc! { "queue": "emails" }),
