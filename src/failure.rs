@@ -26,6 +26,13 @@ impl Failure {
     pub(crate) fn new(kind: &str, message: impl fmt::Display, at: Timestamp) -> Self {
         Self { kind: kind.into(), message: clip(message), at: at.into() }
     }
+
+    /// Adds this to a history, and drops what is too old to keep.
+    #[cfg(any(feature = "mail", feature = "testing"))]
+    pub(crate) fn add_to(self, history: &mut Vec<Self>) {
+        history.push(self);
+        history.drain(..history.len().saturating_sub(FAILURES_KEPT));
+    }
 }
 
 impl fmt::Display for Failure {

@@ -6,7 +6,6 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Timestamp;
-use crate::failure::FAILURES_KEPT;
 use crate::{Failure, TraceContext};
 
 /// A job's id. Unless the mail has no key, it derives from the queue, the tenant and the key.
@@ -261,8 +260,7 @@ impl Progress {
     }
 
     pub(super) fn record(&mut self, failure: Failure) {
-        self.errors.push(failure);
-        self.errors.drain(..self.errors.len().saturating_sub(FAILURES_KEPT));
+        failure.add_to(&mut self.errors);
     }
 
     /// Moves every recipient that is in one of the states `from`.

@@ -44,6 +44,11 @@ pub(crate) fn majority(client: &Client, name: &str) -> Database {
     client.database_with_options(name, options)
 }
 
+/// A session that reads its own writes, on any shard.
+pub(crate) async fn causal_session(client: &Client) -> Result<ClientSession> {
+    Ok(client.start_session().causal_consistency(true).await?)
+}
+
 pub(crate) fn check_prefix(prefix: &str) -> Result<()> {
     limits::check_name("collection prefix", prefix)
 }

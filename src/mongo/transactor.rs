@@ -9,7 +9,7 @@ use mongodb::options::{
 use mongodb::{Client, ClientSession, Collection};
 use uuid::Uuid;
 
-use super::{binary, code_of};
+use super::{binary, causal_session, code_of};
 use crate::session::{CommitError, Transactor};
 use crate::{Error, Result};
 
@@ -50,7 +50,7 @@ pub(crate) struct MongoTransactor {
 #[async_trait]
 impl Transactor<ClientSession> for MongoTransactor {
     async fn open(&self) -> Result<ClientSession> {
-        Ok(self.collection.client().start_session().causal_consistency(true).await?)
+        causal_session(self.collection.client()).await
     }
 
     fn id(&self, session: &ClientSession) -> Option<Uuid> {

@@ -101,7 +101,7 @@ fn among<'i>(ids: impl IntoIterator<Item = &'i Bson>) -> Document {
 
 impl Records {
     pub async fn session(&self) -> Result<ClientSession> {
-        Ok(self.db.client().start_session().causal_consistency(true).await?)
+        mongo::causal_session(self.db.client()).await
     }
 
     /// Queued and due. The negation takes in a due time that is missing or null, in one index range.
@@ -268,8 +268,7 @@ impl Records {
             )
         };
         let statements = by_token(holds).into_iter().map(extend).collect();
-        let session =
-            &mut self.renewal_db.client().start_session().causal_consistency(true).await?;
+        let session = &mut mongo::causal_session(self.renewal_db.client()).await?;
         if self.write(session, statements).await? == holds.len() {
             return Ok(vec![true; holds.len()]);
         }

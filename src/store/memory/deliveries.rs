@@ -7,7 +7,6 @@ use async_trait::async_trait;
 use super::{MemorySession, Tables};
 use crate::CancellationToken;
 use crate::clock::Timestamp;
-use crate::failure::FAILURES_KEPT;
 use crate::store::{
     Among, Backlog, Change, Deliveries, Effect, Guard, Listing, Route, Row, Scan, State, Target,
     Wake,
@@ -250,7 +249,6 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
 }
 
 fn record(mut row: Row, failure: Failure) -> Row {
-    row.errors.push(failure);
-    row.errors.drain(..row.errors.len().saturating_sub(FAILURES_KEPT));
+    failure.add_to(&mut row.errors);
     row
 }

@@ -133,7 +133,7 @@ impl MongoOutbox {
     }
 
     async fn session(&self) -> Result<ClientSession> {
-        Ok(self.db.client().start_session().causal_consistency(true).await?)
+        mongo::causal_session(self.db.client()).await
     }
 
     async fn write(
