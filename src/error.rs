@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::time::Duration;
 
-use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR};
+use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR, WriteFailure};
 
 /// Any error that can cross tasks.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
@@ -193,6 +193,24 @@ impl Error {
         match self {
             Self::Conflict => true,
             Self::Database(error) => error.contains_label(TRANSIENT_TRANSACTION_ERROR),
+            _ => false,
+        }
+    }
+
+    /// Whether a failover or a dropped connection explains it, and not the request itself.
+    pub(crate) fn is_passing(&self) -> bool {
+        /// The codes for which MongoDB's drivers retry a read, and `Interrupted`.
+        const PASSING: [i64; 14] =
+            [6, 7, 89, 91, 134, 189, 262, 9001, 10107, 11600, 11601, 11602, 13435, 13436];
+        match self {
+            Self::Database(error) => match &*error.kind {
+                ErrorKind::Io(_)
+                | ErrorKind::ConnectionPoolCleared { .. }
+                | ErrorKind::Write(WriteFailure::WriteConcernError(_)) => true,
+                ErrorKind::Command(error) if PASSING.contains(&error.code.into()) => true,
+                _ => self.is_transient(),
+            },
+            Self::Write { code, .. } => PASSING.contains(code),
             _ => false,
         }
     }

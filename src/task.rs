@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Retry};
 
 /// How long one step waits for the database.
 pub(crate) const DATABASE_WAIT: Duration = Duration::from_secs(15);
@@ -25,6 +25,29 @@ pub(crate) async fn detached<T: Send + 'static>(
         Ok(Err(ended)) => Err(Error::task(ended)),
         Ok(Ok(Err(_))) | Err(_) => Err(Error::Timeout { limit }),
     }
+}
+
+/// The same for a call that is safe to repeat, and that no loop would repeat. Within `limit`, it
+/// is made again after an error that a failover or a dropped connection explains.
+pub(crate) async fn insist<T, Fut>(limit: Duration, call: impl Fn() -> Fut) -> Result<T>
+where
+    T: Send + 'static,
+    Fut: Future<Output = Result<T>> + Send + 'static,
+{
+    const PAUSES: Retry =
+        Retry::exponential(Duration::from_millis(20), Duration::from_millis(500)).attempts(8);
+    let tries = async {
+        let mut attempt = 1;
+        loop {
+            match detached(limit, call()).await {
+                Err(error) if error.is_passing() && !PAUSES.is_last(attempt) => {}
+                result => return result,
+            }
+            tokio::time::sleep(PAUSES.delay(attempt)).await;
+            attempt += 1;
+        }
+    };
+    tokio::time::timeout(limit, tries).await.unwrap_or(Err(Error::Timeout { limit }))
 }
 
 /// Waits for the turn to make a database call on everyone's behalf. In an outage, the waiters give

@@ -7,7 +7,7 @@
 use super::RelayBus;
 use crate::Result;
 use crate::session::Conn;
-use crate::store::{Among, Change, Effect, Guard, Route, State};
+use crate::store::{Among, Change, Effect, Guard, Route, State, UpTo};
 
 impl<S: Send + 'static> RelayBus<S> {
     /// Moves the heads of these keys to the ready lane, and counts those that were parked.
@@ -35,7 +35,10 @@ impl<S: Send + 'static> RelayBus<S> {
         if routes.is_empty() {
             return Ok(0);
         }
-        let heads = self.store().heads(conn, subscriber, &Vec::from_iter(routes)).await?;
+        let heads = self
+            .store()
+            .heads(conn, subscriber, &Vec::from_iter(routes.iter().map(UpTo::end)))
+            .await?;
         let targets =
             heads.into_iter().filter(|head| head.parked).map(|head| head.target).collect();
         let change = Change { targets, guard: Guard::In(State::Pending), effect: Effect::Unpark };

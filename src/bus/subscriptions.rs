@@ -10,7 +10,7 @@ use super::RelayBus;
 use crate::Result;
 use crate::clock::Stopwatch;
 use crate::store::Subscription;
-use crate::task::{DATABASE_WAIT, detached, lock, take_turn};
+use crate::task::{DATABASE_WAIT, insist, lock, take_turn};
 
 #[derive(Default)]
 pub(super) struct SubscriptionCache {
@@ -34,9 +34,11 @@ impl<S: Send + 'static> RelayBus<S> {
         if let Some(copy) = fresh_copy() {
             return Ok(copy);
         }
-        let (read, store) = (Stopwatch::start(), self.backend().store.clone());
-        let copy: Arc<[_]> =
-            detached(DATABASE_WAIT, async move { store.subscriptions().await }).await?.into();
+        let (read, reading) = (Stopwatch::start(), || {
+            let store = self.backend().store.clone();
+            async move { store.subscriptions().await }
+        });
+        let copy: Arc<[_]> = insist(DATABASE_WAIT, reading).await?.into();
         *lock(&cache.copy) = Some((read, copy.clone()));
         Ok(copy)
     }

@@ -11,7 +11,7 @@ use super::feed::Feed;
 use super::heartbeat::Pulse;
 use super::{AnySubscriber, RelayBus, Retention};
 use crate::store::Subscription;
-use crate::task::{DATABASE_WAIT, detached};
+use crate::task::{DATABASE_WAIT, insist};
 use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher};
 use crate::{Error, Result, Worker, limits};
 
@@ -115,8 +115,11 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             })
             .collect();
         if !subscriptions.is_empty() {
-            let (store, subscriptions) = (bus.backend().store.clone(), subscriptions.clone());
-            detached(DATABASE_WAIT, async move { store.register(&subscriptions).await }).await?;
+            let register = || {
+                let (store, subscriptions) = (bus.backend().store.clone(), subscriptions.clone());
+                async move { store.register(&subscriptions).await }
+            };
+            insist(DATABASE_WAIT, register).await?;
             // Even if nothing changed: another process may have written the same a moment ago.
             bus.outwait_copies().await;
         }

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use mongodb::Database;
 
 use crate::clock::{Stopwatch, TimeSource, Timestamp};
-use crate::task::{DATABASE_WAIT, detached, lock, take_turn};
+use crate::task::{DATABASE_WAIT, insist, lock, take_turn};
 use crate::{Clock, Error, Result};
 
 /// An offset is measured again at this age.
@@ -65,7 +65,7 @@ impl TimeSource for ServerClock {
         if !lock(&self.anchor).is_fresh() {
             let _alone = take_turn(&self.measuring).await?;
             if !lock(&self.anchor).is_fresh() {
-                let anchor = detached(DATABASE_WAIT, measure(self.db.clone())).await?;
+                let anchor = insist(DATABASE_WAIT, || measure(self.db.clone())).await?;
                 *lock(&self.anchor) = anchor;
             }
         }

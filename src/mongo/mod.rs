@@ -26,7 +26,7 @@ pub(crate) use self::write::{Statement, update};
 pub(crate) use self::{transactor::in_transaction, write::insert_absent};
 use crate::clock::Timestamp;
 use crate::failure::FAILURES_KEPT;
-use crate::task::{DATABASE_WAIT, detached};
+use crate::task::{DATABASE_WAIT, insist};
 use crate::{Error, Failure, Result, limits};
 
 pub(crate) const DEFAULT_PREFIX: &str = "relaybus_";
@@ -53,13 +53,28 @@ pub(crate) fn check_prefix(prefix: &str) -> Result<()> {
     limits::check_name("collection prefix", prefix)
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Topology {
+    Standalone,
+    ReplicaSet,
+    Sharded,
+}
+
+impl Topology {
+    pub async fn of(db: &Database) -> Result<Self> {
+        let ask = |db: Database| async move { hello(&db).await };
+        let hello = insist(DATABASE_WAIT, || ask(db.clone())).await?;
+        Ok(match hello.get_str("msg") {
+            Ok("isdbgrid") => Self::Sharded,
+            _ if hello.contains_key("setName") => Self::ReplicaSet,
+            _ => Self::Standalone,
+        })
+    }
+}
+
 /// Refuses a server that has no transactions.
-pub(crate) async fn require_transactions(db: &Database) -> Result<()> {
-    let db = db.clone();
-    let hello = detached(DATABASE_WAIT, async move { hello(&db).await }).await?;
-    // A `mongos` has no set name.
-    let is_mongos = hello.get_str("msg").is_ok_and(|msg| msg == "isdbgrid");
-    if hello.contains_key("setName") || is_mongos { Ok(()) } else { Err(Error::Standalone) }
+pub(crate) async fn require_transactions(db: &Database) -> Result<Topology> {
+    Some(Topology::of(db).await?).filter(|it| *it != Topology::Standalone).ok_or(Error::Standalone)
 }
 
 async fn hello(db: &Database) -> Result<Document> {

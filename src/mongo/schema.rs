@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use mongodb::bson::{Bson, Document};
+use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::IndexOptions;
 use mongodb::{Database, IndexModel};
 
-use super::code_of;
-use crate::task::detached;
+use super::{Topology, code_of};
+use crate::task::{detached, insist};
 use crate::{Error, Result};
 
 const BAD_VALUE: i32 = 2;
@@ -26,6 +26,8 @@ pub struct CollectionSchema {
     pub name: String,
     /// Its indexes. They may be created under other names.
     pub indexes: Vec<IndexModel>,
+    /// The field to shard it on, hashed. A collection without one stays small.
+    pub shard_key: Option<&'static str>,
 }
 
 pub(crate) fn index(name: &str, keys: Document, only: Option<Document>) -> IndexModel {
@@ -44,12 +46,37 @@ pub(crate) struct Schema {
 
 impl Schema {
     pub async fn ensure(&self) -> Result<()> {
-        let schema = self.clone();
-        detached(SETUP_WAIT, async move {
-            let each = schema.collections.iter().map(|wanted| schema.ensure_collection(wanted));
-            futures::future::join_all(each).await.into_iter().collect()
+        insist(SETUP_WAIT, || {
+            let schema = self.clone();
+            async move {
+                let each = schema.collections.iter().map(|wanted| schema.ensure_collection(wanted));
+                futures::future::join_all(each).await.into_iter().collect()
+            }
         })
         .await
+    }
+
+    /// Shards each collection that has a shard key, after making sure of the schema.
+    pub async fn shard(&self) -> Result<()> {
+        if Topology::of(&self.db).await? != Topology::Sharded {
+            let problem = "this MongoDB is no sharded cluster; connect to a `mongos`";
+            return Err(Error::invalid("request to shard", problem));
+        }
+        self.ensure().await?;
+        for CollectionSchema { name, shard_key, .. } in self.collections.clone() {
+            let (db, Some(field)) = (self.db.clone(), shard_key) else { continue };
+            detached(SETUP_WAIT, async move {
+                // Only an empty collection gets this index by itself.
+                let key = doc! { field: "hashed" };
+                let index = IndexModel::builder().keys(key.clone()).build();
+                db.collection::<Document>(&name).create_index(index).await?;
+                let command =
+                    doc! { "shardCollection": format!("{}.{name}", db.name()), "key": key };
+                Ok(db.client().database("admin").run_command(command).await?)
+            })
+            .await?;
+        }
+        Ok(())
     }
 
     /// Passes on the result of a query that names its index. If that index is gone, as after a

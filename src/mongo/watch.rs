@@ -43,7 +43,7 @@ pub(crate) async fn watch_if_possible(
     match super::require_transactions(&collection.client().database("admin")).await {
         Err(Error::Standalone) => stop.cancelled().await,
         Err(error) => return Err(error),
-        Ok(()) => watch(collection, filter, wake, stop).await?,
+        Ok(_) => watch(collection, filter, wake, stop).await?,
     }
     Ok(())
 }

@@ -121,12 +121,13 @@ pub(crate) trait Deliveries<S>: Send + Sync + 'static {
     /// Rows of the ready lane, soonest due first.
     async fn scan(&self, conn: &mut Conn<'_, S>, scan: &Scan<'_>) -> Result<Vec<Row>>;
 
-    /// The unfinished row with the lowest sequence of each key that has one.
+    /// The unfinished row with the lowest sequence of each key that has one. It may leave out a head
+    /// that lies beyond its key's bound.
     async fn heads(
         &self,
         conn: &mut Conn<'_, S>,
         subscriber: &str,
-        routes: &[&Route],
+        keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>>;
 
     /// For the key of each of `heads`, its first unfinished rows in order: at most `span`, and at

@@ -222,6 +222,32 @@ pub(crate) struct Scan<'a> {
     pub limit: usize,
 }
 
+/// A key's rows up to a sequence.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct UpTo<'a> {
+    pub route: &'a Route,
+    pub sequence: i64,
+}
+
+impl<'a> UpTo<'a> {
+    pub fn row(row: &'a Row) -> Self {
+        Self { route: row.route(), sequence: row.sequence }
+    }
+
+    pub fn end(route: &'a Route) -> Self {
+        Self { route, sequence: i64::MAX }
+    }
+
+    /// The lowest bound of each key among `rows`.
+    pub fn first_of(rows: impl IntoIterator<Item = &'a Row>) -> Vec<Self> {
+        let keyed = rows.into_iter().filter(|row| row.route().is_keyed());
+        let mut keys = Vec::from_iter(keyed.map(Self::row));
+        keys.sort_unstable();
+        keys.dedup_by_key(|key| key.route);
+        keys
+    }
+}
+
 /// Which keys to look at.
 #[derive(Clone, Copy)]
 pub(crate) enum Among<'a> {

@@ -15,15 +15,19 @@ const DROP_WAIT: Duration = Duration::from_secs(5);
 /// value, since each one holds files open on the server.
 pub struct TestDatabase {
     database: Database,
-    uri: &'static str,
+    uri: String,
 }
 
 impl TestDatabase {
     /// A fresh database, with a client of its own.
     pub async fn new() -> Result<Self> {
-        let server = MongoServer::shared().await?;
+        Self::at(MongoServer::shared().await?.uri()).await
+    }
+
+    /// The same on another server.
+    pub async fn at(uri: &str) -> Result<Self> {
         let name = format!("relaybus_test_{}", Uuid::new_v4().simple());
-        Ok(Self { database: server.client().await?.database(&name), uri: server.uri() })
+        Ok(Self { database: Client::with_uri_str(uri).await?.database(&name), uri: uri.into() })
     }
 }
 
@@ -39,7 +43,7 @@ impl Drop for TestDatabase {
     fn drop(&mut self) {
         // The test's runtime, and with it the client, may be on its way out. So this takes a
         // runtime and a client of its own, and a thread, since runtimes do not nest.
-        let (uri, name) = (self.uri, self.database.name().to_owned());
+        let (uri, name) = (self.uri.clone(), self.database.name().to_owned());
         let dropping = async move { Client::with_uri_str(uri).await?.database(&name).drop().await };
         let thread = std::thread::spawn(move || {
             let runtime =

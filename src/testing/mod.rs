@@ -43,6 +43,8 @@ mod server;
 pub use self::bus::TestBus;
 pub use self::clock::ManualClock;
 pub use self::database::TestDatabase;
+#[doc(hidden)]
+pub use self::server::MongoHost;
 pub use self::server::{Mailpit, MongoServer};
 #[cfg(feature = "mail")]
 pub use crate::mail::store::memory::MemoryOutbox;

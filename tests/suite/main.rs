@@ -6,6 +6,8 @@ mod kit;
 mod mail;
 mod mongo;
 mod records;
+#[cfg(all(unix, feature = "mail"))]
+mod storm;
 mod support;
 
 // One contract, compiled once for each store.

@@ -7,7 +7,7 @@ use super::Feed;
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::session::Conn;
-use crate::store::{Route, Row, Scan, State};
+use crate::store::{Route, Row, Scan, State, UpTo};
 
 /// The most covered followers that a scan reads past. Any more are parked.
 const MAX_COVERED: usize = 3072;
@@ -54,12 +54,7 @@ impl<S: Send + 'static> Feed<S> {
         let scan = Scan { subscriber: self.id(), types, with_suspects, due_by, limit };
         let mut due = store.scan(conn, &scan).await?;
         let later = due.split_off(due.partition_point(|row| row.due_at <= now));
-        let keys: HashSet<_> =
-            due.iter().map(Row::route).filter(|route| route.is_keyed()).collect();
-        let mut heads = Vec::new();
-        if !keys.is_empty() {
-            heads = store.heads(conn, self.id(), &Vec::from_iter(keys)).await?;
-        }
+        let heads = store.heads(conn, self.id(), &UpTo::first_of(&due)).await?;
         Ok(Survey {
             now,
             types,

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use super::{Deliveries, Operator};
 use crate::clock::Timestamp;
 use crate::session::{Attempts, Conn, Setback};
-use crate::store::{Amendment, Change, Effect, Guard, Row, State};
+use crate::store::{Amendment, Change, Effect, Guard, Row, State, UpTo};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Failure, RelayBus, Result, limits};
 
@@ -158,8 +158,7 @@ impl<S: Send + 'static> RelayBus<S> {
         // One that has changed since it was listed may no longer be what the operator selected.
         rows.retain(|row| was.contains(&(&row.target.id, row.state)));
 
-        let heads =
-            store.heads(conn, subscriber, &Vec::from_iter(rows.iter().map(Row::route))).await?;
+        let heads = store.heads(conn, subscriber, &UpTo::first_of(&rows)).await?;
         let each = |rows: &[Row], effect: &Effect| {
             Change::group(
                 rows.iter().map(|row| (row.target.clone(), Guard::In(row.state), effect.clone())),

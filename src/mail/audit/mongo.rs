@@ -68,7 +68,21 @@ impl MongoAudit {
         expiry.options.get_or_insert_default().expire_after = Some(Duration::ZERO);
         let by = |name, field: &str| index(name, doc! { field: 1, "at": 1, "_id": 1 }, None);
         let indexes = vec![by("job", "job"), by("correlation", "correlationId"), expiry];
-        vec![CollectionSchema { name: self.entries().name().into(), indexes }]
+        vec![CollectionSchema {
+            name: self.entries().name().into(),
+            indexes,
+            shard_key: Some("_id"),
+        }]
+    }
+
+    /// Spreads the entries over the shards of a cluster. See [`MongoEventStore::shard`](crate::MongoEventStore::shard).
+    pub async fn shard(&self) -> Result<()> {
+        self.managed()?.shard().await
+    }
+
+    fn managed(&self) -> Result<Schema> {
+        mongo::check_prefix(&self.prefix)?;
+        Ok(Schema { db: self.db.clone(), collections: self.schema(), create: !self.manual_schema })
     }
 
     fn entries(&self) -> Collection<EntryDocument> {
@@ -95,15 +109,12 @@ impl MongoAudit {
 #[async_trait]
 impl AuditSink<ClientSession> for MongoAudit {
     async fn setup(&self) -> Result<()> {
-        mongo::check_prefix(&self.prefix)?;
         limits::check_range(
             "audit retention",
             self.retention,
             Duration::from_secs(1)..=limits::DELAY,
         )?;
-        Schema { db: self.db.clone(), collections: self.schema(), create: !self.manual_schema }
-            .ensure()
-            .await
+        self.managed()?.ensure().await
     }
 
     async fn record(&self, session: Option<&mut ClientSession>, entries: &[Entry]) -> Result<()> {

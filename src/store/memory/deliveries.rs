@@ -9,7 +9,7 @@ use crate::CancellationToken;
 use crate::clock::Timestamp;
 use crate::store::{
     Among, Backlog, Change, Deliveries, Effect, Guard, Listing, Route, Row, Scan, State, Target,
-    Wake,
+    UpTo, Wake,
 };
 use crate::{Failure, Result};
 
@@ -57,9 +57,9 @@ impl Deliveries<MemorySession> for Tables {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        routes: &[&Route],
+        keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>> {
-        Ok(self.first_open(conn, subscriber, routes.iter().copied().collect(), 1))
+        Ok(self.first_open(conn, subscriber, keys.iter().map(|key| key.route).collect(), 1))
     }
 
     async fn prefixes(&self, conn: &mut Conn<'_>, heads: &[&Row], span: usize) -> Result<Vec<Row>> {

@@ -11,10 +11,19 @@ use crate::clock::Timestamp;
 use crate::mongo::{Statement, binary, push_failure};
 use crate::store::{Change, Effect, Guard, State};
 
-pub(super) fn statement(change: &Change, now: Timestamp) -> Statement {
-    let mut filter = documents::only(&change.targets);
-    filter.extend(guard(change.guard, now));
-    Statement::all(filter, effect(&change.effect, now).0)
+/// One statement for all the targets, or one for each.
+pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> Vec<Statement> {
+    let (guard, update) = (guard(change.guard, now), effect(&change.effect, now).0);
+    let guarded = |mut filter: Document| {
+        filter.extend(guard.clone());
+        filter
+    };
+    if one_by_one || change.targets.len() <= 1 {
+        let filters =
+            change.targets.iter().map(|it| doc! { "_id": &it.id, "route": it.route.as_str() });
+        return filters.map(|filter| Statement::one(guarded(filter), update.clone())).collect();
+    }
+    vec![Statement::all(guarded(documents::only(&change.targets)), update)]
 }
 
 fn guard(guard: Guard, now: Timestamp) -> Document {

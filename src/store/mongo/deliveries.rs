@@ -14,8 +14,8 @@ use crate::Result;
 use crate::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, collect, int, one_batch};
 use crate::store::{
-    Among, Backlog, Change, Deliveries, EXACT_PREFIXES, Listing, Route, Row, Scan, State, Target,
-    Wake, subscriber_of,
+    Among, Backlog, Change, Deliveries, Listing, Route, Row, Scan, State, Target, UpTo, Wake,
+    subscriber_of,
 };
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
@@ -24,8 +24,8 @@ type Conn<'s> = crate::session::Conn<'s, ClientSession>;
 const BATCH_SIZE: u32 = 8192;
 
 #[derive(Deserialize)]
-struct Grouped<T> {
-    value: T,
+pub(super) struct Grouped<T> {
+    pub value: T,
 }
 
 #[async_trait]
@@ -36,8 +36,12 @@ impl Deliveries<ClientSession> for MongoStore {
         changes: &[Change],
         now: Timestamp,
     ) -> Result<usize> {
-        let changes = changes.iter().filter(|change| !change.targets.is_empty());
-        let statements: Vec<_> = changes.map(|change| change::statement(change, now)).collect();
+        // Outside a transaction, `mongos` sends a write for many shards to all of them unchecked.
+        // It then counts the copies that a moved chunk left behind, and can miss a row on the move.
+        let one_by_one = self.is_sharded && !conn.in_transaction;
+        let statements =
+            changes.iter().flat_map(|change| change::statements(change, one_by_one, now));
+        let statements = Vec::from_iter(statements);
         mongo::update(conn, self.namespace(&self.deliveries), statements).await
     }
 
@@ -62,52 +66,23 @@ impl Deliveries<ClientSession> for MongoStore {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        routes: &[&Route],
+        keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>> {
-        // In just this form, the server reads one index key for each route.
-        let pipeline = vec![
-            doc! { "$match": { "subscriber": subscriber, "open": true, "route": any_of(routes) } },
-            doc! { "$sort": { "route": 1, "sequence": 1 } },
-            doc! { "$group": { "_id": "$route", "value": { "$first": "$$ROOT" } } },
-            doc! { "$unset": "value.errors" },
-        ];
-        let heads: Vec<Grouped<RowDocument>> =
-            self.aggregate(conn, pipeline, indexes::order()).await?;
-        Ok(heads.into_iter().map(|head| head.value.into()).collect())
+        match keys {
+            [] => Ok(Vec::new()),
+            _ if self.is_sharded => self.probe_heads(conn, subscriber, keys).await,
+            _ => self.skip_to_heads(conn, subscriber, keys).await,
+        }
     }
 
     async fn prefixes(&self, conn: &mut Conn<'_>, heads: &[&Row], span: usize) -> Result<Vec<Row>> {
-        let Some(subscriber) = heads.first().map(|head| &head.subscriber) else {
-            return Ok(vec![]);
-        };
-        let of_key = |head: &Row| {
-            doc! { "subscriber": subscriber, "open": true, "route": head.route().as_str() }
-        };
-        if span == 1 {
-            let routes: Vec<_> = heads.iter().map(|head| head.route()).collect();
-            return self.heads(conn, subscriber, &routes).await;
-        }
-        let mut rows = Vec::new();
-        if heads.len() <= EXACT_PREFIXES {
-            for head in heads {
-                let options = first(span, doc! { "sequence": 1 }, indexes::order());
-                rows.append(&mut self.find(conn, of_key(head), options).await?);
+        match heads.first() {
+            None => Ok(Vec::new()),
+            Some(head) if span == 1 => {
+                self.heads(conn, &head.subscriber, &UpTo::first_of(heads.iter().copied())).await
             }
-            return Ok(rows);
+            Some(head) => self.read_prefixes(conn, &head.subscriber, heads, span).await,
         }
-        // A limit applies to a whole query, so each key is bounded by a range of sequences. That
-        // falls short where a subscriber skips events, and overflows only if a head is not one.
-        let ranges = heads.iter().map(|head| {
-            let mut range = of_key(head);
-            range.insert("sequence", doc! { "$lt": head.sequence.saturating_add(int(span)) });
-            range
-        });
-        let (filter, most) = (doc! { "$or": Vec::from_iter(ranges) }, heads.len() * span);
-        let mut options = using(indexes::order());
-        options.limit = Some(int(most + 1));
-        rows = self.find(conn, filter, options).await?;
-        rows.sort_by_key(|row| row.sequence);
-        Ok(if rows.len() > most { Vec::new() } else { rows })
     }
 
     async fn leased(
@@ -220,7 +195,7 @@ impl Deliveries<ClientSession> for MongoStore {
 }
 
 impl MongoStore {
-    async fn find(
+    pub(super) async fn find(
         &self,
         conn: &mut Conn<'_>,
         filter: Document,
@@ -231,7 +206,7 @@ impl MongoStore {
         collect(self.schema.mend(cursor).await?, conn.session).await
     }
 
-    async fn aggregate<T: DeserializeOwned + Send + Sync>(
+    pub(super) async fn aggregate<T: DeserializeOwned + Send + Sync>(
         &self,
         conn: &mut Conn<'_>,
         pipeline: Vec<Document>,
@@ -244,12 +219,12 @@ impl MongoStore {
     }
 }
 
-fn using(index: Document) -> FindOptions {
+pub(super) fn using(index: Document) -> FindOptions {
     let options = FindOptions::builder().hint(Hint::Keys(index)).projection(doc! { "errors": 0 });
     options.batch_size(BATCH_SIZE).max_time(READ_TIME).build()
 }
 
-fn first(limit: usize, order: Document, index: Document) -> FindOptions {
+pub(super) fn first(limit: usize, order: Document, index: Document) -> FindOptions {
     let mut options = using(index);
     (options.limit, options.batch_size) = (Some(int(limit)), Some(one_batch(limit)));
     options.sort = Some(order);
@@ -260,6 +235,6 @@ fn in_state(subscriber: &str, state: State) -> Document {
     doc! { "subscriber": subscriber, "state": state.as_str() }
 }
 
-fn any_of(routes: &[&Route]) -> Document {
+pub(super) fn any_of(routes: &[&Route]) -> Document {
     doc! { "$in": Vec::from_iter(routes.iter().map(|route| route.as_str())) }
 }

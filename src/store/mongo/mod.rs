@@ -4,6 +4,7 @@ mod change;
 mod deliveries;
 mod documents;
 mod events;
+mod heads;
 mod indexes;
 mod payload;
 mod registry;
@@ -17,8 +18,8 @@ use mongodb::options::TransactionOptions;
 use mongodb::{Client, ClientSession, Collection, Database};
 
 use super::{Backend, EventStore, IdGenerator, uuid_v7};
-use crate::mongo::{self, CollectionSchema, MongoTransactor, Schema, ServerClock};
-use crate::task::{DATABASE_WAIT, detached};
+use crate::mongo::{self, CollectionSchema, MongoTransactor, Schema, ServerClock, Topology};
+use crate::task::{DATABASE_WAIT, insist};
 use crate::{Clock, Error, Result};
 
 const EVENTS: &str = "events";
@@ -99,28 +100,38 @@ impl MongoEventStore {
     /// The collections and indexes that the store needs.
     pub fn schema(&self) -> Vec<CollectionSchema> {
         let collections = [
-            (EVENTS, indexes::of_events()),
-            (DELIVERIES, indexes::of_deliveries()),
-            (KEYS, Vec::new()),
-            (SUBSCRIPTIONS, Vec::new()),
-            (WORKERS, Vec::new()),
+            (EVENTS, indexes::of_events(), Some("_id")),
+            (DELIVERIES, indexes::of_deliveries(), Some("route")),
+            (KEYS, Vec::new(), Some("_id")),
+            (SUBSCRIPTIONS, Vec::new(), None),
+            (WORKERS, Vec::new(), None),
         ];
-        let named = |(name, indexes)| CollectionSchema { name: self.name(name), indexes };
+        let named = |(name, indexes, shard_key)| CollectionSchema {
+            name: self.name(name),
+            indexes,
+            shard_key,
+        };
         collections.map(named).into()
     }
 
     /// Creates what is missing of the [schema](Self::schema), and drops nothing. It is safe to
     /// repeat, and to run from many processes at once. Connecting does it by default.
     pub async fn setup(&self) -> Result<()> {
-        self.prepare(true).await.map(drop)
+        self.managed(true).await?.0.ensure().await
     }
 
-    async fn prepare(&self, create: bool) -> Result<Schema> {
+    /// Spreads events, deliveries and key counters over the shards of a cluster, after
+    /// [set-up](Self::setup). It is safe to repeat, and to run beside publishers and workers.
+    ///
+    /// It takes a user with the `enableSharding` privilege, as in the role `clusterManager`.
+    pub async fn shard(&self) -> Result<()> {
+        self.managed(true).await?.0.shard().await
+    }
+
+    async fn managed(&self, create: bool) -> Result<(Schema, Topology)> {
         mongo::check_prefix(&self.prefix)?;
-        mongo::require_transactions(&self.db).await?;
-        let schema = Schema { db: self.db.clone(), collections: self.schema(), create };
-        schema.ensure().await?;
-        Ok(schema)
+        let topology = mongo::require_transactions(&self.db).await?;
+        Ok((Schema { db: self.db.clone(), collections: self.schema(), create }, topology))
     }
 
     fn name(&self, collection: &str) -> String {
@@ -130,10 +141,12 @@ impl MongoEventStore {
     async fn backend(self) -> Result<Backend<ClientSession>> {
         let business = mongo::transaction_options(self.transaction_options.clone())?;
         let own = mongo::transaction_options(TransactionOptions::default())?;
-        let schema = self.prepare(!self.manual_schema).await?;
+        let (schema, topology) = self.managed(!self.manual_schema).await?;
+        schema.ensure().await?;
         let collection = |name| self.db.collection(&self.name(name));
         let store = MongoStore {
-            has_bulk_write: has_bulk_write(collection(KEYS)).await?,
+            has_bulk_write: insist(DATABASE_WAIT, || has_bulk_write(collection(KEYS))).await?,
+            is_sharded: topology == Topology::Sharded,
             events: collection(EVENTS),
             deliveries: collection(DELIVERIES),
             keys: collection(KEYS),
@@ -181,16 +194,19 @@ async fn has_bulk_write(keys: Collection<Document>) -> Result<bool> {
     use mongodb::options::DeleteOneModel;
 
     let nothing = DeleteOneModel::builder().namespace(keys.namespace()).filter(doc! { "_id": 0 });
-    detached(DATABASE_WAIT, async move {
-        match keys.client().bulk_write([nothing.build()]).await {
-            Ok(_) => Ok(true),
-            Err(error) => match *error.kind {
-                ErrorKind::IncompatibleServer { .. } | ErrorKind::Command(_) => Ok(false),
-                _ => Err(Error::from(error)),
-            },
+    match keys.client().bulk_write([nothing.build()]).await.map_err(Error::from) {
+        Ok(_) => Ok(true),
+        Err(error) if error.is_passing() => Err(error),
+        Err(Error::Database(error))
+            if matches!(
+                *error.kind,
+                ErrorKind::IncompatibleServer { .. } | ErrorKind::Command(_)
+            ) =>
+        {
+            Ok(false)
         }
-    })
-    .await
+        Err(error) => Err(error),
+    }
 }
 
 struct MongoStore {
@@ -201,6 +217,8 @@ struct MongoStore {
     workers: Collection<Document>,
     schema: Schema,
     has_bulk_write: bool,
+    /// Whether it is behind a `mongos`, where the collections may be sharded at any moment.
+    is_sharded: bool,
 }
 
 impl MongoStore {

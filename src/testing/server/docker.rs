@@ -38,8 +38,9 @@ async fn try_start(recipe: &Recipe<'_>) -> Result<Server, BoxError> {
         request = request.with_copy_to(format!("/tmp/{name}"), contents.as_bytes().to_vec());
     }
     let container = request.start().await?;
-    let watchdog = Watchdog::of_container(container.id())?;
+    let id = container.id().to_owned();
+    let watchdog = Watchdog::of_container(&id)?;
     // Its own clean-up needs the runtime that started it, which a shared server outlives.
     std::mem::forget(container);
-    Ok(Server { ports: place.ports, _watchdog: watchdog })
+    Ok(Server { ports: place.ports, container: Some(id), _watchdog: watchdog })
 }

@@ -5,6 +5,7 @@
 
 mod conda;
 mod docker;
+mod host;
 mod mailpit;
 mod mongo;
 mod watchdog;
@@ -17,6 +18,7 @@ use std::{env, fs, io};
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 
+pub use self::host::MongoHost;
 pub use self::mailpit::Mailpit;
 pub use self::mongo::MongoServer;
 use self::watchdog::Watchdog;
@@ -48,21 +50,34 @@ struct Place {
 struct Server {
     /// On the loopback address.
     ports: Vec<u16>,
+    /// The id of the container that it runs in, if any.
+    container: Option<String>,
     _watchdog: Watchdog,
 }
 
+enum Found {
+    /// On this machine, and not started yet.
+    Program(PathBuf),
+    Running(Server),
+}
+
 impl Recipe<'_> {
+    async fn find(&self) -> Result<Found, Error> {
+        if let Some(program) = on_path(self.program) {
+            return Ok(Found::Program(program));
+        }
+        let no_docker = match docker::start(self).await {
+            Ok(server) => return Ok(Found::Running(server)),
+            Err(problem) => problem,
+        };
+        let installed = conda::install(&self.conda_package, self.program).await;
+        installed.map(Found::Program).map_err(|no_conda| self.no_way(&no_docker, &no_conda))
+    }
+
     async fn start(&self) -> Result<Server, Error> {
-        let program = match on_path(self.program) {
-            Some(program) => program,
-            None => {
-                let no_docker = match docker::start(self).await {
-                    Ok(server) => return Ok(server),
-                    Err(problem) => problem,
-                };
-                let installed = conda::install(&self.conda_package, self.program).await;
-                installed.map_err(|no_conda| self.no_way(&no_docker, &no_conda))?
-            }
+        let program = match self.find().await? {
+            Found::Program(program) => program,
+            Found::Running(server) => return Ok(server),
         };
         // Somebody else may take a free port before the program does.
         let mut started = self.run(&program).await;
@@ -75,7 +90,7 @@ impl Recipe<'_> {
     }
 
     async fn run(&self, program: &Path) -> io::Result<Server> {
-        let directory = tempfile::Builder::new().prefix("relaybus-").tempdir()?;
+        let directory = new_directory()?;
         for (name, contents) in self.files {
             fs::write(directory.path().join(name), contents)?;
         }
@@ -91,7 +106,7 @@ impl Recipe<'_> {
                 tokio::time::sleep(Duration::from_millis(25)).await;
             }
         }
-        Ok(Server { ports: place.ports, _watchdog: watchdog })
+        Ok(Server { ports: place.ports, container: None, _watchdog: watchdog })
     }
 
     fn no_way(&self, no_docker: &str, no_conda: &str) -> Error {
@@ -107,6 +122,10 @@ impl Recipe<'_> {
 
 fn failed(problem: String) -> Error {
     Error::TestServer { problem }
+}
+
+fn new_directory() -> io::Result<tempfile::TempDir> {
+    tempfile::Builder::new().prefix("relaybus-").tempdir()
 }
 
 fn on_path(program: &str) -> Option<PathBuf> {

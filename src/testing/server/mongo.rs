@@ -76,17 +76,12 @@ impl MongoServer {
     }
 
     async fn launch(is_replica_set: bool, first_way: &'static str) -> Result<Self> {
-        let version =
-            env::var("RELAYBUS_MONGODB_VERSION").unwrap_or_else(|_| DEFAULT_VERSION.into());
-        let recipe = Recipe {
-            program: "mongod",
-            conda_package: format!("mongodb={version}"),
-            docker_image: ("mongo", version),
-            ports: 1,
-            files: &[],
-            arguments: &|place| arguments(place, is_replica_set),
-            first_way,
+        let arguments = |place: &Place| {
+            let mut arguments = arguments("mongod", place);
+            arguments.extend(is_replica_set.then(|| "--replSet=rs0".into()));
+            arguments
         };
+        let recipe = Recipe { first_way, ..recipe(1, &arguments) };
         let server = recipe.start().await?;
         let address = format!("127.0.0.1:{}", server.ports[0]);
         let uri = format!("mongodb://{address}/?directConnection=true");
@@ -114,20 +109,40 @@ impl MongoServer {
     }
 }
 
-fn arguments(place: &Place, is_replica_set: bool) -> Vec<String> {
+pub(super) fn recipe(
+    ports: usize,
+    arguments: &(dyn Fn(&Place) -> Vec<String> + Sync),
+) -> Recipe<'_> {
+    let version = env::var("RELAYBUS_MONGODB_VERSION").unwrap_or_else(|_| DEFAULT_VERSION.into());
+    Recipe {
+        program: "mongod",
+        conda_package: format!("mongodb={version}"),
+        docker_image: ("mongo", version),
+        ports,
+        files: &[],
+        arguments,
+        first_way: "",
+    }
+}
+
+/// What every `mongod` or `mongos` for tests is started with.
+pub(super) fn arguments(program: &str, place: &Place) -> Vec<String> {
     let mut arguments = vec![
-        format!("--dbpath={}", place.directory.display()),
         format!("--bind_ip={}", place.host),
         format!("--port={}", place.ports[0]),
         "--quiet".into(),
-        "--wiredTigerCacheSizeGB=1".into(),
         "--setParameter=enableTestCommands=1".into(),
-        // Or else dropped databases keep their files open, and the server aborts at its limit.
-        "--setParameter=minSnapshotHistoryWindowInSeconds=0".into(),
-        "--syncdelay=1".into(),
     ];
     arguments.extend(cfg!(unix).then(|| "--nounixsocket".into()));
-    arguments.extend(is_replica_set.then(|| "--replSet=rs0".into()));
+    if program == "mongod" {
+        arguments.extend([
+            format!("--dbpath={}", place.directory.display()),
+            "--wiredTigerCacheSizeGB=1".into(),
+            // Or else dropped databases keep their files open, and the server aborts at its limit.
+            "--setParameter=minSnapshotHistoryWindowInSeconds=0".into(),
+            "--syncdelay=1".into(),
+        ]);
+    }
     arguments
 }
 

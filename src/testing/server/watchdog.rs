@@ -25,6 +25,10 @@ const RUN: &str = r#"
     rm -rf "$dir"
 "#;
 
+/// Takes a directory, in which each `.pid` file names a server.
+const KILL_LISTED: &str =
+    r#"trap '' INT HUP TERM; read -r _; kill -KILL $(cat "$1"/*.pid); sleep 1; rm -rf "$1""#;
+
 const REMOVE_CONTAINER: &str =
     r#"trap '' INT HUP TERM; read -r _; docker rm --force --volumes "$1""#;
 
@@ -44,6 +48,12 @@ impl Watchdog {
         let log = File::create(directory.path().join("log"))?;
         let child = command.args(arguments).stdout(log.try_clone()?).stderr(log).spawn()?;
         Ok(Self { child: Some(child), directory: Some(directory) })
+    }
+
+    pub fn of_directory(directory: TempDir) -> io::Result<Self> {
+        let mut command = shell(KILL_LISTED);
+        command.arg(directory.path()).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(Self { child: Some(command.spawn()?), directory: Some(directory) })
     }
 
     pub fn of_container(id: &str) -> io::Result<Self> {

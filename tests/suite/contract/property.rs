@@ -172,7 +172,7 @@ async fn kit_settles(kit: &Kit) {
 
 #[test]
 fn every_history_keeps_each_key_in_order_and_strands_nothing() {
-    let seed = std::env::var("RELAYBUS_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let seed = seed();
     let rng_seed = RngSeed::Fixed(seed);
     let config = Config {
         cases: rig::HISTORIES,

@@ -1,7 +1,9 @@
 //! What the tests share.
 
+pub mod cluster;
 pub mod memory_rig;
 pub mod mongo_rig;
+pub mod topology;
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -24,6 +26,15 @@ pub const DAY: Duration = Duration::from_secs(24 * 3600);
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 pub type Test = anyhow::Result<()>;
+
+/// A number from the environment.
+pub fn setting<T: std::str::FromStr<Err: Debug>>(name: &str, default: T) -> T {
+    std::env::var(name).map_or(default, |text| text.parse().expect(name))
+}
+
+pub fn seed() -> u64 {
+    setting("RELAYBUS_SEED", 1)
+}
 
 /// An event such as `a1`: its key is `a`. One without letters, such as `7`, has no key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,9 @@ use futures::TryStreamExt;
 use mongodb::bson::{Document, doc};
 use mongodb::{ClientSession, Collection};
 use relaybus::MongoEventStore;
-use relaybus::testing::{ManualClock, TestBus, TestDatabase};
+use relaybus::testing::{ManualClock, TestBus};
+
+use super::topology::Deployment;
 
 pub type Session = ClientSession;
 
@@ -16,12 +18,12 @@ pub const HISTORIES: u32 = 3;
 /// A store, and somewhere for a transaction's own writes.
 #[derive(Clone)]
 pub struct Place {
-    pub db: Arc<TestDatabase>,
+    pub db: Arc<Deployment>,
 }
 
 impl Place {
     pub async fn new() -> Self {
-        let db = TestDatabase::new().await.unwrap();
+        let db = Deployment::new().await;
         db.create_collection("writes").await.unwrap();
         Self { db: Arc::new(db) }
     }

@@ -95,9 +95,23 @@ impl MongoOutbox {
             index("state", state_index(), None),
         ];
         vec![
-            CollectionSchema { name: self.jobs::<()>().name().into(), indexes },
-            CollectionSchema { name: self.gate_store().0.name().into(), indexes: Vec::new() },
+            CollectionSchema {
+                name: self.jobs::<()>().name().into(),
+                indexes,
+                shard_key: Some("_id"),
+            },
+            CollectionSchema {
+                name: self.gate_store().0.name().into(),
+                indexes: Vec::new(),
+                shard_key: None,
+            },
         ]
+    }
+
+    /// Spreads the jobs over the shards of a cluster. See [`MongoEventStore::shard`](crate::MongoEventStore::shard).
+    pub async fn shard(&self) -> Result<()> {
+        mongo::check_prefix(&self.prefix)?;
+        self.managed().shard().await
     }
 
     fn managed(&self) -> Schema {

@@ -1,0 +1,105 @@
+//! Reading the front of many keys at once, without reading their backlogs.
+
+use std::collections::BTreeMap;
+
+use mongodb::ClientSession;
+use mongodb::bson::{Document, doc};
+
+use super::deliveries::{Grouped, any_of, first, using};
+use super::documents::RowDocument;
+use super::{MongoStore, indexes};
+use crate::Result;
+use crate::mongo::int;
+use crate::store::{EXACT_PREFIXES, Route, Row, UpTo};
+
+type Conn<'s> = crate::session::Conn<'s, ClientSession>;
+
+/// A probe reads about this many rows for each key that it hopes to find.
+const PROBE_ROWS_PER_KEY: usize = 4;
+const MIN_PROBE_ROWS: usize = 32;
+
+impl MongoStore {
+    pub(super) async fn skip_to_heads(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        keys: &[UpTo<'_>],
+    ) -> Result<Vec<Row>> {
+        let routes = any_of(&Vec::from_iter(keys.iter().map(|key| key.route)));
+        // In just this form, the server reads one index key for each route.
+        let pipeline = vec![
+            doc! { "$match": { "subscriber": subscriber, "open": true, "route": routes } },
+            doc! { "$sort": { "route": 1, "sequence": 1 } },
+            doc! { "$group": { "_id": "$route", "value": { "$first": "$$ROOT" } } },
+            doc! { "$unset": "value.errors" },
+        ];
+        let heads: Vec<Grouped<RowDocument>> =
+            self.aggregate(conn, pipeline, indexes::order()).await?;
+        Ok(heads.into_iter().map(|head| head.value.into()).collect())
+    }
+
+    /// A shard cannot skip from key to key. So this reads the keys' rows in order, up to their
+    /// bounds and a limit, and asks again for the keys that it did not get to.
+    pub(super) async fn probe_heads(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        keys: &[UpTo<'_>],
+    ) -> Result<Vec<Row>> {
+        let (mut keys, mut heads) = (keys.to_vec(), Vec::new());
+        let mut hoped_for = keys.len();
+        while !keys.is_empty() {
+            let limit = (hoped_for * PROBE_ROWS_PER_KEY).max(MIN_PROBE_ROWS);
+            let options = first(limit, doc! { "route": 1, "sequence": 1 }, indexes::order());
+            let mut rows = self.find(conn, open_rows(subscriber, &keys), options).await?;
+            let reached = rows.get(limit - 1).map(Row::route);
+            keys.retain(|key| reached.is_some_and(|reached| key.route > reached));
+            rows.dedup_by(|later, first| later.route() == first.route());
+            hoped_for = rows.len();
+            heads.append(&mut rows);
+        }
+        Ok(heads)
+    }
+
+    pub(super) async fn read_prefixes(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        heads: &[&Row],
+        span: usize,
+    ) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        if heads.len() <= EXACT_PREFIXES {
+            for head in heads {
+                let filter = open_rows(subscriber, &[UpTo::end(head.route())]);
+                let options = first(span, doc! { "route": 1, "sequence": 1 }, indexes::order());
+                rows.append(&mut self.find(conn, filter, options).await?);
+            }
+            return Ok(rows);
+        }
+        // A limit applies to a whole query, so each key is bounded by a range of sequences. That
+        // falls short where a subscriber skips events, and overflows only if a head is not one.
+        let keys = heads.iter().map(|head| UpTo {
+            route: head.route(),
+            sequence: head.sequence.saturating_add(int(span) - 1),
+        });
+        let (filter, most) = (open_rows(subscriber, &Vec::from_iter(keys)), heads.len() * span);
+        let mut options = using(indexes::order());
+        options.limit = Some(int(most + 1));
+        rows = self.find(conn, filter, options).await?;
+        rows.sort_by_key(|row| row.sequence);
+        Ok(if rows.len() > most { Vec::new() } else { rows })
+    }
+}
+
+/// The unfinished rows within these bounds. The server plans each branch of an `$or` by itself, so
+/// keys with the same bound share one.
+fn open_rows(subscriber: &str, keys: &[UpTo<'_>]) -> Document {
+    let mut by_bound = BTreeMap::<i64, Vec<&Route>>::new();
+    keys.iter().for_each(|key| by_bound.entry(key.sequence).or_default().push(key.route));
+    let ranges = by_bound.into_iter().map(|(bound, routes)| {
+        let (route, sequence) = (any_of(&routes), doc! { "$lte": bound });
+        doc! { "subscriber": subscriber, "open": true, "route": route, "sequence": sequence }
+    });
+    doc! { "$or": Vec::from_iter(ranges) }
+}

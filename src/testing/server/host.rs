@@ -1,0 +1,90 @@
+//! A place for several MongoDB servers that can reach each other, and be killed and started again.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use super::{Found, Place, Server, Watchdog, failed, free_ports, mongo, new_directory};
+use crate::Result;
+
+/// Takes a directory, a name and a command.
+const LAUNCH: &str = r#"
+cd "$1"; name=$2; shift 2
+mkdir -p "$name"
+[ -e key ] || (umask 077; echo testsonly > key)
+"$@" >> "$name.log" 2>&1 &
+echo $! > "$name.pid"
+"#;
+
+/// Takes a directory and a name.
+const KILL: &str = r#"cd "$1"; kill -KILL "$(cat "$2.pid")" && rm "$2.pid""#;
+
+/// This machine, or one container. It is for this crate's own tests, and no part of its API.
+pub struct MongoHost {
+    server: Server,
+    programs: PathBuf,
+    directory: PathBuf,
+}
+
+impl MongoHost {
+    /// A host with room for so many servers, which are named by their position.
+    pub async fn new(servers: usize) -> Result<Self> {
+        let idle = |_: &Place| vec!["sleep".into(), "infinity".into()];
+        match mongo::recipe(servers, &idle).find().await? {
+            Found::Running(server) => {
+                Ok(Self { server, programs: PathBuf::new(), directory: "/tmp".into() })
+            }
+            Found::Program(mongod) => Self::here(servers, mongod)
+                .map_err(|error| failed(format!("cannot prepare for servers: {error}"))),
+        }
+    }
+
+    fn here(servers: usize, mut programs: PathBuf) -> io::Result<Self> {
+        programs.pop();
+        let (directory, ports) = (new_directory()?, free_ports(servers)?);
+        let path = directory.path().into();
+        let server =
+            Server { ports, container: None, _watchdog: Watchdog::of_directory(directory)? };
+        Ok(Self { server, programs, directory: path })
+    }
+
+    /// Where a server listens.
+    pub fn address(&self, server: usize) -> String {
+        format!("{}:{}", Ipv4Addr::LOCALHOST, self.server.ports[server])
+    }
+
+    /// Starts `mongod` or `mongos`, on whatever data that server has. `--keyFile=key` finds a key.
+    pub fn launch(&self, server: usize, program: &str, flags: &[String]) -> io::Result<()> {
+        let is_contained = self.server.container.is_some();
+        let place = Place {
+            directory: server.to_string().into(),
+            host: if is_contained { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST },
+            ports: vec![self.server.ports[server]],
+        };
+        let mut command = vec![self.programs.join(program).display().to_string()];
+        command.extend(mongo::arguments(program, &place));
+        self.shell(LAUNCH, server, &[&command, flags].concat())
+    }
+
+    /// Sends a server SIGKILL.
+    pub fn kill(&self, server: usize) -> io::Result<()> {
+        self.shell(KILL, server, &[])
+    }
+
+    fn shell(&self, script: &str, server: usize, arguments: &[String]) -> io::Result<()> {
+        let mut command = Command::new("/bin/sh");
+        if let Some(container) = &self.server.container {
+            command = Command::new("docker");
+            command.args(["exec", container, "/bin/sh"]);
+        }
+        command.args(["-c", script, "host"]).arg(&self.directory).arg(server.to_string());
+        let output = command.args(arguments).stdin(Stdio::null()).output()?;
+        match output.status.success() {
+            true => Ok(()),
+            false => Err(io::Error::other(String::from_utf8_lossy(&output.stderr))),
+        }
+    }
+}
+
+opaque_debug!(MongoHost);

@@ -1,0 +1,168 @@
+//! Servers, workers and publishers at work, and the reckoning afterwards.
+
+use std::collections::{BTreeSet, HashSet};
+use std::time::{Duration, Instant};
+
+use futures::TryStreamExt;
+use futures::future::try_join_all;
+use mongodb::Database;
+use mongodb::bson::{Document, doc};
+use relaybus::mail::audit::MongoAudit;
+use relaybus::mail::store::MongoOutbox;
+use relaybus::mail::{JobState, Outbox};
+use relaybus::*;
+use tempfile::TempDir;
+
+use super::app::{self, MAIL_EVERY, Settings};
+use super::crew::Crew;
+use super::{books, judge};
+use crate::mail::script;
+use crate::records::pending;
+use crate::support::cluster::Cluster;
+use crate::support::*;
+
+const ACCOUNTS: u64 = 20;
+const PUBLISHERS: u64 = 3;
+/// Between two transactions of one publisher.
+const PAUSE: Duration = Duration::from_millis(40);
+
+pub struct Scene {
+    pub crew: Crew,
+    pub cluster: Cluster,
+    /// Through a client that no fail point hits.
+    pub db: Database,
+    pub bus: RelayBus,
+    pub lease: Duration,
+    outbox: Outbox,
+    smtp: script::Server,
+    settings: Settings,
+    _directory: TempDir,
+}
+
+/// What was found, beside what [`Scene::reckon`] asserts.
+pub struct Reckoning {
+    pub repeated: i64,
+    pub unknown_mails: u64,
+}
+
+impl Scene {
+    pub async fn on(cluster: Cluster, lease: Duration) -> anyhow::Result<Self> {
+        let (directory, smtp) = (tempfile::tempdir()?, script::Server::start().await);
+        let db = cluster.client().await.database("storm");
+        let settings = Settings {
+            uri: cluster.uri(),
+            smtp: smtp.url("right"),
+            log: directory.path().join("observed"),
+            lease,
+            takes_poison: true,
+        };
+        let (bus, outbox) = (RelayBus::mongo(&db).await?, app::outbox(&db).await?);
+        books::setup(&db, &bus).await?;
+        db.create_collection("receipts").await?;
+        let chores = crate::records::queue(&db.collection("chores"));
+        chores.worker((), async |(), _, _| Ok(())).create_indexes().await?;
+        let crew = Crew::start(&settings, directory.path()).await;
+        Ok(Self { crew, cluster, db, bus, lease, outbox, smtp, settings, _directory: directory })
+    }
+
+    pub async fn shard(&self) -> Test {
+        MongoEventStore::new(&self.db).shard().await?;
+        MongoOutbox::new(&self.db).shard().await?;
+        Ok(MongoAudit::new(&self.db).shard().await?)
+    }
+
+    /// Publishes events and inserts records for as long as `meanwhile` takes.
+    pub async fn under_load(&self, seed: u64, meanwhile: impl Future<Output = Test>) -> Test {
+        let (db, stop) = (app::connect(&self.settings.uri).await, CancellationToken::new());
+        let (bus, chores) = (RelayBus::mongo(&db).await?, self.db.collection::<Document>("chores"));
+        let publish = async |publisher: u64| {
+            let mut random = fastrand::Rng::with_seed(seed ^ publisher);
+            for n in (0..).take_while(|_| !stop.is_cancelled()) {
+                books::post(&db, &bus, random.u64(..ACCOUNTS), n).await?;
+                if n % 5 == 0 {
+                    // Whether or not it lands, the reckoning goes by what is there.
+                    let _ = chores.insert_one(pending(&random.u64(..).to_string())).await;
+                }
+                tokio::time::sleep(PAUSE).await;
+            }
+            anyhow::Ok(())
+        };
+        let meanwhile = async { meanwhile.await.inspect(|()| stop.cancel()) };
+        tokio::try_join!(try_join_all((0..PUBLISHERS).map(publish)), meanwhile)?;
+        Ok(())
+    }
+
+    /// Waits until the backlog has cleared by itself, and judges what happened.
+    pub async fn reckon(&self) -> anyhow::Result<Reckoning> {
+        let started = Instant::now();
+        eventually(Ok(Vec::new()), async || self.backlog().await.map_err(|e| e.to_string())).await;
+        println!("the backlog cleared in {:.1?}", started.elapsed());
+        let verdict = judge::check(&self.db, &self.settings.log).await?;
+        println!("{verdict}");
+        assert!(verdict.is_clean() && !verdict.committed.is_empty());
+        self.judge_records().await?;
+        let unknown_mails = self.judge_mail(&verdict).await?;
+        let mut endings = self.crew.endings.all();
+        endings.retain(|ending| !["exit 0", "signal 6", "signal 9"].contains(&ending.as_str()));
+        assert!(endings.is_empty(), "{endings:?}: {:#?}", self.crew.errors.all());
+        Ok(Reckoning { repeated: verdict.observe.doubled, unknown_mails })
+    }
+
+    /// What is not finished. Subscribers come before mail, since they add to it.
+    async fn backlog(&self) -> anyhow::Result<Vec<String>> {
+        let mut left = Vec::new();
+        for subscriber in self.bus.operator().subscribers().await? {
+            for state in [State::Pending, State::Running, State::Held, State::Pending] {
+                let unfinished = Deliveries::of(&subscriber).state(state);
+                let page = self.bus.operator().list(&unfinished).limit(1).await?;
+                left.extend(page.items.iter().map(|delivery| format!("{delivery:?}")));
+            }
+        }
+        left.extend((!self.outbox.is_idle().await?).then(|| "mail".into()));
+        let chores = self.db.collection::<Document>("chores");
+        left.extend(
+            chores.find_one(doc! { "status": { "$ne": "done" } }).await?.map(|it| it.to_string()),
+        );
+        Ok(left)
+    }
+
+    async fn judge_records(&self) -> Test {
+        let labels = async |name| {
+            let all = self.db.collection::<Document>(name);
+            let all = all.find(doc! {}).sort(doc! { "label": 1 });
+            let labels = all.await?.map_ok(|it| it.get_str("label").unwrap().to_owned());
+            anyhow::Ok(labels.try_collect::<Vec<_>>().await?)
+        };
+        let (chores, receipts) = (labels("chores").await?, labels("receipts").await?);
+        println!("{} records, {} receipts", chores.len(), receipts.len());
+        assert!(chores == receipts && !chores.is_empty());
+        Ok(())
+    }
+
+    /// Each mail was accepted and arrived once, or is unknown and arrived at most once.
+    async fn judge_mail(&self, verdict: &judge::Verdict) -> anyhow::Result<u64> {
+        let subject = |body: &String| {
+            body.lines().find_map(|line| line.strip_prefix("Subject: ")).unwrap().to_owned()
+        };
+        let arrivals = Vec::from_iter(self.smtp.bodies().iter().map(subject));
+        let arrived = BTreeSet::from_iter(arrivals.iter().cloned());
+        assert_eq!(arrivals.len(), arrived.len(), "a mail was sent twice");
+        let mut owed = BTreeSet::new();
+        for (account, &last) in &verdict.committed {
+            owed.extend((1..=last / MAIL_EVERY).map(|n| format!("{account} {}", n * MAIL_EVERY)));
+        }
+        let in_doubt = self.outbox.list(JobState::DeliveryUnknown, 1000, None).await?.items;
+        let mut excused = HashSet::new();
+        for job in &in_doubt {
+            let data = self.outbox.get(&job.id).await?.and_then(|job| job.data).unwrap();
+            excused.extend(owed.iter().find(|subject| data.contains(&format!("\"{subject}\""))));
+        }
+        let stats = self.outbox.stats().await?;
+        println!("{} mails owed, {} arrived, {stats:?}", owed.len(), arrived.len());
+        assert!(
+            arrived.is_subset(&owed) && owed.difference(&arrived).all(|it| excused.contains(it))
+        );
+        assert_eq!(stats.accepted + stats.delivery_unknown, owed.len() as u64);
+        Ok(stats.delivery_unknown)
+    }
+}

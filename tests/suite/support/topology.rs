@@ -1,0 +1,68 @@
+//! Where the contract runs: on the shared server, unless `RELAYBUS_TOPOLOGY` names a cluster.
+
+use std::ops::Deref;
+
+use mongodb::bson::doc;
+use mongodb::{Client, Database};
+use relaybus::MongoEventStore;
+use relaybus::testing::TestDatabase;
+use tokio::sync::OnceCell;
+
+use super::cluster::Cluster;
+
+/// A test's database, as the application reaches it.
+pub struct Deployment {
+    db: Database,
+    _as_owner: TestDatabase,
+}
+
+impl Deployment {
+    /// On either cluster, the application is a user with the role `readWrite` and no other.
+    pub async fn new() -> Self {
+        static CLUSTER: OnceCell<Cluster> = OnceCell::const_new();
+        let is_sharded = match std::env::var("RELAYBUS_TOPOLOGY").as_deref() {
+            Err(_) | Ok("shared") => {
+                let db = TestDatabase::new().await.unwrap();
+                return Self { db: db.clone(), _as_owner: db };
+            }
+            Ok("login") => false,
+            Ok("sharded") => true,
+            Ok(other) => panic!("RELAYBUS_TOPOLOGY is {other:?}; use shared, login or sharded"),
+        };
+        let start = async || match is_sharded {
+            true => Cluster::sharded().await.with_logins().await,
+            false => Cluster::replica_set(1).await.with_logins().await,
+        };
+        let uri = CLUSTER.get_or_init(start).await.uri();
+        let owner = TestDatabase::at(&uri).await.unwrap();
+        if is_sharded {
+            shard(&owner).await;
+        }
+        let user = doc! { "createUser": "app", "pwd": "app", "roles": ["readWrite"] };
+        owner.run_command(user).await.unwrap();
+        let uri = format!("{}&authSource={}", uri.replace("root:root", "app:app"), owner.name());
+        let db = Client::with_uri_str(uri).await.unwrap().database(owner.name());
+        assert!(
+            db.run_command(doc! { "serverStatus": 1 }).await.is_err(),
+            "logins are not checked"
+        );
+        Self { db, _as_owner: owner }
+    }
+}
+
+pub async fn shard(db: &Database) {
+    MongoEventStore::new(db).shard().await.unwrap();
+    #[cfg(feature = "mail")]
+    {
+        relaybus::mail::store::MongoOutbox::new(db).shard().await.unwrap();
+        relaybus::mail::audit::MongoAudit::new(db).shard().await.unwrap();
+    }
+}
+
+impl Deref for Deployment {
+    type Target = Database;
+
+    fn deref(&self) -> &Database {
+        &self.db
+    }
+}
