@@ -192,7 +192,7 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Conflict => true,
-            Self::Database(error) => error.contains_label(TRANSIENT_TRANSACTION_ERROR),
+            Self::Database(error) => ends_transaction_for_now(error),
             _ => false,
         }
     }
@@ -253,6 +253,14 @@ impl Error {
     }
 }
 
+/// The server labels these errors, except where somebody killed the session. That can happen to a
+/// session which the driver's pool had lent to a worker before.
+fn ends_transaction_for_now(error: &mongodb::error::Error) -> bool {
+    const INTERRUPTED: i32 = 11601;
+    error.contains_label(TRANSIENT_TRANSACTION_ERROR)
+        || matches!(&*error.kind, ErrorKind::Command(error) if error.code == INTERRUPTED)
+}
+
 /// An error and its sources, outermost first. Bounded, since a chain can be a cycle.
 pub(crate) fn chain<'e>(
     error: &'e (dyn StdError + 'static),
@@ -265,9 +273,7 @@ pub(crate) fn chain<'e>(
 pub(crate) fn wraps_transient(error: &(dyn StdError + 'static)) -> bool {
     let verdict = chain(error).find_map(|error| match error.downcast_ref::<Error>() {
         Some(ours) => Some(ours.is_transient()),
-        None => error
-            .downcast_ref::<mongodb::error::Error>()
-            .map(|driver| driver.contains_label(TRANSIENT_TRANSACTION_ERROR)),
+        None => error.downcast_ref::<mongodb::error::Error>().map(ends_transaction_for_now),
     });
     verdict.unwrap_or(false)
 }

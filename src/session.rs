@@ -44,6 +44,8 @@ pub(crate) trait Transactor<S>: Send + Sync + 'static {
     /// A causally consistent session.
     async fn open(&self) -> Result<S>;
     fn id(&self, session: &S) -> Option<Uuid>;
+    /// Makes `session` see whatever `earlier` has committed, on any shard.
+    fn follow(&self, _session: &mut S, _earlier: &S) {}
     async fn begin(&self, session: &mut S) -> Result<()>;
     async fn in_transaction(&self, session: &mut S) -> bool;
     async fn commit(&self, session: &mut S) -> Result<(), CommitError>;
@@ -84,6 +86,13 @@ impl<S: Send + 'static> Session<S> {
 
     pub fn id(&self) -> Option<Uuid> {
         self.transactor.id(self.raw.as_ref()?)
+    }
+
+    /// Makes this session see whatever `earlier` has committed.
+    pub fn follow(&mut self, earlier: &Self) {
+        if let (Some(session), Some(earlier)) = (&mut self.raw, &earlier.raw) {
+            self.transactor.follow(session, earlier);
+        }
     }
 
     /// Replaces a session that was lost to a call which never answered. Its id then changes.
@@ -192,19 +201,20 @@ impl<S: Send + 'static> Drop for Session<S> {
 
 /// Sessions that a lease may still name. Whoever finds that lease expired kills the session, so it
 /// must not go back to the driver's pool and serve other work.
-pub(crate) struct Retired<S: Send + 'static>(Mutex<VecDeque<Session<S>>>);
+pub(crate) struct Retired<S>(Mutex<VecDeque<S>>);
 
 impl<S: Send + 'static> Retired<S> {
     const MAX_KEPT: usize = 256;
 
-    pub fn keep(&self, session: Session<S>) {
+    pub fn keep(&self, mut session: Session<S>) {
+        let Some(session) = session.raw.take() else { return };
         let mut kept = lock(&self.0);
         kept.truncate(Self::MAX_KEPT - 1);
         kept.push_front(session);
     }
 }
 
-impl<S: Send + 'static> Default for Retired<S> {
+impl<S> Default for Retired<S> {
     fn default() -> Self {
         Self(Mutex::default())
     }

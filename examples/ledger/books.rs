@@ -44,12 +44,19 @@ pub async fn setup(db: &Database, bus: &RelayBus) -> Result<()> {
     Ok(subscribers(db, bus, None).register().await.map(drop)?)
 }
 
-/// Runs the `n`th transaction. One in ten rolls back.
-pub async fn post(db: &Database, bus: &RelayBus, account: u64, n: u64) -> Result<()> {
+/// Runs the `n`th transaction, with so many postings to one account. One in ten rolls back.
+pub async fn post(
+    db: &Database,
+    bus: &RelayBus,
+    n: u64,
+    account: u64,
+    postings: i64,
+) -> Result<()> {
     let account = format!("account-{account}");
     let work = bus.transaction(async |tx| {
-        let version = count_up(db, tx, "accounts", &account, "version").await?;
-        tx.publish(Posted { account, version }).await?;
+        let last = count_up(db, tx, "accounts", &account, ("version", postings)).await?;
+        let posted = |version| Posted { account: account.clone(), version };
+        tx.publish_all(Vec::from_iter((last - postings + 1..=last).map(posted))).await?;
         ensure!(n % 10 != 9, RolledBack);
         Ok(())
     });
@@ -75,7 +82,7 @@ fn subscribers(db: &Database, bus: &RelayBus, log: Option<File>) -> WorkerBuilde
 }
 
 async fn project(db: Database, e: Posted, _: Context, tx: &mut Tx) -> HandlerResult {
-    let position = count_up(&db, tx, "views", &e.account, "applied").await?;
+    let position = count_up(&db, tx, "views", &e.account, ("applied", 1)).await?;
     let row = doc! { "account": e.account, "version": e.version, "position": position };
     db.collection("applied").insert_one(row).session(tx.session()).await?;
     Ok(())
@@ -86,17 +93,17 @@ async fn observe(log: Option<Arc<File>>, e: Posted, _: Context) -> HandlerResult
     Ok(log.write_all(format!("{} {}\n", e.account, e.version).as_bytes())?)
 }
 
-/// Adds one to a counter of an account, and returns the new count.
+/// Adds to a counter of an account, and returns the new count.
 async fn count_up(
     db: &Database,
     tx: &mut Tx,
     collection: &str,
     account: &str,
-    field: &str,
+    (field, amount): (&str, i64),
 ) -> Result<i64> {
     let collection = db.collection::<Document>(collection);
     let update =
-        collection.find_one_and_update(doc! { "_id": account }, doc! { "$inc": { field: 1_i64 } });
+        collection.find_one_and_update(doc! { "_id": account }, doc! { "$inc": { field: amount } });
     let counted =
         update.upsert(true).return_document(ReturnDocument::After).session(tx.session()).await?;
     Ok(counted.context("an upsert returned nothing")?.get_i64(field)?)

@@ -64,7 +64,8 @@ async fn main() -> Result<()> {
 
 async fn publish(db: &Database, accounts: u64, count: u64) -> Result<()> {
     let bus = RelayBus::mongo(db).await?;
-    let posts = stream::iter(0..count).map(|n| books::post(db, &bus, fastrand::u64(..accounts), n));
+    let posts =
+        stream::iter(0..count).map(|n| books::post(db, &bus, n, fastrand::u64(..accounts), 1));
     posts.buffer_unordered(accounts.min(4) as usize).try_collect().await
 }
 

@@ -7,7 +7,7 @@
 use super::RelayBus;
 use crate::Result;
 use crate::session::Conn;
-use crate::store::{Among, Change, Effect, Guard, Route, State, UpTo};
+use crate::store::{Among, Change, Effect, Guard, Listing, Route, Row, State, UpTo};
 
 impl<S: Send + 'static> RelayBus<S> {
     /// Moves the heads of these keys to the ready lane, and counts those that were parked.
@@ -25,7 +25,24 @@ impl<S: Send + 'static> RelayBus<S> {
         self.unpark_heads_of_parked(conn, subscriber, &parked).await
     }
 
-    /// The same, for keys that are known to have parked rows.
+    /// For a transaction that finishes `row` and cannot look again after its commit. It moves the
+    /// next row to the ready lane, and makes whoever would park that wait for the commit.
+    pub(super) async fn unpark_next(&self, conn: &mut Conn<'_, S>, row: &Row) -> Result<()> {
+        let listing = Listing {
+            route: Some(row.route().clone()),
+            after: Some((row.route().clone(), row.sequence)),
+            ..Listing::of(&row.subscriber, &[State::Pending], 1)
+        };
+        let Some(next) = self.store().list(conn, &listing).await?.pop() else { return Ok(()) };
+        let changes = [Effect::Unpark, Effect::Touch].map(|effect| Change {
+            targets: vec![next.target.clone()],
+            guard: Guard::In(State::Pending),
+            effect,
+        });
+        self.store().apply(conn, &changes, self.backend().clock.now()).await.map(drop)
+    }
+
+    /// Like [`unpark_heads`](Self::unpark_heads), for keys that are known to have parked rows.
     pub(super) async fn unpark_heads_of_parked(
         &self,
         conn: &mut Conn<'_, S>,

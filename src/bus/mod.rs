@@ -14,7 +14,6 @@ mod worker;
 use std::sync::Arc;
 
 use mongodb::{ClientSession, Database};
-use tokio::sync::Semaphore;
 
 pub use self::context::Context;
 pub use self::operator::{
@@ -27,7 +26,7 @@ pub(crate) use self::subscriber::{Policy, subscriber_settings};
 use self::subscriptions::SubscriptionCache;
 use self::wakes::Wakes;
 pub use self::worker::WorkerBuilder;
-use crate::session::Session;
+use crate::session::{Retired, Session};
 use crate::store::{Backend, Store};
 use crate::{EventStore, MongoEventStore, Result};
 
@@ -40,8 +39,7 @@ struct Shared<S> {
     backend: Backend<S>,
     subscriptions: SubscriptionCache,
     wakes: Wakes,
-    /// One permit: the right to run a delivery that may have killed a process.
-    probation: Arc<Semaphore>,
+    retired: Retired<S>,
 }
 
 impl RelayBus {
@@ -62,7 +60,7 @@ impl<S: Send + 'static> RelayBus<S> {
             backend,
             subscriptions: SubscriptionCache::default(),
             wakes: Wakes::default(),
-            probation: Arc::new(Semaphore::new(1)),
+            retired: Retired::default(),
         }))
     }
 
@@ -72,6 +70,11 @@ impl<S: Send + 'static> RelayBus<S> {
 
     pub(crate) fn store(&self) -> &dyn Store<S> {
         &*self.0.backend.store
+    }
+
+    /// Keeps a session that a lease may still name from serving other work.
+    pub(crate) fn retire(&self, session: Session<S>) {
+        self.0.retired.keep(session);
     }
 
     /// A session for the crate's own work.

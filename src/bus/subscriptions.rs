@@ -43,6 +43,12 @@ impl<S: Send + 'static> RelayBus<S> {
         Ok(copy)
     }
 
+    pub(super) async fn removed_types(&self, subscriber: &str) -> Result<Vec<String>> {
+        let subscriptions = self.subscriptions().await?;
+        let stored = subscriptions.iter().find(|subscription| subscription.id == subscriber);
+        Ok(stored.map(|stored| stored.removed_types.clone()).unwrap_or_default())
+    }
+
     /// Waits until no process uses a copy from before this call.
     pub(super) async fn outwait_copies(&self) {
         // A little longer, since clocks run at slightly different speeds.

@@ -14,6 +14,8 @@ use crate::session::{CommitError, Transactor};
 use crate::{Error, Result};
 
 const NO_SUCH_TRANSACTION: i32 = 251;
+/// For the oplog, and for the cache.
+const TOO_LARGE: [i32; 2] = [257, 388];
 
 /// The given options, with snapshot reads and majority writes where they are silent.
 pub(crate) fn transaction_options(mut options: TransactionOptions) -> Result<TransactionOptions> {
@@ -60,6 +62,11 @@ impl Transactor<ClientSession> for MongoTransactor {
         }
     }
 
+    fn follow(&self, session: &mut ClientSession, earlier: &ClientSession) {
+        earlier.cluster_time().inspect(|time| session.advance_cluster_time(time));
+        earlier.operation_time().inspect(|time| session.advance_operation_time(*time));
+    }
+
     async fn begin(&self, session: &mut ClientSession) -> Result<()> {
         Ok(session.start_transaction().with_options(self.options.clone()).await?)
     }
@@ -71,8 +78,10 @@ impl Transactor<ClientSession> for MongoTransactor {
     async fn commit(&self, session: &mut ClientSession) -> Result<(), CommitError> {
         session.commit_transaction().await.map_err(|error| {
             let is_transient = error.contains_label(TRANSIENT_TRANSACTION_ERROR);
-            // Only the server's own refusal shows that nothing was committed.
-            let is_refusal = is_transient || code_of(&error).is_some();
+            // The driver hides a first try whose answer was lost. So only a refusal that any
+            // try would have met shows that nothing was committed.
+            let is_refusal =
+                is_transient || code_of(&error).is_some_and(|code| TOO_LARGE.contains(&code));
             if error.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT) || !is_refusal {
                 CommitError::Unknown(error.into())
             } else if is_transient && code_of(&error) == Some(NO_SUCH_TRANSACTION) {

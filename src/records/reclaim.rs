@@ -1,7 +1,7 @@
 //! Taking back the records of workers that died.
 //!
-//! Crashes are judged as on the bus: the first expiry makes a record a suspect, a worker runs one
-//! suspect at a time, and only a suspect's expiry counts.
+//! Crashes are judged as on the bus: the first expiry makes a record a suspect, and only a
+//! suspect's expiry counts.
 
 use mongodb::bson::{Bson, doc};
 use uuid::Uuid;
@@ -37,7 +37,7 @@ impl<R: Record> RecordSource<R> {
         for Glimpse { id, fields: record, .. } in &expired {
             let (fields, mut guard) = (&records.fields, records.expired(now));
             guard.insert(&fields.lease_token, doc! { "$eq": get(record, &fields.lease_token) });
-            let counted = Counter::at(record, &fields.crashes).filter(|_| self.is_suspect(record));
+            let counted = get(record, &fields.crashes).and(Counter::at(record, &fields.crashes));
             let crashes = counted.map_or(0, |crashes| crashes.value.saturating_add(1));
             if crashes < MAX_CRASHES {
                 let queued = records

@@ -60,7 +60,7 @@ fn undecodable(problem: String) -> Outcome {
 
 impl<R: Record> RecordSource<R> {
     pub(super) async fn work(&self, lease: &Arc<Lease<Hold>>, run: Run<R>, mut slot: Slot) {
-        let Run { document, record, probation: _until_settled } = run;
+        let Run { document, record, permit: _until_settled } = run;
         let failed =
             Counter::at(&document, &self.records.fields.attempt).map_or(0, |counter| counter.value);
         let cx = RecordContext {
@@ -139,7 +139,7 @@ impl<R: Record> RecordSource<R> {
         }
         // The lease names the session until it is settled, and whoever finds it expired kills that.
         if !matches!(outcome, Outcome::Committed) || !lease.is_usable() {
-            self.retired.keep(tx.session);
+            bus.retire(tx.session);
         }
         outcome
     }

@@ -11,22 +11,20 @@ use std::sync::{Arc, Mutex, Weak};
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::join_all;
-use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
 use super::refusals::Refusals;
-use super::schema::{get, obstacle};
+use super::schema::{Counter, get, obstacle};
 use super::settle::Settler;
 use super::store::{Glimpse, Hold, Patch, Read, Records, key_of};
 use super::{Record, RecordWorker};
 use crate::clock::Timestamp;
 use crate::mongo::{self, ServerClock};
-use crate::session::Retired;
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Lease, Leased, SETTLE_LINGER, Settings, Slot, Source,
+    Batcher, Budget, Choice, Claimed, Control, Lease, Leased, Permit, Probation, SETTLE_LINGER,
+    Settings, Slot, Source, Suspicion,
 };
 use crate::{CancellationToken, Error, Result};
 
@@ -35,12 +33,10 @@ pub(super) struct RecordSource<R: Record> {
     pub records: Arc<Records>,
     settings: Settings,
     pub settler: Batcher<Settler>,
-    probation: Arc<Semaphore>,
     /// Every lease that this worker may still hold.
     leases: Mutex<Vec<(Hold, Weak<Lease<Hold>>)>>,
     /// The soonest of its own retries, which should not wait for a poll.
     pub next_retry: Mutex<Option<Timestamp>>,
-    pub retired: Retired<ClientSession>,
     refusals: Mutex<Refusals>,
     has_checked_plan: AtomicBool,
     /// Records that a claim failed, and that the report has not heard of.
@@ -50,7 +46,7 @@ pub(super) struct RecordSource<R: Record> {
 pub(super) struct Run<R> {
     pub document: Arc<Document>,
     pub record: Result<R, String>,
-    pub probation: Option<OwnedSemaphorePermit>,
+    pub permit: Option<Permit>,
 }
 
 impl<R: Record> RecordWorker<R> {
@@ -94,10 +90,10 @@ impl<R: Record> RecordSource<R> {
         };
         Self {
             settler: Batcher::new(Settler(records.clone()), SETTLE_LINGER),
-            probation: Arc::new(Semaphore::new(1)),
+
             leases: Mutex::default(),
             next_retry: Mutex::default(),
-            retired: Retired::default(),
+
             has_checked_plan: AtomicBool::new(false),
             refusals: Mutex::default(),
             misfits: Mutex::default(),
@@ -135,29 +131,10 @@ impl<R: Record> RecordSource<R> {
         leases
     }
 
-    pub fn is_suspect(&self, record: &Document) -> bool {
-        get(record, &self.records.fields.crashes).is_some()
-    }
-
-    /// The first records that fit the budget, with at most one suspect among them.
-    fn choose<'g>(
-        &self,
-        due: &'g [Glimpse],
-        budget: Budget,
-    ) -> (Vec<&'g Bson>, Option<OwnedSemaphorePermit>) {
-        let (mut ids, mut probation, mut bytes) = (Vec::new(), None, 0);
-        for record in due {
-            bytes += record.bytes;
-            if bytes > budget.bytes && !ids.is_empty() {
-                break;
-            }
-            if self.is_suspect(&record.fields) {
-                let Ok(permit) = self.probation.clone().try_acquire_owned() else { continue };
-                probation = Some(permit);
-            }
-            ids.push(&record.id);
-        }
-        (ids, probation)
+    fn suspicion(&self, record: &Document) -> Suspicion {
+        let crashes = &self.records.fields.crashes;
+        let count = Counter::at(record, crashes).map_or(0, |counter| counter.value);
+        Suspicion::of(get(record, crashes).is_some(), count)
     }
 
     /// Fails records whose queue fields cannot be used, writing only the fields that can.
@@ -244,11 +221,11 @@ impl<R: Record> Source for RecordSource<R> {
         &self.settings
     }
 
-    async fn claim(self: Arc<Self>, budget: Budget) -> Result<Claimed<Self>> {
+    async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>> {
         let (records, filter) = (&self.records, self.worker.current_filter().await?);
         let now = self.settings.clock.synced().await?;
         let mut due = records.due(now, &filter);
-        if self.probation.available_permits() == 0 {
+        if !probation.is_free() {
             due.insert(&records.fields.crashes, Bson::Null);
         }
         let (shunned, careful) = {
@@ -267,7 +244,8 @@ impl<R: Record> Source for RecordSource<R> {
             .extract_if(.., |record| records.fields.misfit(&record.fields).is_some())
             .collect();
         self.fail_misfits(misfits, &due, now).await?;
-        let (ids, mut probation) = self.choose(&found, budget);
+        let each = found.iter().map(|it| (&it.id, it.bytes, self.suspicion(&it.fields)));
+        let Choice { items: ids, permit, .. } = probation.choose(each, budget);
         if ids.is_empty() {
             return Ok(Claimed {
                 runs: Vec::new(),
@@ -294,15 +272,15 @@ impl<R: Record> Source for RecordSource<R> {
             leased.filter_map(|read| Some((key_of(read.0.get("_id")?), read))).collect();
         let runs = found.into_iter().filter_map(|Glimpse { id, bytes, fields }| {
             let (document, record) = leased.remove(&key_of(&id))?;
-            let (hold, alone) = (Hold { id, token: token.clone() }, self.is_suspect(&fields));
+            let (hold, suspicion) = (Hold { id, token: token.clone() }, self.suspicion(&fields));
             let lease = Lease::new(hold.clone(), now + self.settings.timing.lease, &self.settings);
             lock(&self.leases).push((hold, Arc::downgrade(&lease)));
             let run = Run {
                 document: Arc::new(document),
                 record,
-                probation: probation.take_if(|_| alone),
+                permit: permit.clone().filter(|_| suspicion != Suspicion::None),
             };
-            Some(Leased { lease, run, items: 1, bytes, alone })
+            Some(Leased { lease, run, items: 1, bytes, alone: suspicion == Suspicion::Strong })
         });
         drop(self.live_leases());
         Ok(Claimed { runs: runs.collect(), backlog, again_in: None })

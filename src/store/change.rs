@@ -75,7 +75,10 @@ pub(crate) enum Effect {
         hold: bool,
         failure: Failure,
     },
-    Suspect,
+    /// Suspect, after the expiry of the lease before it. If that was a suspect's, it has a crash.
+    Suspect {
+        again: bool,
+    },
     /// Dead, by an operator's hand.
     Bury(Failure),
     Cancel,

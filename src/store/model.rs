@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::clock::Timestamp;
+use crate::worker::Suspicion;
 use crate::{Failure, Headers, TraceContext};
 
 /// Where a delivery stands.
@@ -193,6 +194,14 @@ impl Row {
         self.lease.as_ref().filter(|_| self.state == State::Running)
     }
 
+    pub fn suspicion(&self) -> Suspicion {
+        Suspicion::of(self.suspect, self.crashes)
+    }
+
+    pub fn is_live(&self, now: Timestamp) -> bool {
+        self.running().is_some_and(|lease| lease.until > now)
+    }
+
     pub fn is_held_by(&self, token: Uuid) -> bool {
         self.running().is_some_and(|lease| lease.token == token)
     }
@@ -264,10 +273,17 @@ pub(crate) struct Listing {
     pub subscriber: String,
     pub states: Vec<State>,
     pub route: Option<Route>,
-    pub event_type: Option<String>,
+    pub types: Option<Vec<String>>,
     pub event_id: Option<String>,
     pub after: Option<(Route, i64)>,
     pub limit: usize,
+}
+
+impl Listing {
+    pub fn of(subscriber: &str, states: &[State], limit: usize) -> Self {
+        let (subscriber, states) = (subscriber.into(), states.into());
+        Self { subscriber, states, route: None, types: None, event_id: None, after: None, limit }
+    }
 }
 
 #[derive(Debug, Deserialize)]

@@ -33,6 +33,10 @@ impl<S: Send + 'static> Transactor<S> for Faulty<S> {
         self.real.id(session)
     }
 
+    fn follow(&self, session: &mut S, earlier: &S) {
+        self.real.follow(session, earlier);
+    }
+
     async fn begin(&self, session: &mut S) -> Result<()> {
         self.real.begin(session).await
     }

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::Report;
+use super::{Probation, Report};
 use crate::task::{lock, quietly};
 use crate::{Error, Result, Retry};
 
@@ -36,6 +36,7 @@ pub(crate) struct Control {
     pub hurry: CancellationToken,
     /// Handlers are dropped, so that there is time left to give their work back.
     pub cut: CancellationToken,
+    pub probation: Probation,
     pub(super) hooks: Vec<ErrorHook>,
     /// Items that are claimed and neither settled nor given back.
     pub(super) held: AtomicU64,

@@ -12,7 +12,9 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::pace::{Load, Pace};
 use super::slot::{Freed, PATIENCE};
-use super::{Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease};
+use super::{
+    Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Probation, Slot, Source, lease,
+};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -38,10 +40,10 @@ impl<S: Source> Part for LeaseLoop<S> {
             let awaits_claim = !engine.claiming && engine.claim_at > Instant::now();
             tokio::select! {
                 Some(step) = engine.steps.join_next() => engine.finish(step.map_err(Error::task)?),
-                Some(Freed { items_given, items_run, elapsed }) = free_slots.recv() => {
+                Some(Freed { items_given, items_run, in_handlers, in_slot }) = free_slots.recv() => {
                     engine.load.busy_slots -= 1;
                     engine.load.items_in_slots -= items_given;
-                    engine.pace.record(items_run, elapsed);
+                    engine.pace.record(items_run, in_handlers, in_slot);
                 }
                 () = settings.wake.notified(), if !engine.woken => engine.woken = true,
                 () = tokio::time::sleep_until(engine.claim_at), if awaits_claim => {}
@@ -53,9 +55,13 @@ impl<S: Source> Part for LeaseLoop<S> {
 }
 
 /// A claim that outlasts the wait for it goes on, and nobody would run what it brings.
-async fn claim_in_time<S: Source>(source: Arc<S>, budget: Budget) -> Result<Claimed<S>> {
+async fn claim_in_time<S: Source>(
+    source: Arc<S>,
+    budget: Budget,
+    probation: Probation,
+) -> Result<Claimed<S>> {
     let started = Instant::now();
-    let claimed = source.clone().claim(budget).await?;
+    let claimed = source.clone().claim(budget, probation).await?;
     if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
         return Ok(claimed);
     }
@@ -167,7 +173,8 @@ impl<S: Source> Engine<S> {
         let is_due = now >= self.claim_at || (self.woken && self.failed_claims == 0);
         if let Some(budget) = self.pace.budget(self.load).filter(|_| is_due && !self.claiming) {
             (self.claiming, self.woken) = (true, false);
-            let claim = detached(DATABASE_WAIT, claim_in_time(self.source.clone(), budget));
+            let claim = claim_in_time(self.source.clone(), budget, self.control.probation.clone());
+            let claim = detached(DATABASE_WAIT, claim);
             self.steps.spawn(async { Step::Claimed(claim.await) });
         }
     }
@@ -193,6 +200,7 @@ impl<S: Source> Engine<S> {
             started: Instant::now(),
             items_given: items,
             items_run: 0,
+            in_handlers: Default::default(),
             cut_off: Arc::default(),
             freed: self.freed.clone(),
         };

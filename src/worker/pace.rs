@@ -33,45 +33,66 @@ pub(super) struct Pace {
     concurrency: usize,
     max_slice: usize,
     prefetch: bool,
-    /// Recent items, and the seconds of slot time that they took. Both fade with each sample.
-    recent: (f64, f64),
+    /// By the handlers' own time. It sizes slices and runs, which spread the cost of a commit: by
+    /// the slots' time, a slow commit would keep them too small to do that.
+    handlers: Speed,
+    /// By the slots' time. It says how much will start soon.
+    slots: Speed,
+}
+
+/// Recent items, and the seconds that they took. Both fade with each sample.
+#[derive(Clone, Copy, Default)]
+struct Speed {
+    items: f64,
+    seconds: f64,
+}
+
+impl Speed {
+    fn record(&mut self, items: usize, elapsed: Duration) {
+        self.items = self.items * 0.75 + items as f64;
+        self.seconds = self.seconds * 0.75 + elapsed.as_secs_f64();
+    }
+
+    /// Unmeasured work counts as slow.
+    fn items_in(self, span: Duration) -> usize {
+        ((span.as_secs_f64() * self.items / self.seconds.max(1e-9)) as usize).min(MAX_CLAIM_ITEMS)
+    }
 }
 
 impl Pace {
     pub fn new(settings: &Settings) -> Self {
         let Settings { concurrency, max_slice, prefetch, .. } = *settings;
-        Self { concurrency, max_slice, prefetch, recent: (0.0, 0.0) }
-    }
-
-    pub fn record(&mut self, items: usize, elapsed: Duration) {
-        if items > 0 {
-            let (recent_items, seconds) = self.recent;
-            self.recent =
-                (recent_items * 0.75 + items as f64, seconds * 0.75 + elapsed.as_secs_f64());
+        Self {
+            concurrency,
+            max_slice,
+            prefetch,
+            handlers: Speed::default(),
+            slots: Speed::default(),
         }
     }
 
-    /// Starts over, because claimed work had to wait far longer than planned.
-    pub fn forget(&mut self) {
-        self.recent = (0.0, 0.0);
+    pub fn record(&mut self, items: usize, in_handlers: Duration, in_slot: Duration) {
+        if items > 0 {
+            self.handlers.record(items, in_handlers);
+            self.slots.record(items, in_slot);
+        }
     }
 
-    /// Unmeasured work counts as slow.
-    fn items_in(&self, span: Duration) -> usize {
-        let (items, seconds) = self.recent;
-        ((span.as_secs_f64() * items / seconds.max(1e-9)) as usize).min(MAX_CLAIM_ITEMS)
+    /// Claims ahead no more, because claimed work had to wait far longer than planned.
+    pub fn forget(&mut self) {
+        self.slots = Speed::default();
     }
 
     pub fn slice_items(&self) -> usize {
-        self.items_in(SLICE_TIME).clamp(1, self.max_slice)
+        self.handlers.items_in(SLICE_TIME).clamp(1, self.max_slice)
     }
 
     /// What to claim now, if anything.
     pub fn budget(&self, load: Load) -> Option<Budget> {
-        let per_slot = if self.prefetch { self.items_in(HORIZON) } else { 0 };
-        let ahead = (per_slot * self.concurrency).min(MAX_CLAIM_ITEMS);
+        let within_horizon = |speed: Speed| if self.prefetch { speed.items_in(HORIZON) } else { 0 };
+        let ahead = (within_horizon(self.slots) * self.concurrency).min(MAX_CLAIM_ITEMS);
         let idle = self.concurrency.saturating_sub(load.busy_slots);
-        let items = (idle + ahead)
+        let items = (idle * self.slice_items() + ahead)
             .saturating_sub(load.queued_items)
             .min(
                 MAX_WAITING_ITEMS
@@ -83,7 +104,7 @@ impl Pace {
         let fits = load.held_bytes + MAX_CLAIM_BYTES <= MAX_HELD_BYTES;
         (worthwhile && fits).then_some(Budget {
             items,
-            items_per_run: per_slot.clamp(1, MAX_RUN_ITEMS),
+            items_per_run: within_horizon(self.handlers).clamp(1, MAX_RUN_ITEMS),
             bytes: MAX_CLAIM_BYTES,
             bytes_per_run: MAX_RUN_BYTES,
         })
@@ -95,8 +116,17 @@ mod tests {
     use super::*;
 
     fn pace(per_item: Option<Duration>) -> Pace {
-        let recent = per_item.map_or((0.0, 0.0), |time| (1.0, time.as_secs_f64()));
-        Pace { concurrency: 8, max_slice: 64, prefetch: true, recent }
+        let mut speed = Speed::default();
+        per_item.inspect(|time| speed.record(1, *time));
+        Pace { concurrency: 8, max_slice: 64, prefetch: true, handlers: speed, slots: speed }
+    }
+
+    #[test]
+    fn quick_handlers_share_a_commit_however_slow_that_is() {
+        let mut pace = pace(None);
+        pace.record(1, Duration::from_millis(1), Duration::from_millis(400));
+        let budget = pace.budget(Load { busy_slots: 7, ..Load::default() }).unwrap();
+        assert_eq!((pace.slice_items(), budget.items), (64, 64));
     }
 
     #[test]

@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Control, Lease};
 use crate::handler::Next;
+use crate::task::lock;
 use crate::{Error, HandlerError, HandlerResult, failure};
 
 /// Claimed work that has not started after this long is given back, so that another worker or
@@ -27,6 +28,7 @@ pub(crate) struct Slot {
     pub(super) started: Instant,
     pub(super) items_given: usize,
     pub(super) items_run: usize,
+    pub(super) in_handlers: Mutex<Duration>,
     /// Whether the end of the grace period stopped a handler here.
     pub(super) cut_off: Arc<AtomicBool>,
     /// Unbounded, but it never holds more than one message for each slot.
@@ -37,7 +39,8 @@ pub(crate) struct Slot {
 pub(super) struct Freed {
     pub items_given: usize,
     pub items_run: usize,
-    pub elapsed: Duration,
+    pub in_handlers: Duration,
+    pub in_slot: Duration,
 }
 
 /// Why a handler did not return.
@@ -110,24 +113,25 @@ impl Slot {
                 None => std::future::pending().await,
             }
         };
-        let halt = tokio::select! {
+        let started = Instant::now();
+        let outcome = tokio::select! {
             biased;
             returned = AssertUnwindSafe(handler).catch_unwind() => match returned {
-                Ok(value) => return Ok(value),
-                Err(panic) => Halt::Failed(HandlerError::retry(panic_text(&*panic)).kind("panic")),
+                Ok(value) => Ok(value),
+                Err(panic) => Err(Halt::Failed(HandlerError::retry(panic_text(&*panic)).kind("panic"))),
             },
-            () = tokio::time::sleep(limit) => Halt::Failed(
+            () = tokio::time::sleep(limit) => Err(Halt::Failed(
                 HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
                     .kind("timeout"),
-            ),
-            () = lease_ends => Halt::Interrupted,
+            )),
+            () = lease_ends => Err(Halt::Interrupted),
             () = self.control.cut.cancelled() => {
                 self.cut_off.store(true, Ordering::Release);
-                Halt::Interrupted
+                Err(Halt::Interrupted)
             }
         };
-        cancellation.cancel();
-        Err(halt)
+        *lock(&self.in_handlers) += started.elapsed();
+        outcome.inspect_err(|_| cancellation.cancel())
     }
 }
 
@@ -135,7 +139,8 @@ impl Drop for Slot {
     fn drop(&mut self) {
         // Nobody listens once the loop has ended.
         let Self { items_given, items_run, .. } = *self;
-        let _ = self.freed.send(Freed { items_given, items_run, elapsed: self.started.elapsed() });
+        let (in_handlers, in_slot) = (*lock(&self.in_handlers), self.started.elapsed());
+        let _ = self.freed.send(Freed { items_given, items_run, in_handlers, in_slot });
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::Notify;
 
-use super::{Control, Leased, Slot};
+use super::{Control, Leased, Probation, Slot};
 use crate::clock::{TimeSource, Timestamp};
 use crate::{Error, Result, limits};
 
@@ -23,7 +23,7 @@ pub(crate) trait Source: Send + Sync + 'static {
     fn settings(&self) -> &Settings;
 
     /// Leases due work, within the budget. Whatever it leases and does not return, it gives back.
-    async fn claim(self: Arc<Self>, budget: Budget) -> Result<Claimed<Self>>;
+    async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>>;
 
     /// Moves the end of those leases that have not expired. Says of each whether it is still held,
     /// unless that one could not be written.

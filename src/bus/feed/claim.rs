@@ -12,7 +12,6 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use tokio::sync::OwnedSemaphorePermit;
 use uuid::Uuid;
 
 use super::survey::Survey;
@@ -20,20 +19,13 @@ use super::{Feed, Hold, Item, Run};
 use crate::session::Conn;
 use crate::store::{Change, Effect, Guard, LeaseMark, Route, Row};
 use crate::task::lock;
-use crate::worker::{Budget, Claimed, Lease, Leased};
+use crate::worker::{
+    Budget, Choice, Claimed, Lease, Leased, MAX_SUSPECTS, Permit, Probation, Suspicion,
+};
 use crate::{Error, Result};
 
 /// A scan reads at least this many rows, so that a few blocked ones hide nothing.
 const MIN_SCAN: usize = 64;
-
-/// What a claim means to lease.
-#[derive(Default)]
-struct Choice<'s> {
-    rows: Vec<&'s Row>,
-    /// Present if one of the rows is a suspect.
-    probation: Option<OwnedSemaphorePermit>,
-    left_some: bool,
-}
 
 /// The rows of the runs that a claim won.
 #[derive(Default)]
@@ -44,7 +36,11 @@ struct Won {
 }
 
 impl<S: Send + 'static> Feed<S> {
-    pub(super) async fn claim_runs(self: &Arc<Self>, budget: Budget) -> Result<Claimed<Self>> {
+    pub(super) async fn claim_runs(
+        self: &Arc<Self>,
+        budget: Budget,
+        probation: Probation,
+    ) -> Result<Claimed<Self>> {
         let types = self.claimable_types().await?;
         if types.is_empty() {
             return Ok(Claimed::nothing());
@@ -52,10 +48,11 @@ impl<S: Send + 'static> Feed<S> {
         let mut session = self.bus.session().await?;
         let conn = &mut session.conn()?;
         let limit = budget.items.max(MIN_SCAN) + lock(&self.parking).covered;
-        let with_suspects = self.bus.0.probation.available_permits() > 0;
+        let with_suspects = probation.is_free();
         let obstructed = self.obstructed(conn).await?;
         let survey = self.survey(conn, &types, &obstructed, with_suspects, limit).await?;
-        let Choice { rows, probation, left_some } = self.choose(&survey, budget);
+        let candidates = survey.candidates().map(|row| (row, row.bytes, row.suspicion()));
+        let Choice { items: rows, permit, left_some } = probation.choose(candidates, budget);
 
         let mark = LeaseMark {
             token: Uuid::new_v4(),
@@ -67,10 +64,7 @@ impl<S: Send + 'static> Feed<S> {
         let taken = async {
             let leased = self.lease(conn, &rows, mark, &survey).await?;
             let won = self.read_runs(conn, leased, mark, &survey, budget).await?;
-            Ok::<_, Error>((
-                self.with_events(conn, won.runs, mark, probation).await?,
-                won.contested,
-            ))
+            Ok::<_, Error>((self.with_events(conn, won.runs, mark, permit).await?, won.contested))
         };
         let (runs, contested) = match taken.await {
             Ok(taken) => taken,
@@ -97,24 +91,6 @@ impl<S: Send + 'static> Feed<S> {
         let stored = subscriptions.iter().find(|subscription| subscription.id == self.id());
         let is_barred = |name| stored.is_some_and(|s| s.paused || s.removed_types.contains(name));
         Ok(self.types.iter().filter(|name| !is_barred(name)).cloned().collect())
-    }
-
-    fn choose<'s>(&self, survey: &'s Survey<'_>, budget: Budget) -> Choice<'s> {
-        let (mut choice, mut bytes) = (Choice::default(), 0);
-        for row in survey.candidates() {
-            let is_over = choice.rows.len() >= budget.items || bytes + row.bytes > budget.bytes;
-            if is_over && !choice.rows.is_empty() {
-                choice.left_some = true;
-                break;
-            }
-            if row.suspect {
-                let Ok(permit) = self.bus.0.probation.clone().try_acquire_owned() else { continue };
-                choice.probation = Some(permit);
-            }
-            bytes += row.bytes;
-            choice.rows.push(row);
-        }
-        choice
     }
 
     /// Leases what it can of `rows`, and returns that.
@@ -181,10 +157,14 @@ impl<S: Send + 'static> Feed<S> {
                 continue;
             }
             let (mut length, mut run_bytes) = (1, 0);
-            for row in rows[1..].iter().filter(|_| !head.suspect) {
+            for row in rows.iter().take(mark_for(head, mark).span).skip(1) {
                 run_bytes += row.bytes;
                 let fits = row.bytes <= spare_bytes && run_bytes <= budget.bytes_per_run;
-                if !fits || !survey.is_runnable(row) || row.suspect || row.delayed {
+                if !fits
+                    || !survey.is_runnable(row)
+                    || row.suspicion() != head.suspicion()
+                    || row.delayed
+                {
                     break;
                 }
                 (length, spare_bytes) = (length + 1, spare_bytes - row.bytes);
@@ -201,7 +181,7 @@ impl<S: Send + 'static> Feed<S> {
         conn: &mut Conn<'_, S>,
         runs: Vec<Vec<Row>>,
         mark: LeaseMark,
-        mut probation: Option<OwnedSemaphorePermit>,
+        permit: Option<Permit>,
     ) -> Result<Vec<Leased<Self>>> {
         if runs.is_empty() {
             return Ok(Vec::new());
@@ -211,12 +191,13 @@ impl<S: Send + 'static> Feed<S> {
         let mut events: HashMap<_, _> =
             events.into_iter().map(|event| (event.id.clone(), Arc::new(event))).collect();
         let leased = runs.into_iter().map(|rows| {
-            let (head, alone) = (&rows[0], rows[0].suspect);
+            let (head, alone) = (&rows[0], rows[0].suspicion() == Suspicion::Strong);
+            let permit = permit.clone().filter(|_| head.suspect);
             let hold = Hold { target: head.target.clone(), mark: mark_for(head, mark) };
             let (length, bytes) = (rows.len(), rows.iter().map(|row| row.bytes).sum());
             let items =
                 rows.into_iter().map(|row| Item { event: events.remove(&row.event_id), row });
-            let run = Run { items: items.collect(), _probation: probation.take_if(|_| alone) };
+            let run = Run { items: items.collect(), _permit: permit };
             let lease = Lease::new(hold, mark.until, &self.settings);
             Leased { lease, run, items: length, bytes, alone }
         });
@@ -228,9 +209,12 @@ impl<S: Send + 'static> Feed<S> {
 fn span(rows: &[&Row], budget: Budget) -> usize {
     let keys = rows.iter().filter(|row| row.route().is_keyed()).count();
     let for_keys = budget.items.saturating_sub(rows.len() - keys);
-    for_keys.checked_div(keys).unwrap_or(1).clamp(1, budget.items_per_run)
+    let suspects = rows.iter().filter(|row| row.suspect).count();
+    let most = MAX_SUSPECTS.checked_div(suspects).unwrap_or(usize::MAX).min(budget.items_per_run);
+    for_keys.checked_div(keys).unwrap_or(1).clamp(1, most)
 }
 
 fn mark_for(row: &Row, mark: LeaseMark) -> LeaseMark {
-    if row.suspect || !row.route().is_keyed() { LeaseMark { span: 1, ..mark } } else { mark }
+    let is_single = row.suspicion() == Suspicion::Strong || !row.route().is_keyed();
+    if is_single { LeaseMark { span: 1, ..mark } } else { mark }
 }

@@ -111,7 +111,7 @@ impl<S: Send + 'static> Feed<S> {
         }
         runner.give_back_from(0).await;
         if runner.leaves_lease {
-            self.retired.keep(runner.tx.session);
+            self.bus.retire(runner.tx.session);
         }
     }
 }
@@ -139,6 +139,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             Err(Stop::Uncommitted(error @ Error::CommitUnknown { .. })) => {
                 self.slot.control.report_error(self.feed.id(), "commit", &error);
                 self.slot.control.count(|report| report.lost += size as u64);
+                self.feed.sweep.hurry();
                 let moved = group.iter().filter_map(Share::moved_hold);
                 let holds = group.iter().map(|share| share.hold.clone()).chain(moved).collect();
                 self.give_back(holds).await;
@@ -158,9 +159,15 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let mut attempts = Attempts::within(self.feed.timeout).at_most(tries);
         loop {
             self.extend_leases(group).await?;
-            let result = self.try_once(group).await;
-            if let Some(outcome) = attempts.conclude(&mut self.tx.session, result).await {
-                return outcome;
+            let began = self.begin_by_completing(group).await;
+            let calls_handlers = began.is_ok();
+            let result = if calls_handlers { self.call_members(group).await } else { began };
+            match attempts.conclude(&mut self.tx.session, result).await {
+                Some(Err(Stop::Uncommitted(error))) if size == 1 && !calls_handlers => {
+                    return Err(Stop::Unprepared(error));
+                }
+                Some(outcome) => return outcome,
+                None => {}
             }
         }
     }
@@ -188,8 +195,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         if held.contains(&false) { Err(Stop::Interrupted) } else { Ok(()) }
     }
 
-    async fn try_once(&mut self, group: &[Share<'r>]) -> Result<(), Setback<Stop>> {
-        self.begin_by_completing(group).await?;
+    async fn call_members(&mut self, group: &[Share<'r>]) -> Result<(), Setback<Stop>> {
         let (opened, mut is_first) = (Instant::now(), true);
         for (share, Share { lease, members, .. }) in group.iter().enumerate() {
             for (position, item) in members.iter().enumerate() {
@@ -243,7 +249,15 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             // The handler has been dropped, perhaps with an operation on its way.
             self.tx.session.reset().await;
         }
-        returned?.map_err(Halt::Failed)
+        returned?.map_err(Halt::Failed)?;
+        // Or the next member's writes would each commit by themselves.
+        self.tx.require_open().await.map_err(|error| {
+            tracing::error!(
+                subscriber = self.feed.id(),
+                "a handler ended its transaction by itself"
+            );
+            Halt::Failed(HandlerError::retry(error).kind("transaction"))
+        })
     }
 
     /// Goes on after a commit.
@@ -265,17 +279,20 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             });
         }
         if finished.iter().any(Route::is_keyed) {
-            let feed = self.feed.clone();
-            let unparking = detached(DATABASE_WAIT, async move {
-                let mut session = feed.bus.session().await?;
-                feed.bus
-                    .unpark_heads(&mut session.conn()?, feed.id(), &Vec::from_iter(&finished))
-                    .await
-            });
-            if let Err(error) = unparking.await {
+            if let Err(error) = self.unpark(finished).await {
+                self.feed.sweep.hurry();
                 self.slot.control.report_error(self.feed.id(), "unpark", &error);
             }
         }
+    }
+
+    async fn unpark(&mut self, routes: Vec<Route>) -> Result<usize> {
+        let (feed, mut session) = (self.feed.clone(), self.feed.bus.session().await?);
+        session.follow(&self.tx.session);
+        detached(DATABASE_WAIT, async move {
+            feed.bus.unpark_heads(&mut session.conn()?, feed.id(), &Vec::from_iter(&routes)).await
+        })
+        .await
     }
 
     /// Lines up the members of a failed group to run singly, the culprit's run first.
@@ -296,6 +313,8 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     async fn charge(&mut self, share: Share<'r>, stop: Stop) {
         let (row, lease) = (&share.members[0].row, share.lease);
         drop(share);
+        // The driver does not say if an abort got lost, and the settlement would wait for it.
+        self.tx.session.reset().await;
         let error = match stop {
             Stop::Member { error, .. } => Some(error),
             Stop::Uncommitted(error) => Some(HandlerError::retry(error).kind("transaction")),

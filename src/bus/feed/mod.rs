@@ -3,7 +3,7 @@
 //! Only the head of a key, its unfinished delivery with the lowest sequence, is ever leased. That
 //! lease covers the due followers read under it, and together they are a *run*. An unkeyed
 //! delivery is a run of one. Each step has a file: [`claim`], then [`plain`] or [`group`], then
-//! [`settle`], with [`park`] and [`recover`] off to the side.
+//! [`settle`], with [`park`], [`sweep`] and [`recover`] off to the side.
 
 mod claim;
 mod group;
@@ -14,26 +14,28 @@ mod plain;
 mod recover;
 mod settle;
 mod survey;
+mod sweep;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::OwnedSemaphorePermit;
 use uuid::Uuid;
 
 use self::obstacles::Obstacles;
 use self::park::Parking;
 use self::settle::Settler;
+use self::sweep::Sweep;
 use super::subscriber::{Handlers, Policy};
 use super::{AnySubscriber, RelayBus};
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::session::{Conn, Retired, Session};
-use crate::store::{Change, Effect, Guard, LeaseMark, Route, Row, StoredEvent, Target};
+use crate::session::{Conn, Session};
+use crate::store::{Change, Effect, Guard, LeaseMark, Row, StoredEvent, Target};
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Leased, SETTLE_LINGER, Settings, Slot, Source, Timing,
+    Batcher, Budget, Claimed, Control, Leased, Permit, Probation, SETTLE_LINGER, Settings, Slot,
+    Source, Timing,
 };
 
 /// The most deliveries in one commit.
@@ -50,9 +52,7 @@ pub(crate) struct Feed<S: Send + 'static> {
     settler: Batcher<Settler<S>>,
     parking: Mutex<Parking>,
     obstacles: Mutex<Obstacles>,
-    /// The last key that the sweep looked at.
-    swept_to: Mutex<Option<Route>>,
-    retired: Retired<S>,
+    sweep: Arc<Sweep>,
 }
 
 /// Where a run's lease is.
@@ -64,8 +64,8 @@ pub(crate) struct Hold {
 
 pub(crate) struct Run {
     pub items: Vec<Item>,
-    /// Kept until a suspect has been settled.
-    _probation: Option<OwnedSemaphorePermit>,
+    /// Kept until its suspects have been settled.
+    _permit: Option<Permit>,
 }
 
 /// A delivery and its event, unless somebody deleted that.
@@ -92,7 +92,8 @@ impl<S: Send + 'static> Feed<S> {
             clock: bus.backend().clock.clone(),
             wake: bus.0.wakes.of(&policy.id),
         };
-        let settler = Settler::new(bus, policy.id.clone(), timing.lease).await?;
+        let sweep = Arc::<Sweep>::default();
+        let settler = Settler::new(bus, policy.id.clone(), timing.lease, sweep.clone()).await?;
         Ok(Self {
             bus: bus.clone(),
             policy,
@@ -104,8 +105,7 @@ impl<S: Send + 'static> Feed<S> {
             settler: Batcher::new(settler, SETTLE_LINGER),
             parking: Mutex::default(),
             obstacles: Mutex::default(),
-            swept_to: Mutex::default(),
-            retired: Retired::default(),
+            sweep,
         })
     }
 
@@ -158,8 +158,8 @@ impl<S: Send + 'static> Source for Feed<S> {
         &self.settings
     }
 
-    async fn claim(self: Arc<Self>, budget: Budget) -> Result<Claimed<Self>> {
-        self.claim_runs(budget).await
+    async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>> {
+        self.claim_runs(budget, probation).await
     }
 
     async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<Option<bool>>> {

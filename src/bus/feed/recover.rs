@@ -1,18 +1,16 @@
 //! Repairs what crashes and removals leave behind, off the claim's path.
 //!
-//! An expired lease does not tell which of the deliveries in the process killed it, if any did. So
-//! all that it covered become *suspects*, uncharged. A suspect runs by itself, and a process runs
-//! one at a time. Only the expiry of a suspect's lease counts as a crash.
+//! All that an expired lease covered becomes suspect. Only the expiry of a suspect's lease counts
+//! as a crash.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use uuid::Uuid;
 
 use super::Feed;
 use crate::clock::Timestamp;
 use crate::session::Conn;
-use crate::store::{Among, Change, EXACT_PREFIXES, Effect, Guard, Row, Scan, State};
-use crate::task::lock;
+use crate::store::{Change, EXACT_PREFIXES, Effect, Guard, Listing, Row, Scan, State};
 use crate::worker::{Control, MAX_CRASHES};
 use crate::{Failure, Result};
 
@@ -23,7 +21,8 @@ impl<S: Send + 'static> Feed<S> {
         let mut session = self.bus.session().await?;
         let conn = &mut session.conn()?;
         let recovered = self.recover_expired(conn, control).await?;
-        Ok(recovered + self.sweep_parked(conn).await? + self.cancel_stragglers(conn).await? > 0)
+        let swept = self.sweep_parked(conn, control).await?;
+        Ok(recovered + self.cancel_stragglers(conn).await? > 0 || swept)
     }
 
     async fn recover_expired(&self, conn: &mut Conn<'_, S>, control: &Control) -> Result<usize> {
@@ -47,6 +46,7 @@ impl<S: Send + 'static> Feed<S> {
             }
         }
         if recovered > 0 {
+            self.sweep.hurry();
             tracing::warn!(subscriber = self.id(), recovered, "took back expired leases");
         }
         Ok(recovered)
@@ -90,16 +90,28 @@ impl<S: Send + 'static> Feed<S> {
         heads: &[&Row],
         now: Timestamp,
     ) -> Result<()> {
-        let mut by_span = BTreeMap::<usize, Vec<&Row>>::new();
+        let mut by_span = BTreeMap::<(usize, bool), Vec<&Row>>::new();
         for head in heads {
-            by_span.entry(head.lease.map_or(1, |lease| lease.span)).or_default().push(head);
+            by_span
+                .entry((head.lease.map_or(1, |lease| lease.span), head.suspect))
+                .or_default()
+                .push(head);
         }
-        for (&span, heads) in by_span.range(2..) {
+        for (&(span, again), heads) in by_span.range((2, false)..) {
             for heads in heads.chunks(EXACT_PREFIXES) {
-                let covered = self.bus.store().prefixes(conn, heads, span).await?;
-                let targets = covered.into_iter().map(|row| row.target).collect();
-                let change =
-                    Change { targets, guard: Guard::In(State::Pending), effect: Effect::Suspect };
+                let (prefixes, mut ended) =
+                    (self.bus.store().prefixes(conn, heads, span).await?, HashSet::new());
+                // No run goes past a delayed follower, and a suspect could not be cancelled.
+                let covered = prefixes.iter().filter(|row| {
+                    ended.extend((row.delayed && row.running().is_none()).then_some(row.route()));
+                    !ended.contains(row.route())
+                });
+                let targets = covered.map(|row| row.target.clone()).collect();
+                let change = Change {
+                    targets,
+                    guard: Guard::In(State::Pending),
+                    effect: Effect::Suspect { again },
+                };
                 self.bus.store().apply(conn, &[change], now).await?;
             }
         }
@@ -114,29 +126,22 @@ impl<S: Send + 'static> Feed<S> {
         Effect::Recover { crash: row.suspect.then_some(failure) }
     }
 
-    async fn sweep_parked(&self, conn: &mut Conn<'_, S>) -> Result<usize> {
-        let (store, after) = (self.bus.store(), lock(&self.swept_to).clone());
-        let page = |after| Among::Page { after, rows: PAGE_ROWS };
-        let mut routes = store.parked_routes(conn, self.id(), page(after.as_ref())).await?;
-        if routes.is_empty() && after.is_some() {
-            routes = store.parked_routes(conn, self.id(), page(None)).await?;
-        }
-        *lock(&self.swept_to) = routes.last().cloned();
-        self.bus.unpark_heads_of_parked(conn, self.id(), &routes).await
-    }
-
-    /// Cancels deliveries of removed types, from transactions that were open during the removal.
+    /// Cancels deliveries of removed types that were running or uncommitted during the removal.
     async fn cancel_stragglers(&self, conn: &mut Conn<'_, S>) -> Result<usize> {
-        let subscriptions = self.bus.subscriptions().await?;
-        let stored = subscriptions.iter().find(|subscription| subscription.id == self.id());
-        let Some(types) = stored.map(|s| &s.removed_types).filter(|types| !types.is_empty()) else {
+        let (store, types) = (self.bus.store(), &self.bus.removed_types(self.id()).await?);
+        if types.is_empty() {
             return Ok(0);
-        };
+        }
         let due_by = Timestamp(i64::MAX);
         let scan =
             Scan { subscriber: self.id(), types, with_suspects: true, due_by, limit: PAGE_ROWS };
-        let rows = self.bus.store().scan(conn, &scan).await?;
-        let changed = self.bus.finish_by_hand(self.id(), &rows, &Effect::Cancel).await?;
-        Ok(changed.changed as usize)
+        let mut rows = store.scan(conn, &scan).await?;
+        if self.policy.hold_key_when_dead {
+            let held = Listing::of(self.id(), &[State::Held], PAGE_ROWS);
+            rows.append(
+                &mut store.list(conn, &Listing { types: Some(types.clone()), ..held }).await?,
+            );
+        }
+        Ok(self.bus.cancel_removed(self.id(), rows).await?.changed as usize)
     }
 }

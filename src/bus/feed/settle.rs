@@ -12,6 +12,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use uuid::Uuid;
 
+use super::sweep::Sweep;
 use super::{Feed, Hold};
 use crate::session::{Attempts, Conn, Session, Setback};
 use crate::store::{Change, Effect, Guard, State, Target};
@@ -82,6 +83,13 @@ pub(super) struct Settler<S: Send + 'static> {
     patience: Duration,
     session: Mutex<Option<Session<S>>>,
     session_id: Mutex<Option<Uuid>>,
+    sweep: Arc<Sweep>,
+}
+
+impl<S: Send + 'static> Drop for Settler<S> {
+    fn drop(&mut self) {
+        lock(&self.session).take().into_iter().for_each(|session| self.bus.retire(session));
+    }
 }
 
 #[async_trait]
@@ -94,7 +102,10 @@ impl<S: Send + 'static> Flush for Settler<S> {
         let (batch, control) = (Arc::new(batch), &controls[0]);
         let write = || detached(DATABASE_WAIT, self.clone().write(batch.clone(), control.clone()));
         let stored = control.persist(&self.subscriber, self.patience, write).await;
-        let stored = stored.unwrap_or_else(|| vec![false; batch.len()]);
+        let stored = stored.unwrap_or_else(|| {
+            self.sweep.hurry();
+            vec![false; batch.len()]
+        });
         for ((settlement, control), is_stored) in batch.iter().zip(&controls).zip(&stored) {
             control.count(|report| settlement.count(*is_stored, report));
         }
@@ -103,10 +114,15 @@ impl<S: Send + 'static> Flush for Settler<S> {
 }
 
 impl<S: Send + 'static> Settler<S> {
-    pub async fn new(bus: &RelayBus<S>, subscriber: Arc<str>, patience: Duration) -> Result<Self> {
+    pub async fn new(
+        bus: &RelayBus<S>,
+        subscriber: Arc<str>,
+        patience: Duration,
+        sweep: Arc<Sweep>,
+    ) -> Result<Self> {
         let session = bus.session().await?;
         let (session_id, session) = (Mutex::new(session.id()), Mutex::new(Some(session)));
-        Ok(Self { bus: bus.clone(), subscriber, patience, session, session_id })
+        Ok(Self { bus: bus.clone(), subscriber, patience, session, session_id, sweep })
     }
 
     pub fn session_id(&self) -> Option<Uuid> {
@@ -121,18 +137,19 @@ impl<S: Send + 'static> Settler<S> {
     ) -> Result<Vec<bool>> {
         let (singles, runs): (Vec<_>, Vec<_>) = batch.iter().partition(|s| s.steps.len() == 1);
         let mut session = self.bus.session().await?;
-        let conn = &mut session.conn()?;
         let (changes, rows) = Settlement::changes(singles);
-        let (matched, all_runs) = tokio::join!(
-            self.bus.store().apply(conn, &changes, self.now()),
-            self.write_runs(&runs)
-        );
+        let write_singles =
+            async { self.bus.store().apply(&mut session.conn()?, &changes, self.now()).await };
+        let (matched, all_runs) = tokio::join!(write_singles, self.write_runs(&runs));
+        lock(&self.session).as_ref().inspect(|committer| session.follow(committer));
+        let conn = &mut session.conn()?;
         let stored = match (matched? == rows, all_runs?) {
             (true, true) => vec![true; batch.len()],
             _ => self.read_back(conn, &batch).await?,
         };
         let routes: Vec<_> = batch.iter().map(|settlement| &settlement.head().route).collect();
         if let Err(error) = self.bus.unpark_heads(conn, &self.subscriber, &routes).await {
+            self.sweep.hurry();
             control.report_error(&self.subscriber, "unpark", &error);
         }
         Ok(stored)
@@ -160,7 +177,10 @@ impl<S: Send + 'static> Settler<S> {
                 Err(Refusal::Failed(error)) => all_stored = Err(error),
             }
         }
-        lock(&self.session).get_or_insert(session);
+        match &mut *lock(&self.session) {
+            Some(_) => self.bus.retire(session),
+            place => *place = Some(session),
+        }
         all_stored
     }
 

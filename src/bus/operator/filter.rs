@@ -66,7 +66,7 @@ impl Deliveries {
             subscriber: subscriber.into(),
             states: self.states.clone(),
             route: self.key.as_deref().map(Route::of_key),
-            event_type: self.event_type.clone(),
+            types: self.event_type.clone().map(|name| vec![name]),
             event_id: self.event_id.clone(),
             after: None,
             limit,

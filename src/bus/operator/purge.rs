@@ -139,7 +139,9 @@ impl<S: Send + 'static> RelayBus<S> {
             events.iter().map(|event| event.id.as_str()).filter(|id| is_doomed(id)).collect();
         let doomed = rows.iter().filter(|row| is_doomed(&row.event_id));
         let doomed: Vec<_> = doomed.map(|row| row.target.clone()).collect();
-        store.delete(conn, &ids, &doomed).await?;
+        if !ids.is_empty() {
+            store.delete(conn, &ids, &doomed).await?;
+        }
         store.set_quiet_since(conn, &Vec::from_iter(kept)).await?;
         pass.purged.events += ids.len() as u64;
         pass.purged.deliveries += doomed.len() as u64;

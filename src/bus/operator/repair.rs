@@ -31,6 +31,7 @@ pub struct Changed {
 enum Repair {
     Requeue,
     Finish(Effect),
+    CancelRemoved,
 }
 
 impl<S: Send + 'static> Operator<S> {
@@ -56,7 +57,7 @@ impl<S: Send + 'static> Operator<S> {
         limits::check_name("event type", event_type)?;
         self.amend(subscriber, Amendment::RemoveType(event_type.into())).await?;
         let filter = Deliveries::of(subscriber).event_type(event_type).states(&UNFINISHED);
-        self.repair(filter, Repair::Finish(Effect::Cancel)).await
+        self.repair(filter, Repair::CancelRemoved).await
     }
 
     async fn repair(&self, filter: Deliveries, repair: Repair) -> Result<Changed> {
@@ -69,7 +70,12 @@ impl<S: Send + 'static> Operator<S> {
                 listing.after = Some((last.route().clone(), last.sequence));
                 let (bus, subscriber, repair) =
                     (self.0.clone(), subscriber.clone(), repair.clone());
-                let page = async move { bus.repair_page(&subscriber, &rows, &repair).await };
+                let page = async move {
+                    match repair {
+                        Repair::CancelRemoved => bus.cancel_removed(&subscriber, rows).await,
+                        _ => bus.repair_page(&subscriber, &rows, &repair).await,
+                    }
+                };
                 let page = detached(2 * DATABASE_WAIT, page).await?;
                 total =
                     Changed { changed: total.changed + page.changed, busy: total.busy + page.busy };
@@ -80,17 +86,19 @@ impl<S: Send + 'static> Operator<S> {
 }
 
 impl<S: Send + 'static> RelayBus<S> {
-    /// Finishes those of `rows` that no worker has a hold on.
-    pub(in crate::bus) async fn finish_by_hand(
+    /// Cancels those of `rows` whose type is removed. That is looked up after they were read, or
+    /// they might have been published for a handler that has brought the type back.
+    pub(in crate::bus) async fn cancel_removed(
         &self,
         subscriber: &str,
-        rows: &[Row],
-        effect: &Effect,
+        mut rows: Vec<Row>,
     ) -> Result<Changed> {
+        let removed = self.removed_types(subscriber).await?;
+        rows.retain(|row| removed.contains(&row.event_type));
         if rows.is_empty() {
             return Ok(Changed::default());
         }
-        self.repair_page(subscriber, rows, &Repair::Finish(effect.clone())).await
+        self.repair_page(subscriber, &rows, &Repair::CancelRemoved).await
     }
 
     async fn repair_page(
@@ -105,7 +113,19 @@ impl<S: Send + 'static> RelayBus<S> {
                 let now = self.backend().clock.synced().await?;
                 session.begin().await?;
                 match repair {
-                    Repair::Requeue => self.requeue_rows(&mut session.conn()?, rows, now).await,
+                    Repair::CancelRemoved => {
+                        self.finish_rows(
+                            &mut session.conn()?,
+                            subscriber,
+                            rows,
+                            &Effect::Cancel,
+                            now,
+                        )
+                        .await
+                    }
+                    Repair::Requeue => {
+                        self.requeue_rows(&mut session.conn()?, subscriber, rows, now).await
+                    }
                     Repair::Finish(effect) => {
                         self.finish_rows(&mut session.conn()?, subscriber, rows, effect, now).await
                     }
@@ -122,12 +142,18 @@ impl<S: Send + 'static> RelayBus<S> {
         Ok(changed)
     }
 
+    /// It touches the heads that it will replace, since other repairs count on those.
     async fn requeue_rows(
         &self,
         conn: &mut Conn<'_, S>,
+        subscriber: &str,
         rows: &[Row],
         now: Timestamp,
     ) -> Result<Changed> {
+        let keys = Vec::from_iter(UpTo::first_of(rows).iter().map(|key| UpTo::end(key.route)));
+        let mut heads = self.store().heads(conn, subscriber, &keys).await?;
+        heads.retain(|head| !head.is_live(now));
+        self.store().apply(conn, &each(&heads, &Effect::Touch), now).await?;
         let changes = Change::group(rows.iter().map(|row| {
             let effect = Effect::Requeue { keyed: row.route().is_keyed() };
             (row.target.clone(), Guard::In(row.state), effect)
@@ -151,7 +177,7 @@ impl<S: Send + 'static> RelayBus<S> {
         let was: HashSet<_> = listed.iter().map(|row| (&row.target.id, row.state)).collect();
         let leased =
             store.leased(conn, subscriber, &Vec::from_iter(listed.iter().map(Row::route))).await?;
-        let live = leased.iter().filter(|row| row.running().is_some_and(|lease| lease.until > now));
+        let live = leased.iter().filter(|row| row.is_live(now));
         let busy_routes: HashSet<_> = live.map(Row::route).collect();
         let busy = rows.extract_if(.., |row| busy_routes.contains(row.route()));
         let busy = busy.filter(|row| !row.state.is_finished()).count() as u64;
@@ -159,12 +185,12 @@ impl<S: Send + 'static> RelayBus<S> {
         rows.retain(|row| was.contains(&(&row.target.id, row.state)));
 
         let heads = store.heads(conn, subscriber, &UpTo::first_of(&rows)).await?;
-        let each = |rows: &[Row], effect: &Effect| {
-            Change::group(
-                rows.iter().map(|row| (row.target.clone(), Guard::In(row.state), effect.clone())),
-            )
-        };
         store.apply(conn, &each(&heads, &Effect::Touch), now).await?;
         Ok(Changed { changed: store.apply(conn, &each(&rows, effect), now).await? as u64, busy })
     }
+}
+
+/// The effect on each row that is still in the state that it was read in.
+fn each(rows: &[Row], effect: &Effect) -> Vec<Change> {
+    Change::group(rows.iter().map(|row| (row.target.clone(), Guard::In(row.state), effect.clone())))
 }

@@ -4,7 +4,7 @@
 //! cancellation write the same row, and only one of them can win.
 
 use super::tx::Scope;
-use crate::store::{Change, Effect, Guard, Route, State};
+use crate::store::{Change, Effect, Guard, State};
 use crate::{Result, limits};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
@@ -38,16 +38,18 @@ impl<S: Send + 'static> Scope<'_, S> {
             if has_started || event.delayed_until.is_none_or(|due_at| due_at <= now) {
                 return Ok((Cancellation::TooLate, Vec::new()));
             }
-            let change =
-                Change { targets, guard: Guard::In(State::Pending), effect: Effect::Cancel };
-            bus.store().apply(conn, &[change], now).await?;
+            // A buried one too, or it could be requeued.
+            let cancel = |state| Change {
+                targets: targets.clone(),
+                guard: Guard::In(state),
+                effect: Effect::Cancel,
+            };
+            bus.store().apply(conn, &[cancel(State::Pending), cancel(State::Dead)], now).await?;
             bus.store().mark_cancelled(conn, id, now).await?;
-            // The commit may be the caller's, so this cannot wait for it. The sweep covers a
-            // follower that is parked in the meantime.
-            if let Some(route) = event.key.as_deref().map(Route::of_key) {
-                for subscriber in &event.subscribers {
-                    bus.unpark_heads(conn, subscriber, &[&route]).await?;
-                }
+            for row in
+                rows.iter().filter(|row| row.route().is_keyed() && row.state == State::Pending)
+            {
+                bus.unpark_next(conn, row).await?;
             }
             Ok((Cancellation::Cancelled, event.subscribers))
         };

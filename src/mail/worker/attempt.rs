@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use tokio::sync::SemaphorePermit;
-
 use super::build::Built;
 use super::outcome::{Ending, Fate, Fault, Recording, Sent};
 use super::source::{Hold, MailSource, Run};
@@ -12,7 +10,7 @@ use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
 use crate::mail::transport::{SendError, SendErrorKind};
 use crate::mail::{Job, JobState, Progress, codes};
-use crate::worker::{Halt, Lease, Slot, Source};
+use crate::worker::{Halt, Lease, Permit, Slot, Source};
 
 /// An attempt in progress.
 struct Attempt<'a, S: Send + 'static> {
@@ -64,7 +62,7 @@ impl<S: Send + 'static> MailSource<S> {
     }
 }
 
-impl<'a, S: Send + 'static> Attempt<'a, S> {
+impl<S: Send + 'static> Attempt<'_, S> {
     async fn run(&mut self, run: &Run) -> Result<Sent, Fault> {
         let (worker, stop) = (&self.source.worker, &self.slot.control.stop);
         if let Some(time) = run.not_before {
@@ -117,13 +115,13 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
     }
 
     /// Suspects run one at a time, each charged in advance for the crash that it may cause.
-    async fn begin_probation(&self) -> Result<Option<SemaphorePermit<'a>>, Fault> {
+    async fn begin_probation(&self) -> Result<Option<Permit>, Fault> {
         if !self.job.progress.suspect {
             return Ok(None);
         }
         let turn =
-            self.slot.control.stop.run_until_cancelled(self.source.probation.acquire()).await;
-        let permit = turn.and_then(Result::ok).ok_or_else(Fault::interrupted)?;
+            self.slot.control.stop.run_until_cancelled(self.slot.control.probation.wait()).await;
+        let permit = turn.flatten().ok_or_else(Fault::interrupted)?;
         self.advance("probation", |progress| progress.crashes = progress.crashes.saturating_add(1))
             .await?;
         Ok(Some(permit))

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::MailWorker;
@@ -17,7 +16,8 @@ use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
 use crate::mail::{Job, JobId, JobState, Outbox, Progress, RecipientState, codes};
 use crate::task::lock;
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Flush, Lease, Leased, MAX_CRASHES, Settings, Slot, Source,
+    Batcher, Budget, Claimed, Control, Flush, Lease, Leased, MAX_CRASHES, Probation, Settings,
+    Slot, Source,
 };
 use crate::{CancellationToken, Error, Failure, Result};
 
@@ -31,8 +31,6 @@ pub(super) struct MailSource<S: Send + 'static> {
     turns: Mutex<Turns>,
     pub updates: Batcher<Updates<S>>,
     pub entries: Batcher<Entries<S>>,
-    /// One permit: the right to send a mail that may have killed a process.
-    pub probation: Semaphore,
 }
 
 /// A job's lease, and its progress as last written.
@@ -66,7 +64,7 @@ impl<S: Send + 'static> MailSource<S> {
             turns: Mutex::default(),
             updates: Batcher::new(Updates(outbox.clone()), Duration::ZERO),
             entries: Batcher::new(Entries(outbox.clone()), Duration::ZERO),
-            probation: Semaphore::new(1),
+
             worker,
         }
     }
@@ -156,7 +154,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         &self.settings
     }
 
-    async fn claim(self: Arc<Self>, budget: Budget) -> Result<Claimed<Self>> {
+    async fn claim(self: Arc<Self>, budget: Budget, _: Probation) -> Result<Claimed<Self>> {
         let (store, queue) = (&self.worker.outbox.0.store, &self.worker.outbox.0.queue);
         let stamp = self.settings.clock.synced().await?;
         let (now, until) = (SystemTime::from(stamp), stamp + self.settings.timing.lease);

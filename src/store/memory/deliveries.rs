@@ -114,7 +114,7 @@ impl Deliveries<MemorySession> for Tables {
         let mut rows = self.select(conn, &listing.subscriber, |row| {
             listing.states.contains(&row.state)
                 && listing.route.as_ref().is_none_or(|route| route == row.route())
-                && listing.event_type.as_ref().is_none_or(|name| *name == row.event_type)
+                && listing.types.as_ref().is_none_or(|types| types.contains(&row.event_type))
                 && listing.event_id.as_ref().is_none_or(|id| *id == row.event_id)
                 && Some((row.route(), row.sequence)) > after
         });
@@ -236,7 +236,9 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         Effect::Crash { hold, failure } => {
             enter(unleased(record(Row { crashes, ..row }, failure)), dead(hold))
         }
-        Effect::Suspect => Row { suspect: true, ..row },
+        Effect::Suspect { again } => {
+            Row { suspect: true, crashes: row.crashes.max(again.into()), ..row }
+        }
         Effect::Bury(failure) => enter(unleased(record(row, failure)), State::Dead),
         Effect::Cancel => enter(unleased(row), State::Cancelled),
         Effect::Requeue { .. } => {

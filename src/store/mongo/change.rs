@@ -71,7 +71,9 @@ fn effect(effect: &Effect, now: Timestamp) -> Update {
         Effect::Crash { hold, failure } => {
             update.enter(dead(*hold), now).unset("lease").charge("crashes", Some(failure))
         }
-        Effect::Suspect => update.set("suspect", true),
+        Effect::Suspect { again } => {
+            update.set("suspect", true).with("$max", "crashes", i32::from(*again))
+        }
         Effect::Bury(failure) => update.enter(State::Dead, now).unset("lease").record(failure),
         Effect::Cancel => update.enter(State::Cancelled, now).unset("lease"),
         Effect::Requeue { keyed } => {

@@ -134,7 +134,7 @@ impl Deliveries<ClientSession> for MongoStore {
 
     async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
         let mut common = doc! { "subscriber": &listing.subscriber };
-        listing.event_type.as_ref().map(|event_type| common.insert("type", event_type));
+        listing.types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
         listing.event_id.as_ref().map(|event_id| common.insert("event", event_id));
         let places = match (&listing.route, &listing.after) {
             (None, None) => vec![doc! {}],

@@ -115,13 +115,16 @@ async fn an_event_that_kills_its_process_dies_alone() -> Test {
 }
 
 #[tokio::test]
-async fn suspects_run_one_at_a_time() -> Test {
+async fn suspects_run_together_and_after_another_crash_one_at_a_time() -> Test {
     let ((_place, kit), log) = (setup().await, Log::default());
-    let running =
-        Running::start(worker(&kit, scripted(&log, |_, _, _| std::future::pending())).await);
-    publish(kit.bus(), series("", 4)).await?;
-    log.reaches(4).await;
-    running.crash().await;
+    for crash in 1..=2 {
+        let hanging = worker(&kit, scripted(&log, |_, _, _| std::future::pending())).await;
+        publish(kit.bus(), series("", if crash == 1 { 4 } else { 0 })).await?;
+        let running = Running::start(hanging);
+        log.reaches(4 * crash).await;
+        running.crash().await;
+        kit.clock().advance(MINUTE);
+    }
 
     let again = Log::default();
     kit.subscribe(scripted(&again, async |_, _, log: Log| {
@@ -130,7 +133,6 @@ async fn suspects_run_one_at_a_time() -> Test {
         Ok(())
     }))
     .await?;
-    kit.clock().advance(MINUTE);
     assert_eq!(kit.drain().await?.completed, 4);
     assert!(
         again.all().chunks(2).all(|pair| pair[0] != "end" && pair[1] == "end"),

@@ -129,3 +129,36 @@ async fn a_pause_holds_for_every_process_and_outlasts_a_deploy() -> Test {
     assert_eq!(kit.drain().await?.completed, 1);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_buried_event_that_is_then_cancelled_cannot_be_requeued() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    kit.subscribe(recorder("s", &log)).await?;
+    kit.bus().transaction(async |tx| tx.publish(note("a1")).id("a1").delay(HOUR).await).await?;
+    kit.bus().operator().bury(&Deliveries::all()).await?;
+    let cancelled = kit.bus().transaction(async |tx| tx.cancel("a1").await).await?;
+    let requeued = kit.bus().operator().requeue(&Deliveries::all()).await?;
+    assert_eq!(
+        (cancelled, requeued.changed, kit.drain().await?.completed),
+        (Cancellation::Cancelled, 0, 0)
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_letter_that_is_held_after_its_types_removal_is_cancelled() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    let failing = scripted(&log, async |_, _, log: Log| {
+        log.has("go").await;
+        Err(HandlerError::fatal("no"))
+    });
+    kit.subscribe(failing.hold_key_when_dead()).await?;
+    publish(kit.bus(), ["a1"]).await?;
+    let remove = async {
+        log.has("a1").await;
+        kit.bus().operator().remove_event_type("s", Note::NAME).await.inspect(|_| log.push("go"))
+    };
+    assert_eq!(tokio::try_join!(kit.drain(), remove)?.1.busy, 1);
+    assert_eq!(states(kit.bus()).await, [(State::Cancelled, 1)]);
+    Ok(())
+}

@@ -82,3 +82,18 @@ async fn a_handlers_commit_with_an_unknown_result_takes_effect_once() -> Test {
     assert_eq!(writes.count_documents(doc! {}).await?, 3);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_commit_that_fails_for_no_known_reason_is_asked_for_again() -> Test {
+    // The error may answer the driver's own second try, after a first that landed.
+    let (stage, tries) = (Stage::new().await, Log::default());
+    let fault = stage.fail(1, doc! { "failCommands": ["commitTransaction"], "errorCode": 8 }).await;
+    let work = stage.victim.transaction(async |tx| {
+        tries.push("try");
+        tx.publish(note("1")).await
+    });
+    work.await?;
+    fault.reached(1).await;
+    assert_eq!(tries.count("try"), 1);
+    Ok(())
+}

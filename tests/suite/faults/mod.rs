@@ -3,10 +3,12 @@
 mod claims;
 mod commits;
 mod cost;
+mod groups;
 #[cfg(feature = "mail")]
 mod mail;
 mod outages;
 mod proxy;
+mod races;
 mod records;
 
 use mongodb::bson::{Bson, Document, doc};
@@ -37,11 +39,14 @@ impl Stage {
     }
 
     /// Makes the victim's next `times` matching commands misbehave.
-    pub async fn fail(&self, times: i32, mut data: Document) -> FailPoint {
+    pub async fn fail(&self, times: i32, data: Document) -> FailPoint {
+        self.fail_in_mode(doc! { "times": times }, data).await
+    }
+
+    pub async fn fail_in_mode(&self, mode: Document, mut data: Document) -> FailPoint {
         data.insert("appName", "victim");
         let admin = self.db.client().database("admin");
-        let command =
-            doc! { "configureFailPoint": "failCommand", "mode": { "times": times }, "data": data };
+        let command = doc! { "configureFailPoint": "failCommand", "mode": mode, "data": data };
         let count = admin.run_command(command).await.unwrap().get("count").cloned();
         let before = count.and_then(|count| count.as_i64().or(count.as_i32().map(i64::from)));
         FailPoint { admin, before: before.unwrap() }

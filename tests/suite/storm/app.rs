@@ -18,7 +18,7 @@ use crate::support::*;
 
 pub const SEND_CONCURRENCY: usize = 4;
 /// A posting gives rise to a mail if its version is a multiple of this.
-pub const MAIL_EVERY: i64 = 4;
+pub const MAIL_EVERY: i64 = 8;
 
 #[derive(Serialize, Deserialize)]
 pub struct Poison;
@@ -53,7 +53,7 @@ pub async fn worker(settings: &Settings) -> anyhow::Result<Worker> {
     let mut events = (books::worker(&db, &bus, &settings.log)?.lease(lease))
         .subscribe(outbox.subscriber("notify", ()).on(notify).hold_key_when_dead())
         .retention(Retention::new(Duration::ZERO, DAY))
-        .purge_interval(5 * SECOND);
+        .purge_interval(15 * SECOND);
     if settings.takes_poison {
         let fragile =
             Subscriber::new("fragile", ()).on(async |(), _: Poison, _| std::process::abort());

@@ -1,5 +1,6 @@
 //! Three worker processes, each of which is started again when it dies.
 
+use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -55,11 +56,21 @@ impl Crew {
         crew
     }
 
+    /// How often each kind of error came, by its first words.
+    pub fn complaints(&self) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        self.errors
+            .all()
+            .iter()
+            .for_each(|error| *counts.entry(format!("{error:.80}")).or_default() += 1);
+        counts
+    }
+
     /// Waits until the worker is running.
     async fn pid(&self, worker: usize) -> u32 {
         let mut pid = self.pids[worker].clone();
         let running = tokio::time::timeout(PATIENCE, pid.wait_for(Option::is_some)).await;
-        running.unwrap_or_else(|_| panic!("no worker: {:#?}", self.errors.all())).unwrap().unwrap()
+        running.unwrap_or_else(|_| panic!("no worker: {:#?}", self.complaints())).unwrap().unwrap()
     }
 
     /// Says whether the process was still there.

@@ -13,7 +13,7 @@ async fn the_judge_finds_what_was_lost_doubled_reordered_or_never_committed() ->
     let bus = RelayBus::mongo(&db).await?;
     books::setup(&db, &bus).await?;
     for n in 5..10 {
-        books::post(&db, &bus, 0, n).await?;
+        books::post(&db, &bus, n, 0, 1).await?;
     }
     books::worker(&db, &bus, log.path())?.register().await?.drain().await?;
     let verdict = judge::check(&db, log.path()).await?;

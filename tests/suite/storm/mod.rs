@@ -11,6 +11,7 @@ mod faults;
 #[path = "../../../examples/ledger/judge.rs"]
 mod judge;
 mod ledger;
+mod resume;
 mod scene;
 mod shards;
 
@@ -24,11 +25,15 @@ use self::scene::Scene;
 use crate::support::cluster::Cluster;
 use crate::support::*;
 
+/// Each storm keeps a small machine busy, so they take turns.
+static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 #[tokio::test]
 async fn every_promise_holds_while_workers_and_servers_die() -> Test {
     if let Some(role) = child_role() {
         return app::serve(&role).await;
     }
+    let _turn = TURN.lock().await;
     let (seed, soak) = (seed(), MINUTE * setting("RELAYBUS_SOAK_MINUTES", 0));
     println!("RELAYBUS_SEED={seed}");
     let scene = Scene::on(Cluster::replica_set(3).await, 2 * SECOND).await?;
@@ -52,10 +57,7 @@ async fn every_promise_holds_while_workers_and_servers_die() -> Test {
     let found = scene.reckon().await?;
 
     let (faults, deaths) = (struck.values().sum::<u64>(), scene.crew.endings.all().len());
-    println!(
-        "{faults} faults, {deaths} ended processes, {} errors lived through",
-        scene.crew.errors.all().len()
-    );
+    println!("{faults} faults, {deaths} ended processes, and {:#?}", scene.crew.complaints());
     assert!(found.unknown_mails <= faults * app::SEND_CONCURRENCY as u64);
     let dead = scene.bus.operator().list(&Deliveries::all().dead()).limit(1000).await?.items;
     assert!(
@@ -76,6 +78,7 @@ async fn with_no_fault_nothing_runs_twice_even_across_restarts() -> Test {
     if let Some(role) = child_role() {
         return app::serve(&role).await;
     }
+    let _turn = TURN.lock().await;
     let scene = Scene::on(Cluster::replica_set(1).await, 30 * SECOND).await?;
     let restarts = async {
         let mut random = fastrand::Rng::with_seed(seed());

@@ -22,7 +22,9 @@ use crate::support::cluster::Cluster;
 use crate::support::*;
 
 const ACCOUNTS: u64 = 20;
-const PUBLISHERS: u64 = 3;
+/// The most in one transaction.
+const POSTINGS: i64 = 8;
+const PUBLISHERS: u64 = 2;
 /// Between two transactions of one publisher.
 const PAUSE: Duration = Duration::from_millis(40);
 
@@ -78,8 +80,8 @@ impl Scene {
         let publish = async |publisher: u64| {
             let mut random = fastrand::Rng::with_seed(seed ^ publisher);
             for n in (0..).take_while(|_| !stop.is_cancelled()) {
-                books::post(&db, &bus, random.u64(..ACCOUNTS), n).await?;
-                if n % 5 == 0 {
+                books::post(&db, &bus, n, random.u64(..ACCOUNTS), random.i64(1..=POSTINGS)).await?;
+                if n % 2 == 0 {
                     // Whether or not it lands, the reckoning goes by what is there.
                     let _ = chores.insert_one(pending(&random.u64(..).to_string())).await;
                 }
@@ -95,7 +97,17 @@ impl Scene {
     /// Waits until the backlog has cleared by itself, and judges what happened.
     pub async fn reckon(&self) -> anyhow::Result<Reckoning> {
         let started = Instant::now();
-        eventually(Ok(Vec::new()), async || self.backlog().await.map_err(|e| e.to_string())).await;
+        while let Some(left) = self.backlog().await.map_or_else(
+            |e| Some(vec![e.to_string()]),
+            |left| Some(left).filter(|left| !left.is_empty()),
+        ) {
+            assert!(
+                started.elapsed() < PATIENCE,
+                "{left:#?} is left, after {:#?}",
+                self.crew.complaints()
+            );
+            tokio::time::sleep(250 * MILLI).await;
+        }
         println!("the backlog cleared in {:.1?}", started.elapsed());
         let verdict = judge::check(&self.db, &self.settings.log).await?;
         println!("{verdict}");
@@ -104,7 +116,7 @@ impl Scene {
         let unknown_mails = self.judge_mail(&verdict).await?;
         let mut endings = self.crew.endings.all();
         endings.retain(|ending| !["exit 0", "signal 6", "signal 9"].contains(&ending.as_str()));
-        assert!(endings.is_empty(), "{endings:?}: {:#?}", self.crew.errors.all());
+        assert!(endings.is_empty(), "{endings:?}: {:#?}", self.crew.complaints());
         Ok(Reckoning { repeated: verdict.observe.doubled, unknown_mails })
     }
 

@@ -19,6 +19,7 @@ async fn collections_are_sharded_and_their_chunks_moved_under_load() -> Test {
     if let Some(role) = child_role() {
         return app::serve(&role).await;
     }
+    let _turn = super::TURN.lock().await;
     let scene = Scene::on(Cluster::sharded().await, 30 * SECOND).await?;
     let moves = async {
         tokio::time::sleep(SECOND).await;
