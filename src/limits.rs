@@ -23,6 +23,8 @@ pub const HEADER_BYTES: usize = 16 * 1024;
 pub const TYPES_PER_SUBSCRIBER: usize = 64;
 /// The most handlers that one subscriber or mail worker runs at once.
 pub const CONCURRENCY: usize = 1024;
+/// The most events in one call of a batch handler.
+pub const HANDLER_BATCH: usize = 1024;
 /// The longest delay. A longer wait that a handler asks for is cut to this.
 pub const DELAY: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// The longest timeout, deadline, grace period, lease or poll interval.

@@ -20,7 +20,7 @@ pub use self::operator::{
     Changed, Cursor, Deliveries, Delivery, List, Operator, Page, Purged, Retention, Stats,
 };
 pub use self::publish::{Cancellation, Draft, Joined, Publish, Published, Transaction, Tx, TxFn};
-pub use self::subscriber::{AnySubscriber, Subscriber, TxHandler, TxSubscriber};
+pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};
 #[cfg(feature = "mail")]
 pub(crate) use self::subscriber::{Policy, subscriber_settings};
 use self::subscriptions::SubscriptionCache;

@@ -88,7 +88,7 @@ impl<R: Record> RecordSource<R> {
         cx: &RecordContext,
         slot: &Slot,
     ) -> Outcome {
-        if slot.should_yield() || !lease.is_usable() {
+        if !slot.may_start(false) || !lease.is_usable() {
             return Outcome::Untouched;
         }
         quietly(|| self.worker.hooks.claim.as_ref().map(|hook| hook(cx)));
@@ -100,7 +100,7 @@ impl<R: Record> RecordSource<R> {
             (Ok(record), Handler::Plain(handler)) => {
                 let call = async { handler(record, cx.clone()).await };
                 match slot
-                    .guard_handler(lease, self.worker.handler_timeout(), &cx.cancellation, call)
+                    .guard_handler(&[lease], self.worker.handler_timeout(), &cx.cancellation, call)
                     .await
                 {
                     Ok(Ok(())) => Outcome::Done,
@@ -193,8 +193,9 @@ impl<R: Record> RecordSource<R> {
             is_settled = records.write_in(&mut tx.session.conn()?, vec![done]).await? == 1;
             Ok(())
         };
-        let returned =
-            slot.guard_handler(lease, self.worker.handler_timeout(), &cx.cancellation, whole).await;
+        let returned = slot
+            .guard_handler(&[lease], self.worker.handler_timeout(), &cx.cancellation, whole)
+            .await;
         if returned.is_err() {
             tx.session.reset().await;
         }

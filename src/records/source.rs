@@ -82,7 +82,7 @@ impl<R: Record> RecordSource<R> {
         let settings = Settings {
             name: format!("records of {}", records.collection.name()),
             concurrency: worker.concurrency,
-            max_slice: 1,
+            slice: 1..=1,
             prefetch: worker.reclaim,
             timing: worker.timing,
             clock: records.clock.clone(),
@@ -298,7 +298,7 @@ impl<R: Record> Source for RecordSource<R> {
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {
-        // A slice is one record, since `max_slice` is 1.
+        // A slice is one record, by its settings.
         if let Some(Leased { lease, run, .. }) = slice.into_iter().next() {
             self.work(&lease, run, slot).await;
         }

@@ -88,16 +88,16 @@ impl<H> Lease<H> {
         }
     }
 
-    /// Cancels `ask` shortly before the lease ends or as soon as it is lost, and resolves when the
-    /// handler has had its time to obey.
-    pub async fn run_down(&self, ask: &CancellationToken) {
-        while self.is_usable() {
-            self.lost
-                .run_until_cancelled(tokio::time::sleep(self.usable().min(WATCH_INTERVAL)))
-                .await;
+    /// Cancels `ask` shortly before any of the leases ends or once it is lost, and resolves when
+    /// the handler has had its time to obey. With no lease, it never does.
+    pub async fn run_down(leases: &[&Self], ask: &CancellationToken) {
+        let Some(first) = leases.first() else { return std::future::pending().await };
+        let usable = || leases.iter().map(|lease| lease.usable()).min().filter(|it| !it.is_zero());
+        while let Some(usable) = usable() {
+            first.lost.run_until_cancelled(tokio::time::sleep(usable.min(WATCH_INTERVAL))).await;
         }
         ask.cancel();
-        tokio::time::sleep(self.margin).await;
+        tokio::time::sleep(first.margin).await;
     }
 }
 

@@ -1,5 +1,6 @@
 //! How much to claim, from the measured speed of the work.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::{Budget, Settings};
@@ -31,7 +32,7 @@ pub(super) struct Load {
 
 pub(super) struct Pace {
     concurrency: usize,
-    max_slice: usize,
+    slice: RangeInclusive<usize>,
     prefetch: bool,
     /// By the handlers' own time. It sizes slices and runs, which spread the cost of a commit: by
     /// the slots' time, a slow commit would keep them too small to do that.
@@ -61,11 +62,11 @@ impl Speed {
 
 impl Pace {
     pub fn new(settings: &Settings) -> Self {
-        let Settings { concurrency, max_slice, prefetch, .. } = *settings;
+        let (Settings { concurrency, prefetch, .. }, slice) = (settings, settings.slice.clone());
         Self {
-            concurrency,
-            max_slice,
-            prefetch,
+            concurrency: *concurrency,
+            slice,
+            prefetch: *prefetch,
             handlers: Speed::default(),
             slots: Speed::default(),
         }
@@ -84,7 +85,7 @@ impl Pace {
     }
 
     pub fn slice_items(&self) -> usize {
-        self.handlers.items_in(SLICE_TIME).clamp(1, self.max_slice)
+        self.handlers.items_in(SLICE_TIME).clamp(*self.slice.start(), *self.slice.end())
     }
 
     /// What to claim now, if anything.
@@ -104,7 +105,9 @@ impl Pace {
         let fits = load.held_bytes + MAX_CLAIM_BYTES <= MAX_HELD_BYTES;
         (worthwhile && fits).then_some(Budget {
             items,
-            items_per_run: within_horizon(self.handlers).clamp(1, MAX_RUN_ITEMS),
+            items_per_run: within_horizon(self.handlers)
+                .max(*self.slice.start())
+                .min(MAX_RUN_ITEMS),
             bytes: MAX_CLAIM_BYTES,
             bytes_per_run: MAX_RUN_BYTES,
         })
@@ -118,7 +121,7 @@ mod tests {
     fn pace(per_item: Option<Duration>) -> Pace {
         let mut speed = Speed::default();
         per_item.inspect(|time| speed.record(1, *time));
-        Pace { concurrency: 8, max_slice: 64, prefetch: true, handlers: speed, slots: speed }
+        Pace { concurrency: 8, slice: 1..=64, prefetch: true, handlers: speed, slots: speed }
     }
 
     #[test]

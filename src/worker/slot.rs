@@ -63,9 +63,11 @@ impl Slot {
         self.started.elapsed() > PATIENCE
     }
 
-    /// Whether what has not started yet should be given back.
-    pub fn should_yield(&self) -> bool {
-        self.control.stop.is_cancelled() || (self.items_run > 0 && self.is_overdue())
+    /// Whether more may start, or should be given back. The search for whatever made several items
+    /// fail goes on even if it is overdue, or nobody might ever be charged.
+    pub fn may_start(&self, is_searching: bool) -> bool {
+        !self.control.stop.is_cancelled()
+            && (is_searching || self.items_run == 0 || !self.is_overdue())
     }
 
     /// Reports an error of the store and pauses, so that giving back and claiming again cannot spin.
@@ -83,15 +85,16 @@ impl Slot {
     /// or a handler that obeys would be worse off than one that does not.
     pub async fn guard_handler<H>(
         &self,
-        lease: &Lease<H>,
+        leases: &[&Lease<H>],
         limit: Duration,
         cancellation: &CancellationToken,
         handler: impl Future<Output = HandlerResult>,
     ) -> Result<HandlerResult, Halt> {
-        match self.guard(Some(lease), limit, cancellation, handler).await {
+        match self.guard(leases, limit, cancellation, handler).await {
             Ok(Err(error))
                 if error.next == Next::Retry
-                    && (self.control.hurry.is_cancelled() || !lease.is_usable()) =>
+                    && (self.control.hurry.is_cancelled()
+                        || leases.iter().any(|it| !it.is_usable())) =>
             {
                 Err(Halt::Interrupted)
             }
@@ -99,20 +102,14 @@ impl Slot {
         }
     }
 
-    /// Runs a handler until it returns, panics, or runs out of time, grace or the given lease.
+    /// Runs a handler until it returns, panics, or runs out of time, grace or any of the leases.
     pub async fn guard<T, H>(
         &self,
-        lease: Option<&Lease<H>>,
+        leases: &[&Lease<H>],
         limit: Duration,
         cancellation: &CancellationToken,
         handler: impl Future<Output = T>,
     ) -> Result<T, Halt> {
-        let lease_ends = async {
-            match lease {
-                Some(lease) => lease.run_down(cancellation).await,
-                None => std::future::pending().await,
-            }
-        };
         let started = Instant::now();
         let outcome = tokio::select! {
             biased;
@@ -124,7 +121,7 @@ impl Slot {
                 HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
                     .kind("timeout"),
             )),
-            () = lease_ends => Err(Halt::Interrupted),
+            () = Lease::run_down(leases, cancellation) => Err(Halt::Interrupted),
             () = self.control.cut.cancelled() => {
                 self.cut_off.store(true, Ordering::Release);
                 Err(Halt::Interrupted)

@@ -1,5 +1,6 @@
 //! What the loop needs from a source of work.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,8 +45,9 @@ pub(crate) struct Settings {
     /// Names the source in logs.
     pub name: String,
     pub concurrency: usize,
-    /// The most items that one slot takes at once, from several runs. At 1 it takes one run.
-    pub max_slice: usize,
+    /// How many items one slot takes at once, from several runs. Their speed decides within this
+    /// range. At 1 it takes one run.
+    pub slice: RangeInclusive<usize>,
     /// Whether to claim ahead of free slots.
     pub prefetch: bool,
     pub timing: Timing,

@@ -8,20 +8,22 @@
 //!   Whoever finds one expired kills that session, so a session that a lease may still name is
 //!   kept away from the driver's pool.
 //! - **A transient error** charges nobody. After a few, or after a handler's error, the members run
-//!   again singly. Only one that fails by itself is charged, and its key stops there.
+//!   again singly. Only one that fails by itself is charged, and its key stops there. After a
+//!   batch handler's error, the group is halved until one does.
 //! - **A commit with an unknown result** gives back the leases wherever they may be. The tokens
 //!   then show what happened.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use super::batch::Batch;
 use super::settle::Settlement;
 use super::{Feed, Hold, Item};
-use crate::bus::subscriber::TransactionalFn;
+use crate::bus::subscriber::{HandlerTable, TransactionalFn};
 use crate::error::wraps_transient;
 use crate::session::{Attempts, Setback};
 use crate::store::{Effect, LeaseMark, Route};
@@ -34,7 +36,7 @@ const GROUP_TRIES: u32 = 3;
 /// No member starts once a group has been open this long.
 const GROUP_TIME: Duration = Duration::from_secs(1);
 
-type Handlers<S> = HashMap<&'static str, Arc<TransactionalFn<S>>>;
+type Handlers<S> = HandlerTable<TransactionalFn<S>>;
 
 /// What is left of a run.
 struct Rest<'r> {
@@ -55,6 +57,8 @@ struct Share<'r> {
 enum Stop {
     /// The member at this position of this share failed.
     Member { share: usize, position: usize, error: HandlerError },
+    /// A batch handler failed, over any of its events.
+    Batch(HandlerError),
     /// A lease was lost, or time ran out. Nobody is to blame.
     Interrupted,
     /// The store failed before any handler ran.
@@ -76,7 +80,7 @@ struct Runner<'r, S: Send + 'static> {
     tx: Tx<S>,
     queue: VecDeque<Rest<'r>>,
     group_size: usize,
-    /// How many deliveries must run before the slice may yield, for a failure to be charged.
+    /// How many groups must run before the slice may yield, for a failure to be charged.
     owed: usize,
     /// Whether a lease may be left that names the session.
     leaves_lease: bool,
@@ -118,11 +122,7 @@ impl<S: Send + 'static> Feed<S> {
 
 impl<'r, S: Send + 'static> Runner<'r, S> {
     fn goes_on(&self) -> bool {
-        let may_start = match self.owed {
-            0 => !self.slot.should_yield(),
-            _ => !self.slot.control.stop.is_cancelled(),
-        };
-        may_start && !self.queue.is_empty()
+        self.slot.may_start(self.owed > 0) && !self.queue.is_empty()
     }
 
     async fn run_next_group(&mut self) {
@@ -148,6 +148,10 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 self.slot.back_off(self.feed.id(), "begin", &error).await;
                 self.requeue(group);
                 self.give_back_from(0).await;
+            }
+            Err(Stop::Batch(_)) if size > 1 => {
+                (self.group_size, self.owed) = (size.div_ceil(2), 2);
+                self.requeue(group);
             }
             Err(stop) if size > 1 => self.fall_back(group, &stop).await,
             Err(stop) => self.charge(group.remove(0), stop).await,
@@ -196,20 +200,25 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     }
 
     async fn call_members(&mut self, group: &[Share<'r>]) -> Result<(), Setback<Stop>> {
+        let mut left = Vec::from_iter(group.iter().map(|share| share.members));
         let (opened, mut is_first) = (Instant::now(), true);
-        for (share, Share { lease, members, .. }) in group.iter().enumerate() {
-            for (position, item) in members.iter().enumerate() {
-                let is_late = !std::mem::take(&mut is_first) && opened.elapsed() > GROUP_TIME;
-                if is_late || !lease.is_usable() || self.slot.control.hurry.is_cancelled() {
-                    return Err(Setback::Final(Stop::Interrupted));
-                }
-                let result = self.call(lease, item).await.map_err(|halt| match halt {
-                    Halt::Interrupted => Setback::Final(Stop::Interrupted),
-                    Halt::Failed(error) if wraps_transient(error.as_ref()) => Setback::Transient,
-                    Halt::Failed(error) => Setback::Final(Stop::Member { share, position, error }),
-                });
-                self.tx.vet(result).await?;
+        while let Some(batch) = Batch::next(self.handlers, &left, self.feed.policy.batch_size) {
+            let leases = Vec::from_iter(batch.parts.iter().map(|(share, _)| group[*share].lease));
+            let is_late = !std::mem::take(&mut is_first) && opened.elapsed() > GROUP_TIME;
+            let is_usable = leases.iter().all(|lease| lease.is_usable());
+            if is_late || !is_usable || self.slot.control.hurry.is_cancelled() {
+                return Err(Setback::Final(Stop::Interrupted));
             }
+            let share = batch.parts[0].0;
+            let position = group[share].members.len() - left[share].len();
+            let result = self.call(&batch, &leases).await.map_err(|halt| match halt {
+                Halt::Interrupted => Setback::Final(Stop::Interrupted),
+                Halt::Failed(error) if wraps_transient(error.as_ref()) => Setback::Transient,
+                Halt::Failed(error) if batch.is_for_many => Setback::Final(Stop::Batch(error)),
+                Halt::Failed(error) => Setback::Final(Stop::Member { share, position, error }),
+            });
+            self.tx.vet(result).await?;
+            batch.take_from(&mut left);
         }
         Ok(())
     }
@@ -238,13 +247,18 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         Err(Setback::Final(stop))
     }
 
-    async fn call(&mut self, lease: &Lease<Hold>, item: &Item) -> Result<(), Halt> {
-        let (handler, cx, span) =
-            self.feed.prepare(self.handlers, item, &self.slot).map_err(Halt::Failed)?;
-        let (cancellation, tx) = (cx.cancellation().clone(), &mut self.tx);
-        tx.set_cause(cx.event.clone());
-        let call = async { handler(cx, tx).await }.instrument(span);
-        let returned = self.slot.guard_handler(lease, self.feed.timeout, &cancellation, call).await;
+    async fn call(
+        &mut self,
+        batch: &Batch<'_, '_, TransactionalFn<S>>,
+        leases: &[&Lease<Hold>],
+    ) -> Result<(), Halt> {
+        let (cancellation, tx) = (self.slot.cancellation(), &mut self.tx);
+        let (handler, contexts, span) =
+            self.feed.prepare(batch, &cancellation).map_err(Halt::Failed)?;
+        tx.set_cause((!batch.is_for_many).then(|| contexts[0].event.clone()));
+        let call = async { handler(contexts, tx).await }.instrument(span);
+        let returned =
+            self.slot.guard_handler(leases, self.feed.timeout, &cancellation, call).await;
         if returned.is_err() {
             // The handler has been dropped, perhaps with an operation on its way.
             self.tx.session.reset().await;
@@ -317,6 +331,10 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         self.tx.session.reset().await;
         let error = match stop {
             Stop::Member { error, .. } => Some(error),
+            Stop::Batch(error) => {
+                self.group_size = self.slot.slice_items;
+                Some(error)
+            }
             Stop::Uncommitted(error) => Some(HandlerError::retry(error).kind("transaction")),
             Stop::Interrupted | Stop::Unprepared(_) => None,
         };

@@ -5,6 +5,7 @@
 //! delivery is a run of one. Each step has a file: [`claim`], then [`plain`] or [`group`], then
 //! [`settle`], with [`park`], [`sweep`] and [`recover`] off to the side.
 
+mod batch;
 mod claim;
 mod group;
 mod obstacles;
@@ -37,9 +38,6 @@ use crate::worker::{
     Batcher, Budget, Claimed, Control, Leased, Permit, Probation, SETTLE_LINGER, Settings, Slot,
     Source, Timing,
 };
-
-/// The most deliveries in one commit.
-const MAX_GROUP: usize = 128;
 
 pub(crate) struct Feed<S: Send + 'static> {
     bus: RelayBus<S>,
@@ -82,11 +80,12 @@ impl<S: Send + 'static> Feed<S> {
         worker: Uuid,
     ) -> Result<Self> {
         let timeout = subscriber.timeout(timing);
-        let AnySubscriber { policy, types, handlers } = subscriber;
+        let slice = subscriber.slice_items();
+        let AnySubscriber { policy, types, handlers, .. } = subscriber;
         let settings = Settings {
             name: policy.id.to_string(),
             concurrency: policy.concurrency,
-            max_slice: if policy.group_commit { MAX_GROUP } else { 1 },
+            slice,
             prefetch: true,
             timing,
             clock: bus.backend().clock.clone(),

@@ -1,42 +1,37 @@
 //! What both kinds of subscriber do around a handler: its context before, and the verdict after.
 
-use std::sync::Arc;
-
 use tracing::Span;
 
+use super::batch::Batch;
 use super::{Feed, Item};
 use crate::handler::Next;
 use crate::store::{Effect, Row};
-use crate::worker::Slot;
-use crate::{Context, Failure, HandlerError, HandlerResult};
+use crate::{CancellationToken, Context, Failure, HandlerError, HandlerResult};
 
 impl<S: Send + 'static> Feed<S> {
-    /// The handler for an item, and what to call it with.
+    /// The handler for a batch, and what to call it with.
     pub(super) fn prepare<'h, H: ?Sized>(
         &self,
-        handlers: &'h std::collections::HashMap<&str, Arc<H>>,
-        item: &Item,
-        slot: &Slot,
-    ) -> HandlerResult<(&'h H, Context, Span)> {
-        let Item { row, event } = item;
-        let (Some(handler), Some(event)) = (handlers.get(row.event_type.as_str()), event) else {
+        batch: &Batch<'_, 'h, H>,
+        cancellation: &CancellationToken,
+    ) -> HandlerResult<(&'h H, Vec<Context>, Span)> {
+        let context = |Item { row, event }: &Item| {
+            let attempt = row.attempts.saturating_add(1);
+            Some(Context {
+                event: event.clone()?,
+                subscriber: self.policy.id.clone(),
+                attempt,
+                is_last_attempt: self.policy.retry.is_last(attempt),
+                cancellation: cancellation.clone(),
+            })
+        };
+        let contexts: Option<Vec<_>> = batch.items().map(context).collect();
+        let (Some(handler), Some(contexts)) = (batch.handler, contexts) else {
             return Err(HandlerError::fatal("its event has been deleted").kind("missing_event"));
         };
-        let attempt = row.attempts.saturating_add(1);
-        let context = Context {
-            event: event.clone(),
-            subscriber: self.policy.id.clone(),
-            attempt,
-            is_last_attempt: self.policy.retry.is_last(attempt),
-            cancellation: slot.cancellation(),
-        };
-        let span = tracing::info_span!(
-            "handle",
-            subscriber = self.id(),
-            event_type = row.event_type,
-            attempt
-        );
-        Ok((handler, context, span))
+        let (event_type, attempt) = (contexts[0].event_type(), contexts[0].attempt);
+        let span = tracing::info_span!("handle", subscriber = self.id(), event_type, attempt);
+        Ok((handler, contexts, span))
     }
 
     /// What becomes of a delivery whose handler did not finish.

@@ -1,68 +1,90 @@
-//! Runs a plain subscriber's handlers: a run's events one after another, then one settlement.
-
-use std::collections::HashMap;
-use std::sync::Arc;
+//! Runs a plain subscriber's handlers: a slice's events in order, then one settlement for each run.
+//!
+//! A run stops at the first event that does not complete, and the rest of it stays pending. A batch
+//! that fails is halved until one event fails by itself, and only that one is charged.
 
 use futures::future::join_all;
 use tracing::Instrument;
 
-use super::{Feed, Hold, Item};
-use crate::bus::subscriber::PlainFn;
+use super::batch::Batch;
+use super::{Feed, Hold};
+use crate::HandlerResult;
+use crate::bus::subscriber::{HandlerTable, PlainFn};
+use crate::handler::Next;
 use crate::store::{Effect, Target};
 use crate::worker::{Halt, Lease, Leased, Slot};
-
-type Handlers = HashMap<&'static str, Arc<PlainFn>>;
 
 impl<S: Send + 'static> Feed<S> {
     pub(super) async fn run_plain(
         &self,
-        handlers: &Handlers,
+        handlers: &HandlerTable<PlainFn>,
         slice: Vec<Leased<Self>>,
         mut slot: Slot,
     ) {
-        let mut outcomes = Vec::new();
-        for Leased { lease, run, .. } in &slice {
-            outcomes.push((lease, self.run_in_order(handlers, lease, &run.items, &mut slot).await));
-        }
+        let steps = self.run_in_order(handlers, &slice, &mut slot).await;
         let control = slot.control.clone();
         drop(slot);
         let settling =
-            outcomes.into_iter().map(|(lease, steps)| self.settle(lease, steps, &control));
+            slice.iter().zip(steps).map(|(run, steps)| self.settle(&run.lease, steps, &control));
         join_all(Vec::from_iter(settling)).await;
     }
 
-    /// Stops at the first event that does not complete. The rest stay pending, as they were.
+    /// Returns what became of each run's events.
     async fn run_in_order(
         &self,
-        handlers: &Handlers,
-        lease: &Lease<Hold>,
-        items: &[Item],
+        handlers: &HandlerTable<PlainFn>,
+        slice: &[Leased<Self>],
         slot: &mut Slot,
-    ) -> Vec<(Target, Effect)> {
-        let mut steps = Vec::new();
-        for item in items {
+    ) -> Vec<Vec<(Target, Effect)>> {
+        let mut left = Vec::from_iter(slice.iter().map(|leased| &leased.run.items[..]));
+        let mut steps = vec![Vec::new(); slice.len()];
+        // After a failure: the size of the halves, and how many may run before the slice yields.
+        let (mut half, mut owed) = (0, 0_u8);
+        while let Some(batch) =
+            Batch::next(handlers, &left, if owed > 0 { half } else { self.policy.batch_size })
+        {
             tokio::task::coop::consume_budget().await;
-            if slot.should_yield() || !lease.is_usable() {
+            let leases = Vec::from_iter(batch.parts.iter().map(|(run, _)| &*slice[*run].lease));
+            if !slot.may_start(owed > 0) || !leases.iter().all(|lease| lease.is_usable()) {
                 break;
             }
-            let result = match self.prepare(handlers, item, slot) {
-                Ok((handler, cx, span)) => {
-                    let cancellation = cx.cancellation().clone();
-                    let call = async { handler(cx).await }.instrument(span);
-                    slot.guard_handler(lease, self.timeout, &cancellation, call).await
+            owed = owed.saturating_sub(1);
+            match self.call_plain(&batch, &leases, slot).await {
+                Ok(Ok(())) => {
+                    for (run, items) in &batch.parts {
+                        steps[*run].extend(
+                            items.iter().map(|it| (it.row.target.clone(), Effect::Complete)),
+                        );
+                    }
+                    batch.take_from(&mut left);
                 }
-                Err(error) => Ok(Err(error)),
-            };
-            slot.ran(1);
-            match result {
-                Ok(Ok(())) => steps.push((item.row.target.clone(), Effect::Complete)),
                 Ok(Err(error)) | Err(Halt::Failed(error)) => {
-                    steps.push((item.row.target.clone(), self.verdict(&item.row, &error)));
-                    break;
+                    if batch.len() > 1 && !matches!(error.next, Next::Defer(_)) {
+                        (half, owed) = (batch.len().div_ceil(2), 2);
+                        continue;
+                    }
+                    for (run, items) in &batch.parts {
+                        let row = &items[0].row;
+                        steps[*run].push((row.target.clone(), self.verdict(row, &error)));
+                        left[*run] = &[];
+                    }
                 }
                 Err(Halt::Interrupted) => break,
             }
+            slot.ran(batch.len());
         }
         steps
+    }
+
+    async fn call_plain(
+        &self,
+        batch: &Batch<'_, '_, PlainFn>,
+        leases: &[&Lease<Hold>],
+        slot: &Slot,
+    ) -> Result<HandlerResult, Halt> {
+        let cancellation = slot.cancellation();
+        let (handler, contexts, span) = self.prepare(batch, &cancellation).map_err(Halt::Failed)?;
+        let call = async { handler(contexts).await }.instrument(span);
+        slot.guard_handler(leases, self.timeout, &cancellation, call).await
     }
 }

@@ -75,6 +75,14 @@ macro_rules! event_options {
             self
         }
 
+        /// Carries on a handled event's correlation id and trace, with that event as the cause. Only
+        /// a batch handler needs this: any other's transaction knows its event.
+        pub fn caused_by(self, cx: &$crate::Context) -> Self {
+            let mut caused = self.correlation_id(cx.correlation_id()).causation_id(cx.event_id());
+            caused.options().trace = cx.trace().cloned();
+            caused
+        }
+
         /// Sets the trace context.
         pub fn trace(mut self, trace: $crate::TraceContext) -> Self {
             self.options().trace = Some(trace);

@@ -139,8 +139,8 @@ impl<S: Send + 'static> Tx<S> {
         self.scope().require_transaction().await
     }
 
-    pub(in crate::bus) fn set_cause(&mut self, event: Arc<StoredEvent>) {
-        self.state.cause = Some(event);
+    pub(in crate::bus) fn set_cause(&mut self, event: Option<Arc<StoredEvent>>) {
+        self.state.cause = event;
     }
 
     /// The result of the work, overruled if the work ignored a publish that went wrong.

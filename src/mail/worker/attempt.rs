@@ -102,7 +102,7 @@ impl<S: Send + 'static> Attempt<'_, S> {
         let (cancellation, hand_over) =
             (self.slot.cancellation(), async { prepared.hand_over().await });
         let answer =
-            self.slot.guard::<_, Hold>(None, worker.timeout, &cancellation, hand_over).await;
+            self.slot.guard::<_, Hold>(&[], worker.timeout, &cancellation, hand_over).await;
         match answer {
             Ok(sent) => Ok(sent),
             Err(Halt::Failed(error)) => Ok(Err(SendError::new(SendErrorKind::Unknown, error))),
@@ -129,7 +129,7 @@ impl<S: Send + 'static> Attempt<'_, S> {
 
     async fn before_checkpoint<T>(&self, step: impl Future<Output = T>) -> Result<T, Fault> {
         let (timeout, cancellation) = (self.source.worker.timeout, self.slot.cancellation());
-        self.slot.guard(Some(self.lease), timeout, &cancellation, step).await.map_err(|halt| {
+        self.slot.guard(&[&**self.lease], timeout, &cancellation, step).await.map_err(|halt| {
             match halt {
                 Halt::Failed(error) if error.kind == "timeout" => {
                     Fault::new(Fate::Retry(None), codes::TIMEOUT, error)

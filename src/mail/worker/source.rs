@@ -53,7 +53,7 @@ impl<S: Send + 'static> MailSource<S> {
         let settings = Settings {
             name: format!("mail queue {}", outbox.0.queue),
             concurrency: worker.concurrency,
-            max_slice: 1,
+            slice: 1..=1,
             prefetch: true,
             timing: worker.timing,
             clock: outbox.0.clone(),
@@ -208,7 +208,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, mut slot: Slot) {
-        // A slice is one job, since `max_slice` is 1.
+        // A slice is one job, by its settings.
         let Some(Leased { lease, run, .. }) = slice.first() else { return };
         let ending = self.attempt(lease, run, &slot).await;
         slot.ran(1);

@@ -1,5 +1,6 @@
 //! What every store must do. The parent module chooses the store.
 
+mod batches;
 mod failures;
 mod fencing;
 mod isolation;

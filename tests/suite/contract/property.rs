@@ -48,11 +48,12 @@ struct Model {
     holds_key: bool,
     scripts: BTreeMap<String, VecDeque<Answer>>,
     unfinished: BTreeMap<String, BTreeSet<u64>>,
+    /// The label of each crash.
+    killers: Vec<String>,
     succeeded: BTreeSet<String>,
     violations: Vec<String>,
     /// Whether the process has died, after which nothing in it counts.
     has_crashed: bool,
-    crashes: u32,
 }
 
 impl Model {
@@ -61,6 +62,9 @@ impl Model {
             return Some(Answer::Crash);
         }
         let open = self.unfinished.entry(key.into()).or_default();
+        // Two crashes of its own and one in a batch make a dead letter, which `compare` then checks.
+        let kills = |n: &u64| self.killers.iter().filter(|it| **it == format!("{key}{n}")).count();
+        open.retain(|n| self.holds_key || *n >= sequence || kills(n) < 2);
         if open.first() != Some(&sequence) {
             self.violations.push(format!("{label} ran while its key had {open:?} unfinished"));
         }
@@ -68,7 +72,10 @@ impl Model {
         match answer {
             None => drop((open.remove(&sequence), self.succeeded.insert(label.into()))),
             Some(Answer::Die) if !self.holds_key => drop(open.remove(&sequence)),
-            Some(Answer::Crash) => (self.has_crashed, self.crashes) = (true, self.crashes + 1),
+            Some(Answer::Crash) => {
+                self.has_crashed = true;
+                self.killers.push(label.into());
+            }
             Some(_) => {}
         }
         answer
@@ -156,7 +163,7 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
         steps.is_empty() && model.succeeded.len() == model.scripts.len(),
         "work was stranded"
     );
-    Ok(model.crashes)
+    Ok(model.killers.len() as u32)
 }
 
 /// Waits until the store has stopped changing.

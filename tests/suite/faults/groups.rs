@@ -48,8 +48,7 @@ async fn a_delivery_whose_handler_was_never_reached_is_not_charged() -> Test {
     publish(&stage.bus, ["1"]).await?;
     // The first two writes lease it and name the session. The third begins the transaction.
     let labels = ["TransientTransactionError"];
-    let conflict =
-        doc! { "failCommands": ["update"], "errorCode": 112, "errorLabels": &labels[..] };
+    let conflict = doc! { "failCommands": ["update"], "errorCode": 112, "errorLabels": &labels[..], "namespace": "stage.relaybus_deliveries" };
     stage.fail_in_mode(doc! { "skip": 2 }, conflict.clone()).await;
     let running = Running::start(worker);
     errors.until(|errors| errors.iter().any(|error| error.contains("did not commit"))).await;

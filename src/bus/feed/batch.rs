@@ -1,0 +1,51 @@
+//! Which deliveries a handler gets next.
+
+use super::Item;
+use crate::bus::subscriber::HandlerTable;
+
+/// The deliveries for one call of a handler.
+pub(super) struct Batch<'i, 'h, H: ?Sized> {
+    /// Absent if this process has no handler for the type.
+    pub handler: Option<&'h H>,
+    /// Whether the handler takes batches, however many this one has.
+    pub is_for_many: bool,
+    /// The positions of the runs that it draws on, each with a prefix of what was left of it.
+    pub parts: Vec<(usize, &'i [Item])>,
+}
+
+impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
+    /// The first delivery that is left. If its handler takes batches, also those for the same
+    /// handler at the front of each run, up to `limit`. So each key stays in order across types.
+    pub fn next(handlers: &'h HandlerTable<H>, runs: &[&'i [Item]], limit: usize) -> Option<Self> {
+        let entry_of = |item: &Item| handlers.get(item.row.event_type.as_str());
+        let first = runs.iter().position(|run| !run.is_empty())?;
+        let entry = entry_of(&runs[first][0]);
+        let (handler, is_for_many) =
+            (entry.map(|it| &*it.call), entry.is_some_and(|it| it.takes_batches));
+        let mut parts = vec![(first, &runs[first][..1])];
+        if let Some(entry) = entry.filter(|_| is_for_many) {
+            let (mut room, belongs) =
+                (limit.max(1), |item: &&Item| entry_of(item).is_some_and(|it| it.is(entry)));
+            let prefixes = runs.iter().enumerate().skip(first).map(|(position, run)| {
+                let length = run.iter().take(room).take_while(belongs).count();
+                room -= length;
+                (position, &run[..length])
+            });
+            parts = prefixes.filter(|(_, prefix)| !prefix.is_empty()).collect();
+        }
+        Some(Self { handler, is_for_many, parts })
+    }
+
+    pub fn items(&self) -> impl Iterator<Item = &'i Item> {
+        self.parts.iter().flat_map(|(_, items)| *items)
+    }
+
+    pub fn len(&self) -> usize {
+        self.items().count()
+    }
+
+    /// Moves each run past its part.
+    pub fn take_from(&self, runs: &mut [&'i [Item]]) {
+        self.parts.iter().for_each(|(run, items)| runs[*run] = &runs[*run][items.len()..]);
+    }
+}

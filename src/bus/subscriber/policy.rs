@@ -1,0 +1,65 @@
+//! The settings that a subscriber runs under.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::Retry;
+
+pub(crate) struct Policy {
+    pub id: Arc<str>,
+    pub concurrency: usize,
+    pub timeout: Option<Duration>,
+    pub retry: Retry,
+    pub hold_key_when_dead: bool,
+    pub group_commit: bool,
+    pub batch_size: usize,
+}
+
+impl Policy {
+    pub(super) fn new(id: String, concurrency: usize) -> Self {
+        Self {
+            id: id.into(),
+            concurrency,
+            timeout: None,
+            retry: Retry::default(),
+            hold_key_when_dead: false,
+            group_commit: true,
+            batch_size: 256,
+        }
+    }
+}
+
+/// The settings that all subscribers have, for a type whose `policy` method lends them.
+macro_rules! subscriber_settings {
+    () => {
+        /// How many handlers run at once in this worker. The default is 16 for a plain subscriber,
+        /// and 4 for a transactional one.
+        pub fn concurrency(mut self, concurrency: usize) -> Self {
+            self.policy().concurrency = concurrency;
+            self
+        }
+
+        /// How long a handler may run. It is then dropped, which costs an attempt.
+        ///
+        /// The default is a minute for a plain subscriber. A transactional one's lease cannot be
+        /// renewed while it runs, so its default and its limit are two thirds of the lease.
+        pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.policy().timeout = Some(timeout);
+            self
+        }
+
+        /// How failures are retried.
+        pub fn retry(mut self, retry: $crate::Retry) -> Self {
+            self.policy().retry = retry;
+            self
+        }
+
+        /// Makes a dead letter hold back its key until an operator requeues or buries it. By
+        /// default the key goes on.
+        pub fn hold_key_when_dead(mut self) -> Self {
+            self.policy().hold_key_when_dead = true;
+            self
+        }
+    };
+}
+pub(crate) use subscriber_settings;

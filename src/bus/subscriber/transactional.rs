@@ -1,0 +1,158 @@
+//! Subscribers whose handlers commit together with their deliveries.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use mongodb::ClientSession;
+
+use super::{
+    AnySubscriber, Handler, HandlerList, Handlers, Policy, TransactionalFn, decode,
+    subscriber_settings,
+};
+use crate::{Context, Event, HandlerResult, Tx};
+
+/// A subscriber whose handlers take effect exactly once: what they write through the transaction,
+/// and what they publish, commits together with the delivery's completion.
+///
+/// A handler may be *called* more than once, so keep out of it whatever a rollback does not undo.
+#[must_use]
+pub struct TxSubscriber<T, S: Send + 'static = ClientSession> {
+    state: T,
+    policy: Policy,
+    handlers: HandlerList<TransactionalFn<S>>,
+}
+
+/// Names the future of a transactional handler, so that it can be required to be `Send`.
+/// Every fitting async function and closure has it.
+pub trait TxHandler<'t, S: Send + 'static, T, E, R>:
+    FnOnce(T, E, Context, &'t mut Tx<S>) -> Self::Fut
+{
+    /// What calling it returns.
+    type Fut: Future<Output = R> + Send;
+}
+
+impl<'t, S: Send + 'static, T, E, R, F, Fut> TxHandler<'t, S, T, E, R> for F
+where
+    F: FnOnce(T, E, Context, &'t mut Tx<S>) -> Fut,
+    Fut: Future<Output = R> + Send,
+{
+    type Fut = Fut;
+}
+
+/// The same for a transactional batch handler.
+pub trait TxBatchHandler<'t, S: Send + 'static, T, E>:
+    FnOnce(T, Vec<(E, Context)>, &'t mut Tx<S>) -> Self::Fut
+{
+    /// What calling it returns.
+    type Fut: Future<Output = HandlerResult> + Send;
+}
+
+impl<'t, S: Send + 'static, T, E, F, Fut> TxBatchHandler<'t, S, T, E> for F
+where
+    F: FnOnce(T, Vec<(E, Context)>, &'t mut Tx<S>) -> Fut,
+    Fut: Future<Output = HandlerResult> + Send,
+{
+    type Fut = Fut;
+}
+
+impl<T: Clone + Send + Sync + 'static, S: Send + 'static> TxSubscriber<T, S> {
+    /// A subscriber with no handlers yet. Its deliveries are stored under `id`, so keep that fixed.
+    pub fn new(id: impl Into<String>, state: T) -> Self {
+        Self { state, policy: Policy::new(id.into(), 4), handlers: Vec::new() }
+    }
+
+    /// Handles the events of type `E`.
+    pub fn on<E, F>(self, handler: F) -> Self
+    where
+        E: Event,
+        F: AsyncFnOnce(T, E, Context, &mut Tx<S>) -> HandlerResult,
+        F: for<'t> TxHandler<'t, S, T, E, HandlerResult> + Clone + Send + Sync + 'static,
+    {
+        self.on_named_future(handler)
+    }
+
+    fn on_named_future<E: Event, F>(self, handler: F) -> Self
+    where
+        F: for<'t> TxHandler<'t, S, T, E, HandlerResult> + Clone + Send + Sync + 'static,
+    {
+        self.on_boxed(move |state, event, cx, tx| {
+            let handler = handler.clone();
+            Box::pin(async move { handler(state, event, cx, tx).await })
+        })
+    }
+
+    pub(crate) fn on_boxed<E: Event, F>(self, handler: F) -> Self
+    where
+        F: for<'t> Fn(T, E, Context, &'t mut Tx<S>) -> BoxFuture<'t, HandlerResult>,
+        F: Send + Sync + 'static,
+    {
+        self.add(false, move |state, mut batch, tx| {
+            let (event, cx) = batch.remove(0);
+            handler(state, event, cx, tx)
+        })
+    }
+
+    /// Handles the events of type `E` in batches, as [`Subscriber::on_batch`](super::Subscriber::on_batch)
+    /// does, so that a projection can do one bulk write. A batch that fails is rolled back.
+    ///
+    /// What it publishes has no cause, unless it names one with [`caused_by`](crate::Draft::caused_by).
+    pub fn on_batch<E, F>(self, handler: F) -> Self
+    where
+        E: Event,
+        F: AsyncFnOnce(T, Vec<(E, Context)>, &mut Tx<S>) -> HandlerResult,
+        F: for<'t> TxBatchHandler<'t, S, T, E> + Clone + Send + Sync + 'static,
+    {
+        self.on_named_batch(handler)
+    }
+
+    fn on_named_batch<E: Event, F>(self, handler: F) -> Self
+    where
+        F: for<'t> TxBatchHandler<'t, S, T, E> + Clone + Send + Sync + 'static,
+    {
+        self.add(true, move |state, batch, tx| {
+            let handler = handler.clone();
+            Box::pin(async move { handler(state, batch, tx).await })
+        })
+    }
+
+    fn add<E: Event, F>(mut self, takes_batches: bool, handler: F) -> Self
+    where
+        F: for<'t> Fn(T, Vec<(E, Context)>, &'t mut Tx<S>) -> BoxFuture<'t, HandlerResult>,
+        F: Send + Sync + 'static,
+    {
+        let state = self.state.clone();
+        let call: Arc<TransactionalFn<S>> = Arc::new(move |contexts, tx| match decode(contexts) {
+            Ok(batch) => handler(state.clone(), batch, tx),
+            Err(error) => Box::pin(std::future::ready(Err(error))),
+        });
+        self.handlers.extend(Handler::entries::<E>(call, takes_batches));
+        self
+    }
+
+    /// The most events in one call of a batch handler. The default is 256.
+    pub fn batch_size(mut self, batch_size: usize) -> Self {
+        self.policy.batch_size = batch_size;
+        self
+    }
+
+    /// Gives each delivery a transaction of its own. By default, quick ones share a commit, and so
+    /// wait for each other and run again if one of them fails.
+    pub fn without_group_commit(mut self) -> Self {
+        self.policy.group_commit = false;
+        self
+    }
+
+    pub(crate) fn policy(&mut self) -> &mut Policy {
+        &mut self.policy
+    }
+
+    subscriber_settings!();
+}
+
+impl<T, S: Send + 'static> From<TxSubscriber<T, S>> for AnySubscriber<S> {
+    fn from(subscriber: TxSubscriber<T, S>) -> Self {
+        Self::new(subscriber.policy, subscriber.handlers, Handlers::Transactional)
+    }
+}
+
+opaque_debug!(TxSubscriber<T, S> where S: Send + 'static);
