@@ -176,7 +176,7 @@ pub struct Job {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Progress {
-    /// Random, and new with every write.
+    /// New with every write.
     pub revision: String,
     /// Where the job stands.
     pub state: JobState,

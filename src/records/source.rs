@@ -23,8 +23,8 @@ use crate::clock::Timestamp;
 use crate::mongo::{self, ServerClock};
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{
-    Batcher, Budget, Choice, Claimed, Control, Lease, Leased, Permit, Probation, SETTLE_LINGER,
-    Settings, Slot, Source, Suspicion,
+    Batcher, Budget, Choice, Claimed, Control, Lease, Leased, Permit, Probation, Settings, Slot,
+    Source, Suspicion,
 };
 use crate::{CancellationToken, Error, Result};
 
@@ -89,7 +89,7 @@ impl<R: Record> RecordSource<R> {
             wake: Arc::default(),
         };
         Self {
-            settler: Batcher::new(Settler(records.clone()), SETTLE_LINGER),
+            settler: Batcher::new(Settler(records.clone())),
 
             leases: Mutex::default(),
             next_retry: Mutex::default(),

@@ -4,12 +4,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
 
 use crate::task::lock;
 
-/// How long outcomes wait for others to share their write.
-pub(crate) const SETTLE_LINGER: Duration = Duration::from_millis(2);
+/// How long an item waits for others to share its write.
+const LINGER: Duration = Duration::from_millis(2);
 
 const MAX_BATCH: usize = 1024;
 
@@ -19,60 +20,83 @@ pub(crate) trait Flush: Send + Sync + 'static {
     type Item: Send + 'static;
     type Answer: Send + 'static;
 
+    /// A batch waits no longer once its items weigh this much.
+    fn complete_weight(&self) -> usize {
+        MAX_BATCH
+    }
+
+    fn weight(&self, _: &Self::Item) -> usize {
+        1
+    }
+
     async fn flush(self: Arc<Self>, items: Vec<Self::Item>) -> Vec<Self::Answer>;
 }
 
 type Waiting<F> = Vec<(<F as Flush>::Item, oneshot::Sender<<F as Flush>::Answer>)>;
 
-/// Gathers items for a moment and flushes them together, one batch at a time. Every submitter
-/// waits for its answer, so the queue is as bounded as they are.
+/// Gathers items for a moment and flushes them together, in order and one batch at a time. Every
+/// submitter waits for its answer, so the queue is as bounded as they are.
 pub(crate) struct Batcher<F: Flush> {
     pub writer: Arc<F>,
-    linger: Duration,
+    shared: Arc<Shared<F>>,
+}
+
+struct Shared<F: Flush> {
     /// `Some` while a task is flushing.
-    queue: Arc<Mutex<Option<Waiting<F>>>>,
+    queue: Mutex<Option<Gathering<F>>>,
+    is_complete: Notify,
+}
+
+struct Gathering<F: Flush> {
+    waiting: Waiting<F>,
+    /// When the first of them came.
+    since: Instant,
+    weight: usize,
 }
 
 impl<F: Flush> Batcher<F> {
-    pub fn new(writer: F, linger: Duration) -> Self {
-        Self { writer: Arc::new(writer), linger, queue: Arc::default() }
+    pub fn new(writer: F) -> Self {
+        let shared = Shared { queue: Mutex::default(), is_complete: Notify::new() };
+        Self { writer: Arc::new(writer), shared: Arc::new(shared) }
     }
 
     /// Queues the item at once. The future gives its answer, or `None` if the flushing task died.
     pub fn submit(&self, item: F::Item) -> impl Future<Output = Option<F::Answer>> + use<F> {
-        let (sender, answer) = oneshot::channel();
-        let is_first = {
-            let mut queue = lock(&self.queue);
-            let is_first = queue.is_none();
-            queue.get_or_insert_default().push((item, sender));
-            is_first
-        };
-        if is_first {
-            tokio::spawn(flush_all(self.writer.clone(), self.queue.clone(), self.linger));
+        let ((sender, answer), since) = (oneshot::channel(), Instant::now());
+        let mut queue = lock(&self.shared.queue);
+        if queue.is_none() {
+            tokio::spawn(flush_all(self.writer.clone(), self.shared.clone()));
+        }
+        let gathering = queue.get_or_insert(Gathering { waiting: Vec::new(), since, weight: 0 });
+        if gathering.waiting.is_empty() {
+            (gathering.since, gathering.weight) = (since, 0);
+        }
+        gathering.weight += self.writer.weight(&item);
+        gathering.waiting.push((item, sender));
+        if gathering.weight >= self.writer.complete_weight() {
+            self.shared.is_complete.notify_waiters();
         }
         async { answer.await.ok() }
     }
 }
 
-async fn flush_all<F: Flush>(
-    writer: Arc<F>,
-    queue: Arc<Mutex<Option<Waiting<F>>>>,
-    linger: Duration,
-) {
-    // Even a sleep of no time waits for the timer's next tick.
-    if linger.is_zero() {
-        tokio::task::yield_now().await;
-    } else {
-        tokio::time::sleep(linger).await;
-    }
+async fn flush_all<F: Flush>(writer: Arc<F>, shared: Arc<Shared<F>>) {
     loop {
-        let (items, senders): (Vec<_>, Vec<_>) = {
-            let mut queue = lock(&queue);
-            match queue.as_mut().filter(|waiting| !waiting.is_empty()) {
-                Some(waiting) => waiting.drain(..waiting.len().min(MAX_BATCH)).unzip(),
+        let is_complete = shared.is_complete.notified();
+        let lingers_until = {
+            let mut queue = lock(&shared.queue);
+            match queue.as_ref().filter(|it| !it.waiting.is_empty()) {
+                Some(it) => (it.weight < writer.complete_weight()).then_some(it.since + LINGER),
                 None => return *queue = None,
             }
         };
+        if let Some(until) = lingers_until {
+            let _ = tokio::time::timeout_at(until, is_complete).await;
+        }
+        let batch = lock(&shared.queue).as_mut().map(|it| {
+            it.waiting.drain(..it.waiting.len().min(MAX_BATCH)).unzip::<_, _, Vec<_>, Vec<_>>()
+        });
+        let (items, senders) = batch.unwrap_or_default();
         // In a task of its own, so that a panic costs one batch and not the queue.
         let answers = tokio::spawn(writer.clone().flush(items)).await.unwrap_or_default();
         for (sender, answer) in senders.into_iter().zip(answers) {

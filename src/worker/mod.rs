@@ -25,7 +25,7 @@ mod slot;
 mod source;
 mod watcher;
 
-pub(crate) use self::batcher::{Batcher, Flush, SETTLE_LINGER};
+pub(crate) use self::batcher::{Batcher, Flush};
 use self::control::OUTAGE_BACKOFF;
 pub(crate) use self::control::{Control, Part};
 pub(crate) use self::engine::LeaseLoop;

@@ -1,7 +1,7 @@
 //! Claiming a batch of runs.
 //!
 //! 1. Survey the ready lane for unkeyed rows and the heads of keys.
-//! 2. Lease them in one guarded write. If that fails it may still have landed, so run nothing and
+//! 2. [Lease](super::lease) them in one guarded write. If that fails it may still have landed, so run nothing and
 //!    give back by token.
 //! 3. *After* that write, read each leased key again. Give way if a row is earlier than the head,
 //!    or if any other is leased: a dead letter was requeued. Of two racing claims, the one that
@@ -11,13 +11,14 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use uuid::Uuid;
 
 use super::survey::Survey;
 use super::{Feed, Hold, Item, Run};
 use crate::session::Conn;
-use crate::store::{Change, Effect, Guard, LeaseMark, Route, Row};
+use crate::store::{LeaseMark, Route, Row};
 use crate::task::lock;
 use crate::worker::{
     Budget, Choice, Claimed, Lease, Leased, MAX_SUSPECTS, Permit, Probation, Suspicion,
@@ -26,6 +27,8 @@ use crate::{Error, Result};
 
 /// A scan reads at least this many rows, so that a few blocked ones hide nothing.
 const MIN_SCAN: usize = 64;
+/// How far a key may be served ahead of others that have waited longer.
+const MAX_DEPTH: usize = 16;
 
 /// The rows of the runs that a claim won.
 #[derive(Default)]
@@ -47,12 +50,15 @@ impl<S: Send + 'static> Feed<S> {
         }
         let mut session = self.bus.session().await?;
         let conn = &mut session.conn()?;
-        let limit = budget.items.max(MIN_SCAN) + lock(&self.parking).covered;
+        let depth = self.depth.load(Ordering::Relaxed).min(budget.items_per_run);
+        let most_runs = (budget.items / depth).max(budget.items.min(MIN_SCAN));
+        let limit = most_runs.max(MIN_SCAN) + lock(&self.parking).covered;
         let with_suspects = probation.is_free();
         let obstructed = self.obstructed(conn).await?;
         let survey = self.survey(conn, &types, &obstructed, with_suspects, limit).await?;
         let candidates = survey.candidates().map(|row| (row, row.bytes, row.suspicion()));
-        let Choice { items: rows, permit, left_some } = probation.choose(candidates, budget);
+        let Choice { items: rows, permit, left_some } =
+            probation.choose(candidates, Budget { items: most_runs, ..budget });
 
         let mark = LeaseMark {
             token: Uuid::new_v4(),
@@ -62,16 +68,20 @@ impl<S: Send + 'static> Feed<S> {
             session: self.settler.writer.session_id(),
         };
         let taken = async {
-            let leased = self.lease(conn, &rows, mark, &survey).await?;
+            let leased = self.lease(&mut session, &rows, mark, survey.now).await?;
+            let conn = &mut session.conn()?;
             let won = self.read_runs(conn, leased, mark, &survey, budget).await?;
+            let depth = if survey.is_full { next_depth(&won.runs, mark.span) } else { 1 };
+            self.depth.store(depth, Ordering::Relaxed);
             Ok::<_, Error>((self.with_events(conn, won.runs, mark, permit).await?, won.contested))
         };
         let (runs, contested) = match taken.await {
             Ok(taken) => taken,
             Err(error) => {
                 let leases = rows.iter().map(|row| (row.target.clone(), mark.token)).collect();
+                self.bus.retire(session);
                 // If this fails too, the leases expire.
-                let _ = self.release(conn, leases).await;
+                let _ = self.release(&mut self.bus.session().await?.conn()?, leases).await;
                 if error.waited_too_long() {
                     let targets: Vec<_> = rows.iter().map(|row| row.target.clone()).collect();
                     self.note_locked(&targets).await?;
@@ -80,6 +90,7 @@ impl<S: Send + 'static> Feed<S> {
             }
         };
         self.note_contested(contested);
+
         let clog_wait = self.watch_for_clog(&survey, left_some);
         let again_in = [clog_wait, survey.next_due_in].into_iter().flatten().min();
         Ok(Claimed { runs, backlog: survey.is_full || left_some, again_in })
@@ -91,32 +102,6 @@ impl<S: Send + 'static> Feed<S> {
         let stored = subscriptions.iter().find(|subscription| subscription.id == self.id());
         let is_barred = |name| stored.is_some_and(|s| s.paused || s.removed_types.contains(name));
         Ok(self.types.iter().filter(|name| !is_barred(name)).cloned().collect())
-    }
-
-    /// Leases what it can of `rows`, and returns that.
-    async fn lease<'s>(
-        &self,
-        conn: &mut Conn<'_, S>,
-        rows: &[&'s Row],
-        mark: LeaseMark,
-        survey: &Survey<'_>,
-    ) -> Result<Vec<&'s Row>> {
-        let changes = Change::group(rows.iter().map(|row| {
-            let guard = Guard::Due { suspect: row.suspect };
-            (row.target.clone(), guard, Effect::Lease(mark_for(row, mark)))
-        }));
-        let matched = self.bus.store().apply(conn, &changes, survey.now).await?;
-        if matched == 0 || matched == rows.len() {
-            return Ok(rows[..matched].to_vec());
-        }
-        let targets: Vec<_> = rows.iter().map(|row| row.target.clone()).collect();
-        let stored = self.bus.store().rows(conn, &targets).await?;
-        let ours: HashSet<_> = stored
-            .iter()
-            .filter(|row| row.is_held_by(mark.token))
-            .map(|row| &row.target.id)
-            .collect();
-        Ok(rows.iter().copied().filter(|row| ours.contains(&row.target.id)).collect())
     }
 
     async fn read_runs(
@@ -205,6 +190,15 @@ impl<S: Send + 'static> Feed<S> {
     }
 }
 
+/// How long the next claim's runs should be. Only a head needs a lease, so a backlog is cheaper to
+/// take from a few keys at length than from many keys one row each.
+fn next_depth(runs: &[Vec<Row>], span: usize) -> usize {
+    let rows = runs.iter().map(Vec::len).sum::<usize>();
+    let keyed = runs.iter().filter(|run| run[0].route().is_keyed()).map(Vec::len).sum::<usize>();
+    let are_full = 4 * keyed > 3 * span * runs.len();
+    (if are_full { 2 * span } else { rows / runs.len().max(1) }).clamp(1, MAX_DEPTH)
+}
+
 /// Each key's share of the budget.
 fn span(rows: &[&Row], budget: Budget) -> usize {
     let keys = rows.iter().filter(|row| row.route().is_keyed()).count();
@@ -214,7 +208,7 @@ fn span(rows: &[&Row], budget: Budget) -> usize {
     for_keys.checked_div(keys).unwrap_or(1).clamp(1, most)
 }
 
-fn mark_for(row: &Row, mark: LeaseMark) -> LeaseMark {
+pub(super) fn mark_for(row: &Row, mark: LeaseMark) -> LeaseMark {
     let is_single = row.suspicion() == Suspicion::Strong || !row.route().is_keyed();
     if is_single { LeaseMark { span: 1, ..mark } } else { mark }
 }

@@ -24,6 +24,7 @@ use super::batch::Batch;
 use super::settle::Settlement;
 use super::{Feed, Hold, Item};
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
+use crate::clock::Timestamp;
 use crate::error::wraps_transient;
 use crate::session::{Attempts, Setback};
 use crate::store::{Effect, LeaseMark, Route};
@@ -176,23 +177,35 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         }
     }
 
-    /// Makes every lease outlast a handler, and name the session.
+    /// Makes every lease outlast a handler, and sees to it that recovery will find the session.
     async fn extend_leases(&mut self, group: &mut [Share<'r>]) -> Result<(), Stop> {
         self.tx.session.revive().await.map_err(Stop::Unprepared)?;
         let (feed, session) = (self.feed.clone(), self.tx.session.id());
-        let is_ready =
-            |s: &Share<'_>| s.hold.mark.session == session && s.lease.usable() > feed.timeout;
-        if group.iter().all(is_ready) {
+        let mut shares = Vec::from_iter(group.iter_mut());
+        let is_short = shares.iter().any(|share| share.lease.usable() <= feed.timeout);
+        let mut until = Timestamp::default();
+        if !is_short {
+            // Of the leases that end together, recovery meets the first route first.
+            shares.sort_by(|a, b| {
+                (a.lease.until(), &a.hold.target.route)
+                    .cmp(&(b.lease.until(), &b.hold.target.route))
+            });
+            shares.dedup_by_key(|share| share.lease.until());
+            shares.retain(|share| share.hold.mark.session != session);
+        }
+        if shares.is_empty() {
             return Ok(());
         }
-        let holds: Vec<_> = group.iter().map(|share| share.hold.clone()).collect();
+        let holds: Vec<_> = shares.iter().map(|share| share.hold.clone()).collect();
         let extending = detached(DATABASE_WAIT, async move {
-            let until = feed.settings.clock.synced().await? + feed.settings.timing.lease;
+            if is_short {
+                until = feed.settings.clock.synced().await? + feed.settings.timing.lease;
+            }
             let mut own = feed.bus.session().await?;
             Ok((feed.extend(&mut own.conn()?, &holds, until, session).await?, until))
         });
         let (held, until) = extending.await.map_err(Stop::Unprepared)?;
-        for (share, held) in group.iter_mut().zip(&held) {
+        for (share, held) in shares.into_iter().zip(&held) {
             share.lease.renewed(*held, until);
             share.hold.mark.session = session;
         }
@@ -385,6 +398,7 @@ impl Share<'_> {
         let completions =
             self.members.iter().map(|item| (item.row.target.clone(), Effect::Complete));
         let moved = self.moved_hold().map(|hold| (hold.target, Effect::Lease(hold.mark)));
-        Settlement { token: self.hold.mark.token, steps: completions.chain(moved).collect() }
+        let LeaseMark { token, session, .. } = self.hold.mark;
+        Settlement { token, session, steps: completions.chain(moved).collect() }
     }
 }

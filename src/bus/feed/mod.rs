@@ -8,6 +8,7 @@
 mod batch;
 mod claim;
 mod group;
+mod lease;
 mod obstacles;
 mod outcome;
 mod park;
@@ -18,6 +19,7 @@ mod survey;
 mod sweep;
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -35,8 +37,7 @@ use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
 use crate::store::{Change, Effect, Guard, LeaseMark, Row, StoredEvent, Target};
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Leased, Permit, Probation, SETTLE_LINGER, Settings, Slot,
-    Source, Timing,
+    Batcher, Budget, Claimed, Control, Leased, Permit, Probation, Settings, Slot, Source, Timing,
 };
 
 pub(crate) struct Feed<S: Send + 'static> {
@@ -48,6 +49,8 @@ pub(crate) struct Feed<S: Send + 'static> {
     settings: Settings,
     worker: Uuid,
     settler: Batcher<Settler<S>>,
+    /// How many deliveries of each key the next claim hopes for.
+    depth: AtomicUsize,
     parking: Mutex<Parking>,
     obstacles: Mutex<Obstacles>,
     sweep: Arc<Sweep>,
@@ -101,7 +104,8 @@ impl<S: Send + 'static> Feed<S> {
             timeout,
             settings,
             worker,
-            settler: Batcher::new(settler, SETTLE_LINGER),
+            settler: Batcher::new(settler),
+            depth: AtomicUsize::new(1),
             parking: Mutex::default(),
             obstacles: Mutex::default(),
             sweep,

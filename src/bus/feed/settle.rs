@@ -1,6 +1,6 @@
 //! Stores the outcomes of runs, many at a time.
 //!
-//! One delivery takes a plain write, guarded by its token. A longer run takes a transaction that
+//! A few single deliveries take a plain write, guarded by token. Runs take a transaction that
 //! aborts unless the head's token matches and every follower is still pending, since followers
 //! carry no lease. Leases name the session of those transactions, so that a process which dies in
 //! one blocks nobody for longer than its lease.
@@ -20,10 +20,15 @@ use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{Control, Flush, Lease};
 use crate::{Error, RelayBus, Report, Result};
 
+/// From this many settlements on, one commit costs the server less than one for each row.
+const WORTH_A_TRANSACTION: usize = 32;
+
 /// The changes to a prefix of a run. The first is to the row that holds the lease.
 #[derive(Clone)]
 pub(super) struct Settlement {
     pub token: Uuid,
+    /// The session that its lease names.
+    pub session: Option<Uuid>,
     pub steps: Vec<(Target, Effect)>,
 }
 
@@ -71,7 +76,7 @@ impl<S: Send + 'static> Feed<S> {
         if steps.is_empty() {
             steps.push((hold.target.clone(), Effect::Release));
         }
-        let settlement = Settlement { token: hold.mark.token, steps };
+        let settlement = Settlement { token: hold.mark.token, session: hold.mark.session, steps };
         self.settler.submit((settlement, control.clone())).await.unwrap_or(false)
     }
 }
@@ -135,7 +140,9 @@ impl<S: Send + 'static> Settler<S> {
         batch: Arc<Vec<Settlement>>,
         control: Arc<Control>,
     ) -> Result<Vec<bool>> {
-        let (singles, runs): (Vec<_>, Vec<_>) = batch.iter().partition(|s| s.steps.len() == 1);
+        let (is_large, own) = (batch.len() >= WORTH_A_TRANSACTION, self.session_id());
+        let (runs, singles): (Vec<_>, Vec<_>) =
+            batch.iter().partition(|s| s.steps.len() > 1 || is_large && s.session == own);
         let mut session = self.bus.session().await?;
         let (changes, rows) = Settlement::changes(singles);
         let write_singles =

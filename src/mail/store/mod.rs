@@ -64,7 +64,8 @@ pub trait OutboxStore: Send + Sync + 'static {
     ) -> Result<Vec<bool>>;
 
     /// Applies each update whose guard holds. Says of each whether the job now has its revision,
-    /// which makes it safe to repeat.
+    /// which makes it safe to repeat. Those that make a job `Sending` must not be applied before
+    /// any other that precedes them.
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>>;
 
     /// Jobs whose lease ended by `now`. Their data may be left out.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures::FutureExt;
+
 use super::build::Built;
 use super::outcome::{Ending, Fate, Fault, Recording, Sent};
 use super::source::{Hold, MailSource, Run};
@@ -22,7 +24,6 @@ struct Attempt<'a, S: Send + 'static> {
     entries: Vec<Entry>,
     recording: Option<Recording>,
     everyone: Vec<String>,
-    passed_checkpoint: bool,
 }
 
 impl<S: Send + 'static> MailSource<S> {
@@ -35,18 +36,20 @@ impl<S: Send + 'static> MailSource<S> {
             entries: Vec::new(),
             recording: None,
             everyone: Vec::new(),
-            passed_checkpoint: false,
         };
         let result = attempt.run(run).await;
-        let Attempt { entries, recording, everyone, passed_checkpoint, .. } = attempt;
-        Ending { result, everyone, entries, recording, passed_checkpoint }
+        let Attempt { entries, recording, everyone, .. } = attempt;
+        Ending { result, everyone, entries, recording }
     }
 
-    /// Writes one update, together with those of other jobs.
-    pub(super) async fn write(&self, update: Update) -> Result<bool, Arc<Error>> {
+    /// Queues one update at once, to be written together with those of other jobs.
+    pub(super) fn write(
+        &self,
+        update: Update,
+    ) -> impl Future<Output = Result<bool, Arc<Error>>> + use<S> {
         let unanswered =
             || Err(Arc::new(Error::extension("outbox store", "`update` gave no answer")));
-        self.updates.submit(update).await.unwrap_or_else(unanswered)
+        self.updates.submit(update).map(move |answer| answer.unwrap_or_else(unanswered))
     }
 
     /// Begins to write audit entries. The future tells how that went.
@@ -90,7 +93,6 @@ impl<S: Send + 'static> Attempt<'_, S> {
             recorded.map_err(|error| Fault::new(Fate::Retry(None), codes::AUDIT_FAILED, error))?;
         }
         self.advance("checkpoint", |progress| progress.state = JobState::Sending).await?;
-        self.passed_checkpoint = true;
         // Somebody may have declared the mail unknown by now, and an operator may be sending it.
         if !self.lease.is_usable() {
             return Err(Fault::interrupted());
@@ -151,7 +153,7 @@ impl<S: Send + 'static> Attempt<'_, S> {
             Progress { lease_until: Some(self.lease.until().into()), ..hold.progress.clone() };
         change(&mut progress);
         let guard = Guard::LiveLease(hold.token.clone(), self.source.now().into());
-        match self.source.write(Update::new(hold.id.clone(), guard, progress.clone())).await {
+        match self.source.write(hold.update(step, guard, progress.clone())).await {
             Ok(true) => {
                 hold.progress = progress;
                 return Ok(());

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::source::{Hold, MailSource};
@@ -10,11 +10,11 @@ use super::{Throttle, Verdict};
 use crate::clock::Timestamp;
 use crate::mail::address::without_addresses;
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::Guard;
 use crate::mail::transport::{Receipt, SendError, SendErrorKind};
 use crate::mail::{Job, JobState, Progress, RecipientState, Scope, codes};
-use crate::task::quietly;
-use crate::worker::{Control, Lease, Source};
+use crate::task::{lock, quietly};
+use crate::worker::{Control, Lease, Slot, Source};
 use crate::{Error, Failure, failure};
 
 /// A mail fails once it has waited this long for an operator or a later release.
@@ -32,7 +32,6 @@ pub(super) struct Ending {
     pub everyone: Vec<String>,
     pub entries: Vec<Entry>,
     pub recording: Option<Recording>,
-    pub passed_checkpoint: bool,
 }
 
 /// Why a mail is not through, and what follows from that.
@@ -78,9 +77,10 @@ impl<S: Send + 'static> MailSource<S> {
         lease: &Lease<Hold>,
         job: &Job,
         ending: Ending,
-        control: &Control,
+        slot: Slot,
     ) -> Vec<Recording> {
-        let Ending { result, everyone, mut entries, recording, .. } = ending;
+        let (Ending { result, everyone, mut entries, recording }, control) =
+            (ending, &slot.control.clone());
         let (hold, now, name) = (lease.pin().await, self.now(), &self.settings().name);
         if let Ok(Err(SendError { kind: SendErrorKind::RateLimited, retry_after, .. })) = &result {
             let span = retry_after.unwrap_or_else(|| self.worker.retry.jitter(0.0).delay(1));
@@ -97,13 +97,16 @@ impl<S: Send + 'static> MailSource<S> {
         let fate = fault.as_ref().map(|fault| fault.fate);
         let progress = self.conclude(progress, fault, job, now);
 
-        let mut update =
-            Update::new(hold.id.clone(), Guard::Token(hold.token.clone()), progress.clone());
+        let mut update = hold.update("end", Guard::Token(hold.token.clone()), progress.clone());
         update.drop_data = self.worker.outbox.0.retention.drops_data(progress.state);
         // The token outlasts a lease, so even a late outcome settles the doubt.
         let patience = 10 * self.settings().timing.lease;
-        let is_stored =
-            control.persist(name, patience, || self.write(update.clone())).await == Some(true);
+        // The slot's next checkpoint is written after this or with it, never before. That bounds
+        // what a crash leaves in doubt.
+        let first = Mutex::new(Some(self.write(update.clone())));
+        drop(slot);
+        let write = || lock(&first).take().unwrap_or_else(|| self.write(update.clone()));
+        let is_stored = control.persist(name, patience, write).await == Some(true);
         if fate != Some(Fate::GiveBack) {
             tell(job, &progress, is_stored, control);
         }

@@ -41,6 +41,16 @@ pub(super) struct Hold {
     pub progress: Progress,
 }
 
+impl Hold {
+    /// Each step comes once in a lease, so it and the token make a revision. The jobs of one claim
+    /// share that, which lets a store write them as one.
+    pub fn update(&self, step: &str, guard: Guard, progress: Progress) -> Update {
+        let mut update = Update::new(self.id.clone(), guard, progress);
+        update.progress.revision = format!("{}-{step}", self.token);
+        update
+    }
+}
+
 pub(super) struct Run {
     pub job: Job,
     /// Its place in the send rate.
@@ -62,8 +72,8 @@ impl<S: Send + 'static> MailSource<S> {
         Self {
             settings,
             turns: Mutex::default(),
-            updates: Batcher::new(Updates(outbox.clone()), Duration::ZERO),
-            entries: Batcher::new(Entries(outbox.clone()), Duration::ZERO),
+            updates: Batcher::new(Updates(outbox.clone(), worker.concurrency)),
+            entries: Batcher::new(Entries(outbox.clone())),
 
             worker,
         }
@@ -213,10 +223,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let ending = self.attempt(lease, run, &slot).await;
         slot.ran(1);
         let control = slot.control.clone();
-        // A mail in doubt keeps its slot until it is settled, which bounds what a crash leaves so.
-        let slot = ending.passed_checkpoint.then_some(slot);
-        let recordings = self.settle(lease, &run.job, ending, &control).await;
-        drop(slot);
+        let recordings = self.settle(lease, &run.job, ending, slot).await;
         for recording in recordings {
             recording
                 .await
@@ -274,13 +281,22 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 }
 
-/// Writes the progress of many jobs at once.
-pub(super) struct Updates<S>(Outbox<S>);
+/// Writes the progress of many jobs at once, for so many slots.
+pub(super) struct Updates<S>(Outbox<S>, usize);
 
 #[async_trait]
 impl<S: Send + 'static> Flush for Updates<S> {
     type Item = Update;
     type Answer = Result<bool, Arc<Error>>;
+
+    /// Once every slot waits at its checkpoint, nothing more can come.
+    fn complete_weight(&self) -> usize {
+        self.1
+    }
+
+    fn weight(&self, update: &Update) -> usize {
+        (update.progress.state == JobState::Sending).into()
+    }
 
     async fn flush(self: Arc<Self>, updates: Vec<Update>) -> Vec<Self::Answer> {
         let count = updates.len();

@@ -89,3 +89,28 @@ async fn a_head_that_finishes_while_its_followers_are_parked_strands_nothing() -
     eventually((1, 98), lanes).await;
     Ok(())
 }
+
+#[tokio::test]
+async fn a_claim_whose_transaction_stays_open_holds_its_rows_for_one_lease() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let batched = || {
+        Subscriber::new("s", log.clone()).on_batch(async |log: Log, all: Vec<(Note, Context)>| {
+            all.into_iter().for_each(|(note, _)| log.push(note.label));
+            Ok(())
+        })
+    };
+    let victim = stage.victim.worker().subscribe(batched()).without_purge().register().await?;
+    publish(&stage.bus, series("", 200)).await?;
+    // To the server, this is a process that died before its commit.
+    let block = doc! { "failCommands": ["commitTransaction"], "blockConnection": true, "blockTimeMS": 80_000 };
+    let (fault, running) = (stage.fail(1, block).await, Running::start(victim));
+    fault.reached(1).await;
+    running.crash().await;
+
+    let clock = testing::ManualClock::at(std::time::SystemTime::now() + MINUTE);
+    let later = RelayBus::new(MongoEventStore::new(&stage.db).clock(clock)).await?;
+    let running = Running::start(later.worker().subscribe(batched()).register().await?);
+    tokio::time::timeout(MINUTE / 2, log.reaches(200)).await?;
+    assert_eq!(running.stop().await.completed, 200);
+    Ok(())
+}

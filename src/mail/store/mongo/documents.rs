@@ -196,8 +196,11 @@ fn progress_fields(progress: &Progress) -> Fields<15> {
     ]
 }
 
-pub(super) fn filter(id: &JobId, guard: &Guard) -> Document {
-    let id = id.as_str();
+pub(super) fn filter(ids: &[&JobId], guard: &Guard) -> Document {
+    let id = match ids {
+        [id] => Bson::from(id.as_str()),
+        _ => doc! { "$in": Vec::from_iter(ids.iter().map(|id| id.as_str())) }.into(),
+    };
     match guard {
         Guard::Token(token) => doc! { "_id": id, "token": token },
         Guard::LiveLease(token, now) => {
@@ -207,14 +210,29 @@ pub(super) fn filter(id: &JobId, guard: &Guard) -> Document {
     }
 }
 
-pub(super) fn statement(update: &Update) -> Statement {
+/// With `may_merge`, neighbours that do the same share a statement. Checkpoints come last.
+pub(super) fn statements(updates: &[Update], may_merge: bool) -> Vec<Statement> {
+    let mut changes = Vec::from_iter(updates.iter().map(|update| (update, change(update))));
+    changes.sort_by_key(|(update, _)| update.progress.state == JobState::Sending);
+    let alike = changes.chunk_by(|a, b| may_merge && a.0.guard == b.0.guard && a.1 == b.1);
+    let statement = |alike: &[(&Update, Document)]| {
+        let ids = Vec::from_iter(alike.iter().map(|(update, _)| &update.id));
+        let (filter, change) = (filter(&ids, &alike[0].0.guard), alike[0].1.clone());
+        if ids.len() == 1 { Statement::one(filter, change) } else { Statement::all(filter, change) }
+    };
+    alike.map(statement).collect()
+}
+
+fn change(Update { progress, drop_data, .. }: &Update) -> Document {
     let (mut set, mut unset) = (Document::new(), Document::new());
-    let dropped = update.drop_data.then_some(("data", None));
-    for (name, value) in progress_fields(&update.progress).into_iter().chain(dropped) {
+    let dropped = drop_data.then_some(("data", None));
+    for (name, value) in progress_fields(progress).into_iter().chain(dropped) {
         match value {
+            // They differ from job to job, and change only on the way back into the queue.
+            _ if ["queuedAt", "dueAt"].contains(&name) && !progress.is_waiting() => None,
             Some(value) => set.insert(name, value),
             None => unset.insert(name, ""),
         };
     }
-    Statement::one(filter(&update.id, &update.guard), doc! { "$set": set, "$unset": unset })
+    doc! { "$set": set, "$unset": unset }
 }

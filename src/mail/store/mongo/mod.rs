@@ -4,7 +4,7 @@ mod documents;
 mod gates;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -23,7 +23,8 @@ use crate::clock::{TimeSource, Timestamp};
 use crate::mail::job::new_revision;
 use crate::mail::{Job, JobId, JobState, Scope};
 use crate::mongo::{
-    self, CollectionSchema, READ_TIME, Schema, ServerClock, Statement, index, int, one_batch,
+    self, CollectionSchema, READ_TIME, Schema, ServerClock, Statement, Topology, index, int,
+    one_batch,
 };
 use crate::session::Conn;
 use crate::{CancellationToken, Clock, Error, Result};
@@ -36,6 +37,8 @@ pub struct MongoOutbox {
     prefix: String,
     manual_schema: bool,
     clock: Arc<dyn TimeSource>,
+    /// Known after set-up.
+    topology: OnceLock<Topology>,
 }
 
 /// Waiting jobs. `waiting` is among the fields too, or MongoDB 6 would fetch every job to test it.
@@ -69,7 +72,13 @@ impl MongoOutbox {
     pub fn new(db: &Database) -> Self {
         let db = mongo::majority(db.client(), db.name());
         let clock = ServerClock::unless(None, &db);
-        Self { db, prefix: mongo::DEFAULT_PREFIX.into(), manual_schema: false, clock }
+        Self {
+            db,
+            prefix: mongo::DEFAULT_PREFIX.into(),
+            manual_schema: false,
+            clock,
+            topology: OnceLock::new(),
+        }
     }
 
     /// What the names of the collections begin with. The default is `relaybus_`.
@@ -210,6 +219,8 @@ impl OutboxStore for MongoOutbox {
     async fn setup(&self) -> Result<()> {
         mongo::check_prefix(&self.prefix)?;
         // This fails within seconds if the server is out of reach, where an index may take minutes.
+        let topology = Topology::of(&self.db).await?;
+        self.topology.get_or_init(|| topology);
         self.clock.synced().await?;
         self.managed().ensure().await
     }
@@ -246,15 +257,14 @@ impl OutboxStore for MongoOutbox {
             existing =
                 self.read_back(conn.session, doc! {}, &taken, Some(doc! { "data": 0 })).await?;
         }
-        let existing: Vec<_> = existing.into_iter().map(read_job).collect();
-        let answer =
-            |(position, job): (usize, &Job)| match existing.iter().find(|other| other.id == job.id)
-            {
-                _ if is_new(position) => Ok(None),
-                Some(other) => Ok(Some(other.clone())),
-                // It was purged between the two commands.
-                None => Err(Error::Conflict),
-            };
+        let existing: HashMap<_, _> =
+            existing.into_iter().map(read_job).map(|job| (job.id.clone(), job)).collect();
+        let answer = |(position, job): (usize, &Job)| match existing.get(&job.id) {
+            _ if is_new(position) => Ok(None),
+            Some(other) => Ok(Some(other.clone())),
+            // It was purged between the two commands.
+            None => Err(Error::Conflict),
+        };
         jobs.iter().enumerate().map(answer).collect()
     }
 
@@ -343,7 +353,7 @@ impl OutboxStore for MongoOutbox {
         let renew = |(id, token): &(JobId, String)| {
             let change =
                 doc! { "$max": { "leaseUntil": date(until) }, "$set": { "revision": &revision } };
-            Statement::one(documents::filter(id, &Guard::LiveLease(token.clone(), now)), change)
+            Statement::one(documents::filter(&[id], &Guard::LiveLease(token.clone(), now)), change)
         };
         let revisions = leases.iter().map(|(id, _)| (id.as_str(), revision.as_str())).collect();
         self.revise(leases.iter().map(renew).collect(), revisions).await
@@ -352,7 +362,9 @@ impl OutboxStore for MongoOutbox {
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>> {
         let revisions =
             updates.iter().map(|update| (update.id.as_str(), update.progress.revision.as_str()));
-        self.revise(updates.iter().map(documents::statement).collect(), revisions.collect()).await
+        // Through `mongos`, only a write to one job has an exact count.
+        let may_merge = self.topology.get().is_some_and(|it| *it != Topology::Sharded);
+        self.revise(documents::statements(updates, may_merge), revisions.collect()).await
     }
 
     async fn expired(&self, queue: &str, now: SystemTime, limit: usize) -> Result<Vec<Job>> {
