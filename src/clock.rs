@@ -43,6 +43,9 @@ impl TimeSource for Arc<dyn Clock> {
 pub(crate) struct Timestamp(pub i64);
 
 impl Timestamp {
+    /// The last second of the year 9999.
+    pub const NEVER: Self = Self(253_402_300_799_000);
+
     /// The time from `earlier` to this one, or zero if it is not earlier.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))

@@ -81,6 +81,16 @@ pub enum Error {
         id: String,
     },
 
+    /// A replay could not go on. Its subscriber stays stopped until it has been finished.
+    #[error("the replay of `{subscriber}` {problem}")]
+    #[non_exhaustive]
+    Replay {
+        /// The subscriber's id.
+        subscriber: String,
+        /// What stands in the way.
+        problem: String,
+    },
+
     /// The session has no open transaction.
     #[error(
         "the session is not in a transaction; use `bus.transaction` and leave the commit to it, \
@@ -160,6 +170,14 @@ pub enum Error {
         code: i64,
         /// MongoDB's error text.
         message: String,
+    },
+
+    /// A worker cannot work at this moment.
+    #[error("the worker is not ready: {problem}")]
+    #[non_exhaustive]
+    Unready {
+        /// Why not.
+        problem: String,
     },
 
     /// The test kit could not find or start a server.

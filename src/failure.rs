@@ -75,7 +75,13 @@ pub(crate) fn clip(text: impl fmt::Display) -> String {
     clipped.0
 }
 
-/// The character itself, or U+FFFD for a control character other than a line feed or a tab.
+/// The character itself, or U+FFFD for one that turns text around, or for a control character other
+/// than a line feed or a tab.
 pub(crate) fn printable(c: char) -> char {
-    if c.is_control() && c != '\n' && c != '\t' { char::REPLACEMENT_CHARACTER } else { c }
+    let turns_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if turns_text || c.is_control() && c != '\n' && c != '\t' {
+        char::REPLACEMENT_CHARACTER
+    } else {
+        c
+    }
 }

@@ -12,10 +12,14 @@ mod event;
 mod failure;
 mod handler;
 pub mod limits;
+mod mute;
+mod obstacle;
+mod page;
 mod payload;
 mod retry;
 mod session;
 mod task;
+mod telemetry;
 
 // Each of these may use the ones before it, and none after it.
 mod worker;
@@ -31,6 +35,9 @@ pub mod records;
 #[cfg(feature = "mail")]
 pub mod mail;
 
+#[cfg(feature = "dashboard")]
+mod admin;
+
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -41,6 +48,8 @@ pub mod testing;
 pub use mongodb;
 pub use tokio_util::sync::CancellationToken;
 
+#[cfg(feature = "dashboard")]
+pub use self::admin::Dashboard;
 pub use self::bus::*;
 pub use self::clock::Clock;
 pub use self::error::{BoxError, Cause, Error, Result};
@@ -48,10 +57,12 @@ pub use self::event::{Event, Headers, TraceContext};
 pub use self::failure::Failure;
 pub use self::handler::{HandlerError, HandlerResult};
 pub use self::mongo::CollectionSchema;
+pub use self::obstacle::{Obstacle, ObstacleKind};
+pub use self::page::{Cursor, List, Page};
 pub use self::retry::Retry;
 pub use self::store::mongo::MongoEventStore;
 pub use self::store::{EventStore, State};
-pub use self::worker::{Report, Worker};
+pub use self::worker::{Health, Report, Worker};
 
 /// Compiles the code in the manual.
 #[cfg(doctest)]

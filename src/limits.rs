@@ -34,6 +34,8 @@ pub const ERROR_BYTES: usize = 2048;
 /// The most items on a page of a list.
 pub const PAGE_ITEMS: usize = 1000;
 
+/// Where counts stop, unless an operator [says otherwise](crate::Operator::count_up_to).
+pub const COUNT: u64 = 1_000_000;
 /// The most recipients of a mail: to, cc and bcc together.
 pub const MAIL_RECIPIENTS: usize = 100;
 /// The most attachments of a mail.

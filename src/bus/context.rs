@@ -14,11 +14,13 @@ pub struct Context {
     pub(super) subscriber: Arc<str>,
     pub(super) attempt: u32,
     pub(super) is_last_attempt: bool,
+    pub(super) generation: u32,
+    pub(super) is_replayed: bool,
     pub(super) cancellation: CancellationToken,
 }
 
 impl Context {
-    /// The event's id. It is the same on every attempt, so it serves as an idempotency key.
+    /// The event's id. It is the same on every attempt and in every replay, so it serves as an idempotency key.
     pub fn event_id(&self) -> &str {
         &self.event.id
     }
@@ -77,6 +79,18 @@ impl Context {
     /// Whether a failure now makes a dead letter.
     pub fn is_last_attempt(&self) -> bool {
         self.is_last_attempt
+    }
+
+    /// How often the subscriber has been [rerun](crate::Replay::rerun). Order and exactly-once
+    /// effects hold within a generation.
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    /// Whether the event comes through a [replay](crate::Operator::replay). A handler with effects
+    /// outside the database may want to skip it.
+    pub fn is_replayed(&self) -> bool {
+        self.is_replayed
     }
 
     /// Cancelled when the handler should stop: shortly before its lease or the worker's grace

@@ -1,25 +1,37 @@
-//! Tells operators which subscribers and event types have a worker. No promise rests on it.
+//! Tells operators which subscribers and event types have a worker, and how fast it goes. No
+//! promise rests on it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::RelayBus;
-use crate::Result;
-use crate::store::{Heartbeat, Subscription};
+use crate::store::{Heartbeat, Served, Subscription};
 use crate::task::{DATABASE_WAIT, detached};
-use crate::worker::{Control, Part};
+use crate::worker::{Control, Meter, Part};
+use crate::{Report, Result};
 
 /// Shutdown does not wait long for a farewell that will happen by itself.
 const FAREWELL_WAIT: Duration = Duration::from_secs(1);
+
+/// How often rates are measured. They are written only if they have changed.
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct Pulse<S> {
     pub(super) bus: RelayBus<S>,
     pub(super) worker: Uuid,
     pub(super) subscriptions: Vec<Subscription>,
+    /// One for each subscription.
+    pub(super) meters: Vec<Arc<Meter>>,
     pub(super) lease: Duration,
+}
+
+struct Sample {
+    at: Instant,
+    totals: Vec<Report>,
 }
 
 #[async_trait]
@@ -28,12 +40,22 @@ impl<S: Send + 'static> Part for Pulse<S> {
         if control.draining {
             return Ok(());
         }
+        let (mut sample, mut told) = (self.sample(), None::<(Instant, Vec<Served>)>);
         loop {
-            if let Err(error) = detached(DATABASE_WAIT, self.clone().beat(self.lease)).await {
-                control.report_error("heartbeat", "beat", &error);
+            let earlier = std::mem::replace(&mut sample, self.sample());
+            let served = self.served(&earlier, &sample);
+            let is_news =
+                |(at, last): &(Instant, _)| *last != served || at.elapsed() >= self.lease / 3;
+            if told.as_ref().is_none_or(is_news) {
+                told = Some((sample.at, served.clone()));
+                if let Err(error) =
+                    detached(DATABASE_WAIT, self.clone().beat(served, self.lease)).await
+                {
+                    control.report_error("heartbeat", "beat", &error);
+                }
             }
-            if !control.rest(self.lease / 3).await {
-                let _ = detached(FAREWELL_WAIT, self.beat(Duration::ZERO)).await;
+            if !control.rest(SAMPLE_INTERVAL.min(self.lease / 3)).await {
+                let _ = detached(FAREWELL_WAIT, self.beat(Vec::new(), Duration::ZERO)).await;
                 return Ok(());
             }
         }
@@ -41,9 +63,29 @@ impl<S: Send + 'static> Part for Pulse<S> {
 }
 
 impl<S: Send + 'static> Pulse<S> {
-    pub(crate) async fn beat(self: Arc<Self>, lasting: Duration) -> Result<()> {
+    fn sample(&self) -> Sample {
+        Sample {
+            at: Instant::now(),
+            totals: self.meters.iter().map(|meter| meter.total()).collect(),
+        }
+    }
+
+    fn served(&self, earlier: &Sample, later: &Sample) -> Vec<Served> {
+        let seconds = (later.at - earlier.at).as_secs_f64().max(0.001);
+        let (failed, totals) =
+            (|it: &Report| it.retried + it.dead, earlier.totals.iter().zip(&later.totals));
+        let served =
+            self.subscriptions.iter().zip(totals).map(|(subscription, (from, to))| Served {
+                id: subscription.id.clone(),
+                types: subscription.types.clone(),
+                completed_per_second: (to.completed - from.completed) as f64 / seconds,
+                failed_per_second: (failed(to) - failed(from)) as f64 / seconds,
+            });
+        served.collect()
+    }
+
+    async fn beat(self: Arc<Self>, subscribers: Vec<Served>, lasting: Duration) -> Result<()> {
         let now = self.bus.backend().clock.synced().await?;
-        let subscribers = self.subscriptions.clone();
         let heartbeat =
             Heartbeat { worker: self.worker.to_string(), until: now + lasting, subscribers };
         self.bus.store().beat(&heartbeat, now).await

@@ -17,7 +17,8 @@ use mongodb::{ClientSession, Database};
 
 pub use self::context::Context;
 pub use self::operator::{
-    Changed, Cursor, Deliveries, Delivery, List, Operator, Page, Purged, Retention, Stats,
+    Changed, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator, Purge,
+    Purged, Repair, Replay, ReplayProgress, Retained, Retention, Stats,
 };
 pub use self::publish::{Cancellation, Draft, Joined, Publish, Published, Transaction, Tx, TxFn};
 pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};
@@ -53,6 +54,12 @@ impl<S: Send + 'static> RelayBus<S> {
     /// A bus on `store`.
     pub async fn new(store: impl EventStore<Session = S>) -> Result<Self> {
         store.connect().await.map(Self::on)
+    }
+
+    /// Succeeds if the primary has just taken a majority write. This is the readiness probe of a
+    /// process that only publishes; for a worker, see [`Worker::health`](crate::Worker::health).
+    pub async fn ping(&self) -> Result<()> {
+        self.subscriptions().await.map(drop)
     }
 
     pub(crate) fn on(backend: Backend<S>) -> Self {

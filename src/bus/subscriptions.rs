@@ -5,6 +5,7 @@
 //! it is still in use.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::RelayBus;
 use crate::Result;
@@ -43,10 +44,15 @@ impl<S: Send + 'static> RelayBus<S> {
         Ok(copy)
     }
 
-    pub(super) async fn removed_types(&self, subscriber: &str) -> Result<Vec<String>> {
+    /// One subscription. It is empty if there is none.
+    pub(super) async fn subscription(&self, subscriber: &str) -> Result<Subscription> {
         let subscriptions = self.subscriptions().await?;
-        let stored = subscriptions.iter().find(|subscription| subscription.id == subscriber);
-        Ok(stored.map(|stored| stored.removed_types.clone()).unwrap_or_default())
+        Ok(subscriptions.iter().find(|it| it.id == subscriber).cloned().unwrap_or_default())
+    }
+
+    /// A publish that takes this long looks at the subscriptions again after its write.
+    pub(super) fn slow_publish(&self) -> Duration {
+        2 * self.store().staleness()
     }
 
     /// Waits until no process uses a copy from before this call.

@@ -10,9 +10,9 @@ use uuid::Uuid;
 use super::feed::Feed;
 use super::heartbeat::Pulse;
 use super::{AnySubscriber, RelayBus, Retention};
-use crate::store::Subscription;
+use crate::store::{Gate, Subscription};
 use crate::task::{DATABASE_WAIT, insist};
-use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher};
+use crate::worker::{Chore, LeaseLoop, Part, Source, Timing, Watcher};
 use crate::{Error, Result, Worker, limits};
 
 /// Collects a process's subscribers. See [`RelayBus::worker`].
@@ -106,11 +106,14 @@ impl<S: Send + 'static> WorkerBuilder<S> {
     pub async fn register(self) -> Result<Worker> {
         self.check()?;
         let Self { bus, subscribers, timing, change_stream, retention, purge_interval } = self;
+        let now = bus.backend().clock.synced().await?;
         let subscriptions: Vec<_> = (subscribers.iter())
             .map(|subscriber| Subscription {
                 id: subscriber.policy.id.to_string(),
                 types: subscriber.types.clone(),
                 hold_key_when_dead: subscriber.policy.hold_key_when_dead,
+                registered_at: now,
+                gate: subscriber.policy.with_history.then_some(Gate { at: now, plan: None }),
                 ..Subscription::default()
             })
             .collect();
@@ -124,16 +127,17 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             bus.outwait_copies().await;
         }
         let worker = Uuid::new_v4();
-        let mut parts = Vec::<Arc<dyn Part>>::new();
+        let (mut parts, mut meters) = (Vec::<Arc<dyn Part>>::new(), Vec::new());
         for subscriber in subscribers {
             let feed = Feed::new(&bus, subscriber, timing, worker).await?;
+            meters.push(feed.settings().meter.clone());
             parts.push(Arc::new(LeaseLoop(Arc::new(feed))));
         }
         if change_stream && !parts.is_empty() {
             parts.push(bus.watcher());
         }
         parts.extend(retention.map(|retention| bus.purger(retention, purge_interval)));
-        parts.push(Arc::new(Pulse { bus, worker, subscriptions, lease: timing.lease }));
+        parts.push(Arc::new(Pulse { bus, worker, subscriptions, meters, lease: timing.lease }));
         Ok(Worker::new(parts))
     }
 

@@ -1,89 +1,35 @@
 //! The `relaybus` command. Its interface is its flags; nothing here is for other programs to call.
 
+mod arguments;
+mod bulk;
+mod doctor;
 mod environment;
 mod job_file;
-mod show;
+mod mail;
+mod serve;
+mod tables;
+mod terminal;
 
-use std::io::{self, Write};
-use std::path::PathBuf;
+use std::io;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::Context;
-use clap::{Args, Parser, Subcommand};
+use clap::{CommandFactory, Parser};
+use mongodb::error::ErrorKind;
+use serde_json::json;
 use tracing_subscriber::EnvFilter;
 
-use crate::failure::{describe, printable};
-use crate::mail::audit::About;
-use crate::mail::{Outbox, Smtp, Templates};
-use crate::{Error, Worker};
+use self::arguments::{Cli, Command};
+use self::environment::Place;
+use self::terminal::{Terminal, print};
+use crate::Error;
+use crate::admin::Refusal;
+use crate::admin::input::RepairKind;
+use crate::failure::describe;
 
-const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
-
-#[derive(Parser)]
-#[command(name = "relaybus", version, about, after_help = environment::HELP)]
-struct Cli {
-    /// What the names of the collections begin with
-    #[arg(long, global = true, default_value = crate::mongo::DEFAULT_PREFIX)]
-    prefix: String,
-    /// The mail queue
-    #[arg(long, global = true, default_value = "mail")]
-    queue: String,
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Enqueue, send and inspect mail
-    #[command(subcommand)]
-    Mail(MailCommand),
-}
-
-#[derive(Subcommand)]
-enum MailCommand {
-    /// Enqueue the mail in a JSON file, and print its job's id
-    #[command(after_help = job_file::HELP)]
-    Send {
-        /// The file, or - for standard input
-        file: PathBuf,
-    },
-    /// Send the queue's mail, until SIGINT or SIGTERM
-    Work(Work),
-    /// Print a job and its audit trail
-    Show {
-        /// The job's id
-        id: String,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-}
-
-#[derive(Args)]
-struct Work {
-    /// The SMTP server, such as smtp://user:password@host:587
-    #[arg(long, value_name = "URL", env = "SMTP_URL", hide_env_values = true)]
-    smtp: String,
-    /// The folder of templates
-    #[arg(long, value_name = "DIR")]
-    templates: Option<PathBuf>,
-    /// Exit once nothing is due or running
-    #[arg(long)]
-    drain: bool,
-    /// Also delete accepted jobs after a day, and failed ones after a week
-    #[arg(long)]
-    purge: bool,
-    /// How many mails are on their way at once [default: 8]
-    #[arg(long, value_name = "N")]
-    concurrency: Option<usize>,
-    /// The most mails a second, over all the queue's workers
-    #[arg(long, value_name = "N")]
-    rate: Option<u32>,
-    /// How long the mails of a worker that died stay untouched [default: 30000]
-    #[arg(long, value_name = "MS")]
-    lease_ms: Option<u64>,
-}
+/// The command did what it could, and something is left for the operator.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unfinished(String);
 
 /// Runs the command on the process's arguments.
 pub fn main() -> ExitCode {
@@ -98,112 +44,84 @@ pub fn main() -> ExitCode {
         result
     });
     let Err(error) = result else { return ExitCode::SUCCESS };
-    let is_bad_input =
-        matches!(error.downcast_ref(), Some(Error::Invalid { .. } | Error::KeyReused { .. }));
-    eprintln!("relaybus: {}", describe(&*error));
-    ExitCode::from(if is_bad_input { 2 } else { 1 })
-}
-
-async fn run(Cli { prefix, queue, command: Command::Mail(command) }: Cli) -> anyhow::Result<()> {
-    let connect = || environment::outbox(&prefix, &queue);
-    match command {
-        MailCommand::Send { file } => {
-            let mail = job_file::read(&file).with_context(|| file.display().to_string())?;
-            print(connect().await?.send(mail).await?.id.as_str())
+    let ours = match error.downcast_ref() {
+        Some(Refusal::Failed(error)) => Some(error),
+        _ => error.downcast_ref(),
+    };
+    // The driver's own text adds the server's whole reply, in hex.
+    let text = match ours {
+        Some(Error::Database(error))
+            if matches!(*error.kind, ErrorKind::ServerSelection { .. }) =>
+        {
+            format!(
+                "cannot reach the server in MONGODB_URI; check that it is up, and its address. {}",
+                error.kind
+            )
         }
-        MailCommand::Work(work) => {
-            let (smtp, templates) =
-                (Smtp::from_url(&work.smtp)?, work.templates.as_ref().map(Templates::from_dir));
-            let templates = templates.transpose()?;
-            work.run(connect().await?, smtp, templates).await
+        Some(Error::Database(error)) => {
+            format!("cannot use the database in MONGODB_URI: {}", error.kind)
         }
-        MailCommand::Show { id, json } => {
-            let outbox = connect().await?;
-            let missing = || {
-                format!("there is no job {id:?} in the queue `{queue}`; it may have been purged")
-            };
-            let job = outbox.get(id.as_str()).await?.with_context(missing)?;
-            let trail = outbox.trail(About::Job(job.id.clone())).await?;
-            print(&if json {
-                show::json(&job, &trail)
-            } else {
-                show::text(&job, &trail).chars().map(printable).collect()
-            })
+        _ => describe(&*error),
+    };
+    terminal::tell(format_args!("relaybus: {text}"));
+    ExitCode::from(match ours {
+        Some(Error::Invalid { .. } | Error::KeyReused { .. } | Error::UnknownSubscriber { .. }) => {
+            2
         }
-    }
-}
-
-fn print(text: &str) -> anyhow::Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
-}
-
-impl Work {
-    async fn run(
-        self,
-        outbox: Outbox,
-        smtp: Smtp,
-        templates: Option<Templates>,
-    ) -> anyhow::Result<()> {
-        let mut worker = outbox.worker(smtp);
-        // The application may keep its jobs longer, and a purged job no longer tells a duplicate.
-        if !self.purge {
-            worker = worker.without_purge();
-        }
-        if let Some(templates) = templates {
-            templates
-                .check()
-                .unwrap_or_else(|error| tracing::warn!(%error, "mails that use this will fail"));
-            worker = worker.templates(templates);
-        }
-        if let Some(concurrency) = self.concurrency {
-            worker = worker.concurrency(concurrency);
-        }
-        if let Some(rate) = self.rate {
-            worker = worker.rate_limit(rate, Duration::from_secs(1));
-        }
-        if let Some(lease) = self.lease_ms {
-            worker = worker.lease(Duration::from_millis(lease));
-        }
-        let (signal, mut ending) = (termination()?, Ok(()));
-        let stop = async {
-            tokio::select! {
-                () = signal => {}
-                idle = until_idle(&outbox), if self.drain => ending = idle,
-            }
-        };
-        let report = Worker::from(worker).run_until(stop).await?;
-        tracing::info!(?report, "stopped");
-        Ok(ending?)
-    }
-}
-
-async fn until_idle(outbox: &Outbox) -> crate::Result<()> {
-    loop {
-        tokio::time::sleep(IDLE_CHECK_INTERVAL).await;
-        if outbox.is_idle().await? {
-            return Ok(());
-        }
-    }
-}
-
-#[cfg(unix)]
-fn termination() -> io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
+        _ if error.is::<Unfinished>() => 3,
+        _ => 1,
     })
 }
 
-#[cfg(not(unix))]
-fn termination() -> io::Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
+async fn run(Cli { prefix, queue, json, command }: Cli) -> anyhow::Result<()> {
+    let (place, terminal) = (Place { prefix, queue }, Terminal { json });
+    let admin = || place.admin();
+    match command {
+        Command::Stats { subscriber } => {
+            let admin = admin().await?;
+            if admin.operator.is_none() && admin.outbox.is_none() {
+                terminal::tell("This database holds nothing of relaybus under this prefix.");
+            }
+            terminal.show(&admin.stats(subscriber).await?, tables::stats)
+        }
+        Command::Why { subscriber, key } => {
+            terminal.show(&admin().await?.why(subscriber, &key).await?, tables::why)
+        }
+        Command::Deliveries(it) => terminal
+            .show(&admin().await?.deliveries(it.filter, it.paging).await?, tables::deliveries),
+        Command::Dead(it) => {
+            terminal.show(&admin().await?.dead_letters(it).await?, tables::dead_letters)
+        }
+        Command::Events(it) => {
+            terminal.show(&admin().await?.events(it.filter, it.paging).await?, tables::events)
+        }
+        Command::Event { id } => terminal.show(&admin().await?.event(&id).await?, tables::event),
+        Command::Requeue(it) => it.run(RepairKind::Requeue, admin().await?, terminal).await,
+        Command::Bury(it) => it.run(RepairKind::Bury, admin().await?, terminal).await,
+        Command::RunNow(it) => it.run(RepairKind::RunNow, admin().await?, terminal).await,
+        Command::Cancel(it) => it.run(RepairKind::Cancel, admin().await?, terminal).await,
+        Command::Pause(it) => {
+            terminal.show(&admin().await?.set_paused(&it, true).await?, tables::pause)
+        }
+        Command::Resume(it) => {
+            terminal.show(&admin().await?.set_paused(&it, false).await?, tables::pause)
+        }
+        Command::Remove(it) => it.run(admin().await?, terminal).await,
+        Command::Replay(it) => it.run(admin().await?, terminal).await,
+        Command::Purge(it) => it.run(admin().await?, terminal).await,
+        Command::Mail(it) => it.run(&place, terminal).await,
+        Command::Dashboard(it) => it.run(&place).await,
+        Command::Doctor => doctor::run(&place, terminal).await,
+        Command::Setup { shard } => {
+            place.set_up(shard).await?;
+            terminal.show(&json!({ "sharded": shard }), |_| {
+                "The collections and indexes are in place.".into()
+            })
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "relaybus", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+    }
 }

@@ -47,6 +47,8 @@ pub(super) struct Origin {
     pub subscriber: String,
     pub event_id: String,
     pub position: usize,
+    /// That of a rerun, whose mails are not those of the first run. Otherwise 0.
+    pub generation: u32,
 }
 
 /// A mail that is still taking fields. Nothing is refused before [`build`](Self::build).

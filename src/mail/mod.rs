@@ -24,7 +24,7 @@ pub use self::job::{Job, JobId, JobState, Priority, Progress, RecipientState, Sc
 pub use self::letter::{Attachment, Letter};
 pub use self::message::{File, Message};
 pub use self::outbox::{
-    Enqueued, JobCursor, KeepData, MailRetention, MailStats, Outbox, OutboxBuilder, Resolution,
+    Enqueued, KeepData, MailRetention, MailStats, Outbox, OutboxBuilder, Resolution,
 };
 pub use self::subscriber::MailSubscriber;
 pub use self::templates::{RenderError, Rendered, Renderer, Templates};

@@ -5,6 +5,7 @@ use mongodb::ClientSession;
 use super::compose::Origin;
 use super::{Mail, Outbox};
 use crate::bus::{Policy, subscriber_settings};
+use crate::telemetry::spans;
 use crate::{
     AnySubscriber, Context, Error, Event, HandlerError, HandlerResult, Tx, TxHandler, TxSubscriber,
 };
@@ -35,9 +36,12 @@ impl<S: Send + 'static> Outbox<S> {
     ) -> HandlerResult {
         for (position, Mail { handling, .. }) in mails.iter_mut().enumerate() {
             let (subscriber, event_id) = (cx.subscriber().into(), cx.event_id().into());
-            handling.origin = Some(Origin { subscriber, event_id, position });
+            let generation = if cx.is_replayed() { cx.generation() } else { 0 };
+            handling.origin = Some(Origin { subscriber, event_id, position, generation });
             handling.correlation_id.get_or_insert_with(|| cx.correlation_id().into());
-            handling.trace = handling.trace.take().or_else(|| cx.trace().cloned());
+            handling.trace = (handling.trace.take())
+                .or_else(spans::current_trace)
+                .or_else(|| cx.trace().cloned());
         }
         let enqueued = self.enqueue_all(tx.session(), mails).await?;
         enqueued.into_iter().try_for_each(|one| match one {

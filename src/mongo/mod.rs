@@ -1,5 +1,7 @@
 //! Plumbing that every user of MongoDB in this crate shares.
 
+#[cfg(feature = "cli")]
+pub(crate) mod checkup;
 mod clock;
 mod schema;
 mod transactor;
@@ -10,7 +12,9 @@ use std::time::Duration;
 
 use mongodb::bson::{self, Bson, Document, doc, spec::BinarySubtype};
 use mongodb::error::ErrorKind;
-use mongodb::options::{DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
+use mongodb::options::{
+    DatabaseOptions, FindOptions, Hint, ReadConcern, ReadPreference, WriteConcern,
+};
 use mongodb::{Client, ClientSession, Database, SessionCursor};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -63,12 +67,15 @@ pub(crate) enum Topology {
 impl Topology {
     pub async fn of(db: &Database) -> Result<Self> {
         let ask = |db: Database| async move { hello(&db).await };
-        let hello = insist(DATABASE_WAIT, || ask(db.clone())).await?;
-        Ok(match hello.get_str("msg") {
+        Ok(Self::told_by(&insist(DATABASE_WAIT, || ask(db.clone())).await?))
+    }
+
+    fn told_by(hello: &Document) -> Self {
+        match hello.get_str("msg") {
             Ok("isdbgrid") => Self::Sharded,
             _ if hello.contains_key("setName") => Self::ReplicaSet,
             _ => Self::Standalone,
-        })
+        }
     }
 }
 
@@ -100,6 +107,12 @@ pub(crate) async fn collect<D: DeserializeOwned, T: From<D>>(
         items.push(cursor.deserialize_current()?.into());
     }
     Ok(items)
+}
+
+/// The first so many documents in the order of an index.
+pub(crate) fn first(limit: usize, index: Document, order: Document) -> FindOptions {
+    let options = FindOptions::builder().hint(Hint::Keys(index)).sort(order).max_time(READ_TIME);
+    options.limit(int(limit)).batch_size(one_batch(limit)).build()
 }
 
 /// A count as the driver's limits take it.

@@ -116,7 +116,9 @@ impl Schema {
 }
 
 fn missing(what: String) -> Error {
-    Error::Schema { problem: format!("{what} is missing; create it, or call `setup`") }
+    Error::Schema {
+        problem: format!("{what} is missing; create it, call `setup`, or run `relaybus setup`"),
+    }
 }
 
 fn is_present(collection: &str, wanted: &IndexModel, present: &[IndexModel]) -> Result<bool> {

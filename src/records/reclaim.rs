@@ -54,7 +54,7 @@ impl<R: Record> RecordSource<R> {
             (records.write(session, back).await?, records.write(session, dead).await?);
         if back + died > 0 {
             tracing::warn!(part = self.settings().name, back, died, "took back expired leases");
-            control.count(|report| report.dead += died as u64);
+            control.count(&self.settings().meter, |report| report.dead += died as u64);
         }
         Ok(back + died)
     }

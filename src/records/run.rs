@@ -6,18 +6,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use mongodb::bson::Bson;
 use tracing::Instrument;
 
-use super::schema::Counter;
+use super::schema::{Counter, get};
 use super::settle::{Change, Settlement};
 use super::source::{RecordSource, Run};
 use super::store::Hold;
 use super::worker::{Handler, TransactionalFn};
 use super::{Record, RecordContext};
+use crate::clock::Timestamp;
 use crate::error::wraps_transient;
 use crate::handler::Next;
 use crate::session::{Attempts, Setback};
 use crate::task::{DATABASE_WAIT, detached, lock, quietly};
+use crate::telemetry::spans::Process;
 use crate::worker::{Control, Halt, Lease, Slot, Source};
 use crate::{Error, Failure, HandlerError, RelayBus, Tx};
 
@@ -73,7 +76,12 @@ impl<R: Record> RecordSource<R> {
             is_last_attempt: self.worker.retry.is_last(failed.saturating_add(1)),
             cancellation: slot.cancellation(),
         };
-        let span = tracing::info_span!("handle", part = self.settings().name, attempt = cx.attempt);
+        if let Some(Bson::DateTime(due_at)) = get(&cx.document, &self.records.fields.available_at) {
+            let lag = self.records.clock.now().since(Timestamp(due_at.timestamp_millis()));
+            self.settings().meter.instruments.record_lag(lag);
+        }
+        let (destination, attempt) = (self.records.collection.name(), cx.attempt);
+        let span = Process { destination, subscriber: None, id: None, count: 1, attempt }.span();
         let outcome = self.attempt(lease, record, &cx, &slot).instrument(span).await;
         slot.ran(1);
         let control = slot.control.clone();
@@ -247,25 +255,25 @@ impl<R: Record> RecordSource<R> {
                     part = self.settings().name,
                     "a record's lease was lost, and its outcome dropped"
                 );
-                control.count(|report| report.lost += 1);
+                control.count(&self.settings().meter, |report| report.lost += 1);
             }
             return;
         }
         let hooks = &self.worker.hooks;
         match news {
             News::Completed => {
-                control.count(|report| report.completed += 1);
+                control.count(&self.settings().meter, |report| report.completed += 1);
                 quietly(|| hooks.complete.as_ref().map(|hook| hook(cx)));
             }
             News::Retried(failure) => {
-                control.count(|report| report.retried += 1);
+                control.count(&self.settings().meter, |report| report.retried += 1);
                 quietly(|| hooks.retry.as_ref().map(|hook| hook(cx, &failure)));
             }
             News::Dead(failure) => {
-                control.count(|report| report.dead += 1);
+                control.count(&self.settings().meter, |report| report.dead += 1);
                 quietly(|| hooks.fail.as_ref().map(|hook| hook(cx, &failure)));
             }
-            News::Deferred => control.count(|report| report.deferred += 1),
+            News::Deferred => control.count(&self.settings().meter, |report| report.deferred += 1),
             News::Nothing => {}
         }
     }

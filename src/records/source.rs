@@ -23,8 +23,8 @@ use crate::clock::Timestamp;
 use crate::mongo::{self, ServerClock};
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{
-    Batcher, Budget, Choice, Claimed, Control, Lease, Leased, Permit, Probation, Settings, Slot,
-    Source, Suspicion,
+    Batcher, Budget, Choice, Claimed, Control, Lease, Leased, Meter, Permit, Probation, Settings,
+    Slot, Source, Suspicion,
 };
 use crate::{CancellationToken, Error, Result};
 
@@ -81,6 +81,7 @@ impl<R: Record> RecordSource<R> {
         let records = Arc::new(worker.records());
         let settings = Settings {
             name: format!("records of {}", records.collection.name()),
+            meter: Meter::new("records", records.collection.name()),
             concurrency: worker.concurrency,
             slice: 1..=1,
             prefetch: worker.reclaim,
@@ -310,7 +311,7 @@ impl<R: Record> Source for RecordSource<R> {
 
     async fn recover(&self, control: &Control) -> Result<bool> {
         let misfits = std::mem::take(&mut *lock(&self.misfits));
-        control.count(|report| report.dead += misfits);
+        control.count(&self.settings().meter, |report| report.dead += misfits);
         let reclaimed = if self.worker.reclaim { self.reclaim(control).await? } else { 0 };
         if !self.has_checked_plan.swap(true, Ordering::Relaxed)
             && self.worker.would_scan().await.unwrap_or(false)

@@ -2,7 +2,7 @@
 
 use uuid::Uuid;
 
-use super::{LeaseMark, State, Target};
+use super::{LeaseMark, Replayed, State, Target};
 use crate::Failure;
 use crate::clock::Timestamp;
 
@@ -85,6 +85,13 @@ pub(crate) enum Effect {
     /// Pending and due, with fresh attempts.
     Requeue {
         keyed: bool,
+    },
+    /// Due now. It keeps its attempts.
+    RunNow,
+    /// The same as a requeue, for a completed row.
+    Rerun {
+        keyed: bool,
+        replayed: Replayed,
     },
     Park,
     Unpark,

@@ -9,6 +9,8 @@ mod change;
 pub(crate) mod memory;
 mod model;
 pub(crate) mod mongo;
+mod query;
+mod registry;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +23,8 @@ use uuid::Uuid;
 pub(crate) use self::change::{Change, Effect, Guard};
 pub use self::model::State;
 pub(crate) use self::model::*;
+pub(crate) use self::query::*;
+pub(crate) use self::registry::*;
 use crate::Result;
 use crate::clock::{TimeSource, Timestamp};
 use crate::session::{Conn, Transactor};
@@ -58,9 +62,9 @@ pub(crate) fn uuid_v7() -> IdGenerator {
     Arc::new(|| Uuid::now_v7().to_string())
 }
 
-pub(crate) trait Store<S>: Events<S> + Deliveries<S> + Registry {}
+pub(crate) trait Store<S>: Events<S> + Deliveries<S> + History<S> + Registry {}
 
-impl<S, T: Events<S> + Deliveries<S> + Registry> Store<S> for T {}
+impl<S, T: Events<S> + Deliveries<S> + History<S> + Registry> Store<S> for T {}
 
 /// The events themselves.
 #[async_trait]
@@ -71,7 +75,8 @@ pub(crate) trait Events<S>: Send + Sync + 'static {
         &self,
         conn: &mut Conn<'_, S>,
         counts: &[(&str, i64)],
-    ) -> Result<Vec<i64>>;
+        now: Timestamp,
+    ) -> Result<Vec<KeyCounter>>;
 
     async fn insert(
         &self,
@@ -104,7 +109,7 @@ pub(crate) trait Events<S>: Send + Sync + 'static {
     async fn delete(&self, conn: &mut Conn<'_, S>, events: &[&str], rows: &[Target]) -> Result<()>;
 }
 
-/// One row for each event and subscriber. Only [`list`](Self::list) need bring a row's errors.
+/// One row for each event and subscriber. Only `list` and `full_rows` need bring a row's errors.
 #[async_trait]
 pub(crate) trait Deliveries<S>: Send + Sync + 'static {
     /// Applies each change to those of its targets that pass its guard, and counts them. Outside a
@@ -117,6 +122,8 @@ pub(crate) trait Deliveries<S>: Send + Sync + 'static {
     ) -> Result<usize>;
 
     async fn rows(&self, conn: &mut Conn<'_, S>, targets: &[Target]) -> Result<Vec<Row>>;
+
+    async fn full_rows(&self, conn: &mut Conn<'_, S>, targets: &[Target]) -> Result<Vec<Row>>;
 
     /// Rows of the ready lane, soonest due first.
     async fn scan(&self, conn: &mut Conn<'_, S>, scan: &Scan<'_>) -> Result<Vec<Row>>;
@@ -166,19 +173,67 @@ pub(crate) trait Deliveries<S>: Send + Sync + 'static {
     /// Rows in the order of their route and sequence.
     async fn list(&self, conn: &mut Conn<'_, S>, listing: &Listing) -> Result<Vec<Row>>;
 
-    async fn count(&self, conn: &mut Conn<'_, S>, subscriber: &str, state: State) -> Result<u64>;
-
-    /// The pending rows, summed up by event type.
-    async fn backlog(
+    async fn count(
         &self,
         conn: &mut Conn<'_, S>,
         subscriber: &str,
-        now: Timestamp,
-    ) -> Result<Vec<Backlog>>;
+        tally: Tally<'_>,
+        limit: u64,
+    ) -> Result<u64>;
+
+    /// At least one entry for each type that has pending rows. Of very many parked rows, it may
+    /// look at only some.
+    async fn soonest(&self, conn: &mut Conn<'_, S>, subscriber: &str) -> Result<Vec<Soonest>>;
 
     /// Calls `wake` with the id of a subscriber that may have new work, or with `None` if any may
     /// have, until its stream of changes ends or `stop` is cancelled.
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()>;
+}
+
+/// What operators ask about events, and what replays and purges keep.
+#[async_trait]
+pub(crate) trait History<S>: Send + Sync + 'static {
+    /// The events may come without their payloads and headers.
+    async fn search(&self, conn: &mut Conn<'_, S>, query: &EventQuery) -> Result<Vec<StoredEvent>>;
+
+    async fn add_subscriber(
+        &self,
+        conn: &mut Conn<'_, S>,
+        events: &[&str],
+        subscriber: &str,
+    ) -> Result<()>;
+
+    async fn replay_mark(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+    ) -> Result<Option<ReplayMark>>;
+
+    async fn set_replay_mark(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        mark: &ReplayMark,
+    ) -> Result<()>;
+
+    /// Whether anybody's transaction has been open so long, unless the store may not look.
+    async fn has_transaction_older_than(&self, age: Duration) -> Result<Option<bool>>;
+
+    /// The time of the latest event that has been purged.
+    async fn purged_through(&self, conn: &mut Conn<'_, S>) -> Result<Option<Timestamp>>;
+
+    async fn note_purged(&self, conn: &mut Conn<'_, S>, through: Timestamp) -> Result<()>;
+
+    /// In the order of their keys.
+    async fn counters(
+        &self,
+        conn: &mut Conn<'_, S>,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<KeyCounter>>;
+
+    /// Deletes those that have no event and have not moved since they were read, and counts them.
+    async fn delete_unused(&self, conn: &mut Conn<'_, S>, counters: &[KeyCounter]) -> Result<u64>;
 }
 
 /// Subscriptions, and the workers that serve them.
@@ -190,11 +245,12 @@ pub(crate) trait Registry: Send + Sync + 'static {
     /// The subscriptions, with every change that was made before the call.
     async fn subscriptions(&self) -> Result<Vec<Subscription>>;
 
-    /// Adds subscribers and their event types, and sets their hold policy. It removes nothing.
+    /// Adds subscribers and their event types, and sets their hold policy. It removes nothing. A
+    /// gate is stored only with a subscriber that is new.
     async fn register(&self, subscriptions: &[Subscription]) -> Result<()>;
 
-    /// Says whether the subscriber exists.
-    async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<bool>;
+    /// It does nothing if there is no such subscriber.
+    async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()>;
 
     /// Stores a heartbeat, and forgets those that ran out before `now`.
     async fn beat(&self, heartbeat: &Heartbeat, now: Timestamp) -> Result<()>;

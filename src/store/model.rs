@@ -1,4 +1,4 @@
-//! What a store holds, and the questions that it answers.
+//! Events and deliveries, as a store holds them.
 
 use std::fmt;
 
@@ -63,6 +63,10 @@ impl fmt::Display for State {
 pub(crate) struct Route(String);
 
 impl Route {
+    pub fn of(key: Option<&str>, event_id: &str) -> Self {
+        key.map_or_else(|| Self(format!("e:{event_id}")), Self::of_key)
+    }
+
     pub fn of_key(key: &str) -> Self {
         Self(format!("k:{key}"))
     }
@@ -119,9 +123,8 @@ impl StoredEvent {
         self.payload.len() + header_bytes(&self.headers)
     }
 
-    fn target(&self, subscriber: &str) -> Target {
-        let unkeyed = || Route(format!("e:{}", self.id));
-        let route = self.key.as_deref().map_or_else(unkeyed, Route::of_key);
+    pub fn target(&self, subscriber: &str) -> Target {
+        let route = Route::of(self.key.as_deref(), &self.id);
         Target { id: format!("{}/{subscriber}", self.id), route }
     }
 
@@ -129,12 +132,17 @@ impl StoredEvent {
         self.subscribers.iter().map(|subscriber| self.target(subscriber))
     }
 
-    /// Its deliveries, as they begin.
+    /// Its deliveries, as they begin when it is published.
     pub fn new_rows(&self) -> impl Iterator<Item = Row> {
-        self.subscribers.iter().map(|subscriber| Row {
+        self.subscribers.iter().map(|subscriber| self.new_row(subscriber, self.quiet_since))
+    }
+
+    /// A delivery that is due `now`, unless the event is delayed beyond that.
+    pub fn new_row(&self, subscriber: &str, now: Timestamp) -> Row {
+        Row {
             target: self.target(subscriber),
             event_id: self.id.clone(),
-            subscriber: subscriber.clone(),
+            subscriber: subscriber.into(),
             event_type: self.event_type.clone(),
             sequence: self.sequence,
             bytes: self.bytes(),
@@ -142,14 +150,15 @@ impl StoredEvent {
             delayed: self.delayed_until.is_some(),
             state: State::Pending,
             parked: false,
-            due_at: self.delayed_until.unwrap_or(self.at),
+            due_at: self.delayed_until.map_or(now, |until| until.max(now)),
             attempts: 0,
             crashes: 0,
             suspect: false,
             lease: None,
             errors: Vec::new(),
             finished_at: None,
-        })
+            replayed: None,
+        }
     }
 }
 
@@ -182,6 +191,16 @@ pub(crate) struct Row {
     pub lease: Option<LeaseMark>,
     pub errors: Vec<Failure>,
     pub finished_at: Option<Timestamp>,
+    pub replayed: Option<Replayed>,
+}
+
+/// How a replay wants a delivery handled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Replayed {
+    /// Its handler publishes nothing, and enqueues no mail.
+    Muted,
+    Live,
 }
 
 impl Row {
@@ -212,6 +231,7 @@ impl Row {
 pub(crate) struct LeaseMark {
     /// Random, and shared by all the leases of one claim.
     pub token: Uuid,
+    pub since: Timestamp,
     pub until: Timestamp,
     pub worker: Uuid,
     /// How many rows of the key it may cover, this one included.
@@ -220,104 +240,12 @@ pub(crate) struct LeaseMark {
     pub session: Option<Uuid>,
 }
 
-/// For up to this many keys, `prefixes` gives every row that its span allows.
-pub(crate) const EXACT_PREFIXES: usize = 16;
-
-pub(crate) struct Scan<'a> {
-    pub subscriber: &'a str,
-    pub types: &'a [String],
-    pub with_suspects: bool,
-    pub due_by: Timestamp,
-    pub limit: usize,
-}
-
-/// A key's rows up to a sequence.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct UpTo<'a> {
-    pub route: &'a Route,
+/// The last event of a key.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub(crate) struct KeyCounter {
+    #[serde(rename = "_id")]
+    pub key: String,
     pub sequence: i64,
-}
-
-impl<'a> UpTo<'a> {
-    pub fn row(row: &'a Row) -> Self {
-        Self { route: row.route(), sequence: row.sequence }
-    }
-
-    pub fn end(route: &'a Route) -> Self {
-        Self { route, sequence: i64::MAX }
-    }
-
-    /// The lowest bound of each key among `rows`.
-    pub fn first_of(rows: impl IntoIterator<Item = &'a Row>) -> Vec<Self> {
-        let keyed = rows.into_iter().filter(|row| row.route().is_keyed());
-        let mut keys = Vec::from_iter(keyed.map(Self::row));
-        keys.sort_unstable();
-        keys.dedup_by_key(|key| key.route);
-        keys
-    }
-}
-
-/// Which keys to look at.
-#[derive(Clone, Copy)]
-pub(crate) enum Among<'a> {
-    These(&'a [&'a Route]),
-    /// The keys of the next so many rows.
-    Page {
-        after: Option<&'a Route>,
-        rows: usize,
-    },
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Listing {
-    pub subscriber: String,
-    pub states: Vec<State>,
-    pub route: Option<Route>,
-    pub types: Option<Vec<String>>,
-    pub event_id: Option<String>,
-    pub after: Option<(Route, i64)>,
-    pub limit: usize,
-}
-
-impl Listing {
-    pub fn of(subscriber: &str, states: &[State], limit: usize) -> Self {
-        let (subscriber, states) = (subscriber.into(), states.into());
-        Self { subscriber, states, route: None, types: None, event_id: None, after: None, limit }
-    }
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Backlog {
-    #[serde(rename = "_id")]
-    pub event_type: String,
-    pub pending: u64,
-    pub due: u64,
-    pub soonest: Timestamp,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Subscription {
-    pub id: String,
-    pub types: Vec<String>,
-    /// Types that an operator removed. Workers cancel what is still published for them.
-    pub removed_types: Vec<String>,
-    pub hold_key_when_dead: bool,
-    pub paused: bool,
-}
-
-/// An operator's change to a subscription.
-pub(crate) enum Amendment {
-    Pause(bool),
-    RemoveType(String),
-}
-
-#[derive(Clone, Debug, Deserialize)]
-pub(crate) struct Heartbeat {
-    #[serde(rename = "_id")]
-    pub worker: String,
-    pub until: Timestamp,
-    /// Its subscribers, with the event types that it can handle.
-    pub subscribers: Vec<Subscription>,
+    /// It never goes back, so the events of a key from some time on are all its latest.
+    pub at: Timestamp,
 }

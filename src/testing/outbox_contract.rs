@@ -122,9 +122,9 @@ impl<T: OutboxStore> Case<T> {
         for which in
             [Count::Due(now), Count::Delayed(now), Count::Leased, Count::In(JobState::Queued)]
         {
-            counts.push(self.store.count(self.queue, which).await?);
+            counts.push(self.store.count(self.queue, which, 13).await?);
         }
-        assert_eq!(counts, [1, 1, 12, 14]);
+        assert_eq!(counts, [1, 1, 12, 13], "counts, the last of which stops at its limit");
         self.clock.advance(MINUTE);
         assert_eq!(
             id_of(self.claim("last", 99, usize::MAX).await?),
@@ -233,7 +233,7 @@ impl<T: OutboxStore> Case<T> {
         self.drain(&transport).await?;
         let (mut listed, mut after) = (Vec::new(), None);
         for _ in 0..3 {
-            let page = self.outbox.list(JobState::Failed, 2, after).await?;
+            let page = self.outbox.list(JobState::Failed).limit(2).after(after).await?;
             listed.extend(page.items.into_iter().map(|job| job.id));
             after = page.next;
         }

@@ -9,9 +9,10 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Probation, Report};
+use super::health::Troubles;
+use super::{Meter, Probation, Report};
 use crate::task::{lock, quietly};
-use crate::{Error, Result, Retry};
+use crate::{Error, Result, Retry, telemetry};
 
 /// The pauses between tries while the database fails.
 pub(crate) const OUTAGE_BACKOFF: Retry =
@@ -24,6 +25,11 @@ pub(super) type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
 pub(crate) trait Part: Send + Sync + 'static {
     /// Runs until `control` says to stop. An error stops the whole worker.
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()>;
+
+    /// Its name, if the worker is ready only once this part has claimed.
+    fn claims_as(&self) -> Option<&str> {
+        None
+    }
 }
 
 #[derive(Default)]
@@ -43,16 +49,22 @@ pub(crate) struct Control {
     /// Grows whenever a part does anything, which tells a drain to go round again.
     pub(super) progress: AtomicU64,
     pub(super) report: Mutex<Report>,
+    pub(super) troubles: Troubles,
 }
 
 impl Control {
-    pub fn count(&self, change: impl FnOnce(&mut Report)) {
-        change(&mut lock(&self.report));
+    /// Adds outcomes to the worker's report, and to their source's meter.
+    pub fn count(&self, meter: &Meter, add: impl FnOnce(&mut Report)) {
+        let mut more = Report::default();
+        add(&mut more);
+        lock(&self.report).add(more);
+        meter.add(more);
     }
 
     /// Tells the log and the hooks about an error that the worker lives through.
     pub fn report_error(&self, part: &str, step: &'static str, error: &Error) {
         tracing::warn!(part, step, %error, "a step failed, and will be tried again");
+        telemetry::count_error(step);
         for hook in &self.hooks {
             quietly(|| hook(error));
         }

@@ -26,6 +26,10 @@ pub(crate) struct LeaseLoop<S>(pub Arc<S>);
 
 #[async_trait]
 impl<S: Source> Part for LeaseLoop<S> {
+    fn claims_as(&self) -> Option<&str> {
+        Some(&self.0.settings().name)
+    }
+
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         let (freed, mut free_slots) = unbounded_channel();
         let mut engine = Engine::new(self.0.clone(), control.clone(), freed);
@@ -196,6 +200,7 @@ impl<S: Source> Engine<S> {
         self.load.busy_slots += 1;
         let slot = Slot {
             control: self.control.clone(),
+            meter: self.source.settings().meter.clone(),
             slice_items,
             started: Instant::now(),
             items_given: items,
@@ -245,13 +250,13 @@ impl<S: Source> Engine<S> {
             Step::Claimed(claimed) => self.accept(claimed),
             Step::Settled { weight, cut_off } => {
                 self.let_go(weight);
-                self.control.count(|report| report.abandoned += u64::from(cut_off));
+                self.abandon(cut_off.into());
             }
             Step::GaveBack(weight, result) => {
                 self.let_go(weight);
                 if let Err(error) = result {
                     if self.stopping {
-                        self.control.count(|report| report.abandoned += weight.items as u64);
+                        self.abandon(weight.items as u64);
                     }
                     self.fail("give back", error);
                 }
@@ -266,6 +271,7 @@ impl<S: Source> Engine<S> {
 
     fn accept(&mut self, claimed: Result<Claimed<S>>) {
         self.claiming = false;
+        self.control.troubles.note(&self.source.settings().name, "claim", &claimed);
         let now = Instant::now();
         let Claimed { runs, backlog, again_in } = match claimed {
             Ok(claimed) => claimed,
@@ -303,6 +309,7 @@ impl<S: Source> Engine<S> {
 
     fn recovered(&mut self, result: Result<bool>) {
         self.recovering = false;
+        self.control.troubles.note(&self.source.settings().name, "recovery", &result);
         let mut pause = self.source.settings().timing.recovery_interval();
         match result {
             Ok(did_something) => {
@@ -319,6 +326,10 @@ impl<S: Source> Engine<S> {
             }
         }
         self.recover_at = Instant::now() + pause;
+    }
+
+    fn abandon(&self, items: u64) {
+        self.control.count(&self.source.settings().meter, |report| report.abandoned += items);
     }
 
     fn let_go(&mut self, weight: Weight) {

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::control::ErrorHook;
-use super::{Control, Part, Report};
+use super::{Control, Health, Part, Report};
 use crate::{Error, Result, limits};
 
 /// Subscribers, mail workers and their chores, ready to run under one handle.
@@ -20,13 +20,22 @@ pub struct Worker {
     parts: Vec<Arc<dyn Part>>,
     hooks: Vec<ErrorHook>,
     grace: Option<Duration>,
+    health: Health,
+    /// Those of the workers that were added to this one.
+    other_healths: Vec<Health>,
 }
 
 impl Worker {
     const DEFAULT_GRACE: Duration = Duration::from_secs(20);
 
     pub(crate) fn new(parts: Vec<Arc<dyn Part>>) -> Self {
-        Self { parts, hooks: Vec::new(), grace: None }
+        Self {
+            parts,
+            hooks: Vec::new(),
+            grace: None,
+            health: Health::default(),
+            other_healths: Vec::new(),
+        }
     }
 
     /// A worker that fails with `error` when it is run, for settings that were checked too late to
@@ -40,6 +49,7 @@ impl Worker {
         let other = other.into();
         self.parts.extend(other.parts);
         self.hooks.extend(other.hooks);
+        self.other_healths.extend(other.other_healths.into_iter().chain([other.health]));
         self.grace = self.grace.max(other.grace);
         self
     }
@@ -59,12 +69,21 @@ impl Worker {
         self
     }
 
+    /// A handle for readiness probes. It covers all that runs under this worker.
+    pub fn health(&self) -> Health {
+        self.health.clone()
+    }
+
     /// Works until `stop` resolves, then shuts down within the [grace period](Self::grace).
     ///
     /// It outlasts a database outage. It fails only for what waiting cannot mend, such as a bad
     /// setting or a missing index. Dropping the future stops all work at once, as a crash would.
     pub async fn run_until(self, stop: impl Future) -> Result<Report> {
         let control = self.control(false);
+        for part in self.parts.iter().filter_map(|part| part.claims_as()) {
+            control.troubles.expect_claim(part);
+        }
+        self.other_healths.iter().chain([&self.health]).for_each(|health| health.follow(&control));
         self.supervise(&control, stop).await?;
         Ok(control.final_report())
     }

@@ -18,3 +18,25 @@ pub struct Report {
     /// Cut off or still leased when the grace period ended. Another worker will take them.
     pub abandoned: u64,
 }
+
+impl Report {
+    pub(super) fn add(&mut self, more: Self) {
+        self.completed += more.completed;
+        self.retried += more.retried;
+        self.deferred += more.deferred;
+        self.dead += more.dead;
+        self.lost += more.lost;
+        self.abandoned += more.abandoned;
+    }
+
+    pub(super) fn outcomes(self) -> [(&'static str, u64); 6] {
+        [
+            ("completed", self.completed),
+            ("retried", self.retried),
+            ("deferred", self.deferred),
+            ("dead", self.dead),
+            ("lost", self.lost),
+            ("abandoned", self.abandoned),
+        ]
+    }
+}

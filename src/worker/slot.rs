@@ -10,10 +10,12 @@ use futures::FutureExt;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use tracing::Span;
 
-use super::{Control, Lease};
+use super::{Control, Lease, Meter};
 use crate::handler::Next;
 use crate::task::lock;
+use crate::telemetry::spans;
 use crate::{Error, HandlerError, HandlerResult, failure};
 
 /// Claimed work that has not started after this long is given back, so that another worker or
@@ -23,6 +25,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// The right to run handlers. Dropping it lets the next slice start.
 pub(crate) struct Slot {
     pub control: Arc<Control>,
+    pub(super) meter: Arc<Meter>,
     /// How many items may wait for each other, at the measured speed.
     pub slice_items: usize,
     pub(super) started: Instant,
@@ -81,8 +84,8 @@ impl Slot {
         self.control.hurry.child_token()
     }
 
-    /// [Guards](Self::guard) a user's handler. An error that answers the request to stop is excused,
-    /// or a handler that obeys would be worse off than one that does not.
+    /// [Guards](Self::guard) a user's handler, within its span. An error that answers the request to
+    /// stop is excused, or a handler that obeys would be worse off than one that does not.
     pub async fn guard_handler<H>(
         &self,
         leases: &[&Lease<H>],
@@ -90,7 +93,15 @@ impl Slot {
         cancellation: &CancellationToken,
         handler: impl Future<Output = HandlerResult>,
     ) -> Result<HandlerResult, Halt> {
-        match self.guard(leases, limit, cancellation, handler).await {
+        let started = Instant::now();
+        let outcome = self.guard(leases, limit, cancellation, handler).await;
+        self.meter.instruments.record_duration(started.elapsed());
+        if let Ok(Err(error)) | Err(Halt::Failed(error)) = &outcome
+            && !matches!(error.next, Next::Defer(_))
+        {
+            spans::fail(&Span::current(), error.kind);
+        }
+        match outcome {
             Ok(Err(error))
                 if error.next == Next::Retry
                     && (self.control.hurry.is_cancelled()

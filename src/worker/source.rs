@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::Notify;
 
-use super::{Control, Leased, Probation, Slot};
+use super::{Control, Leased, Meter, Probation, Slot};
 use crate::clock::{TimeSource, Timestamp};
 use crate::{Error, Result, limits};
 
@@ -44,6 +44,7 @@ pub(crate) trait Source: Send + Sync + 'static {
 pub(crate) struct Settings {
     /// Names the source in logs.
     pub name: String,
+    pub meter: Arc<Meter>,
     pub concurrency: usize,
     /// How many items one slot takes at once, from several runs. Their speed decides within this
     /// range. At 1 it takes one run.

@@ -5,6 +5,7 @@ mod kit;
 #[cfg(feature = "mail")]
 mod mail;
 mod mongo;
+mod operating;
 mod records;
 #[cfg(all(unix, feature = "mail"))]
 mod storm;

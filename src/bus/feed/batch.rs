@@ -2,6 +2,7 @@
 
 use super::Item;
 use crate::bus::subscriber::HandlerTable;
+use crate::store::Replayed;
 
 /// The deliveries for one call of a handler.
 pub(super) struct Batch<'i, 'h, H: ?Sized> {
@@ -24,8 +25,11 @@ impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
             (entry.map(|it| &*it.call), entry.is_some_and(|it| it.takes_batches));
         let mut parts = vec![(first, &runs[first][..1])];
         if let Some(entry) = entry.filter(|_| is_for_many) {
-            let (mut room, belongs) =
-                (limit.max(1), |item: &&Item| entry_of(item).is_some_and(|it| it.is(entry)));
+            let (mut room, replayed) = (limit.max(1), runs[first][0].row.replayed);
+            // A call is muted as a whole.
+            let belongs = |item: &&Item| {
+                item.row.replayed == replayed && entry_of(item).is_some_and(|it| it.is(entry))
+            };
             let prefixes = runs.iter().enumerate().skip(first).map(|(position, run)| {
                 let length = run.iter().take(room).take_while(belongs).count();
                 room -= length;
@@ -38,6 +42,10 @@ impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
 
     pub fn items(&self) -> impl Iterator<Item = &'i Item> {
         self.parts.iter().flat_map(|(_, items)| *items)
+    }
+
+    pub fn is_muted(&self) -> bool {
+        self.items().any(|item| item.row.replayed == Some(Replayed::Muted))
     }
 
     pub fn len(&self) -> usize {

@@ -18,7 +18,7 @@ use uuid::Uuid;
 use super::survey::Survey;
 use super::{Feed, Hold, Item, Run};
 use crate::session::Conn;
-use crate::store::{LeaseMark, Route, Row};
+use crate::store::{LeaseMark, Route, Row, Subscription};
 use crate::task::lock;
 use crate::worker::{
     Budget, Choice, Claimed, Lease, Leased, MAX_SUSPECTS, Permit, Probation, Suspicion,
@@ -44,7 +44,8 @@ impl<S: Send + 'static> Feed<S> {
         budget: Budget,
         probation: Probation,
     ) -> Result<Claimed<Self>> {
-        let types = self.claimable_types().await?;
+        let subscription = self.bus.subscription(self.id()).await?;
+        let types = self.claimable_types(&subscription);
         if types.is_empty() {
             return Ok(Claimed::nothing());
         }
@@ -62,6 +63,7 @@ impl<S: Send + 'static> Feed<S> {
 
         let mark = LeaseMark {
             token: Uuid::new_v4(),
+            since: survey.now,
             until: survey.now + self.settings.timing.lease,
             worker: self.worker,
             span: span(&rows, budget),
@@ -70,10 +72,15 @@ impl<S: Send + 'static> Feed<S> {
         let taken = async {
             let leased = self.lease(&mut session, &rows, mark, survey.now).await?;
             let conn = &mut session.conn()?;
+            if !leased.is_empty() && self.has_met_a_replay(&subscription).await? {
+                let leases = leased.iter().map(|row| (row.target.clone(), mark.token)).collect();
+                return self.release(conn, leases).await.map(|()| Default::default());
+            }
             let won = self.read_runs(conn, leased, mark, &survey, budget).await?;
             let depth = if survey.is_full { next_depth(&won.runs, mark.span) } else { 1 };
             self.depth.store(depth, Ordering::Relaxed);
-            Ok::<_, Error>((self.with_events(conn, won.runs, mark, permit).await?, won.contested))
+            let runs = self.with_events(conn, won.runs, mark, permit, subscription.generation);
+            Ok::<_, Error>((runs.await?, won.contested))
         };
         let (runs, contested) = match taken.await {
             Ok(taken) => taken,
@@ -97,11 +104,18 @@ impl<S: Send + 'static> Feed<S> {
     }
 
     /// The types that this process knows, less what an operator has paused or removed.
-    async fn claimable_types(&self) -> Result<Vec<String>> {
-        let subscriptions = self.bus.subscriptions().await?;
-        let stored = subscriptions.iter().find(|subscription| subscription.id == self.id());
-        let is_barred = |name| stored.is_some_and(|s| s.paused || s.removed_types.contains(name));
-        Ok(self.types.iter().filter(|name| !is_barred(name)).cloned().collect())
+    fn claimable_types(&self, stored: &Subscription) -> Vec<String> {
+        let is_open = |name: &&String| {
+            stored.gate.is_none() && stored.pause_of(name).is_none() && !stored.has_removed(name)
+        };
+        self.types.iter().filter(is_open).cloned().collect()
+    }
+
+    /// Asked after the lease is written. A replay looks for leases after it has closed the gate, so
+    /// one of the two sees the other.
+    async fn has_met_a_replay(&self, before: &Subscription) -> Result<bool> {
+        let now = self.bus.subscription(self.id()).await?;
+        Ok(now.gate.is_some() || now.generation != before.generation)
     }
 
     async fn read_runs(
@@ -167,6 +181,7 @@ impl<S: Send + 'static> Feed<S> {
         runs: Vec<Vec<Row>>,
         mark: LeaseMark,
         permit: Option<Permit>,
+        generation: u32,
     ) -> Result<Vec<Leased<Self>>> {
         if runs.is_empty() {
             return Ok(Vec::new());
@@ -180,8 +195,11 @@ impl<S: Send + 'static> Feed<S> {
             let permit = permit.clone().filter(|_| head.suspect);
             let hold = Hold { target: head.target.clone(), mark: mark_for(head, mark) };
             let (length, bytes) = (rows.len(), rows.iter().map(|row| row.bytes).sum());
-            let items =
-                rows.into_iter().map(|row| Item { event: events.remove(&row.event_id), row });
+            let items = rows.into_iter().map(|row| Item {
+                event: events.remove(&row.event_id),
+                row,
+                generation,
+            });
             let run = Run { items: items.collect(), _permit: permit };
             let lease = Lease::new(hold, mark.until, &self.settings);
             Leased { lease, run, items: length, bytes, alone }

@@ -30,7 +30,7 @@ use crate::session::{Attempts, Setback};
 use crate::store::{Effect, LeaseMark, Route};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Halt, Lease, Leased, Pinned, Slot, Source};
-use crate::{Error, HandlerError, Result, Tx};
+use crate::{Error, HandlerError, Result, Tx, mute};
 
 /// How often a group meets a transient error before its members run singly.
 const GROUP_TRIES: u32 = 3;
@@ -139,7 +139,9 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             Ok(()) => self.advance(group, size).await,
             Err(Stop::Uncommitted(error @ Error::CommitUnknown { .. })) => {
                 self.slot.control.report_error(self.feed.id(), "commit", &error);
-                self.slot.control.count(|report| report.lost += size as u64);
+                self.slot
+                    .control
+                    .count(&self.feed.settings.meter, |report| report.lost += size as u64);
                 self.feed.sweep.hurry();
                 let moved = group.iter().filter_map(Share::moved_hold);
                 let holds = group.iter().map(|share| share.hold.clone()).chain(moved).collect();
@@ -269,9 +271,9 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let (handler, contexts, span) =
             self.feed.prepare(batch, &cancellation).map_err(Halt::Failed)?;
         tx.set_cause((!batch.is_for_many).then(|| contexts[0].event.clone()));
-        let call = async { handler(contexts, tx).await }.instrument(span);
-        let returned =
-            self.slot.guard_handler(leases, self.feed.timeout, &cancellation, call).await;
+        let call = mute::scope(batch.is_muted(), async { handler(contexts, tx).await });
+        let guarded = self.slot.guard_handler(leases, self.feed.timeout, &cancellation, call);
+        let returned = guarded.instrument(span).await;
         if returned.is_err() {
             // The handler has been dropped, perhaps with an operation on its way.
             self.tx.session.reset().await;
@@ -291,7 +293,9 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     async fn advance(&mut self, group: Vec<Share<'r>>, size: usize) {
         self.tx.wake_subscribers();
         self.slot.ran(size);
-        self.slot.control.count(|report| report.completed += size as u64);
+        self.slot
+            .control
+            .count(&self.feed.settings.meter, |report| report.completed += size as u64);
         let mut finished = Vec::<Route>::new();
         for mut share in group {
             self.leaves_lease |= !share.lease.is_usable();
@@ -305,11 +309,11 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 items: &share.items[share.members.len()..],
             });
         }
-        if finished.iter().any(Route::is_keyed) {
-            if let Err(error) = self.unpark(finished).await {
-                self.feed.sweep.hurry();
-                self.slot.control.report_error(self.feed.id(), "unpark", &error);
-            }
+        if finished.iter().any(Route::is_keyed)
+            && let Err(error) = self.unpark(finished).await
+        {
+            self.feed.sweep.hurry();
+            self.slot.control.report_error(self.feed.id(), "unpark", &error);
         }
     }
 

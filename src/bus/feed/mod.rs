@@ -37,7 +37,8 @@ use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
 use crate::store::{Change, Effect, Guard, LeaseMark, Row, StoredEvent, Target};
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Leased, Permit, Probation, Settings, Slot, Source, Timing,
+    Batcher, Budget, Claimed, Control, Leased, Meter, Permit, Probation, Settings, Slot, Source,
+    Timing,
 };
 
 pub(crate) struct Feed<S: Send + 'static> {
@@ -73,6 +74,8 @@ pub(crate) struct Run {
 pub(crate) struct Item {
     pub row: Row,
     event: Option<Arc<StoredEvent>>,
+    /// The subscriber's, when it was claimed.
+    generation: u32,
 }
 
 impl<S: Send + 'static> Feed<S> {
@@ -87,6 +90,7 @@ impl<S: Send + 'static> Feed<S> {
         let AnySubscriber { policy, types, handlers, .. } = subscriber;
         let settings = Settings {
             name: policy.id.to_string(),
+            meter: Meter::new("subscriber", &policy.id),
             concurrency: policy.concurrency,
             slice,
             prefetch: true,
@@ -95,7 +99,7 @@ impl<S: Send + 'static> Feed<S> {
             wake: bus.0.wakes.of(&policy.id),
         };
         let sweep = Arc::<Sweep>::default();
-        let settler = Settler::new(bus, policy.id.clone(), timing.lease, sweep.clone()).await?;
+        let settler = Settler::new(bus, &settings, sweep.clone()).await?;
         Ok(Self {
             bus: bus.clone(),
             policy,

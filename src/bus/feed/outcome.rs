@@ -6,6 +6,7 @@ use super::batch::Batch;
 use super::{Feed, Item};
 use crate::handler::Next;
 use crate::store::{Effect, Row};
+use crate::telemetry::spans::{self, Process};
 use crate::{CancellationToken, Context, Failure, HandlerError, HandlerResult};
 
 impl<S: Send + 'static> Feed<S> {
@@ -15,13 +16,15 @@ impl<S: Send + 'static> Feed<S> {
         batch: &Batch<'_, 'h, H>,
         cancellation: &CancellationToken,
     ) -> HandlerResult<(&'h H, Vec<Context>, Span)> {
-        let context = |Item { row, event }: &Item| {
+        let context = |Item { row, event, generation }: &Item| {
             let attempt = row.attempts.saturating_add(1);
             Some(Context {
                 event: event.clone()?,
                 subscriber: self.policy.id.clone(),
                 attempt,
                 is_last_attempt: self.policy.retry.is_last(attempt),
+                generation: *generation,
+                is_replayed: row.replayed.is_some(),
                 cancellation: cancellation.clone(),
             })
         };
@@ -29,9 +32,24 @@ impl<S: Send + 'static> Feed<S> {
         let (Some(handler), Some(contexts)) = (batch.handler, contexts) else {
             return Err(HandlerError::fatal("its event has been deleted").kind("missing_event"));
         };
-        let (event_type, attempt) = (contexts[0].event_type(), contexts[0].attempt);
-        let span = tracing::info_span!("handle", subscriber = self.id(), event_type, attempt);
+        let (now, instruments) = (self.settings.clock.now(), &self.settings.meter.instruments);
+        batch.items().for_each(|item| instruments.record_lag(now.since(item.row.due_at)));
+        let span = self.span_of(&contexts);
         Ok((handler, contexts, span))
+    }
+
+    fn span_of(&self, contexts: &[Context]) -> Span {
+        let (first, count) = (&contexts[0], contexts.len());
+        let process = Process {
+            destination: first.event_type(),
+            subscriber: Some(self.id()),
+            id: (count == 1).then(|| first.event_id()),
+            count,
+            attempt: first.attempt,
+        };
+        let span = process.span();
+        contexts.iter().for_each(|cx| spans::link(&span, cx.trace()));
+        span
     }
 
     /// What becomes of a delivery whose handler did not finish.

@@ -8,11 +8,11 @@ use tracing::Instrument;
 
 use super::batch::Batch;
 use super::{Feed, Hold};
-use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
 use crate::handler::Next;
 use crate::store::{Effect, Target};
 use crate::worker::{Halt, Lease, Leased, Slot};
+use crate::{HandlerResult, mute};
 
 impl<S: Send + 'static> Feed<S> {
     pub(super) async fn run_plain(
@@ -84,7 +84,7 @@ impl<S: Send + 'static> Feed<S> {
     ) -> Result<HandlerResult, Halt> {
         let cancellation = slot.cancellation();
         let (handler, contexts, span) = self.prepare(batch, &cancellation).map_err(Halt::Failed)?;
-        let call = async { handler(contexts).await }.instrument(span);
-        slot.guard_handler(leases, self.timeout, &cancellation, call).await
+        let call = mute::scope(batch.is_muted(), async { handler(contexts).await });
+        slot.guard_handler(leases, self.timeout, &cancellation, call).instrument(span).await
     }
 }

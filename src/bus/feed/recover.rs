@@ -77,7 +77,7 @@ impl<S: Send + 'static> Feed<S> {
                 kind = "crash",
                 "a handler failed for good"
             );
-            control.count(|report| report.dead += died as u64);
+            control.count(&self.settings.meter, |report| report.dead += died as u64);
             let routes: Vec<_> = dead.iter().flat_map(|c| &c.targets).map(|t| &t.route).collect();
             self.bus.unpark_heads(conn, self.id(), &routes).await?;
         }
@@ -128,7 +128,8 @@ impl<S: Send + 'static> Feed<S> {
 
     /// Cancels deliveries of removed types that were running or uncommitted during the removal.
     async fn cancel_stragglers(&self, conn: &mut Conn<'_, S>) -> Result<usize> {
-        let (store, types) = (self.bus.store(), &self.bus.removed_types(self.id()).await?);
+        let (store, types) =
+            (self.bus.store(), &self.bus.subscription(self.id()).await?.removed_types);
         if types.is_empty() {
             return Ok(0);
         }

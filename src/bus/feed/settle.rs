@@ -17,7 +17,7 @@ use super::{Feed, Hold};
 use crate::session::{Attempts, Conn, Session, Setback};
 use crate::store::{Change, Effect, Guard, State, Target};
 use crate::task::{DATABASE_WAIT, detached, lock};
-use crate::worker::{Control, Flush, Lease};
+use crate::worker::{Control, Flush, Lease, Meter, Settings};
 use crate::{Error, RelayBus, Report, Result};
 
 /// From this many settlements on, one commit costs the server less than one for each row.
@@ -84,6 +84,7 @@ impl<S: Send + 'static> Feed<S> {
 pub(super) struct Settler<S: Send + 'static> {
     bus: RelayBus<S>,
     subscriber: Arc<str>,
+    meter: Arc<Meter>,
     /// How long a failing write is repeated. By then the leases are gone.
     patience: Duration,
     session: Mutex<Option<Session<S>>>,
@@ -112,22 +113,19 @@ impl<S: Send + 'static> Flush for Settler<S> {
             vec![false; batch.len()]
         });
         for ((settlement, control), is_stored) in batch.iter().zip(&controls).zip(&stored) {
-            control.count(|report| settlement.count(*is_stored, report));
+            control.count(&self.meter, |report| settlement.count(*is_stored, report));
         }
         stored
     }
 }
 
 impl<S: Send + 'static> Settler<S> {
-    pub async fn new(
-        bus: &RelayBus<S>,
-        subscriber: Arc<str>,
-        patience: Duration,
-        sweep: Arc<Sweep>,
-    ) -> Result<Self> {
+    pub async fn new(bus: &RelayBus<S>, settings: &Settings, sweep: Arc<Sweep>) -> Result<Self> {
         let session = bus.session().await?;
         let (session_id, session) = (Mutex::new(session.id()), Mutex::new(Some(session)));
-        Ok(Self { bus: bus.clone(), subscriber, patience, session, session_id, sweep })
+        let (subscriber, meter) = (settings.name.as_str().into(), settings.meter.clone());
+        let patience = settings.timing.lease;
+        Ok(Self { bus: bus.clone(), subscriber, meter, patience, session, session_id, sweep })
     }
 
     pub fn session_id(&self) -> Option<Uuid> {

@@ -1,24 +1,118 @@
-//! Which deliveries an operator means.
+//! Which deliveries or events an operator means.
 
-use crate::store::{Listing, Route, State};
-use crate::{Result, limits};
+use std::ops::Range;
+use std::time::SystemTime;
+
+use crate::clock::Timestamp;
+use crate::store::{EventQuery, Listing, Route, State};
+use crate::{Error, Result, limits};
+
+const ALWAYS: Range<Timestamp> = Timestamp(0)..Timestamp::NEVER;
+
+/// Selects events. Each call narrows the selection.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Events {
+    about: About,
+    cause: Option<String>,
+}
 
 /// Selects deliveries, for listing or repairing them. Each call narrows the selection.
+///
+/// Subscriber, state, key and event come from an index. The rest is tested on each delivery that
+/// those leave, so to search a large store by type or time, list [`Events`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Deliveries {
     pub(super) subscriber: Option<String>,
-    states: Vec<State>,
+    pub(super) event_id: Option<String>,
+    pub(super) states: Vec<State>,
+    error_kind: Option<String>,
+    about: About,
+}
+
+/// What can be asked of an event, and so of its deliveries.
+#[derive(Clone, Debug)]
+struct About {
     key: Option<String>,
     event_type: Option<String>,
-    event_id: Option<String>,
+    published: Range<Timestamp>,
+}
+
+impl About {
+    const ANY: Self = Self { key: None, event_type: None, published: ALWAYS };
+
+    fn check(&self, others: &[(&'static str, &Option<String>)]) -> Result<()> {
+        for (what, text) in
+            [("key", &self.key), ("event type", &self.event_type)].iter().chain(others)
+        {
+            text.as_ref().map_or(Ok(()), |text| limits::check_id(what, text, limits::ID_BYTES))?;
+        }
+        match self.published.start > self.published.end {
+            true => Err(Error::invalid("time range", "`since` is after `until`; swap them")),
+            false => Ok(()),
+        }
+    }
+
+    fn types(&self) -> Option<Vec<String>> {
+        self.event_type.clone().map(|name| vec![name])
+    }
+}
+
+macro_rules! about_events {
+    () => {
+        /// Only those of this key.
+        pub fn key(mut self, key: impl Into<String>) -> Self {
+            self.about.key = Some(key.into());
+            self
+        }
+
+        /// Only those that were published under this name.
+        pub fn event_type(mut self, name: impl Into<String>) -> Self {
+            self.about.event_type = Some(name.into());
+            self
+        }
+
+        /// Only those that were published at this time or later.
+        pub fn since(mut self, time: SystemTime) -> Self {
+            self.about.published.start = time.into();
+            self
+        }
+
+        /// Only those that were published before this time.
+        pub fn until(mut self, time: SystemTime) -> Self {
+            self.about.published.end = time.into();
+            self
+        }
+    };
+}
+
+impl Events {
+    /// Every retained event.
+    pub fn all() -> Self {
+        Self { about: About::ANY, cause: None }
+    }
+
+    about_events!();
+
+    /// Only those with this [causation id](crate::Context::causation_id).
+    pub fn caused_by(self, event_id: impl Into<String>) -> Self {
+        Self { cause: Some(event_id.into()), ..self }
+    }
+
+    pub(super) fn query(self, limit: usize) -> Result<EventQuery> {
+        let Self { about, cause } = self;
+        about.check(&[("causation id", &cause)])?;
+        let (types, Range { start: since, end: until }) = (about.types(), about.published);
+        Ok(EventQuery { types, key: about.key, cause, since, until, ..EventQuery::latest(limit) })
+    }
 }
 
 impl Deliveries {
     /// The deliveries of every subscriber.
     pub fn all() -> Self {
         let states = State::ALL.into();
-        Self { subscriber: None, states, key: None, event_type: None, event_id: None }
+        Self { subscriber: None, event_id: None, states, error_kind: None, about: About::ANY }
     }
 
     /// The deliveries of one subscriber.
@@ -36,40 +130,33 @@ impl Deliveries {
         self.states(&[state])
     }
 
-    /// Only those of this key.
-    pub fn key(self, key: impl Into<String>) -> Self {
-        Self { key: Some(key.into()), ..self }
+    /// Only those in one of these states.
+    pub fn states(mut self, states: &[State]) -> Self {
+        self.states.retain(|state| states.contains(state));
+        self
     }
 
-    /// Only those of events that were published under this name.
-    pub fn event_type(self, name: impl Into<String>) -> Self {
-        Self { event_type: Some(name.into()), ..self }
-    }
+    about_events!();
 
     /// Only those of this event.
     pub fn event(self, id: impl Into<String>) -> Self {
         Self { event_id: Some(id.into()), ..self }
     }
 
-    pub(super) fn states(mut self, states: &[State]) -> Self {
-        self.states.retain(|state| states.contains(state));
-        self
+    /// Only those whose latest failure is of this [kind](crate::Failure::kind).
+    pub fn error_kind(self, kind: impl Into<String>) -> Self {
+        Self { error_kind: Some(kind.into()), ..self }
     }
 
     pub(super) fn listing(&self, subscriber: &str, limit: usize) -> Result<Listing> {
-        for (what, text) in
-            [("key", &self.key), ("event type", &self.event_type), ("event id", &self.event_id)]
-        {
-            text.as_ref().map_or(Ok(()), |text| limits::check_id(what, text, limits::ID_BYTES))?;
-        }
+        let about = &self.about;
+        about.check(&[("event id", &self.event_id), ("error kind", &self.error_kind)])?;
         Ok(Listing {
-            subscriber: subscriber.into(),
-            states: self.states.clone(),
-            route: self.key.as_deref().map(Route::of_key),
-            types: self.event_type.clone().map(|name| vec![name]),
-            event_id: self.event_id.clone(),
-            after: None,
-            limit,
+            route: about.key.as_deref().map(Route::of_key),
+            types: about.types(),
+            published: Some(about.published.clone()).filter(|times| *times != ALWAYS),
+            error_kind: self.error_kind.clone(),
+            ..Listing::of(subscriber, &self.states, limit)
         })
     }
 }

@@ -1,74 +1,75 @@
 //! Looking at deliveries and repairing them. None of it needs the application's event types.
 
+mod deliveries;
+mod events;
 mod filter;
-mod list;
 mod purge;
 mod repair;
+mod replay;
+mod retention;
 mod stats;
+mod subscribers;
+mod why;
 
 use mongodb::ClientSession;
 
-pub use self::filter::Deliveries;
-pub use self::list::{Cursor, Delivery, List, Page};
-pub use self::purge::{Purged, Retention};
-pub use self::repair::Changed;
+pub use self::deliveries::{DeadLetters, Delivery};
+pub use self::events::EventRecord;
+pub use self::filter::{Deliveries, Events};
+pub use self::purge::{Purge, Purged, Retained};
+pub use self::repair::{Changed, Repair};
+pub use self::replay::{Replay, ReplayProgress};
+pub use self::retention::Retention;
 pub use self::stats::Stats;
+pub use self::why::Explanation;
 use super::RelayBus;
-use crate::store::{Amendment, Subscription};
+use crate::clock::Timestamp;
+use crate::session::Session;
 use crate::task::{DATABASE_WAIT, detached};
-use crate::{Error, Result, limits};
+use crate::{Result, limits};
 
 /// Inspects and repairs a bus. It is cheap to clone.
-pub struct Operator<S = ClientSession>(RelayBus<S>);
+pub struct Operator<S = ClientSession> {
+    bus: RelayBus<S>,
+    count_limit: u64,
+}
+
+/// Hears how far some long work has come.
+type OnProgress<'a, P> = Box<dyn FnMut(&P) + Send + 'a>;
 
 impl<S: Send + 'static> RelayBus<S> {
     /// The calls for inspecting and repairing this bus.
     pub fn operator(&self) -> Operator<S> {
-        Operator(self.clone())
+        Operator { bus: self.clone(), count_limit: limits::COUNT }
     }
 }
 
 impl<S: Send + 'static> Operator<S> {
-    /// The ids of all registered subscribers, in order.
-    pub async fn subscribers(&self) -> Result<Vec<String>> {
-        let mut ids: Vec<_> = self.0.subscriptions().await?.iter().map(|s| s.id.clone()).collect();
-        ids.sort();
-        Ok(ids)
+    /// Where counts stop, which bounds their cost. The default is [`limits::COUNT`].
+    #[must_use]
+    pub fn count_up_to(self, limit: u64) -> Self {
+        Self { count_limit: limit.clamp(1, u32::MAX.into()), ..self }
     }
 
-    /// Stops every worker from claiming for a subscriber. Its deliveries keep collecting, and what
-    /// is already claimed still runs.
-    pub async fn pause(&self, subscriber: &str) -> Result<()> {
-        self.amend(subscriber, Amendment::Pause(true)).await
+    async fn now(&self) -> Result<Timestamp> {
+        self.bus.backend().clock.synced().await
     }
 
-    /// Ends a pause.
-    pub async fn resume(&self, subscriber: &str) -> Result<()> {
-        self.amend(subscriber, Amendment::Pause(false)).await?;
-        self.0.0.wakes.wake(Some(subscriber));
-        Ok(())
-    }
-
-    async fn amend(&self, subscriber: &str, amendment: Amendment) -> Result<()> {
-        limits::check_name("subscriber id", subscriber)?;
-        let (store, id) = (self.0.backend().store.clone(), subscriber.to_owned());
-        if !detached(DATABASE_WAIT, async move { store.amend(&id, &amendment).await }).await? {
-            return Err(Error::UnknownSubscriber { id: subscriber.into() });
-        }
-        self.0.outwait_copies().await;
-        Ok(())
-    }
-
-    async fn subscription(&self, subscriber: &str) -> Result<Subscription> {
-        limits::check_name("subscriber id", subscriber)?;
-        let found = self.0.subscriptions().await?.iter().find(|s| s.id == subscriber).cloned();
-        found.ok_or_else(|| Error::UnknownSubscriber { id: subscriber.into() })
+    /// Runs calls on the store in a task and a session of their own, under a deadline.
+    async fn call<T: Send + 'static, Fut>(
+        &self,
+        calls: impl FnOnce(RelayBus<S>, Session<S>) -> Fut,
+    ) -> Result<T>
+    where
+        Fut: Future<Output = Result<T>> + Send + 'static,
+    {
+        detached(2 * DATABASE_WAIT, calls(self.bus.clone(), self.bus.session().await?)).await
     }
 }
 
 impl<S> Clone for Operator<S> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { bus: self.bus.clone(), count_limit: self.count_limit }
     }
 }
 

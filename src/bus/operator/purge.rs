@@ -5,59 +5,19 @@
 //! event that has to stay is put back in the line, so a purge does not read it again each time.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use super::Operator;
+use futures::future::BoxFuture;
+use mongodb::ClientSession;
+
+use super::{Deliveries, OnProgress, Operator, Retention};
 use crate::clock::Timestamp;
-use crate::session::{Attempts, Conn, Setback};
-use crate::store::{Row, State, StoredEvent};
+use crate::session::{Attempts, Conn, Session, Setback};
+use crate::store::{EventQuery, StoredEvent};
 use crate::task::{DATABASE_WAIT, detached};
-use crate::{Error, RelayBus, Result, limits};
+use crate::{Error, RelayBus, Result};
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
-
-/// How long finished deliveries are kept, and with them their events.
-///
-/// The default is 7 days, and 30 days for dead letters. Held ones are never purged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Retention {
-    finished: Duration,
-    dead: Duration,
-    batch_size: usize,
-}
-
-impl Default for Retention {
-    fn default() -> Self {
-        Self::new(7 * DAY, 30 * DAY)
-    }
-}
-
-impl Retention {
-    /// Keeps completed and cancelled deliveries for `finished`, and dead letters for `dead`, which
-    /// must not be shorter.
-    pub const fn new(finished: Duration, dead: Duration) -> Self {
-        Self { finished, dead, batch_size: 500 }
-    }
-
-    /// About how many deliveries one transaction deletes. The default is 500.
-    pub const fn batch_size(self, batch_size: usize) -> Self {
-        Self { batch_size, ..self }
-    }
-
-    pub(in crate::bus) fn check(&self) -> Result<()> {
-        limits::check_range("purge batch size", self.batch_size, 1..=5000)?;
-        limits::check_range("retention", self.finished, Duration::ZERO..=limits::DELAY)?;
-        limits::check_range("retention of dead letters", self.dead, self.finished..=limits::DELAY)
-    }
-
-    /// The time from which the usual retention would let the row go, if it is finished.
-    fn quiet_since(&self, row: &Row) -> Option<Timestamp> {
-        let longer =
-            if row.state == State::Dead { self.dead - self.finished } else { Duration::ZERO };
-        Some(row.finished_at.filter(|_| row.state.is_finished())? + longer)
-    }
-}
+const PAGE_KEYS: usize = 200;
 
 /// What a purge deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,6 +27,29 @@ pub struct Purged {
     pub events: u64,
     /// The number of their deliveries.
     pub deliveries: u64,
+    /// The number of [idle keys](Purge::idle_keys).
+    pub keys: u64,
+    /// Whether it ended early, because a subscriber awaits a replay.
+    pub stopped_by_replay: bool,
+}
+
+/// How far back events are retained.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Retained {
+    /// When the oldest retained event was published.
+    pub oldest: Option<SystemTime>,
+    /// When the latest purged event was published. Up to then there are gaps, and after it none.
+    pub purged_through: Option<SystemTime>,
+}
+
+/// A purge that runs when it is awaited. See [`Operator::purge`].
+#[must_use = "a purge runs only when it is awaited"]
+pub struct Purge<'o, S = ClientSession> {
+    operator: &'o Operator<S>,
+    retention: Retention,
+    idle_keys: Option<Duration>,
+    on_progress: OnProgress<'o, Purged>,
 }
 
 /// One pass over the events that were old enough when it began.
@@ -81,20 +64,100 @@ struct Pass {
 
 impl<S: Send + 'static> Operator<S> {
     /// Deletes the events whose deliveries are all finished and past `retention`. Workers do this
-    /// on a schedule.
-    pub async fn purge(&self, retention: Retention) -> Result<Purged> {
-        retention.check()?;
-        let now = self.0.backend().clock.synced().await?;
-        let mut pass =
-            Pass { retention, now, after: None, purged: Purged::default(), is_done: false };
-        while !pass.is_done {
-            pass = detached(2 * DATABASE_WAIT, self.0.clone().purge_page(pass)).await?;
+    /// on a schedule. It deletes nothing while a subscriber [awaits a replay](crate::Stats::awaits_replay).
+    pub fn purge(&self, retention: Retention) -> Purge<'_, S> {
+        Purge { operator: self, retention, idle_keys: None, on_progress: Box::new(|_| ()) }
+    }
+
+    /// How far back events are retained.
+    pub async fn retained(&self) -> Result<Retained> {
+        self.call(|bus, mut session| async move {
+            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let oldest = store
+                .search(conn, &EventQuery { oldest_first: true, ..EventQuery::latest(1) })
+                .await?;
+            Ok(Retained {
+                oldest: oldest.first().map(|event| event.at.into()),
+                purged_through: store.purged_through(conn).await?.map(Into::into),
+            })
+        })
+        .await
+    }
+
+    /// A worker does this for its own subscribers, but a removed one has no worker.
+    async fn cancel_stragglers(&self) -> Result<()> {
+        let subscriptions = self.bus.subscriptions().await?;
+        for it in subscriptions.iter().filter(|it| it.removed) {
+            self.cancel_removed(Deliveries::of(&it.id)).await?;
         }
-        Ok(pass.purged)
+        Ok(())
     }
 }
 
+impl<'o, S: Send + 'static> Purge<'o, S> {
+    /// Also deletes the counters of keys that have no retained event, and have had none published
+    /// for this long. Such a key's sequence begins at 1 again.
+    pub fn idle_keys(self, idle: Duration) -> Self {
+        Self { idle_keys: Some(idle), ..self }
+    }
+
+    /// Calls `hook` with the totals so far, after each page.
+    pub fn on_progress(self, hook: impl FnMut(&Purged) + Send + 'o) -> Self {
+        Self { on_progress: Box::new(hook), ..self }
+    }
+
+    async fn run(mut self) -> Result<Purged> {
+        let Self { operator, retention, .. } = self;
+        retention.check()?;
+        operator.cancel_stragglers().await?;
+        let now = operator.now().await?;
+        let mut pass =
+            Pass { retention, now, after: None, purged: Purged::default(), is_done: false };
+        while !pass.is_done {
+            if operator.bus.subscriptions().await?.iter().any(|it| it.gate.is_some()) {
+                return Ok(Purged { stopped_by_replay: true, ..pass.purged });
+            }
+            pass = detached(2 * DATABASE_WAIT, operator.bus.clone().purge_page(pass)).await?;
+            (self.on_progress)(&pass.purged);
+        }
+        let (mut purged, mut next) =
+            (pass.purged, self.idle_keys.map(|idle| (now - idle, String::new())));
+        while let Some((cutoff, after)) = next {
+            let (deleted, last) =
+                operator.call(|bus, session| bus.purge_keys(session, cutoff, after)).await?;
+            (purged.keys, next) = (purged.keys + deleted, last.map(|last| (cutoff, last)));
+            (self.on_progress)(&purged);
+        }
+        Ok(purged)
+    }
+}
+
+impl<'o, S: Send + 'static> IntoFuture for Purge<'o, S> {
+    type Output = Result<Purged>;
+    type IntoFuture = BoxFuture<'o, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.run())
+    }
+}
+
+opaque_debug!(Purge<'o, S>);
+
 impl<S: Send + 'static> RelayBus<S> {
+    /// Gives the number of deleted counters, and the last key of the page unless it was empty.
+    async fn purge_keys(
+        self,
+        mut session: Session<S>,
+        cutoff: Timestamp,
+        after: String,
+    ) -> Result<(u64, Option<String>)> {
+        let conn = &mut session.conn()?;
+        let mut counters = self.store().counters(conn, &after, PAGE_KEYS).await?;
+        let last = counters.last().map(|counter| counter.key.clone());
+        counters.retain(|counter| counter.at <= cutoff);
+        Ok((self.store().delete_unused(conn, &counters).await?, last))
+    }
+
     async fn purge_page(self, pass: Pass) -> Result<Pass> {
         let (mut session, mut attempts) = (self.session().await?, Attempts::within(DATABASE_WAIT));
         loop {
@@ -139,8 +202,9 @@ impl<S: Send + 'static> RelayBus<S> {
             events.iter().map(|event| event.id.as_str()).filter(|id| is_doomed(id)).collect();
         let doomed = rows.iter().filter(|row| is_doomed(&row.event_id));
         let doomed: Vec<_> = doomed.map(|row| row.target.clone()).collect();
-        if !ids.is_empty() {
+        if let Some(latest) = events.iter().filter(|it| is_doomed(&it.id)).map(|it| it.at).max() {
             store.delete(conn, &ids, &doomed).await?;
+            store.note_purged(conn, latest).await?;
         }
         store.set_quiet_since(conn, &Vec::from_iter(kept)).await?;
         pass.purged.events += ids.len() as u64;

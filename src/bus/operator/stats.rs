@@ -1,14 +1,14 @@
 //! How a subscriber is doing.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Operator;
 use crate::Result;
-use crate::store::State;
-use crate::task::{DATABASE_WAIT, detached};
+use crate::store::{Served, Soonest, State, Subscription, Tally};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
     /// Deliveries that wait for their time, their turn or a worker.
@@ -29,8 +29,18 @@ pub struct Stats {
     pub oldest_due: Option<Duration>,
     /// Whether an operator has paused the subscriber.
     pub paused: bool,
+    /// The event types that are paused by themselves.
+    pub paused_types: Vec<String>,
+    /// Whether the subscriber is stopped until a [replay](Operator::replay) has ended.
+    pub awaits_replay: bool,
+    /// Its [generation](crate::Context::generation).
+    pub generation: u32,
     /// The live workers that run the subscriber.
     pub workers: usize,
+    /// How fast those have been completing deliveries in the last two seconds.
+    pub completed_per_second: f64,
+    /// How fast their attempts have been failing.
+    pub failed_per_second: f64,
     /// The event types in the stored subscription.
     pub event_types: Vec<String>,
     /// Event types that have pending deliveries and no live worker that knows them. Their keys
@@ -39,46 +49,72 @@ pub struct Stats {
 }
 
 impl<S: Send + 'static> Operator<S> {
-    /// Counts a subscriber's deliveries. It reads every pending one, and an index entry for each
-    /// of the others.
+    /// Counts a subscriber's deliveries. Each count stops at the [limit](Self::count_up_to).
     pub async fn stats(&self, subscriber: &str) -> Result<Stats> {
-        let (bus, subscription) = (self.0.clone(), self.subscription(subscriber).await?);
-        detached(2 * DATABASE_WAIT, async move {
-            let (store, id) = (bus.store(), subscription.id.as_str());
-            let now = bus.backend().clock.synced().await?;
-            let workers = store.live_workers(now).await?;
-            let served: Vec<_> = workers
-                .iter()
-                .flat_map(|worker| &worker.subscribers)
-                .filter(|s| s.id == id)
-                .collect();
-            let mut session = bus.session().await?;
-            let conn = &mut session.conn()?;
-            let backlog = store.backlog(conn, id, now).await?;
-            let mut unknown_types: Vec<_> = backlog.iter().map(|b| b.event_type.clone()).collect();
-            unknown_types.retain(|name| !served.iter().any(|s| s.types.contains(name)));
-            unknown_types.sort();
-            let mut event_types = subscription.types.clone();
-            event_types.sort();
+        let (subscription, now) = (self.subscription(subscriber).await?, self.now().await?);
+        let (workers, soonest) = (self.workers(subscriber).await?, self.soonest(subscriber).await?);
+        let pending_types = sorted(soonest.iter().map(|it| it.event_type.clone()));
+        let is_unknown = |name: &&String| !workers.iter().any(|worker| worker.types.contains(name));
+        let first_due = soonest.iter().map(|it| it.due_at).min().filter(|due_at| *due_at <= now);
+        let Subscription { id, types, pauses, gate, generation, .. } = subscription;
+        let stats = Stats {
+            oldest_due: first_due.map(|due_at| now.since(due_at)),
+            paused: pauses.iter().any(|pause| pause.event_type.is_none()),
+            paused_types: sorted(pauses.into_iter().filter_map(|pause| pause.event_type)),
+            awaits_replay: gate.is_some(),
+            generation,
+            workers: workers.len(),
+            completed_per_second: workers.iter().fold(0.0, |sum, it| sum + it.completed_per_second),
+            failed_per_second: workers.iter().fold(0.0, |sum, it| sum + it.failed_per_second),
+            event_types: sorted(types),
+            unknown_types: pending_types.iter().filter(is_unknown).cloned().collect(),
+            ..Stats::default()
+        };
+        let limit = self.count_limit;
+        self.call(|bus, mut session| async move {
+            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let ready = Tally::Ready { types: &pending_types, due_by: now };
+            let due = store.count(conn, &id, ready, limit).await?
+                + store.count(conn, &id, Tally::Parked, limit).await?;
+            let mut counts = [0; State::ALL.len()];
+            for (count, state) in counts.iter_mut().zip(State::ALL) {
+                *count = store.count(conn, &id, Tally::In(state), limit).await?;
+            }
+            let [pending, running, held, completed, cancelled, dead] = counts;
             Ok(Stats {
-                pending: backlog.iter().map(|b| b.pending).sum(),
-                due: backlog.iter().map(|b| b.due).sum(),
-                running: store.count(conn, id, State::Running).await?,
-                held: store.count(conn, id, State::Held).await?,
-                dead: store.count(conn, id, State::Dead).await?,
-                completed: store.count(conn, id, State::Completed).await?,
-                cancelled: store.count(conn, id, State::Cancelled).await?,
-                oldest_due: backlog
-                    .iter()
-                    .filter(|b| b.due > 0)
-                    .map(|b| now.since(b.soonest))
-                    .max(),
-                paused: subscription.paused,
-                workers: served.len(),
-                event_types,
-                unknown_types,
+                pending,
+                due: due.min(pending),
+                running,
+                held,
+                completed,
+                cancelled,
+                dead,
+                ..stats
             })
         })
         .await
     }
+
+    /// The subscriber, as each of its live workers runs it.
+    pub(super) async fn workers(&self, subscriber: &str) -> Result<Vec<Served>> {
+        let now = self.now().await?;
+        let live = self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
+        Ok(live
+            .into_iter()
+            .flat_map(|worker| worker.subscribers)
+            .filter(|it| it.id == subscriber)
+            .collect())
+    }
+
+    pub(super) async fn soonest(&self, subscriber: &str) -> Result<Vec<Soonest>> {
+        let id = subscriber.to_owned();
+        self.call(
+            |bus, mut session| async move { bus.store().soonest(&mut session.conn()?, &id).await },
+        )
+        .await
+    }
+}
+
+fn sorted(names: impl IntoIterator<Item = String>) -> Vec<String> {
+    BTreeSet::from_iter(names).into_iter().collect()
 }

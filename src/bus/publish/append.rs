@@ -5,13 +5,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use tracing::Instrument;
+
 use super::Draft;
 use super::draft::Options;
 use super::tx::Scope;
-use crate::clock::Timestamp;
+use crate::clock::{Stopwatch, Timestamp};
 use crate::payload::Payload;
 use crate::store::{StoredEvent, Subscription, header_bytes};
-use crate::{Error, Result, limits};
+use crate::telemetry::{self, spans};
+use crate::{Error, Result, limits, mute};
 
 /// What became of a publish. It takes effect when the transaction commits.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,7 +22,8 @@ use crate::{Error, Result, limits};
 pub struct Published {
     /// The event's id.
     pub id: String,
-    /// Whether the same event had been published under this id before, so nothing was added.
+    /// Whether nothing was added: the same event had been published under this id before, or a
+    /// [replay](crate::Operator::replay) has muted the handler.
     pub duplicate: bool,
 }
 
@@ -27,9 +31,31 @@ impl<S: Send + 'static> Scope<'_, S> {
     pub(super) async fn append(mut self, drafts: Vec<Draft>) -> Result<Vec<Published>> {
         let drafts = check(drafts)?;
         self.require_transaction().await?;
-        if drafts.is_empty() {
-            return Ok(Vec::new());
+        if drafts.is_empty() || mute::is_muted() {
+            let id = |options: Options| options.id.unwrap_or_else(|| (self.bus.backend().new_id)());
+            return Ok(drafts
+                .into_iter()
+                .map(|(_, it)| Published { id: id(it), duplicate: true })
+                .collect());
         }
+        let first = drafts[0].1.event_type;
+        let only_type = drafts.iter().all(|(_, it)| it.event_type == first).then_some(first);
+        let span = spans::send(only_type, drafts.len());
+        let published = self.add(drafts).instrument(span.clone()).await?;
+        if let [only] = &published[..] {
+            span.record("messaging.message.id", only.id.as_str());
+        }
+        Ok(published)
+    }
+
+    async fn add(&mut self, mut drafts: Vec<(Payload, Options)>) -> Result<Vec<Published>> {
+        if let Some(trace) = spans::current_trace() {
+            for (_, options) in &mut drafts {
+                options.trace.get_or_insert_with(|| trace.clone());
+            }
+        }
+        let names = Vec::from_iter(drafts.iter().map(|(_, it)| Names::of(it)));
+        let asked = Stopwatch::start();
         let subscriptions = self.bus.subscriptions().await?;
         let now = self.bus.backend().clock.synced().await?;
         let mut known = self.events_with_chosen_ids(&drafts).await?;
@@ -54,9 +80,29 @@ impl<S: Send + 'static> Scope<'_, S> {
             published.push(Published { id, duplicate });
         }
         if !events.is_empty() {
-            self.write(events).await?;
+            self.write(events, now).await?;
         }
+        if asked.elapsed() >= self.bus.slow_publish() {
+            self.check_subscribers(&names, &subscriptions).await?;
+        }
+        let added = names.iter().zip(&published).filter(|(_, it)| !it.duplicate);
+        added.for_each(|(names, _)| telemetry::count_published(names.now));
         Ok(published)
+    }
+
+    /// A replay waits for the transactions that are open shortly after its subscriber came. This
+    /// one may have reached the server later than that, so it must not pass that subscriber over.
+    async fn check_subscribers(&mut self, names: &[Names], used: &[Subscription]) -> Result<()> {
+        let current = self.bus.subscriptions().await;
+        let check = async {
+            let current = current?;
+            let is_missed = |new: &Subscription| {
+                let old = used.iter().find(|old| old.id == new.id);
+                names.iter().any(|it| it.are_for(new) && !old.is_some_and(|old| it.are_for(old)))
+            };
+            if current.iter().any(is_missed) { Err(Error::Conflict) } else { Ok(()) }
+        };
+        self.state.track(check).await
     }
 
     async fn events_with_chosen_ids(
@@ -79,8 +125,8 @@ impl<S: Send + 'static> Scope<'_, S> {
         subscriptions: &[Subscription],
         now: Timestamp,
     ) -> StoredEvent {
-        let cause = self.state.cause.as_deref();
-        let subscribers = subscriptions.iter().filter(|subscription| wants(subscription, &options));
+        let (cause, names) = (self.state.cause.as_deref(), Names::of(&options));
+        let subscribers = subscriptions.iter().filter(|it| names.are_for(it));
         let delayed_until = options.delay.filter(|delay| !delay.is_zero()).map(|delay| now + delay);
         StoredEvent {
             subscribers: subscribers.map(|subscription| subscription.id.clone()).collect(),
@@ -101,23 +147,23 @@ impl<S: Send + 'static> Scope<'_, S> {
         }
     }
 
-    async fn write(&mut self, mut events: Vec<StoredEvent>) -> Result<()> {
+    async fn write(&mut self, mut events: Vec<StoredEvent>, now: Timestamp) -> Result<()> {
         let (store, conn) = (self.bus.store(), &mut self.conn);
         self.state.to_wake.extend(events.iter().flat_map(|event| event.subscribers.clone()));
         let writes = async {
             // Sorted, so that publishers of the same keys collide at once and one of them wins.
-            let mut by_key = BTreeMap::<&str, Vec<&mut i64>>::new();
-            for StoredEvent { key, sequence, .. } in &mut events {
+            let mut by_key = BTreeMap::<&str, Vec<_>>::new();
+            for StoredEvent { key, sequence, at, .. } in &mut events {
                 if let Some(key) = key {
-                    by_key.entry(key).or_default().push(sequence);
+                    by_key.entry(key).or_default().push((sequence, at));
                 }
             }
             let counts: Vec<_> = by_key.iter().map(|(key, all)| (*key, all.len() as i64)).collect();
             if !counts.is_empty() {
-                let lasts = store.advance_keys(conn, &counts).await?;
-                for (sequences, last) in by_key.into_values().zip(lasts) {
-                    for (back, sequence) in (0..).zip(sequences.into_iter().rev()) {
-                        *sequence = last - back;
+                let lasts = store.advance_keys(conn, &counts, now).await?;
+                for (places, last) in by_key.into_values().zip(lasts) {
+                    for (back, (sequence, at)) in (0..).zip(places.into_iter().rev()) {
+                        (*sequence, *at) = (last.sequence - back, last.at);
                     }
                 }
             }
@@ -139,18 +185,30 @@ fn check(drafts: Vec<Draft>) -> Result<Vec<(Payload, Options)>> {
     Ok(drafts)
 }
 
-fn goes_by(options: &Options, name: &str) -> bool {
-    name == options.event_type || options.former_names.contains(&name)
+/// What an event type is called.
+struct Names {
+    now: &'static str,
+    former: &'static [&'static str],
 }
 
-/// A subscriber that knows only a former name gets the event too. It waits for their next deploy.
-fn wants(subscription: &Subscription, options: &Options) -> bool {
-    subscription.types.iter().any(|name| goes_by(options, name))
-        && !subscription.removed_types.iter().any(|name| name == options.event_type)
+impl Names {
+    fn of(options: &Options) -> Self {
+        Self { now: options.event_type, former: options.former_names }
+    }
+
+    fn include(&self, name: &str) -> bool {
+        name == self.now || self.former.contains(&name)
+    }
+
+    /// A subscriber that knows only a former name gets the event too. It waits for their next deploy.
+    fn are_for(&self, subscription: &Subscription) -> bool {
+        subscription.types.iter().any(|name| self.include(name))
+            && !subscription.has_removed(self.now)
+    }
 }
 
 fn is_same(earlier: &StoredEvent, payload: &Payload, options: &Options) -> bool {
-    goes_by(options, &earlier.event_type)
+    Names::of(options).include(&earlier.event_type)
         && earlier.key == options.key
         && payload.equals(&earlier.payload)
 }

@@ -11,6 +11,7 @@ pub(crate) struct Policy {
     pub timeout: Option<Duration>,
     pub retry: Retry,
     pub hold_key_when_dead: bool,
+    pub with_history: bool,
     pub group_commit: bool,
     pub batch_size: usize,
 }
@@ -23,6 +24,7 @@ impl Policy {
             timeout: None,
             retry: Retry::default(),
             hold_key_when_dead: false,
+            with_history: false,
             group_commit: true,
             batch_size: 256,
         }
@@ -58,6 +60,13 @@ macro_rules! subscriber_settings {
         /// default the key goes on.
         pub fn hold_key_when_dead(mut self) -> Self {
             self.policy().hold_key_when_dead = true;
+            self
+        }
+
+        /// Makes a new subscriber wait for a [replay](crate::Operator::replay), so that it gets the
+        /// retained events before any later one. It changes nothing once the subscriber exists.
+        pub fn with_history(mut self) -> Self {
+            self.policy().with_history = true;
             self
         }
     };

@@ -7,7 +7,8 @@ use crate::clock::{TimeSource, Timestamp};
 use crate::mail::audit::Entry;
 use crate::mail::vault::{Locked, VERSION, digest_of};
 use crate::mail::{Job, JobId, Mail, Progress};
-use crate::{Error, Result, limits};
+use crate::telemetry::spans;
+use crate::{Error, Result, limits, mute};
 
 /// What became of an enqueue.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +16,8 @@ use crate::{Error, Result, limits};
 pub struct Enqueued {
     /// The job's id.
     pub id: JobId,
-    /// Whether the same mail had been enqueued under its key before, so nothing was added.
+    /// Whether nothing was added: the same mail had been enqueued under its key before, or a
+    /// [replay](crate::Operator::replay) has muted the handler.
     pub duplicate: bool,
 }
 
@@ -45,6 +47,9 @@ impl<S: Send + 'static> Outbox<S> {
         mails: Vec<Mail>,
     ) -> Result<Vec<Result<Enqueued>>> {
         let (jobs, digests) = self.jobs_for(mails).await?;
+        if mute::is_muted() {
+            return Ok(muted(jobs));
+        }
         let existing = self.0.store.insert(Some(session), &jobs).await?;
         let added = jobs.iter().zip(&existing).filter(|(_, existing)| existing.is_none());
         let entries: Vec<_> = added.map(|(job, _)| Entry::enqueued(job)).collect();
@@ -65,6 +70,9 @@ impl<S: Send + 'static> Outbox<S> {
     /// The same as [`enqueue_all`](Self::enqueue_all), in no transaction.
     pub async fn send_all(&self, mails: Vec<Mail>) -> Result<Vec<Result<Enqueued>>> {
         let (jobs, digests) = self.jobs_for(mails).await?;
+        if mute::is_muted() {
+            return Ok(muted(jobs));
+        }
         // First, so that a strict audit refuses a mail that is not in the queue yet.
         match self.record(jobs.iter().map(Entry::enqueued).collect()).await {
             Err(error) if self.0.audit_is_strict => return Err(error),
@@ -123,7 +131,7 @@ impl<S: Send + 'static> Outbox<S> {
             priority: handling.priority,
             tenant: handling.tenant,
             correlation_id: handling.correlation_id.unwrap_or_else(|| id.to_string()),
-            trace: handling.trace,
+            trace: handling.trace.or_else(spans::current_trace),
             event_id: handling.origin.as_ref().map(|origin| origin.event_id.clone()),
             subscriber: handling.origin.map(|origin| origin.subscriber),
             enqueued_at: now.into(),
@@ -169,6 +177,10 @@ impl<S: Send + 'static> Outbox<S> {
         }
         Ok(answers)
     }
+}
+
+fn muted(jobs: Vec<Job>) -> Vec<Result<Enqueued>> {
+    jobs.into_iter().map(|job| Ok(Enqueued { id: job.id, duplicate: true })).collect()
 }
 
 fn check_size(what: &'static str, bytes: usize, limit: usize, remedy: &str) -> Result<()> {

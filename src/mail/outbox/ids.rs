@@ -23,8 +23,9 @@ impl Ids {
         let tenant = mail.tenant.as_deref().unwrap_or_default();
         let id = match (&mail.key, &mail.origin) {
             (Some(key), _) => self.derive(&["key", queue, tenant, key])?,
-            (None, Some(Origin { subscriber, event_id, position })) => {
-                self.derive(&["event", queue, subscriber, event_id, &position.to_string()])?
+            (None, Some(Origin { subscriber, event_id, position, generation })) => {
+                let place = format!("{generation}.{position}");
+                self.derive(&["event", queue, subscriber, event_id, &place])?
             }
             (None, None) => self
                 .generate

@@ -5,6 +5,7 @@ mod enqueue;
 mod ids;
 mod operate;
 mod retention;
+mod why;
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use mongodb::ClientSession;
 pub use self::builder::OutboxBuilder;
 pub use self::enqueue::Enqueued;
 use self::ids::Ids;
-pub use self::operate::{JobCursor, MailStats, Resolution};
+pub use self::operate::{MailStats, Resolution};
 pub use self::retention::{KeepData, MailRetention};
 use super::Address;
 use super::audit::{AuditSink, Entry};

@@ -2,17 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
-
 use super::{Outbox, warn_unrecorded};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::audit::{About, Entry, Stage};
 use crate::mail::store::{Count, Guard, Update};
 use crate::mail::{Job, JobId, JobState, Progress, RecipientState, Scope, codes};
-use crate::{Error, Failure, Page, Result, limits};
-
-/// The end of a pause that only `resume` ends: the last second of the year 9999.
-const FOREVER: Timestamp = Timestamp(253_402_300_799_000);
+use crate::{Error, Failure, List, Result, limits};
 
 /// An operator's decision about a job that is `failed` or `delivery_unknown`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,11 +43,12 @@ pub struct MailStats {
     pub pauses: Vec<(Scope, Option<SystemTime>)>,
 }
 
-/// A place in a list of jobs. It can be serialized, to pass it through a client.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JobCursor(i64, JobId);
-
 impl<S: Send + 'static> Outbox<S> {
+    /// The queue's name.
+    pub fn queue(&self) -> &str {
+        &self.0.queue
+    }
+
     /// One job of this queue.
     pub async fn get(&self, id: impl Into<JobId>) -> Result<Option<Job>> {
         let id = id.into();
@@ -61,29 +57,33 @@ impl<S: Send + 'static> Outbox<S> {
         Ok(job.filter(|job| job.queue == self.0.queue))
     }
 
-    /// A page of the jobs that are `failed`, `delivery_unknown` or `accepted`, latest first.
-    pub async fn list(
-        &self,
-        state: JobState,
-        limit: usize,
-        after: Option<JobCursor>,
-    ) -> Result<Page<Job, JobCursor>> {
-        limits::check_range("page limit", limit, 1..=limits::PAGE_ITEMS)?;
-        if matches!(state, JobState::Queued | JobState::Sending) {
-            return Err(Error::invalid(
-                "state",
-                "only finished jobs are listed; `stats` counts the others",
-            ));
-        }
-        let after = after.map(|JobCursor(time, id)| (Timestamp(time).into(), id));
-        let mut items = self
-            .call(|o| async move { o.store.finished(&o.queue, state, after, limit + 1).await })
-            .await?;
-        let has_more = items.drain(limit.min(items.len())..).count() > 0;
-        let place = |job: &Job| {
-            Some(JobCursor(Timestamp::from(job.progress.finished_at?).0, job.id.clone()))
+    /// Lists the jobs that are `failed`, `delivery_unknown` or `accepted`, latest first.
+    pub fn list(&self, state: JobState) -> List<'_, Job> {
+        let read = move |limit, after: Option<(i64, JobId)>| {
+            let after = after.map(|(time, id)| (Timestamp(time).into(), id));
+            self.call(move |o| async move {
+                if matches!(state, JobState::Queued | JobState::Sending) {
+                    let problem = "only finished jobs are listed; `stats` counts the others";
+                    return Err(Error::invalid("state", problem));
+                }
+                o.store.finished(&o.queue, state, after, limit).await
+            })
         };
-        Ok(Page { next: items.last().filter(|_| has_more).and_then(place), items })
+        List::new(read, |job| {
+            (job.progress.finished_at.map_or(0, |at| Timestamp::from(at).0), job.id.clone())
+        })
+    }
+
+    /// The jobs that mail subscribers made of these events, a thousand at most.
+    pub async fn of_events(&self, event_ids: &[&str]) -> Result<Vec<Job>> {
+        limits::check_range("number of events", event_ids.len(), 0..=limits::PAGE_ITEMS)?;
+        event_ids.iter().try_for_each(|id| limits::check_id("event id", id, limits::ID_BYTES))?;
+        let ids = Vec::from_iter(event_ids.iter().map(|id| id.to_string()));
+        let jobs = self
+            .call(|o| async move { o.store.of_events(&o.queue, &ids, limits::PAGE_ITEMS).await });
+        let mut jobs = jobs.await?;
+        jobs.sort_by_key(|job| job.enqueued_at);
+        Ok(jobs)
     }
 
     /// The latest thousand audit entries about a job or a correlation id, oldest first. The
@@ -93,11 +93,15 @@ impl<S: Send + 'static> Outbox<S> {
         self.call(|_| async move { sink.trail(&about, limits::PAGE_ITEMS).await }).await
     }
 
-    /// Counts the queue's jobs.
+    /// Counts the queue's jobs. Each count stops at [`limits::COUNT`].
     pub async fn stats(&self) -> Result<MailStats> {
+        self.stats_up_to(limits::COUNT).await
+    }
+
+    pub(crate) async fn stats_up_to(&self, limit: u64) -> Result<MailStats> {
         self.call(|o| async move {
             let now = SystemTime::from(o.synced().await?);
-            let count = |which| o.store.count(&o.queue, which);
+            let count = |which| o.store.count(&o.queue, which, limit);
             let mut pauses = o.store.gates(&o.queue, now).await?.pauses;
             pauses.sort();
             let soonest =
@@ -113,7 +117,7 @@ impl<S: Send + 'static> Outbox<S> {
                 pauses: pauses
                     .into_iter()
                     .map(|(scope, until)| {
-                        (scope, (until < SystemTime::from(FOREVER)).then_some(until))
+                        (scope, (until < SystemTime::from(Timestamp::NEVER)).then_some(until))
                     })
                     .collect(),
             })
@@ -134,7 +138,7 @@ impl<S: Send + 'static> Outbox<S> {
             };
             // Asked twice, since a job can move either way between two looks.
             Ok(!has_due().await?
-                && o.store.count(&o.queue, Count::Leased).await? == 0
+                && o.store.count(&o.queue, Count::Leased, 1).await? == 0
                 && !has_due().await?)
         })
         .await
@@ -143,13 +147,13 @@ impl<S: Send + 'static> Outbox<S> {
     /// Stops every worker from claiming these jobs, until [`resume`](Self::resume). What is already
     /// claimed still goes out.
     pub async fn pause(&self, scope: Scope) -> Result<()> {
-        self.set_pause(scope, Some(FOREVER)).await
+        self.set_pause(scope, Some(Timestamp::NEVER)).await
     }
 
     /// The same for a limited time. It does not shorten a longer pause.
     pub async fn pause_for(&self, scope: Scope, span: Duration) -> Result<()> {
         let until = self.0.synced().await? + span;
-        self.set_pause(scope, Some(until.min(FOREVER))).await
+        self.set_pause(scope, Some(until.min(Timestamp::NEVER))).await
     }
 
     /// Ends a pause, whoever began it.

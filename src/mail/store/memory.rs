@@ -199,14 +199,20 @@ impl OutboxStore for MemoryOutbox {
         Ok(jobs.into_iter().take(limit).collect())
     }
 
-    async fn count(&self, queue: &str, which: Count) -> Result<u64> {
+    async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
+        let jobs =
+            self.select(queue, |job| job.event_id.as_ref().is_some_and(|id| events.contains(id)));
+        Ok(jobs.into_iter().take(limit).collect())
+    }
+
+    async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64> {
         let jobs = self.select(queue, |Job { progress, .. }| match which {
             Count::Due(now) => progress.is_waiting() && progress.due_at <= now,
             Count::Delayed(now) => progress.is_waiting() && progress.due_at > now,
             Count::Leased => progress.lease_until.is_some(),
             Count::In(state) => progress.state == state,
         });
-        Ok(jobs.len() as u64)
+        Ok(limit.min(jobs.len() as u64))
     }
 
     async fn purge(

@@ -81,8 +81,11 @@ pub trait OutboxStore: Send + Sync + 'static {
         limit: usize,
     ) -> Result<Vec<Job>>;
 
-    /// Counts jobs.
-    async fn count(&self, queue: &str, which: Count) -> Result<u64>;
+    /// Up to `limit` jobs that answer these events. Their data may be left out.
+    async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>>;
+
+    /// Counts jobs, and stops at `limit`.
+    async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64>;
 
     /// Deletes up to `limit` jobs that finished in this state by `cutoff`, and counts them.
     async fn purge(
@@ -235,9 +238,14 @@ pub struct Gates {
 
 impl Gates {
     pub(crate) fn is_paused(&self, lane: &Lane) -> bool {
-        self.pauses.iter().any(|(scope, _)| match scope {
+        self.paused_until(lane).is_some()
+    }
+
+    pub(crate) fn paused_until(&self, lane: &Lane) -> Option<SystemTime> {
+        let covering = self.pauses.iter().filter(|(scope, _)| match scope {
             Scope::Queue => true,
             Scope::Tenant(tenant) => lane.tenant.as_ref() == Some(tenant),
-        })
+        });
+        covering.map(|(_, until)| *until).max()
     }
 }

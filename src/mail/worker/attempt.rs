@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use futures::FutureExt;
+use tokio::time::Instant;
+use tracing::{Instrument, Span};
 
 use super::build::Built;
 use super::outcome::{Ending, Fate, Fault, Recording, Sent};
@@ -12,6 +14,7 @@ use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
 use crate::mail::transport::{SendError, SendErrorKind};
 use crate::mail::{Job, JobState, Progress, codes};
+use crate::telemetry::spans::{self, Process};
 use crate::worker::{Halt, Lease, Permit, Slot, Source};
 
 /// An attempt in progress.
@@ -37,7 +40,16 @@ impl<S: Send + 'static> MailSource<S> {
             recording: None,
             everyone: Vec::new(),
         };
-        let result = attempt.run(run).await;
+        let (Run { job, .. }, instruments) = (run, &self.settings().meter.instruments);
+        instruments.record_lag(self.now().since(job.progress.due_at.into()));
+        let (span, started) = (span_of(job), Instant::now());
+        let result = attempt.run(run).instrument(span.clone()).await;
+        instruments.record_duration(started.elapsed());
+        match &result {
+            Ok(Ok(_)) => {}
+            Ok(Err(error)) => spans::fail(&span, error.kind.code()),
+            Err(fault) => spans::fail(&span, fault.code),
+        }
         let Attempt { entries, recording, everyone, .. } = attempt;
         Ending { result, everyone, entries, recording }
     }
@@ -63,6 +75,13 @@ impl<S: Send + 'static> MailSource<S> {
             })
         })
     }
+}
+
+fn span_of(job: &Job) -> Span {
+    let (id, attempt) = (Some(job.id.as_str()), job.progress.attempts.saturating_add(1));
+    let span = Process { destination: &job.queue, subscriber: None, id, count: 1, attempt }.span();
+    spans::link(&span, job.trace.as_ref());
+    span
 }
 
 impl<S: Send + 'static> Attempt<'_, S> {

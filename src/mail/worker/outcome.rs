@@ -14,7 +14,7 @@ use crate::mail::store::Guard;
 use crate::mail::transport::{Receipt, SendError, SendErrorKind};
 use crate::mail::{Job, JobState, Progress, RecipientState, Scope, codes};
 use crate::task::{lock, quietly};
-use crate::worker::{Control, Lease, Slot, Source};
+use crate::worker::{Control, Lease, Meter, Slot, Source};
 use crate::{Error, Failure, failure};
 
 /// A mail fails once it has waited this long for an operator or a later release.
@@ -37,7 +37,7 @@ pub(super) struct Ending {
 /// Why a mail is not through, and what follows from that.
 pub(super) struct Fault {
     fate: Fate,
-    code: &'static str,
+    pub code: &'static str,
     message: String,
 }
 
@@ -108,7 +108,7 @@ impl<S: Send + 'static> MailSource<S> {
         let write = || lock(&first).take().unwrap_or_else(|| self.write(update.clone()));
         let is_stored = control.persist(name, patience, write).await == Some(true);
         if fate != Some(Fate::GiveBack) {
-            tell(job, &progress, is_stored, control);
+            tell(job, &progress, is_stored, control, &self.settings().meter);
         }
         // A `submitted` entry must not stay the last word on a mail that went back to the queue.
         if is_stored && (fate != Some(Fate::GiveBack) || !everyone.is_empty()) {
@@ -279,10 +279,10 @@ fn recipient_after(fate: Fate) -> RecipientState {
 }
 
 /// Tells the report and the log.
-fn tell(job: &Job, progress: &Progress, is_stored: bool, control: &Control) {
+fn tell(job: &Job, progress: &Progress, is_stored: bool, control: &Control, meter: &Meter) {
     let (id, attempts, code) =
         (&job.id, progress.attempts, progress.errors.last().map(|error| &error.kind));
-    control.count(|report| {
+    control.count(meter, |report| {
         *match progress.state {
             _ if !is_stored => &mut report.lost,
             JobState::Accepted => &mut report.completed,

@@ -16,8 +16,8 @@ use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
 use crate::mail::{Job, JobId, JobState, Outbox, Progress, RecipientState, codes};
 use crate::task::lock;
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Flush, Lease, Leased, MAX_CRASHES, Probation, Settings,
-    Slot, Source,
+    Batcher, Budget, Claimed, Control, Flush, Lease, Leased, MAX_CRASHES, Meter, Probation,
+    Settings, Slot, Source,
 };
 use crate::{CancellationToken, Error, Failure, Result};
 
@@ -62,6 +62,7 @@ impl<S: Send + 'static> MailSource<S> {
         let outbox = &worker.outbox;
         let settings = Settings {
             name: format!("mail queue {}", outbox.0.queue),
+            meter: Meter::new("mail", &outbox.0.queue),
             concurrency: worker.concurrency,
             slice: 1..=1,
             prefetch: true,
@@ -268,7 +269,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         {
             tracing::warn!(job = %job.id, state = %progress.state, "took back a mail whose lease had expired");
             if progress.state != JobState::Queued {
-                control.count(|report| report.dead += 1);
+                control.count(&self.settings.meter, |report| report.dead += 1);
                 let entry =
                     Entry::new(job, Stage::reaching(progress.state), progress.attempts, now.into());
                 entries.push(Entry { error: progress.errors.last().cloned(), ..entry });

@@ -1,6 +1,6 @@
 //! Deliveries in memory.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use async_trait::async_trait;
 
@@ -8,8 +8,8 @@ use super::{MemorySession, Tables};
 use crate::CancellationToken;
 use crate::clock::Timestamp;
 use crate::store::{
-    Among, Backlog, Change, Deliveries, Effect, Guard, Listing, Route, Row, Scan, State, Target,
-    UpTo, Wake,
+    Among, Change, Deliveries, Effect, Guard, Listing, Route, Row, Scan, Soonest, State, Tally,
+    Target, UpTo, Wake,
 };
 use crate::{Failure, Result};
 
@@ -42,11 +42,13 @@ impl Deliveries<MemorySession> for Tables {
         Ok(targets.iter().filter_map(|target| rows.get(&target.id).cloned()).collect())
     }
 
+    async fn full_rows(&self, conn: &mut Conn<'_>, targets: &[Target]) -> Result<Vec<Row>> {
+        self.rows(conn, targets).await
+    }
+
     async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
         let mut rows = self.select(conn, scan.subscriber, |row| {
-            (row.state == State::Pending && !row.parked && row.due_at <= scan.due_by)
-                && (scan.with_suspects || !row.suspect)
-                && scan.types.contains(&row.event_type)
+            is_ready(row, scan.types, scan.due_by) && (scan.with_suspects || !row.suspect)
         });
         rows.sort_by(|a, b| (a.due_at, &a.target.id).cmp(&(b.due_at, &b.target.id)));
         rows.truncate(scan.limit);
@@ -110,40 +112,29 @@ impl Deliveries<MemorySession> for Tables {
     }
 
     async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
-        let after = listing.after.as_ref().map(|(route, sequence)| (route, *sequence));
-        let mut rows = self.select(conn, &listing.subscriber, |row| {
-            listing.states.contains(&row.state)
-                && listing.route.as_ref().is_none_or(|route| route == row.route())
-                && listing.types.as_ref().is_none_or(|types| types.contains(&row.event_type))
-                && listing.event_id.as_ref().is_none_or(|id| *id == row.event_id)
-                && Some((row.route(), row.sequence)) > after
-        });
+        let mut rows = self.select(conn, &listing.subscriber, |row| listing.matches(row));
         rows.truncate(listing.limit);
         Ok(rows)
     }
 
-    async fn count(&self, conn: &mut Conn<'_>, subscriber: &str, state: State) -> Result<u64> {
-        Ok(self.select(conn, subscriber, |row| row.state == state).len() as u64)
-    }
-
-    async fn backlog(
+    async fn count(
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        now: Timestamp,
-    ) -> Result<Vec<Backlog>> {
-        let mut by_type = BTreeMap::new();
-        for Row { event_type, due_at, .. } in
-            self.select(conn, subscriber, |row| row.state == State::Pending)
-        {
-            let empty =
-                Backlog { event_type: event_type.clone(), pending: 0, due: 0, soonest: due_at };
-            let backlog = by_type.entry(event_type).or_insert(empty);
-            backlog.pending += 1;
-            backlog.due += u64::from(due_at <= now);
-            backlog.soonest = backlog.soonest.min(due_at);
-        }
-        Ok(by_type.into_values().collect())
+        tally: Tally<'_>,
+        limit: u64,
+    ) -> Result<u64> {
+        let rows = self.select(conn, subscriber, |row| match tally {
+            Tally::In(state) => row.state == state,
+            Tally::Ready { types, due_by } => is_ready(row, types, due_by),
+            Tally::Parked => row.parked,
+        });
+        Ok(limit.min(rows.len() as u64))
+    }
+
+    async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {
+        let pending = self.select(conn, subscriber, |row| row.state == State::Pending).into_iter();
+        Ok(pending.map(|Row { event_type, due_at, .. }| Soonest { event_type, due_at }).collect())
     }
 
     /// Publishers wake the workers of their own bus, and other buses poll.
@@ -181,6 +172,13 @@ impl Tables {
         let keys = open.chunk_by(|a, b| a.route() == b.route());
         keys.flat_map(|rows| rows.iter().take(span).cloned()).collect()
     }
+}
+
+fn is_ready(row: &Row, types: &[String], due_by: Timestamp) -> bool {
+    row.state == State::Pending
+        && !row.parked
+        && row.due_at <= due_by
+        && types.contains(&row.event_type)
 }
 
 fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
@@ -243,6 +241,10 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         Effect::Cancel => enter(unleased(row), State::Cancelled),
         Effect::Requeue { .. } => {
             enter(unleased(Row { attempts: 0, crashes: 0, due_at: now, ..row }), State::Pending)
+        }
+        Effect::RunNow => Row { due_at: now, ..row },
+        Effect::Rerun { replayed, .. } => {
+            enter(Row { attempts: 0, due_at: now, replayed: Some(replayed), ..row }, State::Pending)
         }
         Effect::Park => Row { parked: true, ..row },
         Effect::Unpark => Row { parked: false, ..row },

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 
 use super::{MemorySession, Tables};
 use crate::clock::Timestamp;
-use crate::store::{Events, Row, StoredEvent, Target};
+use crate::store::{Events, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
 
 type Conn<'s> = crate::session::Conn<'s, MemorySession>;
@@ -13,11 +13,17 @@ const DUPLICATE_KEY: i64 = 11000;
 
 #[async_trait]
 impl Events<MemorySession> for Tables {
-    async fn advance_keys(&self, conn: &mut Conn<'_>, counts: &[(&str, i64)]) -> Result<Vec<i64>> {
+    async fn advance_keys(
+        &self,
+        conn: &mut Conn<'_>,
+        counts: &[(&str, i64)],
+        now: Timestamp,
+    ) -> Result<Vec<KeyCounter>> {
         let mut keys = self.keys.view(conn.session);
         let advance = |(key, count): &(&str, i64)| {
-            let last = keys.get(key).unwrap_or(&0) + count;
-            keys.put(key, Some(last)).map(|()| last)
+            let (sequence, at) = keys.get(key).map_or((0, now), |it| (it.sequence, it.at.max(now)));
+            let last = KeyCounter { key: (*key).into(), sequence: sequence + count, at };
+            keys.put(key, Some(last.clone())).map(|()| last)
         };
         counts.iter().map(advance).collect()
     }
@@ -85,7 +91,7 @@ impl Events<MemorySession> for Tables {
 }
 
 impl Tables {
-    fn edit(
+    pub(super) fn edit(
         &self,
         conn: &mut Conn<'_>,
         id: &str,

@@ -2,6 +2,7 @@
 
 mod deliveries;
 mod events;
+mod history;
 mod registry;
 mod session;
 mod table;
@@ -14,7 +15,10 @@ use futures::future::BoxFuture;
 pub use self::session::MemorySession;
 use self::session::MemoryTransactor;
 pub(crate) use self::table::Table;
-use super::{Backend, EventStore, Heartbeat, Row, StoredEvent, Subscription, uuid_v7};
+use super::{
+    Backend, EventStore, Heartbeat, KeyCounter, ReplayMark, Row, StoredEvent, Subscription, uuid_v7,
+};
+use crate::clock::Timestamp;
 use crate::{Clock, Result};
 
 /// Keeps events in memory, for tests. Clones share their contents, as processes share a database.
@@ -30,7 +34,9 @@ pub struct MemoryEventStore {
 struct Tables {
     events: Table<StoredEvent>,
     deliveries: Table<Row>,
-    keys: Table<i64>,
+    keys: Table<KeyCounter>,
+    replays: Table<ReplayMark>,
+    purged: Table<Timestamp>,
     subscriptions: Mutex<Vec<Subscription>>,
     workers: Mutex<Vec<Heartbeat>>,
 }

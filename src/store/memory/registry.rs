@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::Tables;
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::store::{Amendment, Heartbeat, Registry, Subscription};
+use crate::store::{Amendment, Gate, Heartbeat, Registry, Subscription};
 use crate::task::lock;
 
 #[async_trait]
@@ -27,7 +27,11 @@ impl Registry for Tables {
                 stored.push(new.clone());
                 continue;
             };
-            old.hold_key_when_dead = new.hold_key_when_dead;
+            if std::mem::take(&mut old.removed) {
+                old.gate.clone_from(&new.gate);
+            }
+            (old.hold_key_when_dead, old.registered_at) =
+                (new.hold_key_when_dead, new.registered_at);
             old.removed_types.retain(|name| !new.types.contains(name));
             old.types.retain(|name| !new.types.contains(name));
             old.types.extend_from_slice(&new.types);
@@ -35,18 +39,12 @@ impl Registry for Tables {
         Ok(())
     }
 
-    async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<bool> {
+    async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()> {
         let mut stored = lock(&self.subscriptions);
-        let Some(found) = stored.iter_mut().find(|s| s.id == subscriber) else { return Ok(false) };
-        match amendment {
-            Amendment::Pause(paused) => found.paused = *paused,
-            Amendment::RemoveType(removed) => {
-                found.types.retain(|name| name != removed);
-                found.removed_types.retain(|name| name != removed);
-                found.removed_types.push(removed.into());
-            }
+        if let Some(found) = stored.iter_mut().find(|it| it.id == subscriber && !it.removed) {
+            amend(found, amendment.clone());
         }
-        Ok(true)
+        Ok(())
     }
 
     async fn beat(&self, heartbeat: &Heartbeat, now: Timestamp) -> Result<()> {
@@ -59,5 +57,36 @@ impl Registry for Tables {
 
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>> {
         Ok(lock(&self.workers).iter().filter(|worker| worker.until > now).cloned().collect())
+    }
+}
+
+fn amend(it: &mut Subscription, amendment: Amendment) {
+    let plan = it.gate.as_ref().and_then(|gate| gate.plan.as_ref());
+    match amendment {
+        Amendment::Pause(pause) => {
+            if it.pauses.iter().all(|other| other.event_type != pause.event_type) {
+                it.pauses.push(pause);
+            }
+        }
+        Amendment::Resume(only) => {
+            it.pauses.retain(|pause| only.is_some() && pause.event_type != only)
+        }
+        Amendment::RemoveType(removed) => {
+            it.types.retain(|name| *name != removed);
+            it.pauses.retain(|pause| pause.event_type.as_ref() != Some(&removed));
+            it.removed_types.retain(|name| *name != removed);
+            it.removed_types.push(removed);
+        }
+        Amendment::Remove(types) => {
+            it.removed_types.extend(types);
+            (it.removed, it.types, it.pauses, it.gate) = (true, Vec::new(), Vec::new(), None);
+        }
+        Amendment::BeginReplay(at, new) if plan.is_none() => {
+            it.generation += u32::from(new.rerun);
+            it.gate =
+                Some(Gate { at: it.gate.as_ref().map_or(at, |gate| gate.at), plan: Some(new) });
+        }
+        Amendment::EndReplay(id) if plan.is_some_and(|plan| plan.id == id) => it.gate = None,
+        Amendment::BeginReplay(..) | Amendment::EndReplay(_) => {}
     }
 }

@@ -72,6 +72,10 @@ pub(crate) struct View<'a, V> {
 }
 
 impl<V: Send + 'static> Table<V> {
+    pub fn is_in_a_transaction(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     pub fn view<'a>(&'a self, session: &'a mut MemorySession) -> View<'a, V> {
         let transaction = session.transaction.as_mut().and_then(|transaction| {
             let staged =

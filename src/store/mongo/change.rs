@@ -76,10 +76,10 @@ fn effect(effect: &Effect, now: Timestamp) -> Update {
         }
         Effect::Bury(failure) => update.enter(State::Dead, now).unset("lease").record(failure),
         Effect::Cancel => update.enter(State::Cancelled, now).unset("lease"),
-        Effect::Requeue { keyed } => {
-            let update = if *keyed { update.set("open", true) } else { update };
-            let update = update.enter(State::Pending, now).unset("finishedAt").unset("lease");
-            update.set("attempts", 0).unset("crashes").set("dueAt", now).add("requeues")
+        Effect::Requeue { keyed } => update.reopen(*keyed, now).unset("lease"),
+        Effect::RunNow => update.due(now),
+        Effect::Rerun { keyed, replayed } => {
+            update.reopen(*keyed, now).set("replayed", documents::replayed(*replayed))
         }
         Effect::Park => update.set("lane", "parked"),
         Effect::Unpark => update.set("lane", "ready"),
@@ -120,6 +120,22 @@ impl Update {
                 update.unset("lane").unset("open").set("finishedAt", now)
             }
         }
+    }
+
+    /// Pending and due, with fresh attempts.
+    fn reopen(self, keyed: bool, now: Timestamp) -> Self {
+        let update = if keyed { self.set("open", true) } else { self };
+        update
+            .enter(State::Pending, now)
+            .unset("finishedAt")
+            .set("attempts", 0)
+            .unset("crashes")
+            .due(now)
+    }
+
+    /// Change streams wake workers when `requeues` moves.
+    fn due(self, now: Timestamp) -> Self {
+        self.set("dueAt", now).add("requeues")
     }
 
     /// The handler has returned, so the row does not kill its process.

@@ -8,14 +8,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::documents::{self, RowDocument};
+use super::history::between;
 use super::{MongoStore, change, indexes};
 use crate::CancellationToken;
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, collect, int, one_batch};
+use crate::mongo::{self, READ_TIME, collect, int};
 use crate::store::{
-    Among, Backlog, Change, Deliveries, Listing, Route, Row, Scan, State, Target, UpTo, Wake,
-    subscriber_of,
+    Among, Change, Deliveries, Listing, Route, Row, Scan, Soonest, State, Tally, Target, UpTo,
+    Wake, subscriber_of,
 };
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
@@ -49,6 +50,11 @@ impl Deliveries<ClientSession> for MongoStore {
         self.find(conn, documents::only(targets), using(doc! { "_id": 1 })).await
     }
 
+    async fn full_rows(&self, conn: &mut Conn<'_>, targets: &[Target]) -> Result<Vec<Row>> {
+        let options = mongo::first(targets.len(), doc! { "_id": 1 }, doc! { "_id": 1 });
+        self.find(conn, documents::only(targets), options).await
+    }
+
     async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
         // With a list of values for each field before `dueAt`, the server merges sorted ranges.
         let suspect = if scan.with_suspects { vec![false, true] } else { vec![false] };
@@ -59,7 +65,7 @@ impl Deliveries<ClientSession> for MongoStore {
             "type": { "$in": scan.types },
             "dueAt": { "$lte": scan.due_by },
         };
-        self.find(conn, filter, first(scan.limit, doc! { "dueAt": 1 }, indexes::claim())).await
+        self.find(conn, filter, first_rows(scan.limit, indexes::claim(), doc! { "dueAt": 1 })).await
     }
 
     async fn heads(
@@ -105,7 +111,7 @@ impl Deliveries<ClientSession> for MongoStore {
     ) -> Result<Vec<Row>> {
         let mut filter = in_state(subscriber, State::Running);
         filter.insert("lease.until", doc! { "$lte": now });
-        self.find(conn, filter, first(limit, doc! { "route": 1 }, indexes::state())).await
+        self.find(conn, filter, first_rows(limit, indexes::state(), doc! { "route": 1 })).await
     }
 
     async fn parked_routes(
@@ -135,7 +141,13 @@ impl Deliveries<ClientSession> for MongoStore {
     async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
         let mut common = doc! { "subscriber": &listing.subscriber };
         listing.types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
-        listing.event_id.as_ref().map(|event_id| common.insert("event", event_id));
+        listing.published.as_ref().map(|it| common.insert("createdAt", between(it.start, it.end)));
+        if let Some(kind) = &listing.error_kind {
+            common.insert(
+                "$expr",
+                doc! { "$eq": [{ "$last": "$errors.kind" }, { "$literal": kind }] },
+            );
+        }
         let places = match (&listing.route, &listing.after) {
             (None, None) => vec![doc! {}],
             (Some(route), None) => vec![doc! { "route": route.as_str() }],
@@ -157,33 +169,23 @@ impl Deliveries<ClientSession> for MongoStore {
             })
         });
         let filter = doc! { "$or": Vec::from_iter(ranges) };
-        let mut options =
-            first(listing.limit, doc! { "route": 1, "sequence": 1 }, indexes::state());
-        options.projection = None;
+        let options =
+            mongo::first(listing.limit, indexes::state(), doc! { "route": 1, "sequence": 1 });
         self.find(conn, filter, options).await
     }
 
-    async fn count(&self, conn: &mut Conn<'_>, subscriber: &str, state: State) -> Result<u64> {
-        let count = self.deliveries.count_documents(in_state(subscriber, state));
-        let count = count.hint(Hint::Keys(indexes::state())).max_time(READ_TIME);
-        self.schema.mend(count.session(&mut *conn.session).await).await
-    }
-
-    async fn backlog(
+    async fn count(
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        now: Timestamp,
-    ) -> Result<Vec<Backlog>> {
-        let sums = doc! {
-            "_id": "$type",
-            "pending": { "$sum": 1 },
-            "due": { "$sum": { "$cond": [{ "$lte": ["$dueAt", now] }, 1, 0] } },
-            "soonest": { "$min": "$dueAt" },
-        };
-        let pipeline =
-            vec![doc! { "$match": in_state(subscriber, State::Pending) }, doc! { "$group": sums }];
-        self.aggregate(conn, pipeline, indexes::state()).await
+        tally: Tally<'_>,
+        limit: u64,
+    ) -> Result<u64> {
+        self.count_up_to(conn, subscriber, tally, limit).await
+    }
+
+    async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {
+        self.skip_to_soonest(conn, subscriber).await
     }
 
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
@@ -224,14 +226,13 @@ pub(super) fn using(index: Document) -> FindOptions {
     options.batch_size(BATCH_SIZE).max_time(READ_TIME).build()
 }
 
-pub(super) fn first(limit: usize, order: Document, index: Document) -> FindOptions {
-    let mut options = using(index);
-    (options.limit, options.batch_size) = (Some(int(limit)), Some(one_batch(limit)));
-    options.sort = Some(order);
+pub(super) fn first_rows(limit: usize, index: Document, order: Document) -> FindOptions {
+    let mut options = mongo::first(limit, index, order);
+    options.projection = Some(doc! { "errors": 0 });
     options
 }
 
-fn in_state(subscriber: &str, state: State) -> Document {
+pub(super) fn in_state(subscriber: &str, state: State) -> Document {
     doc! { "subscriber": subscriber, "state": state.as_str() }
 }
 

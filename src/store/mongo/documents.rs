@@ -7,7 +7,7 @@ use super::payload;
 use crate::TraceContext;
 use crate::clock::Timestamp;
 use crate::mongo::{FailureDocument, binary, int, uuid_of};
-use crate::store::{LeaseMark, Route, Row, State, StoredEvent, Target};
+use crate::store::{LeaseMark, Replayed, Route, Row, State, StoredEvent, Target};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -120,11 +120,13 @@ pub(super) struct RowDocument {
     #[serde(default)]
     errors: Vec<FailureDocument>,
     finished_at: Option<Timestamp>,
+    replayed: Option<Replayed>,
 }
 
 #[derive(Deserialize)]
 struct LeaseDocument {
     token: bson::Uuid,
+    since: Timestamp,
     until: Timestamp,
     worker: bson::Uuid,
     span: usize,
@@ -150,6 +152,7 @@ impl From<RowDocument> for Row {
             suspect: row.suspect,
             lease: row.lease.map(|lease| LeaseMark {
                 token: uuid_of(lease.token),
+                since: lease.since,
                 until: lease.until,
                 worker: uuid_of(lease.worker),
                 span: lease.span,
@@ -157,6 +160,7 @@ impl From<RowDocument> for Row {
             }),
             errors: row.errors.into_iter().map(Into::into).collect(),
             finished_at: row.finished_at,
+            replayed: row.replayed,
         }
     }
 }
@@ -180,13 +184,22 @@ pub(super) fn new_row(row: &Row) -> Document {
     for (flag, is_set) in [("open", row.route().is_keyed()), ("delayed", row.delayed)] {
         is_set.then(|| document.insert(flag, true));
     }
+    row.replayed.map(|how| document.insert("replayed", replayed(how)));
     document
+}
+
+pub(super) fn replayed(how: Replayed) -> &'static str {
+    match how {
+        Replayed::Muted => "muted",
+        Replayed::Live => "live",
+    }
 }
 
 pub(super) fn lease(lease: &LeaseMark) -> Document {
     doc! {
         "token": binary(lease.token),
-        "until": lease.until,
+        "since": lease.since,
+    "until": lease.until,
         "worker": binary(lease.worker),
         "span": int(lease.span),
         "session": lease.session.map(binary),

@@ -4,32 +4,29 @@ use std::collections::HashMap;
 
 use async_trait::async_trait;
 use mongodb::bson::{Document, doc};
-use mongodb::options::{Hint, InsertOneModel, ReturnDocument};
+use mongodb::options::{FindOptions, InsertOneModel, ReturnDocument};
 use mongodb::{ClientSession, Collection};
-use serde::Deserialize;
 
 use super::documents::{self, EventDocument};
 use super::{MongoStore, indexes};
 use crate::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, Statement, collect, int, one_batch};
-use crate::store::{Events, Row, StoredEvent, Target};
+use crate::mongo::{self, READ_TIME, Statement, collect, first, one_batch};
+use crate::store::{Events, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
 
-#[derive(Deserialize)]
-struct Counter {
-    #[serde(rename = "_id")]
-    key: String,
-    sequence: i64,
-}
-
 #[async_trait]
 impl Events<ClientSession> for MongoStore {
-    async fn advance_keys(&self, conn: &mut Conn<'_>, counts: &[(&str, i64)]) -> Result<Vec<i64>> {
-        let keys = self.keys.clone_with_type::<Counter>();
-        let advance = |count: i64| doc! { "$inc": { "sequence": count } };
-        let counters: Vec<Counter> = if let [(key, count)] = counts {
+    async fn advance_keys(
+        &self,
+        conn: &mut Conn<'_>,
+        counts: &[(&str, i64)],
+        now: Timestamp,
+    ) -> Result<Vec<KeyCounter>> {
+        let keys = self.keys.clone_with_type::<KeyCounter>();
+        let advance = |count: i64| doc! { "$inc": { "sequence": count }, "$max": { "at": now } };
+        let counters: Vec<KeyCounter> = if let [(key, count)] = counts {
             let update = keys.find_one_and_update(doc! { "_id": key }, advance(*count));
             let update = update.upsert(true).return_document(ReturnDocument::After);
             update.session(&mut *conn.session).await?.into_iter().collect()
@@ -42,9 +39,9 @@ impl Events<ClientSession> for MongoStore {
                 keys.find(doc! { "_id": { "$in": names } }).batch_size(one_batch(counts.len()));
             collect(find.session(&mut *conn.session).await?, conn.session).await?
         };
-        let last: HashMap<_, _> = counters.iter().map(|c| (c.key.as_str(), c.sequence)).collect();
-        let sequences = counts.iter().map(|(key, _)| last.get(key).copied());
-        sequences.collect::<Option<_>>().ok_or_else(|| Error::Schema {
+        let mut last: HashMap<_, _> = counters.into_iter().map(|it| (it.key.clone(), it)).collect();
+        let in_order = counts.iter().map(|(key, _)| last.remove(*key));
+        in_order.collect::<Option<_>>().ok_or_else(|| Error::Schema {
             problem: format!("`{}` confuses keys; create it without a collation", keys.name()),
         })
     }
@@ -63,7 +60,9 @@ impl Events<ClientSession> for MongoStore {
             self.events.client().bulk_write(models).session(&mut *conn.session).await?;
             return Ok(());
         }
-        self.events.insert_many(events).session(&mut *conn.session).await?;
+        if !events.is_empty() {
+            self.events.insert_many(events).session(&mut *conn.session).await?;
+        }
         if !rows.is_empty() {
             self.deliveries.insert_many(rows).session(&mut *conn.session).await?;
         }
@@ -96,13 +95,7 @@ impl Events<ClientSession> for MongoStore {
                 { "quietSince": { "$gt": time, "$lte": cutoff } },
             ] },
         };
-        let events = self.events.clone_with_type::<EventDocument>();
-        let find = (events.find(filter).hint(Hint::Keys(indexes::purge())).sort(indexes::purge()))
-            .projection(doc! { "payload": 0, "payloadJson": 0, "headers": 0 })
-            .limit(int(limit))
-            .batch_size(one_batch(limit))
-            .max_time(READ_TIME);
-        collect(self.schema.mend(find.session(&mut *conn.session).await).await?, conn.session).await
+        self.find_envelopes(conn, filter, first(limit, indexes::purge(), indexes::purge())).await
     }
 
     async fn set_quiet_since(
@@ -124,6 +117,21 @@ impl Events<ClientSession> for MongoStore {
             .session(&mut *conn.session)
             .await?;
         Ok(())
+    }
+}
+
+impl MongoStore {
+    /// Events without their payloads and headers.
+    pub(super) async fn find_envelopes(
+        &self,
+        conn: &mut Conn<'_>,
+        filter: Document,
+        options: FindOptions,
+    ) -> Result<Vec<StoredEvent>> {
+        let events = self.events.clone_with_type::<EventDocument>();
+        let find = events.find(filter).with_options(options);
+        let find = find.projection(doc! { "payload": 0, "payloadJson": 0, "headers": 0 });
+        collect(self.schema.mend(find.session(&mut *conn.session).await).await?, conn.session).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mongodb::ClientSession;
 use mongodb::bson::{Document, doc};
 
-use super::deliveries::{Grouped, any_of, first, using};
+use super::deliveries::{Grouped, any_of, first_rows, using};
 use super::documents::RowDocument;
 use super::{MongoStore, indexes};
 use crate::Result;
@@ -50,7 +50,7 @@ impl MongoStore {
         let mut hoped_for = keys.len();
         while !keys.is_empty() {
             let limit = (hoped_for * PROBE_ROWS_PER_KEY).max(MIN_PROBE_ROWS);
-            let options = first(limit, doc! { "route": 1, "sequence": 1 }, indexes::order());
+            let options = first_rows(limit, indexes::order(), doc! { "route": 1, "sequence": 1 });
             let mut rows = self.find(conn, open_rows(subscriber, &keys), options).await?;
             let reached = rows.get(limit - 1).map(Row::route);
             keys.retain(|key| reached.is_some_and(|reached| key.route > reached));
@@ -72,7 +72,8 @@ impl MongoStore {
         if heads.len() <= EXACT_PREFIXES {
             for head in heads {
                 let filter = open_rows(subscriber, &[UpTo::end(head.route())]);
-                let options = first(span, doc! { "route": 1, "sequence": 1 }, indexes::order());
+                let options =
+                    first_rows(span, indexes::order(), doc! { "route": 1, "sequence": 1 });
                 rows.append(&mut self.find(conn, filter, options).await?);
             }
             return Ok(rows);

@@ -32,6 +32,21 @@ pub(super) fn purge() -> Document {
     doc! { "quietSince": 1, "_id": 1 }
 }
 
+/// Events by type, and through that by time.
+pub(super) fn event_type() -> Document {
+    doc! { "type": 1, "at": 1, "_id": 1 }
+}
+
+/// Events that have a key.
+pub(super) fn key() -> Document {
+    doc! { "key": 1, "sequence": 1 }
+}
+
+/// Events that have a cause.
+pub(super) fn cause() -> Document {
+    doc! { "causationId": 1, "at": 1, "_id": 1 }
+}
+
 pub(super) fn of_deliveries() -> Vec<IndexModel> {
     vec![
         index("claim", claim(), Some(doc! { "lane": "ready" })),
@@ -42,5 +57,11 @@ pub(super) fn of_deliveries() -> Vec<IndexModel> {
 }
 
 pub(super) fn of_events() -> Vec<IndexModel> {
-    vec![index("purge", purge(), None)]
+    let having = |field: &str| Some(doc! { field: { "$exists": true } });
+    vec![
+        index("purge", purge(), None),
+        index("type", event_type(), None),
+        index("key", key(), having("key")),
+        index("cause", cause(), having("causationId")),
+    ]
 }

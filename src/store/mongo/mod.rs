@@ -1,10 +1,12 @@
 //! The MongoDB store. `docs/storage.md` describes its documents.
 
 mod change;
+mod counts;
 mod deliveries;
 mod documents;
 mod events;
 mod heads;
+mod history;
 mod indexes;
 mod payload;
 mod registry;

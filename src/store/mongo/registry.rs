@@ -13,7 +13,7 @@ use super::MongoStore;
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::mongo::READ_TIME;
-use crate::store::{Amendment, Heartbeat, Registry, Subscription};
+use crate::store::{Amendment, Gate, Heartbeat, Pause, Plan, Registry, Subscription};
 
 /// Every process that shares a database must agree on this, so it is no setting.
 const STALENESS: Duration = Duration::from_millis(500);
@@ -53,37 +53,75 @@ impl Registry for MongoStore {
 
     async fn register(&self, subscriptions: &[Subscription]) -> Result<()> {
         let (mut set, mut add, mut pull) = (doc! {}, doc! {}, doc! {});
-        for Subscription { id, types, hold_key_when_dead, .. } in subscriptions {
+        for Subscription { id, types, hold_key_when_dead, registered_at, gate, .. } in subscriptions
+        {
             let path = path(id);
+            if let Some(Gate { at, .. }) = gate {
+                self.gate_if_new(id, *at).await?;
+            }
             set.insert(format!("{path}.id"), id);
+            set.insert(format!("{path}.removed"), false);
             set.insert(format!("{path}.holdKeyWhenDead"), hold_key_when_dead);
+            set.insert(format!("{path}.registeredAt"), *registered_at);
             add.insert(format!("{path}.types"), doc! { "$each": types });
             pull.insert(format!("{path}.removedTypes"), types);
         }
-        let change =
-            doc! { "$set": set, "$addToSet": add, "$pullAll": pull, "$inc": { "revision": 1_i64 } };
+        let change = doc! { "$set": set, "$addToSet": add, "$pullAll": pull };
         self.subscriptions.update_one(the_document(), change).upsert(true).await?;
         Ok(())
     }
 
-    async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<bool> {
-        let path = path(subscriber);
-        let mut change = match amendment {
-            Amendment::Pause(paused) => doc! { "$set": { format!("{path}.paused"): paused } },
+    async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()> {
+        let (path, mut filter) = (path(subscriber), the_document());
+        let field = |name: &str| format!("{path}.{name}");
+        filter.insert(field("removed"), false);
+        let change = match amendment {
+            Amendment::Pause(Pause { event_type, at }) => {
+                filter.insert(
+                    field("pauses"),
+                    doc! { "$not": { "$elemMatch": { "type": event_type } } },
+                );
+                doc! { "$push": { field("pauses"): { "type": event_type, "at": *at } } }
+            }
+            Amendment::Resume(None) => doc! { "$unset": { field("pauses"): "" } },
+            Amendment::Resume(Some(name)) => {
+                doc! { "$pull": { field("pauses"): { "type": name } } }
+            }
             Amendment::RemoveType(name) => doc! {
-                "$pull": { format!("{path}.types"): name },
-                "$addToSet": { format!("{path}.removedTypes"): name },
+                "$pull": { field("types"): name, field("pauses"): { "type": name } },
+                "$addToSet": { field("removedTypes"): name },
             },
+            Amendment::Remove(types) => doc! {
+                "$set": { field("removed"): true },
+                "$unset": { field("types"): "", field("pauses"): "", field("gate"): "" },
+                "$addToSet": { field("removedTypes"): { "$each": types } },
+            },
+            Amendment::BeginReplay(at, Plan { id, since, rerun, effects }) => {
+                filter.insert(field("gate.plan"), doc! { "$exists": false });
+                let plan = doc! { "id": id, "since": *since, "rerun": rerun, "effects": effects };
+                doc! {
+                    "$set": { field("gate.plan"): plan },
+                    "$min": { field("gate.at"): *at },
+                    "$inc": { field("generation"): i32::from(*rerun) },
+                }
+            }
+            Amendment::EndReplay(plan) => {
+                filter.insert(field("gate.plan.id"), plan);
+                doc! { "$unset": { field("gate"): "" } }
+            }
         };
-        change.insert("$inc", doc! { "revision": 1_i64 });
-        let mut filter = the_document();
-        filter.insert(path, doc! { "$exists": true });
-        Ok(self.subscriptions.update_one(filter, change).await?.matched_count > 0)
+        Ok(self.subscriptions.update_one(filter, change).await.map(drop)?)
     }
 
     async fn beat(&self, heartbeat: &Heartbeat, now: Timestamp) -> Result<()> {
-        let subscribers =
-            heartbeat.subscribers.iter().map(|s| doc! { "id": &s.id, "types": &s.types });
+        let subscribers = heartbeat.subscribers.iter().map(|served| {
+            doc! {
+                "id": &served.id,
+                "types": &served.types,
+                "completedPerSecond": served.completed_per_second,
+                "failedPerSecond": served.failed_per_second,
+            }
+        });
         let fields = doc! { "until": heartbeat.until, "subscribers": Vec::from_iter(subscribers) };
         let own = doc! { "_id": &heartbeat.worker };
         self.workers.update_one(own, doc! { "$set": fields }).upsert(true).await?;
@@ -95,5 +133,20 @@ impl Registry for MongoStore {
         let workers = self.workers.clone_with_type::<Heartbeat>();
         let live = workers.find(doc! { "until": { "$gt": now } }).max_time(READ_TIME).await?;
         Ok(live.try_collect().await?)
+    }
+}
+
+impl MongoStore {
+    async fn gate_if_new(&self, subscriber: &str, at: Timestamp) -> Result<()> {
+        // This creates the document, which the next write must not.
+        self.subscriptions().await?;
+        let (path, mut filter) = (path(subscriber), the_document());
+        filter.insert(format!("{path}.removed"), doc! { "$ne": false });
+        let entry = doc! {
+            format!("{path}.id"): subscriber,
+            format!("{path}.removed"): false,
+            format!("{path}.gate"): { "at": at },
+        };
+        Ok(self.subscriptions.update_one(filter, doc! { "$set": entry }).await.map(drop)?)
     }
 }

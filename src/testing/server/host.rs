@@ -8,6 +8,9 @@ use std::process::{Command, Stdio};
 use super::{Found, Place, Server, Watchdog, failed, free_ports, mongo, new_directory};
 use crate::Result;
 
+/// A cluster reads at times that lie a little in the past.
+const HISTORY_SECONDS: u32 = 10;
+
 /// Takes a directory, a name and a command.
 const LAUNCH: &str = r#"
 cd "$1"; name=$2; shift 2
@@ -63,7 +66,7 @@ impl MongoHost {
             ports: vec![self.server.ports[server]],
         };
         let mut command = vec![self.programs.join(program).display().to_string()];
-        command.extend(mongo::arguments(program, &place));
+        command.extend(mongo::arguments(program, &place, HISTORY_SECONDS));
         self.shell(LAUNCH, server, &[&command, flags].concat())
     }
 

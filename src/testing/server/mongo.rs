@@ -77,7 +77,7 @@ impl MongoServer {
 
     async fn launch(is_replica_set: bool, first_way: &'static str) -> Result<Self> {
         let arguments = |place: &Place| {
-            let mut arguments = arguments("mongod", place);
+            let mut arguments = arguments("mongod", place, 0);
             arguments.extend(is_replica_set.then(|| "--replSet=rs0".into()));
             arguments
         };
@@ -126,7 +126,7 @@ pub(super) fn recipe(
 }
 
 /// What every `mongod` or `mongos` for tests is started with.
-pub(super) fn arguments(program: &str, place: &Place) -> Vec<String> {
+pub(super) fn arguments(program: &str, place: &Place, history_seconds: u32) -> Vec<String> {
     let mut arguments = vec![
         format!("--bind_ip={}", place.host),
         format!("--port={}", place.ports[0]),
@@ -139,7 +139,7 @@ pub(super) fn arguments(program: &str, place: &Place) -> Vec<String> {
             format!("--dbpath={}", place.directory.display()),
             "--wiredTigerCacheSizeGB=1".into(),
             // Or else dropped databases keep their files open, and the server aborts at its limit.
-            "--setParameter=minSnapshotHistoryWindowInSeconds=0".into(),
+            format!("--setParameter=minSnapshotHistoryWindowInSeconds={history_seconds}"),
             "--syncdelay=1".into(),
         ]);
     }

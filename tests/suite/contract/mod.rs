@@ -1,6 +1,7 @@
 //! What every store must do. The parent module chooses the store.
 
 mod batches;
+mod explaining;
 mod failures;
 mod fencing;
 mod isolation;
@@ -12,6 +13,8 @@ mod payloads;
 mod property;
 mod publishing;
 mod purging;
+mod repairing;
+mod replaying;
 mod shutdown;
 mod subscribing;
 mod transactional;

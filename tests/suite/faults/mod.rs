@@ -10,6 +10,8 @@ mod outages;
 mod proxy;
 mod races;
 mod records;
+mod replays;
+mod scale;
 
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::{Client, Database};
@@ -64,6 +66,10 @@ impl FailPoint {
         let wait = doc! { "waitForFailPoint": "failCommand", "timesEntered": self.before + times, "maxTimeMS": 60_000 };
         self.admin.run_command(wait).await.expect("the fault was not reached");
     }
+}
+
+fn block(command: &str, millis: i32) -> Document {
+    doc! { "failCommands": [command], "blockConnection": true, "blockTimeMS": millis }
 }
 
 async fn connect(uri: &str) -> Database {

@@ -112,3 +112,30 @@ async fn handlers_that_take_every_connection_do_not_starve_a_renewal_client() ->
     assert_eq!(log.all(), ["a1"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_worker_is_ready_only_while_it_gets_through() -> Test {
+    let stage = Stage::new().await;
+    let worker = stage.victim.worker().subscribe(recorder("s", &Log::default())).lease(SECOND);
+    let worker = worker.poll_interval(50 * MILLI).register().await?;
+    let (health, all) = (worker.health(), stage.bus.worker().register().await?.and(worker));
+    let says = async |text: &str| {
+        let told =
+            || health.check().map_or_else(|error| error.to_string(), |()| "all is well".into());
+        eventually(true, async || told().contains(text)).await;
+    };
+    says("not running").await;
+    let running = Running::start(all);
+    says("all is well").await;
+
+    let refusal = doc! { "failCommands": ["find", "findAndModify"], "errorCode": 13 };
+    stage.fail(i32::MAX, refusal.clone()).await;
+    says("the claim of `s` failed").await;
+    eventually(true, async || stage.victim.ping().await.is_err()).await;
+    stage.fail(0, refusal).await;
+    says("all is well").await;
+    stage.victim.ping().await?;
+    running.stop().await;
+    assert!(health.check().is_err());
+    Ok(())
+}

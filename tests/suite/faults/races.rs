@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn block(command: &str, millis: i32) -> Document {
-    doc! { "failCommands": [command], "blockConnection": true, "blockTimeMS": millis }
-}
-
 async fn set(stage: &Stage, filter: Document, fields: Document) -> Test {
     let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
     assert!(deliveries.update_many(filter, doc! { "$set": fields }).await?.matched_count > 0);
@@ -98,7 +94,7 @@ async fn a_crash_before_a_delayed_event_leaves_it_open_to_cancelling() -> Test {
     publish(&stage.bus, ["a1"]).await?;
     stage.bus.transaction(async |tx| tx.publish(note("a2")).id("a2").delay(DAY).await).await?;
     let (id, long_ago) = (mongodb::bson::Uuid::new(), mongodb::bson::DateTime::from_millis(0));
-    let lease = doc! { "token": id, "worker": id, "until": long_ago, "span": 8 };
+    let lease = doc! { "token": id, "worker": id, "since": mongodb::bson::DateTime::MIN, "until": long_ago, "span": 8 };
     set(&stage, doc! { "sequence": 1 }, doc! { "state": "running", "lane": null, "lease": lease })
         .await?;
     assert_eq!(worker.drain().await?.completed, 1);

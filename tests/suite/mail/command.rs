@@ -1,7 +1,6 @@
 //! The `relaybus mail` commands, as real processes.
 
 use std::fs;
-use std::process::Stdio;
 
 use relaybus::testing::{MongoServer, TestDatabase};
 use serde_json::{Value, json};
@@ -9,6 +8,7 @@ use tokio::process::Command;
 
 use super::script::{Act, Server};
 use super::*;
+use crate::support::command::{fail, outputs, relaybus};
 
 struct Terminal {
     db: TestDatabase,
@@ -25,13 +25,8 @@ impl Terminal {
     }
 
     fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_relaybus"));
-        command
-            .arg("mail")
-            .args(arguments)
-            .env("MONGODB_URI", &self.uri)
-            .env("RUST_LOG", "relaybus=trace");
-        command.current_dir(self.folder.path()).stderr(Stdio::piped()).kill_on_drop(true);
+        let mut command = relaybus(&self.uri);
+        command.arg("mail").args(arguments).current_dir(self.folder.path());
         command
     }
 
@@ -53,20 +48,9 @@ impl Terminal {
 }
 
 async fn succeed(command: &mut Command) -> String {
-    let output = tokio::time::timeout(PATIENCE, command.output()).await.unwrap().unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        output.status.success() && !log.contains("@example.com") && !log.contains("right"),
-        "{log}"
-    );
-    String::from_utf8(output.stdout).unwrap().trim_end().into()
-}
-
-async fn fail(command: &mut Command, status: i32) -> String {
-    let output = command.output().await.unwrap();
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert_eq!((output.status.code(), output.stdout.len()), (Some(status), 0), "{said}");
-    said
+    let (out, log) = outputs(command, 0).await;
+    assert!(!log.contains("@example.com") && !log.contains("right"), "{log}");
+    out
 }
 
 fn job() -> Value {

@@ -163,7 +163,7 @@ impl Scene {
         for (account, &last) in &verdict.committed {
             owed.extend((1..=last / MAIL_EVERY).map(|n| format!("{account} {}", n * MAIL_EVERY)));
         }
-        let in_doubt = self.outbox.list(JobState::DeliveryUnknown, 1000, None).await?.items;
+        let in_doubt = self.outbox.list(JobState::DeliveryUnknown).limit(1000).await?.items;
         let mut excused = HashSet::new();
         for job in &in_doubt {
             let data = self.outbox.get(&job.id).await?.and_then(|job| job.data).unwrap();

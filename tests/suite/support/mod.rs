@@ -1,6 +1,8 @@
 //! What the tests share.
 
 pub mod cluster;
+#[cfg(feature = "cli")]
+pub mod command;
 pub mod memory_rig;
 pub mod mongo_rig;
 pub mod topology;

@@ -23,8 +23,7 @@ use crate::clock::{TimeSource, Timestamp};
 use crate::mail::job::new_revision;
 use crate::mail::{Job, JobId, JobState, Scope};
 use crate::mongo::{
-    self, CollectionSchema, READ_TIME, Schema, ServerClock, Statement, Topology, index, int,
-    one_batch,
+    self, CollectionSchema, READ_TIME, Schema, ServerClock, Statement, Topology, index, one_batch,
 };
 use crate::session::Conn;
 use crate::{CancellationToken, Clock, Error, Result};
@@ -54,6 +53,11 @@ fn lease_index() -> Document {
 /// Every job, for lists, counts and purge.
 fn state_index() -> Document {
     doc! { "queue": 1, "state": 1, "finishedAt": 1, "_id": 1 }
+}
+
+/// Jobs that answer an event.
+fn event_index() -> Document {
+    doc! { "event": 1 }
 }
 
 /// A few fields of a job.
@@ -102,6 +106,7 @@ impl MongoOutbox {
             index("claim", claim_index(), Some(doc! { "waiting": true })),
             index("lease", lease_index(), Some(doc! { "leaseUntil": { "$exists": true } })),
             index("state", state_index(), None),
+            index("event", event_index(), Some(doc! { "event": { "$exists": true } })),
         ];
         vec![
             CollectionSchema {
@@ -208,8 +213,9 @@ impl MongoOutbox {
 }
 
 fn first(limit: usize, index: Document, order: Document, projection: Document) -> FindOptions {
-    let options = FindOptions::builder().hint(Hint::Keys(index)).sort(order).projection(projection);
-    options.limit(int(limit)).batch_size(one_batch(limit)).build()
+    let mut options = mongo::first(limit, index, order);
+    options.projection = Some(projection);
+    options
 }
 
 #[async_trait]
@@ -398,7 +404,12 @@ impl OutboxStore for MongoOutbox {
         .await
     }
 
-    async fn count(&self, queue: &str, which: Count) -> Result<u64> {
+    async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
+        let filter = doc! { "event": { "$exists": true, "$in": events }, "queue": queue };
+        self.find_jobs(filter, first(limit, event_index(), event_index(), doc! { "data": 0 })).await
+    }
+
+    async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64> {
         let (mut filter, index) = match which {
             Count::Due(now) => {
                 (doc! { "waiting": true, "dueAt": { "$lte": date(now) } }, claim_index())
@@ -413,6 +424,7 @@ impl OutboxStore for MongoOutbox {
         self.mended(
             self.jobs::<()>()
                 .count_documents(filter)
+                .limit(limit)
                 .hint(Hint::Keys(index))
                 .max_time(READ_TIME)
                 .await,

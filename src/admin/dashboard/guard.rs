@@ -1,0 +1,81 @@
+//! Which requests the dashboard answers.
+//!
+//! A browser lends its user's network and cookies to any site that the user visits. So a request
+//! must name a host that no such site can have made up, and a change must come from our own page.
+
+use std::net::IpAddr;
+
+use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
+use axum::http::request::Parts;
+use axum::http::uri::Authority;
+use axum::http::{HeaderName, StatusCode};
+use sha2::{Digest, Sha256};
+
+const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+
+#[derive(Default)]
+pub(super) struct Guard {
+    pub is_read_only: bool,
+    pub hosts: Vec<String>,
+    pub token: Option<[u8; 32]>,
+}
+
+/// Digests are compared, so the time that takes tells nothing about the token.
+pub(super) fn digest(token: &str) -> [u8; 32] {
+    Sha256::digest(token).into()
+}
+
+impl Guard {
+    pub fn check(&self, request: &Parts) -> Result<(), (StatusCode, &'static str)> {
+        let forbid = |why| Err((StatusCode::FORBIDDEN, why));
+        // HTTP/2 has the host in the URI.
+        let host = header(request, HOST).or(request.uri.authority().map(Authority::as_str));
+        let Some(host) = host.filter(|host| self.expects(host)) else {
+            return forbid(
+                "this host name is not expected; name it with `allow_host` or `--allow-host`",
+            );
+        };
+        let bearer = header(request, AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
+        if self.token.is_some() && self.token != bearer.map(digest) {
+            return Err((StatusCode::UNAUTHORIZED, "the token is missing or wrong"));
+        }
+        match request.method.is_safe() {
+            true => Ok(()),
+            false if self.is_read_only => forbid("this dashboard is read-only"),
+            false if self.is_from_elsewhere(request, host) => forbid(
+                "this change comes from another origin; behind a proxy, name the public host with `allow_host`",
+            ),
+            false => Ok(()),
+        }
+    }
+
+    fn is_named(&self, host: &str) -> bool {
+        self.hosts.iter().any(|named| named.eq_ignore_ascii_case(host))
+    }
+
+    fn expects(&self, host: &str) -> bool {
+        let authority = host.parse::<Authority>().ok().filter(|_| !host.contains('@'));
+        authority.is_some_and(|authority| {
+            let name = authority.host();
+            self.is_named(host)
+                || self.is_named(name)
+                || name.eq_ignore_ascii_case("localhost")
+                || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        })
+    }
+
+    /// A script sends neither header, and a browser at least one.
+    fn is_from_elsewhere(&self, request: &Parts, host: &str) -> bool {
+        let is_ours = |origin: &str| {
+            let from = origin.split_once("://").map(|(_, from)| from);
+            from.is_some_and(|from| from.eq_ignore_ascii_case(host) || self.is_named(from))
+        };
+        header(request, FETCH_SITE).is_some_and(|site| site != "same-origin")
+            || header(request, ORIGIN).is_some_and(|origin| !is_ours(origin))
+    }
+}
+
+/// One that is no text counts as empty, which matches nothing.
+fn header(request: &Parts, name: HeaderName) -> Option<&str> {
+    request.headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}

@@ -1,0 +1,202 @@
+//! What an operator types, as flags or into a form. The comments here are the command's help.
+
+use std::time::SystemTime;
+
+use mongodb::bson::DateTime;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::clock::Timestamp;
+use crate::mail::{Resolution, Scope};
+use crate::{Cursor, Deliveries, Error, Events, List, Result, State};
+
+/// Which deliveries.
+#[derive(Clone, Default, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Selection {
+    /// Only this subscriber's deliveries
+    #[cfg_attr(feature = "cli", arg(value_name = "ID"))]
+    pub subscriber: Option<String>,
+    /// Only in these states, with commas: pending, running, held, completed, cancelled, dead
+    #[cfg_attr(feature = "cli", arg(long))]
+    pub state: Option<String>,
+    /// Only of this event
+    #[cfg_attr(feature = "cli", arg(long, value_name = "ID"))]
+    pub event: Option<String>,
+    /// Only of this key
+    #[cfg_attr(feature = "cli", arg(long))]
+    pub key: Option<String>,
+    /// Only of this event type
+    #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
+    #[serde(rename = "type")]
+    pub event_type: Option<String>,
+    /// Only those whose latest failure is of this kind, such as timeout
+    #[cfg_attr(feature = "cli", arg(long, value_name = "KIND"))]
+    pub error: Option<String>,
+    /// Only of events published from this time on: 2030-01-31T09:00:00Z, or 2h for two hours ago
+    #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
+    pub since: Option<String>,
+    /// Only of events published before this time
+    #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
+    pub until: Option<String>,
+}
+
+/// Which events.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Search {
+    /// Only of this key
+    #[cfg_attr(feature = "cli", arg(long))]
+    key: Option<String>,
+    /// Only of this event type
+    #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
+    #[serde(rename = "type")]
+    event_type: Option<String>,
+    /// Only those that this event caused
+    #[cfg_attr(feature = "cli", arg(long, value_name = "ID"))]
+    cause: Option<String>,
+    /// Only those published from this time on: 2030-01-31T09:00:00Z, or 2h for two hours ago
+    #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
+    since: Option<String>,
+    /// Only those published before this time
+    #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
+    until: Option<String>,
+}
+
+/// Which page.
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+pub(crate) struct Paging {
+    /// The most items on the page
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", default_value_t = Paging::LIMIT))]
+    pub limit: usize,
+    /// Go on from where an earlier page ended
+    #[cfg_attr(feature = "cli", arg(long, value_name = "CURSOR"))]
+    pub after: Option<String>,
+}
+
+/// A subscriber, or one of its event types.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Subject {
+    /// The subscriber
+    #[cfg_attr(feature = "cli", arg(value_name = "ID"))]
+    pub subscriber: String,
+    /// Only this event type of it
+    #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
+    #[serde(rename = "type")]
+    pub event_type: Option<String>,
+}
+
+/// The mail queue, or one tenant's part of it.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tenant {
+    /// Only this tenant's mail
+    #[cfg_attr(feature = "cli", arg(long))]
+    tenant: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum RepairKind {
+    Requeue,
+    Bury,
+    RunNow,
+    Cancel,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Decision {
+    /// Queue it again, for every recipient who is not known to have it
+    SendAgain,
+    /// It did go out
+    Accepted,
+    /// It did not go out, and shall not
+    Failed,
+}
+
+/// Narrows a filter by a value, if there is one.
+fn by<F, T>(filter: F, value: Option<T>, narrow: fn(F, T) -> F) -> F {
+    value.into_iter().fold(filter, narrow)
+}
+
+impl Selection {
+    pub fn filter(self) -> Result<Deliveries> {
+        let mut filter = self.subscriber.map_or_else(Deliveries::all, Deliveries::of);
+        if let Some(names) = self.state {
+            let states: Result<Vec<State>> =
+                names.split(',').map(|it| named("state", it)).collect();
+            filter = filter.states(&states?);
+        }
+        filter = by(filter, self.event, Deliveries::event);
+        filter = by(filter, self.key, Deliveries::key);
+        filter = by(filter, self.event_type, Deliveries::event_type);
+        filter = by(filter, self.error, Deliveries::error_kind);
+        filter = by(filter, time("since", self.since)?, Deliveries::since);
+        Ok(by(filter, time("until", self.until)?, Deliveries::until))
+    }
+}
+
+impl Search {
+    pub fn filter(self) -> Result<Events> {
+        let mut filter = by(Events::all(), self.key, Events::key);
+        filter = by(filter, self.event_type, Events::event_type);
+        filter = by(filter, self.cause, Events::caused_by);
+        filter = by(filter, time("since", self.since)?, Events::since);
+        Ok(by(filter, time("until", self.until)?, Events::until))
+    }
+}
+
+impl Paging {
+    pub const LIMIT: usize = 50;
+
+    pub fn of<'a, T: 'a>(self, list: List<'a, T>) -> List<'a, T> {
+        list.limit(self.limit).after(self.after.map(Cursor::from))
+    }
+}
+
+impl Tenant {
+    pub fn scope(self) -> Scope {
+        self.tenant.map_or(Scope::Queue, Scope::Tenant)
+    }
+}
+
+impl From<Decision> for Resolution {
+    fn from(decision: Decision) -> Self {
+        match decision {
+            Decision::SendAgain => Self::SendAgain,
+            Decision::Accepted => Self::Accepted,
+            Decision::Failed => Self::Failed,
+        }
+    }
+}
+
+/// A variant of an enum by its name. The error lists the names.
+pub(crate) fn named<T: DeserializeOwned>(what: &'static str, name: &str) -> Result<T> {
+    let name = format!("{:.64}", name.trim());
+    serde_json::from_value(name.into()).map_err(|error| Error::invalid(what, error.to_string()))
+}
+
+/// A time with its zone, a day in UTC, or a span before now.
+pub(crate) fn time(what: &'static str, text: Option<String>) -> Result<Option<SystemTime>> {
+    let Some(text) = text.as_deref().map(str::trim) else { return Ok(None) };
+    let exact = DateTime::parse_rfc3339_str(text)
+        .or_else(|_| DateTime::parse_rfc3339_str(format!("{text}T00:00:00Z")));
+    let time = match (exact, humantime::parse_duration(text)) {
+        (Ok(time), _) => Timestamp(time.timestamp_millis()),
+        (_, Ok(ago)) => Timestamp::from(SystemTime::now()) - ago,
+        _ => {
+            return Err(Error::invalid(
+                what,
+                "write 2030-01-31T09:00:00Z, 2030-01-31, or 2h for two hours ago",
+            ));
+        }
+    };
+    Ok(Some(time.into()))
+}

@@ -1,0 +1,181 @@
+//! Things as JSON. Times are RFC 3339 in UTC, and spans are seconds. A sealed mail stays sealed.
+
+use std::time::SystemTime;
+
+use mongodb::bson::DateTime;
+use serde_json::{Value, json};
+
+use crate::clock::Timestamp;
+use crate::mail::audit::Entry;
+use crate::mail::{Job, JobState, Letter, MailStats, Scope};
+use crate::{Changed, DeadLetters, Delivery, EventRecord, Failure, Obstacle, Page, Stats};
+
+pub(crate) fn time(time: SystemTime) -> String {
+    let time = DateTime::from_millis(Timestamp::from(time).min(Timestamp::NEVER).0);
+    time.try_to_rfc3339_string().unwrap_or_default()
+}
+
+pub(crate) fn each<T>(items: &[T], view: impl Fn(&T) -> Value) -> Value {
+    items.iter().map(view).collect()
+}
+
+pub(super) fn page<T>(page: &Page<T>, view: impl Fn(&T) -> Value) -> Value {
+    json!({ "items": each(&page.items, view), "next": page.next })
+}
+
+pub(crate) fn changed(it: Changed) -> Value {
+    json!({ "changed": it.changed, "busy": it.busy })
+}
+
+fn failure(it: &Failure) -> Value {
+    json!({ "code": it.kind, "message": it.message, "at": time(it.at) })
+}
+
+pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
+    json!({
+        "id": id,
+        "pending": it.pending,
+        "due": it.due,
+        "running": it.running,
+        "held": it.held,
+        "dead": it.dead,
+        "completed": it.completed,
+        "cancelled": it.cancelled,
+        "oldestDueSeconds": it.oldest_due.map(|lag| lag.as_secs_f64()),
+        "paused": it.paused,
+        "pausedTypes": it.paused_types,
+        "awaitsReplay": it.awaits_replay,
+        "generation": it.generation,
+        "workers": it.workers,
+        "completedPerSecond": it.completed_per_second,
+        "failedPerSecond": it.failed_per_second,
+        "eventTypes": it.event_types,
+        "unknownTypes": it.unknown_types,
+    })
+}
+
+pub(super) fn queue(name: &str, it: &MailStats) -> Value {
+    let pause = |(scope, until): &(Scope, Option<SystemTime>)| {
+        let tenant = match scope {
+            Scope::Queue => None,
+            Scope::Tenant(tenant) => Some(tenant),
+        };
+        json!({ "tenant": tenant, "until": until.map(time) })
+    };
+    json!({
+        "queue": name,
+        "due": it.due,
+        "delayed": it.delayed,
+        "running": it.running,
+        "accepted": it.accepted,
+        "failed": it.failed,
+        "deliveryUnknown": it.delivery_unknown,
+        "oldestDueSeconds": it.oldest_due.map(|lag| lag.as_secs_f64()),
+        "pauses": each(&it.pauses, pause),
+    })
+}
+
+pub(super) fn delivery(it: &Delivery) -> Value {
+    json!({
+        "subscriber": it.subscriber,
+        "eventId": it.event_id,
+        "type": it.event_type,
+        "key": it.key,
+        "sequence": it.sequence,
+        "state": it.state,
+        "attempts": it.attempts,
+        "crashes": it.crashes,
+        "replayed": it.is_replayed,
+        "publishedAt": time(it.published_at),
+        "dueAt": time(it.due_at),
+        "finishedAt": it.finished_at.map(time),
+        "failures": each(&it.errors, failure),
+    })
+}
+
+pub(super) fn dead_letters(it: &DeadLetters) -> Value {
+    json!({
+        "subscriber": it.latest.subscriber,
+        "type": it.latest.event_type,
+        "count": it.count,
+        "partial": it.is_partial,
+        "eventId": it.latest.event_id,
+        "failure": it.latest.error().map(failure),
+    })
+}
+
+pub(super) fn event(it: &EventRecord) -> Value {
+    let mut view = json!({
+        "id": it.id,
+        "type": it.event_type,
+        "key": it.key,
+        "sequence": it.sequence,
+        "publishedAt": time(it.published_at),
+        "delayedUntil": it.delayed_until.map(time),
+        "cancelled": it.cancelled,
+        "correlationId": it.correlation_id,
+        "causationId": it.causation_id,
+        "traceparent": it.trace.as_ref().map(|trace| trace.traceparent()),
+        "deliveries": each(&it.deliveries, delivery),
+    });
+    if let Some(text) = &it.payload {
+        view["headers"] = json!(it.headers);
+        view["payload"] = serde_json::from_str(text).unwrap_or_default();
+        // Most readers of JSON round large integers.
+        view["payloadJson"] = json!(text);
+    }
+    view
+}
+
+pub(super) fn obstacle(it: &Obstacle) -> Value {
+    json!({
+        "kind": it.kind.as_str(),
+        "id": it.id,
+        "since": time(it.since),
+        "until": it.until.map(time),
+        "reason": it.kind.reason(),
+        "remedy": it.kind.remedy(),
+    })
+}
+
+pub(crate) fn audit_entry(it: &Entry) -> Value {
+    json!({
+        "job": it.job,
+        "stage": it.stage,
+        "attempt": it.attempt,
+        "at": time(it.at),
+        "failure": it.error.as_ref().map(failure),
+    })
+}
+
+pub(super) fn job(it: &Job) -> Value {
+    let data = it.data.as_ref().filter(|_| !it.sealed);
+    let letter: Option<Letter> = data.and_then(|data| serde_json::from_str(data).ok());
+    let (progress, addresses) =
+        (&it.progress, letter.as_ref().map(Letter::recipients).unwrap_or_default());
+    let recipient = |(at, state)| json!({ "address": addresses.get(at), "state": state });
+    json!({
+        "id": it.id,
+        "queue": it.queue,
+        "state": it.state(),
+        // Failures that a success has followed are history.
+        "failure": it.error().filter(|_| it.state() != JobState::Accepted).map(failure),
+        "attempts": progress.attempts,
+        "priority": it.priority,
+        "tenantId": it.tenant,
+        "correlationId": it.correlation_id,
+        "eventId": it.event_id,
+        "subscriber": it.subscriber,
+        "sealed": it.sealed,
+        "subject": letter.as_ref().and_then(|letter| letter.subject.as_ref()),
+        "template": letter.as_ref().and_then(|letter| letter.template.as_ref()),
+        "recipients": Value::from_iter(progress.recipients.iter().enumerate().map(recipient)),
+        "enqueuedAt": time(it.enqueued_at),
+        "dueAt": time(progress.due_at),
+        "expiresAt": it.expires_at.map(time),
+        "finishedAt": progress.finished_at.map(time),
+        "provider": progress.provider,
+        "providerId": progress.provider_id,
+        "failures": each(&progress.errors, failure),
+    })
+}

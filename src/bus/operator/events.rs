@@ -1,0 +1,111 @@
+//! Events, with what became of them.
+
+use std::collections::HashMap;
+use std::time::SystemTime;
+
+use super::{Delivery, Events, Operator};
+use crate::clock::Timestamp;
+use crate::session::Conn;
+use crate::store::{EventPlace, StoredEvent};
+use crate::{Headers, List, RelayBus, Result, TraceContext, limits};
+
+/// An event as it is stored.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EventRecord {
+    /// Its id.
+    pub id: String,
+    /// The name that it was published under.
+    pub event_type: String,
+    /// Its key.
+    pub key: Option<String>,
+    /// Its place among the events of its key.
+    pub sequence: Option<u64>,
+    /// When it was published.
+    pub published_at: SystemTime,
+    /// The end of its delay.
+    pub delayed_until: Option<SystemTime>,
+    /// Whether its publisher cancelled it.
+    pub cancelled: bool,
+    /// Its [correlation id](crate::Context::correlation_id).
+    pub correlation_id: String,
+    /// Its [causation id](crate::Context::causation_id).
+    pub causation_id: Option<String>,
+    /// Its publisher's trace context.
+    pub trace: Option<TraceContext>,
+    /// Its headers. A list leaves them out.
+    pub headers: Headers,
+    /// Its payload as JSON. A list leaves it out.
+    pub payload: Option<String>,
+    /// Its deliveries, by subscriber.
+    pub deliveries: Vec<Delivery>,
+}
+
+impl<S: Send + 'static> Operator<S> {
+    /// One event, unless there is none or it has been purged.
+    pub async fn event(&self, id: &str) -> Result<Option<EventRecord>> {
+        limits::check_id("event id", id, limits::ID_BYTES)?;
+        let id = id.to_owned();
+        self.call(|bus, mut session| async move {
+            let conn = &mut session.conn()?;
+            let found = bus.store().events(conn, &[&id]).await?;
+            Ok(bus.records(conn, found).await?.pop())
+        })
+        .await
+    }
+
+    /// Lists events, latest first.
+    pub fn events(&self, filter: &Events) -> List<'_, EventRecord> {
+        let filter = filter.clone();
+        let read = move |limit, after: Option<(i64, String, i64)>| {
+            self.call(move |bus, mut session| async move {
+                let (conn, mut query) = (&mut session.conn()?, filter.query(limit)?);
+                query.after =
+                    after.map(|(at, id, sequence)| EventPlace { at: Timestamp(at), id, sequence });
+                let found = bus.store().search(conn, &query).await?;
+                let brief = |it| EventRecord { payload: None, headers: Headers::new(), ..it };
+                Ok(bus.records(conn, found).await?.into_iter().map(brief).collect())
+            })
+        };
+        List::new(read, |it| {
+            let sequence = it.sequence.unwrap_or(0).cast_signed();
+            (Timestamp::from(it.published_at).0, it.id.clone(), sequence)
+        })
+    }
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    async fn records(
+        &self,
+        conn: &mut Conn<'_, S>,
+        events: Vec<StoredEvent>,
+    ) -> Result<Vec<EventRecord>> {
+        let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
+        let mut deliveries = HashMap::<String, Vec<Delivery>>::new();
+        for targets in targets.chunks(limits::PAGE_ITEMS) {
+            for row in self.store().full_rows(conn, targets).await? {
+                deliveries.entry(row.event_id.clone()).or_default().push(Delivery::of(row));
+            }
+        }
+        let record = |event: StoredEvent| {
+            let mut deliveries = deliveries.remove(&event.id).unwrap_or_default();
+            deliveries.sort_by(|a, b| a.subscriber.cmp(&b.subscriber));
+            EventRecord {
+                id: event.id,
+                event_type: event.event_type,
+                sequence: event.key.as_ref().and(event.sequence.try_into().ok()),
+                key: event.key,
+                published_at: event.at.into(),
+                delayed_until: event.delayed_until.map(Into::into),
+                cancelled: event.cancelled,
+                correlation_id: event.correlation_id,
+                causation_id: event.causation_id,
+                trace: event.trace,
+                headers: event.headers,
+                payload: Some(event.payload),
+                deliveries,
+            }
+        };
+        Ok(events.into_iter().map(record).collect())
+    }
+}

@@ -1,0 +1,180 @@
+//! One page of a repair.
+
+use std::collections::HashSet;
+
+use super::Changed;
+use crate::clock::Timestamp;
+use crate::session::{Attempts, Conn, Setback};
+use crate::store::{Change, Effect, Guard, Row, UpTo};
+use crate::task::DATABASE_WAIT;
+use crate::{Error, Failure, RelayBus, Result};
+
+#[derive(Clone, Copy)]
+pub(super) enum Action {
+    Requeue,
+    RunNow,
+    Bury,
+    Cancel,
+    CancelRemoved,
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// Cancels those of `rows` whose type is removed.
+    pub(in crate::bus) async fn cancel_removed(
+        &self,
+        subscriber: &str,
+        rows: Vec<Row>,
+    ) -> Result<Changed> {
+        self.repair_page(subscriber, rows, Action::CancelRemoved).await
+    }
+
+    pub(super) async fn rehearse_page(
+        &self,
+        subscriber: &str,
+        rows: Vec<Row>,
+        action: Action,
+    ) -> Result<Changed> {
+        let (mut rows, mut busy) = (self.concerned(subscriber, rows, action).await?, 0);
+        if matches!(action, Action::Bury | Action::Cancel) {
+            let (mut session, now) = (self.session().await?, self.backend().clock.now());
+            busy = self.drop_busy(&mut session.conn()?, subscriber, &mut rows, now).await?;
+        }
+        Ok(Changed { changed: rows.len() as u64, busy })
+    }
+
+    pub(super) async fn repair_page(
+        &self,
+        subscriber: &str,
+        rows: Vec<Row>,
+        action: Action,
+    ) -> Result<Changed> {
+        let rows = self.concerned(subscriber, rows, action).await?;
+        if rows.is_empty() {
+            return Ok(Changed::default());
+        }
+        let (mut session, mut attempts) = (self.session().await?, Attempts::within(DATABASE_WAIT));
+        let changed = loop {
+            let result = async {
+                let now = self.backend().clock.synced().await?;
+                session.begin().await?;
+                self.act(&mut session.conn()?, subscriber, &rows, action, now).await
+            };
+            let result = result.await.map_err(Setback::<Error>::from);
+            if let Some(outcome) = attempts.conclude(&mut session, result).await {
+                break outcome?;
+            }
+        };
+        let routes: Vec<_> = rows.iter().map(Row::route).collect();
+        self.unpark_heads(&mut session.conn()?, subscriber, &routes).await?;
+        self.0.wakes.wake(Some(subscriber));
+        Ok(changed)
+    }
+
+    /// Those of `rows` that the action is for.
+    async fn concerned(
+        &self,
+        subscriber: &str,
+        mut rows: Vec<Row>,
+        action: Action,
+    ) -> Result<Vec<Row>> {
+        match action {
+            Action::RunNow => {
+                let now = self.backend().clock.synced().await?;
+                rows.retain(|row| row.due_at > now);
+            }
+            // Looked up after the rows were read, or they might have been published for a handler
+            // that has brought the type back.
+            Action::CancelRemoved => {
+                let subscription = self.subscription(subscriber).await?;
+                rows.retain(|row| subscription.has_removed(&row.event_type));
+            }
+            Action::Requeue | Action::Bury | Action::Cancel => {}
+        }
+        Ok(rows)
+    }
+
+    async fn act(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        rows: &[Row],
+        action: Action,
+        now: Timestamp,
+    ) -> Result<Changed> {
+        let ending = match action {
+            Action::Requeue => return self.requeue_rows(conn, subscriber, rows, now).await,
+            Action::RunNow => {
+                let changed = self.store().apply(conn, &each(rows, &Effect::RunNow), now).await?;
+                return Ok(Changed { changed: changed as u64, busy: 0 });
+            }
+            Action::Bury => Effect::Bury(Failure::new("buried", "an operator buried it", now)),
+            Action::Cancel | Action::CancelRemoved => Effect::Cancel,
+        };
+        self.finish_rows(conn, subscriber, rows, &ending, now).await
+    }
+
+    /// It touches the heads that it will replace, since other repairs count on those.
+    async fn requeue_rows(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        rows: &[Row],
+        now: Timestamp,
+    ) -> Result<Changed> {
+        let keys = Vec::from_iter(UpTo::first_of(rows).iter().map(|key| UpTo::end(key.route)));
+        let mut heads = self.store().heads(conn, subscriber, &keys).await?;
+        heads.retain(|head| !head.is_live(now));
+        self.store().apply(conn, &each(&heads, &Effect::Touch), now).await?;
+
+        let changes = Change::group(rows.iter().map(|row| {
+            let effect = Effect::Requeue { keyed: row.route().is_keyed() };
+            (row.target.clone(), Guard::In(row.state), effect)
+        }));
+        Ok(Changed { changed: self.store().apply(conn, &changes, now).await? as u64, busy: 0 })
+    }
+
+    /// Touching the heads makes a claim that slips in after the look for leases conflict with the
+    /// transaction.
+    async fn finish_rows(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        listed: &[Row],
+        effect: &Effect,
+        now: Timestamp,
+    ) -> Result<Changed> {
+        let store = self.store();
+        let targets: Vec<_> = listed.iter().map(|row| row.target.clone()).collect();
+        let mut rows = store.rows(conn, &targets).await?;
+        let busy = self.drop_busy(conn, subscriber, &mut rows, now).await?;
+        // One that has changed since it was listed may no longer be what the operator selected.
+        let was: HashSet<_> = listed.iter().map(|row| (&row.target.id, row.state)).collect();
+        rows.retain(|row| was.contains(&(&row.target.id, row.state)));
+
+        let unfinished = rows.iter().filter(|row| !row.state.is_finished());
+        let heads = store.heads(conn, subscriber, &UpTo::first_of(unfinished)).await?;
+        store.apply(conn, &each(&heads, &Effect::Touch), now).await?;
+        Ok(Changed { changed: store.apply(conn, &each(&rows, effect), now).await? as u64, busy })
+    }
+
+    /// Followers carry no lease, so a key with any live lease is left alone. Counts what goes.
+    async fn drop_busy(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        rows: &mut Vec<Row>,
+        now: Timestamp,
+    ) -> Result<u64> {
+        let routes = Vec::from_iter(rows.iter().map(Row::route));
+        let leased = self.store().leased(conn, subscriber, &routes).await?;
+        let busy: HashSet<_> =
+            leased.iter().filter(|row| row.is_live(now)).map(Row::route).collect();
+        let is_busy = |row: &mut Row| !row.state.is_finished() && busy.contains(row.route());
+        Ok(rows.extract_if(.., is_busy).count() as u64)
+    }
+}
+
+/// The effect on each row that is still in the state that it was read in.
+fn each(rows: &[Row], effect: &Effect) -> Vec<Change> {
+    Change::group(rows.iter().map(|row| (row.target.clone(), Guard::In(row.state), effect.clone())))
+}

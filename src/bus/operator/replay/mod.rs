@@ -1,0 +1,166 @@
+//! Gives a subscriber the retained events that it never got, or all of them again.
+//!
+//! 1. The plan goes into the subscription, which closes the **gate**. Deliveries keep collecting,
+//!    none is claimed, and purges stop.
+//! 2. The replay [waits](quiet) until no worker holds a delivery, and no publisher that has missed
+//!    the subscriber can still commit.
+//! 3. It goes through the events [page by page](pages), and then opens the gate.
+//!
+//! All that it knows is stored, so any process can go on from where another died.
+
+mod pages;
+mod quiet;
+
+use std::time::SystemTime;
+
+use futures::future::BoxFuture;
+use mongodb::ClientSession;
+use uuid::Uuid;
+
+use self::pages::Pager;
+use super::{OnProgress, Operator, Retained};
+use crate::clock::Timestamp;
+use crate::store::{Amendment, Plan, Subscription};
+use crate::task::{DATABASE_WAIT, detached};
+use crate::{Error, Result};
+
+/// A replay that runs when it is awaited. See [`Operator::replay`].
+#[must_use = "a replay runs only when it is awaited"]
+pub struct Replay<'o, S = ClientSession> {
+    operator: &'o Operator<S>,
+    subscriber: String,
+    since: Option<Timestamp>,
+    rerun: bool,
+    effects: bool,
+    on_progress: OnProgress<'o, ReplayProgress>,
+}
+
+/// How far a replay has come, over all the calls that have worked on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ReplayProgress {
+    /// How far back events are retained.
+    pub retained: Retained,
+    /// The subscriber's [generation](crate::Context::generation).
+    pub generation: u32,
+    /// The deliveries that it has written, for events that had none.
+    pub added: u64,
+    /// The completed deliveries that it has made pending again.
+    pub reset: u64,
+    /// The time of the last event that it has dealt with.
+    pub reached: Option<SystemTime>,
+}
+
+impl<S: Send + 'static> Operator<S> {
+    /// Gives a subscriber the retained events of its types that it has no delivery of, in key order.
+    /// It returns once they are written; workers then run them.
+    ///
+    /// The subscriber is stopped meanwhile, and **stays stopped if the replay is cut off**. Call
+    /// this again, with the same options or none, to go on. Unless the subscriber came
+    /// [with history](crate::Subscriber::with_history), it may have had later events already.
+    pub fn replay(&self, subscriber: impl Into<String>) -> Replay<'_, S> {
+        let (subscriber, on_progress) = (subscriber.into(), Box::new(|_: &_| ()));
+        Replay {
+            operator: self,
+            subscriber,
+            since: None,
+            rerun: false,
+            effects: false,
+            on_progress,
+        }
+    }
+}
+
+impl<'o, S: Send + 'static> Replay<'o, S> {
+    /// Leaves out the events before this time. By default, all that are retained count.
+    pub fn since(self, time: SystemTime) -> Self {
+        Self { since: Some(time.into()), ..self }
+    }
+
+    /// Also runs completed deliveries again, in a new [generation](crate::Context::generation).
+    /// Dead letters and cancelled deliveries stay as they are.
+    pub fn rerun(self) -> Self {
+        Self { rerun: true, ..self }
+    }
+
+    /// Lets the replayed handlers publish and enqueue mail. By default both do nothing.
+    pub fn with_effects(self) -> Self {
+        Self { effects: true, ..self }
+    }
+
+    /// Calls `hook` before anything is changed, and then after each page.
+    pub fn on_progress(self, hook: impl FnMut(&ReplayProgress) + Send + 'o) -> Self {
+        Self { on_progress: Box::new(hook), ..self }
+    }
+
+    async fn run(mut self) -> Result<ReplayProgress> {
+        let (operator, id) = (self.operator, self.subscriber.clone());
+        let generation = operator.subscription(&id).await?.generation;
+        let retained = operator.retained().await?;
+        let mut progress = ReplayProgress { retained, generation, ..ReplayProgress::default() };
+        (self.on_progress)(&progress);
+
+        let (subscription, plan) = self.begin().await?;
+        progress.generation = subscription.generation;
+        operator.await_quiet(&subscription).await?;
+        let mut pager = Pager::new(&operator.bus, subscription, plan.clone()).await?;
+        loop {
+            let mark;
+            (pager, mark) = detached(3 * DATABASE_WAIT, pager.next()).await?;
+            (progress.added, progress.reset) = (mark.added, mark.reset);
+            progress.reached = (!mark.event.is_empty()).then(|| mark.at.into());
+            (self.on_progress)(&progress);
+            if mark.done {
+                return operator.amend(&id, Amendment::EndReplay(plan.id)).await.map(|()| progress);
+            }
+        }
+    }
+
+    /// Stores the plan, or finds the one that is under way.
+    async fn begin(&mut self) -> Result<(Subscription, Plan)> {
+        let Self { operator, since, rerun, effects, .. } = *self;
+        let id = self.subscriber.as_str();
+        let new = Plan {
+            id: Uuid::new_v4().to_string(),
+            since: since.unwrap_or_default(),
+            rerun,
+            effects,
+        };
+        operator.amend(id, Amendment::BeginReplay(operator.now().await?, new)).await?;
+
+        let subscription = operator.subscription(id).await?;
+        let plan = subscription.gate.as_ref().and_then(|gate| gate.plan.clone());
+        let plan = plan.ok_or_else(|| overtaken(id))?;
+        let is_same = (rerun, effects) == (plan.rerun, plan.effects)
+            && since.is_none_or(|it| it == plan.since);
+        if is_same || (since, rerun, effects) == (None, false, false) {
+            return Ok((subscription, plan));
+        }
+        Err(refusal(
+            id,
+            "has other options, and is unfinished; first finish it, by a replay with no options",
+        ))
+    }
+}
+
+fn refusal(subscriber: &str, problem: &str) -> Error {
+    Error::Replay { subscriber: subscriber.into(), problem: problem.into() }
+}
+
+fn overtaken(subscriber: &str) -> Error {
+    refusal(
+        subscriber,
+        "was ended by somebody else, or the subscriber was removed; look at its stats",
+    )
+}
+
+impl<'o, S: Send + 'static> IntoFuture for Replay<'o, S> {
+    type Output = Result<ReplayProgress>;
+    type IntoFuture = BoxFuture<'o, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.run())
+    }
+}
+
+opaque_debug!(Replay<'o, S>);

@@ -1,0 +1,105 @@
+//! Pausing, resuming and removing subscribers.
+
+use super::{Changed, Deliveries, Operator};
+use crate::store::{Amendment, Pause, Subscription};
+use crate::task::{DATABASE_WAIT, insist};
+use crate::{Error, Result, limits};
+
+impl<S: Send + 'static> Operator<S> {
+    /// The ids of all subscribers, in order.
+    pub async fn subscribers(&self) -> Result<Vec<String>> {
+        let all = self.bus.subscriptions().await?;
+        let mut ids = Vec::from_iter(all.iter().filter(|it| !it.removed).map(|it| it.id.clone()));
+        ids.sort();
+        Ok(ids)
+    }
+
+    /// Stops every worker from claiming for a subscriber. Its deliveries keep collecting, and what
+    /// is already claimed still runs.
+    pub async fn pause(&self, subscriber: &str) -> Result<()> {
+        let pause = Pause { event_type: None, at: self.now().await? };
+        self.amend(subscriber, Amendment::Pause(pause)).await
+    }
+
+    /// The same for one event type. A key waits at its first event of that type.
+    pub async fn pause_event_type(&self, subscriber: &str, event_type: &str) -> Result<()> {
+        self.check_type(subscriber, event_type).await?;
+        let pause = Pause { event_type: Some(event_type.into()), at: self.now().await? };
+        self.amend(subscriber, Amendment::Pause(pause)).await
+    }
+
+    /// Ends every pause of a subscriber.
+    pub async fn resume(&self, subscriber: &str) -> Result<()> {
+        self.amend(subscriber, Amendment::Resume(None)).await
+    }
+
+    /// Ends the pause of one event type, but not one of the whole subscriber.
+    pub async fn resume_event_type(&self, subscriber: &str, event_type: &str) -> Result<()> {
+        self.check_type(subscriber, event_type).await?;
+        self.amend(subscriber, Amendment::Resume(Some(event_type.into()))).await
+    }
+
+    /// Removes a subscriber, and cancels its unfinished deliveries.
+    ///
+    /// What is busy or still uncommitted is cancelled later, by its workers or the next purge. A
+    /// process that registers the subscriber brings it back, so take it out of the code first.
+    pub async fn remove(&self, subscriber: &str) -> Result<Changed> {
+        let types = self.subscription(subscriber).await?.types;
+        self.amend(subscriber, Amendment::Remove(types)).await?;
+        self.cancel_removed(Deliveries::of(subscriber)).await
+    }
+
+    /// The same for one event type of a subscriber.
+    pub async fn remove_event_type(&self, subscriber: &str, event_type: &str) -> Result<Changed> {
+        self.check_type(subscriber, event_type).await?;
+        self.amend(subscriber, Amendment::RemoveType(event_type.into())).await?;
+        self.cancel_removed(Deliveries::of(subscriber).event_type(event_type)).await
+    }
+
+    /// Refuses a type that the subscriber has nothing to do with, which is a slip of the pen.
+    async fn check_type(&self, subscriber: &str, event_type: &str) -> Result<()> {
+        limits::check_name("event type", event_type)?;
+        let it = self.subscription(subscriber).await?;
+        if it.types.iter().chain(&it.removed_types).any(|name| name == event_type)
+            || self
+                .soonest(subscriber)
+                .await?
+                .iter()
+                .any(|pending| pending.event_type == event_type)
+        {
+            return Ok(());
+        }
+        let problem = format!("`{subscriber}` has no `{event_type}`; it has {:?}", it.types);
+        Err(Error::invalid("event type", problem))
+    }
+
+    /// When it returns, every process goes by the change.
+    pub(super) async fn amend(&self, subscriber: &str, amendment: Amendment) -> Result<()> {
+        let is_removal = matches!(amendment, Amendment::Remove(_));
+        if self.subscription(subscriber).await?.removed && !is_removal {
+            return Err(Error::UnknownSubscriber { id: subscriber.into() });
+        }
+        let write = || {
+            let (bus, id, amendment) = (self.bus.clone(), subscriber.to_owned(), amendment.clone());
+            async move { bus.store().amend(&id, &amendment).await }
+        };
+        insist(DATABASE_WAIT, write).await?;
+        self.bus.outwait_copies().await;
+        self.bus.0.wakes.wake(Some(subscriber));
+        Ok(())
+    }
+
+    /// A subscription, even one that has been removed: its deliveries can still be looked at.
+    pub(super) async fn subscription(&self, subscriber: &str) -> Result<Subscription> {
+        limits::check_name("subscriber id", subscriber)?;
+        let found = Some(self.bus.subscription(subscriber).await?).filter(|it| it.id == subscriber);
+        found.ok_or_else(|| Error::UnknownSubscriber { id: subscriber.into() })
+    }
+
+    pub(super) async fn subscribers_in(&self, filter: &Deliveries) -> Result<Vec<String>> {
+        match &filter.subscriber {
+            Some(subscriber) => Ok(vec![self.subscription(subscriber).await?.id]),
+            None => self.subscribers().await,
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What holds up a key.
+
+use super::{Deliveries, Delivery, Operator};
+use crate::clock::Timestamp;
+use crate::store::{Route, Row, Served, State, Subscription, UpTo};
+use crate::{Obstacle, ObstacleKind, Result};
+
+const DEAD_LETTERS_SHOWN: usize = 20;
+
+/// Where one key of one subscriber stands.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The key's first unfinished delivery. Without one, nothing waits.
+    pub next: Option<Delivery>,
+    /// All that stands between that delivery and its completion.
+    pub obstacles: Vec<Obstacle>,
+    /// The first twenty dead letters that the key has gone on without.
+    pub dead_letters: Vec<Delivery>,
+}
+
+impl<S: Send + 'static> Operator<S> {
+    /// Tells what holds up a key for a subscriber, since when, and what would free it.
+    pub async fn why(&self, subscriber: &str, key: &str) -> Result<Explanation> {
+        let dead = Deliveries::of(subscriber).key(key).state(State::Dead);
+        let dead_letters = self.list(&dead).limit(DEAD_LETTERS_SHOWN).await?.items;
+        let (id, route) = (subscriber.to_owned(), Route::of_key(key));
+        let front = self.call(|bus, mut session| async move {
+            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let Some(head) = store.heads(conn, &id, &[UpTo::end(&route)]).await?.pop() else {
+                return Ok(None);
+            };
+            let leased = store.leased(conn, &id, &[&route]).await?;
+            Ok(store.full_rows(conn, &[head.target]).await?.pop().map(|head| (head, leased)))
+        });
+        let Some((head, leased)) = front.await?.filter(|(head, _)| !head.state.is_finished())
+        else {
+            return Ok(Explanation { next: None, obstacles: Vec::new(), dead_letters });
+        };
+        let (now, subscription) = (self.now().await?, self.subscription(subscriber).await?);
+        let mut obstacles = Vec::from_iter(leased.iter().filter_map(|row| of_lease(row, now)));
+        obstacles.extend(of_state(&head, now));
+        if !head.is_live(now) {
+            obstacles.extend(of_subscriber(&head, &subscription, &self.workers(subscriber).await?));
+        }
+        if obstacles.is_empty() {
+            obstacles.push(obstacle(ObstacleKind::Backlog, &head, head.due_at, None));
+        }
+        Ok(Explanation { next: Some(Delivery::of(head)), obstacles, dead_letters })
+    }
+}
+
+fn obstacle(kind: ObstacleKind, row: &Row, since: Timestamp, until: Option<Timestamp>) -> Obstacle {
+    Obstacle::new(kind, &row.event_id, since, until)
+}
+
+fn of_lease(row: &Row, now: Timestamp) -> Option<Obstacle> {
+    let lease = row.running()?;
+    Some(match row.is_live(now) {
+        true => obstacle(ObstacleKind::Running, row, lease.since, None),
+        false => obstacle(ObstacleKind::LeaseExpired, row, lease.until, None),
+    })
+}
+
+fn of_state(head: &Row, now: Timestamp) -> Option<Obstacle> {
+    let failed_at = head.errors.last().map_or(head.created_at, |failure| failure.at.into());
+    let due_at = Some(head.due_at);
+    match head.state {
+        State::Held => Some(obstacle(ObstacleKind::Held, head, failed_at, None)),
+        State::Pending if head.due_at <= now => None,
+        State::Pending if head.attempts > 0 => {
+            Some(obstacle(ObstacleKind::Retrying, head, failed_at, due_at))
+        }
+        State::Pending => Some(obstacle(ObstacleKind::Delayed, head, head.created_at, due_at)),
+        _ => None,
+    }
+}
+
+fn of_subscriber(head: &Row, subscription: &Subscription, workers: &[Served]) -> Vec<Obstacle> {
+    let (name, waiting_since) = (&head.event_type, Some(head.created_at));
+    let lack = match workers {
+        _ if subscription.has_removed(name) => Some(ObstacleKind::Removed),
+        [] => Some(ObstacleKind::NoWorker),
+        _ if workers.iter().any(|worker| worker.types.contains(name)) => None,
+        _ => Some(ObstacleKind::UnknownType),
+    };
+    let all = [
+        subscription.pause_of(name).map(|pause| (ObstacleKind::Paused, pause.at)),
+        subscription.gate.as_ref().map(|gate| (ObstacleKind::Replay, gate.at)),
+        lack.zip(waiting_since),
+    ];
+    all.into_iter().flatten().map(|(kind, since)| obstacle(kind, head, since, None)).collect()
+}

@@ -1,0 +1,245 @@
+//! The commands that change many things: each says what it will do, asks, and shows its progress.
+
+use std::time::Duration;
+
+use clap::Args;
+use mongodb::ClientSession;
+use serde_json::json;
+
+use super::Unfinished;
+use super::terminal::{Consent, Progress, Terminal, tell};
+use crate::admin::input::{self, RepairKind, Selection, Subject};
+use crate::admin::views;
+use crate::{Changed, Deliveries, Retained, Retention};
+
+type Admin = crate::admin::Admin<ClientSession>;
+
+#[derive(Args)]
+pub(super) struct Repair {
+    #[command(flatten)]
+    selection: Selection,
+    /// Count what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+#[derive(Args)]
+pub(super) struct Remove {
+    #[command(flatten)]
+    subject: Subject,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+#[derive(Args)]
+pub(super) struct Replay {
+    /// The subscriber
+    #[arg(value_name = "ID")]
+    subscriber: String,
+    /// Leave out the events before this time: 2030-01-31T09:00:00Z, or 2h for two hours ago
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Also run completed deliveries again, in a new generation
+    #[arg(long)]
+    rerun: bool,
+    /// Let the replayed handlers publish and enqueue mail
+    #[arg(long)]
+    with_effects: bool,
+    /// Only tell how far back events are retained
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+#[derive(Args)]
+pub(super) struct Purge {
+    /// Keep completed and cancelled deliveries this long
+    #[arg(long, value_name = "SPAN", default_value = "7d")]
+    finished: humantime::Duration,
+    /// Keep dead letters this long
+    #[arg(long, value_name = "SPAN", default_value = "30d")]
+    dead: humantime::Duration,
+    /// Also delete the counters of keys with no retained event, and none published for this long
+    #[arg(long, value_name = "SPAN")]
+    idle_keys: Option<humantime::Duration>,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+fn deliveries(count: u64) -> String {
+    format!("{count} deliver{}", if count == 1 { "y" } else { "ies" })
+}
+
+impl Repair {
+    pub async fn run(
+        self,
+        kind: RepairKind,
+        admin: Admin,
+        terminal: Terminal,
+    ) -> anyhow::Result<()> {
+        let (verb, done) = match kind {
+            RepairKind::Requeue => ("requeue", "Requeued"),
+            RepairKind::Bury => ("bury", "Buried"),
+            RepairKind::RunNow => ("hurry", "Hurried"),
+            RepairKind::Cancel => ("cancel", "Cancelled"),
+        };
+        let is_single = self.selection.subscriber.is_some() && self.selection.event.is_some();
+        let (operator, filter) = (admin.operator()?, self.selection.filter()?);
+        let run = async |is_dry: bool| {
+            let (mut progress, repair) = (Progress::new(), kind.of(&operator, &filter));
+            let (repair, doing) =
+                if is_dry { (repair.dry_run(), "Counted") } else { (repair, done) };
+            repair
+                .on_progress(move |it| progress.update(format_args!("{doing} {}", it.changed)))
+                .await
+        };
+        if self.dry_run || !(is_single || self.consent.yes) {
+            let found = run(true).await?;
+            let plan = format!("This would {verb} {}.", deliveries(found.changed));
+            if self.dry_run {
+                return terminal
+                    .show(&views::changed(found), |_| format!("{plan} Busy: {}.", found.busy));
+            }
+            if found.changed == 0 {
+                return conclude(terminal, done, found);
+            }
+            self.consent.ask(plan)?;
+        }
+        let changed = run(false).await?;
+        anyhow::ensure!(
+            !is_single || changed != Changed::default(),
+            "there is no such delivery to {verb}; `relaybus event` shows the event's"
+        );
+        conclude(terminal, done, changed)
+    }
+}
+
+fn conclude(terminal: Terminal, done: &str, it: Changed) -> anyhow::Result<()> {
+    terminal.show(&views::changed(it), |_| format!("{done} {}.", deliveries(it.changed)))?;
+    let left = format!(
+        "a worker is busy with the keys of {}; try again, or pause the subscriber first",
+        deliveries(it.busy)
+    );
+    if it.busy == 0 { Ok(()) } else { Err(Unfinished(left).into()) }
+}
+
+impl Remove {
+    pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
+        let (operator, Subject { subscriber: id, event_type }) = (admin.operator()?, self.subject);
+        let (what, filter) = match &event_type {
+            None => (format!("`{id}`"), Deliveries::of(&id)),
+            Some(name) => (format!("`{name}` from `{id}`"), Deliveries::of(&id).event_type(name)),
+        };
+        if !self.consent.yes {
+            let Changed { changed, busy } = operator.cancel(&filter).dry_run().await?;
+            self.consent.ask(format!(
+                "This would remove {what}, and cancel {}.",
+                deliveries(changed + busy)
+            ))?;
+        }
+        let it = match &event_type {
+            None => operator.remove(&id).await?,
+            Some(name) => operator.remove_event_type(&id, name).await?,
+        };
+        tell("A process that still subscribes will bring it back when it next starts.");
+        terminal.show(&views::changed(it), |_| {
+            format!(
+                "Removed {what}. Cancelled {}, and {} more will be.",
+                deliveries(it.changed),
+                it.busy
+            )
+        })
+    }
+}
+
+impl Replay {
+    pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
+        let (operator, id, since) =
+            (admin.operator()?, self.subscriber, input::time("since", self.since)?);
+        // Refuses an unknown subscriber before anything is asked.
+        operator.list(&Deliveries::of(&id)).limit(1).await?;
+        let retained = operator.retained().await?;
+        let Retained { oldest, purged_through } = retained;
+        let mut result = json!({ "oldest": oldest.map(views::time), "purgedThrough": purged_through.map(views::time) });
+        if self.dry_run {
+            return terminal.show(&result, |_| describe(retained));
+        }
+        tell(describe(retained));
+        self.consent.ask(format!(
+            "This would stop `{id}`, and give it {} since {}. Its handlers would {}.",
+            if self.rerun { "every event again" } else { "the events that it never got" },
+            since.map_or("the beginning".into(), views::time),
+            if self.with_effects {
+                "publish and send mail"
+            } else {
+                "publish nothing and send no mail"
+            },
+        ))?;
+        tell(
+            "Waiting for running handlers and open transactions. If this is cut off, run it again.",
+        );
+
+        let (mut progress, mut replay) = (Progress::new(), operator.replay(&id));
+        replay = since.into_iter().fold(replay, crate::Replay::since);
+        replay = if self.rerun { replay.rerun() } else { replay };
+        replay = if self.with_effects { replay.with_effects() } else { replay };
+        let replay = replay.on_progress(move |it| {
+            let reached = it.reached.map(views::time).unwrap_or_default();
+            progress
+                .update(format_args!("Added {} and reset {}, up to {reached}", it.added, it.reset));
+        });
+        let it = replay.await?;
+        (result["added"], result["reset"], result["generation"]) =
+            (it.added.into(), it.reset.into(), it.generation.into());
+        terminal.show(&result, |_| {
+            format!(
+                "Added {} and reset {}. `{id}` goes on in generation {}.",
+                deliveries(it.added),
+                it.reset,
+                it.generation
+            )
+        })
+    }
+}
+
+fn describe(Retained { oldest, purged_through }: Retained) -> String {
+    let oldest = oldest.map_or("No event is retained.".into(), |at| {
+        format!("The oldest retained event is of {}.", views::time(at))
+    });
+    match purged_through {
+        None => format!("{oldest} None has been purged."),
+        Some(at) => format!("{oldest} Purging has left gaps up to {}.", views::time(at)),
+    }
+}
+
+impl Purge {
+    pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
+        let Self { finished, dead, idle_keys, consent } = self;
+        let (operator, mut progress) = (admin.operator()?, Progress::new());
+        consent.ask(format!("This would delete the events that finished over {finished} ago, or over {dead} ago as dead letters."))?;
+        let purge = operator.purge(Retention::new(*finished, *dead));
+        let purge = idle_keys.map(Duration::from).into_iter().fold(purge, crate::Purge::idle_keys);
+        let it = purge
+            .on_progress(move |it| {
+                progress.update(format_args!("Deleted {} events and {} keys", it.events, it.keys))
+            })
+            .await?;
+        terminal.show(
+            &json!({ "events": it.events, "deliveries": it.deliveries, "keys": it.keys }),
+            |_| {
+                format!(
+                    "Deleted {} events, {} and {} keys.",
+                    it.events,
+                    deliveries(it.deliveries),
+                    it.keys
+                )
+            },
+        )?;
+        let left =
+            "a subscriber awaits a replay, which stops every purge; `relaybus stats` names it";
+        if it.stopped_by_replay { Err(Unfinished(left.into()).into()) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,92 @@
+//! Questions about a deployment as a whole, for the command.
+
+use std::collections::BTreeSet;
+
+use mongodb::Database;
+use mongodb::bson::{Bson, Document, doc};
+
+use super::{CollectionSchema, Schema, Topology, hello};
+use crate::task::{DATABASE_WAIT, insist};
+use crate::{Error, Result};
+
+/// What the crate does with its collections once they exist.
+const ACTIONS: [&str; 6] = ["changeStream", "find", "insert", "listIndexes", "remove", "update"];
+
+pub(crate) struct Server {
+    pub topology: Topology,
+    pub version: String,
+    /// Of a replica set.
+    pub members: usize,
+    pub arbiters: usize,
+}
+
+async fn command(db: &Database, command: Document) -> Result<Document> {
+    let run = |db: Database, command| async move { Ok(db.run_command(command).await?) };
+    insist(DATABASE_WAIT, || run(db.clone(), command.clone())).await
+}
+
+pub(crate) async fn server(db: &Database) -> Result<Server> {
+    let ask = |db: Database| async move { hello(&db).await };
+    let hello = insist(DATABASE_WAIT, || ask(db.clone())).await?;
+    let (build, count) = (command(db, doc! { "buildInfo": 1 }).await?, |field| {
+        hello.get_array(field).map_or(0, Vec::len)
+    });
+    Ok(Server {
+        topology: Topology::told_by(&hello),
+        version: build.get_str("version").unwrap_or_default().into(),
+        members: count("hosts") + count("passives"),
+        arbiters: count("arbiters"),
+    })
+}
+
+pub(crate) async fn collection_names(db: &Database) -> Result<Vec<String>> {
+    let list = |db: Database| async move {
+        Ok(db.list_collection_names().authorized_collections(true).await?)
+    };
+    insist(DATABASE_WAIT, || list(db.clone())).await
+}
+
+/// What is wrong with a collection or its indexes.
+pub(crate) async fn schema_problem(
+    db: &Database,
+    wanted: &CollectionSchema,
+) -> Result<Option<String>> {
+    let schema = Schema { db: db.clone(), collections: vec![wanted.clone()], create: false };
+    match schema.ensure().await {
+        Err(Error::Schema { problem }) => Ok(Some(problem)),
+        checked => checked.map(|()| None),
+    }
+}
+
+/// What the user may not do to at least one of these collections. `None` if nobody is logged in.
+pub(crate) async fn missing_actions(
+    db: &Database,
+    collections: &[CollectionSchema],
+) -> Result<Option<BTreeSet<&'static str>>> {
+    let status = command(db, doc! { "connectionStatus": 1, "showPrivileges": true }).await?;
+    let list =
+        |field| status.get_document("authInfo").ok().and_then(|info| info.get_array(field).ok());
+    if list("authenticatedUsers").is_none_or(Vec::is_empty) {
+        return Ok(None);
+    }
+    let privileges = list("authenticatedUserPrivileges").into_iter().flatten();
+    let privileges = Vec::from_iter(privileges.filter_map(Bson::as_document));
+    let is_missing = |action: &&str| {
+        collections.iter().any(|it| {
+            !privileges.iter().any(|privilege| grants(privilege, db.name(), &it.name, action))
+        })
+    };
+    Ok(Some(ACTIONS.into_iter().filter(is_missing).collect()))
+}
+
+fn grants(privilege: &Document, db: &str, collection: &str, action: &str) -> bool {
+    let (Ok(resource), Ok(actions)) =
+        (privilege.get_document("resource"), privilege.get_array("actions"))
+    else {
+        return false;
+    };
+    // An empty name stands for any.
+    let covers = |field, name| resource.get_str(field).is_ok_and(|it| it.is_empty() || it == name);
+    (resource.contains_key("anyResource") || covers("db", db) && covers("collection", collection))
+        && actions.iter().filter_map(Bson::as_str).any(|it| it == action || it == "anyAction")
+}

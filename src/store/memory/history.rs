@@ -1,0 +1,100 @@
+//! Searches, replays and purges in memory.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::{MemorySession, Tables};
+use crate::Result;
+use crate::clock::Timestamp;
+use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, StoredEvent};
+
+type Conn<'s> = crate::session::Conn<'s, MemorySession>;
+
+#[async_trait]
+impl History<MemorySession> for Tables {
+    async fn search(&self, conn: &mut Conn<'_>, query: &EventQuery) -> Result<Vec<StoredEvent>> {
+        let matches = |event: &&StoredEvent| {
+            query.types.as_ref().is_none_or(|types| types.contains(&event.event_type))
+                && (query.key.is_none() || query.key == event.key)
+                && (query.cause.is_none() || query.cause == event.causation_id)
+                && (query.since..query.until).contains(&event.at)
+                && query
+                    .after
+                    .as_ref()
+                    .is_none_or(|at| query.order(at, &EventPlace::of(event)).is_lt())
+        };
+        let mut events = self.events.view(conn.session).all().filter(matches).cloned().collect();
+        query.keep_first(&mut events);
+        Ok(events)
+    }
+
+    async fn add_subscriber(
+        &self,
+        conn: &mut Conn<'_>,
+        events: &[&str],
+        subscriber: &str,
+    ) -> Result<()> {
+        events.iter().try_for_each(|id| {
+            self.edit(conn, id, |mut event| {
+                event.subscribers.push(subscriber.into());
+                event
+            })
+        })
+    }
+
+    async fn replay_mark(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+    ) -> Result<Option<ReplayMark>> {
+        Ok(self.replays.view(conn.session).get(subscriber).cloned())
+    }
+
+    async fn set_replay_mark(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        mark: &ReplayMark,
+    ) -> Result<()> {
+        self.replays.view(conn.session).put(subscriber, Some(mark.clone()))
+    }
+
+    /// Any transaction that has touched an event counts, whatever its age.
+    async fn has_transaction_older_than(&self, _: Duration) -> Result<Option<bool>> {
+        Ok(Some(self.events.is_in_a_transaction()))
+    }
+
+    async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Option<Timestamp>> {
+        Ok(self.purged.view(conn.session).get("").copied())
+    }
+
+    async fn note_purged(&self, conn: &mut Conn<'_>, through: Timestamp) -> Result<()> {
+        let mut purged = self.purged.view(conn.session);
+        purged.put("", purged.get("").copied().max(Some(through)))
+    }
+
+    async fn counters(
+        &self,
+        conn: &mut Conn<'_>,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<KeyCounter>> {
+        let keys = self.keys.view(conn.session);
+        Ok(keys.all().filter(|it| it.key.as_str() > after).take(limit).cloned().collect())
+    }
+
+    async fn delete_unused(&self, conn: &mut Conn<'_>, counters: &[KeyCounter]) -> Result<u64> {
+        let mut deleted = 0;
+        for counter in counters {
+            let has_key = |event: &StoredEvent| event.key.as_ref() == Some(&counter.key);
+            let is_used = self.events.view(conn.session).all().any(has_key);
+            let mut keys = self.keys.view(conn.session);
+            if !is_used && keys.get(&counter.key) == Some(counter) {
+                keys.put(&counter.key, None)?;
+                deleted += 1;
+            }
+        }
+        Ok(deleted)
+    }
+}

@@ -1,0 +1,75 @@
+//! Counts and lag, at a cost that does not grow with the backlog.
+
+use mongodb::ClientSession;
+use mongodb::bson::doc;
+use mongodb::options::Hint;
+
+use super::deliveries::{first_rows, in_state};
+use super::{MongoStore, indexes};
+use crate::Result;
+use crate::mongo::READ_TIME;
+use crate::store::{Soonest, Tally};
+
+type Conn<'s> = crate::session::Conn<'s, ClientSession>;
+
+/// The parked lane is not in the order of time, so this many of its rows stand for all.
+const PARKED_SAMPLE: i32 = 5000;
+
+impl MongoStore {
+    pub(super) async fn count_up_to(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        tally: Tally<'_>,
+        limit: u64,
+    ) -> Result<u64> {
+        let (filter, index) = match tally {
+            Tally::In(state) => (in_state(subscriber, state), indexes::state()),
+            Tally::Parked => {
+                (doc! { "subscriber": subscriber, "lane": "parked" }, indexes::parked())
+            }
+            Tally::Ready { types, due_by } => {
+                let filter = doc! {
+                    "subscriber": subscriber,
+                    "lane": "ready",
+                    "suspect": { "$in": [false, true] },
+                    "type": { "$in": types },
+                    "dueAt": { "$lte": due_by },
+                };
+                (filter, indexes::claim())
+            }
+        };
+        let count = self.deliveries.count_documents(filter).limit(limit);
+        let count = count.hint(Hint::Keys(index)).max_time(READ_TIME);
+        self.schema.mend(count.session(&mut *conn.session).await).await
+    }
+
+    pub(super) async fn skip_to_soonest(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+    ) -> Result<Vec<Soonest>> {
+        let sample = vec![
+            doc! { "$match": { "subscriber": subscriber, "lane": "parked" } },
+            doc! { "$limit": PARKED_SAMPLE },
+            doc! { "$group": { "_id": "$type", "dueAt": { "$min": "$dueAt" } } },
+        ];
+        let mut found: Vec<Soonest> = self.aggregate(conn, sample, indexes::parked()).await?;
+        for suspect in [false, true] {
+            let mut after = String::new();
+            loop {
+                let filter = doc! {
+                    "subscriber": subscriber,
+                    "lane": "ready",
+                    "suspect": suspect,
+                    "type": { "$gt": after },
+                };
+                let options = first_rows(1, indexes::claim(), doc! { "type": 1, "dueAt": 1 });
+                let Some(row) = self.find(conn, filter, options).await?.pop() else { break };
+                after = row.event_type.clone();
+                found.push(Soonest { event_type: row.event_type, due_at: row.due_at });
+            }
+        }
+        Ok(found)
+    }
+}

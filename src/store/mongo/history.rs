@@ -1,0 +1,221 @@
+//! Queries for operators about what has been published: searches, replays and purges.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use mongodb::ClientSession;
+use mongodb::bson::{self, Bson, Document, doc};
+use mongodb::options::{ReadConcern, ReadPreference};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::{MongoStore, indexes};
+use crate::Result;
+use crate::clock::Timestamp;
+use crate::mongo::{self, READ_TIME, Statement, binary, code_of, collect, first, int, uuid_of};
+use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, StoredEvent};
+
+type Conn<'s> = crate::session::Conn<'s, ClientSession>;
+
+/// The server merges at most 200 sorted ranges, and each type takes two.
+const TYPES_PER_QUERY: usize = 64;
+const UNAUTHORIZED: i32 = 13;
+/// What Atlas answers to a command that a shared tier does not offer.
+const NOT_OFFERED: i32 = 8000;
+
+#[derive(Deserialize)]
+struct ReplayDocument {
+    plan: String,
+    at: Timestamp,
+    event: String,
+    added: u64,
+    reset: u64,
+    done: bool,
+    session: Option<bson::Uuid>,
+}
+
+#[derive(Deserialize)]
+struct PurgeDocument {
+    through: Timestamp,
+}
+
+#[async_trait]
+impl History<ClientSession> for MongoStore {
+    async fn search(&self, conn: &mut Conn<'_>, query: &EventQuery) -> Result<Vec<StoredEvent>> {
+        let (beyond, direction) = if query.oldest_first { ("$gt", 1) } else { ("$lt", -1) };
+        let by_time = doc! { "at": direction, "_id": direction };
+        let mut common = Document::new();
+        query.cause.as_ref().map(|cause| common.insert("causationId", cause));
+        query.types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
+
+        if let Some(key) = &query.key {
+            common.extend(doc! { "key": key, "at": between(query.since, query.until) });
+            query.after.as_ref().map(|at| common.insert("sequence", doc! { beyond: at.sequence }));
+            let options = first(query.limit, indexes::key(), doc! { "sequence": direction });
+            return self.find_envelopes(conn, common, options).await;
+        }
+        if query.cause.is_some() {
+            let filter = doc! { "$or": ranges(&common, query) };
+            return self
+                .find_envelopes(conn, filter, first(query.limit, indexes::cause(), by_time))
+                .await;
+        }
+        let types = match &query.types {
+            Some(types) => types.clone(),
+            None => self.distinct(conn, "type", doc! {}).await?,
+        };
+        let mut events = Vec::new();
+        for types in types.chunks(TYPES_PER_QUERY) {
+            let ranges = types.iter().flat_map(|name| ranges(&doc! { "type": name }, query));
+            let options = first(query.limit, indexes::event_type(), by_time.clone());
+            let filter = doc! { "$or": Vec::from_iter(ranges) };
+            events.append(&mut self.find_envelopes(conn, filter, options).await?);
+            query.keep_first(&mut events);
+        }
+        Ok(events)
+    }
+
+    async fn add_subscriber(
+        &self,
+        conn: &mut Conn<'_>,
+        events: &[&str],
+        subscriber: &str,
+    ) -> Result<()> {
+        let add = doc! { "$addToSet": { "subscribers": subscriber } };
+        let statement = Statement::all(doc! { "_id": { "$in": events } }, add);
+        mongo::update(conn, self.namespace(&self.events), vec![statement]).await.map(drop)
+    }
+
+    async fn replay_mark(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+    ) -> Result<Option<ReplayMark>> {
+        let found = self.note::<ReplayDocument>(conn, &format!("replay/{subscriber}")).await?;
+        Ok(found.map(|ReplayDocument { plan, at, event, added, reset, done, session }| {
+            ReplayMark { plan, at, event, added, reset, done, session: session.map(uuid_of) }
+        }))
+    }
+
+    async fn set_replay_mark(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        mark: &ReplayMark,
+    ) -> Result<()> {
+        let count = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
+        let fields = doc! {
+            "plan": &mark.plan,
+            "at": mark.at,
+            "event": &mark.event,
+            "added": count(mark.added),
+            "reset": count(mark.reset),
+            "done": mark.done,
+            "session": mark.session.map(binary),
+        };
+        self.set_note(conn, &format!("replay/{subscriber}"), doc! { "$set": fields }).await
+    }
+
+    async fn has_transaction_older_than(&self, age: Duration) -> Result<Option<bool>> {
+        let micros = i64::try_from(age.as_micros()).unwrap_or(i64::MAX);
+        let pipeline = [
+            doc! { "$currentOp": { "allUsers": true, "idleSessions": true } },
+            doc! { "$match": { "transaction.timeOpenMicros": { "$gte": micros } } },
+            doc! { "$limit": 1 },
+        ];
+        let admin = self.events.client().database("admin");
+        let query = admin.aggregate(pipeline).read_concern(ReadConcern::local());
+        match query.selection_criteria(ReadPreference::Primary.into()).await {
+            Ok(mut found) => Ok(Some(found.try_next().await?.is_some())),
+            Err(error) if matches!(code_of(&error), Some(UNAUTHORIZED | NOT_OFFERED)) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Option<Timestamp>> {
+        Ok(self.note::<PurgeDocument>(conn, "purge").await?.map(|it| it.through))
+    }
+
+    async fn note_purged(&self, conn: &mut Conn<'_>, through: Timestamp) -> Result<()> {
+        self.set_note(conn, "purge", doc! { "$max": { "through": through } }).await
+    }
+
+    async fn counters(
+        &self,
+        conn: &mut Conn<'_>,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<KeyCounter>> {
+        let keys = self.keys.clone_with_type::<KeyCounter>();
+        let find = keys.find(doc! { "_id": { "$gt": after } }).sort(doc! { "_id": 1 });
+        let find = find.limit(int(limit)).max_time(READ_TIME);
+        collect(find.session(&mut *conn.session).await?, conn.session).await
+    }
+
+    async fn delete_unused(&self, conn: &mut Conn<'_>, counters: &[KeyCounter]) -> Result<u64> {
+        let keys =
+            doc! { "$exists": true, "$in": Vec::from_iter(counters.iter().map(|it| &it.key)) };
+        let used = self.distinct(conn, "key", doc! { "key": keys }).await?;
+        let used: HashSet<_> = used.into_iter().collect();
+        let unchanged =
+            |it: &KeyCounter| doc! { "_id": &it.key, "sequence": it.sequence, "at": it.at };
+        let unused =
+            Vec::from_iter(counters.iter().filter(|it| !used.contains(&it.key)).map(unchanged));
+        if unused.is_empty() {
+            return Ok(0);
+        }
+        let delete = self.keys.delete_many(doc! { "$or": unused });
+        Ok(delete.session(&mut *conn.session).await?.deleted_count)
+    }
+}
+
+impl MongoStore {
+    async fn distinct(
+        &self,
+        conn: &mut Conn<'_>,
+        field: &str,
+        filter: Document,
+    ) -> Result<Vec<String>> {
+        let query = self.events.distinct(field, filter).max_time(READ_TIME);
+        let values = self.schema.mend(query.session(&mut *conn.session).await).await?;
+        Ok(values.iter().filter_map(Bson::as_str).map(Into::into).collect())
+    }
+
+    /// One of the small documents that lie beside the subscriptions.
+    async fn note<T: DeserializeOwned + Send + Sync>(
+        &self,
+        conn: &mut Conn<'_>,
+        id: &str,
+    ) -> Result<Option<T>> {
+        let notes = self.subscriptions.clone_with_type::<T>();
+        Ok(notes.find_one(doc! { "_id": id }).session(&mut *conn.session).await?)
+    }
+
+    async fn set_note(&self, conn: &mut Conn<'_>, id: &str, change: Document) -> Result<()> {
+        let upsert = Statement::upsert(doc! { "_id": id }, change);
+        mongo::update(conn, self.namespace(&self.subscriptions), vec![upsert]).await.map(drop)
+    }
+}
+
+pub(super) fn between(since: Timestamp, until: Timestamp) -> Document {
+    doc! { "$gte": since, "$lt": until }
+}
+
+/// Sorted ranges of an index that ends in `at` and `_id`, which the server merges.
+fn ranges(prefix: &Document, query: &EventQuery) -> Vec<Document> {
+    let (since, until, milli) = (query.since, query.until, Duration::from_millis(1));
+    let ranges = match &query.after {
+        None => vec![doc! { "at": between(since, until) }],
+        Some(EventPlace { at, id, .. }) if query.oldest_first => vec![
+            doc! { "at": *at, "_id": { "$gt": id } },
+            doc! { "at": between(since.max(*at + milli), until) },
+        ],
+        Some(EventPlace { at, id, .. }) => vec![
+            doc! { "at": *at, "_id": { "$lt": id } },
+            doc! { "at": between(since, until.min(*at)) },
+        ],
+    };
+    ranges.into_iter().map(|range| prefix.clone().into_iter().chain(range).collect()).collect()
+}

@@ -1,0 +1,174 @@
+//! The questions that a store answers.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use serde::Deserialize;
+
+use super::{Route, Row, State, StoredEvent};
+use crate::clock::Timestamp;
+
+/// For up to this many keys, `prefixes` gives every row that its span allows.
+pub(crate) const EXACT_PREFIXES: usize = 16;
+
+pub(crate) struct Scan<'a> {
+    pub subscriber: &'a str,
+    pub types: &'a [String],
+    pub with_suspects: bool,
+    pub due_by: Timestamp,
+    pub limit: usize,
+}
+
+/// A key's rows up to a sequence.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct UpTo<'a> {
+    pub route: &'a Route,
+    pub sequence: i64,
+}
+
+impl<'a> UpTo<'a> {
+    pub fn row(row: &'a Row) -> Self {
+        Self { route: row.route(), sequence: row.sequence }
+    }
+
+    pub fn end(route: &'a Route) -> Self {
+        Self { route, sequence: i64::MAX }
+    }
+
+    /// The lowest bound of each key among `rows`.
+    pub fn first_of(rows: impl IntoIterator<Item = &'a Row>) -> Vec<Self> {
+        let keyed = rows.into_iter().filter(|row| row.route().is_keyed());
+        let mut keys = Vec::from_iter(keyed.map(Self::row));
+        keys.sort_unstable();
+        keys.dedup_by_key(|key| key.route);
+        keys
+    }
+}
+
+/// Which keys to look at.
+#[derive(Clone, Copy)]
+pub(crate) enum Among<'a> {
+    These(&'a [&'a Route]),
+    /// The keys of the next so many rows.
+    Page {
+        after: Option<&'a Route>,
+        rows: usize,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Listing {
+    pub subscriber: String,
+    pub states: Vec<State>,
+    pub route: Option<Route>,
+    pub types: Option<Vec<String>>,
+    /// When their events were published.
+    pub published: Option<Range<Timestamp>>,
+    /// The kind of their last failure.
+    pub error_kind: Option<String>,
+    pub after: Option<(Route, i64)>,
+    pub limit: usize,
+}
+
+impl Listing {
+    pub fn of(subscriber: &str, states: &[State], limit: usize) -> Self {
+        Self {
+            subscriber: subscriber.into(),
+            states: states.into(),
+            route: None,
+            types: None,
+            published: None,
+            error_kind: None,
+            after: None,
+            limit,
+        }
+    }
+
+    pub fn matches(&self, row: &Row) -> bool {
+        let after = self.after.as_ref().map(|(route, sequence)| (route, *sequence));
+        let kind = row.errors.last().map(|failure| &failure.kind);
+        row.subscriber == self.subscriber
+            && self.states.contains(&row.state)
+            && self.route.as_ref().is_none_or(|route| route == row.route())
+            && self.types.as_ref().is_none_or(|types| types.contains(&row.event_type))
+            && self.published.as_ref().is_none_or(|times| times.contains(&row.created_at))
+            && (self.error_kind.is_none() || self.error_kind.as_ref() == kind)
+            && Some((row.route(), row.sequence)) > after
+    }
+}
+
+/// Which rows to count.
+#[derive(Clone, Copy)]
+pub(crate) enum Tally<'a> {
+    In(State),
+    Ready {
+        types: &'a [String],
+        due_by: Timestamp,
+    },
+    /// Only a row that is due gets parked.
+    Parked,
+}
+
+/// When the first pending row of a type is due.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Soonest {
+    #[serde(rename = "_id")]
+    pub event_type: String,
+    pub due_at: Timestamp,
+}
+
+/// A search among events. Those of one key go by sequence, and any others by time and id.
+#[derive(Clone, Debug)]
+pub(crate) struct EventQuery {
+    pub types: Option<Vec<String>>,
+    pub key: Option<String>,
+    pub cause: Option<String>,
+    pub since: Timestamp,
+    pub until: Timestamp,
+    pub oldest_first: bool,
+    pub after: Option<EventPlace>,
+    pub limit: usize,
+}
+
+impl EventQuery {
+    /// The newest of all events.
+    pub fn latest(limit: usize) -> Self {
+        Self {
+            types: None,
+            key: None,
+            cause: None,
+            since: Timestamp(0),
+            until: Timestamp::NEVER,
+            oldest_first: false,
+            after: None,
+            limit,
+        }
+    }
+
+    pub fn order(&self, a: &EventPlace, b: &EventPlace) -> Ordering {
+        let order = match self.key {
+            Some(_) => a.sequence.cmp(&b.sequence),
+            None => (a.at, &a.id).cmp(&(b.at, &b.id)),
+        };
+        if self.oldest_first { order } else { order.reverse() }
+    }
+
+    pub fn keep_first(&self, events: &mut Vec<StoredEvent>) {
+        events.sort_by(|a, b| self.order(&EventPlace::of(a), &EventPlace::of(b)));
+        events.truncate(self.limit);
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct EventPlace {
+    pub at: Timestamp,
+    pub id: String,
+    pub sequence: i64,
+}
+
+impl EventPlace {
+    pub fn of(event: &StoredEvent) -> Self {
+        Self { at: event.at, id: event.id.clone(), sequence: event.sequence }
+    }
+}

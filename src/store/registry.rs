@@ -1,0 +1,106 @@
+//! Subscriptions, and the workers that serve them.
+
+use serde::Deserialize;
+
+use crate::clock::Timestamp;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Subscription {
+    pub id: String,
+    pub types: Vec<String>,
+    /// Types that an operator removed. What is still published for them is cancelled.
+    pub removed_types: Vec<String>,
+    /// An operator removed the whole subscriber. The entry stays, for the sake of stragglers.
+    pub removed: bool,
+    pub hold_key_when_dead: bool,
+    pub registered_at: Timestamp,
+    pub pauses: Vec<Pause>,
+    pub gate: Option<Gate>,
+    /// How often it has been rerun.
+    pub generation: u32,
+}
+
+impl Subscription {
+    pub fn has_removed(&self, event_type: &str) -> bool {
+        self.removed || self.removed_types.iter().any(|name| name == event_type)
+    }
+
+    pub fn pause_of(&self, event_type: &str) -> Option<&Pause> {
+        self.pauses.iter().find(|it| it.event_type.as_ref().is_none_or(|name| name == event_type))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Pause {
+    /// Absent if every type is paused.
+    #[serde(rename = "type")]
+    pub event_type: Option<String>,
+    pub at: Timestamp,
+}
+
+/// Keeps workers from claiming, and purges from running, until a replay has ended.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Gate {
+    pub at: Timestamp,
+    /// Absent until a replay begins.
+    pub plan: Option<Plan>,
+}
+
+/// What a replay is to do.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Plan {
+    pub id: String,
+    pub since: Timestamp,
+    pub rerun: bool,
+    pub effects: bool,
+}
+
+/// How far a replay has come.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ReplayMark {
+    pub plan: String,
+    /// The time and the id of the last event that it has dealt with.
+    pub at: Timestamp,
+    pub event: String,
+    pub added: u64,
+    pub reset: u64,
+    pub done: bool,
+    /// The session of its transactions.
+    pub session: Option<uuid::Uuid>,
+}
+
+/// An operator's change to a subscription.
+#[derive(Clone)]
+pub(crate) enum Amendment {
+    /// Unless the same is paused already.
+    Pause(Pause),
+    /// Ends the pause of one type, or every pause.
+    Resume(Option<String>),
+    RemoveType(String),
+    /// Removes the subscriber, which has these types.
+    Remove(Vec<String>),
+    /// Unless a replay is under way. A rerun begins a new generation.
+    BeginReplay(Timestamp, Plan),
+    /// Opens the gate, if it is this plan's.
+    EndReplay(String),
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Heartbeat {
+    #[serde(rename = "_id")]
+    pub worker: String,
+    pub until: Timestamp,
+    pub subscribers: Vec<Served>,
+}
+
+/// A subscriber as one worker runs it.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Served {
+    pub id: String,
+    /// The event types that it can handle.
+    pub types: Vec<String>,
+    pub completed_per_second: f64,
+    pub failed_per_second: f64,
+}

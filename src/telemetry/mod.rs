@@ -1,0 +1,6 @@
+//! Spans and metrics. `docs/telemetry.md` lists them.
+
+mod instruments;
+pub(crate) mod spans;
+
+pub(crate) use self::instruments::{Instruments, count_error, count_published};

@@ -1,0 +1,52 @@
+//! Whether a worker can work, for readiness probes.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Control;
+use crate::task::lock;
+use crate::{Error, Result};
+
+/// Tells whether a worker can work. It is cheap to clone, and asking it touches no database.
+#[derive(Clone, Default)]
+pub struct Health(Arc<Mutex<Weak<Control>>>);
+
+impl Health {
+    /// Succeeds while the worker runs, is not shutting down, and each of its parts got through to
+    /// the database on its latest try. Handlers' failures and pauses do not count.
+    pub fn check(&self) -> Result<()> {
+        let problem = match lock(&self.0).upgrade() {
+            None => "it is not running".into(),
+            Some(control) if control.stop.is_cancelled() => "it is shutting down".into(),
+            Some(control) => match lock(&control.troubles.0).first_key_value() {
+                None => return Ok(()),
+                Some(((part, step), trouble)) => format!("the {step} of `{part}` {trouble}"),
+            },
+        };
+        Err(Error::Unready { problem })
+    }
+
+    pub(super) fn follow(&self, control: &Arc<Control>) {
+        *lock(&self.0) = Arc::downgrade(control);
+    }
+}
+
+/// What is wrong with each step of each part.
+#[derive(Default)]
+pub(super) struct Troubles(Mutex<BTreeMap<(String, &'static str), String>>);
+
+impl Troubles {
+    pub fn expect_claim(&self, part: &str) {
+        lock(&self.0).insert((part.into(), "claim"), "has not been answered yet".into());
+    }
+
+    /// Notes how a step went that its part repeats until it succeeds.
+    pub fn note<T>(&self, part: &str, step: &'static str, result: &Result<T>) {
+        match (&mut *lock(&self.0), result) {
+            (all, Ok(_)) => all.retain(|at, _| (at.0.as_str(), at.1) != (part, step)),
+            (all, Err(error)) => drop(all.insert((part.into(), step), format!("failed: {error}"))),
+        }
+    }
+}
+
+opaque_debug!(Health);

@@ -1,0 +1,95 @@
+//! Headless Chromium, driven through WebDriver.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use fantoccini::elements::Element;
+use fantoccini::{Client, ClientBuilder, Locator};
+use hyper_util::client::legacy::connect::HttpConnector;
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const FLAGS: [&str; 9] = [
+    "--headless",
+    "--window-size=1280,900",
+    "--disable-gpu",
+    "--disable-dev-shm-usage",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-first-run",
+];
+
+pub struct Browser {
+    pub client: Client,
+    _driver: Child,
+}
+
+impl Browser {
+    pub async fn start() -> Result<Self> {
+        let mut command =
+            Command::new(std::env::var_os("CHROMEDRIVER").unwrap_or("chromedriver".into()));
+        let driver = command.arg("--port=0").stdout(Stdio::piped()).kill_on_drop(true).spawn();
+        let mut driver =
+            driver.context("install Chromium and chromedriver, or set CHROMEDRIVER")?;
+        let mut lines = BufReader::new(driver.stdout.as_mut().context("no output")?).lines();
+        let port: u16 = loop {
+            let line = lines.next_line().await?.context("chromedriver did not start")?;
+            if let Some((_, port)) = line.split_once("successfully on port ") {
+                break port.trim_end_matches('.').parse()?;
+            }
+        };
+        let flags =
+            Vec::from_iter(FLAGS.into_iter().chain(is_root().await.then_some("--no-sandbox")));
+        let mut builder = ClientBuilder::new(HttpConnector::new());
+        builder.capabilities(FromIterator::from_iter([(
+            "goog:chromeOptions".into(),
+            json!({ "args": flags }),
+        )]));
+        Ok(Self {
+            client: builder.connect(&format!("http://127.0.0.1:{port}")).await?,
+            _driver: driver,
+        })
+    }
+
+    /// Waits for an element that holds `text`, and gives all its text.
+    pub async fn sees(&self, selector: &str, text: &str) -> Result<String> {
+        self.with(selector, text, async |_, whole| Some(whole)).await
+    }
+
+    pub async fn click(&self, selector: &str, text: &str) -> Result<Element> {
+        self.with(selector, text, async |it, _| it.click().await.ok().map(|()| it)).await
+    }
+
+    /// The page is drawn anew now and then, so any step may have to be tried again.
+    async fn with<T>(
+        &self,
+        selector: &str,
+        text: &str,
+        step: impl AsyncFn(Element, String) -> Option<T>,
+    ) -> Result<T> {
+        let started = Instant::now();
+        while started.elapsed() < PATIENCE {
+            for element in self.client.find_all(Locator::Css(selector)).await? {
+                if let Ok(Some(whole)) = element.prop("textContent").await
+                    && whole.contains(text)
+                    && let Some(result) = step(element, whole).await
+                {
+                    return Ok(result);
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        let page = self.client.find(Locator::Css("body")).await?.text().await?;
+        bail!("no `{selector}` holds {text:?} on this page:\n{page}")
+    }
+}
+
+/// Chromium's sandbox does not start for root.
+async fn is_root() -> bool {
+    Command::new("id").arg("-u").output().await.is_ok_and(|it| it.stdout == b"0\n")
+}

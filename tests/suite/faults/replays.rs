@@ -1,0 +1,67 @@
+//! Replays that race with claims, publishers, and their own dead predecessors.
+
+use super::*;
+
+#[tokio::test]
+async fn a_claim_whose_lease_lands_after_the_gate_runs_nothing() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let generations =
+        Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, cx: Context| {
+            log.push(format!("{}.{}", e.label, cx.generation()));
+            Ok(())
+        });
+    let worker = stage.victim.worker().subscribe(generations).register().await?;
+    publish(&stage.bus, ["1"]).await?;
+
+    let (fault, ops) = (stage.fail(1, block("update", 2800)).await, stage.bus.operator());
+    let rerun = async {
+        fault.reached(1).await;
+        ops.replay("s").rerun().await
+    };
+    tokio::try_join!(worker.drain(), rerun)?;
+    worker.drain().await?;
+    assert_eq!(log.all(), ["1.1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_publish_that_reaches_the_server_after_a_replay_misses_nobody() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let fault = stage.fail(1, block("insert", 5000)).await;
+    let backfill = async {
+        fault.reached(1).await;
+        let worker =
+            stage.bus.worker().subscribe(recorder("s", &log).with_history()).register().await?;
+        stage.bus.operator().replay("s").await?;
+        Ok(worker)
+    };
+    let ((), worker) = tokio::try_join!(publish(&stage.victim, ["1"]), backfill)?;
+    worker.drain().await?;
+    assert_eq!(log.all(), ["1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_replay_ends_the_transaction_that_a_dead_one_left_open() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    publish(&stage.bus, ["a1", "a2"]).await?;
+    let worker =
+        stage.bus.worker().subscribe(recorder("s", &log).with_history()).register().await?;
+
+    // What a process leaves that is killed in the middle of a page.
+    let mut dead = stage.db.client().start_session().await?;
+    let (marks, mark) =
+        (stage.db.collection::<Document>("relaybus_subscriptions"), doc! { "_id": "replay/s" });
+    let fields = doc! {
+        "plan": "", "at": mongodb::bson::DateTime::now(), "event": "", "added": 0, "reset": 0, "done": false,
+        "session": dead.id().get("id"),
+    };
+    marks.update_one(mark.clone(), doc! { "$set": fields }).upsert(true).await?;
+    dead.start_transaction().await?;
+    marks.update_one(mark, doc! { "$set": { "added": 1 } }).session(&mut dead).await?;
+
+    assert_eq!(stage.bus.operator().replay("s").await?.added, 2);
+    assert!(dead.commit_transaction().await.is_err());
+    assert_eq!(worker.drain().await?.completed, 2);
+    Ok(())
+}

@@ -1,0 +1,295 @@
+//! Each repair, through the command.
+
+use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
+use relaybus::mail::{AesGcm, Outbox, audit::MongoAudit};
+use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::*;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use crate::mail::hello;
+use crate::support::command::{fail, outputs, relaybus};
+use crate::support::*;
+
+struct Shop {
+    db: TestDatabase,
+    uri: String,
+    bus: RelayBus,
+    log: Log,
+    worker: Worker,
+}
+
+impl Shop {
+    /// Its subscriber `s` fails for good until the log says "mended".
+    async fn new() -> anyhow::Result<Self> {
+        let (db, log) = (TestDatabase::new().await?, Log::default());
+        let (uri, bus) =
+            (MongoServer::shared().await?.uri_for(db.name()), RelayBus::mongo(&db).await?);
+        let broken = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
+            if log.count("mended") == 0 {
+                return Err(HandlerError::fatal("out of \x1b[31m\norder").kind("broken"));
+            }
+            log.push(e.label);
+            Ok(())
+        });
+        let worker =
+            bus.worker().subscribe(broken.on(async |_, _: Memo, _| Ok(()))).register().await?;
+        Ok(Self { db, uri, bus, log, worker })
+    }
+
+    /// Publishes notes under their labels as ids.
+    async fn publish(&self, labels: &str, delay: std::time::Duration) -> Test {
+        let drafts = || labels.split(' ').map(|it| Draft::from(note(it)).id(it).delay(delay));
+        Ok(self.bus.transaction(async |tx| tx.publish_all(drafts()).await.map(drop)).await?)
+    }
+
+    fn command(&self, line: &str) -> tokio::process::Command {
+        let mut command = relaybus(&self.uri);
+        command.args(line.split(' '));
+        command
+    }
+
+    async fn text(&self, line: &str) -> String {
+        outputs(&mut self.command(line), 0).await.0
+    }
+
+    async fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.text(&format!("{line} --json")).await).unwrap()
+    }
+
+    async fn count(&self, state: &str) -> Value {
+        self.json("stats").await["subscribers"][0][state].clone()
+    }
+}
+
+const NOW: std::time::Duration = std::time::Duration::ZERO;
+
+#[tokio::test]
+async fn dead_letters_are_found_and_requeued_singly_and_in_bulk() -> Test {
+    let shop = Shop::new().await?;
+    shop.publish("a1 b1 c1", NOW).await?;
+    shop.worker.drain().await?;
+    let stats = shop.json("stats").await;
+    assert_eq!(
+        json!([stats["subscribers"][0]["id"], stats["subscribers"][0]["dead"], stats["mail"]]),
+        json!(["s", 3, null])
+    );
+    assert_eq!(shop.json("dead").await["groups"][0]["count"], 3);
+    let first = shop.json("deliveries s --state dead,held --since 1h --limit 2").await;
+    let rest = shop.json(&format!("deliveries --after {}", first["next"].as_str().unwrap())).await;
+    assert_eq!(json!([rest["items"][0]["eventId"], rest["next"]]), json!(["c1", null]));
+    assert_eq!(shop.json("why s a").await["subscribers"][0]["deadLetters"][0]["eventId"], "a1");
+
+    shop.log.push("mended");
+    assert_eq!(shop.text("requeue s --event a1").await, "Requeued 1 delivery.");
+    assert!(fail(&mut shop.command("requeue s --event a1"), 1).await.contains("no such delivery"));
+    assert_eq!(shop.json("requeue --error broken --dry-run").await["changed"], 2);
+    let unconfirmed = fail(&mut shop.command("requeue"), 2).await;
+    assert!(unconfirmed.contains("2 deliveries") && unconfirmed.contains("--yes"), "{unconfirmed}");
+    assert_eq!(shop.count("dead").await, 2);
+    assert_eq!(shop.json("requeue --yes").await, json!({ "changed": 2, "busy": 0 }));
+    assert_eq!(shop.worker.drain().await?.completed, 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn delayed_deliveries_are_hurried_buried_and_cancelled() -> Test {
+    let shop = Shop::new().await?;
+    shop.log.push("mended");
+    shop.publish("a1 b1 c1", DAY).await?;
+    let why = shop.text("why s a").await;
+    assert!(
+        why.contains("delayed: ") && why.contains("no_worker: ") && why.contains("run it now"),
+        "{why}"
+    );
+
+    for line in ["run-now --key a -y", "bury s --event b1", "cancel s --key c --type note -y"] {
+        assert_eq!(shop.json(line).await["changed"], 1, "{line}");
+    }
+    shop.worker.drain().await?;
+    assert_eq!(
+        states(&shop.bus).await,
+        [(State::Completed, 1), (State::Dead, 0), (State::Cancelled, 0)]
+    );
+
+    let purged = shop.json("purge --finished 0s --idle-keys 0s --yes").await;
+    assert_eq!(
+        purged,
+        json!({ "events": 0, "deliveries": 0, "keys": 0 }),
+        "their delays have not ended"
+    );
+    shop.publish("d1", NOW).await?;
+    shop.worker.drain().await?;
+    let purged = shop.json("purge --finished 0s --idle-keys 0s --yes").await;
+    assert_eq!(purged, json!({ "events": 1, "deliveries": 1, "keys": 1 }));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_busy_delivery_is_left_with_its_own_exit_status() -> Test {
+    let shop = Shop::new().await?;
+    let stuck = Subscriber::new("s", shop.log.clone()).on(async |log: Log, _: Note, _| {
+        log.push("started");
+        std::future::pending().await
+    });
+    let _running = Running::start(shop.bus.worker().subscribe(stuck).register().await?);
+    shop.publish("a1", NOW).await?;
+    shop.log.has("started").await;
+    let (out, err) = outputs(&mut shop.command("bury -y"), 3).await;
+    assert!(out == "Buried 0 deliveries." && err.contains("pause the subscriber"), "{out}{err}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_subscriber_is_paused_replayed_and_removed() -> Test {
+    let shop = Shop::new().await?;
+    shop.log.push("mended");
+    shop.publish("a1", NOW).await?;
+    for (pause, resume) in
+        [("pause s", "resume s"), ("pause s --type note", "resume s --type note")]
+    {
+        shop.text(pause).await;
+        assert_eq!(shop.json("why a").await["subscribers"][0]["obstacles"][0]["kind"], "paused");
+        assert!(shop.text("stats").await.contains("paused"));
+        assert_eq!(shop.worker.drain().await?.completed, 0);
+        shop.text(resume).await;
+    }
+    assert_eq!(shop.worker.drain().await?.completed, 1);
+
+    assert!(shop.text("replay s --dry-run").await.contains("None has been purged"));
+    assert!(fail(&mut shop.command("replay s --rerun"), 2).await.contains("oldest retained event"));
+    let replayed = shop.json("replay s --rerun --since 2020-01-01 -y").await;
+    assert_eq!(json!([replayed["reset"], replayed["generation"]]), json!([1, 1]));
+    assert_eq!(shop.worker.drain().await?.completed, 1);
+
+    shop.publish("a2", NOW).await?;
+    assert_eq!(shop.json("remove s --type memo -y").await["changed"], 0);
+    assert!(fail(&mut shop.command("remove s"), 2).await.contains("cancel 1 delivery"));
+    assert_eq!(shop.json("remove s -y").await["changed"], 1);
+    assert_eq!(shop.json("stats").await["subscribers"], json!([]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_orders_mail_is_explained_and_resolved_and_stays_sealed() -> Test {
+    let (shop, sent) = (Shop::new().await?, MemoryTransport::new());
+    let outbox =
+        Outbox::mongo(&shop.db).sender("shop@example.com").audit(MongoAudit::new(&shop.db));
+    let outbox = outbox.codec(AesGcm::new(&[7; 32])?).await?;
+    let confirm = outbox
+        .subscriber("confirm", ())
+        .on(async |(), _: Note, _| Ok(vec![hello("secret").tenant("t").build()?]));
+    let events = shop.bus.worker().subscribe(confirm).register().await?;
+    let mail = Worker::from(outbox.worker(sent.clone()));
+    let obstacle =
+        async || shop.json("why confirm a").await["mail"][0]["obstacles"][0]["kind"].clone();
+    shop.publish("a1", NOW).await?;
+    events.drain().await?;
+    assert_eq!(obstacle().await, "mail_due");
+
+    shop.text("mail pause --tenant t").await;
+    assert_eq!((obstacle().await, mail.drain().await?.completed), (json!("mail_paused"), 0));
+    shop.text("mail resume --tenant t").await;
+    sent.fail_next(SendError::new(SendErrorKind::Unknown, "hung up"));
+    mail.drain().await?;
+    assert_eq!(
+        (obstacle().await, shop.json("stats").await["mail"]["deliveryUnknown"].clone()),
+        (json!("mail_unknown"), json!(1))
+    );
+    let listed = shop.json("mail list --state delivery_unknown").await;
+    let id = listed["items"][0]["id"].as_str().unwrap();
+    for line in ["why a", "event a1", "event a1 --json", &format!("mail show {id}")] {
+        let shown = shop.text(line).await;
+        assert!(
+            shown.contains("mail_unknown") && !shown.contains("secret") && !shown.contains("ada@"),
+            "{shown}"
+        );
+    }
+
+    assert_eq!(shop.json(&format!("mail resolve {id} failed")).await["state"], "failed");
+    assert_eq!(obstacle().await, "mail_failed");
+    shop.text(&format!("mail resolve {id} send-again")).await;
+    assert_eq!((mail.drain().await?.completed, obstacle().await), (1, Value::Null));
+    assert!(
+        fail(&mut shop.command(&format!("mail resolve {id} accepted")), 1)
+            .await
+            .contains("is accepted")
+    );
+    assert!(shop.text("mail trail a1 --correlation").await.contains("delivery_unknown"));
+    assert_eq!(shop.json("mail purge -y").await["jobs"], 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn stored_text_cannot_command_the_terminal() -> Test {
+    let shop = Shop::new().await?;
+    let hostile = "\x1b[2J\u{9b}2J\u{202e}\nforged\trow";
+    shop.bus
+        .transaction(async |tx| tx.publish(note(hostile)).id("e").header(hostile, hostile).await)
+        .await?;
+    shop.worker.drain().await?;
+    for line in ["deliveries", "events", "event e", "dead", "event e --json"] {
+        let shown = shop.text(line).await;
+        assert!(
+            !shown.contains(['\x1b', '\u{9b}', '\u{202e}'])
+                && !shown.contains("\nforged")
+                && !shown.contains("\norder"),
+            "{shown:?}"
+        );
+    }
+    assert_eq!(shop.json("event e").await["key"], hostile);
+    Ok(())
+}
+
+#[tokio::test]
+async fn bad_input_names_its_remedy() -> Test {
+    let shop = Shop::new().await?;
+    for (line, status, remedy) in [
+        ("pause typo", 2, "check the id"),
+        ("pause s --type typo", 2, "\"note\""),
+        ("deliveries --state gone", 2, "`pending`"),
+        ("events --since soon", 2, "2h for two hours ago"),
+        ("events --limit 5000", 2, "use 1 to 1000"),
+        ("events --after 00", 2, "`next`"),
+        ("purge --finished 40d -y", 2, "dead letters"),
+        ("event none", 1, "purged"),
+        ("mail list", 1, "no outbox"),
+        ("why s a --prefix other_", 1, "prefix"),
+        ("dashboard --listen 0.0.0.0:0", 2, "RELAYBUS_DASHBOARD_TOKEN"),
+        ("dashboard --token short", 2, "16 to 512"),
+    ] {
+        let said = fail(&mut shop.command(line), status).await;
+        assert!(said.contains(remedy), "{line}: {said}");
+    }
+    assert_eq!(shop.db.list_collection_names().await?.len(), 5, "looking creates nothing");
+    assert!(shop.text("completions bash").await.contains("run-now"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_dashboard_asks_for_its_token() -> Test {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let (shop, token) = (Shop::new().await?, "0123456789abcdef");
+    let mut command = shop.command("dashboard --listen 127.0.0.1:0");
+    let mut server = command
+        .env("RELAYBUS_DASHBOARD_TOKEN", token)
+        .stdout(std::process::Stdio::piped())
+        .spawn()?;
+    let url = BufReader::new(server.stdout.take().unwrap()).lines().next_line().await?.unwrap();
+    let address = url.trim_start_matches("http://").trim_end_matches('/');
+    for (path, given, status) in
+        [("/", "", 401), ("/api/stats", "0123456789abcdeg", 401), ("/api/stats", token, 200)]
+    {
+        let (mut stream, mut answer) =
+            (tokio::net::TcpStream::connect(address).await?, String::new());
+        let request = format!(
+            "GET {path} HTTP/1.0\r\nHost: {address}\r\nAuthorization: Bearer {given}\r\n\r\n"
+        );
+        stream.write_all(request.as_bytes()).await?;
+        stream.read_to_string(&mut answer).await?;
+        assert!(answer.starts_with(&format!("HTTP/1.0 {status}")), "{answer:.300}");
+        assert_eq!(answer.contains(r#""id":"s""#), status == 200);
+    }
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! The dashboard's routes and guards. Its page is tested in `tests/browser`.
+
+use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::http::Request;
+use relaybus::testing::{MemorySession, TestBus};
+use relaybus::{Dashboard, Deliveries};
+use serde_json::{Value, json};
+use tower::ServiceExt;
+
+use crate::support::*;
+
+const JSON: (&str, &str) = ("content-type", "application/json");
+const LOCAL: (&str, &str) = ("host", "localhost:3000");
+
+/// A bus with one dead letter, and its dashboard under `/ops`.
+async fn mounted(
+    set: fn(Dashboard<MemorySession>) -> Dashboard<MemorySession>,
+) -> (TestBus, Router) {
+    let kit = TestBus::memory();
+    kit.subscribe(recorder("s", &Log::default())).await.unwrap();
+    publish(kit.bus(), ["<script>1"]).await.unwrap();
+    kit.bus().operator().bury(&Deliveries::all()).await.unwrap();
+    let router = Router::new().nest("/ops", set(Dashboard::new(kit.bus())).router());
+    (kit, router)
+}
+
+async fn call(app: &Router, line: &str, headers: &[(&str, &str)], body: Value) -> (u16, Value) {
+    let (method, path) = line.split_once(' ').unwrap();
+    let request = Request::builder().method(method).uri(format!("/ops{path}"));
+    let request =
+        headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let response =
+        app.clone().oneshot(request.body(Body::from(body.to_string())).unwrap()).await.unwrap();
+    let (status, bytes) =
+        (response.status().as_u16(), to_bytes(response.into_body(), usize::MAX).await.unwrap());
+    (status, serde_json::from_slice(&bytes).unwrap_or_default())
+}
+
+fn requeue() -> Value {
+    json!({ "action": "requeue", "select": { "subscriber": "s" } })
+}
+
+async fn dead(kit: &TestBus) -> u64 {
+    kit.bus().operator().stats("s").await.unwrap().dead
+}
+
+#[tokio::test]
+async fn a_change_needs_a_post_from_the_page_itself() {
+    let (kit, app) = mounted(|it| it.allow_host("ops.example.com")).await;
+    for (line, headers, status) in [
+        ("GET /api/repair", vec![LOCAL, JSON], 405),
+        ("POST /api/repair", vec![LOCAL, ("content-type", "text/plain")], 415),
+        ("POST /api/repair", vec![LOCAL, JSON, ("origin", "https://other.example.com")], 403),
+        ("POST /api/repair", vec![LOCAL, JSON, ("origin", "http://localhost:3001")], 403),
+        ("POST /api/repair", vec![LOCAL, JSON, ("origin", "null")], 403),
+        ("POST /api/repair", vec![LOCAL, JSON, ("sec-fetch-site", "same-site")], 403),
+        (
+            "POST /api/repair",
+            vec![JSON, ("host", "other.example.com"), ("origin", "http://other.example.com")],
+            403,
+        ),
+        ("GET /api/stats", vec![("host", "localhost.example.com")], 403),
+        ("GET /api/stats", vec![], 403),
+    ] {
+        assert_eq!(call(&app, line, &headers, requeue()).await.0, status, "{line} {headers:?}");
+    }
+    assert_eq!(dead(&kit).await, 1);
+
+    for (headers, changed) in [
+        (vec![JSON, ("host", "ops.example.com"), ("origin", "https://ops.example.com")], 1),
+        (vec![JSON, ("host", "127.0.0.1:80"), ("origin", "https://ops.example.com")], 0),
+        (vec![JSON, ("host", "[::1]:80"), ("sec-fetch-site", "same-origin")], 0),
+    ] {
+        let answer = call(&app, "POST /api/repair", &headers, requeue()).await;
+        assert_eq!(answer, (200, json!({ "changed": changed, "busy": 0 })), "{headers:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_read_only_dashboard_shows_all_and_changes_nothing() {
+    let (kit, app) = mounted(Dashboard::read_only).await;
+    for route in ["repair", "pause", "resume", "mail/pause", "mail/resume", "mail/resolve"] {
+        let (status, answer) =
+            call(&app, &format!("POST /api/{route}"), &[LOCAL, JSON], requeue()).await;
+        assert_eq!((status, answer["error"].as_str()), (403, Some("this dashboard is read-only")));
+    }
+    let (_, stats) = call(&app, "GET /api/stats", &[LOCAL], Value::Null).await;
+    assert_eq!(
+        (&stats["readOnly"], &stats["countLimit"], dead(&kit).await),
+        (&json!(true), &json!(100_000), 1)
+    );
+    let (_, page) =
+        call(&app, "GET /api/deliveries?key=%3Cscript%3E&limit=1", &[LOCAL], Value::Null).await;
+    assert_eq!(page["items"][0]["key"], "<script>");
+}
+
+#[tokio::test]
+async fn a_mistyped_filter_is_refused_and_not_taken_for_none() {
+    let (kit, app) = mounted(|it| it).await;
+    for (line, body, status, cause) in [
+        (
+            "POST /api/repair",
+            json!({ "action": "requeue", "select": { "kee": "a" } }),
+            422,
+            "`kee`",
+        ),
+        ("POST /api/repair", json!({ "action": "requeue" }), 422, "`select`"),
+        ("POST /api/repair", json!({ "action": "requeue", "select": { "key": "" } }), 400, "key"),
+        (
+            "POST /api/repair",
+            json!({ "action": "requeue", "select": { "key": "k".repeat(40_000) } }),
+            413,
+            "limit",
+        ),
+        ("POST /api/pause", json!({ "subscriber": "typo" }), 404, "typo"),
+        ("GET /api/deliveries?kee=a", Value::Null, 400, "`kee`"),
+        ("GET /api/events?limit=many", Value::Null, 400, "limit"),
+        ("GET /api/mail/jobs?state=failed", Value::Null, 404, "outbox"),
+    ] {
+        let (found, answer) = call(&app, line, &[LOCAL, JSON], body).await;
+        assert!(
+            found == status && answer["error"].as_str().unwrap().contains(cause),
+            "{line}: {found} {answer}"
+        );
+    }
+    assert_eq!(dead(&kit).await, 1);
+}

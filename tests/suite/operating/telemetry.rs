@@ -1,0 +1,121 @@
+//! Spans, links and metrics. Each test has a process of its own, since tracers and recorders are global.
+
+use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+use opentelemetry::trace::{SpanKind, Status, TracerProvider};
+use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider, SpanData};
+use relaybus::mail::transport::MemoryTransport;
+use relaybus::testing::TestBus;
+use relaybus::{HandlerError, Subscriber};
+use tracing::Instrument;
+use tracing_subscriber::layer::SubscriberExt;
+
+use crate::mail::hello;
+use crate::support::*;
+
+/// Publishes a note that the subscriber `confirm` answers with a mail, and that `broken` fails on.
+async fn place_an_order() -> Test {
+    let kit = TestBus::memory();
+    let outbox = kit.outbox().sender("shop@example.com").await?;
+    kit.subscribe(
+        outbox.subscriber("confirm", ()).on(async |(), _: Note, _| Ok(vec![hello("x").build()?])),
+    )
+    .await?;
+    let broken = async |(), e: Note, _| Err(HandlerError::fatal(e.label).kind("declined"));
+    kit.subscribe(Subscriber::new("broken", ()).on(broken)).await?;
+    kit.add(outbox.worker(MemoryTransport::new())).await;
+    publish(kit.bus(), ["private1"]).instrument(tracing::info_span!("request")).await?;
+    kit.clock().advance(MINUTE);
+    Ok(kit.drain().await.map(drop)?)
+}
+
+async fn has_passed_alone() -> bool {
+    child_role().is_none() && {
+        assert!(child_process("alone").status().await.unwrap().success());
+        true
+    }
+}
+
+fn attribute(span: &SpanData, name: &str) -> Option<String> {
+    span.attributes.iter().find(|it| it.key.as_str() == name).map(|it| it.value.to_string())
+}
+
+#[tokio::test]
+async fn links_lead_from_the_mail_to_the_handler_to_the_publisher() -> Test {
+    if has_passed_alone().await {
+        return Ok(());
+    }
+    let exporter = InMemorySpanExporter::default();
+    let provider = SdkTracerProvider::builder().with_simple_exporter(exporter.clone()).build();
+    let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
+    place_an_order().await?;
+
+    let spans = exporter.get_finished_spans()?;
+    let named = |name: &str| spans.iter().find(|it| it.name == name).expect(name);
+    let handler = |id: &str| {
+        let group =
+            |it: &&SpanData| attribute(it, "messaging.consumer.group.name").as_deref() == Some(id);
+        spans.iter().find(group).expect(id)
+    };
+    let (send, confirm, mail) = (named("send note"), handler("confirm"), named("process mail"));
+    assert_eq!(send.parent_span_id, named("request").span_context.span_id());
+    for (from, to) in [(mail, confirm), (confirm, send)] {
+        let ids = |it: &opentelemetry::trace::SpanContext| (it.trace_id(), it.span_id());
+        assert_eq!(ids(&from.links.links[0].span_context), ids(&to.span_context));
+        assert_ne!(from.span_context.trace_id(), to.span_context.trace_id());
+    }
+    assert_eq!([&send.span_kind, &confirm.span_kind], [&SpanKind::Producer, &SpanKind::Consumer]);
+    assert_eq!(attribute(confirm, "messaging.operation.type").unwrap(), "process");
+    assert_eq!(
+        attribute(confirm, "messaging.message.id").unwrap(),
+        attribute(send, "messaging.message.id").unwrap()
+    );
+
+    let broken = handler("broken");
+    assert!(matches!(broken.status, Status::Error { .. }) && confirm.status == Status::Unset);
+    assert_eq!(attribute(broken, "error.type").unwrap(), "declined");
+    let all = format!("{spans:?}");
+    assert!(!all.contains("private") && !all.contains("@example.com"), "{all}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn outcomes_lag_and_durations_are_measured() -> Test {
+    if has_passed_alone().await {
+        return Ok(());
+    }
+    let recorder = DebuggingRecorder::new();
+    let snapshots = recorder.snapshotter();
+    recorder.install()?;
+    place_an_order().await?;
+
+    let mut found =
+        Vec::from_iter(snapshots.snapshot().into_vec().into_iter().map(|(key, _, _, value)| {
+            let (name, labels) =
+                (key.key().name(), Vec::from_iter(key.key().labels().map(|it| it.value())));
+            let value = match value {
+                DebugValue::Histogram(lags) if name.contains("lag") => format!("{}s", lags[0]),
+                DebugValue::Histogram(durations) => format!("{}x", durations.len()),
+                DebugValue::Counter(count) => count.to_string(),
+                DebugValue::Gauge(_) => panic!("{name} is a gauge"),
+            };
+            format!("{name} {} {value}", labels.join(","))
+        }));
+    found.sort();
+    assert_eq!(
+        found,
+        [
+            "relaybus_duration_seconds mail,mail 1x",
+            "relaybus_duration_seconds subscriber,broken 1x",
+            "relaybus_duration_seconds subscriber,confirm 1x",
+            "relaybus_handled_total mail,mail,completed 1",
+            "relaybus_handled_total subscriber,broken,dead 1",
+            "relaybus_handled_total subscriber,confirm,completed 1",
+            "relaybus_lag_seconds mail,mail 0s",
+            "relaybus_lag_seconds subscriber,broken 60s",
+            "relaybus_lag_seconds subscriber,confirm 60s",
+            "relaybus_published_total note 1",
+        ]
+    );
+    Ok(())
+}
