@@ -38,8 +38,8 @@ impl Event for Packable {
 async fn call_partner() -> HandlerResult {
     tokio::time::sleep(Duration::from_millis(150)).await;
     match fastrand::u8(..) {
-        0 => Err(HandlerError::fatal("status 422: no such postcode").kind("rejected")),
-        1..4 => Err(HandlerError::retry("status 503").kind("unavailable")),
+        0 => Err(HandlerError::fatal("status 422: no such postcode").code("rejected")),
+        1..4 => Err(HandlerError::retry("status 503").code("unavailable")),
         _ => Ok(()),
     }
 }

@@ -113,6 +113,14 @@ pub enum Error {
         problem: String,
     },
 
+    /// The data is in a format that this release does not know. Nothing was written.
+    #[error("the stored format is not supported: {problem}")]
+    #[non_exhaustive]
+    Format {
+        /// Which format was found.
+        problem: String,
+    },
+
     /// A publish failed or was dropped halfway, so the transaction was rolled back.
     #[error(
         "a publish failed or was dropped after its first write, so the transaction was rolled \
@@ -235,7 +243,10 @@ impl Error {
 
     /// Whether a worker should stop, because waiting mends nothing.
     pub(crate) fn is_fatal(&self) -> bool {
-        matches!(self, Self::Standalone | Self::Schema { .. } | Self::Task { .. })
+        matches!(
+            self,
+            Self::Standalone | Self::Schema { .. } | Self::Format { .. } | Self::Task { .. }
+        )
     }
 
     /// Whether the server gave up on a write, as it does when an open transaction is in the way.

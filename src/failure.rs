@@ -15,7 +15,7 @@ pub(crate) const FAILURES_KEPT: usize = 5;
 #[non_exhaustive]
 pub struct Failure {
     /// A stable code to group by, such as `error`, `panic` or `timeout`.
-    pub kind: String,
+    pub code: String,
     /// The error and its sources, cut to [`limits::ERROR_BYTES`].
     pub message: String,
     /// When it failed.
@@ -23,8 +23,8 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub(crate) fn new(kind: &str, message: impl fmt::Display, at: Timestamp) -> Self {
-        Self { kind: kind.into(), message: clip(message), at: at.into() }
+    pub(crate) fn new(code: &str, message: impl fmt::Display, at: Timestamp) -> Self {
+        Self { code: code.into(), message: clip(message), at: at.into() }
     }
 
     /// Adds this to a history, and drops what is too old to keep.
@@ -37,7 +37,7 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.kind, self.message)
+        write!(f, "{}: {}", self.code, self.message)
     }
 }
 

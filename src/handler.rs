@@ -15,7 +15,7 @@ pub type HandlerResult<T = ()> = Result<T, HandlerError>;
 /// `?` turns any error into one that is retried with the subscriber's backoff.
 pub struct HandlerError {
     pub(crate) next: Next,
-    pub(crate) kind: &'static str,
+    pub(crate) code: &'static str,
     source: BoxError,
 }
 
@@ -49,11 +49,11 @@ impl HandlerError {
         Self::new(Next::Defer(delay.min(limits::DELAY)), "deferred", "deferred")
     }
 
-    /// Names the kind of this failure, for operators to group by. It is also logged, which the
+    /// Names the code of this failure, for operators to group by. It is also logged, which the
     /// error's text never is.
     #[must_use]
-    pub fn kind(self, kind: &'static str) -> Self {
-        Self { kind: &kind[..kind.floor_char_boundary(limits::NAME_BYTES)], ..self }
+    pub fn code(self, code: &'static str) -> Self {
+        Self { code: &code[..code.floor_char_boundary(limits::NAME_BYTES)], ..self }
     }
 
     /// The wait before the work comes back after this attempt, unless it is given up.
@@ -69,15 +69,15 @@ impl HandlerError {
         Some(wait.max(Duration::from_millis(1)))
     }
 
-    fn new<E: Into<BoxError> + 'static>(next: Next, kind: &'static str, error: E) -> Self {
+    fn new<E: Into<BoxError> + 'static>(next: Next, code: &'static str, error: E) -> Self {
         // Boxing an `anyhow::Error` the usual way hides the driver's error, and its labels.
         let mut slot = Some(error);
         let anyhow = (&mut slot as &mut dyn Any).downcast_mut::<Option<anyhow::Error>>();
         let source = match anyhow.and_then(Option::take) {
             Some(error) => error.reallocate_into_boxed_dyn_error_without_backtrace(),
-            None => slot.map_or_else(|| kind.into(), Into::into),
+            None => slot.map_or_else(|| code.into(), Into::into),
         };
-        Self { next, kind, source }
+        Self { next, code, source }
     }
 }
 
@@ -101,6 +101,6 @@ impl fmt::Display for HandlerError {
 
 impl fmt::Debug for HandlerError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({:?}): {self}", self.kind, self.next)
+        write!(f, "{} ({:?}): {self}", self.code, self.next)
     }
 }

@@ -45,7 +45,9 @@ pub mod cli;
 #[cfg(feature = "testing")]
 pub mod testing;
 
+pub use async_trait::async_trait;
 pub use mongodb;
+pub use serde_json;
 pub use tokio_util::sync::CancellationToken;
 
 #[cfg(feature = "dashboard")]
@@ -61,7 +63,7 @@ pub use self::obstacle::{Obstacle, ObstacleKind};
 pub use self::page::{Cursor, List, Page};
 pub use self::retry::Retry;
 pub use self::store::mongo::MongoEventStore;
-pub use self::store::{EventStore, State};
+pub use self::store::{DeliveryState, EventStore};
 pub use self::worker::{Health, Report, Worker};
 
 /// Compiles the code in the manual.
@@ -70,3 +72,8 @@ pub use self::worker::{Health, Report, Worker};
 #[doc = include_str!("../docs/subscribing.md")]
 #[doc = include_str!("../docs/operations.md")]
 struct Manual;
+
+#[cfg(all(doctest, feature = "dashboard"))]
+#[doc = include_str!("../docs/dashboard.md")]
+#[doc = include_str!("../docs/telemetry.md")]
+struct ManualWithAxum;

@@ -12,7 +12,8 @@ pub struct Obstacle {
     pub kind: ObstacleKind,
     /// The id of the event or the mail job that is in the way, or that waits.
     pub id: String,
-    /// Since when.
+    /// Since when. For `NoWorker`, `UnknownType`, `Removed` and `MailPaused`, whose start is not
+    /// stored, this is since when the work has waited.
     pub since: SystemTime,
     /// When it ends by itself.
     pub until: Option<SystemTime>,
@@ -71,7 +72,7 @@ obstacle_kinds! {
     Paused = "paused": "The subscriber, or the next delivery's event type, is paused.",
         "Resume the subscriber.";
     Replay = "replay": "The subscriber waits for a replay to begin or to end.",
-        "Run the replay. One that was cut off goes on where it stopped.";
+        "Begin the replay, or resume one that was cut off.";
     Removed = "removed": "The subscriber, or the next delivery's event type, has been removed.",
         "Cancel the delivery, or leave that to the next purge.";
     NoWorker = "no_worker": "No live worker runs the subscriber.",

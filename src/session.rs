@@ -18,6 +18,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use tokio::time::Instant;
 use uuid::Uuid;
 
@@ -119,6 +120,25 @@ impl<S: Send + 'static> Session<S> {
         transactor.begin(self.raw()).await?;
         self.in_transaction = true;
         Ok(())
+    }
+
+    /// Runs the crate's own work in a transaction, and again after a transient error. The work
+    /// borrows through `context`, since a closure cannot lend what it has captured.
+    pub async fn transact<C: Sync, T>(
+        &mut self,
+        context: &C,
+        work: impl for<'a> Fn(&'a C, &'a mut Self) -> BoxFuture<'a, Result<T>>,
+    ) -> Result<T> {
+        let mut attempts = Attempts::within(DATABASE_WAIT);
+        loop {
+            let result = match self.begin().await {
+                Ok(()) => work(context, self).await,
+                Err(error) => Err(error),
+            };
+            if let Some(outcome) = attempts.conclude(self, result.map_err(Setback::from)).await {
+                return outcome;
+            }
+        }
     }
 
     pub async fn abort(&mut self) {

@@ -85,24 +85,26 @@ impl Seen {
 }
 
 pub fn subscriber(id: &str, kind: Kind, db: &Database, seen: &Seen) -> AnySubscriber {
-    type State = (Seen, Collection<Document>);
-    let state: State = (seen.clone(), db.collection("rows"));
+    type DeliveryState = (Seen, Collection<Document>);
+    let state: DeliveryState = (seen.clone(), db.collection("rows"));
     let (plain, transactional) = (Subscriber::new(id, seen.clone()), TxSubscriber::new(id, state));
     match kind {
         Kind::Transactional => transactional
-            .on(async |(seen, rows): State, e: Tick, _, tx: &mut Tx| {
+            .on(async |(seen, rows): DeliveryState, e: Tick, _, tx: &mut Tx| {
                 rows.insert_one(doc! { "_id": e.n }).session(tx.session()).await?;
                 seen.note(e.n);
                 Ok(())
             })
             .into(),
         Kind::TransactionalBatch => transactional
-            .on_batch(async |(seen, rows): State, batch: Vec<(Tick, Context)>, tx: &mut Tx| {
-                let documents = Vec::from_iter(batch.iter().map(|(e, _)| doc! { "_id": e.n }));
-                rows.insert_many(documents).session(tx.session()).await?;
-                batch.iter().for_each(|(e, _)| seen.note(e.n));
-                Ok(())
-            })
+            .on_batch(
+                async |(seen, rows): DeliveryState, batch: Vec<(Tick, Context)>, tx: &mut Tx| {
+                    let documents = Vec::from_iter(batch.iter().map(|(e, _)| doc! { "_id": e.n }));
+                    rows.insert_many(documents).session(tx.session()).await?;
+                    batch.iter().for_each(|(e, _)| seen.note(e.n));
+                    Ok(())
+                },
+            )
             .into(),
         Kind::Batch => plain
             .on_batch(async |seen: Seen, batch: Vec<(Tick, Context)>| {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::input::{Decision, RepairKind, Subject, Tenant};
+use super::input::{RepairKind, ResolutionName, Subject, Tenant};
 use super::{Admin, Answer};
 use crate::{Deliveries, Operator, Repair};
 
@@ -43,8 +43,10 @@ impl<S: Send + 'static> Admin<S> {
         Ok(json!({ "queue": outbox.queue(), "paused": paused }))
     }
 
-    pub async fn resolve(&self, job: &str, decision: Decision) -> Answer {
-        self.outbox()?.resolve(job, decision.into()).await?;
+    pub async fn resolve(&self, job: &str, resolution: ResolutionName) -> Answer {
+        // A job that is missing is refused as it is when it is looked at.
+        self.job(job).await?;
+        self.outbox()?.resolve(job, resolution.into()).await?;
         self.job(job).await
     }
 }

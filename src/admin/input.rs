@@ -8,10 +8,10 @@ use serde::de::DeserializeOwned;
 
 use crate::clock::Timestamp;
 use crate::mail::{Resolution, Scope};
-use crate::{Cursor, Deliveries, Error, Events, List, Result, State};
+use crate::{Cursor, Deliveries, DeliveryState, Error, Events, List, Result};
 
 /// Which deliveries.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::Args))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Selection {
@@ -31,9 +31,9 @@ pub(crate) struct Selection {
     #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
     #[serde(rename = "type")]
     pub event_type: Option<String>,
-    /// Only those whose latest failure is of this kind, such as timeout
-    #[cfg_attr(feature = "cli", arg(long, value_name = "KIND"))]
-    pub error: Option<String>,
+    /// Only those whose latest failure has this code, such as timeout
+    #[cfg_attr(feature = "cli", arg(long))]
+    pub code: Option<String>,
     /// Only of events published from this time on: 2030-01-31T09:00:00Z, or 2h for two hours ago
     #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
     pub since: Option<String>,
@@ -101,7 +101,7 @@ pub(crate) struct Tenant {
 }
 
 #[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum RepairKind {
     Requeue,
     Bury,
@@ -111,8 +111,8 @@ pub(crate) enum RepairKind {
 
 #[derive(Clone, Copy, Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Decision {
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ResolutionName {
     /// Queue it again, for every recipient who is not known to have it
     SendAgain,
     /// It did go out
@@ -127,17 +127,28 @@ fn by<F, T>(filter: F, value: Option<T>, narrow: fn(F, T) -> F) -> F {
 }
 
 impl Selection {
+    /// For a repair. An empty selection is more often a slip than a wish to change everything.
+    pub fn filter_to_change(self, all: bool) -> Result<Deliveries> {
+        if self == Self::default() && !all {
+            return Err(Error::invalid(
+                "selection",
+                "it is empty; name a subscriber or a filter, or ask for `all`",
+            ));
+        }
+        self.filter()
+    }
+
     pub fn filter(self) -> Result<Deliveries> {
         let mut filter = self.subscriber.map_or_else(Deliveries::all, Deliveries::of);
         if let Some(names) = self.state {
-            let states: Result<Vec<State>> =
+            let states: Result<Vec<DeliveryState>> =
                 names.split(',').map(|it| named("state", it)).collect();
             filter = filter.states(&states?);
         }
         filter = by(filter, self.event, Deliveries::event);
         filter = by(filter, self.key, Deliveries::key);
         filter = by(filter, self.event_type, Deliveries::event_type);
-        filter = by(filter, self.error, Deliveries::error_kind);
+        filter = by(filter, self.code, Deliveries::failure_code);
         filter = by(filter, time("since", self.since)?, Deliveries::since);
         Ok(by(filter, time("until", self.until)?, Deliveries::until))
     }
@@ -167,12 +178,12 @@ impl Tenant {
     }
 }
 
-impl From<Decision> for Resolution {
-    fn from(decision: Decision) -> Self {
-        match decision {
-            Decision::SendAgain => Self::SendAgain,
-            Decision::Accepted => Self::Accepted,
-            Decision::Failed => Self::Failed,
+impl From<ResolutionName> for Resolution {
+    fn from(resolution: ResolutionName) -> Self {
+        match resolution {
+            ResolutionName::SendAgain => Self::SendAgain,
+            ResolutionName::Accepted => Self::Accepted,
+            ResolutionName::Failed => Self::Failed,
         }
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::input::{Paging, Search, Selection, named};
 use super::{Admin, Answer, Refusal, views};
 use crate::mail::audit::About;
-use crate::mail::{Job, JobState};
+use crate::mail::{Job, JobState, Outbox};
 use crate::{EventRecord, Events};
 
 /// Half of the driver's default pool.
@@ -76,7 +76,7 @@ impl<S: Send + 'static> Admin<S> {
             let it = operator.why(&id, key).await?;
             subscribers.push(json!({
                 "id": id,
-                "next": it.next.as_ref().map(views::delivery),
+                "head": it.head.as_ref().map(views::delivery),
                 "obstacles": views::each(&it.obstacles, views::obstacle),
                 "deadLetters": views::each(&it.dead_letters, views::delivery),
             }));
@@ -85,7 +85,10 @@ impl<S: Send + 'static> Admin<S> {
             mail.push(self.explained(job).await?);
         }
         let events = views::each(&events, views::event);
-        Ok(json!({ "key": key, "subscribers": subscribers, "events": events, "mail": mail }))
+        let queue = self.outbox.as_ref().map(Outbox::queue);
+        Ok(
+            json!({ "key": key, "mailQueue": queue, "subscribers": subscribers, "events": events, "mail": mail }),
+        )
     }
 
     pub async fn jobs(&self, state: &str, paging: Paging) -> Answer {

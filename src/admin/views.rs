@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::clock::Timestamp;
 use crate::mail::audit::Entry;
-use crate::mail::{Job, JobState, Letter, MailStats, Scope};
+use crate::mail::{Job, JobState, Letter, MailPause, MailStats, Scope};
 use crate::{Changed, DeadLetters, Delivery, EventRecord, Failure, Obstacle, Page, Stats};
 
 pub(crate) fn time(time: SystemTime) -> String {
@@ -28,7 +28,7 @@ pub(crate) fn changed(it: Changed) -> Value {
 }
 
 fn failure(it: &Failure) -> Value {
-    json!({ "code": it.kind, "message": it.message, "at": time(it.at) })
+    json!({ "code": it.code, "message": it.message, "at": time(it.at) })
 }
 
 pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
@@ -55,12 +55,12 @@ pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
 }
 
 pub(super) fn queue(name: &str, it: &MailStats) -> Value {
-    let pause = |(scope, until): &(Scope, Option<SystemTime>)| {
+    let pause = |MailPause { scope, until }: &MailPause| {
         let tenant = match scope {
             Scope::Queue => None,
             Scope::Tenant(tenant) => Some(tenant),
         };
-        json!({ "tenant": tenant, "until": until.map(time) })
+        json!({ "tenantId": tenant, "until": until.map(time) })
     };
     json!({
         "queue": name,
@@ -85,11 +85,11 @@ pub(super) fn delivery(it: &Delivery) -> Value {
         "state": it.state,
         "attempts": it.attempts,
         "crashes": it.crashes,
-        "replayed": it.is_replayed,
+        "replayed": it.replayed,
         "publishedAt": time(it.published_at),
         "dueAt": time(it.due_at),
         "finishedAt": it.finished_at.map(time),
-        "failures": each(&it.errors, failure),
+        "failures": each(&it.failures, failure),
     })
 }
 
@@ -98,9 +98,9 @@ pub(super) fn dead_letters(it: &DeadLetters) -> Value {
         "subscriber": it.latest.subscriber,
         "type": it.latest.event_type,
         "count": it.count,
-        "partial": it.is_partial,
+        "partial": it.partial,
         "eventId": it.latest.event_id,
-        "failure": it.latest.error().map(failure),
+        "failure": it.latest.failure().map(failure),
     })
 }
 
@@ -140,11 +140,11 @@ pub(super) fn obstacle(it: &Obstacle) -> Value {
 
 pub(crate) fn audit_entry(it: &Entry) -> Value {
     json!({
-        "job": it.job,
+        "jobId": it.job,
         "stage": it.stage,
         "attempt": it.attempt,
         "at": time(it.at),
-        "failure": it.error.as_ref().map(failure),
+        "failure": it.failure.as_ref().map(failure),
     })
 }
 
@@ -159,7 +159,7 @@ pub(super) fn job(it: &Job) -> Value {
         "queue": it.queue,
         "state": it.state(),
         // Failures that a success has followed are history.
-        "failure": it.error().filter(|_| it.state() != JobState::Accepted).map(failure),
+        "failure": it.failure().filter(|_| it.state() != JobState::Accepted).map(failure),
         "attempts": progress.attempts,
         "priority": it.priority,
         "tenantId": it.tenant,
@@ -176,6 +176,6 @@ pub(super) fn job(it: &Job) -> Value {
         "finishedAt": progress.finished_at.map(time),
         "provider": progress.provider,
         "providerId": progress.provider_id,
-        "failures": each(&progress.errors, failure),
+        "failures": each(&progress.failures, failure),
     })
 }

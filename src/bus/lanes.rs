@@ -7,7 +7,7 @@
 use super::RelayBus;
 use crate::Result;
 use crate::session::Conn;
-use crate::store::{Among, Change, Effect, Guard, Listing, Route, Row, State, UpTo};
+use crate::store::{Among, Change, DeliveryState, Effect, Guard, Listing, Route, Row, UpTo};
 
 impl<S: Send + 'static> RelayBus<S> {
     /// Moves the heads of these keys to the ready lane, and counts those that were parked.
@@ -31,12 +31,12 @@ impl<S: Send + 'static> RelayBus<S> {
         let listing = Listing {
             route: Some(row.route().clone()),
             after: Some((row.route().clone(), row.sequence)),
-            ..Listing::of(&row.subscriber, &[State::Pending], 1)
+            ..Listing::of(&row.subscriber, &[DeliveryState::Pending], 1)
         };
         let Some(next) = self.store().list(conn, &listing).await?.pop() else { return Ok(()) };
         let changes = [Effect::Unpark, Effect::Touch].map(|effect| Change {
             targets: vec![next.target.clone()],
-            guard: Guard::In(State::Pending),
+            guard: Guard::In(DeliveryState::Pending),
             effect,
         });
         self.store().apply(conn, &changes, self.backend().clock.now()).await.map(drop)
@@ -58,7 +58,8 @@ impl<S: Send + 'static> RelayBus<S> {
             .await?;
         let targets =
             heads.into_iter().filter(|head| head.parked).map(|head| head.target).collect();
-        let change = Change { targets, guard: Guard::In(State::Pending), effect: Effect::Unpark };
+        let change =
+            Change { targets, guard: Guard::In(DeliveryState::Pending), effect: Effect::Unpark };
         self.store().apply(conn, &[change], self.backend().clock.now()).await
     }
 }

@@ -12,7 +12,7 @@ use super::heartbeat::Pulse;
 use super::{AnySubscriber, RelayBus, Retention};
 use crate::store::{Gate, Subscription};
 use crate::task::{DATABASE_WAIT, insist};
-use crate::worker::{Chore, LeaseLoop, Part, Source, Timing, Watcher};
+use crate::worker::{Chore, LeaseLoop, Part, Source, Timing, Watcher, worker_settings};
 use crate::{Error, Result, Worker, limits};
 
 /// Collects a process's subscribers. See [`RelayBus::worker`].
@@ -64,24 +64,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         self
     }
 
-    /// How long the work of a worker that died stays untouched. Leases are renewed by themselves.
-    /// The default is 30 seconds.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.timing.lease = lease;
-        self
-    }
-
-    /// How often an idle subscriber looks for work that nothing woke it for. The default is a
-    /// second.
-    pub fn poll_interval(mut self, interval: Duration) -> Self {
-        self.timing.poll = interval;
-        self
-    }
-
-    /// Opens no change stream. Events from other processes then wait for the next poll.
-    pub fn without_change_stream(self) -> Self {
-        Self { change_stream: false, ..self }
-    }
+    worker_settings!();
 
     /// How long finished work is kept. A worker purges the whole store, whoever subscribed, so
     /// the shortest retention of any worker counts.

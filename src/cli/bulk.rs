@@ -9,7 +9,7 @@ use serde_json::json;
 use super::Unfinished;
 use super::terminal::{Consent, Progress, Terminal, tell};
 use crate::admin::input::{self, RepairKind, Selection, Subject};
-use crate::admin::views;
+use crate::admin::{Refusal, views};
 use crate::{Changed, Deliveries, Retained, Retention};
 
 type Admin = crate::admin::Admin<ClientSession>;
@@ -18,6 +18,9 @@ type Admin = crate::admin::Admin<ClientSession>;
 pub(super) struct Repair {
     #[command(flatten)]
     selection: Selection,
+    /// Select every delivery of every subscriber
+    #[arg(long)]
+    all: bool,
     /// Count what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -47,6 +50,9 @@ pub(super) struct Replay {
     /// Let the replayed handlers publish and enqueue mail
     #[arg(long)]
     with_effects: bool,
+    /// Finish a replay that was cut off, with the options that it began with
+    #[arg(long, conflicts_with_all = ["since", "rerun", "with_effects"])]
+    resume: bool,
     /// Only tell how far back events are retained
     #[arg(long)]
     dry_run: bool,
@@ -57,11 +63,11 @@ pub(super) struct Replay {
 #[derive(Args)]
 pub(super) struct Purge {
     /// Keep completed and cancelled deliveries this long
-    #[arg(long, value_name = "SPAN", default_value = "7d")]
+    #[arg(long, value_name = "SPAN", default_value_t = Retention::FINISHED.into())]
     finished: humantime::Duration,
-    /// Keep dead letters this long
-    #[arg(long, value_name = "SPAN", default_value = "30d")]
-    dead: humantime::Duration,
+    /// Keep dead letters this long [default: 30days, or --finished if that is longer]
+    #[arg(long, value_name = "SPAN")]
+    dead: Option<humantime::Duration>,
     /// Also delete the counters of keys with no retained event, and none published for this long
     #[arg(long, value_name = "SPAN")]
     idle_keys: Option<humantime::Duration>,
@@ -83,11 +89,11 @@ impl Repair {
         let (verb, done) = match kind {
             RepairKind::Requeue => ("requeue", "Requeued"),
             RepairKind::Bury => ("bury", "Buried"),
-            RepairKind::RunNow => ("hurry", "Hurried"),
+            RepairKind::RunNow => ("make due", "Made due"),
             RepairKind::Cancel => ("cancel", "Cancelled"),
         };
         let is_single = self.selection.subscriber.is_some() && self.selection.event.is_some();
-        let (operator, filter) = (admin.operator()?, self.selection.filter()?);
+        let (operator, filter) = (admin.operator()?, self.selection.filter_to_change(self.all)?);
         let run = async |is_dry: bool| {
             let (mut progress, repair) = (Progress::new(), kind.of(&operator, &filter));
             let (repair, doing) =
@@ -98,21 +104,22 @@ impl Repair {
         };
         if self.dry_run || !(is_single || self.consent.yes) {
             let found = run(true).await?;
-            let plan = format!("This would {verb} {}.", deliveries(found.changed));
+            let plan = format!("This would {verb} {}.", deliveries(found.changed + found.busy));
             if self.dry_run {
                 return terminal
                     .show(&views::changed(found), |_| format!("{plan} Busy: {}.", found.busy));
             }
-            if found.changed == 0 {
+            if found == Changed::default() {
                 return conclude(terminal, done, found);
             }
             self.consent.ask(plan)?;
         }
         let changed = run(false).await?;
-        anyhow::ensure!(
-            !is_single || changed != Changed::default(),
-            "there is no such delivery to {verb}; `relaybus event` shows the event's"
-        );
+        if is_single && changed == Changed::default() {
+            let problem =
+                format!("there is no such delivery to {verb}; `relaybus event` shows the event's");
+            return Err(Refusal::NotFound(problem).into());
+        }
         conclude(terminal, done, changed)
     }
 }
@@ -168,7 +175,7 @@ impl Replay {
             return terminal.show(&result, |_| describe(retained));
         }
         tell(describe(retained));
-        self.consent.ask(format!(
+        let plan = format!(
             "This would stop `{id}`, and give it {} since {}. Its handlers would {}.",
             if self.rerun { "every event again" } else { "the events that it never got" },
             since.map_or("the beginning".into(), views::time),
@@ -176,13 +183,18 @@ impl Replay {
                 "publish and send mail"
             } else {
                 "publish nothing and send no mail"
-            },
-        ))?;
+            }
+        );
+        if !self.resume {
+            self.consent.ask(plan)?;
+        }
         tell(
-            "Waiting for running handlers and open transactions. If this is cut off, run it again.",
+            "Waiting for running handlers and open transactions. If this is cut off, use --resume.",
         );
 
-        let (mut progress, mut replay) = (Progress::new(), operator.replay(&id));
+        let mut progress = Progress::new();
+        let mut replay =
+            if self.resume { operator.resume_replay(&id) } else { operator.replay(&id) };
         replay = since.into_iter().fold(replay, crate::Replay::since);
         replay = if self.rerun { replay.rerun() } else { replay };
         replay = if self.with_effects { replay.with_effects() } else { replay };
@@ -219,8 +231,14 @@ impl Purge {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         let Self { finished, dead, idle_keys, consent } = self;
         let (operator, mut progress) = (admin.operator()?, Progress::new());
-        consent.ask(format!("This would delete the events that finished over {finished} ago, or over {dead} ago as dead letters."))?;
-        let purge = operator.purge(Retention::new(*finished, *dead));
+        let dead = dead.unwrap_or(Retention::DEAD.max(*finished).into());
+        let retention = Retention::new(*finished, *dead);
+        retention.check()?;
+        let keys = idle_keys
+            .map(|idle| format!(" Keys idle for {idle} would begin at 1 again."))
+            .unwrap_or_default();
+        consent.ask(format!("This would delete the events that finished over {finished} ago, or over {dead} ago as dead letters.{keys}"))?;
+        let purge = operator.purge(retention);
         let purge = idle_keys.map(Duration::from).into_iter().fold(purge, crate::Purge::idle_keys);
         let it = purge
             .on_progress(move |it| {

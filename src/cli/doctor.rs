@@ -3,7 +3,8 @@
 use mongodb::Database;
 use serde_json::{Value, json};
 
-use super::environment::{Place, database};
+use super::environment::database;
+use super::place::Place;
 use super::terminal::Terminal;
 use super::{Unfinished, tables};
 use crate::mongo::Topology;
@@ -118,7 +119,9 @@ impl Findings {
             let (status, text) = match it.workers {
                 _ if it.awaits_replay => (
                     Status::Problem,
-                    format!("awaits a replay, which stops every purge; run `relaybus replay {id}`"),
+                    format!(
+                        "awaits a replay, which stops every purge; run `relaybus replay {id}`, with --resume if one was cut off"
+                    ),
                 ),
                 0 if pending > 0 => (
                     Status::Problem,

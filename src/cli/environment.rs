@@ -5,14 +5,10 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mongodb::options::ClientOptions;
-use mongodb::{Client, ClientSession, Database};
+use mongodb::{Client, Database};
 
-use crate::admin::Admin;
-use crate::mail::audit::{AuditSink, MongoAudit};
-use crate::mail::store::{MongoOutbox, OutboxStore};
-use crate::mail::{AesGcm, Outbox, OutboxBuilder, SigningKey};
-use crate::mongo::{self, checkup};
-use crate::{CollectionSchema, Error, MongoEventStore, RelayBus, Result, limits};
+use crate::mail::{AesGcm, OutboxBuilder, SigningKey};
+use crate::{Error, Result};
 
 pub(super) const HELP: &str = "\
 Environment:
@@ -25,84 +21,12 @@ Environment:
 Exit status:
   0  Done
   1  Failed
-  2  Bad input, or a change that was not confirmed with --yes
+  2  Bad input, something that does not exist, or a change that was not confirmed
   3  Something is left to do: deliveries were busy, or a check found a problem";
 
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
 
-/// Where in the database things are.
-pub(super) struct Place {
-    pub prefix: String,
-    pub queue: String,
-}
-
-/// Which stores a database has.
-struct Stores {
-    bus: Option<MongoEventStore>,
-    mail: Option<MongoOutbox>,
-    audit: Option<MongoAudit>,
-}
-
-impl Place {
-    /// An outbox that sets itself up.
-    pub async fn outbox(&self) -> Result<Outbox> {
-        let (_, mail, audit) = self.stores(&database().await?);
-        with_keys(Outbox::builder(mail).queue(&self.queue).audit(audit))?.await
-    }
-
-    /// Whatever is there. Looking creates nothing, so a mistyped name leaves no trace.
-    pub async fn admin(&self) -> Result<Admin<ClientSession>> {
-        let Stores { bus, mail, audit } = self.stores_in_use(&database().await?).await?;
-        let mut admin = Admin { operator: None, outbox: None, count_limit: limits::COUNT };
-        if let Some(bus) = bus {
-            admin.operator = Some(RelayBus::new(bus.manual_schema()).await?.operator());
-        }
-        if let Some(mail) = mail {
-            let outbox = Outbox::builder(mail.manual_schema()).queue(&self.queue);
-            let audit = audit.map(MongoAudit::manual_schema);
-            admin.outbox = Some(audit.into_iter().fold(outbox, OutboxBuilder::audit).await?);
-        }
-        Ok(admin)
-    }
-
-    pub async fn set_up(&self, shard: bool) -> Result<()> {
-        let (bus, mail, audit) = self.stores(&database().await?);
-        if shard {
-            return tokio::try_join!(bus.shard(), mail.shard(), audit.shard()).map(drop);
-        }
-        tokio::try_join!(bus.setup(), mail.setup(), audit.setup()).map(drop)
-    }
-
-    pub async fn schema_in_use(&self, db: &Database) -> Result<Vec<CollectionSchema>> {
-        let Stores { bus, mail, audit } = self.stores_in_use(db).await?;
-        let all =
-            [bus.map(|it| it.schema()), mail.map(|it| it.schema()), audit.map(|it| it.schema())];
-        Ok(all.into_iter().flatten().flatten().collect())
-    }
-
-    fn stores(&self, db: &Database) -> (MongoEventStore, MongoOutbox, MongoAudit) {
-        let prefix = &self.prefix;
-        (
-            MongoEventStore::new(db).prefix(prefix),
-            MongoOutbox::new(db).prefix(prefix),
-            MongoAudit::new(db).prefix(prefix),
-        )
-    }
-
-    async fn stores_in_use(&self, db: &Database) -> Result<Stores> {
-        mongo::check_prefix(&self.prefix)?;
-        let (names, (bus, mail, audit)) = (checkup::collection_names(db).await?, self.stores(db));
-        let exists =
-            |schema: Vec<CollectionSchema>| schema.iter().any(|it| names.contains(&it.name));
-        Ok(Stores {
-            bus: exists(bus.schema()).then_some(bus),
-            mail: exists(mail.schema()).then_some(mail),
-            audit: exists(audit.schema()).then_some(audit),
-        })
-    }
-}
-
-fn with_keys(mut outbox: OutboxBuilder) -> Result<OutboxBuilder> {
+pub(super) fn with_keys(mut outbox: OutboxBuilder) -> Result<OutboxBuilder> {
     for pair in list("RELAYBUS_SIGNING_KEYS")? {
         let no_id = || Error::invalid("RELAYBUS_SIGNING_KEYS", "write each key as id:base64");
         let (id, secret) = pair.rsplit_once(':').ok_or_else(no_id)?;

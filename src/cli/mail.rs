@@ -1,22 +1,19 @@
 //! The `relaybus mail` commands.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Context;
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use serde_json::json;
 
-use super::environment::Place;
-use super::terminal::{Consent, Terminal, termination};
+use super::mail_worker::Work;
+use super::place::Place;
+use super::terminal::{Consent, Terminal};
 use super::{job_file, tables};
-use crate::Worker;
-use crate::admin::input::{Decision, Paging, Tenant};
+use crate::admin::input::{Paging, ResolutionName, Tenant};
 use crate::admin::views;
+use crate::mail::MailRetention;
 use crate::mail::audit::About;
-use crate::mail::{Outbox, Smtp, Templates};
-
-const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
 pub(super) enum MailCommand {
@@ -53,40 +50,24 @@ pub(super) enum MailCommand {
     Resolve {
         /// The job's id
         id: String,
-        /// The decision
-        decision: Decision,
+        /// What to do with it
+        resolution: ResolutionName,
     },
     /// Stop every worker from claiming mail
     Pause(Tenant),
     /// End a pause
     Resume(Tenant),
-    /// Delete accepted jobs after a day, and failed ones after a week
-    Purge(Consent),
-}
-
-#[derive(Args)]
-pub(super) struct Work {
-    /// The SMTP server, such as smtp://user:password@host:587
-    #[arg(long, value_name = "URL", env = "SMTP_URL", hide_env_values = true)]
-    smtp: String,
-    /// The folder of templates
-    #[arg(long, value_name = "DIR")]
-    templates: Option<PathBuf>,
-    /// Exit once nothing is due or running
-    #[arg(long)]
-    drain: bool,
-    /// Also delete accepted jobs after a day, and failed ones after a week
-    #[arg(long)]
-    purge: bool,
-    /// How many mails are on their way at once [default: 8]
-    #[arg(long, value_name = "N")]
-    concurrency: Option<usize>,
-    /// The most mails a second, over all the queue's workers
-    #[arg(long, value_name = "N")]
-    rate: Option<u32>,
-    /// How long the mails of a worker that died stay untouched [default: 30000]
-    #[arg(long, value_name = "MS")]
-    lease_ms: Option<u64>,
+    /// Delete old accepted and failed jobs
+    Purge {
+        /// Keep accepted jobs this long
+        #[arg(long, value_name = "SPAN", default_value_t = MailRetention::ACCEPTED.into())]
+        accepted: humantime::Duration,
+        /// Keep failed jobs this long
+        #[arg(long, value_name = "SPAN", default_value_t = MailRetention::FAILED.into())]
+        failed: humantime::Duration,
+        #[command(flatten)]
+        consent: Consent,
+    },
 }
 
 impl MailCommand {
@@ -100,11 +81,7 @@ impl MailCommand {
                     sent.id.to_string()
                 })
             }
-            Self::Work(work) => {
-                let smtp = Smtp::from_url(&work.smtp)?;
-                let templates = work.templates.as_ref().map(Templates::from_dir).transpose()?;
-                work.run(place.outbox().await?, smtp, templates).await
-            }
+            Self::Work(work) => work.run(place).await,
             Self::Show { id } => terminal.show(&admin().await?.job(&id).await?, tables::job),
             Self::List { state, paging } => {
                 terminal.show(&admin().await?.jobs(&state, paging).await?, tables::jobs)
@@ -118,8 +95,8 @@ impl MailCommand {
                     tables::trail,
                 )
             }
-            Self::Resolve { id, decision } => {
-                terminal.show(&admin().await?.resolve(&id, decision).await?, tables::job)
+            Self::Resolve { id, resolution } => {
+                terminal.show(&admin().await?.resolve(&id, resolution).await?, tables::job)
             }
             Self::Pause(it) => {
                 terminal.show(&admin().await?.set_mail_paused(it, true).await?, tables::pause)
@@ -127,62 +104,12 @@ impl MailCommand {
             Self::Resume(it) => {
                 terminal.show(&admin().await?.set_mail_paused(it, false).await?, tables::pause)
             }
-            Self::Purge(consent) => {
-                consent.ask(
-                    "This would delete old jobs, whose keys then no longer make a duplicate.",
-                )?;
-                let jobs = admin().await?.outbox()?.purge().await?;
+            Self::Purge { accepted, failed, consent } => {
+                consent.ask(format!("This would delete the jobs that were accepted over {accepted} ago, or failed over {failed} ago. Their keys then no longer make a duplicate."))?;
+                let admin = place.admin_keeping(MailRetention::new(*accepted, *failed)).await?;
+                let jobs = admin.outbox()?.purge().await?.jobs;
                 terminal.show(&json!({ "jobs": jobs }), |_| format!("Deleted {jobs} jobs."))
             }
-        }
-    }
-}
-
-impl Work {
-    async fn run(
-        self,
-        outbox: Outbox,
-        smtp: Smtp,
-        templates: Option<Templates>,
-    ) -> anyhow::Result<()> {
-        let mut worker = outbox.worker(smtp);
-        // The application may keep its jobs longer, and a purged job no longer tells a duplicate.
-        if !self.purge {
-            worker = worker.without_purge();
-        }
-        if let Some(templates) = templates {
-            templates
-                .check()
-                .unwrap_or_else(|error| tracing::warn!(%error, "mails that use this will fail"));
-            worker = worker.templates(templates);
-        }
-        if let Some(concurrency) = self.concurrency {
-            worker = worker.concurrency(concurrency);
-        }
-        if let Some(rate) = self.rate {
-            worker = worker.rate_limit(rate, Duration::from_secs(1));
-        }
-        if let Some(lease) = self.lease_ms {
-            worker = worker.lease(Duration::from_millis(lease));
-        }
-        let (signal, mut ending) = (termination()?, Ok(()));
-        let stop = async {
-            tokio::select! {
-                () = signal => {}
-                idle = until_idle(&outbox), if self.drain => ending = idle,
-            }
-        };
-        let report = Worker::from(worker).run_until(stop).await?;
-        tracing::info!(?report, "stopped");
-        Ok(ending?)
-    }
-}
-
-async fn until_idle(outbox: &Outbox) -> crate::Result<()> {
-    loop {
-        tokio::time::sleep(IDLE_CHECK_INTERVAL).await;
-        if outbox.is_idle().await? {
-            return Ok(());
         }
     }
 }

@@ -6,7 +6,10 @@ mod doctor;
 mod environment;
 mod job_file;
 mod mail;
+mod mail_worker;
+mod place;
 mod serve;
+mod signal;
 mod tables;
 mod terminal;
 
@@ -19,7 +22,7 @@ use serde_json::json;
 use tracing_subscriber::EnvFilter;
 
 use self::arguments::{Cli, Command};
-use self::environment::Place;
+use self::place::Place;
 use self::terminal::{Terminal, print};
 use crate::Error;
 use crate::admin::Refusal;
@@ -68,6 +71,7 @@ pub fn main() -> ExitCode {
         Some(Error::Invalid { .. } | Error::KeyReused { .. } | Error::UnknownSubscriber { .. }) => {
             2
         }
+        _ if matches!(error.downcast_ref(), Some(Refusal::NotFound(_))) => 2,
         _ if error.is::<Unfinished>() => 3,
         _ => 1,
     })

@@ -7,8 +7,9 @@ use anyhow::Context;
 use clap::Args;
 use tokio::net::TcpListener;
 
-use super::environment::Place;
-use super::terminal::{print, termination};
+use super::place::Place;
+use super::signal::termination;
+use super::terminal::print;
 use crate::{CancellationToken, Dashboard, Error, Result};
 
 const TOKEN_BYTES: std::ops::RangeInclusive<usize> = 16..=512;
@@ -20,7 +21,8 @@ pub(super) struct Serve {
     /// The address and the port
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7878")]
     listen: SocketAddr,
-    /// Ask for this token. Any address but loopback needs one
+    /// Ask for this token. Any address but loopback needs one. Other users can see a flag, so prefer
+    /// the variable
     #[arg(long, env = "RELAYBUS_DASHBOARD_TOKEN", hide_env_values = true)]
     token: Option<String>,
     /// Answer under this name too, beside localhost and IP addresses

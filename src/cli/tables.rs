@@ -85,10 +85,10 @@ pub(super) fn stats(stats: &Value) -> String {
     };
     let pauses = |it: &Value| {
         let pause = |it: &Value| {
-            if it["tenant"].is_null() {
+            if it["tenantId"].is_null() {
                 "paused".into()
             } else {
-                format!("{} paused", text(&it["tenant"]))
+                format!("{} paused", text(&it["tenantId"]))
             }
         };
         Vec::from_iter(items(&it["pauses"]).iter().map(pause)).join(", ")
@@ -179,7 +179,7 @@ fn audit_rows(rows: &[Value]) -> String {
         rows,
         &[
             ("at", &field("at")),
-            ("job", &field("job")),
+            ("job", &field("jobId")),
             ("stage", &field("stage")),
             ("attempt", &field("attempt")),
             ("failure", &|it| brief_failure(&it["failure"])),
@@ -210,7 +210,7 @@ fn mail(jobs: &Value) -> String {
 
 pub(super) fn why(it: &Value) -> String {
     let one = |it: &Value| {
-        let (id, next) = (text(&it["id"]), &it["next"]);
+        let (id, next) = (text(&it["id"]), &it["head"]);
         let latest = items(&next["failures"]).last().unwrap_or(&Value::Null);
         let front = match next {
             Value::Null => format!("{id}: nothing of this key waits.\n"),
@@ -230,7 +230,11 @@ pub(super) fn why(it: &Value) -> String {
     };
     let events = match items(&it["events"]) {
         [] => "\nNo retained event has this key.\n".into(),
-        _ => section("Latest events", &it["events"], event_rows),
+        _ => section(
+            "Its latest events, 20 at most, which is also where its mail was looked for",
+            &it["events"],
+            event_rows,
+        ),
     };
     String::from_iter(items(&it["subscribers"]).iter().map(one)) + &mail(&it["mail"]) + &events
 }

@@ -59,11 +59,13 @@ impl Consent {
         let _ = write!(io::stderr(), "Go on? [y/N] ");
         let mut answer = String::new();
         io::stdin().read_line(&mut answer)?;
-        anyhow::ensure!(
-            matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"),
-            "nothing was changed"
-        );
-        Ok(())
+        match answer.trim().to_lowercase().as_str() {
+            "y" | "yes" => Ok(()),
+            _ => {
+                Err(Error::invalid("request", "it was not confirmed, and nothing was changed")
+                    .into())
+            }
+        }
     }
 }
 
@@ -104,23 +106,4 @@ pub(super) fn print(text: &str) -> anyhow::Result<()> {
 pub(super) fn tell(text: impl Display) {
     let _ =
         writeln!(io::stderr(), "{}", String::from_iter(text.to_string().chars().map(printable)));
-}
-
-/// Resolves at SIGINT or SIGTERM.
-#[cfg(unix)]
-pub(super) fn termination() -> io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-pub(super) fn termination() -> io::Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
 }

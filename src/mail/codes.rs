@@ -1,4 +1,4 @@
-//! The stable codes of a mail's failures, as found in [`Failure::kind`](crate::Failure::kind).
+//! The stable codes of a mail's failures, as found in [`Failure::code`](crate::Failure::code).
 
 macro_rules! codes {
     ($($name:ident = $code:literal: $meaning:literal,)*) => {

@@ -49,6 +49,7 @@ impl fmt::Display for JobId {
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Priority {
     /// Before any tenant's other mail, as for a sign-in code.
     High,
@@ -112,6 +113,7 @@ pub enum RecipientState {
 
 /// The whole queue, or the mail of one tenant.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Scope {
     /// Every mail.
     Queue,
@@ -197,8 +199,8 @@ pub struct Progress {
     pub crashes: u32,
     /// One entry for each of [`Letter::recipients`](super::Letter::recipients).
     pub recipients: Vec<RecipientState>,
-    /// Its last five failures, oldest first. Their kinds are [`codes`](super::codes).
-    pub errors: Vec<Failure>,
+    /// Its last five failures, oldest first. They have these [`codes`](super::codes).
+    pub failures: Vec<Failure>,
     /// The transport that accepted it.
     pub provider: Option<String>,
     /// What the provider calls it.
@@ -214,8 +216,8 @@ impl Job {
     }
 
     /// Its latest failure.
-    pub fn error(&self) -> Option<&Failure> {
-        self.progress.errors.last()
+    pub fn failure(&self) -> Option<&Failure> {
+        self.progress.failures.last()
     }
 
     pub(super) fn is_expired_at(&self, time: Timestamp) -> bool {
@@ -236,7 +238,7 @@ impl Progress {
             suspect: false,
             crashes: 0,
             recipients: vec![RecipientState::Pending; recipients],
-            errors: Vec::new(),
+            failures: Vec::new(),
             provider: None,
             provider_id: None,
             finished_at: None,
@@ -260,7 +262,7 @@ impl Progress {
     }
 
     pub(super) fn record(&mut self, failure: Failure) {
-        failure.add_to(&mut self.errors);
+        failure.add_to(&mut self.failures);
     }
 
     /// Moves every recipient that is in one of the states `from`.

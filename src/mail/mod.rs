@@ -24,10 +24,11 @@ pub use self::job::{Job, JobId, JobState, Priority, Progress, RecipientState, Sc
 pub use self::letter::{Attachment, Letter};
 pub use self::message::{File, Message};
 pub use self::outbox::{
-    Enqueued, KeepData, MailRetention, MailStats, Outbox, OutboxBuilder, Resolution,
+    Enqueued, KeepData, MailPause, MailPurged, MailRetention, MailStats, Outbox, OutboxBuilder,
+    Resolution,
 };
 pub use self::subscriber::MailSubscriber;
-pub use self::templates::{RenderError, Rendered, Renderer, Templates};
+pub use self::templates::{RenderError, RenderRequest, Rendered, Renderer, Templates};
 pub use self::transport::{Console, Smtp};
 pub use self::vault::SigningKey;
 pub use self::worker::{MailWorker, Throttle, Verdict};

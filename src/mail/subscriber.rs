@@ -46,7 +46,7 @@ impl<S: Send + 'static> Outbox<S> {
         let enqueued = self.enqueue_all(tx.session(), mails).await?;
         enqueued.into_iter().try_for_each(|one| match one {
             Err(error @ Error::KeyReused { .. }) => {
-                Err(HandlerError::fatal(error).kind("key_reused"))
+                Err(HandlerError::fatal(error).code("key_reused"))
             }
             other => Ok(other.map(drop)?),
         })

@@ -21,17 +21,38 @@ const EXTENSIONS: [&str; 3] = ["subject", "txt", "html"];
 /// Turns a template's name and values into a mail's content.
 #[async_trait]
 pub trait Renderer: Send + Sync + 'static {
-    /// Renders `template`. The same input should give the same result on every attempt.
-    async fn render(
-        &self,
-        template: &str,
-        locale: Option<&str>,
-        context: &Map<String, Value>,
-    ) -> Result<Rendered, RenderError>;
+    /// The same request should give the same result on every attempt.
+    async fn render(&self, request: RenderRequest<'_>) -> Result<Rendered, RenderError>;
 }
+
+/// What to render.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct RenderRequest<'a> {
+    /// The template's name.
+    pub template: &'a str,
+    /// The mail's locale.
+    pub locale: Option<&'a str>,
+    /// The template's values.
+    pub context: &'a Map<String, Value>,
+}
+
+impl<'a> RenderRequest<'a> {
+    /// A request of your own, as for a preview or a test.
+    pub fn new(
+        template: &'a str,
+        locale: Option<&'a str>,
+        context: &'a Map<String, Value>,
+    ) -> Self {
+        Self { template, locale, context }
+    }
+}
+
+opaque_debug!(RenderRequest<'a>);
 
 /// The content of a mail. It needs text, HTML or both.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Rendered {
     /// The subject, unless the mail must bring its own.
     pub subject: Option<String>,
@@ -39,6 +60,26 @@ pub struct Rendered {
     pub text: Option<String>,
     /// The HTML.
     pub html: Option<String>,
+}
+
+impl Rendered {
+    /// Sets the subject.
+    #[must_use]
+    pub fn subject(self, subject: impl Into<String>) -> Self {
+        Self { subject: Some(subject.into()), ..self }
+    }
+
+    /// Sets the plain text.
+    #[must_use]
+    pub fn text(self, text: impl Into<String>) -> Self {
+        Self { text: Some(text.into()), ..self }
+    }
+
+    /// Sets the HTML.
+    #[must_use]
+    pub fn html(self, html: impl Into<String>) -> Self {
+        Self { html: Some(html.into()), ..self }
+    }
 }
 
 /// Why a mail was not rendered. The text is stored in clear, so keep values out of it.
@@ -150,12 +191,8 @@ impl Templates {
 
 #[async_trait]
 impl Renderer for Templates {
-    async fn render(
-        &self,
-        template: &str,
-        locale: Option<&str>,
-        context: &Map<String, Value>,
-    ) -> Result<Rendered, RenderError> {
+    async fn render(&self, request: RenderRequest<'_>) -> Result<Rendered, RenderError> {
+        let RenderRequest { template, locale, context } = request;
         // `de-ch/welcome`, `de/welcome`, `welcome`.
         let locale = locale.map(plain);
         let locales =

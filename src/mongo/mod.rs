@@ -3,6 +3,7 @@
 #[cfg(feature = "cli")]
 pub(crate) mod checkup;
 mod clock;
+mod format;
 mod schema;
 mod transactor;
 mod watch;
@@ -34,6 +35,8 @@ use crate::task::{DATABASE_WAIT, insist};
 use crate::{Error, Failure, Result, limits};
 
 pub(crate) const DEFAULT_PREFIX: &str = "relaybus_";
+
+pub(crate) const UNAUTHORIZED: i32 = 13;
 
 /// How long the server may work on one read.
 pub(crate) const READ_TIME: Duration = Duration::from_secs(10);
@@ -149,24 +152,24 @@ pub(crate) fn uuid_of(id: bson::Uuid) -> Uuid {
 /// A [`Failure`] as stored.
 #[derive(Deserialize)]
 pub(crate) struct FailureDocument {
-    kind: String,
+    code: String,
     message: String,
     at: Timestamp,
 }
 
 impl From<FailureDocument> for Failure {
-    fn from(FailureDocument { kind, message, at }: FailureDocument) -> Self {
-        Self { kind, message, at: at.into() }
+    fn from(FailureDocument { code, message, at }: FailureDocument) -> Self {
+        Self { code, message, at: at.into() }
     }
 }
 
-pub(crate) fn failure_document(Failure { kind, message, at }: &Failure) -> Document {
-    doc! { "kind": kind, "message": message, "at": Timestamp::from(*at) }
+pub(crate) fn failure_document(Failure { code, message, at }: &Failure) -> Document {
+    doc! { "code": code, "message": message, "at": Timestamp::from(*at) }
 }
 
-/// The operand of a `$push` that adds a failure to `errors` and keeps the latest few.
+/// The operand of a `$push` that adds a failure to `failures` and keeps the latest few.
 pub(crate) fn push_failure(failure: &Failure) -> Document {
-    doc! { "errors": { "$each": [failure_document(failure)], "$slice": -int(FAILURES_KEPT) } }
+    doc! { "failures": { "$each": [failure_document(failure)], "$slice": -int(FAILURES_KEPT) } }
 }
 
 /// Decodes a document. The error names the field at fault.

@@ -7,7 +7,7 @@ use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::IndexOptions;
 use mongodb::{Database, IndexModel};
 
-use super::{Topology, code_of};
+use super::{Topology, UNAUTHORIZED, code_of, format};
 use crate::task::{detached, insist};
 use crate::{Error, Result};
 
@@ -42,18 +42,34 @@ pub(crate) struct Schema {
     pub collections: Vec<CollectionSchema>,
     /// Whether what is missing is created, or else reported.
     pub create: bool,
+    /// The collection that tells the version of the stored format.
+    pub versioned_in: Option<String>,
 }
 
 impl Schema {
     pub async fn ensure(&self) -> Result<()> {
         insist(SETUP_WAIT, || {
             let schema = self.clone();
-            async move {
-                let each = schema.collections.iter().map(|wanted| schema.ensure_collection(wanted));
-                futures::future::join_all(each).await.into_iter().collect()
-            }
+            async move { schema.ensure_once().await }
         })
         .await
+    }
+
+    async fn ensure_once(&self) -> Result<()> {
+        let mut unstamped = self.versioned_in.as_ref().map(|name| self.db.collection(name));
+        if let Some(home) = &unstamped
+            && format::check(home).await?
+        {
+            unstamped = None;
+        }
+        let each = self.collections.iter().map(|wanted| self.ensure_collection(wanted));
+        futures::future::join_all(each).await.into_iter().collect::<Result<()>>()?;
+        let Some(home) = unstamped else { return Ok(()) };
+        match format::stamp(&home).await {
+            // Somebody who may only look.
+            Err(Error::Database(error)) if code_of(&error) == Some(UNAUTHORIZED) => Ok(()),
+            stamped => stamped,
+        }
     }
 
     /// Shards each collection that has a shard key, after making sure of the schema.

@@ -1,16 +1,11 @@
 //! The indexes that make a claim cost the same at any backlog.
 
-use std::time::SystemTime;
-
-use futures::TryStreamExt;
 use mongodb::IndexModel;
 use mongodb::bson::{Bson, Document, doc};
-use mongodb::options::ReadPreference;
 
-use super::store::Records;
 use super::{Fields, Record, RecordWorker};
 use crate::Result;
-use crate::mongo::{SETUP_WAIT, has_same_keys};
+use crate::mongo::SETUP_WAIT;
 use crate::task::{DATABASE_WAIT, detached};
 
 impl<R: Record> RecordWorker<R> {
@@ -43,19 +38,8 @@ impl<R: Record> RecordWorker<R> {
     /// Creates those of the [indexes](Self::indexes) that the collection lacks under any name.
     pub async fn create_indexes(&self) -> Result<()> {
         self.check()?;
-        let (collection, mut wanted) = (self.records().collection, self.indexes());
-        detached(SETUP_WAIT, async move {
-            // Listing fails if there is no collection yet. Creating then shows any other cause.
-            if let Ok(present) = collection.list_indexes().await {
-                let present: Vec<_> = present.try_collect().await?;
-                wanted.retain(|index| !present.iter().any(|other| has_same_keys(index, other)));
-            }
-            if !wanted.is_empty() {
-                collection.create_indexes(wanted).await?;
-            }
-            Ok(())
-        })
-        .await
+        let (records, wanted) = (self.records(), self.indexes());
+        detached(SETUP_WAIT, async move { records.create_missing(wanted).await }).await
     }
 
     /// Whether every claim would read or sort the whole backlog, for want of an index. A worker
@@ -65,39 +49,6 @@ impl<R: Record> RecordWorker<R> {
         let (records, filter, sort) =
             (self.records(), self.current_filter().await?, self.sort.clone());
         detached(DATABASE_WAIT, async move { records.would_scan(&filter, sort).await }).await
-    }
-}
-
-impl Records {
-    async fn would_scan(&self, filter: &Document, sort: Document) -> Result<bool> {
-        let due = self.due(SystemTime::now().into(), filter);
-        let find = doc! { "find": self.collection.name(), "filter": due, "sort": sort, "limit": 1 };
-        let explain = self.db.run_command(doc! { "explain": find, "verbosity": "queryPlanner" });
-        let plans = explain.selection_criteria(ReadPreference::Primary.into()).await?;
-        // On a small backlog a poor plan may win, so any good one counts.
-        let planner = plans.get_document("queryPlanner").ok();
-        let rejected = planner.and_then(|planner| planner.get_array("rejectedPlans").ok());
-        let mut plans = planner
-            .and_then(|planner| planner.get("winningPlan"))
-            .into_iter()
-            .chain(rejected.into_iter().flatten());
-        Ok(plans.all(|plan| scans(plan, &self.fields.state)))
-    }
-}
-
-/// Whether a plan reads or sorts everything, or walks an index that does not tell the state.
-fn scans(plan: &Bson, state: &str) -> bool {
-    match plan {
-        Bson::Document(stage) => {
-            let ignores_state =
-                stage.get_document("keyPattern").is_ok_and(|keys| !keys.contains_key(state))
-                    && stage.get_bool("isPartial").ok() != Some(true);
-            matches!(stage.get_str("stage"), Ok("COLLSCAN" | "SORT"))
-                || ignores_state
-                || stage.iter().any(|(name, inner)| name != "rejectedPlans" && scans(inner, state))
-        }
-        Bson::Array(stages) => stages.iter().any(|stage| scans(stage, state)),
-        _ => false,
     }
 }
 

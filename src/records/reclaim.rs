@@ -3,13 +3,13 @@
 //! Crashes are judged as on the bus: the first expiry makes a record a suspect, and only a
 //! suspect's expiry counts.
 
-use mongodb::bson::{Bson, doc};
+use mongodb::bson::Bson;
 use uuid::Uuid;
 
 use super::Record;
 use super::schema::{Counter, get};
 use super::source::RecordSource;
-use super::store::Glimpse;
+use super::store::{Glimpse, both};
 use crate::worker::{Control, MAX_CRASHES, Source};
 use crate::{Result, mongo};
 
@@ -19,7 +19,7 @@ impl<R: Record> RecordSource<R> {
     pub(super) async fn reclaim(&self, control: &Control) -> Result<usize> {
         let (records, now) = (&self.records, self.settings().clock.synced().await?);
         // Records outside the filter are other workers' business, and those may not reclaim.
-        let filter = doc! { "$and": [records.expired(now), self.worker.current_filter().await?] };
+        let filter = both(records.expired(now), self.worker.current_filter().await?);
         let expired = records.scan(filter, None, RECOVERY_PAGE).await?;
         let sessions = expired.iter().filter_map(|record| {
             match get(&record.fields, &records.fields.lease_session)? {
@@ -35,8 +35,7 @@ impl<R: Record> RecordSource<R> {
         }
         let (mut back, mut dead) = (Vec::new(), Vec::new());
         for Glimpse { id, fields: record, .. } in &expired {
-            let (fields, mut guard) = (&records.fields, records.expired(now));
-            guard.insert(&fields.lease_token, doc! { "$eq": get(record, &fields.lease_token) });
+            let (fields, guard) = (&records.fields, records.expired_as_in(record, now));
             let counted = get(record, &fields.crashes).and(Counter::at(record, &fields.crashes));
             let crashes = counted.map_or(0, |crashes| crashes.value.saturating_add(1));
             if crashes < MAX_CRASHES {

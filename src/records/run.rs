@@ -41,7 +41,7 @@ impl From<Error> for Outcome {
         match error {
             // Giving back is guarded by the token, which is gone if the commit went through.
             Error::CommitUnknown { .. } | Error::Timeout { .. } => Self::Untouched,
-            error => Self::Failed(HandlerError::retry(error).kind("transaction")),
+            error => Self::Failed(HandlerError::retry(error).code("transaction")),
         }
     }
 }
@@ -57,7 +57,7 @@ enum News {
 
 fn undecodable(problem: String) -> Outcome {
     Outcome::Failed(
-        HandlerError::fatal(format!("the record does not decode: {problem}")).kind("decode"),
+        HandlerError::fatal(format!("the record does not decode: {problem}")).code("decode"),
     )
 }
 
@@ -212,7 +212,7 @@ impl<R: Record> RecordSource<R> {
             Ok(Ok(())) if early.is_none() => {
                 let problem = "the handler changed the record's state or lease; use `release_on_return` for that";
                 Err(Setback::Final(Outcome::Failed(
-                    HandlerError::fatal(problem).kind("transaction"),
+                    HandlerError::fatal(problem).code("transaction"),
                 )))
             }
             Ok(Ok(())) | Err(Halt::Interrupted) => {
@@ -290,17 +290,17 @@ impl<R: Record> RecordSource<R> {
             queued.remove([fields.crashes.as_str()])
         };
         let (failure, part, attempt) =
-            (Failure::new(error.kind, error, now), &self.settings().name, cx.attempt);
+            (Failure::new(error.code, error, now), &self.settings().name, cx.attempt);
         let (patch, news) = match (error.next, error.wait(&self.worker.retry, attempt)) {
             (Next::Defer(_), Some(delay)) => {
                 return (Change::Other(queued_in(delay)), News::Deferred);
             }
             (_, Some(delay)) => {
-                tracing::warn!(part, attempt, kind = error.kind, ?delay, "a handler failed");
+                tracing::warn!(part, attempt, code = error.code, ?delay, "a handler failed");
                 (queued_in(delay).set(&fields.last_error, &failure.message), News::Retried(failure))
             }
             (_, None) => {
-                tracing::error!(part, attempt, kind = error.kind, "a handler failed for good");
+                tracing::error!(part, attempt, code = error.code, "a handler failed for good");
                 (records.failed(&failure.message, now), News::Dead(failure))
             }
         };

@@ -73,10 +73,10 @@ impl Records {
             stored.get(&key_of(&hold.id)).is_some_and(|record| patch.is_in(record))
         });
         // A record that was cancelled by its state alone still has the lease's fields.
-        let (unleased, token_field) = (self.unleased(now), &self.fields.lease_token);
-        let tidy = groups.iter().map(|(first, ids)| {
-            unleased.on(ids.iter().copied(), doc! { token_field: &*first.hold.token })
-        });
+        let unleased = self.unleased(now);
+        let tidy = groups
+            .iter()
+            .map(|(first, ids)| unleased.on(ids.iter().copied(), self.marked(&first.hold.token)));
         self.write(session, tidy.collect()).await?;
         Ok(took_effect.collect())
     }

@@ -11,13 +11,13 @@ use std::sync::{Arc, Mutex, Weak};
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::join_all;
-use mongodb::bson::{Bson, Document, doc};
+use mongodb::bson::{Bson, Document};
 use uuid::Uuid;
 
 use super::refusals::Refusals;
 use super::schema::{Counter, get, obstacle};
 use super::settle::Settler;
-use super::store::{Glimpse, Hold, Patch, Read, Records, key_of};
+use super::store::{Glimpse, Hold, Patch, Read, Records, both, key_of};
 use super::{Record, RecordWorker};
 use crate::clock::Timestamp;
 use crate::mongo::{self, ServerClock};
@@ -70,9 +70,10 @@ impl<R: Record> RecordWorker<R> {
         let Some(make) = &self.filter_with else { return Ok(self.filter.clone()) };
         let made = AssertUnwindSafe(async { make().await }).catch_unwind().await;
         let made = made.unwrap_or_else(|_| Err("it panicked".into()));
-        Ok(
-            doc! { "$and": [&self.filter, made.map_err(|error| Error::extension("claim filter", error))?] },
-        )
+        Ok(both(
+            self.filter.clone(),
+            made.map_err(|error| Error::extension("claim filter", error))?,
+        ))
     }
 }
 
@@ -225,17 +226,12 @@ impl<R: Record> Source for RecordSource<R> {
     async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>> {
         let (records, filter) = (&self.records, self.worker.current_filter().await?);
         let now = self.settings.clock.synced().await?;
-        let mut due = records.due(now, &filter);
-        if !probation.is_free() {
-            due.insert(&records.fields.crashes, Bson::Null);
-        }
+
         let (shunned, careful) = {
             let mut refusals = lock(&self.refusals);
             (refusals.shunned(), refusals.take_care(budget.items))
         };
-        if !shunned.is_empty() {
-            due.insert("_id", doc! { "$nin": shunned });
-        }
+        let due = records.except(records.due(now, &filter), shunned, probation.is_free());
         let limit = careful.unwrap_or(budget.items);
         let mut found = records.scan(due.clone(), Some(self.worker.sort.clone()), limit).await?;
         lock(&self.next_retry).take_if(|time| *time <= now);

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::source::RecordSource;
 use super::{Record, RecordContext, RecordQueue};
-use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher};
+use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher, worker_settings};
 use crate::{
     BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, Worker, limits,
 };
@@ -60,6 +60,7 @@ pub struct RecordWorker<R: Record> {
 
 /// Names the future of a transactional record handler, so that it can be required to be `Send`.
 /// Every fitting async function and closure has it.
+#[doc(hidden)]
 pub trait RecordFn<'t, T, R>:
     FnOnce(T, R, RecordContext, &'t mut Tx<ClientSession>) -> Self::Fut
 {
@@ -178,18 +179,7 @@ impl<R: Record> RecordWorker<R> {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// How long the records of a worker that died stay untouched. The default is 30 seconds.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.timing.lease = lease;
-        self
-    }
-
-    /// How often an idle worker looks for records, and a busy one for cancellations. The default
-    /// is a second.
-    pub fn poll_interval(mut self, interval: Duration) -> Self {
-        self.timing.poll = interval;
-        self
-    }
+    worker_settings!();
 
     /// For work that must not be repeated: a record whose worker died or was cut off stays active,
     /// for you to reconcile. The worker then claims only what it starts at once. Failures are still
@@ -202,11 +192,6 @@ impl<R: Record> RecordWorker<R> {
     /// `Ok`, only the lease is removed. A record that it left active stays so.
     pub fn release_on_return(self) -> Self {
         Self { release_on_return: true, ..self }
-    }
-
-    /// Opens no change stream. New records then wait for the next poll.
-    pub fn without_change_stream(self) -> Self {
-        Self { change_stream: false, ..self }
     }
 
     /// See [`MongoEventStore::renewal_client`](crate::MongoEventStore::renewal_client).

@@ -2,7 +2,7 @@
 
 use uuid::Uuid;
 
-use super::{LeaseMark, Replayed, State, Target};
+use super::{DeliveryState, LeaseMark, Replayed, Target};
 use crate::Failure;
 use crate::clock::Timestamp;
 
@@ -41,7 +41,9 @@ pub(crate) enum Guard {
     LiveHolder(Uuid),
     /// Running under this token, and expired.
     ExpiredHolder(Uuid),
-    In(State),
+    In(DeliveryState),
+    /// Pending, by a replay's hand.
+    PendingReplay,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

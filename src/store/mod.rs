@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 pub(crate) use self::change::{Change, Effect, Guard};
-pub use self::model::State;
+pub use self::model::DeliveryState;
 pub(crate) use self::model::*;
 pub(crate) use self::query::*;
 pub(crate) use self::registry::*;
@@ -109,7 +109,7 @@ pub(crate) trait Events<S>: Send + Sync + 'static {
     async fn delete(&self, conn: &mut Conn<'_, S>, events: &[&str], rows: &[Target]) -> Result<()>;
 }
 
-/// One row for each event and subscriber. Only `list` and `full_rows` need bring a row's errors.
+/// One row for each event and subscriber. Only `list` and `full_rows` need bring a row's failures.
 #[async_trait]
 pub(crate) trait Deliveries<S>: Send + Sync + 'static {
     /// Applies each change to those of its targets that pass its guard, and counts them. Outside a
@@ -244,6 +244,10 @@ pub(crate) trait Registry: Send + Sync + 'static {
 
     /// The subscriptions, with every change that was made before the call.
     async fn subscriptions(&self) -> Result<Vec<Subscription>>;
+
+    /// The same by a plain read, which may be stale after a failover. It serves for looking, also by
+    /// a user who may not write, or while no majority can be written to.
+    async fn peek(&self) -> Result<Vec<Subscription>>;
 
     /// Adds subscribers and their event types, and sets their hold policy. It removes nothing. A
     /// gate is stored only with a subscriber that is new.

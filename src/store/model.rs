@@ -13,7 +13,7 @@ use crate::{Failure, Headers, TraceContext};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum State {
+pub enum DeliveryState {
     /// Waiting for its time, its turn or a worker.
     Pending,
     /// Leased by a worker.
@@ -28,7 +28,7 @@ pub enum State {
     Dead,
 }
 
-impl State {
+impl DeliveryState {
     pub(crate) const ALL: [Self; 6] =
         [Self::Pending, Self::Running, Self::Held, Self::Completed, Self::Cancelled, Self::Dead];
 
@@ -50,7 +50,7 @@ impl State {
     }
 }
 
-impl fmt::Display for State {
+impl fmt::Display for DeliveryState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.as_str())
     }
@@ -148,14 +148,14 @@ impl StoredEvent {
             bytes: self.bytes(),
             created_at: self.at,
             delayed: self.delayed_until.is_some(),
-            state: State::Pending,
+            state: DeliveryState::Pending,
             parked: false,
             due_at: self.delayed_until.map_or(now, |until| until.max(now)),
             attempts: 0,
             crashes: 0,
             suspect: false,
             lease: None,
-            errors: Vec::new(),
+            failures: Vec::new(),
             finished_at: None,
             replayed: None,
         }
@@ -179,7 +179,7 @@ pub(crate) struct Row {
     pub created_at: Timestamp,
     /// Published with a delay, and so open to cancelling.
     pub delayed: bool,
-    pub state: State,
+    pub state: DeliveryState,
     /// Pending, and left out of the claim's scan.
     pub parked: bool,
     pub due_at: Timestamp,
@@ -189,7 +189,7 @@ pub(crate) struct Row {
     pub suspect: bool,
     /// In force while it is running. It stays after its holder has settled, as the proof of that.
     pub lease: Option<LeaseMark>,
-    pub errors: Vec<Failure>,
+    pub failures: Vec<Failure>,
     pub finished_at: Option<Timestamp>,
     pub replayed: Option<Replayed>,
 }
@@ -210,7 +210,7 @@ impl Row {
 
     /// The lease that it is running under.
     pub fn running(&self) -> Option<&LeaseMark> {
-        self.lease.as_ref().filter(|_| self.state == State::Running)
+        self.lease.as_ref().filter(|_| self.state == DeliveryState::Running)
     }
 
     pub fn suspicion(&self) -> Suspicion {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::Deserialize;
 
-use super::{Route, Row, State, StoredEvent};
+use super::{DeliveryState, Route, Row, StoredEvent};
 use crate::clock::Timestamp;
 
 /// For up to this many keys, `prefixes` gives every row that its span allows.
@@ -59,26 +59,26 @@ pub(crate) enum Among<'a> {
 #[derive(Clone, Debug)]
 pub(crate) struct Listing {
     pub subscriber: String,
-    pub states: Vec<State>,
+    pub states: Vec<DeliveryState>,
     pub route: Option<Route>,
     pub types: Option<Vec<String>>,
     /// When their events were published.
     pub published: Option<Range<Timestamp>>,
-    /// The kind of their last failure.
-    pub error_kind: Option<String>,
+    /// The code of their last failure.
+    pub failure_code: Option<String>,
     pub after: Option<(Route, i64)>,
     pub limit: usize,
 }
 
 impl Listing {
-    pub fn of(subscriber: &str, states: &[State], limit: usize) -> Self {
+    pub fn of(subscriber: &str, states: &[DeliveryState], limit: usize) -> Self {
         Self {
             subscriber: subscriber.into(),
             states: states.into(),
             route: None,
             types: None,
             published: None,
-            error_kind: None,
+            failure_code: None,
             after: None,
             limit,
         }
@@ -86,13 +86,13 @@ impl Listing {
 
     pub fn matches(&self, row: &Row) -> bool {
         let after = self.after.as_ref().map(|(route, sequence)| (route, *sequence));
-        let kind = row.errors.last().map(|failure| &failure.kind);
+        let code = row.failures.last().map(|failure| &failure.code);
         row.subscriber == self.subscriber
             && self.states.contains(&row.state)
             && self.route.as_ref().is_none_or(|route| route == row.route())
             && self.types.as_ref().is_none_or(|types| types.contains(&row.event_type))
             && self.published.as_ref().is_none_or(|times| times.contains(&row.created_at))
-            && (self.error_kind.is_none() || self.error_kind.as_ref() == kind)
+            && (self.failure_code.is_none() || self.failure_code.as_ref() == code)
             && Some((row.route(), row.sequence)) > after
     }
 }
@@ -100,7 +100,7 @@ impl Listing {
 /// Which rows to count.
 #[derive(Clone, Copy)]
 pub(crate) enum Tally<'a> {
-    In(State),
+    In(DeliveryState),
     Ready {
         types: &'a [String],
         due_by: Timestamp,

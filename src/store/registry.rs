@@ -60,6 +60,8 @@ pub(crate) struct Plan {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ReplayMark {
     pub plan: String,
+    /// The event types that it has dealt with.
+    pub types: Vec<String>,
     /// The time and the id of the last event that it has dealt with.
     pub at: Timestamp,
     pub event: String,

@@ -14,6 +14,8 @@ pub(crate) fn send(event_type: Option<&str>, count: usize) -> Span {
         "send",
         otel.name = %format_args!("send {}", event_type.unwrap_or("events")),
         otel.kind = "producer",
+        otel.status_code = Empty,
+        "error.type" = Empty,
         messaging.system = "relaybus",
         messaging.operation.name = "send",
         messaging.operation.type = "send",
@@ -55,9 +57,9 @@ impl Process<'_> {
     }
 }
 
-/// Marks a `process` span as failed. The error's text may quote the payload, so only its kind goes.
-pub(crate) fn fail(span: &Span, kind: &str) {
-    span.record("otel.status_code", "error").record("error.type", kind);
+/// Marks a span as failed. The error's text may quote the payload, so only its code goes.
+pub(crate) fn fail(span: &Span, code: &str) {
+    span.record("otel.status_code", "error").record("error.type", code);
 }
 
 #[cfg(feature = "opentelemetry")]

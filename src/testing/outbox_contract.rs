@@ -6,7 +6,8 @@ use super::ManualClock;
 use crate::mail::store::{Claim, Count, Guard, Lane, OutboxStore, Update};
 use crate::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use crate::mail::{
-    Job, JobId, JobState, Mail, MailBuilder, Outbox, Priority, Progress, Resolution, Scope,
+    Job, JobId, JobState, Mail, MailBuilder, MailPause, Outbox, Priority, Progress, Resolution,
+    Scope,
 };
 use crate::{Clock, Error, Result, Worker};
 
@@ -188,7 +189,7 @@ impl<T: OutboxStore> Case<T> {
         assert_eq!(self.job(&after).await?.state(), JobState::DeliveryUnknown);
 
         self.clock.advance(999 * 24 * 60 * MINUTE);
-        assert_eq!(self.outbox.purge().await?, 1);
+        assert_eq!(self.outbox.purge().await?.jobs, 1);
         self.outbox.resolve(&after, Resolution::SendAgain).await?;
         assert_eq!(self.drain(&transport).await?, ["before", "after"]);
         Ok(())
@@ -202,7 +203,10 @@ impl<T: OutboxStore> Case<T> {
         self.outbox.pause_for(tenant.clone(), MINUTE).await?;
         self.outbox.pause_for(Scope::Queue, MINUTE).await?;
         let pauses = [(Scope::Queue, Some(self.clock.now() + MINUTE)), (tenant.clone(), None)];
-        assert_eq!(self.outbox.stats().await?.pauses, pauses);
+        assert_eq!(
+            self.outbox.stats().await?.pauses,
+            pauses.map(|(scope, until)| MailPause { scope, until })
+        );
         assert_eq!(self.store.gates("gate", self.clock.now()).await?.pauses, [], "another queue's");
         assert_eq!(self.drain(&transport).await?, [""; 0]);
         self.clock.advance(MINUTE);
@@ -245,7 +249,7 @@ impl<T: OutboxStore> Case<T> {
         let mut purged = Vec::new();
         for hours in [23, 1, 6 * 24] {
             self.clock.advance(hours * 60 * MINUTE);
-            purged.push(self.outbox.purge().await?);
+            purged.push(self.outbox.purge().await?.jobs);
         }
         assert_eq!(purged, [0, 1, 5]);
         Ok(())

@@ -38,5 +38,7 @@ pub(crate) use self::meter::Meter;
 pub(crate) use self::probation::{Choice, MAX_SUSPECTS, Permit, Probation, Suspicion};
 pub use self::report::Report;
 pub(crate) use self::slot::{Halt, Slot};
-pub(crate) use self::source::{Budget, Claimed, MAX_CRASHES, Settings, Source, Timing};
+pub(crate) use self::source::{
+    Budget, Claimed, MAX_CRASHES, Settings, Source, Timing, worker_settings,
+};
 pub(crate) use self::{chore::Chore, watcher::Watcher};

@@ -99,7 +99,7 @@ impl Slot {
         if let Ok(Err(error)) | Err(Halt::Failed(error)) = &outcome
             && !matches!(error.next, Next::Defer(_))
         {
-            spans::fail(&Span::current(), error.kind);
+            spans::fail(&Span::current(), error.code);
         }
         match outcome {
             Ok(Err(error))
@@ -126,11 +126,11 @@ impl Slot {
             biased;
             returned = AssertUnwindSafe(handler).catch_unwind() => match returned {
                 Ok(value) => Ok(value),
-                Err(panic) => Err(Halt::Failed(HandlerError::retry(panic_text(&*panic)).kind("panic"))),
+                Err(panic) => Err(Halt::Failed(HandlerError::retry(panic_text(&*panic)).code("panic"))),
             },
             () = tokio::time::sleep(limit) => Err(Halt::Failed(
                 HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
-                    .kind("timeout"),
+                    .code("timeout"),
             )),
             () = Lease::run_down(leases, cancellation) => Err(Halt::Interrupted),
             () = self.control.cut.cancelled() => {

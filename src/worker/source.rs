@@ -99,6 +99,30 @@ impl Timing {
     }
 }
 
+/// The settings that all workers have, for a type with the fields `timing` and `change_stream`.
+macro_rules! worker_settings {
+    () => {
+        /// How long the work of a worker that died stays untouched. Leases are renewed by
+        /// themselves. The default is 30 seconds.
+        pub fn lease(mut self, lease: std::time::Duration) -> Self {
+            self.timing.lease = lease;
+            self
+        }
+
+        /// How often the worker looks for work that nothing woke it for. The default is a second.
+        pub fn poll_interval(mut self, interval: std::time::Duration) -> Self {
+            self.timing.poll = interval;
+            self
+        }
+
+        /// Opens no change stream. Work from other processes then waits for the next poll.
+        pub fn without_change_stream(self) -> Self {
+            Self { change_stream: false, ..self }
+        }
+    };
+}
+pub(crate) use worker_settings;
+
 /// How much one claim may take. The first item may exceed `bytes`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Budget {

@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 
 use super::Dashboard;
 use crate::Error;
-use crate::admin::input::{Decision, Paging, RepairKind, Selection};
+use crate::admin::input::{Paging, RepairKind, ResolutionName, Selection};
 use crate::admin::{Answer, Refusal, views};
 use crate::failure::clip;
 
@@ -48,6 +48,8 @@ struct Repairing {
     action: RepairKind,
     select: Selection,
     #[serde(default)]
+    all: bool,
+    #[serde(default)]
     dry_run: bool,
 }
 
@@ -55,7 +57,7 @@ struct Repairing {
 #[serde(deny_unknown_fields)]
 struct Resolving {
     id: String,
-    decision: Decision,
+    resolution: ResolutionName,
 }
 
 pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
@@ -103,7 +105,7 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
         .route(
             "/api/mail/resolve",
             change(async |it: Shared<S>, of: Resolving| {
-                it.admin.resolve(&of.id, of.decision).await
+                it.admin.resolve(&of.id, of.resolution).await
             }),
         );
     let guarded = routes.route_layer(from_fn_with_state(dashboard.clone(), guard));
@@ -118,7 +120,7 @@ async fn stats<S: Send + 'static>(dashboard: &Dashboard<S>) -> Answer {
 
 async fn repair<S: Send + 'static>(dashboard: Shared<S>, it: Repairing) -> Answer {
     let operator = dashboard.admin.operator()?;
-    let repair = it.action.of(&operator, &it.select.filter()?);
+    let repair = it.action.of(&operator, &it.select.filter_to_change(it.all)?);
     Ok(views::changed(if it.dry_run { repair.dry_run() } else { repair }.await?))
 }
 

@@ -285,7 +285,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 subscriber = self.feed.id(),
                 "a handler ended its transaction by itself"
             );
-            Halt::Failed(HandlerError::retry(error).kind("transaction"))
+            Halt::Failed(HandlerError::retry(error).code("transaction"))
         })
     }
 
@@ -352,7 +352,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 self.group_size = self.slot.slice_items;
                 Some(error)
             }
-            Stop::Uncommitted(error) => Some(HandlerError::retry(error).kind("transaction")),
+            Stop::Uncommitted(error) => Some(HandlerError::retry(error).code("transaction")),
             Stop::Interrupted | Stop::Unprepared(_) => None,
         };
         let step = error.map(|error| (row.target.clone(), self.feed.verdict(row, &error)));

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::Feed;
 use crate::Result;
 use crate::session::{Conn, Session};
-use crate::store::{Change, Effect, Guard, Route, State, Target};
+use crate::store::{Change, DeliveryState, Effect, Guard, Route, Target};
 use crate::task::lock;
 
 /// How long the search for locked rows may take. What it has not cleared by then counts as locked.
@@ -72,7 +72,7 @@ impl<S: Send + 'static> Feed<S> {
     async fn is_locked(&self, session: &mut Session<S>, targets: &[Target]) -> Result<bool> {
         let touch = Change {
             targets: targets.into(),
-            guard: Guard::In(State::Pending),
+            guard: Guard::In(DeliveryState::Pending),
             effect: Effect::Touch,
         };
         session.begin().await?;

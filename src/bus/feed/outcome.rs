@@ -30,7 +30,7 @@ impl<S: Send + 'static> Feed<S> {
         };
         let contexts: Option<Vec<_>> = batch.items().map(context).collect();
         let (Some(handler), Some(contexts)) = (batch.handler, contexts) else {
-            return Err(HandlerError::fatal("its event has been deleted").kind("missing_event"));
+            return Err(HandlerError::fatal("its event has been deleted").code("missing_event"));
         };
         let (now, instruments) = (self.settings.clock.now(), &self.settings.meter.instruments);
         batch.items().for_each(|item| instruments.record_lag(now.since(item.row.due_at)));
@@ -60,13 +60,13 @@ impl<S: Send + 'static> Feed<S> {
             return Effect::Reschedule { due_at: now + delay, failure: None };
         }
         // The error's text may quote the payload, so it is stored and never logged.
-        let (subscriber, event_type, kind) = (self.id(), &row.event_type, error.kind);
-        let failure = Failure::new(kind, error, now);
+        let (subscriber, event_type, code) = (self.id(), &row.event_type, error.code);
+        let failure = Failure::new(code, error, now);
         if let Some(delay) = delay {
-            tracing::warn!(subscriber, event_type, attempt, kind, ?delay, "a handler failed");
+            tracing::warn!(subscriber, event_type, attempt, code, ?delay, "a handler failed");
             return Effect::Reschedule { due_at: now + delay, failure: Some(failure) };
         }
-        tracing::error!(subscriber, event_type, attempt, kind, "a handler failed for good");
+        tracing::error!(subscriber, event_type, attempt, code, "a handler failed for good");
         Effect::Fail { hold: self.holds_key_of(row), failure }
     }
 

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::Feed;
 use super::survey::Survey;
 use crate::Result;
-use crate::store::{Change, Effect, Guard, Route, State};
+use crate::store::{Change, DeliveryState, Effect, Guard, Route};
 use crate::task::{DATABASE_WAIT, detached, lock};
 
 /// This many stuck followers are a clog, even if the scan can still see past them.
@@ -82,7 +82,8 @@ impl<S: Send + 'static> Feed<S> {
             let targets: Vec<_> = blocked.parkable.iter().map(|row| row.target.clone()).collect();
             let mut routes: Vec<_> = targets.iter().map(|target| target.route.clone()).collect();
             routes.dedup();
-            let change = Change { targets, guard: Guard::In(State::Pending), effect: Effect::Park };
+            let change =
+                Change { targets, guard: Guard::In(DeliveryState::Pending), effect: Effect::Park };
             let written = self.bus.store().apply(conn, &[change], survey.now).await;
             // A head may have finished meanwhile, and a write that failed may have landed.
             self.bus.unpark_heads_of_parked(conn, self.id(), &routes).await?;

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::Feed;
 use crate::clock::Timestamp;
 use crate::session::Conn;
-use crate::store::{Change, EXACT_PREFIXES, Effect, Guard, Listing, Row, Scan, State};
+use crate::store::{Change, DeliveryState, EXACT_PREFIXES, Effect, Guard, Listing, Row, Scan};
 use crate::worker::{Control, MAX_CRASHES};
 use crate::{Failure, Result};
 
@@ -74,7 +74,7 @@ impl<S: Send + 'static> Feed<S> {
             tracing::error!(
                 subscriber = self.id(),
                 died,
-                kind = "crash",
+                code = "crash",
                 "a handler failed for good"
             );
             control.count(&self.settings.meter, |report| report.dead += died as u64);
@@ -109,7 +109,7 @@ impl<S: Send + 'static> Feed<S> {
                 let targets = covered.map(|row| row.target.clone()).collect();
                 let change = Change {
                     targets,
-                    guard: Guard::In(State::Pending),
+                    guard: Guard::In(DeliveryState::Pending),
                     effect: Effect::Suspect { again },
                 };
                 self.bus.store().apply(conn, &[change], now).await?;
@@ -138,7 +138,7 @@ impl<S: Send + 'static> Feed<S> {
             Scan { subscriber: self.id(), types, with_suspects: true, due_by, limit: PAGE_ROWS };
         let mut rows = store.scan(conn, &scan).await?;
         if self.policy.hold_key_when_dead {
-            let held = Listing::of(self.id(), &[State::Held], PAGE_ROWS);
+            let held = Listing::of(self.id(), &[DeliveryState::Held], PAGE_ROWS);
             rows.append(
                 &mut store.list(conn, &Listing { types: Some(types.clone()), ..held }).await?,
             );

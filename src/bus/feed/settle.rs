@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::sweep::Sweep;
 use super::{Feed, Hold};
 use crate::session::{Attempts, Conn, Session, Setback};
-use crate::store::{Change, Effect, Guard, State, Target};
+use crate::store::{Change, DeliveryState, Effect, Guard, Target};
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{Control, Flush, Lease, Meter, Settings};
 use crate::{Error, RelayBus, Report, Result};
@@ -38,7 +38,7 @@ impl Settlement {
         let changes = Change::group(all.into_iter().flat_map(|settlement| {
             settlement.steps.iter().enumerate().map(|(position, (target, effect))| {
                 let holder = Guard::Holder(settlement.token);
-                let guard = if position == 0 { holder } else { Guard::In(State::Pending) };
+                let guard = if position == 0 { holder } else { Guard::In(DeliveryState::Pending) };
                 (target.clone(), guard, effect.clone())
             })
         }));

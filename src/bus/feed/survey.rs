@@ -7,7 +7,7 @@ use super::Feed;
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::session::Conn;
-use crate::store::{Route, Row, Scan, State, UpTo};
+use crate::store::{DeliveryState, Route, Row, Scan, UpTo};
 
 /// The most covered followers that a scan reads past. Any more are parked.
 const MAX_COVERED: usize = 3072;
@@ -70,7 +70,7 @@ impl<S: Send + 'static> Feed<S> {
 impl Survey<'_> {
     /// Whether this process could run the row now, were it the row's turn.
     pub fn is_runnable(&self, row: &Row) -> bool {
-        row.state == State::Pending
+        row.state == DeliveryState::Pending
             && row.due_at <= self.now
             && self.types.contains(&row.event_type)
     }

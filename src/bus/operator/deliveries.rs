@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use super::{Deliveries, Operator};
-use crate::store::{Listing, Route, Row, State};
+use crate::store::{DeliveryState, Listing, Route, Row};
 use crate::{Failure, List, Result, limits};
 
 /// How many dead letters of each subscriber are sorted into groups.
@@ -25,13 +25,13 @@ pub struct Delivery {
     /// The event's place among the events of its key.
     pub sequence: Option<u64>,
     /// Where it stands.
-    pub state: State,
+    pub state: DeliveryState,
     /// The attempts that have ended since it was published or requeued.
     pub attempts: u32,
     /// How often in a row a worker died while running it under suspicion.
     pub crashes: u32,
     /// Whether it comes through a replay.
-    pub is_replayed: bool,
+    pub replayed: bool,
     /// When its event was published.
     pub published_at: SystemTime,
     /// When it is due, or last was.
@@ -39,13 +39,13 @@ pub struct Delivery {
     /// When it finished.
     pub finished_at: Option<SystemTime>,
     /// Its last five failures, oldest first.
-    pub errors: Vec<Failure>,
+    pub failures: Vec<Failure>,
 }
 
 impl Delivery {
     /// Its latest failure.
-    pub fn error(&self) -> Option<&Failure> {
-        self.errors.last()
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failures.last()
     }
 
     pub(super) fn of(row: Row) -> Self {
@@ -59,23 +59,23 @@ impl Delivery {
             state: row.state,
             attempts: row.attempts,
             crashes: row.crashes,
-            is_replayed: row.replayed.is_some(),
+            replayed: row.replayed.is_some(),
             published_at: row.created_at.into(),
             due_at: row.due_at.into(),
             finished_at: row.finished_at.map(Into::into),
-            errors: row.errors,
+            failures: row.failures,
         }
     }
 }
 
-/// The dead letters of one subscriber and event type that ended in the same kind of failure.
+/// The dead letters of one subscriber and event type that ended in the same failure code.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeadLetters {
     /// How many there are.
     pub count: u64,
     /// Whether the subscriber has more dead letters than were looked at.
-    pub is_partial: bool,
+    pub partial: bool,
     /// The one that failed last.
     pub latest: Delivery,
 }
@@ -127,19 +127,19 @@ impl<S: Send + 'static> Operator<S> {
             (listing.after, seen) =
                 (Some((last.route().clone(), last.sequence)), seen + rows.len());
             for row in rows {
-                let kind = row.errors.last().map(|failure| failure.kind.clone());
+                let code = row.failures.last().map(|failure| failure.code.clone());
                 let (count, latest) = groups
-                    .entry((row.event_type.clone(), kind))
+                    .entry((row.event_type.clone(), code))
                     .or_insert_with(|| (0, row.clone()));
                 *count += 1;
-                if row.errors.last().map(|it| it.at) > latest.errors.last().map(|it| it.at) {
+                if row.failures.last().map(|it| it.at) > latest.failures.last().map(|it| it.at) {
                     *latest = row;
                 }
             }
         }
         let group = |(count, latest)| DeadLetters {
             count,
-            is_partial: seen >= GROUPED,
+            partial: seen >= GROUPED,
             latest: Delivery::of(latest),
         };
         Ok(groups.into_values().map(group).collect())

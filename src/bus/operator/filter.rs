@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use crate::clock::Timestamp;
-use crate::store::{EventQuery, Listing, Route, State};
+use crate::store::{DeliveryState, EventQuery, Listing, Route};
 use crate::{Error, Result, limits};
 
 const ALWAYS: Range<Timestamp> = Timestamp(0)..Timestamp::NEVER;
@@ -26,8 +26,8 @@ pub struct Events {
 pub struct Deliveries {
     pub(super) subscriber: Option<String>,
     pub(super) event_id: Option<String>,
-    pub(super) states: Vec<State>,
-    error_kind: Option<String>,
+    pub(super) states: Vec<DeliveryState>,
+    failure_code: Option<String>,
     about: About,
 }
 
@@ -111,8 +111,8 @@ impl Events {
 impl Deliveries {
     /// The deliveries of every subscriber.
     pub fn all() -> Self {
-        let states = State::ALL.into();
-        Self { subscriber: None, event_id: None, states, error_kind: None, about: About::ANY }
+        let states = DeliveryState::ALL.into();
+        Self { subscriber: None, event_id: None, states, failure_code: None, about: About::ANY }
     }
 
     /// The deliveries of one subscriber.
@@ -122,16 +122,16 @@ impl Deliveries {
 
     /// Only dead letters, whether or not they hold their key.
     pub fn dead(self) -> Self {
-        self.states(&[State::Dead, State::Held])
+        self.states(&[DeliveryState::Dead, DeliveryState::Held])
     }
 
     /// Only those in this state.
-    pub fn state(self, state: State) -> Self {
+    pub fn state(self, state: DeliveryState) -> Self {
         self.states(&[state])
     }
 
     /// Only those in one of these states.
-    pub fn states(mut self, states: &[State]) -> Self {
+    pub fn states(mut self, states: &[DeliveryState]) -> Self {
         self.states.retain(|state| states.contains(state));
         self
     }
@@ -143,19 +143,19 @@ impl Deliveries {
         Self { event_id: Some(id.into()), ..self }
     }
 
-    /// Only those whose latest failure is of this [kind](crate::Failure::kind).
-    pub fn error_kind(self, kind: impl Into<String>) -> Self {
-        Self { error_kind: Some(kind.into()), ..self }
+    /// Only those whose latest failure has this [code](crate::Failure::code).
+    pub fn failure_code(self, code: impl Into<String>) -> Self {
+        Self { failure_code: Some(code.into()), ..self }
     }
 
     pub(super) fn listing(&self, subscriber: &str, limit: usize) -> Result<Listing> {
         let about = &self.about;
-        about.check(&[("event id", &self.event_id), ("error kind", &self.error_kind)])?;
+        about.check(&[("event id", &self.event_id), ("failure code", &self.failure_code)])?;
         Ok(Listing {
             route: about.key.as_deref().map(Route::of_key),
             types: about.types(),
             published: Some(about.published.clone()).filter(|times| *times != ALWAYS),
-            error_kind: self.error_kind.clone(),
+            failure_code: self.failure_code.clone(),
             ..Listing::of(subscriber, &self.states, limit)
         })
     }

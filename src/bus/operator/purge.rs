@@ -7,15 +7,16 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use super::{Deliveries, OnProgress, Operator, Retention};
 use crate::clock::Timestamp;
-use crate::session::{Attempts, Conn, Session, Setback};
+use crate::session::Session;
 use crate::store::{EventQuery, StoredEvent};
 use crate::task::{DATABASE_WAIT, detached};
-use crate::{Error, RelayBus, Result};
+use crate::{RelayBus, Result};
 
 const PAGE_KEYS: usize = 200;
 
@@ -159,20 +160,16 @@ impl<S: Send + 'static> RelayBus<S> {
     }
 
     async fn purge_page(self, pass: Pass) -> Result<Pass> {
-        let (mut session, mut attempts) = (self.session().await?, Attempts::within(DATABASE_WAIT));
-        loop {
-            let result = async {
-                session.begin().await?;
-                self.purge_in(&mut session.conn()?, pass.clone()).await
-            };
-            let result = result.await.map_err(Setback::<Error>::from);
-            if let Some(outcome) = attempts.conclude(&mut session, result).await {
-                return outcome;
-            }
-        }
+        let mut session = self.session().await?;
+        session
+            .transact(&(self, pass), |(bus, pass), session| {
+                bus.purge_in(session, pass.clone()).boxed()
+            })
+            .await
     }
 
-    async fn purge_in(&self, conn: &mut Conn<'_, S>, mut pass: Pass) -> Result<Pass> {
+    async fn purge_in(&self, session: &mut Session<S>, mut pass: Pass) -> Result<Pass> {
+        let conn = &mut session.conn()?;
         let (store, Pass { retention, now, .. }) = (self.store(), &pass);
         let (retention, now, cutoff) = (*retention, *now, *now - retention.finished);
         let after = pass.after.as_ref().map(|(time, id)| (*time, id.as_str()));

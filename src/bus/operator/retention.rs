@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use crate::clock::Timestamp;
-use crate::store::{Row, State};
+use crate::store::{DeliveryState, Row};
 use crate::{Result, limits};
-
-const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// How long finished deliveries are kept, and with them their events.
 ///
@@ -21,11 +19,14 @@ pub struct Retention {
 
 impl Default for Retention {
     fn default() -> Self {
-        Self::new(7 * DAY, 30 * DAY)
+        Self::new(Self::FINISHED, Self::DEAD)
     }
 }
 
 impl Retention {
+    pub(crate) const FINISHED: Duration = Duration::from_hours(7 * 24);
+    pub(crate) const DEAD: Duration = Duration::from_hours(30 * 24);
+
     /// Keeps completed and cancelled deliveries for `finished`, and dead letters for `dead`, which
     /// must not be shorter.
     pub const fn new(finished: Duration, dead: Duration) -> Self {
@@ -37,7 +38,7 @@ impl Retention {
         Self { batch_size, ..self }
     }
 
-    pub(in crate::bus) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         limits::check_range("purge batch size", self.batch_size, 1..=5000)?;
         limits::check_range("retention", self.finished, Duration::ZERO..=limits::DELAY)?;
         limits::check_range("retention of dead letters", self.dead, self.finished..=limits::DELAY)
@@ -45,8 +46,11 @@ impl Retention {
 
     /// The time from which the usual retention would let the row go, if it is finished.
     pub(super) fn quiet_since(&self, row: &Row) -> Option<Timestamp> {
-        let longer =
-            if row.state == State::Dead { self.dead - self.finished } else { Duration::ZERO };
+        let longer = if row.state == DeliveryState::Dead {
+            self.dead - self.finished
+        } else {
+            Duration::ZERO
+        };
         Some(row.finished_at.filter(|_| row.state.is_finished())? + longer)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Operator;
 use crate::Result;
-use crate::store::{Served, Soonest, State, Subscription, Tally};
+use crate::store::{DeliveryState, Served, Soonest, Subscription, Tally};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -76,8 +76,8 @@ impl<S: Send + 'static> Operator<S> {
             let ready = Tally::Ready { types: &pending_types, due_by: now };
             let due = store.count(conn, &id, ready, limit).await?
                 + store.count(conn, &id, Tally::Parked, limit).await?;
-            let mut counts = [0; State::ALL.len()];
-            for (count, state) in counts.iter_mut().zip(State::ALL) {
+            let mut counts = [0; DeliveryState::ALL.len()];
+            for (count, state) in counts.iter_mut().zip(DeliveryState::ALL) {
                 *count = store.count(conn, &id, Tally::In(state), limit).await?;
             }
             let [pending, running, held, completed, cancelled, dead] = counts;

@@ -3,12 +3,12 @@
 use super::{Changed, Deliveries, Operator};
 use crate::store::{Amendment, Pause, Subscription};
 use crate::task::{DATABASE_WAIT, insist};
-use crate::{Error, Result, limits};
+use crate::{Error, RelayBus, Result, limits};
 
 impl<S: Send + 'static> Operator<S> {
     /// The ids of all subscribers, in order.
     pub async fn subscribers(&self) -> Result<Vec<String>> {
-        let all = self.bus.subscriptions().await?;
+        let all = self.peek().await?;
         let mut ids = Vec::from_iter(all.iter().filter(|it| !it.removed).map(|it| it.id.clone()));
         ids.sort();
         Ok(ids)
@@ -92,8 +92,13 @@ impl<S: Send + 'static> Operator<S> {
     /// A subscription, even one that has been removed: its deliveries can still be looked at.
     pub(super) async fn subscription(&self, subscriber: &str) -> Result<Subscription> {
         limits::check_name("subscriber id", subscriber)?;
-        let found = Some(self.bus.subscription(subscriber).await?).filter(|it| it.id == subscriber);
+        let found = self.peek().await?.into_iter().find(|it| it.id == subscriber);
         found.ok_or_else(|| Error::UnknownSubscriber { id: subscriber.into() })
+    }
+
+    async fn peek(&self) -> Result<Vec<Subscription>> {
+        let read = |bus: RelayBus<S>| async move { bus.store().peek().await };
+        insist(DATABASE_WAIT, || read(self.bus.clone())).await
     }
 
     pub(super) async fn subscribers_in(&self, filter: &Deliveries) -> Result<Vec<String>> {

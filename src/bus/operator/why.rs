@@ -2,7 +2,7 @@
 
 use super::{Deliveries, Delivery, Operator};
 use crate::clock::Timestamp;
-use crate::store::{Route, Row, Served, State, Subscription, UpTo};
+use crate::store::{DeliveryState, Route, Row, Served, Subscription, UpTo};
 use crate::{Obstacle, ObstacleKind, Result};
 
 const DEAD_LETTERS_SHOWN: usize = 20;
@@ -12,7 +12,7 @@ const DEAD_LETTERS_SHOWN: usize = 20;
 #[non_exhaustive]
 pub struct Explanation {
     /// The key's first unfinished delivery. Without one, nothing waits.
-    pub next: Option<Delivery>,
+    pub head: Option<Delivery>,
     /// All that stands between that delivery and its completion.
     pub obstacles: Vec<Obstacle>,
     /// The first twenty dead letters that the key has gone on without.
@@ -22,7 +22,7 @@ pub struct Explanation {
 impl<S: Send + 'static> Operator<S> {
     /// Tells what holds up a key for a subscriber, since when, and what would free it.
     pub async fn why(&self, subscriber: &str, key: &str) -> Result<Explanation> {
-        let dead = Deliveries::of(subscriber).key(key).state(State::Dead);
+        let dead = Deliveries::of(subscriber).key(key).state(DeliveryState::Dead);
         let dead_letters = self.list(&dead).limit(DEAD_LETTERS_SHOWN).await?.items;
         let (id, route) = (subscriber.to_owned(), Route::of_key(key));
         let front = self.call(|bus, mut session| async move {
@@ -35,7 +35,7 @@ impl<S: Send + 'static> Operator<S> {
         });
         let Some((head, leased)) = front.await?.filter(|(head, _)| !head.state.is_finished())
         else {
-            return Ok(Explanation { next: None, obstacles: Vec::new(), dead_letters });
+            return Ok(Explanation { head: None, obstacles: Vec::new(), dead_letters });
         };
         let (now, subscription) = (self.now().await?, self.subscription(subscriber).await?);
         let mut obstacles = Vec::from_iter(leased.iter().filter_map(|row| of_lease(row, now)));
@@ -46,7 +46,7 @@ impl<S: Send + 'static> Operator<S> {
         if obstacles.is_empty() {
             obstacles.push(obstacle(ObstacleKind::Backlog, &head, head.due_at, None));
         }
-        Ok(Explanation { next: Some(Delivery::of(head)), obstacles, dead_letters })
+        Ok(Explanation { head: Some(Delivery::of(head)), obstacles, dead_letters })
     }
 }
 
@@ -63,15 +63,17 @@ fn of_lease(row: &Row, now: Timestamp) -> Option<Obstacle> {
 }
 
 fn of_state(head: &Row, now: Timestamp) -> Option<Obstacle> {
-    let failed_at = head.errors.last().map_or(head.created_at, |failure| failure.at.into());
+    let failed_at = head.failures.last().map_or(head.created_at, |failure| failure.at.into());
     let due_at = Some(head.due_at);
     match head.state {
-        State::Held => Some(obstacle(ObstacleKind::Held, head, failed_at, None)),
-        State::Pending if head.due_at <= now => None,
-        State::Pending if head.attempts > 0 => {
+        DeliveryState::Held => Some(obstacle(ObstacleKind::Held, head, failed_at, None)),
+        DeliveryState::Pending if head.due_at <= now => None,
+        DeliveryState::Pending if head.attempts > 0 => {
             Some(obstacle(ObstacleKind::Retrying, head, failed_at, due_at))
         }
-        State::Pending => Some(obstacle(ObstacleKind::Delayed, head, head.created_at, due_at)),
+        DeliveryState::Pending => {
+            Some(obstacle(ObstacleKind::Delayed, head, head.created_at, due_at))
+        }
         _ => None,
     }
 }

@@ -41,7 +41,10 @@ impl<S: Send + 'static> Scope<'_, S> {
         let first = drafts[0].1.event_type;
         let only_type = drafts.iter().all(|(_, it)| it.event_type == first).then_some(first);
         let span = spans::send(only_type, drafts.len());
-        let published = self.add(drafts).instrument(span.clone()).await?;
+        let published = self.add(drafts).instrument(span.clone()).await;
+        let published = published.inspect_err(|it| {
+            spans::fail(&span, if it.is_transient() { "conflict" } else { "error" })
+        })?;
         if let [only] = &published[..] {
             span.record("messaging.message.id", only.id.as_str());
         }

@@ -4,39 +4,43 @@
 //! cancellation write the same row, and only one of them can win.
 
 use super::tx::Scope;
-use crate::store::{Change, Effect, Guard, State};
-use crate::{Result, limits};
+use crate::store::{Change, DeliveryState, Effect, Guard};
+use crate::{Result, limits, mute};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cancellation {
+#[non_exhaustive]
+pub enum CancelOutcome {
     /// No subscriber will get the event. Cancelling it again gives the same answer.
     Cancelled,
-    /// The event is due, or was never delayed. Nothing was changed.
+    /// The event is due, or was never delayed, or a replay has muted the handler. Nothing was changed.
     TooLate,
     /// There is no such event, or it has been purged.
     NotFound,
 }
 
 impl<S: Send + 'static> Scope<'_, S> {
-    pub(super) async fn cancel(mut self, id: &str) -> Result<Cancellation> {
+    pub(super) async fn cancel(mut self, id: &str) -> Result<CancelOutcome> {
         limits::check_id("event id", id, limits::ID_BYTES)?;
         self.require_transaction().await?;
+        if mute::is_muted() {
+            return Ok(CancelOutcome::TooLate);
+        }
         let now = self.bus.backend().clock.synced().await?;
         let (bus, conn) = (self.bus, &mut self.conn);
         let steps = async {
             let Some(event) = bus.store().events(conn, &[id]).await?.pop() else {
-                return Ok((Cancellation::NotFound, Vec::new()));
+                return Ok((CancelOutcome::NotFound, Vec::new()));
             };
             if event.cancelled {
-                return Ok((Cancellation::Cancelled, Vec::new()));
+                return Ok((CancelOutcome::Cancelled, Vec::new()));
             }
             let targets: Vec<_> = event.targets().collect();
             // Another process's clock may be a moment ahead, so the rows are asked as well.
             let rows = bus.store().rows(conn, &targets).await?;
             let has_started = rows.iter().any(|row| row.lease.is_some() || row.suspect);
             if has_started || event.delayed_until.is_none_or(|due_at| due_at <= now) {
-                return Ok((Cancellation::TooLate, Vec::new()));
+                return Ok((CancelOutcome::TooLate, Vec::new()));
             }
             // A buried one too, or it could be requeued.
             let cancel = |state| Change {
@@ -44,14 +48,17 @@ impl<S: Send + 'static> Scope<'_, S> {
                 guard: Guard::In(state),
                 effect: Effect::Cancel,
             };
-            bus.store().apply(conn, &[cancel(State::Pending), cancel(State::Dead)], now).await?;
+            bus.store()
+                .apply(conn, &[cancel(DeliveryState::Pending), cancel(DeliveryState::Dead)], now)
+                .await?;
             bus.store().mark_cancelled(conn, id, now).await?;
-            for row in
-                rows.iter().filter(|row| row.route().is_keyed() && row.state == State::Pending)
+            for row in rows
+                .iter()
+                .filter(|row| row.route().is_keyed() && row.state == DeliveryState::Pending)
             {
                 bus.unpark_next(conn, row).await?;
             }
-            Ok((Cancellation::Cancelled, event.subscribers))
+            Ok((CancelOutcome::Cancelled, event.subscribers))
         };
         let (cancellation, subscribers) = self.state.track(steps).await?;
         self.state.to_wake.extend(subscribers);

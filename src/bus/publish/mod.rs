@@ -7,7 +7,7 @@ mod transaction;
 mod tx;
 
 pub use self::append::Published;
-pub use self::cancel::Cancellation;
+pub use self::cancel::CancelOutcome;
 pub use self::draft::Draft;
 pub use self::transaction::{Transaction, TxFn};
 pub use self::tx::{Joined, Publish, Tx};

@@ -14,6 +14,7 @@ const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
 
 /// Names the future of a transaction's closure, so that it can be required to be `Send`.
 /// Every fitting async closure has it.
+#[doc(hidden)]
 pub trait TxFn<'t, S: Send + 'static, R>: FnOnce(&'t mut Tx<S>) -> Self::Fut {
     /// What calling it returns.
     type Fut: Future<Output = R> + Send;

@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use super::draft::{Options, event_options};
-use super::{Cancellation, Draft, Published};
+use super::{CancelOutcome, Draft, Published};
 use crate::session::{Conn, Session, Setback};
 use crate::store::StoredEvent;
 use crate::{Error, RelayBus, Result, limits};
@@ -105,7 +105,7 @@ macro_rules! publishing {
         }
 
         /// Cancels a delayed event for all its subscribers, unless it is due.
-        pub async fn cancel(&mut self, event_id: impl AsRef<str>) -> Result<Cancellation> {
+        pub async fn cancel(&mut self, event_id: impl AsRef<str>) -> Result<CancelOutcome> {
             self.scope().cancel(event_id.as_ref()).await
         }
     };

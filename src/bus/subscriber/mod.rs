@@ -69,7 +69,7 @@ pub(super) enum Handlers<S: Send + 'static> {
 fn decode<E: Event>(contexts: Vec<Context>) -> HandlerResult<Vec<(E, Context)>> {
     let decoded = contexts.into_iter().map(|cx| Ok((payload::decode(&cx.event.payload)?, cx)));
     decoded.collect::<Result<_, String>>().map_err(|problem| {
-        HandlerError::retry(format!("the payload is no `{}`: {problem}", E::NAME)).kind("decode")
+        HandlerError::retry(format!("the payload is no `{}`: {problem}", E::NAME)).code("decode")
     })
 }
 

@@ -24,6 +24,7 @@ pub struct TxSubscriber<T, S: Send + 'static = ClientSession> {
 
 /// Names the future of a transactional handler, so that it can be required to be `Send`.
 /// Every fitting async function and closure has it.
+#[doc(hidden)]
 pub trait TxHandler<'t, S: Send + 'static, T, E, R>:
     FnOnce(T, E, Context, &'t mut Tx<S>) -> Self::Fut
 {
@@ -40,6 +41,7 @@ where
 }
 
 /// The same for a transactional batch handler.
+#[doc(hidden)]
 pub trait TxBatchHandler<'t, S: Send + 'static, T, E>:
     FnOnce(T, Vec<(E, Context)>, &'t mut Tx<S>) -> Self::Fut
 {

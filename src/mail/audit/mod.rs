@@ -34,6 +34,7 @@ pub trait AuditSink<S>: Send + Sync + 'static {
 
 /// Whose entries to read.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum About {
     /// Those of one job.
     Job(JobId),
@@ -110,7 +111,7 @@ pub struct Entry {
     /// When it happened.
     pub at: SystemTime,
     /// What went wrong.
-    pub error: Option<Failure>,
+    pub failure: Option<Failure>,
     /// What the provider calls the mail, once it has accepted it.
     pub provider_id: Option<String>,
 }
@@ -124,7 +125,7 @@ impl Entry {
             stage,
             attempt,
             at,
-            error: None,
+            failure: None,
             provider_id: None,
         }
     }
@@ -144,8 +145,8 @@ pub struct LogAudit;
 #[async_trait]
 impl<S: Send> AuditSink<S> for LogAudit {
     async fn record(&self, _: Option<&mut S>, entries: &[Entry]) -> Result<()> {
-        for Entry { job, correlation_id, stage, attempt, error, .. } in entries {
-            let (stage, code) = (stage.as_str(), error.as_ref().map(|error| &error.kind));
+        for Entry { job, correlation_id, stage, attempt, failure, .. } in entries {
+            let (stage, code) = (stage.as_str(), failure.as_ref().map(|failure| &failure.code));
             tracing::info!(target: "relaybus::audit", %job, correlation_id, stage, attempt, code, "mail");
         }
         Ok(())

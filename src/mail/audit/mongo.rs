@@ -35,7 +35,7 @@ struct EntryDocument {
     stage: Stage,
     attempt: u32,
     at: Timestamp,
-    error: Option<FailureDocument>,
+    failure: Option<FailureDocument>,
     provider_id: Option<String>,
 }
 
@@ -82,7 +82,12 @@ impl MongoAudit {
 
     fn managed(&self) -> Result<Schema> {
         mongo::check_prefix(&self.prefix)?;
-        Ok(Schema { db: self.db.clone(), collections: self.schema(), create: !self.manual_schema })
+        Ok(Schema {
+            db: self.db.clone(),
+            collections: self.schema(),
+            create: !self.manual_schema,
+            versioned_in: None,
+        })
     }
 
     fn entries(&self) -> Collection<EntryDocument> {
@@ -100,7 +105,7 @@ impl MongoAudit {
             "at": at,
             "expiresAt": at + self.retention,
         };
-        entry.error.as_ref().map(|error| document.insert("error", mongo::failure_document(error)));
+        entry.failure.as_ref().map(|it| document.insert("failure", mongo::failure_document(it)));
         entry.provider_id.as_ref().map(|id| document.insert("providerId", id));
         document
     }
@@ -143,7 +148,7 @@ impl AuditSink<ClientSession> for MongoAudit {
             stage: entry.stage,
             attempt: entry.attempt,
             at: entry.at.into(),
-            error: entry.error.map(Into::into),
+            failure: entry.failure.map(Into::into),
             provider_id: entry.provider_id,
         };
         Ok(latest.into_iter().rev().map(entry).collect())

@@ -39,8 +39,18 @@ pub struct MailStats {
     pub delivery_unknown: u64,
     /// How long the oldest due job has been due. This is the lag to alert on.
     pub oldest_due: Option<Duration>,
-    /// What is paused, and until when, unless that is until it is resumed.
-    pub pauses: Vec<(Scope, Option<SystemTime>)>,
+    /// What is paused.
+    pub pauses: Vec<MailPause>,
+}
+
+/// A pause of a queue or a tenant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MailPause {
+    /// What is paused.
+    pub scope: Scope,
+    /// When it ends by itself.
+    pub until: Option<SystemTime>,
 }
 
 impl<S: Send + 'static> Outbox<S> {
@@ -116,8 +126,9 @@ impl<S: Send + 'static> Outbox<S> {
                 oldest_due: soonest.and_then(|due_at| now.duration_since(due_at).ok()),
                 pauses: pauses
                     .into_iter()
-                    .map(|(scope, until)| {
-                        (scope, (until < SystemTime::from(Timestamp::NEVER)).then_some(until))
+                    .map(|(scope, until)| MailPause {
+                        scope,
+                        until: (until < SystemTime::from(Timestamp::NEVER)).then_some(until),
                     })
                     .collect(),
             })
@@ -205,8 +216,8 @@ impl<S: Send + 'static> Outbox<S> {
             job.progress.attempts,
             now.into(),
         );
-        entry.error =
-            update.progress.errors.last().filter(|_| resolution == Resolution::Failed).cloned();
+        entry.failure =
+            update.progress.failures.last().filter(|_| resolution == Resolution::Failed).cloned();
         if self.call(|o| async move { o.store.update(&[update]).await }).await? != [true] {
             return Err(refuse("changed in the meantime; look at it again"));
         }

@@ -7,7 +7,6 @@ use crate::clock::TimeSource;
 use crate::mail::JobState;
 use crate::{Result, limits};
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
 const PAGE_JOBS: usize = 1000;
 
 /// How long finished jobs are kept. While a job is kept, its key makes a duplicate.
@@ -36,11 +35,14 @@ pub enum KeepData {
 
 impl Default for MailRetention {
     fn default() -> Self {
-        Self::new(DAY, 7 * DAY)
+        Self::new(Self::ACCEPTED, Self::FAILED)
     }
 }
 
 impl MailRetention {
+    pub(crate) const ACCEPTED: Duration = Duration::from_hours(24);
+    pub(crate) const FAILED: Duration = Duration::from_hours(7 * 24);
+
     /// Keeps accepted and failed jobs for these times.
     pub const fn new(accepted: Duration, failed: Duration) -> Self {
         Self { accepted, failed, keep_data: KeepData::Failed }
@@ -69,9 +71,17 @@ impl MailRetention {
     }
 }
 
+/// What a purge of mail deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MailPurged {
+    /// The number of jobs.
+    pub jobs: u64,
+}
+
 impl<S: Send + 'static> Outbox<S> {
-    /// Deletes the jobs that are past retention, and counts them. Workers do this on a schedule.
-    pub async fn purge(&self) -> Result<u64> {
+    /// Deletes the jobs that are past retention. Workers do this on a schedule.
+    pub async fn purge(&self) -> Result<MailPurged> {
         let (MailRetention { accepted, failed, .. }, mut purged) = (self.0.retention, 0);
         let now = self.0.synced().await?;
         for (state, retention) in [(JobState::Accepted, accepted), (JobState::Failed, failed)] {
@@ -85,6 +95,6 @@ impl<S: Send + 'static> Outbox<S> {
                 purged += deleted;
             }
         }
-        Ok(purged)
+        Ok(MailPurged { jobs: purged })
     }
 }

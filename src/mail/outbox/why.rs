@@ -33,7 +33,7 @@ impl<S: Send + 'static> Outbox<S> {
             let until = Some(until.into()).filter(|until| *until < Timestamp::NEVER);
             obstacle(ObstacleKind::MailPaused, job.enqueued_at.into(), until)
         });
-        let wait = match job.error() {
+        let wait = match job.failure() {
             _ if due_at <= now => {
                 pause.is_none().then(|| obstacle(ObstacleKind::MailDue, due_at, None))
             }

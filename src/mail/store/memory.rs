@@ -206,12 +206,7 @@ impl OutboxStore for MemoryOutbox {
     }
 
     async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64> {
-        let jobs = self.select(queue, |Job { progress, .. }| match which {
-            Count::Due(now) => progress.is_waiting() && progress.due_at <= now,
-            Count::Delayed(now) => progress.is_waiting() && progress.due_at > now,
-            Count::Leased => progress.lease_until.is_some(),
-            Count::In(state) => progress.state == state,
-        });
+        let jobs = self.select(queue, |job| which.includes(&job.progress));
         Ok(limit.min(jobs.len() as u64))
     }
 

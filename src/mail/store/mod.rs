@@ -17,7 +17,8 @@ use crate::{CancellationToken, Result};
 /// A store of mail jobs. It keeps no policy: the outbox and its worker decide, and the store makes
 /// each guarded write atomic and durable.
 ///
-/// Job ids are unique across queues. Times are whole milliseconds, except for the send rate.
+/// Job ids are unique across queues. Times are whole milliseconds, except for the send rate. Any
+/// method that a later release adds will have a default.
 #[async_trait]
 pub trait OutboxStore: Send + Sync + 'static {
     /// What a caller's transaction goes through. A store without transactions uses `()`.
@@ -122,6 +123,7 @@ pub trait OutboxStore: Send + Sync + 'static {
 
 /// The jobs of one tenant and one priority.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub struct Lane {
     /// The tenant.
     pub tenant: Option<String>,
@@ -130,6 +132,11 @@ pub struct Lane {
 }
 
 impl Lane {
+    /// A lane by its parts.
+    pub fn new(tenant: Option<String>, priority: Priority) -> Self {
+        Self { tenant, priority }
+    }
+
     /// The lane that a job is in.
     pub fn of(job: &Job) -> Self {
         Self { tenant: job.tenant.clone(), priority: job.priority }
@@ -192,6 +199,7 @@ impl Update {
 
 /// What must hold for an [`Update`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Guard {
     /// The job has this token, whether or not its lease has ended.
     Token(String),
@@ -216,6 +224,7 @@ impl Guard {
 
 /// Which jobs to count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Count {
     /// Those that wait, and are due by this time.
     Due(SystemTime),
@@ -227,8 +236,21 @@ pub enum Count {
     In(JobState),
 }
 
+impl Count {
+    /// Whether a job with this progress is counted.
+    pub fn includes(self, progress: &Progress) -> bool {
+        match self {
+            Self::Due(now) => progress.is_waiting() && progress.due_at <= now,
+            Self::Delayed(now) => progress.is_waiting() && progress.due_at > now,
+            Self::Leased => progress.lease_until.is_some(),
+            Self::In(state) => progress.state == state,
+        }
+    }
+}
+
 /// What holds a queue back.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Gates {
     /// What is paused, and until when.
     pub pauses: Vec<(Scope, SystemTime)>,

@@ -152,7 +152,7 @@ impl<S: Send + 'static> Attempt<'_, S> {
         let (timeout, cancellation) = (self.source.worker.timeout, self.slot.cancellation());
         self.slot.guard(&[&**self.lease], timeout, &cancellation, step).await.map_err(|halt| {
             match halt {
-                Halt::Failed(error) if error.kind == "timeout" => {
+                Halt::Failed(error) if error.code == "timeout" => {
                     Fault::new(Fate::Retry(None), codes::TIMEOUT, error)
                 }
                 Halt::Failed(error) => Fault::fatal(codes::THROWN, error),

@@ -12,7 +12,8 @@ use crate::handler::Next;
 use crate::mail::letter::Content;
 use crate::mail::vault::Locked;
 use crate::mail::{
-    Attachment, File, Job, Letter, Message, RecipientState, RenderError, Rendered, codes,
+    Attachment, File, Job, Letter, Message, RecipientState, RenderError, RenderRequest, Rendered,
+    codes,
 };
 use crate::worker::Lease;
 use crate::{failure, limits};
@@ -111,14 +112,15 @@ impl<S: Send + 'static> MailWorker<S> {
             )
         };
         let renderer = self.renderer.as_ref().ok_or_else(no_renderer)?;
-        renderer.render(template, letter.locale.as_deref(), &letter.context).await.map_err(
-            |error| match error {
+        renderer
+            .render(RenderRequest::new(template, letter.locale.as_deref(), &letter.context))
+            .await
+            .map_err(|error| match error {
                 RenderError::Broken(why) => Fault::fatal(codes::RENDER_FAILED, why),
                 RenderError::Unavailable(why) => {
                     Fault::new(Fate::Retry(None), codes::RENDER_UNAVAILABLE, why)
                 }
-            },
-        )
+            })
     }
 
     async fn attach(&self, attachment: &Attachment, job: &Job) -> Result<File, Fault> {

@@ -22,7 +22,7 @@ use mongodb::ClientSession;
 use self::source::MailSource;
 use super::transport::{SendError, Transport};
 use super::{Job, Letter, Outbox, Renderer};
-use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher};
+use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher, worker_settings};
 use crate::{BoxError, HandlerResult, Result, Retry, Worker, limits};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(600);
@@ -173,22 +173,7 @@ impl<S: Send + 'static> MailWorker<S> {
         Self { timeout, ..self }
     }
 
-    /// How long the mails of a worker that died stay untouched. The default is 30 seconds.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.timing.lease = lease;
-        self
-    }
-
-    /// How often an idle worker looks for mail that nothing woke it for. The default is a second.
-    pub fn poll_interval(mut self, interval: Duration) -> Self {
-        self.timing.poll = interval;
-        self
-    }
-
-    /// Opens no change stream. New mail then waits for the next poll.
-    pub fn without_change_stream(self) -> Self {
-        Self { change_stream: false, ..self }
-    }
+    worker_settings!();
 
     /// Leaves purging to others. Of all the workers that purge a queue, the shortest retention counts.
     pub fn without_purge(self) -> Self {

@@ -114,9 +114,12 @@ impl<S: Send + 'static> MailSource<S> {
         if is_stored && (fate != Some(Fate::GiveBack) || !everyone.is_empty()) {
             let attempt = job.progress.attempts.saturating_add(1);
             let entry = Entry::new(job, Stage::reaching(progress.state), attempt, now.into());
-            let error =
-                progress.errors.last().filter(|_| progress.errors != job.progress.errors).cloned();
-            entries.push(Entry { error, provider_id: progress.provider_id, ..entry });
+            let failure = progress
+                .failures
+                .last()
+                .filter(|_| progress.failures != job.progress.failures)
+                .cloned();
+            entries.push(Entry { failure, provider_id: progress.provider_id, ..entry });
         }
         recording.into_iter().chain([self.record(entries)]).collect()
     }
@@ -281,7 +284,7 @@ fn recipient_after(fate: Fate) -> RecipientState {
 /// Tells the report and the log.
 fn tell(job: &Job, progress: &Progress, is_stored: bool, control: &Control, meter: &Meter) {
     let (id, attempts, code) =
-        (&job.id, progress.attempts, progress.errors.last().map(|error| &error.kind));
+        (&job.id, progress.attempts, progress.failures.last().map(|failure| &failure.code));
     control.count(meter, |report| {
         *match progress.state {
             _ if !is_stored => &mut report.lost,

@@ -272,7 +272,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
                 control.count(&self.settings.meter, |report| report.dead += 1);
                 let entry =
                     Entry::new(job, Stage::reaching(progress.state), progress.attempts, now.into());
-                entries.push(Entry { error: progress.errors.last().cloned(), ..entry });
+                entries.push(Entry { failure: progress.failures.last().cloned(), ..entry });
             }
         }
         if let Err(error) = outbox.record(entries).await {

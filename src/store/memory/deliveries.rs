@@ -8,8 +8,8 @@ use super::{MemorySession, Tables};
 use crate::CancellationToken;
 use crate::clock::Timestamp;
 use crate::store::{
-    Among, Change, Deliveries, Effect, Guard, Listing, Route, Row, Scan, Soonest, State, Tally,
-    Target, UpTo, Wake,
+    Among, Change, Deliveries, DeliveryState, Effect, Guard, Listing, Route, Row, Scan, Soonest,
+    Tally, Target, UpTo, Wake,
 };
 use crate::{Failure, Result};
 
@@ -133,7 +133,8 @@ impl Deliveries<MemorySession> for Tables {
     }
 
     async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {
-        let pending = self.select(conn, subscriber, |row| row.state == State::Pending).into_iter();
+        let pending =
+            self.select(conn, subscriber, |row| row.state == DeliveryState::Pending).into_iter();
         Ok(pending.map(|Row { event_type, due_at, .. }| Soonest { event_type, due_at }).collect())
     }
 
@@ -175,7 +176,7 @@ impl Tables {
 }
 
 fn is_ready(row: &Row, types: &[String], due_by: Timestamp) -> bool {
-    row.state == State::Pending
+    row.state == DeliveryState::Pending
         && !row.parked
         && row.due_at <= due_by
         && types.contains(&row.event_type)
@@ -185,28 +186,29 @@ fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
     let is_live = row.lease.is_some_and(|lease| lease.until > now);
     match guard {
         Guard::Due { suspect } => {
-            row.state == State::Pending && row.due_at <= now && row.suspect == suspect
+            row.state == DeliveryState::Pending && row.due_at <= now && row.suspect == suspect
         }
         Guard::Holder(token) => row.is_held_by(token),
         Guard::LiveHolder(token) => row.is_held_by(token) && is_live,
         Guard::ExpiredHolder(token) => row.is_held_by(token) && !is_live,
+        Guard::PendingReplay => row.state == DeliveryState::Pending && row.replayed.is_some(),
         Guard::In(state) => row.state == state,
     }
 }
 
 fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
-    let enter = |row: Row, state: State| Row {
+    let enter = |row: Row, state: DeliveryState| Row {
         state,
         parked: false,
         finished_at: state.is_finished().then_some(now),
         ..row
     };
-    let dead = |hold: bool| if hold { State::Held } else { State::Dead };
+    let dead = |hold: bool| if hold { DeliveryState::Held } else { DeliveryState::Dead };
     let unleased = |row: Row| Row { lease: None, ..row };
     let passed = |row: Row| Row { suspect: false, crashes: 0, ..row };
     let (attempts, crashes) = (row.attempts + 1, row.crashes + 1);
     match effect {
-        Effect::Lease(lease) => enter(Row { lease: Some(lease), ..row }, State::Running),
+        Effect::Lease(lease) => enter(Row { lease: Some(lease), ..row }, DeliveryState::Running),
         Effect::Extend { until, session } => {
             let mut row = row;
             if let Some(lease) = &mut row.lease {
@@ -214,38 +216,41 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
             }
             row
         }
-        Effect::Release => enter(unleased(row), State::Pending),
-        Effect::Complete => enter(passed(Row { attempts, ..row }), State::Completed),
+        Effect::Release => enter(unleased(row), DeliveryState::Pending),
+        Effect::Complete => enter(passed(Row { attempts, ..row }), DeliveryState::Completed),
         Effect::Reschedule { due_at, failure: None } => {
-            enter(passed(Row { due_at, ..row }), State::Pending)
+            enter(passed(Row { due_at, ..row }), DeliveryState::Pending)
         }
         Effect::Reschedule { due_at, failure: Some(failure) } => {
-            enter(passed(record(Row { due_at, attempts, ..row }, failure)), State::Pending)
+            enter(passed(record(Row { due_at, attempts, ..row }, failure)), DeliveryState::Pending)
         }
         Effect::Fail { hold, failure } => {
             enter(passed(record(Row { attempts, ..row }, failure)), dead(hold))
         }
         Effect::Recover { crash: None } => {
-            enter(unleased(Row { suspect: true, ..row }), State::Pending)
+            enter(unleased(Row { suspect: true, ..row }), DeliveryState::Pending)
         }
-        Effect::Recover { crash: Some(failure) } => {
-            enter(unleased(record(Row { suspect: true, crashes, ..row }, failure)), State::Pending)
-        }
+        Effect::Recover { crash: Some(failure) } => enter(
+            unleased(record(Row { suspect: true, crashes, ..row }, failure)),
+            DeliveryState::Pending,
+        ),
         Effect::Crash { hold, failure } => {
             enter(unleased(record(Row { crashes, ..row }, failure)), dead(hold))
         }
         Effect::Suspect { again } => {
             Row { suspect: true, crashes: row.crashes.max(again.into()), ..row }
         }
-        Effect::Bury(failure) => enter(unleased(record(row, failure)), State::Dead),
-        Effect::Cancel => enter(unleased(row), State::Cancelled),
-        Effect::Requeue { .. } => {
-            enter(unleased(Row { attempts: 0, crashes: 0, due_at: now, ..row }), State::Pending)
-        }
+        Effect::Bury(failure) => enter(unleased(record(row, failure)), DeliveryState::Dead),
+        Effect::Cancel => enter(unleased(row), DeliveryState::Cancelled),
+        Effect::Requeue { .. } => enter(
+            unleased(Row { attempts: 0, crashes: 0, due_at: now, ..row }),
+            DeliveryState::Pending,
+        ),
         Effect::RunNow => Row { due_at: now, ..row },
-        Effect::Rerun { replayed, .. } => {
-            enter(Row { attempts: 0, due_at: now, replayed: Some(replayed), ..row }, State::Pending)
-        }
+        Effect::Rerun { replayed, .. } => enter(
+            Row { attempts: 0, due_at: now, replayed: Some(replayed), ..row },
+            DeliveryState::Pending,
+        ),
         Effect::Park => Row { parked: true, ..row },
         Effect::Unpark => Row { parked: false, ..row },
         Effect::Touch => row,
@@ -253,6 +258,6 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
 }
 
 fn record(mut row: Row, failure: Failure) -> Row {
-    failure.add_to(&mut row.errors);
+    failure.add_to(&mut row.failures);
     row
 }

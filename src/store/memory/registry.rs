@@ -20,6 +20,10 @@ impl Registry for Tables {
         Ok(lock(&self.subscriptions).clone())
     }
 
+    async fn peek(&self) -> Result<Vec<Subscription>> {
+        self.subscriptions().await
+    }
+
     async fn register(&self, subscriptions: &[Subscription]) -> Result<()> {
         let mut stored = lock(&self.subscriptions);
         for new in subscriptions {

@@ -9,7 +9,7 @@ use super::documents;
 use crate::Failure;
 use crate::clock::Timestamp;
 use crate::mongo::{Statement, binary, push_failure};
-use crate::store::{Change, Effect, Guard, State};
+use crate::store::{Change, DeliveryState, Effect, Guard};
 
 /// One statement for all the targets, or one for each.
 pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> Vec<Statement> {
@@ -27,7 +27,7 @@ pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> V
 }
 
 fn guard(guard: Guard, now: Timestamp) -> Document {
-    let (pending, running) = (State::Pending.as_str(), State::Running.as_str());
+    let (pending, running) = (DeliveryState::Pending.as_str(), DeliveryState::Running.as_str());
     match guard {
         Guard::Due { suspect } => {
             doc! { "state": pending, "dueAt": { "$lte": now }, "suspect": suspect }
@@ -39,33 +39,35 @@ fn guard(guard: Guard, now: Timestamp) -> Document {
         Guard::ExpiredHolder(token) => {
             doc! { "state": running, "lease.token": binary(token), "lease.until": { "$lte": now } }
         }
+        Guard::PendingReplay => doc! { "state": pending, "replayed": { "$exists": true } },
         Guard::In(state) => doc! { "state": state.as_str() },
     }
 }
 
 fn effect(effect: &Effect, now: Timestamp) -> Update {
     let update = Update(Document::new());
-    let dead = |hold: bool| if hold { State::Held } else { State::Dead };
+    let dead = |hold: bool| if hold { DeliveryState::Held } else { DeliveryState::Dead };
     match effect {
         Effect::Lease(lease) => {
-            update.enter(State::Running, now).set("lease", documents::lease(lease))
+            update.enter(DeliveryState::Running, now).set("lease", documents::lease(lease))
         }
         // A renewal that was given up on may land after a later one.
         Effect::Extend { until, session: None } => update.with("$max", "lease.until", *until),
         Effect::Extend { until, session: Some(session) } => {
             update.with("$max", "lease.until", *until).set("lease.session", binary(*session))
         }
-        Effect::Release => update.enter(State::Pending, now).unset("lease"),
-        Effect::Complete => update.enter(State::Completed, now).passed().add("attempts"),
+        Effect::Release => update.enter(DeliveryState::Pending, now).unset("lease"),
+        Effect::Complete => update.enter(DeliveryState::Completed, now).passed().add("attempts"),
         Effect::Reschedule { due_at, failure } => {
-            let update = update.enter(State::Pending, now).passed().set("dueAt", *due_at);
+            let update = update.enter(DeliveryState::Pending, now).passed().set("dueAt", *due_at);
             update.charge("attempts", failure.as_ref())
         }
         Effect::Fail { hold, failure } => {
             update.enter(dead(*hold), now).passed().charge("attempts", Some(failure))
         }
         Effect::Recover { crash } => {
-            let update = update.enter(State::Pending, now).unset("lease").set("suspect", true);
+            let update =
+                update.enter(DeliveryState::Pending, now).unset("lease").set("suspect", true);
             update.charge("crashes", crash.as_ref())
         }
         Effect::Crash { hold, failure } => {
@@ -74,8 +76,10 @@ fn effect(effect: &Effect, now: Timestamp) -> Update {
         Effect::Suspect { again } => {
             update.set("suspect", true).with("$max", "crashes", i32::from(*again))
         }
-        Effect::Bury(failure) => update.enter(State::Dead, now).unset("lease").record(failure),
-        Effect::Cancel => update.enter(State::Cancelled, now).unset("lease"),
+        Effect::Bury(failure) => {
+            update.enter(DeliveryState::Dead, now).unset("lease").record(failure)
+        }
+        Effect::Cancel => update.enter(DeliveryState::Cancelled, now).unset("lease"),
         Effect::Requeue { keyed } => update.reopen(*keyed, now).unset("lease"),
         Effect::RunNow => update.due(now),
         Effect::Rerun { keyed, replayed } => {
@@ -111,12 +115,12 @@ impl Update {
         self.with("$inc", counter, 1)
     }
 
-    fn enter(self, state: State, now: Timestamp) -> Self {
+    fn enter(self, state: DeliveryState, now: Timestamp) -> Self {
         let update = self.set("state", state.as_str());
         match state {
-            State::Pending => update.set("lane", "ready"),
-            State::Running | State::Held => update.unset("lane"),
-            State::Completed | State::Cancelled | State::Dead => {
+            DeliveryState::Pending => update.set("lane", "ready"),
+            DeliveryState::Running | DeliveryState::Held => update.unset("lane"),
+            DeliveryState::Completed | DeliveryState::Cancelled | DeliveryState::Dead => {
                 update.unset("lane").unset("open").set("finishedAt", now)
             }
         }
@@ -126,7 +130,7 @@ impl Update {
     fn reopen(self, keyed: bool, now: Timestamp) -> Self {
         let update = if keyed { self.set("open", true) } else { self };
         update
-            .enter(State::Pending, now)
+            .enter(DeliveryState::Pending, now)
             .unset("finishedAt")
             .set("attempts", 0)
             .unset("crashes")

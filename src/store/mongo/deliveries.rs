@@ -15,8 +15,8 @@ use crate::Result;
 use crate::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, collect, int};
 use crate::store::{
-    Among, Change, Deliveries, Listing, Route, Row, Scan, Soonest, State, Tally, Target, UpTo,
-    Wake, subscriber_of,
+    Among, Change, Deliveries, DeliveryState, Listing, Route, Row, Scan, Soonest, Tally, Target,
+    UpTo, Wake, subscriber_of,
 };
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
@@ -97,7 +97,7 @@ impl Deliveries<ClientSession> for MongoStore {
         subscriber: &str,
         routes: &[&Route],
     ) -> Result<Vec<Row>> {
-        let mut filter = in_state(subscriber, State::Running);
+        let mut filter = in_state(subscriber, DeliveryState::Running);
         filter.insert("route", any_of(routes));
         self.find(conn, filter, using(indexes::state())).await
     }
@@ -109,7 +109,7 @@ impl Deliveries<ClientSession> for MongoStore {
         now: Timestamp,
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let mut filter = in_state(subscriber, State::Running);
+        let mut filter = in_state(subscriber, DeliveryState::Running);
         filter.insert("lease.until", doc! { "$lte": now });
         self.find(conn, filter, first_rows(limit, indexes::state(), doc! { "route": 1 })).await
     }
@@ -142,10 +142,10 @@ impl Deliveries<ClientSession> for MongoStore {
         let mut common = doc! { "subscriber": &listing.subscriber };
         listing.types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
         listing.published.as_ref().map(|it| common.insert("createdAt", between(it.start, it.end)));
-        if let Some(kind) = &listing.error_kind {
+        if let Some(code) = &listing.failure_code {
             common.insert(
                 "$expr",
-                doc! { "$eq": [{ "$last": "$errors.kind" }, { "$literal": kind }] },
+                doc! { "$eq": [{ "$last": "$failures.code" }, { "$literal": code }] },
             );
         }
         let places = match (&listing.route, &listing.after) {
@@ -222,17 +222,17 @@ impl MongoStore {
 }
 
 pub(super) fn using(index: Document) -> FindOptions {
-    let options = FindOptions::builder().hint(Hint::Keys(index)).projection(doc! { "errors": 0 });
+    let options = FindOptions::builder().hint(Hint::Keys(index)).projection(doc! { "failures": 0 });
     options.batch_size(BATCH_SIZE).max_time(READ_TIME).build()
 }
 
 pub(super) fn first_rows(limit: usize, index: Document, order: Document) -> FindOptions {
     let mut options = mongo::first(limit, index, order);
-    options.projection = Some(doc! { "errors": 0 });
+    options.projection = Some(doc! { "failures": 0 });
     options
 }
 
-pub(super) fn in_state(subscriber: &str, state: State) -> Document {
+pub(super) fn in_state(subscriber: &str, state: DeliveryState) -> Document {
     doc! { "subscriber": subscriber, "state": state.as_str() }
 }
 

@@ -7,7 +7,7 @@ use super::payload;
 use crate::TraceContext;
 use crate::clock::Timestamp;
 use crate::mongo::{FailureDocument, binary, int, uuid_of};
-use crate::store::{LeaseMark, Replayed, Route, Row, State, StoredEvent, Target};
+use crate::store::{DeliveryState, LeaseMark, Replayed, Route, Row, StoredEvent, Target};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -109,7 +109,7 @@ pub(super) struct RowDocument {
     created_at: Timestamp,
     #[serde(default)]
     delayed: bool,
-    state: State,
+    state: DeliveryState,
     lane: Option<String>,
     due_at: Timestamp,
     attempts: u32,
@@ -118,7 +118,7 @@ pub(super) struct RowDocument {
     suspect: bool,
     lease: Option<LeaseDocument>,
     #[serde(default)]
-    errors: Vec<FailureDocument>,
+    failures: Vec<FailureDocument>,
     finished_at: Option<Timestamp>,
     replayed: Option<Replayed>,
 }
@@ -158,7 +158,7 @@ impl From<RowDocument> for Row {
                 span: lease.span,
                 session: lease.session.map(uuid_of),
             }),
-            errors: row.errors.into_iter().map(Into::into).collect(),
+            failures: row.failures.into_iter().map(Into::into).collect(),
             finished_at: row.finished_at,
             replayed: row.replayed,
         }
@@ -175,7 +175,7 @@ pub(super) fn new_row(row: &Row) -> Document {
         "sequence": row.sequence,
         "bytes": int(row.bytes),
         "createdAt": row.created_at,
-        "state": State::Pending.as_str(),
+        "state": DeliveryState::Pending.as_str(),
         "lane": "ready",
         "dueAt": row.due_at,
         "attempts": 0,

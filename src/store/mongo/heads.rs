@@ -31,7 +31,7 @@ impl MongoStore {
             doc! { "$match": { "subscriber": subscriber, "open": true, "route": routes } },
             doc! { "$sort": { "route": 1, "sequence": 1 } },
             doc! { "$group": { "_id": "$route", "value": { "$first": "$$ROOT" } } },
-            doc! { "$unset": "value.errors" },
+            doc! { "$unset": "value.failures" },
         ];
         let heads: Vec<Grouped<RowDocument>> =
             self.aggregate(conn, pipeline, indexes::order()).await?;

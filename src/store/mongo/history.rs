@@ -14,20 +14,22 @@ use serde::de::DeserializeOwned;
 use super::{MongoStore, indexes};
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, Statement, binary, code_of, collect, first, int, uuid_of};
+use crate::mongo::{
+    self, READ_TIME, Statement, UNAUTHORIZED, binary, code_of, collect, first, int, uuid_of,
+};
 use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, StoredEvent};
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
 
 /// The server merges at most 200 sorted ranges, and each type takes two.
 const TYPES_PER_QUERY: usize = 64;
-const UNAUTHORIZED: i32 = 13;
 /// What Atlas answers to a command that a shared tier does not offer.
 const NOT_OFFERED: i32 = 8000;
 
 #[derive(Deserialize)]
 struct ReplayDocument {
     plan: String,
+    types: Vec<String>,
     at: Timestamp,
     event: String,
     added: u64,
@@ -94,8 +96,8 @@ impl History<ClientSession> for MongoStore {
         subscriber: &str,
     ) -> Result<Option<ReplayMark>> {
         let found = self.note::<ReplayDocument>(conn, &format!("replay/{subscriber}")).await?;
-        Ok(found.map(|ReplayDocument { plan, at, event, added, reset, done, session }| {
-            ReplayMark { plan, at, event, added, reset, done, session: session.map(uuid_of) }
+        Ok(found.map(|ReplayDocument { plan, types, at, event, added, reset, done, session }| {
+            ReplayMark { plan, types, at, event, added, reset, done, session: session.map(uuid_of) }
         }))
     }
 
@@ -108,6 +110,7 @@ impl History<ClientSession> for MongoStore {
         let count = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
         let fields = doc! {
             "plan": &mark.plan,
+            "types": &mark.types,
             "at": mark.at,
             "event": &mark.event,
             "added": count(mark.added),

@@ -133,7 +133,8 @@ impl MongoEventStore {
     async fn managed(&self, create: bool) -> Result<(Schema, Topology)> {
         mongo::check_prefix(&self.prefix)?;
         let topology = mongo::require_transactions(&self.db).await?;
-        Ok((Schema { db: self.db.clone(), collections: self.schema(), create }, topology))
+        let (db, versioned_in) = (self.db.clone(), Some(self.name(SUBSCRIPTIONS)));
+        Ok((Schema { db, collections: self.schema(), create, versioned_in }, topology))
     }
 
     fn name(&self, collection: &str) -> String {

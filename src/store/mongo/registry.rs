@@ -51,13 +51,19 @@ impl Registry for MongoStore {
         Ok(read.await?.unwrap_or_default().subscribers.into_values().collect())
     }
 
+    async fn peek(&self) -> Result<Vec<Subscription>> {
+        let subscriptions = self.subscriptions.clone_with_type::<SubscriptionsDocument>();
+        let read = subscriptions.find_one(the_document()).max_time(READ_TIME);
+        Ok(read.await?.unwrap_or_default().subscribers.into_values().collect())
+    }
+
     async fn register(&self, subscriptions: &[Subscription]) -> Result<()> {
         let (mut set, mut add, mut pull) = (doc! {}, doc! {}, doc! {});
         for Subscription { id, types, hold_key_when_dead, registered_at, gate, .. } in subscriptions
         {
             let path = path(id);
             if let Some(Gate { at, .. }) = gate {
-                self.gate_if_new(id, *at).await?;
+                self.gate_if_new(id, types, *at).await?;
             }
             set.insert(format!("{path}.id"), id);
             set.insert(format!("{path}.removed"), false);
@@ -137,7 +143,7 @@ impl Registry for MongoStore {
 }
 
 impl MongoStore {
-    async fn gate_if_new(&self, subscriber: &str, at: Timestamp) -> Result<()> {
+    async fn gate_if_new(&self, subscriber: &str, types: &[String], at: Timestamp) -> Result<()> {
         // This creates the document, which the next write must not.
         self.subscriptions().await?;
         let (path, mut filter) = (path(subscriber), the_document());
@@ -145,8 +151,11 @@ impl MongoStore {
         let entry = doc! {
             format!("{path}.id"): subscriber,
             format!("{path}.removed"): false,
+            format!("{path}.types"): types,
+            format!("{path}.registeredAt"): at,
             format!("{path}.gate"): { "at": at },
         };
-        Ok(self.subscriptions.update_one(filter, doc! { "$set": entry }).await.map(drop)?)
+        let change = doc! { "$set": entry, "$pullAll": { format!("{path}.removedTypes"): types } };
+        Ok(self.subscriptions.update_one(filter, change).await.map(drop)?)
     }
 }

@@ -17,6 +17,7 @@ impl Mailpit {
 
     /// Starts one with further flags. Each of `files` is a flag and the content of the file that it
     /// takes, such as `("smtp-auth-file", "user:password")`.
+    #[doc(hidden)]
     pub async fn start_with(flags: &[&str], files: &[(&str, &str)]) -> Result<Self> {
         let arguments = |Place { directory, host, ports }: &Place| {
             let mut arguments = vec![

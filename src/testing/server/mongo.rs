@@ -42,6 +42,7 @@ impl MongoServer {
     }
 
     /// Starts a standalone server, which has no transactions.
+    #[doc(hidden)]
     pub async fn start_standalone() -> Result<Self> {
         Self::launch(false, "").await
     }

@@ -56,8 +56,8 @@ async fn a_failed_batch_is_narrowed_down_to_the_guilty_event() -> Test {
         log.all(),
         ["a1 a2 a3 a4 a5 a6 a7 a8", "a1 a2 a3 a4", "a5 a6 a7 a8", "a5 a6", "a5", "a6"]
     );
-    let (done, waiting) = ((State::Completed, 1), (State::Pending, 0));
-    assert_eq!(states(kit.bus()).await[4..], [done, (State::Pending, 1), waiting, waiting]);
+    let (done, waiting) = ((DeliveryState::Completed, 1), (DeliveryState::Pending, 0));
+    assert_eq!(states(kit.bus()).await[4..], [done, (DeliveryState::Pending, 1), waiting, waiting]);
     Ok(())
 }
 
@@ -71,7 +71,7 @@ async fn a_deferred_batch_is_put_off_whole() -> Test {
     kit.subscribe(busy).await?;
     publish(kit.bus(), ["1", "2", "a1", "a2"]).await?;
     assert_eq!((kit.drain().await?.deferred, log.count("call")), (3, 1));
-    assert_eq!(states(kit.bus()).await, [(State::Pending, 0); 4]);
+    assert_eq!(states(kit.bus()).await, [(DeliveryState::Pending, 0); 4]);
     Ok(())
 }
 

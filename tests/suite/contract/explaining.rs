@@ -39,15 +39,15 @@ async fn why_names_each_obstacle_and_its_time() -> Test {
         eventually(obstacles.to_owned(), async || why(&kit, key).await).await;
     }
     let retry = ops.why("s", "retry").await?;
-    let (obstacle, next) = (&retry.obstacles[0], retry.next.unwrap());
+    let (obstacle, next) = (&retry.obstacles[0], retry.head.unwrap());
     assert_eq!(
         (obstacle.since, obstacle.until),
-        (next.error().unwrap().at, Some(obstacle.since + HOUR))
+        (next.failure().unwrap().at, Some(obstacle.since + HOUR))
     );
     assert_eq!(obstacle.id, next.event_id);
 
     running.crash().await;
-    ops.bury(&Deliveries::of("s").state(State::Held)).await?;
+    ops.bury(&Deliveries::of("s").state(DeliveryState::Held)).await?;
     let held = ops.why("s", "held").await?;
     assert_eq!((why(&kit, "held").await.as_str(), held.dead_letters.len()), ("backlog", 1));
     kit.clock().advance(MINUTE);
@@ -102,7 +102,7 @@ async fn events_are_found_by_key_type_time_and_cause() -> Test {
     );
     assert_eq!(
         (event.deliveries[0].state, ops.event("none").await?.is_none()),
-        (State::Completed, true)
+        (DeliveryState::Completed, true)
     );
     let backwards = Events::all().since(times[1]).until(times[0]);
     for list in
@@ -118,7 +118,7 @@ async fn dead_letters_are_grouped_and_requeued_by_their_error() -> Test {
     let ((_place, kit), log) = (setup().await, Log::default());
     let ops = kit.bus().operator();
     let failing = async |label: String, _, _| {
-        Err(HandlerError::fatal(label.clone()).kind(if label == "1" { "$rare" } else { "common" }))
+        Err(HandlerError::fatal(label.clone()).code(if label == "1" { "$rare" } else { "common" }))
     };
     kit.subscribe(scripted(&log, failing)).await?;
     for label in series("", 3) {
@@ -128,11 +128,11 @@ async fn dead_letters_are_grouped_and_requeued_by_their_error() -> Test {
     }
     let groups = ops.dead_letters(&Deliveries::all()).await?;
     let told = Vec::from_iter(
-        groups.iter().map(|it| format!("{} {}", it.count, it.latest.error().unwrap())),
+        groups.iter().map(|it| format!("{} {}", it.count, it.latest.failure().unwrap())),
     );
     assert_eq!(told, ["2 common: 3", "1 $rare: 1"]);
 
-    assert_eq!(ops.requeue(&Deliveries::all().error_kind("$rare")).await?.changed, 1);
+    assert_eq!(ops.requeue(&Deliveries::all().failure_code("$rare")).await?.changed, 1);
     kit.drain().await?;
     assert_eq!(log.all(), ["1", "2", "3", "1"]);
     Ok(())

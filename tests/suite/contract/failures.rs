@@ -7,7 +7,7 @@ async fn each_answer_has_its_effect() -> Test {
     let ((_place, kit), log) = (setup().await, Log::default());
     let answers = scripted(&log, async |label: String, _, _| match label.as_str() {
         "a" => Err(anyhow::anyhow!("inner").context("outer").into()),
-        "b" => Err(HandlerError::fatal("gone").kind("http")),
+        "b" => Err(HandlerError::fatal("gone").code("http")),
         "c" => Err(HandlerError::retry_after(HOUR, "throttled")),
         "d" => Err(HandlerError::defer(MINUTE)),
         "e" => panic!("boom"),
@@ -24,7 +24,7 @@ async fn each_answer_has_its_effect() -> Test {
             "{} {} {wait} {}",
             d.state,
             d.attempts,
-            d.error().map_or("-".into(), Failure::to_string)
+            d.failure().map_or("-".into(), Failure::to_string)
         )
     });
     let expected = [
@@ -51,16 +51,16 @@ async fn attempts_run_out_and_a_requeue_brings_fresh_ones() -> Test {
         kit.drain().await?;
         kit.clock().advance(HOUR);
     }
-    assert_eq!(states(kit.bus()).await, [(State::Dead, 5)]);
+    assert_eq!(states(kit.bus()).await, [(DeliveryState::Dead, 5)]);
 
     kit.bus().operator().requeue(&Deliveries::of("s").dead()).await?;
     assert_eq!(kit.drain().await?.retried, 1);
     let delivery = deliveries(kit.bus()).await.remove(0);
     assert_eq!(
         (delivery.state, delivery.attempts, delivery.finished_at),
-        (State::Pending, 1, None)
+        (DeliveryState::Pending, 1, None)
     );
-    let messages = Vec::from_iter(delivery.errors.into_iter().map(|failure| failure.message));
+    let messages = Vec::from_iter(delivery.failures.into_iter().map(|failure| failure.message));
     assert_eq!(messages, ["2 false", "3 false", "4 false", "5 true", "1 false"]);
     Ok(())
 }
@@ -81,7 +81,7 @@ async fn a_huge_error_text_is_cut_cleanly() -> Test {
     kit.clock().advance(SECOND);
     assert_eq!(kit.drain().await?.completed, 1);
     let expected = format!("$a\u{fffd}{}", "x".repeat(limits::ERROR_BYTES - 7));
-    assert_eq!(deliveries(kit.bus()).await[0].errors[0].message, expected);
+    assert_eq!(deliveries(kit.bus()).await[0].failures[0].message, expected);
     Ok(())
 }
 
@@ -108,9 +108,9 @@ async fn an_event_that_kills_its_process_dies_alone() -> Test {
     assert_eq!(log.of_key("a"), ["a1", "a2", "a1", "a2", "a2", "a2", "a3", "a4"]);
     let key = kit.bus().operator().list(&Deliveries::of("s").key("a")).await?.items;
     let summary =
-        Vec::from_iter(key.iter().map(|d| (d.state, d.attempts, d.crashes, d.errors.len())));
-    let passed = (State::Completed, 1, 0, 0);
-    assert_eq!(summary, [passed, (State::Dead, 0, 3, 3), passed, passed]);
+        Vec::from_iter(key.iter().map(|d| (d.state, d.attempts, d.crashes, d.failures.len())));
+    let passed = (DeliveryState::Completed, 1, 0, 0);
+    assert_eq!(summary, [passed, (DeliveryState::Dead, 0, 3, 3), passed, passed]);
     Ok(())
 }
 

@@ -34,7 +34,8 @@ async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
     log.push("go");
     let report = running.stop().await;
     assert_eq!((report.completed, report.lost), (200, 2));
-    let expected = [(State::Running, 0), (State::Pending, 0), (State::Pending, 0)];
+    let expected =
+        [(DeliveryState::Running, 0), (DeliveryState::Pending, 0), (DeliveryState::Pending, 0)];
     assert_eq!(states(other.bus()).await[200..], expected);
     other_running.crash().await;
     Ok(())
@@ -56,7 +57,7 @@ async fn a_worker_that_lost_its_lease_commits_nothing() -> Test {
     log.push("go");
     assert_eq!(running.stop().await.completed, 0);
     assert_eq!(place.written().await, ["a2"]);
-    assert_eq!(states(other.bus()).await, [(State::Completed, 1)]);
+    assert_eq!(states(other.bus()).await, [(DeliveryState::Completed, 1)]);
     Ok(())
 }
 
@@ -88,7 +89,7 @@ async fn a_host_that_slept_is_asked_to_stop_and_starts_nothing_further() -> Test
     let report = running.stop().await;
     assert_eq!((report.completed, report.lost), (201, 2));
     assert_eq!(log.of_key("a"), series("a", 2));
-    assert_eq!(states(other.bus()).await[200..], [(State::Completed, 1); 5]);
+    assert_eq!(states(other.bus()).await[200..], [(DeliveryState::Completed, 1); 5]);
     Ok(())
 }
 
@@ -104,7 +105,7 @@ async fn a_handler_is_asked_to_stop_while_its_lease_still_holds() -> Test {
     publish(kit.bus(), ["a1"]).await?;
     log.has("a1").await;
     kit.clock().advance(28 * SECOND);
-    eventually(vec![(State::Pending, 0)], async || states(kit.bus()).await).await;
+    eventually(vec![(DeliveryState::Pending, 0)], async || states(kit.bus()).await).await;
     assert_eq!(running.stop().await.deferred, 1);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use super::*;
 
 async fn leased(kit: &Kit) -> usize {
-    let running = Deliveries::of("s").state(State::Running);
+    let running = Deliveries::of("s").state(DeliveryState::Running);
     kit.bus().operator().list(&running).limit(1000).await.unwrap().items.len()
 }
 
@@ -70,7 +70,7 @@ async fn handlers_that_never_return_are_charged_and_give_their_slots_back() -> T
     log.has("5").await;
     assert_eq!(running.stop().await.retried, 4);
     for delivery in &deliveries(kit.bus()).await[..4] {
-        assert_eq!((delivery.attempts, delivery.errors[0].kind.as_str()), (1, "timeout"));
+        assert_eq!((delivery.attempts, delivery.failures[0].code.as_str()), (1, "timeout"));
     }
     Ok(())
 }
@@ -158,7 +158,7 @@ async fn a_row_in_somebodys_open_transaction_delays_no_other_key() -> Test {
     kit.bus().transaction(async |tx| tx.publish(note("a1")).id("a1").delay(MINUTE).await).await?;
     let mut session = place.session().await;
     rig::begin(&mut session).await;
-    assert_eq!(kit.bus().join(&mut session).cancel("a1").await?, Cancellation::Cancelled);
+    assert_eq!(kit.bus().join(&mut session).cancel("a1").await?, CancelOutcome::Cancelled);
     kit.clock().advance(HOUR);
     publish(kit.bus(), series("", 40)).await?;
 

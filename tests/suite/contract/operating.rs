@@ -38,7 +38,7 @@ async fn lists_filter_and_page_across_subscribers() -> Test {
     assert_eq!(all(Deliveries::of("t.x").key("$ne")).await, "t.x:$ne1");
     assert_eq!(all(Deliveries::all().event("1").event_type("note")).await, "s:1 t.x:1");
     assert_eq!(all(Deliveries::all().event_type("memo")).await, "");
-    assert_eq!(all(Deliveries::all().dead().state(State::Pending)).await, "");
+    assert_eq!(all(Deliveries::all().dead().state(DeliveryState::Pending)).await, "");
     assert!(matches!(
         ops.list(&Deliveries::of("typo")).await,
         Err(Error::UnknownSubscriber { .. })
@@ -68,7 +68,7 @@ async fn statistics_count_states_and_lag() -> Test {
     assert_eq!(stats.oldest_due, Some(MINUTE));
 
     // Burying the held letter frees its key, parked though the followers are.
-    assert_eq!(ops.bury(&Deliveries::of("s").state(State::Held)).await?.changed, 1);
+    assert_eq!(ops.bury(&Deliveries::of("s").state(DeliveryState::Held)).await?.changed, 1);
     assert_eq!(kit.drain().await?.completed, 100);
     let stats = ops.stats("s").await?;
     assert_eq!((stats.dead, stats.held, stats.oldest_due), (1, 0, None));
@@ -90,7 +90,7 @@ async fn a_key_under_a_live_lease_cannot_be_buried() -> Test {
     running.crash().await;
     kit.clock().advance(MINUTE);
     assert_eq!(bury().await?, (2, 0));
-    assert_eq!(states(kit.bus()).await, [(State::Dead, 0); 3]);
+    assert_eq!(states(kit.bus()).await, [(DeliveryState::Dead, 0); 3]);
     Ok(())
 }
 
@@ -140,7 +140,7 @@ async fn a_buried_event_that_is_then_cancelled_cannot_be_requeued() -> Test {
     let requeued = kit.bus().operator().requeue(&Deliveries::all()).await?;
     assert_eq!(
         (cancelled, requeued.changed, kit.drain().await?.completed),
-        (Cancellation::Cancelled, 0, 0)
+        (CancelOutcome::Cancelled, 0, 0)
     );
     Ok(())
 }
@@ -159,6 +159,6 @@ async fn a_letter_that_is_held_after_its_types_removal_is_cancelled() -> Test {
         kit.bus().operator().remove_event_type("s", Note::NAME).await.inspect(|_| log.push("go"))
     };
     assert_eq!(tokio::try_join!(kit.drain(), remove)?.1.busy, 1);
-    assert_eq!(states(kit.bus()).await, [(State::Cancelled, 1)]);
+    assert_eq!(states(kit.bus()).await, [(DeliveryState::Cancelled, 1)]);
     Ok(())
 }

@@ -83,7 +83,7 @@ async fn a_dead_letter_holds_its_key_on_request() -> Test {
     kit.drain().await?;
     kit.clock().advance(DAY);
     kit.drain().await?;
-    assert_eq!(states(kit.bus()).await, [(State::Held, 1), (State::Pending, 0)]);
+    assert_eq!(states(kit.bus()).await, [(DeliveryState::Held, 1), (DeliveryState::Pending, 0)]);
     kit.bus().operator().requeue(&Deliveries::of("s")).await?;
     kit.drain().await?;
     assert_eq!(log.of_key("a"), ["a1", "a1", "a2"]);

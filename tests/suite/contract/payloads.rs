@@ -117,8 +117,8 @@ async fn a_payload_that_no_longer_decodes_is_retried_with_its_field_named() -> T
     let old = Any(json!({ "lines": [{ "cents": "12" }] }));
     kit.bus().transaction(async |tx| tx.publish(old).await).await?;
     assert_eq!(kit.drain().await?.retried, 1);
-    let failure = deliveries(kit.bus()).await.remove(0).errors.remove(0);
-    assert_eq!(failure.kind, "decode");
+    let failure = deliveries(kit.bus()).await.remove(0).failures.remove(0);
+    assert_eq!(failure.code, "decode");
     assert!(failure.message.contains("lines[0].cents"), "{failure}");
     Ok(())
 }

@@ -154,7 +154,9 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
         model.compare(&stored, |delivery| has_crashed || (is_requeue && delivery.attempts == 0));
         anyhow::ensure!(model.violations.is_empty(), "{:#?}", model.violations);
         // Once the history is over, the backlog must clear.
-        if steps.is_empty() && stored.iter().any(|delivery| delivery.state != State::Completed) {
+        if steps.is_empty()
+            && stored.iter().any(|delivery| delivery.state != DeliveryState::Completed)
+        {
             steps.extend([Step::Wait, Step::Requeue, Step::Work]);
         }
     }

@@ -279,14 +279,14 @@ async fn a_delayed_event_can_be_cancelled_until_it_is_due() -> Test {
     assert!(rolled_back.await.is_err());
     assert_eq!(kit.drain().await?.completed, 0);
 
-    assert_eq!(cancel("a2").await?, Cancellation::TooLate);
-    assert_eq!(cancel("a9").await?, Cancellation::NotFound);
-    assert_eq!([cancel("a1").await?, cancel("a1").await?], [Cancellation::Cancelled; 2]);
+    assert_eq!(cancel("a2").await?, CancelOutcome::TooLate);
+    assert_eq!(cancel("a9").await?, CancelOutcome::NotFound);
+    assert_eq!([cancel("a1").await?, cancel("a1").await?], [CancelOutcome::Cancelled; 2]);
     kit.drain().await?;
     assert_eq!(log.all(), ["a2"]);
 
     kit.clock().advance(HOUR);
-    assert_eq!(cancel("b1").await?, Cancellation::TooLate);
+    assert_eq!(cancel("b1").await?, CancelOutcome::TooLate);
     kit.drain().await?;
     assert_eq!(log.all(), ["a2", "b1"]);
     Ok(())

@@ -47,7 +47,7 @@ async fn a_worker_purges_on_a_schedule() -> Test {
     let builder = kit.bus().worker().subscribe(recorder("s", &log)).purge_interval(50 * MILLI);
     let running = Running::start(builder.retention(Retention::new(HOUR, HOUR)).register().await?);
     publish(kit.bus(), ["a1"]).await?;
-    eventually(vec![(State::Completed, 1)], async || states(kit.bus()).await).await;
+    eventually(vec![(DeliveryState::Completed, 1)], async || states(kit.bus()).await).await;
     kit.clock().advance(HOUR);
     eventually(String::new(), async || labels(&kit).await).await;
     assert_eq!(states(kit.bus()).await, []);

@@ -29,7 +29,7 @@ async fn running_now_ends_delays_and_retries_and_keeps_the_order() -> Test {
     assert_eq!((kit.drain().await?.completed, log.of_key("a")), (4, series("a", 3)));
     assert_eq!(
         kit.bus().transaction(async |tx| tx.cancel("a1").await).await?,
-        Cancellation::TooLate
+        CancelOutcome::TooLate
     );
     Ok(())
 }
@@ -44,7 +44,7 @@ async fn a_dry_run_counts_what_the_repair_then_changes() -> Test {
 
     let mut totals = Vec::new();
     let dry = ops.cancel(&all).dry_run().on_progress(|it| totals.push(it.changed)).await?;
-    assert_eq!((totals, ops.stats("s").await?.pending), (vec![500, 599], 599));
+    assert_eq!((totals, ops.stats("s").await?.pending), (vec![499, 599], 599));
     assert_eq!(ops.cancel(&all).await?, dry);
     assert_eq!(ops.stats("s").await?.dead, 1, "a dead letter must be asked for");
     assert_eq!(ops.cancel(&all.clone().dead()).await?.changed, 1);
@@ -92,7 +92,7 @@ async fn a_removed_subscriber_gets_nothing_more_and_strands_nothing() -> Test {
     assert!(matches!(ops.pause("s").await, Err(Error::UnknownSubscriber { .. })));
 
     ops.purge(Retention::default()).await?;
-    assert_eq!(states(kit.bus()).await, [(State::Cancelled, 0); 2]);
+    assert_eq!(states(kit.bus()).await, [(DeliveryState::Cancelled, 0); 2]);
     kit.subscribe(recorder("s", &log)).await?;
     publish(kit.bus(), ["a3"]).await?;
     kit.drain().await?;
@@ -121,5 +121,25 @@ async fn only_an_idle_key_with_no_retained_event_loses_its_counter() -> Test {
     publish(kit.bus(), ["idle2", "pending2", "recent2"]).await?;
     let sequences = Vec::from_iter(deliveries(kit.bus()).await.iter().filter_map(|it| it.sequence));
     assert_eq!(sequences, [1, 1, 2, 2]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn cancelling_a_long_key_lets_none_of_it_run() -> Test {
+    let ((_place, kit), log, pages) = (setup().await, Log::default(), Log::default());
+    let ops = kit.bus().operator();
+    kit.subscribe(recorder("s", &log)).await?;
+    kit.bus().transaction(async |tx| tx.publish(note("a0")).delay(DAY).await).await?;
+    publish(kit.bus(), series("a", 1099)).await?;
+
+    let mut cancel =
+        ops.cancel(&Deliveries::of("s")).on_progress(|_| pages.push("page")).into_future();
+    tokio::select! {
+    biased;
+    () = pages.has("page") => {}
+    _ = &mut cancel => panic!("it took one page"),
+    }
+    assert_eq!(kit.drain().await?.completed, 0);
+    assert_eq!(cancel.await?.changed, 1100);
     Ok(())
 }

@@ -70,6 +70,8 @@ async fn a_rerun_takes_effect_once_in_each_generation_and_is_muted() -> Test {
     assert_eq!(place.written().await, ["a1.0", "a2.0", "a3.0", "a2.1", "a3.1", "a4.1"]);
     assert_eq!(kit.published::<Memo>().await, ["a1", "a2", "a3", "a4"].map(memo));
 
+    // The later of two reruns decides.
+    ops.replay("s").since(since).rerun().await?;
     ops.replay("s").since(since).rerun().with_effects().await?;
     assert_eq!(kit.drain().await?.completed, 3);
     assert_eq!(kit.published::<Memo>().await.len(), 7);
@@ -143,13 +145,15 @@ async fn a_replay_that_was_cut_off_goes_on_from_its_mark() -> Test {
     }
     assert_eq!(kit.drain().await?.completed, 0, "the gate stays closed");
     let other = ops.replay("s").with_effects().await.unwrap_err();
-    assert!(other.to_string().contains("first finish it"), "{other}");
+    assert!(other.to_string().contains("resume it first"), "{other}");
 
     let elsewhere = peer(&place, &kit).await.bus().operator();
-    let replayed = elsewhere.replay("s").await?;
+    let replayed = elsewhere.resume_replay("s").await?;
     assert_eq!((replayed.reset, replayed.generation), (1100, 1));
     assert_eq!(kit.drain().await?.completed, 1100);
     assert_eq!(log.all()[1100..], series("a", 1100));
+    ops.resume_replay("s").await?;
+    assert_eq!(kit.drain().await?.completed, 0, "what has ended does not begin again");
     Ok(())
 }
 
@@ -169,7 +173,7 @@ async fn a_replay_that_wakes_after_its_end_resets_nothing() -> Test {
         () = pages.has("500") => {}
         _ = &mut frozen => panic!("it did not freeze"),
     }
-    ops.replay("s").await?;
+    ops.resume_replay("s").await?;
     assert_eq!(kit.drain().await?.completed, 1100);
     assert_eq!((frozen.await?.reset, kit.drain().await?.completed), (1100, 0));
     Ok(())
@@ -260,5 +264,45 @@ async fn a_replay_first_tells_how_far_back_events_are_retained() -> Test {
     let Retained { oldest, purged_through, .. } = told[0].retained;
     assert_eq!((purged_through, oldest, told[0].added), (Some(times[0]), Some(times[1]), 0));
     assert!(matches!(ops.replay("typo").await, Err(Error::UnknownSubscriber { .. })));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_muted_handler_cancels_nothing() -> Test {
+    let (_place, kit) = setup().await;
+    publish(kit.bus(), ["a1"]).await?;
+    kit.bus().transaction(async |tx| tx.publish(memo("1")).id("timer").delay(DAY).await).await?;
+    kit.subscribe(
+        TxSubscriber::new("s", ())
+            .on(async |(), _: Note, _, tx| Ok(tx.cancel("timer").await.map(drop)?)),
+    )
+    .await?;
+    settle_in(&kit);
+    kit.bus().operator().replay("s").await?;
+    assert_eq!((kit.drain().await?.completed, kit.published::<Memo>().await.len()), (1, 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_type_that_is_added_during_a_replay_gets_its_whole_history() -> Test {
+    let ((_place, kit), log, pages) = (setup().await, Log::default(), Log::default());
+    let ops = kit.bus().operator();
+    kit.bus().transaction(async |tx| tx.publish(memo("a1")).await).await?;
+    kit.clock().advance(SECOND);
+    publish(kit.bus(), series("", 1100)).await?;
+    drop(worker(&kit, recorder("s", &log).with_history()).await);
+    settle_in(&kit);
+
+    let mut first =
+        ops.replay("s").on_progress(|it| pages.push(it.added.to_string())).into_future();
+    tokio::select! {
+    biased;
+    () = pages.has("500") => {}
+    _ = &mut first => panic!("it took one page"),
+    }
+    drop(worker(&kit, recorder("s", &log).on(async |_, _: Memo, _| Ok(()))).await);
+    assert!(first.await.unwrap_err().to_string().contains("resume it"));
+    settle_in(&kit);
+    assert_eq!(ops.resume_replay("s").await?.added, 1101);
     Ok(())
 }

@@ -20,8 +20,9 @@ async fn what_has_started_is_stored_and_the_rest_is_given_back() -> Test {
     log.push("go");
     let report = running.stop().await;
     assert_eq!((report.completed, report.abandoned), (202, 0));
-    let left = states(kit.bus()).await.into_iter().filter(|state| *state != (State::Completed, 1));
-    assert_eq!(Vec::from_iter(left), [(State::Pending, 0); 4]);
+    let left =
+        states(kit.bus()).await.into_iter().filter(|state| *state != (DeliveryState::Completed, 1));
+    assert_eq!(Vec::from_iter(left), [(DeliveryState::Pending, 0); 4]);
     assert_eq!(kit.bus().operator().stats("s").await?.workers, 0);
     Ok(())
 }
@@ -42,6 +43,6 @@ async fn handlers_are_asked_to_stop_and_then_cut_off() -> Test {
     log.reaches(3).await;
     let report = running.stop().await;
     assert_eq!((report.deferred, report.abandoned), (1, 1));
-    eventually(vec![(State::Pending, 0); 3], async || states(kit.bus()).await).await;
+    eventually(vec![(DeliveryState::Pending, 0); 3], async || states(kit.bus()).await).await;
     Ok(())
 }

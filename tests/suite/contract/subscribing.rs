@@ -32,7 +32,7 @@ async fn a_type_that_a_deploy_dropped_holds_its_key_until_an_operator_removes_it
         async || ops.stats("s").await.map(|s| (s.completed, s.pending, s.unknown_types)).unwrap();
     eventually((2, 2, vec!["memo".to_owned()]), waiting).await;
     assert_eq!(ops.stats("s").await?.event_types, ["memo", "note"]);
-    assert_eq!(states(kit.bus()).await[1..3], [(State::Pending, 0); 2]);
+    assert_eq!(states(kit.bus()).await[1..3], [(DeliveryState::Pending, 0); 2]);
 
     // A transaction that is open during the removal commits a straggler after it.
     let mut session = place.session().await;

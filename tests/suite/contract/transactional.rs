@@ -25,7 +25,7 @@ async fn a_failed_attempt_leaves_neither_writes_nor_events() -> Test {
     kit.fail_next_commits(5);
     assert_eq!(kit.drain().await?.completed, 1);
     assert_eq!((place.written().await, kit.published().await), (series("a", 1), vec![memo("a1")]));
-    assert_eq!(states(kit.bus()).await, [(State::Completed, 3)]);
+    assert_eq!(states(kit.bus()).await, [(DeliveryState::Completed, 3)]);
     Ok(())
 }
 
@@ -43,7 +43,8 @@ async fn only_the_member_that_fails_is_charged_and_its_key_stops_there() -> Test
     warm_up(&kit).await?;
     publish(kit.bus(), [series("a", 4), series("b", 2)].concat()).await?;
     let keyed = async || states(kit.bus()).await.split_off(200);
-    let (done, failed, waiting) = ((State::Completed, 1), (State::Pending, 1), (State::Pending, 0));
+    let (done, failed, waiting) =
+        ((DeliveryState::Completed, 1), (DeliveryState::Pending, 1), (DeliveryState::Pending, 0));
     eventually(vec![done, done, failed, waiting, done, done], keyed).await;
     running.stop().await;
     assert_eq!(log.count("a3"), 2, "it did not fail in a group first");
@@ -62,7 +63,7 @@ async fn transient_errors_in_a_group_charge_nobody() -> Test {
     publish(kit.bus(), series("a", 300)).await?;
     kit.fail_next_commits(6);
     kit.bus().operator().resume("s").await?;
-    eventually(vec![(State::Completed, 1); 500], async || states(kit.bus()).await).await;
+    eventually(vec![(DeliveryState::Completed, 1); 500], async || states(kit.bus()).await).await;
     running.stop().await;
     assert_eq!((log.count("a1"), log.count("a2")), (7, 4), "three tries as a group, then singly");
     assert_eq!(written_of_key(&place, "a").await, series("a", 300));
@@ -76,7 +77,7 @@ async fn a_delivery_that_conflicts_past_its_deadline_is_charged() -> Test {
     publish(kit.bus(), ["a1"]).await?;
     kit.fail_next_commits(u32::MAX);
     assert_eq!(kit.drain().await?.retried, 1);
-    assert_eq!(deliveries(kit.bus()).await[0].errors[0].kind, "transaction");
+    assert_eq!(deliveries(kit.bus()).await[0].failures[0].code, "transaction");
     assert_eq!(place.written().await, [""; 0]);
     Ok(())
 }
@@ -104,7 +105,7 @@ async fn a_handler_that_hangs_is_rolled_back_and_charged() -> Test {
     kit.subscribe(hanging.timeout(SECOND)).await?;
     publish(kit.bus(), ["a1"]).await?;
     assert_eq!(kit.drain().await?.retried, 1);
-    assert_eq!(deliveries(kit.bus()).await[0].errors[0].kind, "timeout");
+    assert_eq!(deliveries(kit.bus()).await[0].failures[0].code, "timeout");
     kit.clock().advance(HOUR);
     kit.drain().await?;
     assert_eq!(place.written().await, ["a1"]);

@@ -16,7 +16,10 @@ async fn a_lease_write_that_failed_and_landed_is_given_back_unrun() -> Test {
     let fault = stage.fail(1, on_deliveries(unconfirmed("update"))).await;
     assert!(matches!(worker.drain().await, Err(Error::Write { code: 64, .. })));
     fault.reached(1).await;
-    assert_eq!((log.all().len(), states(&stage.bus).await), (0, vec![(State::Pending, 0); 2]));
+    assert_eq!(
+        (log.all().len(), states(&stage.bus).await),
+        (0, vec![(DeliveryState::Pending, 0); 2])
+    );
     assert_eq!(worker.drain().await?.completed, 2);
     Ok(())
 }
@@ -60,7 +63,7 @@ async fn a_settlement_that_is_repeated_counts_once() -> Test {
     fault.reached(2).await;
     let report = running.stop().await;
     assert_eq!((report.retried, report.lost), (1, 0));
-    assert_eq!(states(&stage.bus).await, [(State::Pending, 1)]);
+    assert_eq!(states(&stage.bus).await, [(DeliveryState::Pending, 1)]);
     Ok(())
 }
 

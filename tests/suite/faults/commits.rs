@@ -77,7 +77,7 @@ async fn a_handlers_commit_with_an_unknown_result_takes_effect_once() -> Test {
     let running = Running::start(worker);
     errors.until(|errors| errors.iter().any(|error| error.contains("result is unknown"))).await;
     stage.fail(0, unconfirmed("commitTransaction")).await;
-    eventually(vec![(State::Completed, 1); 3], async || states(&stage.bus).await).await;
+    eventually(vec![(DeliveryState::Completed, 1); 3], async || states(&stage.bus).await).await;
     running.stop().await;
     assert_eq!(writes.count_documents(doc! {}).await?, 3);
     Ok(())

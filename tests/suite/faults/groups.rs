@@ -54,7 +54,7 @@ async fn a_delivery_whose_handler_was_never_reached_is_not_charged() -> Test {
     errors.until(|errors| errors.iter().any(|error| error.contains("did not commit"))).await;
     stage.fail(0, conflict).await;
     running.stop().await;
-    assert_eq!(deliveries(&stage.bus).await[0].errors, []);
+    assert_eq!(deliveries(&stage.bus).await[0].failures, []);
     Ok(())
 }
 

@@ -43,6 +43,6 @@ async fn a_claim_costs_the_same_beside_any_backlog_and_a_mangled_job_fails_alone
     assert!(examined < 100, "{examined} examined for three mails");
     assert_eq!(log.count("hand over"), 2);
     let failed = outbox.list(JobState::Failed).await?.items.remove(0);
-    assert_eq!(failed.progress.errors[0].message, "these fields cannot be read: attempts");
+    assert_eq!(failed.progress.failures[0].message, "these fields cannot be read: attempts");
     Ok(())
 }

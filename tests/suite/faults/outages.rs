@@ -23,7 +23,7 @@ async fn a_worker_backs_off_through_an_outage_and_then_clears_the_backlog() -> T
         watched(bus.worker().subscribe(recorder("s", &log)).poll_interval(poll).register().await?);
     let running = Running::start(worker);
     publish(&stage.bus, ["a1"]).await?;
-    eventually(vec![(State::Completed, 1)], async || states(&stage.bus).await).await;
+    eventually(vec![(DeliveryState::Completed, 1)], async || states(&stage.bus).await).await;
 
     proxy.set(Link::Down);
     publish(&stage.bus, series("a", 50).split_off(1)).await?;
@@ -107,7 +107,7 @@ async fn handlers_that_take_every_connection_do_not_starve_a_renewal_client() ->
     let running = Running::start(worker);
     publish(&stage.bus, ["a1"]).await?;
     fault.reached(1).await;
-    eventually(vec![(State::Completed, 1)], async || states(&stage.bus).await).await;
+    eventually(vec![(DeliveryState::Completed, 1)], async || states(&stage.bus).await).await;
     running.stop().await;
     assert_eq!(log.all(), ["a1"]);
     Ok(())

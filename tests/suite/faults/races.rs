@@ -45,7 +45,7 @@ async fn a_requeue_does_not_let_a_run_pass_over_a_burial_in_flight() -> Test {
         // A worker could claim a1 now, and would read a3 as a part of its run.
         Ok(states(&stage.bus).await[2].0)
     };
-    assert_eq!(tokio::try_join!(victim.bury(&third), requeue)?.1, State::Dead);
+    assert_eq!(tokio::try_join!(victim.bury(&third), requeue)?.1, DeliveryState::Dead);
     Ok(())
 }
 
@@ -65,7 +65,7 @@ async fn a_head_that_finishes_during_the_cancellation_behind_it_strands_nothing(
 
     let mut session = stage.db.client().start_session().await?;
     session.start_transaction().await?;
-    assert_eq!(stage.bus.join(&mut session).cancel("a2").await?, Cancellation::Cancelled);
+    assert_eq!(stage.bus.join(&mut session).cancel("a2").await?, CancelOutcome::Cancelled);
     stage.bus.operator().bury(&Deliveries::all().event("a1")).await?;
     session.commit_transaction().await?;
     let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
@@ -99,6 +99,6 @@ async fn a_crash_before_a_delayed_event_leaves_it_open_to_cancelling() -> Test {
         .await?;
     assert_eq!(worker.drain().await?.completed, 1);
     let cancelled = stage.bus.transaction(async |tx| tx.cancel("a2").await).await?;
-    assert_eq!(cancelled, Cancellation::Cancelled);
+    assert_eq!(cancelled, CancelOutcome::Cancelled);
     Ok(())
 }

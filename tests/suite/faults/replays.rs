@@ -48,19 +48,21 @@ async fn a_replay_ends_the_transaction_that_a_dead_one_left_open() -> Test {
     let worker =
         stage.bus.worker().subscribe(recorder("s", &log).with_history()).register().await?;
 
+    let patient = doc! { "setParameter": 1, "transactionLifetimeLimitSeconds": 3600 };
+    stage.db.client().database("admin").run_command(patient).await?;
     // What a process leaves that is killed in the middle of a page.
     let mut dead = stage.db.client().start_session().await?;
     let (marks, mark) =
         (stage.db.collection::<Document>("relaybus_subscriptions"), doc! { "_id": "replay/s" });
     let fields = doc! {
-        "plan": "", "at": mongodb::bson::DateTime::now(), "event": "", "added": 0, "reset": 0, "done": false,
+        "plan": "", "types": [], "at": mongodb::bson::DateTime::now(), "event": "", "added": 0, "reset": 0, "done": false,
         "session": dead.id().get("id"),
     };
     marks.update_one(mark.clone(), doc! { "$set": fields }).upsert(true).await?;
     dead.start_transaction().await?;
     marks.update_one(mark, doc! { "$set": { "added": 1 } }).session(&mut dead).await?;
 
-    assert_eq!(stage.bus.operator().replay("s").await?.added, 2);
+    assert_eq!(tokio::time::timeout(PATIENCE, stage.bus.operator().replay("s")).await??.added, 2);
     assert!(dead.commit_transaction().await.is_err());
     assert_eq!(worker.drain().await?.completed, 2);
     Ok(())

@@ -59,11 +59,11 @@ async fn the_first_and_the_last_page_of_200_000_each_cost_a_page() -> Test {
 
     let questions = async {
         assert_eq!(ops.clone().count_up_to(1000).stats("s").await?.pending, 1000);
-        assert_eq!(ops.dead_letters(&deliveries.clone().error_kind("none")).await?.len(), 0);
+        assert_eq!(ops.dead_letters(&deliveries.clone().failure_code("none")).await?.len(), 0);
         assert_eq!(ops.list(&deliveries.clone().event("1100000")).await?.items.len(), 1);
         assert!(ops.events(&events.clone().caused_by("1100000")).await?.items.is_empty());
         assert!(ops.events(&events.clone().key("a")).await?.items.is_empty());
-        assert!(ops.why("s", "a").await?.next.is_none() && ops.retained().await?.oldest.is_some());
+        assert!(ops.why("s", "a").await?.head.is_none() && ops.retained().await?.oldest.is_some());
         Ok(())
     };
     let (examined, _) = profile(&stage, questions).await?;

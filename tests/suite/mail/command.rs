@@ -111,7 +111,7 @@ async fn a_sealed_templated_job_is_sent_once_and_shown() -> Test {
     assert_eq!(terminal.show(&bad).await["failure"]["code"], "render.failed");
     assert!(succeed(&mut terminal.command(&["show", &bad])).await.contains("bad.txt, line 1"));
     assert!(
-        fail(&mut terminal.command(&["show", &id, "--queue", "other"]), 1).await.contains("no job")
+        fail(&mut terminal.command(&["show", &id, "--queue", "other"]), 2).await.contains("no job")
     );
     Ok(())
 }

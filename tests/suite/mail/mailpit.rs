@@ -56,7 +56,7 @@ async fn mail_arrives_intact_over_starttls_and_over_implicit_tls() -> Test {
                 desk.outcome(&id).await,
                 expected,
                 "{scheme}: {:?}",
-                desk.job(&id).await.error()
+                desk.job(&id).await.failure()
             );
             desk.clock.advance(HOUR);
         }

@@ -58,7 +58,7 @@ impl Desk {
             "{} {} {}",
             job.state(),
             job.progress.attempts,
-            job.error().map_or("-", |error| &error.kind)
+            job.failure().map_or("-", |failure| &failure.code)
         )
     }
 }

@@ -2,7 +2,6 @@
 
 use relaybus::mail::audit::{About, AuditSink, Entry, MemoryAudit, Stage};
 use relaybus::{HandlerError, Retry};
-use serde_json::{Map, Value};
 
 use super::*;
 
@@ -34,7 +33,7 @@ async fn each_answer_of_a_transport_has_its_outcome() {
                 .contains(&job.progress.due_at.duration_since(desk.clock.now()).unwrap().as_secs())
         );
         assert_eq!(
-            (job.error().unwrap().message.as_str(), job.data.is_some()),
+            (job.failure().unwrap().message.as_str(), job.data.is_some()),
             ("no <address> here", true)
         );
     }
@@ -117,19 +116,14 @@ struct Moody;
 
 #[async_trait]
 impl Renderer for Moody {
-    async fn render(
-        &self,
-        name: &str,
-        _: Option<&str>,
-        _: &Map<String, Value>,
-    ) -> Result<Rendered, RenderError> {
-        match name {
+    async fn render(&self, request: RenderRequest<'_>) -> Result<Rendered, RenderError> {
+        match request.template {
             "broken" => Err(RenderError::Broken("no".into())),
             "away" => Err(RenderError::Unavailable("no".into())),
             "hangs" => std::future::pending().await,
             "panics" => panic!("no"),
-            "empty" => Ok(Rendered { subject: Some("x".into()), ..Rendered::default() }),
-            _ => Ok(Rendered { text: Some("x".into()), ..Rendered::default() }),
+            "empty" => Ok(Rendered::default().subject("x")),
+            _ => Ok(Rendered::default().text("x")),
         }
     }
 }
@@ -323,7 +317,7 @@ async fn only_a_strict_audit_holds_up_a_mail() -> Test {
     let trail = Vec::from_iter(
         trail
             .into_iter()
-            .map(|entry| (entry.stage, entry.attempt, entry.error.map(|error| error.kind))),
+            .map(|entry| (entry.stage, entry.attempt, entry.failure.map(|failure| failure.code))),
     );
     let retry = (Stage::Queued, 2, Some(codes::TEMPORARY.into()));
     assert_eq!(trail, [(Stage::Rendered, 2, None), (Stage::Submitted, 2, None), retry]);

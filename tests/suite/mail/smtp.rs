@@ -89,7 +89,7 @@ async fn a_server_that_stops_reading_the_body_or_is_not_there_is_retried() -> Te
         std::io::Result::Ok(stream)
     };
     let (_, stream) = tokio::join!(drain(worker()), deaf);
-    assert!(desk.job(&id).await.error().unwrap().message.starts_with("body: no answer"));
+    assert!(desk.job(&id).await.failure().unwrap().message.starts_with("body: no answer"));
 
     drop((listener, stream?));
     desk.clock.advance(HOUR);
@@ -233,5 +233,5 @@ async fn a_server_that_quotes_the_login_does_not_get_it_stored() {
     let id = desk.send(hello("x")).await;
     server.once("AUTH", Act::Reply(b"500 unknown: AUTH PLAIN AHVzZXIAcmlnaHQ="));
     desk.drain(server.transport()).await;
-    assert_eq!(desk.job(&id).await.error().unwrap().message, "AUTH: the server answered 500");
+    assert_eq!(desk.job(&id).await.failure().unwrap().message, "AUTH: the server answered 500");
 }

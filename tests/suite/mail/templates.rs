@@ -7,14 +7,16 @@ use serde_json::json;
 use super::*;
 
 async fn render(templates: &Templates, locale: Option<&str>) -> Result<Rendered, RenderError> {
-    templates.render("t", locale, json!({ "v": "R&D <x>" }).as_object().unwrap()).await
+    templates
+        .render(RenderRequest::new("t", locale, json!({ "v": "R&D <x>" }).as_object().unwrap()))
+        .await
 }
 
 #[tokio::test]
 async fn a_value_is_escaped_once_in_html_and_nowhere_else() -> Test {
     let layout = ("layout.html", "<p>{% block body %}{% endblock %}</p>");
     let html = ("t.html", "{% extends 'layout.html' %}{% block body %}{{ v }}{% endblock %}");
-    let Rendered { subject, text, html } = render(
+    let Rendered { subject, text, html, .. } = render(
         &Templates::embedded([("t.subject", "{{ v }}\n"), ("t.txt", "{{ v }}"), html, layout])?,
         None,
     )
@@ -48,7 +50,7 @@ async fn a_folder_falls_back_by_locale_however_its_files_were_saved() -> Test {
         (Some("DE-at"), "hello, Text für alle, -"),
         (Some("de-CH"), "grüezi, Text für alle, -"),
     ] {
-        let Rendered { subject, text, html } = render(&templates, locale).await?;
+        let Rendered { subject, text, html, .. } = render(&templates, locale).await?;
         assert_eq!(
             [subject, text, html].map(|part| part.unwrap_or("-".into())).join(", "),
             expected

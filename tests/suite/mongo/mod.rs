@@ -1,5 +1,7 @@
 //! What only MongoDB has, on the shared server.
 
+#[cfg(feature = "mail")]
+mod format;
 mod running;
 mod setup;
 mod stored;

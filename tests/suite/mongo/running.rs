@@ -46,7 +46,7 @@ async fn a_retry_does_not_wait_for_the_next_poll() -> Test {
     let running =
         Running::start(bus.worker().subscribe(flaky).poll_interval(HOUR).register().await?);
     publish(&bus, ["a1"]).await?;
-    eventually(vec![(State::Completed, 3)], async || states(&bus).await).await;
+    eventually(vec![(DeliveryState::Completed, 3)], async || states(&bus).await).await;
     running.stop().await;
     Ok(())
 }
@@ -59,7 +59,7 @@ async fn a_collection_that_is_dropped_and_made_again_is_watched_again() -> Test 
     let hook = errors.clone();
     let running = Running::start(worker.on_error(move |error| hook.push(error.to_string())));
     publish(&publisher, ["a1"]).await?;
-    eventually(vec![(State::Completed, 1)], async || states(&bus).await).await;
+    eventually(vec![(DeliveryState::Completed, 1)], async || states(&bus).await).await;
 
     // It comes back bare, without its indexes.
     collection(&db, "deliveries").drop().await?;
@@ -110,6 +110,6 @@ async fn renewal_goes_on_through_shutdown() -> Test {
     let report = leaving.stop().await;
     assert_eq!((report.completed, report.abandoned), (1, 0));
     assert_eq!(rival.stop().await, Report::default());
-    assert_eq!((log.count("began"), states(&bus).await), (1, vec![(State::Completed, 1)]));
+    assert_eq!((log.count("began"), states(&bus).await), (1, vec![(DeliveryState::Completed, 1)]));
     Ok(())
 }

@@ -70,6 +70,6 @@ async fn a_delivery_whose_event_was_deleted_dies_alone() -> Test {
     collection(&db, "events").delete_one(doc! { "sequence": 1 }).await?;
     worker.drain().await?;
     assert_eq!(log.all(), ["a2"]);
-    assert_eq!(deliveries(&bus).await[0].errors[0].kind, "missing_event");
+    assert_eq!(deliveries(&bus).await[0].failures[0].code, "missing_event");
     Ok(())
 }

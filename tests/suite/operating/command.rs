@@ -27,7 +27,7 @@ impl Shop {
             (MongoServer::shared().await?.uri_for(db.name()), RelayBus::mongo(&db).await?);
         let broken = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
             if log.count("mended") == 0 {
-                return Err(HandlerError::fatal("out of \x1b[31m\norder").kind("broken"));
+                return Err(HandlerError::fatal("out of \x1b[31m\norder").code("broken"));
             }
             log.push(e.label);
             Ok(())
@@ -82,12 +82,12 @@ async fn dead_letters_are_found_and_requeued_singly_and_in_bulk() -> Test {
 
     shop.log.push("mended");
     assert_eq!(shop.text("requeue s --event a1").await, "Requeued 1 delivery.");
-    assert!(fail(&mut shop.command("requeue s --event a1"), 1).await.contains("no such delivery"));
-    assert_eq!(shop.json("requeue --error broken --dry-run").await["changed"], 2);
-    let unconfirmed = fail(&mut shop.command("requeue"), 2).await;
+    assert!(fail(&mut shop.command("requeue s --event a1"), 2).await.contains("no such delivery"));
+    assert_eq!(shop.json("requeue --code broken --dry-run").await["changed"], 2);
+    let unconfirmed = fail(&mut shop.command("requeue s"), 2).await;
     assert!(unconfirmed.contains("2 deliveries") && unconfirmed.contains("--yes"), "{unconfirmed}");
     assert_eq!(shop.count("dead").await, 2);
-    assert_eq!(shop.json("requeue --yes").await, json!({ "changed": 2, "busy": 0 }));
+    assert_eq!(shop.json("requeue --all --yes").await, json!({ "changed": 2, "busy": 0 }));
     assert_eq!(shop.worker.drain().await?.completed, 3);
     Ok(())
 }
@@ -109,7 +109,7 @@ async fn delayed_deliveries_are_hurried_buried_and_cancelled() -> Test {
     shop.worker.drain().await?;
     assert_eq!(
         states(&shop.bus).await,
-        [(State::Completed, 1), (State::Dead, 0), (State::Cancelled, 0)]
+        [(DeliveryState::Completed, 1), (DeliveryState::Dead, 0), (DeliveryState::Cancelled, 0)]
     );
 
     let purged = shop.json("purge --finished 0s --idle-keys 0s --yes").await;
@@ -135,7 +135,7 @@ async fn a_busy_delivery_is_left_with_its_own_exit_status() -> Test {
     let _running = Running::start(shop.bus.worker().subscribe(stuck).register().await?);
     shop.publish("a1", NOW).await?;
     shop.log.has("started").await;
-    let (out, err) = outputs(&mut shop.command("bury -y"), 3).await;
+    let (out, err) = outputs(&mut shop.command("bury s -y"), 3).await;
     assert!(out == "Buried 0 deliveries." && err.contains("pause the subscriber"), "{out}{err}");
     Ok(())
 }
@@ -161,6 +161,7 @@ async fn a_subscriber_is_paused_replayed_and_removed() -> Test {
     let replayed = shop.json("replay s --rerun --since 2020-01-01 -y").await;
     assert_eq!(json!([replayed["reset"], replayed["generation"]]), json!([1, 1]));
     assert_eq!(shop.worker.drain().await?.completed, 1);
+    assert_eq!(shop.json("replay s --resume").await["generation"], 1);
 
     shop.publish("a2", NOW).await?;
     assert_eq!(shop.json("remove s --type memo -y").await["changed"], 0);
@@ -216,7 +217,7 @@ async fn an_orders_mail_is_explained_and_resolved_and_stays_sealed() -> Test {
             .contains("is accepted")
     );
     assert!(shop.text("mail trail a1 --correlation").await.contains("delivery_unknown"));
-    assert_eq!(shop.json("mail purge -y").await["jobs"], 0);
+    assert_eq!(shop.json("mail purge --accepted 0s -y").await["jobs"], 1);
     Ok(())
 }
 
@@ -251,10 +252,11 @@ async fn bad_input_names_its_remedy() -> Test {
         ("events --since soon", 2, "2h for two hours ago"),
         ("events --limit 5000", 2, "use 1 to 1000"),
         ("events --after 00", 2, "`next`"),
-        ("purge --finished 40d -y", 2, "dead letters"),
-        ("event none", 1, "purged"),
-        ("mail list", 1, "no outbox"),
-        ("why s a --prefix other_", 1, "prefix"),
+        ("purge --finished 40d --dead 1d", 2, "dead letters"),
+        ("cancel -y", 2, "`all`"),
+        ("event none", 2, "purged"),
+        ("mail list", 2, "no outbox"),
+        ("why s a --prefix other_", 2, "prefix"),
         ("dashboard --listen 0.0.0.0:0", 2, "RELAYBUS_DASHBOARD_TOKEN"),
         ("dashboard --token short", 2, "16 to 512"),
     ] {

@@ -113,6 +113,7 @@ async fn a_mistyped_filter_is_refused_and_not_taken_for_none() {
             413,
             "limit",
         ),
+        ("POST /api/repair", json!({ "action": "requeue", "select": {} }), 400, "`all`"),
         ("POST /api/pause", json!({ "subscriber": "typo" }), 404, "typo"),
         ("GET /api/deliveries?kee=a", Value::Null, 400, "`kee`"),
         ("GET /api/events?limit=many", Value::Null, 400, "limit"),

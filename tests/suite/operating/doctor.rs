@@ -48,6 +48,7 @@ async fn missing_privileges_are_named_and_a_password_never_is() -> Test {
     finds(&uri("read:hunter2"), "problem", r#"lacks {"insert", "remove", "update"}"#).await;
     finds(&uri("readWrite:hunter2"), "ok", "all that is needed").await;
 
+    outputs(relaybus(&uri("read:hunter2")).arg("stats"), 0).await;
     let refused = fail(relaybus(&uri("read:hunter3")).arg("stats"), 1).await;
     cluster.kill(0);
     let unreachable = fail(relaybus(&uri("read:hunter2")).arg("stats"), 1).await;

@@ -20,7 +20,7 @@ async fn place_an_order() -> Test {
         outbox.subscriber("confirm", ()).on(async |(), _: Note, _| Ok(vec![hello("x").build()?])),
     )
     .await?;
-    let broken = async |(), e: Note, _| Err(HandlerError::fatal(e.label).kind("declined"));
+    let broken = async |(), e: Note, _| Err(HandlerError::fatal(e.label).code("declined"));
     kit.subscribe(Subscriber::new("broken", ()).on(broken)).await?;
     kit.add(outbox.worker(MemoryTransport::new())).await;
     publish(kit.bus(), ["private1"]).instrument(tracing::info_span!("request")).await?;

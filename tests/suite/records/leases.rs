@@ -1,4 +1,4 @@
-//! Cancellation, crashes, renewal and waking up.
+//! CancelOutcome, crashes, renewal and waking up.
 
 use super::*;
 

@@ -81,9 +81,9 @@ async fn each_answer_has_its_effect_and_its_hook() {
     let worker = (worker.retry(Retry::fixed(SECOND).jitter(0.0)))
         .on_claim(move |_| claim.push("claim"))
         .on_complete(move |cx| complete.push(format!("complete {}", cx.id())))
-        .on_retry(move |cx, failure| retry.push(format!("retry {} {}", cx.id(), failure.kind)))
+        .on_retry(move |cx, failure| retry.push(format!("retry {} {}", cx.id(), failure.code)))
         .on_fail(move |cx, failure| {
-            fail.push(format!("fail {} {}", cx.id(), failure.kind));
+            fail.push(format!("fail {} {}", cx.id(), failure.code));
             panic!("a hook's panic is contained");
         });
     let report = drain(worker).await;

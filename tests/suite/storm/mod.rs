@@ -61,7 +61,7 @@ async fn every_promise_holds_while_workers_and_servers_die() -> Test {
     assert!(found.unknown_mails <= faults * app::SEND_CONCURRENCY as u64);
     let dead = scene.bus.operator().list(&Deliveries::all().dead()).limit(1000).await?.items;
     assert!(
-        dead.iter().all(|it| it.subscriber == "fragile" && it.error().unwrap().kind == "crash")
+        dead.iter().all(|it| it.subscriber == "fragile" && it.failure().unwrap().code == "crash")
     );
     assert_eq!(dead.len() as u64, struck[&Fault::Poison]);
 

@@ -124,7 +124,12 @@ impl Scene {
     async fn backlog(&self) -> anyhow::Result<Vec<String>> {
         let mut left = Vec::new();
         for subscriber in self.bus.operator().subscribers().await? {
-            for state in [State::Pending, State::Running, State::Held, State::Pending] {
+            for state in [
+                DeliveryState::Pending,
+                DeliveryState::Running,
+                DeliveryState::Held,
+                DeliveryState::Pending,
+            ] {
                 let unfinished = Deliveries::of(&subscriber).state(state);
                 let page = self.bus.operator().list(&unfinished).limit(1).await?;
                 left.extend(page.items.iter().map(|delivery| format!("{delivery:?}")));

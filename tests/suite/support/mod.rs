@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use relaybus::{
-    CancellationToken, Deliveries, Delivery, Event, RelayBus, Report, State, Subscriber, Worker,
+    CancellationToken, Deliveries, Delivery, DeliveryState, Event, RelayBus, Report, Subscriber,
+    Worker,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -107,7 +108,7 @@ pub async fn deliveries<S: Send + 'static>(bus: &RelayBus<S>) -> Vec<Delivery> {
     bus.operator().list(&Deliveries::of("s")).limit(1000).await.unwrap().items
 }
 
-pub async fn states<S: Send + 'static>(bus: &RelayBus<S>) -> Vec<(State, u32)> {
+pub async fn states<S: Send + 'static>(bus: &RelayBus<S>) -> Vec<(DeliveryState, u32)> {
     deliveries(bus).await.iter().map(|delivery| (delivery.state, delivery.attempts)).collect()
 }
 

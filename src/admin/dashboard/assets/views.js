@@ -1,8 +1,8 @@
 // The pages. Each takes the fields of its link, and gives its content.
 
 const STATES = ["pending", "running", "held", "completed", "cancelled", "dead"];
-const REPAIRS = { requeue: "Requeue", "run-now": "Run now", bury: "Bury", cancel: "Cancel" };
-const DECISIONS = { "send-again": "Send again", accepted: "It went out", failed: "It did not go out" };
+const REPAIRS = { requeue: "Requeue", run_now: "Run now", bury: "Bury", cancel: "Cancel" };
+const RESOLUTIONS = { send_again: "Send again", accepted: "It went out", failed: "It did not go out" };
 
 const capped = (count) => count.toLocaleString("en") + (count >= app.stats.countLimit ? "+" : "");
 const actions = (...buttons) => !app.stats.readOnly && h("div", { class: "actions" }, buttons);
@@ -12,10 +12,11 @@ function repairButton(action, select, label = REPAIRS[action]) {
   return button(label, async () => {
     // One delivery is repaired at once, unless that cannot be undone.
     if (!(select.event && select.subscriber) || action === "cancel") {
-      const { changed } = await post("repair", { action, select, dryRun: true });
-      if (changed && !(await ask(`This will change ${plural(changed, "delivery", "deliveries")}.`, label))) return;
+      const { changed, busy } = await post("repair", { action, select, all: true, dryRun: true });
+      if (changed + busy === 0) return "There is nothing to change";
+      if (!(await ask(`This will change up to ${plural(changed + busy, "delivery", "deliveries")}.`, label))) return;
     }
-    const { changed, busy } = await post("repair", { action, select });
+    const { changed, busy } = await post("repair", { action, select, all: true });
     return `${plural(changed, "delivery", "deliveries")} changed` + (busy ? `; ${busy} busy in a worker` : "");
   });
 }
@@ -23,7 +24,7 @@ function repairButton(action, select, label = REPAIRS[action]) {
 function deliveryActions(it) {
   const isLater = Date.parse(it.dueAt) > Date.now();
   const fitting = {
-    pending: [isLater && "run-now", "bury", "cancel"], running: ["bury"],
+    pending: [isLater && "run_now", "bury", "cancel"], running: ["bury"],
     held: ["requeue", "bury", "cancel"], dead: ["requeue", "cancel"],
   };
   const select = { subscriber: it.subscriber, event: it.eventId, state: it.state };
@@ -31,13 +32,13 @@ function deliveryActions(it) {
 }
 
 function jobActions(job) {
-  const fitting = { failed: ["send-again"], delivery_unknown: Object.keys(DECISIONS) };
-  const decide = (decision) => async () => {
-    const doubt = decision === "send-again" ? "This mail may have gone out already." : "This ends the doubt about the mail.";
-    if (job.state === "delivery_unknown" && !(await ask(doubt, DECISIONS[decision]))) return;
-    return `The mail is now ${(await post("mail/resolve", { id: job.id, decision })).state}`;
+  const fitting = { failed: ["send_again"], delivery_unknown: Object.keys(RESOLUTIONS) };
+  const decide = (resolution) => async () => {
+    const doubt = resolution === "send_again" ? "This mail may have gone out already." : "This ends the doubt about the mail.";
+    if (job.state === "delivery_unknown" && !(await ask(doubt, RESOLUTIONS[resolution]))) return;
+    return `The mail is now ${(await post("mail/resolve", { id: job.id, resolution })).state}`;
   };
-  return actions(fitting[job.state]?.map((decision) => button(DECISIONS[decision], decide(decision))));
+  return actions(fitting[job.state]?.map((resolution) => button(RESOLUTIONS[resolution], decide(resolution))));
 }
 
 function pauseButton(prefix, isPaused, subject) {
@@ -88,9 +89,9 @@ function statusOf(it) {
 
 function mailCard(mail) {
   const count = (state, field, kind) => (it) => link("mail", { state }, h("span", { class: it[field] ? kind : "faint" }, capped(it[field])));
-  const paused = (it) => chip(it.tenant == null ? "paused" : `${it.tenant} paused`, "warn");
-  const tenants = mail.pauses.filter((it) => it.tenant != null);
-  const resumeTenant = ({ tenant }) => button(`Resume ${tenant}`, async () => (await post("mail/resume", { tenant }), "Resumed"));
+  const paused = (it) => chip(it.tenantId == null ? "paused" : `${it.tenantId} paused`, "warn");
+  const tenants = mail.pauses.filter((it) => it.tenantId != null);
+  const resumeTenant = ({ tenantId: tenant }) => button(`Resume ${tenant}`, async () => (await post("mail/resume", { tenant }), "Resumed"));
   return card("Mail", null, table([mail], [
     ["Queue", (it) => chips(it.queue, it.pauses.map(paused))],
     ["Lag", (it) => (it.oldestDueSeconds == null ? faint("–") : span(it.oldestDueSeconds)), "number"],
@@ -162,7 +163,7 @@ const views = {
   },
 
   async dead() {
-    const select = (it) => given({ subscriber: it.subscriber, type: it.type, error: it.failure?.code, state: "dead,held" });
+    const select = (it) => given({ subscriber: it.subscriber, type: it.type, code: it.failure?.code, state: "dead,held" });
     return card("Dead letters, by error", null, table((await get("dead")).groups, [
       ["Count", (it) => link("deliveries", select(it), it.count.toLocaleString("en") + (it.partial ? "+" : "")), "number"],
       ["Subscriber", (it) => it.subscriber],
@@ -179,7 +180,7 @@ const views = {
     return [
       filters("deliveries", fields, [
         ["subscriber", "Every subscriber", app.stats.subscribers.map((it) => it.id)], ["state", "Every state", STATES], ["key", "Key"],
-        ...[["type", "Event type"], ["error", "Kind of failure"]].filter(([name]) => fields[name]),
+        ...[["type", "Event type"], ["code", "Failure code"]].filter(([name]) => fields[name]),
       ]),
       card("Deliveries", page.items.length > 0 && actions(faint("All that match:"), bulk), deliveryTable(page.items, "No delivery matches.")),
       pager("deliveries", fields, page),
@@ -219,11 +220,11 @@ const views = {
 
   async why(fields) {
     const it = await get("why", fields);
-    const troubled = it.subscribers.filter((one) => one.next || one.deadLetters.length);
+    const troubled = it.subscribers.filter((one) => one.head || one.deadLetters.length);
     const resume = (one, { kind }) => kind === "paused" && actions(pauseButton("", true, { subscriber: one.id }));
     const ofSubscriber = (one) => card(one.id, null,
-      one.next && body(one.obstacles.map((o) => obstacle(o, resume(one, o)))),
-      deliveryTable([one.next, ...one.deadLetters].filter(Boolean)));
+      one.head && body(one.obstacles.map((o) => obstacle(o, resume(one, o)))),
+      deliveryTable([one.head, ...one.deadLetters].filter(Boolean)));
     return [
       h("h1", null, "Key ", h("bdi", null, it.key)),
       troubled.map(ofSubscriber),

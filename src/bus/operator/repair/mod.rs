@@ -11,10 +11,11 @@ use mongodb::ClientSession;
 use self::pages::Action;
 use super::{Deliveries, OnProgress, Operator};
 use crate::Result;
-use crate::store::State;
+use crate::store::DeliveryState;
 
 const PAGE_ROWS: usize = 500;
-const UNFINISHED: [State; 3] = [State::Pending, State::Running, State::Held];
+const UNFINISHED: [DeliveryState; 3] =
+    [DeliveryState::Pending, DeliveryState::Running, DeliveryState::Held];
 
 /// What a repair did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,14 +67,14 @@ impl<S: Send + 'static> Operator<S> {
     /// Ends the delays of the selected deliveries, and their waits for a retry. Each still waits
     /// for the earlier ones of its key.
     pub fn run_now(&self, filter: &Deliveries) -> Repair<'_, S> {
-        self.repair(filter.clone().state(State::Pending), Action::RunNow)
+        self.repair(filter.clone().state(DeliveryState::Pending), Action::RunNow)
     }
 
     /// Cancels the selected unfinished deliveries for good. Dead letters that have let their key go
     /// on are cancelled only if the filter names their state.
     pub fn cancel(&self, filter: &Deliveries) -> Repair<'_, S> {
         let mut states = UNFINISHED.to_vec();
-        states.extend((filter.states != State::ALL).then_some(State::Dead));
+        states.extend((filter.states != DeliveryState::ALL).then_some(DeliveryState::Dead));
         self.repair(filter.clone().states(&states), Action::Cancel)
     }
 
@@ -97,10 +98,22 @@ impl<'o, S: Send + 'static> IntoFuture for Repair<'o, S> {
             let mut total = Changed::default();
             for subscriber in operator.subscribers_in(&filter).await? {
                 let mut listing = filter.listing(&subscriber, PAGE_ROWS)?;
-                loop {
-                    let rows = operator.rows(&filter, listing.clone()).await?;
-                    let Some(last) = rows.last() else { break };
-                    listing.after = Some((last.route().clone(), last.sequence));
+                let (mut kept, mut is_full) = (None, true);
+                while is_full {
+                    let mut rows = operator.rows(&filter, listing.clone()).await?;
+                    listing.after = rows.last().map(|last| (last.route().clone(), last.sequence));
+                    is_full = rows.len() == PAGE_ROWS;
+                    rows.splice(..0, kept.take());
+                    // A key's first row waits for the key's last page, or workers would run the rest meanwhile.
+                    if is_full
+                        && action.frees_keys()
+                        && let Some((route, _)) = &listing.after
+                    {
+                        kept = rows
+                            .iter()
+                            .position(|row| row.route() == route)
+                            .map(|at| rows.remove(at));
+                    }
                     let id = subscriber.clone();
                     let page = operator.call(|bus, _| async move {
                         match is_dry {

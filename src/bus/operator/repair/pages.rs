@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
+use futures::FutureExt;
+
 use super::Changed;
 use crate::clock::Timestamp;
-use crate::session::{Attempts, Conn, Setback};
+use crate::session::{Conn, Session};
 use crate::store::{Change, Effect, Guard, Row, UpTo};
-use crate::task::DATABASE_WAIT;
-use crate::{Error, Failure, RelayBus, Result};
+use crate::{Failure, RelayBus, Result};
 
 #[derive(Clone, Copy)]
 pub(super) enum Action {
@@ -16,6 +17,13 @@ pub(super) enum Action {
     Bury,
     Cancel,
     CancelRemoved,
+}
+
+impl Action {
+    /// Whether it lets a key go on.
+    pub fn frees_keys(self) -> bool {
+        !matches!(self, Self::Requeue | Self::RunNow)
+    }
 }
 
 impl<S: Send + 'static> RelayBus<S> {
@@ -35,7 +43,7 @@ impl<S: Send + 'static> RelayBus<S> {
         action: Action,
     ) -> Result<Changed> {
         let (mut rows, mut busy) = (self.concerned(subscriber, rows, action).await?, 0);
-        if matches!(action, Action::Bury | Action::Cancel) {
+        if action.frees_keys() {
             let (mut session, now) = (self.session().await?, self.backend().clock.now());
             busy = self.drop_busy(&mut session.conn()?, subscriber, &mut rows, now).await?;
         }
@@ -52,18 +60,10 @@ impl<S: Send + 'static> RelayBus<S> {
         if rows.is_empty() {
             return Ok(Changed::default());
         }
-        let (mut session, mut attempts) = (self.session().await?, Attempts::within(DATABASE_WAIT));
-        let changed = loop {
-            let result = async {
-                let now = self.backend().clock.synced().await?;
-                session.begin().await?;
-                self.act(&mut session.conn()?, subscriber, &rows, action, now).await
-            };
-            let result = result.await.map_err(Setback::<Error>::from);
-            if let Some(outcome) = attempts.conclude(&mut session, result).await {
-                break outcome?;
-            }
-        };
+        let (mut session, page) = (self.session().await?, (self, subscriber, &rows));
+        let changed = session
+            .transact(&page, |(bus, id, rows), session| bus.act(session, id, rows, action).boxed())
+            .await?;
         let routes: Vec<_> = rows.iter().map(Row::route).collect();
         self.unpark_heads(&mut session.conn()?, subscriber, &routes).await?;
         self.0.wakes.wake(Some(subscriber));
@@ -95,12 +95,12 @@ impl<S: Send + 'static> RelayBus<S> {
 
     async fn act(
         &self,
-        conn: &mut Conn<'_, S>,
+        session: &mut Session<S>,
         subscriber: &str,
         rows: &[Row],
         action: Action,
-        now: Timestamp,
     ) -> Result<Changed> {
+        let (now, conn) = (self.backend().clock.synced().await?, &mut session.conn()?);
         let ending = match action {
             Action::Requeue => return self.requeue_rows(conn, subscriber, rows, now).await,
             Action::RunNow => {

@@ -32,6 +32,7 @@ pub struct Replay<'o, S = ClientSession> {
     since: Option<Timestamp>,
     rerun: bool,
     effects: bool,
+    is_resuming: bool,
     on_progress: OnProgress<'o, ReplayProgress>,
 }
 
@@ -55,8 +56,8 @@ impl<S: Send + 'static> Operator<S> {
     /// Gives a subscriber the retained events of its types that it has no delivery of, in key order.
     /// It returns once they are written; workers then run them.
     ///
-    /// The subscriber is stopped meanwhile, and **stays stopped if the replay is cut off**. Call
-    /// this again, with the same options or none, to go on. Unless the subscriber came
+    /// The subscriber is stopped meanwhile, and **stays stopped if the replay is cut off**. Then
+    /// call [`resume_replay`](Self::resume_replay). Unless the subscriber came
     /// [with history](crate::Subscriber::with_history), it may have had later events already.
     pub fn replay(&self, subscriber: impl Into<String>) -> Replay<'_, S> {
         let (subscriber, on_progress) = (subscriber.into(), Box::new(|_: &_| ()));
@@ -66,8 +67,15 @@ impl<S: Send + 'static> Operator<S> {
             since: None,
             rerun: false,
             effects: false,
+            is_resuming: false,
             on_progress,
         }
+    }
+
+    /// Finishes a replay that was cut off, with the options that it began with. If it had in fact
+    /// ended, this does nothing, where a new rerun would run everything once more.
+    pub fn resume_replay(&self, subscriber: impl Into<String>) -> Replay<'_, S> {
+        Replay { is_resuming: true, ..self.replay(subscriber) }
     }
 }
 
@@ -83,7 +91,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         Self { rerun: true, ..self }
     }
 
-    /// Lets the replayed handlers publish and enqueue mail. By default both do nothing.
+    /// Lets the replayed handlers publish, cancel and enqueue mail. By default those calls do nothing
+    /// on a handler's own task. A task that it spawns must ask [`is_replayed`](crate::Context::is_replayed).
     pub fn with_effects(self) -> Self {
         Self { effects: true, ..self }
     }
@@ -100,10 +109,11 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         let mut progress = ReplayProgress { retained, generation, ..ReplayProgress::default() };
         (self.on_progress)(&progress);
 
-        let (subscription, plan) = self.begin().await?;
+        let Some((subscription, plan)) = self.begin().await? else { return Ok(progress) };
         progress.generation = subscription.generation;
+        // First, since this ends a transaction that would otherwise be waited for.
+        let mut pager = Pager::new(&operator.bus, subscription.clone(), plan.clone()).await?;
         operator.await_quiet(&subscription).await?;
-        let mut pager = Pager::new(&operator.bus, subscription, plan.clone()).await?;
         loop {
             let mark;
             (pager, mark) = detached(3 * DATABASE_WAIT, pager.next()).await?;
@@ -117,29 +127,32 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
     }
 
     /// Stores the plan, or finds the one that is under way.
-    async fn begin(&mut self) -> Result<(Subscription, Plan)> {
-        let Self { operator, since, rerun, effects, .. } = *self;
-        let id = self.subscriber.as_str();
-        let new = Plan {
-            id: Uuid::new_v4().to_string(),
-            since: since.unwrap_or_default(),
-            rerun,
-            effects,
-        };
-        operator.amend(id, Amendment::BeginReplay(operator.now().await?, new)).await?;
-
-        let subscription = operator.subscription(id).await?;
-        let plan = subscription.gate.as_ref().and_then(|gate| gate.plan.clone());
-        let plan = plan.ok_or_else(|| overtaken(id))?;
-        let is_same = (rerun, effects) == (plan.rerun, plan.effects)
-            && since.is_none_or(|it| it == plan.since);
-        if is_same || (since, rerun, effects) == (None, false, false) {
-            return Ok((subscription, plan));
+    async fn begin(&mut self) -> Result<Option<(Subscription, Plan)>> {
+        let Self { operator, since, rerun, effects, is_resuming, .. } = *self;
+        let (id, since) = (self.subscriber.as_str(), since.unwrap_or_default());
+        if is_resuming {
+            operator.bus.outwait_copies().await;
+        } else {
+            let new = Plan { id: Uuid::new_v4().to_string(), since, rerun, effects };
+            operator.amend(id, Amendment::BeginReplay(operator.now().await?, new)).await?;
         }
-        Err(refusal(
-            id,
-            "has other options, and is unfinished; first finish it, by a replay with no options",
-        ))
+        let subscription = operator.bus.subscription(id).await?;
+        match subscription.gate.as_ref().map(|gate| gate.plan.clone()) {
+            Some(Some(plan))
+                if is_resuming
+                    || (since, rerun, effects) == (plan.since, plan.rerun, plan.effects) =>
+            {
+                Ok(Some((subscription, plan)))
+            }
+            Some(Some(_)) => {
+                Err(refusal(id, "has other options, and is unfinished; resume it first"))
+            }
+            Some(None) => {
+                Err(refusal(id, "has not begun, so there is nothing to resume; begin one"))
+            }
+            None if is_resuming => Ok(None),
+            None => Err(overtaken(id)),
+        }
     }
 }
 

@@ -3,16 +3,19 @@
 //! Each page is one transaction, which also moves the replay's mark. So two processes that work on
 //! one replay never do a page twice, and none does a page after the last.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
-use super::overtaken;
+use futures::FutureExt;
+
+use super::{overtaken, refusal};
 use crate::clock::Timestamp;
-use crate::session::{Attempts, Conn, Session, Setback};
+use crate::session::{Conn, Session};
 use crate::store::{
-    Change, Effect, EventPlace, EventQuery, Guard, Plan, ReplayMark, Replayed, Row, State,
+    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, Plan, ReplayMark, Replayed, Row,
     StoredEvent, Subscription,
 };
-use crate::task::{DATABASE_WAIT, detached};
+use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::{Error, RelayBus, Result};
 
 const PAGE_EVENTS: usize = 500;
@@ -27,7 +30,7 @@ pub(super) struct Pager<S: Send + 'static> {
     plan: Plan,
     until: Timestamp,
     /// The mark names it, for whoever goes on after a crash to kill.
-    session: Option<Session<S>>,
+    session: Mutex<Option<Session<S>>>,
 }
 
 impl<S: Send + 'static> Pager<S> {
@@ -38,55 +41,55 @@ impl<S: Send + 'static> Pager<S> {
             let mark = bus.store().replay_mark(&mut session.conn()?, &subscription.id).await?;
             let last = mark.filter(|mark| !mark.done).and_then(|mark| mark.session);
             bus.backend().own.kill(last.as_slice()).await?;
-            Ok(Self { bus, subscription, plan, until, session: Some(session) })
+            Ok(Self { bus, subscription, plan, until, session: Mutex::new(Some(session)) })
         })
         .await
     }
 
-    pub async fn next(mut self) -> Result<(Self, ReplayMark)> {
-        let mut session = self.session.take().ok_or(Error::NoTransaction)?;
-        let (mut attempts, pager) = (Attempts::within(DATABASE_WAIT), &mut self);
-        let outcome = loop {
-            let result = pager.step(&mut session).await.map_err(Setback::<Error>::from);
-            if let Some(outcome) = attempts.conclude(&mut session, result).await {
-                break outcome;
-            }
-        };
-        self.session = Some(session);
+    pub async fn next(self) -> Result<(Self, ReplayMark)> {
+        let mut session = lock(&self.session).take().ok_or(Error::NoTransaction)?;
+        let outcome = session.transact(&self, |pager, session| pager.step(session).boxed()).await;
+        *lock(&self.session) = Some(session);
         Ok((self, outcome?))
     }
 
-    async fn step(&mut self, session: &mut Session<S>) -> Result<ReplayMark> {
-        session.begin().await?;
+    async fn step(&self, session: &mut Session<S>) -> Result<ReplayMark> {
         let (bus, id, own) = (self.bus.clone(), self.subscription.id.clone(), session.id());
         let conn = &mut session.conn()?;
         let stored = bus.store().replay_mark(conn, &id).await?;
         // Asked after the mark was read, or this could write over that of a later replay.
-        let gate = bus.subscription(&id).await?.gate;
+        let Subscription { gate, types, .. } = bus.subscription(&id).await?;
+        let covers = |known: &[String]| types.iter().all(|name| known.contains(name));
         let is_current = gate.and_then(|gate| gate.plan).is_some_and(|it| it.id == self.plan.id);
         let mark = match stored.filter(|mark| mark.plan == self.plan.id) {
             Some(mark) if mark.done => return Ok(mark),
             _ if !is_current => return Err(overtaken(&id)),
+            _ if !covers(&self.subscription.types) => {
+                return Err(refusal(&id, "must take in a type that a deploy has added; resume it"));
+            }
+            // Behind a closed gate, doing a page again changes nothing.
+            Some(mark) if !covers(&mark.types) => {
+                ReplayMark { types, event: String::new(), ..mark }
+            }
             Some(mark) if mark.session == own => self.write_page(conn, mark).await?,
             // The session is named before it writes anything else.
             Some(mark) => ReplayMark { session: own, ..mark },
-            None => {
-                ReplayMark { plan: self.plan.id.clone(), session: own, ..ReplayMark::default() }
-            }
+            None => ReplayMark {
+                plan: self.plan.id.clone(),
+                types,
+                session: own,
+                ..ReplayMark::default()
+            },
         };
         bus.store().set_replay_mark(conn, &id, &mark).await.map(|()| mark)
     }
 
-    async fn write_page(
-        &mut self,
-        conn: &mut Conn<'_, S>,
-        mut mark: ReplayMark,
-    ) -> Result<ReplayMark> {
+    async fn write_page(&self, conn: &mut Conn<'_, S>, mut mark: ReplayMark) -> Result<ReplayMark> {
         let (store, id, now) =
             (self.bus.store(), &self.subscription.id, self.bus.backend().clock.now());
         let after = EventPlace { at: mark.at, id: mark.event.clone(), sequence: 0 };
         let query = EventQuery {
-            types: Some(self.subscription.types.clone()),
+            types: Some(mark.types.clone()),
             since: self.plan.since,
             until: self.until,
             oldest_first: true,
@@ -115,11 +118,19 @@ impl<S: Send + 'static> Pager<S> {
             mark.added += rows.len() as u64;
         }
         if self.plan.rerun {
-            let changes = Change::group(had.iter().map(|event| {
-                let effect = Effect::Rerun { keyed: event.key.is_some(), replayed };
-                (event.target(id), Guard::In(State::Completed), effect)
-            }));
-            mark.reset += store.apply(conn, &changes, now).await? as u64;
+            let rerun = |guard| {
+                Change::group(had.iter().map(|event| {
+                    (
+                        event.target(id),
+                        guard,
+                        Effect::Rerun { keyed: event.key.is_some(), replayed },
+                    )
+                }))
+            };
+            // What an earlier replay has left pending is muted or not as this one is.
+            store.apply(conn, &rerun(Guard::PendingReplay), now).await?;
+            mark.reset +=
+                store.apply(conn, &rerun(Guard::In(DeliveryState::Completed)), now).await? as u64;
         }
         Ok(mark)
     }
@@ -127,6 +138,6 @@ impl<S: Send + 'static> Pager<S> {
 
 impl<S: Send + 'static> Drop for Pager<S> {
     fn drop(&mut self) {
-        self.session.take().into_iter().for_each(|session| self.bus.retire(session));
+        lock(&self.session).take().into_iter().for_each(|session| self.bus.retire(session));
     }
 }

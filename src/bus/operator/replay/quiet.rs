@@ -5,13 +5,15 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Operator, refusal};
-use crate::Result;
-use crate::store::{Change, Effect, Guard, Listing, State, Subscription};
+use crate::store::{Change, DeliveryState, Effect, Guard, Listing, Subscription};
+use crate::{RelayBus, Result};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// By default, MongoDB lets a transaction live for a minute and looks at that twice a minute.
 const TRANSACTION_LIFE: Duration = Duration::from_secs(90);
-const LEASE_WAIT: Duration = Duration::from_secs(600);
+const PATIENCE: Duration = Duration::from_secs(600);
+/// This long after its stored time, a registration has returned and its quick publishes have landed.
+const REGISTRATION_TIME: Duration = Duration::from_secs(20);
 const PAGE_ROWS: usize = 512;
 
 impl<S: Send + 'static> Operator<S> {
@@ -19,8 +21,8 @@ impl<S: Send + 'static> Operator<S> {
         self.await_publishers(subscription).await?;
         let started = Instant::now();
         while self.has_leases(&subscription.id).await? {
-            if started.elapsed() > LEASE_WAIT {
-                let problem = "has waited ten minutes for handlers to end; run it again to go on";
+            if started.elapsed() > PATIENCE {
+                let problem = "has waited ten minutes for handlers to end; resume it";
                 return Err(refusal(&subscription.id, problem));
             }
             sleep(LOOK_INTERVAL).await;
@@ -31,29 +33,34 @@ impl<S: Send + 'static> Operator<S> {
     /// A publish that began before the subscriber came has no delivery for it. If it was quick, it
     /// has reached the server after the first wait here. If it was slow, it checks for itself.
     async fn await_publishers(&self, subscription: &Subscription) -> Result<()> {
-        if self.now().await?.since(subscription.registered_at) > 2 * TRANSACTION_LIFE {
-            return Ok(());
+        let registered = self.now().await?.since(subscription.registered_at);
+        let quiet_for = registered.saturating_sub(REGISTRATION_TIME);
+        if quiet_for.is_zero() {
+            sleep(self.bus.slow_publish()).await;
         }
-        sleep(self.bus.slow_publish()).await;
         let started = Instant::now();
-        while started.elapsed() < TRANSACTION_LIFE {
-            let age = started.elapsed();
-            let look = |bus: crate::RelayBus<S>, _| async move {
+        while started.elapsed() < PATIENCE {
+            let age = quiet_for + started.elapsed();
+            let look = |bus: RelayBus<S>, _| async move {
                 bus.store().has_transaction_older_than(age).await
             };
             match self.call(look).await? {
-                Some(false) => break,
                 Some(true) => sleep(LOOK_INTERVAL).await,
-                None => sleep(TRANSACTION_LIFE).await,
+                Some(false) => return Ok(()),
+                None if age >= TRANSACTION_LIFE => return Ok(()),
+                None => sleep(TRANSACTION_LIFE - age).await,
             }
         }
-        Ok(())
+        Err(refusal(
+            &subscription.id,
+            "has waited ten minutes for an old transaction to end; end that, and resume it",
+        ))
     }
 
     /// It takes back expired leases, under which a frozen worker could still settle.
     async fn has_leases(&self, subscriber: &str) -> Result<bool> {
         let (listing, now) =
-            (Listing::of(subscriber, &[State::Running], PAGE_ROWS), self.now().await?);
+            (Listing::of(subscriber, &[DeliveryState::Running], PAGE_ROWS), self.now().await?);
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
             let rows = bus.store().list(conn, &listing).await?;

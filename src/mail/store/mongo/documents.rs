@@ -62,7 +62,7 @@ struct JobDocument {
     suspect: bool,
     crashes: u32,
     recipients: Vec<RecipientState>,
-    errors: Vec<FailureDocument>,
+    failures: Vec<FailureDocument>,
     provider: Option<String>,
     provider_id: Option<String>,
     finished_at: Option<Timestamp>,
@@ -122,7 +122,7 @@ impl From<JobDocument> for Job {
                 suspect: job.suspect,
                 crashes: job.crashes,
                 recipients: job.recipients,
-                errors: job.errors.into_iter().map(Into::into).collect(),
+                failures: job.failures.into_iter().map(Into::into).collect(),
                 provider: job.provider,
                 provider_id: job.provider_id,
                 finished_at: job.finished_at.map(Into::into),
@@ -176,7 +176,7 @@ fn progress_fields(progress: &Progress) -> Fields<15> {
         RecipientState::Rejected => "rejected",
         RecipientState::Unknown => "unknown",
     });
-    let errors: Vec<_> = progress.errors.iter().map(failure_document).collect();
+    let failures: Vec<_> = progress.failures.iter().map(failure_document).collect();
     [
         ("revision", text(Some(&progress.revision))),
         ("state", Some(progress.state.as_str().into())),
@@ -189,7 +189,7 @@ fn progress_fields(progress: &Progress) -> Fields<15> {
         ("suspect", flag(progress.suspect)),
         ("crashes", (progress.crashes > 0).then(|| i64::from(progress.crashes).into())),
         ("recipients", Some(Vec::from_iter(recipients).into())),
-        ("errors", (!errors.is_empty()).then(|| errors.into())),
+        ("failures", (!failures.is_empty()).then(|| failures.into())),
         ("provider", text(progress.provider.as_ref())),
         ("providerId", text(progress.provider_id.as_ref())),
         ("finishedAt", progress.finished_at.map(date)),

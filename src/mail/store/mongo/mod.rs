@@ -129,7 +129,12 @@ impl MongoOutbox {
     }
 
     fn managed(&self) -> Schema {
-        Schema { db: self.db.clone(), collections: self.schema(), create: !self.manual_schema }
+        Schema {
+            db: self.db.clone(),
+            collections: self.schema(),
+            create: !self.manual_schema,
+            versioned_in: Some(self.gate_store().0.name().into()),
+        }
     }
 
     fn jobs<T: Send + Sync>(&self) -> Collection<T> {

@@ -3,6 +3,8 @@
 //! Writes are pipelines, because an ordinary `$set` fails where a parent such as `queue.lease` is
 //! null. A pipeline would run text that starts with `$`, so every value goes in as a `$literal`.
 
+mod plans;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -95,6 +97,10 @@ fn leniently(raw: &RawDocument) -> Document {
     fields.collect()
 }
 
+pub(super) fn both(a: Document, b: Document) -> Document {
+    doc! { "$and": [a, b] }
+}
+
 fn among<'i>(ids: impl IntoIterator<Item = &'i Bson>) -> Document {
     doc! { "_id": { "$in": Vec::from_iter(ids) } }
 }
@@ -119,6 +125,24 @@ impl Records {
 
     pub fn expired(&self, now: Timestamp) -> Document {
         doc! { &self.fields.state: &self.states.active, &self.fields.lease_expires_at: { "$lte": now } }
+    }
+
+    /// Expired, and under the same lease as when it was read.
+    pub fn expired_as_in(&self, record: &Document, now: Timestamp) -> Document {
+        let token = &self.fields.lease_token;
+        both(self.expired(now), doc! { token: { "$eq": get(record, token) } })
+    }
+
+    /// With this token, in whatever state.
+    pub fn marked(&self, token: &str) -> Document {
+        doc! { &self.fields.lease_token: token }
+    }
+
+    /// Narrows a filter, to leave out these records, and suspects unless they are wanted.
+    pub fn except(&self, mut filter: Document, ids: Vec<Bson>, with_suspects: bool) -> Document {
+        (!with_suspects).then(|| filter.insert(&self.fields.crashes, Bson::Null));
+        (!ids.is_empty()).then(|| filter.insert("_id", doc! { "$nin": ids }));
+        filter
     }
 
     /// Active under this token.

@@ -1,0 +1,239 @@
+//! What a release has stored must open whole in every later one.
+//!
+//! `fixtures/format-1.json` is a database as `scene` left it, and must never change. To make the
+//! fixture of a new format, name its file in `RELAYBUS_WRITE_FIXTURE`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use futures::TryStreamExt;
+use mongodb::ClientSession;
+use mongodb::bson::Bson;
+use relaybus::mail::audit::{About, MongoAudit};
+use relaybus::mail::store::MongoOutbox;
+use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
+use relaybus::mail::*;
+use relaybus::testing::{ManualClock, TestBus};
+
+use super::*;
+use crate::mail::{Gated, hello};
+
+/// Far enough ahead that the server's own clock expires no audit entry.
+fn start() -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(4_000_000_000)
+}
+
+struct App {
+    kit: TestBus<ClientSession>,
+    outbox: Outbox,
+    log: Log,
+}
+
+impl App {
+    async fn on(db: &TestDatabase, time: SystemTime) -> anyhow::Result<Self> {
+        let clock = ManualClock::at(time);
+        let outbox =
+            Outbox::builder(MongoOutbox::new(db).clock(clock.clone())).sender("shop@example.com");
+        let outbox =
+            outbox.codec(AesGcm::new(&[7; 32])?).signing_key(SigningKey::new("k", &[8; 32])?);
+        let outbox = outbox.audit(MongoAudit::new(db)).await?;
+        Ok(Self {
+            kit: TestBus::new(MongoEventStore::new(db), clock).await?,
+            outbox,
+            log: Log::default(),
+        })
+    }
+
+    fn mail(subject: &str) -> MailBuilder {
+        hello(subject).idempotency_key(subject).correlation_id("all").tenant("t")
+    }
+}
+
+/// Leaves deliveries, jobs and audit entries in every state.
+async fn scene(db: &TestDatabase) -> Test {
+    let App { kit, outbox, log } = App::on(db, start()).await?;
+    let (bus, ops) = (kit.bus(), kit.bus().operator());
+    let moody = || {
+        Subscriber::new("s", log.clone()).hold_key_when_dead().on(async |log: Log, e: Note, _| {
+            match e.label.as_str() {
+                "held1" | "1" => Err(HandlerError::fatal("no")),
+                "retry1" => Err(HandlerError::retry_after(HOUR, "later")),
+                "running1" => {
+                    log.push("running");
+                    std::future::pending().await
+                }
+                _ => Ok(()),
+            }
+        })
+    };
+    let trace =
+        TraceContext::new("00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01", Some("a=b"))?;
+    let drafts = || {
+        let plain =
+            ["held1", "held2", "1", "retry1", "done1"].map(|it| Draft::from(note(it)).id(it));
+        let delayed = ["late1", "cancelled1"].map(|it| Draft::from(note(it)).id(it).delay(HOUR));
+        let rich = Draft::from(memo("m1"))
+            .id("m1")
+            .header("h", "v")
+            .trace(trace.clone())
+            .causation_id("done1");
+        Vec::from_iter(plain.into_iter().chain(delayed).chain([rich]))
+    };
+    kit.subscribe(moody()).await?;
+    kit.subscribe(
+        outbox
+            .subscriber("mailer", ())
+            .on(async |(), _: Memo, _| Ok(vec![App::mail("of m1").build()?])),
+    )
+    .await?;
+    bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
+    bus.transaction(async |tx| tx.cancel("cancelled1").await).await?;
+    kit.drain().await?;
+    let park = doc! { "$set": { "lane": "parked" } };
+    collection(db, "deliveries").update_one(doc! { "_id": "held2/s" }, park).await?;
+
+    let transport = MemoryTransport::new();
+    let mail = Worker::from(outbox.worker(transport.clone()));
+    mail.drain().await?;
+    for (subject, kind) in [
+        ("failed", SendErrorKind::Rejected),
+        ("unknown", SendErrorKind::Unknown),
+        ("retried", SendErrorKind::Temporary),
+    ] {
+        transport.fail_next(SendError::new(kind, "no").retry_after(HOUR));
+        outbox.send(App::mail(subject).build()?).await?;
+        mail.drain().await?;
+    }
+    outbox.send(App::mail("sending").build()?).await?;
+    publish(bus, ["running1"]).await?;
+    let stuck = outbox.worker(Gated { log: log.clone(), waits_at: "hand over" });
+    let running = Running::start(bus.worker().subscribe(moody()).register().await?.and(stuck));
+    tokio::join!(log.has("running"), log.has("hand over"));
+    running.crash().await;
+
+    let attached = Attachment::bytes("a.txt", "text/plain", "attached");
+    outbox.send(App::mail("queued").attach(attached).priority(Priority::High).build()?).await?;
+    outbox.send(App::mail("scheduled").scheduled_at(start() + HOUR).build()?).await?;
+    outbox.pause_for(Scope::Tenant("t".into()), MINUTE).await?;
+    kit.clock().advance(MINUTE);
+    ops.replay("mailer").rerun().await?;
+    ops.pause("mailer").await?;
+    drop(bus.worker().subscribe(recorder("gated", &log).with_history()).register().await?);
+    Ok(())
+}
+
+/// Asserts that everything in the scene can be read, and worked off.
+async fn finish(db: &TestDatabase) -> Test {
+    let App { kit, outbox, log } = App::on(db, start() + DAY).await?;
+    let (ops, sent) = (kit.bus().operator(), MemoryTransport::new());
+    let states = Vec::from_iter(deliveries(kit.bus()).await.iter().map(|it| it.state.as_str()));
+    assert_eq!(
+        states,
+        ["dead", "cancelled", "completed", "held", "pending", "pending", "pending", "running"]
+    );
+    let event = ops.event("m1").await?.unwrap();
+    assert_eq!(
+        (event.headers["h"].as_str(), event.trace.unwrap().tracestate()),
+        ("v", Some("a=b"))
+    );
+    assert_eq!(ops.event("retry1").await?.unwrap().deliveries[0].failures[0].message, "later");
+    let trail = outbox.trail(About::Correlation("all".into())).await?;
+    assert_eq!(BTreeSet::from_iter(trail.iter().map(|it| it.stage.as_str())).len(), 6);
+    assert!(
+        outbox.send(App::mail("failed").build()?).await?.duplicate,
+        "ids and digests are the same"
+    );
+
+    let others = Log::default();
+    kit.subscribe(recorder("s", &log)).await?;
+    kit.subscribe(recorder("gated", &others)).await?;
+    kit.subscribe(
+        outbox
+            .subscriber("mailer", ())
+            .on(async |(), _: Memo, _| Ok(vec![hello("muted").build()?])),
+    )
+    .await?;
+    kit.add(outbox.worker(sent.clone())).await;
+    kit.drain().await?;
+    assert_eq!((log.sorted().join(" "), others.all().len()), ("late1 retry1 running1".into(), 0));
+    let subjects = || BTreeSet::from_iter(sent.sent().into_iter().map(|it| it.subject));
+    assert_eq!(subjects(), ["queued", "retried", "scheduled"].map(String::from).into());
+
+    kit.clock().advance(HOUR);
+    ops.requeue(&Deliveries::all()).await?;
+    ops.resume("mailer").await?;
+    ops.replay("gated").await?;
+    for state in [JobState::Failed, JobState::DeliveryUnknown] {
+        for job in outbox.list(state).await?.items {
+            outbox.resolve(job.id, Resolution::SendAgain).await?;
+        }
+    }
+    kit.drain().await?;
+    publish(kit.bus(), ["held3"]).await?;
+    kit.drain().await?;
+    assert_eq!((log.of_key("held"), others.of_key("held")), (series("held", 3), series("held", 3)));
+    assert_eq!((sent.sent().len(), subjects().contains("muted")), (6, false));
+    assert_eq!((ops.stats("mailer").await?.completed, ops.stats("s").await?.completed), (1, 8));
+    Ok(())
+}
+
+#[tokio::test]
+async fn format_1_opens_whole_and_drains() -> Test {
+    let db = TestDatabase::new().await?;
+    let fixture: BTreeMap<String, Vec<Document>> =
+        serde_json::from_str(include_str!("../fixtures/format-1.json"))?;
+    for (name, documents) in fixture {
+        db.collection::<Document>(&name).insert_many(documents).await?;
+    }
+    finish(&db).await
+}
+
+#[tokio::test]
+async fn what_is_stored_today_does_the_same() -> Test {
+    let db = TestDatabase::new().await?;
+    scene(&db).await?;
+    if let Some(path) = std::env::var_os("RELAYBUS_WRITE_FIXTURE") {
+        let mut collections = Vec::new();
+        for name in BTreeSet::from_iter(db.list_collection_names().await?) {
+            let documents = db.collection::<Document>(&name).find(doc! {}).await?;
+            let lines: Vec<_> =
+                documents.map_ok(|it| extended_json(it.into()).to_string()).try_collect().await?;
+            collections.push(format!("\"{name}\": [\n{}\n]", lines.join(",\n")));
+        }
+        std::fs::write(path, format!("{{\n{}\n}}\n", collections.join(",\n")))?;
+    }
+    finish(&db).await
+}
+
+/// JSON that keeps each value's BSON type.
+fn extended_json(value: Bson) -> serde_json::Value {
+    match value {
+        Bson::Document(fields) => {
+            fields.into_iter().map(|(name, it)| (name, extended_json(it))).collect()
+        }
+        Bson::Array(items) => items.into_iter().map(extended_json).collect(),
+        Bson::Int64(number) => serde_json::json!({ "$numberLong": number.to_string() }),
+        other => serde_json::json!(other),
+    }
+}
+
+#[tokio::test]
+async fn a_later_format_is_refused_and_left_alone() -> Test {
+    let (db, _) = setup().await;
+    Outbox::mongo(&db).await?;
+    for name in ["subscriptions", "mail_gates"] {
+        let (stamp, later) =
+            (doc! { "_id": "format", "version": 1 }, doc! { "$set": { "version": 2 } });
+        assert_eq!(collection(&db, name).update_one(stamp, later).await?.modified_count, 1);
+    }
+    collection(&db, "events").drop().await?;
+    for error in [RelayBus::mongo(&db).await.unwrap_err(), Outbox::mongo(&db).await.unwrap_err()] {
+        assert!(
+            matches!(error, Error::Format { .. })
+                && error.to_string().contains("format 2, and this release reads format 1; upgrade"),
+            "{error}"
+        );
+    }
+    assert!(!db.list_collection_names().await?.contains(&"relaybus_events".into()));
+    Ok(())
+}
