@@ -7,6 +7,7 @@ mod mail;
 mod mongo;
 mod operating;
 mod records;
+mod reference;
 #[cfg(all(unix, feature = "mail"))]
 mod storm;
 mod support;

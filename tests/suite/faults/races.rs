@@ -15,7 +15,9 @@ async fn a_type_that_comes_back_during_its_removal_loses_no_event() -> Test {
     drop(register().await?);
 
     // The removal is stored, and the list of what to cancel is on its way.
-    let fault = stage.fail(1, block("find", 3000)).await;
+    let mut listing = block("find", 3000);
+    listing.insert("namespace", "stage.relaybus_deliveries");
+    let fault = stage.fail(1, listing).await;
     let ops = stage.victim.operator();
     let removal = async { anyhow::Ok(ops.remove_event_type("s", Note::NAME).await?) };
     let deploy = async {

@@ -363,15 +363,6 @@ async fn a_bad_setting_stops_the_worker_by_name() {
     );
 }
 
-#[test]
-fn the_manual_has_every_code() {
-    let manual = include_str!("../../../docs/mail.md");
-    assert_eq!(
-        Vec::from_iter(codes::ALL.iter().filter(|code| !manual.contains(&format!("`{code}`")))),
-        [&""; 0]
-    );
-}
-
 #[tokio::test]
 async fn failover_hands_nothing_over_once_the_lease_has_run_out() {
     let (desk, log) = (Desk::new().await, Log::default());
