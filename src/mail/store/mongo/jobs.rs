@@ -1,0 +1,374 @@
+//! Queries about mail jobs.
+
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use futures::future::join_all;
+use mongodb::ClientSession;
+use mongodb::bson::{Document, doc};
+use mongodb::options::{FindOptions, Hint};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::documents::{self, date, lane_name, read_job};
+use super::{MongoOutbox, claim_index, event_index, lease_index, state_index};
+use crate::clock::Timestamp;
+use crate::mail::job::new_revision;
+use crate::mail::store::{Claim, Count, Gates, Guard, Lane, OutboxStore, Update};
+use crate::mail::{Job, JobId, JobState, Scope};
+use crate::mongo::{self, READ_TIME, Statement, Topology, one_batch};
+use crate::session::Conn;
+use crate::{CancellationToken, Error, Result};
+
+/// A few fields of a job.
+#[derive(Deserialize)]
+struct Brief {
+    #[serde(rename = "_id")]
+    id: String,
+    #[serde(default)]
+    bytes: usize,
+    #[serde(default)]
+    revision: String,
+}
+
+impl MongoOutbox {
+    async fn mended<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
+        match result {
+            Ok(value) => Ok(value),
+            failed => self.managed().mend(failed).await,
+        }
+    }
+
+    async fn find<T: DeserializeOwned + Send + Sync>(
+        &self,
+        filter: Document,
+        options: FindOptions,
+    ) -> Result<Vec<T>> {
+        let cursor = self.jobs::<T>().find(filter).with_options(options).max_time(READ_TIME).await;
+        Ok(self.mended(cursor).await?.try_collect().await?)
+    }
+
+    async fn find_jobs(&self, filter: Document, options: FindOptions) -> Result<Vec<Job>> {
+        Ok(self.find(filter, options).await?.into_iter().map(read_job).collect())
+    }
+
+    async fn session(&self) -> Result<ClientSession> {
+        mongo::causal_session(self.db.client()).await
+    }
+
+    async fn write(
+        &self,
+        session: &mut ClientSession,
+        statements: Vec<Statement>,
+    ) -> Result<usize> {
+        let (conn, jobs) = (&mut Conn { session, in_transaction: false }, self.jobs::<()>());
+        mongo::update(conn, (self.db.name(), jobs.name()), statements).await
+    }
+
+    /// Reads jobs by id in the session that wrote them, so that it sees those writes on any shard.
+    async fn read_back<T: DeserializeOwned + Send + Sync>(
+        &self,
+        session: &mut ClientSession,
+        mut filter: Document,
+        ids: &[&str],
+        projection: Option<Document>,
+    ) -> Result<Vec<T>> {
+        filter.insert("_id", doc! { "$in": ids });
+        let options =
+            FindOptions::builder().projection(projection).batch_size(one_batch(ids.len()));
+        let cursor = self
+            .jobs::<T>()
+            .find(filter)
+            .with_options(options.max_time(READ_TIME).build())
+            .session(&mut *session)
+            .await?;
+        mongo::collect(cursor, session).await
+    }
+
+    /// Runs statements that each give one job a revision, and says which jobs have theirs.
+    async fn revise(
+        &self,
+        statements: Vec<Statement>,
+        revisions: Vec<(&str, &str)>,
+    ) -> Result<Vec<bool>> {
+        let session = &mut self.session().await?;
+        if self.write(session, statements).await? == revisions.len() {
+            return Ok(vec![true; revisions.len()]);
+        }
+        let ids: Vec<_> = revisions.iter().map(|(id, _)| *id).collect();
+        let stored: Vec<Brief> =
+            self.read_back(session, doc! {}, &ids, Some(doc! { "revision": 1 })).await?;
+        let stored: HashMap<_, _> =
+            stored.iter().map(|job| (job.id.as_str(), job.revision.as_str())).collect();
+        Ok(revisions.iter().map(|(id, revision)| stored.get(id) == Some(revision)).collect())
+    }
+}
+
+fn first(limit: usize, index: Document, order: Document, projection: Document) -> FindOptions {
+    let mut options = mongo::first(limit, index, order);
+    options.projection = Some(projection);
+    options
+}
+
+#[async_trait]
+impl OutboxStore for MongoOutbox {
+    type Session = ClientSession;
+
+    async fn setup(&self) -> Result<()> {
+        mongo::check_prefix(&self.prefix)?;
+        // This fails within seconds if the server is out of reach, where an index may take minutes.
+        let topology = Topology::of(&self.db).await?;
+        self.topology.get_or_init(|| topology);
+        self.clock.synced().await?;
+        self.managed().ensure().await
+    }
+
+    fn now(&self) -> SystemTime {
+        self.clock.now().into()
+    }
+
+    async fn sync_clock(&self) -> Result<()> {
+        self.clock.synced().await.map(drop)
+    }
+
+    async fn insert(
+        &self,
+        session: Option<&mut ClientSession>,
+        jobs: &[Job],
+    ) -> Result<Vec<Option<Job>>> {
+        let (mut own, in_transaction) = (None, session.is_some());
+        let session = match session {
+            Some(session) => session,
+            None => own.insert(self.session().await?),
+        };
+        if in_transaction && !mongo::in_transaction(session).await {
+            return Err(Error::NoTransaction);
+        }
+        let (conn, collection) = (&mut Conn { session, in_transaction }, self.jobs::<()>());
+        let new = jobs.iter().map(documents::new_job).collect();
+        let inserted = mongo::insert_absent(conn, (self.db.name(), collection.name()), new).await?;
+        let is_new = |position| inserted.contains(&position);
+        let taken: Vec<_> =
+            (0..jobs.len()).filter(|at| !is_new(*at)).map(|at| jobs[at].id.as_str()).collect();
+        let mut existing = Vec::new();
+        if !taken.is_empty() {
+            existing =
+                self.read_back(conn.session, doc! {}, &taken, Some(doc! { "data": 0 })).await?;
+        }
+        let existing: HashMap<_, _> =
+            existing.into_iter().map(read_job).map(|job| (job.id.clone(), job)).collect();
+        let answer = |(position, job): (usize, &Job)| match existing.get(&job.id) {
+            _ if is_new(position) => Ok(None),
+            Some(other) => Ok(Some(other.clone())),
+            // It was purged between the two commands.
+            None => Err(Error::Conflict),
+        };
+        jobs.iter().enumerate().map(answer).collect()
+    }
+
+    async fn get(&self, id: &JobId) -> Result<Option<Job>> {
+        Ok(self.find_jobs(doc! { "_id": id.as_str() }, FindOptions::default()).await?.pop())
+    }
+
+    async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
+        #[derive(Deserialize)]
+        struct Soonest {
+            #[serde(rename = "_id")]
+            lane: String,
+            at: Timestamp,
+        }
+
+        // In just this form, the server reads one index key for each lane.
+        let pipeline = [
+            doc! { "$match": { "queue": queue, "waiting": true } },
+            doc! { "$sort": { "lane": 1, "dueAt": 1 } },
+            doc! { "$group": { "_id": "$lane", "at": { "$first": "$dueAt" } } },
+        ];
+        let jobs = self.jobs::<Document>();
+        let query = jobs.aggregate(pipeline).hint(Hint::Keys(claim_index())).max_time(READ_TIME);
+        let lanes: Vec<Soonest> = self.mended(query.with_type().await).await?.try_collect().await?;
+        Ok(lanes
+            .iter()
+            .filter_map(|s| Some((documents::parse_lane(&s.lane)?, s.at.into())))
+            .collect())
+    }
+
+    async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
+        let is_due = || doc! { "waiting": true, "dueAt": { "$lte": date(claim.now) } };
+        let scans = claim.lanes.iter().map(|(lane, count)| {
+            let mut filter = is_due();
+            filter.extend(doc! { "queue": &claim.queue, "lane": lane_name(lane) });
+            self.find::<Brief>(
+                filter,
+                first(*count, claim_index(), doc! { "dueAt": 1 }, doc! { "bytes": 1 }),
+            )
+        });
+        let due: Vec<_> =
+            join_all(Vec::from_iter(scans)).await.into_iter().collect::<Result<_>>()?;
+        let mut fits = claim.fits();
+        let ids: Vec<_> = due
+            .iter()
+            .flatten()
+            .take_while(|job| fits(job.bytes))
+            .map(|job| job.id.as_str())
+            .collect();
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (mut chosen, ours) = (is_due(), doc! { "token": &claim.token });
+        chosen.insert("_id", doc! { "$in": &ids });
+        let lease = doc! { "token": &claim.token, "revision": &claim.token, "leaseUntil": date(claim.until) };
+        let lease = Statement::all(chosen, doc! { "$set": lease, "$unset": { "waiting": "" } });
+        let session = &mut self.session().await?;
+        let leased = async {
+            self.write(session, vec![lease]).await?;
+            self.read_back(session, ours.clone(), &ids, None).await
+        };
+        match leased.await {
+            Ok(leased) => {
+                let mut jobs: Vec<_> = leased.into_iter().map(read_job).collect();
+                jobs.sort_by_key(|job| job.progress.due_at);
+                Ok(jobs)
+            }
+            Err(error) => {
+                // The write may have landed. If this fails too, the leases expire.
+                let mut filter = ours;
+                filter.insert("_id", doc! { "$in": &ids });
+                let release = doc! { "$set": { "waiting": true }, "$unset": { "token": "", "leaseUntil": "" } };
+                let _ = self.write(session, vec![Statement::all(filter, release)]).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn renew(
+        &self,
+        leases: &[(JobId, String)],
+        now: SystemTime,
+        until: SystemTime,
+    ) -> Result<Vec<bool>> {
+        let revision = new_revision();
+        let renew = |(id, token): &(JobId, String)| {
+            let change =
+                doc! { "$max": { "leaseUntil": date(until) }, "$set": { "revision": &revision } };
+            Statement::one(documents::filter(&[id], &Guard::LiveLease(token.clone(), now)), change)
+        };
+        let revisions = leases.iter().map(|(id, _)| (id.as_str(), revision.as_str())).collect();
+        self.revise(leases.iter().map(renew).collect(), revisions).await
+    }
+
+    async fn update(&self, updates: &[Update]) -> Result<Vec<bool>> {
+        let revisions =
+            updates.iter().map(|update| (update.id.as_str(), update.progress.revision.as_str()));
+        // Through `mongos`, only a write to one job has an exact count.
+        let may_merge = self.topology.get().is_some_and(|it| *it != Topology::Sharded);
+        self.revise(documents::statements(updates, may_merge), revisions.collect()).await
+    }
+
+    async fn expired(&self, queue: &str, now: SystemTime, limit: usize) -> Result<Vec<Job>> {
+        let filter = doc! { "queue": queue, "leaseUntil": { "$exists": true, "$lte": date(now) } };
+        self.find_jobs(
+            filter,
+            first(limit, lease_index(), doc! { "leaseUntil": 1 }, doc! { "data": 0 }),
+        )
+        .await
+    }
+
+    async fn finished(
+        &self,
+        queue: &str,
+        state: JobState,
+        after: Option<(SystemTime, JobId)>,
+        limit: usize,
+    ) -> Result<Vec<Job>> {
+        let state = state.as_str();
+        let filter = match after {
+            None => doc! { "queue": queue, "state": state },
+            Some((time, id)) => doc! { "$or": [
+                { "queue": queue, "state": state, "finishedAt": date(time), "_id": { "$lt": id.as_str() } },
+                { "queue": queue, "state": state, "finishedAt": { "$lt": date(time) } },
+            ] },
+        };
+        self.find_jobs(
+            filter,
+            first(limit, state_index(), doc! { "finishedAt": -1, "_id": -1 }, doc! { "data": 0 }),
+        )
+        .await
+    }
+
+    async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
+        let filter = doc! { "event": { "$exists": true, "$in": events }, "queue": queue };
+        self.find_jobs(filter, first(limit, event_index(), event_index(), doc! { "data": 0 })).await
+    }
+
+    async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64> {
+        let (mut filter, index) = match which {
+            Count::Due(now) => {
+                (doc! { "waiting": true, "dueAt": { "$lte": date(now) } }, claim_index())
+            }
+            Count::Delayed(now) => {
+                (doc! { "waiting": true, "dueAt": { "$gt": date(now) } }, claim_index())
+            }
+            Count::Leased => (doc! { "leaseUntil": { "$exists": true } }, lease_index()),
+            Count::In(state) => (doc! { "state": state.as_str() }, state_index()),
+        };
+        filter.insert("queue", queue);
+        self.mended(
+            self.jobs::<()>()
+                .count_documents(filter)
+                .limit(limit)
+                .hint(Hint::Keys(index))
+                .max_time(READ_TIME)
+                .await,
+        )
+        .await
+    }
+
+    async fn purge(
+        &self,
+        queue: &str,
+        state: JobState,
+        cutoff: SystemTime,
+        limit: usize,
+    ) -> Result<u64> {
+        let mut old = doc! { "queue": queue, "state": state.as_str(), "finishedAt": { "$lte": date(cutoff) } };
+        let options = first(limit, state_index(), doc! { "finishedAt": 1 }, doc! { "_id": 1 });
+        let ids: Vec<_> =
+            self.find::<Brief>(old.clone(), options).await?.into_iter().map(|job| job.id).collect();
+        if ids.is_empty() {
+            return Ok(0);
+        }
+        old.insert("_id", doc! { "$in": ids });
+        Ok(self
+            .jobs::<()>()
+            .delete_many(old)
+            .hint(Hint::Keys(doc! { "_id": 1 }))
+            .await?
+            .deleted_count)
+    }
+
+    async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates> {
+        self.gate_store().read(queue, now).await
+    }
+
+    async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()> {
+        self.gate_store().set_pause(queue, scope, until).await
+    }
+
+    async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
+        self.gate_store().book(queue, now, span).await
+    }
+
+    async fn watch(
+        &self,
+        queue: &str,
+        wake: &(dyn Fn() + Sync),
+        stop: CancellationToken,
+    ) -> Result<()> {
+        let added = doc! { "operationType": "insert", "fullDocument.queue": queue };
+        let filter = doc! { "$or": [added, { "updateDescription.updatedFields.waiting": true }] };
+        mongo::watch_if_possible(self.jobs(), filter, &|_| wake(), stop).await
+    }
+}
