@@ -100,7 +100,7 @@ pub enum Error {
 
     /// The server cannot run transactions.
     #[error(
-        "this MongoDB is a standalone server, which has no transactions; start it with \
+        "this MongoDB has no transactions, being standalone or not yet initiated; start it with \
          `--replSet rs0` and run `rs.initiate()` (one member is enough)"
     )]
     Standalone,

@@ -77,3 +77,7 @@ struct Manual;
 #[doc = include_str!("../docs/dashboard.md")]
 #[doc = include_str!("../docs/telemetry.md")]
 struct ManualWithAxum;
+
+#[cfg(all(doctest, feature = "mail"))]
+#[doc = include_str!("../docs/testing.md")]
+struct ManualWithMail;

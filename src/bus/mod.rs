@@ -20,7 +20,9 @@ pub use self::operator::{
     Changed, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator, Purge,
     Purged, Repair, Replay, ReplayProgress, Retained, Retention, Stats,
 };
-pub use self::publish::{CancelOutcome, Draft, Joined, Publish, Published, Transaction, Tx, TxFn};
+pub use self::publish::{
+    CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Transaction, Tx, TxFn,
+};
 pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};
 #[cfg(feature = "mail")]
 pub(crate) use self::subscriber::{Policy, subscriber_settings};

@@ -85,8 +85,9 @@ impl Mailbox {
     /// The error tells the position and not the address, since errors end up in logs.
     pub(super) fn check(self, field: &'static str, position: usize) -> Result<Address> {
         let checked = self.0.and_then(|(name, email)| Address::new(name, email.trim()));
-        checked
-            .map_err(|problem| Error::invalid(field, format!("number {} {problem}", position + 1)))
+        checked.map_err(|problem| {
+            Error::invalid(field, format!("the one at place {} {problem}", position + 1))
+        })
     }
 }
 

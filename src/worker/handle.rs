@@ -78,13 +78,13 @@ impl Worker {
     ///
     /// It outlasts a database outage. It fails only for what waiting cannot mend, such as a bad
     /// setting or a missing index. Dropping the future stops all work at once, as a crash would.
-    pub async fn run_until(self, stop: impl Future) -> Result<Report> {
+    pub async fn run_until(self, stop: impl IntoFuture) -> Result<Report> {
         let control = self.control(false);
         for part in self.parts.iter().filter_map(|part| part.claims_as()) {
             control.troubles.expect_claim(part);
         }
         self.other_healths.iter().chain([&self.health]).for_each(|health| health.follow(&control));
-        self.supervise(&control, stop).await?;
+        self.supervise(&control, stop.into_future()).await?;
         Ok(control.final_report())
     }
 

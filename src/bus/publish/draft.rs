@@ -139,6 +139,38 @@ impl<E: Event> From<E> for Draft {
     }
 }
 
+/// What can be published: an [`Event`], a reference to one, or a [`Draft`]. The compiler infers
+/// `M`, which keeps the three apart.
+#[diagnostic::on_unimplemented(note = "implement `relaybus::Event` for the type that you publish")]
+pub trait IntoDraft<M> {
+    /// Encodes the event.
+    fn into_draft(self) -> Draft;
+}
+
+#[derive(Debug)]
+pub enum Owned {}
+
+#[derive(Debug)]
+pub enum Lent {}
+
+impl<E: Event> IntoDraft<Owned> for E {
+    fn into_draft(self) -> Draft {
+        Draft::new(&self)
+    }
+}
+
+impl<E: Event> IntoDraft<Lent> for &E {
+    fn into_draft(self) -> Draft {
+        Draft::new(self)
+    }
+}
+
+impl IntoDraft<Draft> for Draft {
+    fn into_draft(self) -> Draft {
+        self
+    }
+}
+
 impl fmt::Debug for Draft {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Draft")

@@ -8,6 +8,6 @@ mod tx;
 
 pub use self::append::Published;
 pub use self::cancel::CancelOutcome;
-pub use self::draft::Draft;
+pub use self::draft::{Draft, IntoDraft};
 pub use self::transaction::{Transaction, TxFn};
 pub use self::tx::{Joined, Publish, Tx};

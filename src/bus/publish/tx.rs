@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use super::draft::{Options, event_options};
-use super::{CancelOutcome, Draft, Published};
+use super::{CancelOutcome, Draft, IntoDraft, Published};
 use crate::session::{Conn, Session, Setback};
 use crate::store::StoredEvent;
 use crate::{Error, RelayBus, Result, limits};
@@ -90,18 +90,18 @@ impl<S: Send + 'static> Scope<'_, S> {
 macro_rules! publishing {
     () => {
         /// Publishes an event when awaited. Set its options first.
-        pub fn publish(&mut self, event: impl Into<Draft>) -> Publish<'_, S> {
-            Publish { scope: self.scope(), draft: event.into() }
+        pub fn publish<M>(&mut self, event: impl IntoDraft<M>) -> Publish<'_, S> {
+            Publish { scope: self.scope(), draft: event.into_draft() }
         }
 
         /// Publishes many events in order, for the round trips of one. Use [`Draft`]s to mix types
         /// or to set options. If any event is refused, none is published.
-        pub fn publish_all(
+        pub fn publish_all<M>(
             &mut self,
-            events: impl IntoIterator<Item: Into<Draft>>,
+            events: impl IntoIterator<Item: IntoDraft<M>>,
         ) -> BoxFuture<'_, Result<Vec<Published>>> {
-            let drafts = events.into_iter().take(limits::BATCH_EVENTS + 1).map(Into::into);
-            Box::pin(self.scope().append(drafts.collect()))
+            let events = events.into_iter().take(limits::BATCH_EVENTS + 1);
+            Box::pin(self.scope().append(events.map(IntoDraft::into_draft).collect()))
         }
 
         /// Cancels a delayed event for all its subscribers, unless it is due.

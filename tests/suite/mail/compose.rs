@@ -14,7 +14,7 @@ async fn bad_input_fails_the_caller_and_names_its_cause() {
         (|name: &str, kind: &str| Attachment::bytes(name, kind, "x"), desk.clock.now());
     let template = |context: serde_json::Value| Mail::template("t", &context).to("a@example.com");
     for (cause, mail) in [
-        ("`to` address: number 2 has no `@`", hello("x").to("secret")),
+        ("`to` address: the one at place 2 has no `@`", hello("x").to("secret")),
         ("`cc` address", hello("x").cc("secret@example.com\r\nRCPT TO:<b@example.com>")),
         ("several addresses", hello("x").to("secret@example.com, b@example.com")),
         ("several addresses", hello("x").to("secret@example.com, B <b@example.com>")),
