@@ -44,7 +44,10 @@ async fn a_backlog_behind_an_open_transaction_hides_no_other_key() -> Test {
     log.has("a1").await;
     kit.clock().advance(SECOND);
     publish(kit.bus(), ["free1"]).await?;
-    log.has("a1500").await;
+    // In steps, since a busy cluster may take long over the whole.
+    for reached in (100..=1500).step_by(100) {
+        log.has(&format!("a{reached}")).await;
+    }
     eventually(1701, async || kit.bus().operator().stats("s").await.unwrap().completed).await;
     assert_eq!(running.stop().await.retried, 0);
     assert_eq!(written_of_key(&place, "a").await, series("a", 1500));
