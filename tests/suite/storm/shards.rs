@@ -36,7 +36,24 @@ async fn collections_are_sharded_and_their_chunks_moved_under_load() -> Test {
     let db = scene.cluster.client().await.database("direct");
     topology::shard(&db).await;
     a_claim_reads_no_backlog(&scene.cluster, &db).await?;
-    a_copy_that_a_move_left_behind_lends_no_lease(&scene.cluster, &db).await
+    a_copy_that_a_move_left_behind_lends_no_lease(&scene.cluster, &db).await?;
+    a_replay_sees_the_shards_open_transactions(&db).await
+}
+
+async fn a_replay_sees_the_shards_open_transactions(db: &Database) -> Test {
+    let store = MongoEventStore::new(db).prefix("replayed_");
+    store.shard().await?;
+    let (bus, mut session) = (RelayBus::new(store).await?, db.client().start_session().await?);
+    session.start_transaction().await?;
+    bus.join(&mut session).publish_all(["a1", "b1", "1"].map(note)).await?;
+    drop(bus.worker().subscribe(recorder("s", &Log::default()).with_history()).register().await?);
+
+    let (ops, commit) = (bus.operator(), async {
+        tokio::time::sleep(3 * SECOND).await;
+        Ok(session.commit_transaction().await?)
+    });
+    assert_eq!(tokio::try_join!(ops.replay("s"), commit)?.0.added, 3);
+    Ok(())
 }
 
 /// Splits the last chunk, and moves its lower half to the other shard. The donor keeps its copy for now.
