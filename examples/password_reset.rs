@@ -59,7 +59,7 @@ async fn main() -> Result<()> {
     let db = client.default_database().unwrap_or_else(|| client.database("accounts"));
     let transport: Box<dyn Transport> = match std::env::var("SMTP_URL") {
         Ok(url) if !url.is_empty() => Box::new(Smtp::from_url(&url)?),
-        _ => Box::new(Console),
+        _ => Box::new(Console::new()),
     };
     // A service takes these from its secret store.
     let random_key =

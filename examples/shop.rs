@@ -78,7 +78,7 @@ async fn main() -> Result<()> {
     let db = client.default_database().unwrap_or_else(|| client.database("shop"));
     let transport: Box<dyn Transport> = match std::env::var("SMTP_URL") {
         Ok(url) if !url.is_empty() => Box::new(Smtp::from_url(&url)?),
-        _ => Box::new(Console),
+        _ => Box::new(Console::new()),
     };
     let bus = RelayBus::mongo(&db).await?;
     let outbox = Outbox::mongo(&db).sender("Shop <shop@example.com>").await?;

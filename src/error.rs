@@ -53,7 +53,17 @@ pub enum Error {
         job: String,
     },
 
-    /// A mail job does not exist, or is in no state for what was asked.
+    /// The queue has no such mail job.
+    #[error("there is no job {job:?} in the queue `{queue}`; it may have been purged")]
+    #[non_exhaustive]
+    UnknownJob {
+        /// The id that was asked for.
+        job: String,
+        /// The queue's name.
+        queue: String,
+    },
+
+    /// A mail job is in no state for what was asked.
     #[error("mail job {job} {problem}")]
     #[non_exhaustive]
     Job {

@@ -5,7 +5,8 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::time::Duration;
 
-use crate::{BoxError, Retry, failure, limits};
+use crate::clock::Timestamp;
+use crate::{BoxError, Failure, Retry, failure, limits};
 
 /// What a handler returns.
 pub type HandlerResult<T = ()> = Result<T, HandlerError>;
@@ -26,6 +27,22 @@ pub(crate) enum Next {
     RetryAfter(Duration),
     Defer(Duration),
     GiveUp,
+}
+
+/// An attempt that has just ended.
+pub(crate) struct Attempt<'a> {
+    /// The part of the worker that made it.
+    pub part: &'a str,
+    pub event_type: Option<&'a str>,
+    pub number: u32,
+    pub now: Timestamp,
+}
+
+/// What becomes of work whose handler did not finish, and when it is due again.
+pub(crate) enum Verdict {
+    Defer(Timestamp),
+    Retry(Timestamp, Failure),
+    GiveUp(Failure),
 }
 
 impl HandlerError {
@@ -56,17 +73,24 @@ impl HandlerError {
         Self { code: &code[..code.floor_char_boundary(limits::NAME_BYTES)], ..self }
     }
 
-    /// The wait before the work comes back after this attempt, unless it is given up.
-    pub(crate) fn wait(&self, retry: &Retry, attempt: u32) -> Option<Duration> {
-        let wait = match self.next {
-            Next::Defer(wait) => wait,
-            _ if retry.is_last(attempt) => return None,
-            Next::GiveUp => return None,
-            Next::Retry => retry.delay(attempt),
-            Next::RetryAfter(wait) => wait,
-        };
+    /// What becomes of the work after this attempt. It logs a failure, but never the error's text,
+    /// which may quote the payload.
+    pub(crate) fn verdict(&self, retry: &Retry, at: Attempt<'_>) -> Verdict {
+        let (Attempt { part, event_type, number: attempt, now }, code) = (at, self.code);
         // A claim's guard tells work that was put back from what it scanned by the later due time.
-        Some(wait.max(Duration::from_millis(1)))
+        let due_in = |wait: Duration| now + wait.max(Duration::from_millis(1));
+        let wait = match self.next {
+            Next::Defer(wait) => return Verdict::Defer(due_in(wait)),
+            Next::Retry if !retry.is_last(attempt) => retry.delay(attempt),
+            Next::RetryAfter(wait) if !retry.is_last(attempt) => wait,
+            _ => {
+                tracing::error!(part, event_type, attempt, code, "a handler failed for good");
+                return Verdict::GiveUp(Failure::new(code, self, now));
+            }
+        };
+        let delay_seconds = wait.as_secs_f64();
+        tracing::warn!(part, event_type, attempt, code, delay_seconds, "a handler failed");
+        Verdict::Retry(due_in(wait), Failure::new(code, self, now))
     }
 
     fn new<E: Into<BoxError> + 'static>(next: Next, code: &'static str, error: E) -> Self {

@@ -74,7 +74,7 @@ obstacle_kinds! {
     Replay = "replay": "The subscriber waits for a replay to begin or to end.",
         "Begin the replay, or resume one that was cut off.";
     Removed = "removed": "The subscriber, or the next delivery's event type, has been removed.",
-        "Cancel the delivery, or leave that to the next purge.";
+        "Cancel the delivery, or leave that to a worker of the subscriber.";
     NoWorker = "no_worker": "No live worker runs the subscriber.",
         "Start a worker, or remove the subscriber.";
     UnknownType = "unknown_type": "No live worker has a handler for the next delivery's event type.",
@@ -93,6 +93,6 @@ obstacle_kinds! {
         "Start a mail worker for its queue, or raise the concurrency or the rate limit.";
     MailFailed = "mail_failed": "The mail has failed for good.",
         "Mend the cause, and resolve it to be sent again.";
-    MailUnknown = "mail_unknown": "The mail may have gone out, and no clear answer came.",
+    MailDeliveryUnknown = "mail_delivery_unknown": "The mail may have gone out, and no clear answer came.",
         "Look for it at the provider. Then resolve it as accepted or failed, or to be sent again.";
 }

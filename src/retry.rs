@@ -76,6 +76,14 @@ impl Retry {
         let seconds = full * (1.0 - self.jitter * fastrand::f64());
         Duration::try_from_secs_f64(seconds).map_or(self.cap, |delay| delay.min(self.cap))
     }
+
+    /// The same, but no less than what a provider asks for, up to a day. It waits a little longer
+    /// than that, so that the provider's work does not return all at once.
+    #[cfg(feature = "mail")]
+    pub(crate) fn delay_beyond(&self, attempt: u32, asked: Duration) -> Duration {
+        let asked = asked.min(limits::WAIT);
+        self.delay(attempt).max(asked + (asked / 10).mul_f64(fastrand::f64()))
+    }
 }
 
 #[cfg(test)]
@@ -99,6 +107,15 @@ mod tests {
             assert!(delays.iter().any(|delay| *delay != delays[0]));
         }
         assert_eq!(Retry::exponential(Duration::ZERO, SECOND).delay(1999), Duration::ZERO);
+    }
+
+    #[cfg(feature = "mail")]
+    #[test]
+    fn a_providers_wait_is_honoured_up_to_a_day() {
+        for (asked, least) in [(60 * SECOND, 60 * SECOND), (Duration::MAX, limits::WAIT)] {
+            let wait = Retry::fixed(SECOND).delay_beyond(1, asked);
+            assert!((least..=least + least / 10).contains(&wait), "{wait:?}");
+        }
     }
 
     #[test]

@@ -33,19 +33,17 @@ impl<S: Send + 'static> Admin<S> {
         Ok(json!({ "subscriber": id, "type": event_type, "paused": paused }))
     }
 
-    pub async fn set_mail_paused(&self, tenant: Tenant, paused: bool) -> Answer {
-        let (outbox, scope) = (self.outbox()?, tenant.scope());
+    pub async fn set_mail_paused(&self, of: &Tenant, paused: bool) -> Answer {
+        let (outbox, scope) = (self.outbox()?, of.scope());
         if paused {
             outbox.pause(scope).await?
         } else {
             outbox.resume(scope).await?
         }
-        Ok(json!({ "queue": outbox.queue(), "paused": paused }))
+        Ok(json!({ "queue": outbox.queue(), "tenant": of.tenant, "paused": paused }))
     }
 
     pub async fn resolve(&self, job: &str, resolution: ResolutionName) -> Answer {
-        // A job that is missing is refused as it is when it is looked at.
-        self.job(job).await?;
         self.outbox()?.resolve(job, resolution.into()).await?;
         self.job(job).await
     }

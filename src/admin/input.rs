@@ -45,7 +45,7 @@ pub(crate) struct Selection {
 /// Which events.
 #[derive(Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::Args))]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Search {
     /// Only of this key
     #[cfg_attr(feature = "cli", arg(long))]
@@ -56,7 +56,7 @@ pub(crate) struct Search {
     event_type: Option<String>,
     /// Only those that this event caused
     #[cfg_attr(feature = "cli", arg(long, value_name = "ID"))]
-    cause: Option<String>,
+    caused_by: Option<String>,
     /// Only those published from this time on: 2030-01-31T09:00:00Z, or 2h for two hours ago
     #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
     since: Option<String>,
@@ -97,7 +97,7 @@ pub(crate) struct Subject {
 pub(crate) struct Tenant {
     /// Only this tenant's mail
     #[cfg_attr(feature = "cli", arg(long))]
-    tenant: Option<String>,
+    pub tenant: Option<String>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -110,7 +110,7 @@ pub(crate) enum RepairKind {
 }
 
 #[derive(Clone, Copy, Deserialize)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum), value(rename_all = "snake_case"))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum ResolutionName {
     /// Queue it again, for every recipient who is not known to have it
@@ -158,7 +158,7 @@ impl Search {
     pub fn filter(self) -> Result<Events> {
         let mut filter = by(Events::all(), self.key, Events::key);
         filter = by(filter, self.event_type, Events::event_type);
-        filter = by(filter, self.cause, Events::caused_by);
+        filter = by(filter, self.caused_by, Events::caused_by);
         filter = by(filter, time("since", self.since)?, Events::since);
         Ok(by(filter, time("until", self.until)?, Events::until))
     }
@@ -173,8 +173,8 @@ impl Paging {
 }
 
 impl Tenant {
-    pub fn scope(self) -> Scope {
-        self.tenant.map_or(Scope::Queue, Scope::Tenant)
+    pub fn scope(&self) -> Scope {
+        self.tenant.clone().map_or(Scope::Queue, Scope::Tenant)
     }
 }
 

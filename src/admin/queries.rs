@@ -99,13 +99,7 @@ impl<S: Send + 'static> Admin<S> {
     /// A job with its obstacles and its audit trail.
     pub async fn job(&self, id: &str) -> Answer {
         let outbox = self.outbox()?;
-        let missing = || {
-            let queue = outbox.queue();
-            Refusal::NotFound(format!(
-                "there is no job {id:?} in the queue `{queue}`; it may have been purged"
-            ))
-        };
-        let job = outbox.get(id).await?.ok_or_else(missing)?;
+        let job = outbox.require(&id.into()).await?;
         let mut view = self.explained(&job).await?;
         view["audit"] = views::each(&outbox.trail(About::Job(job.id)).await?, views::audit_entry);
         Ok(view)

@@ -23,7 +23,7 @@ pub(super) fn page<T>(page: &Page<T>, view: impl Fn(&T) -> Value) -> Value {
     json!({ "items": each(&page.items, view), "next": page.next })
 }
 
-pub(crate) fn changed(it: Changed) -> Value {
+pub(crate) fn changed(it: &Changed) -> Value {
     json!({ "changed": it.changed, "busy": it.busy })
 }
 
@@ -60,7 +60,7 @@ pub(super) fn queue(name: &str, it: &MailStats) -> Value {
             Scope::Queue => None,
             Scope::Tenant(tenant) => Some(tenant),
         };
-        json!({ "tenantId": tenant, "until": until.map(time) })
+        json!({ "tenant": tenant, "until": until.map(time) })
     };
     json!({
         "queue": name,
@@ -162,7 +162,7 @@ pub(super) fn job(it: &Job) -> Value {
         "failure": it.failure().filter(|_| it.state() != JobState::Accepted).map(failure),
         "attempts": progress.attempts,
         "priority": it.priority,
-        "tenantId": it.tenant,
+        "tenant": it.tenant,
         "correlationId": it.correlation_id,
         "eventId": it.event_id,
         "subscriber": it.subscriber,

@@ -51,7 +51,7 @@ impl<S: Send + 'static> Part for Pulse<S> {
                 if let Err(error) =
                     detached(DATABASE_WAIT, self.clone().beat(served, self.lease)).await
                 {
-                    control.report_error("heartbeat", "beat", &error);
+                    control.report_error("worker", "heartbeat", &error);
                 }
             }
             if !control.rest(SAMPLE_INTERVAL.min(self.lease / 3)).await {

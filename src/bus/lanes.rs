@@ -26,14 +26,22 @@ impl<S: Send + 'static> RelayBus<S> {
     }
 
     /// For a transaction that finishes `row` and cannot look again after its commit. It moves the
-    /// next row to the ready lane, and makes whoever would park that wait for the commit.
-    pub(super) async fn unpark_next(&self, conn: &mut Conn<'_, S>, row: &Row) -> Result<()> {
+    /// next row to the ready lane, and makes whoever would park that wait for the commit. If there
+    /// is no next row, whoever would publish one must wait.
+    pub(super) async fn unpark_next(
+        &self,
+        conn: &mut Conn<'_, S>,
+        key: &str,
+        row: &Row,
+    ) -> Result<()> {
         let listing = Listing {
             route: Some(row.route().clone()),
             after: Some((row.route().clone(), row.sequence)),
             ..Listing::of(&row.subscriber, &[DeliveryState::Pending], 1)
         };
-        let Some(next) = self.store().list(conn, &listing).await?.pop() else { return Ok(()) };
+        let Some(next) = self.store().list(conn, &listing).await?.pop() else {
+            return self.store().touch_key(conn, key).await;
+        };
         let changes = [Effect::Unpark, Effect::Touch].map(|effect| Change {
             targets: vec![next.target.clone()],
             guard: Guard::In(DeliveryState::Pending),

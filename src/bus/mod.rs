@@ -1,6 +1,7 @@
 //! The bus: publishing, subscribing, running and operating. Policy, and no queries.
 
 mod context;
+mod expiry;
 mod feed;
 mod heartbeat;
 mod lanes;

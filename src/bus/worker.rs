@@ -50,10 +50,10 @@ impl<S: Send + 'static> RelayBus<S> {
     fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn Part> {
         let operator = self.operator();
         let work = move || {
-            let operator = operator.clone();
+            let (operator, retention) = (operator.clone(), retention.clone());
             async move { operator.purge(retention).await.map(drop) }.boxed()
         };
-        Arc::new(Chore { name: "purge", interval, work })
+        Arc::new(Chore { step: "purge", interval, work })
     }
 }
 

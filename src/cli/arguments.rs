@@ -58,7 +58,7 @@ pub(super) enum Command {
     Bury(Repair),
     /// End deliveries' delays, and their waits for a retry
     RunNow(Repair),
-    /// Cancel unfinished deliveries for good, or with --state dead, dead letters
+    /// Cancel unfinished deliveries for good, or dead letters with --state dead,held
     Cancel(Repair),
     /// Stop every worker from claiming for a subscriber
     Pause(Subject),

@@ -107,7 +107,7 @@ impl Repair {
             let plan = format!("This would {verb} {}.", deliveries(found.changed + found.busy));
             if self.dry_run {
                 return terminal
-                    .show(&views::changed(found), |_| format!("{plan} Busy: {}.", found.busy));
+                    .show(&views::changed(&found), |_| format!("{plan} Busy: {}.", found.busy));
             }
             if found == Changed::default() {
                 return conclude(terminal, done, found);
@@ -125,7 +125,7 @@ impl Repair {
 }
 
 fn conclude(terminal: Terminal, done: &str, it: Changed) -> anyhow::Result<()> {
-    terminal.show(&views::changed(it), |_| format!("{done} {}.", deliveries(it.changed)))?;
+    terminal.show(&views::changed(&it), |_| format!("{done} {}.", deliveries(it.changed)))?;
     let left = format!(
         "a worker is busy with the keys of {}; try again, or pause the subscriber first",
         deliveries(it.busy)
@@ -152,7 +152,7 @@ impl Remove {
             Some(name) => operator.remove_event_type(&id, name).await?,
         };
         tell("A process that still subscribes will bring it back when it next starts.");
-        terminal.show(&views::changed(it), |_| {
+        terminal.show(&views::changed(&it), |_| {
             format!(
                 "Removed {what}. Cancelled {}, and {} more will be.",
                 deliveries(it.changed),

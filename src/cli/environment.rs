@@ -8,7 +8,7 @@ use mongodb::options::ClientOptions;
 use mongodb::{Client, Database};
 
 use crate::mail::{AesGcm, OutboxBuilder, SigningKey};
-use crate::{Error, Result};
+use crate::{Error, Result, limits};
 
 pub(super) const HELP: &str = "\
 Environment:
@@ -16,6 +16,7 @@ Environment:
   RELAYBUS_SIGNING_KEYS   id:base64 pairs, separated by commas. The first signs, and each verifies
   RELAYBUS_SEALING_KEYS   base64 keys of 32 bytes, separated by commas. The first seals, and each opens
   RELAYBUS_ID_SECRET      A base64 secret that job ids are derived with
+  SMTP_URL                The server for `mail work`, in place of --smtp
   RUST_LOG                What to log on standard error [default: relaybus=info]
 
 Exit status:
@@ -28,8 +29,15 @@ const CONNECT_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) fn with_keys(mut outbox: OutboxBuilder) -> Result<OutboxBuilder> {
     for pair in list("RELAYBUS_SIGNING_KEYS")? {
-        let no_id = || Error::invalid("RELAYBUS_SIGNING_KEYS", "write each key as id:base64");
+        let no_id = || {
+            Error::invalid(
+                "RELAYBUS_SIGNING_KEYS",
+                "write each key as id:base64, with commas between them",
+            )
+        };
         let (id, secret) = pair.rsplit_once(':').ok_or_else(no_id)?;
+        // With a slip in the list, what stands for the id may hold a secret.
+        limits::check_name("key id", id).map_err(|_| no_id())?;
         outbox =
             outbox.signing_key(SigningKey::new(id, &decode("RELAYBUS_SIGNING_KEYS", secret)?)?);
     }

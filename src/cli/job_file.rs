@@ -23,7 +23,7 @@ Fields:
   idempotencyKey               Enqueues the mail only once
   priority                     high, normal or low
   scheduledAt, expiresAt       Times such as 2030-01-31T09:00:00Z
-  tenantId, correlationId, maxAttempts";
+  tenant (or tenantId), correlationId, maxAttempts";
 
 const MAX_FILE_BYTES: usize = 4 * 1024 * 1024;
 
@@ -125,7 +125,7 @@ impl JobFile {
     fn into_mail(self) -> Result<Mail> {
         let mut mail = match (self.template, self.context) {
             (Some(template), context) => Mail::template(template, &context),
-            (None, None) => MailBuilder::default(),
+            (None, None) => MailBuilder::blank(),
             (None, Some(_)) => {
                 return Err(Error::invalid("context", "there is no `template` to use it"));
             }

@@ -99,10 +99,10 @@ impl MailCommand {
                 terminal.show(&admin().await?.resolve(&id, resolution).await?, tables::job)
             }
             Self::Pause(it) => {
-                terminal.show(&admin().await?.set_mail_paused(it, true).await?, tables::pause)
+                terminal.show(&admin().await?.set_mail_paused(&it, true).await?, tables::pause)
             }
             Self::Resume(it) => {
-                terminal.show(&admin().await?.set_mail_paused(it, false).await?, tables::pause)
+                terminal.show(&admin().await?.set_mail_paused(&it, false).await?, tables::pause)
             }
             Self::Purge { accepted, failed, consent } => {
                 consent.ask(format!("This would delete the jobs that were accepted over {accepted} ago, or failed over {failed} ago. Their keys then no longer make a duplicate."))?;

@@ -7,8 +7,8 @@ use clap::Args;
 
 use super::place::Place;
 use super::signal::termination;
-use crate::Worker;
 use crate::mail::{Outbox, Smtp, Templates};
+use crate::{Report, Worker};
 
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -31,10 +31,10 @@ pub(super) struct Work {
     concurrency: Option<usize>,
     /// The most mails a second, over all the queue's workers
     #[arg(long, value_name = "N")]
-    rate: Option<u32>,
-    /// How long the mails of a worker that died stay untouched [default: 30000]
-    #[arg(long, value_name = "MS")]
-    lease_ms: Option<u64>,
+    rate_limit: Option<u32>,
+    /// How long the mails of a worker that died stay untouched [default: 30s]
+    #[arg(long, value_name = "SPAN")]
+    lease: Option<humantime::Duration>,
 }
 
 impl Work {
@@ -56,11 +56,11 @@ impl Work {
         if let Some(concurrency) = self.concurrency {
             worker = worker.concurrency(concurrency);
         }
-        if let Some(rate) = self.rate {
+        if let Some(rate) = self.rate_limit {
             worker = worker.rate_limit(rate, Duration::from_secs(1));
         }
-        if let Some(lease) = self.lease_ms {
-            worker = worker.lease(Duration::from_millis(lease));
+        if let Some(lease) = self.lease {
+            worker = worker.lease(*lease);
         }
         let (signal, mut ending) = (termination()?, Ok(()));
         let stop = async {
@@ -69,8 +69,9 @@ impl Work {
                 idle = until_idle(&outbox), if self.drain => ending = idle,
             }
         };
-        let report = Worker::from(worker).run_until(stop).await?;
-        tracing::info!(?report, "stopped");
+        let Report { completed, retried, deferred, dead, lost, abandoned, .. } =
+            Worker::from(worker).run_until(stop).await?;
+        tracing::info!(completed, retried, deferred, dead, lost, abandoned, "stopped");
         Ok(ending?)
     }
 }

@@ -68,9 +68,12 @@ pub fn main() -> ExitCode {
     };
     terminal::tell(format_args!("relaybus: {text}"));
     ExitCode::from(match ours {
-        Some(Error::Invalid { .. } | Error::KeyReused { .. } | Error::UnknownSubscriber { .. }) => {
-            2
-        }
+        Some(
+            Error::Invalid { .. }
+            | Error::KeyReused { .. }
+            | Error::UnknownSubscriber { .. }
+            | Error::UnknownJob { .. },
+        ) => 2,
         _ if matches!(error.downcast_ref(), Some(Refusal::NotFound(_))) => 2,
         _ if error.is::<Unfinished>() => 3,
         _ => 1,

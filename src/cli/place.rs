@@ -4,8 +4,8 @@ use mongodb::{ClientSession, Database};
 
 use super::environment::{database, with_keys};
 use crate::admin::Admin;
-use crate::mail::audit::{AuditSink, MongoAudit};
-use crate::mail::store::{MongoOutbox, OutboxStore};
+use crate::mail::audit::MongoAudit;
+use crate::mail::store::MongoOutbox;
 use crate::mail::{KeepData, MailRetention, Outbox, OutboxBuilder};
 use crate::mongo::{self, checkup};
 use crate::{CollectionSchema, MongoEventStore, RelayBus, Result, limits};

@@ -85,10 +85,10 @@ pub(super) fn stats(stats: &Value) -> String {
     };
     let pauses = |it: &Value| {
         let pause = |it: &Value| {
-            if it["tenantId"].is_null() {
+            if it["tenant"].is_null() {
                 "paused".into()
             } else {
-                format!("{} paused", text(&it["tenantId"]))
+                format!("{} paused", text(&it["tenant"]))
             }
         };
         Vec::from_iter(items(&it["pauses"]).iter().map(pause)).join(", ")
@@ -312,7 +312,7 @@ pub(super) fn job(it: &Value) -> String {
             ("State", "state"),
             ("Attempts", "attempts"),
             ("Event", "eventId"),
-            ("Tenant", "tenantId"),
+            ("Tenant", "tenant"),
             ("Subject", "subject"),
             ("Template", "template"),
             ("Provider id", "providerId"),

@@ -52,7 +52,6 @@ pub(super) struct Origin {
 }
 
 /// A mail that is still taking fields. Nothing is refused before [`build`](Self::build).
-#[derive(Default)]
 #[must_use]
 pub struct MailBuilder {
     letter: Letter,
@@ -63,7 +62,7 @@ pub struct MailBuilder {
 impl Mail {
     /// A mail that the worker renders from a template. `context` must serialize as a map.
     pub fn template(name: impl Into<String>, context: &impl Serialize) -> MailBuilder {
-        let mut builder = MailBuilder::default();
+        let mut builder = MailBuilder::blank();
         builder.letter.template = Some(name.into());
         let context =
             Shape::of(context).and_then(|_| serde_json::to_value(context).map_err(failure::clip));
@@ -88,7 +87,7 @@ impl Mail {
     /// A mail with ready content. Give it [`text`](MailBuilder::text), [`html`](MailBuilder::html)
     /// or both.
     pub fn with_subject(subject: impl Into<String>) -> MailBuilder {
-        MailBuilder::default().subject(subject)
+        MailBuilder::blank().subject(subject)
     }
 
     /// What the mail says, and to whom.
@@ -110,6 +109,10 @@ fn depth<'v>(values: impl Iterator<Item = &'v Value>) -> usize {
 }
 
 impl MailBuilder {
+    pub(crate) fn blank() -> Self {
+        Self { letter: Letter::default(), handling: Handling::default(), first_error: None }
+    }
+
     /// The sender, in place of the outbox's.
     pub fn from(self, sender: impl Into<Mailbox>) -> Self {
         self.set(sender.into().check("`from` address", 0), |letter, address| {

@@ -102,6 +102,16 @@ impl Attachment {
         Self { content_id: Some(content_id.into()), ..self }
     }
 
+    /// Its name.
+    pub fn filename(&self) -> &str {
+        &self.filename
+    }
+
+    /// Its media type.
+    pub fn content_type(&self) -> &str {
+        &self.content_type
+    }
+
     fn new(filename: String, content_type: String, content: Content) -> Self {
         Self { filename, content_type, content_id: None, content }
     }

@@ -52,7 +52,7 @@ pub struct Message {
     /// Further headers, by name and value.
     pub headers: Vec<(String, String)>,
     /// The attachments.
-    pub files: Vec<File>,
+    pub attachments: Vec<File>,
     /// Whether the worker still holds the job.
     pub(super) is_leased: Arc<dyn Fn() -> bool + Send + Sync>,
 }
@@ -102,7 +102,7 @@ impl Message {
 
     fn body(&self) -> MimePart<'_> {
         let is_shown = |file: &&File| file.content_id.is_some() && self.html.is_some();
-        let (shown, attached): (Vec<_>, Vec<_>) = self.files.iter().partition(is_shown);
+        let (shown, attached): (Vec<_>, Vec<_>) = self.attachments.iter().partition(is_shown);
         let text = self.text.as_ref().map(|text| MimePart::new("text/plain", with_crlf(text)));
         let html = self.html.as_ref().map(|html| {
             let images = shown.into_iter().map(|file| file.part("inline"));

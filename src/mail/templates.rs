@@ -11,7 +11,7 @@ use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 use serde_json::{Map, Value};
 
 use super::text;
-use crate::{Error, Result, limits};
+use crate::{BoxError, Error, Result, limits};
 
 const MAX_FILE_BYTES: usize = 4 * 1024 * 1024;
 /// About how many instructions one part may take. A template cannot be stopped by a timeout.
@@ -88,10 +88,10 @@ impl Rendered {
 pub enum RenderError {
     /// The template is missing or broken. The mail fails.
     #[error("{0}")]
-    Broken(String),
+    Invalid(BoxError),
     /// The templates are out of reach for now. The mail is tried again.
     #[error("{0}")]
-    Unavailable(String),
+    Unavailable(BoxError),
 }
 
 /// [MiniJinja](https://docs.rs/minijinja) templates.
@@ -167,14 +167,14 @@ impl Templates {
         context: &minijinja::Value,
     ) -> Result<Option<String>, RenderError> {
         let Some(file) = self.files.get(key) else { return Ok(None) };
-        let name = file.clone().map_err(RenderError::Broken)?;
+        let name = file.clone().map_err(|problem| RenderError::Invalid(problem.into()))?;
         let mut output = Capped(Vec::new());
         let template = self.environment.get_template(&name);
         match template.and_then(|template| {
             template.render_captured_to(context.clone(), &mut output).map(drop)
         }) {
             Ok(()) => Ok(Some(String::from_utf8_lossy(&output.0).into_owned())),
-            Err(error) => Err(RenderError::Broken(self.explain(&error, &name))),
+            Err(error) => Err(RenderError::Invalid(self.explain(&error, &name).into())),
         }
     }
 
@@ -206,9 +206,8 @@ impl Renderer for Templates {
         };
         // Both bodies come from one folder, so that they are in one language.
         let body = find(&["txt", "html"]).ok_or_else(|| {
-            RenderError::Broken(format!(
-                "there is neither {template}.txt nor {template}.html; add one"
-            ))
+            let problem = format!("there is neither {template}.txt nor {template}.html; add one");
+            RenderError::Invalid(problem.into())
         })?;
         let subject = find(&["subject"]).unwrap_or(body);
         let context = minijinja::Value::from(Serde(context));

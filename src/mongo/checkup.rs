@@ -26,8 +26,7 @@ async fn command(db: &Database, command: Document) -> Result<Document> {
 }
 
 pub(crate) async fn server(db: &Database) -> Result<Server> {
-    let ask = |db: Database| async move { hello(&db).await };
-    let hello = insist(DATABASE_WAIT, || ask(db.clone())).await?;
+    let hello = insist(DATABASE_WAIT, || hello(db.clone())).await?;
     let (build, count) = (command(db, doc! { "buildInfo": 1 }).await?, |field| {
         hello.get_array(field).map_or(0, Vec::len)
     });

@@ -89,7 +89,7 @@ async fn measure(db: Database) -> Result<Anchor> {
 
 async fn sample(db: &Database) -> Result<(Duration, Anchor)> {
     let asked = Stopwatch::start();
-    let hello = super::hello(db).await?;
+    let hello = super::hello(db.clone()).await?;
     // In this order, a process that freezes in between sees a slow sample and errs late.
     let (since, round_trip) = (Stopwatch::start(), asked.elapsed());
     let told = hello.get_datetime("localTime").map_err(|_| Error::Schema {

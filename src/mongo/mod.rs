@@ -6,33 +6,31 @@ mod clock;
 mod format;
 mod schema;
 mod transactor;
+mod values;
 mod watch;
 mod write;
 
 use std::time::Duration;
 
-use mongodb::bson::{self, Bson, Document, doc, spec::BinarySubtype};
+use mongodb::bson::{Document, doc};
 use mongodb::error::ErrorKind;
 use mongodb::options::{
     DatabaseOptions, FindOptions, Hint, ReadConcern, ReadPreference, WriteConcern,
 };
 use mongodb::{Client, ClientSession, Database, SessionCursor};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use uuid::Uuid;
 
 pub(crate) use self::clock::ServerClock;
 pub use self::schema::CollectionSchema;
 pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};
 pub(crate) use self::transactor::{MongoTransactor, kill_sessions, transaction_options};
+pub(crate) use self::values::{FailureDocument, binary, decode, push_failure, uuid_of};
 pub(crate) use self::watch::{watch, watch_if_possible};
 pub(crate) use self::write::{Statement, update};
 #[cfg(feature = "mail")]
-pub(crate) use self::{transactor::in_transaction, write::insert_absent};
-use crate::clock::Timestamp;
-use crate::failure::FAILURES_KEPT;
+pub(crate) use self::{transactor::in_transaction, values::failure_document, write::insert_absent};
 use crate::task::{DATABASE_WAIT, insist};
-use crate::{Error, Failure, Result, limits};
+use crate::{Error, Result, limits};
 
 pub(crate) const DEFAULT_PREFIX: &str = "relaybus_";
 
@@ -69,8 +67,7 @@ pub(crate) enum Topology {
 
 impl Topology {
     pub async fn of(db: &Database) -> Result<Self> {
-        let ask = |db: Database| async move { hello(&db).await };
-        Ok(Self::told_by(&insist(DATABASE_WAIT, || ask(db.clone())).await?))
+        Ok(Self::told_by(&insist(DATABASE_WAIT, || hello(db.clone())).await?))
     }
 
     fn told_by(hello: &Document) -> Self {
@@ -87,7 +84,7 @@ pub(crate) async fn require_transactions(db: &Database) -> Result<Topology> {
     Some(Topology::of(db).await?).filter(|it| *it != Topology::Standalone).ok_or(Error::Standalone)
 }
 
-async fn hello(db: &Database) -> Result<Document> {
+async fn hello(db: Database) -> Result<Document> {
     let primary = ReadPreference::Primary.into();
     Ok(db.run_command(doc! { "hello": 1 }).selection_criteria(primary).await?)
 }
@@ -118,6 +115,18 @@ pub(crate) fn first(limit: usize, index: Document, order: Document) -> FindOptio
     options.limit(int(limit)).batch_size(one_batch(limit)).build()
 }
 
+/// The same, with only some of their fields.
+pub(crate) fn first_with(
+    limit: usize,
+    index: Document,
+    order: Document,
+    projection: Document,
+) -> FindOptions {
+    let mut options = first(limit, index, order);
+    options.projection = Some(projection);
+    options
+}
+
 /// A count as the driver's limits take it.
 pub(crate) fn int(count: usize) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
@@ -126,54 +135,4 @@ pub(crate) fn int(count: usize) -> i64 {
 /// A batch size that brings `count` results and closes the cursor in one round trip.
 pub(crate) fn one_batch(count: usize) -> u32 {
     count.saturating_add(1).try_into().unwrap_or(1 << 30)
-}
-
-impl From<Timestamp> for Bson {
-    fn from(time: Timestamp) -> Self {
-        Self::DateTime(bson::DateTime::from_millis(time.0))
-    }
-}
-
-impl<'de> Deserialize<'de> for Timestamp {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        bson::DateTime::deserialize(deserializer).map(|time| Self(time.timestamp_millis()))
-    }
-}
-
-/// A UUID as binary, the same under either major version of `bson`.
-pub(crate) fn binary(id: Uuid) -> Bson {
-    bson::Binary { subtype: BinarySubtype::Uuid, bytes: id.as_bytes().to_vec() }.into()
-}
-
-pub(crate) fn uuid_of(id: bson::Uuid) -> Uuid {
-    Uuid::from_bytes(id.bytes())
-}
-
-/// A [`Failure`] as stored.
-#[derive(Deserialize)]
-pub(crate) struct FailureDocument {
-    code: String,
-    message: String,
-    at: Timestamp,
-}
-
-impl From<FailureDocument> for Failure {
-    fn from(FailureDocument { code, message, at }: FailureDocument) -> Self {
-        Self { code, message, at: at.into() }
-    }
-}
-
-pub(crate) fn failure_document(Failure { code, message, at }: &Failure) -> Document {
-    doc! { "code": code, "message": message, "at": Timestamp::from(*at) }
-}
-
-/// The operand of a `$push` that adds a failure to `failures` and keeps the latest few.
-pub(crate) fn push_failure(failure: &Failure) -> Document {
-    doc! { "failures": { "$each": [failure_document(failure)], "$slice": -int(FAILURES_KEPT) } }
-}
-
-/// Decodes a document. The error names the field at fault.
-pub(crate) fn decode<T: DeserializeOwned>(document: Document) -> Result<T, String> {
-    serde_path_to_error::deserialize(bson::Deserializer::new(document.into()))
-        .map_err(crate::failure::clip)
 }

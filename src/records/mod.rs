@@ -2,6 +2,7 @@
 
 mod context;
 mod indexes;
+mod outcome;
 mod reclaim;
 mod refusals;
 mod run;
@@ -9,6 +10,7 @@ mod schema;
 mod settle;
 mod source;
 mod store;
+mod transact;
 mod worker;
 
 use mongodb::Collection;

@@ -15,9 +15,9 @@ use mongodb::bson::{Bson, Document};
 use uuid::Uuid;
 
 use super::refusals::Refusals;
-use super::schema::{Counter, get, obstacle};
+use super::schema::{Counter, get};
 use super::settle::Settler;
-use super::store::{Glimpse, Hold, Patch, Read, Records, both, key_of};
+use super::store::{Glimpse, Hold, Read, Records, Terms, both, key_of};
 use super::{Record, RecordWorker};
 use crate::clock::Timestamp;
 use crate::mongo::{self, ServerClock};
@@ -92,10 +92,8 @@ impl<R: Record> RecordSource<R> {
         };
         Self {
             settler: Batcher::new(Settler(records.clone())),
-
             leases: Mutex::default(),
             next_retry: Mutex::default(),
-
             has_checked_plan: AtomicBool::new(false),
             refusals: Mutex::default(),
             misfits: Mutex::default(),
@@ -106,9 +104,7 @@ impl<R: Record> RecordSource<R> {
     }
 
     pub async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
-        let (collection, changes) = (self.records.collection.clone(), self.records.changes());
-        mongo::watch_if_possible(collection, changes, &|_| self.settings.wake.notify_one(), stop)
-            .await
+        self.records.watch(&|| self.settings.wake.notify_one(), stop).await
     }
 
     /// Ends the leases of records that were cancelled, deleted or taken, which tells their handlers.
@@ -139,34 +135,23 @@ impl<R: Record> RecordSource<R> {
         Suspicion::of(get(record, crashes).is_some(), count)
     }
 
-    /// Fails records whose queue fields cannot be used, writing only the fields that can.
     async fn fail_misfits(
         &self,
         misfits: Vec<Glimpse>,
         due: &Document,
         now: Timestamp,
     ) -> Result<()> {
-        let (records, fields) = (&self.records, &self.records.fields);
-        let fail = |record: &Glimpse| {
-            let problem = fields.misfit(&record.fields).unwrap_or_default();
-            tracing::error!(part = self.settings.name, problem, "a record cannot be worked");
-            let failed = Patch::default()
-                .set(&fields.state, &records.states.failed)
-                .set(&fields.last_error, problem);
-            let mut failed = failed.set(&fields.failed_at, now).set(&fields.updated_at, now);
-            failed.0.retain(|(path, _)| obstacle(&record.fields, path).is_none());
-            failed.on([&record.id], due.clone())
-        };
-        if !misfits.is_empty() {
-            match records
-                .write(&mut records.session().await?, misfits.iter().map(fail).collect())
-                .await
-            {
-                Err(error) if error.may_lie_with_one() => {
-                    self.shun(misfits.iter().map(|record| &record.id), &error)
-                }
-                failed => *lock(&self.misfits) += failed? as u64,
+        if misfits.is_empty() {
+            return Ok(());
+        }
+        for error in misfits.iter().filter_map(|it| self.records.fields.misfit(&it.fields)) {
+            tracing::error!(part = self.settings.name, error, "a record cannot be worked");
+        }
+        match self.records.fail_if_due(&misfits, due, now).await {
+            Err(error) if error.may_lie_with_one() => {
+                self.shun(misfits.iter().map(|record| &record.id), &error)
             }
+            failed => *lock(&self.misfits) += failed? as u64,
         }
         Ok(())
     }
@@ -178,26 +163,8 @@ impl<R: Record> RecordSource<R> {
         token: &Arc<str>,
         now: Timestamp,
     ) -> Result<Vec<Read<R>>> {
-        let (records, fields) = (&self.records, &self.records.fields);
-        let lease = (Patch::default()
-            .set(&fields.state, &records.states.active)
-            .set(&fields.updated_at, now))
-        .set(&fields.lease_token, &**token)
-        .set(&fields.lease_owner, &self.worker.worker_id)
-        .set(&fields.lease_expires_at, now + self.settings.timing.lease)
-        .remove([fields.lease_session.as_str()]);
-        let session = &mut records.session().await?;
-        let leased = async {
-            records.write(session, vec![lease.on(ids.iter().copied(), due)]).await?;
-            records.read(session, ids, token).await
-        };
-        let leased = leased.await;
-        if leased.is_err() {
-            // The write may have landed. If this fails too, the leases expire.
-            let holds: Vec<_> =
-                ids.iter().map(|id| Hold { id: (*id).clone(), token: token.clone() }).collect();
-            let _ = records.give_back(&holds).await;
-        }
+        let (owner, until) = (&self.worker.worker_id, now + self.settings.timing.lease);
+        let leased = self.records.lease_if_due(ids, due, Terms { token, owner, now, until }).await;
         match (leased, ids) {
             (Err(error), [id]) if error.may_lie_with_one() => self.shun([*id], &error),
             (Err(error), _) if error.may_lie_with_one() => {

@@ -250,7 +250,7 @@ impl<R: Record> RecordWorker<R> {
         limits::check_id("worker id", &self.worker_id, limits::ID_BYTES)?;
         limits::check_wait("timeout", self.handler_timeout())?;
         let is_direction = |value: &mongodb::bson::Bson| {
-            value.as_i64().or(value.as_i32().map(i64::from)).is_some_and(|n| n.abs() == 1)
+            value.as_i64().or(value.as_i32().map(i64::from)).is_some_and(|n| matches!(n, 1 | -1))
         };
         if !self.sort.values().all(is_direction) {
             return Err(Error::invalid("sort", "give each field the direction 1 or -1"));
@@ -275,7 +275,7 @@ impl<R: Record> From<RecordWorker<R>> for Worker {
         let work = move || checking.clone().check_running().boxed();
         let mut parts: Vec<Arc<dyn Part>> = vec![
             Arc::new(LeaseLoop(source)),
-            Arc::new(Chore { name: "cancellations", interval: poll.min(lease / 4), work }),
+            Arc::new(Chore { step: "check_running", interval: poll.min(lease / 4), work }),
         ];
         if change_stream {
             parts.push(Arc::new(Watcher(move |stop| watching.clone().watch(stop).boxed())));

@@ -78,6 +78,9 @@ pub(crate) trait Events<S>: Send + Sync + 'static {
         now: Timestamp,
     ) -> Result<Vec<KeyCounter>>;
 
+    /// Conflicts with every transaction that publishes to the key.
+    async fn touch_key(&self, conn: &mut Conn<'_, S>, key: &str) -> Result<()>;
+
     async fn insert(
         &self,
         conn: &mut Conn<'_, S>,

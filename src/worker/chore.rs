@@ -7,11 +7,11 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 
 use super::{Control, Part};
-use crate::Result;
+use crate::{Result, Retry};
 
 /// Runs when the worker starts, and then at intervals. A drain leaves it out.
 pub(crate) struct Chore<F> {
-    pub name: &'static str,
+    pub step: &'static str,
     pub interval: Duration,
     /// It is dropped at shutdown, so it must detach its database calls.
     pub work: F,
@@ -23,10 +23,10 @@ impl<F: Fn() -> BoxFuture<'static, Result<()>> + Send + Sync + 'static> Part for
         let mut pause = Duration::ZERO;
         while control.rest(pause).await {
             if let Some(Err(error)) = control.stop.run_until_cancelled((self.work)()).await {
-                control.report_error(self.name, "run", &error);
+                control.report_error("worker", self.step, &error);
             }
             // Spread out, so that workers that started together do not keep colliding.
-            pause = self.interval.mul_f32(1.0 - fastrand::f32() / 4.0);
+            pause = Retry::fixed(self.interval).jitter(0.25).delay(1);
         }
         Ok(())
     }

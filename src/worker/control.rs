@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::health::Troubles;
-use super::{Meter, Probation, Report};
+use super::{Meter, Probation, Report, Settings};
 use crate::task::{lock, quietly};
 use crate::{Error, Result, Retry, telemetry};
 
@@ -59,6 +59,23 @@ impl Control {
         add(&mut more);
         lock(&self.report).add(more);
         meter.add(more);
+    }
+
+    /// Tells of expired leases that were taken back: those whose work is tried again, and the rest.
+    pub fn count_recovery(&self, source: &Settings, pending: usize, dead: usize) {
+        let part = &source.name;
+        if dead > 0 {
+            tracing::error!(
+                part,
+                dead,
+                code = "crash",
+                "gave up work that its workers keep dying in"
+            );
+            self.count(&source.meter, |report| report.dead += dead as u64);
+        }
+        if pending > 0 {
+            tracing::warn!(part, pending, "took back expired leases");
+        }
     }
 
     /// Tells the log and the hooks about an error that the worker lives through.

@@ -83,7 +83,7 @@ async fn give_back<S: Source>(source: Arc<S>, runs: Vec<Leased<S>>) -> Result<()
 
 /// What a task of the loop reports.
 enum Step<S: Source> {
-    Claimed(Result<Claimed<S>>),
+    Claimed(Result<Claimed<S>>, Duration),
     Settled { weight: Weight, cut_off: bool },
     GaveBack(Weight, Result<()>),
     Renewed(Result<()>),
@@ -179,7 +179,7 @@ impl<S: Source> Engine<S> {
             (self.claiming, self.woken) = (true, false);
             let claim = claim_in_time(self.source.clone(), budget, self.control.probation.clone());
             let claim = detached(DATABASE_WAIT, claim);
-            self.steps.spawn(async { Step::Claimed(claim.await) });
+            self.steps.spawn(async move { Step::Claimed(claim.await, now.elapsed()) });
         }
     }
 
@@ -247,7 +247,10 @@ impl<S: Source> Engine<S> {
 
     fn finish(&mut self, step: Step<S>) {
         match step {
-            Step::Claimed(claimed) => self.accept(claimed),
+            Step::Claimed(claimed, took) => {
+                self.pace.record_claim(took.div_duration_f64(self.source.settings().timing.lease));
+                self.accept(claimed);
+            }
             Step::Settled { weight, cut_off } => {
                 self.let_go(weight);
                 self.abandon(cut_off.into());
@@ -258,7 +261,7 @@ impl<S: Source> Engine<S> {
                     if self.stopping {
                         self.abandon(weight.items as u64);
                     }
-                    self.fail("give back", error);
+                    self.fail("give_back", error);
                 }
             }
             Step::Renewed(result) => {
@@ -309,7 +312,7 @@ impl<S: Source> Engine<S> {
 
     fn recovered(&mut self, result: Result<bool>) {
         self.recovering = false;
-        self.control.troubles.note(&self.source.settings().name, "recovery", &result);
+        self.control.troubles.note(&self.source.settings().name, "recover", &result);
         let mut pause = self.source.settings().timing.recovery_interval();
         match result {
             Ok(did_something) => {
@@ -342,7 +345,10 @@ impl<S: Source> Engine<S> {
 
     fn fail(&mut self, step: &'static str, error: Error) {
         let settings = self.source.settings();
-        settings.clock.doubt();
+        // Measuring the clock takes round trips, which would make a slow step slower still.
+        if !matches!(error, Error::Timeout { .. }) {
+            settings.clock.doubt();
+        }
         if !error.is_fatal() && !self.control.draining {
             self.control.report_error(&settings.name, step, &error);
         } else if self.outcome.is_ok() {

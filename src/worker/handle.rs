@@ -33,7 +33,7 @@ impl Worker {
             parts,
             hooks: Vec::new(),
             grace: None,
-            health: Health::default(),
+            health: Health::unstarted(),
             other_healths: Vec::new(),
         }
     }

@@ -8,7 +8,7 @@ use crate::task::lock;
 use crate::{Error, Result};
 
 /// Tells whether a worker can work. It is cheap to clone, and asking it touches no database.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Health(Arc<Mutex<Weak<Control>>>);
 
 impl Health {
@@ -20,10 +20,14 @@ impl Health {
             Some(control) if control.stop.is_cancelled() => "it is shutting down".into(),
             Some(control) => match lock(&control.troubles.0).first_key_value() {
                 None => return Ok(()),
-                Some(((part, step), trouble)) => format!("the {step} of `{part}` {trouble}"),
+                Some(((part, step), trouble)) => format!("the step `{step}` of `{part}` {trouble}"),
             },
         };
         Err(Error::Unready { problem })
+    }
+
+    pub(super) fn unstarted() -> Self {
+        Self(Arc::default())
     }
 
     pub(super) fn follow(&self, control: &Arc<Control>) {

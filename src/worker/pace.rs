@@ -11,6 +11,8 @@ const HORIZON: Duration = Duration::from_millis(250);
 const SLICE_TIME: Duration = Duration::from_millis(100);
 
 const MAX_CLAIM_ITEMS: usize = 1024;
+/// Below this, the size of a claim is not what makes it slow.
+const SMALL_CLAIM_ITEMS: usize = 64;
 const MAX_RUN_ITEMS: usize = 256;
 const MAX_CLAIM_BYTES: usize = 8 * 1024 * 1024;
 /// A run whose handler hangs keeps its bytes, so it may have only a few.
@@ -39,6 +41,8 @@ pub(super) struct Pace {
     handlers: Speed,
     /// By the slots' time. It says how much will start soon.
     slots: Speed,
+    /// By the claims' own time.
+    most_items: usize,
 }
 
 /// Recent items, and the seconds that they took. Both fade with each sample.
@@ -69,6 +73,7 @@ impl Pace {
             prefetch: *prefetch,
             handlers: Speed::default(),
             slots: Speed::default(),
+            most_items: MAX_CLAIM_ITEMS,
         }
     }
 
@@ -77,6 +82,12 @@ impl Pace {
             self.handlers.record(items, in_handlers);
             self.slots.record(items, in_slot);
         }
+    }
+
+    /// A claim that uses up its lease brings nothing that could start, and so would the next one.
+    pub fn record_claim(&mut self, share_of_lease: f64) {
+        let most = if share_of_lease > 0.5 { self.most_items / 4 } else { self.most_items * 5 / 4 };
+        self.most_items = most.clamp(SMALL_CLAIM_ITEMS, MAX_CLAIM_ITEMS);
     }
 
     /// Claims ahead no more, because claimed work had to wait far longer than planned.
@@ -91,7 +102,7 @@ impl Pace {
     /// What to claim now, if anything.
     pub fn budget(&self, load: Load) -> Option<Budget> {
         let within_horizon = |speed: Speed| if self.prefetch { speed.items_in(HORIZON) } else { 0 };
-        let ahead = (within_horizon(self.slots) * self.concurrency).min(MAX_CLAIM_ITEMS);
+        let ahead = (within_horizon(self.slots) * self.concurrency).min(self.most_items);
         let idle = self.concurrency.saturating_sub(load.busy_slots);
         let items = (idle * self.slice_items() + ahead)
             .saturating_sub(load.queued_items)
@@ -99,7 +110,7 @@ impl Pace {
                 MAX_WAITING_ITEMS
                     .saturating_sub(load.held_items.saturating_sub(load.items_in_slots)),
             )
-            .min(MAX_CLAIM_ITEMS);
+            .min(self.most_items);
         // Small top-ups would cost as many round trips as full claims.
         let worthwhile = items >= (ahead / 2).max(1);
         let fits = load.held_bytes + MAX_CLAIM_BYTES <= MAX_HELD_BYTES;
@@ -121,7 +132,8 @@ mod tests {
     fn pace(per_item: Option<Duration>) -> Pace {
         let mut speed = Speed::default();
         per_item.inspect(|time| speed.record(1, *time));
-        Pace { concurrency: 8, slice: 1..=64, prefetch: true, handlers: speed, slots: speed }
+        let (handlers, slots, most_items) = (speed, speed, MAX_CLAIM_ITEMS);
+        Pace { concurrency: 8, slice: 1..=64, prefetch: true, handlers, slots, most_items }
     }
 
     #[test]
@@ -139,6 +151,16 @@ mod tests {
             assert_eq!((budget.items, budget.items_per_run, pace.slice_items()), (3, 1, 1));
             assert_eq!(pace.budget(Load { busy_slots: 8, ..Load::default() }), None);
         }
+    }
+
+    #[test]
+    fn claims_shrink_while_they_use_up_their_leases_and_then_grow_again() {
+        let mut pace = pace(Some(Duration::ZERO));
+        let mut after = |share_of_lease| {
+            pace.record_claim(share_of_lease);
+            pace.budget(Load::default()).unwrap().items
+        };
+        assert_eq!([0.4, 0.9, 1.3, 1.3, 0.1, 0.1].map(&mut after), [1024, 256, 64, 64, 80, 100]);
     }
 
     #[test]

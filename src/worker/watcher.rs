@@ -34,7 +34,7 @@ where
                 if let Err(error) = (self.0)(control.stop.clone()).await
                     && !control.stop.is_cancelled()
                 {
-                    control.report_error("change stream", "watch", &error);
+                    control.report_error("worker", "watch", &error);
                 }
                 breaks = if opened.elapsed() > HEALTHY_AGE { 1 } else { breaks.saturating_add(1) };
                 pause = OUTAGE_BACKOFF.delay(breaks);

@@ -74,8 +74,8 @@ async fn a_kit_in_memory_runs_mail_on_its_clock_and_shows_none_of_it_raw() -> Te
 
     if child_role().is_some() {
         let kit = TestBus::memory();
-        let outbox = kit.outbox().sender("shop@example.com").strict_audit(LogAudit).await?;
-        kit.add(outbox.worker(Console)).await;
+        let outbox = kit.outbox().sender("shop@example.com").strict_audit(LogAudit::new()).await?;
+        kit.add(outbox.worker(Console::new())).await;
         let mail = Mail::with_subject("Hi").text("\u{1b}[2Jcleared").to("ada@example.com");
         outbox.send(mail.scheduled_at(kit.clock().now() + HOUR).build()?).await?;
         assert_eq!(kit.drain().await?.completed, 0);

@@ -22,11 +22,18 @@ use crate::failure::clip;
 const BODY_BYTES: usize = 32 * 1024;
 
 type Shared<S> = Arc<Dashboard<S>>;
+type Fields = Map<String, Value>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ById {
     id: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BySubscriber {
+    subscriber: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -65,29 +72,23 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
 ) -> Router<T> {
     let routes: Router<Shared<S>> = Router::new()
         .route("/", get(async || page()))
-        .route("/api/stats", query(async |it: Shared<S>, _: Value, _| stats(&it).await))
+        .route("/api/stats", query(stats))
         .route(
             "/api/deliveries",
-            query(async |it: Shared<S>, of, page| it.admin.deliveries(of, page).await),
+            list(async |it: Shared<S>, of, page| it.admin.deliveries(of, page).await),
         )
-        .route("/api/dead", query(async |it: Shared<S>, of, _| it.admin.dead_letters(of).await))
-        .route(
-            "/api/events",
-            query(async |it: Shared<S>, of, page| it.admin.events(of, page).await),
-        )
-        .route("/api/event", query(async |it: Shared<S>, of: ById, _| it.admin.event(&of.id).await))
+        .route("/api/dead", query(async |it: Shared<S>, of| it.admin.dead_letters(of).await))
+        .route("/api/events", list(async |it: Shared<S>, of, page| it.admin.events(of, page).await))
+        .route("/api/event", query(async |it: Shared<S>, of: ById| it.admin.event(&of.id).await))
         .route(
             "/api/why",
-            query(async |it: Shared<S>, of: ByKey, _| it.admin.why(of.subscriber, &of.key).await),
+            query(async |it: Shared<S>, of: ByKey| it.admin.why(of.subscriber, &of.key).await),
         )
         .route(
             "/api/mail/jobs",
-            query(async |it: Shared<S>, of: ByState, page| it.admin.jobs(&of.state, page).await),
+            list(async |it: Shared<S>, of: ByState, page| it.admin.jobs(&of.state, page).await),
         )
-        .route(
-            "/api/mail/job",
-            query(async |it: Shared<S>, of: ById, _| it.admin.job(&of.id).await),
-        )
+        .route("/api/mail/job", query(async |it: Shared<S>, of: ById| it.admin.job(&of.id).await))
         .route("/api/repair", change(repair))
         .route("/api/pause", change(async |it: Shared<S>, of| it.admin.set_paused(&of, true).await))
         .route(
@@ -96,11 +97,11 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
         )
         .route(
             "/api/mail/pause",
-            change(async |it: Shared<S>, of| it.admin.set_mail_paused(of, true).await),
+            change(async |it: Shared<S>, of| it.admin.set_mail_paused(&of, true).await),
         )
         .route(
             "/api/mail/resume",
-            change(async |it: Shared<S>, of| it.admin.set_mail_paused(of, false).await),
+            change(async |it: Shared<S>, of| it.admin.set_mail_paused(&of, false).await),
         )
         .route(
             "/api/mail/resolve",
@@ -112,8 +113,8 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
     guarded.layer(DefaultBodyLimit::max(BODY_BYTES)).with_state(dashboard)
 }
 
-async fn stats<S: Send + 'static>(dashboard: &Dashboard<S>) -> Answer {
-    let mut stats = dashboard.admin.stats(None).await?;
+async fn stats<S: Send + 'static>(dashboard: Shared<S>, of: BySubscriber) -> Answer {
+    let mut stats = dashboard.admin.stats(of.subscriber).await?;
     stats["readOnly"] = dashboard.guard.is_read_only.into();
     Ok(stats)
 }
@@ -121,26 +122,38 @@ async fn stats<S: Send + 'static>(dashboard: &Dashboard<S>) -> Answer {
 async fn repair<S: Send + 'static>(dashboard: Shared<S>, it: Repairing) -> Answer {
     let operator = dashboard.admin.operator()?;
     let repair = it.action.of(&operator, &it.select.filter_to_change(it.all)?);
-    Ok(views::changed(if it.dry_run { repair.dry_run() } else { repair }.await?))
+    Ok(views::changed(&if it.dry_run { repair.dry_run() } else { repair }.await?))
 }
 
-/// A `GET` that takes `limit`, `after` and the fields of `Q` from the query string.
+/// A `GET` that takes the fields of `Q` from the query string.
 fn query<S: Send + 'static, Q: DeserializeOwned + Send, Fut: Future<Output = Answer> + Send>(
+    answer: impl FnOnce(Shared<S>, Q) -> Fut + Clone + Send + Sync + 'static,
+) -> MethodRouter<Shared<S>> {
+    get(move |State(dashboard), fields: Result<Query<Fields>, QueryRejection>| async move {
+        let Query(fields) = fields.map_err(|error| bad_query(error.body_text()))?;
+        answer(dashboard, parse(fields)?).await.map(Json)
+    })
+}
+
+/// The same, with `limit` and `after`.
+fn list<S: Send + 'static, Q: DeserializeOwned + Send, Fut: Future<Output = Answer> + Send>(
     answer: impl FnOnce(Shared<S>, Q, Paging) -> Fut + Clone + Send + Sync + 'static,
 ) -> MethodRouter<Shared<S>> {
-    get(
-        move |State(dashboard), fields: Result<Query<Map<String, Value>>, QueryRejection>| async move {
-            let bad = |problem: String| Refusal::from(Error::invalid("query", clip(problem)));
-            let Query(mut fields) = fields.map_err(|error| bad(error.body_text()))?;
-            let mut take = |name| Some(fields.remove(name)?.as_str()?.to_owned());
-            let (limit, after) =
-                (take("limit").map_or(Ok(Paging::LIMIT), |it| it.parse()), take("after"));
-            let limit = limit.map_err(|_| bad("`limit` must be a number".into()))?;
-            let fields =
-                serde_json::from_value(fields.into()).map_err(|error| bad(error.to_string()))?;
-            answer(dashboard, fields, Paging { limit, after }).await.map(Json)
-        },
-    )
+    query(async move |dashboard, mut fields: Fields| {
+        let mut take = |name| Some(fields.remove(name)?.as_str()?.to_owned());
+        let (limit, after) =
+            (take("limit").map_or(Ok(Paging::LIMIT), |it| it.parse()), take("after"));
+        let limit = limit.map_err(|_| bad_query("`limit` must be a number"))?;
+        answer(dashboard, parse(fields)?, Paging { limit, after }).await
+    })
+}
+
+fn parse<Q: DeserializeOwned>(fields: Fields) -> Answer<Q> {
+    serde_json::from_value(fields.into()).map_err(bad_query)
+}
+
+fn bad_query(problem: impl std::fmt::Display) -> Refusal {
+    Error::invalid("query", clip(problem)).into()
 }
 
 /// A `POST` of JSON, which no form on another site can send.
@@ -212,7 +225,8 @@ fn problem(status: StatusCode, why: &str) -> Response {
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let status = match &self {
-            Self::NotFound(_) | Self::Failed(Error::UnknownSubscriber { .. }) => {
+            Self::NotFound(_)
+            | Self::Failed(Error::UnknownSubscriber { .. } | Error::UnknownJob { .. }) => {
                 StatusCode::NOT_FOUND
             }
             Self::Failed(Error::Invalid { .. }) => StatusCode::BAD_REQUEST,

@@ -64,7 +64,7 @@ impl<S: Send + 'static> Feed<S> {
         let mark = LeaseMark {
             token: Uuid::new_v4(),
             since: survey.now,
-            until: survey.now + self.settings.timing.lease,
+            until: self.settings.clock.now() + self.settings.timing.lease,
             worker: self.worker,
             span: span(&rows, budget),
             session: self.settler.writer.session_id(),
@@ -114,8 +114,9 @@ impl<S: Send + 'static> Feed<S> {
     /// Asked after the lease is written. A replay looks for leases after it has closed the gate, so
     /// one of the two sees the other.
     async fn has_met_a_replay(&self, before: &Subscription) -> Result<bool> {
-        let now = self.bus.subscription(self.id()).await?;
-        Ok(now.gate.is_some() || now.generation != before.generation)
+        let all = self.bus.subscriptions().await?;
+        let now = all.iter().find(|it| it.id == self.id());
+        Ok(now.is_some_and(|now| now.gate.is_some() || now.generation != before.generation))
     }
 
     async fn read_runs(

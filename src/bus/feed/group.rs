@@ -281,10 +281,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         returned?.map_err(Halt::Failed)?;
         // Or the next member's writes would each commit by themselves.
         self.tx.require_open().await.map_err(|error| {
-            tracing::error!(
-                subscriber = self.feed.id(),
-                "a handler ended its transaction by itself"
-            );
+            tracing::error!(part = self.feed.id(), "a handler ended its transaction by itself");
             Halt::Failed(HandlerError::retry(error).code("transaction"))
         })
     }
@@ -386,7 +383,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             detached(DATABASE_WAIT, async move { feed.give_back(&holds).await }).await
         {
             self.leaves_lease = true;
-            self.slot.control.report_error(self.feed.id(), "give back", &error);
+            self.slot.control.report_error(self.feed.id(), "give_back", &error);
         }
     }
 }

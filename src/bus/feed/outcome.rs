@@ -4,10 +4,10 @@ use tracing::Span;
 
 use super::batch::Batch;
 use super::{Feed, Item};
-use crate::handler::Next;
+use crate::handler::{Attempt, Verdict};
 use crate::store::{Effect, Row};
 use crate::telemetry::spans::{self, Process};
-use crate::{CancellationToken, Context, Failure, HandlerError, HandlerResult};
+use crate::{CancellationToken, Context, HandlerError, HandlerResult};
 
 impl<S: Send + 'static> Feed<S> {
     /// The handler for a batch, and what to call it with.
@@ -54,20 +54,19 @@ impl<S: Send + 'static> Feed<S> {
 
     /// What becomes of a delivery whose handler did not finish.
     pub(super) fn verdict(&self, row: &Row, error: &HandlerError) -> Effect {
-        let (now, attempt) = (self.settings.clock.now(), row.attempts.saturating_add(1));
-        let delay = error.wait(&self.policy.retry, attempt);
-        if let (Next::Defer(_), Some(delay)) = (error.next, delay) {
-            return Effect::Reschedule { due_at: now + delay, failure: None };
+        let attempt = Attempt {
+            part: self.id(),
+            event_type: Some(&row.event_type),
+            number: row.attempts.saturating_add(1),
+            now: self.settings.clock.now(),
+        };
+        match error.verdict(&self.policy.retry, attempt) {
+            Verdict::Defer(due_at) => Effect::Reschedule { due_at, failure: None },
+            Verdict::Retry(due_at, failure) => {
+                Effect::Reschedule { due_at, failure: Some(failure) }
+            }
+            Verdict::GiveUp(failure) => Effect::Fail { hold: self.holds_key_of(row), failure },
         }
-        // The error's text may quote the payload, so it is stored and never logged.
-        let (subscriber, event_type, code) = (self.id(), &row.event_type, error.code);
-        let failure = Failure::new(code, error, now);
-        if let Some(delay) = delay {
-            tracing::warn!(subscriber, event_type, attempt, code, ?delay, "a handler failed");
-            return Effect::Reschedule { due_at: now + delay, failure: Some(failure) };
-        }
-        tracing::error!(subscriber, event_type, attempt, code, "a handler failed for good");
-        Effect::Fail { hold: self.holds_key_of(row), failure }
     }
 
     pub(super) fn holds_key_of(&self, row: &Row) -> bool {

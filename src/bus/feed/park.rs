@@ -11,9 +11,9 @@ use tokio::time::Instant;
 
 use super::Feed;
 use super::survey::Survey;
-use crate::Result;
 use crate::store::{Change, DeliveryState, Effect, Guard, Route};
 use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::{Error, Result};
 
 /// This many stuck followers are a clog, even if the scan can still see past them.
 const CLOG_ROWS: usize = 32;
@@ -27,6 +27,8 @@ pub(super) struct Parking {
     pub covered: usize,
     clogged_since: Option<Instant>,
     is_under_way: bool,
+    /// What the last pass failed with, until a recovery has reported it.
+    pub error: Option<Error>,
 }
 
 impl<S: Send + 'static> Feed<S> {
@@ -61,7 +63,9 @@ impl<S: Send + 'static> Feed<S> {
         let feed = self.clone();
         let pass = detached(DATABASE_WAIT, async move { feed.park(&types, &obstructed).await });
         let parked = pass.await.unwrap_or_else(|error| {
-            tracing::warn!(part = self.id(), step = "park", %error, "a step failed, and will be tried again");
+            // It may have parked a head.
+            self.sweep.hurry();
+            lock(&self.parking).error = Some(error);
             0
         });
         lock(&self.parking).is_under_way = false;

@@ -5,7 +5,7 @@
 //! carry no lease. Leases name the session of those transactions, so that a process which dies in
 //! one blocks nobody for longer than its lease.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::sweep::Sweep;
 use super::{Feed, Hold};
 use crate::session::{Attempts, Conn, Session, Setback};
-use crate::store::{Change, DeliveryState, Effect, Guard, Target};
+use crate::store::{Change, DeliveryState, Effect, Guard, Row, Target};
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{Control, Flush, Lease, Meter, Settings};
 use crate::{Error, RelayBus, Report, Result};
@@ -160,7 +160,9 @@ impl<S: Send + 'static> Settler<S> {
         Ok(stored)
     }
 
-    /// Says whether every run was stored. A batch that does not match is halved until it does.
+    /// Says whether every run was stored. A batch that does not match is rid of the runs that have
+    /// lost their lease, or else halved. Halving alone would take a transaction for each of them,
+    /// and the leases that wait meanwhile would be lost in turn.
     async fn write_runs(&self, runs: &[&Settlement]) -> Result<bool> {
         if runs.is_empty() {
             return Ok(true);
@@ -173,20 +175,35 @@ impl<S: Send + 'static> Settler<S> {
         };
         session.revive().await?;
         *lock(&self.session_id) = session.id();
-        let (mut parts, mut all_stored) = (vec![runs], Ok(true));
-        while let Some(part) = parts.pop().filter(|_| all_stored.is_ok()) {
-            match self.commit(&mut session, part).await {
-                Ok(()) => {}
-                Err(Refusal::Mismatch) if part.len() == 1 => all_stored = Ok(false),
-                Err(Refusal::Mismatch) => parts.extend(part.chunks(part.len().div_ceil(2))),
-                Err(Refusal::Failed(error)) => all_stored = Err(error),
-            }
-        }
+        let all_stored = self.commit_what_matches(&mut session, runs).await;
         match &mut *lock(&self.session) {
             Some(_) => self.bus.retire(session),
             place => *place = Some(session),
         }
         all_stored
+    }
+
+    async fn commit_what_matches(
+        &self,
+        session: &mut Session<S>,
+        runs: &[&Settlement],
+    ) -> Result<bool> {
+        let (mut parts, mut stored) = (vec![runs.to_vec()], 0);
+        while let Some(part) = parts.pop() {
+            match self.commit(session, &part).await {
+                Ok(()) => stored += part.len(),
+                Err(Refusal::Failed(error)) => return Err(error),
+                Err(Refusal::Mismatch) if part.len() == 1 => {}
+                Err(Refusal::Mismatch) => {
+                    let heads = self.heads(&mut session.conn()?, &part).await?;
+                    let held = Vec::from_iter(part.iter().copied().filter(|it| heads.holds(it)));
+                    let size =
+                        if held.len() < part.len() { part.len() } else { part.len().div_ceil(2) };
+                    parts.extend(held.chunks(size).map(<[_]>::to_vec));
+                }
+            }
+        }
+        Ok(stored == runs.len())
     }
 
     async fn commit(&self, session: &mut Session<S>, runs: &[&Settlement]) -> Result<(), Refusal> {
@@ -209,22 +226,37 @@ impl<S: Send + 'static> Settler<S> {
     /// Finds out which settlements took effect, on this try or on one whose answer was lost. A
     /// head that is still ours had a follower changed under it, and is given back.
     async fn read_back(&self, conn: &mut Conn<'_, S>, batch: &[Settlement]) -> Result<Vec<bool>> {
-        let heads: Vec<_> = batch.iter().map(|settlement| settlement.head().clone()).collect();
-        let rows = self.bus.store().rows(conn, &heads).await?;
-        let marks = |running: bool| -> HashSet<_> {
-            let rows = rows.iter().filter(|row| row.running().is_some() == running);
-            rows.filter_map(|row| Some((&row.target.id, row.lease?.token))).collect()
-        };
-        let (settled, still_held) = (marks(false), marks(true));
-        let stuck = batch.iter().filter(|s| still_held.contains(&(&s.head().id, s.token)));
+        let heads = self.heads(conn, &Vec::from_iter(batch)).await?;
+        let stuck = batch.iter().filter(|it| heads.holds(it));
         let releases = stuck.map(|s| (s.head().clone(), Guard::Holder(s.token), Effect::Release));
         let releases = Change::group(releases);
         self.bus.store().apply(conn, &releases, self.now()).await?;
-        Ok(batch.iter().map(|s| settled.contains(&(&s.head().id, s.token))).collect())
+        Ok(batch.iter().map(|it| heads.shows(it)).collect())
+    }
+
+    async fn heads(&self, conn: &mut Conn<'_, S>, settlements: &[&Settlement]) -> Result<Heads> {
+        let targets = Vec::from_iter(settlements.iter().map(|it| it.head().clone()));
+        let rows = self.bus.store().rows(conn, &targets).await?;
+        Ok(Heads(rows.into_iter().map(|row| (row.target.id.clone(), row)).collect()))
     }
 
     fn now(&self) -> crate::clock::Timestamp {
         self.bus.backend().clock.now()
+    }
+}
+
+/// The rows that held some settlements' leases, as they are now, by their ids.
+struct Heads(HashMap<String, Row>);
+
+impl Heads {
+    fn holds(&self, settlement: &Settlement) -> bool {
+        self.0.get(&settlement.head().id).is_some_and(|row| row.is_held_by(settlement.token))
+    }
+
+    /// A settled row keeps the mark of its last lease.
+    fn shows(&self, settlement: &Settlement) -> bool {
+        let lease = self.0.get(&settlement.head().id).and_then(|row| row.lease);
+        lease.is_some_and(|lease| lease.token == settlement.token) && !self.holds(settlement)
     }
 }
 

@@ -21,7 +21,7 @@ use crate::{RelayBus, Result};
 const PAGE_KEYS: usize = 200;
 
 /// What a purge deleted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Purged {
     /// The number of events.
@@ -171,7 +171,7 @@ impl<S: Send + 'static> RelayBus<S> {
     async fn purge_in(&self, session: &mut Session<S>, mut pass: Pass) -> Result<Pass> {
         let conn = &mut session.conn()?;
         let (store, Pass { retention, now, .. }) = (self.store(), &pass);
-        let (retention, now, cutoff) = (*retention, *now, *now - retention.finished);
+        let (retention, now, cutoff) = (retention.clone(), *now, *now - retention.finished);
         let after = pass.after.as_ref().map(|(time, id)| (*time, id.as_str()));
         let mut events = store.quiet_events(conn, cutoff, after, retention.batch_size).await?;
         let mut room = retention.batch_size;

@@ -9,7 +9,7 @@ use crate::{Result, limits};
 /// How long finished deliveries are kept, and with them their events.
 ///
 /// The default is 7 days, and 30 days for dead letters. Held ones are never purged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Retention {
     pub(super) finished: Duration,
@@ -29,12 +29,12 @@ impl Retention {
 
     /// Keeps completed and cancelled deliveries for `finished`, and dead letters for `dead`, which
     /// must not be shorter.
-    pub const fn new(finished: Duration, dead: Duration) -> Self {
+    pub fn new(finished: Duration, dead: Duration) -> Self {
         Self { finished, dead, batch_size: 500 }
     }
 
     /// About how many deliveries one transaction deletes. The default is 500.
-    pub const fn batch_size(self, batch_size: usize) -> Self {
+    pub fn batch_size(self, batch_size: usize) -> Self {
         Self { batch_size, ..self }
     }
 

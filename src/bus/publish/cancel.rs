@@ -13,10 +13,12 @@ use crate::{Result, limits, mute};
 pub enum CancelOutcome {
     /// No subscriber will get the event. Cancelling it again gives the same answer.
     Cancelled,
-    /// The event is due, or was never delayed, or a replay has muted the handler. Nothing was changed.
+    /// The event is due, or was never delayed. Nothing was changed.
     TooLate,
     /// There is no such event, or it has been purged.
     NotFound,
+    /// A [replay](crate::Operator::replay) has muted the handler. Nothing was changed.
+    Muted,
 }
 
 impl<S: Send + 'static> Scope<'_, S> {
@@ -24,7 +26,7 @@ impl<S: Send + 'static> Scope<'_, S> {
         limits::check_id("event id", id, limits::ID_BYTES)?;
         self.require_transaction().await?;
         if mute::is_muted() {
-            return Ok(CancelOutcome::TooLate);
+            return Ok(CancelOutcome::Muted);
         }
         let now = self.bus.backend().clock.synced().await?;
         let (bus, conn) = (self.bus, &mut self.conn);
@@ -52,11 +54,10 @@ impl<S: Send + 'static> Scope<'_, S> {
                 .apply(conn, &[cancel(DeliveryState::Pending), cancel(DeliveryState::Dead)], now)
                 .await?;
             bus.store().mark_cancelled(conn, id, now).await?;
-            for row in rows
-                .iter()
-                .filter(|row| row.route().is_keyed() && row.state == DeliveryState::Pending)
-            {
-                bus.unpark_next(conn, row).await?;
+            if let Some(key) = &event.key {
+                for row in rows.iter().filter(|row| row.state == DeliveryState::Pending) {
+                    bus.unpark_next(conn, key, row).await?;
+                }
             }
             Ok((CancelOutcome::Cancelled, event.subscribers))
         };

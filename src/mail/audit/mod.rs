@@ -17,7 +17,7 @@ use crate::{Failure, Result};
 #[async_trait]
 pub trait AuditSink<S>: Send + Sync + 'static {
     /// Gets ready, or says what is missing. It is called once, and must be safe to repeat.
-    async fn setup(&self) -> Result<()> {
+    async fn connect(&self) -> Result<()> {
         Ok(())
     }
 
@@ -139,8 +139,16 @@ impl Entry {
 
 /// Writes entries to the `tracing` log at level INFO, with the target `relaybus::audit`. A log
 /// cannot be rolled back, so a `queued` line may belong to a transaction that never committed.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct LogAudit;
+
+impl LogAudit {
+    /// A sink that logs.
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 #[async_trait]
 impl<S: Send> AuditSink<S> for LogAudit {

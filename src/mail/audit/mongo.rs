@@ -57,7 +57,7 @@ impl MongoAudit {
         Self { retention, ..self }
     }
 
-    /// Leaves the [schema](Self::schema) to you. Set-up checks it, and creates nothing.
+    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and creates nothing.
     pub fn manual_schema(self) -> Self {
         Self { manual_schema: true, ..self }
     }
@@ -75,19 +75,19 @@ impl MongoAudit {
         }]
     }
 
-    /// Spreads the entries over the shards of a cluster. See [`MongoEventStore::shard`](crate::MongoEventStore::shard).
-    pub async fn shard(&self) -> Result<()> {
-        self.managed()?.shard().await
+    /// Creates what is missing of the [schema](Self::schema). See [`MongoEventStore::setup`](crate::MongoEventStore::setup).
+    pub async fn setup(&self) -> Result<()> {
+        self.managed(true)?.ensure().await
     }
 
-    fn managed(&self) -> Result<Schema> {
+    /// Spreads the entries over the shards of a cluster. See [`MongoEventStore::shard`](crate::MongoEventStore::shard).
+    pub async fn shard(&self) -> Result<()> {
+        self.managed(true)?.shard().await
+    }
+
+    fn managed(&self, create: bool) -> Result<Schema> {
         mongo::check_prefix(&self.prefix)?;
-        Ok(Schema {
-            db: self.db.clone(),
-            collections: self.schema(),
-            create: !self.manual_schema,
-            versioned_in: None,
-        })
+        Ok(Schema { db: self.db.clone(), collections: self.schema(), create, versioned_in: None })
     }
 
     fn entries(&self) -> Collection<EntryDocument> {
@@ -113,13 +113,13 @@ impl MongoAudit {
 
 #[async_trait]
 impl AuditSink<ClientSession> for MongoAudit {
-    async fn setup(&self) -> Result<()> {
+    async fn connect(&self) -> Result<()> {
         limits::check_range(
             "audit retention",
             self.retention,
             Duration::from_secs(1)..=limits::DELAY,
         )?;
-        self.managed()?.ensure().await
+        self.managed(!self.manual_schema)?.ensure().await
     }
 
     async fn record(&self, session: Option<&mut ClientSession>, entries: &[Entry]) -> Result<()> {

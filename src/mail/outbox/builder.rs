@@ -156,9 +156,9 @@ impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
                 0..=limits::MAIL_STORED_BYTES,
             )?;
             shared.retention.check()?;
-            shared.store.setup().await?;
+            shared.store.connect().await?;
             if let Some(sink) = &shared.audit {
-                sink.setup().await?;
+                sink.connect().await?;
             }
             Ok(Outbox(Arc::new(shared)))
         })

@@ -4,6 +4,7 @@ mod builder;
 mod enqueue;
 mod ids;
 mod operate;
+mod resolve;
 mod retention;
 mod why;
 
@@ -15,7 +16,8 @@ use mongodb::ClientSession;
 pub use self::builder::OutboxBuilder;
 pub use self::enqueue::Enqueued;
 use self::ids::Ids;
-pub use self::operate::{MailPause, MailStats, Resolution};
+pub use self::operate::{MailPause, MailStats};
+pub use self::resolve::Resolution;
 pub use self::retention::{KeepData, MailPurged, MailRetention};
 use super::Address;
 use super::audit::{AuditSink, Entry};

@@ -1,28 +1,16 @@
-//! Looking at jobs, pausing, and deciding by hand.
+//! Looking at jobs, and pausing them.
 
 use std::time::{Duration, SystemTime};
 
-use super::{Outbox, warn_unrecorded};
+use super::Outbox;
 use crate::clock::{TimeSource, Timestamp};
-use crate::mail::audit::{About, Entry, Stage};
-use crate::mail::store::{Count, Guard, Update};
-use crate::mail::{Job, JobId, JobState, Progress, RecipientState, Scope, codes};
-use crate::{Error, Failure, List, Result, limits};
-
-/// An operator's decision about a job that is `failed` or `delivery_unknown`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Resolution {
-    /// Queues it again with fresh attempts, for every recipient who is not known to have it.
-    SendAgain,
-    /// It did go out.
-    Accepted,
-    /// It did not go out, and shall not.
-    Failed,
-}
+use crate::mail::audit::{About, Entry};
+use crate::mail::store::Count;
+use crate::mail::{Job, JobId, JobState, Scope};
+use crate::{Error, List, Result, limits};
 
 /// A queue's numbers. They are read one after another, not at one instant.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct MailStats {
     /// Jobs whose time has come, and that wait for a worker.
@@ -67,6 +55,11 @@ impl<S: Send + 'static> Outbox<S> {
         Ok(job.filter(|job| job.queue == self.0.queue))
     }
 
+    pub(crate) async fn require(&self, id: &JobId) -> Result<Job> {
+        let unknown = || Error::UnknownJob { job: id.to_string(), queue: self.0.queue.clone() };
+        self.get(id).await?.ok_or_else(unknown)
+    }
+
     /// Lists the jobs that are `failed`, `delivery_unknown` or `accepted`, latest first.
     pub fn list(&self, state: JobState) -> List<'_, Job> {
         let read = move |limit, after: Option<(i64, JobId)>| {
@@ -97,7 +90,8 @@ impl<S: Send + 'static> Outbox<S> {
     }
 
     /// The latest thousand audit entries about a job or a correlation id, oldest first. The
-    /// [state](Stage::state) of the last one is the mail's, even after its job has been purged.
+    /// [state](crate::mail::audit::Stage::state) of the last one is the mail's, even after its job has been
+    /// purged. A key that is used again after that gets no second entry for its enqueue.
     pub async fn trail(&self, about: About) -> Result<Vec<Entry>> {
         let Some(sink) = self.0.audit.clone() else { return Ok(Vec::new()) };
         self.call(|_| async move { sink.trail(&about, limits::PAGE_ITEMS).await }).await
@@ -180,77 +174,5 @@ impl<S: Send + 'static> Outbox<S> {
             |o| async move { o.store.set_pause(&o.queue, &scope, until.map(Into::into)).await },
         )
         .await
-    }
-
-    /// Decides about a job that is `failed` or `delivery_unknown`.
-    pub async fn resolve(&self, id: impl Into<JobId>, resolution: Resolution) -> Result<()> {
-        let id = id.into();
-        let refuse =
-            |problem: &str| Error::Job { job: format!("{:.128}", id), problem: problem.into() };
-        let job = self
-            .get(&id)
-            .await?
-            .ok_or_else(|| refuse("is not in this queue, or has been purged"))?;
-        let now = self.0.synced().await?;
-        if !matches!(job.state(), JobState::Failed | JobState::DeliveryUnknown) {
-            return Err(refuse(&format!(
-                "is {}; only failed and delivery_unknown jobs can be resolved",
-                job.state()
-            )));
-        }
-        if resolution == Resolution::SendAgain && job.data.is_none() {
-            return Err(refuse(
-                "has had its data dropped; enqueue the mail anew, under another key",
-            ));
-        }
-        if resolution == Resolution::SendAgain && job.is_expired_at(now) {
-            return Err(refuse("has expired; enqueue the mail anew, under another key"));
-        }
-        let guard = Guard::Revision(job.progress.revision.clone());
-        let mut update =
-            Update::new(id.clone(), guard, resolved(job.progress.clone(), resolution, now));
-        update.drop_data = self.0.retention.drops_data(update.progress.state);
-        let mut entry = Entry::new(
-            &job,
-            Stage::reaching(update.progress.state),
-            job.progress.attempts,
-            now.into(),
-        );
-        entry.failure =
-            update.progress.failures.last().filter(|_| resolution == Resolution::Failed).cloned();
-        if self.call(|o| async move { o.store.update(&[update]).await }).await? != [true] {
-            return Err(refuse("changed in the meantime; look at it again"));
-        }
-        self.record(vec![entry]).await.unwrap_or_else(warn_unrecorded);
-        Ok(())
-    }
-}
-
-fn resolved(mut progress: Progress, resolution: Resolution, now: Timestamp) -> Progress {
-    use RecipientState::{Accepted, Pending, Rejected, Unknown};
-    match resolution {
-        Resolution::SendAgain => {
-            progress.move_recipients(&[Rejected, Unknown], Pending);
-            Progress {
-                attempts: 0,
-                crashes: 0,
-                queued_at: now.into(),
-                due_at: now.into(),
-                ..progress.waiting()
-            }
-        }
-        Resolution::Accepted => {
-            progress.move_recipients(&[Unknown], Accepted);
-            progress.finished(JobState::Accepted, now.into())
-        }
-        Resolution::Failed => {
-            progress.move_recipients(&[Unknown], Pending);
-            progress.record(Failure::new(
-                codes::RESOLVED,
-                "an operator declared that it did not go out",
-                now,
-            ));
-            progress.finished(JobState::Failed, now.into())
-        }
     }
 }

@@ -13,7 +13,7 @@ const PAGE_JOBS: usize = 1000;
 ///
 /// The default is a day for accepted jobs and a week for failed ones, and only failed ones keep
 /// their data. A `delivery_unknown` job is never purged, and always keeps its data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct MailRetention {
     accepted: Duration,
@@ -44,12 +44,12 @@ impl MailRetention {
     pub(crate) const FAILED: Duration = Duration::from_hours(7 * 24);
 
     /// Keeps accepted and failed jobs for these times.
-    pub const fn new(accepted: Duration, failed: Duration) -> Self {
+    pub fn new(accepted: Duration, failed: Duration) -> Self {
         Self { accepted, failed, keep_data: KeepData::Failed }
     }
 
     /// Which finished jobs keep their data.
-    pub const fn keep_data(self, keep_data: KeepData) -> Self {
+    pub fn keep_data(self, keep_data: KeepData) -> Self {
         Self { keep_data, ..self }
     }
 
@@ -72,7 +72,7 @@ impl MailRetention {
 }
 
 /// What a purge of mail deleted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MailPurged {
     /// The number of jobs.
@@ -82,7 +82,7 @@ pub struct MailPurged {
 impl<S: Send + 'static> Outbox<S> {
     /// Deletes the jobs that are past retention. Workers do this on a schedule.
     pub async fn purge(&self) -> Result<MailPurged> {
-        let (MailRetention { accepted, failed, .. }, mut purged) = (self.0.retention, 0);
+        let (MailRetention { accepted, failed, .. }, mut purged) = (self.0.retention.clone(), 0);
         let now = self.0.synced().await?;
         for (state, retention) in [(JobState::Accepted, accepted), (JobState::Failed, failed)] {
             let cutoff = (now - retention).into();

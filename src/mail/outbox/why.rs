@@ -20,7 +20,7 @@ impl<S: Send + 'static> Outbox<S> {
                 return Ok(vec![obstacle(ObstacleKind::MailFailed, ended_at, None)]);
             }
             JobState::DeliveryUnknown => {
-                return Ok(vec![obstacle(ObstacleKind::MailUnknown, ended_at, None)]);
+                return Ok(vec![obstacle(ObstacleKind::MailDeliveryUnknown, ended_at, None)]);
             }
             _ if !progress.is_waiting() => {
                 return Ok(vec![obstacle(ObstacleKind::MailSending, due_at, None)]);

@@ -25,7 +25,7 @@ pub trait OutboxStore: Send + Sync + 'static {
     type Session: Send + 'static;
 
     /// Gets ready, or says what is missing. It is called once, and must be safe to repeat.
-    async fn setup(&self) -> Result<()> {
+    async fn connect(&self) -> Result<()> {
         Ok(())
     }
 

@@ -9,8 +9,16 @@ use crate::failure::printable;
 use crate::mail::Message;
 
 /// Prints each mail instead of sending it, for development.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Console;
+
+impl Console {
+    /// A transport that prints on standard output.
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 #[async_trait]
 impl Transport for Console {
@@ -32,7 +40,7 @@ fn page(message: &Message) -> String {
     let to = message.recipients.join(", ");
     let mut page =
         format!("┌ From: {from}\n│ To: {to}\n│ Subject: {subject}\n│ Message-ID: <{message_id}>\n");
-    for file in &message.files {
+    for file in &message.attachments {
         page += &format!("│ Attachment: {} ({} bytes)\n", file.filename, file.bytes.len());
     }
     let body = message.text.as_ref().or(message.html.as_ref()).map_or("", String::as_str);

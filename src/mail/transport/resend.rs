@@ -161,7 +161,7 @@ fn request_body(message: &Message) -> Result<Value, SendError> {
             "Resend needs a `to` recipient, and none is left",
         ));
     }
-    let files = message.files.iter().map(|file| {
+    let files = message.attachments.iter().map(|file| {
         without_blanks(json!({
             "filename": file.filename,
             "content": BASE64_STANDARD.encode(&file.bytes),

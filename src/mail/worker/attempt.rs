@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use futures::FutureExt;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::build::Built;
-use super::outcome::{Ending, Fate, Fault, Recording, Sent};
+use super::outcome::{Ending, Fate, Fault, Sent};
 use super::source::{Hold, MailSource, Run};
-use crate::Error;
+use super::writes::Recording;
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::Guard;
 use crate::mail::transport::{SendError, SendErrorKind};
 use crate::mail::{Job, JobState, Progress, codes};
 use crate::telemetry::spans::{self, Process};
@@ -52,28 +51,6 @@ impl<S: Send + 'static> MailSource<S> {
         }
         let Attempt { entries, recording, everyone, .. } = attempt;
         Ending { result, everyone, entries, recording }
-    }
-
-    /// Queues one update at once, to be written together with those of other jobs.
-    pub(super) fn write(
-        &self,
-        update: Update,
-    ) -> impl Future<Output = Result<bool, Arc<Error>>> + use<S> {
-        let unanswered =
-            || Err(Arc::new(Error::extension("outbox store", "`update` gave no answer")));
-        self.updates.submit(update).map(move |answer| answer.unwrap_or_else(unanswered))
-    }
-
-    /// Begins to write audit entries. The future tells how that went.
-    pub(super) fn record(&self, entries: Vec<Entry>) -> Recording {
-        let is_wanted = self.worker.outbox.0.audit.is_some() && !entries.is_empty();
-        let answer = is_wanted.then(|| self.entries.submit(entries));
-        Box::pin(async move {
-            let Some(answer) = answer else { return Ok(()) };
-            answer.await.unwrap_or_else(|| {
-                Err(Arc::new(Error::extension("audit sink", "it gave no answer")))
-            })
-        })
     }
 }
 

@@ -36,12 +36,12 @@ impl<S: Send + 'static> MailWorker<S> {
             ));
         }
         let mut bytes = text.iter().chain(&html).map(String::len).sum::<usize>();
-        let mut files = Vec::new();
+        let mut attachments = Vec::new();
         for attachment in &letter.attachments {
             let file = self.attach(attachment, job).await?;
             bytes += file.bytes.len();
             check_size(bytes)?;
-            files.push(file);
+            attachments.push(file);
         }
         check_size(bytes)?;
 
@@ -76,7 +76,7 @@ impl<S: Send + 'static> MailWorker<S> {
             text,
             html,
             headers,
-            files,
+            attachments,
             is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
         };
         Ok(Built { message, everyone })
@@ -116,7 +116,7 @@ impl<S: Send + 'static> MailWorker<S> {
             .render(RenderRequest::new(template, letter.locale.as_deref(), &letter.context))
             .await
             .map_err(|error| match error {
-                RenderError::Broken(why) => Fault::fatal(codes::RENDER_FAILED, why),
+                RenderError::Invalid(why) => Fault::fatal(codes::RENDER_FAILED, why),
                 RenderError::Unavailable(why) => {
                     Fault::new(Fate::Retry(None), codes::RENDER_UNAVAILABLE, why)
                 }

@@ -9,8 +9,10 @@
 mod attempt;
 mod build;
 mod outcome;
+mod rate;
 mod source;
 mod turns;
+mod writes;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -208,7 +210,7 @@ impl<S: Send + 'static> From<MailWorker<S>> for Worker {
         let mut parts: Vec<Arc<dyn Part>> = vec![Arc::new(LeaseLoop(source.clone()))];
         if purges {
             parts.push(Arc::new(Chore {
-                name: "mail purge",
+                step: "purge_mail",
                 interval: PURGE_INTERVAL,
                 work: purge,
             }));

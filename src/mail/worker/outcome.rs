@@ -1,11 +1,11 @@
 //! What an attempt's ending does to its job.
 
 use std::fmt;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::source::{Hold, MailSource};
+use super::writes::Recording;
 use super::{Throttle, Verdict};
 use crate::clock::Timestamp;
 use crate::mail::address::without_addresses;
@@ -15,16 +15,13 @@ use crate::mail::transport::{Receipt, SendError, SendErrorKind};
 use crate::mail::{Job, JobState, Progress, RecipientState, Scope, codes};
 use crate::task::{lock, quietly};
 use crate::worker::{Control, Lease, Meter, Slot, Source};
-use crate::{Error, Failure, failure};
+use crate::{Failure, failure};
 
 /// A mail fails once it has waited this long for an operator or a later release.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// A transport's answer.
 pub(super) type Sent = Result<Receipt, SendError>;
-
-/// Audit entries on their way to the sink.
-pub(super) type Recording = Pin<Box<dyn Future<Output = Result<(), Arc<Error>>> + Send + Sync>>;
 
 pub(super) struct Ending {
     pub result: Result<Sent, Fault>,
@@ -84,6 +81,7 @@ impl<S: Send + 'static> MailSource<S> {
         let (hold, now, name) = (lease.pin().await, self.now(), &self.settings().name);
         if let Ok(Err(SendError { kind: SendErrorKind::RateLimited, retry_after, .. })) = &result {
             let span = retry_after.unwrap_or_else(|| self.worker.retry.jitter(0.0).delay(1));
+            let span = span.min(crate::limits::WAIT);
             self.throttle(job, span)
                 .await
                 .unwrap_or_else(|error| control.report_error(name, "throttle", &error));
@@ -215,13 +213,8 @@ impl<S: Send + 'static> MailSource<S> {
                     false,
                 )
             }
-            // A little over what the provider asks for, so that its mails do not return all at once.
             Fate::Retry(least) => {
-                let least = least
-                    .unwrap_or_default()
-                    .mul_f32(1.0 + fastrand::f32() / 10.0)
-                    .max(least.unwrap_or_default());
-                (Some(retry.delay(attempts).max(least)), true)
+                (Some(retry.delay_beyond(attempts, least.unwrap_or_default())), true)
             }
             Fate::Fail | Fate::Unknown => (None, true),
         };
@@ -283,13 +276,13 @@ fn recipient_after(fate: Fate) -> RecipientState {
 
 /// Tells the report and the log.
 fn tell(job: &Job, progress: &Progress, is_stored: bool, control: &Control, meter: &Meter) {
-    let (id, attempts, code) =
+    let (id, attempt, code) =
         (&job.id, progress.attempts, progress.failures.last().map(|failure| &failure.code));
     control.count(meter, |report| {
         *match progress.state {
             _ if !is_stored => &mut report.lost,
             JobState::Accepted => &mut report.completed,
-            JobState::Queued if attempts == job.progress.attempts => &mut report.deferred,
+            JobState::Queued if attempt == job.progress.attempts => &mut report.deferred,
             JobState::Queued => &mut report.retried,
             _ => &mut report.dead,
         } += 1;
@@ -298,8 +291,8 @@ fn tell(job: &Job, progress: &Progress, is_stored: bool, control: &Control, mete
         state if !is_stored => {
             tracing::warn!(job = %id, %state, "a mail's outcome could not be stored")
         }
-        JobState::Accepted => tracing::info!(job = %id, attempts, "a mail was accepted"),
-        JobState::Queued => tracing::warn!(job = %id, attempts, code, "a mail will be tried again"),
-        state => tracing::error!(job = %id, attempts, code, %state, "a mail needs an operator"),
+        JobState::Accepted => tracing::info!(job = %id, attempt, "a mail was accepted"),
+        JobState::Queued => tracing::warn!(job = %id, attempt, code, "a mail will be tried again"),
+        state => tracing::error!(job = %id, attempt, code, %state, "a mail needs an operator"),
     }
 }

@@ -2,27 +2,26 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::MailWorker;
 use super::turns::Turns;
+use super::writes::{Entries, Updates};
 use crate::clock::Timestamp;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::job::new_revision;
-use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
-use crate::mail::{Job, JobId, JobState, Outbox, Progress, RecipientState, codes};
+use crate::mail::store::{Claim, Guard, Lane, Update};
+use crate::mail::{Job, JobId, JobState, Progress, RecipientState, codes};
 use crate::task::lock;
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Flush, Lease, Leased, MAX_CRASHES, Meter, Probation,
-    Settings, Slot, Source,
+    Batcher, Budget, Claimed, Control, Lease, Leased, MAX_CRASHES, Meter, Probation, Settings,
+    Slot, Source,
 };
-use crate::{CancellationToken, Error, Failure, Result};
+use crate::{CancellationToken, Failure, Result};
 
-/// How far ahead the send rate is booked.
-const BOOKING_HORIZON: Duration = Duration::from_millis(250);
 const RECOVERY_PAGE: usize = 512;
 
 pub(super) struct MailSource<S: Send + 'static> {
@@ -75,7 +74,6 @@ impl<S: Send + 'static> MailSource<S> {
             turns: Mutex::default(),
             updates: Batcher::new(Updates(outbox.clone(), worker.concurrency)),
             entries: Batcher::new(Entries(outbox.clone())),
-
             worker,
         }
     }
@@ -87,37 +85,6 @@ impl<S: Send + 'static> MailSource<S> {
     pub async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
         let outbox = &self.worker.outbox.0;
         outbox.store.watch(&outbox.queue, &|| self.settings.wake.notify_one(), stop).await
-    }
-
-    fn spacing(&self) -> Option<Duration> {
-        // Rounded up to what a booking can hold.
-        let spacing = |(mails, period): (u32, Duration)| period.as_micros().div_ceil(mails.into());
-        self.worker
-            .rate
-            .map(|rate| Duration::from_micros(spacing(rate).try_into().unwrap_or(u64::MAX)))
-    }
-
-    /// How many mails the send rate lets start within the horizon, or else how long to wait.
-    fn allowance(&self, gates: &Gates, now: SystemTime) -> Result<usize, Duration> {
-        let Some(spacing) = self.spacing() else { return Ok(usize::MAX) };
-        let booked =
-            gates.booked_until.and_then(|end| end.duration_since(now).ok()).unwrap_or_default();
-        let free =
-            BOOKING_HORIZON.checked_sub(booked).ok_or_else(|| booked - BOOKING_HORIZON / 2)?;
-        Ok(1 + free.div_duration_f64(spacing) as usize)
-    }
-
-    /// Gives each job its time in the send rate.
-    async fn book(&self, count: usize) -> Result<Vec<Option<Instant>>> {
-        let Some(spacing) = self.spacing().filter(|_| count > 0) else {
-            return Ok(vec![None; count]);
-        };
-        let (outbox, count) = (&self.worker.outbox.0, u32::try_from(count).unwrap_or(u32::MAX));
-        let (now, instant) = (outbox.store.now(), Instant::now());
-        let start = outbox.store.book(&outbox.queue, now, spacing * count).await?;
-        let first =
-            instant + start.duration_since(now).unwrap_or_default().min(crate::limits::WAIT);
-        Ok((0..count).map(|position| Some(first + spacing * position)).collect())
     }
 
     /// What becomes of a job whose lease has expired.
@@ -279,44 +246,5 @@ impl<S: Send + 'static> Source for MailSource<S> {
             control.report_error(&self.settings.name, "audit", &error);
         }
         Ok(applied.contains(&true))
-    }
-}
-
-/// Writes the progress of many jobs at once, for so many slots.
-pub(super) struct Updates<S>(Outbox<S>, usize);
-
-#[async_trait]
-impl<S: Send + 'static> Flush for Updates<S> {
-    type Item = Update;
-    type Answer = Result<bool, Arc<Error>>;
-
-    /// Once every slot waits at its checkpoint, nothing more can come.
-    fn complete_weight(&self) -> usize {
-        self.1
-    }
-
-    fn weight(&self, update: &Update) -> usize {
-        (update.progress.state == JobState::Sending).into()
-    }
-
-    async fn flush(self: Arc<Self>, updates: Vec<Update>) -> Vec<Self::Answer> {
-        let count = updates.len();
-        match self.0.call(|o| async move { o.store.update(&updates).await }).await {
-            Ok(applied) => applied.into_iter().map(Ok).collect(),
-            Err(error) => vec![Err(Arc::new(error)); count],
-        }
-    }
-}
-
-/// Writes the audit entries of many jobs at once.
-pub(super) struct Entries<S>(Outbox<S>);
-
-#[async_trait]
-impl<S: Send + 'static> Flush for Entries<S> {
-    type Item = Vec<Entry>;
-    type Answer = Result<(), Arc<Error>>;
-
-    async fn flush(self: Arc<Self>, entries: Vec<Vec<Entry>>) -> Vec<Self::Answer> {
-        vec![self.0.record(entries.concat()).await.map_err(Arc::new); entries.len()]
     }
 }

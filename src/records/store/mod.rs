@@ -1,8 +1,8 @@
 //! Every query about records.
-//!
-//! Writes are pipelines, because an ordinary `$set` fails where a parent such as `queue.lease` is
-//! null. A pipeline would run text that starts with `$`, so every value goes in as a `$literal`.
 
+mod leases;
+mod outcomes;
+mod patch;
 mod plans;
 
 use std::collections::HashMap;
@@ -10,14 +10,16 @@ use std::sync::Arc;
 
 use mongodb::bson::{Bson, Document, RawDocument, doc};
 use mongodb::{ClientSession, Collection, Database};
-use uuid::Uuid;
 
-use super::schema::{get, parents};
+pub(super) use self::leases::Terms;
+pub(super) use self::outcomes::{Change, Settlement};
+pub(super) use self::patch::Patch;
+use super::schema::parents;
 use super::{Fields, Record, States};
 use crate::clock::{TimeSource, Timestamp};
-use crate::mongo::{self, READ_TIME, Statement, binary, int, one_batch};
+use crate::mongo::{self, READ_TIME, Statement, int, one_batch};
 use crate::session::Conn;
-use crate::{Result, failure};
+use crate::{CancellationToken, Result, failure};
 
 /// A name for a record's size in a scan's results.
 const SIZE: &str = "_relaybusBytes";
@@ -39,39 +41,6 @@ pub(super) struct Records {
 pub(super) struct Hold {
     pub id: Bson,
     pub token: Arc<str>,
-}
-
-/// Values for paths, with `None` to remove one.
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Patch(pub Vec<(String, Option<Bson>)>);
-
-impl Patch {
-    pub fn set(mut self, path: &str, value: impl Into<Bson>) -> Self {
-        self.0.push((path.into(), Some(value.into())));
-        self
-    }
-
-    pub fn remove<'p>(mut self, paths: impl IntoIterator<Item = &'p str>) -> Self {
-        self.0.extend(paths.into_iter().map(|path| (path.into(), None)));
-        self
-    }
-
-    /// Whether a record shows it.
-    pub fn is_in(&self, record: &Document) -> bool {
-        self.0.iter().all(|(path, value)| get(record, path) == value.as_ref())
-    }
-
-    /// The patch on those of `ids` that match `guard`.
-    pub fn on<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, guard: Document) -> Statement {
-        let set = self.0.iter().filter_map(|(path, value)| {
-            Some((path.clone(), doc! { "$literal": value.as_ref()? }.into()))
-        });
-        let removed: Vec<_> =
-            self.0.iter().filter(|(_, value)| value.is_none()).map(|(path, _)| path).collect();
-        let mut pipeline = vec![doc! { "$set": Document::from_iter(set) }];
-        pipeline.extend((!removed.is_empty()).then(|| doc! { "$unset": removed }));
-        Statement::all(doc! { "$and": [among(ids), guard] }, pipeline)
-    }
 }
 
 /// A record as a scan shows it: its id, its size, and the fields that hold the queue's.
@@ -127,14 +96,8 @@ impl Records {
         doc! { &self.fields.state: &self.states.active, &self.fields.lease_expires_at: { "$lte": now } }
     }
 
-    /// Expired, and under the same lease as when it was read.
-    pub fn expired_as_in(&self, record: &Document, now: Timestamp) -> Document {
-        let token = &self.fields.lease_token;
-        both(self.expired(now), doc! { token: { "$eq": get(record, token) } })
-    }
-
     /// With this token, in whatever state.
-    pub fn marked(&self, token: &str) -> Document {
+    fn marked(&self, token: &str) -> Document {
         doc! { &self.fields.lease_token: token }
     }
 
@@ -146,12 +109,12 @@ impl Records {
     }
 
     /// Active under this token.
-    pub fn held(&self, token: &str) -> Document {
+    fn held(&self, token: &str) -> Document {
         doc! { &self.fields.state: &self.states.active, &self.fields.lease_token: token }
     }
 
     /// Under this token, and in no state that takes the record from its handler.
-    pub fn owned(&self, token: &str) -> Document {
+    fn owned(&self, token: &str) -> Document {
         match self.handlers_own_state {
             true => {
                 doc! { &self.fields.state: { "$ne": &self.states.cancelled }, &self.fields.lease_token: token }
@@ -161,7 +124,7 @@ impl Records {
     }
 
     /// A patch that ends a lease.
-    pub fn unleased(&self, now: Timestamp) -> Patch {
+    fn unleased(&self, now: Timestamp) -> Patch {
         Patch::default().set(&self.fields.updated_at, now).remove(self.fields.lease())
     }
 
@@ -169,7 +132,7 @@ impl Records {
         self.unleased(now).set(&self.fields.state, state)
     }
 
-    pub async fn write(
+    async fn write(
         &self,
         session: &mut ClientSession,
         statements: Vec<Statement>,
@@ -177,7 +140,7 @@ impl Records {
         self.write_in(&mut Conn { session, in_transaction: false }, statements).await
     }
 
-    pub async fn write_in(
+    async fn write_in(
         &self,
         conn: &mut Conn<'_, ClientSession>,
         statements: Vec<Statement>,
@@ -212,7 +175,7 @@ impl Records {
     }
 
     /// The queue's fields of those of `ids` that match `guard`, by [`key_of`] their id.
-    pub async fn glance<'i>(
+    async fn glance<'i>(
         &self,
         session: &mut ClientSession,
         ids: impl IntoIterator<Item = &'i Bson>,
@@ -258,59 +221,12 @@ impl Records {
         Ok(records)
     }
 
-    /// Says of each lease whether it is still its holder's, and lasts at least until `until`.
-    pub async fn confirm(
-        &self,
-        session: &mut ClientSession,
-        holds: &[Hold],
-        until: Timestamp,
-    ) -> Result<Vec<bool>> {
-        let guards = Vec::from_iter(by_token(holds).into_keys().map(|token| self.owned(token)));
-        let guard = doc! { "$or": guards, &self.fields.lease_expires_at: { "$gte": until } };
-        let found =
-            self.glance(session, Vec::from_iter(holds.iter().map(|hold| &hold.id)), guard).await?;
-        let token_of =
-            |hold: &Hold| get(found.get(&key_of(&hold.id))?, &self.fields.lease_token)?.as_str();
-        Ok(holds.iter().map(|hold| token_of(hold) == Some(&hold.token)).collect())
+    /// Calls `wake` after the changes that may make a record due.
+    pub async fn watch(&self, wake: &(dyn Fn() + Sync), stop: CancellationToken) -> Result<()> {
+        mongo::watch_if_possible(self.collection.clone(), self.changes(), &|_| wake(), stop).await
     }
 
-    /// Moves the end of live leases, and says of each whether it is still held.
-    pub async fn extend(
-        &self,
-        holds: &[Hold],
-        until: Timestamp,
-        session_id: Option<Uuid>,
-    ) -> Result<Vec<bool>> {
-        let Fields { lease_expires_at, lease_session, .. } = &self.fields;
-        let mut change = doc! { "$max": { lease_expires_at: until } };
-        session_id.map(|id| change.insert("$set", doc! { lease_session: binary(id) }));
-        let extend = |(token, ids): (&str, Vec<&Bson>)| {
-            let is_live = doc! { lease_expires_at: { "$gt": self.clock.now() } };
-            Statement::all(
-                doc! { "$and": [among(ids), self.owned(token), is_live] },
-                change.clone(),
-            )
-        };
-        let statements = by_token(holds).into_iter().map(extend).collect();
-        let session = &mut mongo::causal_session(self.renewal_db.client()).await?;
-        if self.write(session, statements).await? == holds.len() {
-            return Ok(vec![true; holds.len()]);
-        }
-        self.confirm(session, holds, until).await
-    }
-
-    /// Queues leased records again as they were.
-    pub async fn give_back(&self, holds: &[Hold]) -> Result<()> {
-        let queued = self.entering(&self.states.queued, self.clock.now());
-        let statements = by_token(holds)
-            .into_iter()
-            .map(|(token, ids)| queued.on(ids, self.held(token)))
-            .collect();
-        self.write(&mut self.session().await?, statements).await.map(drop)
-    }
-
-    /// Matches the changes that may make a record due.
-    pub fn changes(&self) -> Document {
+    fn changes(&self) -> Document {
         let names =
             doc! { "$objectToArray": { "$ifNull": ["$updateDescription.updatedFields", {}] } };
         // An update may set a field, or any document around it.
@@ -327,10 +243,4 @@ impl Records {
         let is_queued = doc! { format!("fullDocument.{}", self.fields.state): &self.states.queued };
         doc! { "$or": [is_queued, { "$expr": is_touched }] }
     }
-}
-
-fn by_token(holds: &[Hold]) -> HashMap<&str, Vec<&Bson>> {
-    let mut by_token = HashMap::<_, Vec<_>>::new();
-    holds.iter().for_each(|hold| by_token.entry(&*hold.token).or_default().push(&hold.id));
-    by_token
 }

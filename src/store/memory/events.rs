@@ -28,6 +28,12 @@ impl Events<MemorySession> for Tables {
         counts.iter().map(advance).collect()
     }
 
+    async fn touch_key(&self, conn: &mut Conn<'_>, key: &str) -> Result<()> {
+        let mut keys = self.keys.view(conn.session);
+        let counter = keys.get(key).cloned();
+        keys.put(key, counter)
+    }
+
     async fn insert(
         &self,
         conn: &mut Conn<'_>,

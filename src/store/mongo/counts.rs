@@ -4,7 +4,7 @@ use mongodb::ClientSession;
 use mongodb::bson::doc;
 use mongodb::options::Hint;
 
-use super::deliveries::{first_rows, in_state};
+use super::deliveries::{first_rows, in_state, ready};
 use super::{MongoStore, indexes};
 use crate::Result;
 use crate::mongo::READ_TIME;
@@ -29,14 +29,7 @@ impl MongoStore {
                 (doc! { "subscriber": subscriber, "lane": "parked" }, indexes::parked())
             }
             Tally::Ready { types, due_by } => {
-                let filter = doc! {
-                    "subscriber": subscriber,
-                    "lane": "ready",
-                    "suspect": { "$in": [false, true] },
-                    "type": { "$in": types },
-                    "dueAt": { "$lte": due_by },
-                };
-                (filter, indexes::claim())
+                (ready(subscriber, types, true, due_by), indexes::claim())
             }
         };
         let count = self.deliveries.count_documents(filter).limit(limit);

@@ -56,15 +56,7 @@ impl Deliveries<ClientSession> for MongoStore {
     }
 
     async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
-        // With a list of values for each field before `dueAt`, the server merges sorted ranges.
-        let suspect = if scan.with_suspects { vec![false, true] } else { vec![false] };
-        let filter = doc! {
-            "subscriber": scan.subscriber,
-            "lane": "ready",
-            "suspect": { "$in": suspect },
-            "type": { "$in": scan.types },
-            "dueAt": { "$lte": scan.due_by },
-        };
+        let filter = ready(scan.subscriber, scan.types, scan.with_suspects, scan.due_by);
         self.find(conn, filter, first_rows(scan.limit, indexes::claim(), doc! { "dueAt": 1 })).await
     }
 
@@ -227,9 +219,24 @@ pub(super) fn using(index: Document) -> FindOptions {
 }
 
 pub(super) fn first_rows(limit: usize, index: Document, order: Document) -> FindOptions {
-    let mut options = mongo::first(limit, index, order);
-    options.projection = Some(doc! { "failures": 0 });
-    options
+    mongo::first_with(limit, index, order, doc! { "failures": 0 })
+}
+
+/// With a list of values for each field before `dueAt`, the server merges sorted ranges.
+pub(super) fn ready(
+    subscriber: &str,
+    types: &[String],
+    with_suspects: bool,
+    due_by: Timestamp,
+) -> Document {
+    let suspect = if with_suspects { vec![false, true] } else { vec![false] };
+    doc! {
+        "subscriber": subscriber,
+        "lane": "ready",
+        "suspect": { "$in": suspect },
+        "type": { "$in": types },
+        "dueAt": { "$lte": due_by },
+    }
 }
 
 pub(super) fn in_state(subscriber: &str, state: DeliveryState) -> Document {

@@ -46,6 +46,11 @@ impl Events<ClientSession> for MongoStore {
         })
     }
 
+    async fn touch_key(&self, conn: &mut Conn<'_>, key: &str) -> Result<()> {
+        let touch = self.keys.update_one(doc! { "_id": key }, doc! { "$inc": { "touches": 1 } });
+        Ok(touch.session(&mut *conn.session).await.map(drop)?)
+    }
+
     async fn insert(
         &self,
         conn: &mut Conn<'_>,

@@ -260,7 +260,7 @@ async fn a_replay_first_tells_how_far_back_events_are_retained() -> Test {
     settle_in(&kit);
 
     let mut told = Vec::new();
-    ops.replay("s").on_progress(|it| told.push(*it)).await?;
+    ops.replay("s").on_progress(|it| told.push(it.clone())).await?;
     let Retained { oldest, purged_through, .. } = told[0].retained;
     assert_eq!((purged_through, oldest, told[0].added), (Some(times[0]), Some(times[1]), 0));
     assert!(matches!(ops.replay("typo").await, Err(Error::UnknownSubscriber { .. })));

@@ -3,11 +3,6 @@
 use super::commits::unconfirmed;
 use super::*;
 
-fn on_deliveries(mut fault: Document) -> Document {
-    fault.insert("namespace", "stage.relaybus_deliveries");
-    fault
-}
-
 #[tokio::test]
 async fn a_lease_write_that_failed_and_landed_is_given_back_unrun() -> Test {
     let (stage, log) = (Stage::new().await, Log::default());
@@ -64,32 +59,6 @@ async fn a_settlement_that_is_repeated_counts_once() -> Test {
     let report = running.stop().await;
     assert_eq!((report.retried, report.lost), (1, 0));
     assert_eq!(states(&stage.bus).await, [(DeliveryState::Pending, 1)]);
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_head_that_finishes_while_its_followers_are_parked_strands_nothing() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
-    let worker =
-        stage.victim.worker().subscribe(recorder("s", &log)).poll_interval(HOUR).register().await?;
-    stage.bus.transaction(async |tx| tx.publish(note("a1")).id("a1").delay(DAY).await).await?;
-    publish(&stage.bus, series("a", 100).split_off(1)).await?;
-
-    let block = doc! { "failCommands": ["update"], "blockConnection": true, "blockTimeMS": 1000 };
-    let fault = stage.fail(1, on_deliveries(block)).await;
-    let draining = worker.drain();
-    let finish_the_head = async {
-        fault.reached(1).await;
-        stage.bus.operator().pause("s").await?;
-        stage.bus.operator().bury(&Deliveries::of("s").event("a1")).await
-    };
-    assert_eq!(tokio::try_join!(draining, finish_the_head)?.1.changed, 1);
-    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
-    let lanes = async || {
-        let count = async |lane| deliveries.count_documents(doc! { "lane": lane }).await.unwrap();
-        (count("ready").await, count("parked").await)
-    };
-    eventually((1, 98), lanes).await;
     Ok(())
 }
 

@@ -32,10 +32,17 @@ async fn a_claim_costs_the_same_beside_any_backlog_and_a_mangled_job_fails_alone
     outbox.send_all(vec![later.build()?; 1000]).await?;
     outbox.send_all(vec![hello("x").tenant("paused").build()?; 1000]).await?;
     outbox.pause(Scope::Tenant("paused".into())).await?;
-    let mangled = outbox.send_all(vec![hello("x").build()?; 3]).await?.remove(0)?.id;
     let jobs = stage.db.collection::<Document>("relaybus_mail");
-    jobs.update_one(doc! { "_id": mangled.as_str() }, doc! { "$set": { "attempts": "many" } })
-        .await?;
+    for damage in [
+        doc! { "attempts": "many", "bytes": "few" },
+        doc! { "dueAt": null },
+        doc! { "dueAt": "soon" },
+        doc! { "lane": 7 },
+    ] {
+        let id = outbox.send(hello("x").build()?).await?.id;
+        jobs.update_one(doc! { "_id": id.as_str() }, doc! { "$set": damage }).await?;
+    }
+    outbox.send_all(vec![hello("x").build()?; 2]).await?;
 
     let worker = Worker::from(outbox.worker(Gated { log: log.clone(), waits_at: "" }));
     let (examined, _) =

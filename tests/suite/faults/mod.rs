@@ -3,10 +3,12 @@
 mod claims;
 mod commits;
 mod cost;
+mod expiries;
 mod groups;
 #[cfg(feature = "mail")]
 mod mail;
 mod outages;
+mod parking;
 mod proxy;
 mod races;
 mod records;
@@ -70,6 +72,25 @@ impl FailPoint {
 
 fn block(command: &str, millis: i32) -> Document {
     doc! { "failCommands": [command], "blockConnection": true, "blockTimeMS": millis }
+}
+
+fn on_deliveries(mut fault: Document) -> Document {
+    fault.insert("namespace", "stage.relaybus_deliveries");
+    fault
+}
+
+async fn set(stage: &Stage, filter: Document, fields: Document) -> Test {
+    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
+    assert!(deliveries.update_many(filter, doc! { "$set": fields }).await?.matched_count > 0);
+    Ok(())
+}
+
+/// Makes the first delivery of a key look as if its worker had died long ago, in a run of eight.
+async fn abandon_head(stage: &Stage) -> Test {
+    let (id, long_ago) = (mongodb::bson::Uuid::new(), mongodb::bson::DateTime::from_millis(0));
+    let lease = doc! { "token": id, "worker": id, "session": id, "since": long_ago, "until": long_ago, "span": 8 };
+    set(stage, doc! { "sequence": 1 }, doc! { "state": "running", "lane": null, "lease": lease })
+        .await
 }
 
 async fn connect(uri: &str) -> Database {

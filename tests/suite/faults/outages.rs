@@ -130,7 +130,7 @@ async fn a_worker_is_ready_only_while_it_gets_through() -> Test {
 
     let refusal = doc! { "failCommands": ["find", "findAndModify"], "errorCode": 13 };
     stage.fail(i32::MAX, refusal.clone()).await;
-    says("the claim of `s` failed").await;
+    says("the step `claim` of `s` failed").await;
     eventually(true, async || stage.victim.ping().await.is_err()).await;
     stage.fail(0, refusal).await;
     says("all is well").await;

@@ -37,7 +37,7 @@ impl Terminal {
 
     fn work(&self, more: &[&str]) -> Command {
         let mut command =
-            self.command(&["work", "--smtp", &self.server.url("right"), "--lease-ms", "1500"]);
+            self.command(&["work", "--smtp", &self.server.url("right"), "--lease", "1500ms"]);
         command.args(more);
         command
     }
@@ -163,6 +163,7 @@ async fn bad_input_is_named_and_secrets_are_not() {
         ("MONGODB_URI", "mongodb://u:hunter2/x@127.0.0.1/db", 2),
         ("MONGODB_URI", &unreachable, 1),
         ("RELAYBUS_SEALING_KEYS", "hunter2!", 2),
+        ("RELAYBUS_SIGNING_KEYS", "a:hunter2= b:MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY=", 2),
     ] {
         let said = fail(terminal.send(job().to_string()).env(name, value), status).await;
         assert!(said.contains(name) && !said.contains("hunter2"), "{said}");

@@ -118,7 +118,7 @@ struct Moody;
 impl Renderer for Moody {
     async fn render(&self, request: RenderRequest<'_>) -> Result<Rendered, RenderError> {
         match request.template {
-            "broken" => Err(RenderError::Broken("no".into())),
+            "broken" => Err(RenderError::Invalid("no".into())),
             "away" => Err(RenderError::Unavailable("no".into())),
             "hangs" => std::future::pending().await,
             "panics" => panic!("no"),
@@ -179,7 +179,7 @@ async fn each_fault_before_the_transport_has_its_outcome() {
         assert_eq!(desk.outcome(&id).await, expected);
     }
     assert_eq!(
-        (subjects(&sent), &sent.sent()[1].files[0].bytes[..]),
+        (subjects(&sent), &sent.sent()[1].attachments[0].bytes[..]),
         (vec!["own".into(), "attached".into()], &b"%PDF"[..])
     );
 }
@@ -211,7 +211,7 @@ async fn a_mail_that_kills_its_worker_fails_unsent() {
         running.crash().await;
         desk.clock.advance(MINUTE);
     }
-    assert_eq!(desk.drain(Console).await.dead, 1);
+    assert_eq!(desk.drain(Console::new()).await.dead, 1);
     assert_eq!(desk.outcome(&id).await, "failed 0 queue.redelivery_exhausted");
 }
 
@@ -352,7 +352,8 @@ async fn failover_moves_on_only_from_a_mail_that_surely_did_not_go() {
 
 #[tokio::test]
 async fn a_bad_setting_stops_the_worker_by_name() {
-    let worker = Worker::from(Desk::new().await.outbox.worker(Console).rate_limit(0, SECOND));
+    let worker =
+        Worker::from(Desk::new().await.outbox.worker(Console::new()).rate_limit(0, SECOND));
     assert!(
         worker
             .run_until(std::future::pending::<()>())

@@ -89,3 +89,20 @@ async fn ids_and_transaction_options_can_be_chosen() -> Test {
     ));
     Ok(())
 }
+
+#[cfg(feature = "mail")]
+#[tokio::test]
+async fn setup_creates_a_manual_schema_for_mail_too() -> Test {
+    use relaybus::mail::{Outbox, audit::MongoAudit, store::MongoOutbox};
+
+    let db = TestDatabase::new().await?;
+    let (store, audit) =
+        (MongoOutbox::new(&db).manual_schema(), MongoAudit::new(&db).manual_schema());
+    let connect = || Outbox::builder(store.clone()).audit(audit.clone());
+    assert!(matches!(connect().await, Err(Error::Schema { .. })));
+    store.setup().await?;
+    assert!(matches!(connect().await, Err(Error::Schema { .. })));
+    audit.setup().await?;
+    assert!(connect().await?.is_idle().await?);
+    Ok(())
+}

@@ -195,21 +195,23 @@ async fn an_orders_mail_is_explained_and_resolved_and_stays_sealed() -> Test {
     mail.drain().await?;
     assert_eq!(
         (obstacle().await, shop.json("stats").await["mail"]["deliveryUnknown"].clone()),
-        (json!("mail_unknown"), json!(1))
+        (json!("mail_delivery_unknown"), json!(1))
     );
     let listed = shop.json("mail list --state delivery_unknown").await;
     let id = listed["items"][0]["id"].as_str().unwrap();
     for line in ["why a", "event a1", "event a1 --json", &format!("mail show {id}")] {
         let shown = shop.text(line).await;
         assert!(
-            shown.contains("mail_unknown") && !shown.contains("secret") && !shown.contains("ada@"),
+            shown.contains("mail_delivery_unknown")
+                && !shown.contains("secret")
+                && !shown.contains("ada@"),
             "{shown}"
         );
     }
 
     assert_eq!(shop.json(&format!("mail resolve {id} failed")).await["state"], "failed");
     assert_eq!(obstacle().await, "mail_failed");
-    shop.text(&format!("mail resolve {id} send-again")).await;
+    shop.text(&format!("mail resolve {id} send_again")).await;
     assert_eq!((mail.drain().await?.completed, obstacle().await), (1, Value::Null));
     assert!(
         fail(&mut shop.command(&format!("mail resolve {id} accepted")), 1)

@@ -116,6 +116,9 @@ async fn a_mistyped_filter_is_refused_and_not_taken_for_none() {
         ("POST /api/repair", json!({ "action": "requeue", "select": {} }), 400, "`all`"),
         ("POST /api/pause", json!({ "subscriber": "typo" }), 404, "typo"),
         ("GET /api/deliveries?kee=a", Value::Null, 400, "`kee`"),
+        ("GET /api/stats?kee=a", Value::Null, 400, "`kee`"),
+        ("GET /api/stats?subscriber=typo", Value::Null, 404, "typo"),
+        ("GET /api/dead?limit=1", Value::Null, 400, "`limit`"),
         ("GET /api/events?limit=many", Value::Null, 400, "limit"),
         ("GET /api/mail/jobs?state=failed", Value::Null, 404, "outbox"),
     ] {

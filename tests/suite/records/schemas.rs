@@ -295,7 +295,11 @@ async fn a_record_that_cannot_be_written_holds_up_no_other() -> Test {
 async fn an_outcome_that_the_collection_refuses_fails_its_record_once() -> Test {
     let shelf = Shelf::of(["a", "b"].map(pending)).await;
     make_unique(&shelf, doc! { "status": "done" }).await?;
-    drain(shelf.recorder()).await;
+    let failures = Log::default();
+    let heard = failures.clone();
+    let report = drain(shelf.recorder().on_fail(move |_, failure| heard.push(&failure.code))).await;
+    assert_eq!((report.completed, report.dead, report.lost), (1, 1, 0));
+    assert_eq!(failures.all(), ["fatal"]);
     assert_eq!([shelf.status("a").await, shelf.status("b").await], ["done", "failed"]);
     assert!(shelf.get("b").await.get_str("error")?.contains("duplicate key"));
     assert_eq!(shelf.log.all(), ["a", "b"]);

@@ -25,6 +25,9 @@ const ACCOUNTS: u64 = 20;
 /// The most in one transaction.
 const POSTINGS: i64 = 8;
 const PUBLISHERS: u64 = 2;
+/// Publishers wait while this many of a subscriber's deliveries do. Or else the backlog of a long
+/// storm would tell only how slow the machine is.
+const BACKLOG: u64 = 150;
 /// Between two transactions of one publisher.
 const PAUSE: Duration = Duration::from_millis(40);
 
@@ -86,12 +89,22 @@ impl Scene {
                     let _ = chores.insert_one(pending(&random.u64(..).to_string())).await;
                 }
                 tokio::time::sleep(PAUSE).await;
+                while self.is_backed_up().await && !stop.is_cancelled() {
+                    tokio::time::sleep(5 * PAUSE).await;
+                }
             }
             anyhow::Ok(())
         };
         let meanwhile = async { meanwhile.await.inspect(|()| stop.cancel()) };
         tokio::try_join!(try_join_all((0..PUBLISHERS).map(publish)), meanwhile)?;
         Ok(())
+    }
+
+    async fn is_backed_up(&self) -> bool {
+        let deliveries = self.db.collection::<Document>("relaybus_deliveries");
+        let waiting =
+            deliveries.count_documents(doc! { "subscriber": "project", "state": "pending" });
+        waiting.await.is_ok_and(|count| count >= BACKLOG)
     }
 
     /// Waits until the backlog has cleared by itself, and judges what happened.

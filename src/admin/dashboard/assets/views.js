@@ -89,9 +89,9 @@ function statusOf(it) {
 
 function mailCard(mail) {
   const count = (state, field, kind) => (it) => link("mail", { state }, h("span", { class: it[field] ? kind : "faint" }, capped(it[field])));
-  const paused = (it) => chip(it.tenantId == null ? "paused" : `${it.tenantId} paused`, "warn");
-  const tenants = mail.pauses.filter((it) => it.tenantId != null);
-  const resumeTenant = ({ tenantId: tenant }) => button(`Resume ${tenant}`, async () => (await post("mail/resume", { tenant }), "Resumed"));
+  const paused = (it) => chip(it.tenant == null ? "paused" : `${it.tenant} paused`, "warn");
+  const tenants = mail.pauses.filter((it) => it.tenant != null);
+  const resumeTenant = ({ tenant }) => button(`Resume ${tenant}`, async () => (await post("mail/resume", { tenant }), "Resumed"));
   return card("Mail", null, table([mail], [
     ["Queue", (it) => chips(it.queue, it.pauses.map(paused))],
     ["Lag", (it) => (it.oldestDueSeconds == null ? faint("–") : span(it.oldestDueSeconds)), "number"],
@@ -190,7 +190,7 @@ const views = {
   async events(fields) {
     const page = await get("events", fields);
     return [
-      filters("events", fields, [["key", "Key"], ["type", "Event type"], ["cause", "Caused by event"], ["since", "Since: 2h, or 2030-01-31"], ["until", "Until"]]),
+      filters("events", fields, [["key", "Key"], ["type", "Event type"], ["causedBy", "Caused by event"], ["since", "Since: 2h, or 2030-01-31"], ["until", "Until"]]),
       card("Events, latest first", null, eventTable(page.items)),
       pager("events", fields, page),
     ];
@@ -203,7 +203,7 @@ const views = {
     return [
       h("h1", null, it.type, " ", it.cancelled && chip("cancelled")),
       h("div", { class: "pair" },
-        card("Timeline", it.caused.next && link("events", { cause: it.id }, "All that it caused"), body(timeline(it))),
+        card("Timeline", it.caused.next && link("events", { causedBy: it.id }, "All that it caused"), body(timeline(it))),
         card("Event", null, body(facts([
           ["Id", h("code", null, it.id)],
           ["Key", it.key != null && [keyLink(it.key), faint(` #${it.sequence}`)]],
@@ -256,7 +256,7 @@ const views = {
     return [
       card("Mail", null, body(jobSummary(it), facts([
         ["Event", it.eventId != null && [eventLink(it.eventId), faint(` through ${it.subscriber}`)]],
-        ["Tenant", it.tenantId],
+        ["Tenant", it.tenant],
         ["Recipients", it.recipients.map((one) => h("p", null, one.address ?? faint(hidden), " ", chip(one.state)))],
         ["Enqueued", it.enqueuedAt],
         ["Attempts", it.attempts],

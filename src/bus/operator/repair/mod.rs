@@ -18,7 +18,7 @@ const UNFINISHED: [DeliveryState; 3] =
     [DeliveryState::Pending, DeliveryState::Running, DeliveryState::Held];
 
 /// What a repair did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Changed {
     /// The deliveries that were changed.

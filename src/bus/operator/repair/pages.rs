@@ -154,7 +154,10 @@ impl<S: Send + 'static> RelayBus<S> {
         let unfinished = rows.iter().filter(|row| !row.state.is_finished());
         let heads = store.heads(conn, subscriber, &UpTo::first_of(unfinished)).await?;
         store.apply(conn, &each(&heads, &Effect::Touch), now).await?;
-        Ok(Changed { changed: store.apply(conn, &each(&rows, effect), now).await? as u64, busy })
+        let changed = store.apply(conn, &each(&rows, effect), now).await? as u64;
+        // Here too, since nobody would hurry to a key that an operator left behind in dying.
+        self.unpark_heads(conn, subscriber, &Vec::from_iter(heads.iter().map(Row::route))).await?;
+        Ok(Changed { changed, busy })
     }
 
     /// Followers carry no lease, so a key with any live lease is left alone. Counts what goes.

@@ -37,7 +37,7 @@ pub struct Replay<'o, S = ClientSession> {
 }
 
 /// How far a replay has come, over all the calls that have worked on it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReplayProgress {
     /// How far back events are retained.

@@ -5,7 +5,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Operator, refusal};
-use crate::store::{Change, DeliveryState, Effect, Guard, Listing, Subscription};
+use crate::bus::expiry::portions;
+use crate::store::{DeliveryState, Effect, Listing, Subscription};
 use crate::{RelayBus, Result};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
@@ -64,17 +65,16 @@ impl<S: Send + 'static> Operator<S> {
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
             let rows = bus.store().list(conn, &listing).await?;
-            let expired = rows.iter().filter(|row| !row.is_live(now));
-            let expired = Vec::from_iter(expired.filter_map(|row| Some((&row.target, row.lease?))));
-            let sessions = Vec::from_iter(expired.iter().filter_map(|(_, lease)| lease.session));
+            let expired = Vec::from_iter(rows.iter().filter(|row| !row.is_live(now)));
+            let sessions = Vec::from_iter(expired.iter().filter_map(|row| row.lease?.session));
             bus.backend().own.kill(&sessions).await?;
-            let changes = Change::group(expired.into_iter().map(|(target, lease)| {
-                (target.clone(), Guard::ExpiredHolder(lease.token), Effect::Recover { crash: None })
-            }));
-            match bus.store().apply(conn, &changes, now).await {
-                Err(error) if !error.waited_too_long() => Err(error),
-                _ => Ok(!rows.is_empty()),
+            for heads in portions(expired) {
+                match bus.take_back(conn, &heads, now, |_| Effect::Recover { crash: None }).await {
+                    Err(error) if error.waited_too_long() => break,
+                    taken => _ = taken?,
+                }
             }
+            Ok(!rows.is_empty())
         })
         .await
     }

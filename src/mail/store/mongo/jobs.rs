@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 use futures::future::join_all;
 use mongodb::ClientSession;
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{Bson, DateTime, Document, doc};
 use mongodb::options::{FindOptions, Hint};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +18,7 @@ use crate::clock::Timestamp;
 use crate::mail::job::new_revision;
 use crate::mail::store::{Claim, Count, Gates, Guard, Lane, OutboxStore, Update};
 use crate::mail::{Job, JobId, JobState, Scope};
-use crate::mongo::{self, READ_TIME, Statement, Topology, one_batch};
+use crate::mongo::{self, READ_TIME, Statement, Topology, first_with, one_batch};
 use crate::session::Conn;
 use crate::{CancellationToken, Error, Result};
 
@@ -27,17 +27,25 @@ use crate::{CancellationToken, Error, Result};
 struct Brief {
     #[serde(rename = "_id")]
     id: String,
+    // These take any value, so that a mangled job holds up no other.
     #[serde(default)]
-    bytes: usize,
+    bytes: Bson,
     #[serde(default)]
-    revision: String,
+    revision: Bson,
+}
+
+impl Brief {
+    fn bytes(&self) -> usize {
+        let bytes = self.bytes.as_i64().or(self.bytes.as_i32().map(i64::from));
+        bytes.and_then(|bytes| bytes.try_into().ok()).unwrap_or(0)
+    }
 }
 
 impl MongoOutbox {
     async fn mended<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         match result {
             Ok(value) => Ok(value),
-            failed => self.managed().mend(failed).await,
+            failed => self.managed(!self.manual_schema)?.mend(failed).await,
         }
     }
 
@@ -100,29 +108,25 @@ impl MongoOutbox {
         let ids: Vec<_> = revisions.iter().map(|(id, _)| *id).collect();
         let stored: Vec<Brief> =
             self.read_back(session, doc! {}, &ids, Some(doc! { "revision": 1 })).await?;
-        let stored: HashMap<_, _> =
-            stored.iter().map(|job| (job.id.as_str(), job.revision.as_str())).collect();
+        let stored: HashMap<_, _> = stored
+            .iter()
+            .filter_map(|job| Some((job.id.as_str(), job.revision.as_str()?)))
+            .collect();
         Ok(revisions.iter().map(|(id, revision)| stored.get(id) == Some(revision)).collect())
     }
-}
-
-fn first(limit: usize, index: Document, order: Document, projection: Document) -> FindOptions {
-    let mut options = mongo::first(limit, index, order);
-    options.projection = Some(projection);
-    options
 }
 
 #[async_trait]
 impl OutboxStore for MongoOutbox {
     type Session = ClientSession;
 
-    async fn setup(&self) -> Result<()> {
-        mongo::check_prefix(&self.prefix)?;
+    async fn connect(&self) -> Result<()> {
+        let schema = self.managed(!self.manual_schema)?;
         // This fails within seconds if the server is out of reach, where an index may take minutes.
         let topology = Topology::of(&self.db).await?;
         self.topology.get_or_init(|| topology);
         self.clock.synced().await?;
-        self.managed().ensure().await
+        schema.ensure().await
     }
 
     fn now(&self) -> SystemTime {
@@ -180,9 +184,11 @@ impl OutboxStore for MongoOutbox {
             at: Timestamp,
         }
 
-        // In just this form, the server reads one index key for each lane.
+        // In just this form, the server reads one index key for each lane. The bounds leave out
+        // values of other types.
+        let (lane, due_at) = (doc! { "$gte": "" }, doc! { "$gte": DateTime::MIN });
         let pipeline = [
-            doc! { "$match": { "queue": queue, "waiting": true } },
+            doc! { "$match": { "queue": queue, "waiting": true, "lane": lane, "dueAt": due_at } },
             doc! { "$sort": { "lane": 1, "dueAt": 1 } },
             doc! { "$group": { "_id": "$lane", "at": { "$first": "$dueAt" } } },
         ];
@@ -202,7 +208,7 @@ impl OutboxStore for MongoOutbox {
             filter.extend(doc! { "queue": &claim.queue, "lane": lane_name(lane) });
             self.find::<Brief>(
                 filter,
-                first(*count, claim_index(), doc! { "dueAt": 1 }, doc! { "bytes": 1 }),
+                first_with(*count, claim_index(), doc! { "dueAt": 1 }, doc! { "bytes": 1 }),
             )
         });
         let due: Vec<_> =
@@ -211,7 +217,7 @@ impl OutboxStore for MongoOutbox {
         let ids: Vec<_> = due
             .iter()
             .flatten()
-            .take_while(|job| fits(job.bytes))
+            .take_while(|job| fits(job.bytes()))
             .map(|job| job.id.as_str())
             .collect();
         if ids.is_empty() {
@@ -271,7 +277,7 @@ impl OutboxStore for MongoOutbox {
         let filter = doc! { "queue": queue, "leaseUntil": { "$exists": true, "$lte": date(now) } };
         self.find_jobs(
             filter,
-            first(limit, lease_index(), doc! { "leaseUntil": 1 }, doc! { "data": 0 }),
+            first_with(limit, lease_index(), doc! { "leaseUntil": 1 }, doc! { "data": 0 }),
         )
         .await
     }
@@ -293,14 +299,20 @@ impl OutboxStore for MongoOutbox {
         };
         self.find_jobs(
             filter,
-            first(limit, state_index(), doc! { "finishedAt": -1, "_id": -1 }, doc! { "data": 0 }),
+            first_with(
+                limit,
+                state_index(),
+                doc! { "finishedAt": -1, "_id": -1 },
+                doc! { "data": 0 },
+            ),
         )
         .await
     }
 
     async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
         let filter = doc! { "event": { "$exists": true, "$in": events }, "queue": queue };
-        self.find_jobs(filter, first(limit, event_index(), event_index(), doc! { "data": 0 })).await
+        self.find_jobs(filter, first_with(limit, event_index(), event_index(), doc! { "data": 0 }))
+            .await
     }
 
     async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64> {
@@ -334,7 +346,7 @@ impl OutboxStore for MongoOutbox {
         limit: usize,
     ) -> Result<u64> {
         let mut old = doc! { "queue": queue, "state": state.as_str(), "finishedAt": { "$lte": date(cutoff) } };
-        let options = first(limit, state_index(), doc! { "finishedAt": 1 }, doc! { "_id": 1 });
+        let options = first_with(limit, state_index(), doc! { "finishedAt": 1 }, doc! { "_id": 1 });
         let ids: Vec<_> =
             self.find::<Brief>(old.clone(), options).await?.into_iter().map(|job| job.id).collect();
         if ids.is_empty() {

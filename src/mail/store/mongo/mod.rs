@@ -65,7 +65,7 @@ impl MongoOutbox {
         Self { prefix: prefix.into(), ..self }
     }
 
-    /// Leaves the [schema](Self::schema) to you. Set-up checks it, and creates nothing.
+    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and creates nothing.
     pub fn manual_schema(self) -> Self {
         Self { manual_schema: true, ..self }
     }
@@ -97,19 +97,20 @@ impl MongoOutbox {
         ]
     }
 
-    /// Spreads the jobs over the shards of a cluster. See [`MongoEventStore::shard`](crate::MongoEventStore::shard).
-    pub async fn shard(&self) -> Result<()> {
-        mongo::check_prefix(&self.prefix)?;
-        self.managed().shard().await
+    /// Creates what is missing of the [schema](Self::schema). See [`MongoEventStore::setup`](crate::MongoEventStore::setup).
+    pub async fn setup(&self) -> Result<()> {
+        self.managed(true)?.ensure().await
     }
 
-    fn managed(&self) -> Schema {
-        Schema {
-            db: self.db.clone(),
-            collections: self.schema(),
-            create: !self.manual_schema,
-            versioned_in: Some(self.gate_store().0.name().into()),
-        }
+    /// Spreads the jobs over the shards of a cluster. See [`MongoEventStore::shard`](crate::MongoEventStore::shard).
+    pub async fn shard(&self) -> Result<()> {
+        self.managed(true)?.shard().await
+    }
+
+    fn managed(&self, create: bool) -> Result<Schema> {
+        mongo::check_prefix(&self.prefix)?;
+        let versioned_in = Some(self.gate_store().0.name().into());
+        Ok(Schema { db: self.db.clone(), collections: self.schema(), create, versioned_in })
     }
 
     fn jobs<T: Send + Sync>(&self) -> Collection<T> {

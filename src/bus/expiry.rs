@@ -1,0 +1,89 @@
+//! Taking back expired leases, for recovery and for a replay. All that one covered becomes suspect.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::RelayBus;
+use crate::Result;
+use crate::clock::Timestamp;
+use crate::session::Conn;
+use crate::store::{Change, DeliveryState, EXACT_PREFIXES, Effect, Guard, Row};
+
+/// How many heads were taken back.
+#[derive(Default)]
+pub(super) struct TakenBack {
+    pub pending: usize,
+    pub dead: usize,
+}
+
+/// Sorts expired heads into the portions that are taken back together. Long runs cost a query
+/// each, so they come last and a few at a time.
+pub(super) fn portions<'r>(heads: impl IntoIterator<Item = &'r Row>) -> Vec<Vec<&'r Row>> {
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    for head in heads {
+        // Session by session, so that one which could not be killed holds up no other.
+        let session = head.lease.and_then(|lease| lease.session);
+        alike.entry((span(head), session, head.suspect)).or_default().push(head);
+    }
+    let portions = alike.iter().flat_map(|((span, ..), heads)| {
+        heads.chunks(if *span > 1 { EXACT_PREFIXES } else { heads.len() })
+    });
+    portions.map(<[_]>::to_vec).collect()
+}
+
+fn span(head: &Row) -> usize {
+    head.lease.map_or(1, |lease| lease.span)
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// Ends the leases of one of the [`portions`], unless they have been renewed.
+    pub(super) async fn take_back(
+        &self,
+        conn: &mut Conn<'_, S>,
+        heads: &[&Row],
+        now: Timestamp,
+        effect_on: impl Fn(&Row) -> Effect,
+    ) -> Result<TakenBack> {
+        let Some(first) = heads.first() else { return Ok(TakenBack::default()) };
+        // The followers first: once a head is back, nothing tells what its lease covered.
+        if span(first) > 1 {
+            self.suspect_followers(conn, heads, now).await?;
+        }
+        let changes = Change::group(heads.iter().filter_map(|head| {
+            Some((head.target.clone(), Guard::ExpiredHolder(head.lease?.token), effect_on(head)))
+        }));
+        let (dead, pending): (Vec<_>, Vec<_>) =
+            changes.into_iter().partition(|change| matches!(change.effect, Effect::Crash { .. }));
+        let taken = TakenBack {
+            pending: self.store().apply(conn, &pending, now).await?,
+            dead: self.store().apply(conn, &dead, now).await?,
+        };
+        let routes: Vec<_> = dead.iter().flat_map(|it| &it.targets).map(|it| &it.route).collect();
+        self.unpark_heads(conn, &first.subscriber, &routes).await?;
+        Ok(taken)
+    }
+
+    async fn suspect_followers(
+        &self,
+        conn: &mut Conn<'_, S>,
+        heads: &[&Row],
+        now: Timestamp,
+    ) -> Result<()> {
+        let mut prefixes = HashMap::<_, Vec<Row>>::new();
+        for row in self.store().prefixes(conn, heads, span(heads[0])).await? {
+            prefixes.entry(row.route().clone()).or_default().push(row);
+        }
+        let covered = heads.iter().filter_map(|head| {
+            let (rows, token) = (prefixes.get(head.route())?, head.lease?.token);
+            // If the lease has ended meanwhile, these are rows that it never covered.
+            let at = rows.iter().position(|row| row.is_held_by(token) && !row.is_live(now))?;
+            // No run goes past a delayed follower, and a suspect could not be cancelled.
+            Some(rows[at + 1..].iter().take_while(|row| !row.delayed))
+        });
+        let change = Change {
+            targets: covered.flatten().map(|row| row.target.clone()).collect(),
+            guard: Guard::In(DeliveryState::Pending),
+            effect: Effect::Suspect { again: heads[0].suspect },
+        };
+        self.store().apply(conn, &[change], now).await.map(drop)
+    }
+}

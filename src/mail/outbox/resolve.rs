@@ -1,0 +1,91 @@
+//! Deciding by hand about a mail that failed, or may have gone out.
+
+use super::{Outbox, warn_unrecorded};
+use crate::clock::{TimeSource, Timestamp};
+use crate::mail::audit::{Entry, Stage};
+use crate::mail::store::{Guard, Update};
+use crate::mail::{JobId, JobState, Progress, RecipientState, codes};
+use crate::{Error, Failure, Result};
+
+/// An operator's decision about a job that is `failed` or `delivery_unknown`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resolution {
+    /// Queues it again with fresh attempts, for every recipient who is not known to have it.
+    SendAgain,
+    /// It did go out.
+    Accepted,
+    /// It did not go out, and shall not.
+    Failed,
+}
+
+impl<S: Send + 'static> Outbox<S> {
+    /// Decides about a job that is `failed` or `delivery_unknown`.
+    pub async fn resolve(&self, id: impl Into<JobId>, resolution: Resolution) -> Result<()> {
+        let id = id.into();
+        let refuse =
+            |problem: &str| Error::Job { job: format!("{:.128}", id), problem: problem.into() };
+        let job = self.require(&id).await?;
+        let now = self.0.synced().await?;
+        if !matches!(job.state(), JobState::Failed | JobState::DeliveryUnknown) {
+            return Err(refuse(&format!(
+                "is {}; only failed and delivery_unknown jobs can be resolved",
+                job.state()
+            )));
+        }
+        if resolution == Resolution::SendAgain && job.data.is_none() {
+            return Err(refuse(
+                "has had its data dropped; enqueue the mail anew, under another key",
+            ));
+        }
+        if resolution == Resolution::SendAgain && job.is_expired_at(now) {
+            return Err(refuse("has expired; enqueue the mail anew, under another key"));
+        }
+        let guard = Guard::Revision(job.progress.revision.clone());
+        let mut update =
+            Update::new(id.clone(), guard, resolved(job.progress.clone(), resolution, now));
+        update.drop_data = self.0.retention.drops_data(update.progress.state);
+        let mut entry = Entry::new(
+            &job,
+            Stage::reaching(update.progress.state),
+            job.progress.attempts,
+            now.into(),
+        );
+        entry.failure =
+            update.progress.failures.last().filter(|_| resolution == Resolution::Failed).cloned();
+        if self.call(|o| async move { o.store.update(&[update]).await }).await? != [true] {
+            return Err(refuse("changed in the meantime; look at it again"));
+        }
+        self.record(vec![entry]).await.unwrap_or_else(warn_unrecorded);
+        Ok(())
+    }
+}
+
+fn resolved(mut progress: Progress, resolution: Resolution, now: Timestamp) -> Progress {
+    use RecipientState::{Accepted, Pending, Rejected, Unknown};
+    match resolution {
+        Resolution::SendAgain => {
+            progress.move_recipients(&[Rejected, Unknown], Pending);
+            Progress {
+                attempts: 0,
+                crashes: 0,
+                queued_at: now.into(),
+                due_at: now.into(),
+                ..progress.waiting()
+            }
+        }
+        Resolution::Accepted => {
+            progress.move_recipients(&[Unknown], Accepted);
+            progress.finished(JobState::Accepted, now.into())
+        }
+        Resolution::Failed => {
+            progress.move_recipients(&[Unknown], Pending);
+            progress.record(Failure::new(
+                codes::RESOLVED,
+                "an operator declared that it did not go out",
+                now,
+            ));
+            progress.finished(JobState::Failed, now.into())
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The crate's own values as BSON.
+
+use mongodb::bson::{self, Bson, Document, doc, spec::BinarySubtype};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use uuid::Uuid;
+
+use super::int;
+use crate::Failure;
+use crate::clock::Timestamp;
+use crate::failure::FAILURES_KEPT;
+
+impl From<Timestamp> for Bson {
+    fn from(time: Timestamp) -> Self {
+        Self::DateTime(bson::DateTime::from_millis(time.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        bson::DateTime::deserialize(deserializer).map(|time| Self(time.timestamp_millis()))
+    }
+}
+
+/// A UUID as binary, the same under either major version of `bson`.
+pub(crate) fn binary(id: Uuid) -> Bson {
+    bson::Binary { subtype: BinarySubtype::Uuid, bytes: id.as_bytes().to_vec() }.into()
+}
+
+pub(crate) fn uuid_of(id: bson::Uuid) -> Uuid {
+    Uuid::from_bytes(id.bytes())
+}
+
+/// A [`Failure`] as stored.
+#[derive(Deserialize)]
+pub(crate) struct FailureDocument {
+    code: String,
+    message: String,
+    at: Timestamp,
+}
+
+impl From<FailureDocument> for Failure {
+    fn from(FailureDocument { code, message, at }: FailureDocument) -> Self {
+        Self { code, message, at: at.into() }
+    }
+}
+
+pub(crate) fn failure_document(Failure { code, message, at }: &Failure) -> Document {
+    doc! { "code": code, "message": message, "at": Timestamp::from(*at) }
+}
+
+/// The operand of a `$push` that adds a failure to `failures` and keeps the latest few.
+pub(crate) fn push_failure(failure: &Failure) -> Document {
+    doc! { "failures": { "$each": [failure_document(failure)], "$slice": -int(FAILURES_KEPT) } }
+}
+
+/// Decodes a document. The error names the field at fault.
+pub(crate) fn decode<T: DeserializeOwned>(document: Document) -> Result<T, String> {
+    serde_path_to_error::deserialize(bson::Deserializer::new(document.into()))
+        .map_err(crate::failure::clip)
+}

@@ -1,0 +1,136 @@
+//! Taking, renewing and ending the leases of records.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use mongodb::ClientSession;
+use mongodb::bson::{Bson, Document, doc};
+use uuid::Uuid;
+
+use super::{Glimpse, Hold, Patch, Read, Records, among, both, key_of};
+use crate::Result;
+use crate::clock::Timestamp;
+use crate::mongo::{self, Statement, binary};
+use crate::records::schema::get;
+use crate::records::{Fields, Record};
+
+/// A lease that is about to be written.
+pub(in crate::records) struct Terms<'a> {
+    pub token: &'a Arc<str>,
+    pub owner: &'a str,
+    pub now: Timestamp,
+    pub until: Timestamp,
+}
+
+impl Records {
+    /// Leases those of `ids` that still match `due`, and reads them.
+    pub async fn lease_if_due<R: Record>(
+        &self,
+        ids: &[&Bson],
+        due: Document,
+        Terms { token, owner, now, until }: Terms<'_>,
+    ) -> Result<Vec<Read<R>>> {
+        let fields = &self.fields;
+        let lease = Patch::default()
+            .set(&fields.state, &self.states.active)
+            .set(&fields.updated_at, now)
+            .set(&fields.lease_token, &**token)
+            .set(&fields.lease_owner, owner)
+            .set(&fields.lease_expires_at, until)
+            .remove([fields.lease_session.as_str()]);
+        let session = &mut self.session().await?;
+        let leased = async {
+            self.write(session, vec![lease.on(ids.iter().copied(), due)]).await?;
+            self.read(session, ids, token).await
+        };
+        let leased = leased.await;
+        if leased.is_err() {
+            // The write may have landed. If this fails too, the leases expire.
+            let hold = |id: &&Bson| Hold { id: (*id).clone(), token: token.clone() };
+            let _ = self.give_back(&Vec::from_iter(ids.iter().map(hold))).await;
+        }
+        leased
+    }
+
+    /// Says of each lease whether it is still its holder's, and lasts at least until `until`.
+    pub async fn confirm(
+        &self,
+        session: &mut ClientSession,
+        holds: &[Hold],
+        until: Timestamp,
+    ) -> Result<Vec<bool>> {
+        let guards = Vec::from_iter(by_token(holds).into_keys().map(|token| self.owned(token)));
+        let guard = doc! { "$or": guards, &self.fields.lease_expires_at: { "$gte": until } };
+        let found =
+            self.glance(session, Vec::from_iter(holds.iter().map(|hold| &hold.id)), guard).await?;
+        let token_of =
+            |hold: &Hold| get(found.get(&key_of(&hold.id))?, &self.fields.lease_token)?.as_str();
+        Ok(holds.iter().map(|hold| token_of(hold) == Some(&hold.token)).collect())
+    }
+
+    /// Moves the end of live leases, and says of each whether it is still held.
+    pub async fn extend(
+        &self,
+        holds: &[Hold],
+        until: Timestamp,
+        session_id: Option<Uuid>,
+    ) -> Result<Vec<bool>> {
+        let Fields { lease_expires_at, lease_session, .. } = &self.fields;
+        let mut change = doc! { "$max": { lease_expires_at: until } };
+        session_id.map(|id| change.insert("$set", doc! { lease_session: binary(id) }));
+        let extend = |(token, ids): (&str, Vec<&Bson>)| {
+            let is_live = doc! { lease_expires_at: { "$gt": self.clock.now() } };
+            Statement::all(
+                doc! { "$and": [among(ids), self.owned(token), is_live] },
+                change.clone(),
+            )
+        };
+        let statements = by_token(holds).into_iter().map(extend).collect();
+        let session = &mut mongo::causal_session(self.renewal_db.client()).await?;
+        if self.write(session, statements).await? == holds.len() {
+            return Ok(vec![true; holds.len()]);
+        }
+        self.confirm(session, holds, until).await
+    }
+
+    /// Queues leased records again as they were.
+    pub async fn give_back(&self, holds: &[Hold]) -> Result<()> {
+        let queued = self.entering(&self.states.queued, self.clock.now());
+        let statements = by_token(holds)
+            .into_iter()
+            .map(|(token, ids)| queued.on(ids, self.held(token)))
+            .collect();
+        self.write(&mut self.session().await?, statements).await.map(drop)
+    }
+
+    /// Ends the transactions that the leases of these records name.
+    pub async fn kill_sessions(&self, records: &[Glimpse]) -> Result<()> {
+        let sessions = records.iter().filter_map(|record| {
+            match get(&record.fields, &self.fields.lease_session)? {
+                Bson::Binary(id) => Uuid::from_slice(&id.bytes).ok(),
+                _ => None,
+            }
+        });
+        mongo::kill_sessions(self.db.client(), &Vec::from_iter(sessions)).await
+    }
+
+    /// Patches each record that is expired, and under the same lease as when it was read.
+    pub async fn patch_if_expired(
+        &self,
+        patches: &[(&Glimpse, Patch)],
+        now: Timestamp,
+    ) -> Result<usize> {
+        let token = &self.fields.lease_token;
+        let statements = patches.iter().map(|(record, patch)| {
+            let is_same = doc! { token: { "$eq": get(&record.fields, token) } };
+            patch.on([&record.id], both(self.expired(now), is_same))
+        });
+        self.write(&mut self.session().await?, statements.collect()).await
+    }
+}
+
+fn by_token(holds: &[Hold]) -> HashMap<&str, Vec<&Bson>> {
+    let mut by_token = HashMap::<_, Vec<_>>::new();
+    holds.iter().for_each(|hold| by_token.entry(&*hold.token).or_default().push(&hold.id));
+    by_token
+}

@@ -1,0 +1,110 @@
+//! Writing what became of records.
+
+use mongodb::ClientSession;
+use mongodb::bson::{Bson, Document, doc};
+
+use super::{Glimpse, Hold, Patch, Records, key_of};
+use crate::Result;
+use crate::clock::Timestamp;
+use crate::records::schema::obstacle;
+use crate::session::Conn;
+
+#[derive(Clone)]
+pub(in crate::records) struct Settlement {
+    pub hold: Hold,
+    pub change: Change,
+}
+
+#[derive(Clone, PartialEq)]
+pub(in crate::records) enum Change {
+    /// The handler's success, at this time.
+    Done(Timestamp),
+    Other(Patch),
+}
+
+impl Records {
+    /// What a handler's success writes.
+    fn done(&self, now: Timestamp) -> Patch {
+        let fields = &self.fields;
+        if self.handlers_own_state {
+            return self.unleased(now).remove([fields.crashes.as_str()]);
+        }
+        let completed = self.entering(&self.states.completed, now).set(&fields.completed_at, now);
+        completed.remove([&*fields.last_error, &fields.crashes])
+    }
+
+    pub fn failed(&self, message: &str, now: Timestamp) -> Patch {
+        let failed = self.entering(&self.states.failed, now).set(&self.fields.failed_at, now);
+        failed.set(&self.fields.last_error, message).remove([self.fields.crashes.as_str()])
+    }
+
+    /// Completes a record in its handler's transaction. Says whether it was still the handler's.
+    pub async fn complete_if_owner(
+        &self,
+        conn: &mut Conn<'_, ClientSession>,
+        hold: &Hold,
+    ) -> Result<bool> {
+        let done = self.done(self.clock.now()).on([&hold.id], self.owned(&hold.token));
+        Ok(self.write_in(conn, vec![done]).await? == 1)
+    }
+
+    /// Fails records whose queue fields cannot be used, writing only the fields that can.
+    pub async fn fail_if_due(
+        &self,
+        misfits: &[Glimpse],
+        due: &Document,
+        now: Timestamp,
+    ) -> Result<usize> {
+        let fields = &self.fields;
+        let fail = |record: &Glimpse| {
+            let mut failed = Patch::default()
+                .set(&fields.state, &self.states.failed)
+                .set(&fields.last_error, fields.misfit(&record.fields).unwrap_or_default())
+                .set(&fields.failed_at, now)
+                .set(&fields.updated_at, now);
+            failed.0.retain(|(path, _)| obstacle(&record.fields, path).is_none());
+            failed.on([&record.id], due.clone())
+        };
+        self.write(&mut self.session().await?, misfits.iter().map(fail).collect()).await
+    }
+
+    /// Says of each settlement whether it took effect.
+    pub async fn settle(&self, batch: &[Settlement]) -> Result<Vec<bool>> {
+        let mut groups = Vec::<(&Settlement, Vec<&Bson>)>::new();
+        for one in batch {
+            match groups
+                .iter_mut()
+                .find(|(first, _)| first.hold.token == one.hold.token && first.change == one.change)
+            {
+                Some((_, ids)) => ids.push(&one.hold.id),
+                None => groups.push((one, vec![&one.hold.id])),
+            }
+        }
+        let (now, session) = (self.clock.now(), &mut self.session().await?);
+        let statements = groups.iter().map(|(Settlement { hold, change }, ids)| match change {
+            Change::Done(at) => self.done(*at).on(ids.iter().copied(), self.owned(&hold.token)),
+            Change::Other(patch) => patch.on(ids.iter().copied(), self.held(&hold.token)),
+        });
+        if self.write(session, statements.collect()).await? == batch.len() {
+            return Ok(vec![true; batch.len()]);
+        }
+
+        let stored = self
+            .glance(session, Vec::from_iter(batch.iter().map(|one| &one.hold.id)), doc! {})
+            .await?;
+        let took_effect = batch.iter().map(|Settlement { hold, change }| {
+            let patch = match change {
+                Change::Done(at) => &self.done(*at),
+                Change::Other(patch) => patch,
+            };
+            stored.get(&key_of(&hold.id)).is_some_and(|record| patch.is_in(record))
+        });
+        // A record that was cancelled by its state alone still has the lease's fields.
+        let unleased = self.unleased(now);
+        let tidy = groups
+            .iter()
+            .map(|(first, ids)| unleased.on(ids.iter().copied(), self.marked(&first.hold.token)));
+        self.write(session, tidy.collect()).await?;
+        Ok(took_effect.collect())
+    }
+}

@@ -1,0 +1,119 @@
+//! A transactional handler's attempt at a record.
+//!
+//! The record is completed *after* the handler, in the same transaction. So the application can
+//! still change or cancel the record meanwhile, and the commit then fails.
+
+use super::outcome::{Outcome, undecodable};
+use super::source::RecordSource;
+use super::store::Hold;
+use super::worker::TransactionalFn;
+use super::{Record, RecordContext};
+use crate::error::wraps_transient;
+use crate::session::{Attempts, Setback};
+use crate::task::{DATABASE_WAIT, detached};
+use crate::worker::{Halt, Lease, Slot, Source};
+use crate::{HandlerError, RelayBus, Tx};
+
+impl<R: Record> RecordSource<R> {
+    pub(super) async fn transact(
+        &self,
+        bus: &RelayBus,
+        handler: &TransactionalFn<R>,
+        lease: &Lease<Hold>,
+        cx: &RecordContext,
+        slot: &Slot,
+    ) -> Outcome {
+        let mut tx = match bus.session().await {
+            Ok(session) => Tx::new(bus, session),
+            Err(error) => return error.into(),
+        };
+        let _no_renewal = lease.pin().await;
+        let mut attempts = Attempts::within(self.worker.handler_timeout());
+        let outcome = loop {
+            let result = self.try_once(&mut tx, handler, lease, cx, slot).await;
+            let result = tx.vet(result).await;
+            match attempts.conclude(&mut tx.session, result).await {
+                Some(Ok(())) => break Outcome::Committed,
+                Some(Err(outcome)) => break outcome,
+                None => {}
+            }
+        };
+        if matches!(outcome, Outcome::Committed) {
+            tx.wake_subscribers();
+        }
+        // The lease names the session until it is settled, and whoever finds it expired kills that.
+        if !matches!(outcome, Outcome::Committed) || !lease.is_usable() {
+            bus.retire(tx.session);
+        }
+        outcome
+    }
+
+    async fn try_once(
+        &self,
+        tx: &mut Tx,
+        handler: &TransactionalFn<R>,
+        lease: &Lease<Hold>,
+        cx: &RecordContext,
+        slot: &Slot,
+    ) -> Result<(), Setback<Outcome>> {
+        let records = &self.records;
+        tx.session.revive().await?;
+        let (extender, holds, length, session_id) =
+            (records.clone(), [cx.hold.clone()], cx.lease_length, tx.session.id());
+        let extending = detached(DATABASE_WAIT, async move {
+            let until = extender.clock.synced().await? + length;
+            Ok((extender.extend(&holds, until, session_id).await? == [true], until))
+        });
+        let (is_held, until) = match extending.await {
+            Ok(extended) => extended,
+            Err(error) if error.is_refusal() => return Err(error.into()),
+            Err(error) => {
+                slot.back_off(&self.settings().name, "begin", &error).await;
+                return Err(Setback::Final(Outcome::Untouched));
+            }
+        };
+        lease.renewed(is_held, until);
+
+        // The record is read afresh on each try, and the guard's limits cover the queue's steps too.
+        let (mut early, mut is_settled) = (None, false);
+        let whole = async {
+            tx.begin().await?;
+            let record =
+                match records.read::<R>(tx.session(), &[cx.id()], &cx.hold.token).await?.pop() {
+                    Some((_, Ok(record))) => record,
+                    other => {
+                        early = Some(
+                            other
+                                .and_then(|read| read.1.err())
+                                .map_or(Outcome::Untouched, undecodable),
+                        );
+                        return Ok(());
+                    }
+                };
+            handler(record, cx.clone(), &mut *tx).await?;
+            tx.require_open().await?;
+            is_settled = records.complete_if_owner(&mut tx.session.conn()?, &cx.hold).await?;
+            Ok(())
+        };
+        let returned = slot
+            .guard_handler(&[lease], self.worker.handler_timeout(), &cx.cancellation, whole)
+            .await;
+        if returned.is_err() {
+            tx.session.reset().await;
+        }
+        match returned {
+            Ok(Ok(())) if is_settled => Ok(()),
+            Ok(Ok(())) if early.is_none() => {
+                let problem = "the handler changed the record's state or lease; use `release_on_return` for that";
+                Err(Setback::Final(Outcome::Failed(HandlerError::fatal(problem))))
+            }
+            Ok(Ok(())) | Err(Halt::Interrupted) => {
+                Err(Setback::Final(early.unwrap_or(Outcome::Untouched)))
+            }
+            Ok(Err(error)) if wraps_transient(error.as_ref()) => Err(Setback::Transient),
+            Ok(Err(error)) | Err(Halt::Failed(error)) => {
+                Err(Setback::Final(Outcome::Failed(error)))
+            }
+        }
+    }
+}

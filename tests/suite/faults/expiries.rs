@@ -1,0 +1,87 @@
+//! Leases that run out under a worker which is still alive. One expiry must not cause the next.
+
+use mongodb::event::EventHandler;
+use mongodb::event::command::CommandEvent;
+
+use super::*;
+
+/// A bus that fail points hit, and the names of the commands that it sends.
+async fn overheard(stage: &Stage) -> anyhow::Result<(RelayBus, Log)> {
+    let (uri, commands) = (format!("{}&appName=victim", stage.server.uri()), Log::default());
+    let (mut options, log) = (mongodb::options::ClientOptions::parse(uri).await?, commands.clone());
+    options.command_event_handler = Some(EventHandler::callback(move |event| {
+        if let CommandEvent::Started(command) = event {
+            log.push(command.command_name);
+        }
+    }));
+    Ok((RelayBus::mongo(&Client::with_options(options)?.database("stage")).await?, commands))
+}
+
+fn waiting(log: &Log) -> Subscriber<Log> {
+    Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
+        log.push(e.label);
+        log.has("go").await;
+        Ok(())
+    })
+}
+
+#[tokio::test]
+async fn outcomes_that_lost_their_leases_cost_a_few_transactions_and_not_one_each() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let (victim, commands) = overheard(&stage).await?;
+    let worker = victim.worker().subscribe(waiting(&log).concurrency(128)).lease(HOUR);
+    let worker = worker.without_purge().register().await?;
+    publish(&stage.bus, series("", 128)).await?;
+    let running = Running::start(worker);
+    log.reaches(128).await;
+
+    stage.bus.operator().pause("s").await?;
+    let clock = testing::ManualClock::at(std::time::SystemTime::now() + 2 * HOUR);
+    let later = RelayBus::new(MongoEventStore::new(&stage.db).clock(clock)).await?;
+    later.worker().subscribe(waiting(&log)).register().await?.drain().await?;
+    log.push("go");
+    assert_eq!(running.stop().await.lost, 128);
+    let aborts = commands.count("abortTransaction");
+    assert!((1..=4).contains(&aborts), "{aborts}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_renewal_that_is_slow_does_not_make_the_next_one_measure_the_clock() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let (victim, commands) = overheard(&stage).await?;
+    let worker = victim.worker().subscribe(waiting(&log)).lease(1500 * MILLI).without_purge();
+    let (worker, errors) = watched(worker.register().await?);
+    publish(&stage.bus, series("", 4)).await?;
+    let _running = Running::start(worker);
+    log.reaches(4).await;
+
+    let (before, slow) = (commands.count("hello"), on_deliveries(block("update", 520)));
+    stage.fail(1000, slow).await;
+    errors.reaches(6).await;
+    assert!(errors.all().iter().all(|it| it.contains("did not answer")), "{:?}", errors.all());
+    // The clock is measured every ten seconds anyway, in up to three round trips.
+    assert!(commands.count("hello") - before <= 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_late_recovery_suspects_nothing_that_the_lease_did_not_cover() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
+    publish(&stage.bus, ["a1"]).await?;
+    abandon_head(&stage).await?;
+    stage.bus.operator().pause("s").await?;
+
+    // The recovery has found the expired lease, and is about to read its key.
+    let fault = stage.fail(1, block("killSessions", 3000)).await;
+    let move_on = async {
+        fault.reached(1).await;
+        assert_eq!(stage.bus.operator().bury(&Deliveries::all()).await?.changed, 1);
+        publish(&stage.bus, ["a2", "a3"]).await
+    };
+    tokio::try_join!(async { Ok(worker.drain().await?) }, move_on)?;
+    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
+    assert_eq!(deliveries.count_documents(doc! { "suspect": true }).await?, 0);
+    Ok(())
+}
