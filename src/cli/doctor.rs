@@ -29,8 +29,13 @@ pub(super) async fn run(place: &Place, terminal: Terminal) -> anyhow::Result<()>
     findings.of_server(&server);
     let may_work = findings.of_privileges(&db, &collections).await?;
     let is_set_up = may_work && findings.of_schema(&db, &collections).await?;
-    if is_set_up && let Some(operator) = place.admin().await?.operator {
-        findings.of_subscribers(&operator).await?;
+    if is_set_up {
+        match place.admin().await.map(|admin| admin.operator) {
+            Ok(Some(operator)) => findings.of_subscribers(&operator).await?,
+            Ok(None) => {}
+            Err(Error::Format { problem }) => _ = findings.add("format", Status::Problem, problem),
+            Err(error) => return Err(error.into()),
+        }
     }
 
     let finding = |(check, status, text): &(_, _, _)| json!({ "check": check, "status": status, "finding": text });

@@ -13,7 +13,7 @@ pub(crate) use self::shape::Shape;
 use crate::{failure, limits};
 
 /// A payload that is known to decode to what was encoded.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Payload {
     pub json: String,
     shape: Shape,

@@ -5,6 +5,8 @@ mod kit;
 #[cfg(feature = "mail")]
 mod mail;
 mod mongo;
+#[cfg(all(unix, feature = "mail"))]
+mod mongos;
 mod operating;
 mod records;
 mod reference;

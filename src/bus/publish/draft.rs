@@ -8,13 +8,14 @@ use crate::store::header_bytes;
 use crate::{Error, Event, Headers, Result, TraceContext, limits};
 
 /// An event of any type with its options, for [`publish_all`](crate::Tx::publish_all).
+#[derive(Clone)]
 #[must_use]
 pub struct Draft {
     payload: Result<Payload, String>,
     pub(super) options: Options,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Options {
     pub event_type: &'static str,
     pub former_names: &'static [&'static str],

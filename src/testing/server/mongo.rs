@@ -133,6 +133,7 @@ pub(super) fn arguments(program: &str, place: &Place, history_seconds: u32) -> V
         format!("--port={}", place.ports[0]),
         "--quiet".into(),
         "--setParameter=enableTestCommands=1".into(),
+        "--setParameter=diagnosticDataCollectionEnabled=false".into(),
     ];
     arguments.extend(cfg!(unix).then(|| "--nounixsocket".into()));
     if program == "mongod" {

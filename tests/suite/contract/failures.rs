@@ -124,6 +124,9 @@ async fn suspects_run_together_and_after_another_crash_one_at_a_time() -> Test {
         log.reaches(4 * crash).await;
         running.crash().await;
         kit.clock().advance(MINUTE);
+        // By a worker that cannot claim them, since a claim beside the recovery may see only some.
+        let of_memos = Subscriber::new("s", ()).on(async |(), _: Memo, _| Ok(()));
+        worker(&kit, of_memos).await.drain().await?;
     }
 
     let again = Log::default();

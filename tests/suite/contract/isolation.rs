@@ -114,8 +114,9 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
     let ops = kit.bus().operator();
     ops.pause("s").await?;
     let label = "x".repeat(limits::PAYLOAD_BYTES - r#"{"label":""}"#.len());
+    let huge = Draft::from(note(&label)).unkeyed();
     for _ in 0..20 {
-        let drafts = || Vec::from_iter((0..50).map(|_| Draft::from(note(&label)).unkeyed()));
+        let drafts = || vec![huge.clone(); 50];
         kit.bus().transaction(async |tx| tx.publish_all(drafts()).await).deadline(PATIENCE).await?;
     }
     ops.resume("s").await?;

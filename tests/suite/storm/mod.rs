@@ -3,7 +3,7 @@
 //! `RELAYBUS_SEED` picks the order and the targets of the faults, and `RELAYBUS_SOAK_MINUTES` makes
 //! the storm go on for that long.
 
-mod app;
+pub mod app;
 #[path = "../../../examples/ledger/books.rs"]
 mod books;
 mod crew;
@@ -12,8 +12,7 @@ mod faults;
 mod judge;
 mod ledger;
 mod resume;
-mod scene;
-mod shards;
+pub mod scene;
 
 use std::collections::BTreeMap;
 use std::time::Instant;

@@ -27,7 +27,7 @@ const POSTINGS: i64 = 8;
 const PUBLISHERS: u64 = 2;
 /// Publishers wait while this many of a subscriber's deliveries do. Or else the backlog of a long
 /// storm would tell only how slow the machine is.
-const BACKLOG: u64 = 150;
+const BACKLOG: u64 = 100;
 /// Between two transactions of one publisher.
 const PAUSE: Duration = Duration::from_millis(40);
 

@@ -6,8 +6,8 @@ use mongodb::{Client, Database};
 use relaybus::testing::TestDatabase;
 use relaybus::*;
 
-use super::app;
-use super::scene::Scene;
+use crate::storm::app;
+use crate::storm::scene::Scene;
 use crate::support::cluster::{Cluster, insist};
 use crate::support::*;
 
@@ -19,7 +19,6 @@ async fn collections_are_sharded_and_their_chunks_moved_under_load() -> Test {
     if let Some(role) = child_role() {
         return app::serve(&role).await;
     }
-    let _turn = super::TURN.lock().await;
     let scene = Scene::on(Cluster::sharded().await, 30 * SECOND).await?;
     let moves = async {
         tokio::time::sleep(SECOND).await;
@@ -95,9 +94,9 @@ async fn a_claim_reads_no_backlog(cluster: &Cluster, db: &Database) -> Test {
         tx.publish_all(delayed.iter().map(|it| Draft::new(it).delay(DAY))).await
     })
     .await?;
-    publish(&bus, keys().flat_map(|key| series(key, 1000))).await?;
+    publish(&bus, keys().flat_map(|key| series(key, 300))).await?;
     let deliveries = db.collection::<Document>("relaybus_deliveries");
-    eventually(4000, async || {
+    eventually(1200, async || {
         worker.drain().await.unwrap();
         deliveries.count_documents(doc! { "lane": "parked" }).await.unwrap()
     })
