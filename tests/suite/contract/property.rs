@@ -146,7 +146,7 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
                 }
             }
             Step::Wait => kit.clock().advance(2 * HOUR),
-            Step::Requeue => drop(kit.bus().operator().requeue(&Deliveries::all()).await?),
+            Step::Requeue => _ = kit.bus().operator().requeue(&Deliveries::all()).await?,
         }
         let stored = deliveries(kit.bus()).await;
         let mut model = model.lock().unwrap();

@@ -33,6 +33,11 @@ async fn missing_indexes_and_abandoned_subscribers_are_found() -> Test {
     let _running = Running::start(worker);
     eventually(1, async || bus.operator().stats("s").await.unwrap().workers).await;
     finds(&uri, "ok", "`s` is served").await;
+
+    let (subscriptions, later) =
+        (db.collection::<Document>("relaybus_subscriptions"), doc! { "$set": { "version": 2 } });
+    subscriptions.update_one(doc! { "_id": "format" }, later).await?;
+    finds(&uri, "problem", "is in format 2").await;
     Ok(())
 }
 
