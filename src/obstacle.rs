@@ -74,7 +74,7 @@ obstacle_kinds! {
     Replay = "replay": "The subscriber waits for a replay to begin or to end.",
         "Begin the replay, or resume one that was cut off.";
     Removed = "removed": "The subscriber, or the next delivery's event type, has been removed.",
-        "Cancel the delivery, or leave that to a worker of the subscriber.";
+        "Cancel the delivery. Or leave a removed type to the subscriber's workers, and a removed subscriber to the next purge.";
     NoWorker = "no_worker": "No live worker runs the subscriber.",
         "Start a worker, or remove the subscriber.";
     UnknownType = "unknown_type": "No live worker has a handler for the next delivery's event type.",

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use uuid::Uuid;
+
 use super::RelayBus;
 use crate::Result;
 use crate::clock::Timestamp;
@@ -21,8 +23,7 @@ pub(super) fn portions<'r>(heads: impl IntoIterator<Item = &'r Row>) -> Vec<Vec<
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     for head in heads {
         // Session by session, so that one which could not be killed holds up no other.
-        let session = head.lease.and_then(|lease| lease.session);
-        alike.entry((span(head), session, head.suspect)).or_default().push(head);
+        alike.entry((span(head), session_of(head), head.suspect)).or_default().push(head);
     }
     let portions = alike.iter().flat_map(|((span, ..), heads)| {
         heads.chunks(if *span > 1 { EXACT_PREFIXES } else { heads.len() })
@@ -30,20 +31,26 @@ pub(super) fn portions<'r>(heads: impl IntoIterator<Item = &'r Row>) -> Vec<Vec<
     portions.map(<[_]>::to_vec).collect()
 }
 
+pub(super) fn session_of(head: &Row) -> Option<Uuid> {
+    head.lease?.session
+}
+
 fn span(head: &Row) -> usize {
     head.lease.map_or(1, |lease| lease.span)
 }
 
 impl<S: Send + 'static> RelayBus<S> {
-    /// Ends the leases of one of the [`portions`], unless they have been renewed.
+    /// Ends the leases of one of the [`portions`], unless they have been renewed. It counts into
+    /// `taken` as it goes, since a later step may fail.
     pub(super) async fn take_back(
         &self,
         conn: &mut Conn<'_, S>,
         heads: &[&Row],
         now: Timestamp,
         effect_on: impl Fn(&Row) -> Effect,
-    ) -> Result<TakenBack> {
-        let Some(first) = heads.first() else { return Ok(TakenBack::default()) };
+        taken: &mut TakenBack,
+    ) -> Result<()> {
+        let Some(first) = heads.first() else { return Ok(()) };
         // The followers first: once a head is back, nothing tells what its lease covered.
         if span(first) > 1 {
             self.suspect_followers(conn, heads, now).await?;
@@ -53,13 +60,10 @@ impl<S: Send + 'static> RelayBus<S> {
         }));
         let (dead, pending): (Vec<_>, Vec<_>) =
             changes.into_iter().partition(|change| matches!(change.effect, Effect::Crash { .. }));
-        let taken = TakenBack {
-            pending: self.store().apply(conn, &pending, now).await?,
-            dead: self.store().apply(conn, &dead, now).await?,
-        };
+        taken.pending += self.store().apply(conn, &pending, now).await?;
+        taken.dead += self.store().apply(conn, &dead, now).await?;
         let routes: Vec<_> = dead.iter().flat_map(|it| &it.targets).map(|it| &it.route).collect();
-        self.unpark_heads(conn, &first.subscriber, &routes).await?;
-        Ok(taken)
+        self.unpark_heads(conn, &first.subscriber, &routes).await.map(drop)
     }
 
     async fn suspect_followers(

@@ -248,7 +248,8 @@ impl<S: Source> Engine<S> {
     fn finish(&mut self, step: Step<S>) {
         match step {
             Step::Claimed(claimed, took) => {
-                self.pace.record_claim(took.div_duration_f64(self.source.settings().timing.lease));
+                let allowed = self.source.settings().timing.lease.min(DATABASE_WAIT);
+                self.pace.record_claim(took.div_duration_f64(allowed));
                 self.accept(claimed);
             }
             Step::Settled { weight, cut_off } => {

@@ -84,9 +84,9 @@ impl Pace {
         }
     }
 
-    /// A claim that uses up its lease brings nothing that could start, and so would the next one.
-    pub fn record_claim(&mut self, share_of_lease: f64) {
-        let most = if share_of_lease > 0.5 { self.most_items / 4 } else { self.most_items * 5 / 4 };
+    /// A claim that outlasts its lease or its timeout brings nothing, and nor would the next one.
+    pub fn record_claim(&mut self, share_of_time: f64) {
+        let most = if share_of_time > 0.5 { self.most_items / 4 } else { self.most_items * 5 / 4 };
         self.most_items = most.clamp(SMALL_CLAIM_ITEMS, MAX_CLAIM_ITEMS);
     }
 
@@ -156,8 +156,8 @@ mod tests {
     #[test]
     fn claims_shrink_while_they_use_up_their_leases_and_then_grow_again() {
         let mut pace = pace(Some(Duration::ZERO));
-        let mut after = |share_of_lease| {
-            pace.record_claim(share_of_lease);
+        let mut after = |share_of_time| {
+            pace.record_claim(share_of_time);
             pace.budget(Load::default()).unwrap().items
         };
         assert_eq!([0.4, 0.9, 1.3, 1.3, 0.1, 0.1].map(&mut after), [1024, 256, 64, 64, 80, 100]);

@@ -5,7 +5,7 @@
 use tokio::time::Instant;
 
 use super::Feed;
-use crate::bus::expiry::{TakenBack, portions};
+use crate::bus::expiry::{TakenBack, portions, session_of};
 use crate::clock::Timestamp;
 use crate::session::Conn;
 use crate::store::{DeliveryState, Effect, Listing, Row, Scan};
@@ -27,7 +27,7 @@ impl<S: Send + 'static> Feed<S> {
     }
 
     async fn recover_expired(&self, conn: &mut Conn<'_, S>, control: &Control) -> Result<usize> {
-        let (started, now) = (Instant::now(), self.settings.clock.synced().await?);
+        let (mut started, now) = (Instant::now(), self.settings.clock.synced().await?);
         let expired = self.bus.store().expired(conn, self.id(), now, PAGE_ROWS).await?;
         if expired.is_empty() {
             return Ok(0);
@@ -35,19 +35,26 @@ impl<S: Send + 'static> Feed<S> {
         // Their worker may have died before it could unpark a head.
         self.sweep.hurry();
         // A transaction that its dead process left open blocks every write to its rows.
-        let mut sessions: Vec<_> = expired.iter().filter_map(|row| row.lease?.session).collect();
+        let mut sessions: Vec<_> = expired.iter().filter_map(session_of).collect();
         sessions.sort();
         sessions.dedup();
         if let Err(error) = self.bus.backend().own.kill(&sessions).await {
             control.report_error(self.id(), "kill_sessions", &error);
         }
-        let mut total = TakenBack::default();
+        let (mut total, mut still_open) = (TakenBack::default(), Vec::new());
         for heads in portions(&expired) {
-            match self.bus.take_back(conn, &heads, now, |row| self.after_expiry(row, now)).await {
-                Ok(TakenBack { pending, dead }) => {
-                    (total.pending, total.dead) = (total.pending + pending, total.dead + dead);
+            let session = heads.first().copied().and_then(session_of);
+            if session.is_some_and(|session| still_open.contains(&session)) {
+                continue;
+            }
+            let effect_on = |row: &Row| self.after_expiry(row, now);
+            if let Err(error) = self.bus.take_back(conn, &heads, now, effect_on, &mut total).await {
+                control.report_error(self.id(), "recover", &error);
+                // Its other portions would wait as long, and the waiting is not the others' fault.
+                if error.waited_too_long() {
+                    still_open.extend(session);
+                    started = Instant::now();
                 }
-                Err(error) => control.report_error(self.id(), "recover", &error),
             }
             // The next recovery follows at once.
             if total.pending > 0 && started.elapsed() > DATABASE_WAIT / 3 {

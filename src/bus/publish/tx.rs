@@ -104,7 +104,8 @@ macro_rules! publishing {
             Box::pin(self.scope().append(events.map(IntoDraft::into_draft).collect()))
         }
 
-        /// Cancels a delayed event for all its subscribers, unless it is due.
+        /// Cancels a delayed event for all its subscribers, unless it is due. The publishers of
+        /// its key may have to wait for this transaction.
         pub async fn cancel(&mut self, event_id: impl AsRef<str>) -> Result<CancelOutcome> {
             self.scope().cancel(event_id.as_ref()).await
         }

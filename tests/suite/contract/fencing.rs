@@ -30,7 +30,7 @@ async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
         worker(&other, scripted(&others_log, |_, _, _| std::future::pending())).await,
     );
     others_log.has("a1").await;
-    running.begin_shutdown();
+    running.begin_shutdown().await;
     log.push("go");
     let report = running.stop().await;
     assert_eq!((report.completed, report.lost), (200, 2));

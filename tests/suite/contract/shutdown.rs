@@ -15,7 +15,7 @@ async fn what_has_started_is_stored_and_the_rest_is_given_back() -> Test {
     warm_up(&kit).await?;
     publish(kit.bus(), [series("a", 3), series("b", 3)].concat()).await?;
     log.reaches(202).await;
-    running.begin_shutdown();
+    running.begin_shutdown().await;
     eventually(1, async || kit.bus().operator().stats("s").await.unwrap().running).await;
     log.push("go");
     let report = running.stop().await;

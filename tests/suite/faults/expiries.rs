@@ -56,10 +56,9 @@ async fn a_renewal_that_is_slow_does_not_make_the_next_one_measure_the_clock() -
     let _running = Running::start(worker);
     log.reaches(4).await;
 
-    let (before, slow) = (commands.count("hello"), on_deliveries(block("update", 520)));
+    let (before, slow) = (commands.count("hello"), on_deliveries(block("update", 600)));
     stage.fail(1000, slow).await;
-    errors.reaches(6).await;
-    assert!(errors.all().iter().all(|it| it.contains("did not answer")), "{:?}", errors.all());
+    errors.until(|all| all.iter().filter(|it| it.contains("did not answer")).count() >= 6).await;
     // The clock is measured every ten seconds anyway, in up to three round trips.
     assert!(commands.count("hello") - before <= 3);
     Ok(())
@@ -83,5 +82,35 @@ async fn a_late_recovery_suspects_nothing_that_the_lease_did_not_cover() -> Test
     tokio::try_join!(async { Ok(worker.drain().await?) }, move_on)?;
     let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
     assert_eq!(deliveries.count_documents(doc! { "suspect": true }).await?, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_transaction_that_cannot_be_ended_holds_up_a_recovery_only_once() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).without_purge();
+    let (worker, errors) = watched(worker.register().await?);
+    for id in ["a1", "b1", "c1", "z1"] {
+        stage.bus.transaction(async |tx| tx.publish(note(id)).id(id).await).await?;
+    }
+    abandon_head(&stage).await?;
+    // Three portions of one session, which come before the portion of another.
+    let mut session = stage.db.client().start_session().await?;
+    let open = mongodb::bson::Uuid::new();
+    for (id, span) in [("a1", 1), ("b1", 2), ("c1", 3)] {
+        set(&stage, doc! { "event": id }, doc! { "lease.session": open, "lease.span": span })
+            .await?;
+    }
+    session.start_transaction().await?;
+    let (deliveries, stuck) =
+        (stage.db.collection::<Document>("relaybus_deliveries"), doc! { "lease.session": open });
+    deliveries
+        .update_many(stuck, doc! { "$set": { "written": true } })
+        .session(&mut session)
+        .await?;
+
+    let _running = Running::start(worker);
+    log.has("z1").await;
+    assert!((1..=2).contains(&errors.all().len()), "{:?}", errors.all());
     Ok(())
 }

@@ -372,7 +372,7 @@ async fn failover_hands_nothing_over_once_the_lease_has_run_out() {
         .or(Gated { log: log.clone(), waits_at: "prepare" });
     let running = Running::start(desk.outbox.worker(chain));
     log.has("prepare").await;
-    running.begin_shutdown();
+    running.begin_shutdown().await;
     desk.clock.advance(MINUTE);
     log.push("go");
     running.stop().await;

@@ -174,21 +174,29 @@ pub async fn eventually<T: PartialEq + Debug>(expected: T, mut look: impl AsyncF
 /// A worker in the background. Dropping this stops it dead, as a crash would.
 pub struct Running {
     stop: CancellationToken,
+    heard: CancellationToken,
     task: JoinHandle<relaybus::Result<Report>>,
 }
 
 impl Running {
     pub fn start(worker: impl Into<Worker>) -> Self {
-        let stop = CancellationToken::new();
-        Self { task: tokio::spawn(worker.into().run_until(stop.clone().cancelled_owned())), stop }
+        let (stop, heard) = (CancellationToken::new(), CancellationToken::new());
+        let (asked, answer) = (stop.clone().cancelled_owned(), heard.clone().drop_guard());
+        let signal = async {
+            asked.await;
+            drop(answer);
+        };
+        Self { task: tokio::spawn(worker.into().run_until(signal)), stop, heard }
     }
 
-    pub fn begin_shutdown(&self) {
+    /// Returns once the worker has heard, so that it starts nothing after this.
+    pub async fn begin_shutdown(&self) {
         self.stop.cancel();
+        self.heard.cancelled().await;
     }
 
     pub async fn stop(mut self) -> Report {
-        self.begin_shutdown();
+        self.stop.cancel();
         tokio::time::timeout(PATIENCE, &mut self.task)
             .await
             .expect("shutdown hangs")

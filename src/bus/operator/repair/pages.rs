@@ -10,6 +10,9 @@ use crate::session::{Conn, Session};
 use crate::store::{Change, Effect, Guard, Row, UpTo};
 use crate::{Failure, RelayBus, Result};
 
+/// On shards each key can cost a query, and a transaction that outlasts its deadline repairs nothing.
+const KEYS_UNPARKED_AT_COMMIT: usize = 16;
+
 #[derive(Clone, Copy)]
 pub(super) enum Action {
     Requeue,
@@ -156,7 +159,10 @@ impl<S: Send + 'static> RelayBus<S> {
         store.apply(conn, &each(&heads, &Effect::Touch), now).await?;
         let changed = store.apply(conn, &each(&rows, effect), now).await? as u64;
         // Here too, since nobody would hurry to a key that an operator left behind in dying.
-        self.unpark_heads(conn, subscriber, &Vec::from_iter(heads.iter().map(Row::route))).await?;
+        if heads.len() <= KEYS_UNPARKED_AT_COMMIT {
+            let routes = Vec::from_iter(heads.iter().map(Row::route));
+            self.unpark_heads(conn, subscriber, &routes).await?;
+        }
         Ok(Changed { changed, busy })
     }
 

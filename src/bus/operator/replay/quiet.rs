@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Operator, refusal};
-use crate::bus::expiry::portions;
+use crate::bus::expiry::{TakenBack, portions, session_of};
 use crate::store::{DeliveryState, Effect, Listing, Subscription};
 use crate::{RelayBus, Result};
 
@@ -66,12 +66,13 @@ impl<S: Send + 'static> Operator<S> {
             let conn = &mut session.conn()?;
             let rows = bus.store().list(conn, &listing).await?;
             let expired = Vec::from_iter(rows.iter().filter(|row| !row.is_live(now)));
-            let sessions = Vec::from_iter(expired.iter().filter_map(|row| row.lease?.session));
+            let sessions = Vec::from_iter(expired.iter().copied().filter_map(session_of));
             bus.backend().own.kill(&sessions).await?;
             for heads in portions(expired) {
-                match bus.take_back(conn, &heads, now, |_| Effect::Recover { crash: None }).await {
+                let recover = |_: &_| Effect::Recover { crash: None };
+                match bus.take_back(conn, &heads, now, recover, &mut TakenBack::default()).await {
                     Err(error) if error.waited_too_long() => break,
-                    taken => _ = taken?,
+                    taken => taken?,
                 }
             }
             Ok(!rows.is_empty())
