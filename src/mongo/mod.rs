@@ -24,7 +24,7 @@ pub(crate) use self::clock::ServerClock;
 pub use self::schema::CollectionSchema;
 pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};
 pub(crate) use self::transactor::{MongoTransactor, kill_sessions, transaction_options};
-pub(crate) use self::values::{FailureDocument, binary, decode, push_failure, uuid_of};
+pub(crate) use self::values::{FailureDocument, binary, decode, integer, push_failure, uuid_of};
 pub(crate) use self::watch::{watch, watch_if_possible};
 pub(crate) use self::write::{Statement, update};
 #[cfg(feature = "mail")]

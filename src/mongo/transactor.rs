@@ -1,5 +1,7 @@
 //! Transactions on the driver's sessions.
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT};
@@ -118,7 +120,8 @@ impl Transactor<ClientSession> for MongoTransactor {
 pub(crate) async fn kill_sessions(client: &Client, sessions: &[Uuid]) -> Result<()> {
     // An empty list would kill every session of this user.
     if !sessions.is_empty() {
-        let ids: Vec<_> = sessions.iter().map(|id| doc! { "id": binary(*id) }).collect();
+        let distinct = BTreeSet::from_iter(sessions);
+        let ids: Vec<_> = distinct.into_iter().map(|id| doc! { "id": binary(*id) }).collect();
         client.database("admin").run_command(doc! { "killSessions": ids }).await?;
     }
     Ok(())

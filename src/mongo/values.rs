@@ -31,6 +31,11 @@ pub(crate) fn uuid_of(id: bson::Uuid) -> Uuid {
     Uuid::from_bytes(id.bytes())
 }
 
+/// An integer of either width.
+pub(crate) fn integer(value: &Bson) -> Option<i64> {
+    value.as_i64().or(value.as_i32().map(i64::from))
+}
+
 /// A [`Failure`] as stored.
 #[derive(Deserialize)]
 pub(crate) struct FailureDocument {

@@ -11,6 +11,7 @@ use uuid::Uuid;
 
 use super::source::RecordSource;
 use super::{Record, RecordContext, RecordQueue};
+use crate::mongo::integer;
 use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher, worker_settings};
 use crate::{
     BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, Worker, limits,
@@ -249,10 +250,7 @@ impl<R: Record> RecordWorker<R> {
         limits::check_range("concurrency", self.concurrency, 1..=limits::CONCURRENCY)?;
         limits::check_id("worker id", &self.worker_id, limits::ID_BYTES)?;
         limits::check_wait("timeout", self.handler_timeout())?;
-        let is_direction = |value: &mongodb::bson::Bson| {
-            value.as_i64().or(value.as_i32().map(i64::from)).is_some_and(|n| matches!(n, 1 | -1))
-        };
-        if !self.sort.values().all(is_direction) {
+        if !self.sort.values().all(|direction| matches!(integer(direction), Some(1 | -1))) {
             return Err(Error::invalid("sort", "give each field the direction 1 or -1"));
         }
         match self.handler {

@@ -35,9 +35,7 @@ impl<S: Send + 'static> Feed<S> {
         // Their worker may have died before it could unpark a head.
         self.sweep.hurry();
         // A transaction that its dead process left open blocks every write to its rows.
-        let mut sessions: Vec<_> = expired.iter().filter_map(session_of).collect();
-        sessions.sort();
-        sessions.dedup();
+        let sessions = Vec::from_iter(expired.iter().filter_map(session_of));
         if let Err(error) = self.bus.backend().own.kill(&sessions).await {
             control.report_error(self.id(), "kill_sessions", &error);
         }

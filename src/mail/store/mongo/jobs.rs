@@ -36,8 +36,7 @@ struct Brief {
 
 impl Brief {
     fn bytes(&self) -> usize {
-        let bytes = self.bytes.as_i64().or(self.bytes.as_i32().map(i64::from));
-        bytes.and_then(|bytes| bytes.try_into().ok()).unwrap_or(0)
+        mongo::integer(&self.bytes).and_then(|bytes| bytes.try_into().ok()).unwrap_or(0)
     }
 }
 
