@@ -1,27 +1,10 @@
-//! What a release has stored must open whole in every later one.
-//!
-//! `fixtures/format-1.json` is a database as `scene` left it, and must never change. To make the
-//! fixture of a new format, name its file in `RELAYBUS_WRITE_FIXTURE`.
+//! Deliveries, sealed mail and audit entries in every state.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
-
-use futures::TryStreamExt;
 use mongodb::ClientSession;
-use mongodb::bson::Bson;
 use relaybus::mail::audit::{About, MongoAudit};
-use relaybus::mail::store::MongoOutbox;
-use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
-use relaybus::mail::*;
-use relaybus::testing::{ManualClock, TestBus};
 
 use super::*;
 use crate::mail::{Gated, hello};
-
-/// Far enough ahead that the server's own clock expires no audit entry.
-fn start() -> SystemTime {
-    UNIX_EPOCH + Duration::from_secs(4_000_000_000)
-}
 
 struct App {
     kit: TestBus<ClientSession>,
@@ -179,61 +162,13 @@ async fn finish(db: &TestDatabase) -> Test {
 
 #[tokio::test]
 async fn format_1_opens_whole_and_drains() -> Test {
-    let db = TestDatabase::new().await?;
-    let fixture: BTreeMap<String, Vec<Document>> =
-        serde_json::from_str(include_str!("../fixtures/format-1.json"))?;
-    for (name, documents) in fixture {
-        db.collection::<Document>(&name).insert_many(documents).await?;
-    }
-    finish(&db).await
+    finish(&load(include_str!("../../fixtures/format-1/states.json")).await?).await
 }
 
 #[tokio::test]
 async fn what_is_stored_today_does_the_same() -> Test {
     let db = TestDatabase::new().await?;
     scene(&db).await?;
-    if let Some(path) = std::env::var_os("RELAYBUS_WRITE_FIXTURE") {
-        let mut collections = Vec::new();
-        for name in BTreeSet::from_iter(db.list_collection_names().await?) {
-            let documents = db.collection::<Document>(&name).find(doc! {}).await?;
-            let lines: Vec<_> =
-                documents.map_ok(|it| extended_json(it.into()).to_string()).try_collect().await?;
-            collections.push(format!("\"{name}\": [\n{}\n]", lines.join(",\n")));
-        }
-        std::fs::write(path, format!("{{\n{}\n}}\n", collections.join(",\n")))?;
-    }
+    offer_as_fixture(&db, "states.json").await?;
     finish(&db).await
-}
-
-/// JSON that keeps each value's BSON type.
-fn extended_json(value: Bson) -> serde_json::Value {
-    match value {
-        Bson::Document(fields) => {
-            fields.into_iter().map(|(name, it)| (name, extended_json(it))).collect()
-        }
-        Bson::Array(items) => items.into_iter().map(extended_json).collect(),
-        Bson::Int64(number) => serde_json::json!({ "$numberLong": number.to_string() }),
-        other => serde_json::json!(other),
-    }
-}
-
-#[tokio::test]
-async fn a_later_format_is_refused_and_left_alone() -> Test {
-    let (db, _) = setup().await;
-    Outbox::mongo(&db).await?;
-    for name in ["subscriptions", "mail_gates"] {
-        let (stamp, later) =
-            (doc! { "_id": "format", "version": 1 }, doc! { "$set": { "version": 2 } });
-        assert_eq!(collection(&db, name).update_one(stamp, later).await?.modified_count, 1);
-    }
-    collection(&db, "events").drop().await?;
-    for error in [RelayBus::mongo(&db).await.unwrap_err(), Outbox::mongo(&db).await.unwrap_err()] {
-        assert!(
-            matches!(error, Error::Format { .. })
-                && error.to_string().contains("format 2, and this release reads format 1; upgrade"),
-            "{error}"
-        );
-    }
-    assert!(!db.list_collection_names().await?.contains(&"relaybus_events".into()));
-    Ok(())
 }
