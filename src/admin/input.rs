@@ -6,6 +6,7 @@ use mongodb::bson::DateTime;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::span::Span;
 use crate::clock::Timestamp;
 use crate::mail::{Resolution, Scope};
 use crate::{Cursor, Deliveries, DeliveryState, Error, Events, List, Result};
@@ -199,9 +200,9 @@ pub(crate) fn time(what: &'static str, text: Option<String>) -> Result<Option<Sy
     let Some(text) = text.as_deref().map(str::trim) else { return Ok(None) };
     let exact = DateTime::parse_rfc3339_str(text)
         .or_else(|_| DateTime::parse_rfc3339_str(format!("{text}T00:00:00Z")));
-    let time = match (exact, humantime::parse_duration(text)) {
+    let time = match (exact, text.parse()) {
         (Ok(time), _) => Timestamp(time.timestamp_millis()),
-        (_, Ok(ago)) => Timestamp::from(SystemTime::now()) - ago,
+        (_, Ok(Span(ago))) => Timestamp::from(SystemTime::now()) - ago,
         _ => {
             return Err(Error::invalid(
                 what,

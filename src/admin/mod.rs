@@ -5,6 +5,7 @@ mod actions;
 mod dashboard;
 pub(crate) mod input;
 mod queries;
+pub(crate) mod span;
 pub(crate) mod views;
 
 pub use self::dashboard::Dashboard;

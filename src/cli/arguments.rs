@@ -58,7 +58,7 @@ pub(super) enum Command {
     Bury(Repair),
     /// End deliveries' delays, and their waits for a retry
     RunNow(Repair),
-    /// Cancel unfinished deliveries for good, or dead letters with --state dead,held
+    /// Cancel pending and held deliveries for good, or dead ones with --state dead
     Cancel(Repair),
     /// Stop every worker from claiming for a subscriber
     Pause(Subject),

@@ -1,7 +1,5 @@
 //! The commands that change many things: each says what it will do, asks, and shows its progress.
 
-use std::time::Duration;
-
 use clap::Args;
 use mongodb::ClientSession;
 use serde_json::json;
@@ -9,6 +7,7 @@ use serde_json::json;
 use super::Unfinished;
 use super::terminal::{Consent, Progress, Terminal, tell};
 use crate::admin::input::{self, RepairKind, Selection, Subject};
+use crate::admin::span::Span;
 use crate::admin::{Refusal, views};
 use crate::{Changed, Deliveries, Retained, Retention};
 
@@ -63,14 +62,14 @@ pub(super) struct Replay {
 #[derive(Args)]
 pub(super) struct Purge {
     /// Keep completed and cancelled deliveries this long
-    #[arg(long, value_name = "SPAN", default_value_t = Retention::FINISHED.into())]
-    finished: humantime::Duration,
+    #[arg(long, value_name = "SPAN", default_value_t = Span(Retention::FINISHED))]
+    finished: Span,
     /// Keep dead letters this long [default: 30days, or --finished if that is longer]
     #[arg(long, value_name = "SPAN")]
-    dead: Option<humantime::Duration>,
+    dead: Option<Span>,
     /// Also delete the counters of keys with no retained event, and none published for this long
     #[arg(long, value_name = "SPAN")]
-    idle_keys: Option<humantime::Duration>,
+    idle_keys: Option<Span>,
     #[command(flatten)]
     consent: Consent,
 }
@@ -231,15 +230,15 @@ impl Purge {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         let Self { finished, dead, idle_keys, consent } = self;
         let (operator, mut progress) = (admin.operator()?, Progress::new());
-        let dead = dead.unwrap_or(Retention::DEAD.max(*finished).into());
-        let retention = Retention::new(*finished, *dead);
+        let dead = dead.unwrap_or(Span(Retention::DEAD.max(finished.0)));
+        let retention = Retention::new(finished.0, dead.0);
         retention.check()?;
         let keys = idle_keys
             .map(|idle| format!(" Keys idle for {idle} would begin at 1 again."))
             .unwrap_or_default();
         consent.ask(format!("This would delete the events that finished over {finished} ago, or over {dead} ago as dead letters.{keys}"))?;
         let purge = operator.purge(retention);
-        let purge = idle_keys.map(Duration::from).into_iter().fold(purge, crate::Purge::idle_keys);
+        let purge = idle_keys.into_iter().fold(purge, |purge, Span(idle)| purge.idle_keys(idle));
         let it = purge
             .on_progress(move |it| {
                 progress.update(format_args!("Deleted {} events and {} keys", it.events, it.keys))

@@ -12,18 +12,19 @@ use crate::{Error, Result, limits};
 
 pub(super) const HELP: &str = "\
 Environment:
-  MONGODB_URI             The server and the database, such as mongodb://localhost/shop
-  RELAYBUS_SIGNING_KEYS   id:base64 pairs, separated by commas. The first signs, and each verifies
-  RELAYBUS_SEALING_KEYS   base64 keys of 32 bytes, separated by commas. The first seals, and each opens
-  RELAYBUS_ID_SECRET      A base64 secret that job ids are derived with
-  SMTP_URL                The server for `mail work`, in place of --smtp
-  RUST_LOG                What to log on standard error [default: relaybus=info]
+  MONGODB_URI               The server and the database, such as mongodb://localhost/shop
+  RELAYBUS_SIGNING_KEYS     id:base64 pairs, separated by commas. The first signs, and each verifies
+  RELAYBUS_SEALING_KEYS     base64 keys of 32 bytes, separated by commas. The first seals, and each opens
+  RELAYBUS_ID_SECRET        A base64 secret that job ids are derived with
+  RELAYBUS_DASHBOARD_TOKEN  The token for `dashboard`, in place of --token
+  SMTP_URL                  The server for `mail work`, in place of --smtp
+  RUST_LOG                  What to log on standard error [default: relaybus=info]
 
 Exit status:
   0  Done
   1  Failed
   2  Bad input, something that does not exist, or a change that was not confirmed
-  3  Something is left to do: deliveries were busy, or a check found a problem";
+  3  Something is left to do: deliveries were busy, a replay stopped a purge, or a check failed";
 
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
 

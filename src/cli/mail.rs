@@ -11,6 +11,7 @@ use super::place::Place;
 use super::terminal::{Consent, Terminal};
 use super::{job_file, tables};
 use crate::admin::input::{Paging, ResolutionName, Tenant};
+use crate::admin::span::Span;
 use crate::admin::views;
 use crate::mail::MailRetention;
 use crate::mail::audit::About;
@@ -60,11 +61,11 @@ pub(super) enum MailCommand {
     /// Delete old accepted and failed jobs
     Purge {
         /// Keep accepted jobs this long
-        #[arg(long, value_name = "SPAN", default_value_t = MailRetention::ACCEPTED.into())]
-        accepted: humantime::Duration,
+        #[arg(long, value_name = "SPAN", default_value_t = Span(MailRetention::ACCEPTED))]
+        accepted: Span,
         /// Keep failed jobs this long
-        #[arg(long, value_name = "SPAN", default_value_t = MailRetention::FAILED.into())]
-        failed: humantime::Duration,
+        #[arg(long, value_name = "SPAN", default_value_t = Span(MailRetention::FAILED))]
+        failed: Span,
         #[command(flatten)]
         consent: Consent,
     },
@@ -106,7 +107,7 @@ impl MailCommand {
             }
             Self::Purge { accepted, failed, consent } => {
                 consent.ask(format!("This would delete the jobs that were accepted over {accepted} ago, or failed over {failed} ago. Their keys then no longer make a duplicate."))?;
-                let admin = place.admin_keeping(MailRetention::new(*accepted, *failed)).await?;
+                let admin = place.admin_keeping(MailRetention::new(accepted.0, failed.0)).await?;
                 let jobs = admin.outbox()?.purge().await?.jobs;
                 terminal.show(&json!({ "jobs": jobs }), |_| format!("Deleted {jobs} jobs."))
             }

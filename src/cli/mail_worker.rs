@@ -7,6 +7,7 @@ use clap::Args;
 
 use super::place::Place;
 use super::signal::termination;
+use crate::admin::span::Span;
 use crate::mail::{Outbox, Smtp, Templates};
 use crate::{Report, Worker};
 
@@ -34,7 +35,7 @@ pub(super) struct Work {
     rate_limit: Option<u32>,
     /// How long the mails of a worker that died stay untouched [default: 30s]
     #[arg(long, value_name = "SPAN")]
-    lease: Option<humantime::Duration>,
+    lease: Option<Span>,
 }
 
 impl Work {
@@ -59,8 +60,8 @@ impl Work {
         if let Some(rate) = self.rate_limit {
             worker = worker.rate_limit(rate, Duration::from_secs(1));
         }
-        if let Some(lease) = self.lease {
-            worker = worker.lease(*lease);
+        if let Some(Span(lease)) = self.lease {
+            worker = worker.lease(lease);
         }
         let (signal, mut ending) = (termination()?, Ok(()));
         let stop = async {

@@ -35,7 +35,7 @@ pub struct Purged {
 }
 
 /// How far back events are retained.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Retained {
     /// When the oldest retained event was published.

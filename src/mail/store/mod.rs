@@ -100,7 +100,8 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// The pauses that last beyond `now`, and when the send rate allows the next mail.
     async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates>;
 
-    /// Makes a pause last at least until the given time, or ends it.
+    /// Makes a pause last at least until the given time, or ends it. Store the scope through
+    /// `serde`, and those of later releases will work too.
     async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()>;
 
     /// Books `span` of sending time, from the end of the last booking or from `now`, whichever is

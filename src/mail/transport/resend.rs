@@ -61,8 +61,9 @@ impl Resend {
     }
 
     /// How long one request may take. The default is 30 seconds.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(limits::WAIT), ..self }
+    pub fn timeout(self, timeout: Duration) -> Result<Self> {
+        limits::check_wait("timeout", timeout)?;
+        Ok(Self { timeout, ..self })
     }
 
     async fn post(&self, key: &str, body: String) -> Result<Receipt, SendError> {

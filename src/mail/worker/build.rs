@@ -140,7 +140,7 @@ impl<S: Send + 'static> MailWorker<S> {
                     let fate = match error.next {
                         Next::Retry => Fate::Retry(None),
                         Next::RetryAfter(wait) => Fate::Retry(Some(wait)),
-                        Next::Defer(wait) => Fate::Defer(wait),
+                        Next::Defer(wait) => Fate::Defer(wait.min(limits::WAIT)),
                         Next::GiveUp => Fate::Fail,
                     };
                     Fault::new(fate, codes::ATTACHMENT_FAILED, error)

@@ -34,7 +34,7 @@ async fn resend(answers: &[(u16, &'static str)]) -> (Resend, Requests) {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, Router::new().route("/emails", post(emails))).into_future());
-    (Resend::new("re_key").unwrap().base_url(&url).unwrap().timeout(2 * SECOND), requests)
+    (Resend::new("re_key").unwrap().base_url(&url).unwrap().timeout(2 * SECOND).unwrap(), requests)
 }
 
 #[tokio::test]
@@ -103,6 +103,16 @@ async fn a_server_that_cannot_be_reached_has_surely_got_nothing() -> Test {
     let id = desk.send(hello("x")).await;
     desk.drain(Resend::new("re_key")?.base_url(&format!("http://{}", socket.local_addr()?))?).await;
     assert_eq!(desk.outcome(&id).await, "queued 1 transport.temporary");
-    assert!(Resend::new("re_key")?.base_url("http://example.com").is_err());
+    Ok(())
+}
+
+#[test]
+fn settings_that_could_not_work_safely_are_refused() -> Test {
+    let resend = || Resend::new("re_key");
+    let (instant, endless) =
+        (resend()?.timeout(std::time::Duration::ZERO), resend()?.timeout(2 * DAY));
+    for refused in [resend()?.base_url("http://example.com"), instant, endless] {
+        assert!(matches!(refused, Err(Error::Invalid { .. })));
+    }
     Ok(())
 }

@@ -119,6 +119,7 @@ async fn a_mistyped_filter_is_refused_and_not_taken_for_none() {
         ("GET /api/stats?kee=a", Value::Null, 400, "`kee`"),
         ("GET /api/stats?subscriber=typo", Value::Null, 404, "typo"),
         ("GET /api/dead?limit=1", Value::Null, 400, "`limit`"),
+        ("GET /api/events?since=18446744073709551615s+1000ms", Value::Null, 400, "since"),
         ("GET /api/events?limit=many", Value::Null, 400, "limit"),
         ("GET /api/mail/jobs?state=failed", Value::Null, 404, "outbox"),
     ] {
@@ -129,4 +130,14 @@ async fn a_mistyped_filter_is_refused_and_not_taken_for_none() {
         );
     }
     assert_eq!(dead(&kit).await, 1);
+}
+
+#[tokio::test]
+async fn as_a_service_it_answers_with_and_without_a_trailing_slash() {
+    let kit = TestBus::memory();
+    let app = Router::new().nest_service("/ops", Dashboard::new(kit.bus()).router());
+    for line in ["GET ", "GET /", "GET /api/stats"] {
+        assert_eq!(call(&app, line, &[LOCAL], Value::Null).await.0, 200, "{line}");
+        assert_eq!(call(&app, line, &[], Value::Null).await.0, 403, "{line}");
+    }
 }

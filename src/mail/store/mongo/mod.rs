@@ -65,7 +65,8 @@ impl MongoOutbox {
         Self { prefix: prefix.into(), ..self }
     }
 
-    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and creates nothing.
+    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and stores only the
+    /// format's version.
     pub fn manual_schema(self) -> Self {
         Self { manual_schema: true, ..self }
     }
