@@ -43,7 +43,7 @@ struct Shared<S> {
     backend: Backend<S>,
     subscriptions: SubscriptionCache,
     wakes: Wakes,
-    retired: Retired<S>,
+    retired: Arc<Retired<S>>,
 }
 
 impl RelayBus {
@@ -70,7 +70,7 @@ impl<S: Send + 'static> RelayBus<S> {
             backend,
             subscriptions: SubscriptionCache::default(),
             wakes: Wakes::default(),
-            retired: Retired::default(),
+            retired: Arc::default(),
         }))
     }
 
@@ -82,14 +82,9 @@ impl<S: Send + 'static> RelayBus<S> {
         &*self.0.backend.store
     }
 
-    /// Keeps a session that a lease may still name from serving other work.
-    pub(crate) fn retire(&self, session: Session<S>) {
-        self.0.retired.keep(session);
-    }
-
     /// A session for the crate's own work.
     pub(crate) async fn session(&self) -> Result<Session<S>> {
-        Session::open(&self.0.backend.own).await
+        Ok(Session::open(&self.0.backend.own).await?.retiring_to(&self.0.retired))
     }
 }
 

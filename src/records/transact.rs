@@ -43,7 +43,7 @@ impl<R: Record> RecordSource<R> {
         }
         // The lease names the session until it is settled, and whoever finds it expired kills that.
         if !matches!(outcome, Outcome::Committed) || !lease.is_usable() {
-            bus.retire(tx.session);
+            tx.session.retire();
         }
         outcome
     }

@@ -248,8 +248,7 @@ impl<S: Source> Engine<S> {
     fn finish(&mut self, step: Step<S>) {
         match step {
             Step::Claimed(claimed, took) => {
-                let allowed = self.source.settings().timing.lease.min(DATABASE_WAIT);
-                self.pace.record_claim(took.div_duration_f64(allowed));
+                self.pace.record_claim(took, self.source.settings().timing.lease);
                 self.accept(claimed);
             }
             Step::Settled { weight, cut_off } => {

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::{Budget, Settings};
+use crate::task::DATABASE_WAIT;
 
 /// A slot holds about this much work in advance, and a run lasts about this long.
 const HORIZON: Duration = Duration::from_millis(250);
@@ -85,8 +86,9 @@ impl Pace {
     }
 
     /// A claim that outlasts its lease or its timeout brings nothing, and nor would the next one.
-    pub fn record_claim(&mut self, share_of_time: f64) {
-        let most = if share_of_time > 0.5 { self.most_items / 4 } else { self.most_items * 5 / 4 };
+    pub fn record_claim(&mut self, took: Duration, lease: Duration) {
+        let was_slow = took > lease.min(DATABASE_WAIT) / 2;
+        let most = if was_slow { self.most_items / 4 } else { self.most_items * 5 / 4 };
         self.most_items = most.clamp(SMALL_CLAIM_ITEMS, MAX_CLAIM_ITEMS);
     }
 
@@ -154,13 +156,16 @@ mod tests {
     }
 
     #[test]
-    fn claims_shrink_while_they_use_up_their_leases_and_then_grow_again() {
-        let mut pace = pace(Some(Duration::ZERO));
-        let mut after = |share_of_time| {
-            pace.record_claim(share_of_time);
-            pace.budget(Load::default()).unwrap().items
-        };
-        assert_eq!([0.4, 0.9, 1.3, 1.3, 0.1, 0.1].map(&mut after), [1024, 256, 64, 64, 80, 100]);
+    fn claims_shrink_while_they_use_up_their_lease_or_timeout_and_then_grow_again() {
+        let (short, long) = (DATABASE_WAIT / 10, DATABASE_WAIT * 10);
+        for (lease, allowed) in [(short, short), (long, DATABASE_WAIT)] {
+            let mut pace = pace(Some(Duration::ZERO));
+            let sizes = [0.4, 0.9, 1.3, 1.3, 0.1, 0.1].map(|share| {
+                pace.record_claim(allowed.mul_f64(share), lease);
+                pace.budget(Load::default()).unwrap().items
+            });
+            assert_eq!(sizes, [1024, 256, 64, 64, 80, 100], "{lease:?}");
+        }
     }
 
     #[test]

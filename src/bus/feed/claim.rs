@@ -86,12 +86,11 @@ impl<S: Send + 'static> Feed<S> {
             Ok(taken) => taken,
             Err(error) => {
                 let leases = rows.iter().map(|row| (row.target.clone(), mark.token)).collect();
-                self.bus.retire(session);
+                session.retire();
                 // If this fails too, the leases expire.
                 let _ = self.release(&mut self.bus.session().await?.conn()?, leases).await;
                 if error.waited_too_long() {
-                    let targets: Vec<_> = rows.iter().map(|row| row.target.clone()).collect();
-                    self.note_locked(&targets).await?;
+                    self.note_locked(rows.iter().map(|row| row.target.clone())).await?;
                 }
                 return Err(error);
             }

@@ -116,7 +116,7 @@ impl<S: Send + 'static> Feed<S> {
         }
         runner.give_back_from(0).await;
         if runner.leaves_lease {
-            self.bus.retire(runner.tx.session);
+            runner.tx.session.retire();
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Keys that look free to a scan, and that a claim has found it cannot take. Claims pass them over
-//! until they are free, or they would fill every batch and starve the other keys.
+//! Keys that look free to a scan, and that a claim cannot take or a pass cannot park. Both pass them
+//! over until they are free, or they would fill every batch and starve the other keys.
 //!
 //! - A key is **contested** if its head was requeued while a later delivery runs.
 //! - A row is **locked** if somebody's open transaction has written it: a cancellation, or the
@@ -17,8 +17,10 @@ use crate::session::{Conn, Session};
 use crate::store::{Change, DeliveryState, Effect, Guard, Route, Target};
 use crate::task::lock;
 
-/// How long the search for locked rows may take. What it has not cleared by then counts as locked.
-const SEARCH_TIME: Duration = Duration::from_secs(2);
+/// How long a search for locked rows may take. What it has not cleared by then counts as locked.
+pub(super) const SEARCH_TIME: Duration = Duration::from_secs(2);
+
+const PENDING: Guard = Guard::In(DeliveryState::Pending);
 
 #[derive(Clone, Default)]
 pub(super) struct Obstacles {
@@ -30,54 +32,60 @@ pub(super) struct Obstacles {
 impl<S: Send + 'static> Feed<S> {
     /// The routes that are still in the way.
     pub(super) async fn obstructed(&self, conn: &mut Conn<'_, S>) -> Result<HashSet<Route>> {
-        let Obstacles { mut contested, mut locked } = lock(&self.obstacles).clone();
+        let Obstacles { contested, locked } = lock(&self.obstacles).clone();
         if !contested.is_empty() {
             let leased =
                 self.bus.store().leased(conn, self.id(), &Vec::from_iter(&contested)).await?;
-            contested = leased.into_iter().map(|row| row.target.route).collect();
+            lock(&self.obstacles).contested =
+                leased.into_iter().map(|row| row.target.route).collect();
         }
-        if !locked.is_empty()
-            && !self.is_locked(&mut self.bus.session().await?, &locked[..1]).await?
+        if let Some(first) = locked.into_iter().next()
+            && !self.is_locked(&mut self.bus.session().await?, &[(first, PENDING)]).await?
         {
-            locked.clear();
+            lock(&self.obstacles).locked.clear();
         }
-        let routes =
-            contested.iter().chain(locked.iter().map(|target| &target.route)).cloned().collect();
-        *lock(&self.obstacles) = Obstacles { contested, locked };
-        Ok(routes)
+        let Obstacles { contested, locked } = &*lock(&self.obstacles);
+        Ok(contested.iter().chain(locked.iter().map(|target| &target.route)).cloned().collect())
     }
 
     pub(super) fn note_contested(&self, routes: HashSet<Route>) {
         lock(&self.obstacles).contested.extend(routes);
     }
 
-    /// Finds out which of `targets` made a write wait too long.
-    pub(super) async fn note_locked(&self, targets: &[Target]) -> Result<()> {
-        let (started, mut session) = (Instant::now(), self.bus.session().await?);
-        let (mut parts, mut locked) = (vec![targets], Vec::new());
+    /// Finds out which of these pending rows made a write wait too long.
+    pub(super) async fn note_locked(&self, targets: impl Iterator<Item = Target>) -> Result<()> {
+        let rows = Vec::from_iter(targets.map(|target| (target, PENDING)));
+        let locked = self.find_locked(&rows, Instant::now() + SEARCH_TIME).await?;
+        lock(&self.obstacles).locked.extend(locked);
+        Ok(())
+    }
+
+    /// Those of `rows` that are locked, the first of them for certain.
+    pub(super) async fn find_locked(
+        &self,
+        rows: &[(Target, Guard)],
+        deadline: Instant,
+    ) -> Result<Vec<Target>> {
+        let (mut parts, mut locked) = (vec![rows], Vec::new());
+        let mut session = self.bus.session().await?;
         while let Some(part) = parts.pop() {
-            if !locked.is_empty() && started.elapsed() > SEARCH_TIME {
-                locked.extend_from_slice(part);
+            if !locked.is_empty() && Instant::now() > deadline {
+                locked.extend(part.iter().map(|(target, _)| target.clone()));
             } else if self.is_locked(&mut session, part).await? {
                 match part {
-                    [target] => locked.push(target.clone()),
+                    [(target, _)] => locked.push(target.clone()),
                     _ => parts.extend(part.chunks(part.len().div_ceil(2))),
                 }
             }
         }
-        lock(&self.obstacles).locked.append(&mut locked);
-        Ok(())
+        Ok(locked)
     }
 
-    async fn is_locked(&self, session: &mut Session<S>, targets: &[Target]) -> Result<bool> {
-        let touch = Change {
-            targets: targets.into(),
-            guard: Guard::In(DeliveryState::Pending),
-            effect: Effect::Touch,
-        };
+    async fn is_locked(&self, session: &mut Session<S>, rows: &[(Target, Guard)]) -> Result<bool> {
+        let touches = rows.iter().map(|(target, guard)| (target.clone(), *guard, Effect::Touch));
+        let (touches, now) = (Change::group(touches), self.settings.clock.now());
         session.begin().await?;
-        let written =
-            self.bus.store().apply(&mut session.conn()?, &[touch], self.settings.clock.now()).await;
+        let written = self.bus.store().apply(&mut session.conn()?, &touches, now).await;
         session.abort().await;
         written
             .map(|_| false)

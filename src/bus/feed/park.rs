@@ -91,6 +91,9 @@ impl<S: Send + 'static> Feed<S> {
             let written = self.bus.store().apply(conn, &[change], survey.now).await;
             // A head may have finished meanwhile, and a write that failed may have landed.
             self.bus.unpark_heads_of_parked(conn, self.id(), &routes).await?;
+            if written.as_ref().is_err_and(Error::waited_too_long) {
+                self.note_locked(blocked.parkable.iter().map(|row| row.target.clone())).await?;
+            }
             let page = written?;
             parked += page;
             covered = blocked.covered;

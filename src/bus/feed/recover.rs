@@ -2,13 +2,16 @@
 //!
 //! Only the expiry of a suspect's lease counts as a crash.
 
+use std::collections::VecDeque;
+
 use tokio::time::Instant;
 
 use super::Feed;
+use super::obstacles::SEARCH_TIME;
 use crate::bus::expiry::{TakenBack, portions, session_of};
 use crate::clock::Timestamp;
 use crate::session::Conn;
-use crate::store::{DeliveryState, Effect, Listing, Row, Scan};
+use crate::store::{DeliveryState, Effect, Guard, Listing, Row, Scan};
 use crate::task::{DATABASE_WAIT, lock};
 use crate::worker::{Control, MAX_CRASHES};
 use crate::{Failure, Result};
@@ -39,19 +42,23 @@ impl<S: Send + 'static> Feed<S> {
         if let Err(error) = self.bus.backend().own.kill(&sessions).await {
             control.report_error(self.id(), "kill_sessions", &error);
         }
-        let (mut total, mut still_open) = (TakenBack::default(), Vec::new());
-        for heads in portions(&expired) {
-            let session = heads.first().copied().and_then(session_of);
-            if session.is_some_and(|session| still_open.contains(&session)) {
-                continue;
-            }
-            let effect_on = |row: &Row| self.after_expiry(row, now);
-            if let Err(error) = self.bus.take_back(conn, &heads, now, effect_on, &mut total).await {
+        let (mut left, mut total) = (VecDeque::from(portions(&expired)), TakenBack::default());
+        // Once a write has waited for a transaction that could not be ended, the others go round it.
+        let mut search_until = None;
+        while let Some(mut heads) = left.pop_front() {
+            let taken = async {
+                if let Some(deadline) = search_until {
+                    self.drop_locked(&mut heads, deadline).await?;
+                }
+                let effect_on = |row: &Row| self.after_expiry(row, now);
+                self.bus.take_back(conn, &heads, now, effect_on, &mut total).await
+            };
+            if let Err(error) = taken.await {
                 control.report_error(self.id(), "recover", &error);
-                // Its other portions would wait as long, and the waiting is not the others' fault.
-                if error.waited_too_long() {
-                    still_open.extend(session);
+                if error.waited_too_long() && search_until.is_none() {
                     started = Instant::now();
+                    search_until = Some(started + SEARCH_TIME);
+                    left.push_front(heads);
                 }
             }
             // The next recovery follows at once.
@@ -61,6 +68,15 @@ impl<S: Send + 'static> Feed<S> {
         }
         control.count_recovery(&self.settings, total.pending, total.dead);
         Ok(total.pending + total.dead)
+    }
+
+    /// Whoever has a follower locked has written its head too.
+    async fn drop_locked(&self, heads: &mut Vec<&Row>, deadline: Instant) -> Result<()> {
+        let guarded = |head: &&Row| Some((head.target.clone(), Guard::Holder(head.lease?.token)));
+        let rows = Vec::from_iter(heads.iter().filter_map(guarded));
+        let locked = self.find_locked(&rows, deadline).await?;
+        heads.retain(|head| locked.iter().all(|target| target.id != head.target.id));
+        Ok(())
     }
 
     fn after_expiry(&self, row: &Row, now: Timestamp) -> Effect {

@@ -94,7 +94,7 @@ pub(super) struct Settler<S: Send + 'static> {
 
 impl<S: Send + 'static> Drop for Settler<S> {
     fn drop(&mut self) {
-        lock(&self.session).take().into_iter().for_each(|session| self.bus.retire(session));
+        lock(&self.session).take().into_iter().for_each(Session::retire);
     }
 }
 
@@ -177,7 +177,7 @@ impl<S: Send + 'static> Settler<S> {
         *lock(&self.session_id) = session.id();
         let all_stored = self.commit_what_matches(&mut session, runs).await;
         match &mut *lock(&self.session) {
-            Some(_) => self.bus.retire(session),
+            Some(_) => session.retire(),
             place => *place = Some(session),
         }
         all_stored

@@ -156,15 +156,16 @@ impl<S: Send + 'static> MailSource<S> {
         everyone: &[String],
         job: &Job,
     ) -> Fault {
-        let fault = self.judge(error, job);
+        let (fault, mut doubt) = (self.judge(error, job), None);
         for (state, email) in progress.recipients.iter_mut().zip(everyone) {
             if *state == RecipientState::Pending {
                 let own = error.refused.iter().find(|(refused, _)| refused == email);
-                *state =
-                    recipient_after(own.map_or(fault.fate, |(_, own)| self.judge(own, job).fate));
+                let own = own.map(|(_, own)| self.judge(own, job));
+                *state = recipient_after(own.as_ref().unwrap_or(&fault).fate);
+                doubt = doubt.or(own.filter(|own| own.fate == Fate::Unknown));
             }
         }
-        fault
+        doubt.unwrap_or(fault)
     }
 
     fn judge(&self, error: &SendError, job: &Job) -> Fault {

@@ -86,31 +86,49 @@ async fn a_late_recovery_suspects_nothing_that_the_lease_did_not_cover() -> Test
 }
 
 #[tokio::test]
-async fn a_transaction_that_cannot_be_ended_holds_up_a_recovery_only_once() -> Test {
+async fn a_transaction_that_cannot_be_ended_holds_up_a_recovery_once_and_no_other_key() -> Test {
     let (stage, log) = (Stage::new().await, Log::default());
     let worker = stage.victim.worker().subscribe(recorder("s", &log)).without_purge();
     let (worker, errors) = watched(worker.register().await?);
-    for id in ["a1", "b1", "c1", "z1"] {
-        stage.bus.transaction(async |tx| tx.publish(note(id)).id(id).await).await?;
-    }
+    let portions = [("a1", 1), ("b1", 1), ("c1", 2), ("d1", 3), ("e1", 4)];
+    let drafts = || portions.map(|(id, _)| Draft::from(note(id)).id(id));
+    stage.bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
     abandon_head(&stage).await?;
-    // Three portions of one session, which come before the portion of another.
-    let mut session = stage.db.client().start_session().await?;
-    let open = mongodb::bson::Uuid::new();
-    for (id, span) in [("a1", 1), ("b1", 2), ("c1", 3)] {
-        set(&stage, doc! { "event": id }, doc! { "lease.session": open, "lease.span": span })
-            .await?;
+    for (id, span) in portions {
+        set(&stage, doc! { "event": id }, doc! { "lease.span": span }).await?;
     }
+    let mut session = stage.db.client().start_session().await?;
     session.start_transaction().await?;
-    let (deliveries, stuck) =
-        (stage.db.collection::<Document>("relaybus_deliveries"), doc! { "lease.session": open });
+    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
+    let stuck = doc! { "event": { "$in": ["a1", "c1", "d1"] } };
     deliveries
         .update_many(stuck, doc! { "$set": { "written": true } })
         .session(&mut session)
         .await?;
 
     let _running = Running::start(worker);
-    log.has("z1").await;
+    log.reaches(2).await;
+    assert_eq!(log.sorted(), ["b1", "e1"]);
     assert!((1..=2).contains(&errors.all().len()), "{:?}", errors.all());
+    session.commit_transaction().await?;
+    log.reaches(5).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_recovery_that_fails_halfway_counts_the_dead_letter_that_it_made() -> Test {
+    let stage = Stage::new().await;
+    let worker = stage.victim.worker().subscribe(recorder("s", &Log::default())).without_purge();
+    let (worker, errors) = watched(worker.register().await?);
+    publish(&stage.bus, ["a1"]).await?;
+    abandon_head(&stage).await?;
+    set(&stage, doc! {}, doc! { "suspect": true, "crashes": 2 }).await?;
+
+    // Its first aggregation is the look for parked followers, after the head has become dead.
+    let refusal = doc! { "failCommands": ["aggregate"], "errorCode": 8 };
+    let fault = stage.fail(1, on_deliveries(refusal)).await;
+    assert_eq!(worker.drain().await?.dead, 1);
+    fault.reached(1).await;
+    assert_eq!((errors.all().len(), states(&stage.bus).await[0].0), (1, DeliveryState::Dead));
     Ok(())
 }

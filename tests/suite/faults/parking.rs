@@ -109,6 +109,47 @@ async fn a_burial_and_the_unparking_behind_it_commit_together() -> Test {
 }
 
 #[tokio::test]
+async fn a_follower_in_an_open_transaction_does_not_let_its_key_hide_the_others() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let worker = stage.bus.worker().subscribe(recorder("s", &log)).without_purge();
+    let (worker, errors) = watched(worker.register().await?);
+    stage.bus.transaction(async |tx| tx.publish(note("a1")).id("a1").delay(DAY).await).await?;
+    publish(&stage.bus, series("a", 200).split_off(1)).await?;
+    publish(&stage.bus, ["z1"]).await?;
+    let mut session = stage.db.client().start_session().await?;
+    session.start_transaction().await?;
+    assert_eq!(stage.bus.join(&mut session).cancel("a1").await?, CancelOutcome::Cancelled);
+
+    let _running = Running::start(worker);
+    log.has("z1").await;
+    // This fails if the server had to end the transaction first.
+    session.commit_transaction().await?;
+    log.reaches(200).await;
+    assert_eq!(log.of_key("a"), series("a", 200)[1..]);
+    errors.until(|all| all.iter().any(|error| error.contains("time limit"))).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_burial_on_many_keys_unparks_behind_each_after_its_commit() -> Test {
+    let stage = Stage::new().await;
+    drop(stage.bus.worker().subscribe(recorder("s", &Log::default())).register().await?);
+    let keys = || (0..40).map(|n| format!("k{n}-"));
+    stage.bus.transaction(async |tx| tx.publish_all(keys().map(note)).await).await?;
+    let followers = || keys().map(|key| Draft::from(memo(key)));
+    let memos = Subscriber::new("s", ()).on(async |(), _: Memo, _| Ok(()));
+    drop(stage.bus.worker().subscribe(memos).register().await?);
+    stage.bus.transaction(async |tx| tx.publish_all(followers()).await).await?;
+    set(&stage, doc! { "sequence": 2 }, doc! { "lane": "parked" }).await?;
+
+    let heads = Deliveries::all().event_type("note");
+    assert_eq!(stage.bus.operator().bury(&heads).await?.changed, 40);
+    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
+    assert_eq!(deliveries.count_documents(doc! { "lane": "ready" }).await?, 40);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_parking_pass_that_fails_is_reported() -> Test {
     let stage = Stage::new().await;
     let worker = stage.victim.worker().subscribe(recorder("s", &Log::default())).lease(SECOND);

@@ -112,6 +112,22 @@ async fn the_classify_hook_overrules_all_but_doubt() {
     }
 }
 
+#[tokio::test]
+async fn doubt_about_one_recipient_of_a_refused_mail_waits_for_an_operator() {
+    let (desk, transport) = (Desk::new().await, MemoryTransport::new());
+    let id = desk.send(hello("x").cc("bob@example.com")).await;
+    let mut refusal = SendError::new(SendErrorKind::Temporary, "later");
+    refusal.refused.push(("bob@example.com".into(), SendError::new(SendErrorKind::Rejected, "no")));
+    transport.fail_next(refusal);
+    let doubt = |error: &SendError, _: &Job| {
+        (error.kind == SendErrorKind::Rejected).then_some(Verdict::DeliveryUnknown)
+    };
+    drain(desk.outbox.worker(transport).classify(doubt)).await;
+    assert_eq!(desk.outcome(&id).await, "delivery_unknown 1 transport.rejected");
+    let recipients = desk.job(&id).await.progress.recipients;
+    assert_eq!(recipients, [RecipientState::Pending, RecipientState::Unknown]);
+}
+
 struct Moody;
 
 #[async_trait]
@@ -182,6 +198,20 @@ async fn each_fault_before_the_transport_has_its_outcome() {
         (subjects(&sent), &sent.sent()[1].attachments[0].bytes[..]),
         (vec!["own".into(), "attached".into()], &b"%PDF"[..])
     );
+}
+
+#[tokio::test]
+async fn a_resolver_is_asked_again_within_a_day_and_for_a_week() {
+    let desk = Desk::new().await;
+    let id = desk.send(hello("x").attach(Attachment::reference("a", "text/plain", "a"))).await;
+    for day in 0..=7 {
+        let worker = desk.outbox.worker(MemoryTransport::new());
+        let report =
+            drain(worker.attachments(async |_, _| Err(HandlerError::defer(30 * DAY)))).await;
+        assert_eq!((report.deferred, report.dead), (u64::from(day < 7), u64::from(day == 7)));
+        desk.clock.advance(DAY);
+    }
+    assert_eq!(desk.outcome(&id).await, "failed 0 queue.attachment_failed");
 }
 
 #[tokio::test]

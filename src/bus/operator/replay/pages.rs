@@ -138,6 +138,6 @@ impl<S: Send + 'static> Pager<S> {
 
 impl<S: Send + 'static> Drop for Pager<S> {
     fn drop(&mut self) {
-        lock(&self.session).take().into_iter().for_each(|session| self.bus.retire(session));
+        lock(&self.session).take().into_iter().for_each(Session::retire);
     }
 }

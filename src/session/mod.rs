@@ -13,8 +13,9 @@
 //! Commits and aborts run in tasks of their own, and a session that is dropped in a transaction is
 //! reset. So a cancelled caller never leaves a transaction open.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+mod retired;
+
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -22,7 +23,9 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::task::{DATABASE_WAIT, detached, lock};
+use self::retired::Lent;
+pub(crate) use self::retired::Retired;
+use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result, Retry};
 
 /// The pauses between tries. Jitter lets writers of one hot document take turns.
@@ -77,12 +80,24 @@ pub(crate) struct Session<S: Send + 'static> {
     /// Absent after a commit or an abort that never answered, whose task keeps it.
     raw: Option<S>,
     in_transaction: bool,
+    retired: Option<Arc<Retired<S>>>,
 }
 
 impl<S: Send + 'static> Session<S> {
     pub async fn open(transactor: &Arc<dyn Transactor<S>>) -> Result<Self> {
         let raw = Some(transactor.open().await?);
-        Ok(Self { transactor: transactor.clone(), raw, in_transaction: false })
+        Ok(Self { transactor: transactor.clone(), raw, in_transaction: false, retired: None })
+    }
+
+    /// For a session that leases may name.
+    pub fn retiring_to(mut self, retired: &Arc<Retired<S>>) -> Self {
+        self.retired = Some(retired.clone());
+        self
+    }
+
+    /// Keeps it from serving other work, since a lease may still name it.
+    pub fn retire(mut self) {
+        drop(self.hand_over());
     }
 
     pub fn id(&self) -> Option<Uuid> {
@@ -151,58 +166,35 @@ impl<S: Send + 'static> Session<S> {
     }
 
     async fn end(&mut self, interrupted: bool) {
-        let Some((transactor, mut raw)) = self.hand_over() else { return };
+        let (transactor, mut lent) = self.hand_over();
         let ended = detached(ABORT_WAIT, async move {
-            if interrupted {
-                transactor.reset(&mut raw).await;
-            } else {
-                transactor.abort(&mut raw).await;
+            match &mut lent.raw {
+                Some(raw) if interrupted => transactor.reset(raw).await,
+                Some(raw) => transactor.abort(raw).await,
+                None => {}
             }
-            Ok(raw)
+            Ok(lent)
         });
-        self.raw = ended.await.ok();
+        self.raw = ended.await.ok().and_then(Lent::take_back);
     }
 
-    /// Commits, and asks again for as long as the result is unknown and `limit` allows.
     async fn commit(&mut self, limit: Duration) -> Result<(), CommitError> {
-        let (transactor, mut raw) =
-            self.hand_over().ok_or(CommitError::Refused(Error::NoTransaction))?;
-        let deadline = Instant::now() + limit;
+        let ((transactor, mut lent), deadline) = (self.hand_over(), Instant::now() + limit);
         let committed = detached(limit + ABORT_WAIT, async move {
-            if !transactor.in_transaction(&mut raw).await {
-                return Ok((raw, Err(CommitError::Refused(Error::NoTransaction))));
-            }
-            let mut tries = 0;
-            loop {
-                tries += 1;
-                match transactor.commit(&mut raw).await {
-                    Err(CommitError::Unknown(_)) if Instant::now() < deadline => {
-                        tokio::time::sleep(BACKOFF.delay(tries)).await;
-                    }
-                    Ok(()) => return Ok((raw, Ok(()))),
-                    Err(error) => {
-                        // The driver will not abort once it has sent a commit.
-                        transactor.reset(&mut raw).await;
-                        let error = match error {
-                            // That this try was refused says nothing about the one before.
-                            CommitError::Refused(error) if tries > 1 && !error.is_transient() => {
-                                CommitError::Unknown(error)
-                            }
-                            other => other,
-                        };
-                        return Ok((raw, Err(error)));
-                    }
-                }
-            }
+            let result = match &mut lent.raw {
+                Some(raw) => commit_by(deadline, &*transactor, raw).await,
+                None => Err(CommitError::Refused(Error::NoTransaction)),
+            };
+            Ok((lent, result))
         });
-        let (raw, result) = committed.await.map_err(CommitError::Unknown)?;
-        self.raw = Some(raw);
+        let (lent, result) = committed.await.map_err(CommitError::Unknown)?;
+        self.raw = lent.take_back();
         result
     }
 
-    fn hand_over(&mut self) -> Option<(Arc<dyn Transactor<S>>, S)> {
+    fn hand_over(&mut self) -> (Arc<dyn Transactor<S>>, Lent<S>) {
         self.in_transaction = false;
-        Some((self.transactor.clone(), self.raw.take()?))
+        (self.transactor.clone(), Lent { raw: self.raw.take(), retired: self.retired.clone() })
     }
 }
 
@@ -210,33 +202,45 @@ impl<S: Send + 'static> Drop for Session<S> {
     fn drop(&mut self) {
         if self.in_transaction
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
-            && let Some((transactor, mut raw)) = self.hand_over()
         {
+            let (transactor, mut lent) = self.hand_over();
             runtime.spawn(async move {
-                tokio::time::timeout(DATABASE_WAIT, transactor.reset(&mut raw)).await
+                let reset = transactor.reset(lent.raw.as_mut()?);
+                tokio::time::timeout(DATABASE_WAIT, reset).await.ok()
             });
         }
     }
 }
 
-/// Sessions that a lease may still name. Whoever finds that lease expired kills the session, so it
-/// must not go back to the driver's pool and serve other work.
-pub(crate) struct Retired<S>(Mutex<VecDeque<S>>);
-
-impl<S: Send + 'static> Retired<S> {
-    const MAX_KEPT: usize = 256;
-
-    pub fn keep(&self, mut session: Session<S>) {
-        let Some(session) = session.raw.take() else { return };
-        let mut kept = lock(&self.0);
-        kept.truncate(Self::MAX_KEPT - 1);
-        kept.push_front(session);
+/// Commits, and asks again for as long as the result is unknown and the deadline allows.
+async fn commit_by<S: 'static>(
+    deadline: Instant,
+    transactor: &dyn Transactor<S>,
+    raw: &mut S,
+) -> Result<(), CommitError> {
+    if !transactor.in_transaction(raw).await {
+        return Err(CommitError::Refused(Error::NoTransaction));
     }
-}
-
-impl<S> Default for Retired<S> {
-    fn default() -> Self {
-        Self(Mutex::default())
+    let mut tries = 0;
+    loop {
+        tries += 1;
+        match transactor.commit(raw).await {
+            Err(CommitError::Unknown(_)) if Instant::now() < deadline => {
+                tokio::time::sleep(BACKOFF.delay(tries)).await;
+            }
+            Ok(()) => return Ok(()),
+            Err(error) => {
+                // The driver will not abort once it has sent a commit.
+                transactor.reset(raw).await;
+                return Err(match error {
+                    // That this try was refused says nothing about the one before.
+                    CommitError::Refused(error) if tries > 1 && !error.is_transient() => {
+                        CommitError::Unknown(error)
+                    }
+                    other => other,
+                });
+            }
+        }
     }
 }
 
