@@ -13,7 +13,7 @@ use crate::{Error, Failure, Result};
 pub enum Resolution {
     /// Queues it again with fresh attempts, for every recipient who is not known to have it.
     SendAgain,
-    /// It did go out.
+    /// It did go out. If only some recipients were in doubt, it is queued for those still waiting.
     Accepted,
     /// It did not go out, and shall not.
     Failed,
@@ -66,16 +66,14 @@ fn resolved(mut progress: Progress, resolution: Resolution, now: Timestamp) -> P
     match resolution {
         Resolution::SendAgain => {
             progress.move_recipients(&[Rejected, Unknown], Pending);
-            Progress {
-                attempts: 0,
-                crashes: 0,
-                queued_at: now.into(),
-                due_at: now.into(),
-                ..progress.waiting()
-            }
+            queued_afresh(progress, now)
         }
         Resolution::Accepted => {
             progress.move_recipients(&[Unknown], Accepted);
+            if progress.state == JobState::DeliveryUnknown && progress.recipients.contains(&Pending)
+            {
+                return queued_afresh(progress, now);
+            }
             progress.finished(JobState::Accepted, now.into())
         }
         Resolution::Failed => {
@@ -88,4 +86,9 @@ fn resolved(mut progress: Progress, resolution: Resolution, now: Timestamp) -> P
             progress.finished(JobState::Failed, now.into())
         }
     }
+}
+
+fn queued_afresh(progress: Progress, now: Timestamp) -> Progress {
+    let now = now.into();
+    Progress { attempts: 0, crashes: 0, queued_at: now, due_at: now, ..progress.waiting() }
 }

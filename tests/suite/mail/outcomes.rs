@@ -122,10 +122,16 @@ async fn doubt_about_one_recipient_of_a_refused_mail_waits_for_an_operator() {
     let doubt = |error: &SendError, _: &Job| {
         (error.kind == SendErrorKind::Rejected).then_some(Verdict::DeliveryUnknown)
     };
-    drain(desk.outbox.worker(transport).classify(doubt)).await;
+    drain(desk.outbox.worker(transport.clone()).classify(doubt)).await;
     assert_eq!(desk.outcome(&id).await, "delivery_unknown 1 transport.rejected");
     let recipients = desk.job(&id).await.progress.recipients;
     assert_eq!(recipients, [RecipientState::Pending, RecipientState::Unknown]);
+
+    desk.outbox.resolve(id.clone(), Resolution::Accepted).await.unwrap();
+    drain(desk.outbox.worker(transport.clone())).await;
+    let sent = Vec::from_iter(transport.sent().into_iter().flat_map(|mail| mail.recipients));
+    assert_eq!(sent, ["ada@example.com"], "whoever was in no doubt still gets it");
+    assert_eq!(desk.job(&id).await.state(), JobState::Accepted);
 }
 
 struct Moody;
