@@ -55,8 +55,8 @@ impl<S: Send + 'static> Feed<S> {
         let most_runs = (budget.items / depth).max(budget.items.min(MIN_SCAN));
         let limit = most_runs.max(MIN_SCAN) + lock(&self.parking).covered;
         let with_suspects = probation.is_free();
-        let obstructed = self.obstructed(conn).await?;
-        let survey = self.survey(conn, &types, &obstructed, with_suspects, limit).await?;
+        let obstacles = self.remaining_obstacles(conn).await?;
+        let survey = self.survey(conn, &types, &obstacles, with_suspects, limit).await?;
         let candidates = survey.candidates().map(|row| (row, row.bytes, row.suspicion()));
         let Choice { items: rows, permit, left_some } =
             probation.choose(candidates, Budget { items: most_runs, ..budget });

@@ -1,5 +1,5 @@
-//! Keys that look free to a scan, and that a claim cannot take or a pass cannot park. Both pass them
-//! over until they are free, or they would fill every batch and starve the other keys.
+//! What looks free to a scan, but a claim cannot take or a pass cannot park. Both pass it over until
+//! it is free, or it would fill every batch and starve the other keys.
 //!
 //! - A key is **contested** if its head was requeued while a later delivery runs.
 //! - A row is **locked** if somebody's open transaction has written it: a cancellation, or the
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::Feed;
 use crate::Result;
 use crate::session::{Conn, Session};
-use crate::store::{Change, DeliveryState, Effect, Guard, Route, Target};
+use crate::store::{Change, DeliveryState, Effect, Guard, Route, Row, Target};
 use crate::task::lock;
 
 /// How long a search for locked rows may take. What it has not cleared by then counts as locked.
@@ -25,27 +25,40 @@ const PENDING: Guard = Guard::In(DeliveryState::Pending);
 #[derive(Clone, Default)]
 pub(super) struct Obstacles {
     contested: HashSet<Route>,
-    /// The first is known to be locked, and the others are let go with it.
-    locked: Vec<Target>,
+    /// By the rows' ids.
+    locked: HashSet<String>,
+    /// This one is known to be locked, and the others are let go with it.
+    witness: Option<Target>,
+}
+
+impl Obstacles {
+    pub fn locks(&self, row: &Row) -> bool {
+        self.locked.contains(&row.target.id)
+    }
+
+    /// Whether the route of `head` cannot be taken, whatever the head says.
+    pub fn stops(&self, head: &Row) -> bool {
+        self.locks(head) || self.contested.contains(head.route())
+    }
 }
 
 impl<S: Send + 'static> Feed<S> {
-    /// The routes that are still in the way.
-    pub(super) async fn obstructed(&self, conn: &mut Conn<'_, S>) -> Result<HashSet<Route>> {
-        let Obstacles { contested, locked } = lock(&self.obstacles).clone();
+    /// What is still in the way.
+    pub(super) async fn remaining_obstacles(&self, conn: &mut Conn<'_, S>) -> Result<Obstacles> {
+        let Obstacles { contested, witness, .. } = lock(&self.obstacles).clone();
         if !contested.is_empty() {
             let leased =
                 self.bus.store().leased(conn, self.id(), &Vec::from_iter(&contested)).await?;
             lock(&self.obstacles).contested =
                 leased.into_iter().map(|row| row.target.route).collect();
         }
-        if let Some(first) = locked.into_iter().next()
-            && !self.is_locked(&mut self.bus.session().await?, &[(first, PENDING)]).await?
+        if let Some(witness) = witness
+            && !self.is_locked(&mut self.bus.session().await?, &[(witness, PENDING)]).await?
         {
-            lock(&self.obstacles).locked.clear();
+            let mut obstacles = lock(&self.obstacles);
+            (obstacles.locked, obstacles.witness) = Default::default();
         }
-        let Obstacles { contested, locked } = &*lock(&self.obstacles);
-        Ok(contested.iter().chain(locked.iter().map(|target| &target.route)).cloned().collect())
+        Ok(lock(&self.obstacles).clone())
     }
 
     pub(super) fn note_contested(&self, routes: HashSet<Route>) {
@@ -56,7 +69,9 @@ impl<S: Send + 'static> Feed<S> {
     pub(super) async fn note_locked(&self, targets: impl Iterator<Item = Target>) -> Result<()> {
         let rows = Vec::from_iter(targets.map(|target| (target, PENDING)));
         let locked = self.find_locked(&rows, Instant::now() + SEARCH_TIME).await?;
-        lock(&self.obstacles).locked.extend(locked);
+        let mut obstacles = lock(&self.obstacles);
+        obstacles.witness = obstacles.witness.take().or_else(|| locked.first().cloned());
+        obstacles.locked.extend(locked.into_iter().map(|target| target.id));
         Ok(())
     }
 

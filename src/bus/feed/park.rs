@@ -3,15 +3,15 @@
 //! Parking costs a write for each row, so it starts only once a clog has lasted. It runs beside
 //! the claims, a page at a time, and for a limited time.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::Feed;
+use super::obstacles::Obstacles;
 use super::survey::Survey;
-use crate::store::{Change, DeliveryState, Effect, Guard, Route};
+use crate::store::{Change, DeliveryState, Effect, Guard};
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::{Error, Result};
 
@@ -53,15 +53,15 @@ impl<S: Send + 'static> Feed<S> {
         if lasted >= CLOG_TIME && !parking.is_under_way {
             parking.is_under_way = true;
             tokio::spawn(
-                self.clone().park_and_wake(survey.types().into(), survey.obstructed().clone()),
+                self.clone().park_and_wake(survey.types().into(), survey.obstacles().clone()),
             );
         }
         Some(if sees_further_next_time { Duration::ZERO } else { CLOG_TIME })
     }
 
-    async fn park_and_wake(self: Arc<Self>, types: Vec<String>, obstructed: HashSet<Route>) {
+    async fn park_and_wake(self: Arc<Self>, types: Vec<String>, obstacles: Obstacles) {
         let feed = self.clone();
-        let pass = detached(DATABASE_WAIT, async move { feed.park(&types, &obstructed).await });
+        let pass = detached(DATABASE_WAIT, async move { feed.park(&types, &obstacles).await });
         let parked = pass.await.unwrap_or_else(|error| {
             // It may have parked a head.
             self.sweep.hurry();
@@ -75,13 +75,13 @@ impl<S: Send + 'static> Feed<S> {
     }
 
     /// One pass. Counts the rows that it parked.
-    async fn park(&self, types: &[String], obstructed: &HashSet<Route>) -> Result<usize> {
+    async fn park(&self, types: &[String], obstacles: &Obstacles) -> Result<usize> {
         let (started, mut parked) = (Instant::now(), 0);
         let mut covered = lock(&self.parking).covered;
         let mut session = self.bus.session().await?;
         let conn = &mut session.conn()?;
         loop {
-            let survey = self.survey(conn, types, obstructed, true, PAGE_ROWS + covered).await?;
+            let survey = self.survey(conn, types, obstacles, true, PAGE_ROWS + covered).await?;
             let blocked = survey.blocked();
             let targets: Vec<_> = blocked.parkable.iter().map(|row| row.target.clone()).collect();
             let mut routes: Vec<_> = targets.iter().map(|target| target.route.clone()).collect();

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::Feed;
+use super::obstacles::Obstacles;
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::session::Conn;
@@ -15,8 +16,7 @@ const MAX_COVERED: usize = 3072;
 pub(super) struct Survey<'t> {
     pub now: Timestamp,
     types: &'t [String],
-    /// The routes that cannot be taken, whatever their heads say.
-    obstructed: &'t HashSet<Route>,
+    obstacles: &'t Obstacles,
     /// Soonest due first.
     pub due: Vec<Row>,
     heads: HashMap<Route, Row>,
@@ -29,7 +29,7 @@ pub(super) struct Survey<'t> {
 /// The scanned rows that cannot run now.
 #[derive(Default)]
 pub(super) struct Blocked<'s> {
-    /// How many may belong to a run, or are obstructed. A write to those could wait on a
+    /// How many may belong to a run, or meet an obstacle. A write to those could wait on a
     /// transaction, so the scan reads past them instead.
     pub covered: usize,
     pub parkable: Vec<&'s Row>,
@@ -44,7 +44,7 @@ impl<S: Send + 'static> Feed<S> {
         &self,
         conn: &mut Conn<'_, S>,
         types: &'t [String],
-        obstructed: &'t HashSet<Route>,
+        obstacles: &'t Obstacles,
         with_suspects: bool,
         limit: usize,
     ) -> Result<Survey<'t>> {
@@ -58,7 +58,7 @@ impl<S: Send + 'static> Feed<S> {
         Ok(Survey {
             now,
             types,
-            obstructed,
+            obstacles,
             heads: heads.into_iter().map(|head| (head.route().clone(), head)).collect(),
             is_full: due.len() >= limit,
             next_due_in: later.first().map(|row| row.due_at.since(now)),
@@ -82,7 +82,7 @@ impl Survey<'_> {
             .filter_map(|row| {
                 if row.route().is_keyed() { self.heads.get(row.route()) } else { Some(row) }
             })
-            .filter(|row| self.is_runnable(row) && !self.obstructed.contains(row.route()))
+            .filter(|row| self.is_runnable(row) && !self.obstacles.stops(row))
     }
 
     pub fn blocked(&self) -> Blocked<'_> {
@@ -93,20 +93,23 @@ impl Survey<'_> {
             let head = self.heads.get(key[0].route()).unwrap_or(key[0]);
             let followers = &key[key.partition_point(|row| row.sequence <= head.sequence)..];
             blocked.followers += followers.len();
-            let covered = if self.obstructed.contains(head.route()) {
+            let covered = if self.obstacles.stops(head) {
                 blocked.covered += key.len() - followers.len();
                 followers.len()
             } else if let Some(lease) = head.running() {
                 lease.span.saturating_sub(1).min(followers.len())
             } else if !self.is_runnable(head) || head.suspect {
-                blocked.stuck += followers.len();
+                blocked.stuck += followers.iter().filter(|row| !self.obstacles.locks(row)).count();
                 0
             } else {
                 continue;
             };
-            let covered = covered.min(MAX_COVERED.saturating_sub(blocked.covered));
-            blocked.covered += covered;
-            blocked.parkable.extend(&followers[covered..]);
+            let room = MAX_COVERED.saturating_sub(blocked.covered);
+            let (covered, rest) = followers.split_at(covered.min(room));
+            let (locked, free): (Vec<&Row>, Vec<_>) =
+                rest.iter().partition(|row| self.obstacles.locks(row));
+            blocked.covered += room.min(covered.len() + locked.len());
+            blocked.parkable.extend(free);
         }
         blocked
     }
@@ -115,7 +118,7 @@ impl Survey<'_> {
         self.types
     }
 
-    pub fn obstructed(&self) -> &HashSet<Route> {
-        self.obstructed
+    pub fn obstacles(&self) -> &Obstacles {
+        self.obstacles
     }
 }

@@ -131,6 +131,34 @@ async fn a_follower_in_an_open_transaction_does_not_let_its_key_hide_the_others(
 }
 
 #[tokio::test]
+async fn locked_followers_stop_neither_their_own_head_nor_other_keys() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let worker = stage.bus.worker().subscribe(recorder("s", &log)).without_purge();
+    let (worker, errors) = watched(worker.register().await?);
+    stage.bus.transaction(async |tx| tx.publish(note("a1")).delay(DAY).await).await?;
+    publish(&stage.bus, series("a", 100).split_off(1)).await?;
+    publish(&stage.bus, ["z1"]).await?;
+    let mut session = stage.db.client().start_session().await?;
+    session.start_transaction().await?;
+    // More of them than one scan reads.
+    let (followers, write) =
+        (doc! { "sequence": { "$gt": 20 } }, doc! { "$set": { "written": true } });
+    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
+    deliveries.update_many(followers, write).session(&mut session).await?;
+
+    let _running = Running::start(worker);
+    log.has("z1").await;
+    errors.until(|all| all.iter().any(|error| error.contains("time limit"))).await;
+    let due = doc! { "dueAt": mongodb::bson::DateTime::from_millis(0) };
+    set(&stage, doc! { "route": "k:a", "sequence": 1 }, due).await?;
+    log.has("a1").await;
+    // This fails if the server had to end the transaction first.
+    session.commit_transaction().await?;
+    eventually(true, async || log.of_key("a").contains(&"a100".into())).await;
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_burial_on_many_keys_unparks_behind_each_after_its_commit() -> Test {
     let stage = Stage::new().await;
     drop(stage.bus.worker().subscribe(recorder("s", &Log::default())).register().await?);
