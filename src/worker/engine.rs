@@ -12,9 +12,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::pace::{Load, Pace};
 use super::slot::{Freed, PATIENCE};
-use super::{
-    Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Probation, Slot, Source, lease,
-};
+use super::{Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -62,10 +60,10 @@ impl<S: Source> Part for LeaseLoop<S> {
 async fn claim_in_time<S: Source>(
     source: Arc<S>,
     budget: Budget,
-    probation: Probation,
+    control: Arc<Control>,
 ) -> Result<Claimed<S>> {
     let started = Instant::now();
-    let claimed = source.clone().claim(budget, probation).await?;
+    let claimed = source.clone().claim(budget, control.probation.clone()).await?;
     if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
         return Ok(claimed);
     }
@@ -177,7 +175,7 @@ impl<S: Source> Engine<S> {
         let is_due = now >= self.claim_at || (self.woken && self.failed_claims == 0);
         if let Some(budget) = self.pace.budget(self.load).filter(|_| is_due && !self.claiming) {
             (self.claiming, self.woken) = (true, false);
-            let claim = claim_in_time(self.source.clone(), budget, self.control.probation.clone());
+            let claim = claim_in_time(self.source.clone(), budget, self.control.clone());
             let claim = detached(DATABASE_WAIT, claim);
             self.steps.spawn(async move { Step::Claimed(claim.await, now.elapsed()) });
         }

@@ -78,6 +78,7 @@ impl Worker {
     ///
     /// It outlasts a database outage. It fails only for what waiting cannot mend, such as a bad
     /// setting or a missing index. Dropping the future stops all work at once, as a crash would.
+    /// Only database calls that are under way go on, and what they claim waits for its lease.
     pub async fn run_until(self, stop: impl IntoFuture) -> Result<Report> {
         let control = self.control(false);
         for part in self.parts.iter().filter_map(|part| part.claims_as()) {

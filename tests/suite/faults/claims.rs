@@ -77,7 +77,7 @@ async fn a_claim_whose_transaction_stays_open_holds_its_rows_for_one_lease() -> 
     let block = doc! { "failCommands": ["commitTransaction"], "blockConnection": true, "blockTimeMS": 80_000 };
     let (fault, running) = (stage.fail(1, block).await, Running::start(victim));
     fault.reached(1).await;
-    running.crash().await;
+    drop(running);
 
     let clock = testing::ManualClock::at(std::time::SystemTime::now() + MINUTE);
     let later = RelayBus::new(MongoEventStore::new(&stage.db).clock(clock)).await?;

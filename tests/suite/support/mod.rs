@@ -175,6 +175,8 @@ pub async fn eventually<T: PartialEq + Debug>(expected: T, mut look: impl AsyncF
 pub struct Running {
     stop: CancellationToken,
     heard: CancellationToken,
+    /// Fires when the worker's hooks are dropped, which its claims and recoveries hold to their end.
+    gone: CancellationToken,
     task: JoinHandle<relaybus::Result<Report>>,
 }
 
@@ -186,7 +188,12 @@ impl Running {
             asked.await;
             drop(answer);
         };
-        Self { task: tokio::spawn(worker.into().run_until(signal)), stop, heard }
+        let gone = CancellationToken::new();
+        let witness = gone.clone().drop_guard();
+        let worker = worker.into().on_error(move |_| {
+            let _held = &witness;
+        });
+        Self { task: tokio::spawn(worker.run_until(signal)), stop, heard, gone }
     }
 
     /// Returns once the worker has heard, so that it starts nothing after this.
@@ -204,10 +211,12 @@ impl Running {
             .unwrap()
     }
 
+    /// Returns once the worker can claim nothing more. A database call outlives its caller.
     pub async fn crash(mut self) {
         self.task.abort();
         assert!((&mut self.task).await.unwrap_err().is_cancelled());
-        // Lets the tasks that it owned be dropped too.
+        tokio::time::timeout(PATIENCE, self.gone.cancelled()).await.expect("a claim hangs");
+        // Lets the other tasks that it owned be dropped too.
         tokio::time::sleep(10 * MILLI).await;
     }
 }
