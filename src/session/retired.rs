@@ -11,7 +11,7 @@ const MAX_KEPT: usize = 256;
 pub(crate) struct Retired<S>(Mutex<VecDeque<S>>);
 
 impl<S> Retired<S> {
-    pub(super) fn keep(&self, session: S) {
+    fn keep(&self, session: S) {
         let mut kept = lock(&self.0);
         kept.truncate(MAX_KEPT - 1);
         kept.push_front(session);

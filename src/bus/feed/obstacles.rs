@@ -45,7 +45,10 @@ impl Obstacles {
 impl<S: Send + 'static> Feed<S> {
     /// What is still in the way.
     pub(super) async fn remaining_obstacles(&self, conn: &mut Conn<'_, S>) -> Result<Obstacles> {
-        let Obstacles { contested, witness, .. } = lock(&self.obstacles).clone();
+        let (contested, witness) = {
+            let known = lock(&self.obstacles);
+            (known.contested.clone(), known.witness.clone())
+        };
         if !contested.is_empty() {
             let leased =
                 self.bus.store().leased(conn, self.id(), &Vec::from_iter(&contested)).await?;
