@@ -53,7 +53,7 @@ async fn claims_and_lists_cost_the_same_beside_any_clutter() -> Test {
     };
     bus.transaction(async |tx| tx.publish_all(clutter()).await).await?;
     publish(bus, keys().chain(series("hot", 2000))).await?;
-    let parked = stage.db.collection::<Document>("relaybus_deliveries");
+    let parked = stage.deliveries();
     eventually(true, async || {
         drain().await.unwrap();
         parked.count_documents(doc! { "lane": "parked" }).await.unwrap() == 3001

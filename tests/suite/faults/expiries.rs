@@ -80,16 +80,14 @@ async fn a_late_recovery_suspects_nothing_that_the_lease_did_not_cover() -> Test
         publish(&stage.bus, ["a2", "a3"]).await
     };
     tokio::try_join!(async { Ok(worker.drain().await?) }, move_on)?;
-    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
-    assert_eq!(deliveries.count_documents(doc! { "suspect": true }).await?, 0);
+    assert_eq!(stage.deliveries().count_documents(doc! { "suspect": true }).await?, 0);
     Ok(())
 }
 
 #[tokio::test]
 async fn a_transaction_that_cannot_be_ended_holds_up_a_recovery_once_and_no_other_key() -> Test {
     let (stage, log) = (Stage::new().await, Log::default());
-    let worker = stage.victim.worker().subscribe(recorder("s", &log)).without_purge();
-    let (worker, errors) = watched(worker.register().await?);
+    let (worker, errors) = watched_recorder(&stage.victim, &log).await?;
     let portions = [("a1", 1), ("b1", 1), ("c1", 2), ("d1", 3), ("e1", 4)];
     let drafts = || portions.map(|(id, _)| Draft::from(note(id)).id(id));
     stage.bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
@@ -97,14 +95,7 @@ async fn a_transaction_that_cannot_be_ended_holds_up_a_recovery_once_and_no_othe
     for (id, span) in portions {
         set(&stage, doc! { "event": id }, doc! { "lease.span": span }).await?;
     }
-    let mut session = stage.db.client().start_session().await?;
-    session.start_transaction().await?;
-    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
-    let stuck = doc! { "event": { "$in": ["a1", "c1", "d1"] } };
-    deliveries
-        .update_many(stuck, doc! { "$set": { "written": true } })
-        .session(&mut session)
-        .await?;
+    let mut session = locking(&stage, doc! { "event": { "$in": ["a1", "c1", "d1"] } }).await?;
 
     let _running = Running::start(worker);
     log.reaches(2).await;
@@ -118,8 +109,7 @@ async fn a_transaction_that_cannot_be_ended_holds_up_a_recovery_once_and_no_othe
 #[tokio::test]
 async fn a_recovery_that_fails_halfway_counts_the_dead_letter_that_it_made() -> Test {
     let stage = Stage::new().await;
-    let worker = stage.victim.worker().subscribe(recorder("s", &Log::default())).without_purge();
-    let (worker, errors) = watched(worker.register().await?);
+    let (worker, errors) = watched_recorder(&stage.victim, &Log::default()).await?;
     publish(&stage.bus, ["a1"]).await?;
     abandon_head(&stage).await?;
     set(&stage, doc! {}, doc! { "suspect": true, "crashes": 2 }).await?;

@@ -16,7 +16,7 @@ mod replays;
 mod scale;
 
 use mongodb::bson::{Bson, Document, doc};
-use mongodb::{Client, Database};
+use mongodb::{Client, ClientSession, Collection, Database};
 use relaybus::testing::MongoServer;
 use relaybus::*;
 
@@ -40,6 +40,16 @@ impl Stage {
         let victims_db = connect(&format!("{}&appName=victim", server.uri())).await;
         let bus = RelayBus::mongo(&db).await.unwrap();
         Self { victim: RelayBus::mongo(&victims_db).await.unwrap(), server, db, victims_db, bus }
+    }
+
+    fn deliveries(&self) -> Collection<Document> {
+        self.db.collection("relaybus_deliveries")
+    }
+
+    async fn open_transaction(&self) -> anyhow::Result<ClientSession> {
+        let mut session = self.db.client().start_session().await?;
+        session.start_transaction().await?;
+        Ok(session)
     }
 
     /// Makes the victim's next `times` matching commands misbehave.
@@ -80,9 +90,18 @@ fn on_deliveries(mut fault: Document) -> Document {
 }
 
 async fn set(stage: &Stage, filter: Document, fields: Document) -> Test {
-    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
-    assert!(deliveries.update_many(filter, doc! { "$set": fields }).await?.matched_count > 0);
+    assert!(
+        stage.deliveries().update_many(filter, doc! { "$set": fields }).await?.matched_count > 0
+    );
     Ok(())
+}
+
+/// An open transaction that has written the matching deliveries.
+async fn locking(stage: &Stage, filter: Document) -> anyhow::Result<ClientSession> {
+    let (mut session, write) =
+        (stage.open_transaction().await?, doc! { "$set": { "written": true } });
+    stage.deliveries().update_many(filter, write).session(&mut session).await?;
+    Ok(session)
 }
 
 /// Makes the first delivery of a key look as if its worker had died long ago, in a run of eight.
@@ -102,6 +121,11 @@ fn watched(worker: Worker) -> (Worker, Log) {
     let errors = Log::default();
     let hook = errors.clone();
     (worker.on_error(move |error| hook.push(error.to_string())), errors)
+}
+
+/// The same for a worker that only records what the subscriber `s` gets.
+async fn watched_recorder(bus: &RelayBus, log: &Log) -> anyhow::Result<(Worker, Log)> {
+    Ok(watched(bus.worker().subscribe(recorder("s", log)).without_purge().register().await?))
 }
 
 #[tokio::test]

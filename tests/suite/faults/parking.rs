@@ -5,6 +5,13 @@ use futures::TryStreamExt;
 use super::commits::unconfirmed;
 use super::*;
 
+/// An open transaction that has cancelled an event.
+async fn cancelling(stage: &Stage, id: &str) -> anyhow::Result<ClientSession> {
+    let mut session = stage.open_transaction().await?;
+    assert_eq!(stage.bus.join(&mut session).cancel(id).await?, CancelOutcome::Cancelled);
+    Ok(session)
+}
+
 #[tokio::test]
 async fn a_head_that_finishes_while_its_followers_are_parked_strands_nothing() -> Test {
     let (stage, log) = (Stage::new().await, Log::default());
@@ -22,7 +29,7 @@ async fn a_head_that_finishes_while_its_followers_are_parked_strands_nothing() -
         stage.bus.operator().bury(&Deliveries::of("s").event("a1")).await
     };
     assert_eq!(tokio::try_join!(draining, finish_the_head)?.1.changed, 1);
-    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
+    let deliveries = stage.deliveries();
     let lanes = async || {
         let count = async |lane| deliveries.count_documents(doc! { "lane": lane }).await.unwrap();
         (count("ready").await, count("parked").await)
@@ -45,13 +52,10 @@ async fn a_head_that_finishes_during_the_cancellation_behind_it_strands_nothing(
     stage.bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
     set(&stage, doc! { "sequence": 3 }, doc! { "lane": "parked" }).await?;
 
-    let mut session = stage.db.client().start_session().await?;
-    session.start_transaction().await?;
-    assert_eq!(stage.bus.join(&mut session).cancel("a2").await?, CancelOutcome::Cancelled);
+    let mut session = cancelling(&stage, "a2").await?;
     stage.bus.operator().bury(&Deliveries::all().event("a1")).await?;
     session.commit_transaction().await?;
-    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
-    assert_eq!(deliveries.count_documents(doc! { "lane": "ready" }).await?, 1);
+    assert_eq!(stage.deliveries().count_documents(doc! { "lane": "ready" }).await?, 1);
     Ok(())
 }
 
@@ -74,9 +78,7 @@ async fn nothing_is_published_behind_a_last_event_while_it_is_being_cancelled() 
     let stage = Stage::new().await;
     drop(stage.bus.worker().subscribe(recorder("s", &Log::default())).register().await?);
     stage.bus.transaction(async |tx| tx.publish(note("a1")).id("a1").delay(DAY).await).await?;
-    let mut session = stage.db.client().start_session().await?;
-    session.start_transaction().await?;
-    assert_eq!(stage.bus.join(&mut session).cancel("a1").await?, CancelOutcome::Cancelled);
+    let mut session = cancelling(&stage, "a1").await?;
 
     // It could be parked behind a1, and the cancellation would never look again.
     let next = || stage.bus.transaction(async |tx| tx.publish(note("a2")).await);
@@ -95,7 +97,7 @@ async fn a_burial_and_the_unparking_behind_it_commit_together() -> Test {
     publish(&stage.bus, ["a2"]).await?;
     set(&stage, doc! { "sequence": 2 }, doc! { "lane": "parked" }).await?;
 
-    let mut changes = stage.db.collection::<Document>("relaybus_deliveries").watch().await?;
+    let mut changes = stage.deliveries().watch().await?;
     stage.bus.operator().bury(&Deliveries::all().event("a1")).await?;
     let mut time_of = async |field: &str, value: &str| loop {
         let change = changes.try_next().await.unwrap().unwrap();
@@ -111,14 +113,11 @@ async fn a_burial_and_the_unparking_behind_it_commit_together() -> Test {
 #[tokio::test]
 async fn a_follower_in_an_open_transaction_does_not_let_its_key_hide_the_others() -> Test {
     let (stage, log) = (Stage::new().await, Log::default());
-    let worker = stage.bus.worker().subscribe(recorder("s", &log)).without_purge();
-    let (worker, errors) = watched(worker.register().await?);
+    let (worker, errors) = watched_recorder(&stage.bus, &log).await?;
     stage.bus.transaction(async |tx| tx.publish(note("a1")).id("a1").delay(DAY).await).await?;
     publish(&stage.bus, series("a", 200).split_off(1)).await?;
     publish(&stage.bus, ["z1"]).await?;
-    let mut session = stage.db.client().start_session().await?;
-    session.start_transaction().await?;
-    assert_eq!(stage.bus.join(&mut session).cancel("a1").await?, CancelOutcome::Cancelled);
+    let mut session = cancelling(&stage, "a1").await?;
 
     let _running = Running::start(worker);
     log.has("z1").await;
@@ -133,18 +132,12 @@ async fn a_follower_in_an_open_transaction_does_not_let_its_key_hide_the_others(
 #[tokio::test]
 async fn locked_followers_stop_neither_their_own_head_nor_other_keys() -> Test {
     let (stage, log) = (Stage::new().await, Log::default());
-    let worker = stage.bus.worker().subscribe(recorder("s", &log)).without_purge();
-    let (worker, errors) = watched(worker.register().await?);
+    let (worker, errors) = watched_recorder(&stage.bus, &log).await?;
     stage.bus.transaction(async |tx| tx.publish(note("a1")).delay(DAY).await).await?;
     publish(&stage.bus, series("a", 100).split_off(1)).await?;
     publish(&stage.bus, ["z1"]).await?;
-    let mut session = stage.db.client().start_session().await?;
-    session.start_transaction().await?;
     // More of them than one scan reads.
-    let (followers, write) =
-        (doc! { "sequence": { "$gt": 20 } }, doc! { "$set": { "written": true } });
-    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
-    deliveries.update_many(followers, write).session(&mut session).await?;
+    let mut session = locking(&stage, doc! { "sequence": { "$gt": 20 } }).await?;
 
     let _running = Running::start(worker);
     log.has("z1").await;
@@ -172,8 +165,7 @@ async fn a_burial_on_many_keys_unparks_behind_each_after_its_commit() -> Test {
 
     let heads = Deliveries::all().event_type("note");
     assert_eq!(stage.bus.operator().bury(&heads).await?.changed, 40);
-    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
-    assert_eq!(deliveries.count_documents(doc! { "lane": "ready" }).await?, 40);
+    assert_eq!(stage.deliveries().count_documents(doc! { "lane": "ready" }).await?, 40);
     Ok(())
 }
 

@@ -34,7 +34,7 @@ async fn the_first_and_the_last_page_of_200_000_each_cost_a_page() -> Test {
     // A cursor near the end, from a list that begins there.
     let marked = doc! { "_id": { "$in": ["1199980/s", "1199981/s"] } };
     let dead = doc! { "$set": { "state": "dead" }, "$unset": { "lane": "" } };
-    stage.db.collection::<Document>("relaybus_deliveries").update_many(marked, dead).await?;
+    stage.deliveries().update_many(marked, dead).await?;
     let late = ops.list(&deliveries.clone().dead()).limit(1).await?.next;
     let marked = doc! { "_id": { "$in": ["1000019", "1000018"] } };
     stage

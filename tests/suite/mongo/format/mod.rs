@@ -33,8 +33,20 @@ async fn load(fixture: &str) -> anyhow::Result<TestDatabase> {
     Ok(db)
 }
 
-async fn offer_as_fixture(db: &TestDatabase, file: &str) -> Test {
-    let Some(folder) = std::env::var_os("RELAYBUS_WRITE_FIXTURES") else { return Ok(()) };
+/// The database that `scene` leaves today. If fixtures are asked for, it is written to `file`.
+async fn play(
+    scene: impl AsyncFnOnce(&TestDatabase) -> Test,
+    file: &str,
+) -> anyhow::Result<TestDatabase> {
+    let db = TestDatabase::new().await?;
+    scene(&db).await?;
+    if let Some(folder) = std::env::var_os("RELAYBUS_WRITE_FIXTURES") {
+        std::fs::write(Path::new(&folder).join(file), dump(&db).await?)?;
+    }
+    Ok(db)
+}
+
+async fn dump(db: &TestDatabase) -> anyhow::Result<String> {
     let mut collections = Vec::new();
     for name in BTreeSet::from_iter(db.list_collection_names().await?) {
         let documents = db.collection::<Document>(&name).find(doc! {}).await?;
@@ -42,8 +54,7 @@ async fn offer_as_fixture(db: &TestDatabase, file: &str) -> Test {
             documents.map_ok(|it| extended_json(it.into()).to_string()).try_collect().await?;
         collections.push(format!("\"{name}\": [\n{}\n]", lines.join(",\n")));
     }
-    let text = format!("{{\n{}\n}}\n", collections.join(",\n"));
-    Ok(std::fs::write(Path::new(&folder).join(file), text)?)
+    Ok(format!("{{\n{}\n}}\n", collections.join(",\n")))
 }
 
 /// JSON that keeps each value's BSON type.

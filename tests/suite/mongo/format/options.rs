@@ -179,8 +179,5 @@ async fn format_1_opens_whole_and_drains() -> Test {
 
 #[tokio::test]
 async fn what_is_stored_today_does_the_same() -> Test {
-    let db = TestDatabase::new().await?;
-    scene(&db).await?;
-    offer_as_fixture(&db, "options.json").await?;
-    finish(&db).await
+    finish(&play(scene, "options.json").await?).await
 }

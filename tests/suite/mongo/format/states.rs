@@ -167,8 +167,5 @@ async fn format_1_opens_whole_and_drains() -> Test {
 
 #[tokio::test]
 async fn what_is_stored_today_does_the_same() -> Test {
-    let db = TestDatabase::new().await?;
-    scene(&db).await?;
-    offer_as_fixture(&db, "states.json").await?;
-    finish(&db).await
+    finish(&play(scene, "states.json").await?).await
 }
