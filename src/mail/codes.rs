@@ -35,6 +35,8 @@ codes! {
     AUDIT_FAILED = "audit.failed": "A strict audit sink failed before the checkpoint.",
     AUTH = "transport.auth": "The provider refused the credentials.",
     CONFIGURATION = "transport.configuration": "The transport's settings do not fit the provider.",
+    UNREACHABLE = "transport.unreachable": "The provider cannot be reached, or takes no mail from anybody for now.",
+    SENDER = "transport.sender": "The provider refuses the mail's sender.",
     RATE_LIMITED = "transport.rate_limited": "The provider asks for fewer mails.",
     REJECTED = "transport.rejected": "The provider refused the mail, or a recipient, for good.",
     UNSUPPORTED = "transport.unsupported": "The transport cannot carry this mail, though another might.",

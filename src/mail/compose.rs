@@ -46,6 +46,8 @@ pub(super) struct Handling {
 pub(super) struct Origin {
     pub subscriber: String,
     pub event_id: String,
+    /// Tells the event from an earlier one that had its id and was purged.
+    pub published_at: SystemTime,
     pub position: usize,
     /// That of a rerun, whose mails are not those of the first run. Otherwise 0.
     pub generation: u32,

@@ -1,6 +1,5 @@
 //! A mail that is ready to go, and its form on the wire.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,6 +10,7 @@ use mail_builder::headers::raw::Raw;
 use mail_builder::headers::text::Text;
 use mail_builder::mime::MimePart;
 
+use super::transport::Custody;
 use super::{Address, JobId};
 use crate::clock::Timestamp;
 
@@ -53,8 +53,7 @@ pub struct Message {
     pub headers: Vec<(String, String)>,
     /// The attachments.
     pub attachments: Vec<File>,
-    /// Whether the worker still holds the job.
-    pub(super) is_leased: Arc<dyn Fn() -> bool + Send + Sync>,
+    pub(super) custody: Custody,
 }
 
 /// An attachment with its bytes.

@@ -35,9 +35,13 @@ impl<S: Send + 'static> Outbox<S> {
         mut mails: Vec<Mail>,
     ) -> HandlerResult {
         for (position, Mail { handling, .. }) in mails.iter_mut().enumerate() {
-            let (subscriber, event_id) = (cx.subscriber().into(), cx.event_id().into());
-            let generation = if cx.is_replayed() { cx.generation() } else { 0 };
-            handling.origin = Some(Origin { subscriber, event_id, position, generation });
+            handling.origin = Some(Origin {
+                subscriber: cx.subscriber().into(),
+                event_id: cx.event_id().into(),
+                published_at: cx.published_at(),
+                position,
+                generation: if cx.is_replayed() { cx.generation() } else { 0 },
+            });
             handling.correlation_id.get_or_insert_with(|| cx.correlation_id().into());
             handling.trace = (handling.trace.take())
                 .or_else(spans::current_trace)

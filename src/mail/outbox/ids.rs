@@ -4,6 +4,7 @@ use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use crate::clock::Timestamp;
 use crate::mail::JobId;
 use crate::mail::compose::{Handling, Origin};
 use crate::mail::vault::joined;
@@ -23,8 +24,8 @@ impl Ids {
         let tenant = mail.tenant.as_deref().unwrap_or_default();
         let id = match (&mail.key, &mail.origin) {
             (Some(key), _) => self.derive(&["key", queue, tenant, key])?,
-            (None, Some(Origin { subscriber, event_id, position, generation })) => {
-                let place = format!("{generation}.{position}");
+            (None, Some(Origin { subscriber, event_id, published_at, position, generation })) => {
+                let place = format!("{}.{generation}.{position}", Timestamp::from(*published_at).0);
                 self.derive(&["event", queue, subscriber, event_id, &place])?
             }
             (None, None) => self
@@ -55,7 +56,7 @@ impl Ids {
                 .into_uuid()
                 .to_string());
         };
-        let hex = String::from_iter(seed.iter().map(|byte| format!("{byte:02x}")));
+        let hex = hex::encode(seed);
         let problem =
             "it gave two ids for one seed, which would send a mail twice; use the seed alone";
         Some(format(&hex))

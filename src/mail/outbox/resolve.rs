@@ -4,7 +4,7 @@ use super::{Outbox, warn_unrecorded};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
-use crate::mail::{JobId, JobState, Progress, RecipientState, codes};
+use crate::mail::{Job, JobId, JobState, Progress, RecipientState, codes};
 use crate::{Error, Failure, Result};
 
 /// An operator's decision about a job that is `failed` or `delivery_unknown`.
@@ -22,10 +22,32 @@ pub enum Resolution {
 impl<S: Send + 'static> Outbox<S> {
     /// Decides about a job that is `failed` or `delivery_unknown`.
     pub async fn resolve(&self, id: impl Into<JobId>, resolution: Resolution) -> Result<()> {
-        let id = id.into();
-        let refuse =
-            |problem: &str| Error::Job { job: format!("{:.128}", id), problem: problem.into() };
-        let job = self.require(&id).await?;
+        let job = self.require(&id.into()).await?;
+        self.resolve_job(job, resolution).await
+    }
+
+    /// The same, unless the job has changed since it had this [`revision`](Progress::revision). Pass
+    /// the one that the operator saw, so that no decision rests on a state that is gone.
+    pub async fn resolve_unchanged(
+        &self,
+        id: impl Into<JobId>,
+        revision: &str,
+        resolution: Resolution,
+    ) -> Result<()> {
+        let job = self.require(&id.into()).await?;
+        if job.progress.revision != revision {
+            let problem = format!(
+                "has changed since you saw it, and is now {}; look at it again",
+                job.state()
+            );
+            return Err(Error::Job { job: job.id.to_string(), problem });
+        }
+        self.resolve_job(job, resolution).await
+    }
+
+    async fn resolve_job(&self, job: Job, resolution: Resolution) -> Result<()> {
+        let id = &job.id;
+        let refuse = |problem: &str| Error::Job { job: id.to_string(), problem: problem.into() };
         let now = self.0.synced().await?;
         if !matches!(job.state(), JobState::Failed | JobState::DeliveryUnknown) {
             return Err(refuse(&format!(

@@ -83,7 +83,7 @@ impl Transport for Failover {
                 let next = self.prepare_from(position + 1, message, earlier.clone()).await;
                 (position, prepared) = next.map_err(SendError::unsent)?;
                 // The worker looked at its lease before the first hand-over, and that may be long ago.
-                if !(message.is_leased)() {
+                if !(message.custody.is_leased)() {
                     return Err(SendError::new(
                         SendErrorKind::Temporary,
                         "the lease ran out between two transports",

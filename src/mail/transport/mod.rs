@@ -6,6 +6,7 @@
 //! clearly refused.
 
 mod console;
+mod custody;
 mod failover;
 mod memory;
 #[cfg(feature = "resend")]
@@ -18,6 +19,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 pub use self::console::Console;
+pub(super) use self::custody::Custody;
 pub use self::failover::Failover;
 pub use self::memory::MemoryTransport;
 #[cfg(feature = "resend")]
@@ -35,6 +37,13 @@ pub trait Transport: Send + Sync + 'static {
         &'a self,
         message: &'a Message,
     ) -> Result<Box<dyn Prepared + 'a>, SendError>;
+
+    /// Whether it sends through `account`, and that provider sends a mail only once however often
+    /// it is handed over. See [`SendError::repeatable`].
+    fn deduplicates(&self, account: &str) -> bool {
+        let _ = account;
+        false
+    }
 }
 
 /// A mail that is one step from going out. Dropping it must not send it.
@@ -42,6 +51,12 @@ pub trait Transport: Send + Sync + 'static {
 pub trait Prepared: Send {
     /// Sends the mail. Any error but [`SendErrorKind::Unknown`] vouches that it did not go out.
     async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError>;
+
+    /// The recipients that the hand-over surely does not reach, since the provider has refused
+    /// them already. They are in no doubt if no answer comes.
+    fn left_out(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 /// A provider's word that it has taken a mail.
@@ -80,9 +95,16 @@ impl Receipt {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SendErrorKind {
-    /// Not sent, and it may work later.
+    /// Not sent, and it may work later. It costs an attempt, unless other mails fail alike.
     Temporary,
-    /// Not sent, because the provider asks for fewer mails.
+    /// Not sent, because the provider cannot be reached or takes no mail from anybody for now.
+    Unreachable,
+    /// Not sent, because the provider refuses this mail's sender, as it does one that is not verified.
+    Sender,
+    /// Not sent to this recipient, because the provider takes no more of them at once. If others
+    /// got the mail, the rest follow at once and no attempt is spent.
+    TooManyRecipients,
+    /// Not sent, because the provider asks for fewer mails, or a quota is used up.
     RateLimited,
     /// Not sent, and it never will be.
     Rejected,
@@ -90,7 +112,7 @@ pub enum SendErrorKind {
     Unsupported,
     /// Not sent, because the provider refused the credentials.
     Auth,
-    /// Not sent, because the transport's settings are wrong.
+    /// Not sent, because the transport's settings are wrong, or the provider has blocked the account.
     Configuration,
     /// It may have been sent.
     Unknown,
@@ -100,7 +122,9 @@ impl SendErrorKind {
     /// The [code](super::codes) that it is stored under.
     pub fn code(self) -> &'static str {
         match self {
-            Self::Temporary => codes::TEMPORARY,
+            Self::Temporary | Self::TooManyRecipients => codes::TEMPORARY,
+            Self::Unreachable => codes::UNREACHABLE,
+            Self::Sender => codes::SENDER,
             Self::RateLimited => codes::RATE_LIMITED,
             Self::Rejected => codes::REJECTED,
             Self::Unsupported => codes::UNSUPPORTED,
@@ -125,15 +149,50 @@ pub struct SendError {
     pub status: Option<u16>,
     /// The least wait that the provider asks for.
     pub retry_after: Option<Duration>,
-    /// Recipients that were refused one by one, each with its reason.
+    /// Recipients that were refused one by one, each with its reason. Beside
+    /// [`SendErrorKind::Unknown`], only the others are in doubt.
     pub refused: Vec<(String, SendError)>,
+    pub(super) is_about_mail: bool,
+    pub(super) repeatable: Option<Box<Repeatable>>,
+}
+
+/// Where and for how long a hand-over may be repeated without a second mail going out.
+#[derive(Clone, Debug)]
+#[expect(dead_code)]
+pub(super) struct Repeatable {
+    pub account: String,
+    pub within: Duration,
 }
 
 impl SendError {
     /// An error of this kind.
     pub fn new(kind: SendErrorKind, message: impl fmt::Display) -> Self {
         let message = without_addresses(&failure::clip(message));
-        Self { kind, message, status: None, retry_after: None, refused: Vec::new() }
+        Self {
+            kind,
+            message,
+            status: None,
+            retry_after: None,
+            refused: Vec::new(),
+            is_about_mail: false,
+            repeatable: None,
+        }
+    }
+
+    /// Says that the cause lies with this mail or this recipient, as with a full mailbox. However
+    /// many mails fail so, the transport is not taken to be down.
+    pub fn about_mail(self) -> Self {
+        Self { is_about_mail: true, ..self }
+    }
+
+    /// Says of an [`Unknown`](SendErrorKind::Unknown) outcome that the provider keeps an idempotency
+    /// key. For `within` from the start of this attempt, the worker then hands the same mail over
+    /// again, but only to a transport that [deduplicates](Transport::deduplicates) for `account`.
+    ///
+    /// `account` tells one provider's account from all others. It is stored, so it holds no secret.
+    pub fn repeatable(self, account: impl Into<String>, within: Duration) -> Self {
+        let repeatable = Repeatable { account: account.into(), within: within.min(limits::WAIT) };
+        Self { repeatable: Some(Box::new(repeatable)), ..self }
     }
 
     /// Adds the provider's reply code or status.
@@ -160,6 +219,10 @@ impl<T: Transport + ?Sized> Transport for Box<T> {
         message: &'a Message,
     ) -> Result<Box<dyn Prepared + 'a>, SendError> {
         (**self).prepare(message).await
+    }
+
+    fn deduplicates(&self, account: &str) -> bool {
+        (**self).deduplicates(account)
     }
 }
 

@@ -10,6 +10,7 @@ use super::source::Hold;
 use crate::clock::Timestamp;
 use crate::handler::Next;
 use crate::mail::letter::Content;
+use crate::mail::transport::Custody;
 use crate::mail::vault::Locked;
 use crate::mail::{
     Attachment, File, Job, Letter, Message, RecipientState, RenderError, RenderRequest, Rendered,
@@ -77,7 +78,9 @@ impl<S: Send + 'static> MailWorker<S> {
             html,
             headers,
             attachments,
-            is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
+            custody: Custody {
+                is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
+            },
         };
         Ok(Built { message, everyone })
     }

@@ -130,7 +130,8 @@ impl<S: Send + 'static> MailSource<S> {
         everyone: &[String],
         job: &Job,
     ) -> Option<Fault> {
-        let bounded = |text: &str| format!("{:.200}", without_addresses(&failure::clip(text)));
+        let bounded =
+            |text: &str| format!("{:.200}", without_these(everyone, &failure::clip(text)));
         progress.provider = Some(bounded(&receipt.provider));
         progress.provider_id = receipt.provider_id.as_deref().map(bounded);
         let mut left = Vec::new();
@@ -175,7 +176,13 @@ impl<S: Send + 'static> MailSource<S> {
             (Some(Verdict::DeliveryUnknown), _) | (_, SendErrorKind::Unknown) => Fate::Unknown,
             (Some(Verdict::Fail), _)
             | (None, SendErrorKind::Rejected | SendErrorKind::Unsupported) => Fate::Fail,
-            (None, SendErrorKind::Auth | SendErrorKind::Configuration) => Fate::AwaitOperator,
+            (
+                None,
+                SendErrorKind::Auth
+                | SendErrorKind::Configuration
+                | SendErrorKind::Unreachable
+                | SendErrorKind::Sender,
+            ) => Fate::AwaitOperator,
             _ => Fate::Retry(error.retry_after),
         };
         Fault::new(fate, error.kind.code(), error)
@@ -265,6 +272,17 @@ impl<S: Send + 'static> MailSource<S> {
         };
         self.worker.outbox.pause_for(scope, span).await
     }
+}
+
+/// `text` without the words that hold one of `addresses`. A provider's id may have an `@` of its own.
+fn without_these(addresses: &[String], text: &str) -> String {
+    let addresses = Vec::from_iter(addresses.iter().map(|address| address.to_lowercase()));
+    let words = text.split_whitespace().map(|word| {
+        let lowercase = word.to_lowercase();
+        let is_address = addresses.iter().any(|address| lowercase.contains(address));
+        if is_address { "<address>" } else { word }
+    });
+    Vec::from_iter(words).join(" ")
 }
 
 fn recipient_after(fate: Fate) -> RecipientState {
