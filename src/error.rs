@@ -108,6 +108,33 @@ pub enum Error {
     )]
     NoTransaction,
 
+    /// A transaction was begun inside another one, or inside a transactional handler.
+    #[error(
+        "a transaction cannot begin inside another one or inside a transactional handler, since it \
+         would commit again on each retry; pass `tx` on, as `&mut impl relaybus::Publisher`"
+    )]
+    NestedTransaction,
+
+    /// The transaction holds a connection, and the bus got no second one for a read of its own.
+    #[error(
+        "every connection of the pool is held by a transaction, as happens behind a load balancer; \
+         run this transaction again, and raise `maxPoolSize`"
+    )]
+    PoolExhausted,
+
+    /// More matched than an operator had confirmed. Nothing was changed.
+    #[error(
+        "{found} match by now, and only {confirmed} were confirmed, so nothing was changed; look \
+         again, or narrow the selection"
+    )]
+    #[non_exhaustive]
+    Changed {
+        /// How many were confirmed.
+        confirmed: u64,
+        /// How many match.
+        found: u64,
+    },
+
     /// The server cannot run transactions.
     #[error(
         "this MongoDB has no transactions, being standalone or not yet initiated; start it with \
@@ -123,7 +150,7 @@ pub enum Error {
         problem: String,
     },
 
-    /// The data is in a format that this release does not know. Nothing was written.
+    /// The data is in a later format, or in an earlier one that was not migrated. Nothing was written.
     #[error("the stored format is not supported: {problem}")]
     #[non_exhaustive]
     Format {
@@ -145,19 +172,18 @@ pub enum Error {
     /// The server kept aborting the transaction although its code reported no error.
     #[error(
         "the server aborted the transaction on every try; a failed operation aborts it, so pass \
-         each database error on instead of ignoring it"
+         each database error on instead of ignoring it. So does being open for over a minute"
     )]
     Aborted,
 
     /// The transaction did not commit in time, and was rolled back.
-    #[error(
-        "the transaction did not commit within {limit:?} and was rolled back; shorten it, spread \
-         its writes over more keys, or raise its deadline"
-    )]
+    #[error("the transaction did not commit within {limit:?} and was rolled back: {problem}")]
     #[non_exhaustive]
     Deadline {
         /// The time that it had.
         limit: Duration,
+        /// What the time went on, and the remedy.
+        problem: String,
     },
 
     /// The commit was sent and no answer came. It may have taken effect.
@@ -227,7 +253,7 @@ impl Error {
     /// run a transaction of your own.
     pub fn is_transient(&self) -> bool {
         match self {
-            Self::Conflict => true,
+            Self::Conflict | Self::PoolExhausted => true,
             Self::Database(error) => ends_transaction_for_now(error),
             _ => false,
         }
@@ -294,7 +320,7 @@ impl Error {
 
 /// The server labels these errors, except where somebody killed the session. That can happen to a
 /// session which the driver's pool had lent to a worker before.
-fn ends_transaction_for_now(error: &mongodb::error::Error) -> bool {
+pub(crate) fn ends_transaction_for_now(error: &mongodb::error::Error) -> bool {
     const INTERRUPTED: i32 = 11601;
     error.contains_label(TRANSIENT_TRANSACTION_ERROR)
         || matches!(&*error.kind, ErrorKind::Command(error) if error.code == INTERRUPTED)
@@ -305,16 +331,6 @@ pub(crate) fn chain<'e>(
     error: &'e (dyn StdError + 'static),
 ) -> impl Iterator<Item = &'e (dyn StdError + 'static)> {
     std::iter::successors(Some(error), |&error| error.source()).take(32)
-}
-
-/// Whether a caller's error wraps a transient one. Wrapping hides the driver's labels, so the
-/// whole chain is searched; the outermost error that we know decides.
-pub(crate) fn wraps_transient(error: &(dyn StdError + 'static)) -> bool {
-    let verdict = chain(error).find_map(|error| match error.downcast_ref::<Error>() {
-        Some(ours) => Some(ours.is_transient()),
-        None => error.downcast_ref::<mongodb::error::Error>().map(ends_transaction_for_now),
-    });
-    verdict.unwrap_or(false)
 }
 
 /// An error type that a transaction can search for a transient database error.

@@ -1,6 +1,7 @@
-//! Tells operators which subscribers and event types have a worker, and how fast it goes. No
-//! promise rests on it.
+//! Tells operators which subscribers and event types have a worker, in which program, and how fast
+//! it goes. No promise rests on it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,9 +21,13 @@ const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 /// How often rates are measured. They are written only if they have changed.
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 
+/// How often the subscriptions are told that they have a worker, and other programs are looked for.
+const CHECK_IN_INTERVAL: Duration = Duration::from_secs(300);
+
 pub(crate) struct Pulse<S> {
     pub(super) bus: RelayBus<S>,
     pub(super) worker: Uuid,
+    pub(super) program: String,
     pub(super) subscriptions: Vec<Subscription>,
     /// One for each subscription.
     pub(super) meters: Vec<Arc<Meter>>,
@@ -41,6 +46,7 @@ impl<S: Send + 'static> Part for Pulse<S> {
             return Ok(());
         }
         let (mut sample, mut told) = (self.sample(), None::<(Instant, Vec<Served>)>);
+        let mut checked_in = None::<Instant>;
         loop {
             let earlier = std::mem::replace(&mut sample, self.sample());
             let served = self.served(&earlier, &sample);
@@ -52,6 +58,13 @@ impl<S: Send + 'static> Part for Pulse<S> {
                     detached(DATABASE_WAIT, self.clone().beat(served, self.lease)).await
                 {
                     control.report_error("worker", "heartbeat", &error);
+                }
+            }
+            // After the first beat, so that one of two programs that start together sees the other.
+            if checked_in.is_none_or(|at| at.elapsed() >= CHECK_IN_INTERVAL) {
+                match detached(DATABASE_WAIT, self.clone().check_in()).await {
+                    Ok(()) => checked_in = Some(sample.at),
+                    Err(error) => control.report_error("worker", "heartbeat", &error),
                 }
             }
             if !control.rest(SAMPLE_INTERVAL.min(self.lease / 3)).await {
@@ -86,8 +99,33 @@ impl<S: Send + 'static> Pulse<S> {
 
     async fn beat(self: Arc<Self>, subscribers: Vec<Served>, lasting: Duration) -> Result<()> {
         let now = self.bus.backend().clock.synced().await?;
-        let heartbeat =
-            Heartbeat { worker: self.worker.to_string(), until: now + lasting, subscribers };
+        let heartbeat = Heartbeat {
+            worker: self.worker.to_string(),
+            until: now + lasting,
+            program: self.program.clone(),
+            subscribers,
+        };
         self.bus.store().beat(&heartbeat, now).await
+    }
+
+    async fn check_in(self: Arc<Self>) -> Result<()> {
+        let now = self.bus.backend().clock.synced().await?;
+        let ids = Vec::from_iter(self.subscriptions.iter().map(|it| it.id.clone()));
+        self.bus.store().note_served(&ids, now).await?;
+        let workers = self.bus.store().live_workers(now).await?;
+        let others = workers.iter().filter(|worker| worker.program != self.program);
+        let served = others.flat_map(|it| it.subscribers.iter().map(|one| (&one.id, &it.program)));
+        for (part, other_program) in BTreeSet::from_iter(served) {
+            if ids.contains(part) {
+                tracing::error!(
+                    part,
+                    program = self.program,
+                    other_program,
+                    "two programs run one subscriber, and each gets only a share of its events; \
+                     give each service its own subscriber id, or both the same `program` name"
+                );
+            }
+        }
+        Ok(())
     }
 }

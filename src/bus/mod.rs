@@ -21,8 +21,9 @@ pub use self::operator::{
     Changed, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator, Purge,
     Purged, Repair, Replay, ReplayProgress, Retained, Retention, Stats,
 };
+use self::publish::StandIns;
 pub use self::publish::{
-    CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Transaction, Tx, TxFn,
+    CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Publisher, Transaction, Tx, TxFn,
 };
 pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};
 #[cfg(feature = "mail")]
@@ -32,6 +33,7 @@ use self::wakes::Wakes;
 pub use self::worker::WorkerBuilder;
 use crate::session::{Retired, Session};
 use crate::store::{Backend, Store};
+use crate::worker::Headroom;
 use crate::{EventStore, MongoEventStore, Result};
 
 /// A transactional event bus. It is cheap to clone, and a process needs only one.
@@ -44,6 +46,10 @@ struct Shared<S> {
     subscriptions: SubscriptionCache,
     wakes: Wakes,
     retired: Arc<Retired<S>>,
+    stand_ins: StandIns<S>,
+    headroom: Option<Arc<Headroom>>,
+    /// Held by the one worker whose change stream wakes all the others too.
+    watching: tokio::sync::Mutex<()>,
 }
 
 impl RelayBus {
@@ -56,7 +62,9 @@ impl RelayBus {
 impl<S: Send + 'static> RelayBus<S> {
     /// A bus on `store`.
     pub async fn new(store: impl EventStore<Session = S>) -> Result<Self> {
-        store.connect().await.map(Self::on)
+        let bus = Self::on(store.connect().await?);
+        bus.clone().add_stand_in().await?;
+        Ok(bus)
     }
 
     /// Succeeds if the primary has just taken a majority write. This is the readiness probe of a
@@ -67,10 +75,13 @@ impl<S: Send + 'static> RelayBus<S> {
 
     pub(crate) fn on(backend: Backend<S>) -> Self {
         Self(Arc::new(Shared {
+            headroom: backend.pool.clone().map(Headroom::new),
             backend,
             subscriptions: SubscriptionCache::default(),
             wakes: Wakes::default(),
             retired: Arc::default(),
+            stand_ins: StandIns::default(),
+            watching: tokio::sync::Mutex::default(),
         }))
     }
 

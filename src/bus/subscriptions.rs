@@ -16,7 +16,7 @@ use crate::task::{DATABASE_WAIT, insist, lock, take_turn};
 #[derive(Default)]
 pub(super) struct SubscriptionCache {
     copy: Mutex<Option<(Stopwatch, Arc<[Subscription]>)>>,
-    reading: tokio::sync::Mutex<()>,
+    reading: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl<S: Send + 'static> RelayBus<S> {
@@ -35,12 +35,39 @@ impl<S: Send + 'static> RelayBus<S> {
         if let Some(copy) = fresh_copy() {
             return Ok(copy);
         }
-        let (read, reading) = (Stopwatch::start(), || {
+        self.read_subscriptions().await
+    }
+
+    /// The same, if that takes no read. A copy that is half used up is replaced in the background, so
+    /// that publishers seldom wait for a connection while their transactions hold one.
+    pub(super) fn subscriptions_at_hand(&self) -> Option<Arc<[Subscription]>> {
+        let cache = &self.0.subscriptions;
+        let (read, copy) = lock(&cache.copy).clone()?;
+        let (age, staleness) = (read.elapsed(), self.store().staleness());
+        if age >= staleness {
+            return None;
+        }
+        if age >= staleness / 2
+            && let Ok(turn) = cache.reading.clone().try_lock_owned()
+        {
+            let bus = self.clone();
+            tokio::spawn(async move {
+                // If this fails, the next caller reads for itself and gets the error.
+                let _ = bus.read_subscriptions().await;
+                drop(turn);
+            });
+        }
+        Some(copy)
+    }
+
+    async fn read_subscriptions(&self) -> Result<Arc<[Subscription]>> {
+        let began = Stopwatch::start();
+        let read = || {
             let store = self.backend().store.clone();
             async move { store.subscriptions().await }
-        });
-        let copy: Arc<[_]> = insist(DATABASE_WAIT, reading).await?.into();
-        *lock(&cache.copy) = Some((read, copy.clone()));
+        };
+        let copy: Arc<[_]> = insist(DATABASE_WAIT, read).await?.into();
+        *lock(&self.0.subscriptions.copy) = Some((began, copy.clone()));
         Ok(copy)
     }
 

@@ -13,13 +13,14 @@ use super::{AnySubscriber, RelayBus, Retention};
 use crate::store::{Gate, Subscription};
 use crate::task::{DATABASE_WAIT, insist};
 use crate::worker::{Chore, LeaseLoop, Part, Source, Timing, Watcher, worker_settings};
-use crate::{Error, Result, Worker, limits};
+use crate::{CancellationToken, Error, Result, Worker, limits, program};
 
 /// Collects a process's subscribers. See [`RelayBus::worker`].
 #[must_use]
 pub struct WorkerBuilder<S: Send + 'static = ClientSession> {
     bus: RelayBus<S>,
     subscribers: Vec<AnySubscriber<S>>,
+    program: String,
     timing: Timing,
     change_stream: bool,
     retention: Option<Retention>,
@@ -32,6 +33,7 @@ impl<S: Send + 'static> RelayBus<S> {
         WorkerBuilder {
             bus: self.clone(),
             subscribers: Vec::new(),
+            program: program::name(),
             timing: Timing::default(),
             change_stream: true,
             retention: Some(Retention::default()),
@@ -41,10 +43,14 @@ impl<S: Send + 'static> RelayBus<S> {
 
     fn watcher(&self) -> Arc<dyn Part> {
         let bus = self.clone();
-        Arc::new(Watcher(move |stop| {
-            let bus = bus.clone();
-            async move { bus.store().watch(&|who| bus.0.wakes.wake(who), stop).await }.boxed()
-        }))
+        Arc::new(Watcher(move |stop| bus.clone().watch(stop).boxed()))
+    }
+
+    async fn watch(self, stop: CancellationToken) -> Result<()> {
+        let Some(_turn) = stop.run_until_cancelled(self.0.watching.lock()).await else {
+            return Ok(());
+        };
+        self.store().watch(&|who| self.0.wakes.wake(who), stop).await
     }
 
     fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn Part> {
@@ -65,6 +71,12 @@ impl<S: Send + 'static> WorkerBuilder<S> {
     }
 
     worker_settings!();
+
+    /// What operators know this service as. The default is the name of its executable. If programs
+    /// of different names run one subscriber, the log and `relaybus doctor` say so.
+    pub fn program(self, name: impl Into<String>) -> Self {
+        Self { program: name.into(), ..self }
+    }
 
     /// How long finished work is kept. A worker purges the whole store, whoever subscribed, so
     /// the shortest retention of any worker counts.
@@ -88,7 +100,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
     /// It only ever adds event types, so a rolling deploy drops nothing.
     pub async fn register(self) -> Result<Worker> {
         self.check()?;
-        let Self { bus, subscribers, timing, change_stream, retention, purge_interval } = self;
+        let Self { bus, subscribers, program, timing, change_stream, retention, purge_interval } =
+            self;
         let now = bus.backend().clock.synced().await?;
         let subscriptions: Vec<_> = (subscribers.iter())
             .map(|subscriber| Subscription {
@@ -120,12 +133,20 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             parts.push(bus.watcher());
         }
         parts.extend(retention.map(|retention| bus.purger(retention, purge_interval)));
-        parts.push(Arc::new(Pulse { bus, worker, subscriptions, meters, lease: timing.lease }));
+        parts.push(Arc::new(Pulse {
+            bus,
+            worker,
+            program,
+            subscriptions,
+            meters,
+            lease: timing.lease,
+        }));
         Ok(Worker::new(parts))
     }
 
     fn check(&self) -> Result<()> {
         self.timing.check()?;
+        limits::check_id("program name", &self.program, limits::ID_BYTES)?;
         limits::check_wait("purge interval", self.purge_interval)?;
         self.retention.as_ref().map_or(Ok(()), Retention::check)?;
         for (position, subscriber) in self.subscribers.iter().enumerate() {

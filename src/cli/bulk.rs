@@ -93,16 +93,21 @@ impl Repair {
         };
         let is_single = self.selection.subscriber.is_some() && self.selection.event.is_some();
         let (operator, filter) = (admin.operator()?, self.selection.filter_to_change(self.all)?);
-        let run = async |is_dry: bool| {
-            let (mut progress, repair) = (Progress::new(), kind.of(&operator, &filter));
+        let run = async |is_dry: bool, confirmed: Option<u64>| {
+            let mut progress = Progress::new();
+            let mut repair = kind.of(&operator, &filter);
+            if let Some(confirmed) = confirmed {
+                repair = repair.at_most(confirmed);
+            }
             let (repair, doing) =
                 if is_dry { (repair.dry_run(), "Counted") } else { (repair, done) };
             repair
                 .on_progress(move |it| progress.update(format_args!("{doing} {}", it.changed)))
                 .await
         };
+        let mut confirmed = None;
         if self.dry_run || !(is_single || self.consent.yes) {
-            let found = run(true).await?;
+            let found = run(true, None).await?;
             let plan = format!("This would {verb} {}.", deliveries(found.changed + found.busy));
             if self.dry_run {
                 return terminal
@@ -112,8 +117,9 @@ impl Repair {
                 return conclude(terminal, done, found);
             }
             self.consent.ask(plan)?;
+            confirmed = Some(found.changed + found.busy);
         }
-        let changed = run(false).await?;
+        let changed = run(false, confirmed).await?;
         if is_single && changed == Changed::default() {
             let problem =
                 format!("there is no such delivery to {verb}; `relaybus event` shows the event's");

@@ -70,6 +70,7 @@ pub fn main() -> ExitCode {
     ExitCode::from(match ours {
         Some(
             Error::Invalid { .. }
+            | Error::Changed { .. }
             | Error::KeyReused { .. }
             | Error::UnknownSubscriber { .. }
             | Error::UnknownJob { .. },

@@ -25,7 +25,9 @@ impl<S: Send + 'static> Outbox<S> {
         id: impl Into<String>,
         state: T,
     ) -> MailSubscriber<T, S> {
-        MailSubscriber { outbox: self.clone(), inner: TxSubscriber::new(id, state) }
+        // Mails have no order, so a dead letter has no reason to hold back the later ones.
+        let inner = TxSubscriber::new(id, state).release_key_when_dead();
+        MailSubscriber { outbox: self.clone(), inner }
     }
 
     async fn enqueue_for(

@@ -50,12 +50,8 @@ pub(crate) async fn schema_problem(
     db: &Database,
     wanted: &CollectionSchema,
 ) -> Result<Option<String>> {
-    let schema = Schema {
-        db: db.clone(),
-        collections: vec![wanted.clone()],
-        create: false,
-        versioned_in: None,
-    };
+    let schema =
+        Schema { db: db.clone(), collections: vec![wanted.clone()], create: false, format: None };
     match schema.ensure().await {
         Err(Error::Schema { problem }) => Ok(Some(problem)),
         checked => checked.map(|()| None),

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use mongodb::Database;
 
 use crate::clock::{Stopwatch, TimeSource, Timestamp};
-use crate::task::{DATABASE_WAIT, insist, lock, take_turn};
+use crate::task::{DATABASE_WAIT, detached, insist, lock, take_turn};
 use crate::{Clock, Error, Result};
 
 /// An offset is measured again at this age.
@@ -18,11 +18,16 @@ const MAX_JUMP: Duration = Duration::from_millis(50);
 /// A measurement is off by up to half its round trip, so a slower one is repeated.
 const GOOD_ROUND_TRIP: Duration = Duration::from_millis(50);
 
+/// How long a caller waits for a measurement if the last one has merely aged. It may be holding
+/// the connection that the measurement needs.
+const ROUTINE_WAIT: Duration = Duration::from_millis(250);
+
 /// The server's time at a known local moment, plus the local time since.
+#[derive(Clone)]
 pub(crate) struct ServerClock {
     db: Database,
-    anchor: Mutex<Anchor>,
-    measuring: tokio::sync::Mutex<()>,
+    anchor: Arc<Mutex<Anchor>>,
+    measuring: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,16 +38,29 @@ struct Anchor {
 }
 
 impl Anchor {
+    fn is_trusted(&self) -> bool {
+        !self.doubted && self.since.jump() < MAX_JUMP
+    }
+
     fn is_fresh(&self) -> bool {
-        !self.doubted && self.since.elapsed() < MAX_AGE && self.since.jump() < MAX_JUMP
+        self.is_trusted() && self.since.elapsed() < MAX_AGE
     }
 }
 
 impl ServerClock {
     pub fn new(db: &Database) -> Self {
         let guess = SystemTime::now().into();
-        let anchor = Mutex::new(Anchor { server: guess, since: Stopwatch::start(), doubted: true });
-        Self { db: db.clone(), anchor, measuring: tokio::sync::Mutex::default() }
+        let anchor = Anchor { server: guess, since: Stopwatch::start(), doubted: true };
+        Self { db: db.clone(), anchor: Arc::new(Mutex::new(anchor)), measuring: Arc::default() }
+    }
+
+    async fn refresh(self) -> Result<()> {
+        let _alone = take_turn(&self.measuring).await?;
+        if !lock(&self.anchor).is_fresh() {
+            let anchor = insist(DATABASE_WAIT, || measure(self.db.clone())).await?;
+            *lock(&self.anchor) = anchor;
+        }
+        Ok(())
     }
 
     /// The user's clock if there is one, and the server's otherwise.
@@ -62,12 +80,12 @@ impl TimeSource for ServerClock {
     }
 
     async fn synced(&self) -> Result<Timestamp> {
-        if !lock(&self.anchor).is_fresh() {
-            let _alone = take_turn(&self.measuring).await?;
-            if !lock(&self.anchor).is_fresh() {
-                let anchor = insist(DATABASE_WAIT, || measure(self.db.clone())).await?;
-                *lock(&self.anchor) = anchor;
-            }
+        let anchor = *lock(&self.anchor);
+        if !anchor.is_trusted() {
+            self.clone().refresh().await?;
+        } else if !anchor.is_fresh() && self.measuring.try_lock().is_ok() {
+            // If the database is away, the caller's own query will say so.
+            let _ = detached(ROUTINE_WAIT, self.clone().refresh()).await;
         }
         Ok(self.now())
     }

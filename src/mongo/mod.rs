@@ -4,6 +4,7 @@
 pub(crate) mod checkup;
 mod clock;
 mod format;
+mod pool;
 mod schema;
 mod transactor;
 mod values;
@@ -21,9 +22,10 @@ use mongodb::{Client, ClientSession, Database, SessionCursor};
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::clock::ServerClock;
+pub(crate) use self::format::{Format, FormatWatch};
 pub use self::schema::CollectionSchema;
 pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};
-pub(crate) use self::transactor::{MongoTransactor, kill_sessions, transaction_options};
+pub(crate) use self::transactor::{MongoTransactor, kill_sessions};
 pub(crate) use self::values::{FailureDocument, binary, decode, integer, push_failure, uuid_of};
 pub(crate) use self::watch::{watch, watch_if_possible};
 pub(crate) use self::write::{Statement, update};

@@ -7,7 +7,7 @@ use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::IndexOptions;
 use mongodb::{Database, IndexModel};
 
-use super::{Topology, UNAUTHORIZED, code_of, format};
+use super::{Format, Topology, code_of};
 use crate::task::{detached, insist};
 use crate::{Error, Result};
 
@@ -42,8 +42,8 @@ pub(crate) struct Schema {
     pub collections: Vec<CollectionSchema>,
     /// Whether what is missing is created, or else reported.
     pub create: bool,
-    /// The collection that tells the version of the stored format.
-    pub versioned_in: Option<String>,
+    /// If it has a version. An earlier one is migrated where what is missing is created.
+    pub format: Option<Format>,
 }
 
 impl Schema {
@@ -56,19 +56,16 @@ impl Schema {
     }
 
     async fn ensure_once(&self) -> Result<()> {
-        let mut unstamped = self.versioned_in.as_ref().map(|name| self.db.collection(name));
-        if let Some(home) = &unstamped
-            && format::check(home).await?
-        {
-            unstamped = None;
+        match &self.format {
+            Some(format) if self.create => format.migrate().await?,
+            Some(format) => format.require_current().await?,
+            None => {}
         }
         let each = self.collections.iter().map(|wanted| self.ensure_collection(wanted));
         futures::future::join_all(each).await.into_iter().collect::<Result<()>>()?;
-        let Some(home) = unstamped else { return Ok(()) };
-        match format::stamp(&home).await {
-            // Somebody who may only look.
-            Err(Error::Database(error)) if code_of(&error) == Some(UNAUTHORIZED) => Ok(()),
-            stamped => stamped,
+        match &self.format {
+            Some(format) => format.stamp().await,
+            None => Ok(()),
         }
     }
 

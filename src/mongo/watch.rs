@@ -1,11 +1,20 @@
 //! Hints from a change stream.
 
+use std::time::Duration;
+
 use mongodb::Collection;
 use mongodb::bson::{Document, doc};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
+
+/// A stream that waits on the server holds a connection, and the driver's default pool has ten. The
+/// driver does not tell which streams share a pool, so only a few in the whole process wait there.
+static WAITING_STREAMS: Semaphore = Semaphore::const_new(3);
+/// The others ask this often, and hold no connection in between.
+const ASK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Calls `wake` with the `_id` of each document whose change matches `filter`, until the stream
 /// ends or `stop` is cancelled. It calls it with `None` first, to cover the time before the stream.
@@ -17,17 +26,22 @@ pub(crate) async fn watch(
 ) -> Result<()> {
     let filter = doc! { "$or": [filter, { "operationType": "invalidate" }] };
     let pipeline = [doc! { "$match": filter }, doc! { "$project": { "documentKey": 1 } }];
-    let opening = async move { Ok(collection.watch().pipeline(pipeline).await?) };
+    let may_wait = WAITING_STREAMS.try_acquire();
+    let wait = Duration::from_millis(if may_wait.is_ok() { 1000 } else { 1 });
+    let opening =
+        async move { Ok(collection.watch().pipeline(pipeline).max_await_time(wait).await?) };
     let mut stream = detached(DATABASE_WAIT, opening).await?.with_type::<Document>();
     wake(None);
     while stream.is_alive() && !stop.is_cancelled() {
         let change;
-        // The server answers every second, with or without a change.
+        // The server answers after the wait, with or without a change.
         (change, stream) =
             detached(DATABASE_WAIT, async move { Ok((stream.next_if_any().await?, stream)) })
                 .await?;
         if let Some(change) = change {
             wake(change.get_document("documentKey").ok().and_then(|key| key.get_str("_id").ok()));
+        } else if may_wait.is_err() {
+            tokio::time::sleep(ASK_INTERVAL).await;
         }
     }
     Ok(())

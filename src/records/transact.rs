@@ -8,11 +8,10 @@ use super::source::RecordSource;
 use super::store::Hold;
 use super::worker::TransactionalFn;
 use super::{Record, RecordContext};
-use crate::error::wraps_transient;
 use crate::session::{Attempts, Setback};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Halt, Lease, Slot, Source};
-use crate::{HandlerError, RelayBus, Tx};
+use crate::{HandlerError, RelayBus, Tx, nesting};
 
 impl<R: Record> RecordSource<R> {
     pub(super) async fn transact(
@@ -77,7 +76,7 @@ impl<R: Record> RecordSource<R> {
         // The record is read afresh on each try, and the guard's limits cover the queue's steps too.
         let (mut early, mut is_settled) = (None, false);
         let whole = async {
-            tx.begin().await?;
+            tx.begin_for_handler(true).await?;
             let record =
                 match records.read::<R>(tx.session(), &[cx.id()], &cx.hold.token).await?.pop() {
                     Some((_, Ok(record))) => record,
@@ -90,8 +89,8 @@ impl<R: Record> RecordSource<R> {
                         return Ok(());
                     }
                 };
-            handler(record, cx.clone(), &mut *tx).await?;
-            tx.require_open().await?;
+            let returned = nesting::scope(handler(record, cx.clone(), &mut *tx)).await;
+            tx.unless_ended(returned).await?;
             is_settled = records.complete_if_owner(&mut tx.session.conn()?, &cx.hold).await?;
             Ok(())
         };
@@ -110,10 +109,10 @@ impl<R: Record> RecordSource<R> {
             Ok(Ok(())) | Err(Halt::Interrupted) => {
                 Err(Setback::Final(early.unwrap_or(Outcome::Untouched)))
             }
-            Ok(Err(error)) if wraps_transient(error.as_ref()) => Err(Setback::Transient),
-            Ok(Err(error)) | Err(Halt::Failed(error)) => {
-                Err(Setback::Final(Outcome::Failed(error)))
+            Ok(Err(error)) => {
+                Err(Setback::of_wrapped(error, |error| error.as_ref()).map(Outcome::Failed))
             }
+            Err(Halt::Failed(error)) => Err(Setback::Final(Outcome::Failed(error))),
         }
     }
 }

@@ -13,7 +13,9 @@
 //! Commits and aborts run in tasks of their own, and a session that is dropped in a transaction is
 //! reset. So a cancelled caller never leaves a transaction open.
 
+mod attempts;
 mod retired;
+mod setback;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,8 +25,10 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 use uuid::Uuid;
 
+pub(crate) use self::attempts::Attempts;
 use self::retired::Lent;
 pub(crate) use self::retired::Retired;
+pub(crate) use self::setback::{Setback, Transient};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result, Retry};
 
@@ -33,25 +37,23 @@ const BACKOFF: Retry = Retry::exponential(Duration::from_millis(4), Duration::fr
     .factor(1.5)
     .jitter(1.0);
 
-/// A commit that has been sent gets this long to answer, however near the deadline is.
-const COMMIT_WAIT: Duration = Duration::from_secs(5);
-
 /// How long a caller waits for an abort. The abort itself goes on.
 const ABORT_WAIT: Duration = Duration::from_secs(2);
-
-/// A failover aborts a transaction once or twice. More in a row means an ignored error.
-const SILENT_ABORTS: u32 = 8;
 
 /// What a store's transactions are made of.
 #[async_trait]
 pub(crate) trait Transactor<S>: Send + Sync + 'static {
     /// A causally consistent session.
     async fn open(&self) -> Result<S>;
+    /// A session that behaves as if the server had aborted its transaction.
+    async fn open_aborted(&self) -> Result<S>;
     fn id(&self, session: &S) -> Option<Uuid>;
     /// Makes `session` see whatever `earlier` has committed, on any shard.
     fn follow(&self, _session: &mut S, _earlier: &S) {}
     async fn begin(&self, session: &mut S) -> Result<()>;
     async fn in_transaction(&self, session: &mut S) -> bool;
+    /// Whether the server still has the transaction open, unless it cannot be asked.
+    async fn is_alive(&self, session: &mut S) -> Option<bool>;
     async fn commit(&self, session: &mut S) -> Result<(), CommitError>;
     async fn abort(&self, session: &mut S);
     /// Aborts, and makes sure of it although an operation may still be on its way.
@@ -63,8 +65,10 @@ pub(crate) trait Transactor<S>: Send + Sync + 'static {
 pub(crate) enum CommitError {
     /// It may have taken effect. Only the commit may be repeated.
     Unknown(Error),
+    /// It may have taken effect, and asking again would not tell.
+    Unconfirmed(Error),
     /// The server had already aborted the transaction.
-    Aborted,
+    Aborted(Error),
     Refused(Error),
 }
 
@@ -87,6 +91,11 @@ impl<S: Send + 'static> Session<S> {
     pub async fn open(transactor: &Arc<dyn Transactor<S>>) -> Result<Self> {
         let raw = Some(transactor.open().await?);
         Ok(Self { transactor: transactor.clone(), raw, in_transaction: false, retired: None })
+    }
+
+    /// Takes over a caller's session that is in a transaction. Dropping the result resets it.
+    pub fn adopt(transactor: &Arc<dyn Transactor<S>>, raw: S) -> Self {
+        Self { transactor: transactor.clone(), raw: Some(raw), in_transaction: true, retired: None }
     }
 
     /// For a session that leases may name.
@@ -135,6 +144,24 @@ impl<S: Send + 'static> Session<S> {
         transactor.begin(self.raw()).await?;
         self.in_transaction = true;
         Ok(())
+    }
+
+    /// Begins this and later transactions in the way of another transactor of the same store.
+    pub async fn begin_with(&mut self, transactor: &Arc<dyn Transactor<S>>) -> Result<()> {
+        self.transactor = transactor.clone();
+        self.begin().await
+    }
+
+    /// Whether the server still has the transaction open. One that does not answer has not.
+    async fn is_alive(&mut self) -> bool {
+        let Some(raw) = self.raw.as_mut().filter(|_| self.in_transaction) else { return true };
+        match tokio::time::timeout(ABORT_WAIT, self.transactor.is_alive(raw)).await {
+            Ok(is_alive) => is_alive == Some(true),
+            Err(_) => {
+                self.reset().await;
+                false
+            }
+        }
     }
 
     /// Runs the crate's own work in a transaction, and again after a transient error. The work
@@ -241,88 +268,5 @@ async fn commit_by<S: 'static>(
                 });
             }
         }
-    }
-}
-
-/// Why one try at a transaction did not reach its commit.
-pub(crate) enum Setback<E> {
-    /// Another try may succeed.
-    Transient,
-    Final(E),
-}
-
-impl<E: From<Error>> From<Error> for Setback<E> {
-    fn from(error: Error) -> Self {
-        if error.is_transient() { Self::Transient } else { Self::Final(error.into()) }
-    }
-}
-
-/// The tries at one transaction.
-pub(crate) struct Attempts {
-    limit: Duration,
-    deadline: Instant,
-    max_tries: u32,
-    tries: u32,
-    silent_aborts: u32,
-}
-
-impl Attempts {
-    pub fn within(limit: Duration) -> Self {
-        let deadline = Instant::now() + limit;
-        Self { limit, deadline, max_tries: u32::MAX, tries: 0, silent_aborts: 0 }
-    }
-
-    pub fn at_most(self, max_tries: u32) -> Self {
-        Self { max_tries, ..self }
-    }
-
-    pub fn remaining(&self) -> Duration {
-        self.deadline.saturating_duration_since(Instant::now())
-    }
-
-    pub fn expired(&self) -> Error {
-        Error::Deadline { limit: self.limit }
-    }
-
-    /// Commits or aborts by the `result` of the work. `None` asks for another try.
-    pub async fn conclude<S: Send + 'static, T, E: From<Error>>(
-        &mut self,
-        session: &mut Session<S>,
-        result: Result<T, Setback<E>>,
-    ) -> Option<Result<T, E>> {
-        let setback = match result {
-            Ok(value) => match self.commit(session).await {
-                Ok(()) => return Some(Ok(value)),
-                Err(error) => error.into(),
-            },
-            Err(setback) => {
-                self.silent_aborts = 0;
-                if session.in_transaction {
-                    session.abort().await;
-                }
-                setback
-            }
-        };
-        if let Setback::Final(error) = setback {
-            return Some(Err(error));
-        }
-        self.tries += 1;
-        let pause = BACKOFF.delay(self.tries);
-        if self.tries >= self.max_tries || pause >= self.remaining() {
-            return Some(Err(self.expired().into()));
-        }
-        tokio::time::sleep(pause).await;
-        None
-    }
-
-    async fn commit<S: Send + 'static>(&mut self, session: &mut Session<S>) -> Result<()> {
-        session.commit(self.remaining().max(COMMIT_WAIT)).await.map_err(|error| match error {
-            CommitError::Refused(error) => error,
-            CommitError::Unknown(error) => Error::CommitUnknown { source: error.into() },
-            CommitError::Aborted => {
-                self.silent_aborts += 1;
-                if self.silent_aborts < SILENT_ABORTS { Error::Conflict } else { Error::Aborted }
-            }
-        })
     }
 }

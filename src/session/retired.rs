@@ -64,6 +64,12 @@ mod tests {
         async fn open(&self) -> Result<()> {
             Ok(())
         }
+        async fn open_aborted(&self) -> Result<()> {
+            Ok(())
+        }
+        async fn is_alive(&self, (): &mut ()) -> Option<bool> {
+            None
+        }
         fn id(&self, (): &()) -> Option<Uuid> {
             None
         }

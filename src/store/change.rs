@@ -84,9 +84,10 @@ pub(crate) enum Effect {
     /// Dead, by an operator's hand.
     Bury(Failure),
     Cancel,
-    /// Pending and due, with fresh attempts.
+    /// Pending, with fresh attempts. It is due now, unless it keeps a delay that has not ended.
     Requeue {
         keyed: bool,
+        keeps_delay: bool,
     },
     /// Due now. It keeps its attempts.
     RunNow,

@@ -28,6 +28,7 @@ pub(crate) use self::registry::*;
 use crate::Result;
 use crate::clock::{TimeSource, Timestamp};
 use crate::session::{Conn, Transactor};
+use crate::worker::Pool;
 
 /// A place for events: [`MongoEventStore`](crate::MongoEventStore), or the memory store of the
 /// test kit. It cannot be implemented outside this crate.
@@ -51,8 +52,13 @@ pub struct Backend<S> {
     pub(crate) business: Arc<dyn Transactor<S>>,
     /// For everything that the crate does by itself.
     pub(crate) own: Arc<dyn Transactor<S>>,
+    /// For a handler's transaction that must not commit before the crate has added to it, or
+    /// that other handlers share. Only the crate can commit it.
+    pub(crate) guarded: Arc<dyn Transactor<S>>,
     /// For lease renewals, which may have connections of their own.
     pub(crate) renewals: Arc<dyn Transactor<S>>,
+    /// The connections that handlers share with the crate, if there is a limit to them.
+    pub(crate) pool: Option<Arc<dyn Pool>>,
     pub(crate) new_id: IdGenerator,
 }
 
@@ -261,6 +267,9 @@ pub(crate) trait Registry: Send + Sync + 'static {
 
     /// Stores a heartbeat, and forgets those that ran out before `now`.
     async fn beat(&self, heartbeat: &Heartbeat, now: Timestamp) -> Result<()>;
+
+    /// Notes that these subscribers have a worker.
+    async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()>;
 
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>>;
 }

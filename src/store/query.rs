@@ -11,6 +11,9 @@ use crate::clock::Timestamp;
 /// For up to this many keys, `prefixes` gives every row that its span allows.
 pub(crate) const EXACT_PREFIXES: usize = 16;
 
+/// So many of the largest events fill a batch.
+pub(crate) const PAYLOADS_AT_ONCE: usize = 64;
+
 pub(crate) struct Scan<'a> {
     pub subscriber: &'a str,
     pub types: &'a [String],

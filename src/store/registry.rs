@@ -15,6 +15,8 @@ pub(crate) struct Subscription {
     pub removed: bool,
     pub hold_key_when_dead: bool,
     pub registered_at: Timestamp,
+    /// When it last had a worker, to within a few minutes.
+    pub served_at: Option<Timestamp>,
     pub pauses: Vec<Pause>,
     pub gate: Option<Gate>,
     /// How often it has been rerun.
@@ -77,8 +79,9 @@ pub(crate) struct ReplayMark {
 pub(crate) enum Amendment {
     /// Unless the same is paused already.
     Pause(Pause),
-    /// Ends the pause of one type, or every pause.
+    /// Ends the pause of one type, or that of the whole subscriber.
     Resume(Option<String>),
+    ResumeAll,
     RemoveType(String),
     /// Removes the subscriber, which has these types.
     Remove(Vec<String>),
@@ -93,6 +96,8 @@ pub(crate) struct Heartbeat {
     #[serde(rename = "_id")]
     pub worker: String,
     pub until: Timestamp,
+    #[serde(default)]
+    pub program: String,
     pub subscribers: Vec<Served>,
 }
 

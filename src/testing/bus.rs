@@ -71,7 +71,7 @@ impl<S: Send + 'static> TestBus<S> {
 
     fn on(mut backend: Backend<S>, clock: ManualClock) -> Self {
         let failing_commits = Arc::<AtomicU32>::default();
-        for transactor in [&mut backend.business, &mut backend.own] {
+        for transactor in [&mut backend.business, &mut backend.own, &mut backend.guarded] {
             *transactor =
                 Arc::new(Faulty { real: transactor.clone(), failures: failing_commits.clone() });
         }

@@ -29,6 +29,14 @@ impl<S: Send + 'static> Transactor<S> for Faulty<S> {
         self.real.open().await
     }
 
+    async fn open_aborted(&self) -> Result<S> {
+        self.real.open_aborted().await
+    }
+
+    async fn is_alive(&self, session: &mut S) -> Option<bool> {
+        self.real.is_alive(session).await
+    }
+
     fn id(&self, session: &S) -> Option<Uuid> {
         self.real.id(session)
     }

@@ -6,10 +6,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::OptionFuture;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use super::headroom::Admission;
 use super::pace::{Load, Pace};
 use super::slot::{Freed, PATIENCE};
 use super::{Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease};
@@ -34,6 +36,7 @@ impl<S: Source> Part for LeaseLoop<S> {
         let settings = self.0.settings();
         let mut ticks = tokio::time::interval((settings.timing.lease / 8).min(PATIENCE / 2));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut room = self.0.headroom().map(|headroom| headroom.changes());
         loop {
             engine.advance();
             if engine.is_done() {
@@ -49,6 +52,7 @@ impl<S: Source> Part for LeaseLoop<S> {
                 }
                 () = settings.wake.notified(), if !engine.woken => engine.woken = true,
                 () = tokio::time::sleep_until(engine.claim_at), if awaits_claim => {}
+                Some(_) = OptionFuture::from(room.as_mut().map(|it| it.changed())), if engine.could_start() => {}
                 _ = ticks.tick() => engine.tick(),
                 () = control.stop.cancelled(), if !engine.stopping => engine.stopping = true,
             }
@@ -161,8 +165,11 @@ impl<S: Source> Engine<S> {
         if self.stopping {
             return self.give_back_queued(|_| true);
         }
-        while self.load.busy_slots < self.source.settings().concurrency && !self.queue.is_empty() {
-            self.start_slice();
+        while self.could_start() {
+            match self.source.headroom().map(|headroom| headroom.admit()) {
+                Some(None) => break,
+                admission => self.start_slice(admission.flatten()),
+            }
         }
         let now = Instant::now();
         if !self.recovering && now >= self.recover_at {
@@ -181,7 +188,11 @@ impl<S: Source> Engine<S> {
         }
     }
 
-    fn start_slice(&mut self) {
+    fn could_start(&self) -> bool {
+        self.load.busy_slots < self.source.settings().concurrency && !self.queue.is_empty()
+    }
+
+    fn start_slice(&mut self, admission: Option<Admission>) {
         let slice_items = self.pace.slice_items();
         let (mut slice, mut items) = (Vec::<Leased<S>>::new(), 0);
         while let Some((_, run)) = self.queue.pop_front_if(|(_, next)| {
@@ -201,6 +212,7 @@ impl<S: Source> Engine<S> {
             meter: self.source.settings().meter.clone(),
             slice_items,
             started: Instant::now(),
+            _admission: admission,
             items_given: items,
             items_run: 0,
             in_handlers: Default::default(),

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
+use super::headroom::Admission;
 use super::{Control, Lease, Meter};
 use crate::handler::Next;
 use crate::task::lock;
@@ -29,6 +30,7 @@ pub(crate) struct Slot {
     /// How many items may wait for each other, at the measured speed.
     pub slice_items: usize,
     pub(super) started: Instant,
+    pub(super) _admission: Option<Admission>,
     pub(super) items_given: usize,
     pub(super) items_run: usize,
     pub(super) in_handlers: Mutex<Duration>,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::Notify;
 
-use super::{Control, Leased, Meter, Probation, Slot};
+use super::{Control, Headroom, Leased, Meter, Probation, Slot};
 use crate::clock::{TimeSource, Timestamp};
 use crate::{Error, Result, limits};
 
@@ -22,6 +22,11 @@ pub(crate) trait Source: Send + Sync + 'static {
     type Run: Send + Sync + 'static;
 
     fn settings(&self) -> &Settings;
+
+    /// Present if its handlers may use the connections that its leases depend on.
+    fn headroom(&self) -> Option<&Arc<Headroom>> {
+        None
+    }
 
     /// Leases due work, within the budget. Whatever it leases and does not return, it gives back.
     async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>>;

@@ -10,6 +10,8 @@
 //! - **A transient error** charges nobody. After a few, or after a handler's error, the members run
 //!   again singly. Only one that fails by itself is charged, and its key stops there. After a
 //!   batch handler's error, the group is halved until one does.
+//! - **A handler that commits** would complete members that have not run. So a transaction that
+//!   concerns more than one delivery is guarded: that commit fails, and so does the handler.
 //! - **A commit with an unknown result** gives back the leases wherever they may be. The tokens
 //!   then show what happened.
 
@@ -23,14 +25,15 @@ use tracing::Instrument;
 use super::batch::Batch;
 use super::settle::Settlement;
 use super::{Feed, Hold, Item};
+use crate::bus::publish::ENDED_BY_HANDLER;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
 use crate::clock::Timestamp;
-use crate::error::wraps_transient;
-use crate::session::{Attempts, Setback};
+use crate::mute::MutedSession;
+use crate::session::{Attempts, Setback, Transient};
 use crate::store::{Effect, LeaseMark, Route};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Halt, Lease, Leased, Pinned, Slot, Source};
-use crate::{Error, HandlerError, Result, Tx, mute};
+use crate::{Error, HandlerError, Result, Tx, mute, nesting};
 
 /// How often a group meets a transient error before its members run singly.
 const GROUP_TRIES: u32 = 3;
@@ -228,9 +231,14 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             let position = group[share].members.len() - left[share].len();
             let result = self.call(&batch, &leases).await.map_err(|halt| match halt {
                 Halt::Interrupted => Setback::Final(Stop::Interrupted),
-                Halt::Failed(error) if wraps_transient(error.as_ref()) => Setback::Transient,
-                Halt::Failed(error) if batch.is_for_many => Setback::Final(Stop::Batch(error)),
-                Halt::Failed(error) => Setback::Final(Stop::Member { share, position, error }),
+                Halt::Failed(error) => {
+                    Setback::of_wrapped(error, |error| error.as_ref()).map(|error| {
+                        match batch.is_for_many {
+                            true => Stop::Batch(error),
+                            false => Stop::Member { share, position, error },
+                        }
+                    })
+                }
             });
             self.tx.vet(result).await?;
             batch.take_from(&mut left);
@@ -243,7 +251,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let (changes, rows) = Settlement::changes(&settlements);
         let (feed, tx) = (self.feed, &mut self.tx);
         let completing = async {
-            tx.begin().await?;
+            tx.begin_for_handler(rows > 1).await?;
             feed.bus
                 .store()
                 .apply(&mut tx.session.conn()?, &changes, feed.settings.clock.now())
@@ -252,8 +260,10 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let stop = match tokio::time::timeout(DATABASE_WAIT, completing).await {
             Ok(Ok(matched)) if matched == rows => return Ok(()),
             Ok(Ok(_)) => Stop::Interrupted,
-            Ok(Err(error)) if error.is_transient() => return Err(Setback::Transient),
-            Ok(Err(error)) => Stop::Unprepared(error),
+            Ok(Err(error)) => match Transient::of(&error) {
+                Some(transient) => return Err(Setback::Transient(transient)),
+                None => Stop::Unprepared(error),
+            },
             Err(_) => {
                 self.tx.session.reset().await;
                 Stop::Unprepared(Error::Timeout { limit: DATABASE_WAIT })
@@ -271,19 +281,16 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let (handler, contexts, span) =
             self.feed.prepare(batch, &cancellation).map_err(Halt::Failed)?;
         tx.set_cause((!batch.is_for_many).then(|| contexts[0].event.clone()));
-        let call = mute::scope(batch.is_muted(), async { handler(contexts, tx).await });
+        let _muted = batch.is_muted().then(|| MutedSession::new(tx.session()));
+        let call =
+            mute::scope(batch.is_muted(), nesting::scope(async { handler(contexts, tx).await }));
         let guarded = self.slot.guard_handler(leases, self.feed.timeout, &cancellation, call);
         let returned = guarded.instrument(span).await;
         if returned.is_err() {
             // The handler has been dropped, perhaps with an operation on its way.
             self.tx.session.reset().await;
         }
-        returned?.map_err(Halt::Failed)?;
-        // Or the next member's writes would each commit by themselves.
-        self.tx.require_open().await.map_err(|error| {
-            tracing::error!(part = self.feed.id(), "a handler ended its transaction by itself");
-            Halt::Failed(HandlerError::retry(error).code("transaction"))
-        })
+        self.tx.unless_ended(returned?).await.map_err(Halt::Failed)
     }
 
     /// Goes on after a commit.
@@ -349,9 +356,18 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 self.group_size = self.slot.slice_items;
                 Some(error)
             }
+            Stop::Uncommitted(Error::NoTransaction) => {
+                let problem = "the handler started a transaction anew; leave that to the bus";
+                Some(HandlerError::retry(problem).code(ENDED_BY_HANDLER))
+            }
             Stop::Uncommitted(error) => Some(HandlerError::retry(error).code("transaction")),
             Stop::Interrupted | Stop::Unprepared(_) => None,
         };
+        if error.as_ref().is_some_and(|error| error.code == ENDED_BY_HANDLER) {
+            // If its commit went through, the delivery is completed and can store no failure.
+            let (part, event_id) = (self.feed.id(), row.event_id.as_str());
+            tracing::error!(part, event_id, "a handler ended its transaction by itself");
+        }
         let step = error.map(|error| (row.target.clone(), self.feed.verdict(row, &error)));
         self.slot.ran(1);
         self.owed = 0;

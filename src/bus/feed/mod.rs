@@ -37,8 +37,8 @@ use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
 use crate::store::{Change, Effect, Guard, LeaseMark, Row, StoredEvent, Target};
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Leased, Meter, Permit, Probation, Settings, Slot, Source,
-    Timing,
+    Batcher, Budget, Claimed, Control, Headroom, Leased, Meter, Permit, Probation, Settings, Slot,
+    Source, Timing,
 };
 
 pub(crate) struct Feed<S: Send + 'static> {
@@ -163,6 +163,10 @@ impl<S: Send + 'static> Source for Feed<S> {
 
     fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    fn headroom(&self) -> Option<&Arc<Headroom>> {
+        self.bus.0.headroom.as_ref()
     }
 
     async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>> {

@@ -65,11 +65,24 @@ impl<S: Send + 'static> Feed<S> {
             Verdict::Retry(due_at, failure) => {
                 Effect::Reschedule { due_at, failure: Some(failure) }
             }
-            Verdict::GiveUp(failure) => Effect::Fail { hold: self.holds_key_of(row), failure },
+            Verdict::GiveUp(failure) => Effect::Fail { hold: self.announce_dead(row), failure },
         }
     }
 
-    pub(super) fn holds_key_of(&self, row: &Row) -> bool {
-        self.policy.hold_key_when_dead && row.route().is_keyed()
+    /// Logs a new dead letter, and says whether it holds its key.
+    pub(super) fn announce_dead(&self, row: &Row) -> bool {
+        let holds_key = self.policy.hold_key_when_dead && row.route().is_keyed();
+        let (part, event_id, event_type) = (self.id(), &row.event_id, &row.event_type);
+        if holds_key {
+            tracing::error!(
+                part,
+                event_id,
+                event_type,
+                "a dead letter holds its key, whose later events wait; requeue or bury it"
+            );
+        } else {
+            tracing::warn!(part, event_id, event_type, "a dead letter waits for an operator");
+        }
+        holds_key
     }
 }

@@ -82,7 +82,7 @@ impl<S: Send + 'static> Feed<S> {
     fn after_expiry(&self, row: &Row, now: Timestamp) -> Effect {
         let failure = Failure::new("crash", "its worker died or froze while it was running", now);
         if row.suspect && row.crashes.saturating_add(1) >= MAX_CRASHES {
-            return Effect::Crash { hold: self.holds_key_of(row), failure };
+            return Effect::Crash { hold: self.announce_dead(row), failure };
         }
         Effect::Recover { crash: row.suspect.then_some(failure) }
     }

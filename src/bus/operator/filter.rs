@@ -26,7 +26,7 @@ pub struct Events {
 pub struct Deliveries {
     pub(super) subscriber: Option<String>,
     pub(super) event_id: Option<String>,
-    pub(super) states: Vec<DeliveryState>,
+    states: Vec<DeliveryState>,
     failure_code: Option<String>,
     about: About,
 }
@@ -146,6 +146,10 @@ impl Deliveries {
     /// Only those whose latest failure has this [code](crate::Failure::code).
     pub fn failure_code(self, code: impl Into<String>) -> Self {
         Self { failure_code: Some(code.into()), ..self }
+    }
+
+    pub(super) fn names_states(&self) -> bool {
+        self.states != DeliveryState::ALL
     }
 
     pub(super) fn listing(&self, subscriber: &str, limit: usize) -> Result<Listing> {

@@ -1,11 +1,11 @@
 //! How a subscriber is doing.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::Operator;
 use crate::Result;
-use crate::store::{DeliveryState, Served, Soonest, Subscription, Tally};
+use crate::store::{DeliveryState, Heartbeat, Served, Soonest, Subscription, Tally};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,7 +37,12 @@ pub struct Stats {
     pub generation: u32,
     /// The live workers that run the subscriber.
     pub workers: usize,
-    /// How fast those have been completing deliveries in the last two seconds.
+    /// The [programs](crate::WorkerBuilder::program) that those workers are in. If there is more
+    /// than one, two services may be sharing an id, and each gets only a share of the events.
+    pub programs: Vec<String>,
+    /// When it last registered or had a worker, to within five minutes.
+    pub served_at: Option<SystemTime>,
+    /// How fast its workers have been completing deliveries in the last two seconds.
     pub completed_per_second: f64,
     /// How fast their attempts have been failing.
     pub failed_per_second: f64,
@@ -52,7 +57,11 @@ impl<S: Send + 'static> Operator<S> {
     /// Counts a subscriber's deliveries. Each count stops at the [limit](Self::count_up_to).
     pub async fn stats(&self, subscriber: &str) -> Result<Stats> {
         let (subscription, now) = (self.subscription(subscriber).await?, self.now().await?);
-        let (workers, soonest) = (self.workers(subscriber).await?, self.soonest(subscriber).await?);
+        let heartbeats = self.heartbeats(subscriber).await?;
+        let programs = sorted(heartbeats.iter().map(|worker| worker.program.clone()));
+        let workers = served(heartbeats, subscriber);
+        let soonest = self.soonest(subscriber).await?;
+        let served_at = subscription.served_at.unwrap_or_default().max(subscription.registered_at);
         let pending_types = sorted(soonest.iter().map(|it| it.event_type.clone()));
         let is_unknown = |name: &&String| !workers.iter().any(|worker| worker.types.contains(name));
         let first_due = soonest.iter().map(|it| it.due_at).min().filter(|due_at| *due_at <= now);
@@ -64,6 +73,8 @@ impl<S: Send + 'static> Operator<S> {
             awaits_replay: gate.is_some(),
             generation,
             workers: workers.len(),
+            programs,
+            served_at: Some(served_at.into()),
             completed_per_second: workers.iter().fold(0.0, |sum, it| sum + it.completed_per_second),
             failed_per_second: workers.iter().fold(0.0, |sum, it| sum + it.failed_per_second),
             event_types: sorted(types),
@@ -97,13 +108,15 @@ impl<S: Send + 'static> Operator<S> {
 
     /// The subscriber, as each of its live workers runs it.
     pub(super) async fn workers(&self, subscriber: &str) -> Result<Vec<Served>> {
+        Ok(served(self.heartbeats(subscriber).await?, subscriber))
+    }
+
+    async fn heartbeats(&self, subscriber: &str) -> Result<Vec<Heartbeat>> {
         let now = self.now().await?;
-        let live = self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
-        Ok(live
-            .into_iter()
-            .flat_map(|worker| worker.subscribers)
-            .filter(|it| it.id == subscriber)
-            .collect())
+        let mut live =
+            self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
+        live.retain(|worker| worker.subscribers.iter().any(|it| it.id == subscriber));
+        Ok(live)
     }
 
     pub(super) async fn soonest(&self, subscriber: &str) -> Result<Vec<Soonest>> {
@@ -113,6 +126,11 @@ impl<S: Send + 'static> Operator<S> {
         )
         .await
     }
+}
+
+fn served(workers: Vec<Heartbeat>, subscriber: &str) -> Vec<Served> {
+    let all = workers.into_iter().flat_map(|worker| worker.subscribers);
+    all.filter(|it| it.id == subscriber).collect()
 }
 
 fn sorted(names: impl IntoIterator<Item = String>) -> Vec<String> {

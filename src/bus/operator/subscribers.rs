@@ -30,6 +30,11 @@ impl<S: Send + 'static> Operator<S> {
 
     /// Ends every pause of a subscriber.
     pub async fn resume(&self, subscriber: &str) -> Result<()> {
+        self.amend(subscriber, Amendment::ResumeAll).await
+    }
+
+    /// Ends the pause of the whole subscriber, but none of a single event type.
+    pub async fn resume_keeping_type_pauses(&self, subscriber: &str) -> Result<()> {
         self.amend(subscriber, Amendment::Resume(None)).await
     }
 

@@ -7,12 +7,11 @@ use std::collections::{BTreeMap, HashMap};
 
 use tracing::Instrument;
 
-use super::Draft;
 use super::draft::Options;
-use super::tx::Scope;
+use super::scope::Scope;
 use crate::clock::{Stopwatch, Timestamp};
 use crate::payload::Payload;
-use crate::store::{StoredEvent, Subscription, header_bytes};
+use crate::store::{StoredEvent, Subscription};
 use crate::telemetry::{self, spans};
 use crate::{Error, Result, limits, mute};
 
@@ -25,17 +24,41 @@ pub struct Published {
     /// Whether nothing was added: the same event had been published under this id before, or a
     /// [replay](crate::Operator::replay) has muted the handler.
     pub duplicate: bool,
+    /// Whether that earlier event has been cancelled, so that nobody will get it. Publish under
+    /// another id to have it delivered after all.
+    pub cancelled: bool,
+    /// Whether a replay has muted the handler.
+    pub muted: bool,
 }
 
 impl<S: Send + 'static> Scope<'_, S> {
-    pub(super) async fn append(mut self, drafts: Vec<Draft>) -> Result<Vec<Published>> {
-        let drafts = check(drafts)?;
-        self.require_transaction().await?;
-        if drafts.is_empty() || mute::is_muted() {
+    pub(super) async fn append(
+        mut self,
+        drafts: Result<Vec<(Payload, Options)>>,
+    ) -> Result<Vec<Published>> {
+        let drafts = drafts?;
+        let published = async {
+            self.enter().await?;
+            self.add_unless_muted(drafts).await
+        };
+        let published = published.await;
+        self.leave(published).await
+    }
+
+    async fn add_unless_muted(
+        &mut self,
+        drafts: Vec<(Payload, Options)>,
+    ) -> Result<Vec<Published>> {
+        if drafts.is_empty() || mute::is_muted_in(self.conn.session) {
             let id = |options: Options| options.id.unwrap_or_else(|| (self.bus.backend().new_id)());
             return Ok(drafts
                 .into_iter()
-                .map(|(_, it)| Published { id: id(it), duplicate: true })
+                .map(|(_, it)| Published {
+                    id: id(it),
+                    duplicate: true,
+                    cancelled: false,
+                    muted: true,
+                })
                 .collect());
         }
         let first = drafts[0].1.event_type;
@@ -59,7 +82,7 @@ impl<S: Send + 'static> Scope<'_, S> {
         }
         let names = Vec::from_iter(drafts.iter().map(|(_, it)| Names::of(it)));
         let asked = Stopwatch::start();
-        let subscriptions = self.bus.subscriptions().await?;
+        let subscriptions = self.subscriptions().await?;
         let now = self.bus.backend().clock.synced().await?;
         let mut known = self.events_with_chosen_ids(&drafts).await?;
 
@@ -80,7 +103,8 @@ impl<S: Send + 'static> Scope<'_, S> {
                 }
                 events.push(event);
             }
-            published.push(Published { id, duplicate });
+            let cancelled = known.get(&id).is_some_and(|earlier| earlier.cancelled);
+            published.push(Published { id, duplicate, cancelled, muted: false });
         }
         if !events.is_empty() {
             self.write(events, now).await?;
@@ -96,7 +120,7 @@ impl<S: Send + 'static> Scope<'_, S> {
     /// A replay waits for the transactions that are open shortly after its subscriber came. This
     /// one may have reached the server later than that, so it must not pass that subscriber over.
     async fn check_subscribers(&mut self, names: &[Names], used: &[Subscription]) -> Result<()> {
-        let current = self.bus.subscriptions().await;
+        let current = self.subscriptions().await;
         let check = async {
             let current = current?;
             let is_missed = |new: &Subscription| {
@@ -175,17 +199,6 @@ impl<S: Send + 'static> Scope<'_, S> {
         };
         self.state.track(writes).await
     }
-}
-
-fn check(drafts: Vec<Draft>) -> Result<Vec<(Payload, Options)>> {
-    if drafts.len() > limits::BATCH_EVENTS {
-        let problem = format!("it has more than {} events; split it", limits::BATCH_EVENTS);
-        return Err(Error::invalid("batch", problem));
-    }
-    let drafts: Vec<_> = drafts.into_iter().map(Draft::check).collect::<Result<_>>()?;
-    let sizes = drafts.iter().map(|(payload, o)| payload.json.len() + header_bytes(&o.headers));
-    limits::check_range("bytes in a batch", sizes.sum(), 0..=limits::BATCH_BYTES)?;
-    Ok(drafts)
 }
 
 /// What an event type is called.

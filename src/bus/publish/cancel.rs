@@ -3,7 +3,7 @@
 //! A delayed delivery never runs as a follower, only under a lease of its own. So a claim and a
 //! cancellation write the same row, and only one of them can win.
 
-use super::tx::Scope;
+use super::scope::Scope;
 use crate::store::{Change, DeliveryState, Effect, Guard};
 use crate::{Result, limits, mute};
 
@@ -24,8 +24,16 @@ pub enum CancelOutcome {
 impl<S: Send + 'static> Scope<'_, S> {
     pub(super) async fn cancel(mut self, id: &str) -> Result<CancelOutcome> {
         limits::check_id("event id", id, limits::ID_BYTES)?;
-        self.require_transaction().await?;
-        if mute::is_muted() {
+        let outcome = async {
+            self.enter().await?;
+            self.cancel_unless_muted(id).await
+        };
+        let outcome = outcome.await;
+        self.leave(outcome).await
+    }
+
+    async fn cancel_unless_muted(&mut self, id: &str) -> Result<CancelOutcome> {
+        if mute::is_muted_in(self.conn.session) {
             return Ok(CancelOutcome::Muted);
         }
         let now = self.bus.backend().clock.synced().await?;

@@ -111,7 +111,7 @@ impl Draft {
 
     event_options!();
 
-    pub(super) fn check(self) -> Result<(Payload, Options)> {
+    fn check(self) -> Result<(Payload, Options)> {
         let Self { payload, options } = self;
         let Options { event_type, headers, .. } = &options;
         limits::check_name("event type", event_type)?;
@@ -132,6 +132,28 @@ impl Draft {
         let payload = payload.map_err(|problem| Error::Payload { event_type, problem })?;
         Ok((payload, options))
     }
+}
+
+/// Checks drafts one by one, so that no more are encoded once a limit has been passed.
+pub(super) fn check_batch(
+    drafts: impl IntoIterator<Item = Draft>,
+) -> Result<Vec<(Payload, Options)>> {
+    let mut checked = Vec::new();
+    let mut bytes = 0;
+    for draft in drafts {
+        let (payload, options) = draft.check()?;
+        bytes += payload.json.len() + header_bytes(&options.headers);
+        checked.push((payload, options));
+        let excess = if checked.len() > limits::BATCH_EVENTS {
+            format!("{} events", limits::BATCH_EVENTS)
+        } else if bytes > limits::BATCH_BYTES {
+            format!("{} bytes", limits::BATCH_BYTES)
+        } else {
+            continue;
+        };
+        return Err(Error::invalid("batch", format!("it has more than {excess}; split it")));
+    }
+    Ok(checked)
 }
 
 impl<E: Event> From<E> for Draft {

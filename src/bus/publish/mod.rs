@@ -3,11 +3,17 @@
 mod append;
 mod cancel;
 mod draft;
+mod publisher;
+mod scope;
+mod stand_ins;
 mod transaction;
 mod tx;
 
 pub use self::append::Published;
 pub use self::cancel::CancelOutcome;
 pub use self::draft::{Draft, IntoDraft};
+pub use self::publisher::Publisher;
+pub(super) use self::stand_ins::StandIns;
 pub use self::transaction::{Transaction, TxFn};
+pub(super) use self::tx::ENDED_BY_HANDLER;
 pub use self::tx::{Joined, Publish, Tx};

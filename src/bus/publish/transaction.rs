@@ -6,11 +6,13 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 
 use super::Tx;
-use crate::error::wraps_transient;
 use crate::session::{Attempts, Session, Setback};
-use crate::{Cause, Error, RelayBus, limits};
+use crate::task::detached;
+use crate::{Cause, Error, RelayBus, limits, nesting};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
+/// How long the database has to show that it is not what a deadline passed on.
+const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// Names the future of a transaction's closure, so that it can be required to be `Send`.
 /// Every fitting async closure has it.
@@ -41,8 +43,10 @@ impl<S: Send + 'static> RelayBus<S> {
     /// Runs `work` in a transaction: commits if it returns `Ok`, and rolls back otherwise.
     ///
     /// After a transient error, such as a write conflict, a clone of `work` runs again. So keep
-    /// out of it whatever a rollback does not undo. The error is recognised anywhere along the
-    /// `source()` chain of `E`; `#[error(transparent)]` on a driver's error hides it.
+    /// out of it whatever a rollback does not undo. The error is recognised however `E` wraps it.
+    ///
+    /// Inside another transaction or a transactional handler it fails with
+    /// [`Error::NestedTransaction`]. A function that serves both takes a [`Publisher`](crate::Publisher).
     ///
     /// Where the error type cannot be inferred, end the closure with `Ok::<_, MyError>(value)`.
     pub fn transaction<F, T, E, M>(&self, work: F) -> Transaction<'_, S, F, T, E, M>
@@ -55,6 +59,11 @@ impl<S: Send + 'static> RelayBus<S> {
         E: From<Error> + Cause<M>,
     {
         Transaction { bus: self, work, deadline: DEFAULT_DEADLINE, types: PhantomData }
+    }
+
+    async fn answers_within(&self, limit: Duration) -> bool {
+        let store = self.backend().store.clone();
+        detached(limit, async move { store.peek().await }).await.is_ok()
     }
 }
 
@@ -80,20 +89,29 @@ where
         let Self { bus, work, deadline, .. } = self;
         Box::pin(async move {
             limits::check_wait("transaction deadline", deadline)?;
+            if nesting::is_in_transaction() {
+                return Err(Error::NestedTransaction.into());
+            }
             let mut attempts = Attempts::within(deadline);
             let mut tx = Tx::new(bus, Session::open(&bus.backend().business).await?);
             loop {
                 let (work, tx_ref) = (work.clone(), &mut tx);
                 let one_try = async move {
+                    // Read now, while the transaction holds no connection yet.
+                    if bus.subscriptions_at_hand().is_none() {
+                        bus.subscriptions().await?;
+                    }
                     tx_ref.begin().await?;
-                    work(tx_ref).await.map_err(|error| {
-                        let is_transient = wraps_transient(error.as_cause());
-                        if is_transient { Setback::Transient } else { Setback::Final(error) }
-                    })
+                    let result = nesting::scope(work(tx_ref)).await;
+                    result.map_err(|error| Setback::of_wrapped(error, E::as_cause))
                 };
-                // Dropping `tx` resets its session, in the background.
                 let Ok(result) = tokio::time::timeout(attempts.remaining(), one_try).await else {
-                    return Err(attempts.expired().into());
+                    // This resets its session, in the background.
+                    drop(tx);
+                    let has_answer = bus.answers_within(ANSWER_WAIT).await;
+                    let error =
+                        if has_answer { attempts.expired() } else { attempts.expired_unanswered() };
+                    return Err(error.into());
                 };
                 let result = tx.vet(result).await;
                 if let Some(outcome) = attempts.conclude(&mut tx.session, result).await {

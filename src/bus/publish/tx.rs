@@ -1,16 +1,19 @@
 //! The handles that events are published through.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
-use super::draft::{Options, event_options};
+use super::draft::{Options, check_batch, event_options};
+use super::scope::{Damage, Scope, TxState};
 use super::{CancelOutcome, Draft, IntoDraft, Published};
-use crate::session::{Conn, Session, Setback};
+use crate::session::{Session, Setback, Transient};
 use crate::store::StoredEvent;
-use crate::{Error, RelayBus, Result, limits};
+use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
+
+/// The failure code of a handler that ended its transaction by itself.
+pub(crate) const ENDED_BY_HANDLER: &str = "transaction_ended";
 
 /// An open transaction of [`RelayBus::transaction`] or of a transactional handler.
 ///
@@ -35,57 +38,6 @@ pub struct Joined<'s, S = ClientSession> {
     state: TxState,
 }
 
-#[derive(Default)]
-pub(super) struct TxState {
-    /// The event that is being handled.
-    pub cause: Option<Arc<StoredEvent>>,
-    /// The subscribers to wake after the commit.
-    pub to_wake: BTreeSet<String>,
-    damage: Option<Damage>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Damage {
-    Transient,
-    Lasting,
-}
-
-impl TxState {
-    /// Runs operations on the session. Unless they succeed, the transaction must not commit.
-    pub async fn track<T>(&mut self, operations: impl Future<Output = Result<T>>) -> Result<T> {
-        match self.damage.replace(Damage::Lasting) {
-            None => {}
-            Some(Damage::Lasting) => return Err(Error::PublishInterrupted),
-            Some(Damage::Transient) => {
-                self.damage = Some(Damage::Transient);
-                return Err(Error::Conflict);
-            }
-        }
-        let result = operations.await;
-        self.damage = match &result {
-            Ok(_) => None,
-            Err(error) if error.is_transient() => Some(Damage::Transient),
-            Err(_) => Some(Damage::Lasting),
-        };
-        result
-    }
-}
-
-/// One call's use of a transaction.
-pub(super) struct Scope<'t, S> {
-    pub bus: &'t RelayBus<S>,
-    pub conn: Conn<'t, S>,
-    pub state: &'t mut TxState,
-}
-
-impl<S: Send + 'static> Scope<'_, S> {
-    /// After a commit or an abort, the driver would silently run each write by itself.
-    pub async fn require_transaction(&mut self) -> Result<()> {
-        let is_open = self.bus.backend().own.in_transaction(self.conn.session).await;
-        if is_open { Ok(()) } else { Err(Error::NoTransaction) }
-    }
-}
-
 /// What can be done in a transaction, for a type whose `scope` method lends one.
 macro_rules! publishing {
     () => {
@@ -100,8 +52,8 @@ macro_rules! publishing {
             &mut self,
             events: impl IntoIterator<Item: IntoDraft<M>>,
         ) -> BoxFuture<'_, Result<Vec<Published>>> {
-            let events = events.into_iter().take(limits::BATCH_EVENTS + 1);
-            Box::pin(self.scope().append(events.map(IntoDraft::into_draft).collect()))
+            let drafts = check_batch(events.into_iter().map(IntoDraft::into_draft));
+            Box::pin(self.scope().append(drafts))
         }
 
         /// Cancels a delayed event for all its subscribers, unless it is due. The publishers of
@@ -122,8 +74,7 @@ impl<S: Send + 'static> Tx<S> {
     publishing!();
 
     fn scope(&mut self) -> Scope<'_, S> {
-        let conn = Conn { session: self.session.raw(), in_transaction: true };
-        Scope { bus: &self.bus, conn, state: &mut self.state }
+        Scope::new(&self.bus, self.session.raw(), &mut self.state)
     }
 
     pub(crate) fn new(bus: &RelayBus<S>, session: Session<S>) -> Self {
@@ -135,9 +86,23 @@ impl<S: Send + 'static> Tx<S> {
         self.session.begin().await
     }
 
-    /// Fails if the work has committed or aborted the transaction by itself.
-    pub(crate) async fn require_open(&mut self) -> Result<()> {
-        self.scope().require_transaction().await
+    /// Begins a handler's transaction. If it is guarded, only the crate can commit it.
+    pub(crate) async fn begin_for_handler(&mut self, is_guarded: bool) -> Result<()> {
+        self.state = TxState::default();
+        let backend = self.bus.backend();
+        self.session.begin_with(if is_guarded { &backend.guarded } else { &backend.own }).await
+    }
+
+    /// What a handler returned, unless it has committed or aborted the transaction by itself.
+    /// Whatever followed in the same session would then commit write by write.
+    pub(crate) async fn unless_ended(&mut self, returned: HandlerResult) -> HandlerResult {
+        if self.bus.backend().own.in_transaction(self.session.raw()).await {
+            return returned;
+        }
+        // The server may have refused the handler, and still hold the transaction open.
+        self.session.reset().await;
+        let problem = "the handler committed or aborted `tx.session()`; leave both to the bus";
+        Err(HandlerError::retry(problem).code(ENDED_BY_HANDLER))
     }
 
     pub(in crate::bus) fn set_cause(&mut self, event: Option<Arc<StoredEvent>>) {
@@ -151,7 +116,8 @@ impl<S: Send + 'static> Tx<S> {
     ) -> Result<T, Setback<E>> {
         match self.state.damage {
             None => result,
-            Some(Damage::Transient) => Err(Setback::Transient),
+            Some(Damage::Transient) if matches!(result, Err(Setback::Transient(_))) => result,
+            Some(Damage::Transient) => Err(Setback::Transient(Transient::Conflict)),
             Some(Damage::Lasting) => {
                 self.session.reset().await;
                 result.and_then(|_| Err(Error::PublishInterrupted.into()))
@@ -167,9 +133,10 @@ impl<S: Send + 'static> Tx<S> {
 impl<S: Send + 'static> RelayBus<S> {
     /// Publishes inside a transaction that the caller has started, and will commit or retry.
     ///
-    /// The session must belong to the bus's client. If a call on the result fails with a database
-    /// error or is dropped, abort the transaction: the bus cannot stop you from committing half of
-    /// a publish.
+    /// The session must belong to the bus's client. If a call on the result fails halfway or is
+    /// dropped, the transaction is rolled back, and its commit fails with a transient error. The
+    /// session may then have been exchanged for another, whose default options for transactions
+    /// are the bus's.
     pub fn join<'s>(&'s self, session: &'s mut S) -> Joined<'s, S> {
         Joined { bus: self, session, state: TxState::default() }
     }
@@ -186,19 +153,18 @@ impl<S: Send + 'static> Joined<'_, S> {
     fn scope(&mut self) -> Scope<'_, S> {
         // The caller may have aborted and begun again, so no call judges by an earlier one.
         self.state = TxState::default();
-        let conn = Conn { session: &mut *self.session, in_transaction: true };
-        Scope { bus: self.bus, conn, state: &mut self.state }
+        Scope::new(self.bus, self.session, &mut self.state).joined()
     }
 }
 
 /// A publish that is still taking options. It does nothing until it is awaited.
 #[must_use = "an event is published only when this is awaited"]
-pub struct Publish<'t, S = ClientSession> {
+pub struct Publish<'t, S: Send + 'static = ClientSession> {
     scope: Scope<'t, S>,
     draft: Draft,
 }
 
-impl<S> Publish<'_, S> {
+impl<S: Send + 'static> Publish<'_, S> {
     fn options(&mut self) -> &mut Options {
         &mut self.draft.options
     }
@@ -211,10 +177,10 @@ impl<'t, S: Send + 'static> IntoFuture for Publish<'t, S> {
     type IntoFuture = BoxFuture<'t, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { Ok(self.scope.append(vec![self.draft]).await?.remove(0)) })
+        Box::pin(async move { Ok(self.scope.append(check_batch([self.draft])).await?.remove(0)) })
     }
 }
 
 opaque_debug!(Tx<S> where S: Send + 'static);
 opaque_debug!(Joined<'s, S>);
-opaque_debug!(Publish<'t, S>);
+opaque_debug!(Publish<'t, S> where S: Send + 'static);

@@ -23,7 +23,7 @@ impl Policy {
             concurrency,
             timeout: None,
             retry: Retry::default(),
-            hold_key_when_dead: false,
+            hold_key_when_dead: true,
             with_history: false,
             group_commit: true,
             batch_size: 256,
@@ -56,10 +56,17 @@ macro_rules! subscriber_settings {
             self
         }
 
-        /// Makes a dead letter hold back its key until an operator requeues or buries it. By
-        /// default the key goes on.
+        /// Makes a dead letter hold back its key until an operator requeues, buries or cancels it.
+        /// This is the default, except for a mail subscriber.
         pub fn hold_key_when_dead(mut self) -> Self {
             self.policy().hold_key_when_dead = true;
+            self
+        }
+
+        /// Lets a key go on without a dead letter, for a subscriber that can do without order. A
+        /// requeue then runs the dead letter after events that followed it.
+        pub fn release_key_when_dead(mut self) -> Self {
+            self.policy().hold_key_when_dead = false;
             self
         }
 

@@ -87,7 +87,7 @@ impl MongoAudit {
 
     fn managed(&self, create: bool) -> Result<Schema> {
         mongo::check_prefix(&self.prefix)?;
-        Ok(Schema { db: self.db.clone(), collections: self.schema(), create, versioned_in: None })
+        Ok(Schema { db: self.db.clone(), collections: self.schema(), create, format: None })
     }
 
     fn entries(&self) -> Collection<EntryDocument> {

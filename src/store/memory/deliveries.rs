@@ -242,10 +242,10 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         }
         Effect::Bury(failure) => enter(unleased(record(row, failure)), DeliveryState::Dead),
         Effect::Cancel => enter(unleased(row), DeliveryState::Cancelled),
-        Effect::Requeue { .. } => enter(
-            unleased(Row { attempts: 0, crashes: 0, due_at: now, ..row }),
-            DeliveryState::Pending,
-        ),
+        Effect::Requeue { keeps_delay, .. } => {
+            let due_at = if keeps_delay { row.due_at } else { now };
+            enter(unleased(Row { attempts: 0, crashes: 0, due_at, ..row }), DeliveryState::Pending)
+        }
         Effect::RunNow => Row { due_at: now, ..row },
         Effect::Rerun { replayed, .. } => enter(
             Row { attempts: 0, due_at: now, replayed: Some(replayed), ..row },

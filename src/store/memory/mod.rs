@@ -62,13 +62,15 @@ impl MemoryEventStore {
     }
 
     pub(crate) fn backend(self) -> Backend<MemorySession> {
-        let transactor = Arc::new(MemoryTransactor);
+        let transactor = Arc::new(MemoryTransactor { is_guarded: false });
         Backend {
             store: self.tables,
             clock: Arc::new(self.clock),
             business: transactor.clone(),
             own: transactor.clone(),
+            guarded: Arc::new(MemoryTransactor { is_guarded: true }),
             renewals: transactor,
+            pool: None,
             new_id: uuid_v7(),
         }
     }

@@ -59,6 +59,13 @@ impl Registry for Tables {
         Ok(())
     }
 
+    async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()> {
+        for it in lock(&self.subscriptions).iter_mut().filter(|it| subscribers.contains(&it.id)) {
+            it.served_at = it.served_at.max(Some(now));
+        }
+        Ok(())
+    }
+
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>> {
         Ok(lock(&self.workers).iter().filter(|worker| worker.until > now).cloned().collect())
     }
@@ -72,9 +79,8 @@ fn amend(it: &mut Subscription, amendment: Amendment) {
                 it.pauses.push(pause);
             }
         }
-        Amendment::Resume(only) => {
-            it.pauses.retain(|pause| only.is_some() && pause.event_type != only)
-        }
+        Amendment::Resume(name) => it.pauses.retain(|pause| pause.event_type != name),
+        Amendment::ResumeAll => it.pauses.clear(),
         Amendment::RemoveType(removed) => {
             it.types.retain(|name| *name != removed);
             it.pauses.retain(|pause| pause.event_type.as_ref() != Some(&removed));

@@ -21,6 +21,16 @@ pub(super) struct Transaction {
     /// The writes to each table, by the table's address.
     pub tables: HashMap<usize, Box<dyn Staged>>,
     effects: Vec<Box<dyn FnOnce() + Send>>,
+    starter: Starter,
+}
+
+/// Who began a transaction.
+#[derive(Clone, Copy, PartialEq)]
+enum Starter {
+    Caller,
+    Bus,
+    /// The bus, which alone may commit it.
+    Guard,
 }
 
 impl MemorySession {
@@ -36,28 +46,24 @@ impl MemorySession {
 
     /// Begins a transaction, unless one is open.
     pub fn start_transaction(&mut self) {
+        self.start(Starter::Caller);
+    }
+
+    fn start(&mut self, starter: Starter) {
         let began = *table::version();
-        self.transaction.get_or_insert(Transaction {
-            began,
-            tables: HashMap::new(),
-            effects: vec![],
-        });
+        let fresh = Transaction { began, tables: HashMap::new(), effects: Vec::new(), starter };
+        self.transaction.get_or_insert(fresh);
+    }
+
+    /// Takes the transaction for a commit. As on MongoDB, a handler cannot commit a guarded one, and
+    /// nobody can commit one that it has started in the place of the bus's.
+    fn take_if(&mut self, may_commit: impl Fn(Starter) -> bool) -> Result<Transaction> {
+        self.transaction.take().filter(|it| may_commit(it.starter)).ok_or(Error::NoTransaction)
     }
 
     /// Commits, or rolls back with [`Error::Conflict`] if another transaction got there first.
     pub fn commit_transaction(&mut self) -> Result<()> {
-        let Transaction { tables, effects, .. } =
-            self.transaction.take().ok_or(Error::NoTransaction)?;
-        {
-            let mut version = table::version();
-            if tables.values().any(|staged| staged.conflicts()) {
-                return Err(Error::Conflict);
-            }
-            *version += 1;
-            tables.into_values().for_each(|staged| staged.commit(*version));
-        }
-        effects.into_iter().for_each(|effect| effect());
-        Ok(())
+        self.take_if(|starter| starter != Starter::Guard)?.commit()
     }
 
     /// Rolls back.
@@ -75,6 +81,21 @@ impl MemorySession {
     }
 }
 
+impl Transaction {
+    fn commit(self) -> Result<()> {
+        {
+            let mut version = table::version();
+            if self.tables.values().any(|staged| staged.conflicts()) {
+                return Err(Error::Conflict);
+            }
+            *version += 1;
+            self.tables.into_values().for_each(|staged| staged.commit(*version));
+        }
+        self.effects.into_iter().for_each(|effect| effect());
+        Ok(())
+    }
+}
+
 impl fmt::Debug for MemorySession {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("MemorySession")
@@ -83,12 +104,18 @@ impl fmt::Debug for MemorySession {
     }
 }
 
-pub(super) struct MemoryTransactor;
+pub(super) struct MemoryTransactor {
+    pub is_guarded: bool,
+}
 
 #[async_trait]
 impl Transactor<MemorySession> for MemoryTransactor {
     async fn open(&self) -> Result<MemorySession> {
         Ok(MemorySession::new())
+    }
+
+    async fn open_aborted(&self) -> Result<MemorySession> {
+        self.open().await
     }
 
     /// An open transaction blocks nobody here, so no session ever has to be found and killed.
@@ -97,7 +124,7 @@ impl Transactor<MemorySession> for MemoryTransactor {
     }
 
     async fn begin(&self, session: &mut MemorySession) -> Result<()> {
-        session.start_transaction();
+        session.start(if self.is_guarded { Starter::Guard } else { Starter::Bus });
         Ok(())
     }
 
@@ -105,8 +132,13 @@ impl Transactor<MemorySession> for MemoryTransactor {
         session.in_transaction()
     }
 
+    async fn is_alive(&self, session: &mut MemorySession) -> Option<bool> {
+        Some(session.in_transaction())
+    }
+
     async fn commit(&self, session: &mut MemorySession) -> Result<(), CommitError> {
-        session.commit_transaction().map_err(CommitError::Refused)
+        let ours = session.take_if(|starter| starter != Starter::Caller);
+        ours.and_then(Transaction::commit).map_err(CommitError::Refused)
     }
 
     async fn abort(&self, session: &mut MemorySession) {

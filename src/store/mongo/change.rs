@@ -80,10 +80,15 @@ fn effect(effect: &Effect, now: Timestamp) -> Update {
             update.enter(DeliveryState::Dead, now).unset("lease").record(failure)
         }
         Effect::Cancel => update.enter(DeliveryState::Cancelled, now).unset("lease"),
-        Effect::Requeue { keyed } => update.reopen(*keyed, now).unset("lease"),
+        Effect::Requeue { keyed, keeps_delay: false } => {
+            update.reopen(*keyed, now).due(now).unset("lease")
+        }
+        Effect::Requeue { keyed, keeps_delay: true } => {
+            update.reopen(*keyed, now).add("requeues").unset("lease")
+        }
         Effect::RunNow => update.due(now),
         Effect::Rerun { keyed, replayed } => {
-            update.reopen(*keyed, now).set("replayed", documents::replayed(*replayed))
+            update.reopen(*keyed, now).due(now).set("replayed", documents::replayed(*replayed))
         }
         Effect::Park => update.set("lane", "parked"),
         Effect::Unpark => update.set("lane", "ready"),
@@ -126,7 +131,7 @@ impl Update {
         }
     }
 
-    /// Pending and due, with fresh attempts.
+    /// Pending, with fresh attempts.
     fn reopen(self, keyed: bool, now: Timestamp) -> Self {
         let update = if keyed { self.set("open", true) } else { self };
         update
@@ -134,7 +139,6 @@ impl Update {
             .unset("finishedAt")
             .set("attempts", 0)
             .unset("crashes")
-            .due(now)
     }
 
     /// Change streams wake workers when `requeues` moves.

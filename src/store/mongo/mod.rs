@@ -20,7 +20,9 @@ use mongodb::options::TransactionOptions;
 use mongodb::{Client, ClientSession, Collection, Database};
 
 use super::{Backend, EventStore, IdGenerator, uuid_v7};
-use crate::mongo::{self, CollectionSchema, MongoTransactor, Schema, ServerClock, Topology};
+use crate::mongo::{
+    self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, ServerClock, Topology,
+};
 use crate::task::{DATABASE_WAIT, insist};
 use crate::{Clock, Error, Result};
 
@@ -82,15 +84,16 @@ impl MongoEventStore {
         Self { new_id: Arc::new(generate), ..self }
     }
 
-    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and stores only the
-    /// format's version.
+    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and neither creates a
+    /// collection or an index nor migrates.
     pub fn manual_schema(self) -> Self {
         Self { manual_schema: true, ..self }
     }
 
     /// A second client to the same deployment, for renewing leases and reading the server's time.
     ///
-    /// Give one if handlers can occupy every connection of the first for seconds on end.
+    /// A worker starts no handler that would take the pool's last connection. Give it this client if
+    /// something else can, such as the application's own queries.
     pub fn renewal_client(self, client: Client) -> Self {
         Self { renewal_client: Some(client), ..self }
     }
@@ -117,8 +120,9 @@ impl MongoEventStore {
         collections.map(named).into()
     }
 
-    /// Creates what is missing of the [schema](Self::schema), and drops nothing. It is safe to
-    /// repeat, and to run from many processes at once. Connecting does it by default.
+    /// Migrates a store of an earlier release, creates what is missing of the
+    /// [schema](Self::schema), and drops nothing. It is safe to repeat, and to run from many
+    /// processes at once. Connecting does it by default.
     pub async fn setup(&self) -> Result<()> {
         self.managed(true).await?.0.ensure().await
     }
@@ -134,8 +138,12 @@ impl MongoEventStore {
     async fn managed(&self, create: bool) -> Result<(Schema, Topology)> {
         mongo::check_prefix(&self.prefix)?;
         let topology = mongo::require_transactions(&self.db).await?;
-        let (db, versioned_in) = (self.db.clone(), Some(self.name(SUBSCRIPTIONS)));
-        Ok((Schema { db, collections: self.schema(), create, versioned_in }, topology))
+        let format = Some(self.format());
+        Ok((Schema { db: self.db.clone(), collections: self.schema(), create, format }, topology))
+    }
+
+    fn format(&self) -> Format {
+        Format::of_bus(&self.db, &self.prefix)
     }
 
     fn name(&self, collection: &str) -> String {
@@ -143,8 +151,8 @@ impl MongoEventStore {
     }
 
     async fn backend(self) -> Result<Backend<ClientSession>> {
-        let business = mongo::transaction_options(self.transaction_options.clone())?;
-        let own = mongo::transaction_options(TransactionOptions::default())?;
+        let keys = self.db.collection(&self.name(KEYS));
+        let business = MongoTransactor::with_options(&keys, self.transaction_options.clone())?;
         let (schema, topology) = self.managed(!self.manual_schema).await?;
         schema.ensure().await?;
         let collection = |name| self.db.collection(&self.name(name));
@@ -157,18 +165,19 @@ impl MongoEventStore {
             subscriptions: collection(SUBSCRIPTIONS),
             workers: collection(WORKERS),
             schema,
+            format: self.format(),
+            format_watch: FormatWatch::default(),
         };
         let renewal_client = self.renewal_client.as_ref().unwrap_or(self.db.client());
         let renewal_db = mongo::majority(renewal_client, self.db.name());
-        let transactor = |db: &Database, options| {
-            Arc::new(MongoTransactor { collection: db.collection(&self.name(KEYS)), options })
-        };
         Ok(Backend {
             store: Arc::new(store),
-            business: transactor(&self.db, business),
-            own: transactor(&self.db, own.clone()),
-            renewals: transactor(&renewal_db, own),
+            business: Arc::new(business),
+            own: Arc::new(MongoTransactor::new(&keys)),
+            guarded: Arc::new(MongoTransactor::guarded(&keys)),
+            renewals: Arc::new(MongoTransactor::new(&renewal_db.collection(keys.name()))),
             clock: ServerClock::unless(self.clock, &renewal_db),
+            pool: Some(Arc::new(self.db.client().clone())),
             new_id: self.new_id,
         })
     }
@@ -220,6 +229,8 @@ struct MongoStore {
     subscriptions: Collection<Document>,
     workers: Collection<Document>,
     schema: Schema,
+    format: Format,
+    format_watch: FormatWatch,
     has_bulk_write: bool,
     /// Whether it is behind a `mongos`, where the collections may be sharded at any moment.
     is_sharded: bool,

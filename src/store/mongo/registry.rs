@@ -12,7 +12,8 @@ use serde::Deserialize;
 use super::MongoStore;
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::mongo::READ_TIME;
+use crate::mongo::{self, READ_TIME, Statement};
+use crate::session::Conn;
 use crate::store::{Amendment, Gate, Heartbeat, Pause, Plan, Registry, Subscription};
 
 /// Every process that shares a database must agree on this, so it is no setting.
@@ -40,6 +41,7 @@ impl Registry for MongoStore {
     }
 
     async fn subscriptions(&self) -> Result<Vec<Subscription>> {
+        self.format_watch.check(|| self.format.clone()).await?;
         // A read could come from a deposed primary. A majority write cannot, and it is far
         // quicker than a linearizable read.
         let subscriptions = self.subscriptions.clone_with_type::<SubscriptionsDocument>();
@@ -52,6 +54,7 @@ impl Registry for MongoStore {
     }
 
     async fn peek(&self) -> Result<Vec<Subscription>> {
+        self.format_watch.check(|| self.format.clone()).await?;
         let subscriptions = self.subscriptions.clone_with_type::<SubscriptionsDocument>();
         let read = subscriptions.find_one(the_document()).max_time(READ_TIME);
         Ok(read.await?.unwrap_or_default().subscribers.into_values().collect())
@@ -89,10 +92,8 @@ impl Registry for MongoStore {
                 );
                 doc! { "$push": { field("pauses"): { "type": event_type, "at": *at } } }
             }
-            Amendment::Resume(None) => doc! { "$unset": { field("pauses"): "" } },
-            Amendment::Resume(Some(name)) => {
-                doc! { "$pull": { field("pauses"): { "type": name } } }
-            }
+            Amendment::ResumeAll => doc! { "$unset": { field("pauses"): "" } },
+            Amendment::Resume(name) => doc! { "$pull": { field("pauses"): { "type": name } } },
             Amendment::RemoveType(name) => doc! {
                 "$pull": { field("types"): name, field("pauses"): { "type": name } },
                 "$addToSet": { field("removedTypes"): name },
@@ -128,11 +129,27 @@ impl Registry for MongoStore {
                 "failedPerSecond": served.failed_per_second,
             }
         });
-        let fields = doc! { "until": heartbeat.until, "subscribers": Vec::from_iter(subscribers) };
+        let fields = doc! {
+            "until": heartbeat.until,
+            "program": &heartbeat.program,
+            "subscribers": Vec::from_iter(subscribers),
+        };
         let own = doc! { "_id": &heartbeat.worker };
         self.workers.update_one(own, doc! { "$set": fields }).upsert(true).await?;
         self.workers.delete_many(doc! { "until": { "$lte": now } }).await?;
         Ok(())
+    }
+
+    async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()> {
+        let note = |id: &String| {
+            let mut registered = the_document();
+            registered.insert(format!("{}.id", path(id)), id);
+            Statement::one(registered, doc! { "$max": { format!("{}.servedAt", path(id)): now } })
+        };
+        let mut session = mongo::causal_session(self.subscriptions.client()).await?;
+        let conn = &mut Conn { session: &mut session, in_transaction: false };
+        let notes = subscribers.iter().map(note).collect();
+        mongo::update(conn, self.namespace(&self.subscriptions), notes).await.map(drop)
     }
 
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>> {

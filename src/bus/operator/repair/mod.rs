@@ -8,10 +8,10 @@ mod pages;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
-use self::pages::Action;
+use self::pages::{Action, Page};
 use super::{Deliveries, OnProgress, Operator};
-use crate::Result;
 use crate::store::DeliveryState;
+use crate::{Error, Result};
 
 const PAGE_ROWS: usize = 500;
 const UNFINISHED: [DeliveryState; 3] =
@@ -36,6 +36,7 @@ pub struct Repair<'o, S = ClientSession> {
     filter: Deliveries,
     action: Action,
     is_dry: bool,
+    confirmed: Option<u64>,
     on_progress: OnProgress<'o, Changed>,
 }
 
@@ -43,6 +44,12 @@ impl<'o, S> Repair<'o, S> {
     /// Counts what would change, and changes nothing.
     pub fn dry_run(self) -> Self {
         Self { is_dry: true, ..self }
+    }
+
+    /// Changes no more deliveries than an operator has confirmed after a dry run. If more match by
+    /// now, it changes none and fails with [`Error::Changed`].
+    pub fn at_most(self, confirmed: u64) -> Self {
+        Self { confirmed: Some(confirmed), ..self }
     }
 
     /// Calls `hook` with the totals so far, after each page.
@@ -54,9 +61,12 @@ impl<'o, S> Repair<'o, S> {
 impl<S: Send + 'static> Operator<S> {
     /// Makes the selected dead letters pending again, with fresh attempts.
     ///
-    /// Each goes before whatever of its key is not yet claimed, and waits for what is.
+    /// Each goes before whatever of its key is not yet claimed, and waits for what is. What an
+    /// operator has cancelled comes back too if the filter names that state, and keeps its delay.
     pub fn requeue(&self, filter: &Deliveries) -> Repair<'_, S> {
-        self.repair(filter.clone().dead(), Action::Requeue)
+        let mut states = vec![DeliveryState::Dead, DeliveryState::Held];
+        states.extend(filter.names_states().then_some(DeliveryState::Cancelled));
+        self.repair(filter.clone().states(&states), Action::Requeue)
     }
 
     /// Makes the selected unfinished deliveries dead letters, which lets their keys go on.
@@ -70,11 +80,12 @@ impl<S: Send + 'static> Operator<S> {
         self.repair(filter.clone().state(DeliveryState::Pending), Action::RunNow)
     }
 
-    /// Cancels the selected unfinished deliveries for good. Dead letters that have let their key go
-    /// on are cancelled only if the filter names their state.
+    /// Cancels the selected unfinished deliveries. Until they are purged, a [requeue](Self::requeue)
+    /// can bring them back. Dead letters that have let their key go on are cancelled only if the
+    /// filter names their state.
     pub fn cancel(&self, filter: &Deliveries) -> Repair<'_, S> {
         let mut states = UNFINISHED.to_vec();
-        states.extend((filter.states != DeliveryState::ALL).then_some(DeliveryState::Dead));
+        states.extend(filter.names_states().then_some(DeliveryState::Dead));
         self.repair(filter.clone().states(&states), Action::Cancel)
     }
 
@@ -84,7 +95,57 @@ impl<S: Send + 'static> Operator<S> {
     }
 
     fn repair(&self, filter: Deliveries, action: Action) -> Repair<'_, S> {
-        Repair { operator: self, filter, action, is_dry: false, on_progress: Box::new(|_| ()) }
+        let on_progress = Box::new(|_: &_| ());
+        Repair { operator: self, filter, action, is_dry: false, confirmed: None, on_progress }
+    }
+}
+
+impl<S: Send + 'static> Repair<'_, S> {
+    async fn run(mut self) -> Result<Changed> {
+        if let Some(confirmed) = self.confirmed {
+            let Changed { changed, busy } =
+                self.operator.repair(self.filter.clone(), self.action).dry_run().await?;
+            if changed + busy > confirmed {
+                return Err(Error::Changed { confirmed, found: changed + busy });
+            }
+        }
+        let mut total = Changed::default();
+        for subscriber in self.operator.subscribers_in(&self.filter).await? {
+            self.run_for(&subscriber, &mut total).await?;
+        }
+        Ok(total)
+    }
+
+    async fn run_for(&mut self, subscriber: &str, total: &mut Changed) -> Result<()> {
+        let mut listing = self.filter.listing(subscriber, PAGE_ROWS)?;
+        let mut kept = None;
+        loop {
+            let mut rows = self.operator.rows(&self.filter, listing.clone()).await?;
+            listing.after = rows.last().map(|last| (last.route().clone(), last.sequence));
+            let is_full = rows.len() == PAGE_ROWS;
+            rows.splice(..0, kept.take());
+            // A key's first row waits for the key's last page, or workers would run the rest meanwhile.
+            if is_full
+                && self.action.frees_keys()
+                && let Some((route, _)) = &listing.after
+            {
+                kept = rows.iter().position(|row| row.route() == route).map(|at| rows.remove(at));
+            }
+            // More can arrive between the count and this page.
+            let room = self.confirmed.map_or(u64::MAX, |most| most.saturating_sub(total.changed));
+            let page = Page { subscriber: subscriber.into(), rows, action: self.action, room };
+            let is_dry = self.is_dry;
+            let outcome = self.operator.call(|bus, _| async move {
+                if is_dry { bus.rehearse_page(page).await } else { bus.repair_page(page).await }
+            });
+            let Changed { changed, busy } = outcome.await?;
+            total.changed += changed;
+            total.busy += busy;
+            (self.on_progress)(total);
+            if !is_full {
+                return Ok(());
+            }
+        }
     }
 }
 
@@ -93,41 +154,7 @@ impl<'o, S: Send + 'static> IntoFuture for Repair<'o, S> {
     type IntoFuture = BoxFuture<'o, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { operator, filter, action, is_dry, mut on_progress } = self;
-        Box::pin(async move {
-            let mut total = Changed::default();
-            for subscriber in operator.subscribers_in(&filter).await? {
-                let mut listing = filter.listing(&subscriber, PAGE_ROWS)?;
-                let (mut kept, mut is_full) = (None, true);
-                while is_full {
-                    let mut rows = operator.rows(&filter, listing.clone()).await?;
-                    listing.after = rows.last().map(|last| (last.route().clone(), last.sequence));
-                    is_full = rows.len() == PAGE_ROWS;
-                    rows.splice(..0, kept.take());
-                    // A key's first row waits for the key's last page, or workers would run the rest meanwhile.
-                    if is_full
-                        && action.frees_keys()
-                        && let Some((route, _)) = &listing.after
-                    {
-                        kept = rows
-                            .iter()
-                            .position(|row| row.route() == route)
-                            .map(|at| rows.remove(at));
-                    }
-                    let id = subscriber.clone();
-                    let page = operator.call(|bus, _| async move {
-                        match is_dry {
-                            true => bus.rehearse_page(&id, rows, action).await,
-                            false => bus.repair_page(&id, rows, action).await,
-                        }
-                    });
-                    let Changed { changed, busy } = page.await?;
-                    total = Changed { changed: total.changed + changed, busy: total.busy + busy };
-                    on_progress(&total);
-                }
-            }
-            Ok(total)
-        })
+        Box::pin(self.run())
     }
 }
 

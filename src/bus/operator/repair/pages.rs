@@ -7,8 +7,8 @@ use futures::FutureExt;
 use super::Changed;
 use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
-use crate::store::{Change, Effect, Guard, Row, UpTo};
-use crate::{Failure, RelayBus, Result};
+use crate::store::{Change, Effect, Guard, PAYLOADS_AT_ONCE, Row, UpTo};
+use crate::{Error, Failure, RelayBus, Result};
 
 /// On shards each key can cost a query, and a transaction that outlasts its deadline repairs nothing.
 const KEYS_UNPARKED_AT_COMMIT: usize = 16;
@@ -20,6 +20,14 @@ pub(super) enum Action {
     Bury,
     Cancel,
     CancelRemoved,
+}
+
+pub(super) struct Page {
+    pub subscriber: String,
+    pub rows: Vec<Row>,
+    pub action: Action,
+    /// How many of the rows may change.
+    pub room: u64,
 }
 
 impl Action {
@@ -36,30 +44,26 @@ impl<S: Send + 'static> RelayBus<S> {
         subscriber: &str,
         rows: Vec<Row>,
     ) -> Result<Changed> {
-        self.repair_page(subscriber, rows, Action::CancelRemoved).await
+        let (subscriber, action) = (subscriber.into(), Action::CancelRemoved);
+        self.repair_page(Page { subscriber, rows, action, room: u64::MAX }).await
     }
 
-    pub(super) async fn rehearse_page(
-        &self,
-        subscriber: &str,
-        rows: Vec<Row>,
-        action: Action,
-    ) -> Result<Changed> {
-        let (mut rows, mut busy) = (self.concerned(subscriber, rows, action).await?, 0);
+    pub(super) async fn rehearse_page(&self, page: Page) -> Result<Changed> {
+        let Page { subscriber, rows, action, .. } = page;
+        let mut rows = self.concerned(&subscriber, rows, action).await?;
+        let mut busy = 0;
         if action.frees_keys() {
             let (mut session, now) = (self.session().await?, self.backend().clock.now());
-            busy = self.drop_busy(&mut session.conn()?, subscriber, &mut rows, now).await?;
+            busy = self.drop_busy(&mut session.conn()?, &subscriber, &mut rows, now).await?;
         }
         Ok(Changed { changed: rows.len() as u64, busy })
     }
 
-    pub(super) async fn repair_page(
-        &self,
-        subscriber: &str,
-        rows: Vec<Row>,
-        action: Action,
-    ) -> Result<Changed> {
-        let rows = self.concerned(subscriber, rows, action).await?;
+    pub(super) async fn repair_page(&self, page: Page) -> Result<Changed> {
+        let Page { subscriber, rows, action, room } = page;
+        let subscriber = subscriber.as_str();
+        let mut rows = self.concerned(subscriber, rows, action).await?;
+        rows.truncate(room.try_into().unwrap_or(usize::MAX));
         if rows.is_empty() {
             return Ok(Changed::default());
         }
@@ -91,9 +95,35 @@ impl<S: Send + 'static> RelayBus<S> {
                 let subscription = self.subscription(subscriber).await?;
                 rows.retain(|row| subscription.has_removed(&row.event_type));
             }
-            Action::Requeue | Action::Bury | Action::Cancel => {}
+            Action::Requeue => self.retain_requeueable(subscriber, &mut rows).await?,
+            Action::Bury | Action::Cancel => {}
         }
         Ok(rows)
+    }
+
+    /// Leaves out what its publisher has cancelled, and refuses what would be cancelled again.
+    async fn retain_requeueable(&self, subscriber: &str, rows: &mut Vec<Row>) -> Result<()> {
+        let subscriptions = self.store().peek().await?;
+        let subscription = subscriptions.iter().find(|it| it.id == subscriber);
+        let is_removed =
+            |row: &&Row| subscription.is_some_and(|it| it.has_removed(&row.event_type));
+        if let Some(Row { event_type, .. }) = rows.iter().find(is_removed) {
+            let problem = format!(
+                "`{event_type}` has been removed from `{subscriber}`; start a worker that handles it, \
+                 and requeue then"
+            );
+            return Err(Error::invalid("requeue", problem));
+        }
+        // Only a delayed event can be cancelled by its publisher.
+        let doubtful = rows.iter().filter(|row| row.delayed).map(|row| row.event_id.as_str());
+        let (ids, mut session) = (Vec::from_iter(doubtful), self.session().await?);
+        let mut withdrawn = HashSet::new();
+        for ids in ids.chunks(PAYLOADS_AT_ONCE) {
+            let events = self.store().events(&mut session.conn()?, ids).await?;
+            withdrawn.extend(events.into_iter().filter(|it| it.cancelled).map(|it| it.id));
+        }
+        rows.retain(|row| !withdrawn.contains(&row.event_id));
+        Ok(())
     }
 
     async fn act(
@@ -130,7 +160,8 @@ impl<S: Send + 'static> RelayBus<S> {
         self.store().apply(conn, &each(&heads, &Effect::Touch), now).await?;
 
         let changes = Change::group(rows.iter().map(|row| {
-            let effect = Effect::Requeue { keyed: row.route().is_keyed() };
+            let keeps_delay = row.delayed && row.attempts == 0 && row.due_at > now;
+            let effect = Effect::Requeue { keyed: row.route().is_keyed(), keeps_delay };
             (row.target.clone(), Guard::In(row.state), effect)
         }));
         Ok(Changed { changed: self.store().apply(conn, &changes, now).await? as u64, busy: 0 })

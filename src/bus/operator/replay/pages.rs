@@ -12,15 +12,13 @@ use super::{overtaken, refusal};
 use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
 use crate::store::{
-    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, Plan, ReplayMark, Replayed, Row,
-    StoredEvent, Subscription,
+    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, PAYLOADS_AT_ONCE, Plan,
+    ReplayMark, Replayed, Row, StoredEvent, Subscription,
 };
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::{Error, RelayBus, Result};
 
 const PAGE_EVENTS: usize = 500;
-/// So many of the largest events fill a batch.
-const PAYLOADS_AT_ONCE: usize = 64;
 /// Later events have their deliveries, whatever their publishers' clocks say.
 const CLOCK_MARGIN: Duration = Duration::from_secs(60);
 

@@ -133,6 +133,7 @@ impl OutboxStore for MongoOutbox {
     }
 
     async fn sync_clock(&self) -> Result<()> {
+        self.format_watch.check(|| self.format()).await?;
         self.clock.synced().await.map(drop)
     }
 

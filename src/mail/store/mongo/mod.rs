@@ -11,7 +11,9 @@ use mongodb::{Collection, Database};
 
 use self::gates::GateStore;
 use crate::clock::TimeSource;
-use crate::mongo::{self, CollectionSchema, Schema, ServerClock, Topology, index};
+use crate::mongo::{
+    self, CollectionSchema, Format, FormatWatch, Schema, ServerClock, Topology, index,
+};
 use crate::{Clock, Result};
 
 /// Says where and how an outbox keeps its jobs in MongoDB. Queues share its collections.
@@ -22,6 +24,7 @@ pub struct MongoOutbox {
     prefix: String,
     manual_schema: bool,
     clock: Arc<dyn TimeSource>,
+    format_watch: FormatWatch,
     /// Known after set-up.
     topology: OnceLock<Topology>,
 }
@@ -56,17 +59,18 @@ impl MongoOutbox {
             prefix: mongo::DEFAULT_PREFIX.into(),
             manual_schema: false,
             clock,
+            format_watch: FormatWatch::default(),
             topology: OnceLock::new(),
         }
     }
 
     /// What the names of the collections begin with. The default is `relaybus_`.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
-        Self { prefix: prefix.into(), ..self }
+        Self { prefix: prefix.into(), format_watch: FormatWatch::default(), ..self }
     }
 
-    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and stores only the
-    /// format's version.
+    /// Leaves the [schema](Self::schema) to you. Connecting checks it, and neither creates a
+    /// collection or an index nor migrates.
     pub fn manual_schema(self) -> Self {
         Self { manual_schema: true, ..self }
     }
@@ -110,8 +114,12 @@ impl MongoOutbox {
 
     fn managed(&self, create: bool) -> Result<Schema> {
         mongo::check_prefix(&self.prefix)?;
-        let versioned_in = Some(self.gate_store().0.name().into());
-        Ok(Schema { db: self.db.clone(), collections: self.schema(), create, versioned_in })
+        let format = Some(self.format());
+        Ok(Schema { db: self.db.clone(), collections: self.schema(), create, format })
+    }
+
+    fn format(&self) -> Format {
+        Format::of_outbox(&self.db, &self.prefix)
     }
 
     fn jobs<T: Send + Sync>(&self) -> Collection<T> {

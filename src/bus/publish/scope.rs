@@ -1,0 +1,151 @@
+//! One call's use of a transaction, and what a call that goes wrong does to that.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use crate::session::{Conn, Session};
+use crate::store::{StoredEvent, Subscription};
+use crate::task::{DATABASE_WAIT, detached};
+use crate::{Error, RelayBus, Result};
+
+/// How long a call waits for a read of the bus's own before it asks whether that can ever come.
+const SLOW_READ: Duration = Duration::from_secs(1);
+/// Time enough for the pool to serve a request that it has a connection for.
+const POOL_TIME: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct TxState {
+    /// The event that is being handled.
+    pub cause: Option<Arc<StoredEvent>>,
+    /// The subscribers to wake after the commit.
+    pub to_wake: BTreeSet<String>,
+    /// Why the transaction must not commit.
+    pub damage: Option<Damage>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Damage {
+    Transient,
+    Lasting,
+}
+
+impl TxState {
+    /// Runs operations on the session. Unless they succeed, the transaction must not commit.
+    pub async fn track<T>(&mut self, operations: impl Future<Output = Result<T>>) -> Result<T> {
+        match self.damage {
+            None => self.damage = Some(Damage::Lasting),
+            Some(Damage::Lasting) => return Err(Error::PublishInterrupted),
+            Some(Damage::Transient) => return Err(Error::Conflict),
+        }
+        let result = operations.await;
+        self.damage = match &result {
+            Ok(_) => None,
+            Err(error) if error.is_transient() => Some(Damage::Transient),
+            Err(_) => Some(Damage::Lasting),
+        };
+        result
+    }
+}
+
+pub(super) struct Scope<'t, S: Send + 'static> {
+    pub bus: &'t RelayBus<S>,
+    pub conn: Conn<'t, S>,
+    pub state: &'t mut TxState,
+    /// Whether the caller commits, and not the bus.
+    is_joined: bool,
+    /// For a joined transaction: what takes the place of its session if the call is dropped.
+    stand_in: Option<S>,
+    is_under_way: bool,
+}
+
+impl<'t, S: Send + 'static> Scope<'t, S> {
+    pub fn new(bus: &'t RelayBus<S>, session: &'t mut S, state: &'t mut TxState) -> Self {
+        let conn = Conn { session, in_transaction: true };
+        Self { bus, conn, state, is_joined: false, stand_in: None, is_under_way: false }
+    }
+
+    pub fn joined(mut self) -> Self {
+        self.is_joined = true;
+        self
+    }
+
+    /// Begins the call. If it is dropped before [`leave`](Self::leave), the transaction cannot commit.
+    pub async fn enter(&mut self) -> Result<()> {
+        // After a commit or an abort, the driver would silently run each write by itself.
+        if !self.bus.backend().own.in_transaction(self.conn.session).await {
+            return Err(Error::NoTransaction);
+        }
+        self.is_under_way = true;
+        while self.is_joined && self.stand_in.is_none() {
+            self.stand_in = self.bus.take_stand_in();
+            if self.stand_in.is_none() {
+                self.outside(self.bus.clone().add_stand_in()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn leave<T>(mut self, result: Result<T>) -> Result<T> {
+        // Most errors have made the server abort the transaction, and the caller keeps its session.
+        let could_commit_half = self.is_joined
+            && self.state.damage.is_some()
+            && self.bus.backend().own.is_alive(self.conn.session).await != Some(false);
+        self.is_under_way = could_commit_half;
+        result
+    }
+
+    /// The subscriptions, with every change that returned before this call began.
+    pub async fn subscriptions(&mut self) -> Result<Arc<[Subscription]>> {
+        if let Some(copy) = self.bus.subscriptions_at_hand() {
+            return Ok(copy);
+        }
+        let bus = self.bus.clone();
+        self.outside(async move { bus.subscriptions().await }).await
+    }
+
+    /// Waits for a call that needs a connection beside the transaction's.
+    ///
+    /// Behind a load balancer a transaction keeps its connection. If all of the pool's are kept by
+    /// transactions that wait here, none would ever come free. The pool serves its requests in order,
+    /// so a read in this transaction that overtakes an earlier request shows that it holds one.
+    async fn outside<T: Send + 'static>(
+        &mut self,
+        call: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let Some(pool) = self.bus.backend().pool.clone() else { return call.await };
+        let mut call = std::pin::pin!(detached(DATABASE_WAIT, call));
+        if let Ok(result) = timeout(SLOW_READ, &mut call).await {
+            return result;
+        }
+        let transactor = &self.bus.backend().own;
+        let check = async {
+            let mut request = tokio::spawn(async move { pool.borrow().await });
+            if timeout(POOL_TIME, &mut request).await.is_ok() {
+                return Ok(());
+            }
+            self.state.track(async { Ok(transactor.is_alive(self.conn.session).await) }).await?;
+            sleep(POOL_TIME).await;
+            if request.is_finished() { Ok(()) } else { Err(Error::PoolExhausted) }
+        };
+        tokio::try_join!(call, check).map(|(value, ())| value)
+    }
+}
+
+impl<S: Send + 'static> Drop for Scope<'_, S> {
+    fn drop(&mut self) {
+        if self.is_under_way {
+            self.state.damage.get_or_insert(Damage::Lasting);
+        }
+        let Some(stand_in) = self.stand_in.take() else { return };
+        if self.is_under_way {
+            let real = std::mem::replace(self.conn.session, stand_in);
+            // This ends its transaction on the server, in the background.
+            drop(Session::adopt(&self.bus.backend().own, real));
+        } else {
+            self.bus.return_stand_in(stand_in);
+        }
+    }
+}

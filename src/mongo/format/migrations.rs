@@ -1,0 +1,40 @@
+//! The steps from each format to the next.
+//!
+//! Each must be safe to repeat, to cut off, and to run from two processes at once, even after the
+//! other has finished and gone to work. None may rewrite a finished event. New collections and
+//! indexes need no step, since set-up creates whatever is missing.
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use mongodb::bson::{Document, doc};
+
+use super::{BUS, Format};
+use crate::Result;
+
+type Migration = for<'f> fn(&'f Format) -> BoxFuture<'f, Result<()>>;
+
+/// The first leads from format 1 to format 2, and so on.
+pub(super) const MIGRATIONS: [Migration; 1] = [|format| to_format_2(format).boxed()];
+
+async fn to_format_2(format: &Format) -> Result<()> {
+    if format.version_in(BUS).await?.is_none() {
+        return Ok(());
+    }
+    let notes = format.collection(BUS);
+
+    // Format 1 did not store the retention, so the default could cut somebody's history short.
+    let undecided = doc! { "$setOnInsert": { "defaultApplies": false } };
+    notes.update_one(doc! { "_id": "retention" }, undecided).upsert(true).await?;
+
+    // Nor did it store when a subscriber last had a worker. All have just been stopped for this
+    // migration, and none of them should look abandoned.
+    let subscriptions = doc! { "_id": "subscriptions" };
+    let stored = notes.find_one(subscriptions.clone()).await?.unwrap_or_default();
+    let entries = stored.get_document("subscribers").into_iter().flat_map(Document::keys);
+    let served: Document =
+        entries.map(|entry| (format!("subscribers.{entry}.servedAt"), true.into())).collect();
+    if !served.is_empty() {
+        notes.update_one(subscriptions, doc! { "$currentDate": served }).await?;
+    }
+    Ok(())
+}

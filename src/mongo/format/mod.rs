@@ -1,0 +1,140 @@
+//! The version of the stored format. `docs/storage.md` describes it.
+//!
+//! All that lies under one prefix has one version. The bus and the outbox each keep a *stamp* with
+//! that number, since either may be there without the other, and a migration raises both.
+
+mod migrations;
+mod old_workers;
+mod watch;
+
+use mongodb::bson::{Bson, Document, doc};
+use mongodb::{Collection, Database};
+
+use self::migrations::MIGRATIONS;
+pub(crate) use self::watch::FormatWatch;
+use super::{READ_TIME, UNAUTHORIZED, code_of, integer};
+use crate::{Error, Result};
+
+/// The format that this release reads and writes.
+const VERSION: i64 = 1 + MIGRATIONS.len() as i64;
+
+/// The collections that hold a stamp.
+const BUS: &str = "subscriptions";
+const OUTBOX: &str = "mail_gates";
+
+/// The stored format under one prefix, as the bus or the outbox sees it.
+#[derive(Clone)]
+pub(crate) struct Format {
+    db: Database,
+    prefix: String,
+    /// The collection with this store's own stamp.
+    home: &'static str,
+}
+
+impl Format {
+    pub fn of_bus(db: &Database, prefix: &str) -> Self {
+        Self { db: db.clone(), prefix: prefix.into(), home: BUS }
+    }
+
+    #[cfg(feature = "mail")]
+    pub fn of_outbox(db: &Database, prefix: &str) -> Self {
+        Self { db: db.clone(), prefix: prefix.into(), home: OUTBOX }
+    }
+
+    /// Refuses a store in any other format, and writes nothing.
+    pub(super) async fn require_current(&self) -> Result<()> {
+        match self.version_in(self.home).await? {
+            Some(version) if version < VERSION => Err(Error::Format {
+                problem: format!(
+                    "the store is in format {version}, and this release needs format {VERSION}; \
+                     stop the workers of the earlier release, then run `relaybus setup` or call `setup`"
+                ),
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Brings the store up to this release's format.
+    ///
+    /// A migration's stamps are raised only after its writes, and never lowered. So one that is cut
+    /// off begins again, and two processes may run the same one at once.
+    pub(super) async fn migrate(&self) -> Result<()> {
+        let Some(found) = self.earlier_version().await? else { return Ok(()) };
+        if let Some(workers) = old_workers::describe(self).await? {
+            // Another process may have migrated meanwhile, and these may be its new workers.
+            if self.earlier_version().await?.is_none() {
+                return Ok(());
+            }
+            let problem = format!(
+                "the store is in format {found}, and cannot move to format {VERSION} while the \
+                 earlier release still runs {workers}; stop every such process, and try again. One \
+                 that was killed counts until its lease ends, which is 30 seconds by default"
+            );
+            return Err(Error::Format { problem });
+        }
+        for (version, migration) in (2..).zip(MIGRATIONS).filter(|(version, _)| *version > found) {
+            migration(self).await?;
+            for home in [BUS, OUTBOX] {
+                let raise = doc! { "$max": { "version": version } };
+                self.collection(home).update_one(stamp_id(), raise).await?;
+            }
+            tracing::info!(version, "migrated the store to a new format");
+        }
+        Ok(())
+    }
+
+    /// Stamps a store that has no stamp yet.
+    pub async fn stamp(&self) -> Result<()> {
+        if self.version_in(self.home).await?.is_some() {
+            return Ok(());
+        }
+        let stamp = doc! { "$setOnInsert": { "version": VERSION } };
+        match self.collection(self.home).update_one(stamp_id(), stamp).upsert(true).await {
+            // Somebody who may only look.
+            Err(error) if code_of(&error) == Some(UNAUTHORIZED) => Ok(()),
+            stamped => Ok(stamped.map(drop)?),
+        }
+    }
+
+    /// The lower of the two stamps, if that is below this release's format.
+    async fn earlier_version(&self) -> Result<Option<i64>> {
+        let mut versions = Vec::new();
+        for home in [BUS, OUTBOX] {
+            match self.version_in(home).await {
+                // A user whose role covers only its own store.
+                Err(Error::Database(error))
+                    if home != self.home && code_of(&error) == Some(UNAUTHORIZED) => {}
+                version => versions.extend(version?),
+            }
+        }
+        Ok(versions.into_iter().min().filter(|version| *version < VERSION))
+    }
+
+    /// The version in one stamp. A later one than this release's is an error.
+    async fn version_in(&self, home: &str) -> Result<Option<i64>> {
+        let home = self.collection(home);
+        let Some(stamp) = home.find_one(stamp_id()).max_time(READ_TIME).await? else {
+            return Ok(None);
+        };
+        let stored = stamp.get("version").unwrap_or(&Bson::Null);
+        // A restore through JSON may have made a double of it.
+        let number = stored.as_f64().or(integer(stored).map(|number| number as f64));
+        if let Some(version) = (1..=VERSION).find(|version| number == Some(*version as f64)) {
+            return Ok(Some(version));
+        }
+        let problem = format!(
+            "`{}` is in format {:.20}, and this release reads format {VERSION}; upgrade relaybus",
+            home.name(),
+            stored.to_string(),
+        );
+        Err(Error::Format { problem })
+    }
+
+    fn collection(&self, name: &str) -> Collection<Document> {
+        self.db.collection(&format!("{}{name}", self.prefix))
+    }
+}
+
+fn stamp_id() -> Document {
+    doc! { "_id": "format" }
+}

@@ -1,0 +1,87 @@
+//! Finding the workers that a migration must not run beside.
+//!
+//! Release 1 looks at the format only when it connects, so its workers would go on, and purge by
+//! their own settings.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use mongodb::bson::{Bson, Document, doc};
+use mongodb::options::ReadPreference;
+
+use super::Format;
+use crate::clock::Timestamp;
+use crate::mongo::{READ_TIME, ServerClock, code_of};
+use crate::{Result, limits};
+
+/// A change stream is out of sight between two of its requests, so it is looked for twice.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+/// What is still running, in words, unless nothing is.
+pub(super) async fn describe(format: &Format) -> Result<Option<String>> {
+    let now = ServerClock::unless(None, &format.db).synced().await?;
+    let mut found = Vec::new();
+    let subscribers = served_subscribers(format, now).await?;
+    if let Some(ids) = subscribers {
+        found.push(format!("a worker of the subscribers {ids:?}"));
+    }
+    if has_leased_mail(format, now).await? || has_watching_mail_worker(format).await? {
+        found.push("a mail worker".into());
+    }
+    Ok((!found.is_empty()).then(|| found.join(" and ")))
+}
+
+/// No lease is longer than a day, so a later end is from a test's clock and not from a live worker.
+fn live(now: Timestamp) -> Document {
+    doc! { "$exists": true, "$gt": now, "$lte": now + limits::WAIT }
+}
+
+/// The subscribers of the workers that have a heartbeat, unless none has.
+async fn served_subscribers(format: &Format, now: Timestamp) -> Result<Option<BTreeSet<String>>> {
+    let workers = format.collection("workers");
+    let alive = workers.find(doc! { "until": live(now) }).limit(100).max_time(READ_TIME).await?;
+    let alive: Vec<Document> = alive.try_collect().await?;
+    let served = alive.iter().filter_map(|worker| worker.get_array("subscribers").ok()).flatten();
+    let ids = served.filter_map(Bson::as_document).filter_map(|it| it.get_str("id").ok());
+    Ok((!alive.is_empty()).then(|| ids.map(String::from).collect()))
+}
+
+async fn has_leased_mail(format: &Format, now: Timestamp) -> Result<bool> {
+    // Naming the queue lets the server use its index of leased jobs.
+    let leased = doc! { "queue": { "$gte": "" }, "leaseUntil": live(now) };
+    Ok(format.collection("mail").find_one(leased).max_time(READ_TIME).await?.is_some())
+}
+
+/// An idle mail worker of release 1 writes nothing, and shows only by its change stream.
+async fn has_watching_mail_worker(format: &Format) -> Result<bool> {
+    for pause in [Duration::ZERO, LOOK_AGAIN] {
+        tokio::time::sleep(pause).await;
+        let requests = cursor_requests(format).await?;
+        if requests.iter().any(|request| request.to_string().contains("fullDocument.queue")) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// The requests that cursors on the mail collection have under way: everybody's if this user may
+/// see them, or else the user's own, or else none.
+async fn cursor_requests(format: &Format) -> Result<Vec<Document>> {
+    let admin = format.db.client().database("admin");
+    let namespace = format.collection("mail").namespace().to_string();
+    for whose in [doc! { "allUsers": true }, doc! { "localOps": true }] {
+        let pipeline = [
+            doc! { "$currentOp": whose },
+            doc! { "$match": { "op": "getmore", "ns": &namespace } },
+            doc! { "$limit": 100 },
+        ];
+        let query = admin.aggregate(pipeline).read_concern(mongodb::options::ReadConcern::local());
+        match query.selection_criteria(ReadPreference::Primary.into()).await {
+            Ok(requests) => return Ok(requests.try_collect().await?),
+            Err(refusal) if code_of(&refusal).is_some() => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(Vec::new())
+}

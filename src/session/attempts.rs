@@ -1,0 +1,118 @@
+//! The tries at one transaction: when to commit, when to try again, and when to give up.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{BACKOFF, CommitError, Session, Setback, Transient};
+use crate::Error;
+
+/// A commit that has been sent gets this long to answer, however near the deadline is.
+const COMMIT_WAIT: Duration = Duration::from_secs(5);
+
+/// A failover aborts a transaction once or twice. More in a row means an ignored error.
+const SILENT_ABORTS: u32 = 8;
+
+pub(crate) struct Attempts {
+    limit: Duration,
+    deadline: Instant,
+    max_tries: u32,
+    tries: u32,
+    silent_aborts: u32,
+    /// Why the latest try failed.
+    latest: Option<Transient>,
+}
+
+impl Attempts {
+    pub fn within(limit: Duration) -> Self {
+        let deadline = Instant::now() + limit;
+        Self { limit, deadline, max_tries: u32::MAX, tries: 0, silent_aborts: 0, latest: None }
+    }
+
+    pub fn at_most(self, max_tries: u32) -> Self {
+        Self { max_tries, ..self }
+    }
+
+    pub fn remaining(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// The error for running out of time, with what the time went on.
+    pub fn expired(&self) -> Error {
+        let problem = match &self.latest {
+            None => "its work took that long; shorten it, or raise its deadline".into(),
+            Some(Transient::Conflict) => {
+                "it kept conflicting with others; spread its writes over more keys, or raise its deadline".into()
+            }
+            Some(Transient::Ended) => {
+                "the server ended its last try, as it does with one that is open for longer than \
+                 `transactionLifetimeLimitSeconds`, a minute by default; shorten its work"
+                    .into()
+            }
+            Some(Transient::Other(error)) => {
+                format!("its last try failed with \"{error}\"; check that the database is up and reachable")
+            }
+        };
+        Error::Deadline { limit: self.limit, problem }
+    }
+
+    /// The same, if the database is known not to answer.
+    pub fn expired_unanswered(&self) -> Error {
+        let problem = "the database does not answer; check that it is up and reachable".into();
+        Error::Deadline { limit: self.limit, problem }
+    }
+
+    /// Commits or aborts by the `result` of the work. `None` asks for another try.
+    pub async fn conclude<S: Send + 'static, T, E: From<Error>>(
+        &mut self,
+        session: &mut Session<S>,
+        result: Result<T, Setback<E>>,
+    ) -> Option<Result<T, E>> {
+        let setback = match result {
+            Ok(value) => match self.commit(session).await {
+                Ok(()) => return Some(Ok(value)),
+                Err(error) => error.into(),
+            },
+            Err(setback) => self.abort(session, setback).await,
+        };
+        self.latest = match setback {
+            Setback::Transient(transient) => Some(transient),
+            Setback::Labelled(error) | Setback::Final(error) => return Some(Err(error)),
+        };
+        self.tries += 1;
+        let pause = BACKOFF.delay(self.tries);
+        if self.tries >= self.max_tries || pause >= self.remaining() {
+            return Some(Err(self.expired().into()));
+        }
+        tokio::time::sleep(pause).await;
+        None
+    }
+
+    async fn abort<S: Send + 'static, E>(
+        &mut self,
+        session: &mut Session<S>,
+        mut setback: Setback<E>,
+    ) -> Setback<E> {
+        self.silent_aborts = 0;
+        if matches!(setback, Setback::Labelled(_)) && !session.is_alive().await {
+            setback = Setback::Transient(Transient::Conflict);
+        }
+        if session.in_transaction {
+            session.abort().await;
+        }
+        setback
+    }
+
+    async fn commit<S: Send + 'static>(&mut self, session: &mut Session<S>) -> Result<(), Error> {
+        session.commit(self.remaining().max(COMMIT_WAIT)).await.map_err(|error| match error {
+            CommitError::Refused(error) => error,
+            CommitError::Unknown(error) | CommitError::Unconfirmed(error) => {
+                Error::CommitUnknown { source: error.into() }
+            }
+            CommitError::Aborted(error) => {
+                self.silent_aborts += 1;
+                if self.silent_aborts < SILENT_ABORTS { error } else { Error::Aborted }
+            }
+        })
+    }
+}

@@ -1,0 +1,125 @@
+//! Keeps handlers from taking the last connection of the pool that they share with their worker.
+//!
+//! Renewals and settlements queue for that pool like any query. If long queries of handlers hold all
+//! of it, their leases run out, and the work is repeated without end. No connection can be reserved.
+//! So beyond a few handlers, the number that run at once grows only while two connections are seen to
+//! be free: one for the next handler, and one for the worker. `faults::pool` stages this.
+
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::Retry;
+use crate::task::{DATABASE_WAIT, lock};
+
+/// So many leave room in the driver's default pool of 10, also beside three change streams.
+const ALWAYS_ALLOWED: usize = 6;
+/// From here on the number grows by an eighth with each look, and below it by one.
+const FAST_GROWTH_FROM: usize = 16;
+/// What has been seen of the pool holds this long after the handlers last made full use of it.
+const MEMORY: Duration = Duration::from_secs(1);
+/// The pauses before a look. The first lets the handlers that have just started take connections.
+const PAUSES: Retry = Retry::exponential(Duration::from_millis(4), Duration::from_millis(250));
+
+/// A pool of connections that serves requests in their order.
+#[async_trait]
+pub(crate) trait Pool: Send + Sync + 'static {
+    /// Waits for a connection, and gives it back at once.
+    async fn borrow(&self);
+    /// Waits for a connection, and holds it for a round trip.
+    async fn ping(&self);
+}
+
+/// One for all the sources whose handlers share a pool.
+pub(crate) struct Headroom {
+    pool: Arc<dyn Pool>,
+    state: Mutex<State>,
+    has_room: watch::Sender<()>,
+}
+
+struct State {
+    running: usize,
+    allowed: usize,
+    /// When as many ran as were allowed.
+    full_at: Instant,
+    is_looking: bool,
+    failed_looks: u32,
+}
+
+/// The right to run one more handler, until it is dropped.
+pub(super) struct Admission(Arc<Headroom>);
+
+impl Headroom {
+    pub fn new(pool: Arc<dyn Pool>) -> Arc<Self> {
+        let state = State {
+            running: 0,
+            allowed: ALWAYS_ALLOWED,
+            full_at: Instant::now(),
+            is_looking: false,
+            failed_looks: 0,
+        };
+        Arc::new(Self { pool, state: Mutex::new(state), has_room: watch::Sender::new(()) })
+    }
+
+    /// Changes whenever a source that was refused should ask again.
+    pub(super) fn changes(&self) -> watch::Receiver<()> {
+        self.has_room.subscribe()
+    }
+
+    pub(super) fn admit(self: &Arc<Self>) -> Option<Admission> {
+        let mut state = lock(&self.state);
+        if state.full_at.elapsed() > MEMORY {
+            state.allowed = state.running.max(ALWAYS_ALLOWED);
+        }
+        if state.running + 1 >= state.allowed {
+            state.full_at = Instant::now();
+        }
+        if state.running < state.allowed {
+            state.running += 1;
+            return Some(Admission(self.clone()));
+        }
+        if !state.is_looking {
+            state.is_looking = true;
+            tokio::spawn(self.clone().look(PAUSES.delay(state.failed_looks.saturating_add(1))));
+        }
+        None
+    }
+
+    async fn look(self: Arc<Self>, pause: Duration) {
+        tokio::time::sleep(pause).await;
+        let has_two = tokio::time::timeout(DATABASE_WAIT, self.has_two_free()).await == Ok(true);
+        let mut state = lock(&self.state);
+        state.is_looking = false;
+        if has_two {
+            state.allowed += if state.allowed < FAST_GROWTH_FROM { 1 } else { state.allowed / 8 };
+            state.full_at = Instant::now();
+            state.failed_looks = 0;
+        } else {
+            state.failed_looks = state.failed_looks.saturating_add(1);
+        }
+        self.has_room.send_replace(());
+    }
+
+    /// Whether a second connection can be had while a first is in use.
+    async fn has_two_free(&self) -> bool {
+        let mut first = pin!(self.pool.ping());
+        let mut second = pin!(self.pool.borrow());
+        // Each runs to its end, since the driver's futures must not be dropped.
+        tokio::select! {
+            biased;
+            () = &mut first => { second.await; false }
+            () = &mut second => { first.await; true }
+        }
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        lock(&self.0.state).running -= 1;
+        self.0.has_room.send_replace(());
+    }
+}
