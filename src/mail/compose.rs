@@ -3,11 +3,9 @@
 use std::time::SystemTime;
 
 use serde::Serialize;
-use serde_json::Value;
 
-use super::{Address, Attachment, Letter, Mailbox, Priority};
-use crate::payload::Shape;
-use crate::{Error, Result, TraceContext, failure, limits};
+use super::{Address, Attachment, Letter, Mailbox, Priority, context};
+use crate::{Error, Result, TraceContext, limits};
 
 /// A checked mail, ready to be enqueued.
 ///
@@ -66,24 +64,7 @@ impl Mail {
     pub fn template(name: impl Into<String>, context: &impl Serialize) -> MailBuilder {
         let mut builder = MailBuilder::blank();
         builder.letter.template = Some(name.into());
-        let context =
-            Shape::of(context).and_then(|_| serde_json::to_value(context).map_err(failure::clip));
-        let context = context.and_then(|mut context| {
-            // So that the same values make the same mail, whatever order a map had.
-            context.sort_all_objects();
-            match context {
-                Value::Object(values) if depth(values.values()) <= MAX_DEPTH => Ok(values),
-                Value::Object(_) => Err(format!("it is nested more than {MAX_DEPTH} deep")),
-                Value::Null => Ok(serde_json::Map::new()),
-                _ => Err("it must be a struct or a map, whose fields the template names".into()),
-            }
-        });
-        builder.set(
-            context.map_err(|problem| Error::invalid("context", problem)),
-            |letter, values| {
-                letter.context = values;
-            },
-        )
+        builder.set(context::to_map(context), |letter, values| letter.context = values)
     }
 
     /// A mail with ready content. Give it [`text`](MailBuilder::text), [`html`](MailBuilder::html)
@@ -96,18 +77,6 @@ impl Mail {
     pub fn letter(&self) -> &Letter {
         &self.letter
     }
-}
-
-/// Well within what the JSON parser reads back.
-const MAX_DEPTH: usize = 64;
-
-fn depth<'v>(values: impl Iterator<Item = &'v Value>) -> usize {
-    let of_one = |value: &Value| match value {
-        Value::Array(items) => depth(items.iter()),
-        Value::Object(fields) => depth(fields.values()),
-        _ => 0,
-    };
-    1 + values.map(of_one).max().unwrap_or(0)
 }
 
 impl MailBuilder {

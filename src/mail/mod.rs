@@ -5,6 +5,7 @@ pub mod audit;
 mod codec;
 pub mod codes;
 mod compose;
+mod context;
 mod job;
 mod letter;
 mod message;
@@ -28,7 +29,9 @@ pub use self::outbox::{
     Resolution,
 };
 pub use self::subscriber::MailSubscriber;
-pub use self::templates::{RenderError, RenderRequest, Rendered, Renderer, Templates};
+pub use self::templates::{
+    RenderError, RenderRequest, Rendered, Renderer, TemplateCall, Templates,
+};
 pub use self::transport::{Console, Smtp};
 pub use self::vault::SigningKey;
 pub use self::worker::{MailWorker, Throttle, Verdict};

@@ -120,6 +120,7 @@ impl<S: Send + 'static> MailWorker<S> {
             .await
             .map_err(|error| match error {
                 RenderError::Invalid(why) => Fault::fatal(codes::RENDER_FAILED, why),
+                RenderError::Missing(why) => Fault::new(Fate::AwaitPeer, codes::RENDER_FAILED, why),
                 RenderError::Unavailable(why) => {
                     Fault::new(Fate::Retry(None), codes::RENDER_UNAVAILABLE, why)
                 }

@@ -1,5 +1,8 @@
 //! Rendering.
 
+mod checking;
+mod values;
+
 use std::fs;
 
 use serde_json::json;
@@ -25,6 +28,92 @@ async fn a_value_is_escaped_once_in_html_and_nowhere_else() -> Test {
         [subject, text, html].map(Option::unwrap),
         ["R&D <x>", "R&D <x>", "<p>R&amp;D &lt;x&gt;</p>"]
     );
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_part_of_the_mail_decides_on_escaping_and_not_the_file_that_prints() -> Test {
+    let uses = [
+        ("{{ v }}", "{% include 'FILE' %}"),
+        ("{{ v }}", "{% set inner %}{% include 'FILE' %}{% endset %}{{ inner }}"),
+        ("{{ v }}{% block b %}{% endblock %}", "{% extends 'FILE' %}"),
+        ("{% block b %}{% endblock %}", "{% extends 'FILE' %}{% block b %}{{ v }}{% endblock %}"),
+        ("{% macro m(x) %}{{ x }}{% endmacro %}", "{% from 'FILE' import m %}{{ m(v) }}"),
+        ("{% macro m(x) %}{{ x }}{% endmacro %}", "{% import 'FILE' as f %}{{ f.m(v) }}"),
+        ("{% set w %}{{ v }}{% endset %}", "{% from 'FILE' import w %}{{ w }}"),
+    ];
+    for file in ["a.txt", "a.html", "a.subject", "a.css", "a.j2", "a"] {
+        for (shared, source) in uses {
+            let source = &*source.replace("FILE", file);
+            let files =
+                [(file, shared), ("t.subject", source), ("t.txt", source), ("t.html", source)];
+            let Rendered { subject, text, html, .. } =
+                render(&Templates::embedded(files)?, None).await?;
+            assert_eq!(
+                [subject, text, html].map(Option::unwrap),
+                ["R&D <x>", "R&D <x>", "R&amp;D &lt;x&gt;"],
+                "{source}"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn includes_layouts_and_imports_follow_the_locale() -> Test {
+    let templates = Templates::embedded([
+        ("t.txt", "{% extends 'layout.txt' %}{% block body %}receipt{% endblock %}"),
+        ("de/t.txt", "{% extends 'layout.txt' %}{% block body %}Beleg{% endblock %}"),
+        ("de_AT/t.txt", "{% extends 't.txt' %}{% block body %}Servus {{ super() }}{% endblock %}"),
+        ("layout.txt", "{% block body %}{% endblock %}, {% include 'parts/footer.txt' %}"),
+        ("fr/layout.txt", "{% extends 'layout.txt' %}"),
+        ("parts/footer.txt", "{% from 'words.txt' import bye %}{{ bye }}"),
+        ("de-CH/parts/footer.txt", "Adieu"),
+        ("words.txt", "{% set bye = 'Bye' %}"),
+        ("de/words.txt", "{% set bye = 'Tschüss' %}"),
+    ])?;
+    templates.check()?;
+    for (locale, expected) in [
+        (None, "receipt, Bye"),
+        (Some("fr"), "receipt, Bye"),
+        (Some("de"), "Beleg, Tschüss"),
+        (Some("de-CH"), "Beleg, Adieu"),
+        (Some("de-AT"), "Servus Beleg, Tschüss"),
+    ] {
+        assert_eq!(render(&templates, locale).await?.text.unwrap(), expected);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_folder_may_hold_styles_images_blank_files_and_any_case_of_extension() -> Test {
+    let folder = tempfile::tempdir()?;
+    for (name, bytes) in [
+        ("t.TXT", &b"text"[..]),
+        ("t.HTML", b"<style>{% include 'styles/mail.css' %}</style>"),
+        ("styles/mail.css", b"p > b { color: red }"),
+        ("de/t.txt", b"Text"),
+        ("de/t.html", b" \r\n"),
+        ("fr/t.html", b""),
+        ("it/t.txt", b"testo"),
+        ("it/t.htm", b"{# to be translated #}"),
+        ("logo.png", b"\x89PNG\xff"),
+        ("README.md", b"Write {{ and a name."),
+    ] {
+        fs::create_dir_all(folder.path().join(name).parent().unwrap())?;
+        fs::write(folder.path().join(name), bytes)?;
+    }
+    let templates = Templates::from_dir(folder.path())?;
+    templates.check()?;
+    let english = Rendered::default().text("text").html("<style>p > b { color: red }</style>");
+    assert_eq!(render(&templates, None).await?, english);
+    assert_eq!(render(&templates, Some("fr")).await?, english);
+    assert_eq!(render(&templates, Some("de")).await?, Rendered::default().text("Text"));
+    assert_eq!(render(&templates, Some("it")).await?, Rendered::default().text("testo"));
+
+    fs::write(folder.path().join("styles/mail.css"), "@media print{#top{display:none}}")?;
+    let error = Templates::from_dir(folder.path())?.check().unwrap_err().to_string();
+    assert!(error.contains("styles/mail.css, line 1") && error.contains("`{ #`"), "{error}");
     Ok(())
 }
 

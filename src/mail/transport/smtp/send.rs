@@ -83,10 +83,16 @@ impl Connection {
             return Err(early.refusal("body", Rejected));
         }
         let reply = stage("final dot", settings.data_timeout, self.wire.ask(".\r\n".into())).await;
-        let reply = reply.map_err(|error| SendError { kind: Unknown, ..error })?;
+        // Those who were refused before are in no doubt, whatever became of the mail.
+        let reply = match reply {
+            Ok(reply) => reply,
+            Err(error) => return Err(SendError { kind: Unknown, refused, ..error }),
+        };
         match reply.code {
             200..300 => Ok(Receipt { refused, ..Receipt::new("smtp").provider_id(reply.text()) }),
-            300..400 => Err(SendError { kind: Unknown, ..reply.refusal("final dot", Unknown) }),
+            300..400 => {
+                Err(SendError { kind: Unknown, refused, ..reply.refusal("final dot", Unknown) })
+            }
             _ => Err(SendError { refused, ..reply.refusal("final dot", Rejected) }),
         }
     }
