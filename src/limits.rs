@@ -7,6 +7,8 @@ use crate::{Error, Result};
 
 /// The largest payload, in bytes of JSON.
 pub const PAYLOAD_BYTES: usize = 256 * 1024;
+/// The most levels of lists and objects in a payload, as JSON.
+pub const PAYLOAD_DEPTH: usize = 127;
 /// The most events in one `publish_all`.
 pub const BATCH_EVENTS: usize = 10_000;
 /// The most bytes of payloads and headers in one `publish_all`.

@@ -4,7 +4,9 @@
 //! is compared with the original by its [`Shape`]. So `NaN`, `Some(None)` and an untagged enum that
 //! decodes as another variant are refused, with no need for `PartialEq`.
 
+mod json;
 mod shape;
+mod walk;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,7 +25,9 @@ pub(crate) struct Payload {
 impl Payload {
     /// Encodes `value`, or says why a handler would not get it back.
     pub fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self, String> {
-        let json = serde_json::to_string(value).map_err(failure::clip)?;
+        // The shape comes first, since only its walk stops at the limit of depth.
+        let (shape, bson_values) = Shape::with_bson_values(value)?;
+        let json = json::write(value, bson_values)?;
         if json.len() > limits::PAYLOAD_BYTES {
             return Err(format!(
                 "it has {} bytes as JSON and the limit is {}; store the bulk elsewhere and \
@@ -32,11 +36,11 @@ impl Payload {
                 limits::PAYLOAD_BYTES
             ));
         }
-        let shape = Shape::of(value)?;
-        let decoded = shape_of_json::<T>(&json)
-            .map_err(|problem| format!("it does not decode again ({problem}); {HOW_TO_MEND}"))?;
-        if !shape.same_but_for_order(decoded) {
-            return Err(format!("it decodes to another value; {HOW_TO_MEND}"));
+        let decoded: T = decode(&json).map_err(|problem| {
+            format!("{problem}; its `Deserialize` must read the JSON that its `Serialize` writes")
+        })?;
+        if !shape.same_but_for_order(Shape::of(&decoded)?) {
+            return Err(walk::difference(value, &decoded));
         }
         Ok(Self { json, shape, shape_of_json: shape_of_json::<T> })
     }
@@ -47,8 +51,13 @@ impl Payload {
     }
 }
 
-const HOW_TO_MEND: &str =
-    "use only what JSON keeps: no `Some(None)`, and no untagged variants that look alike";
+/// An error's text after its field's path, which is cut so that it leaves room for the cause.
+fn at_field(error: serde_path_to_error::Error<serde_json::Error>) -> String {
+    match error.path().iter().len() {
+        0 => failure::clip(error.inner()),
+        _ => failure::clip(format_args!("{:.200}: {}", error.path().to_string(), error.inner())),
+    }
+}
 
 /// Decodes stored JSON. The error names the field at fault.
 pub(crate) fn decode<T: DeserializeOwned>(json: &str) -> Result<T, String> {

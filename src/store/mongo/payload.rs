@@ -2,8 +2,8 @@
 
 use mongodb::bson::Bson;
 
-/// MongoDB allows 100 levels in all, and queries and change events add some of their own.
-const MAX_DEPTH: usize = 64;
+/// Atlas's shared tiers allow 50 levels in all, and commands and change events add some of their own.
+const MAX_DEPTH: usize = 40;
 
 /// The payload as BSON, if that gives back the very same JSON text. Otherwise, as with an integer
 /// beyond `i64` or a field that starts with `$`, the text itself has to be stored.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt::Debug;
 
 use mongodb::bson;
+use mongodb::bson::spec::BinarySubtype::{Generic, Md5};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -33,13 +34,36 @@ enum Case {
     Set(HashSet<String>),
     Json(serde_json::Value),
     Uuid(bson::Uuid),
-    Bson { id: bson::oid::ObjectId, at: bson::DateTime, price: bson::Decimal128 },
+    Bson {
+        id: bson::oid::ObjectId,
+        at: bson::DateTime,
+        price: bson::Decimal128,
+    },
+    Loose {
+        plain: (i32, i64),
+        keys: BTreeMap<i64, i32>,
+        document: bson::Document,
+        list: Vec<bson::Bson>,
+    },
+    Binary(Option<bson::Binary>),
 }
 
 #[tokio::test]
 async fn a_handler_gets_the_value_that_was_published() -> Test {
     let deep = (0..110).fold(json!(1), |inner, _| json!([inner]));
+    let bytes = |subtype| bson::Binary { subtype, bytes: vec![0, 1, 255] };
     let cases = [
+        Case::Loose {
+            plain: (-1, 1250),
+            keys: [(1, -2)].into(),
+            document: bson::doc! {
+                "cents": 1250_i64, "refund": -3_i32, "count": 3_i32, "debt": -7_i64, "large": i64::MAX,
+                "whole": 2.0, "scan": bytes(Generic), "inner": { "list": [0_i64, { "at": bson::DateTime::MAX }] },
+                "stamp": bson::Timestamp { time: 1, increment: 2 },
+            },
+            list: vec![1_i64.into(), bytes(Md5).into(), bson::Bson::MinKey, i32::MIN.into()],
+        },
+        Case::Binary(Some(bytes(Generic))),
         Case::Unit,
         Case::Big(u64::MAX, i128::MIN),
         Case::Big(1 << 53 | 1, -1),
@@ -63,7 +87,7 @@ async fn a_handler_gets_the_value_that_was_published() -> Test {
     let ((_place, kit), log) = (setup().await, Log::default());
     let compare = Subscriber::new("s", (cases.clone(), log.clone()));
     kit.subscribe(compare.on(
-        async |(cases, log): ([Case; 15], Log), e: Any<Case>, cx: Context| {
+        async |(cases, log): ([Case; 17], Log), e: Any<Case>, cx: Context| {
             let sent = &cases[usize::try_from(cx.sequence().unwrap())? - 1];
             log.push(if e.0 == *sent { "equal".into() } else { format!("{sent:?} became {e:?}") });
             Ok(())
@@ -73,12 +97,12 @@ async fn a_handler_gets_the_value_that_was_published() -> Test {
     let drafts = || cases.iter().map(|case| Draft::from(Any(case.clone())).key("k"));
     kit.bus().transaction(async |tx| tx.publish_all(Vec::from_iter(drafts())).await).await?;
     kit.drain().await?;
-    assert_eq!(log.all(), ["equal"; 15]);
+    assert_eq!(log.all(), ["equal"; 17]);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_value_that_would_change_is_refused() -> Test {
+async fn a_value_that_would_change_is_refused_with_its_field_and_cause() -> Test {
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
     #[serde(untagged)]
     enum Alike {
@@ -86,17 +110,31 @@ async fn a_value_that_would_change_is_refused() -> Test {
         Wide(u64),
     }
 
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct OneWay {
+        count: u8,
+        #[serde(skip_deserializing)]
+        total: u8,
+    }
+
+    fn field<T: Value>(value: T) -> Draft {
+        Any(BTreeMap::from([("lines".to_owned(), vec![value])])).into()
+    }
+
     let (_place, kit) = setup().await;
     let work = kit.bus().transaction(async |tx| {
-        for draft in [
-            Draft::from(Any(f64::NAN)),
-            Any(Some(f64::INFINITY)).into(),
-            Any(Some(None::<u8>)).into(),
-            Any(Alike::Wide(1)).into(),
-            Any(BTreeMap::from([((1, 2), 3)])).into(),
+        for (draft, cause) in [
+            (field(f64::NAN), "lines[0]: JSON has no number NaN"),
+            (field(Some(f64::INFINITY)), "lines[0]: JSON has no number inf"),
+            (field([None, Some(None::<u8>)]), "lines[0][1]: JSON writes `Some(None)`"),
+            (field(Some(json!(null))), "lines[0]: JSON writes `Some(None)`"),
+            (field(Alike::Wide(1)), "lines[0]: it would come back from JSON as another value"),
+            (field(OneWay { count: 1, total: 1 }), "lines[0].total: it would come back"),
+            (field(BTreeMap::from([((1, 2), 3)])), "lines[0]: key must be a string"),
         ] {
-            let result = tx.publish(draft).await;
-            assert!(matches!(result, Err(Error::Payload { event_type: "any", .. })), "{result:?}");
+            let error = tx.publish(draft).await.unwrap_err();
+            assert!(matches!(error, Error::Payload { event_type: "any", .. }), "{error:?}");
+            assert!(error.to_string().contains(cause), "{error}");
         }
         tx.publish(Any(None::<u8>)).await
     });
@@ -120,5 +158,21 @@ async fn a_payload_that_no_longer_decodes_is_retried_with_its_field_named() -> T
     let failure = deliveries(kit.bus()).await.remove(0).failures.remove(0);
     assert_eq!(failure.code, "decode");
     assert!(failure.message.contains("lines[0].cents"), "{failure}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_payload_may_be_nested_to_its_limit_and_no_deeper() -> Test {
+    let nested = |depth| Any((0..depth).fold(json!(1), |inner, _| vec![inner].into()));
+    let (_place, kit) = setup().await;
+    let work = kit.bus().transaction(async |tx| {
+        for depth in [limits::PAYLOAD_DEPTH + 1, 3000] {
+            let error = tx.publish(nested(depth)).await.unwrap_err().to_string();
+            assert!(error.contains("nested more than 127 deep"), "{error}");
+        }
+        tx.publish(nested(limits::PAYLOAD_DEPTH)).await
+    });
+    work.await?;
+    assert_eq!(kit.published::<Any<serde_json::Value>>().await, [nested(limits::PAYLOAD_DEPTH)]);
     Ok(())
 }

@@ -1,0 +1,360 @@
+//! The walk over a value that takes its [`Shape`], checks its limits, and finds a field that differs.
+
+use std::collections::HashSet;
+use std::hash::Hash;
+
+use serde::Serialize;
+use serde::ser::{self, Error as _, Serializer};
+
+use super::json::{BsonValues, is_bson};
+use super::shape::{Shape, hash};
+use crate::limits;
+
+const COMES_BACK_CHANGED: &str = "it would come back from JSON as another value; look for variants \
+    of an untagged enum that are written alike, or a field that is skipped or converted one way only";
+const COMES_BACK_AS_NONE: &str = "JSON writes `Some(None)` and `Some(())` as null, which comes back \
+    as `None`; use an enum that names the cases";
+
+type Outcome<T = Shape> = Result<T, serde_json::Error>;
+
+impl Shape {
+    /// Refuses what JSON cannot hold, and names its field.
+    pub fn of(value: &impl Serialize) -> Result<Self, String> {
+        Ok(Self::with_bson_values(value)?.0)
+    }
+
+    pub(super) fn with_bson_values<T: Serialize>(value: &T) -> Result<(Self, BsonValues), String> {
+        let mut walk = Walk::default();
+        match walk.shaper().shape_of(value) {
+            Ok(shape) => Ok((shape, walk.bson_values)),
+            Err(error) => Err(walk.explain(value).unwrap_or_else(|| error.to_string())),
+        }
+    }
+}
+
+/// Names the innermost field of `original` that `decoded` does not have as it is, and the cause.
+pub(super) fn difference<T: Serialize>(original: &T, decoded: &T) -> String {
+    let mut collecting = Walk { search: Search::Collect(HashSet::new()), ..Walk::default() };
+    let mut found = collecting.explain(decoded);
+    if let Search::Collect(parts) = collecting.search {
+        found = Walk { search: Search::Expect(parts), ..Walk::default() }.explain(original);
+    }
+    found.unwrap_or_else(|| COMES_BACK_CHANGED.into())
+}
+
+/// What one walk over a value keeps.
+#[derive(Default)]
+struct Walk {
+    bson_values: BsonValues,
+    search: Search,
+}
+
+/// The search for a difference between two values, by the hashes of their parts.
+#[derive(Default)]
+enum Search {
+    #[default]
+    Off,
+    Collect(HashSet<u64>),
+    /// The first part that is not among these ends the walk.
+    Expect(HashSet<u64>),
+}
+
+impl Walk {
+    fn shaper(&mut self) -> Shaper<'_> {
+        Shaper { walk: self, label: 0, depth: 0, is_bson: false }
+    }
+
+    /// The error that the walk ends in, with its field. Tracking fields costs time.
+    fn explain(&mut self, value: &impl Serialize) -> Option<String> {
+        serde_path_to_error::serialize(value, self.shaper()).err().map(super::at_field)
+    }
+}
+
+/// Takes the shape of one part of a value.
+struct Shaper<'w> {
+    walk: &'w mut Walk,
+    /// A hash of the part's key or field name.
+    label: u64,
+    /// How many lists and objects are around it in JSON.
+    depth: usize,
+    is_bson: bool,
+}
+
+impl<'w> Shaper<'w> {
+    fn shape_of<T: Serialize + ?Sized>(&mut self, value: &T) -> Outcome {
+        let Self { label, depth, .. } = *self;
+        value.serialize(Shaper { walk: self.walk, label, depth, is_bson: is_bson::<T>() })
+    }
+
+    fn nested(self, levels: usize) -> Outcome<Self> {
+        let depth = self.depth + levels;
+        if depth > limits::PAYLOAD_DEPTH {
+            return Err(serde_json::Error::custom(format_args!(
+                "it is nested more than {} deep; flatten it",
+                limits::PAYLOAD_DEPTH
+            )));
+        }
+        Ok(Self { depth, ..self })
+    }
+
+    /// Every part's shape passes through here. `cause` is the error if a search misses the part.
+    fn finish(self, shape: Shape, cause: &str) -> Outcome {
+        let part = || hash((self.label, shape.unordered));
+        match &mut self.walk.search {
+            Search::Collect(parts) => {
+                parts.insert(part());
+            }
+            Search::Expect(parts) if !parts.contains(&part()) => {
+                return Err(serde_json::Error::custom(cause));
+            }
+            Search::Expect(_) | Search::Off => {}
+        }
+        Ok(shape)
+    }
+
+    fn leaf(self, tag: &str, value: impl Hash) -> Outcome {
+        self.finish(Shape::leaf(tag, value), COMES_BACK_CHANGED)
+    }
+
+    /// JSON would turn a number that is not finite into `null` without a word.
+    fn float(self, tag: &str, number: f64) -> Outcome {
+        if !number.is_finite() {
+            return Err(serde_json::Error::custom(format_args!("JSON has no number {number}")));
+        }
+        self.leaf(tag, number.to_bits())
+    }
+
+    fn list(self, name: &str, variant: &str) -> Outcome<Parts<'w>> {
+        let tag = Shape::leaf(name, variant);
+        let own_label = self.label;
+        Ok(Parts { shaper: self.nested(1)?, own_label, tag, in_order: true, sum: tag, label: tag })
+    }
+
+    fn bag(self, name: &str) -> Outcome<Parts<'w>> {
+        Ok(Parts { in_order: false, ..self.list(name, "")? })
+    }
+}
+
+macro_rules! leaves {
+    ($($method:ident($type:ty)),*) => {$(
+        fn $method(self, value: $type) -> Outcome {
+            self.leaf(stringify!($type), value)
+        }
+    )*};
+}
+
+impl<'w> Serializer for Shaper<'w> {
+    type Ok = Shape;
+    type Error = serde_json::Error;
+    type SerializeSeq = Parts<'w>;
+    type SerializeTuple = Parts<'w>;
+    type SerializeTupleStruct = Parts<'w>;
+    type SerializeTupleVariant = Parts<'w>;
+    type SerializeMap = Parts<'w>;
+    type SerializeStruct = Parts<'w>;
+    type SerializeStructVariant = Parts<'w>;
+
+    leaves!(
+        serialize_bool(bool),
+        serialize_char(char),
+        serialize_str(&str),
+        serialize_i8(i8),
+        serialize_i16(i16),
+        serialize_u8(u8),
+        serialize_u16(u16),
+        serialize_u32(u32),
+        serialize_u64(u64),
+        serialize_i128(i128),
+        serialize_u128(u128),
+        serialize_unit_struct(&'static str)
+    );
+
+    /// `Bson` reads a negative number as `Int64`.
+    fn serialize_i32(self, value: i32) -> Outcome {
+        self.walk.bson_values.note(self.is_bson && value < 0);
+        self.leaf("i32", value)
+    }
+
+    /// `Bson` reads any other number as `Int32` if it fits.
+    fn serialize_i64(self, value: i64) -> Outcome {
+        self.walk.bson_values.note(self.is_bson && (0..=i32::MAX.into()).contains(&value));
+        self.leaf("i64", value)
+    }
+
+    fn serialize_bytes(self, value: &[u8]) -> Outcome {
+        self.walk.bson_values.note(self.is_bson);
+        let levels = if self.is_bson { 2 } else { 1 };
+        self.nested(levels)?.leaf("bytes", value)
+    }
+
+    fn serialize_f32(self, value: f32) -> Outcome {
+        self.float("f32", value.into())
+    }
+
+    fn serialize_f64(self, value: f64) -> Outcome {
+        self.float("f64", value)
+    }
+
+    fn serialize_none(self) -> Outcome {
+        self.leaf("none", ())
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(mut self, value: &T) -> Outcome {
+        let inner = self.shape_of(value)?;
+        let shape = Shape::leaf("some", ()).then(inner);
+        let is_null = matches!(self.walk.search, Search::Expect(_))
+            && ["none", "unit"].into_iter().any(|tag| inner == Shape::leaf(tag, ()));
+        self.finish(shape, if is_null { COMES_BACK_AS_NONE } else { COMES_BACK_CHANGED })
+    }
+
+    /// A search does not stop here, but at the `Some` around it, which is the cause.
+    fn serialize_unit(self) -> Outcome {
+        Ok(Shape::leaf("unit", ()))
+    }
+
+    fn serialize_unit_variant(self, name: &str, _: u32, variant: &str) -> Outcome {
+        self.leaf(name, variant)
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(mut self, name: &str, value: &T) -> Outcome {
+        let shape = Shape::leaf(name, ()).then(self.shape_of(value)?);
+        self.finish(shape, COMES_BACK_CHANGED)
+    }
+
+    fn serialize_newtype_variant<T>(self, name: &str, _: u32, variant: &str, value: &T) -> Outcome
+    where
+        T: Serialize + ?Sized,
+    {
+        let mut parts = self.list(name, variant)?;
+        parts.add(value)?;
+        parts.finish()
+    }
+
+    fn serialize_seq(self, _: Option<usize>) -> Outcome<Parts<'w>> {
+        self.list("seq", "")
+    }
+
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Outcome {
+        // The collection's own name is the only sign that its order means nothing.
+        let collection = std::any::type_name::<I>().split('<').next().unwrap_or_default();
+        let mut parts =
+            if collection.ends_with("HashSet") { self.bag("set")? } else { self.list("seq", "")? };
+        for item in items {
+            parts.add(&item)?;
+        }
+        parts.finish()
+    }
+
+    fn serialize_tuple(self, _: usize) -> Outcome<Parts<'w>> {
+        self.list("tuple", "")
+    }
+
+    fn serialize_tuple_struct(self, name: &str, _: usize) -> Outcome<Parts<'w>> {
+        self.list(name, "")
+    }
+
+    fn serialize_tuple_variant(
+        self,
+        name: &str,
+        _: u32,
+        variant: &str,
+        _: usize,
+    ) -> Outcome<Parts<'w>> {
+        self.nested(1)?.list(name, variant)
+    }
+
+    fn serialize_map(self, _: Option<usize>) -> Outcome<Parts<'w>> {
+        self.bag("map")
+    }
+
+    fn serialize_struct(self, name: &str, _: usize) -> Outcome<Parts<'w>> {
+        self.list(name, "")
+    }
+
+    fn serialize_struct_variant(
+        self,
+        name: &str,
+        _: u32,
+        variant: &str,
+        _: usize,
+    ) -> Outcome<Parts<'w>> {
+        self.nested(1)?.list(name, variant)
+    }
+}
+
+/// The parts of a compound value, seen so far.
+struct Parts<'w> {
+    shaper: Shaper<'w>,
+    /// The label of the compound value itself.
+    own_label: u64,
+    tag: Shape,
+    in_order: bool,
+    sum: Shape,
+    /// What the next part is bound to: its key or its field's name.
+    label: Shape,
+}
+
+impl Parts<'_> {
+    fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Outcome<()> {
+        self.shaper.label = self.label.unordered;
+        let part = self.label.then(self.shaper.shape_of(value)?);
+        self.sum.unordered = self.sum.unordered.wrapping_add(part.unordered);
+        self.sum.ordered = if self.in_order {
+            hash((self.sum.ordered, part.ordered))
+        } else {
+            self.sum.ordered.wrapping_add(part.ordered)
+        };
+        Ok(())
+    }
+
+    fn finish(mut self) -> Outcome {
+        self.shaper.label = self.own_label;
+        self.shaper.finish(self.tag.then(self.sum), COMES_BACK_CHANGED)
+    }
+}
+
+macro_rules! compound {
+    ($($trait:ident::$method:ident($($field:ident)?)),*) => {$(
+        impl ser::$trait for Parts<'_> {
+            type Ok = Shape;
+            type Error = serde_json::Error;
+
+            fn $method<T: Serialize + ?Sized>(&mut self, $($field: &str,)? value: &T) -> Outcome<()> {
+                $(self.label = Shape::leaf("field", $field);)?
+                self.add(value)
+            }
+
+            fn end(self) -> Outcome {
+                self.finish()
+            }
+        }
+    )*};
+}
+
+compound!(
+    SerializeSeq::serialize_element(),
+    SerializeTuple::serialize_element(),
+    SerializeTupleStruct::serialize_field(),
+    SerializeTupleVariant::serialize_field(),
+    SerializeStruct::serialize_field(field),
+    SerializeStructVariant::serialize_field(field)
+);
+
+impl ser::SerializeMap for Parts<'_> {
+    type Ok = Shape;
+    type Error = serde_json::Error;
+
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Outcome<()> {
+        self.shaper.label = self.own_label;
+        self.label = self.shaper.shape_of(key)?;
+        Ok(())
+    }
+
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Outcome<()> {
+        self.add(value)
+    }
+
+    fn end(self) -> Outcome {
+        self.finish()
+    }
+}
