@@ -36,6 +36,9 @@ impl<R: Record> RecordWorker<R> {
     }
 
     /// Creates those of the [indexes](Self::indexes) that the collection lacks under any name.
+    ///
+    /// One with the same keys that is partial, sparse or has another collation does not count, and
+    /// gets a complete one beside it. One that is hidden is an error.
     pub async fn create_indexes(&self) -> Result<()> {
         self.check()?;
         let (records, wanted) = (self.records(), self.indexes());

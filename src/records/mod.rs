@@ -10,6 +10,7 @@ mod schema;
 mod settle;
 mod source;
 mod store;
+mod time_format;
 mod transact;
 mod worker;
 
@@ -18,6 +19,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::context::RecordContext;
 pub use self::schema::{Fields, States};
+pub use self::time_format::TimeFormat;
 pub use self::worker::{RecordFn, RecordWorker};
 
 /// A type that the documents of a collection decode to.
@@ -31,12 +33,18 @@ pub struct RecordQueue<R: Record> {
     collection: Collection<R>,
     fields: Fields,
     states: States,
+    time_format: TimeFormat,
 }
 
 impl<R: Record> RecordQueue<R> {
     /// A queue over `collection`, with its fields under `queue.` until they are mapped.
     pub fn new(collection: Collection<R>) -> Self {
-        Self { collection, fields: Fields::default(), states: States::default() }
+        Self {
+            collection,
+            fields: Fields::default(),
+            states: States::default(),
+            time_format: TimeFormat::Date,
+        }
     }
 
     /// Where the queue's fields are.
@@ -48,6 +56,11 @@ impl<R: Record> RecordQueue<R> {
     pub fn states(self, states: States) -> Self {
         Self { states, ..self }
     }
+
+    /// The form in which the collection keeps due times. The default is a BSON date.
+    pub fn time_format(self, time_format: TimeFormat) -> Self {
+        Self { time_format, ..self }
+    }
 }
 
 impl<R: Record> Clone for RecordQueue<R> {
@@ -56,6 +69,7 @@ impl<R: Record> Clone for RecordQueue<R> {
             collection: self.collection.clone(),
             fields: self.fields.clone(),
             states: self.states.clone(),
+            time_format: self.time_format,
         }
     }
 }

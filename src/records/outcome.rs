@@ -112,8 +112,9 @@ impl<R: Record> RecordSource<R> {
         let queued_for = |due_at: Timestamp| {
             let mut next_retry = lock(&self.next_retry);
             *next_retry = Some(next_retry.map_or(due_at, |sooner| sooner.min(due_at)));
-            let queued =
-                records.entering(&records.states.queued, now).set(&fields.available_at, due_at);
+            let queued = records
+                .entering(&records.states.queued, now)
+                .set(&fields.available_at, records.time_format.encode(due_at));
             queued.remove([fields.crashes.as_str()])
         };
         let attempt =

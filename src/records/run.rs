@@ -2,23 +2,21 @@
 
 use std::sync::Arc;
 
-use mongodb::bson::Bson;
 use tracing::Instrument;
 
 use super::outcome::{Outcome, undecodable};
-use super::schema::{Counter, get};
+use super::schema::Counter;
 use super::source::{RecordSource, Run};
 use super::store::Hold;
 use super::worker::Handler;
 use super::{Record, RecordContext};
-use crate::clock::Timestamp;
 use crate::task::quietly;
 use crate::telemetry::spans::Process;
 use crate::worker::{Halt, Lease, Slot, Source};
 
 impl<R: Record> RecordSource<R> {
     pub(super) async fn work(&self, lease: &Arc<Lease<Hold>>, run: Run<R>, mut slot: Slot) {
-        let Run { document, record, permit: _until_settled } = run;
+        let Run { document, record, due_at, permit: _until_settled } = run;
         let failed =
             Counter::at(&document, &self.records.fields.attempt).map_or(0, |counter| counter.value);
         let cx = RecordContext {
@@ -31,8 +29,8 @@ impl<R: Record> RecordSource<R> {
             is_last_attempt: self.worker.retry.is_last(failed.saturating_add(1)),
             cancellation: slot.cancellation(),
         };
-        if let Some(Bson::DateTime(due_at)) = get(&cx.document, &self.records.fields.available_at) {
-            let lag = self.records.clock.now().since(Timestamp(due_at.timestamp_millis()));
+        if let Some(due_at) = due_at {
+            let lag = self.records.clock.now().since(due_at);
             self.settings().meter.instruments.record_lag(lag);
         }
         let (destination, attempt) = (self.records.collection.name(), cx.attempt);

@@ -40,7 +40,7 @@ mapping! {
     /// The paths of the fields that the queue writes. It changes no others.
     Fields {
         state = "queue.state": "The state, a string.",
-        available_at = "queue.availableAt": "When the record is due, a date. Missing or null means now.",
+        available_at = "queue.availableAt": "When the record is due, in the queue's [`TimeFormat`](super::TimeFormat). Missing or null means now.",
         attempt = "queue.attempt": "How many attempts have failed, any number. Missing or null means 0.",
         last_error = "queue.lastError": "The text of the latest failure, until the record is completed.",
         completed_at = "queue.completedAt": "When it was completed.",
@@ -102,21 +102,6 @@ impl Fields {
     /// The top-level fields that hold the queue's.
     pub(super) fn roots(&self) -> BTreeSet<&str> {
         self.all().into_iter().filter_map(|path| path.split('.').next()).collect()
-    }
-
-    /// Why the queue cannot use its fields of this record, if it cannot.
-    pub(super) fn misfit(&self, record: &Document) -> Option<String> {
-        if let Some(parent) = self.all().into_iter().find_map(|path| obstacle(record, path)) {
-            return Some(format!(
-                "{parent}: it must be a document, to hold the queue's fields; map those elsewhere"
-            ));
-        }
-        if !matches!(get(record, &self.available_at), None | Some(Bson::DateTime(_))) {
-            return Some(format!("{}: it must be a date", self.available_at));
-        }
-        let is_no_count = |path: &&String| Counter::at(record, path).is_none();
-        let counter = [&self.attempt, &self.crashes].into_iter().find(is_no_count)?;
-        Some(format!("{counter}: it must be a number"))
     }
 }
 

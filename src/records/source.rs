@@ -18,20 +18,23 @@ use super::refusals::Refusals;
 use super::schema::{Counter, get};
 use super::settle::Settler;
 use super::store::{Glimpse, Hold, Read, Records, Terms, both, key_of};
-use super::{Record, RecordWorker};
+use super::{Fields, Record, RecordWorker};
 use crate::clock::Timestamp;
 use crate::mongo::{self, ServerClock};
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{
-    Batcher, Budget, Choice, Claimed, Control, Lease, Leased, Meter, Permit, Probation, Settings,
-    Slot, Source, Suspicion,
+    Batcher, Budget, Choice, Claimed, Control, Headroom, Lease, Leased, Meter, Permit, Probation,
+    Settings, Slot, Source, Suspicion,
 };
 use crate::{CancellationToken, Error, Result};
+
+const VALIDATION_FAILED: i64 = 121;
 
 pub(super) struct RecordSource<R: Record> {
     pub worker: RecordWorker<R>,
     pub records: Arc<Records>,
     settings: Settings,
+    headroom: Arc<Headroom>,
     pub settler: Batcher<Settler>,
     /// Every lease that this worker may still hold.
     leases: Mutex<Vec<(Hold, Weak<Lease<Hold>>)>>,
@@ -39,13 +42,20 @@ pub(super) struct RecordSource<R: Record> {
     pub next_retry: Mutex<Option<Timestamp>>,
     refusals: Mutex<Refusals>,
     has_checked_plan: AtomicBool,
-    /// Records that a claim failed, and that the report has not heard of.
-    misfits: Mutex<u64>,
+    unreported: Mutex<Unreported>,
+}
+
+/// What the running claim has met, for the worker's report and its error hooks.
+#[derive(Default)]
+struct Unreported {
+    failed_misfits: u64,
+    refusals: Vec<Error>,
 }
 
 pub(super) struct Run<R> {
     pub document: Arc<Document>,
     pub record: Result<R, String>,
+    pub due_at: Option<Timestamp>,
     pub permit: Option<Permit>,
 }
 
@@ -59,6 +69,7 @@ impl<R: Record> RecordWorker<R> {
             collection: db.collection(&namespace.coll),
             fields: self.queue.fields.clone(),
             states: self.queue.states.clone(),
+            time_format: self.queue.time_format,
             clock: ServerClock::unless(self.clock.clone(), &renewal_db),
             handlers_own_state: self.release_on_return,
             db,
@@ -91,12 +102,13 @@ impl<R: Record> RecordSource<R> {
             wake: Arc::default(),
         };
         Self {
+            headroom: Headroom::new(Arc::new(records.db.client().clone())),
             settler: Batcher::new(Settler(records.clone())),
             leases: Mutex::default(),
             next_retry: Mutex::default(),
             has_checked_plan: AtomicBool::new(false),
             refusals: Mutex::default(),
-            misfits: Mutex::default(),
+            unreported: Mutex::default(),
             worker,
             records,
             settings,
@@ -144,14 +156,14 @@ impl<R: Record> RecordSource<R> {
         if misfits.is_empty() {
             return Ok(());
         }
-        for error in misfits.iter().filter_map(|it| self.records.fields.misfit(&it.fields)) {
+        for error in misfits.iter().filter_map(|it| self.records.misfit(it)) {
             tracing::error!(part = self.settings.name, error, "a record cannot be worked");
         }
         match self.records.fail_if_due(&misfits, due, now).await {
             Err(error) if error.may_lie_with_one() => {
-                self.shun(misfits.iter().map(|record| &record.id), &error)
+                self.skip(misfits.iter().map(|record| &record.id), error)
             }
-            failed => *lock(&self.misfits) += failed? as u64,
+            failed => lock(&self.unreported).failed_misfits += failed? as u64,
         }
         Ok(())
     }
@@ -166,7 +178,12 @@ impl<R: Record> RecordSource<R> {
         let (owner, until) = (&self.worker.worker_id, now + self.settings.timing.lease);
         let leased = self.records.lease_if_due(ids, due, Terms { token, owner, now, until }).await;
         match (leased, ids) {
-            (Err(error), [id]) if error.may_lie_with_one() => self.shun([*id], &error),
+            (Err(error), [id]) if error.may_lie_with_one() => {
+                if matches!(error, Error::Write { code: VALIDATION_FAILED, .. }) {
+                    self.examine_validator(id).await;
+                }
+                self.skip([*id], error);
+            }
             (Err(error), _) if error.may_lie_with_one() => {
                 lock(&self.refusals).suspect_batch(ids.len())
             }
@@ -175,9 +192,37 @@ impl<R: Record> RecordSource<R> {
         Ok(Vec::new())
     }
 
-    fn shun<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: &Error) {
+    /// Finds out whether the validator objects to the record, or to what a lease writes.
+    async fn examine_validator(&self, refused: &Bson) {
+        let is_known = lock(&self.refusals).is_lease_invalid();
+        // A user who may not read the validator gets the more cautious answer.
+        if !is_known && self.records.is_valid(refused).await.unwrap_or(true) {
+            lock(&self.refusals).note_invalid_lease();
+        }
+    }
+
+    fn skip<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: Error) {
         tracing::error!(part = self.settings.name, %error, "a record cannot be written, and is passed over for now");
-        ids.into_iter().for_each(|id| lock(&self.refusals).shun(id.clone()));
+        for id in ids {
+            lock(&self.refusals).skip(id.clone());
+        }
+        if error.is_refusal() {
+            lock(&self.unreported).refusals.push(error);
+        }
+    }
+
+    fn fail_if_stuck(&self, has_found: bool, has_leased: bool) -> Result<()> {
+        if !lock(&self.refusals).note_claim(has_found, has_leased) {
+            return Ok(());
+        }
+        let Fields { state, updated_at, lease_token, lease_owner, lease_expires_at, .. } =
+            &self.records.fields;
+        let message = format!(
+            "the collection's validator lets no record be claimed; allow the value {:?} in `{state}`, \
+             and the fields `{updated_at}`, `{lease_token}`, `{lease_owner}` and `{lease_expires_at}`",
+            self.records.states.active
+        );
+        Err(Error::Write { code: VALIDATION_FAILED, message })
     }
 }
 
@@ -190,27 +235,30 @@ impl<R: Record> Source for RecordSource<R> {
         &self.settings
     }
 
+    fn headroom(&self) -> Option<&Arc<Headroom>> {
+        Some(&self.headroom)
+    }
+
     async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>> {
         let (records, filter) = (&self.records, self.worker.current_filter().await?);
         let now = self.settings.clock.synced().await?;
 
-        let (shunned, careful) = {
+        let (skipped, careful) = {
             let mut refusals = lock(&self.refusals);
-            (refusals.shunned(), refusals.take_care(budget.items))
+            (refusals.skipped(), refusals.take_care(budget.items))
         };
-        let due = records.except(records.due(now, &filter), shunned, probation.is_free());
+        let due = records.except(records.due(now, &filter), skipped, probation.is_free());
         let limit = careful.unwrap_or(budget.items);
         let mut found = records.scan(due.clone(), Some(self.worker.sort.clone()), limit).await?;
         lock(&self.next_retry).take_if(|time| *time <= now);
         let (backlog, again_in) =
             (!found.is_empty(), lock(&self.next_retry).map(|time| time.since(now)));
-        let misfits = found
-            .extract_if(.., |record| records.fields.misfit(&record.fields).is_some())
-            .collect();
+        let misfits = found.extract_if(.., |record| records.misfit(record).is_some()).collect();
         self.fail_misfits(misfits, &due, now).await?;
         let each = found.iter().map(|it| (&it.id, it.bytes, self.suspicion(&it.fields)));
         let Choice { items: ids, permit, .. } = probation.choose(each, budget);
         if ids.is_empty() {
+            self.fail_if_stuck(backlog, false)?;
             return Ok(Claimed {
                 runs: Vec::new(),
                 backlog,
@@ -234,7 +282,8 @@ impl<R: Record> Source for RecordSource<R> {
         let leased = leased.into_iter().flatten().flatten();
         let mut leased: HashMap<_, _> =
             leased.filter_map(|read| Some((key_of(read.0.get("_id")?), read))).collect();
-        let runs = found.into_iter().filter_map(|Glimpse { id, bytes, fields }| {
+        self.fail_if_stuck(true, !leased.is_empty())?;
+        let runs = found.into_iter().filter_map(|Glimpse { id, bytes, due_at, fields }| {
             let (document, record) = leased.remove(&key_of(&id))?;
             let (hold, suspicion) = (Hold { id, token: token.clone() }, self.suspicion(&fields));
             let lease = Lease::new(hold.clone(), now + self.settings.timing.lease, &self.settings);
@@ -242,12 +291,21 @@ impl<R: Record> Source for RecordSource<R> {
             let run = Run {
                 document: Arc::new(document),
                 record,
+                due_at,
                 permit: permit.clone().filter(|_| suspicion != Suspicion::None),
             };
             Some(Leased { lease, run, items: 1, bytes, alone: suspicion == Suspicion::Strong })
         });
         drop(self.live_leases());
         Ok(Claimed { runs: runs.collect(), backlog, again_in: None })
+    }
+
+    fn after_claim(&self, control: &Control) {
+        let Unreported { failed_misfits, refusals } = std::mem::take(&mut *lock(&self.unreported));
+        control.count(&self.settings.meter, |report| report.dead += failed_misfits);
+        for error in refusals {
+            control.report_error(&self.settings.name, "claim", &error);
+        }
     }
 
     async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<Option<bool>>> {
@@ -273,8 +331,6 @@ impl<R: Record> Source for RecordSource<R> {
     }
 
     async fn recover(&self, control: &Control) -> Result<bool> {
-        let misfits = std::mem::take(&mut *lock(&self.misfits));
-        control.count(&self.settings().meter, |report| report.dead += misfits);
         let reclaimed = if self.worker.reclaim { self.reclaim(control).await? } else { 0 };
         if !self.has_checked_plan.swap(true, Ordering::Relaxed)
             && self.worker.would_scan().await.unwrap_or(false)

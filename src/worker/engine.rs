@@ -67,7 +67,9 @@ async fn claim_in_time<S: Source>(
     control: Arc<Control>,
 ) -> Result<Claimed<S>> {
     let started = Instant::now();
-    let claimed = source.clone().claim(budget, control.probation.clone()).await?;
+    let claimed = source.clone().claim(budget, control.probation.clone()).await;
+    source.after_claim(&control);
+    let claimed = claimed?;
     if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
         return Ok(claimed);
     }

@@ -31,6 +31,9 @@ pub(crate) trait Source: Send + Sync + 'static {
     /// Leases due work, within the budget. Whatever it leases and does not return, it gives back.
     async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>>;
 
+    /// Tells the worker what a claim has met besides work, however that claim ended.
+    fn after_claim(&self, _control: &Control) {}
+
     /// Moves the end of those leases that have not expired. Says of each whether it is still held,
     /// unless that one could not be written.
     async fn renew(&self, holds: &[Self::Hold], until: Timestamp) -> Result<Vec<Option<bool>>>;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures::TryStreamExt;
 use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
 use uuid::Uuid;
@@ -10,7 +11,7 @@ use uuid::Uuid;
 use super::{Glimpse, Hold, Patch, Read, Records, among, both, key_of};
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::mongo::{self, Statement, binary};
+use crate::mongo::{self, READ_TIME, Statement, binary};
 use crate::records::schema::get;
 use crate::records::{Fields, Record};
 
@@ -50,6 +51,14 @@ impl Records {
             let _ = self.give_back(&Vec::from_iter(ids.iter().map(hold))).await;
         }
         leased
+    }
+
+    /// Whether a record passes the collection's validator as it is now.
+    pub async fn is_valid(&self, id: &Bson) -> Result<bool> {
+        let listing = self.db.list_collections().filter(doc! { "name": self.collection.name() });
+        let validator = listing.await?.try_next().await?.and_then(|it| it.options.validator);
+        let filter = both(among([id]), validator.unwrap_or_default());
+        Ok(self.collection.count_documents(filter).max_time(READ_TIME).await? == 1)
     }
 
     /// Says of each lease whether it is still its holder's, and lasts at least until `until`.

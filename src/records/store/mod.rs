@@ -14,21 +14,23 @@ use mongodb::{ClientSession, Collection, Database};
 pub(super) use self::leases::Terms;
 pub(super) use self::outcomes::{Change, Settlement};
 pub(super) use self::patch::Patch;
-use super::schema::parents;
-use super::{Fields, Record, States};
+use super::schema::{Counter, get, obstacle, parents};
+use super::{Fields, Record, States, TimeFormat};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mongo::{self, READ_TIME, Statement, int, one_batch};
 use crate::session::Conn;
 use crate::{CancellationToken, Result, failure};
 
-/// A name for a record's size in a scan's results.
+/// Names for a record's size and its due time in a scan's results.
 const SIZE: &str = "_relaybusBytes";
+const DUE_AT: &str = "_relaybusDueAt";
 
 pub(super) struct Records {
     pub db: Database,
     pub collection: Collection<Document>,
     pub fields: Fields,
     pub states: States,
+    pub time_format: TimeFormat,
     pub clock: Arc<dyn TimeSource>,
     /// The database through the client that renews leases.
     pub renewal_db: Database,
@@ -47,6 +49,8 @@ pub(super) struct Hold {
 pub(super) struct Glimpse {
     pub id: Bson,
     pub bytes: usize,
+    /// None if it has no due time, or one in another form.
+    pub due_at: Option<Timestamp>,
     pub fields: Document,
 }
 
@@ -79,17 +83,39 @@ impl Records {
         mongo::causal_session(self.db.client()).await
     }
 
-    /// Queued and due. The negation takes in a due time that is missing or null, in one index range.
+    /// Queued and due.
     pub fn due(&self, now: Timestamp, filter: &Document) -> Document {
         let Fields { state, available_at, .. } = &self.fields;
         let mut conditions = vec![
-            doc! { state: &self.states.queued, available_at: { "$not": { "$gt": now } } },
+            doc! { state: &self.states.queued },
+            self.time_format.not_after(available_at, now),
             filter.clone(),
         ];
         // A path matches inside an array too, where the queue could not write.
         conditions
             .extend(parents(state).map(|parent| doc! { parent: { "$not": { "$type": "array" } } }));
         doc! { "$and": conditions }
+    }
+
+    /// Why the queue cannot use its fields of this record, if it cannot.
+    pub fn misfit(&self, record: &Glimpse) -> Option<String> {
+        let Fields { available_at, attempt, crashes, .. } = &self.fields;
+        let stored = &record.fields;
+        if let Some(parent) = self.fields.all().into_iter().find_map(|path| obstacle(stored, path))
+        {
+            return Some(format!(
+                "{parent}: it must be a document, to hold the queue's fields; map those elsewhere"
+            ));
+        }
+        if record.due_at.is_none() && get(stored, available_at).is_some() {
+            let form = self.time_format.description();
+            return Some(format!(
+                "{available_at}: it must be {form}; name another form with `time_format`"
+            ));
+        }
+        let counter =
+            [attempt, crashes].into_iter().find(|path| Counter::at(stored, path).is_none())?;
+        Some(format!("{counter}: it must be a number"))
     }
 
     pub fn expired(&self, now: Timestamp) -> Document {
@@ -156,6 +182,7 @@ impl Records {
     ) -> Result<Vec<Glimpse>> {
         let mut projection = self.projection();
         projection.insert(SIZE, doc! { "$bsonSize": "$$ROOT" });
+        projection.insert(DUE_AT, self.time_format.as_date(&self.fields.available_at));
         let find =
             self.collection.find(filter).projection(projection).sort(sort.unwrap_or_default());
         let mut cursor =
@@ -165,7 +192,9 @@ impl Records {
             let mut fields = leniently(cursor.current());
             let id = fields.remove("_id").unwrap_or(Bson::Null);
             let bytes = fields.get_i32(SIZE).map_or(0, |bytes| bytes.unsigned_abs() as usize);
-            found.push(Glimpse { id, bytes, fields });
+            let due_at =
+                fields.get_datetime(DUE_AT).ok().map(|time| Timestamp(time.timestamp_millis()));
+            found.push(Glimpse { id, bytes, due_at, fields });
         }
         Ok(found)
     }

@@ -5,21 +5,25 @@ use std::time::SystemTime;
 use futures::TryStreamExt;
 use mongodb::IndexModel;
 use mongodb::bson::{Bson, Document, doc};
-use mongodb::options::ReadPreference;
+use mongodb::options::{IndexOptions, ReadPreference};
 
 use super::Records;
-use crate::Result;
 use crate::mongo::has_same_keys;
+use crate::{Error, Result};
 
 impl Records {
-    pub async fn create_missing(&self, mut wanted: Vec<IndexModel>) -> Result<()> {
+    pub async fn create_missing(&self, wanted: Vec<IndexModel>) -> Result<()> {
         // Listing fails if there is no collection yet. Creating then shows any other cause.
-        if let Ok(present) = self.collection.list_indexes().await {
-            let present: Vec<_> = present.try_collect().await?;
-            wanted.retain(|index| !present.iter().any(|other| has_same_keys(index, other)));
+        let present: Vec<_> = match self.collection.list_indexes().await {
+            Ok(cursor) => cursor.try_collect().await?,
+            Err(_) => Vec::new(),
+        };
+        let mut missing = Vec::new();
+        for index in wanted {
+            missing.extend(unless_present(index, &present)?);
         }
-        if !wanted.is_empty() {
-            self.collection.create_indexes(wanted).await?;
+        if !missing.is_empty() {
+            self.collection.create_indexes(missing).await?;
         }
         Ok(())
     }
@@ -38,6 +42,44 @@ impl Records {
             .chain(rejected.into_iter().flatten());
         Ok(plans.all(|plan| scans(plan, &self.fields.state)))
     }
+}
+
+/// The index to create, unless the collection has one with its keys that every claim can use.
+fn unless_present(mut wanted: IndexModel, present: &[IndexModel]) -> Result<Option<IndexModel>> {
+    let options = |index: &IndexModel| index.options.clone().unwrap_or_default();
+    // Queries have the collection's collation, which is also that of its `_id` index.
+    let by_id = present.iter().map(options).find(|it| it.name.as_deref() == Some("_id_"));
+    let default_collation = by_id.as_ref().and_then(collation);
+    let is_complete = |it: &&IndexOptions| {
+        it.partial_filter_expression.is_none()
+            && it.sparse != Some(true)
+            && collation(it) == default_collation
+    };
+
+    let twins = Vec::from_iter(present.iter().filter(|it| has_same_keys(&wanted, it)).map(options));
+    if twins.iter().filter(is_complete).any(|it| it.hidden != Some(true)) {
+        return Ok(None);
+    }
+    if let Some(hidden) = twins.iter().find(is_complete) {
+        let name = hidden.name.as_deref().unwrap_or_default();
+        let problem =
+            format!("the index `{name}` is hidden, so claims cannot use it; unhide it or drop it");
+        return Err(Error::Schema { problem });
+    }
+    if !twins.is_empty() {
+        // One of them is likely to have the name that the server would choose.
+        let fields = Vec::from_iter(
+            wanted.keys.iter().map(|(field, direction)| format!("{field}_{direction}")),
+        );
+        wanted.options =
+            Some(IndexOptions::builder().name(format!("relaybus_{}", fields.join("_"))).build());
+    }
+    Ok(Some(wanted))
+}
+
+/// An index's collation in a form that compares. The locale `simple` means none.
+fn collation(index: &IndexOptions) -> Option<String> {
+    index.collation.as_ref().filter(|it| it.locale != "simple").map(|it| format!("{it:?}"))
 }
 
 /// Whether a plan reads or sorts everything, or walks an index that does not tell the state.

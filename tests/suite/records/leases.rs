@@ -174,3 +174,51 @@ async fn racing_workers_run_each_record_once() {
     labels.sort();
     assert_eq!((a.completed + b.completed, shelf.log.sorted()), (1500, labels));
 }
+
+#[tokio::test]
+async fn handlers_that_hold_connections_leave_one_for_renewals() -> Test {
+    let shelf = Shelf::of(series("", 12).iter().map(|label| pending(label))).await;
+    // An open transaction of another client makes each handler's write wait, on its connection.
+    let other = testing::MongoServer::shared().await?.client().await?.database(shelf.db.name());
+    let totals = other.collection::<Document>("totals");
+    totals.insert_one(doc! { "_id": 1 }).await?;
+    let mut session = other.client().start_session().await?;
+    session.start_transaction().await?;
+    totals.update_one(doc! {}, doc! { "$set": { "count": 0 } }).session(&mut session).await?;
+
+    let counting = async |(db, log): (mongodb::Database, Log), note: Note, _| {
+        log.push(note.label);
+        db.collection::<Document>("totals")
+            .update_one(doc! {}, doc! { "$inc": { "count": 1 } })
+            .await?;
+        Ok(())
+    };
+    let state = (mongodb::Database::clone(&shelf.db), shelf.log.clone());
+    let running = Running::start(
+        queue(&shelf.notes).worker(state, counting).concurrency(12).lease(4 * SECOND),
+    );
+    shelf.log.reaches(6).await;
+    let lease_end = async || {
+        let first = other
+            .collection::<Document>("notes")
+            .find_one(doc! { "_id": "1" })
+            .await
+            .unwrap()
+            .unwrap();
+        first
+            .get_document("queue")
+            .unwrap()
+            .get_document("lease")
+            .unwrap()
+            .get("expiresAt")
+            .cloned()
+    };
+    let at_first = lease_end().await;
+    eventually(true, async || lease_end().await != at_first).await;
+
+    session.commit_transaction().await?;
+    shelf.log.reaches(12).await;
+    let report = running.stop().await;
+    assert_eq!((report.completed, report.lost, shelf.log.all().len()), (12, 0, 12));
+    Ok(())
+}

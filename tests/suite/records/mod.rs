@@ -1,5 +1,6 @@
 //! The record queue.
 
+mod collections;
 mod leases;
 mod schemas;
 mod transactional;
