@@ -51,13 +51,9 @@ pub struct TraceContext {
 impl TraceContext {
     /// Takes the values of the `traceparent` and `tracestate` headers.
     pub fn new(traceparent: &str, tracestate: Option<&str>) -> Result<Self> {
-        let is_hex = |part: &str| part.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'));
+        let traceparent = traceparent.trim();
         limits::check_id("traceparent", traceparent, limits::ID_BYTES)?;
-        let lengths = traceparent.split('-').take(4).filter(|part| is_hex(part)).map(str::len);
-        if !lengths.eq([2, 32, 16, 2]) {
-            let form = "use 2, 32, 16 and 2 lower-case hex digits, joined by `-`";
-            return Err(Error::invalid("traceparent", form));
-        }
+        check_traceparent(traceparent).map_err(|problem| Error::invalid("traceparent", problem))?;
         let state = tracestate.filter(|state| !state.is_empty());
         state.map_or(Ok(()), |state| limits::check_id("tracestate", state, limits::ID_BYTES))?;
         Ok(Self { parent: traceparent.into(), state: state.map(Into::into) })
@@ -72,4 +68,30 @@ impl TraceContext {
     pub fn tracestate(&self) -> Option<&str> {
         self.state.as_deref()
     }
+}
+
+/// The rules of the standard's sections 3.2.2 and 3.2.4.
+fn check_traceparent(traceparent: &str) -> Result<(), &'static str> {
+    const FORM: &str = "use 2, 32, 16 and 2 lower-case hex digits, joined by `-`";
+    let is_hex = |part: &str, digits| {
+        part.len() == digits && part.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
+    };
+    let is_zero = |id: &str| id.bytes().all(|b| b == b'0');
+
+    let parts = Vec::from_iter(traceparent.split('-'));
+    let [version, trace_id, parent_id, flags, ref more @ ..] = parts[..] else { return Err(FORM) };
+    if !(is_hex(version, 2) && is_hex(trace_id, 32) && is_hex(parent_id, 16) && is_hex(flags, 2)) {
+        return Err(FORM);
+    }
+    // Only a later version may have more fields.
+    if !more.is_empty() && (version == "00" || !traceparent.bytes().all(|b| b.is_ascii_graphic())) {
+        return Err(FORM);
+    }
+    if version == "ff" {
+        return Err("the version `ff` is forbidden; begin a new trace in place of this one");
+    }
+    if is_zero(trace_id) || is_zero(parent_id) {
+        return Err("an id of only zeros stands for no trace; pass no context then");
+    }
+    Ok(())
 }

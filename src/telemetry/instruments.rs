@@ -1,25 +1,21 @@
 //! What goes to the `metrics` crate's recorder. Without that feature, nothing does.
+//!
+//! A metric is looked up on each use. An exporter forgets one that has been idle, and what is then
+//! recorded through an old handle is lost.
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables, dead_code))]
 
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The metrics of one subscriber, mail queue or collection of records.
 pub(crate) struct Instruments {
     kind: &'static str,
-    name: String,
-    /// Lag and duration. They are looked up on first use, by when a recorder will be in place.
-    #[cfg(feature = "metrics")]
-    histograms: std::sync::OnceLock<[metrics::Histogram; 2]>,
+    name: Arc<str>,
 }
 
 impl Instruments {
     pub fn new(kind: &'static str, name: &str) -> Self {
-        Self {
-            kind,
-            name: name.into(),
-            #[cfg(feature = "metrics")]
-            histograms: std::sync::OnceLock::new(),
-        }
+        Self { kind, name: name.into() }
     }
 
     pub fn count_handled(&self, outcome: &'static str, count: u64) {
@@ -33,22 +29,17 @@ impl Instruments {
 
     /// How long work had been due when it started.
     pub fn record_lag(&self, lag: Duration) {
-        #[cfg(feature = "metrics")]
-        self.histograms()[0].record(lag);
+        self.record("relaybus_lag_seconds", lag);
     }
 
     pub fn record_duration(&self, duration: Duration) {
-        #[cfg(feature = "metrics")]
-        self.histograms()[1].record(duration);
+        self.record("relaybus_duration_seconds", duration);
     }
 
-    #[cfg(feature = "metrics")]
-    fn histograms(&self) -> &[metrics::Histogram; 2] {
-        self.histograms.get_or_init(|| {
-            ["relaybus_lag_seconds", "relaybus_duration_seconds"].map(|metric| {
-                metrics::histogram!(metric, "kind" => self.kind, "name" => self.name.clone())
-            })
-        })
+    fn record(&self, histogram: &'static str, value: Duration) {
+        #[cfg(feature = "metrics")]
+        metrics::histogram!(histogram, "kind" => self.kind, "name" => self.name.clone())
+            .record(value);
     }
 }
 

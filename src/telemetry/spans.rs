@@ -21,7 +21,7 @@ pub(crate) fn send(event_type: Option<&str>, count: usize) -> Span {
         messaging.operation.type = "send",
         messaging.destination.name = event_type,
         messaging.message.id = Empty,
-        messaging.batch.message_count = (count > 1).then_some(count),
+        messaging.batch.message_count = batch_size(count),
     )
 }
 
@@ -50,11 +50,16 @@ impl Process<'_> {
             messaging.destination.name = destination,
             messaging.consumer.group.name = subscriber,
             messaging.message.id = id,
-            messaging.batch.message_count = (count > 1).then_some(count),
-            relaybus.attempt = attempt,
+            messaging.batch.message_count = batch_size(count),
+            relaybus.attempt = i64::from(attempt),
             "error.type" = Empty,
         )
     }
+}
+
+/// OpenTelemetry has only signed integers, and its layer exports an unsigned one as text.
+fn batch_size(count: usize) -> Option<i64> {
+    i64::try_from(count).ok().filter(|count| *count > 1)
 }
 
 /// Marks a span as failed. The error's text may quote the payload, so only its code goes.

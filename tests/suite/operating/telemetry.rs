@@ -5,7 +5,7 @@ use opentelemetry::trace::{SpanKind, Status, TracerProvider};
 use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider, SpanData};
 use relaybus::mail::transport::MemoryTransport;
 use relaybus::testing::TestBus;
-use relaybus::{HandlerError, Subscriber};
+use relaybus::{HandlerError, Subscriber, TraceContext};
 use tracing::Instrument;
 use tracing_subscriber::layer::SubscriberExt;
 
@@ -49,6 +49,8 @@ async fn links_lead_from_the_mail_to_the_handler_to_the_publisher() -> Test {
     let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
     tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
     place_an_order().await?;
+    let memos = || ["a1", "b1"].map(memo);
+    TestBus::memory().bus().transaction(async |tx| tx.publish_all(memos()).await).await?;
 
     let spans = exporter.get_finished_spans()?;
     let named = |name: &str| spans.iter().find(|it| it.name == name).expect(name);
@@ -70,6 +72,14 @@ async fn links_lead_from_the_mail_to_the_handler_to_the_publisher() -> Test {
         attribute(confirm, "messaging.message.id").unwrap(),
         attribute(send, "messaging.message.id").unwrap()
     );
+
+    let batch = named("send memo");
+    for (span, name, number) in
+        [(confirm, "relaybus.attempt", 1), (batch, "messaging.batch.message_count", 2)]
+    {
+        let found = span.attributes.iter().find(|it| it.key.as_str() == name).expect(name);
+        assert_eq!(found.value, opentelemetry::Value::I64(number));
+    }
 
     let broken = handler("broken");
     assert!(matches!(broken.status, Status::Error { .. }) && confirm.status == Status::Unset);
@@ -118,4 +128,48 @@ async fn outcomes_lag_and_durations_are_measured() -> Test {
         ]
     );
     Ok(())
+}
+
+#[tokio::test]
+async fn a_histogram_comes_back_after_its_exporter_has_forgotten_it() -> Test {
+    let kit = TestBus::memory();
+    kit.subscribe(recorder("s", &Log::default())).await?;
+    // The second recorder knows none of the first one's handles, like an exporter after its time-out.
+    for _ in 0..2 {
+        let exporter = DebuggingRecorder::new();
+        let _on_this_thread = metrics::set_default_local_recorder(&exporter);
+        publish(kit.bus(), ["a1"]).await?;
+        kit.drain().await?;
+        let metrics = exporter.snapshotter().snapshot().into_vec();
+        let histograms = metrics
+            .iter()
+            .filter(|it| matches!(&it.3, DebugValue::Histogram(all) if all.len() == 1));
+        assert_eq!(histograms.count(), 2, "{metrics:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_traceparent_that_the_standard_forbids_is_refused() {
+    let trace = "0af7651916cd43dd8448eb211c80319c";
+    let parent = "b7ad6b7169203331";
+    for (traceparent, cause) in [
+        (format!("ff-{trace}-{parent}-01"), "`ff`"),
+        (format!("00-{:032}-{parent}-01", 0), "zeros"),
+        (format!("00-{trace}-{:016}-01", 0), "zeros"),
+        (format!("00-{trace}-{parent}-01-more"), "hex digits"),
+        (format!("01-{trace}-{parent}-01-\r\nx"), "hex digits"),
+        (format!("00-{}-{parent}-01", trace.to_uppercase()), "lower-case"),
+    ] {
+        let error = TraceContext::new(&traceparent, None).unwrap_err().to_string();
+        assert!(error.contains(cause), "{traceparent}: {error}");
+    }
+    for traceparent in
+        [format!(" 00-{trace}-{parent}-00\n"), format!("01-{trace}-{parent}-01-more")]
+    {
+        assert_eq!(
+            TraceContext::new(&traceparent, None).unwrap().traceparent(),
+            traceparent.trim()
+        );
+    }
 }
