@@ -30,13 +30,12 @@ impl Cursor {
 
     fn at(place: &impl Serialize) -> Self {
         let json = serde_json::to_vec(place).unwrap_or_default();
-        Self(json.iter().map(|byte| format!("{byte:02x}")).collect())
+        Self(hex::encode(json))
     }
 
     fn place<P: DeserializeOwned>(&self) -> Result<P> {
         limits::check_id("cursor", &self.0, Self::MAX_BYTES)?;
-        let byte = |at| u8::from_str_radix(self.0.get(at..at + 2)?, 16).ok();
-        let json: Option<Vec<u8>> = (0..self.0.len()).step_by(2).map(byte).collect();
+        let json = hex::decode(&self.0).ok();
         json.and_then(|json| serde_json::from_slice(&json).ok()).ok_or_else(|| {
             Error::invalid("cursor", "it is not from this list; pass on a page's `next` unchanged")
         })

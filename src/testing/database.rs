@@ -26,7 +26,8 @@ impl TestDatabase {
 
     /// The same on another server.
     pub async fn at(uri: &str) -> Result<Self> {
-        let name = format!("relaybus_test_{}", Uuid::new_v4().simple());
+        // Atlas's shared tiers allow a name of 38 bytes.
+        let name = format!("relaybus_test_{:.24}", Uuid::new_v4().simple().to_string());
         Ok(Self { database: Client::with_uri_str(uri).await?.database(&name), uri: uri.into() })
     }
 }

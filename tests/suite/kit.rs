@@ -88,3 +88,97 @@ async fn a_kit_in_memory_runs_mail_on_its_clock_and_shows_none_of_it_raw() -> Te
     assert!(output.status.success() && printed.contains("│ \u{fffd}[2Jcleared"), "{printed}");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_test_database_has_a_name_that_atlas_allows() -> Test {
+    assert!(relaybus::testing::TestDatabase::new().await?.name().len() <= 38);
+    Ok(())
+}
+
+/// A Docker engine whose one container keeps its port open, never answers, and then ends.
+async fn engine_with_a_dying_container(requests: Log) -> anyhow::Result<std::net::SocketAddr> {
+    use axum::http::Uri;
+    use axum::response::IntoResponse;
+    use serde_json::{Value, json};
+
+    let answer = async move |uri: Uri, body: String| {
+        let step = uri.path().rsplit('/').next().unwrap_or_default().to_owned();
+        requests.push(&step);
+        match step.as_str() {
+            "create" => {
+                let request: Value = serde_json::from_str(&body).unwrap();
+                requests.push(format!(
+                    "{} {}",
+                    request["Env"][0], request["HostConfig"]["Ulimits"][0]["Soft"]
+                ));
+                let bindings = request["HostConfig"]["PortBindings"].as_object().unwrap();
+                let port = bindings.values().next().unwrap()[0]["HostPort"].as_str().unwrap();
+                let proxy =
+                    tokio::net::TcpListener::bind(format!("127.0.0.1:{port}")).await.unwrap();
+                tokio::spawn(async move {
+                    while proxy.accept().await.is_ok() {
+                        requests.push("probe");
+                    }
+                });
+                axum::Json(json!({ "Id": "c1", "Warnings": [] })).into_response()
+            }
+            "json" => {
+                let state = json!({ "Running": requests.count("probe") == 0 });
+                axum::Json(json!({ "State": state, "NetworkSettings": { "Ports": {} } }))
+                    .into_response()
+            }
+            // One frame of standard output: its stream, its length, and its text.
+            "logs" => "\x01\0\0\0\0\0\0\x13Illegal instruction".into_response(),
+            _ => ().into_response(),
+        }
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    let address = listener.local_addr()?;
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+    Ok(address)
+}
+
+#[tokio::test]
+async fn a_container_that_never_answers_shows_its_log() -> Test {
+    if child_role().is_some() {
+        return Ok(MongoServer::start_standalone().await.map(drop)?);
+    }
+    let requests = Log::default();
+    let engine = engine_with_a_dying_container(requests.clone()).await?;
+    let empty = tempfile::tempdir()?;
+    let mut child = child_process("docker");
+    child
+        .env("PATH", empty.path())
+        .env("HOME", empty.path())
+        .env("DOCKER_HOST", format!("tcp://{engine}"));
+    let said = String::from_utf8(child.stderr(Stdio::piped()).output().await?.stderr)?;
+    assert!(said.contains("did not start in Docker: Illegal instruction"), "{said}");
+    assert_eq!(
+        requests.count(r#""GLIBC_TUNABLES=glibc.pthread.rseq=1" 64000"#),
+        1,
+        "{:?}",
+        requests.all()
+    );
+    assert!(requests.count("probe") > 0, "the port was open");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_deep_payload_is_stored_within_the_50_levels_that_atlas_allows() -> Test {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Deep(serde_json::Value);
+
+    impl relaybus::Event for Deep {
+        const NAME: &str = "deep";
+    }
+
+    let kit = TestBus::mongo().await?;
+    let events = kit.database().collection::<mongodb::bson::Document>("relaybus_events");
+    for (depth, field) in [(40, "payload"), (41, "payloadJson")] {
+        let deep = || Deep((0..depth).fold(1.into(), |inner, _| vec![inner].into()));
+        kit.bus().transaction(async |tx| tx.publish(deep()).id(field).await).await?;
+        let stored = events.find_one(mongodb::bson::doc! { "_id": field }).await?.unwrap();
+        assert!(stored.contains_key(field), "{stored}");
+    }
+    Ok(())
+}

@@ -1,9 +1,11 @@
 //! Programs from conda-forge, cached for each user.
 
 use std::fs::{self, File};
+use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::{env, io};
+
+use etcetera::base_strategy::{BaseStrategy, Xdg};
 
 use crate::failure;
 
@@ -15,14 +17,13 @@ pub(super) async fn install(package: &str, program: &'static str) -> Result<Path
 }
 
 fn install_blocking(package: &str, program: &str) -> io::Result<PathBuf> {
-    let cache = cache_directory().ok_or_else(|| io::Error::other("HOME is not set"))?;
+    let cache = Xdg::new().map_err(io::Error::other)?.cache_dir().join("relaybus");
     let name = package.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
     let prefix = cache.join(&name);
     // Written last, so an install that was interrupted is done again.
     let marker = prefix.join("installed");
     if !marker.exists() {
-        let micromamba =
-            super::on_path("micromamba").ok_or_else(|| io::Error::other("not found"))?;
+        let micromamba = which::which("micromamba").map_err(io::Error::other)?;
         fs::create_dir_all(&cache)?;
         let lock = File::create(cache.join(format!("{name}.lock")))?;
         lock.lock()?;
@@ -52,10 +53,4 @@ fn install_blocking(package: &str, program: &str) -> io::Result<PathBuf> {
     }
     let bin = if cfg!(windows) { "Library/bin" } else { "bin" };
     Ok(prefix.join(bin).join(program))
-}
-
-fn cache_directory() -> Option<PathBuf> {
-    let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let base = set("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?;
-    Some(base.join("relaybus"))
 }

@@ -1,19 +1,43 @@
 //! Programs in Docker containers.
 
+use std::mem::ManuallyDrop;
 use std::net::Ipv4Addr;
 
 use testcontainers::bollard::models::PortBinding;
 use testcontainers::runners::AsyncRunner;
-use testcontainers::{GenericImage, ImageExt};
+use testcontainers::{ContainerAsync, GenericImage, ImageExt};
 
-use super::{Place, Recipe, Server, Watchdog, free_ports};
-use crate::{BoxError, failure};
+use super::{Place, Recipe, Server, Watchdog, failed, free_ports, tail};
+use crate::{BoxError, Error, failure};
 
-pub(super) async fn start(recipe: &Recipe<'_>) -> Result<Server, String> {
+/// What MongoDB asks for. Docker's own limit can be as low as 1,024.
+const OPEN_FILES: i64 = 64_000;
+
+/// A container that has been started, and whose program may not be ready yet.
+pub(super) struct Container {
+    /// Its own clean-up needs the runtime that started it, which a shared server outlives.
+    handle: ManuallyDrop<ContainerAsync<GenericImage>>,
+    server: Server,
+}
+
+impl Container {
+    pub async fn ready(self, recipe: &Recipe<'_>) -> Result<Server, Error> {
+        let Self { handle, server } = self;
+        let has_ended = || async { !handle.is_running().await.unwrap_or(false) };
+        if recipe.answers(&server.ports, has_ended).await {
+            return Ok(server);
+        }
+        let mut log = handle.stdout_to_vec().await.unwrap_or_default();
+        log.extend(handle.stderr_to_vec().await.unwrap_or_default());
+        Err(failed(format!("`{}` did not start in Docker: {}", recipe.program, tail(&log))))
+    }
+}
+
+pub(super) async fn start(recipe: &Recipe<'_>) -> Result<Container, String> {
     try_start(recipe).await.map_err(|error| format!("{:.200}", failure::clip(error)))
 }
 
-async fn try_start(recipe: &Recipe<'_>) -> Result<Server, BoxError> {
+async fn try_start(recipe: &Recipe<'_>) -> Result<Container, BoxError> {
     // The same numbers inside and outside, so that a replica set's member has one address.
     let ports = free_ports(recipe.ports)?;
     let place =
@@ -34,13 +58,16 @@ async fn try_start(recipe: &Recipe<'_>) -> Result<Server, BoxError> {
             host.publish_all_ports = Some(false);
             host.port_bindings = Some(ports.iter().map(on_loopback).collect());
         });
+    request = request.with_ulimit("nofile", OPEN_FILES, Some(OPEN_FILES));
+    for (name, value) in recipe.environment {
+        request = request.with_env_var(*name, *value);
+    }
     for (name, contents) in recipe.files {
         request = request.with_copy_to(format!("/tmp/{name}"), contents.as_bytes().to_vec());
     }
     let container = request.start().await?;
     let id = container.id().to_owned();
     let watchdog = Watchdog::of_container(&id)?;
-    // Its own clean-up needs the runtime that started it, which a shared server outlives.
-    std::mem::forget(container);
-    Ok(Server { ports: place.ports, container: Some(id), _watchdog: watchdog })
+    let server = Server { ports: place.ports, container: Some(id), _watchdog: watchdog };
+    Ok(Container { handle: ManuallyDrop::new(container), server })
 }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use super::{Found, Place, Server, Watchdog, failed, free_ports, mongo, new_directory};
+use super::{Found, Place, Recipe, Server, Watchdog, failed, free_ports, mongo, new_directory};
 use crate::Result;
 
 /// A cluster reads at times that lie a little in the past.
@@ -34,7 +34,10 @@ impl MongoHost {
     /// A host with room for so many servers, which are named by their position.
     pub async fn new(servers: usize) -> Result<Self> {
         let idle = |_: &Place| vec!["sleep".into(), "infinity".into()];
-        match mongo::recipe(servers, &idle).find().await? {
+        // The host has nothing to answer with until a server is launched.
+        let recipe =
+            Recipe { probe: |_| Box::pin(async { true }), ..mongo::recipe(servers, &idle) };
+        match recipe.find().await? {
             Found::Running(server) => {
                 Ok(Self { server, programs: PathBuf::new(), directory: "/tmp".into() })
             }
@@ -77,6 +80,7 @@ impl MongoHost {
 
     fn shell(&self, script: &str, server: usize, arguments: &[String]) -> io::Result<()> {
         let mut command = Command::new("/bin/sh");
+        command.envs(mongo::ENVIRONMENT);
         if let Some(container) = &self.server.container {
             command = Command::new("docker");
             command.args(["exec", container, "/bin/sh"]);

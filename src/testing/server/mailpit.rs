@@ -1,5 +1,10 @@
 //! A throwaway Mailpit.
 
+use std::io;
+use std::net::Ipv4Addr;
+
+use tokio::net::TcpStream;
+
 use super::{Place, Recipe, Server};
 use crate::Result;
 
@@ -42,6 +47,10 @@ impl Mailpit {
             ports: 2,
             files,
             arguments: &arguments,
+            environment: &[],
+            probe: |ports| {
+                Box::pin(async move { is_ready(ports[0], ports[1]).await.unwrap_or(false) })
+            },
             first_way: "",
         };
         recipe.start().await.map(Self)
@@ -56,6 +65,16 @@ impl Mailpit {
     pub fn http_port(&self) -> u16 {
         self.0.ports[1]
     }
+}
+
+/// Its SMTP port may speak TLS from the first byte, so the question goes to its HTTP port.
+async fn is_ready(smtp_port: u16, http_port: u16) -> io::Result<bool> {
+    TcpStream::connect((Ipv4Addr::LOCALHOST, smtp_port)).await?;
+    let http = TcpStream::connect((Ipv4Addr::LOCALHOST, http_port)).await?;
+    http.writable().await?;
+    http.try_write(b"GET /readyz HTTP/1.0\r\n\r\n")?;
+    http.readable().await?;
+    Ok(http.try_read(&mut [0; 64])? > 0)
 }
 
 opaque_debug!(Mailpit);

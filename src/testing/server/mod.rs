@@ -13,9 +13,9 @@ mod watchdog;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{fs, io};
 
-use tokio::net::TcpStream;
+use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 pub use self::host::MongoHost;
@@ -25,6 +25,10 @@ use self::watchdog::Watchdog;
 use crate::Error;
 
 const START_WAIT: Duration = Duration::from_secs(90);
+const PROBE_WAIT: Duration = Duration::from_secs(2);
+const PROBE_INTERVAL: Duration = Duration::from_millis(25);
+/// How much of its log the error shows when a program does not start.
+const LOG_BYTES: usize = 4000;
 
 /// How to get and run one program.
 struct Recipe<'a> {
@@ -35,6 +39,10 @@ struct Recipe<'a> {
     /// Files to put in its directory, by name.
     files: &'a [(&'a str, &'a str)],
     arguments: &'a (dyn Fn(&Place) -> Vec<String> + Sync),
+    environment: &'a [(&'a str, &'a str)],
+    /// Asks the program on these ports for an answer in its own protocol. An open port shows
+    /// nothing, since Docker accepts connections for a program that is not listening yet.
+    probe: fn(Vec<u16>) -> BoxFuture<'static, bool>,
     /// A way that comes before all the others, for the error text.
     first_way: &'static str,
 }
@@ -63,11 +71,11 @@ enum Found {
 
 impl Recipe<'_> {
     async fn find(&self) -> Result<Found, Error> {
-        if let Some(program) = on_path(self.program) {
+        if let Ok(program) = which::which(self.program) {
             return Ok(Found::Program(program));
         }
         let no_docker = match docker::start(self).await {
-            Ok(server) => return Ok(Found::Running(server)),
+            Ok(container) => return container.ready(self).await.map(Found::Running),
             Err(problem) => problem,
         };
         let installed = conda::install(&self.conda_package, self.program).await;
@@ -96,17 +104,28 @@ impl Recipe<'_> {
         }
         let ports = free_ports(self.ports)?;
         let place = Place { directory: directory.path().into(), host: Ipv4Addr::LOCALHOST, ports };
-        let mut watchdog = Watchdog::run(program, &(self.arguments)(&place), directory)?;
-        let deadline = Instant::now() + START_WAIT;
-        for port in &place.ports {
-            while TcpStream::connect((place.host, *port)).await.is_err() {
-                if watchdog.has_ended() || Instant::now() > deadline {
-                    return Err(io::Error::other(watchdog.last_words()));
-                }
-                tokio::time::sleep(Duration::from_millis(25)).await;
-            }
+        let mut watchdog =
+            Watchdog::run(program, &(self.arguments)(&place), self.environment, directory)?;
+        if !self.answers(&place.ports, || std::future::ready(watchdog.has_ended())).await {
+            return Err(io::Error::other(watchdog.last_words()));
         }
         Ok(Server { ports: place.ports, container: None, _watchdog: watchdog })
+    }
+
+    /// Waits for the program's first answer, and says whether it came.
+    async fn answers<Fut: Future<Output = bool>>(
+        &self,
+        ports: &[u16],
+        mut has_ended: impl FnMut() -> Fut,
+    ) -> bool {
+        let deadline = Instant::now() + START_WAIT;
+        while Instant::now() < deadline && !has_ended().await {
+            if tokio::time::timeout(PROBE_WAIT, (self.probe)(ports.to_vec())).await == Ok(true) {
+                return true;
+            }
+            tokio::time::sleep(PROBE_INTERVAL).await;
+        }
+        false
     }
 
     fn no_way(&self, no_docker: &str, no_conda: &str) -> Error {
@@ -128,9 +147,9 @@ fn new_directory() -> io::Result<tempfile::TempDir> {
     tempfile::Builder::new().prefix("relaybus-").tempdir()
 }
 
-fn on_path(program: &str) -> Option<PathBuf> {
-    let name = format!("{program}{}", env::consts::EXE_SUFFIX);
-    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(&name)).find(|path| path.is_file())
+/// The end of a program's output.
+fn tail(log: &[u8]) -> String {
+    String::from_utf8_lossy(&log[log.len().saturating_sub(LOG_BYTES)..]).into_owned()
 }
 
 fn free_ports(count: usize) -> io::Result<Vec<u16>> {

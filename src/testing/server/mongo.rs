@@ -1,10 +1,13 @@
 //! A throwaway MongoDB.
 
 use std::env;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use futures::FutureExt;
 use mongodb::Client;
 use mongodb::bson::doc;
+use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
@@ -12,6 +15,8 @@ use super::{Place, Recipe, START_WAIT, Server, failed};
 use crate::Result;
 
 const DEFAULT_VERSION: &str = "8.0";
+/// Without it, the allocator of MongoDB 8.0 crashes on Linux 6.19 to 7.0.13 (SERVER-121912).
+pub(super) const ENVIRONMENT: [(&str, &str); 1] = [("GLIBC_TUNABLES", "glibc.pthread.rseq=1")];
 
 /// A MongoDB for tests and examples.
 ///
@@ -122,8 +127,20 @@ pub(super) fn recipe(
         ports,
         files: &[],
         arguments,
+        environment: &ENVIRONMENT,
+        probe: |ports| says_hello(ports[0]).boxed(),
         first_way: "",
     }
+}
+
+async fn says_hello(port: u16) -> bool {
+    // The driver would wait half a second after a refused connection.
+    if TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.is_err() {
+        return false;
+    }
+    let uri = format!("mongodb://127.0.0.1:{port}/?directConnection=true");
+    let Ok(client) = Client::with_uri_str(uri).await else { return false };
+    client.database("admin").run_command(doc! { "hello": 1 }).await.is_ok()
 }
 
 /// What every `mongod` or `mongos` for tests is started with.

@@ -39,12 +39,18 @@ pub(super) struct Watchdog {
 
 impl Watchdog {
     /// Runs a program with its output in `directory`, which is deleted afterwards.
-    pub fn run(program: &Path, arguments: &[String], directory: TempDir) -> io::Result<Self> {
+    pub fn run(
+        program: &Path,
+        arguments: &[String],
+        environment: &[(&str, &str)],
+        directory: TempDir,
+    ) -> io::Result<Self> {
         let mut command = Command::new(program);
         if cfg!(unix) {
             command = shell(RUN);
             command.arg(directory.path()).arg(program);
         }
+        command.envs(environment.iter().copied());
         let log = File::create(directory.path().join("log"))?;
         let child = command.args(arguments).stdout(log.try_clone()?).stderr(log).spawn()?;
         Ok(Self { child: Some(child), directory: Some(directory) })
@@ -70,8 +76,7 @@ impl Watchdog {
     /// The end of the program's output.
     pub fn last_words(&self) -> String {
         let log = self.directory.as_ref().and_then(|dir| fs::read(dir.path().join("log")).ok());
-        let log = log.unwrap_or_default();
-        String::from_utf8_lossy(&log[log.len().saturating_sub(4000)..]).into_owned()
+        super::tail(&log.unwrap_or_default())
     }
 }
 
