@@ -84,9 +84,13 @@ async fn main() -> anyhow::Result<()> {
         .subscribe(confirmation);
     let worker = worker.register().await?.and(outbox.worker(transport.clone()));
 
-    let app = axum::Router::new().nest("/admin", Dashboard::new(&bus).outbox(&outbox).router());
+    // A service would read its token from its secrets, or call `behind_own_login`.
+    let token = uuid::Uuid::new_v4().simple().to_string();
+    let dashboard = Dashboard::new(&bus).outbox(&outbox).token(&token)?;
+    let app = axum::Router::new().nest("/admin", dashboard.router());
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
-    println!("Open http://{}/admin, and end this with Ctrl-C.", listener.local_addr()?);
+    println!("Open http://{}/admin, and sign in with {token}", listener.local_addr()?);
+    println!("End this with Ctrl-C.");
     tokio::select! {
         served = axum::serve(listener, app) => served?,
         published = take_orders(&bus, &transport) => published?,

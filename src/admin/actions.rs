@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::input::{RepairKind, ResolutionName, Subject, Tenant};
-use super::{Admin, Answer};
-use crate::{Deliveries, Operator, Repair};
+use super::input::{RepairKind, ResolutionName, Selection, Subject, Tenant};
+use super::{Admin, Answer, Refusal, views};
+use crate::{Deliveries, Error, Operator, Repair};
 
 impl RepairKind {
     pub fn of<'o, S: Send + 'static>(
@@ -22,6 +22,31 @@ impl RepairKind {
 }
 
 impl<S: Send + 'static> Admin<S> {
+    /// A filter for the one selected delivery, if that still has the revision that the user saw.
+    /// It names the state, so a repair passes over the delivery if somebody moves it on after this.
+    pub async fn delivery_as_seen(
+        &self,
+        selection: Selection,
+        revision: &str,
+    ) -> Answer<Deliveries> {
+        if selection.subscriber.is_none() || selection.event.is_none() {
+            let problem = "it belongs to one delivery; select that by `subscriber` and `event`";
+            return Err(Error::invalid("revision", problem).into());
+        }
+        let filter = selection.filter()?;
+        match self.operator()?.list(&filter).await?.items.first() {
+            Some(found) if views::delivery(found)["revision"] == revision => {
+                Ok(filter.state(found.state))
+            }
+            _ => Err(Refusal::Stale),
+        }
+    }
+
+    pub async fn resume_keeping_type_pauses(&self, subscriber: &str) -> Answer {
+        self.operator()?.resume_keeping_type_pauses(subscriber).await?;
+        Ok(json!({ "subscriber": subscriber, "type": null, "paused": false }))
+    }
+
     pub async fn set_paused(&self, subject: &Subject, paused: bool) -> Answer {
         let (operator, Subject { subscriber: id, event_type }) = (self.operator()?, subject);
         match (event_type, paused) {
@@ -43,8 +68,17 @@ impl<S: Send + 'static> Admin<S> {
         Ok(json!({ "queue": outbox.queue(), "tenant": of.tenant, "paused": paused }))
     }
 
-    pub async fn resolve(&self, job: &str, resolution: ResolutionName) -> Answer {
-        self.outbox()?.resolve(job, resolution.into()).await?;
+    pub async fn resolve(
+        &self,
+        job: &str,
+        resolution: ResolutionName,
+        revision: Option<&str>,
+    ) -> Answer {
+        let outbox = self.outbox()?;
+        match revision {
+            Some(revision) => outbox.resolve_unchanged(job, revision, resolution.into()).await?,
+            None => outbox.resolve(job, resolution.into()).await?,
+        }
         self.job(job).await
     }
 }

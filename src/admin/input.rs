@@ -2,12 +2,9 @@
 
 use std::time::SystemTime;
 
-use mongodb::bson::DateTime;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::span::Span;
-use crate::clock::Timestamp;
 use crate::mail::{Resolution, Scope};
 use crate::{Cursor, Deliveries, DeliveryState, Error, Events, List, Result};
 
@@ -189,26 +186,13 @@ impl From<ResolutionName> for Resolution {
     }
 }
 
-/// A variant of an enum by its name. The error lists the names.
+/// A variant of an enum by its name, in any case. The error lists the names.
 pub(crate) fn named<T: DeserializeOwned>(what: &'static str, name: &str) -> Result<T> {
-    let name = format!("{:.64}", name.trim());
+    let name = format!("{:.64}", name.trim()).to_lowercase();
     serde_json::from_value(name.into()).map_err(|error| Error::invalid(what, error.to_string()))
 }
 
 /// A time with its zone, a day in UTC, or a span before now.
 pub(crate) fn time(what: &'static str, text: Option<String>) -> Result<Option<SystemTime>> {
-    let Some(text) = text.as_deref().map(str::trim) else { return Ok(None) };
-    let exact = DateTime::parse_rfc3339_str(text)
-        .or_else(|_| DateTime::parse_rfc3339_str(format!("{text}T00:00:00Z")));
-    let time = match (exact, text.parse()) {
-        (Ok(time), _) => Timestamp(time.timestamp_millis()),
-        (_, Ok(Span(ago))) => Timestamp::from(SystemTime::now()) - ago,
-        _ => {
-            return Err(Error::invalid(
-                what,
-                "write 2030-01-31T09:00:00Z, 2030-01-31, or 2h for two hours ago",
-            ));
-        }
-    };
-    Ok(Some(time.into()))
+    text.map(|text| super::time::in_filter(what, &text)).transpose()
 }

@@ -6,6 +6,7 @@ mod dashboard;
 pub(crate) mod input;
 mod queries;
 pub(crate) mod span;
+pub(crate) mod time;
 pub(crate) mod views;
 
 pub use self::dashboard::Dashboard;
@@ -25,6 +26,8 @@ pub(crate) type Answer<T = serde_json::Value> = Result<T, Refusal>;
 pub(crate) enum Refusal {
     #[error("{0}")]
     NotFound(String),
+    #[error("the delivery has changed since it was shown; look at it again")]
+    Stale,
     #[error(transparent)]
     Failed(#[from] Error),
 }

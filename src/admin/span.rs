@@ -4,24 +4,78 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-/// Too few to reach the end of a `Duration`, where `humantime` can panic.
-const MAX_DIGITS: usize = 10;
+use jiff::SpanRelativeTo;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+/// The averages, since a retention has no calendar date to count from.
+const MONTH: Duration = Duration::from_secs(2_630_016);
+const YEAR: Duration = Duration::from_secs(31_557_600);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Span(pub Duration);
 
-impl FromStr for Span {
-    type Err = String;
+impl Span {
+    /// Its length, whichever way it points.
+    pub(super) fn length_of(span: jiff::Span) -> Option<Duration> {
+        let years = YEAR * span.get_years().unsigned_abs().into();
+        let months = MONTH * span.get_months().unsigned_abs();
+        let rest = span.years(0).months(0).to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
+        Some(years + months + rest.unsigned_abs())
+    }
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_short = text.bytes().filter(u8::is_ascii_digit).count() <= MAX_DIGITS;
-        let parsed = is_short.then(|| humantime::parse_duration(text).ok()).flatten();
-        parsed.map(Self).ok_or(format!("write 90s, 2h or 30days, in at most {MAX_DIGITS} digits"))
+impl FromStr for Span {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let span = match text.trim() {
+            "0" => Some(jiff::Span::new()),
+            text => text.parse().ok(),
+        };
+        let length = span.filter(|span| !span.is_negative()).and_then(Self::length_of);
+        length.map(Self).ok_or("write 90s, 2h, 30days or 6months, of at most 19998 years")
     }
 }
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(f)
+        let days = self.0.as_secs() / DAY.as_secs();
+        let rest = self.0 - Duration::from_secs(days * DAY.as_secs());
+        let clock = jiff::fmt::friendly::SpanPrinter::new().unsigned_duration_to_string(&rest);
+        let unit = if days == 1 { "day" } else { "days" };
+        match days {
+            0 => write!(f, "{clock}"),
+            _ if rest.is_zero() => write!(f, "{days}{unit}"),
+            _ => write!(f, "{days}{unit} {clock}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_span_is_read_as_written_and_printed_so_that_it_reads_back() {
+        for (text, printed) in [
+            ("0", "0s"),
+            (" 90s\n", "1m 30s"),
+            ("1500ms", "1s 500ms"),
+            ("1.5h", "1h 30m"),
+            ("2h30m", "2h 30m"),
+            ("36 hours", "1day 12h"),
+            ("30days", "30days"),
+            ("2w", "14days"),
+            ("P7D", "7days"),
+            ("1month", "30days 10h 33m 36s"),
+            ("1y", "365days 6h"),
+        ] {
+            let span: Span = text.parse().unwrap();
+            assert_eq!(span.to_string(), printed);
+            assert_eq!(printed.parse::<Span>().unwrap().0, span.0);
+        }
+        for text in ["", "7", "-1h", "1h ago", "soon", "20000y", "18446744073709551615s1000ms"] {
+            assert!(text.parse::<Span>().is_err(), "{text}");
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use mongodb::bson::DateTime;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::clock::Timestamp;
 use crate::mail::audit::Entry;
@@ -47,6 +48,8 @@ pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
         "awaitsReplay": it.awaits_replay,
         "generation": it.generation,
         "workers": it.workers,
+        "programs": it.programs,
+        "servedAt": it.served_at.map(time),
         "completedPerSecond": it.completed_per_second,
         "failedPerSecond": it.failed_per_second,
         "eventTypes": it.event_types,
@@ -75,8 +78,9 @@ pub(super) fn queue(name: &str, it: &MailStats) -> Value {
     })
 }
 
+/// Its `revision` is a hash of the other fields, so it changes whenever what is shown does.
 pub(super) fn delivery(it: &Delivery) -> Value {
-    json!({
+    let mut view = json!({
         "subscriber": it.subscriber,
         "eventId": it.event_id,
         "type": it.event_type,
@@ -90,7 +94,9 @@ pub(super) fn delivery(it: &Delivery) -> Value {
         "dueAt": time(it.due_at),
         "finishedAt": it.finished_at.map(time),
         "failures": each(&it.failures, failure),
-    })
+    });
+    view["revision"] = hex::encode(&Sha256::digest(view.to_string())[..16]).into();
+    view
 }
 
 pub(super) fn dead_letters(it: &DeadLetters) -> Value {
@@ -158,6 +164,7 @@ pub(super) fn job(it: &Job) -> Value {
         "id": it.id,
         "queue": it.queue,
         "state": it.state(),
+        "revision": progress.revision,
         // Failures that a success has followed are history.
         "failure": it.failure().filter(|_| it.state() != JobState::Accepted).map(failure),
         "attempts": progress.attempts,

@@ -4,6 +4,7 @@ use std::env;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use mongodb::error::ErrorKind;
 use mongodb::options::ClientOptions;
 use mongodb::{Client, Database};
 
@@ -18,6 +19,7 @@ Environment:
   RELAYBUS_ID_SECRET        A base64 secret that job ids are derived with
   RELAYBUS_DASHBOARD_TOKEN  The token for `dashboard`, in place of --token
   SMTP_URL                  The server for `mail work`, in place of --smtp
+  SMTP_USER, SMTP_PASSWORD  The login for `mail work`, which then needs no percent-encoding
   RUST_LOG                  What to log on standard error [default: relaybus=info]
 
 Exit status:
@@ -61,11 +63,25 @@ pub(super) async fn database() -> Result<Database> {
         Error::invalid("MONGODB_URI", format!("{problem}; write it like mongodb://localhost/shop"))
     };
     let uri = variable("MONGODB_URI")?.ok_or_else(|| invalid("it is not set"))?;
-    let mut options = ClientOptions::parse(&uri).await.map_err(|_| {
-        invalid("it cannot be read or resolved, perhaps for a password that is not percent-encoded")
-    })?;
+    let mut options = ClientOptions::parse(&uri).await.map_err(|error| uri_error(&uri, &error))?;
     options.server_selection_timeout.get_or_insert(CONNECT_WAIT);
-    Client::with_options(options)?.default_database().ok_or_else(|| invalid("it names no database"))
+    let client = Client::with_options(options).map_err(|error| uri_error(&uri, &error))?;
+    client.default_database().ok_or_else(|| invalid("it names no database"))
+}
+
+/// The driver's text names the option at fault, and quotes no credentials. But after a bare `?` in a
+/// password it takes the rest of that for options, which it may quote.
+fn uri_error(uri: &str, error: &mongodb::error::Error) -> Error {
+    let (address, options) = uri.split_once('?').unwrap_or((uri, ""));
+    let problem = match &*error.kind {
+        _ if options.contains('@') && !address.contains('@') => {
+            "it cannot be read; percent-encode any `?` in its password, and any `@` in its options"
+                .into()
+        }
+        ErrorKind::InvalidArgument { message, .. } => message.clone(),
+        other => other.to_string(),
+    };
+    Error::invalid("MONGODB_URI", problem)
 }
 
 fn variable(name: &'static str) -> Result<Option<String>> {

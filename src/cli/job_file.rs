@@ -1,16 +1,17 @@
 //! A mail as a JSON file.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::Path;
-use std::time::SystemTime;
-use std::{fmt, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mongodb::bson::DateTime;
 use serde::{Deserialize, Deserializer, de};
+use serde_json::Value;
+use serde_with::{As, DefaultOnNull, OneOrMany, Same};
 
-use crate::clock::Timestamp;
-use crate::mail::{Attachment, Mail, MailBuilder, Priority, text};
+use crate::admin::input::named;
+use crate::admin::time::instant;
+use crate::mail::{Attachment, Mail, MailBuilder, text};
 use crate::{Error, Result, payload};
 
 pub(super) const HELP: &str = "\
@@ -22,75 +23,91 @@ Fields:
   attachments                  A list of {filename, contentType, contentId, and base64 content or ref}
   idempotencyKey               Enqueues the mail only once
   priority                     high, normal or low
-  scheduledAt, expiresAt       Times such as 2030-01-31T09:00:00Z
+  scheduledAt, expiresAt       Times with their zone, such as 2030-01-31T09:00:00Z
   tenant (or tenantId), correlationId, maxAttempts";
 
 const MAX_FILE_BYTES: usize = 4 * 1024 * 1024;
 
-#[derive(Deserialize)]
+/// A list, one item by itself, or null.
+type List = As<DefaultOnNull<OneOrMany<Same>>>;
+
+#[derive(Default, Deserialize)]
 #[serde(
+    default,
     deny_unknown_fields,
     rename_all = "camelCase",
     expecting = "a JSON object with a mail's fields"
 )]
 struct JobFile {
-    from: Option<Addresses>,
-    to: Option<Addresses>,
-    cc: Option<Addresses>,
-    bcc: Option<Addresses>,
-    reply_to: Option<Addresses>,
+    #[serde(with = "List")]
+    from: Vec<String>,
+    #[serde(with = "List")]
+    to: Vec<String>,
+    #[serde(with = "List")]
+    cc: Vec<String>,
+    #[serde(with = "List")]
+    bcc: Vec<String>,
+    #[serde(with = "List")]
+    reply_to: Vec<String>,
     subject: Option<String>,
     text: Option<String>,
     html: Option<String>,
-    template: Option<String>,
-    context: Option<serde_json::Map<String, serde_json::Value>>,
-    locale: Option<String>,
-    headers: Option<BTreeMap<String, String>>,
-    attachments: Option<Vec<AttachmentField>>,
-    idempotency_key: Option<String>,
-    priority: Option<Priority>,
-    scheduled_at: Option<String>,
-    expires_at: Option<String>,
+    template: Scalar,
+    context: Option<serde_json::Map<String, Value>>,
+    locale: Scalar,
+    headers: Option<BTreeMap<String, Scalar>>,
+    #[serde(with = "List")]
+    attachments: Vec<AttachmentField>,
+    idempotency_key: Scalar,
+    priority: Scalar,
+    scheduled_at: Scalar,
+    expires_at: Scalar,
     #[serde(alias = "tenant")]
-    tenant_id: Option<String>,
-    correlation_id: Option<String>,
-    max_attempts: Option<u32>,
+    tenant_id: Scalar,
+    correlation_id: Scalar,
+    max_attempts: Scalar,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct AttachmentField {
     filename: String,
-    content_type: Option<String>,
-    content_id: Option<String>,
+    #[serde(default)]
+    content_type: Scalar,
+    #[serde(default)]
+    content_id: Scalar,
     content: Option<String>,
-    #[serde(rename = "ref")]
-    reference: Option<String>,
+    #[serde(default, rename = "ref")]
+    reference: Scalar,
 }
 
-struct Addresses(Vec<String>);
+/// A short value as text. Scripts write one as a string or a number, and an absent one as null or "".
+#[derive(Default)]
+struct Scalar(Option<String>);
 
-impl<'de> Deserialize<'de> for Addresses {
+impl<'de> Deserialize<'de> for Scalar {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct OneOrMany;
-
-        impl<'de> de::Visitor<'de> for OneOrMany {
-            type Value = Vec<String>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("an address or a list of addresses")
+        match Value::deserialize(deserializer)? {
+            Value::Null => Ok(Self(None)),
+            Value::String(text) => Ok(Self(Some(text).filter(|text| !text.trim().is_empty()))),
+            Value::Number(number) => {
+                number_as_text(&number).map(|text| Self(Some(text))).ok_or_else(|| {
+                    de::Error::custom(
+                        "this number has more digits than JSON keeps; put it in quotes",
+                    )
+                })
             }
-
-            fn visit_str<E>(self, one: &str) -> Result<Self::Value, E> {
-                Ok(vec![one.into()])
-            }
-
-            fn visit_seq<A: de::SeqAccess<'de>>(self, many: A) -> Result<Self::Value, A::Error> {
-                Vec::deserialize(de::value::SeqAccessDeserializer::new(many))
-            }
+            _ => Err(de::Error::custom("it must be text or a number")),
         }
+    }
+}
 
-        deserializer.deserialize_any(OneOrMany).map(Self)
+/// `3.0` gives `3`. A float too large to be exact gives none, since two ids could round to one.
+fn number_as_text(number: &serde_json::Number) -> Option<String> {
+    const EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+    match number.as_f64().filter(|_| number.is_f64()) {
+        Some(float) => (float.abs() < EXACT_BELOW).then(|| float.to_string()),
+        None => Some(number.to_string()),
     }
 }
 
@@ -123,55 +140,74 @@ fn with<T>(
 
 impl JobFile {
     fn into_mail(self) -> Result<Mail> {
-        let mut mail = match (self.template, self.context) {
-            (Some(template), context) => Mail::template(template, &context),
-            (None, None) => MailBuilder::blank(),
-            (None, Some(_)) => {
+        let mut mail = match (self.template.0, self.context) {
+            (Some(template), context) => Mail::template(template.trim(), &context),
+            (None, context) if context.as_ref().is_none_or(|it| it.is_empty()) => {
+                MailBuilder::blank()
+            }
+            (None, _) => {
                 return Err(Error::invalid("context", "there is no `template` to use it"));
             }
         };
-        let each = |field: Option<Addresses>| field.map_or_else(Vec::new, |addresses| addresses.0);
-        let [from]: [String; 1] = each(self.from)
+        let [from]: [String; 1] = given(self.from)
             .try_into()
             .map_err(|_| Error::invalid("`from` address", "give exactly one"))?;
         mail = mail.from(from);
-        mail = with(mail, each(self.to), MailBuilder::to);
-        mail = with(mail, each(self.cc), MailBuilder::cc);
-        mail = with(mail, each(self.bcc), MailBuilder::bcc);
-        mail = with(mail, each(self.reply_to), MailBuilder::reply_to);
+        mail = with(mail, given(self.to), MailBuilder::to);
+        mail = with(mail, given(self.cc), MailBuilder::cc);
+        mail = with(mail, given(self.bcc), MailBuilder::bcc);
+        mail = with(mail, given(self.reply_to), MailBuilder::reply_to);
         mail = with(mail, self.subject, MailBuilder::subject);
         mail = with(mail, self.text, MailBuilder::text);
         mail = with(mail, self.html, MailBuilder::html);
-        mail = with(mail, self.locale, MailBuilder::locale);
-        mail = with(mail, self.headers.unwrap_or_default(), |mail, (name, value)| {
-            mail.header(name, value)
-        });
-        mail = with(mail, self.idempotency_key, MailBuilder::idempotency_key);
-        mail = with(mail, self.priority, MailBuilder::priority);
-        mail = with(mail, time("scheduledAt", self.scheduled_at)?, MailBuilder::scheduled_at);
-        mail = with(mail, time("expiresAt", self.expires_at)?, MailBuilder::expires_at);
-        mail = with(mail, self.tenant_id, MailBuilder::tenant);
-        mail = with(mail, self.correlation_id, MailBuilder::correlation_id);
-        mail = with(mail, self.max_attempts, MailBuilder::max_attempts);
-        for field in self.attachments.unwrap_or_default() {
+        mail = with(mail, self.locale.0, MailBuilder::locale);
+        mail = with(mail, self.idempotency_key.0, MailBuilder::idempotency_key);
+        mail = with(mail, self.tenant_id.0, MailBuilder::tenant);
+        mail = with(mail, self.correlation_id.0, MailBuilder::correlation_id);
+        if let Some(name) = self.priority.0 {
+            mail = mail.priority(named("priority", &name)?);
+        }
+        if let Some(time) = self.scheduled_at.0 {
+            mail = mail.scheduled_at(instant("scheduledAt", &time)?);
+        }
+        if let Some(time) = self.expires_at.0 {
+            mail = mail.expires_at(instant("expiresAt", &time)?);
+        }
+        if let Some(count) = self.max_attempts.0 {
+            mail = mail.max_attempts(attempts(&count)?);
+        }
+        for (name, Scalar(value)) in self.headers.unwrap_or_default() {
+            if let Some(value) = value {
+                mail = mail.header(name, value);
+            }
+        }
+        for field in self.attachments {
             mail = mail.attach(field.into_attachment()?);
         }
         mail.build()
     }
 }
 
-fn time(field: &'static str, text: Option<String>) -> Result<Option<SystemTime>> {
-    let form = || Error::invalid(field, "write it with its time zone, like 2030-01-31T09:00:00Z");
-    let parsed = text
-        .map(|text| DateTime::parse_rfc3339_str(text.trim()).map_err(|_| form()))
-        .transpose()?;
-    Ok(parsed.map(|time| Timestamp(time.timestamp_millis()).into()))
+fn given(mut addresses: Vec<String>) -> Vec<String> {
+    addresses.retain(|address| !address.trim().is_empty());
+    addresses
+}
+
+fn attempts(text: &str) -> Result<u32> {
+    // Only one zero may follow the point, since "1.000" is a thousand in many countries.
+    let whole = text.trim().trim_end_matches(".0");
+    whole.parse().map_err(|_| {
+        Error::invalid(
+            "maxAttempts",
+            format!("{:?} is no whole number from 1 up", format!("{text:.32}")),
+        )
+    })
 }
 
 impl AttachmentField {
     fn into_attachment(self) -> Result<Attachment> {
-        let content_type = self.content_type.unwrap_or_else(|| "application/octet-stream".into());
-        let attachment = match (self.content, self.reference) {
+        let content_type = self.content_type.0.unwrap_or_else(|| "application/octet-stream".into());
+        let attachment = match (self.content, self.reference.0) {
             (Some(content), None) => {
                 let bytes =
                     BASE64_STANDARD.decode(content.replace(|c: char| c.is_ascii_whitespace(), ""));
@@ -184,6 +220,6 @@ impl AttachmentField {
             }
             _ => return Err(Error::invalid("attachment", "give it either `content` or `ref`")),
         };
-        Ok(self.content_id.into_iter().fold(attachment, Attachment::inline))
+        Ok(self.content_id.0.into_iter().fold(attachment, Attachment::inline))
     }
 }

@@ -53,6 +53,9 @@ pub(super) enum MailCommand {
         id: String,
         /// What to do with it
         resolution: ResolutionName,
+        /// Refuse if the job has changed since `mail show` printed this revision
+        #[arg(long)]
+        revision: Option<String>,
     },
     /// Stop every worker from claiming mail
     Pause(Tenant),
@@ -96,8 +99,9 @@ impl MailCommand {
                     tables::trail,
                 )
             }
-            Self::Resolve { id, resolution } => {
-                terminal.show(&admin().await?.resolve(&id, resolution).await?, tables::job)
+            Self::Resolve { id, resolution, revision } => {
+                let job = admin().await?.resolve(&id, resolution, revision.as_deref()).await?;
+                terminal.show(&job, tables::job)
             }
             Self::Pause(it) => {
                 terminal.show(&admin().await?.set_mail_paused(&it, true).await?, tables::pause)

@@ -10,9 +10,8 @@ use tokio::net::TcpListener;
 use super::place::Place;
 use super::signal::termination;
 use super::terminal::print;
-use crate::{CancellationToken, Dashboard, Error, Result};
+use crate::{CancellationToken, Dashboard, Error};
 
-const TOKEN_BYTES: std::ops::RangeInclusive<usize> = 16..=512;
 /// How long requests that have begun may go on at shutdown.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -35,13 +34,26 @@ pub(super) struct Serve {
 
 impl Serve {
     pub async fn run(self, place: &Place) -> anyhow::Result<()> {
-        self.check_token()?;
-        let mut dashboard = Dashboard::of(place.admin().await?);
-        dashboard = self.allow_host.into_iter().fold(dashboard, Dashboard::allow_host);
-        dashboard = self.token.as_deref().into_iter().fold(dashboard, Dashboard::token);
-        dashboard = if self.read_only { dashboard.read_only() } else { dashboard };
+        if self.token.is_none() && !self.listen.ip().is_loopback() {
+            let problem = "any address but loopback needs one; set RELAYBUS_DASHBOARD_TOKEN, say to \
+                           the output of `openssl rand -hex 16`";
+            return Err(Error::invalid("token", problem).into());
+        }
+        let closed = Dashboard::of(place.admin().await?);
+        let mut dashboard = match &self.token {
+            Some(token) => closed.token(token)?,
+            // Only those who are logged in to this machine reach loopback.
+            None => closed.behind_own_login(),
+        };
+        for host in self.allow_host {
+            dashboard = dashboard.allow_host(host);
+        }
+        if self.read_only {
+            dashboard = dashboard.read_only();
+        }
 
-        let (signal, stop) = (termination()?, CancellationToken::new());
+        let signal = termination()?;
+        let stop = CancellationToken::new();
         let listener = TcpListener::bind(self.listen).await;
         let listener = listener.with_context(|| {
             format!("cannot listen on {}; choose another with --listen", self.listen)
@@ -57,20 +69,5 @@ impl Serve {
             served = server.with_graceful_shutdown(stop.clone().cancelled_owned()) => Ok(served?),
             () = patience => Ok(()),
         }
-    }
-
-    fn check_token(&self) -> Result<()> {
-        let problem = match &self.token {
-            None if self.listen.ip().is_loopback() => return Ok(()),
-            None => "any address but loopback needs one",
-            Some(it)
-                if TOKEN_BYTES.contains(&it.len()) && it.bytes().all(|b| b.is_ascii_graphic()) =>
-            {
-                return Ok(());
-            }
-            Some(_) => "it must have 16 to 512 printable ASCII characters",
-        };
-        let remedy = "set RELAYBUS_DASHBOARD_TOKEN, say to the output of `openssl rand -hex 16`";
-        Err(Error::invalid("token", format!("{problem}; {remedy}")))
     }
 }

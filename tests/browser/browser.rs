@@ -1,17 +1,19 @@
 //! Headless Chromium, driven through WebDriver.
 
+use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use fantoccini::actions::{InputSource, MOUSE_BUTTON_LEFT, MouseActions, PointerAction};
 use fantoccini::elements::Element;
 use fantoccini::{Client, ClientBuilder, Locator};
 use hyper_util::client::legacy::connect::HttpConnector;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(30);
 const FLAGS: [&str; 9] = [
     "--headless",
     "--window-size=1280,900",
@@ -61,8 +63,46 @@ impl Browser {
         self.with(selector, text, async |_, whole| Some(whole)).await
     }
 
+    /// Waits until no action is under way and no dialog is open.
+    pub async fn is_at_rest(&self) -> Result<()> {
+        self.sees("body:not(.acting):not(:has(dialog))", "").await.map(drop)
+    }
+
     pub async fn click(&self, selector: &str, text: &str) -> Result<Element> {
-        self.with(selector, text, async |it, _| it.click().await.ok().map(|()| it)).await
+        let enabled = format!("{selector}:not(:disabled)");
+        self.with(&enabled, text, async |it, _| it.click().await.ok().map(|()| it)).await
+    }
+
+    /// Clicks an element, and after `pause` whatever is then in the same place.
+    pub async fn click_twice(&self, selector: &str, text: &str, pause: Duration) -> Result<()> {
+        let element = self.with(selector, text, async |it, _| Some(it)).await?;
+        let down = || PointerAction::Down { button: MOUSE_BUTTON_LEFT };
+        let up = || PointerAction::Up { button: MOUSE_BUTTON_LEFT };
+        let mouse = MouseActions::new("mouse".into())
+            .then(PointerAction::MoveToElement { element, duration: None, x: 0.0, y: 0.0 })
+            .then(down())
+            .then(up())
+            .pause(pause)
+            .then(down())
+            .then(up());
+        Ok(self.client.perform_actions(mouse).await?)
+    }
+
+    pub async fn type_into(&self, selector: &str, text: &str) -> Result<()> {
+        Ok(self.click(selector, "").await?.send_keys(text).await?)
+    }
+
+    pub async fn evaluate(&self, expression: &str) -> Result<Value> {
+        Ok(self.client.execute(&format!("return {expression}"), Vec::new()).await?)
+    }
+
+    /// Saves a picture of the page, if `RELAYBUS_SCREENSHOTS` names a folder for it.
+    pub async fn screenshot(&self, name: &str) -> Result<()> {
+        if let Some(folder) = std::env::var_os("RELAYBUS_SCREENSHOTS") {
+            let file = Path::new(&folder).join(name).with_extension("png");
+            std::fs::write(file, self.client.screenshot().await?)?;
+        }
+        Ok(())
     }
 
     /// The page is drawn anew now and then, so any step may have to be tried again.
@@ -82,7 +122,7 @@ impl Browser {
                     return Ok(result);
                 }
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            tokio::time::sleep(Duration::from_millis(25)).await;
         }
         let page = self.client.find(Locator::Css("body")).await?.text().await?;
         bail!("no `{selector}` holds {text:?} on this page:\n{page}")

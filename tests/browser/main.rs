@@ -1,111 +1,56 @@
 //! The dashboard in headless Chromium. It needs `chromedriver` on the `PATH`, or in `CHROMEDRIVER`.
+//!
+//! Chromium takes seconds to start, so one test runs all the cases in turn. `RELAYBUS_CASE` picks
+//! those whose names hold its text.
 
 mod browser;
+mod confirming;
+mod network;
+mod overview;
+mod rows;
+mod shop;
+mod tour;
 
-use std::process::Stdio;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::panic::AssertUnwindSafe;
 
-use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
-use relaybus::mail::{AesGcm, Mail, Outbox};
-use relaybus::testing::{MongoServer, TestDatabase};
-use relaybus::{Dashboard, Event, HandlerError, RelayBus, Subscriber};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use futures::FutureExt;
 
 use self::browser::Browser;
 
-const MARKUP: &str = "<script>window.hacked=1</script><img src=x onerror='window.hacked=1'>&amp;#?";
-
-#[derive(serde::Serialize, serde::Deserialize)]
-struct Placed(String);
-
-impl Event for Placed {
-    const NAME: &str = "order.placed";
-    fn key(&self) -> Option<String> {
-        Some(self.0.clone())
-    }
+macro_rules! cases {
+    ($browser:expr, $($module:ident::$case:ident,)*) => {
+        [$((stringify!($case), $module::$case($browser).boxed_local())),*]
+    };
 }
 
 #[tokio::test]
-async fn a_dead_letter_is_requeued_and_its_mail_resolved() -> anyhow::Result<()> {
-    let (db, is_mended, sent) =
-        (TestDatabase::new().await?, Arc::<AtomicBool>::default(), MemoryTransport::new());
-    let bus = RelayBus::mongo(&db).await?;
-    let outbox =
-        Outbox::mongo(&db).sender("shop@example.com").codec(AesGcm::new(&[7; 32])?).await?;
-    let partner = Subscriber::new("partner", is_mended.clone()).on(
-        async |is_mended: Arc<AtomicBool>, e: Placed, _| {
-            if is_mended.load(Ordering::Acquire) { Ok(()) } else { Err(HandlerError::fatal(e.0)) }
-        },
-    );
-    let mail = || Mail::with_subject("secret").text("Thanks.").to("ada@example.com").build();
-    let confirm =
-        outbox.subscriber("confirm", ()).on(async move |(), _: Placed, _| Ok(vec![mail()?]));
-    let worker = bus
-        .worker()
-        .subscribe(partner)
-        .subscribe(confirm)
-        .register()
-        .await?
-        .and(outbox.worker(sent.clone()));
-    sent.fail_next(SendError::new(SendErrorKind::Unknown, "hung up"));
-    bus.transaction(async |tx| {
-        tx.publish(Placed(MARKUP.into())).id(MARKUP).header(MARKUP, MARKUP).await
-    })
-    .await?;
-    worker.drain().await?;
-    tokio::spawn(worker.run_until(std::future::pending::<()>()));
-
-    let app = axum::Router::new().nest("/admin/bus", Dashboard::new(&bus).outbox(&outbox).router());
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
-    let url = format!("http://{}/admin/bus", listener.local_addr()?);
-    tokio::spawn(axum::serve(listener, app).into_future());
-
+async fn the_dashboard_in_a_browser() -> anyhow::Result<()> {
     let browser = Browser::start().await?;
-    let steps = async {
-        browser.client.goto(&url).await?;
-        browser.sees("main tbody", "1 worker").await?;
-        browser.sees(".legend", "partner").await?;
-        for tab in ["Events", "Deliveries", "Dead letters"] {
-            browser.click("nav a", tab).await?;
-            browser.sees("main h2", tab).await?;
-            browser.sees("main tbody", MARKUP).await?;
+    let cases = cases![
+        &browser,
+        tour::a_dead_letter_is_requeued_and_its_mail_resolved,
+        confirming::one_confirmation_runs_only_what_its_dialog_names,
+        confirming::no_more_change_than_were_confirmed,
+        confirming::a_dialog_says_what_it_does_and_to_what,
+        confirming::going_back_withdraws_the_question,
+        confirming::a_bulk_action_takes_the_filter_on_the_screen,
+        rows::a_double_click_acts_on_one_row,
+        rows::a_delivery_that_has_changed_is_not_repaired,
+        rows::a_mail_that_has_changed_is_not_resolved,
+        rows::a_lost_answer_is_an_unknown_outcome,
+        overview::each_pause_is_ended_by_itself,
+        overview::a_held_key_is_announced_with_its_remedy,
+    ];
+    let wanted = std::env::var("RELAYBUS_CASE").unwrap_or_default();
+    let mut failed = Vec::new();
+    for (name, case) in cases.into_iter().filter(|(name, _)| name.contains(&wanted)) {
+        match AssertUnwindSafe(case).catch_unwind().await {
+            Ok(Ok(())) => println!("{name} ... ok"),
+            Ok(Err(error)) => failed.push(format!("{name}: {error:#}")),
+            Err(_) => failed.push(format!("{name} panicked")),
         }
-        browser.click("main a", MARKUP).await?;
-        browser.sees("main pre", MARKUP).await?;
-        browser.sees(".timeline", MARKUP).await?;
-
-        is_mended.store(true, Ordering::Release);
-        browser.click(".timeline button", "Requeue").await?;
-        browser.sees("[data-delivery=partner]", "completed").await?;
-
-        browser.click("main dd a", MARKUP).await?;
-        let page = browser.sees("main", "The mail may have gone out").await?;
-        anyhow::ensure!(
-            page.contains("sealed") && !page.contains("secret") && !page.contains("ada@"),
-            "{page}"
-        );
-        browser.click("main button", "Send again").await?;
-        browser.click("dialog[open] button", "Send again").await?;
-        browser.sees("main .chip", "accepted").await?;
-        let is_clean = "return !window.hacked && !document.querySelector('main img, main script')";
-        anyhow::ensure!(browser.client.execute(is_clean, Vec::new()).await? == true);
-
-        let (token, mut command) =
-            ("0123456789abcdef", tokio::process::Command::new(env!("CARGO_BIN_EXE_relaybus")));
-        command.args(["dashboard", "--listen", "127.0.0.1:0", "--read-only", "--token", token]);
-        command.env("MONGODB_URI", MongoServer::shared().await?.uri_for(db.name()));
-        let mut server = command.stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
-        let url = BufReader::new(server.stdout.take().unwrap()).lines().next_line().await?.unwrap();
-        browser.client.goto(&url).await?;
-        browser.click("main input", "").await?.send_keys(&format!("{token}\n")).await?;
-        let page = browser.sees("main", "partner").await?;
-        anyhow::ensure!(!page.contains("Pause"), "{page}");
-        Ok(())
-    };
-    let outcome = steps.await;
-    browser.client.close().await?;
-    outcome?;
-    assert_eq!(sent.sent().len(), 1);
+    }
+    browser.client.clone().close().await?;
+    anyhow::ensure!(failed.is_empty(), "{}", failed.join("\n\n"));
     Ok(())
 }

@@ -1,9 +1,13 @@
 //! Which requests the dashboard answers.
 //!
+//! None, until the program has said who may enter: whoever has the token, or whoever its own login
+//! lets through.
+//!
 //! A browser lends its user's network and cookies to any site that the user visits. So a request
 //! must name a host that no such site can have made up, and a change must come from our own page.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
 use axum::http::request::Parts;
@@ -11,23 +15,45 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderName, StatusCode};
 use sha2::{Digest, Sha256};
 
+use super::assets;
+use crate::Error;
+
+const CLOSED: &str = "this dashboard is closed; give it a token with `Dashboard::token`, or call \
+                      `Dashboard::behind_own_login` if your own login is in front of it";
+const TOKEN_BYTES: RangeInclusive<usize> = 16..=512;
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
 #[derive(Default)]
 pub(super) struct Guard {
     pub is_read_only: bool,
     pub hosts: Vec<String>,
-    pub token: Option<[u8; 32]>,
+    pub is_behind_login: bool,
+    token: Option<[u8; 32]>,
 }
 
 /// Digests are compared, so the time that takes tells nothing about the token.
-pub(super) fn digest(token: &str) -> [u8; 32] {
+fn digest(token: &str) -> [u8; 32] {
     Sha256::digest(token).into()
 }
 
 impl Guard {
+    pub fn set_token(&mut self, token: &str) -> crate::Result<()> {
+        // One that was read from a file ends in a line break.
+        let token = token.trim();
+        if !TOKEN_BYTES.contains(&token.len()) || !token.bytes().all(|b| b.is_ascii_graphic()) {
+            let problem = "it must have 16 to 512 printable ASCII characters, and no space; \
+                           make one with `openssl rand -hex 16`";
+            return Err(Error::invalid("token", problem));
+        }
+        self.token = Some(digest(token));
+        Ok(())
+    }
+
     pub fn check(&self, request: &Parts) -> Result<(), (StatusCode, &'static str)> {
         let forbid = |why| Err((StatusCode::FORBIDDEN, why));
+        if self.token.is_none() && !self.is_behind_login {
+            return forbid(CLOSED);
+        }
         // HTTP/2 has the host in the URI.
         let host = header(request, HOST).or(request.uri.authority().map(Authority::as_str));
         let Some(host) = host.filter(|host| self.expects(host)) else {
@@ -35,8 +61,9 @@ impl Guard {
                 "this host name is not expected; name it with `allow_host` or `--allow-host`",
             );
         };
-        let bearer = header(request, AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
-        if self.token.is_some() && self.token != bearer.map(digest) {
+        // The page needs its scripts to ask for the token.
+        let needs_token = self.token.is_some() && !assets::is_script(request.uri.path());
+        if needs_token && self.token != bearer(request).map(digest) {
             return Err((StatusCode::UNAUTHORIZED, "the token is missing or wrong"));
         }
         match request.method.is_safe() {
@@ -73,6 +100,11 @@ impl Guard {
         header(request, FETCH_SITE).is_some_and(|site| site != "same-origin")
             || header(request, ORIGIN).is_some_and(|origin| !is_ours(origin))
     }
+}
+
+fn bearer(request: &Parts) -> Option<&str> {
+    let (scheme, token) = header(request, AUTHORIZATION)?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
 /// One that is no text counts as empty, which matches nothing.

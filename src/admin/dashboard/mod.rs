@@ -1,6 +1,8 @@
 //! The dashboard: one page, and the JSON routes behind it.
 
+mod assets;
 mod guard;
+mod json;
 mod routes;
 
 use std::sync::Arc;
@@ -10,22 +12,25 @@ use mongodb::ClientSession;
 
 use self::guard::Guard;
 use super::Admin;
-use crate::RelayBus;
 use crate::mail::Outbox;
+use crate::{RelayBus, Result};
 
 /// Keeps the overview quick, however large the store is.
 const COUNT_LIMIT: u64 = 100_000;
 
+type Shared<S> = Arc<Dashboard<S>>;
+
 /// A dashboard for a bus and its mail, as an [`axum`] router.
 ///
-/// **It asks for no login.** Whoever reaches it can read payloads and make repairs, so mount it
-/// behind your own authentication.
+/// It shows payloads and makes repairs, so it answers every request with 403 until it is given a
+/// [`token`](Self::token), or told that it is [`behind_own_login`](Self::behind_own_login).
 ///
 /// ```no_run
-/// # fn mount(bus: relaybus::RelayBus, outbox: relaybus::mail::Outbox) {
-/// let dashboard = relaybus::Dashboard::new(&bus).outbox(&outbox).allow_host("ops.example.com");
+/// # fn mount(bus: relaybus::RelayBus, outbox: relaybus::mail::Outbox) -> anyhow::Result<()> {
+/// let token = std::env::var("DASHBOARD_TOKEN")?;
+/// let dashboard = relaybus::Dashboard::new(&bus).outbox(&outbox).token(&token)?;
 /// let app: axum::Router = axum::Router::new().nest("/admin/bus", dashboard.router());
-/// # }
+/// # Ok(()) }
 /// ```
 #[must_use]
 pub struct Dashboard<S = ClientSession> {
@@ -34,13 +39,30 @@ pub struct Dashboard<S = ClientSession> {
 }
 
 impl<S: Send + 'static> Dashboard<S> {
-    /// A dashboard that answers at `localhost` and at IP addresses.
+    /// A closed dashboard. Once opened, it answers at `localhost` and at IP addresses.
     pub fn new(bus: &RelayBus<S>) -> Self {
         Self::of(Admin { operator: Some(bus.operator()), outbox: None, count_limit: COUNT_LIMIT })
     }
 
     pub(crate) fn of(admin: Admin<S>) -> Self {
         Self { admin: Admin { count_limit: COUNT_LIMIT, ..admin }, guard: Guard::default() }
+    }
+
+    /// Opens the dashboard to whoever has this token. The page asks for it, and a script sends it
+    /// as `Authorization: Bearer`.
+    ///
+    /// # Errors
+    /// Unless it has 16 to 512 printable ASCII characters. White space around it is ignored.
+    pub fn token(mut self, token: &str) -> Result<Self> {
+        self.guard.set_token(token)?;
+        Ok(self)
+    }
+
+    /// Opens the dashboard to every request that reaches it, because your own login is in front of
+    /// the router. If it has a [`token`](Self::token) too, that is still asked for.
+    pub fn behind_own_login(mut self) -> Self {
+        self.guard.is_behind_login = true;
+        self
     }
 
     /// Shows this outbox's mail too.
@@ -60,13 +82,6 @@ impl<S: Send + 'static> Dashboard<S> {
     /// your server.
     pub fn allow_host(mut self, host: impl Into<String>) -> Self {
         self.guard.hosts.push(host.into());
-        self
-    }
-
-    /// Asks for this bearer token.
-    #[cfg(feature = "cli")]
-    pub(crate) fn token(mut self, token: &str) -> Self {
-        self.guard.token = Some(guard::digest(token));
         self
     }
 

@@ -138,14 +138,49 @@ async fn a_file_is_the_same_job_however_it_was_saved() -> Test {
 }
 
 #[tokio::test]
+async fn a_field_is_read_as_scripts_write_it() -> Test {
+    let terminal = Terminal::new().await;
+    let outbox = Outbox::mongo(&terminal.db).await?;
+    let nine_utc = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_927_616_400);
+    for (time, priority, attempts, tenant) in [
+        ("2031-01-31T10:00:00+0100", "HIGH", json!(3.0), json!(42)),
+        ("2031-01-31 09:00:00 UTC", " high ", json!("3"), json!(42.0)),
+    ] {
+        let file = json!({
+            "from": "shop@example.com", "to": "ada@example.com", "cc": "", "bcc": null,
+            "subject": "Hi", "text": "Hi", "context": {}, "locale": "", "idempotencyKey": "",
+            "scheduledAt": time, "expiresAt": "", "priority": priority, "maxAttempts": attempts,
+            "tenant": tenant, "headers": { "X-Order": 7 },
+            "attachments": { "filename": "invoice.pdf", "content": "aGk=" },
+        });
+        let id = succeed(&mut terminal.send(file.to_string())).await;
+        let job = outbox.get(id).await?.unwrap();
+        assert_eq!(
+            (job.scheduled_at, job.priority, job.max_attempts, job.tenant.as_deref()),
+            (nine_utc, Priority::High, Some(3), Some("42"))
+        );
+        let letter = job.data.unwrap();
+        assert!(
+            letter.contains(r#"["X-Order","7"]"#) && letter.contains("invoice.pdf"),
+            "{letter}"
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn bad_input_is_named_and_secrets_are_not() {
     let terminal = Terminal::new().await;
     succeed(&mut terminal.send(job().to_string())).await;
     for (file, cause) in [
         (with("subjcet", json!("x")).into_bytes(), "unknown field `subjcet`"),
-        (with("to", json!(7)).into(), "to: invalid type"),
+        (with("to", json!(7)).into(), "expected a string"),
         (with("to", json!("nobody")).into(), "`to` address"),
-        (with("scheduledAt", json!("2030-01-31 09:00")).into(), "scheduledAt"),
+        (with("scheduledAt", json!("2030-01-31 09:00")).into(), "has no time zone"),
+        (with("scheduledAt", json!(1_927_616_400)).into(), "cannot be read as a time"),
+        (with("priority", json!("urgent")).into(), "`high`"),
+        (with("maxAttempts", json!(2.5)).into(), "no whole number"),
+        (with("idempotencyKey", json!(1e20)).into(), "put it in quotes"),
         (with("text", json!("Other")).into(), "another mail"),
         (format!("{0}{0}", job()).into(), "trailing characters"),
         (b"[]".into(), "one JSON object"),
@@ -191,4 +226,24 @@ async fn a_worker_killed_before_the_checkpoint_sends_once_and_one_killed_after_i
         );
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn a_uri_that_the_driver_refuses_has_its_option_named_and_its_secrets_hidden() {
+    for (uri, cause) in [
+        ("mongodb://127.0.0.1:1/db?socketTimeoutMS=5000", "socketTimeoutMS"),
+        ("mongodb://u:hunter2@127.0.0.1:1/db?socketTimeoutMS=5000", "socketTimeoutMS"),
+        (
+            "mongodb://u:hunter2@127.0.0.1:1,127.0.0.1:2/db?directConnection=true",
+            "directConnection",
+        ),
+        ("mongodb://u:hunter2@127.0.0.1:1/db?retryWrite=true", "retrywrites"),
+        ("mongodb://u:hunter2@127.0.0.1:1/db?maxPoolSize=0", "maxPoolSize"),
+        ("mongodb://u:hunter2/x@127.0.0.1:1/db", "password must be URL encoded"),
+        ("mongodb://127.0.0.1:1?authMechanism=hunter2@127.0.0.1:1/db", "`?` in its password"),
+        ("mongodb://u:hunter2", "port"),
+    ] {
+        let said = fail(relaybus(uri).arg("stats"), 2).await;
+        assert!(said.contains(cause) && !said.contains("hunter2"), "{uri}: {said}");
+    }
 }

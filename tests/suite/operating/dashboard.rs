@@ -12,6 +12,8 @@ use crate::support::*;
 
 const JSON: (&str, &str) = ("content-type", "application/json");
 const LOCAL: (&str, &str) = ("host", "localhost:3000");
+const CHANGES: [&str; 6] =
+    ["repair", "pause", "resume", "mail/pause", "mail/resume", "mail/resolve"];
 
 /// A bus with one dead letter, and its dashboard under `/ops`.
 async fn mounted(
@@ -21,7 +23,8 @@ async fn mounted(
     kit.subscribe(recorder("s", &Log::default())).await.unwrap();
     publish(kit.bus(), ["<script>1"]).await.unwrap();
     kit.bus().operator().bury(&Deliveries::all()).await.unwrap();
-    let router = Router::new().nest("/ops", set(Dashboard::new(kit.bus())).router());
+    let router =
+        Router::new().nest("/ops", set(Dashboard::new(kit.bus()).behind_own_login()).router());
     (kit, router)
 }
 
@@ -43,6 +46,72 @@ fn requeue() -> Value {
 
 async fn dead(kit: &TestBus) -> u64 {
     kit.bus().operator().stats("s").await.unwrap().dead
+}
+
+#[tokio::test]
+async fn it_is_closed_until_it_is_told_who_may_enter() {
+    let (kit, _) = mounted(|it| it).await;
+    let closed = Dashboard::new(kit.bus()).allow_host("ops.example.com");
+    let app = Router::new().nest("/ops", closed.router());
+    let reads = ["stats", "deliveries", "dead", "events", "event", "why", "mail/jobs", "mail/job"];
+    let mut lines = vec!["GET ".to_owned(), "GET /assets/main.js".to_owned()];
+    lines.extend(reads.map(|route| format!("GET /api/{route}")));
+    lines.extend(CHANGES.map(|route| format!("POST /api/{route}")));
+    for line in lines {
+        for host in ["localhost", "127.0.0.1:80", "ops.example.com", "other.example.com"] {
+            let (status, answer) = call(&app, &line, &[("host", host), JSON], requeue()).await;
+            let error = answer["error"].as_str().unwrap_or_default();
+            assert_eq!(status, 403, "{line} at {host}");
+            assert!(error.contains("::token") && error.contains("::behind_own_login"), "{error}");
+        }
+    }
+    assert_eq!(dead(&kit).await, 1);
+}
+
+#[tokio::test]
+async fn a_token_is_checked_and_then_asked_for_even_behind_a_login() {
+    let (kit, app) = mounted(|it| it.token("0123456789abcdef\n").unwrap().behind_own_login()).await;
+    for (line, given, status) in [
+        ("GET ", "", 401),
+        ("GET /assets/main.js", "", 200),
+        ("GET /api/stats", "", 401),
+        ("GET /api/stats", "Bearer ", 401),
+        ("GET /api/stats", "Basic 0123456789abcdef", 401),
+        ("POST /api/repair", "Bearer 0123456789abcdeg", 401),
+        ("GET /api/stats", "Bearer 0123456789abcdef", 200),
+        ("GET /api/stats", "bearer 0123456789abcdef", 200),
+    ] {
+        let headers = [LOCAL, JSON, ("authorization", given)];
+        assert_eq!(call(&app, line, &headers, requeue()).await.0, status, "{line} with {given:?}");
+    }
+    assert_eq!(dead(&kit).await, 1);
+
+    for weak in ["", "short", &" ".repeat(20), "two words in this token", &"x".repeat(513)] {
+        let error = Dashboard::new(kit.bus()).token(weak).unwrap_err().to_string();
+        assert!(error.contains("16 to 512"), "{weak:?}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn a_repair_that_goes_beyond_what_was_seen_is_a_conflict() {
+    let (kit, app) = mounted(|it| it).await;
+    publish(kit.bus(), ["b1"]).await.unwrap();
+    kit.bus().operator().bury(&Deliveries::all()).await.unwrap();
+    let (_, page) = call(&app, "GET /api/deliveries", &[LOCAL], Value::Null).await;
+    let row = &page["items"][0];
+    let one = json!({ "subscriber": "s", "event": row["eventId"] });
+    let all = json!({ "subscriber": "s" });
+    for (body, status, still_dead) in [
+        (json!({ "action": "requeue", "select": all, "atMost": 1 }), 409, 2),
+        (json!({ "action": "requeue", "select": all, "revision": row["revision"] }), 400, 2),
+        (json!({ "action": "requeue", "select": one, "revision": "another" }), 409, 2),
+        (json!({ "action": "requeue", "select": one, "revision": row["revision"] }), 200, 1),
+        (json!({ "action": "cancel", "select": one, "revision": row["revision"] }), 409, 1),
+        (json!({ "action": "requeue", "select": all, "atMost": 1 }), 200, 0),
+    ] {
+        let (found, answer) = call(&app, "POST /api/repair", &[LOCAL, JSON], body.clone()).await;
+        assert_eq!((found, dead(&kit).await), (status, still_dead), "{body}: {answer}");
+    }
 }
 
 #[tokio::test]
@@ -80,7 +149,7 @@ async fn a_change_needs_a_post_from_the_page_itself() {
 #[tokio::test]
 async fn a_read_only_dashboard_shows_all_and_changes_nothing() {
     let (kit, app) = mounted(Dashboard::read_only).await;
-    for route in ["repair", "pause", "resume", "mail/pause", "mail/resume", "mail/resolve"] {
+    for route in CHANGES {
         let (status, answer) =
             call(&app, &format!("POST /api/{route}"), &[LOCAL, JSON], requeue()).await;
         assert_eq!((status, answer["error"].as_str()), (403, Some("this dashboard is read-only")));
@@ -135,8 +204,9 @@ async fn a_mistyped_filter_is_refused_and_not_taken_for_none() {
 #[tokio::test]
 async fn as_a_service_it_answers_with_and_without_a_trailing_slash() {
     let kit = TestBus::memory();
-    let app = Router::new().nest_service("/ops", Dashboard::new(kit.bus()).router());
-    for line in ["GET ", "GET /", "GET /api/stats"] {
+    let app =
+        Router::new().nest_service("/ops", Dashboard::new(kit.bus()).behind_own_login().router());
+    for line in ["GET ", "GET /", "GET /assets/main.js", "GET /api/stats"] {
         assert_eq!(call(&app, line, &[LOCAL], Value::Null).await.0, 200, "{line}");
         assert_eq!(call(&app, line, &[], Value::Null).await.0, 403, "{line}");
     }

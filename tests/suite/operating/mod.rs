@@ -6,5 +6,7 @@ mod command;
 mod dashboard;
 #[cfg(feature = "cli")]
 mod doctor;
+#[cfg(feature = "cli")]
+mod stats;
 #[cfg(all(feature = "mail", feature = "metrics", feature = "opentelemetry"))]
 mod telemetry;

@@ -1,90 +1,111 @@
-// Talking to the server, and keeping the page current.
+// Showing the page that the address names, and keeping it current.
+
+import { redrawWith } from "./actions.js";
+import { hasToken, keepToken, messageOf, Refusal } from "./api.js";
+import { $, h } from "./dom.js";
+import { href } from "./format.js";
+import { deadLettersPage, deliveriesPage } from "./pages/deliveries.js";
+import { eventPage, eventsPage } from "./pages/events.js";
+import { jobPage, mailPage } from "./pages/mail.js";
+import { overviewPage } from "./pages/overview.js";
+import { whyPage } from "./pages/why.js";
+import { body, card } from "./parts.js";
+import { rearrange } from "./pointer.js";
+import { history, readStats, stats } from "./stats.js";
+
+/** @import { Child } from "./dom.js" */
+/** @import { Fields } from "./types.js" */
 
 const REFRESH_MS = 2000;
-const HISTORY_MS = 5 * 60_000;
-// The pages that follow the store by themselves. A list stays put while it is being read.
-const LIVE = ["", "event", "why", "job"];
 
-const app = { stats: null, samples: [], turn: 0, refresh: null, toast: null };
+/**
+ * A live page follows the store by itself. A list stays put while it is being read.
+ * @type {Record<string, { draw: (fields: Fields) => Child | Promise<Child>, isLive?: boolean, showsStats?: boolean }>}
+ */
+const PAGES = {
+  "": { draw: overviewPage, isLive: true, showsStats: true },
+  dead: { draw: deadLettersPage },
+  deliveries: { draw: deliveriesPage },
+  events: { draw: eventsPage },
+  event: { draw: eventPage, isLive: true },
+  why: { draw: whyPage, isLive: true },
+  mail: { draw: mailPage, showsStats: true },
+  job: { draw: jobPage, isLive: true },
+};
 
-async function request(path, options = {}) {
-  const token = sessionStorage.getItem("relaybus-token");
-  const headers = { ...options.headers, ...(token && { authorization: `Bearer ${token}` }) };
-  const response = await fetch(`${location.origin}${location.pathname.replace(/\/$/, "")}/api/${path}`, { ...options, headers });
-  const answer = await response.json().catch(() => ({ error: `the server answered with status ${response.status}` }));
-  if (answer.error) throw Object.assign(new Error(answer.error), { needsToken: response.headers.get("www-authenticate") === "Bearer" });
-  return answer;
-}
-const get = (path, fields = {}) => request(`${path}?${queryOf(fields)}`);
-const post = (path, body) => request(path, { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) });
+/** Counts the calls of `show`, so that a slow one does not draw over a later one. */
+let turns = 0;
+/** @type {ReturnType<typeof setTimeout> | undefined} */
+let refreshTimer;
 
-function ask(question, label) {
-  const dialog = $("dialog");
-  [$("dialog p").textContent, $("dialog .primary").textContent, dialog.returnValue] = [question, label, ""];
-  dialog.showModal();
-  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true }));
-}
-
-// Makes a change, tells what came of it, and shows the page anew.
-async function act(work) {
-  const outcome = await work().catch((error) => `That failed: ${error.message}`);
-  if (!outcome) return;
-  Object.assign($("#toast"), { textContent: outcome, hidden: false });
-  clearTimeout(app.toast);
-  app.toast = setTimeout(() => ($("#toast").hidden = true), 8000);
-  await show({ withStats: true });
-}
-
-function signIn() {
-  const submit = (event) => {
+function signInCard() {
+  const input = h("input", { type: "password", pattern: " *[!-~]+ *", placeholder: "Token", "aria-label": "Token", required: true });
+  const form = h("form", { class: "filters" }, input, h("button", { class: "primary" }, "Sign in"));
+  form.addEventListener("submit", (event) => {
     event.preventDefault();
-    sessionStorage.setItem("relaybus-token", new FormData(event.target).get("token"));
+    keepToken(input.value.trim());
     show();
-  };
-  const input = h("input", { name: "token", type: "password", pattern: "[!-~]+", placeholder: "Token", "aria-label": "Token", required: "" });
-  return card("This dashboard asks for its token", null, body(h("form", { class: "filters", submit }, input, h("button", { class: "primary" }, "Sign in"))));
+  });
+  return card("This dashboard asks for its token", null, body(form));
 }
 
-async function readStats() {
-  const [stats, at] = [await get("stats"), Date.now()];
-  app.stats = stats;
-  app.samples = [...app.samples.filter((it) => at - it.at <= HISTORY_MS), { at, stats }];
-  [$("#mail-link").hidden, $("#read-only").hidden] = [!stats.mail, !stats.readOnly];
+function currentAddress() {
+  const [, name = "", query = ""] = location.hash.match(/^#\/([a-z]*)\??(.*)$/s) ?? [];
+  return { name: Object.hasOwn(PAGES, name) ? name : "", fields: Object.fromEntries(new URLSearchParams(query)) };
 }
 
-async function show({ withStats = false, isRefresh = false } = {}) {
-  const [turn, [, name = "", query]] = [++app.turn, location.hash.match(/^#\/([a-z]*)\??(.*)$/s) ?? []];
-  const view = Object.hasOwn(views, name) ? name : "";
-  clearTimeout(app.refresh);
-  let [content, problem] = [null, null];
-  try {
-    if (withStats || !app.stats || view === "" || view === "mail") await readStats();
-    content = await views[view](Object.fromEntries(new URLSearchParams(query)));
-  } catch (error) {
-    problem = error;
-    // A refresh that fails leaves the page as it was.
-    content = error.needsToken ? signIn() : isRefresh ? null : [];
+/** @param {string} name The page's. */
+function drawHeader(name) {
+  $("#mail-link").hidden = !stats.mail;
+  $("#read-only").hidden = !(history.length > 0 && stats.readOnly);
+  for (const tab of document.querySelectorAll("nav a")) {
+    tab.ariaCurrent = tab.getAttribute("href") === href(name) ? "page" : null;
   }
-  if (turn !== app.turn) return;
-
-  const isQuiet = !problem || (problem.needsToken && !sessionStorage.getItem("relaybus-token"));
-  Object.assign($("#problem"), { textContent: problem?.message ?? "", hidden: isQuiet });
-  const main = h("main", null, content);
-  const isInUse = isRefresh && (!getSelection().isCollapsed || $("main :active") || $("main :focus-visible"));
-  if (content && !isInUse && !(isRefresh && main.isEqualNode($("main")))) $("main").replaceWith(main);
-  for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.hash === `#/${view}` ? "page" : null;
-  if (LIVE.includes(view) && !problem?.needsToken) app.refresh = setTimeout(refresh, REFRESH_MS);
 }
 
-// A tab that nobody looks at costs the database nothing.
+/** Whether drawing the page anew would take a selection, a click or the keyboard's place away. */
+const isInUse = () => !getSelection()?.isCollapsed || document.querySelector("main :active, main :focus-visible") != null;
+
+async function show({ isRefresh = false } = {}) {
+  const turn = ++turns;
+  const { name, fields } = currentAddress();
+  const page = PAGES[name];
+  clearTimeout(refreshTimer);
+
+  /** @type {HTMLElement | null} */
+  let main;
+  let problem = "";
+  let needsToken = false;
+  try {
+    if (page.showsStats || history.length === 0) await readStats();
+    main = h("main", null, await page.draw(fields));
+  } catch (error) {
+    needsToken = error instanceof Refusal && error.needsToken;
+    if (!needsToken || hasToken()) problem = messageOf(error);
+    // A refresh that fails leaves the page as it was.
+    main = isRefresh && !needsToken ? null : h("main", null, needsToken && signInCard());
+  }
+  if (turn !== turns) return;
+
+  if (isRefresh && (isInUse() || main?.isEqualNode($("main")))) main = null;
+  rearrange(() => {
+    drawHeader(name);
+    $("#problem").textContent = problem;
+    if (main) $("main").replaceWith(main);
+  });
+  if (page.isLive && !needsToken) refreshTimer = setTimeout(refresh, REFRESH_MS);
+}
+
+/** A tab that nobody looks at costs the database nothing. */
 function refresh() {
-  if (document.hidden) app.refresh = setTimeout(refresh, REFRESH_MS);
+  if (document.hidden) refreshTimer = setTimeout(refresh, REFRESH_MS);
   else show({ isRefresh: true });
 }
 
 $("#why").addEventListener("submit", (event) => {
   event.preventDefault();
-  location.hash = href("why", Object.fromEntries(new FormData(event.target)));
+  location.hash = href("why", { key: /** @type {HTMLInputElement} */ ($("#why input")).value });
 });
 addEventListener("hashchange", () => show());
+redrawWith(show);
 show();

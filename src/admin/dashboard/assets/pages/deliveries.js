@@ -1,0 +1,50 @@
+// Deliveries in a list, and dead letters in groups.
+
+import { actions } from "../actions.js";
+import { get } from "../api.js";
+import { filterForm } from "../filters.js";
+import { given } from "../format.js";
+import { card, chip, eventLink, failure, faint, keyLink, link, pager, table, when } from "../parts.js";
+import { bulkButtons, DELIVERY_FIELDS, deliveryActions, groupButton } from "../repairs.js";
+import { stats } from "../stats.js";
+
+/** @import { DeadLetters, Delivery, Fields } from "../types.js" */
+
+/** @param {Delivery[]} deliveries */
+export const deliveryTable = (deliveries) => table(deliveries, [
+  ["Event", (it) => eventLink(it.eventId)],
+  ["Subscriber", (it) => it.subscriber],
+  ["Type", (it) => it.type],
+  ["Key", (it) => keyLink(it.key)],
+  ["State", (it) => chip(it.state)],
+  ["Attempts", (it) => it.attempts, "number"],
+  ["Latest failure", (it) => failure(it.failures.at(-1))],
+  ["", deliveryActions],
+], "No delivery matches.");
+
+/** @param {Fields} fields */
+export async function deliveriesPage(fields) {
+  const page = await get("deliveries", fields);
+  const choices = stats.subscribers.map((it) => it.id);
+  const formFields = DELIVERY_FIELDS.map((field) => (field.name === "subscriber" ? { ...field, choices } : field));
+  const { form, read } = filterForm("deliveries", formFields, fields);
+  return [
+    form,
+    card("Deliveries", page.items.length > 0 && actions(faint("All that match:"), bulkButtons(read)), deliveryTable(page.items)),
+    pager("deliveries", fields, page),
+  ];
+}
+
+export async function deadLettersPage() {
+  const { groups } = await get("dead");
+  /** @param {DeadLetters} group */
+  const select = (group) => given({ subscriber: group.subscriber, type: group.type, code: group.failure?.code, state: "dead,held" });
+  return card("Dead letters, by error", null, table(groups, [
+    ["Count", (it) => link("deliveries", select(it), it.count.toLocaleString("en") + (it.partial ? "+" : "")), "number"],
+    ["Subscriber", (it) => it.subscriber],
+    ["Type", (it) => it.type],
+    ["Latest failure", (it) => link("event", { id: it.eventId }, failure(it.failure))],
+    ["Failed", (it) => it.failure && when(it.failure.at)],
+    ["", (it) => actions(groupButton("requeue", select(it)), groupButton("cancel", select(it)))],
+  ], "There are no dead letters."));
+}

@@ -1,0 +1,107 @@
+// The first page: what needs a person, then throughput, lag, subscribers and mail.
+
+import { actions } from "../actions.js";
+import { chart } from "../chart.js";
+import { h } from "../dom.js";
+import { fromNow, href, plural, rounded, span } from "../format.js";
+import { alarm, card, chip, chips, faint, lag, link, table } from "../parts.js";
+import { subscriberPauseButtons } from "../pauses.js";
+import { capped, history, stats } from "../stats.js";
+import { queueCard } from "./mail.js";
+
+/** @import { Stats, Subscriber } from "../types.js" */
+
+/** @typedef {"pending" | "running" | "held" | "dead" | "completed"} Count */
+
+/** @param {Subscriber} subscriber */
+function alarms({ id, held, programs }) {
+  return [
+    held > 0 && alarm(
+      `${id}: ${held === 1 ? "1 dead letter holds its key" : `${capped(held)} dead letters hold their keys`}.`,
+      "Later events of a held key wait. Fix the cause and requeue the dead letter, or bury it to let the key go on without it. ",
+      link("deliveries", { subscriber: id, state: "held" }, "Show what is held")),
+    programs.length > 1 && alarm(
+      `${id}: ${programs.length} programs run this subscriber: ${programs.join(", ")}.`,
+      "Each gets only a part of its events. If they are different services, give each a subscriber id of its own."),
+  ];
+}
+
+/** @param {Subscriber} it */
+function status(it) {
+  const workers = it.workers > 0
+    ? [chip(plural(it.workers, "worker"), "good"), it.unknownTypes.map((name) => chip(`no handler for ${name}`, "bad"))]
+    : [chip("no worker", "bad"), it.servedAt && faint(`last served ${fromNow(it.servedAt)}`)];
+  return chips(
+    workers,
+    it.held > 0 && chip("keys held", "bad"),
+    it.programs.length > 1 && chip(`${it.programs.length} programs`, "bad"),
+    it.paused && chip("paused", "warn"),
+    it.pausedTypes.map((name) => chip(`${name} paused`, "warn")),
+    it.awaitsReplay && chip("awaits replay", "warn"));
+}
+
+/** @type {(state: Count, kind?: string) => (it: Subscriber) => HTMLElement} */
+const countLink = (state, kind) => (it) =>
+  link("deliveries", { subscriber: it.id, state }, h("span", { class: it[state] ? kind : "faint" }, capped(it[state])));
+
+function subscribersCard() {
+  return card("Subscribers", null, table(stats.subscribers, [
+    ["Subscriber", (it) => link("deliveries", { subscriber: it.id }, it.id)],
+    ["Status", status],
+    ["Lag", lag, "number"],
+    ["Pending", countLink("pending"), "number"],
+    ["Running", countLink("running"), "number"],
+    ["Held", countLink("held", "bad"), "number"],
+    ["Dead", countLink("dead", "bad"), "number"],
+    ["Completed", countLink("completed"), "number"],
+    ["", (it) => actions(subscriberPauseButtons(it))],
+  ], "No subscriber has registered."));
+}
+
+/** @param {Stats} sample */
+const ratesOf = ({ subscribers }) => Object.fromEntries(subscribers.map((it) => [it.id, it.completedPerSecond]));
+
+/** @param {Stats} sample */
+function lagsOf({ subscribers, mail }) {
+  const queues = mail ? [...subscribers, { ...mail, id: "mail queue" }] : subscribers;
+  return Object.fromEntries(queues.map((it) => [it.id, it.oldestDueSeconds ?? 0]));
+}
+
+/** @param {number[]} numbers */
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+
+/** @param {Count[]} states */
+function total(...states) {
+  const counts = stats.subscribers.flatMap((it) => states.map((state) => it[state]));
+  return sum(counts).toLocaleString("en") + (counts.some((count) => count >= stats.countLimit) ? "+" : "");
+}
+
+/** @type {(name: string, value: string, address: string, kind?: string | false) => HTMLElement} */
+const tile = (name, value, address, kind) =>
+  h("a", { class: "card tile", href: address }, faint(name), h("strong", { class: kind }, value));
+
+function tiles() {
+  const { subscribers, mail } = stats;
+  const pending = href("deliveries", { state: "pending" });
+  const troubledMail = mail ? mail.failed + mail.deliveryUnknown : 0;
+  return h("div", { class: "tiles" },
+    tile("Completed a second", rounded(sum(Object.values(ratesOf(stats)))), href("events")),
+    tile("Pending", total("pending"), pending),
+    tile("Longest lag", span(Math.max(0, ...Object.values(lagsOf(stats)))), pending),
+    tile("Dead letters", total("dead", "held"), href("dead"), subscribers.some((it) => it.dead + it.held > 0) && "bad"),
+    mail && tile("Mail to look at", capped(troubledMail), href("mail"), troubledMail > 0 && "warn"));
+}
+
+export function overviewPage() {
+  /** @param {typeof ratesOf} valuesOf */
+  const series = (valuesOf) => history.map((sample) => ({ at: sample.at, values: valuesOf(sample.stats) }));
+  return [
+    stats.subscribers.map(alarms),
+    tiles(),
+    h("div", { class: "pair" },
+      card("Throughput", faint("deliveries completed a second"), chart(series(ratesOf), rounded)),
+      card("Lag", faint("age of the oldest due work"), chart(series(lagsOf), span))),
+    subscribersCard(),
+    stats.mail && queueCard(stats.mail),
+  ];
+}

@@ -1,0 +1,25 @@
+// The latest numbers, and those of the last minutes.
+
+import { get } from "./api.js";
+
+/** @import { Stats } from "./types.js" */
+
+export const HISTORY_MS = 5 * 60_000;
+
+/** @type {Stats} */
+export let stats = { subscribers: [], mail: null, countLimit: Infinity, readOnly: true };
+
+/** @type {{ at: number, stats: Stats }[]} */
+export let history = [];
+
+export async function readStats() {
+  stats = await get("stats");
+  const at = Date.now();
+  history = [...history.filter((sample) => at - sample.at <= HISTORY_MS), { at, stats }];
+}
+
+/**
+ * A count, marked if counting stopped there.
+ * @param {number} count
+ */
+export const capped = (count) => count.toLocaleString("en") + (count >= stats.countLimit ? "+" : "");

@@ -1,0 +1,152 @@
+// What the routes answer, as far as the page reads it. `admin/views.rs` writes these.
+
+/** @typedef {Record<string, string>} Fields The fields of a link, a form or a filter. */
+
+/**
+ * @template T
+ * @typedef {{ items: T[], next: string | null }} Page
+ */
+
+/** @typedef {{ code: string, message: string, at: string }} Failure */
+
+/** @typedef {{ kind: string, since: string, until: string | null, reason: string, remedy: string }} Obstacle */
+
+/** @typedef {{ changed: number, busy: number }} Changed */
+
+/**
+ * @typedef {object} Stats
+ * @property {Subscriber[]} subscribers
+ * @property {MailQueue | null} mail
+ * @property {number} countLimit
+ * @property {boolean} readOnly
+ */
+
+/**
+ * @typedef {object} Subscriber
+ * @property {string} id
+ * @property {number} pending
+ * @property {number} running
+ * @property {number} held
+ * @property {number} dead
+ * @property {number} completed
+ * @property {number | null} oldestDueSeconds
+ * @property {boolean} paused
+ * @property {string[]} pausedTypes
+ * @property {boolean} awaitsReplay
+ * @property {number} workers
+ * @property {string[]} programs
+ * @property {string | null} servedAt
+ * @property {number} completedPerSecond
+ * @property {string[]} unknownTypes
+ */
+
+/**
+ * @typedef {object} MailQueue
+ * @property {string} queue
+ * @property {number} due
+ * @property {number} delayed
+ * @property {number} running
+ * @property {number} accepted
+ * @property {number} failed
+ * @property {number} deliveryUnknown
+ * @property {number | null} oldestDueSeconds
+ * @property {{ tenant: string | null }[]} pauses
+ */
+
+/**
+ * @typedef {object} Delivery
+ * @property {string} subscriber
+ * @property {string} eventId
+ * @property {string} type
+ * @property {string | null} key
+ * @property {string} state
+ * @property {string} revision
+ * @property {number} attempts
+ * @property {boolean} replayed
+ * @property {string} dueAt
+ * @property {string | null} finishedAt
+ * @property {Failure[]} failures
+ */
+
+/**
+ * @typedef {object} DeadLetters
+ * @property {string} subscriber
+ * @property {string} type
+ * @property {number} count
+ * @property {boolean} partial
+ * @property {string} eventId
+ * @property {Failure | null} failure
+ */
+
+/**
+ * @typedef {object} ListedEvent
+ * @property {string} id
+ * @property {string} type
+ * @property {string | null} key
+ * @property {number | null} sequence
+ * @property {string} publishedAt
+ * @property {string | null} delayedUntil
+ * @property {boolean} cancelled
+ * @property {string} correlationId
+ * @property {string | null} causationId
+ * @property {string | null} traceparent
+ * @property {Delivery[]} deliveries
+ */
+
+/**
+ * @typedef {ListedEvent & {
+ *   headers: Fields, payload: unknown, payloadJson: string, caused: Page<ListedEvent>, mail: AuditedJob[]
+ * }} FullEvent
+ */
+
+/**
+ * @typedef {object} Job
+ * @property {string} id
+ * @property {string} state
+ * @property {string} revision
+ * @property {Failure | null} failure
+ * @property {number} attempts
+ * @property {string | null} tenant
+ * @property {string | null} eventId
+ * @property {string | null} subscriber
+ * @property {boolean} sealed
+ * @property {string | null} subject
+ * @property {string | null} template
+ * @property {{ address: string | null, state: string }[]} recipients
+ * @property {string} enqueuedAt
+ * @property {string} dueAt
+ * @property {string | null} finishedAt
+ * @property {string | null} provider
+ * @property {string | null} providerId
+ */
+
+/** @typedef {Job & { obstacles: Obstacle[] }} ExplainedJob */
+
+/** @typedef {{ stage: string, attempt: number, at: string, failure: Failure | null }} AuditEntry */
+
+/** @typedef {ExplainedJob & { audit: AuditEntry[] }} AuditedJob */
+
+/** @typedef {{ id: string, head: Delivery | null, obstacles: Obstacle[], deadLetters: Delivery[] }} KeyStanding */
+
+/** @typedef {{ key: string, subscribers: KeyStanding[], events: ListedEvent[], mail: ExplainedJob[] }} Explanation */
+
+/**
+ * @typedef {{
+ *   "stats": Stats,
+ *   "deliveries": Page<Delivery>,
+ *   "dead": { groups: DeadLetters[] },
+ *   "events": Page<ListedEvent>,
+ *   "event": FullEvent,
+ *   "why": Explanation,
+ *   "mail/jobs": Page<Job>,
+ *   "mail/job": AuditedJob,
+ *   "repair": Changed,
+ *   "pause": unknown,
+ *   "resume": unknown,
+ *   "mail/pause": unknown,
+ *   "mail/resume": unknown,
+ *   "mail/resolve": AuditedJob,
+ * }} Answers
+ */
+
+export {};

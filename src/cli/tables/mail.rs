@@ -1,0 +1,72 @@
+//! Mail jobs and their audit trails.
+
+use serde_json::Value;
+
+use super::layout::{brief_failure, facts, field, items, obstacles, page, section, table, text};
+
+pub(in crate::cli) fn jobs(it: &Value) -> String {
+    page(it, job_rows)
+}
+
+pub(in crate::cli) fn job(it: &Value) -> String {
+    let hidden = if it["sealed"] == true { "(sealed)" } else { "(dropped)" };
+    let address =
+        |it: &Value| if it["address"].is_null() { hidden.into() } else { text(&it["address"]) };
+    let head = facts(
+        it,
+        &[
+            ("Job", "id"),
+            ("State", "state"),
+            ("Revision", "revision"),
+            ("Attempts", "attempts"),
+            ("Event", "eventId"),
+            ("Tenant", "tenant"),
+            ("Subject", "subject"),
+            ("Template", "template"),
+            ("Provider id", "providerId"),
+        ],
+    );
+    head + &obstacles(it, &it["failure"])
+        + &section("Recipients", &it["recipients"], |all| {
+            table(all, &[("address", &address), ("state", &field("state"))])
+        })
+        + &section("Audit trail", &it["audit"], audit_rows)
+}
+
+pub(in crate::cli) fn trail(it: &Value) -> String {
+    audit_rows(items(&it["audit"]))
+}
+
+pub(super) fn summaries(jobs: &Value) -> String {
+    let one = |job: &Value| {
+        let [id, event, state] = ["id", "eventId", "state"].map(|name| text(&job[name]));
+        format!("\nMail {id} of event {event} is {state}.\n{}", obstacles(job, &job["failure"]))
+    };
+    items(jobs).iter().map(one).collect()
+}
+
+fn job_rows(rows: &[Value]) -> String {
+    table(
+        rows,
+        &[
+            ("job", &field("id")),
+            ("state", &field("state")),
+            ("event", &field("eventId")),
+            ("ended", &field("finishedAt")),
+            ("failure", &|it| brief_failure(&it["failure"])),
+        ],
+    )
+}
+
+fn audit_rows(rows: &[Value]) -> String {
+    table(
+        rows,
+        &[
+            ("at", &field("at")),
+            ("job", &field("jobId")),
+            ("stage", &field("stage")),
+            ("attempt", &field("attempt")),
+            ("failure", &|it| brief_failure(&it["failure"])),
+        ],
+    )
+}
