@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::{Address, Attachment, Letter, Mailbox, Priority, context};
+use super::{Address, Attachment, Letter, Mailbox, Priority, context, headers};
 use crate::{Error, Result, TraceContext, limits};
 
 /// A checked mail, ready to be enqueued.
@@ -130,8 +130,11 @@ impl MailBuilder {
     }
 
     /// The language to render the template in, such as `de-CH`.
+    ///
+    /// It may come as a system or a browser gives it, such as `pt_BR.UTF-8` or `de-CH,de;q=0.9`.
+    /// An empty one stands for the default.
     pub fn locale(mut self, locale: impl Into<String>) -> Self {
-        self.letter.locale = Some(locale.into());
+        self.letter.locale = language_tag(&locale.into());
         self
     }
 
@@ -204,6 +207,10 @@ impl MailBuilder {
         let Self { letter, handling, first_error } = self;
         first_error.map_or(Ok(()), Err)?;
         letter.check()?;
+        for (name, value) in &letter.headers {
+            let invalid = |problem| Error::invalid("header value", format!("`{name}`: {problem}"));
+            headers::encode(name, value).map_err(invalid)?;
+        }
         let Handling { key, tenant, correlation_id, scheduled_at, expires_at, .. } = &handling;
         for (what, id) in
             [("idempotency key", key), ("tenant", tenant), ("correlation id", correlation_id)]
@@ -236,6 +243,17 @@ impl MailBuilder {
             Err(error) => self.first_error = self.first_error.or(Some(error)),
         }
         self
+    }
+}
+
+/// A locale without the spaces around it, and without a charset, a variant or further choices.
+fn language_tag(locale: &str) -> Option<String> {
+    match locale.trim() {
+        "" | "*" => None,
+        locale => match locale.split_once(['.', '@', ',', ';']) {
+            Some((tag, _)) if !tag.is_empty() => Some(tag.trim().replace('_', "-")),
+            _ => Some(locale.into()),
+        },
     }
 }
 

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::Address;
 use crate::{Error, Result, limits};
 
+/// The type of an attachment of which nothing is known.
+pub(super) const UNKNOWN_TYPE: &str = "application/octet-stream";
+
 /// Headers that the mail's own fields set, beside those that begin with `Content-`.
 const RESERVED_HEADERS: [&str; 10] = [
     "from",
@@ -76,6 +79,8 @@ pub(super) enum Content {
 
 impl Attachment {
     /// A file whose bytes are stored in the job.
+    ///
+    /// If the type is empty or `application/octet-stream`, the name's extension decides it.
     pub fn bytes(
         filename: impl Into<String>,
         content_type: impl Into<String>,
@@ -113,6 +118,8 @@ impl Attachment {
     }
 
     fn new(filename: String, content_type: String, content: Content) -> Self {
+        let is_blank = content_type.trim().is_empty();
+        let content_type = if is_blank { UNKNOWN_TYPE.into() } else { content_type };
         Self { filename, content_type, content_id: None, content }
     }
 

@@ -1,21 +1,11 @@
-//! A mail that is ready to go, and its form on the wire.
+//! A mail that is ready to go.
 
 use std::time::SystemTime;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use mail_builder::MessageBuilder;
-use mail_builder::headers::address::Address as HeaderAddress;
-use mail_builder::headers::content_type::ContentType;
-use mail_builder::headers::raw::Raw;
-use mail_builder::headers::text::Text;
-use mail_builder::mime::MimePart;
-
+use super::letter::UNKNOWN_TYPE;
 use super::transport::Custody;
 use super::{Address, JobId};
-use crate::clock::Timestamp;
-
-/// The bytes that fill a line of base64.
-const BASE64_LINE_BYTES: usize = 57;
+use crate::limits;
 
 /// A rendered mail with its attachments, as a transport gets it.
 #[derive(Clone)]
@@ -70,92 +60,67 @@ pub struct File {
     pub bytes: Vec<u8>,
 }
 
+#[cfg(feature = "cli")]
 impl Message {
-    /// The mail in MIME format, with CRLF line ends. It is the same on every attempt.
-    pub fn to_mime(&self) -> Vec<u8> {
-        let mut mime = MessageBuilder::new()
-            .message_id(self.message_id.as_str())
-            .date(Timestamp::from(self.date).0 / 1000)
-            .from(header_address(&self.from))
-            .subject(self.subject.as_str());
-        for (name, list) in [("To", &self.to), ("Cc", &self.cc), ("Reply-To", &self.reply_to)] {
-            if !list.is_empty() {
-                mime = mime.header(
-                    name,
-                    HeaderAddress::new_list(list.iter().map(header_address).collect()),
-                );
-            }
-        }
-        for (name, value) in &self.headers {
-            // Headers such as `List-Unsubscribe` have a syntax, which encoding would hide.
-            mime = if value.is_ascii() {
-                mime.header(name, Raw::new(value))
-            } else {
-                mime.header(name, Text::new(value))
-            };
-        }
-        let mut bytes = Vec::new();
-        mime.body(self.body()).serialize(&mut bytes);
-        bytes
-    }
-
-    fn body(&self) -> MimePart<'_> {
-        let is_shown = |file: &&File| file.content_id.is_some() && self.html.is_some();
-        let (shown, attached): (Vec<_>, Vec<_>) = self.attachments.iter().partition(is_shown);
-        let text = self.text.as_ref().map(|text| MimePart::new("text/plain", with_crlf(text)));
-        let html = self.html.as_ref().map(|html| {
-            let images = shown.into_iter().map(|file| file.part("inline"));
-            self.multipart(
-                "related",
-                [MimePart::new("text/html", with_crlf(html))].into_iter().chain(images).collect(),
-            )
-        });
-        let content = self.multipart("alternative", text.into_iter().chain(html).collect());
-        let files = attached.into_iter().map(|file| file.part("attachment"));
-        self.multipart("mixed", [content].into_iter().chain(files).collect())
-    }
-
-    /// The parts together, or the only one by itself.
-    fn multipart<'m>(&self, kind: &str, mut parts: Vec<MimePart<'m>>) -> MimePart<'m> {
-        if parts.len() == 1 {
-            return parts.remove(0);
-        }
-        // Fixed for the job, and taken from the content too, so that no text can contain it.
-        let bodies = [&self.text, &self.html].map(|body| body.as_deref().unwrap_or_default());
-        let seed = super::vault::digest_of(&[&self.message_id, bodies[0], bodies[1]].concat());
-        let boundary = format!("{kind}_{}", seed.replace(|c: char| !c.is_ascii_alphanumeric(), ""));
-        MimePart::new(
-            ContentType::new(format!("multipart/{kind}")).attribute("boundary", boundary),
-            parts,
-        )
+    /// A rendered template as a mail that no job stands behind.
+    pub(crate) fn preview(
+        letter: &super::Letter,
+        rendered: super::Rendered,
+    ) -> crate::Result<Self> {
+        let no_sender = || crate::Error::invalid("`from` address", "a preview needs one");
+        let from = letter.from.clone().ok_or_else(no_sender)?;
+        Ok(Self {
+            job: "preview".to_owned().into(),
+            tenant: None,
+            message_id: format!("preview@{}", from.domain()),
+            date: SystemTime::now(),
+            recipients: letter.recipients().into_iter().map(Into::into).collect(),
+            from,
+            to: letter.to.clone(),
+            cc: Vec::new(),
+            bcc: Vec::new(),
+            reply_to: Vec::new(),
+            subject: one_line(&rendered.subject.unwrap_or_default()),
+            text: rendered.text,
+            html: rendered.html,
+            headers: Vec::new(),
+            attachments: Vec::new(),
+            custody: Custody::default(),
+        })
     }
 }
 
 impl File {
-    /// Always base64, since any other encoding of text changes its line ends.
-    fn part(&self, disposition: &'static str) -> MimePart<'_> {
-        let lines =
-            self.bytes.chunks(BASE64_LINE_BYTES).map(|line| BASE64_STANDARD.encode(line) + "\r\n");
-        let part = MimePart::new(self.content_type.as_str(), String::from_iter(lines).into_bytes())
-            .header(
-                "Content-Disposition",
-                ContentType::new(disposition).attribute("filename", &self.filename),
-            )
-            .transfer_encoding("base64");
-        match &self.content_id {
-            Some(id) => part.cid(id),
-            None => part,
+    /// Takes a type that says nothing from the file's extension, and names the charset of UTF-8 text.
+    ///
+    /// This happens when a mail is built, so that the stored job stays as its author gave it.
+    pub(super) fn new(
+        filename: String,
+        mut content_type: String,
+        content_id: Option<String>,
+        bytes: Vec<u8>,
+    ) -> Self {
+        if content_type == UNKNOWN_TYPE
+            && let Some(guess) = mime_guess::from_path(&filename).first_raw()
+        {
+            content_type = guess.into();
         }
+        // Without a charset, text counts as ASCII.
+        let lower = content_type.to_ascii_lowercase();
+        let lacks_charset = lower.starts_with("text/") && !lower.contains("charset");
+        if lacks_charset && !bytes.is_ascii() && str::from_utf8(&bytes).is_ok() {
+            content_type = format!("{}; charset=utf-8", content_type.trim_end_matches([';', ' ']));
+        }
+        Self { filename, content_type, content_id, bytes }
     }
 }
 
-/// MIME's form for text, also inside base64.
-fn with_crlf(text: &str) -> String {
-    text.replace("\r\n", "\n").replace(['\r', '\n'], "\r\n")
-}
-
-fn header_address(address: &Address) -> HeaderAddress<'_> {
-    HeaderAddress::new_address(address.name.as_ref(), &address.email)
+/// A rendered subject may hold anything that a value did. It becomes one line of bounded length.
+pub(super) fn one_line(subject: &str) -> String {
+    let lines = subject.split(char::is_control).map(str::trim).filter(|line| !line.is_empty());
+    let mut line = Vec::from_iter(lines).join(" ");
+    line.truncate(line.floor_char_boundary(limits::MAIL_LINE_BYTES));
+    line
 }
 
 opaque_debug!(Message);

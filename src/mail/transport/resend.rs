@@ -1,9 +1,10 @@
 //! Resend's HTTP API: `POST /emails`.
 //!
-//! Every request carries an idempotency key, so one whose answer was lost is asked again a few
-//! times. Once a request may have arrived, only a success ends the doubt.
+//! Every request carries an idempotency key, which Resend keeps for a day. So the worker may repeat
+//! one whose answer was lost. Once a request may have arrived, only a success ends the doubt.
 
-use std::time::Duration;
+use std::collections::HashSet;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -13,11 +14,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Deferred, Prepared, Receipt, SendError, SendErrorKind, Transport, is_loopback};
-use crate::mail::{Address, Message};
-use crate::{Error, Result, Retry, failure, limits};
+use crate::mail::{Address, Message, vault};
+use crate::{Error, Result, failure, limits};
 
-const ASK_AGAIN: Retry =
-    Retry::exponential(Duration::from_millis(250), Duration::from_secs(2)).attempts(3);
+/// Resend's 24 hours, less a margin for clocks and for a request that is on its way.
+const KEY_LIFETIME: Duration = Duration::from_secs(23 * 3600);
+const MAX_RECIPIENTS: usize = 50;
 const MAX_ANSWER_BYTES: usize = 64 * 1024;
 
 /// Sends through [Resend](https://resend.com).
@@ -66,39 +68,47 @@ impl Resend {
         Ok(Self { timeout, ..self })
     }
 
+    /// Tells this API key at this server from all others, and gives neither away.
+    fn account(&self) -> String {
+        let key = String::from_utf8_lossy(self.authorization.as_bytes());
+        format!("resend:{:.16}", vault::digest_of(&format!("{} {key}", self.endpoint)))
+    }
+
     async fn post(&self, key: &str, body: String) -> Result<Receipt, SendError> {
         let request = (self.client.post(self.endpoint.clone()).timeout(self.timeout))
             .header(AUTHORIZATION, self.authorization.clone())
             .header(CONTENT_TYPE, "application/json")
             .header("Idempotency-Key", key);
         let response = request.body(body).send().await.map_err(|error| {
-            let kind =
-                if error.is_connect() { SendErrorKind::Temporary } else { SendErrorKind::Unknown };
-            SendError::new(kind, failure::describe(&error.without_url()))
+            let has_sent_nothing = error.is_connect();
+            let cause = failure::describe(&error.without_url());
+            if has_sent_nothing {
+                SendError::new(SendErrorKind::Unreachable, cause)
+            } else {
+                SendError::new(SendErrorKind::Unknown, cause)
+                    .repeatable(self.account(), KEY_LIFETIME)
+            }
         })?;
-        let status = response.status().as_u16();
-        let wait = response
-            .headers()
-            .get(RETRY_AFTER)
-            .and_then(|wait| wait.to_str().ok()?.trim().parse().ok());
+        let status = response.status();
+        let wait = response.headers().get(RETRY_AFTER).and_then(retry_after);
         let Answer { id, name, message } = answer(response).await;
-        let kind = match (status, name.as_str()) {
-            (200..300, _) => return Ok(Receipt { provider_id: id, ..Receipt::new("resend") }),
-            (429, _) | (403, "email_above_quota") => SendErrorKind::RateLimited,
-            (401, _) => SendErrorKind::Auth,
-            (403, name) if name.ends_with("api_key") => SendErrorKind::Auth,
-            // A domain that is not verified, or the wrong URL.
-            (300..=399 | 403..=405, _) => SendErrorKind::Configuration,
-            // A 503 without Resend's own name may be from a gateway that has passed the request on.
-            (408, _) | (503, "service_unavailable") => SendErrorKind::Temporary,
-            // An earlier request with this key has arrived, or this one broke off somewhere.
-            (409 | 500.., _) => SendErrorKind::Unknown,
-            _ => SendErrorKind::Rejected,
-        };
-        let error =
+        if status.is_success() {
+            return Ok(Receipt { provider_id: id, ..Receipt::new("resend") });
+        }
+
+        let status = status.as_u16();
+        let kind = kind_of(status, &name, &message.to_ascii_lowercase());
+        let mut error =
             SendError::new(kind, format_args!("Resend answered {status} {name}: {message}"))
                 .status(status);
-        Err(wait.map(Duration::from_secs).into_iter().fold(error, SendError::retry_after))
+        if let Some(wait) = wait {
+            error = error.retry_after(wait);
+        }
+        // Resend has another body under this key, and will give that answer to every repeat.
+        if kind == SendErrorKind::Unknown && name != "invalid_idempotent_request" {
+            error = error.repeatable(self.account(), KEY_LIFETIME);
+        }
+        Err(error)
     }
 }
 
@@ -108,22 +118,51 @@ impl Transport for Resend {
         &'a self,
         message: &'a Message,
     ) -> Result<Box<dyn Prepared + 'a>, SendError> {
-        let body = request_body(message)?.to_string();
+        if let Some(problem) = cannot_carry(message) {
+            return Err(SendError::new(SendErrorKind::Unsupported, problem));
+        }
+        let body = request_body(message).to_string();
         // The part before the `@` is unique by itself, and within Resend's 256 characters.
         let key = message.message_id.split('@').next().unwrap_or_default();
-        Ok(Box::new(Deferred(async move {
-            let doubt = match self.post(key, body.clone()).await {
-                Err(error) if error.kind == SendErrorKind::Unknown => error,
-                settled => return settled,
-            };
-            for attempt in (1..).take_while(|attempt| !ASK_AGAIN.is_last(*attempt)) {
-                tokio::time::sleep(ASK_AGAIN.delay(attempt)).await;
-                if let Ok(receipt) = self.post(key, body.clone()).await {
-                    return Ok(receipt);
-                }
-            }
-            Err(doubt)
-        })))
+        Ok(Box::new(Deferred(self.post(key, body))))
+    }
+
+    fn deduplicates(&self, account: &str) -> bool {
+        account == self.account()
+    }
+}
+
+/// What a refusal means. `validation_error` names many causes, so the message is read too.
+fn kind_of(status: u16, name: &str, message: &str) -> SendErrorKind {
+    match (status, name) {
+        (429, _) | (403, "email_above_quota") => SendErrorKind::RateLimited,
+        (401, _) => SendErrorKind::Auth,
+        (400 | 403, _) if name.ends_with("api_key") || message.contains("api key is") => {
+            SendErrorKind::Auth
+        }
+        (413, _) => SendErrorKind::Unsupported,
+        (400 | 422, _) if message.contains("non-ascii") => SendErrorKind::Unsupported,
+        (403, _) if message.contains("domain") => SendErrorKind::Sender,
+        (400 | 422, _) if name == "invalid_from_address" || message.contains("`from`") => {
+            SendErrorKind::Sender
+        }
+        // A blocked account, the wrong URL, or a proxy that wants a login.
+        (300..=399 | 402..=407 | 410, _) => SendErrorKind::Configuration,
+        // A 503 without Resend's own name may be from a gateway that has passed the request on.
+        (503, "service_unavailable") => SendErrorKind::Unreachable,
+        (408, _) => SendErrorKind::Temporary,
+        // An earlier request with this key has arrived, or this one broke off somewhere.
+        (409 | 500.., _) => SendErrorKind::Unknown,
+        _ => SendErrorKind::Rejected,
+    }
+}
+
+/// The header holds seconds or a date.
+fn retry_after(header: &HeaderValue) -> Option<Duration> {
+    let text = header.to_str().ok()?.trim();
+    match text.parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok(),
     }
 }
 
@@ -147,7 +186,25 @@ async fn answer(mut response: Response) -> Answer {
     serde_json::from_slice(&bytes).unwrap_or_default()
 }
 
-fn request_body(message: &Message) -> Result<Value, SendError> {
+/// What Resend would refuse or change, though another transport may carry it.
+fn cannot_carry(message: &Message) -> Option<&'static str> {
+    let others = message.reply_to.iter().chain([&message.from]).map(|address| &address.email);
+    let mut emails = message.recipients.iter().chain(others);
+    let mut names = HashSet::new();
+    if !message.to.iter().any(|address| message.recipients.contains(&address.email)) {
+        Some("Resend needs a `to` recipient, and none is left")
+    } else if message.recipients.len() > MAX_RECIPIENTS {
+        Some("Resend takes at most 50 recipients")
+    } else if emails.any(|email| !email.is_ascii() || email.starts_with('"')) {
+        Some("Resend takes no address whose local part is quoted or not ASCII")
+    } else if !message.headers.iter().all(|(name, _)| names.insert(name.to_ascii_lowercase())) {
+        Some("Resend takes each header only once")
+    } else {
+        None
+    }
+}
+
+fn request_body(message: &Message) -> Value {
     // There is no envelope, so whoever has the mail already must be left out of the headers.
     let still_due = |list: &[Address]| {
         Vec::from_iter(
@@ -156,12 +213,6 @@ fn request_body(message: &Message) -> Result<Value, SendError> {
                 .map(Address::to_string),
         )
     };
-    if still_due(&message.to).is_empty() {
-        return Err(SendError::new(
-            SendErrorKind::Unsupported,
-            "Resend needs a `to` recipient, and none is left",
-        ));
-    }
     let files = message.attachments.iter().map(|file| {
         without_blanks(json!({
             "filename": file.filename,
@@ -170,9 +221,10 @@ fn request_body(message: &Message) -> Result<Value, SendError> {
             "content_id": file.content_id,
         }))
     });
-    let headers = message.headers.iter().map(|(name, value)| (name.clone(), json!(value)));
+    let headers =
+        message.further_headers().into_iter().map(|(name, value)| (name.into(), json!(value)));
     let message_id = ("Message-ID".to_owned(), json!(format!("<{}>", message.message_id)));
-    Ok(without_blanks(json!({
+    without_blanks(json!({
         "from": message.from.to_string(),
         "to": still_due(&message.to),
         "cc": still_due(&message.cc),
@@ -183,7 +235,7 @@ fn request_body(message: &Message) -> Result<Value, SendError> {
         "html": message.html,
         "headers": Map::from_iter(headers.chain([message_id])),
         "attachments": Vec::from_iter(files),
-    })))
+    }))
 }
 
 fn without_blanks(mut object: Value) -> Value {

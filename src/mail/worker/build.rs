@@ -10,6 +10,7 @@ use super::source::Hold;
 use crate::clock::Timestamp;
 use crate::handler::Next;
 use crate::mail::letter::Content;
+use crate::mail::message::one_line;
 use crate::mail::transport::Custody;
 use crate::mail::vault::Locked;
 use crate::mail::{
@@ -151,7 +152,7 @@ impl<S: Send + 'static> MailWorker<S> {
                 })?
             }
         };
-        Ok(File { filename, content_type, content_id, bytes })
+        Ok(File::new(filename, content_type, content_id, bytes))
     }
 }
 
@@ -166,12 +167,4 @@ fn check_size(bytes: usize) -> Result<(), Fault> {
     (bytes <= limits::MAIL_BYTES)
         .then_some(())
         .ok_or_else(|| Fault::fatal(codes::INVALID_MESSAGE, problem()))
-}
-
-/// A rendered subject may hold anything that a value did. It becomes one line of bounded length.
-fn one_line(subject: &str) -> String {
-    let lines = subject.split(char::is_control).map(str::trim).filter(|line| !line.is_empty());
-    let mut line = Vec::from_iter(lines).join(" ");
-    line.truncate(line.floor_char_boundary(limits::MAIL_LINE_BYTES));
-    line
 }

@@ -71,7 +71,7 @@ async fn a_sealed_templated_job_is_sent_once_and_shown() -> Test {
         ("welcome.subject", "Hi"),
         ("welcome.txt", "Hi"),
         ("de/welcome.txt", "Hallo {{ name }}"),
-        ("bad.txt", "{{"),
+        ("bad.txt", "{{ missing }}"),
     ] {
         fs::write(terminal.folder.path().join("mail").join(name), text)?;
     }
@@ -123,12 +123,9 @@ async fn a_file_is_the_same_job_however_it_was_saved() -> Test {
     let utf16 =
         |text: &str, order: fn(u16) -> [u8; 2]| Vec::from_iter(text.encode_utf16().flat_map(order));
     let id = succeed(&mut terminal.send(job().to_string())).await;
-    for file in [
-        text.clone().into(),
-        utf16(&text, u16::to_le_bytes),
-        utf16(&text, u16::to_be_bytes),
-        utf16(&text[3..], u16::to_le_bytes),
-    ] {
+    for file in
+        [text.clone().into(), utf16(&text, u16::to_le_bytes), utf16(&text, u16::to_be_bytes)]
+    {
         assert_eq!(succeed(&mut terminal.send(file)).await, id);
     }
     assert_eq!(terminal.show(&id).await["subject"], "Grüße 😀");

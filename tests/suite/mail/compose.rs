@@ -1,5 +1,7 @@
 //! What is refused at enqueue, and what a mail looks like on the wire.
 
+mod content;
+
 use std::collections::HashMap;
 
 use mail_parser::{MessageParser, MimeHeaders};

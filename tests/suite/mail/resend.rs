@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use axum::http::{HeaderMap, StatusCode};
-use axum::routing::post;
+use axum::routing::{MethodRouter, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
+use super::smtp::{message, send};
 use super::*;
 
 /// A status that stands for no answer at all.
@@ -15,26 +16,31 @@ const SILENCE: u16 = 0;
 
 type Requests = Arc<Mutex<Vec<(HeaderMap, Value)>>>;
 
-/// Gives the statuses in turn, each with its error's name.
+/// Gives the statuses in turn, each with its error as `name: message`.
 async fn resend(answers: &[(u16, &'static str)]) -> (Resend, Requests) {
     let (requests, answers) =
         (Requests::default(), Arc::new(Mutex::new(VecDeque::from(answers.to_vec()))));
     let seen = requests.clone();
     let emails = move |headers: HeaderMap, Json(body): Json<Value>| async move {
         seen.lock().unwrap().push((headers, body));
-        let (status, name) = answers.lock().unwrap().pop_front().unwrap();
+        let (status, error) = answers.lock().unwrap().pop_front().unwrap();
         let Ok(status) = StatusCode::from_u16(status) else { return std::future::pending().await };
         let body = if status.is_success() {
             json!({ "id": "49a3999c" })
         } else {
-            json!({ "name": name, "message": "no" })
+            let (name, message) = error.split_once(": ").unwrap_or((error, "no"));
+            json!({ "name": name, "message": message })
         };
         (status, [("retry-after", "7200")], Json(body))
     };
+    (serve(post(emails)).await, requests)
+}
+
+async fn serve(emails: MethodRouter) -> Resend {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, Router::new().route("/emails", post(emails))).into_future());
-    (Resend::new("re_key").unwrap().base_url(&url).unwrap().timeout(2 * SECOND).unwrap(), requests)
+    tokio::spawn(axum::serve(listener, Router::new().route("/emails", emails)).into_future());
+    Resend::new("re_key").unwrap().base_url(&url).unwrap().timeout(2 * SECOND).unwrap()
 }
 
 #[tokio::test]
@@ -60,38 +66,87 @@ async fn a_request_has_the_published_form_and_keeps_its_key() {
         "bcc": ["\"Doe, Zoë\" <zoe@example.com>"],
         "subject": "Hi",
         "text": "Hello.",
-        "headers": { "X-Order": "7", "Message-ID": format!("<{key}@example.com>") },
+        "headers": {
+            "X-Order": "7",
+            "X-Relaybus-Job": id,
+            "X-PM-KeepID": "true",
+            "Message-ID": format!("<{key}@example.com>"),
+        },
         "attachments": [{ "filename": "a.png", "content": "cG5n", "content_type": "image/png", "content_id": "logo" }],
     });
     assert_eq!(*body, expected);
 }
 
 #[tokio::test]
-async fn each_answer_has_its_outcome() {
-    let unknown = "delivery_unknown 1 delivery_unknown";
-    let cases: [(&[_], _); _] = [
-        (&[(422, "missing_required_field")], "failed 1 transport.rejected"),
-        (&[(401, "missing_api_key")], "queued 0 transport.auth"),
-        (&[(403, "invalid_api_key")], "queued 0 transport.auth"),
-        (&[(403, "validation_error")], "queued 0 transport.configuration"),
-        (&[(429, "daily_quota_exceeded")], "queued 1 transport.rate_limited"),
-        (&[(503, "service_unavailable")], "queued 1 transport.temporary"),
-        (&[(SILENCE, ""), (409, "concurrent_idempotent_requests"), (200, "")], "accepted 1 -"),
-        (&[(500, "application_error"); 3], unknown),
-        (&[(503, ""); 3], unknown),
-        // A refusal of the repeat says nothing about the first request.
-        (&[(SILENCE, ""), (429, "rate_limit_exceeded"), (401, "missing_api_key")], unknown),
-    ];
-    let checks = cases.map(async |(answers, expected)| {
-        let (desk, (transport, requests)) = (Desk::new().await, resend(answers).await);
-        let id = desk.send(hello("x")).await;
-        desk.drain(transport).await;
+async fn each_published_answer_is_laid_at_the_right_door() {
+    use SendErrorKind::*;
+    let message = message(hello("x")).await;
+    for (status, error, expected) in [
+        (400, "validation_error: API key is invalid", Auth),
+        (400, "validation_error: An error was found with one or more fields", Rejected),
+        (401, "missing_api_key", Auth),
+        (403, "invalid_api_key", Auth),
+        (403, "validation_error: The example.com domain is not verified", Sender),
+        (403, "validation_error: This account is suspended", Configuration),
+        (404, "not_found", Configuration),
+        (409, "concurrent_idempotent_requests", Unknown),
+        (409, "invalid_idempotent_request", Unknown),
+        (413, "", Unsupported),
+        (422, "missing_required_field", Rejected),
+        (422, "invalid_from_address: Invalid `from` field.", Sender),
+        (
+            422,
+            "validation_error: Invalid `to` field. The email address contains non-ASCII characters.",
+            Unsupported,
+        ),
+        (429, "rate_limit_exceeded", RateLimited),
+        (429, "daily_quota_exceeded", RateLimited),
+        (429, "monthly_quota_exceeded", RateLimited),
+        (451, "security_error", Rejected),
+        (500, "application_error", Unknown),
+        (502, "", Unknown),
+        (503, "", Unknown),
+        (503, "service_unavailable", Unreachable),
+        (SILENCE, "", Unknown),
+    ] {
+        let (transport, requests) = resend(&[(status, error)]).await;
         assert_eq!(
-            (desk.outcome(&id).await.as_str(), requests.lock().unwrap().len()),
-            (expected, answers.len())
+            send(&transport, &message).await.unwrap_err().kind,
+            expected,
+            "{status} {error}"
         );
-    });
-    futures::future::join_all(checks).await;
+        assert_eq!(requests.lock().unwrap().len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn retry_after_may_be_a_date() -> Test {
+    let date = httpdate::fmt_http_date(std::time::SystemTime::now() + 2 * HOUR);
+    let busy = post(async move || (StatusCode::TOO_MANY_REQUESTS, [("retry-after", date)]));
+    let error = send(&serve(busy).await, &message(hello("x")).await).await.unwrap_err();
+    assert!((HOUR..=2 * HOUR).contains(&error.retry_after.unwrap()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn what_resend_would_refuse_or_change_goes_to_the_next_transport() {
+    let crowd = |count| (1..count).fold(hello("x"), |mail, n| mail.bcc(format!("{n}@example.com")));
+    for (mail, is_carried) in [
+        (hello("x").cc("zoë@example.com"), false),
+        (hello("x").reply_to("zoë@example.com"), false),
+        (hello("x").to("\"mary ann\"@example.com"), false),
+        (hello("x").header("X-Tag", "a").header("x-tag", "b"), false),
+        (crowd(51), false),
+        (crowd(50), true),
+    ] {
+        let desk = Desk::new().await;
+        let (transport, requests) = resend(&[(200, "")]).await;
+        let next = MemoryTransport::new();
+        desk.send(mail).await;
+        assert_eq!(desk.drain(Failover::new(transport).or(next.clone())).await.completed, 1);
+        let expected = if is_carried { (1, 0) } else { (0, 1) };
+        assert_eq!((requests.lock().unwrap().len(), next.sent().len()), expected);
+    }
 }
 
 #[tokio::test]
@@ -102,7 +157,7 @@ async fn a_server_that_cannot_be_reached_has_surely_got_nothing() -> Test {
     let desk = Desk::new().await;
     let id = desk.send(hello("x")).await;
     desk.drain(Resend::new("re_key")?.base_url(&format!("http://{}", socket.local_addr()?))?).await;
-    assert_eq!(desk.outcome(&id).await, "queued 1 transport.temporary");
+    assert_eq!(desk.outcome(&id).await, "queued 0 transport.unreachable");
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! An SMTP server on loopback that misbehaves on cue.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use relaybus::mail::Smtp;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -12,13 +13,15 @@ use crate::support::Log;
 #[derive(Clone, Copy, Debug)]
 pub enum Act {
     Reply(&'static [u8]),
+    /// Answers as usual, after this long on Tokio's clock.
+    ReplyAfter(Duration),
     /// Answers as usual, and then hangs up.
     ThenHangUp,
     HangUp,
     Stall,
 }
 
-/// Logs each command, "connect", and "accepted" for each mail that it took.
+/// Logs each command, "connect", "closed", and "accepted" for each mail that it took.
 pub struct Server {
     pub log: Log,
     pub port: u16,
@@ -28,7 +31,7 @@ pub struct Server {
 
 #[derive(Default)]
 struct State {
-    /// What to do once at "greeting", at "dot", or at a command that begins with the text.
+    /// What to do once at "greeting", at "dot", at "empty line", or at a command that begins with the text.
     cues: Vec<(&'static str, Act)>,
     bodies: Vec<String>,
 }
@@ -41,7 +44,11 @@ impl Server {
         let shared = (log.clone(), state.clone());
         let accepting = tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                tokio::spawn(converse(stream, shared.0.clone(), shared.1.clone()));
+                let (log, state) = shared.clone();
+                tokio::spawn(async move {
+                    converse(stream, log.clone(), state).await;
+                    log.push("closed");
+                });
             }
         });
         Self { log, port, state, _accepting: AbortOnDropHandle::new(accepting) }
@@ -76,6 +83,7 @@ async fn converse(stream: TcpStream, log: Log, state: Arc<Mutex<State>>) -> Opti
     loop {
         let usual: &[u8] = match stage.as_str() {
             "greeting" => b"220 script",
+            "QUIT" => b"221 bye",
             "DATA" => b"354 go on",
             // `\0user\0right`
             "AUTH PLAIN AHVzZXIAcmlnaHQ=" => b"235 welcome",
@@ -92,6 +100,10 @@ async fn converse(stream: TcpStream, log: Log, state: Arc<Mutex<State>>) -> Opti
             Some(Act::HangUp) => return None,
             Some(Act::Stall) => {
                 return tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.ok().map(drop);
+            }
+            Some(Act::ReplyAfter(wait)) => {
+                tokio::time::sleep(wait).await;
+                usual
             }
             Some(Act::ThenHangUp) | None => usual,
         };
@@ -111,6 +123,9 @@ async fn converse(stream: TcpStream, log: Log, state: Arc<Mutex<State>>) -> Opti
             }
             state.lock().unwrap().bodies.push(body);
             stage = "dot".into();
+        }
+        if stage.is_empty() {
+            stage = "empty line".into();
         }
         log.push(&stage);
     }

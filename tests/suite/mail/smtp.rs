@@ -1,5 +1,9 @@
 //! SMTP, against a server that fails, stalls and hangs up at every stage.
 
+mod login;
+mod replies;
+mod session;
+
 use futures::future::join_all;
 
 use super::script::{Act, Server};
@@ -10,6 +14,25 @@ const REJECTED: &str = "failed 1 transport.rejected";
 const UNKNOWN: &str = "delivery_unknown 1 delivery_unknown";
 const AUTH: &str = "queued 0 transport.auth";
 const SETTINGS: &str = "queued 0 transport.configuration";
+const UNREACHABLE: &str = "queued 0 transport.unreachable";
+const SENDER: &str = "queued 0 transport.sender";
+
+/// The mail as a transport gets it.
+pub(super) async fn message(mail: MailBuilder) -> Message {
+    let desk = Desk::new().await;
+    let transport = MemoryTransport::new();
+    desk.send(mail).await;
+    desk.drain(transport.clone()).await;
+    transport.sent().remove(0)
+}
+
+/// One attempt, with no worker.
+pub(super) async fn send(
+    transport: &impl Transport,
+    message: &Message,
+) -> Result<Receipt, SendError> {
+    transport.prepare(message).await?.hand_over().await
+}
 
 /// Plays one cue, and then lets the server behave. No mail may arrive twice.
 async fn play(stage: &'static str, act: Act, expected: &str) {
@@ -34,19 +57,20 @@ async fn play(stage: &'static str, act: Act, expected: &str) {
 #[tokio::test]
 async fn every_fault_at_every_stage_has_its_outcome() {
     let stages = [
-        ("greeting", SETTINGS, RETRY),
-        ("EHLO", SETTINGS, RETRY),
-        ("AUTH", AUTH, RETRY),
-        ("MAIL", REJECTED, RETRY),
-        ("RCPT", REJECTED, RETRY),
-        ("DATA", REJECTED, RETRY),
-        ("dot", REJECTED, UNKNOWN),
+        // What follows from 451, from 421, from 554, and from a broken conversation.
+        ("greeting", UNREACHABLE, UNREACHABLE, SETTINGS, UNREACHABLE),
+        ("EHLO", UNREACHABLE, UNREACHABLE, SETTINGS, UNREACHABLE),
+        ("AUTH", AUTH, UNREACHABLE, AUTH, UNREACHABLE),
+        ("MAIL", RETRY, UNREACHABLE, SENDER, RETRY),
+        ("RCPT", RETRY, RETRY, REJECTED, RETRY),
+        ("DATA", RETRY, RETRY, REJECTED, RETRY),
+        ("dot", RETRY, RETRY, REJECTED, UNKNOWN),
     ];
-    let cases = stages.into_iter().flat_map(|(stage, refused, broken)| {
+    let cases = stages.into_iter().flat_map(|(stage, later, closing, refused, broken)| {
         let faults = [Act::HangUp, Act::Stall, Act::Reply(b"what?"), Act::Reply(b"250-never ends")];
         let replies = [
-            (Act::Reply(b"451 later"), RETRY),
-            (Act::Reply(b"421 closing"), RETRY),
+            (Act::Reply(b"451 later"), later),
+            (Act::Reply(b"421 closing"), closing),
             (Act::Reply(b"554 no"), refused),
         ];
         faults
@@ -94,7 +118,7 @@ async fn a_server_that_stops_reading_the_body_or_is_not_there_is_retried() -> Te
     drop((listener, stream?));
     desk.clock.advance(HOUR);
     drain(worker()).await;
-    assert_eq!(desk.outcome(&id).await, "queued 2 transport.temporary");
+    assert_eq!(desk.outcome(&id).await, "queued 1 transport.unreachable");
     Ok(())
 }
 
@@ -205,9 +229,9 @@ async fn what_the_server_does_not_offer_is_not_attempted() -> Test {
 async fn a_broken_starttls_is_never_passed_over_when_tls_is_required() -> Test {
     let injected = Act::Reply(b"220 go\r\n250 injected");
     for (act, expected) in [
-        (Act::Reply(b"454 later"), RETRY),
-        (Act::HangUp, RETRY),
-        (Act::Stall, RETRY),
+        (Act::Reply(b"454 later"), UNREACHABLE),
+        (Act::HangUp, UNREACHABLE),
+        (Act::Stall, UNREACHABLE),
         (injected, SETTINGS),
     ] {
         let (desk, server) = (Desk::new().await, Server::start().await);

@@ -1,129 +1,196 @@
 //! Opening a connection: greeting, TLS and login. A refusal here is no mail's fault.
 
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 
-use lettre::transport::smtp::authentication::{Credentials, Mechanism};
-use lettre::transport::smtp::commands::{Auth, Ehlo, Starttls};
-use lettre::transport::smtp::extension::{Extension, ServerInfo};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
 
-use super::settings::{Settings, Tls};
-use super::wire::{Stream, Wire, stage};
-use crate::mail::transport::SendErrorKind::{self, Configuration};
+use super::extensions::Extensions;
+use super::login::{Login, is_refused_login};
+use super::reply::Stage;
+use super::settings::{Settings, Tls, address_literal};
+use super::wire::{Stream, Wire, timed};
+use super::{dial, refusal};
+use crate::mail::transport::SendErrorKind::{Configuration, Unreachable};
 use crate::mail::transport::{SendError, is_loopback};
+
+/// How many of a server's addresses may take the connection and then fail to greet.
+const MAX_GREETINGS: usize = 2;
 
 pub(super) struct Connection {
     pub wire: Wire,
-    pub server: ServerInfo,
+    pub extensions: Extensions,
+    /// What we call ourselves in EHLO.
+    own_name: String,
 }
 
 impl Connection {
     pub async fn open(settings: &Settings) -> Result<Self, SendError> {
-        let mut connection = Self::greeted(settings).await?;
+        let resolving = lookup_host((settings.host.as_str(), settings.port));
+        let addresses: Vec<_> =
+            timed(Stage::Connect, settings.connect_timeout, resolving).await?.collect();
+        let has_token = matches!(settings.login, Some(Login::Token { .. }));
+        match Self::open_at(&addresses, settings).await {
+            // The token may have expired, and has been discarded. Some servers hang up after a
+            // refusal, so the new token gets a new connection.
+            Err(error) if has_token && is_refused_login(&error) => {
+                Self::open_at(&addresses, settings).await
+            }
+            opened => opened,
+        }
+    }
+
+    async fn open_at(addresses: &[SocketAddr], settings: &Settings) -> Result<Self, SendError> {
+        let mut connection = Self::greeted(addresses, settings).await?;
         let mut is_private = settings.tls == Tls::Implicit;
-        match (settings.tls, connection.server.supports_feature(Extension::StartTls)) {
+        match (settings.tls, connection.extensions.starttls) {
             (Tls::Required, false) => {
                 let problem = "the server does not offer STARTTLS; use smtps://, or add ?tls=none to send in clear";
                 return Err(SendError::new(Configuration, problem));
             }
             (Tls::Required, true) => {
-                (connection, is_private) = (connection.start_tls(settings).await?, true)
+                connection = connection.start_tls(settings).await?;
+                is_private = true;
             }
-            (Tls::Opportunistic, true) => match connection.start_tls(settings).await {
-                Ok(private) => (connection, is_private) = (private, true),
-                Err(_) => connection = Self::greeted(settings).await?,
-            },
+            (Tls::Opportunistic, true) => {
+                let upgraded = connection.start_tls(settings).await;
+                is_private = upgraded.is_ok();
+                connection = match upgraded {
+                    Ok(private) => private,
+                    Err(_) => Self::greeted(addresses, settings).await?,
+                };
+            }
             (Tls::Opportunistic, false) | (Tls::Implicit | Tls::None, _) => {}
         }
-        if let Some(credentials) = &settings.credentials {
+        if let Some(login) = &settings.login {
             if !is_private && settings.tls != Tls::None && !is_loopback(&settings.host) {
-                let problem = "TLS did not work, and the password would go in clear; add ?tls=none to allow that";
+                let problem = "TLS did not work, and the login would go in clear; add ?tls=none to allow that";
                 return Err(SendError::new(Configuration, problem));
             }
-            connection.log_in(credentials, settings).await?;
+            connection.log_in(login, settings).await?;
         }
         Ok(connection)
     }
 
-    async fn greeted(settings: &Settings) -> Result<Self, SendError> {
-        let connecting = TcpStream::connect((settings.host.as_str(), settings.port));
-        let stream = stage("connect", settings.connect_timeout, connecting).await?;
+    async fn greeted(addresses: &[SocketAddr], settings: &Settings) -> Result<Self, SendError> {
+        let mut untried = addresses.to_vec();
+        let mut greetings = 0;
+        loop {
+            let dialing = dial::first_to_answer(&untried);
+            let (address, stream) =
+                timed(Stage::Connect, settings.connect_timeout, dialing).await?;
+            untried.retain(|other| *other != address);
+            greetings += 1;
+            let can_go_on = !untried.is_empty() && greetings < MAX_GREETINGS;
+            match Self::greet(stream, settings).await {
+                Err(error) if error.kind == Unreachable && can_go_on => {}
+                greeted => return greeted,
+            }
+        }
+    }
+
+    async fn greet(stream: TcpStream, settings: &Settings) -> Result<Self, SendError> {
         // The final dot is three bytes, which would otherwise wait for an acknowledgement.
         let _ = stream.set_nodelay(true);
+        let own_address = stream.local_addr().map_or(IpAddr::from([127, 0, 0, 1]), |own| own.ip());
+        let own_name = settings.hello.clone().unwrap_or_else(|| address_literal(own_address));
         let mut wire = match settings.tls {
             Tls::Implicit => handshake(stream, settings).await?,
             _ => Wire::new(stream),
         };
-        let greeting = stage("greeting", settings.command_timeout, wire.reply()).await?;
+        let greeting = timed(Stage::Greeting, settings.command_timeout, wire.reply()).await?;
         if !greeting.is_success() {
-            return Err(greeting.refusal("greeting", Configuration));
+            return Err(refusal::of_opening(Stage::Greeting, &greeting));
         }
-        Self::hello(wire, settings).await
+        Self::hello(wire, own_name, settings).await
     }
 
-    async fn hello(mut wire: Wire, settings: &Settings) -> Result<Self, SendError> {
-        let ehlo = Ehlo::new(settings.hello.clone()).to_string();
-        let reply = stage("EHLO", settings.command_timeout, wire.ask(ehlo)).await?;
-        let response = reply.to_response().filter(|_| reply.is_success());
-        let server = response.and_then(|response| ServerInfo::from_response(&response).ok());
-        Ok(Self { wire, server: server.ok_or_else(|| reply.refusal("EHLO", Configuration))? })
+    async fn hello(
+        mut wire: Wire,
+        own_name: String,
+        settings: &Settings,
+    ) -> Result<Self, SendError> {
+        let limit = settings.command_timeout;
+        let mut reply = timed(Stage::Hello, limit, wire.ask(&format!("EHLO {own_name}"))).await?;
+        // RFC 5321, 3.2: a server that does not know EHLO gets HELO.
+        if matches!(reply.code, 500 | 502) {
+            reply = timed(Stage::Hello, limit, wire.ask(&format!("HELO {own_name}"))).await?;
+        }
+        if !reply.is_success() {
+            return Err(refusal::of_opening(Stage::Hello, &reply));
+        }
+        Ok(Self { wire, extensions: Extensions::read(&reply), own_name })
     }
 
     async fn start_tls(mut self, settings: &Settings) -> Result<Self, SendError> {
         let reply =
-            stage("STARTTLS", settings.command_timeout, self.wire.ask(Starttls.to_string()))
-                .await?;
+            timed(Stage::StartTls, settings.command_timeout, self.wire.ask("STARTTLS")).await?;
         if !reply.is_success() {
-            return Err(reply.refusal("STARTTLS", Configuration));
+            return Err(refusal::of_opening(Stage::StartTls, &reply));
         }
         let tampered =
             || SendError::new(Configuration, "STARTTLS: more data came before the handshake");
         let stream = self.wire.into_stream().ok_or_else(tampered)?;
-        Self::hello(handshake(stream, settings).await?, settings).await
-    }
-
-    async fn log_in(
-        &mut self,
-        credentials: &Credentials,
-        settings: &Settings,
-    ) -> Result<(), SendError> {
-        let misfit = |why: &str| SendError::new(Configuration, format_args!("AUTH: {why}"));
-        let mechanism = self.server.get_auth_mechanism(&[Mechanism::Plain, Mechanism::Login]);
-        let mechanism = mechanism
-            .ok_or_else(|| misfit("the server offers neither PLAIN nor LOGIN; check the URL"))?;
-        let mut command = Auth::new(mechanism, credentials.clone(), None).ok();
-        // LOGIN takes three turns, and PLAIN one.
-        for _ in 0..3 {
-            let Some(next) = command else { break };
-            let reply =
-                stage("AUTH", settings.command_timeout, self.wire.ask(next.to_string())).await?;
-            if reply.code != 334 {
-                return if reply.is_success() {
-                    Ok(())
-                } else {
-                    // Its text may quote the command, and with it the password.
-                    Err(reply.without_text().refusal("AUTH", SendErrorKind::Auth))
-                };
-            }
-            let answer = |challenge| {
-                Auth::new_from_response(mechanism, credentials.clone(), &challenge).ok()
-            };
-            command = reply.to_response().and_then(answer);
-        }
-        Err(misfit("the server's challenge makes no sense"))
+        Self::hello(handshake(stream, settings).await?, self.own_name, settings).await
     }
 }
 
 async fn handshake(stream: impl Stream + 'static, settings: &Settings) -> Result<Wire, SendError> {
+    let refused = |why: &str| SendError::new(Configuration, format_args!("TLS: {why}"));
+    let connector = settings.connector.as_ref().map_err(|problem| refused(problem))?;
     let connecting = async {
-        match settings.connector.connect(settings.server_name.clone(), stream).await {
+        match connector.connect(settings.server_name.clone(), stream).await {
             // The TLS library's own verdict, such as a certificate that is not trusted.
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(Err(error)),
             other => other.map(Ok),
         }
     };
-    let stream = stage("TLS", settings.connect_timeout, connecting).await?;
-    stream
-        .map(Wire::new)
-        .map_err(|error| SendError::new(Configuration, format_args!("TLS: {error}")))
+    let stream = timed(Stage::Tls, settings.connect_timeout, connecting).await?;
+    stream.map(Wire::new).map_err(|error| refused(&error.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::io::AsyncWriteExt;
+    use tokio::net::{TcpListener, TcpSocket};
+    use tokio::time::timeout;
+
+    use super::*;
+
+    /// Opens a connection to a host whose first address is `first`, and whose second one works.
+    async fn open_past(first: SocketAddr) -> io::Result<()> {
+        let good = TcpListener::bind("127.0.0.1:0").await?;
+        let addresses = [first, good.local_addr()?];
+        let server = tokio::spawn(async move {
+            let (mut stream, _) = good.accept().await?;
+            stream.write_all(b"220 second\r\n250 second\r\n").await.map(|()| stream)
+        });
+        let settings = Settings::parse("smtp://127.0.0.1?timeout=1").unwrap();
+        Connection::open_at(&addresses, &settings).await.unwrap();
+        server.await?.map(drop)
+    }
+
+    #[tokio::test]
+    async fn an_address_that_refuses_never_answers_or_never_greets_is_passed_over() -> io::Result<()>
+    {
+        let socket = TcpSocket::new_v4()?;
+        socket.bind(([127, 0, 0, 1], 0).into())?;
+        let first = socket.local_addr()?;
+        open_past(first).await?;
+
+        // The kernel takes the connection, and nobody greets.
+        let _listener = socket.listen(1)?;
+        open_past(first).await?;
+
+        // Once the listener's backlog is full, the kernel no longer answers at all.
+        let mut backlog = Vec::new();
+        while let Ok(Ok(stream)) =
+            timeout(Duration::from_millis(200), TcpStream::connect(first)).await
+        {
+            backlog.push(stream);
+        }
+        open_past(first).await
+    }
 }

@@ -1,77 +1,119 @@
 //! SMTP. Preparing is everything up to the final dot, and handing over is the dot and its reply.
 //!
-//! `lettre` provides the commands, the extensions and the login mechanisms. The connection is our
-//! own, because `lettre`'s writes the body and the dot in one call, and takes a reply that is not
-//! UTF-8 for a broken connection.
+//! The conversation is our own, because `lettre`'s writes the body and the dot in one call, and
+//! takes a reply that is not UTF-8 for a broken connection.
 
 mod connect;
+mod dial;
+mod extensions;
+mod login;
+mod pool;
+mod refusal;
+mod reply;
 mod send;
 mod settings;
 mod wire;
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::time::Instant;
+use futures::{FutureExt, TryFutureExt};
 
 use self::connect::Connection;
+use self::login::{Login, Tokens};
+use self::pool::Pool;
+use self::send::Refused;
 use self::settings::Settings;
-use super::{Deferred, Prepared, SendError, Transport};
-use crate::Result;
+use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::Message;
-use crate::task::lock;
+use crate::{BoxError, Error, Result, limits};
 
-/// Servers close idle connections after a while, and some firewalls do so without a word.
-const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
+const MAX_CREDENTIAL_BYTES: usize = 4096;
+/// Postmark answers 250 to a mail with more, and only then drops it.
+const POSTMARK_RECIPIENTS: usize = 50;
 
 /// Sends through an SMTP server. Clones share their connections.
 ///
 /// | URL | Meaning |
 /// |---|---|
-/// | `smtp://user:password@host` | Port 587, and STARTTLS is required |
-/// | `smtps://user:password@host` | Port 465, and TLS from the first byte |
+/// | `smtp://host` | Port 587, and STARTTLS is required |
+/// | `smtps://host` | Port 465, and TLS from the first byte |
 /// | `smtp://127.0.0.1:1025` | On loopback, TLS is used if it works |
 ///
-/// Percent-encode the user and the password. The query may hold:
+/// Log in with [`login`](Self::login) or [`oauth2`](Self::oauth2), or put a percent-encoded
+/// `user:password@` before the host. The query may hold:
 ///
 /// | Option | Meaning |
 /// |---|---|
 /// | `tls` | `required`, `opportunistic` or `none` |
 /// | `ca` | The path of a PEM file with further certificates to trust |
-/// | `hello` | The name to greet with, in place of the host's |
-/// | `timeout` | The seconds that each stage may take, in place of 15 to connect, 30 for a command, and 60 each for the body and the final reply |
+/// | `hello` | The name to greet with, in place of this host's full name or its address |
+/// | `timeout` | The seconds that each stage may take, in place of 15 to connect, 30 for a command, 180 for each 64 KiB of the body, and 600 for the final reply |
 #[derive(Clone)]
 pub struct Smtp {
     settings: Arc<Settings>,
-    /// As many as have been in use at once, which the worker's concurrency bounds.
-    idle: Arc<Mutex<Vec<(Instant, Connection)>>>,
+    pool: Pool,
+}
+
+/// A mail that lacks only its final dot. Dropping it closes the connection, and the server then
+/// discards the mail.
+struct Unfinished<'a> {
+    smtp: &'a Smtp,
+    message: &'a Message,
+    connection: Connection,
+    refused: Refused,
 }
 
 impl Smtp {
     /// Reads the URL. Nothing connects before the first mail.
     pub fn from_url(url: &str) -> Result<Self> {
-        Ok(Self { settings: Arc::new(Settings::parse(url)?), idle: Arc::default() })
+        Ok(Self { settings: Arc::new(Settings::parse(url)?), pool: Pool::default() })
     }
 
-    fn reuse(&self) -> Option<Connection> {
-        let mut idle = lock(&self.idle);
-        idle.retain(|(since, _)| since.elapsed() < MAX_IDLE_TIME);
-        idle.pop().map(|(_, connection)| connection)
+    /// Logs in with this user and password, in place of any in the URL. They need no encoding. A
+    /// line end after either, as a file of secrets leaves it, is dropped.
+    pub fn login(self, user: &str, password: &str) -> Result<Self> {
+        let user = credential("SMTP user", user)?;
+        let password = credential("SMTP password", password)?;
+        Ok(self.with_login(Login::Password { user, password }))
     }
 
-    /// A connection that has accepted `MAIL FROM`.
-    async fn begin(&self, message: &Message, mime: &[u8]) -> Result<Connection, SendError> {
+    /// Logs in with XOAUTH2, as Microsoft 365 and Gmail want.
+    ///
+    /// `new_token` fetches an access token. It is called for the first login, and again each time
+    /// that the server refuses the token, so it should not answer from a cache.
+    pub fn oauth2<F, E>(
+        self,
+        user: &str,
+        new_token: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Self>
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        let user = credential("SMTP user", user)?;
+        let tokens = Tokens::new(Box::new(move || new_token().map_err(E::into).boxed()));
+        Ok(self.with_login(Login::Token { user, tokens: Arc::new(tokens) }))
+    }
+
+    /// It gets its own connections, since those of its clones are logged in as somebody else.
+    fn with_login(self, login: Login) -> Self {
+        let settings = Settings { login: Some(login), ..Arc::unwrap_or_clone(self.settings) };
+        Self { settings: Arc::new(settings), pool: Pool::default() }
+    }
+
+    /// A connection that has accepted `MAIL FROM`, and the mail in the form for it.
+    async fn begin(&self, message: &Message) -> Result<(Connection, Vec<u8>), SendError> {
         // Whatever goes wrong on an old connection, a new one has the last word.
-        if let Some(mut old) = self.reuse()
+        if let Some(mut old) = self.pool.take()
             && !old.wire.has_spoken()
-            && old.mail_from(message, mime, &self.settings).await.is_ok()
+            && let Ok(mime) = old.mail_from(message, &self.settings).await
         {
-            return Ok(old);
+            return Ok((old, mime));
         }
         let mut new = Connection::open(&self.settings).await?;
-        new.mail_from(message, mime, &self.settings).await?;
-        Ok(new)
+        let mime = new.mail_from(message, &self.settings).await?;
+        Ok((new, mime))
     }
 }
 
@@ -81,17 +123,66 @@ impl Transport for Smtp {
         &'a self,
         message: &'a Message,
     ) -> Result<Box<dyn Prepared + 'a>, SendError> {
-        let mime = message.to_mime();
-        let mut connection = self.begin(message, &mime).await?;
+        check_envelope(&self.settings.host, &message.from.email, &message.recipients)?;
+        let (mut connection, mime) = self.begin(message).await?;
         let refused = connection.recipients(message, &self.settings).await?;
-        connection.body(&mime, &self.settings).await?;
-        // Dropping this closes the connection, and the server discards a mail without its dot.
-        Ok(Box::new(Deferred(async move {
-            let receipt = connection.final_dot(refused, &self.settings).await?;
-            lock(&self.idle).push((Instant::now(), connection));
-            Ok(receipt)
-        })))
+        connection.body(&mime, message, &self.settings).await?;
+        Ok(Box::new(Unfinished { smtp: self, message, connection, refused }))
     }
 }
 
+#[async_trait]
+impl Prepared for Unfinished<'_> {
+    async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
+        let Self { smtp, message, mut connection, refused } = *self;
+        let receipt = connection.final_dot(refused, message, &smtp.settings).await?;
+        smtp.pool.put(connection);
+        Ok(receipt)
+    }
+
+    fn left_out(&self) -> Vec<String> {
+        self.refused.iter().map(|(recipient, _)| recipient.clone()).collect()
+    }
+}
+
+fn check_envelope(host: &str, sender: &str, recipients: &[String]) -> Result<(), SendError> {
+    // A transport that wraps this one can put any text there, which must not become a command.
+    for email in recipients.iter().map(String::as_str).chain([sender]) {
+        let address = email.parse::<lettre::Address>();
+        address.map_err(|error| SendError::new(SendErrorKind::Rejected, error))?;
+    }
+    if host.to_ascii_lowercase().ends_with(".postmarkapp.com")
+        && recipients.len() > POSTMARK_RECIPIENTS
+    {
+        let problem = format!("Postmark takes at most {POSTMARK_RECIPIENTS} recipients");
+        return Err(SendError::new(SendErrorKind::Unsupported, problem));
+    }
+    Ok(())
+}
+
+fn credential(what: &'static str, text: &str) -> Result<String> {
+    let text = text.trim_end_matches(['\r', '\n']);
+    limits::check_id(what, text, MAX_CREDENTIAL_BYTES)?;
+    if text.contains(char::is_control) {
+        return Err(Error::invalid(what, "it holds a control character; remove that"));
+    }
+    Ok(text.into())
+}
+
 opaque_debug!(Smtp);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn postmark_is_not_given_a_mail_that_it_would_take_and_drop() {
+        let check = |host, count| {
+            let recipients = vec!["ada@example.com".to_owned(); count];
+            check_envelope(host, "shop@example.com", &recipients).map_err(|error| error.kind)
+        };
+        assert_eq!(check("smtp.postmarkapp.com", 50), Ok(()));
+        assert_eq!(check("smtp.postmarkapp.com", 51), Err(SendErrorKind::Unsupported));
+        assert_eq!(check("smtp.example.com", 51), Ok(()));
+    }
+}

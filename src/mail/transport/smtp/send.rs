@@ -1,58 +1,92 @@
 //! One mail on an open connection.
 
-use lettre::Address;
-use lettre::transport::smtp::commands::{Data, Mail, Rcpt};
-use lettre::transport::smtp::extension::{Extension, MailParameter};
-
 use super::connect::Connection;
+use super::refusal;
+use super::reply::Stage;
 use super::settings::Settings;
-use super::wire::stage;
+use super::wire::timed;
 use crate::mail::Message;
-use crate::mail::transport::SendErrorKind::{Rejected, Temporary, Unknown, Unsupported};
+use crate::mail::transport::SendErrorKind::{
+    Rejected, Temporary, TooManyRecipients, Unknown, Unsupported,
+};
 use crate::mail::transport::{Receipt, SendError};
 
-type Refused = Vec<(String, SendError)>;
+/// Each block of the body has its own deadline, so a slow line is no reason to give up.
+const BLOCK_BYTES: usize = 64 * 1024;
+
+pub(super) type Refused = Vec<(String, SendError)>;
 
 impl Connection {
+    /// Names the sender, and returns the mail in the form that this server takes.
     pub async fn mail_from(
         &mut self,
         message: &Message,
-        mime: &[u8],
         settings: &Settings,
-    ) -> Result<(), SendError> {
-        // Everything else in a mail is encoded, so only an address can be other than ASCII.
-        let is_ascii =
-            mime.is_ascii() && message.recipients.iter().all(|address| address.is_ascii());
-        if !is_ascii && !self.server.supports_feature(Extension::SmtpUtfEight) {
+    ) -> Result<Vec<u8>, SendError> {
+        let offered = &self.extensions;
+        let mime = if offered.eight_bit_mime { message.to_mime() } else { message.to_7bit_mime() };
+        let mut command = format!("MAIL FROM:<{}>", message.from.email);
+
+        if let Some(limit) = offered.size {
+            if limit != 0 && mime.len() > limit {
+                let problem = format!("it has {} bytes, and the server takes {limit}", mime.len());
+                return Err(SendError::new(Unsupported, problem));
+            }
+            command += &format!(" SIZE={}", mime.len());
+        }
+        // Everything else in a header is encoded, so only an address can be other than ASCII.
+        let mut headers = mime.split(|byte| *byte == b'\n').take_while(|line| *line != b"\r");
+        let needs_utf8 = !headers.all(<[u8]>::is_ascii)
+            || !message.recipients.iter().all(|address| address.is_ascii());
+        if needs_utf8 && !offered.smtputf8 {
             let problem = "an address has a local part that is not ASCII, and the server does not offer SMTPUTF8";
             return Err(SendError::new(Unsupported, problem));
         }
-        let parameters = Vec::from_iter((!is_ascii).then_some(MailParameter::SmtpUtfEight));
-        let command = Mail::new(Some(parse(&message.from.email)?), parameters).to_string();
-        let reply = stage("MAIL FROM", settings.command_timeout, self.wire.ask(command)).await?;
-        if reply.is_success() { Ok(()) } else { Err(reply.refusal("MAIL FROM", Rejected)) }
+        if offered.eight_bit_mime && (needs_utf8 || !mime.is_ascii()) {
+            command += " BODY=8BITMIME";
+        }
+        if needs_utf8 {
+            command += " SMTPUTF8";
+        }
+
+        let reply = timed(Stage::Sender, settings.command_timeout, self.wire.ask(&command)).await?;
+        if reply.is_success() {
+            Ok(mime)
+        } else {
+            Err(refusal::of_mail(Stage::Sender, &reply, message))
+        }
     }
 
-    /// Names every recipient, and returns those that were refused, unless all were.
+    /// Names the recipients, and returns those that were refused, unless all were.
     pub async fn recipients(
         &mut self,
         message: &Message,
         settings: &Settings,
     ) -> Result<Refused, SendError> {
         let mut refused = Refused::new();
-        for recipient in &message.recipients {
-            let command = Rcpt::new(parse(recipient)?, Vec::new()).to_string();
-            let reply = stage("RCPT TO", settings.command_timeout, self.wire.ask(command)).await?;
-            // RFC 5321, 4.5.3.1.10: here 552 is an old way to say "too many recipients".
-            let error =
-                reply.refusal("RCPT TO", if reply.code == 552 { Temporary } else { Rejected });
+        for (position, recipient) in message.recipients.iter().enumerate() {
+            let command = format!("RCPT TO:<{recipient}>");
+            let reply =
+                timed(Stage::Recipient, settings.command_timeout, self.wire.ask(&command)).await?;
+            if reply.is_success() {
+                continue;
+            }
+            let mut error = refusal::of_mail(Stage::Recipient, &reply, message);
+            let has_taken_any = refused.len() < position;
             match error.kind {
-                _ if reply.is_success() => {}
-                Temporary | Rejected if reply.code != 421 => {
-                    refused.push((recipient.clone(), error))
+                // The server is closing the connection.
+                _ if reply.code == 421 => return Err(error),
+                TooManyRecipients if has_taken_any => {
+                    let rest = &message.recipients[position..];
+                    refused.extend(rest.iter().map(|recipient| (recipient.clone(), error.clone())));
+                    break;
                 }
+                // One is not too many, so sending fewer would not help.
+                TooManyRecipients => error.kind = Temporary,
+                Temporary | Rejected => {}
                 _ => return Err(error),
             }
+            refused.push((recipient.clone(), error));
         }
         let reason =
             refused.iter().map(|(_, error)| error).min_by_key(|error| error.kind == Rejected);
@@ -63,43 +97,55 @@ impl Connection {
     }
 
     /// Sends all of the mail but the final dot.
-    pub async fn body(&mut self, mime: &[u8], settings: &Settings) -> Result<(), SendError> {
-        let reply =
-            stage("DATA", settings.command_timeout, self.wire.ask(Data.to_string())).await?;
+    pub async fn body(
+        &mut self,
+        mime: &[u8],
+        message: &Message,
+        settings: &Settings,
+    ) -> Result<(), SendError> {
+        let reply = timed(Stage::Data, settings.command_timeout, self.wire.ask("DATA")).await?;
         if reply.code != 354 {
-            return Err(reply.refusal("DATA", Rejected));
+            return Err(refusal::of_mail(Stage::Data, &reply, message));
         }
-        stage("body", settings.data_timeout, self.wire.write(&stuffed(mime))).await
+        for block in stuffed(mime).chunks(BLOCK_BYTES) {
+            timed(Stage::Body, settings.block_timeout, self.wire.write(block)).await?;
+        }
+        Ok(())
     }
 
+    /// Any error carries `refused`, since those recipients are in no doubt whatever became of the mail.
     pub async fn final_dot(
         &mut self,
         refused: Refused,
+        message: &Message,
         settings: &Settings,
     ) -> Result<Receipt, SendError> {
-        // A server that has given up already cannot take the mail, and there is no doubt about it.
-        if self.wire.has_spoken() {
-            let early = stage("body", settings.command_timeout, self.wire.reply()).await?;
-            return Err(early.refusal("body", Rejected));
-        }
-        let reply = stage("final dot", settings.data_timeout, self.wire.ask(".\r\n".into())).await;
-        // Those who were refused before are in no doubt, whatever became of the mail.
-        let reply = match reply {
-            Ok(reply) => reply,
-            Err(error) => return Err(SendError { kind: Unknown, refused, ..error }),
-        };
-        match reply.code {
-            200..300 => Ok(Receipt { refused, ..Receipt::new("smtp").provider_id(reply.text()) }),
-            300..400 => {
-                Err(SendError { kind: Unknown, refused, ..reply.refusal("final dot", Unknown) })
-            }
-            _ => Err(SendError { refused, ..reply.refusal("final dot", Rejected) }),
+        match self.end_data(message, settings).await {
+            Ok(id) => Ok(Receipt { refused, ..Receipt::new("smtp").provider_id(id) }),
+            Err(error) => Err(SendError { refused, ..error }),
         }
     }
-}
 
-fn parse(email: &str) -> Result<Address, SendError> {
-    email.parse().map_err(|error| SendError::new(Rejected, error))
+    /// Returns the text with which the server took the mail.
+    async fn end_data(
+        &mut self,
+        message: &Message,
+        settings: &Settings,
+    ) -> Result<String, SendError> {
+        // A server that has given up already cannot take the mail, and there is no doubt about it.
+        if self.wire.has_spoken() {
+            let early = timed(Stage::Body, settings.command_timeout, self.wire.reply()).await?;
+            return Err(refusal::of_mail(Stage::Body, &early, message));
+        }
+        let in_doubt = |error| SendError { kind: Unknown, ..error };
+        let reply = timed(Stage::FinalDot, settings.final_timeout, self.wire.ask(".")).await;
+        let reply = reply.map_err(in_doubt)?;
+        match reply.code {
+            200..300 => Ok(reply.text()),
+            300..400 => Err(in_doubt(refusal::of_mail(Stage::FinalDot, &reply, message))),
+            _ => Err(refusal::of_mail(Stage::FinalDot, &reply, message)),
+        }
+    }
 }
 
 /// The mail with every line ended by CRLF and every leading dot doubled, so that nothing in it can

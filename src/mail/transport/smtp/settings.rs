@@ -1,17 +1,19 @@
 //! What an SMTP URL says. No error repeats the URL, which may hold a password.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lettre::transport::smtp::authentication::Credentials;
 use lettre::transport::smtp::extension::ClientId;
 use percent_encoding::percent_decode_str;
+use rustls_platform_verifier::Verifier;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
+use tokio_rustls::rustls::{self, ClientConfig, crypto};
 use url::Url;
 
+use super::login::Login;
 use crate::mail::transport::is_loopback;
 use crate::{Error, Result, limits};
 
@@ -23,18 +25,23 @@ pub(super) enum Tls {
     None,
 }
 
+#[derive(Clone)]
 pub(super) struct Settings {
     pub host: String,
     pub port: u16,
     pub tls: Tls,
-    pub connector: TlsConnector,
+    /// Or why there is none, which matters only once TLS is needed.
+    pub connector: Result<TlsConnector, String>,
     pub server_name: ServerName<'static>,
-    pub credentials: Option<Credentials>,
-    pub hello: ClientId,
+    pub login: Option<Login>,
+    /// The name for EHLO. Without one, each connection gives its own address.
+    pub hello: Option<String>,
     pub connect_timeout: Duration,
     pub command_timeout: Duration,
-    /// For the body, and again for the reply to the final dot.
-    pub data_timeout: Duration,
+    /// For each block of the body.
+    pub block_timeout: Duration,
+    /// For the reply to the final dot.
+    pub final_timeout: Duration,
 }
 
 fn invalid(problem: impl Into<String>) -> Error {
@@ -43,7 +50,7 @@ fn invalid(problem: impl Into<String>) -> Error {
 
 impl Settings {
     pub fn parse(url: &str) -> Result<Self> {
-        const FORM: &str = "write it as smtp://user:password@host:port, with the user and the password percent-encoded";
+        const FORM: &str = "write it as smtp://host:port and give the login apart, or as smtp://user:password@host:port with both percent-encoded";
         limits::check_id("SMTP URL", url, 4096)?;
         let url = Url::parse(url.trim()).map_err(|error| invalid(format!("{error}; {FORM}")))?;
         // A `/`, `?` or `#` in a password ends the host early, and would send part of it elsewhere.
@@ -63,7 +70,9 @@ impl Settings {
             "smtp" => (Tls::Required, 587),
             _ => return Err(invalid("it must begin with smtp:// or smtps://")),
         };
-        let (mut hello, mut timeout, mut roots) = (ClientId::default(), None, usual_roots());
+        let mut hello = qualified_host_name();
+        let mut timeout = None;
+        let mut extra_roots = Vec::new();
         for (option, value) in url.query_pairs() {
             match (&*option, &*value) {
                 ("tls", _) if tls == Tls::Implicit => {
@@ -73,11 +82,8 @@ impl Settings {
                 ("tls", "opportunistic") => tls = Tls::Opportunistic,
                 ("tls", "none") => tls = Tls::None,
                 ("tls", _) => return Err(invalid("`tls` must be required, opportunistic or none")),
-                ("ca", path) => add_roots(&mut roots, path)?,
-                ("hello", name) => {
-                    limits::check_name("`hello` of the SMTP URL", name)?;
-                    hello = ClientId::Domain(name.into());
-                }
+                ("ca", path) => extra_roots.extend(read_certificates(path)?),
+                ("hello", name) => hello = Some(hello_name(name)?),
                 ("timeout", seconds) => {
                     let parsed = seconds
                         .parse()
@@ -95,23 +101,33 @@ impl Settings {
                 }
             }
         }
-        let credentials = match (url.username(), url.password()) {
+        let login = match (url.username(), url.password()) {
             ("", None) => None,
-            (user, Some(password)) => Some(Credentials::new(decoded(user)?, decoded(password)?)),
+            (user, Some(password)) => {
+                Some(Login::Password { user: decoded(user)?, password: decoded(password)? })
+            }
             (_, None) => return Err(invalid(format!("it has a user and no password; {FORM}"))),
         };
+        let connector = connector(extra_roots).map_err(|error| {
+            format!("{error}; install the system's CA certificates, or add ?ca= with a PEM file")
+        });
+        if let (Tls::Implicit | Tls::Required, Err(problem)) = (tls, &connector) {
+            return Err(invalid(problem));
+        }
         let or_seconds = |seconds| timeout.unwrap_or(Duration::from_secs(seconds));
         Ok(Self {
             port: url.port().unwrap_or(default_port),
             server_name: ServerName::try_from(host.clone())
                 .map_err(|_| invalid("its host is no valid name"))?,
-            connector: connector(roots)?,
+            connector,
             connect_timeout: or_seconds(15),
             command_timeout: or_seconds(30),
-            data_timeout: or_seconds(60),
+            // RFC 5321, 4.5.3.2. To give up on the final reply is to leave the mail in doubt.
+            block_timeout: or_seconds(3 * 60),
+            final_timeout: or_seconds(10 * 60),
             host,
             tls,
-            credentials,
+            login,
             hello,
         })
     }
@@ -122,31 +138,46 @@ fn decoded(text: &str) -> Result<String> {
     Ok(decoded.map_err(|_| invalid("a percent-encoded part is not UTF-8"))?.into())
 }
 
-/// The system's certificates, and Mozilla's for a system that has none.
-fn usual_roots() -> RootCertStore {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    if roots.is_empty() {
-        roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned());
-    }
-    roots
+/// RFC 5321 allows no bare name in EHLO, such as a container's, and servers refuse one.
+fn qualified_host_name() -> Option<String> {
+    let name = idna::domain_to_ascii_strict(&ClientId::default().to_string()).ok()?;
+    name.contains('.').then_some(name)
 }
 
-fn add_roots(roots: &mut RootCertStore, path: &str) -> Result<()> {
+fn hello_name(name: &str) -> Result<String> {
+    match name.trim_matches(['[', ']']).trim_start_matches("IPv6:").parse() {
+        Ok(address) => Ok(address_literal(address)),
+        Err(_) => limits::check_name("`hello` of the SMTP URL", name).map(|()| name.into()),
+    }
+}
+
+pub(super) fn address_literal(address: IpAddr) -> String {
+    match address.to_canonical() {
+        IpAddr::V4(address) => format!("[{address}]"),
+        IpAddr::V6(address) => format!("[IPv6:{address}]"),
+    }
+}
+
+fn read_certificates(path: &str) -> Result<Vec<CertificateDer<'static>>> {
     let certificates = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
         .map_err(|error| invalid(format!("`ca` {path:?}: {error}")))?;
-    match roots.add_parsable_certificates(certificates.map_while(Result::ok)) {
-        (0, _) => Err(invalid(format!("`ca` {path:?} holds no PEM certificate"))),
-        _ => Ok(()),
+    if certificates.is_empty() {
+        return Err(invalid(format!("`ca` {path:?} holds no PEM certificate")));
     }
+    Ok(certificates)
 }
 
-fn connector(roots: RootCertStore) -> Result<TlsConnector> {
-    let config =
-        ClientConfig::builder_with_provider(Arc::new(crypto::aws_lc_rs::default_provider()))
-            .with_safe_default_protocol_versions()
-            .map_err(|error| Error::extension("TLS library", error))?;
-    Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into())
+fn connector(extra_roots: Vec<CertificateDer<'static>>) -> Result<TlsConnector, rustls::Error> {
+    let provider = Arc::new(crypto::aws_lc_rs::default_provider());
+    let verifier = Verifier::new_with_extra_roots(extra_roots, provider.clone())?;
+    let config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        // This is how rustls takes any verifier but its own. Certificates are checked in full.
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_no_client_auth();
+    Ok(Arc::new(config).into())
 }
 
 #[cfg(test)]

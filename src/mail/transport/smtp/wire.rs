@@ -4,53 +4,55 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use futures::FutureExt;
-use lettre::transport::smtp::response::Response;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::reply::{Reply, Stage};
 use crate::mail::transport::{SendError, SendErrorKind};
 
 const MAX_REPLY_BYTES: u64 = 64 * 1024;
+const QUIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-pub(super) struct Wire(BufReader<Box<dyn Stream>>);
-
-pub(super) struct Reply {
-    pub code: u16,
-    /// Whatever is not printable ASCII has become `?`. The code alone decides.
-    lines: Vec<String>,
+/// A stream that says QUIT when it is dropped, if the server is waiting for a command.
+pub(super) struct Wire {
+    stream: BufReader<Box<dyn Stream>>,
+    awaits_command: bool,
 }
 
 impl Wire {
     pub fn new(stream: impl Stream + 'static) -> Self {
-        Self(BufReader::new(Box::new(stream)))
+        Self { stream: BufReader::new(Box::new(stream)), awaits_command: false }
     }
 
     /// The stream, unless the server has sent more, which would pass for having come over TLS.
-    pub fn into_stream(self) -> Option<Box<dyn Stream>> {
-        self.0.buffer().is_empty().then(|| self.0.into_inner())
+    pub fn into_stream(mut self) -> Option<Box<dyn Stream>> {
+        let stream = self.take_stream();
+        stream.buffer().is_empty().then(|| stream.into_inner())
     }
 
     /// Whether the server has hung up or said something without being asked.
     pub fn has_spoken(&mut self) -> bool {
-        self.0.fill_buf().now_or_never().is_some()
+        self.stream.fill_buf().now_or_never().is_some()
     }
 
     pub async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.0.write_all(bytes).await?;
-        self.0.flush().await
+        self.awaits_command = false;
+        self.stream.write_all(bytes).await?;
+        self.stream.flush().await
     }
 
-    /// Sends a command, which brings its own line end, and reads the reply.
-    pub async fn ask(&mut self, command: String) -> io::Result<Reply> {
-        self.write(command.as_bytes()).await?;
+    /// Sends a line, and reads the reply.
+    pub async fn ask(&mut self, line: &str) -> io::Result<Reply> {
+        self.write(format!("{line}\r\n").as_bytes()).await?;
         self.reply().await
     }
 
     pub async fn reply(&mut self) -> io::Result<Reply> {
-        let (mut lines, mut reader) = (Vec::new(), (&mut self.0).take(MAX_REPLY_BYTES));
+        let mut lines = Vec::new();
+        let mut reader = (&mut self.stream).take(MAX_REPLY_BYTES);
         loop {
             let mut line = Vec::new();
             reader.read_until(b'\n', &mut line).await?;
@@ -74,56 +76,54 @@ impl Wire {
             };
             lines.push(line.get(4..).unwrap_or_default().to_owned());
             if line.get(3..4) != Some("-") {
+                // After 3xx the server waits for data, and after 221 or 421 it hangs up.
+                self.awaits_command = !matches!(code, 221 | 300..400 | 421);
                 return Ok(Reply { code, lines });
             }
         }
     }
-}
 
-impl Reply {
-    pub fn is_success(&self) -> bool {
-        (200..300).contains(&self.code)
-    }
-
-    pub fn without_text(self) -> Self {
-        Self { lines: Vec::new(), ..self }
-    }
-
-    pub fn text(&self) -> String {
-        self.lines.join(" ")
-    }
-
-    /// The reply as `lettre` takes it.
-    pub fn to_response(&self) -> Option<Response> {
-        let code = format!("{} \r\n", self.code).parse::<Response>().ok()?.code();
-        Some(Response::new(code, self.lines.clone()))
-    }
-
-    /// The error for a reply that was not the wanted one. `if_permanent` is what a 5xx means here.
-    pub fn refusal(&self, stage: &str, if_permanent: SendErrorKind) -> SendError {
-        let kind = match self.code {
-            // Log in, or use TLS, first.
-            530 | 534 | 535 | 538 => SendErrorKind::Auth,
-            500.. => if_permanent,
-            _ => SendErrorKind::Temporary,
-        };
-        SendError::new(
-            kind,
-            format_args!("{stage}: the server answered {} {}", self.code, self.text()),
+    fn take_stream(&mut self) -> BufReader<Box<dyn Stream>> {
+        self.awaits_command = false;
+        std::mem::replace(
+            &mut self.stream,
+            BufReader::with_capacity(1, Box::new(tokio::io::empty())),
         )
-        .status(self.code)
     }
 }
 
-/// Runs one stage under its deadline. Before the final dot, a broken stage is merely temporary.
-pub(super) async fn stage<T>(
-    name: &str,
+impl Drop for Wire {
+    fn drop(&mut self) {
+        if !self.awaits_command {
+            return;
+        }
+        // Written at once, since a process that is ending would never run the task below.
+        if let Some(Ok(())) = self.write(b"QUIT\r\n").now_or_never()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let mut stream = self.take_stream();
+            runtime.spawn(async move {
+                let farewell = async {
+                    stream.fill_buf().await?;
+                    stream.shutdown().await
+                };
+                // Nothing depends on the answer.
+                let _ = tokio::time::timeout(QUIT_TIMEOUT, farewell).await;
+            });
+        }
+    }
+}
+
+/// Runs one stage under its deadline.
+pub(super) async fn timed<T>(
+    stage: Stage,
     limit: Duration,
     work: impl Future<Output = io::Result<T>>,
 ) -> Result<T, SendError> {
-    let broke = |why: &dyn fmt::Display| {
-        SendError::new(SendErrorKind::Temporary, format_args!("{name}: {why}"))
-    };
+    // Once the server has seen something of the mail, the mail may be what breaks the connection.
+    let kind =
+        if stage.is_opening() { SendErrorKind::Unreachable } else { SendErrorKind::Temporary };
+    let broke = |why: &dyn fmt::Display| SendError::new(kind, format_args!("{stage}: {why}"));
     match tokio::time::timeout(limit, work).await {
         Ok(result) => result.map_err(|error| broke(&error)),
         Err(_) => Err(broke(&format_args!("no answer within {limit:?}"))),
