@@ -6,6 +6,7 @@ use anyhow::Context;
 use clap::Subcommand;
 use serde_json::json;
 
+use super::mail_preview::Preview;
 use super::mail_worker::Work;
 use super::place::Place;
 use super::terminal::{Consent, Terminal};
@@ -26,6 +27,8 @@ pub(super) enum MailCommand {
     },
     /// Send the queue's mail, until SIGINT or SIGTERM
     Work(Work),
+    /// Render a template with a file of values, with no database
+    Preview(Preview),
     /// Show a job, why it has not gone out, and its audit trail
     Show {
         /// The job's id
@@ -86,6 +89,7 @@ impl MailCommand {
                 })
             }
             Self::Work(work) => work.run(place).await,
+            Self::Preview(preview) => preview.run(terminal).await,
             Self::Show { id } => terminal.show(&admin().await?.job(&id).await?, tables::job),
             Self::List { state, paging } => {
                 terminal.show(&admin().await?.jobs(&state, paging).await?, tables::jobs)

@@ -6,6 +6,7 @@ mod doctor;
 mod environment;
 mod job_file;
 mod mail;
+mod mail_preview;
 mod mail_worker;
 mod place;
 mod serve;

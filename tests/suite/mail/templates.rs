@@ -1,6 +1,8 @@
 //! Rendering.
 
 mod checking;
+#[cfg(feature = "cli")]
+mod preview;
 mod values;
 
 use std::fs;
@@ -128,6 +130,7 @@ async fn a_folder_falls_back_by_locale_however_its_files_were_saved() -> Test {
         ("de/t.txt", "Text für alle".as_bytes()),
         ("de_CH/t.subject", &utf16),
         ("fr/t.txt", b"caf\xe9"),
+        ("it/t.txt", b"c\0i\0a\0o\0"),
     ] {
         fs::create_dir_all(folder.path().join(name).parent().unwrap())?;
         fs::write(folder.path().join(name), bytes)?;
@@ -152,6 +155,7 @@ async fn a_folder_falls_back_by_locale_however_its_files_were_saved() -> Test {
             .to_string()
             .contains("fr/t.txt: it is neither UTF-8")
     );
+    assert!(render(&templates, Some("it")).await.unwrap_err().to_string().contains("byte order"));
     assert!(templates.check().is_err() && Templates::from_dir(folder.path().join("none")).is_err());
     Ok(())
 }
