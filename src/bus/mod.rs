@@ -7,6 +7,7 @@ mod heartbeat;
 mod lanes;
 mod operator;
 mod publish;
+mod registration;
 mod subscriber;
 mod subscriptions;
 mod wakes;
@@ -18,8 +19,8 @@ use mongodb::{ClientSession, Database};
 
 pub use self::context::Context;
 pub use self::operator::{
-    Changed, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator, Purge,
-    Purged, Repair, Replay, ReplayProgress, Retained, Retention, Stats,
+    Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator,
+    Purge, Purged, Repair, Replay, ReplayProgress, Retained, Retention, Stats, StoredRetention,
 };
 use self::publish::StandIns;
 pub use self::publish::{

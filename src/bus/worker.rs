@@ -9,9 +9,9 @@ use uuid::Uuid;
 
 use super::feed::Feed;
 use super::heartbeat::Pulse;
+use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention};
 use crate::store::{Gate, Subscription};
-use crate::task::{DATABASE_WAIT, insist};
 use crate::worker::{Chore, LeaseLoop, Part, Source, Timing, Watcher, worker_settings};
 use crate::{CancellationToken, Error, Result, Worker, limits, program};
 
@@ -23,7 +23,8 @@ pub struct WorkerBuilder<S: Send + 'static = ClientSession> {
     program: String,
     timing: Timing,
     change_stream: bool,
-    retention: Option<Retention>,
+    retention: Retention,
+    purges: bool,
     purge_interval: Duration,
 }
 
@@ -36,7 +37,8 @@ impl<S: Send + 'static> RelayBus<S> {
             program: program::name(),
             timing: Timing::default(),
             change_stream: true,
-            retention: Some(Retention::default()),
+            retention: Retention::default(),
+            purges: true,
             purge_interval: Duration::from_secs(600),
         }
     }
@@ -57,7 +59,16 @@ impl<S: Send + 'static> RelayBus<S> {
         let operator = self.operator();
         let work = move || {
             let (operator, retention) = (operator.clone(), retention.clone());
-            async move { operator.purge(retention).await.map(drop) }.boxed()
+            async move {
+                if operator.purge(retention).await?.awaits_retention {
+                    tracing::warn!(
+                        "nothing is purged, since the store has no retention yet; give a worker one, \
+                         or set it with `relaybus retention`"
+                    );
+                }
+                Ok(())
+            }
+            .boxed()
         };
         Arc::new(Chore { step: "purge", interval, work })
     }
@@ -78,10 +89,10 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         Self { program: name.into(), ..self }
     }
 
-    /// How long finished work is kept. A worker purges the whole store, whoever subscribed, so
-    /// the shortest retention of any worker counts.
+    /// How long finished work is kept. Registering stores it, and every process obeys it from then
+    /// on. Where services set different ones, the longest counts.
     pub fn retention(self, retention: Retention) -> Self {
-        Self { retention: Some(retention), ..self }
+        Self { retention, ..self }
     }
 
     /// How often this worker purges. The default is 10 minutes.
@@ -91,7 +102,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
 
     /// Leaves purging to others.
     pub fn without_purge(self) -> Self {
-        Self { retention: None, ..self }
+        Self { purges: false, ..self }
     }
 
     /// Stores the subscriptions. Every event published after this returns reaches them, from any
@@ -100,8 +111,16 @@ impl<S: Send + 'static> WorkerBuilder<S> {
     /// It only ever adds event types, so a rolling deploy drops nothing.
     pub async fn register(self) -> Result<Worker> {
         self.check()?;
-        let Self { bus, subscribers, program, timing, change_stream, retention, purge_interval } =
-            self;
+        let Self {
+            bus,
+            subscribers,
+            program,
+            timing,
+            change_stream,
+            retention,
+            purges,
+            purge_interval,
+        } = self;
         let now = bus.backend().clock.synced().await?;
         let subscriptions: Vec<_> = (subscribers.iter())
             .map(|subscriber| Subscription {
@@ -113,15 +132,13 @@ impl<S: Send + 'static> WorkerBuilder<S> {
                 ..Subscription::default()
             })
             .collect();
-        if !subscriptions.is_empty() {
-            let register = || {
-                let (store, subscriptions) = (bus.backend().store.clone(), subscriptions.clone());
-                async move { store.register(&subscriptions).await }
-            };
-            insist(DATABASE_WAIT, register).await?;
-            // Even if nothing changed: another process may have written the same a moment ago.
-            bus.outwait_copies().await;
-        }
+        let registration = Registration {
+            bus: bus.clone(),
+            subscriptions: subscriptions.clone(),
+            retention: retention.clone(),
+            program: program.clone(),
+        };
+        let keeper = registration.store().await?;
         let worker = Uuid::new_v4();
         let (mut parts, mut meters) = (Vec::<Arc<dyn Part>>::new(), Vec::new());
         for subscriber in subscribers {
@@ -132,7 +149,10 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         if change_stream && !parts.is_empty() {
             parts.push(bus.watcher());
         }
-        parts.extend(retention.map(|retention| bus.purger(retention, purge_interval)));
+        if purges {
+            parts.push(bus.purger(retention.as_stored(), purge_interval));
+        }
+        parts.push(keeper);
         parts.push(Arc::new(Pulse {
             bus,
             worker,
@@ -148,7 +168,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         self.timing.check()?;
         limits::check_id("program name", &self.program, limits::ID_BYTES)?;
         limits::check_wait("purge interval", self.purge_interval)?;
-        self.retention.as_ref().map_or(Ok(()), Retention::check)?;
+        self.retention.check()?;
         for (position, subscriber) in self.subscribers.iter().enumerate() {
             subscriber.check(self.timing)?;
             let id = &subscriber.policy.id;

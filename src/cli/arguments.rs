@@ -2,9 +2,10 @@
 
 use clap::{Args, Parser, Subcommand};
 
-use super::bulk::{Purge, Remove, Repair, Replay};
+use super::bulk::{Rebuild, Remove, Repair, Replay};
 use super::environment;
 use super::mail::MailCommand;
+use super::retention::Purge;
 use super::serve::Serve;
 use crate::admin::input::{Paging, Search, Selection, Subject};
 
@@ -52,13 +53,13 @@ pub(super) enum Command {
         /// The event's id
         id: String,
     },
-    /// Give dead letters fresh attempts
+    /// Give dead letters fresh attempts, or cancelled deliveries with --state cancelled
     Requeue(Repair),
     /// Make unfinished deliveries dead letters, which lets their keys go on
     Bury(Repair),
     /// End deliveries' delays, and their waits for a retry
     RunNow(Repair),
-    /// Cancel pending and held deliveries for good, or dead ones with --state dead
+    /// Cancel pending and held deliveries, or dead ones with --state dead
     Cancel(Repair),
     /// Stop every worker from claiming for a subscriber
     Pause(Subject),
@@ -70,14 +71,16 @@ pub(super) enum Command {
     Replay(Replay),
     /// Delete finished events and their deliveries
     Purge(Purge),
+    /// Build missing deliveries and key counters again from the events, after a drop or a partial restore
+    Rebuild(Rebuild),
     /// Enqueue, send, inspect and repair mail
     #[command(subcommand)]
     Mail(MailCommand),
     /// Serve the dashboard, until SIGINT or SIGTERM
     Dashboard(Serve),
-    /// Check the server, the indexes, the user's privileges and the subscribers
+    /// Check the server, the indexes, the user's privileges, the subscribers and the stored data
     Doctor,
-    /// Create what is missing of the collections and indexes
+    /// Migrate a store of an earlier release, and create what is missing of the collections and indexes
     Setup {
         /// Also spread them over the shards of a cluster
         #[arg(long)]

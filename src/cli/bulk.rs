@@ -7,9 +7,8 @@ use serde_json::json;
 use super::Unfinished;
 use super::terminal::{Consent, Progress, Terminal, tell};
 use crate::admin::input::{self, RepairKind, Selection, Subject};
-use crate::admin::span::Span;
 use crate::admin::{Refusal, views};
-use crate::{Changed, Deliveries, Retained, Retention};
+use crate::{Changed, Damage, Deliveries, Retained};
 
 type Admin = crate::admin::Admin<ClientSession>;
 
@@ -52,7 +51,7 @@ pub(super) struct Replay {
     /// Finish a replay that was cut off, with the options that it began with
     #[arg(long, conflicts_with_all = ["since", "rerun", "with_effects"])]
     resume: bool,
-    /// Only tell how far back events are retained
+    /// Only tell how far back events are retained, and whether the replay would be refused
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -60,21 +59,15 @@ pub(super) struct Replay {
 }
 
 #[derive(Args)]
-pub(super) struct Purge {
-    /// Keep completed and cancelled deliveries this long
-    #[arg(long, value_name = "SPAN", default_value_t = Span(Retention::FINISHED))]
-    finished: Span,
-    /// Keep dead letters this long [default: 30days, or --finished if that is longer]
-    #[arg(long, value_name = "SPAN")]
-    dead: Option<Span>,
-    /// Also delete the counters of keys with no retained event, and none published for this long
-    #[arg(long, value_name = "SPAN")]
-    idle_keys: Option<Span>,
+pub(super) struct Rebuild {
+    /// Count what is missing, and change nothing
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     consent: Consent,
 }
 
-fn deliveries(count: u64) -> String {
+pub(super) fn deliveries(count: u64) -> String {
     format!("{count} deliver{}", if count == 1 { "y" } else { "ies" })
 }
 
@@ -156,7 +149,10 @@ impl Remove {
             None => operator.remove(&id).await?,
             Some(name) => operator.remove_event_type(&id, name).await?,
         };
-        tell("A process that still subscribes will bring it back when it next starts.");
+        tell(format_args!(
+            "A process that still subscribes will bring it back when it next starts. Until they are \
+             purged, `relaybus requeue {id} --state cancelled` then brings its deliveries back."
+        ));
         terminal.show(&views::changed(&it), |_| {
             format!(
                 "Removed {what}. Cancelled {}, and {} more will be.",
@@ -171,8 +167,13 @@ impl Replay {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         let (operator, id, since) =
             (admin.operator()?, self.subscriber, input::time("since", self.since)?);
-        // Refuses an unknown subscriber before anything is asked.
-        operator.list(&Deliveries::of(&id)).limit(1).await?;
+        let mut replay =
+            if self.resume { operator.resume_replay(&id) } else { operator.replay(&id) };
+        replay = since.into_iter().fold(replay, crate::Replay::since);
+        replay = if self.rerun { replay.rerun() } else { replay };
+        replay = if self.with_effects { replay.with_effects() } else { replay };
+        // Refuses before anything is asked, and in a dry run too.
+        replay.check_history().await?;
         let retained = operator.retained().await?;
         let Retained { oldest, purged_through } = retained;
         let mut result = json!({ "oldest": oldest.map(views::time), "purgedThrough": purged_through.map(views::time) });
@@ -198,11 +199,6 @@ impl Replay {
         );
 
         let mut progress = Progress::new();
-        let mut replay =
-            if self.resume { operator.resume_replay(&id) } else { operator.replay(&id) };
-        replay = since.into_iter().fold(replay, crate::Replay::since);
-        replay = if self.rerun { replay.rerun() } else { replay };
-        replay = if self.with_effects { replay.with_effects() } else { replay };
         let replay = replay.on_progress(move |it| {
             let reached = it.reached.map(views::time).unwrap_or_default();
             progress
@@ -232,37 +228,30 @@ fn describe(Retained { oldest, purged_through }: Retained) -> String {
     }
 }
 
-impl Purge {
+impl Rebuild {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
-        let Self { finished, dead, idle_keys, consent } = self;
-        let (operator, mut progress) = (admin.operator()?, Progress::new());
-        let dead = dead.unwrap_or(Span(Retention::DEAD.max(finished.0)));
-        let retention = Retention::new(finished.0, dead.0);
-        retention.check()?;
-        let keys = idle_keys
-            .map(|idle| format!(" Keys idle for {idle} would begin at 1 again."))
-            .unwrap_or_default();
-        consent.ask(format!("This would delete the events that finished over {finished} ago, or over {dead} ago as dead letters.{keys}"))?;
-        let purge = operator.purge(retention);
-        let purge = idle_keys.into_iter().fold(purge, |purge, Span(idle)| purge.idle_keys(idle));
-        let it = purge
-            .on_progress(move |it| {
-                progress.update(format_args!("Deleted {} events and {} keys", it.events, it.keys))
+        let operator = admin.operator()?;
+        let show = |it: &Damage, verb: &str| {
+            terminal.show(&json!({ "deliveries": it.deliveries, "keys": it.keys }), |_| {
+                format!("{verb} {} and {} keys.", deliveries(it.deliveries), it.keys)
             })
-            .await?;
-        terminal.show(
-            &json!({ "events": it.events, "deliveries": it.deliveries, "keys": it.keys }),
-            |_| {
-                format!(
-                    "Deleted {} events, {} and {} keys.",
-                    it.events,
-                    deliveries(it.deliveries),
-                    it.keys
-                )
-            },
-        )?;
-        let left =
-            "a subscriber awaits a replay, which stops every purge; `relaybus stats` names it";
-        if it.stopped_by_replay { Err(Unfinished(left.into()).into()) } else { Ok(()) }
+        };
+        if self.dry_run || !self.consent.yes {
+            let found = operator.find_damage().await?;
+            if self.dry_run || found.deliveries + found.keys == 0 {
+                return show(&found, "This would rebuild");
+            }
+            let missing = deliveries(found.deliveries);
+            self.consent.ask(format!("This would rebuild {missing} and {} keys.", found.keys))?;
+        }
+        let rebuilt = operator.rebuild().await?;
+        if rebuilt.deliveries > 0 {
+            tell(
+                "Nothing shows which deliveries had been handled, so those that were due are dead \
+                 letters now. Run them with `relaybus requeue ID --code lost`, perhaps only --since \
+                 a time, and end the rest with `relaybus cancel ID --state dead,held --code lost`.",
+            );
+        }
+        show(&rebuilt, "Rebuilt")
     }
 }

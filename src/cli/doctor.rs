@@ -1,5 +1,7 @@
 //! A check-up of the deployment. It creates and repairs nothing.
 
+use std::time::Duration;
+
 use mongodb::Database;
 use serde_json::{Value, json};
 
@@ -7,9 +9,13 @@ use super::environment::database;
 use super::place::Place;
 use super::terminal::Terminal;
 use super::{Unfinished, tables};
+use crate::admin::views;
 use crate::mongo::Topology;
 use crate::mongo::checkup::{self, Server};
-use crate::{CollectionSchema, Error, Operator, Result};
+use crate::{CollectionSchema, Error, Operator, Result, Stats};
+
+/// A subscriber that has had no worker for less than this may be in a deploy, or run only now and then.
+const ABANDONED_AFTER: Duration = Duration::from_hours(7 * 24);
 
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -31,7 +37,10 @@ pub(super) async fn run(place: &Place, terminal: Terminal) -> anyhow::Result<()>
     let is_set_up = may_work && findings.of_schema(&db, &collections).await?;
     if is_set_up {
         match place.admin().await.map(|admin| admin.operator) {
-            Ok(Some(operator)) => findings.of_subscribers(&operator).await?,
+            Ok(Some(operator)) => {
+                findings.of_subscribers(&operator).await?;
+                findings.of_data(&operator).await?;
+            }
             Ok(None) => {}
             Err(Error::Format { problem }) => _ = findings.add("format", Status::Problem, problem),
             Err(error) => return Err(error.into()),
@@ -119,39 +128,104 @@ impl Findings {
 
     async fn of_subscribers(&mut self, operator: &Operator) -> Result<()> {
         for id in operator.subscribers().await? {
-            let it = operator.stats(&id).await?;
-            let (pending, dead) = (it.pending, it.dead + it.held);
-            let (status, text) = match it.workers {
-                _ if it.awaits_replay => (
-                    Status::Problem,
-                    format!(
-                        "awaits a replay, which stops every purge; run `relaybus replay {id}`, with --resume if one was cut off"
-                    ),
-                ),
-                0 if pending > 0 => (
-                    Status::Problem,
-                    format!(
-                        "seems abandoned, with no worker and {pending} pending; start one, or run `relaybus remove {id}`"
-                    ),
-                ),
-                0 => (Status::Warning, "has no worker".into()),
-                _ if !it.unknown_types.is_empty() => (
-                    Status::Problem,
-                    format!(
-                        "has no handler for {:?}; deploy one, or run `relaybus remove {id} --type`",
-                        it.unknown_types
-                    ),
-                ),
-                _ if it.paused || !it.paused_types.is_empty() => {
-                    (Status::Warning, format!("is paused, with {pending} pending"))
-                }
-                _ if dead > 0 => {
-                    (Status::Warning, format!("has {dead} dead letters; see `relaybus dead {id}`"))
-                }
-                _ => (Status::Ok, "is served".into()),
-            };
-            self.add("subscribers", status, format!("`{id}` {text}"));
+            let mut found = troubles(&id, &operator.stats(&id).await?);
+            if found.is_empty() {
+                found.push((Status::Ok, "is served".into()));
+            }
+            for (status, text) in found {
+                self.add("subscribers", status, format!("`{id}` {text}"));
+            }
         }
         Ok(())
+    }
+
+    async fn of_data(&mut self, operator: &Operator) -> Result<()> {
+        if operator.retention().await?.finished.is_none() {
+            let text = "none is stored, so nothing is purged; set it with `relaybus retention`";
+            self.add("retention", Status::Warning, text);
+        }
+        let damage = operator.find_damage().await?;
+        let rebuild = "as after a drop or a partial restore; run `relaybus rebuild`";
+        if damage.deliveries > 0 {
+            let text = format!("{} deliveries are missing, {rebuild}", damage.deliveries);
+            self.add("data", Status::Problem, text);
+        }
+        if damage.keys > 0 {
+            let text = format!("the counters of {} keys have gone back, {rebuild}", damage.keys);
+            self.add("data", Status::Problem, text);
+        }
+        for id in &damage.unregistered {
+            let text = format!(
+                "`{id}` has lost its subscription, and gets no events; start its worker, which \
+                 registers again and catches up"
+            );
+            self.add("data", Status::Problem, text);
+        }
+        if damage == Default::default() {
+            self.add("data", Status::Ok, "every event has its deliveries and its key's counter");
+        }
+        Ok(())
+    }
+}
+
+/// All that is wrong with one subscriber.
+fn troubles(id: &str, it: &Stats) -> Vec<(Status, String)> {
+    let mut found = Vec::new();
+    let mut problem = |text: String| found.push((Status::Problem, text));
+    if it.awaits_replay {
+        problem(format!(
+            "awaits a replay, which stops every purge; run `relaybus replay {id}`, with --resume if \
+             one was cut off"
+        ));
+    }
+    if it.programs.len() > 1 {
+        problem(format!(
+            "is run by the programs {:?}, and each gets only a share of its events; give each \
+             service its own subscriber id, or both the same `program` name",
+            it.programs
+        ));
+    }
+    if it.held > 0 {
+        problem(format!(
+            "has {} keys that a dead letter holds; see `relaybus dead {id}`, then requeue or bury",
+            it.held
+        ));
+    }
+    if it.workers > 0 && !it.unknown_types.is_empty() {
+        problem(format!(
+            "has no handler for {:?} in its live workers; deploy one. Only if the type is no longer \
+             wanted, run `relaybus remove {id} --type`",
+            it.unknown_types
+        ));
+    }
+    if it.workers == 0 {
+        found.push(without_worker(id, it));
+    }
+    if it.paused || !it.paused_types.is_empty() {
+        found.push((Status::Warning, format!("is paused, with {} pending", it.pending)));
+    }
+    if it.dead > 0 {
+        let text = format!("has {} dead letters; see `relaybus dead {id}`", it.dead);
+        found.push((Status::Warning, text));
+    }
+    found
+}
+
+fn without_worker(id: &str, it: &Stats) -> (Status, String) {
+    let since = it.served_at.map(views::time).unwrap_or_default();
+    let absence = it.served_at.and_then(|at| at.elapsed().ok()).unwrap_or_default();
+    match it.due {
+        0 => (Status::Warning, "has no worker, and nothing is due".into()),
+        due if absence < ABANDONED_AFTER => {
+            (Status::Problem, format!("has no worker, and {due} deliveries are due; start one"))
+        }
+        _ => (
+            Status::Problem,
+            format!(
+                "seems abandoned, with no worker since {since} and {} pending; start one, or run \
+                 `relaybus remove {id}`",
+                it.pending
+            ),
+        ),
     }
 }

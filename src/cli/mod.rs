@@ -9,6 +9,7 @@ mod mail;
 mod mail_preview;
 mod mail_worker;
 mod place;
+mod retention;
 mod serve;
 mod signal;
 mod tables;
@@ -118,6 +119,7 @@ async fn run(Cli { prefix, queue, json, command }: Cli) -> anyhow::Result<()> {
         Command::Remove(it) => it.run(admin().await?, terminal).await,
         Command::Replay(it) => it.run(admin().await?, terminal).await,
         Command::Purge(it) => it.run(admin().await?, terminal).await,
+        Command::Rebuild(it) => it.run(admin().await?, terminal).await,
         Command::Mail(it) => it.run(&place, terminal).await,
         Command::Dashboard(it) => it.run(&place).await,
         Command::Doctor => doctor::run(&place, terminal).await,

@@ -1,5 +1,7 @@
 //! The crate's own values as BSON.
 
+use std::fmt;
+
 use mongodb::bson::{self, Bson, Document, doc, spec::BinarySubtype};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -13,6 +15,14 @@ use crate::failure::FAILURES_KEPT;
 impl From<Timestamp> for Bson {
     fn from(time: Timestamp) -> Self {
         Self::DateTime(bson::DateTime::from_millis(time.0))
+    }
+}
+
+/// RFC 3339, in UTC.
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = bson::DateTime::from_millis(Self::NEVER.min(*self).0);
+        f.pad(&time.try_to_rfc3339_string().unwrap_or_default())
     }
 }
 

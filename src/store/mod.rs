@@ -241,6 +241,21 @@ pub(crate) trait History<S>: Send + Sync + 'static {
         limit: usize,
     ) -> Result<Vec<KeyCounter>>;
 
+    /// Those of these keys that have one.
+    async fn counters_of(&self, conn: &mut Conn<'_, S>, keys: &[&str]) -> Result<Vec<KeyCounter>>;
+
+    /// Events with a key, by key and sequence, from the given pair on. They may come without their
+    /// payloads and headers.
+    async fn keyed_events(
+        &self,
+        conn: &mut Conn<'_, S>,
+        from: (&str, i64),
+        limit: usize,
+    ) -> Result<Vec<StoredEvent>>;
+
+    /// Stores each event's sequence in it and in its deliveries.
+    async fn renumber(&self, conn: &mut Conn<'_, S>, events: &[StoredEvent]) -> Result<()>;
+
     /// Deletes those that have no event and have not moved since they were read, and counts them.
     async fn delete_unused(&self, conn: &mut Conn<'_, S>, counters: &[KeyCounter]) -> Result<u64>;
 }
@@ -262,6 +277,10 @@ pub(crate) trait Registry: Send + Sync + 'static {
     /// gate is stored only with a subscriber that is new.
     async fn register(&self, subscriptions: &[Subscription]) -> Result<()>;
 
+    /// Stores a subscription that has been lost, with its pauses, generation and gate, unless the
+    /// subscriber has all of the `lost_types` again or has been removed.
+    async fn restore(&self, subscription: &Subscription, lost_types: &[String]) -> Result<()>;
+
     /// It does nothing if there is no such subscriber.
     async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()>;
 
@@ -272,4 +291,14 @@ pub(crate) trait Registry: Send + Sync + 'static {
     async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()>;
 
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>>;
+
+    async fn retention(&self) -> Result<RetentionPolicy>;
+
+    /// Stores a setting under each of its owners. It replaces theirs, or else everybody's.
+    async fn set_retention(
+        &self,
+        owners: &[String],
+        setting: &RetentionSetting,
+        replaces_all: bool,
+    ) -> Result<()>;
 }

@@ -1,4 +1,7 @@
-//! Subscriptions, and the workers that serve them.
+//! Subscriptions, the workers that serve them, and the retention that they have asked for.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Deserialize;
 
@@ -56,6 +59,9 @@ pub(crate) struct Plan {
     pub since: Timestamp,
     pub rerun: bool,
     pub effects: bool,
+    /// It makes up for a lost subscription. Workers carry it out, and its deliveries are ordinary ones.
+    #[serde(default, rename = "catchUp")]
+    pub is_catch_up: bool,
 }
 
 /// How far a replay has come.
@@ -110,4 +116,29 @@ pub(crate) struct Served {
     pub types: Vec<String>,
     pub completed_per_second: f64,
     pub failed_per_second: f64,
+}
+
+/// The retentions that programs and operators have set.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RetentionPolicy {
+    /// Whether the default may stand in while there is no setting. That is so only for a store that
+    /// has had a policy since it was empty.
+    pub default_applies: bool,
+    /// By their owners.
+    pub settings: BTreeMap<String, RetentionSetting>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct RetentionSetting {
+    pub periods: Periods,
+    /// The program's name.
+    pub set_by: String,
+}
+
+/// How long finished deliveries are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Periods {
+    pub finished: Duration,
+    /// Without one, dead letters stay.
+    pub dead: Option<Duration>,
 }

@@ -108,6 +108,11 @@ impl Control {
         None
     }
 
+    /// Tells a drain that there may be new work, so that it goes round again.
+    pub fn note_progress(&self) {
+        self.progress.fetch_add(1, Ordering::AcqRel);
+    }
+
     /// Sleeps, and says whether the worker is still running afterwards.
     pub async fn rest(&self, span: Duration) -> bool {
         !self.draining && self.stop.run_until_cancelled(tokio::time::sleep(span)).await.is_some()

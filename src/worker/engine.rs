@@ -330,7 +330,7 @@ impl<S: Source> Engine<S> {
             Ok(did_something) => {
                 self.failed_recoveries = 0;
                 if did_something {
-                    self.control.progress.fetch_add(1, Ordering::AcqRel);
+                    self.control.note_progress();
                     (self.woken, pause) = (true, Duration::ZERO);
                 }
             }

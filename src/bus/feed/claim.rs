@@ -104,8 +104,10 @@ impl<S: Send + 'static> Feed<S> {
 
     /// The types that this process knows, less what an operator has paused or removed.
     fn claimable_types(&self, stored: &Subscription) -> Vec<String> {
+        // A subscription that has been lost may have been paused, so it waits until it is back.
+        let is_stopped = stored.id.is_empty() || stored.gate.is_some();
         let is_open = |name: &&String| {
-            stored.gate.is_none() && stored.pause_of(name).is_none() && !stored.has_removed(name)
+            !is_stopped && stored.pause_of(name).is_none() && !stored.has_removed(name)
         };
         self.types.iter().filter(is_open).cloned().collect()
     }

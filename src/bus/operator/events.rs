@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use super::{Delivery, Events, Operator};
 use crate::clock::Timestamp;
 use crate::session::Conn;
-use crate::store::{EventPlace, StoredEvent};
+use crate::store::{EventPlace, EventQuery, StoredEvent};
 use crate::{Headers, List, RelayBus, Result, TraceContext, limits};
 
 /// An event as it is stored.
@@ -71,6 +71,14 @@ impl<S: Send + 'static> Operator<S> {
             let sequence = it.sequence.unwrap_or(0).cast_signed();
             (Timestamp::from(it.published_at).0, it.id.clone(), sequence)
         })
+    }
+
+    /// A page of events, perhaps without their payloads and headers.
+    pub(in crate::bus) async fn search(&self, query: EventQuery) -> Result<Vec<StoredEvent>> {
+        self.call(|bus, mut session| async move {
+            bus.store().search(&mut session.conn()?, &query).await
+        })
+        .await
     }
 }
 

@@ -4,7 +4,7 @@
 //! past retention. A requeue writes one of those rows, so it and the purge cannot both commit. An
 //! event that has to stay is put back in the line, so a purge does not read it again each time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
@@ -14,7 +14,7 @@ use mongodb::ClientSession;
 use super::{Deliveries, OnProgress, Operator, Retention};
 use crate::clock::Timestamp;
 use crate::session::Session;
-use crate::store::{EventQuery, StoredEvent};
+use crate::store::{EventQuery, Periods, StoredEvent};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{RelayBus, Result};
 
@@ -32,6 +32,8 @@ pub struct Purged {
     pub keys: u64,
     /// Whether it ended early, because a subscriber awaits a replay.
     pub stopped_by_replay: bool,
+    /// Whether it could delete nothing, because the store has [no retention](Operator::retention) yet.
+    pub awaits_retention: bool,
 }
 
 /// How far back events are retained.
@@ -56,7 +58,8 @@ pub struct Purge<'o, S = ClientSession> {
 /// One pass over the events that were old enough when it began.
 #[derive(Clone)]
 struct Pass {
-    retention: Retention,
+    periods: Periods,
+    batch_size: usize,
     now: Timestamp,
     after: Option<(Timestamp, String)>,
     purged: Purged,
@@ -64,8 +67,11 @@ struct Pass {
 }
 
 impl<S: Send + 'static> Operator<S> {
-    /// Deletes the events whose deliveries are all finished and past `retention`. Workers do this
-    /// on a schedule. It deletes nothing while a subscriber [awaits a replay](crate::Stats::awaits_replay).
+    /// Deletes the events whose deliveries are all finished and past retention. Workers do this on a
+    /// schedule. It deletes nothing while a subscriber [awaits a replay](crate::Stats::awaits_replay).
+    ///
+    /// It obeys [the stored retention](Self::retention). `retention` can keep more than that, and less
+    /// only if nobody has set one.
     pub fn purge(&self, retention: Retention) -> Purge<'_, S> {
         Purge { operator: self, retention, idle_keys: None, on_progress: Box::new(|_| ()) }
     }
@@ -112,17 +118,27 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
         retention.check()?;
         operator.cancel_stragglers().await?;
         let now = operator.now().await?;
-        let mut pass =
-            Pass { retention, now, after: None, purged: Purged::default(), is_done: false };
-        while !pass.is_done {
+        let batch_size = retention.batch_size;
+        let mut purged = Purged::default();
+        let mut after = None;
+        loop {
             if operator.bus.subscriptions().await?.iter().any(|it| it.gate.is_some()) {
-                return Ok(Purged { stopped_by_replay: true, ..pass.purged });
+                return Ok(Purged { stopped_by_replay: true, ..purged });
             }
-            pass = detached(2 * DATABASE_WAIT, operator.bus.clone().purge_page(pass)).await?;
+            // Read for each page, since somebody may lengthen it while a long purge runs.
+            let Some(periods) = retention.under(&operator.bus.retention_policy().await?) else {
+                return Ok(Purged { awaits_retention: true, ..purged });
+            };
+            let pass = Pass { periods, batch_size, now, after, purged, is_done: false };
+            let pass = detached(2 * DATABASE_WAIT, operator.bus.clone().purge_page(pass)).await?;
             (self.on_progress)(&pass.purged);
+            purged = pass.purged;
+            after = pass.after;
+            if pass.is_done {
+                break;
+            }
         }
-        let (mut purged, mut next) =
-            (pass.purged, self.idle_keys.map(|idle| (now - idle, String::new())));
+        let mut next = self.idle_keys.map(|idle| (now - idle, String::new()));
         while let Some((cutoff, after)) = next {
             let (deleted, last) =
                 operator.call(|bus, session| bus.purge_keys(session, cutoff, after)).await?;
@@ -170,11 +186,12 @@ impl<S: Send + 'static> RelayBus<S> {
 
     async fn purge_in(&self, session: &mut Session<S>, mut pass: Pass) -> Result<Pass> {
         let conn = &mut session.conn()?;
-        let (store, Pass { retention, now, .. }) = (self.store(), &pass);
-        let (retention, now, cutoff) = (retention.clone(), *now, *now - retention.finished);
+        let store = self.store();
+        let Pass { periods, batch_size, now, .. } = pass;
+        let cutoff = now - periods.finished;
         let after = pass.after.as_ref().map(|(time, id)| (*time, id.as_str()));
-        let mut events = store.quiet_events(conn, cutoff, after, retention.batch_size).await?;
-        let mut room = retention.batch_size;
+        let mut events = store.quiet_events(conn, cutoff, after, batch_size).await?;
+        let mut room = batch_size;
         events.retain(|event| {
             let fits = room > 0;
             room = room.saturating_sub(event.subscribers.len());
@@ -187,13 +204,17 @@ impl<S: Send + 'static> RelayBus<S> {
         let rows = store.rows(conn, &targets).await?;
         let mut kept = HashMap::<&str, Timestamp>::new();
         for row in &rows {
-            let quiet_since = retention.quiet_since(row);
+            let quiet_since = periods.quiet_since(row);
             if quiet_since.is_none_or(|time| time > cutoff) {
                 // Never later than now, so that a shorter retention takes effect in good time.
                 let time = quiet_since.map_or(now, |time| time.min(now));
                 kept.entry(&row.event_id).and_modify(|t| *t = time.max(*t)).or_insert(time);
             }
         }
+        // A delivery that has gone missing may have been unfinished, and its event can bring it back.
+        let present: HashSet<_> = rows.iter().map(|row| &row.target.id).collect();
+        let damaged = events.iter().filter(|it| it.targets().any(|at| !present.contains(&at.id)));
+        kept.extend(damaged.map(|event| (event.id.as_str(), now)));
         let is_doomed = |id: &str| !kept.contains_key(id);
         let ids: Vec<_> =
             events.iter().map(|event| event.id.as_str()).filter(|id| is_doomed(id)).collect();

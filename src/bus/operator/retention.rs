@@ -1,36 +1,64 @@
 //! How long finished work is kept.
+//!
+//! A retention is stored with the data, under each subscriber of the worker that set it. Every purge
+//! goes by the longest of those, so no process can cut another's history short, and a service changes
+//! its own by setting another.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::Operator;
 use crate::clock::Timestamp;
-use crate::store::{DeliveryState, Row};
-use crate::{Result, limits};
+use crate::store::{DeliveryState, Periods, RetentionPolicy, RetentionSetting, Row};
+use crate::task::{DATABASE_WAIT, insist};
+use crate::{Error, RelayBus, Result, limits, program};
+
+const DEFAULT: Periods = Periods { finished: Duration::from_hours(7 * 24), dead: None };
+
+/// The owners that are no subscriber. No subscriber's id holds an `@`.
+const OPERATOR: &str = "@operator";
+const IDLE_WORKER: &str = "@worker";
 
 /// How long finished deliveries are kept, and with them their events.
 ///
-/// The default is 7 days, and 30 days for dead letters. Held ones are never purged.
+/// The default stands for [the stored retention](Operator::retention), whatever that is. A dead
+/// letter that holds its key is never purged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Retention {
-    pub(super) finished: Duration,
-    dead: Duration,
+    periods: Option<Periods>,
     pub(super) batch_size: usize,
+}
+
+/// The retention that every purge obeys.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoredRetention {
+    /// How long completed and cancelled deliveries are kept. Without it nothing is purged, as in a
+    /// store of format 1 whose retention nobody has set since it was migrated.
+    pub finished: Option<Duration>,
+    /// How long dead letters are kept. Without it they stay until somebody decides them.
+    pub dead: Option<Duration>,
+    /// The [programs](crate::WorkerBuilder::program) that have set one. With none, it is the default.
+    pub set_by: Vec<String>,
 }
 
 impl Default for Retention {
     fn default() -> Self {
-        Self::new(Self::FINISHED, Self::DEAD)
+        Self { periods: None, batch_size: 500 }
     }
 }
 
 impl Retention {
-    pub(crate) const FINISHED: Duration = Duration::from_hours(7 * 24);
-    pub(crate) const DEAD: Duration = Duration::from_hours(30 * 24);
+    /// Keeps completed and cancelled deliveries for `finished`, and dead letters until somebody
+    /// decides them.
+    pub fn of(finished: Duration) -> Self {
+        Self { periods: Some(Periods { finished, dead: None }), ..Self::default() }
+    }
 
-    /// Keeps completed and cancelled deliveries for `finished`, and dead letters for `dead`, which
-    /// must not be shorter.
+    /// The same, except that dead letters are purged too, after `dead`. That must not be shorter.
     pub fn new(finished: Duration, dead: Duration) -> Self {
-        Self { finished, dead, batch_size: 500 }
+        Self { periods: Some(Periods { finished, dead: Some(dead) }), ..Self::default() }
     }
 
     /// About how many deliveries one transaction deletes. The default is 500.
@@ -40,17 +68,106 @@ impl Retention {
 
     pub(crate) fn check(&self) -> Result<()> {
         limits::check_range("purge batch size", self.batch_size, 1..=5000)?;
-        limits::check_range("retention", self.finished, Duration::ZERO..=limits::DELAY)?;
-        limits::check_range("retention of dead letters", self.dead, self.finished..=limits::DELAY)
+        let Periods { finished, dead } = self.periods.unwrap_or(DEFAULT);
+        limits::check_range("retention", finished, Duration::ZERO..=limits::DELAY)?;
+        let dead = dead.unwrap_or(finished);
+        limits::check_range("retention of dead letters", dead, finished..=limits::DELAY)
     }
 
-    /// The time from which the usual retention would let the row go, if it is finished.
-    pub(super) fn quiet_since(&self, row: &Row) -> Option<Timestamp> {
-        let longer = if row.state == DeliveryState::Dead {
-            self.dead - self.finished
-        } else {
-            Duration::ZERO
+    /// The same batch size, with whatever is stored.
+    pub(in crate::bus) fn as_stored(&self) -> Self {
+        Self { periods: None, ..*self }
+    }
+
+    /// What a purge that asks for this retention goes by, unless it may delete nothing.
+    pub(super) fn under(&self, policy: &RetentionPolicy) -> Option<Periods> {
+        if policy.settings.is_empty() {
+            return policy.default_applies.then(|| self.periods.unwrap_or(DEFAULT));
+        }
+        let stored = policy.settings.values().map(|setting| setting.periods);
+        stored.chain(self.periods).reduce(|a, b| Periods {
+            finished: a.finished.max(b.finished),
+            dead: a.dead.zip(b.dead).map(|(a, b)| a.max(b)),
+        })
+    }
+}
+
+impl Periods {
+    /// The time from which the period for finished rows would let this one go, if it may go at all.
+    pub(super) fn quiet_since(self, row: &Row) -> Option<Timestamp> {
+        let finished_at = row.finished_at.filter(|_| row.state.is_finished())?;
+        match row.state {
+            DeliveryState::Dead => Some(finished_at + self.dead?.saturating_sub(self.finished)),
+            _ => Some(finished_at),
+        }
+    }
+}
+
+impl<S: Send + 'static> Operator<S> {
+    /// The retention that every purge obeys: the longest that any service has set.
+    pub async fn retention(&self) -> Result<StoredRetention> {
+        self.retention_with(&Retention::default()).await
+    }
+
+    /// The same, for a purge that asks for one of its own.
+    pub(crate) async fn retention_with(&self, asked: &Retention) -> Result<StoredRetention> {
+        let policy = self.bus.retention_policy().await?;
+        let periods = asked.under(&policy);
+        let set_by: BTreeSet<_> = policy.settings.into_values().map(|it| it.set_by).collect();
+        Ok(StoredRetention {
+            finished: periods.map(|periods| periods.finished),
+            dead: periods.and_then(|periods| periods.dead),
+            set_by: set_by.into_iter().collect(),
+        })
+    }
+
+    /// Stores a retention in the place of all that have been set, also if it is shorter. A worker
+    /// that [has one](crate::WorkerBuilder::retention) stores that again when it next registers.
+    pub async fn set_retention(&self, retention: Retention) -> Result<()> {
+        retention.check()?;
+        let problem = "it names no period; use `Retention::of` or `Retention::new`";
+        let periods = retention.periods.ok_or_else(|| Error::invalid("retention", problem))?;
+        let setting = RetentionSetting { periods, set_by: program::name() };
+        self.bus.store_retention(vec![OPERATOR.into()], setting, true).await
+    }
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// Stores a worker's retention, if it has one.
+    pub(in crate::bus) async fn register_retention(
+        &self,
+        retention: &Retention,
+        mut subscribers: Vec<String>,
+        program: &str,
+    ) -> Result<()> {
+        let Some(periods) = retention.periods else { return Ok(()) };
+        if subscribers.is_empty() {
+            subscribers.push(IDLE_WORKER.into());
+        }
+        let setting = RetentionSetting { periods, set_by: program.into() };
+        self.store_retention(subscribers, setting, false).await?;
+        if retention.under(&self.retention_policy().await?) != Some(periods) {
+            tracing::info!(
+                "a longer retention than this worker's is stored, and counts; see `relaybus retention`"
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) async fn retention_policy(&self) -> Result<RetentionPolicy> {
+        let read = |bus: Self| async move { bus.store().retention().await };
+        insist(DATABASE_WAIT, || read(self.clone())).await
+    }
+
+    async fn store_retention(
+        &self,
+        owners: Vec<String>,
+        setting: RetentionSetting,
+        replaces_all: bool,
+    ) -> Result<()> {
+        let write = |bus: Self, owners: Vec<String>, setting| async move {
+            bus.store().set_retention(&owners, &setting, replaces_all).await
         };
-        Some(row.finished_at.filter(|_| row.state.is_finished())? + longer)
+        insist(DATABASE_WAIT, || write(self.clone(), owners.clone(), setting.clone())).await
     }
 }

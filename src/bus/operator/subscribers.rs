@@ -101,7 +101,7 @@ impl<S: Send + 'static> Operator<S> {
         found.ok_or_else(|| Error::UnknownSubscriber { id: subscriber.into() })
     }
 
-    async fn peek(&self) -> Result<Vec<Subscription>> {
+    pub(in crate::bus) async fn peek(&self) -> Result<Vec<Subscription>> {
         let read = |bus: RelayBus<S>| async move { bus.store().peek().await };
         insist(DATABASE_WAIT, || read(self.bus.clone())).await
     }

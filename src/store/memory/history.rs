@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::{MemorySession, Tables};
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, StoredEvent};
+use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, Row, StoredEvent};
 
 type Conn<'s> = crate::session::Conn<'s, MemorySession>;
 
@@ -82,6 +82,37 @@ impl History<MemorySession> for Tables {
     ) -> Result<Vec<KeyCounter>> {
         let keys = self.keys.view(conn.session);
         Ok(keys.all().filter(|it| it.key.as_str() > after).take(limit).cloned().collect())
+    }
+
+    async fn counters_of(&self, conn: &mut Conn<'_>, keys: &[&str]) -> Result<Vec<KeyCounter>> {
+        let counters = self.keys.view(conn.session);
+        Ok(keys.iter().filter_map(|key| counters.get(key).cloned()).collect())
+    }
+
+    async fn keyed_events(
+        &self,
+        conn: &mut Conn<'_>,
+        (key, sequence): (&str, i64),
+        limit: usize,
+    ) -> Result<Vec<StoredEvent>> {
+        let is_from = |it: &&StoredEvent| (it.key.as_deref(), it.sequence) >= (Some(key), sequence);
+        let mut events =
+            Vec::from_iter(self.events.view(conn.session).all().filter(is_from).cloned());
+        events.sort_by(|a, b| (&a.key, a.sequence).cmp(&(&b.key, b.sequence)));
+        events.truncate(limit);
+        Ok(events)
+    }
+
+    async fn renumber(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
+        for event @ StoredEvent { id, sequence, .. } in events {
+            self.edit(conn, id, |stored| StoredEvent { sequence: *sequence, ..stored })?;
+            let mut rows = self.deliveries.view(conn.session);
+            for target in event.targets() {
+                let row = rows.get(&target.id).cloned();
+                rows.put(&target.id, row.map(|row| Row { sequence: *sequence, ..row }))?;
+            }
+        }
+        Ok(())
     }
 
     async fn delete_unused(&self, conn: &mut Conn<'_>, counters: &[KeyCounter]) -> Result<u64> {

@@ -7,6 +7,7 @@ mod registry;
 mod session;
 mod table;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -16,7 +17,8 @@ pub use self::session::MemorySession;
 use self::session::MemoryTransactor;
 pub(crate) use self::table::Table;
 use super::{
-    Backend, EventStore, Heartbeat, KeyCounter, ReplayMark, Row, StoredEvent, Subscription, uuid_v7,
+    Backend, EventStore, Heartbeat, KeyCounter, ReplayMark, RetentionSetting, Row, StoredEvent,
+    Subscription, uuid_v7,
 };
 use crate::clock::Timestamp;
 use crate::{Clock, Result};
@@ -39,6 +41,7 @@ struct Tables {
     purged: Table<Timestamp>,
     subscriptions: Mutex<Vec<Subscription>>,
     workers: Mutex<Vec<Heartbeat>>,
+    retention: Mutex<BTreeMap<String, RetentionSetting>>,
 }
 
 pub(crate) struct SystemClock;

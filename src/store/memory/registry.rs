@@ -7,7 +7,9 @@ use async_trait::async_trait;
 use super::Tables;
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::store::{Amendment, Gate, Heartbeat, Registry, Subscription};
+use crate::store::{
+    Amendment, Gate, Heartbeat, Registry, RetentionPolicy, RetentionSetting, Subscription,
+};
 use crate::task::lock;
 
 #[async_trait]
@@ -43,6 +45,11 @@ impl Registry for Tables {
         Ok(())
     }
 
+    /// Nothing can be lost here.
+    async fn restore(&self, _: &Subscription, _: &[String]) -> Result<()> {
+        Ok(())
+    }
+
     async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()> {
         let mut stored = lock(&self.subscriptions);
         if let Some(found) = stored.iter_mut().find(|it| it.id == subscriber && !it.removed) {
@@ -68,6 +75,24 @@ impl Registry for Tables {
 
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>> {
         Ok(lock(&self.workers).iter().filter(|worker| worker.until > now).cloned().collect())
+    }
+
+    async fn retention(&self) -> Result<RetentionPolicy> {
+        Ok(RetentionPolicy { default_applies: true, settings: lock(&self.retention).clone() })
+    }
+
+    async fn set_retention(
+        &self,
+        owners: &[String],
+        setting: &RetentionSetting,
+        replaces_all: bool,
+    ) -> Result<()> {
+        let mut settings = lock(&self.retention);
+        if replaces_all {
+            settings.clear();
+        }
+        settings.extend(owners.iter().map(|owner| (owner.clone(), setting.clone())));
+        Ok(())
     }
 }
 

@@ -11,7 +11,7 @@ use super::documents::{self, EventDocument};
 use super::{MongoStore, indexes};
 use crate::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, collect, first, one_batch};
-use crate::store::{Events, KeyCounter, Row, StoredEvent, Target};
+use crate::store::{Events, History, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
@@ -35,9 +35,7 @@ impl Events<ClientSession> for MongoStore {
                 .map(|(key, count)| Statement::upsert(doc! { "_id": key }, advance(*count)));
             mongo::update(conn, self.namespace(&self.keys), Vec::from_iter(upserts)).await?;
             let names: Vec<_> = counts.iter().map(|(key, _)| *key).collect();
-            let find =
-                keys.find(doc! { "_id": { "$in": names } }).batch_size(one_batch(counts.len()));
-            collect(find.session(&mut *conn.session).await?, conn.session).await?
+            self.counters_of(conn, &names).await?
         };
         let mut last: HashMap<_, _> = counters.into_iter().map(|it| (it.key.clone(), it)).collect();
         let in_order = counts.iter().map(|(key, _)| last.remove(*key));

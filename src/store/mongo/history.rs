@@ -11,11 +11,12 @@ use mongodb::options::{ReadConcern, ReadPreference};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{MongoStore, indexes};
+use super::{MongoStore, documents, indexes};
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::mongo::{
-    self, READ_TIME, Statement, UNAUTHORIZED, binary, code_of, collect, first, int, uuid_of,
+    self, READ_TIME, Statement, UNAUTHORIZED, binary, code_of, collect, first, int, one_batch,
+    uuid_of,
 };
 use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, StoredEvent};
 
@@ -155,6 +156,36 @@ impl History<ClientSession> for MongoStore {
         let find = keys.find(doc! { "_id": { "$gt": after } }).sort(doc! { "_id": 1 });
         let find = find.limit(int(limit)).max_time(READ_TIME);
         collect(find.session(&mut *conn.session).await?, conn.session).await
+    }
+
+    async fn counters_of(&self, conn: &mut Conn<'_>, keys: &[&str]) -> Result<Vec<KeyCounter>> {
+        let counters = self.keys.clone_with_type::<KeyCounter>();
+        let find = counters.find(doc! { "_id": { "$in": keys } }).batch_size(one_batch(keys.len()));
+        collect(find.session(&mut *conn.session).await?, conn.session).await
+    }
+
+    async fn keyed_events(
+        &self,
+        conn: &mut Conn<'_>,
+        (key, sequence): (&str, i64),
+        limit: usize,
+    ) -> Result<Vec<StoredEvent>> {
+        let filter = doc! { "$or": [
+            { "key": { "$exists": true, "$eq": key }, "sequence": { "$gte": sequence } },
+            { "key": { "$exists": true, "$gt": key } },
+        ] };
+        self.find_envelopes(conn, filter, first(limit, indexes::key(), indexes::key())).await
+    }
+
+    async fn renumber(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
+        let set = |event: &StoredEvent| doc! { "$set": { "sequence": event.sequence } };
+        let of_event = |event: &StoredEvent| Statement::one(doc! { "_id": &event.id }, set(event));
+        let of_rows = |event: &StoredEvent| {
+            Statement::all(documents::only(&Vec::from_iter(event.targets())), set(event))
+        };
+        let (own, rows) = events.iter().map(|event| (of_event(event), of_rows(event))).unzip();
+        mongo::update(conn, self.namespace(&self.events), own).await?;
+        mongo::update(conn, self.namespace(&self.deliveries), rows).await.map(drop)
     }
 
     async fn delete_unused(&self, conn: &mut Conn<'_>, counters: &[KeyCounter]) -> Result<u64> {

@@ -10,6 +10,7 @@ mod history;
 mod indexes;
 mod payload;
 mod registry;
+mod retention;
 
 use std::fmt;
 use std::sync::Arc;
@@ -156,7 +157,7 @@ impl MongoEventStore {
         let (schema, topology) = self.managed(!self.manual_schema).await?;
         schema.ensure().await?;
         let collection = |name| self.db.collection(&self.name(name));
-        let store = MongoStore {
+        let store = Arc::new(MongoStore {
             has_bulk_write: insist(DATABASE_WAIT, || has_bulk_write(collection(KEYS))).await?,
             is_sharded: topology == Topology::Sharded,
             events: collection(EVENTS),
@@ -167,11 +168,13 @@ impl MongoEventStore {
             schema,
             format: self.format(),
             format_watch: FormatWatch::default(),
-        };
+        });
+        let begin_retention = |store: Arc<MongoStore>| async move { store.begin_retention().await };
+        insist(DATABASE_WAIT, || begin_retention(store.clone())).await?;
         let renewal_client = self.renewal_client.as_ref().unwrap_or(self.db.client());
         let renewal_db = mongo::majority(renewal_client, self.db.name());
         Ok(Backend {
-            store: Arc::new(store),
+            store,
             business: Arc::new(business),
             own: Arc::new(MongoTransactor::new(&keys)),
             guarded: Arc::new(MongoTransactor::guarded(&keys)),

@@ -14,7 +14,10 @@ use crate::Result;
 use crate::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement};
 use crate::session::Conn;
-use crate::store::{Amendment, Gate, Heartbeat, Pause, Plan, Registry, Subscription};
+use crate::store::{
+    Amendment, Gate, Heartbeat, Pause, Plan, Registry, RetentionPolicy, RetentionSetting,
+    Subscription,
+};
 
 /// Every process that shares a database must agree on this, so it is no setting.
 const STALENESS: Duration = Duration::from_millis(500);
@@ -29,9 +32,22 @@ fn the_document() -> Document {
     doc! { "_id": "subscriptions" }
 }
 
-/// Where a subscriber's entry is. A dot would nest, and an id holds no slash.
+/// A subscriber's id as the name of a field. A dot would nest, and an id holds no slash.
+pub(super) fn field_name(subscriber: &str) -> String {
+    subscriber.replace('.', "/")
+}
+
+/// Where a subscriber's entry is.
 fn path(subscriber: &str) -> String {
-    format!("subscribers.{}", subscriber.replace('.', "/"))
+    format!("subscribers.{}", field_name(subscriber))
+}
+
+fn pause_document(Pause { event_type, at }: &Pause) -> Document {
+    doc! { "type": event_type, "at": *at }
+}
+
+fn plan_document(Plan { id, since, rerun, effects, is_catch_up }: &Plan) -> Document {
+    doc! { "id": id, "since": *since, "rerun": rerun, "effects": effects, "catchUp": is_catch_up }
 }
 
 #[async_trait]
@@ -80,17 +96,50 @@ impl Registry for MongoStore {
         Ok(())
     }
 
+    async fn restore(&self, it: &Subscription, lost_types: &[String]) -> Result<()> {
+        // The whole collection may have gone. This creates the document, which the last write must not.
+        self.format.stamp().await?;
+        self.subscriptions().await?;
+        let field = |name: &str| format!("{}.{name}", path(&it.id));
+        let mut filter = the_document();
+        filter.insert(field("removed"), doc! { "$ne": true });
+        filter.insert(field("types"), doc! { "$not": { "$all": lost_types } });
+        let mut set = doc! {
+            field("id"): &it.id,
+            field("removed"): false,
+            field("holdKeyWhenDead"): it.hold_key_when_dead,
+            field("registeredAt"): it.registered_at,
+            field("pauses"): Vec::from_iter(it.pauses.iter().map(pause_document)),
+        };
+        if let Some(Gate { at, plan }) = &it.gate {
+            let mut gate = doc! { "at": *at };
+            if let Some(plan) = plan {
+                gate.insert("plan", plan_document(plan));
+            }
+            set.insert(field("gate"), gate);
+        }
+        let change = doc! {
+            "$set": set,
+            "$max": { field("generation"): i64::from(it.generation) },
+            "$addToSet": {
+                field("types"): { "$each": &it.types },
+                field("removedTypes"): { "$each": &it.removed_types },
+            },
+        };
+        Ok(self.subscriptions.update_one(filter, change).await.map(drop)?)
+    }
+
     async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()> {
         let (path, mut filter) = (path(subscriber), the_document());
         let field = |name: &str| format!("{path}.{name}");
         filter.insert(field("removed"), false);
         let change = match amendment {
-            Amendment::Pause(Pause { event_type, at }) => {
+            Amendment::Pause(pause) => {
                 filter.insert(
                     field("pauses"),
-                    doc! { "$not": { "$elemMatch": { "type": event_type } } },
+                    doc! { "$not": { "$elemMatch": { "type": &pause.event_type } } },
                 );
-                doc! { "$push": { field("pauses"): { "type": event_type, "at": *at } } }
+                doc! { "$push": { field("pauses"): pause_document(pause) } }
             }
             Amendment::ResumeAll => doc! { "$unset": { field("pauses"): "" } },
             Amendment::Resume(name) => doc! { "$pull": { field("pauses"): { "type": name } } },
@@ -103,13 +152,12 @@ impl Registry for MongoStore {
                 "$unset": { field("types"): "", field("pauses"): "", field("gate"): "" },
                 "$addToSet": { field("removedTypes"): { "$each": types } },
             },
-            Amendment::BeginReplay(at, Plan { id, since, rerun, effects }) => {
+            Amendment::BeginReplay(at, plan) => {
                 filter.insert(field("gate.plan"), doc! { "$exists": false });
-                let plan = doc! { "id": id, "since": *since, "rerun": rerun, "effects": effects };
                 doc! {
-                    "$set": { field("gate.plan"): plan },
+                    "$set": { field("gate.plan"): plan_document(plan) },
                     "$min": { field("gate.at"): *at },
-                    "$inc": { field("generation"): i32::from(*rerun) },
+                    "$inc": { field("generation"): i32::from(plan.rerun) },
                 }
             }
             Amendment::EndReplay(plan) => {
@@ -156,6 +204,19 @@ impl Registry for MongoStore {
         let workers = self.workers.clone_with_type::<Heartbeat>();
         let live = workers.find(doc! { "until": { "$gt": now } }).max_time(READ_TIME).await?;
         Ok(live.try_collect().await?)
+    }
+
+    async fn retention(&self) -> Result<RetentionPolicy> {
+        self.read_retention().await
+    }
+
+    async fn set_retention(
+        &self,
+        owners: &[String],
+        setting: &RetentionSetting,
+        replaces_all: bool,
+    ) -> Result<()> {
+        self.write_retention(owners, setting, replaces_all).await
     }
 }
 

@@ -86,7 +86,12 @@ async fn a_transactional_batch_takes_effect_once_around_its_guilty_event() -> Te
         }
         if labels(&batch).contains("a3") { Err(HandlerError::fatal("no")) } else { Ok(()) }
     };
-    kit.subscribe(TxSubscriber::new("s", (place.clone(), log.clone())).on_batch(project)).await?;
+    kit.subscribe(
+        TxSubscriber::new("s", (place.clone(), log.clone()))
+            .on_batch(project)
+            .release_key_when_dead(),
+    )
+    .await?;
     let causes = Log::default();
     kit.subscribe(Subscriber::new("t", causes.clone()).on(
         async |causes: Log, e: Memo, cx: Context| {

@@ -29,7 +29,7 @@ async fn each_answer_has_its_effect() -> Test {
     });
     let expected = [
         "pending 1 1 error: outer: inner",
-        "dead 1 0 http: gone",
+        "held 1 0 http: gone",
         "pending 1 3600 error: throttled",
         "pending 0 60 -",
         "pending 1 1 panic: boom",
@@ -51,7 +51,7 @@ async fn attempts_run_out_and_a_requeue_brings_fresh_ones() -> Test {
         kit.drain().await?;
         kit.clock().advance(HOUR);
     }
-    assert_eq!(states(kit.bus()).await, [(DeliveryState::Dead, 5)]);
+    assert_eq!(states(kit.bus()).await, [(DeliveryState::Held, 5)]);
 
     kit.bus().operator().requeue(&Deliveries::of("s").dead()).await?;
     assert_eq!(kit.drain().await?.retried, 1);
@@ -93,6 +93,7 @@ async fn an_event_that_kills_its_process_dies_alone() -> Test {
             &log,
             async |label, _, _| if label == "a2" { std::future::pending().await } else { Ok(()) },
         )
+        .release_key_when_dead()
     };
     let mut running = Running::start(worker(&kit, poisoned()).await);
     warm_up(&kit).await?;

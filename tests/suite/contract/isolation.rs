@@ -144,7 +144,9 @@ async fn a_requeued_head_that_has_to_wait_starves_no_other_key() -> Test {
         "a2" => std::future::pending().await,
         _ => Ok(()),
     });
-    let running = Running::start(worker(&kit, slow.concurrency(2).timeout(HOUR)).await);
+    let running = Running::start(
+        worker(&kit, slow.release_key_when_dead().concurrency(2).timeout(HOUR)).await,
+    );
     publish(kit.bus(), ["a1", "a2"]).await?;
     log.has("a2").await;
     kit.bus().operator().requeue(&Deliveries::all()).await?;

@@ -7,6 +7,7 @@ mod fencing;
 mod isolation;
 #[cfg(feature = "mail")]
 mod mail;
+mod misuse;
 mod operating;
 mod order;
 mod payloads;

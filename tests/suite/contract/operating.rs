@@ -9,8 +9,11 @@ async fn always_fatal(_: String, _: Context, _: Log) -> HandlerResult {
 #[tokio::test]
 async fn lists_filter_and_page_across_subscribers() -> Test {
     let ((_place, kit), log) = (setup().await, Log::default());
-    let both =
-        kit.bus().worker().subscribe(scripted(&log, always_fatal)).subscribe(recorder("t.x", &log));
+    let both = kit
+        .bus()
+        .worker()
+        .subscribe(scripted(&log, always_fatal).release_key_when_dead())
+        .subscribe(recorder("t.x", &log));
     kit.add(both.register().await?).await;
     let labels = ["1", "$ne1", "a1", "a2", "a3"];
     let drafts = || labels.map(|label| Draft::from(note(label)).id(label));

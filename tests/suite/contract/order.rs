@@ -75,15 +75,17 @@ async fn a1_dies_once(label: String, _: Context, log: Log) -> HandlerResult {
 }
 
 #[tokio::test]
-async fn a_dead_letter_holds_its_key_on_request() -> Test {
+async fn a_dead_letter_holds_its_key_by_default() -> Test {
     let ((_place, kit), log) = (setup().await, Log::default());
     log.push("go");
-    kit.subscribe(scripted(&log, a1_dies_once).hold_key_when_dead()).await?;
+    kit.subscribe(scripted(&log, a1_dies_once)).await?;
     publish(kit.bus(), ["a1", "a2"]).await?;
     kit.drain().await?;
     kit.clock().advance(DAY);
     kit.drain().await?;
     assert_eq!(states(kit.bus()).await, [(DeliveryState::Held, 1), (DeliveryState::Pending, 0)]);
+    assert_eq!(kit.bus().operator().stats("s").await?.held, 1);
+    assert_eq!(kit.bus().operator().why("s", "a").await?.obstacles[0].kind, ObstacleKind::Held);
     kit.bus().operator().requeue(&Deliveries::of("s")).await?;
     kit.drain().await?;
     assert_eq!(log.of_key("a"), ["a1", "a1", "a2"]);
@@ -93,7 +95,8 @@ async fn a_dead_letter_holds_its_key_on_request() -> Test {
 #[tokio::test]
 async fn a_requeued_dead_letter_waits_for_what_runs_and_goes_before_the_rest() -> Test {
     let ((place, kit), log) = (setup().await, Log::default());
-    let running = Running::start(worker(&kit, scripted(&log, a1_dies_once)).await);
+    let running =
+        Running::start(worker(&kit, scripted(&log, a1_dies_once).release_key_when_dead()).await);
     publish(kit.bus(), ["a1", "a2"]).await?;
     log.has("a2").await;
     publish(kit.bus(), ["a3"]).await?;

@@ -119,7 +119,7 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
             }
         },
     );
-    kit.subscribe(if holds_key { subscriber.hold_key_when_dead() } else { subscriber }).await?;
+    kit.subscribe(if holds_key { subscriber } else { subscriber.release_key_when_dead() }).await?;
 
     let (mut counts, mut steps) = ([0; 3], VecDeque::from(steps));
     for _ in 0..1000 {

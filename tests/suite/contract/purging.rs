@@ -18,8 +18,7 @@ async fn an_event_goes_only_when_all_its_deliveries_are_finished_and_old() -> Te
         "waiting" => Err(HandlerError::defer(100 * DAY)),
         _ => Ok(()),
     });
-    let both =
-        kit.bus().worker().subscribe(choosy.hold_key_when_dead()).subscribe(recorder("t", &log));
+    let both = kit.bus().worker().subscribe(choosy).subscribe(recorder("t", &log));
     kit.add(both.register().await?).await;
     publish(kit.bus(), ["1", "held", "waiting", "done"]).await?;
     kit.drain().await?;
@@ -31,9 +30,10 @@ async fn an_event_goes_only_when_all_its_deliveries_are_finished_and_old() -> Te
     };
     assert_eq!(purge(6).await, (0, 0, "1 done held unheard waiting".into()));
     assert_eq!(purge(1).await, (2, 2, "1 held waiting".into()));
-    assert_eq!(purge(22).await, (0, 0, "1 held waiting".into()));
-    assert_eq!(purge(1).await, (1, 2, "held waiting".into()));
-    assert_eq!(purge(60).await, (0, 0, "held waiting".into()));
+    assert_eq!(purge(60).await, (0, 0, "1 held waiting".into()), "nobody has decided them");
+    kit.bus().operator().set_retention(Retention::new(7 * DAY, 80 * DAY)).await?;
+    assert_eq!(purge(12).await, (0, 0, "1 held waiting".into()));
+    assert_eq!(purge(7).await, (1, 2, "held waiting".into()));
 
     // The key's counter has stayed, so its numbers are not used twice.
     publish(kit.bus(), ["done"]).await?;
@@ -52,5 +52,34 @@ async fn a_worker_purges_on_a_schedule() -> Test {
     eventually(String::new(), async || labels(&kit).await).await;
     assert_eq!(states(kit.bus()).await, []);
     running.stop().await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_longest_stored_retention_holds_for_every_process() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    let service = |id: &str| kit.bus().worker().subscribe(recorder(id, &log)).program(id);
+    let long = service("books").retention(Retention::of(90 * DAY)).without_purge();
+    let short = service("cache").retention(Retention::new(DAY, DAY));
+    kit.add(long.register().await?.and(short.register().await?)).await;
+    publish(kit.bus(), ["a1"]).await?;
+    kit.drain().await?;
+
+    kit.clock().advance(89 * DAY);
+    let other = peer(&place, &kit).await;
+    let ops = other.bus().operator();
+    drop(other.bus().worker().subscribe(recorder("books", &log)).register().await?);
+    for asked in [Retention::default(), Retention::of(SECOND)] {
+        assert_eq!(ops.purge(asked).await?.events, 0);
+    }
+    let stored = ops.retention().await?;
+    assert_eq!((stored.finished, stored.dead), (Some(90 * DAY), None));
+    assert_eq!(stored.set_by, ["books", "cache"]);
+
+    drop(service("books").retention(Retention::of(80 * DAY)).register().await?);
+    assert_eq!(ops.purge(Retention::of(90 * DAY)).await?.events, 0, "a purge may keep more");
+    assert_eq!(ops.purge(Retention::default()).await?.events, 1, "a service changes its own");
+    ops.set_retention(Retention::of(HOUR)).await?;
+    assert_eq!(ops.retention().await?.finished, Some(HOUR), "an operator changes everybody's");
     Ok(())
 }

@@ -143,3 +143,44 @@ async fn cancelling_a_long_key_lets_none_of_it_run() -> Test {
     assert_eq!(cancel.await?.changed, 1100);
     Ok(())
 }
+
+#[tokio::test]
+async fn what_a_removal_cancelled_can_be_requeued_and_keeps_its_delay() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    let ops = kit.bus().operator();
+    drop(worker(&kit, recorder("s", &log)).await);
+    let reminders = || ["a1", "b1"].map(|it| Draft::from(note(it)).id(it).delay(DAY));
+    kit.bus().transaction(async |tx| tx.publish_all(reminders()).await).await?;
+    kit.bus().transaction(async |tx| tx.cancel("b1").await).await?;
+    assert_eq!(ops.remove("s").await?.changed, 1);
+
+    let cancelled = Deliveries::of("s").state(DeliveryState::Cancelled);
+    let too_soon = ops.requeue(&cancelled).await.unwrap_err().to_string();
+    assert!(too_soon.contains("start a worker"), "{too_soon}");
+    kit.subscribe(recorder("s", &log)).await?;
+    assert_eq!(ops.requeue(&Deliveries::of("s")).await?.changed, 0, "the state must be named");
+    assert_eq!(ops.requeue(&cancelled).await?.changed, 1, "its publisher cancelled the other");
+    assert_eq!(kit.drain().await?.completed, 0);
+    kit.clock().advance(DAY);
+    kit.drain().await?;
+    assert_eq!(log.all(), ["a1"]);
+
+    let again = kit.bus().transaction(async |tx| tx.publish_all(reminders()).await).await?;
+    let answers = Vec::from_iter(again.iter().map(|it| (it.duplicate, it.cancelled, it.muted)));
+    assert_eq!(answers, [(true, false, false), (true, true, false)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_repair_changes_no_more_than_was_confirmed() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    let (ops, all) = (kit.bus().operator(), Deliveries::of("s"));
+    kit.subscribe(recorder("s", &log)).await?;
+    publish(kit.bus(), ["1", "2"]).await?;
+    let confirmed = ops.cancel(&all).dry_run().await?.changed;
+    publish(kit.bus(), ["3"]).await?;
+    let refused = ops.cancel(&all).at_most(confirmed).await;
+    assert!(matches!(refused, Err(Error::Changed { confirmed: 2, found: 3, .. })), "{refused:?}");
+    assert_eq!(ops.cancel(&all).at_most(3).await?.changed, 3);
+    Ok(())
+}

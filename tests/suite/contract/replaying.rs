@@ -306,3 +306,75 @@ async fn a_type_that_is_added_during_a_replay_gets_its_whole_history() -> Test {
     assert_eq!(ops.resume_replay("s").await?.added, 1101);
     Ok(())
 }
+
+#[tokio::test]
+async fn nothing_is_rebuilt_from_purged_history_unless_its_start_is_named() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    let ops = kit.bus().operator();
+    kit.subscribe(recorder("s", &log)).await?;
+    publish(kit.bus(), ["invoice1"]).await?;
+    kit.drain().await?;
+    kit.clock().advance(8 * DAY);
+    assert_eq!(ops.purge(Retention::default()).await?.events, 1);
+    publish(kit.bus(), ["payment1"]).await?;
+    kit.subscribe(recorder("new", &Log::default()).with_history()).await?;
+    kit.drain().await?;
+    settle_in(&kit);
+
+    for replay in [ops.replay("s").rerun(), ops.replay("new")] {
+        let error = replay.await.unwrap_err().to_string();
+        assert!(error.contains("have been purged") && error.contains("--since"), "{error}");
+    }
+    let stats = ops.stats("s").await?;
+    assert_eq!((stats.generation, stats.awaits_replay, stats.pending), (0, false, 0));
+    assert_eq!(ops.replay("s").rerun().since(kit.clock().now() - DAY).await?.reset, 1);
+    assert_eq!(ops.replay("new").since(kit.clock().now() - DAY).await?.added, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn muting_goes_along_with_a_transaction_that_is_lent_to_another_thread() -> Test {
+    let ((place, kit), log) = (setup().await, Log::default());
+    #[cfg(feature = "mail")]
+    let outbox = relaybus::mail::Outbox::builder(place.outbox_store(kit.clock()));
+    #[cfg(feature = "mail")]
+    let outbox = outbox.sender("shop@example.com").await?;
+    let lending = TxSubscriber::new("s", log.clone()).on(async move |log: Log, e: Note, _, tx| {
+        let lent = async {
+            #[cfg(feature = "mail")]
+            outbox.enqueue(tx.session(), crate::mail::hello("again").build()?).await?;
+            log.push(format!("muted: {}", tx.publish(memo(e.label)).await?.muted));
+            Ok(())
+        };
+        on_other_threads(lent).await
+    });
+    kit.subscribe(lending).await?;
+    publish(kit.bus(), ["a1"]).await?;
+    kit.drain().await?;
+    settle_in(&kit);
+    kit.bus().operator().replay("s").rerun().await?;
+    assert_eq!(kit.drain().await?.completed, 1);
+    assert_eq!(log.all(), ["muted: false", "muted: true"]);
+    assert_eq!(kit.published::<Memo>().await.len(), 1);
+    #[cfg(feature = "mail")]
+    {
+        let outbox = relaybus::mail::Outbox::builder(place.outbox_store(kit.clock())).await?;
+        assert_eq!(outbox.stats().await?.due, 1);
+    }
+    Ok(())
+}
+
+/// Does each step of `work` on a thread of its own, where the marks on the caller's task are not.
+async fn on_other_threads<T: Send>(work: impl Future<Output = T> + Send) -> T {
+    let mut work = std::pin::pin!(work);
+    let runtime = tokio::runtime::Handle::current();
+    let poll = |cx: &mut std::task::Context<'_>| {
+        let waker = cx.waker();
+        let step = || {
+            let _runtime = runtime.enter();
+            work.as_mut().poll(&mut std::task::Context::from_waker(waker))
+        };
+        std::thread::scope(|threads| threads.spawn(step).join().unwrap())
+    };
+    std::future::poll_fn(poll).await
+}

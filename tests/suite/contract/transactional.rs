@@ -88,7 +88,7 @@ async fn without_group_commit_a_neighbours_failure_reruns_nothing() -> Test {
     let failing = scripted_tx(&place, &log, async |label, _, _| {
         if label == "a30" { Err(HandlerError::fatal("no")) } else { Ok(()) }
     });
-    kit.subscribe(failing.without_group_commit()).await?;
+    kit.subscribe(failing.without_group_commit().release_key_when_dead()).await?;
     publish(kit.bus(), series("a", 40)).await?;
     let report = kit.drain().await?;
     assert_eq!((report.completed, report.dead), (39, 1));

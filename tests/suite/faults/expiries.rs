@@ -119,6 +119,6 @@ async fn a_recovery_that_fails_halfway_counts_the_dead_letter_that_it_made() -> 
     let fault = stage.fail(1, on_deliveries(refusal)).await;
     assert_eq!(worker.drain().await?.dead, 1);
     fault.reached(1).await;
-    assert_eq!((errors.all().len(), states(&stage.bus).await[0].0), (1, DeliveryState::Dead));
+    assert_eq!((errors.all().len(), states(&stage.bus).await[0].0), (1, DeliveryState::Held));
     Ok(())
 }

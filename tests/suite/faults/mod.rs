@@ -3,12 +3,14 @@
 mod claims;
 mod commits;
 mod cost;
+mod deadlines;
 mod expiries;
 mod groups;
 #[cfg(feature = "mail")]
 mod mail;
 mod outages;
 mod parking;
+mod pool;
 mod proxy;
 mod races;
 mod records;

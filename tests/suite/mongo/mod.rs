@@ -1,5 +1,6 @@
 //! What only MongoDB has, on the shared server.
 
+mod damage;
 #[cfg(feature = "mail")]
 mod format;
 mod running;

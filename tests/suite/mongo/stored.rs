@@ -69,7 +69,9 @@ async fn a_delivery_whose_event_was_deleted_dies_alone() -> Test {
     publish(&bus, ["a1", "a2"]).await?;
     collection(&db, "events").delete_one(doc! { "sequence": 1 }).await?;
     worker.drain().await?;
-    assert_eq!(log.all(), ["a2"]);
     assert_eq!(deliveries(&bus).await[0].failures[0].code, "missing_event");
+    bus.operator().bury(&Deliveries::of("s").dead()).await?;
+    worker.drain().await?;
+    assert_eq!(log.all(), ["a2"]);
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Transactions on the driver's sessions, and users' own error types.
 
+use std::task::Poll;
+
 use anyhow::Context as _;
 use axum::extract::State;
 use axum::response::IntoResponse;
@@ -17,6 +19,16 @@ enum ApiError {
     Bus(#[from] Error),
     #[error("database")]
     Database(#[from] mongodb::error::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum SeeThrough {
+    #[error(transparent)]
+    Bus(#[from] Error),
+    #[error(transparent)]
+    Database(#[from] mongodb::error::Error),
+    #[error("no product is called {0}")]
+    Unknown(&'static str),
 }
 
 impl IntoResponse for ApiError {
@@ -82,8 +94,17 @@ async fn a_write_conflict_is_retried_through_any_wrapping() -> Test {
     let as_handler =
         async |tx: &mut Tx| Ok::<_, HandlerError>(bump("handler", tx).await.context("x")?);
     bus.transaction(as_handler).await.unwrap();
-    assert_eq!(log.all().len(), 8);
-    assert_eq!(counter.find_one(doc! {}).await?.unwrap().get_i32("n")?, 4);
+    bus.transaction(async |tx| Ok::<_, SeeThrough>(bump("transparent", tx).await?)).await?;
+    assert_eq!(log.all().len(), 10);
+    assert_eq!(counter.find_one(doc! {}).await?.unwrap().get_i32("n")?, 5);
+
+    let users_text = bus.transaction(async |tx| {
+        log.push("label");
+        tx.publish(note("a1")).await?;
+        Err::<(), _>(SeeThrough::Unknown("TransientTransactionError"))
+    });
+    assert!(matches!(users_text.await, Err(SeeThrough::Unknown(_))));
+    assert_eq!(log.count("label"), 1);
     Ok(())
 }
 
@@ -119,5 +140,62 @@ async fn a_publish_that_was_dropped_halfway_commits_nothing() -> Test {
         collection(&db, "events").distinct("sequence", doc! {}).await?,
         [1_i64.into(), 2_i64.into()]
     );
+    Ok(())
+}
+
+/// `.ci/run` also runs this on MongoDB 7.0, where an event and its deliveries take two commands.
+#[tokio::test]
+async fn a_publish_that_is_dropped_in_a_callers_session_cannot_be_committed() -> Test {
+    let ((db, bus), log) = (setup().await, Log::default());
+    let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
+    let orders = db.collection::<Document>("orders");
+    db.create_collection("orders").await?;
+    let mut session = db.client().start_session().await?;
+    let mut dropped = 0;
+    // Drops the publish at each point where it waits, until it gets through.
+    loop {
+        session.start_transaction().await?;
+        orders.insert_one(doc! {}).session(&mut session).await?;
+        let mut joined = bus.join(&mut session);
+        let mut publishing = joined.publish(note(format!("k{dropped}k1"))).into_future();
+        let mut polls = 0;
+        let finished = std::future::poll_fn(|cx| {
+            polls += 1;
+            match publishing.poll_unpin(cx) {
+                Poll::Pending if polls <= dropped => Poll::Pending,
+                answer => Poll::Ready(answer),
+            }
+        });
+        let finished = finished.await;
+        drop(publishing);
+        if let Poll::Ready(published) = finished {
+            published?;
+            break session.commit_transaction().await?;
+        }
+        if dropped % 2 == 1 {
+            assert!(orders.insert_one(doc! {}).session(&mut session).await.is_err());
+        }
+        let refusal = Error::from(session.commit_transaction().await.unwrap_err());
+        assert!(refusal.is_transient(), "{refusal}");
+        dropped += 1;
+    }
+    assert!(dropped >= 3, "it was dropped at only {dropped} points");
+    assert_eq!(worker.drain().await?.completed, 1);
+    for collection in [orders, collection(&db, "events"), collection(&db, "keys")] {
+        assert_eq!(collection.count_documents(doc! {}).await?, 1, "{}", collection.name());
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_batch_is_refused_as_soon_as_it_passes_its_limit() -> Test {
+    let ((_db, bus), log) = (setup().await, Log::default());
+    let headers = |n: usize| {
+        log.push("encoded");
+        Draft::from(note(n.to_string())).header("h", "x".repeat(limits::HEADER_BYTES - 1))
+    };
+    let refused = bus.transaction(async |tx| tx.publish_all((0..10_000).map(headers)).await).await;
+    assert!(refused.unwrap_err().to_string().contains("bytes; split it"));
+    assert_eq!(log.all().len(), limits::BATCH_BYTES / limits::HEADER_BYTES);
     Ok(())
 }

@@ -71,14 +71,14 @@ async fn dead_letters_are_found_and_requeued_singly_and_in_bulk() -> Test {
     shop.worker.drain().await?;
     let stats = shop.json("stats").await;
     assert_eq!(
-        json!([stats["subscribers"][0]["id"], stats["subscribers"][0]["dead"], stats["mail"]]),
+        json!([stats["subscribers"][0]["id"], stats["subscribers"][0]["held"], stats["mail"]]),
         json!(["s", 3, null])
     );
     assert_eq!(shop.json("dead").await["groups"][0]["count"], 3);
     let first = shop.json("deliveries s --state dead,held --since 1h --limit 2").await;
     let rest = shop.json(&format!("deliveries --after {}", first["next"].as_str().unwrap())).await;
     assert_eq!(json!([rest["items"][0]["eventId"], rest["next"]]), json!(["c1", null]));
-    assert_eq!(shop.json("why s a").await["subscribers"][0]["deadLetters"][0]["eventId"], "a1");
+    assert_eq!(shop.json("why s a").await["subscribers"][0]["head"]["eventId"], "a1");
 
     shop.log.push("mended");
     assert_eq!(shop.text("requeue s --event a1").await, "Requeued 1 delivery.");
@@ -86,7 +86,7 @@ async fn dead_letters_are_found_and_requeued_singly_and_in_bulk() -> Test {
     assert_eq!(shop.json("requeue --code broken --dry-run").await["changed"], 2);
     let unconfirmed = fail(&mut shop.command("requeue s"), 2).await;
     assert!(unconfirmed.contains("2 deliveries") && unconfirmed.contains("--yes"), "{unconfirmed}");
-    assert_eq!(shop.count("dead").await, 2);
+    assert_eq!(shop.count("held").await, 2);
     assert_eq!(shop.json("requeue --all --yes").await, json!({ "changed": 2, "busy": 0 }));
     assert_eq!(shop.worker.drain().await?.completed, 3);
     Ok(())

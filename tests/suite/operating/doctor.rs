@@ -1,8 +1,9 @@
 //! `relaybus doctor` and `relaybus setup`.
 
-use mongodb::bson::{Document, doc};
-use relaybus::RelayBus;
+use mongodb::bson::{DateTime, Document, doc};
 use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::{HandlerError, RelayBus, Subscriber};
+use tracing_subscriber::layer::{Layer, SubscriberExt};
 
 use crate::support::cluster::Cluster;
 use crate::support::command::{fail, outputs, relaybus};
@@ -28,17 +29,105 @@ async fn missing_indexes_and_abandoned_subscribers_are_found() -> Test {
     let bus = RelayBus::mongo(&db).await?;
     let worker = bus.worker().subscribe(recorder("s", &Log::default())).register().await?;
     publish(&bus, ["a1"]).await?;
+    finds(&uri, "problem", "`s` has no worker, and 1 deliveries are due; start one").await;
+    let long_ago = doc! { "$set": { "subscribers.s.registeredAt": DateTime::from_millis(0) } };
+    let subscriptions = db.collection::<Document>("relaybus_subscriptions");
+    subscriptions.update_one(doc! { "_id": "subscriptions" }, long_ago).await?;
     finds(&uri, "problem", "`s` seems abandoned").await;
 
-    let _running = Running::start(worker);
+    let running = Running::start(worker);
     eventually(1, async || bus.operator().stats("s").await.unwrap().workers).await;
     finds(&uri, "ok", "`s` is served").await;
 
-    let (subscriptions, later) =
-        (db.collection::<Document>("relaybus_subscriptions"), doc! { "$set": { "version": 2 } });
+    // It was served a moment ago, and a reminder is all that waits.
+    eventually(1, async || bus.operator().stats("s").await.unwrap().completed).await;
+    running.stop().await;
+    bus.transaction(async |tx| tx.publish(note("b1")).delay(DAY).await).await?;
+    finds(&uri, "warning", "`s` has no worker, and nothing is due").await;
+    publish(&bus, ["c1"]).await?;
+    let (found, _) = outputs(relaybus(&uri).arg("doctor"), 3).await;
+    assert!(found.contains("start one") && !found.contains("remove"), "{found}");
+
+    let later = doc! { "$set": { "version": 3 } };
     subscriptions.update_one(doc! { "_id": "format" }, later).await?;
-    finds(&uri, "problem", "is in format 2").await;
+    finds(&uri, "problem", "is in format 3").await;
     Ok(())
+}
+
+#[tokio::test]
+async fn two_programs_under_one_subscriber_id_are_named() -> Test {
+    let db = TestDatabase::new().await?;
+    let uri = MongoServer::shared().await?.uri_for(db.name());
+    let bus = RelayBus::mongo(&db).await?;
+    let said = Log::default();
+    let _listening = listen(&said);
+    let mut running = Vec::new();
+    for program in ["billing", "billing", "shipping"] {
+        let worker = bus.worker().subscribe(recorder("s", &Log::default())).program(program);
+        running.push(Running::start(worker.register().await?));
+        eventually(running.len(), async || bus.operator().stats("s").await.unwrap().workers).await;
+    }
+    let names_both = |line: &String| line.contains("billing") && line.contains("shipping");
+    said.until(|lines| lines.iter().any(names_both)).await;
+    assert!(said.all().iter().all(names_both), "{:?}", said.all());
+    finds(&uri, "problem", r#"`s` is run by the programs ["billing", "shipping"]"#).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn held_keys_and_lost_collections_are_found_and_rebuilt() -> Test {
+    let db = TestDatabase::new().await?;
+    let uri = MongoServer::shared().await?.uri_for(db.name());
+    let bus = RelayBus::mongo(&db).await?;
+    let said = Log::default();
+    let _listening = listen(&said);
+    let failing =
+        Subscriber::new("s", ()).on(async |(), _: Note, _| Err(HandlerError::fatal("no")));
+    let worker = bus.worker().subscribe(failing).register().await?;
+    bus.transaction(async |tx| tx.publish(note("a1")).id("e1").await).await?;
+    worker.drain().await?;
+    said.until(|lines| lines.iter().any(|it| it.contains("holds its key") && it.contains("e1")))
+        .await;
+    finds(&uri, "problem", "`s` has 1 keys that a dead letter holds").await;
+
+    for name in ["relaybus_deliveries", "relaybus_keys"] {
+        db.collection::<Document>(name).drop().await?;
+    }
+    outputs(relaybus(&uri).arg("setup"), 0).await;
+    finds(&uri, "problem", "1 deliveries are missing").await;
+    finds(&uri, "problem", "the counters of 1 keys").await;
+    assert!(fail(relaybus(&uri).arg("rebuild"), 2).await.contains("1 delivery and 1 keys"));
+    let (_, advice) = outputs(relaybus(&uri).args(["rebuild", "--yes"]), 0).await;
+    assert!(advice.contains("--code lost"), "{advice}");
+    outputs(relaybus(&uri).args(["cancel", "s", "--code", "lost", "--yes"]), 0).await;
+    finds(&uri, "ok", "every event has its deliveries").await;
+
+    db.collection::<Document>("relaybus_subscriptions").delete_many(doc! {}).await?;
+    finds(&uri, "problem", "`s` has lost its subscription").await;
+    Ok(())
+}
+
+/// Listens to this thread, until the result is dropped.
+fn listen(log: &Log) -> impl Sized {
+    // With only one listener in the process, another thread's first use of a line can switch it off.
+    let second = tracing::Dispatch::new(tracing_subscriber::registry());
+    let listener = tracing_subscriber::registry().with(Listener(log.clone()));
+    (tracing::subscriber::set_default(listener), second)
+}
+
+/// Writes down the fields of each error that is logged.
+struct Listener(Log);
+
+impl<S: tracing::Subscriber> Layer<S> for Listener {
+    fn on_event(&self, event: &tracing::Event<'_>, _: tracing_subscriber::layer::Context<'_, S>) {
+        if *event.metadata().level() == tracing::Level::ERROR {
+            let mut line = String::new();
+            event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+                line += &format!("{value:?} ");
+            });
+            self.0.push(line);
+        }
+    }
 }
 
 #[tokio::test]

@@ -47,6 +47,11 @@ pub async fn begin(session: &mut Session) {
     session.start_transaction();
 }
 
+/// Begins one if that is possible, perhaps with options of its own.
+pub async fn try_begin(session: &mut Session, _with_options: bool) {
+    session.start_transaction();
+}
+
 pub async fn commit(session: &mut Session) -> relaybus::Result<()> {
     session.commit_transaction()
 }

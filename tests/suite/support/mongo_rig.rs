@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 use mongodb::bson::{Document, doc};
+use mongodb::options::{TransactionOptions, WriteConcern};
 use mongodb::{ClientSession, Collection};
 use relaybus::MongoEventStore;
 use relaybus::testing::{ManualClock, TestBus};
@@ -58,6 +59,12 @@ impl Place {
 
 pub async fn begin(session: &mut Session) {
     session.start_transaction().await.unwrap();
+}
+
+/// Begins one if that is possible, perhaps with options of its own.
+pub async fn try_begin(session: &mut Session, with_options: bool) {
+    let options = TransactionOptions::builder().write_concern(WriteConcern::majority()).build();
+    let _ = session.start_transaction().with_options(with_options.then_some(options)).await;
 }
 
 pub async fn commit(session: &mut Session) -> relaybus::Result<()> {

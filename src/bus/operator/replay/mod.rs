@@ -11,7 +11,7 @@
 mod pages;
 mod quiet;
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
@@ -20,7 +20,7 @@ use uuid::Uuid;
 use self::pages::Pager;
 use super::{OnProgress, Operator, Retained};
 use crate::clock::Timestamp;
-use crate::store::{Amendment, Plan, Subscription};
+use crate::store::{Amendment, Gate, Plan, Subscription};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -80,7 +80,11 @@ impl<S: Send + 'static> Operator<S> {
 }
 
 impl<'o, S: Send + 'static> Replay<'o, S> {
-    /// Leaves out the events before this time. By default, all that are retained count.
+    /// Leaves out the events before this time. By default, all count.
+    ///
+    /// A rerun, and the first replay of a subscriber [with history](crate::Subscriber::with_history),
+    /// rebuild something from the beginning. Once events have been purged they are refused without
+    /// this, since their result would be wrong in silence.
     pub fn since(self, time: SystemTime) -> Self {
         Self { since: Some(time.into()), ..self }
     }
@@ -102,9 +106,31 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         Self { on_progress: Box::new(hook), ..self }
     }
 
+    /// Refuses to pass a part of the history off as the whole.
+    pub(crate) async fn check_history(&mut self) -> Result<()> {
+        let gate = self.operator.subscription(&self.subscriber).await?.gate;
+        let is_rebuilding = match gate {
+            Some(Gate { plan: Some(_), .. }) => false,
+            Some(Gate { plan: None, .. }) => true,
+            None => self.rerun,
+        };
+        if !is_rebuilding || self.is_resuming || self.since.is_some() {
+            return Ok(());
+        }
+        let Some(through) = self.operator.retained().await?.purged_through else { return Ok(()) };
+        let start = Timestamp::from(through) + Duration::from_millis(1);
+        let problem = format!(
+            "events from before {start} have been purged, so `{}` would be rebuilt from a part of \
+             its history; if that will do, name the start with `since` or --since",
+            self.subscriber
+        );
+        Err(Error::invalid("replay", problem))
+    }
+
     async fn run(mut self) -> Result<ReplayProgress> {
         let (operator, id) = (self.operator, self.subscriber.clone());
         let generation = operator.subscription(&id).await?.generation;
+        self.check_history().await?;
         let retained = operator.retained().await?;
         let mut progress = ReplayProgress { retained, generation, ..ReplayProgress::default() };
         (self.on_progress)(&progress);
@@ -133,7 +159,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         if is_resuming {
             operator.bus.outwait_copies().await;
         } else {
-            let new = Plan { id: Uuid::new_v4().to_string(), since, rerun, effects };
+            let new =
+                Plan { id: Uuid::new_v4().to_string(), since, rerun, effects, is_catch_up: false };
             operator.amend(id, Amendment::BeginReplay(operator.now().await?, new)).await?;
         }
         let subscription = operator.bus.subscription(id).await?;

@@ -106,8 +106,8 @@ impl<S: Send + 'static> Pager<S> {
         let (missed, mut rows) =
             (Vec::from_iter(missed.iter().map(|it| it.id.as_str())), Vec::new());
         for ids in missed.chunks(PAYLOADS_AT_ONCE) {
-            let row =
-                |event: &StoredEvent| Row { replayed: Some(replayed), ..event.new_row(id, now) };
+            let replayed = (!self.plan.is_catch_up).then_some(replayed);
+            let row = |event: &StoredEvent| Row { replayed, ..event.new_row(id, now) };
             rows.extend(store.events(conn, ids).await?.iter().map(row));
         }
         if !rows.is_empty() {

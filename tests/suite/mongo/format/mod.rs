@@ -3,6 +3,7 @@
 //! Each fixture is a database as a module's `scene` left it, and must never change. To make the
 //! fixtures of a new format, name their folder in `RELAYBUS_WRITE_FIXTURES`.
 
+mod migrating;
 mod options;
 mod states;
 
@@ -67,25 +68,4 @@ fn extended_json(value: Bson) -> serde_json::Value {
         Bson::Int64(number) => serde_json::json!({ "$numberLong": number.to_string() }),
         other => serde_json::json!(other),
     }
-}
-
-#[tokio::test]
-async fn a_later_format_is_refused_and_left_alone() -> Test {
-    let (db, _) = setup().await;
-    Outbox::mongo(&db).await?;
-    for name in ["subscriptions", "mail_gates"] {
-        let (stamp, later) =
-            (doc! { "_id": "format", "version": 1 }, doc! { "$set": { "version": 2 } });
-        assert_eq!(collection(&db, name).update_one(stamp, later).await?.modified_count, 1);
-    }
-    collection(&db, "events").drop().await?;
-    for error in [RelayBus::mongo(&db).await.unwrap_err(), Outbox::mongo(&db).await.unwrap_err()] {
-        assert!(
-            matches!(error, Error::Format { .. })
-                && error.to_string().contains("format 2, and this release reads format 1; upgrade"),
-            "{error}"
-        );
-    }
-    assert!(!db.list_collection_names().await?.contains(&"relaybus_events".into()));
-    Ok(())
 }

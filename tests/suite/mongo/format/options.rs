@@ -104,7 +104,7 @@ async fn scene(db: &TestDatabase) -> Test {
     // So soon after a registration, a replay first waits for slow publishers.
     tokio::select! {
         () = eventually(Some(1), plans) => {}
-        _ = ops.replay("late").with_effects() => panic!("it was not cut off"),
+        _ = ops.replay("late").since(UNIX_EPOCH).with_effects() => panic!("it was not cut off"),
     }
 
     app.secret.send(keyed_mail()).await?;

@@ -1,0 +1,126 @@
+//! Deliveries that their event names, and that are missing.
+
+use std::collections::HashSet;
+
+use futures::FutureExt;
+
+use super::{Damage, Mode, Operator};
+use crate::clock::Timestamp;
+use crate::session::{Conn, Session};
+use crate::store::{
+    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, PAYLOADS_AT_ONCE, Row,
+    StoredEvent, Subscription,
+};
+use crate::{Failure, RelayBus, Result, limits};
+
+const PAGE_EVENTS: usize = 500;
+
+impl<S: Send + 'static> Operator<S> {
+    pub(super) async fn compare_deliveries(&self, mode: Mode) -> Result<Damage> {
+        // With an end, so that publishers cannot keep it going.
+        let until = self.now().await? + std::time::Duration::from_secs(1);
+        let mut query = EventQuery { oldest_first: true, until, ..EventQuery::latest(PAGE_EVENTS) };
+        let mut damage = Damage::default();
+        loop {
+            let events = self.search(query.clone()).await?;
+            let Some(last) = events.last() else { break };
+            query.after = Some(EventPlace::of(last));
+            damage.unregistered.extend(events.iter().flat_map(|it| it.subscribers.clone()));
+            let ids = self.call(|bus, session| bus.incomplete(session, events)).await?;
+            for ids in ids.chunks(PAYLOADS_AT_ONCE).map(<[_]>::to_vec) {
+                damage.deliveries +=
+                    self.call(|bus, session| bus.complete(session, ids, mode)).await?;
+            }
+        }
+        let registered = self.peek().await?;
+        damage.unregistered.retain(|id| registered.iter().all(|it| it.id != *id));
+        Ok(damage)
+    }
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// The ids of those events that lack a delivery.
+    async fn incomplete(
+        self,
+        mut session: Session<S>,
+        events: Vec<StoredEvent>,
+    ) -> Result<Vec<String>> {
+        let missing = self.missing_rows(&mut session.conn()?, &events).await?;
+        let mut ids = Vec::from_iter(missing.into_iter().map(|(event, _)| event.id.clone()));
+        ids.dedup();
+        Ok(ids)
+    }
+
+    /// Each event and subscriber that has no delivery.
+    async fn missing_rows<'e>(
+        &self,
+        conn: &mut Conn<'_, S>,
+        events: &'e [StoredEvent],
+    ) -> Result<Vec<(&'e StoredEvent, &'e String)>> {
+        let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
+        let mut present = HashSet::new();
+        for targets in targets.chunks(limits::PAGE_ITEMS) {
+            let rows = self.store().rows(conn, targets).await?;
+            present.extend(rows.into_iter().map(|row| row.target.id));
+        }
+        let all = events.iter().flat_map(|it| it.subscribers.iter().map(move |id| (it, id)));
+        Ok(all.filter(|(event, id)| !present.contains(&event.target(id).id)).collect())
+    }
+
+    /// Counts the missing deliveries of these events, and rebuilds them if it should. The events are
+    /// read again, since a purge may have taken them together with their deliveries.
+    async fn complete(self, mut session: Session<S>, ids: Vec<String>, mode: Mode) -> Result<u64> {
+        let subscriptions = self.store().peek().await?;
+        let page = (self, ids, subscriptions);
+        session
+            .transact(&page, |(bus, ids, subscriptions), session| {
+                bus.complete_in(session, ids, subscriptions, mode).boxed()
+            })
+            .await
+    }
+
+    async fn complete_in(
+        &self,
+        session: &mut Session<S>,
+        ids: &[String],
+        subscriptions: &[Subscription],
+        mode: Mode,
+    ) -> Result<u64> {
+        let conn = &mut session.conn()?;
+        let ids = Vec::from_iter(ids.iter().map(String::as_str));
+        let events = self.store().events(conn, &ids).await?;
+        let missing = self.missing_rows(conn, &events).await?;
+        if mode == Mode::Rebuild {
+            let now = self.backend().clock.now();
+            let mut rows = Vec::new();
+            let mut endings = Vec::new();
+            for (event, subscriber) in &missing {
+                let row = event.new_row(subscriber, now);
+                let subscription = subscriptions.iter().find(|it| it.id == **subscriber);
+                if let Some(effect) = ending(event, &row, subscription, now) {
+                    endings.push((row.target.clone(), Guard::In(DeliveryState::Pending), effect));
+                }
+                rows.push(row);
+            }
+            self.store().insert(conn, &[], &rows).await?;
+            self.store().apply(conn, &Change::group(endings), now).await?;
+        }
+        Ok(missing.len() as u64)
+    }
+}
+
+/// What becomes of a rebuilt delivery, unless it is known not to have run yet.
+fn ending(
+    event: &StoredEvent,
+    row: &Row,
+    subscription: Option<&Subscription>,
+    now: Timestamp,
+) -> Option<Effect> {
+    if event.cancelled || subscription.is_some_and(|it| it.has_removed(&event.event_type)) {
+        return Some(Effect::Cancel);
+    }
+    let problem =
+        "its delivery was lost, and may or may not have been handled; requeue or cancel it";
+    let hold = row.route().is_keyed() && subscription.is_none_or(|it| it.hold_key_when_dead);
+    (row.due_at <= now).then(|| Effect::Fail { hold, failure: Failure::new("lost", problem, now) })
+}

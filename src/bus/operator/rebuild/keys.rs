@@ -1,0 +1,112 @@
+//! Keys whose counter has gone back.
+//!
+//! The events that were published since have numbers that earlier ones have too. Their times are
+//! right, so a key is put in order by those.
+
+use std::collections::{BTreeSet, HashMap};
+
+use futures::FutureExt;
+
+use super::{Mode, Operator};
+use crate::session::Session;
+use crate::store::{EventQuery, Route, StoredEvent};
+use crate::{RelayBus, Result, limits};
+
+const PAGE_EVENTS: usize = 500;
+
+impl<S: Send + 'static> Operator<S> {
+    /// Counts the keys that are damaged.
+    pub(super) async fn compare_keys(&self, mode: Mode) -> Result<u64> {
+        let mut from = Some((String::new(), 0));
+        let mut latest_damaged = None;
+        let mut count = 0;
+        while let Some(start) = from {
+            let damaged;
+            (damaged, from) = self.call(|bus, session| bus.damaged_keys(session, start)).await?;
+            for key in damaged {
+                // A long key can show on several pages.
+                if latest_damaged.replace(key.clone()).as_ref() == Some(&key) {
+                    continue;
+                }
+                count += 1;
+                while mode == Mode::Rebuild
+                    && !self.call(|bus, session| bus.reorder(session, key.clone())).await?
+                {
+                }
+            }
+        }
+        Ok(count)
+    }
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    /// The damaged keys on one page, and where the next begins. Pages overlap by an event, so that
+    /// every two neighbours are compared.
+    async fn damaged_keys(
+        self,
+        mut session: Session<S>,
+        (key, sequence): (String, i64),
+    ) -> Result<(BTreeSet<String>, Option<(String, i64)>)> {
+        let conn = &mut session.conn()?;
+        let events = self.store().keyed_events(conn, (&key, sequence), PAGE_EVENTS).await?;
+        let by_key = Vec::from_iter(events.chunk_by(|a, b| a.key == b.key));
+        let keys = Vec::from_iter(by_key.iter().filter_map(|events| events[0].key.as_deref()));
+        // Read after the events, so that a healthy counter cannot seem behind.
+        let counters = self.store().counters_of(conn, &keys).await?;
+        let counters: HashMap<_, _> = counters.iter().map(|it| (&*it.key, it.sequence)).collect();
+        let is_damaged = |key: &str, events: &[StoredEvent]| {
+            let is_misplaced = |pair: &[StoredEvent]| {
+                pair[0].sequence == pair[1].sequence || pair[0].at > pair[1].at
+            };
+            counters.get(key) < events.last().map(|last| &last.sequence)
+                || events.windows(2).any(is_misplaced)
+        };
+        let damaged = keys.iter().zip(&by_key).filter(|(key, events)| is_damaged(key, events));
+        let damaged = damaged.map(|(key, _)| key.to_string()).collect();
+
+        let next = events.get(PAGE_EVENTS - 1).and_then(|last| {
+            let has_moved = (last.key.as_ref()?, last.sequence) != (&key, sequence);
+            Some((last.key.clone()?, last.sequence + i64::from(!has_moved)))
+        });
+        Ok((damaged, next))
+    }
+
+    /// Raises a key's counter, and renumbers a page of its events. Says whether the key is in order now.
+    async fn reorder(self, mut session: Session<S>, key: String) -> Result<bool> {
+        let page = (self, key);
+        let renumbered =
+            session.transact(&page, |(bus, key), session| bus.reorder_in(session, key).boxed());
+        let renumbered = renumbered.await?;
+        // The key may have another first delivery now.
+        let (bus, key) = &page;
+        for subscriber in BTreeSet::from_iter(renumbered.iter().flat_map(|it| &it.subscribers)) {
+            bus.unpark_heads(&mut session.conn()?, subscriber, &[&Route::of_key(key)]).await?;
+        }
+        Ok(renumbered.len() < PAGE_EVENTS)
+    }
+
+    /// The latest events go first. That frees the numbers that the earlier ones need, and a second
+    /// run comes to the same numbers.
+    async fn reorder_in(&self, session: &mut Session<S>, key: &str) -> Result<Vec<StoredEvent>> {
+        let (store, conn) = (self.store(), &mut session.conn()?);
+        let all =
+            EventQuery { key: Some(key.into()), ..EventQuery::latest(limits::COUNT as usize) };
+        let mut events = store.search(conn, &all).await?;
+        events.sort_by_key(|event| (event.at, event.sequence));
+        let Some(latest_at) = events.last().map(|event| event.at) else { return Ok(Vec::new()) };
+        let mut highest = 0;
+        let mut misnumbered = Vec::new();
+        for event in events {
+            highest = event.sequence.max(highest + 1);
+            if event.sequence != highest {
+                misnumbered.push(StoredEvent { sequence: highest, ..event });
+            }
+        }
+        let counted = store.counters_of(conn, &[key]).await?.pop().map_or(0, |it| it.sequence);
+        store.advance_keys(conn, &[(key, (highest - counted).max(0))], latest_at).await?;
+        // A publisher that has taken a number since this transaction began must conflict with it.
+        store.touch_key(conn, key).await?;
+        let page = misnumbered.split_off(misnumbered.len().saturating_sub(PAGE_EVENTS));
+        store.renumber(conn, &page).await.map(|()| page)
+    }
+}

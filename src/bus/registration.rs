@@ -1,0 +1,187 @@
+//! Storing a worker's subscriptions, and storing them again if they get lost.
+//!
+//! After a drop or a partial restore, publishers find no subscription, and commit events for nobody.
+//! A worker that notices puts back the subscription as it last saw it, behind a closed gate with a
+//! *catch-up* plan. That is a replay which any worker of the subscriber carries out, and which gives it
+//! the events in between before any later one. `mongo::damage` stages this.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use super::{RelayBus, Retention};
+use crate::clock::Timestamp;
+use crate::store::{DeliveryState, EventPlace, EventQuery, Gate, Listing, Plan, Subscription};
+use crate::task::{DATABASE_WAIT, detached, insist};
+use crate::worker::{Control, Part};
+use crate::{Error, Result, limits};
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// Around a loss, publishers with an old copy of the subscriptions and those with a new one run side
+/// by side. A catch-up begins this long before the last sign that all was well.
+const MARGIN: Duration = Duration::from_secs(60);
+
+/// What a worker has stored, or is to store.
+pub(super) struct Registration<S> {
+    pub bus: RelayBus<S>,
+    pub subscriptions: Vec<Subscription>,
+    pub retention: Retention,
+    pub program: String,
+}
+
+/// Watches over a registration that has been stored.
+struct Keeper<S> {
+    registration: Registration<S>,
+    /// Every event from here on is meant for the subscribers.
+    registered_at: Timestamp,
+    /// For each subscription, the last sight of it in the store.
+    seen: tokio::sync::Mutex<Vec<(Timestamp, Subscription)>>,
+}
+
+impl<S: Send + 'static> Registration<S> {
+    /// Stores it, and gives the part that keeps it stored.
+    pub async fn store(self) -> Result<Arc<dyn Part>> {
+        let bus = self.bus.clone();
+        self.store_retention().await?;
+        let mut stored = Vec::new();
+        if !self.subscriptions.is_empty() {
+            self.restore_if_lost_earlier().await?;
+            let register =
+                |bus: RelayBus<S>, all: Vec<_>| async move { bus.store().register(&all).await };
+            insist(DATABASE_WAIT, || register(bus.clone(), self.subscriptions.clone())).await?;
+            stored = bus.operator().peek().await?;
+            // Even if nothing changed: another process may have written the same a moment ago.
+            bus.outwait_copies().await;
+        }
+        let registered_at = bus.backend().clock.now();
+        let seen = self.subscriptions.iter().map(|ours| {
+            (registered_at, stored.iter().find(|it| it.id == ours.id).unwrap_or(ours).clone())
+        });
+        let seen = Vec::from_iter(seen).into();
+        Ok(Arc::new(Keeper { registration: self, registered_at, seen }))
+    }
+
+    async fn store_retention(&self) -> Result<()> {
+        let ids = self.subscriptions.iter().map(|it| it.id.clone()).collect();
+        self.bus.register_retention(&self.retention, ids, &self.program).await
+    }
+
+    /// A subscriber that has deliveries and no subscription lost that while no worker was running.
+    async fn restore_if_lost_earlier(&self) -> Result<()> {
+        let stored = self.bus.operator().peek().await?;
+        for ours in self.subscriptions.iter().filter(|it| stored.iter().all(|s| s.id != it.id)) {
+            let (bus, any) = (self.bus.clone(), Listing::of(&ours.id, &DeliveryState::ALL, 1));
+            let rows =
+                async move { bus.store().list(&mut bus.session().await?.conn()?, &any).await };
+            if let Some(row) = detached(DATABASE_WAIT, rows).await?.pop() {
+                let since = self.last_served(ours).await?.unwrap_or(row.created_at);
+                self.restore(Subscription { gate: None, ..ours.clone() }, &ours.types, since)
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The time of an event that reached the subscriber, well before the latest that did.
+    async fn last_served(&self, subscription: &Subscription) -> Result<Option<Timestamp>> {
+        let types = Some(subscription.types.clone());
+        let mut query = EventQuery { types, ..EventQuery::latest(limits::PAGE_ITEMS) };
+        let mut latest = None;
+        let mut earliest = None;
+        loop {
+            let events = self.bus.operator().search(query.clone()).await?;
+            for event in events.iter().filter(|it| it.subscribers.contains(&subscription.id)) {
+                earliest = Some(event.at);
+                if latest.get_or_insert(event.at).since(event.at) >= MARGIN {
+                    return Ok(earliest);
+                }
+            }
+            let Some(last) = events.last() else { return Ok(earliest) };
+            query.after = Some(EventPlace::of(last));
+        }
+    }
+
+    /// Stores a subscription again. One that awaited a replay goes on awaiting it, and any other
+    /// catches up from `since`.
+    async fn restore(
+        &self,
+        mut subscription: Subscription,
+        lost_types: &[String],
+        since: Timestamp,
+    ) -> Result<()> {
+        tracing::error!(
+            part = subscription.id,
+            "the subscription is missing from the store; registering again, and catching up on the \
+             events in between. After a drop or a partial restore, run `relaybus doctor`"
+        );
+        let now = self.bus.backend().clock.synced().await?;
+        let id = Uuid::new_v4().to_string();
+        let plan = Plan { id, since, rerun: false, effects: true, is_catch_up: true };
+        subscription.gate.get_or_insert(Gate { at: now, plan: Some(plan) });
+        subscription.registered_at = now;
+        let write = |bus: RelayBus<S>, subscription, lost_types: Vec<_>| async move {
+            bus.store().restore(&subscription, &lost_types).await
+        };
+        insist(DATABASE_WAIT, || write(self.bus.clone(), subscription.clone(), lost_types.into()))
+            .await?;
+        self.bus.outwait_copies().await;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl<S: Send + 'static> Part for Keeper<S> {
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
+        if self.registration.subscriptions.is_empty() {
+            return Ok(());
+        }
+        // A catch-up that shutdown cuts off is stored, and the next worker goes on with it.
+        while let Some(checked) = control.stop.run_until_cancelled(self.check(&control)).await {
+            match checked {
+                Err(error) if error.is_fatal() || control.draining => return Err(error),
+                Err(error) => control.report_error("worker", "register", &error),
+                Ok(()) => {}
+            }
+            if !control.rest(CHECK_INTERVAL).await {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<S: Send + 'static> Keeper<S> {
+    async fn check(&self, control: &Control) -> Result<()> {
+        let Registration { bus, subscriptions, .. } = &self.registration;
+        let now = bus.backend().clock.now();
+        let stored = bus.subscriptions().await?;
+        for (ours, (seen_at, seen)) in subscriptions.iter().zip(&mut *self.seen.lock().await) {
+            let current = stored.iter().find(|it| it.id == ours.id).cloned().unwrap_or_default();
+            let is_lost =
+                |name: &&String| !current.types.contains(name) && !current.has_removed(name);
+            let lost_types = Vec::from_iter(ours.types.iter().filter(is_lost).cloned());
+            if lost_types.is_empty() {
+                (*seen_at, *seen) = (now, current);
+            } else if lost_types.iter().any(|name| !seen.has_removed(name)) {
+                let problem = format!("the subscription of `{}` had gone missing", ours.id);
+                control.report_error(&ours.id, "register", &Error::Schema { problem });
+                let since = (*seen_at - MARGIN).max(self.registered_at).max(seen.registered_at);
+                self.registration.store_retention().await?;
+                self.registration.restore(seen.clone(), &lost_types, since).await?;
+            }
+        }
+        // Only now, so that no subscriber's registration waits for another's catch-up.
+        for stored in bus.subscriptions().await?.iter() {
+            let plan = stored.gate.as_ref().and_then(|gate| gate.plan.as_ref());
+            let is_ours = subscriptions.iter().any(|ours| ours.id == stored.id);
+            if is_ours && plan.is_some_and(|plan| plan.is_catch_up) {
+                let events = bus.operator().resume_replay(&stored.id).await?.added;
+                tracing::warn!(part = stored.id, events, "caught up after a lost subscription");
+                control.note_progress();
+            }
+        }
+        Ok(())
+    }
+}
