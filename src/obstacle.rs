@@ -17,6 +17,8 @@ pub struct Obstacle {
     pub since: SystemTime,
     /// When it ends by itself.
     pub until: Option<SystemTime>,
+    /// What the kind alone does not tell, such as a provider's reply or the template that is missing.
+    pub detail: Option<String>,
 }
 
 impl Obstacle {
@@ -26,7 +28,13 @@ impl Obstacle {
         since: Timestamp,
         until: Option<Timestamp>,
     ) -> Self {
-        Self { kind, id: id.into(), since: since.into(), until: until.map(Into::into) }
+        Self {
+            kind,
+            id: id.into(),
+            since: since.into(),
+            until: until.map(Into::into),
+            detail: None,
+        }
     }
 }
 
@@ -84,15 +92,23 @@ obstacle_kinds! {
     MailSending = "mail_sending": "A mail worker holds the mail.",
         "Wait. If that worker has died, another takes the mail back when its lease ends.";
     MailScheduled = "mail_scheduled": "The mail is scheduled for later.",
-        "Wait.";
+        "Wait, run it now, or cancel it.";
+    MailTransportDown = "mail_transport_down": "The transport is down, and the mail waits with no attempt spent.",
+        "Fix the cause, or wait for the provider. The mail goes out within a minute of its recovery.";
+    MailSenderRefused = "mail_sender_refused": "The provider refuses the mail's sender.",
+        "Verify the sender at the provider, or cancel the mail.";
+    MailNeedsWorker = "mail_needs_worker": "The mail's last worker lacked a key, a template or a hook.",
+        "Start a mail worker that has what is missing, or cancel the mail.";
+    MailRepeating = "mail_repeating": "The mail may have gone out, and the provider is asked again under the same idempotency key.",
+        "Wait. If no clear answer comes while the key holds, the mail is left to an operator.";
     MailRetrying = "mail_retrying": "The mail has not got through, and waits for its next try.",
-        "Mend the cause that its latest failure names.";
+        "Fix the cause that its latest failure names.";
     MailPaused = "mail_paused": "The mail queue, or the mail's tenant, is paused.",
         "Resume the queue or the tenant.";
     MailDue = "mail_due": "The mail is due, and no mail worker has taken it.",
         "Start a mail worker for its queue, or raise the concurrency or the rate limit.";
     MailFailed = "mail_failed": "The mail has failed for good.",
-        "Mend the cause, and resolve it to be sent again.";
+        "Fix the cause and resolve it to be sent again, or cancel it.";
     MailDeliveryUnknown = "mail_delivery_unknown": "The mail may have gone out, and no clear answer came.",
         "Look for it at the provider. Then resolve it as accepted or failed, or to be sent again.";
 }

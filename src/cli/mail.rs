@@ -14,7 +14,6 @@ use super::{job_file, tables};
 use crate::admin::input::{Paging, ResolutionName, Tenant};
 use crate::admin::span::Span;
 use crate::admin::views;
-use crate::mail::MailRetention;
 use crate::mail::audit::About;
 
 #[derive(Subcommand)]
@@ -64,14 +63,14 @@ pub(super) enum MailCommand {
     Pause(Tenant),
     /// End a pause
     Resume(Tenant),
-    /// Delete old accepted and failed jobs
+    /// Delete the jobs that are past the queue's stored retention
     Purge {
-        /// Keep accepted jobs this long
-        #[arg(long, value_name = "SPAN", default_value_t = Span(MailRetention::ACCEPTED))]
-        accepted: Span,
-        /// Keep failed jobs this long
-        #[arg(long, value_name = "SPAN", default_value_t = Span(MailRetention::FAILED))]
-        failed: Span,
+        /// Refused: set the stored retention with `relaybus retention`
+        #[arg(long, value_name = "SPAN", hide = true)]
+        accepted: Option<Span>,
+        /// Refused, as above
+        #[arg(long, value_name = "SPAN", hide = true)]
+        failed: Option<Span>,
         #[command(flatten)]
         consent: Consent,
     },
@@ -114,9 +113,16 @@ impl MailCommand {
                 terminal.show(&admin().await?.set_mail_paused(&it, false).await?, tables::pause)
             }
             Self::Purge { accepted, failed, consent } => {
-                consent.ask(format!("This would delete the jobs that were accepted over {accepted} ago, or failed over {failed} ago. Their keys then no longer make a duplicate."))?;
-                let admin = place.admin_keeping(MailRetention::new(accepted.0, failed.0)).await?;
-                let jobs = admin.outbox()?.purge().await?.jobs;
+                if accepted.is_some() || failed.is_some() {
+                    let problem =
+                        "a purge obeys the stored one; set that with `relaybus retention`";
+                    return Err(crate::Error::invalid("retention", problem).into());
+                }
+                consent.ask(
+                    "This would delete the jobs that are past the queue's stored retention."
+                        .to_owned(),
+                )?;
+                let jobs = admin().await?.outbox()?.purge().await?.jobs;
                 terminal.show(&json!({ "jobs": jobs }), |_| format!("Deleted {jobs} jobs."))
             }
         }

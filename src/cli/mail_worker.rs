@@ -8,23 +8,39 @@ use clap::Args;
 use super::place::Place;
 use super::signal::termination;
 use crate::admin::span::Span;
-use crate::mail::{Outbox, Smtp, Templates};
+use crate::mail::{Smtp, Templates};
 use crate::{Report, Worker};
-
-const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub(super) struct Work {
     /// The SMTP server, such as smtp://user:password@host:587
     #[arg(long, value_name = "URL", env = "SMTP_URL", hide_env_values = true)]
     smtp: String,
+    /// The user to log in as, apart from the URL. Its password is in SMTP_PASSWORD
+    #[arg(
+        long,
+        value_name = "USER",
+        env = "SMTP_USER",
+        hide_env_values = true,
+        requires = "smtp_password"
+    )]
+    smtp_user: Option<String>,
+    /// The password as it is, with no percent-encoding. Prefer the variable, since others can see a flag
+    #[arg(
+        long,
+        value_name = "PASSWORD",
+        env = "SMTP_PASSWORD",
+        hide_env_values = true,
+        requires = "smtp_user"
+    )]
+    smtp_password: Option<String>,
     /// The folder of templates
     #[arg(long, value_name = "DIR")]
     templates: Option<PathBuf>,
-    /// Exit once nothing is due or running
+    /// Exit once nothing is running, and nothing is due that this worker can send
     #[arg(long)]
     drain: bool,
-    /// Also delete accepted jobs after a day, and failed ones after a week
+    /// Also delete the jobs that are past the queue's stored retention
     #[arg(long)]
     purge: bool,
     /// How many mails are on their way at once [default: 8]
@@ -40,18 +56,17 @@ pub(super) struct Work {
 
 impl Work {
     pub async fn run(self, place: &Place) -> anyhow::Result<()> {
-        let smtp = Smtp::from_url(&self.smtp)?;
+        let mut smtp = Smtp::from_url(&self.smtp)?;
+        if let (Some(user), Some(password)) = (&self.smtp_user, &self.smtp_password) {
+            smtp = smtp.login(user, password)?;
+        }
         let templates = self.templates.as_ref().map(Templates::from_dir).transpose()?;
-        let outbox = place.outbox().await?;
+        let outbox = place.worker_outbox().await?;
         let mut worker = outbox.worker(smtp);
-        // The application may keep its jobs longer, and a purged job no longer tells a duplicate.
         if !self.purge {
             worker = worker.without_purge();
         }
         if let Some(templates) = templates {
-            templates
-                .check()
-                .unwrap_or_else(|error| tracing::warn!(%error, "mails that use this will fail"));
             worker = worker.templates(templates);
         }
         if let Some(concurrency) = self.concurrency {
@@ -63,25 +78,13 @@ impl Work {
         if let Some(Span(lease)) = self.lease {
             worker = worker.lease(lease);
         }
-        let (signal, mut ending) = (termination()?, Ok(()));
-        let stop = async {
-            tokio::select! {
-                () = signal => {}
-                idle = until_idle(&outbox), if self.drain => ending = idle,
-            }
+        let signal = termination()?;
+        let Report { completed, retried, deferred, dead, lost, abandoned, .. } = if self.drain {
+            worker.run_until_idle(signal).await?
+        } else {
+            Worker::from(worker).run_until(signal).await?
         };
-        let Report { completed, retried, deferred, dead, lost, abandoned, .. } =
-            Worker::from(worker).run_until(stop).await?;
         tracing::info!(completed, retried, deferred, dead, lost, abandoned, "stopped");
-        Ok(ending?)
-    }
-}
-
-async fn until_idle(outbox: &Outbox) -> crate::Result<()> {
-    loop {
-        tokio::time::sleep(IDLE_CHECK_INTERVAL).await;
-        if outbox.is_idle().await? {
-            return Ok(());
-        }
+        Ok(())
     }
 }

@@ -6,7 +6,7 @@ use super::environment::{database, with_keys};
 use crate::admin::Admin;
 use crate::mail::audit::MongoAudit;
 use crate::mail::store::MongoOutbox;
-use crate::mail::{KeepData, MailRetention, Outbox, OutboxBuilder};
+use crate::mail::{Outbox, OutboxBuilder};
 use crate::mongo::{self, checkup};
 use crate::{CollectionSchema, MongoEventStore, RelayBus, Result, limits};
 
@@ -26,25 +26,28 @@ struct Stores {
 impl Place {
     /// An outbox that sets itself up.
     pub async fn outbox(&self) -> Result<Outbox> {
+        self.outbox_builder().await?.await
+    }
+
+    /// The same for a worker, which needs no id secret and has no say in the queue's policy.
+    pub async fn worker_outbox(&self) -> Result<Outbox> {
+        self.outbox_builder().await?.for_operator().await
+    }
+
+    async fn outbox_builder(&self) -> Result<OutboxBuilder> {
         let (_, mail, audit) = self.stores(&database().await?);
-        with_keys(Outbox::builder(mail).queue(&self.queue).audit(audit))?.await
+        with_keys(Outbox::builder(mail).queue(&self.queue).audit(audit))
     }
 
     /// Whatever is there. Looking creates nothing, so a mistyped name leaves no trace.
     pub async fn admin(&self) -> Result<Admin<ClientSession>> {
-        // What the application wants kept is not known here.
-        self.admin_keeping(MailRetention::default().keep_data(KeepData::All)).await
-    }
-
-    pub async fn admin_keeping(&self, retention: MailRetention) -> Result<Admin<ClientSession>> {
         let Stores { bus, mail, audit } = self.stores_in_use(&database().await?).await?;
         let mut admin = Admin { operator: None, outbox: None, count_limit: limits::COUNT };
         if let Some(bus) = bus {
             admin.operator = Some(RelayBus::new(bus.manual_schema()).await?.operator());
         }
         if let Some(mail) = mail {
-            let outbox =
-                Outbox::builder(mail.manual_schema()).queue(&self.queue).retention(retention);
+            let outbox = Outbox::builder(mail.manual_schema()).queue(&self.queue).for_operator();
             let audit = audit.map(MongoAudit::manual_schema);
             admin.outbox = Some(audit.into_iter().fold(outbox, OutboxBuilder::audit).await?);
         }

@@ -23,7 +23,8 @@ pub trait Codec: Send + Sync + 'static {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum CodecError {
-    /// It may work later, as when a key is out of reach. The job is tried again.
+    /// It may work later, as when a key is out of reach. The job waits, with no attempt spent,
+    /// for a worker that can open it.
     #[error("{0}")]
     Unavailable(BoxError),
     /// It will never work. The job fails.

@@ -75,6 +75,8 @@ pub enum JobState {
     Failed,
     /// It may have gone out. It is kept, with its data, until an operator decides.
     DeliveryUnknown,
+    /// Called off for good. It did not go to any recipient that is not marked as accepted.
+    Cancelled,
 }
 
 impl JobState {
@@ -86,7 +88,12 @@ impl JobState {
             Self::Accepted => "accepted",
             Self::Failed => "failed",
             Self::DeliveryUnknown => "delivery_unknown",
+            Self::Cancelled => "cancelled",
         }
+    }
+
+    pub(super) fn is_finished(self) -> bool {
+        !matches!(self, Self::Queued | Self::Sending)
     }
 }
 
@@ -105,7 +112,7 @@ pub enum RecipientState {
     Pending,
     /// Sent, and never tried again.
     Accepted,
-    /// Refused for good.
+    /// Refused for good, or given up by an operator.
     Rejected,
     /// It may have been sent.
     Unknown,
@@ -162,6 +169,9 @@ pub struct Job {
     pub expires_at: Option<SystemTime>,
     /// Its attempts in all, unless the worker's number counts.
     pub max_attempts: Option<u32>,
+    /// Whether its id was generated, so that no later mail can be its duplicate.
+    #[serde(default)]
+    pub keyless: bool,
     /// Whether its digest and its data are sealed.
     pub sealed: bool,
     /// A hash of its data, which outlives the data and tells a duplicate.
@@ -208,6 +218,22 @@ pub struct Progress {
     pub provider_id: Option<String>,
     /// When it left the queue.
     pub finished_at: Option<SystemTime>,
+    /// A tag for what its last worker lacked, such as a template. Its latest failure has the words.
+    #[serde(default)]
+    pub need: Option<String>,
+    /// Present while it is queued although it may have gone out.
+    #[serde(default)]
+    pub repeat: Option<Repeat>,
+}
+
+/// Where and until when a mail in doubt may be handed over again, under the same idempotency key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Repeat {
+    /// The provider's account that may have it.
+    pub account: String,
+    /// When the provider may forget the key.
+    pub until: SystemTime,
 }
 
 impl Job {
@@ -243,6 +269,8 @@ impl Progress {
             provider: None,
             provider_id: None,
             finished_at: None,
+            need: None,
+            repeat: None,
         }
     }
 
@@ -259,7 +287,34 @@ impl Progress {
     /// Out of the queue, with no lease.
     pub(super) fn finished(self, state: JobState, now: SystemTime) -> Self {
         let token = self.token.filter(|_| state == JobState::DeliveryUnknown);
-        Self { state, token, lease_until: None, finished_at: Some(now), ..self }
+        Self { state, token, lease_until: None, finished_at: Some(now), repeat: None, ..self }
+    }
+
+    /// Out of the queue with no further attempt, in the state that its recipients' states call for.
+    pub(super) fn given_up(self, now: SystemTime) -> Self {
+        let has = |state| self.recipients.contains(&state);
+        let state = if self.is_in_doubt() {
+            JobState::DeliveryUnknown
+        } else if has(RecipientState::Accepted) && !has(RecipientState::Pending) {
+            JobState::Accepted
+        } else {
+            JobState::Failed
+        };
+        self.finished(state, now)
+    }
+
+    /// Out of the queue after a hand-over that got no answer. Unless the recipients in doubt have
+    /// been marked one by one, all that were still waiting are.
+    pub(super) fn unanswered(mut self, now: SystemTime) -> Self {
+        if !self.is_in_doubt() {
+            self.move_recipients(&[RecipientState::Pending], RecipientState::Unknown);
+        }
+        self.finished(JobState::DeliveryUnknown, now)
+    }
+
+    /// Whether it may have gone to somebody, and nobody knows.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.recipients.contains(&RecipientState::Unknown)
     }
 
     pub(super) fn record(&mut self, failure: Failure) {

@@ -23,13 +23,16 @@ mod worker;
 pub use self::address::{Address, Mailbox};
 pub use self::codec::{AesGcm, Codec, CodecError};
 pub use self::compose::{Mail, MailBuilder};
-pub use self::job::{Job, JobId, JobState, Priority, Progress, RecipientState, Scope, Signature};
+pub use self::job::{
+    Job, JobId, JobState, Priority, Progress, RecipientState, Repeat, Scope, Signature,
+};
 pub use self::letter::{Attachment, Letter};
 pub use self::message::{File, Message};
 pub use self::outbox::{
-    Enqueued, KeepData, MailPause, MailPurged, MailRetention, MailStats, Outbox, OutboxBuilder,
-    Resolution,
+    Enqueued, MailChanged, MailPause, MailPurged, MailRepair, MailRetention, MailStats, Outbox,
+    OutboxBuilder, Resolution, StoredMailRetention, Withdrawal,
 };
+pub use self::store::{Jobs, KeepData, Outage};
 pub use self::subscriber::MailSubscriber;
 pub use self::templates::{
     RenderError, RenderRequest, Rendered, Renderer, TemplateCall, Templates,

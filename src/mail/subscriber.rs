@@ -19,7 +19,8 @@ pub struct MailSubscriber<T, S: Send + 'static = ClientSession> {
 }
 
 impl<S: Send + 'static> Outbox<S> {
-    /// A subscriber that enqueues here. The outbox and the bus must share one client.
+    /// A subscriber that enqueues here. The outbox and the bus share one client, and the driver
+    /// refuses each enqueue if they do not.
     pub fn subscriber<T: Clone + Send + Sync + 'static>(
         &self,
         id: impl Into<String>,

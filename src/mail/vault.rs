@@ -33,6 +33,16 @@ impl SigningKey {
         Ok(Self { id, mac: keyed("signing key", secret)? })
     }
 
+    pub(super) fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The same for two keys only if they have the same secret. It is no job's signature.
+    pub(super) fn fingerprint(&self) -> String {
+        let mac = self.mac.clone().chain_update(joined(&["fingerprint"]));
+        hex::encode(&mac.finalize().into_bytes()[..16])
+    }
+
     /// Covers all that decides what is sent, under which id, and until when.
     fn over(&self, job: &Job) -> Hmac<Sha256> {
         let millis = |time| Timestamp::from(time).0.to_string();
@@ -73,10 +83,20 @@ pub(super) fn digest_of(json: &str) -> String {
 
 /// Why a job gave no letter.
 pub(super) enum Locked {
-    /// Another worker, with a later release or the codec, may open it.
-    NotHere(&'static str, String),
-    NotNow(&'static str, String),
+    /// Another worker may open it, or this one later. `need` is the same for all jobs that lack the
+    /// same thing.
+    NotHere {
+        need: String,
+        code: &'static str,
+        why: String,
+    },
     Never(&'static str, String),
+}
+
+impl Locked {
+    fn not_here(need: impl Into<String>, code: &'static str, why: impl Into<String>) -> Self {
+        Self::NotHere { need: need.into(), code, why: why.into() }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -108,17 +128,18 @@ impl Vault {
         if job.version > VERSION {
             let problem =
                 format!("it has version {}, and this worker reads up to {VERSION}", job.version);
-            return Err(Locked::NotHere(codes::UNSUPPORTED_VERSION, problem));
+            return Err(Locked::not_here(
+                format!("version {}", job.version),
+                codes::UNSUPPORTED_VERSION,
+                problem,
+            ));
         }
         let invalid = |problem: String| Locked::Never(codes::INVALID_JOB, problem);
         let data = job
             .data
             .as_ref()
             .ok_or_else(|| invalid("its data is missing, or the job is mangled".into()))?;
-        if !self.signing_keys.is_empty() && !self.is_signed(job) {
-            let problem = "none of this worker's signing keys signed it as it is".into();
-            return Err(Locked::Never(codes::SIGNATURE_INVALID, problem));
-        }
+        self.verify(job)?;
         let json = self.open(job, data).await?;
         if digest_of(&json) != self.open(job, &job.digest).await? {
             return Err(Locked::Never(
@@ -128,10 +149,12 @@ impl Vault {
         }
         // The parser's own text would quote the data.
         let letter: Letter = serde_json::from_str(&json).map_err(|error| {
-            if error.to_string().starts_with("unknown field") {
-                Locked::NotHere(
+            if error.is_data() && json.starts_with('{') {
+                // It is whole and as it was enqueued, so whoever wrote it knows more than this release.
+                Locked::not_here(
+                    "later release",
                     codes::UNSUPPORTED_VERSION,
-                    "it has a field that this worker does not know".into(),
+                    "it has a field or a value that this worker does not know",
                 )
             } else {
                 invalid(format!("its data is no mail, from byte {}", error.column()))
@@ -147,27 +170,48 @@ impl Vault {
             (_, false) => Ok(stored.into()),
             (Some(codec), true) => {
                 unseal(&**codec, &job.id, stored).await.map_err(|error| match error {
-                    CodecError::Unavailable(error) => {
-                        Locked::NotNow(codes::CODEC_FAILED, failure::describe(&*error))
-                    }
+                    CodecError::Unavailable(error) => Locked::not_here(
+                        "sealing key",
+                        codes::CODEC_FAILED,
+                        failure::describe(&*error),
+                    ),
                     CodecError::Invalid(error) => {
                         Locked::Never(codes::CODEC_FAILED, failure::describe(&*error))
                     }
                 })
             }
-            (None, true) => Err(Locked::NotHere(
+            (None, true) => Err(Locked::not_here(
+                "codec",
                 codes::CODEC_MISSING,
-                "it is sealed, and this process has no codec".into(),
+                "it is sealed, and this process has no codec",
             )),
         }
     }
 
-    fn is_signed(&self, job: &Job) -> bool {
-        job.signature.as_ref().is_some_and(|Signature { key_id, mac }| {
-            let mac = BASE64_STANDARD.decode(mac).unwrap_or_default();
-            self.signing_keys
-                .iter()
-                .any(|key| key.id == *key_id && key.over(job).verify_slice(&mac).is_ok())
+    /// Only a signature that a known key disowns shows a forgery. Any other may be from a producer
+    /// that is ahead of this worker in a rollout, or behind it.
+    fn verify(&self, job: &Job) -> Result<(), Locked> {
+        if self.signing_keys.is_empty() {
+            return Ok(());
+        }
+        let Some(Signature { key_id, mac }) = &job.signature else {
+            let why = "it is not signed, so only a worker without signing keys sends it";
+            return Err(Locked::not_here("no signing key", codes::SIGNING_KEY_MISSING, why));
+        };
+        let Some(key) = self.signing_keys.iter().find(|key| key.id == *key_id) else {
+            let why = format!("the worker lacks the signing key `{key_id:.128}`");
+            return Err(Locked::not_here(
+                format!("signing key {key_id}"),
+                codes::SIGNING_KEY_MISSING,
+                why,
+            ));
+        };
+        let mac = BASE64_STANDARD.decode(mac).unwrap_or_default();
+        key.over(job).verify_slice(&mac).map_err(|_| {
+            Locked::Never(
+                codes::SIGNATURE_INVALID,
+                format!("the key `{key_id}` did not sign it as it is"),
+            )
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Several updates in one round trip, under a time limit.
 
-use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
+use mongodb::{ClientSession, Database};
 
 use crate::session::Conn;
 use crate::{Error, Result, failure};
@@ -32,18 +32,22 @@ impl Statement {
 /// This is a bare command because the driver's `update_many` takes one statement and no time limit.
 pub(crate) async fn update(
     conn: &mut Conn<'_, ClientSession>,
-    namespace: (&str, &str),
+    (database, collection): (&str, &str),
     statements: Vec<Statement>,
 ) -> Result<usize> {
-    Ok(number(&run(conn, namespace, statements).await?, "n").try_into().unwrap_or(0))
+    let db = conn.session.client().database(database);
+    Ok(number(&run(conn, (&db, collection), statements).await?, "n").try_into().unwrap_or(0))
 }
 
 /// Inserts those documents whose `_id` is free, and returns their positions. Unlike an insert, this
 /// does not abort a transaction over one that is taken.
+///
+/// It takes the store's own handle, so that the driver refuses a session of another client. That
+/// client may lead to another cluster, where nobody would look for the documents.
 #[cfg(feature = "mail")]
 pub(crate) async fn insert_absent(
     conn: &mut Conn<'_, ClientSession>,
-    namespace: (&str, &str),
+    namespace: (&Database, &str),
     documents: Vec<Document>,
 ) -> Result<std::collections::HashSet<usize>> {
     let upserts = documents.into_iter().map(|mut document| {
@@ -57,7 +61,7 @@ pub(crate) async fn insert_absent(
 
 async fn run(
     conn: &mut Conn<'_, ClientSession>,
-    (database, collection): (&str, &str),
+    (db, collection): (&Database, &str),
     statements: Vec<Statement>,
 ) -> Result<Document> {
     let updates: Vec<_> = statements.into_iter().map(|statement| statement.0).collect();
@@ -71,7 +75,6 @@ async fn run(
         command.insert("maxTimeMS", WRITE_TIME_MS);
         command.insert("writeConcern", doc! { "w": "majority" });
     }
-    let db = conn.session.client().database(database);
     let reply = db.run_command(command).session(&mut *conn.session).await?;
     // The command reports these beside `ok: 1`.
     let write_error = reply.get_array("writeErrors").ok().and_then(|errors| errors.first());

@@ -28,6 +28,7 @@ pub async fn check<T: OutboxStore + Clone>(store: T, clock: ManualClock) -> Resu
     case("fencing").await?.guards_fence_off_an_old_holder().await?;
     case("recovery").await?.the_checkpoint_decides_what_an_expiry_means().await?;
     case("gates").await?.pauses_and_bookings_hold().await?;
+    case("policy").await?.a_policy_is_replaced_by_revision().await?;
     case("finished").await?.finished_jobs_are_listed_and_purged().await
 }
 
@@ -53,8 +54,7 @@ impl<T: OutboxStore> Case<T> {
     }
 
     async fn claim(&self, token: &str, count: usize, bytes: usize) -> Result<Vec<Job>> {
-        let (now, lanes) =
-            (self.clock.now(), vec![(Lane { tenant: None, priority: Priority::Normal }, count)]);
+        let (now, lanes) = (self.clock.now(), vec![(Lane::new(None, Priority::Normal), count)]);
         let claim = Claim {
             queue: self.queue.into(),
             lanes,
@@ -95,6 +95,14 @@ impl<T: OutboxStore> Case<T> {
         };
         assert_eq!(self.store.insert(None, std::slice::from_ref(&copy)).await?, [None]);
         assert!(self.job(&copy.id).await? == copy, "a job must come back as it went in");
+
+        self.drain(&MemoryTransport::new()).await?;
+        for (days, is_duplicate) in [(29, true), (1, false)] {
+            self.clock.advance(days * 24 * 60 * MINUTE);
+            self.outbox.purge().await?;
+            let again = self.outbox.send(keyed("one").build()?).await?;
+            assert_eq!(again.duplicate, is_duplicate, "a key holds for 30 days");
+        }
         Ok(())
     }
 
@@ -247,11 +255,22 @@ impl<T: OutboxStore> Case<T> {
         );
 
         let mut purged = Vec::new();
-        for hours in [23, 1, 6 * 24] {
+        for hours in [23, 1, 6 * 24, 23 * 24] {
             self.clock.advance(hours * 60 * MINUTE);
             purged.push(self.outbox.purge().await?.jobs);
         }
-        assert_eq!(purged, [0, 1, 5]);
+        // A store that retires no job keeps each for as long as a key holds.
+        assert!(purged == [0, 1, 5, 0] || purged == [0, 0, 0, 6], "purged {purged:?}");
+        Ok(())
+    }
+
+    async fn a_policy_is_replaced_by_revision(self) -> Result<()> {
+        let Some(mut policy) = self.store.policy(self.queue).await? else { return Ok(()) };
+        policy.revision += 1;
+        let replace = || self.store.replace_policy(self.queue, &policy);
+        let (first, second) = tokio::try_join!(replace(), replace())?;
+        assert!(first != second, "one of two writers wins");
+        assert_eq!(self.store.policy(self.queue).await?, Some(policy));
         Ok(())
     }
 }

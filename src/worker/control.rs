@@ -87,6 +87,12 @@ impl Control {
         }
     }
 
+    /// Makes health checks fail with `problem`, or ends that.
+    #[cfg(feature = "mail")]
+    pub fn note_trouble(&self, part: &str, step: &'static str, problem: Option<String>) {
+        self.troubles.set(part, step, problem);
+    }
+
     /// Repeats a settlement's write until it is answered, `patience` is over or the worker is cut off.
     pub async fn persist<T, E: Borrow<Error>, Fut: Future<Output = Result<T, E>>>(
         &self,

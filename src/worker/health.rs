@@ -13,7 +13,8 @@ pub struct Health(Arc<Mutex<Weak<Control>>>);
 
 impl Health {
     /// Succeeds while the worker runs, is not shutting down, and each of its parts got through to
-    /// the database on its latest try. Handlers' failures and pauses do not count.
+    /// the database on its latest try. It also fails while all of a mail worker's transports are
+    /// down. Handlers' failures and pauses do not count.
     pub fn check(&self) -> Result<()> {
         let problem = match lock(&self.0).upgrade() {
             None => "it is not running".into(),
@@ -46,9 +47,14 @@ impl Troubles {
 
     /// Notes how a step went that its part repeats until it succeeds.
     pub fn note<T>(&self, part: &str, step: &'static str, result: &Result<T>) {
-        match (&mut *lock(&self.0), result) {
-            (all, Ok(_)) => all.retain(|at, _| (at.0.as_str(), at.1) != (part, step)),
-            (all, Err(error)) => drop(all.insert((part.into(), step), format!("failed: {error}"))),
+        self.set(part, step, result.as_ref().err().map(|error| format!("failed: {error}")));
+    }
+
+    pub fn set(&self, part: &str, step: &'static str, problem: Option<String>) {
+        let mut all = lock(&self.0);
+        match problem {
+            None => all.retain(|at, _| (at.0.as_str(), at.1) != (part, step)),
+            Some(problem) => drop(all.insert((part.into(), step), problem)),
         }
     }
 }

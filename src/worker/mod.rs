@@ -13,6 +13,8 @@
 //!   until they finish or the grace period ends.
 
 mod batcher;
+#[cfg(feature = "mail")]
+mod breaker;
 mod chore;
 mod control;
 mod engine;
@@ -29,6 +31,8 @@ mod source;
 mod watcher;
 
 pub(crate) use self::batcher::{Batcher, Flush};
+#[cfg(feature = "mail")]
+pub(crate) use self::breaker::{Breaker, Circuit, Pass};
 use self::control::OUTAGE_BACKOFF;
 pub(crate) use self::control::{Control, Part};
 pub(crate) use self::engine::LeaseLoop;

@@ -2,6 +2,7 @@
 
 mod memory;
 mod mongo;
+mod retention;
 
 use std::time::SystemTime;
 
@@ -59,6 +60,8 @@ pub enum Stage {
     Failed,
     /// It may have gone out.
     DeliveryUnknown,
+    /// Called off.
+    Cancelled,
 }
 
 impl Stage {
@@ -79,6 +82,7 @@ impl Stage {
             Self::Accepted => JobState::Accepted,
             Self::Failed => JobState::Failed,
             Self::DeliveryUnknown => JobState::DeliveryUnknown,
+            Self::Cancelled => JobState::Cancelled,
         }
     }
 
@@ -89,6 +93,7 @@ impl Stage {
             JobState::Accepted => Self::Accepted,
             JobState::Failed => Self::Failed,
             JobState::DeliveryUnknown => Self::DeliveryUnknown,
+            JobState::Cancelled => Self::Cancelled,
         }
     }
 }
@@ -114,6 +119,9 @@ pub struct Entry {
     pub failure: Option<Failure>,
     /// What the provider calls the mail, once it has accepted it.
     pub provider_id: Option<String>,
+    /// Whether an operator decided this, and no worker or provider.
+    #[serde(default)]
+    pub by_operator: bool,
 }
 
 impl Entry {
@@ -127,6 +135,7 @@ impl Entry {
             at,
             failure: None,
             provider_id: None,
+            by_operator: false,
         }
     }
 
@@ -153,9 +162,9 @@ impl LogAudit {
 #[async_trait]
 impl<S: Send> AuditSink<S> for LogAudit {
     async fn record(&self, _: Option<&mut S>, entries: &[Entry]) -> Result<()> {
-        for Entry { job, correlation_id, stage, attempt, failure, .. } in entries {
+        for Entry { job, correlation_id, stage, attempt, failure, by_operator, .. } in entries {
             let (stage, code) = (stage.as_str(), failure.as_ref().map(|failure| &failure.code));
-            tracing::info!(target: "relaybus::audit", %job, correlation_id, stage, attempt, code, "mail");
+            tracing::info!(target: "relaybus::audit", %job, correlation_id, stage, attempt, code, by_operator, "mail");
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use mongodb::bson::{Document, doc};
 use mongodb::{ClientSession, Collection, Database};
 use serde::Deserialize;
 
+use super::retention::StoredRetention;
 use super::{About, AuditSink, Entry, Stage};
 use crate::clock::Timestamp;
 use crate::mail::JobId;
@@ -21,7 +22,8 @@ use crate::{Result, limits};
 pub struct MongoAudit {
     db: Database,
     prefix: String,
-    retention: Duration,
+    retention: Option<Duration>,
+    stored_retention: StoredRetention,
     manual_schema: bool,
 }
 
@@ -37,24 +39,33 @@ struct EntryDocument {
     at: Timestamp,
     failure: Option<FailureDocument>,
     provider_id: Option<String>,
+    #[serde(default)]
+    by_operator: bool,
 }
 
 impl MongoAudit {
     /// A trail in `db`, which must be reached through the outbox's client.
     pub fn new(db: &Database) -> Self {
-        let (db, retention) =
-            (mongo::majority(db.client(), db.name()), Duration::from_secs(30 * 24 * 3600));
-        Self { db, prefix: mongo::DEFAULT_PREFIX.into(), retention, manual_schema: false }
+        Self {
+            db: mongo::majority(db.client(), db.name()),
+            prefix: mongo::DEFAULT_PREFIX.into(),
+            retention: None,
+            stored_retention: StoredRetention::default(),
+            manual_schema: false,
+        }
     }
 
     /// What the name of the collection begins with. The default is `relaybus_`.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
-        Self { prefix: prefix.into(), ..self }
+        Self { prefix: prefix.into(), stored_retention: StoredRetention::default(), ..self }
     }
 
     /// How long new entries are kept. The default is 30 days.
+    ///
+    /// It is stored with the trail, and holds for every process within a minute. Where programs set
+    /// different ones, the longest counts.
     pub fn retention(self, retention: Duration) -> Self {
-        Self { retention, ..self }
+        Self { retention: Some(retention), ..self }
     }
 
     /// Leaves the [schema](Self::schema) to you. Connecting checks it, and creates nothing.
@@ -94,7 +105,7 @@ impl MongoAudit {
         self.db.collection(&format!("{}mail_audit", self.prefix))
     }
 
-    fn document(&self, entry: &Entry) -> Document {
+    fn document(entry: &Entry, retention: Duration) -> Document {
         let at = Timestamp::from(entry.at);
         let mut document = doc! {
             "_id": &entry.id,
@@ -103,10 +114,17 @@ impl MongoAudit {
             "stage": entry.stage.as_str(),
             "attempt": i64::from(entry.attempt),
             "at": at,
-            "expiresAt": at + self.retention,
+            "expiresAt": at + retention,
         };
-        entry.failure.as_ref().map(|it| document.insert("failure", mongo::failure_document(it)));
-        entry.provider_id.as_ref().map(|id| document.insert("providerId", id));
+        if let Some(failure) = &entry.failure {
+            document.insert("failure", mongo::failure_document(failure));
+        }
+        if let Some(id) = &entry.provider_id {
+            document.insert("providerId", id);
+        }
+        if entry.by_operator {
+            document.insert("byOperator", true);
+        }
         document
     }
 }
@@ -114,12 +132,15 @@ impl MongoAudit {
 #[async_trait]
 impl AuditSink<ClientSession> for MongoAudit {
     async fn connect(&self) -> Result<()> {
-        limits::check_range(
-            "audit retention",
-            self.retention,
-            Duration::from_secs(1)..=limits::DELAY,
-        )?;
-        self.managed(!self.manual_schema)?.ensure().await
+        if let Some(retention) = self.retention {
+            let allowed = Duration::from_secs(1)..=limits::DELAY;
+            limits::check_range("audit retention", retention, allowed)?;
+        }
+        self.managed(!self.manual_schema)?.ensure().await?;
+        match self.retention {
+            Some(own) => self.stored_retention.set(&self.entries().clone_with_type(), own).await,
+            None => Ok(()),
+        }
     }
 
     async fn record(&self, session: Option<&mut ClientSession>, entries: &[Entry]) -> Result<()> {
@@ -128,9 +149,11 @@ impl AuditSink<ClientSession> for MongoAudit {
             Some(session) => session,
             None => own.insert(self.db.client().start_session().await?),
         };
-        let (conn, collection) = (&mut Conn { session, in_transaction }, self.entries());
-        let documents = entries.iter().map(|entry| self.document(entry)).collect();
-        mongo::insert_absent(conn, (self.db.name(), collection.name()), documents).await.map(drop)
+        let collection = self.entries().clone_with_type();
+        let retention = self.stored_retention.get(&collection, session).await?;
+        let conn = &mut Conn { session, in_transaction };
+        let documents = entries.iter().map(|entry| Self::document(entry, retention)).collect();
+        mongo::insert_absent(conn, (&self.db, collection.name()), documents).await.map(drop)
     }
 
     async fn trail(&self, about: &About, limit: usize) -> Result<Vec<Entry>> {
@@ -150,6 +173,7 @@ impl AuditSink<ClientSession> for MongoAudit {
             at: entry.at.into(),
             failure: entry.failure.map(Into::into),
             provider_id: entry.provider_id,
+            by_operator: entry.by_operator,
         };
         Ok(latest.into_iter().rev().map(entry).collect())
     }

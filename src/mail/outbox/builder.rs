@@ -1,12 +1,13 @@
 //! An outbox's settings.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use futures::future::BoxFuture;
 use mongodb::{ClientSession, Database};
 
 use super::ids::Ids;
-use super::{MailRetention, Outbox, Shared};
+use super::{MailRetention, Outbox, Sealing, Shared};
 use crate::mail::audit::AuditSink;
 use crate::mail::store::{MongoOutbox, OutboxStore};
 use crate::mail::vault::{Vault, keyed};
@@ -38,7 +39,10 @@ impl<S: Send + 'static> Outbox<S> {
             vault: Vault::default(),
             audit: None,
             audit_is_strict: false,
-            retention: MailRetention::default(),
+            own_retention: None,
+            is_for_operator: false,
+            sealing: Sealing::AsConfigured,
+            has_agreed_ids: AtomicBool::new(false),
             sender: None,
             ids: Ids::default(),
             max_job_bytes: DEFAULT_SIZE_LIMIT,
@@ -70,13 +74,22 @@ impl<S: Send + 'static> OutboxBuilder<S> {
     }
 
     /// Seals each mail's addresses, content, values and attachments before they are stored.
+    ///
+    /// The queue remembers this. A process that connects later without a codec cannot enqueue.
     pub fn codec(mut self, codec: impl Codec) -> Self {
         self.shared.vault.codec = Some(Arc::new(codec));
         self
     }
 
+    /// Stores mail in clear although the queue has been sealed, and lets other processes do so.
+    pub fn stop_sealing(mut self) -> Self {
+        self.shared.sealing = Sealing::Ended;
+        self
+    }
+
     /// Derives job ids with a secret of at least 32 bytes, so that an id does not give away a key
-    /// that can be guessed. Every process must have the same one, and it can never change.
+    /// that can be guessed. The queue remembers a fingerprint of it, and refuses a process that has
+    /// another or none.
     pub fn id_secret(self, secret: &[u8]) -> Self {
         self.try_set(keyed("id secret", secret), |shared, mac| shared.ids.secret = Some(mac))
     }
@@ -89,7 +102,8 @@ impl<S: Send + 'static> OutboxBuilder<S> {
     }
 
     /// Makes the id of a mail with a key from 64 hex digits, which are a hash of the queue, the
-    /// tenant and the key. It must depend on nothing else. The default is a UUID.
+    /// tenant and the key. It must depend on nothing else, and the queue refuses a process that
+    /// has another. The default is a UUID.
     pub fn id_format(mut self, format: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
         self.shared.ids.format = Some(Box::new(format));
         self
@@ -110,8 +124,11 @@ impl<S: Send + 'static> OutboxBuilder<S> {
     }
 
     /// How long finished jobs and their data are kept.
+    ///
+    /// It is stored with the queue in place of this program's last setting, and holds for every
+    /// process. Where programs set different ones, the longest counts.
     pub fn retention(mut self, retention: MailRetention) -> Self {
-        self.shared.retention = retention;
+        self.shared.own_retention = Some(retention);
         self
     }
 
@@ -124,6 +141,14 @@ impl<S: Send + 'static> OutboxBuilder<S> {
     /// The most bytes of attachments that one job stores. The default is 256 KiB.
     pub fn max_attachment_bytes(mut self, bytes: usize) -> Self {
         self.shared.max_attachment_bytes = bytes;
+        self
+    }
+
+    /// An outbox that inspects, repairs and sends, and cannot enqueue. It needs no id secret, and
+    /// connecting it stores no policy.
+    #[cfg(feature = "cli")]
+    pub(crate) fn for_operator(mut self) -> Self {
+        self.shared.is_for_operator = true;
         self
     }
 
@@ -141,7 +166,7 @@ impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { shared, first_error } = self;
+        let Self { mut shared, first_error } = self;
         Box::pin(async move {
             first_error.map_or(Ok(()), Err)?;
             limits::check_name("queue name", &shared.queue)?;
@@ -155,8 +180,9 @@ impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
                 shared.max_attachment_bytes,
                 0..=limits::MAIL_STORED_BYTES,
             )?;
-            shared.retention.check()?;
+            shared.own_retention.as_ref().map_or(Ok(()), MailRetention::check)?;
             shared.store.connect().await?;
+            shared.join_queue().await?;
             if let Some(sink) = &shared.audit {
                 sink.connect().await?;
             }

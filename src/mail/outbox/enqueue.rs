@@ -6,9 +6,9 @@ use super::{Outbox, warn_unrecorded};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::audit::Entry;
 use crate::mail::vault::{Locked, VERSION, digest_of};
-use crate::mail::{Job, JobId, Mail, Progress};
+use crate::mail::{Job, JobId, JobState, Mail, Progress};
 use crate::telemetry::spans;
-use crate::{Error, Result, limits, mute};
+use crate::{Error, Result, limits, mute, nesting};
 
 /// What became of an enqueue.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,9 +16,14 @@ use crate::{Error, Result, limits, mute};
 pub struct Enqueued {
     /// The job's id.
     pub id: JobId,
-    /// Whether nothing was added: the same mail had been enqueued under its key before, or a
-    /// [replay](crate::Operator::replay) has muted the handler.
+    /// Whether nothing was added: the same mail had been enqueued under its key before, or the
+    /// enqueue was [`muted`](Self::muted).
     pub duplicate: bool,
+    /// Whether the earlier mail with this key was cancelled or withdrawn, so that none will go out.
+    pub cancelled: bool,
+    /// Whether a [replay](crate::Operator::replay) has muted the handler, so that the queue was not
+    /// even asked.
+    pub muted: bool,
 }
 
 impl<S: Send + 'static> Outbox<S> {
@@ -33,6 +38,7 @@ impl<S: Send + 'static> Outbox<S> {
     ///
     /// After a timeout or a database error it may have been enqueued all the same. Give it an
     /// [idempotency key](crate::mail::MailBuilder::idempotency_key) if you will call again.
+    /// Within a transactional handler or `bus.transaction`, a mail without one is refused.
     pub async fn send(&self, mail: Mail) -> Result<Enqueued> {
         self.send_all(vec![mail]).await?.remove(0)
     }
@@ -47,28 +53,23 @@ impl<S: Send + 'static> Outbox<S> {
         mails: Vec<Mail>,
     ) -> Result<Vec<Result<Enqueued>>> {
         let (jobs, digests) = self.jobs_for(mails).await?;
-        if mute::is_muted() {
+        if mute::is_muted_in(session) {
             return Ok(muted(jobs));
         }
         let existing = self.0.store.insert(Some(session), &jobs).await?;
         let added = jobs.iter().zip(&existing).filter(|(_, existing)| existing.is_none());
         let entries: Vec<_> = added.map(|(job, _)| Entry::enqueued(job)).collect();
-        if let Some(sink) = &self.0.audit
-            && let Err(error) = sink.record(Some(session), &entries).await
-        {
-            // A failed write has aborted the transaction, however lenient the audit is.
-            let has_aborted =
-                matches!(error, Error::Database(_) | Error::Write { .. } | Error::Conflict);
-            if self.0.audit_is_strict || has_aborted {
-                return Err(error);
-            }
-            warn_unrecorded(error);
-        }
+        self.record_in(session, &entries).await?;
         self.answers(&jobs, digests, existing).await
     }
 
     /// The same as [`enqueue_all`](Self::enqueue_all), in no transaction.
     pub async fn send_all(&self, mails: Vec<Mail>) -> Result<Vec<Result<Enqueued>>> {
+        if nesting::is_in_transaction() && mails.iter().any(is_keyless) {
+            let problem = "it is sent from within a transaction, whose every try would send it \
+                 again; use `outbox.enqueue(tx.session(), mail)`, or give it an idempotency key";
+            return Err(Error::invalid("mail", problem));
+        }
         let (jobs, digests) = self.jobs_for(mails).await?;
         if mute::is_muted() {
             return Ok(muted(jobs));
@@ -87,6 +88,12 @@ impl<S: Send + 'static> Outbox<S> {
     /// The jobs as they are stored, and their digests in clear.
     async fn jobs_for(&self, mails: Vec<Mail>) -> Result<(Vec<Job>, Vec<String>)> {
         limits::check_range("number of mails", mails.len(), 0..=limits::BATCH_MAILS)?;
+        if !mails.is_empty() {
+            self.check_may_enqueue()?;
+        }
+        if !mails.iter().all(is_keyless) {
+            self.agree_on_ids().await?;
+        }
         let now = self.0.synced().await?;
         let (mut jobs, mut digests, mut bytes) = (Vec::new(), Vec::new(), 0);
         for mail in mails {
@@ -100,7 +107,9 @@ impl<S: Send + 'static> Outbox<S> {
         Ok((jobs, digests))
     }
 
-    fn job_for(&self, Mail { mut letter, handling }: Mail, now: Timestamp) -> Result<Job> {
+    fn job_for(&self, mail: Mail, now: Timestamp) -> Result<Job> {
+        let keyless = is_keyless(&mail);
+        let Mail { mut letter, handling } = mail;
         let no_sender = || {
             Error::invalid(
                 "`from` address",
@@ -138,6 +147,7 @@ impl<S: Send + 'static> Outbox<S> {
             scheduled_at: scheduled_at.into(),
             expires_at: handling.expires_at.map(|time| Timestamp::from(time).into()),
             max_attempts: handling.max_attempts,
+            keyless,
             sealed: false,
             digest: digest_of(&json),
             signature: None,
@@ -165,9 +175,16 @@ impl<S: Send + 'static> Outbox<S> {
                 }
             };
             answers.push(match is_same {
-                Ok(true) => Ok(Enqueued { id: job.id.clone(), duplicate: existing.is_some() }),
+                Ok(true) => Ok(Enqueued {
+                    id: job.id.clone(),
+                    duplicate: existing.is_some(),
+                    cancelled: existing
+                        .as_ref()
+                        .is_some_and(|it| it.state() == JobState::Cancelled),
+                    muted: false,
+                }),
                 Ok(false) => Err(Error::KeyReused { job: job.id.to_string() }),
-                Err(Locked::NotHere(_, why) | Locked::NotNow(_, why) | Locked::Never(_, why)) => {
+                Err(Locked::NotHere { why, .. } | Locked::Never(_, why)) => {
                     let problem =
                         format!("has the same key, and cannot be compared with this mail: {why}");
                     Err(Error::Job { job: job.id.to_string(), problem })
@@ -179,8 +196,14 @@ impl<S: Send + 'static> Outbox<S> {
     }
 }
 
+fn is_keyless(mail: &Mail) -> bool {
+    mail.handling.key.is_none() && mail.handling.origin.is_none()
+}
+
 fn muted(jobs: Vec<Job>) -> Vec<Result<Enqueued>> {
-    jobs.into_iter().map(|job| Ok(Enqueued { id: job.id, duplicate: true })).collect()
+    jobs.into_iter()
+        .map(|job| Ok(Enqueued { id: job.id, duplicate: true, cancelled: false, muted: true }))
+        .collect()
 }
 
 fn check_size(what: &'static str, bytes: usize, limit: usize, remedy: &str) -> Result<()> {

@@ -21,9 +21,8 @@ pub(super) struct Ids {
 
 impl Ids {
     pub fn of(&self, queue: &str, mail: &Handling) -> Result<JobId> {
-        let tenant = mail.tenant.as_deref().unwrap_or_default();
         let id = match (&mail.key, &mail.origin) {
-            (Some(key), _) => self.derive(&["key", queue, tenant, key])?,
+            (Some(key), _) => self.of_key(queue, mail.tenant.as_deref(), key)?,
             (None, Some(Origin { subscriber, event_id, published_at, position, generation })) => {
                 let place = format!("{}.{generation}.{position}", Timestamp::from(*published_at).0);
                 self.derive(&["event", queue, subscriber, event_id, &place])?
@@ -42,6 +41,21 @@ impl Ids {
             ));
         }
         Ok(id.into())
+    }
+
+    /// The id of the mail with this idempotency key.
+    pub fn of_key(&self, queue: &str, tenant: Option<&str>, key: &str) -> Result<String> {
+        self.derive(&["key", queue, tenant.unwrap_or_default(), key])
+    }
+
+    /// The same in two processes only if they derive the same ids. It tells no more of the secret
+    /// than any id does.
+    pub fn fingerprint(&self) -> Result<String> {
+        self.derive(&["fingerprint"])
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.secret.is_none() && self.format.is_none()
     }
 
     fn derive(&self, parts: &[&str]) -> Result<String> {

@@ -1,31 +1,40 @@
 //! The outbox: where mail is enqueued, looked up and repaired.
 
 mod builder;
+mod bulk;
 mod enqueue;
 mod ids;
 mod operate;
-mod resolve;
+mod policy;
+mod repair;
 mod retention;
+mod stats;
 mod why;
+mod withdraw;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
 use mongodb::ClientSession;
 
 pub use self::builder::OutboxBuilder;
+pub use self::bulk::{MailChanged, MailRepair};
 pub use self::enqueue::Enqueued;
 use self::ids::Ids;
-pub use self::operate::{MailPause, MailStats};
-pub use self::resolve::Resolution;
-pub use self::retention::{KeepData, MailPurged, MailRetention};
+use self::policy::Sealing;
+pub(super) use self::policy::is_read_only;
+pub use self::repair::Resolution;
+pub use self::retention::{MailPurged, MailRetention, StoredMailRetention};
+pub use self::stats::{MailPause, MailStats};
+pub use self::withdraw::Withdrawal;
 use super::Address;
 use super::audit::{AuditSink, Entry};
 use super::store::OutboxStore;
 use super::vault::Vault;
-use crate::Result;
 use crate::clock::{TimeSource, Timestamp};
 use crate::task::{DATABASE_WAIT, detached};
+use crate::{Error, Result};
 
 /// A queue of mail. It is cheap to clone.
 ///
@@ -38,7 +47,12 @@ pub(super) struct Shared<S> {
     pub vault: Vault,
     pub audit: Option<Arc<dyn AuditSink<S>>>,
     pub audit_is_strict: bool,
-    pub retention: MailRetention,
+    /// This program's setting. What is in force is in the store.
+    own_retention: Option<MailRetention>,
+    is_for_operator: bool,
+    sealing: Sealing,
+    /// Whether the store is known to have this process's way to derive ids.
+    has_agreed_ids: AtomicBool,
     sender: Option<Address>,
     ids: Ids,
     max_job_bytes: usize,
@@ -64,9 +78,23 @@ impl<S: Send + 'static> Outbox<S> {
         };
         detached(DATABASE_WAIT, async move { sink.record(None, &entries).await }).await
     }
+
+    /// Writes audit entries in the caller's transaction.
+    async fn record_in(&self, session: &mut S, entries: &[Entry]) -> Result<()> {
+        let Some(sink) = &self.0.audit else { return Ok(()) };
+        let Err(error) = sink.record(Some(session), entries).await else { return Ok(()) };
+        // A failed write has aborted the transaction, however lenient the audit is.
+        let has_aborted =
+            matches!(error, Error::Database(_) | Error::Write { .. } | Error::Conflict);
+        if self.0.audit_is_strict || has_aborted {
+            return Err(error);
+        }
+        warn_unrecorded(error);
+        Ok(())
+    }
 }
 
-pub(super) fn warn_unrecorded(error: crate::Error) {
+pub(super) fn warn_unrecorded(error: Error) {
     tracing::warn!(%error, "the audit sink failed, and entries are lost");
 }
 

@@ -1,44 +1,18 @@
 //! Looking at jobs, and pausing them.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::Outbox;
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::audit::{About, Entry};
-use crate::mail::store::Count;
-use crate::mail::{Job, JobId, JobState, Scope};
+use crate::mail::{Job, JobId, Jobs, Scope};
 use crate::{Error, List, Result, limits};
 
-/// A queue's numbers. They are read one after another, not at one instant.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct MailStats {
-    /// Jobs whose time has come, and that wait for a worker.
-    pub due: u64,
-    /// Jobs that wait for their scheduled time or their retry.
-    pub delayed: u64,
-    /// Jobs that a worker holds.
-    pub running: u64,
-    /// Accepted jobs that have not been purged.
-    pub accepted: u64,
-    /// Failed jobs that have not been purged.
-    pub failed: u64,
-    /// Jobs that wait for an operator's decision.
-    pub delivery_unknown: u64,
-    /// How long the oldest due job has been due. This is the lag to alert on.
-    pub oldest_due: Option<Duration>,
-    /// What is paused.
-    pub pauses: Vec<MailPause>,
-}
+/// Where a job stands in a list: its finishing time, and its id.
+pub(super) type Place = (i64, JobId);
 
-/// A pause of a queue or a tenant.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MailPause {
-    /// What is paused.
-    pub scope: Scope,
-    /// When it ends by itself.
-    pub until: Option<SystemTime>,
+pub(super) fn place_of(job: &Job) -> Place {
+    (job.progress.finished_at.map_or(0, |at| Timestamp::from(at).0), job.id.clone())
 }
 
 impl<S: Send + 'static> Outbox<S> {
@@ -60,21 +34,39 @@ impl<S: Send + 'static> Outbox<S> {
         self.get(id).await?.ok_or_else(unknown)
     }
 
-    /// Lists the jobs that are `failed`, `delivery_unknown` or `accepted`, latest first.
-    pub fn list(&self, state: JobState) -> List<'_, Job> {
-        let read = move |limit, after: Option<(i64, JobId)>| {
-            let after = after.map(|(time, id)| (Timestamp(time).into(), id));
-            self.call(move |o| async move {
-                if matches!(state, JobState::Queued | JobState::Sending) {
-                    let problem = "only finished jobs are listed; `stats` counts the others";
-                    return Err(Error::invalid("state", problem));
-                }
-                o.store.finished(&o.queue, state, after, limit).await
-            })
-        };
-        List::new(read, |job| {
-            (job.progress.finished_at.map_or(0, |at| Timestamp::from(at).0), job.id.clone())
-        })
+    /// Lists the jobs of a [`JobState`](crate::mail::JobState) or of a [`Jobs`] filter. Finished ones come latest first, and
+    /// others in descending order of their ids. Their data may be left out.
+    pub fn list(&self, filter: impl Into<Jobs>) -> List<'_, Job> {
+        let filter = filter.into();
+        let read = move |limit, after| async move { self.find(&filter, after, limit).await };
+        List::new(read, place_of)
+    }
+
+    /// The first `limit` jobs after a place that the filter selects.
+    pub(super) async fn find(
+        &self,
+        filter: &Jobs,
+        mut after: Option<Place>,
+        limit: usize,
+    ) -> Result<Vec<Job>> {
+        filter.check()?;
+        let mut found = Vec::new();
+        loop {
+            let asked = filter.clone();
+            let start = after.map(|(time, id)| (Timestamp(time).into(), id));
+            let page = self
+                .call(|o| async move { o.store.find(&o.queue, &asked, start, limit).await })
+                .await?;
+            let oldest = page.last().and_then(|job| job.progress.finished_at);
+            let is_past_range = oldest.is_some() && oldest < filter.since;
+            let is_last = page.len() < limit || is_past_range;
+            after = page.last().map(place_of);
+            found.extend(page.into_iter().filter(|job| filter.includes(job)));
+            if is_last || found.len() >= limit {
+                found.truncate(limit);
+                return Ok(found);
+            }
+        }
     }
 
     /// The jobs that mail subscribers made of these events, a thousand at most.
@@ -95,58 +87,6 @@ impl<S: Send + 'static> Outbox<S> {
     pub async fn trail(&self, about: About) -> Result<Vec<Entry>> {
         let Some(sink) = self.0.audit.clone() else { return Ok(Vec::new()) };
         self.call(|_| async move { sink.trail(&about, limits::PAGE_ITEMS).await }).await
-    }
-
-    /// Counts the queue's jobs. Each count stops at [`limits::COUNT`].
-    pub async fn stats(&self) -> Result<MailStats> {
-        self.stats_up_to(limits::COUNT).await
-    }
-
-    pub(crate) async fn stats_up_to(&self, limit: u64) -> Result<MailStats> {
-        self.call(|o| async move {
-            let now = SystemTime::from(o.synced().await?);
-            let count = |which| o.store.count(&o.queue, which, limit);
-            let mut pauses = o.store.gates(&o.queue, now).await?.pauses;
-            pauses.sort();
-            let soonest =
-                o.store.lanes(&o.queue).await?.into_iter().map(|(_, due_at)| due_at).min();
-            Ok(MailStats {
-                due: count(Count::Due(now)).await?,
-                delayed: count(Count::Delayed(now)).await?,
-                running: count(Count::Leased).await?,
-                accepted: count(Count::In(JobState::Accepted)).await?,
-                failed: count(Count::In(JobState::Failed)).await?,
-                delivery_unknown: count(Count::In(JobState::DeliveryUnknown)).await?,
-                oldest_due: soonest.and_then(|due_at| now.duration_since(due_at).ok()),
-                pauses: pauses
-                    .into_iter()
-                    .map(|(scope, until)| MailPause {
-                        scope,
-                        until: (until < SystemTime::from(Timestamp::NEVER)).then_some(until),
-                    })
-                    .collect(),
-            })
-        })
-        .await
-    }
-
-    /// Whether no worker holds a job, and none is due that is not paused.
-    pub async fn is_idle(&self) -> Result<bool> {
-        self.call(|o| async move {
-            let has_due = async || {
-                let now = SystemTime::from(o.synced().await?);
-                let (gates, lanes) =
-                    (o.store.gates(&o.queue, now).await?, o.store.lanes(&o.queue).await?);
-                Ok::<_, Error>(
-                    lanes.iter().any(|(lane, due_at)| *due_at <= now && !gates.is_paused(lane)),
-                )
-            };
-            // Asked twice, since a job can move either way between two looks.
-            Ok(!has_due().await?
-                && o.store.count(&o.queue, Count::Leased, 1).await? == 0
-                && !has_due().await?)
-        })
-        .await
     }
 
     /// Stops every worker from claiming these jobs, until [`resume`](Self::resume). What is already

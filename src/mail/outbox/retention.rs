@@ -1,48 +1,43 @@
-//! How long jobs and their data are kept.
+//! How long jobs, their data and their keys are kept.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use super::Outbox;
-use crate::clock::TimeSource;
-use crate::mail::JobState;
-use crate::{Result, limits};
+use super::{Outbox, Shared};
+use crate::clock::{TimeSource, Timestamp};
+use crate::mail::store::{QueuePolicy, RetentionSetting};
+use crate::mail::{JobState, KeepData};
+use crate::{Result, limits, program};
 
 const PAGE_JOBS: usize = 1000;
 
-/// How long finished jobs are kept. While a job is kept, its key makes a duplicate.
+/// How long after its job has finished a key still makes a duplicate, whatever the retention.
+const KEY_RETENTION: Duration = Duration::from_hours(30 * 24);
+
+/// How long finished jobs are kept.
 ///
-/// The default is a day for accepted jobs and a week for failed ones, and only failed ones keep
-/// their data. A `delivery_unknown` job is never purged, and always keeps its data.
+/// The default is a day for accepted and cancelled jobs and a week for failed ones, and only failed
+/// ones keep their data. A `delivery_unknown` job is never purged, and always keeps its data. A
+/// job's key holds for 30 days even if the job is purged sooner.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 #[must_use]
 pub struct MailRetention {
-    accepted: Duration,
-    failed: Duration,
-    keep_data: KeepData,
-}
-
-/// Which finished jobs keep their addresses, content and attachments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum KeepData {
-    /// None, so failed jobs cannot be retried by hand.
-    None,
-    /// Failed jobs.
-    Failed,
-    /// All.
-    All,
+    /// How long accepted and cancelled jobs are kept.
+    pub accepted: Duration,
+    /// How long failed jobs are kept.
+    pub failed: Duration,
+    /// Which finished jobs keep their data.
+    pub keep_data: KeepData,
 }
 
 impl Default for MailRetention {
     fn default() -> Self {
-        Self::new(Self::ACCEPTED, Self::FAILED)
+        Self::new(Duration::from_hours(24), Duration::from_hours(7 * 24))
     }
 }
 
 impl MailRetention {
-    pub(crate) const ACCEPTED: Duration = Duration::from_hours(24);
-    pub(crate) const FAILED: Duration = Duration::from_hours(7 * 24);
-
     /// Keeps accepted and failed jobs for these times.
     pub fn new(accepted: Duration, failed: Duration) -> Self {
         Self { accepted, failed, keep_data: KeepData::Failed }
@@ -54,20 +49,51 @@ impl MailRetention {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        limits::check_range(
-            "retention of accepted mail",
-            self.accepted,
-            Duration::ZERO..=limits::DELAY,
-        )?;
-        limits::check_range("retention of failed mail", self.failed, Duration::ZERO..=limits::DELAY)
+        let allowed = Duration::ZERO..=limits::DELAY;
+        limits::check_range("retention of accepted mail", self.accepted, allowed.clone())?;
+        limits::check_range("retention of failed mail", self.failed, allowed)
     }
 
-    pub(in crate::mail) fn drops_data(&self, state: JobState) -> bool {
-        matches!(
-            (state, self.keep_data),
-            (JobState::Accepted, KeepData::None | KeepData::Failed)
-                | (JobState::Failed, KeepData::None)
-        )
+    pub(super) fn setting_of(&self, program: Option<String>) -> RetentionSetting {
+        RetentionSetting {
+            program,
+            accepted_millis: (Timestamp(0) + self.accepted).0,
+            failed_millis: (Timestamp(0) + self.failed).0,
+            keep_data: self.keep_data,
+        }
+    }
+
+    fn of(setting: &RetentionSetting) -> Self {
+        let span = |millis| Timestamp(millis).since(Timestamp(0));
+        Self::new(span(setting.accepted_millis), span(setting.failed_millis))
+            .keep_data(setting.keep_data)
+    }
+
+    fn longest(self, other: Self) -> Self {
+        Self {
+            accepted: self.accepted.max(other.accepted),
+            failed: self.failed.max(other.failed),
+            keep_data: self.keep_data.max(other.keep_data),
+        }
+    }
+}
+
+/// The retention that is stored with a queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoredMailRetention {
+    /// What every process obeys: the longest of the settings, or the defaults if there are none.
+    ///
+    /// It is `None` for a queue that had jobs before it had a retention. Nothing is purged or
+    /// dropped there until its owner sets one.
+    pub effective: Option<MailRetention>,
+    /// The programs that have set one, each with its setting.
+    pub settings: Vec<(String, MailRetention)>,
+}
+
+impl StoredMailRetention {
+    pub(super) fn keep_data(&self) -> KeepData {
+        self.effective.as_ref().map_or(KeepData::All, |it| it.keep_data)
     }
 }
 
@@ -79,22 +105,100 @@ pub struct MailPurged {
     pub jobs: u64,
 }
 
-impl<S: Send + 'static> Outbox<S> {
-    /// Deletes the jobs that are past retention. Workers do this on a schedule.
-    pub async fn purge(&self) -> Result<MailPurged> {
-        let (MailRetention { accepted, failed, .. }, mut purged) = (self.0.retention.clone(), 0);
-        let now = self.0.synced().await?;
-        for (state, retention) in [(JobState::Accepted, accepted), (JobState::Failed, failed)] {
-            let cutoff = (now - retention).into();
-            let page = || {
-                self.call(
-                    |o| async move { o.store.purge(&o.queue, state, cutoff, PAGE_JOBS).await },
-                )
-            };
-            while let deleted @ 1.. = page().await? {
-                purged += deleted;
-            }
+impl<S: Send + 'static> Shared<S> {
+    async fn retention(&self) -> Result<StoredMailRetention> {
+        Ok(self.retention_by(self.store.policy(&self.queue).await?))
+    }
+
+    pub(super) fn retention_by(&self, policy: Option<QueuePolicy>) -> StoredMailRetention {
+        let Some(policy) = policy else {
+            let effective = Some(self.own_retention.clone().unwrap_or_default());
+            return StoredMailRetention { effective, settings: Vec::new() };
+        };
+        let stored = policy.retentions.iter();
+        StoredMailRetention {
+            effective: stored.clone().map(MailRetention::of).reduce(MailRetention::longest),
+            settings: stored
+                .filter_map(|it| Some((it.program.clone()?, MailRetention::of(it))))
+                .collect(),
         }
-        Ok(MailPurged { jobs: purged })
+    }
+
+    /// Read anew for each batch of jobs, since data that was dropped cannot be brought back.
+    pub(in crate::mail) async fn keep_data(&self) -> Result<KeepData> {
+        Ok(self.retention().await?.keep_data())
+    }
+
+    pub(super) fn warn_of_missing_retention(&self) {
+        tracing::warn!(
+            queue = self.queue,
+            "the mail queue has no stored retention, so no job is purged and no data is dropped; \
+             give the outbox a `retention`, or run `relaybus retention`"
+        );
+    }
+}
+
+impl<S: Send + 'static> Outbox<S> {
+    /// The retention that is stored with the queue.
+    pub async fn retention(&self) -> Result<StoredMailRetention> {
+        self.call(|o| async move { o.retention().await }).await
+    }
+
+    /// Replaces every program's setting with this one. A program that has a
+    /// [setting of its own](super::OutboxBuilder::retention) stores it again at its next start.
+    pub async fn set_retention(&self, retention: MailRetention) -> Result<()> {
+        retention.check()?;
+        let setting = retention.setting_of(Some(program::name()));
+        self.0
+            .amend_policy(|policy| {
+                policy.retentions = vec![setting.clone()];
+                Ok(())
+            })
+            .await?;
+        Ok(())
+    }
+
+    /// Deletes the jobs that are past the [stored retention](Self::retention). Workers do this on a
+    /// schedule.
+    pub async fn purge(&self) -> Result<MailPurged> {
+        let Some(MailRetention { accepted, failed, .. }) = self.retention().await?.effective else {
+            self.0.warn_of_missing_retention();
+            return Ok(MailPurged::default());
+        };
+        let now = self.0.synced().await?;
+        let keys_cutoff = SystemTime::from(now - KEY_RETENTION);
+        let mut jobs = 0;
+        for (state, retention) in [
+            (JobState::Accepted, accepted),
+            (JobState::Cancelled, accepted),
+            (JobState::Failed, failed),
+        ] {
+            let cutoff = SystemTime::from(now - retention);
+            let purge = move |o: Arc<Shared<S>>| async move {
+                o.store.purge(&o.queue, state, cutoff.min(keys_cutoff), PAGE_JOBS).await
+            };
+            let retire = move |o: Arc<Shared<S>>| async move {
+                o.store.retire(&o.queue, state, cutoff, PAGE_JOBS).await
+            };
+            jobs += self.every_page(purge).await?;
+            jobs += self.every_page(retire).await?;
+        }
+        self.every_page(move |o| async move {
+            o.store.purge_stubs(&o.queue, keys_cutoff, PAGE_JOBS).await
+        })
+        .await?;
+        Ok(MailPurged { jobs })
+    }
+
+    /// Repeats `page` until it counts nothing, and adds up its counts.
+    async fn every_page<Fut>(&self, page: impl Fn(Arc<Shared<S>>) -> Fut) -> Result<u64>
+    where
+        Fut: Future<Output = Result<u64>> + Send + 'static,
+    {
+        let mut total = 0;
+        while let count @ 1.. = self.call(&page).await? {
+            total += count;
+        }
+        Ok(total)
     }
 }

@@ -1,49 +1,93 @@
 //! What holds up a mail.
 
 use super::Outbox;
+use super::stats::{are_all_blocked, outages_of};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::store::Lane;
-use crate::mail::{Job, JobState};
-use crate::{Obstacle, ObstacleKind, Result};
+use crate::mail::{Job, JobState, codes};
+use crate::{Failure, Obstacle, ObstacleKind, Result};
 
 impl<S: Send + 'static> Outbox<S> {
-    /// Tells why a mail has not gone out, since when, and what would send it. An accepted one has
-    /// no obstacle.
+    /// Tells why a mail has not gone out, since when, and what would send it. An accepted or
+    /// cancelled one has no obstacle.
     pub async fn why(&self, job: &Job) -> Result<Vec<Obstacle>> {
         let progress = &job.progress;
-        let (due_at, ended_at) = (Timestamp::from(progress.due_at), progress.finished_at);
-        let ended_at = ended_at.map_or(due_at, Timestamp::from);
-        let obstacle = |kind, since, until| Obstacle::new(kind, job.id.as_str(), since, until);
-        match job.state() {
-            JobState::Accepted => return Ok(Vec::new()),
-            JobState::Failed => {
-                return Ok(vec![obstacle(ObstacleKind::MailFailed, ended_at, None)]);
-            }
-            JobState::DeliveryUnknown => {
-                return Ok(vec![obstacle(ObstacleKind::MailDeliveryUnknown, ended_at, None)]);
-            }
-            _ if !progress.is_waiting() => {
-                return Ok(vec![obstacle(ObstacleKind::MailSending, due_at, None)]);
-            }
-            _ => {}
-        }
-        let now = self.0.synced().await?;
-        let gates = self.call(|o| async move { o.store.gates(&o.queue, now.into()).await }).await?;
-        let pause = gates.paused_until(&Lane::of(job)).map(|until| {
-            let until = Some(until.into()).filter(|until| *until < Timestamp::NEVER);
-            obstacle(ObstacleKind::MailPaused, job.enqueued_at.into(), until)
-        });
-        let wait = match job.failure() {
-            _ if due_at <= now => {
-                pause.is_none().then(|| obstacle(ObstacleKind::MailDue, due_at, None))
-            }
-            Some(failure) => {
-                Some(obstacle(ObstacleKind::MailRetrying, failure.at.into(), Some(due_at)))
-            }
-            None => {
-                Some(obstacle(ObstacleKind::MailScheduled, job.enqueued_at.into(), Some(due_at)))
-            }
+        let kind = match job.state() {
+            JobState::Accepted | JobState::Cancelled => return Ok(Vec::new()),
+            JobState::Failed => ObstacleKind::MailFailed,
+            JobState::DeliveryUnknown => ObstacleKind::MailDeliveryUnknown,
+            _ if progress.is_waiting() => return self.why_it_waits(job).await,
+            _ => ObstacleKind::MailSending,
         };
-        Ok(pause.into_iter().chain(wait).collect())
+        let since = progress.finished_at.unwrap_or(progress.due_at);
+        let obstacle = Obstacle::new(kind, job.id.as_str(), since.into(), None);
+        let cause = job.failure().filter(|_| job.state().is_finished());
+        Ok(vec![Obstacle { detail: cause.map(Failure::to_string), ..obstacle }])
     }
+
+    async fn why_it_waits(&self, job: &Job) -> Result<Vec<Obstacle>> {
+        let now = self.0.synced().await?;
+        let (gates, workers) = self
+            .call(|o| async move {
+                let gates = o.store.gates(&o.queue, now.into()).await?;
+                Ok((gates, o.store.heartbeats(&o.queue, now.into()).await?))
+            })
+            .await?;
+        let obstacle = |kind, since, until| Obstacle::new(kind, job.id.as_str(), since, until);
+        let caused = |kind, since, until, failure: &Failure| Obstacle {
+            detail: Some(failure.to_string()),
+            ..obstacle(kind, since, until)
+        };
+        let due_at = Timestamp::from(job.progress.due_at);
+        let later = (due_at > now).then_some(due_at);
+
+        let mut obstacles = Vec::new();
+        if let Some(until) = gates.paused_until(&Lane::of(job)) {
+            let until = Some(until.into()).filter(|until| *until < Timestamp::NEVER);
+            obstacles.push(obstacle(ObstacleKind::MailPaused, job.enqueued_at.into(), until));
+        }
+        match (job.failure(), lasting_kind(job)) {
+            (Some(failure), Some(kind)) => {
+                obstacles.push(caused(kind, failure.at.into(), later, failure))
+            }
+            _ if later.is_none() => {}
+            (Some(failure), None) => {
+                obstacles.push(caused(
+                    ObstacleKind::MailRetrying,
+                    failure.at.into(),
+                    later,
+                    failure,
+                ));
+            }
+            (None, _) => {
+                obstacles.push(obstacle(ObstacleKind::MailScheduled, job.enqueued_at.into(), later))
+            }
+        }
+        if later.is_none() && are_all_blocked(&workers) {
+            for outage in outages_of(&workers) {
+                obstacles.push(caused(
+                    ObstacleKind::MailTransportDown,
+                    outage.since.into(),
+                    None,
+                    &outage.failure,
+                ));
+            }
+        }
+        if obstacles.is_empty() {
+            obstacles.push(obstacle(ObstacleKind::MailDue, due_at, None));
+        }
+        Ok(obstacles)
+    }
+}
+
+/// What holds a queued mail up even once it is due.
+fn lasting_kind(job: &Job) -> Option<ObstacleKind> {
+    if job.progress.need.is_none() {
+        return job.progress.is_in_doubt().then_some(ObstacleKind::MailRepeating);
+    }
+    Some(match job.failure()?.code.as_str() {
+        codes::SENDER => ObstacleKind::MailSenderRefused,
+        code if code.starts_with("transport.") => ObstacleKind::MailTransportDown,
+        _ => ObstacleKind::MailNeedsWorker,
+    })
 }

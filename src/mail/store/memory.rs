@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use tokio::sync::watch;
 
-use super::{Claim, Count, Gates, Guard, Lane, OutboxStore, Update};
+use super::{Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update};
 use crate::clock::Timestamp;
 use crate::mail::job::new_revision;
-use crate::mail::{Job, JobId, JobState, Scope};
+use crate::mail::{Job, JobId, JobState, Priority, Progress, Scope};
 use crate::store::memory::{MemorySession, SystemClock, Table};
 use crate::task::lock;
 use crate::{CancellationToken, Clock, Error, Result};
@@ -21,6 +21,11 @@ use crate::{CancellationToken, Clock, Error, Result};
 pub struct MemoryOutbox {
     jobs: Arc<Table<Job>>,
     gates: Arc<Mutex<BTreeMap<String, Gates>>>,
+    /// What retired jobs have left.
+    stubs: Arc<Mutex<BTreeMap<JobId, Job>>>,
+    policies: Arc<Mutex<BTreeMap<String, QueuePolicy>>>,
+    /// By queue and worker.
+    heartbeats: Arc<Mutex<BTreeMap<(String, String), Heartbeat>>>,
     added: watch::Sender<()>,
     clock: Arc<dyn Clock>,
 }
@@ -28,8 +33,15 @@ pub struct MemoryOutbox {
 impl MemoryOutbox {
     /// An empty outbox that follows the system's clock.
     pub fn new() -> Self {
-        let (jobs, gates, added) = Default::default();
-        Self { jobs, gates, added, clock: Arc::new(SystemClock) }
+        Self {
+            jobs: Arc::default(),
+            gates: Arc::default(),
+            stubs: Arc::default(),
+            policies: Arc::default(),
+            heartbeats: Arc::default(),
+            added: watch::Sender::default(),
+            clock: Arc::new(SystemClock),
+        }
     }
 
     /// Follows `clock` instead.
@@ -74,6 +86,35 @@ fn unchanged(job: &Job) -> Guard {
     Guard::Revision(job.progress.revision.clone())
 }
 
+fn updated(job: Job, update: &Update) -> Job {
+    let data = job.data.filter(|_| !update.drop_data);
+    Job { progress: update.progress.clone(), data, ..job }
+}
+
+fn stub_of(job: &Job) -> Job {
+    let progress = Progress {
+        state: job.state(),
+        finished_at: job.progress.finished_at,
+        ..Progress::new(UNIX_EPOCH, 0)
+    };
+    Job {
+        priority: Priority::Normal,
+        tenant: None,
+        correlation_id: String::new(),
+        trace: None,
+        event_id: None,
+        subscriber: None,
+        signature: None,
+        data: None,
+        progress,
+        ..job.clone()
+    }
+}
+
+fn has_finished_by(job: &Job, cutoff: SystemTime) -> bool {
+    job.progress.finished_at.is_some_and(|time| time <= cutoff)
+}
+
 impl Default for MemoryOutbox {
     fn default() -> Self {
         Self::new()
@@ -99,10 +140,12 @@ impl OutboxStore for MemoryOutbox {
         let mut alone = MemorySession::new();
         let (session, added) = (session.unwrap_or(&mut alone), self.added.clone());
         let mut stored = self.jobs.view(session);
-        let insert = |job: &Job| match stored.get(job.id.as_str()).cloned() {
-            None => stored.put(job.id.as_str(), Some(job.clone())).map(|()| None),
-            existing => Ok(existing),
-        };
+        let stub = |id: &JobId| lock(&self.stubs).get(id).cloned();
+        let insert =
+            |job: &Job| match stored.get(job.id.as_str()).cloned().or_else(|| stub(&job.id)) {
+                None => stored.put(job.id.as_str(), Some(job.clone())).map(|()| None),
+                existing => Ok(existing),
+            };
         let existing = jobs.iter().map(insert).collect();
         drop(stored);
         session.on_commit(move || added.send_replace(()));
@@ -166,15 +209,9 @@ impl OutboxStore for MemoryOutbox {
     }
 
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>> {
-        let apply = |Update { id, guard, progress, drop_data }: &Update| {
-            let updated = self.edit(id, guard, |job| {
-                Some(Job {
-                    progress: progress.clone(),
-                    data: job.data.filter(|_| !drop_data),
-                    ..job
-                })
-            });
-            Ok(updated?.is_some_and(|job| job.progress.revision == progress.revision))
+        let apply = |update: &Update| {
+            let job = self.edit(&update.id, &update.guard, |job| Some(updated(job, update)))?;
+            Ok(job.is_some_and(|job| job.progress.revision == update.progress.revision))
         };
         updates.iter().map(apply).collect()
     }
@@ -192,11 +229,7 @@ impl OutboxStore for MemoryOutbox {
         after: Option<(SystemTime, JobId)>,
         limit: usize,
     ) -> Result<Vec<Job>> {
-        let place = |job: &Job| job.progress.finished_at.map(|time| (time, job.id.clone()));
-        let mut jobs = self
-            .select(queue, |job| job.state() == state && (after.is_none() || place(job) < after));
-        jobs.sort_by_key(|job| std::cmp::Reverse(place(job)));
-        Ok(jobs.into_iter().take(limit).collect())
+        self.find(queue, &state.into(), after, limit).await
     }
 
     async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
@@ -217,9 +250,7 @@ impl OutboxStore for MemoryOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        let old = self.select(queue, |job| {
-            job.state() == state && job.progress.finished_at.is_some_and(|at| at <= cutoff)
-        });
+        let old = self.select(queue, |job| job.state() == state && has_finished_by(job, cutoff));
         let delete =
             |job: &Job| Ok(u64::from(self.edit(&job.id, &unchanged(job), |_| None)?.is_none()));
         old.iter().take(limit).map(delete).sum()
@@ -261,6 +292,99 @@ impl OutboxStore for MemoryOutbox {
         while let Some(Ok(())) = stop.run_until_cancelled(added.changed()).await {
             wake();
         }
+        Ok(())
+    }
+
+    async fn find(
+        &self,
+        queue: &str,
+        filter: &Jobs,
+        after: Option<(SystemTime, JobId)>,
+        limit: usize,
+    ) -> Result<Vec<Job>> {
+        let place = |job: &Job| (job.progress.finished_at.unwrap_or(UNIX_EPOCH), job.id.clone());
+        let mut jobs = self.select(queue, |job| {
+            filter.includes(job) && after.as_ref().is_none_or(|after| place(job) < *after)
+        });
+        jobs.sort_by_key(|job| std::cmp::Reverse(place(job)));
+        Ok(jobs.into_iter().take(limit).collect())
+    }
+
+    async fn get_in(&self, session: &mut MemorySession, id: &JobId) -> Result<Option<Job>> {
+        if !session.in_transaction() {
+            return Err(Error::NoTransaction);
+        }
+        Ok(self.jobs.view(session).get(id.as_str()).cloned())
+    }
+
+    async fn update_in(&self, session: &mut MemorySession, update: &Update) -> Result<bool> {
+        let mut jobs = self.jobs.view(session);
+        let id = update.id.as_str();
+        let Some(job) = jobs.get(id).filter(|job| update.guard.holds(&job.progress)).cloned()
+        else {
+            return Ok(false);
+        };
+        jobs.put(id, Some(updated(job, update)))?;
+        Ok(true)
+    }
+
+    async fn retire(
+        &self,
+        queue: &str,
+        state: JobState,
+        cutoff: SystemTime,
+        limit: usize,
+    ) -> Result<u64> {
+        let old = self.select(queue, |job| job.state() == state && has_finished_by(job, cutoff));
+        let leave_stub = |job: Job| {
+            if !job.keyless {
+                lock(&self.stubs).insert(job.id.clone(), stub_of(&job));
+            }
+            None
+        };
+        let retire =
+            |job: &Job| Ok(u64::from(self.edit(&job.id, &unchanged(job), leave_stub)?.is_none()));
+        old.iter().take(limit).map(retire).sum()
+    }
+
+    async fn purge_stubs(&self, queue: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
+        let mut stubs = lock(&self.stubs);
+        let old =
+            stubs.extract_if(.., |_, stub| stub.queue == queue && has_finished_by(stub, cutoff));
+        Ok(old.take(limit).count() as u64)
+    }
+
+    fn has_lanes_by_need(&self) -> bool {
+        true
+    }
+
+    async fn policy(&self, queue: &str) -> Result<Option<QueuePolicy>> {
+        Ok(Some(lock(&self.policies).get(queue).cloned().unwrap_or_default()))
+    }
+
+    async fn replace_policy(&self, queue: &str, policy: &QueuePolicy) -> Result<bool> {
+        let mut policies = lock(&self.policies);
+        let stored = policies.entry(queue.into()).or_default();
+        let is_next = policy.revision == stored.revision + 1;
+        if is_next {
+            stored.clone_from(policy);
+        }
+        Ok(is_next)
+    }
+
+    async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
+        lock(&self.heartbeats).insert((queue.into(), heartbeat.worker.clone()), heartbeat.clone());
+        Ok(())
+    }
+
+    async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {
+        let all = lock(&self.heartbeats);
+        let live = all.iter().filter(|((of, _), heartbeat)| of == queue && heartbeat.until > time);
+        Ok(live.map(|(_, heartbeat)| heartbeat.clone()).collect())
+    }
+
+    async fn purge_heartbeats(&self, queue: &str, cutoff: SystemTime) -> Result<()> {
+        lock(&self.heartbeats).retain(|(of, _), heartbeat| of != queue || heartbeat.until > cutoff);
         Ok(())
     }
 }

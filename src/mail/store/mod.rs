@@ -1,18 +1,26 @@
 //! Where an outbox keeps its jobs. Implement [`OutboxStore`] to keep them somewhere else, and hold
 //! it to `testing::outbox_contract`.
 
+mod filter;
+mod heartbeat;
 #[cfg(feature = "testing")]
 pub(crate) mod memory;
 mod mongo;
+mod policy;
+mod requests;
 
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 
+pub use self::filter::Jobs;
+pub use self::heartbeat::{Heartbeat, Outage, RateLimit};
 pub use self::mongo::MongoOutbox;
-use super::job::new_revision;
-use super::{Job, JobId, JobState, Priority, Progress, Scope};
-use crate::{CancellationToken, Result};
+pub use self::policy::{KeepData, QueuePolicy};
+pub(super) use self::policy::{KeyFingerprint, RetentionSetting};
+pub use self::requests::{Claim, Count, Gates, Guard, Lane, Update};
+use super::{Job, JobId, JobState, Scope};
+use crate::{CancellationToken, Error, Result};
 
 /// A store of mail jobs. It keeps no policy: the outbox and its worker decide, and the store makes
 /// each guarded write atomic and durable.
@@ -45,10 +53,10 @@ pub trait OutboxStore: Send + Sync + 'static {
         jobs: &[Job],
     ) -> Result<Vec<Option<Job>>>;
 
-    /// One job.
+    /// One job, unless it has been [retired](Self::retire).
     async fn get(&self, id: &JobId) -> Result<Option<Job>>;
 
-    /// The lanes that have [waiting](Progress::is_waiting) jobs, each with its soonest due time.
+    /// The lanes that have [waiting](super::Progress::is_waiting) jobs, each with its soonest due time.
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>>;
 
     /// Leases the jobs of each lane that have been due longest, and returns them as they are now.
@@ -120,155 +128,113 @@ pub trait OutboxStore: Send + Sync + 'static {
         stop.cancelled().await;
         Ok(())
     }
-}
 
-/// The jobs of one tenant and one priority.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub struct Lane {
-    /// The tenant.
-    pub tenant: Option<String>,
-    /// The priority.
-    pub priority: Priority,
-}
-
-impl Lane {
-    /// A lane by its parts.
-    pub fn new(tenant: Option<String>, priority: Priority) -> Self {
-        Self { tenant, priority }
-    }
-
-    /// The lane that a job is in.
-    pub fn of(job: &Job) -> Self {
-        Self { tenant: job.tenant.clone(), priority: job.priority }
-    }
-}
-
-/// A request for leases.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Claim {
-    /// The queue.
-    pub queue: String,
-    /// The most jobs to take from each lane.
-    pub lanes: Vec<(Lane, usize)>,
-    /// The most bytes of data to take. The first job may exceed it.
-    pub bytes: usize,
-    /// Jobs due by this time can be taken.
-    pub now: SystemTime,
-    /// The leases' token.
-    pub token: String,
-    /// The leases' end.
-    pub until: SystemTime,
-}
-
-impl Claim {
-    /// A test for the sizes of jobs in the order that they are taken: whether each still fits.
-    pub fn fits(&self) -> impl FnMut(usize) -> bool + use<> {
-        let (limit, mut taken) = (self.bytes, None);
-        move |bytes| {
-            let total = taken.map_or(bytes, |taken: usize| taken.saturating_add(bytes));
-            taken.replace(total).is_none() || total <= limit
+    /// The same as [`finished`](Self::finished), for any state. A job that is not finished counts
+    /// as finished in 1970. Only the filter's state is binding: the outbox tests the rest itself.
+    ///
+    /// By default, only finished jobs can be listed.
+    async fn find(
+        &self,
+        queue: &str,
+        filter: &Jobs,
+        after: Option<(SystemTime, JobId)>,
+        limit: usize,
+    ) -> Result<Vec<Job>> {
+        if !filter.state.is_finished() {
+            return Err(lacks("find", "list jobs that are not finished"));
         }
+        self.finished(queue, filter.state, after, limit).await
+    }
+
+    /// One job, as the caller's transaction sees it. A session that is in none must be refused.
+    ///
+    /// By default, no transaction can withdraw a mail.
+    async fn get_in(&self, session: &mut Self::Session, id: &JobId) -> Result<Option<Job>> {
+        let _ = (session, id);
+        Err(lacks("get_in", "withdraw a mail in a transaction"))
+    }
+
+    /// Applies one update in the caller's transaction if its guard holds, and says whether it did.
+    async fn update_in(&self, session: &mut Self::Session, update: &Update) -> Result<bool> {
+        let _ = (session, update);
+        Err(lacks("update_in", "withdraw a mail in a transaction"))
+    }
+
+    /// The same as [`purge`](Self::purge), except that each job which is not
+    /// [keyless](Job::keyless) leaves a stub that only [`insert`](Self::insert) sees. A stub has the
+    /// job's id, queue, state, finishing time and digest, and whether that is sealed.
+    ///
+    /// By default nothing is retired, so a job stays whole for as long as its key holds.
+    async fn retire(
+        &self,
+        queue: &str,
+        state: JobState,
+        cutoff: SystemTime,
+        limit: usize,
+    ) -> Result<u64> {
+        let _ = (queue, state, cutoff, limit);
+        Ok(0)
+    }
+
+    /// Deletes up to `limit` stubs of jobs that finished by `cutoff`, and counts them.
+    async fn purge_stubs(&self, queue: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
+        let _ = (queue, cutoff, limit);
+        Ok(0)
+    }
+
+    /// Whether the store keeps [`Progress::need`](super::Progress::need), and sorts jobs into lanes by [`Lane::of`].
+    ///
+    /// By default, a job that a worker cannot send is put off for a while instead.
+    fn has_lanes_by_need(&self) -> bool {
+        false
+    }
+
+    /// The queue's policy, which is the default one until another is stored.
+    ///
+    /// By default the store keeps none and answers `None`, so each process follows its own settings.
+    async fn policy(&self, queue: &str) -> Result<Option<QueuePolicy>> {
+        let _ = queue;
+        Ok(None)
+    }
+
+    /// The same, for a caller whose transaction holds a connection, and must not wait for another.
+    async fn policy_in(
+        &self,
+        session: &mut Self::Session,
+        queue: &str,
+    ) -> Result<Option<QueuePolicy>> {
+        let _ = session;
+        self.policy(queue).await
+    }
+
+    /// Stores `policy` if its revision is one more than the stored one's, and says whether it did.
+    async fn replace_policy(&self, queue: &str, policy: &QueuePolicy) -> Result<bool> {
+        let _ = (queue, policy);
+        Err(lacks("replace_policy", "keep a queue's policy"))
+    }
+
+    /// Stores a heartbeat in place of its worker's last one. By default none is kept.
+    async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
+        let _ = (queue, heartbeat);
+        Ok(())
+    }
+
+    /// The heartbeats that last beyond `time`.
+    async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {
+        let _ = (queue, time);
+        Ok(Vec::new())
+    }
+
+    /// Deletes the heartbeats that ended by `cutoff`.
+    async fn purge_heartbeats(&self, queue: &str, cutoff: SystemTime) -> Result<()> {
+        let _ = (queue, cutoff);
+        Ok(())
     }
 }
 
-/// A guarded replacement of a job's progress.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Update {
-    /// The job.
-    pub id: JobId,
-    /// What must hold of its progress now.
-    pub guard: Guard,
-    /// Its progress afterwards.
-    pub progress: Progress,
-    /// Whether its data is dropped too.
-    pub drop_data: bool,
-}
-
-impl Update {
-    pub(crate) fn new(id: JobId, guard: Guard, progress: Progress) -> Self {
-        Self {
-            id,
-            guard,
-            progress: Progress { revision: new_revision(), ..progress },
-            drop_data: false,
-        }
-    }
-}
-
-/// What must hold for an [`Update`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Guard {
-    /// The job has this token, whether or not its lease has ended.
-    Token(String),
-    /// The job has this token, and its lease lasts beyond this time.
-    LiveLease(String, SystemTime),
-    /// The job has this revision.
-    Revision(String),
-}
-
-impl Guard {
-    /// Whether it holds of `progress`.
-    pub fn holds(&self, progress: &Progress) -> bool {
-        match self {
-            Self::Token(token) => progress.token.as_ref() == Some(token),
-            Self::LiveLease(token, now) => {
-                progress.token.as_ref() == Some(token) && progress.lease_until > Some(*now)
-            }
-            Self::Revision(revision) => progress.revision == *revision,
-        }
-    }
-}
-
-/// Which jobs to count.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Count {
-    /// Those that wait, and are due by this time.
-    Due(SystemTime),
-    /// Those that wait, and are due after this time.
-    Delayed(SystemTime),
-    /// Those with a lease.
-    Leased,
-    /// Those in this state.
-    In(JobState),
-}
-
-impl Count {
-    /// Whether a job with this progress is counted.
-    pub fn includes(self, progress: &Progress) -> bool {
-        match self {
-            Self::Due(now) => progress.is_waiting() && progress.due_at <= now,
-            Self::Delayed(now) => progress.is_waiting() && progress.due_at > now,
-            Self::Leased => progress.lease_until.is_some(),
-            Self::In(state) => progress.state == state,
-        }
-    }
-}
-
-/// What holds a queue back.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Gates {
-    /// What is paused, and until when.
-    pub pauses: Vec<(Scope, SystemTime)>,
-    /// The end of the last [booking](OutboxStore::book).
-    pub booked_until: Option<SystemTime>,
-}
-
-impl Gates {
-    pub(crate) fn is_paused(&self, lane: &Lane) -> bool {
-        self.paused_until(lane).is_some()
-    }
-
-    pub(crate) fn paused_until(&self, lane: &Lane) -> Option<SystemTime> {
-        let covering = self.pauses.iter().filter(|(scope, _)| match scope {
-            Scope::Queue => true,
-            Scope::Tenant(tenant) => lane.tenant.as_ref() == Some(tenant),
-        });
-        covering.map(|(_, until)| *until).max()
-    }
+fn lacks(method: &str, ability: &str) -> Error {
+    Error::invalid(
+        "outbox store",
+        format!("it cannot {ability}; implement `OutboxStore::{method}`"),
+    )
 }

@@ -1,16 +1,33 @@
-//! What the worker that holds a mail tells the crate's own transports about it.
+//! What the worker that holds a mail tells a [`Failover`](super::Failover) about it.
 
 use std::sync::Arc;
+use std::time::SystemTime;
+
+use crate::Failure;
+use crate::clock::Timestamp;
 
 /// The default is that of a mail which no worker holds, as in a preview.
 #[derive(Clone)]
 pub(in crate::mail) struct Custody {
     /// Whether the worker still holds the job.
     pub is_leased: Arc<dyn Fn() -> bool + Send + Sync>,
+    /// The store's clock.
+    pub now: Arc<dyn Fn() -> Timestamp + Send + Sync>,
+    pub last_failure: Option<Failure>,
+    /// The account that may have the mail already. It must go through no other.
+    pub repeat_at: Option<String>,
+    /// Whether a provider's rate limit is taken to be the tenant's, and not the transport's.
+    pub is_throttled_by_tenant: bool,
 }
 
 impl Default for Custody {
     fn default() -> Self {
-        Self { is_leased: Arc::new(|| true) }
+        Self {
+            is_leased: Arc::new(|| true),
+            now: Arc::new(|| SystemTime::now().into()),
+            last_failure: None,
+            repeat_at: None,
+            is_throttled_by_tenant: false,
+        }
     }
 }

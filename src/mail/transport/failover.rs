@@ -1,61 +1,180 @@
-//! Several transports in order of preference.
+//! Several transports in order of preference. A worker takes a lone transport for a failover of one.
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Deferred, Prepared, SendError, SendErrorKind, Transport};
-use crate::mail::Message;
+use super::monitor::{Monitored, Trial};
+use super::{Blame, Prepared, Receipt, SendError, SendErrorKind, Transport};
+use crate::Retry;
+use crate::clock::Timestamp;
+use crate::mail::{Message, Outage};
+use crate::worker::Circuit;
 
-/// Tries the next transport when one cannot take a mail.
+/// The waits between probes. Mail goes again within a minute of a recovery, even if the last probe
+/// before it has to time out.
+pub(in crate::mail) fn probe_backoff(at_most: Duration) -> Retry {
+    Retry::exponential(Duration::from_secs(1).min(at_most), Duration::from_secs(30).min(at_most))
+}
+
+/// Tries the next transport when one cannot take a mail, and skips one that is down but for a probe
+/// now and then.
 ///
 /// It never moves on from a mail that may have gone out, nor from one that was rejected for good.
 #[must_use]
-pub struct Failover(Vec<Box<dyn Transport>>);
+pub struct Failover(Vec<Monitored>);
 
 impl Failover {
     /// Begins with the preferred transport.
     pub fn new(first: impl Transport) -> Self {
-        Self(vec![Box::new(first)])
+        Self(Vec::new()).or(first)
     }
 
     /// Adds the next one to try.
     pub fn or(mut self, next: impl Transport) -> Self {
-        self.0.push(Box::new(next));
+        let added = match next.as_failover() {
+            Some(failover) => failover.transports().collect(),
+            None => vec![Arc::new(next) as Arc<dyn Transport>],
+        };
+        self.0.extend(added.into_iter().map(|it| Monitored::new(it, probe_backoff(Duration::MAX))));
         self
     }
 
-    /// The first transport from `start` on that gets as far as the hand-over, and its position.
+    /// The same transports, with closed breakers that probe at this pace.
+    pub(in crate::mail) fn with_backoff(&self, backoff: Retry) -> Self {
+        Self(self.transports().map(|transport| Monitored::new(transport, backoff)).collect())
+    }
+
+    fn transports(&self) -> impl Iterator<Item = Arc<dyn Transport>> {
+        self.0.iter().map(|monitored| monitored.transport.clone())
+    }
+
+    /// The circuit of the transport that is nearest to taking a mail.
+    pub(in crate::mail) fn circuit(&self, now: Timestamp) -> Circuit {
+        let distance = |circuit: &Circuit| match *circuit {
+            Circuit::Closed => (0, now),
+            Circuit::ProbeDue => (1, now),
+            Circuit::Waiting(until) => (2, until),
+            Circuit::Probing => (3, now),
+        };
+        self.0.iter().map(|it| it.circuit(now)).min_by_key(distance).unwrap_or(Circuit::Closed)
+    }
+
+    pub(in crate::mail) fn is_down(&self) -> bool {
+        self.0.iter().all(|monitored| monitored.outage().is_some())
+    }
+
+    pub(in crate::mail) fn outages(&self) -> Vec<Outage> {
+        let outage = |(transport, monitored): (u32, &Monitored)| {
+            let (since, failure) = monitored.outage()?;
+            Some(Outage { transport, since: since.into(), failure })
+        };
+        (0..).zip(&self.0).filter_map(outage).collect()
+    }
+
+    /// The first transport from `start` on that gets as far as the hand-over.
     async fn prepare_from<'a>(
         &'a self,
         start: usize,
         message: &'a Message,
-        mut worst: Option<SendError>,
-    ) -> Result<(usize, Box<dyn Prepared + 'a>), SendError> {
-        for (position, transport) in self.0.iter().enumerate().skip(start) {
-            match transport.prepare(message).await {
-                Ok(prepared) => return Ok((position, prepared)),
+        mut earlier: Option<SendError>,
+    ) -> Result<Ready<'a>, SendError> {
+        let repeat_at = message.custody.repeat_at.as_deref();
+        for (position, monitored) in self.0.iter().enumerate().skip(start) {
+            if repeat_at.is_some_and(|account| !monitored.transport.deduplicates(account)) {
+                continue;
+            }
+            let preparing = async {
+                let mut trial = monitored.admit(message)?;
+                let call =
+                    async { monitored.transport.prepare(message).await.map_err(SendError::unsent) };
+                Ok::<_, SendError>((trial.call(call).await?, trial))
+            };
+            match preparing.await {
+                Ok((prepared, trial)) => {
+                    return Ok(Ready {
+                        failover: self,
+                        message,
+                        position,
+                        prepared,
+                        trial,
+                        earlier,
+                    });
+                }
                 Err(error) if error.kind == SendErrorKind::Rejected => return Err(error),
-                Err(error) => worst = Some(most_hopeful(worst, error, position)),
+                Err(error) => earlier = Some(self.most_hopeful(earlier, error, position)),
             }
         }
-        Err(worst.unwrap_or_else(|| SendError::new(SendErrorKind::Configuration, "no transport")))
+        Err(earlier.unwrap_or_else(|| SendError::new(SendErrorKind::Configuration, "no transport")))
+    }
+
+    /// The error to report if all fail. One transport's wrong password must not delay the retry of a
+    /// mail that another could take in a moment.
+    fn most_hopeful(
+        &self,
+        earlier: Option<SendError>,
+        latest: SendError,
+        position: usize,
+    ) -> SendError {
+        if self.0.len() > 1 && latest.blame != Blame::Skipped {
+            let code = latest.kind.code();
+            tracing::warn!(position, code, "a transport of a failover could not take a mail");
+        }
+        let severity = |error: &SendError| match (error.blame, error.kind) {
+            (_, SendErrorKind::Unsupported) => 5,
+            (Blame::Skipped, _) => 4,
+            (Blame::Transport, _) => 3,
+            (_, SendErrorKind::Temporary) => 0,
+            (_, SendErrorKind::RateLimited) => 1,
+            _ => 2,
+        };
+        earlier.filter(|earlier| severity(earlier) < severity(&latest)).unwrap_or(latest)
     }
 }
 
-/// The error to report if all fail. One transport's wrong password must not delay the retry of a
-/// mail that another could take in a moment.
-fn most_hopeful(earlier: Option<SendError>, latest: SendError, position: usize) -> SendError {
-    tracing::warn!(
-        position,
-        code = latest.kind.code(),
-        "a transport of a failover could not take a mail"
-    );
-    let despair = |error: &SendError| match error.kind {
-        SendErrorKind::Temporary => 0,
-        SendErrorKind::RateLimited => 1,
-        SendErrorKind::Unsupported => 3,
-        _ => 2,
-    };
-    earlier.filter(|earlier| despair(earlier) < despair(&latest)).unwrap_or(latest)
+/// A mail that one of the transports has prepared.
+struct Ready<'a> {
+    failover: &'a Failover,
+    message: &'a Message,
+    position: usize,
+    prepared: Box<dyn Prepared + 'a>,
+    trial: Trial<'a>,
+    /// The most hopeful error of the transports before it.
+    earlier: Option<SendError>,
+}
+
+#[async_trait]
+impl Prepared for Ready<'_> {
+    async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
+        // The checkpoint says that those who are left out are in no doubt. Another transport might
+        // reach them, and after a crash they would get the mail again.
+        let may_move_on = self.left_out().is_empty();
+        let mut ready = *self;
+        loop {
+            let Self { failover, message, position, prepared, mut trial, earlier } = ready;
+            let error = match trial.call(prepared.hand_over()).await {
+                Ok(receipt) => return Ok(trial.succeed(receipt)),
+                Err(error) => error,
+            };
+            if !may_move_on
+                || matches!(error.kind, SendErrorKind::Unknown | SendErrorKind::Rejected)
+            {
+                return Err(error);
+            }
+            let earlier = failover.most_hopeful(earlier, error, position);
+            ready = failover.prepare_from(position + 1, message, Some(earlier)).await?;
+            // The worker looked at its lease before the first hand-over, and that may be long ago.
+            if !(message.custody.is_leased)() {
+                let problem = "the lease ran out between two transports";
+                return Err(SendError::new(SendErrorKind::Temporary, problem));
+            }
+        }
+    }
+
+    fn left_out(&self) -> Vec<String> {
+        self.prepared.left_out()
+    }
 }
 
 #[async_trait]
@@ -64,33 +183,15 @@ impl Transport for Failover {
         &'a self,
         message: &'a Message,
     ) -> Result<Box<dyn Prepared + 'a>, SendError> {
-        let (mut position, mut prepared) = self.prepare_from(0, message, None).await?;
-        Ok(Box::new(Deferred(async move {
-            let mut earlier = None;
-            loop {
-                let error = match prepared.hand_over().await {
-                    Err(error)
-                        if !matches!(
-                            error.kind,
-                            SendErrorKind::Unknown | SendErrorKind::Rejected
-                        ) =>
-                    {
-                        error
-                    }
-                    settled => return settled,
-                };
-                earlier = Some(most_hopeful(earlier, error, position));
-                let next = self.prepare_from(position + 1, message, earlier.clone()).await;
-                (position, prepared) = next.map_err(SendError::unsent)?;
-                // The worker looked at its lease before the first hand-over, and that may be long ago.
-                if !(message.custody.is_leased)() {
-                    return Err(SendError::new(
-                        SendErrorKind::Temporary,
-                        "the lease ran out between two transports",
-                    ));
-                }
-            }
-        })))
+        Ok(Box::new(self.prepare_from(0, message, None).await?))
+    }
+
+    fn deduplicates(&self, account: &str) -> bool {
+        self.transports().any(|transport| transport.deduplicates(account))
+    }
+
+    fn as_failover(&self) -> Option<&Failover> {
+        Some(self)
     }
 }
 

@@ -9,6 +9,7 @@ mod console;
 mod custody;
 mod failover;
 mod memory;
+mod monitor;
 #[cfg(feature = "resend")]
 mod resend;
 mod smtp;
@@ -21,7 +22,9 @@ use async_trait::async_trait;
 pub use self::console::Console;
 pub(super) use self::custody::Custody;
 pub use self::failover::Failover;
+pub(super) use self::failover::probe_backoff;
 pub use self::memory::MemoryTransport;
+pub(super) use self::monitor::Blame;
 #[cfg(feature = "resend")]
 pub use self::resend::Resend;
 pub use self::smtp::Smtp;
@@ -43,6 +46,12 @@ pub trait Transport: Send + Sync + 'static {
     fn deduplicates(&self, account: &str) -> bool {
         let _ = account;
         false
+    }
+
+    /// Lets a worker watch each of a failover's transports.
+    #[doc(hidden)]
+    fn as_failover(&self) -> Option<&Failover> {
+        None
     }
 }
 
@@ -154,11 +163,11 @@ pub struct SendError {
     pub refused: Vec<(String, SendError)>,
     pub(super) is_about_mail: bool,
     pub(super) repeatable: Option<Box<Repeatable>>,
+    pub(super) blame: Blame,
 }
 
 /// Where and for how long a hand-over may be repeated without a second mail going out.
 #[derive(Clone, Debug)]
-#[expect(dead_code)]
 pub(super) struct Repeatable {
     pub account: String,
     pub within: Duration,
@@ -176,6 +185,7 @@ impl SendError {
             refused: Vec::new(),
             is_about_mail: false,
             repeatable: None,
+            blame: Blame::Mail,
         }
     }
 
@@ -208,7 +218,8 @@ impl SendError {
     /// An error of `prepare`, which leaves no doubt whatever its kind says.
     pub(super) fn unsent(self) -> Self {
         let is_unknown = self.kind == SendErrorKind::Unknown;
-        Self { kind: if is_unknown { SendErrorKind::Temporary } else { self.kind }, ..self }
+        let kind = if is_unknown { SendErrorKind::Temporary } else { self.kind };
+        Self { kind, repeatable: None, ..self }
     }
 }
 
@@ -223,6 +234,10 @@ impl<T: Transport + ?Sized> Transport for Box<T> {
 
     fn deduplicates(&self, account: &str) -> bool {
         (**self).deduplicates(account)
+    }
+
+    fn as_failover(&self) -> Option<&Failover> {
+        (**self).as_failover()
     }
 }
 

@@ -1,20 +1,30 @@
 //! One attempt at a mail, up to the provider's answer.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
+use tokio::sync::MutexGuard;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
+use super::Throttle;
+use super::answer::Envelope;
 use super::build::Built;
-use super::outcome::{Ending, Fate, Fault, Sent};
+use super::fault::{Fate, Fault};
+use super::needs::Need;
+use super::outcome::{Ending, Sent};
 use super::source::{Hold, MailSource, Run};
 use super::writes::Recording;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::Guard;
-use crate::mail::transport::{SendError, SendErrorKind};
-use crate::mail::{Job, JobState, Progress, codes};
+use crate::mail::transport::{Custody, Prepared, Transport};
+use crate::mail::{Job, JobState, Progress, RecipientState, codes};
 use crate::telemetry::spans::{self, Process};
-use crate::worker::{Halt, Lease, Permit, Slot, Source};
+use crate::worker::{Circuit, Halt, Lease, Permit, Slot, Source};
+
+/// How long a new worker's other mails wait for the first one to get an answer.
+const FIRST_CONTACT_WAIT: Duration = Duration::from_secs(2);
 
 /// An attempt in progress.
 struct Attempt<'a, S: Send + 'static> {
@@ -25,7 +35,7 @@ struct Attempt<'a, S: Send + 'static> {
     /// Audit entries that have not been written yet.
     entries: Vec<Entry>,
     recording: Option<Recording>,
-    everyone: Vec<String>,
+    was_submitted: bool,
 }
 
 impl<S: Send + 'static> MailSource<S> {
@@ -37,7 +47,7 @@ impl<S: Send + 'static> MailSource<S> {
             slot,
             entries: Vec::new(),
             recording: None,
-            everyone: Vec::new(),
+            was_submitted: false,
         };
         let (Run { job, .. }, instruments) = (run, &self.settings().meter.instruments);
         instruments.record_lag(self.now().since(job.progress.due_at.into()));
@@ -45,12 +55,12 @@ impl<S: Send + 'static> MailSource<S> {
         let result = attempt.run(run).instrument(span.clone()).await;
         instruments.record_duration(started.elapsed());
         match &result {
-            Ok(Ok(_)) => {}
-            Ok(Err(error)) => spans::fail(&span, error.kind.code()),
+            Ok((Ok(_), _)) => {}
+            Ok((Err(error), _)) => spans::fail(&span, error.kind.code()),
             Err(fault) => spans::fail(&span, fault.code),
         }
-        let Attempt { entries, recording, everyone, .. } = attempt;
-        Ending { result, everyone, entries, recording }
+        let Attempt { entries, recording, was_submitted, .. } = attempt;
+        Ending { result, was_submitted, entries, recording }
     }
 }
 
@@ -61,54 +71,124 @@ fn span_of(job: &Job) -> Span {
     span
 }
 
-impl<S: Send + 'static> Attempt<'_, S> {
-    async fn run(&mut self, run: &Run) -> Result<Sent, Fault> {
-        let (worker, stop) = (&self.source.worker, &self.slot.control.stop);
-        if let Some(time) = run.not_before {
-            stop.run_until_cancelled(tokio::time::sleep_until(time)).await;
-        }
-        if stop.is_cancelled() || !self.lease.is_usable() {
-            return Err(Fault::interrupted());
-        }
+impl<'a, S: Send + 'static> Attempt<'a, S> {
+    async fn run(&mut self, run: &Run) -> Result<(Sent, Envelope), Fault> {
+        let source = self.source;
+        let first_contact = self.await_start(run).await?;
         tracing::debug!(job = %self.job.id, "began a mail");
-        self.check_expiry()?;
+        self.check_deadlines()?;
+        self.check_account()?;
         let _probation = self.begin_probation().await?;
-        let building = worker.build(self.job, Arc::downgrade(self.lease));
-        let Built { message, everyone } = self.before_checkpoint(building).await??;
-        self.everyone = everyone;
+        let building = source.worker.build(self.job, self.custody());
+        let Built { message, everyone } =
+            self.before_checkpoint(source.worker.build_timeout, building).await??;
+        let envelope =
+            Envelope { sender: message.from.email.clone(), everyone, built_at: source.now() };
+        self.check_sender(run, &envelope.sender)?;
         self.note(Stage::Rendered);
 
-        let prepared = match self.before_checkpoint(worker.transport.prepare(&message)).await? {
-            Ok(prepared) => prepared,
-            Err(error) => return Ok(Err(error.unsent())),
+        let preparing = source.transport.prepare(&message);
+        let prepared = self.before_checkpoint(source.worker.transport_timeout, preparing).await;
+        source.has_made_contact.store(true, Ordering::Release);
+        drop(first_contact);
+        let prepared = match prepared {
+            Ok(Ok(prepared)) => prepared,
+            Ok(Err(error)) => return Ok((Err(error), envelope)),
+            Err(fault) if fault.code == codes::TIMEOUT && source.transport.is_down() => {
+                return Err(Fault { fate: Fate::Wait(Duration::ZERO), ..fault });
+            }
+            Err(fault) => return Err(fault),
         };
-        self.check_expiry()?;
+        self.checkpoint(&prepared.left_out(), &envelope.everyone).await?;
+        Ok((self.hand_over(prepared).await?, envelope))
+    }
+
+    /// Waits for the mail's turn. A new worker's first mail goes alone, so that a wrong password costs
+    /// one failed login and not one for each slot.
+    async fn await_start(&self, run: &Run) -> Result<Option<MutexGuard<'a, ()>>, Fault> {
+        let source = self.source;
+        let waiting = async {
+            let is_first = || !source.has_made_contact.load(Ordering::Acquire);
+            let mut first_contact = None;
+            if is_first() {
+                let locked =
+                    tokio::time::timeout(FIRST_CONTACT_WAIT, source.first_contact.lock()).await;
+                first_contact = locked.ok().filter(|_| is_first());
+            }
+            // It may have been claimed before the transport went down.
+            if matches!(
+                source.transport.circuit(source.now()),
+                Circuit::Waiting(_) | Circuit::Probing
+            ) {
+                return None;
+            }
+            if let Some(booking) = run.booking
+                && let Err(error) = source.await_turn(booking).await
+            {
+                self.slot.control.report_error(&source.settings().name, "book", &error);
+                return None;
+            }
+            Some(first_contact)
+        };
+        let stop = &self.slot.control.stop;
+        let started = stop.run_until_cancelled(waiting).await.flatten();
+        started
+            .filter(|_| !stop.is_cancelled() && self.lease.is_usable())
+            .ok_or_else(Fault::interrupted)
+    }
+
+    async fn checkpoint(&mut self, left_out: &[String], everyone: &[String]) -> Result<(), Fault> {
+        self.check_deadlines()?;
         self.note(Stage::Submitted);
-        if worker.outbox.0.audit_is_strict {
+        self.was_submitted = true;
+        if self.source.worker.outbox.0.audit_is_strict {
             let recorded = self.source.record(std::mem::take(&mut self.entries)).await;
             recorded.map_err(|error| Fault::new(Fate::Retry(None), codes::AUDIT_FAILED, error))?;
         }
-        self.advance("checkpoint", |progress| progress.state = JobState::Sending).await?;
+        self.advance("checkpoint", |progress| {
+            progress.state = JobState::Sending;
+            if left_out.is_empty() {
+                return;
+            }
+            // If no answer comes, only these are in doubt.
+            for (state, email) in progress.recipients.iter_mut().zip(everyone) {
+                if *state == RecipientState::Pending && !left_out.contains(email) {
+                    *state = RecipientState::Unknown;
+                }
+            }
+        })
+        .await?;
         // Somebody may have declared the mail unknown by now, and an operator may be sending it.
-        if !self.lease.is_usable() {
-            return Err(Fault::interrupted());
-        }
+        if self.lease.is_usable() { Ok(()) } else { Err(Fault::interrupted()) }
+    }
 
+    async fn hand_over(&mut self, prepared: Box<dyn Prepared + '_>) -> Result<Sent, Fault> {
         // A lenient audit holds up no mail, and should still show this one if the process dies.
         self.recording = Some(self.source.record(std::mem::take(&mut self.entries)));
+        let timeout = self.source.worker.transport_timeout;
+        let cancellation = self.slot.cancellation();
         // Not bound by the lease: an answer that comes late still settles the doubt.
-        let (cancellation, hand_over) =
-            (self.slot.cancellation(), async { prepared.hand_over().await });
-        let answer =
-            self.slot.guard::<_, Hold>(&[], worker.timeout, &cancellation, hand_over).await;
-        match answer {
-            Ok(sent) => Ok(sent),
-            Err(Halt::Failed(error)) => Ok(Err(SendError::new(SendErrorKind::Unknown, error))),
-            Err(Halt::Interrupted) => Err(Fault::new(
+        let answer = self.slot.guard::<_, Hold>(&[], timeout, &cancellation, prepared.hand_over());
+        answer.await.map_err(|halt| match halt {
+            Halt::Failed(error) => Fault::new(Fate::Unknown, codes::DELIVERY_UNKNOWN, error),
+            Halt::Interrupted => Fault::new(
                 Fate::Unknown,
                 codes::ABORTED,
                 "its worker stopped while handing it over",
-            )),
+            ),
+        })
+    }
+
+    fn custody(&self) -> Custody {
+        let lease = Arc::downgrade(self.lease);
+        let clock = self.source.settings().clock.clone();
+        Custody {
+            is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
+            now: Arc::new(move || clock.now()),
+            last_failure: self.job.failure().cloned(),
+            repeat_at: self.job.progress.repeat.as_ref().map(|repeat| repeat.account.clone()),
+            is_throttled_by_tenant: self.source.worker.throttle == Throttle::Tenant
+                && self.job.tenant.is_some(),
         }
     }
 
@@ -125,8 +205,12 @@ impl<S: Send + 'static> Attempt<'_, S> {
         Ok(Some(permit))
     }
 
-    async fn before_checkpoint<T>(&self, step: impl Future<Output = T>) -> Result<T, Fault> {
-        let (timeout, cancellation) = (self.source.worker.timeout, self.slot.cancellation());
+    async fn before_checkpoint<T>(
+        &self,
+        timeout: Duration,
+        step: impl Future<Output = T>,
+    ) -> Result<T, Fault> {
+        let cancellation = self.slot.cancellation();
         self.slot.guard(&[&**self.lease], timeout, &cancellation, step).await.map_err(|halt| {
             match halt {
                 Halt::Failed(error) if error.code == "timeout" => {
@@ -162,13 +246,42 @@ impl<S: Send + 'static> Attempt<'_, S> {
         Err(Fault::interrupted())
     }
 
-    fn check_expiry(&self) -> Result<(), Fault> {
-        let has_expired = self.job.is_expired_at(self.source.now());
-        if has_expired {
-            Err(Fault::fatal(codes::EXPIRED, "it was not sent before its expiry"))
-        } else {
-            Ok(())
+    fn check_deadlines(&self) -> Result<(), Fault> {
+        let now = self.source.now();
+        let progress = &self.job.progress;
+        // A store that has lost the terms of a repeat leaves the mail to an operator too.
+        let may_repeat = progress.repeat.as_ref().is_some_and(|repeat| now < repeat.until.into());
+        if progress.is_in_doubt() && !may_repeat {
+            let problem = "no clear answer came while the provider kept its idempotency key";
+            return Err(Fault::new(Fate::Unknown, codes::DELIVERY_UNKNOWN, problem));
         }
+        if self.job.is_expired_at(now) {
+            return Err(Fault::fatal(codes::EXPIRED, "it was not sent before its expiry"));
+        }
+        Ok(())
+    }
+
+    /// A mail in doubt goes again only where its idempotency key is known.
+    fn check_account(&self) -> Result<(), Fault> {
+        match &self.job.progress.repeat {
+            Some(repeat) if !self.source.transport.deduplicates(&repeat.account) => {
+                let problem =
+                    "it may have gone out through an account that the worker does not use";
+                Err(Fault::lacking(
+                    &format!("account {}", repeat.account),
+                    codes::TRANSPORT_MISSING,
+                    problem,
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Of a sender that the provider refuses, only a probe is offered to it.
+    fn check_sender(&self, run: &Run, sender: &str) -> Result<(), Fault> {
+        let Need { tag, .. } = Need::sender(sender);
+        let is_probe = run.probe.is_some() && self.job.progress.need.as_ref() == Some(&tag);
+        self.source.needs.cause(&tag).filter(|_| !is_probe).map_or(Ok(()), Err)
     }
 
     fn note(&mut self, stage: Stage) {

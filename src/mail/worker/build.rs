@@ -1,12 +1,9 @@
 //! From a job to a message: verify, render, attach, build.
 
-use std::sync::{Arc, Weak};
-
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::MailWorker;
-use super::outcome::{Fate, Fault};
-use super::source::Hold;
+use super::fault::{Fate, Fault};
 use crate::clock::Timestamp;
 use crate::handler::Next;
 use crate::mail::letter::Content;
@@ -17,11 +14,10 @@ use crate::mail::{
     Attachment, File, Job, Letter, Message, RecipientState, RenderError, RenderRequest, Rendered,
     codes,
 };
-use crate::worker::Lease;
 use crate::{failure, limits};
 
 impl<S: Send + 'static> MailWorker<S> {
-    pub(super) async fn build(&self, job: &Job, lease: Weak<Lease<Hold>>) -> Result<Built, Fault> {
+    pub(super) async fn build(&self, job: &Job, custody: Custody) -> Result<Built, Fault> {
         let letter = self.verify(job).await?;
         let Rendered { subject, text, html } = self.render(&letter).await?;
         let subject = one_line(&letter.subject.clone().or(subject).unwrap_or_default());
@@ -53,10 +49,14 @@ impl<S: Send + 'static> MailWorker<S> {
         let from = from.ok_or_else(|| {
             Fault::fatal(codes::INVALID_JOB, "its sender or a recipient is missing")
         })?;
-        let pending = everyone
-            .iter()
-            .zip(&job.progress.recipients)
-            .filter(|(_, state)| **state == RecipientState::Pending);
+        // A repeat goes to those who are in doubt, as the first hand-over did.
+        let addressed = if job.progress.repeat.is_some() {
+            RecipientState::Unknown
+        } else {
+            RecipientState::Pending
+        };
+        let pending =
+            everyone.iter().zip(&job.progress.recipients).filter(|(_, state)| **state == addressed);
         let message = Message {
             job: job.id.clone(),
             tenant: job.tenant.clone(),
@@ -67,7 +67,8 @@ impl<S: Send + 'static> MailWorker<S> {
                 Timestamp::from(job.scheduled_at).0,
                 from.domain()
             ),
-            date: job.scheduled_at,
+            // An operator may have made it due before its time.
+            date: job.scheduled_at.min(job.progress.queued_at),
             recipients: pending.map(|(email, _)| email.clone()).collect(),
             from,
             to,
@@ -79,19 +80,14 @@ impl<S: Send + 'static> MailWorker<S> {
             html,
             headers,
             attachments,
-            custody: Custody {
-                is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
-            },
+            custody,
         };
         Ok(Built { message, everyone })
     }
 
     async fn verify(&self, job: &Job) -> Result<Letter, Fault> {
         let letter = self.outbox.0.vault.unlock(job).await.map_err(|locked| match locked {
-            Locked::NotHere(code, why) => Fault::new(Fate::AwaitPeer, code, why),
-            Locked::NotNow(code, why) => {
-                Fault::new(Fate::Retry(Some(self.operator_delay)), code, why)
-            }
+            Locked::NotHere { need, code, why } => Fault::lacking(&need, code, why),
             Locked::Never(code, why) => Fault::fatal(code, why),
         })?;
         if let Some(check) = &self.check {
@@ -110,7 +106,8 @@ impl<S: Send + 'static> MailWorker<S> {
             });
         };
         let no_renderer = || {
-            Fault::fatal(
+            Fault::lacking(
+                "renderer",
                 codes::NO_RENDERER,
                 format!("give the worker templates, with `{template}` among them"),
             )
@@ -121,7 +118,9 @@ impl<S: Send + 'static> MailWorker<S> {
             .await
             .map_err(|error| match error {
                 RenderError::Invalid(why) => Fault::fatal(codes::RENDER_FAILED, why),
-                RenderError::Missing(why) => Fault::new(Fate::AwaitPeer, codes::RENDER_FAILED, why),
+                RenderError::Missing(why) => {
+                    Fault::lacking(&format!("template {template}"), codes::TEMPLATE_MISSING, why)
+                }
                 RenderError::Unavailable(why) => {
                     Fault::new(Fate::Retry(None), codes::RENDER_UNAVAILABLE, why)
                 }
@@ -135,7 +134,8 @@ impl<S: Send + 'static> MailWorker<S> {
                 .decode(text)
                 .map_err(|_| Fault::fatal(codes::INVALID_JOB, "an attachment is garbled"))?,
             (Content::Reference(_), None) => {
-                return Err(Fault::fatal(
+                return Err(Fault::lacking(
+                    "attachments",
                     codes::ATTACHMENT_UNRESOLVED,
                     "give the worker a resolver for attachments",
                 ));

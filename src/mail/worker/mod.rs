@@ -4,12 +4,23 @@
 //! over* ([`attempt`]), and its outcome is stored ([`outcome`]).
 //!
 //! The checkpoint divides a job's life. Before it, whatever happens is a retry. After it, anything
-//! but a clear answer from the provider is `delivery_unknown`, and no hook can change that.
+//! but a clear answer from the provider is `delivery_unknown`, and no hook can change that. The
+//! one exception is a provider with idempotency keys, which is asked again while its key holds.
+//!
+//! Only a fault of the mail itself costs an attempt ([`answer`]). While the transport is down, or
+//! the worker lacks what a job [`needs`], such jobs stay due and are not claimed, but for one probe
+//! at a time ([`admission`]).
 
+mod admission;
+mod answer;
 mod attempt;
 mod build;
+mod fault;
+mod heartbeat;
+mod needs;
 mod outcome;
 mod rate;
+mod refunds;
 mod source;
 mod turns;
 mod writes;
@@ -21,13 +32,19 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
+use self::heartbeat::Pulse;
 use self::source::MailSource;
-use super::transport::{SendError, Transport};
+use super::store::RateLimit;
+use super::transport::{Failover, SendError, Transport};
 use super::{Job, Letter, Outbox, Renderer};
+use crate::clock::TimeSource;
 use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher, worker_settings};
 use crate::{BoxError, HandlerResult, Result, Retry, Worker, limits};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(600);
+
+/// How long the heartbeat of a worker that is gone stays in the store.
+const HEARTBEAT_RETENTION: Duration = Duration::from_secs(3600);
 
 type Resolver =
     Box<dyn Fn(String, Job) -> BoxFuture<'static, HandlerResult<Vec<u8>>> + Send + Sync>;
@@ -50,11 +67,11 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Throttle {
-    /// That mail alone.
+    /// That mail. If several in a row are refused, the transport counts as down, and all mail waits.
     Job,
-    /// Its tenant's mail too.
+    /// Its tenant's mail in every worker, and no other tenant's.
     Tenant,
-    /// The whole queue.
+    /// The whole queue, in every worker.
     Queue,
 }
 
@@ -62,17 +79,18 @@ pub enum Throttle {
 #[must_use = "a worker does nothing until it is run"]
 pub struct MailWorker<S = ClientSession> {
     outbox: Outbox<S>,
-    transport: Box<dyn Transport>,
+    transport: Failover,
     renderer: Option<Box<dyn Renderer>>,
     resolver: Option<Resolver>,
     check: Option<Check>,
     classify: Option<Classify>,
     concurrency: usize,
     timing: Timing,
-    timeout: Duration,
+    build_timeout: Duration,
+    transport_timeout: Duration,
     retry: Retry,
     operator_delay: Duration,
-    rate: Option<(u32, Duration)>,
+    rate_limit: Option<RateLimit>,
     throttle: Throttle,
     change_stream: bool,
     purges: bool,
@@ -83,19 +101,21 @@ impl<S: Send + 'static> Outbox<S> {
     pub fn worker(&self, transport: impl Transport) -> MailWorker<S> {
         MailWorker {
             outbox: self.clone(),
-            transport: Box::new(transport),
+            transport: Failover::new(transport),
             renderer: None,
             resolver: None,
             check: None,
             classify: None,
             concurrency: 8,
             timing: Timing::default(),
-            timeout: Duration::from_secs(300),
+            build_timeout: Duration::from_secs(300),
+            // SMTP allows 10 minutes for the last reply alone, and the transports time each stage.
+            transport_timeout: Duration::from_secs(1800),
             retry: Retry::exponential(Duration::from_secs(30), Duration::from_secs(3600))
                 .jitter(1.0)
                 .attempts(5),
             operator_delay: Duration::from_secs(300),
-            rate: None,
+            rate_limit: None,
             throttle: Throttle::Job,
             change_stream: true,
             purges: true,
@@ -104,7 +124,8 @@ impl<S: Send + 'static> Outbox<S> {
 }
 
 impl<S: Send + 'static> MailWorker<S> {
-    /// What renders the mails that name a template.
+    /// What renders the mails that name a template. The worker refuses to start if it fails its
+    /// [check](Renderer::check).
     pub fn templates(self, renderer: impl Renderer) -> Self {
         Self { renderer: Some(Box::new(renderer)), ..self }
     }
@@ -147,37 +168,39 @@ impl<S: Send + 'static> MailWorker<S> {
         Self { concurrency, ..self }
     }
 
-    /// How temporary failures are retried. The default is 5 attempts, with random waits of up to 30
+    /// How a mail's own temporary failures are retried. The default is 5 attempts, with random waits of up to 30
     /// seconds, doubling up to an hour.
     pub fn retry(self, retry: Retry) -> Self {
         Self { retry, ..self }
     }
 
-    /// How long a mail waits after a fault that only an operator can mend, such as a wrong
-    /// password. That costs no attempt. The default is 5 minutes.
+    /// The longest wait before the worker looks again whether an operator has fixed something, such
+    /// as a missing key. The default is 5 minutes. A transport that is down is probed at least every
+    /// 30 seconds.
     pub fn operator_delay(self, operator_delay: Duration) -> Self {
         Self { operator_delay, ..self }
     }
 
     /// Starts at most `mails` in any `period`, evenly spaced, over all the workers of the queue.
-    /// Give each of them the same limit.
+    /// Where the limits of live workers differ, all of them keep the strictest.
     pub fn rate_limit(self, mails: u32, period: Duration) -> Self {
-        Self { rate: Some((mails, period)), ..self }
+        Self { rate_limit: Some(RateLimit { mails, period }), ..self }
     }
 
-    /// What waits when the provider asks for fewer mails. The default is that mail alone.
+    /// What waits when the provider asks for fewer mails. The default is [`Throttle::Job`].
     pub fn throttle(self, throttle: Throttle) -> Self {
         Self { throttle, ..self }
     }
 
-    /// How long building, preparing and handing over may each take. The default is 5 minutes.
+    /// How long building, preparing and handing over may each take. The default is 5 minutes for
+    /// building, and 30 for the others.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        Self { build_timeout: timeout, transport_timeout: timeout, ..self }
     }
 
     worker_settings!();
 
-    /// Leaves purging to others. Of all the workers that purge a queue, the shortest retention counts.
+    /// Leaves purging to others.
     pub fn without_purge(self) -> Self {
         Self { purges: false, ..self }
     }
@@ -185,10 +208,11 @@ impl<S: Send + 'static> MailWorker<S> {
     fn check_settings(&self) -> Result<()> {
         self.timing.check()?;
         self.retry.check()?;
+        self.renderer.as_ref().map_or(Ok(()), |renderer| renderer.check())?;
         limits::check_range("concurrency", self.concurrency, 1..=limits::CONCURRENCY)?;
-        limits::check_wait("timeout", self.timeout)?;
+        limits::check_wait("timeout", self.build_timeout)?;
         limits::check_wait("operator delay", self.operator_delay)?;
-        self.rate.map_or(Ok(()), |(mails, period)| {
+        self.rate_limit.map_or(Ok(()), |RateLimit { mails, period }| {
             limits::check_range("mails of the rate limit", mails, 1..=u32::MAX)?;
             limits::check_wait("period of the rate limit", period)
         })
@@ -197,28 +221,68 @@ impl<S: Send + 'static> MailWorker<S> {
 
 impl<S: Send + 'static> From<MailWorker<S>> for Worker {
     fn from(worker: MailWorker<S>) -> Self {
-        if let Err(error) = worker.check_settings() {
-            return Self::refusing(error);
+        match worker.check_settings() {
+            Ok(()) => worker_of(Arc::new(MailSource::new(worker))),
+            Err(error) => Self::refusing(error),
         }
-        let (outbox, change_stream, purges) =
-            (worker.outbox.clone(), worker.change_stream, worker.purges);
-        let source = Arc::new(MailSource::new(worker));
-        let purge = move || {
-            let outbox = outbox.clone();
-            async move { outbox.purge().await.map(drop) }.boxed()
+    }
+}
+
+fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
+    let mut parts: Vec<Arc<dyn Part>> =
+        vec![Arc::new(LeaseLoop(source.clone())), Arc::new(Pulse::new(source.clone()))];
+    let outbox = source.worker.outbox.clone();
+    let purges = source.worker.purges;
+    let work = move || tidy(outbox.clone(), purges).boxed();
+    parts.push(Arc::new(Chore { step: "purge_mail", interval: PURGE_INTERVAL, work }));
+    if source.worker.change_stream {
+        parts.push(Arc::new(Watcher(move |stop| source.clone().watch(stop).boxed())));
+    }
+    Worker::new(parts)
+}
+
+async fn tidy<S: Send + 'static>(outbox: Outbox<S>, purges_jobs: bool) -> Result<()> {
+    if purges_jobs {
+        outbox.purge().await?;
+    }
+    let cutoff = (outbox.0.now() - HEARTBEAT_RETENTION).into();
+    outbox.call(|o| async move { o.store.purge_heartbeats(&o.queue, cutoff).await }).await
+}
+
+#[cfg(feature = "cli")]
+impl<S: Send + 'static> MailWorker<S> {
+    /// Works until `stop` resolves, or until no mail is running and none is due that it could send.
+    pub(crate) async fn run_until_idle(
+        self,
+        stop: impl Future<Output = ()>,
+    ) -> Result<crate::Report> {
+        self.check_settings()?;
+        let source = Arc::new(MailSource::new(self));
+        let mut ending = Ok(());
+        let stop = async {
+            tokio::select! {
+                () = stop => {}
+                idle = until_idle(&source) => ending = idle,
+            }
         };
-        let mut parts: Vec<Arc<dyn Part>> = vec![Arc::new(LeaseLoop(source.clone()))];
-        if purges {
-            parts.push(Arc::new(Chore {
-                step: "purge_mail",
-                interval: PURGE_INTERVAL,
-                work: purge,
-            }));
+        let report = worker_of(source.clone()).run_until(stop).await?;
+        ending.map(|()| report)
+    }
+}
+
+#[cfg(feature = "cli")]
+async fn until_idle<S: Send + 'static>(source: &Arc<MailSource<S>>) -> Result<()> {
+    const INTERVAL: Duration = Duration::from_millis(100);
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let worker = source.clone();
+        let is_blocked = move |lane: &super::store::Lane| {
+            worker.is_blocked()
+                || lane.need.as_ref().is_some_and(|need| worker.needs.cause(need).is_some())
+        };
+        if source.worker.outbox.is_idle_but_for(is_blocked).await? {
+            return Ok(());
         }
-        if change_stream {
-            parts.push(Arc::new(Watcher(move |stop| source.clone().watch(stop).boxed())));
-        }
-        Self::new(parts)
     }
 }
 

@@ -1,24 +1,30 @@
 //! Claiming, renewing and recovering mail jobs.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use async_trait::async_trait;
-use tokio::time::Instant;
+use tokio::sync::Semaphore;
 
 use super::MailWorker;
+use super::admission::{Admission, Probe};
+use super::needs::Needs;
+use super::rate::{Booking, SharedLimit};
+use super::refunds::Refunds;
 use super::turns::Turns;
 use super::writes::{Entries, Updates};
 use crate::clock::Timestamp;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::job::new_revision;
-use crate::mail::store::{Claim, Guard, Lane, Update};
-use crate::mail::{Job, JobId, JobState, Progress, RecipientState, codes};
+use crate::mail::store::{Claim, Gates, Guard, Lane, RateLimit, Update};
+use crate::mail::transport::{Failover, probe_backoff};
+use crate::mail::{Job, JobId, JobState, KeepData, Progress, codes};
 use crate::task::lock;
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Lease, Leased, MAX_CRASHES, Meter, Probation, Settings,
-    Slot, Source,
+    Batcher, Budget, Circuit, Claimed, Control, Lease, Leased, MAX_CRASHES, Meter, Probation,
+    Settings, Slot, Source,
 };
 use crate::{CancellationToken, Failure, Result};
 
@@ -26,6 +32,16 @@ const RECOVERY_PAGE: usize = 512;
 
 pub(super) struct MailSource<S: Send + 'static> {
     pub worker: MailWorker<S>,
+    /// The worker's transports, each behind its breaker.
+    pub transport: Failover,
+    pub needs: Needs,
+    pub refunds: Refunds,
+    pub shared_limit: SharedLimit,
+    /// One permit, for the job that is claimed as a probe.
+    pub probe: Arc<Semaphore>,
+    /// Held by the first mail, until a transport has answered it.
+    pub first_contact: tokio::sync::Mutex<()>,
+    pub has_made_contact: AtomicBool,
     settings: Settings,
     turns: Mutex<Turns>,
     pub updates: Batcher<Updates<S>>,
@@ -52,8 +68,10 @@ impl Hold {
 
 pub(super) struct Run {
     pub job: Job,
-    /// Its place in the send rate.
-    pub not_before: Option<Instant>,
+    pub booking: Option<Booking>,
+    pub probe: Option<Probe>,
+    /// The queue's stored setting at the time of the claim.
+    pub keep_data: KeepData,
 }
 
 impl<S: Send + 'static> MailSource<S> {
@@ -70,6 +88,13 @@ impl<S: Send + 'static> MailSource<S> {
             wake: Arc::default(),
         };
         Self {
+            transport: worker.transport.with_backoff(probe_backoff(worker.operator_delay)),
+            needs: Needs::default(),
+            refunds: Refunds::default(),
+            shared_limit: SharedLimit::default(),
+            probe: Arc::new(Semaphore::new(1)),
+            first_contact: tokio::sync::Mutex::default(),
+            has_made_contact: AtomicBool::new(false),
             settings,
             turns: Mutex::default(),
             updates: Batcher::new(Updates(outbox.clone(), worker.concurrency)),
@@ -82,9 +107,31 @@ impl<S: Send + 'static> MailSource<S> {
         self.settings.clock.now()
     }
 
+    pub fn has_lanes_by_need(&self) -> bool {
+        self.worker.outbox.0.store.has_lanes_by_need()
+    }
+
     pub async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
         let outbox = &self.worker.outbox.0;
         outbox.store.watch(&outbox.queue, &|| self.settings.wake.notify_one(), stop).await
+    }
+
+    async fn book_or_give_back(
+        &self,
+        limit: Option<RateLimit>,
+        jobs: &[Job],
+        claim: &Claim,
+    ) -> Result<Vec<Booking>> {
+        let Some(limit) = limit.filter(|_| !jobs.is_empty()) else { return Ok(Vec::new()) };
+        // The claim took several round trips, and the booking takes one.
+        let lead = self.now().since(claim.now.into()) / 2;
+        let booked = self.book(limit, jobs.len(), lead).await;
+        if booked.is_err() {
+            let holds = Vec::from_iter(jobs.iter().map(|job| hold_of(job, &claim.token)));
+            // If this fails too, the leases expire.
+            let _ = self.give_back(&holds).await;
+        }
+        booked
     }
 
     /// What becomes of a job whose lease has expired.
@@ -92,18 +139,17 @@ impl<S: Send + 'static> MailSource<S> {
         let mut progress = job.progress.clone();
         if progress.state == JobState::Sending {
             progress.attempts = progress.attempts.saturating_add(1);
-            progress.move_recipients(&[RecipientState::Pending], RecipientState::Unknown);
             progress.record(Failure::new(
                 codes::ABORTED,
                 "its worker died or froze while handing it over",
                 now,
             ));
-            progress.finished(JobState::DeliveryUnknown, now.into())
+            progress.unanswered(now.into())
         } else if progress.crashes >= MAX_CRASHES {
             let problem =
                 format!("{MAX_CRASHES} workers in a row died before they could hand it over");
             progress.record(Failure::new(codes::REDELIVERY_EXHAUSTED, problem, now));
-            progress.finished(JobState::Failed, now.into())
+            progress.given_up(now.into())
         } else {
             Progress { suspect: true, ..progress.waiting() }
         }
@@ -112,6 +158,18 @@ impl<S: Send + 'static> MailSource<S> {
 
 fn hold_of(job: &Job, token: &str) -> Hold {
     Hold { id: job.id.clone(), token: token.into(), progress: job.progress.clone() }
+}
+
+/// The lanes that are due and not paused, and the next time at which there may be more.
+fn due_lanes(
+    lanes: Vec<(Lane, SystemTime)>,
+    gates: &Gates,
+    now: SystemTime,
+) -> (Vec<Lane>, Option<SystemTime>) {
+    let open = lanes.into_iter().filter(|(lane, _)| !gates.is_paused(lane));
+    let (due, later): (Vec<_>, Vec<_>) = open.partition(|(_, due_at)| *due_at <= now);
+    let times = later.iter().map(|(_, time)| time).chain(gates.pauses.iter().map(|(_, time)| time));
+    (due.into_iter().map(|(lane, _)| lane).collect(), times.min().copied())
 }
 
 /// The first job of each tenant, then the second of each, and so on.
@@ -133,44 +191,57 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn claim(self: Arc<Self>, budget: Budget, _: Probation) -> Result<Claimed<Self>> {
-        let (store, queue) = (&self.worker.outbox.0.store, &self.worker.outbox.0.queue);
-        let stamp = self.settings.clock.synced().await?;
-        let (now, until) = (SystemTime::from(stamp), stamp + self.settings.timing.lease);
-        let lanes = store.lanes(queue).await?;
+        let outbox = &self.worker.outbox.0;
+        let now = self.settings.clock.synced().await?;
+        let nothing_until = |time: Option<Timestamp>| Claimed {
+            again_in: time.map(|time| time.since(now)),
+            ..Claimed::nothing()
+        };
+        let transport = self.transport.circuit(now);
+        match transport {
+            Circuit::Waiting(until) => return Ok(nothing_until(Some(until))),
+            Circuit::Probing => return Ok(Claimed::nothing()),
+            Circuit::Closed | Circuit::ProbeDue => {}
+        }
+        let lanes = outbox.store.lanes(&outbox.queue).await?;
         if lanes.is_empty() {
             return Ok(Claimed::nothing());
         }
-        let gates = store.gates(queue, now).await?;
-        let open = lanes.into_iter().filter(|(lane, _)| !gates.is_paused(lane));
-        let (due, later): (Vec<_>, Vec<_>) = open.partition(|(_, due_at)| *due_at <= now);
-        let times =
-            later.iter().map(|(_, time)| time).chain(gates.pauses.iter().map(|(_, time)| time));
-        let again_in = times.min().and_then(|time| time.duration_since(now).ok());
-        let count = match self.allowance(&gates, now) {
-            _ if due.is_empty() => return Ok(Claimed { again_in, ..Claimed::nothing() }),
+        let gates = outbox.store.gates(&outbox.queue, now.into()).await?;
+        let (due, next_change) = due_lanes(lanes, &gates, now.into());
+        let Admission { lanes, mut probe, again_at } = self.admit(due, transport, now);
+        if lanes.is_empty() {
+            return Ok(nothing_until(
+                next_change.map(Timestamp::from).into_iter().chain(again_at).min(),
+            ));
+        }
+        let (limit, keep_data) = tokio::join!(self.rate_limit(now), outbox.keep_data());
+        let limit = limit?;
+        let keep_data = keep_data?;
+        let count = match limit.map_or(Ok(usize::MAX), |limit| limit.allowance(&gates, now.into()))
+        {
             Err(wait) => {
                 return Ok(Claimed { runs: Vec::new(), backlog: true, again_in: Some(wait) });
             }
+            Ok(_) if probe.is_some() => 1,
             Ok(allowed) => allowed.min(budget.items),
         };
-        let lanes = lock(&self.turns).share(due.into_iter().map(|(lane, _)| lane).collect(), count);
-        let (token, bytes) = (new_revision(), budget.bytes);
-        let claim = Claim { queue: queue.clone(), lanes, bytes, now, token, until: until.into() };
-        let mut jobs = store.claim(&claim).await?;
-        in_turn(&mut jobs, &claim.lanes);
-        let times = match self.book(jobs.len()).await {
-            Ok(times) => times,
-            Err(error) => {
-                let holds: Vec<_> = jobs.iter().map(|job| hold_of(job, &claim.token)).collect();
-                // If this fails too, the leases expire.
-                let _ = self.give_back(&holds).await;
-                return Err(error);
-            }
+        let until = now + self.settings.timing.lease;
+        let claim = Claim {
+            queue: outbox.queue.clone(),
+            lanes: lock(&self.turns).share(lanes, count),
+            bytes: budget.bytes,
+            now: now.into(),
+            token: new_revision(),
+            until: until.into(),
         };
-        let runs = jobs.into_iter().zip(times).map(|(job, not_before)| Leased {
+        let mut jobs = outbox.store.claim(&claim).await?;
+        in_turn(&mut jobs, &claim.lanes);
+        let mut bookings = self.book_or_give_back(limit, &jobs, &claim).await?.into_iter();
+        let runs = jobs.into_iter().map(|job| Leased {
             lease: Lease::new(hold_of(&job, &claim.token), until, &self.settings),
             bytes: job.data.as_ref().map_or(0, String::len),
-            run: Run { job, not_before },
+            run: Run { job, booking: bookings.next(), probe: probe.take(), keep_data },
             items: 1,
             alone: false,
         });
@@ -191,7 +262,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let ending = self.attempt(lease, run, &slot).await;
         slot.ran(1);
         let control = slot.control.clone();
-        let recordings = self.settle(lease, &run.job, ending, slot).await;
+        let recordings = self.settle(lease, run, ending, slot).await;
         for recording in recordings {
             recording
                 .await
@@ -222,11 +293,12 @@ impl<S: Send + 'static> Source for MailSource<S> {
         if jobs.is_empty() {
             return Ok(false);
         }
+        let keep_data = outbox.0.keep_data().await?;
         // By revision, so that a checkpoint which lands after the read is not written over.
         let recovery = |job: &Job| {
             let guard = Guard::Revision(job.progress.revision.clone());
             let update = Update::new(job.id.clone(), guard, self.after_expiry(job, now));
-            Update { drop_data: outbox.0.retention.drops_data(update.progress.state), ..update }
+            Update { drop_data: keep_data.drops(update.progress.state), ..update }
         };
         let updates: Vec<_> = jobs.iter().map(recovery).collect();
         let applied = outbox.0.store.update(&updates).await?;

@@ -16,8 +16,9 @@ impl Turns {
         let is_high = |lane: &Lane| lane.priority == Priority::High;
         let any_high = lanes.iter().any(is_high);
         lanes.retain(|lane| is_high(lane) == any_high);
-        // By tenant, and each tenant's most urgent lane only.
-        lanes.sort();
+        // By tenant, and each tenant's most urgent lane only. Among those, jobs that another worker
+        // could not send have waited longest.
+        lanes.sort_by_cached_key(|lane| (lane.tenant.clone(), lane.priority, lane.need.is_none()));
         lanes.dedup_by(|later, first| later.tenant == first.tenant);
         let last = &mut self.0[usize::from(any_high)];
         let served = lanes.partition_point(|lane| Some(&lane.tenant) <= last.as_ref());

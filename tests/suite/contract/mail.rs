@@ -1,7 +1,14 @@
 //! The outbox in transactions, and promise 9 on each store.
 
+mod needs;
+mod policy;
+mod repair;
+
+use std::sync::Arc;
+
 use relaybus::mail::audit::{About, Stage};
-use relaybus::mail::transport::MemoryTransport;
+use relaybus::mail::store::OutboxStore;
+use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use relaybus::mail::*;
 use relaybus::testing::outbox_contract;
 
@@ -10,6 +17,50 @@ use crate::mail::{Gated, hello};
 
 fn outbox(place: &Place, clock: &ManualClock) -> OutboxBuilder<Session> {
     Outbox::builder(place.outbox_store(clock)).sender("shop@example.com")
+}
+
+/// One queue, which any number of processes can open.
+struct Office {
+    place: Place,
+    clock: ManualClock,
+    store: Arc<dyn OutboxStore<Session = Session>>,
+    open: Box<dyn Fn() -> OutboxBuilder<Session>>,
+}
+
+impl Office {
+    async fn new() -> Self {
+        let place = Place::new().await;
+        let clock = ManualClock::new();
+        let store = place.outbox_store(&clock);
+        let shared = store.clone();
+        let open = Box::new(move || Outbox::builder(shared.clone()));
+        Self { place, clock, store: Arc::new(store), open }
+    }
+
+    fn process(&self) -> OutboxBuilder<Session> {
+        (self.open)().sender("shop@example.com")
+    }
+}
+
+async fn drain(worker: MailWorker<Session>) -> Report {
+    Worker::from(worker).drain().await.unwrap()
+}
+
+async fn send(outbox: &Outbox<Session>, mail: MailBuilder) -> JobId {
+    outbox.send(mail.build().unwrap()).await.unwrap().id
+}
+
+async fn job(outbox: &Outbox<Session>, id: &JobId) -> Job {
+    outbox.get(id).await.unwrap().unwrap()
+}
+
+/// Sends a mail, and has the transport refuse it.
+async fn refused(outbox: &Outbox<Session>, mail: MailBuilder, kind: SendErrorKind) -> JobId {
+    let id = send(outbox, mail).await;
+    let transport = MemoryTransport::new();
+    transport.fail_next(SendError::new(kind, "no"));
+    drain(outbox.worker(transport)).await;
+    id
 }
 
 #[tokio::test]
@@ -132,5 +183,64 @@ async fn a_rate_limit_is_shared_by_all_workers() -> Test {
         }
         clock.advance(HOUR);
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_event_id_that_is_used_again_after_its_purge_gets_its_own_mail() -> Test {
+    let (place, kit) = setup().await;
+    let sent = MemoryTransport::new();
+    let outbox = outbox(&place, kit.clock()).await?;
+    let confirm = async |(), e: Note, _| Ok(vec![hello(&e.label).build()?]);
+    kit.subscribe(outbox.subscriber("s", ()).on(confirm)).await?;
+    kit.add(outbox.worker(sent.clone())).await;
+    for label in ["1", "1", "2"] {
+        kit.bus().transaction(async |tx| tx.publish(note(label)).id("e").await).await?;
+        assert_eq!(kit.drain().await?.completed, 2);
+        kit.clock().advance(8 * DAY);
+        assert_eq!(kit.bus().operator().purge(Retention::default()).await?.events, 1);
+    }
+    assert_eq!(sent.sent().len(), 3);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_muted_handler_enqueues_nothing_from_another_thread_and_is_told_so() -> Test {
+    let (place, kit) = setup().await;
+    let log = Log::default();
+    let outbox = outbox(&place, kit.clock()).await?;
+    let lender = TxSubscriber::new("s", (outbox.clone(), log.clone())).on(
+        async |(outbox, log): (Outbox<Session>, Log), _: Note, _, tx: &mut Tx<Session>| {
+            let enqueue = outbox.enqueue(tx.session(), hello("x").build()?);
+            let runtime = tokio::runtime::Handle::current();
+            let enqueued = tokio::task::block_in_place(|| {
+                std::thread::scope(|scope| {
+                    scope.spawn(|| runtime.block_on(enqueue)).join().unwrap()
+                })
+            })?;
+            log.push(format!("muted: {}", enqueued.muted));
+            Ok(())
+        },
+    );
+    kit.subscribe(lender).await?;
+    publish(kit.bus(), ["1"]).await?;
+    kit.drain().await?;
+    kit.bus().operator().replay("s").rerun().await?;
+    kit.drain().await?;
+    assert_eq!(log.all(), ["muted: false", "muted: true"]);
+    assert_eq!(outbox.stats().await?.due, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_transaction_sends_by_itself_only_what_its_next_try_would_not_double() -> Test {
+    let (place, kit) = setup().await;
+    let outbox = outbox(&place, kit.clock()).await?;
+    let keyless = kit.bus().transaction(async |_| outbox.send(hello("x").build()?).await).await;
+    assert!(keyless.unwrap_err().to_string().contains("outbox.enqueue"));
+    kit.fail_next_commits(2);
+    let keyed = hello("x").idempotency_key("k").build()?;
+    kit.bus().transaction(async |_| outbox.send(keyed.clone()).await).await?;
+    assert_eq!(outbox.stats().await?.due, 1);
     Ok(())
 }

@@ -1,10 +1,12 @@
 //! Faults of the database around the checkpoint.
 
-use relaybus::mail::{JobState, Outbox, Scope};
+use relaybus::mail::store::MongoOutbox;
+use relaybus::mail::{JobState, Jobs, Outbox, Scope, Smtp};
+use relaybus::testing::ManualClock;
 
 use super::commits::unconfirmed;
 use super::*;
-use crate::mail::{Gated, hello};
+use crate::mail::{Gated, hello, script};
 
 #[tokio::test]
 async fn a_checkpoint_that_is_not_confirmed_hangs_up_and_leaves_no_doubt() -> Test {
@@ -51,5 +53,46 @@ async fn a_claim_costs_the_same_beside_any_backlog_and_a_mangled_job_fails_alone
     assert_eq!(log.count("hand over"), 2);
     let failed = outbox.list(JobState::Failed).await?.items.remove(0);
     assert_eq!(failed.progress.failures[0].message, "these fields cannot be read: attempts");
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_outage_costs_the_same_beside_any_backlog() -> Test {
+    let stage = Stage::new().await;
+    let server = script::Server::start().await;
+    let clock = ManualClock::new();
+    let mut costs = Vec::new();
+    for (queue, batches, size) in [("few", 1, 5), ("many", 5, 1000)] {
+        let store = MongoOutbox::new(&stage.victims_db).clock(clock.clone());
+        let outbox = Outbox::builder(store).queue(queue).sender("shop@example.com").await?;
+        for _ in 0..batches {
+            outbox.send_all(vec![hello("x").build()?; size]).await?;
+        }
+        let worker = Worker::from(outbox.worker(Smtp::from_url(&server.url("wrong"))?));
+        let connections = server.log.count("connect");
+        worker.drain().await?;
+        let probes = async {
+            for _ in 0..5 {
+                clock.advance(30 * SECOND);
+                worker.drain().await?;
+            }
+            Ok(())
+        };
+        let (examined, _) = cost::profile(&stage, probes).await?;
+        assert!(examined < 100, "{examined} examined for five probes");
+        let writes = doc! { "appName": "victim", "op": "update" };
+        let writes =
+            stage.db.collection::<Document>("system.profile").count_documents(writes).await?;
+        costs.push((server.log.count("connect") - connections, writes));
+
+        let filter = Jobs::in_state(JobState::Queued);
+        let pages = async {
+            let first = outbox.list(&filter).limit(2).await?;
+            Ok(outbox.list(&filter).limit(2).after(first.next).await.map(drop)?)
+        };
+        let (examined, _) = cost::profile(&stage, pages).await?;
+        assert!(examined < 20, "{examined} examined for two pages");
+    }
+    assert_eq!(costs, [(6, 10); 2]);
     Ok(())
 }

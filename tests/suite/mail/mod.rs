@@ -3,7 +3,11 @@
 #[cfg(feature = "cli")]
 mod command;
 mod compose;
+mod databases;
+mod doubt;
 mod mailpit;
+mod minimal_store;
+mod outages;
 mod outcomes;
 #[cfg(feature = "resend")]
 mod resend;
@@ -11,6 +15,8 @@ pub mod script;
 mod security;
 mod smtp;
 mod templates;
+#[cfg(feature = "cli")]
+mod work_command;
 
 use async_trait::async_trait;
 use relaybus::mail::transport::*;

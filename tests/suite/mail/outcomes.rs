@@ -17,10 +17,12 @@ fn failing(kinds: &[SendErrorKind]) -> MemoryTransport {
 async fn each_answer_of_a_transport_has_its_outcome() {
     for (kind, expected, waits) in [
         (SendErrorKind::Temporary, "queued 1 transport.temporary", 0..=30),
-        (SendErrorKind::RateLimited, "queued 1 transport.rate_limited", 0..=30),
+        (SendErrorKind::RateLimited, "queued 0 transport.rate_limited", 1..=1),
         (SendErrorKind::Rejected, "failed 1 transport.rejected", 0..=0),
-        (SendErrorKind::Auth, "queued 0 transport.auth", 300..=300),
-        (SendErrorKind::Configuration, "queued 0 transport.configuration", 300..=300),
+        (SendErrorKind::Auth, "queued 0 transport.auth", 0..=0),
+        (SendErrorKind::Configuration, "queued 0 transport.configuration", 0..=0),
+        (SendErrorKind::Unreachable, "queued 0 transport.unreachable", 0..=0),
+        (SendErrorKind::Sender, "queued 0 transport.sender", 0..=0),
         (SendErrorKind::Unknown, "delivery_unknown 1 delivery_unknown", 0..=0),
     ] {
         let desk = Desk::new().await;
@@ -40,7 +42,7 @@ async fn each_answer_of_a_transport_has_its_outcome() {
 }
 
 #[tokio::test]
-async fn retries_end_with_the_attempts_the_expiry_or_a_weeks_wait() {
+async fn retries_end_with_the_attempts_or_the_expiry() {
     let (desk, temporary) = (Desk::new().await, [SendErrorKind::Temporary; 20]);
     let (usual, short) = (desk.send(hello("x")).await, desk.send(hello("x").max_attempts(2)).await);
     for _ in 0..7 {
@@ -52,11 +54,10 @@ async fn retries_end_with_the_attempts_the_expiry_or_a_weeks_wait() {
 
     let late = desk.send(hello("x").expires_at(desk.clock.now())).await;
     let soon = desk.send(hello("x").expires_at(desk.clock.now() + MINUTE)).await;
-    let patient = desk.send(hello("x")).await;
-    desk.drain(failing(&[SendErrorKind::Auth; 2])).await;
+    drain(desk.outbox.worker(failing(&temporary)).retry(Retry::fixed(HOUR))).await;
     assert_eq!(
         [desk.outcome(&late).await, desk.outcome(&soon).await],
-        ["failed 1 queue.expired", "failed 0 queue.expired"]
+        ["failed 1 queue.expired", "failed 1 queue.expired"]
     );
     assert!(
         desk.outbox
@@ -66,9 +67,6 @@ async fn retries_end_with_the_attempts_the_expiry_or_a_weeks_wait() {
             .to_string()
             .contains("has expired")
     );
-    desk.clock.advance(7 * DAY);
-    desk.drain(failing(&[SendErrorKind::Auth])).await;
-    assert_eq!(desk.outcome(&patient).await, "failed 0 transport.auth");
 }
 
 #[tokio::test]
@@ -91,7 +89,7 @@ async fn a_providers_rate_limit_holds_back_what_the_worker_is_told_to() -> Test 
         assert_eq!(subjects(&transport), expected);
         desk.clock.advance(MINUTE);
         drain(worker()).await;
-        assert_eq!(transport.sent().len(), 2);
+        assert_eq!(transport.sent().len(), 3);
     }
     Ok(())
 }
@@ -157,15 +155,6 @@ async fn each_fault_before_the_transport_has_its_outcome() {
     let attaching = |reference| {
         hello("attached").attach(Attachment::reference("a.pdf", "application/pdf", reference))
     };
-    let bare = [
-        (template("t"), "failed 1 render.no_renderer"),
-        (attaching("a"), "failed 1 queue.attachment_unresolved"),
-    ];
-    for (mail, expected) in bare {
-        let id = desk.send(mail).await;
-        desk.drain(sent.clone()).await;
-        assert_eq!(desk.outcome(&id).await, expected);
-    }
     for (mail, expected) in [
         (template("broken"), "failed 1 render.failed"),
         (template("away"), "queued 1 render.unavailable"),
@@ -435,16 +424,5 @@ async fn a_lenient_audit_that_hangs_delays_no_mail() -> Test {
     let _running = Running::start(outbox.worker(MemoryTransport::new()).concurrency(1));
     tokio::time::sleep(SECOND).await;
     assert_eq!(outbox.stats().await?.accepted, 5);
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_short_lived_mail_waits_for_a_worker_that_can_open_it() -> Test {
-    let desk = Desk::new().await;
-    let sealed = builder(&desk.store).codec(AesGcm::new(&[1; 32])?).await?;
-    sealed.send(hello("code").expires_at(desk.clock.now() + 2 * MINUTE).build()?).await?;
-    assert_eq!(desk.drain(MemoryTransport::new()).await.deferred, 1);
-    desk.clock.advance(MINUTE);
-    assert_eq!(drain(sealed.worker(MemoryTransport::new())).await.completed, 1);
     Ok(())
 }

@@ -51,15 +51,15 @@ async fn a_changed_or_forged_job_is_not_sent() {
     };
     assert_eq!(tampered(plain, redirect, plain).await, "failed 1 queue.hash_mismatch");
     assert_eq!(tampered(plain, forge, plain).await, "accepted 1 -", "a hash alone stops no forger");
-    for change in
-        [forge, |job: &mut Job| job.id = "replayed".into(), |job: &mut Job| job.signature = None]
-    {
+    for change in [forge, |job: &mut Job| job.id = "replayed".into()] {
         assert_eq!(tampered(signed, change, signed).await, "failed 1 queue.signature_invalid");
     }
     let rotated =
         |outbox: OutboxBuilder<_>| outbox.signing_key(key("b", 2)).signing_key(key("a", 1));
     assert_eq!(tampered(signed, |_| {}, rotated).await, "accepted 1 -");
-    assert_eq!(tampered(rotated, |_| {}, signed).await, "failed 1 queue.signature_invalid");
+    assert_eq!(tampered(rotated, |_| {}, signed).await, "queued 0 queue.signing_key_missing");
+    let strip = |job: &mut Job| job.signature = None;
+    assert_eq!(tampered(signed, strip, signed).await, "queued 0 queue.signing_key_missing");
 }
 
 #[tokio::test]
@@ -90,10 +90,10 @@ async fn a_sealed_job_opens_only_with_its_key_and_under_its_id() {
     };
     assert_eq!(tampered(sealed, |_| {}, rotated).await, "accepted 1 -");
     assert_eq!(tampered(sealed, |_| {}, |outbox| outbox).await, "queued 0 queue.codec_missing");
-    assert_eq!(tampered(sealed, |_| {}, other).await, "queued 1 queue.codec_failed");
+    assert_eq!(tampered(sealed, |_| {}, other).await, "queued 0 queue.codec_failed");
     assert_eq!(
         tampered(sealed, |job| job.id = "moved".into(), sealed).await,
-        "queued 1 queue.codec_failed"
+        "queued 0 queue.codec_failed"
     );
     assert_eq!(
         tampered(sealed, |job| job.data = Some("AAAA".into()), sealed).await,

@@ -126,11 +126,11 @@ async fn a_server_that_stops_reading_the_body_or_is_not_there_is_retried() -> Te
 async fn a_wrong_password_costs_no_mail_anything() -> Test {
     let (desk, server) = (Desk::new().await, Server::start().await);
     desk.outbox.send_all(vec![hello("x").max_attempts(1).build()?; 50]).await?;
-    assert_eq!(desk.drain(Smtp::from_url(&server.url("wrong"))?).await.deferred, 50);
+    assert_eq!(desk.drain(Smtp::from_url(&server.url("wrong"))?).await.deferred, 1);
     desk.clock.advance(5 * MINUTE);
     assert_eq!(desk.drain(server.transport()).await.completed, 50);
     assert_eq!(server.log.count("accepted"), 50);
-    assert!(server.log.count("connect") <= 50 + 8, "connections were not reused");
+    assert!(server.log.count("connect") <= 1 + 8, "connections were not reused");
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::clock::Timestamp;
 use crate::mail::codes;
 use crate::mail::store::{Guard, Lane, Update};
-use crate::mail::{Job, JobId, JobState, Priority, Progress, RecipientState, Signature};
+use crate::mail::{Job, JobId, JobState, Priority, Progress, RecipientState, Repeat, Signature};
 use crate::mongo::{self, FailureDocument, Statement, failure_document, int};
 use crate::{Failure, TraceContext};
 
@@ -19,16 +19,45 @@ pub(super) fn date(time: SystemTime) -> Bson {
     Timestamp::from(time).into()
 }
 
-/// One field for both parts of a lane, since the server skips from value to value only in one.
-pub(super) fn lane_name(Lane { tenant, priority }: &Lane) -> String {
+/// The `state` of what a retired job leaves. Its own state is in `retiredAs`.
+pub(super) const RETIRED: &str = "retired";
+
+/// One field for all parts of a lane, since the server skips from value to value only in one. It is
+/// `priority:tenant`, or `priority/need:tenant`. A need holds no colon.
+pub(super) fn lane_name(Lane { tenant, priority, need }: &Lane) -> String {
     let name = PRIORITIES.iter().find(|(known, _)| known == priority).map_or("", |(_, name)| name);
-    format!("{name}:{}", tenant.as_deref().unwrap_or_default())
+    let need = need.as_ref().map(|need| format!("/{need}")).unwrap_or_default();
+    format!("{name}{need}:{}", tenant.as_deref().unwrap_or_default())
 }
 
 pub(super) fn parse_lane(name: &str) -> Option<Lane> {
-    let (priority, tenant) = name.split_once(':')?;
+    let (head, tenant) = name.split_once(':')?;
+    let (priority, need) = match head.split_once('/') {
+        Some((priority, need)) => (priority, Some(need.into())),
+        None => (head, None),
+    };
     let priority = PRIORITIES.iter().find(|(_, name)| *name == priority)?.0;
-    Some(Lane { tenant: (!tenant.is_empty()).then(|| tenant.into()), priority })
+    Some(Lane { tenant: (!tenant.is_empty()).then(|| tenant.into()), priority, need })
+}
+
+/// A regular expression for the names of a tenant's lanes.
+pub(super) fn lanes_of(tenant: &str) -> String {
+    let literal = String::from_iter(tenant.chars().map(|c| format!("\\x{{{:x}}}", u32::from(c))));
+    format!("^[^:]*:{literal}\\z")
+}
+
+/// Reduces a job to the stub that holds its key.
+pub(super) fn retirement() -> Vec<Document> {
+    let stub = doc! {
+        "_id": "$_id",
+        "queue": "$queue",
+        "state": RETIRED,
+        "retiredAs": "$state",
+        "finishedAt": "$finishedAt",
+        "sealed": "$sealed",
+        "digest": "$digest",
+    };
+    vec![doc! { "$replaceWith": stub }]
 }
 
 #[derive(Default, Deserialize)]
@@ -48,6 +77,7 @@ struct JobDocument {
     scheduled_at: Timestamp,
     expires_at: Option<Timestamp>,
     max_attempts: Option<u32>,
+    keyless: bool,
     sealed: bool,
     digest: String,
     signature: Option<Signature>,
@@ -66,11 +96,21 @@ struct JobDocument {
     provider: Option<String>,
     provider_id: Option<String>,
     finished_at: Option<Timestamp>,
+    repeat: Option<RepeatDocument>,
+}
+
+#[derive(Deserialize)]
+struct RepeatDocument {
+    account: String,
+    until: Timestamp,
 }
 
 /// Any document gives a job, so that a mangled one holds up no claim, recovery or list. Such a job
 /// comes without its data, which fails it, and with the field named among its errors.
 pub(super) fn read_job(mut document: Document) -> Job {
+    if let Some(state) = document.remove("retiredAs") {
+        document.insert("state", state);
+    }
     let mut mangled = Vec::new();
     let stored = mongo::decode::<JobDocument>(document.clone()).unwrap_or_else(|_| {
         let is_readable = |field: &String| {
@@ -90,8 +130,7 @@ pub(super) fn read_job(mut document: Document) -> Job {
 
 impl From<JobDocument> for Job {
     fn from(job: JobDocument) -> Self {
-        let lane =
-            parse_lane(&job.lane).unwrap_or(Lane { tenant: None, priority: Priority::Normal });
+        let lane = parse_lane(&job.lane).unwrap_or(Lane::new(None, Priority::Normal));
         Self {
             id: job.id.into(),
             queue: job.queue,
@@ -106,6 +145,7 @@ impl From<JobDocument> for Job {
             scheduled_at: job.scheduled_at.into(),
             expires_at: job.expires_at.map(Into::into),
             max_attempts: job.max_attempts,
+            keyless: job.keyless,
             sealed: job.sealed,
             digest: job.digest,
             signature: job.signature,
@@ -126,6 +166,8 @@ impl From<JobDocument> for Job {
                 provider: job.provider,
                 provider_id: job.provider_id,
                 finished_at: job.finished_at.map(Into::into),
+                need: lane.need,
+                repeat: job.repeat.map(|it| Repeat { account: it.account, until: it.until.into() }),
             },
         }
     }
@@ -159,6 +201,7 @@ pub(super) fn new_job(job: &Job) -> Document {
         ("scheduledAt", Some(date(job.scheduled_at))),
         ("expiresAt", job.expires_at.map(date)),
         ("maxAttempts", job.max_attempts.map(|attempts| i64::from(attempts).into())),
+        ("keyless", flag(job.keyless)),
         ("sealed", flag(job.sealed)),
         ("digest", text(Some(&job.digest))),
         ("signature", job.signature.as_ref().map(signature)),
@@ -169,7 +212,7 @@ pub(super) fn new_job(job: &Job) -> Document {
     all.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
 }
 
-fn progress_fields(progress: &Progress) -> Fields<15> {
+fn progress_fields(progress: &Progress) -> Fields<16> {
     let recipients = progress.recipients.iter().map(|state| match state {
         RecipientState::Pending => "pending",
         RecipientState::Accepted => "accepted",
@@ -177,6 +220,7 @@ fn progress_fields(progress: &Progress) -> Fields<15> {
         RecipientState::Unknown => "unknown",
     });
     let failures: Vec<_> = progress.failures.iter().map(failure_document).collect();
+    let repeat = |it: &Repeat| doc! { "account": &it.account, "until": date(it.until) }.into();
     [
         ("revision", text(Some(&progress.revision))),
         ("state", Some(progress.state.as_str().into())),
@@ -193,6 +237,7 @@ fn progress_fields(progress: &Progress) -> Fields<15> {
         ("provider", text(progress.provider.as_ref())),
         ("providerId", text(progress.provider_id.as_ref())),
         ("finishedAt", progress.finished_at.map(date)),
+        ("repeat", progress.repeat.as_ref().map(repeat)),
     ]
 }
 
@@ -223,10 +268,11 @@ pub(super) fn statements(updates: &[Update], may_merge: bool) -> Vec<Statement> 
     alike.map(statement).collect()
 }
 
-fn change(Update { progress, drop_data, .. }: &Update) -> Document {
+pub(super) fn change(Update { progress, drop_data, lane, .. }: &Update) -> Document {
     let (mut set, mut unset) = (Document::new(), Document::new());
     let dropped = drop_data.then_some(("data", None));
-    for (name, value) in progress_fields(progress).into_iter().chain(dropped) {
+    let moved = lane.as_ref().map(|lane| ("lane", Some(lane_name(lane).into())));
+    for (name, value) in progress_fields(progress).into_iter().chain(dropped).chain(moved) {
         match value {
             // They differ from job to job, and change only on the way back into the queue.
             _ if ["queuedAt", "dueAt"].contains(&name) && !progress.is_waiting() => None,

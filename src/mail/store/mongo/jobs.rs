@@ -12,11 +12,13 @@ use mongodb::options::{FindOptions, Hint};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::documents::{self, date, lane_name, read_job};
+use super::documents::{self, RETIRED, date, lane_name, read_job};
 use super::{MongoOutbox, claim_index, event_index, lease_index, state_index};
 use crate::clock::Timestamp;
 use crate::mail::job::new_revision;
-use crate::mail::store::{Claim, Count, Gates, Guard, Lane, OutboxStore, Update};
+use crate::mail::store::{
+    Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update,
+};
 use crate::mail::{Job, JobId, JobState, Scope};
 use crate::mongo::{self, READ_TIME, Statement, Topology, first_with, one_batch};
 use crate::session::Conn;
@@ -24,9 +26,9 @@ use crate::{CancellationToken, Error, Result};
 
 /// A few fields of a job.
 #[derive(Deserialize)]
-struct Brief {
+pub(super) struct Brief {
     #[serde(rename = "_id")]
-    id: String,
+    pub id: String,
     // These take any value, so that a mangled job holds up no other.
     #[serde(default)]
     bytes: Bson,
@@ -48,7 +50,7 @@ impl MongoOutbox {
         }
     }
 
-    async fn find<T: DeserializeOwned + Send + Sync>(
+    pub(super) async fn read<T: DeserializeOwned + Send + Sync>(
         &self,
         filter: Document,
         options: FindOptions,
@@ -57,8 +59,12 @@ impl MongoOutbox {
         Ok(self.mended(cursor).await?.try_collect().await?)
     }
 
-    async fn find_jobs(&self, filter: Document, options: FindOptions) -> Result<Vec<Job>> {
-        Ok(self.find(filter, options).await?.into_iter().map(read_job).collect())
+    pub(super) async fn find_jobs(
+        &self,
+        filter: Document,
+        options: FindOptions,
+    ) -> Result<Vec<Job>> {
+        Ok(self.read(filter, options).await?.into_iter().map(read_job).collect())
     }
 
     async fn session(&self) -> Result<ClientSession> {
@@ -115,6 +121,10 @@ impl MongoOutbox {
     }
 }
 
+fn whole_job(id: &JobId) -> Document {
+    doc! { "_id": id.as_str(), "state": { "$ne": RETIRED } }
+}
+
 #[async_trait]
 impl OutboxStore for MongoOutbox {
     type Session = ClientSession;
@@ -152,7 +162,7 @@ impl OutboxStore for MongoOutbox {
         }
         let (conn, collection) = (&mut Conn { session, in_transaction }, self.jobs::<()>());
         let new = jobs.iter().map(documents::new_job).collect();
-        let inserted = mongo::insert_absent(conn, (self.db.name(), collection.name()), new).await?;
+        let inserted = mongo::insert_absent(conn, (&self.db, collection.name()), new).await?;
         let is_new = |position| inserted.contains(&position);
         let taken: Vec<_> =
             (0..jobs.len()).filter(|at| !is_new(*at)).map(|at| jobs[at].id.as_str()).collect();
@@ -173,7 +183,7 @@ impl OutboxStore for MongoOutbox {
     }
 
     async fn get(&self, id: &JobId) -> Result<Option<Job>> {
-        Ok(self.find_jobs(doc! { "_id": id.as_str() }, FindOptions::default()).await?.pop())
+        Ok(self.find_jobs(whole_job(id), FindOptions::default()).await?.pop())
     }
 
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
@@ -206,7 +216,7 @@ impl OutboxStore for MongoOutbox {
         let scans = claim.lanes.iter().map(|(lane, count)| {
             let mut filter = is_due();
             filter.extend(doc! { "queue": &claim.queue, "lane": lane_name(lane) });
-            self.find::<Brief>(
+            self.read::<Brief>(
                 filter,
                 first_with(*count, claim_index(), doc! { "dueAt": 1 }, doc! { "bytes": 1 }),
             )
@@ -289,24 +299,7 @@ impl OutboxStore for MongoOutbox {
         after: Option<(SystemTime, JobId)>,
         limit: usize,
     ) -> Result<Vec<Job>> {
-        let state = state.as_str();
-        let filter = match after {
-            None => doc! { "queue": queue, "state": state },
-            Some((time, id)) => doc! { "$or": [
-                { "queue": queue, "state": state, "finishedAt": date(time), "_id": { "$lt": id.as_str() } },
-                { "queue": queue, "state": state, "finishedAt": { "$lt": date(time) } },
-            ] },
-        };
-        self.find_jobs(
-            filter,
-            first_with(
-                limit,
-                state_index(),
-                doc! { "finishedAt": -1, "_id": -1 },
-                doc! { "data": 0 },
-            ),
-        )
-        .await
+        self.find(queue, &state.into(), after, limit).await
     }
 
     async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
@@ -345,20 +338,7 @@ impl OutboxStore for MongoOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        let mut old = doc! { "queue": queue, "state": state.as_str(), "finishedAt": { "$lte": date(cutoff) } };
-        let options = first_with(limit, state_index(), doc! { "finishedAt": 1 }, doc! { "_id": 1 });
-        let ids: Vec<_> =
-            self.find::<Brief>(old.clone(), options).await?.into_iter().map(|job| job.id).collect();
-        if ids.is_empty() {
-            return Ok(0);
-        }
-        old.insert("_id", doc! { "$in": ids });
-        Ok(self
-            .jobs::<()>()
-            .delete_many(old)
-            .hint(Hint::Keys(doc! { "_id": 1 }))
-            .await?
-            .deleted_count)
+        self.delete(self.page_of_old(queue, state.as_str(), cutoff, limit).await?).await
     }
 
     async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates> {
@@ -382,5 +362,77 @@ impl OutboxStore for MongoOutbox {
         let added = doc! { "operationType": "insert", "fullDocument.queue": queue };
         let filter = doc! { "$or": [added, { "updateDescription.updatedFields.waiting": true }] };
         mongo::watch_if_possible(self.jobs(), filter, &|_| wake(), stop).await
+    }
+
+    async fn find(
+        &self,
+        queue: &str,
+        filter: &Jobs,
+        after: Option<(SystemTime, JobId)>,
+        limit: usize,
+    ) -> Result<Vec<Job>> {
+        self.page_of(queue, filter, after, limit).await
+    }
+
+    async fn get_in(&self, session: &mut ClientSession, id: &JobId) -> Result<Option<Job>> {
+        if !mongo::in_transaction(session).await {
+            return Err(Error::NoTransaction);
+        }
+        let jobs = self.jobs::<Document>();
+        let query = jobs.find_one(whole_job(id)).projection(doc! { "data": 0 });
+        Ok(query.session(session).await?.map(read_job))
+    }
+
+    async fn update_in(&self, session: &mut ClientSession, update: &Update) -> Result<bool> {
+        let filter = documents::filter(&[&update.id], &update.guard);
+        let jobs = self.jobs::<Document>();
+        let result = jobs.update_one(filter, documents::change(update)).session(session).await?;
+        Ok(result.matched_count == 1)
+    }
+
+    async fn retire(
+        &self,
+        queue: &str,
+        state: JobState,
+        cutoff: SystemTime,
+        limit: usize,
+    ) -> Result<u64> {
+        self.retire_page(self.page_of_old(queue, state.as_str(), cutoff, limit).await?).await
+    }
+
+    async fn purge_stubs(&self, queue: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
+        self.delete(self.page_of_old(queue, RETIRED, cutoff, limit).await?).await
+    }
+
+    fn has_lanes_by_need(&self) -> bool {
+        true
+    }
+
+    async fn policy(&self, queue: &str) -> Result<Option<QueuePolicy>> {
+        self.registry().policy(queue, None).await.map(Some)
+    }
+
+    async fn policy_in(
+        &self,
+        session: &mut ClientSession,
+        queue: &str,
+    ) -> Result<Option<QueuePolicy>> {
+        self.registry().policy(queue, Some(session)).await.map(Some)
+    }
+
+    async fn replace_policy(&self, queue: &str, policy: &QueuePolicy) -> Result<bool> {
+        self.registry().replace_policy(queue, policy).await
+    }
+
+    async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
+        self.registry().beat(queue, heartbeat).await
+    }
+
+    async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {
+        self.registry().heartbeats(queue, time).await
+    }
+
+    async fn purge_heartbeats(&self, queue: &str, cutoff: SystemTime) -> Result<()> {
+        self.registry().purge_heartbeats(queue, cutoff).await
     }
 }

@@ -2,7 +2,9 @@
 
 mod documents;
 mod gates;
+mod history;
 mod jobs;
+mod registry;
 
 use std::sync::{Arc, OnceLock};
 
@@ -10,6 +12,7 @@ use mongodb::bson::{Document, doc};
 use mongodb::{Collection, Database};
 
 use self::gates::GateStore;
+use self::registry::Registry;
 use crate::clock::TimeSource;
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, Schema, ServerClock, Topology, index,
@@ -124,6 +127,10 @@ impl MongoOutbox {
 
     fn jobs<T: Send + Sync>(&self) -> Collection<T> {
         self.db.collection(&format!("{}mail", self.prefix))
+    }
+
+    fn registry(&self) -> Registry {
+        Registry(self.gate_store().0.clone_with_type())
     }
 
     fn gate_store(&self) -> GateStore {

@@ -1,0 +1,127 @@
+//! A queue's numbers.
+
+use std::time::{Duration, SystemTime};
+
+use super::Outbox;
+use crate::clock::{TimeSource, Timestamp};
+use crate::mail::store::{Count, Heartbeat, Lane};
+use crate::mail::{JobState, Outage, Scope};
+use crate::{Error, Result, limits};
+
+/// A queue's numbers. They are read one after another, not at one instant.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct MailStats {
+    /// Jobs whose time has come, and that wait for a worker.
+    pub due: u64,
+    /// Jobs that wait for their scheduled time or their retry.
+    pub delayed: u64,
+    /// Jobs that a worker holds.
+    pub running: u64,
+    /// Accepted jobs that have not been purged.
+    pub accepted: u64,
+    /// Failed jobs that have not been purged.
+    pub failed: u64,
+    /// Cancelled jobs that have not been purged.
+    pub cancelled: u64,
+    /// Jobs that wait for an operator's decision.
+    pub delivery_unknown: u64,
+    /// How long the oldest due job has been due. This is the lag to alert on.
+    pub oldest_due: Option<Duration>,
+    /// What is paused.
+    pub pauses: Vec<MailPause>,
+    /// The live workers. One that only drains is not counted.
+    pub workers: u64,
+    /// The transports that live workers find down, each with the earliest start that any reports.
+    pub outages: Vec<Outage>,
+    /// Whether there are live workers, and none of them has a transport that is up.
+    pub transport_down: bool,
+}
+
+/// A pause of a queue or a tenant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MailPause {
+    /// What is paused.
+    pub scope: Scope,
+    /// When it ends by itself.
+    pub until: Option<SystemTime>,
+}
+
+impl<S: Send + 'static> Outbox<S> {
+    /// Counts the queue's jobs. Each count stops at [`limits::COUNT`].
+    pub async fn stats(&self) -> Result<MailStats> {
+        self.stats_up_to(limits::COUNT).await
+    }
+
+    pub(crate) async fn stats_up_to(&self, limit: u64) -> Result<MailStats> {
+        self.call(|o| async move {
+            let now = SystemTime::from(o.synced().await?);
+            let count = |which| o.store.count(&o.queue, which, limit);
+            let mut pauses = o.store.gates(&o.queue, now).await?.pauses;
+            pauses.sort();
+            let soonest =
+                o.store.lanes(&o.queue).await?.into_iter().map(|(_, due_at)| due_at).min();
+            let workers = o.store.heartbeats(&o.queue, now).await?;
+            Ok(MailStats {
+                due: count(Count::Due(now)).await?,
+                delayed: count(Count::Delayed(now)).await?,
+                running: count(Count::Leased).await?,
+                accepted: count(Count::In(JobState::Accepted)).await?,
+                failed: count(Count::In(JobState::Failed)).await?,
+                cancelled: count(Count::In(JobState::Cancelled)).await?,
+                delivery_unknown: count(Count::In(JobState::DeliveryUnknown)).await?,
+                oldest_due: soonest.and_then(|due_at| now.duration_since(due_at).ok()),
+                pauses: pauses
+                    .into_iter()
+                    .map(|(scope, until)| MailPause {
+                        scope,
+                        until: (until < SystemTime::from(Timestamp::NEVER)).then_some(until),
+                    })
+                    .collect(),
+                workers: workers.len() as u64,
+                outages: outages_of(&workers),
+                transport_down: are_all_blocked(&workers),
+            })
+        })
+        .await
+    }
+
+    /// Whether no worker holds a job, and none is due that is not paused.
+    pub async fn is_idle(&self) -> Result<bool> {
+        self.is_idle_but_for(|_| false).await
+    }
+
+    /// The same, leaving out the lanes that `is_blocked` names.
+    pub(in crate::mail) async fn is_idle_but_for(
+        &self,
+        is_blocked: impl Fn(&Lane) -> bool + Send + Sync + 'static,
+    ) -> Result<bool> {
+        self.call(|o| async move {
+            let has_due = async || {
+                let now = SystemTime::from(o.synced().await?);
+                let gates = o.store.gates(&o.queue, now).await?;
+                let lanes = o.store.lanes(&o.queue).await?;
+                let mut due = lanes.iter().filter(|(_, due_at)| *due_at <= now);
+                Ok::<_, Error>(due.any(|(lane, _)| !gates.is_paused(lane) && !is_blocked(lane)))
+            };
+            // Asked twice, since a job can move either way between two looks.
+            Ok(!has_due().await?
+                && o.store.count(&o.queue, Count::Leased, 1).await? == 0
+                && !has_due().await?)
+        })
+        .await
+    }
+}
+
+pub(super) fn are_all_blocked(workers: &[Heartbeat]) -> bool {
+    !workers.is_empty() && workers.iter().all(|worker| worker.is_blocked)
+}
+
+/// One outage for each transport and code, however many workers report it.
+pub(super) fn outages_of(workers: &[Heartbeat]) -> Vec<Outage> {
+    let mut outages = Vec::from_iter(workers.iter().flat_map(|worker| worker.outages.clone()));
+    outages.sort_by_key(|it| (it.transport, it.failure.code.clone(), it.since));
+    outages.dedup_by_key(|it| (it.transport, it.failure.code.clone()));
+    outages
+}

@@ -1,0 +1,66 @@
+//! Taking a waiting mail back, in the caller's transaction.
+
+use super::Outbox;
+use super::repair::Action;
+use crate::clock::TimeSource;
+use crate::mail::audit::{Entry, Stage};
+use crate::mail::store::{Guard, Update};
+use crate::mail::{JobId, JobState};
+use crate::{Error, Result, limits, mute};
+
+/// What became of a [withdrawal](Outbox::withdraw).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Withdrawal {
+    /// Once the transaction commits, the mail goes to nobody who does not have it yet.
+    Withdrawn,
+    /// The mail has gone out, or may have.
+    TooLate,
+    /// The queue has no job with this key. A mail that is enqueued under it later does go out.
+    NotFound,
+    /// A [replay](crate::Operator::replay) has muted the handler, so nothing was done.
+    Muted,
+}
+
+impl<S: Send + 'static> Outbox<S> {
+    /// Cancels the mail with this tenant and idempotency key, if and only if the caller's transaction
+    /// commits. The key still holds, so the same mail cannot be enqueued under it again.
+    ///
+    /// If a worker reaches the mail at the same moment, one of them wins: the worker hands nothing
+    /// over, or the transaction conflicts and its next try finds that it is too late.
+    pub async fn withdraw(
+        &self,
+        session: &mut S,
+        tenant: Option<&str>,
+        key: &str,
+    ) -> Result<Withdrawal> {
+        limits::check_id("idempotency key", key, limits::ID_BYTES)?;
+        if let Some(tenant) = tenant {
+            limits::check_id("tenant", tenant, limits::ID_BYTES)?;
+        }
+        if mute::is_muted_in(session) {
+            return Ok(Withdrawal::Muted);
+        }
+        self.agree_on_ids().await?;
+        let id = JobId::from(self.0.ids.of_key(&self.0.queue, tenant, key)?);
+        let now = self.0.synced().await?;
+        let Some(job) = self.0.store.get_in(session, &id).await? else {
+            return Ok(Withdrawal::NotFound);
+        };
+        if job.state() == JobState::Cancelled {
+            return Ok(Withdrawal::Withdrawn);
+        }
+        let Ok(progress) = Action::Cancel.applied_to(&job, now) else {
+            return Ok(Withdrawal::TooLate);
+        };
+        let policy = self.0.store.policy_in(session, &self.0.queue).await?;
+        let mut update = Update::new(id, Guard::Revision(job.progress.revision.clone()), progress);
+        update.drop_data = self.0.retention_by(policy).keep_data().drops(JobState::Cancelled);
+        if !self.0.store.update_in(session, &update).await? {
+            return Err(Error::Conflict);
+        }
+        let entry = Entry::new(&job, Stage::Cancelled, job.progress.attempts, now.into());
+        self.record_in(session, &[entry]).await?;
+        Ok(Withdrawal::Withdrawn)
+    }
+}

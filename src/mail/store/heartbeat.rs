@@ -1,0 +1,49 @@
+//! What a mail worker tells operators and the other workers about itself.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Failure;
+
+/// A mail worker's sign of life.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Heartbeat {
+    /// The worker's id, which is new with each start.
+    pub worker: String,
+    /// The name of its executable.
+    pub program: String,
+    /// When the worker counts as gone, unless it beats again.
+    pub until: SystemTime,
+    /// The limit that it was given.
+    pub rate_limit: Option<RateLimit>,
+    /// Those of its transports that are down.
+    pub outages: Vec<Outage>,
+    /// Whether that is all of them.
+    pub is_blocked: bool,
+}
+
+/// So many mails in any period.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RateLimit {
+    /// The most mails.
+    pub mails: u32,
+    /// The period.
+    pub period: Duration,
+}
+
+/// A transport that takes no mail.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outage {
+    /// The transport's place in its [`Failover`](crate::mail::transport::Failover), from 0. A
+    /// transport by itself is at 0.
+    pub transport: u32,
+    /// When it went down.
+    pub since: SystemTime,
+    /// Its latest failure.
+    pub failure: Failure,
+}

@@ -1,0 +1,166 @@
+//! A queue's policy and its workers' heartbeats, in MongoDB.
+//!
+//! They share a collection with the pauses. Their ids begin with a slash, as no queue's name does.
+
+use std::time::{Duration, SystemTime};
+
+use futures::TryStreamExt;
+use mongodb::bson::{Document, doc};
+use mongodb::{ClientSession, Collection};
+use serde::Deserialize;
+
+use super::documents::date;
+use crate::clock::Timestamp;
+use crate::mail::store::{Heartbeat, Outage, QueuePolicy, RateLimit};
+use crate::mongo::{self, FailureDocument, READ_TIME, failure_document, int};
+use crate::{Error, Result, limits};
+
+pub(super) struct Registry(pub Collection<Document>);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct HeartbeatDocument {
+    worker: String,
+    program: String,
+    until: Timestamp,
+    rate_limit: Option<RateLimitDocument>,
+    outages: Vec<OutageDocument>,
+    blocked: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RateLimitDocument {
+    mails: u32,
+    period_micros: u64,
+}
+
+#[derive(Deserialize)]
+struct OutageDocument {
+    transport: u32,
+    since: Timestamp,
+    failure: FailureDocument,
+}
+
+impl Registry {
+    pub async fn policy(
+        &self,
+        queue: &str,
+        session: Option<&mut ClientSession>,
+    ) -> Result<QueuePolicy> {
+        let query = self.0.find_one(policy_of(queue));
+        let stored = match session {
+            Some(session) => query.session(session).await?,
+            None => query.max_time(READ_TIME).await?,
+        };
+        mongo::decode(stored.unwrap_or_default()).map_err(|problem| Error::Schema {
+            problem: format!(
+                "the document `/policy/{queue}` in `{}` cannot be read ({problem}); correct it",
+                self.0.name()
+            ),
+        })
+    }
+
+    pub async fn replace_policy(&self, queue: &str, policy: &QueuePolicy) -> Result<bool> {
+        let QueuePolicy { revision, retentions, ids, sealed, signing_keys } = policy;
+        let retentions = retentions.iter().map(|it| {
+            doc! {
+                "program": &it.program,
+                "acceptedMillis": it.accepted_millis,
+                "failedMillis": it.failed_millis,
+                "keepData": it.keep_data.as_str(),
+            }
+        });
+        let signing_keys =
+            signing_keys.iter().map(|key| doc! { "id": &key.id, "fingerprint": &key.fingerprint });
+        let change = doc! { "$set": {
+            "revision": revision,
+            "retentions": Vec::from_iter(retentions),
+            "ids": ids,
+            "sealed": sealed,
+            "signingKeys": Vec::from_iter(signing_keys),
+        } };
+        let blank = doc! { "$setOnInsert": { "revision": 0_i64 } };
+        self.0.update_one(policy_of(queue), blank).upsert(true).await?;
+        let mut unchanged = policy_of(queue);
+        unchanged.insert("revision", revision - 1);
+        Ok(self.0.update_one(unchanged, change).await?.matched_count == 1)
+    }
+
+    pub async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
+        let Heartbeat { worker, program, until, rate_limit, outages, is_blocked } = heartbeat;
+        let rate_limit = rate_limit.map(|RateLimit { mails, period }| {
+            let micros = i64::try_from(period.as_micros()).unwrap_or(i64::MAX);
+            doc! { "mails": i64::from(mails), "periodMicros": micros }
+        });
+        let outages = outages.iter().map(|Outage { transport, since, failure }| {
+            doc! {
+                "transport": i64::from(*transport),
+                "since": date(*since),
+                "failure": failure_document(failure),
+            }
+        });
+        let change = doc! { "$set": {
+            "worker": worker,
+            "program": program,
+            "until": date(*until),
+            "rateLimit": rate_limit,
+            "outages": Vec::from_iter(outages),
+            "blocked": is_blocked,
+        } };
+        // Unlike `update_one`, this takes a time limit.
+        let beat =
+            self.0.find_one_and_update(doc! { "_id": format!("/worker/{queue}/{worker}") }, change);
+        beat.upsert(true).max_time(READ_TIME).await?;
+        Ok(())
+    }
+
+    pub async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {
+        let live = doc! { "_id": workers_of(queue), "until": { "$gt": date(time) } };
+        let found = self.0.find(live).limit(int(limits::PAGE_ITEMS)).max_time(READ_TIME).await?;
+        let found: Vec<Document> = found.try_collect().await?;
+        // One that is mangled holds up no claim, and its worker writes it anew.
+        let readable =
+            found.into_iter().filter_map(|it| mongo::decode::<HeartbeatDocument>(it).ok());
+        Ok(readable.map(Heartbeat::from).collect())
+    }
+
+    pub async fn purge_heartbeats(&self, queue: &str, cutoff: SystemTime) -> Result<()> {
+        self.0
+            .delete_many(doc! { "_id": workers_of(queue), "until": { "$lte": date(cutoff) } })
+            .await?;
+        Ok(())
+    }
+}
+
+fn policy_of(queue: &str) -> Document {
+    doc! { "_id": format!("/policy/{queue}") }
+}
+
+/// `0` is the character after the slash.
+fn workers_of(queue: &str) -> Document {
+    doc! { "$gt": format!("/worker/{queue}/"), "$lt": format!("/worker/{queue}0") }
+}
+
+impl From<HeartbeatDocument> for Heartbeat {
+    fn from(stored: HeartbeatDocument) -> Self {
+        let outage = |it: OutageDocument| Outage {
+            transport: it.transport,
+            since: it.since.into(),
+            failure: it.failure.into(),
+        };
+        let rate_limit = |it: RateLimitDocument| RateLimit {
+            mails: it.mails.max(1),
+            period: Duration::from_micros(it.period_micros)
+                .clamp(Duration::from_millis(1), limits::WAIT),
+        };
+        Self {
+            worker: stored.worker,
+            program: stored.program,
+            until: stored.until.into(),
+            rate_limit: stored.rate_limit.map(rate_limit),
+            outages: stored.outages.into_iter().map(outage).collect(),
+            is_blocked: stored.blocked,
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The settings that are stored with a queue, so that they hold in every process.
+
+use serde::{Deserialize, Serialize};
+
+use crate::mail::JobState;
+
+/// What all the processes of a queue must agree on. Store it through `serde`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct QueuePolicy {
+    /// How often it has been stored.
+    pub revision: i64,
+    /// Empty while a queue that had jobs before it had a policy awaits its owner's setting.
+    pub(in crate::mail) retentions: Vec<RetentionSetting>,
+    /// A fingerprint of how ids derive from keys.
+    pub(in crate::mail) ids: Option<String>,
+    /// Whether a process with a codec has connected.
+    pub(in crate::mail) sealed: bool,
+    pub(in crate::mail) signing_keys: Vec<KeyFingerprint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::mail) struct RetentionSetting {
+    /// Who set it. The defaults of a new queue have nobody.
+    pub program: Option<String>,
+    pub accepted_millis: i64,
+    pub failed_millis: i64,
+    pub keep_data: KeepData,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(in crate::mail) struct KeyFingerprint {
+    pub id: String,
+    pub fingerprint: String,
+}
+
+/// Which finished jobs keep their addresses, content and attachments. They sort from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum KeepData {
+    /// None, so failed jobs cannot be retried by hand.
+    None,
+    /// Failed jobs.
+    Failed,
+    /// All.
+    All,
+}
+
+impl KeepData {
+    /// The choice's name, as stored.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Failed => "failed",
+            Self::All => "all",
+        }
+    }
+
+    /// Whether a job loses its data when it reaches `state`.
+    pub(in crate::mail) fn drops(self, state: JobState) -> bool {
+        match state {
+            JobState::Accepted | JobState::Cancelled => self < Self::All,
+            JobState::Failed => self < Self::Failed,
+            JobState::Queued | JobState::Sending | JobState::DeliveryUnknown => false,
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Which due lanes a claim may take from, given what is down and what this worker lacks.
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::source::MailSource;
+use crate::clock::Timestamp;
+use crate::mail::store::Lane;
+use crate::worker::Circuit;
+
+/// The right to hold the worker's one probe: a job that is claimed to see whether a fault has ended.
+pub(super) type Probe = OwnedSemaphorePermit;
+
+#[derive(Default)]
+pub(super) struct Admission {
+    pub lanes: Vec<Lane>,
+    /// If present, the claim takes one job.
+    pub probe: Option<Probe>,
+    /// When the next probe is due.
+    pub again_at: Option<Timestamp>,
+}
+
+impl<S: Send + 'static> MailSource<S> {
+    /// `transport` is not waiting or probing.
+    pub(super) fn admit(&self, due: Vec<Lane>, transport: Circuit, now: Timestamp) -> Admission {
+        let mut open = Vec::new();
+        let mut to_probe = Vec::new();
+        let mut waits = Vec::new();
+        for lane in due {
+            match lane.need.as_ref().map_or(Circuit::Closed, |need| self.needs.circuit(need, now)) {
+                Circuit::Closed => open.push(lane),
+                Circuit::ProbeDue => to_probe.push(lane),
+                Circuit::Waiting(until) => waits.push(until),
+                Circuit::Probing => {}
+            }
+        }
+        let again_at = waits.into_iter().min();
+        if transport == Circuit::Closed && to_probe.is_empty() {
+            return Admission { lanes: open, probe: None, again_at };
+        }
+        match self.probe.clone().try_acquire_owned() {
+            Ok(probe) if to_probe.is_empty() => {
+                Admission { lanes: open, probe: Some(probe), again_at }
+            }
+            Ok(probe) => Admission { lanes: to_probe, probe: Some(probe), again_at },
+            Err(_) if transport == Circuit::Closed => {
+                Admission { lanes: open, probe: None, again_at }
+            }
+            Err(_) => Admission::default(),
+        }
+    }
+}

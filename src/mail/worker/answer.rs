@@ -1,0 +1,167 @@
+//! What a transport's answer means for each recipient, and for the mail.
+
+use std::time::Duration;
+
+use super::Verdict;
+use super::fault::{Fate, Fault};
+use super::needs::Need;
+use super::source::MailSource;
+use crate::clock::Timestamp;
+use crate::failure;
+use crate::mail::transport::{Blame, Receipt, SendError, SendErrorKind, Transport};
+use crate::mail::{Job, Progress, RecipientState, Repeat};
+use crate::task::quietly;
+
+/// What an attempt knows once it has built its mail.
+pub(super) struct Envelope {
+    pub sender: String,
+    /// Every recipient, in the order of the job's progress.
+    pub everyone: Vec<String>,
+    pub built_at: Timestamp,
+}
+
+pub(super) struct Answer<'a, S: Send + 'static> {
+    pub source: &'a MailSource<S>,
+    pub job: &'a Job,
+    pub envelope: &'a Envelope,
+}
+
+impl<S: Send + 'static> Answer<'_, S> {
+    /// Marks who got the mail, and returns what is left to do about the others.
+    pub fn apply_receipt(&self, progress: &mut Progress, receipt: &Receipt) -> Option<Fault> {
+        progress.provider = Some(self.storable(&receipt.provider));
+        progress.provider_id = receipt.provider_id.as_deref().map(|id| self.storable(id));
+        // The receipt for a repeat is the answer that did not come the first time.
+        progress.move_recipients(&[RecipientState::Unknown], RecipientState::Pending);
+        progress.repeat = None;
+        let mut refused = Vec::new();
+        let mut has_reached_somebody = false;
+        for (state, email) in progress.recipients.iter_mut().zip(&self.envelope.everyone) {
+            match reason_for(&receipt.refused, email) {
+                _ if *state != RecipientState::Pending => {}
+                Some(error) => refused.push((state, error)),
+                None => {
+                    *state = RecipientState::Accepted;
+                    has_reached_somebody = true;
+                }
+            }
+        }
+        let mut left = Vec::new();
+        for (state, error) in refused {
+            let fault = if has_reached_somebody && error.kind == SendErrorKind::TooManyRecipients {
+                Fault::new(Fate::Continue, error.kind.code(), error)
+            } else {
+                self.judge(error)
+            };
+            *state = recipient_after(&fault.fate);
+            left.push(fault);
+        }
+        // Doubt about anyone comes first, and then whoever can be tried soonest.
+        left.into_iter().max_by_key(|fault| match fault.fate {
+            Fate::Unknown => 3,
+            Fate::Continue => 2,
+            Fate::Fail => 0,
+            _ => 1,
+        })
+    }
+
+    /// A recipient who was in doubt stays so: the refusal of a repeat says nothing of the first try.
+    pub fn apply_refusal(&self, progress: &mut Progress, error: &SendError) -> Fault {
+        let fault = self.judge(error);
+        let mut doubt = None;
+        for (state, email) in progress.recipients.iter_mut().zip(&self.envelope.everyone) {
+            if *state == RecipientState::Pending {
+                let own = reason_for(&error.refused, email).map(|own| self.judge(own));
+                *state = recipient_after(&own.as_ref().unwrap_or(&fault).fate);
+                doubt = doubt.or(own.filter(|own| own.fate == Fate::Unknown));
+            }
+        }
+        if let Some(repeat) = self.repeat_after(error) {
+            progress.repeat = Some(repeat);
+            let wait =
+                self.patience(Duration::from_secs(300)).max(error.retry_after.unwrap_or_default());
+            // While the transport is down, its breaker does the waiting.
+            let wait = if self.source.transport.is_down() { Duration::ZERO } else { wait };
+            return Fault { fate: Fate::Wait(wait), ..fault };
+        }
+        doubt.unwrap_or(fault)
+    }
+
+    /// The terms on which a mail in doubt is handed over again. Those of its first doubt stay.
+    fn repeat_after(&self, error: &SendError) -> Option<Repeat> {
+        let offer = error.repeatable.as_ref()?;
+        // With some recipients taken out, it would be another request under the same key.
+        let is_whole = error.kind == SendErrorKind::Unknown && error.refused.is_empty();
+        let until = (self.envelope.built_at + offer.within).into();
+        let first = self.job.progress.repeat.clone();
+        let repeat = first.unwrap_or(Repeat { account: offer.account.clone(), until });
+        let is_safe = is_whole
+            && repeat.account == offer.account
+            && self.source.transport.deduplicates(&repeat.account);
+        is_safe.then_some(repeat)
+    }
+
+    fn judge(&self, error: &SendError) -> Fault {
+        let is_answer = error.kind != SendErrorKind::Unknown && error.blame != Blame::Skipped;
+        let hook = self.source.worker.classify.as_ref().filter(|_| is_answer);
+        let fate = match hook.and_then(|hook| quietly(|| hook(error, self.job))?) {
+            Some(Verdict::DeliveryUnknown) => Fate::Unknown,
+            Some(Verdict::Fail) => Fate::Fail,
+            Some(Verdict::Retry) => Fate::Retry(error.retry_after),
+            None => self.usual_fate(error),
+        };
+        Fault::new(fate, error.kind.code(), error)
+    }
+
+    fn usual_fate(&self, error: &SendError) -> Fate {
+        use SendErrorKind::*;
+        let asked = error.retry_after.unwrap_or_default();
+        let is_all_down = self.source.transport.is_down();
+        match (error.kind, error.blame) {
+            (Unknown, _) => Fate::Unknown,
+            (Rejected | Unsupported, _) => Fate::Fail,
+            (Sender, _) => Fate::Await(Need::sender(&self.envelope.sender)),
+            (_, Blame::Skipped) if is_all_down => Fate::GiveBack,
+            // It stays due, since the breaker does the waiting. A new worker tries it at once.
+            (_, Blame::Transport) if is_all_down => Fate::Wait(asked),
+            (_, Blame::Skipped | Blame::Transport) => Fate::Await(Need::transport()),
+            (RateLimited, _) => Fate::Wait(asked.max(self.patience(Duration::from_secs(30)))),
+            (Unreachable | Auth | Configuration, _) => {
+                Fate::Wait(self.source.worker.operator_delay)
+            }
+            (Temporary | TooManyRecipients, _) => Fate::Retry(error.retry_after),
+        }
+    }
+
+    /// A wait that grows with the time for which the mail has been failing, as no attempts are counted.
+    fn patience(&self, at_most: Duration) -> Duration {
+        let failing_for = self.job.failure().map(|first| self.source.now().since(first.at.into()));
+        (failing_for.unwrap_or_default() / 2).clamp(Duration::from_secs(1), at_most)
+    }
+
+    /// `text` without the words that hold one of the mail's addresses. Other words may have an `@`,
+    /// as a provider's id often does.
+    fn storable(&self, text: &str) -> String {
+        let addresses = self.envelope.everyone.iter().chain([&self.envelope.sender]);
+        let addresses = Vec::from_iter(addresses.map(|address| address.to_lowercase()));
+        let text = failure::clip(text);
+        let words = text.split_whitespace().map(|word| {
+            let lowercase = word.to_lowercase();
+            let is_address = addresses.iter().any(|address| lowercase.contains(address));
+            if is_address { "<address>" } else { word }
+        });
+        format!("{:.200}", Vec::from_iter(words).join(" "))
+    }
+}
+
+fn reason_for<'e>(refused: &'e [(String, SendError)], email: &str) -> Option<&'e SendError> {
+    refused.iter().find(|(recipient, _)| recipient == email).map(|(_, error)| error)
+}
+
+fn recipient_after(fate: &Fate) -> RecipientState {
+    match fate {
+        Fate::Fail => RecipientState::Rejected,
+        Fate::Unknown => RecipientState::Unknown,
+        _ => RecipientState::Pending,
+    }
+}

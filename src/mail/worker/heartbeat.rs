@@ -1,0 +1,117 @@
+//! Tells operators, the other workers and health checks that this worker lives, and whether its
+//! transports are down.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use super::source::MailSource;
+use crate::clock::Timestamp;
+use crate::mail::store::Heartbeat;
+use crate::mail::{Outage, codes};
+use crate::task::{DATABASE_WAIT, detached};
+use crate::worker::{Control, Part, Source};
+use crate::{Result, program};
+
+/// How often the transports' state is looked at. It is written only if it has changed.
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Shutdown does not wait long for a farewell that will happen by itself.
+const FAREWELL_WAIT: Duration = Duration::from_secs(1);
+
+/// A provider that throttles a busy worker for moments at a time is working as it should.
+const BRIEF_THROTTLING: Duration = Duration::from_secs(60);
+
+pub(super) struct Pulse<S: Send + 'static> {
+    source: Arc<MailSource<S>>,
+    worker: Uuid,
+    program: String,
+}
+
+impl<S: Send + 'static> MailSource<S> {
+    /// The outages that are worth an operator's attention.
+    fn lasting_outages(&self) -> Vec<Outage> {
+        let mut outages = self.transport.outages();
+        outages.retain(|outage| {
+            outage.failure.code != codes::RATE_LIMITED
+                || self.now().since(outage.since.into()) >= BRIEF_THROTTLING
+        });
+        outages
+    }
+
+    /// Whether every transport has such an outage.
+    pub(super) fn is_blocked(&self) -> bool {
+        self.transport.is_down() && self.lasting_outages().len() == self.transport.outages().len()
+    }
+}
+
+#[async_trait]
+impl<S: Send + 'static> Part for Pulse<S> {
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
+        if control.draining {
+            return Ok(());
+        }
+        let settings = self.source.settings();
+        let lease = settings.timing.lease;
+        let mut told = None::<Heartbeat>;
+        loop {
+            let heartbeat = self.heartbeat(lease);
+            control.note_trouble(&settings.name, "send", self.trouble(&heartbeat));
+            if told.as_ref().is_none_or(|told| is_news(told, &heartbeat, lease / 3)) {
+                let beat = detached(DATABASE_WAIT, self.clone().beat(heartbeat.clone()));
+                if let Some(Err(error)) = control.stop.run_until_cancelled(beat).await {
+                    control.report_error(&settings.name, "heartbeat", &error);
+                }
+                told = Some(heartbeat);
+            }
+            if !control.rest(SAMPLE_INTERVAL.min(lease / 3)).await {
+                let farewell = self.heartbeat(Duration::ZERO);
+                let _ = detached(FAREWELL_WAIT, self.beat(farewell)).await;
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl<S: Send + 'static> Pulse<S> {
+    pub fn new(source: Arc<MailSource<S>>) -> Self {
+        Self { source, worker: Uuid::new_v4(), program: program::name() }
+    }
+
+    fn heartbeat(&self, lasting: Duration) -> Heartbeat {
+        Heartbeat {
+            worker: self.worker.to_string(),
+            program: self.program.clone(),
+            until: (self.source.now() + lasting).into(),
+            rate_limit: self.source.worker.rate_limit,
+            outages: self.source.lasting_outages(),
+            is_blocked: self.source.is_blocked(),
+        }
+    }
+
+    /// A health check may be public, so it gives the code and not the provider's words.
+    fn trouble(&self, heartbeat: &Heartbeat) -> Option<String> {
+        let latest = heartbeat.outages.iter().max_by_key(|outage| outage.since);
+        let Outage { since, failure, .. } = latest.filter(|_| heartbeat.is_blocked)?;
+        let seconds = self.source.now().since((*since).into()).as_secs();
+        Some(format!("waits: the transport has been down for {seconds} s, with `{}`", failure.code))
+    }
+
+    async fn beat(self: Arc<Self>, heartbeat: Heartbeat) -> Result<()> {
+        let outbox = &self.source.worker.outbox.0;
+        // This also stops a worker from writing into a format that it does not know.
+        outbox.store.sync_clock().await?;
+        outbox.store.beat(&outbox.queue, &heartbeat).await
+    }
+}
+
+fn is_news(told: &Heartbeat, heartbeat: &Heartbeat, interval: Duration) -> bool {
+    let gist = |it: &Heartbeat| {
+        let outages = it.outages.iter().map(|it| (it.transport, it.since, it.failure.code.clone()));
+        (it.is_blocked, Vec::from_iter(outages))
+    };
+    gist(told) != gist(heartbeat)
+        || Timestamp::from(heartbeat.until).since(told.until.into()) >= interval
+}

@@ -1,0 +1,79 @@
+//! Giving back the attempts that an outage took before it could be told from a mail's own fault.
+//!
+//! The first mails of a run of temporary failures are charged, since each might be the only one.
+//! If the transport then turns out to be down, they are queued again as they were.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use super::source::MailSource;
+use crate::clock::Timestamp;
+use crate::mail::audit::{Entry, Stage};
+use crate::mail::store::{Guard, Update};
+use crate::mail::{Job, JobState, Progress};
+use crate::task::lock;
+use crate::worker::{Control, Source};
+
+/// After this long, somebody may have acted on a mail's failure, so the charge stands.
+const REFUND_PERIOD: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct Refunds(Mutex<Vec<Refund>>);
+
+struct Refund {
+    charged_at: Timestamp,
+    update: Update,
+    entry: Entry,
+}
+
+impl Refunds {
+    /// Remembers how to undo `charge`, which has been stored.
+    pub fn note_charge(&self, job: &Job, charge: &Update, now: Timestamp) {
+        let charged = charge.progress.clone();
+        if charge.drop_data || !matches!(charged.state, JobState::Queued | JobState::Failed) {
+            return;
+        }
+        let guard = Guard::Revision(charged.revision.clone());
+        let attempts = job.progress.attempts;
+        let mut progress = Progress { attempts, due_at: now.into(), ..charged.waiting() };
+        if charge.progress.state == JobState::Failed {
+            // The last one says that it was given up.
+            progress.failures.pop();
+        }
+        let mut refunds = lock(&self.0);
+        refunds.retain(|it| it.update.id != job.id && now.since(it.charged_at) < REFUND_PERIOD);
+        refunds.push(Refund {
+            charged_at: now,
+            update: Update::new(job.id.clone(), guard, progress),
+            entry: Entry::new(job, Stage::Queued, attempts, now.into()),
+        });
+    }
+
+    /// A mail got through, so the charges were right.
+    pub fn clear(&self) {
+        lock(&self.0).clear();
+    }
+}
+
+impl<S: Send + 'static> MailSource<S> {
+    /// Every settlement ends with this, since the one that finds the transport down may finish before
+    /// those that were charged. It returns the entries for the trail.
+    pub(super) async fn refund_if_down(&self, control: &Control) -> Vec<Entry> {
+        if !self.transport.is_down() {
+            return Vec::new();
+        }
+        let refunds = std::mem::take(&mut *lock(&self.refunds.0));
+        let mut entries = Vec::new();
+        for Refund { charged_at, update, entry } in refunds {
+            if self.now().since(charged_at) >= REFUND_PERIOD {
+                continue;
+            }
+            match self.write(update).await {
+                Ok(true) => entries.push(entry),
+                Ok(false) => {}
+                Err(error) => control.report_error(&self.settings().name, "refund", &error),
+            }
+        }
+        entries
+    }
+}

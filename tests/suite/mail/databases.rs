@@ -1,0 +1,51 @@
+//! What only MongoDB has: a trail that expires, and clients.
+
+use mongodb::bson::{Document, doc};
+use relaybus::mail::audit::MongoAudit;
+use relaybus::testing::{MongoServer, TestDatabase};
+
+use super::*;
+
+/// For how many days a process with this sink has a new entry kept.
+async fn days_kept(db: &TestDatabase, audit: MongoAudit) -> anyhow::Result<i64> {
+    let outbox = Outbox::mongo(db).sender("shop@example.com").strict_audit(audit).await?;
+    let mut session = db.client().start_session().await?;
+    session.start_transaction().await?;
+    let id = outbox.enqueue(&mut session, hello("x").build()?).await?.id;
+    session.commit_transaction().await?;
+    let trail = db.collection::<Document>("relaybus_mail_audit");
+    let entry = trail.find_one(doc! { "job": id.as_str() }).await?.unwrap();
+    let millis = |field| entry.get_datetime(field).unwrap().timestamp_millis();
+    Ok((millis("expiresAt") - millis("at")) / 86_400_000)
+}
+
+#[tokio::test]
+async fn every_process_keeps_the_trail_for_as_long_as_its_owner_says() -> Test {
+    let db = TestDatabase::new().await?;
+    let trail = db.collection::<Document>("relaybus_mail_audit");
+    let plain = || MongoAudit::new(&db);
+    assert_eq!(days_kept(&db, plain()).await?, 30);
+    assert_eq!(days_kept(&db, plain().retention(400 * DAY)).await?, 400);
+    assert_eq!(days_kept(&db, plain()).await?, 400);
+
+    trail.delete_one(doc! { "_id": "retention" }).await?;
+    assert_eq!(days_kept(&db, plain()).await?, 400, "an older trail's entries tell");
+    days_kept(&db, plain().retention(400 * DAY)).await?;
+    assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, 2);
+    let other = doc! { "$set": { "programs.billing": 9 * 86_400_000_i64 } };
+    trail.update_one(doc! { "_id": "retention" }, other).await?;
+    assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, 9);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_session_of_another_client_is_refused() -> Test {
+    let db = TestDatabase::new().await?;
+    let outbox = Outbox::mongo(&db).sender("shop@example.com").await?;
+    let other = mongodb::Client::with_uri_str(MongoServer::shared().await?.uri()).await?;
+    let mut session = other.start_session().await?;
+    session.start_transaction().await?;
+    let refusal = outbox.enqueue(&mut session, hello("x").build()?).await.unwrap_err();
+    assert!(refusal.to_string().contains("same client"), "{refusal}");
+    Ok(())
+}
