@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::input::{RepairKind, ResolutionName, Selection, Subject, Tenant};
+use super::input::{RepairKind, Selection, Subject, Tenant};
 use super::{Admin, Answer, Refusal, views};
 use crate::{Deliveries, Error, Operator, Repair};
 
@@ -66,19 +66,5 @@ impl<S: Send + 'static> Admin<S> {
             outbox.resume(scope).await?
         }
         Ok(json!({ "queue": outbox.queue(), "tenant": of.tenant, "paused": paused }))
-    }
-
-    pub async fn resolve(
-        &self,
-        job: &str,
-        resolution: ResolutionName,
-        revision: Option<&str>,
-    ) -> Answer {
-        let outbox = self.outbox()?;
-        match revision {
-            Some(revision) => outbox.resolve_unchanged(job, revision, resolution.into()).await?,
-            None => outbox.resolve(job, resolution.into()).await?,
-        }
-        self.job(job).await
     }
 }

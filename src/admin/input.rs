@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::mail::{Resolution, Scope};
+use crate::mail::Scope;
 use crate::{Cursor, Deliveries, DeliveryState, Error, Events, List, Result};
 
 /// Which deliveries.
@@ -173,16 +173,6 @@ impl Paging {
 impl Tenant {
     pub fn scope(&self) -> Scope {
         self.tenant.clone().map_or(Scope::Queue, Scope::Tenant)
-    }
-}
-
-impl From<ResolutionName> for Resolution {
-    fn from(resolution: ResolutionName) -> Self {
-        match resolution {
-            ResolutionName::SendAgain => Self::SendAgain,
-            ResolutionName::Accepted => Self::Accepted,
-            ResolutionName::Failed => Self::Failed,
-        }
     }
 }
 

@@ -4,6 +4,7 @@
 mod actions;
 mod dashboard;
 pub(crate) mod input;
+pub(crate) mod mail;
 mod queries;
 pub(crate) mod span;
 pub(crate) mod time;

@@ -3,10 +3,11 @@
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
-use super::input::{Paging, Search, Selection, named};
+use super::input::{Paging, Search, Selection};
+use super::mail::JobSelection;
 use super::{Admin, Answer, Refusal, views};
 use crate::mail::audit::About;
-use crate::mail::{Job, JobState, Outbox};
+use crate::mail::{Job, Outbox};
 use crate::{EventRecord, Events};
 
 /// Half of the driver's default pool.
@@ -91,8 +92,8 @@ impl<S: Send + 'static> Admin<S> {
         )
     }
 
-    pub async fn jobs(&self, state: &str, paging: Paging) -> Answer {
-        let list = self.outbox()?.list(named::<JobState>("state", state)?);
+    pub async fn jobs(&self, selection: JobSelection, paging: Paging) -> Answer {
+        let list = self.outbox()?.list(selection.filter()?);
         Ok(views::page(&paging.of(list).await?, views::job))
     }
 

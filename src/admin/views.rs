@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::clock::Timestamp;
 use crate::mail::audit::Entry;
-use crate::mail::{Job, JobState, Letter, MailPause, MailStats, Scope};
+use crate::mail::{Job, JobState, Letter, MailChanged, MailPause, MailStats, Outage, Scope};
 use crate::{Changed, DeadLetters, Delivery, EventRecord, Failure, Obstacle, Page, Stats};
 
 pub(crate) fn time(time: SystemTime) -> String {
@@ -26,6 +26,14 @@ pub(super) fn page<T>(page: &Page<T>, view: impl Fn(&T) -> Value) -> Value {
 
 pub(crate) fn changed(it: &Changed) -> Value {
     json!({ "changed": it.changed, "busy": it.busy })
+}
+
+pub(crate) fn mail_changed(it: &MailChanged) -> Value {
+    json!({ "changed": it.changed, "skipped": it.skipped })
+}
+
+fn outage(it: &Outage) -> Value {
+    json!({ "transport": it.transport, "since": time(it.since), "failure": failure(&it.failure) })
 }
 
 fn failure(it: &Failure) -> Value {
@@ -72,7 +80,11 @@ pub(super) fn queue(name: &str, it: &MailStats) -> Value {
         "running": it.running,
         "accepted": it.accepted,
         "failed": it.failed,
+        "cancelled": it.cancelled,
         "deliveryUnknown": it.delivery_unknown,
+        "workers": it.workers,
+        "transportDown": it.transport_down,
+        "outages": each(&it.outages, outage),
         "oldestDueSeconds": it.oldest_due.map(|lag| lag.as_secs_f64()),
         "pauses": each(&it.pauses, pause),
     })
@@ -141,6 +153,7 @@ pub(super) fn obstacle(it: &Obstacle) -> Value {
         "until": it.until.map(time),
         "reason": it.kind.reason(),
         "remedy": it.kind.remedy(),
+        "detail": it.detail,
     })
 }
 
@@ -149,6 +162,7 @@ pub(crate) fn audit_entry(it: &Entry) -> Value {
         "jobId": it.job,
         "stage": it.stage,
         "attempt": it.attempt,
+        "byOperator": it.by_operator,
         "at": time(it.at),
         "failure": it.failure.as_ref().map(failure),
     })

@@ -121,7 +121,7 @@ pub(super) fn read(path: &Path) -> Result<Mail> {
     if !json.trim_start().starts_with('{') {
         return Err(Error::invalid(
             "job file",
-            "it must hold one JSON object, with a mail's fields",
+            "it must hold one JSON object with a mail's fields, and begin with its `{`",
         ));
     }
     payload::decode::<JobFile>(&json)

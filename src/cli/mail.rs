@@ -7,11 +7,13 @@ use clap::Subcommand;
 use serde_json::json;
 
 use super::mail_preview::Preview;
+use super::mail_repair::Target;
 use super::mail_worker::Work;
 use super::place::Place;
-use super::terminal::{Consent, Terminal};
+use super::terminal::{Consent, Terminal, tell};
 use super::{job_file, tables};
 use crate::admin::input::{Paging, ResolutionName, Tenant};
+use crate::admin::mail::{JobSelection, MailAction};
 use crate::admin::span::Span;
 use crate::admin::views;
 use crate::mail::audit::About;
@@ -33,11 +35,10 @@ pub(super) enum MailCommand {
         /// The job's id
         id: String,
     },
-    /// List finished jobs, latest first
+    /// List jobs, the failed ones unless --state names others
     List {
-        /// Their state
-        #[arg(long, default_value = "failed", value_parser = ["failed", "delivery_unknown", "accepted"])]
-        state: String,
+        #[command(flatten)]
+        selection: JobSelection,
         #[command(flatten)]
         paging: Paging,
     },
@@ -49,16 +50,18 @@ pub(super) enum MailCommand {
         #[arg(long)]
         correlation: bool,
     },
-    /// Decide about a job that is failed or delivery_unknown
+    /// Decide about a job that is failed or delivery_unknown, or about all that a filter selects
+    #[command(allow_missing_positional = true)]
     Resolve {
-        /// The job's id
-        id: String,
+        #[command(flatten)]
+        target: Target,
         /// What to do with it
         resolution: ResolutionName,
-        /// Refuse if the job has changed since `mail show` printed this revision
-        #[arg(long)]
-        revision: Option<String>,
     },
+    /// Call off queued mail for good, or dismiss failed mail
+    Cancel(Target),
+    /// End queued mail's wait for its scheduled time or its retry
+    RunNow(Target),
     /// Stop every worker from claiming mail
     Pause(Tenant),
     /// End a pause
@@ -83,15 +86,19 @@ impl MailCommand {
             Self::Send { file } => {
                 let mail = job_file::read(&file).with_context(|| file.display().to_string())?;
                 let sent = place.outbox().await?.send(mail).await?;
-                terminal.show(&json!({ "id": sent.id, "duplicate": sent.duplicate }), |_| {
+                if sent.cancelled {
+                    tell("The mail with this idempotency key was cancelled, so none will go out.");
+                }
+                terminal.show(&json!({ "id": sent.id, "duplicate": sent.duplicate, "cancelled": sent.cancelled }), |_| {
                     sent.id.to_string()
                 })
             }
             Self::Work(work) => work.run(place).await,
             Self::Preview(preview) => preview.run(terminal).await,
             Self::Show { id } => terminal.show(&admin().await?.job(&id).await?, tables::job),
-            Self::List { state, paging } => {
-                terminal.show(&admin().await?.jobs(&state, paging).await?, tables::jobs)
+            Self::List { mut selection, paging } => {
+                selection.state.get_or_insert("failed".into());
+                terminal.show(&admin().await?.jobs(selection, paging).await?, tables::jobs)
             }
             Self::Trail { id, correlation } => {
                 let about =
@@ -102,10 +109,11 @@ impl MailCommand {
                     tables::trail,
                 )
             }
-            Self::Resolve { id, resolution, revision } => {
-                let job = admin().await?.resolve(&id, resolution, revision.as_deref()).await?;
-                terminal.show(&job, tables::job)
+            Self::Resolve { target, resolution } => {
+                target.repair(resolution.into(), place, terminal).await
             }
+            Self::Cancel(target) => target.repair(MailAction::Cancel, place, terminal).await,
+            Self::RunNow(target) => target.repair(MailAction::RunNow, place, terminal).await,
             Self::Pause(it) => {
                 terminal.show(&admin().await?.set_mail_paused(&it, true).await?, tables::pause)
             }

@@ -7,6 +7,7 @@ mod environment;
 mod job_file;
 mod mail;
 mod mail_preview;
+mod mail_repair;
 mod mail_worker;
 mod place;
 mod retention;

@@ -61,7 +61,7 @@ pub async fn a_dialog_says_what_it_does_and_to_what(browser: &Browser) -> Result
         ("mail", "Send again", "Send this mail again", ["Your invoice", "ada@", job.as_str()]),
     ] {
         shop.open(browser, page).await?;
-        browser.click("main button", button).await?;
+        browser.click(if page == "mail" { "td button" } else { "main button" }, button).await?;
         let dialog = browser.sees("dialog", deed).await?;
         assert_mentions(&dialog, &subject);
         assert_mentions(&dialog, &["is final"]);

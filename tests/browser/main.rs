@@ -5,6 +5,7 @@
 
 mod browser;
 mod confirming;
+mod mail;
 mod network;
 mod overview;
 mod rows;
@@ -38,6 +39,10 @@ async fn the_dashboard_in_a_browser() -> anyhow::Result<()> {
         rows::a_delivery_that_has_changed_is_not_repaired,
         rows::a_mail_that_has_changed_is_not_resolved,
         rows::a_lost_answer_is_an_unknown_outcome,
+        mail::mail_is_repaired_in_bulk_by_the_filter_on_the_screen,
+        mail::a_mail_that_comes_into_doubt_later_is_not_sent_again_unseen,
+        mail::a_queued_mail_is_hurried_or_cancelled_as_it_was_seen,
+        mail::a_transport_that_is_down_is_announced,
         overview::each_pause_is_ended_by_itself,
         overview::a_held_key_is_announced_with_its_remedy,
     ];

@@ -5,12 +5,14 @@ use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use axum::routing::MethodRouter;
 use serde::Deserialize;
 
 use super::json::{change, list, problem, query};
 use super::{Shared, assets};
 use crate::Changed;
 use crate::admin::input::{RepairKind, ResolutionName, Selection, Subject};
+use crate::admin::mail::{JobSelection, MailAction};
 use crate::admin::{Answer, Refusal, views};
 
 const BODY_BYTES: usize = 32 * 1024;
@@ -25,12 +27,6 @@ struct ById {
 #[serde(deny_unknown_fields)]
 struct BySubscriber {
     subscriber: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ByState {
-    state: String,
 }
 
 #[derive(Deserialize)]
@@ -66,6 +62,23 @@ struct Resuming {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct RepairingMail {
+    action: MailAction,
+    select: JobSelection,
+    #[serde(default)]
+    dry_run: bool,
+    at_most: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct OneJob {
+    id: String,
+    revision: Option<String>,
+}
+
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Resolving {
     id: String,
@@ -91,7 +104,7 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
         )
         .route(
             "/api/mail/jobs",
-            list(async |it: Shared<S>, of: ByState, page| it.admin.jobs(&of.state, page).await),
+            list(async |it: Shared<S>, of, page| it.admin.jobs(of, page).await),
         )
         .route("/api/mail/job", query(async |it: Shared<S>, of: ById| it.admin.job(&of.id).await))
         .route("/api/repair", change(repair))
@@ -105,10 +118,13 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
             "/api/mail/resume",
             change(async |it: Shared<S>, of| it.admin.set_mail_paused(&of, false).await),
         )
+        .route("/api/mail/repair", change(repair_mail))
+        .route("/api/mail/cancel", on_one_job(MailAction::Cancel))
+        .route("/api/mail/run_now", on_one_job(MailAction::RunNow))
         .route(
             "/api/mail/resolve",
             change(async |it: Shared<S>, of: Resolving| {
-                it.admin.resolve(&of.id, of.resolution, of.revision.as_deref()).await
+                it.admin.repair_job(&of.id, of.resolution.into(), of.revision.as_deref()).await
             }),
         );
     let guarded = routes.route_layer(from_fn_with_state(dashboard.clone(), guard));
@@ -139,6 +155,28 @@ async fn repair<S: Send + 'static>(dashboard: Shared<S>, it: Repairing) -> Answe
         return Err(Refusal::Stale);
     }
     Ok(views::changed(&result))
+}
+
+async fn repair_mail<S: Send + 'static>(dashboard: Shared<S>, it: RepairingMail) -> Answer {
+    let outbox = dashboard.admin.outbox()?;
+    let filter = it.select.filter()?;
+    if it.dry_run {
+        let (counted, found) = it.action.dry_run(outbox, filter).await?;
+        let mut answer = views::mail_changed(&found);
+        answer["until"] = counted.until.map(views::time).into();
+        return Ok(answer);
+    }
+    let mut repair = it.action.on_all(outbox, &filter);
+    if let Some(confirmed) = it.at_most {
+        repair = repair.at_most(confirmed);
+    }
+    Ok(views::mail_changed(&repair.await?))
+}
+
+fn on_one_job<S: Send + 'static>(action: MailAction) -> MethodRouter<Shared<S>> {
+    change(move |dashboard: Shared<S>, job: OneJob| async move {
+        dashboard.admin.repair_job(&job.id, action, job.revision.as_deref()).await
+    })
 }
 
 async fn resume<S: Send + 'static>(dashboard: Shared<S>, it: Resuming) -> Answer {

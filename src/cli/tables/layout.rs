@@ -71,9 +71,16 @@ pub(super) fn obstacles(of: &Value, latest_failure: &Value) -> String {
             it["until"].as_str().map(|until| format!(", until {until}")).unwrap_or_default();
         let [kind, reason, since, remedy] =
             ["kind", "reason", "since", "remedy"].map(|name| text(&it[name]));
-        format!("  {kind}: {reason}\n    Since {since}{until}.\n    {remedy}\n")
+        let detail = if it["detail"].is_null() {
+            String::new()
+        } else {
+            format!("    {}\n", text(&it["detail"]))
+        };
+        format!("  {kind}: {reason}\n{detail}    Since {since}{until}.\n    {remedy}\n")
     };
-    let failure = (!latest_failure.is_null())
+    let is_told =
+        items(&of["obstacles"]).iter().any(|it| text(&it["detail"]) == failure(latest_failure));
+    let failure = (!latest_failure.is_null() && !is_told)
         .then(|| format!("  Latest failure: {}\n", failure(latest_failure)));
     items(&of["obstacles"]).iter().map(one).chain(failure).collect()
 }

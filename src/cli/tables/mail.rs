@@ -52,6 +52,8 @@ fn job_rows(rows: &[Value]) -> String {
             ("job", &field("id")),
             ("state", &field("state")),
             ("event", &field("eventId")),
+            ("tenant", &field("tenant")),
+            ("due", &field("dueAt")),
             ("ended", &field("finishedAt")),
             ("failure", &|it| brief_failure(&it["failure"])),
         ],
@@ -64,7 +66,9 @@ fn audit_rows(rows: &[Value]) -> String {
         &[
             ("at", &field("at")),
             ("job", &field("jobId")),
-            ("stage", &field("stage")),
+            ("stage", &|it| {
+                text(&it["stage"]) + if it["byOperator"] == true { ", by an operator" } else { "" }
+            }),
             ("attempt", &field("attempt")),
             ("failure", &|it| brief_failure(&it["failure"])),
         ],

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::layout::{field, items, table, text};
+use super::layout::{failure, field, items, table, text};
 use crate::admin::span::Span;
 
 pub(in crate::cli) fn stats(stats: &Value) -> String {
@@ -32,6 +32,7 @@ pub(in crate::cli) fn stats(stats: &Value) -> String {
             std::slice::from_ref(&stats["mail"]),
             &[
                 ("mail queue", &field("queue")),
+                ("workers", &field("workers")),
                 ("lag", &lag),
                 ("due", &count("due")),
                 ("delayed", &count("delayed")),
@@ -43,6 +44,7 @@ pub(in crate::cli) fn stats(stats: &Value) -> String {
             ],
         ));
     }
+    parts.extend(outages(&stats["mail"]));
     parts.extend(subscribers.iter().filter_map(held_keys));
     parts.extend(subscribers.iter().filter_map(shared_id));
     parts.join("\n")
@@ -83,11 +85,41 @@ fn subscriber_notes(it: &Value) -> String {
 }
 
 fn mail_notes(it: &Value) -> String {
-    let pause = |pause: &Value| match &pause["tenant"] {
-        Value::Null => "paused".into(),
-        tenant => format!("{} paused", text(tenant)),
+    let mut notes = Vec::new();
+    if it["transportDown"] == true {
+        notes.push("TRANSPORT DOWN".into());
+    }
+    for pause in items(&it["pauses"]) {
+        notes.push(match &pause["tenant"] {
+            Value::Null => "paused".into(),
+            tenant => format!("{} paused", text(tenant)),
+        });
+    }
+    notes.join(", ")
+}
+
+fn outages(mail: &Value) -> Vec<String> {
+    let outages = items(&mail["outages"]);
+    let is_all_down = mail["transportDown"] == true;
+    let describe = |outage: &Value| {
+        let transport = match outage["transport"].as_u64() {
+            Some(place) if outages.len() > 1 || !is_all_down => {
+                format!("Mail transport {}", place + 1)
+            }
+            _ => "The mail transport".into(),
+        };
+        let consequence = if is_all_down {
+            "Mail waits with no attempt spent, and goes out by itself once this is fixed."
+        } else {
+            "Mail still goes out another way."
+        };
+        let since = text(&outage["since"]);
+        format!(
+            "{transport} has been down since {since}.\n  {}\n  {consequence}\n",
+            failure(&outage["failure"])
+        )
     };
-    Vec::from_iter(items(&it["pauses"]).iter().map(pause)).join(", ")
+    outages.iter().map(describe).collect()
 }
 
 fn held_keys(subscriber: &Value) -> Option<String> {

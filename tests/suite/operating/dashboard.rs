@@ -12,8 +12,17 @@ use crate::support::*;
 
 const JSON: (&str, &str) = ("content-type", "application/json");
 const LOCAL: (&str, &str) = ("host", "localhost:3000");
-const CHANGES: [&str; 6] =
-    ["repair", "pause", "resume", "mail/pause", "mail/resume", "mail/resolve"];
+const CHANGES: [&str; 9] = [
+    "repair",
+    "pause",
+    "resume",
+    "mail/pause",
+    "mail/resume",
+    "mail/resolve",
+    "mail/cancel",
+    "mail/run_now",
+    "mail/repair",
+];
 
 /// A bus with one dead letter, and its dashboard under `/ops`.
 async fn mounted(

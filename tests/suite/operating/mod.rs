@@ -7,6 +7,8 @@ mod dashboard;
 #[cfg(feature = "cli")]
 mod doctor;
 #[cfg(feature = "cli")]
+mod mail;
+#[cfg(feature = "cli")]
 mod stats;
 #[cfg(all(feature = "mail", feature = "metrics", feature = "opentelemetry"))]
 mod telemetry;

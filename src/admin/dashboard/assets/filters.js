@@ -3,9 +3,10 @@
 import { h } from "./dom.js";
 import { given, href } from "./format.js";
 
+/** @import { Fact } from "./parts.js" */
 /** @import { Fields } from "./types.js" */
 
-/** @typedef {{ name: string, label: string, hint?: string, choices?: string[] }} FilterField */
+/** @typedef {{ name: string, label: string, hint?: string, choices?: string[], isRequired?: boolean }} FilterField */
 
 /** @type {FilterField[]} */
 export const TIME_FIELDS = [
@@ -17,9 +18,9 @@ export const TIME_FIELDS = [
  * @param {FilterField} field
  * @param {string} value
  */
-function control({ name, label, hint, choices }, value) {
+function control({ name, label, hint, choices, isRequired }, value) {
   if (!choices) return h("input", { name, value, placeholder: hint ?? label, "aria-label": label });
-  const options = [...new Set(["", ...choices, value])].map((choice) =>
+  const options = [...new Set([...(isRequired ? [] : [""]), ...choices, value])].map((choice) =>
     h("option", { value: choice, selected: choice === value }, choice || `Every ${label.toLowerCase()}`));
   return h("select", { name, "aria-label": label }, options);
 }
@@ -43,4 +44,18 @@ export function filterForm(page, fields, values) {
     location.hash = href(page, read());
   });
   return { form, read };
+}
+
+/**
+ * A filter in words, for a question.
+ * @param {FilterField[]} fields
+ * @param {Fields} values
+ * @param {string} owner The field that says whose work it is. Leaving that out is worth a mention.
+ * @returns {Fact[]}
+ */
+export function describeFilter(fields, values, owner) {
+  return fields.map(({ name, label }) => {
+    if (name in values) return [label, h("code", null, values[name])];
+    return [label, name === owner && h("strong", null, `every ${owner}`)];
+  });
 }

@@ -1,38 +1,90 @@
-// Deciding about mail.
+// Resolving, hurrying and cancelling mail.
 
 import { actions, button } from "./actions.js";
-import { change } from "./api.js";
+import { change, dryRun, get } from "./api.js";
 import { h } from "./dom.js";
+import { describeFilter, TIME_FIELDS } from "./filters.js";
+import { href, plural } from "./format.js";
 
+/** @import { Question } from "./dialog.js" */
+/** @import { FilterField } from "./filters.js" */
 /** @import { Fact } from "./parts.js" */
-/** @import { Job } from "./types.js" */
+/** @import { Fields, Job } from "./types.js" */
 
-const RESOLUTIONS = {
+/** @typedef {"send_again" | "accepted" | "failed" | "run_now" | "cancel"} Repair */
+
+/** @type {Record<Repair, { label: string, deed: (mails: string) => string, consequence: string }>} */
+const REPAIRS = {
   send_again: {
     label: "Send again",
-    deed: "Send this mail again",
-    consequence: "It may have gone out already, and would then arrive twice. This is final.",
+    deed: (mails) => `Send ${mails} again`,
+    consequence: "It goes to every recipient who is not known to have it. This is final.",
   },
   accepted: {
     label: "It went out",
-    deed: "Record this mail as sent",
+    deed: (mails) => `Record ${mails} as sent`,
     consequence: "The recipients in doubt will not be sent it again. This is final.",
   },
   failed: {
     label: "It did not go out",
-    deed: "Record this mail as failed",
+    deed: (mails) => `Record ${mails} as failed`,
     consequence: "Nothing is sent now. A failed mail can be sent again for as long as its data is kept.",
+  },
+  run_now: {
+    label: "Run now",
+    deed: (mails) => `Send ${mails} now`,
+    consequence: "The wait for a scheduled time or a retry ends, so a reminder would go out early. This is final.",
+  },
+  cancel: {
+    label: "Cancel",
+    deed: (mails) => `Cancel ${mails}`,
+    consequence: "A cancelled mail is never sent, and its idempotency key stays used. This is final.",
   },
 };
 
-/** @type {Record<string, (keyof typeof RESOLUTIONS)[] | undefined>} */
-const RESOLUTIONS_BY_STATE = { failed: ["send_again"], delivery_unknown: ["send_again", "accepted", "failed"] };
+/** @type {Record<string, Repair[] | undefined>} */
+const REPAIRS_BY_STATE = {
+  queued: ["run_now", "cancel"],
+  failed: ["send_again", "cancel"],
+  delivery_unknown: ["send_again", "accepted", "failed"],
+};
 
 /**
- * @param {Job} job
- * @returns {Fact[]}
+ * All that mail can be selected by.
+ * @type {FilterField[]}
  */
-function describe(job) {
+export const JOB_FIELDS = [
+  { name: "state", label: "State", isRequired: true, choices: ["queued", "sending", "delivery_unknown", "failed", "accepted", "cancelled"] },
+  { name: "tenant", label: "Tenant" },
+  { name: "code", label: "Failure code" },
+  ...TIME_FIELDS,
+];
+
+/**
+ * @param {Repair} repair
+ * @param {string} state
+ * @param {string} mails
+ * @param {Fact[]} subject
+ * @returns {Question}
+ */
+function question(repair, state, mails, subject) {
+  const { deed, consequence } = REPAIRS[repair];
+  const mayRepeat = repair === "send_again" && state === "delivery_unknown";
+  return {
+    deed: deed(mails),
+    subject,
+    consequence: mayRepeat ? `It may have gone out already, and would then arrive twice. ${consequence}` : consequence,
+    isDangerous: mayRepeat || repair === "accepted" || repair === "cancel",
+  };
+}
+
+/**
+ * A list leaves out what a mail says, so this asks for it.
+ * @param {string} id
+ * @returns {Promise<Fact[]>}
+ */
+async function describeJob(id) {
+  const job = await get("mail/job", { id });
   const addresses = job.recipients.flatMap(({ address }) => address ?? []);
   return [
     ["Subject", job.subject],
@@ -48,15 +100,35 @@ function describe(job) {
  * The buttons of one mail. The server refuses them once the mail is no longer as it is shown.
  * @param {Job} job
  */
-export function jobActions(job) {
-  const seen = { id: job.id, revision: job.revision };
-  return actions(RESOLUTIONS_BY_STATE[job.state]?.map((resolution) => {
-    const { label, deed, consequence } = RESOLUTIONS[resolution];
-    return button(label, seen, async (action) => {
-      const question = { deed, subject: describe(job), consequence, isDangerous: resolution !== "failed" };
-      if (job.state === "delivery_unknown" && !(await action.confirm(question))) return null;
-      const { state } = await change("mail/resolve", { ...seen, resolution });
-      return `The mail is now ${state}.`;
-    });
-  }));
+export function jobActions({ id, revision, state, dueAt }) {
+  const isDue = Date.parse(dueAt) <= Date.now();
+  const fitting = REPAIRS_BY_STATE[state]?.filter((repair) => !(repair === "run_now" && isDue));
+  return actions(fitting?.map((repair) =>
+    button(REPAIRS[repair].label, { id, revision }, async (action) => {
+      const isRetry = repair === "send_again" && state === "failed";
+      if (!isRetry && !(await action.confirm(question(repair, state, "this mail", await describeJob(id))))) return null;
+      const job = repair === "cancel" || repair === "run_now"
+        ? await change(`mail/${repair}`, { id, revision })
+        : await change("mail/resolve", { id, revision, resolution: repair });
+      return `The mail is now ${job.state}.`;
+    })));
+}
+
+/**
+ * Each counts, asks, and changes no more than were counted.
+ * @param {string} state That of the list on the screen.
+ * @param {() => Fields} readFilter Gives the filter on the screen, whether or not it has been applied.
+ */
+export function bulkJobButtons(state, readFilter) {
+  return (REPAIRS_BY_STATE[state] ?? []).map((repair) =>
+    button(`${REPAIRS[repair].label}…`, { state }, async (action) => {
+      const select = readFilter();
+      const { changed: count, until } = await dryRun("mail/repair", { action: repair, select });
+      await action.show(href("mail", select));
+      if (count === 0) return `“${REPAIRS[repair].label}” applies to no mail that matches.`;
+      const subject = describeFilter(JOB_FIELDS, select, "tenant");
+      if (!(await action.confirm(question(repair, select.state, plural(count, "mail"), subject)))) return null;
+      const { changed, skipped } = await change("mail/repair", { action: repair, select: { ...select, until }, atMost: count });
+      return `Changed ${plural(changed, "mail")}` + (skipped > 0 ? `, and left ${plural(skipped, "other")} alone.` : ".");
+    }));
 }

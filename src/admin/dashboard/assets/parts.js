@@ -67,9 +67,10 @@ export const alarm = (headline, ...remedy) =>
 
 /** @type {(it: Obstacle, ...more: Child[]) => HTMLElement} */
 export const obstacle = (it, ...more) =>
-  h("div", { class: it.kind === "held" ? "obstacle alarm" : "obstacle" },
+  h("div", { class: ["held", "mail_transport_down"].includes(it.kind) ? "obstacle alarm" : "obstacle" },
     h("strong", null, it.reason),
     h("p", null, it.remedy, " ", faint("Began ", when(it.since), it.until && [", ends ", when(it.until)], ".")),
+    it.detail && h("p", null, h("code", null, it.detail)),
     more);
 
 /** @typedef {[name: string, value: Child]} Fact */

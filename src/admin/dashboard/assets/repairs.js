@@ -2,14 +2,12 @@
 
 import { actions, button } from "./actions.js";
 import { change, dryRun } from "./api.js";
-import { h } from "./dom.js";
-import { TIME_FIELDS } from "./filters.js";
+import { describeFilter, TIME_FIELDS } from "./filters.js";
 import { href, plural } from "./format.js";
 
 /** @import { Action } from "./actions.js" */
 /** @import { Question } from "./dialog.js" */
 /** @import { FilterField } from "./filters.js" */
-/** @import { Fact } from "./parts.js" */
 /** @import { Changed, Delivery, Fields } from "./types.js" */
 
 const REPAIRS = {
@@ -71,12 +69,9 @@ const deliveries = (count) => plural(count, "delivery", "deliveries");
  */
 function question(repair, count, select) {
   const { label, consequence } = REPAIRS[repair];
-  /** @type {Fact[]} */
-  const subject = DELIVERY_FIELDS.map(({ name, label }) => [label, name in select && h("code", null, select[name])]);
-  if (!select.subscriber) subject.unshift(["Subscriber", h("strong", null, "every subscriber")]);
   return {
     deed: repair === "run_now" ? `Run ${deliveries(count)} now` : `${label} ${deliveries(count)}`,
-    subject,
+    subject: describeFilter(DELIVERY_FIELDS, select, "subscriber"),
     consequence,
     isDangerous: repair === "bury" || repair === "cancel",
   };

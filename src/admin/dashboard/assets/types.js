@@ -9,7 +9,7 @@
 
 /** @typedef {{ code: string, message: string, at: string }} Failure */
 
-/** @typedef {{ kind: string, since: string, until: string | null, reason: string, remedy: string }} Obstacle */
+/** @typedef {{ kind: string, since: string, until: string | null, reason: string, remedy: string, detail: string | null }} Obstacle */
 
 /** @typedef {{ changed: number, busy: number }} Changed */
 
@@ -49,6 +49,9 @@
  * @property {number} accepted
  * @property {number} failed
  * @property {number} deliveryUnknown
+ * @property {number} workers
+ * @property {boolean} transportDown
+ * @property {{ transport: number, since: string, failure: Failure }[]} outages
  * @property {number | null} oldestDueSeconds
  * @property {{ tenant: string | null }[]} pauses
  */
@@ -122,7 +125,7 @@
 
 /** @typedef {Job & { obstacles: Obstacle[] }} ExplainedJob */
 
-/** @typedef {{ stage: string, attempt: number, at: string, failure: Failure | null }} AuditEntry */
+/** @typedef {{ stage: string, attempt: number, at: string, byOperator: boolean, failure: Failure | null }} AuditEntry */
 
 /** @typedef {ExplainedJob & { audit: AuditEntry[] }} AuditedJob */
 
@@ -146,6 +149,9 @@
  *   "mail/pause": unknown,
  *   "mail/resume": unknown,
  *   "mail/resolve": AuditedJob,
+ *   "mail/cancel": AuditedJob,
+ *   "mail/run_now": AuditedJob,
+ *   "mail/repair": { changed: number, skipped: number, until?: string | null },
  * }} Answers
  */
 

@@ -69,7 +69,7 @@ function deliverySteps(delivery) {
 /** @param {AuditedJob} job */
 function mailSteps(job) {
   const earlier = job.audit.slice(0, -1).map((it) =>
-    step(it.at, "faint", h("p", null, `Mail ${it.stage} `, faint(when(it.at))), fullFailure(it.failure)));
+    step(it.at, "faint", h("p", null, `Mail ${it.stage}${it.byOperator ? " by an operator" : ""} `, faint(when(it.at))), fullFailure(it.failure)));
   const heading = h("p", null, h("strong", null, "Mail"), ` of ${job.subscriber} `, faint(when(job.finishedAt ?? job.enqueuedAt)));
   return [...earlier, step(job.finishedAt, tone(job.state), heading, jobSummary(job))];
 }

@@ -7,7 +7,7 @@ import { fromNow, href, plural, rounded, span } from "../format.js";
 import { alarm, card, chip, chips, faint, lag, link, table } from "../parts.js";
 import { subscriberPauseButtons } from "../pauses.js";
 import { capped, history, stats } from "../stats.js";
-import { queueCard } from "./mail.js";
+import { mailAlarms, queueCard } from "./mail.js";
 
 /** @import { Stats, Subscriber } from "../types.js" */
 
@@ -96,6 +96,7 @@ export function overviewPage() {
   /** @param {typeof ratesOf} valuesOf */
   const series = (valuesOf) => history.map((sample) => ({ at: sample.at, values: valuesOf(sample.stats) }));
   return [
+    stats.mail && mailAlarms(stats.mail),
     stats.subscribers.map(alarms),
     tiles(),
     h("div", { class: "pair" },

@@ -1,0 +1,102 @@
+//! Repairing mail, and hearing that it cannot go out.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use relaybus::mail::transport::{SendError, SendErrorKind};
+use relaybus::mail::{JobId, JobState, Mail, Resolution};
+use relaybus::{Clock, Worker};
+
+use crate::browser::Browser;
+use crate::shop::{Shop, assert_mentions};
+
+async fn reminder(shop: &Shop, tenant: &str) -> Result<JobId> {
+    let tomorrow = shop.kit.clock().now() + Duration::from_secs(24 * 3600);
+    let mail = Mail::with_subject("Reminder").text("Please pay.").to("ada@example.com");
+    Ok(shop.outbox.send(mail.tenant(tenant).scheduled_at(tomorrow).build()?).await?.id)
+}
+
+pub async fn mail_is_repaired_in_bulk_by_the_filter_on_the_screen(browser: &Browser) -> Result<()> {
+    let shop = Shop::new().await?;
+    reminder(&shop, "acme").await?;
+    let other = reminder(&shop, "globex").await?;
+    shop.open(browser, "mail?state=queued").await?;
+    browser.type_into("main input[name=tenant]", "acme").await?;
+    browser.click("main button", "Cancel…").await?;
+    assert_mentions(&browser.sees("dialog", "Cancel 1 mail?").await?, &["queued", "acme", "final"]);
+    browser.screenshot("dialog-mail-bulk").await?;
+
+    reminder(&shop, "acme").await?;
+    browser.click("dialog button", "Cancel 1 mail").await?;
+    browser.sees("#toast", "was refused").await?;
+    assert_eq!(shop.outbox.stats().await?.cancelled, 0);
+
+    browser.is_at_rest().await?;
+    browser.click("main button", "Cancel…").await?;
+    browser.click("dialog button", "Cancel 2 mails").await?;
+    browser.sees("#toast", "Changed 2 mails").await?;
+    assert_eq!(shop.outbox.stats().await?.cancelled, 2);
+    assert_eq!(shop.job(&other).await?.state(), JobState::Queued);
+    Ok(())
+}
+
+pub async fn a_mail_that_comes_into_doubt_later_is_not_sent_again_unseen(
+    browser: &Browser,
+) -> Result<()> {
+    let shop = Shop::new().await?;
+    let counted = shop.troubled_mail("First", SendErrorKind::Unknown).await?;
+    shop.open(browser, "mail").await?;
+    browser.click("main button", "Send again…").await?;
+    browser.sees("dialog", "would then arrive twice").await?;
+
+    // One leaves and one comes, so the count alone would still be right.
+    shop.outbox.resolve(&counted, Resolution::Accepted).await?;
+    let later = shop.troubled_mail("Second", SendErrorKind::Unknown).await?;
+    browser.click("dialog button", "Send 1 mail again").await?;
+    browser.sees("#toast", "Changed 0 mails").await?;
+    assert_eq!(shop.job(&later).await?.state(), JobState::DeliveryUnknown);
+    Ok(())
+}
+
+pub async fn a_queued_mail_is_hurried_or_cancelled_as_it_was_seen(browser: &Browser) -> Result<()> {
+    let shop = Shop::new().await?;
+    let id = reminder(&shop, "acme").await?;
+    shop.open(browser, "mail?state=queued").await?;
+    browser.click("td button", "Run now").await?;
+    browser.click("dialog button", "Send this mail now").await?;
+    browser.sees("#toast", "The mail is now queued").await?;
+    browser.is_at_rest().await?;
+
+    shop.transport.fail_next(SendError::new(SendErrorKind::Rejected, "no such mailbox"));
+    shop.drain().await?;
+    browser.click("td button", "Cancel").await?;
+    browser.click("dialog button", "Cancel this mail").await?;
+    browser.sees("#toast", "is now failed").await?;
+    assert_eq!(shop.job(&id).await?.state(), JobState::Failed);
+    Ok(())
+}
+
+pub async fn a_transport_that_is_down_is_announced(browser: &Browser) -> Result<()> {
+    let shop = Shop::new().await?;
+    for _ in 0..100 {
+        shop.transport.fail_next(SendError::new(SendErrorKind::Auth, "535 wrong password"));
+    }
+    let mail = Mail::with_subject("Hi").text("Hi").to("ada@example.com").build()?;
+    let id = shop.outbox.send(mail).await?.id;
+    let worker = Worker::from(shop.outbox.worker(shop.transport.clone()));
+    let running = tokio::spawn(worker.run_until(std::future::pending::<()>()));
+
+    shop.open(browser, "").await?;
+    let alarm = browser.sees(".alarm", "The mail transport went down").await?;
+    assert_mentions(&alarm, &["transport.auth", "535 wrong password", "no attempt spent"]);
+    browser.sees("tr", "1 workertransport down").await?;
+    browser.screenshot("transport-down").await?;
+    shop.open(browser, &format!("job?id={id}")).await?;
+    assert_mentions(
+        &browser.sees(".alarm", "The transport is down").await?,
+        &["535 wrong password"],
+    );
+    browser.screenshot("transport-down-job").await?;
+    running.abort();
+    Ok(())
+}
