@@ -46,7 +46,8 @@ impl AesGcm {
     }
 
     /// Also opens what another key sealed. To rotate, give every process the new key here first,
-    /// then swap the two, and drop the old one when no job that it sealed is left.
+    /// then swap the two, and drop the old one 30 days after the last job that it sealed has
+    /// finished, and no sooner than that job is purged.
     pub fn or_open_with(mut self, key: &[u8]) -> Result<Self> {
         let wrong_length =
             |_| Error::invalid("sealing key", format!("it has {} bytes; use 32", key.len()));

@@ -19,7 +19,7 @@ pub use self::mongo::MongoOutbox;
 pub use self::policy::{KeepData, QueuePolicy};
 pub(super) use self::policy::{KeyFingerprint, RetentionSetting};
 pub use self::requests::{Claim, Count, Gates, Guard, Lane, Update};
-use super::{Job, JobId, JobState, Scope};
+use super::{Job, JobId, JobState, Progress, Scope};
 use crate::{CancellationToken, Error, Result};
 
 /// A store of mail jobs. It keeps no policy: the outbox and its worker decide, and the store makes
@@ -56,7 +56,7 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// One job, unless it has been [retired](Self::retire).
     async fn get(&self, id: &JobId) -> Result<Option<Job>>;
 
-    /// The lanes that have [waiting](super::Progress::is_waiting) jobs, each with its soonest due time.
+    /// The lanes that have [waiting](Progress::is_waiting) jobs, each with its soonest due time.
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>>;
 
     /// Leases the jobs of each lane that have been due longest, and returns them as they are now.
@@ -164,7 +164,7 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// [keyless](Job::keyless) leaves a stub that only [`insert`](Self::insert) sees. A stub has the
     /// job's id, queue, state, finishing time and digest, and whether that is sealed.
     ///
-    /// By default nothing is retired, so a job stays whole for as long as its key holds.
+    /// By default it only drops the jobs' data and counts none, so they stay while their keys hold.
     async fn retire(
         &self,
         queue: &str,
@@ -172,7 +172,7 @@ pub trait OutboxStore: Send + Sync + 'static {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        let _ = (queue, state, cutoff, limit);
+        drop_data_of_old(self, queue, state, cutoff, limit).await?;
         Ok(0)
     }
 
@@ -182,7 +182,7 @@ pub trait OutboxStore: Send + Sync + 'static {
         Ok(0)
     }
 
-    /// Whether the store keeps [`Progress::need`](super::Progress::need), and sorts jobs into lanes by [`Lane::of`].
+    /// Whether the store keeps [`Progress::need`], and sorts jobs into lanes by [`Lane::of`].
     ///
     /// By default, a job that a worker cannot send is put off for a while instead.
     fn has_lanes_by_need(&self) -> bool {
@@ -229,6 +229,36 @@ pub trait OutboxStore: Send + Sync + 'static {
     async fn purge_heartbeats(&self, queue: &str, cutoff: SystemTime) -> Result<()> {
         let _ = (queue, cutoff);
         Ok(())
+    }
+}
+
+/// Works back from `cutoff` to the jobs that an earlier purge has done. Their revision marks those,
+/// since a list need not show whether a job has its data.
+async fn drop_data_of_old<T: OutboxStore + ?Sized>(
+    store: &T,
+    queue: &str,
+    state: JobState,
+    cutoff: SystemTime,
+    page_jobs: usize,
+) -> Result<()> {
+    const DONE: &str = "retired";
+    let mut after = Some((cutoff + Duration::from_millis(1), JobId::from("")));
+    loop {
+        let page = store.finished(queue, state, after, page_jobs).await?;
+        after = page.last().and_then(|job| Some((job.progress.finished_at?, job.id.clone())));
+        let drop_data = |job: Job| Update {
+            id: job.id,
+            guard: Guard::Revision(job.progress.revision.clone()),
+            progress: Progress { revision: DONE.into(), ..job.progress },
+            drop_data: true,
+            lane: None,
+        };
+        let updates = Vec::from_iter(
+            page.into_iter().filter(|job| job.progress.revision != DONE).map(drop_data),
+        );
+        if updates.is_empty() || !store.update(&updates).await?.contains(&true) {
+            return Ok(());
+        }
     }
 }
 

@@ -17,9 +17,12 @@ mod attempt;
 mod build;
 mod fault;
 mod heartbeat;
+#[cfg(feature = "cli")]
+mod idle;
 mod needs;
 mod outcome;
 mod rate;
+mod recovery;
 mod refunds;
 mod source;
 mod turns;
@@ -247,43 +250,6 @@ async fn tidy<S: Send + 'static>(outbox: Outbox<S>, purges_jobs: bool) -> Result
     }
     let cutoff = (outbox.0.now() - HEARTBEAT_RETENTION).into();
     outbox.call(|o| async move { o.store.purge_heartbeats(&o.queue, cutoff).await }).await
-}
-
-#[cfg(feature = "cli")]
-impl<S: Send + 'static> MailWorker<S> {
-    /// Works until `stop` resolves, or until no mail is running and none is due that it could send.
-    pub(crate) async fn run_until_idle(
-        self,
-        stop: impl Future<Output = ()>,
-    ) -> Result<crate::Report> {
-        self.check_settings()?;
-        let source = Arc::new(MailSource::new(self));
-        let mut ending = Ok(());
-        let stop = async {
-            tokio::select! {
-                () = stop => {}
-                idle = until_idle(&source) => ending = idle,
-            }
-        };
-        let report = worker_of(source.clone()).run_until(stop).await?;
-        ending.map(|()| report)
-    }
-}
-
-#[cfg(feature = "cli")]
-async fn until_idle<S: Send + 'static>(source: &Arc<MailSource<S>>) -> Result<()> {
-    const INTERVAL: Duration = Duration::from_millis(100);
-    loop {
-        tokio::time::sleep(INTERVAL).await;
-        let worker = source.clone();
-        let is_blocked = move |lane: &super::store::Lane| {
-            worker.is_blocked()
-                || lane.need.as_ref().is_some_and(|need| worker.needs.cause(need).is_some())
-        };
-        if source.worker.outbox.is_idle_but_for(is_blocked).await? {
-            return Ok(());
-        }
-    }
 }
 
 opaque_debug!(MailWorker<S>);

@@ -1,4 +1,4 @@
-//! Claiming, renewing and recovering mail jobs.
+//! Claiming and renewing mail jobs.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
@@ -16,19 +16,16 @@ use super::refunds::Refunds;
 use super::turns::Turns;
 use super::writes::{Entries, Updates};
 use crate::clock::Timestamp;
-use crate::mail::audit::{Entry, Stage};
 use crate::mail::job::new_revision;
 use crate::mail::store::{Claim, Gates, Guard, Lane, RateLimit, Update};
 use crate::mail::transport::{Failover, probe_backoff};
-use crate::mail::{Job, JobId, JobState, KeepData, Progress, codes};
+use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::task::lock;
 use crate::worker::{
-    Batcher, Budget, Circuit, Claimed, Control, Lease, Leased, MAX_CRASHES, Meter, Probation,
-    Settings, Slot, Source,
+    Batcher, Budget, Circuit, Claimed, Control, Lease, Leased, Meter, Probation, Settings, Slot,
+    Source,
 };
-use crate::{CancellationToken, Failure, Result};
-
-const RECOVERY_PAGE: usize = 512;
+use crate::{CancellationToken, Result};
 
 pub(super) struct MailSource<S: Send + 'static> {
     pub worker: MailWorker<S>,
@@ -133,27 +130,6 @@ impl<S: Send + 'static> MailSource<S> {
         }
         booked
     }
-
-    /// What becomes of a job whose lease has expired.
-    fn after_expiry(&self, job: &Job, now: Timestamp) -> Progress {
-        let mut progress = job.progress.clone();
-        if progress.state == JobState::Sending {
-            progress.attempts = progress.attempts.saturating_add(1);
-            progress.record(Failure::new(
-                codes::ABORTED,
-                "its worker died or froze while handing it over",
-                now,
-            ));
-            progress.unanswered(now.into())
-        } else if progress.crashes >= MAX_CRASHES {
-            let problem =
-                format!("{MAX_CRASHES} workers in a row died before they could hand it over");
-            progress.record(Failure::new(codes::REDELIVERY_EXHAUSTED, problem, now));
-            progress.given_up(now.into())
-        } else {
-            Progress { suspect: true, ..progress.waiting() }
-        }
-    }
 }
 
 fn hold_of(job: &Job, token: &str) -> Hold {
@@ -223,13 +199,16 @@ impl<S: Send + 'static> Source for MailSource<S> {
             Err(wait) => {
                 return Ok(Claimed { runs: Vec::new(), backlog: true, again_in: Some(wait) });
             }
-            Ok(_) if probe.is_some() => 1,
             Ok(allowed) => allowed.min(budget.items),
+        };
+        let lanes = match probe {
+            Some(_) => lock(&self.turns).probe(lanes),
+            None => lock(&self.turns).share(lanes, count),
         };
         let until = now + self.settings.timing.lease;
         let claim = Claim {
             queue: outbox.queue.clone(),
-            lanes: lock(&self.turns).share(lanes, count),
+            lanes,
             bytes: budget.bytes,
             now: now.into(),
             token: new_revision(),
@@ -288,35 +267,6 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn recover(&self, control: &Control) -> Result<bool> {
-        let (outbox, now) = (&self.worker.outbox, self.settings.clock.synced().await?);
-        let jobs = outbox.0.store.expired(&outbox.0.queue, now.into(), RECOVERY_PAGE).await?;
-        if jobs.is_empty() {
-            return Ok(false);
-        }
-        let keep_data = outbox.0.keep_data().await?;
-        // By revision, so that a checkpoint which lands after the read is not written over.
-        let recovery = |job: &Job| {
-            let guard = Guard::Revision(job.progress.revision.clone());
-            let update = Update::new(job.id.clone(), guard, self.after_expiry(job, now));
-            Update { drop_data: keep_data.drops(update.progress.state), ..update }
-        };
-        let updates: Vec<_> = jobs.iter().map(recovery).collect();
-        let applied = outbox.0.store.update(&updates).await?;
-        let mut entries = Vec::new();
-        for ((job, Update { progress, .. }), _) in
-            jobs.iter().zip(updates).zip(&applied).filter(|(_, applied)| **applied)
-        {
-            tracing::warn!(job = %job.id, state = %progress.state, "took back a mail whose lease had expired");
-            if progress.state != JobState::Queued {
-                control.count(&self.settings.meter, |report| report.dead += 1);
-                let entry =
-                    Entry::new(job, Stage::reaching(progress.state), progress.attempts, now.into());
-                entries.push(Entry { failure: progress.failures.last().cloned(), ..entry });
-            }
-        }
-        if let Err(error) = outbox.record(entries).await {
-            control.report_error(&self.settings.name, "audit", &error);
-        }
-        Ok(applied.contains(&true))
+        self.take_back_expired(control).await
     }
 }

@@ -64,3 +64,17 @@ async fn a_short_lived_mail_is_put_off_for_a_worker_that_can_open_it() -> Test {
     assert!(refusal.to_string().contains("OutboxStore::find"), "{refusal}");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_job_that_is_kept_for_its_key_loses_its_data_on_time() -> Test {
+    let desk = Desk::new().await;
+    let outbox = Outbox::builder(Minimal(desk.store.clone())).await?;
+    let id = desk.send(hello("x").idempotency_key("k")).await;
+    drain(outbox.worker(Console::new()).check(|_, _| Err("no".into()))).await;
+    for (wait, has_data) in [(7 * DAY - MILLI, true), (MILLI, false), (DAY, false)] {
+        desk.clock.advance(wait);
+        outbox.purge().await?;
+        assert_eq!(desk.job(&id).await.data.is_some(), has_data);
+    }
+    Ok(())
+}

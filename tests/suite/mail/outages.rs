@@ -163,6 +163,28 @@ async fn mail_that_always_fails_uses_up_its_own_attempts() -> Test {
 }
 
 #[tokio::test]
+async fn an_urgent_mail_that_looks_like_an_outage_does_not_keep_the_transport_down() -> Test {
+    let desk = Desk::new().await;
+    let provider = Provider::refusing(|message| {
+        (message.subject == "bad").then(|| SendError::new(SendErrorKind::Configuration, "no relay"))
+    });
+    let worker = Worker::from(desk.outbox.worker(provider.clone()).concurrency(1));
+    let bad = desk.send(hello("bad").priority(Priority::High)).await;
+    desk.send_many(hello("good"), 5).await;
+    desk.pass(&worker, 3).await;
+    assert_eq!(provider.accepted.sent().len(), 5);
+
+    for _ in 0..3 {
+        desk.clock.advance(5 * MINUTE);
+        worker.drain().await?;
+        desk.send(hello("good")).await;
+        assert_eq!(worker.drain().await?.completed, 1, "it is known to be at fault by now");
+    }
+    assert_eq!(desk.outcome(&bad).await, "queued 0 transport.configuration");
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_mail_waits_out_an_outage_until_its_own_expiry() -> Test {
     let desk = Desk::new().await;
     let worker = Worker::from(desk.outbox.worker(Provider::down(SendErrorKind::Auth)));

@@ -5,16 +5,14 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use futures::future::join_all;
 use mongodb::ClientSession;
-use mongodb::bson::{Bson, DateTime, Document, doc};
+use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{FindOptions, Hint};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::documents::{self, RETIRED, date, lane_name, read_job};
+use super::documents::{self, RETIRED, date, read_job};
 use super::{MongoOutbox, claim_index, event_index, lease_index, state_index};
-use crate::clock::Timestamp;
 use crate::mail::job::new_revision;
 use crate::mail::store::{
     Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update,
@@ -37,13 +35,13 @@ pub(super) struct Brief {
 }
 
 impl Brief {
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         mongo::integer(&self.bytes).and_then(|bytes| bytes.try_into().ok()).unwrap_or(0)
     }
 }
 
 impl MongoOutbox {
-    async fn mended<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
+    pub(super) async fn mended<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         match result {
             Ok(value) => Ok(value),
             failed => self.managed(!self.manual_schema)?.mend(failed).await,
@@ -67,11 +65,11 @@ impl MongoOutbox {
         Ok(self.read(filter, options).await?.into_iter().map(read_job).collect())
     }
 
-    async fn session(&self) -> Result<ClientSession> {
+    pub(super) async fn session(&self) -> Result<ClientSession> {
         mongo::causal_session(self.db.client()).await
     }
 
-    async fn write(
+    pub(super) async fn write(
         &self,
         session: &mut ClientSession,
         statements: Vec<Statement>,
@@ -81,7 +79,7 @@ impl MongoOutbox {
     }
 
     /// Reads jobs by id in the session that wrote them, so that it sees those writes on any shard.
-    async fn read_back<T: DeserializeOwned + Send + Sync>(
+    pub(super) async fn read_back<T: DeserializeOwned + Send + Sync>(
         &self,
         session: &mut ClientSession,
         mut filter: Document,
@@ -187,76 +185,11 @@ impl OutboxStore for MongoOutbox {
     }
 
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
-        #[derive(Deserialize)]
-        struct Soonest {
-            #[serde(rename = "_id")]
-            lane: String,
-            at: Timestamp,
-        }
-
-        // In just this form, the server reads one index key for each lane. The bounds leave out
-        // values of other types.
-        let (lane, due_at) = (doc! { "$gte": "" }, doc! { "$gte": DateTime::MIN });
-        let pipeline = [
-            doc! { "$match": { "queue": queue, "waiting": true, "lane": lane, "dueAt": due_at } },
-            doc! { "$sort": { "lane": 1, "dueAt": 1 } },
-            doc! { "$group": { "_id": "$lane", "at": { "$first": "$dueAt" } } },
-        ];
-        let jobs = self.jobs::<Document>();
-        let query = jobs.aggregate(pipeline).hint(Hint::Keys(claim_index())).max_time(READ_TIME);
-        let lanes: Vec<Soonest> = self.mended(query.with_type().await).await?.try_collect().await?;
-        Ok(lanes
-            .iter()
-            .filter_map(|s| Some((documents::parse_lane(&s.lane)?, s.at.into())))
-            .collect())
+        self.waiting_lanes(queue).await
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
-        let is_due = || doc! { "waiting": true, "dueAt": { "$lte": date(claim.now) } };
-        let scans = claim.lanes.iter().map(|(lane, count)| {
-            let mut filter = is_due();
-            filter.extend(doc! { "queue": &claim.queue, "lane": lane_name(lane) });
-            self.read::<Brief>(
-                filter,
-                first_with(*count, claim_index(), doc! { "dueAt": 1 }, doc! { "bytes": 1 }),
-            )
-        });
-        let due: Vec<_> =
-            join_all(Vec::from_iter(scans)).await.into_iter().collect::<Result<_>>()?;
-        let mut fits = claim.fits();
-        let ids: Vec<_> = due
-            .iter()
-            .flatten()
-            .take_while(|job| fits(job.bytes()))
-            .map(|job| job.id.as_str())
-            .collect();
-        if ids.is_empty() {
-            return Ok(Vec::new());
-        }
-        let (mut chosen, ours) = (is_due(), doc! { "token": &claim.token });
-        chosen.insert("_id", doc! { "$in": &ids });
-        let lease = doc! { "token": &claim.token, "revision": &claim.token, "leaseUntil": date(claim.until) };
-        let lease = Statement::all(chosen, doc! { "$set": lease, "$unset": { "waiting": "" } });
-        let session = &mut self.session().await?;
-        let leased = async {
-            self.write(session, vec![lease]).await?;
-            self.read_back(session, ours.clone(), &ids, None).await
-        };
-        match leased.await {
-            Ok(leased) => {
-                let mut jobs: Vec<_> = leased.into_iter().map(read_job).collect();
-                jobs.sort_by_key(|job| job.progress.due_at);
-                Ok(jobs)
-            }
-            Err(error) => {
-                // The write may have landed. If this fails too, the leases expire.
-                let mut filter = ours;
-                filter.insert("_id", doc! { "$in": &ids });
-                let release = doc! { "$set": { "waiting": true }, "$unset": { "token": "", "leaseUntil": "" } };
-                let _ = self.write(session, vec![Statement::all(filter, release)]).await;
-                Err(error)
-            }
-        }
+        self.lease(claim).await
     }
 
     async fn renew(

@@ -1,5 +1,6 @@
 //! The outbox in MongoDB: its settings and its schema.
 
+mod claims;
 mod documents;
 mod gates;
 mod history;

@@ -1,0 +1,68 @@
+//! Taking back the jobs whose worker died or froze.
+
+use super::source::MailSource;
+use crate::clock::Timestamp;
+use crate::mail::audit::{Entry, Stage};
+use crate::mail::store::{Guard, Update};
+use crate::mail::{Job, JobState, Progress, codes};
+use crate::worker::{Control, MAX_CRASHES, Source};
+use crate::{Failure, Result};
+
+const RECOVERY_PAGE: usize = 512;
+
+impl<S: Send + 'static> MailSource<S> {
+    /// Recovers a page of jobs, and says whether there were any.
+    pub(super) async fn take_back_expired(&self, control: &Control) -> Result<bool> {
+        let outbox = &self.worker.outbox;
+        let now = self.settings().clock.synced().await?;
+        let jobs = outbox.0.store.expired(&outbox.0.queue, now.into(), RECOVERY_PAGE).await?;
+        if jobs.is_empty() {
+            return Ok(false);
+        }
+        let keep_data = outbox.0.keep_data().await?;
+        // By revision, so that a checkpoint which lands after the read is not written over.
+        let recovery = |job: &Job| {
+            let guard = Guard::Revision(job.progress.revision.clone());
+            let update = Update::new(job.id.clone(), guard, after_expiry(job, now));
+            Update { drop_data: keep_data.drops(update.progress.state), ..update }
+        };
+        let updates: Vec<_> = jobs.iter().map(recovery).collect();
+        let applied = outbox.0.store.update(&updates).await?;
+        let mut entries = Vec::new();
+        for ((job, Update { progress, .. }), _) in
+            jobs.iter().zip(updates).zip(&applied).filter(|(_, applied)| **applied)
+        {
+            tracing::warn!(job = %job.id, state = %progress.state, "took back a mail whose lease had expired");
+            if progress.state != JobState::Queued {
+                control.count(&self.settings().meter, |report| report.dead += 1);
+                let entry =
+                    Entry::new(job, Stage::reaching(progress.state), progress.attempts, now.into());
+                entries.push(Entry { failure: progress.failures.last().cloned(), ..entry });
+            }
+        }
+        if let Err(error) = outbox.record(entries).await {
+            control.report_error(&self.settings().name, "audit", &error);
+        }
+        Ok(applied.contains(&true))
+    }
+}
+
+/// What becomes of a job whose lease has expired.
+fn after_expiry(job: &Job, now: Timestamp) -> Progress {
+    let mut progress = job.progress.clone();
+    if progress.state == JobState::Sending {
+        progress.attempts = progress.attempts.saturating_add(1);
+        progress.record(Failure::new(
+            codes::ABORTED,
+            "its worker died or froze while handing it over",
+            now,
+        ));
+        progress.unanswered(now.into())
+    } else if progress.crashes >= MAX_CRASHES {
+        let problem = format!("{MAX_CRASHES} workers in a row died before they could hand it over");
+        progress.record(Failure::new(codes::REDELIVERY_EXHAUSTED, problem, now));
+        progress.given_up(now.into())
+    } else {
+        Progress { suspect: true, ..progress.waiting() }
+    }
+}
