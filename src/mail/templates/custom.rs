@@ -3,7 +3,7 @@
 use std::any::type_name;
 use std::sync::Arc;
 
-use minijinja::value::Rest;
+use minijinja::value::{Rest, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -35,8 +35,9 @@ impl TemplateCall {
         self.locale.as_deref()
     }
 
-    fn new(state: &State, arguments: &[Value]) -> Result<Self, Error> {
-        let arguments: Result<_, _> = arguments.iter().map(|value| to_json(state, value)).collect();
+    fn new(state: &State, arguments: Rest<ValueOrKwargs>) -> Result<Self, Error> {
+        let arguments: Result<_, _> =
+            arguments.into_values().iter().map(|value| to_json(state, value)).collect();
         let locale = state.env().globals().find(|(name, _)| *name == LOCALE);
         Ok(Self { arguments: arguments?, locale: locale.map(|(_, locale)| locale.to_string()) })
     }
@@ -55,8 +56,8 @@ pub(super) fn add_filter<T: DeserializeOwned, R: Serialize>(
 ) {
     environment.add_filter(
         name.to_owned(),
-        move |state: &State, input: &Value, rest: Rest<Value>| {
-            let call = TemplateCall::new(state, &rest)?;
+        move |state: &State, input: &Value, rest: Rest<ValueOrKwargs>| {
+            let call = TemplateCall::new(state, rest)?;
             let input = decode(&to_json(state, input)?, "its input");
             to_value(input.and_then(|input| filter(input, &call)))
         },
@@ -68,9 +69,12 @@ pub(super) fn add_function<R: Serialize>(
     name: &str,
     function: Arc<impl Fn(&TemplateCall) -> Result<R, BoxError> + Send + Sync + 'static>,
 ) {
-    environment.add_function(name.to_owned(), move |state: &State, arguments: Rest<Value>| {
-        to_value(function(&TemplateCall::new(state, &arguments)?))
-    });
+    environment.add_function(
+        name.to_owned(),
+        move |state: &State, arguments: Rest<ValueOrKwargs>| {
+            to_value(function(&TemplateCall::new(state, arguments)?))
+        },
+    );
 }
 
 fn to_json(state: &State, value: &Value) -> Result<Json, Error> {

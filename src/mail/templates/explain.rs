@@ -16,9 +16,16 @@ pub(super) fn because(reason: impl Into<String>) -> Error {
 }
 
 /// No values are involved in compiling, so the detail is safe to show.
-pub(super) fn syntax_error(error: &Error, file: &str) -> String {
+pub(super) fn syntax_error(error: &Error, file: &str, source: &str) -> String {
     let detail = error.detail().unwrap_or_default();
-    let hint = if detail.contains("comment") { "; in CSS, write `{#` as `{ #`" } else { "" };
+    let line = source.lines().nth(error.line().unwrap_or(1).saturating_sub(1)).unwrap_or_default();
+    let hint = if line.contains(['\u{a0}', '‘', '’', '“', '”']) {
+        "; the line has a no-break space or a curly quote, which cannot stand inside a tag"
+    } else if source.rsplit_once("{#").is_some_and(|(_, rest)| !rest.contains("#}")) {
+        "; `{#` begins a comment, so in CSS write it as `{ #`"
+    } else {
+        ""
+    };
     format!("{}: {detail}{hint}", place(error, file))
 }
 

@@ -138,8 +138,8 @@ impl Templates {
             let text = values::with_comparable_none(text);
             plain
                 .add_template_owned(name.to_owned(), text.clone())
-                .and_then(|()| html.add_template_owned(name.to_owned(), text))
-                .map_err(|error| explain::syntax_error(&error, name))
+                .and_then(|()| html.add_template_owned(name.to_owned(), text.clone()))
+                .map_err(|error| explain::syntax_error(&error, name, &text))
         });
         Self { files: Arc::new(files), plain: Arc::new(plain), html: Arc::new(html) }
     }

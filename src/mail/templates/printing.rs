@@ -6,6 +6,7 @@ use minijinja::value::{Kwargs, StringInput, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, State, Value, filters};
 
 use super::explain::because;
+use super::values::require_given;
 
 pub(super) fn install(environment: &mut Environment<'static>) {
     environment.set_formatter(|output, state, value| {
@@ -54,7 +55,12 @@ fn escape_html(text: &str) -> String {
 }
 
 fn string(state: &State, value: &Value) -> Result<Value, Error> {
-    super::values::require_given(state, value)?;
+    require_given(state, value)?;
+    as_string(value)
+}
+
+/// Keeps the mark of text that is safe already.
+fn as_string(value: &Value) -> Result<Value, Error> {
     if value.as_str().is_some() { Ok(value.clone()) } else { to_text(value).map(Value::from) }
 }
 
@@ -76,10 +82,10 @@ fn join(
     attribute: Option<&str>,
     options: Kwargs,
 ) -> Result<Value, Error> {
-    super::values::require_given(state, list)?;
+    require_given(state, list)?;
     if attribute.is_some() || options.has("attribute") {
         return filters::join(state, list, separator, attribute, options);
     }
-    let texts: Result<Vec<_>, _> = list.try_iter()?.map(|item| string(state, &item)).collect();
+    let texts: Result<Vec<_>, _> = list.try_iter()?.map(|item| as_string(&item)).collect();
     filters::join(state, &Value::from(texts?), separator, None, options)
 }

@@ -8,8 +8,8 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use minijinja::machinery::{Token, tokenize};
-use minijinja::value::{Serde, StringInput};
-use minijinja::{Environment, Error, State, Value};
+use minijinja::value::{Rest, Serde, StringInput, ValueOrKwargs};
+use minijinja::{Environment, Error, State, Value, filters};
 use mongodb::bson::{Bson, DateTime};
 use serde::Deserialize;
 use serde_json::{Map, Value as Json};
@@ -32,6 +32,26 @@ pub(super) fn install(environment: &mut Environment<'static>) {
     environment.add_test("none", |state: &State, value: &Value| {
         value.is_none() || (value.is_undefined() && require_given(state, value).is_ok())
     });
+    environment.add_filter("map", map);
+}
+
+/// The built-in `map(attribute=..)` turns null into a name that was never given. This turns it back.
+fn map(
+    state: &mut State,
+    list: Value,
+    arguments: Rest<ValueOrKwargs>,
+) -> Result<Vec<Value>, Error> {
+    let options = Rest(arguments.to_vec()).into_values().pop().unwrap_or_default();
+    let path = options.get_attr("attribute").unwrap_or_default();
+    let mut mapped = filters::map(state, list.clone(), arguments)?;
+    if let Some(path) = path.as_str() {
+        for (value, item) in mapped.iter_mut().zip(list.try_iter()?) {
+            if value.is_undefined() {
+                *value = path.split('.').try_fold(item, |it, name| it.get_attr(name))?;
+            }
+        }
+    }
+    Ok(mapped)
 }
 
 /// A template's source with each `none` beside `==` or `!=` replaced by `null`, which is as long.

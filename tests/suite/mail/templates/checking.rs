@@ -27,6 +27,14 @@ fn check_names_what_is_missing_even_in_a_branch_that_is_not_taken() -> Test {
 }
 
 #[test]
+fn a_character_that_came_with_pasted_text_is_named() {
+    for source in ["Dear\n{{\u{a0}name }}", "{{ name | default(“you”) }}"] {
+        let error = Templates::embedded([("t.txt", source)]).unwrap_err().to_string();
+        assert!(error.contains("a no-break space or a curly quote"), "{error}");
+    }
+}
+
+#[test]
 fn check_passes_whatever_can_work() -> Test {
     for source in [
         "{% include 'none.html' ignore missing %}{% include ['none.html', 'macros.html'] %}",

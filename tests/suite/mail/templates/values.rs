@@ -81,6 +81,7 @@ async fn a_map_or_a_list_is_never_printed() {
         ("{{ list }}", "a list cannot be printed"),
         ("{{ list | string }}", "a list cannot be printed"),
         ("{{ list | join(', ') }}", "a map cannot be printed"),
+        ("{{ list | map(attribute='nmae') | first }}", "undefined value"),
         ("{{ nmae | e }}", "undefined value"),
     ] {
         let error = html(only(source), &values).await.expect_err(source).to_string();
@@ -145,5 +146,33 @@ async fn filters_and_functions_get_typed_values_and_the_locale() -> Test {
         let error = html(templates(source), &values).await.unwrap_err().to_string();
         assert!(error.contains(expected) && !error.contains("secret"), "{error}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn null_and_booleans_keep_their_meaning_through_the_filters_for_lists() -> Test {
+    let values = json!({ "paid": true, "users": [{ "name": "Ada" }, { "name": null }] });
+    for (source, expected) in [
+        ("{{ [paid, false] | join('-') }}", "true-false"),
+        ("{{ users | join('-', attribute='name') }}", "Ada-"),
+        ("{{ users | map(attribute='name') | join('-') }}", "Ada-"),
+        ("{{ users | selectattr('name', 'none') | list | length }}", "1"),
+        ("{% for name in users | map(attribute='name') %}[{{ name }}]{% endfor %}", "[Ada][]"),
+        ("{{ users | map(attribute='name', default='?') | map('upper') | join }}", "ADA?"),
+        ("{{ users | selectattr('name') | list | length }}", "1"),
+        ("{{ users[1]['name'] }}{{ (users | last).name }}{{ users[1] | attr('name') }}.", "."),
+    ] {
+        assert_eq!(html(only(source), &values).await.expect(source), expected, "{source}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn named_arguments_come_as_one_map() -> Test {
+    let templates = only("{{ days(1, weeks=2) }}").function("days", |call| {
+        let named: std::collections::HashMap<String, u32> = call.argument(1)?;
+        Ok(call.argument::<u32>(0)? + 7 * named["weeks"])
+    });
+    assert_eq!(html(templates, &()).await?, "15");
     Ok(())
 }
