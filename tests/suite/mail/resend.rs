@@ -120,6 +120,35 @@ async fn each_published_answer_is_laid_at_the_right_door() {
 }
 
 #[tokio::test]
+async fn a_request_in_doubt_is_repeated_under_its_key_and_through_no_other_transport() {
+    let failing = (500, "application_error");
+    let limited = (429, "rate_limit_exceeded");
+    let concurrent = (409, "concurrent_idempotent_requests");
+    let cases: [(&[_], _); _] = [
+        (&[failing, failing, failing, (200, "")], JobState::Accepted),
+        // A refusal of the repeat says nothing about the first request.
+        (&[(502, ""), limited, concurrent, (200, "")], JobState::Accepted),
+        (&[failing, (409, "invalid_idempotent_request")], JobState::DeliveryUnknown),
+        // Three hours apart, eight requests fit into the 23 for which the key is trusted.
+        (&[failing; 8], JobState::DeliveryUnknown),
+    ];
+    for (answers, expected) in cases {
+        let desk = Desk::new().await;
+        let (transport, requests) = resend(answers).await;
+        let next = MemoryTransport::new();
+        let id = desk.send(hello("x").max_attempts(1)).await;
+        for _ in 0..10 {
+            desk.drain(Failover::new(transport.clone()).or(next.clone())).await;
+            desk.clock.advance(3 * HOUR);
+        }
+        assert_eq!(desk.job(&id).await.state(), expected, "{answers:?}");
+        let requests = requests.lock().unwrap();
+        assert_eq!((requests.len(), next.sent().len()), (answers.len(), 0), "{answers:?}");
+        assert!(requests.iter().all(|request| *request == requests[0]));
+    }
+}
+
+#[tokio::test]
 async fn retry_after_may_be_a_date() -> Test {
     let date = httpdate::fmt_http_date(std::time::SystemTime::now() + 2 * HOUR);
     let busy = post(async move || (StatusCode::TOO_MANY_REQUESTS, [("retry-after", date)]));

@@ -38,7 +38,10 @@ struct State {
 
 impl Server {
     pub async fn start() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        Self::on(TcpListener::bind("127.0.0.1:0").await.unwrap())
+    }
+
+    pub fn on(listener: TcpListener) -> Self {
         let (port, log, state) =
             (listener.local_addr().unwrap().port(), Log::default(), Arc::<Mutex<State>>::default());
         let shared = (log.clone(), state.clone());

@@ -3,6 +3,7 @@
 mod login;
 mod replies;
 mod session;
+mod with_worker;
 
 use futures::future::join_all;
 

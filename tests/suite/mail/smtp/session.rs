@@ -7,7 +7,7 @@ fn sent(server: &Server, command: &str) -> String {
 }
 
 /// Moves Tokio's clock, which must run while a socket is awaited.
-async fn skip(time: std::time::Duration) {
+pub(super) async fn skip(time: std::time::Duration) {
     tokio::time::pause();
     tokio::time::advance(time).await;
     tokio::time::resume();
