@@ -202,7 +202,16 @@ impl std::fmt::Display for Address {
 
 /// Text with every word that holds an `@` left out. Providers quote addresses in their replies.
 pub(super) fn without_addresses(text: &str) -> String {
-    let words =
-        text.split_whitespace().map(|word| if word.contains('@') { "<address>" } else { word });
-    Vec::from_iter(words).join(" ")
+    let mut words: Vec<&str> = Vec::new();
+    for word in text.split_whitespace() {
+        // A quoted local part with spaces in it began in an earlier word.
+        if word.contains("\"@")
+            && word.matches('"').count() == 1
+            && let Some(start) = words.iter().rposition(|earlier| earlier.contains('"'))
+        {
+            words.truncate(start);
+        }
+        words.push(if word.contains('@') { "<address>" } else { word });
+    }
+    words.join(" ")
 }

@@ -74,11 +74,16 @@ fn no_recipient_is_dropped_or_changed_in_silence() {
 }
 
 #[tokio::test]
-async fn a_quoted_local_part_reaches_the_server_as_it_is() -> Test {
+async fn a_quoted_local_part_reaches_the_server_and_stays_out_of_errors() -> Test {
     let server = script::Server::start().await;
-    let mail = hello("x").to("\"mary ann\"@my--shop.test");
-    drop(send(&server.transport(), &message(mail).await).await?);
+    let mail = Mail::with_subject("x").text("x").to("\"mary ann\"@my--shop.test");
+    let message = message(mail).await;
+    drop(send(&server.transport(), &message).await?);
     assert_eq!(server.log.count("RCPT TO:<\"mary ann\"@my--shop.test>"), 1);
+
+    server.once("RCPT", script::Act::Reply(b"550 <\"mary ann\"@my--shop.test> is unknown"));
+    let error = send(&server.transport(), &message).await.unwrap_err();
+    assert_eq!(error.message, "RCPT TO: the server answered 550 <address> is unknown");
     Ok(())
 }
 
