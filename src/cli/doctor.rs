@@ -33,6 +33,11 @@ pub(super) async fn run(place: &Place, terminal: Terminal) -> anyhow::Result<()>
     let server = checkup::server(&db).await?;
     let collections = place.schema_in_use(&db).await?;
     findings.of_server(&server);
+    if !checkup::can_kill_sessions(&db).await? {
+        let text = "the server refuses `killSessions`, so what a dead worker's transaction holds \
+                    goes on only when the server ends that, after up to 90 seconds";
+        findings.add("recovery", Status::Warning, text);
+    }
     let may_work = findings.of_privileges(&db, &collections).await?;
     let is_set_up = may_work && findings.of_schema(&db, &collections).await?;
     if is_set_up {

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use mongodb::Database;
 use mongodb::bson::{Bson, Document, doc};
+use uuid::Uuid;
 
-use super::{CollectionSchema, Schema, Topology, hello};
+use super::{CollectionSchema, Schema, Topology, hello, kill_sessions};
 use crate::task::{DATABASE_WAIT, insist};
 use crate::{Error, Result};
 
@@ -36,6 +37,12 @@ pub(crate) async fn server(db: &Database) -> Result<Server> {
         members: count("hosts") + count("passives"),
         arbiters: count("arbiters"),
     })
+}
+
+/// Whether the server lets this client end the transactions of a worker that has died.
+pub(crate) async fn can_kill_sessions(db: &Database) -> Result<bool> {
+    let kill = |db: Database| async move { kill_sessions(db.client(), &[Uuid::new_v4()]).await };
+    insist(DATABASE_WAIT, || kill(db.clone())).await
 }
 
 pub(crate) async fn collection_names(db: &Database) -> Result<Vec<String>> {

@@ -99,6 +99,24 @@ pub(crate) fn code_of(error: &mongodb::error::Error) -> Option<i32> {
     }
 }
 
+/// Whether the server does not offer a command to this client, and never will.
+pub(crate) fn is_not_offered(error: &mongodb::error::Error) -> bool {
+    const COMMAND_NOT_FOUND: i32 = 59;
+    const NOT_SUPPORTED: i32 = 115;
+    const OUTSIDE_STABLE_API: i32 = 323;
+    const ATLAS_SHARED_TIER: i32 = 8000;
+    matches!(
+        code_of(error),
+        Some(
+            UNAUTHORIZED
+                | COMMAND_NOT_FOUND
+                | NOT_SUPPORTED
+                | OUTSIDE_STABLE_API
+                | ATLAS_SHARED_TIER
+        )
+    )
+}
+
 /// Everything that a cursor yields. The query's own limit bounds it.
 pub(crate) async fn collect<D: DeserializeOwned, T: From<D>>(
     mut cursor: SessionCursor<D>,

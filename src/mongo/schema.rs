@@ -174,7 +174,9 @@ fn directions(keys: &Document) -> impl Iterator<Item = (&String, Option<bool>)> 
 fn behaviour(index: &IndexModel) -> impl PartialEq + use<> {
     let options = index.options.clone().unwrap_or_default();
     let flags = [options.unique, options.sparse, options.hidden].map(|flag| flag == Some(true));
-    (options.partial_filter_expression, options.expire_after, options.collation.is_some(), flags)
+    // From 9.0 on, the server lists a plain index with the collation that compares bytes.
+    let is_collated = options.collation.is_some_and(|collation| collation.locale != "simple");
+    (options.partial_filter_expression, options.expire_after, is_collated, flags)
 }
 
 fn name_of(index: &IndexModel) -> &str {
@@ -186,4 +188,20 @@ fn describe(index: &IndexModel) -> String {
         index.options.as_ref().and_then(|options| options.partial_filter_expression.as_ref());
     let partial = only.map(|only| format!(", partial on {only}")).unwrap_or_default();
     format!("`{}` ({}{partial})", name_of(index), index.keys)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_index_that_is_listed_with_the_simple_collation_is_the_plain_one() {
+        let wanted = index("type", doc! { "type": 1 }, None);
+        let listed = |locale| {
+            let spec = doc! { "v": 2, "key": { "type": 1 }, "name": "type", "collation": { "locale": locale } };
+            [crate::mongo::decode::<IndexModel>(spec).unwrap()]
+        };
+        assert!(is_present("events", &wanted, &listed("simple")).unwrap());
+        assert!(is_present("events", &wanted, &listed("de")).is_err());
+    }
 }

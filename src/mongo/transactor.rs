@@ -26,7 +26,7 @@ use mongodb::options::{
 use mongodb::{Client, ClientSession, Collection};
 use uuid::Uuid;
 
-use super::{binary, code_of};
+use super::{binary, code_of, is_not_offered};
 use crate::session::{CommitError, Transactor};
 use crate::{Error, Result};
 
@@ -45,17 +45,15 @@ const TOO_MANY_MEMBERS: u32 = 99;
 const NO_TIME_LIMIT: Duration = Duration::ZERO;
 const TOO_LONG: Duration = Duration::from_millis(1 << 31);
 
-/// The driver has no accessor for this. Neither call here reaches the server.
+/// The driver has no accessor for this, but refuses to start a second transaction. Neither call here
+/// reaches the server. It refuses on a standalone server too, so rule that out first.
 pub(crate) async fn in_transaction(session: &mut ClientSession) -> bool {
-    match session.start_transaction().await {
+    match session.start_transaction().write_concern(WriteConcern::majority()).await {
         Ok(()) => {
             let _ = session.abort_transaction().await;
             false
         }
-        Err(error) => matches!(
-            &*error.kind,
-            ErrorKind::Transaction { message, .. } if message.contains("already in progress")
-        ),
+        Err(error) => matches!(*error.kind, ErrorKind::Transaction { .. }),
     }
 }
 
@@ -231,16 +229,22 @@ impl Transactor<ClientSession> for MongoTransactor {
     }
 
     async fn kill(&self, sessions: &[Uuid]) -> Result<()> {
-        kill_sessions(self.collection.client(), sessions).await
+        kill_sessions(self.collection.client(), sessions).await.map(drop)
     }
 }
 
-pub(crate) async fn kill_sessions(client: &Client, sessions: &[Uuid]) -> Result<()> {
+/// Ends these sessions' transactions, and says whether the server offers that. Where it does not,
+/// it ends them by itself within a minute and a half.
+pub(crate) async fn kill_sessions(client: &Client, sessions: &[Uuid]) -> Result<bool> {
     // An empty list would kill every session of this user.
-    if !sessions.is_empty() {
-        let distinct = BTreeSet::from_iter(sessions);
-        let ids: Vec<_> = distinct.into_iter().map(|id| doc! { "id": binary(*id) }).collect();
-        client.database("admin").run_command(doc! { "killSessions": ids }).await?;
+    if sessions.is_empty() {
+        return Ok(true);
     }
-    Ok(())
+    let distinct = BTreeSet::from_iter(sessions);
+    let ids: Vec<_> = distinct.into_iter().map(|id| doc! { "id": binary(*id) }).collect();
+    match client.database("admin").run_command(doc! { "killSessions": ids }).await {
+        Ok(_) => Ok(true),
+        Err(error) if is_not_offered(&error) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
 }

@@ -58,7 +58,7 @@ pub(crate) trait Transactor<S>: Send + Sync + 'static {
     async fn abort(&self, session: &mut S);
     /// Aborts, and makes sure of it although an operation may still be on its way.
     async fn reset(&self, session: &mut S);
-    /// Ends the transactions of other processes' sessions.
+    /// Ends the transactions of other processes' sessions, where the server offers that.
     async fn kill(&self, sessions: &[Uuid]) -> Result<()>;
 }
 

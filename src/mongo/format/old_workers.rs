@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use mongodb::bson::{Bson, Document, doc};
-use mongodb::options::ReadPreference;
+use mongodb::options::{ReadConcern, ReadPreference};
 
 use super::Format;
 use crate::clock::Timestamp;
-use crate::mongo::{READ_TIME, ServerClock, code_of};
+use crate::mongo::{READ_TIME, ServerClock, is_not_offered};
 use crate::{Result, limits};
 
 /// A change stream is out of sight between two of its requests, so it is looked for twice.
@@ -76,10 +76,10 @@ async fn cursor_requests(format: &Format) -> Result<Vec<Document>> {
             doc! { "$match": { "op": "getmore", "ns": &namespace } },
             doc! { "$limit": 100 },
         ];
-        let query = admin.aggregate(pipeline).read_concern(mongodb::options::ReadConcern::local());
+        let query = admin.aggregate(pipeline).read_concern(ReadConcern::local());
         match query.selection_criteria(ReadPreference::Primary.into()).await {
             Ok(requests) => return Ok(requests.try_collect().await?),
-            Err(refusal) if code_of(&refusal).is_some() => {}
+            Err(refusal) if is_not_offered(&refusal) => {}
             Err(error) => return Err(error.into()),
         }
     }

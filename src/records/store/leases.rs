@@ -120,7 +120,7 @@ impl Records {
                 _ => None,
             }
         });
-        mongo::kill_sessions(self.db.client(), &Vec::from_iter(sessions)).await
+        mongo::kill_sessions(self.db.client(), &Vec::from_iter(sessions)).await.map(drop)
     }
 
     /// Patches each record that is expired, and under the same lease as when it was read.

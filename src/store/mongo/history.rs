@@ -6,17 +6,17 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use mongodb::ClientSession;
-use mongodb::bson::{self, Bson, Document, doc};
-use mongodb::options::{ReadConcern, ReadPreference};
+use mongodb::bson::{self, Document, doc};
+use mongodb::options::{Hint, ReadConcern, ReadPreference};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::deliveries::Grouped;
 use super::{MongoStore, documents, indexes};
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::mongo::{
-    self, READ_TIME, Statement, UNAUTHORIZED, binary, code_of, collect, first, int, one_batch,
-    uuid_of,
+    self, READ_TIME, Statement, binary, collect, first, int, is_not_offered, one_batch, uuid_of,
 };
 use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, StoredEvent};
 
@@ -24,8 +24,6 @@ type Conn<'s> = crate::session::Conn<'s, ClientSession>;
 
 /// The server merges at most 200 sorted ranges, and each type takes two.
 const TYPES_PER_QUERY: usize = 64;
-/// What Atlas answers to a command that a shared tier does not offer.
-const NOT_OFFERED: i32 = 8000;
 
 #[derive(Deserialize)]
 struct ReplayDocument {
@@ -67,7 +65,7 @@ impl History<ClientSession> for MongoStore {
         }
         let types = match &query.types {
             Some(types) => types.clone(),
-            None => self.distinct(conn, "type", doc! {}).await?,
+            None => self.event_types(conn).await?,
         };
         let mut events = Vec::new();
         for types in types.chunks(TYPES_PER_QUERY) {
@@ -133,7 +131,7 @@ impl History<ClientSession> for MongoStore {
         let query = admin.aggregate(pipeline).read_concern(ReadConcern::local());
         match query.selection_criteria(ReadPreference::Primary.into()).await {
             Ok(mut found) => Ok(Some(found.try_next().await?.is_some())),
-            Err(error) if matches!(code_of(&error), Some(UNAUTHORIZED | NOT_OFFERED)) => Ok(None),
+            Err(error) if is_not_offered(&error) => Ok(None),
             Err(error) => Err(error.into()),
         }
     }
@@ -191,7 +189,7 @@ impl History<ClientSession> for MongoStore {
     async fn delete_unused(&self, conn: &mut Conn<'_>, counters: &[KeyCounter]) -> Result<u64> {
         let keys =
             doc! { "$exists": true, "$in": Vec::from_iter(counters.iter().map(|it| &it.key)) };
-        let used = self.distinct(conn, "key", doc! { "key": keys }).await?;
+        let used = self.distinct(conn, "key", keys, indexes::key()).await?;
         let used: HashSet<_> = used.into_iter().collect();
         let unchanged =
             |it: &KeyCounter| doc! { "_id": &it.key, "sequence": it.sequence, "at": it.at };
@@ -206,15 +204,42 @@ impl History<ClientSession> for MongoStore {
 }
 
 impl MongoStore {
+    async fn event_types(&self, conn: &mut Conn<'_>) -> Result<Vec<String>> {
+        if !self.is_sharded {
+            return self.distinct(conn, "type", doc! { "$gte": "" }, indexes::event_type()).await;
+        }
+        // A shard cannot skip from value to value within one query.
+        let mut types = Vec::<String>::new();
+        loop {
+            let next = doc! { "type": { "$gt": types.last().map_or("", String::as_str) } };
+            let options = first(1, indexes::event_type(), doc! { "type": 1 });
+            match self.find_envelopes(conn, next, options).await?.pop() {
+                Some(event) => types.push(event.event_type),
+                None => return Ok(types),
+            }
+        }
+    }
+
+    /// The values of the first field of an index of events that meet a condition. The command
+    /// `distinct` is no part of the Stable API, and in just this form the server skips as well.
     async fn distinct(
         &self,
         conn: &mut Conn<'_>,
         field: &str,
-        filter: Document,
+        condition: Document,
+        index: Document,
     ) -> Result<Vec<String>> {
-        let query = self.events.distinct(field, filter).max_time(READ_TIME);
-        let values = self.schema.mend(query.session(&mut *conn.session).await).await?;
-        Ok(values.iter().filter_map(Bson::as_str).map(Into::into).collect())
+        let value = format!("${field}");
+        let pipeline = [
+            doc! { "$match": { field: condition } },
+            doc! { "$sort": { field: 1 } },
+            doc! { "$group": { "_id": &value, "value": { "$first": &value } } },
+        ];
+        let query = self.events.aggregate(pipeline).hint(Hint::Keys(index)).max_time(READ_TIME);
+        let cursor = query.with_type().session(&mut *conn.session).await;
+        let found =
+            collect::<Grouped<String>, Grouped<_>>(self.schema.mend(cursor).await?, conn.session);
+        Ok(found.await?.into_iter().map(|group| group.value).collect())
     }
 
     /// One of the small documents that lie beside the subscriptions.

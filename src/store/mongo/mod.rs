@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use mongodb::bson::{Document, doc};
-use mongodb::options::TransactionOptions;
+use mongodb::options::{TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
 
 use super::{Backend, EventStore, IdGenerator, uuid_v7};
@@ -210,7 +210,8 @@ async fn has_bulk_write(keys: Collection<Document>) -> Result<bool> {
     use mongodb::options::DeleteOneModel;
 
     let nothing = DeleteOneModel::builder().namespace(keys.namespace()).filter(doc! { "_id": 0 });
-    match keys.client().bulk_write([nothing.build()]).await.map_err(Error::from) {
+    let probe = keys.client().bulk_write([nothing.build()]).write_concern(WriteConcern::majority());
+    match probe.await.map_err(Error::from) {
         Ok(_) => Ok(true),
         Err(error) if error.is_passing() => Err(error),
         Err(Error::Database(error))

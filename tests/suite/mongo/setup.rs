@@ -2,8 +2,11 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use mongodb::IndexModel;
-use mongodb::options::{IndexOptions, ReadConcern, ReadPreference, TransactionOptions};
+use mongodb::options::{
+    ClientOptions, IndexOptions, ReadConcern, ReadPreference, TransactionOptions, WriteConcern,
+};
+use mongodb::{Client, IndexModel};
+use relaybus::testing::{ManualClock, MongoServer, TestBus};
 
 use super::*;
 
@@ -104,5 +107,37 @@ async fn setup_creates_a_manual_schema_for_mail_too() -> Test {
     assert!(matches!(connect().await, Err(Error::Schema { .. })));
     audit.setup().await?;
     assert!(connect().await?.is_idle().await?);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_options_of_the_client_change_nothing() -> Test {
+    let uri = MongoServer::shared().await?.uri();
+    let with = async |w| {
+        let mut options = ClientOptions::parse(uri).await?;
+        options.write_concern = Some(WriteConcern::nodes(w));
+        Client::with_options(options)
+    };
+    for client in [with(0).await?, with(40).await?, topology::strict(uri).await] {
+        let (owner, log) = (TestDatabase::new().await?, Log::default());
+        let db = client.database(owner.name());
+        let kit = TestBus::new(MongoEventStore::new(&db), ManualClock::new()).await?;
+        let (bus, ops) = (kit.bus(), kit.bus().operator());
+        kit.subscribe(recorder("s", &log)).await?;
+        publish(bus, ["a1"]).await?;
+        let mut session = client.start_session().await?;
+        let outside = bus.join(&mut session).publish(note("a2")).await;
+        assert!(matches!(outside, Err(Error::NoTransaction)), "{outside:?}");
+        kit.drain().await?;
+
+        kit.clock().advance(HOUR);
+        assert_eq!(ops.events(&Events::all()).await?.items.len(), 1);
+        assert_eq!(ops.replay("s").rerun().await?.reset, 1);
+        kit.drain().await?;
+        assert_eq!(log.all(), ["a1", "a1"]);
+        assert_eq!(ops.purge(Retention::default()).idle_keys(MINUTE).await?.keys, 0);
+        kit.clock().advance(8 * DAY);
+        assert_eq!(ops.purge(Retention::default()).idle_keys(MINUTE).await?.keys, 1);
+    }
     Ok(())
 }

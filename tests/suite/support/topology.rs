@@ -1,11 +1,13 @@
 //! Where the contract runs: on the shared server, unless `RELAYBUS_TOPOLOGY` names a cluster.
+//! With `strict` it stays there, and gets a client with the strict Stable API.
 
 use std::ops::Deref;
 
 use mongodb::bson::doc;
+use mongodb::options::{ClientOptions, ServerApi, ServerApiVersion};
 use mongodb::{Client, Database};
 use relaybus::MongoEventStore;
-use relaybus::testing::TestDatabase;
+use relaybus::testing::{MongoServer, TestDatabase};
 use tokio::sync::OnceCell;
 
 use super::cluster::Cluster;
@@ -25,9 +27,16 @@ impl Deployment {
                 let db = TestDatabase::new().await.unwrap();
                 return Self { db: db.clone(), _as_owner: db };
             }
+            Ok("strict") => {
+                let owner = TestDatabase::new().await.unwrap();
+                let uri = MongoServer::shared().await.unwrap().uri();
+                return Self { db: strict(uri).await.database(owner.name()), _as_owner: owner };
+            }
             Ok("login") => false,
             Ok("sharded") => true,
-            Ok(other) => panic!("RELAYBUS_TOPOLOGY is {other:?}; use shared, login or sharded"),
+            Ok(other) => {
+                panic!("RELAYBUS_TOPOLOGY is {other:?}; use shared, strict, login or sharded")
+            }
         };
         let start = async || match is_sharded {
             true => Cluster::sharded().await.with_logins().await,
@@ -48,6 +57,17 @@ impl Deployment {
         );
         Self { db, _as_owner: owner }
     }
+}
+
+/// A client that the server refuses everything outside the Stable API.
+pub async fn strict(uri: &str) -> Client {
+    let mut options = ClientOptions::parse(uri).await.unwrap();
+    options.server_api =
+        Some(ServerApi::builder().version(ServerApiVersion::V1).strict(true).build());
+    let client = Client::with_options(options).unwrap();
+    let outside = client.database("admin").run_command(doc! { "buildInfo": 1 }).await;
+    assert!(outside.is_err(), "the client is not strict");
+    client
 }
 
 pub async fn shard(db: &Database) {

@@ -11,6 +11,7 @@
 mod pages;
 mod quiet;
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
@@ -21,8 +22,10 @@ use self::pages::Pager;
 use super::{OnProgress, Operator, Retained};
 use crate::clock::Timestamp;
 use crate::store::{Amendment, Gate, Plan, Subscription};
-use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
+
+/// By default, MongoDB lets a transaction live for a minute and looks at that twice a minute.
+const TRANSACTION_LIFE: Duration = Duration::from_secs(90);
 
 /// A replay that runs when it is awaited. See [`Operator::replay`].
 #[must_use = "a replay runs only when it is awaited"]
@@ -138,11 +141,10 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         let Some((subscription, plan)) = self.begin().await? else { return Ok(progress) };
         progress.generation = subscription.generation;
         // First, since this ends a transaction that would otherwise be waited for.
-        let mut pager = Pager::new(&operator.bus, subscription.clone(), plan.clone()).await?;
+        let pager = Arc::new(Pager::new(&operator.bus, subscription.clone(), plan.clone()).await?);
         operator.await_quiet(&subscription).await?;
         loop {
-            let mark;
-            (pager, mark) = detached(3 * DATABASE_WAIT, pager.next()).await?;
+            let mark = pager.next().await?;
             (progress.added, progress.reset) = (mark.added, mark.reset);
             progress.reached = (!mark.event.is_empty()).then(|| mark.at.into());
             (self.on_progress)(&progress);

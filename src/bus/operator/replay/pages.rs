@@ -3,12 +3,13 @@
 //! Each page is one transaction, which also moves the replay's mark. So two processes that work on
 //! one replay never do a page twice, and none does a page after the last.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::FutureExt;
+use tokio::time::Instant;
 
-use super::{overtaken, refusal};
+use super::{TRANSACTION_LIFE, overtaken, refusal};
 use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
 use crate::store::{
@@ -44,11 +45,23 @@ impl<S: Send + 'static> Pager<S> {
         .await
     }
 
-    pub async fn next(self) -> Result<(Self, ReplayMark)> {
+    /// Does the next page. If a replay was cut off in a transaction that cannot be killed, that
+    /// conflicts with every page until the server ends it.
+    pub async fn next(self: &Arc<Self>) -> Result<ReplayMark> {
+        let started = Instant::now();
+        loop {
+            match detached(3 * DATABASE_WAIT, self.clone().try_next()).await {
+                Err(Error::Deadline { .. }) if started.elapsed() < TRANSACTION_LIFE => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn try_next(self: Arc<Self>) -> Result<ReplayMark> {
         let mut session = lock(&self.session).take().ok_or(Error::NoTransaction)?;
         let outcome = session.transact(&self, |pager, session| pager.step(session).boxed()).await;
         *lock(&self.session) = Some(session);
-        Ok((self, outcome?))
+        outcome
     }
 
     async fn step(&self, session: &mut Session<S>) -> Result<ReplayMark> {

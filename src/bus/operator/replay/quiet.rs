@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Operator, refusal};
+use super::{Operator, TRANSACTION_LIFE, refusal};
 use crate::bus::expiry::{TakenBack, portions, session_of};
 use crate::store::{DeliveryState, Effect, Listing, Subscription};
 use crate::{RelayBus, Result};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
-/// By default, MongoDB lets a transaction live for a minute and looks at that twice a minute.
-const TRANSACTION_LIFE: Duration = Duration::from_secs(90);
 const PATIENCE: Duration = Duration::from_secs(600);
 /// This long after its stored time, a registration has returned and its quick publishes have landed.
 const REGISTRATION_TIME: Duration = Duration::from_secs(20);
