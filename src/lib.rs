@@ -81,5 +81,7 @@ struct Manual;
 struct ManualWithAxum;
 
 #[cfg(all(doctest, feature = "mail"))]
+#[doc = include_str!("../docs/templates.md")]
+#[doc = include_str!("../docs/transports.md")]
 #[doc = include_str!("../docs/testing.md")]
 struct ManualWithMail;

@@ -5,7 +5,7 @@ use clap::{Args, Parser, Subcommand};
 use super::bulk::{Rebuild, Remove, Repair, Replay};
 use super::environment;
 use super::mail::MailCommand;
-use super::retention::Purge;
+use super::retention::{Purge, Settings};
 use super::serve::Serve;
 use crate::admin::input::{Paging, Search, Selection, Subject};
 
@@ -71,6 +71,8 @@ pub(super) enum Command {
     Replay(Replay),
     /// Delete finished events and their deliveries
     Purge(Purge),
+    /// Show how long events and mail are kept, or set that for every process
+    Retention(Settings),
     /// Build missing deliveries and key counters again from the events, after a drop or a partial restore
     Rebuild(Rebuild),
     /// Enqueue, send, inspect and repair mail

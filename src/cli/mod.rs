@@ -120,6 +120,7 @@ async fn run(Cli { prefix, queue, json, command }: Cli) -> anyhow::Result<()> {
         Command::Remove(it) => it.run(admin().await?, terminal).await,
         Command::Replay(it) => it.run(admin().await?, terminal).await,
         Command::Purge(it) => it.run(admin().await?, terminal).await,
+        Command::Retention(it) => it.run(admin().await?, terminal).await,
         Command::Rebuild(it) => it.run(admin().await?, terminal).await,
         Command::Mail(it) => it.run(&place, terminal).await,
         Command::Dashboard(it) => it.run(&place).await,

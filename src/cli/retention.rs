@@ -9,8 +9,11 @@ use serde_json::json;
 use super::Unfinished;
 use super::bulk::deliveries;
 use super::terminal::{Consent, Progress, Terminal, tell};
+use crate::admin::Answer;
+use crate::admin::input::named;
 use crate::admin::span::Span;
-use crate::{Retention, StoredRetention};
+use crate::mail::{KeepData, MailRetention};
+use crate::{Error, Retention, StoredRetention};
 
 type Admin = crate::admin::Admin<ClientSession>;
 
@@ -32,13 +35,37 @@ pub(super) struct Purge {
     consent: Consent,
 }
 
+#[derive(Args)]
+pub(super) struct Settings {
+    /// Keep completed and cancelled deliveries, and their events, this long
+    #[arg(long, value_name = "SPAN")]
+    finished: Option<Span>,
+    /// Purge dead letters too, after this long
+    #[arg(long, value_name = "SPAN")]
+    dead: Option<Span>,
+    /// Keep dead letters until somebody decides them
+    #[arg(long, conflicts_with = "dead")]
+    keep_dead: bool,
+    /// Keep accepted and cancelled mail this long
+    #[arg(long, value_name = "SPAN")]
+    accepted: Option<Span>,
+    /// Keep failed mail this long
+    #[arg(long, value_name = "SPAN")]
+    failed: Option<Span>,
+    /// Which finished mail keeps its addresses and content
+    #[arg(long, value_name = "WHICH", value_parser = ["none", "failed", "all"], ignore_case = true)]
+    keep_data: Option<String>,
+    #[command(flatten)]
+    consent: Consent,
+}
+
 fn retention(finished: Duration, dead: Option<Duration>) -> Retention {
     dead.map_or(Retention::of(finished), |dead| Retention::new(finished, dead))
 }
 
-fn describe(it: &StoredRetention) -> String {
-    let Some(finished) = it.finished.map(Span) else { return "every event".into() };
-    match it.dead.map(Span) {
+fn describe_events(finished: Option<Duration>, dead: Option<Duration>) -> String {
+    let Some(finished) = finished.map(Span) else { return "every event".into() };
+    match dead.map(Span) {
         Some(dead) => format!("finished events for {finished}, and dead letters for {dead}"),
         None => format!("finished events for {finished}, and dead letters until they are decided"),
     }
@@ -63,7 +90,7 @@ impl Purge {
             self.idle_keys.map(|idle| format!(" Keys idle for {idle} would begin at 1 again."));
         self.consent.ask(format!(
             "This would keep {}, and delete the rest.{}",
-            describe(&obeyed),
+            describe_events(obeyed.finished, obeyed.dead),
             keys.unwrap_or_default()
         ))?;
 
@@ -87,5 +114,106 @@ impl Purge {
         let left =
             "a subscriber awaits a replay, which stops every purge; `relaybus stats` names it";
         if it.stopped_by_replay { Err(Unfinished(left.into()).into()) } else { Ok(()) }
+    }
+}
+
+impl Settings {
+    pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
+        let events = self.for_events(&admin).await?;
+        let mail = self.for_mail(&admin).await?;
+        if events.is_some() || mail.is_some() {
+            let events = events.map(|(finished, dead)| describe_events(Some(finished), dead));
+            let kept = Vec::from_iter(events.into_iter().chain(mail.as_ref().map(describe_mail)));
+            let kept = kept.join("; and ");
+            self.consent.ask(format!("Every process would keep {kept}, and purge the rest."))?;
+            tell("A program that sets a longer retention stores it again when it next starts.");
+        }
+        if let Some((finished, dead)) = events {
+            admin.operator()?.set_retention(retention(finished, dead)).await?;
+        }
+        if let Some(mail) = mail {
+            admin.outbox()?.set_retention(mail).await?;
+        }
+        show(&admin, terminal).await
+    }
+
+    /// The periods for finished events and for dead letters, if a flag changes either.
+    async fn for_events(&self, admin: &Admin) -> Answer<Option<(Duration, Option<Duration>)>> {
+        if self.finished.is_none() && self.dead.is_none() && !self.keep_dead {
+            return Ok(None);
+        }
+        let stored = admin.operator()?.retention().await?;
+        let unset = || Error::invalid("retention", "none is stored yet; give --finished too");
+        let finished = self.finished.map(|it| it.0).or(stored.finished).ok_or_else(unset)?;
+        let dead = self.dead.map(|it| it.0).or(stored.dead.map(|dead| dead.max(finished)));
+        let dead = dead.filter(|_| !self.keep_dead);
+        retention(finished, dead).check()?;
+        Ok(Some((finished, dead)))
+    }
+
+    async fn for_mail(&self, admin: &Admin) -> Answer<Option<MailRetention>> {
+        if self.accepted.is_none() && self.failed.is_none() && self.keep_data.is_none() {
+            return Ok(None);
+        }
+        let stored = admin.outbox()?.retention().await?.effective.unwrap_or_default();
+        let accepted = self.accepted.map_or(stored.accepted, |it| it.0);
+        let failed = self.failed.map_or(stored.failed, |it| it.0);
+        let keep_data = match self.keep_data.as_deref() {
+            Some(name) => named("--keep-data", &name.to_lowercase())?,
+            None => stored.keep_data,
+        };
+        let retention = MailRetention::new(accepted, failed).keep_data(keep_data);
+        retention.check()?;
+        Ok(Some(retention))
+    }
+}
+
+fn describe_mail(it: &MailRetention) -> String {
+    let data = match it.keep_data {
+        KeepData::None => "no job",
+        KeepData::Failed => "failed jobs",
+        KeepData::All => "every job",
+    };
+    let (accepted, failed) = (Span(it.accepted), Span(it.failed));
+    format!("accepted mail for {accepted}, failed mail for {failed}, and the data of {data}")
+}
+
+async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
+    let seconds = |period: Option<Duration>| period.map(|it| it.as_secs_f64());
+    let mut result = json!({ "events": null, "mail": null });
+    let mut lines = Vec::new();
+    if let Some(operator) = &admin.operator {
+        let StoredRetention { finished, dead, set_by } = operator.retention().await?;
+        lines.push(line("The bus", finished.map(|_| describe_events(finished, dead)), &set_by));
+        result["events"] = json!({
+            "finishedSeconds": seconds(finished),
+            "deadSeconds": seconds(dead),
+            "setBy": set_by,
+        });
+    }
+    if let Some(outbox) = &admin.outbox {
+        let stored = outbox.retention().await?;
+        let set_by = Vec::from_iter(stored.settings.into_iter().map(|(program, _)| program));
+        let it = stored.effective.as_ref();
+        lines.push(line(&format!("The queue `{}`", outbox.queue()), it.map(describe_mail), &set_by));
+        result["mail"] = json!({
+            "queue": outbox.queue(),
+            "acceptedSeconds": seconds(it.map(|it| it.accepted)),
+            "failedSeconds": seconds(it.map(|it| it.failed)),
+            "keepData": it.map(|it| it.keep_data),
+            "setBy": set_by,
+        });
+    }
+    if lines.is_empty() {
+        tell("This database holds nothing of relaybus under this prefix.");
+    }
+    terminal.show(&result, |_| lines.join("\n"))
+}
+
+fn line(store: &str, kept: Option<String>, set_by: &[String]) -> String {
+    match (kept, set_by) {
+        (None, _) => format!("{store} has no retention yet, and keeps everything until one is set."),
+        (Some(kept), []) => format!("{store} keeps {kept}. That is the default."),
+        (Some(kept), _) => format!("{store} keeps {kept}. It was set by {}.", set_by.join(", ")),
     }
 }

@@ -41,16 +41,14 @@ async fn a_publish_that_reaches_the_server_after_a_replay_misses_nobody() -> Tes
     Ok(())
 }
 
-#[tokio::test]
-async fn a_replay_ends_the_transaction_that_a_dead_one_left_open() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+/// A worker that awaits a replay, and the session of a replay that was killed in the middle of a page.
+async fn cut_off_replay(stage: &Stage) -> anyhow::Result<(Worker, ClientSession)> {
     publish(&stage.bus, ["a1", "a2"]).await?;
-    let worker =
-        stage.bus.worker().subscribe(recorder("s", &log).with_history()).register().await?;
+    let subscriber = recorder("s", &Log::default()).with_history();
+    let worker = stage.bus.worker().subscribe(subscriber).register().await?;
 
     let patient = doc! { "setParameter": 1, "transactionLifetimeLimitSeconds": 3600 };
     stage.db.client().database("admin").run_command(patient).await?;
-    // What a process leaves that is killed in the middle of a page.
     let mut dead = stage.db.client().start_session().await?;
     let (marks, mark) =
         (stage.db.collection::<Document>("relaybus_subscriptions"), doc! { "_id": "replay/s" });
@@ -61,9 +59,44 @@ async fn a_replay_ends_the_transaction_that_a_dead_one_left_open() -> Test {
     marks.update_one(mark.clone(), doc! { "$set": fields }).upsert(true).await?;
     dead.start_transaction().await?;
     marks.update_one(mark, doc! { "$set": { "added": 1 } }).session(&mut dead).await?;
+    Ok((worker, dead))
+}
 
+#[tokio::test]
+async fn a_replay_ends_the_transaction_that_a_dead_one_left_open() -> Test {
+    let stage = Stage::new().await;
+    let (worker, mut dead) = cut_off_replay(&stage).await?;
     assert_eq!(tokio::time::timeout(PATIENCE, stage.bus.operator().replay("s")).await??.added, 2);
     assert!(dead.commit_transaction().await.is_err());
     assert_eq!(worker.drain().await?.completed, 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn where_sessions_cannot_be_killed_a_replay_outlasts_that_transaction() -> Test {
+    let stage = Stage::new().await;
+    let (worker, mut dead) = cut_off_replay(&stage).await?;
+    // Or the replay would wait for that transaction as for a slow publisher's.
+    let long_ago = doc! { "subscribers.s.registeredAt": mongodb::bson::DateTime::from_millis(0) };
+    let notes = stage.db.collection::<Document>("relaybus_subscriptions");
+    notes.update_one(doc! { "_id": "subscriptions" }, doc! { "$set": long_ago }).await?;
+
+    let fault = stage.fail(1000, doc! { "failCommands": ["killSessions"], "errorCode": 8000 }).await;
+    let server_ends_it = async {
+        fault.reached(1).await;
+        // Longer than the tries at one page may take.
+        tokio::time::sleep(16 * SECOND).await;
+        Ok(dead.abort_transaction().await?)
+    };
+    let ops = stage.victim.operator();
+    let (replayed, ()) = tokio::try_join!(ops.replay("s").into_future(), server_ends_it)?;
+    assert_eq!((replayed.added, worker.drain().await?.completed), (2, 2));
+
+    #[cfg(feature = "cli")]
+    {
+        let uri = format!("{}&appName=victim", stage.server.uri_for("stage"));
+        let (found, _) = command::outputs(command::relaybus(&uri).arg("doctor"), 0).await;
+        assert!(found.contains("refuses `killSessions`"), "{found}");
+    }
     Ok(())
 }

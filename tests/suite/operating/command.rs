@@ -1,5 +1,6 @@
 //! Each repair, through the command.
 
+use mongodb::bson::{Document, doc};
 use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use relaybus::mail::{AesGcm, Outbox, audit::MongoAudit};
 use relaybus::testing::{MongoServer, TestDatabase};
@@ -301,5 +302,48 @@ async fn the_dashboard_asks_for_its_token() -> Test {
         assert!(answer.starts_with(&format!("HTTP/1.0 {status}")), "{answer:.300}");
         assert_eq!(answer.contains(r#""id":"s""#), status == 200);
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_retention_is_shown_set_and_obeyed() -> Test {
+    let shop = Shop::new().await?;
+    Outbox::mongo(&shop.db).await?;
+    assert_eq!(shop.text("retention").await.matches("That is the default").count(), 2);
+    drop(shop.bus.worker().retention(Retention::of(90 * DAY)).program("books").register().await?);
+    shop.log.push("mended");
+    shop.publish("a1", NOW).await?;
+    shop.worker.drain().await?;
+    let (purged, note) = outputs(&mut shop.command("purge --finished 0s -y"), 0).await;
+    assert!(purged.starts_with("Deleted 0") && note.contains("stored retention is longer"), "{note}");
+    assert!(shop.text("retention").await.contains("It was set by books."));
+
+    let change = "retention --finished 0s --keep-data ALL --failed 30d";
+    assert!(fail(&mut shop.command(change), 2).await.contains("the data of every job"));
+    assert_eq!(shop.json("retention").await["events"]["finishedSeconds"], 90.0 * 86400.0);
+    let set = shop.json(&format!("{change} -y")).await;
+    assert_eq!(
+        json!([set["events"]["deadSeconds"], set["mail"]["acceptedSeconds"], set["mail"]["keepData"]]),
+        json!([null, 86400.0, "all"])
+    );
+    assert_eq!(shop.json("purge -y").await["events"], 1);
+    let refused = fail(&mut shop.command("replay s --rerun --dry-run"), 2).await;
+    assert!(refused.contains("have been purged"), "{refused}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn only_set_up_migrates() -> Test {
+    let shop = Shop::new().await?;
+    let notes = shop.db.collection::<Document>("relaybus_subscriptions");
+    notes.update_one(doc! { "_id": "format" }, doc! { "$set": { "version": 1 } }).await?;
+    notes.delete_one(doc! { "_id": "retention" }).await?;
+    for line in ["stats", "retention", "why a", "purge -y"] {
+        assert!(fail(&mut shop.command(line), 1).await.contains("relaybus setup"), "{line}");
+    }
+    assert!(outputs(&mut shop.command("doctor"), 3).await.0.contains("is in format 1"));
+    shop.text("setup").await;
+    assert!(fail(&mut shop.command("purge -y"), 3).await.contains("no retention yet"));
+    assert!(shop.text("doctor").await.contains("nothing is purged"));
     Ok(())
 }
