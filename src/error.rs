@@ -3,7 +3,9 @@
 use std::error::Error as StdError;
 use std::time::Duration;
 
-use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR, WriteFailure};
+use mongodb::error::{
+    ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT, WriteFailure,
+};
 
 /// Any error that can cross tasks.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
@@ -111,7 +113,8 @@ pub enum Error {
     /// A transaction was begun inside another one, or inside a transactional handler.
     #[error(
         "a transaction cannot begin inside another one or inside a transactional handler, since it \
-         would commit again on each retry; pass `tx` on, as `&mut impl relaybus::Publisher`"
+         would commit again on each retry; pass `tx` on, as `&mut impl relaybus::Publisher`, or \
+         mark one that is safe to repeat as `independent()`"
     )]
     NestedTransaction,
 
@@ -204,12 +207,24 @@ pub enum Error {
 
     /// The driver reported an error.
     #[error("database error: {}", .0.kind)]
-    Database(#[from] mongodb::error::Error),
+    Database(#[source] mongodb::error::Error),
 
     /// The server refused a write.
     #[error("the database refused a write with code {code}: {message}")]
     #[non_exhaustive]
     Write {
+        /// MongoDB's error code.
+        code: i64,
+        /// MongoDB's error text.
+        message: String,
+    },
+
+    /// The primary took a write, and a majority did not confirm it in time.
+    #[error(
+        "a write may or may not have taken effect; no majority confirmed it (code {code}: {message})"
+    )]
+    #[non_exhaustive]
+    Unconfirmed {
         /// MongoDB's error code.
         code: i64,
         /// MongoDB's error text.
@@ -239,6 +254,20 @@ pub enum Error {
         /// How the task ended.
         problem: String,
     },
+}
+
+impl From<mongodb::error::Error> for Error {
+    fn from(error: mongodb::error::Error) -> Self {
+        match &*error.kind {
+            // Only a commit can fail so in a transaction, and its caller needs the labels.
+            ErrorKind::Write(WriteFailure::WriteConcernError(cause))
+                if !error.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT) =>
+            {
+                Self::Unconfirmed { code: cause.code.into(), message: cause.message.clone() }
+            }
+            _ => Self::Database(error),
+        }
+    }
 }
 
 impl Error {
@@ -273,6 +302,7 @@ impl Error {
                 _ => self.is_transient(),
             },
             Self::Write { code, .. } => PASSING.contains(code),
+            Self::Unconfirmed { .. } => true,
             _ => false,
         }
     }

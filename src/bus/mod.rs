@@ -63,9 +63,7 @@ impl RelayBus {
 impl<S: Send + 'static> RelayBus<S> {
     /// A bus on `store`.
     pub async fn new(store: impl EventStore<Session = S>) -> Result<Self> {
-        let bus = Self::on(store.connect().await?);
-        bus.clone().add_stand_in().await?;
-        Ok(bus)
+        Ok(Self::on(store.connect().await?))
     }
 
     /// Succeeds if the primary has just taken a majority write. This is the readiness probe of a

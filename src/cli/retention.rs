@@ -195,7 +195,11 @@ async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
         let stored = outbox.retention().await?;
         let set_by = Vec::from_iter(stored.settings.into_iter().map(|(program, _)| program));
         let it = stored.effective.as_ref();
-        lines.push(line(&format!("The queue `{}`", outbox.queue()), it.map(describe_mail), &set_by));
+        lines.push(line(
+            &format!("The queue `{}`", outbox.queue()),
+            it.map(describe_mail),
+            &set_by,
+        ));
         result["mail"] = json!({
             "queue": outbox.queue(),
             "acceptedSeconds": seconds(it.map(|it| it.accepted)),
@@ -212,7 +216,9 @@ async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
 
 fn line(store: &str, kept: Option<String>, set_by: &[String]) -> String {
     match (kept, set_by) {
-        (None, _) => format!("{store} has no retention yet, and keeps everything until one is set."),
+        (None, _) => {
+            format!("{store} has no retention yet, and keeps everything until one is set.")
+        }
         (Some(kept), []) => format!("{store} keeps {kept}. That is the default."),
         (Some(kept), _) => format!("{store} keeps {kept}. It was set by {}.", set_by.join(", ")),
     }

@@ -78,21 +78,19 @@ async fn run(
     let reply = db.run_command(command).session(&mut *conn.session).await?;
     // The command reports these beside `ok: 1`.
     let write_error = reply.get_array("writeErrors").ok().and_then(|errors| errors.first());
-    match write_error.or(reply.get("writeConcernError")).and_then(Bson::as_document) {
-        Some(error) => Err(Error::Write {
-            code: number(error, "code"),
-            // What follows would quote the values of a duplicate key, and this error gets logged.
-            message: failure::clip(
-                error
-                    .get_str("errmsg")
-                    .unwrap_or_default()
-                    .split(" dup key:")
-                    .next()
-                    .unwrap_or_default(),
-            ),
-        }),
-        None => Ok(reply),
+    if let Some(error) = write_error.and_then(Bson::as_document) {
+        return Err(Error::Write { code: number(error, "code"), message: message(error) });
     }
+    if let Ok(error) = reply.get_document("writeConcernError") {
+        return Err(Error::Unconfirmed { code: number(error, "code"), message: message(error) });
+    }
+    Ok(reply)
+}
+
+/// An error's text, up to where it would quote the values of a duplicate key. It gets logged.
+fn message(error: &Document) -> String {
+    let text = error.get_str("errmsg").unwrap_or_default();
+    failure::clip(text.split(" dup key:").next().unwrap_or_default())
 }
 
 fn number(document: &Document, field: &str) -> i64 {

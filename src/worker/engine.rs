@@ -214,7 +214,7 @@ impl<S: Source> Engine<S> {
             meter: self.source.settings().meter.clone(),
             slice_items,
             started: Instant::now(),
-            _admission: admission,
+            admission,
             items_given: items,
             items_run: 0,
             in_handlers: Default::default(),

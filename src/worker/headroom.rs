@@ -25,6 +25,11 @@ const MEMORY: Duration = Duration::from_secs(1);
 /// The pauses before a look. The first lets the handlers that have just started take connections.
 const PAUSES: Retry = Retry::exponential(Duration::from_millis(4), Duration::from_millis(250));
 
+/// A handler may begin its long query late, and then the number has grown past the pool. So for a
+/// while after a lease has run out under many handlers, each look waits to see what they do.
+const CAUTION: Duration = Duration::from_mins(10);
+const CAUTIOUS_PAUSE: Duration = Duration::from_secs(2);
+
 /// A pool of connections that serves requests in their order.
 #[async_trait]
 pub(crate) trait Pool: Send + Sync + 'static {
@@ -48,6 +53,7 @@ struct State {
     full_at: Instant,
     is_looking: bool,
     failed_looks: u32,
+    lease_lost_at: Option<Instant>,
 }
 
 /// The right to run one more handler, until it is dropped.
@@ -61,6 +67,7 @@ impl Headroom {
             full_at: Instant::now(),
             is_looking: false,
             failed_looks: 0,
+            lease_lost_at: None,
         };
         Arc::new(Self { pool, state: Mutex::new(state), has_room: watch::Sender::new(()) })
     }
@@ -73,7 +80,7 @@ impl Headroom {
     pub(super) fn admit(self: &Arc<Self>) -> Option<Admission> {
         let mut state = lock(&self.state);
         if state.full_at.elapsed() > MEMORY {
-            state.allowed = state.running.max(ALWAYS_ALLOWED);
+            state.allowed = state.running.clamp(ALWAYS_ALLOWED, state.allowed);
         }
         if state.running + 1 >= state.allowed {
             state.full_at = Instant::now();
@@ -84,7 +91,7 @@ impl Headroom {
         }
         if !state.is_looking {
             state.is_looking = true;
-            tokio::spawn(self.clone().look(PAUSES.delay(state.failed_looks.saturating_add(1))));
+            tokio::spawn(self.clone().look(state.pause_before_look()));
         }
         None
     }
@@ -113,6 +120,25 @@ impl Headroom {
             biased;
             () = &mut first => { second.await; false }
             () = &mut second => { first.await; true }
+        }
+    }
+}
+
+impl State {
+    fn pause_before_look(&self) -> Duration {
+        match self.lease_lost_at {
+            Some(at) if at.elapsed() < CAUTION => CAUTIOUS_PAUSE,
+            _ => PAUSES.delay(self.failed_looks.saturating_add(1)),
+        }
+    }
+}
+
+impl Admission {
+    pub fn note_lost_lease(&self) {
+        let mut state = lock(&self.0.state);
+        if state.running > ALWAYS_ALLOWED {
+            state.allowed = ALWAYS_ALLOWED;
+            state.lease_lost_at = Some(Instant::now());
         }
     }
 }

@@ -30,7 +30,7 @@ pub(crate) struct Slot {
     /// How many items may wait for each other, at the measured speed.
     pub slice_items: usize,
     pub(super) started: Instant,
-    pub(super) _admission: Option<Admission>,
+    pub(super) admission: Option<Admission>,
     pub(super) items_given: usize,
     pub(super) items_run: usize,
     pub(super) in_handlers: Mutex<Duration>,
@@ -134,7 +134,12 @@ impl Slot {
                 HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
                     .code("timeout"),
             )),
-            () = Lease::run_down(leases, cancellation) => Err(Halt::Interrupted),
+            () = Lease::run_down(leases, cancellation) => {
+                if let Some(admission) = &self.admission {
+                    admission.note_lost_lease();
+                }
+                Err(Halt::Interrupted)
+            }
             () = self.control.cut.cancelled() => {
                 self.cut_off.store(true, Ordering::Release);
                 Err(Halt::Interrupted)

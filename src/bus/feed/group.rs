@@ -16,6 +16,7 @@
 //!   then show what happened.
 
 use std::collections::VecDeque;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,7 +31,7 @@ use crate::bus::subscriber::{HandlerTable, TransactionalFn};
 use crate::clock::Timestamp;
 use crate::mute::MutedSession;
 use crate::session::{Attempts, Setback, Transient};
-use crate::store::{Effect, LeaseMark, Route};
+use crate::store::{DeliveryState, Effect, LeaseMark, Route, Target};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Halt, Lease, Leased, Pinned, Slot, Source};
 use crate::{Error, HandlerError, Result, Tx, mute, nesting};
@@ -243,7 +244,27 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             self.tx.vet(result).await?;
             batch.take_from(&mut left);
         }
-        Ok(())
+        match group {
+            [Share { members: [_], .. }] | [] => Ok(()),
+            [first, ..] => self.check_same_transaction(&first.members[0].row.target).await,
+        }
+    }
+
+    /// A handler may have aborted the transaction, and started one with options of its own. To commit
+    /// that would apply the later members' writes without their completions, and they would run twice.
+    async fn check_same_transaction(&mut self, completed: &Target) -> Result<(), Setback<Stop>> {
+        let (store, session) = (self.feed.bus.store(), &mut self.tx.session);
+        let reading = async { store.rows(&mut session.conn()?, slice::from_ref(completed)).await };
+        let error = match tokio::time::timeout(DATABASE_WAIT, reading).await {
+            Ok(Ok(rows)) if rows.iter().any(|row| row.state == DeliveryState::Completed) => {
+                return Ok(());
+            }
+            Ok(Ok(_)) => Error::NoTransaction,
+            Ok(Err(error)) => error,
+            Err(_) => Error::Timeout { limit: DATABASE_WAIT },
+        };
+        self.tx.session.reset().await;
+        Err(Setback::Final(Stop::Uncommitted(error)))
     }
 
     async fn begin_by_completing(&mut self, group: &[Share<'r>]) -> Result<(), Setback<Stop>> {

@@ -2,7 +2,8 @@
 //!
 //! A retention is stored with the data, under each subscriber of the worker that set it. Every purge
 //! goes by the longest of those, so no process can cut another's history short, and a service changes
-//! its own by setting another.
+//! its own by setting another. A subscriber whose worker sets none counts with the default, unless an
+//! operator or a worker without subscribers has set one for the whole store.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,9 +16,9 @@ use crate::{Error, RelayBus, Result, limits, program};
 
 const DEFAULT: Periods = Periods { finished: Duration::from_hours(7 * 24), dead: None };
 
-/// The owners that are no subscriber. No subscriber's id holds an `@`.
+/// The owner of a setting for the whole store begins with this, as no subscriber's id does.
+const WHOLE_STORE: char = '@';
 const OPERATOR: &str = "@operator";
-const IDLE_WORKER: &str = "@worker";
 
 /// How long finished deliveries are kept, and with them their events.
 ///
@@ -142,7 +143,7 @@ impl<S: Send + 'static> RelayBus<S> {
     ) -> Result<()> {
         let Some(periods) = retention.periods else { return Ok(()) };
         if subscribers.is_empty() {
-            subscribers.push(IDLE_WORKER.into());
+            subscribers.push(format!("{WHOLE_STORE}worker:{}", program.escape_debug()));
         }
         let setting = RetentionSetting { periods, set_by: program.into() };
         self.store_retention(subscribers, setting, false).await?;
@@ -156,7 +157,16 @@ impl<S: Send + 'static> RelayBus<S> {
 
     pub(super) async fn retention_policy(&self) -> Result<RetentionPolicy> {
         let read = |bus: Self| async move { bus.store().retention().await };
-        insist(DATABASE_WAIT, || read(self.clone())).await
+        let mut policy = insist(DATABASE_WAIT, || read(self.clone())).await?;
+        let is_by_subscriber = policy.settings.keys().all(|owner| !owner.starts_with(WHOLE_STORE));
+        if is_by_subscriber && !policy.settings.is_empty() {
+            for subscription in self.operator().peek().await? {
+                let set_by = format!("the default of `{}`", subscription.id);
+                let default = RetentionSetting { periods: DEFAULT, set_by };
+                policy.settings.entry(subscription.id).or_insert(default);
+            }
+        }
+        Ok(policy)
     }
 
     async fn store_retention(

@@ -72,20 +72,26 @@ impl<'t, S: Send + 'static> Scope<'t, S> {
         self
     }
 
-    /// Begins the call. If it is dropped before [`leave`](Self::leave), the transaction cannot commit.
+    /// Begins the call. If it is dropped between this and [`leave`](Self::leave), the transaction
+    /// cannot commit.
     pub async fn enter(&mut self) -> Result<()> {
         // After a commit or an abort, the driver would silently run each write by itself.
         if !self.bus.backend().own.in_transaction(self.conn.session).await {
             return Err(Error::NoTransaction);
         }
-        self.is_under_way = true;
-        while self.is_joined && self.stand_in.is_none() {
-            self.stand_in = self.bus.take_stand_in();
-            if self.stand_in.is_none() {
-                self.outside(self.bus.clone().add_stand_in()).await?;
-            }
+        if self.is_joined {
+            self.stand_in = Some(self.get_stand_in().await?);
         }
+        self.is_under_way = true;
         Ok(())
+    }
+
+    async fn get_stand_in(&mut self) -> Result<S> {
+        if let Some(stand_in) = self.bus.0.stand_ins.take() {
+            return Ok(stand_in);
+        }
+        let transactor = self.bus.backend().business.clone();
+        self.outside(async move { transactor.open_aborted().await }).await
     }
 
     pub async fn leave<T>(mut self, result: Result<T>) -> Result<T> {
@@ -145,7 +151,7 @@ impl<S: Send + 'static> Drop for Scope<'_, S> {
             // This ends its transaction on the server, in the background.
             drop(Session::adopt(&self.bus.backend().own, real));
         } else {
-            self.bus.return_stand_in(stand_in);
+            self.bus.0.stand_ins.put_back(stand_in);
         }
     }
 }

@@ -7,40 +7,37 @@
 //! on that fails with a transient error, as does the commit, and it serves for the next transaction.
 //! `mongo::transactions` stages this.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use crate::task::{DATABASE_WAIT, detached, lock};
-use crate::{RelayBus, Result};
+use crate::task::lock;
 
-/// Those that no call has at hand. There is one more than the most calls that have run at once.
-pub(in crate::bus) struct StandIns<S>(Mutex<Vec<S>>);
+/// The driver's `shutdown` waits until every session is dropped, so none is kept for long.
+const KEPT_FOR: Duration = Duration::from_secs(1);
+
+/// Those that were not needed, for the next calls. It is `Some` while a task is due to drop them.
+pub(in crate::bus) struct StandIns<S>(Arc<Mutex<Option<Vec<S>>>>);
 
 impl<S> Default for StandIns<S> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self(Arc::default())
     }
 }
 
-impl<S: Send + 'static> RelayBus<S> {
-    pub(in crate::bus) async fn add_stand_in(self) -> Result<()> {
-        detached(DATABASE_WAIT, async move {
-            self.return_stand_in(self.backend().business.open_aborted().await?);
-            Ok(())
-        })
-        .await
+impl<S: Send + 'static> StandIns<S> {
+    pub(super) fn take(&self) -> Option<S> {
+        lock(&self.0).as_mut()?.pop()
     }
 
-    /// It does not wait, so that a call is covered from its first poll.
-    pub(super) fn take_stand_in(&self) -> Option<S> {
-        let mut stock = lock(&self.0.stand_ins.0);
-        let taken = stock.pop();
-        if taken.is_some() && stock.is_empty() {
-            tokio::spawn(self.clone().add_stand_in());
+    pub(super) fn put_back(&self, session: S) {
+        let mut stock = lock(&self.0);
+        if stock.is_none() {
+            let stock = self.0.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(KEPT_FOR).await;
+                lock(&stock).take();
+            });
         }
-        taken
-    }
-
-    pub(super) fn return_stand_in(&self, session: S) {
-        lock(&self.0.stand_ins.0).push(session);
+        stock.get_or_insert_default().push(session);
     }
 }

@@ -36,6 +36,7 @@ pub struct Transaction<'b, S, F, T, E, M> {
     bus: &'b RelayBus<S>,
     work: F,
     deadline: Duration,
+    is_independent: bool,
     types: PhantomData<fn(M) -> Result<T, E>>,
 }
 
@@ -58,7 +59,13 @@ impl<S: Send + 'static> RelayBus<S> {
             + Send,
         E: From<Error> + Cause<M>,
     {
-        Transaction { bus: self, work, deadline: DEFAULT_DEADLINE, types: PhantomData }
+        Transaction {
+            bus: self,
+            work,
+            deadline: DEFAULT_DEADLINE,
+            is_independent: false,
+            types: PhantomData,
+        }
     }
 
     async fn answers_within(&self, limit: Duration) -> bool {
@@ -73,6 +80,12 @@ impl<S, F, T, E, M> Transaction<'_, S, F, T, E, M> {
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
     }
+
+    /// Allows this transaction inside another one, as to forward an event to another cluster. It
+    /// commits by itself on every try of the outer one, so make it idempotent, as with an event id.
+    pub fn independent(self) -> Self {
+        Self { is_independent: true, ..self }
+    }
 }
 
 impl<'b, S, F, T, E, M> IntoFuture for Transaction<'b, S, F, T, E, M>
@@ -86,10 +99,10 @@ where
     type IntoFuture = BoxFuture<'b, Result<T, E>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { bus, work, deadline, .. } = self;
+        let Self { bus, work, deadline, is_independent, .. } = self;
         Box::pin(async move {
             limits::check_wait("transaction deadline", deadline)?;
-            if nesting::is_in_transaction() {
+            if nesting::is_in_transaction() && !is_independent {
                 return Err(Error::NestedTransaction.into());
             }
             let mut attempts = Attempts::within(deadline);

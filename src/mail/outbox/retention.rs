@@ -48,7 +48,7 @@ impl MailRetention {
         Self { keep_data, ..self }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let allowed = Duration::ZERO..=limits::DELAY;
         limits::check_range("retention of accepted mail", self.accepted, allowed.clone())?;
         limits::check_range("retention of failed mail", self.failed, allowed)

@@ -8,16 +8,18 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::bson::{Document, doc};
 
-use super::{BUS, Format};
+use super::{BUS, Format, Stamps};
 use crate::Result;
 
-type Migration = for<'f> fn(&'f Format) -> BoxFuture<'f, Result<()>>;
+/// It is given the stores that need it.
+type Migration = for<'f> fn(&'f Format, &'f Stamps) -> BoxFuture<'f, Result<()>>;
 
 /// The first leads from format 1 to format 2, and so on.
-pub(super) const MIGRATIONS: [Migration; 1] = [|format| to_format_2(format).boxed()];
+pub(super) const MIGRATIONS: [Migration; 1] =
+    [|format, outdated| to_format_2(format, outdated).boxed()];
 
-async fn to_format_2(format: &Format) -> Result<()> {
-    if format.version_in(BUS).await?.is_none() {
+async fn to_format_2(format: &Format, outdated: &Stamps) -> Result<()> {
+    if !outdated.contains_key(BUS) {
         return Ok(());
     }
     let notes = format.collection(BUS);

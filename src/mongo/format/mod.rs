@@ -7,6 +7,8 @@ mod migrations;
 mod old_workers;
 mod watch;
 
+use std::collections::BTreeMap;
+
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::{Collection, Database};
 
@@ -21,6 +23,9 @@ const VERSION: i64 = 1 + MIGRATIONS.len() as i64;
 /// The collections that hold a stamp.
 const BUS: &str = "subscriptions";
 const OUTBOX: &str = "mail_gates";
+
+/// Versions, by the collection that holds the stamp.
+type Stamps = BTreeMap<&'static str, i64>;
 
 /// The stored format under one prefix, as the bus or the outbox sees it.
 #[derive(Clone)]
@@ -59,10 +64,11 @@ impl Format {
     /// A migration's stamps are raised only after its writes, and never lowered. So one that is cut
     /// off begins again, and two processes may run the same one at once.
     pub(super) async fn migrate(&self) -> Result<()> {
-        let Some(found) = self.earlier_version().await? else { return Ok(()) };
-        if let Some(workers) = old_workers::describe(self).await? {
+        let outdated = self.outdated_stamps().await?;
+        let Some(&found) = outdated.values().min() else { return Ok(()) };
+        if let Some(workers) = old_workers::describe(self, &outdated).await? {
             // Another process may have migrated meanwhile, and these may be its new workers.
-            if self.earlier_version().await?.is_none() {
+            if self.outdated_stamps().await?.is_empty() {
                 return Ok(());
             }
             let problem = format!(
@@ -73,8 +79,8 @@ impl Format {
             return Err(Error::Format { problem });
         }
         for (version, migration) in (2..).zip(MIGRATIONS).filter(|(version, _)| *version > found) {
-            migration(self).await?;
-            for home in [BUS, OUTBOX] {
+            migration(self, &outdated).await?;
+            for home in outdated.keys() {
                 let raise = doc! { "$max": { "version": version } };
                 self.collection(home).update_one(stamp_id(), raise).await?;
             }
@@ -96,18 +102,18 @@ impl Format {
         }
     }
 
-    /// The lower of the two stamps, if that is below this release's format.
-    async fn earlier_version(&self) -> Result<Option<i64>> {
-        let mut versions = Vec::new();
+    /// The stamps below this release's format, as far as this user may see them.
+    async fn outdated_stamps(&self) -> Result<Stamps> {
+        let mut stamps = Stamps::new();
         for home in [BUS, OUTBOX] {
             match self.version_in(home).await {
                 // A user whose role covers only its own store.
                 Err(Error::Database(error))
                     if home != self.home && code_of(&error) == Some(UNAUTHORIZED) => {}
-                version => versions.extend(version?),
+                version => stamps.extend(version?.filter(|it| *it < VERSION).map(|it| (home, it))),
             }
         }
-        Ok(versions.into_iter().min().filter(|version| *version < VERSION))
+        Ok(stamps)
     }
 
     /// The version in one stamp. A later one than this release's is an error.

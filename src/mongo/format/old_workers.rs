@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{ReadConcern, ReadPreference};
 
-use super::Format;
+use super::{BUS, Format, OUTBOX, Stamps};
 use crate::clock::Timestamp;
 use crate::mongo::{READ_TIME, ServerClock, is_not_offered};
 use crate::{Result, limits};
@@ -19,14 +19,17 @@ use crate::{Result, limits};
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 /// What is still running, in words, unless nothing is.
-pub(super) async fn describe(format: &Format) -> Result<Option<String>> {
+pub(super) async fn describe(format: &Format, outdated: &Stamps) -> Result<Option<String>> {
     let now = ServerClock::unless(None, &format.db).synced().await?;
     let mut found = Vec::new();
-    let subscribers = served_subscribers(format, now).await?;
-    if let Some(ids) = subscribers {
+    if outdated.contains_key(BUS)
+        && let Some(ids) = served_subscribers(format, now).await?
+    {
         found.push(format!("a worker of the subscribers {ids:?}"));
     }
-    if has_leased_mail(format, now).await? || has_watching_mail_worker(format).await? {
+    if outdated.contains_key(OUTBOX)
+        && (has_leased_mail(format, now).await? || has_watching_mail_worker(format).await?)
+    {
         found.push("a mail worker".into());
     }
     Ok((!found.is_empty()).then(|| found.join(" and ")))

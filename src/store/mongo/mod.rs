@@ -94,7 +94,8 @@ impl MongoEventStore {
     /// A second client to the same deployment, for renewing leases and reading the server's time.
     ///
     /// A worker starts no handler that would take the pool's last connection. Give it this client if
-    /// something else can, such as the application's own queries.
+    /// the pool can fill all the same: with the application's own queries, or with long ones that
+    /// handlers begin late.
     pub fn renewal_client(self, client: Client) -> Self {
         Self { renewal_client: Some(client), ..self }
     }

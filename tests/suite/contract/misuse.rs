@@ -99,6 +99,13 @@ async fn a_transaction_inside_another_is_refused_with_the_remedy() -> Test {
         kit.bus().transaction(async |_| credit(kit.bus().clone(), "b1".into()).await).await;
     assert!(matches!(nested, Err(Error::NestedTransaction)), "{nested:?}");
     assert_eq!(kit.published::<Memo>().await, [memo("plain")]);
+
+    let bus = kit.bus().clone();
+    let forward = async move |_: &mut relaybus::Tx<Session>| {
+        bus.transaction(async |tx| tx.publish(memo("forwarded")).await).independent().await
+    };
+    kit.bus().transaction(forward).await?;
+    assert_eq!(kit.published::<Memo>().await.len(), 2);
     Ok(())
 }
 

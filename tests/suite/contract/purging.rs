@@ -83,3 +83,23 @@ async fn the_longest_stored_retention_holds_for_every_process() -> Test {
     assert_eq!(ops.retention().await?.finished, Some(HOUR), "an operator changes everybody's");
     Ok(())
 }
+
+#[tokio::test]
+async fn one_service_does_not_shorten_the_default_of_another() -> Test {
+    let ((_place, kit), log) = (setup().await, Log::default());
+    let short = kit.bus().worker().subscribe(recorder("cache", &log)).program("cache");
+    kit.add(short.retention(Retention::new(DAY, DAY)).register().await?).await;
+    kit.subscribe(recorder("books", &log)).await?;
+    let ops = kit.bus().operator();
+    let stored = ops.retention().await?;
+    assert_eq!((stored.finished, stored.dead), (Some(7 * DAY), None));
+    assert_eq!(stored.set_by, ["cache", "the default of `books`"]);
+
+    // Workers without subscribers speak for the whole store, and not for each other.
+    for (program, days) in [("archive", 3), ("janitor", 2)] {
+        let worker = kit.bus().worker().program(program).retention(Retention::of(days * DAY));
+        drop(worker.register().await?);
+    }
+    assert_eq!(ops.retention().await?.finished, Some(3 * DAY));
+    Ok(())
+}

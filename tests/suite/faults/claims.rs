@@ -8,8 +8,11 @@ async fn a_lease_write_that_failed_and_landed_is_given_back_unrun() -> Test {
     let (stage, log) = (Stage::new().await, Log::default());
     let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&stage.bus, ["1", "a1"]).await?;
-    let fault = stage.fail(1, on_deliveries(unconfirmed("update"))).await;
-    assert!(matches!(worker.drain().await, Err(Error::Write { code: 64, .. })));
+    // A lock gives the same code, but as an error of the write.
+    let slow_majority = doc! { "code": 50, "errmsg": "operation exceeded time limit" };
+    let failure = doc! { "failCommands": ["update"], "writeConcernError": slow_majority };
+    let fault = stage.fail(1, on_deliveries(failure)).await;
+    assert!(matches!(worker.drain().await, Err(Error::Unconfirmed { code: 50, .. })));
     fault.reached(1).await;
     assert_eq!(
         (log.all().len(), states(&stage.bus).await),

@@ -48,6 +48,30 @@ async fn long_queries_of_handlers_leave_the_worker_a_connection() -> Test {
 }
 
 #[tokio::test]
+async fn handlers_that_begin_their_long_queries_late_get_through_at_the_second_try() -> Test {
+    let (stage, log) = (Stage::new().await, Log::default());
+    let state = (stage.victims_db.collection::<Document>("reports"), log.clone());
+    let reporting = Subscriber::new("s", state).on(
+        async |(reports, log): (Collection<Document>, Log), e: Note, _| {
+            log.push(e.label);
+            // Until all have been let in, since the pool looks free.
+            log.reaches(12).await;
+            tokio::time::sleep(300 * MILLI).await;
+            Ok(reports.estimated_document_count().await.map(drop)?)
+        },
+    );
+    let worker = stage.victim.worker().subscribe(reporting).lease(2 * SECOND).register().await?;
+    let _fault = stage.fail(1000, block("count", 2500)).await;
+    publish(&stage.bus, series("", 12)).await?;
+    let running = Running::start(worker);
+    let completed = async || stage.bus.operator().stats("s").await.unwrap().completed;
+    eventually(12, completed).await;
+    running.stop().await;
+    assert!((13..=24).contains(&log.all().len()), "{:?}", log.all());
+    Ok(())
+}
+
+#[tokio::test]
 async fn handlers_that_need_no_connection_all_run_at_once() -> Test {
     let db = relaybus::testing::TestDatabase::new().await?;
     let bus = RelayBus::mongo(&db).await?;

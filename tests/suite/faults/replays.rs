@@ -81,7 +81,8 @@ async fn where_sessions_cannot_be_killed_a_replay_outlasts_that_transaction() ->
     let notes = stage.db.collection::<Document>("relaybus_subscriptions");
     notes.update_one(doc! { "_id": "subscriptions" }, doc! { "$set": long_ago }).await?;
 
-    let fault = stage.fail(1000, doc! { "failCommands": ["killSessions"], "errorCode": 8000 }).await;
+    let fault =
+        stage.fail(1000, doc! { "failCommands": ["killSessions"], "errorCode": 8000 }).await;
     let server_ends_it = async {
         fault.reached(1).await;
         // Longer than the tries at one page may take.

@@ -157,6 +157,8 @@ async fn a_publish_that_is_dropped_in_a_callers_session_cannot_be_committed() ->
         session.start_transaction().await?;
         orders.insert_one(doc! {}).session(&mut session).await?;
         let mut joined = bus.join(&mut session);
+        // So that the publish has nothing to prepare, and is under way from its first poll.
+        joined.cancel("nothing").await?;
         let mut publishing = joined.publish(note(format!("k{dropped}k1"))).into_future();
         let mut polls = 0;
         let finished = std::future::poll_fn(|cx| {
@@ -184,6 +186,21 @@ async fn a_publish_that_is_dropped_in_a_callers_session_cannot_be_committed() ->
     for collection in [orders, collection(&db, "events"), collection(&db, "keys")] {
         assert_eq!(collection.count_documents(doc! {}).await?, 1, "{}", collection.name());
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_bus_does_not_keep_its_client_from_shutting_down() -> Test {
+    let server = relaybus::testing::MongoServer::start().await?;
+    let client = mongodb::Client::with_uri_str(server.uri()).await?;
+    let bus = RelayBus::mongo(&client.database("shop")).await?;
+    let mut session = client.start_session().await?;
+    session.start_transaction().await?;
+    bus.join(&mut session).publish(note("a1")).await?;
+    session.commit_transaction().await?;
+    drop(session);
+    tokio::time::timeout(60 * SECOND, client.shutdown().into_future()).await?;
+    assert!(bus.ping().await.is_err());
     Ok(())
 }
 

@@ -315,7 +315,10 @@ async fn the_retention_is_shown_set_and_obeyed() -> Test {
     shop.publish("a1", NOW).await?;
     shop.worker.drain().await?;
     let (purged, note) = outputs(&mut shop.command("purge --finished 0s -y"), 0).await;
-    assert!(purged.starts_with("Deleted 0") && note.contains("stored retention is longer"), "{note}");
+    assert!(
+        purged.starts_with("Deleted 0") && note.contains("stored retention is longer"),
+        "{note}"
+    );
     assert!(shop.text("retention").await.contains("It was set by books."));
 
     let change = "retention --finished 0s --keep-data ALL --failed 30d";
@@ -323,7 +326,11 @@ async fn the_retention_is_shown_set_and_obeyed() -> Test {
     assert_eq!(shop.json("retention").await["events"]["finishedSeconds"], 90.0 * 86400.0);
     let set = shop.json(&format!("{change} -y")).await;
     assert_eq!(
-        json!([set["events"]["deadSeconds"], set["mail"]["acceptedSeconds"], set["mail"]["keepData"]]),
+        json!([
+            set["events"]["deadSeconds"],
+            set["mail"]["acceptedSeconds"],
+            set["mail"]["keepData"]
+        ]),
         json!([null, 86400.0, "all"])
     );
     assert_eq!(shop.json("purge -y").await["events"], 1);

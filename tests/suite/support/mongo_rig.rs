@@ -63,7 +63,10 @@ pub async fn begin(session: &mut Session) {
 
 /// Begins one if that is possible, perhaps with options of its own.
 pub async fn try_begin(session: &mut Session, with_options: bool) {
-    let options = TransactionOptions::builder().write_concern(WriteConcern::majority()).build();
+    let options = TransactionOptions::builder()
+        .write_concern(WriteConcern::majority())
+        .max_commit_time(super::SECOND * 10)
+        .build();
     let _ = session.start_transaction().with_options(with_options.then_some(options)).await;
 }
 

@@ -82,7 +82,13 @@ impl<S: Send + 'static> Pager<S> {
             Some(mark) if !covers(&mark.types) => {
                 ReplayMark { types, event: String::new(), ..mark }
             }
-            Some(mark) if mark.session == own => self.write_page(conn, mark).await?,
+            Some(mark) if mark.session == own => {
+                // A change locks the mark. Without it, a second process that names its own session
+                // would abort this page, then be served alike, and neither would get on.
+                let locked = ReplayMark { session: None, ..mark.clone() };
+                bus.store().set_replay_mark(conn, &id, &locked).await?;
+                self.write_page(conn, mark).await?
+            }
             // The session is named before it writes anything else.
             Some(mark) => ReplayMark { session: own, ..mark },
             None => ReplayMark {

@@ -155,7 +155,8 @@ impl OutboxStore for MongoOutbox {
             Some(session) => session,
             None => own.insert(self.session().await?),
         };
-        if in_transaction && !mongo::in_transaction(session).await {
+        let is_standalone = self.topology.get() == Some(&Topology::Standalone);
+        if in_transaction && (is_standalone || !mongo::in_transaction(session).await) {
             return Err(Error::NoTransaction);
         }
         let (conn, collection) = (&mut Conn { session, in_transaction }, self.jobs::<()>());
