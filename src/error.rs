@@ -256,20 +256,6 @@ pub enum Error {
     },
 }
 
-impl From<mongodb::error::Error> for Error {
-    fn from(error: mongodb::error::Error) -> Self {
-        match &*error.kind {
-            // Only a commit can fail so in a transaction, and its caller needs the labels.
-            ErrorKind::Write(WriteFailure::WriteConcernError(cause))
-                if !error.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT) =>
-            {
-                Self::Unconfirmed { code: cause.code.into(), message: cause.message.clone() }
-            }
-            _ => Self::Database(error),
-        }
-    }
-}
-
 impl Error {
     /// The error of an outbox store or an audit sink of your own.
     pub fn extension(what: &'static str, source: impl Into<BoxError>) -> Self {
@@ -345,6 +331,20 @@ impl Error {
 
     pub(crate) fn task(error: tokio::task::JoinError) -> Self {
         Self::Task { problem: error.to_string() }
+    }
+}
+
+impl From<mongodb::error::Error> for Error {
+    fn from(error: mongodb::error::Error) -> Self {
+        match &*error.kind {
+            // A caller that may repeat a commit needs the driver's error, with its label.
+            ErrorKind::Write(WriteFailure::WriteConcernError(cause))
+                if !error.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT) =>
+            {
+                Self::Unconfirmed { code: cause.code.into(), message: cause.message.clone() }
+            }
+            _ => Self::Database(error),
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use mongodb::options::{ReadConcern, ReadPreference};
 
 use super::{BUS, Format, OUTBOX, Stamps};
 use crate::clock::Timestamp;
-use crate::mongo::{READ_TIME, ServerClock, is_not_offered};
+use crate::mongo::{READ_TIME, ServerClock, is_not_offered, majority};
 use crate::{Result, limits};
 
 /// A change stream is out of sight between two of its requests, so it is looked for twice.
@@ -71,7 +71,7 @@ async fn has_watching_mail_worker(format: &Format) -> Result<bool> {
 /// The requests that cursors on the mail collection have under way: everybody's if this user may
 /// see them, or else the user's own, or else none.
 async fn cursor_requests(format: &Format) -> Result<Vec<Document>> {
-    let admin = format.db.client().database("admin");
+    let admin = majority(format.db.client(), "admin");
     let namespace = format.collection("mail").namespace().to_string();
     for whose in [doc! { "allUsers": true }, doc! { "localOps": true }] {
         let pipeline = [

@@ -127,7 +127,7 @@ impl History<ClientSession> for MongoStore {
             doc! { "$match": { "transaction.timeOpenMicros": { "$gte": micros } } },
             doc! { "$limit": 1 },
         ];
-        let admin = self.events.client().database("admin");
+        let admin = crate::mongo::majority(self.events.client(), "admin");
         let query = admin.aggregate(pipeline).read_concern(ReadConcern::local());
         match query.selection_criteria(ReadPreference::Primary.into()).await {
             Ok(mut found) => Ok(Some(found.try_next().await?.is_some())),

@@ -59,7 +59,7 @@ async fn a_commit_is_not_repeated_under_another_write_concern() -> Test {
     let stage = Stage::new().await;
     let unknown = Acknowledgment::Custom("nowhere".into());
     for (concern, code) in
-        [(WriteConcern::from(unknown), "Unknown"), (WriteConcern::nodes(3), "Unsatisfiable")]
+        [(WriteConcern::from(unknown), "code 79"), (WriteConcern::nodes(3), "code 100")]
     {
         let options = TransactionOptions::builder().write_concern(concern).build();
         let bus =
