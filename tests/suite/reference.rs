@@ -22,7 +22,8 @@ fn it_has_every_limit() {
 
 #[test]
 fn it_has_every_error() {
-    let (variants, _) = include_str!("../../src/error.rs").split_once("impl Error").unwrap();
+    let (_, rest) = include_str!("../../src/error.rs").split_once("pub enum Error").unwrap();
+    let (variants, _) = rest.split_once("impl Error").unwrap();
     assert_listed(names(variants, "    "));
 }
 
