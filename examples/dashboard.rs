@@ -59,7 +59,8 @@ async fn take_orders(bus: &RelayBus, transport: &MemoryTransport) -> relaybus::R
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let (db, transport) = (TestDatabase::new().await?, MemoryTransport::new());
+    let db = TestDatabase::new().await?;
+    let transport = MemoryTransport::new();
     let bus = RelayBus::mongo(&db).await?;
     let outbox = Outbox::mongo(&db).sender("shop@example.com").audit(MongoAudit::new(&db)).await?;
 

@@ -73,11 +73,13 @@ async fn main() -> Result<()> {
     // A service would call `worker.run_until(shutdown_signal)` instead. This also waits for the
     // records of other workers, and takes them over if those have died.
     let running = doc! { "status": "processing", "queue.lease.expiresAt": { "$type": "date" } };
-    let (mut completed, mut failed) = (0, 0);
+    let mut completed = 0;
+    let mut failed = 0;
     loop {
         let others_are_running = uploads.find_one(running.clone()).await?.is_some();
         let report = worker.drain().await?;
-        (completed, failed) = (completed + report.completed, failed + report.dead);
+        completed += report.completed;
+        failed += report.dead;
         if !others_are_running && uploads.find_one(running.clone()).await?.is_none() {
             break;
         }

@@ -55,7 +55,9 @@ impl TraceContext {
         limits::check_id("traceparent", traceparent, limits::ID_BYTES)?;
         check_traceparent(traceparent).map_err(|problem| Error::invalid("traceparent", problem))?;
         let state = tracestate.filter(|state| !state.is_empty());
-        state.map_or(Ok(()), |state| limits::check_id("tracestate", state, limits::ID_BYTES))?;
+        if let Some(state) = state {
+            limits::check_id("tracestate", state, limits::ID_BYTES)?;
+        }
         Ok(Self { parent: traceparent.into(), state: state.map(Into::into) })
     }
 

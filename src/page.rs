@@ -54,13 +54,13 @@ impl fmt::Display for Cursor {
     }
 }
 
-type Read<'a, T> =
+type ReadPage<'a, T> =
     Box<dyn FnOnce(usize, Option<Cursor>) -> BoxFuture<'a, Result<Page<T>>> + Send + 'a>;
 
 /// A request for a page, which runs when it is awaited.
 #[must_use = "a list is read only when it is awaited"]
 pub struct List<'a, T> {
-    read: Read<'a, T>,
+    read: ReadPage<'a, T>,
     limit: usize,
     after: Option<Cursor>,
 }

@@ -205,7 +205,9 @@ impl MailBuilder {
     /// Checks the mail, and names the first field that is wrong.
     pub fn build(self) -> Result<Mail> {
         let Self { letter, handling, first_error } = self;
-        first_error.map_or(Ok(()), Err)?;
+        if let Some(error) = first_error {
+            return Err(error);
+        }
         letter.check()?;
         for (name, value) in &letter.headers {
             let invalid = |problem| Error::invalid("header value", format!("`{name}`: {problem}"));
@@ -215,7 +217,9 @@ impl MailBuilder {
         for (what, id) in
             [("idempotency key", key), ("tenant", tenant), ("correlation id", correlation_id)]
         {
-            id.as_ref().map_or(Ok(()), |id| limits::check_id(what, id, limits::ID_BYTES))?;
+            if let Some(id) = id {
+                limits::check_id(what, id, limits::ID_BYTES)?;
+            }
         }
         limits::check_range("max attempts", handling.max_attempts.unwrap_or(1), 1..=1_000_000)?;
         if scheduled_at.zip(*expires_at).is_some_and(|(scheduled, expires)| expires <= scheduled) {

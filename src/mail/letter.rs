@@ -214,7 +214,10 @@ impl Letter {
         if self.locale.as_ref().is_some_and(|locale| locale.len() > 35 || !is_word(locale, "-_")) {
             return Err(Error::invalid("locale", "write it like `de` or `pt-BR`"));
         }
-        self.subject.as_ref().map_or(Ok(()), |subject| check_line("subject", subject))
+        if let Some(subject) = &self.subject {
+            check_line("subject", subject)?;
+        }
+        Ok(())
     }
 }
 

@@ -15,7 +15,7 @@ const COMES_BACK_CHANGED: &str = "it would come back from JSON as another value;
 const COMES_BACK_AS_NONE: &str = "JSON writes `Some(None)` and `Some(())` as null, which comes back \
     as `None`; use an enum that names the cases";
 
-type Outcome<T = Shape> = Result<T, serde_json::Error>;
+type Walked<T = Shape> = Result<T, serde_json::Error>;
 
 impl Shape {
     /// Refuses what JSON cannot hold, and names its field.
@@ -34,10 +34,12 @@ impl Shape {
 
 /// Names the innermost field of `original` that `decoded` does not have as it is, and the cause.
 pub(super) fn difference<T: Serialize>(original: &T, decoded: &T) -> String {
-    let mut collecting = Walk { search: Search::Collect(HashSet::new()), ..Walk::default() };
+    let mut collecting =
+        Walk { search: DifferenceSearch::Collect(HashSet::new()), ..Walk::default() };
     let mut found = collecting.explain(decoded);
-    if let Search::Collect(parts) = collecting.search {
-        found = Walk { search: Search::Expect(parts), ..Walk::default() }.explain(original);
+    if let DifferenceSearch::Collect(parts) = collecting.search {
+        found =
+            Walk { search: DifferenceSearch::Expect(parts), ..Walk::default() }.explain(original);
     }
     found.unwrap_or_else(|| COMES_BACK_CHANGED.into())
 }
@@ -46,12 +48,12 @@ pub(super) fn difference<T: Serialize>(original: &T, decoded: &T) -> String {
 #[derive(Default)]
 struct Walk {
     bson_values: BsonValues,
-    search: Search,
+    search: DifferenceSearch,
 }
 
 /// The search for a difference between two values, by the hashes of their parts.
 #[derive(Default)]
-enum Search {
+enum DifferenceSearch {
     #[default]
     Off,
     Collect(HashSet<u64>),
@@ -81,12 +83,12 @@ struct Shaper<'w> {
 }
 
 impl<'w> Shaper<'w> {
-    fn shape_of<T: Serialize + ?Sized>(&mut self, value: &T) -> Outcome {
+    fn shape_of<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked {
         let Self { label, depth, .. } = *self;
         value.serialize(Shaper { walk: self.walk, label, depth, is_bson: is_bson::<T>() })
     }
 
-    fn nested(self, levels: usize) -> Outcome<Self> {
+    fn nested(self, levels: usize) -> Walked<Self> {
         let depth = self.depth + levels;
         if depth > limits::PAYLOAD_DEPTH {
             return Err(serde_json::Error::custom(format_args!(
@@ -98,46 +100,46 @@ impl<'w> Shaper<'w> {
     }
 
     /// Every part's shape passes through here. `cause` is the error if a search misses the part.
-    fn finish(self, shape: Shape, cause: &str) -> Outcome {
+    fn finish(self, shape: Shape, cause: &str) -> Walked {
         let part = || hash((self.label, shape.unordered));
         match &mut self.walk.search {
-            Search::Collect(parts) => {
+            DifferenceSearch::Collect(parts) => {
                 parts.insert(part());
             }
-            Search::Expect(parts) if !parts.contains(&part()) => {
+            DifferenceSearch::Expect(parts) if !parts.contains(&part()) => {
                 return Err(serde_json::Error::custom(cause));
             }
-            Search::Expect(_) | Search::Off => {}
+            DifferenceSearch::Expect(_) | DifferenceSearch::Off => {}
         }
         Ok(shape)
     }
 
-    fn leaf(self, tag: &str, value: impl Hash) -> Outcome {
+    fn leaf(self, tag: &str, value: impl Hash) -> Walked {
         self.finish(Shape::leaf(tag, value), COMES_BACK_CHANGED)
     }
 
     /// JSON would turn a number that is not finite into `null` without a word.
-    fn float(self, tag: &str, number: f64) -> Outcome {
+    fn float(self, tag: &str, number: f64) -> Walked {
         if !number.is_finite() {
             return Err(serde_json::Error::custom(format_args!("JSON has no number {number}")));
         }
         self.leaf(tag, number.to_bits())
     }
 
-    fn list(self, name: &str, variant: &str) -> Outcome<Parts<'w>> {
+    fn list(self, name: &str, variant: &str) -> Walked<Parts<'w>> {
         let tag = Shape::leaf(name, variant);
         let own_label = self.label;
         Ok(Parts { shaper: self.nested(1)?, own_label, tag, in_order: true, sum: tag, label: tag })
     }
 
-    fn bag(self, name: &str) -> Outcome<Parts<'w>> {
+    fn bag(self, name: &str) -> Walked<Parts<'w>> {
         Ok(Parts { in_order: false, ..self.list(name, "")? })
     }
 }
 
 macro_rules! leaves {
     ($($method:ident($type:ty)),*) => {$(
-        fn $method(self, value: $type) -> Outcome {
+        fn $method(self, value: $type) -> Walked {
             self.leaf(stringify!($type), value)
         }
     )*};
@@ -170,58 +172,58 @@ impl<'w> Serializer for Shaper<'w> {
     );
 
     /// `Bson` reads a negative number as `Int64`.
-    fn serialize_i32(self, value: i32) -> Outcome {
+    fn serialize_i32(self, value: i32) -> Walked {
         self.walk.bson_values.note(self.is_bson && value < 0);
         self.leaf("i32", value)
     }
 
     /// `Bson` reads any other number as `Int32` if it fits.
-    fn serialize_i64(self, value: i64) -> Outcome {
+    fn serialize_i64(self, value: i64) -> Walked {
         self.walk.bson_values.note(self.is_bson && (0..=i32::MAX.into()).contains(&value));
         self.leaf("i64", value)
     }
 
-    fn serialize_bytes(self, value: &[u8]) -> Outcome {
+    fn serialize_bytes(self, value: &[u8]) -> Walked {
         self.walk.bson_values.note(self.is_bson);
         let levels = if self.is_bson { 2 } else { 1 };
         self.nested(levels)?.leaf("bytes", value)
     }
 
-    fn serialize_f32(self, value: f32) -> Outcome {
+    fn serialize_f32(self, value: f32) -> Walked {
         self.float("f32", value.into())
     }
 
-    fn serialize_f64(self, value: f64) -> Outcome {
+    fn serialize_f64(self, value: f64) -> Walked {
         self.float("f64", value)
     }
 
-    fn serialize_none(self) -> Outcome {
+    fn serialize_none(self) -> Walked {
         self.leaf("none", ())
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(mut self, value: &T) -> Outcome {
+    fn serialize_some<T: Serialize + ?Sized>(mut self, value: &T) -> Walked {
         let inner = self.shape_of(value)?;
         let shape = Shape::leaf("some", ()).then(inner);
-        let is_null = matches!(self.walk.search, Search::Expect(_))
+        let is_null = matches!(self.walk.search, DifferenceSearch::Expect(_))
             && ["none", "unit"].into_iter().any(|tag| inner == Shape::leaf(tag, ()));
         self.finish(shape, if is_null { COMES_BACK_AS_NONE } else { COMES_BACK_CHANGED })
     }
 
     /// A search does not stop here, but at the `Some` around it, which is the cause.
-    fn serialize_unit(self) -> Outcome {
+    fn serialize_unit(self) -> Walked {
         Ok(Shape::leaf("unit", ()))
     }
 
-    fn serialize_unit_variant(self, name: &str, _: u32, variant: &str) -> Outcome {
+    fn serialize_unit_variant(self, name: &str, _: u32, variant: &str) -> Walked {
         self.leaf(name, variant)
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(mut self, name: &str, value: &T) -> Outcome {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(mut self, name: &str, value: &T) -> Walked {
         let shape = Shape::leaf(name, ()).then(self.shape_of(value)?);
         self.finish(shape, COMES_BACK_CHANGED)
     }
 
-    fn serialize_newtype_variant<T>(self, name: &str, _: u32, variant: &str, value: &T) -> Outcome
+    fn serialize_newtype_variant<T>(self, name: &str, _: u32, variant: &str, value: &T) -> Walked
     where
         T: Serialize + ?Sized,
     {
@@ -230,11 +232,11 @@ impl<'w> Serializer for Shaper<'w> {
         parts.finish()
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Outcome<Parts<'w>> {
+    fn serialize_seq(self, _: Option<usize>) -> Walked<Parts<'w>> {
         self.list("seq", "")
     }
 
-    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Outcome {
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Walked {
         // The collection's own name is the only sign that its order means nothing.
         let collection = std::any::type_name::<I>().split('<').next().unwrap_or_default();
         let mut parts =
@@ -245,11 +247,11 @@ impl<'w> Serializer for Shaper<'w> {
         parts.finish()
     }
 
-    fn serialize_tuple(self, _: usize) -> Outcome<Parts<'w>> {
+    fn serialize_tuple(self, _: usize) -> Walked<Parts<'w>> {
         self.list("tuple", "")
     }
 
-    fn serialize_tuple_struct(self, name: &str, _: usize) -> Outcome<Parts<'w>> {
+    fn serialize_tuple_struct(self, name: &str, _: usize) -> Walked<Parts<'w>> {
         self.list(name, "")
     }
 
@@ -259,15 +261,15 @@ impl<'w> Serializer for Shaper<'w> {
         _: u32,
         variant: &str,
         _: usize,
-    ) -> Outcome<Parts<'w>> {
+    ) -> Walked<Parts<'w>> {
         self.nested(1)?.list(name, variant)
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Outcome<Parts<'w>> {
+    fn serialize_map(self, _: Option<usize>) -> Walked<Parts<'w>> {
         self.bag("map")
     }
 
-    fn serialize_struct(self, name: &str, _: usize) -> Outcome<Parts<'w>> {
+    fn serialize_struct(self, name: &str, _: usize) -> Walked<Parts<'w>> {
         self.list(name, "")
     }
 
@@ -277,7 +279,7 @@ impl<'w> Serializer for Shaper<'w> {
         _: u32,
         variant: &str,
         _: usize,
-    ) -> Outcome<Parts<'w>> {
+    ) -> Walked<Parts<'w>> {
         self.nested(1)?.list(name, variant)
     }
 }
@@ -295,7 +297,7 @@ struct Parts<'w> {
 }
 
 impl Parts<'_> {
-    fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Outcome<()> {
+    fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked<()> {
         self.shaper.label = self.label.unordered;
         let part = self.label.then(self.shaper.shape_of(value)?);
         self.sum.unordered = self.sum.unordered.wrapping_add(part.unordered);
@@ -307,7 +309,7 @@ impl Parts<'_> {
         Ok(())
     }
 
-    fn finish(mut self) -> Outcome {
+    fn finish(mut self) -> Walked {
         self.shaper.label = self.own_label;
         self.shaper.finish(self.tag.then(self.sum), COMES_BACK_CHANGED)
     }
@@ -319,12 +321,12 @@ macro_rules! compound {
             type Ok = Shape;
             type Error = serde_json::Error;
 
-            fn $method<T: Serialize + ?Sized>(&mut self, $($field: &str,)? value: &T) -> Outcome<()> {
+            fn $method<T: Serialize + ?Sized>(&mut self, $($field: &str,)? value: &T) -> Walked<()> {
                 $(self.label = Shape::leaf("field", $field);)?
                 self.add(value)
             }
 
-            fn end(self) -> Outcome {
+            fn end(self) -> Walked {
                 self.finish()
             }
         }
@@ -344,17 +346,17 @@ impl ser::SerializeMap for Parts<'_> {
     type Ok = Shape;
     type Error = serde_json::Error;
 
-    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Outcome<()> {
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Walked<()> {
         self.shaper.label = self.own_label;
         self.label = self.shaper.shape_of(key)?;
         Ok(())
     }
 
-    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Outcome<()> {
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked<()> {
         self.add(value)
     }
 
-    fn end(self) -> Outcome {
+    fn end(self) -> Walked {
         self.finish()
     }
 }

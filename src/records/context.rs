@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mongodb::bson::{Bson, Document};
 
-use super::store::{Hold, Records};
+use super::store::{RecordLeaseId, Records};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::Lease;
 use crate::{CancellationToken, Result};
@@ -14,8 +14,8 @@ use crate::{CancellationToken, Result};
 #[derive(Clone)]
 pub struct RecordContext {
     pub(super) records: Arc<Records>,
-    pub(super) hold: Hold,
-    pub(super) lease: Weak<Lease<Hold>>,
+    pub(super) hold: RecordLeaseId,
+    pub(super) lease: Weak<Lease<RecordLeaseId>>,
     pub(super) lease_length: Duration,
     pub(super) document: Arc<Document>,
     pub(super) attempt: u32,
@@ -64,10 +64,12 @@ impl RecordContext {
         let Some(lease) = self.lease.upgrade().filter(|lease| lease.is_usable()) else {
             return Ok(false);
         };
-        let (records, holds, length) =
-            (self.records.clone(), [self.hold.clone()], self.lease_length);
+        let records = self.records.clone();
+        let holds = [self.hold.clone()];
+        let length = self.lease_length;
         detached(DATABASE_WAIT, async move {
-            let (pinned, now) = (lease.try_pin(), records.clock.synced().await?);
+            let pinned = lease.try_pin();
+            let now = records.clock.synced().await?;
             let (held, until) = match pinned {
                 Some(_) => (records.extend(&holds, now + length, None).await?, now + length),
                 None => (records.confirm(&mut records.session().await?, &holds, now).await?, now),

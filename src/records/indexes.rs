@@ -41,7 +41,8 @@ impl<R: Record> RecordWorker<R> {
     /// gets a complete one beside it. One that is hidden is an error.
     pub async fn create_indexes(&self) -> Result<()> {
         self.check()?;
-        let (records, wanted) = (self.records(), self.indexes());
+        let records = self.records();
+        let wanted = self.indexes();
         detached(SETUP_WAIT, async move { records.create_missing(wanted).await }).await
     }
 
@@ -49,8 +50,9 @@ impl<R: Record> RecordWorker<R> {
     /// asks this when it starts, and logs a warning.
     pub async fn would_scan(&self) -> Result<bool> {
         self.check()?;
-        let (records, filter, sort) =
-            (self.records(), self.current_filter().await?, self.sort.clone());
+        let records = self.records();
+        let filter = self.current_filter().await?;
+        let sort = self.sort.clone();
         detached(DATABASE_WAIT, async move { records.would_scan(&filter, sort).await }).await
     }
 }

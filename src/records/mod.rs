@@ -1,5 +1,6 @@
 #![doc = include_str!("../../docs/records.md")]
 
+mod claim;
 mod context;
 mod indexes;
 mod outcome;

@@ -3,7 +3,7 @@
 use super::schema::Counter;
 use super::settle::Settled;
 use super::source::RecordSource;
-use super::store::{Change, Hold, Settlement};
+use super::store::{RecordChange, RecordLeaseId, RecordSettlement};
 use super::{Record, RecordContext};
 use crate::clock::Timestamp;
 use crate::handler::{Attempt, Verdict};
@@ -12,7 +12,7 @@ use crate::worker::{Control, Lease, Source};
 use crate::{Error, Failure, HandlerError};
 
 /// How an attempt ended.
-pub(super) enum Outcome {
+pub(super) enum RecordOutcome {
     Done,
     /// Done, and stored by the handler's transaction.
     Committed,
@@ -23,7 +23,7 @@ pub(super) enum Outcome {
     Interrupted,
 }
 
-impl From<Error> for Outcome {
+impl From<Error> for RecordOutcome {
     fn from(error: Error) -> Self {
         match error {
             // Giving back is guarded by the token, which is gone if the commit went through.
@@ -34,7 +34,7 @@ impl From<Error> for Outcome {
 }
 
 /// What the report and the hooks are told.
-enum News {
+enum Reported {
     Completed,
     Retried(Failure),
     Deferred,
@@ -43,8 +43,8 @@ enum News {
     Nothing,
 }
 
-pub(super) fn undecodable(problem: String) -> Outcome {
-    Outcome::Failed(
+pub(super) fn undecodable(problem: String) -> RecordOutcome {
+    RecordOutcome::Failed(
         HandlerError::fatal(format!("the record does not decode: {problem}")).code("decode"),
     )
 }
@@ -52,63 +52,76 @@ pub(super) fn undecodable(problem: String) -> Outcome {
 impl<R: Record> RecordSource<R> {
     pub(super) async fn conclude(
         &self,
-        lease: &Lease<Hold>,
-        outcome: Outcome,
+        lease: &Lease<RecordLeaseId>,
+        outcome: RecordOutcome,
         cx: &RecordContext,
         control: &Control,
     ) {
         let records = &self.records;
-        let has_run = !matches!(outcome, Outcome::Untouched);
-        let (change, news) = match outcome {
-            Outcome::Committed => (None, News::Completed),
-            Outcome::Done => (Some(Change::Done(records.clock.now())), News::Completed),
-            Outcome::Failed(error) => {
-                let (change, news) = self.verdict(&error, cx);
-                (Some(change), news)
+        let has_run = !matches!(outcome, RecordOutcome::Untouched);
+        let (change, reported) = match outcome {
+            RecordOutcome::Committed => (None, Reported::Completed),
+            RecordOutcome::Done => {
+                (Some(RecordChange::Done(records.clock.now())), Reported::Completed)
             }
-            Outcome::Interrupted if !self.worker.reclaim => (None, News::Nothing),
-            Outcome::Untouched | Outcome::Interrupted => (
-                Some(Change::Other(records.entering(&records.states.queued, records.clock.now()))),
-                News::Nothing,
+            RecordOutcome::Failed(error) => {
+                let (change, reported) = self.after_failure(&error, cx);
+                (Some(change), reported)
+            }
+            RecordOutcome::Interrupted if !self.worker.reclaim => (None, Reported::Nothing),
+            RecordOutcome::Untouched | RecordOutcome::Interrupted => (
+                Some(RecordChange::Other(
+                    records.entering(&records.states.queued, records.clock.now()),
+                )),
+                Reported::Nothing,
             ),
         };
         let settled = match change {
             Some(change) => self.store(lease, change, control).await,
             None => Settled::Stored,
         };
-        let news = match settled {
-            Settled::Stored => news,
-            Settled::Refused(failure) => News::Dead(failure),
-            Settled::Lost if has_run => News::Lost,
-            Settled::Lost => News::Nothing,
+        let reported = match settled {
+            Settled::Stored => reported,
+            Settled::Refused(failure) => Reported::Dead(failure),
+            Settled::Lost if has_run => Reported::Lost,
+            Settled::Lost => Reported::Nothing,
         };
         let hooks = &self.worker.hooks;
-        match news {
-            News::Completed => {
+        match reported {
+            Reported::Completed => {
                 control.count(&self.settings().meter, |report| report.completed += 1);
-                quietly(|| hooks.complete.as_ref().map(|hook| hook(cx)));
+                if let Some(hook) = &hooks.complete {
+                    quietly(|| hook(cx));
+                }
             }
-            News::Retried(failure) => {
+            Reported::Retried(failure) => {
                 control.count(&self.settings().meter, |report| report.retried += 1);
-                quietly(|| hooks.retry.as_ref().map(|hook| hook(cx, &failure)));
+                if let Some(hook) = &hooks.retry {
+                    quietly(|| hook(cx, &failure));
+                }
             }
-            News::Dead(failure) => {
+            Reported::Dead(failure) => {
                 control.count(&self.settings().meter, |report| report.dead += 1);
-                quietly(|| hooks.fail.as_ref().map(|hook| hook(cx, &failure)));
+                if let Some(hook) = &hooks.fail {
+                    quietly(|| hook(cx, &failure));
+                }
             }
-            News::Deferred => control.count(&self.settings().meter, |report| report.deferred += 1),
-            News::Lost => {
+            Reported::Deferred => {
+                control.count(&self.settings().meter, |report| report.deferred += 1)
+            }
+            Reported::Lost => {
                 let part = &self.settings().name;
                 tracing::warn!(part, "a record's lease was lost, and its outcome dropped");
                 control.count(&self.settings().meter, |report| report.lost += 1);
             }
-            News::Nothing => {}
+            Reported::Nothing => {}
         }
     }
 
-    fn verdict(&self, error: &HandlerError, cx: &RecordContext) -> (Change, News) {
-        let (records, fields, now) =
-            (&self.records, &self.records.fields, self.records.clock.now());
+    fn after_failure(&self, error: &HandlerError, cx: &RecordContext) -> (RecordChange, Reported) {
+        let records = &self.records;
+        let fields = &self.records.fields;
+        let now = self.records.clock.now();
         let queued_for = |due_at: Timestamp| {
             let mut next_retry = lock(&self.next_retry);
             *next_retry = Some(next_retry.map_or(due_at, |sooner| sooner.min(due_at)));
@@ -119,25 +132,33 @@ impl<R: Record> RecordSource<R> {
         };
         let attempt =
             Attempt { part: &self.settings().name, event_type: None, number: cx.attempt, now };
-        let (patch, news) = match error.verdict(&self.worker.retry, attempt) {
-            Verdict::Defer(due_at) => return (Change::Other(queued_for(due_at)), News::Deferred),
+        let (patch, reported) = match error.verdict(&self.worker.retry, attempt) {
+            Verdict::Defer(due_at) => {
+                return (RecordChange::Other(queued_for(due_at)), Reported::Deferred);
+            }
             Verdict::Retry(due_at, failure) => (
                 queued_for(due_at).set(&fields.last_error, &failure.message),
-                News::Retried(failure),
+                Reported::Retried(failure),
             ),
             Verdict::GiveUp(failure) => {
-                (records.failed(&failure.message, now), News::Dead(failure))
+                (records.failed(&failure.message, now), Reported::Dead(failure))
             }
         };
         let counted = Counter::at(&cx.document, &fields.attempt)
             .map_or(1.into(), |counter| counter.plus_one());
-        (Change::Other(patch.set(&fields.attempt, counted)), news)
+        (RecordChange::Other(patch.set(&fields.attempt, counted)), reported)
     }
 
     /// Tries for the length of a lease.
-    async fn store(&self, lease: &Lease<Hold>, change: Change, control: &Control) -> Settled {
-        let (hold, settings) = (lease.pin().await, self.settings());
-        let settlement = Settlement { hold: hold.clone(), change };
+    async fn store(
+        &self,
+        lease: &Lease<RecordLeaseId>,
+        change: RecordChange,
+        control: &Control,
+    ) -> Settled {
+        let hold = lease.pin().await;
+        let settings = self.settings();
+        let settlement = RecordSettlement { hold: hold.clone(), change };
         let write =
             || async { self.settler.submit(settlement.clone()).await.unwrap_or(Ok(Settled::Lost)) };
         control.persist(&settings.name, settings.timing.lease, write).await.unwrap_or(Settled::Lost)

@@ -14,7 +14,8 @@ const RECOVERY_PAGE: usize = 512;
 
 impl<R: Record> RecordSource<R> {
     pub(super) async fn reclaim(&self, control: &Control) -> Result<usize> {
-        let (records, now) = (&self.records, self.settings().clock.synced().await?);
+        let records = &self.records;
+        let now = self.settings().clock.synced().await?;
         // Records outside the filter are other workers' business, and those may not reclaim.
         let filter = both(records.expired(now), self.worker.current_filter().await?);
         let expired = records.scan(filter, None, RECOVERY_PAGE).await?;
@@ -22,7 +23,9 @@ impl<R: Record> RecordSource<R> {
         if let Err(error) = records.kill_sessions(&expired).await {
             control.report_error(&self.settings().name, "kill_sessions", &error);
         }
-        let (mut pending, mut dead, path) = (Vec::new(), Vec::new(), &records.fields.crashes);
+        let mut pending = Vec::new();
+        let mut dead = Vec::new();
+        let path = &records.fields.crashes;
         for record in &expired {
             let counted = get(&record.fields, path).and(Counter::at(&record.fields, path));
             let crashes = counted.map_or(0, |crashes| crashes.value.saturating_add(1));

@@ -4,19 +4,24 @@ use std::sync::Arc;
 
 use tracing::Instrument;
 
-use super::outcome::{Outcome, undecodable};
+use super::outcome::{RecordOutcome, undecodable};
 use super::schema::Counter;
-use super::source::{RecordSource, Run};
-use super::store::Hold;
-use super::worker::Handler;
+use super::source::{ClaimedRecord, RecordSource};
+use super::store::RecordLeaseId;
+use super::worker::RecordHandler;
 use super::{Record, RecordContext};
 use crate::task::quietly;
 use crate::telemetry::spans::Process;
 use crate::worker::{Halt, Lease, Slot, Source};
 
 impl<R: Record> RecordSource<R> {
-    pub(super) async fn work(&self, lease: &Arc<Lease<Hold>>, run: Run<R>, mut slot: Slot) {
-        let Run { document, record, due_at, permit: _until_settled } = run;
+    pub(super) async fn work(
+        &self,
+        lease: &Arc<Lease<RecordLeaseId>>,
+        run: ClaimedRecord<R>,
+        mut slot: Slot,
+    ) {
+        let ClaimedRecord { document, record, due_at, permit: _until_settled } = run;
         let failed =
             Counter::at(&document, &self.records.fields.attempt).map_or(0, |counter| counter.value);
         let cx = RecordContext {
@@ -33,7 +38,8 @@ impl<R: Record> RecordSource<R> {
             let lag = self.records.clock.now().since(due_at);
             self.settings().meter.instruments.record_lag(lag);
         }
-        let (destination, attempt) = (self.records.collection.name(), cx.attempt);
+        let destination = self.records.collection.name();
+        let attempt = cx.attempt;
         let span = Process { destination, subscriber: None, id: None, count: 1, attempt }.span();
         let outcome = self.attempt(lease, record, &cx, &slot).instrument(span).await;
         slot.ran(1);
@@ -44,29 +50,31 @@ impl<R: Record> RecordSource<R> {
 
     async fn attempt(
         &self,
-        lease: &Lease<Hold>,
+        lease: &Lease<RecordLeaseId>,
         record: Result<R, String>,
         cx: &RecordContext,
         slot: &Slot,
-    ) -> Outcome {
+    ) -> RecordOutcome {
         if !slot.may_start(false) || !lease.is_usable() {
-            return Outcome::Untouched;
+            return RecordOutcome::Untouched;
         }
-        quietly(|| self.worker.hooks.claim.as_ref().map(|hook| hook(cx)));
+        if let Some(hook) = &self.worker.hooks.claim {
+            quietly(|| hook(cx));
+        }
         match (record, &self.worker.handler) {
             (Err(problem), _) => undecodable(problem),
-            (Ok(_), Handler::Transactional(bus, handler)) => {
+            (Ok(_), RecordHandler::Transactional(bus, handler)) => {
                 self.transact(bus, handler, lease, cx, slot).await
             }
-            (Ok(record), Handler::Plain(handler)) => {
+            (Ok(record), RecordHandler::Plain(handler)) => {
                 let call = async { handler(record, cx.clone()).await };
                 match slot
                     .guard_handler(&[lease], self.worker.handler_timeout(), &cx.cancellation, call)
                     .await
                 {
-                    Ok(Ok(())) => Outcome::Done,
-                    Ok(Err(error)) | Err(Halt::Failed(error)) => Outcome::Failed(error),
-                    Err(Halt::Interrupted) => Outcome::Interrupted,
+                    Ok(Ok(())) => RecordOutcome::Done,
+                    Ok(Err(error)) | Err(Halt::Failed(error)) => RecordOutcome::Failed(error),
+                    Err(Halt::Interrupted) => RecordOutcome::Interrupted,
                 }
             }
         }

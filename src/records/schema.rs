@@ -108,17 +108,18 @@ impl Fields {
 impl States {
     pub(super) fn check(&self) -> Result<()> {
         let names = self.all();
-        names
-            .iter()
-            .try_for_each(|name| limits::check_id("state name", name, limits::NAME_BYTES))?;
-        // The three ends may share a name. A record must not look queued or active when it is not.
-        let clash = names[..2]
-            .iter()
-            .enumerate()
-            .find(|(position, name)| names[position + 1..].contains(name));
-        clash.map_or(Ok(()), |(_, name)| {
-            Err(Error::invalid("state name", format!("{name:?} stands for two states")))
-        })
+        for (position, name) in names.iter().enumerate() {
+            limits::check_id("state name", name, limits::NAME_BYTES)?;
+            // The three ends may share a name. A record must not look queued or active when it is not.
+            let is_unfinished = position < 2;
+            if is_unfinished && names[position + 1..].contains(name) {
+                return Err(Error::invalid(
+                    "state name",
+                    format!("{name:?} stands for two states"),
+                ));
+            }
+        }
+        Ok(())
     }
 }
 

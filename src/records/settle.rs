@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::join_all;
 
-use super::store::{Change, Records, Settlement};
+use super::store::{RecordChange, RecordSettlement, Records};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::Flush;
 use crate::{Error, Failure, Result};
@@ -20,14 +20,14 @@ pub(super) enum Settled {
     Refused(Failure),
 }
 
-pub(super) struct Settler(pub Arc<Records>);
+pub(super) struct RecordSettler(pub Arc<Records>);
 
 #[async_trait]
-impl Flush for Settler {
-    type Item = Settlement;
+impl Flush for RecordSettler {
+    type Item = RecordSettlement;
     type Answer = Result<Settled, Arc<Error>>;
 
-    async fn flush(self: Arc<Self>, batch: Vec<Settlement>) -> Vec<Self::Answer> {
+    async fn flush(self: Arc<Self>, batch: Vec<RecordSettlement>) -> Vec<Self::Answer> {
         match self.write(batch.clone()).await {
             Ok(stored) => stored.into_iter().map(Ok).collect(),
             Err(error) if error.may_lie_with_one() => {
@@ -38,23 +38,23 @@ impl Flush for Settler {
     }
 }
 
-impl Settler {
-    async fn write(&self, batch: Vec<Settlement>) -> Result<Vec<Settled>> {
+impl RecordSettler {
+    async fn write(&self, batch: Vec<RecordSettlement>) -> Result<Vec<Settled>> {
         let records = self.0.clone();
         let stored = detached(DATABASE_WAIT, async move { records.settle(&batch).await }).await?;
         Ok(stored.into_iter().map(|it| if it { Settled::Stored } else { Settled::Lost }).collect())
     }
 
     /// An outcome that the collection refuses fails its record, which would otherwise run again.
-    async fn write_alone(&self, one: Settlement) -> Result<Settled, Arc<Error>> {
+    async fn write_alone(&self, one: RecordSettlement) -> Result<Settled, Arc<Error>> {
         let error = match self.write(vec![one.clone()]).await {
             Err(error) if error.is_refusal() => error,
             written => return Ok(written?.pop().unwrap_or(Settled::Lost)),
         };
         let now = self.0.clock.now();
         let failure = Failure::new("fatal", format!("its outcome was not stored: {error}"), now);
-        let change = Change::Other(self.0.failed(&failure.message, now));
-        Ok(match self.write(vec![Settlement { change, ..one }]).await?[..] {
+        let change = RecordChange::Other(self.0.failed(&failure.message, now));
+        Ok(match self.write(vec![RecordSettlement { change, ..one }]).await?[..] {
             [Settled::Stored] => Settled::Refused(failure),
             _ => Settled::Lost,
         })

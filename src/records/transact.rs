@@ -3,10 +3,10 @@
 //! The record is completed *after* the handler, in the same transaction. So the application can
 //! still change or cancel the record meanwhile, and the commit then fails.
 
-use super::outcome::{Outcome, undecodable};
+use super::outcome::{RecordOutcome, undecodable};
 use super::source::RecordSource;
-use super::store::Hold;
-use super::worker::TransactionalFn;
+use super::store::RecordLeaseId;
+use super::worker::TransactionalRecordFn;
 use super::{Record, RecordContext};
 use crate::session::{Attempts, Setback};
 use crate::task::{DATABASE_WAIT, detached};
@@ -17,11 +17,11 @@ impl<R: Record> RecordSource<R> {
     pub(super) async fn transact(
         &self,
         bus: &RelayBus,
-        handler: &TransactionalFn<R>,
-        lease: &Lease<Hold>,
+        handler: &TransactionalRecordFn<R>,
+        lease: &Lease<RecordLeaseId>,
         cx: &RecordContext,
         slot: &Slot,
-    ) -> Outcome {
+    ) -> RecordOutcome {
         let mut tx = match bus.session().await {
             Ok(session) => Tx::new(bus, session),
             Err(error) => return error.into(),
@@ -32,16 +32,16 @@ impl<R: Record> RecordSource<R> {
             let result = self.try_once(&mut tx, handler, lease, cx, slot).await;
             let result = tx.vet(result).await;
             match attempts.conclude(&mut tx.session, result).await {
-                Some(Ok(())) => break Outcome::Committed,
+                Some(Ok(())) => break RecordOutcome::Committed,
                 Some(Err(outcome)) => break outcome,
                 None => {}
             }
         };
-        if matches!(outcome, Outcome::Committed) {
+        if matches!(outcome, RecordOutcome::Committed) {
             tx.wake_subscribers();
         }
         // The lease names the session until it is settled, and whoever finds it expired kills that.
-        if !matches!(outcome, Outcome::Committed) || !lease.is_usable() {
+        if !matches!(outcome, RecordOutcome::Committed) || !lease.is_usable() {
             tx.session.retire();
         }
         outcome
@@ -50,11 +50,11 @@ impl<R: Record> RecordSource<R> {
     async fn try_once(
         &self,
         tx: &mut Tx,
-        handler: &TransactionalFn<R>,
-        lease: &Lease<Hold>,
+        handler: &TransactionalRecordFn<R>,
+        lease: &Lease<RecordLeaseId>,
         cx: &RecordContext,
         slot: &Slot,
-    ) -> Result<(), Setback<Outcome>> {
+    ) -> Result<(), Setback<RecordOutcome>> {
         let records = &self.records;
         tx.session.revive().await?;
         let (extender, holds, length, session_id) =
@@ -68,7 +68,7 @@ impl<R: Record> RecordSource<R> {
             Err(error) if error.is_refusal() => return Err(error.into()),
             Err(error) => {
                 slot.back_off(&self.settings().name, "begin", &error).await;
-                return Err(Setback::Final(Outcome::Untouched));
+                return Err(Setback::Final(RecordOutcome::Untouched));
             }
         };
         lease.renewed(is_held, until);
@@ -84,7 +84,7 @@ impl<R: Record> RecordSource<R> {
                         early = Some(
                             other
                                 .and_then(|read| read.1.err())
-                                .map_or(Outcome::Untouched, undecodable),
+                                .map_or(RecordOutcome::Untouched, undecodable),
                         );
                         return Ok(());
                     }
@@ -104,15 +104,15 @@ impl<R: Record> RecordSource<R> {
             Ok(Ok(())) if is_settled => Ok(()),
             Ok(Ok(())) if early.is_none() => {
                 let problem = "the handler changed the record's state or lease; use `release_on_return` for that";
-                Err(Setback::Final(Outcome::Failed(HandlerError::fatal(problem))))
+                Err(Setback::Final(RecordOutcome::Failed(HandlerError::fatal(problem))))
             }
             Ok(Ok(())) | Err(Halt::Interrupted) => {
-                Err(Setback::Final(early.unwrap_or(Outcome::Untouched)))
+                Err(Setback::Final(early.unwrap_or(RecordOutcome::Untouched)))
             }
             Ok(Err(error)) => {
-                Err(Setback::of_wrapped(error, |error| error.as_ref()).map(Outcome::Failed))
+                Err(Setback::of_wrapped(error, |error| error.as_ref()).map(RecordOutcome::Failed))
             }
-            Err(Halt::Failed(error)) => Err(Setback::Final(Outcome::Failed(error))),
+            Err(Halt::Failed(error)) => Err(Setback::Final(RecordOutcome::Failed(error))),
         }
     }
 }

@@ -17,16 +17,17 @@ use crate::{
     BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, Worker, limits,
 };
 
-type PlainFn<R> = Box<dyn Fn(R, RecordContext) -> BoxFuture<'static, HandlerResult> + Send + Sync>;
-pub(super) type TransactionalFn<R> =
+type PlainRecordFn<R> =
+    Box<dyn Fn(R, RecordContext) -> BoxFuture<'static, HandlerResult> + Send + Sync>;
+pub(super) type TransactionalRecordFn<R> =
     Box<dyn for<'t> Fn(R, RecordContext, &'t mut Tx) -> BoxFuture<'t, HandlerResult> + Send + Sync>;
 type FilterFn = Box<dyn Fn() -> BoxFuture<'static, Result<Document, BoxError>> + Send + Sync>;
 type Hook = Option<Box<dyn Fn(&RecordContext) + Send + Sync>>;
 type FailureHook = Option<Box<dyn Fn(&RecordContext, &Failure) + Send + Sync>>;
 
-pub(super) enum Handler<R> {
-    Plain(PlainFn<R>),
-    Transactional(RelayBus, TransactionalFn<R>),
+pub(super) enum RecordHandler<R> {
+    Plain(PlainRecordFn<R>),
+    Transactional(RelayBus, TransactionalRecordFn<R>),
 }
 
 #[derive(Default)]
@@ -42,7 +43,7 @@ pub(super) struct Hooks {
 #[must_use = "a worker does nothing until it is run"]
 pub struct RecordWorker<R: Record> {
     pub(super) queue: RecordQueue<R>,
-    pub(super) handler: Handler<R>,
+    pub(super) handler: RecordHandler<R>,
     pub(super) filter: Document,
     pub(super) filter_with: Option<FilterFn>,
     pub(super) sort: Document,
@@ -85,7 +86,7 @@ impl<R: Record> RecordQueue<R> {
         F: FnOnce(T, R, RecordContext) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = HandlerResult> + Send + 'static,
     {
-        self.with(Handler::Plain(Box::new(move |record, cx| {
+        self.with(RecordHandler::Plain(Box::new(move |record, cx| {
             handler.clone()(state.clone(), record, cx).boxed()
         })))
     }
@@ -98,10 +99,10 @@ impl<R: Record> RecordQueue<R> {
         F: AsyncFnOnce(T, R, RecordContext, &mut Tx) -> HandlerResult,
         F: for<'t> RecordFn<'t, T, R> + Clone + Send + Sync + 'static,
     {
-        self.with(Handler::Transactional(bus.clone(), boxed(state, handler)))
+        self.with(RecordHandler::Transactional(bus.clone(), boxed(state, handler)))
     }
 
-    fn with(self, handler: Handler<R>) -> RecordWorker<R> {
+    fn with(self, handler: RecordHandler<R>) -> RecordWorker<R> {
         RecordWorker {
             sort: doc! { &self.fields.available_at: 1, "_id": 1 },
             queue: self,
@@ -123,12 +124,16 @@ impl<R: Record> RecordQueue<R> {
     }
 }
 
-fn boxed<T: Clone + Send + Sync + 'static, R: Record, F>(state: T, handler: F) -> TransactionalFn<R>
+fn boxed<T: Clone + Send + Sync + 'static, R: Record, F>(
+    state: T,
+    handler: F,
+) -> TransactionalRecordFn<R>
 where
     F: for<'t> RecordFn<'t, T, R> + Clone + Send + Sync + 'static,
 {
     Box::new(move |record, cx, tx| {
-        let (handler, state) = (handler.clone(), state.clone());
+        let handler = handler.clone();
+        let state = state.clone();
         Box::pin(async move { handler(state, record, cx, tx).await })
     })
 }
@@ -237,8 +242,8 @@ impl<R: Record> RecordWorker<R> {
 
     pub(super) fn handler_timeout(&self) -> Duration {
         self.timeout.unwrap_or(match self.handler {
-            Handler::Plain(_) => Duration::from_secs(3600),
-            Handler::Transactional(..) => self.timing.transaction_timeout(),
+            RecordHandler::Plain(_) => Duration::from_secs(3600),
+            RecordHandler::Transactional(..) => self.timing.transaction_timeout(),
         })
     }
 
@@ -254,8 +259,8 @@ impl<R: Record> RecordWorker<R> {
             return Err(Error::invalid("sort", "give each field the direction 1 or -1"));
         }
         match self.handler {
-            Handler::Plain(_) => Ok(()),
-            Handler::Transactional(..) => {
+            RecordHandler::Plain(_) => Ok(()),
+            RecordHandler::Transactional(..) => {
                 self.timing.check_transaction_timeout(self.handler_timeout())
             }
         }
@@ -267,9 +272,11 @@ impl<R: Record> From<RecordWorker<R>> for Worker {
         if let Err(error) = worker.check() {
             return Self::refusing(error);
         }
-        let (change_stream, Timing { lease, poll }) = (worker.change_stream, worker.timing);
+        let change_stream = worker.change_stream;
+        let Timing { lease, poll } = worker.timing;
         let source = Arc::new(RecordSource::new(worker));
-        let (watching, checking) = (source.clone(), source.clone());
+        let watching = source.clone();
+        let checking = source.clone();
         let work = move || checking.clone().check_running().boxed();
         let mut parts: Vec<Arc<dyn Part>> = vec![
             Arc::new(LeaseLoop(source)),

@@ -147,7 +147,8 @@ impl<S: Send + 'static> TestBus<S> {
 
     async fn events(&self) -> Vec<StoredEvent> {
         let read = async {
-            let (store, mut session) = (self.bus.store(), self.bus.session().await?);
+            let store = self.bus.store();
+            let mut session = self.bus.session().await?;
             let conn = &mut session.conn()?;
             let all = store.quiet_events(conn, Timestamp(i64::MAX), None, usize::MAX).await?;
             store.events(conn, &Vec::from_iter(all.iter().map(|event| event.id.as_str()))).await

@@ -44,7 +44,8 @@ impl Drop for TestDatabase {
     fn drop(&mut self) {
         // The test's runtime, and with it the client, may be on its way out. So this takes a
         // runtime and a client of its own, and a thread, since runtimes do not nest.
-        let (uri, name) = (self.uri.clone(), self.database.name().to_owned());
+        let uri = self.uri.clone();
+        let name = self.database.name().to_owned();
         let dropping = async move { Client::with_uri_str(uri).await?.database(&name).drop().await };
         let thread = std::thread::spawn(move || {
             let runtime =

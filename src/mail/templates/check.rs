@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use minijinja::machinery::{Instruction, Instructions, get_compiled_template};
 use minijinja::{Environment, Template, Value, context};
 
-use super::files::{File, Files};
+use super::files::{Files, TemplateFile};
 
 /// What MiniJinja itself provides inside blocks, loops and macros.
 const IMPLICIT_FUNCTIONS: [&str; 3] = ["super", "loop", "caller"];
@@ -16,7 +16,7 @@ enum Name {
     Test(String),
     Function(String),
     /// An include may name several files, of which one must exist.
-    File {
+    TemplateFile {
         choices: Vec<String>,
         is_optional: bool,
     },
@@ -26,7 +26,7 @@ enum Name {
 
 /// Checks every file that a mail could name, and every file that those refer to.
 pub(super) fn all(files: &Files, environment: &Environment<'static>) -> Result<(), String> {
-    let mut unchecked: Vec<&File> = files.parts().collect();
+    let mut unchecked: Vec<&TemplateFile> = files.parts().collect();
     let mut checked = BTreeSet::new();
     let mut defined: BTreeSet<String> = environment
         .globals()
@@ -60,7 +60,7 @@ pub(super) fn all(files: &Files, environment: &Environment<'static>) -> Result<(
                 Name::Defined(name) => {
                     defined.insert(name);
                 }
-                Name::File { choices, is_optional } => {
+                Name::TemplateFile { choices, is_optional } => {
                     let found: Vec<_> =
                         choices.iter().flat_map(|name| meanings(files, name, file)).collect();
                     if found.is_empty() && !is_optional {
@@ -88,7 +88,7 @@ fn holds(environment: &Environment<'static>, question: &'static str, name: &str)
 }
 
 /// The files that `name` can mean, over all the locales in which `referrer` is used.
-fn meanings<'f>(files: &'f Files, name: &str, referrer: &File) -> Vec<&'f File> {
+fn meanings<'f>(files: &'f Files, name: &str, referrer: &TemplateFile) -> Vec<&'f TemplateFile> {
     let own = referrer.name.split_once('/').and_then(|(folder, _)| language(folder));
     let folders = files.folders().into_iter();
     let locales = folders.filter(|folder| own.is_none() || language(folder) == own);
@@ -118,7 +118,9 @@ fn names_in<'t>(template: &Template<'t, 't>) -> Vec<(usize, Name)> {
 fn name_at(code: &Instructions<'_>, position: u32) -> Option<Name> {
     // A file whose name is computed can only be missed when a mail is rendered.
     let file = |is_optional| match code.get(position.checked_sub(1)?)? {
-        Instruction::LoadConst(names) => Some(Name::File { choices: texts(names), is_optional }),
+        Instruction::LoadConst(names) => {
+            Some(Name::TemplateFile { choices: texts(names), is_optional })
+        }
         _ => None,
     };
     match *code.get(position)? {

@@ -14,12 +14,12 @@ const MAX_FOLDER_DEPTH: usize = 3;
 const PART_EXTENSIONS: [&str; 3] = ["subject", "txt", "html"];
 
 /// A file as it was read.
-pub(super) struct Source {
+pub(super) struct RawFile {
     pub name: String,
     pub text: io::Result<String>,
 }
 
-pub(super) struct File {
+pub(super) struct TemplateFile {
     /// Its path from the top folder, as its author spells it.
     pub name: String,
     /// Why it cannot be used.
@@ -29,21 +29,21 @@ pub(super) struct File {
 
 /// The bodies of a template. They come from one folder, so that they are in one language.
 pub(super) struct Body<'f> {
-    pub text: Option<&'f File>,
-    pub html: Option<&'f File>,
+    pub text: Option<&'f TemplateFile>,
+    pub html: Option<&'f TemplateFile>,
 }
 
 /// Every file, by its [`key`].
-pub(super) struct Files(BTreeMap<String, File>);
+pub(super) struct Files(BTreeMap<String, TemplateFile>);
 
 impl Files {
     /// `compile` gets each file's name and text, and says what is wrong with it.
     pub fn new(
-        sources: Vec<Source>,
+        sources: Vec<RawFile>,
         mut compile: impl FnMut(&str, &str) -> Result<(), String>,
     ) -> Self {
-        let mut files = BTreeMap::<String, File>::new();
-        for Source { name, text } in sources {
+        let mut files = BTreeMap::<String, TemplateFile>::new();
+        for RawFile { name, text } in sources {
             let is_blank = text.as_ref().is_ok_and(|text| text.trim().is_empty());
             let problem = match text {
                 Ok(text) => compile(&name, &text).err(),
@@ -51,7 +51,7 @@ impl Files {
             };
             match files.entry(key(&name)) {
                 Entry::Vacant(entry) => {
-                    entry.insert(File { name, problem, is_blank });
+                    entry.insert(TemplateFile { name, problem, is_blank });
                 }
                 Entry::Occupied(mut entry) => {
                     let twin = entry.get_mut();
@@ -64,12 +64,12 @@ impl Files {
         Self(files)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &File> {
+    pub fn all(&self) -> impl Iterator<Item = &TemplateFile> {
         self.0.values()
     }
 
     /// The files that a mail could name. Any other, such as a logo, counts only if one includes it.
-    pub fn parts(&self) -> impl Iterator<Item = &File> {
+    pub fn parts(&self) -> impl Iterator<Item = &TemplateFile> {
         let is_part = |key: &str| {
             let extension = key.rsplit_once('.').map_or("", |(_, extension)| extension);
             PART_EXTENSIONS.contains(&extension) && key.matches('/').count() <= 1
@@ -82,7 +82,7 @@ impl Files {
         self.0.keys().filter_map(|key| Some(key.split_once('/')?.0)).collect()
     }
 
-    pub fn subject(&self, template: &str, locale: Option<&str>) -> Option<&File> {
+    pub fn subject(&self, template: &str, locale: Option<&str>) -> Option<&TemplateFile> {
         prefixes(locale).iter().find_map(|prefix| self.part(prefix, template, "subject"))
     }
 
@@ -97,9 +97,14 @@ impl Files {
     /// The file that `referrer` means when it includes, extends or imports `name`.
     ///
     /// `de/layout.html` that extends `layout.html` means the more general one, and not itself.
-    pub fn resolve(&self, name: &str, referrer: &str, locale: Option<&str>) -> Option<&File> {
+    pub fn resolve(
+        &self,
+        name: &str,
+        referrer: &str,
+        locale: Option<&str>,
+    ) -> Option<&TemplateFile> {
         let name = name.trim_start_matches("./");
-        let candidates: Vec<&File> = prefixes(locale)
+        let candidates: Vec<&TemplateFile> = prefixes(locale)
             .iter()
             .filter_map(|prefix| self.0.get(&key(&format!("{prefix}{name}"))))
             .collect();
@@ -109,7 +114,7 @@ impl Files {
         }
     }
 
-    fn part(&self, prefix: &str, template: &str, extension: &str) -> Option<&File> {
+    fn part(&self, prefix: &str, template: &str, extension: &str) -> Option<&TemplateFile> {
         self.0.get(&format!("{prefix}{template}.{extension}")).filter(|file| !file.is_blank)
     }
 }
@@ -140,14 +145,14 @@ fn key(name: &str) -> String {
 }
 
 /// Reads every file in a folder and its subfolders, but for hidden ones.
-pub(super) fn read(directory: &Path) -> io::Result<Vec<Source>> {
+pub(super) fn read(directory: &Path) -> io::Result<Vec<RawFile>> {
     let mut sources = Vec::new();
     read_into(&mut sources, directory, "")?;
     sources.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(sources)
 }
 
-fn read_into(sources: &mut Vec<Source>, directory: &Path, prefix: &str) -> io::Result<()> {
+fn read_into(sources: &mut Vec<RawFile>, directory: &Path, prefix: &str) -> io::Result<()> {
     for entry in fs::read_dir(directory)? {
         let path = entry?.path();
         let name = path.file_name().and_then(|name| name.to_str());
@@ -160,7 +165,7 @@ fn read_into(sources: &mut Vec<Source>, directory: &Path, prefix: &str) -> io::R
                 return Err(io::Error::other(problem));
             }
             let text = text::read_file(&path, MAX_FILE_BYTES);
-            sources.push(Source { name: format!("{prefix}{name}"), text });
+            sources.push(RawFile { name: format!("{prefix}{name}"), text });
         }
     }
     Ok(())

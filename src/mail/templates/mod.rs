@@ -21,7 +21,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::custom::TemplateCall;
-use self::files::{Files, Source};
+use self::files::{Files, RawFile};
 pub use self::renderer::{RenderError, RenderRequest, Rendered, Renderer};
 use super::context;
 use crate::{BoxError, Error, Result, limits};
@@ -59,7 +59,7 @@ impl Templates {
     /// Takes files by name and content, such as `("de/welcome.html", include_str!(..))`, and
     /// refuses any with a syntax error.
     pub fn embedded<'f>(files: impl IntoIterator<Item = (&'f str, &'f str)>) -> Result<Self> {
-        let sources = files.into_iter().map(|(name, text)| Source {
+        let sources = files.into_iter().map(|(name, text)| RawFile {
             name: name.into(),
             text: Ok(text.trim_start_matches('\u{feff}').into()),
         });
@@ -131,7 +131,7 @@ impl Templates {
         Ok(())
     }
 
-    fn new(sources: Vec<Source>) -> Self {
+    fn new(sources: Vec<RawFile>) -> Self {
         let mut plain = environment(AutoEscape::None);
         let mut html = environment(AutoEscape::Html);
         let files = Files::new(sources, |name, text| {
@@ -153,7 +153,7 @@ impl Templates {
             RenderError::Missing(problem.into())
         })?;
         let values = values::from_map(context).map_err(|why| RenderError::Invalid(why.into()))?;
-        let render = |file: Option<&files::File>, environment| {
+        let render = |file: Option<&files::TemplateFile>, environment| {
             file.map(|file| self.render_file(file, environment, locale, &values)).transpose()
         };
         let subject = render(self.files.subject(template, locale), &self.plain)?;
@@ -172,7 +172,7 @@ impl Templates {
 
     fn render_file(
         &self,
-        file: &files::File,
+        file: &files::TemplateFile,
         environment: &Environment<'static>,
         locale: Option<&str>,
         values: &minijinja::Value,

@@ -34,7 +34,7 @@ pub struct Resend {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Answer {
+struct ResendResponse {
     id: Option<String>,
     name: String,
     message: String,
@@ -91,7 +91,7 @@ impl Resend {
         })?;
         let status = response.status();
         let wait = response.headers().get(RETRY_AFTER).and_then(retry_after);
-        let Answer { id, name, message } = answer(response).await;
+        let ResendResponse { id, name, message } = answer(response).await;
         if status.is_success() {
             return Ok(Receipt { provider_id: id, ..Receipt::new("resend") });
         }
@@ -176,7 +176,7 @@ fn endpoint(base: &str) -> Result<Url> {
 }
 
 /// The status alone decides, so a body that is cut off or no JSON is merely empty.
-async fn answer(mut response: Response) -> Answer {
+async fn answer(mut response: Response) -> ResendResponse {
     let mut bytes = Vec::new();
     while bytes.len() < MAX_ANSWER_BYTES
         && let Ok(Some(chunk)) = response.chunk().await

@@ -8,7 +8,7 @@ use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
 use uuid::Uuid;
 
-use super::{Glimpse, Hold, Patch, Read, Records, among, both, key_of};
+use super::{DecodedRecord, Patch, RecordHeader, RecordLeaseId, Records, among, both, key_of};
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, binary};
@@ -16,7 +16,8 @@ use crate::records::schema::get;
 use crate::records::{Fields, Record};
 
 /// A lease that is about to be written.
-pub(in crate::records) struct Terms<'a> {
+#[derive(Clone, Copy)]
+pub(in crate::records) struct NewLease<'a> {
     pub token: &'a Arc<str>,
     pub owner: &'a str,
     pub now: Timestamp,
@@ -29,8 +30,8 @@ impl Records {
         &self,
         ids: &[&Bson],
         due: Document,
-        Terms { token, owner, now, until }: Terms<'_>,
-    ) -> Result<Vec<Read<R>>> {
+        NewLease { token, owner, now, until }: NewLease<'_>,
+    ) -> Result<Vec<DecodedRecord<R>>> {
         let fields = &self.fields;
         let lease = Patch::default()
             .set(&fields.state, &self.states.active)
@@ -47,7 +48,7 @@ impl Records {
         let leased = leased.await;
         if leased.is_err() {
             // The write may have landed. If this fails too, the leases expire.
-            let hold = |id: &&Bson| Hold { id: (*id).clone(), token: token.clone() };
+            let hold = |id: &&Bson| RecordLeaseId { id: (*id).clone(), token: token.clone() };
             let _ = self.give_back(&Vec::from_iter(ids.iter().map(hold))).await;
         }
         leased
@@ -65,28 +66,32 @@ impl Records {
     pub async fn confirm(
         &self,
         session: &mut ClientSession,
-        holds: &[Hold],
+        holds: &[RecordLeaseId],
         until: Timestamp,
     ) -> Result<Vec<bool>> {
         let guards = Vec::from_iter(by_token(holds).into_keys().map(|token| self.owned(token)));
         let guard = doc! { "$or": guards, &self.fields.lease_expires_at: { "$gte": until } };
-        let found =
-            self.glance(session, Vec::from_iter(holds.iter().map(|hold| &hold.id)), guard).await?;
-        let token_of =
-            |hold: &Hold| get(found.get(&key_of(&hold.id))?, &self.fields.lease_token)?.as_str();
+        let found = self
+            .queue_fields_of(session, Vec::from_iter(holds.iter().map(|hold| &hold.id)), guard)
+            .await?;
+        let token_of = |hold: &RecordLeaseId| {
+            get(found.get(&key_of(&hold.id))?, &self.fields.lease_token)?.as_str()
+        };
         Ok(holds.iter().map(|hold| token_of(hold) == Some(&hold.token)).collect())
     }
 
     /// Moves the end of live leases, and says of each whether it is still held.
     pub async fn extend(
         &self,
-        holds: &[Hold],
+        holds: &[RecordLeaseId],
         until: Timestamp,
         session_id: Option<Uuid>,
     ) -> Result<Vec<bool>> {
         let Fields { lease_expires_at, lease_session, .. } = &self.fields;
         let mut change = doc! { "$max": { lease_expires_at: until } };
-        session_id.map(|id| change.insert("$set", doc! { lease_session: binary(id) }));
+        if let Some(id) = session_id {
+            change.insert("$set", doc! { lease_session: binary(id) });
+        }
         let extend = |(token, ids): (&str, Vec<&Bson>)| {
             let is_live = doc! { lease_expires_at: { "$gt": self.clock.now() } };
             Statement::all(
@@ -103,7 +108,7 @@ impl Records {
     }
 
     /// Queues leased records again as they were.
-    pub async fn give_back(&self, holds: &[Hold]) -> Result<()> {
+    pub async fn give_back(&self, holds: &[RecordLeaseId]) -> Result<()> {
         let queued = self.entering(&self.states.queued, self.clock.now());
         let statements = by_token(holds)
             .into_iter()
@@ -113,7 +118,7 @@ impl Records {
     }
 
     /// Ends the transactions that the leases of these records name.
-    pub async fn kill_sessions(&self, records: &[Glimpse]) -> Result<()> {
+    pub async fn kill_sessions(&self, records: &[RecordHeader]) -> Result<()> {
         let sessions = records.iter().filter_map(|record| {
             match get(&record.fields, &self.fields.lease_session)? {
                 Bson::Binary(id) => Uuid::from_slice(&id.bytes).ok(),
@@ -126,7 +131,7 @@ impl Records {
     /// Patches each record that is expired, and under the same lease as when it was read.
     pub async fn patch_if_expired(
         &self,
-        patches: &[(&Glimpse, Patch)],
+        patches: &[(&RecordHeader, Patch)],
         now: Timestamp,
     ) -> Result<usize> {
         let token = &self.fields.lease_token;
@@ -138,8 +143,10 @@ impl Records {
     }
 }
 
-fn by_token(holds: &[Hold]) -> HashMap<&str, Vec<&Bson>> {
+fn by_token(holds: &[RecordLeaseId]) -> HashMap<&str, Vec<&Bson>> {
     let mut by_token = HashMap::<_, Vec<_>>::new();
-    holds.iter().for_each(|hold| by_token.entry(&*hold.token).or_default().push(&hold.id));
+    for hold in holds {
+        by_token.entry(&*hold.token).or_default().push(&hold.id);
+    }
     by_token
 }

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use mongodb::bson::{Bson, Document, RawDocument, doc};
 use mongodb::{ClientSession, Collection, Database};
 
-pub(super) use self::leases::Terms;
-pub(super) use self::outcomes::{Change, Settlement};
+pub(super) use self::leases::NewLease;
+pub(super) use self::outcomes::{RecordChange, RecordSettlement};
 pub(super) use self::patch::Patch;
 use super::schema::{Counter, get, obstacle, parents};
 use super::{Fields, Record, States, TimeFormat};
@@ -40,13 +40,13 @@ pub(super) struct Records {
 
 /// A record's lease.
 #[derive(Clone)]
-pub(super) struct Hold {
+pub(super) struct RecordLeaseId {
     pub id: Bson,
     pub token: Arc<str>,
 }
 
 /// A record as a scan shows it: its id, its size, and the fields that hold the queue's.
-pub(super) struct Glimpse {
+pub(super) struct RecordHeader {
     pub id: Bson,
     pub bytes: usize,
     /// None if it has no due time, or one in another form.
@@ -55,7 +55,7 @@ pub(super) struct Glimpse {
 }
 
 /// A whole record, and what it decodes to.
-pub(super) type Read<R> = (Document, Result<R, String>);
+pub(super) type DecodedRecord<R> = (Document, Result<R, String>);
 
 /// Tells ids apart, which `Bson` cannot do in a map.
 pub(super) fn key_of(id: &Bson) -> String {
@@ -98,7 +98,7 @@ impl Records {
     }
 
     /// Why the queue cannot use its fields of this record, if it cannot.
-    pub fn misfit(&self, record: &Glimpse) -> Option<String> {
+    pub fn misfit(&self, record: &RecordHeader) -> Option<String> {
         let Fields { available_at, attempt, crashes, .. } = &self.fields;
         let stored = &record.fields;
         if let Some(parent) = self.fields.all().into_iter().find_map(|path| obstacle(stored, path))
@@ -129,8 +129,12 @@ impl Records {
 
     /// Narrows a filter, to leave out these records, and suspects unless they are wanted.
     pub fn except(&self, mut filter: Document, ids: Vec<Bson>, with_suspects: bool) -> Document {
-        (!with_suspects).then(|| filter.insert(&self.fields.crashes, Bson::Null));
-        (!ids.is_empty()).then(|| filter.insert("_id", doc! { "$nin": ids }));
+        if !with_suspects {
+            filter.insert(&self.fields.crashes, Bson::Null);
+        }
+        if !ids.is_empty() {
+            filter.insert("_id", doc! { "$nin": ids });
+        }
         filter
     }
 
@@ -179,7 +183,7 @@ impl Records {
         filter: Document,
         sort: Option<Document>,
         limit: usize,
-    ) -> Result<Vec<Glimpse>> {
+    ) -> Result<Vec<RecordHeader>> {
         let mut projection = self.projection();
         projection.insert(SIZE, doc! { "$bsonSize": "$$ROOT" });
         projection.insert(DUE_AT, self.time_format.as_date(&self.fields.available_at));
@@ -194,7 +198,7 @@ impl Records {
             let bytes = fields.get_i32(SIZE).map_or(0, |bytes| bytes.unsigned_abs() as usize);
             let due_at =
                 fields.get_datetime(DUE_AT).ok().map(|time| Timestamp(time.timestamp_millis()));
-            found.push(Glimpse { id, bytes, due_at, fields });
+            found.push(RecordHeader { id, bytes, due_at, fields });
         }
         Ok(found)
     }
@@ -204,7 +208,7 @@ impl Records {
     }
 
     /// The queue's fields of those of `ids` that match `guard`, by [`key_of`] their id.
-    async fn glance<'i>(
+    async fn queue_fields_of<'i>(
         &self,
         session: &mut ClientSession,
         ids: impl IntoIterator<Item = &'i Bson>,
@@ -228,7 +232,7 @@ impl Records {
         session: &mut ClientSession,
         ids: &[&Bson],
         token: &str,
-    ) -> Result<Vec<Read<R>>> {
+    ) -> Result<Vec<DecodedRecord<R>>> {
         let typed = self.collection.clone_with_type::<R>();
         let find = typed.find(doc! { "$and": [among(ids.iter().copied()), self.held(token)] });
         let mut cursor = find

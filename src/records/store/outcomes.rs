@@ -3,20 +3,20 @@
 use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
 
-use super::{Glimpse, Hold, Patch, Records, key_of};
+use super::{Patch, RecordHeader, RecordLeaseId, Records, key_of};
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::records::schema::obstacle;
 use crate::session::Conn;
 
 #[derive(Clone)]
-pub(in crate::records) struct Settlement {
-    pub hold: Hold,
-    pub change: Change,
+pub(in crate::records) struct RecordSettlement {
+    pub hold: RecordLeaseId,
+    pub change: RecordChange,
 }
 
 #[derive(Clone, PartialEq)]
-pub(in crate::records) enum Change {
+pub(in crate::records) enum RecordChange {
     /// The handler's success, at this time.
     Done(Timestamp),
     Other(Patch),
@@ -42,7 +42,7 @@ impl Records {
     pub async fn complete_if_owner(
         &self,
         conn: &mut Conn<'_, ClientSession>,
-        hold: &Hold,
+        hold: &RecordLeaseId,
     ) -> Result<bool> {
         let done = self.done(self.clock.now()).on([&hold.id], self.owned(&hold.token));
         Ok(self.write_in(conn, vec![done]).await? == 1)
@@ -51,12 +51,12 @@ impl Records {
     /// Fails records whose queue fields cannot be used, writing only the fields that can.
     pub async fn fail_if_due(
         &self,
-        misfits: &[Glimpse],
+        misfits: &[RecordHeader],
         due: &Document,
         now: Timestamp,
     ) -> Result<usize> {
         let fields = &self.fields;
-        let fail = |record: &Glimpse| {
+        let fail = |record: &RecordHeader| {
             let mut failed = Patch::default()
                 .set(&fields.state, &self.states.failed)
                 .set(&fields.last_error, self.misfit(record).unwrap_or_default())
@@ -69,8 +69,8 @@ impl Records {
     }
 
     /// Says of each settlement whether it took effect.
-    pub async fn settle(&self, batch: &[Settlement]) -> Result<Vec<bool>> {
-        let mut groups = Vec::<(&Settlement, Vec<&Bson>)>::new();
+    pub async fn settle(&self, batch: &[RecordSettlement]) -> Result<Vec<bool>> {
+        let mut groups = Vec::<(&RecordSettlement, Vec<&Bson>)>::new();
         for one in batch {
             match groups
                 .iter_mut()
@@ -80,22 +80,26 @@ impl Records {
                 None => groups.push((one, vec![&one.hold.id])),
             }
         }
-        let (now, session) = (self.clock.now(), &mut self.session().await?);
-        let statements = groups.iter().map(|(Settlement { hold, change }, ids)| match change {
-            Change::Done(at) => self.done(*at).on(ids.iter().copied(), self.owned(&hold.token)),
-            Change::Other(patch) => patch.on(ids.iter().copied(), self.held(&hold.token)),
-        });
+        let now = self.clock.now();
+        let session = &mut self.session().await?;
+        let statements =
+            groups.iter().map(|(RecordSettlement { hold, change }, ids)| match change {
+                RecordChange::Done(at) => {
+                    self.done(*at).on(ids.iter().copied(), self.owned(&hold.token))
+                }
+                RecordChange::Other(patch) => patch.on(ids.iter().copied(), self.held(&hold.token)),
+            });
         if self.write(session, statements.collect()).await? == batch.len() {
             return Ok(vec![true; batch.len()]);
         }
 
         let stored = self
-            .glance(session, Vec::from_iter(batch.iter().map(|one| &one.hold.id)), doc! {})
+            .queue_fields_of(session, Vec::from_iter(batch.iter().map(|one| &one.hold.id)), doc! {})
             .await?;
-        let took_effect = batch.iter().map(|Settlement { hold, change }| {
+        let took_effect = batch.iter().map(|RecordSettlement { hold, change }| {
             let patch = match change {
-                Change::Done(at) => &self.done(*at),
-                Change::Other(patch) => patch,
+                RecordChange::Done(at) => &self.done(*at),
+                RecordChange::Other(patch) => patch,
             };
             stored.get(&key_of(&hold.id)).is_some_and(|record| patch.is_in(record))
         });

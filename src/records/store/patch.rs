@@ -41,7 +41,9 @@ impl Patch {
         let removed: Vec<_> =
             self.0.iter().filter(|(_, value)| value.is_none()).map(|(path, _)| path).collect();
         let mut pipeline = vec![doc! { "$set": Document::from_iter(set) }];
-        pipeline.extend((!removed.is_empty()).then(|| doc! { "$unset": removed }));
+        if !removed.is_empty() {
+            pipeline.push(doc! { "$unset": removed });
+        }
         Statement::all(doc! { "$and": [among(ids), guard] }, pipeline)
     }
 }

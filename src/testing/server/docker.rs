@@ -7,7 +7,7 @@ use testcontainers::bollard::models::PortBinding;
 use testcontainers::runners::AsyncRunner;
 use testcontainers::{ContainerAsync, GenericImage, ImageExt};
 
-use super::{Place, Recipe, Server, Watchdog, failed, free_ports, tail};
+use super::{Location, Recipe, RunningServer, Watchdog, failed, free_ports, tail};
 use crate::{BoxError, Error, failure};
 
 /// What MongoDB asks for. Docker's own limit can be as low as 1,024.
@@ -17,11 +17,11 @@ const OPEN_FILES: i64 = 64_000;
 pub(super) struct Container {
     /// Its own clean-up needs the runtime that started it, which a shared server outlives.
     handle: ManuallyDrop<ContainerAsync<GenericImage>>,
-    server: Server,
+    server: RunningServer,
 }
 
 impl Container {
-    pub async fn ready(self, recipe: &Recipe<'_>) -> Result<Server, Error> {
+    pub async fn ready(self, recipe: &Recipe<'_>) -> Result<RunningServer, Error> {
         let Self { handle, server } = self;
         let has_ended = || async { !handle.is_running().await.unwrap_or(false) };
         if recipe.answers(&server.ports, has_ended).await {
@@ -40,14 +40,14 @@ pub(super) async fn start(recipe: &Recipe<'_>) -> Result<Container, String> {
 async fn try_start(recipe: &Recipe<'_>) -> Result<Container, BoxError> {
     // The same numbers inside and outside, so that a replica set's member has one address.
     let ports = free_ports(recipe.ports)?;
-    let place =
-        Place { directory: "/tmp".into(), host: Ipv4Addr::UNSPECIFIED, ports: ports.clone() };
+    let location =
+        Location { directory: "/tmp".into(), host: Ipv4Addr::UNSPECIFIED, ports: ports.clone() };
     let mut image = GenericImage::new(recipe.docker_image.0, &recipe.docker_image.1);
     for port in &ports {
         image = image.with_exposed_port((*port).into());
     }
     let mut request =
-        image.with_cmd((recipe.arguments)(&place)).with_host_config_modifier(move |host| {
+        image.with_cmd((recipe.arguments)(&location)).with_host_config_modifier(move |host| {
             let on_loopback = |port: &u16| {
                 let host_ip = Some(Ipv4Addr::LOCALHOST.to_string());
                 (
@@ -68,6 +68,6 @@ async fn try_start(recipe: &Recipe<'_>) -> Result<Container, BoxError> {
     let container = request.start().await?;
     let id = container.id().to_owned();
     let watchdog = Watchdog::of_container(&id)?;
-    let server = Server { ports: place.ports, container: Some(id), _watchdog: watchdog };
+    let server = RunningServer { ports: location.ports, container: Some(id), _watchdog: watchdog };
     Ok(Container { handle: ManuallyDrop::new(container), server })
 }

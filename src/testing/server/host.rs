@@ -5,7 +5,9 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use super::{Found, Place, Recipe, Server, Watchdog, failed, free_ports, mongo, new_directory};
+use super::{
+    Found, Location, Recipe, RunningServer, Watchdog, failed, free_ports, mongo, new_directory,
+};
 use crate::Result;
 
 /// A cluster reads at times that lie a little in the past.
@@ -25,7 +27,7 @@ const KILL: &str = r#"cd "$1"; kill -KILL "$(cat "$2.pid")" && rm "$2.pid""#;
 
 /// This machine, or one container. It is for this crate's own tests, and no part of its API.
 pub struct MongoHost {
-    server: Server,
+    server: RunningServer,
     programs: PathBuf,
     directory: PathBuf,
 }
@@ -33,7 +35,7 @@ pub struct MongoHost {
 impl MongoHost {
     /// A host with room for so many servers, which are named by their position.
     pub async fn new(servers: usize) -> Result<Self> {
-        let idle = |_: &Place| vec!["sleep".into(), "infinity".into()];
+        let idle = |_: &Location| vec!["sleep".into(), "infinity".into()];
         // The host has nothing to answer with until a server is launched.
         let recipe =
             Recipe { probe: |_| Box::pin(async { true }), ..mongo::recipe(servers, &idle) };
@@ -48,10 +50,11 @@ impl MongoHost {
 
     fn here(servers: usize, mut programs: PathBuf) -> io::Result<Self> {
         programs.pop();
-        let (directory, ports) = (new_directory()?, free_ports(servers)?);
+        let directory = new_directory()?;
+        let ports = free_ports(servers)?;
         let path = directory.path().into();
         let server =
-            Server { ports, container: None, _watchdog: Watchdog::of_directory(directory)? };
+            RunningServer { ports, container: None, _watchdog: Watchdog::of_directory(directory)? };
         Ok(Self { server, programs, directory: path })
     }
 
@@ -63,13 +66,13 @@ impl MongoHost {
     /// Starts `mongod` or `mongos`, on whatever data that server has. `--keyFile=key` finds a key.
     pub fn launch(&self, server: usize, program: &str, flags: &[String]) -> io::Result<()> {
         let is_contained = self.server.container.is_some();
-        let place = Place {
+        let location = Location {
             directory: server.to_string().into(),
             host: if is_contained { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST },
             ports: vec![self.server.ports[server]],
         };
         let mut command = vec![self.programs.join(program).display().to_string()];
-        command.extend(mongo::arguments(program, &place, HISTORY_SECONDS));
+        command.extend(mongo::arguments(program, &location, HISTORY_SECONDS));
         self.shell(LAUNCH, server, &[&command, flags].concat())
     }
 

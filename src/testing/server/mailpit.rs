@@ -5,14 +5,14 @@ use std::net::Ipv4Addr;
 
 use tokio::net::TcpStream;
 
-use super::{Place, Recipe, Server};
+use super::{Location, Recipe, RunningServer};
 use crate::Result;
 
 const VERSION: &str = "1.30";
 
 /// A [Mailpit](https://mailpit.axllent.org) that catches mail. It is found the way a
 /// [`MongoServer`](super::MongoServer) is, and ends when it is dropped or this process ends.
-pub struct Mailpit(Server);
+pub struct Mailpit(RunningServer);
 
 impl Mailpit {
     /// Starts one that takes any mail in clear.
@@ -24,7 +24,7 @@ impl Mailpit {
     /// takes, such as `("smtp-auth-file", "user:password")`.
     #[doc(hidden)]
     pub async fn start_with(flags: &[&str], files: &[(&str, &str)]) -> Result<Self> {
-        let arguments = |Place { directory, host, ports }: &Place| {
+        let arguments = |Location { directory, host, ports }: &Location| {
             let mut arguments = vec![
                 format!("--smtp={host}:{}", ports[0]),
                 format!("--listen={host}:{}", ports[1]),

@@ -38,7 +38,7 @@ struct Recipe<'a> {
     ports: usize,
     /// Files to put in its directory, by name.
     files: &'a [(&'a str, &'a str)],
-    arguments: &'a (dyn Fn(&Place) -> Vec<String> + Sync),
+    arguments: &'a (dyn Fn(&Location) -> Vec<String> + Sync),
     environment: &'a [(&'a str, &'a str)],
     /// Asks the program on these ports for an answer in its own protocol. An open port shows
     /// nothing, since Docker accepts connections for a program that is not listening yet.
@@ -48,14 +48,14 @@ struct Recipe<'a> {
 }
 
 /// Where a program runs, as it sees things.
-struct Place {
+struct Location {
     directory: PathBuf,
     host: Ipv4Addr,
     ports: Vec<u16>,
 }
 
 /// A running program. Dropping it ends the program and deletes its files.
-struct Server {
+struct RunningServer {
     /// On the loopback address.
     ports: Vec<u16>,
     /// The id of the container that it runs in, if any.
@@ -66,7 +66,7 @@ struct Server {
 enum Found {
     /// On this machine, and not started yet.
     Program(PathBuf),
-    Running(Server),
+    Running(RunningServer),
 }
 
 impl Recipe<'_> {
@@ -82,7 +82,7 @@ impl Recipe<'_> {
         installed.map(Found::Program).map_err(|no_conda| self.no_way(&no_docker, &no_conda))
     }
 
-    async fn start(&self) -> Result<Server, Error> {
+    async fn start(&self) -> Result<RunningServer, Error> {
         let program = match self.find().await? {
             Found::Program(program) => program,
             Found::Running(server) => return Ok(server),
@@ -97,19 +97,20 @@ impl Recipe<'_> {
         started.map_err(|error| failed(format!("{} did not start: {error}", program.display())))
     }
 
-    async fn run(&self, program: &Path) -> io::Result<Server> {
+    async fn run(&self, program: &Path) -> io::Result<RunningServer> {
         let directory = new_directory()?;
         for (name, contents) in self.files {
             fs::write(directory.path().join(name), contents)?;
         }
         let ports = free_ports(self.ports)?;
-        let place = Place { directory: directory.path().into(), host: Ipv4Addr::LOCALHOST, ports };
+        let location =
+            Location { directory: directory.path().into(), host: Ipv4Addr::LOCALHOST, ports };
         let mut watchdog =
-            Watchdog::run(program, &(self.arguments)(&place), self.environment, directory)?;
-        if !self.answers(&place.ports, || std::future::ready(watchdog.has_ended())).await {
+            Watchdog::run(program, &(self.arguments)(&location), self.environment, directory)?;
+        if !self.answers(&location.ports, || std::future::ready(watchdog.has_ended())).await {
             return Err(io::Error::other(watchdog.last_words()));
         }
-        Ok(Server { ports: place.ports, container: None, _watchdog: watchdog })
+        Ok(RunningServer { ports: location.ports, container: None, _watchdog: watchdog })
     }
 
     /// Waits for the program's first answer, and says whether it came.

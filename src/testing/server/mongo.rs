@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::{Place, Recipe, START_WAIT, Server, failed};
+use super::{Location, Recipe, RunningServer, START_WAIT, failed};
 use crate::Result;
 
 const DEFAULT_VERSION: &str = "8.0";
@@ -26,7 +26,7 @@ pub(super) const ENVIRONMENT: [(&str, &str); 1] = [("GLIBC_TUNABLES", "glibc.pth
 /// process ends.
 pub struct MongoServer {
     uri: String,
-    server: Option<Server>,
+    server: Option<RunningServer>,
 }
 
 impl MongoServer {
@@ -82,9 +82,11 @@ impl MongoServer {
     }
 
     async fn launch(is_replica_set: bool, first_way: &'static str) -> Result<Self> {
-        let arguments = |place: &Place| {
-            let mut arguments = arguments("mongod", place, 0);
-            arguments.extend(is_replica_set.then(|| "--replSet=rs0".into()));
+        let arguments = |location: &Location| {
+            let mut arguments = arguments("mongod", location, 0);
+            if is_replica_set {
+                arguments.push("--replSet=rs0".into());
+            }
             arguments
         };
         let recipe = Recipe { first_way, ..recipe(1, &arguments) };
@@ -117,7 +119,7 @@ impl MongoServer {
 
 pub(super) fn recipe(
     ports: usize,
-    arguments: &(dyn Fn(&Place) -> Vec<String> + Sync),
+    arguments: &(dyn Fn(&Location) -> Vec<String> + Sync),
 ) -> Recipe<'_> {
     let version = env::var("RELAYBUS_MONGODB_VERSION").unwrap_or_else(|_| DEFAULT_VERSION.into());
     Recipe {
@@ -144,18 +146,20 @@ async fn says_hello(port: u16) -> bool {
 }
 
 /// What every `mongod` or `mongos` for tests is started with.
-pub(super) fn arguments(program: &str, place: &Place, history_seconds: u32) -> Vec<String> {
+pub(super) fn arguments(program: &str, location: &Location, history_seconds: u32) -> Vec<String> {
     let mut arguments = vec![
-        format!("--bind_ip={}", place.host),
-        format!("--port={}", place.ports[0]),
+        format!("--bind_ip={}", location.host),
+        format!("--port={}", location.ports[0]),
         "--quiet".into(),
         "--setParameter=enableTestCommands=1".into(),
         "--setParameter=diagnosticDataCollectionEnabled=false".into(),
     ];
-    arguments.extend(cfg!(unix).then(|| "--nounixsocket".into()));
+    if cfg!(unix) {
+        arguments.push("--nounixsocket".into());
+    }
     if program == "mongod" {
         arguments.extend([
-            format!("--dbpath={}", place.directory.display()),
+            format!("--dbpath={}", location.directory.display()),
             "--wiredTigerCacheSizeGB=1".into(),
             // Or else dropped databases keep their files open, and the server aborts at its limit.
             format!("--setParameter=minSnapshotHistoryWindowInSeconds={history_seconds}"),

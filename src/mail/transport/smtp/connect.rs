@@ -7,8 +7,8 @@ use tokio::net::{TcpStream, lookup_host};
 
 use super::extensions::Extensions;
 use super::login::{Login, is_refused_login};
-use super::reply::Stage;
-use super::settings::{Settings, Tls, address_literal};
+use super::reply::SmtpStage;
+use super::settings::{SmtpSettings, Tls, address_literal};
 use super::wire::{Stream, Wire, timed};
 use super::{dial, refusal};
 use crate::mail::transport::SendErrorKind::{Configuration, Unreachable};
@@ -25,10 +25,10 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub async fn open(settings: &Settings) -> Result<Self, SendError> {
+    pub async fn open(settings: &SmtpSettings) -> Result<Self, SendError> {
         let resolving = lookup_host((settings.host.as_str(), settings.port));
         let addresses: Vec<_> =
-            timed(Stage::Connect, settings.connect_timeout, resolving).await?.collect();
+            timed(SmtpStage::Connect, settings.connect_timeout, resolving).await?.collect();
         let has_token = matches!(settings.login, Some(Login::Token { .. }));
         match Self::open_at(&addresses, settings).await {
             // The token may have expired, and has been discarded. Some servers hang up after a
@@ -40,7 +40,7 @@ impl Connection {
         }
     }
 
-    async fn open_at(addresses: &[SocketAddr], settings: &Settings) -> Result<Self, SendError> {
+    async fn open_at(addresses: &[SocketAddr], settings: &SmtpSettings) -> Result<Self, SendError> {
         let mut connection = Self::greeted(addresses, settings).await?;
         let mut is_private = settings.tls == Tls::Implicit;
         match (settings.tls, connection.extensions.starttls) {
@@ -72,13 +72,13 @@ impl Connection {
         Ok(connection)
     }
 
-    async fn greeted(addresses: &[SocketAddr], settings: &Settings) -> Result<Self, SendError> {
+    async fn greeted(addresses: &[SocketAddr], settings: &SmtpSettings) -> Result<Self, SendError> {
         let mut untried = addresses.to_vec();
         let mut greetings = 0;
         loop {
             let dialing = dial::first_to_answer(&untried);
             let (address, stream) =
-                timed(Stage::Connect, settings.connect_timeout, dialing).await?;
+                timed(SmtpStage::Connect, settings.connect_timeout, dialing).await?;
             untried.retain(|other| *other != address);
             greetings += 1;
             let can_go_on = !untried.is_empty() && greetings < MAX_GREETINGS;
@@ -89,7 +89,7 @@ impl Connection {
         }
     }
 
-    async fn greet(stream: TcpStream, settings: &Settings) -> Result<Self, SendError> {
+    async fn greet(stream: TcpStream, settings: &SmtpSettings) -> Result<Self, SendError> {
         // The final dot is three bytes, which would otherwise wait for an acknowledgement.
         let _ = stream.set_nodelay(true);
         let own_address = stream.local_addr().map_or(IpAddr::from([127, 0, 0, 1]), |own| own.ip());
@@ -98,9 +98,9 @@ impl Connection {
             Tls::Implicit => handshake(stream, settings).await?,
             _ => Wire::new(stream),
         };
-        let greeting = timed(Stage::Greeting, settings.command_timeout, wire.reply()).await?;
+        let greeting = timed(SmtpStage::Greeting, settings.command_timeout, wire.reply()).await?;
         if !greeting.is_success() {
-            return Err(refusal::of_opening(Stage::Greeting, &greeting));
+            return Err(refusal::of_opening(SmtpStage::Greeting, &greeting));
         }
         Self::hello(wire, own_name, settings).await
     }
@@ -108,25 +108,26 @@ impl Connection {
     async fn hello(
         mut wire: Wire,
         own_name: String,
-        settings: &Settings,
+        settings: &SmtpSettings,
     ) -> Result<Self, SendError> {
         let limit = settings.command_timeout;
-        let mut reply = timed(Stage::Hello, limit, wire.ask(&format!("EHLO {own_name}"))).await?;
+        let mut reply =
+            timed(SmtpStage::Hello, limit, wire.ask(&format!("EHLO {own_name}"))).await?;
         // RFC 5321, 3.2: a server that does not know EHLO gets HELO.
         if matches!(reply.code, 500 | 502) {
-            reply = timed(Stage::Hello, limit, wire.ask(&format!("HELO {own_name}"))).await?;
+            reply = timed(SmtpStage::Hello, limit, wire.ask(&format!("HELO {own_name}"))).await?;
         }
         if !reply.is_success() {
-            return Err(refusal::of_opening(Stage::Hello, &reply));
+            return Err(refusal::of_opening(SmtpStage::Hello, &reply));
         }
         Ok(Self { wire, extensions: Extensions::read(&reply), own_name })
     }
 
-    async fn start_tls(mut self, settings: &Settings) -> Result<Self, SendError> {
+    async fn start_tls(mut self, settings: &SmtpSettings) -> Result<Self, SendError> {
         let reply =
-            timed(Stage::StartTls, settings.command_timeout, self.wire.ask("STARTTLS")).await?;
+            timed(SmtpStage::StartTls, settings.command_timeout, self.wire.ask("STARTTLS")).await?;
         if !reply.is_success() {
-            return Err(refusal::of_opening(Stage::StartTls, &reply));
+            return Err(refusal::of_opening(SmtpStage::StartTls, &reply));
         }
         let tampered =
             || SendError::new(Configuration, "STARTTLS: more data came before the handshake");
@@ -135,7 +136,10 @@ impl Connection {
     }
 }
 
-async fn handshake(stream: impl Stream + 'static, settings: &Settings) -> Result<Wire, SendError> {
+async fn handshake(
+    stream: impl Stream + 'static,
+    settings: &SmtpSettings,
+) -> Result<Wire, SendError> {
     let refused = |why: &str| SendError::new(Configuration, format_args!("TLS: {why}"));
     let connector = settings.connector.as_ref().map_err(|problem| refused(problem))?;
     let connecting = async {
@@ -145,7 +149,7 @@ async fn handshake(stream: impl Stream + 'static, settings: &Settings) -> Result
             other => other.map(Ok),
         }
     };
-    let stream = timed(Stage::Tls, settings.connect_timeout, connecting).await?;
+    let stream = timed(SmtpStage::Tls, settings.connect_timeout, connecting).await?;
     stream.map(Wire::new).map_err(|error| refused(&error.to_string()))
 }
 
@@ -167,7 +171,7 @@ mod tests {
             let (mut stream, _) = good.accept().await?;
             stream.write_all(b"220 second\r\n250 second\r\n").await.map(|()| stream)
         });
-        let settings = Settings::parse("smtp://127.0.0.1?timeout=1").unwrap();
+        let settings = SmtpSettings::parse("smtp://127.0.0.1?timeout=1").unwrap();
         Connection::open_at(&addresses, &settings).await.unwrap();
         server.await?.map(drop)
     }

@@ -8,8 +8,8 @@ use tokio::sync::Mutex;
 
 use super::connect::Connection;
 use super::refusal;
-use super::reply::Stage;
-use super::settings::Settings;
+use super::reply::SmtpStage;
+use super::settings::SmtpSettings;
 use super::wire::timed;
 use crate::mail::transport::{SendError, SendErrorKind};
 use crate::{BoxError, failure};
@@ -40,7 +40,7 @@ impl Tokens {
 
     /// The lock is held while the source runs, so that connections which were all refused with one
     /// token share one new token, rather than each fetch their own.
-    async fn get(&self, settings: &Settings) -> Result<String, SendError> {
+    async fn get(&self, settings: &SmtpSettings) -> Result<String, SendError> {
         let failed = |why: &str| {
             SendError::new(SendErrorKind::Auth, format_args!("AUTH: the token source {why}"))
         };
@@ -68,7 +68,11 @@ impl Tokens {
 }
 
 impl Connection {
-    pub async fn log_in(&mut self, login: &Login, settings: &Settings) -> Result<(), SendError> {
+    pub async fn log_in(
+        &mut self,
+        login: &Login,
+        settings: &SmtpSettings,
+    ) -> Result<(), SendError> {
         let not_offered = |what: &str| {
             let problem = format_args!("AUTH: the server does not offer {what}; check the URL");
             Err(SendError::new(SendErrorKind::Configuration, problem))
@@ -103,7 +107,7 @@ impl Connection {
         mechanism: &str,
         initial: Option<&str>,
         answers: &[&str],
-        settings: &Settings,
+        settings: &SmtpSettings,
     ) -> Result<(), SendError> {
         let mut lines = vec![format!("AUTH {mechanism}")];
         match initial.map(|initial| BASE64_STANDARD.encode(initial)) {
@@ -115,11 +119,12 @@ impl Connection {
         lines.extend(answers.iter().map(|answer| BASE64_STANDARD.encode(answer)));
 
         for line in lines {
-            let reply = timed(Stage::Login, settings.command_timeout, self.wire.ask(&line)).await?;
+            let reply =
+                timed(SmtpStage::Login, settings.command_timeout, self.wire.ask(&line)).await?;
             match reply.code {
                 334 => {}
                 200..300 => return Ok(()),
-                _ => return Err(refusal::of_opening(Stage::Login, &reply)),
+                _ => return Err(refusal::of_opening(SmtpStage::Login, &reply)),
             }
         }
         Err(SendError::new(SendErrorKind::Configuration, "AUTH: the server keeps asking for more"))

@@ -21,9 +21,9 @@ use futures::{FutureExt, TryFutureExt};
 
 use self::connect::Connection;
 use self::login::{Login, Tokens};
-use self::pool::Pool;
+use self::pool::ConnectionPool;
 use self::send::Refused;
-use self::settings::Settings;
+use self::settings::SmtpSettings;
 use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::Message;
 use crate::{BoxError, Error, Result, limits};
@@ -51,13 +51,13 @@ const POSTMARK_RECIPIENTS: usize = 50;
 /// | `timeout` | The seconds that each stage may take, in place of 15 to connect, 30 for a command, 180 for each 64 KiB of the body, and 600 for the final reply |
 #[derive(Clone)]
 pub struct Smtp {
-    settings: Arc<Settings>,
-    pool: Pool,
+    settings: Arc<SmtpSettings>,
+    pool: ConnectionPool,
 }
 
 /// A mail that lacks only its final dot. Dropping it closes the connection, and the server then
 /// discards the mail.
-struct Unfinished<'a> {
+struct AwaitingDot<'a> {
     smtp: &'a Smtp,
     message: &'a Message,
     connection: Connection,
@@ -67,7 +67,7 @@ struct Unfinished<'a> {
 impl Smtp {
     /// Reads the URL. Nothing connects before the first mail.
     pub fn from_url(url: &str) -> Result<Self> {
-        Ok(Self { settings: Arc::new(Settings::parse(url)?), pool: Pool::default() })
+        Ok(Self { settings: Arc::new(SmtpSettings::parse(url)?), pool: ConnectionPool::default() })
     }
 
     /// Logs in with this user and password, in place of any in the URL. They need no encoding. A
@@ -98,8 +98,8 @@ impl Smtp {
 
     /// It gets its own connections, since those of its clones are logged in as somebody else.
     fn with_login(self, login: Login) -> Self {
-        let settings = Settings { login: Some(login), ..Arc::unwrap_or_clone(self.settings) };
-        Self { settings: Arc::new(settings), pool: Pool::default() }
+        let settings = SmtpSettings { login: Some(login), ..Arc::unwrap_or_clone(self.settings) };
+        Self { settings: Arc::new(settings), pool: ConnectionPool::default() }
     }
 
     /// A connection that has accepted `MAIL FROM`, and the mail in the form for it.
@@ -127,12 +127,12 @@ impl Transport for Smtp {
         let (mut connection, mime) = self.begin(message).await?;
         let refused = connection.recipients(message, &self.settings).await?;
         connection.body(&mime, message, &self.settings).await?;
-        Ok(Box::new(Unfinished { smtp: self, message, connection, refused }))
+        Ok(Box::new(AwaitingDot { smtp: self, message, connection, refused }))
     }
 }
 
 #[async_trait]
-impl Prepared for Unfinished<'_> {
+impl Prepared for AwaitingDot<'_> {
     async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
         let Self { smtp, message, mut connection, refused } = *self;
         let receipt = connection.final_dot(refused, message, &smtp.settings).await?;

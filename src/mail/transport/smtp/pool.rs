@@ -13,16 +13,16 @@ const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
 
 /// It holds as many as have been in use at once, which the worker's concurrency bounds.
 #[derive(Clone, Default)]
-pub(super) struct Pool(Arc<Mutex<State>>);
+pub(super) struct ConnectionPool(Arc<Mutex<IdleConnections>>);
 
 #[derive(Default)]
-struct State {
+struct IdleConnections {
     /// Each with the time to close it, the earliest first.
     idle: Vec<(Instant, Connection)>,
     has_closer: bool,
 }
 
-impl Pool {
+impl ConnectionPool {
     pub fn take(&self) -> Option<Connection> {
         let mut state = lock(&self.0);
         state.close_expired();
@@ -39,7 +39,7 @@ impl Pool {
     }
 }
 
-impl State {
+impl IdleConnections {
     fn close_expired(&mut self) {
         let now = Instant::now();
         self.idle.retain(|(expiry, _)| *expiry > now);
@@ -47,7 +47,7 @@ impl State {
 }
 
 /// Ends idle sessions with QUIT, before the server has to time them out.
-async fn close_when_idle(pool: Weak<Mutex<State>>) {
+async fn close_when_idle(pool: Weak<Mutex<IdleConnections>>) {
     let next_expiry = || {
         let pool = pool.upgrade()?;
         let mut state = lock(&pool);

@@ -5,7 +5,7 @@
 //! and the text, since Amazon SES sends no such code and others use `5.7.1` for everything. A reply
 //! that matches nothing here counts against the mail or its recipient, and holds up no other mail.
 
-use super::reply::{Reply, Stage, Status};
+use super::reply::{EnhancedCode, Reply, SmtpStage};
 use crate::mail::Message;
 use crate::mail::transport::{SendError, SendErrorKind as Kind};
 
@@ -75,7 +75,7 @@ const ACCOUNT_REFUSED: &[&str] = &[
     "account is paused",
 ];
 
-enum Cause {
+enum RefusalCause {
     /// The mail itself or one recipient, for now or for good.
     Mail,
     /// A failure for now, of which nothing more is known.
@@ -84,11 +84,11 @@ enum Cause {
 }
 
 /// The error for a refusal before the server knows anything of a mail.
-pub(super) fn of_opening(stage: Stage, reply: &Reply) -> SendError {
+pub(super) fn of_opening(stage: SmtpStage, reply: &Reply) -> SendError {
     let kind = match (stage, reply.code) {
         _ if mentions(&reply.prose(), THROTTLED) => Kind::RateLimited,
         (_, ..400 | 421) => Kind::Unreachable,
-        (Stage::Login, _) => Kind::Auth,
+        (SmtpStage::Login, _) => Kind::Auth,
         (_, ..500) => Kind::Unreachable,
         _ => Kind::Configuration,
     };
@@ -96,79 +96,79 @@ pub(super) fn of_opening(stage: Stage, reply: &Reply) -> SendError {
 }
 
 /// The error for a refusal of a mail's sender, one of its recipients, or its content.
-pub(super) fn of_mail(stage: Stage, reply: &Reply, message: &Message) -> SendError {
-    let is_permanent = reply.code >= 500 && !matches!(reply.status(), Some(Status(4, ..)));
+pub(super) fn of_mail(stage: SmtpStage, reply: &Reply, message: &Message) -> SendError {
+    let is_permanent = reply.code >= 500 && !matches!(reply.status(), Some(EnhancedCode(4, ..)));
     match cause(stage, reply, is_permanent) {
         // In its sandbox SES wants recipients verified too. The sender's other mail can still go.
-        Cause::Known(Kind::Sender) if names_only_a_recipient(reply, message) => {
+        RefusalCause::Known(Kind::Sender) if names_only_a_recipient(reply, message) => {
             error(Kind::Temporary, stage, reply).about_mail()
         }
-        Cause::Known(kind) => error(kind, stage, reply),
-        Cause::Mail if is_permanent => error(Kind::Rejected, stage, reply),
-        Cause::Mail => error(Kind::Temporary, stage, reply).about_mail(),
-        Cause::Unexplained => error(Kind::Temporary, stage, reply),
+        RefusalCause::Known(kind) => error(kind, stage, reply),
+        RefusalCause::Mail if is_permanent => error(Kind::Rejected, stage, reply),
+        RefusalCause::Mail => error(Kind::Temporary, stage, reply).about_mail(),
+        RefusalCause::Unexplained => error(Kind::Temporary, stage, reply),
     }
 }
 
 /// The first rule that fits decides, so the more particular ones come first.
-fn cause(stage: Stage, reply: &Reply, is_permanent: bool) -> Cause {
+fn cause(stage: SmtpStage, reply: &Reply, is_permanent: bool) -> RefusalCause {
     let prose = reply.prose();
     let says = |phrases| mentions(&prose, phrases);
-    let status = reply.status().map(|Status(_, subject, detail)| (subject, detail));
+    let status = reply.status().map(|EnhancedCode(_, subject, detail)| (subject, detail));
     let code = reply.code;
 
     if code < 400 {
-        return Cause::Unexplained;
+        return RefusalCause::Unexplained;
     }
     if matches!(code, 530 | 534 | 535 | 538)
         || matches!(status, Some((7, 8 | 9 | 57)))
         || says(LOGIN_NEEDED)
     {
-        return Cause::Known(Kind::Auth);
+        return RefusalCause::Known(Kind::Auth);
     }
     if matches!(status, Some((1, 7 | 8) | (2, 251..=255) | (7, 23 | 26 | 27 | 60)))
         || (says(SENDER_REFUSED) && !prose.contains("recipient address rejected"))
     {
-        return Cause::Known(Kind::Sender);
+        return RefusalCause::Known(Kind::Sender);
     }
     if status == Some((5, 3)) || says(TOO_MANY_RECIPIENTS) {
-        let can_split = stage == Stage::Recipient;
+        let can_split = stage == SmtpStage::Recipient;
         return match (can_split, is_permanent) {
-            (true, _) => Cause::Known(Kind::TooManyRecipients),
-            (false, true) => Cause::Known(Kind::Unsupported),
-            (false, false) => Cause::Mail,
+            (true, _) => RefusalCause::Known(Kind::TooManyRecipients),
+            (false, true) => RefusalCause::Known(Kind::Unsupported),
+            (false, false) => RefusalCause::Mail,
         };
     }
     let is_too_large = status == Some((3, 4)) || (code == 552 && says(TOO_LARGE));
     if is_permanent && (is_too_large || matches!(status, Some((6, 3 | 7 | 9)))) {
-        return Cause::Known(Kind::Unsupported);
+        return RefusalCause::Known(Kind::Unsupported);
     }
     // Gmail's relay reports its own limit under the status of a busy mailbox.
-    if stage != Stage::Sender
+    if stage != SmtpStage::Sender
         && matches!(status, Some((1, 1..=6 | 10) | (2, 1..=3)))
         && !prose.contains("relay limit")
     {
-        return Cause::Mail;
+        return RefusalCause::Mail;
     }
     if matches!(status, Some((4, 5) | (7, 28 | 232 | 233))) || says(THROTTLED) {
-        return Cause::Known(Kind::RateLimited);
+        return RefusalCause::Known(Kind::RateLimited);
     }
-    if stage == Stage::Recipient && says(MAILBOX_UNAVAILABLE) && !prose.contains("relay") {
-        return Cause::Mail;
+    if stage == SmtpStage::Recipient && says(MAILBOX_UNAVAILABLE) && !prose.contains("relay") {
+        return RefusalCause::Mail;
     }
     if matches!(status, Some((7, 64 | 700..=750))) || says(ACCOUNT_REFUSED) {
-        return Cause::Known(Kind::Configuration);
+        return RefusalCause::Known(Kind::Configuration);
     }
     match (stage, code) {
-        (Stage::Sender, 421) => Cause::Known(Kind::Unreachable),
-        (Stage::Sender, 500 | 502..=504 | 555) => Cause::Known(Kind::Configuration),
-        (Stage::Sender, _) if is_permanent => Cause::Known(Kind::Sender),
+        (SmtpStage::Sender, 421) => RefusalCause::Known(Kind::Unreachable),
+        (SmtpStage::Sender, 500 | 502..=504 | 555) => RefusalCause::Known(Kind::Configuration),
+        (SmtpStage::Sender, _) if is_permanent => RefusalCause::Known(Kind::Sender),
         // RFC 5321, 4.5.3.1.10: both mean too many recipients, unless the reply says otherwise.
-        (Stage::Recipient, 452 | 552) if status.is_none() && !says(&["quota", "storage"]) => {
-            Cause::Known(Kind::TooManyRecipients)
+        (SmtpStage::Recipient, 452 | 552) if status.is_none() && !says(&["quota", "storage"]) => {
+            RefusalCause::Known(Kind::TooManyRecipients)
         }
-        _ if is_permanent => Cause::Mail,
-        _ => Cause::Unexplained,
+        _ if is_permanent => RefusalCause::Mail,
+        _ => RefusalCause::Unexplained,
     }
 }
 
@@ -186,10 +186,10 @@ fn names_only_a_recipient(reply: &Reply, message: &Message) -> bool {
         && message.recipients.iter().any(|recipient| names(recipient))
 }
 
-fn error(kind: Kind, stage: Stage, reply: &Reply) -> SendError {
+fn error(kind: Kind, stage: SmtpStage, reply: &Reply) -> SendError {
     let text = match stage {
         // The text may quote the command, and with it the password.
-        Stage::Login => reply.status().map(|status| status.to_string()).unwrap_or_default(),
+        SmtpStage::Login => reply.status().map(|status| status.to_string()).unwrap_or_default(),
         _ => reply.text(),
     };
     let message = format!("{stage}: the server answered {} {text}", reply.code);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum SmtpStage {
     Connect,
     Tls,
     Greeting,
@@ -25,9 +25,9 @@ pub(super) struct Reply {
 
 /// An enhanced status code of RFC 3463, such as `5.1.1`: its class, subject and detail.
 #[derive(Clone, Copy)]
-pub(super) struct Status(pub u16, pub u16, pub u16);
+pub(super) struct EnhancedCode(pub u16, pub u16, pub u16);
 
-impl Stage {
+impl SmtpStage {
     /// Whether the server knows nothing of any mail yet.
     pub fn is_opening(self) -> bool {
         !matches!(self, Self::Sender | Self::Recipient | Self::Data | Self::Body | Self::FinalDot)
@@ -43,13 +43,13 @@ impl Reply {
         self.lines.join(" ")
     }
 
-    pub fn status(&self) -> Option<Status> {
+    pub fn status(&self) -> Option<EnhancedCode> {
         // Some servers write it as `#5.1.0` or `5.7.1:`.
         let word = self.lines.first()?.split_whitespace().next()?.trim_matches(['#', ':', ',']);
         let numbers: Option<Vec<u16>> = word.split('.').map(|part| part.parse().ok()).collect();
         match numbers?[..] {
             [class @ (2 | 4 | 5), subject @ ..1000, detail @ ..1000] => {
-                Some(Status(class, subject, detail))
+                Some(EnhancedCode(class, subject, detail))
             }
             _ => None,
         }
@@ -67,7 +67,7 @@ impl Reply {
     }
 }
 
-impl fmt::Display for Stage {
+impl fmt::Display for SmtpStage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Connect => "connect",
@@ -85,7 +85,7 @@ impl fmt::Display for Stage {
     }
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for EnhancedCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}", self.0, self.1, self.2)
     }

@@ -2,8 +2,8 @@
 
 use super::connect::Connection;
 use super::refusal;
-use super::reply::Stage;
-use super::settings::Settings;
+use super::reply::SmtpStage;
+use super::settings::SmtpSettings;
 use super::wire::timed;
 use crate::mail::Message;
 use crate::mail::transport::SendErrorKind::{
@@ -21,7 +21,7 @@ impl Connection {
     pub async fn mail_from(
         &mut self,
         message: &Message,
-        settings: &Settings,
+        settings: &SmtpSettings,
     ) -> Result<Vec<u8>, SendError> {
         let offered = &self.extensions;
         let mime = if offered.eight_bit_mime { message.to_mime() } else { message.to_7bit_mime() };
@@ -49,11 +49,12 @@ impl Connection {
             command += " SMTPUTF8";
         }
 
-        let reply = timed(Stage::Sender, settings.command_timeout, self.wire.ask(&command)).await?;
+        let reply =
+            timed(SmtpStage::Sender, settings.command_timeout, self.wire.ask(&command)).await?;
         if reply.is_success() {
             Ok(mime)
         } else {
-            Err(refusal::of_mail(Stage::Sender, &reply, message))
+            Err(refusal::of_mail(SmtpStage::Sender, &reply, message))
         }
     }
 
@@ -61,17 +62,18 @@ impl Connection {
     pub async fn recipients(
         &mut self,
         message: &Message,
-        settings: &Settings,
+        settings: &SmtpSettings,
     ) -> Result<Refused, SendError> {
         let mut refused = Refused::new();
         for (position, recipient) in message.recipients.iter().enumerate() {
             let command = format!("RCPT TO:<{recipient}>");
             let reply =
-                timed(Stage::Recipient, settings.command_timeout, self.wire.ask(&command)).await?;
+                timed(SmtpStage::Recipient, settings.command_timeout, self.wire.ask(&command))
+                    .await?;
             if reply.is_success() {
                 continue;
             }
-            let mut error = refusal::of_mail(Stage::Recipient, &reply, message);
+            let mut error = refusal::of_mail(SmtpStage::Recipient, &reply, message);
             let has_taken_any = refused.len() < position;
             match error.kind {
                 // The server is closing the connection.
@@ -101,14 +103,14 @@ impl Connection {
         &mut self,
         mime: &[u8],
         message: &Message,
-        settings: &Settings,
+        settings: &SmtpSettings,
     ) -> Result<(), SendError> {
-        let reply = timed(Stage::Data, settings.command_timeout, self.wire.ask("DATA")).await?;
+        let reply = timed(SmtpStage::Data, settings.command_timeout, self.wire.ask("DATA")).await?;
         if reply.code != 354 {
-            return Err(refusal::of_mail(Stage::Data, &reply, message));
+            return Err(refusal::of_mail(SmtpStage::Data, &reply, message));
         }
         for block in stuffed(mime).chunks(BLOCK_BYTES) {
-            timed(Stage::Body, settings.block_timeout, self.wire.write(block)).await?;
+            timed(SmtpStage::Body, settings.block_timeout, self.wire.write(block)).await?;
         }
         Ok(())
     }
@@ -118,7 +120,7 @@ impl Connection {
         &mut self,
         refused: Refused,
         message: &Message,
-        settings: &Settings,
+        settings: &SmtpSettings,
     ) -> Result<Receipt, SendError> {
         match self.end_data(message, settings).await {
             Ok(id) => Ok(Receipt { refused, ..Receipt::new("smtp").provider_id(id) }),
@@ -130,20 +132,20 @@ impl Connection {
     async fn end_data(
         &mut self,
         message: &Message,
-        settings: &Settings,
+        settings: &SmtpSettings,
     ) -> Result<String, SendError> {
         // A server that has given up already cannot take the mail, and there is no doubt about it.
         if self.wire.has_spoken() {
-            let early = timed(Stage::Body, settings.command_timeout, self.wire.reply()).await?;
-            return Err(refusal::of_mail(Stage::Body, &early, message));
+            let early = timed(SmtpStage::Body, settings.command_timeout, self.wire.reply()).await?;
+            return Err(refusal::of_mail(SmtpStage::Body, &early, message));
         }
         let in_doubt = |error| SendError { kind: Unknown, ..error };
-        let reply = timed(Stage::FinalDot, settings.final_timeout, self.wire.ask(".")).await;
+        let reply = timed(SmtpStage::FinalDot, settings.final_timeout, self.wire.ask(".")).await;
         let reply = reply.map_err(in_doubt)?;
         match reply.code {
             200..300 => Ok(reply.text()),
-            300..400 => Err(in_doubt(refusal::of_mail(Stage::FinalDot, &reply, message))),
-            _ => Err(refusal::of_mail(Stage::FinalDot, &reply, message)),
+            300..400 => Err(in_doubt(refusal::of_mail(SmtpStage::FinalDot, &reply, message))),
+            _ => Err(refusal::of_mail(SmtpStage::FinalDot, &reply, message)),
         }
     }
 }

@@ -26,7 +26,7 @@ pub(super) enum Tls {
 }
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(super) struct SmtpSettings {
     pub host: String,
     pub port: u16,
     pub tls: Tls,
@@ -48,7 +48,7 @@ fn invalid(problem: impl Into<String>) -> Error {
     Error::invalid("SMTP URL", problem)
 }
 
-impl Settings {
+impl SmtpSettings {
     pub fn parse(url: &str) -> Result<Self> {
         const FORM: &str = "write it as smtp://host:port and give the login apart, or as smtp://user:password@host:port with both percent-encoded";
         limits::check_id("SMTP URL", url, 4096)?;
@@ -194,7 +194,7 @@ mod tests {
             ("smtp://localhost:1025", 1025, Tls::Opportunistic),
             ("smtp://[::1]:1025?tls=required", 1025, Tls::Required),
         ] {
-            let settings = Settings::parse(url).unwrap();
+            let settings = SmtpSettings::parse(url).unwrap();
             assert_eq!((settings.port, settings.tls), (port, tls), "{url}");
         }
     }
@@ -211,7 +211,7 @@ mod tests {
             "smtp://u:hunter2@example.com?timeout=-1",
             "smtp://hunter2@example.com",
         ] {
-            let error = Settings::parse(url).err().expect(url).to_string();
+            let error = SmtpSettings::parse(url).err().expect(url).to_string();
             assert!(error.contains("SMTP URL") && !error.contains("hunter2"), "{error}");
         }
     }

@@ -6,7 +6,7 @@ use std::{fmt, io};
 use futures::FutureExt;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::reply::{Reply, Stage};
+use super::reply::{Reply, SmtpStage};
 use crate::mail::transport::{SendError, SendErrorKind};
 
 const MAX_REPLY_BYTES: u64 = 64 * 1024;
@@ -116,7 +116,7 @@ impl Drop for Wire {
 
 /// Runs one stage under its deadline.
 pub(super) async fn timed<T>(
-    stage: Stage,
+    stage: SmtpStage,
     limit: Duration,
     work: impl Future<Output = io::Result<T>>,
 ) -> Result<T, SendError> {

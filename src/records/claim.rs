@@ -1,0 +1,201 @@
+//! Claiming records.
+//!
+//! A claim scans for due records, leases them in one write that repeats the scan's conditions, and
+//! reads back by token. Another worker may lease a record between the scan and the write, and the
+//! repeated conditions then leave it out.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use mongodb::bson::{Bson, Document};
+use uuid::Uuid;
+
+use super::schema::{Counter, get};
+use super::source::{ClaimedRecord, RecordSource};
+use super::store::{DecodedRecord, NewLease, RecordHeader, RecordLeaseId, key_of};
+use super::{Fields, Record};
+use crate::clock::Timestamp;
+use crate::task::lock;
+use crate::worker::{Budget, Choice, Claimed, Control, Lease, Leased, Probation, Suspicion};
+use crate::{Error, Result};
+
+const VALIDATION_FAILED: i64 = 121;
+
+/// What the running claim has met, for the worker's report and its error hooks.
+#[derive(Default)]
+pub(super) struct Unreported {
+    failed_misfits: u64,
+    refusals: Vec<Error>,
+}
+
+impl<R: Record> RecordSource<R> {
+    pub(super) async fn claim_records(
+        &self,
+        budget: Budget,
+        probation: Probation,
+    ) -> Result<Claimed<Self>> {
+        let records = &self.records;
+        let filter = self.worker.current_filter().await?;
+        let now = self.settings.clock.synced().await?;
+        let skipped = lock(&self.refusals).skipped();
+        let one_by_one = lock(&self.refusals).take_care(budget.items);
+
+        let due = records.except(records.due(now, &filter), skipped, probation.is_free());
+        let limit = one_by_one.unwrap_or(budget.items);
+        let mut found = records.scan(due.clone(), Some(self.worker.sort.clone()), limit).await?;
+        let backlog = !found.is_empty();
+        lock(&self.next_retry).take_if(|time| *time <= now);
+
+        let misfits = found.extract_if(.., |record| records.misfit(record).is_some()).collect();
+        self.fail_misfits(misfits, &due, now).await?;
+
+        let candidates = found.iter().map(|it| (&it.id, it.bytes, self.suspicion(&it.fields)));
+        let Choice { items: ids, permit, .. } = probation.choose(candidates, budget);
+
+        // The clock is read again, since a scan without its index may have taken much of a lease.
+        let leased_at = self.settings.clock.now();
+        let terms = NewLease {
+            token: &Uuid::new_v4().simple().to_string().into(),
+            owner: &self.worker.worker_id,
+            now: leased_at,
+            until: leased_at + self.settings.timing.lease,
+        };
+        let batch_size = if one_by_one.is_some() { 1 } else { limit };
+        let mut leased = self.lease_in_batches(&ids, batch_size, &due, terms).await?;
+        self.fail_if_stuck(backlog, !leased.is_empty())?;
+
+        let mut runs = Vec::new();
+        for RecordHeader { id, bytes, due_at, fields } in found {
+            let Some((document, record)) = leased.remove(&key_of(&id)) else { continue };
+            let hold = RecordLeaseId { id, token: terms.token.clone() };
+            let lease = Lease::new(hold.clone(), terms.until, &self.settings);
+            lock(&self.leases).push((hold, Arc::downgrade(&lease)));
+            let suspicion = self.suspicion(&fields);
+            let permit = permit.clone().filter(|_| suspicion != Suspicion::None);
+            let run = ClaimedRecord { document: Arc::new(document), record, due_at, permit };
+            runs.push(Leased {
+                lease,
+                run,
+                items: 1,
+                bytes,
+                alone: suspicion == Suspicion::Strong,
+            });
+        }
+        self.forget_ended_leases();
+        let next_retry = lock(&self.next_retry).filter(|_| !backlog);
+        Ok(Claimed { runs, backlog, again_in: next_retry.map(|time| time.since(now)) })
+    }
+
+    pub(super) fn report_claim(&self, control: &Control) {
+        let Unreported { failed_misfits, refusals } = std::mem::take(&mut *lock(&self.unreported));
+        control.count(&self.settings.meter, |report| report.dead += failed_misfits);
+        for error in refusals {
+            control.report_error(&self.settings.name, "claim", &error);
+        }
+    }
+
+    fn suspicion(&self, record: &Document) -> Suspicion {
+        let crashes = &self.records.fields.crashes;
+        let count = Counter::at(record, crashes).map_or(0, |counter| counter.value);
+        Suspicion::of(get(record, crashes).is_some(), count)
+    }
+
+    async fn fail_misfits(
+        &self,
+        misfits: Vec<RecordHeader>,
+        due: &Document,
+        now: Timestamp,
+    ) -> Result<()> {
+        if misfits.is_empty() {
+            return Ok(());
+        }
+        for error in misfits.iter().filter_map(|it| self.records.misfit(it)) {
+            tracing::error!(part = self.settings.name, error, "a record cannot be worked");
+        }
+        match self.records.fail_if_due(&misfits, due, now).await {
+            Err(error) if error.may_lie_with_one() => {
+                self.skip(misfits.iter().map(|record| &record.id), error)
+            }
+            failed => lock(&self.unreported).failed_misfits += failed? as u64,
+        }
+        Ok(())
+    }
+
+    /// Gives the leased records by [`key_of`] their id. It fails only if every batch does, since
+    /// what the others have leased must run.
+    async fn lease_in_batches(
+        &self,
+        ids: &[&Bson],
+        batch_size: usize,
+        due: &Document,
+        terms: NewLease<'_>,
+    ) -> Result<HashMap<String, DecodedRecord<R>>> {
+        let batches =
+            Vec::from_iter(ids.chunks(batch_size.max(1)).map(|ids| self.lease(ids, due, terms)));
+        let (leased, failed): (Vec<_>, Vec<_>) =
+            join_all(batches).await.into_iter().partition(Result::is_ok);
+        if leased.is_empty()
+            && let Some(Err(error)) = failed.into_iter().next()
+        {
+            return Err(error);
+        }
+        let records = leased.into_iter().flatten().flatten();
+        Ok(records.filter_map(|read| Some((key_of(read.0.get("_id")?), read))).collect())
+    }
+
+    async fn lease(
+        &self,
+        ids: &[&Bson],
+        due: &Document,
+        terms: NewLease<'_>,
+    ) -> Result<Vec<DecodedRecord<R>>> {
+        let leased = self.records.lease_if_due(ids, due.clone(), terms).await;
+        match (leased, ids) {
+            (Err(error), [id]) if error.may_lie_with_one() => {
+                if matches!(error, Error::Write { code: VALIDATION_FAILED, .. }) {
+                    self.examine_validator(id).await;
+                }
+                self.skip([*id], error);
+            }
+            (Err(error), _) if error.may_lie_with_one() => {
+                lock(&self.refusals).suspect_batch(ids.len())
+            }
+            (leased, _) => return leased,
+        }
+        Ok(Vec::new())
+    }
+
+    /// Finds out whether the validator objects to the record, or to what a lease writes.
+    async fn examine_validator(&self, refused: &Bson) {
+        let is_known = lock(&self.refusals).is_lease_invalid();
+        // A user who may not read the validator gets the more cautious answer.
+        if !is_known && self.records.is_valid(refused).await.unwrap_or(true) {
+            lock(&self.refusals).note_invalid_lease();
+        }
+    }
+
+    fn skip<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: Error) {
+        tracing::error!(part = self.settings.name, %error, "a record cannot be written, and is passed over for now");
+        for id in ids {
+            lock(&self.refusals).skip(id.clone());
+        }
+        if error.is_refusal() {
+            lock(&self.unreported).refusals.push(error);
+        }
+    }
+
+    fn fail_if_stuck(&self, has_found: bool, has_leased: bool) -> Result<()> {
+        if !lock(&self.refusals).note_claim(has_found, has_leased) {
+            return Ok(());
+        }
+        let Fields { state, updated_at, lease_token, lease_owner, lease_expires_at, .. } =
+            &self.records.fields;
+        let message = format!(
+            "the collection's validator lets no record be claimed; allow the value {:?} in `{state}`, \
+             and the fields `{updated_at}`, `{lease_token}`, `{lease_owner}` and `{lease_expires_at}`",
+            self.records.states.active
+        );
+        Err(Error::Write { code: VALIDATION_FAILED, message })
+    }
+}
