@@ -75,7 +75,7 @@ pub use self::worker::{Health, Report, Worker};
 #[doc = include_str!("../docs/operations.md")]
 struct Manual;
 
-#[cfg(all(doctest, feature = "dashboard"))]
+#[cfg(all(doctest, feature = "dashboard", feature = "mail"))]
 #[doc = include_str!("../docs/dashboard.md")]
 #[doc = include_str!("../docs/telemetry.md")]
 struct ManualWithAxum;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::input::{RepairKind, Selection, Subject, Tenant};
+use super::input::{RepairKind, Selection, Subject};
 use super::{Admin, Answer, Refusal, views};
 use crate::{Deliveries, Error, Operator, Repair};
 
@@ -48,7 +48,8 @@ impl<S: Send + 'static> Admin<S> {
     }
 
     pub async fn set_paused(&self, subject: &Subject, paused: bool) -> Answer {
-        let (operator, Subject { subscriber: id, event_type }) = (self.operator()?, subject);
+        let operator = self.operator()?;
+        let Subject { subscriber: id, event_type } = subject;
         match (event_type, paused) {
             (None, true) => operator.pause(id).await?,
             (None, false) => operator.resume(id).await?,
@@ -56,15 +57,5 @@ impl<S: Send + 'static> Admin<S> {
             (Some(name), false) => operator.resume_event_type(id, name).await?,
         }
         Ok(json!({ "subscriber": id, "type": event_type, "paused": paused }))
-    }
-
-    pub async fn set_mail_paused(&self, of: &Tenant, paused: bool) -> Answer {
-        let (outbox, scope) = (self.outbox()?, of.scope());
-        if paused {
-            outbox.pause(scope).await?
-        } else {
-            outbox.resume(scope).await?
-        }
-        Ok(json!({ "queue": outbox.queue(), "tenant": of.tenant, "paused": paused }))
     }
 }

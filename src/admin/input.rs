@@ -5,7 +5,6 @@ use std::time::SystemTime;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::mail::Scope;
 use crate::{Cursor, Deliveries, DeliveryState, Error, Events, List, Result};
 
 /// Which deliveries.
@@ -44,7 +43,7 @@ pub(crate) struct Selection {
 #[derive(Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::Args))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub(crate) struct Search {
+pub(crate) struct EventSelection {
     /// Only of this key
     #[cfg_attr(feature = "cli", arg(long))]
     key: Option<String>,
@@ -88,16 +87,6 @@ pub(crate) struct Subject {
     pub event_type: Option<String>,
 }
 
-/// The mail queue, or one tenant's part of it.
-#[derive(Deserialize)]
-#[cfg_attr(feature = "cli", derive(clap::Args))]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Tenant {
-    /// Only this tenant's mail
-    #[cfg_attr(feature = "cli", arg(long))]
-    pub tenant: Option<String>,
-}
-
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum RepairKind {
@@ -105,23 +94,6 @@ pub(crate) enum RepairKind {
     Bury,
     RunNow,
     Cancel,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum), value(rename_all = "snake_case"))]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum ResolutionName {
-    /// Queue it again, for every recipient who is not known to have it
-    SendAgain,
-    /// It did go out
-    Accepted,
-    /// It did not go out, and shall not
-    Failed,
-}
-
-/// Narrows a filter by a value, if there is one.
-fn by<F, T>(filter: F, value: Option<T>, narrow: fn(F, T) -> F) -> F {
-    value.into_iter().fold(filter, narrow)
 }
 
 impl Selection {
@@ -143,22 +115,47 @@ impl Selection {
                 names.split(',').map(|it| named("state", it)).collect();
             filter = filter.states(&states?);
         }
-        filter = by(filter, self.event, Deliveries::event);
-        filter = by(filter, self.key, Deliveries::key);
-        filter = by(filter, self.event_type, Deliveries::event_type);
-        filter = by(filter, self.code, Deliveries::failure_code);
-        filter = by(filter, time("since", self.since)?, Deliveries::since);
-        Ok(by(filter, time("until", self.until)?, Deliveries::until))
+        if let Some(event) = self.event {
+            filter = filter.event(event);
+        }
+        if let Some(key) = self.key {
+            filter = filter.key(key);
+        }
+        if let Some(event_type) = self.event_type {
+            filter = filter.event_type(event_type);
+        }
+        if let Some(code) = self.code {
+            filter = filter.failure_code(code);
+        }
+        if let Some(since) = time("since", self.since)? {
+            filter = filter.since(since);
+        }
+        if let Some(until) = time("until", self.until)? {
+            filter = filter.until(until);
+        }
+        Ok(filter)
     }
 }
 
-impl Search {
+impl EventSelection {
     pub fn filter(self) -> Result<Events> {
-        let mut filter = by(Events::all(), self.key, Events::key);
-        filter = by(filter, self.event_type, Events::event_type);
-        filter = by(filter, self.caused_by, Events::caused_by);
-        filter = by(filter, time("since", self.since)?, Events::since);
-        Ok(by(filter, time("until", self.until)?, Events::until))
+        let mut filter = Events::all();
+        if let Some(key) = self.key {
+            filter = filter.key(key);
+        }
+        if let Some(event_type) = self.event_type {
+            filter = filter.event_type(event_type);
+        }
+        if let Some(caused_by) = self.caused_by {
+            filter = filter.caused_by(caused_by);
+        }
+        if let Some(since) = time("since", self.since)? {
+            filter = filter.since(since);
+        }
+        if let Some(until) = time("until", self.until)? {
+            filter = filter.until(until);
+        }
+        Ok(filter)
     }
 }
 
@@ -170,19 +167,13 @@ impl Paging {
     }
 }
 
-impl Tenant {
-    pub fn scope(&self) -> Scope {
-        self.tenant.clone().map_or(Scope::Queue, Scope::Tenant)
-    }
-}
-
 /// A variant of an enum by its name, in any case. The error lists the names.
 pub(crate) fn named<T: DeserializeOwned>(what: &'static str, name: &str) -> Result<T> {
     let name = format!("{:.64}", name.trim()).to_lowercase();
     serde_json::from_value(name.into()).map_err(|error| Error::invalid(what, error.to_string()))
 }
 
-/// A time with its zone, a day in UTC, or a span before now.
+/// A time with its zone, a day in UTC, or a duration before now.
 pub(crate) fn time(what: &'static str, text: Option<String>) -> Result<Option<SystemTime>> {
     text.map(|text| super::time::in_filter(what, &text)).transpose()
 }

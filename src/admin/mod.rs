@@ -3,21 +3,22 @@
 
 mod actions;
 mod dashboard;
+pub(crate) mod duration;
 pub(crate) mod input;
+#[cfg_attr(not(feature = "mail"), path = "without_mail.rs")]
 pub(crate) mod mail;
 mod queries;
-pub(crate) mod span;
 pub(crate) mod time;
 pub(crate) mod views;
 
 pub use self::dashboard::Dashboard;
-use crate::mail::Outbox;
-use crate::{Error, Operator};
+use crate::{Error, Operator, limits};
 
 /// A bus, an outbox, or both.
-pub(crate) struct Admin<S> {
+pub(crate) struct Admin<S = mongodb::ClientSession> {
     pub operator: Option<Operator<S>>,
-    pub outbox: Option<Outbox<S>>,
+    #[cfg(feature = "mail")]
+    pub outbox: Option<crate::mail::Outbox<S>>,
     pub count_limit: u64,
 }
 
@@ -34,14 +35,18 @@ pub(crate) enum Refusal {
 }
 
 impl<S: Send + 'static> Admin<S> {
+    pub fn new(operator: Option<Operator<S>>) -> Self {
+        Self {
+            operator,
+            #[cfg(feature = "mail")]
+            outbox: None,
+            count_limit: limits::COUNT,
+        }
+    }
+
     pub fn operator(&self) -> Answer<Operator<S>> {
         let missing = "there is no bus here; check the database and the collection prefix";
         let operator = self.operator.clone().ok_or_else(|| Refusal::NotFound(missing.into()))?;
         Ok(operator.count_up_to(self.count_limit))
-    }
-
-    pub fn outbox(&self) -> Answer<&Outbox<S>> {
-        let missing = "there is no outbox here; check the database and the collection prefix";
-        self.outbox.as_ref().ok_or_else(|| Refusal::NotFound(missing.into()))
     }
 }

@@ -1,19 +1,16 @@
 //! What an operator can ask.
 
 use futures::{StreamExt, TryStreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::input::{Paging, Search, Selection};
-use super::mail::JobSelection;
+use super::input::{EventSelection, Paging, Selection};
 use super::{Admin, Answer, Refusal, views};
-use crate::mail::audit::About;
-use crate::mail::{Job, Outbox};
-use crate::{EventRecord, Events};
+use crate::Events;
 
 /// Half of the driver's default pool.
 const SUBSCRIBERS_AT_ONCE: usize = 5;
 /// How many of a key's events `why` shows, and how many of an event's consequences are shown.
-const RELATED: usize = 20;
+pub(super) const RELATED: usize = 20;
 
 impl<S: Send + 'static> Admin<S> {
     pub async fn stats(&self, only: Option<String>) -> Answer {
@@ -25,10 +22,7 @@ impl<S: Send + 'static> Admin<S> {
         let subscribers =
             stream::iter(ids).map(|id| self.subscriber(id)).buffered(SUBSCRIBERS_AT_ONCE);
         let subscribers: Vec<_> = subscribers.try_collect().await?;
-        let mail = match &self.outbox {
-            Some(it) => views::queue(it.queue(), &it.stats_up_to(self.count_limit).await?),
-            None => Value::Null,
-        };
+        let mail = self.mail_stats().await?;
         Ok(json!({ "subscribers": subscribers, "mail": mail, "countLimit": self.count_limit }))
     }
 
@@ -37,7 +31,8 @@ impl<S: Send + 'static> Admin<S> {
     }
 
     pub async fn deliveries(&self, selection: Selection, paging: Paging) -> Answer {
-        let (operator, filter) = (self.operator()?, selection.filter()?);
+        let operator = self.operator()?;
+        let filter = selection.filter()?;
         Ok(views::page(&paging.of(operator.list(&filter)).await?, views::delivery))
     }
 
@@ -46,8 +41,9 @@ impl<S: Send + 'static> Admin<S> {
         Ok(json!({ "groups": views::each(&groups, views::dead_letters) }))
     }
 
-    pub async fn events(&self, search: Search, paging: Paging) -> Answer {
-        let (operator, filter) = (self.operator()?, search.filter()?);
+    pub async fn events(&self, search: EventSelection, paging: Paging) -> Answer {
+        let operator = self.operator()?;
+        let filter = search.filter()?;
         Ok(views::page(&paging.of(operator.events(&filter)).await?, views::event))
     }
 
@@ -58,11 +54,9 @@ impl<S: Send + 'static> Admin<S> {
             || Refusal::NotFound(format!("there is no event {id:?}; it may have been purged"));
         let event = operator.event(id).await?.ok_or_else(missing)?;
         let caused = operator.events(&Events::all().caused_by(id)).limit(RELATED).await?;
-        let (mut view, mut mail) = (views::event(&event), Vec::new());
-        for job in self.jobs_of(&[event]).await?.iter().take(RELATED) {
-            mail.push(self.job(job.id.as_str()).await?);
-        }
-        (view["caused"], view["mail"]) = (views::page(&caused, views::event), mail.into());
+        let mut view = views::event(&event);
+        view["caused"] = views::page(&caused, views::event);
+        view["mail"] = self.mail_of_event(id).await?;
         Ok(view)
     }
 
@@ -70,10 +64,13 @@ impl<S: Send + 'static> Admin<S> {
     pub async fn why(&self, only: Option<String>, key: &str) -> Answer {
         let operator = self.operator()?;
         let events = operator.events(&Events::all().key(key)).limit(RELATED).await?.items;
-        let mut jobs = self.jobs_of(&events).await?;
-        jobs.retain(|job| only.is_none() || job.subscriber == only);
-        let (mut subscribers, mut mail) = (Vec::new(), Vec::new());
-        for id in if let Some(id) = only { vec![id] } else { operator.subscribers().await? } {
+        let mail = self.mail_of_key(&events, only.as_deref()).await?;
+        let ids = match only {
+            Some(id) => vec![id],
+            None => operator.subscribers().await?,
+        };
+        let mut subscribers = Vec::new();
+        for id in ids {
             let it = operator.why(&id, key).await?;
             subscribers.push(json!({
                 "id": id,
@@ -82,38 +79,12 @@ impl<S: Send + 'static> Admin<S> {
                 "deadLetters": views::each(&it.dead_letters, views::delivery),
             }));
         }
-        for job in jobs.iter().rev().take(RELATED) {
-            mail.push(self.explained(job).await?);
-        }
-        let events = views::each(&events, views::event);
-        let queue = self.outbox.as_ref().map(Outbox::queue);
-        Ok(
-            json!({ "key": key, "mailQueue": queue, "subscribers": subscribers, "events": events, "mail": mail }),
-        )
-    }
-
-    pub async fn jobs(&self, selection: JobSelection, paging: Paging) -> Answer {
-        let list = self.outbox()?.list(selection.filter()?);
-        Ok(views::page(&paging.of(list).await?, views::job))
-    }
-
-    /// A job with its obstacles and its audit trail.
-    pub async fn job(&self, id: &str) -> Answer {
-        let outbox = self.outbox()?;
-        let job = outbox.require(&id.into()).await?;
-        let mut view = self.explained(&job).await?;
-        view["audit"] = views::each(&outbox.trail(About::Job(job.id)).await?, views::audit_entry);
-        Ok(view)
-    }
-
-    async fn explained(&self, job: &Job) -> Answer {
-        let mut view = views::job(job);
-        view["obstacles"] = views::each(&self.outbox()?.why(job).await?, views::obstacle);
-        Ok(view)
-    }
-
-    async fn jobs_of(&self, events: &[EventRecord]) -> Answer<Vec<Job>> {
-        let Some(outbox) = &self.outbox else { return Ok(Vec::new()) };
-        Ok(outbox.of_events(&Vec::from_iter(events.iter().map(|it| it.id.as_str()))).await?)
+        Ok(json!({
+            "key": key,
+            "mailQueue": self.mail_queue(),
+            "subscribers": subscribers,
+            "events": views::each(&events, views::event),
+            "mail": mail,
+        }))
     }
 }

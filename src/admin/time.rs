@@ -7,7 +7,7 @@ use jiff::fmt::rfc2822;
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::Offset;
 
-use super::span::Span;
+use super::duration::HumanDuration;
 use crate::clock::Timestamp;
 use crate::{Error, Result};
 
@@ -19,15 +19,19 @@ pub(crate) fn instant(what: &'static str, text: &str) -> Result<SystemTime> {
     with_zone(text.trim()).ok_or_else(|| refusal(what, text, "write it like 2030-01-31T09:00:00Z"))
 }
 
-/// The same, a day in UTC, or a span before now.
+/// The same, a day in UTC, or a duration before now.
 pub(crate) fn in_filter(what: &'static str, text: &str) -> Result<SystemTime> {
     let text = text.trim();
     let day = || {
         let date = Pieces::parse(text).ok().filter(|pieces| pieces.time().is_none())?.date();
         Offset::UTC.to_timestamp(date.into()).ok().map(system_time)
     };
-    let ago =
-        || Some((Timestamp::from(SystemTime::now()) - Span::length_of(text.parse().ok()?)?).into());
+    let ago = || {
+        Some(
+            (Timestamp::from(SystemTime::now()) - HumanDuration::length_of(text.parse().ok()?)?)
+                .into(),
+        )
+    };
     let forms = "write 2030-01-31T09:00:00Z, 2030-01-31, or 2h for two hours ago";
     with_zone(text).or_else(day).or_else(ago).ok_or_else(|| refusal(what, text, forms))
 }

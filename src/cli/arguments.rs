@@ -2,22 +2,18 @@
 
 use clap::{Args, Parser, Subcommand};
 
-use super::bulk::{Rebuild, Remove, Repair, Replay};
+use super::bulk::{RebuildArgs, RemoveArgs, RepairArgs, ReplayArgs};
 use super::environment;
-use super::mail::MailCommand;
-use super::retention::{Purge, Settings};
+use super::retention::{PurgeArgs, RetentionArgs};
 use super::serve::Serve;
-use crate::admin::input::{Paging, Search, Selection, Subject};
+use super::stores::Stores;
+use crate::admin::input::{EventSelection, Paging, Selection, Subject};
 
 #[derive(Parser)]
 #[command(name = "relaybus", version, about, after_help = environment::HELP)]
 pub(super) struct Cli {
-    /// What the names of the collections begin with
-    #[arg(long, global = true, default_value = crate::mongo::DEFAULT_PREFIX)]
-    pub prefix: String,
-    /// The mail queue
-    #[arg(long, global = true, default_value = "mail")]
-    pub queue: String,
+    #[command(flatten)]
+    pub stores: Stores,
     /// Print JSON, for scripts
     #[arg(long, global = true)]
     pub json: bool,
@@ -47,37 +43,38 @@ pub(super) enum Command {
     /// Group the dead letters by their error
     Dead(Selection),
     /// List events, latest first
-    Events(Paged<Search>),
+    Events(Paged<EventSelection>),
     /// Show an event with its deliveries, the events that it caused, and its mail
     Event {
         /// The event's id
         id: String,
     },
     /// Give dead letters fresh attempts, or cancelled deliveries with --state cancelled
-    Requeue(Repair),
+    Requeue(RepairArgs),
     /// Make unfinished deliveries dead letters, which lets their keys go on
-    Bury(Repair),
+    Bury(RepairArgs),
     /// End deliveries' delays, and their waits for a retry
-    RunNow(Repair),
+    RunNow(RepairArgs),
     /// Cancel pending and held deliveries, or dead ones with --state dead
-    Cancel(Repair),
+    Cancel(RepairArgs),
     /// Stop every worker from claiming for a subscriber
     Pause(Subject),
     /// End a subscriber's pauses
     Resume(Subject),
     /// Remove a subscriber or one of its event types, and cancel what is unfinished
-    Remove(Remove),
+    Remove(RemoveArgs),
     /// Give a subscriber the retained events that it never got, or run them all again
-    Replay(Replay),
+    Replay(ReplayArgs),
     /// Delete finished events and their deliveries
-    Purge(Purge),
+    Purge(PurgeArgs),
     /// Show how long events and mail are kept, or set that for every process
-    Retention(Settings),
+    Retention(RetentionArgs),
     /// Build missing deliveries and key counters again from the events, after a drop or a partial restore
-    Rebuild(Rebuild),
+    Rebuild(RebuildArgs),
     /// Enqueue, send, inspect and repair mail
-    #[command(subcommand)]
-    Mail(MailCommand),
+    #[cfg(feature = "mail")]
+    #[command(subcommand, after_help = super::mail::keys::HELP)]
+    Mail(super::mail::MailCommand),
     /// Serve the dashboard, until SIGINT or SIGTERM
     Dashboard(Serve),
     /// Check the server, the indexes, the user's privileges, the subscribers and the stored data

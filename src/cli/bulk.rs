@@ -1,19 +1,16 @@
 //! The commands that change many things: each says what it will do, asks, and shows its progress.
 
 use clap::Args;
-use mongodb::ClientSession;
 use serde_json::json;
 
 use super::Unfinished;
-use super::terminal::{Consent, Progress, Terminal, tell};
+use super::terminal::{Consent, ProgressLine, Terminal, tell};
 use crate::admin::input::{self, RepairKind, Selection, Subject};
-use crate::admin::{Refusal, views};
+use crate::admin::{Admin, Refusal, views};
 use crate::{Changed, Damage, Deliveries, Retained};
 
-type Admin = crate::admin::Admin<ClientSession>;
-
 #[derive(Args)]
-pub(super) struct Repair {
+pub(super) struct RepairArgs {
     #[command(flatten)]
     selection: Selection,
     /// Select every delivery of every subscriber
@@ -27,7 +24,7 @@ pub(super) struct Repair {
 }
 
 #[derive(Args)]
-pub(super) struct Remove {
+pub(super) struct RemoveArgs {
     #[command(flatten)]
     subject: Subject,
     #[command(flatten)]
@@ -35,7 +32,7 @@ pub(super) struct Remove {
 }
 
 #[derive(Args)]
-pub(super) struct Replay {
+pub(super) struct ReplayArgs {
     /// The subscriber
     #[arg(value_name = "ID")]
     subscriber: String,
@@ -59,7 +56,7 @@ pub(super) struct Replay {
 }
 
 #[derive(Args)]
-pub(super) struct Rebuild {
+pub(super) struct RebuildArgs {
     /// Count what is missing, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -71,7 +68,7 @@ pub(super) fn deliveries(count: u64) -> String {
     format!("{count} deliver{}", if count == 1 { "y" } else { "ies" })
 }
 
-impl Repair {
+impl RepairArgs {
     pub async fn run(
         self,
         kind: RepairKind,
@@ -85,9 +82,10 @@ impl Repair {
             RepairKind::Cancel => ("cancel", "Cancelled"),
         };
         let is_single = self.selection.subscriber.is_some() && self.selection.event.is_some();
-        let (operator, filter) = (admin.operator()?, self.selection.filter_to_change(self.all)?);
+        let operator = admin.operator()?;
+        let filter = self.selection.filter_to_change(self.all)?;
         let run = async |is_dry: bool, confirmed: Option<u64>| {
-            let mut progress = Progress::new();
+            let mut progress = ProgressLine::new();
             let mut repair = kind.of(&operator, &filter);
             if let Some(confirmed) = confirmed {
                 repair = repair.at_most(confirmed);
@@ -131,9 +129,10 @@ fn conclude(terminal: Terminal, done: &str, it: Changed) -> anyhow::Result<()> {
     if it.busy == 0 { Ok(()) } else { Err(Unfinished(left).into()) }
 }
 
-impl Remove {
+impl RemoveArgs {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
-        let (operator, Subject { subscriber: id, event_type }) = (admin.operator()?, self.subject);
+        let operator = admin.operator()?;
+        let Subject { subscriber: id, event_type } = self.subject;
         let (what, filter) = match &event_type {
             None => (format!("`{id}`"), Deliveries::of(&id)),
             Some(name) => (format!("`{name}` from `{id}`"), Deliveries::of(&id).event_type(name)),
@@ -163,15 +162,22 @@ impl Remove {
     }
 }
 
-impl Replay {
+impl ReplayArgs {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
-        let (operator, id, since) =
-            (admin.operator()?, self.subscriber, input::time("since", self.since)?);
+        let operator = admin.operator()?;
+        let id = self.subscriber;
+        let since = input::time("since", self.since)?;
         let mut replay =
             if self.resume { operator.resume_replay(&id) } else { operator.replay(&id) };
-        replay = since.into_iter().fold(replay, crate::Replay::since);
-        replay = if self.rerun { replay.rerun() } else { replay };
-        replay = if self.with_effects { replay.with_effects() } else { replay };
+        if let Some(since) = since {
+            replay = replay.since(since);
+        }
+        if self.rerun {
+            replay = replay.rerun();
+        }
+        if self.with_effects {
+            replay = replay.with_effects();
+        }
         // Refuses before anything is asked, and in a dry run too.
         replay.check_history().await?;
         let retained = operator.retained().await?;
@@ -198,15 +204,16 @@ impl Replay {
             "Waiting for running handlers and open transactions. If this is cut off, use --resume.",
         );
 
-        let mut progress = Progress::new();
+        let mut progress = ProgressLine::new();
         let replay = replay.on_progress(move |it| {
             let reached = it.reached.map(views::time).unwrap_or_default();
             progress
                 .update(format_args!("Added {} and reset {}, up to {reached}", it.added, it.reset));
         });
         let it = replay.await?;
-        (result["added"], result["reset"], result["generation"]) =
-            (it.added.into(), it.reset.into(), it.generation.into());
+        result["added"] = it.added.into();
+        result["reset"] = it.reset.into();
+        result["generation"] = it.generation.into();
         terminal.show(&result, |_| {
             format!(
                 "Added {} and reset {}. `{id}` goes on in generation {}.",
@@ -228,7 +235,7 @@ fn describe(Retained { oldest, purged_through }: Retained) -> String {
     }
 }
 
-impl Rebuild {
+impl RebuildArgs {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         let operator = admin.operator()?;
         let show = |it: &Damage, verb: &str| {

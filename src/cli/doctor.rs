@@ -6,7 +6,7 @@ use mongodb::Database;
 use serde_json::{Value, json};
 
 use super::environment::database;
-use super::place::Place;
+use super::stores::Stores;
 use super::terminal::Terminal;
 use super::{Unfinished, tables};
 use crate::admin::views;
@@ -19,35 +19,38 @@ const ABANDONED_AFTER: Duration = Duration::from_hours(7 * 24);
 
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+enum Severity {
     Ok,
     Warning,
     Problem,
 }
 
 #[derive(Default)]
-struct Findings(Vec<(&'static str, Status, String)>);
+struct Findings(Vec<(&'static str, Severity, String)>);
 
-pub(super) async fn run(place: &Place, terminal: Terminal) -> anyhow::Result<()> {
-    let (db, mut findings) = (database().await?, Findings::default());
+pub(super) async fn run(stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+    let db = database().await?;
+    let mut findings = Findings::default();
     let server = checkup::server(&db).await?;
-    let collections = place.schema_in_use(&db).await?;
+    let collections = stores.schema_in_use(&db).await?;
     findings.of_server(&server);
     if !checkup::can_kill_sessions(&db).await? {
         let text = "the server refuses `killSessions`, so what a dead worker's transaction holds \
                     goes on only when the server ends that, after up to 90 seconds";
-        findings.add("recovery", Status::Warning, text);
+        findings.add("recovery", Severity::Warning, text);
     }
     let may_work = findings.of_privileges(&db, &collections).await?;
     let is_set_up = may_work && findings.of_schema(&db, &collections).await?;
     if is_set_up {
-        match place.admin().await.map(|admin| admin.operator) {
+        match stores.admin().await.map(|admin| admin.operator) {
             Ok(Some(operator)) => {
                 findings.of_subscribers(&operator).await?;
                 findings.of_data(&operator).await?;
             }
             Ok(None) => {}
-            Err(Error::Format { problem }) => _ = findings.add("format", Status::Problem, problem),
+            Err(Error::Format { problem }) => {
+                findings.add("format", Severity::Problem, problem);
+            }
             Err(error) => return Err(error.into()),
         }
     }
@@ -57,39 +60,41 @@ pub(super) async fn run(place: &Place, terminal: Terminal) -> anyhow::Result<()>
         &json!({ "checks": Value::from_iter(findings.0.iter().map(finding)) }),
         tables::checks,
     )?;
-    match findings.0.iter().filter(|(_, status, _)| *status == Status::Problem).count() {
+    match findings.0.iter().filter(|(_, status, _)| *status == Severity::Problem).count() {
         0 => Ok(()),
         count => Err(Unfinished(format!("problems found: {count}")).into()),
     }
 }
 
 impl Findings {
-    fn add(&mut self, check: &'static str, status: Status, text: impl Into<String>) -> bool {
+    fn add(&mut self, check: &'static str, status: Severity, text: impl Into<String>) -> bool {
         self.0.push((check, status, text.into()));
-        status != Status::Problem
+        status != Severity::Problem
     }
 
     fn of_server(&mut self, Server { topology, version, members, arbiters }: &Server) {
         match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
-            Some(6..) => self.add("version", Status::Ok, format!("MongoDB {version}")),
-            _ => {
-                self.add("version", Status::Problem, format!("MongoDB {version}; use 6.0 or later"))
-            }
+            Some(6..) => self.add("version", Severity::Ok, format!("MongoDB {version}")),
+            _ => self.add(
+                "version",
+                Severity::Problem,
+                format!("MongoDB {version}; use 6.0 or later"),
+            ),
         };
         let (status, text) = match topology {
-            Topology::Standalone => (Status::Problem, Error::Standalone.to_string()),
-            Topology::Sharded => (Status::Ok, "a sharded cluster".into()),
+            Topology::Standalone => (Severity::Problem, Error::Standalone.to_string()),
+            Topology::Sharded => (Severity::Ok, "a sharded cluster".into()),
             Topology::ReplicaSet if *arbiters > 0 => (
-                Status::Warning,
+                Severity::Warning,
                 "with an arbiter, losing one member can stall majority writes; give it data".into(),
             ),
             Topology::ReplicaSet if *members < 3 => (
-                Status::Warning,
+                Severity::Warning,
                 format!(
                     "a replica set of {members}, which cannot fail over; use three members in production"
                 ),
             ),
-            Topology::ReplicaSet => (Status::Ok, format!("a replica set of {members}")),
+            Topology::ReplicaSet => (Severity::Ok, format!("a replica set of {members}")),
         };
         self.add("topology", status, text);
     }
@@ -100,13 +105,14 @@ impl Findings {
         collections: &[CollectionSchema],
     ) -> Result<bool> {
         let (status, text) = match checkup::missing_actions(db, collections).await? {
-            None => (Status::Warning, "the server asks for no login".into()),
+            None => (Severity::Warning, "the server asks for no login".into()),
             Some(missing) if missing.is_empty() => {
-                (Status::Ok, "the user has all that is needed".into())
+                (Severity::Ok, "the user has all that is needed".into())
             }
-            Some(missing) => {
-                (Status::Problem, format!("the user lacks {missing:?}; grant the role `readWrite`"))
-            }
+            Some(missing) => (
+                Severity::Problem,
+                format!("the user lacks {missing:?}; grant the role `readWrite`"),
+            ),
         };
         Ok(self.add("privileges", status, text))
     }
@@ -115,18 +121,18 @@ impl Findings {
         let mut is_whole = true;
         for collection in collections {
             if let Some(problem) = checkup::schema_problem(db, collection).await? {
-                is_whole = self.add("indexes", Status::Problem, problem);
+                is_whole = self.add("indexes", Severity::Problem, problem);
             }
         }
         Ok(match collections.len() {
             0 => self.add(
                 "indexes",
-                Status::Problem,
+                Severity::Problem,
                 "nothing is set up; check the database and --prefix, or run `relaybus setup`",
             ),
             count => {
                 is_whole
-                    && self.add("indexes", Status::Ok, format!("{count} collections have theirs"))
+                    && self.add("indexes", Severity::Ok, format!("{count} collections have theirs"))
             }
         })
     }
@@ -135,7 +141,7 @@ impl Findings {
         for id in operator.subscribers().await? {
             let mut found = troubles(&id, &operator.stats(&id).await?);
             if found.is_empty() {
-                found.push((Status::Ok, "is served".into()));
+                found.push((Severity::Ok, "is served".into()));
             }
             for (status, text) in found {
                 self.add("subscribers", status, format!("`{id}` {text}"));
@@ -147,36 +153,36 @@ impl Findings {
     async fn of_data(&mut self, operator: &Operator) -> Result<()> {
         if operator.retention().await?.finished.is_none() {
             let text = "none is stored, so nothing is purged; set it with `relaybus retention`";
-            self.add("retention", Status::Warning, text);
+            self.add("retention", Severity::Warning, text);
         }
         let damage = operator.find_damage().await?;
         let rebuild = "as after a drop or a partial restore; run `relaybus rebuild`";
         if damage.deliveries > 0 {
             let text = format!("{} deliveries are missing, {rebuild}", damage.deliveries);
-            self.add("data", Status::Problem, text);
+            self.add("data", Severity::Problem, text);
         }
         if damage.keys > 0 {
             let text = format!("the counters of {} keys have gone back, {rebuild}", damage.keys);
-            self.add("data", Status::Problem, text);
+            self.add("data", Severity::Problem, text);
         }
         for id in &damage.unregistered {
             let text = format!(
                 "`{id}` has lost its subscription, and gets no events; start its worker, which \
                  registers again and catches up"
             );
-            self.add("data", Status::Problem, text);
+            self.add("data", Severity::Problem, text);
         }
         if damage == Default::default() {
-            self.add("data", Status::Ok, "every event has its deliveries and its key's counter");
+            self.add("data", Severity::Ok, "every event has its deliveries and its key's counter");
         }
         Ok(())
     }
 }
 
 /// All that is wrong with one subscriber.
-fn troubles(id: &str, it: &Stats) -> Vec<(Status, String)> {
+fn troubles(id: &str, it: &Stats) -> Vec<(Severity, String)> {
     let mut found = Vec::new();
-    let mut problem = |text: String| found.push((Status::Problem, text));
+    let mut problem = |text: String| found.push((Severity::Problem, text));
     if it.awaits_replay {
         problem(format!(
             "awaits a replay, which stops every purge; run `relaybus replay {id}`, with --resume if \
@@ -207,25 +213,25 @@ fn troubles(id: &str, it: &Stats) -> Vec<(Status, String)> {
         found.push(without_worker(id, it));
     }
     if it.paused || !it.paused_types.is_empty() {
-        found.push((Status::Warning, format!("is paused, with {} pending", it.pending)));
+        found.push((Severity::Warning, format!("is paused, with {} pending", it.pending)));
     }
     if it.dead > 0 {
         let text = format!("has {} dead letters; see `relaybus dead {id}`", it.dead);
-        found.push((Status::Warning, text));
+        found.push((Severity::Warning, text));
     }
     found
 }
 
-fn without_worker(id: &str, it: &Stats) -> (Status, String) {
+fn without_worker(id: &str, it: &Stats) -> (Severity, String) {
     let since = it.served_at.map(views::time).unwrap_or_default();
     let absence = it.served_at.and_then(|at| at.elapsed().ok()).unwrap_or_default();
     match it.due {
-        0 => (Status::Warning, "has no worker, and nothing is due".into()),
+        0 => (Severity::Warning, "has no worker, and nothing is due".into()),
         due if absence < ABANDONED_AFTER => {
-            (Status::Problem, format!("has no worker, and {due} deliveries are due; start one"))
+            (Severity::Problem, format!("has no worker, and {due} deliveries are due; start one"))
         }
         _ => (
-            Status::Problem,
+            Severity::Problem,
             format!(
                 "seems abandoned, with no worker since {since} and {} pending; start one, or run \
                  `relaybus remove {id}`",

@@ -4,15 +4,12 @@ mod arguments;
 mod bulk;
 mod doctor;
 mod environment;
-mod job_file;
+#[cfg(feature = "mail")]
 mod mail;
-mod mail_preview;
-mod mail_repair;
-mod mail_worker;
-mod place;
 mod retention;
 mod serve;
 mod signal;
+mod stores;
 mod tables;
 mod terminal;
 
@@ -25,7 +22,6 @@ use serde_json::json;
 use tracing_subscriber::EnvFilter;
 
 use self::arguments::{Cli, Command};
-use self::place::Place;
 use self::terminal::{Terminal, print};
 use crate::Error;
 use crate::admin::Refusal;
@@ -84,13 +80,13 @@ pub fn main() -> ExitCode {
     })
 }
 
-async fn run(Cli { prefix, queue, json, command }: Cli) -> anyhow::Result<()> {
-    let (place, terminal) = (Place { prefix, queue }, Terminal { json });
-    let admin = || place.admin();
+async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
+    let terminal = Terminal { json };
+    let admin = || stores.admin();
     match command {
         Command::Stats { subscriber } => {
             let admin = admin().await?;
-            if admin.operator.is_none() && admin.outbox.is_none() {
+            if admin.operator.is_none() && admin.mail_queue().is_none() {
                 terminal::tell("This database holds nothing of relaybus under this prefix.");
             }
             terminal.show(&admin.stats(subscriber).await?, tables::stats)
@@ -122,13 +118,14 @@ async fn run(Cli { prefix, queue, json, command }: Cli) -> anyhow::Result<()> {
         Command::Purge(it) => it.run(admin().await?, terminal).await,
         Command::Retention(it) => it.run(admin().await?, terminal).await,
         Command::Rebuild(it) => it.run(admin().await?, terminal).await,
-        Command::Mail(it) => it.run(&place, terminal).await,
-        Command::Dashboard(it) => it.run(&place).await,
-        Command::Doctor => doctor::run(&place, terminal).await,
+        #[cfg(feature = "mail")]
+        Command::Mail(it) => it.run(&stores, terminal).await,
+        Command::Dashboard(it) => it.run(&stores).await,
+        Command::Doctor => doctor::run(&stores, terminal).await,
         Command::Setup { shard } => {
-            place.set_up(shard).await?;
+            stores.set_up(shard).await?;
             terminal.show(&json!({ "sharded": shard }), |_| {
-                "The collections and indexes are in place.".into()
+                "The collections and indexes are in stores.".into()
             })
         }
         Command::Completions { shell } => {

@@ -3,58 +3,49 @@
 use std::time::Duration;
 
 use clap::Args;
-use mongodb::ClientSession;
 use serde_json::json;
 
 use super::Unfinished;
 use super::bulk::deliveries;
-use super::terminal::{Consent, Progress, Terminal, tell};
-use crate::admin::Answer;
-use crate::admin::input::named;
-use crate::admin::span::Span;
-use crate::mail::{KeepData, MailRetention};
+#[cfg(feature = "mail")]
+use super::mail::retention as mail;
+use super::terminal::{Consent, ProgressLine, Terminal, tell};
+use crate::admin::duration::HumanDuration;
+use crate::admin::{Admin, Answer};
 use crate::{Error, Retention, StoredRetention};
-
-type Admin = crate::admin::Admin<ClientSession>;
 
 const AWAITS_OWNER: &str = "the store has no retention yet, so nothing is purged; give a worker \
                             one, or run `relaybus retention --finished 7days`";
 
 #[derive(Args)]
-pub(super) struct Purge {
+pub(super) struct PurgeArgs {
     /// Keep completed and cancelled deliveries this long, unless the stored retention is longer
-    #[arg(long, value_name = "SPAN")]
-    finished: Option<Span>,
+    #[arg(long, value_name = "DURATION")]
+    finished: Option<HumanDuration>,
     /// Keep dead letters this long, unless the stored retention is longer
-    #[arg(long, value_name = "SPAN")]
-    dead: Option<Span>,
+    #[arg(long, value_name = "DURATION")]
+    dead: Option<HumanDuration>,
     /// Also delete the counters of keys with no retained event, and none published for this long
-    #[arg(long, value_name = "SPAN")]
-    idle_keys: Option<Span>,
+    #[arg(long, value_name = "DURATION")]
+    idle_keys: Option<HumanDuration>,
     #[command(flatten)]
     consent: Consent,
 }
 
 #[derive(Args)]
-pub(super) struct Settings {
+pub(super) struct RetentionArgs {
     /// Keep completed and cancelled deliveries, and their events, this long
-    #[arg(long, value_name = "SPAN")]
-    finished: Option<Span>,
+    #[arg(long, value_name = "DURATION")]
+    finished: Option<HumanDuration>,
     /// Purge dead letters too, after this long
-    #[arg(long, value_name = "SPAN")]
-    dead: Option<Span>,
+    #[arg(long, value_name = "DURATION")]
+    dead: Option<HumanDuration>,
     /// Keep dead letters until somebody decides them
     #[arg(long, conflicts_with = "dead")]
     keep_dead: bool,
-    /// Keep accepted and cancelled mail this long
-    #[arg(long, value_name = "SPAN")]
-    accepted: Option<Span>,
-    /// Keep failed mail this long
-    #[arg(long, value_name = "SPAN")]
-    failed: Option<Span>,
-    /// Which finished mail keeps its addresses and content
-    #[arg(long, value_name = "WHICH", value_parser = ["none", "failed", "all"], ignore_case = true)]
-    keep_data: Option<String>,
+    #[cfg(feature = "mail")]
+    #[command(flatten)]
+    mail: mail::MailRetentionArgs,
     #[command(flatten)]
     consent: Consent,
 }
@@ -64,14 +55,14 @@ fn retention(finished: Duration, dead: Option<Duration>) -> Retention {
 }
 
 fn describe_events(finished: Option<Duration>, dead: Option<Duration>) -> String {
-    let Some(finished) = finished.map(Span) else { return "every event".into() };
-    match dead.map(Span) {
+    let Some(finished) = finished.map(HumanDuration) else { return "every event".into() };
+    match dead.map(HumanDuration) {
         Some(dead) => format!("finished events for {finished}, and dead letters for {dead}"),
         None => format!("finished events for {finished}, and dead letters until they are decided"),
     }
 }
 
-impl Purge {
+impl PurgeArgs {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         let operator = admin.operator()?;
         let stored = operator.retention().await?;
@@ -94,11 +85,11 @@ impl Purge {
             keys.unwrap_or_default()
         ))?;
 
-        let mut progress = Progress::new();
+        let mut progress = ProgressLine::new();
         let mut purge = operator.purge(asked).on_progress(move |it| {
             progress.update(format_args!("Deleted {} events and {} keys", it.events, it.keys))
         });
-        if let Some(Span(idle)) = self.idle_keys {
+        if let Some(HumanDuration(idle)) = self.idle_keys {
             purge = purge.idle_keys(idle);
         }
         let it = purge.await?;
@@ -117,20 +108,25 @@ impl Purge {
     }
 }
 
-impl Settings {
+impl RetentionArgs {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         let events = self.for_events(&admin).await?;
-        let mail = self.for_mail(&admin).await?;
-        if events.is_some() || mail.is_some() {
-            let events = events.map(|(finished, dead)| describe_events(Some(finished), dead));
-            let kept = Vec::from_iter(events.into_iter().chain(mail.as_ref().map(describe_mail)));
-            let kept = kept.join("; and ");
+        #[cfg(feature = "mail")]
+        let mail = self.mail.changed(&admin).await?;
+        let changes = [
+            events.map(|(finished, dead)| describe_events(Some(finished), dead)),
+            #[cfg(feature = "mail")]
+            mail.as_ref().map(mail::describe),
+        ];
+        let kept = Vec::from_iter(changes.into_iter().flatten()).join("; and ");
+        if !kept.is_empty() {
             self.consent.ask(format!("Every process would keep {kept}, and purge the rest."))?;
             tell("A program that sets a longer retention stores it again when it next starts.");
         }
         if let Some((finished, dead)) = events {
             admin.operator()?.set_retention(retention(finished, dead)).await?;
         }
+        #[cfg(feature = "mail")]
         if let Some(mail) = mail {
             admin.outbox()?.set_retention(mail).await?;
         }
@@ -150,32 +146,6 @@ impl Settings {
         retention(finished, dead).check()?;
         Ok(Some((finished, dead)))
     }
-
-    async fn for_mail(&self, admin: &Admin) -> Answer<Option<MailRetention>> {
-        if self.accepted.is_none() && self.failed.is_none() && self.keep_data.is_none() {
-            return Ok(None);
-        }
-        let stored = admin.outbox()?.retention().await?.effective.unwrap_or_default();
-        let accepted = self.accepted.map_or(stored.accepted, |it| it.0);
-        let failed = self.failed.map_or(stored.failed, |it| it.0);
-        let keep_data = match self.keep_data.as_deref() {
-            Some(name) => named("--keep-data", &name.to_lowercase())?,
-            None => stored.keep_data,
-        };
-        let retention = MailRetention::new(accepted, failed).keep_data(keep_data);
-        retention.check()?;
-        Ok(Some(retention))
-    }
-}
-
-fn describe_mail(it: &MailRetention) -> String {
-    let data = match it.keep_data {
-        KeepData::None => "no job",
-        KeepData::Failed => "failed jobs",
-        KeepData::All => "every job",
-    };
-    let (accepted, failed) = (Span(it.accepted), Span(it.failed));
-    format!("accepted mail for {accepted}, failed mail for {failed}, and the data of {data}")
 }
 
 async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
@@ -191,22 +161,11 @@ async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
             "setBy": set_by,
         });
     }
+    #[cfg(feature = "mail")]
     if let Some(outbox) = &admin.outbox {
-        let stored = outbox.retention().await?;
-        let set_by = Vec::from_iter(stored.settings.into_iter().map(|(program, _)| program));
-        let it = stored.effective.as_ref();
-        lines.push(line(
-            &format!("The queue `{}`", outbox.queue()),
-            it.map(describe_mail),
-            &set_by,
-        ));
-        result["mail"] = json!({
-            "queue": outbox.queue(),
-            "acceptedSeconds": seconds(it.map(|it| it.accepted)),
-            "failedSeconds": seconds(it.map(|it| it.failed)),
-            "keepData": it.map(|it| it.keep_data),
-            "setBy": set_by,
-        });
+        let (line, view) = mail::stored(outbox).await?;
+        lines.push(line);
+        result["mail"] = view;
     }
     if lines.is_empty() {
         tell("This database holds nothing of relaybus under this prefix.");
@@ -214,7 +173,7 @@ async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
     terminal.show(&result, |_| lines.join("\n"))
 }
 
-fn line(store: &str, kept: Option<String>, set_by: &[String]) -> String {
+pub(super) fn line(store: &str, kept: Option<String>, set_by: &[String]) -> String {
     match (kept, set_by) {
         (None, _) => {
             format!("{store} has no retention yet, and keeps everything until one is set.")

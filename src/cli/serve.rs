@@ -7,8 +7,8 @@ use anyhow::Context;
 use clap::Args;
 use tokio::net::TcpListener;
 
-use super::place::Place;
 use super::signal::termination;
+use super::stores::Stores;
 use super::terminal::print;
 use crate::{CancellationToken, Dashboard, Error};
 
@@ -33,13 +33,13 @@ pub(super) struct Serve {
 }
 
 impl Serve {
-    pub async fn run(self, place: &Place) -> anyhow::Result<()> {
+    pub async fn run(self, stores: &Stores) -> anyhow::Result<()> {
         if self.token.is_none() && !self.listen.ip().is_loopback() {
             let problem = "any address but loopback needs one; set RELAYBUS_DASHBOARD_TOKEN, say to \
                            the output of `openssl rand -hex 16`";
             return Err(Error::invalid("token", problem).into());
         }
-        let closed = Dashboard::of(place.admin().await?);
+        let closed = Dashboard::of(stores.admin().await?);
         let mut dashboard = match &self.token {
             Some(token) => closed.token(token)?,
             // Only those who are logged in to this machine reach loopback.

@@ -23,7 +23,7 @@ pub(super) struct Consent {
 }
 
 /// One line on a terminal, which is written over. Elsewhere, a line now and then.
-pub(super) struct Progress {
+pub(super) struct ProgressLine {
     last: Instant,
     is_shown: bool,
 }
@@ -69,7 +69,7 @@ impl Consent {
     }
 }
 
-impl Progress {
+impl ProgressLine {
     pub fn new() -> Self {
         Self { last: Instant::now(), is_shown: false }
     }
@@ -79,7 +79,8 @@ impl Progress {
         if self.last.elapsed() < Duration::from_millis(if is_terminal { 200 } else { 2000 }) {
             return;
         }
-        (self.last, self.is_shown) = (Instant::now(), is_terminal);
+        self.last = Instant::now();
+        self.is_shown = is_terminal;
         let _ = if is_terminal {
             write!(io::stderr(), "\r\x1b[K{state}")
         } else {
@@ -88,7 +89,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         if self.is_shown {
             let _ = write!(io::stderr(), "\r\x1b[K");

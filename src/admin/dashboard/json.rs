@@ -6,16 +6,23 @@ use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use super::Shared;
+use super::SharedDashboard;
 use crate::Error;
 use crate::admin::input::Paging;
 use crate::admin::{Answer, Refusal};
 use crate::failure::clip;
 
-type Fields = Map<String, Value>;
+type QueryFields = Map<String, Value>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ById {
+    pub id: String,
+}
 
 /// A `GET` that takes the fields of `Q` from the query string.
 pub(super) fn query<
@@ -23,9 +30,9 @@ pub(super) fn query<
     Q: DeserializeOwned + Send,
     Fut: Future<Output = Answer> + Send,
 >(
-    answer: impl FnOnce(Shared<S>, Q) -> Fut + Clone + Send + Sync + 'static,
-) -> MethodRouter<Shared<S>> {
-    get(move |State(dashboard), fields: Result<Query<Fields>, QueryRejection>| async move {
+    answer: impl FnOnce(SharedDashboard<S>, Q) -> Fut + Clone + Send + Sync + 'static,
+) -> MethodRouter<SharedDashboard<S>> {
+    get(move |State(dashboard), fields: Result<Query<QueryFields>, QueryRejection>| async move {
         let Query(fields) = fields.map_err(|error| bad_query(error.body_text()))?;
         answer(dashboard, parse(fields)?).await.map(Json)
     })
@@ -37,18 +44,18 @@ pub(super) fn list<
     Q: DeserializeOwned + Send,
     Fut: Future<Output = Answer> + Send,
 >(
-    answer: impl FnOnce(Shared<S>, Q, Paging) -> Fut + Clone + Send + Sync + 'static,
-) -> MethodRouter<Shared<S>> {
-    query(async move |dashboard, mut fields: Fields| {
+    answer: impl FnOnce(SharedDashboard<S>, Q, Paging) -> Fut + Clone + Send + Sync + 'static,
+) -> MethodRouter<SharedDashboard<S>> {
+    query(async move |dashboard, mut fields: QueryFields| {
         let mut take = |name| Some(fields.remove(name)?.as_str()?.to_owned());
-        let (limit, after) =
-            (take("limit").map_or(Ok(Paging::LIMIT), |it| it.parse()), take("after"));
+        let limit = take("limit").map_or(Ok(Paging::LIMIT), |it| it.parse());
+        let after = take("after");
         let limit = limit.map_err(|_| bad_query("`limit` must be a number"))?;
         answer(dashboard, parse(fields)?, Paging { limit, after }).await
     })
 }
 
-fn parse<Q: DeserializeOwned>(fields: Fields) -> Answer<Q> {
+fn parse<Q: DeserializeOwned>(fields: QueryFields) -> Answer<Q> {
     serde_json::from_value(fields.into()).map_err(bad_query)
 }
 
@@ -62,8 +69,8 @@ pub(super) fn change<
     B: DeserializeOwned + Send + 'static,
     Fut: Future<Output = Answer> + Send,
 >(
-    answer: impl FnOnce(Shared<S>, B) -> Fut + Clone + Send + Sync + 'static,
-) -> MethodRouter<Shared<S>> {
+    answer: impl FnOnce(SharedDashboard<S>, B) -> Fut + Clone + Send + Sync + 'static,
+) -> MethodRouter<SharedDashboard<S>> {
     post(move |State(dashboard), body: Result<Json<B>, JsonRejection>| async move {
         match body {
             Ok(Json(body)) => answer(dashboard, body).await.map(Json).into_response(),

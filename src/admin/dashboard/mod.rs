@@ -1,8 +1,11 @@
 //! The dashboard: one page, and the JSON routes behind it.
 
+mod access;
 mod assets;
-mod guard;
+
 mod json;
+#[cfg(feature = "mail")]
+mod mail;
 mod routes;
 
 use std::sync::Arc;
@@ -10,15 +13,14 @@ use std::sync::Arc;
 use axum::Router;
 use mongodb::ClientSession;
 
-use self::guard::Guard;
+use self::access::Access;
 use super::Admin;
-use crate::mail::Outbox;
 use crate::{RelayBus, Result};
 
 /// Keeps the overview quick, however large the store is.
 const COUNT_LIMIT: u64 = 100_000;
 
-type Shared<S> = Arc<Dashboard<S>>;
+type SharedDashboard<S> = Arc<Dashboard<S>>;
 
 /// A dashboard for a bus and its mail, as an [`axum`] router.
 ///
@@ -26,26 +28,26 @@ type Shared<S> = Arc<Dashboard<S>>;
 /// [`token`](Self::token), or told that it is [`behind_own_login`](Self::behind_own_login).
 ///
 /// ```no_run
-/// # fn mount(bus: relaybus::RelayBus, outbox: relaybus::mail::Outbox) -> anyhow::Result<()> {
+/// # fn mount(bus: relaybus::RelayBus) -> anyhow::Result<()> {
 /// let token = std::env::var("DASHBOARD_TOKEN")?;
-/// let dashboard = relaybus::Dashboard::new(&bus).outbox(&outbox).token(&token)?;
+/// let dashboard = relaybus::Dashboard::new(&bus).token(&token)?;
 /// let app: axum::Router = axum::Router::new().nest("/admin/bus", dashboard.router());
 /// # Ok(()) }
 /// ```
 #[must_use]
 pub struct Dashboard<S = ClientSession> {
     admin: Admin<S>,
-    guard: Guard,
+    access: Access,
 }
 
 impl<S: Send + 'static> Dashboard<S> {
     /// A closed dashboard. Once opened, it answers at `localhost` and at IP addresses.
     pub fn new(bus: &RelayBus<S>) -> Self {
-        Self::of(Admin { operator: Some(bus.operator()), outbox: None, count_limit: COUNT_LIMIT })
+        Self::of(Admin::new(Some(bus.operator())))
     }
 
     pub(crate) fn of(admin: Admin<S>) -> Self {
-        Self { admin: Admin { count_limit: COUNT_LIMIT, ..admin }, guard: Guard::default() }
+        Self { admin: Admin { count_limit: COUNT_LIMIT, ..admin }, access: Access::default() }
     }
 
     /// Opens the dashboard to whoever has this token. The page asks for it, and a script sends it
@@ -54,26 +56,20 @@ impl<S: Send + 'static> Dashboard<S> {
     /// # Errors
     /// Unless it has 16 to 512 printable ASCII characters. White space around it is ignored.
     pub fn token(mut self, token: &str) -> Result<Self> {
-        self.guard.set_token(token)?;
+        self.access.set_token(token)?;
         Ok(self)
     }
 
     /// Opens the dashboard to every request that reaches it, because your own login is in front of
     /// the router. If it has a [`token`](Self::token) too, that is still asked for.
     pub fn behind_own_login(mut self) -> Self {
-        self.guard.is_behind_login = true;
-        self
-    }
-
-    /// Shows this outbox's mail too.
-    pub fn outbox(mut self, outbox: &Outbox<S>) -> Self {
-        self.admin.outbox = Some(outbox.clone());
+        self.access.is_behind_login = true;
         self
     }
 
     /// Refuses every change, and shows no buttons for any.
     pub fn read_only(mut self) -> Self {
-        self.guard.is_read_only = true;
+        self.access.is_read_only = true;
         self
     }
 
@@ -81,7 +77,7 @@ impl<S: Send + 'static> Dashboard<S> {
     /// with its port if it shows one. Other names are refused, since any site can point its own at
     /// your server.
     pub fn allow_host(mut self, host: impl Into<String>) -> Self {
-        self.guard.hosts.push(host.into());
+        self.access.hosts.push(host.into());
         self
     }
 

@@ -5,23 +5,15 @@ use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::MethodRouter;
 use serde::Deserialize;
 
-use super::json::{change, list, problem, query};
-use super::{Shared, assets};
+use super::json::{ById, change, list, problem, query};
+use super::{SharedDashboard, assets};
 use crate::Changed;
-use crate::admin::input::{RepairKind, ResolutionName, Selection, Subject};
-use crate::admin::mail::{JobSelection, MailAction};
+use crate::admin::input::{RepairKind, Selection, Subject};
 use crate::admin::{Answer, Refusal, views};
 
 const BODY_BYTES: usize = 32 * 1024;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ById {
-    id: String,
-}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -61,83 +53,52 @@ struct Resuming {
     keep_type_pauses: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct RepairingMail {
-    action: MailAction,
-    select: JobSelection,
-    #[serde(default)]
-    dry_run: bool,
-    at_most: Option<u64>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct OneJob {
-    id: String,
-    revision: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Resolving {
-    id: String,
-    resolution: ResolutionName,
-    revision: Option<String>,
-}
-
 pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
-    dashboard: Shared<S>,
+    dashboard: SharedDashboard<S>,
 ) -> Router<T> {
-    let routes: Router<Shared<S>> = assets::router()
+    let routes: Router<SharedDashboard<S>> = assets::router()
         .route("/api/stats", query(stats))
         .route(
             "/api/deliveries",
-            list(async |it: Shared<S>, of, page| it.admin.deliveries(of, page).await),
+            list(async |it: SharedDashboard<S>, of, page| it.admin.deliveries(of, page).await),
         )
-        .route("/api/dead", query(async |it: Shared<S>, of| it.admin.dead_letters(of).await))
-        .route("/api/events", list(async |it: Shared<S>, of, page| it.admin.events(of, page).await))
-        .route("/api/event", query(async |it: Shared<S>, of: ById| it.admin.event(&of.id).await))
+        .route(
+            "/api/dead",
+            query(async |it: SharedDashboard<S>, of| it.admin.dead_letters(of).await),
+        )
+        .route(
+            "/api/events",
+            list(async |it: SharedDashboard<S>, of, page| it.admin.events(of, page).await),
+        )
+        .route(
+            "/api/event",
+            query(async |it: SharedDashboard<S>, of: ById| it.admin.event(&of.id).await),
+        )
         .route(
             "/api/why",
-            query(async |it: Shared<S>, of: ByKey| it.admin.why(of.subscriber, &of.key).await),
-        )
-        .route(
-            "/api/mail/jobs",
-            list(async |it: Shared<S>, of, page| it.admin.jobs(of, page).await),
-        )
-        .route("/api/mail/job", query(async |it: Shared<S>, of: ById| it.admin.job(&of.id).await))
-        .route("/api/repair", change(repair))
-        .route("/api/pause", change(async |it: Shared<S>, of| it.admin.set_paused(&of, true).await))
-        .route("/api/resume", change(resume))
-        .route(
-            "/api/mail/pause",
-            change(async |it: Shared<S>, of| it.admin.set_mail_paused(&of, true).await),
-        )
-        .route(
-            "/api/mail/resume",
-            change(async |it: Shared<S>, of| it.admin.set_mail_paused(&of, false).await),
-        )
-        .route("/api/mail/repair", change(repair_mail))
-        .route("/api/mail/cancel", on_one_job(MailAction::Cancel))
-        .route("/api/mail/run_now", on_one_job(MailAction::RunNow))
-        .route(
-            "/api/mail/resolve",
-            change(async |it: Shared<S>, of: Resolving| {
-                it.admin.repair_job(&of.id, of.resolution.into(), of.revision.as_deref()).await
+            query(async |it: SharedDashboard<S>, of: ByKey| {
+                it.admin.why(of.subscriber, &of.key).await
             }),
-        );
+        )
+        .route("/api/repair", change(repair))
+        .route(
+            "/api/pause",
+            change(async |it: SharedDashboard<S>, of| it.admin.set_paused(&of, true).await),
+        )
+        .route("/api/resume", change(resume));
+    #[cfg(feature = "mail")]
+    let routes = routes.merge(super::mail::routes());
     let guarded = routes.route_layer(from_fn_with_state(dashboard.clone(), guard));
     guarded.layer(DefaultBodyLimit::max(BODY_BYTES)).with_state(dashboard)
 }
 
-async fn stats<S: Send + 'static>(dashboard: Shared<S>, of: BySubscriber) -> Answer {
+async fn stats<S: Send + 'static>(dashboard: SharedDashboard<S>, of: BySubscriber) -> Answer {
     let mut stats = dashboard.admin.stats(of.subscriber).await?;
-    stats["readOnly"] = dashboard.guard.is_read_only.into();
+    stats["readOnly"] = dashboard.access.is_read_only.into();
     Ok(stats)
 }
 
-async fn repair<S: Send + 'static>(dashboard: Shared<S>, it: Repairing) -> Answer {
+async fn repair<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Repairing) -> Answer {
     let operator = dashboard.admin.operator()?;
     let filter = match &it.revision {
         Some(revision) => dashboard.admin.delivery_as_seen(it.select, revision).await?,
@@ -157,29 +118,7 @@ async fn repair<S: Send + 'static>(dashboard: Shared<S>, it: Repairing) -> Answe
     Ok(views::changed(&result))
 }
 
-async fn repair_mail<S: Send + 'static>(dashboard: Shared<S>, it: RepairingMail) -> Answer {
-    let outbox = dashboard.admin.outbox()?;
-    let filter = it.select.filter()?;
-    if it.dry_run {
-        let (counted, found) = it.action.dry_run(outbox, filter).await?;
-        let mut answer = views::mail_changed(&found);
-        answer["until"] = counted.until.map(views::time).into();
-        return Ok(answer);
-    }
-    let mut repair = it.action.on_all(outbox, &filter);
-    if let Some(confirmed) = it.at_most {
-        repair = repair.at_most(confirmed);
-    }
-    Ok(views::mail_changed(&repair.await?))
-}
-
-fn on_one_job<S: Send + 'static>(action: MailAction) -> MethodRouter<Shared<S>> {
-    change(move |dashboard: Shared<S>, job: OneJob| async move {
-        dashboard.admin.repair_job(&job.id, action, job.revision.as_deref()).await
-    })
-}
-
-async fn resume<S: Send + 'static>(dashboard: Shared<S>, it: Resuming) -> Answer {
+async fn resume<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Resuming) -> Answer {
     let Resuming { subscriber, event_type, keep_type_pauses } = it;
     if keep_type_pauses && event_type.is_none() {
         return dashboard.admin.resume_keeping_type_pauses(&subscriber).await;
@@ -188,12 +127,12 @@ async fn resume<S: Send + 'static>(dashboard: Shared<S>, it: Resuming) -> Answer
 }
 
 async fn guard<S: Send + 'static>(
-    State(dashboard): State<Shared<S>>,
+    State(dashboard): State<SharedDashboard<S>>,
     request: Request,
     next: Next,
 ) -> Response {
     let (head, body) = request.into_parts();
-    let mut response = match dashboard.guard.check(&head) {
+    let mut response = match dashboard.access.check(&head) {
         Ok(()) => next.run(Request::from_parts(head, body)).await,
         // The page holds no data, and asks for the token.
         Err((status @ StatusCode::UNAUTHORIZED, why)) => {

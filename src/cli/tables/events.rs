@@ -6,7 +6,6 @@ use super::layout::{
     aligned, brief_failure, facts, failure, field, items, obstacles, page, section, shell_word,
     table, text,
 };
-use super::mail;
 
 pub(in crate::cli) fn deliveries(it: &Value) -> String {
     page(it, delivery_rows)
@@ -59,7 +58,7 @@ pub(in crate::cli) fn event(it: &Value) -> String {
             aligned(all.iter().filter_map(|it| Some(it.as_str()?.into())))
         })
         + &section("Latest events that it caused", &it["caused"]["items"], event_rows)
-        + &mail::summaries(&it["mail"])
+        + &mail_summaries(&it["mail"])
 }
 
 pub(in crate::cli) fn why(it: &Value) -> String {
@@ -72,7 +71,7 @@ pub(in crate::cli) fn why(it: &Value) -> String {
             event_rows,
         ),
     };
-    subscribers + &mail::summaries(&it["mail"]) + &events
+    subscribers + &mail_summaries(&it["mail"]) + &events
 }
 
 /// Where a key stands for one subscriber.
@@ -128,4 +127,12 @@ fn event_rows(rows: &[Value]) -> String {
             ("deliveries", &states),
         ],
     )
+}
+
+fn mail_summaries(jobs: &Value) -> String {
+    let one = |job: &Value| {
+        let [id, event, state] = ["id", "eventId", "state"].map(|name| text(&job[name]));
+        format!("\nMail {id} of event {event} is {state}.\n{}", obstacles(job, &job["failure"]))
+    };
+    items(jobs).iter().map(one).collect()
 }

@@ -11,7 +11,7 @@ const FAILURE_CHARS: usize = 72;
 type Column<'a> = (&'a str, &'a dyn Fn(&Value) -> String);
 
 /// A value on one line, where it cannot pass for another row or column.
-pub(super) fn text(value: &Value) -> String {
+pub(in crate::cli) fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
         Value::String(text) => text.replace(['\n', '\t'], " "),
@@ -19,22 +19,22 @@ pub(super) fn text(value: &Value) -> String {
     }
 }
 
-pub(super) fn items(value: &Value) -> &[Value] {
+pub(in crate::cli) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub(super) fn field(name: &str) -> impl Fn(&Value) -> String {
+pub(in crate::cli) fn field(name: &str) -> impl Fn(&Value) -> String {
     move |item| text(&item[name])
 }
 
-pub(super) fn aligned(lines: impl IntoIterator<Item = String>) -> String {
+pub(in crate::cli) fn aligned(lines: impl IntoIterator<Item = String>) -> String {
     let mut writer = TabWriter::new(Vec::new());
     // Writing into memory cannot fail.
     let _ = lines.into_iter().try_for_each(|line| writeln!(writer, "{line}"));
     String::from_utf8_lossy(&writer.into_inner().unwrap_or_default()).into()
 }
 
-pub(super) fn table(rows: &[Value], columns: &[Column<'_>]) -> String {
+pub(in crate::cli) fn table(rows: &[Value], columns: &[Column<'_>]) -> String {
     let line =
         |cell: &dyn Fn(&Column<'_>) -> String| Vec::from_iter(columns.iter().map(cell)).join("\t");
     let rows = rows.iter().map(|row| line(&|(_, cell)| cell(row)));
@@ -42,30 +42,34 @@ pub(super) fn table(rows: &[Value], columns: &[Column<'_>]) -> String {
 }
 
 /// The fields that have a value, one to a line.
-pub(super) fn facts(of: &Value, fields: &[(&str, &str)]) -> String {
+pub(in crate::cli) fn facts(of: &Value, fields: &[(&str, &str)]) -> String {
     let present =
         fields.iter().filter(|(_, name)| ![Value::Null, false.into()].contains(&of[name]));
     aligned(present.map(|(label, name)| format!("{label}\t{}", text(&of[name]))))
 }
 
-pub(super) fn section(title: &str, rows: &Value, show: impl Fn(&[Value]) -> String) -> String {
+pub(in crate::cli) fn section(
+    title: &str,
+    rows: &Value,
+    show: impl Fn(&[Value]) -> String,
+) -> String {
     if items(rows).is_empty() { String::new() } else { format!("\n{title}\n{}", show(items(rows))) }
 }
 
-pub(super) fn page(page: &Value, show: fn(&[Value]) -> String) -> String {
+pub(in crate::cli) fn page(page: &Value, show: fn(&[Value]) -> String) -> String {
     let more = page["next"].as_str().map(|next| format!("\nFor more, add --after {next}\n"));
     show(items(&page["items"])) + &more.unwrap_or_default()
 }
 
-pub(super) fn failure(it: &Value) -> String {
+pub(in crate::cli) fn failure(it: &Value) -> String {
     if it.is_null() { text(it) } else { format!("{}: {}", text(&it["code"]), text(&it["message"])) }
 }
 
-pub(super) fn brief_failure(it: &Value) -> String {
+pub(in crate::cli) fn brief_failure(it: &Value) -> String {
     format!("{:.FAILURE_CHARS$}", failure(it))
 }
 
-pub(super) fn obstacles(of: &Value, latest_failure: &Value) -> String {
+pub(in crate::cli) fn obstacles(of: &Value, latest_failure: &Value) -> String {
     let one = |it: &Value| {
         let until =
             it["until"].as_str().map(|until| format!(", until {until}")).unwrap_or_default();
@@ -86,7 +90,7 @@ pub(super) fn obstacles(of: &Value, latest_failure: &Value) -> String {
 }
 
 /// Stored text as one word of a command that the reader may paste into a shell.
-pub(super) fn shell_word(value: &Value) -> String {
+pub(in crate::cli) fn shell_word(value: &Value) -> String {
     let word = text(value);
     if word.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/@".contains(c)) {
         return word;

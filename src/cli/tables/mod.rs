@@ -1,15 +1,13 @@
 //! Results as text for people. It is made from their JSON, so it shows nothing that scripts lack.
 
 mod events;
-mod layout;
-mod mail;
+pub(super) mod layout;
 mod stats;
 
 use serde_json::Value;
 
 pub(super) use self::events::{dead_letters, deliveries, event, events, why};
 use self::layout::{field, items, table};
-pub(super) use self::mail::{job, jobs, trail};
 pub(super) use self::stats::stats;
 
 pub(super) fn pause(it: &Value) -> String {

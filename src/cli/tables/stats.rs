@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::layout::{failure, field, items, table, text};
-use crate::admin::span::Span;
+use crate::admin::duration::HumanDuration;
 
 pub(in crate::cli) fn stats(stats: &Value) -> String {
     let count = |name: &'static str| {
@@ -52,7 +52,7 @@ pub(in crate::cli) fn stats(stats: &Value) -> String {
 
 fn lag(it: &Value) -> String {
     match it["oldestDueSeconds"].as_f64() {
-        Some(seconds) => Span(Duration::from_secs(seconds as u64)).to_string(),
+        Some(seconds) => HumanDuration(Duration::from_secs(seconds as u64)).to_string(),
         None => "-".into(),
     }
 }

@@ -53,6 +53,12 @@ fn requeue() -> Value {
     json!({ "action": "requeue", "select": { "subscriber": "s" } })
 }
 
+/// Those of the routes that this build has.
+fn built<'r>(routes: &[&'r str]) -> Vec<&'r str> {
+    let is_built = |route: &&str| cfg!(feature = "mail") || !route.starts_with("mail/");
+    routes.iter().copied().filter(is_built).collect()
+}
+
 async fn dead(kit: &TestBus) -> u64 {
     kit.bus().operator().stats("s").await.unwrap().dead
 }
@@ -64,8 +70,8 @@ async fn it_is_closed_until_it_is_told_who_may_enter() {
     let app = Router::new().nest("/ops", closed.router());
     let reads = ["stats", "deliveries", "dead", "events", "event", "why", "mail/jobs", "mail/job"];
     let mut lines = vec!["GET ".to_owned(), "GET /assets/main.js".to_owned()];
-    lines.extend(reads.map(|route| format!("GET /api/{route}")));
-    lines.extend(CHANGES.map(|route| format!("POST /api/{route}")));
+    lines.extend(built(&reads).iter().map(|route| format!("GET /api/{route}")));
+    lines.extend(built(&CHANGES).iter().map(|route| format!("POST /api/{route}")));
     for line in lines {
         for host in ["localhost", "127.0.0.1:80", "ops.example.com", "other.example.com"] {
             let (status, answer) = call(&app, &line, &[("host", host), JSON], requeue()).await;
@@ -158,7 +164,7 @@ async fn a_change_needs_a_post_from_the_page_itself() {
 #[tokio::test]
 async fn a_read_only_dashboard_shows_all_and_changes_nothing() {
     let (kit, app) = mounted(Dashboard::read_only).await;
-    for route in CHANGES {
+    for route in built(&CHANGES) {
         let (status, answer) =
             call(&app, &format!("POST /api/{route}"), &[LOCAL, JSON], requeue()).await;
         assert_eq!((status, answer["error"].as_str()), (403, Some("this dashboard is read-only")));
@@ -199,6 +205,7 @@ async fn a_mistyped_filter_is_refused_and_not_taken_for_none() {
         ("GET /api/dead?limit=1", Value::Null, 400, "`limit`"),
         ("GET /api/events?since=18446744073709551615s+1000ms", Value::Null, 400, "since"),
         ("GET /api/events?limit=many", Value::Null, 400, "limit"),
+        #[cfg(feature = "mail")]
         ("GET /api/mail/jobs?state=failed", Value::Null, 404, "outbox"),
     ] {
         let (found, answer) = call(&app, line, &[LOCAL, JSON], body).await;

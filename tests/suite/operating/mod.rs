@@ -1,12 +1,12 @@
 //! The command, the dashboard's routes, and telemetry.
 
-#[cfg(feature = "cli")]
+#[cfg(all(feature = "cli", feature = "mail"))]
 mod command;
 #[cfg(feature = "dashboard")]
 mod dashboard;
 #[cfg(feature = "cli")]
 mod doctor;
-#[cfg(feature = "cli")]
+#[cfg(all(feature = "cli", feature = "mail"))]
 mod mail;
 #[cfg(feature = "cli")]
 mod stats;

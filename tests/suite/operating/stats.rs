@@ -62,3 +62,16 @@ async fn the_programs_that_run_a_subscriber_are_named() -> Test {
     assert!(stats.contains("last served 2"), "{stats}");
     Ok(())
 }
+
+#[tokio::test]
+async fn the_command_knows_mail_only_in_a_build_with_mail() -> Test {
+    let db = TestDatabase::new().await?;
+    run(&db, &["setup"]).await;
+    let has_outbox = db.list_collection_names().await?.contains(&"relaybus_mail".into());
+    let help = run(&db, &["--help"]).await;
+    let shows_mail = run(&db, &["stats"]).await.contains("MAIL QUEUE");
+    let found = [has_outbox, shows_mail, help.contains("\n  mail "), help.contains("--queue")];
+    assert_eq!(found, [cfg!(feature = "mail"); 4], "{help}");
+    assert!(run(&db, &["retention"]).await.contains("The bus"));
+    Ok(())
+}

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::place::Place;
-use super::signal::termination;
-use crate::admin::span::Span;
+use crate::admin::duration::HumanDuration;
+use crate::cli::signal::termination;
+use crate::cli::stores::Stores;
 use crate::mail::{Smtp, Templates};
 use crate::{Report, Worker};
 
 #[derive(Args)]
-pub(super) struct Work {
+pub(in crate::cli) struct Work {
     /// The SMTP server, such as smtp://user:password@host:587
     #[arg(long, value_name = "URL", env = "SMTP_URL", hide_env_values = true)]
     smtp: String,
@@ -50,18 +50,18 @@ pub(super) struct Work {
     #[arg(long, value_name = "N")]
     rate_limit: Option<u32>,
     /// How long the mails of a worker that died stay untouched [default: 30s]
-    #[arg(long, value_name = "SPAN")]
-    lease: Option<Span>,
+    #[arg(long, value_name = "DURATION")]
+    lease: Option<HumanDuration>,
 }
 
 impl Work {
-    pub async fn run(self, place: &Place) -> anyhow::Result<()> {
+    pub async fn run(self, stores: &Stores) -> anyhow::Result<()> {
         let mut smtp = Smtp::from_url(&self.smtp)?;
         if let (Some(user), Some(password)) = (&self.smtp_user, &self.smtp_password) {
             smtp = smtp.login(user, password)?;
         }
         let templates = self.templates.as_ref().map(Templates::from_dir).transpose()?;
-        let outbox = place.worker_outbox().await?;
+        let outbox = stores.worker_outbox().await?;
         let mut worker = outbox.worker(smtp);
         if !self.purge {
             worker = worker.without_purge();
@@ -75,7 +75,7 @@ impl Work {
         if let Some(rate) = self.rate_limit {
             worker = worker.rate_limit(rate, Duration::from_secs(1));
         }
-        if let Some(Span(lease)) = self.lease {
+        if let Some(HumanDuration(lease)) = self.lease {
             worker = worker.lease(lease);
         }
         let signal = termination()?;

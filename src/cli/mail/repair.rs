@@ -2,15 +2,15 @@
 
 use clap::Args;
 
-use super::place::Place;
 use super::tables;
-use super::terminal::{Consent, Terminal};
-use crate::admin::mail::{JobSelection, MailAction};
-use crate::admin::views;
+use crate::admin::mail::{JobSelection, MailAction, views};
+use crate::admin::views::time;
+use crate::cli::stores::Stores;
+use crate::cli::terminal::{Consent, Terminal};
 use crate::mail::{JobState, Jobs, MailChanged};
 
 #[derive(Args)]
-pub(super) struct Target {
+pub(in crate::cli) struct JobTarget {
     /// The job's id. Without one, --state and the other filters select many
     #[arg(conflicts_with_all = ["state", "tenant", "code", "since", "until", "dry_run"])]
     id: Option<String>,
@@ -26,14 +26,14 @@ pub(super) struct Target {
     consent: Consent,
 }
 
-impl Target {
+impl JobTarget {
     pub async fn repair(
         self,
         action: MailAction,
-        place: &Place,
+        stores: &Stores,
         terminal: Terminal,
     ) -> anyhow::Result<()> {
-        let admin = place.admin().await?;
+        let admin = stores.admin().await?;
         if let Some(id) = &self.id {
             let job = admin.repair_job(id, action, self.revision.as_deref()).await?;
             return terminal.show(&job, tables::job);
@@ -46,12 +46,12 @@ impl Target {
             let (counted, found) = action.dry_run(outbox, filter.clone()).await?;
             let plan = plan(action, &filter, found.changed) + &left_alone(found);
             if self.dry_run || found.changed == 0 {
-                return terminal.show(&views::mail_changed(&found), |_| plan);
+                return terminal.show(&views::changed(&found), |_| plan);
             }
             self.consent.ask(plan)?;
             action.on_all(outbox, &counted).at_most(found.changed).await?
         };
-        terminal.show(&views::mail_changed(&result), |_| {
+        terminal.show(&views::changed(&result), |_| {
             format!("Changed {}.{}", mails(result.changed), left_alone(result))
         })
     }
@@ -70,10 +70,10 @@ fn plan(action: MailAction, filter: &Jobs, count: u64) -> String {
         selected += &format!(", with the code {code:?}");
     }
     if let Some(since) = filter.since {
-        selected += &format!(", since {}", views::time(since));
+        selected += &format!(", since {}", time(since));
     }
     if let Some(until) = filter.until {
-        selected += &format!(", until {}", views::time(until));
+        selected += &format!(", until {}", time(until));
     }
     match action {
         MailAction::SendAgain if filter.state == JobState::DeliveryUnknown => format!(

@@ -24,7 +24,7 @@ const TOKEN_BYTES: RangeInclusive<usize> = 16..=512;
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
 #[derive(Default)]
-pub(super) struct Guard {
+pub(super) struct Access {
     pub is_read_only: bool,
     pub hosts: Vec<String>,
     pub is_behind_login: bool,
@@ -36,7 +36,7 @@ fn digest(token: &str) -> [u8; 32] {
     Sha256::digest(token).into()
 }
 
-impl Guard {
+impl Access {
     pub fn set_token(&mut self, token: &str) -> crate::Result<()> {
         // One that was read from a file ends in a line break.
         let token = token.trim();

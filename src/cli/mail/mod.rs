@@ -1,21 +1,30 @@
 //! The `relaybus mail` commands.
 
+mod job_file;
+pub(super) mod keys;
+mod preview;
+mod repair;
+pub(super) mod retention;
+mod stores;
+mod tables;
+mod work;
+
 use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::mail_preview::Preview;
-use super::mail_repair::Target;
-use super::mail_worker::Work;
-use super::place::Place;
-use super::terminal::{Consent, Terminal, tell};
-use super::{job_file, tables};
-use crate::admin::input::{Paging, ResolutionName, Tenant};
-use crate::admin::mail::{JobSelection, MailAction};
-use crate::admin::span::Span;
-use crate::admin::views;
+use self::preview::Preview;
+use self::repair::JobTarget;
+use self::work::Work;
+use crate::admin::duration::HumanDuration;
+use crate::admin::input::Paging;
+use crate::admin::mail::{JobSelection, MailAction, ResolutionName, Tenant, views};
+use crate::admin::views::each;
+use crate::cli::stores::Stores;
+use crate::cli::tables::pause;
+use crate::cli::terminal::{Consent, Terminal, tell};
 use crate::mail::audit::About;
 
 #[derive(Subcommand)]
@@ -54,14 +63,14 @@ pub(super) enum MailCommand {
     #[command(allow_missing_positional = true)]
     Resolve {
         #[command(flatten)]
-        target: Target,
+        target: JobTarget,
         /// What to do with it
         resolution: ResolutionName,
     },
     /// Call off queued mail for good, or dismiss failed mail
-    Cancel(Target),
+    Cancel(JobTarget),
     /// End queued mail's wait for its scheduled time or its retry
-    RunNow(Target),
+    RunNow(JobTarget),
     /// Stop every worker from claiming mail
     Pause(Tenant),
     /// End a pause
@@ -69,31 +78,30 @@ pub(super) enum MailCommand {
     /// Delete the jobs that are past the queue's stored retention
     Purge {
         /// Refused: set the stored retention with `relaybus retention`
-        #[arg(long, value_name = "SPAN", hide = true)]
-        accepted: Option<Span>,
+        #[arg(long, value_name = "DURATION", hide = true)]
+        accepted: Option<HumanDuration>,
         /// Refused, as above
-        #[arg(long, value_name = "SPAN", hide = true)]
-        failed: Option<Span>,
+        #[arg(long, value_name = "DURATION", hide = true)]
+        failed: Option<HumanDuration>,
         #[command(flatten)]
         consent: Consent,
     },
 }
 
 impl MailCommand {
-    pub async fn run(self, place: &Place, terminal: Terminal) -> anyhow::Result<()> {
-        let admin = || place.admin();
+    pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+        let admin = || stores.admin();
         match self {
             Self::Send { file } => {
                 let mail = job_file::read(&file).with_context(|| file.display().to_string())?;
-                let sent = place.outbox().await?.send(mail).await?;
+                let sent = stores.outbox().await?.send(mail).await?;
                 if sent.cancelled {
                     tell("The mail with this idempotency key was cancelled, so none will go out.");
                 }
-                terminal.show(&json!({ "id": sent.id, "duplicate": sent.duplicate, "cancelled": sent.cancelled }), |_| {
-                    sent.id.to_string()
-                })
+                let result = json!({ "id": sent.id, "duplicate": sent.duplicate, "cancelled": sent.cancelled });
+                terminal.show(&result, |_| sent.id.to_string())
             }
-            Self::Work(work) => work.run(place).await,
+            Self::Work(work) => work.run(stores).await,
             Self::Preview(preview) => preview.run(terminal).await,
             Self::Show { id } => terminal.show(&admin().await?.job(&id).await?, tables::job),
             Self::List { mut selection, paging } => {
@@ -104,21 +112,18 @@ impl MailCommand {
                 let about =
                     if correlation { About::Correlation(id) } else { About::Job(id.into()) };
                 let trail = admin().await?.outbox()?.trail(about).await?;
-                terminal.show(
-                    &json!({ "audit": views::each(&trail, views::audit_entry) }),
-                    tables::trail,
-                )
+                terminal.show(&json!({ "audit": each(&trail, views::audit_entry) }), tables::trail)
             }
             Self::Resolve { target, resolution } => {
-                target.repair(resolution.into(), place, terminal).await
+                target.repair(resolution.into(), stores, terminal).await
             }
-            Self::Cancel(target) => target.repair(MailAction::Cancel, place, terminal).await,
-            Self::RunNow(target) => target.repair(MailAction::RunNow, place, terminal).await,
+            Self::Cancel(target) => target.repair(MailAction::Cancel, stores, terminal).await,
+            Self::RunNow(target) => target.repair(MailAction::RunNow, stores, terminal).await,
             Self::Pause(it) => {
-                terminal.show(&admin().await?.set_mail_paused(&it, true).await?, tables::pause)
+                terminal.show(&admin().await?.set_mail_paused(&it, true).await?, pause)
             }
             Self::Resume(it) => {
-                terminal.show(&admin().await?.set_mail_paused(&it, false).await?, tables::pause)
+                terminal.show(&admin().await?.set_mail_paused(&it, false).await?, pause)
             }
             Self::Purge { accepted, failed, consent } => {
                 if accepted.is_some() || failed.is_some() {

@@ -2,13 +2,15 @@
 
 use serde_json::Value;
 
-use super::layout::{brief_failure, facts, field, items, obstacles, page, section, table, text};
+use crate::cli::tables::layout::{
+    brief_failure, facts, field, items, obstacles, page, section, table, text,
+};
 
-pub(in crate::cli) fn jobs(it: &Value) -> String {
+pub(super) fn jobs(it: &Value) -> String {
     page(it, job_rows)
 }
 
-pub(in crate::cli) fn job(it: &Value) -> String {
+pub(super) fn job(it: &Value) -> String {
     let hidden = if it["sealed"] == true { "(sealed)" } else { "(dropped)" };
     let address =
         |it: &Value| if it["address"].is_null() { hidden.into() } else { text(&it["address"]) };
@@ -33,16 +35,8 @@ pub(in crate::cli) fn job(it: &Value) -> String {
         + &section("Audit trail", &it["audit"], audit_rows)
 }
 
-pub(in crate::cli) fn trail(it: &Value) -> String {
+pub(super) fn trail(it: &Value) -> String {
     audit_rows(items(&it["audit"]))
-}
-
-pub(super) fn summaries(jobs: &Value) -> String {
-    let one = |job: &Value| {
-        let [id, event, state] = ["id", "eventId", "state"].map(|name| text(&job[name]));
-        format!("\nMail {id} of event {event} is {state}.\n{}", obstacles(job, &job["failure"]))
-    };
-    items(jobs).iter().map(one).collect()
 }
 
 fn job_rows(rows: &[Value]) -> String {

@@ -29,7 +29,7 @@ Fields:
 const MAX_FILE_BYTES: usize = 4 * 1024 * 1024;
 
 /// A list, one item by itself, or null.
-type List = As<DefaultOnNull<OneOrMany<Same>>>;
+type OneOrList = As<DefaultOnNull<OneOrMany<Same>>>;
 
 #[derive(Default, Deserialize)]
 #[serde(
@@ -39,15 +39,15 @@ type List = As<DefaultOnNull<OneOrMany<Same>>>;
     expecting = "a JSON object with a mail's fields"
 )]
 struct JobFile {
-    #[serde(with = "List")]
+    #[serde(with = "OneOrList")]
     from: Vec<String>,
-    #[serde(with = "List")]
+    #[serde(with = "OneOrList")]
     to: Vec<String>,
-    #[serde(with = "List")]
+    #[serde(with = "OneOrList")]
     cc: Vec<String>,
-    #[serde(with = "List")]
+    #[serde(with = "OneOrList")]
     bcc: Vec<String>,
-    #[serde(with = "List")]
+    #[serde(with = "OneOrList")]
     reply_to: Vec<String>,
     subject: Option<String>,
     text: Option<String>,
@@ -56,7 +56,7 @@ struct JobFile {
     context: Option<serde_json::Map<String, Value>>,
     locale: Scalar,
     headers: Option<BTreeMap<String, Scalar>>,
-    #[serde(with = "List")]
+    #[serde(with = "OneOrList")]
     attachments: Vec<AttachmentField>,
     idempotency_key: Scalar,
     priority: Scalar,
@@ -220,6 +220,9 @@ impl AttachmentField {
             }
             _ => return Err(Error::invalid("attachment", "give it either `content` or `ref`")),
         };
-        Ok(self.content_id.0.into_iter().fold(attachment, Attachment::inline))
+        Ok(match self.content_id.0 {
+            Some(id) => attachment.inline(id),
+            None => attachment,
+        })
     }
 }

@@ -8,7 +8,7 @@ use anyhow::Context;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value, json};
 
-use super::terminal::Terminal;
+use crate::cli::terminal::Terminal;
 use crate::failure::printable;
 use crate::mail::{Mail, Message, RenderRequest, Renderer, Templates, text};
 use crate::{Error, Result};
@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const MAX_VALUES_BYTES: usize = 4 * 1024 * 1024;
 
 #[derive(Args)]
-pub(super) struct Preview {
+pub(in crate::cli) struct Preview {
     /// The template's name, such as welcome
     template: String,
     /// The folder of templates
@@ -30,14 +30,14 @@ pub(super) struct Preview {
     locale: String,
     /// What to write [default: by the extension of --output, or else html, or text if there is no HTML]
     #[arg(long, ignore_case = true)]
-    format: Option<Format>,
+    format: Option<PreviewFormat>,
     /// The file to write, in place of standard output
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum PreviewFormat {
     /// The HTML part
     #[value(alias = "htm")]
     Html,
@@ -80,11 +80,14 @@ impl Preview {
 
     fn content(&self, message: Message) -> Result<String> {
         let extension = self.output.as_deref().and_then(Path::extension);
-        let by_extension = extension.and_then(|it| Format::from_str(it.to_str()?, true).ok());
+        let by_extension =
+            extension.and_then(|it| PreviewFormat::from_str(it.to_str()?, true).ok());
         let content = match self.format.or(by_extension) {
-            Some(Format::Eml) => Some(String::from_utf8_lossy(&message.to_mime()).into_owned()),
-            Some(Format::Html) => message.html,
-            Some(Format::Text) => message.text,
+            Some(PreviewFormat::Eml) => {
+                Some(String::from_utf8_lossy(&message.to_mime()).into_owned())
+            }
+            Some(PreviewFormat::Html) => message.html,
+            Some(PreviewFormat::Text) => message.text,
             None => message.html.or(message.text),
         };
         content.ok_or_else(|| {

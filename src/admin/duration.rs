@@ -12,9 +12,9 @@ const MONTH: Duration = Duration::from_secs(2_630_016);
 const YEAR: Duration = Duration::from_secs(31_557_600);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Span(pub Duration);
+pub(crate) struct HumanDuration(pub Duration);
 
-impl Span {
+impl HumanDuration {
     /// Its length, whichever way it points.
     pub(super) fn length_of(span: jiff::Span) -> Option<Duration> {
         let years = YEAR * span.get_years().unsigned_abs().into();
@@ -24,7 +24,7 @@ impl Span {
     }
 }
 
-impl FromStr for Span {
+impl FromStr for HumanDuration {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -37,7 +37,7 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let days = self.0.as_secs() / DAY.as_secs();
         let rest = self.0 - Duration::from_secs(days * DAY.as_secs());
@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_span_is_read_as_written_and_printed_so_that_it_reads_back() {
+    fn a_duration_is_read_as_written_and_printed_so_that_it_reads_back() {
         for (text, printed) in [
             ("0", "0s"),
             (" 90s\n", "1m 30s"),
@@ -70,12 +70,12 @@ mod tests {
             ("1month", "30days 10h 33m 36s"),
             ("1y", "365days 6h"),
         ] {
-            let span: Span = text.parse().unwrap();
+            let span: HumanDuration = text.parse().unwrap();
             assert_eq!(span.to_string(), printed);
-            assert_eq!(printed.parse::<Span>().unwrap().0, span.0);
+            assert_eq!(printed.parse::<HumanDuration>().unwrap().0, span.0);
         }
         for text in ["", "7", "-1h", "1h ago", "soon", "20000y", "18446744073709551615s1000ms"] {
-            assert!(text.parse::<Span>().is_err(), "{text}");
+            assert!(text.parse::<HumanDuration>().is_err(), "{text}");
         }
     }
 }

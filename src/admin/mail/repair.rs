@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::input::{ResolutionName, named, time};
-use super::{Admin, Answer};
+use crate::admin::input::{named, time};
+use crate::admin::{Admin, Answer};
 use crate::mail::{JobState, Jobs, MailChanged, MailRepair, Outbox, Resolution};
 use crate::{Error, Result};
 
@@ -30,6 +30,18 @@ pub(crate) struct JobSelection {
     /// Only mail from before this time
     #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
     pub until: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum), value(rename_all = "snake_case"))]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ResolutionName {
+    /// Queue it again, for every recipient who is not known to have it
+    SendAgain,
+    /// It did go out
+    Accepted,
+    /// It did not go out, and shall not
+    Failed,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
