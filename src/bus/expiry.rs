@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use uuid::Uuid;
 
 use super::RelayBus;
+use super::lanes::Lanes;
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::session::Conn;
-use crate::store::{Change, DeliveryState, EXACT_PREFIXES, Effect, Guard, Row};
+use crate::store::{Change, DeliveryState, EXACT_PREFIXES, Effect, FreedKeys, Guard, Row};
 
 /// How many heads were taken back.
 #[derive(Default)]
@@ -47,7 +48,7 @@ impl<S: Send + 'static> RelayBus<S> {
         conn: &mut Conn<'_, S>,
         heads: &[&Row],
         now: Timestamp,
-        effect_on: impl Fn(&Row) -> Effect,
+        effect_on: impl Fn(&Row, &mut FreedKeys) -> Effect,
         taken: &mut TakenBack,
     ) -> Result<()> {
         let Some(first) = heads.first() else { return Ok(()) };
@@ -55,15 +56,17 @@ impl<S: Send + 'static> RelayBus<S> {
         if span(first) > 1 {
             self.suspect_followers(conn, heads, now).await?;
         }
+        let lanes = Lanes::of(self, &first.subscriber);
+        let mut freed = lanes.freed_keys();
         let changes = Change::group(heads.iter().filter_map(|head| {
-            Some((head.target.clone(), Guard::ExpiredHolder(head.lease?.token), effect_on(head)))
+            let guard = Guard::ExpiredHolder(head.lease?.token);
+            Some((head.target.clone(), guard, effect_on(head, &mut freed)))
         }));
         let (dead, pending): (Vec<_>, Vec<_>) =
-            changes.into_iter().partition(|change| matches!(change.effect, Effect::Crash { .. }));
+            changes.into_iter().partition(|change| matches!(change.effect, Effect::Finish(_)));
         taken.pending += self.store().apply(conn, &pending, now).await?;
         taken.dead += self.store().apply(conn, &dead, now).await?;
-        let routes: Vec<_> = dead.iter().flat_map(|it| &it.targets).map(|it| &it.route).collect();
-        self.unpark_heads(conn, &first.subscriber, &routes).await.map(drop)
+        lanes.unpark(conn, freed).await
     }
 
     async fn suspect_followers(

@@ -1,73 +1,128 @@
-//! The way back from the parked lane.
+//! Moving deliveries between the ready lane and the parked lane.
 //!
-//! A claim sees only the ready lane, so the head of a key must not stay parked. Whoever finishes a
-//! head looks at the key *after* that write, and whoever parks looks *after* parking: one of them
-//! sees the other's write. A slow sweep repairs what a crash left between two steps.
+//! A claim sees only the ready lane, so the head of a key must not stay parked. One process may finish
+//! a head while another parks its followers. If each looked before it wrote, neither would see a reason
+//! to unpark, and the key would stop. So each looks at the key *after* its own write, and one of them
+//! sees the other's. [`FreedKeys`] carries that duty from the write to the look, and a sweep makes up
+//! for a process that died in between. `faults::parking` stages these races.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::RelayBus;
 use crate::Result;
 use crate::session::Conn;
-use crate::store::{Among, Change, DeliveryState, Effect, Guard, Listing, Route, Row, UpTo};
+use crate::store::{
+    Among, Change, DeliveryState, Effect, FreedKeys, Guard, Listing, Route, Row, Target, UpTo,
+};
 
-impl<S: Send + 'static> RelayBus<S> {
-    /// Moves the heads of these keys to the ready lane, and counts those that were parked.
-    pub(super) async fn unpark_heads(
-        &self,
-        conn: &mut Conn<'_, S>,
-        subscriber: &str,
-        routes: &[&Route],
-    ) -> Result<usize> {
-        let keys: Vec<_> = routes.iter().copied().filter(|route| route.is_keyed()).collect();
-        if keys.is_empty() {
-            return Ok(0);
-        }
-        let parked = self.store().parked_routes(conn, subscriber, Among::These(&keys)).await?;
-        self.unpark_heads_of_parked(conn, subscriber, &parked).await
+/// The lanes of one subscriber.
+pub(super) struct Lanes<S> {
+    bus: RelayBus<S>,
+    subscriber: String,
+    wants_sweep: Arc<AtomicBool>,
+}
+
+impl<S: Send + 'static> Lanes<S> {
+    pub fn of(bus: &RelayBus<S>, subscriber: &str) -> Self {
+        let wants_sweep = bus.0.wakes.of(subscriber).wants_sweep;
+        Self { bus: bus.clone(), subscriber: subscriber.into(), wants_sweep }
     }
 
-    /// For a transaction that finishes `row` and cannot look again after its commit. It moves the
-    /// next row to the ready lane, and makes whoever would park that wait for the commit. If there
-    /// is no next row, whoever would publish one must wait.
-    pub(super) async fn unpark_next(
+    /// For a write that will finish deliveries.
+    pub fn freed_keys(&self) -> FreedKeys {
+        FreedKeys::new(self.wants_sweep.clone())
+    }
+
+    /// For what another process may have left undone.
+    pub fn request_sweep(&self) {
+        self.wants_sweep.store(true, Ordering::Release);
+    }
+
+    pub fn take_sweep_request(&self) -> bool {
+        self.wants_sweep.swap(false, Ordering::AcqRel)
+    }
+
+    /// Parks these followers, and counts them.
+    pub async fn park(&self, conn: &mut Conn<'_, S>, followers: Vec<Target>) -> Result<usize> {
+        let mut keys = self.freed_keys();
+        for follower in &followers {
+            keys.add(&follower.route);
+        }
+        let parked = self.change_pending(conn, followers, Effect::Park).await;
+        // A head may have finished meanwhile, and a write that failed may have landed.
+        self.unpark_parked(conn, &keys.routes()).await?;
+        keys.all_clear();
+        parked
+    }
+
+    /// After a write that has finished deliveries: moves the new heads to the ready lane.
+    pub async fn unpark(&self, conn: &mut Conn<'_, S>, freed: FreedKeys) -> Result<()> {
+        self.unpark_heads(conn, &freed.routes()).await?;
+        freed.all_clear();
+        Ok(())
+    }
+
+    /// The same for a transaction that finishes `row` and cannot look again after its commit. It moves
+    /// the next row to the ready lane, and makes whoever would park that wait for the commit. If there is
+    /// no next row, whoever would publish one must wait.
+    pub async fn unpark_next(
         &self,
         conn: &mut Conn<'_, S>,
-        key: &str,
         row: &Row,
+        freed: FreedKeys,
     ) -> Result<()> {
-        let listing = Listing {
-            route: Some(row.route().clone()),
-            after: Some((row.route().clone(), row.sequence)),
-            ..Listing::of(&row.subscriber, &[DeliveryState::Pending], 1)
-        };
-        let Some(next) = self.store().list(conn, &listing).await?.pop() else {
-            return self.store().touch_key(conn, key).await;
-        };
-        let changes = [Effect::Unpark, Effect::Touch].map(|effect| Change {
-            targets: vec![next.target.clone()],
-            guard: Guard::In(DeliveryState::Pending),
-            effect,
-        });
-        self.store().apply(conn, &changes, self.backend().clock.now()).await.map(drop)
+        if let Some(key) = row.route().key() {
+            let listing = Listing {
+                route: Some(row.route().clone()),
+                after: Some((row.route().clone(), row.sequence)),
+                ..Listing::of(&self.subscriber, &[DeliveryState::Pending], 1)
+            };
+            match self.bus.store().list(conn, &listing).await?.pop() {
+                None => self.bus.store().touch_key(conn, key).await?,
+                Some(next) => {
+                    for effect in [Effect::Unpark, Effect::Touch] {
+                        self.change_pending(conn, vec![next.target.clone()], effect).await?;
+                    }
+                }
+            }
+        }
+        freed.all_clear();
+        Ok(())
     }
 
-    /// Like [`unpark_heads`](Self::unpark_heads), for keys that are known to have parked rows.
-    pub(super) async fn unpark_heads_of_parked(
+    /// Moves the heads of these keys to the ready lane.
+    pub async fn unpark_heads(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<()> {
+        if !keys.is_empty() {
+            let parked = self.parked_keys(conn, Among::These(keys)).await?;
+            self.unpark_parked(conn, &Vec::from_iter(&parked)).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn parked_keys(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
-        routes: &[Route],
+        among: Among<'_>,
+    ) -> Result<Vec<Route>> {
+        self.bus.store().parked_routes(conn, &self.subscriber, among).await
+    }
+
+    /// The same for keys that are known to have parked rows. Counts the heads that were parked.
+    pub async fn unpark_parked(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<usize> {
+        let keys = Vec::from_iter(keys.iter().copied().map(UpTo::end));
+        let heads = self.bus.store().heads(conn, &self.subscriber, &keys).await?;
+        let parked = heads.into_iter().filter(|head| head.parked).map(|head| head.target);
+        self.change_pending(conn, parked.collect(), Effect::Unpark).await
+    }
+
+    async fn change_pending(
+        &self,
+        conn: &mut Conn<'_, S>,
+        targets: Vec<Target>,
+        effect: Effect,
     ) -> Result<usize> {
-        if routes.is_empty() {
-            return Ok(0);
-        }
-        let heads = self
-            .store()
-            .heads(conn, subscriber, &Vec::from_iter(routes.iter().map(UpTo::end)))
-            .await?;
-        let targets =
-            heads.into_iter().filter(|head| head.parked).map(|head| head.target).collect();
-        let change =
-            Change { targets, guard: Guard::In(DeliveryState::Pending), effect: Effect::Unpark };
-        self.store().apply(conn, &[change], self.backend().clock.now()).await
+        let change = Change { targets, guard: Guard::In(DeliveryState::Pending), effect };
+        self.bus.apply(conn, &[change]).await
     }
 }

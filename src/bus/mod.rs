@@ -1,8 +1,8 @@
 //! The bus: publishing, subscribing, running and operating. Policy, and no queries.
 
+mod consume;
 mod context;
 mod expiry;
-mod feed;
 mod heartbeat;
 mod lanes;
 mod operator;
@@ -16,6 +16,7 @@ mod worker;
 use std::sync::Arc;
 
 use mongodb::{ClientSession, Database};
+use uuid::Uuid;
 
 pub use self::context::Context;
 pub use self::operator::{
@@ -32,8 +33,8 @@ pub(crate) use self::subscriber::{Policy, subscriber_settings};
 use self::subscriptions::SubscriptionCache;
 use self::wakes::Wakes;
 pub use self::worker::WorkerBuilder;
-use crate::session::{Retired, Session};
-use crate::store::{Backend, Store};
+use crate::session::{Conn, LeaseSessions, Session};
+use crate::store::{Backend, Change, Store};
 use crate::worker::Headroom;
 use crate::{EventStore, MongoEventStore, Result};
 
@@ -46,7 +47,7 @@ struct Shared<S> {
     backend: Backend<S>,
     subscriptions: SubscriptionCache,
     wakes: Wakes,
-    retired: Arc<Retired<S>>,
+    lease_sessions: Arc<LeaseSessions<S>>,
     stand_ins: StandIns<S>,
     headroom: Option<Arc<Headroom>>,
     /// Held by the one worker whose change stream wakes all the others too.
@@ -78,7 +79,7 @@ impl<S: Send + 'static> RelayBus<S> {
             backend,
             subscriptions: SubscriptionCache::default(),
             wakes: Wakes::default(),
-            retired: Arc::default(),
+            lease_sessions: Arc::default(),
             stand_ins: StandIns::default(),
             watching: tokio::sync::Mutex::default(),
         }))
@@ -92,9 +93,24 @@ impl<S: Send + 'static> RelayBus<S> {
         &*self.0.backend.store
     }
 
+    /// Applies changes to deliveries now, and counts those that passed their guard.
+    async fn apply(&self, conn: &mut Conn<'_, S>, changes: &[Change]) -> Result<usize> {
+        self.store().apply(conn, changes, self.backend().clock.now()).await
+    }
+
     /// A session for the crate's own work.
     pub(crate) async fn session(&self) -> Result<Session<S>> {
-        Ok(Session::open(&self.0.backend.own).await?.retiring_to(&self.0.retired))
+        Session::open(&self.0.backend.own).await
+    }
+
+    /// The same, for work that may [name](Self::name_session) it.
+    pub(crate) async fn lease_session(&self) -> Result<Session<S>> {
+        self.0.lease_sessions.open(&self.0.backend.own).await
+    }
+
+    /// The id under which a lease names this session.
+    pub(crate) fn name_session(&self, session: &mut Session<S>) -> Option<Uuid> {
+        self.0.lease_sessions.name(session)
     }
 }
 

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
-use super::feed::Feed;
+use super::consume::DeliverySource;
 use super::heartbeat::Pulse;
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention};
@@ -142,9 +142,9 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         let worker = Uuid::new_v4();
         let (mut parts, mut meters) = (Vec::<Arc<dyn Part>>::new(), Vec::new());
         for subscriber in subscribers {
-            let feed = Feed::new(&bus, subscriber, timing, worker).await?;
-            meters.push(feed.settings().meter.clone());
-            parts.push(Arc::new(LeaseLoop(Arc::new(feed))));
+            let source = DeliverySource::new(&bus, subscriber, timing, worker).await?;
+            meters.push(source.settings().meter.clone());
+            parts.push(Arc::new(LeaseLoop(Arc::new(source))));
         }
         if change_stream && !parts.is_empty() {
             parts.push(bus.watcher());

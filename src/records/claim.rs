@@ -17,41 +17,39 @@ use super::store::{DecodedRecord, NewLease, RecordHeader, RecordLeaseId, key_of}
 use super::{Fields, Record};
 use crate::clock::Timestamp;
 use crate::task::lock;
-use crate::worker::{Budget, Choice, Claimed, Control, Lease, Leased, Probation, Suspicion};
+use crate::worker::{Admission, Admitted, Candidate, Claimed, Control, Lease, Leased, Suspicion};
 use crate::{Error, Result};
 
 const VALIDATION_FAILED: i64 = 121;
 
-/// What the running claim has met, for the worker's report and its error hooks.
-#[derive(Default)]
-pub(super) struct Unreported {
-    failed_misfits: u64,
-    refusals: Vec<Error>,
-}
-
 impl<R: Record> RecordSource<R> {
     pub(super) async fn claim_records(
         &self,
-        budget: Budget,
-        probation: Probation,
+        admission: Admission,
+        control: &Control,
     ) -> Result<Claimed<Self>> {
+        let budget = admission.budget;
         let records = &self.records;
         let filter = self.worker.current_filter().await?;
         let now = self.settings.clock.synced().await?;
         let skipped = lock(&self.refusals).skipped();
         let one_by_one = lock(&self.refusals).take_care(budget.items);
 
-        let due = records.except(records.due(now, &filter), skipped, probation.is_free());
+        let due = records.except(records.due(now, &filter), skipped, admission.takes_suspects());
         let limit = one_by_one.unwrap_or(budget.items);
         let mut found = records.scan(due.clone(), Some(self.worker.sort.clone()), limit).await?;
         let backlog = !found.is_empty();
         lock(&self.next_retry).take_if(|time| *time <= now);
 
         let misfits = found.extract_if(.., |record| records.misfit(record).is_some()).collect();
-        self.fail_misfits(misfits, &due, now).await?;
+        self.fail_misfits(misfits, &due, now, control).await?;
 
-        let candidates = found.iter().map(|it| (&it.id, it.bytes, self.suspicion(&it.fields)));
-        let Choice { items: ids, permit, .. } = probation.choose(candidates, budget);
+        let candidates = found.iter().map(|record| Candidate {
+            item: &record.id,
+            bytes: record.bytes,
+            suspicion: self.suspicion(&record.fields),
+        });
+        let Admitted { items: ids, permit, .. } = admission.admit(candidates, limit);
 
         // The clock is read again, since a scan without its index may have taken much of a lease.
         let leased_at = self.settings.clock.now();
@@ -62,7 +60,7 @@ impl<R: Record> RecordSource<R> {
             until: leased_at + self.settings.timing.lease,
         };
         let batch_size = if one_by_one.is_some() { 1 } else { limit };
-        let mut leased = self.lease_in_batches(&ids, batch_size, &due, terms).await?;
+        let mut leased = self.lease_in_batches(&ids, batch_size, &due, terms, control).await?;
         self.fail_if_stuck(backlog, !leased.is_empty())?;
 
         let mut runs = Vec::new();
@@ -87,14 +85,6 @@ impl<R: Record> RecordSource<R> {
         Ok(Claimed { runs, backlog, again_in: next_retry.map(|time| time.since(now)) })
     }
 
-    pub(super) fn report_claim(&self, control: &Control) {
-        let Unreported { failed_misfits, refusals } = std::mem::take(&mut *lock(&self.unreported));
-        control.count(&self.settings.meter, |report| report.dead += failed_misfits);
-        for error in refusals {
-            control.report_error(&self.settings.name, "claim", &error);
-        }
-    }
-
     fn suspicion(&self, record: &Document) -> Suspicion {
         let crashes = &self.records.fields.crashes;
         let count = Counter::at(record, crashes).map_or(0, |counter| counter.value);
@@ -106,6 +96,7 @@ impl<R: Record> RecordSource<R> {
         misfits: Vec<RecordHeader>,
         due: &Document,
         now: Timestamp,
+        control: &Control,
     ) -> Result<()> {
         if misfits.is_empty() {
             return Ok(());
@@ -115,9 +106,12 @@ impl<R: Record> RecordSource<R> {
         }
         match self.records.fail_if_due(&misfits, due, now).await {
             Err(error) if error.may_lie_with_one() => {
-                self.skip(misfits.iter().map(|record| &record.id), error)
+                self.skip(misfits.iter().map(|record| &record.id), error, control)
             }
-            failed => lock(&self.unreported).failed_misfits += failed? as u64,
+            failed => {
+                let failed = failed? as u64;
+                control.count(&self.settings.meter, |report| report.dead += failed);
+            }
         }
         Ok(())
     }
@@ -130,9 +124,11 @@ impl<R: Record> RecordSource<R> {
         batch_size: usize,
         due: &Document,
         terms: NewLease<'_>,
+        control: &Control,
     ) -> Result<HashMap<String, DecodedRecord<R>>> {
-        let batches =
-            Vec::from_iter(ids.chunks(batch_size.max(1)).map(|ids| self.lease(ids, due, terms)));
+        let batches = Vec::from_iter(
+            ids.chunks(batch_size.max(1)).map(|ids| self.lease(ids, due, terms, control)),
+        );
         let (leased, failed): (Vec<_>, Vec<_>) =
             join_all(batches).await.into_iter().partition(Result::is_ok);
         if leased.is_empty()
@@ -149,6 +145,7 @@ impl<R: Record> RecordSource<R> {
         ids: &[&Bson],
         due: &Document,
         terms: NewLease<'_>,
+        control: &Control,
     ) -> Result<Vec<DecodedRecord<R>>> {
         let leased = self.records.lease_if_due(ids, due.clone(), terms).await;
         match (leased, ids) {
@@ -156,7 +153,7 @@ impl<R: Record> RecordSource<R> {
                 if matches!(error, Error::Write { code: VALIDATION_FAILED, .. }) {
                     self.examine_validator(id).await;
                 }
-                self.skip([*id], error);
+                self.skip([*id], error, control);
             }
             (Err(error), _) if error.may_lie_with_one() => {
                 lock(&self.refusals).suspect_batch(ids.len())
@@ -175,13 +172,13 @@ impl<R: Record> RecordSource<R> {
         }
     }
 
-    fn skip<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: Error) {
+    fn skip<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: Error, control: &Control) {
         tracing::error!(part = self.settings.name, %error, "a record cannot be written, and is passed over for now");
         for id in ids {
             lock(&self.refusals).skip(id.clone());
         }
         if error.is_refusal() {
-            lock(&self.unreported).refusals.push(error);
+            control.report_error(&self.settings.name, "claim", &error);
         }
     }
 

@@ -9,7 +9,6 @@ use futures::FutureExt;
 use futures::future::join_all;
 use mongodb::bson::Document;
 
-use super::claim::Unreported;
 use super::refusals::Refusals;
 use super::settle::RecordSettler;
 use super::store::{RecordLeaseId, Records, both};
@@ -18,8 +17,8 @@ use crate::clock::Timestamp;
 use crate::mongo::{self, ServerClock};
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{
-    Batcher, Budget, Claimed, Control, Headroom, Lease, Leased, Meter, Permit, Probation, Settings,
-    Slot, Source,
+    Admission, Batcher, Claimed, Control, Headroom, Lease, Leased, Meter, Permit, Settings, Slot,
+    Source,
 };
 use crate::{CancellationToken, Error, Result};
 
@@ -35,7 +34,6 @@ pub(super) struct RecordSource<R: Record> {
     pub next_retry: Mutex<Option<Timestamp>>,
     pub refusals: Mutex<Refusals>,
     has_checked_plan: AtomicBool,
-    pub unreported: Mutex<Unreported>,
 }
 
 pub(super) struct ClaimedRecord<R> {
@@ -95,7 +93,6 @@ impl<R: Record> RecordSource<R> {
             next_retry: Mutex::default(),
             has_checked_plan: AtomicBool::new(false),
             refusals: Mutex::default(),
-            unreported: Mutex::default(),
             worker,
             records,
             settings,
@@ -143,12 +140,8 @@ impl<R: Record> Source for RecordSource<R> {
         Some(&self.headroom)
     }
 
-    async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>> {
-        self.claim_records(budget, probation).await
-    }
-
-    fn after_claim(&self, control: &Control) {
-        self.report_claim(control);
+    async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Self>> {
+        self.claim_records(admission, control).await
     }
 
     async fn renew(&self, holds: &[RecordLeaseId], until: Timestamp) -> Result<Vec<Option<bool>>> {

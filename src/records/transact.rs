@@ -22,7 +22,7 @@ impl<R: Record> RecordSource<R> {
         cx: &RecordContext,
         slot: &Slot,
     ) -> RecordOutcome {
-        let mut tx = match bus.session().await {
+        let mut tx = match bus.lease_session().await {
             Ok(session) => Tx::new(bus, session),
             Err(error) => return error.into(),
         };
@@ -40,10 +40,6 @@ impl<R: Record> RecordSource<R> {
         if matches!(outcome, RecordOutcome::Committed) {
             tx.wake_subscribers();
         }
-        // The lease names the session until it is settled, and whoever finds it expired kills that.
-        if !matches!(outcome, RecordOutcome::Committed) || !lease.is_usable() {
-            tx.session.retire();
-        }
         outcome
     }
 
@@ -56,9 +52,10 @@ impl<R: Record> RecordSource<R> {
         slot: &Slot,
     ) -> Result<(), Setback<RecordOutcome>> {
         let records = &self.records;
-        tx.session.revive().await?;
-        let (extender, holds, length, session_id) =
-            (records.clone(), [cx.hold.clone()], cx.lease_length, tx.session.id());
+        let session_id = tx.name_session().await?;
+        let extender = records.clone();
+        let holds = [cx.hold.clone()];
+        let length = cx.lease_length;
         let extending = detached(DATABASE_WAIT, async move {
             let until = extender.clock.synced().await? + length;
             Ok((extender.extend(&holds, until, session_id).await? == [true], until))

@@ -14,7 +14,7 @@
 //! reset. So a cancelled caller never leaves a transaction open.
 
 mod attempts;
-mod retired;
+mod lease_sessions;
 mod setback;
 
 use std::sync::Arc;
@@ -26,8 +26,8 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 pub(crate) use self::attempts::Attempts;
-use self::retired::Lent;
-pub(crate) use self::retired::Retired;
+pub(crate) use self::lease_sessions::LeaseSessions;
+use self::lease_sessions::Lent;
 pub(crate) use self::setback::{Setback, Transient};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result, Retry};
@@ -84,33 +84,24 @@ pub(crate) struct Session<S: Send + 'static> {
     /// Absent after a commit or an abort that never answered, whose task keeps it.
     raw: Option<S>,
     in_transaction: bool,
-    retired: Option<Arc<Retired<S>>>,
+    /// Where it goes when it is dropped, once a lease may name it.
+    home: Option<Arc<LeaseSessions<S>>>,
 }
 
 impl<S: Send + 'static> Session<S> {
     pub async fn open(transactor: &Arc<dyn Transactor<S>>) -> Result<Self> {
-        let raw = Some(transactor.open().await?);
-        Ok(Self { transactor: transactor.clone(), raw, in_transaction: false, retired: None })
+        Ok(Self::idle(transactor, transactor.open().await?))
     }
 
     /// Takes over a caller's session that is in a transaction. Dropping the result resets it.
     pub fn adopt(transactor: &Arc<dyn Transactor<S>>, raw: S) -> Self {
-        Self { transactor: transactor.clone(), raw: Some(raw), in_transaction: true, retired: None }
+        let mut session = Self::idle(transactor, raw);
+        session.in_transaction = true;
+        session
     }
 
-    /// For a session that leases may name.
-    pub fn retiring_to(mut self, retired: &Arc<Retired<S>>) -> Self {
-        self.retired = Some(retired.clone());
-        self
-    }
-
-    /// Keeps it from serving other work, since a lease may still name it.
-    pub fn retire(mut self) {
-        drop(self.hand_over());
-    }
-
-    pub fn id(&self) -> Option<Uuid> {
-        self.transactor.id(self.raw.as_ref()?)
+    fn idle(transactor: &Arc<dyn Transactor<S>>, raw: S) -> Self {
+        Self { transactor: transactor.clone(), raw: Some(raw), in_transaction: false, home: None }
     }
 
     /// Makes this session see whatever `earlier` has committed.
@@ -141,6 +132,10 @@ impl<S: Send + 'static> Session<S> {
     pub async fn begin(&mut self) -> Result<()> {
         self.revive().await?;
         let transactor = self.transactor.clone();
+        // A reset that was cut off may have left the driver in a transaction.
+        if self.home.is_some() && !self.in_transaction {
+            transactor.abort(self.raw()).await;
+        }
         transactor.begin(self.raw()).await?;
         self.in_transaction = true;
         Ok(())
@@ -221,19 +216,20 @@ impl<S: Send + 'static> Session<S> {
 
     fn hand_over(&mut self) -> (Arc<dyn Transactor<S>>, Lent<S>) {
         self.in_transaction = false;
-        (self.transactor.clone(), Lent { raw: self.raw.take(), retired: self.retired.clone() })
+        (self.transactor.clone(), Lent { raw: self.raw.take(), home: self.home.clone() })
     }
 }
 
 impl<S: Send + 'static> Drop for Session<S> {
     fn drop(&mut self) {
-        if self.in_transaction
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            let (transactor, mut lent) = self.hand_over();
+        let was_in_transaction = self.in_transaction;
+        let (transactor, mut lent) = self.hand_over();
+        if was_in_transaction && let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
-                let reset = transactor.reset(lent.raw.as_mut()?);
-                tokio::time::timeout(DATABASE_WAIT, reset).await.ok()
+                if let Some(raw) = &mut lent.raw {
+                    let _ = tokio::time::timeout(DATABASE_WAIT, transactor.reset(raw)).await;
+                }
+                drop(lent);
             });
         }
     }

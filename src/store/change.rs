@@ -1,8 +1,12 @@
 //! Every way in which a delivery changes.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use uuid::Uuid;
 
-use super::{DeliveryState, LeaseMark, Replayed, Target};
+use super::{DeliveryState, LeaseMark, Replayed, Route, Target};
 use crate::Failure;
 use crate::clock::Timestamp;
 
@@ -56,34 +60,20 @@ pub(crate) enum Effect {
     },
     /// Pending again, as if it had never been leased.
     Release,
-    /// Completed, with one more attempt.
-    Complete,
+    Finish(Finish),
     /// Pending again, and no longer suspect. A failure spends an attempt.
     Reschedule {
         due_at: Timestamp,
         failure: Option<Failure>,
     },
-    /// Dead or held, with one more attempt.
-    Fail {
-        hold: bool,
-        failure: Failure,
-    },
     /// Pending again and suspect, after its lease expired. A failure counts as a crash.
     Recover {
         crash: Option<Failure>,
-    },
-    /// Dead or held, with one more crash.
-    Crash {
-        hold: bool,
-        failure: Failure,
     },
     /// Suspect, after the expiry of the lease before it. If that was a suspect's, it has a crash.
     Suspect {
         again: bool,
     },
-    /// Dead, by an operator's hand.
-    Bury(Failure),
-    Cancel,
     /// Pending, with fresh attempts. It is due now, unless it keeps a delay that has not ended.
     Requeue {
         keyed: bool,
@@ -100,4 +90,117 @@ pub(crate) enum Effect {
     Unpark,
     /// Changes nothing that matters, but conflicts with any other writer.
     Touch,
+}
+
+/// How a delivery ends.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// Completed, with one more attempt.
+    Complete,
+    /// Dead or held, with one more attempt.
+    Fail {
+        hold: bool,
+        failure: Failure,
+    },
+    /// Dead or held, with one more crash.
+    Crash {
+        hold: bool,
+        failure: Failure,
+    },
+    /// Dead, by an operator's hand.
+    Bury(Failure),
+    Cancel,
+}
+
+impl Ending {
+    pub fn state(&self) -> DeliveryState {
+        match self {
+            Self::Complete => DeliveryState::Completed,
+            Self::Fail { hold: true, .. } | Self::Crash { hold: true, .. } => DeliveryState::Held,
+            Self::Fail { .. } | Self::Crash { .. } | Self::Bury(_) => DeliveryState::Dead,
+            Self::Cancel => DeliveryState::Cancelled,
+        }
+    }
+}
+
+/// An ending whose key has been noted. Only [`FreedKeys::finish`] makes one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Finish(Ending);
+
+impl Finish {
+    pub fn ending(&self) -> &Ending {
+        &self.0
+    }
+}
+
+/// The keys that a write may leave with a parked head, which no claim would ever see.
+///
+/// No write can finish a delivery without one. After the write, hand it to `Lanes::unpark`. If it is
+/// dropped instead, as on any path of failure, it asks for a sweep.
+#[derive(Default)]
+#[must_use = "the next deliveries of these keys may be parked; pass this to `Lanes::unpark`"]
+pub(crate) struct FreedKeys {
+    routes: BTreeSet<Route>,
+    wants_sweep: Arc<AtomicBool>,
+}
+
+impl FreedKeys {
+    pub fn new(wants_sweep: Arc<AtomicBool>) -> Self {
+        Self { routes: BTreeSet::new(), wants_sweep }
+    }
+
+    pub fn finish(&mut self, target: &Target, ending: Ending) -> Effect {
+        self.add(&target.route);
+        Effect::Finish(Finish(ending))
+    }
+
+    pub fn add(&mut self, route: &Route) {
+        if route.is_keyed() && !self.routes.contains(route) {
+            self.routes.insert(route.clone());
+        }
+    }
+
+    /// For a key whose next delivery the same write leases, and so takes out of any lane.
+    pub fn remove(&mut self, route: &Route) {
+        self.routes.remove(route);
+    }
+
+    pub fn routes(&self) -> Vec<&Route> {
+        self.routes.iter().collect()
+    }
+
+    /// Says that none of the keys has a parked head.
+    pub fn all_clear(mut self) {
+        self.routes.clear();
+    }
+}
+
+impl Drop for FreedKeys {
+    fn drop(&mut self) {
+        if !self.routes.is_empty() {
+            self.wants_sweep.store(true, Ordering::Release);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_finished_key_that_is_not_cleared_asks_for_a_sweep() {
+        for (key, is_cleared, expected) in
+            [(Some("a"), false, true), (Some("a"), true, false), (None, false, false)]
+        {
+            let wants_sweep = Arc::<AtomicBool>::default();
+            let mut freed = FreedKeys::new(wants_sweep.clone());
+            freed.finish(&Target { id: "e/s".into(), route: Route::of(key, "e") }, Ending::Cancel);
+            if is_cleared {
+                freed.all_clear()
+            } else {
+                drop(freed)
+            }
+            assert_eq!(wants_sweep.load(Ordering::Acquire), expected);
+        }
+    }
 }

@@ -20,7 +20,7 @@ use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-pub(crate) use self::change::{Change, Effect, Guard};
+pub(crate) use self::change::{Change, Effect, Ending, FreedKeys, Guard};
 pub use self::model::DeliveryState;
 pub(crate) use self::model::*;
 pub(crate) use self::query::*;
@@ -163,6 +163,8 @@ pub(crate) trait Deliveries<S>: Send + Sync + 'static {
         routes: &[&Route],
     ) -> Result<Vec<Row>>;
 
+    /// Leased rows whose time has run out, in the order of their routes. A group commit counts on
+    /// that order: it names its session in the first lease of those that end together.
     async fn expired(
         &self,
         conn: &mut Conn<'_, S>,

@@ -96,7 +96,7 @@ pub(crate) fn subscriber_of(delivery_id: &str) -> Option<&str> {
     delivery_id.rsplit_once('/').map(|(_, subscriber)| subscriber)
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct StoredEvent {
     pub id: String,
     pub event_type: String,
@@ -223,6 +223,29 @@ impl Row {
 
     pub fn is_held_by(&self, token: Uuid) -> bool {
         self.running().is_some_and(|lease| lease.token == token)
+    }
+}
+
+#[cfg(test)]
+impl Row {
+    /// A due row of ten bytes. `a2` is the second of the key `a`, and `7` has no key.
+    pub fn example(label: &str) -> Self {
+        let (key, sequence) = label.split_at(label.find(char::is_numeric).unwrap());
+        let event = StoredEvent {
+            id: label.into(),
+            event_type: "note".into(),
+            key: (!key.is_empty()).then(|| key.into()),
+            sequence: sequence.parse().unwrap(),
+            payload: "0123456789".into(),
+            ..StoredEvent::default()
+        };
+        event.new_row("s", Timestamp(0))
+    }
+
+    pub fn leased(self, token: u128, span: usize) -> Self {
+        let (token, since, until) = (Uuid::from_u128(token), Timestamp(0), Timestamp::NEVER);
+        let lease = LeaseMark { token, since, until, worker: token, span, session: None };
+        Self { state: DeliveryState::Running, lease: Some(lease), ..self }
     }
 }
 

@@ -31,6 +31,16 @@ impl Subscription {
         self.removed || self.removed_types.iter().any(|name| name == event_type)
     }
 
+    /// Those of these types that workers may claim. A subscription that has been lost may have been
+    /// paused, so nothing is claimed until it is back.
+    pub fn open_among(&self, types: &[String]) -> Vec<String> {
+        if self.id.is_empty() || self.gate.is_some() {
+            return Vec::new();
+        }
+        let is_open = |name: &&String| self.pause_of(name).is_none() && !self.has_removed(name);
+        types.iter().filter(is_open).cloned().collect()
+    }
+
     pub fn pause_of(&self, event_type: &str) -> Option<&Pause> {
         self.pauses.iter().find(|it| it.event_type.as_ref().is_none_or(|name| name == event_type))
     }

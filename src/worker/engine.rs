@@ -11,10 +11,12 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use super::headroom::Admission;
+use super::headroom::Room;
 use super::pace::{Load, Pace};
 use super::slot::{Freed, PATIENCE};
-use super::{Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease};
+use super::{
+    Admission, Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease,
+};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -36,7 +38,7 @@ impl<S: Source> Part for LeaseLoop<S> {
         let settings = self.0.settings();
         let mut ticks = tokio::time::interval((settings.timing.lease / 8).min(PATIENCE / 2));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut room = self.0.headroom().map(|headroom| headroom.changes());
+        let mut room_changes = self.0.headroom().map(|headroom| headroom.changes());
         loop {
             engine.advance();
             if engine.is_done() {
@@ -52,7 +54,7 @@ impl<S: Source> Part for LeaseLoop<S> {
                 }
                 () = settings.wake.notified(), if !engine.woken => engine.woken = true,
                 () = tokio::time::sleep_until(engine.claim_at), if awaits_claim => {}
-                Some(_) = OptionFuture::from(room.as_mut().map(|it| it.changed())), if engine.could_start() => {}
+                Some(_) = OptionFuture::from(room_changes.as_mut().map(|it| it.changed())), if engine.could_start() => {}
                 _ = ticks.tick() => engine.tick(),
                 () = control.stop.cancelled(), if !engine.stopping => engine.stopping = true,
             }
@@ -67,9 +69,8 @@ async fn claim_in_time<S: Source>(
     control: Arc<Control>,
 ) -> Result<Claimed<S>> {
     let started = Instant::now();
-    let claimed = source.clone().claim(budget, control.probation.clone()).await;
-    source.after_claim(&control);
-    let claimed = claimed?;
+    let admission = Admission::new(budget, control.probation.clone());
+    let claimed = source.claim(admission, &control).await?;
     if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
         return Ok(claimed);
     }
@@ -168,9 +169,9 @@ impl<S: Source> Engine<S> {
             return self.give_back_queued(|_| true);
         }
         while self.could_start() {
-            match self.source.headroom().map(|headroom| headroom.admit()) {
+            match self.source.headroom().map(|headroom| headroom.take()) {
                 Some(None) => break,
-                admission => self.start_slice(admission.flatten()),
+                room => self.start_slice(room.flatten()),
             }
         }
         let now = Instant::now();
@@ -194,7 +195,7 @@ impl<S: Source> Engine<S> {
         self.load.busy_slots < self.source.settings().concurrency && !self.queue.is_empty()
     }
 
-    fn start_slice(&mut self, admission: Option<Admission>) {
+    fn start_slice(&mut self, room: Option<Room>) {
         let slice_items = self.pace.slice_items();
         let (mut slice, mut items) = (Vec::<Leased<S>>::new(), 0);
         while let Some((_, run)) = self.queue.pop_front_if(|(_, next)| {
@@ -214,7 +215,7 @@ impl<S: Source> Engine<S> {
             meter: self.source.settings().meter.clone(),
             slice_items,
             started: Instant::now(),
-            admission,
+            room,
             items_given: items,
             items_run: 0,
             in_handlers: Default::default(),

@@ -57,7 +57,7 @@ struct State {
 }
 
 /// The right to run one more handler, until it is dropped.
-pub(super) struct Admission(Arc<Headroom>);
+pub(super) struct Room(Arc<Headroom>);
 
 impl Headroom {
     pub fn new(pool: Arc<dyn Pool>) -> Arc<Self> {
@@ -77,7 +77,7 @@ impl Headroom {
         self.has_room.subscribe()
     }
 
-    pub(super) fn admit(self: &Arc<Self>) -> Option<Admission> {
+    pub(super) fn take(self: &Arc<Self>) -> Option<Room> {
         let mut state = lock(&self.state);
         if state.full_at.elapsed() > MEMORY {
             state.allowed = state.running.clamp(ALWAYS_ALLOWED, state.allowed);
@@ -87,7 +87,7 @@ impl Headroom {
         }
         if state.running < state.allowed {
             state.running += 1;
-            return Some(Admission(self.clone()));
+            return Some(Room(self.clone()));
         }
         if !state.is_looking {
             state.is_looking = true;
@@ -133,7 +133,7 @@ impl State {
     }
 }
 
-impl Admission {
+impl Room {
     pub fn note_lost_lease(&self) {
         let mut state = lock(&self.0.state);
         if state.running > ALWAYS_ALLOWED {
@@ -143,7 +143,7 @@ impl Admission {
     }
 }
 
-impl Drop for Admission {
+impl Drop for Room {
     fn drop(&mut self) {
         lock(&self.0.state).running -= 1;
         self.0.has_room.send_replace(());

@@ -12,6 +12,7 @@
 //! - **Shutdown** stops claiming, gives back unstarted runs, and keeps renewing the started ones
 //!   until they finish or the grace period ends.
 
+mod admission;
 mod batcher;
 #[cfg(feature = "mail")]
 mod breaker;
@@ -30,6 +31,7 @@ mod slot;
 mod source;
 mod watcher;
 
+pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate};
 pub(crate) use self::batcher::{Batcher, Flush};
 #[cfg(feature = "mail")]
 pub(crate) use self::breaker::{Breaker, Circuit, Pass};
@@ -41,10 +43,8 @@ pub(crate) use self::headroom::{Headroom, Pool};
 pub use self::health::Health;
 pub(crate) use self::lease::{Lease, Leased, Pinned};
 pub(crate) use self::meter::Meter;
-pub(crate) use self::probation::{Choice, MAX_SUSPECTS, Permit, Probation, Suspicion};
+pub(crate) use self::probation::{MAX_SUSPECTS, Permit, Probation, Suspicion};
 pub use self::report::Report;
 pub(crate) use self::slot::{Halt, Slot};
-pub(crate) use self::source::{
-    Budget, Claimed, MAX_CRASHES, Settings, Source, Timing, worker_settings,
-};
+pub(crate) use self::source::{Claimed, MAX_CRASHES, Settings, Source, Timing, worker_settings};
 pub(crate) use self::{chore::Chore, watcher::Watcher};

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::headroom::Admission;
+use super::headroom::Room;
 use super::{Control, Lease, Meter};
 use crate::handler::Next;
 use crate::task::lock;
@@ -30,7 +30,7 @@ pub(crate) struct Slot {
     /// How many items may wait for each other, at the measured speed.
     pub slice_items: usize,
     pub(super) started: Instant,
-    pub(super) admission: Option<Admission>,
+    pub(super) room: Option<Room>,
     pub(super) items_given: usize,
     pub(super) items_run: usize,
     pub(super) in_handlers: Mutex<Duration>,
@@ -135,8 +135,8 @@ impl Slot {
                     .code("timeout"),
             )),
             () = Lease::run_down(leases, cancellation) => {
-                if let Some(admission) = &self.admission {
-                    admission.note_lost_lease();
+                if let Some(room) = &self.room {
+                    room.note_lost_lease();
                 }
                 Err(Halt::Interrupted)
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::Notify;
 
-use super::{Control, Headroom, Leased, Meter, Probation, Slot};
+use super::{Admission, Control, Headroom, Leased, Meter, Slot};
 use crate::clock::{TimeSource, Timestamp};
 use crate::{Error, Result, limits};
 
@@ -28,11 +28,8 @@ pub(crate) trait Source: Send + Sync + 'static {
         None
     }
 
-    /// Leases due work, within the budget. Whatever it leases and does not return, it gives back.
-    async fn claim(self: Arc<Self>, budget: Budget, probation: Probation) -> Result<Claimed<Self>>;
-
-    /// Tells the worker what a claim has met besides work, however that claim ended.
-    fn after_claim(&self, _control: &Control) {}
+    /// Leases the due work that is admitted. Whatever it leases and does not return, it gives back.
+    async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Self>>;
 
     /// Moves the end of those leases that have not expired. Says of each whether it is still held,
     /// unless that one could not be written.
@@ -130,15 +127,6 @@ macro_rules! worker_settings {
     };
 }
 pub(crate) use worker_settings;
-
-/// How much one claim may take. The first item may exceed `bytes`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Budget {
-    pub items: usize,
-    pub items_per_run: usize,
-    pub bytes: usize,
-    pub bytes_per_run: usize,
-}
 
 /// What a claim brought.
 pub(crate) struct Claimed<S: Source + ?Sized> {

@@ -4,7 +4,8 @@
 //! cancellation write the same row, and only one of them can win.
 
 use super::scope::Scope;
-use crate::store::{Change, DeliveryState, Effect, Guard};
+use crate::bus::lanes::Lanes;
+use crate::store::{Change, DeliveryState, Ending, Guard, Row};
 use crate::{Result, limits, mute};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
@@ -52,20 +53,17 @@ impl<S: Send + 'static> Scope<'_, S> {
             if has_started || event.delayed_until.is_none_or(|due_at| due_at <= now) {
                 return Ok((CancelOutcome::TooLate, Vec::new()));
             }
-            // A buried one too, or it could be requeued.
-            let cancel = |state| Change {
-                targets: targets.clone(),
-                guard: Guard::In(state),
-                effect: Effect::Cancel,
-            };
-            bus.store()
-                .apply(conn, &[cancel(DeliveryState::Pending), cancel(DeliveryState::Dead)], now)
-                .await?;
             bus.store().mark_cancelled(conn, id, now).await?;
-            if let Some(key) = &event.key {
-                for row in rows.iter().filter(|row| row.state == DeliveryState::Pending) {
-                    bus.unpark_next(conn, key, row).await?;
-                }
+            // A buried one too, or it could be requeued.
+            let is_open =
+                |row: &&Row| matches!(row.state, DeliveryState::Pending | DeliveryState::Dead);
+            for row in rows.iter().filter(is_open) {
+                let lanes = Lanes::of(bus, &row.subscriber);
+                let mut freed = lanes.freed_keys();
+                let effect = freed.finish(&row.target, Ending::Cancel);
+                let cancel = Change::group([(row.target.clone(), Guard::In(row.state), effect)]);
+                bus.store().apply(conn, &cancel, now).await?;
+                lanes.unpark_next(conn, row, freed).await?;
             }
             Ok((CancelOutcome::Cancelled, event.subscribers))
         };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
+use uuid::Uuid;
 
 use super::draft::{Options, check_batch, event_options};
 use super::scope::{Damage, Scope, TxState};
@@ -84,6 +85,12 @@ impl<S: Send + 'static> Tx<S> {
     pub(crate) async fn begin(&mut self) -> Result<()> {
         self.state = TxState::default();
         self.session.begin().await
+    }
+
+    /// The id under which a lease names the session of the next transaction.
+    pub(crate) async fn name_session(&mut self) -> Result<Option<Uuid>> {
+        self.session.revive().await?;
+        Ok(self.bus.name_session(&mut self.session))
     }
 
     /// Begins a handler's transaction. If it is guarded, only the crate can commit it.

@@ -11,7 +11,7 @@ use crate::worker::Circuit;
 pub(super) type Probe = OwnedSemaphorePermit;
 
 #[derive(Default)]
-pub(super) struct Admission {
+pub(super) struct OpenLanes {
     pub lanes: Vec<Lane>,
     /// If present, the claim takes one job.
     pub probe: Option<Probe>,
@@ -21,7 +21,7 @@ pub(super) struct Admission {
 
 impl<S: Send + 'static> MailSource<S> {
     /// `transport` is not waiting or probing.
-    pub(super) fn admit(&self, due: Vec<Lane>, transport: Circuit, now: Timestamp) -> Admission {
+    pub(super) fn admit(&self, due: Vec<Lane>, transport: Circuit, now: Timestamp) -> OpenLanes {
         let mut open = Vec::new();
         let mut to_probe = Vec::new();
         let mut waits = Vec::new();
@@ -35,17 +35,17 @@ impl<S: Send + 'static> MailSource<S> {
         }
         let again_at = waits.into_iter().min();
         if transport == Circuit::Closed && to_probe.is_empty() {
-            return Admission { lanes: open, probe: None, again_at };
+            return OpenLanes { lanes: open, probe: None, again_at };
         }
         match self.probe.clone().try_acquire_owned() {
             Ok(probe) if to_probe.is_empty() => {
-                Admission { lanes: open, probe: Some(probe), again_at }
+                OpenLanes { lanes: open, probe: Some(probe), again_at }
             }
-            Ok(probe) => Admission { lanes: to_probe, probe: Some(probe), again_at },
+            Ok(probe) => OpenLanes { lanes: to_probe, probe: Some(probe), again_at },
             Err(_) if transport == Circuit::Closed => {
-                Admission { lanes: open, probe: None, again_at }
+                OpenLanes { lanes: open, probe: None, again_at }
             }
-            Err(_) => Admission::default(),
+            Err(_) => OpenLanes::default(),
         }
     }
 }

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use tokio::sync::Semaphore;
 
 use super::MailWorker;
-use super::admission::{Admission, Probe};
+use super::admission::{OpenLanes, Probe};
 use super::needs::Needs;
 use super::rate::{Booking, SharedLimit};
 use super::refunds::Refunds;
@@ -22,8 +22,7 @@ use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::task::lock;
 use crate::worker::{
-    Batcher, Budget, Circuit, Claimed, Control, Lease, Leased, Meter, Probation, Settings, Slot,
-    Source,
+    Admission, Batcher, Circuit, Claimed, Control, Lease, Leased, Meter, Settings, Slot, Source,
 };
 use crate::{CancellationToken, Result};
 
@@ -166,7 +165,8 @@ impl<S: Send + 'static> Source for MailSource<S> {
         &self.settings
     }
 
-    async fn claim(self: Arc<Self>, budget: Budget, _: Probation) -> Result<Claimed<Self>> {
+    async fn claim(&self, admission: Admission, _: &Arc<Control>) -> Result<Claimed<Self>> {
+        let budget = admission.budget;
         let outbox = &self.worker.outbox.0;
         let now = self.settings.clock.synced().await?;
         let nothing_until = |time: Option<Timestamp>| Claimed {
@@ -185,7 +185,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         }
         let gates = outbox.store.gates(&outbox.queue, now.into()).await?;
         let (due, next_change) = due_lanes(lanes, &gates, now.into());
-        let Admission { lanes, mut probe, again_at } = self.admit(due, transport, now);
+        let OpenLanes { lanes, mut probe, again_at } = self.admit(due, transport, now);
         if lanes.is_empty() {
             return Ok(nothing_until(
                 next_change.map(Timestamp::from).into_iter().chain(again_at).min(),

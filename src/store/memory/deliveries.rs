@@ -8,8 +8,8 @@ use super::{MemorySession, Tables};
 use crate::CancellationToken;
 use crate::clock::Timestamp;
 use crate::store::{
-    Among, Change, Deliveries, DeliveryState, Effect, Guard, Listing, Route, Row, Scan, Soonest,
-    Tally, Target, UpTo, Wake,
+    Among, Change, Deliveries, DeliveryState, Effect, Ending, Guard, Listing, Route, Row, Scan,
+    Soonest, Tally, Target, UpTo, Wake,
 };
 use crate::{Failure, Result};
 
@@ -203,7 +203,6 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         finished_at: state.is_finished().then_some(now),
         ..row
     };
-    let dead = |hold: bool| if hold { DeliveryState::Held } else { DeliveryState::Dead };
     let unleased = |row: Row| Row { lease: None, ..row };
     let passed = |row: Row| Row { suspect: false, crashes: 0, ..row };
     let (attempts, crashes) = (row.attempts + 1, row.crashes + 1);
@@ -217,15 +216,21 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
             row
         }
         Effect::Release => enter(unleased(row), DeliveryState::Pending),
-        Effect::Complete => enter(passed(Row { attempts, ..row }), DeliveryState::Completed),
+        Effect::Finish(finish) => {
+            let ended = match finish.ending().clone() {
+                Ending::Complete => passed(Row { attempts, ..row }),
+                Ending::Fail { failure, .. } => passed(record(Row { attempts, ..row }, failure)),
+                Ending::Crash { failure, .. } => unleased(record(Row { crashes, ..row }, failure)),
+                Ending::Bury(failure) => unleased(record(row, failure)),
+                Ending::Cancel => unleased(row),
+            };
+            enter(ended, finish.ending().state())
+        }
         Effect::Reschedule { due_at, failure: None } => {
             enter(passed(Row { due_at, ..row }), DeliveryState::Pending)
         }
         Effect::Reschedule { due_at, failure: Some(failure) } => {
             enter(passed(record(Row { due_at, attempts, ..row }, failure)), DeliveryState::Pending)
-        }
-        Effect::Fail { hold, failure } => {
-            enter(passed(record(Row { attempts, ..row }, failure)), dead(hold))
         }
         Effect::Recover { crash: None } => {
             enter(unleased(Row { suspect: true, ..row }), DeliveryState::Pending)
@@ -234,14 +239,9 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
             unleased(record(Row { suspect: true, crashes, ..row }, failure)),
             DeliveryState::Pending,
         ),
-        Effect::Crash { hold, failure } => {
-            enter(unleased(record(Row { crashes, ..row }, failure)), dead(hold))
-        }
         Effect::Suspect { again } => {
             Row { suspect: true, crashes: row.crashes.max(again.into()), ..row }
         }
-        Effect::Bury(failure) => enter(unleased(record(row, failure)), DeliveryState::Dead),
-        Effect::Cancel => enter(unleased(row), DeliveryState::Cancelled),
         Effect::Requeue { keeps_delay, .. } => {
             let due_at = if keeps_delay { row.due_at } else { now };
             enter(unleased(Row { attempts: 0, crashes: 0, due_at, ..row }), DeliveryState::Pending)

@@ -9,7 +9,7 @@ use super::documents;
 use crate::Failure;
 use crate::clock::Timestamp;
 use crate::mongo::{Statement, binary, push_failure};
-use crate::store::{Change, DeliveryState, Effect, Guard};
+use crate::store::{Change, DeliveryState, Effect, Ending, Guard};
 
 /// One statement for all the targets, or one for each.
 pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> Vec<Statement> {
@@ -46,7 +46,6 @@ fn guard(guard: Guard, now: Timestamp) -> Document {
 
 fn effect(effect: &Effect, now: Timestamp) -> Update {
     let update = Update(Document::new());
-    let dead = |hold: bool| if hold { DeliveryState::Held } else { DeliveryState::Dead };
     match effect {
         Effect::Lease(lease) => {
             update.enter(DeliveryState::Running, now).set("lease", documents::lease(lease))
@@ -57,29 +56,19 @@ fn effect(effect: &Effect, now: Timestamp) -> Update {
             update.with("$max", "lease.until", *until).set("lease.session", binary(*session))
         }
         Effect::Release => update.enter(DeliveryState::Pending, now).unset("lease"),
-        Effect::Complete => update.enter(DeliveryState::Completed, now).passed().add("attempts"),
+        Effect::Finish(finish) => update.end(finish.ending(), now),
         Effect::Reschedule { due_at, failure } => {
             let update = update.enter(DeliveryState::Pending, now).passed().set("dueAt", *due_at);
             update.charge("attempts", failure.as_ref())
-        }
-        Effect::Fail { hold, failure } => {
-            update.enter(dead(*hold), now).passed().charge("attempts", Some(failure))
         }
         Effect::Recover { crash } => {
             let update =
                 update.enter(DeliveryState::Pending, now).unset("lease").set("suspect", true);
             update.charge("crashes", crash.as_ref())
         }
-        Effect::Crash { hold, failure } => {
-            update.enter(dead(*hold), now).unset("lease").charge("crashes", Some(failure))
-        }
         Effect::Suspect { again } => {
             update.set("suspect", true).with("$max", "crashes", i32::from(*again))
         }
-        Effect::Bury(failure) => {
-            update.enter(DeliveryState::Dead, now).unset("lease").record(failure)
-        }
-        Effect::Cancel => update.enter(DeliveryState::Cancelled, now).unset("lease"),
         Effect::Requeue { keyed, keeps_delay: false } => {
             update.reopen(*keyed, now).due(now).unset("lease")
         }
@@ -128,6 +117,17 @@ impl Update {
             DeliveryState::Completed | DeliveryState::Cancelled | DeliveryState::Dead => {
                 update.unset("lane").unset("open").set("finishedAt", now)
             }
+        }
+    }
+
+    fn end(self, ending: &Ending, now: Timestamp) -> Self {
+        let update = self.enter(ending.state(), now);
+        match ending {
+            Ending::Complete => update.passed().add("attempts"),
+            Ending::Fail { failure, .. } => update.passed().add("attempts").record(failure),
+            Ending::Crash { failure, .. } => update.unset("lease").add("crashes").record(failure),
+            Ending::Bury(failure) => update.unset("lease").record(failure),
+            Ending::Cancel => update.unset("lease"),
         }
     }
 

@@ -8,7 +8,7 @@ use super::{Damage, Mode, Operator};
 use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
 use crate::store::{
-    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, PAYLOADS_AT_ONCE, Row,
+    Change, DeliveryState, Ending, EventPlace, EventQuery, FreedKeys, Guard, PAYLOADS_AT_ONCE, Row,
     StoredEvent, Subscription,
 };
 use crate::{Failure, RelayBus, Result, limits};
@@ -94,16 +94,20 @@ impl<S: Send + 'static> RelayBus<S> {
             let now = self.backend().clock.now();
             let mut rows = Vec::new();
             let mut endings = Vec::new();
+            let mut freed = FreedKeys::default();
             for (event, subscriber) in &missing {
                 let row = event.new_row(subscriber, now);
                 let subscription = subscriptions.iter().find(|it| it.id == **subscriber);
-                if let Some(effect) = ending(event, &row, subscription, now) {
+                if let Some(ending) = ending(event, &row, subscription, now) {
+                    let effect = freed.finish(&row.target, ending);
                     endings.push((row.target.clone(), Guard::In(DeliveryState::Pending), effect));
                 }
                 rows.push(row);
             }
             self.store().insert(conn, &[], &rows).await?;
             self.store().apply(conn, &Change::group(endings), now).await?;
+            // Nobody has seen these rows unfinished, so nothing has been parked behind them.
+            freed.all_clear();
         }
         Ok(missing.len() as u64)
     }
@@ -115,12 +119,12 @@ fn ending(
     row: &Row,
     subscription: Option<&Subscription>,
     now: Timestamp,
-) -> Option<Effect> {
+) -> Option<Ending> {
     if event.cancelled || subscription.is_some_and(|it| it.has_removed(&event.event_type)) {
-        return Some(Effect::Cancel);
+        return Some(Ending::Cancel);
     }
     let problem =
         "its delivery was lost, and may or may not have been handled; requeue or cancel it";
     let hold = row.route().is_keyed() && subscription.is_none_or(|it| it.hold_key_when_dead);
-    (row.due_at <= now).then(|| Effect::Fail { hold, failure: Failure::new("lost", problem, now) })
+    (row.due_at <= now).then(|| Ending::Fail { hold, failure: Failure::new("lost", problem, now) })
 }

@@ -8,6 +8,7 @@ use std::collections::{BTreeSet, HashMap};
 use futures::FutureExt;
 
 use super::{Mode, Operator};
+use crate::bus::lanes::Lanes;
 use crate::session::Session;
 use crate::store::{EventQuery, Route, StoredEvent};
 use crate::{RelayBus, Result, limits};
@@ -80,7 +81,9 @@ impl<S: Send + 'static> RelayBus<S> {
         // The key may have another first delivery now.
         let (bus, key) = &page;
         for subscriber in BTreeSet::from_iter(renumbered.iter().flat_map(|it| &it.subscribers)) {
-            bus.unpark_heads(&mut session.conn()?, subscriber, &[&Route::of_key(key)]).await?;
+            Lanes::of(bus, subscriber)
+                .unpark_heads(&mut session.conn()?, &[&Route::of_key(key)])
+                .await?;
         }
         Ok(renumbered.len() < PAGE_EVENTS)
     }

@@ -5,9 +5,10 @@ use std::collections::HashSet;
 use futures::FutureExt;
 
 use super::Changed;
+use crate::bus::lanes::Lanes;
 use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
-use crate::store::{Change, Effect, Guard, PAYLOADS_AT_ONCE, Row, UpTo};
+use crate::store::{Change, Effect, Ending, FreedKeys, Guard, PAYLOADS_AT_ONCE, Row, UpTo};
 use crate::{Error, Failure, RelayBus, Result};
 
 /// On shards each key can cost a query, and a transaction that outlasts its deadline repairs nothing.
@@ -68,11 +69,10 @@ impl<S: Send + 'static> RelayBus<S> {
             return Ok(Changed::default());
         }
         let (mut session, page) = (self.session().await?, (self, subscriber, &rows));
-        let changed = session
+        let (changed, freed) = session
             .transact(&page, |(bus, id, rows), session| bus.act(session, id, rows, action).boxed())
             .await?;
-        let routes: Vec<_> = rows.iter().map(Row::route).collect();
-        self.unpark_heads(&mut session.conn()?, subscriber, &routes).await?;
+        Lanes::of(self, subscriber).unpark(&mut session.conn()?, freed).await?;
         self.0.wakes.wake(Some(subscriber));
         Ok(changed)
     }
@@ -132,18 +132,26 @@ impl<S: Send + 'static> RelayBus<S> {
         subscriber: &str,
         rows: &[Row],
         action: Action,
-    ) -> Result<Changed> {
-        let (now, conn) = (self.backend().clock.synced().await?, &mut session.conn()?);
-        let ending = match action {
-            Action::Requeue => return self.requeue_rows(conn, subscriber, rows, now).await,
+    ) -> Result<(Changed, FreedKeys)> {
+        let now = self.backend().clock.synced().await?;
+        let conn = &mut session.conn()?;
+        let mut freed = Lanes::of(self, subscriber).freed_keys();
+        let changed = match action {
+            Action::Requeue => self.requeue_rows(conn, subscriber, rows, now).await?,
             Action::RunNow => {
-                let changed = self.store().apply(conn, &each(rows, &Effect::RunNow), now).await?;
-                return Ok(Changed { changed: changed as u64, busy: 0 });
+                let changed =
+                    self.store().apply(conn, &each(rows, |_| Effect::RunNow), now).await?;
+                Changed { changed: changed as u64, busy: 0 }
             }
-            Action::Bury => Effect::Bury(Failure::new("buried", "an operator buried it", now)),
-            Action::Cancel | Action::CancelRemoved => Effect::Cancel,
+            Action::Bury => {
+                let ending = Ending::Bury(Failure::new("buried", "an operator buried it", now));
+                self.finish_rows(conn, subscriber, rows, ending, &mut freed).await?
+            }
+            Action::Cancel | Action::CancelRemoved => {
+                self.finish_rows(conn, subscriber, rows, Ending::Cancel, &mut freed).await?
+            }
         };
-        self.finish_rows(conn, subscriber, rows, &ending, now).await
+        Ok((changed, freed))
     }
 
     /// It touches the heads that it will replace, since other repairs count on those.
@@ -157,13 +165,12 @@ impl<S: Send + 'static> RelayBus<S> {
         let keys = Vec::from_iter(UpTo::first_of(rows).iter().map(|key| UpTo::end(key.route)));
         let mut heads = self.store().heads(conn, subscriber, &keys).await?;
         heads.retain(|head| !head.is_live(now));
-        self.store().apply(conn, &each(&heads, &Effect::Touch), now).await?;
+        self.store().apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
 
-        let changes = Change::group(rows.iter().map(|row| {
+        let changes = each(rows, |row| {
             let keeps_delay = row.delayed && row.attempts == 0 && row.due_at > now;
-            let effect = Effect::Requeue { keyed: row.route().is_keyed(), keeps_delay };
-            (row.target.clone(), Guard::In(row.state), effect)
-        }));
+            Effect::Requeue { keyed: row.route().is_keyed(), keeps_delay }
+        });
         Ok(Changed { changed: self.store().apply(conn, &changes, now).await? as u64, busy: 0 })
     }
 
@@ -174,10 +181,11 @@ impl<S: Send + 'static> RelayBus<S> {
         conn: &mut Conn<'_, S>,
         subscriber: &str,
         listed: &[Row],
-        effect: &Effect,
-        now: Timestamp,
+        ending: Ending,
+        freed: &mut FreedKeys,
     ) -> Result<Changed> {
         let store = self.store();
+        let now = self.backend().clock.now();
         let targets: Vec<_> = listed.iter().map(|row| row.target.clone()).collect();
         let mut rows = store.rows(conn, &targets).await?;
         let busy = self.drop_busy(conn, subscriber, &mut rows, now).await?;
@@ -187,12 +195,13 @@ impl<S: Send + 'static> RelayBus<S> {
 
         let unfinished = rows.iter().filter(|row| !row.state.is_finished());
         let heads = store.heads(conn, subscriber, &UpTo::first_of(unfinished)).await?;
-        store.apply(conn, &each(&heads, &Effect::Touch), now).await?;
-        let changed = store.apply(conn, &each(&rows, effect), now).await? as u64;
+        store.apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
+        let endings = each(&rows, |row| freed.finish(&row.target, ending.clone()));
+        let changed = store.apply(conn, &endings, now).await? as u64;
         // Here too, since nobody would hurry to a key that an operator left behind in dying.
         if heads.len() <= KEYS_UNPARKED_AT_COMMIT {
             let routes = Vec::from_iter(heads.iter().map(Row::route));
-            self.unpark_heads(conn, subscriber, &routes).await?;
+            Lanes::of(self, subscriber).unpark_heads(conn, &routes).await?;
         }
         Ok(Changed { changed, busy })
     }
@@ -215,6 +224,6 @@ impl<S: Send + 'static> RelayBus<S> {
 }
 
 /// The effect on each row that is still in the state that it was read in.
-fn each(rows: &[Row], effect: &Effect) -> Vec<Change> {
-    Change::group(rows.iter().map(|row| (row.target.clone(), Guard::In(row.state), effect.clone())))
+fn each(rows: &[Row], mut effect: impl FnMut(&Row) -> Effect) -> Vec<Change> {
+    Change::group(rows.iter().map(|row| (row.target.clone(), Guard::In(row.state), effect(row))))
 }

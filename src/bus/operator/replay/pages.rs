@@ -36,7 +36,7 @@ impl<S: Send + 'static> Pager<S> {
     pub async fn new(bus: &RelayBus<S>, subscription: Subscription, plan: Plan) -> Result<Self> {
         let (bus, until) = (bus.clone(), bus.backend().clock.synced().await? + CLOCK_MARGIN);
         detached(DATABASE_WAIT, async move {
-            let mut session = bus.session().await?;
+            let mut session = bus.lease_session().await?;
             let mark = bus.store().replay_mark(&mut session.conn()?, &subscription.id).await?;
             let last = mark.filter(|mark| !mark.done).and_then(|mark| mark.session);
             bus.backend().own.kill(last.as_slice()).await?;
@@ -65,7 +65,9 @@ impl<S: Send + 'static> Pager<S> {
     }
 
     async fn step(&self, session: &mut Session<S>) -> Result<ReplayMark> {
-        let (bus, id, own) = (self.bus.clone(), self.subscription.id.clone(), session.id());
+        let bus = self.bus.clone();
+        let id = self.subscription.id.clone();
+        let own = bus.name_session(session);
         let conn = &mut session.conn()?;
         let stored = bus.store().replay_mark(conn, &id).await?;
         // Asked after the mark was read, or this could write over that of a later replay.
@@ -150,11 +152,5 @@ impl<S: Send + 'static> Pager<S> {
                 store.apply(conn, &rerun(Guard::In(DeliveryState::Completed)), now).await? as u64;
         }
         Ok(mark)
-    }
-}
-
-impl<S: Send + 'static> Drop for Pager<S> {
-    fn drop(&mut self) {
-        lock(&self.session).take().into_iter().for_each(Session::retire);
     }
 }

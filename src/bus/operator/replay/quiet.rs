@@ -67,7 +67,7 @@ impl<S: Send + 'static> Operator<S> {
             let sessions = Vec::from_iter(expired.iter().copied().filter_map(session_of));
             bus.backend().own.kill(&sessions).await?;
             for heads in portions(expired) {
-                let recover = |_: &_| Effect::Recover { crash: None };
+                let recover = |_: &_, _: &mut _| Effect::Recover { crash: None };
                 match bus.take_back(conn, &heads, now, recover, &mut TakenBack::default()).await {
                     Err(error) if error.waited_too_long() => break,
                     taken => taken?,

@@ -21,11 +21,12 @@ impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
         let entry_of = |item: &Item| handlers.get(item.row.event_type.as_str());
         let first = runs.iter().position(|run| !run.is_empty())?;
         let entry = entry_of(&runs[first][0]);
-        let (handler, is_for_many) =
-            (entry.map(|it| &*it.call), entry.is_some_and(|it| it.takes_batches));
+        let handler = entry.map(|it| &*it.call);
+        let is_for_many = entry.is_some_and(|it| it.takes_batches);
         let mut parts = vec![(first, &runs[first][..1])];
         if let Some(entry) = entry.filter(|_| is_for_many) {
-            let (mut room, replayed) = (limit.max(1), runs[first][0].row.replayed);
+            let mut room = limit.max(1);
+            let replayed = runs[first][0].row.replayed;
             // A call is muted as a whole.
             let belongs = |item: &&Item| {
                 item.row.replayed == replayed && entry_of(item).is_some_and(|it| it.is(entry))
@@ -54,6 +55,8 @@ impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
 
     /// Moves each run past its part.
     pub fn take_from(&self, runs: &mut [&'i [Item]]) {
-        self.parts.iter().for_each(|(run, items)| runs[*run] = &runs[*run][items.len()..]);
+        for (run, items) in &self.parts {
+            runs[*run] = &runs[*run][items.len()..];
+        }
     }
 }

@@ -1,0 +1,142 @@
+//! A subscriber as one worker runs it: what all the parts share and none changes, and what both kinds
+//! of subscriber do before and after a handler's call.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::Span;
+
+use super::Item;
+use super::batch::Batch;
+use super::settle::Outcome;
+use crate::bus::lanes::Lanes;
+use crate::bus::subscriber::{Handlers, Policy};
+use crate::clock::Timestamp;
+use crate::handler::{Attempt, Verdict};
+use crate::store::Row;
+use crate::telemetry::spans::{self, Process};
+use crate::worker::{Meter, Settings, Timing};
+use crate::{AnySubscriber, CancellationToken, Context, HandlerError, HandlerResult, RelayBus};
+
+pub(super) struct Consumer<S> {
+    pub bus: RelayBus<S>,
+    pub lanes: Lanes<S>,
+    pub policy: Policy,
+    /// The event types that this process has handlers for.
+    pub types: Vec<String>,
+    pub timeout: Duration,
+    pub settings: Settings,
+}
+
+impl<S: Send + 'static> Consumer<S> {
+    pub fn of(
+        bus: &RelayBus<S>,
+        subscriber: AnySubscriber<S>,
+        timing: Timing,
+    ) -> (Arc<Self>, Handlers<S>) {
+        let timeout = subscriber.timeout(timing);
+        let slice = subscriber.slice_items();
+        let AnySubscriber { policy, types, handlers, .. } = subscriber;
+        let settings = Settings {
+            name: policy.id.to_string(),
+            meter: Meter::new("subscriber", &policy.id),
+            concurrency: policy.concurrency,
+            slice,
+            prefetch: true,
+            timing,
+            clock: bus.backend().clock.clone(),
+            wake: bus.0.wakes.of(&policy.id).wake,
+        };
+        let lanes = Lanes::of(bus, &policy.id);
+        (Arc::new(Self { bus: bus.clone(), lanes, policy, types, timeout, settings }), handlers)
+    }
+
+    pub fn id(&self) -> &str {
+        &self.policy.id
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.settings.clock.now()
+    }
+
+    /// The handler for a batch, and what to call it with.
+    pub fn prepare<'h, H: ?Sized>(
+        &self,
+        batch: &Batch<'_, 'h, H>,
+        cancellation: &CancellationToken,
+    ) -> HandlerResult<(&'h H, Vec<Context>, Span)> {
+        let context = |Item { row, event, generation }: &Item| {
+            let attempt = row.attempts.saturating_add(1);
+            Some(Context {
+                event: event.clone()?,
+                subscriber: self.policy.id.clone(),
+                attempt,
+                is_last_attempt: self.policy.retry.is_last(attempt),
+                generation: *generation,
+                is_replayed: row.replayed.is_some(),
+                cancellation: cancellation.clone(),
+            })
+        };
+        let contexts: Option<Vec<_>> = batch.items().map(context).collect();
+        let (Some(handler), Some(contexts)) = (batch.handler, contexts) else {
+            return Err(HandlerError::fatal("its event has been deleted").code("missing_event"));
+        };
+        let now = self.now();
+        for item in batch.items() {
+            self.settings.meter.instruments.record_lag(now.since(item.row.due_at));
+        }
+        let span = self.span_of(&contexts);
+        Ok((handler, contexts, span))
+    }
+
+    fn span_of(&self, contexts: &[Context]) -> Span {
+        let first = &contexts[0];
+        let count = contexts.len();
+        let process = Process {
+            destination: first.event_type(),
+            subscriber: Some(self.id()),
+            id: (count == 1).then(|| first.event_id()),
+            count,
+            attempt: first.attempt,
+        };
+        let span = process.span();
+        for cx in contexts {
+            spans::link(&span, cx.trace());
+        }
+        span
+    }
+
+    /// What becomes of a delivery whose handler did not finish.
+    pub fn outcome_of(&self, row: &Row, error: &HandlerError) -> Outcome {
+        let attempt = Attempt {
+            part: self.id(),
+            event_type: Some(&row.event_type),
+            number: row.attempts.saturating_add(1),
+            now: self.now(),
+        };
+        match error.verdict(&self.policy.retry, attempt) {
+            Verdict::Defer(due_at) => Outcome::Reschedule { due_at, failure: None },
+            Verdict::Retry(due_at, failure) => {
+                Outcome::Reschedule { due_at, failure: Some(failure) }
+            }
+            Verdict::GiveUp(failure) => Outcome::Dead { hold: self.announce_dead(row), failure },
+        }
+    }
+
+    /// Logs a new dead letter, and says whether it holds its key.
+    pub fn announce_dead(&self, row: &Row) -> bool {
+        let holds_key = self.policy.hold_key_when_dead && row.route().is_keyed();
+        let Row { subscriber: part, event_id, event_type, .. } = row;
+        if holds_key {
+            tracing::error!(
+                part,
+                event_id,
+                event_type,
+                "a dead letter holds its key, whose later events wait; requeue or bury it"
+            );
+        } else {
+            tracing::warn!(part, event_id, event_type, "a dead letter waits for an operator");
+        }
+        holds_key
+    }
+}

@@ -1,0 +1,132 @@
+//! The writes that take, extend and give back leases.
+
+use std::collections::HashSet;
+
+use uuid::Uuid;
+
+use crate::clock::Timestamp;
+use crate::session::{Attempts, Conn, Session};
+use crate::store::{Change, Effect, Guard, LeaseMark, Row, Target};
+use crate::task::DATABASE_WAIT;
+use crate::worker::Suspicion;
+use crate::{Error, RelayBus, Result};
+
+/// From this many rows on, the two further round trips of a transaction pay off.
+const WORTH_A_TRANSACTION: usize = 128;
+
+/// A run's lease, and the row that it lies on.
+#[derive(Clone, Debug)]
+pub(crate) struct RunLease {
+    pub target: Target,
+    pub mark: LeaseMark,
+}
+
+impl RunLease {
+    /// The lease of one head, in a claim with this mark.
+    pub fn of(head: &Row, mark: LeaseMark) -> Self {
+        let is_single = head.suspicion() == Suspicion::Strong || !head.route().is_keyed();
+        let span = if is_single { 1 } else { mark.span };
+        Self { target: head.target.clone(), mark: LeaseMark { span, ..mark } }
+    }
+}
+
+/// Leases those of `heads` that are still as they were surveyed at `mark.since`, and returns them.
+pub(super) async fn take<'r, S: Send + 'static>(
+    bus: &RelayBus<S>,
+    session: &mut Session<S>,
+    heads: &[&'r Row],
+    mark: LeaseMark,
+) -> Result<Vec<&'r Row>> {
+    let matched = if heads.len() < WORTH_A_TRANSACTION {
+        bus.store().apply(&mut session.conn()?, &leasing(heads, mark), mark.since).await?
+    } else {
+        take_many(bus, session, heads, mark).await?
+    };
+    if matched == 0 || matched == heads.len() {
+        return Ok(heads[..matched].to_vec());
+    }
+    let targets: Vec<_> = heads.iter().map(|row| row.target.clone()).collect();
+    let stored = bus.store().rows(&mut session.conn()?, &targets).await?;
+    let ours = stored.iter().filter(|row| row.is_held_by(mark.token));
+    let ours: HashSet<_> = ours.map(|row| &row.target.id).collect();
+    Ok(heads.iter().copied().filter(|row| ours.contains(&row.target.id)).collect())
+}
+
+/// The server changes many rows in a transaction at a third of the cost of one by one. But a process
+/// that dies in it leaves them locked, so recovery must be able to find its session. The first row is
+/// therefore leased beforehand, naming that session, and the commit gives it the usual mark. That first
+/// write also decides between workers that scanned the same rows.
+/// `faults::claims::a_claim_whose_transaction_stays_open_holds_its_rows_for_one_lease` stages the death.
+async fn take_many<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    session: &mut Session<S>,
+    heads: &[&Row],
+    mark: LeaseMark,
+) -> Result<usize> {
+    let store = bus.store();
+    let (first, others) = heads.split_at(1);
+    let naming = leasing(first, LeaseMark { session: bus.name_session(session), ..mark });
+    if store.apply(&mut session.conn()?, &naming, mark.since).await? == 0 {
+        return Ok(0);
+    }
+    let mut changes = leasing(others, mark);
+    changes.push(Change {
+        targets: vec![first[0].target.clone()],
+        guard: Guard::Holder(mark.token),
+        effect: Effect::Extend { until: mark.until, session: mark.session },
+    });
+    session.begin().await?;
+    let result = store.apply(&mut session.conn()?, &changes, mark.since).await.map_err(Into::into);
+    match Attempts::within(DATABASE_WAIT / 3).at_most(1).conclude(session, result).await {
+        // Somebody else is writing one of the rows. A plain write waits for them.
+        None | Some(Err(Error::Deadline { .. })) => {
+            store.apply(&mut session.conn()?, &changes, mark.since).await
+        }
+        Some(outcome) => outcome,
+    }
+}
+
+fn leasing(heads: &[&Row], mark: LeaseMark) -> Vec<Change> {
+    Change::group(heads.iter().map(|head| {
+        let RunLease { target, mark } = RunLease::of(head, mark);
+        (target, Guard::Due { suspect: head.suspect }, Effect::Lease(mark))
+    }))
+}
+
+/// Moves the end of live leases, and perhaps makes them name another session. Says of each whether it
+/// is still held.
+pub(super) async fn extend<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    leases: &[RunLease],
+    until: Timestamp,
+    session: Option<Uuid>,
+) -> Result<Vec<bool>> {
+    let changes = Change::group(leases.iter().map(|RunLease { target, mark }| {
+        (target.clone(), Guard::LiveHolder(mark.token), Effect::Extend { until, session })
+    }));
+    if bus.apply(conn, &changes).await? == leases.len() {
+        return Ok(vec![true; leases.len()]);
+    }
+    let targets: Vec<_> = leases.iter().map(|lease| lease.target.clone()).collect();
+    let rows = bus.store().rows(conn, &targets).await?;
+    let extended = rows.iter().filter_map(|row| {
+        Some((&row.target.id, row.running().filter(|lease| lease.until >= until)?.token))
+    });
+    let extended: HashSet<_> = extended.collect();
+    Ok(leases.iter().map(|it| extended.contains(&(&it.target.id, it.mark.token))).collect())
+}
+
+/// Ends leases at no cost to their deliveries. One that is no longer ours is left alone.
+pub(super) async fn give_back<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    leases: &[RunLease],
+) -> Result<()> {
+    if leases.is_empty() {
+        return Ok(());
+    }
+    let changes = Change::group(leases.iter().map(|RunLease { target, mark }| {
+        (target.clone(), Guard::Holder(mark.token), Effect::Release)
+    }));
+    bus.apply(&mut bus.session().await?.conn()?, &changes).await.map(drop)
+}

@@ -1,0 +1,131 @@
+//! One subscriber's deliveries, as a source for the lease loop. `docs/architecture.md` has the whole.
+//!
+//! Only the *head* of a key, its unfinished delivery with the lowest sequence, is ever leased. That
+//! lease covers the due *followers* read under it, and together they are a *run*. An unkeyed delivery
+//! is a run of one.
+//!
+//! | Part | Does | Keeps |
+//! |---|---|---|
+//! | [`Claimer`] | Leases runs | How deep to claim, and what to skip |
+//! | [`plain`], [`group`] | Call the handlers | Nothing |
+//! | [`Settler`] | Stores their outcomes | The session that leases name |
+//! | [`park::Parker`] | Moves blocked followers out of the claim's way | How long they have clogged it |
+//! | [`Recovery`] | Takes back expired leases, and sweeps the parked lane | The sweep's place |
+
+mod batch;
+mod claim;
+mod consumer;
+mod group;
+mod leases;
+mod park;
+mod plain;
+mod recover;
+mod settle;
+mod size;
+mod skip;
+mod survey;
+mod sweep;
+mod verify;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use self::claim::Claimer;
+use self::consumer::Consumer;
+use self::leases::RunLease;
+use self::recover::Recovery;
+use self::settle::Settler;
+use super::subscriber::Handlers;
+use super::{AnySubscriber, RelayBus};
+use crate::Result;
+use crate::clock::Timestamp;
+use crate::session::Session;
+use crate::store::{Row, StoredEvent};
+use crate::worker::{
+    Admission, Claimed, Control, Headroom, Leased, Permit, Settings, Slot, Source, Timing,
+};
+
+pub(crate) struct DeliverySource<S: Send + 'static> {
+    consumer: Arc<Consumer<S>>,
+    handlers: Handlers<S>,
+    claimer: Claimer<S>,
+    settler: Settler<S>,
+    recovery: Recovery<S>,
+}
+
+pub(crate) struct Run {
+    items: Vec<Item>,
+    /// Kept until its suspects have been settled.
+    _permit: Option<Permit>,
+}
+
+/// A delivery and its event, unless somebody deleted that.
+struct Item {
+    row: Row,
+    event: Option<Arc<StoredEvent>>,
+    /// The subscriber's, when it was claimed.
+    generation: u32,
+}
+
+impl<S: Send + 'static> DeliverySource<S> {
+    pub(super) async fn new(
+        bus: &RelayBus<S>,
+        subscriber: AnySubscriber<S>,
+        timing: Timing,
+        worker: Uuid,
+    ) -> Result<Self> {
+        let (consumer, handlers) = Consumer::of(bus, subscriber, timing);
+        Ok(Self {
+            handlers,
+            claimer: Claimer::new(&consumer, worker),
+            settler: Settler::new(&consumer).await?,
+            recovery: Recovery::new(&consumer),
+            consumer,
+        })
+    }
+}
+
+#[async_trait]
+impl<S: Send + 'static> Source for DeliverySource<S> {
+    type Hold = RunLease;
+    type Run = Run;
+
+    fn settings(&self) -> &Settings {
+        &self.consumer.settings
+    }
+
+    fn headroom(&self) -> Option<&Arc<Headroom>> {
+        self.consumer.bus.0.headroom.as_ref()
+    }
+
+    async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Self>> {
+        self.claimer.claim(admission, self.settler.session_id(), control).await
+    }
+
+    async fn renew(&self, leases: &[RunLease], until: Timestamp) -> Result<Vec<Option<bool>>> {
+        let bus = &self.consumer.bus;
+        let mut session = Session::open(&bus.backend().renewals).await?;
+        let held = leases::extend(bus, &mut session.conn()?, leases, until, None).await?;
+        Ok(held.into_iter().map(Some).collect())
+    }
+
+    async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {
+        let Self { consumer, settler, .. } = &*self;
+        match &self.handlers {
+            Handlers::Plain(handlers) => plain::run(consumer, handlers, settler, slice, slot).await,
+            Handlers::Transactional(handlers) => {
+                group::run(consumer, handlers, settler, slice, slot).await
+            }
+        }
+    }
+
+    async fn give_back(&self, leases: &[RunLease]) -> Result<()> {
+        leases::give_back(&self.consumer.bus, leases).await
+    }
+
+    async fn recover(&self, control: &Control) -> Result<bool> {
+        self.recovery.run(control).await
+    }
+}

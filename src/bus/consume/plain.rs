@@ -1,0 +1,94 @@
+//! Runs a plain subscriber's handlers: a slice's events in order, then one settlement for each run.
+//!
+//! A run stops at the first event that does not complete, and the rest of it stays pending. A batch
+//! that fails is halved until one event fails by itself, and only that one is charged.
+
+use futures::future::join_all;
+use tracing::Instrument;
+
+use super::DeliverySource;
+use super::batch::Batch;
+use super::consumer::Consumer;
+use super::leases::RunLease;
+use super::settle::{Outcome, Settler};
+use crate::bus::subscriber::{HandlerTable, PlainFn};
+use crate::handler::Next;
+use crate::store::Target;
+use crate::worker::{Halt, Lease, Leased, Slot};
+use crate::{HandlerResult, mute};
+
+pub(super) async fn run<S: Send + 'static>(
+    consumer: &Consumer<S>,
+    handlers: &HandlerTable<PlainFn>,
+    settler: &Settler<S>,
+    slice: Vec<Leased<DeliverySource<S>>>,
+    mut slot: Slot,
+) {
+    let outcomes = call_in_order(consumer, handlers, &slice, &mut slot).await;
+    let control = slot.control.clone();
+    drop(slot);
+    let settling = slice.iter().zip(outcomes);
+    let settling = settling.map(|(run, outcomes)| settler.settle(&run.lease, outcomes, &control));
+    join_all(Vec::from_iter(settling)).await;
+}
+
+/// Returns what became of each run's events.
+async fn call_in_order<S: Send + 'static>(
+    consumer: &Consumer<S>,
+    handlers: &HandlerTable<PlainFn>,
+    slice: &[Leased<DeliverySource<S>>],
+    slot: &mut Slot,
+) -> Vec<Vec<(Target, Outcome)>> {
+    let mut left = Vec::from_iter(slice.iter().map(|leased| &leased.run.items[..]));
+    let mut outcomes = vec![Vec::new(); slice.len()];
+    // After a batch has failed: the size of its halves, and how many of them have yet to run.
+    let mut half = 0;
+    let mut halves_left = 0_u8;
+    loop {
+        let size = if halves_left > 0 { half } else { consumer.policy.batch_size };
+        let Some(batch) = Batch::next(handlers, &left, size) else { break };
+        tokio::task::coop::consume_budget().await;
+        let leases = Vec::from_iter(batch.parts.iter().map(|(run, _)| &*slice[*run].lease));
+        if !slot.may_start(halves_left > 0) || !leases.iter().all(|lease| lease.is_usable()) {
+            break;
+        }
+        halves_left = halves_left.saturating_sub(1);
+        match call(consumer, &batch, &leases, slot).await {
+            Ok(Ok(())) => {
+                for (run, items) in &batch.parts {
+                    let completed =
+                        items.iter().map(|it| (it.row.target.clone(), Outcome::Complete));
+                    outcomes[*run].extend(completed);
+                }
+                batch.take_from(&mut left);
+            }
+            Ok(Err(error)) | Err(Halt::Failed(error)) => {
+                if batch.len() > 1 && !matches!(error.next, Next::Defer(_)) {
+                    half = batch.len().div_ceil(2);
+                    halves_left = 2;
+                    continue;
+                }
+                for (run, items) in &batch.parts {
+                    let row = &items[0].row;
+                    outcomes[*run].push((row.target.clone(), consumer.outcome_of(row, &error)));
+                    left[*run] = &[];
+                }
+            }
+            Err(Halt::Interrupted) => break,
+        }
+        slot.ran(batch.len());
+    }
+    outcomes
+}
+
+async fn call<S: Send + 'static>(
+    consumer: &Consumer<S>,
+    batch: &Batch<'_, '_, PlainFn>,
+    leases: &[&Lease<RunLease>],
+    slot: &Slot,
+) -> Result<HandlerResult, Halt> {
+    let cancellation = slot.cancellation();
+    let (handler, contexts, span) = consumer.prepare(batch, &cancellation).map_err(Halt::Failed)?;
+    let call = mute::scope(batch.is_muted(), async { handler(contexts).await });
+    slot.guard_handler(leases, consumer.timeout, &cancellation, call).instrument(span).await
+}

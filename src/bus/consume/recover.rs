@@ -1,0 +1,121 @@
+//! Clears up what crashes and removals leave behind, off the claim's path.
+//!
+//! Only the expiry of a suspect's lease counts as a crash.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::consumer::Consumer;
+use super::skip::{SEARCH_TIME, find_locked};
+use super::sweep::Sweep;
+use crate::bus::expiry::{TakenBack, portions, session_of};
+use crate::clock::Timestamp;
+use crate::session::Conn;
+use crate::store::{DeliveryState, Effect, Ending, FreedKeys, Guard, Listing, Row, Scan};
+use crate::task::DATABASE_WAIT;
+use crate::worker::{Control, MAX_CRASHES};
+use crate::{Failure, Result};
+
+const PAGE_ROWS: usize = 512;
+
+pub(super) struct Recovery<S> {
+    consumer: Arc<Consumer<S>>,
+    sweep: Sweep,
+}
+
+impl<S: Send + 'static> Recovery<S> {
+    pub fn new(consumer: &Arc<Consumer<S>>) -> Self {
+        Self { consumer: consumer.clone(), sweep: Sweep::new() }
+    }
+
+    /// Says whether it did anything.
+    pub async fn run(&self, control: &Control) -> Result<bool> {
+        let mut session = self.consumer.bus.session().await?;
+        let conn = &mut session.conn()?;
+        let recovered = self.take_back_expired(conn, control).await?;
+        let swept = self.sweep.go_on(&self.consumer, conn, control.draining).await?;
+        let cancelled = self.cancel_removed(conn).await?;
+        Ok(recovered > 0 || swept || cancelled > 0)
+    }
+
+    async fn take_back_expired(&self, conn: &mut Conn<'_, S>, control: &Control) -> Result<usize> {
+        let Consumer { bus, lanes, settings, .. } = &*self.consumer;
+        let id = self.consumer.id();
+        let mut started = Instant::now();
+        let now = settings.clock.synced().await?;
+        let expired = bus.store().expired(conn, id, now, PAGE_ROWS).await?;
+        if expired.is_empty() {
+            return Ok(0);
+        }
+        // Their worker may have died before it could unpark a head.
+        lanes.request_sweep();
+        // A transaction that its dead process left open blocks every write to its rows.
+        let sessions = Vec::from_iter(expired.iter().filter_map(session_of));
+        if let Err(error) = bus.backend().own.kill(&sessions).await {
+            control.report_error(id, "kill_sessions", &error);
+        }
+        let mut left = VecDeque::from(portions(&expired));
+        let mut total = TakenBack::default();
+        // Once a write has waited for a transaction that could not be ended, the others go round it.
+        let mut search_until = None;
+        while let Some(mut heads) = left.pop_front() {
+            let taken = async {
+                if let Some(deadline) = search_until {
+                    self.drop_locked(&mut heads, deadline).await?;
+                }
+                let effect_on = |row: &Row, freed: &mut _| self.after_expiry(row, now, freed);
+                bus.take_back(conn, &heads, now, effect_on, &mut total).await
+            };
+            if let Err(error) = taken.await {
+                control.report_error(id, "recover", &error);
+                if error.waited_too_long() && search_until.is_none() {
+                    started = Instant::now();
+                    search_until = Some(started + SEARCH_TIME);
+                    left.push_front(heads);
+                }
+            }
+            // The next recovery follows at once.
+            if total.pending > 0 && started.elapsed() > DATABASE_WAIT / 3 {
+                break;
+            }
+        }
+        control.count_recovery(settings, total.pending, total.dead);
+        Ok(total.pending + total.dead)
+    }
+
+    /// Whoever has a follower locked has written its head too.
+    async fn drop_locked(&self, heads: &mut Vec<&Row>, deadline: Instant) -> Result<()> {
+        let guarded = |head: &&Row| Some((head.target.clone(), Guard::Holder(head.lease?.token)));
+        let rows = Vec::from_iter(heads.iter().filter_map(guarded));
+        let locked = find_locked(&self.consumer.bus, &rows, deadline).await?;
+        heads.retain(|head| locked.iter().all(|target| target.id != head.target.id));
+        Ok(())
+    }
+
+    fn after_expiry(&self, row: &Row, now: Timestamp, freed: &mut FreedKeys) -> Effect {
+        let failure = Failure::new("crash", "its worker died or froze while it was running", now);
+        if row.suspect && row.crashes.saturating_add(1) >= MAX_CRASHES {
+            let hold = self.consumer.announce_dead(row);
+            return freed.finish(&row.target, Ending::Crash { hold, failure });
+        }
+        Effect::Recover { crash: row.suspect.then_some(failure) }
+    }
+
+    /// Cancels deliveries of removed types that were running or uncommitted during the removal.
+    async fn cancel_removed(&self, conn: &mut Conn<'_, S>) -> Result<u64> {
+        let bus = &self.consumer.bus;
+        let subscriber = self.consumer.id();
+        let types = &bus.subscription(subscriber).await?.removed_types;
+        if types.is_empty() {
+            return Ok(0);
+        }
+        let due_by = Timestamp(i64::MAX);
+        let scan = Scan { subscriber, types, with_suspects: true, due_by, limit: PAGE_ROWS };
+        let mut rows = bus.store().scan(conn, &scan).await?;
+        let held = Listing::of(subscriber, &[DeliveryState::Held], PAGE_ROWS);
+        rows.extend(bus.store().list(conn, &Listing { types: Some(types.clone()), ..held }).await?);
+        Ok(bus.cancel_removed(subscriber, rows).await?.changed)
+    }
+}

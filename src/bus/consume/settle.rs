@@ -1,0 +1,293 @@
+//! Stores the outcomes of runs, many at a time.
+//!
+//! A few single deliveries take a plain write, guarded by token. Runs take a transaction that
+//! aborts unless the head's token matches and every follower is still pending, since followers
+//! carry no lease. Leases name the session of those transactions, so that a process which dies in
+//! one blocks nobody for longer than its lease.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use super::consumer::Consumer;
+use super::leases::{self, RunLease};
+use crate::clock::Timestamp;
+use crate::session::{Attempts, Conn, Session, Setback};
+use crate::store::{
+    Change, DeliveryState, Effect, Ending, FreedKeys, Guard, LeaseMark, Row, Target,
+};
+use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::worker::{Batcher, Control, Flush, Lease};
+use crate::{Error, Failure, Report, Result};
+
+/// From this many settlements on, one commit costs the server less than one for each row.
+const WORTH_A_TRANSACTION: usize = 32;
+
+/// What becomes of one delivery of a run.
+#[derive(Clone)]
+pub(super) enum Outcome {
+    Complete,
+    /// A failure spends an attempt.
+    Reschedule {
+        due_at: Timestamp,
+        failure: Option<Failure>,
+    },
+    Dead {
+        hold: bool,
+        failure: Failure,
+    },
+    /// It has not run, and the lease ends.
+    Release,
+    /// It has not run, and the lease moves on to it.
+    Lease(LeaseMark),
+}
+
+/// The outcomes of a prefix of a run. The first is that of the row with the lease.
+pub(super) struct Settlement {
+    pub lease: RunLease,
+    pub outcomes: Vec<(Target, Outcome)>,
+}
+
+impl Settlement {
+    /// The guarded changes, and how many rows they must match.
+    pub fn changes<'a>(
+        all: impl IntoIterator<Item = &'a Self>,
+        freed: &mut FreedKeys,
+    ) -> (Vec<Change>, usize) {
+        let mut singles = Vec::new();
+        for Self { lease, outcomes } in all {
+            let mut guard = Guard::Holder(lease.mark.token);
+            for (target, outcome) in outcomes {
+                let effect = match outcome.clone() {
+                    Outcome::Complete => freed.finish(target, Ending::Complete),
+                    Outcome::Dead { hold, failure } => {
+                        freed.finish(target, Ending::Fail { hold, failure })
+                    }
+                    Outcome::Reschedule { due_at, failure } => {
+                        Effect::Reschedule { due_at, failure }
+                    }
+                    Outcome::Release => Effect::Release,
+                    Outcome::Lease(mark) => {
+                        freed.remove(&target.route);
+                        Effect::Lease(mark)
+                    }
+                };
+                singles.push((target.clone(), guard, effect));
+                guard = Guard::In(DeliveryState::Pending);
+            }
+        }
+        let rows = singles.len();
+        (Change::group(singles), rows)
+    }
+
+    fn count(&self, is_stored: bool, report: &mut Report) {
+        for (_, outcome) in &self.outcomes {
+            match outcome {
+                Outcome::Release | Outcome::Lease(_) => {}
+                _ if !is_stored => report.lost += 1,
+                Outcome::Reschedule { failure: None, .. } => report.deferred += 1,
+                Outcome::Reschedule { .. } => report.retried += 1,
+                Outcome::Dead { .. } => report.dead += 1,
+                Outcome::Complete => report.completed += 1,
+            }
+        }
+    }
+}
+
+pub(super) struct Settler<S: Send + 'static>(Batcher<Writer<S>>);
+
+impl<S: Send + 'static> Settler<S> {
+    pub async fn new(consumer: &Arc<Consumer<S>>) -> Result<Self> {
+        let mut session = consumer.bus.lease_session().await?;
+        Ok(Self(Batcher::new(Writer {
+            consumer: consumer.clone(),
+            session_id: Mutex::new(consumer.bus.name_session(&mut session)),
+            session: Mutex::new(Some(session)),
+        })))
+    }
+
+    /// The session that new leases should name.
+    pub fn session_id(&self) -> Option<Uuid> {
+        *lock(&self.0.writer.session_id)
+    }
+
+    /// Stores `outcomes` and ends the lease, or just ends it.
+    pub async fn settle(
+        &self,
+        lease: &Lease<RunLease>,
+        mut outcomes: Vec<(Target, Outcome)>,
+        control: &Arc<Control>,
+    ) {
+        let lease = lease.pin().await;
+        if outcomes.is_empty() {
+            outcomes.push((lease.target.clone(), Outcome::Release));
+        }
+        self.0.submit((Settlement { lease: lease.clone(), outcomes }, control.clone())).await;
+    }
+}
+
+struct Writer<S: Send + 'static> {
+    consumer: Arc<Consumer<S>>,
+    /// Absent while a write has it.
+    session: Mutex<Option<Session<S>>>,
+    session_id: Mutex<Option<Uuid>>,
+}
+
+#[async_trait]
+impl<S: Send + 'static> Flush for Writer<S> {
+    type Item = (Settlement, Arc<Control>);
+    type Answer = ();
+
+    async fn flush(self: Arc<Self>, items: Vec<Self::Item>) -> Vec<()> {
+        let (batch, controls): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+        let batch = Arc::new(batch);
+        let settings = &self.consumer.settings;
+        let write =
+            || detached(DATABASE_WAIT, self.clone().write(batch.clone(), controls[0].clone()));
+        // After a lease's length, the leases are gone.
+        let stored = controls[0].persist(&settings.name, settings.timing.lease, write).await;
+        let stored = stored.unwrap_or_else(|| vec![false; batch.len()]);
+        for ((settlement, control), is_stored) in batch.iter().zip(&controls).zip(stored) {
+            control.count(&settings.meter, |report| settlement.count(is_stored, report));
+        }
+        vec![(); batch.len()]
+    }
+}
+
+impl<S: Send + 'static> Writer<S> {
+    /// Says of each settlement whether it is stored. It is safe to repeat, since every change is guarded
+    /// by a lease that it ends. `faults::claims::a_settlement_that_is_repeated_counts_once` stages that.
+    async fn write(
+        self: Arc<Self>,
+        batch: Arc<Vec<Settlement>>,
+        control: Arc<Control>,
+    ) -> Result<Vec<bool>> {
+        let Consumer { bus, lanes, .. } = &*self.consumer;
+        let own_session = *lock(&self.session_id);
+        let shares_a_commit = |it: &&Settlement| {
+            it.outcomes.len() > 1
+                || batch.len() >= WORTH_A_TRANSACTION && it.lease.mark.session == own_session
+        };
+        let (runs, singles): (Vec<_>, Vec<_>) = batch.iter().partition(shares_a_commit);
+        let mut freed = lanes.freed_keys();
+        let (changes, rows) = Settlement::changes(singles, &mut freed);
+        let mut session = bus.session().await?;
+        let write_singles = async { bus.apply(&mut session.conn()?, &changes).await };
+        let (matched, all_runs) = tokio::join!(write_singles, self.write_runs(&runs, &mut freed));
+        if let Some(committer) = &*lock(&self.session) {
+            session.follow(committer);
+        }
+        let conn = &mut session.conn()?;
+        let stored = match (matched? == rows, all_runs?) {
+            (true, true) => vec![true; batch.len()],
+            _ => self.read_back(conn, &batch).await?,
+        };
+        if let Err(error) = lanes.unpark(conn, freed).await {
+            control.report_error(self.consumer.id(), "unpark", &error);
+        }
+        Ok(stored)
+    }
+
+    /// Says whether every run was stored.
+    async fn write_runs(&self, runs: &[&Settlement], freed: &mut FreedKeys) -> Result<bool> {
+        if runs.is_empty() {
+            return Ok(true);
+        }
+        let bus = &self.consumer.bus;
+        // It is missing while an earlier try still hangs, and leases then get to name a new one.
+        let kept = lock(&self.session).take();
+        let mut session = match kept {
+            Some(session) => session,
+            None => bus.lease_session().await?,
+        };
+        session.revive().await?;
+        *lock(&self.session_id) = bus.name_session(&mut session);
+        let all_stored = self.commit_what_matches(&mut session, runs, freed).await;
+        lock(&self.session).get_or_insert(session);
+        all_stored
+    }
+
+    /// A batch that does not match is rid of the runs that have lost their lease, or else halved.
+    /// Halving alone would take a transaction for each of them, and the leases that wait meanwhile
+    /// would be lost in turn.
+    async fn commit_what_matches(
+        &self,
+        session: &mut Session<S>,
+        runs: &[&Settlement],
+        freed: &mut FreedKeys,
+    ) -> Result<bool> {
+        let mut parts = vec![runs.to_vec()];
+        let mut stored = 0;
+        while let Some(part) = parts.pop() {
+            let (changes, rows) = Settlement::changes(part.iter().copied(), freed);
+            if self.commit(session, &changes, rows).await? {
+                stored += part.len();
+            } else if part.len() > 1 {
+                let heads = self.heads(&mut session.conn()?, &part).await?;
+                let held = Vec::from_iter(part.iter().copied().filter(|it| heads.holds(it)));
+                let size =
+                    if held.len() < part.len() { part.len() } else { part.len().div_ceil(2) };
+                parts.extend(held.chunks(size).map(<[_]>::to_vec));
+            }
+        }
+        Ok(stored == runs.len())
+    }
+
+    /// Commits the changes if they match all of their `rows`, and says whether they did.
+    async fn commit(
+        &self,
+        session: &mut Session<S>,
+        changes: &[Change],
+        rows: usize,
+    ) -> Result<bool> {
+        let mut attempts = Attempts::within(DATABASE_WAIT / 3);
+        loop {
+            // A mismatch is the setback without an error.
+            let result = async {
+                session.begin().await?;
+                let matched = self.consumer.bus.apply(&mut session.conn()?, changes).await?;
+                if matched == rows { Ok(()) } else { Err(Setback::<Option<Error>>::Final(None)) }
+            };
+            let result = result.await;
+            match attempts.conclude(session, result).await {
+                Some(Ok(())) => return Ok(true),
+                Some(Err(None)) => return Ok(false),
+                Some(Err(Some(error))) => return Err(error),
+                None => {}
+            }
+        }
+    }
+
+    /// Finds out which settlements took effect, on this try or on one whose answer was lost. A
+    /// head that is still ours had a follower changed under it, and is given back.
+    async fn read_back(&self, conn: &mut Conn<'_, S>, batch: &[Settlement]) -> Result<Vec<bool>> {
+        let heads = self.heads(conn, &Vec::from_iter(batch)).await?;
+        let stuck = batch.iter().filter(|it| heads.holds(it)).map(|it| it.lease.clone());
+        leases::give_back(&self.consumer.bus, &Vec::from_iter(stuck)).await?;
+        Ok(batch.iter().map(|it| heads.shows(it)).collect())
+    }
+
+    async fn heads(&self, conn: &mut Conn<'_, S>, settlements: &[&Settlement]) -> Result<Heads> {
+        let targets = Vec::from_iter(settlements.iter().map(|it| it.lease.target.clone()));
+        let rows = self.consumer.bus.store().rows(conn, &targets).await?;
+        Ok(Heads(rows.into_iter().map(|row| (row.target.id.clone(), row)).collect()))
+    }
+}
+
+/// The rows that held some settlements' leases, as they are now, by their ids.
+struct Heads(HashMap<String, Row>);
+
+impl Heads {
+    fn holds(&self, Settlement { lease, .. }: &Settlement) -> bool {
+        self.0.get(&lease.target.id).is_some_and(|row| row.is_held_by(lease.mark.token))
+    }
+
+    /// A settled row keeps the mark of its last lease.
+    fn shows(&self, settlement: &Settlement) -> bool {
+        let mark = self.0.get(&settlement.lease.target.id).and_then(|row| row.lease);
+        mark.is_some_and(|mark| mark.token == settlement.lease.mark.token)
+            && !self.holds(settlement)
+    }
+}

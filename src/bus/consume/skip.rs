@@ -1,0 +1,136 @@
+//! What looks free to a scan, but can be neither leased nor parked. It is skipped until it is free, or
+//! it would fill every claim and starve the other keys.
+//!
+//! - A key is **contested** if its head was requeued while a later delivery runs.
+//! - A row is **locked** if somebody's open transaction has written it: a cancellation, or the repair
+//!   of an operator who died. A plain write waits for that, but a transaction's write fails at once.
+//!   No query shows a lock to a `readWrite` user, so locked rows are found by writing them, half by
+//!   half, in transactions that never commit.
+//!
+//! `contract::isolation` stages both.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::consumer::Consumer;
+use crate::session::{Conn, Session};
+use crate::store::{Change, DeliveryState, Effect, Guard, Route, Row, Target};
+use crate::task::lock;
+use crate::{RelayBus, Result};
+
+/// How long a search for locked rows may take. What it has not cleared by then counts as locked.
+pub(super) const SEARCH_TIME: Duration = Duration::from_secs(2);
+
+const PENDING: Guard = Guard::In(DeliveryState::Pending);
+
+#[derive(Clone, Default)]
+pub(super) struct Skipped {
+    contested: HashSet<Route>,
+    /// By the rows' ids.
+    locked: HashSet<String>,
+    /// This one is known to be locked, and the others are let go with it.
+    witness: Option<Target>,
+}
+
+impl Skipped {
+    pub fn is_locked(&self, row: &Row) -> bool {
+        self.locked.contains(&row.target.id)
+    }
+
+    /// Whether the key of `head` cannot be taken, whatever the head says.
+    pub fn stops(&self, head: &Row) -> bool {
+        self.is_locked(head) || self.contested.contains(head.route())
+    }
+}
+
+/// What the claims and the parking of one subscriber have learnt to skip.
+#[derive(Default)]
+pub(super) struct SkipList(Mutex<Skipped>);
+
+impl SkipList {
+    /// Forgets what has come free, and gives the rest.
+    pub async fn refresh<S: Send + 'static>(
+        &self,
+        consumer: &Consumer<S>,
+        conn: &mut Conn<'_, S>,
+    ) -> Result<Skipped> {
+        let bus = &consumer.bus;
+        let contested = lock(&self.0).contested.clone();
+        if !contested.is_empty() {
+            let leased =
+                bus.store().leased(conn, consumer.id(), &Vec::from_iter(&contested)).await?;
+            lock(&self.0).contested = leased.into_iter().map(|row| row.target.route).collect();
+        }
+        let witness = lock(&self.0).witness.clone();
+        if let Some(witness) = witness
+            && !is_any_locked(bus, &mut bus.session().await?, &[(witness, PENDING)]).await?
+        {
+            let mut skipped = lock(&self.0);
+            skipped.locked.clear();
+            skipped.witness = None;
+        }
+        Ok(lock(&self.0).clone())
+    }
+
+    pub fn add_contested(&self, heads: &[&Row]) {
+        lock(&self.0).contested.extend(heads.iter().map(|head| head.route().clone()));
+    }
+
+    /// Finds out which of these pending rows made a write wait too long.
+    pub async fn add_locked<S: Send + 'static>(
+        &self,
+        bus: &RelayBus<S>,
+        rows: &[&Row],
+    ) -> Result<()> {
+        let rows = Vec::from_iter(rows.iter().map(|row| (row.target.clone(), PENDING)));
+        let locked = find_locked(bus, &rows, Instant::now() + SEARCH_TIME).await?;
+        let mut skipped = lock(&self.0);
+        if skipped.witness.is_none() {
+            skipped.witness = locked.first().cloned();
+        }
+        skipped.locked.extend(locked.into_iter().map(|target| target.id));
+        Ok(())
+    }
+}
+
+/// Those of `rows` that are locked, the first of them for certain.
+pub(super) async fn find_locked<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    rows: &[(Target, Guard)],
+    deadline: Instant,
+) -> Result<Vec<Target>> {
+    let mut session = bus.session().await?;
+    let mut parts = vec![rows];
+    let mut locked = Vec::new();
+    while let Some(part) = parts.pop() {
+        if !locked.is_empty() && Instant::now() > deadline {
+            locked.extend(part.iter().map(|(target, _)| target.clone()));
+        } else if is_any_locked(bus, &mut session, part).await? {
+            match part {
+                [(target, _)] => locked.push(target.clone()),
+                _ => parts.extend(part.chunks(part.len().div_ceil(2))),
+            }
+        }
+    }
+    Ok(locked)
+}
+
+async fn is_any_locked<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    session: &mut Session<S>,
+    rows: &[(Target, Guard)],
+) -> Result<bool> {
+    let touches = rows.iter().map(|(target, guard)| (target.clone(), *guard, Effect::Touch));
+    let touches = Change::group(touches);
+    session.begin().await?;
+    let written = bus.apply(&mut session.conn()?, &touches).await;
+    session.abort().await;
+    match written {
+        Ok(_) => Ok(false),
+        Err(error) if error.is_transient() => Ok(true),
+        Err(error) => Err(error),
+    }
+}
