@@ -80,7 +80,8 @@ impl<S: Send + 'static> RelayBus<S> {
             prefixes.entry(row.route().clone()).or_default().push(row);
         }
         let covered = heads.iter().filter_map(|head| {
-            let (rows, token) = (prefixes.get(head.route())?, head.lease?.token);
+            let rows = prefixes.get(head.route())?;
+            let token = head.lease?.token;
             // If the lease has ended meanwhile, these are rows that it never covered.
             let at = rows.iter().position(|row| row.is_held_by(token) && !row.is_live(now))?;
             // No run goes past a delayed follower, and a suspect could not be cancelled.

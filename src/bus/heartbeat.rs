@@ -24,7 +24,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 /// How often the subscriptions are told that they have a worker, and other programs are looked for.
 const CHECK_IN_INTERVAL: Duration = Duration::from_secs(300);
 
-pub(crate) struct Pulse<S> {
+pub(crate) struct HeartbeatWriter<S> {
     pub(super) bus: RelayBus<S>,
     pub(super) worker: Uuid,
     pub(super) program: String,
@@ -40,12 +40,13 @@ struct Sample {
 }
 
 #[async_trait]
-impl<S: Send + 'static> Part for Pulse<S> {
+impl<S: Send + 'static> Part for HeartbeatWriter<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         if control.draining {
             return Ok(());
         }
-        let (mut sample, mut told) = (self.sample(), None::<(Instant, Vec<Served>)>);
+        let mut sample = self.sample();
+        let mut told = None::<(Instant, Vec<Served>)>;
         let mut checked_in = None::<Instant>;
         loop {
             let earlier = std::mem::replace(&mut sample, self.sample());
@@ -75,7 +76,7 @@ impl<S: Send + 'static> Part for Pulse<S> {
     }
 }
 
-impl<S: Send + 'static> Pulse<S> {
+impl<S: Send + 'static> HeartbeatWriter<S> {
     fn sample(&self) -> Sample {
         Sample {
             at: Instant::now(),
@@ -85,8 +86,8 @@ impl<S: Send + 'static> Pulse<S> {
 
     fn served(&self, earlier: &Sample, later: &Sample) -> Vec<Served> {
         let seconds = (later.at - earlier.at).as_secs_f64().max(0.001);
-        let (failed, totals) =
-            (|it: &Report| it.retried + it.dead, earlier.totals.iter().zip(&later.totals));
+        let failed = |it: &Report| it.retried + it.dead;
+        let totals = earlier.totals.iter().zip(&later.totals);
         let served =
             self.subscriptions.iter().zip(totals).map(|(subscription, (from, to))| Served {
                 id: subscription.id.clone(),

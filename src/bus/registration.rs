@@ -13,7 +13,9 @@ use uuid::Uuid;
 
 use super::{RelayBus, Retention};
 use crate::clock::Timestamp;
-use crate::store::{DeliveryState, EventPlace, EventQuery, Gate, Listing, Plan, Subscription};
+use crate::store::{
+    DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, Subscription,
+};
 use crate::task::{DATABASE_WAIT, detached, insist};
 use crate::worker::{Control, Part};
 use crate::{Error, Result, limits};
@@ -72,7 +74,8 @@ impl<S: Send + 'static> Registration<S> {
     async fn restore_if_lost_earlier(&self) -> Result<()> {
         let stored = self.bus.operator().peek().await?;
         for ours in self.subscriptions.iter().filter(|it| stored.iter().all(|s| s.id != it.id)) {
-            let (bus, any) = (self.bus.clone(), Listing::of(&ours.id, &DeliveryState::ALL, 1));
+            let bus = self.bus.clone();
+            let any = Listing::of(&ours.id, &DeliveryState::ALL, 1);
             let rows =
                 async move { bus.store().list(&mut bus.session().await?.conn()?, &any).await };
             if let Some(row) = detached(DATABASE_WAIT, rows).await?.pop() {
@@ -118,8 +121,8 @@ impl<S: Send + 'static> Registration<S> {
         );
         let now = self.bus.backend().clock.synced().await?;
         let id = Uuid::new_v4().to_string();
-        let plan = Plan { id, since, rerun: false, effects: true, is_catch_up: true };
-        subscription.gate.get_or_insert(Gate { at: now, plan: Some(plan) });
+        let plan = ReplayPlan { id, since, rerun: false, effects: true, is_catch_up: true };
+        subscription.gate.get_or_insert(ReplayGate { at: now, plan: Some(plan) });
         subscription.registered_at = now;
         let write = |bus: RelayBus<S>, subscription, lost_types: Vec<_>| async move {
             bus.store().restore(&subscription, &lost_types).await
@@ -163,7 +166,8 @@ impl<S: Send + 'static> Keeper<S> {
                 |name: &&String| !current.types.contains(name) && !current.has_removed(name);
             let lost_types = Vec::from_iter(ours.types.iter().filter(is_lost).cloned());
             if lost_types.is_empty() {
-                (*seen_at, *seen) = (now, current);
+                *seen_at = now;
+                *seen = current;
             } else if lost_types.iter().any(|name| !seen.has_removed(name)) {
                 let problem = format!("the subscription of `{}` had gone missing", ours.id);
                 control.report_error(&ours.id, "register", &Error::Schema { problem });

@@ -22,7 +22,8 @@ pub(super) struct SubscriptionCache {
 impl<S: Send + 'static> RelayBus<S> {
     /// The subscriptions, with every change that returned before this call began.
     pub(super) async fn subscriptions(&self) -> Result<Arc<[Subscription]>> {
-        let (cache, called) = (&self.0.subscriptions, Stopwatch::start());
+        let cache = &self.0.subscriptions;
+        let called = Stopwatch::start();
         let fresh_copy = || {
             let max_age = self.store().staleness() + called.elapsed();
             let copy = lock(&cache.copy).clone();
@@ -43,7 +44,8 @@ impl<S: Send + 'static> RelayBus<S> {
     pub(super) fn subscriptions_at_hand(&self) -> Option<Arc<[Subscription]>> {
         let cache = &self.0.subscriptions;
         let (read, copy) = lock(&cache.copy).clone()?;
-        let (age, staleness) = (read.elapsed(), self.store().staleness());
+        let age = read.elapsed();
+        let staleness = self.store().staleness();
         if age >= staleness {
             return None;
         }

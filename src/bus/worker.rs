@@ -8,10 +8,10 @@ use mongodb::ClientSession;
 use uuid::Uuid;
 
 use super::consume::DeliverySource;
-use super::heartbeat::Pulse;
+use super::heartbeat::HeartbeatWriter;
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention};
-use crate::store::{Gate, Subscription};
+use crate::store::{ReplayGate, Subscription};
 use crate::worker::{Chore, LeaseLoop, Part, Source, Timing, Watcher, worker_settings};
 use crate::{CancellationToken, Error, Result, Worker, limits, program};
 
@@ -58,7 +58,8 @@ impl<S: Send + 'static> RelayBus<S> {
     fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn Part> {
         let operator = self.operator();
         let work = move || {
-            let (operator, retention) = (operator.clone(), retention.clone());
+            let operator = operator.clone();
+            let retention = retention.clone();
             async move {
                 if operator.purge(retention).await?.awaits_retention {
                     tracing::warn!(
@@ -128,7 +129,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
                 types: subscriber.types.clone(),
                 hold_key_when_dead: subscriber.policy.hold_key_when_dead,
                 registered_at: now,
-                gate: subscriber.policy.with_history.then_some(Gate { at: now, plan: None }),
+                gate: subscriber.policy.with_history.then_some(ReplayGate { at: now, plan: None }),
                 ..Subscription::default()
             })
             .collect();
@@ -140,7 +141,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         };
         let keeper = registration.store().await?;
         let worker = Uuid::new_v4();
-        let (mut parts, mut meters) = (Vec::<Arc<dyn Part>>::new(), Vec::new());
+        let mut parts = Vec::<Arc<dyn Part>>::new();
+        let mut meters = Vec::new();
         for subscriber in subscribers {
             let source = DeliverySource::new(&bus, subscriber, timing, worker).await?;
             meters.push(source.settings().meter.clone());
@@ -153,7 +155,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             parts.push(bus.purger(retention.as_stored(), purge_interval));
         }
         parts.push(keeper);
-        parts.push(Arc::new(Pulse {
+        parts.push(Arc::new(HeartbeatWriter {
             bus,
             worker,
             program,

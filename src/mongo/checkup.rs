@@ -28,9 +28,8 @@ async fn command(db: &Database, command: Document) -> Result<Document> {
 
 pub(crate) async fn server(db: &Database) -> Result<Server> {
     let hello = insist(DATABASE_WAIT, || hello(db.clone())).await?;
-    let (build, count) = (command(db, doc! { "buildInfo": 1 }).await?, |field| {
-        hello.get_array(field).map_or(0, Vec::len)
-    });
+    let build = command(db, doc! { "buildInfo": 1 }).await?;
+    let count = |field| hello.get_array(field).map_or(0, Vec::len);
     Ok(Server {
         topology: Topology::told_by(&hello),
         version: build.get_str("version").unwrap_or_default().into(),

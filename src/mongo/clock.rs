@@ -109,7 +109,8 @@ async fn sample(db: &Database) -> Result<(Duration, Anchor)> {
     let asked = Stopwatch::start();
     let hello = super::hello(db.clone()).await?;
     // In this order, a process that freezes in between sees a slow sample and errs late.
-    let (since, round_trip) = (Stopwatch::start(), asked.elapsed());
+    let since = Stopwatch::start();
+    let round_trip = asked.elapsed();
     let told = hello.get_datetime("localTime").map_err(|_| Error::Schema {
         problem: "the server does not tell its time; use MongoDB 6.0 or later".into(),
     })?;
@@ -135,8 +136,8 @@ mod tests {
         clock.synced().await.unwrap();
         let jump_with_server_behind_by = |behind: Duration| {
             let mut anchor = lock(&clock.anchor);
-            (anchor.server, anchor.since) =
-                (anchor.server - behind, anchor.since.after_wall_jump(HOUR));
+            anchor.server = anchor.server - behind;
+            anchor.since = anchor.since.after_wall_jump(HOUR);
         };
 
         // The host slept for an hour: its monotonic clock stood still, and the server's did not.

@@ -4,10 +4,10 @@ use async_trait::async_trait;
 use mongodb::Client;
 use mongodb::bson::doc;
 
-use crate::worker::Pool;
+use crate::worker::ConnectionPool;
 
 #[async_trait]
-impl Pool for Client {
+impl ConnectionPool for Client {
     async fn borrow(&self) {
         // The driver refuses an empty command once it has a connection for it, and sends nothing.
         let _ = self.database("admin").run_command(doc! {}).await;

@@ -178,8 +178,12 @@ impl Transactor<ClientSession> for MongoTransactor {
     }
 
     fn follow(&self, session: &mut ClientSession, earlier: &ClientSession) {
-        earlier.cluster_time().inspect(|time| session.advance_cluster_time(time));
-        earlier.operation_time().inspect(|time| session.advance_operation_time(*time));
+        if let Some(time) = earlier.cluster_time() {
+            session.advance_cluster_time(time);
+        }
+        if let Some(time) = earlier.operation_time() {
+            session.advance_operation_time(time);
+        }
     }
 
     async fn begin(&self, session: &mut ClientSession) -> Result<()> {

@@ -8,7 +8,7 @@ use super::source::RecordSource;
 use super::store::RecordLeaseId;
 use super::worker::TransactionalRecordFn;
 use super::{Record, RecordContext};
-use crate::session::{Attempts, Setback};
+use crate::session::{Attempts, TxFailure};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Halt, Lease, Slot, Source};
 use crate::{HandlerError, RelayBus, Tx, nesting};
@@ -50,7 +50,7 @@ impl<R: Record> RecordSource<R> {
         lease: &Lease<RecordLeaseId>,
         cx: &RecordContext,
         slot: &Slot,
-    ) -> Result<(), Setback<RecordOutcome>> {
+    ) -> Result<(), TxFailure<RecordOutcome>> {
         let records = &self.records;
         let session_id = tx.name_session().await?;
         let extender = records.clone();
@@ -65,7 +65,7 @@ impl<R: Record> RecordSource<R> {
             Err(error) if error.is_refusal() => return Err(error.into()),
             Err(error) => {
                 slot.back_off(&self.settings().name, "begin", &error).await;
-                return Err(Setback::Final(RecordOutcome::Untouched));
+                return Err(TxFailure::Final(RecordOutcome::Untouched));
             }
         };
         lease.renewed(is_held, until);
@@ -101,15 +101,15 @@ impl<R: Record> RecordSource<R> {
             Ok(Ok(())) if is_settled => Ok(()),
             Ok(Ok(())) if early.is_none() => {
                 let problem = "the handler changed the record's state or lease; use `release_on_return` for that";
-                Err(Setback::Final(RecordOutcome::Failed(HandlerError::fatal(problem))))
+                Err(TxFailure::Final(RecordOutcome::Failed(HandlerError::fatal(problem))))
             }
             Ok(Ok(())) | Err(Halt::Interrupted) => {
-                Err(Setback::Final(early.unwrap_or(RecordOutcome::Untouched)))
+                Err(TxFailure::Final(early.unwrap_or(RecordOutcome::Untouched)))
             }
             Ok(Err(error)) => {
-                Err(Setback::of_wrapped(error, |error| error.as_ref()).map(RecordOutcome::Failed))
+                Err(TxFailure::of_wrapped(error, |error| error.as_ref()).map(RecordOutcome::Failed))
             }
-            Err(Halt::Failed(error)) => Err(Setback::Final(RecordOutcome::Failed(error))),
+            Err(Halt::Failed(error)) => Err(TxFailure::Final(RecordOutcome::Failed(error))),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{BACKOFF, CommitError, Session, Setback, Transient};
+use super::{BACKOFF, CommitError, Session, Transient, TxFailure};
 use crate::Error;
 
 /// A commit that has been sent gets this long to answer, however near the deadline is.
@@ -66,7 +66,7 @@ impl Attempts {
     pub async fn conclude<S: Send + 'static, T, E: From<Error>>(
         &mut self,
         session: &mut Session<S>,
-        result: Result<T, Setback<E>>,
+        result: Result<T, TxFailure<E>>,
     ) -> Option<Result<T, E>> {
         let setback = match result {
             Ok(value) => match self.commit(session).await {
@@ -76,8 +76,8 @@ impl Attempts {
             Err(setback) => self.abort(session, setback).await,
         };
         self.latest = match setback {
-            Setback::Transient(transient) => Some(transient),
-            Setback::Labelled(error) | Setback::Final(error) => return Some(Err(error)),
+            TxFailure::Transient(transient) => Some(transient),
+            TxFailure::Labelled(error) | TxFailure::Final(error) => return Some(Err(error)),
         };
         self.tries += 1;
         let pause = BACKOFF.delay(self.tries);
@@ -91,11 +91,11 @@ impl Attempts {
     async fn abort<S: Send + 'static, E>(
         &mut self,
         session: &mut Session<S>,
-        mut setback: Setback<E>,
-    ) -> Setback<E> {
+        mut setback: TxFailure<E>,
+    ) -> TxFailure<E> {
         self.silent_aborts = 0;
-        if matches!(setback, Setback::Labelled(_)) && !session.is_alive().await {
-            setback = Setback::Transient(Transient::Conflict);
+        if matches!(setback, TxFailure::Labelled(_)) && !session.is_alive().await {
+            setback = TxFailure::Transient(Transient::Conflict);
         }
         if session.in_transaction {
             session.abort().await;

@@ -43,18 +43,18 @@ impl<S> Default for LeaseSessions<S> {
 }
 
 /// A session in the hands of a task. It goes home if nobody waits long enough to take it back.
-pub(super) struct Lent<S> {
+pub(super) struct LentSession<S> {
     pub raw: Option<S>,
     pub home: Option<Arc<LeaseSessions<S>>>,
 }
 
-impl<S> Lent<S> {
+impl<S> LentSession<S> {
     pub fn take_back(mut self) -> Option<S> {
         self.raw.take()
     }
 }
 
-impl<S> Drop for Lent<S> {
+impl<S> Drop for LentSession<S> {
     fn drop(&mut self) {
         if let Some(home) = &self.home {
             lock(&home.0).extend(self.raw.take());

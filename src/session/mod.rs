@@ -15,7 +15,7 @@
 
 mod attempts;
 mod lease_sessions;
-mod setback;
+mod tx_failure;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,8 +27,8 @@ use uuid::Uuid;
 
 pub(crate) use self::attempts::Attempts;
 pub(crate) use self::lease_sessions::LeaseSessions;
-use self::lease_sessions::Lent;
-pub(crate) use self::setback::{Setback, Transient};
+use self::lease_sessions::LentSession;
+pub(crate) use self::tx_failure::{Transient, TxFailure};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result, Retry};
 
@@ -172,7 +172,7 @@ impl<S: Send + 'static> Session<S> {
                 Ok(()) => work(context, self).await,
                 Err(error) => Err(error),
             };
-            if let Some(outcome) = attempts.conclude(self, result.map_err(Setback::from)).await {
+            if let Some(outcome) = attempts.conclude(self, result.map_err(TxFailure::from)).await {
                 return outcome;
             }
         }
@@ -197,11 +197,12 @@ impl<S: Send + 'static> Session<S> {
             }
             Ok(lent)
         });
-        self.raw = ended.await.ok().and_then(Lent::take_back);
+        self.raw = ended.await.ok().and_then(LentSession::take_back);
     }
 
     async fn commit(&mut self, limit: Duration) -> Result<(), CommitError> {
-        let ((transactor, mut lent), deadline) = (self.hand_over(), Instant::now() + limit);
+        let (transactor, mut lent) = self.hand_over();
+        let deadline = Instant::now() + limit;
         let committed = detached(limit + ABORT_WAIT, async move {
             let result = match &mut lent.raw {
                 Some(raw) => commit_by(deadline, &*transactor, raw).await,
@@ -214,9 +215,9 @@ impl<S: Send + 'static> Session<S> {
         result
     }
 
-    fn hand_over(&mut self) -> (Arc<dyn Transactor<S>>, Lent<S>) {
+    fn hand_over(&mut self) -> (Arc<dyn Transactor<S>>, LentSession<S>) {
         self.in_transaction = false;
-        (self.transactor.clone(), Lent { raw: self.raw.take(), home: self.home.clone() })
+        (self.transactor.clone(), LentSession { raw: self.raw.take(), home: self.home.clone() })
     }
 }
 

@@ -94,7 +94,7 @@ pub(crate) enum Effect {
 
 /// How a delivery ends.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
+pub(crate) enum FinalState {
     /// Completed, with one more attempt.
     Complete,
     /// Dead or held, with one more attempt.
@@ -112,7 +112,7 @@ pub(crate) enum Ending {
     Cancel,
 }
 
-impl Ending {
+impl FinalState {
     pub fn state(&self) -> DeliveryState {
         match self {
             Self::Complete => DeliveryState::Completed,
@@ -125,10 +125,10 @@ impl Ending {
 
 /// An ending whose key has been noted. Only [`FreedKeys::finish`] makes one.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Finish(Ending);
+pub(crate) struct Finish(FinalState);
 
 impl Finish {
-    pub fn ending(&self) -> &Ending {
+    pub fn final_state(&self) -> &FinalState {
         &self.0
     }
 }
@@ -149,9 +149,9 @@ impl FreedKeys {
         Self { routes: BTreeSet::new(), wants_sweep }
     }
 
-    pub fn finish(&mut self, target: &Target, ending: Ending) -> Effect {
+    pub fn finish(&mut self, target: &Target, final_state: FinalState) -> Effect {
         self.add(&target.route);
-        Effect::Finish(Finish(ending))
+        Effect::Finish(Finish(final_state))
     }
 
     pub fn add(&mut self, route: &Route) {
@@ -194,7 +194,10 @@ mod tests {
         {
             let wants_sweep = Arc::<AtomicBool>::default();
             let mut freed = FreedKeys::new(wants_sweep.clone());
-            freed.finish(&Target { id: "e/s".into(), route: Route::of(key, "e") }, Ending::Cancel);
+            freed.finish(
+                &Target { id: "e/s".into(), route: Route::of(key, "e") },
+                FinalState::Cancel,
+            );
             if is_cleared {
                 freed.all_clear()
             } else {

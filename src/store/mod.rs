@@ -20,7 +20,7 @@ use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-pub(crate) use self::change::{Change, Effect, Ending, FreedKeys, Guard};
+pub(crate) use self::change::{Change, Effect, FinalState, FreedKeys, Guard};
 pub use self::model::DeliveryState;
 pub(crate) use self::model::*;
 pub(crate) use self::query::*;
@@ -28,7 +28,7 @@ pub(crate) use self::registry::*;
 use crate::Result;
 use crate::clock::{TimeSource, Timestamp};
 use crate::session::{Conn, Transactor};
-use crate::worker::Pool;
+use crate::worker::ConnectionPool;
 
 /// A place for events: [`MongoEventStore`](crate::MongoEventStore), or the memory store of the
 /// test kit. It cannot be implemented outside this crate.
@@ -58,7 +58,7 @@ pub struct Backend<S> {
     /// For lease renewals, which may have connections of their own.
     pub(crate) renewals: Arc<dyn Transactor<S>>,
     /// The connections that handlers share with the crate, if there is a limit to them.
-    pub(crate) pool: Option<Arc<dyn Pool>>,
+    pub(crate) pool: Option<Arc<dyn ConnectionPool>>,
     pub(crate) new_id: IdGenerator,
 }
 
@@ -68,13 +68,19 @@ pub(crate) fn uuid_v7() -> IdGenerator {
     Arc::new(|| Uuid::now_v7().to_string())
 }
 
-pub(crate) trait Store<S>: Events<S> + Deliveries<S> + History<S> + Registry {}
+pub(crate) trait Store<S>:
+    EventQueries<S> + DeliveryQueries<S> + HistoryQueries<S> + RegistryQueries
+{
+}
 
-impl<S, T: Events<S> + Deliveries<S> + History<S> + Registry> Store<S> for T {}
+impl<S, T: EventQueries<S> + DeliveryQueries<S> + HistoryQueries<S> + RegistryQueries> Store<S>
+    for T
+{
+}
 
 /// The events themselves.
 #[async_trait]
-pub(crate) trait Events<S>: Send + Sync + 'static {
+pub(crate) trait EventQueries<S>: Send + Sync + 'static {
     /// Takes the next `count` numbers of each key, and returns the last of them. Transactions that
     /// do so for one key conflict, which makes sequence order commit order.
     async fn advance_keys(
@@ -120,7 +126,7 @@ pub(crate) trait Events<S>: Send + Sync + 'static {
 
 /// One row for each event and subscriber. Only `list` and `full_rows` need bring a row's failures.
 #[async_trait]
-pub(crate) trait Deliveries<S>: Send + Sync + 'static {
+pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
     /// Applies each change to those of its targets that pass its guard, and counts them. Outside a
     /// transaction, each row changes by itself and durably, even if an error follows.
     async fn apply(
@@ -203,7 +209,7 @@ pub(crate) trait Deliveries<S>: Send + Sync + 'static {
 
 /// What operators ask about events, and what replays and purges keep.
 #[async_trait]
-pub(crate) trait History<S>: Send + Sync + 'static {
+pub(crate) trait HistoryQueries<S>: Send + Sync + 'static {
     /// The events may come without their payloads and headers.
     async fn search(&self, conn: &mut Conn<'_, S>, query: &EventQuery) -> Result<Vec<StoredEvent>>;
 
@@ -264,7 +270,7 @@ pub(crate) trait History<S>: Send + Sync + 'static {
 
 /// Subscriptions, and the workers that serve them.
 #[async_trait]
-pub(crate) trait Registry: Send + Sync + 'static {
+pub(crate) trait RegistryQueries: Send + Sync + 'static {
     /// How old a publisher's copy of the subscriptions may be. It is part of the stored format.
     fn staleness(&self) -> Duration;
 

@@ -21,7 +21,7 @@ pub(crate) struct Subscription {
     /// When it last had a worker, to within a few minutes.
     pub served_at: Option<Timestamp>,
     pub pauses: Vec<Pause>,
-    pub gate: Option<Gate>,
+    pub gate: Option<ReplayGate>,
     /// How often it has been rerun.
     pub generation: u32,
 }
@@ -56,15 +56,15 @@ pub(crate) struct Pause {
 
 /// Keeps workers from claiming, and purges from running, until a replay has ended.
 #[derive(Clone, Debug, Deserialize)]
-pub(crate) struct Gate {
+pub(crate) struct ReplayGate {
     pub at: Timestamp,
     /// Absent until a replay begins.
-    pub plan: Option<Plan>,
+    pub plan: Option<ReplayPlan>,
 }
 
 /// What a replay is to do.
 #[derive(Clone, Debug, Deserialize)]
-pub(crate) struct Plan {
+pub(crate) struct ReplayPlan {
     pub id: String,
     pub since: Timestamp,
     pub rerun: bool,
@@ -102,7 +102,7 @@ pub(crate) enum Amendment {
     /// Removes the subscriber, which has these types.
     Remove(Vec<String>),
     /// Unless a replay is under way. A rerun begins a new generation.
-    BeginReplay(Timestamp, Plan),
+    BeginReplay(Timestamp, ReplayPlan),
     /// Opens the gate, if it is this plan's.
     EndReplay(String),
 }

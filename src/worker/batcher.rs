@@ -38,10 +38,10 @@ type Waiting<F> = Vec<(<F as Flush>::Item, oneshot::Sender<<F as Flush>::Answer>
 /// submitter waits for its answer, so the queue is as bounded as they are.
 pub(crate) struct Batcher<F: Flush> {
     pub writer: Arc<F>,
-    shared: Arc<Shared<F>>,
+    shared: Arc<Queue<F>>,
 }
 
-struct Shared<F: Flush> {
+struct Queue<F: Flush> {
     /// `Some` while a task is flushing.
     queue: Mutex<Option<Gathering<F>>>,
     is_complete: Notify,
@@ -56,20 +56,22 @@ struct Gathering<F: Flush> {
 
 impl<F: Flush> Batcher<F> {
     pub fn new(writer: F) -> Self {
-        let shared = Shared { queue: Mutex::default(), is_complete: Notify::new() };
+        let shared = Queue { queue: Mutex::default(), is_complete: Notify::new() };
         Self { writer: Arc::new(writer), shared: Arc::new(shared) }
     }
 
     /// Queues the item at once. The future gives its answer, or `None` if the flushing task died.
     pub fn submit(&self, item: F::Item) -> impl Future<Output = Option<F::Answer>> + use<F> {
-        let ((sender, answer), since) = (oneshot::channel(), Instant::now());
+        let (sender, answer) = oneshot::channel();
+        let since = Instant::now();
         let mut queue = lock(&self.shared.queue);
         if queue.is_none() {
             tokio::spawn(flush_all(self.writer.clone(), self.shared.clone()));
         }
         let gathering = queue.get_or_insert(Gathering { waiting: Vec::new(), since, weight: 0 });
         if gathering.waiting.is_empty() {
-            (gathering.since, gathering.weight) = (since, 0);
+            gathering.since = since;
+            gathering.weight = 0;
         }
         gathering.weight += self.writer.weight(&item);
         gathering.waiting.push((item, sender));
@@ -80,14 +82,17 @@ impl<F: Flush> Batcher<F> {
     }
 }
 
-async fn flush_all<F: Flush>(writer: Arc<F>, shared: Arc<Shared<F>>) {
+async fn flush_all<F: Flush>(writer: Arc<F>, shared: Arc<Queue<F>>) {
     loop {
         let is_complete = shared.is_complete.notified();
         let lingers_until = {
             let mut queue = lock(&shared.queue);
             match queue.as_ref().filter(|it| !it.waiting.is_empty()) {
                 Some(it) => (it.weight < writer.complete_weight()).then_some(it.since + LINGER),
-                None => return *queue = None,
+                None => {
+                    *queue = None;
+                    return;
+                }
             }
         };
         if let Some(until) = lingers_until {

@@ -166,7 +166,8 @@ impl<S: Source> Engine<S> {
     /// Starts whatever the state allows.
     fn advance(&mut self) {
         if self.stopping {
-            return self.give_back_queued(|_| true);
+            self.give_back_queued(|_| true);
+            return;
         }
         while self.could_start() {
             match self.source.headroom().map(|headroom| headroom.take()) {
@@ -177,14 +178,16 @@ impl<S: Source> Engine<S> {
         let now = Instant::now();
         if !self.recovering && now >= self.recover_at {
             self.recovering = true;
-            let (source, control) = (self.source.clone(), self.control.clone());
+            let source = self.source.clone();
+            let control = self.control.clone();
             let recovery = detached(DATABASE_WAIT, async move { source.recover(&control).await });
             self.steps.spawn(async { Step::Recovered(recovery.await) });
         }
         // Hints do not shorten the pause after a failure.
         let is_due = now >= self.claim_at || (self.woken && self.failed_claims == 0);
         if let Some(budget) = self.pace.budget(self.load).filter(|_| is_due && !self.claiming) {
-            (self.claiming, self.woken) = (true, false);
+            self.claiming = true;
+            self.woken = false;
             let claim = claim_in_time(self.source.clone(), budget, self.control.clone());
             let claim = detached(DATABASE_WAIT, claim);
             self.steps.spawn(async move { Step::Claimed(claim.await, now.elapsed()) });
@@ -197,7 +200,8 @@ impl<S: Source> Engine<S> {
 
     fn start_slice(&mut self, room: Option<Room>) {
         let slice_items = self.pace.slice_items();
-        let (mut slice, mut items) = (Vec::<Leased<S>>::new(), 0);
+        let mut slice = Vec::<Leased<S>>::new();
+        let mut items = 0;
         while let Some((_, run)) = self.queue.pop_front_if(|(_, next)| {
             let fits = |first: &Leased<S>| {
                 !first.alone && !next.alone && items + next.items <= slice_items
@@ -222,7 +226,8 @@ impl<S: Source> Engine<S> {
             cut_off: Arc::default(),
             freed: self.freed.clone(),
         };
-        let (weight, cut_off) = (Weight::of(&slice), slot.cut_off.clone());
+        let weight = Weight::of(&slice);
+        let cut_off = slot.cut_off.clone();
         let run = self.source.clone().run(slice, slot);
         self.steps.spawn(async move {
             run.await;
@@ -294,7 +299,8 @@ impl<S: Source> Engine<S> {
             Err(error) => {
                 self.failed_claims = self.failed_claims.saturating_add(1);
                 self.claim_at = now + OUTAGE_BACKOFF.delay(self.failed_claims);
-                return self.fail("claim", error);
+                self.fail("claim", error);
+                return;
             }
         };
         self.failed_claims = 0;
@@ -332,7 +338,8 @@ impl<S: Source> Engine<S> {
                 self.failed_recoveries = 0;
                 if did_something {
                     self.control.note_progress();
-                    (self.woken, pause) = (true, Duration::ZERO);
+                    self.woken = true;
+                    pause = Duration::ZERO;
                 }
             }
             Err(error) => {

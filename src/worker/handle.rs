@@ -84,7 +84,9 @@ impl Worker {
         for part in self.parts.iter().filter_map(|part| part.claims_as()) {
             control.troubles.expect_claim(part);
         }
-        self.other_healths.iter().chain([&self.health]).for_each(|health| health.follow(&control));
+        for health in self.other_healths.iter().chain([&self.health]) {
+            health.follow(&control);
+        }
         self.supervise(&control, stop.into_future()).await?;
         Ok(control.final_report())
     }
@@ -123,7 +125,7 @@ impl Worker {
                 ended = parts.join_next() => match ended {
                     Some(ended) => outcome = ended.map_err(Error::task).flatten(),
                     None if control.draining => {
-                        signals.into_iter().for_each(|signal| drop(signal.disarm()));
+                        for signal in signals { signal.disarm(); }
                         return Ok(());
                     }
                     None => break,

@@ -32,7 +32,7 @@ const CAUTIOUS_PAUSE: Duration = Duration::from_secs(2);
 
 /// A pool of connections that serves requests in their order.
 #[async_trait]
-pub(crate) trait Pool: Send + Sync + 'static {
+pub(crate) trait ConnectionPool: Send + Sync + 'static {
     /// Waits for a connection, and gives it back at once.
     async fn borrow(&self);
     /// Waits for a connection, and holds it for a round trip.
@@ -41,12 +41,12 @@ pub(crate) trait Pool: Send + Sync + 'static {
 
 /// One for all the sources whose handlers share a pool.
 pub(crate) struct Headroom {
-    pool: Arc<dyn Pool>,
-    state: Mutex<State>,
+    pool: Arc<dyn ConnectionPool>,
+    state: Mutex<HeadroomState>,
     has_room: watch::Sender<()>,
 }
 
-struct State {
+struct HeadroomState {
     running: usize,
     allowed: usize,
     /// When as many ran as were allowed.
@@ -60,8 +60,8 @@ struct State {
 pub(super) struct Room(Arc<Headroom>);
 
 impl Headroom {
-    pub fn new(pool: Arc<dyn Pool>) -> Arc<Self> {
-        let state = State {
+    pub fn new(pool: Arc<dyn ConnectionPool>) -> Arc<Self> {
+        let state = HeadroomState {
             running: 0,
             allowed: ALWAYS_ALLOWED,
             full_at: Instant::now(),
@@ -124,7 +124,7 @@ impl Headroom {
     }
 }
 
-impl State {
+impl HeadroomState {
     fn pause_before_look(&self) -> Duration {
         match self.lease_lost_at {
             Some(at) if at.elapsed() < CAUTION => CAUTIOUS_PAUSE,

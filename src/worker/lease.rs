@@ -117,7 +117,8 @@ pub(super) async fn renew<S: Source>(
         return Ok(());
     }
     let holds: Vec<_> = due.iter().map(|(hold, _)| S::Hold::clone(hold)).collect();
-    let (clock, source) = (clock.clone(), source.clone());
+    let clock = clock.clone();
+    let source = source.clone();
     // A renewal that hangs must leave time for another on a fresh connection.
     let (held, until) = detached((length / 3).min(DATABASE_WAIT), async move {
         let until = clock.synced().await? + length;
@@ -125,7 +126,9 @@ pub(super) async fn renew<S: Source>(
     })
     .await?;
     for ((_, lease), held) in due.iter().zip(held) {
-        held.inspect(|held| lease.renewed(*held, until));
+        if let Some(held) = held {
+            lease.renewed(held, until);
+        }
     }
     Ok(())
 }

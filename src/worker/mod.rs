@@ -39,7 +39,7 @@ use self::control::OUTAGE_BACKOFF;
 pub(crate) use self::control::{Control, Part};
 pub(crate) use self::engine::LeaseLoop;
 pub use self::handle::Worker;
-pub(crate) use self::headroom::{Headroom, Pool};
+pub(crate) use self::headroom::{ConnectionPool, Headroom};
 pub use self::health::Health;
 pub(crate) use self::lease::{Lease, Leased, Pinned};
 pub(crate) use self::meter::Meter;

@@ -67,7 +67,8 @@ impl Speed {
 
 impl Pace {
     pub fn new(settings: &Settings) -> Self {
-        let (Settings { concurrency, prefetch, .. }, slice) = (settings, settings.slice.clone());
+        let Settings { concurrency, prefetch, .. } = settings;
+        let slice = settings.slice.clone();
         Self {
             concurrency: *concurrency,
             slice,
@@ -133,8 +134,12 @@ mod tests {
 
     fn pace(per_item: Option<Duration>) -> Pace {
         let mut speed = Speed::default();
-        per_item.inspect(|time| speed.record(1, *time));
-        let (handlers, slots, most_items) = (speed, speed, MAX_CLAIM_ITEMS);
+        if let Some(time) = per_item {
+            speed.record(1, time);
+        }
+        let handlers = speed;
+        let slots = speed;
+        let most_items = MAX_CLAIM_ITEMS;
         Pace { concurrency: 8, slice: 1..=64, prefetch: true, handlers, slots, most_items }
     }
 
@@ -157,7 +162,8 @@ mod tests {
 
     #[test]
     fn claims_shrink_while_they_use_up_their_lease_or_timeout_and_then_grow_again() {
-        let (short, long) = (DATABASE_WAIT / 10, DATABASE_WAIT * 10);
+        let short = DATABASE_WAIT / 10;
+        let long = DATABASE_WAIT * 10;
         for (lease, allowed) in [(short, short), (long, DATABASE_WAIT)] {
             let mut pace = pace(Some(Duration::ZERO));
             let sizes = [0.4, 0.9, 1.3, 1.3, 0.1, 0.1].map(|share| {

@@ -154,7 +154,8 @@ impl Drop for Slot {
     fn drop(&mut self) {
         // Nobody listens once the loop has ended.
         let Self { items_given, items_run, .. } = *self;
-        let (in_handlers, in_slot) = (*lock(&self.in_handlers), self.started.elapsed());
+        let in_handlers = *lock(&self.in_handlers);
+        let in_slot = self.started.elapsed();
         let _ = self.freed.send(Freed { items_given, items_run, in_handlers, in_slot });
     }
 }

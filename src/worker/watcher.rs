@@ -28,7 +28,8 @@ where
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         // Left to end by itself, so that shutdown neither waits for the driver nor drops it.
         tokio::spawn(async move {
-            let (mut breaks, mut pause) = (0_u32, Duration::ZERO);
+            let mut breaks = 0_u32;
+            let mut pause = Duration::ZERO;
             while control.rest(pause).await {
                 let opened = Instant::now();
                 if let Err(error) = (self.0)(control.stop.clone()).await

@@ -32,7 +32,7 @@ pub(super) struct Claimer<S> {
 }
 
 /// What one claim knows by the time that it writes.
-struct Claim<'c> {
+struct ClaimPlan<'c> {
     subscription: &'c Subscription,
     survey: &'c Survey,
     admitted: &'c Admitted<&'c Row>,
@@ -83,7 +83,7 @@ impl<S: Send + 'static> Claimer<S> {
             span: run_length(&admitted.items, budget),
             session: settler_session,
         };
-        let claim = Claim {
+        let claim = ClaimPlan {
             subscription: &subscription,
             survey: &survey,
             admitted: &admitted,
@@ -116,12 +116,13 @@ impl<S: Send + 'static> Claimer<S> {
     async fn lease_verify_load(
         &self,
         session: &mut Session<S>,
-        claim: &Claim<'_>,
+        claim: &ClaimPlan<'_>,
     ) -> Result<Vec<Leased<DeliverySource<S>>>> {
-        let Claim { subscription, survey, admitted, budget, mark } = *claim;
+        let ClaimPlan { subscription, survey, admitted, budget, mark } = *claim;
         let leased = leases::take(&self.consumer.bus, session, &admitted.items, mark).await?;
         if !leased.is_empty() && self.has_met_a_replay(subscription).await? {
-            return self.give_back(&leased, mark).await.map(|()| Vec::new());
+            self.give_back(&leased, mark).await?;
+            return Ok(Vec::new());
         }
 
         let conn = &mut session.conn()?;

@@ -8,7 +8,7 @@ use tracing::Span;
 
 use super::Item;
 use super::batch::Batch;
-use super::settle::Outcome;
+use super::settle::DeliveryOutcome;
 use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{Handlers, Policy};
 use crate::clock::Timestamp;
@@ -107,7 +107,7 @@ impl<S: Send + 'static> Consumer<S> {
     }
 
     /// What becomes of a delivery whose handler did not finish.
-    pub fn outcome_of(&self, row: &Row, error: &HandlerError) -> Outcome {
+    pub fn outcome_of(&self, row: &Row, error: &HandlerError) -> DeliveryOutcome {
         let attempt = Attempt {
             part: self.id(),
             event_type: Some(&row.event_type),
@@ -115,11 +115,13 @@ impl<S: Send + 'static> Consumer<S> {
             now: self.now(),
         };
         match error.verdict(&self.policy.retry, attempt) {
-            Verdict::Defer(due_at) => Outcome::Reschedule { due_at, failure: None },
+            Verdict::Defer(due_at) => DeliveryOutcome::Reschedule { due_at, failure: None },
             Verdict::Retry(due_at, failure) => {
-                Outcome::Reschedule { due_at, failure: Some(failure) }
+                DeliveryOutcome::Reschedule { due_at, failure: Some(failure) }
             }
-            Verdict::GiveUp(failure) => Outcome::Dead { hold: self.announce_dead(row), failure },
+            Verdict::GiveUp(failure) => {
+                DeliveryOutcome::Dead { hold: self.announce_dead(row), failure }
+            }
         }
     }
 

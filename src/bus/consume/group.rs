@@ -25,13 +25,13 @@ use tracing::Instrument;
 use super::batch::Batch;
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
-use super::settle::{Outcome, Settlement, Settler};
+use super::settle::{DeliveryOutcome, Settlement, Settler};
 use super::{DeliverySource, Item};
 use crate::bus::publish::ENDED_BY_HANDLER;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
 use crate::clock::Timestamp;
 use crate::mute::MutedSession;
-use crate::session::{Attempts, Setback, Transient};
+use crate::session::{Attempts, Transient, TxFailure};
 use crate::store::{DeliveryState, FreedKeys, LeaseMark, Row, Target};
 use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Halt, Lease, Leased, Pinned, Slot};
@@ -220,7 +220,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         if held.contains(&false) { Err(GroupError::Interrupted) } else { Ok(()) }
     }
 
-    async fn call_members(&mut self, group: &[Share<'r>]) -> Result<(), Setback<GroupError>> {
+    async fn call_members(&mut self, group: &[Share<'r>]) -> Result<(), TxFailure<GroupError>> {
         let mut left = Vec::from_iter(group.iter().map(|share| share.members));
         let opened = Instant::now();
         let mut is_first = true;
@@ -229,36 +229,32 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             let is_late = !std::mem::take(&mut is_first) && opened.elapsed() > GROUP_TIME;
             let is_usable = leases.iter().all(|lease| lease.is_usable());
             if is_late || !is_usable || self.slot.control.hurry.is_cancelled() {
-                return Err(Setback::Final(GroupError::Interrupted));
+                return Err(TxFailure::Final(GroupError::Interrupted));
             }
             let share = batch.parts[0].0;
             let position = group[share].members.len() - left[share].len();
-            let result = self.call(&batch, &leases).await.map_err(|halt| match halt {
-                Halt::Interrupted => Setback::Final(GroupError::Interrupted),
-                Halt::Failed(error) => {
-                    Setback::of_wrapped(error, |error| error.as_ref()).map(|error| {
-                        match batch.is_for_many {
+            let result =
+                self.call(&batch, &leases).await.map_err(|halt| match halt {
+                    Halt::Interrupted => TxFailure::Final(GroupError::Interrupted),
+                    Halt::Failed(error) => TxFailure::of_wrapped(error, |error| error.as_ref())
+                        .map(|error| match batch.is_for_many {
                             true => GroupError::Batch(error),
                             false => GroupError::Member { share, position, error },
-                        }
-                    })
-                }
-            });
+                        }),
+                });
             self.tx.vet(result).await?;
             batch.take_from(&mut left);
         }
-        match group {
-            [Share { members: [_], .. }] | [] => Ok(()),
-            [first, ..] => self.check_same_transaction(&first.members[0].row.target).await,
-        }
+        self.check_same_transaction(&group[0].members[0].row.target).await
     }
 
     /// A handler may have aborted the transaction, and started one with options of its own. To commit
-    /// that would apply the later members' writes without their completions, and they would run twice.
+    /// that would apply writes without their completions, and they would be applied again.
+    /// `contract::misuse` stages this.
     async fn check_same_transaction(
         &mut self,
         completed: &Target,
-    ) -> Result<(), Setback<GroupError>> {
+    ) -> Result<(), TxFailure<GroupError>> {
         let store = self.consumer.bus.store();
         let session = &mut self.tx.session;
         let reading = async { store.rows(&mut session.conn()?, slice::from_ref(completed)).await };
@@ -271,14 +267,14 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             Err(_) => Error::Timeout { limit: DATABASE_WAIT },
         };
         self.tx.session.reset().await;
-        Err(Setback::Final(GroupError::Uncommitted(error)))
+        Err(TxFailure::Final(GroupError::Uncommitted(error)))
     }
 
     async fn begin_by_completing(
         &mut self,
         group: &[Share<'r>],
         freed: &mut FreedKeys,
-    ) -> Result<(), Setback<GroupError>> {
+    ) -> Result<(), TxFailure<GroupError>> {
         let settlements: Vec<_> = group.iter().map(Share::settlement).collect();
         let (changes, rows) = Settlement::changes(&settlements, freed);
         let completing = async {
@@ -289,7 +285,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             Ok(Ok(matched)) if matched == rows => return Ok(()),
             Ok(Ok(_)) => GroupError::Interrupted,
             Ok(Err(error)) => match Transient::of(&error) {
-                Some(transient) => return Err(Setback::Transient(transient)),
+                Some(transient) => return Err(TxFailure::Transient(transient)),
                 None => GroupError::Unprepared(error),
             },
             Err(_) => {
@@ -297,7 +293,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 GroupError::Unprepared(Error::Timeout { limit: DATABASE_WAIT })
             }
         };
-        Err(Setback::Final(stop))
+        Err(TxFailure::Final(stop))
     }
 
     async fn call(
@@ -430,8 +426,10 @@ impl Share<'_> {
     }
 
     fn settlement(&self) -> Settlement {
-        let completed = self.members.iter().map(|it| (it.row.target.clone(), Outcome::Complete));
-        let moved = self.moved_lease().map(|lease| (lease.target, Outcome::Lease(lease.mark)));
+        let completed =
+            self.members.iter().map(|it| (it.row.target.clone(), DeliveryOutcome::Complete));
+        let moved =
+            self.moved_lease().map(|lease| (lease.target, DeliveryOutcome::Lease(lease.mark)));
         Settlement { lease: self.stored.clone(), outcomes: completed.chain(moved).collect() }
     }
 }

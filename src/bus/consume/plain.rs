@@ -10,7 +10,7 @@ use super::DeliverySource;
 use super::batch::Batch;
 use super::consumer::Consumer;
 use super::leases::RunLease;
-use super::settle::{Outcome, Settler};
+use super::settle::{DeliveryOutcome, Settler};
 use crate::bus::subscriber::{HandlerTable, PlainFn};
 use crate::handler::Next;
 use crate::store::Target;
@@ -38,7 +38,7 @@ async fn call_in_order<S: Send + 'static>(
     handlers: &HandlerTable<PlainFn>,
     slice: &[Leased<DeliverySource<S>>],
     slot: &mut Slot,
-) -> Vec<Vec<(Target, Outcome)>> {
+) -> Vec<Vec<(Target, DeliveryOutcome)>> {
     let mut left = Vec::from_iter(slice.iter().map(|leased| &leased.run.items[..]));
     let mut outcomes = vec![Vec::new(); slice.len()];
     // After a batch has failed: the size of its halves, and how many of them have yet to run.
@@ -57,7 +57,7 @@ async fn call_in_order<S: Send + 'static>(
             Ok(Ok(())) => {
                 for (run, items) in &batch.parts {
                     let completed =
-                        items.iter().map(|it| (it.row.target.clone(), Outcome::Complete));
+                        items.iter().map(|it| (it.row.target.clone(), DeliveryOutcome::Complete));
                     outcomes[*run].extend(completed);
                 }
                 batch.take_from(&mut left);

@@ -13,7 +13,7 @@ use super::sweep::Sweep;
 use crate::bus::expiry::{TakenBack, portions, session_of};
 use crate::clock::Timestamp;
 use crate::session::Conn;
-use crate::store::{DeliveryState, Effect, Ending, FreedKeys, Guard, Listing, Row, Scan};
+use crate::store::{DeliveryState, Effect, FinalState, FreedKeys, Guard, Listing, Row, Scan};
 use crate::task::DATABASE_WAIT;
 use crate::worker::{Control, MAX_CRASHES};
 use crate::{Failure, Result};
@@ -98,7 +98,7 @@ impl<S: Send + 'static> Recovery<S> {
         let failure = Failure::new("crash", "its worker died or froze while it was running", now);
         if row.suspect && row.crashes.saturating_add(1) >= MAX_CRASHES {
             let hold = self.consumer.announce_dead(row);
-            return freed.finish(&row.target, Ending::Crash { hold, failure });
+            return freed.finish(&row.target, FinalState::Crash { hold, failure });
         }
         Effect::Recover { crash: row.suspect.then_some(failure) }
     }
@@ -116,6 +116,6 @@ impl<S: Send + 'static> Recovery<S> {
         let mut rows = bus.store().scan(conn, &scan).await?;
         let held = Listing::of(subscriber, &[DeliveryState::Held], PAGE_ROWS);
         rows.extend(bus.store().list(conn, &Listing { types: Some(types.clone()), ..held }).await?);
-        Ok(bus.cancel_removed(subscriber, rows).await?.changed)
+        Ok(bus.operator().cancel_if_removed(subscriber, rows).await?.changed)
     }
 }

@@ -14,9 +14,9 @@ use uuid::Uuid;
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
 use crate::clock::Timestamp;
-use crate::session::{Attempts, Conn, Session, Setback};
+use crate::session::{Attempts, Conn, Session, TxFailure};
 use crate::store::{
-    Change, DeliveryState, Effect, Ending, FreedKeys, Guard, LeaseMark, Row, Target,
+    Change, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark, Row, Target,
 };
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{Batcher, Control, Flush, Lease};
@@ -27,7 +27,7 @@ const WORTH_A_TRANSACTION: usize = 32;
 
 /// What becomes of one delivery of a run.
 #[derive(Clone)]
-pub(super) enum Outcome {
+pub(super) enum DeliveryOutcome {
     Complete,
     /// A failure spends an attempt.
     Reschedule {
@@ -47,7 +47,7 @@ pub(super) enum Outcome {
 /// The outcomes of a prefix of a run. The first is that of the row with the lease.
 pub(super) struct Settlement {
     pub lease: RunLease,
-    pub outcomes: Vec<(Target, Outcome)>,
+    pub outcomes: Vec<(Target, DeliveryOutcome)>,
 }
 
 impl Settlement {
@@ -61,15 +61,15 @@ impl Settlement {
             let mut guard = Guard::Holder(lease.mark.token);
             for (target, outcome) in outcomes {
                 let effect = match outcome.clone() {
-                    Outcome::Complete => freed.finish(target, Ending::Complete),
-                    Outcome::Dead { hold, failure } => {
-                        freed.finish(target, Ending::Fail { hold, failure })
+                    DeliveryOutcome::Complete => freed.finish(target, FinalState::Complete),
+                    DeliveryOutcome::Dead { hold, failure } => {
+                        freed.finish(target, FinalState::Fail { hold, failure })
                     }
-                    Outcome::Reschedule { due_at, failure } => {
+                    DeliveryOutcome::Reschedule { due_at, failure } => {
                         Effect::Reschedule { due_at, failure }
                     }
-                    Outcome::Release => Effect::Release,
-                    Outcome::Lease(mark) => {
+                    DeliveryOutcome::Release => Effect::Release,
+                    DeliveryOutcome::Lease(mark) => {
                         freed.remove(&target.route);
                         Effect::Lease(mark)
                     }
@@ -85,12 +85,12 @@ impl Settlement {
     fn count(&self, is_stored: bool, report: &mut Report) {
         for (_, outcome) in &self.outcomes {
             match outcome {
-                Outcome::Release | Outcome::Lease(_) => {}
+                DeliveryOutcome::Release | DeliveryOutcome::Lease(_) => {}
                 _ if !is_stored => report.lost += 1,
-                Outcome::Reschedule { failure: None, .. } => report.deferred += 1,
-                Outcome::Reschedule { .. } => report.retried += 1,
-                Outcome::Dead { .. } => report.dead += 1,
-                Outcome::Complete => report.completed += 1,
+                DeliveryOutcome::Reschedule { failure: None, .. } => report.deferred += 1,
+                DeliveryOutcome::Reschedule { .. } => report.retried += 1,
+                DeliveryOutcome::Dead { .. } => report.dead += 1,
+                DeliveryOutcome::Complete => report.completed += 1,
             }
         }
     }
@@ -117,12 +117,12 @@ impl<S: Send + 'static> Settler<S> {
     pub async fn settle(
         &self,
         lease: &Lease<RunLease>,
-        mut outcomes: Vec<(Target, Outcome)>,
+        mut outcomes: Vec<(Target, DeliveryOutcome)>,
         control: &Arc<Control>,
     ) {
         let lease = lease.pin().await;
         if outcomes.is_empty() {
-            outcomes.push((lease.target.clone(), Outcome::Release));
+            outcomes.push((lease.target.clone(), DeliveryOutcome::Release));
         }
         self.0.submit((Settlement { lease: lease.clone(), outcomes }, control.clone())).await;
     }
@@ -248,7 +248,7 @@ impl<S: Send + 'static> Writer<S> {
             let result = async {
                 session.begin().await?;
                 let matched = self.consumer.bus.apply(&mut session.conn()?, changes).await?;
-                if matched == rows { Ok(()) } else { Err(Setback::<Option<Error>>::Final(None)) }
+                if matched == rows { Ok(()) } else { Err(TxFailure::<Option<Error>>::Final(None)) }
             };
             let result = result.await;
             match attempts.conclude(session, result).await {

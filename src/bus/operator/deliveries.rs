@@ -106,7 +106,8 @@ impl<S: Send + 'static> Operator<S> {
     /// Groups the selected dead letters, the largest group first. It looks at no more than 10,000
     /// for each subscriber.
     pub async fn dead_letters(&self, filter: &Deliveries) -> Result<Vec<DeadLetters>> {
-        let (filter, mut all) = (filter.clone().dead(), Vec::new());
+        let filter = filter.clone().dead();
+        let mut all = Vec::new();
         for subscriber in self.subscribers_in(&filter).await? {
             all.extend(self.dead_letters_of(&filter, &subscriber).await?);
         }
@@ -120,12 +121,13 @@ impl<S: Send + 'static> Operator<S> {
         subscriber: &str,
     ) -> Result<Vec<DeadLetters>> {
         let mut listing = filter.listing(subscriber, limits::PAGE_ITEMS)?;
-        let (mut groups, mut seen) = (BTreeMap::<_, (u64, Row)>::new(), 0);
+        let mut groups = BTreeMap::<_, (u64, Row)>::new();
+        let mut seen = 0;
         while seen < GROUPED {
             let rows = self.rows(filter, listing.clone()).await?;
             let Some(last) = rows.last() else { break };
-            (listing.after, seen) =
-                (Some((last.route().clone(), last.sequence)), seen + rows.len());
+            listing.after = Some((last.route().clone(), last.sequence));
+            seen = seen + rows.len();
             for row in rows {
                 let code = row.failures.last().map(|failure| failure.code.clone());
                 let (count, latest) = groups
@@ -149,7 +151,8 @@ impl<S: Send + 'static> Operator<S> {
     pub(super) async fn rows(&self, filter: &Deliveries, listing: Listing) -> Result<Vec<Row>> {
         let event_id = filter.event_id.clone();
         self.call(|bus, mut session| async move {
-            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let store = bus.store();
+            let conn = &mut session.conn()?;
             match event_id {
                 _ if listing.states.is_empty() => Ok(Vec::new()),
                 None => store.list(conn, &listing).await,

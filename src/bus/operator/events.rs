@@ -7,7 +7,7 @@ use super::{Delivery, Events, Operator};
 use crate::clock::Timestamp;
 use crate::session::Conn;
 use crate::store::{EventPlace, EventQuery, StoredEvent};
-use crate::{Headers, List, RelayBus, Result, TraceContext, limits};
+use crate::{Headers, List, Result, TraceContext, limits};
 
 /// An event as it is stored.
 #[derive(Clone, Debug)]
@@ -49,7 +49,7 @@ impl<S: Send + 'static> Operator<S> {
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
             let found = bus.store().events(conn, &[&id]).await?;
-            Ok(bus.records(conn, found).await?.pop())
+            Ok(bus.operator().records(conn, found).await?.pop())
         })
         .await
     }
@@ -59,12 +59,13 @@ impl<S: Send + 'static> Operator<S> {
         let filter = filter.clone();
         let read = move |limit, after: Option<(i64, String, i64)>| {
             self.call(move |bus, mut session| async move {
-                let (conn, mut query) = (&mut session.conn()?, filter.query(limit)?);
+                let conn = &mut session.conn()?;
+                let mut query = filter.query(limit)?;
                 query.after =
                     after.map(|(at, id, sequence)| EventPlace { at: Timestamp(at), id, sequence });
                 let found = bus.store().search(conn, &query).await?;
                 let brief = |it| EventRecord { payload: None, headers: Headers::new(), ..it };
-                Ok(bus.records(conn, found).await?.into_iter().map(brief).collect())
+                Ok(bus.operator().records(conn, found).await?.into_iter().map(brief).collect())
             })
         };
         List::new(read, |it| {
@@ -82,7 +83,7 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-impl<S: Send + 'static> RelayBus<S> {
+impl<S: Send + 'static> Operator<S> {
     async fn records(
         &self,
         conn: &mut Conn<'_, S>,
@@ -91,7 +92,7 @@ impl<S: Send + 'static> RelayBus<S> {
         let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
         let mut deliveries = HashMap::<String, Vec<Delivery>>::new();
         for targets in targets.chunks(limits::PAGE_ITEMS) {
-            for row in self.store().full_rows(conn, targets).await? {
+            for row in self.bus.store().full_rows(conn, targets).await? {
                 deliveries.entry(row.event_id.clone()).or_default().push(Delivery::of(row));
             }
         }

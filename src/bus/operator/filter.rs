@@ -13,7 +13,7 @@ const ALWAYS: Range<Timestamp> = Timestamp(0)..Timestamp::NEVER;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Events {
-    about: About,
+    about: EventFilter,
     cause: Option<String>,
 }
 
@@ -28,18 +28,18 @@ pub struct Deliveries {
     pub(super) event_id: Option<String>,
     states: Vec<DeliveryState>,
     failure_code: Option<String>,
-    about: About,
+    about: EventFilter,
 }
 
 /// What can be asked of an event, and so of its deliveries.
 #[derive(Clone, Debug)]
-struct About {
+struct EventFilter {
     key: Option<String>,
     event_type: Option<String>,
     published: Range<Timestamp>,
 }
 
-impl About {
+impl EventFilter {
     const ANY: Self = Self { key: None, event_type: None, published: ALWAYS };
 
     fn check(&self, others: &[(&'static str, &Option<String>)]) -> Result<()> {
@@ -90,7 +90,7 @@ macro_rules! about_events {
 impl Events {
     /// Every retained event.
     pub fn all() -> Self {
-        Self { about: About::ANY, cause: None }
+        Self { about: EventFilter::ANY, cause: None }
     }
 
     about_events!();
@@ -103,7 +103,8 @@ impl Events {
     pub(super) fn query(self, limit: usize) -> Result<EventQuery> {
         let Self { about, cause } = self;
         about.check(&[("causation id", &cause)])?;
-        let (types, Range { start: since, end: until }) = (about.types(), about.published);
+        let types = about.types();
+        let Range { start: since, end: until } = about.published;
         Ok(EventQuery { types, key: about.key, cause, since, until, ..EventQuery::latest(limit) })
     }
 }
@@ -112,7 +113,13 @@ impl Deliveries {
     /// The deliveries of every subscriber.
     pub fn all() -> Self {
         let states = DeliveryState::ALL.into();
-        Self { subscriber: None, event_id: None, states, failure_code: None, about: About::ANY }
+        Self {
+            subscriber: None,
+            event_id: None,
+            states,
+            failure_code: None,
+            about: EventFilter::ANY,
+        }
     }
 
     /// The deliveries of one subscriber.

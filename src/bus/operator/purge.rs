@@ -12,11 +12,11 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use super::{Deliveries, OnProgress, Operator, Retention};
+use crate::Result;
 use crate::clock::Timestamp;
 use crate::session::Session;
 use crate::store::{EventQuery, Periods, StoredEvent};
 use crate::task::{DATABASE_WAIT, detached};
-use crate::{RelayBus, Result};
 
 const PAGE_KEYS: usize = 200;
 
@@ -57,7 +57,7 @@ pub struct Purge<'o, S = ClientSession> {
 
 /// One pass over the events that were old enough when it began.
 #[derive(Clone)]
-struct Pass {
+struct PurgePass {
     periods: Periods,
     batch_size: usize,
     now: Timestamp,
@@ -79,7 +79,8 @@ impl<S: Send + 'static> Operator<S> {
     /// How far back events are retained.
     pub async fn retained(&self) -> Result<Retained> {
         self.call(|bus, mut session| async move {
-            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let store = bus.store();
+            let conn = &mut session.conn()?;
             let oldest = store
                 .search(conn, &EventQuery { oldest_first: true, ..EventQuery::latest(1) })
                 .await?;
@@ -129,8 +130,9 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
             let Some(periods) = retention.under(&operator.bus.retention_policy().await?) else {
                 return Ok(Purged { awaits_retention: true, ..purged });
             };
-            let pass = Pass { periods, batch_size, now, after, purged, is_done: false };
-            let pass = detached(2 * DATABASE_WAIT, operator.bus.clone().purge_page(pass)).await?;
+            let pass = PurgePass { periods, batch_size, now, after, purged, is_done: false };
+            let pass =
+                detached(2 * DATABASE_WAIT, operator.bus.operator().purge_page(pass)).await?;
             (self.on_progress)(&pass.purged);
             purged = pass.purged;
             after = pass.after;
@@ -140,9 +142,11 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
         }
         let mut next = self.idle_keys.map(|idle| (now - idle, String::new()));
         while let Some((cutoff, after)) = next {
-            let (deleted, last) =
-                operator.call(|bus, session| bus.purge_keys(session, cutoff, after)).await?;
-            (purged.keys, next) = (purged.keys + deleted, last.map(|last| (cutoff, last)));
+            let (deleted, last) = operator
+                .call(|bus, session| bus.operator().purge_keys(session, cutoff, after))
+                .await?;
+            purged.keys = purged.keys + deleted;
+            next = last.map(|last| (cutoff, last));
             (self.on_progress)(&purged);
         }
         Ok(purged)
@@ -160,7 +164,7 @@ impl<'o, S: Send + 'static> IntoFuture for Purge<'o, S> {
 
 opaque_debug!(Purge<'o, S>);
 
-impl<S: Send + 'static> RelayBus<S> {
+impl<S: Send + 'static> Operator<S> {
     /// Gives the number of deleted counters, and the last key of the page unless it was empty.
     async fn purge_keys(
         self,
@@ -169,25 +173,25 @@ impl<S: Send + 'static> RelayBus<S> {
         after: String,
     ) -> Result<(u64, Option<String>)> {
         let conn = &mut session.conn()?;
-        let mut counters = self.store().counters(conn, &after, PAGE_KEYS).await?;
+        let mut counters = self.bus.store().counters(conn, &after, PAGE_KEYS).await?;
         let last = counters.last().map(|counter| counter.key.clone());
         counters.retain(|counter| counter.at <= cutoff);
-        Ok((self.store().delete_unused(conn, &counters).await?, last))
+        Ok((self.bus.store().delete_unused(conn, &counters).await?, last))
     }
 
-    async fn purge_page(self, pass: Pass) -> Result<Pass> {
-        let mut session = self.session().await?;
+    async fn purge_page(self, pass: PurgePass) -> Result<PurgePass> {
+        let mut session = self.bus.session().await?;
         session
-            .transact(&(self, pass), |(bus, pass), session| {
-                bus.purge_in(session, pass.clone()).boxed()
+            .transact(&(self, pass), |(operator, pass), session| {
+                operator.purge_in(session, pass.clone()).boxed()
             })
             .await
     }
 
-    async fn purge_in(&self, session: &mut Session<S>, mut pass: Pass) -> Result<Pass> {
+    async fn purge_in(&self, session: &mut Session<S>, mut pass: PurgePass) -> Result<PurgePass> {
         let conn = &mut session.conn()?;
-        let store = self.store();
-        let Pass { periods, batch_size, now, .. } = pass;
+        let store = self.bus.store();
+        let PurgePass { periods, batch_size, now, .. } = pass;
         let cutoff = now - periods.finished;
         let after = pass.after.as_ref().map(|(time, id)| (*time, id.as_str()));
         let mut events = store.quiet_events(conn, cutoff, after, batch_size).await?;
@@ -197,7 +201,7 @@ impl<S: Send + 'static> RelayBus<S> {
             room = room.saturating_sub(event.subscribers.len());
             fits
         });
-        let Some(last) = events.last() else { return Ok(Pass { is_done: true, ..pass }) };
+        let Some(last) = events.last() else { return Ok(PurgePass { is_done: true, ..pass }) };
         pass.after = Some((last.quiet_since, last.id.clone()));
 
         let targets: Vec<_> = events.iter().flat_map(StoredEvent::targets).collect();

@@ -56,7 +56,8 @@ pub struct Stats {
 impl<S: Send + 'static> Operator<S> {
     /// Counts a subscriber's deliveries. Each count stops at the [limit](Self::count_up_to).
     pub async fn stats(&self, subscriber: &str) -> Result<Stats> {
-        let (subscription, now) = (self.subscription(subscriber).await?, self.now().await?);
+        let subscription = self.subscription(subscriber).await?;
+        let now = self.now().await?;
         let heartbeats = self.heartbeats(subscriber).await?;
         let programs = sorted(heartbeats.iter().map(|worker| worker.program.clone()));
         let workers = served(heartbeats, subscriber);
@@ -83,7 +84,8 @@ impl<S: Send + 'static> Operator<S> {
         };
         let limit = self.count_limit;
         self.call(|bus, mut session| async move {
-            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let store = bus.store();
+            let conn = &mut session.conn()?;
             let ready = Tally::Ready { types: &pending_types, due_by: now };
             let due = store.count(conn, &id, ready, limit).await?
                 + store.count(conn, &id, Tally::Parked, limit).await?;

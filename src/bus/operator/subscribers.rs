@@ -85,7 +85,9 @@ impl<S: Send + 'static> Operator<S> {
             return Err(Error::UnknownSubscriber { id: subscriber.into() });
         }
         let write = || {
-            let (bus, id, amendment) = (self.bus.clone(), subscriber.to_owned(), amendment.clone());
+            let bus = self.bus.clone();
+            let id = subscriber.to_owned();
+            let amendment = amendment.clone();
             async move { bus.store().amend(&id, &amendment).await }
         };
         insist(DATABASE_WAIT, write).await?;

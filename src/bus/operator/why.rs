@@ -24,9 +24,11 @@ impl<S: Send + 'static> Operator<S> {
     pub async fn why(&self, subscriber: &str, key: &str) -> Result<Explanation> {
         let dead = Deliveries::of(subscriber).key(key).state(DeliveryState::Dead);
         let dead_letters = self.list(&dead).limit(DEAD_LETTERS_SHOWN).await?.items;
-        let (id, route) = (subscriber.to_owned(), Route::of_key(key));
+        let id = subscriber.to_owned();
+        let route = Route::of_key(key);
         let front = self.call(|bus, mut session| async move {
-            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let store = bus.store();
+            let conn = &mut session.conn()?;
             let Some(head) = store.heads(conn, &id, &[UpTo::end(&route)]).await?.pop() else {
                 return Ok(None);
             };
@@ -37,7 +39,8 @@ impl<S: Send + 'static> Operator<S> {
         else {
             return Ok(Explanation { head: None, obstacles: Vec::new(), dead_letters });
         };
-        let (now, subscription) = (self.now().await?, self.subscription(subscriber).await?);
+        let now = self.now().await?;
+        let subscription = self.subscription(subscriber).await?;
         let mut obstacles = Vec::from_iter(leased.iter().filter_map(|row| of_lease(row, now)));
         obstacles.extend(of_state(&head, now));
         if !head.is_live(now) {
@@ -79,7 +82,8 @@ fn of_state(head: &Row, now: Timestamp) -> Option<Obstacle> {
 }
 
 fn of_subscriber(head: &Row, subscription: &Subscription, workers: &[Served]) -> Vec<Obstacle> {
-    let (name, waiting_since) = (&head.event_type, Some(head.created_at));
+    let name = &head.event_type;
+    let waiting_since = Some(head.created_at);
     let lack = match workers {
         _ if subscription.has_removed(name) => Some(ObstacleKind::Removed),
         [] => Some(ObstacleKind::NoWorker),

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use tracing::Instrument;
 
+use super::call::PublishCall;
 use super::draft::Options;
-use super::scope::Scope;
 use crate::clock::{Stopwatch, Timestamp};
 use crate::payload::Payload;
 use crate::store::{StoredEvent, Subscription};
@@ -31,7 +31,7 @@ pub struct Published {
     pub muted: bool,
 }
 
-impl<S: Send + 'static> Scope<'_, S> {
+impl<S: Send + 'static> PublishCall<'_, S> {
     pub(super) async fn append(
         mut self,
         drafts: Result<Vec<(Payload, Options)>>,
@@ -86,7 +86,8 @@ impl<S: Send + 'static> Scope<'_, S> {
         let now = self.bus.backend().clock.synced().await?;
         let mut known = self.events_with_chosen_ids(&drafts).await?;
 
-        let (mut published, mut events) = (Vec::new(), Vec::new());
+        let mut published = Vec::new();
+        let mut events = Vec::new();
         for (payload, options) in drafts {
             let is_chosen = options.id.is_some();
             let id = options.id.clone().unwrap_or_else(|| (self.bus.backend().new_id)());
@@ -112,8 +113,9 @@ impl<S: Send + 'static> Scope<'_, S> {
         if asked.elapsed() >= self.bus.slow_publish() {
             self.check_subscribers(&names, &subscriptions).await?;
         }
-        let added = names.iter().zip(&published).filter(|(_, it)| !it.duplicate);
-        added.for_each(|(names, _)| telemetry::count_published(names.now));
+        for (names, _) in names.iter().zip(&published).filter(|(_, it)| !it.duplicate) {
+            telemetry::count_published(names.now);
+        }
         Ok(published)
     }
 
@@ -152,7 +154,8 @@ impl<S: Send + 'static> Scope<'_, S> {
         subscriptions: &[Subscription],
         now: Timestamp,
     ) -> StoredEvent {
-        let (cause, names) = (self.state.cause.as_deref(), Names::of(&options));
+        let cause = self.state.cause.as_deref();
+        let names = Names::of(&options);
         let subscribers = subscriptions.iter().filter(|it| names.are_for(it));
         let delayed_until = options.delay.filter(|delay| !delay.is_zero()).map(|delay| now + delay);
         StoredEvent {
@@ -175,7 +178,8 @@ impl<S: Send + 'static> Scope<'_, S> {
     }
 
     async fn write(&mut self, mut events: Vec<StoredEvent>, now: Timestamp) -> Result<()> {
-        let (store, conn) = (self.bus.store(), &mut self.conn);
+        let store = self.bus.store();
+        let conn = &mut self.conn;
         self.state.to_wake.extend(events.iter().flat_map(|event| event.subscribers.clone()));
         let writes = async {
             // Sorted, so that publishers of the same keys collide at once and one of them wins.
@@ -190,7 +194,8 @@ impl<S: Send + 'static> Scope<'_, S> {
                 let lasts = store.advance_keys(conn, &counts, now).await?;
                 for (places, last) in by_key.into_values().zip(lasts) {
                     for (back, (sequence, at)) in (0..).zip(places.into_iter().rev()) {
-                        (*sequence, *at) = (last.sequence - back, last.at);
+                        *sequence = last.sequence - back;
+                        *at = last.at;
                     }
                 }
             }

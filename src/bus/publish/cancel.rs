@@ -3,9 +3,9 @@
 //! A delayed delivery never runs as a follower, only under a lease of its own. So a claim and a
 //! cancellation write the same row, and only one of them can win.
 
-use super::scope::Scope;
+use super::call::PublishCall;
 use crate::bus::lanes::Lanes;
-use crate::store::{Change, DeliveryState, Ending, Guard, Row};
+use crate::store::{Change, DeliveryState, FinalState, Guard, Row};
 use crate::{Result, limits, mute};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
@@ -22,7 +22,7 @@ pub enum CancelOutcome {
     Muted,
 }
 
-impl<S: Send + 'static> Scope<'_, S> {
+impl<S: Send + 'static> PublishCall<'_, S> {
     pub(super) async fn cancel(mut self, id: &str) -> Result<CancelOutcome> {
         limits::check_id("event id", id, limits::ID_BYTES)?;
         let outcome = async {
@@ -38,7 +38,8 @@ impl<S: Send + 'static> Scope<'_, S> {
             return Ok(CancelOutcome::Muted);
         }
         let now = self.bus.backend().clock.synced().await?;
-        let (bus, conn) = (self.bus, &mut self.conn);
+        let bus = self.bus;
+        let conn = &mut self.conn;
         let steps = async {
             let Some(event) = bus.store().events(conn, &[id]).await?.pop() else {
                 return Ok((CancelOutcome::NotFound, Vec::new()));
@@ -60,7 +61,7 @@ impl<S: Send + 'static> Scope<'_, S> {
             for row in rows.iter().filter(is_open) {
                 let lanes = Lanes::of(bus, &row.subscriber);
                 let mut freed = lanes.freed_keys();
-                let effect = freed.finish(&row.target, Ending::Cancel);
+                let effect = freed.finish(&row.target, FinalState::Cancel);
                 let cancel = Change::group([(row.target.clone(), Guard::In(row.state), effect)]);
                 bus.store().apply(conn, &cancel, now).await?;
                 lanes.unpark_next(conn, row, freed).await?;

@@ -1,10 +1,10 @@
 //! Publishing inside a transaction.
 
 mod append;
+mod call;
 mod cancel;
 mod draft;
 mod publisher;
-mod scope;
 mod stand_ins;
 mod transaction;
 mod tx;

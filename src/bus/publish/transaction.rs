@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 
 use super::Tx;
-use crate::session::{Attempts, Session, Setback};
+use crate::session::{Attempts, Session, TxFailure};
 use crate::task::detached;
 use crate::{Cause, Error, RelayBus, limits, nesting};
 
@@ -108,7 +108,8 @@ where
             let mut attempts = Attempts::within(deadline);
             let mut tx = Tx::new(bus, Session::open(&bus.backend().business).await?);
             loop {
-                let (work, tx_ref) = (work.clone(), &mut tx);
+                let work = work.clone();
+                let tx_ref = &mut tx;
                 let one_try = async move {
                     // Read now, while the transaction holds no connection yet.
                     if bus.subscriptions_at_hand().is_none() {
@@ -116,7 +117,7 @@ where
                     }
                     tx_ref.begin().await?;
                     let result = nesting::scope(work(tx_ref)).await;
-                    result.map_err(|error| Setback::of_wrapped(error, E::as_cause))
+                    result.map_err(|error| TxFailure::of_wrapped(error, E::as_cause))
                 };
                 let Ok(result) = tokio::time::timeout(attempts.remaining(), one_try).await else {
                     // This resets its session, in the background.
@@ -128,7 +129,10 @@ where
                 };
                 let result = tx.vet(result).await;
                 if let Some(outcome) = attempts.conclude(&mut tx.session, result).await {
-                    return outcome.inspect(|_| tx.wake_subscribers());
+                    if outcome.is_ok() {
+                        tx.wake_subscribers();
+                    }
+                    return outcome;
                 }
             }
         })

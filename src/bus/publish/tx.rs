@@ -6,10 +6,10 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
+use super::call::{Interruption, PublishCall, TxState};
 use super::draft::{Options, check_batch, event_options};
-use super::scope::{Damage, Scope, TxState};
 use super::{CancelOutcome, Draft, IntoDraft, Published};
-use crate::session::{Session, Setback, Transient};
+use crate::session::{Session, Transient, TxFailure};
 use crate::store::StoredEvent;
 use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
 
@@ -74,8 +74,8 @@ impl<S: Send + 'static> Tx<S> {
 
     publishing!();
 
-    fn scope(&mut self) -> Scope<'_, S> {
-        Scope::new(&self.bus, self.session.raw(), &mut self.state)
+    fn scope(&mut self) -> PublishCall<'_, S> {
+        PublishCall::new(&self.bus, self.session.raw(), &mut self.state)
     }
 
     pub(crate) fn new(bus: &RelayBus<S>, session: Session<S>) -> Self {
@@ -119,13 +119,15 @@ impl<S: Send + 'static> Tx<S> {
     /// The result of the work, overruled if the work ignored a publish that went wrong.
     pub(crate) async fn vet<T, E: From<Error>>(
         &mut self,
-        result: Result<T, Setback<E>>,
-    ) -> Result<T, Setback<E>> {
-        match self.state.damage {
+        result: Result<T, TxFailure<E>>,
+    ) -> Result<T, TxFailure<E>> {
+        match self.state.interruption {
             None => result,
-            Some(Damage::Transient) if matches!(result, Err(Setback::Transient(_))) => result,
-            Some(Damage::Transient) => Err(Setback::Transient(Transient::Conflict)),
-            Some(Damage::Lasting) => {
+            Some(Interruption::Transient) if matches!(result, Err(TxFailure::Transient(_))) => {
+                result
+            }
+            Some(Interruption::Transient) => Err(TxFailure::Transient(Transient::Conflict)),
+            Some(Interruption::Lasting) => {
                 self.session.reset().await;
                 result.and_then(|_| Err(Error::PublishInterrupted.into()))
             }
@@ -133,7 +135,9 @@ impl<S: Send + 'static> Tx<S> {
     }
 
     pub(crate) fn wake_subscribers(&self) {
-        self.state.to_wake.iter().for_each(|subscriber| self.bus.0.wakes.wake(Some(subscriber)));
+        for subscriber in &self.state.to_wake {
+            self.bus.0.wakes.wake(Some(subscriber));
+        }
     }
 }
 
@@ -157,17 +161,17 @@ impl<S: Send + 'static> Joined<'_, S> {
 
     publishing!();
 
-    fn scope(&mut self) -> Scope<'_, S> {
+    fn scope(&mut self) -> PublishCall<'_, S> {
         // The caller may have aborted and begun again, so no call judges by an earlier one.
         self.state = TxState::default();
-        Scope::new(self.bus, self.session, &mut self.state).joined()
+        PublishCall::new(self.bus, self.session, &mut self.state).joined()
     }
 }
 
 /// A publish that is still taking options. It does nothing until it is awaited.
 #[must_use = "an event is published only when this is awaited"]
 pub struct Publish<'t, S: Send + 'static = ClientSession> {
-    scope: Scope<'t, S>,
+    scope: PublishCall<'t, S>,
     draft: Draft,
 }
 

@@ -116,7 +116,8 @@ impl<S: Send + 'static> AnySubscriber<S> {
     }
 
     fn check_settings(&self, timing: Timing) -> Result<()> {
-        let (types, timeout) = (&self.types, self.timeout(timing));
+        let types = &self.types;
+        let timeout = self.timeout(timing);
         limits::check_range(
             "number of event types",
             types.len(),

@@ -28,7 +28,8 @@ impl FormatWatch {
     /// Fails if the store is known to be in another format. It is cheap enough to call often.
     pub async fn check(&self, format: impl FnOnce() -> Format) -> Result<()> {
         if self.takes_turn() {
-            let (seen, format) = (self.0.clone(), format());
+            let seen = self.0.clone();
+            let format = format();
             let look = async move {
                 lock(&seen).problem = match format.require_current().await {
                     Ok(()) => None,

@@ -8,15 +8,15 @@ use super::{MemorySession, Tables};
 use crate::CancellationToken;
 use crate::clock::Timestamp;
 use crate::store::{
-    Among, Change, Deliveries, DeliveryState, Effect, Ending, Guard, Listing, Route, Row, Scan,
-    Soonest, Tally, Target, UpTo, Wake,
+    Among, Change, DeliveryQueries, DeliveryState, Effect, FinalState, Guard, Listing, Route, Row,
+    Scan, Soonest, Tally, Target, UpTo, Wake,
 };
 use crate::{Failure, Result};
 
 type Conn<'s> = crate::session::Conn<'s, MemorySession>;
 
 #[async_trait]
-impl Deliveries<MemorySession> for Tables {
+impl DeliveryQueries<MemorySession> for Tables {
     async fn apply(
         &self,
         conn: &mut Conn<'_>,
@@ -205,26 +205,32 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
     };
     let unleased = |row: Row| Row { lease: None, ..row };
     let passed = |row: Row| Row { suspect: false, crashes: 0, ..row };
-    let (attempts, crashes) = (row.attempts + 1, row.crashes + 1);
+    let attempts = row.attempts + 1;
+    let crashes = row.crashes + 1;
     match effect {
         Effect::Lease(lease) => enter(Row { lease: Some(lease), ..row }, DeliveryState::Running),
         Effect::Extend { until, session } => {
             let mut row = row;
             if let Some(lease) = &mut row.lease {
-                (lease.until, lease.session) = (until.max(lease.until), session.or(lease.session));
+                lease.until = until.max(lease.until);
+                lease.session = session.or(lease.session);
             }
             row
         }
         Effect::Release => enter(unleased(row), DeliveryState::Pending),
         Effect::Finish(finish) => {
-            let ended = match finish.ending().clone() {
-                Ending::Complete => passed(Row { attempts, ..row }),
-                Ending::Fail { failure, .. } => passed(record(Row { attempts, ..row }, failure)),
-                Ending::Crash { failure, .. } => unleased(record(Row { crashes, ..row }, failure)),
-                Ending::Bury(failure) => unleased(record(row, failure)),
-                Ending::Cancel => unleased(row),
+            let ended = match finish.final_state().clone() {
+                FinalState::Complete => passed(Row { attempts, ..row }),
+                FinalState::Fail { failure, .. } => {
+                    passed(record(Row { attempts, ..row }, failure))
+                }
+                FinalState::Crash { failure, .. } => {
+                    unleased(record(Row { crashes, ..row }, failure))
+                }
+                FinalState::Bury(failure) => unleased(record(row, failure)),
+                FinalState::Cancel => unleased(row),
             };
-            enter(ended, finish.ending().state())
+            enter(ended, finish.final_state().state())
         }
         Effect::Reschedule { due_at, failure: None } => {
             enter(passed(Row { due_at, ..row }), DeliveryState::Pending)

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 
 use super::{MemorySession, Tables};
 use crate::clock::Timestamp;
-use crate::store::{Events, KeyCounter, Row, StoredEvent, Target};
+use crate::store::{EventQueries, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
 
 type Conn<'s> = crate::session::Conn<'s, MemorySession>;
@@ -12,7 +12,7 @@ type Conn<'s> = crate::session::Conn<'s, MemorySession>;
 const DUPLICATE_KEY: i64 = 11000;
 
 #[async_trait]
-impl Events<MemorySession> for Tables {
+impl EventQueries<MemorySession> for Tables {
     async fn advance_keys(
         &self,
         conn: &mut Conn<'_>,

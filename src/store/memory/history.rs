@@ -7,12 +7,14 @@ use async_trait::async_trait;
 use super::{MemorySession, Tables};
 use crate::Result;
 use crate::clock::Timestamp;
-use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, Row, StoredEvent};
+use crate::store::{
+    EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, Row, StoredEvent,
+};
 
 type Conn<'s> = crate::session::Conn<'s, MemorySession>;
 
 #[async_trait]
-impl History<MemorySession> for Tables {
+impl HistoryQueries<MemorySession> for Tables {
     async fn search(&self, conn: &mut Conn<'_>, query: &EventQuery) -> Result<Vec<StoredEvent>> {
         let matches = |event: &&StoredEvent| {
             query.types.as_ref().is_none_or(|types| types.contains(&event.event_type))

@@ -8,12 +8,13 @@ use super::Tables;
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::store::{
-    Amendment, Gate, Heartbeat, Registry, RetentionPolicy, RetentionSetting, Subscription,
+    Amendment, Heartbeat, RegistryQueries, ReplayGate, RetentionPolicy, RetentionSetting,
+    Subscription,
 };
 use crate::task::lock;
 
 #[async_trait]
-impl Registry for Tables {
+impl RegistryQueries for Tables {
     fn staleness(&self) -> Duration {
         Duration::ZERO
     }
@@ -36,8 +37,8 @@ impl Registry for Tables {
             if std::mem::take(&mut old.removed) {
                 old.gate.clone_from(&new.gate);
             }
-            (old.hold_key_when_dead, old.registered_at) =
-                (new.hold_key_when_dead, new.registered_at);
+            old.hold_key_when_dead = new.hold_key_when_dead;
+            old.registered_at = new.registered_at;
             old.removed_types.retain(|name| !new.types.contains(name));
             old.types.retain(|name| !new.types.contains(name));
             old.types.extend_from_slice(&new.types);
@@ -114,12 +115,17 @@ fn amend(it: &mut Subscription, amendment: Amendment) {
         }
         Amendment::Remove(types) => {
             it.removed_types.extend(types);
-            (it.removed, it.types, it.pauses, it.gate) = (true, Vec::new(), Vec::new(), None);
+            it.removed = true;
+            it.types = Vec::new();
+            it.pauses = Vec::new();
+            it.gate = None;
         }
         Amendment::BeginReplay(at, new) if plan.is_none() => {
             it.generation += u32::from(new.rerun);
-            it.gate =
-                Some(Gate { at: it.gate.as_ref().map_or(at, |gate| gate.at), plan: Some(new) });
+            it.gate = Some(ReplayGate {
+                at: it.gate.as_ref().map_or(at, |gate| gate.at),
+                plan: Some(new),
+            });
         }
         Amendment::EndReplay(id) if plan.is_some_and(|plan| plan.id == id) => it.gate = None,
         Amendment::BeginReplay(..) | Amendment::EndReplay(_) => {}

@@ -13,10 +13,10 @@ use crate::{Error, Result};
 /// The session of a [`MemoryEventStore`](super::MemoryEventStore). Dropping it rolls back.
 #[derive(Default)]
 pub struct MemorySession {
-    pub(super) transaction: Option<Transaction>,
+    pub(super) transaction: Option<MemoryTransaction>,
 }
 
-pub(super) struct Transaction {
+pub(super) struct MemoryTransaction {
     pub began: u64,
     /// The writes to each table, by the table's address.
     pub tables: HashMap<usize, Box<dyn Staged>>,
@@ -51,13 +51,14 @@ impl MemorySession {
 
     fn start(&mut self, starter: Starter) {
         let began = *table::version();
-        let fresh = Transaction { began, tables: HashMap::new(), effects: Vec::new(), starter };
+        let fresh =
+            MemoryTransaction { began, tables: HashMap::new(), effects: Vec::new(), starter };
         self.transaction.get_or_insert(fresh);
     }
 
     /// Takes the transaction for a commit. As on MongoDB, a handler cannot commit a guarded one, and
     /// nobody can commit one that it has started in the place of the bus's.
-    fn take_if(&mut self, may_commit: impl Fn(Starter) -> bool) -> Result<Transaction> {
+    fn take_if(&mut self, may_commit: impl Fn(Starter) -> bool) -> Result<MemoryTransaction> {
         self.transaction.take().filter(|it| may_commit(it.starter)).ok_or(Error::NoTransaction)
     }
 
@@ -81,7 +82,7 @@ impl MemorySession {
     }
 }
 
-impl Transaction {
+impl MemoryTransaction {
     fn commit(self) -> Result<()> {
         {
             let mut version = table::version();
@@ -89,9 +90,13 @@ impl Transaction {
                 return Err(Error::Conflict);
             }
             *version += 1;
-            self.tables.into_values().for_each(|staged| staged.commit(*version));
+            for staged in self.tables.into_values() {
+                staged.commit(*version);
+            }
         }
-        self.effects.into_iter().for_each(|effect| effect());
+        for effect in self.effects {
+            effect();
+        }
         Ok(())
     }
 }
@@ -138,7 +143,7 @@ impl Transactor<MemorySession> for MemoryTransactor {
 
     async fn commit(&self, session: &mut MemorySession) -> Result<(), CommitError> {
         let ours = session.take_if(|starter| starter != Starter::Caller);
-        ours.and_then(Transaction::commit).map_err(CommitError::Refused)
+        ours.and_then(MemoryTransaction::commit).map_err(CommitError::Refused)
     }
 
     async fn abort(&self, session: &mut MemorySession) {

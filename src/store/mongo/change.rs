@@ -9,7 +9,7 @@ use super::documents;
 use crate::Failure;
 use crate::clock::Timestamp;
 use crate::mongo::{Statement, binary, push_failure};
-use crate::store::{Change, DeliveryState, Effect, Ending, Guard};
+use crate::store::{Change, DeliveryState, Effect, FinalState, Guard};
 
 /// One statement for all the targets, or one for each.
 pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> Vec<Statement> {
@@ -44,8 +44,8 @@ fn guard(guard: Guard, now: Timestamp) -> Document {
     }
 }
 
-fn effect(effect: &Effect, now: Timestamp) -> Update {
-    let update = Update(Document::new());
+fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
+    let update = UpdateDocument(Document::new());
     match effect {
         Effect::Lease(lease) => {
             update.enter(DeliveryState::Running, now).set("lease", documents::lease(lease))
@@ -56,7 +56,7 @@ fn effect(effect: &Effect, now: Timestamp) -> Update {
             update.with("$max", "lease.until", *until).set("lease.session", binary(*session))
         }
         Effect::Release => update.enter(DeliveryState::Pending, now).unset("lease"),
-        Effect::Finish(finish) => update.end(finish.ending(), now),
+        Effect::Finish(finish) => update.end(finish.final_state(), now),
         Effect::Reschedule { due_at, failure } => {
             let update = update.enter(DeliveryState::Pending, now).passed().set("dueAt", *due_at);
             update.charge("attempts", failure.as_ref())
@@ -86,9 +86,9 @@ fn effect(effect: &Effect, now: Timestamp) -> Update {
 }
 
 /// An update document. It is never a pipeline, in which text that starts with `$` would be run.
-struct Update(Document);
+struct UpdateDocument(Document);
 
-impl Update {
+impl UpdateDocument {
     fn with(mut self, operator: &str, field: &str, value: impl Into<Bson>) -> Self {
         match self.0.get_document_mut(operator) {
             Ok(fields) => fields.insert(field, value),
@@ -120,14 +120,16 @@ impl Update {
         }
     }
 
-    fn end(self, ending: &Ending, now: Timestamp) -> Self {
-        let update = self.enter(ending.state(), now);
-        match ending {
-            Ending::Complete => update.passed().add("attempts"),
-            Ending::Fail { failure, .. } => update.passed().add("attempts").record(failure),
-            Ending::Crash { failure, .. } => update.unset("lease").add("crashes").record(failure),
-            Ending::Bury(failure) => update.unset("lease").record(failure),
-            Ending::Cancel => update.unset("lease"),
+    fn end(self, final_state: &FinalState, now: Timestamp) -> Self {
+        let update = self.enter(final_state.state(), now);
+        match final_state {
+            FinalState::Complete => update.passed().add("attempts"),
+            FinalState::Fail { failure, .. } => update.passed().add("attempts").record(failure),
+            FinalState::Crash { failure, .. } => {
+                update.unset("lease").add("crashes").record(failure)
+            }
+            FinalState::Bury(failure) => update.unset("lease").record(failure),
+            FinalState::Cancel => update.unset("lease"),
         }
     }
 

@@ -15,8 +15,8 @@ use crate::Result;
 use crate::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, collect, int};
 use crate::store::{
-    Among, Change, Deliveries, DeliveryState, Listing, Route, Row, Scan, Soonest, Tally, Target,
-    UpTo, Wake, subscriber_of,
+    Among, Change, DeliveryQueries, DeliveryState, Listing, Route, Row, Scan, Soonest, Tally,
+    Target, UpTo, Wake, subscriber_of,
 };
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
@@ -30,7 +30,7 @@ pub(super) struct Grouped<T> {
 }
 
 #[async_trait]
-impl Deliveries<ClientSession> for MongoStore {
+impl DeliveryQueries<ClientSession> for MongoStore {
     async fn apply(
         &self,
         conn: &mut Conn<'_>,

@@ -11,13 +11,13 @@ use super::documents::{self, EventDocument};
 use super::{MongoStore, indexes};
 use crate::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, collect, first, one_batch};
-use crate::store::{Events, History, KeyCounter, Row, StoredEvent, Target};
+use crate::store::{EventQueries, HistoryQueries, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
 
 #[async_trait]
-impl Events<ClientSession> for MongoStore {
+impl EventQueries<ClientSession> for MongoStore {
     async fn advance_keys(
         &self,
         conn: &mut Conn<'_>,

@@ -97,7 +97,9 @@ impl MongoStore {
 /// keys with the same bound share one.
 fn open_rows(subscriber: &str, keys: &[UpTo<'_>]) -> Document {
     let mut by_bound = BTreeMap::<i64, Vec<&Route>>::new();
-    keys.iter().for_each(|key| by_bound.entry(key.sequence).or_default().push(key.route));
+    for key in keys {
+        by_bound.entry(key.sequence).or_default().push(key.route);
+    }
     let ranges = by_bound.into_iter().map(|(bound, routes)| {
         let (route, sequence) = (any_of(&routes), doc! { "$lte": bound });
         doc! { "subscriber": subscriber, "open": true, "route": route, "sequence": sequence }

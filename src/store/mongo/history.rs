@@ -18,7 +18,7 @@ use crate::clock::Timestamp;
 use crate::mongo::{
     self, READ_TIME, Statement, binary, collect, first, int, is_not_offered, one_batch, uuid_of,
 };
-use crate::store::{EventPlace, EventQuery, History, KeyCounter, ReplayMark, StoredEvent};
+use crate::store::{EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, StoredEvent};
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
 
@@ -43,7 +43,7 @@ struct PurgeDocument {
 }
 
 #[async_trait]
-impl History<ClientSession> for MongoStore {
+impl HistoryQueries<ClientSession> for MongoStore {
     async fn search(&self, conn: &mut Conn<'_>, query: &EventQuery) -> Result<Vec<StoredEvent>> {
         let (beyond, direction) = if query.oldest_first { ("$gt", 1) } else { ("$lt", -1) };
         let by_time = doc! { "at": direction, "_id": direction };

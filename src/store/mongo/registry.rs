@@ -15,8 +15,8 @@ use crate::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement};
 use crate::session::Conn;
 use crate::store::{
-    Amendment, Gate, Heartbeat, Pause, Plan, Registry, RetentionPolicy, RetentionSetting,
-    Subscription,
+    Amendment, Heartbeat, Pause, RegistryQueries, ReplayGate, ReplayPlan, RetentionPolicy,
+    RetentionSetting, Subscription,
 };
 
 /// Every process that shares a database must agree on this, so it is no setting.
@@ -46,12 +46,12 @@ fn pause_document(Pause { event_type, at }: &Pause) -> Document {
     doc! { "type": event_type, "at": *at }
 }
 
-fn plan_document(Plan { id, since, rerun, effects, is_catch_up }: &Plan) -> Document {
+fn plan_document(ReplayPlan { id, since, rerun, effects, is_catch_up }: &ReplayPlan) -> Document {
     doc! { "id": id, "since": *since, "rerun": rerun, "effects": effects, "catchUp": is_catch_up }
 }
 
 #[async_trait]
-impl Registry for MongoStore {
+impl RegistryQueries for MongoStore {
     fn staleness(&self) -> Duration {
         STALENESS
     }
@@ -81,7 +81,7 @@ impl Registry for MongoStore {
         for Subscription { id, types, hold_key_when_dead, registered_at, gate, .. } in subscriptions
         {
             let path = path(id);
-            if let Some(Gate { at, .. }) = gate {
+            if let Some(ReplayGate { at, .. }) = gate {
                 self.gate_if_new(id, types, *at).await?;
             }
             set.insert(format!("{path}.id"), id);
@@ -111,7 +111,7 @@ impl Registry for MongoStore {
             field("registeredAt"): it.registered_at,
             field("pauses"): Vec::from_iter(it.pauses.iter().map(pause_document)),
         };
-        if let Some(Gate { at, plan }) = &it.gate {
+        if let Some(ReplayGate { at, plan }) = &it.gate {
             let mut gate = doc! { "at": *at };
             if let Some(plan) = plan {
                 gate.insert("plan", plan_document(plan));

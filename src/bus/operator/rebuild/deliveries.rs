@@ -8,10 +8,10 @@ use super::{Damage, Mode, Operator};
 use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
 use crate::store::{
-    Change, DeliveryState, Ending, EventPlace, EventQuery, FreedKeys, Guard, PAYLOADS_AT_ONCE, Row,
-    StoredEvent, Subscription,
+    Change, DeliveryState, EventPlace, EventQuery, FinalState, FreedKeys, Guard, PAYLOADS_AT_ONCE,
+    Row, StoredEvent, Subscription,
 };
-use crate::{Failure, RelayBus, Result, limits};
+use crate::{Failure, Result, limits};
 
 const PAGE_EVENTS: usize = 500;
 
@@ -26,10 +26,10 @@ impl<S: Send + 'static> Operator<S> {
             let Some(last) = events.last() else { break };
             query.after = Some(EventPlace::of(last));
             damage.unregistered.extend(events.iter().flat_map(|it| it.subscribers.clone()));
-            let ids = self.call(|bus, session| bus.incomplete(session, events)).await?;
+            let ids = self.call(|bus, session| bus.operator().incomplete(session, events)).await?;
             for ids in ids.chunks(PAYLOADS_AT_ONCE).map(<[_]>::to_vec) {
                 damage.deliveries +=
-                    self.call(|bus, session| bus.complete(session, ids, mode)).await?;
+                    self.call(|bus, session| bus.operator().complete(session, ids, mode)).await?;
             }
         }
         let registered = self.peek().await?;
@@ -38,7 +38,7 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-impl<S: Send + 'static> RelayBus<S> {
+impl<S: Send + 'static> Operator<S> {
     /// The ids of those events that lack a delivery.
     async fn incomplete(
         self,
@@ -60,7 +60,7 @@ impl<S: Send + 'static> RelayBus<S> {
         let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
         let mut present = HashSet::new();
         for targets in targets.chunks(limits::PAGE_ITEMS) {
-            let rows = self.store().rows(conn, targets).await?;
+            let rows = self.bus.store().rows(conn, targets).await?;
             present.extend(rows.into_iter().map(|row| row.target.id));
         }
         let all = events.iter().flat_map(|it| it.subscribers.iter().map(move |id| (it, id)));
@@ -70,11 +70,11 @@ impl<S: Send + 'static> RelayBus<S> {
     /// Counts the missing deliveries of these events, and rebuilds them if it should. The events are
     /// read again, since a purge may have taken them together with their deliveries.
     async fn complete(self, mut session: Session<S>, ids: Vec<String>, mode: Mode) -> Result<u64> {
-        let subscriptions = self.store().peek().await?;
+        let subscriptions = self.bus.store().peek().await?;
         let page = (self, ids, subscriptions);
         session
-            .transact(&page, |(bus, ids, subscriptions), session| {
-                bus.complete_in(session, ids, subscriptions, mode).boxed()
+            .transact(&page, |(operator, ids, subscriptions), session| {
+                operator.complete_in(session, ids, subscriptions, mode).boxed()
             })
             .await
     }
@@ -88,24 +88,24 @@ impl<S: Send + 'static> RelayBus<S> {
     ) -> Result<u64> {
         let conn = &mut session.conn()?;
         let ids = Vec::from_iter(ids.iter().map(String::as_str));
-        let events = self.store().events(conn, &ids).await?;
+        let events = self.bus.store().events(conn, &ids).await?;
         let missing = self.missing_rows(conn, &events).await?;
         if mode == Mode::Rebuild {
-            let now = self.backend().clock.now();
+            let now = self.bus.backend().clock.now();
             let mut rows = Vec::new();
             let mut endings = Vec::new();
             let mut freed = FreedKeys::default();
             for (event, subscriber) in &missing {
                 let row = event.new_row(subscriber, now);
                 let subscription = subscriptions.iter().find(|it| it.id == **subscriber);
-                if let Some(ending) = ending(event, &row, subscription, now) {
-                    let effect = freed.finish(&row.target, ending);
+                if let Some(final_state) = final_state(event, &row, subscription, now) {
+                    let effect = freed.finish(&row.target, final_state);
                     endings.push((row.target.clone(), Guard::In(DeliveryState::Pending), effect));
                 }
                 rows.push(row);
             }
-            self.store().insert(conn, &[], &rows).await?;
-            self.store().apply(conn, &Change::group(endings), now).await?;
+            self.bus.store().insert(conn, &[], &rows).await?;
+            self.bus.store().apply(conn, &Change::group(endings), now).await?;
             // Nobody has seen these rows unfinished, so nothing has been parked behind them.
             freed.all_clear();
         }
@@ -114,17 +114,18 @@ impl<S: Send + 'static> RelayBus<S> {
 }
 
 /// What becomes of a rebuilt delivery, unless it is known not to have run yet.
-fn ending(
+fn final_state(
     event: &StoredEvent,
     row: &Row,
     subscription: Option<&Subscription>,
     now: Timestamp,
-) -> Option<Ending> {
+) -> Option<FinalState> {
     if event.cancelled || subscription.is_some_and(|it| it.has_removed(&event.event_type)) {
-        return Some(Ending::Cancel);
+        return Some(FinalState::Cancel);
     }
     let problem =
         "its delivery was lost, and may or may not have been handled; requeue or cancel it";
     let hold = row.route().is_keyed() && subscription.is_none_or(|it| it.hold_key_when_dead);
-    (row.due_at <= now).then(|| Ending::Fail { hold, failure: Failure::new("lost", problem, now) })
+    (row.due_at <= now)
+        .then(|| FinalState::Fail { hold, failure: Failure::new("lost", problem, now) })
 }

@@ -11,7 +11,7 @@ use super::{Mode, Operator};
 use crate::bus::lanes::Lanes;
 use crate::session::Session;
 use crate::store::{EventQuery, Route, StoredEvent};
-use crate::{RelayBus, Result, limits};
+use crate::{Result, limits};
 
 const PAGE_EVENTS: usize = 500;
 
@@ -23,7 +23,8 @@ impl<S: Send + 'static> Operator<S> {
         let mut count = 0;
         while let Some(start) = from {
             let damaged;
-            (damaged, from) = self.call(|bus, session| bus.damaged_keys(session, start)).await?;
+            (damaged, from) =
+                self.call(|bus, session| bus.operator().damaged_keys(session, start)).await?;
             for key in damaged {
                 // A long key can show on several pages.
                 if latest_damaged.replace(key.clone()).as_ref() == Some(&key) {
@@ -31,16 +32,17 @@ impl<S: Send + 'static> Operator<S> {
                 }
                 count += 1;
                 while mode == Mode::Rebuild
-                    && !self.call(|bus, session| bus.reorder(session, key.clone())).await?
-                {
-                }
+                    && !self
+                        .call(|bus, session| bus.operator().reorder(session, key.clone()))
+                        .await?
+                {}
             }
         }
         Ok(count)
     }
 }
 
-impl<S: Send + 'static> RelayBus<S> {
+impl<S: Send + 'static> Operator<S> {
     /// The damaged keys on one page, and where the next begins. Pages overlap by an event, so that
     /// every two neighbours are compared.
     async fn damaged_keys(
@@ -49,11 +51,11 @@ impl<S: Send + 'static> RelayBus<S> {
         (key, sequence): (String, i64),
     ) -> Result<(BTreeSet<String>, Option<(String, i64)>)> {
         let conn = &mut session.conn()?;
-        let events = self.store().keyed_events(conn, (&key, sequence), PAGE_EVENTS).await?;
+        let events = self.bus.store().keyed_events(conn, (&key, sequence), PAGE_EVENTS).await?;
         let by_key = Vec::from_iter(events.chunk_by(|a, b| a.key == b.key));
         let keys = Vec::from_iter(by_key.iter().filter_map(|events| events[0].key.as_deref()));
         // Read after the events, so that a healthy counter cannot seem behind.
-        let counters = self.store().counters_of(conn, &keys).await?;
+        let counters = self.bus.store().counters_of(conn, &keys).await?;
         let counters: HashMap<_, _> = counters.iter().map(|it| (&*it.key, it.sequence)).collect();
         let is_damaged = |key: &str, events: &[StoredEvent]| {
             let is_misplaced = |pair: &[StoredEvent]| {
@@ -75,13 +77,13 @@ impl<S: Send + 'static> RelayBus<S> {
     /// Raises a key's counter, and renumbers a page of its events. Says whether the key is in order now.
     async fn reorder(self, mut session: Session<S>, key: String) -> Result<bool> {
         let page = (self, key);
-        let renumbered =
-            session.transact(&page, |(bus, key), session| bus.reorder_in(session, key).boxed());
+        let renumbered = session
+            .transact(&page, |(operator, key), session| operator.reorder_in(session, key).boxed());
         let renumbered = renumbered.await?;
         // The key may have another first delivery now.
-        let (bus, key) = &page;
+        let (operator, key) = &page;
         for subscriber in BTreeSet::from_iter(renumbered.iter().flat_map(|it| &it.subscribers)) {
-            Lanes::of(bus, subscriber)
+            Lanes::of(&operator.bus, subscriber)
                 .unpark_heads(&mut session.conn()?, &[&Route::of_key(key)])
                 .await?;
         }
@@ -91,7 +93,8 @@ impl<S: Send + 'static> RelayBus<S> {
     /// The latest events go first. That frees the numbers that the earlier ones need, and a second
     /// run comes to the same numbers.
     async fn reorder_in(&self, session: &mut Session<S>, key: &str) -> Result<Vec<StoredEvent>> {
-        let (store, conn) = (self.store(), &mut session.conn()?);
+        let store = self.bus.store();
+        let conn = &mut session.conn()?;
         let all =
             EventQuery { key: Some(key.into()), ..EventQuery::latest(limits::COUNT as usize) };
         let mut events = store.search(conn, &all).await?;

@@ -8,7 +8,7 @@ mod pages;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
-use self::pages::{Action, Page};
+use self::pages::{RepairAction, RepairPage};
 use super::{Deliveries, OnProgress, Operator};
 use crate::store::DeliveryState;
 use crate::{Error, Result};
@@ -34,7 +34,7 @@ pub struct Changed {
 pub struct Repair<'o, S = ClientSession> {
     operator: &'o Operator<S>,
     filter: Deliveries,
-    action: Action,
+    action: RepairAction,
     is_dry: bool,
     confirmed: Option<u64>,
     on_progress: OnProgress<'o, Changed>,
@@ -66,18 +66,18 @@ impl<S: Send + 'static> Operator<S> {
     pub fn requeue(&self, filter: &Deliveries) -> Repair<'_, S> {
         let mut states = vec![DeliveryState::Dead, DeliveryState::Held];
         states.extend(filter.names_states().then_some(DeliveryState::Cancelled));
-        self.repair(filter.clone().states(&states), Action::Requeue)
+        self.repair(filter.clone().states(&states), RepairAction::Requeue)
     }
 
     /// Makes the selected unfinished deliveries dead letters, which lets their keys go on.
     pub fn bury(&self, filter: &Deliveries) -> Repair<'_, S> {
-        self.repair(filter.clone().states(&UNFINISHED), Action::Bury)
+        self.repair(filter.clone().states(&UNFINISHED), RepairAction::Bury)
     }
 
     /// Ends the delays of the selected deliveries, and their waits for a retry. Each still waits
     /// for the earlier ones of its key.
     pub fn run_now(&self, filter: &Deliveries) -> Repair<'_, S> {
-        self.repair(filter.clone().state(DeliveryState::Pending), Action::RunNow)
+        self.repair(filter.clone().state(DeliveryState::Pending), RepairAction::RunNow)
     }
 
     /// Cancels the selected unfinished deliveries. Until they are purged, a [requeue](Self::requeue)
@@ -86,15 +86,15 @@ impl<S: Send + 'static> Operator<S> {
     pub fn cancel(&self, filter: &Deliveries) -> Repair<'_, S> {
         let mut states = UNFINISHED.to_vec();
         states.extend(filter.names_states().then_some(DeliveryState::Dead));
-        self.repair(filter.clone().states(&states), Action::Cancel)
+        self.repair(filter.clone().states(&states), RepairAction::Cancel)
     }
 
     /// Cancels those of the selected deliveries whose subscriber or type has been removed.
     pub(super) fn cancel_removed(&self, filter: Deliveries) -> Repair<'_, S> {
-        self.repair(filter.states(&UNFINISHED), Action::CancelRemoved)
+        self.repair(filter.states(&UNFINISHED), RepairAction::CancelRemoved)
     }
 
-    fn repair(&self, filter: Deliveries, action: Action) -> Repair<'_, S> {
+    fn repair(&self, filter: Deliveries, action: RepairAction) -> Repair<'_, S> {
         let on_progress = Box::new(|_: &_| ());
         Repair { operator: self, filter, action, is_dry: false, confirmed: None, on_progress }
     }
@@ -133,10 +133,15 @@ impl<S: Send + 'static> Repair<'_, S> {
             }
             // More can arrive between the count and this page.
             let room = self.confirmed.map_or(u64::MAX, |most| most.saturating_sub(total.changed));
-            let page = Page { subscriber: subscriber.into(), rows, action: self.action, room };
+            let page =
+                RepairPage { subscriber: subscriber.into(), rows, action: self.action, room };
             let is_dry = self.is_dry;
             let outcome = self.operator.call(|bus, _| async move {
-                if is_dry { bus.rehearse_page(page).await } else { bus.repair_page(page).await }
+                if is_dry {
+                    bus.operator().rehearse_page(page).await
+                } else {
+                    bus.operator().repair_page(page).await
+                }
             });
             let Changed { changed, busy } = outcome.await?;
             total.changed += changed;

@@ -8,14 +8,14 @@ use super::Changed;
 use crate::bus::lanes::Lanes;
 use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
-use crate::store::{Change, Effect, Ending, FreedKeys, Guard, PAYLOADS_AT_ONCE, Row, UpTo};
-use crate::{Error, Failure, RelayBus, Result};
+use crate::store::{Change, Effect, FinalState, FreedKeys, Guard, PAYLOADS_AT_ONCE, Row, UpTo};
+use crate::{Error, Failure, Operator, Result};
 
 /// On shards each key can cost a query, and a transaction that outlasts its deadline repairs nothing.
 const KEYS_UNPARKED_AT_COMMIT: usize = 16;
 
 #[derive(Clone, Copy)]
-pub(super) enum Action {
+pub(super) enum RepairAction {
     Requeue,
     RunNow,
     Bury,
@@ -23,57 +23,62 @@ pub(super) enum Action {
     CancelRemoved,
 }
 
-pub(super) struct Page {
+pub(super) struct RepairPage {
     pub subscriber: String,
     pub rows: Vec<Row>,
-    pub action: Action,
+    pub action: RepairAction,
     /// How many of the rows may change.
     pub room: u64,
 }
 
-impl Action {
+impl RepairAction {
     /// Whether it lets a key go on.
     pub fn frees_keys(self) -> bool {
         !matches!(self, Self::Requeue | Self::RunNow)
     }
 }
 
-impl<S: Send + 'static> RelayBus<S> {
+impl<S: Send + 'static> Operator<S> {
     /// Cancels those of `rows` whose type is removed.
-    pub(in crate::bus) async fn cancel_removed(
+    pub(in crate::bus) async fn cancel_if_removed(
         &self,
         subscriber: &str,
         rows: Vec<Row>,
     ) -> Result<Changed> {
-        let (subscriber, action) = (subscriber.into(), Action::CancelRemoved);
-        self.repair_page(Page { subscriber, rows, action, room: u64::MAX }).await
+        let subscriber = subscriber.into();
+        let action = RepairAction::CancelRemoved;
+        self.repair_page(RepairPage { subscriber, rows, action, room: u64::MAX }).await
     }
 
-    pub(super) async fn rehearse_page(&self, page: Page) -> Result<Changed> {
-        let Page { subscriber, rows, action, .. } = page;
+    pub(super) async fn rehearse_page(&self, page: RepairPage) -> Result<Changed> {
+        let RepairPage { subscriber, rows, action, .. } = page;
         let mut rows = self.concerned(&subscriber, rows, action).await?;
         let mut busy = 0;
         if action.frees_keys() {
-            let (mut session, now) = (self.session().await?, self.backend().clock.now());
+            let mut session = self.bus.session().await?;
+            let now = self.bus.backend().clock.now();
             busy = self.drop_busy(&mut session.conn()?, &subscriber, &mut rows, now).await?;
         }
         Ok(Changed { changed: rows.len() as u64, busy })
     }
 
-    pub(super) async fn repair_page(&self, page: Page) -> Result<Changed> {
-        let Page { subscriber, rows, action, room } = page;
+    pub(super) async fn repair_page(&self, page: RepairPage) -> Result<Changed> {
+        let RepairPage { subscriber, rows, action, room } = page;
         let subscriber = subscriber.as_str();
         let mut rows = self.concerned(subscriber, rows, action).await?;
         rows.truncate(room.try_into().unwrap_or(usize::MAX));
         if rows.is_empty() {
             return Ok(Changed::default());
         }
-        let (mut session, page) = (self.session().await?, (self, subscriber, &rows));
+        let mut session = self.bus.session().await?;
+        let page = (self, subscriber, &rows);
         let (changed, freed) = session
-            .transact(&page, |(bus, id, rows), session| bus.act(session, id, rows, action).boxed())
+            .transact(&page, |(operator, id, rows), session| {
+                operator.act(session, id, rows, action).boxed()
+            })
             .await?;
-        Lanes::of(self, subscriber).unpark(&mut session.conn()?, freed).await?;
-        self.0.wakes.wake(Some(subscriber));
+        Lanes::of(&self.bus, subscriber).unpark(&mut session.conn()?, freed).await?;
+        self.bus.0.wakes.wake(Some(subscriber));
         Ok(changed)
     }
 
@@ -82,28 +87,28 @@ impl<S: Send + 'static> RelayBus<S> {
         &self,
         subscriber: &str,
         mut rows: Vec<Row>,
-        action: Action,
+        action: RepairAction,
     ) -> Result<Vec<Row>> {
         match action {
-            Action::RunNow => {
-                let now = self.backend().clock.synced().await?;
+            RepairAction::RunNow => {
+                let now = self.bus.backend().clock.synced().await?;
                 rows.retain(|row| row.due_at > now);
             }
             // Looked up after the rows were read, or they might have been published for a handler
             // that has brought the type back.
-            Action::CancelRemoved => {
-                let subscription = self.subscription(subscriber).await?;
+            RepairAction::CancelRemoved => {
+                let subscription = self.bus.subscription(subscriber).await?;
                 rows.retain(|row| subscription.has_removed(&row.event_type));
             }
-            Action::Requeue => self.retain_requeueable(subscriber, &mut rows).await?,
-            Action::Bury | Action::Cancel => {}
+            RepairAction::Requeue => self.retain_requeueable(subscriber, &mut rows).await?,
+            RepairAction::Bury | RepairAction::Cancel => {}
         }
         Ok(rows)
     }
 
     /// Leaves out what its publisher has cancelled, and refuses what would be cancelled again.
     async fn retain_requeueable(&self, subscriber: &str, rows: &mut Vec<Row>) -> Result<()> {
-        let subscriptions = self.store().peek().await?;
+        let subscriptions = self.bus.store().peek().await?;
         let subscription = subscriptions.iter().find(|it| it.id == subscriber);
         let is_removed =
             |row: &&Row| subscription.is_some_and(|it| it.has_removed(&row.event_type));
@@ -116,10 +121,11 @@ impl<S: Send + 'static> RelayBus<S> {
         }
         // Only a delayed event can be cancelled by its publisher.
         let doubtful = rows.iter().filter(|row| row.delayed).map(|row| row.event_id.as_str());
-        let (ids, mut session) = (Vec::from_iter(doubtful), self.session().await?);
+        let ids = Vec::from_iter(doubtful);
+        let mut session = self.bus.session().await?;
         let mut withdrawn = HashSet::new();
         for ids in ids.chunks(PAYLOADS_AT_ONCE) {
-            let events = self.store().events(&mut session.conn()?, ids).await?;
+            let events = self.bus.store().events(&mut session.conn()?, ids).await?;
             withdrawn.extend(events.into_iter().filter(|it| it.cancelled).map(|it| it.id));
         }
         rows.retain(|row| !withdrawn.contains(&row.event_id));
@@ -131,24 +137,25 @@ impl<S: Send + 'static> RelayBus<S> {
         session: &mut Session<S>,
         subscriber: &str,
         rows: &[Row],
-        action: Action,
+        action: RepairAction,
     ) -> Result<(Changed, FreedKeys)> {
-        let now = self.backend().clock.synced().await?;
+        let now = self.bus.backend().clock.synced().await?;
         let conn = &mut session.conn()?;
-        let mut freed = Lanes::of(self, subscriber).freed_keys();
+        let mut freed = Lanes::of(&self.bus, subscriber).freed_keys();
         let changed = match action {
-            Action::Requeue => self.requeue_rows(conn, subscriber, rows, now).await?,
-            Action::RunNow => {
+            RepairAction::Requeue => self.requeue_rows(conn, subscriber, rows, now).await?,
+            RepairAction::RunNow => {
                 let changed =
-                    self.store().apply(conn, &each(rows, |_| Effect::RunNow), now).await?;
+                    self.bus.store().apply(conn, &each(rows, |_| Effect::RunNow), now).await?;
                 Changed { changed: changed as u64, busy: 0 }
             }
-            Action::Bury => {
-                let ending = Ending::Bury(Failure::new("buried", "an operator buried it", now));
-                self.finish_rows(conn, subscriber, rows, ending, &mut freed).await?
+            RepairAction::Bury => {
+                let final_state =
+                    FinalState::Bury(Failure::new("buried", "an operator buried it", now));
+                self.finish_rows(conn, subscriber, rows, final_state, &mut freed).await?
             }
-            Action::Cancel | Action::CancelRemoved => {
-                self.finish_rows(conn, subscriber, rows, Ending::Cancel, &mut freed).await?
+            RepairAction::Cancel | RepairAction::CancelRemoved => {
+                self.finish_rows(conn, subscriber, rows, FinalState::Cancel, &mut freed).await?
             }
         };
         Ok((changed, freed))
@@ -163,15 +170,15 @@ impl<S: Send + 'static> RelayBus<S> {
         now: Timestamp,
     ) -> Result<Changed> {
         let keys = Vec::from_iter(UpTo::first_of(rows).iter().map(|key| UpTo::end(key.route)));
-        let mut heads = self.store().heads(conn, subscriber, &keys).await?;
+        let mut heads = self.bus.store().heads(conn, subscriber, &keys).await?;
         heads.retain(|head| !head.is_live(now));
-        self.store().apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
+        self.bus.store().apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
 
         let changes = each(rows, |row| {
             let keeps_delay = row.delayed && row.attempts == 0 && row.due_at > now;
             Effect::Requeue { keyed: row.route().is_keyed(), keeps_delay }
         });
-        Ok(Changed { changed: self.store().apply(conn, &changes, now).await? as u64, busy: 0 })
+        Ok(Changed { changed: self.bus.store().apply(conn, &changes, now).await? as u64, busy: 0 })
     }
 
     /// Touching the heads makes a claim that slips in after the look for leases conflict with the
@@ -181,11 +188,11 @@ impl<S: Send + 'static> RelayBus<S> {
         conn: &mut Conn<'_, S>,
         subscriber: &str,
         listed: &[Row],
-        ending: Ending,
+        final_state: FinalState,
         freed: &mut FreedKeys,
     ) -> Result<Changed> {
-        let store = self.store();
-        let now = self.backend().clock.now();
+        let store = self.bus.store();
+        let now = self.bus.backend().clock.now();
         let targets: Vec<_> = listed.iter().map(|row| row.target.clone()).collect();
         let mut rows = store.rows(conn, &targets).await?;
         let busy = self.drop_busy(conn, subscriber, &mut rows, now).await?;
@@ -196,12 +203,12 @@ impl<S: Send + 'static> RelayBus<S> {
         let unfinished = rows.iter().filter(|row| !row.state.is_finished());
         let heads = store.heads(conn, subscriber, &UpTo::first_of(unfinished)).await?;
         store.apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
-        let endings = each(&rows, |row| freed.finish(&row.target, ending.clone()));
+        let endings = each(&rows, |row| freed.finish(&row.target, final_state.clone()));
         let changed = store.apply(conn, &endings, now).await? as u64;
         // Here too, since nobody would hurry to a key that an operator left behind in dying.
         if heads.len() <= KEYS_UNPARKED_AT_COMMIT {
             let routes = Vec::from_iter(heads.iter().map(Row::route));
-            Lanes::of(self, subscriber).unpark_heads(conn, &routes).await?;
+            Lanes::of(&self.bus, subscriber).unpark_heads(conn, &routes).await?;
         }
         Ok(Changed { changed, busy })
     }
@@ -215,7 +222,7 @@ impl<S: Send + 'static> RelayBus<S> {
         now: Timestamp,
     ) -> Result<u64> {
         let routes = Vec::from_iter(rows.iter().map(Row::route));
-        let leased = self.store().leased(conn, subscriber, &routes).await?;
+        let leased = self.bus.store().leased(conn, subscriber, &routes).await?;
         let busy: HashSet<_> =
             leased.iter().filter(|row| row.is_live(now)).map(Row::route).collect();
         let is_busy = |row: &mut Row| !row.state.is_finished() && busy.contains(row.route());

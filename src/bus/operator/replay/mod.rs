@@ -21,7 +21,7 @@ use uuid::Uuid;
 use self::pages::Pager;
 use super::{OnProgress, Operator, Retained};
 use crate::clock::Timestamp;
-use crate::store::{Amendment, Gate, Plan, Subscription};
+use crate::store::{Amendment, ReplayGate, ReplayPlan, Subscription};
 use crate::{Error, Result};
 
 /// By default, MongoDB lets a transaction live for a minute and looks at that twice a minute.
@@ -63,7 +63,8 @@ impl<S: Send + 'static> Operator<S> {
     /// call [`resume_replay`](Self::resume_replay). Unless the subscriber came
     /// [with history](crate::Subscriber::with_history), it may have had later events already.
     pub fn replay(&self, subscriber: impl Into<String>) -> Replay<'_, S> {
-        let (subscriber, on_progress) = (subscriber.into(), Box::new(|_: &_| ()));
+        let subscriber = subscriber.into();
+        let on_progress = Box::new(|_: &_| ());
         Replay {
             operator: self,
             subscriber,
@@ -113,8 +114,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
     pub(crate) async fn check_history(&mut self) -> Result<()> {
         let gate = self.operator.subscription(&self.subscriber).await?.gate;
         let is_rebuilding = match gate {
-            Some(Gate { plan: Some(_), .. }) => false,
-            Some(Gate { plan: None, .. }) => true,
+            Some(ReplayGate { plan: Some(_), .. }) => false,
+            Some(ReplayGate { plan: None, .. }) => true,
             None => self.rerun,
         };
         if !is_rebuilding || self.is_resuming || self.since.is_some() {
@@ -131,7 +132,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
     }
 
     async fn run(mut self) -> Result<ReplayProgress> {
-        let (operator, id) = (self.operator, self.subscriber.clone());
+        let operator = self.operator;
+        let id = self.subscriber.clone();
         let generation = operator.subscription(&id).await?.generation;
         self.check_history().await?;
         let retained = operator.retained().await?;
@@ -145,7 +147,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         operator.await_quiet(&subscription).await?;
         loop {
             let mark = pager.next().await?;
-            (progress.added, progress.reset) = (mark.added, mark.reset);
+            progress.added = mark.added;
+            progress.reset = mark.reset;
             progress.reached = (!mark.event.is_empty()).then(|| mark.at.into());
             (self.on_progress)(&progress);
             if mark.done {
@@ -155,14 +158,20 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
     }
 
     /// Stores the plan, or finds the one that is under way.
-    async fn begin(&mut self) -> Result<Option<(Subscription, Plan)>> {
+    async fn begin(&mut self) -> Result<Option<(Subscription, ReplayPlan)>> {
         let Self { operator, since, rerun, effects, is_resuming, .. } = *self;
-        let (id, since) = (self.subscriber.as_str(), since.unwrap_or_default());
+        let id = self.subscriber.as_str();
+        let since = since.unwrap_or_default();
         if is_resuming {
             operator.bus.outwait_copies().await;
         } else {
-            let new =
-                Plan { id: Uuid::new_v4().to_string(), since, rerun, effects, is_catch_up: false };
+            let new = ReplayPlan {
+                id: Uuid::new_v4().to_string(),
+                since,
+                rerun,
+                effects,
+                is_catch_up: false,
+            };
             operator.amend(id, Amendment::BeginReplay(operator.now().await?, new)).await?;
         }
         let subscription = operator.bus.subscription(id).await?;

@@ -13,8 +13,8 @@ use super::{TRANSACTION_LIFE, overtaken, refusal};
 use crate::clock::Timestamp;
 use crate::session::{Conn, Session};
 use crate::store::{
-    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, PAYLOADS_AT_ONCE, Plan,
-    ReplayMark, Replayed, Row, StoredEvent, Subscription,
+    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, PAYLOADS_AT_ONCE, ReplayMark,
+    ReplayPlan, Replayed, Row, StoredEvent, Subscription,
 };
 use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::{Error, RelayBus, Result};
@@ -26,15 +26,20 @@ const CLOCK_MARGIN: Duration = Duration::from_secs(60);
 pub(super) struct Pager<S: Send + 'static> {
     bus: RelayBus<S>,
     subscription: Subscription,
-    plan: Plan,
+    plan: ReplayPlan,
     until: Timestamp,
     /// The mark names it, for whoever goes on after a crash to kill.
     session: Mutex<Option<Session<S>>>,
 }
 
 impl<S: Send + 'static> Pager<S> {
-    pub async fn new(bus: &RelayBus<S>, subscription: Subscription, plan: Plan) -> Result<Self> {
-        let (bus, until) = (bus.clone(), bus.backend().clock.synced().await? + CLOCK_MARGIN);
+    pub async fn new(
+        bus: &RelayBus<S>,
+        subscription: Subscription,
+        plan: ReplayPlan,
+    ) -> Result<Self> {
+        let until = bus.backend().clock.synced().await? + CLOCK_MARGIN;
+        let bus = bus.clone();
         detached(DATABASE_WAIT, async move {
             let mut session = bus.lease_session().await?;
             let mark = bus.store().replay_mark(&mut session.conn()?, &subscription.id).await?;
@@ -104,8 +109,9 @@ impl<S: Send + 'static> Pager<S> {
     }
 
     async fn write_page(&self, conn: &mut Conn<'_, S>, mut mark: ReplayMark) -> Result<ReplayMark> {
-        let (store, id, now) =
-            (self.bus.store(), &self.subscription.id, self.bus.backend().clock.now());
+        let store = self.bus.store();
+        let id = &self.subscription.id;
+        let now = self.bus.backend().clock.now();
         let after = EventPlace { at: mark.at, id: mark.event.clone(), sequence: 0 };
         let query = EventQuery {
             types: Some(mark.types.clone()),
@@ -118,14 +124,15 @@ impl<S: Send + 'static> Pager<S> {
         let events = store.search(conn, &query).await?;
         mark.done = events.len() < PAGE_EVENTS;
         if let Some(last) = events.last() {
-            (mark.at, mark.event) = (last.at, last.id.clone());
+            mark.at = last.at;
+            mark.event = last.id.clone();
         }
         let replayed = if self.plan.effects { Replayed::Live } else { Replayed::Muted };
         let (had, missed): (Vec<_>, Vec<_>) =
             events.iter().filter(|it| !it.cancelled).partition(|it| it.subscribers.contains(id));
 
-        let (missed, mut rows) =
-            (Vec::from_iter(missed.iter().map(|it| it.id.as_str())), Vec::new());
+        let missed = Vec::from_iter(missed.iter().map(|it| it.id.as_str()));
+        let mut rows = Vec::new();
         for ids in missed.chunks(PAYLOADS_AT_ONCE) {
             let replayed = (!self.plan.is_catch_up).then_some(replayed);
             let row = |event: &StoredEvent| Row { replayed, ..event.new_row(id, now) };

@@ -58,8 +58,8 @@ impl<S: Send + 'static> Operator<S> {
 
     /// It takes back expired leases, under which a frozen worker could still settle.
     async fn has_leases(&self, subscriber: &str) -> Result<bool> {
-        let (listing, now) =
-            (Listing::of(subscriber, &[DeliveryState::Running], PAGE_ROWS), self.now().await?);
+        let listing = Listing::of(subscriber, &[DeliveryState::Running], PAGE_ROWS);
+        let now = self.now().await?;
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
             let rows = bus.store().list(conn, &listing).await?;

@@ -11,7 +11,7 @@ const WRITE_CONFLICT: i32 = 112;
 /// `NoSuchTransaction`, and `TransactionExceededLifetimeLimitSeconds`.
 const ENDED: [i32; 2] = [251, 290];
 
-pub(crate) enum Setback<E> {
+pub(crate) enum TxFailure<E> {
     /// Another try may succeed.
     Transient(Transient),
     /// The error's text shows the driver's label for a transient error. `#[error(transparent)]` and
@@ -30,7 +30,7 @@ pub(crate) enum Transient {
     Other(String),
 }
 
-impl<E> Setback<E> {
+impl<E> TxFailure<E> {
     /// Judges a user's error, which `as_cause` lends. Wrapping hides the driver's labels, so the whole
     /// chain of sources is searched, and the outermost error that we know decides.
     pub fn of_wrapped(error: E, as_cause: impl Fn(&E) -> &(dyn StdError + 'static)) -> Self {
@@ -46,16 +46,16 @@ impl<E> Setback<E> {
         }
     }
 
-    pub fn map<F>(self, convert: impl FnOnce(E) -> F) -> Setback<F> {
+    pub fn map<F>(self, convert: impl FnOnce(E) -> F) -> TxFailure<F> {
         match self {
-            Self::Transient(transient) => Setback::Transient(transient),
-            Self::Labelled(error) => Setback::Labelled(convert(error)),
-            Self::Final(error) => Setback::Final(convert(error)),
+            Self::Transient(transient) => TxFailure::Transient(transient),
+            Self::Labelled(error) => TxFailure::Labelled(convert(error)),
+            Self::Final(error) => TxFailure::Final(convert(error)),
         }
     }
 }
 
-impl<E: From<Error>> From<Error> for Setback<E> {
+impl<E: From<Error>> From<Error> for TxFailure<E> {
     fn from(error: Error) -> Self {
         Transient::of(&error).map_or_else(|| Self::Final(error.into()), Self::Transient)
     }

@@ -23,11 +23,11 @@ pub(super) struct TxState {
     /// The subscribers to wake after the commit.
     pub to_wake: BTreeSet<String>,
     /// Why the transaction must not commit.
-    pub damage: Option<Damage>,
+    pub interruption: Option<Interruption>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Damage {
+pub(super) enum Interruption {
     Transient,
     Lasting,
 }
@@ -35,22 +35,22 @@ pub(super) enum Damage {
 impl TxState {
     /// Runs operations on the session. Unless they succeed, the transaction must not commit.
     pub async fn track<T>(&mut self, operations: impl Future<Output = Result<T>>) -> Result<T> {
-        match self.damage {
-            None => self.damage = Some(Damage::Lasting),
-            Some(Damage::Lasting) => return Err(Error::PublishInterrupted),
-            Some(Damage::Transient) => return Err(Error::Conflict),
+        match self.interruption {
+            None => self.interruption = Some(Interruption::Lasting),
+            Some(Interruption::Lasting) => return Err(Error::PublishInterrupted),
+            Some(Interruption::Transient) => return Err(Error::Conflict),
         }
         let result = operations.await;
-        self.damage = match &result {
+        self.interruption = match &result {
             Ok(_) => None,
-            Err(error) if error.is_transient() => Some(Damage::Transient),
-            Err(_) => Some(Damage::Lasting),
+            Err(error) if error.is_transient() => Some(Interruption::Transient),
+            Err(_) => Some(Interruption::Lasting),
         };
         result
     }
 }
 
-pub(super) struct Scope<'t, S: Send + 'static> {
+pub(super) struct PublishCall<'t, S: Send + 'static> {
     pub bus: &'t RelayBus<S>,
     pub conn: Conn<'t, S>,
     pub state: &'t mut TxState,
@@ -61,7 +61,7 @@ pub(super) struct Scope<'t, S: Send + 'static> {
     is_under_way: bool,
 }
 
-impl<'t, S: Send + 'static> Scope<'t, S> {
+impl<'t, S: Send + 'static> PublishCall<'t, S> {
     pub fn new(bus: &'t RelayBus<S>, session: &'t mut S, state: &'t mut TxState) -> Self {
         let conn = Conn { session, in_transaction: true };
         Self { bus, conn, state, is_joined: false, stand_in: None, is_under_way: false }
@@ -97,7 +97,7 @@ impl<'t, S: Send + 'static> Scope<'t, S> {
     pub async fn leave<T>(mut self, result: Result<T>) -> Result<T> {
         // Most errors have made the server abort the transaction, and the caller keeps its session.
         let could_commit_half = self.is_joined
-            && self.state.damage.is_some()
+            && self.state.interruption.is_some()
             && self.bus.backend().own.is_alive(self.conn.session).await != Some(false);
         self.is_under_way = could_commit_half;
         result
@@ -140,10 +140,10 @@ impl<'t, S: Send + 'static> Scope<'t, S> {
     }
 }
 
-impl<S: Send + 'static> Drop for Scope<'_, S> {
+impl<S: Send + 'static> Drop for PublishCall<'_, S> {
     fn drop(&mut self) {
         if self.is_under_way {
-            self.state.damage.get_or_insert(Damage::Lasting);
+            self.state.interruption.get_or_insert(Interruption::Lasting);
         }
         let Some(stand_in) = self.stand_in.take() else { return };
         if self.is_under_way {
