@@ -83,6 +83,8 @@ pub enum Error {
         what: &'static str,
         /// Its error.
         source: BoxError,
+        /// Whether it said that the same call may succeed soon.
+        is_temporary: bool,
     },
 
     /// No subscriber has registered under this id.
@@ -259,7 +261,13 @@ pub enum Error {
 impl Error {
     /// The error of an outbox store or an audit sink of your own.
     pub fn extension(what: &'static str, source: impl Into<BoxError>) -> Self {
-        Self::Extension { what, source: source.into() }
+        Self::Extension { what, source: source.into(), is_temporary: false }
+    }
+
+    /// The same for an error that will pass, such as a deadlock or a dropped connection. A transaction
+    /// that meets it is run again, and a mail that a strict audit holds up spends no attempt.
+    pub fn temporary(what: &'static str, source: impl Into<BoxError>) -> Self {
+        Self::Extension { what, source: source.into(), is_temporary: true }
     }
 
     /// Whether running the whole transaction again may succeed.
@@ -269,6 +277,7 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Conflict | Self::PoolExhausted => true,
+            Self::Extension { is_temporary, .. } => *is_temporary,
             Self::Database(error) => ends_transaction_for_now(error),
             _ => false,
         }
@@ -289,6 +298,7 @@ impl Error {
             },
             Self::Write { code, .. } => PASSING.contains(code),
             Self::Unconfirmed { .. } => true,
+            Self::Extension { is_temporary, .. } => *is_temporary,
             _ => false,
         }
     }

@@ -206,7 +206,7 @@ pub struct Progress {
     pub attempts: u32,
     /// Whether a worker died while holding it, since its last attempt ended.
     pub suspect: bool,
-    /// How often in a row it was tried under suspicion without an end.
+    /// How often in a row a worker died while holding it as a suspect.
     pub crashes: u32,
     /// One entry for each of [`Letter::recipients`](super::Letter::recipients).
     pub recipients: Vec<RecipientState>,
@@ -219,6 +219,7 @@ pub struct Progress {
     /// When it left the queue.
     pub finished_at: Option<SystemTime>,
     /// A tag for what its last worker lacked, such as a template. Its latest failure has the words.
+    /// A suspect has one too, since it needs its turn to run.
     #[serde(default)]
     pub need: Option<String>,
     /// Present while it is queued although it may have gone out.

@@ -3,7 +3,7 @@
 use mongodb::ClientSession;
 
 use super::compose::Origin;
-use super::{Mail, Outbox};
+use super::{Enqueued, Mail, Outbox};
 use crate::bus::{Policy, subscriber_settings};
 use crate::telemetry::spans;
 use crate::{
@@ -31,32 +31,38 @@ impl<S: Send + 'static> Outbox<S> {
         MailSubscriber { outbox: self.clone(), inner }
     }
 
-    async fn enqueue_for(
-        &self,
-        cx: &Context,
-        tx: &mut Tx<S>,
-        mut mails: Vec<Mail>,
-    ) -> HandlerResult {
-        for (position, Mail { handling, .. }) in mails.iter_mut().enumerate() {
-            handling.origin = Some(Origin {
-                subscriber: cx.subscriber().into(),
-                event_id: cx.event_id().into(),
-                published_at: cx.published_at(),
-                position,
-                generation: if cx.is_replayed() { cx.generation() } else { 0 },
-            });
-            handling.correlation_id.get_or_insert_with(|| cx.correlation_id().into());
-            handling.trace = (handling.trace.take())
-                .or_else(spans::current_trace)
-                .or_else(|| cx.trace().cloned());
-        }
-        let enqueued = self.enqueue_all(tx.session(), mails).await?;
-        enqueued.into_iter().try_for_each(|one| match one {
-            Err(error @ Error::KeyReused { .. }) => {
-                Err(HandlerError::fatal(error).code("key_reused"))
-            }
-            other => Ok(other.map(drop)?),
-        })
+    /// Enqueues the mails that answer an event, from a plain handler. This is for an outbox that cannot
+    /// share the bus's transactions. Call it once in a handler, with all the mails.
+    ///
+    /// The jobs' ids derive from the event and the subscriber, so a handler that runs again adds no
+    /// second mail. If it gives other mails than the first time, its delivery fails with `key_reused`.
+    pub async fn send_for(&self, cx: &Context, mails: Vec<Mail>) -> HandlerResult {
+        check_enqueued(self.send_all(answering(cx, mails)).await?)
+    }
+}
+
+/// Marks the mails as the answer to the context's event.
+fn answering(cx: &Context, mut mails: Vec<Mail>) -> Vec<Mail> {
+    for (position, Mail { handling, .. }) in mails.iter_mut().enumerate() {
+        handling.origin = Some(Origin {
+            subscriber: cx.subscriber().into(),
+            event_id: cx.event_id().into(),
+            published_at: cx.published_at(),
+            position,
+            generation: if cx.is_replayed() { cx.generation() } else { 0 },
+        });
+        handling.correlation_id.get_or_insert_with(|| cx.correlation_id().into());
+        handling.trace =
+            (handling.trace.take()).or_else(spans::current_trace).or_else(|| cx.trace().cloned());
+    }
+    mails
+}
+
+fn check_enqueued(answers: Vec<Result<Enqueued, Error>>) -> HandlerResult {
+    match answers.into_iter().find_map(Result::err) {
+        None => Ok(()),
+        Some(error @ Error::KeyReused { .. }) => Err(HandlerError::fatal(error).code("key_reused")),
+        Some(error) => Err(error.into()),
     }
 }
 
@@ -91,7 +97,7 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> MailSubscriber<T, S> {
             let (handler, outbox) = (handler.clone(), outbox.clone());
             Box::pin(async move {
                 let mails = handler(state, event, cx.clone(), &mut *tx).await?;
-                outbox.enqueue_for(&cx, tx, mails).await
+                check_enqueued(outbox.enqueue_all(tx.session(), answering(&cx, mails)).await?)
             })
         });
         Self { inner, ..self }

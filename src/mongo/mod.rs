@@ -26,7 +26,9 @@ pub(crate) use self::format::{Format, FormatWatch};
 pub use self::schema::CollectionSchema;
 pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};
 pub(crate) use self::transactor::{MongoTransactor, kill_sessions};
-pub(crate) use self::values::{FailureDocument, binary, decode, integer, push_failure, uuid_of};
+pub(crate) use self::values::{
+    FailureDocument, binary, decode, decode_readable, integer, push_failure, uuid_of,
+};
 pub(crate) use self::watch::{watch, watch_if_possible};
 pub(crate) use self::write::{Statement, update};
 #[cfg(feature = "mail")]
@@ -119,14 +121,34 @@ pub(crate) fn is_not_offered(error: &mongodb::error::Error) -> bool {
 
 /// Everything that a cursor yields. The query's own limit bounds it.
 pub(crate) async fn collect<D: DeserializeOwned, T: From<D>>(
+    cursor: SessionCursor<D>,
+    session: &mut ClientSession,
+) -> Result<Vec<T>> {
+    collect_salvaging(cursor, session, |_| None).await
+}
+
+/// The same, where `salvage` makes what it can of a document that does not decode.
+pub(crate) async fn collect_salvaging<D: DeserializeOwned, T: From<D>>(
     mut cursor: SessionCursor<D>,
     session: &mut ClientSession,
+    salvage: fn(Document) -> Option<T>,
 ) -> Result<Vec<T>> {
     let mut items = Vec::new();
     while cursor.advance(session).await? {
-        items.push(cursor.deserialize_current()?.into());
+        items.push(match cursor.deserialize_current() {
+            Ok(decoded) => decoded.into(),
+            Err(error) => {
+                Document::try_from(cursor.current()).ok().and_then(salvage).ok_or(error)?
+            }
+        });
     }
     Ok(items)
+}
+
+/// A shard cannot skip from one value in an index to the next, so a query reads a few documents and
+/// asks again from where it got to. This is how many, if it hopes to find so many values among them.
+pub(crate) fn probe_size(values: usize) -> usize {
+    values.saturating_mul(4).max(32)
 }
 
 /// The first so many documents in the order of an index.

@@ -74,3 +74,24 @@ pub(crate) fn decode<T: DeserializeOwned>(document: Document) -> Result<T, Strin
     serde_path_to_error::deserialize(bson::Deserializer::new(document.into()))
         .map_err(crate::failure::clip)
 }
+
+/// Decodes what it can of a mangled document, and says which fields it could not. `stand_ins` has a
+/// value for each field that `T` cannot do without.
+pub(crate) fn decode_readable<T: DeserializeOwned>(
+    document: Document,
+    stand_ins: &Document,
+) -> Result<(T, String), String> {
+    let missing = stand_ins.keys().filter(|field| !document.contains_key(field));
+    let mut unreadable = Vec::from_iter(missing.cloned());
+    let mut readable = stand_ins.clone();
+    for (field, value) in document {
+        let mut trial = stand_ins.clone();
+        trial.insert(&field, value.clone());
+        if decode::<T>(trial).is_ok() {
+            readable.insert(field, value);
+        } else {
+            unreadable.push(field);
+        }
+    }
+    Ok((decode(readable)?, format!("these fields cannot be read: {}", unreadable.join(", "))))
+}

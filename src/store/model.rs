@@ -116,6 +116,8 @@ pub(crate) struct StoredEvent {
     pub subscribers: Vec<String>,
     /// JSON text.
     pub payload: String,
+    /// What is wrong with its document, if some of these values only stand in for the stored ones.
+    pub unreadable: Option<String>,
 }
 
 impl StoredEvent {
@@ -158,6 +160,7 @@ impl StoredEvent {
             failures: Vec::new(),
             finished_at: None,
             replayed: None,
+            unreadable: None,
         }
     }
 }
@@ -192,6 +195,8 @@ pub(crate) struct Row {
     pub failures: Vec<Failure>,
     pub finished_at: Option<Timestamp>,
     pub replayed: Option<Replayed>,
+    /// What is wrong with its document, if some of these values only stand in for the stored ones.
+    pub unreadable: Option<String>,
 }
 
 /// How a replay wants a delivery handled.
@@ -204,6 +209,9 @@ pub(crate) enum Replayed {
 }
 
 impl Row {
+    /// The failure code of a delivery whose document, or whose event's, is mangled.
+    pub const UNREADABLE: &str = "unreadable";
+
     pub fn route(&self) -> &Route {
         &self.target.route
     }

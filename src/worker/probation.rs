@@ -42,11 +42,6 @@ impl Probation {
         self.0.available_permits() > 0
     }
 
-    #[cfg(feature = "mail")]
-    pub async fn wait(&self) -> Option<Permit> {
-        self.0.clone().acquire_owned().await.ok().map(Arc::new)
-    }
-
     pub(super) fn try_permit(&self) -> Option<Permit> {
         self.0.clone().try_acquire_owned().ok().map(Arc::new)
     }

@@ -10,6 +10,8 @@ mod mongos;
 mod operating;
 mod records;
 mod reference;
+#[cfg(feature = "mail")]
+mod sources;
 #[cfg(all(unix, feature = "mail"))]
 mod storm;
 mod support;

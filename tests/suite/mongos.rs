@@ -1,5 +1,7 @@
 //! A cluster of two shards.
 
+mod cost;
+
 use futures::TryStreamExt;
 use mongodb::bson::{Document, doc};
 use mongodb::{Client, Database};

@@ -77,6 +77,12 @@ impl<S: Send + 'static> Consumer<S> {
                 cancellation: cancellation.clone(),
             })
         };
+        for Item { row, event, .. } in batch.items() {
+            let of_event = event.as_ref().and_then(|event| event.unreadable.as_ref());
+            if let Some(problem) = row.unreadable.as_ref().or(of_event) {
+                return Err(HandlerError::fatal(problem.clone()).code(Row::UNREADABLE));
+            }
+        }
         let contexts: Option<Vec<_>> = batch.items().map(context).collect();
         let (Some(handler), Some(contexts)) = (batch.handler, contexts) else {
             return Err(HandlerError::fatal("its event has been deleted").code("missing_event"));

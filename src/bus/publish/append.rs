@@ -173,6 +173,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 .unwrap_or_else(|| cause.map_or(&id, |cause| &cause.correlation_id).clone()),
             causation_id: options.causation_id.or_else(|| Some(cause?.id.clone())),
             payload: payload.json,
+            unreadable: None,
             id,
         }
     }

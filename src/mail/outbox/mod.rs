@@ -108,6 +108,10 @@ impl<S: Send + 'static> TimeSource for Shared<S> {
         self.store.sync_clock().await?;
         Ok(self.now())
     }
+
+    fn doubt(&self) {
+        self.store.invalidate_clock();
+    }
 }
 
 impl<S> Clone for Outbox<S> {

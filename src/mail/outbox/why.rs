@@ -82,7 +82,7 @@ impl<S: Send + 'static> Outbox<S> {
 
 /// What holds a queued mail up even once it is due.
 fn lasting_kind(job: &Job) -> Option<ObstacleKind> {
-    if job.progress.need.is_none() {
+    if job.progress.need.is_none() || job.progress.suspect {
         return job.progress.is_in_doubt().then_some(ObstacleKind::MailRepeating);
     }
     Some(match job.failure()?.code.as_str() {

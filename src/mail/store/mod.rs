@@ -45,6 +45,10 @@ pub trait OutboxStore: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Tells the store that a worker's step has failed. Another server may be answering by now, so the
+    /// next [`sync_clock`](Self::sync_clock) should measure the time again.
+    fn invalidate_clock(&self) {}
+
     /// Stores each job whose id is free. For every other, it returns the job that has the id,
     /// without failing the transaction. A session that is in no transaction must be refused.
     async fn insert(

@@ -19,12 +19,15 @@ use super::writes::Recording;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::Guard;
 use crate::mail::transport::{Custody, Prepared, Transport};
-use crate::mail::{Job, JobState, Progress, RecipientState, codes};
+use crate::mail::{Job, JobState, RecipientState, codes};
 use crate::telemetry::spans::{self, Process};
-use crate::worker::{Circuit, Halt, Lease, Permit, Slot, Source};
+use crate::worker::{Circuit, Halt, Lease, Slot, Source};
 
 /// How long a new worker's other mails wait for the first one to get an answer.
 const FIRST_CONTACT_WAIT: Duration = Duration::from_secs(2);
+
+/// How long a mail waits after a temporary error of a strict audit.
+const AUDIT_WAIT: Duration = Duration::from_secs(5);
 
 /// An attempt in progress.
 struct Attempt<'a, S: Send + 'static> {
@@ -78,7 +81,6 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
         tracing::debug!(job = %self.job.id, "began a mail");
         self.check_deadlines()?;
         self.check_account()?;
-        let _probation = self.begin_probation().await?;
         let building = source.worker.build(self.job, self.custody());
         let Built { message, everyone } =
             self.before_checkpoint(source.worker.build_timeout, building).await??;
@@ -137,28 +139,40 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
             .ok_or_else(Fault::interrupted)
     }
 
+    /// Stores the state `sending` under a live lease. Unless that is confirmed, the attempt must not go on.
     async fn checkpoint(&mut self, left_out: &[String], everyone: &[String]) -> Result<(), Fault> {
         self.check_deadlines()?;
         self.note(Stage::Submitted);
         self.was_submitted = true;
-        if self.source.worker.outbox.0.audit_is_strict {
-            let recorded = self.source.record(std::mem::take(&mut self.entries)).await;
-            recorded.map_err(|error| Fault::new(Fate::Retry(None), codes::AUDIT_FAILED, error))?;
+        if self.source.worker.outbox.0.audit_is_strict
+            && let Err(error) = self.source.record(std::mem::take(&mut self.entries)).await
+        {
+            let fate = if error.is_passing() { Fate::Wait(AUDIT_WAIT) } else { Fate::Retry(None) };
+            return Err(Fault::new(fate, codes::AUDIT_FAILED, error));
         }
-        self.advance("checkpoint", |progress| {
-            progress.state = JobState::Sending;
-            if left_out.is_empty() {
-                return;
-            }
-            // If no answer comes, only these are in doubt.
+        let mut hold = self.lease.pin().await;
+        let mut progress = hold.progress.clone();
+        progress.state = JobState::Sending;
+        progress.lease_until = Some(self.lease.until().into());
+        if !left_out.is_empty() {
+            // If no answer comes, only the others are in doubt.
             for (state, email) in progress.recipients.iter_mut().zip(everyone) {
                 if *state == RecipientState::Pending && !left_out.contains(email) {
                     *state = RecipientState::Unknown;
                 }
             }
-        })
-        .await?;
-        // Somebody may have declared the mail unknown by now, and an operator may be sending it.
+        }
+        let guard = Guard::LiveLease(hold.token.clone(), self.source.now().into());
+        match self.source.write(hold.update("checkpoint", guard, progress.clone())).await {
+            Ok(true) => hold.progress = progress,
+            Ok(false) => return Err(Fault::interrupted()),
+            Err(error) => {
+                self.slot.control.report_error(&self.source.settings().name, "checkpoint", &error);
+                return Err(Fault::interrupted());
+            }
+        }
+        // If the write's answer took longer than the lease, another worker's recovery may have declared
+        // the mail unknown, and an operator may be sending it again. Going on would send it twice.
         if self.lease.is_usable() { Ok(()) } else { Err(Fault::interrupted()) }
     }
 
@@ -192,19 +206,6 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
         }
     }
 
-    /// Suspects run one at a time, each charged in advance for the crash that it may cause.
-    async fn begin_probation(&self) -> Result<Option<Permit>, Fault> {
-        if !self.job.progress.suspect {
-            return Ok(None);
-        }
-        let turn =
-            self.slot.control.stop.run_until_cancelled(self.slot.control.probation.wait()).await;
-        let permit = turn.flatten().ok_or_else(Fault::interrupted)?;
-        self.advance("probation", |progress| progress.crashes = progress.crashes.saturating_add(1))
-            .await?;
-        Ok(Some(permit))
-    }
-
     async fn before_checkpoint<T>(
         &self,
         timeout: Duration,
@@ -220,30 +221,6 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
                 Halt::Interrupted => Fault::interrupted(),
             }
         })
-    }
-
-    /// Stores a change under a live lease. If that is not confirmed, the attempt must not go on.
-    async fn advance(
-        &self,
-        step: &'static str,
-        change: impl FnOnce(&mut Progress),
-    ) -> Result<(), Fault> {
-        let mut hold = self.lease.pin().await;
-        let mut progress =
-            Progress { lease_until: Some(self.lease.until().into()), ..hold.progress.clone() };
-        change(&mut progress);
-        let guard = Guard::LiveLease(hold.token.clone(), self.source.now().into());
-        match self.source.write(hold.update(step, guard, progress.clone())).await {
-            Ok(true) => {
-                hold.progress = progress;
-                return Ok(());
-            }
-            Ok(false) => {}
-            Err(error) => {
-                self.slot.control.report_error(&self.source.settings().name, step, &error)
-            }
-        }
-        Err(Fault::interrupted())
     }
 
     fn check_deadlines(&self) -> Result<(), Fault> {

@@ -9,9 +9,8 @@
 //!
 //! Only a fault of the mail itself costs an attempt ([`answer`]). While the transport is down, or
 //! the worker lacks what a job [`needs`], such jobs stay due and are not claimed, but for one probe
-//! at a time ([`admission`]).
+//! at a time ([`probes`]). Jobs that were held by a worker that died are [`suspects`].
 
-mod admission;
 mod answer;
 mod attempt;
 mod build;
@@ -21,10 +20,12 @@ mod heartbeat;
 mod idle;
 mod needs;
 mod outcome;
+mod probes;
 mod rate;
 mod recovery;
 mod refunds;
 mod source;
+mod suspects;
 mod turns;
 mod writes;
 

@@ -1,4 +1,7 @@
 //! Taking back the jobs whose worker died or froze.
+//!
+//! Before the checkpoint, crashes are judged as on the bus: the first expiry makes a job a suspect, and
+//! only a suspect's expiry counts.
 
 use super::source::MailSource;
 use crate::clock::Timestamp;
@@ -20,11 +23,16 @@ impl<S: Send + 'static> MailSource<S> {
             return Ok(false);
         }
         let keep_data = outbox.0.keep_data().await?;
-        // By revision, so that a checkpoint which lands after the read is not written over.
+        // A worker that was only slow may store its checkpoint after this read, and hand the mail over.
+        // Queueing the job again would send it twice, so the guard is the revision that was read.
         let recovery = |job: &Job| {
             let guard = Guard::Revision(job.progress.revision.clone());
-            let update = Update::new(job.id.clone(), guard, after_expiry(job, now));
-            Update { drop_data: keep_data.drops(update.progress.state), ..update }
+            let progress = after_expiry(job, now);
+            if progress.state == JobState::Queued {
+                return self.queue_suspect(job, guard, progress);
+            }
+            let drop_data = keep_data.drops(progress.state);
+            Update { drop_data, ..Update::new(job.id.clone(), guard, progress) }
         };
         let updates: Vec<_> = jobs.iter().map(recovery).collect();
         let applied = outbox.0.store.update(&updates).await?;
@@ -57,12 +65,14 @@ fn after_expiry(job: &Job, now: Timestamp) -> Progress {
             "its worker died or froze while handing it over",
             now,
         ));
-        progress.unanswered(now.into())
-    } else if progress.crashes >= MAX_CRASHES {
+        return progress.unanswered(now.into());
+    }
+    progress.crashes = progress.crashes.saturating_add(progress.suspect.into());
+    if progress.crashes >= MAX_CRASHES {
         let problem = format!("{MAX_CRASHES} workers in a row died before they could hand it over");
         progress.record(Failure::new(codes::REDELIVERY_EXHAUSTED, problem, now));
         progress.given_up(now.into())
     } else {
-        Progress { suspect: true, ..progress.waiting() }
+        Progress { suspect: true, ..progress }
     }
 }

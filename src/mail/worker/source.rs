@@ -9,10 +9,11 @@ use async_trait::async_trait;
 use tokio::sync::Semaphore;
 
 use super::MailWorker;
-use super::admission::{OpenLanes, Probe};
 use super::needs::Needs;
+use super::probes::{OpenLanes, Probe};
 use super::rate::{Booking, SharedLimit};
 use super::refunds::Refunds;
+use super::suspects::{admit_shares, suspicion_of_job, suspicion_of_lane};
 use super::turns::Turns;
 use super::writes::{Entries, Updates};
 use crate::clock::Timestamp;
@@ -22,7 +23,8 @@ use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::task::lock;
 use crate::worker::{
-    Admission, Batcher, Circuit, Claimed, Control, Lease, Leased, Meter, Settings, Slot, Source,
+    Admission, Batcher, Circuit, Claimed, Control, Lease, Leased, Meter, Permit, Settings, Slot,
+    Source, Suspicion,
 };
 use crate::{CancellationToken, Result};
 
@@ -68,6 +70,8 @@ pub(super) struct Run {
     pub probe: Option<Probe>,
     /// The queue's stored setting at the time of the claim.
     pub keep_data: KeepData,
+    /// Kept until a suspect has been settled.
+    _permit: Option<Permit>,
 }
 
 impl<S: Send + 'static> MailSource<S> {
@@ -112,7 +116,8 @@ impl<S: Send + 'static> MailSource<S> {
         outbox.store.watch(&outbox.queue, &|| self.settings.wake.notify_one(), stop).await
     }
 
-    async fn book_or_give_back(
+    /// Gives each leased job its turn under the rate limit.
+    async fn book_turns(
         &self,
         limit: Option<RateLimit>,
         jobs: &[Job],
@@ -121,13 +126,7 @@ impl<S: Send + 'static> MailSource<S> {
         let Some(limit) = limit.filter(|_| !jobs.is_empty()) else { return Ok(Vec::new()) };
         // The claim took several round trips, and the booking takes one.
         let lead = self.now().since(claim.now.into()) / 2;
-        let booked = self.book(limit, jobs.len(), lead).await;
-        if booked.is_err() {
-            let holds = Vec::from_iter(jobs.iter().map(|job| hold_of(job, &claim.token)));
-            // If this fails too, the leases expire.
-            let _ = self.give_back(&holds).await;
-        }
-        booked
+        self.book(limit, jobs.len(), lead).await
     }
 }
 
@@ -184,8 +183,9 @@ impl<S: Send + 'static> Source for MailSource<S> {
             return Ok(Claimed::nothing());
         }
         let gates = outbox.store.gates(&outbox.queue, now.into()).await?;
-        let (due, next_change) = due_lanes(lanes, &gates, now.into());
-        let OpenLanes { lanes, mut probe, again_at } = self.admit(due, transport, now);
+        let (mut due, next_change) = due_lanes(lanes, &gates, now.into());
+        due.retain(|lane| admission.takes_suspects() || suspicion_of_lane(lane) == Suspicion::None);
+        let OpenLanes { lanes, mut probe, again_at } = self.open_lanes(due, transport, now);
         if lanes.is_empty() {
             return Ok(nothing_until(
                 next_change.map(Timestamp::from).into_iter().chain(again_at).min(),
@@ -201,10 +201,11 @@ impl<S: Send + 'static> Source for MailSource<S> {
             }
             Ok(allowed) => allowed.min(budget.items),
         };
-        let lanes = match probe {
+        let shares = match probe {
             Some(_) => lock(&self.turns).probe(lanes),
             None => lock(&self.turns).share(lanes, count),
         };
+        let (lanes, permit) = admit_shares(&admission, &shares);
         let until = now + self.settings.timing.lease;
         let claim = Claim {
             queue: outbox.queue.clone(),
@@ -215,14 +216,33 @@ impl<S: Send + 'static> Source for MailSource<S> {
             until: until.into(),
         };
         let mut jobs = outbox.store.claim(&claim).await?;
+        let admitted = async {
+            let late_permit = self.admit_unsorted(&admission, &mut jobs, &claim.token).await?;
+            Ok((permit.or(late_permit), self.book_turns(limit, &jobs, &claim).await?))
+        };
+        let (permit, bookings) = match admitted.await {
+            Ok(admitted) => admitted,
+            Err(error) => {
+                let holds = Vec::from_iter(jobs.iter().map(|job| hold_of(job, &claim.token)));
+                // If this fails too, the leases expire.
+                let _ = self.give_back(&holds).await;
+                return Err(error);
+            }
+        };
         in_turn(&mut jobs, &claim.lanes);
-        let mut bookings = self.book_or_give_back(limit, &jobs, &claim).await?.into_iter();
+        let mut bookings = bookings.into_iter();
         let runs = jobs.into_iter().map(|job| Leased {
             lease: Lease::new(hold_of(&job, &claim.token), until, &self.settings),
             bytes: job.data.as_ref().map_or(0, String::len),
-            run: Run { job, booking: bookings.next(), probe: probe.take(), keep_data },
             items: 1,
-            alone: false,
+            alone: suspicion_of_job(&job.progress) == Suspicion::Strong,
+            run: Run {
+                _permit: permit.clone().filter(|_| job.progress.suspect),
+                booking: bookings.next(),
+                probe: probe.take(),
+                keep_data,
+                job,
+            },
         });
         Ok(Claimed { runs: runs.collect(), backlog: true, again_in: None })
     }

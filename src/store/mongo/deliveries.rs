@@ -1,9 +1,9 @@
 //! Queries about deliveries.
 
 use async_trait::async_trait;
-use mongodb::ClientSession;
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{FindOptions, Hint};
+use mongodb::{ClientSession, SessionCursor};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -11,18 +11,21 @@ use super::documents::{self, RowDocument};
 use super::history::between;
 use super::{MongoStore, change, indexes};
 use crate::CancellationToken;
-use crate::Result;
 use crate::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, collect, int};
+use crate::mongo::{self, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
     Among, Change, DeliveryQueries, DeliveryState, Listing, Route, Row, Scan, Soonest, Tally,
     Target, UpTo, Wake, subscriber_of,
 };
+use crate::{Error, Result};
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
 
 /// More than any claim or page returns.
 const BATCH_SIZE: u32 = 8192;
+
+const BAD_VALUE: i64 = 2;
+const TYPE_MISMATCH: i64 = 14;
 
 #[derive(Deserialize)]
 pub(super) struct Grouped<T> {
@@ -43,7 +46,13 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         let statements =
             changes.iter().flat_map(|change| change::statements(change, one_by_one, now));
         let statements = Vec::from_iter(statements);
-        mongo::update(conn, self.namespace(&self.deliveries), statements).await
+        let applied = mongo::update(conn, self.namespace(&self.deliveries), statements).await;
+        if matches!(applied, Err(Error::Write { code: BAD_VALUE | TYPE_MISMATCH, .. }))
+            && !conn.in_transaction
+        {
+            self.reset_mangled_counters(conn, changes).await?;
+        }
+        applied
     }
 
     async fn rows(&self, conn: &mut Conn<'_>, targets: &[Target]) -> Result<Vec<Row>> {
@@ -56,7 +65,9 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     }
 
     async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
-        let filter = ready(scan.subscriber, scan.types, scan.with_suspects, scan.due_by);
+        let mut filter = ready(scan.subscriber, scan.types, scan.with_suspects, scan.due_by);
+        // No write could name a row without these, so it would stay at the front of every scan.
+        filter.extend(doc! { "_id": { "$type": "string" }, "route": { "$type": "string" } });
         self.find(conn, filter, first_rows(scan.limit, indexes::claim(), doc! { "dueAt": 1 })).await
     }
 
@@ -113,6 +124,9 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         among: Among<'_>,
     ) -> Result<Vec<Route>> {
         let route = match among {
+            Among::These(routes) if self.is_sharded => {
+                return self.probe_parked(conn, subscriber, routes).await;
+            }
             Among::These(routes) => any_of(routes),
             Among::Page { after, .. } => doc! { "$gt": after.map_or("", Route::as_str) },
         };
@@ -197,7 +211,8 @@ impl MongoStore {
     ) -> Result<Vec<Row>> {
         let rows = self.deliveries.clone_with_type::<RowDocument>();
         let cursor = rows.find(filter).with_options(options).session(&mut *conn.session).await;
-        collect(self.schema.mend(cursor).await?, conn.session).await
+        collect_salvaging(self.schema.mend(cursor).await?, conn.session, documents::salvage_row)
+            .await
     }
 
     pub(super) async fn aggregate<T: DeserializeOwned + Send + Sync>(
@@ -206,10 +221,34 @@ impl MongoStore {
         pipeline: Vec<Document>,
         index: Document,
     ) -> Result<Vec<T>> {
+        collect(self.open_pipeline::<T>(conn, pipeline, index).await?, conn.session).await
+    }
+
+    pub(super) async fn open_pipeline<T: DeserializeOwned + Send + Sync>(
+        &self,
+        conn: &mut Conn<'_>,
+        pipeline: Vec<Document>,
+        index: Document,
+    ) -> Result<SessionCursor<T>> {
         let query = self.deliveries.aggregate(pipeline).hint(Hint::Keys(index));
         let query = query.batch_size(BATCH_SIZE).max_time(READ_TIME).with_type::<T>();
-        let cursor = query.session(&mut *conn.session).await;
-        collect(self.schema.mend(cursor).await?, conn.session).await
+        self.schema.mend(query.session(&mut *conn.session).await).await
+    }
+
+    /// The server refuses to add to a field of the wrong type, so such a row could not even fail. This
+    /// resets those fields, and the caller's next try goes through.
+    async fn reset_mangled_counters(&self, conn: &mut Conn<'_>, changes: &[Change]) -> Result<()> {
+        let targets = Vec::from_iter(changes.iter().flat_map(|change| change.targets.clone()));
+        let reset = |field: &str, kind: &str, value: Bson| {
+            let mut filter = documents::only(&targets);
+            filter.insert(field, doc! { "$exists": true, "$not": { "$type": kind } });
+            Statement::all(filter, doc! { "$set": { field: value } })
+        };
+        let counters = ["attempts", "crashes", "requeues", "touches"];
+        let mut resets = Vec::from(counters.map(|field| reset(field, "number", 0.into())));
+        resets.push(reset("failures", "array", Bson::Array(Vec::new())));
+        mongo::update(conn, self.namespace(&self.deliveries), resets).await?;
+        Ok(())
     }
 }
 

@@ -4,10 +4,10 @@ use mongodb::bson::{self, Bson, Document, doc};
 use serde::Deserialize;
 
 use super::payload;
-use crate::TraceContext;
 use crate::clock::Timestamp;
-use crate::mongo::{FailureDocument, binary, int, uuid_of};
+use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
 use crate::store::{DeliveryState, LeaseMark, Replayed, Route, Row, StoredEvent, Target};
+use crate::{Failure, TraceContext};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,8 +59,23 @@ impl From<EventDocument> for StoredEvent {
             causation_id: event.causation_id,
             subscribers: event.subscribers,
             payload: event.payload_json.unwrap_or_else(|| payload::to_json(&event.payload)),
+            unreadable: None,
         }
     }
+}
+
+/// What can be read of a mangled event, so that only its own deliveries fail.
+pub(super) fn salvage_event(document: Document) -> Option<StoredEvent> {
+    let stand_ins = doc! {
+        "_id": "",
+        "type": "",
+        "at": Timestamp(0),
+        "quietSince": Timestamp::NEVER,
+        "correlationId": "",
+        "subscribers": [],
+    };
+    let (event, problem) = decode_readable::<EventDocument>(document, &stand_ins).ok()?;
+    Some(StoredEvent { unreadable: Some(format!("in its event, {problem}")), ..event.into() })
 }
 
 pub(super) fn new_event(event: &StoredEvent) -> Document {
@@ -161,8 +176,39 @@ impl From<RowDocument> for Row {
             failures: row.failures.into_iter().map(Into::into).collect(),
             finished_at: row.finished_at,
             replayed: row.replayed,
+            unreadable: None,
         }
     }
+}
+
+/// What can be read of a mangled delivery, so that it breaks no claim, recovery or list. It shows the
+/// fields at fault among its failures, and fails without its handler when it is claimed.
+pub(super) fn salvage_row(document: Document) -> Option<Row> {
+    // No lease's guard would match such a row. If it seemed due, every claim would choose it in vain.
+    let can_be_leased = document.get_bool("suspect").is_ok();
+    let stand_ins = doc! {
+        "_id": "",
+        "event": "",
+        "subscriber": "",
+        "type": "",
+        "route": "",
+        "sequence": 0,
+        "bytes": 0,
+        "createdAt": Timestamp(0),
+        "state": DeliveryState::Held.as_str(),
+        "dueAt": Timestamp::NEVER,
+        "attempts": 0,
+        "suspect": false,
+    };
+    let (row, problem) = decode_readable::<RowDocument>(document, &stand_ins).ok()?;
+    let mut row = Row::from(row);
+    if !can_be_leased {
+        row.due_at = Timestamp::NEVER;
+    }
+    if row.failures.last().is_none_or(|last| last.code != Row::UNREADABLE) {
+        row.failures.push(Failure::new(Row::UNREADABLE, &problem, row.created_at));
+    }
+    Some(Row { unreadable: Some(problem), ..row })
 }
 
 pub(super) fn new_row(row: &Row) -> Document {

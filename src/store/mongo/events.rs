@@ -75,7 +75,8 @@ impl EventQueries<ClientSession> for MongoStore {
     async fn events(&self, conn: &mut Conn<'_>, ids: &[&str]) -> Result<Vec<StoredEvent>> {
         let events = self.events.clone_with_type::<EventDocument>();
         let find = events.find(doc! { "_id": { "$in": ids } }).batch_size(one_batch(ids.len()));
-        collect(find.max_time(READ_TIME).session(&mut *conn.session).await?, conn.session).await
+        let cursor = find.max_time(READ_TIME).session(&mut *conn.session).await?;
+        crate::mongo::collect_salvaging(cursor, conn.session, documents::salvage_event).await
     }
 
     async fn mark_cancelled(&self, conn: &mut Conn<'_>, id: &str, now: Timestamp) -> Result<()> {

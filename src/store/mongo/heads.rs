@@ -5,18 +5,14 @@ use std::collections::BTreeMap;
 use mongodb::ClientSession;
 use mongodb::bson::{Document, doc};
 
-use super::deliveries::{Grouped, any_of, first_rows, using};
-use super::documents::RowDocument;
+use super::deliveries::{any_of, first_rows, using};
+use super::documents::{RowDocument, salvage_row};
 use super::{MongoStore, indexes};
 use crate::Result;
-use crate::mongo::int;
+use crate::mongo::{collect_salvaging, int, probe_size};
 use crate::store::{EXACT_PREFIXES, Route, Row, UpTo};
 
 type Conn<'s> = crate::session::Conn<'s, ClientSession>;
-
-/// A probe reads about this many rows for each key that it hopes to find.
-const PROBE_ROWS_PER_KEY: usize = 4;
-const MIN_PROBE_ROWS: usize = 32;
 
 impl MongoStore {
     pub(super) async fn skip_to_heads(
@@ -31,34 +27,62 @@ impl MongoStore {
             doc! { "$match": { "subscriber": subscriber, "open": true, "route": routes } },
             doc! { "$sort": { "route": 1, "sequence": 1 } },
             doc! { "$group": { "_id": "$route", "value": { "$first": "$$ROOT" } } },
-            doc! { "$unset": "value.failures" },
+            doc! { "$replaceWith": "$value" },
+            doc! { "$unset": "failures" },
         ];
-        let heads: Vec<Grouped<RowDocument>> =
-            self.aggregate(conn, pipeline, indexes::order()).await?;
-        Ok(heads.into_iter().map(|head| head.value.into()).collect())
+        let heads = self.open_pipeline::<RowDocument>(conn, pipeline, indexes::order()).await?;
+        collect_salvaging(heads, conn.session, salvage_row).await
     }
 
-    /// A shard cannot skip from key to key. So this reads the keys' rows in order, up to their
-    /// bounds and a limit, and asks again for the keys that it did not get to.
     pub(super) async fn probe_heads(
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
         keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>> {
-        let (mut keys, mut heads) = (keys.to_vec(), Vec::new());
-        let mut hoped_for = keys.len();
+        let order = doc! { "route": 1, "sequence": 1 };
+        self.probe(conn, keys.to_vec(), indexes::order(), order, |keys| open_rows(subscriber, keys))
+            .await
+    }
+
+    /// Those of the keys that have parked rows, in order.
+    pub(super) async fn probe_parked(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        routes: &[&Route],
+    ) -> Result<Vec<Route>> {
+        let keys = Vec::from_iter(routes.iter().copied().map(UpTo::end));
+        let parked = |keys: &[UpTo<'_>]| {
+            let routes = any_of(&Vec::from_iter(keys.iter().map(|key| key.route)));
+            doc! { "subscriber": subscriber, "lane": "parked", "route": routes }
+        };
+        let rows = self.probe(conn, keys, indexes::parked(), doc! { "route": 1 }, parked).await?;
+        Ok(rows.into_iter().map(|row| row.target.route).collect())
+    }
+
+    /// The first row of each key. A shard cannot skip from key to key. So this reads the keys' rows in
+    /// order, up to a limit, and asks again for the keys that it did not get to.
+    async fn probe(
+        &self,
+        conn: &mut Conn<'_>,
+        mut keys: Vec<UpTo<'_>>,
+        index: Document,
+        order: Document,
+        rows_of: impl Fn(&[UpTo<'_>]) -> Document,
+    ) -> Result<Vec<Row>> {
+        let mut firsts = Vec::new();
+        let mut limit = probe_size(keys.len());
         while !keys.is_empty() {
-            let limit = (hoped_for * PROBE_ROWS_PER_KEY).max(MIN_PROBE_ROWS);
-            let options = first_rows(limit, indexes::order(), doc! { "route": 1, "sequence": 1 });
-            let mut rows = self.find(conn, open_rows(subscriber, &keys), options).await?;
+            let options = first_rows(limit, index.clone(), order.clone());
+            let mut rows = self.find(conn, rows_of(&keys), options).await?;
             let reached = rows.get(limit - 1).map(Row::route);
             keys.retain(|key| reached.is_some_and(|reached| key.route > reached));
             rows.dedup_by(|later, first| later.route() == first.route());
-            hoped_for = rows.len();
-            heads.append(&mut rows);
+            limit = probe_size(rows.len());
+            firsts.append(&mut rows);
         }
-        Ok(heads)
+        Ok(firsts)
     }
 
     pub(super) async fn read_prefixes(

@@ -1,5 +1,8 @@
 //! Faults of the database around the checkpoint.
 
+use mongodb::event::EventHandler;
+use mongodb::event::command::CommandEvent;
+use mongodb::options::ClientOptions;
 use relaybus::mail::store::MongoOutbox;
 use relaybus::mail::{JobState, Jobs, Outbox, Scope, Smtp};
 use relaybus::testing::ManualClock;
@@ -94,5 +97,31 @@ async fn an_outage_costs_the_same_beside_any_backlog() -> Test {
         assert!(examined < 20, "{examined} examined for two pages");
     }
     assert_eq!(costs, [(6, 10); 2]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_clock_is_measured_again_after_a_claim_has_failed() -> Test {
+    let stage = Stage::new().await;
+    let commands = Log::default();
+    let mut options =
+        ClientOptions::parse(format!("{}&appName=victim", stage.server.uri())).await?;
+    let hook = commands.clone();
+    options.command_event_handler = Some(EventHandler::callback(move |event| {
+        if let CommandEvent::Started(started) = event {
+            hook.push(started.command_name);
+        }
+    }));
+    let outbox = Outbox::mongo(&Client::with_options(options)?.database("stage")).await?;
+    let worker = Worker::from(outbox.worker(Gated { log: Log::default(), waits_at: "" }));
+    worker.drain().await?;
+
+    // The driver does not repeat a read after this code.
+    let fault = stage.fail(1, doc! { "failCommands": ["aggregate"], "errorCode": 8 }).await;
+    let measured = commands.count("hello");
+    assert!(worker.drain().await.is_err());
+    fault.reached(1).await;
+    worker.drain().await?;
+    assert!(commands.count("hello") > measured);
     Ok(())
 }

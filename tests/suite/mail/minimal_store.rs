@@ -7,6 +7,7 @@ use relaybus::mail::store::*;
 use relaybus::testing::outbox_contract;
 
 use super::*;
+use crate::sources::Working;
 
 #[derive(Clone)]
 struct Minimal(MemoryOutbox);
@@ -75,6 +76,32 @@ async fn a_job_that_is_kept_for_its_key_loses_its_data_on_time() -> Test {
         desk.clock.advance(wait);
         outbox.purge().await?;
         assert_eq!(desk.job(&id).await.data.is_some(), has_data);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn mails_that_have_crashed_as_suspects_run_one_at_a_time_beside_fresh_mail() -> Test {
+    for has_lanes_by_need in [false, true] {
+        let desk = Desk::new().await;
+        let log = Log::default();
+        let minimal = Outbox::builder(Minimal(desk.store.clone())).await?;
+        let outbox = if has_lanes_by_need { &desk.outbox } else { &minimal };
+        let start = || Running::start(outbox.worker(Working::new(&log)).concurrency(2));
+        desk.send(hello("poison")).await;
+        desk.send(hello("poison")).await;
+        for crashes in 1..=2 {
+            let running = start();
+            log.reaches(2 * crashes).await;
+            running.crash().await;
+            desk.clock.advance(MINUTE);
+        }
+        let running = start();
+        log.reaches(5).await;
+        desk.send(hello("fresh")).await;
+        log.reaches(6).await;
+        assert_eq!(log.all()[4..], ["poison", "fresh"]);
+        running.crash().await;
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ mod mailpit;
 mod minimal_store;
 mod outages;
 mod outcomes;
+mod own_parts;
 #[cfg(feature = "resend")]
 mod resend;
 pub mod script;

@@ -3,6 +3,7 @@
 mod damage;
 #[cfg(feature = "mail")]
 mod format;
+mod mangled;
 mod running;
 mod setup;
 mod stored;

@@ -1,93 +1,172 @@
 //! Finding due jobs and leasing them, along the claim index.
 
-use std::time::SystemTime;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
-use futures::TryStreamExt;
 use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use mongodb::bson::{DateTime, Document, doc};
 use mongodb::options::Hint;
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::documents::{self, date, lane_name, read_job};
-use super::jobs::Brief;
+use super::jobs::JobHeader;
 use super::{MongoOutbox, claim_index};
 use crate::Result;
 use crate::clock::Timestamp;
 use crate::mail::Job;
 use crate::mail::store::{Claim, Lane};
-use crate::mongo::{READ_TIME, Statement, first_with};
+use crate::mongo::{READ_TIME, Statement, Topology, first_with, probe_size};
+use crate::task::lock;
+
+/// How long claims pass over a job that somebody's open transaction has written.
+const SKIP_LOCKED_FOR: Duration = Duration::from_secs(30);
+/// How long a claim goes on leasing jobs one by one, and how many at once.
+const ONE_BY_ONE_TIME: Duration = Duration::from_secs(2);
+const ONE_BY_ONE_WRITES: usize = 4;
+
+/// The ids of the jobs that claims pass over, each with the time until which they do.
+pub(super) type LockedJobs = Arc<Mutex<HashMap<String, Timestamp>>>;
+
+/// The job of a lane that is due first.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LaneFront {
+    lane: String,
+    due_at: Timestamp,
+}
 
 impl MongoOutbox {
     pub(super) async fn waiting_lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
-        #[derive(Deserialize)]
-        struct Soonest {
-            #[serde(rename = "_id")]
-            lane: String,
-            at: Timestamp,
-        }
+        let mut waiting = self.claimable(queue);
+        let has_locked = waiting.contains_key("_id");
+        // The bounds leave out values of other types.
+        waiting.extend(doc! { "lane": { "$gt": "" }, "dueAt": { "$gte": DateTime::MIN } });
+        let fronts = if has_locked || self.topology.get() == Some(&Topology::Sharded) {
+            self.probe_fronts(waiting).await?
+        } else {
+            self.skip_to_fronts(waiting).await?
+        };
+        let parse = |it: &LaneFront| Some((documents::parse_lane(&it.lane)?, it.due_at.into()));
+        Ok(fronts.iter().filter_map(parse).collect())
+    }
 
-        // In just this form, the server reads one index key for each lane. The bounds leave out
-        // values of other types.
-        let (lane, due_at) = (doc! { "$gte": "" }, doc! { "$gte": DateTime::MIN });
+    /// A filter for the waiting jobs that are not known to be locked.
+    fn claimable(&self, queue: &str) -> Document {
+        let mut filter = doc! { "queue": queue, "waiting": true };
+        let now = self.clock.now();
+        let mut locked = lock(&self.locked);
+        locked.retain(|_, until| *until > now);
+        if !locked.is_empty() {
+            filter.insert("_id", doc! { "$nin": Vec::from_iter(locked.keys()) });
+        }
+        filter
+    }
+
+    async fn skip_to_fronts(&self, waiting: Document) -> Result<Vec<LaneFront>> {
+        // In just this form, the server reads one index key for each lane.
         let pipeline = [
-            doc! { "$match": { "queue": queue, "waiting": true, "lane": lane, "dueAt": due_at } },
+            doc! { "$match": waiting },
             doc! { "$sort": { "lane": 1, "dueAt": 1 } },
-            doc! { "$group": { "_id": "$lane", "at": { "$first": "$dueAt" } } },
+            doc! { "$group": { "_id": "$lane", "dueAt": { "$first": "$dueAt" } } },
+            doc! { "$set": { "lane": "$_id" } },
         ];
         let jobs = self.jobs::<Document>();
         let query = jobs.aggregate(pipeline).hint(Hint::Keys(claim_index())).max_time(READ_TIME);
-        let lanes: Vec<Soonest> = self.mended(query.with_type().await).await?.try_collect().await?;
-        Ok(lanes
-            .iter()
-            .filter_map(|s| Some((documents::parse_lane(&s.lane)?, s.at.into())))
-            .collect())
+        Ok(self.checking_schema(query.with_type().await).await?.try_collect().await?)
+    }
+
+    /// The server cannot skip from lane to lane on a shard, or with a condition outside the index. So
+    /// this reads a few jobs in the index's order, and asks again from the lane after the last of them.
+    async fn probe_fronts(&self, mut waiting: Document) -> Result<Vec<LaneFront>> {
+        let mut fronts = Vec::new();
+        let mut limit = probe_size(0);
+        loop {
+            let fields = doc! { "lane": 1, "dueAt": 1 };
+            let options = first_with(limit, claim_index(), fields.clone(), fields);
+            let mut page = self.read::<LaneFront>(waiting.clone(), options).await?;
+            let reached = page.get(limit - 1).map(|last| last.lane.clone());
+            page.dedup_by(|later, first| later.lane == first.lane);
+            limit = probe_size(page.len());
+            fronts.append(&mut page);
+            let Some(reached) = reached else { return Ok(fronts) };
+            waiting.insert("lane", doc! { "$gt": reached });
+        }
     }
 
     pub(super) async fn lease(&self, claim: &Claim) -> Result<Vec<Job>> {
-        let is_due = || doc! { "waiting": true, "dueAt": { "$lte": date(claim.now) } };
         let scans = claim.lanes.iter().map(|(lane, count)| {
-            let mut filter = is_due();
-            filter.extend(doc! { "queue": &claim.queue, "lane": lane_name(lane) });
-            self.read::<Brief>(
-                filter,
-                first_with(*count, claim_index(), doc! { "dueAt": 1 }, doc! { "bytes": 1 }),
-            )
+            let mut filter = self.claimable(&claim.queue);
+            filter.extend(doc! { "lane": lane_name(lane), "dueAt": { "$lte": date(claim.now) } });
+            let options =
+                first_with(*count, claim_index(), doc! { "dueAt": 1 }, doc! { "bytes": 1 });
+            self.read::<JobHeader>(filter, options)
         });
         let due: Vec<_> =
             join_all(Vec::from_iter(scans)).await.into_iter().collect::<Result<_>>()?;
         let mut fits = claim.fits();
-        let ids: Vec<_> = due
-            .iter()
-            .flatten()
-            .take_while(|job| fits(job.bytes()))
-            .map(|job| job.id.as_str())
-            .collect();
+        let fitting = due.iter().flatten().take_while(|job| fits(job.bytes()));
+        let ids = Vec::from_iter(fitting.map(|job| job.id.as_str()));
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        let (mut chosen, ours) = (is_due(), doc! { "token": &claim.token });
-        chosen.insert("_id", doc! { "$in": &ids });
-        let lease = doc! { "token": &claim.token, "revision": &claim.token, "leaseUntil": date(claim.until) };
-        let lease = Statement::all(chosen, doc! { "$set": lease, "$unset": { "waiting": "" } });
-        let session = &mut self.session().await?;
-        let leased = async {
-            self.write(session, vec![lease]).await?;
-            self.read_back(session, ours.clone(), &ids, None).await
+        let leased = match self.lease_together(claim, &ids).await {
+            Err(error) if error.waited_too_long() => self.lease_one_by_one(claim, &ids).await,
+            leased => leased,
         };
-        match leased.await {
-            Ok(leased) => {
-                let mut jobs: Vec<_> = leased.into_iter().map(read_job).collect();
-                jobs.sort_by_key(|job| job.progress.due_at);
-                Ok(jobs)
-            }
-            Err(error) => {
-                // The write may have landed. If this fails too, the leases expire.
-                let mut filter = ours;
-                filter.insert("_id", doc! { "$in": &ids });
-                let release = doc! { "$set": { "waiting": true }, "$unset": { "token": "", "leaseUntil": "" } };
-                let _ = self.write(session, vec![Statement::all(filter, release)]).await;
-                Err(error)
-            }
+        if leased.is_err() {
+            // The write may have landed. If this fails too, the leases expire.
+            let ours = doc! { "_id": { "$in": &ids }, "token": &claim.token };
+            let release =
+                doc! { "$set": { "waiting": true }, "$unset": { "token": "", "leaseUntil": "" } };
+            let _ =
+                self.write(&mut self.session().await?, vec![Statement::all(ours, release)]).await;
         }
+        let mut jobs = leased?;
+        jobs.sort_by_key(|job| job.progress.due_at);
+        Ok(jobs)
+    }
+
+    /// Leases those of the jobs that are still due, and reads all of them that have the claim's token.
+    async fn lease_together(&self, claim: &Claim, ids: &[&str]) -> Result<Vec<Job>> {
+        let token = &claim.token;
+        let due =
+            doc! { "_id": { "$in": ids }, "waiting": true, "dueAt": { "$lte": date(claim.now) } };
+        let lease = doc! {
+            "$set": { "token": token, "revision": token, "leaseUntil": date(claim.until) },
+            "$unset": { "waiting": "" },
+        };
+        let session = &mut self.session().await?;
+        self.write(session, vec![Statement::all(due, lease)]).await?;
+        let leased = self.read_back(session, doc! { "token": token }, ids, None).await?;
+        Ok(leased.into_iter().map(read_job).collect())
+    }
+
+    /// An open transaction has written one of the jobs, as a withdrawal does, and the write for all of
+    /// them waited for it in vain. Every later claim would choose the same jobs, and no mail would leave.
+    /// `sources::a_locked_item_holds_up_no_other` stages this.
+    async fn lease_one_by_one(&self, claim: &Claim, ids: &[&str]) -> Result<Vec<Job>> {
+        let deadline = Instant::now() + ONE_BY_ONE_TIME;
+        let leases = ids.iter().map(|id| async move {
+            if Instant::now() > deadline {
+                // The first write may have leased it before it came to the locked one.
+                let ours = doc! { "token": &claim.token };
+                let leased = self.read_back(&mut self.session().await?, ours, &[id], None).await?;
+                return Ok(leased.into_iter().map(read_job).collect());
+            }
+            match self.lease_together(claim, &[id]).await {
+                Err(error) if error.waited_too_long() => {
+                    tracing::warn!(job = id, "an open transaction has locked a mail, which waits");
+                    lock(&self.locked).insert(id.to_string(), self.clock.now() + SKIP_LOCKED_FOR);
+                    Ok(Vec::new())
+                }
+                leased => leased,
+            }
+        });
+        let leases = stream::iter(Vec::from_iter(leases)).buffer_unordered(ONE_BY_ONE_WRITES);
+        let results: Vec<Result<Vec<Job>>> = leases.collect().await;
+        Ok(results.into_iter().collect::<Result<Vec<_>>>()?.concat())
     }
 }

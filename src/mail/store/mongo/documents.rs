@@ -111,20 +111,12 @@ pub(super) fn read_job(mut document: Document) -> Job {
     if let Some(state) = document.remove("retiredAs") {
         document.insert("state", state);
     }
-    let mut mangled = Vec::new();
-    let stored = mongo::decode::<JobDocument>(document.clone()).unwrap_or_else(|_| {
-        let is_readable = |field: &String| {
-            mongo::decode::<JobDocument>(doc! { field: document.get(field) }).is_ok()
-        };
-        mangled = document.keys().filter(|field| !is_readable(field)).cloned().collect();
-        mangled.iter().for_each(|field| drop(document.remove(field)));
-        JobDocument { data: None, ..mongo::decode(document).unwrap_or_default() }
-    });
-    let mut job = Job::from(stored);
-    if !mangled.is_empty() {
-        let problem = format!("these fields cannot be read: {}", mangled.join(", "));
-        job.progress.record(Failure::new(codes::INVALID_JOB, problem, job.enqueued_at.into()));
+    if let Ok(stored) = mongo::decode::<JobDocument>(document.clone()) {
+        return stored.into();
     }
+    let (stored, problem) = mongo::decode_readable(document, &doc! {}).unwrap_or_default();
+    let mut job = Job::from(JobDocument { data: None, ..stored });
+    job.progress.record(Failure::new(codes::INVALID_JOB, problem, job.enqueued_at.into()));
     job
 }
 

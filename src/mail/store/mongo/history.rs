@@ -6,7 +6,7 @@ use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::Hint;
 
 use super::documents::{self, date};
-use super::jobs::Brief;
+use super::jobs::JobHeader;
 use super::{MongoOutbox, state_index};
 use crate::Result;
 use crate::mail::store::Jobs;
@@ -49,7 +49,7 @@ impl MongoOutbox {
         let mut old =
             doc! { "queue": queue, "state": state, "finishedAt": { "$lte": date(cutoff) } };
         let options = first_with(limit, state_index(), doc! { "finishedAt": 1 }, doc! { "_id": 1 });
-        let page = self.read::<Brief>(old.clone(), options).await?;
+        let page = self.read::<JobHeader>(old.clone(), options).await?;
         if page.is_empty() {
             return Ok(None);
         }

@@ -24,7 +24,7 @@ use crate::{CancellationToken, Error, Result};
 
 /// A few fields of a job.
 #[derive(Deserialize)]
-pub(super) struct Brief {
+pub(super) struct JobHeader {
     #[serde(rename = "_id")]
     pub id: String,
     // These take any value, so that a mangled job holds up no other.
@@ -34,14 +34,15 @@ pub(super) struct Brief {
     revision: Bson,
 }
 
-impl Brief {
+impl JobHeader {
     pub fn bytes(&self) -> usize {
         mongo::integer(&self.bytes).and_then(|bytes| bytes.try_into().ok()).unwrap_or(0)
     }
 }
 
 impl MongoOutbox {
-    pub(super) async fn mended<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
+    /// Passes a result on. If a missing index explains its error, that is created or named.
+    pub(super) async fn checking_schema<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         match result {
             Ok(value) => Ok(value),
             failed => self.managed(!self.manual_schema)?.mend(failed).await,
@@ -54,7 +55,7 @@ impl MongoOutbox {
         options: FindOptions,
     ) -> Result<Vec<T>> {
         let cursor = self.jobs::<T>().find(filter).with_options(options).max_time(READ_TIME).await;
-        Ok(self.mended(cursor).await?.try_collect().await?)
+        Ok(self.checking_schema(cursor).await?.try_collect().await?)
     }
 
     pub(super) async fn find_jobs(
@@ -109,7 +110,7 @@ impl MongoOutbox {
             return Ok(vec![true; revisions.len()]);
         }
         let ids: Vec<_> = revisions.iter().map(|(id, _)| *id).collect();
-        let stored: Vec<Brief> =
+        let stored: Vec<JobHeader> =
             self.read_back(session, doc! {}, &ids, Some(doc! { "revision": 1 })).await?;
         let stored: HashMap<_, _> = stored
             .iter()
@@ -143,6 +144,10 @@ impl OutboxStore for MongoOutbox {
     async fn sync_clock(&self) -> Result<()> {
         self.format_watch.check(|| self.format()).await?;
         self.clock.synced().await.map(drop)
+    }
+
+    fn invalidate_clock(&self) {
+        self.clock.doubt();
     }
 
     async fn insert(
@@ -254,7 +259,7 @@ impl OutboxStore for MongoOutbox {
             Count::In(state) => (doc! { "state": state.as_str() }, state_index()),
         };
         filter.insert("queue", queue);
-        self.mended(
+        self.checking_schema(
             self.jobs::<()>()
                 .count_documents(filter)
                 .limit(limit)

@@ -12,6 +12,7 @@ use std::sync::{Arc, OnceLock};
 use mongodb::bson::{Document, doc};
 use mongodb::{Collection, Database};
 
+use self::claims::LockedJobs;
 use self::gates::GateStore;
 use self::registry::Registry;
 use crate::clock::TimeSource;
@@ -31,6 +32,7 @@ pub struct MongoOutbox {
     format_watch: FormatWatch,
     /// Known after set-up.
     topology: OnceLock<Topology>,
+    locked: LockedJobs,
 }
 
 /// Waiting jobs. `waiting` is among the fields too, or MongoDB 6 would fetch every job to test it.
@@ -65,6 +67,7 @@ impl MongoOutbox {
             clock,
             format_watch: FormatWatch::default(),
             topology: OnceLock::new(),
+            locked: LockedJobs::default(),
         }
     }
 

@@ -21,7 +21,12 @@ pub(super) struct OpenLanes {
 
 impl<S: Send + 'static> MailSource<S> {
     /// `transport` is not waiting or probing.
-    pub(super) fn admit(&self, due: Vec<Lane>, transport: Circuit, now: Timestamp) -> OpenLanes {
+    pub(super) fn open_lanes(
+        &self,
+        due: Vec<Lane>,
+        transport: Circuit,
+        now: Timestamp,
+    ) -> OpenLanes {
         let mut open = Vec::new();
         let mut to_probe = Vec::new();
         let mut waits = Vec::new();

@@ -1,0 +1,88 @@
+//! Passing a claim of mail through [`Admission`].
+//!
+//! A store finds and leases jobs in one call, so a claim admits places in lanes, and not jobs. Recovery
+//! therefore moves each suspect to a lane for its [`Suspicion`], as a job whose need is the permit.
+
+use std::iter::repeat_n;
+
+use super::source::MailSource;
+use crate::Result;
+use crate::mail::store::{Guard, Lane, Update};
+use crate::mail::{Job, Progress};
+use crate::worker::{Admission, Admitted, Candidate, Permit, Source, Suspicion};
+
+/// The needs of suspects. Every other need is a hash, so none can be the same.
+const SLIGHT: &str = "suspect";
+const STRONG: &str = "crashed";
+
+pub(super) fn suspicion_of_job(progress: &Progress) -> Suspicion {
+    Suspicion::of(progress.suspect, progress.crashes)
+}
+
+pub(super) fn suspicion_of_lane(lane: &Lane) -> Suspicion {
+    match lane.need.as_deref() {
+        Some(SLIGHT) => Suspicion::Slight,
+        Some(STRONG) => Suspicion::Strong,
+        _ => Suspicion::None,
+    }
+}
+
+/// Cuts each lane's share down to what may start.
+pub(super) fn admit_shares(
+    admission: &Admission,
+    shares: &[(Lane, usize)],
+) -> (Vec<(Lane, usize)>, Option<Permit>) {
+    let places = shares.iter().flat_map(|(lane, count)| repeat_n(lane, *count));
+    let candidates =
+        places.map(|lane| Candidate { item: lane, bytes: 0, suspicion: suspicion_of_lane(lane) });
+    let Admitted { items, permit, .. } = admission.admit(candidates, usize::MAX);
+    let shares = items.chunk_by(PartialEq::eq).map(|places| (places[0].clone(), places.len()));
+    (shares.collect(), permit)
+}
+
+impl<S: Send + 'static> MailSource<S> {
+    /// The update that queues a suspect, in the lane for its suspicion if the store has such lanes.
+    pub(super) fn queue_suspect(&self, job: &Job, guard: Guard, progress: Progress) -> Update {
+        let mut update = Update::new(job.id.clone(), guard, progress.waiting());
+        if self.has_lanes_by_need() {
+            let is_strong = suspicion_of_job(&update.progress) == Suspicion::Strong;
+            let need = Some(if is_strong { STRONG } else { SLIGHT }.to_owned());
+            update.progress.need.clone_from(&need);
+            update.lane = Some(Lane { need, ..Lane::of(job) });
+        }
+        update
+    }
+
+    /// Admits the suspects that were leased from an ordinary lane: those in a store without lanes by
+    /// need, and those that format 1 left. The ones that may not start go back, out of fresh mail's way.
+    pub(super) async fn admit_unsorted(
+        &self,
+        admission: &Admission,
+        jobs: &mut Vec<Job>,
+        token: &str,
+    ) -> Result<Option<Permit>> {
+        let is_unsorted = |job: &mut Job| {
+            job.progress.suspect && suspicion_of_lane(&Lane::of(job)) == Suspicion::None
+        };
+        let mut unsorted = Vec::from_iter(jobs.extract_if(.., is_unsorted));
+        let candidates = unsorted.iter().map(|job| Candidate {
+            item: job.id.clone(),
+            bytes: 0,
+            suspicion: suspicion_of_job(&job.progress),
+        });
+        let admitted = admission.admit(candidates, usize::MAX);
+        jobs.extend(unsorted.extract_if(.., |job| admitted.items.contains(&job.id)));
+        if !unsorted.is_empty() {
+            let put_back = |job: &Job| {
+                let mut progress = job.progress.clone();
+                if !self.has_lanes_by_need() {
+                    progress.due_at = (self.now() + self.settings().timing.poll).into();
+                }
+                self.queue_suspect(job, Guard::Token(token.into()), progress)
+            };
+            let updates = Vec::from_iter(unsorted.iter().map(put_back));
+            self.worker.outbox.0.store.update(&updates).await?;
+        }
+        Ok(admitted.permit)
+    }
+}

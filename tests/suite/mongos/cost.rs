@@ -1,0 +1,66 @@
+//! What queries cost on shards, which cannot skip through an index as a replica set does.
+
+use relaybus::mail::transport::MemoryTransport;
+use relaybus::mail::{Outbox, Scope};
+
+use super::*;
+use crate::mail::hello;
+
+/// The most index keys that one of these commands examined on a shard during `work`.
+async fn most_examined(
+    shards: &[Database; 2],
+    commands: Document,
+    work: impl Future<Output = relaybus::Result<Report>>,
+) -> anyhow::Result<i32> {
+    for shard in shards {
+        shard.run_command(doc! { "profile": 2 }).await?;
+    }
+    work.await?;
+    let mut examined = Vec::new();
+    for shard in shards {
+        shard.run_command(doc! { "profile": 0 }).await?;
+        let entries = shard.collection::<Document>("system.profile").find(commands.clone()).await?;
+        let entries: Vec<_> = entries.try_collect().await?;
+        examined.extend(entries.iter().filter_map(|entry| entry.get_i32("keysExamined").ok()));
+    }
+    Ok(examined.into_iter().max().expect("no such command ran"))
+}
+
+#[tokio::test]
+async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
+    let cluster = Cluster::sharded().await;
+    let db = cluster.client().await.database("cost");
+    topology::shard(&db).await;
+    let shards = shards(&cluster, &db).await;
+
+    let outbox = Outbox::mongo(&db).sender("shop@example.com").await?;
+    for (tenant, count) in [("a-paused", 500), ("b", 1), ("c-paused", 500), ("d", 1)] {
+        outbox.send_all(vec![hello("x").tenant(tenant).build()?; count]).await?;
+        if count > 1 {
+            outbox.pause(Scope::Tenant(tenant.into())).await?;
+        }
+    }
+    let transport = MemoryTransport::new();
+    let worker = Worker::from(outbox.worker(transport.clone()));
+    let for_mail =
+        most_examined(&shards, doc! { "ns": "cost.relaybus_mail" }, worker.drain()).await?;
+    assert_eq!(transport.sent().len(), 2);
+
+    // When `a1` finishes, the bus asks whether its key has parked rows.
+    let bus = RelayBus::mongo(&db).await?;
+    let log = Log::default();
+    let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
+    publish(&bus, series("a", 1500)).await?;
+    let deliveries = db.collection::<Document>("relaybus_deliveries");
+    let later = mongodb::bson::DateTime::from(std::time::SystemTime::now() + DAY);
+    let park = doc! { "$set": { "lane": "parked", "dueAt": later } };
+    deliveries.update_many(doc! { "sequence": { "$gt": 1 } }, park).await?;
+    let on_parked = doc! { "planSummary": { "$regex": "lane" } };
+    let for_bus = most_examined(&shards, on_parked, worker.drain()).await?;
+    assert_eq!(log.all(), ["a1"]);
+    assert_eq!(deliveries.count_documents(doc! { "lane": "ready" }).await?, 1, "`a2` is unparked");
+
+    // The sweep reads a page of 512 parked rows.
+    assert!(for_mail < 50 && for_bus < 600, "{for_mail} keys for mail, {for_bus} for the bus");
+    Ok(())
+}
