@@ -74,7 +74,7 @@ impl Codec for AesGcm {
         let open = |key: &Aes256Gcm| {
             key.decrypt(&(*nonce).into(), Payload { msg, aad: job.as_str().as_bytes() }).ok()
         };
-        // A missing key and changed data look alike, and only the first can be mended.
+        // A missing key and changed data look alike, and only the first can be fixed.
         let problem = "none of the sealing keys opens it; add the key that sealed it";
         self.keys.iter().find_map(open).ok_or_else(|| CodecError::Unavailable(problem.into()))
     }

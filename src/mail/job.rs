@@ -324,10 +324,9 @@ impl Progress {
 
     /// Moves every recipient that is in one of the states `from`.
     pub(super) fn move_recipients(&mut self, from: &[RecipientState], to: RecipientState) {
-        self.recipients
-            .iter_mut()
-            .filter(|state| from.contains(state))
-            .for_each(|state| *state = to);
+        for state in self.recipients.iter_mut().filter(|state| from.contains(state)) {
+            *state = to;
+        }
     }
 }
 

@@ -20,7 +20,7 @@ const BASE64_LINE_BYTES: usize = 57;
 const MAX_LINE_BYTES: usize = 998;
 
 /// A part, and whether it has bytes beyond ASCII, which every multipart around it must declare.
-struct Part<'m> {
+struct Entity<'m> {
     mime: MimePart<'m>,
     is_8bit: bool,
 }
@@ -74,7 +74,7 @@ impl Message {
         bytes
     }
 
-    fn body(&self, allows_8bit: bool) -> Part<'_> {
+    fn body(&self, allows_8bit: bool) -> Entity<'_> {
         let is_shown = |file: &&File| file.content_id.is_some() && self.html.is_some();
         let (shown, attached): (Vec<_>, Vec<_>) = self.attachments.iter().partition(is_shown);
         let boundary = self.boundary();
@@ -104,7 +104,7 @@ impl Message {
 }
 
 /// The parts together, or the only one by itself.
-fn multipart<'m>(kind: &str, boundary: &str, mut parts: Vec<Part<'m>>) -> Part<'m> {
+fn multipart<'m>(kind: &str, boundary: &str, mut parts: Vec<Entity<'m>>) -> Entity<'m> {
     if parts.len() == 1 {
         return parts.remove(0);
     }
@@ -116,16 +116,16 @@ fn multipart<'m>(kind: &str, boundary: &str, mut parts: Vec<Part<'m>>) -> Part<'
     }
     let is_8bit = parts.iter().any(|part| part.is_8bit);
     let mime = MimePart::new(content_type, Vec::from_iter(parts.into_iter().map(|it| it.mime)));
-    Part { mime: if is_8bit { mime.transfer_encoding("8bit") } else { mime }, is_8bit }
+    Entity { mime: if is_8bit { mime.transfer_encoding("8bit") } else { mime }, is_8bit }
 }
 
-fn text_part(content_type: &'static str, text: &str) -> Part<'static> {
+fn text_part(content_type: &'static str, text: &str) -> Entity<'static> {
     // MIME's line end for text, also inside base64.
     let text = text.replace("\r\n", "\n").replace(['\r', '\n'], "\r\n");
-    Part { mime: MimePart::new(content_type, text), is_8bit: false }
+    Entity { mime: MimePart::new(content_type, text), is_8bit: false }
 }
 
-fn file_part<'m>(file: &'m File, disposition: &'static str, allows_8bit: bool) -> Part<'m> {
+fn file_part<'m>(file: &'m File, disposition: &'static str, allows_8bit: bool) -> Entity<'m> {
     let (content_type, encoding, bytes) = if !is_mail(file) {
         // Also for text, whose line ends any other encoding would change.
         (file.content_type.as_str(), "base64", base64_lines(&file.bytes))
@@ -142,7 +142,7 @@ fn file_part<'m>(file: &'m File, disposition: &'static str, allows_8bit: bool) -
     if let Some(id) = &file.content_id {
         mime = mime.cid(id);
     }
-    Part { mime, is_8bit: encoding == "8bit" }
+    Entity { mime, is_8bit: encoding == "8bit" }
 }
 
 /// Whether it has a type that RFC 2046 forbids to encode. RFC 6532 exempts `message/global`.

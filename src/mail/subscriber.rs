@@ -94,7 +94,8 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> MailSubscriber<T, S> {
     {
         let outbox = self.outbox.clone();
         let inner = self.inner.on_boxed(move |state, event, cx: Context, tx| {
-            let (handler, outbox) = (handler.clone(), outbox.clone());
+            let handler = handler.clone();
+            let outbox = outbox.clone();
             Box::pin(async move {
                 let mails = handler(state, event, cx.clone(), &mut *tx).await?;
                 check_enqueued(outbox.enqueue_all(tx.session(), answering(&cx, mails)).await?)

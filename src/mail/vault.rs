@@ -82,7 +82,7 @@ pub(super) fn digest_of(json: &str) -> String {
 }
 
 /// Why a job gave no letter.
-pub(super) enum Locked {
+pub(super) enum OpenError {
     /// Another worker may open it, or this one later. `need` is the same for all jobs that lack the
     /// same thing.
     NotHere {
@@ -93,7 +93,7 @@ pub(super) enum Locked {
     Never(&'static str, String),
 }
 
-impl Locked {
+impl OpenError {
     fn not_here(need: impl Into<String>, code: &'static str, why: impl Into<String>) -> Self {
         Self::NotHere { need: need.into(), code, why: why.into() }
     }
@@ -124,17 +124,17 @@ impl Vault {
         Ok(job)
     }
 
-    pub async fn unlock(&self, job: &Job) -> Result<Letter, Locked> {
+    pub async fn unlock(&self, job: &Job) -> Result<Letter, OpenError> {
         if job.version > VERSION {
             let problem =
                 format!("it has version {}, and this worker reads up to {VERSION}", job.version);
-            return Err(Locked::not_here(
+            return Err(OpenError::not_here(
                 format!("version {}", job.version),
                 codes::UNSUPPORTED_VERSION,
                 problem,
             ));
         }
-        let invalid = |problem: String| Locked::Never(codes::INVALID_JOB, problem);
+        let invalid = |problem: String| OpenError::Never(codes::INVALID_JOB, problem);
         let data = job
             .data
             .as_ref()
@@ -142,7 +142,7 @@ impl Vault {
         self.verify(job)?;
         let json = self.open(job, data).await?;
         if digest_of(&json) != self.open(job, &job.digest).await? {
-            return Err(Locked::Never(
+            return Err(OpenError::Never(
                 codes::HASH_MISMATCH,
                 "its data was changed in the store".into(),
             ));
@@ -151,7 +151,7 @@ impl Vault {
         let letter: Letter = serde_json::from_str(&json).map_err(|error| {
             if error.is_data() && json.starts_with('{') {
                 // It is whole and as it was enqueued, so whoever wrote it knows more than this release.
-                Locked::not_here(
+                OpenError::not_here(
                     "later release",
                     codes::UNSUPPORTED_VERSION,
                     "it has a field or a value that this worker does not know",
@@ -165,22 +165,22 @@ impl Vault {
     }
 
     /// A job's digest or data, in clear.
-    pub async fn open(&self, job: &Job, stored: &str) -> Result<String, Locked> {
+    pub async fn open(&self, job: &Job, stored: &str) -> Result<String, OpenError> {
         match (&self.codec, job.sealed) {
             (_, false) => Ok(stored.into()),
             (Some(codec), true) => {
                 unseal(&**codec, &job.id, stored).await.map_err(|error| match error {
-                    CodecError::Unavailable(error) => Locked::not_here(
+                    CodecError::Unavailable(error) => OpenError::not_here(
                         "sealing key",
                         codes::CODEC_FAILED,
                         failure::describe(&*error),
                     ),
                     CodecError::Invalid(error) => {
-                        Locked::Never(codes::CODEC_FAILED, failure::describe(&*error))
+                        OpenError::Never(codes::CODEC_FAILED, failure::describe(&*error))
                     }
                 })
             }
-            (None, true) => Err(Locked::not_here(
+            (None, true) => Err(OpenError::not_here(
                 "codec",
                 codes::CODEC_MISSING,
                 "it is sealed, and this process has no codec",
@@ -190,17 +190,17 @@ impl Vault {
 
     /// Only a signature that a known key disowns shows a forgery. Any other may be from a producer
     /// that is ahead of this worker in a rollout, or behind it.
-    fn verify(&self, job: &Job) -> Result<(), Locked> {
+    fn verify(&self, job: &Job) -> Result<(), OpenError> {
         if self.signing_keys.is_empty() {
             return Ok(());
         }
         let Some(Signature { key_id, mac }) = &job.signature else {
             let why = "it is not signed, so only a worker without signing keys sends it";
-            return Err(Locked::not_here("no signing key", codes::SIGNING_KEY_MISSING, why));
+            return Err(OpenError::not_here("no signing key", codes::SIGNING_KEY_MISSING, why));
         };
         let Some(key) = self.signing_keys.iter().find(|key| key.id == *key_id) else {
             let why = format!("the worker lacks the signing key `{key_id:.128}`");
-            return Err(Locked::not_here(
+            return Err(OpenError::not_here(
                 format!("signing key {key_id}"),
                 codes::SIGNING_KEY_MISSING,
                 why,
@@ -208,7 +208,7 @@ impl Vault {
         };
         let mac = BASE64_STANDARD.decode(mac).unwrap_or_default();
         key.over(job).verify_slice(&mac).map_err(|_| {
-            Locked::Never(
+            OpenError::Never(
                 codes::SIGNATURE_INVALID,
                 format!("the key `{key_id}` did not sign it as it is"),
             )

@@ -54,7 +54,8 @@ impl<T: OutboxStore> Case<T> {
     }
 
     async fn claim(&self, token: &str, count: usize, bytes: usize) -> Result<Vec<Job>> {
-        let (now, lanes) = (self.clock.now(), vec![(Lane::new(None, Priority::Normal), count)]);
+        let now = self.clock.now();
+        let lanes = vec![(Lane::new(None, Priority::Normal), count)];
         let claim = Claim {
             queue: self.queue.into(),
             lanes,
@@ -127,7 +128,8 @@ impl<T: OutboxStore> Case<T> {
         raced.sort();
         assert_eq!(raced, ids[3..], "racing claims share the due jobs");
 
-        let (now, mut counts) = (self.clock.now(), Vec::new());
+        let now = self.clock.now();
+        let mut counts = Vec::new();
         for which in
             [Count::Due(now), Count::Delayed(now), Count::Leased, Count::In(JobState::Queued)]
         {
@@ -183,7 +185,8 @@ impl<T: OutboxStore> Case<T> {
     }
 
     async fn the_checkpoint_decides_what_an_expiry_means(self) -> Result<()> {
-        let (before, after) = (self.add(mail("before")).await?, self.add(mail("after")).await?);
+        let before = self.add(mail("before")).await?;
+        let after = self.add(mail("after")).await?;
         let claimed = self.claim("dead", 2, usize::MAX).await?.remove(1).progress;
         let checkpoint = Progress { state: JobState::Sending, ..claimed };
         self.store
@@ -204,7 +207,8 @@ impl<T: OutboxStore> Case<T> {
     }
 
     async fn pauses_and_bookings_hold(self) -> Result<()> {
-        let (transport, tenant) = (MemoryTransport::new(), Scope::Tenant("a/b".into()));
+        let transport = MemoryTransport::new();
+        let tenant = Scope::Tenant("a/b".into());
         self.add(mail("tenant").tenant("a/b")).await?;
         self.add(mail("other")).await?;
         self.outbox.pause(tenant.clone()).await?;
@@ -222,7 +226,8 @@ impl<T: OutboxStore> Case<T> {
         self.outbox.resume(tenant).await?;
         assert_eq!(self.drain(&transport).await?, ["other", "tenant"]);
 
-        let (now, span) = (self.clock.now(), Duration::from_micros(1500));
+        let now = self.clock.now();
+        let span = Duration::from_micros(1500);
         let book = |now: SystemTime| self.store.book(self.queue, now, span);
         let mut starts = <[_; 3]>::from(tokio::try_join!(book(now), book(now), book(now))?);
         starts.sort();
@@ -233,7 +238,8 @@ impl<T: OutboxStore> Case<T> {
     }
 
     async fn finished_jobs_are_listed_and_purged(self) -> Result<()> {
-        let (transport, mut failed) = (MemoryTransport::new(), Vec::new());
+        let transport = MemoryTransport::new();
+        let mut failed = Vec::new();
         for count in [3, 2] {
             for _ in 0..count {
                 transport.fail_next(SendError::new(SendErrorKind::Rejected, "no"));
@@ -243,7 +249,8 @@ impl<T: OutboxStore> Case<T> {
         }
         let accepted = self.add(mail("accepted")).await?;
         self.drain(&transport).await?;
-        let (mut listed, mut after) = (Vec::new(), None);
+        let mut listed = Vec::new();
+        let mut after = None;
         for _ in 0..3 {
             let page = self.outbox.list(JobState::Failed).limit(2).after(after).await?;
             listed.extend(page.items.into_iter().map(|job| job.id));

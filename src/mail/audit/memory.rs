@@ -41,7 +41,8 @@ impl<S: Send + 'static> AuditSink<S> for MemoryAudit {
             (session as &mut dyn std::any::Any)
                 .downcast_mut::<crate::store::memory::MemorySession>()
         }) {
-            let (trail, entries) = (self.clone(), entries.to_vec());
+            let trail = self.clone();
+            let entries = entries.to_vec();
             session.on_commit(move || trail.add(&entries));
             return Ok(());
         }

@@ -163,7 +163,8 @@ impl LogAudit {
 impl<S: Send> AuditSink<S> for LogAudit {
     async fn record(&self, _: Option<&mut S>, entries: &[Entry]) -> Result<()> {
         for Entry { job, correlation_id, stage, attempt, failure, by_operator, .. } in entries {
-            let (stage, code) = (stage.as_str(), failure.as_ref().map(|failure| &failure.code));
+            let stage = stage.as_str();
+            let code = failure.as_ref().map(|failure| &failure.code);
             tracing::info!(target: "relaybus::audit", %job, correlation_id, stage, attempt, code, by_operator, "mail");
         }
         Ok(())

@@ -8,7 +8,7 @@ use mongodb::bson::{Document, doc};
 use mongodb::{ClientSession, Collection, Database};
 use serde::Deserialize;
 
-use super::retention::StoredRetention;
+use super::retention::TrailRetention;
 use super::{About, AuditSink, Entry, Stage};
 use crate::clock::Timestamp;
 use crate::mail::JobId;
@@ -23,7 +23,7 @@ pub struct MongoAudit {
     db: Database,
     prefix: String,
     retention: Option<Duration>,
-    stored_retention: StoredRetention,
+    stored_retention: TrailRetention,
     manual_schema: bool,
 }
 
@@ -50,14 +50,14 @@ impl MongoAudit {
             db: mongo::majority(db.client(), db.name()),
             prefix: mongo::DEFAULT_PREFIX.into(),
             retention: None,
-            stored_retention: StoredRetention::default(),
+            stored_retention: TrailRetention::default(),
             manual_schema: false,
         }
     }
 
     /// What the name of the collection begins with. The default is `relaybus_`.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
-        Self { prefix: prefix.into(), stored_retention: StoredRetention::default(), ..self }
+        Self { prefix: prefix.into(), stored_retention: TrailRetention::default(), ..self }
     }
 
     /// How long new entries are kept. The default is 30 days.
@@ -144,7 +144,8 @@ impl AuditSink<ClientSession> for MongoAudit {
     }
 
     async fn record(&self, session: Option<&mut ClientSession>, entries: &[Entry]) -> Result<()> {
-        let (mut own, in_transaction) = (None, session.is_some());
+        let in_transaction = session.is_some();
+        let mut own = None;
         let session = match session {
             Some(session) => session,
             None => own.insert(self.db.client().start_session().await?),

@@ -21,10 +21,10 @@ const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// The retention in force, as last read. Clones share it.
 #[derive(Clone, Default)]
-pub(super) struct StoredRetention(Arc<Mutex<Option<(Instant, Duration)>>>);
+pub(super) struct TrailRetention(Arc<Mutex<Option<(Instant, Duration)>>>);
 
 #[derive(Deserialize)]
-struct Settings {
+struct RetentionDocument {
     /// Milliseconds, by the program that set them.
     programs: BTreeMap<String, u64>,
 }
@@ -36,7 +36,7 @@ struct Lifetime {
     expires_at: Timestamp,
 }
 
-impl StoredRetention {
+impl TrailRetention {
     /// Replaces this program's setting.
     pub async fn set(&self, trail: &Collection<Document>, retention: Duration) -> Result<()> {
         // A dot or a dollar sign would make the name a path.
@@ -78,7 +78,7 @@ fn settings() -> Document {
 
 async fn read(trail: &Collection<Document>, session: &mut ClientSession) -> Result<Duration> {
     let stored = trail.find_one(settings()).max_time(READ_TIME).session(&mut *session).await?;
-    let stored = stored.and_then(|it| mongo::decode::<Settings>(it).ok());
+    let stored = stored.and_then(|it| mongo::decode::<RetentionDocument>(it).ok());
     if let Some(longest) = stored.and_then(|it| it.programs.into_values().max()) {
         return Ok(Duration::from_millis(longest));
     }

@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use mongodb::{ClientSession, Database};
 
 use super::ids::Ids;
-use super::{MailRetention, Outbox, Sealing, Shared};
+use super::{MailRetention, Outbox, OutboxState, Sealing};
 use crate::mail::audit::AuditSink;
 use crate::mail::store::{MongoOutbox, OutboxStore};
 use crate::mail::vault::{Vault, keyed};
@@ -19,7 +19,7 @@ const DEFAULT_SIZE_LIMIT: usize = 256 * 1024;
 /// An outbox that is still taking settings. Awaiting it checks them and sets up the store.
 #[must_use = "an outbox is set up only when this is awaited"]
 pub struct OutboxBuilder<S = ClientSession> {
-    shared: Shared<S>,
+    shared: OutboxState<S>,
     first_error: Option<Error>,
 }
 
@@ -33,7 +33,7 @@ impl Outbox {
 impl<S: Send + 'static> Outbox<S> {
     /// An outbox on any store.
     pub fn builder(store: impl OutboxStore<Session = S>) -> OutboxBuilder<S> {
-        let shared = Shared {
+        let shared = OutboxState {
             store: Arc::new(store),
             queue: "mail".into(),
             vault: Vault::default(),
@@ -152,7 +152,7 @@ impl<S: Send + 'static> OutboxBuilder<S> {
         self
     }
 
-    fn try_set<T>(mut self, checked: Result<T>, set: impl FnOnce(&mut Shared<S>, T)) -> Self {
+    fn try_set<T>(mut self, checked: Result<T>, set: impl FnOnce(&mut OutboxState<S>, T)) -> Self {
         match checked {
             Ok(value) => set(&mut self.shared, value),
             Err(error) => self.first_error = self.first_error.or(Some(error)),

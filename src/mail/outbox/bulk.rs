@@ -3,8 +3,8 @@
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
-use super::operate::place_of;
-use super::repair::Action;
+use super::operate::position_of;
+use super::repair::JobAction;
 use super::{Outbox, Resolution};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::{Job, Jobs, Progress};
@@ -28,7 +28,7 @@ pub struct MailChanged {
 pub struct MailRepair<'o, S = ClientSession> {
     outbox: &'o Outbox<S>,
     filter: Jobs,
-    action: Action,
+    action: JobAction,
     is_dry_run: bool,
     confirmed: Option<u64>,
 }
@@ -40,20 +40,20 @@ impl<S: Send + 'static> Outbox<S> {
         filter: impl Into<Jobs>,
         resolution: Resolution,
     ) -> MailRepair<'_, S> {
-        self.repair_all(filter.into(), Action::Resolve(resolution))
+        self.repair_all(filter.into(), JobAction::Resolve(resolution))
     }
 
     /// [Cancels](Self::cancel) the selected `queued` or `failed` jobs.
     pub fn cancel_all(&self, filter: impl Into<Jobs>) -> MailRepair<'_, S> {
-        self.repair_all(filter.into(), Action::Cancel)
+        self.repair_all(filter.into(), JobAction::Cancel)
     }
 
     /// Makes those of the selected `queued` jobs [due now](Self::run_now) that are not yet.
     pub fn run_all_now(&self, filter: impl Into<Jobs>) -> MailRepair<'_, S> {
-        self.repair_all(filter.into(), Action::RunNow)
+        self.repair_all(filter.into(), JobAction::RunNow)
     }
 
-    fn repair_all(&self, filter: Jobs, action: Action) -> MailRepair<'_, S> {
+    fn repair_all(&self, filter: Jobs, action: JobAction) -> MailRepair<'_, S> {
         MailRepair { outbox: self, filter, action, is_dry_run: false, confirmed: None }
     }
 }
@@ -98,7 +98,7 @@ impl<S: Send + 'static> MailRepair<'_, S> {
                 if repairs.len() as u64 == room {
                     break;
                 }
-                after = Some(place_of(&job));
+                after = Some(position_of(&job));
                 match self.plan(job, now).await? {
                     Some(repair) => repairs.push(repair),
                     None => total.skipped += 1,
@@ -124,7 +124,7 @@ impl<S: Send + 'static> MailRepair<'_, S> {
     /// The job with its progress afterwards, unless it is left alone.
     async fn plan(&self, mut job: Job, now: Timestamp) -> Result<Option<(Job, Progress)>> {
         // A list leaves out the data, and only a job that has it can be sent again.
-        if self.action == Action::Resolve(Resolution::SendAgain) && job.data.is_none() {
+        if self.action == JobAction::Resolve(Resolution::SendAgain) && job.data.is_none() {
             let whole = self.outbox.get(&job.id).await?;
             job.data = whole.and_then(|whole| whole.data).map(|_| String::new());
         }

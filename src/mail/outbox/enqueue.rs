@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Outbox, warn_unrecorded};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::audit::Entry;
-use crate::mail::vault::{Locked, VERSION, digest_of};
+use crate::mail::vault::{OpenError, VERSION, digest_of};
 use crate::mail::{Job, JobId, JobState, Mail, Progress};
 use crate::telemetry::spans;
 use crate::{Error, Result, limits, mute, nesting};
@@ -77,7 +77,8 @@ impl<S: Send + 'static> Outbox<S> {
         // First, so that a strict audit refuses a mail that is not in the queue yet.
         match self.record(jobs.iter().map(Entry::enqueued).collect()).await {
             Err(error) if self.0.audit_is_strict => return Err(error),
-            recorded => recorded.unwrap_or_else(warn_unrecorded),
+            Err(error) => warn_unrecorded(error),
+            Ok(()) => {}
         }
         let inserting =
             self.call(|o| async move { Ok((o.store.insert(None, &jobs).await?, jobs)) });
@@ -95,7 +96,9 @@ impl<S: Send + 'static> Outbox<S> {
             self.agree_on_ids().await?;
         }
         let now = self.0.synced().await?;
-        let (mut jobs, mut digests, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut jobs = Vec::new();
+        let mut digests = Vec::new();
+        let mut bytes = 0;
         for mail in mails {
             let job = self.job_for(mail, now)?;
             digests.push(job.digest.clone());
@@ -184,7 +187,7 @@ impl<S: Send + 'static> Outbox<S> {
                     muted: false,
                 }),
                 Ok(false) => Err(Error::KeyReused { job: job.id.to_string() }),
-                Err(Locked::NotHere { why, .. } | Locked::Never(_, why)) => {
+                Err(OpenError::NotHere { why, .. } | OpenError::Never(_, why)) => {
                     let problem =
                         format!("has the same key, and cannot be compared with this mail: {why}");
                     Err(Error::Job { job: job.id.to_string(), problem })

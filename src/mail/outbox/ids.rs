@@ -10,13 +10,13 @@ use crate::mail::compose::{Handling, Origin};
 use crate::mail::vault::joined;
 use crate::{Error, Result, limits};
 
-type Format = Box<dyn Fn(&str) -> String + Send + Sync>;
+type IdFormat = Box<dyn Fn(&str) -> String + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Ids {
     pub secret: Option<Hmac<Sha256>>,
     pub generate: Option<Box<dyn Fn() -> String + Send + Sync>>,
-    pub format: Option<Format>,
+    pub format: Option<IdFormat>,
 }
 
 impl Ids {

@@ -39,9 +39,9 @@ use crate::{Error, Result};
 /// A queue of mail. It is cheap to clone.
 ///
 /// `S` is the session that a caller's transaction goes through.
-pub struct Outbox<S = ClientSession>(pub(super) Arc<Shared<S>>);
+pub struct Outbox<S = ClientSession>(pub(super) Arc<OutboxState<S>>);
 
-pub(super) struct Shared<S> {
+pub(super) struct OutboxState<S> {
     pub store: Arc<dyn OutboxStore<Session = S>>,
     pub queue: String,
     pub vault: Vault,
@@ -63,7 +63,7 @@ impl<S: Send + 'static> Outbox<S> {
     /// Runs calls on the store in a task of their own, under a deadline.
     pub(super) async fn call<T: Send + 'static, Fut>(
         &self,
-        calls: impl FnOnce(Arc<Shared<S>>) -> Fut,
+        calls: impl FnOnce(Arc<OutboxState<S>>) -> Fut,
     ) -> Result<T>
     where
         Fut: Future<Output = Result<T>> + Send + 'static,
@@ -99,7 +99,7 @@ pub(super) fn warn_unrecorded(error: Error) {
 }
 
 #[async_trait]
-impl<S: Send + 'static> TimeSource for Shared<S> {
+impl<S: Send + 'static> TimeSource for OutboxState<S> {
     fn now(&self) -> Timestamp {
         self.store.now().into()
     }

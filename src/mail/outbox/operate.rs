@@ -9,9 +9,9 @@ use crate::mail::{Job, JobId, Jobs, Scope};
 use crate::{Error, List, Result, limits};
 
 /// Where a job stands in a list: its finishing time, and its id.
-pub(super) type Place = (i64, JobId);
+pub(super) type ListPosition = (i64, JobId);
 
-pub(super) fn place_of(job: &Job) -> Place {
+pub(super) fn position_of(job: &Job) -> ListPosition {
     (job.progress.finished_at.map_or(0, |at| Timestamp::from(at).0), job.id.clone())
 }
 
@@ -39,14 +39,14 @@ impl<S: Send + 'static> Outbox<S> {
     pub fn list(&self, filter: impl Into<Jobs>) -> List<'_, Job> {
         let filter = filter.into();
         let read = move |limit, after| async move { self.find(&filter, after, limit).await };
-        List::new(read, place_of)
+        List::new(read, position_of)
     }
 
     /// The first `limit` jobs after a place that the filter selects.
     pub(super) async fn find(
         &self,
         filter: &Jobs,
-        mut after: Option<Place>,
+        mut after: Option<ListPosition>,
         limit: usize,
     ) -> Result<Vec<Job>> {
         filter.check()?;
@@ -60,7 +60,7 @@ impl<S: Send + 'static> Outbox<S> {
             let oldest = page.last().and_then(|job| job.progress.finished_at);
             let is_past_range = oldest.is_some() && oldest < filter.since;
             let is_last = page.len() < limit || is_past_range;
-            after = page.last().map(place_of);
+            after = page.last().map(position_of);
             found.extend(page.into_iter().filter(|job| filter.includes(job)));
             if is_last || found.len() >= limit {
                 found.truncate(limit);

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{MailRetention, Outbox, Shared};
+use super::{MailRetention, Outbox, OutboxState};
 use crate::mail::JobState;
 use crate::mail::store::{Count, KeyFingerprint, OutboxStore, QueuePolicy};
 use crate::task::{DATABASE_WAIT, detached, insist};
@@ -23,9 +23,9 @@ pub(super) enum Sealing {
     Ended,
 }
 
-type Store<S> = Arc<dyn OutboxStore<Session = S>>;
+type SharedStore<S> = Arc<dyn OutboxStore<Session = S>>;
 
-impl<S: Send + 'static> Shared<S> {
+impl<S: Send + 'static> OutboxState<S> {
     pub(super) async fn join_queue(&mut self) -> Result<()> {
         if self.sealing == Sealing::Ended && self.vault.codec.is_some() {
             return Err(Error::invalid(
@@ -182,7 +182,7 @@ impl<S: Send + 'static> Outbox<S> {
     }
 }
 
-async fn has_jobs<S: Send + 'static>(store: Store<S>, queue: String) -> Result<bool> {
+async fn has_jobs<S: Send + 'static>(store: SharedStore<S>, queue: String) -> Result<bool> {
     use JobState::{Accepted, Cancelled, DeliveryUnknown, Failed, Queued, Sending};
     for state in [Queued, Sending, DeliveryUnknown, Failed, Accepted, Cancelled] {
         if store.count(&queue, Count::In(state), 1).await? > 0 {

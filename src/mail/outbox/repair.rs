@@ -21,7 +21,7 @@ pub enum Resolution {
 
 /// What an operator can do to a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Action {
+pub(super) enum JobAction {
     Resolve(Resolution),
     Cancel,
     RunNow,
@@ -30,7 +30,7 @@ pub(super) enum Action {
 impl<S: Send + 'static> Outbox<S> {
     /// Decides about a job that is `failed` or `delivery_unknown`.
     pub async fn resolve(&self, id: impl Into<JobId>, resolution: Resolution) -> Result<()> {
-        self.repair(self.require(&id.into()).await?, Action::Resolve(resolution)).await
+        self.repair(self.require(&id.into()).await?, JobAction::Resolve(resolution)).await
     }
 
     /// The same, unless the job has changed since it had this [`revision`](Progress::revision). Pass
@@ -42,24 +42,24 @@ impl<S: Send + 'static> Outbox<S> {
         resolution: Resolution,
     ) -> Result<()> {
         let job = self.require_unchanged(&id.into(), revision).await?;
-        self.repair(job, Action::Resolve(resolution)).await
+        self.repair(job, JobAction::Resolve(resolution)).await
     }
 
     /// Calls off a queued mail for good, or dismisses a failed one. Its key still holds.
     ///
     /// A worker that is preparing the mail does not hand it over. One that may have gone out is refused.
     pub async fn cancel(&self, id: impl Into<JobId>) -> Result<()> {
-        self.repair(self.require(&id.into()).await?, Action::Cancel).await
+        self.repair(self.require(&id.into()).await?, JobAction::Cancel).await
     }
 
     /// The same, unless the job has changed since it had this [`revision`](Progress::revision).
     pub async fn cancel_unchanged(&self, id: impl Into<JobId>, revision: &str) -> Result<()> {
-        self.repair(self.require_unchanged(&id.into(), revision).await?, Action::Cancel).await
+        self.repair(self.require_unchanged(&id.into(), revision).await?, JobAction::Cancel).await
     }
 
     /// Ends a queued mail's wait for its scheduled time or its retry. Pauses still hold.
     pub async fn run_now(&self, id: impl Into<JobId>) -> Result<()> {
-        self.repair(self.require(&id.into()).await?, Action::RunNow).await
+        self.repair(self.require(&id.into()).await?, JobAction::RunNow).await
     }
 
     async fn require_unchanged(&self, id: &JobId, revision: &str) -> Result<Job> {
@@ -72,7 +72,7 @@ impl<S: Send + 'static> Outbox<S> {
         Err(Error::Job { job: id.to_string(), problem })
     }
 
-    async fn repair(&self, job: Job, action: Action) -> Result<()> {
+    async fn repair(&self, job: Job, action: JobAction) -> Result<()> {
         let id = job.id.to_string();
         let refuse = |problem: String| Error::Job { job: id.clone(), problem };
         let now = self.0.synced().await?;
@@ -87,7 +87,7 @@ impl<S: Send + 'static> Outbox<S> {
     pub(super) async fn store_repairs(
         &self,
         repairs: Vec<(Job, Progress)>,
-        action: Action,
+        action: JobAction,
         now: Timestamp,
     ) -> Result<u64> {
         let keep_data = self.call(|o| async move { o.keep_data().await }).await?;
@@ -102,18 +102,20 @@ impl<S: Send + 'static> Outbox<S> {
         let entry = |((job, progress), _): (&(Job, Progress), bool)| {
             let stage = Stage::reaching(progress.state);
             let entry = Entry::new(job, stage, job.progress.attempts, now.into());
-            let is_failure = action == Action::Resolve(Resolution::Failed);
+            let is_failure = action == JobAction::Resolve(Resolution::Failed);
             let failure = progress.failures.last().filter(|_| is_failure).cloned();
             Entry { failure, by_operator: true, ..entry }
         };
         let entries = Vec::from_iter(stored.map(entry));
         let count = entries.len() as u64;
-        self.record(entries).await.unwrap_or_else(warn_unrecorded);
+        if let Err(error) = self.record(entries).await {
+            warn_unrecorded(error);
+        }
         Ok(count)
     }
 }
 
-impl Action {
+impl JobAction {
     /// Says what is wrong, unless the action is for jobs in this state.
     pub fn check_state(self, state: JobState) -> Result<(), String> {
         use JobState::{DeliveryUnknown, Failed, Queued};
@@ -143,7 +145,9 @@ impl Action {
             Self::Cancel if progress.is_in_doubt() => {
                 "may have gone out, and its provider is being asked again; wait for the answer"
             }
-            // This takes the token away, so a worker that holds the job cannot store its checkpoint.
+            // This takes the token away, so a worker that holds the job cannot store its checkpoint,
+            // and hands nothing over. `contract::mail::repair::a_withdrawal_wins_until_the_checkpoint`
+            // stages this.
             Self::Cancel => return Ok(progress.finished(JobState::Cancelled, now.into())),
             Self::RunNow if !progress.is_waiting() => "is with a worker already",
             Self::RunNow => {

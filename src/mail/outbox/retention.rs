@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Outbox, Shared};
+use super::{Outbox, OutboxState};
 use crate::clock::{TimeSource, Timestamp};
 use crate::mail::store::{QueuePolicy, RetentionSetting};
 use crate::mail::{JobState, KeepData};
@@ -105,7 +105,7 @@ pub struct MailPurged {
     pub jobs: u64,
 }
 
-impl<S: Send + 'static> Shared<S> {
+impl<S: Send + 'static> OutboxState<S> {
     async fn retention(&self) -> Result<StoredMailRetention> {
         Ok(self.retention_by(self.store.policy(&self.queue).await?))
     }
@@ -174,10 +174,10 @@ impl<S: Send + 'static> Outbox<S> {
             (JobState::Failed, failed),
         ] {
             let cutoff = SystemTime::from(now - retention);
-            let purge = move |o: Arc<Shared<S>>| async move {
+            let purge = move |o: Arc<OutboxState<S>>| async move {
                 o.store.purge(&o.queue, state, cutoff.min(keys_cutoff), PAGE_JOBS).await
             };
-            let retire = move |o: Arc<Shared<S>>| async move {
+            let retire = move |o: Arc<OutboxState<S>>| async move {
                 o.store.retire(&o.queue, state, cutoff, PAGE_JOBS).await
             };
             jobs += self.every_page(purge).await?;
@@ -191,7 +191,7 @@ impl<S: Send + 'static> Outbox<S> {
     }
 
     /// Repeats `page` until it counts nothing, and adds up its counts.
-    async fn every_page<Fut>(&self, page: impl Fn(Arc<Shared<S>>) -> Fut) -> Result<u64>
+    async fn every_page<Fut>(&self, page: impl Fn(Arc<OutboxState<S>>) -> Fut) -> Result<u64>
     where
         Fut: Future<Output = Result<u64>> + Send + 'static,
     {

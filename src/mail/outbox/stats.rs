@@ -105,7 +105,8 @@ impl<S: Send + 'static> Outbox<S> {
                 let mut due = lanes.iter().filter(|(_, due_at)| *due_at <= now);
                 Ok::<_, Error>(due.any(|(lane, _)| !gates.is_paused(lane) && !is_blocked(lane)))
             };
-            // Asked twice, since a job can move either way between two looks.
+            // Between two of these reads, a worker may lease a due job, or give a leased one back. With
+            // only one look at the due ones, such a job would be missed by both reads.
             Ok(!has_due().await?
                 && o.store.count(&o.queue, Count::Leased, 1).await? == 0
                 && !has_due().await?)

@@ -1,7 +1,7 @@
 //! Taking a waiting mail back, in the caller's transaction.
 
 use super::Outbox;
-use super::repair::Action;
+use super::repair::JobAction;
 use crate::clock::TimeSource;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
@@ -50,7 +50,7 @@ impl<S: Send + 'static> Outbox<S> {
         if job.state() == JobState::Cancelled {
             return Ok(Withdrawal::Withdrawn);
         }
-        let Ok(progress) = Action::Cancel.applied_to(&job, now) else {
+        let Ok(progress) = JobAction::Cancel.applied_to(&job, now) else {
             return Ok(Withdrawal::TooLate);
         };
         let policy = self.0.store.policy_in(session, &self.0.queue).await?;

@@ -138,7 +138,8 @@ impl OutboxStore for MemoryOutbox {
             return Err(Error::NoTransaction);
         }
         let mut alone = MemorySession::new();
-        let (session, added) = (session.unwrap_or(&mut alone), self.added.clone());
+        let session = session.unwrap_or(&mut alone);
+        let added = self.added.clone();
         let mut stored = self.jobs.view(session);
         let stub = |id: &JobId| lock(&self.stubs).get(id).cloned();
         let insert =
@@ -166,7 +167,8 @@ impl OutboxStore for MemoryOutbox {
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
-        let (mut claimed, mut fits) = (Vec::new(), claim.fits());
+        let mut claimed = Vec::new();
+        let mut fits = claim.fits();
         for (lane, count) in &claim.lanes {
             let mut due = self.select(&claim.queue, |job| {
                 job.progress.is_waiting()
@@ -181,8 +183,8 @@ impl OutboxStore for MemoryOutbox {
             {
                 let leased = self.edit(&job.id, &unchanged(job), |mut job| {
                     job.progress.revision.clone_from(&claim.token);
-                    (job.progress.token, job.progress.lease_until) =
-                        (Some(claim.token.clone()), Some(claim.until));
+                    job.progress.token = Some(claim.token.clone());
+                    job.progress.lease_until = Some(claim.until);
                     Some(job)
                 })?;
                 claimed.extend(leased.filter(|job| job.progress.revision == claim.token));
@@ -200,7 +202,8 @@ impl OutboxStore for MemoryOutbox {
         let revision = new_revision();
         let renew = |(id, token): &(JobId, String)| {
             let renewed = self.edit(id, &Guard::LiveLease(token.clone(), now), |mut job| {
-                (job.progress.lease_until, job.progress.revision) = (Some(until), revision.clone());
+                job.progress.lease_until = Some(until);
+                job.progress.revision = revision.clone();
                 Some(job)
             });
             Ok(renewed?.is_some_and(|job| job.progress.revision == revision))

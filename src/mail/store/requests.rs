@@ -50,7 +50,8 @@ pub struct Claim {
 impl Claim {
     /// A test for the sizes of jobs in the order that they are taken: whether each still fits.
     pub fn fits(&self) -> impl FnMut(usize) -> bool + use<> {
-        let (limit, mut taken) = (self.bytes, None);
+        let limit = self.bytes;
+        let mut taken = None;
         move |bytes| {
             let total = taken.map_or(bytes, |taken: usize| taken.saturating_add(bytes));
             taken.replace(total).is_none() || total <= limit

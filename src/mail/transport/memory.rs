@@ -13,10 +13,10 @@ const MAX_KEPT: usize = 10_000;
 
 /// Keeps the latest 10,000 mails for a test to look at. Clones share them.
 #[derive(Clone, Default)]
-pub struct MemoryTransport(Arc<Mutex<State>>);
+pub struct MemoryTransport(Arc<Mutex<MemoryTransportState>>);
 
 #[derive(Default)]
-struct State {
+struct MemoryTransportState {
     sent: VecDeque<Message>,
     failures: VecDeque<SendError>,
 }

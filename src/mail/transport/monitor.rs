@@ -38,10 +38,10 @@ pub(in crate::mail) enum Blame {
 /// A transport with its breaker.
 pub(super) struct Monitored {
     pub transport: Arc<dyn Transport>,
-    state: Mutex<State>,
+    state: Mutex<MonitorState>,
 }
 
-struct State {
+struct MonitorState {
     breaker: Breaker<(SendErrorKind, Failure)>,
     /// Who has failed since the transport last gave another answer, and when.
     strikes: Vec<(u64, Timestamp)>,
@@ -58,8 +58,11 @@ enum Sign {
 
 impl Monitored {
     pub fn new(transport: Arc<dyn Transport>, backoff: Retry) -> Self {
-        let state =
-            State { breaker: Breaker::new(backoff), strikes: Vec::new(), last_receipt: None };
+        let state = MonitorState {
+            breaker: Breaker::new(backoff),
+            strikes: Vec::new(),
+            last_receipt: None,
+        };
         Self { transport, state: Mutex::new(state) }
     }
 
@@ -158,7 +161,7 @@ impl Drop for Trial<'_> {
     }
 }
 
-impl State {
+impl MonitorState {
     fn sign_of(&self, error: &SendError, message: &Message) -> Sign {
         use SendErrorKind::*;
         let failed_before_others_went = message.custody.last_failure.as_ref().is_some_and(|last| {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::Verdict;
-use super::fault::{Fate, Fault};
 use super::needs::Need;
 use super::source::MailSource;
+use super::unsent::{NextStep, Unsent};
 use crate::clock::Timestamp;
 use crate::failure;
 use crate::mail::transport::{Blame, Receipt, SendError, SendErrorKind, Transport};
@@ -20,15 +20,15 @@ pub(super) struct Envelope {
     pub built_at: Timestamp,
 }
 
-pub(super) struct Answer<'a, S: Send + 'static> {
+pub(super) struct AnswerReader<'a, S: Send + 'static> {
     pub source: &'a MailSource<S>,
     pub job: &'a Job,
     pub envelope: &'a Envelope,
 }
 
-impl<S: Send + 'static> Answer<'_, S> {
+impl<S: Send + 'static> AnswerReader<'_, S> {
     /// Marks who got the mail, and returns what is left to do about the others.
-    pub fn apply_receipt(&self, progress: &mut Progress, receipt: &Receipt) -> Option<Fault> {
+    pub fn apply_receipt(&self, progress: &mut Progress, receipt: &Receipt) -> Option<Unsent> {
         progress.provider = Some(self.storable(&receipt.provider));
         progress.provider_id = receipt.provider_id.as_deref().map(|id| self.storable(id));
         // The receipt for a repeat is the answer that did not come the first time.
@@ -48,32 +48,32 @@ impl<S: Send + 'static> Answer<'_, S> {
         }
         let mut left = Vec::new();
         for (state, error) in refused {
-            let fault = if has_reached_somebody && error.kind == SendErrorKind::TooManyRecipients {
-                Fault::new(Fate::Continue, error.kind.code(), error)
+            let unsent = if has_reached_somebody && error.kind == SendErrorKind::TooManyRecipients {
+                Unsent::new(NextStep::Continue, error.kind.code(), error)
             } else {
                 self.judge(error)
             };
-            *state = recipient_after(&fault.fate);
-            left.push(fault);
+            *state = recipient_after(&unsent.next);
+            left.push(unsent);
         }
         // Doubt about anyone comes first, and then whoever can be tried soonest.
-        left.into_iter().max_by_key(|fault| match fault.fate {
-            Fate::Unknown => 3,
-            Fate::Continue => 2,
-            Fate::Fail => 0,
+        left.into_iter().max_by_key(|unsent| match unsent.next {
+            NextStep::Unknown => 3,
+            NextStep::Continue => 2,
+            NextStep::Fail => 0,
             _ => 1,
         })
     }
 
     /// A recipient who was in doubt stays so: the refusal of a repeat says nothing of the first try.
-    pub fn apply_refusal(&self, progress: &mut Progress, error: &SendError) -> Fault {
-        let fault = self.judge(error);
+    pub fn apply_refusal(&self, progress: &mut Progress, error: &SendError) -> Unsent {
+        let unsent = self.judge(error);
         let mut doubt = None;
         for (state, email) in progress.recipients.iter_mut().zip(&self.envelope.everyone) {
             if *state == RecipientState::Pending {
                 let own = reason_for(&error.refused, email).map(|own| self.judge(own));
-                *state = recipient_after(&own.as_ref().unwrap_or(&fault).fate);
-                doubt = doubt.or(own.filter(|own| own.fate == Fate::Unknown));
+                *state = recipient_after(&own.as_ref().unwrap_or(&unsent).next);
+                doubt = doubt.or(own.filter(|own| own.next == NextStep::Unknown));
             }
         }
         if let Some(repeat) = self.repeat_after(error) {
@@ -82,9 +82,9 @@ impl<S: Send + 'static> Answer<'_, S> {
                 self.patience(Duration::from_secs(300)).max(error.retry_after.unwrap_or_default());
             // While the transport is down, its breaker does the waiting.
             let wait = if self.source.transport.is_down() { Duration::ZERO } else { wait };
-            return Fault { fate: Fate::Wait(wait), ..fault };
+            return Unsent { next: NextStep::Wait(wait), ..unsent };
         }
-        doubt.unwrap_or(fault)
+        doubt.unwrap_or(unsent)
     }
 
     /// The terms on which a mail in doubt is handed over again. Those of its first doubt stay.
@@ -101,35 +101,35 @@ impl<S: Send + 'static> Answer<'_, S> {
         is_safe.then_some(repeat)
     }
 
-    fn judge(&self, error: &SendError) -> Fault {
+    fn judge(&self, error: &SendError) -> Unsent {
         let is_answer = error.kind != SendErrorKind::Unknown && error.blame != Blame::Skipped;
         let hook = self.source.worker.classify.as_ref().filter(|_| is_answer);
-        let fate = match hook.and_then(|hook| quietly(|| hook(error, self.job))?) {
-            Some(Verdict::DeliveryUnknown) => Fate::Unknown,
-            Some(Verdict::Fail) => Fate::Fail,
-            Some(Verdict::Retry) => Fate::Retry(error.retry_after),
-            None => self.usual_fate(error),
+        let next = match hook.and_then(|hook| quietly(|| hook(error, self.job))?) {
+            Some(Verdict::DeliveryUnknown) => NextStep::Unknown,
+            Some(Verdict::Fail) => NextStep::Fail,
+            Some(Verdict::Retry) => NextStep::Retry(error.retry_after),
+            None => self.usual_next_step(error),
         };
-        Fault::new(fate, error.kind.code(), error)
+        Unsent::new(next, error.kind.code(), error)
     }
 
-    fn usual_fate(&self, error: &SendError) -> Fate {
+    fn usual_next_step(&self, error: &SendError) -> NextStep {
         use SendErrorKind::*;
         let asked = error.retry_after.unwrap_or_default();
         let is_all_down = self.source.transport.is_down();
         match (error.kind, error.blame) {
-            (Unknown, _) => Fate::Unknown,
-            (Rejected | Unsupported, _) => Fate::Fail,
-            (Sender, _) => Fate::Await(Need::sender(&self.envelope.sender)),
-            (_, Blame::Skipped) if is_all_down => Fate::GiveBack,
+            (Unknown, _) => NextStep::Unknown,
+            (Rejected | Unsupported, _) => NextStep::Fail,
+            (Sender, _) => NextStep::Await(Need::sender(&self.envelope.sender)),
+            (_, Blame::Skipped) if is_all_down => NextStep::GiveBack,
             // It stays due, since the breaker does the waiting. A new worker tries it at once.
-            (_, Blame::Transport) if is_all_down => Fate::Wait(asked),
-            (_, Blame::Skipped | Blame::Transport) => Fate::Await(Need::transport()),
-            (RateLimited, _) => Fate::Wait(asked.max(self.patience(Duration::from_secs(30)))),
+            (_, Blame::Transport) if is_all_down => NextStep::Wait(asked),
+            (_, Blame::Skipped | Blame::Transport) => NextStep::Await(Need::transport()),
+            (RateLimited, _) => NextStep::Wait(asked.max(self.patience(Duration::from_secs(30)))),
             (Unreachable | Auth | Configuration, _) => {
-                Fate::Wait(self.source.worker.operator_delay)
+                NextStep::Wait(self.source.worker.operator_delay)
             }
-            (Temporary | TooManyRecipients, _) => Fate::Retry(error.retry_after),
+            (Temporary | TooManyRecipients, _) => NextStep::Retry(error.retry_after),
         }
     }
 
@@ -158,10 +158,10 @@ fn reason_for<'e>(refused: &'e [(String, SendError)], email: &str) -> Option<&'e
     refused.iter().find(|(recipient, _)| recipient == email).map(|(_, error)| error)
 }
 
-fn recipient_after(fate: &Fate) -> RecipientState {
-    match fate {
-        Fate::Fail => RecipientState::Rejected,
-        Fate::Unknown => RecipientState::Unknown,
+fn recipient_after(next: &NextStep) -> RecipientState {
+    match next {
+        NextStep::Fail => RecipientState::Rejected,
+        NextStep::Unknown => RecipientState::Unknown,
         _ => RecipientState::Pending,
     }
 }

@@ -11,10 +11,10 @@ use tracing::{Instrument, Span};
 use super::Throttle;
 use super::answer::Envelope;
 use super::build::Built;
-use super::fault::{Fate, Fault};
 use super::needs::Need;
-use super::outcome::{Ending, Sent};
-use super::source::{Hold, MailSource, Run};
+use super::outcome::{AttemptEnd, TransportAnswer};
+use super::source::{ClaimedJob, JobLease, MailSource};
+use super::unsent::{NextStep, Unsent};
 use super::writes::Recording;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::Guard;
@@ -30,9 +30,9 @@ const FIRST_CONTACT_WAIT: Duration = Duration::from_secs(2);
 const AUDIT_WAIT: Duration = Duration::from_secs(5);
 
 /// An attempt in progress.
-struct Attempt<'a, S: Send + 'static> {
+struct MailAttempt<'a, S: Send + 'static> {
     source: &'a MailSource<S>,
-    lease: &'a Arc<Lease<Hold>>,
+    lease: &'a Arc<Lease<JobLease>>,
     job: &'a Job,
     slot: &'a Slot,
     /// Audit entries that have not been written yet.
@@ -42,8 +42,13 @@ struct Attempt<'a, S: Send + 'static> {
 }
 
 impl<S: Send + 'static> MailSource<S> {
-    pub(super) async fn attempt(&self, lease: &Arc<Lease<Hold>>, run: &Run, slot: &Slot) -> Ending {
-        let mut attempt = Attempt {
+    pub(super) async fn attempt(
+        &self,
+        lease: &Arc<Lease<JobLease>>,
+        run: &ClaimedJob,
+        slot: &Slot,
+    ) -> AttemptEnd {
+        let mut attempt = MailAttempt {
             source: self,
             lease,
             job: &run.job,
@@ -52,30 +57,33 @@ impl<S: Send + 'static> MailSource<S> {
             recording: None,
             was_submitted: false,
         };
-        let (Run { job, .. }, instruments) = (run, &self.settings().meter.instruments);
+        let job = &run.job;
+        let instruments = &self.settings().meter.instruments;
         instruments.record_lag(self.now().since(job.progress.due_at.into()));
-        let (span, started) = (span_of(job), Instant::now());
+        let span = span_of(job);
+        let started = Instant::now();
         let result = attempt.run(run).instrument(span.clone()).await;
         instruments.record_duration(started.elapsed());
         match &result {
             Ok((Ok(_), _)) => {}
             Ok((Err(error), _)) => spans::fail(&span, error.kind.code()),
-            Err(fault) => spans::fail(&span, fault.code),
+            Err(unsent) => spans::fail(&span, unsent.code),
         }
-        let Attempt { entries, recording, was_submitted, .. } = attempt;
-        Ending { result, was_submitted, entries, recording }
+        let MailAttempt { entries, recording, was_submitted, .. } = attempt;
+        AttemptEnd { result, was_submitted, entries, recording }
     }
 }
 
 fn span_of(job: &Job) -> Span {
-    let (id, attempt) = (Some(job.id.as_str()), job.progress.attempts.saturating_add(1));
+    let id = Some(job.id.as_str());
+    let attempt = job.progress.attempts.saturating_add(1);
     let span = Process { destination: &job.queue, subscriber: None, id, count: 1, attempt }.span();
     spans::link(&span, job.trace.as_ref());
     span
 }
 
-impl<'a, S: Send + 'static> Attempt<'a, S> {
-    async fn run(&mut self, run: &Run) -> Result<(Sent, Envelope), Fault> {
+impl<'a, S: Send + 'static> MailAttempt<'a, S> {
+    async fn run(&mut self, run: &ClaimedJob) -> Result<(TransportAnswer, Envelope), Unsent> {
         let source = self.source;
         let first_contact = self.await_start(run).await?;
         tracing::debug!(job = %self.job.id, "began a mail");
@@ -96,10 +104,10 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
         let prepared = match prepared {
             Ok(Ok(prepared)) => prepared,
             Ok(Err(error)) => return Ok((Err(error), envelope)),
-            Err(fault) if fault.code == codes::TIMEOUT && source.transport.is_down() => {
-                return Err(Fault { fate: Fate::Wait(Duration::ZERO), ..fault });
+            Err(unsent) if unsent.code == codes::TIMEOUT && source.transport.is_down() => {
+                return Err(Unsent { next: NextStep::Wait(Duration::ZERO), ..unsent });
             }
-            Err(fault) => return Err(fault),
+            Err(unsent) => return Err(unsent),
         };
         self.checkpoint(&prepared.left_out(), &envelope.everyone).await?;
         Ok((self.hand_over(prepared).await?, envelope))
@@ -107,7 +115,7 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
 
     /// Waits for the mail's turn. A new worker's first mail goes alone, so that a wrong password costs
     /// one failed login and not one for each slot.
-    async fn await_start(&self, run: &Run) -> Result<Option<MutexGuard<'a, ()>>, Fault> {
+    async fn await_start(&self, run: &ClaimedJob) -> Result<Option<MutexGuard<'a, ()>>, Unsent> {
         let source = self.source;
         let waiting = async {
             let is_first = || !source.has_made_contact.load(Ordering::Acquire);
@@ -136,19 +144,20 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
         let started = stop.run_until_cancelled(waiting).await.flatten();
         started
             .filter(|_| !stop.is_cancelled() && self.lease.is_usable())
-            .ok_or_else(Fault::interrupted)
+            .ok_or_else(Unsent::interrupted)
     }
 
     /// Stores the state `sending` under a live lease. Unless that is confirmed, the attempt must not go on.
-    async fn checkpoint(&mut self, left_out: &[String], everyone: &[String]) -> Result<(), Fault> {
+    async fn checkpoint(&mut self, left_out: &[String], everyone: &[String]) -> Result<(), Unsent> {
         self.check_deadlines()?;
         self.note(Stage::Submitted);
         self.was_submitted = true;
         if self.source.worker.outbox.0.audit_is_strict
             && let Err(error) = self.source.record(std::mem::take(&mut self.entries)).await
         {
-            let fate = if error.is_passing() { Fate::Wait(AUDIT_WAIT) } else { Fate::Retry(None) };
-            return Err(Fault::new(fate, codes::AUDIT_FAILED, error));
+            let next =
+                if error.is_passing() { NextStep::Wait(AUDIT_WAIT) } else { NextStep::Retry(None) };
+            return Err(Unsent::new(next, codes::AUDIT_FAILED, error));
         }
         let mut hold = self.lease.pin().await;
         let mut progress = hold.progress.clone();
@@ -162,31 +171,37 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
                 }
             }
         }
+        // A worker that froze may wake after another one has taken the job back, and both would send it.
+        // `contract::mail::a_worker_that_lost_its_lease_before_the_checkpoint_hangs_up` stages this.
         let guard = Guard::LiveLease(hold.token.clone(), self.source.now().into());
         match self.source.write(hold.update("checkpoint", guard, progress.clone())).await {
             Ok(true) => hold.progress = progress,
-            Ok(false) => return Err(Fault::interrupted()),
+            Ok(false) => return Err(Unsent::interrupted()),
             Err(error) => {
                 self.slot.control.report_error(&self.source.settings().name, "checkpoint", &error);
-                return Err(Fault::interrupted());
+                return Err(Unsent::interrupted());
             }
         }
         // If the write's answer took longer than the lease, another worker's recovery may have declared
         // the mail unknown, and an operator may be sending it again. Going on would send it twice.
-        if self.lease.is_usable() { Ok(()) } else { Err(Fault::interrupted()) }
+        if self.lease.is_usable() { Ok(()) } else { Err(Unsent::interrupted()) }
     }
 
-    async fn hand_over(&mut self, prepared: Box<dyn Prepared + '_>) -> Result<Sent, Fault> {
+    async fn hand_over(
+        &mut self,
+        prepared: Box<dyn Prepared + '_>,
+    ) -> Result<TransportAnswer, Unsent> {
         // A lenient audit holds up no mail, and should still show this one if the process dies.
         self.recording = Some(self.source.record(std::mem::take(&mut self.entries)));
         let timeout = self.source.worker.transport_timeout;
         let cancellation = self.slot.cancellation();
         // Not bound by the lease: an answer that comes late still settles the doubt.
-        let answer = self.slot.guard::<_, Hold>(&[], timeout, &cancellation, prepared.hand_over());
+        let answer =
+            self.slot.guard::<_, JobLease>(&[], timeout, &cancellation, prepared.hand_over());
         answer.await.map_err(|halt| match halt {
-            Halt::Failed(error) => Fault::new(Fate::Unknown, codes::DELIVERY_UNKNOWN, error),
-            Halt::Interrupted => Fault::new(
-                Fate::Unknown,
+            Halt::Failed(error) => Unsent::new(NextStep::Unknown, codes::DELIVERY_UNKNOWN, error),
+            Halt::Interrupted => Unsent::new(
+                NextStep::Unknown,
                 codes::ABORTED,
                 "its worker stopped while handing it over",
             ),
@@ -210,41 +225,41 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
         &self,
         timeout: Duration,
         step: impl Future<Output = T>,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, Unsent> {
         let cancellation = self.slot.cancellation();
         self.slot.guard(&[&**self.lease], timeout, &cancellation, step).await.map_err(|halt| {
             match halt {
                 Halt::Failed(error) if error.code == "timeout" => {
-                    Fault::new(Fate::Retry(None), codes::TIMEOUT, error)
+                    Unsent::new(NextStep::Retry(None), codes::TIMEOUT, error)
                 }
-                Halt::Failed(error) => Fault::fatal(codes::THROWN, error),
-                Halt::Interrupted => Fault::interrupted(),
+                Halt::Failed(error) => Unsent::fatal(codes::THROWN, error),
+                Halt::Interrupted => Unsent::interrupted(),
             }
         })
     }
 
-    fn check_deadlines(&self) -> Result<(), Fault> {
+    fn check_deadlines(&self) -> Result<(), Unsent> {
         let now = self.source.now();
         let progress = &self.job.progress;
         // A store that has lost the terms of a repeat leaves the mail to an operator too.
         let may_repeat = progress.repeat.as_ref().is_some_and(|repeat| now < repeat.until.into());
         if progress.is_in_doubt() && !may_repeat {
             let problem = "no clear answer came while the provider kept its idempotency key";
-            return Err(Fault::new(Fate::Unknown, codes::DELIVERY_UNKNOWN, problem));
+            return Err(Unsent::new(NextStep::Unknown, codes::DELIVERY_UNKNOWN, problem));
         }
         if self.job.is_expired_at(now) {
-            return Err(Fault::fatal(codes::EXPIRED, "it was not sent before its expiry"));
+            return Err(Unsent::fatal(codes::EXPIRED, "it was not sent before its expiry"));
         }
         Ok(())
     }
 
     /// A mail in doubt goes again only where its idempotency key is known.
-    fn check_account(&self) -> Result<(), Fault> {
+    fn check_account(&self) -> Result<(), Unsent> {
         match &self.job.progress.repeat {
             Some(repeat) if !self.source.transport.deduplicates(&repeat.account) => {
                 let problem =
                     "it may have gone out through an account that the worker does not use";
-                Err(Fault::lacking(
+                Err(Unsent::lacking(
                     &format!("account {}", repeat.account),
                     codes::TRANSPORT_MISSING,
                     problem,
@@ -255,7 +270,7 @@ impl<'a, S: Send + 'static> Attempt<'a, S> {
     }
 
     /// Of a sender that the provider refuses, only a probe is offered to it.
-    fn check_sender(&self, run: &Run, sender: &str) -> Result<(), Fault> {
+    fn check_sender(&self, run: &ClaimedJob, sender: &str) -> Result<(), Unsent> {
         let Need { tag, .. } = Need::sender(sender);
         let is_probe = run.probe.is_some() && self.job.progress.need.as_ref() == Some(&tag);
         self.source.needs.cause(&tag).filter(|_| !is_probe).map_or(Ok(()), Err)

@@ -3,13 +3,13 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::MailWorker;
-use super::fault::{Fate, Fault};
+use super::unsent::{NextStep, Unsent};
 use crate::clock::Timestamp;
 use crate::handler::Next;
 use crate::mail::letter::Content;
 use crate::mail::message::one_line;
 use crate::mail::transport::Custody;
-use crate::mail::vault::Locked;
+use crate::mail::vault::OpenError;
 use crate::mail::{
     Attachment, File, Job, Letter, Message, RecipientState, RenderError, RenderRequest, Rendered,
     codes,
@@ -17,18 +17,18 @@ use crate::mail::{
 use crate::{failure, limits};
 
 impl<S: Send + 'static> MailWorker<S> {
-    pub(super) async fn build(&self, job: &Job, custody: Custody) -> Result<Built, Fault> {
+    pub(super) async fn build(&self, job: &Job, custody: Custody) -> Result<Built, Unsent> {
         let letter = self.verify(job).await?;
         let Rendered { subject, text, html } = self.render(&letter).await?;
         let subject = one_line(&letter.subject.clone().or(subject).unwrap_or_default());
         if subject.is_empty() {
-            return Err(Fault::fatal(
+            return Err(Unsent::fatal(
                 codes::NO_SUBJECT,
                 "give the mail a subject, or its template a .subject file",
             ));
         }
         if text.is_none() && html.is_none() {
-            return Err(Fault::fatal(
+            return Err(Unsent::fatal(
                 codes::INVALID_MESSAGE,
                 "the renderer gave neither text nor HTML",
             ));
@@ -47,7 +47,7 @@ impl<S: Send + 'static> MailWorker<S> {
         let Letter { from, to, cc, bcc, reply_to, headers, .. } = letter;
         let from = from.filter(|_| everyone.len() == job.progress.recipients.len());
         let from = from.ok_or_else(|| {
-            Fault::fatal(codes::INVALID_JOB, "its sender or a recipient is missing")
+            Unsent::fatal(codes::INVALID_JOB, "its sender or a recipient is missing")
         })?;
         // A repeat goes to those who are in doubt, as the first hand-over did.
         let addressed = if job.progress.repeat.is_some() {
@@ -85,19 +85,19 @@ impl<S: Send + 'static> MailWorker<S> {
         Ok(Built { message, everyone })
     }
 
-    async fn verify(&self, job: &Job) -> Result<Letter, Fault> {
+    async fn verify(&self, job: &Job) -> Result<Letter, Unsent> {
         let letter = self.outbox.0.vault.unlock(job).await.map_err(|locked| match locked {
-            Locked::NotHere { need, code, why } => Fault::lacking(&need, code, why),
-            Locked::Never(code, why) => Fault::fatal(code, why),
+            OpenError::NotHere { need, code, why } => Unsent::lacking(&need, code, why),
+            OpenError::Never(code, why) => Unsent::fatal(code, why),
         })?;
         if let Some(check) = &self.check {
             check(&letter, job)
-                .map_err(|error| Fault::fatal(codes::REFUSED, failure::describe(&*error)))?;
+                .map_err(|error| Unsent::fatal(codes::REFUSED, failure::describe(&*error)))?;
         }
         Ok(letter)
     }
 
-    async fn render(&self, letter: &Letter) -> Result<Rendered, Fault> {
+    async fn render(&self, letter: &Letter) -> Result<Rendered, Unsent> {
         let Some(template) = &letter.template else {
             return Ok(Rendered {
                 subject: None,
@@ -106,7 +106,7 @@ impl<S: Send + 'static> MailWorker<S> {
             });
         };
         let no_renderer = || {
-            Fault::lacking(
+            Unsent::lacking(
                 "renderer",
                 codes::NO_RENDERER,
                 format!("give the worker templates, with `{template}` among them"),
@@ -117,24 +117,24 @@ impl<S: Send + 'static> MailWorker<S> {
             .render(RenderRequest::new(template, letter.locale.as_deref(), &letter.context))
             .await
             .map_err(|error| match error {
-                RenderError::Invalid(why) => Fault::fatal(codes::RENDER_FAILED, why),
+                RenderError::Invalid(why) => Unsent::fatal(codes::RENDER_FAILED, why),
                 RenderError::Missing(why) => {
-                    Fault::lacking(&format!("template {template}"), codes::TEMPLATE_MISSING, why)
+                    Unsent::lacking(&format!("template {template}"), codes::TEMPLATE_MISSING, why)
                 }
                 RenderError::Unavailable(why) => {
-                    Fault::new(Fate::Retry(None), codes::RENDER_UNAVAILABLE, why)
+                    Unsent::new(NextStep::Retry(None), codes::RENDER_UNAVAILABLE, why)
                 }
             })
     }
 
-    async fn attach(&self, attachment: &Attachment, job: &Job) -> Result<File, Fault> {
+    async fn attach(&self, attachment: &Attachment, job: &Job) -> Result<File, Unsent> {
         let Attachment { filename, content_type, content_id, content } = attachment.clone();
         let bytes = match (content, &self.resolver) {
             (Content::Base64(text), _) => BASE64_STANDARD
                 .decode(text)
-                .map_err(|_| Fault::fatal(codes::INVALID_JOB, "an attachment is garbled"))?,
+                .map_err(|_| Unsent::fatal(codes::INVALID_JOB, "an attachment is garbled"))?,
             (Content::Reference(_), None) => {
-                return Err(Fault::lacking(
+                return Err(Unsent::lacking(
                     "attachments",
                     codes::ATTACHMENT_UNRESOLVED,
                     "give the worker a resolver for attachments",
@@ -142,13 +142,13 @@ impl<S: Send + 'static> MailWorker<S> {
             }
             (Content::Reference(reference), Some(resolve)) => {
                 resolve(reference, job.clone()).await.map_err(|error| {
-                    let fate = match error.next {
-                        Next::Retry => Fate::Retry(None),
-                        Next::RetryAfter(wait) => Fate::Retry(Some(wait)),
-                        Next::Defer(wait) => Fate::Defer(wait.min(limits::WAIT)),
-                        Next::GiveUp => Fate::Fail,
+                    let next = match error.next {
+                        Next::Retry => NextStep::Retry(None),
+                        Next::RetryAfter(wait) => NextStep::Retry(Some(wait)),
+                        Next::Defer(wait) => NextStep::Defer(wait.min(limits::WAIT)),
+                        Next::GiveUp => NextStep::Fail,
                     };
-                    Fault::new(fate, codes::ATTACHMENT_FAILED, error)
+                    Unsent::new(next, codes::ATTACHMENT_FAILED, error)
                 })?
             }
         };
@@ -162,9 +162,9 @@ pub(super) struct Built {
     pub everyone: Vec<String>,
 }
 
-fn check_size(bytes: usize) -> Result<(), Fault> {
+fn check_size(bytes: usize) -> Result<(), Unsent> {
     let problem = || format!("with its attachments it has more than {} bytes", limits::MAIL_BYTES);
     (bytes <= limits::MAIL_BYTES)
         .then_some(())
-        .ok_or_else(|| Fault::fatal(codes::INVALID_MESSAGE, problem()))
+        .ok_or_else(|| Unsent::fatal(codes::INVALID_MESSAGE, problem()))
 }

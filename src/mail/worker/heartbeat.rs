@@ -24,7 +24,7 @@ const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 /// A provider that throttles a busy worker for moments at a time is working as it should.
 const BRIEF_THROTTLING: Duration = Duration::from_secs(60);
 
-pub(super) struct Pulse<S: Send + 'static> {
+pub(super) struct Heartbeats<S: Send + 'static> {
     source: Arc<MailSource<S>>,
     worker: Uuid,
     program: String,
@@ -48,23 +48,23 @@ impl<S: Send + 'static> MailSource<S> {
 }
 
 #[async_trait]
-impl<S: Send + 'static> Part for Pulse<S> {
+impl<S: Send + 'static> Part for Heartbeats<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         if control.draining {
             return Ok(());
         }
         let settings = self.source.settings();
         let lease = settings.timing.lease;
-        let mut told = None::<Heartbeat>;
+        let mut written = None::<Heartbeat>;
         loop {
             let heartbeat = self.heartbeat(lease);
             control.note_trouble(&settings.name, "send", self.trouble(&heartbeat));
-            if told.as_ref().is_none_or(|told| is_news(told, &heartbeat, lease / 3)) {
+            if written.as_ref().is_none_or(|written| has_changed(written, &heartbeat, lease / 3)) {
                 let beat = detached(DATABASE_WAIT, self.clone().beat(heartbeat.clone()));
                 if let Some(Err(error)) = control.stop.run_until_cancelled(beat).await {
                     control.report_error(&settings.name, "heartbeat", &error);
                 }
-                told = Some(heartbeat);
+                written = Some(heartbeat);
             }
             if !control.rest(SAMPLE_INTERVAL.min(lease / 3)).await {
                 let farewell = self.heartbeat(Duration::ZERO);
@@ -75,7 +75,7 @@ impl<S: Send + 'static> Part for Pulse<S> {
     }
 }
 
-impl<S: Send + 'static> Pulse<S> {
+impl<S: Send + 'static> Heartbeats<S> {
     pub fn new(source: Arc<MailSource<S>>) -> Self {
         Self { source, worker: Uuid::new_v4(), program: program::name() }
     }
@@ -107,11 +107,11 @@ impl<S: Send + 'static> Pulse<S> {
     }
 }
 
-fn is_news(told: &Heartbeat, heartbeat: &Heartbeat, interval: Duration) -> bool {
+fn has_changed(written: &Heartbeat, heartbeat: &Heartbeat, interval: Duration) -> bool {
     let gist = |it: &Heartbeat| {
         let outages = it.outages.iter().map(|it| (it.transport, it.since, it.failure.code.clone()));
         (it.is_blocked, Vec::from_iter(outages))
     };
-    gist(told) != gist(heartbeat)
-        || Timestamp::from(heartbeat.until).since(told.until.into()) >= interval
+    gist(written) != gist(heartbeat)
+        || Timestamp::from(heartbeat.until).since(written.until.into()) >= interval
 }

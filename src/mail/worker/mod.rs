@@ -14,7 +14,6 @@
 mod answer;
 mod attempt;
 mod build;
-mod fault;
 mod heartbeat;
 #[cfg(feature = "cli")]
 mod idle;
@@ -27,6 +26,7 @@ mod refunds;
 mod source;
 mod suspects;
 mod turns;
+mod unsent;
 mod writes;
 
 use std::sync::Arc;
@@ -36,7 +36,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
-use self::heartbeat::Pulse;
+use self::heartbeat::Heartbeats;
 use self::source::MailSource;
 use super::store::RateLimit;
 use super::transport::{Failover, SendError, Transport};
@@ -234,7 +234,7 @@ impl<S: Send + 'static> From<MailWorker<S>> for Worker {
 
 fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
     let mut parts: Vec<Arc<dyn Part>> =
-        vec![Arc::new(LeaseLoop(source.clone())), Arc::new(Pulse::new(source.clone()))];
+        vec![Arc::new(LeaseLoop(source.clone())), Arc::new(Heartbeats::new(source.clone()))];
     let outbox = source.worker.outbox.clone();
     let purges = source.worker.purges;
     let work = move || tidy(outbox.clone(), purges).boxed();

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::fault::Fault;
+use super::unsent::Unsent;
 use crate::Retry;
 use crate::clock::Timestamp;
 use crate::task::lock;
@@ -47,7 +47,7 @@ impl Need {
 }
 
 #[derive(Default)]
-pub(super) struct Needs(Mutex<HashMap<String, Breaker<Fault>>>);
+pub(super) struct Needs(Mutex<HashMap<String, Breaker<Unsent>>>);
 
 impl Needs {
     pub fn circuit(&self, tag: &str, now: Timestamp) -> Circuit {
@@ -55,17 +55,24 @@ impl Needs {
     }
 
     /// How the last job with this need failed, if it is still unmet.
-    pub fn cause(&self, tag: &str) -> Option<Fault> {
+    pub fn cause(&self, tag: &str) -> Option<Unsent> {
         Some(lock(&self.0).get(tag)?.outage()?.1.clone())
     }
 
-    pub fn note_unmet(&self, tag: &str, fault: &Fault, pass: Pass, backoff: Retry, now: Timestamp) {
+    pub fn note_unmet(
+        &self,
+        tag: &str,
+        unsent: &Unsent,
+        pass: Pass,
+        backoff: Retry,
+        now: Timestamp,
+    ) {
         let mut needs = lock(&self.0);
         if !needs.contains_key(tag) {
             needs.retain(|_, breaker| breaker.circuit(now - FORGET_AFTER) != Circuit::ProbeDue);
         }
         let breaker = needs.entry(tag.into()).or_insert_with(|| Breaker::new(backoff));
-        breaker.fail(pass, now, fault.clone(), Duration::ZERO);
+        breaker.fail(pass, now, unsent.clone(), Duration::ZERO);
     }
 
     pub fn note_met(&self, tag: &str) {

@@ -1,13 +1,13 @@
-//! What an attempt's ending does to its job.
+//! What the end of an attempt does to its job.
 
 use std::sync::Mutex;
 use std::time::Duration;
 
 use super::Throttle;
-use super::answer::{Answer, Envelope};
-use super::fault::{Fate, Fault};
+use super::answer::{AnswerReader, Envelope};
 use super::needs::Need;
-use super::source::{Hold, MailSource, Run};
+use super::source::{ClaimedJob, JobLease, MailSource};
+use super::unsent::{NextStep, Unsent};
 use super::writes::Recording;
 use crate::clock::Timestamp;
 use crate::mail::audit::{Entry, Stage};
@@ -22,10 +22,10 @@ use crate::{Failure, Retry, limits};
 const LONGEST_DEFERRAL: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// A transport's answer.
-pub(super) type Sent = Result<Receipt, SendError>;
+pub(super) type TransportAnswer = Result<Receipt, SendError>;
 
-pub(super) struct Ending {
-    pub result: Result<(Sent, Envelope), Fault>,
+pub(super) struct AttemptEnd {
+    pub result: Result<(TransportAnswer, Envelope), Unsent>,
     /// Whether the trail may say that the mail was submitted.
     pub was_submitted: bool,
     pub entries: Vec<Entry>,
@@ -35,12 +35,12 @@ pub(super) struct Ending {
 impl<S: Send + 'static> MailSource<S> {
     pub(super) async fn settle(
         &self,
-        lease: &Lease<Hold>,
-        run: &Run,
-        ending: Ending,
+        lease: &Lease<JobLease>,
+        run: &ClaimedJob,
+        ending: AttemptEnd,
         slot: Slot,
     ) -> Vec<Recording> {
-        let Ending { result, was_submitted, mut entries, recording } = ending;
+        let AttemptEnd { result, was_submitted, mut entries, recording } = ending;
         let job = &run.job;
         let control = &slot.control.clone();
         let name = &self.settings().name;
@@ -52,36 +52,38 @@ impl<S: Send + 'static> MailSource<S> {
         {
             control.report_error(name, "throttle", &error);
         }
-        let (progress, fault) = self.apply(&result, &hold.progress, job);
-        let is_given_back = fault.as_ref().is_some_and(|fault| fault.fate == Fate::GiveBack);
+        let (progress, unsent) = self.apply(&result, &hold.progress, job);
+        let is_given_back = unsent.as_ref().is_some_and(|unsent| unsent.next == NextStep::GiveBack);
         if !is_given_back {
-            self.note_needs(run, fault.as_ref(), now);
+            self.note_needs(run, unsent.as_ref(), now);
         }
         let is_refundable = refusal.is_some_and(|error| error.blame == Blame::Undecided)
-            && fault.as_ref().is_some_and(|fault| matches!(fault.fate, Fate::Retry(_)));
-        let progress = self.conclude(progress, fault, job, now);
+            && unsent.as_ref().is_some_and(|unsent| matches!(unsent.next, NextStep::Retry(_)));
+        let progress = self.conclude(progress, unsent, job, now);
 
         let mut update = hold.update("end", Guard::Token(hold.token.clone()), progress.clone());
         update.drop_data = run.keep_data.drops(progress.state);
         if progress.need != job.progress.need {
             update.lane = Some(Lane { need: progress.need.clone(), ..Lane::of(job) });
         }
-        // The token outlasts a lease, so even a late outcome settles the doubt.
+        // If this worker was too slow, another one's recovery has declared the mail unknown. That keeps
+        // the token, so this write still lands, and no operator has to guess.
+        // `contract::mail::a_late_receipt_settles_the_doubt` stages this.
         let patience = 10 * self.settings().timing.lease;
-        // The slot's next checkpoint is written after this or with it, never before. That bounds
-        // what a crash leaves in doubt.
+        // The outcome is queued before the slot is freed, so the slot's next checkpoint is written after
+        // it or with it. Otherwise a crash could leave more mails in doubt than there are slots.
         let first = Mutex::new(Some(self.write(update.clone())));
         drop(slot);
         let write = || lock(&first).take().unwrap_or_else(|| self.write(update.clone()));
         let is_stored = control.persist(name, patience, write).await == Some(true);
         if !is_given_back {
-            tell(job, &progress, is_stored, control, &self.settings().meter);
+            report_outcome(job, &progress, is_stored, control, &self.settings().meter);
         }
         // A mail that waits as it did before adds nothing to its trail, however long it is probed.
-        let is_news =
+        let has_changed =
             progress.state != JobState::Queued || progress.failures != job.progress.failures;
         // A `submitted` entry must not stay the last word on a mail that went back to the queue.
-        if is_stored && (is_news || was_submitted) {
+        if is_stored && (has_changed || was_submitted) {
             entries.push(entry_for(job, &progress, now));
         } else if !was_submitted {
             entries.clear();
@@ -98,36 +100,36 @@ impl<S: Send + 'static> MailSource<S> {
     /// The job's recipients after an attempt, and what is left to do.
     fn apply(
         &self,
-        result: &Result<(Sent, Envelope), Fault>,
+        result: &Result<(TransportAnswer, Envelope), Unsent>,
         held: &Progress,
         job: &Job,
-    ) -> (Progress, Option<Fault>) {
+    ) -> (Progress, Option<Unsent>) {
         // Whom the checkpoint marked as in doubt stays so only if no answer came.
         let mut progress = Progress { recipients: job.progress.recipients.clone(), ..held.clone() };
-        let fault = match result {
+        let unsent = match result {
             Ok((Ok(receipt), envelope)) => {
-                Answer { source: self, job, envelope }.apply_receipt(&mut progress, receipt)
+                AnswerReader { source: self, job, envelope }.apply_receipt(&mut progress, receipt)
             }
-            Ok((Err(error), envelope)) => {
-                Some(Answer { source: self, job, envelope }.apply_refusal(&mut progress, error))
+            Ok((Err(error), envelope)) => Some(
+                AnswerReader { source: self, job, envelope }.apply_refusal(&mut progress, error),
+            ),
+            Err(unsent) if unsent.next == NextStep::Unknown => {
+                return (held.clone(), Some(unsent.clone()));
             }
-            Err(fault) if fault.fate == Fate::Unknown => {
-                return (held.clone(), Some(fault.clone()));
-            }
-            Err(fault) => Some(fault.clone()),
+            Err(unsent) => Some(unsent.clone()),
         };
-        (progress, fault)
+        (progress, unsent)
     }
 
-    fn note_needs(&self, run: &Run, fault: Option<&Fault>, now: Timestamp) {
-        if !self.has_lanes_by_need() || fault.is_some_and(|fault| fault.code == codes::EXPIRED) {
+    fn note_needs(&self, run: &ClaimedJob, unsent: Option<&Unsent>, now: Timestamp) {
+        if !self.has_lanes_by_need() || unsent.is_some_and(|unsent| unsent.code == codes::EXPIRED) {
             return;
         }
         let earlier = run.job.progress.need.as_deref();
-        if let Some(fault @ Fault { fate: Fate::Await(need), .. }) = fault {
+        if let Some(unsent @ Unsent { next: NextStep::Await(need), .. }) = unsent {
             let is_same = earlier == Some(&need.tag);
             let pass = if is_same && run.probe.is_some() { Pass::Probe } else { Pass::Normal };
-            self.needs.note_unmet(&need.tag, fault, pass, self.backoff_for(need), now);
+            self.needs.note_unmet(&need.tag, unsent, pass, self.backoff_for(need), now);
             if is_same {
                 return;
             }
@@ -148,13 +150,13 @@ impl<S: Send + 'static> MailSource<S> {
     fn conclude(
         &self,
         before: Progress,
-        fault: Option<Fault>,
+        unsent: Option<Unsent>,
         job: &Job,
         now: Timestamp,
     ) -> Progress {
         let attempt = before.attempts.saturating_add(1);
         let mut progress = Progress { suspect: false, crashes: 0, need: None, ..before };
-        let Some(Fault { fate, code, message }) = fault else {
+        let Some(Unsent { next, code, message }) = unsent else {
             return Progress { attempts: attempt, ..progress }
                 .finished(JobState::Accepted, now.into());
         };
@@ -163,15 +165,15 @@ impl<S: Send + 'static> MailSource<S> {
             progress.record(Failure::new(code, format_args!("{why}: {message}"), now));
             progress.given_up(now.into())
         };
-        if matches!(fate, Fate::Retry(_) | Fate::Fail | Fate::Unknown) {
+        if matches!(next, NextStep::Retry(_) | NextStep::Fail | NextStep::Unknown) {
             progress.attempts = attempt;
             progress.record(failure.clone());
         }
-        let wait = match fate {
-            Fate::GiveBack => return job.progress.clone().waiting(),
-            Fate::Fail => return progress.given_up(now.into()),
-            Fate::Unknown => return progress.unanswered(now.into()),
-            Fate::Retry(least) => {
+        let wait = match next {
+            NextStep::GiveBack => return job.progress.clone().waiting(),
+            NextStep::Fail => return progress.given_up(now.into()),
+            NextStep::Unknown => return progress.unanswered(now.into()),
+            NextStep::Retry(least) => {
                 let retry = job
                     .max_attempts
                     .map_or(self.worker.retry, |max| self.worker.retry.attempts(max));
@@ -190,16 +192,16 @@ impl<S: Send + 'static> MailSource<S> {
                 }
                 wait
             }
-            Fate::Defer(_) if now.since(progress.queued_at.into()) >= LONGEST_DEFERRAL => {
+            NextStep::Defer(_) if now.since(progress.queued_at.into()) >= LONGEST_DEFERRAL => {
                 return give_up(progress, code, "it has waited a week");
             }
-            Fate::Defer(wait) => wait.max(Duration::from_millis(1)),
-            Fate::Continue => Duration::ZERO,
-            Fate::Wait(wait) => {
+            NextStep::Defer(wait) => wait.max(Duration::from_millis(1)),
+            NextStep::Continue => Duration::ZERO,
+            NextStep::Wait(wait) => {
                 record_once(&mut progress, failure);
                 wait
             }
-            Fate::Await(need) => {
+            NextStep::Await(need) => {
                 record_once(&mut progress, failure);
                 progress.need = Some(need.tag);
                 self.wait_for_peer(job, now)
@@ -256,9 +258,16 @@ fn entry_for(job: &Job, progress: &Progress, now: Timestamp) -> Entry {
 }
 
 /// Tells the report and the log.
-fn tell(job: &Job, progress: &Progress, is_stored: bool, control: &Control, meter: &Meter) {
-    let (id, attempt, code) =
-        (&job.id, progress.attempts, progress.failures.last().map(|failure| &failure.code));
+fn report_outcome(
+    job: &Job,
+    progress: &Progress,
+    is_stored: bool,
+    control: &Control,
+    meter: &Meter,
+) {
+    let id = &job.id;
+    let attempt = progress.attempts;
+    let code = progress.failures.last().map(|failure| &failure.code);
     control.count(meter, |report| {
         *match progress.state {
             _ if !is_stored => &mut report.lost,

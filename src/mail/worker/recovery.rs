@@ -25,6 +25,7 @@ impl<S: Send + 'static> MailSource<S> {
         let keep_data = outbox.0.keep_data().await?;
         // A worker that was only slow may store its checkpoint after this read, and hand the mail over.
         // Queueing the job again would send it twice, so the guard is the revision that was read.
+        // `outbox_contract::check` holds each store to that guard.
         let recovery = |job: &Job| {
             let guard = Guard::Revision(job.progress.revision.clone());
             let progress = after_expiry(job, now);

@@ -48,13 +48,13 @@ pub(super) struct MailSource<S: Send + 'static> {
 
 /// A job's lease, and its progress as last written.
 #[derive(Clone)]
-pub(super) struct Hold {
+pub(super) struct JobLease {
     pub id: JobId,
     pub token: String,
     pub progress: Progress,
 }
 
-impl Hold {
+impl JobLease {
     /// Each step comes once in a lease, so it and the token make a revision. The jobs of one claim
     /// share that, which lets a store write them as one.
     pub fn update(&self, step: &str, guard: Guard, progress: Progress) -> Update {
@@ -64,7 +64,7 @@ impl Hold {
     }
 }
 
-pub(super) struct Run {
+pub(super) struct ClaimedJob {
     pub job: Job,
     pub booking: Option<Booking>,
     pub probe: Option<Probe>,
@@ -130,8 +130,8 @@ impl<S: Send + 'static> MailSource<S> {
     }
 }
 
-fn hold_of(job: &Job, token: &str) -> Hold {
-    Hold { id: job.id.clone(), token: token.into(), progress: job.progress.clone() }
+fn lease_of(job: &Job, token: &str) -> JobLease {
+    JobLease { id: job.id.clone(), token: token.into(), progress: job.progress.clone() }
 }
 
 /// The lanes that are due and not paused, and the next time at which there may be more.
@@ -157,8 +157,8 @@ fn in_turn(jobs: &mut [Job], lanes: &[(Lane, usize)]) {
 
 #[async_trait]
 impl<S: Send + 'static> Source for MailSource<S> {
-    type Hold = Hold;
-    type Run = Run;
+    type Hold = JobLease;
+    type Run = ClaimedJob;
 
     fn settings(&self) -> &Settings {
         &self.settings
@@ -223,7 +223,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let (permit, bookings) = match admitted.await {
             Ok(admitted) => admitted,
             Err(error) => {
-                let holds = Vec::from_iter(jobs.iter().map(|job| hold_of(job, &claim.token)));
+                let holds = Vec::from_iter(jobs.iter().map(|job| lease_of(job, &claim.token)));
                 // If this fails too, the leases expire.
                 let _ = self.give_back(&holds).await;
                 return Err(error);
@@ -232,11 +232,11 @@ impl<S: Send + 'static> Source for MailSource<S> {
         in_turn(&mut jobs, &claim.lanes);
         let mut bookings = bookings.into_iter();
         let runs = jobs.into_iter().map(|job| Leased {
-            lease: Lease::new(hold_of(&job, &claim.token), until, &self.settings),
+            lease: Lease::new(lease_of(&job, &claim.token), until, &self.settings),
             bytes: job.data.as_ref().map_or(0, String::len),
             items: 1,
             alone: suspicion_of_job(&job.progress) == Suspicion::Strong,
-            run: Run {
+            run: ClaimedJob {
                 _permit: permit.clone().filter(|_| job.progress.suspect),
                 booking: bookings.next(),
                 probe: probe.take(),
@@ -247,7 +247,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         Ok(Claimed { runs: runs.collect(), backlog: true, again_in: None })
     }
 
-    async fn renew(&self, holds: &[Hold], until: Timestamp) -> Result<Vec<Option<bool>>> {
+    async fn renew(&self, holds: &[JobLease], until: Timestamp) -> Result<Vec<Option<bool>>> {
         let leases: Vec<_> =
             holds.iter().map(|hold| (hold.id.clone(), hold.token.clone())).collect();
         let held =
@@ -263,27 +263,23 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let control = slot.control.clone();
         let recordings = self.settle(lease, run, ending, slot).await;
         for recording in recordings {
-            recording
-                .await
-                .unwrap_or_else(|error| control.report_error(&self.settings.name, "audit", &error));
+            if let Err(error) = recording.await {
+                control.report_error(&self.settings.name, "audit", &error);
+            }
         }
     }
 
-    async fn give_back(&self, holds: &[Hold]) -> Result<()> {
-        let release = |hold: &Hold| {
+    async fn give_back(&self, holds: &[JobLease]) -> Result<()> {
+        let release = |hold: &JobLease| {
             Update::new(
                 hold.id.clone(),
                 Guard::Token(hold.token.clone()),
                 hold.progress.clone().waiting(),
             )
         };
-        self.worker
-            .outbox
-            .0
-            .store
-            .update(&Vec::from_iter(holds.iter().map(release)))
-            .await
-            .map(drop)
+        let updates = Vec::from_iter(holds.iter().map(release));
+        self.worker.outbox.0.store.update(&updates).await?;
+        Ok(())
     }
 
     async fn recover(&self, control: &Control) -> Result<bool> {

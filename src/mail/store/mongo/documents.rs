@@ -166,7 +166,7 @@ impl From<JobDocument> for Job {
 }
 
 /// Fields by name. Those without a value are left out of a document.
-type Fields<const N: usize> = [(&'static str, Option<Bson>); N];
+type FieldValues<const N: usize> = [(&'static str, Option<Bson>); N];
 
 fn text(value: Option<&String>) -> Option<Bson> {
     value.map(Bson::from)
@@ -179,7 +179,7 @@ fn flag(is_set: bool) -> Option<Bson> {
 pub(super) fn new_job(job: &Job) -> Document {
     let signature =
         |Signature { key_id, mac }: &Signature| doc! { "keyId": key_id, "mac": mac }.into();
-    let fields: Fields<_> = [
+    let fields: FieldValues<_> = [
         ("_id", Some(job.id.as_str().into())),
         ("queue", text(Some(&job.queue))),
         ("version", Some(i64::from(job.version).into())),
@@ -204,7 +204,7 @@ pub(super) fn new_job(job: &Job) -> Document {
     all.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
 }
 
-fn progress_fields(progress: &Progress) -> Fields<16> {
+fn progress_fields(progress: &Progress) -> FieldValues<16> {
     let recipients = progress.recipients.iter().map(|state| match state {
         RecipientState::Pending => "pending",
         RecipientState::Accepted => "accepted",
@@ -254,14 +254,16 @@ pub(super) fn statements(updates: &[Update], may_merge: bool) -> Vec<Statement> 
     let alike = changes.chunk_by(|a, b| may_merge && a.0.guard == b.0.guard && a.1 == b.1);
     let statement = |alike: &[(&Update, Document)]| {
         let ids = Vec::from_iter(alike.iter().map(|(update, _)| &update.id));
-        let (filter, change) = (filter(&ids, &alike[0].0.guard), alike[0].1.clone());
+        let filter = filter(&ids, &alike[0].0.guard);
+        let change = alike[0].1.clone();
         if ids.len() == 1 { Statement::one(filter, change) } else { Statement::all(filter, change) }
     };
     alike.map(statement).collect()
 }
 
 pub(super) fn change(Update { progress, drop_data, lane, .. }: &Update) -> Document {
-    let (mut set, mut unset) = (Document::new(), Document::new());
+    let mut set = Document::new();
+    let mut unset = Document::new();
     let dropped = drop_data.then_some(("data", None));
     let moved = lane.as_ref().map(|lane| ("lane", Some(lane_name(lane).into())));
     for (name, value) in progress_fields(progress).into_iter().chain(dropped).chain(moved) {

@@ -53,7 +53,8 @@ impl GateStore {
         scope: &Scope,
         until: Option<SystemTime>,
     ) -> Result<()> {
-        let (gates, gate) = (&self.0, doc! { "_id": gate_id(queue, scope) });
+        let gates = &self.0;
+        let gate = doc! { "_id": gate_id(queue, scope) };
         let tenant = match scope {
             Scope::Queue => Bson::Null,
             Scope::Tenant(tenant) => tenant.into(),

@@ -75,7 +75,8 @@ impl MongoOutbox {
         session: &mut ClientSession,
         statements: Vec<Statement>,
     ) -> Result<usize> {
-        let (conn, jobs) = (&mut Conn { session, in_transaction: false }, self.jobs::<()>());
+        let jobs = self.jobs::<()>();
+        let conn = &mut Conn { session, in_transaction: false };
         mongo::update(conn, (self.db.name(), jobs.name()), statements).await
     }
 
@@ -155,7 +156,8 @@ impl OutboxStore for MongoOutbox {
         session: Option<&mut ClientSession>,
         jobs: &[Job],
     ) -> Result<Vec<Option<Job>>> {
-        let (mut own, in_transaction) = (None, session.is_some());
+        let in_transaction = session.is_some();
+        let mut own = None;
         let session = match session {
             Some(session) => session,
             None => own.insert(self.session().await?),
@@ -164,7 +166,8 @@ impl OutboxStore for MongoOutbox {
         if in_transaction && (is_standalone || !mongo::in_transaction(session).await) {
             return Err(Error::NoTransaction);
         }
-        let (conn, collection) = (&mut Conn { session, in_transaction }, self.jobs::<()>());
+        let collection = self.jobs::<()>();
+        let conn = &mut Conn { session, in_transaction };
         let new = jobs.iter().map(documents::new_job).collect();
         let inserted = mongo::insert_absent(conn, (&self.db, collection.name()), new).await?;
         let is_new = |position| inserted.contains(&position);
@@ -180,7 +183,8 @@ impl OutboxStore for MongoOutbox {
         let answer = |(position, job): (usize, &Job)| match existing.get(&job.id) {
             _ if is_new(position) => Ok(None),
             Some(other) => Ok(Some(other.clone())),
-            // It was purged between the two commands.
+            // A purge deleted the job after the insert had met it. Answering "duplicate" would lose
+            // the mail, so the caller must try again.
             None => Err(Error::Conflict),
         };
         jobs.iter().enumerate().map(answer).collect()

@@ -14,7 +14,7 @@ use mongodb::{Collection, Database};
 
 use self::claims::LockedJobs;
 use self::gates::GateStore;
-use self::registry::Registry;
+use self::registry::QueueRegistry;
 use crate::clock::TimeSource;
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, Schema, ServerClock, Topology, index,
@@ -133,8 +133,8 @@ impl MongoOutbox {
         self.db.collection(&format!("{}mail", self.prefix))
     }
 
-    fn registry(&self) -> Registry {
-        Registry(self.gate_store().0.clone_with_type())
+    fn registry(&self) -> QueueRegistry {
+        QueueRegistry(self.gate_store().0.clone_with_type())
     }
 
     fn gate_store(&self) -> GateStore {

@@ -15,7 +15,7 @@ use crate::mail::store::{Heartbeat, Outage, QueuePolicy, RateLimit};
 use crate::mongo::{self, FailureDocument, READ_TIME, failure_document, int};
 use crate::{Error, Result, limits};
 
-pub(super) struct Registry(pub Collection<Document>);
+pub(super) struct QueueRegistry(pub Collection<Document>);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -42,7 +42,7 @@ struct OutageDocument {
     failure: FailureDocument,
 }
 
-impl Registry {
+impl QueueRegistry {
     pub async fn policy(
         &self,
         queue: &str,

@@ -7,15 +7,16 @@ use super::needs::Need;
 use crate::failure;
 use crate::mail::address::without_addresses;
 
+/// Why an attempt did not get a mail to all of its recipients.
 #[derive(Clone)]
-pub(super) struct Fault {
-    pub fate: Fate,
+pub(super) struct Unsent {
+    pub next: NextStep,
     pub code: &'static str,
     pub message: String,
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) enum Fate {
+pub(super) enum NextStep {
     /// Back in the queue as it was. Nothing was sent, and nothing is recorded.
     GiveBack,
     /// Again after the backoff, and no sooner than the given wait. It costs an attempt.
@@ -32,21 +33,21 @@ pub(super) enum Fate {
     Unknown,
 }
 
-impl Fault {
-    pub fn new(fate: Fate, code: &'static str, message: impl fmt::Display) -> Self {
-        Self { fate, code, message: without_addresses(&failure::clip(message)) }
+impl Unsent {
+    pub fn new(next: NextStep, code: &'static str, message: impl fmt::Display) -> Self {
+        Self { next, code, message: without_addresses(&failure::clip(message)) }
     }
 
     pub fn fatal(code: &'static str, message: impl fmt::Display) -> Self {
-        Self::new(Fate::Fail, code, message)
+        Self::new(NextStep::Fail, code, message)
     }
 
     /// The worker lacks something. `what` is the same for all the jobs that this holds up.
     pub fn lacking(what: &str, code: &'static str, message: impl fmt::Display) -> Self {
-        Self::new(Fate::Await(Need::of_worker(what)), code, message)
+        Self::new(NextStep::Await(Need::of_worker(what)), code, message)
     }
 
     pub fn interrupted() -> Self {
-        Self::new(Fate::GiveBack, "", "")
+        Self::new(NextStep::GiveBack, "", "")
     }
 }
