@@ -46,19 +46,22 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
         most_examined(&shards, doc! { "ns": "cost.relaybus_mail" }, worker.drain()).await?;
     assert_eq!(transport.sent().len(), 2);
 
-    // When `a1` finishes, the bus asks whether its key has parked rows.
+    // When heads finish, the bus asks which of their keys have parked rows. It takes several keys to
+    // show the cost, since a shard does skip when a query names just one.
     let bus = RelayBus::mongo(&db).await?;
     let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
-    publish(&bus, series("a", 1500)).await?;
+    for key in ["a", "b", "c", "d"] {
+        publish(&bus, series(key, 700)).await?;
+    }
     let deliveries = db.collection::<Document>("relaybus_deliveries");
     let later = mongodb::bson::DateTime::from(std::time::SystemTime::now() + DAY);
     let park = doc! { "$set": { "lane": "parked", "dueAt": later } };
     deliveries.update_many(doc! { "sequence": { "$gt": 1 } }, park).await?;
-    let on_parked = doc! { "planSummary": { "$regex": "lane" } };
+    let on_parked = doc! { "ns": "cost.relaybus_deliveries", "planSummary": { "$regex": "lane" } };
     let for_bus = most_examined(&shards, on_parked, worker.drain()).await?;
-    assert_eq!(log.all(), ["a1"]);
-    assert_eq!(deliveries.count_documents(doc! { "lane": "ready" }).await?, 1, "`a2` is unparked");
+    assert_eq!(log.sorted(), ["a1", "b1", "c1", "d1"]);
+    assert_eq!(deliveries.count_documents(doc! { "lane": "ready" }).await?, 4, "the new heads");
 
     // The sweep reads a page of 512 parked rows.
     assert!(for_mail < 50 && for_bus < 600, "{for_mail} keys for mail, {for_bus} for the bus");
