@@ -2,28 +2,10 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
-#[macro_use]
-mod macros;
-
-// Vocabulary.
-mod clock;
-mod error;
-mod event;
-mod failure;
-mod handler;
-pub mod limits;
-mod mute;
-mod nesting;
-mod obstacle;
-mod page;
-mod payload;
-mod program;
-mod retry;
-mod session;
-mod task;
-mod telemetry;
-
 // Each of these may use the ones before it, and none after it.
+#[macro_use]
+mod common;
+
 mod worker;
 
 mod mongo;
@@ -38,11 +20,7 @@ pub mod records;
 pub mod mail;
 
 #[cfg(feature = "dashboard")]
-mod admin;
-
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
+mod operations;
 
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -52,18 +30,28 @@ pub use mongodb;
 pub use serde_json;
 pub use tokio_util::sync::CancellationToken;
 
-#[cfg(feature = "dashboard")]
-pub use self::admin::Dashboard;
-pub use self::bus::*;
-pub use self::clock::Clock;
-pub use self::error::{BoxError, Cause, Error, Result};
-pub use self::event::{Event, Headers, TraceContext};
-pub use self::failure::Failure;
-pub use self::handler::{HandlerError, HandlerResult};
+pub use self::bus::{
+    AnySubscriber, CancelOutcome, Changed, Context, Damage, DeadLetters, Deliveries, Delivery,
+    Draft, EventRecord, Events, Explanation, IntoDraft, Joined, Operator, Publish, Published,
+    Publisher, Purge, Purged, RelayBus, Repair, Replay, ReplayProgress, Retained, Retention, Stats,
+    StoredRetention, Subscriber, Transaction, Tx, TxBatchHandler, TxFn, TxHandler, TxSubscriber,
+    WorkerBuilder,
+};
+pub use self::common::clock::Clock;
+pub use self::common::error::{BoxError, Cause, Error, Result};
+pub use self::common::event::{Event, Headers, TraceContext};
+pub use self::common::failure::Failure;
+pub use self::common::handler::{HandlerError, HandlerResult};
+pub use self::common::limits;
+pub use self::common::obstacle::{Obstacle, ObstacleKind};
+pub use self::common::page::{Cursor, List, Page};
+pub use self::common::retry::Retry;
 pub use self::mongo::CollectionSchema;
-pub use self::obstacle::{Obstacle, ObstacleKind};
-pub use self::page::{Cursor, List, Page};
-pub use self::retry::Retry;
+#[cfg(feature = "dashboard")]
+pub use self::operations::Dashboard;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use self::operations::cli;
 pub use self::store::mongo::MongoEventStore;
 pub use self::store::{DeliveryState, EventStore};
 pub use self::worker::{Health, Report, Worker};

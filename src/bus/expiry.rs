@@ -7,8 +7,8 @@ use uuid::Uuid;
 use super::RelayBus;
 use super::lanes::Lanes;
 use crate::Result;
-use crate::clock::Timestamp;
-use crate::session::Conn;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
 use crate::store::{Change, DeliveryState, EXACT_PREFIXES, Effect, FreedKeys, Guard, Row};
 
 /// How many heads were taken back.

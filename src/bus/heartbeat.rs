@@ -10,8 +10,8 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::RelayBus;
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{Heartbeat, Served, Subscription};
-use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Control, Meter, Part};
 use crate::{Report, Result};
 

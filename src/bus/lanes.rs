@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::RelayBus;
 use crate::Result;
-use crate::session::Conn;
+use crate::common::session::Conn;
 use crate::store::{
     Among, Change, DeliveryState, Effect, FreedKeys, Guard, Listing, Route, Row, Target, UpTo,
 };

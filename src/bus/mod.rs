@@ -33,7 +33,7 @@ pub(crate) use self::subscriber::{Policy, subscriber_settings};
 use self::subscriptions::SubscriptionCache;
 use self::wakes::Wakes;
 pub use self::worker::WorkerBuilder;
-use crate::session::{Conn, LeaseSessions, Session};
+use crate::common::session::{Conn, LeaseSessions, Session};
 use crate::store::{Backend, Change, Store};
 use crate::worker::Headroom;
 use crate::{EventStore, MongoEventStore, Result};

@@ -12,11 +12,11 @@ use async_trait::async_trait;
 use uuid::Uuid;
 
 use super::{RelayBus, Retention};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::{DATABASE_WAIT, detached, insist};
 use crate::store::{
     DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, Subscription,
 };
-use crate::task::{DATABASE_WAIT, detached, insist};
 use crate::worker::{Control, Part};
 use crate::{Error, Result, limits};
 

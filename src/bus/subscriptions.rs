@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use super::RelayBus;
 use crate::Result;
-use crate::clock::Stopwatch;
+use crate::common::clock::Stopwatch;
+use crate::common::task::{DATABASE_WAIT, insist, lock, take_turn};
 use crate::store::Subscription;
-use crate::task::{DATABASE_WAIT, insist, lock, take_turn};
 
 #[derive(Default)]
 pub(super) struct SubscriptionCache {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
-use crate::task::lock;
+use crate::common::task::lock;
 
 #[derive(Default)]
 pub(super) struct Wakes(Mutex<HashMap<String, Signals>>);

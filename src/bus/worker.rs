@@ -11,9 +11,10 @@ use super::consume::DeliverySource;
 use super::heartbeat::HeartbeatWriter;
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention};
+use crate::common::task::program;
 use crate::store::{ReplayGate, Subscription};
 use crate::worker::{Chore, LeaseLoop, Part, Source, Timing, Watcher, worker_settings};
-use crate::{CancellationToken, Error, Result, Worker, limits, program};
+use crate::{CancellationToken, Error, Result, Worker, limits};
 
 /// Collects a process's subscribers. See [`RelayBus::worker`].
 #[must_use]

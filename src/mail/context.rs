@@ -6,8 +6,9 @@ use serde::Serialize;
 use serde_json::ser::Formatter;
 use serde_json::{Map, Serializer, Value};
 
-use crate::payload::Shape;
-use crate::{Error, Result, failure};
+use crate::common::failure;
+use crate::common::payload::Shape;
+use crate::{Error, Result};
 
 /// Well within what the JSON parser reads back.
 pub(super) const MAX_DEPTH: usize = 64;

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::{Failure, TraceContext};
 
 /// A job's id. Unless the mail has no key, it derives from the queue, the tenant and the key.

@@ -12,7 +12,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::letter::UNKNOWN_TYPE;
 use super::{Address, File, Message, headers, vault};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 
 /// The bytes that fill a line of base64.
 const BASE64_LINE_BYTES: usize = 57;

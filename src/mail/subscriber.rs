@@ -5,7 +5,7 @@ use mongodb::ClientSession;
 use super::compose::Origin;
 use super::{Enqueued, Mail, Outbox};
 use crate::bus::{Policy, subscriber_settings};
-use crate::telemetry::spans;
+use crate::common::telemetry::spans;
 use crate::{
     AnySubscriber, Context, Error, Event, HandlerError, HandlerResult, Tx, TxHandler, TxSubscriber,
 };

@@ -10,8 +10,9 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
 use super::{Codec, CodecError, Job, JobId, Letter, Signature, codes};
-use crate::clock::Timestamp;
-use crate::{Error, Result, failure, limits};
+use crate::common::clock::Timestamp;
+use crate::common::failure;
+use crate::{Error, Result, limits};
 
 /// The version of the data that this release writes, and the latest that it reads.
 pub(super) const VERSION: u32 = 1;

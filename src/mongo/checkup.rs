@@ -7,7 +7,7 @@ use mongodb::bson::{Bson, Document, doc};
 use uuid::Uuid;
 
 use super::{CollectionSchema, Schema, Topology, hello, kill_sessions};
-use crate::task::{DATABASE_WAIT, insist};
+use crate::common::task::{DATABASE_WAIT, insist};
 use crate::{Error, Result};
 
 /// What the crate does with its collections once they exist.

@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use async_trait::async_trait;
 use mongodb::Database;
 
-use crate::clock::{Stopwatch, TimeSource, Timestamp};
-use crate::task::{DATABASE_WAIT, detached, insist, lock, take_turn};
+use crate::common::clock::{Stopwatch, TimeSource, Timestamp};
+use crate::common::task::{DATABASE_WAIT, detached, insist, lock, take_turn};
 use crate::{Clock, Error, Result};
 
 /// An offset is measured again at this age.

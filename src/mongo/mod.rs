@@ -33,7 +33,7 @@ pub(crate) use self::watch::{watch, watch_if_possible};
 pub(crate) use self::write::{Statement, update};
 #[cfg(feature = "mail")]
 pub(crate) use self::{transactor::in_transaction, values::failure_document, write::insert_absent};
-use crate::task::{DATABASE_WAIT, insist};
+use crate::common::task::{DATABASE_WAIT, insist};
 use crate::{Error, Result, limits};
 
 pub(crate) const DEFAULT_PREFIX: &str = "relaybus_";

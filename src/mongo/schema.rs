@@ -8,7 +8,7 @@ use mongodb::options::IndexOptions;
 use mongodb::{Database, IndexModel};
 
 use super::{Format, Topology, code_of};
-use crate::task::{detached, insist};
+use crate::common::task::{detached, insist};
 use crate::{Error, Result};
 
 const BAD_VALUE: i32 = 2;

@@ -27,7 +27,7 @@ use mongodb::{Client, ClientSession, Collection};
 use uuid::Uuid;
 
 use super::{binary, code_of, is_not_offered};
-use crate::session::{CommitError, Transactor};
+use crate::common::session::{CommitError, Transactor};
 use crate::{Error, Result};
 
 const FAILED_TO_PARSE: i32 = 9;

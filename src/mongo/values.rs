@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use super::int;
 use crate::Failure;
-use crate::clock::Timestamp;
-use crate::failure::FAILURES_KEPT;
+use crate::common::clock::Timestamp;
+use crate::common::failure::FAILURES_KEPT;
 
 impl From<Timestamp> for Bson {
     fn from(time: Timestamp) -> Self {
@@ -72,7 +72,7 @@ pub(crate) fn push_failure(failure: &Failure) -> Document {
 /// Decodes a document. The error names the field at fault.
 pub(crate) fn decode<T: DeserializeOwned>(document: Document) -> Result<T, String> {
     serde_path_to_error::deserialize(bson::Deserializer::new(document.into()))
-        .map_err(crate::failure::clip)
+        .map_err(crate::common::failure::clip)
 }
 
 /// Decodes what it can of a mangled document, and says which fields it could not. `stand_ins` has a

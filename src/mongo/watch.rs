@@ -7,7 +7,7 @@ use mongodb::bson::{Document, doc};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::task::{DATABASE_WAIT, detached};
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
 /// A stream that waits on the server holds a connection, and the driver's default pool has ten. The

@@ -3,8 +3,9 @@
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::{ClientSession, Database};
 
-use crate::session::Conn;
-use crate::{Error, Result, failure};
+use crate::common::failure;
+use crate::common::session::Conn;
+use crate::{Error, Result};
 
 /// A write blocks on any document in an open transaction, so the server must give up on it.
 const WRITE_TIME_MS: i32 = 3000;

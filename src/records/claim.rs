@@ -15,8 +15,8 @@ use super::schema::{Counter, get};
 use super::source::{ClaimedRecord, RecordSource};
 use super::store::{DecodedRecord, NewLease, RecordHeader, RecordLeaseId, key_of};
 use super::{Fields, Record};
-use crate::clock::Timestamp;
-use crate::task::lock;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::worker::{Admission, Admitted, Candidate, Claimed, Control, Lease, Leased, Suspicion};
 use crate::{Error, Result};
 

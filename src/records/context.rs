@@ -6,7 +6,7 @@ use std::time::Duration;
 use mongodb::bson::{Bson, Document};
 
 use super::store::{RecordLeaseId, Records};
-use crate::task::{DATABASE_WAIT, detached};
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::worker::Lease;
 use crate::{CancellationToken, Result};
 

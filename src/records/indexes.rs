@@ -5,8 +5,8 @@ use mongodb::bson::{Bson, Document, doc};
 
 use super::{Fields, Record, RecordWorker};
 use crate::Result;
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::mongo::SETUP_WAIT;
-use crate::task::{DATABASE_WAIT, detached};
 
 impl<R: Record> RecordWorker<R> {
     /// The indexes that this worker needs: one for claims, and one for expired leases unless it

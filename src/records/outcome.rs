@@ -5,9 +5,9 @@ use super::settle::Settled;
 use super::source::RecordSource;
 use super::store::{RecordChange, RecordLeaseId, RecordSettlement};
 use super::{Record, RecordContext};
-use crate::clock::Timestamp;
-use crate::handler::{Attempt, Verdict};
-use crate::task::{lock, quietly};
+use crate::common::clock::Timestamp;
+use crate::common::handler::{Attempt, Verdict};
+use crate::common::task::{lock, quietly};
 use crate::worker::{Control, Lease, Source};
 use crate::{Error, Failure, HandlerError};
 

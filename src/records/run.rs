@@ -10,8 +10,8 @@ use super::source::{ClaimedRecord, RecordSource};
 use super::store::RecordLeaseId;
 use super::worker::RecordHandler;
 use super::{Record, RecordContext};
-use crate::task::quietly;
-use crate::telemetry::spans::Process;
+use crate::common::task::quietly;
+use crate::common::telemetry::spans::Process;
 use crate::worker::{Halt, Lease, Slot, Source};
 
 impl<R: Record> RecordSource<R> {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::future::join_all;
 
 use super::store::{RecordChange, RecordSettlement, Records};
-use crate::task::{DATABASE_WAIT, detached};
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::worker::Flush;
 use crate::{Error, Failure, Result};
 

@@ -13,9 +13,9 @@ use super::refusals::Refusals;
 use super::settle::RecordSettler;
 use super::store::{RecordLeaseId, Records, both};
 use super::{Record, RecordWorker};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::mongo::{self, ServerClock};
-use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{
     Admission, Batcher, Claimed, Control, Headroom, Lease, Leased, Meter, Permit, Settings, Slot,
     Source,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mongodb::bson::{Bson, DateTime, Document, doc};
 
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 
 /// The furthest that a time zone is ahead of UTC.
 const LARGEST_OFFSET: Duration = Duration::from_secs(14 * 3600);

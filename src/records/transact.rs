@@ -8,10 +8,10 @@ use super::source::RecordSource;
 use super::store::RecordLeaseId;
 use super::worker::TransactionalRecordFn;
 use super::{Record, RecordContext};
-use crate::session::{Attempts, TxFailure};
-use crate::task::{DATABASE_WAIT, detached};
+use crate::common::session::{Attempts, TxFailure};
+use crate::common::task::{DATABASE_WAIT, detached, nesting};
 use crate::worker::{Halt, Lease, Slot, Source};
-use crate::{HandlerError, RelayBus, Tx, nesting};
+use crate::{HandlerError, RelayBus, Tx};
 
 impl<R: Record> RecordSource<R> {
     pub(super) async fn transact(

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::{DeliveryState, LeaseMark, Replayed, Route, Target};
 use crate::Failure;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 
 /// An effect on those targets that pass a guard.
 #[derive(Clone, Debug)]

@@ -22,12 +22,20 @@ use uuid::Uuid;
 
 pub(crate) use self::change::{Change, Effect, FinalState, FreedKeys, Guard};
 pub use self::model::DeliveryState;
-pub(crate) use self::model::*;
-pub(crate) use self::query::*;
-pub(crate) use self::registry::*;
+pub(crate) use self::model::{
+    KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent, Target, header_bytes, subscriber_of,
+};
+pub(crate) use self::query::{
+    Among, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, Scan, Soonest, Tally,
+    UpTo,
+};
+pub(crate) use self::registry::{
+    Amendment, Heartbeat, Pause, Periods, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
+    RetentionSetting, Served, Subscription,
+};
 use crate::Result;
-use crate::clock::{TimeSource, Timestamp};
-use crate::session::{Conn, Transactor};
+use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::session::{Conn, Transactor};
 use crate::worker::ConnectionPool;
 
 /// A place for events: [`MongoEventStore`](crate::MongoEventStore), or the memory store of the

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::worker::Suspicion;
 use crate::{Failure, Headers, TraceContext};
 

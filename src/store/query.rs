@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::Deserialize;
 
 use super::{DeliveryState, Route, Row, StoredEvent};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 
 /// For up to this many keys, `prefixes` gives every row that its span allows.
 pub(crate) const EXACT_PREFIXES: usize = 16;

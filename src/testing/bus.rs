@@ -8,12 +8,12 @@ use tokio::sync::RwLock;
 
 use super::faults::Faulty;
 use super::{ManualClock, MemoryEventStore, MemorySession, TestDatabase};
-use crate::clock::Timestamp;
-use crate::event::names_of;
+use crate::common::clock::Timestamp;
+use crate::common::event::names_of;
+use crate::common::payload;
 use crate::store::{Backend, StoredEvent};
 use crate::{
     AnySubscriber, Clock, Event, EventStore, MongoEventStore, RelayBus, Report, Result, Worker,
-    payload,
 };
 
 /// How many events a failed assertion shows.

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use crate::Clock;
-use crate::clock::Timestamp;
-use crate::task::lock;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 
 /// A clock that stands still until it is advanced. Clones show the same time.
 ///

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use crate::session::{CommitError, Transactor};
+use crate::common::session::{CommitError, Transactor};
 use crate::{Error, Result};
 
 /// Rolls back instead of committing, for as long as `failures` lasts.

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use crate::task::lock;
+use crate::common::task::lock;
 
 /// How long an item waits for others to share its write.
 const LINGER: Duration = Duration::from_millis(2);

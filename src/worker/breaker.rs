@@ -14,7 +14,7 @@
 use std::time::Duration;
 
 use crate::Retry;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 
 /// `C` is what the owner knows about a failure.
 pub(crate) struct Breaker<C> {

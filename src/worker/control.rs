@@ -11,8 +11,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::health::Troubles;
 use super::{Meter, Probation, Report, Settings};
-use crate::task::{lock, quietly};
-use crate::{Error, Result, Retry, telemetry};
+use crate::common::task::{lock, quietly};
+use crate::common::telemetry;
+use crate::{Error, Result, Retry};
 
 /// The pauses between tries while the database fails.
 pub(crate) const OUTAGE_BACKOFF: Retry =

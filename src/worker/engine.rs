@@ -17,7 +17,7 @@ use super::slot::{Freed, PATIENCE};
 use super::{
     Admission, Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease,
 };
-use crate::task::{DATABASE_WAIT, detached};
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
 /// The least pause after a claim that brought nothing, so that no answer makes the loop spin.

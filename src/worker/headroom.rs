@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::Retry;
-use crate::task::{DATABASE_WAIT, lock};
+use crate::common::task::{DATABASE_WAIT, lock};
 
 /// So many leave room in the driver's default pool of 10, also beside three change streams.
 const ALWAYS_ALLOWED: usize = 6;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::Control;
-use crate::task::lock;
+use crate::common::task::lock;
 use crate::{Error, Result};
 
 /// Tells whether a worker can work. It is cheap to clone, and asking it touches no database.

@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Settings, Source};
 use crate::Result;
-use crate::clock::{TimeSource, Timestamp};
-use crate::task::{DATABASE_WAIT, detached};
+use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::task::{DATABASE_WAIT, detached};
 
 /// A lease's end is on a clock that can jump, so a waiter looks at it at least this often.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use super::Report;
-use crate::task::lock;
-use crate::telemetry::Instruments;
+use crate::common::task::lock;
+use crate::common::telemetry::Instruments;
 
 pub(crate) struct Meter {
     pub instruments: Instruments,

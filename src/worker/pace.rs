@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::{Budget, Settings};
-use crate::task::DATABASE_WAIT;
+use crate::common::task::DATABASE_WAIT;
 
 /// A slot holds about this much work in advance, and a run lasts about this long.
 const HORIZON: Duration = Duration::from_millis(250);

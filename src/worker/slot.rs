@@ -14,10 +14,11 @@ use tracing::Span;
 
 use super::headroom::Room;
 use super::{Control, Lease, Meter};
-use crate::handler::Next;
-use crate::task::lock;
-use crate::telemetry::spans;
-use crate::{Error, HandlerError, HandlerResult, failure};
+use crate::common::failure;
+use crate::common::handler::Next;
+use crate::common::task::lock;
+use crate::common::telemetry::spans;
+use crate::{Error, HandlerError, HandlerResult};
 
 /// Claimed work that has not started after this long is given back, so that another worker or
 /// slot can have it.

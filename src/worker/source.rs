@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use tokio::sync::Notify;
 
 use super::{Admission, Control, Headroom, Leased, Meter, Slot};
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
 use crate::{Error, Result, limits};
 
 /// Work that is suspected of killing its process is given up at this many crashes.

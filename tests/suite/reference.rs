@@ -17,12 +17,12 @@ fn names<'s>(source: &'s str, prefix: &str) -> impl Iterator<Item = &'s str> {
 
 #[test]
 fn it_has_every_limit() {
-    assert_listed(names(include_str!("../../src/limits.rs"), "pub const "));
+    assert_listed(names(include_str!("../../src/common/limits.rs"), "pub const "));
 }
 
 #[test]
 fn it_has_every_error() {
-    let (_, rest) = include_str!("../../src/error.rs").split_once("pub enum Error").unwrap();
+    let (_, rest) = include_str!("../../src/common/error.rs").split_once("pub enum Error").unwrap();
     let (variants, _) = rest.split_once("impl Error").unwrap();
     assert_listed(names(variants, "    "));
 }

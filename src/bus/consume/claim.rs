@@ -16,9 +16,9 @@ use super::survey::{Survey, Takeable};
 use super::verify::Fronts;
 use super::{DeliverySource, Item, Run};
 use crate::Result;
-use crate::session::{Conn, Session};
+use crate::common::session::{Conn, Session};
+use crate::common::task::lock;
 use crate::store::{LeaseMark, Row, Subscription};
-use crate::task::lock;
 use crate::worker::{
     Admission, Admitted, Budget, Claimed, Control, Lease, Leased, Permit, Suspicion,
 };

@@ -11,10 +11,10 @@ use super::batch::Batch;
 use super::settle::DeliveryOutcome;
 use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{Handlers, Policy};
-use crate::clock::Timestamp;
-use crate::handler::{Attempt, Verdict};
+use crate::common::clock::Timestamp;
+use crate::common::handler::{Attempt, Verdict};
+use crate::common::telemetry::spans::{self, Process};
 use crate::store::Row;
-use crate::telemetry::spans::{self, Process};
 use crate::worker::{Meter, Settings, Timing};
 use crate::{AnySubscriber, CancellationToken, Context, HandlerError, HandlerResult, RelayBus};
 

@@ -29,13 +29,13 @@ use super::settle::{DeliveryOutcome, Settlement, Settler};
 use super::{DeliverySource, Item};
 use crate::bus::publish::ENDED_BY_HANDLER;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
-use crate::clock::Timestamp;
-use crate::mute::MutedSession;
-use crate::session::{Attempts, Transient, TxFailure};
+use crate::common::clock::Timestamp;
+use crate::common::session::{Attempts, Transient, TxFailure};
+use crate::common::task::mute::MutedSession;
+use crate::common::task::{DATABASE_WAIT, detached, mute, nesting};
 use crate::store::{DeliveryState, FreedKeys, LeaseMark, Row, Target};
-use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Halt, Lease, Leased, Pinned, Slot};
-use crate::{Error, HandlerError, Result, Tx, mute, nesting};
+use crate::{Error, HandlerError, Result, Tx};
 
 /// How often a group meets a transient error before its members run singly.
 const GROUP_TRIES: u32 = 3;

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use uuid::Uuid;
 
-use crate::clock::Timestamp;
-use crate::session::{Attempts, Conn, Session};
+use crate::common::clock::Timestamp;
+use crate::common::session::{Attempts, Conn, Session};
+use crate::common::task::DATABASE_WAIT;
 use crate::store::{Change, Effect, Guard, LeaseMark, Row, Target};
-use crate::task::DATABASE_WAIT;
 use crate::worker::Suspicion;
 use crate::{Error, RelayBus, Result};
 

@@ -40,8 +40,8 @@ use self::settle::Settler;
 use super::subscriber::Handlers;
 use super::{AnySubscriber, RelayBus};
 use crate::Result;
-use crate::clock::Timestamp;
-use crate::session::Session;
+use crate::common::clock::Timestamp;
+use crate::common::session::Session;
 use crate::store::{Row, StoredEvent};
 use crate::worker::{
     Admission, Claimed, Control, Headroom, Leased, Permit, Settings, Slot, Source, Timing,

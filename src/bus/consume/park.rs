@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::consumer::Consumer;
 use super::skip::SkipList;
 use super::survey::{Blocked, Survey, Takeable};
-use crate::task::{DATABASE_WAIT, detached, lock};
+use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::Control;
 use crate::{Error, Result};
 

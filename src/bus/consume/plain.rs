@@ -11,11 +11,12 @@ use super::batch::Batch;
 use super::consumer::Consumer;
 use super::leases::RunLease;
 use super::settle::{DeliveryOutcome, Settler};
+use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
-use crate::handler::Next;
+use crate::common::handler::Next;
+use crate::common::task::mute;
 use crate::store::Target;
 use crate::worker::{Halt, Lease, Leased, Slot};
-use crate::{HandlerResult, mute};
 
 pub(super) async fn run<S: Send + 'static>(
     consumer: &Consumer<S>,

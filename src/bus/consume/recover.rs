@@ -11,10 +11,10 @@ use super::consumer::Consumer;
 use super::skip::{SEARCH_TIME, find_locked};
 use super::sweep::Sweep;
 use crate::bus::expiry::{TakenBack, portions, session_of};
-use crate::clock::Timestamp;
-use crate::session::Conn;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
+use crate::common::task::DATABASE_WAIT;
 use crate::store::{DeliveryState, Effect, FinalState, FreedKeys, Guard, Listing, Row, Scan};
-use crate::task::DATABASE_WAIT;
 use crate::worker::{Control, MAX_CRASHES};
 use crate::{Failure, Result};
 

@@ -13,12 +13,12 @@ use uuid::Uuid;
 
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
-use crate::clock::Timestamp;
-use crate::session::{Attempts, Conn, Session, TxFailure};
+use crate::common::clock::Timestamp;
+use crate::common::session::{Attempts, Conn, Session, TxFailure};
+use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::store::{
     Change, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark, Row, Target,
 };
-use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::worker::{Batcher, Control, Flush, Lease};
 use crate::{Error, Failure, Report, Result};
 

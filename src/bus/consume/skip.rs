@@ -16,9 +16,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::consumer::Consumer;
-use crate::session::{Conn, Session};
+use crate::common::session::{Conn, Session};
+use crate::common::task::lock;
 use crate::store::{Change, DeliveryState, Effect, Guard, Route, Row, Target};
-use crate::task::lock;
 use crate::{RelayBus, Result};
 
 /// How long a search for locked rows may take. What it has not cleared by then counts as locked.

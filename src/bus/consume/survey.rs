@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::consumer::Consumer;
 use super::skip::Skipped;
 use crate::Result;
-use crate::clock::Timestamp;
-use crate::session::Conn;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
 use crate::store::{DeliveryState, Route, Row, Scan, UpTo};
 use crate::worker::Candidate;
 

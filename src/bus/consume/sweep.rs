@@ -9,9 +9,9 @@ use tokio::time::Instant;
 
 use super::consumer::Consumer;
 use crate::Result;
-use crate::session::Conn;
+use crate::common::session::Conn;
+use crate::common::task::lock;
 use crate::store::{Among, Route};
-use crate::task::lock;
 
 const PAGE_ROWS: usize = 512;
 

@@ -12,7 +12,7 @@ use super::consumer::Consumer;
 use super::leases::RunLease;
 use super::survey::Survey;
 use crate::Result;
-use crate::session::Conn;
+use crate::common::session::Conn;
 use crate::store::{LeaseMark, Route, Row};
 use crate::worker::Budget;
 

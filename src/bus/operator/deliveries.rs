@@ -127,7 +127,7 @@ impl<S: Send + 'static> Operator<S> {
             let rows = self.rows(filter, listing.clone()).await?;
             let Some(last) = rows.last() else { break };
             listing.after = Some((last.route().clone(), last.sequence));
-            seen = seen + rows.len();
+            seen += rows.len();
             for row in rows {
                 let code = row.failures.last().map(|failure| failure.code.clone());
                 let (count, latest) = groups

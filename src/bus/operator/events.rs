@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::SystemTime;
 
 use super::{Delivery, Events, Operator};
-use crate::clock::Timestamp;
-use crate::session::Conn;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
 use crate::store::{EventPlace, EventQuery, StoredEvent};
 use crate::{Headers, List, Result, TraceContext, limits};
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::SystemTime;
 
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::store::{DeliveryState, EventQuery, Listing, Route};
 use crate::{Error, Result, limits};
 

@@ -25,9 +25,9 @@ pub use self::retention::{Retention, StoredRetention};
 pub use self::stats::Stats;
 pub use self::why::Explanation;
 use super::RelayBus;
-use crate::clock::Timestamp;
-use crate::session::Session;
-use crate::task::{DATABASE_WAIT, detached};
+use crate::common::clock::Timestamp;
+use crate::common::session::Session;
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Result, limits};
 
 /// Inspects and repairs a bus. It is cheap to clone.

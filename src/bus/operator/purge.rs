@@ -13,10 +13,10 @@ use mongodb::ClientSession;
 
 use super::{Deliveries, OnProgress, Operator, Retention};
 use crate::Result;
-use crate::clock::Timestamp;
-use crate::session::Session;
+use crate::common::clock::Timestamp;
+use crate::common::session::Session;
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{EventQuery, Periods, StoredEvent};
-use crate::task::{DATABASE_WAIT, detached};
 
 const PAGE_KEYS: usize = 200;
 
@@ -145,7 +145,7 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
             let (deleted, last) = operator
                 .call(|bus, session| bus.operator().purge_keys(session, cutoff, after))
                 .await?;
-            purged.keys = purged.keys + deleted;
+            purged.keys += deleted;
             next = last.map(|last| (cutoff, last));
             (self.on_progress)(&purged);
         }

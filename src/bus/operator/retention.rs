@@ -9,10 +9,10 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Operator;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::{DATABASE_WAIT, insist, program};
 use crate::store::{DeliveryState, Periods, RetentionPolicy, RetentionSetting, Row};
-use crate::task::{DATABASE_WAIT, insist};
-use crate::{Error, RelayBus, Result, limits, program};
+use crate::{Error, RelayBus, Result, limits};
 
 const DEFAULT: Periods = Periods { finished: Duration::from_hours(7 * 24), dead: None };
 

@@ -1,8 +1,8 @@
 //! Pausing, resuming and removing subscribers.
 
 use super::{Changed, Deliveries, Operator};
+use crate::common::task::{DATABASE_WAIT, insist};
 use crate::store::{Amendment, Pause, Subscription};
-use crate::task::{DATABASE_WAIT, insist};
 use crate::{Error, RelayBus, Result, limits};
 
 impl<S: Send + 'static> Operator<S> {

@@ -1,7 +1,7 @@
 //! What holds up a key.
 
 use super::{Deliveries, Delivery, Operator};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::store::{DeliveryState, Route, Row, Served, Subscription, UpTo};
 use crate::{Obstacle, ObstacleKind, Result};
 

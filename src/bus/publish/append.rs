@@ -9,11 +9,12 @@ use tracing::Instrument;
 
 use super::call::PublishCall;
 use super::draft::Options;
-use crate::clock::{Stopwatch, Timestamp};
-use crate::payload::Payload;
+use crate::common::clock::{Stopwatch, Timestamp};
+use crate::common::payload::Payload;
+use crate::common::task::mute;
+use crate::common::telemetry::{self, spans};
 use crate::store::{StoredEvent, Subscription};
-use crate::telemetry::{self, spans};
-use crate::{Error, Result, limits, mute};
+use crate::{Error, Result, limits};
 
 /// What became of a publish. It takes effect when the transaction commits.
 #[derive(Clone, Debug, PartialEq, Eq)]

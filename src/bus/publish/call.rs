@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use crate::session::{Conn, Session};
+use crate::common::session::{Conn, Session};
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{StoredEvent, Subscription};
-use crate::task::{DATABASE_WAIT, detached};
 use crate::{Error, RelayBus, Result};
 
 /// How long a call waits for a read of the bus's own before it asks whether that can ever come.

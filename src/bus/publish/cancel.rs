@@ -5,8 +5,9 @@
 
 use super::call::PublishCall;
 use crate::bus::lanes::Lanes;
+use crate::common::task::mute;
 use crate::store::{Change, DeliveryState, FinalState, Guard, Row};
-use crate::{Result, limits, mute};
+use crate::{Result, limits};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::payload::Payload;
+use crate::common::payload::Payload;
 use crate::store::header_bytes;
 use crate::{Error, Event, Headers, Result, TraceContext, limits};
 

@@ -10,7 +10,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::task::lock;
+use crate::common::task::lock;
 
 /// The driver's `shutdown` waits until every session is dropped, so none is kept for long.
 const KEPT_FOR: Duration = Duration::from_secs(1);

@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 
 use super::Tx;
-use crate::session::{Attempts, Session, TxFailure};
-use crate::task::detached;
-use crate::{Cause, Error, RelayBus, limits, nesting};
+use crate::common::session::{Attempts, Session, TxFailure};
+use crate::common::task::{detached, nesting};
+use crate::{Cause, Error, RelayBus, limits};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
 /// How long the database has to show that it is not what a deadline passed on.

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::call::{Interruption, PublishCall, TxState};
 use super::draft::{Options, check_batch, event_options};
 use super::{CancelOutcome, Draft, IntoDraft, Published};
-use crate::session::{Session, Transient, TxFailure};
+use crate::common::session::{Session, Transient, TxFailure};
 use crate::store::StoredEvent;
 use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
 

@@ -18,9 +18,10 @@ pub use self::plain::Subscriber;
 pub(crate) use self::policy::{Policy, subscriber_settings};
 pub use self::transactional::{TxBatchHandler, TxHandler, TxSubscriber};
 use super::{Context, Tx};
-use crate::event::names_of;
+use crate::common::event::names_of;
+use crate::common::payload;
 use crate::worker::Timing;
-use crate::{Error, Event, HandlerError, HandlerResult, Result, limits, payload};
+use crate::{Error, Event, HandlerError, HandlerResult, Result, limits};
 
 /// The most deliveries in one commit, unless a batch is larger.
 const MAX_GROUP: usize = 128;

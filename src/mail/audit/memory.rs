@@ -7,7 +7,7 @@ use async_trait::async_trait;
 
 use super::{About, AuditSink, Entry};
 use crate::Result;
-use crate::task::lock;
+use crate::common::task::lock;
 
 const MAX_ENTRIES: usize = 100_000;
 

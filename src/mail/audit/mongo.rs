@@ -10,10 +10,10 @@ use serde::Deserialize;
 
 use super::retention::TrailRetention;
 use super::{About, AuditSink, Entry, Stage};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
 use crate::mail::JobId;
 use crate::mongo::{self, CollectionSchema, FailureDocument, READ_TIME, Schema, index, int};
-use crate::session::Conn;
 use crate::{Result, limits};
 
 /// Keeps entries in a collection, and writes a job's first one in the transaction that enqueues it.

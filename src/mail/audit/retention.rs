@@ -9,10 +9,10 @@ use mongodb::{ClientSession, Collection};
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::{DATABASE_WAIT, insist, lock, program};
 use crate::mongo::{self, READ_TIME};
-use crate::task::{DATABASE_WAIT, insist, lock};
-use crate::{Result, limits, program};
+use crate::{Result, limits};
 
 const DEFAULT: Duration = Duration::from_hours(30 * 24);
 

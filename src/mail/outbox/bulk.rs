@@ -6,7 +6,7 @@ use mongodb::ClientSession;
 use super::operate::position_of;
 use super::repair::JobAction;
 use super::{Outbox, Resolution};
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
 use crate::mail::{Job, Jobs, Progress};
 use crate::{Error, Result};
 

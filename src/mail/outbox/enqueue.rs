@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use super::{Outbox, warn_unrecorded};
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::task::{mute, nesting};
+use crate::common::telemetry::spans;
 use crate::mail::audit::Entry;
 use crate::mail::vault::{OpenError, VERSION, digest_of};
 use crate::mail::{Job, JobId, JobState, Mail, Progress};
-use crate::telemetry::spans;
-use crate::{Error, Result, limits, mute, nesting};
+use crate::{Error, Result, limits};
 
 /// What became of an enqueue.
 #[derive(Clone, Debug, PartialEq, Eq)]

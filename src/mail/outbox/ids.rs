@@ -4,7 +4,7 @@ use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mail::JobId;
 use crate::mail::compose::{Handling, Origin};
 use crate::mail::vault::joined;

@@ -32,8 +32,8 @@ use super::Address;
 use super::audit::{AuditSink, Entry};
 use super::store::OutboxStore;
 use super::vault::Vault;
-use crate::clock::{TimeSource, Timestamp};
-use crate::task::{DATABASE_WAIT, detached};
+use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
 /// A queue of mail. It is cheap to clone.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Outbox;
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
 use crate::mail::audit::{About, Entry};
 use crate::mail::{Job, JobId, Jobs, Scope};
 use crate::{Error, List, Result, limits};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::{MailRetention, Outbox, OutboxState};
+use crate::common::task::{DATABASE_WAIT, detached, insist, program};
 use crate::mail::JobState;
 use crate::mail::store::{Count, KeyFingerprint, OutboxStore, QueuePolicy};
-use crate::task::{DATABASE_WAIT, detached, insist};
-use crate::{Error, Result, mongo, program};
+use crate::{Error, Result, mongo};
 
 /// Each try fails only because another process has stored its own change.
 const MAX_TRIES: usize = 100;

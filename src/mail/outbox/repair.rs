@@ -1,7 +1,7 @@
 //! Deciding by hand about one mail.
 
 use super::{Outbox, warn_unrecorded};
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
 use crate::mail::{Job, JobId, JobState, Progress, RecipientState, codes};

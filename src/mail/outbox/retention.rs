@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::{Outbox, OutboxState};
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::task::program;
 use crate::mail::store::{QueuePolicy, RetentionSetting};
 use crate::mail::{JobState, KeepData};
-use crate::{Result, limits, program};
+use crate::{Result, limits};
 
 const PAGE_JOBS: usize = 1000;
 

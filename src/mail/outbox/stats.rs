@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::Outbox;
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
 use crate::mail::store::{Count, Heartbeat, Lane};
 use crate::mail::{JobState, Outage, Scope};
 use crate::{Error, Result, limits};

@@ -2,7 +2,7 @@
 
 use super::Outbox;
 use super::stats::{are_all_blocked, outages_of};
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
 use crate::mail::store::Lane;
 use crate::mail::{Job, JobState, codes};
 use crate::{Failure, Obstacle, ObstacleKind, Result};

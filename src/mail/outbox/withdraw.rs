@@ -2,11 +2,12 @@
 
 use super::Outbox;
 use super::repair::JobAction;
-use crate::clock::TimeSource;
+use crate::common::clock::TimeSource;
+use crate::common::task::mute;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
 use crate::mail::{JobId, JobState};
-use crate::{Error, Result, limits, mute};
+use crate::{Error, Result, limits};
 
 /// What became of a [withdrawal](Outbox::withdraw).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mail::{Job, JobState};
 use crate::{Result, limits};
 

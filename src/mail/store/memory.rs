@@ -8,11 +8,11 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 
 use super::{Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::mail::job::new_revision;
 use crate::mail::{Job, JobId, JobState, Priority, Progress, Scope};
 use crate::store::memory::{MemorySession, SystemClock, Table};
-use crate::task::lock;
 use crate::{CancellationToken, Clock, Error, Result};
 
 /// Keeps mail jobs in memory, for tests. It shares transactions with the memory event store, and

@@ -11,7 +11,8 @@ use serde_json::Value as Json;
 
 use super::explain::because;
 use super::values;
-use crate::{BoxError, failure};
+use crate::BoxError;
+use crate::common::failure;
 
 /// The global that holds the mail's locale. No template can spell this name.
 const LOCALE: &str = "the locale";

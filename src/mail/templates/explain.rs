@@ -3,7 +3,7 @@
 use minijinja::{Environment, Error, ErrorKind};
 
 use super::RenderError;
-use crate::error::chain;
+use crate::common::error::chain;
 
 /// A cause that quotes no value. MiniJinja's own details may, so they are left out.
 #[derive(Debug, thiserror::Error)]

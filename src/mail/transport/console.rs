@@ -5,7 +5,7 @@ use std::io::Write;
 use async_trait::async_trait;
 
 use super::{Deferred, Prepared, Receipt, SendError, SendErrorKind, Transport};
-use crate::failure::printable;
+use crate::common::failure::printable;
 use crate::mail::Message;
 
 /// Prints each mail instead of sending it, for development.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::Failure;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 
 /// The default is that of a mail which no worker holds, as in a preview.
 #[derive(Clone)]

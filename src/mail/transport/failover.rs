@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use super::monitor::{Monitored, Trial};
 use super::{Blame, Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::Retry;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mail::{Message, Outage};
 use crate::worker::Circuit;
 

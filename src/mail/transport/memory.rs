@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 
 use super::{Deferred, Prepared, Receipt, SendError, Transport};
+use crate::common::task::lock;
 use crate::mail::Message;
-use crate::task::lock;
 
 const MAX_KEPT: usize = 10_000;
 

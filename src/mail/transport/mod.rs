@@ -30,7 +30,8 @@ pub use self::resend::Resend;
 pub use self::smtp::Smtp;
 use super::address::without_addresses;
 use super::{Message, codes};
-use crate::{failure, limits};
+use crate::common::failure;
+use crate::limits;
 
 /// A way to send mail. It should not retry by itself: the worker does.
 #[async_trait]

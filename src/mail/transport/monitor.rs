@@ -12,9 +12,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{Receipt, SendError, SendErrorKind, Transport};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::mail::Message;
-use crate::task::lock;
 use crate::worker::{Breaker, Circuit, Pass};
 use crate::{Failure, Retry};
 

@@ -14,8 +14,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Deferred, Prepared, Receipt, SendError, SendErrorKind, Transport, is_loopback};
+use crate::common::failure;
 use crate::mail::{Address, Message, vault};
-use crate::{Error, Result, failure, limits};
+use crate::{Error, Result, limits};
 
 /// Resend's 24 hours, less a margin for clocks and for a request that is on its way.
 const KEY_LIFETIME: Duration = Duration::from_secs(23 * 3600);

@@ -6,11 +6,11 @@ use super::Verdict;
 use super::needs::Need;
 use super::source::MailSource;
 use super::unsent::{NextStep, Unsent};
-use crate::clock::Timestamp;
-use crate::failure;
+use crate::common::clock::Timestamp;
+use crate::common::failure;
+use crate::common::task::quietly;
 use crate::mail::transport::{Blame, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::{Job, Progress, RecipientState, Repeat};
-use crate::task::quietly;
 
 /// What an attempt knows once it has built its mail.
 pub(super) struct Envelope {

@@ -16,11 +16,11 @@ use super::outcome::{AttemptEnd, TransportAnswer};
 use super::source::{ClaimedJob, JobLease, MailSource};
 use super::unsent::{NextStep, Unsent};
 use super::writes::Recording;
+use crate::common::telemetry::spans::{self, Process};
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::Guard;
 use crate::mail::transport::{Custody, Prepared, Transport};
 use crate::mail::{Job, JobState, RecipientState, codes};
-use crate::telemetry::spans::{self, Process};
 use crate::worker::{Circuit, Halt, Lease, Slot, Source};
 
 /// How long a new worker's other mails wait for the first one to get an answer.

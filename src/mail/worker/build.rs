@@ -4,8 +4,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::MailWorker;
 use super::unsent::{NextStep, Unsent};
-use crate::clock::Timestamp;
-use crate::handler::Next;
+use crate::common::clock::Timestamp;
+use crate::common::failure;
+use crate::common::handler::Next;
+use crate::limits;
 use crate::mail::letter::Content;
 use crate::mail::message::one_line;
 use crate::mail::transport::Custody;
@@ -14,7 +16,6 @@ use crate::mail::{
     Attachment, File, Job, Letter, Message, RecipientState, RenderError, RenderRequest, Rendered,
     codes,
 };
-use crate::{failure, limits};
 
 impl<S: Send + 'static> MailWorker<S> {
     pub(super) async fn build(&self, job: &Job, custody: Custody) -> Result<Built, Unsent> {

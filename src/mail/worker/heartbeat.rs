@@ -8,12 +8,12 @@ use async_trait::async_trait;
 use uuid::Uuid;
 
 use super::source::MailSource;
-use crate::clock::Timestamp;
+use crate::Result;
+use crate::common::clock::Timestamp;
+use crate::common::task::{DATABASE_WAIT, detached, program};
 use crate::mail::store::Heartbeat;
 use crate::mail::{Outage, codes};
-use crate::task::{DATABASE_WAIT, detached};
 use crate::worker::{Control, Part, Source};
-use crate::{Result, program};
 
 /// How often the transports' state is looked at. It is written only if it has changed.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);

@@ -41,7 +41,7 @@ use self::source::MailSource;
 use super::store::RateLimit;
 use super::transport::{Failover, SendError, Transport};
 use super::{Job, Letter, Outbox, Renderer};
-use crate::clock::TimeSource;
+use crate::common::clock::TimeSource;
 use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher, worker_settings};
 use crate::{BoxError, HandlerResult, Result, Retry, Worker, limits};
 

@@ -12,8 +12,8 @@ use sha2::{Digest, Sha256};
 
 use super::unsent::Unsent;
 use crate::Retry;
-use crate::clock::Timestamp;
-use crate::task::lock;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::worker::{Breaker, Circuit, Pass};
 
 /// A need whose probe has been due for this long has no jobs left.

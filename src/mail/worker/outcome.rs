@@ -9,12 +9,12 @@ use super::needs::Need;
 use super::source::{ClaimedJob, JobLease, MailSource};
 use super::unsent::{NextStep, Unsent};
 use super::writes::Recording;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Lane};
 use crate::mail::transport::{Blame, Receipt, SendError, SendErrorKind, probe_backoff};
 use crate::mail::{Job, JobState, Progress, Scope, codes};
-use crate::task::lock;
 use crate::worker::{Control, Lease, Meter, Pass, Slot, Source};
 use crate::{Failure, Retry, limits};
 

@@ -3,7 +3,7 @@
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::source::MailSource;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mail::store::Lane;
 use crate::worker::Circuit;
 

@@ -10,10 +10,10 @@ use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 use super::source::MailSource;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::{lock, program};
 use crate::mail::store::{Gates, Heartbeat, RateLimit};
-use crate::task::lock;
-use crate::{Result, limits, program};
+use crate::{Result, limits};
 
 /// How far ahead the send rate is booked.
 const BOOKING_HORIZON: Duration = Duration::from_millis(250);

@@ -4,7 +4,7 @@
 //! only a suspect's expiry counts.
 
 use super::source::MailSource;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
 use crate::mail::{Job, JobState, Progress, codes};

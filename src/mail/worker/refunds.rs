@@ -7,11 +7,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::source::MailSource;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
 use crate::mail::{Job, JobState, Progress};
-use crate::task::lock;
 use crate::worker::{Control, Source};
 
 /// After this long, somebody may have acted on a mail's failure, so the charge stands.

@@ -16,12 +16,12 @@ use super::refunds::Refunds;
 use super::suspects::{admit_shares, suspicion_of_job, suspicion_of_lane};
 use super::turns::Turns;
 use super::writes::{Entries, Updates};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::mail::job::new_revision;
 use crate::mail::store::{Claim, Gates, Guard, Lane, RateLimit, Update};
 use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
-use crate::task::lock;
 use crate::worker::{
     Admission, Batcher, Circuit, Claimed, Control, Lease, Leased, Meter, Permit, Settings, Slot,
     Source, Suspicion,

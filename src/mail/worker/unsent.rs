@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::needs::Need;
-use crate::failure;
+use crate::common::failure;
 use crate::mail::address::without_addresses;
 
 /// Why an attempt did not get a mail to all of its recipients.

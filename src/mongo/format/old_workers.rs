@@ -11,7 +11,7 @@ use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{ReadConcern, ReadPreference};
 
 use super::{BUS, Format, OUTBOX, Stamps};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mongo::{READ_TIME, ServerClock, is_not_offered, majority};
 use crate::{Result, limits};
 

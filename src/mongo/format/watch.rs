@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::Format;
-use crate::clock::Stopwatch;
-use crate::task::{detached, lock};
+use crate::common::clock::Stopwatch;
+use crate::common::task::{detached, lock};
 use crate::{Error, Result};
 
 /// How long a process goes by its last look at the stamp.

@@ -16,10 +16,11 @@ pub(super) use self::outcomes::{RecordChange, RecordSettlement};
 pub(super) use self::patch::Patch;
 use super::schema::{Counter, get, obstacle, parents};
 use super::{Fields, Record, States, TimeFormat};
-use crate::clock::{TimeSource, Timestamp};
+use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::failure;
+use crate::common::session::Conn;
 use crate::mongo::{self, READ_TIME, Statement, int, one_batch};
-use crate::session::Conn;
-use crate::{CancellationToken, Result, failure};
+use crate::{CancellationToken, Result};
 
 /// Names for a record's size and its due time in a scan's results.
 const SIZE: &str = "_relaybusBytes";

@@ -5,9 +5,9 @@ use mongodb::bson::{Bson, Document, doc};
 
 use super::{Patch, RecordHeader, RecordLeaseId, Records, key_of};
 use crate::Result;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
 use crate::records::schema::obstacle;
-use crate::session::Conn;
 
 #[derive(Clone)]
 pub(in crate::records) struct RecordSettlement {

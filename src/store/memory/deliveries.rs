@@ -6,14 +6,14 @@ use async_trait::async_trait;
 
 use super::{MemorySession, Tables};
 use crate::CancellationToken;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::store::{
     Among, Change, DeliveryQueries, DeliveryState, Effect, FinalState, Guard, Listing, Route, Row,
     Scan, Soonest, Tally, Target, UpTo, Wake,
 };
 use crate::{Failure, Result};
 
-type Conn<'s> = crate::session::Conn<'s, MemorySession>;
+type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
 
 #[async_trait]
 impl DeliveryQueries<MemorySession> for Tables {

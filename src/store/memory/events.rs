@@ -3,11 +3,11 @@
 use async_trait::async_trait;
 
 use super::{MemorySession, Tables};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::store::{EventQueries, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
 
-type Conn<'s> = crate::session::Conn<'s, MemorySession>;
+type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
 
 const DUPLICATE_KEY: i64 = 11000;
 

@@ -6,12 +6,12 @@ use async_trait::async_trait;
 
 use super::{MemorySession, Tables};
 use crate::Result;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::store::{
     EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, Row, StoredEvent,
 };
 
-type Conn<'s> = crate::session::Conn<'s, MemorySession>;
+type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
 
 #[async_trait]
 impl HistoryQueries<MemorySession> for Tables {

@@ -20,7 +20,7 @@ use super::{
     Backend, EventStore, Heartbeat, KeyCounter, ReplayMark, RetentionSetting, Row, StoredEvent,
     Subscription, uuid_v7,
 };
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::{Clock, Result};
 
 /// Keeps events in memory, for tests. Clones share their contents, as processes share a database.

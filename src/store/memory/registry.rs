@@ -6,12 +6,12 @@ use async_trait::async_trait;
 
 use super::Tables;
 use crate::Result;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::store::{
     Amendment, Heartbeat, RegistryQueries, ReplayGate, RetentionPolicy, RetentionSetting,
     Subscription,
 };
-use crate::task::lock;
 
 #[async_trait]
 impl RegistryQueries for Tables {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use uuid::Uuid;
 
 use super::table::{self, Staged};
-use crate::session::{CommitError, Transactor};
+use crate::common::session::{CommitError, Transactor};
 use crate::{Error, Result};
 
 /// The session of a [`MemoryEventStore`](super::MemoryEventStore). Dropping it rolls back.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::MemorySession;
-use crate::task::lock;
+use crate::common::task::lock;
 use crate::{Error, Result};
 
 /// Counts writes. It is held across every read, write and commit, which makes a commit atomic

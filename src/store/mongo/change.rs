@@ -7,7 +7,7 @@ use mongodb::bson::{Bson, Document, doc};
 
 use super::documents;
 use crate::Failure;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mongo::{Statement, binary, push_failure};
 use crate::store::{Change, DeliveryState, Effect, FinalState, Guard};
 

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::mongo::READ_TIME;
 use crate::store::{Soonest, Tally};
 
-type Conn<'s> = crate::session::Conn<'s, ClientSession>;
+type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 /// The parked lane is not in the order of time, so this many of its rows stand for all.
 const PARKED_SAMPLE: i32 = 5000;

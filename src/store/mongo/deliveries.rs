@@ -11,7 +11,7 @@ use super::documents::{self, RowDocument};
 use super::history::between;
 use super::{MongoStore, change, indexes};
 use crate::CancellationToken;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
     Among, Change, DeliveryQueries, DeliveryState, Listing, Route, Row, Scan, Soonest, Tally,
@@ -19,7 +19,7 @@ use crate::store::{
 };
 use crate::{Error, Result};
 
-type Conn<'s> = crate::session::Conn<'s, ClientSession>;
+type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 /// More than any claim or page returns.
 const BATCH_SIZE: u32 = 8192;

@@ -4,7 +4,7 @@ use mongodb::bson::{self, Bson, Document, doc};
 use serde::Deserialize;
 
 use super::payload;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
 use crate::store::{DeliveryState, LeaseMark, Replayed, Route, Row, StoredEvent, Target};
 use crate::{Failure, TraceContext};

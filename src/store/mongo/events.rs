@@ -9,12 +9,12 @@ use mongodb::{ClientSession, Collection};
 
 use super::documents::{self, EventDocument};
 use super::{MongoStore, indexes};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, collect, first, one_batch};
 use crate::store::{EventQueries, HistoryQueries, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
 
-type Conn<'s> = crate::session::Conn<'s, ClientSession>;
+type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 #[async_trait]
 impl EventQueries<ClientSession> for MongoStore {

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::mongo::{collect_salvaging, int, probe_size};
 use crate::store::{EXACT_PREFIXES, Route, Row, UpTo};
 
-type Conn<'s> = crate::session::Conn<'s, ClientSession>;
+type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 impl MongoStore {
     pub(super) async fn skip_to_heads(

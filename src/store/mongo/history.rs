@@ -14,13 +14,13 @@ use serde::de::DeserializeOwned;
 use super::deliveries::Grouped;
 use super::{MongoStore, documents, indexes};
 use crate::Result;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mongo::{
     self, READ_TIME, Statement, binary, collect, first, int, is_not_offered, one_batch, uuid_of,
 };
 use crate::store::{EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, StoredEvent};
 
-type Conn<'s> = crate::session::Conn<'s, ClientSession>;
+type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 /// The server merges at most 200 sorted ranges, and each type takes two.
 const TYPES_PER_QUERY: usize = 64;

@@ -21,10 +21,10 @@ use mongodb::options::{TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
 
 use super::{Backend, EventStore, IdGenerator, uuid_v7};
+use crate::common::task::{DATABASE_WAIT, insist};
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, ServerClock, Topology,
 };
-use crate::task::{DATABASE_WAIT, insist};
 use crate::{Clock, Error, Result};
 
 const EVENTS: &str = "events";

@@ -11,9 +11,9 @@ use serde::Deserialize;
 
 use super::MongoStore;
 use crate::Result;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
 use crate::mongo::{self, READ_TIME, Statement};
-use crate::session::Conn;
 use crate::store::{
     Amendment, Heartbeat, Pause, RegistryQueries, ReplayGate, ReplayPlan, RetentionPolicy,
     RetentionSetting, Subscription,

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use etcetera::base_strategy::{BaseStrategy, Xdg};
 
-use crate::failure;
+use crate::common::failure;
 
 /// The path of `program` in `package`, which is installed first if it is not in the cache.
 pub(super) async fn install(package: &str, program: &'static str) -> Result<PathBuf, String> {

@@ -8,7 +8,8 @@ use testcontainers::runners::AsyncRunner;
 use testcontainers::{ContainerAsync, GenericImage, ImageExt};
 
 use super::{Location, Recipe, RunningServer, Watchdog, failed, free_ports, tail};
-use crate::{BoxError, Error, failure};
+use crate::common::failure;
+use crate::{BoxError, Error};
 
 /// What MongoDB asks for. Docker's own limit can be as low as 1,024.
 const OPEN_FILES: i64 = 64_000;

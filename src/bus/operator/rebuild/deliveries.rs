@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use futures::FutureExt;
 
 use super::{Damage, Mode, Operator};
-use crate::clock::Timestamp;
-use crate::session::{Conn, Session};
+use crate::common::clock::Timestamp;
+use crate::common::session::{Conn, Session};
 use crate::store::{
     Change, DeliveryState, EventPlace, EventQuery, FinalState, FreedKeys, Guard, PAYLOADS_AT_ONCE,
     Row, StoredEvent, Subscription,

@@ -9,7 +9,7 @@ use futures::FutureExt;
 
 use super::{Mode, Operator};
 use crate::bus::lanes::Lanes;
-use crate::session::Session;
+use crate::common::session::Session;
 use crate::store::{EventQuery, Route, StoredEvent};
 use crate::{Result, limits};
 

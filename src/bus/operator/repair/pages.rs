@@ -6,8 +6,8 @@ use futures::FutureExt;
 
 use super::Changed;
 use crate::bus::lanes::Lanes;
-use crate::clock::Timestamp;
-use crate::session::{Conn, Session};
+use crate::common::clock::Timestamp;
+use crate::common::session::{Conn, Session};
 use crate::store::{Change, Effect, FinalState, FreedKeys, Guard, PAYLOADS_AT_ONCE, Row, UpTo};
 use crate::{Error, Failure, Operator, Result};
 

@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use self::pages::Pager;
 use super::{OnProgress, Operator, Retained};
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::store::{Amendment, ReplayGate, ReplayPlan, Subscription};
 use crate::{Error, Result};
 

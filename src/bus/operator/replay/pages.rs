@@ -10,13 +10,13 @@ use futures::FutureExt;
 use tokio::time::Instant;
 
 use super::{TRANSACTION_LIFE, overtaken, refusal};
-use crate::clock::Timestamp;
-use crate::session::{Conn, Session};
+use crate::common::clock::Timestamp;
+use crate::common::session::{Conn, Session};
+use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::store::{
     Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, PAYLOADS_AT_ONCE, ReplayMark,
     ReplayPlan, Replayed, Row, StoredEvent, Subscription,
 };
-use crate::task::{DATABASE_WAIT, detached, lock};
 use crate::{Error, RelayBus, Result};
 
 const PAGE_EVENTS: usize = 500;

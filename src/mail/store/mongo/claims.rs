@@ -15,11 +15,11 @@ use super::documents::{self, date, lane_name, read_job};
 use super::jobs::JobHeader;
 use super::{MongoOutbox, claim_index};
 use crate::Result;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
 use crate::mail::Job;
 use crate::mail::store::{Claim, Lane};
 use crate::mongo::{READ_TIME, Statement, Topology, first_with, probe_size};
-use crate::task::lock;
 
 /// How long claims pass over a job that somebody's open transaction has written.
 const SKIP_LOCKED_FOR: Duration = Duration::from_secs(30);

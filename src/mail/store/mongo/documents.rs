@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use mongodb::bson::{Bson, Document, doc};
 use serde::Deserialize;
 
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mail::codes;
 use crate::mail::store::{Guard, Lane, Update};
 use crate::mail::{Job, JobId, JobState, Priority, Progress, RecipientState, Repeat, Signature};

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::documents::date;
 use crate::Result;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mail::Scope;
 use crate::mail::store::Gates;
 use crate::mongo::READ_TIME;

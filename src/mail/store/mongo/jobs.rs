@@ -13,13 +13,13 @@ use serde::de::DeserializeOwned;
 
 use super::documents::{self, RETIRED, date, read_job};
 use super::{MongoOutbox, claim_index, event_index, lease_index, state_index};
+use crate::common::session::Conn;
 use crate::mail::job::new_revision;
 use crate::mail::store::{
     Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update,
 };
 use crate::mail::{Job, JobId, JobState, Scope};
 use crate::mongo::{self, READ_TIME, Statement, Topology, first_with, one_batch};
-use crate::session::Conn;
 use crate::{CancellationToken, Error, Result};
 
 /// A few fields of a job.

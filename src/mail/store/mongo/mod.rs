@@ -15,7 +15,7 @@ use mongodb::{Collection, Database};
 use self::claims::LockedJobs;
 use self::gates::GateStore;
 use self::registry::QueueRegistry;
-use crate::clock::TimeSource;
+use crate::common::clock::TimeSource;
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, Schema, ServerClock, Topology, index,
 };

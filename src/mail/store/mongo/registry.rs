@@ -10,7 +10,7 @@ use mongodb::{ClientSession, Collection};
 use serde::Deserialize;
 
 use super::documents::date;
-use crate::clock::Timestamp;
+use crate::common::clock::Timestamp;
 use crate::mail::store::{Heartbeat, Outage, QueuePolicy, RateLimit};
 use crate::mongo::{self, FailureDocument, READ_TIME, failure_document, int};
 use crate::{Error, Result, limits};

@@ -11,8 +11,9 @@ use super::refusal;
 use super::reply::SmtpStage;
 use super::settings::SmtpSettings;
 use super::wire::timed;
+use crate::BoxError;
+use crate::common::failure;
 use crate::mail::transport::{SendError, SendErrorKind};
-use crate::{BoxError, failure};
 
 /// RFC 4954 allows a line of 12,288 bytes, which holds this much and a user's name as base64.
 const MAX_TOKEN_BYTES: usize = 8192;

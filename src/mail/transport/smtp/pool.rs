@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::connect::Connection;
-use crate::task::lock;
+use crate::common::task::lock;
 
 /// Servers close idle connections after a while, and some firewalls do so without a word.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(20);

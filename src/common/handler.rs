@@ -1,0 +1,131 @@
+//! What a handler answers.
+
+use std::any::Any;
+use std::error::Error as StdError;
+use std::fmt;
+use std::time::Duration;
+
+use crate::common::clock::Timestamp;
+use crate::common::failure;
+use crate::{BoxError, Failure, Retry, limits};
+
+/// What a handler returns.
+pub type HandlerResult<T = ()> = Result<T, HandlerError>;
+
+/// Why a handler did not finish, and what should happen next.
+///
+/// `?` turns any error into one that is retried with the subscriber's backoff.
+pub struct HandlerError {
+    pub(crate) next: Next,
+    pub(crate) code: &'static str,
+    source: BoxError,
+}
+
+/// What a handler asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    Retry,
+    RetryAfter(Duration),
+    Defer(Duration),
+    GiveUp,
+}
+
+/// An attempt that has just ended.
+pub(crate) struct Attempt<'a> {
+    /// The part of the worker that made it.
+    pub part: &'a str,
+    pub event_type: Option<&'a str>,
+    pub number: u32,
+    pub now: Timestamp,
+}
+
+/// What becomes of work whose handler did not finish, and when it is due again.
+pub(crate) enum Verdict {
+    Defer(Timestamp),
+    Retry(Timestamp, Failure),
+    GiveUp(Failure),
+}
+
+impl HandlerError {
+    /// Fails this attempt. The next one follows the retry policy.
+    pub fn retry(error: impl Into<BoxError> + 'static) -> Self {
+        Self::new(Next::Retry, "error", error)
+    }
+
+    /// Fails this attempt. The next one comes after `delay`, if any is left.
+    pub fn retry_after(delay: Duration, error: impl Into<BoxError> + 'static) -> Self {
+        Self::new(Next::RetryAfter(delay.min(limits::DELAY)), "error", error)
+    }
+
+    /// Fails for good, whatever attempts are left.
+    pub fn fatal(error: impl Into<BoxError> + 'static) -> Self {
+        Self::new(Next::GiveUp, "fatal", error)
+    }
+
+    /// Comes back after `delay` without spending an attempt or recording a failure.
+    pub fn defer(delay: Duration) -> Self {
+        Self::new(Next::Defer(delay.min(limits::DELAY)), "deferred", "deferred")
+    }
+
+    /// Names the code of this failure, for operators to group by. It is also logged, which the
+    /// error's text never is.
+    #[must_use]
+    pub fn code(self, code: &'static str) -> Self {
+        Self { code: &code[..code.floor_char_boundary(limits::NAME_BYTES)], ..self }
+    }
+
+    /// What becomes of the work after this attempt. It logs a failure, but never the error's text,
+    /// which may quote the payload.
+    pub(crate) fn verdict(&self, retry: &Retry, at: Attempt<'_>) -> Verdict {
+        let (Attempt { part, event_type, number: attempt, now }, code) = (at, self.code);
+        // A claim's guard tells work that was put back from what it scanned by the later due time.
+        let due_in = |wait: Duration| now + wait.max(Duration::from_millis(1));
+        let wait = match self.next {
+            Next::Defer(wait) => return Verdict::Defer(due_in(wait)),
+            Next::Retry if !retry.is_last(attempt) => retry.delay(attempt),
+            Next::RetryAfter(wait) if !retry.is_last(attempt) => wait,
+            _ => {
+                tracing::error!(part, event_type, attempt, code, "a handler failed for good");
+                return Verdict::GiveUp(Failure::new(code, self, now));
+            }
+        };
+        let delay_seconds = wait.as_secs_f64();
+        tracing::warn!(part, event_type, attempt, code, delay_seconds, "a handler failed");
+        Verdict::Retry(due_in(wait), Failure::new(code, self, now))
+    }
+
+    fn new<E: Into<BoxError> + 'static>(next: Next, code: &'static str, error: E) -> Self {
+        // Boxing an `anyhow::Error` the usual way hides the driver's error, and its labels.
+        let mut slot = Some(error);
+        let anyhow = (&mut slot as &mut dyn Any).downcast_mut::<Option<anyhow::Error>>();
+        let source = match anyhow.and_then(Option::take) {
+            Some(error) => error.reallocate_into_boxed_dyn_error_without_backtrace(),
+            None => slot.map_or_else(|| code.into(), Into::into),
+        };
+        Self { next, code, source }
+    }
+}
+
+impl<E: Into<BoxError> + 'static> From<E> for HandlerError {
+    fn from(error: E) -> Self {
+        Self::retry(error)
+    }
+}
+
+impl AsRef<dyn StdError + Send + Sync> for HandlerError {
+    fn as_ref(&self) -> &(dyn StdError + Send + Sync + 'static) {
+        &*self.source
+    }
+}
+
+impl fmt::Display for HandlerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&failure::describe(&*self.source))
+    }
+}
+
+impl fmt::Debug for HandlerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({:?}): {self}", self.code, self.next)
+    }
+}

@@ -1,0 +1,114 @@
+//! Why a key or a mail waits, in words for whoever is on call.
+
+use std::time::SystemTime;
+
+use crate::common::clock::Timestamp;
+
+/// One reason why a key or a mail waits.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Obstacle {
+    /// Which reason it is.
+    pub kind: ObstacleKind,
+    /// The id of the event or the mail job that is in the way, or that waits.
+    pub id: String,
+    /// Since when. For `NoWorker`, `UnknownType`, `Removed` and `MailPaused`, whose start is not
+    /// stored, this is since when the work has waited.
+    pub since: SystemTime,
+    /// When it ends by itself.
+    pub until: Option<SystemTime>,
+    /// What the kind alone does not tell, such as a provider's reply or the template that is missing.
+    pub detail: Option<String>,
+}
+
+impl Obstacle {
+    pub(crate) fn new(
+        kind: ObstacleKind,
+        id: &str,
+        since: Timestamp,
+        until: Option<Timestamp>,
+    ) -> Self {
+        Self {
+            kind,
+            id: id.into(),
+            since: since.into(),
+            until: until.map(Into::into),
+            detail: None,
+        }
+    }
+}
+
+macro_rules! obstacle_kinds {
+    ($($kind:ident = $name:literal: $reason:literal, $remedy:literal;)*) => {
+        /// The reasons why a key or a mail waits.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum ObstacleKind {
+            $(#[doc = $reason] $kind,)*
+        }
+
+        impl ObstacleKind {
+            /// A stable name, such as `no_worker`.
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$kind => $name,)* }
+            }
+
+            /// The reason, in a sentence.
+            pub fn reason(self) -> &'static str {
+                match self { $(Self::$kind => $reason,)* }
+            }
+
+            /// What would end the wait, in a sentence.
+            pub fn remedy(self) -> &'static str {
+                match self { $(Self::$kind => $remedy,)* }
+            }
+        }
+    };
+}
+
+obstacle_kinds! {
+    Running = "running": "A worker is running a delivery of the key.",
+        "Wait for the handler, or for its timeout.";
+    LeaseExpired = "lease_expired": "A worker died or froze while it was running a delivery of the key.",
+        "Any live worker of the subscriber takes it back within seconds.";
+    Delayed = "delayed": "The next delivery was published with a delay, or its handler deferred it.",
+        "Wait, run it now, or cancel it.";
+    Retrying = "retrying": "The next delivery has failed, and waits for its retry.",
+        "Mend the cause, then wait or run it now. Or bury it.";
+    Held = "held": "A dead letter holds the key.",
+        "Mend the cause and requeue it, or bury it.";
+    Paused = "paused": "The subscriber, or the next delivery's event type, is paused.",
+        "Resume the subscriber.";
+    Replay = "replay": "The subscriber waits for a replay to begin or to end.",
+        "Begin the replay, or resume one that was cut off.";
+    Removed = "removed": "The subscriber, or the next delivery's event type, has been removed.",
+        "Cancel the delivery. Or leave a removed type to the subscriber's workers, and a removed subscriber to the next purge.";
+    NoWorker = "no_worker": "No live worker runs the subscriber.",
+        "Start a worker, or remove the subscriber.";
+    UnknownType = "unknown_type": "No live worker has a handler for the next delivery's event type.",
+        "Deploy a handler, or remove the type from the subscriber.";
+    Backlog = "backlog": "The next delivery is due, and waits for a free slot in a worker.",
+        "Wait, raise the subscriber's concurrency, or add workers.";
+    MailSending = "mail_sending": "A mail worker holds the mail.",
+        "Wait. If that worker has died, another takes the mail back when its lease ends.";
+    MailScheduled = "mail_scheduled": "The mail is scheduled for later.",
+        "Wait, run it now, or cancel it.";
+    MailTransportDown = "mail_transport_down": "The transport is down, and the mail waits with no attempt spent.",
+        "Fix the cause, or wait for the provider. The mail goes out within a minute of its recovery.";
+    MailSenderRefused = "mail_sender_refused": "The provider refuses the mail's sender.",
+        "Verify the sender at the provider, or cancel the mail.";
+    MailNeedsWorker = "mail_needs_worker": "The mail's last worker lacked a key, a template or a hook.",
+        "Start a mail worker that has what is missing, or cancel the mail.";
+    MailRepeating = "mail_repeating": "The mail may have gone out, and the provider is asked again under the same idempotency key.",
+        "Wait. If no clear answer comes while the key holds, the mail is left to an operator.";
+    MailRetrying = "mail_retrying": "The mail has not got through, and waits for its next try.",
+        "Fix the cause that its latest failure names.";
+    MailPaused = "mail_paused": "The mail queue, or the mail's tenant, is paused.",
+        "Resume the queue or the tenant.";
+    MailDue = "mail_due": "The mail is due, and no mail worker has taken it.",
+        "Start a mail worker for its queue, or raise the concurrency or the rate limit.";
+    MailFailed = "mail_failed": "The mail has failed for good.",
+        "Fix the cause and resolve it to be sent again, or cancel it.";
+    MailDeliveryUnknown = "mail_delivery_unknown": "The mail may have gone out, and no clear answer came.",
+        "Look for it at the provider. Then resolve it as accepted or failed, or to be sent again.";
+}

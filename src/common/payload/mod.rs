@@ -1,0 +1,75 @@
+//! Payloads that reach a handler as they were published, or are refused.
+//!
+//! A payload travels as JSON text. Before it is accepted it is decoded again, and what came back
+//! is compared with the original by its [`Shape`]. So `NaN`, `Some(None)` and an untagged enum that
+//! decodes as another variant are refused, with no need for `PartialEq`.
+
+mod json;
+mod shape;
+mod walk;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::shape::Shape;
+use crate::common::failure;
+use crate::limits;
+
+/// A payload that is known to decode to what was encoded.
+#[derive(Clone, Debug)]
+pub(crate) struct Payload {
+    pub json: String,
+    shape: Shape,
+    shape_of_json: fn(&str) -> Result<Shape, String>,
+}
+
+impl Payload {
+    /// Encodes `value`, or says why a handler would not get it back.
+    pub fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self, String> {
+        // The shape comes first, since only its walk stops at the limit of depth.
+        let (shape, bson_values) = Shape::with_bson_values(value)?;
+        let json = json::write(value, bson_values)?;
+        if json.len() > limits::PAYLOAD_BYTES {
+            return Err(format!(
+                "it has {} bytes as JSON and the limit is {}; store the bulk elsewhere and \
+                 publish a reference to it",
+                json.len(),
+                limits::PAYLOAD_BYTES
+            ));
+        }
+        let decoded: T = decode(&json).map_err(|problem| {
+            format!("{problem}; its `Deserialize` must read the JSON that its `Serialize` writes")
+        })?;
+        if !shape.same_but_for_order(Shape::of(&decoded)?) {
+            return Err(walk::difference(value, &decoded));
+        }
+        Ok(Self { json, shape, shape_of_json: shape_of_json::<T> })
+    }
+
+    /// Whether stored JSON holds the same value, however its maps and sets were iterated.
+    pub fn equals(&self, stored: &str) -> bool {
+        self.json == stored || (self.shape_of_json)(stored).is_ok_and(|shape| shape == self.shape)
+    }
+}
+
+/// An error's text after its field's path, which is cut so that it leaves room for the cause.
+fn at_field(error: serde_path_to_error::Error<serde_json::Error>) -> String {
+    match error.path().iter().len() {
+        0 => failure::clip(error.inner()),
+        _ => failure::clip(format_args!("{:.200}: {}", error.path().to_string(), error.inner())),
+    }
+}
+
+/// Decodes stored JSON. The error names the field at fault.
+pub(crate) fn decode<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+    // Tracking the path costs time, so it is done only once there is an error to explain.
+    serde_json::from_str(json).map_err(|error| {
+        let again = &mut serde_json::Deserializer::from_str(json);
+        serde_path_to_error::deserialize::<_, T>(again)
+            .map_or_else(failure::clip, |_| failure::clip(error))
+    })
+}
+
+fn shape_of_json<T: Serialize + DeserializeOwned>(json: &str) -> Result<Shape, String> {
+    Shape::of(&decode::<T>(json)?)
+}

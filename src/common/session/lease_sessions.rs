@@ -1,0 +1,144 @@
+//! Sessions that a lease may name.
+//!
+//! A process that dies in a transaction leaves its rows locked. So a lease names the session that may
+//! lock its rows, and whoever finds the lease expired kills that session. Had the session gone back to
+//! the driver's pool by then, the kill would end some transaction of the application.
+//!
+//! So [`LeaseSessions::name`] is the only way to a session's id, and a session that has been named comes
+//! back here when it is dropped. It then serves only work that takes a kill for a transient error.
+//! `faults::groups::a_failover_or_a_stray_kill_under_a_publish_charges_nobody` stages such a kill.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use uuid::Uuid;
+
+use super::{Session, Transactor};
+use crate::Result;
+use crate::common::task::lock;
+
+/// The named sessions that are not in use. There are as many as have been in use at once.
+pub(crate) struct LeaseSessions<S>(Mutex<VecDeque<S>>);
+
+impl<S: Send + 'static> LeaseSessions<S> {
+    /// A session for work that may name it: the one that has been idle longest, or else a new one.
+    pub async fn open(self: &Arc<Self>, transactor: &Arc<dyn Transactor<S>>) -> Result<Session<S>> {
+        let Some(raw) = lock(&self.0).pop_front() else { return Session::open(transactor).await };
+        let mut session = Session::idle(transactor, raw);
+        session.home = Some(self.clone());
+        Ok(session)
+    }
+
+    /// The id to store in a lease, if the store has sessions that can be killed.
+    pub fn name(self: &Arc<Self>, session: &mut Session<S>) -> Option<Uuid> {
+        session.home = Some(self.clone());
+        session.transactor.id(session.raw.as_ref()?)
+    }
+}
+
+impl<S> Default for LeaseSessions<S> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+/// A session in the hands of a task. It goes home if nobody waits long enough to take it back.
+pub(super) struct LentSession<S> {
+    pub raw: Option<S>,
+    pub home: Option<Arc<LeaseSessions<S>>>,
+}
+
+impl<S> LentSession<S> {
+    pub fn take_back(mut self) -> Option<S> {
+        self.raw.take()
+    }
+}
+
+impl<S> Drop for LentSession<S> {
+    fn drop(&mut self) {
+        if let Some(home) = &self.home {
+            lock(&home.0).extend(self.raw.take());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use async_trait::async_trait;
+    use tokio::time::sleep;
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::Result;
+    use crate::common::session::{CommitError, Transactor};
+
+    /// Takes this long over each commit and abort.
+    struct Slow(Duration);
+
+    #[async_trait]
+    impl Transactor<()> for Slow {
+        async fn open(&self) -> Result<()> {
+            Ok(())
+        }
+        async fn open_aborted(&self) -> Result<()> {
+            Ok(())
+        }
+        async fn is_alive(&self, (): &mut ()) -> Option<bool> {
+            None
+        }
+        fn id(&self, (): &()) -> Option<Uuid> {
+            None
+        }
+        async fn begin(&self, (): &mut ()) -> Result<()> {
+            Ok(())
+        }
+        async fn in_transaction(&self, (): &mut ()) -> bool {
+            true
+        }
+        async fn commit(&self, (): &mut ()) -> Result<(), CommitError> {
+            sleep(self.0).await;
+            Ok(())
+        }
+        async fn abort(&self, (): &mut ()) {
+            sleep(self.0).await;
+        }
+        async fn reset(&self, (): &mut ()) {}
+        async fn kill(&self, _: &[Uuid]) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_named_session_comes_back_even_if_its_commit_or_abort_outlasts_the_wait() -> Result<()>
+    {
+        for (seconds, lost) in [(1, 0), (30, 2), (3000, 2)] {
+            let slow: Arc<dyn Transactor<()>> = Arc::new(Slow(Duration::from_secs(seconds)));
+            let sessions = Arc::<LeaseSessions<()>>::default();
+            let mut session = sessions.open(&slow).await?;
+            sessions.name(&mut session);
+            session.begin().await?;
+            assert_eq!(session.commit(Duration::ZERO).await.is_ok(), lost == 0);
+            session.begin().await?;
+            session.abort().await;
+            sleep(Duration::from_secs(100)).await;
+            assert_eq!(lock(&sessions.0).len(), lost, "{seconds} s");
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_session_is_kept_and_used_again_only_once_it_has_been_named() -> Result<()> {
+        let quick: Arc<dyn Transactor<()>> = Arc::new(Slow(Duration::ZERO));
+        let sessions = Arc::<LeaseSessions<()>>::default();
+        drop(sessions.open(&quick).await?);
+        assert_eq!(lock(&sessions.0).len(), 0);
+        sessions.name(&mut sessions.open(&quick).await?);
+        let again = sessions.open(&quick).await?;
+        assert_eq!(lock(&sessions.0).len(), 0);
+        drop(again);
+        assert_eq!(lock(&sessions.0).len(), 1);
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! Why one try at a transaction did not reach its commit.
+
+use std::error::Error as StdError;
+
+use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR};
+
+use crate::Error;
+use crate::common::error::{chain, ends_transaction_for_now};
+use crate::common::failure;
+
+const WRITE_CONFLICT: i32 = 112;
+/// `NoSuchTransaction`, and `TransactionExceededLifetimeLimitSeconds`.
+const ENDED: [i32; 2] = [251, 290];
+
+pub(crate) enum TxFailure<E> {
+    /// Another try may succeed.
+    Transient(Transient),
+    /// The error's text shows the driver's label for a transient error. `#[error(transparent)]` and
+    /// `to_string` pass on nothing else. Users' text could hold that label too, so it counts only if
+    /// the server has indeed ended the transaction.
+    Labelled(E),
+    Final(E),
+}
+
+/// What made a try fail for now.
+pub(crate) enum Transient {
+    Conflict,
+    /// The server ended the transaction, as it does with one that is open too long.
+    Ended,
+    /// In the words of the driver.
+    Other(String),
+}
+
+impl<E> TxFailure<E> {
+    /// Judges a user's error, which `as_cause` lends. Wrapping hides the driver's labels, so the whole
+    /// chain of sources is searched, and the outermost error that we know decides.
+    pub fn of_wrapped(error: E, as_cause: impl Fn(&E) -> &(dyn StdError + 'static)) -> Self {
+        let known = chain(as_cause(&error)).find_map(|link| match link.downcast_ref::<Error>() {
+            Some(ours) => Some(Transient::of(ours)),
+            None => link.downcast_ref().map(Transient::of_driver),
+        });
+        let shows_label = |link| failure::clip(link).contains(TRANSIENT_TRANSACTION_ERROR);
+        match known {
+            Some(Some(transient)) => Self::Transient(transient),
+            None if chain(as_cause(&error)).any(shows_label) => Self::Labelled(error),
+            _ => Self::Final(error),
+        }
+    }
+
+    pub fn map<F>(self, convert: impl FnOnce(E) -> F) -> TxFailure<F> {
+        match self {
+            Self::Transient(transient) => TxFailure::Transient(transient),
+            Self::Labelled(error) => TxFailure::Labelled(convert(error)),
+            Self::Final(error) => TxFailure::Final(convert(error)),
+        }
+    }
+}
+
+impl<E: From<Error>> From<Error> for TxFailure<E> {
+    fn from(error: Error) -> Self {
+        Transient::of(&error).map_or_else(|| Self::Final(error.into()), Self::Transient)
+    }
+}
+
+impl Transient {
+    pub fn of(error: &Error) -> Option<Self> {
+        match error {
+            Error::Database(error) => Self::of_driver(error),
+            Error::Conflict => Some(Self::Conflict),
+            other => other.is_transient().then(|| Self::Other(other.to_string())),
+        }
+    }
+
+    fn of_driver(error: &mongodb::error::Error) -> Option<Self> {
+        ends_transaction_for_now(error).then(|| match &*error.kind {
+            ErrorKind::Command(error) if error.code == WRITE_CONFLICT => Self::Conflict,
+            ErrorKind::Command(error) if ENDED.contains(&error.code) => Self::Ended,
+            other => Self::Other(failure::clip(other)),
+        })
+    }
+}

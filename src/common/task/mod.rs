@@ -1,0 +1,74 @@
+//! Small tools for tasks that share state or wait on the database, and what a task knows of itself.
+
+pub(crate) mod mute;
+pub(crate) mod nesting;
+pub(crate) mod program;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::{Error, Result, Retry};
+
+/// How long one step waits for the database.
+pub(crate) const DATABASE_WAIT: Duration = Duration::from_secs(15);
+
+/// How long a call that nobody waits for any more may go on, before it is dropped after all.
+const AFTERLIFE: Duration = Duration::from_secs(60);
+
+/// Runs a database call in its own task, and waits at most `limit` for it.
+///
+/// The driver has no timeouts, and its futures must not be dropped halfway. So the call goes on
+/// when its caller gives up or is cancelled, and a timeout does not mean that nothing was written.
+pub(crate) async fn detached<T: Send + 'static>(
+    limit: Duration,
+    call: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let task = tokio::spawn(tokio::time::timeout(limit.saturating_add(AFTERLIFE), call));
+    match tokio::time::timeout(limit, task).await {
+        Ok(Ok(Ok(result))) => result,
+        Ok(Err(ended)) => Err(Error::task(ended)),
+        Ok(Ok(Err(_))) | Err(_) => Err(Error::Timeout { limit }),
+    }
+}
+
+/// The same for a call that is safe to repeat, and that no loop would repeat. Within `limit`, it
+/// is made again after an error that a failover or a dropped connection explains.
+pub(crate) async fn insist<T, Fut>(limit: Duration, call: impl Fn() -> Fut) -> Result<T>
+where
+    T: Send + 'static,
+    Fut: Future<Output = Result<T>> + Send + 'static,
+{
+    const PAUSES: Retry =
+        Retry::exponential(Duration::from_millis(20), Duration::from_millis(500)).attempts(8);
+    let tries = async {
+        let mut attempt = 1;
+        loop {
+            match detached(limit, call()).await {
+                Err(error) if error.is_passing() && !PAUSES.is_last(attempt) => {}
+                result => return result,
+            }
+            tokio::time::sleep(PAUSES.delay(attempt)).await;
+            attempt += 1;
+        }
+    };
+    tokio::time::timeout(limit, tries).await.unwrap_or(Err(Error::Timeout { limit }))
+}
+
+/// Waits for the turn to make a database call on everyone's behalf. In an outage, the waiters give
+/// up together and not one after another.
+pub(crate) async fn take_turn(
+    turn: &tokio::sync::Mutex<()>,
+) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+    let waited = tokio::time::timeout(DATABASE_WAIT, turn.lock()).await;
+    waited.map_err(|_| Error::Timeout { limit: DATABASE_WAIT })
+}
+
+/// Locks a mutex whose data stays valid if a holder panics.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Calls a user's hook. A panic has been reported by the panic handler, and must not end the work.
+pub(crate) fn quietly<T>(hook: impl FnOnce() -> T) -> Option<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(hook)).ok()
+}

@@ -1,0 +1,229 @@
+//! A mail as a JSON file.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Deserializer, de};
+use serde_json::Value;
+use serde_with::{As, DefaultOnNull, OneOrMany, Same};
+
+use crate::common::payload;
+use crate::mail::{Attachment, Mail, MailBuilder, text};
+use crate::operations::input::named;
+use crate::operations::time::instant;
+use crate::{Error, Result};
+
+pub(super) const HELP: &str = "\
+Fields:
+  from, to, cc, bcc, replyTo   One address or a list, as \"a@example.com\" or \"Name <a@example.com>\"
+  subject, text, html          Ready content
+  template, context, locale    Or a template's name, an object of its values, and a language
+  headers                      An object of further headers
+  attachments                  A list of {filename, contentType, contentId, and base64 content or ref}
+  idempotencyKey               Enqueues the mail only once
+  priority                     high, normal or low
+  scheduledAt, expiresAt       Times with their zone, such as 2030-01-31T09:00:00Z
+  tenant (or tenantId), correlationId, maxAttempts";
+
+const MAX_FILE_BYTES: usize = 4 * 1024 * 1024;
+
+/// A list, one item by itself, or null.
+type OneOrList = As<DefaultOnNull<OneOrMany<Same>>>;
+
+#[derive(Default, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    rename_all = "camelCase",
+    expecting = "a JSON object with a mail's fields"
+)]
+struct JobFile {
+    #[serde(with = "OneOrList")]
+    from: Vec<String>,
+    #[serde(with = "OneOrList")]
+    to: Vec<String>,
+    #[serde(with = "OneOrList")]
+    cc: Vec<String>,
+    #[serde(with = "OneOrList")]
+    bcc: Vec<String>,
+    #[serde(with = "OneOrList")]
+    reply_to: Vec<String>,
+    subject: Option<String>,
+    text: Option<String>,
+    html: Option<String>,
+    template: Scalar,
+    context: Option<serde_json::Map<String, Value>>,
+    locale: Scalar,
+    headers: Option<BTreeMap<String, Scalar>>,
+    #[serde(with = "OneOrList")]
+    attachments: Vec<AttachmentField>,
+    idempotency_key: Scalar,
+    priority: Scalar,
+    scheduled_at: Scalar,
+    expires_at: Scalar,
+    #[serde(alias = "tenant")]
+    tenant_id: Scalar,
+    correlation_id: Scalar,
+    max_attempts: Scalar,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct AttachmentField {
+    filename: String,
+    #[serde(default)]
+    content_type: Scalar,
+    #[serde(default)]
+    content_id: Scalar,
+    content: Option<String>,
+    #[serde(default, rename = "ref")]
+    reference: Scalar,
+}
+
+/// A short value as text. Scripts write one as a string or a number, and an absent one as null or "".
+#[derive(Default)]
+struct Scalar(Option<String>);
+
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::Null => Ok(Self(None)),
+            Value::String(text) => Ok(Self(Some(text).filter(|text| !text.trim().is_empty()))),
+            Value::Number(number) => {
+                number_as_text(&number).map(|text| Self(Some(text))).ok_or_else(|| {
+                    de::Error::custom(
+                        "this number has more digits than JSON keeps; put it in quotes",
+                    )
+                })
+            }
+            _ => Err(de::Error::custom("it must be text or a number")),
+        }
+    }
+}
+
+/// `3.0` gives `3`. A float too large to be exact gives none, since two ids could round to one.
+fn number_as_text(number: &serde_json::Number) -> Option<String> {
+    const EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+    match number.as_f64().filter(|_| number.is_f64()) {
+        Some(float) => (float.abs() < EXACT_BELOW).then(|| float.to_string()),
+        None => Some(number.to_string()),
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<Mail> {
+    let json = match path.to_str() {
+        Some("-") => text::read(io::stdin(), MAX_FILE_BYTES),
+        _ => text::read_file(path, MAX_FILE_BYTES),
+    };
+    let json = json.map_err(|error| Error::invalid("job file", error.to_string()))?;
+    // Serde would take a list for the fields in their order.
+    if !json.trim_start().starts_with('{') {
+        return Err(Error::invalid(
+            "job file",
+            "it must hold one JSON object with a mail's fields, and begin with its `{`",
+        ));
+    }
+    payload::decode::<JobFile>(&json)
+        .map_err(|problem| Error::invalid("job file", problem))?
+        .into_mail()
+}
+
+/// Applies `set` to each of the values that a field has.
+fn with<T>(
+    mail: MailBuilder,
+    values: impl IntoIterator<Item = T>,
+    set: fn(MailBuilder, T) -> MailBuilder,
+) -> MailBuilder {
+    values.into_iter().fold(mail, set)
+}
+
+impl JobFile {
+    fn into_mail(self) -> Result<Mail> {
+        let mut mail = match (self.template.0, self.context) {
+            (Some(template), context) => Mail::template(template.trim(), &context),
+            (None, context) if context.as_ref().is_none_or(|it| it.is_empty()) => {
+                MailBuilder::blank()
+            }
+            (None, _) => {
+                return Err(Error::invalid("context", "there is no `template` to use it"));
+            }
+        };
+        let [from]: [String; 1] = given(self.from)
+            .try_into()
+            .map_err(|_| Error::invalid("`from` address", "give exactly one"))?;
+        mail = mail.from(from);
+        mail = with(mail, given(self.to), MailBuilder::to);
+        mail = with(mail, given(self.cc), MailBuilder::cc);
+        mail = with(mail, given(self.bcc), MailBuilder::bcc);
+        mail = with(mail, given(self.reply_to), MailBuilder::reply_to);
+        mail = with(mail, self.subject, MailBuilder::subject);
+        mail = with(mail, self.text, MailBuilder::text);
+        mail = with(mail, self.html, MailBuilder::html);
+        mail = with(mail, self.locale.0, MailBuilder::locale);
+        mail = with(mail, self.idempotency_key.0, MailBuilder::idempotency_key);
+        mail = with(mail, self.tenant_id.0, MailBuilder::tenant);
+        mail = with(mail, self.correlation_id.0, MailBuilder::correlation_id);
+        if let Some(name) = self.priority.0 {
+            mail = mail.priority(named("priority", &name)?);
+        }
+        if let Some(time) = self.scheduled_at.0 {
+            mail = mail.scheduled_at(instant("scheduledAt", &time)?);
+        }
+        if let Some(time) = self.expires_at.0 {
+            mail = mail.expires_at(instant("expiresAt", &time)?);
+        }
+        if let Some(count) = self.max_attempts.0 {
+            mail = mail.max_attempts(attempts(&count)?);
+        }
+        for (name, Scalar(value)) in self.headers.unwrap_or_default() {
+            if let Some(value) = value {
+                mail = mail.header(name, value);
+            }
+        }
+        for field in self.attachments {
+            mail = mail.attach(field.into_attachment()?);
+        }
+        mail.build()
+    }
+}
+
+fn given(mut addresses: Vec<String>) -> Vec<String> {
+    addresses.retain(|address| !address.trim().is_empty());
+    addresses
+}
+
+fn attempts(text: &str) -> Result<u32> {
+    // Only one zero may follow the point, since "1.000" is a thousand in many countries.
+    let whole = text.trim().trim_end_matches(".0");
+    whole.parse().map_err(|_| {
+        Error::invalid(
+            "maxAttempts",
+            format!("{:?} is no whole number from 1 up", format!("{text:.32}")),
+        )
+    })
+}
+
+impl AttachmentField {
+    fn into_attachment(self) -> Result<Attachment> {
+        let content_type = self.content_type.0.unwrap_or_else(|| "application/octet-stream".into());
+        let attachment = match (self.content, self.reference.0) {
+            (Some(content), None) => {
+                let bytes =
+                    BASE64_STANDARD.decode(content.replace(|c: char| c.is_ascii_whitespace(), ""));
+                let bytes = bytes
+                    .map_err(|_| Error::invalid("attachment", "its `content` must be base64"))?;
+                Attachment::bytes(self.filename, content_type, bytes)
+            }
+            (None, Some(reference)) => {
+                Attachment::reference(self.filename, content_type, reference)
+            }
+            _ => return Err(Error::invalid("attachment", "give it either `content` or `ref`")),
+        };
+        Ok(match self.content_id.0 {
+            Some(id) => attachment.inline(id),
+            None => attachment,
+        })
+    }
+}

@@ -1,0 +1,53 @@
+//! The outbox's keys, from the environment. No error repeats a value.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use crate::mail::{AesGcm, OutboxBuilder, SigningKey};
+use crate::operations::cli::environment::variable;
+use crate::{Error, Result, limits};
+
+pub(in crate::operations::cli) const HELP: &str = "\
+Environment:
+  RELAYBUS_SIGNING_KEYS     id:base64 pairs, separated by commas. The first signs, and each verifies
+  RELAYBUS_SEALING_KEYS     base64 keys of 32 bytes, separated by commas. The first seals, and each opens
+  RELAYBUS_ID_SECRET        A base64 secret that job ids are derived with
+  SMTP_URL                  The server for `mail work`, in place of --smtp
+  SMTP_USER, SMTP_PASSWORD  The login for `mail work`, which then needs no percent-encoding";
+
+pub(super) fn with_keys(mut outbox: OutboxBuilder) -> Result<OutboxBuilder> {
+    for pair in list("RELAYBUS_SIGNING_KEYS")? {
+        let no_id = || {
+            Error::invalid(
+                "RELAYBUS_SIGNING_KEYS",
+                "write each key as id:base64, with commas between them",
+            )
+        };
+        let (id, secret) = pair.rsplit_once(':').ok_or_else(no_id)?;
+        // With a slip in the list, what stands for the id may hold a secret.
+        limits::check_name("key id", id).map_err(|_| no_id())?;
+        outbox =
+            outbox.signing_key(SigningKey::new(id, &decode("RELAYBUS_SIGNING_KEYS", secret)?)?);
+    }
+    let mut codec = None::<AesGcm>;
+    for key in list("RELAYBUS_SEALING_KEYS")? {
+        let key = decode("RELAYBUS_SEALING_KEYS", &key)?;
+        codec = Some(codec.map_or_else(|| AesGcm::new(&key), |codec| codec.or_open_with(&key))?);
+    }
+    if let Some(codec) = codec {
+        outbox = outbox.codec(codec);
+    }
+    if let Some(secret) = variable("RELAYBUS_ID_SECRET")? {
+        outbox = outbox.id_secret(&decode("RELAYBUS_ID_SECRET", &secret)?);
+    }
+    Ok(outbox)
+}
+
+fn list(name: &'static str) -> Result<Vec<String>> {
+    Ok(variable(name)?.iter().flat_map(|all| all.split(',')).map(|one| one.trim().into()).collect())
+}
+
+fn decode(name: &'static str, text: &str) -> Result<Vec<u8>> {
+    let not_base64 =
+        |_| Error::invalid(name, "a key is not base64; make one with `openssl rand -base64 32`");
+    BASE64_STANDARD.decode(text).map_err(not_base64)
+}

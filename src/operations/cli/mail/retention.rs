@@ -1,0 +1,69 @@
+//! Mail's part of `relaybus retention`.
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::mail::{KeepData, MailRetention, Outbox};
+use crate::operations::cli::retention::line;
+use crate::operations::duration::HumanDuration;
+use crate::operations::input::named;
+use crate::operations::{Admin, Answer};
+
+#[derive(Args)]
+pub(in crate::operations::cli) struct MailRetentionArgs {
+    /// Keep accepted and cancelled mail this long
+    #[arg(long, value_name = "DURATION")]
+    accepted: Option<HumanDuration>,
+    /// Keep failed mail this long
+    #[arg(long, value_name = "DURATION")]
+    failed: Option<HumanDuration>,
+    /// Which finished mail keeps its addresses and content
+    #[arg(long, value_name = "WHICH", value_parser = ["none", "failed", "all"], ignore_case = true)]
+    keep_data: Option<String>,
+}
+
+impl MailRetentionArgs {
+    /// The queue's retention with these flags applied, if any is given.
+    pub async fn changed(&self, admin: &Admin) -> Answer<Option<MailRetention>> {
+        if self.accepted.is_none() && self.failed.is_none() && self.keep_data.is_none() {
+            return Ok(None);
+        }
+        let stored = admin.outbox()?.retention().await?.effective.unwrap_or_default();
+        let accepted = self.accepted.map_or(stored.accepted, |it| it.0);
+        let failed = self.failed.map_or(stored.failed, |it| it.0);
+        let keep_data = match self.keep_data.as_deref() {
+            Some(name) => named("--keep-data", &name.to_lowercase())?,
+            None => stored.keep_data,
+        };
+        let retention = MailRetention::new(accepted, failed).keep_data(keep_data);
+        retention.check()?;
+        Ok(Some(retention))
+    }
+}
+
+pub(in crate::operations::cli) fn describe(it: &MailRetention) -> String {
+    let data = match it.keep_data {
+        KeepData::None => "no job",
+        KeepData::Failed => "failed jobs",
+        KeepData::All => "every job",
+    };
+    let accepted = HumanDuration(it.accepted);
+    let failed = HumanDuration(it.failed);
+    format!("accepted mail for {accepted}, failed mail for {failed}, and the data of {data}")
+}
+
+/// The queue's stored retention, as a sentence and as JSON.
+pub(in crate::operations::cli) async fn stored(outbox: &Outbox) -> Result<(String, Value)> {
+    let stored = outbox.retention().await?;
+    let set_by = Vec::from_iter(stored.settings.into_iter().map(|(program, _)| program));
+    let it = stored.effective.as_ref();
+    let view = json!({
+        "queue": outbox.queue(),
+        "acceptedSeconds": it.map(|it| it.accepted.as_secs_f64()),
+        "failedSeconds": it.map(|it| it.failed.as_secs_f64()),
+        "keepData": it.map(|it| it.keep_data),
+        "setBy": set_by,
+    });
+    Ok((line(&format!("The queue `{}`", outbox.queue()), it.map(describe), &set_by), view))
+}

@@ -1,0 +1,137 @@
+//! The `relaybus` command. Its interface is its flags; nothing here is for other programs to call.
+
+mod arguments;
+mod bulk;
+mod doctor;
+mod environment;
+#[cfg(feature = "mail")]
+mod mail;
+mod retention;
+mod serve;
+mod signal;
+mod stores;
+mod tables;
+mod terminal;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use mongodb::error::ErrorKind;
+use serde_json::json;
+use tracing_subscriber::EnvFilter;
+
+use self::arguments::{Cli, Command};
+use self::terminal::{Terminal, print};
+use crate::Error;
+use crate::common::failure::describe;
+use crate::operations::Refusal;
+use crate::operations::input::RepairKind;
+
+/// The command did what it could, and something is left for the operator.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unfinished(String);
+
+/// Runs the command on the process's arguments.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let filter =
+        EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("relaybus=info"));
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).init();
+    let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let result = runtime.block_on(run(cli));
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    });
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    let ours = match error.downcast_ref() {
+        Some(Refusal::Failed(error)) => Some(error),
+        _ => error.downcast_ref(),
+    };
+    // The driver's own text adds the server's whole reply, in hex.
+    let text = match ours {
+        Some(Error::Database(error))
+            if matches!(*error.kind, ErrorKind::ServerSelection { .. }) =>
+        {
+            format!(
+                "cannot reach the server in MONGODB_URI; check that it is up, and its address. {}",
+                error.kind
+            )
+        }
+        Some(Error::Database(error)) => {
+            format!("cannot use the database in MONGODB_URI: {}", error.kind)
+        }
+        _ => describe(&*error),
+    };
+    terminal::tell(format_args!("relaybus: {text}"));
+    ExitCode::from(match ours {
+        Some(
+            Error::Invalid { .. }
+            | Error::Changed { .. }
+            | Error::KeyReused { .. }
+            | Error::UnknownSubscriber { .. }
+            | Error::UnknownJob { .. },
+        ) => 2,
+        _ if matches!(error.downcast_ref(), Some(Refusal::NotFound(_))) => 2,
+        _ if error.is::<Unfinished>() => 3,
+        _ => 1,
+    })
+}
+
+async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
+    let terminal = Terminal { json };
+    let admin = || stores.admin();
+    match command {
+        Command::Stats { subscriber } => {
+            let admin = admin().await?;
+            if admin.operator.is_none() && admin.mail_queue().is_none() {
+                terminal::tell("This database holds nothing of relaybus under this prefix.");
+            }
+            terminal.show(&admin.stats(subscriber).await?, tables::stats)
+        }
+        Command::Why { subscriber, key } => {
+            terminal.show(&admin().await?.why(subscriber, &key).await?, tables::why)
+        }
+        Command::Deliveries(it) => terminal
+            .show(&admin().await?.deliveries(it.filter, it.paging).await?, tables::deliveries),
+        Command::Dead(it) => {
+            terminal.show(&admin().await?.dead_letters(it).await?, tables::dead_letters)
+        }
+        Command::Events(it) => {
+            terminal.show(&admin().await?.events(it.filter, it.paging).await?, tables::events)
+        }
+        Command::Event { id } => terminal.show(&admin().await?.event(&id).await?, tables::event),
+        Command::Requeue(it) => it.run(RepairKind::Requeue, admin().await?, terminal).await,
+        Command::Bury(it) => it.run(RepairKind::Bury, admin().await?, terminal).await,
+        Command::RunNow(it) => it.run(RepairKind::RunNow, admin().await?, terminal).await,
+        Command::Cancel(it) => it.run(RepairKind::Cancel, admin().await?, terminal).await,
+        Command::Pause(it) => {
+            terminal.show(&admin().await?.set_paused(&it, true).await?, tables::pause)
+        }
+        Command::Resume(it) => {
+            terminal.show(&admin().await?.set_paused(&it, false).await?, tables::pause)
+        }
+        Command::Remove(it) => it.run(admin().await?, terminal).await,
+        Command::Replay(it) => it.run(admin().await?, terminal).await,
+        Command::Purge(it) => it.run(admin().await?, terminal).await,
+        Command::Retention(it) => it.run(admin().await?, terminal).await,
+        Command::Rebuild(it) => it.run(admin().await?, terminal).await,
+        #[cfg(feature = "mail")]
+        Command::Mail(it) => it.run(&stores, terminal).await,
+        Command::Dashboard(it) => it.run(&stores).await,
+        Command::Doctor => doctor::run(&stores, terminal).await,
+        Command::Setup { shard } => {
+            stores.set_up(shard).await?;
+            terminal.show(&json!({ "sharded": shard }), |_| {
+                "The collections and indexes are in stores.".into()
+            })
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "relaybus", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+    }
+}

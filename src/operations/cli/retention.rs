@@ -1,0 +1,184 @@
+//! The commands that show and set how long things are kept, and that purge events.
+
+use std::time::Duration;
+
+use clap::Args;
+use serde_json::json;
+
+use super::Unfinished;
+use super::bulk::deliveries;
+#[cfg(feature = "mail")]
+use super::mail::retention as mail;
+use super::terminal::{Consent, ProgressLine, Terminal, tell};
+use crate::operations::duration::HumanDuration;
+use crate::operations::{Admin, Answer};
+use crate::{Error, Retention, StoredRetention};
+
+const AWAITS_OWNER: &str = "the store has no retention yet, so nothing is purged; give a worker \
+                            one, or run `relaybus retention --finished 7days`";
+
+#[derive(Args)]
+pub(super) struct PurgeArgs {
+    /// Keep completed and cancelled deliveries this long, unless the stored retention is longer
+    #[arg(long, value_name = "DURATION")]
+    finished: Option<HumanDuration>,
+    /// Keep dead letters this long, unless the stored retention is longer
+    #[arg(long, value_name = "DURATION")]
+    dead: Option<HumanDuration>,
+    /// Also delete the counters of keys with no retained event, and none published for this long
+    #[arg(long, value_name = "DURATION")]
+    idle_keys: Option<HumanDuration>,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+#[derive(Args)]
+pub(super) struct RetentionArgs {
+    /// Keep completed and cancelled deliveries, and their events, this long
+    #[arg(long, value_name = "DURATION")]
+    finished: Option<HumanDuration>,
+    /// Purge dead letters too, after this long
+    #[arg(long, value_name = "DURATION")]
+    dead: Option<HumanDuration>,
+    /// Keep dead letters until somebody decides them
+    #[arg(long, conflicts_with = "dead")]
+    keep_dead: bool,
+    #[cfg(feature = "mail")]
+    #[command(flatten)]
+    mail: mail::MailRetentionArgs,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+fn retention(finished: Duration, dead: Option<Duration>) -> Retention {
+    dead.map_or(Retention::of(finished), |dead| Retention::new(finished, dead))
+}
+
+fn describe_events(finished: Option<Duration>, dead: Option<Duration>) -> String {
+    let Some(finished) = finished.map(HumanDuration) else { return "every event".into() };
+    match dead.map(HumanDuration) {
+        Some(dead) => format!("finished events for {finished}, and dead letters for {dead}"),
+        None => format!("finished events for {finished}, and dead letters until they are decided"),
+    }
+}
+
+impl PurgeArgs {
+    pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
+        let operator = admin.operator()?;
+        let stored = operator.retention().await?;
+        let Some(stored_finished) = stored.finished else {
+            return Err(Unfinished(AWAITS_OWNER.into()).into());
+        };
+        let finished = self.finished.map_or(stored_finished, |it| it.0);
+        let dead = self.dead.map(|it| it.0).or(stored.dead.map(|dead| dead.max(finished)));
+        let asked = retention(finished, dead);
+        asked.check()?;
+        let obeyed = operator.retention_with(&asked).await?;
+        if (obeyed.finished, obeyed.dead) != (Some(finished), dead) {
+            tell("The stored retention is longer, and counts. `relaybus retention` changes it.");
+        }
+        let keys =
+            self.idle_keys.map(|idle| format!(" Keys idle for {idle} would begin at 1 again."));
+        self.consent.ask(format!(
+            "This would keep {}, and delete the rest.{}",
+            describe_events(obeyed.finished, obeyed.dead),
+            keys.unwrap_or_default()
+        ))?;
+
+        let mut progress = ProgressLine::new();
+        let mut purge = operator.purge(asked).on_progress(move |it| {
+            progress.update(format_args!("Deleted {} events and {} keys", it.events, it.keys))
+        });
+        if let Some(HumanDuration(idle)) = self.idle_keys {
+            purge = purge.idle_keys(idle);
+        }
+        let it = purge.await?;
+        let result = json!({ "events": it.events, "deliveries": it.deliveries, "keys": it.keys });
+        terminal.show(&result, |_| {
+            format!(
+                "Deleted {} events, {} and {} keys.",
+                it.events,
+                deliveries(it.deliveries),
+                it.keys
+            )
+        })?;
+        let left =
+            "a subscriber awaits a replay, which stops every purge; `relaybus stats` names it";
+        if it.stopped_by_replay { Err(Unfinished(left.into()).into()) } else { Ok(()) }
+    }
+}
+
+impl RetentionArgs {
+    pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
+        let events = self.for_events(&admin).await?;
+        #[cfg(feature = "mail")]
+        let mail = self.mail.changed(&admin).await?;
+        let changes = [
+            events.map(|(finished, dead)| describe_events(Some(finished), dead)),
+            #[cfg(feature = "mail")]
+            mail.as_ref().map(mail::describe),
+        ];
+        let kept = Vec::from_iter(changes.into_iter().flatten()).join("; and ");
+        if !kept.is_empty() {
+            self.consent.ask(format!("Every process would keep {kept}, and purge the rest."))?;
+            tell("A program that sets a longer retention stores it again when it next starts.");
+        }
+        if let Some((finished, dead)) = events {
+            admin.operator()?.set_retention(retention(finished, dead)).await?;
+        }
+        #[cfg(feature = "mail")]
+        if let Some(mail) = mail {
+            admin.outbox()?.set_retention(mail).await?;
+        }
+        show(&admin, terminal).await
+    }
+
+    /// The periods for finished events and for dead letters, if a flag changes either.
+    async fn for_events(&self, admin: &Admin) -> Answer<Option<(Duration, Option<Duration>)>> {
+        if self.finished.is_none() && self.dead.is_none() && !self.keep_dead {
+            return Ok(None);
+        }
+        let stored = admin.operator()?.retention().await?;
+        let unset = || Error::invalid("retention", "none is stored yet; give --finished too");
+        let finished = self.finished.map(|it| it.0).or(stored.finished).ok_or_else(unset)?;
+        let dead = self.dead.map(|it| it.0).or(stored.dead.map(|dead| dead.max(finished)));
+        let dead = dead.filter(|_| !self.keep_dead);
+        retention(finished, dead).check()?;
+        Ok(Some((finished, dead)))
+    }
+}
+
+async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
+    let seconds = |period: Option<Duration>| period.map(|it| it.as_secs_f64());
+    let mut result = json!({ "events": null, "mail": null });
+    let mut lines = Vec::new();
+    if let Some(operator) = &admin.operator {
+        let StoredRetention { finished, dead, set_by } = operator.retention().await?;
+        lines.push(line("The bus", finished.map(|_| describe_events(finished, dead)), &set_by));
+        result["events"] = json!({
+            "finishedSeconds": seconds(finished),
+            "deadSeconds": seconds(dead),
+            "setBy": set_by,
+        });
+    }
+    #[cfg(feature = "mail")]
+    if let Some(outbox) = &admin.outbox {
+        let (line, view) = mail::stored(outbox).await?;
+        lines.push(line);
+        result["mail"] = view;
+    }
+    if lines.is_empty() {
+        tell("This database holds nothing of relaybus under this prefix.");
+    }
+    terminal.show(&result, |_| lines.join("\n"))
+}
+
+pub(super) fn line(store: &str, kept: Option<String>, set_by: &[String]) -> String {
+    match (kept, set_by) {
+        (None, _) => {
+            format!("{store} has no retention yet, and keeps everything until one is set.")
+        }
+        (Some(kept), []) => format!("{store} keeps {kept}. That is the default."),
+        (Some(kept), _) => format!("{store} keeps {kept}. It was set by {}.", set_by.join(", ")),
+    }
+}

@@ -1,0 +1,77 @@
+//! The stores that the command works on.
+
+use clap::Args;
+use mongodb::Database;
+
+use super::environment::database;
+use crate::mongo::{self, checkup};
+use crate::operations::Admin;
+use crate::{CollectionSchema, MongoEventStore, RelayBus, Result};
+
+#[derive(Args)]
+pub(super) struct Stores {
+    /// What the names of the collections begin with
+    #[arg(long, global = true, default_value = mongo::DEFAULT_PREFIX)]
+    pub prefix: String,
+    /// The mail queue
+    #[cfg(feature = "mail")]
+    #[arg(long, global = true, default_value = "mail")]
+    pub queue: String,
+}
+
+/// Whether a database with these collections has any of a store's.
+pub(super) fn is_in_use(schema: &[CollectionSchema], collections: &[String]) -> bool {
+    schema.iter().any(|it| collections.contains(&it.name))
+}
+
+impl Stores {
+    /// Whatever is there. Looking creates nothing, so a mistyped name leaves no trace.
+    pub async fn admin(&self) -> Result<Admin> {
+        let db = database().await?;
+        let collections = self.collections(&db).await?;
+        let events = self.events(&db);
+        let mut admin = Admin::new(None);
+        if is_in_use(&events.schema(), &collections) {
+            admin.operator = Some(RelayBus::new(events.manual_schema()).await?.operator());
+        }
+        #[cfg(feature = "mail")]
+        {
+            admin.outbox = self.outbox_in_use(&db, &collections).await?;
+        }
+        Ok(admin)
+    }
+
+    pub async fn set_up(&self, shard: bool) -> Result<()> {
+        let db = database().await?;
+        let events = self.events(&db);
+        if shard {
+            events.shard().await?
+        } else {
+            events.setup().await?
+        };
+        #[cfg(feature = "mail")]
+        self.set_up_mail(&db, shard).await?;
+        Ok(())
+    }
+
+    pub async fn schema_in_use(&self, db: &Database) -> Result<Vec<CollectionSchema>> {
+        let collections = self.collections(db).await?;
+        let schemas = [
+            self.events(db).schema(),
+            #[cfg(feature = "mail")]
+            self.mail(db).schema(),
+            #[cfg(feature = "mail")]
+            self.audit(db).schema(),
+        ];
+        Ok(schemas.into_iter().filter(|schema| is_in_use(schema, &collections)).flatten().collect())
+    }
+
+    fn events(&self, db: &Database) -> MongoEventStore {
+        MongoEventStore::new(db).prefix(&self.prefix)
+    }
+
+    async fn collections(&self, db: &Database) -> Result<Vec<String>> {
+        mongo::check_prefix(&self.prefix)?;
+        checkup::collection_names(db).await
+    }
+}

@@ -1,0 +1,138 @@
+//! Events, their deliveries, and what holds up a key.
+
+use serde_json::Value;
+
+use super::layout::{
+    aligned, brief_failure, facts, failure, field, items, obstacles, page, section, shell_word,
+    table, text,
+};
+
+pub(in crate::operations::cli) fn deliveries(it: &Value) -> String {
+    page(it, delivery_rows)
+}
+
+pub(in crate::operations::cli) fn events(it: &Value) -> String {
+    page(it, event_rows)
+}
+
+pub(in crate::operations::cli) fn dead_letters(it: &Value) -> String {
+    table(
+        items(&it["groups"]),
+        &[
+            ("count", &|it| text(&it["count"]) + if it["partial"] == true { "+" } else { "" }),
+            ("subscriber", &field("subscriber")),
+            ("type", &field("type")),
+            ("latest event", &field("eventId")),
+            ("latest failure", &|it| brief_failure(&it["failure"])),
+        ],
+    )
+}
+
+pub(in crate::operations::cli) fn event(it: &Value) -> String {
+    let failures = items(&it["deliveries"]).iter().flat_map(|delivery| {
+        let line = |it: &Value| {
+            format!("{}\t{}\t{}", text(&it["at"]), text(&delivery["subscriber"]), failure(it))
+        };
+        items(&delivery["failures"]).iter().map(line)
+    });
+    let failures = Value::from_iter(failures);
+    let head = facts(
+        it,
+        &[
+            ("Event", "id"),
+            ("Type", "type"),
+            ("Key", "key"),
+            ("Sequence", "sequence"),
+            ("Published", "publishedAt"),
+            ("Delayed until", "delayedUntil"),
+            ("Cancelled", "cancelled"),
+            ("Caused by", "causationId"),
+            ("Correlation", "correlationId"),
+            ("Trace", "traceparent"),
+            ("Headers", "headers"),
+            ("Payload", "payloadJson"),
+        ],
+    );
+    head + &section("Deliveries", &it["deliveries"], delivery_rows)
+        + &section("Failures", &failures, |all| {
+            aligned(all.iter().filter_map(|it| Some(it.as_str()?.into())))
+        })
+        + &section("Latest events that it caused", &it["caused"]["items"], event_rows)
+        + &mail_summaries(&it["mail"])
+}
+
+pub(in crate::operations::cli) fn why(it: &Value) -> String {
+    let subscribers = String::from_iter(items(&it["subscribers"]).iter().map(standing));
+    let events = match items(&it["events"]) {
+        [] => "\nNo retained event has this key.\n".into(),
+        _ => section(
+            "Its latest events, 20 at most, which is also where its mail was looked for",
+            &it["events"],
+            event_rows,
+        ),
+    };
+    subscribers + &mail_summaries(&it["mail"]) + &events
+}
+
+/// Where a key stands for one subscriber.
+fn standing(subscriber: &Value) -> String {
+    let id = text(&subscriber["id"]);
+    let head = &subscriber["head"];
+    let mut lines = format!("{id}: nothing of this key waits.\n");
+    if !head.is_null() {
+        lines =
+            format!("{id}: waits at event {} ({}).\n", text(&head["eventId"]), text(&head["type"]));
+        lines += &obstacles(subscriber, items(&head["failures"]).last().unwrap_or(&Value::Null));
+    }
+    if head["state"] == "held" {
+        let delivery = format!("{id} --event={}", shell_word(&head["eventId"]));
+        lines += &format!(
+            "  This key is HELD: none of its later events runs until you do one of these.\n    \
+             relaybus requeue {delivery}   # run it again\n    \
+             relaybus bury {delivery}      # go on without it\n"
+        );
+    }
+    let title = "The key has gone on without these dead letters, which can be requeued:";
+    lines + &section(title, &subscriber["deadLetters"], delivery_rows)
+}
+
+fn delivery_rows(rows: &[Value]) -> String {
+    let latest = |it: &Value| brief_failure(items(&it["failures"]).last().unwrap_or(&Value::Null));
+    table(
+        rows,
+        &[
+            ("subscriber", &field("subscriber")),
+            ("event", &field("eventId")),
+            ("type", &field("type")),
+            ("key", &field("key")),
+            ("state", &field("state")),
+            ("attempts", &field("attempts")),
+            ("latest failure", &latest),
+        ],
+    )
+}
+
+fn event_rows(rows: &[Value]) -> String {
+    let states = |it: &Value| {
+        let state = |it: &Value| format!("{}: {}", text(&it["subscriber"]), text(&it["state"]));
+        Vec::from_iter(items(&it["deliveries"]).iter().map(state)).join(", ")
+    };
+    table(
+        rows,
+        &[
+            ("event", &field("id")),
+            ("type", &field("type")),
+            ("key", &field("key")),
+            ("published", &field("publishedAt")),
+            ("deliveries", &states),
+        ],
+    )
+}
+
+fn mail_summaries(jobs: &Value) -> String {
+    let one = |job: &Value| {
+        let [id, event, state] = ["id", "eventId", "state"].map(|name| text(&job[name]));
+        format!("\nMail {id} of event {event} is {state}.\n{}", obstacles(job, &job["failure"]))
+    };
+    items(jobs).iter().map(one).collect()
+}

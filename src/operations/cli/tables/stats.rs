@@ -1,0 +1,150 @@
+//! The numbers of the subscribers and the mail queue, and below them what needs a person.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::layout::{failure, field, items, table, text};
+use crate::operations::duration::HumanDuration;
+
+pub(in crate::operations::cli) fn stats(stats: &Value) -> String {
+    let count = |name: &'static str| {
+        move |it: &Value| text(&it[name]) + if it[name] == stats["countLimit"] { "+" } else { "" }
+    };
+    let subscribers = items(&stats["subscribers"]);
+    let mut parts = vec![table(
+        subscribers,
+        &[
+            ("subscriber", &field("id")),
+            ("workers", &field("workers")),
+            ("lag", &lag),
+            ("pending", &count("pending")),
+            ("due", &count("due")),
+            ("running", &count("running")),
+            ("held", &count("held")),
+            ("dead", &count("dead")),
+            ("completed", &count("completed")),
+            ("notes", &subscriber_notes),
+        ],
+    )];
+    if !stats["mail"].is_null() {
+        parts.push(table(
+            std::slice::from_ref(&stats["mail"]),
+            &[
+                ("mail queue", &field("queue")),
+                ("workers", &field("workers")),
+                ("lag", &lag),
+                ("due", &count("due")),
+                ("delayed", &count("delayed")),
+                ("running", &count("running")),
+                ("accepted", &count("accepted")),
+                ("failed", &count("failed")),
+                ("unknown", &count("deliveryUnknown")),
+                ("notes", &mail_notes),
+            ],
+        ));
+    }
+    parts.extend(outages(&stats["mail"]));
+    parts.extend(subscribers.iter().filter_map(held_keys));
+    parts.extend(subscribers.iter().filter_map(shared_id));
+    parts.join("\n")
+}
+
+fn lag(it: &Value) -> String {
+    match it["oldestDueSeconds"].as_f64() {
+        Some(seconds) => HumanDuration(Duration::from_secs(seconds as u64)).to_string(),
+        None => "-".into(),
+    }
+}
+
+fn subscriber_notes(it: &Value) -> String {
+    let mut notes = Vec::new();
+    if it["held"] != 0 {
+        notes.push("KEYS HELD".into());
+    }
+    if let programs @ [_, _, ..] = items(&it["programs"]) {
+        notes.push(format!("{} PROGRAMS", programs.len()));
+    }
+    if it["paused"] == true {
+        notes.push("paused".into());
+    }
+    if it["awaitsReplay"] == true {
+        notes.push("awaits replay".into());
+    }
+    for name in items(&it["pausedTypes"]) {
+        notes.push(format!("{} paused", text(name)));
+    }
+    if it["workers"] != 0 {
+        for name in items(&it["unknownTypes"]) {
+            notes.push(format!("no handler for {}", text(name)));
+        }
+    } else if let Some(time) = it["servedAt"].as_str() {
+        notes.push(format!("last served {time}"));
+    }
+    notes.join(", ")
+}
+
+fn mail_notes(it: &Value) -> String {
+    let mut notes = Vec::new();
+    if it["transportDown"] == true {
+        notes.push("TRANSPORT DOWN".into());
+    }
+    for pause in items(&it["pauses"]) {
+        notes.push(match &pause["tenant"] {
+            Value::Null => "paused".into(),
+            tenant => format!("{} paused", text(tenant)),
+        });
+    }
+    notes.join(", ")
+}
+
+fn outages(mail: &Value) -> Vec<String> {
+    let outages = items(&mail["outages"]);
+    let is_all_down = mail["transportDown"] == true;
+    let describe = |outage: &Value| {
+        let transport = match outage["transport"].as_u64() {
+            Some(place) if outages.len() > 1 || !is_all_down => {
+                format!("Mail transport {}", place + 1)
+            }
+            _ => "The mail transport".into(),
+        };
+        let consequence = if is_all_down {
+            "Mail waits with no attempt spent, and goes out by itself once this is fixed."
+        } else {
+            "Mail still goes out another way."
+        };
+        let since = text(&outage["since"]);
+        format!(
+            "{transport} has been down since {since}.\n  {}\n  {consequence}\n",
+            failure(&outage["failure"])
+        )
+    };
+    outages.iter().map(describe).collect()
+}
+
+fn held_keys(subscriber: &Value) -> Option<String> {
+    let id = text(&subscriber["id"]);
+    let finding = match subscriber["held"].as_u64()? {
+        0 => return None,
+        1 => "1 dead letter holds its key".into(),
+        count => format!("{count} dead letters hold their keys"),
+    };
+    Some(format!(
+        "{id}: {finding}. Later events of a held key wait until you decide.\n  \
+         relaybus deliveries {id} --state held   # see what failed\n  \
+         relaybus requeue {id} --state held      # run it again, once the cause is fixed\n  \
+         relaybus bury {id} --state held         # or go on without it\n"
+    ))
+}
+
+fn shared_id(subscriber: &Value) -> Option<String> {
+    let programs = Vec::from_iter(items(&subscriber["programs"]).iter().map(text));
+    (programs.len() > 1).then(|| {
+        format!(
+            "{}: run by several programs ({}), and each gets only a part of its events.\n  \
+             If they are different services, give each a subscriber id of its own.\n",
+            text(&subscriber["id"]),
+            programs.join(", ")
+        )
+    })
+}

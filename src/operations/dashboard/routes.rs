@@ -1,0 +1,152 @@
+//! The dashboard's routes. `docs/dashboard.md` lists them.
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+
+use super::json::{ById, change, list, problem, query};
+use super::{SharedDashboard, assets};
+use crate::Changed;
+use crate::operations::input::{RepairKind, Selection, Subject};
+use crate::operations::{Answer, Refusal, views};
+
+const BODY_BYTES: usize = 32 * 1024;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BySubscriber {
+    subscriber: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ByKey {
+    key: String,
+    subscriber: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Repairing {
+    action: RepairKind,
+    select: Selection,
+    #[serde(default)]
+    all: bool,
+    #[serde(default)]
+    dry_run: bool,
+    /// How many deliveries the user has confirmed.
+    at_most: Option<u64>,
+    /// The revision of the one delivery that the user saw.
+    revision: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Resuming {
+    subscriber: String,
+    #[serde(rename = "type")]
+    event_type: Option<String>,
+    #[serde(default)]
+    keep_type_pauses: bool,
+}
+
+pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
+    dashboard: SharedDashboard<S>,
+) -> Router<T> {
+    let routes: Router<SharedDashboard<S>> = assets::router()
+        .route("/api/stats", query(stats))
+        .route(
+            "/api/deliveries",
+            list(async |it: SharedDashboard<S>, of, page| it.admin.deliveries(of, page).await),
+        )
+        .route(
+            "/api/dead",
+            query(async |it: SharedDashboard<S>, of| it.admin.dead_letters(of).await),
+        )
+        .route(
+            "/api/events",
+            list(async |it: SharedDashboard<S>, of, page| it.admin.events(of, page).await),
+        )
+        .route(
+            "/api/event",
+            query(async |it: SharedDashboard<S>, of: ById| it.admin.event(&of.id).await),
+        )
+        .route(
+            "/api/why",
+            query(async |it: SharedDashboard<S>, of: ByKey| {
+                it.admin.why(of.subscriber, &of.key).await
+            }),
+        )
+        .route("/api/repair", change(repair))
+        .route(
+            "/api/pause",
+            change(async |it: SharedDashboard<S>, of| it.admin.set_paused(&of, true).await),
+        )
+        .route("/api/resume", change(resume));
+    #[cfg(feature = "mail")]
+    let routes = routes.merge(super::mail::routes());
+    let guarded = routes.route_layer(from_fn_with_state(dashboard.clone(), guard));
+    guarded.layer(DefaultBodyLimit::max(BODY_BYTES)).with_state(dashboard)
+}
+
+async fn stats<S: Send + 'static>(dashboard: SharedDashboard<S>, of: BySubscriber) -> Answer {
+    let mut stats = dashboard.admin.stats(of.subscriber).await?;
+    stats["readOnly"] = dashboard.access.is_read_only.into();
+    Ok(stats)
+}
+
+async fn repair<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Repairing) -> Answer {
+    let operator = dashboard.admin.operator()?;
+    let filter = match &it.revision {
+        Some(revision) => dashboard.admin.delivery_as_seen(it.select, revision).await?,
+        None => it.select.filter_to_change(it.all)?,
+    };
+    let mut repair = it.action.of(&operator, &filter);
+    if let Some(confirmed) = it.at_most {
+        repair = repair.at_most(confirmed);
+    }
+    if it.dry_run {
+        repair = repair.dry_run();
+    }
+    let result = repair.await?;
+    if it.revision.is_some() && result == Changed::default() {
+        return Err(Refusal::Stale);
+    }
+    Ok(views::changed(&result))
+}
+
+async fn resume<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Resuming) -> Answer {
+    let Resuming { subscriber, event_type, keep_type_pauses } = it;
+    if keep_type_pauses && event_type.is_none() {
+        return dashboard.admin.resume_keeping_type_pauses(&subscriber).await;
+    }
+    dashboard.admin.set_paused(&Subject { subscriber, event_type }, false).await
+}
+
+async fn guard<S: Send + 'static>(
+    State(dashboard): State<SharedDashboard<S>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (head, body) = request.into_parts();
+    let mut response = match dashboard.access.check(&head) {
+        Ok(()) => next.run(Request::from_parts(head, body)).await,
+        // The page holds no data, and asks for the token.
+        Err((status @ StatusCode::UNAUTHORIZED, why)) => {
+            let body = if head.uri.path() == "/" { assets::page() } else { problem(status, why) };
+            (status, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response()
+        }
+        Err((status, why)) => problem(status, why),
+    };
+    for (name, value) in [
+        (header::CACHE_CONTROL, "no-store"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}

@@ -1,0 +1,84 @@
+//! Mail as JSON. A sealed mail stays sealed.
+
+use serde_json::{Value, json};
+
+use crate::mail::audit::Entry;
+use crate::mail::{Job, JobState, Letter, MailChanged, MailPause, MailStats, Outage, Scope};
+use crate::operations::views::{each, failure, time};
+
+pub(super) fn queue(name: &str, it: &MailStats) -> Value {
+    let pause = |MailPause { scope, until }: &MailPause| {
+        let tenant = match scope {
+            Scope::Queue => None,
+            Scope::Tenant(tenant) => Some(tenant),
+        };
+        json!({ "tenant": tenant, "until": until.map(time) })
+    };
+    json!({
+        "queue": name,
+        "due": it.due,
+        "delayed": it.delayed,
+        "running": it.running,
+        "accepted": it.accepted,
+        "failed": it.failed,
+        "cancelled": it.cancelled,
+        "deliveryUnknown": it.delivery_unknown,
+        "workers": it.workers,
+        "transportDown": it.transport_down,
+        "outages": each(&it.outages, outage),
+        "oldestDueSeconds": it.oldest_due.map(|lag| lag.as_secs_f64()),
+        "pauses": each(&it.pauses, pause),
+    })
+}
+
+pub(crate) fn changed(it: &MailChanged) -> Value {
+    json!({ "changed": it.changed, "skipped": it.skipped })
+}
+
+fn outage(it: &Outage) -> Value {
+    json!({ "transport": it.transport, "since": time(it.since), "failure": failure(&it.failure) })
+}
+
+pub(crate) fn audit_entry(it: &Entry) -> Value {
+    json!({
+        "jobId": it.job,
+        "stage": it.stage,
+        "attempt": it.attempt,
+        "byOperator": it.by_operator,
+        "at": time(it.at),
+        "failure": it.failure.as_ref().map(failure),
+    })
+}
+
+pub(super) fn job(it: &Job) -> Value {
+    let data = it.data.as_ref().filter(|_| !it.sealed);
+    let letter: Option<Letter> = data.and_then(|data| serde_json::from_str(data).ok());
+    let progress = &it.progress;
+    let addresses = letter.as_ref().map(Letter::recipients).unwrap_or_default();
+    let recipient = |(at, state)| json!({ "address": addresses.get(at), "state": state });
+    json!({
+        "id": it.id,
+        "queue": it.queue,
+        "state": it.state(),
+        "revision": progress.revision,
+        // Failures that a success has followed are history.
+        "failure": it.failure().filter(|_| it.state() != JobState::Accepted).map(failure),
+        "attempts": progress.attempts,
+        "priority": it.priority,
+        "tenant": it.tenant,
+        "correlationId": it.correlation_id,
+        "eventId": it.event_id,
+        "subscriber": it.subscriber,
+        "sealed": it.sealed,
+        "subject": letter.as_ref().and_then(|letter| letter.subject.as_ref()),
+        "template": letter.as_ref().and_then(|letter| letter.template.as_ref()),
+        "recipients": Value::from_iter(progress.recipients.iter().enumerate().map(recipient)),
+        "enqueuedAt": time(it.enqueued_at),
+        "dueAt": time(progress.due_at),
+        "expiresAt": it.expires_at.map(time),
+        "finishedAt": progress.finished_at.map(time),
+        "provider": progress.provider,
+        "providerId": progress.provider_id,
+        "failures": each(&progress.failures, failure),
+    })
+}
