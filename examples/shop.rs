@@ -100,7 +100,8 @@ async fn main() -> Result<()> {
             None => 0,
         })
     };
-    let (revenue_before, mail_before) = (revenue().await?, outbox.stats().await?);
+    let revenue_before = revenue().await?;
+    let mail_before = outbox.stats().await?;
 
     for (name, cents) in [("ada", 1250), ("grace", 4999), ("alan", 500_000), ("edsger", 751)] {
         let order = Order { id: ObjectId::new(), email: format!("{name}@example.com"), cents };

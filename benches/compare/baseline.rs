@@ -32,7 +32,8 @@ pub async fn rate(concurrency: usize, is_transactional: bool) -> Result<f64> {
 /// The database through a client that writes to a majority, with a connection for every task.
 pub async fn by_majority(db: &Database) -> Result<Database> {
     let mut options = ClientOptions::parse(MongoServer::shared().await?.uri()).await?;
-    (options.write_concern, options.max_pool_size) = (Some(WriteConcern::majority()), Some(64));
+    options.write_concern = Some(WriteConcern::majority());
+    options.max_pool_size = Some(64);
     Ok(Client::with_options(options)?.database(db.name()))
 }
 
@@ -64,10 +65,13 @@ async fn drain(backlog: u32, concurrency: usize, is_transactional: bool) -> Resu
 }
 
 async fn work(db: Database, is_transactional: bool) -> Result<Vec<i32>> {
-    let (jobs, rows) = (db.collection::<Document>("jobs"), db.collection("rows"));
-    let (mut session, mut handled) = (db.client().start_session().await?, Vec::new());
+    let jobs = db.collection::<Document>("jobs");
+    let rows = db.collection("rows");
+    let mut session = db.client().start_session().await?;
+    let mut handled = Vec::new();
     loop {
-        let (token, until) = (ObjectId::new(), SystemTime::now() + Duration::from_secs(30));
+        let token = ObjectId::new();
+        let until = SystemTime::now() + Duration::from_secs(30);
         let due = doc! { "state": "pending", "runAt": { "$lte": DateTime::now() } };
         let lease =
             doc! { "$set": { "state": "running", "token": token, "runAt": DateTime::from(until) } };

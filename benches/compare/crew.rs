@@ -40,7 +40,8 @@ impl Crew {
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut children =
             (0..processes).map(|_| command.spawn()).collect::<Result<Vec<_>, _>>()?;
-        let ((total, handled), mut testimonies) = (watch::channel(0), JoinSet::new());
+        let (total, handled) = watch::channel(0);
+        let mut testimonies = JoinSet::new();
         let total = Arc::new(total);
         for child in &mut children {
             let mut lines = BufReader::new(child.stdout.take().context("no pipe")?).lines();

@@ -34,7 +34,8 @@ async fn main() -> Result<()> {
     let chosen = Vec::from_iter(rows::ALL.iter().filter(is_chosen));
 
     eprintln!("{}", server::prepare().await?);
-    let (mut bench, mut samples) = (rows::Bench::default(), HashMap::<Measure, Vec<Sample>>::new());
+    let mut bench = rows::Bench::default();
+    let mut samples = HashMap::<Measure, Vec<Sample>>::new();
     for run in 0..runs.get() {
         for measure in chosen.iter().flat_map(|row| row.baseline.into_iter().chain([row.ours])) {
             let taken = samples.entry(measure).or_default();

@@ -185,9 +185,11 @@ async fn rate_of<Fut>(transaction: impl Fn(u32) -> Fut + Clone + Send + 'static)
 where
     Fut: Future<Output = Result<()>> + Send,
 {
-    let (next, started) = (Arc::new(AtomicU32::new(0)), Instant::now());
+    let next = Arc::new(AtomicU32::new(0));
+    let started = Instant::now();
     let publisher = |_| {
-        let (next, transaction) = (next.clone(), transaction.clone());
+        let next = next.clone();
+        let transaction = transaction.clone();
         async move {
             while let n @ ..TRANSACTIONS = next.fetch_add(1, Ordering::Relaxed) {
                 transaction(n).await?;
@@ -227,7 +229,8 @@ async fn publishing(keys: Option<u32>) -> Result<Sample> {
     let (owner, bus) = subscribed().await?;
     let db = Database::clone(&owner);
     let sample = rate_of(move |n| {
-        let (db, bus) = (db.clone(), bus.clone());
+        let db = db.clone();
+        let bus = bus.clone();
         async move {
             bus.transaction(async move |tx| {
                 insert_order(&db, n, tx.session()).await?;
@@ -245,7 +248,8 @@ async fn publishing(keys: Option<u32>) -> Result<Sample> {
 async fn latency() -> Result<Sample> {
     const EVENTS: u32 = 2000;
     let (db, bus) = subscribed().await?;
-    let (crew, mut commits) = (Crew::start(&db, Kind::Plain, 1).await?, JoinSet::new());
+    let crew = Crew::start(&db, Kind::Plain, 1).await?;
+    let mut commits = JoinSet::new();
     tokio::time::sleep(Duration::from_secs(1)).await;
     let mut ticks = tokio::time::interval(Duration::from_millis(5));
     for n in 0..EVENTS {

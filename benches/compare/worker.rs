@@ -87,7 +87,8 @@ impl Seen {
 pub fn subscriber(id: &str, kind: Kind, db: &Database, seen: &Seen) -> AnySubscriber {
     type DeliveryState = (Seen, Collection<Document>);
     let state: DeliveryState = (seen.clone(), db.collection("rows"));
-    let (plain, transactional) = (Subscriber::new(id, seen.clone()), TxSubscriber::new(id, state));
+    let plain = Subscriber::new(id, seen.clone());
+    let transactional = TxSubscriber::new(id, state);
     match kind {
         Kind::Transactional => transactional
             .on(async |(seen, rows): DeliveryState, e: Tick, _, tx: &mut Tx| {
@@ -162,8 +163,8 @@ async fn worker(kind: Kind, db: &Database, seen: &Seen) -> Result<Worker> {
 }
 
 pub async fn serve(Job { uri, kind }: Job) -> Result<()> {
-    let (db, seen) =
-        (Client::with_uri_str(uri).await?.default_database().unwrap(), Seen::default());
+    let db = Client::with_uri_str(uri).await?.default_database().unwrap();
+    let seen = Seen::default();
     let worker = worker(kind, &db, &seen).await?;
     let mut input = BufReader::new(tokio::io::stdin()).lines();
     println!("ready");
@@ -174,7 +175,8 @@ pub async fn serve(Job { uri, kind }: Job) -> Result<()> {
         }
     };
     let completed = worker.on_error(|error| eprintln!("{error}")).run_until(tell).await?.completed;
-    let (ended, status) = (now(), std::fs::read_to_string("/proc/self/status").unwrap_or_default());
+    let ended = now();
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
     let seen = std::mem::take(&mut *seen.0.lock().unwrap());
     let testimony =

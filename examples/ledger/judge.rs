@@ -68,7 +68,9 @@ impl Findings {
 /// from there without a gap, and a frozen worker may add one stale line anywhere.
 fn gaps(seen: &[i64]) -> i64 {
     // Where the live run may be: at the last line, or before a stale one.
-    let (mut highest, mut places, mut gaps) = (0, vec![0], 0);
+    let mut highest = 0;
+    let mut places = vec![0];
+    let mut gaps = 0;
     for (at, &version) in seen.iter().enumerate() {
         let follows = |version: &i64| places.contains(&(version - 1));
         let goes_on = follows(&version);
@@ -91,7 +93,8 @@ pub async fn check(db: &Database, log: &Path) -> Result<Verdict> {
     };
     // For each account: its version, and what each subscriber saw.
     let mut accounts = HashMap::<String, (i64, Vec<i64>, Vec<i64>)>::new();
-    let (mut project, mut observe) = (Findings::default(), Findings::default());
+    let mut project = Findings::default();
+    let mut observe = Findings::default();
     for account in read("accounts").await? {
         accounts.entry(account.get_str("_id")?.into()).or_default().0 =
             number(&account, "version")?;

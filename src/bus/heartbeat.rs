@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::RelayBus;
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{Heartbeat, Served, Subscription};
-use crate::worker::{Control, Meter, Part};
+use crate::worker::{Control, Meter, WorkerPart};
 use crate::{Report, Result};
 
 /// Shutdown does not wait long for a farewell that will happen by itself.
@@ -40,7 +40,7 @@ struct Sample {
 }
 
 #[async_trait]
-impl<S: Send + 'static> Part for HeartbeatWriter<S> {
+impl<S: Send + 'static> WorkerPart for HeartbeatWriter<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         if control.draining {
             return Ok(());

@@ -13,11 +13,11 @@ use uuid::Uuid;
 
 use super::{RelayBus, Retention};
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, detached, insist};
+use crate::common::task::{DATABASE_WAIT, detached, retry_idempotent};
 use crate::store::{
     DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, Subscription,
 };
-use crate::worker::{Control, Part};
+use crate::worker::{Control, WorkerPart};
 use crate::{Error, Result, limits};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -44,7 +44,7 @@ struct Keeper<S> {
 
 impl<S: Send + 'static> Registration<S> {
     /// Stores it, and gives the part that keeps it stored.
-    pub async fn store(self) -> Result<Arc<dyn Part>> {
+    pub async fn store(self) -> Result<Arc<dyn WorkerPart>> {
         let bus = self.bus.clone();
         self.store_retention().await?;
         let mut stored = Vec::new();
@@ -52,7 +52,8 @@ impl<S: Send + 'static> Registration<S> {
             self.restore_if_lost_earlier().await?;
             let register =
                 |bus: RelayBus<S>, all: Vec<_>| async move { bus.store().register(&all).await };
-            insist(DATABASE_WAIT, || register(bus.clone(), self.subscriptions.clone())).await?;
+            retry_idempotent(DATABASE_WAIT, || register(bus.clone(), self.subscriptions.clone()))
+                .await?;
             stored = bus.operator().peek().await?;
             // Even if nothing changed: another process may have written the same a moment ago.
             bus.outwait_copies().await;
@@ -127,15 +128,17 @@ impl<S: Send + 'static> Registration<S> {
         let write = |bus: RelayBus<S>, subscription, lost_types: Vec<_>| async move {
             bus.store().restore(&subscription, &lost_types).await
         };
-        insist(DATABASE_WAIT, || write(self.bus.clone(), subscription.clone(), lost_types.into()))
-            .await?;
+        retry_idempotent(DATABASE_WAIT, || {
+            write(self.bus.clone(), subscription.clone(), lost_types.into())
+        })
+        .await?;
         self.bus.outwait_copies().await;
         Ok(())
     }
 }
 
 #[async_trait]
-impl<S: Send + 'static> Part for Keeper<S> {
+impl<S: Send + 'static> WorkerPart for Keeper<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         if self.registration.subscriptions.is_empty() {
             return Ok(());

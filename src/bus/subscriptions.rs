@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::RelayBus;
 use crate::Result;
 use crate::common::clock::Stopwatch;
-use crate::common::task::{DATABASE_WAIT, insist, lock, take_turn};
+use crate::common::task::{DATABASE_WAIT, lock, retry_idempotent, take_turn};
 use crate::store::Subscription;
 
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl<S: Send + 'static> RelayBus<S> {
             let store = self.backend().store.clone();
             async move { store.subscriptions().await }
         };
-        let copy: Arc<[_]> = insist(DATABASE_WAIT, read).await?.into();
+        let copy: Arc<[_]> = retry_idempotent(DATABASE_WAIT, read).await?.into();
         *lock(&self.0.subscriptions.copy) = Some((began, copy.clone()));
         Ok(copy)
     }

@@ -13,7 +13,9 @@ use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention};
 use crate::common::task::program;
 use crate::store::{ReplayGate, Subscription};
-use crate::worker::{Chore, LeaseLoop, Part, Source, Timing, Watcher, worker_settings};
+use crate::worker::{
+    LeaseLoop, PeriodicTask, Source, Timing, Watcher, WorkerPart, worker_settings,
+};
 use crate::{CancellationToken, Error, Result, Worker, limits};
 
 /// Collects a process's subscribers. See [`RelayBus::worker`].
@@ -44,7 +46,7 @@ impl<S: Send + 'static> RelayBus<S> {
         }
     }
 
-    fn watcher(&self) -> Arc<dyn Part> {
+    fn watcher(&self) -> Arc<dyn WorkerPart> {
         let bus = self.clone();
         Arc::new(Watcher(move |stop| bus.clone().watch(stop).boxed()))
     }
@@ -56,7 +58,7 @@ impl<S: Send + 'static> RelayBus<S> {
         self.store().watch(&|who| self.0.wakes.wake(who), stop).await
     }
 
-    fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn Part> {
+    fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn WorkerPart> {
         let operator = self.operator();
         let work = move || {
             let operator = operator.clone();
@@ -72,7 +74,7 @@ impl<S: Send + 'static> RelayBus<S> {
             }
             .boxed()
         };
-        Arc::new(Chore { step: "purge", interval, work })
+        Arc::new(PeriodicTask { step: "purge", interval, work })
     }
 }
 
@@ -142,7 +144,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         };
         let keeper = registration.store().await?;
         let worker = Uuid::new_v4();
-        let mut parts = Vec::<Arc<dyn Part>>::new();
+        let mut parts = Vec::<Arc<dyn WorkerPart>>::new();
         let mut meters = Vec::new();
         for subscriber in subscribers {
             let source = DeliverySource::new(&bus, subscriber, timing, worker).await?;

@@ -29,7 +29,7 @@ pub(crate) trait TimeSource: Send + Sync + 'static {
     }
 
     /// Marks the estimate as stale, since another server may be answering by now.
-    fn doubt(&self) {}
+    fn invalidate(&self) {}
 }
 
 impl TimeSource for Arc<dyn Clock> {

@@ -151,7 +151,7 @@ pub enum Error {
     #[error("the schema is not ready: {problem}")]
     #[non_exhaustive]
     Schema {
-        /// What is wrong, and how to mend it.
+        /// What is wrong, and how to fix it.
         problem: String,
     },
 
@@ -284,26 +284,26 @@ impl Error {
     }
 
     /// Whether a failover or a dropped connection explains it, and not the request itself.
-    pub(crate) fn is_passing(&self) -> bool {
+    pub(crate) fn is_retryable(&self) -> bool {
         /// The codes for which MongoDB's drivers retry a read, and `Interrupted`.
-        const PASSING: [i64; 14] =
+        const RETRYABLE: [i64; 14] =
             [6, 7, 89, 91, 134, 189, 262, 9001, 10107, 11600, 11601, 11602, 13435, 13436];
         match self {
             Self::Database(error) => match &*error.kind {
                 ErrorKind::Io(_)
                 | ErrorKind::ConnectionPoolCleared { .. }
                 | ErrorKind::Write(WriteFailure::WriteConcernError(_)) => true,
-                ErrorKind::Command(error) if PASSING.contains(&error.code.into()) => true,
+                ErrorKind::Command(error) if RETRYABLE.contains(&error.code.into()) => true,
                 _ => self.is_transient(),
             },
-            Self::Write { code, .. } => PASSING.contains(code),
+            Self::Write { code, .. } => RETRYABLE.contains(code),
             Self::Unconfirmed { .. } => true,
             Self::Extension { is_temporary, .. } => *is_temporary,
             _ => false,
         }
     }
 
-    /// Whether a worker should stop, because waiting mends nothing.
+    /// Whether a worker should stop, because waiting fixes nothing.
     pub(crate) fn is_fatal(&self) -> bool {
         matches!(
             self,

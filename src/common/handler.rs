@@ -16,14 +16,14 @@ pub type HandlerResult<T = ()> = Result<T, HandlerError>;
 ///
 /// `?` turns any error into one that is retried with the subscriber's backoff.
 pub struct HandlerError {
-    pub(crate) next: Next,
+    pub(crate) next: RetryRequest,
     pub(crate) code: &'static str,
     source: BoxError,
 }
 
 /// What a handler asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Next {
+pub(crate) enum RetryRequest {
     Retry,
     RetryAfter(Duration),
     Defer(Duration),
@@ -31,7 +31,7 @@ pub(crate) enum Next {
 }
 
 /// An attempt that has just ended.
-pub(crate) struct Attempt<'a> {
+pub(crate) struct EndedAttempt<'a> {
     /// The part of the worker that made it.
     pub part: &'a str,
     pub event_type: Option<&'a str>,
@@ -40,7 +40,7 @@ pub(crate) struct Attempt<'a> {
 }
 
 /// What becomes of work whose handler did not finish, and when it is due again.
-pub(crate) enum Verdict {
+pub(crate) enum RetryDecision {
     Defer(Timestamp),
     Retry(Timestamp, Failure),
     GiveUp(Failure),
@@ -49,22 +49,22 @@ pub(crate) enum Verdict {
 impl HandlerError {
     /// Fails this attempt. The next one follows the retry policy.
     pub fn retry(error: impl Into<BoxError> + 'static) -> Self {
-        Self::new(Next::Retry, "error", error)
+        Self::new(RetryRequest::Retry, "error", error)
     }
 
     /// Fails this attempt. The next one comes after `delay`, if any is left.
     pub fn retry_after(delay: Duration, error: impl Into<BoxError> + 'static) -> Self {
-        Self::new(Next::RetryAfter(delay.min(limits::DELAY)), "error", error)
+        Self::new(RetryRequest::RetryAfter(delay.min(limits::DELAY)), "error", error)
     }
 
     /// Fails for good, whatever attempts are left.
     pub fn fatal(error: impl Into<BoxError> + 'static) -> Self {
-        Self::new(Next::GiveUp, "fatal", error)
+        Self::new(RetryRequest::GiveUp, "fatal", error)
     }
 
     /// Comes back after `delay` without spending an attempt or recording a failure.
     pub fn defer(delay: Duration) -> Self {
-        Self::new(Next::Defer(delay.min(limits::DELAY)), "deferred", "deferred")
+        Self::new(RetryRequest::Defer(delay.min(limits::DELAY)), "deferred", "deferred")
     }
 
     /// Names the code of this failure, for operators to group by. It is also logged, which the
@@ -76,25 +76,26 @@ impl HandlerError {
 
     /// What becomes of the work after this attempt. It logs a failure, but never the error's text,
     /// which may quote the payload.
-    pub(crate) fn verdict(&self, retry: &Retry, at: Attempt<'_>) -> Verdict {
-        let (Attempt { part, event_type, number: attempt, now }, code) = (at, self.code);
+    pub(crate) fn verdict(&self, retry: &Retry, at: EndedAttempt<'_>) -> RetryDecision {
+        let EndedAttempt { part, event_type, number: attempt, now } = at;
+        let code = self.code;
         // A claim's guard tells work that was put back from what it scanned by the later due time.
         let due_in = |wait: Duration| now + wait.max(Duration::from_millis(1));
         let wait = match self.next {
-            Next::Defer(wait) => return Verdict::Defer(due_in(wait)),
-            Next::Retry if !retry.is_last(attempt) => retry.delay(attempt),
-            Next::RetryAfter(wait) if !retry.is_last(attempt) => wait,
+            RetryRequest::Defer(wait) => return RetryDecision::Defer(due_in(wait)),
+            RetryRequest::Retry if !retry.is_last(attempt) => retry.delay(attempt),
+            RetryRequest::RetryAfter(wait) if !retry.is_last(attempt) => wait,
             _ => {
                 tracing::error!(part, event_type, attempt, code, "a handler failed for good");
-                return Verdict::GiveUp(Failure::new(code, self, now));
+                return RetryDecision::GiveUp(Failure::new(code, self, now));
             }
         };
         let delay_seconds = wait.as_secs_f64();
         tracing::warn!(part, event_type, attempt, code, delay_seconds, "a handler failed");
-        Verdict::Retry(due_in(wait), Failure::new(code, self, now))
+        RetryDecision::Retry(due_in(wait), Failure::new(code, self, now))
     }
 
-    fn new<E: Into<BoxError> + 'static>(next: Next, code: &'static str, error: E) -> Self {
+    fn new<E: Into<BoxError> + 'static>(next: RetryRequest, code: &'static str, error: E) -> Self {
         // Boxing an `anyhow::Error` the usual way hides the driver's error, and its labels.
         let mut slot = Some(error);
         let anyhow = (&mut slot as &mut dyn Any).downcast_mut::<Option<anyhow::Error>>();

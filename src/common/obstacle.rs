@@ -74,9 +74,9 @@ obstacle_kinds! {
     Delayed = "delayed": "The next delivery was published with a delay, or its handler deferred it.",
         "Wait, run it now, or cancel it.";
     Retrying = "retrying": "The next delivery has failed, and waits for its retry.",
-        "Mend the cause, then wait or run it now. Or bury it.";
+        "Fix the cause, then wait or run it now. Or bury it.";
     Held = "held": "A dead letter holds the key.",
-        "Mend the cause and requeue it, or bury it.";
+        "Fix the cause and requeue it, or bury it.";
     Paused = "paused": "The subscriber, or the next delivery's event type, is paused.",
         "Resume the subscriber.";
     Replay = "replay": "The subscriber waits for a replay to begin or to end.",

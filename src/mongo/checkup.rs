@@ -7,7 +7,7 @@ use mongodb::bson::{Bson, Document, doc};
 use uuid::Uuid;
 
 use super::{CollectionSchema, Schema, Topology, hello, kill_sessions};
-use crate::common::task::{DATABASE_WAIT, insist};
+use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::{Error, Result};
 
 /// What the crate does with its collections once they exist.
@@ -23,11 +23,11 @@ pub(crate) struct Server {
 
 async fn command(db: &Database, command: Document) -> Result<Document> {
     let run = |db: Database, command| async move { Ok(db.run_command(command).await?) };
-    insist(DATABASE_WAIT, || run(db.clone(), command.clone())).await
+    retry_idempotent(DATABASE_WAIT, || run(db.clone(), command.clone())).await
 }
 
 pub(crate) async fn server(db: &Database) -> Result<Server> {
-    let hello = insist(DATABASE_WAIT, || hello(db.clone())).await?;
+    let hello = retry_idempotent(DATABASE_WAIT, || hello(db.clone())).await?;
     let build = command(db, doc! { "buildInfo": 1 }).await?;
     let count = |field| hello.get_array(field).map_or(0, Vec::len);
     Ok(Server {
@@ -41,14 +41,14 @@ pub(crate) async fn server(db: &Database) -> Result<Server> {
 /// Whether the server lets this client end the transactions of a worker that has died.
 pub(crate) async fn can_kill_sessions(db: &Database) -> Result<bool> {
     let kill = |db: Database| async move { kill_sessions(db.client(), &[Uuid::new_v4()]).await };
-    insist(DATABASE_WAIT, || kill(db.clone())).await
+    retry_idempotent(DATABASE_WAIT, || kill(db.clone())).await
 }
 
 pub(crate) async fn collection_names(db: &Database) -> Result<Vec<String>> {
     let list = |db: Database| async move {
         Ok(db.list_collection_names().authorized_collections(true).await?)
     };
-    insist(DATABASE_WAIT, || list(db.clone())).await
+    retry_idempotent(DATABASE_WAIT, || list(db.clone())).await
 }
 
 /// What is wrong with a collection or its indexes.

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use mongodb::Database;
 
 use crate::common::clock::{Stopwatch, TimeSource, Timestamp};
-use crate::common::task::{DATABASE_WAIT, detached, insist, lock, take_turn};
+use crate::common::task::{DATABASE_WAIT, detached, lock, retry_idempotent, take_turn};
 use crate::{Clock, Error, Result};
 
 /// An offset is measured again at this age.
@@ -57,7 +57,7 @@ impl ServerClock {
     async fn refresh(self) -> Result<()> {
         let _alone = take_turn(&self.measuring).await?;
         if !lock(&self.anchor).is_fresh() {
-            let anchor = insist(DATABASE_WAIT, || measure(self.db.clone())).await?;
+            let anchor = retry_idempotent(DATABASE_WAIT, || measure(self.db.clone())).await?;
             *lock(&self.anchor) = anchor;
         }
         Ok(())
@@ -90,7 +90,7 @@ impl TimeSource for ServerClock {
         Ok(self.now())
     }
 
-    fn doubt(&self) {
+    fn invalidate(&self) {
         lock(&self.anchor).doubted = true;
     }
 }

@@ -33,7 +33,7 @@ pub(crate) use self::watch::{watch, watch_if_possible};
 pub(crate) use self::write::{Statement, update};
 #[cfg(feature = "mail")]
 pub(crate) use self::{transactor::in_transaction, values::failure_document, write::insert_absent};
-use crate::common::task::{DATABASE_WAIT, insist};
+use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::{Error, Result, limits};
 
 pub(crate) const DEFAULT_PREFIX: &str = "relaybus_";
@@ -71,7 +71,7 @@ pub(crate) enum Topology {
 
 impl Topology {
     pub async fn of(db: &Database) -> Result<Self> {
-        Ok(Self::told_by(&insist(DATABASE_WAIT, || hello(db.clone())).await?))
+        Ok(Self::told_by(&retry_idempotent(DATABASE_WAIT, || hello(db.clone())).await?))
     }
 
     fn told_by(hello: &Document) -> Self {

@@ -8,7 +8,7 @@ use mongodb::options::IndexOptions;
 use mongodb::{Database, IndexModel};
 
 use super::{Format, Topology, code_of};
-use crate::common::task::{detached, insist};
+use crate::common::task::{detached, retry_idempotent};
 use crate::{Error, Result};
 
 const BAD_VALUE: i32 = 2;
@@ -48,7 +48,7 @@ pub(crate) struct Schema {
 
 impl Schema {
     pub async fn ensure(&self) -> Result<()> {
-        insist(SETUP_WAIT, || {
+        retry_idempotent(SETUP_WAIT, || {
             let schema = self.clone();
             async move { schema.ensure_once().await }
         })
@@ -94,7 +94,7 @@ impl Schema {
 
     /// Passes on the result of a query that names its index. If that index is gone, as after a
     /// collection was dropped, it is first made again or reported.
-    pub async fn mend<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
+    pub async fn fix<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         if result.as_ref().is_err_and(|error| code_of(error) == Some(BAD_VALUE)) {
             self.ensure().await?;
         }

@@ -66,9 +66,9 @@ impl<R: Record> RecordSource<R> {
         let mut runs = Vec::new();
         for RecordHeader { id, bytes, due_at, fields } in found {
             let Some((document, record)) = leased.remove(&key_of(&id)) else { continue };
-            let hold = RecordLeaseId { id, token: terms.token.clone() };
-            let lease = Lease::new(hold.clone(), terms.until, &self.settings);
-            lock(&self.leases).push((hold, Arc::downgrade(&lease)));
+            let lease_id = RecordLeaseId { id, token: terms.token.clone() };
+            let lease = Lease::new(lease_id.clone(), terms.until, &self.settings);
+            lock(&self.leases).push((lease_id, Arc::downgrade(&lease)));
             let suspicion = self.suspicion(&fields);
             let permit = permit.clone().filter(|_| suspicion != Suspicion::None);
             let run = ClaimedRecord { document: Arc::new(document), record, due_at, permit };

@@ -14,7 +14,7 @@ use crate::{CancellationToken, Result};
 #[derive(Clone)]
 pub struct RecordContext {
     pub(super) records: Arc<Records>,
-    pub(super) hold: RecordLeaseId,
+    pub(super) lease_id: RecordLeaseId,
     pub(super) lease: Weak<Lease<RecordLeaseId>>,
     pub(super) lease_length: Duration,
     pub(super) document: Arc<Document>,
@@ -26,7 +26,7 @@ pub struct RecordContext {
 impl RecordContext {
     /// The record's `_id`.
     pub fn id(&self) -> &Bson {
-        &self.hold.id
+        &self.lease_id.id
     }
 
     /// The whole record, as it was when it was claimed.
@@ -47,7 +47,7 @@ impl RecordContext {
     /// The lease's token. Records that were claimed together share it, so guard a write of your own
     /// by the id and the token.
     pub fn lease_token(&self) -> &str {
-        &self.hold.token
+        &self.lease_id.token
     }
 
     /// Cancelled when the handler should stop: its record was cancelled or deleted, its lease is
@@ -65,14 +65,16 @@ impl RecordContext {
             return Ok(false);
         };
         let records = self.records.clone();
-        let holds = [self.hold.clone()];
+        let lease_ids = [self.lease_id.clone()];
         let length = self.lease_length;
         detached(DATABASE_WAIT, async move {
             let pinned = lease.try_pin();
             let now = records.clock.synced().await?;
             let (held, until) = match pinned {
-                Some(_) => (records.extend(&holds, now + length, None).await?, now + length),
-                None => (records.confirm(&mut records.session().await?, &holds, now).await?, now),
+                Some(_) => (records.extend(&lease_ids, now + length, None).await?, now + length),
+                None => {
+                    (records.confirm(&mut records.session().await?, &lease_ids, now).await?, now)
+                }
             };
             lease.renewed(held == [true], until);
             Ok(held == [true])

@@ -6,8 +6,8 @@ use super::source::RecordSource;
 use super::store::{RecordChange, RecordLeaseId, RecordSettlement};
 use super::{Record, RecordContext};
 use crate::common::clock::Timestamp;
-use crate::common::handler::{Attempt, Verdict};
-use crate::common::task::{lock, quietly};
+use crate::common::handler::{EndedAttempt, RetryDecision};
+use crate::common::task::{catch_panic, lock};
 use crate::worker::{Control, Lease, Source};
 use crate::{Error, Failure, HandlerError};
 
@@ -91,19 +91,19 @@ impl<R: Record> RecordSource<R> {
             Reported::Completed => {
                 control.count(&self.settings().meter, |report| report.completed += 1);
                 if let Some(hook) = &hooks.complete {
-                    quietly(|| hook(cx));
+                    catch_panic(|| hook(cx));
                 }
             }
             Reported::Retried(failure) => {
                 control.count(&self.settings().meter, |report| report.retried += 1);
                 if let Some(hook) = &hooks.retry {
-                    quietly(|| hook(cx, &failure));
+                    catch_panic(|| hook(cx, &failure));
                 }
             }
             Reported::Dead(failure) => {
                 control.count(&self.settings().meter, |report| report.dead += 1);
                 if let Some(hook) = &hooks.fail {
-                    quietly(|| hook(cx, &failure));
+                    catch_panic(|| hook(cx, &failure));
                 }
             }
             Reported::Deferred => {
@@ -131,16 +131,16 @@ impl<R: Record> RecordSource<R> {
             queued.remove([fields.crashes.as_str()])
         };
         let attempt =
-            Attempt { part: &self.settings().name, event_type: None, number: cx.attempt, now };
+            EndedAttempt { part: &self.settings().name, event_type: None, number: cx.attempt, now };
         let (patch, reported) = match error.verdict(&self.worker.retry, attempt) {
-            Verdict::Defer(due_at) => {
+            RetryDecision::Defer(due_at) => {
                 return (RecordChange::Other(queued_for(due_at)), Reported::Deferred);
             }
-            Verdict::Retry(due_at, failure) => (
+            RetryDecision::Retry(due_at, failure) => (
                 queued_for(due_at).set(&fields.last_error, &failure.message),
                 Reported::Retried(failure),
             ),
-            Verdict::GiveUp(failure) => {
+            RetryDecision::GiveUp(failure) => {
                 (records.failed(&failure.message, now), Reported::Dead(failure))
             }
         };
@@ -156,9 +156,9 @@ impl<R: Record> RecordSource<R> {
         change: RecordChange,
         control: &Control,
     ) -> Settled {
-        let hold = lease.pin().await;
+        let lease_id = lease.pin().await;
         let settings = self.settings();
-        let settlement = RecordSettlement { hold: hold.clone(), change };
+        let settlement = RecordSettlement { lease_id: lease_id.clone(), change };
         let write =
             || async { self.settler.submit(settlement.clone()).await.unwrap_or(Ok(Settled::Lost)) };
         control.persist(&settings.name, settings.timing.lease, write).await.unwrap_or(Settled::Lost)

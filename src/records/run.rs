@@ -10,9 +10,9 @@ use super::source::{ClaimedRecord, RecordSource};
 use super::store::RecordLeaseId;
 use super::worker::RecordHandler;
 use super::{Record, RecordContext};
-use crate::common::task::quietly;
+use crate::common::task::catch_panic;
 use crate::common::telemetry::spans::Process;
-use crate::worker::{Halt, Lease, Slot, Source};
+use crate::worker::{HandlerStopped, Lease, Slot, Source};
 
 impl<R: Record> RecordSource<R> {
     pub(super) async fn work(
@@ -26,7 +26,7 @@ impl<R: Record> RecordSource<R> {
             Counter::at(&document, &self.records.fields.attempt).map_or(0, |counter| counter.value);
         let cx = RecordContext {
             records: self.records.clone(),
-            hold: lease.pin().await.clone(),
+            lease_id: lease.pin().await.clone(),
             lease: Arc::downgrade(lease),
             lease_length: self.worker.timing.lease,
             document,
@@ -59,7 +59,7 @@ impl<R: Record> RecordSource<R> {
             return RecordOutcome::Untouched;
         }
         if let Some(hook) = &self.worker.hooks.claim {
-            quietly(|| hook(cx));
+            catch_panic(|| hook(cx));
         }
         match (record, &self.worker.handler) {
             (Err(problem), _) => undecodable(problem),
@@ -73,8 +73,10 @@ impl<R: Record> RecordSource<R> {
                     .await
                 {
                     Ok(Ok(())) => RecordOutcome::Done,
-                    Ok(Err(error)) | Err(Halt::Failed(error)) => RecordOutcome::Failed(error),
-                    Err(Halt::Interrupted) => RecordOutcome::Interrupted,
+                    Ok(Err(error)) | Err(HandlerStopped::Failed(error)) => {
+                        RecordOutcome::Failed(error)
+                    }
+                    Err(HandlerStopped::Interrupted) => RecordOutcome::Interrupted,
                 }
             }
         }

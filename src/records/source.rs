@@ -17,15 +17,15 @@ use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::mongo::{self, ServerClock};
 use crate::worker::{
-    Admission, Batcher, Claimed, Control, Headroom, Lease, Leased, Meter, Permit, Settings, Slot,
-    Source,
+    Admission, Batcher, Claimed, Control, Headroom, Lease, Leased, Meter, Permit, Slot, Source,
+    SourceSettings,
 };
 use crate::{CancellationToken, Error, Result};
 
 pub(super) struct RecordSource<R: Record> {
     pub worker: RecordWorker<R>,
     pub records: Arc<Records>,
-    pub settings: Settings,
+    pub settings: SourceSettings,
     headroom: Arc<Headroom>,
     pub settler: Batcher<RecordSettler>,
     /// Every lease that this worker may still hold.
@@ -76,7 +76,7 @@ impl<R: Record> RecordWorker<R> {
 impl<R: Record> RecordSource<R> {
     pub fn new(worker: RecordWorker<R>) -> Self {
         let records = Arc::new(worker.records());
-        let settings = Settings {
+        let settings = SourceSettings {
             name: format!("records of {}", records.collection.name()),
             meter: Meter::new("records", records.collection.name()),
             concurrency: worker.concurrency,
@@ -106,13 +106,13 @@ impl<R: Record> RecordSource<R> {
     /// Ends the leases of records that were cancelled, deleted or taken, which tells their handlers.
     pub async fn check_running(self: Arc<Self>) -> Result<()> {
         self.forget_ended_leases();
-        let (holds, leases): (Vec<_>, Vec<_>) = lock(&self.leases).iter().cloned().unzip();
-        if holds.is_empty() {
+        let (lease_ids, leases): (Vec<_>, Vec<_>) = lock(&self.leases).iter().cloned().unzip();
+        if lease_ids.is_empty() {
             return Ok(());
         }
         let records = self.records.clone();
         let asking = async move {
-            records.confirm(&mut records.session().await?, &holds, Timestamp(0)).await
+            records.confirm(&mut records.session().await?, &lease_ids, Timestamp(0)).await
         };
         for (lease, is_held) in leases.iter().zip(detached(DATABASE_WAIT, asking).await?) {
             if let Some(lease) = lease.upgrade() {
@@ -129,10 +129,10 @@ impl<R: Record> RecordSource<R> {
 
 #[async_trait]
 impl<R: Record> Source for RecordSource<R> {
-    type Hold = RecordLeaseId;
+    type LeaseId = RecordLeaseId;
     type Run = ClaimedRecord<R>;
 
-    fn settings(&self) -> &Settings {
+    fn settings(&self) -> &SourceSettings {
         &self.settings
     }
 
@@ -144,11 +144,15 @@ impl<R: Record> Source for RecordSource<R> {
         self.claim_records(admission, control).await
     }
 
-    async fn renew(&self, holds: &[RecordLeaseId], until: Timestamp) -> Result<Vec<Option<bool>>> {
-        let extend = |holds| self.records.extend(holds, until, None);
-        match extend(holds).await {
-            Err(error) if error.may_lie_with_one() && holds.len() > 1 => {
-                let each = join_all(Vec::from_iter(holds.chunks(1).map(extend))).await;
+    async fn renew(
+        &self,
+        lease_ids: &[RecordLeaseId],
+        until: Timestamp,
+    ) -> Result<Vec<Option<bool>>> {
+        let extend = |lease_ids| self.records.extend(lease_ids, until, None);
+        match extend(lease_ids).await {
+            Err(error) if error.may_lie_with_one() && lease_ids.len() > 1 => {
+                let each = join_all(Vec::from_iter(lease_ids.chunks(1).map(extend))).await;
                 Ok(each.into_iter().map(|held| held.ok()?.pop()).collect())
             }
             held => Ok(held?.into_iter().map(Some).collect()),
@@ -162,8 +166,8 @@ impl<R: Record> Source for RecordSource<R> {
         }
     }
 
-    async fn give_back(&self, holds: &[RecordLeaseId]) -> Result<()> {
-        self.records.give_back(holds).await
+    async fn give_back(&self, lease_ids: &[RecordLeaseId]) -> Result<()> {
+        self.records.give_back(lease_ids).await
     }
 
     async fn recover(&self, control: &Control) -> Result<bool> {

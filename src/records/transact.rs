@@ -10,7 +10,7 @@ use super::worker::TransactionalRecordFn;
 use super::{Record, RecordContext};
 use crate::common::session::{Attempts, TxFailure};
 use crate::common::task::{DATABASE_WAIT, detached, nesting};
-use crate::worker::{Halt, Lease, Slot, Source};
+use crate::worker::{HandlerStopped, Lease, Slot, Source};
 use crate::{HandlerError, RelayBus, Tx};
 
 impl<R: Record> RecordSource<R> {
@@ -54,11 +54,11 @@ impl<R: Record> RecordSource<R> {
         let records = &self.records;
         let session_id = tx.name_session().await?;
         let extender = records.clone();
-        let holds = [cx.hold.clone()];
+        let lease_ids = [cx.lease_id.clone()];
         let length = cx.lease_length;
         let extending = detached(DATABASE_WAIT, async move {
             let until = extender.clock.synced().await? + length;
-            Ok((extender.extend(&holds, until, session_id).await? == [true], until))
+            Ok((extender.extend(&lease_ids, until, session_id).await? == [true], until))
         });
         let (is_held, until) = match extending.await {
             Ok(extended) => extended,
@@ -71,24 +71,28 @@ impl<R: Record> RecordSource<R> {
         lease.renewed(is_held, until);
 
         // The record is read afresh on each try, and the guard's limits cover the queue's steps too.
-        let (mut early, mut is_settled) = (None, false);
+        let mut early = None;
+        let mut is_settled = false;
         let whole = async {
             tx.begin_for_handler(true).await?;
-            let record =
-                match records.read::<R>(tx.session(), &[cx.id()], &cx.hold.token).await?.pop() {
-                    Some((_, Ok(record))) => record,
-                    other => {
-                        early = Some(
-                            other
-                                .and_then(|read| read.1.err())
-                                .map_or(RecordOutcome::Untouched, undecodable),
-                        );
-                        return Ok(());
-                    }
-                };
+            let record = match records
+                .read::<R>(tx.session(), &[cx.id()], &cx.lease_id.token)
+                .await?
+                .pop()
+            {
+                Some((_, Ok(record))) => record,
+                other => {
+                    early = Some(
+                        other
+                            .and_then(|read| read.1.err())
+                            .map_or(RecordOutcome::Untouched, undecodable),
+                    );
+                    return Ok(());
+                }
+            };
             let returned = nesting::scope(handler(record, cx.clone(), &mut *tx)).await;
             tx.unless_ended(returned).await?;
-            is_settled = records.complete_if_owner(&mut tx.session.conn()?, &cx.hold).await?;
+            is_settled = records.complete_if_owner(&mut tx.session.conn()?, &cx.lease_id).await?;
             Ok(())
         };
         let returned = slot
@@ -103,13 +107,15 @@ impl<R: Record> RecordSource<R> {
                 let problem = "the handler changed the record's state or lease; use `release_on_return` for that";
                 Err(TxFailure::Final(RecordOutcome::Failed(HandlerError::fatal(problem))))
             }
-            Ok(Ok(())) | Err(Halt::Interrupted) => {
+            Ok(Ok(())) | Err(HandlerStopped::Interrupted) => {
                 Err(TxFailure::Final(early.unwrap_or(RecordOutcome::Untouched)))
             }
             Ok(Err(error)) => {
                 Err(TxFailure::of_wrapped(error, |error| error.as_ref()).map(RecordOutcome::Failed))
             }
-            Err(Halt::Failed(error)) => Err(TxFailure::Final(RecordOutcome::Failed(error))),
+            Err(HandlerStopped::Failed(error)) => {
+                Err(TxFailure::Final(RecordOutcome::Failed(error)))
+            }
         }
     }
 }

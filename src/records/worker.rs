@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::source::RecordSource;
 use super::{Record, RecordContext, RecordQueue};
 use crate::mongo::integer;
-use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher, worker_settings};
+use crate::worker::{LeaseLoop, PeriodicTask, Timing, Watcher, WorkerPart, worker_settings};
 use crate::{
     BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, Worker, limits,
 };
@@ -278,9 +278,9 @@ impl<R: Record> From<RecordWorker<R>> for Worker {
         let watching = source.clone();
         let checking = source.clone();
         let work = move || checking.clone().check_running().boxed();
-        let mut parts: Vec<Arc<dyn Part>> = vec![
+        let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
             Arc::new(LeaseLoop(source)),
-            Arc::new(Chore { step: "check_running", interval: poll.min(lease / 4), work }),
+            Arc::new(PeriodicTask { step: "check_running", interval: poll.min(lease / 4), work }),
         ];
         if change_stream {
             parts.push(Arc::new(Watcher(move |stop| watching.clone().watch(stop).boxed())));

@@ -251,7 +251,9 @@ impl Row {
     }
 
     pub fn leased(self, token: u128, span: usize) -> Self {
-        let (token, since, until) = (Uuid::from_u128(token), Timestamp(0), Timestamp::NEVER);
+        let token = Uuid::from_u128(token);
+        let since = Timestamp(0);
+        let until = Timestamp::NEVER;
         let lease = LeaseMark { token, since, until, worker: token, span, session: None };
         Self { state: DeliveryState::Running, lease: Some(lease), ..self }
     }

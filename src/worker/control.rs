@@ -10,8 +10,8 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::health::Troubles;
-use super::{Meter, Probation, Report, Settings};
-use crate::common::task::{lock, quietly};
+use super::{Meter, Probation, Report, SourceSettings};
+use crate::common::task::{catch_panic, lock};
 use crate::common::telemetry;
 use crate::{Error, Result, Retry};
 
@@ -21,9 +21,9 @@ pub(crate) const OUTAGE_BACKOFF: Retry =
 
 pub(super) type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
 
-/// Something that a worker runs: a lease loop, or a chore beside one.
+/// Something that a worker runs: a lease loop, or a periodic task beside one.
 #[async_trait]
-pub(crate) trait Part: Send + Sync + 'static {
+pub(crate) trait WorkerPart: Send + Sync + 'static {
     /// Runs until `control` says to stop. An error stops the whole worker.
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()>;
 
@@ -63,7 +63,7 @@ impl Control {
     }
 
     /// Tells of expired leases that were taken back: those whose work is tried again, and the rest.
-    pub fn count_recovery(&self, source: &Settings, pending: usize, dead: usize) {
+    pub fn count_recovery(&self, source: &SourceSettings, pending: usize, dead: usize) {
         let part = &source.name;
         if dead > 0 {
             tracing::error!(
@@ -84,7 +84,7 @@ impl Control {
         tracing::warn!(part, step, %error, "a step failed, and will be tried again");
         telemetry::count_error(step);
         for hook in &self.hooks {
-            quietly(|| hook(error));
+            catch_panic(|| hook(error));
         }
     }
 

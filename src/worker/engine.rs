@@ -15,7 +15,8 @@ use super::headroom::Room;
 use super::pace::{Load, Pace};
 use super::slot::{Freed, PATIENCE};
 use super::{
-    Admission, Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Part, Slot, Source, lease,
+    Admission, Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Slot, Source, WorkerPart,
+    lease,
 };
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
@@ -27,7 +28,7 @@ const MIN_PAUSE: Duration = Duration::from_millis(5);
 pub(crate) struct LeaseLoop<S>(pub Arc<S>);
 
 #[async_trait]
-impl<S: Source> Part for LeaseLoop<S> {
+impl<S: Source> WorkerPart for LeaseLoop<S> {
     fn claims_as(&self) -> Option<&str> {
         Some(&self.0.settings().name)
     }
@@ -79,11 +80,11 @@ async fn claim_in_time<S: Source>(
 }
 
 async fn give_back<S: Source>(source: Arc<S>, runs: Vec<Leased<S>>) -> Result<()> {
-    let mut holds = Vec::with_capacity(runs.len());
+    let mut lease_ids = Vec::with_capacity(runs.len());
     for run in runs {
-        holds.push(run.lease.pin().await.clone());
+        lease_ids.push(run.lease.pin().await.clone());
     }
-    source.give_back(&holds).await
+    source.give_back(&lease_ids).await
 }
 
 /// What a task of the loop reports.
@@ -115,7 +116,7 @@ struct Engine<S: Source> {
     freed: UnboundedSender<Freed>,
     /// Claimed runs that wait for a slot, each with the time of its claim.
     queue: VecDeque<(Instant, Leased<S>)>,
-    leases: Vec<Weak<Lease<S::Hold>>>,
+    leases: Vec<Weak<Lease<S::LeaseId>>>,
     pace: Pace,
     load: Load,
     claim_at: Instant,
@@ -367,7 +368,7 @@ impl<S: Source> Engine<S> {
         let settings = self.source.settings();
         // Measuring the clock takes round trips, which would make a slow step slower still.
         if !matches!(error, Error::Timeout { .. }) {
-            settings.clock.doubt();
+            settings.clock.invalidate();
         }
         if !error.is_fatal() && !self.control.draining {
             self.control.report_error(&settings.name, step, &error);

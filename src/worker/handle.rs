@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::control::ErrorHook;
-use super::{Control, Health, Part, Report};
+use super::{Control, Health, Report, WorkerPart};
 use crate::{Error, Result, limits};
 
 /// Subscribers, mail workers and their chores, ready to run under one handle.
@@ -17,7 +17,7 @@ use crate::{Error, Result, limits};
 /// Nothing runs until [`run_until`](Self::run_until) or [`drain`](Self::drain) is awaited.
 #[must_use = "a worker does nothing until it is run"]
 pub struct Worker {
-    parts: Vec<Arc<dyn Part>>,
+    parts: Vec<Arc<dyn WorkerPart>>,
     hooks: Vec<ErrorHook>,
     grace: Option<Duration>,
     health: Health,
@@ -28,7 +28,7 @@ pub struct Worker {
 impl Worker {
     const DEFAULT_GRACE: Duration = Duration::from_secs(20);
 
-    pub(crate) fn new(parts: Vec<Arc<dyn Part>>) -> Self {
+    pub(crate) fn new(parts: Vec<Arc<dyn WorkerPart>>) -> Self {
         Self {
             parts,
             hooks: Vec::new(),
@@ -76,7 +76,7 @@ impl Worker {
 
     /// Works until `stop` resolves, then shuts down within the [grace period](Self::grace).
     ///
-    /// It outlasts a database outage. It fails only for what waiting cannot mend, such as a bad
+    /// It outlasts a database outage. It fails only for what waiting cannot fix, such as a bad
     /// setting or a missing index. Dropping the future stops all work at once, as a crash would.
     /// Only database calls that are under way go on, and what they claim waits for its lease.
     pub async fn run_until(self, stop: impl IntoFuture) -> Result<Report> {
@@ -137,7 +137,7 @@ impl Worker {
 }
 
 #[async_trait::async_trait]
-impl Part for Error {
+impl WorkerPart for Error {
     async fn run(self: Arc<Self>, _: Arc<Control>) -> Result<()> {
         Err(match &*self {
             Self::Invalid { what, problem } => Self::invalid(what, problem),

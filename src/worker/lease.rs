@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
-use super::{Settings, Source};
+use super::{Source, SourceSettings};
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::{DATABASE_WAIT, detached};
@@ -17,7 +17,7 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A run and its lease.
 pub(crate) struct Leased<S: Source + ?Sized> {
-    pub lease: Arc<Lease<S::Hold>>,
+    pub lease: Arc<Lease<S::LeaseId>>,
     pub run: S::Run,
     pub items: usize,
     pub bytes: usize,
@@ -30,7 +30,7 @@ pub(crate) struct Leased<S: Source + ?Sized> {
 pub(crate) type Pinned<H> = OwnedMutexGuard<H>;
 
 pub(crate) struct Lease<H> {
-    hold: Arc<Mutex<H>>,
+    lease_id: Arc<Mutex<H>>,
     until: AtomicI64,
     /// The last stretch of a lease, in which nothing starts and a handler is asked to stop.
     margin: Duration,
@@ -39,9 +39,9 @@ pub(crate) struct Lease<H> {
 }
 
 impl<H> Lease<H> {
-    pub fn new(hold: H, until: Timestamp, settings: &Settings) -> Arc<Self> {
+    pub fn new(lease_id: H, until: Timestamp, settings: &SourceSettings) -> Arc<Self> {
         Arc::new(Self {
-            hold: Arc::new(Mutex::new(hold)),
+            lease_id: Arc::new(Mutex::new(lease_id)),
             until: AtomicI64::new(until.0),
             margin: settings.timing.lease / 10,
             lost: CancellationToken::new(),
@@ -51,12 +51,12 @@ impl<H> Lease<H> {
 
     /// Waits for a renewal in flight, and keeps further ones off.
     pub async fn pin(&self) -> Pinned<H> {
-        self.hold.clone().lock_owned().await
+        self.lease_id.clone().lock_owned().await
     }
 
     /// The same, unless somebody else has it.
     pub fn try_pin(&self) -> Option<Pinned<H>> {
-        self.hold.clone().try_lock_owned().ok()
+        self.lease_id.clone().try_lock_owned().ok()
     }
 
     pub fn until(&self) -> Timestamp {
@@ -104,9 +104,9 @@ impl<H> Lease<H> {
 /// Renews, in one write, those leases that have used up a quarter of their time.
 pub(super) async fn renew<S: Source>(
     source: Arc<S>,
-    leases: Vec<Weak<Lease<S::Hold>>>,
+    leases: Vec<Weak<Lease<S::LeaseId>>>,
 ) -> Result<()> {
-    let Settings { timing, clock, .. } = source.settings();
+    let SourceSettings { timing, clock, .. } = source.settings();
     let length = timing.lease;
     let is_due = |left: Duration| !left.is_zero() && left <= length * 3 / 4;
     let due: Vec<_> = (leases.iter().filter_map(Weak::upgrade))
@@ -116,13 +116,13 @@ pub(super) async fn renew<S: Source>(
     if due.is_empty() {
         return Ok(());
     }
-    let holds: Vec<_> = due.iter().map(|(hold, _)| S::Hold::clone(hold)).collect();
+    let lease_ids: Vec<_> = due.iter().map(|(lease_id, _)| S::LeaseId::clone(lease_id)).collect();
     let clock = clock.clone();
     let source = source.clone();
     // A renewal that hangs must leave time for another on a fresh connection.
     let (held, until) = detached((length / 3).min(DATABASE_WAIT), async move {
         let until = clock.synced().await? + length;
-        Ok((source.renew(&holds, until).await?, until))
+        Ok((source.renew(&lease_ids, until).await?, until))
     })
     .await?;
     for ((_, lease), held) in due.iter().zip(held) {

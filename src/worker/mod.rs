@@ -16,7 +16,6 @@ mod admission;
 mod batcher;
 #[cfg(feature = "mail")]
 mod breaker;
-mod chore;
 mod control;
 mod engine;
 mod handle;
@@ -25,6 +24,7 @@ mod health;
 mod lease;
 mod meter;
 mod pace;
+mod periodic;
 mod probation;
 mod report;
 mod slot;
@@ -36,7 +36,7 @@ pub(crate) use self::batcher::{Batcher, Flush};
 #[cfg(feature = "mail")]
 pub(crate) use self::breaker::{Breaker, Circuit, Pass};
 use self::control::OUTAGE_BACKOFF;
-pub(crate) use self::control::{Control, Part};
+pub(crate) use self::control::{Control, WorkerPart};
 pub(crate) use self::engine::LeaseLoop;
 pub use self::handle::Worker;
 pub(crate) use self::headroom::{ConnectionPool, Headroom};
@@ -45,6 +45,8 @@ pub(crate) use self::lease::{Lease, Leased, Pinned};
 pub(crate) use self::meter::Meter;
 pub(crate) use self::probation::{MAX_SUSPECTS, Permit, Probation, Suspicion};
 pub use self::report::Report;
-pub(crate) use self::slot::{Halt, Slot};
-pub(crate) use self::source::{Claimed, MAX_CRASHES, Settings, Source, Timing, worker_settings};
-pub(crate) use self::{chore::Chore, watcher::Watcher};
+pub(crate) use self::slot::{HandlerStopped, Slot};
+pub(crate) use self::source::{
+    Claimed, MAX_CRASHES, Source, SourceSettings, Timing, worker_settings,
+};
+pub(crate) use self::{periodic::PeriodicTask, watcher::Watcher};

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Budget, Settings};
+use super::{Budget, SourceSettings};
 use crate::common::task::DATABASE_WAIT;
 
 /// A slot holds about this much work in advance, and a run lasts about this long.
@@ -66,8 +66,8 @@ impl Speed {
 }
 
 impl Pace {
-    pub fn new(settings: &Settings) -> Self {
-        let Settings { concurrency, prefetch, .. } = settings;
+    pub fn new(settings: &SourceSettings) -> Self {
+        let SourceSettings { concurrency, prefetch, .. } = settings;
         let slice = settings.slice.clone();
         Self {
             concurrency: *concurrency,

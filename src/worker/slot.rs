@@ -15,7 +15,7 @@ use tracing::Span;
 use super::headroom::Room;
 use super::{Control, Lease, Meter};
 use crate::common::failure;
-use crate::common::handler::Next;
+use crate::common::handler::RetryRequest;
 use crate::common::task::lock;
 use crate::common::telemetry::spans;
 use crate::{Error, HandlerError, HandlerResult};
@@ -51,7 +51,7 @@ pub(super) struct Freed {
 
 /// Why a handler did not return.
 #[derive(Debug)]
-pub(crate) enum Halt {
+pub(crate) enum HandlerStopped {
     /// It panicked or ran out of time, which costs an attempt.
     Failed(HandlerError),
     /// The lease or the grace period ended, which is not the handler's fault.
@@ -95,22 +95,22 @@ impl Slot {
         limit: Duration,
         cancellation: &CancellationToken,
         handler: impl Future<Output = HandlerResult>,
-    ) -> Result<HandlerResult, Halt> {
+    ) -> Result<HandlerResult, HandlerStopped> {
         let started = Instant::now();
         let outcome = self.guard(leases, limit, cancellation, handler).await;
         self.meter.instruments.record_duration(started.elapsed());
-        if let Ok(Err(error)) | Err(Halt::Failed(error)) = &outcome
-            && !matches!(error.next, Next::Defer(_))
+        if let Ok(Err(error)) | Err(HandlerStopped::Failed(error)) = &outcome
+            && !matches!(error.next, RetryRequest::Defer(_))
         {
             spans::fail(&Span::current(), error.code);
         }
         match outcome {
             Ok(Err(error))
-                if error.next == Next::Retry
+                if error.next == RetryRequest::Retry
                     && (self.control.hurry.is_cancelled()
                         || leases.iter().any(|it| !it.is_usable())) =>
             {
-                Err(Halt::Interrupted)
+                Err(HandlerStopped::Interrupted)
             }
             other => other,
         }
@@ -123,15 +123,15 @@ impl Slot {
         limit: Duration,
         cancellation: &CancellationToken,
         handler: impl Future<Output = T>,
-    ) -> Result<T, Halt> {
+    ) -> Result<T, HandlerStopped> {
         let started = Instant::now();
         let outcome = tokio::select! {
             biased;
             returned = AssertUnwindSafe(handler).catch_unwind() => match returned {
                 Ok(value) => Ok(value),
-                Err(panic) => Err(Halt::Failed(HandlerError::retry(panic_text(&*panic)).code("panic"))),
+                Err(panic) => Err(HandlerStopped::Failed(HandlerError::retry(panic_text(&*panic)).code("panic"))),
             },
-            () = tokio::time::sleep(limit) => Err(Halt::Failed(
+            () = tokio::time::sleep(limit) => Err(HandlerStopped::Failed(
                 HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
                     .code("timeout"),
             )),
@@ -139,11 +139,11 @@ impl Slot {
                 if let Some(room) = &self.room {
                     room.note_lost_lease();
                 }
-                Err(Halt::Interrupted)
+                Err(HandlerStopped::Interrupted)
             }
             () = self.control.cut.cancelled() => {
                 self.cut_off.store(true, Ordering::Release);
-                Err(Halt::Interrupted)
+                Err(HandlerStopped::Interrupted)
             }
         };
         *lock(&self.in_handlers) += started.elapsed();

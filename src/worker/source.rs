@@ -18,10 +18,10 @@ pub(crate) const MAX_CRASHES: u32 = 3;
 #[async_trait]
 pub(crate) trait Source: Send + Sync + 'static {
     /// What names a lease in the store.
-    type Hold: Clone + Send + Sync + 'static;
+    type LeaseId: Clone + Send + Sync + 'static;
     type Run: Send + Sync + 'static;
 
-    fn settings(&self) -> &Settings;
+    fn settings(&self) -> &SourceSettings;
 
     /// Present if its handlers may use the connections that its leases depend on.
     fn headroom(&self) -> Option<&Arc<Headroom>> {
@@ -33,20 +33,24 @@ pub(crate) trait Source: Send + Sync + 'static {
 
     /// Moves the end of those leases that have not expired. Says of each whether it is still held,
     /// unless that one could not be written.
-    async fn renew(&self, holds: &[Self::Hold], until: Timestamp) -> Result<Vec<Option<bool>>>;
+    async fn renew(
+        &self,
+        lease_ids: &[Self::LeaseId],
+        until: Timestamp,
+    ) -> Result<Vec<Option<bool>>>;
 
     /// Runs and settles a slice of runs. It may free its slot before it settles.
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot);
 
     /// Ends leases at no cost to their work.
-    async fn give_back(&self, holds: &[Self::Hold]) -> Result<()>;
+    async fn give_back(&self, lease_ids: &[Self::LeaseId]) -> Result<()>;
 
     /// Repairs a page of what crashes left behind, off the claim's path. Says if it did anything.
     async fn recover(&self, control: &Control) -> Result<bool>;
 }
 
 /// How the loop treats a source.
-pub(crate) struct Settings {
+pub(crate) struct SourceSettings {
     /// Names the source in logs.
     pub name: String,
     pub meter: Arc<Meter>,

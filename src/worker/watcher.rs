@@ -11,7 +11,7 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Control, OUTAGE_BACKOFF, Part};
+use super::{Control, OUTAGE_BACKOFF, WorkerPart};
 use crate::Result;
 
 /// A stream that has lived this long was healthy, so the pauses start over.
@@ -21,7 +21,7 @@ const HEALTHY_AGE: Duration = Duration::from_secs(10);
 pub(crate) struct Watcher<F>(pub F);
 
 #[async_trait]
-impl<F> Part for Watcher<F>
+impl<F> WorkerPart for Watcher<F>
 where
     F: Fn(CancellationToken) -> BoxFuture<'static, Result<()>> + Send + Sync + 'static,
 {

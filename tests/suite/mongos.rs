@@ -44,26 +44,30 @@ async fn collections_are_sharded_and_their_chunks_moved_under_load() -> Test {
 async fn a_replay_sees_the_shards_open_transactions(db: &Database) -> Test {
     let store = MongoEventStore::new(db).prefix("replayed_");
     store.shard().await?;
-    let (bus, mut session) = (RelayBus::new(store).await?, db.client().start_session().await?);
+    let bus = RelayBus::new(store).await?;
+    let mut session = db.client().start_session().await?;
     session.start_transaction().await?;
     bus.join(&mut session).publish_all(["a1", "b1", "1"].map(note)).await?;
     drop(bus.worker().subscribe(recorder("s", &Log::default()).with_history()).register().await?);
 
-    let (ops, commit) = (bus.operator(), async {
+    let ops = bus.operator();
+    let commit = async {
         tokio::time::sleep(3 * SECOND).await;
         Ok(session.commit_transaction().await?)
-    });
+    };
     assert_eq!(tokio::try_join!(ops.replay("s"), commit)?.0.added, 3);
     Ok(())
 }
 
 /// Splits the last chunk, and moves its lower half to the other shard. The donor keeps its copy for now.
 async fn move_a_chunk(db: &Database, collection: &str) -> Test {
-    let (config, admin) = (db.client().database("config"), db.client().database("admin"));
+    let config = db.client().database("config");
+    let admin = db.client().database("admin");
     let namespace = format!("{}.{collection}", db.name());
     let collections = config.collection::<Document>("collections");
     let entry = collections.find_one(doc! { "_id": &namespace });
-    let (entry, chunks) = (entry.await?.expect("it is not sharded"), config.collection("chunks"));
+    let entry = entry.await?.expect("it is not sharded");
+    let chunks = config.collection("chunks");
     let last = async || -> anyhow::Result<Document> {
         let last = chunks.find_one(doc! { "uuid": entry.get("uuid") }).sort(doc! { "min": -1 });
         Ok(last.await?.unwrap())
@@ -88,7 +92,8 @@ async fn shards(cluster: &Cluster, db: &Database) -> [Database; 2] {
 }
 
 async fn a_claim_reads_no_backlog(cluster: &Cluster, db: &Database) -> Test {
-    let (bus, log) = (RelayBus::mongo(db).await?, Log::default());
+    let bus = RelayBus::mongo(db).await?;
+    let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     let keys = || ["a", "b", "c", "d"].into_iter();
     let delayed = Vec::from_iter(keys().map(|key| note(format!("{key}0"))));
@@ -126,7 +131,8 @@ async fn a_claim_reads_no_backlog(cluster: &Cluster, db: &Database) -> Test {
 /// A worker scans some rows, and another takes them before its lease write arrives.
 async fn a_copy_that_a_move_left_behind_lends_no_lease(cluster: &Cluster, db: &Database) -> Test {
     let victims_db = app::connect(&cluster.uri()).await.client().database(db.name());
-    let (victim, log) = (RelayBus::mongo(&victims_db).await?, Log::default());
+    let victim = RelayBus::mongo(&victims_db).await?;
+    let log = Log::default();
     let subscriber = || {
         Subscriber::new("t", log.clone()).on(async |log: Log, e: Memo, _| {
             log.push(e.label);
@@ -134,8 +140,8 @@ async fn a_copy_that_a_move_left_behind_lends_no_lease(cluster: &Cluster, db: &D
         })
     };
     let bus = RelayBus::mongo(db).await?;
-    let (late, quick) =
-        (victim.worker().subscribe(subscriber()), bus.worker().subscribe(subscriber()));
+    let late = victim.worker().subscribe(subscriber());
+    let quick = bus.worker().subscribe(subscriber());
     let (late, quick) = tokio::try_join!(late.register(), quick.register())?;
     bus.transaction(async |tx| tx.publish_all(series("", 16).into_iter().map(memo)).await).await?;
 
@@ -144,7 +150,8 @@ async fn a_copy_that_a_move_left_behind_lends_no_lease(cluster: &Cluster, db: &D
     let rows = async |shard: &mongodb::Collection<Document>| {
         shard.find(doc! { "subscriber": "t" }).await?.try_collect::<Vec<_>>().await
     };
-    let (of_one, of_other) = (rows(&one).await?, rows(&other).await?);
+    let of_one = rows(&one).await?;
+    let of_other = rows(&other).await?;
     let admin = db.client().database("admin");
     let block = doc! { "failCommands": ["update"], "blockConnection": true, "blockTimeMS": 2000, "appName": "victim" };
     let fault = doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": block };

@@ -12,10 +12,10 @@ use super::settle::DeliveryOutcome;
 use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{Handlers, Policy};
 use crate::common::clock::Timestamp;
-use crate::common::handler::{Attempt, Verdict};
+use crate::common::handler::{EndedAttempt, RetryDecision};
 use crate::common::telemetry::spans::{self, Process};
 use crate::store::Row;
-use crate::worker::{Meter, Settings, Timing};
+use crate::worker::{Meter, SourceSettings, Timing};
 use crate::{AnySubscriber, CancellationToken, Context, HandlerError, HandlerResult, RelayBus};
 
 pub(super) struct Consumer<S> {
@@ -25,7 +25,7 @@ pub(super) struct Consumer<S> {
     /// The event types that this process has handlers for.
     pub types: Vec<String>,
     pub timeout: Duration,
-    pub settings: Settings,
+    pub settings: SourceSettings,
 }
 
 impl<S: Send + 'static> Consumer<S> {
@@ -37,7 +37,7 @@ impl<S: Send + 'static> Consumer<S> {
         let timeout = subscriber.timeout(timing);
         let slice = subscriber.slice_items();
         let AnySubscriber { policy, types, handlers, .. } = subscriber;
-        let settings = Settings {
+        let settings = SourceSettings {
             name: policy.id.to_string(),
             meter: Meter::new("subscriber", &policy.id),
             concurrency: policy.concurrency,
@@ -114,18 +114,18 @@ impl<S: Send + 'static> Consumer<S> {
 
     /// What becomes of a delivery whose handler did not finish.
     pub fn outcome_of(&self, row: &Row, error: &HandlerError) -> DeliveryOutcome {
-        let attempt = Attempt {
+        let attempt = EndedAttempt {
             part: self.id(),
             event_type: Some(&row.event_type),
             number: row.attempts.saturating_add(1),
             now: self.now(),
         };
         match error.verdict(&self.policy.retry, attempt) {
-            Verdict::Defer(due_at) => DeliveryOutcome::Reschedule { due_at, failure: None },
-            Verdict::Retry(due_at, failure) => {
+            RetryDecision::Defer(due_at) => DeliveryOutcome::Reschedule { due_at, failure: None },
+            RetryDecision::Retry(due_at, failure) => {
                 DeliveryOutcome::Reschedule { due_at, failure: Some(failure) }
             }
-            Verdict::GiveUp(failure) => {
+            RetryDecision::GiveUp(failure) => {
                 DeliveryOutcome::Dead { hold: self.announce_dead(row), failure }
             }
         }

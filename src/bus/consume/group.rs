@@ -34,7 +34,7 @@ use crate::common::session::{Attempts, Transient, TxFailure};
 use crate::common::task::mute::MutedSession;
 use crate::common::task::{DATABASE_WAIT, detached, mute, nesting};
 use crate::store::{DeliveryState, FreedKeys, LeaseMark, Row, Target};
-use crate::worker::{Halt, Lease, Leased, Pinned, Slot};
+use crate::worker::{HandlerStopped, Lease, Leased, Pinned, Slot};
 use crate::{Error, HandlerError, Result, Tx};
 
 /// How often a group meets a transient error before its members run singly.
@@ -233,15 +233,16 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             }
             let share = batch.parts[0].0;
             let position = group[share].members.len() - left[share].len();
-            let result =
-                self.call(&batch, &leases).await.map_err(|halt| match halt {
-                    Halt::Interrupted => TxFailure::Final(GroupError::Interrupted),
-                    Halt::Failed(error) => TxFailure::of_wrapped(error, |error| error.as_ref())
-                        .map(|error| match batch.is_for_many {
-                            true => GroupError::Batch(error),
-                            false => GroupError::Member { share, position, error },
-                        }),
-                });
+            let result = self.call(&batch, &leases).await.map_err(|halt| match halt {
+                HandlerStopped::Interrupted => TxFailure::Final(GroupError::Interrupted),
+                HandlerStopped::Failed(error) => TxFailure::of_wrapped(error, |error| {
+                    error.as_ref()
+                })
+                .map(|error| match batch.is_for_many {
+                    true => GroupError::Batch(error),
+                    false => GroupError::Member { share, position, error },
+                }),
+            });
             self.tx.vet(result).await?;
             batch.take_from(&mut left);
         }
@@ -300,11 +301,11 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         &mut self,
         batch: &Batch<'_, '_, TransactionalFn<S>>,
         leases: &[&Lease<RunLease>],
-    ) -> Result<(), Halt> {
+    ) -> Result<(), HandlerStopped> {
         let cancellation = self.slot.cancellation();
         let tx = &mut self.tx;
         let (handler, contexts, span) =
-            self.consumer.prepare(batch, &cancellation).map_err(Halt::Failed)?;
+            self.consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
         tx.set_cause((!batch.is_for_many).then(|| contexts[0].event.clone()));
         let _muted = batch.is_muted().then(|| MutedSession::new(tx.session()));
         let call =
@@ -315,7 +316,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             // The handler has been dropped, perhaps with an operation on its way.
             self.tx.session.reset().await;
         }
-        self.tx.unless_ended(returned?).await.map_err(Halt::Failed)
+        self.tx.unless_ended(returned?).await.map_err(HandlerStopped::Failed)
     }
 
     /// Goes on after a commit.

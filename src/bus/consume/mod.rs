@@ -44,7 +44,7 @@ use crate::common::clock::Timestamp;
 use crate::common::session::Session;
 use crate::store::{Row, StoredEvent};
 use crate::worker::{
-    Admission, Claimed, Control, Headroom, Leased, Permit, Settings, Slot, Source, Timing,
+    Admission, Claimed, Control, Headroom, Leased, Permit, Slot, Source, SourceSettings, Timing,
 };
 
 pub(crate) struct DeliverySource<S: Send + 'static> {
@@ -89,10 +89,10 @@ impl<S: Send + 'static> DeliverySource<S> {
 
 #[async_trait]
 impl<S: Send + 'static> Source for DeliverySource<S> {
-    type Hold = RunLease;
+    type LeaseId = RunLease;
     type Run = Run;
 
-    fn settings(&self) -> &Settings {
+    fn settings(&self) -> &SourceSettings {
         &self.consumer.settings
     }
 

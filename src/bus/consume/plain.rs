@@ -13,10 +13,10 @@ use super::leases::RunLease;
 use super::settle::{DeliveryOutcome, Settler};
 use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
-use crate::common::handler::Next;
+use crate::common::handler::RetryRequest;
 use crate::common::task::mute;
 use crate::store::Target;
-use crate::worker::{Halt, Lease, Leased, Slot};
+use crate::worker::{HandlerStopped, Lease, Leased, Slot};
 
 pub(super) async fn run<S: Send + 'static>(
     consumer: &Consumer<S>,
@@ -63,8 +63,8 @@ async fn call_in_order<S: Send + 'static>(
                 }
                 batch.take_from(&mut left);
             }
-            Ok(Err(error)) | Err(Halt::Failed(error)) => {
-                if batch.len() > 1 && !matches!(error.next, Next::Defer(_)) {
+            Ok(Err(error)) | Err(HandlerStopped::Failed(error)) => {
+                if batch.len() > 1 && !matches!(error.next, RetryRequest::Defer(_)) {
                     half = batch.len().div_ceil(2);
                     halves_left = 2;
                     continue;
@@ -75,7 +75,7 @@ async fn call_in_order<S: Send + 'static>(
                     left[*run] = &[];
                 }
             }
-            Err(Halt::Interrupted) => break,
+            Err(HandlerStopped::Interrupted) => break,
         }
         slot.ran(batch.len());
     }
@@ -87,9 +87,10 @@ async fn call<S: Send + 'static>(
     batch: &Batch<'_, '_, PlainFn>,
     leases: &[&Lease<RunLease>],
     slot: &Slot,
-) -> Result<HandlerResult, Halt> {
+) -> Result<HandlerResult, HandlerStopped> {
     let cancellation = slot.cancellation();
-    let (handler, contexts, span) = consumer.prepare(batch, &cancellation).map_err(Halt::Failed)?;
+    let (handler, contexts, span) =
+        consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
     let call = mute::scope(batch.is_muted(), async { handler(contexts).await });
     slot.guard_handler(leases, consumer.timeout, &cancellation, call).instrument(span).await
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::Operator;
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, insist, program};
+use crate::common::task::{DATABASE_WAIT, program, retry_idempotent};
 use crate::store::{DeliveryState, Periods, RetentionPolicy, RetentionSetting, Row};
 use crate::{Error, RelayBus, Result, limits};
 
@@ -157,7 +157,7 @@ impl<S: Send + 'static> RelayBus<S> {
 
     pub(super) async fn retention_policy(&self) -> Result<RetentionPolicy> {
         let read = |bus: Self| async move { bus.store().retention().await };
-        let mut policy = insist(DATABASE_WAIT, || read(self.clone())).await?;
+        let mut policy = retry_idempotent(DATABASE_WAIT, || read(self.clone())).await?;
         let is_by_subscriber = policy.settings.keys().all(|owner| !owner.starts_with(WHOLE_STORE));
         if is_by_subscriber && !policy.settings.is_empty() {
             for subscription in self.operator().peek().await? {
@@ -178,6 +178,7 @@ impl<S: Send + 'static> RelayBus<S> {
         let write = |bus: Self, owners: Vec<String>, setting| async move {
             bus.store().set_retention(&owners, &setting, replaces_all).await
         };
-        insist(DATABASE_WAIT, || write(self.clone(), owners.clone(), setting.clone())).await
+        retry_idempotent(DATABASE_WAIT, || write(self.clone(), owners.clone(), setting.clone()))
+            .await
     }
 }

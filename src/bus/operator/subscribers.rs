@@ -1,7 +1,7 @@
 //! Pausing, resuming and removing subscribers.
 
 use super::{Changed, Deliveries, Operator};
-use crate::common::task::{DATABASE_WAIT, insist};
+use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::store::{Amendment, Pause, Subscription};
 use crate::{Error, RelayBus, Result, limits};
 
@@ -90,7 +90,7 @@ impl<S: Send + 'static> Operator<S> {
             let amendment = amendment.clone();
             async move { bus.store().amend(&id, &amendment).await }
         };
-        insist(DATABASE_WAIT, write).await?;
+        retry_idempotent(DATABASE_WAIT, write).await?;
         self.bus.outwait_copies().await;
         self.bus.0.wakes.wake(Some(subscriber));
         Ok(())
@@ -105,7 +105,7 @@ impl<S: Send + 'static> Operator<S> {
 
     pub(in crate::bus) async fn peek(&self) -> Result<Vec<Subscription>> {
         let read = |bus: RelayBus<S>| async move { bus.store().peek().await };
-        insist(DATABASE_WAIT, || read(self.bus.clone())).await
+        retry_idempotent(DATABASE_WAIT, || read(self.bus.clone())).await
     }
 
     pub(super) async fn subscribers_in(&self, filter: &Deliveries) -> Result<Vec<String>> {

@@ -66,7 +66,7 @@ pub(super) enum Handlers<S: Send + 'static> {
     Transactional(HandlerTable<TransactionalFn<S>>),
 }
 
-/// A payload that does not decode is retried like any failure, since a deploy may mend it.
+/// A payload that does not decode is retried like any failure, since a deploy may fix it.
 fn decode<E: Event>(contexts: Vec<Context>) -> HandlerResult<Vec<(E, Context)>> {
     let decoded = contexts.into_iter().map(|cx| Ok((payload::decode(&cx.event.payload)?, cx)));
     decoded.collect::<Result<_, String>>().map_err(|problem| {

@@ -13,7 +13,7 @@ use crate::{Error, Result, Retry};
 pub(crate) const DATABASE_WAIT: Duration = Duration::from_secs(15);
 
 /// How long a call that nobody waits for any more may go on, before it is dropped after all.
-const AFTERLIFE: Duration = Duration::from_secs(60);
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs a database call in its own task, and waits at most `limit` for it.
 ///
@@ -23,7 +23,7 @@ pub(crate) async fn detached<T: Send + 'static>(
     limit: Duration,
     call: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let task = tokio::spawn(tokio::time::timeout(limit.saturating_add(AFTERLIFE), call));
+    let task = tokio::spawn(tokio::time::timeout(limit.saturating_add(ORPHAN_TIMEOUT), call));
     match tokio::time::timeout(limit, task).await {
         Ok(Ok(Ok(result))) => result,
         Ok(Err(ended)) => Err(Error::task(ended)),
@@ -33,7 +33,7 @@ pub(crate) async fn detached<T: Send + 'static>(
 
 /// The same for a call that is safe to repeat, and that no loop would repeat. Within `limit`, it
 /// is made again after an error that a failover or a dropped connection explains.
-pub(crate) async fn insist<T, Fut>(limit: Duration, call: impl Fn() -> Fut) -> Result<T>
+pub(crate) async fn retry_idempotent<T, Fut>(limit: Duration, call: impl Fn() -> Fut) -> Result<T>
 where
     T: Send + 'static,
     Fut: Future<Output = Result<T>> + Send + 'static,
@@ -44,7 +44,7 @@ where
         let mut attempt = 1;
         loop {
             match detached(limit, call()).await {
-                Err(error) if error.is_passing() && !PAUSES.is_last(attempt) => {}
+                Err(error) if error.is_retryable() && !PAUSES.is_last(attempt) => {}
                 result => return result,
             }
             tokio::time::sleep(PAUSES.delay(attempt)).await;
@@ -69,6 +69,6 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Calls a user's hook. A panic has been reported by the panic handler, and must not end the work.
-pub(crate) fn quietly<T>(hook: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn catch_panic<T>(hook: impl FnOnce() -> T) -> Option<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(hook)).ok()
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use tokio::time::Instant;
 
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, insist, lock, program};
+use crate::common::task::{DATABASE_WAIT, lock, program, retry_idempotent};
 use crate::mongo::{self, READ_TIME};
 use crate::{Result, limits};
 
@@ -47,7 +47,7 @@ impl TrailRetention {
             let change = change.clone();
             async move { Ok(trail.update_one(settings(), change).upsert(true).await?) }
         };
-        match insist(DATABASE_WAIT, write).await {
+        match retry_idempotent(DATABASE_WAIT, write).await {
             Err(error) if !crate::mail::outbox::is_read_only(&error) => return Err(error),
             _ => *lock(&self.0) = None,
         }

@@ -109,7 +109,7 @@ impl<S: Send + 'static> TimeSource for OutboxState<S> {
         Ok(self.now())
     }
 
-    fn doubt(&self) {
+    fn invalidate(&self) {
         self.store.invalidate_clock();
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::{MailRetention, Outbox, OutboxState};
-use crate::common::task::{DATABASE_WAIT, detached, insist, program};
+use crate::common::task::{DATABASE_WAIT, detached, program, retry_idempotent};
 use crate::mail::JobState;
 use crate::mail::store::{Count, KeyFingerprint, OutboxStore, QueuePolicy};
 use crate::{Error, Result, mongo};
@@ -118,7 +118,7 @@ impl<S: Send + 'static> OutboxState<S> {
     }
 
     pub(super) async fn read_policy(&self) -> Result<Option<QueuePolicy>> {
-        insist(DATABASE_WAIT, || {
+        retry_idempotent(DATABASE_WAIT, || {
             let store = self.store.clone();
             let queue = self.queue.clone();
             async move { store.policy(&queue).await }
@@ -145,7 +145,7 @@ impl<S: Send + 'static> OutboxState<S> {
                 let policy = policy.clone();
                 async move { store.replace_policy(&queue, &policy).await }
             };
-            if insist(DATABASE_WAIT, write).await? {
+            if retry_idempotent(DATABASE_WAIT, write).await? {
                 return Ok(policy);
             }
         }

@@ -8,7 +8,7 @@ use super::source::MailSource;
 use super::unsent::{NextStep, Unsent};
 use crate::common::clock::Timestamp;
 use crate::common::failure;
-use crate::common::task::quietly;
+use crate::common::task::catch_panic;
 use crate::mail::transport::{Blame, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::{Job, Progress, RecipientState, Repeat};
 
@@ -104,7 +104,7 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
     fn judge(&self, error: &SendError) -> Unsent {
         let is_answer = error.kind != SendErrorKind::Unknown && error.blame != Blame::Skipped;
         let hook = self.source.worker.classify.as_ref().filter(|_| is_answer);
-        let next = match hook.and_then(|hook| quietly(|| hook(error, self.job))?) {
+        let next = match hook.and_then(|hook| catch_panic(|| hook(error, self.job))?) {
             Some(Verdict::DeliveryUnknown) => NextStep::Unknown,
             Some(Verdict::Fail) => NextStep::Fail,
             Some(Verdict::Retry) => NextStep::Retry(error.retry_after),

@@ -21,7 +21,7 @@ use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::Guard;
 use crate::mail::transport::{Custody, Prepared, Transport};
 use crate::mail::{Job, JobState, RecipientState, codes};
-use crate::worker::{Circuit, Halt, Lease, Slot, Source};
+use crate::worker::{Circuit, HandlerStopped, Lease, Slot, Source};
 
 /// How long a new worker's other mails wait for the first one to get an answer.
 const FIRST_CONTACT_WAIT: Duration = Duration::from_secs(2);
@@ -155,8 +155,11 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         if self.source.worker.outbox.0.audit_is_strict
             && let Err(error) = self.source.record(std::mem::take(&mut self.entries)).await
         {
-            let next =
-                if error.is_passing() { NextStep::Wait(AUDIT_WAIT) } else { NextStep::Retry(None) };
+            let next = if error.is_retryable() {
+                NextStep::Wait(AUDIT_WAIT)
+            } else {
+                NextStep::Retry(None)
+            };
             return Err(Unsent::new(next, codes::AUDIT_FAILED, error));
         }
         let mut hold = self.lease.pin().await;
@@ -199,8 +202,10 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         let answer =
             self.slot.guard::<_, JobLease>(&[], timeout, &cancellation, prepared.hand_over());
         answer.await.map_err(|halt| match halt {
-            Halt::Failed(error) => Unsent::new(NextStep::Unknown, codes::DELIVERY_UNKNOWN, error),
-            Halt::Interrupted => Unsent::new(
+            HandlerStopped::Failed(error) => {
+                Unsent::new(NextStep::Unknown, codes::DELIVERY_UNKNOWN, error)
+            }
+            HandlerStopped::Interrupted => Unsent::new(
                 NextStep::Unknown,
                 codes::ABORTED,
                 "its worker stopped while handing it over",
@@ -229,11 +234,11 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         let cancellation = self.slot.cancellation();
         self.slot.guard(&[&**self.lease], timeout, &cancellation, step).await.map_err(|halt| {
             match halt {
-                Halt::Failed(error) if error.code == "timeout" => {
+                HandlerStopped::Failed(error) if error.code == "timeout" => {
                     Unsent::new(NextStep::Retry(None), codes::TIMEOUT, error)
                 }
-                Halt::Failed(error) => Unsent::fatal(codes::THROWN, error),
-                Halt::Interrupted => Unsent::interrupted(),
+                HandlerStopped::Failed(error) => Unsent::fatal(codes::THROWN, error),
+                HandlerStopped::Interrupted => Unsent::interrupted(),
             }
         })
     }

@@ -6,7 +6,7 @@ use super::MailWorker;
 use super::unsent::{NextStep, Unsent};
 use crate::common::clock::Timestamp;
 use crate::common::failure;
-use crate::common::handler::Next;
+use crate::common::handler::RetryRequest;
 use crate::limits;
 use crate::mail::letter::Content;
 use crate::mail::message::one_line;
@@ -144,10 +144,10 @@ impl<S: Send + 'static> MailWorker<S> {
             (Content::Reference(reference), Some(resolve)) => {
                 resolve(reference, job.clone()).await.map_err(|error| {
                     let next = match error.next {
-                        Next::Retry => NextStep::Retry(None),
-                        Next::RetryAfter(wait) => NextStep::Retry(Some(wait)),
-                        Next::Defer(wait) => NextStep::Defer(wait.min(limits::WAIT)),
-                        Next::GiveUp => NextStep::Fail,
+                        RetryRequest::Retry => NextStep::Retry(None),
+                        RetryRequest::RetryAfter(wait) => NextStep::Retry(Some(wait)),
+                        RetryRequest::Defer(wait) => NextStep::Defer(wait.min(limits::WAIT)),
+                        RetryRequest::GiveUp => NextStep::Fail,
                     };
                     Unsent::new(next, codes::ATTACHMENT_FAILED, error)
                 })?

@@ -13,7 +13,7 @@ use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, detached, program};
 use crate::mail::store::Heartbeat;
 use crate::mail::{Outage, codes};
-use crate::worker::{Control, Part, Source};
+use crate::worker::{Control, Source, WorkerPart};
 
 /// How often the transports' state is looked at. It is written only if it has changed.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
@@ -48,7 +48,7 @@ impl<S: Send + 'static> MailSource<S> {
 }
 
 #[async_trait]
-impl<S: Send + 'static> Part for Heartbeats<S> {
+impl<S: Send + 'static> WorkerPart for Heartbeats<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         if control.draining {
             return Ok(());

@@ -42,7 +42,7 @@ use super::store::RateLimit;
 use super::transport::{Failover, SendError, Transport};
 use super::{Job, Letter, Outbox, Renderer};
 use crate::common::clock::TimeSource;
-use crate::worker::{Chore, LeaseLoop, Part, Timing, Watcher, worker_settings};
+use crate::worker::{LeaseLoop, PeriodicTask, Timing, Watcher, WorkerPart, worker_settings};
 use crate::{BoxError, HandlerResult, Result, Retry, Worker, limits};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(600);
@@ -233,12 +233,12 @@ impl<S: Send + 'static> From<MailWorker<S>> for Worker {
 }
 
 fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
-    let mut parts: Vec<Arc<dyn Part>> =
+    let mut parts: Vec<Arc<dyn WorkerPart>> =
         vec![Arc::new(LeaseLoop(source.clone())), Arc::new(Heartbeats::new(source.clone()))];
     let outbox = source.worker.outbox.clone();
     let purges = source.worker.purges;
     let work = move || tidy(outbox.clone(), purges).boxed();
-    parts.push(Arc::new(Chore { step: "purge_mail", interval: PURGE_INTERVAL, work }));
+    parts.push(Arc::new(PeriodicTask { step: "purge_mail", interval: PURGE_INTERVAL, work }));
     if source.worker.change_stream {
         parts.push(Arc::new(Watcher(move |stop| source.clone().watch(stop).boxed())));
     }

@@ -23,8 +23,8 @@ use crate::mail::store::{Claim, Gates, Guard, Lane, RateLimit, Update};
 use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::worker::{
-    Admission, Batcher, Circuit, Claimed, Control, Lease, Leased, Meter, Permit, Settings, Slot,
-    Source, Suspicion,
+    Admission, Batcher, Circuit, Claimed, Control, Lease, Leased, Meter, Permit, Slot, Source,
+    SourceSettings, Suspicion,
 };
 use crate::{CancellationToken, Result};
 
@@ -40,7 +40,7 @@ pub(super) struct MailSource<S: Send + 'static> {
     /// Held by the first mail, until a transport has answered it.
     pub first_contact: tokio::sync::Mutex<()>,
     pub has_made_contact: AtomicBool,
-    settings: Settings,
+    settings: SourceSettings,
     turns: Mutex<Turns>,
     pub updates: Batcher<Updates<S>>,
     pub entries: Batcher<Entries<S>>,
@@ -77,7 +77,7 @@ pub(super) struct ClaimedJob {
 impl<S: Send + 'static> MailSource<S> {
     pub fn new(worker: MailWorker<S>) -> Self {
         let outbox = &worker.outbox;
-        let settings = Settings {
+        let settings = SourceSettings {
             name: format!("mail queue {}", outbox.0.queue),
             meter: Meter::new("mail", &outbox.0.queue),
             concurrency: worker.concurrency,
@@ -157,10 +157,10 @@ fn in_turn(jobs: &mut [Job], lanes: &[(Lane, usize)]) {
 
 #[async_trait]
 impl<S: Send + 'static> Source for MailSource<S> {
-    type Hold = JobLease;
+    type LeaseId = JobLease;
     type Run = ClaimedJob;
 
-    fn settings(&self) -> &Settings {
+    fn settings(&self) -> &SourceSettings {
         &self.settings
     }
 

@@ -48,8 +48,8 @@ impl Records {
         let leased = leased.await;
         if leased.is_err() {
             // The write may have landed. If this fails too, the leases expire.
-            let hold = |id: &&Bson| RecordLeaseId { id: (*id).clone(), token: token.clone() };
-            let _ = self.give_back(&Vec::from_iter(ids.iter().map(hold))).await;
+            let lease_id = |id: &&Bson| RecordLeaseId { id: (*id).clone(), token: token.clone() };
+            let _ = self.give_back(&Vec::from_iter(ids.iter().map(lease_id))).await;
         }
         leased
     }
@@ -66,24 +66,28 @@ impl Records {
     pub async fn confirm(
         &self,
         session: &mut ClientSession,
-        holds: &[RecordLeaseId],
+        lease_ids: &[RecordLeaseId],
         until: Timestamp,
     ) -> Result<Vec<bool>> {
-        let guards = Vec::from_iter(by_token(holds).into_keys().map(|token| self.owned(token)));
+        let guards = Vec::from_iter(by_token(lease_ids).into_keys().map(|token| self.owned(token)));
         let guard = doc! { "$or": guards, &self.fields.lease_expires_at: { "$gte": until } };
         let found = self
-            .queue_fields_of(session, Vec::from_iter(holds.iter().map(|hold| &hold.id)), guard)
+            .queue_fields_of(
+                session,
+                Vec::from_iter(lease_ids.iter().map(|lease_id| &lease_id.id)),
+                guard,
+            )
             .await?;
-        let token_of = |hold: &RecordLeaseId| {
-            get(found.get(&key_of(&hold.id))?, &self.fields.lease_token)?.as_str()
+        let token_of = |lease_id: &RecordLeaseId| {
+            get(found.get(&key_of(&lease_id.id))?, &self.fields.lease_token)?.as_str()
         };
-        Ok(holds.iter().map(|hold| token_of(hold) == Some(&hold.token)).collect())
+        Ok(lease_ids.iter().map(|lease_id| token_of(lease_id) == Some(&lease_id.token)).collect())
     }
 
     /// Moves the end of live leases, and says of each whether it is still held.
     pub async fn extend(
         &self,
-        holds: &[RecordLeaseId],
+        lease_ids: &[RecordLeaseId],
         until: Timestamp,
         session_id: Option<Uuid>,
     ) -> Result<Vec<bool>> {
@@ -99,18 +103,18 @@ impl Records {
                 change.clone(),
             )
         };
-        let statements = by_token(holds).into_iter().map(extend).collect();
+        let statements = by_token(lease_ids).into_iter().map(extend).collect();
         let session = &mut mongo::causal_session(self.renewal_db.client()).await?;
-        if self.write(session, statements).await? == holds.len() {
-            return Ok(vec![true; holds.len()]);
+        if self.write(session, statements).await? == lease_ids.len() {
+            return Ok(vec![true; lease_ids.len()]);
         }
-        self.confirm(session, holds, until).await
+        self.confirm(session, lease_ids, until).await
     }
 
     /// Queues leased records again as they were.
-    pub async fn give_back(&self, holds: &[RecordLeaseId]) -> Result<()> {
+    pub async fn give_back(&self, lease_ids: &[RecordLeaseId]) -> Result<()> {
         let queued = self.entering(&self.states.queued, self.clock.now());
-        let statements = by_token(holds)
+        let statements = by_token(lease_ids)
             .into_iter()
             .map(|(token, ids)| queued.on(ids, self.held(token)))
             .collect();
@@ -143,10 +147,10 @@ impl Records {
     }
 }
 
-fn by_token(holds: &[RecordLeaseId]) -> HashMap<&str, Vec<&Bson>> {
+fn by_token(lease_ids: &[RecordLeaseId]) -> HashMap<&str, Vec<&Bson>> {
     let mut by_token = HashMap::<_, Vec<_>>::new();
-    for hold in holds {
-        by_token.entry(&*hold.token).or_default().push(&hold.id);
+    for lease_id in lease_ids {
+        by_token.entry(&*lease_id.token).or_default().push(&lease_id.id);
     }
     by_token
 }

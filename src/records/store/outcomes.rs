@@ -11,7 +11,7 @@ use crate::records::schema::obstacle;
 
 #[derive(Clone)]
 pub(in crate::records) struct RecordSettlement {
-    pub hold: RecordLeaseId,
+    pub lease_id: RecordLeaseId,
     pub change: RecordChange,
 }
 
@@ -42,9 +42,9 @@ impl Records {
     pub async fn complete_if_owner(
         &self,
         conn: &mut Conn<'_, ClientSession>,
-        hold: &RecordLeaseId,
+        lease_id: &RecordLeaseId,
     ) -> Result<bool> {
-        let done = self.done(self.clock.now()).on([&hold.id], self.owned(&hold.token));
+        let done = self.done(self.clock.now()).on([&lease_id.id], self.owned(&lease_id.token));
         Ok(self.write_in(conn, vec![done]).await? == 1)
     }
 
@@ -72,42 +72,47 @@ impl Records {
     pub async fn settle(&self, batch: &[RecordSettlement]) -> Result<Vec<bool>> {
         let mut groups = Vec::<(&RecordSettlement, Vec<&Bson>)>::new();
         for one in batch {
-            match groups
-                .iter_mut()
-                .find(|(first, _)| first.hold.token == one.hold.token && first.change == one.change)
-            {
-                Some((_, ids)) => ids.push(&one.hold.id),
-                None => groups.push((one, vec![&one.hold.id])),
+            match groups.iter_mut().find(|(first, _)| {
+                first.lease_id.token == one.lease_id.token && first.change == one.change
+            }) {
+                Some((_, ids)) => ids.push(&one.lease_id.id),
+                None => groups.push((one, vec![&one.lease_id.id])),
             }
         }
         let now = self.clock.now();
         let session = &mut self.session().await?;
         let statements =
-            groups.iter().map(|(RecordSettlement { hold, change }, ids)| match change {
+            groups.iter().map(|(RecordSettlement { lease_id, change }, ids)| match change {
                 RecordChange::Done(at) => {
-                    self.done(*at).on(ids.iter().copied(), self.owned(&hold.token))
+                    self.done(*at).on(ids.iter().copied(), self.owned(&lease_id.token))
                 }
-                RecordChange::Other(patch) => patch.on(ids.iter().copied(), self.held(&hold.token)),
+                RecordChange::Other(patch) => {
+                    patch.on(ids.iter().copied(), self.held(&lease_id.token))
+                }
             });
         if self.write(session, statements.collect()).await? == batch.len() {
             return Ok(vec![true; batch.len()]);
         }
 
         let stored = self
-            .queue_fields_of(session, Vec::from_iter(batch.iter().map(|one| &one.hold.id)), doc! {})
+            .queue_fields_of(
+                session,
+                Vec::from_iter(batch.iter().map(|one| &one.lease_id.id)),
+                doc! {},
+            )
             .await?;
-        let took_effect = batch.iter().map(|RecordSettlement { hold, change }| {
+        let took_effect = batch.iter().map(|RecordSettlement { lease_id, change }| {
             let patch = match change {
                 RecordChange::Done(at) => &self.done(*at),
                 RecordChange::Other(patch) => patch,
             };
-            stored.get(&key_of(&hold.id)).is_some_and(|record| patch.is_in(record))
+            stored.get(&key_of(&lease_id.id)).is_some_and(|record| patch.is_in(record))
         });
         // A record that was cancelled by its state alone still has the lease's fields.
         let unleased = self.unleased(now);
-        let tidy = groups
-            .iter()
-            .map(|(first, ids)| unleased.on(ids.iter().copied(), self.marked(&first.hold.token)));
+        let tidy = groups.iter().map(|(first, ids)| {
+            unleased.on(ids.iter().copied(), self.marked(&first.lease_id.token))
+        });
         self.write(session, tidy.collect()).await?;
         Ok(took_effect.collect())
     }

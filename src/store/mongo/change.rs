@@ -13,7 +13,8 @@ use crate::store::{Change, DeliveryState, Effect, FinalState, Guard};
 
 /// One statement for all the targets, or one for each.
 pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> Vec<Statement> {
-    let (guard, update) = (guard(change.guard, now), effect(&change.effect, now).0);
+    let guard = guard(change.guard, now);
+    let update = effect(&change.effect, now).0;
     let guarded = |mut filter: Document| {
         filter.extend(guard.clone());
         filter
@@ -27,7 +28,8 @@ pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> V
 }
 
 fn guard(guard: Guard, now: Timestamp) -> Document {
-    let (pending, running) = (DeliveryState::Pending.as_str(), DeliveryState::Running.as_str());
+    let pending = DeliveryState::Pending.as_str();
+    let running = DeliveryState::Running.as_str();
     match guard {
         Guard::Due { suspect } => {
             doc! { "state": pending, "dueAt": { "$lte": now }, "suspect": suspect }

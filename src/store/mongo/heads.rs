@@ -108,7 +108,8 @@ impl MongoStore {
             route: head.route(),
             sequence: head.sequence.saturating_add(int(span) - 1),
         });
-        let (filter, most) = (open_rows(subscriber, &Vec::from_iter(keys)), heads.len() * span);
+        let filter = open_rows(subscriber, &Vec::from_iter(keys));
+        let most = heads.len() * span;
         let mut options = using(indexes::order());
         options.limit = Some(int(most + 1));
         rows = self.find(conn, filter, options).await?;
@@ -125,7 +126,8 @@ fn open_rows(subscriber: &str, keys: &[UpTo<'_>]) -> Document {
         by_bound.entry(key.sequence).or_default().push(key.route);
     }
     let ranges = by_bound.into_iter().map(|(bound, routes)| {
-        let (route, sequence) = (any_of(&routes), doc! { "$lte": bound });
+        let route = any_of(&routes);
+        let sequence = doc! { "$lte": bound };
         doc! { "subscriber": subscriber, "open": true, "route": route, "sequence": sequence }
     });
     doc! { "$or": Vec::from_iter(ranges) }

@@ -238,7 +238,7 @@ impl MongoStore {
         let query = self.events.aggregate(pipeline).hint(Hint::Keys(index)).max_time(READ_TIME);
         let cursor = query.with_type().session(&mut *conn.session).await;
         let found =
-            collect::<Grouped<String>, Grouped<_>>(self.schema.mend(cursor).await?, conn.session);
+            collect::<Grouped<String>, Grouped<_>>(self.schema.fix(cursor).await?, conn.session);
         Ok(found.await?.into_iter().map(|group| group.value).collect())
     }
 
@@ -264,7 +264,9 @@ pub(super) fn between(since: Timestamp, until: Timestamp) -> Document {
 
 /// Sorted ranges of an index that ends in `at` and `_id`, which the server merges.
 fn ranges(prefix: &Document, query: &EventQuery) -> Vec<Document> {
-    let (since, until, milli) = (query.since, query.until, Duration::from_millis(1));
+    let since = query.since;
+    let until = query.until;
+    let milli = Duration::from_millis(1);
     let ranges = match &query.after {
         None => vec![doc! { "at": between(since, until) }],
         Some(EventPlace { at, id, .. }) if query.oldest_first => vec![

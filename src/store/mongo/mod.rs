@@ -21,7 +21,7 @@ use mongodb::options::{TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
 
 use super::{Backend, EventStore, IdGenerator, uuid_v7};
-use crate::common::task::{DATABASE_WAIT, insist};
+use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, ServerClock, Topology,
 };
@@ -159,7 +159,8 @@ impl MongoEventStore {
         schema.ensure().await?;
         let collection = |name| self.db.collection(&self.name(name));
         let store = Arc::new(MongoStore {
-            has_bulk_write: insist(DATABASE_WAIT, || has_bulk_write(collection(KEYS))).await?,
+            has_bulk_write: retry_idempotent(DATABASE_WAIT, || has_bulk_write(collection(KEYS)))
+                .await?,
             is_sharded: topology == Topology::Sharded,
             events: collection(EVENTS),
             deliveries: collection(DELIVERIES),
@@ -171,7 +172,7 @@ impl MongoEventStore {
             format_watch: FormatWatch::default(),
         });
         let begin_retention = |store: Arc<MongoStore>| async move { store.begin_retention().await };
-        insist(DATABASE_WAIT, || begin_retention(store.clone())).await?;
+        retry_idempotent(DATABASE_WAIT, || begin_retention(store.clone())).await?;
         let renewal_client = self.renewal_client.as_ref().unwrap_or(self.db.client());
         let renewal_db = mongo::majority(renewal_client, self.db.name());
         Ok(Backend {
@@ -214,7 +215,7 @@ async fn has_bulk_write(keys: Collection<Document>) -> Result<bool> {
     let probe = keys.client().bulk_write([nothing.build()]).write_concern(WriteConcern::majority());
     match probe.await.map_err(Error::from) {
         Ok(_) => Ok(true),
-        Err(error) if error.is_passing() => Err(error),
+        Err(error) if error.is_retryable() => Err(error),
         Err(Error::Database(error))
             if matches!(
                 *error.kind,

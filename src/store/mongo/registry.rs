@@ -77,7 +77,9 @@ impl RegistryQueries for MongoStore {
     }
 
     async fn register(&self, subscriptions: &[Subscription]) -> Result<()> {
-        let (mut set, mut add, mut pull) = (doc! {}, doc! {}, doc! {});
+        let mut set = doc! {};
+        let mut add = doc! {};
+        let mut pull = doc! {};
         for Subscription { id, types, hold_key_when_dead, registered_at, gate, .. } in subscriptions
         {
             let path = path(id);
@@ -130,7 +132,8 @@ impl RegistryQueries for MongoStore {
     }
 
     async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()> {
-        let (path, mut filter) = (path(subscriber), the_document());
+        let path = path(subscriber);
+        let mut filter = the_document();
         let field = |name: &str| format!("{path}.{name}");
         filter.insert(field("removed"), false);
         let change = match amendment {
@@ -224,7 +227,8 @@ impl MongoStore {
     async fn gate_if_new(&self, subscriber: &str, types: &[String], at: Timestamp) -> Result<()> {
         // This creates the document, which the next write must not.
         self.subscriptions().await?;
-        let (path, mut filter) = (path(subscriber), the_document());
+        let path = path(subscriber);
+        let mut filter = the_document();
         filter.insert(format!("{path}.removed"), doc! { "$ne": false });
         let entry = doc! {
             format!("{path}.id"): subscriber,

@@ -10,7 +10,8 @@ fn labels(batch: &Notes) -> String {
 
 #[tokio::test]
 async fn batches_keep_each_key_in_order_across_types() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let notes = async |log: Log, batch: Notes| {
         log.push(labels(&batch));
         Ok(())
@@ -41,7 +42,8 @@ async fn batches_keep_each_key_in_order_across_types() -> Test {
 
 #[tokio::test]
 async fn a_failed_batch_is_narrowed_down_to_the_guilty_event() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let picky =
         Subscriber::new("s", log.clone()).batch_size(8).on_batch(async |log: Log, batch: Notes| {
             log.push(labels(&batch));
@@ -56,14 +58,16 @@ async fn a_failed_batch_is_narrowed_down_to_the_guilty_event() -> Test {
         log.all(),
         ["a1 a2 a3 a4 a5 a6 a7 a8", "a1 a2 a3 a4", "a5 a6 a7 a8", "a5 a6", "a5", "a6"]
     );
-    let (done, waiting) = ((DeliveryState::Completed, 1), (DeliveryState::Pending, 0));
+    let done = (DeliveryState::Completed, 1);
+    let waiting = (DeliveryState::Pending, 0);
     assert_eq!(states(kit.bus()).await[4..], [done, (DeliveryState::Pending, 1), waiting, waiting]);
     Ok(())
 }
 
 #[tokio::test]
 async fn a_deferred_batch_is_put_off_whole() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let busy = Subscriber::new("s", log.clone()).on_batch(async |log: Log, _: Notes| {
         log.push("call");
         Err(HandlerError::defer(HOUR))
@@ -77,7 +81,8 @@ async fn a_deferred_batch_is_put_off_whole() -> Test {
 
 #[tokio::test]
 async fn a_transactional_batch_takes_effect_once_around_its_guilty_event() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let project = async |(place, log): (Place, Log), batch: Notes, tx: &mut Tx<Session>| {
         log.push(labels(&batch));
         for (note, cx) in &batch {

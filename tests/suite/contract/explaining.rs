@@ -9,7 +9,8 @@ async fn why(kit: &Kit, key: &str) -> String {
 
 #[tokio::test]
 async fn why_names_each_obstacle_and_its_time() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let moody = scripted(&log, async |label, _, _| match label.as_str() {
         "held1" => Err(HandlerError::fatal("no")),
         "retry1" => Err(HandlerError::retry_after(HOUR, "later")),
@@ -17,7 +18,8 @@ async fn why_names_each_obstacle_and_its_time() -> Test {
         _ => Ok(()),
     });
     drop(worker(&kit, recorder("s", &log).on(async |_, _: Memo, _| Ok(()))).await);
-    let (ops, idle) = (kit.bus().operator(), worker(&kit, moody.hold_key_when_dead()).await);
+    let ops = kit.bus().operator();
+    let idle = worker(&kit, moody.hold_key_when_dead()).await;
     publish(kit.bus(), ["held1", "held2", "retry1", "slow1", "done1"]).await?;
     let others = || [Draft::from(note("late1")).delay(DAY), memo("new1").into()];
     kit.bus().transaction(async |tx| tx.publish_all(others()).await).await?;
@@ -39,7 +41,8 @@ async fn why_names_each_obstacle_and_its_time() -> Test {
         eventually(obstacles.to_owned(), async || why(&kit, key).await).await;
     }
     let retry = ops.why("s", "retry").await?;
-    let (obstacle, next) = (&retry.obstacles[0], retry.head.unwrap());
+    let obstacle = &retry.obstacles[0];
+    let next = retry.head.unwrap();
     assert_eq!(
         (obstacle.since, obstacle.until),
         (next.failure().unwrap().at, Some(obstacle.since + HOUR))
@@ -78,7 +81,8 @@ async fn events_are_found_by_key_type_time_and_cause() -> Test {
     kit.drain().await?;
 
     let all = async |filter: Events| {
-        let (mut found, mut after) = (Vec::new(), None);
+        let mut found = Vec::new();
+        let mut after = None;
         loop {
             let page = ops.events(&filter).limit(2).after(after).await.unwrap();
             found.extend(page.items.into_iter().map(|event| event.id));
@@ -115,7 +119,8 @@ async fn events_are_found_by_key_type_time_and_cause() -> Test {
 
 #[tokio::test]
 async fn dead_letters_are_grouped_and_requeued_by_their_error() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     let failing = async |label: String, _, _| {
         Err(HandlerError::fatal(label.clone()).code(if label == "1" { "$rare" } else { "common" }))
@@ -140,9 +145,10 @@ async fn dead_letters_are_grouped_and_requeued_by_their_error() -> Test {
 
 #[tokio::test]
 async fn counts_stop_at_their_limit_and_workers_tell_their_rate() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
-    let (ops, idle) =
-        (kit.bus().operator().count_up_to(5), worker(&kit, recorder("s", &log)).await);
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator().count_up_to(5);
+    let idle = worker(&kit, recorder("s", &log)).await;
     publish(kit.bus(), series("", 8)).await?;
     let stats = ops.stats("s").await?;
     assert_eq!((stats.pending, stats.due, stats.completed_per_second), (5, 5, 0.0));

@@ -4,7 +4,8 @@ use super::*;
 
 #[tokio::test]
 async fn each_answer_has_its_effect() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let answers = scripted(&log, async |label: String, _, _| match label.as_str() {
         "a" => Err(anyhow::anyhow!("inner").context("outer").into()),
         "b" => Err(HandlerError::fatal("gone").code("http")),
@@ -41,7 +42,8 @@ async fn each_answer_has_its_effect() -> Test {
 
 #[tokio::test]
 async fn attempts_run_out_and_a_requeue_brings_fresh_ones() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let failing = scripted(&log, async |_, cx: Context, _| {
         Err(format!("{} {}", cx.attempt(), cx.is_last_attempt()).into())
     });
@@ -67,7 +69,8 @@ async fn attempts_run_out_and_a_requeue_brings_fresh_ones() -> Test {
 
 #[tokio::test]
 async fn a_huge_error_text_is_cut_cleanly() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(scripted(&log, async |_, cx: Context, _| match cx.attempt() {
         1 => {
             Err(format!("$a\0{}{}", "x".repeat(limits::ERROR_BYTES - 7), "😀".repeat(1 << 18))
@@ -87,7 +90,8 @@ async fn a_huge_error_text_is_cut_cleanly() -> Test {
 
 #[tokio::test]
 async fn an_event_that_kills_its_process_dies_alone() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let poisoned = || {
         scripted(
             &log,
@@ -117,7 +121,8 @@ async fn an_event_that_kills_its_process_dies_alone() -> Test {
 
 #[tokio::test]
 async fn suspects_run_together_and_after_another_crash_one_at_a_time() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     for crash in 1..=2 {
         let hanging = worker(&kit, scripted(&log, |_, _, _| std::future::pending())).await;
         publish(kit.bus(), series("", if crash == 1 { 4 } else { 0 })).await?;
@@ -148,7 +153,8 @@ async fn suspects_run_together_and_after_another_crash_one_at_a_time() -> Test {
 
 #[tokio::test]
 async fn late_attempts_are_due_within_the_cap_and_never_in_the_past() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let policy = Retry::exponential(SECOND, MINUTE).attempts(2000);
     kit.subscribe(scripted(&log, async |_, _, _| Err("no".into())).retry(policy)).await?;
     publish(kit.bus(), ["1"]).await?;

@@ -17,14 +17,16 @@ async fn wait_at_a2(label: String, _: Context, log: Log) -> HandlerResult {
 
 #[tokio::test]
 async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
-    let ((place, frozen), log) = (setup().await, Log::default());
+    let (place, frozen) = setup().await;
+    let log = Log::default();
     let running = Running::start(frozen_worker(&frozen, scripted(&log, wait_at_a2)).await);
     warm_up(&frozen).await?;
     publish(frozen.bus(), series("a", 3)).await?;
     log.has("a2").await;
 
     // The other worker holds the key's lease when the frozen one wakes.
-    let (other, others_log) = (peer(&place, &frozen).await, Log::default());
+    let other = peer(&place, &frozen).await;
+    let others_log = Log::default();
     other.clock().advance(MINUTE);
     let other_running = Running::start(
         worker(&other, scripted(&others_log, |_, _, _| std::future::pending())).await,
@@ -43,7 +45,8 @@ async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
 
 #[tokio::test]
 async fn a_worker_that_lost_its_lease_commits_nothing() -> Test {
-    let ((place, frozen), log) = (setup().await, Log::default());
+    let (place, frozen) = setup().await;
+    let log = Log::default();
     let running =
         Running::start(frozen_worker(&frozen, scripted_tx(&place, &log, wait_at_a2)).await);
     publish(frozen.bus(), ["a2"]).await?;
@@ -63,7 +66,8 @@ async fn a_worker_that_lost_its_lease_commits_nothing() -> Test {
 
 #[tokio::test]
 async fn a_host_that_slept_is_asked_to_stop_and_starts_nothing_further() -> Test {
-    let ((place, sleeper), log) = (setup().await, Log::default());
+    let (place, sleeper) = setup().await;
+    let log = Log::default();
     let cooperative = scripted(&log, async |label, cx: Context, log: Log| {
         if label == "a2" {
             cx.cancellation().cancelled().await;
@@ -76,7 +80,8 @@ async fn a_host_that_slept_is_asked_to_stop_and_starts_nothing_further() -> Test
     publish(sleeper.bus(), series("a", 4)).await?;
     log.has("a2").await;
 
-    let (other, others_log) = (peer(&place, &sleeper).await, Log::default());
+    let other = peer(&place, &sleeper).await;
+    let others_log = Log::default();
     other.clock().advance(5 * MINUTE);
     other.subscribe(recorder("s", &others_log)).await?;
     other.drain().await?;
@@ -95,7 +100,8 @@ async fn a_host_that_slept_is_asked_to_stop_and_starts_nothing_further() -> Test
 
 #[tokio::test]
 async fn a_handler_is_asked_to_stop_while_its_lease_still_holds() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     // A transactional handler's lease is not renewed, so it is sure to run down.
     let cooperative = scripted_tx(&place, &log, async |_, cx: Context, _| {
         cx.cancellation().cancelled().await;

@@ -9,7 +9,8 @@ async fn leased(kit: &Kit) -> usize {
 
 #[tokio::test]
 async fn a_long_backlog_behind_a_blocked_head_hides_no_other_key() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(recorder("s", &log)).await?;
     let keys: Vec<_> = (0..150).map(|n| format!("k{n}-")).collect();
     let heads = || keys.iter().map(|key| format!("{key}1")).chain(["a1".into()]);
@@ -31,7 +32,8 @@ async fn a_long_backlog_behind_a_blocked_head_hides_no_other_key() -> Test {
 
 #[tokio::test]
 async fn a_backlog_behind_an_open_transaction_hides_no_other_key() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let waiting = scripted_tx(&place, &log, async |label, _, log: Log| {
         if label == "a1" {
             log.has("free1").await;
@@ -56,7 +58,9 @@ async fn a_backlog_behind_an_open_transaction_hides_no_other_key() -> Test {
 
 #[tokio::test]
 async fn handlers_that_never_return_are_charged_and_give_their_slots_back() -> Test {
-    let ((_place, kit), log, others_log) = (setup().await, Log::default(), Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let others_log = Log::default();
     let stuck = scripted(
         &log,
         async |label, _, _| {
@@ -81,7 +85,8 @@ async fn handlers_that_never_return_are_charged_and_give_their_slots_back() -> T
 
 #[tokio::test]
 async fn a_worker_whose_handlers_turn_slow_gives_back_what_it_claimed_ahead() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let turning =
         scripted(
             &log,
@@ -104,7 +109,8 @@ async fn a_worker_whose_handlers_turn_slow_gives_back_what_it_claimed_ahead() ->
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let sizes = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
         log.push(e.label.len().to_string());
         Ok(())
@@ -121,7 +127,8 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
     }
     ops.resume("s").await?;
 
-    let (mut most_leased, mut handled) = (0, 0);
+    let mut most_leased = 0;
+    let mut handled = 0;
     while handled < 1000 {
         log.reaches(200 + handled + 1).await;
         most_leased = most_leased.max(leased(&kit).await);
@@ -135,7 +142,8 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
 
 #[tokio::test]
 async fn a_requeued_head_that_has_to_wait_starves_no_other_key() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let slow = scripted(&log, async |label: String, _, log: Log| match label.as_str() {
         "a1" if log.count("a1") == 1 => {
             tokio::time::sleep(SECOND).await;
@@ -160,7 +168,8 @@ async fn a_requeued_head_that_has_to_wait_starves_no_other_key() -> Test {
 
 #[tokio::test]
 async fn a_row_in_somebodys_open_transaction_delays_no_other_key() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let idle = worker(&kit, recorder("s", &log)).await;
     kit.bus().transaction(async |tx| tx.publish(note("a1")).id("a1").delay(MINUTE).await).await?;
     let mut session = place.session().await;

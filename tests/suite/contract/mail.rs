@@ -65,13 +65,15 @@ async fn refused(outbox: &Outbox<Session>, mail: MailBuilder, kind: SendErrorKin
 
 #[tokio::test]
 async fn the_store_keeps_the_outbox_contract() -> Test {
-    let (place, clock) = (Place::new().await, ManualClock::new());
+    let place = Place::new().await;
+    let clock = ManualClock::new();
     Ok(outbox_contract::check(place.outbox_store(&clock), clock).await?)
 }
 
 #[tokio::test]
 async fn a_mail_and_its_audit_entry_follow_the_callers_transaction() -> Test {
-    let ((place, kit), sent) = (setup().await, MemoryTransport::new());
+    let (place, kit) = setup().await;
+    let sent = MemoryTransport::new();
     let outbox = outbox(&place, kit.clock()).audit(place.audit_sink()).await?;
     let keyed = |subject| hello(subject).idempotency_key("k").correlation_id("c").build().unwrap();
     let mut session = place.session().await;
@@ -106,7 +108,8 @@ async fn a_mail_and_its_audit_entry_follow_the_callers_transaction() -> Test {
 
 #[tokio::test]
 async fn a_mail_subscriber_enqueues_each_mail_once() -> Test {
-    let ((place, kit), sent) = (setup().await, MemoryTransport::new());
+    let (place, kit) = setup().await;
+    let sent = MemoryTransport::new();
     let outbox = outbox(&place, kit.clock()).codec(AesGcm::new(&[7; 32])?).await?;
     let twice = async |(), e: Note, _| Ok(vec![hello(&e.label).build()?, hello(&e.label).build()?]);
     kit.subscribe(outbox.subscriber("s", ()).on(twice)).await?;
@@ -128,7 +131,9 @@ async fn a_mail_subscriber_enqueues_each_mail_once() -> Test {
 async fn frozen_at(
     step: &'static str,
 ) -> anyhow::Result<(Place, Outbox<Session>, JobId, Log, Running)> {
-    let (place, clock, log) = (Place::new().await, ManualClock::new(), Log::default());
+    let place = Place::new().await;
+    let clock = ManualClock::new();
+    let log = Log::default();
     let frozen = outbox(&place, &clock).await?;
     let id = frozen.send(hello("x").build()?).await?.id;
     let running =
@@ -152,8 +157,8 @@ async fn a_worker_that_lost_its_lease_before_the_checkpoint_hangs_up() -> Test {
 #[tokio::test]
 async fn a_late_receipt_settles_the_doubt() -> Test {
     let (_place, other, id, log, running) = frozen_at("hand over").await?;
-    let (sent, state) =
-        (MemoryTransport::new(), async || other.get(&id).await.unwrap().unwrap().state());
+    let sent = MemoryTransport::new();
+    let state = async || other.get(&id).await.unwrap().unwrap().state();
     assert_eq!(state().await, JobState::Sending);
     assert_eq!(Worker::from(other.worker(sent.clone())).drain().await?.dead, 1);
     assert_eq!((state().await, sent.sent().len()), (JobState::DeliveryUnknown, 0));
@@ -165,7 +170,9 @@ async fn a_late_receipt_settles_the_doubt() -> Test {
 
 #[tokio::test]
 async fn a_rate_limit_is_shared_by_all_workers() -> Test {
-    let (place, clock, sent) = (Place::new().await, ManualClock::new(), MemoryTransport::new());
+    let place = Place::new().await;
+    let clock = ManualClock::new();
+    let sent = MemoryTransport::new();
     let outboxes = [outbox(&place, &clock).await?, outbox(&place, &clock).await?];
     outboxes[0].send_all(vec![hello("x").build()?; 5]).await?;
     let limited = |outbox: &Outbox<_>| {

@@ -14,7 +14,8 @@ enum Misuse {
 /// Each of the keys `a` to `c` has 40 events. The handler of `b20` misuses its session, and ignores
 /// every error in doing so.
 async fn run_beside(misuse: Misuse) -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let subscriber = TxSubscriber::new("s", (place.clone(), log.clone())).on(
         async move |(place, log): (Place, Log), e: Note, _, tx| {
             log.push(&e.label);
@@ -79,7 +80,8 @@ async fn a_handler_that_starts_anew_doubles_no_other_delivery() -> Test {
 
 #[tokio::test]
 async fn a_transaction_inside_another_is_refused_with_the_remedy() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let credit = async |bus: RelayBus<Session>, label: String| {
         bus.transaction(async |tx| tx.publish(memo(label)).await.map(drop)).await
     };

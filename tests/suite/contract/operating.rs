@@ -8,7 +8,8 @@ async fn always_fatal(_: String, _: Context, _: Log) -> HandlerResult {
 
 #[tokio::test]
 async fn lists_filter_and_page_across_subscribers() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let both = kit
         .bus()
         .worker()
@@ -22,7 +23,8 @@ async fn lists_filter_and_page_across_subscribers() -> Test {
 
     let ops = kit.bus().operator();
     let all = async |filter: Deliveries| {
-        let (mut found, mut after) = (Vec::new(), None);
+        let mut found = Vec::new();
+        let mut after = None;
         loop {
             let page = ops.list(&filter).limit(2).after(after).await.unwrap();
             assert!(page.items.len() == 2 || page.next.is_none());
@@ -52,7 +54,8 @@ async fn lists_filter_and_page_across_subscribers() -> Test {
 
 #[tokio::test]
 async fn statistics_count_states_and_lag() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     let held = scripted(
         &log,
@@ -80,7 +83,8 @@ async fn statistics_count_states_and_lag() -> Test {
 
 #[tokio::test]
 async fn a_key_under_a_live_lease_cannot_be_buried() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let running =
         Running::start(worker(&kit, scripted(&log, |_, _, _| std::future::pending())).await);
     publish(kit.bus(), ["a1", "a2"]).await?;
@@ -99,8 +103,10 @@ async fn a_key_under_a_live_lease_cannot_be_buried() -> Test {
 
 #[tokio::test]
 async fn a_bulk_requeue_keeps_the_order_of_a_key() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
-    let (ops, idle) = (kit.bus().operator(), worker(&kit, recorder("s", &log)).await);
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator();
+    let idle = worker(&kit, recorder("s", &log)).await;
     // Ids in the opposite order, so that nothing is right by accident.
     let drafts = || {
         Vec::from_iter(
@@ -119,7 +125,8 @@ async fn a_bulk_requeue_keeps_the_order_of_a_key() -> Test {
 
 #[tokio::test]
 async fn a_pause_holds_for_every_process_and_outlasts_a_deploy() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let ops = peer(&place, &kit).await.bus().operator();
     assert!(matches!(ops.pause("s").await, Err(Error::UnknownSubscriber { .. })));
     kit.subscribe(recorder("s", &log)).await?;
@@ -135,7 +142,8 @@ async fn a_pause_holds_for_every_process_and_outlasts_a_deploy() -> Test {
 
 #[tokio::test]
 async fn a_buried_event_that_is_then_cancelled_cannot_be_requeued() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(recorder("s", &log)).await?;
     kit.bus().transaction(async |tx| tx.publish(note("a1")).id("a1").delay(HOUR).await).await?;
     kit.bus().operator().bury(&Deliveries::all()).await?;
@@ -150,7 +158,8 @@ async fn a_buried_event_that_is_then_cancelled_cannot_be_requeued() -> Test {
 
 #[tokio::test]
 async fn a_letter_that_is_held_after_its_types_removal_is_cancelled() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let failing = scripted(&log, async |_, _, log: Log| {
         log.has("go").await;
         Err(HandlerError::fatal("no"))

@@ -6,7 +6,8 @@ use super::*;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn racing_publishers_and_workers_keep_commit_order_one_at_a_time() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let subscriber = || {
         Subscriber::new("s", log.clone()).on(async |log: Log, _: Note, cx: Context| {
             let label = format!("{}{}", cx.key().unwrap(), cx.sequence().unwrap());
@@ -18,7 +19,8 @@ async fn racing_publishers_and_workers_keep_commit_order_one_at_a_time() -> Test
     };
     let other = peer(&place, &kit).await;
     let (a, b) = tokio::join!(worker(&kit, subscriber()), worker(&other, subscriber()));
-    let (a, b) = (Running::start(a), Running::start(b));
+    let a = Running::start(a);
+    let b = Running::start(b);
     try_join_all((0..4).map(async |_| {
         for _ in 0..10 {
             publish(kit.bus(), ["a", "b", "a", "c"]).await?;
@@ -38,7 +40,8 @@ async fn racing_publishers_and_workers_keep_commit_order_one_at_a_time() -> Test
 
 #[tokio::test]
 async fn many_keys_run_in_order() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(recorder("s", &log)).await?;
     let keys: Vec<_> = (0..40).map(|n| format!("k{n}-")).collect();
     publish(kit.bus(), (1..=20).flat_map(|n| keys.iter().map(move |key| format!("{key}{n}"))))
@@ -50,7 +53,8 @@ async fn many_keys_run_in_order() -> Test {
 
 #[tokio::test]
 async fn a_retrying_event_holds_its_key_and_no_other() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(scripted(&log, async |label, cx: Context, _| {
         if label == "a2" && cx.attempt() == 1 { Err("not yet".into()) } else { Ok(()) }
     }))
@@ -76,7 +80,8 @@ async fn a1_dies_once(label: String, _: Context, log: Log) -> HandlerResult {
 
 #[tokio::test]
 async fn a_dead_letter_holds_its_key_by_default() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     log.push("go");
     kit.subscribe(scripted(&log, a1_dies_once)).await?;
     publish(kit.bus(), ["a1", "a2"]).await?;
@@ -94,7 +99,8 @@ async fn a_dead_letter_holds_its_key_by_default() -> Test {
 
 #[tokio::test]
 async fn a_requeued_dead_letter_waits_for_what_runs_and_goes_before_the_rest() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let running =
         Running::start(worker(&kit, scripted(&log, a1_dies_once).release_key_when_dead()).await);
     publish(kit.bus(), ["a1", "a2"]).await?;
@@ -116,7 +122,8 @@ async fn a_requeued_dead_letter_waits_for_what_runs_and_goes_before_the_rest() -
 
 #[tokio::test]
 async fn after_a_crash_a_key_resumes_at_its_first_unacknowledged_event() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let hang_at_a3 =
         scripted(
             &log,

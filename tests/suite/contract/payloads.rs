@@ -84,7 +84,8 @@ async fn a_handler_gets_the_value_that_was_published() -> Test {
             price: "1.50".parse()?,
         },
     ];
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let compare = Subscriber::new("s", (cases.clone(), log.clone()));
     kit.subscribe(compare.on(
         async |(cases, log): ([Case; 17], Log), e: Any<Case>, cx: Context| {

@@ -85,7 +85,8 @@ impl Model {
     /// crash only the latest that were handled.
     fn compare(&mut self, stored: &[Delivery], may_return: impl Fn(&Delivery) -> bool) {
         for delivery in stored {
-            let (key, sequence) = (delivery.key.clone().unwrap(), delivery.sequence.unwrap());
+            let key = delivery.key.clone().unwrap();
+            let sequence = delivery.sequence.unwrap();
             let open = self.unfinished.entry(key).or_default();
             match (delivery.state.is_finished(), open.contains(&sequence)) {
                 (false, false) if may_return(delivery) => drop(open.insert(sequence)),
@@ -100,8 +101,8 @@ impl Model {
 /// Returns how many crashes it reached.
 async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
     let (_place, kit) = setup().await;
-    let (model, crashed) =
-        (Arc::new(Mutex::new(Model { holds_key, ..Model::default() })), Log::default());
+    let model = Arc::new(Mutex::new(Model { holds_key, ..Model::default() }));
+    let crashed = Log::default();
     let state = (model.clone(), crashed.clone());
     let subscriber = Subscriber::new("s", state).on(
         async |(model, crashed): (Arc<Mutex<Model>>, Log), e: Note, cx: Context| {
@@ -121,14 +122,16 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
     );
     kit.subscribe(if holds_key { subscriber } else { subscriber.release_key_when_dead() }).await?;
 
-    let (mut counts, mut steps) = ([0; 3], VecDeque::from(steps));
+    let mut counts = [0; 3];
+    let mut steps = VecDeque::from(steps);
     for _ in 0..1000 {
         let Some(step) = steps.pop_front() else { break };
         let is_requeue = matches!(step, Step::Requeue);
         match step {
             Step::Publish(events) => {
                 let labels = events.into_iter().map(|(key, script)| {
-                    let (count, key) = (&mut counts[usize::from(key)], char::from(b'a' + key));
+                    let count = &mut counts[usize::from(key)];
+                    let key = char::from(b'a' + key);
                     *count += 1;
                     let mut model = model.lock().unwrap();
                     model.scripts.insert(format!("{key}{count}"), script.into());

@@ -9,7 +9,8 @@ use super::*;
 
 #[tokio::test]
 async fn an_event_exists_exactly_when_its_transaction_committed() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(recorder("s", &log)).await?;
     for label in ["a1", "a2", "a3"] {
         let result = kit.bus().transaction(async |tx| {
@@ -31,7 +32,8 @@ async fn an_event_exists_exactly_when_its_transaction_committed() -> Test {
 
 #[tokio::test]
 async fn the_callers_own_transaction_decides() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(recorder("s", &log)).await?;
     let mut session = place.session().await;
     let refused = kit.bus().join(&mut session).publish(note("a0")).await;
@@ -70,7 +72,8 @@ async fn work_that_ends_its_own_transaction_is_refused() -> Test {
 
 #[tokio::test]
 async fn transient_errors_rerun_the_work_until_its_deadline() -> Test {
-    let ((place, kit), tries) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let tries = Log::default();
     let work = async |tx: &mut Tx<Session>| {
         tries.push("try");
         place.write(tx.session(), "once").await?;
@@ -90,7 +93,8 @@ async fn transient_errors_rerun_the_work_until_its_deadline() -> Test {
 
 #[tokio::test]
 async fn work_that_hangs_or_is_dropped_leaves_its_key_free() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let hang = async |tx: &mut Tx<Session>| {
         tx.publish(note("a0")).await?;
         log.push("published");
@@ -110,7 +114,8 @@ async fn work_that_hangs_or_is_dropped_leaves_its_key_free() -> Test {
 
 #[tokio::test]
 async fn a_batch_mixes_types_and_is_refused_whole() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let both = recorder("s", &log).on(async |log: Log, e: Memo, cx: Context| {
         log.push(format!("{}#{}", e.label, cx.sequence().unwrap()));
         Ok(())
@@ -135,7 +140,8 @@ async fn a_batch_mixes_types_and_is_refused_whole() -> Test {
 #[tokio::test]
 async fn what_is_beyond_a_limit_is_refused_by_name() -> Test {
     let (_place, kit) = setup().await;
-    let (draft, long) = (|| Draft::from(note("a1")), "x".repeat(limits::ID_BYTES + 1));
+    let draft = || Draft::from(note("a1"));
+    let long = "x".repeat(limits::ID_BYTES + 1);
     let work = kit.bus().transaction(async |tx| {
         let many_headers = (0..=limits::HEADERS).fold(draft(), |d, n| d.header(n.to_string(), ""));
         for (cause, draft) in [
@@ -204,7 +210,8 @@ async fn a_chosen_id_tells_a_duplicate_from_other_content() -> Test {
 
 #[tokio::test]
 async fn publishers_that_race_for_one_id_store_one_event() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let racer = async |tx: &mut Tx<Session>| {
         // Neither commits before both have written.
         let published = tx.publish(note("1")).id("same").await;
@@ -221,7 +228,8 @@ async fn publishers_that_race_for_one_id_store_one_event() -> Test {
 
 #[tokio::test]
 async fn what_a_handler_publishes_carries_on_the_chain() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(TxSubscriber::new("s", ()).on(async |(), _: Note, cx: Context, tx| {
         assert_eq!(cx.headers()["$via.x"], "$web");
         tx.publish(memo("1")).await?;
@@ -262,7 +270,8 @@ async fn what_a_handler_publishes_carries_on_the_chain() -> Test {
 
 #[tokio::test]
 async fn a_delayed_event_can_be_cancelled_until_it_is_due() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(recorder("s", &log)).await?;
     let work = kit.bus().transaction(async |tx| {
         tx.publish(note("a1")).id("a1").delay(HOUR).await?;

@@ -11,7 +11,8 @@ async fn labels(kit: &Kit) -> String {
 
 #[tokio::test]
 async fn an_event_goes_only_when_all_its_deliveries_are_finished_and_old() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     publish(kit.bus(), ["unheard"]).await?;
     let choosy = scripted(&log, async |label: String, _, _| match label.as_str() {
         "1" | "held" => Err(HandlerError::fatal("no")),
@@ -43,7 +44,8 @@ async fn an_event_goes_only_when_all_its_deliveries_are_finished_and_old() -> Te
 
 #[tokio::test]
 async fn a_worker_purges_on_a_schedule() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let builder = kit.bus().worker().subscribe(recorder("s", &log)).purge_interval(50 * MILLI);
     let running = Running::start(builder.retention(Retention::new(HOUR, HOUR)).register().await?);
     publish(kit.bus(), ["a1"]).await?;
@@ -57,7 +59,8 @@ async fn a_worker_purges_on_a_schedule() -> Test {
 
 #[tokio::test]
 async fn the_longest_stored_retention_holds_for_every_process() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let service = |id: &str| kit.bus().worker().subscribe(recorder(id, &log)).program(id);
     let long = service("books").retention(Retention::of(90 * DAY)).without_purge();
     let short = service("cache").retention(Retention::new(DAY, DAY));
@@ -86,7 +89,8 @@ async fn the_longest_stored_retention_holds_for_every_process() -> Test {
 
 #[tokio::test]
 async fn one_service_does_not_shorten_the_default_of_another() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let short = kit.bus().worker().subscribe(recorder("cache", &log)).program("cache");
     kit.add(short.retention(Retention::new(DAY, DAY)).register().await?).await;
     kit.subscribe(recorder("books", &log)).await?;

@@ -11,7 +11,8 @@ fn both(log: &Log) -> Subscriber<Log> {
 
 #[tokio::test]
 async fn running_now_ends_delays_and_retries_and_keeps_the_order() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     let once = async |label, cx: Context, _| match label == "b1" && cx.attempt() == 1 {
         true => Err(HandlerError::retry_after(DAY, "later")),
@@ -36,8 +37,10 @@ async fn running_now_ends_delays_and_retries_and_keeps_the_order() -> Test {
 
 #[tokio::test]
 async fn a_dry_run_counts_what_the_repair_then_changes() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
-    let (ops, all) = (kit.bus().operator(), Deliveries::all());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator();
+    let all = Deliveries::all();
     kit.subscribe(recorder("s", &log)).await?;
     publish(kit.bus(), series("a", 600)).await?;
     ops.bury(&all.clone().event(&deliveries(kit.bus()).await[0].event_id)).await?;
@@ -54,7 +57,8 @@ async fn a_dry_run_counts_what_the_repair_then_changes() -> Test {
 
 #[tokio::test]
 async fn a_paused_type_holds_its_keys_and_no_other() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     kit.subscribe(both(&log)).await?;
     let typo = ops.pause_event_type("s", "nemo").await.unwrap_err();
@@ -79,8 +83,10 @@ async fn a_paused_type_holds_its_keys_and_no_other() -> Test {
 
 #[tokio::test]
 async fn a_removed_subscriber_gets_nothing_more_and_strands_nothing() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
-    let (ops, mut session) = (kit.bus().operator(), place.session().await);
+    let (place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator();
+    let mut session = place.session().await;
     drop(worker(&kit, both(&log)).await);
     publish(kit.bus(), ["a1"]).await?;
     rig::begin(&mut session).await;
@@ -105,7 +111,8 @@ async fn a_removed_subscriber_gets_nothing_more_and_strands_nothing() -> Test {
 
 #[tokio::test]
 async fn only_an_idle_key_with_no_retained_event_loses_its_counter() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     kit.subscribe(recorder("s", &log)).await?;
     let unheard =
@@ -126,7 +133,9 @@ async fn only_an_idle_key_with_no_retained_event_loses_its_counter() -> Test {
 
 #[tokio::test]
 async fn cancelling_a_long_key_lets_none_of_it_run() -> Test {
-    let ((_place, kit), log, pages) = (setup().await, Log::default(), Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let pages = Log::default();
     let ops = kit.bus().operator();
     kit.subscribe(recorder("s", &log)).await?;
     kit.bus().transaction(async |tx| tx.publish(note("a0")).delay(DAY).await).await?;
@@ -146,7 +155,8 @@ async fn cancelling_a_long_key_lets_none_of_it_run() -> Test {
 
 #[tokio::test]
 async fn what_a_removal_cancelled_can_be_requeued_and_keeps_its_delay() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     drop(worker(&kit, recorder("s", &log)).await);
     let reminders = || ["a1", "b1"].map(|it| Draft::from(note(it)).id(it).delay(DAY));
@@ -173,8 +183,10 @@ async fn what_a_removal_cancelled_can_be_requeued_and_keeps_its_delay() -> Test 
 
 #[tokio::test]
 async fn a_repair_changes_no_more_than_was_confirmed() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
-    let (ops, all) = (kit.bus().operator(), Deliveries::of("s"));
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator();
+    let all = Deliveries::of("s");
     kit.subscribe(recorder("s", &log)).await?;
     publish(kit.bus(), ["1", "2"]).await?;
     let confirmed = ops.cancel(&all).dry_run().await?.changed;

@@ -20,8 +20,10 @@ fn projector(place: &Place) -> TxSubscriber<Place, Session> {
 
 #[tokio::test]
 async fn a_subscriber_with_history_gets_it_in_order_beside_live_publishing() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
-    let (ops, labels) = (kit.bus().operator(), series("a", 640));
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator();
+    let labels = series("a", 640);
     publish(kit.bus(), &labels[..600]).await?;
     publish(kit.bus(), ["1", "b1"]).await?;
     kit.bus().transaction(async |tx| tx.publish(note("b2")).id("b2").delay(DAY).await).await?;
@@ -100,7 +102,8 @@ async fn a_batch_is_never_both_muted_and_live() -> Test {
 async fn a_rerun_sends_mail_again_only_if_asked() -> Test {
     use relaybus::mail::{Outbox, transport::MemoryTransport};
 
-    let ((place, kit), sent) = (setup().await, MemoryTransport::new());
+    let (place, kit) = setup().await;
+    let sent = MemoryTransport::new();
     let outbox = Outbox::builder(place.outbox_store(kit.clock())).sender("a@example.com").await?;
     let mail = || crate::mail::hello("x").build();
     let directly = Subscriber::new("t", outbox.clone()).on(
@@ -129,7 +132,8 @@ async fn a_rerun_sends_mail_again_only_if_asked() -> Test {
 
 #[tokio::test]
 async fn a_replay_that_was_cut_off_goes_on_from_its_mark() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     kit.subscribe(recorder("s", &log)).await?;
     publish(kit.bus(), series("a", 1100)).await?;
@@ -159,8 +163,10 @@ async fn a_replay_that_was_cut_off_goes_on_from_its_mark() -> Test {
 
 #[tokio::test]
 async fn a_replay_that_wakes_after_its_end_resets_nothing() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
-    let (ops, pages) = (kit.bus().operator(), Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator();
+    let pages = Log::default();
     kit.subscribe(recorder("s", &log)).await?;
     publish(kit.bus(), series("", 1100)).await?;
     kit.drain().await?;
@@ -181,8 +187,10 @@ async fn a_replay_that_wakes_after_its_end_resets_nothing() -> Test {
 
 #[tokio::test]
 async fn a_replay_waits_for_a_transaction_that_missed_the_subscriber() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
-    let (ops, mut session) = (kit.bus().operator(), place.session().await);
+    let (place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator();
+    let mut session = place.session().await;
     rig::begin(&mut session).await;
     kit.bus().join(&mut session).publish(note("a1")).await?;
     kit.subscribe(recorder("s", &log).with_history()).await?;
@@ -199,7 +207,8 @@ async fn a_replay_waits_for_a_transaction_that_missed_the_subscriber() -> Test {
 
 #[tokio::test]
 async fn a_rerun_waits_for_a_live_lease_and_takes_back_an_expired_one() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let slow = |log: &Log| {
         scripted(log, async |label, cx: Context, log: Log| {
             log.has(&format!("go {label}")).await;
@@ -233,7 +242,8 @@ async fn a_rerun_waits_for_a_live_lease_and_takes_back_an_expired_one() -> Test 
 
 #[tokio::test]
 async fn a_rerun_from_a_time_takes_the_whole_rest_of_a_key() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let behind = peer(&place, &kit).await;
     kit.subscribe(recorder("s", &log)).await?;
     settle_in(&kit);
@@ -248,8 +258,10 @@ async fn a_rerun_from_a_time_takes_the_whole_rest_of_a_key() -> Test {
 
 #[tokio::test]
 async fn a_replay_first_tells_how_far_back_events_are_retained() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
-    let (ops, mut times) = (kit.bus().operator(), Vec::<SystemTime>::new());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let ops = kit.bus().operator();
+    let mut times = Vec::<SystemTime>::new();
     for label in ["1", "2"] {
         publish(kit.bus(), [label]).await?;
         times.push(ops.events(&Events::all()).await?.items[0].published_at);
@@ -285,7 +297,9 @@ async fn a_muted_handler_cancels_nothing() -> Test {
 
 #[tokio::test]
 async fn a_type_that_is_added_during_a_replay_gets_its_whole_history() -> Test {
-    let ((_place, kit), log, pages) = (setup().await, Log::default(), Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let pages = Log::default();
     let ops = kit.bus().operator();
     kit.bus().transaction(async |tx| tx.publish(memo("a1")).await).await?;
     kit.clock().advance(SECOND);
@@ -309,7 +323,8 @@ async fn a_type_that_is_added_during_a_replay_gets_its_whole_history() -> Test {
 
 #[tokio::test]
 async fn nothing_is_rebuilt_from_purged_history_unless_its_start_is_named() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     kit.subscribe(recorder("s", &log)).await?;
     publish(kit.bus(), ["invoice1"]).await?;
@@ -334,7 +349,8 @@ async fn nothing_is_rebuilt_from_purged_history_unless_its_start_is_named() -> T
 
 #[tokio::test]
 async fn muting_goes_along_with_a_transaction_that_is_lent_to_another_thread() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     #[cfg(feature = "mail")]
     let outbox = relaybus::mail::Outbox::builder(place.outbox_store(kit.clock()));
     #[cfg(feature = "mail")]

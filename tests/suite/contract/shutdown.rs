@@ -4,7 +4,8 @@ use super::*;
 
 #[tokio::test]
 async fn what_has_started_is_stored_and_the_rest_is_given_back() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let waiting = scripted(&log, async |label: String, _, log: Log| {
         if label.ends_with('2') && key_of(&label).is_some() {
             log.has("go").await;
@@ -29,7 +30,8 @@ async fn what_has_started_is_stored_and_the_rest_is_given_back() -> Test {
 
 #[tokio::test]
 async fn handlers_are_asked_to_stop_and_then_cut_off() -> Test {
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     let mixed = scripted(&log, async |label: String, cx: Context, _| {
         cx.cancellation().cancelled().await;
         match label.as_str() {

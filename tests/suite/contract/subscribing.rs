@@ -6,7 +6,8 @@ use super::*;
 
 #[tokio::test]
 async fn a_publisher_that_knows_no_subscriber_misses_none() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let publisher = peer(&place, &kit).await;
     // This leaves the publisher with as fresh a copy of the subscriptions as it can have.
     publish(publisher.bus(), ["a1"]).await?;
@@ -20,7 +21,8 @@ async fn a_publisher_that_knows_no_subscriber_misses_none() -> Test {
 
 #[tokio::test]
 async fn a_type_that_a_deploy_dropped_holds_its_key_until_an_operator_removes_it() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let ops = kit.bus().operator();
     drop(worker(&kit, recorder("s", &log).on(async |_, _: Memo, _| Ok(()))).await);
     let running = Running::start(worker(&kit, recorder("s", &log)).await);
@@ -68,7 +70,8 @@ async fn a_renamed_event_strands_nothing_in_either_order_of_deploys() -> Test {
         const FORMER_NAMES: &[&str] = &["note"];
     }
 
-    let ((_place, kit), log) = (setup().await, Log::default());
+    let (_place, kit) = setup().await;
+    let log = Log::default();
     drop(worker(&kit, recorder("s", &log)).await);
     publish(kit.bus(), ["1"]).await?;
     kit.bus().transaction(async |tx| tx.publish(Renamed { label: "2".into() }).await).await?;
@@ -86,7 +89,8 @@ async fn a_renamed_event_strands_nothing_in_either_order_of_deploys() -> Test {
 
 #[tokio::test]
 async fn bad_settings_are_named_before_anything_is_stored() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let with = |subscriber: Subscriber<Log>| kit.bus().worker().subscribe(subscriber);
     let good = || recorder("s", &log);
     for (cause, builder) in [

@@ -31,7 +31,8 @@ async fn a_failed_attempt_leaves_neither_writes_nor_events() -> Test {
 
 #[tokio::test]
 async fn only_the_member_that_fails_is_charged_and_its_key_stops_there() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let failing = scripted_tx(
         &place,
         &log,
@@ -43,8 +44,9 @@ async fn only_the_member_that_fails_is_charged_and_its_key_stops_there() -> Test
     warm_up(&kit).await?;
     publish(kit.bus(), [series("a", 4), series("b", 2)].concat()).await?;
     let keyed = async || states(kit.bus()).await.split_off(200);
-    let (done, failed, waiting) =
-        ((DeliveryState::Completed, 1), (DeliveryState::Pending, 1), (DeliveryState::Pending, 0));
+    let done = (DeliveryState::Completed, 1);
+    let failed = (DeliveryState::Pending, 1);
+    let waiting = (DeliveryState::Pending, 0);
     eventually(vec![done, done, failed, waiting, done, done], keyed).await;
     running.stop().await;
     assert_eq!(log.count("a3"), 2, "it did not fail in a group first");
@@ -55,7 +57,8 @@ async fn only_the_member_that_fails_is_charged_and_its_key_stops_there() -> Test
 
 #[tokio::test]
 async fn transient_errors_in_a_group_charge_nobody() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let running =
         Running::start(worker(&kit, scripted_tx(&place, &log, succeed).concurrency(1)).await);
     warm_up(&kit).await?;
@@ -72,7 +75,8 @@ async fn transient_errors_in_a_group_charge_nobody() -> Test {
 
 #[tokio::test]
 async fn a_delivery_that_conflicts_past_its_deadline_is_charged() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     kit.subscribe(scripted_tx(&place, &log, succeed).timeout(SECOND)).await?;
     publish(kit.bus(), ["a1"]).await?;
     kit.fail_next_commits(u32::MAX);
@@ -84,7 +88,8 @@ async fn a_delivery_that_conflicts_past_its_deadline_is_charged() -> Test {
 
 #[tokio::test]
 async fn without_group_commit_a_neighbours_failure_reruns_nothing() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let failing = scripted_tx(&place, &log, async |label, _, _| {
         if label == "a30" { Err(HandlerError::fatal("no")) } else { Ok(()) }
     });
@@ -98,7 +103,8 @@ async fn without_group_commit_a_neighbours_failure_reruns_nothing() -> Test {
 
 #[tokio::test]
 async fn a_handler_that_hangs_is_rolled_back_and_charged() -> Test {
-    let ((place, kit), log) = (setup().await, Log::default());
+    let (place, kit) = setup().await;
+    let log = Log::default();
     let hanging = scripted_tx(&place, &log, async |_, cx: Context, _| {
         if cx.attempt() == 1 { std::future::pending().await } else { Ok(()) }
     });

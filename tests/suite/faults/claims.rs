@@ -5,7 +5,8 @@ use super::*;
 
 #[tokio::test]
 async fn a_lease_write_that_failed_and_landed_is_given_back_unrun() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&stage.bus, ["1", "a1"]).await?;
     // A lock gives the same code, but as an error of the write.
@@ -24,7 +25,8 @@ async fn a_lease_write_that_failed_and_landed_is_given_back_unrun() -> Test {
 
 #[tokio::test]
 async fn a_claim_gives_way_to_a_letter_that_was_requeued_under_it() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
     let ops = stage.bus.operator();
     publish(&stage.bus, ["a1"]).await?;
@@ -45,7 +47,8 @@ async fn a_claim_gives_way_to_a_letter_that_was_requeued_under_it() -> Test {
 
 #[tokio::test]
 async fn a_settlement_that_is_repeated_counts_once() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let failing = Subscriber::new("s", log.clone()).retry(Retry::fixed(HOUR)).on(
         async |log: Log, e: Note, _| {
             log.push(e.label);
@@ -67,7 +70,8 @@ async fn a_settlement_that_is_repeated_counts_once() -> Test {
 
 #[tokio::test]
 async fn a_claim_whose_transaction_stays_open_holds_its_rows_for_one_lease() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let batched = || {
         Subscriber::new("s", log.clone()).on_batch(async |log: Log, all: Vec<(Note, Context)>| {
             all.into_iter().for_each(|(note, _)| log.push(note.label));
@@ -78,7 +82,8 @@ async fn a_claim_whose_transaction_stays_open_holds_its_rows_for_one_lease() -> 
     publish(&stage.bus, series("", 200)).await?;
     // To the server, this is a process that died before its commit.
     let block = doc! { "failCommands": ["commitTransaction"], "blockConnection": true, "blockTimeMS": 80_000 };
-    let (fault, running) = (stage.fail(1, block).await, Running::start(victim));
+    let fault = stage.fail(1, block).await;
+    let running = Running::start(victim);
     fault.reached(1).await;
     drop(running);
 

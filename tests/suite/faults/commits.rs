@@ -10,7 +10,8 @@ pub fn unconfirmed(command: &str) -> Document {
 
 #[tokio::test]
 async fn only_the_commit_is_repeated_while_its_result_is_unknown() -> Test {
-    let (stage, tries) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let tries = Log::default();
     let work = async |tx: &mut Tx| {
         tries.push("try");
         tx.publish(note("a1")).await
@@ -86,7 +87,8 @@ async fn a_handlers_commit_with_an_unknown_result_takes_effect_once() -> Test {
 #[tokio::test]
 async fn a_commit_that_fails_for_no_known_reason_is_asked_for_again() -> Test {
     // The error may answer the driver's own second try, after a first that landed.
-    let (stage, tries) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let tries = Log::default();
     let fault = stage.fail(1, doc! { "failCommands": ["commitTransaction"], "errorCode": 8 }).await;
     let work = stage.victim.transaction(async |tx| {
         tries.push("try");

@@ -28,8 +28,10 @@ pub async fn profile(
 
 #[tokio::test]
 async fn claims_and_lists_cost_the_same_beside_any_clutter() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
-    let (bus, ops) = (&stage.bus, stage.victim.operator());
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let bus = &stage.bus;
+    let ops = stage.victim.operator();
     let both = recorder("s", &log).on(async |_, _: Memo, _| Ok(()));
     drop(bus.worker().subscribe(both).subscribe(recorder("other", &log)).register().await?);
     let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;

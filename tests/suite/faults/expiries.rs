@@ -7,8 +7,10 @@ use super::*;
 
 /// A bus that fail points hit, and the names of the commands that it sends.
 async fn overheard(stage: &Stage) -> anyhow::Result<(RelayBus, Log)> {
-    let (uri, commands) = (format!("{}&appName=victim", stage.server.uri()), Log::default());
-    let (mut options, log) = (mongodb::options::ClientOptions::parse(uri).await?, commands.clone());
+    let uri = format!("{}&appName=victim", stage.server.uri());
+    let commands = Log::default();
+    let mut options = mongodb::options::ClientOptions::parse(uri).await?;
+    let log = commands.clone();
     options.command_event_handler = Some(EventHandler::callback(move |event| {
         if let CommandEvent::Started(command) = event {
             log.push(command.command_name);
@@ -27,7 +29,8 @@ fn waiting(log: &Log) -> Subscriber<Log> {
 
 #[tokio::test]
 async fn outcomes_that_lost_their_leases_cost_a_few_transactions_and_not_one_each() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let (victim, commands) = overheard(&stage).await?;
     let worker = victim.worker().subscribe(waiting(&log).concurrency(128)).lease(HOUR);
     let worker = worker.without_purge().register().await?;
@@ -48,7 +51,8 @@ async fn outcomes_that_lost_their_leases_cost_a_few_transactions_and_not_one_eac
 
 #[tokio::test]
 async fn a_renewal_that_is_slow_does_not_make_the_next_one_measure_the_clock() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let (victim, commands) = overheard(&stage).await?;
     let worker = victim.worker().subscribe(waiting(&log)).lease(1500 * MILLI).without_purge();
     let (worker, errors) = watched(worker.register().await?);
@@ -56,7 +60,8 @@ async fn a_renewal_that_is_slow_does_not_make_the_next_one_measure_the_clock() -
     let _running = Running::start(worker);
     log.reaches(4).await;
 
-    let (before, slow) = (commands.count("hello"), on_deliveries(block("update", 600)));
+    let before = commands.count("hello");
+    let slow = on_deliveries(block("update", 600));
     stage.fail(1000, slow).await;
     errors.until(|all| all.iter().filter(|it| it.contains("did not answer")).count() >= 6).await;
     // The clock is measured every ten seconds anyway, in up to three round trips.
@@ -66,7 +71,8 @@ async fn a_renewal_that_is_slow_does_not_make_the_next_one_measure_the_clock() -
 
 #[tokio::test]
 async fn a_late_recovery_suspects_nothing_that_the_lease_did_not_cover() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&stage.bus, ["a1"]).await?;
     abandon_head(&stage).await?;
@@ -86,7 +92,8 @@ async fn a_late_recovery_suspects_nothing_that_the_lease_did_not_cover() -> Test
 
 #[tokio::test]
 async fn a_transaction_that_cannot_be_ended_holds_up_a_recovery_once_and_no_other_key() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let (worker, errors) = watched_recorder(&stage.victim, &log).await?;
     let portions = [("a1", 1), ("b1", 1), ("c1", 2), ("d1", 3), ("e1", 4)];
     let drafts = || portions.map(|(id, _)| Draft::from(note(id)).id(id));

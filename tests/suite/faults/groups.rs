@@ -41,7 +41,8 @@ async fn a_failover_or_a_stray_kill_under_a_publish_charges_nobody() -> Test {
 
 #[tokio::test]
 async fn a_delivery_whose_handler_was_never_reached_is_not_charged() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     log.push("go");
     let worker = stage.victim.worker().subscribe(relay(&log).timeout(SECOND)).register().await?;
     let (worker, errors) = watched(worker);
@@ -74,7 +75,8 @@ async fn an_abort_that_gets_lost_does_not_hold_up_the_settlement() -> Test {
 
 #[tokio::test]
 async fn a_handler_that_aborts_by_itself_doubles_no_neighbours_write() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let writes = stage.db.collection::<Note>("writes");
     let rogue = TxSubscriber::new("s", (writes.clone(), log.clone())).retry(Retry::fixed(HOUR)).on(
         async |(writes, log), e: Note, _, tx: &mut Tx| {

@@ -13,7 +13,8 @@ use crate::mail::{Gated, hello, script};
 
 #[tokio::test]
 async fn a_checkpoint_that_is_not_confirmed_hangs_up_and_leaves_no_doubt() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let outbox = Outbox::mongo(&stage.victims_db).sender("shop@example.com").await?;
     let id = outbox.send(hello("x").build()?).await?.id;
     let running = Running::start(outbox.worker(Gated { log: log.clone(), waits_at: "prepare" }));
@@ -31,7 +32,8 @@ async fn a_checkpoint_that_is_not_confirmed_hangs_up_and_leaves_no_doubt() -> Te
 
 #[tokio::test]
 async fn a_claim_costs_the_same_beside_any_backlog_and_a_mangled_job_fails_alone() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let outbox = Outbox::mongo(&stage.victims_db).sender("shop@example.com").await?;
     let later = hello("x").scheduled_at(std::time::SystemTime::now() + DAY);
     outbox.send_all(vec![later.build()?; 1000]).await?;

@@ -100,15 +100,16 @@ async fn set(stage: &Stage, filter: Document, fields: Document) -> Test {
 
 /// An open transaction that has written the matching deliveries.
 async fn locking(stage: &Stage, filter: Document) -> anyhow::Result<ClientSession> {
-    let (mut session, write) =
-        (stage.open_transaction().await?, doc! { "$set": { "written": true } });
+    let mut session = stage.open_transaction().await?;
+    let write = doc! { "$set": { "written": true } };
     stage.deliveries().update_many(filter, write).session(&mut session).await?;
     Ok(session)
 }
 
 /// Makes the first delivery of a key look as if its worker had died long ago, in a run of eight.
 async fn abandon_head(stage: &Stage) -> Test {
-    let (id, long_ago) = (mongodb::bson::Uuid::new(), mongodb::bson::DateTime::from_millis(0));
+    let id = mongodb::bson::Uuid::new();
+    let long_ago = mongodb::bson::DateTime::from_millis(0);
     let lease = doc! { "token": id, "worker": id, "session": id, "since": long_ago, "until": long_ago, "span": 8 };
     set(stage, doc! { "sequence": 1 }, doc! { "state": "running", "lane": null, "lease": lease })
         .await

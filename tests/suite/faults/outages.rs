@@ -16,7 +16,8 @@ async fn behind_proxy(stage: &Stage) -> (Proxy, RelayBus) {
 
 #[tokio::test]
 async fn a_worker_backs_off_through_an_outage_and_then_clears_the_backlog() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let (proxy, bus) = behind_proxy(&stage).await;
     let poll = 10 * MILLI;
     let (worker, errors) =
@@ -38,7 +39,8 @@ async fn a_worker_backs_off_through_an_outage_and_then_clears_the_backlog() -> T
 
 #[tokio::test]
 async fn shutdown_keeps_its_deadline_when_the_database_falls_silent() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let (proxy, bus) = behind_proxy(&stage).await;
     let waiting = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
         log.push(e.label);
@@ -67,7 +69,8 @@ async fn shutdown_keeps_its_deadline_when_the_database_falls_silent() -> Test {
 #[tokio::test]
 async fn a_change_stream_that_lost_its_history_is_opened_afresh() -> Test {
     const CHANGE_STREAM_HISTORY_LOST: i32 = 286;
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     // With no polling to fall back on, only a fresh stream can bring the events.
     let (worker, errors) = watched(
         stage.victim.worker().subscribe(recorder("s", &log)).poll_interval(HOUR).register().await?,
@@ -88,7 +91,8 @@ async fn a_change_stream_that_lost_its_history_is_opened_afresh() -> Test {
 
 #[tokio::test]
 async fn handlers_that_take_every_connection_do_not_starve_a_renewal_client() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let db = connect(&format!("{}&appName=victim&maxPoolSize=1", stage.server.uri())).await;
     let bus = RelayBus::new(MongoEventStore::new(&db).renewal_client(stage.server.client().await?))
         .await?;
@@ -118,7 +122,8 @@ async fn a_worker_is_ready_only_while_it_gets_through() -> Test {
     let stage = Stage::new().await;
     let worker = stage.victim.worker().subscribe(recorder("s", &Log::default())).lease(SECOND);
     let worker = worker.poll_interval(50 * MILLI).register().await?;
-    let (health, all) = (worker.health(), stage.bus.worker().register().await?.and(worker));
+    let health = worker.health();
+    let all = stage.bus.worker().register().await?.and(worker);
     let says = async |text: &str| {
         let told =
             || health.check().map_or_else(|error| error.to_string(), |()| "all is well".into());

@@ -14,7 +14,8 @@ async fn cancelling(stage: &Stage, id: &str) -> anyhow::Result<ClientSession> {
 
 #[tokio::test]
 async fn a_head_that_finishes_while_its_followers_are_parked_strands_nothing() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let worker =
         stage.victim.worker().subscribe(recorder("s", &log)).poll_interval(HOUR).register().await?;
     stage.bus.transaction(async |tx| tx.publish(note("a1")).id("a1").delay(DAY).await).await?;
@@ -40,7 +41,8 @@ async fn a_head_that_finishes_while_its_followers_are_parked_strands_nothing() -
 
 #[tokio::test]
 async fn a_head_that_finishes_during_the_cancellation_behind_it_strands_nothing() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     drop(stage.bus.worker().subscribe(recorder("s", &log)).register().await?);
     let drafts = || {
         [
@@ -61,7 +63,8 @@ async fn a_head_that_finishes_during_the_cancellation_behind_it_strands_nothing(
 
 #[tokio::test]
 async fn a_new_worker_finds_a_parked_head_behind_any_number_of_blocked_keys() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let worker = stage.bus.worker().subscribe(recorder("s", &log)).register().await?;
     let blocked = || (0..1500).map(|n| format!("k{n}-"));
     let heads = || blocked().map(|key| Draft::from(note(key)).delay(DAY));
@@ -112,7 +115,8 @@ async fn a_burial_and_the_unparking_behind_it_commit_together() -> Test {
 
 #[tokio::test]
 async fn a_follower_in_an_open_transaction_does_not_let_its_key_hide_the_others() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let (worker, errors) = watched_recorder(&stage.bus, &log).await?;
     stage.bus.transaction(async |tx| tx.publish(note("a1")).id("a1").delay(DAY).await).await?;
     publish(&stage.bus, series("a", 200).split_off(1)).await?;
@@ -131,7 +135,8 @@ async fn a_follower_in_an_open_transaction_does_not_let_its_key_hide_the_others(
 
 #[tokio::test]
 async fn locked_followers_stop_neither_their_own_head_nor_other_keys() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let (worker, errors) = watched_recorder(&stage.bus, &log).await?;
     stage.bus.transaction(async |tx| tx.publish(note("a1")).delay(DAY).await).await?;
     publish(&stage.bus, series("a", 100).split_off(1)).await?;

@@ -28,7 +28,8 @@ async fn counted(uri: &str) -> anyhow::Result<(Database, Arc<AtomicUsize>)> {
 
 #[tokio::test]
 async fn long_queries_of_handlers_leave_the_worker_a_connection() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let state = (stage.victims_db.collection::<Document>("reports"), log.clone());
     let reporting = Subscriber::new("s", state).on(
         async |(reports, log): (Collection<Document>, Log), e: Note, _| {
@@ -49,7 +50,8 @@ async fn long_queries_of_handlers_leave_the_worker_a_connection() -> Test {
 
 #[tokio::test]
 async fn handlers_that_begin_their_long_queries_late_get_through_at_the_second_try() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let state = (stage.victims_db.collection::<Document>("reports"), log.clone());
     let reporting = Subscriber::new("s", state).on(
         async |(reports, log): (Collection<Document>, Log), e: Note, _| {
@@ -89,7 +91,8 @@ async fn handlers_that_need_no_connection_all_run_at_once() -> Test {
 
 #[tokio::test]
 async fn the_change_streams_of_many_workers_leave_the_pool_free() -> Test {
-    let (server, log) = (MongoServer::start().await?, Log::default());
+    let server = MongoServer::start().await?;
+    let log = Log::default();
     let (db, in_use) = counted(server.uri()).await?;
     let start = async |id: String| {
         let worker = RelayBus::mongo(&db).await?.worker().subscribe(recorder(&id, &log));
@@ -114,7 +117,8 @@ async fn the_change_streams_of_many_workers_leave_the_pool_free() -> Test {
 
 #[tokio::test]
 async fn behind_a_load_balancer_nothing_keeps_a_connection_and_waits_for_another() -> Test {
-    let (server, log) = (MongoServer::start().await?, Log::default());
+    let server = MongoServer::start().await?;
+    let log = Log::default();
     let proxy = Proxy::balancing(server.port().unwrap()).await;
     let (db, in_use) =
         counted(&format!("mongodb://127.0.0.1:{}/?loadBalanced=true", proxy.port)).await?;

@@ -33,8 +33,8 @@ impl Proxy {
 
     async fn start(server_port: u16, service: Option<ObjectId>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (port, (link, state)) =
-            (listener.local_addr().unwrap().port(), watch::channel(Link::Up));
+        let port = listener.local_addr().unwrap().port();
+        let (link, state) = watch::channel(Link::Up);
         let accepting = tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 tokio::spawn(relay(client, server_port, service, state.clone()));

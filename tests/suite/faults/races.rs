@@ -4,7 +4,8 @@ use super::*;
 
 #[tokio::test]
 async fn a_type_that_comes_back_during_its_removal_loses_no_event() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let register = || stage.bus.worker().subscribe(recorder("s", &log)).register();
     drop(register().await?);
 
@@ -24,15 +25,17 @@ async fn a_type_that_comes_back_during_its_removal_loses_no_event() -> Test {
 
 #[tokio::test]
 async fn a_requeue_does_not_let_a_run_pass_over_a_burial_in_flight() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     drop(stage.bus.worker().subscribe(recorder("s", &log)).register().await?);
     let drafts = || series("a", 4).into_iter().map(|label| Draft::new(&note(&label)).id(label));
     stage.bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
-    let (ops, victim) = (stage.bus.operator(), stage.victim.operator());
+    let ops = stage.bus.operator();
+    let victim = stage.victim.operator();
     ops.bury(&Deliveries::all().event("a1")).await?;
 
-    let (fault, third) =
-        (stage.fail(1, block("commitTransaction", 1500)).await, Deliveries::all().event("a3"));
+    let fault = stage.fail(1, block("commitTransaction", 1500)).await;
+    let third = Deliveries::all().event("a3");
     let requeue = async {
         fault.reached(1).await;
         ops.requeue(&Deliveries::all().event("a1")).await?;
@@ -45,7 +48,8 @@ async fn a_requeue_does_not_let_a_run_pass_over_a_burial_in_flight() -> Test {
 
 #[tokio::test]
 async fn a_crash_before_a_delayed_event_leaves_it_open_to_cancelling() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let worker = stage.bus.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&stage.bus, ["a1"]).await?;
     stage.bus.transaction(async |tx| tx.publish(note("a2")).id("a2").delay(DAY).await).await?;

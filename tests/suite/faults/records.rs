@@ -6,7 +6,8 @@ use crate::records::{pending, queue};
 #[tokio::test]
 async fn a_claim_examines_the_same_at_a_backlog_of_500_and_of_200_000() -> Test {
     let stage = Stage::new().await;
-    let (mut costs, notes) = (Vec::new(), stage.db.collection::<Document>("notes"));
+    let mut costs = Vec::new();
+    let notes = stage.db.collection::<Document>("notes");
     for backlog in [500, 200_000] {
         notes.drop().await?;
         // Made on the server, which is many times quicker than sending them.
@@ -46,7 +47,8 @@ async fn a_claim_examines_the_same_at_a_backlog_of_500_and_of_200_000() -> Test 
 
 #[tokio::test]
 async fn a_standalone_server_is_enough() -> Test {
-    let (server, log) = (MongoServer::start_standalone().await?, Log::default());
+    let server = MongoServer::start_standalone().await?;
+    let log = Log::default();
     let notes = connect(server.uri()).await.collection("notes");
     let flaky = queue(&notes).worker(log.clone(), async |log: Log, note, cx| {
         log.push(note.label);

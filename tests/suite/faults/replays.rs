@@ -4,7 +4,8 @@ use super::*;
 
 #[tokio::test]
 async fn a_claim_whose_lease_lands_after_the_gate_runs_nothing() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let generations =
         Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, cx: Context| {
             log.push(format!("{}.{}", e.label, cx.generation()));
@@ -13,7 +14,8 @@ async fn a_claim_whose_lease_lands_after_the_gate_runs_nothing() -> Test {
     let worker = stage.victim.worker().subscribe(generations).register().await?;
     publish(&stage.bus, ["1"]).await?;
 
-    let (fault, ops) = (stage.fail(1, block("update", 2800)).await, stage.bus.operator());
+    let fault = stage.fail(1, block("update", 2800)).await;
+    let ops = stage.bus.operator();
     let rerun = async {
         fault.reached(1).await;
         ops.replay("s").rerun().await
@@ -26,7 +28,8 @@ async fn a_claim_whose_lease_lands_after_the_gate_runs_nothing() -> Test {
 
 #[tokio::test]
 async fn a_publish_that_reaches_the_server_after_a_replay_misses_nobody() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     let fault = stage.fail(1, block("insert", 5000)).await;
     let backfill = async {
         fault.reached(1).await;
@@ -50,8 +53,8 @@ async fn cut_off_replay(stage: &Stage) -> anyhow::Result<(Worker, ClientSession)
     let patient = doc! { "setParameter": 1, "transactionLifetimeLimitSeconds": 3600 };
     stage.db.client().database("admin").run_command(patient).await?;
     let mut dead = stage.db.client().start_session().await?;
-    let (marks, mark) =
-        (stage.db.collection::<Document>("relaybus_subscriptions"), doc! { "_id": "replay/s" });
+    let marks = stage.db.collection::<Document>("relaybus_subscriptions");
+    let mark = doc! { "_id": "replay/s" };
     let fields = doc! {
         "plan": "", "types": [], "at": mongodb::bson::DateTime::now(), "event": "", "added": 0, "reset": 0, "done": false,
         "session": dead.id().get("id"),

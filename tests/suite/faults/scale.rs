@@ -21,7 +21,8 @@ async fn multiply(stage: &Stage, name: &str, changes: Document) -> Test {
 
 #[tokio::test]
 async fn the_first_and_the_last_page_of_200_000_each_cost_a_page() -> Test {
-    let (stage, log) = (Stage::new().await, Log::default());
+    let stage = Stage::new().await;
+    let log = Log::default();
     drop(stage.bus.worker().subscribe(recorder("s", &log)).register().await?);
     publish(&stage.bus, ["1".repeat(1000)]).await?;
     let of_event = doc! { "_id": { "$concat": ["$n", "/s"] }, "event": "$n", "route": { "$concat": ["e:", "$n"] } };
@@ -29,7 +30,9 @@ async fn the_first_and_the_last_page_of_200_000_each_cost_a_page() -> Test {
         multiply(&stage, "relaybus_events", doc! { "_id": "$n" }),
         multiply(&stage, "relaybus_deliveries", of_event),
     )?;
-    let (ops, deliveries, events) = (stage.victim.operator(), Deliveries::of("s"), Events::all());
+    let ops = stage.victim.operator();
+    let deliveries = Deliveries::of("s");
+    let events = Events::all();
 
     // A cursor near the end, from a list that begins there.
     let marked = doc! { "_id": { "$in": ["1199980/s", "1199981/s"] } };

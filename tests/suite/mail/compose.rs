@@ -12,8 +12,8 @@ use super::*;
 #[tokio::test]
 async fn bad_input_fails_the_caller_and_names_its_cause() {
     let desk = Desk::new().await;
-    let (file, now) =
-        (|name: &str, kind: &str| Attachment::bytes(name, kind, "x"), desk.clock.now());
+    let file = |name: &str, kind: &str| Attachment::bytes(name, kind, "x");
+    let now = desk.clock.now();
     let template = |context: serde_json::Value| Mail::template("t", &context).to("a@example.com");
     for (cause, mail) in [
         ("`to` address: the one at place 2 has no `@`", hello("x").to("secret")),
@@ -69,7 +69,8 @@ async fn ids_follow_from_the_queue_the_tenant_and_the_key() -> Test {
     let id = async |outbox: OutboxBuilder<_>, mail: MailBuilder| {
         Ok::<_, Error>(outbox.await?.send(mail.build()?).await?.id.to_string())
     };
-    let (fresh, keyed) = (|| builder(&MemoryOutbox::new()), || hello("x").idempotency_key("k"));
+    let fresh = || builder(&MemoryOutbox::new());
+    let keyed = || hello("x").idempotency_key("k");
     let plain = id(fresh(), keyed()).await?;
     assert_eq!(plain, "aa731141-8221-8254-8db5-8b3b6819931f", "every release must derive the same");
     assert_ne!(plain, id(fresh().queue("other"), keyed()).await?);
@@ -103,8 +104,10 @@ async fn the_same_mail_is_a_duplicate_whatever_its_times_or_its_maps_order() -> 
 
 #[tokio::test]
 async fn every_attempt_sends_the_same_bytes_and_they_decode_to_what_was_given() {
-    let (desk, server) = (Desk::new().await, script::Server::start().await);
-    let (mixed, long) = ("one\r\ntwo\n.\nthree\rfour", "é".repeat(3000));
+    let desk = Desk::new().await;
+    let server = script::Server::start().await;
+    let mixed = "one\r\ntwo\n.\nthree\rfour";
+    let long = "é".repeat(3000);
     let mail = hello("Grüße =?utf-8?q?x?= 😀")
         .to("\"Doe, \\\"Zoë\\\"\" <zoe@Bücher.example>")
         .bcc("hidden@example.com")

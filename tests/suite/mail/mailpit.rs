@@ -20,7 +20,8 @@ async fn get(mailpit: &Mailpit, path: &str) -> anyhow::Result<Vec<u8>> {
 #[tokio::test]
 async fn mail_arrives_intact_over_starttls_and_over_implicit_tls() -> Test {
     let certified = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
-    let (certificate, key) = (certified.cert.pem(), certified.signing_key.serialize_pem());
+    let certificate = certified.cert.pem();
+    let key = certified.signing_key.serialize_pem();
     let trusted = tempfile::NamedTempFile::new()?;
     std::fs::write(&trusted, &certificate)?;
     let files = [
@@ -32,7 +33,8 @@ async fn mail_arrives_intact_over_starttls_and_over_implicit_tls() -> Test {
     for (scheme, flag, query) in
         [("smtp", "smtp-require-starttls", "tls=required"), ("smtps", "smtp-require-tls", "")]
     {
-        let (mailpit, desk) = (Mailpit::start_with(&[flag], &files).await?, Desk::new().await);
+        let mailpit = Mailpit::start_with(&[flag], &files).await?;
+        let desk = Desk::new().await;
         let bytes = Vec::from_iter((0..=255).cycle().take(10_000));
         let mail = Mail::with_subject("Ihre Rechnung über 12 €")
             .from(("Büro Müller", "buero@example.com"))

@@ -43,8 +43,10 @@ async fn each_answer_of_a_transport_has_its_outcome() {
 
 #[tokio::test]
 async fn retries_end_with_the_attempts_or_the_expiry() {
-    let (desk, temporary) = (Desk::new().await, [SendErrorKind::Temporary; 20]);
-    let (usual, short) = (desk.send(hello("x")).await, desk.send(hello("x").max_attempts(2)).await);
+    let desk = Desk::new().await;
+    let temporary = [SendErrorKind::Temporary; 20];
+    let usual = desk.send(hello("x")).await;
+    let short = desk.send(hello("x").max_attempts(2)).await;
     for _ in 0..7 {
         desk.drain(failing(&temporary)).await;
         desk.clock.advance(HOUR);
@@ -76,7 +78,8 @@ async fn a_providers_rate_limit_holds_back_what_the_worker_is_told_to() -> Test 
         (Throttle::Tenant, &["other"]),
         (Throttle::Queue, &[]),
     ] {
-        let (desk, transport) = (Desk::new().await, MemoryTransport::new());
+        let desk = Desk::new().await;
+        let transport = MemoryTransport::new();
         let worker = || desk.outbox.worker(transport.clone()).throttle(throttle).concurrency(1);
         transport
             .fail_next(SendError::new(SendErrorKind::RateLimited, "slow down").retry_after(HOUR));
@@ -112,7 +115,8 @@ async fn the_classify_hook_overrules_all_but_doubt() {
 
 #[tokio::test]
 async fn doubt_about_one_recipient_of_a_refused_mail_waits_for_an_operator() {
-    let (desk, transport) = (Desk::new().await, MemoryTransport::new());
+    let desk = Desk::new().await;
+    let transport = MemoryTransport::new();
     let id = desk.send(hello("x").cc("bob@example.com")).await;
     let mut refusal = SendError::new(SendErrorKind::Temporary, "later");
     refusal.refused.push(("bob@example.com".into(), SendError::new(SendErrorKind::Rejected, "no")));
@@ -150,7 +154,8 @@ impl Renderer for Moody {
 
 #[tokio::test]
 async fn each_fault_before_the_transport_has_its_outcome() {
-    let (desk, sent) = (Desk::new().await, MemoryTransport::new());
+    let desk = Desk::new().await;
+    let sent = MemoryTransport::new();
     let template = |name| Mail::template(name, &()).to("a@example.com");
     let attaching = |reference| {
         hello("attached").attach(Attachment::reference("a.pdf", "application/pdf", reference))
@@ -214,7 +219,8 @@ async fn shutdown_gives_back_a_mail_before_the_checkpoint_and_doubts_one_after_i
     for (step, expected) in
         [("prepare", "queued 0 -"), ("hand over", "delivery_unknown 1 queue.aborted")]
     {
-        let (desk, log) = (Desk::new().await, Log::default());
+        let desk = Desk::new().await;
+        let log = Log::default();
         let id = desk.send(hello("x")).await;
         let worker = Worker::from(desk.outbox.worker(Gated { log: log.clone(), waits_at: step }));
         let running = Running::start(worker.grace(SECOND));
@@ -227,7 +233,8 @@ async fn shutdown_gives_back_a_mail_before_the_checkpoint_and_doubts_one_after_i
 
 #[tokio::test]
 async fn a_mail_that_kills_its_worker_fails_unsent() {
-    let (desk, log) = (Desk::new().await, Log::default());
+    let desk = Desk::new().await;
+    let log = Log::default();
     let id = desk.send(hello("x")).await;
     for crashes in 1..=4 {
         let running =
@@ -249,7 +256,8 @@ async fn an_operator_decides_about_failures_and_doubts() -> Test {
         (SendErrorKind::Unknown, Resolution::Accepted, JobState::Accepted, 0),
         (SendErrorKind::Unknown, Resolution::Failed, JobState::Failed, 0),
     ] {
-        let (id, transport) = (desk.send(hello("x")).await, failing(&[kind]));
+        let id = desk.send(hello("x")).await;
+        let transport = failing(&[kind]);
         assert!(matches!(desk.outbox.resolve(&id, resolution).await, Err(Error::Job { .. })));
         desk.drain(transport.clone()).await;
         desk.outbox.resolve(&id, resolution).await?;
@@ -286,7 +294,8 @@ async fn an_operator_decides_about_failures_and_doubts() -> Test {
 
 #[tokio::test]
 async fn high_priority_goes_first_and_then_tenants_take_turns() {
-    let (desk, sent) = (Desk::new().await, MemoryTransport::new());
+    let desk = Desk::new().await;
+    let sent = MemoryTransport::new();
     desk.send(hello("b-low").tenant("b").priority(Priority::Low)).await;
     for subject in ["a1", "a2", "a3", "a4", "b1", "c1"] {
         desk.send(hello(subject).tenant(&subject[..1])).await;
@@ -304,7 +313,8 @@ async fn high_priority_goes_first_and_then_tenants_take_turns() {
 
 #[tokio::test]
 async fn a_campaign_does_not_hold_back_another_tenant() -> Test {
-    let (desk, sent) = (Desk::new().await, MemoryTransport::new());
+    let desk = Desk::new().await;
+    let sent = MemoryTransport::new();
     desk.outbox.send_all(vec![hello("campaign").tenant("a").build()?; 300]).await?;
     for _ in 0..3 {
         desk.send(hello("receipt").tenant("b")).await;
@@ -325,11 +335,11 @@ impl AuditSink<MemorySession> for BrokenSink {
 
 #[tokio::test]
 async fn only_a_strict_audit_holds_up_a_mail() -> Test {
-    let (desk, sent, audit) = (Desk::new().await, MemoryTransport::new(), MemoryAudit::new());
-    let (strict, lenient) = (
-        builder(&desk.store).strict_audit(BrokenSink).await?,
-        builder(&desk.store).audit(BrokenSink).await?,
-    );
+    let desk = Desk::new().await;
+    let sent = MemoryTransport::new();
+    let audit = MemoryAudit::new();
+    let strict = builder(&desk.store).strict_audit(BrokenSink).await?;
+    let lenient = builder(&desk.store).audit(BrokenSink).await?;
     assert!(strict.send(hello("x").build()?).await.is_err() && desk.store.jobs().is_empty());
     let id = lenient.send(hello("x").build()?).await?.id;
     drain(strict.worker(sent.clone())).await;
@@ -354,7 +364,8 @@ async fn only_a_strict_audit_holds_up_a_mail() -> Test {
 
 #[tokio::test]
 async fn failover_moves_on_only_from_a_mail_that_surely_did_not_go() {
-    let (refusing, desk) = (script::Server::start().await, Desk::new().await);
+    let refusing = script::Server::start().await;
+    let desk = Desk::new().await;
     for (kind, expected, second_sends) in [
         (SendErrorKind::Temporary, "accepted 1 -", 1),
         (SendErrorKind::Auth, "accepted 1 -", 1),
@@ -362,7 +373,8 @@ async fn failover_moves_on_only_from_a_mail_that_surely_did_not_go() {
         (SendErrorKind::Rejected, "failed 1 transport.rejected", 0),
         (SendErrorKind::Unknown, "delivery_unknown 1 delivery_unknown", 0),
     ] {
-        let (id, last) = (desk.send(hello("x")).await, MemoryTransport::new());
+        let id = desk.send(hello("x")).await;
+        let last = MemoryTransport::new();
         refusing.once("greeting", script::Act::HangUp);
         desk.drain(Failover::new(refusing.transport()).or(failing(&[kind])).or(last.clone())).await;
         assert_eq!((desk.outcome(&id).await.as_str(), last.sent().len()), (expected, second_sends));
@@ -391,7 +403,8 @@ async fn a_bad_setting_stops_the_worker_by_name() {
 
 #[tokio::test]
 async fn failover_hands_nothing_over_once_the_lease_has_run_out() {
-    let (desk, log) = (Desk::new().await, Log::default());
+    let desk = Desk::new().await;
+    let log = Log::default();
     let id = desk.send(hello("x")).await;
     let chain = Failover::new(failing(&[SendErrorKind::Temporary]))
         .or(Gated { log: log.clone(), waits_at: "prepare" });

@@ -18,8 +18,8 @@ type Requests = Arc<Mutex<Vec<(HeaderMap, Value)>>>;
 
 /// Gives the statuses in turn, each with its error as `name: message`.
 async fn resend(answers: &[(u16, &'static str)]) -> (Resend, Requests) {
-    let (requests, answers) =
-        (Requests::default(), Arc::new(Mutex::new(VecDeque::from(answers.to_vec()))));
+    let requests = Requests::default();
+    let answers = Arc::new(Mutex::new(VecDeque::from(answers.to_vec())));
     let seen = requests.clone();
     let emails = move |headers: HeaderMap, Json(body): Json<Value>| async move {
         seen.lock().unwrap().push((headers, body));
@@ -45,8 +45,8 @@ async fn serve(emails: MethodRouter) -> Resend {
 
 #[tokio::test]
 async fn a_request_has_the_published_form_and_keeps_its_key() {
-    let (desk, (transport, requests)) =
-        (Desk::new().await, resend(&[(429, "rate_limit_exceeded"), (200, "")]).await);
+    let desk = Desk::new().await;
+    let (transport, requests) = resend(&[(429, "rate_limit_exceeded"), (200, "")]).await;
     let mail = hello("Hi").bcc(("Doe, Zoë", "zoe@example.com")).header("X-Order", "7");
     let id =
         desk.send(mail.attach(Attachment::bytes("a.png", "image/png", "png").inline("logo"))).await;
@@ -54,7 +54,8 @@ async fn a_request_has_the_published_form_and_keeps_its_key() {
         assert_eq!(desk.drain(transport.clone()).await.completed, accepted);
         desk.clock.advance(90 * MINUTE);
     }
-    let (job, requests) = (desk.job(&id).await, requests.lock().unwrap().clone());
+    let job = desk.job(&id).await;
+    let requests = requests.lock().unwrap().clone();
     assert_eq!(job.progress.provider_id.as_deref(), Some("49a3999c"));
     let (headers, body) = &requests[0];
     let key = headers["idempotency-key"].to_str().unwrap();
@@ -193,8 +194,8 @@ async fn a_server_that_cannot_be_reached_has_surely_got_nothing() -> Test {
 #[test]
 fn settings_that_could_not_work_safely_are_refused() -> Test {
     let resend = || Resend::new("re_key");
-    let (instant, endless) =
-        (resend()?.timeout(std::time::Duration::ZERO), resend()?.timeout(2 * DAY));
+    let instant = resend()?.timeout(std::time::Duration::ZERO);
+    let endless = resend()?.timeout(2 * DAY);
     for refused in [resend()?.base_url("http://example.com"), instant, endless] {
         assert!(matches!(refused, Err(Error::Invalid { .. })));
     }

@@ -42,8 +42,9 @@ impl Server {
     }
 
     pub fn on(listener: TcpListener) -> Self {
-        let (port, log, state) =
-            (listener.local_addr().unwrap().port(), Log::default(), Arc::<Mutex<State>>::default());
+        let port = listener.local_addr().unwrap().port();
+        let log = Log::default();
+        let state = Arc::<Mutex<State>>::default();
         let shared = (log.clone(), state.clone());
         let accepting = tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
@@ -81,7 +82,8 @@ impl Server {
 
 async fn converse(stream: TcpStream, log: Log, state: Arc<Mutex<State>>) -> Option<()> {
     stream.set_nodelay(true).ok()?;
-    let (mut stream, mut stage) = (BufReader::new(stream), String::from("greeting"));
+    let mut stream = BufReader::new(stream);
+    let mut stage = String::from("greeting");
     log.push("connect");
     loop {
         let usual: &[u8] = match stage.as_str() {

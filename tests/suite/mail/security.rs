@@ -15,7 +15,8 @@ async fn tampered(
     change: fn(&mut Job),
     consumer: fn(OutboxBuilder<MemorySession>) -> OutboxBuilder<MemorySession>,
 ) -> String {
-    let (source, desk) = (Desk::new().await, Desk::new().await);
+    let source = Desk::new().await;
+    let desk = Desk::new().await;
     producer(builder(&source.store))
         .await
         .unwrap()
@@ -43,8 +44,8 @@ fn rehash(job: &mut Job) {
 
 #[tokio::test]
 async fn a_changed_or_forged_job_is_not_sent() {
-    let (plain, signed) =
-        (|outbox| outbox, |outbox: OutboxBuilder<_>| outbox.signing_key(key("a", 1)));
+    let plain = |outbox| outbox;
+    let signed = |outbox: OutboxBuilder<_>| outbox.signing_key(key("a", 1));
     let forge = |job: &mut Job| {
         redirect(job);
         rehash(job);
@@ -104,7 +105,8 @@ async fn a_sealed_job_opens_only_with_its_key_and_under_its_id() {
 
 #[tokio::test]
 async fn a_sealed_job_shows_nothing_to_guess_by_and_still_tells_a_duplicate() -> Test {
-    let (clear, desk) = (Desk::new().await, Desk::new().await);
+    let clear = Desk::new().await;
+    let desk = Desk::new().await;
     let sealed = builder(&desk.store).codec(AesGcm::new(&[1; 32])?).await?;
     let mail = |code| hello(code).idempotency_key("k").build().unwrap();
     clear.outbox.send(mail("code 123456")).await?;

@@ -37,7 +37,8 @@ pub(super) async fn send(
 
 /// Plays one cue, and then lets the server behave. No mail may arrive twice.
 async fn play(stage: &'static str, act: Act, expected: &str) {
-    let (desk, server) = (Desk::new().await, Server::start().await);
+    let desk = Desk::new().await;
+    let server = Server::start().await;
     let smtp = Smtp::from_url(&format!("{}?timeout=2", server.url("right"))).unwrap();
     let id = desk.send(hello("x")).await;
     server.once(stage, act);
@@ -125,7 +126,8 @@ async fn a_server_that_stops_reading_the_body_or_is_not_there_is_retried() -> Te
 
 #[tokio::test]
 async fn a_wrong_password_costs_no_mail_anything() -> Test {
-    let (desk, server) = (Desk::new().await, Server::start().await);
+    let desk = Desk::new().await;
+    let server = Server::start().await;
     desk.outbox.send_all(vec![hello("x").max_attempts(1).build()?; 50]).await?;
     assert_eq!(desk.drain(Smtp::from_url(&server.url("wrong"))?).await.deferred, 1);
     desk.clock.advance(5 * MINUTE);
@@ -142,7 +144,8 @@ async fn a_connection_that_went_stale_is_replaced_within_the_attempt() {
         ("MAIL", Act::Reply(b"421 idle too long")),
         ("MAIL", Act::HangUp),
     ] {
-        let (desk, server) = (Desk::new().await, Server::start().await);
+        let desk = Desk::new().await;
+        let server = Server::start().await;
         let smtp = server.transport();
         for turn in ["dot", "MAIL"] {
             if turn == stage {
@@ -159,7 +162,8 @@ async fn a_connection_that_went_stale_is_replaced_within_the_attempt() {
 #[tokio::test]
 async fn only_the_deferred_recipients_are_tried_again() -> Test {
     use RecipientState::{Accepted, Pending, Rejected, Unknown};
-    let (desk, server) = (Desk::new().await, Server::start().await);
+    let desk = Desk::new().await;
+    let server = Server::start().await;
     let id = desk
         .send(hello("x").cc("later@example.com").bcc("gone@example.com").bcc("ada@example.com"))
         .await;
@@ -193,7 +197,8 @@ async fn only_the_deferred_recipients_are_tried_again() -> Test {
 
 #[tokio::test]
 async fn a_mail_that_reached_someone_is_accepted_with_its_refusals_on_record() {
-    let (desk, server) = (Desk::new().await, Server::start().await);
+    let desk = Desk::new().await;
+    let server = Server::start().await;
     let id = desk.send(hello("x").cc("gone@example.com")).await;
     server.once("RCPT TO:<gone", Act::Reply(b"550 unknown"));
     desk.drain(server.transport()).await;
@@ -211,7 +216,8 @@ async fn a_mail_that_reached_someone_is_accepted_with_its_refusals_on_record() {
 
 #[tokio::test]
 async fn what_the_server_does_not_offer_is_not_attempted() -> Test {
-    let (desk, server) = (Desk::new().await, Server::start().await);
+    let desk = Desk::new().await;
+    let server = Server::start().await;
     let id = desk.send(hello("x")).await;
     desk.drain(Smtp::from_url(&format!("{}?tls=required", server.url("right")))?).await;
     assert_eq!(desk.outcome(&id).await, SETTINGS);
@@ -235,7 +241,8 @@ async fn a_broken_starttls_is_never_passed_over_when_tls_is_required() -> Test {
         (Act::Stall, UNREACHABLE),
         (injected, SETTINGS),
     ] {
-        let (desk, server) = (Desk::new().await, Server::start().await);
+        let desk = Desk::new().await;
+        let server = Server::start().await;
         let id = desk.send(hello("x")).await;
         for (query, expected) in [("?tls=required&timeout=1", expected), ("?timeout=1", "accepted")]
         {
@@ -254,7 +261,8 @@ async fn a_broken_starttls_is_never_passed_over_when_tls_is_required() -> Test {
 
 #[tokio::test]
 async fn a_server_that_quotes_the_login_does_not_get_it_stored() {
-    let (desk, server) = (Desk::new().await, Server::start().await);
+    let desk = Desk::new().await;
+    let server = Server::start().await;
     let id = desk.send(hello("x")).await;
     server.once("AUTH", Act::Reply(b"500 unknown: AUTH PLAIN AHVzZXIAcmlnaHQ="));
     desk.drain(server.transport()).await;

@@ -184,7 +184,8 @@ async fn a_broken_template_is_named_and_no_value_is() -> Test {
 
 #[tokio::test]
 async fn a_value_cannot_add_a_header_through_the_subject() -> Test {
-    let (desk, sent) = (Desk::new().await, MemoryTransport::new());
+    let desk = Desk::new().await;
+    let sent = MemoryTransport::new();
     desk.send(Mail::template("t", &json!({ "v": "a\r\nBcc: b@example.com" })).to("a@example.com"))
         .await;
     drain(

@@ -17,11 +17,14 @@ fn witness(log: &Log) -> Subscriber<Log> {
 
 #[tokio::test]
 async fn a_running_worker_restores_its_subscription_and_catches_up_in_order() -> Test {
-    let ((db, bus), log, errors) = (setup().await, Log::default(), Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
+    let errors = Log::default();
     publish(&bus, ["before1"]).await?;
     let subscriber = witness(&log).on(async |_, _: Memo, _| Ok(()));
     let worker = bus.worker().subscribe(subscriber).retention(Retention::of(90 * DAY));
-    let (worker, hook) = (worker.register().await?, errors.clone());
+    let worker = worker.register().await?;
+    let hook = errors.clone();
     bus.operator().pause_event_type("s", "memo").await?;
     let worker = worker.on_error(move |error| hook.push(error.to_string()));
     publish(&bus, ["a1"]).await?;
@@ -49,7 +52,8 @@ async fn a_running_worker_restores_its_subscription_and_catches_up_in_order() ->
 
 #[tokio::test]
 async fn a_subscription_that_was_lost_while_no_worker_ran_catches_up_too() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     publish(&bus, ["before1"]).await?;
     drop(bus.worker().subscribe(witness(&log)).register().await?);
     publish(&bus, ["a1"]).await?;
@@ -67,8 +71,10 @@ async fn a_subscription_that_was_lost_while_no_worker_ran_catches_up_too() -> Te
 
 #[tokio::test]
 async fn lost_deliveries_are_found_kept_from_purges_and_rebuilt() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
-    let (worker, ops) = (bus.worker().subscribe(witness(&log)).register().await?, bus.operator());
+    let (db, bus) = setup().await;
+    let log = Log::default();
+    let worker = bus.worker().subscribe(witness(&log)).register().await?;
+    let ops = bus.operator();
     publish(&bus, ["a1", "a2", "3"]).await?;
     let later = || ["b1", "c1"].map(|it| Draft::from(note(it)).id(it).delay(DAY));
     bus.transaction(async |tx| tx.publish_all(later()).await).await?;
@@ -91,8 +97,10 @@ async fn lost_deliveries_are_found_kept_from_purges_and_rebuilt() -> Test {
 
 #[tokio::test]
 async fn counters_that_went_back_are_found_and_their_keys_put_in_order() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
-    let (worker, ops) = (bus.worker().subscribe(witness(&log)).register().await?, bus.operator());
+    let (db, bus) = setup().await;
+    let log = Log::default();
+    let worker = bus.worker().subscribe(witness(&log)).register().await?;
+    let ops = bus.operator();
     let long = series("a", 1100);
     publish(&bus, &long[..550]).await?;
     publish(&bus, ["b1", "b2", "c1", "sound1"]).await?;

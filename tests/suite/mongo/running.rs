@@ -16,7 +16,8 @@ async fn assert_woken(publisher: &RelayBus, worker: Worker, log: &Log) -> Test {
 
 #[tokio::test]
 async fn a_local_publish_wakes_the_worker() -> Test {
-    let ((_db, bus), log) = (setup().await, Log::default());
+    let (_db, bus) = setup().await;
+    let log = Log::default();
     let worker =
         bus.worker().subscribe(recorder("s", &log)).without_change_stream().poll_interval(HOUR);
     assert_woken(&bus, worker.register().await?, &log).await
@@ -24,14 +25,16 @@ async fn a_local_publish_wakes_the_worker() -> Test {
 
 #[tokio::test]
 async fn the_change_stream_wakes_the_worker() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s.1", &log)).poll_interval(HOUR);
     assert_woken(&RelayBus::mongo(&db).await?, worker.register().await?, &log).await
 }
 
 #[tokio::test]
 async fn polling_finds_what_nothing_announced() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s", &log)).without_change_stream();
     assert_woken(&RelayBus::mongo(&db).await?, worker.register().await?, &log).await
 }
@@ -53,7 +56,9 @@ async fn a_retry_does_not_wait_for_the_next_poll() -> Test {
 
 #[tokio::test]
 async fn a_collection_that_is_dropped_and_made_again_is_watched_again() -> Test {
-    let ((db, bus), log, errors) = (setup().await, Log::default(), Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
+    let errors = Log::default();
     let publisher = RelayBus::mongo(&db).await?;
     let worker = bus.worker().subscribe(recorder("s", &log)).poll_interval(HOUR).register().await?;
     let hook = errors.clone();
@@ -75,7 +80,8 @@ async fn a_collection_that_is_dropped_and_made_again_is_watched_again() -> Test 
 
 #[tokio::test]
 async fn a_missing_index_that_is_not_ours_to_make_stops_the_worker() -> Test {
-    let ((db, _), log) = (setup().await, Log::default());
+    let (db, _) = setup().await;
+    let log = Log::default();
     let bus = RelayBus::new(MongoEventStore::new(&db).manual_schema()).await?;
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     let (other_db, other_bus) = setup().await;
@@ -89,7 +95,8 @@ async fn a_missing_index_that_is_not_ours_to_make_stops_the_worker() -> Test {
 
 #[tokio::test]
 async fn renewal_goes_on_through_shutdown() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     let slow = || {
         Subscriber::new("s", log.clone()).on(async |log: Log, _: Note, cx: Context| {
             log.push("began");

@@ -28,7 +28,8 @@ async fn setup_can_be_repeated_and_raced() -> Test {
 
 #[tokio::test]
 async fn a_schema_of_ones_own_is_checked_and_may_use_other_names() -> Test {
-    let (db, log) = (TestDatabase::new().await?, Log::default());
+    let db = TestDatabase::new().await?;
+    let log = Log::default();
     let store = MongoEventStore::new(&db).manual_schema();
     let problem = async || RelayBus::new(store.clone()).await.unwrap_err().to_string();
     assert!(problem().await.contains("the collection `relaybus_events` is missing"));
@@ -72,7 +73,8 @@ async fn an_index_in_the_way_is_named_and_left_alone() -> Test {
 
 #[tokio::test]
 async fn ids_and_transaction_options_can_be_chosen() -> Test {
-    let (db, next) = (TestDatabase::new().await?, AtomicU32::new(1));
+    let db = TestDatabase::new().await?;
+    let next = AtomicU32::new(1);
     let store = MongoEventStore::new(&db)
         .id_generator(move || format!("e{}", next.fetch_add(1, Ordering::Relaxed)));
     let bus = RelayBus::new(store.clone()).await?;
@@ -99,8 +101,8 @@ async fn setup_creates_a_manual_schema_for_mail_too() -> Test {
     use relaybus::mail::{Outbox, audit::MongoAudit, store::MongoOutbox};
 
     let db = TestDatabase::new().await?;
-    let (store, audit) =
-        (MongoOutbox::new(&db).manual_schema(), MongoAudit::new(&db).manual_schema());
+    let store = MongoOutbox::new(&db).manual_schema();
+    let audit = MongoAudit::new(&db).manual_schema();
     let connect = || Outbox::builder(store.clone()).audit(audit.clone());
     assert!(matches!(connect().await, Err(Error::Schema { .. })));
     store.setup().await?;
@@ -119,10 +121,12 @@ async fn the_options_of_the_client_change_nothing() -> Test {
         Client::with_options(options)
     };
     for client in [with(0).await?, with(40).await?, topology::strict(uri).await] {
-        let (owner, log) = (TestDatabase::new().await?, Log::default());
+        let owner = TestDatabase::new().await?;
+        let log = Log::default();
         let db = client.database(owner.name());
         let kit = TestBus::new(MongoEventStore::new(&db), ManualClock::new()).await?;
-        let (bus, ops) = (kit.bus(), kit.bus().operator());
+        let bus = kit.bus();
+        let ops = kit.bus().operator();
         kit.subscribe(recorder("s", &log)).await?;
         publish(bus, ["a1"]).await?;
         let mut session = client.start_session().await?;

@@ -20,7 +20,9 @@ async fn an_ordinary_payload_can_be_queried() -> Test {
         const NAME: &str = "placed";
     }
 
-    let ((db, bus), order, at) = (setup().await, ObjectId::new(), DateTime::now());
+    let (db, bus) = setup().await;
+    let order = ObjectId::new();
+    let at = DateTime::now();
     let placed = Placed { order, at, cents: 1 << 40, lines: vec![note("tea")] };
     bus.transaction(async |tx| tx.publish(placed).await).await?;
     let query = doc! {
@@ -35,7 +37,8 @@ async fn an_ordinary_payload_can_be_queried() -> Test {
 
 #[tokio::test]
 async fn fields_from_a_newer_release_are_passed_over_and_kept() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&bus, ["a1", "a2", "3"]).await?;
     let newer = doc! { "$set": { "newer": { "at": DateTime::now() } } };
@@ -51,7 +54,8 @@ async fn fields_from_a_newer_release_are_passed_over_and_kept() -> Test {
 
 #[tokio::test]
 async fn a_head_that_a_crash_left_parked_is_swept_back() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&bus, ["a1", "a2", "b1"]).await?;
     collection(&db, "deliveries")
@@ -64,7 +68,8 @@ async fn a_head_that_a_crash_left_parked_is_swept_back() -> Test {
 
 #[tokio::test]
 async fn a_delivery_whose_event_was_deleted_dies_alone() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&bus, ["a1", "a2"]).await?;
     collection(&db, "events").delete_one(doc! { "sequence": 1 }).await?;

@@ -75,7 +75,8 @@ async fn a_transaction_runs_in_an_axum_handler_and_in_a_task() -> Test {
 
 #[tokio::test]
 async fn a_write_conflict_is_retried_through_any_wrapping() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     let counter = db.collection::<Document>("counter");
     counter.insert_one(doc! { "n": 0 }).await?;
     // The first try of each caller meets a write that came after its snapshot.
@@ -146,7 +147,8 @@ async fn a_publish_that_was_dropped_halfway_commits_nothing() -> Test {
 /// `.ci/run` also runs this on MongoDB 7.0, where an event and its deliveries take two commands.
 #[tokio::test]
 async fn a_publish_that_is_dropped_in_a_callers_session_cannot_be_committed() -> Test {
-    let ((db, bus), log) = (setup().await, Log::default());
+    let (db, bus) = setup().await;
+    let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     let orders = db.collection::<Document>("orders");
     db.create_collection("orders").await?;
@@ -206,7 +208,8 @@ async fn a_bus_does_not_keep_its_client_from_shutting_down() -> Test {
 
 #[tokio::test]
 async fn a_batch_is_refused_as_soon_as_it_passes_its_limit() -> Test {
-    let ((_db, bus), log) = (setup().await, Log::default());
+    let (_db, bus) = setup().await;
+    let log = Log::default();
     let headers = |n: usize| {
         log.push("encoded");
         Draft::from(note(n.to_string())).header("h", "x".repeat(limits::HEADER_BYTES - 1))

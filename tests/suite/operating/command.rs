@@ -21,13 +21,14 @@ struct Shop {
 }
 
 impl Shop {
-    /// Its subscriber `s` fails for good until the log says "mended".
+    /// Its subscriber `s` fails for good until the log says "fixed".
     async fn new() -> anyhow::Result<Self> {
-        let (db, log) = (TestDatabase::new().await?, Log::default());
-        let (uri, bus) =
-            (MongoServer::shared().await?.uri_for(db.name()), RelayBus::mongo(&db).await?);
+        let db = TestDatabase::new().await?;
+        let log = Log::default();
+        let uri = MongoServer::shared().await?.uri_for(db.name());
+        let bus = RelayBus::mongo(&db).await?;
         let broken = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
-            if log.count("mended") == 0 {
+            if log.count("fixed") == 0 {
                 return Err(HandlerError::fatal("out of \x1b[31m\norder").code("broken"));
             }
             log.push(e.label);
@@ -81,7 +82,7 @@ async fn dead_letters_are_found_and_requeued_singly_and_in_bulk() -> Test {
     assert_eq!(json!([rest["items"][0]["eventId"], rest["next"]]), json!(["c1", null]));
     assert_eq!(shop.json("why s a").await["subscribers"][0]["head"]["eventId"], "a1");
 
-    shop.log.push("mended");
+    shop.log.push("fixed");
     assert_eq!(shop.text("requeue s --event a1").await, "Requeued 1 delivery.");
     assert!(fail(&mut shop.command("requeue s --event a1"), 2).await.contains("no such delivery"));
     assert_eq!(shop.json("requeue --code broken --dry-run").await["changed"], 2);
@@ -96,7 +97,7 @@ async fn dead_letters_are_found_and_requeued_singly_and_in_bulk() -> Test {
 #[tokio::test]
 async fn delayed_deliveries_are_hurried_buried_and_cancelled() -> Test {
     let shop = Shop::new().await?;
-    shop.log.push("mended");
+    shop.log.push("fixed");
     shop.publish("a1 b1 c1", DAY).await?;
     let why = shop.text("why s a").await;
     assert!(
@@ -144,7 +145,7 @@ async fn a_busy_delivery_is_left_with_its_own_exit_status() -> Test {
 #[tokio::test]
 async fn a_subscriber_is_paused_replayed_and_removed() -> Test {
     let shop = Shop::new().await?;
-    shop.log.push("mended");
+    shop.log.push("fixed");
     shop.publish("a1", NOW).await?;
     for (pause, resume) in
         [("pause s", "resume s"), ("pause s --type note", "resume s --type note")]
@@ -174,7 +175,8 @@ async fn a_subscriber_is_paused_replayed_and_removed() -> Test {
 
 #[tokio::test]
 async fn an_orders_mail_is_explained_and_resolved_and_stays_sealed() -> Test {
-    let (shop, sent) = (Shop::new().await?, MemoryTransport::new());
+    let shop = Shop::new().await?;
+    let sent = MemoryTransport::new();
     let outbox =
         Outbox::mongo(&shop.db).sender("shop@example.com").audit(MongoAudit::new(&shop.db));
     let outbox = outbox.codec(AesGcm::new(&[7; 32])?).await?;
@@ -281,7 +283,8 @@ async fn bad_input_names_its_remedy() -> Test {
 async fn the_dashboard_asks_for_its_token() -> Test {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let (shop, token) = (Shop::new().await?, "0123456789abcdef");
+    let shop = Shop::new().await?;
+    let token = "0123456789abcdef";
     let mut command = shop.command("dashboard --listen 127.0.0.1:0");
     let mut server = command
         .env("RELAYBUS_DASHBOARD_TOKEN", token)
@@ -292,8 +295,8 @@ async fn the_dashboard_asks_for_its_token() -> Test {
     for (path, given, status) in
         [("/", "", 401), ("/api/stats", "0123456789abcdeg", 401), ("/api/stats", token, 200)]
     {
-        let (mut stream, mut answer) =
-            (tokio::net::TcpStream::connect(address).await?, String::new());
+        let mut stream = tokio::net::TcpStream::connect(address).await?;
+        let mut answer = String::new();
         let request = format!(
             "GET {path} HTTP/1.0\r\nHost: {address}\r\nAuthorization: Bearer {given}\r\n\r\n"
         );
@@ -311,7 +314,7 @@ async fn the_retention_is_shown_set_and_obeyed() -> Test {
     Outbox::mongo(&shop.db).await?;
     assert_eq!(shop.text("retention").await.matches("That is the default").count(), 2);
     drop(shop.bus.worker().retention(Retention::of(90 * DAY)).program("books").register().await?);
-    shop.log.push("mended");
+    shop.log.push("fixed");
     shop.publish("a1", NOW).await?;
     shop.worker.drain().await?;
     let (purged, note) = outputs(&mut shop.command("purge --finished 0s -y"), 0).await;

@@ -44,8 +44,8 @@ async fn call(app: &Router, line: &str, headers: &[(&str, &str)], body: Value) -
         headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
     let response =
         app.clone().oneshot(request.body(Body::from(body.to_string())).unwrap()).await.unwrap();
-    let (status, bytes) =
-        (response.status().as_u16(), to_bytes(response.into_body(), usize::MAX).await.unwrap());
+    let status = response.status().as_u16();
+    let bytes = to_bytes(response.into_body(), usize::MAX).await.unwrap();
     (status, serde_json::from_slice(&bytes).unwrap_or_default())
 }
 

@@ -59,7 +59,9 @@ async fn links_lead_from_the_mail_to_the_handler_to_the_publisher() -> Test {
             |it: &&SpanData| attribute(it, "messaging.consumer.group.name").as_deref() == Some(id);
         spans.iter().find(group).expect(id)
     };
-    let (send, confirm, mail) = (named("send note"), handler("confirm"), named("process mail"));
+    let send = named("send note");
+    let confirm = handler("confirm");
+    let mail = named("process mail");
     assert_eq!(send.parent_span_id, named("request").span_context.span_id());
     for (from, to) in [(mail, confirm), (confirm, send)] {
         let ids = |it: &opentelemetry::trace::SpanContext| (it.trace_id(), it.span_id());
@@ -101,8 +103,8 @@ async fn outcomes_lag_and_durations_are_measured() -> Test {
 
     let mut found =
         Vec::from_iter(snapshots.snapshot().into_vec().into_iter().map(|(key, _, _, value)| {
-            let (name, labels) =
-                (key.key().name(), Vec::from_iter(key.key().labels().map(|it| it.value())));
+            let name = key.key().name();
+            let labels = Vec::from_iter(key.key().labels().map(|it| it.value()));
             let value = match value {
                 DebugValue::Histogram(lags) if name.contains("lag") => format!("{}s", lags[0]),
                 DebugValue::Histogram(durations) => format!("{}x", durations.len()),

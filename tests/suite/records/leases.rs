@@ -147,7 +147,8 @@ async fn shutdown_has_a_deadline_and_costs_no_attempt() {
 #[tokio::test]
 async fn the_change_stream_wakes_the_worker_for_inserts_and_updates() -> Test {
     let tomorrow = DateTime::from(std::time::SystemTime::now() + DAY);
-    let (draft, later) = (doc! { "status": "draft" }, doc! { "runAfter": tomorrow });
+    let draft = doc! { "status": "draft" };
+    let later = doc! { "runAfter": tomorrow };
     let shelf = Shelf::of([with(pending("draft"), draft), with(pending("later"), later)]).await;
     let running = Running::start(shelf.recorder().poll_interval(HOUR).lease(HOUR));
     for label in ["new", "draft", "later"] {

@@ -100,10 +100,8 @@ async fn each_answer_has_its_effect_and_its_hook() {
         let due_in = |due: &DateTime| {
             due.to_system_time().duration_since(shelf.clock.now()).unwrap().as_secs()
         };
-        let (attempts, wait) = (
-            record.get_i32("attempts").unwrap_or(0),
-            record.get_datetime("runAfter").map_or(0, due_in),
-        );
+        let attempts = record.get_i32("attempts").unwrap_or(0);
+        let wait = record.get_datetime("runAfter").map_or(0, due_in);
         assert_eq!(
             format!(
                 "{} {attempts} {wait} {}",

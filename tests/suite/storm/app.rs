@@ -48,8 +48,10 @@ pub async fn outbox(db: &Database) -> Result<Outbox> {
 }
 
 pub async fn worker(settings: &Settings) -> anyhow::Result<Worker> {
-    let (db, lease) = (connect(&settings.uri).await, settings.lease);
-    let (bus, outbox) = (RelayBus::mongo(&db).await?, outbox(&db).await?);
+    let db = connect(&settings.uri).await;
+    let lease = settings.lease;
+    let bus = RelayBus::mongo(&db).await?;
+    let outbox = outbox(&db).await?;
     let mut events = (books::worker(&db, &bus, &settings.log)?.lease(lease))
         .subscribe(outbox.subscriber("notify", ()).on(notify).hold_key_when_dead())
         .retention(Retention::new(Duration::ZERO, DAY))

@@ -30,8 +30,10 @@ pub struct Crew {
 impl Crew {
     /// The first worker takes no poison, so it can outlive the others.
     pub async fn start(settings: &Settings, directory: &Path) -> Self {
-        let (endings, errors) = (Log::default(), Log::default());
-        let (mut pids, mut keepers) = (Vec::new(), Vec::new());
+        let endings = Log::default();
+        let errors = Log::default();
+        let mut pids = Vec::new();
+        let mut keepers = Vec::new();
         for (position, skew) in SKEWS.into_iter().enumerate() {
             let settings = Settings { takes_poison: position > 0, ..settings.clone() };
             let mut command = child_process(&serde_json::to_string(&settings).unwrap());
@@ -104,7 +106,8 @@ impl Keeper {
     async fn keep(self, mut command: tokio::process::Command) {
         loop {
             let mut child = command.spawn().unwrap();
-            let (_lifeline, said) = (child.stdin.take(), child.stderr.take().unwrap());
+            let _lifeline = child.stdin.take();
+            let said = child.stderr.take().unwrap();
             let mut lines = BufReader::new(said).lines();
             while let Ok(Some(line)) = lines.next_line().await {
                 let Some(told) = line.strip_prefix("running at ") else {
@@ -133,7 +136,8 @@ impl Keeper {
 
 /// Rust links through `cc`, so it is there wherever these tests were built.
 fn skewing_library(seconds: i64, directory: &Path) -> PathBuf {
-    let (source, library) = (directory.join("skew.c"), directory.join(format!("skew{seconds}.so")));
+    let source = directory.join("skew.c");
+    let library = directory.join(format!("skew{seconds}.so"));
     std::fs::write(&source, include_str!("skew.c")).unwrap();
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", &format!("-DSKEW={seconds}"), "-o"]).args([&library, &source]);

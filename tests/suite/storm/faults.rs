@@ -34,7 +34,8 @@ impl Fault {
     ];
 
     pub async fn strike(self, scene: &Scene, random: &mut fastrand::Rng) -> Test {
-        let (cluster, crew) = (&scene.cluster, &scene.crew);
+        let cluster = &scene.cluster;
+        let crew = &scene.crew;
         match self {
             Self::Kill => end(scene, random.usize(1..3), "KILL", "signal 9").await,
             Self::Terminate => end(scene, random.usize(1..3), "TERM", "exit 0").await,
@@ -50,7 +51,8 @@ impl Fault {
                 eventually(true, async || crew.endings.count("signal 6") > aborts).await;
             }
             Self::StepDown => {
-                let (old, admin) = (cluster.primary().await, scene.db.client().database("admin"));
+                let old = cluster.primary().await;
+                let admin = scene.db.client().database("admin");
                 let step_down = doc! { "replSetStepDown": 5, "secondaryCatchUpPeriodSecs": 4 };
                 insist(&admin, step_down).await;
                 eventually(true, async || cluster.primary().await != old).await;
@@ -109,7 +111,8 @@ async fn misbehave(scene: &Scene, share: f64, mut data: Document) {
         let reply = insist(&admin, command).await;
         reply.get_i64("count").or(reply.get_i32("count").map(i64::from)).unwrap()
     };
-    let (mode, mut reached) = (Bson::from(doc! { "activationProbability": share }), 0);
+    let mode = Bson::from(doc! { "activationProbability": share });
+    let mut reached = 0;
     let before = configure(mode.clone()).await;
     tokio::time::sleep(scene.lease).await;
     eventually(true, async || {

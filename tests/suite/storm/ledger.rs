@@ -9,7 +9,8 @@ use crate::support::*;
 
 #[tokio::test]
 async fn the_judge_finds_what_was_lost_doubled_reordered_or_never_committed() -> Test {
-    let (db, log) = (TestDatabase::new().await?, tempfile::NamedTempFile::new()?);
+    let db = TestDatabase::new().await?;
+    let log = tempfile::NamedTempFile::new()?;
     let bus = RelayBus::mongo(&db).await?;
     books::setup(&db, &bus).await?;
     for n in 5..10 {

@@ -33,13 +33,16 @@ async fn every_promise_holds_while_workers_and_servers_die() -> Test {
         return app::serve(&role).await;
     }
     let _turn = TURN.lock().await;
-    let (seed, soak) = (seed(), MINUTE * setting("RELAYBUS_SOAK_MINUTES", 0));
+    let seed = seed();
+    let soak = MINUTE * setting("RELAYBUS_SOAK_MINUTES", 0);
     println!("RELAYBUS_SEED={seed}");
     let scene = Scene::on(Cluster::replica_set(3).await, 2 * SECOND).await?;
-    let (mut struck, mut memory) = (BTreeMap::<Fault, u64>::new(), Vec::new());
+    let mut struck = BTreeMap::<Fault, u64>::new();
+    let mut memory = Vec::new();
     let storm = async {
-        let (started, mut random, mut round) =
-            (Instant::now(), fastrand::Rng::with_seed(seed), Fault::ALL);
+        let started = Instant::now();
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut round = Fault::ALL;
         while struck.is_empty() || started.elapsed() < soak {
             random.shuffle(&mut round);
             for fault in round {
@@ -55,7 +58,8 @@ async fn every_promise_holds_while_workers_and_servers_die() -> Test {
     scene.under_load(seed, storm).await?;
     let found = scene.reckon().await?;
 
-    let (faults, deaths) = (struck.values().sum::<u64>(), scene.crew.endings.all().len());
+    let faults = struck.values().sum::<u64>();
+    let deaths = scene.crew.endings.all().len();
     println!("{faults} faults, {deaths} ended processes, and {:#?}", scene.crew.complaints());
     assert!(found.unknown_mails <= faults * app::SEND_CONCURRENCY as u64);
     let dead = scene.bus.operator().list(&Deliveries::all().dead()).limit(1000).await?.items;

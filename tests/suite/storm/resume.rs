@@ -36,10 +36,8 @@ impl Work {
 }
 
 async fn worker(db: &Database, log: &Log, hangs: bool) -> Result<Worker> {
-    let (bus, work) = (
-        RelayBus::mongo(db).await?,
-        Work { counters: db.collection("counters"), log: log.clone(), hangs },
-    );
+    let bus = RelayBus::mongo(db).await?;
+    let work = Work { counters: db.collection("counters"), log: log.clone(), hangs };
     let plain = Subscriber::new("plain", work.clone())
         .on(async |work: Work, _: Note, _| work.count("plain", None).await);
     let transactional = TxSubscriber::new("transactional", work.clone())
@@ -77,7 +75,8 @@ async fn work_resumes_within_two_leases_of_a_kill_in_an_open_transaction() -> Te
     let mut victim = child_process(server.uri()).stderr(Stdio::piped()).spawn()?;
     let said = BufReader::new(victim.stderr.take().unwrap()).lines().next_line().await?;
     victim.kill().await?;
-    let (killed, running) = (Instant::now(), Running::start(survivor));
+    let killed = Instant::now();
+    let running = Running::start(survivor);
     assert_eq!(said.as_deref(), Some("hanging"));
     let status = db.run_command(doc! { "serverStatus": 1 }).await?;
     assert_eq!(status.get_document("transactions")?.get_i64("currentOpen")?, 2);

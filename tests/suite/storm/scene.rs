@@ -52,7 +52,8 @@ pub struct Reckoning {
 
 impl Scene {
     pub async fn on(cluster: Cluster, lease: Duration) -> anyhow::Result<Self> {
-        let (directory, smtp) = (tempfile::tempdir()?, script::Server::start().await);
+        let directory = tempfile::tempdir()?;
+        let smtp = script::Server::start().await;
         let db = cluster.client().await.database("storm");
         let settings = Settings {
             uri: cluster.uri(),
@@ -61,7 +62,8 @@ impl Scene {
             lease,
             takes_poison: true,
         };
-        let (bus, outbox) = (RelayBus::mongo(&db).await?, app::outbox(&db).await?);
+        let bus = RelayBus::mongo(&db).await?;
+        let outbox = app::outbox(&db).await?;
         books::setup(&db, &bus).await?;
         db.create_collection("receipts").await?;
         let chores = crate::records::queue(&db.collection("chores"));
@@ -78,8 +80,10 @@ impl Scene {
 
     /// Publishes events and inserts records for as long as `meanwhile` takes.
     pub async fn under_load(&self, seed: u64, meanwhile: impl Future<Output = Test>) -> Test {
-        let (db, stop) = (app::connect(&self.settings.uri).await, CancellationToken::new());
-        let (bus, chores) = (RelayBus::mongo(&db).await?, self.db.collection::<Document>("chores"));
+        let db = app::connect(&self.settings.uri).await;
+        let stop = CancellationToken::new();
+        let bus = RelayBus::mongo(&db).await?;
+        let chores = self.db.collection::<Document>("chores");
         let publish = async |publisher: u64| {
             let mut random = fastrand::Rng::with_seed(seed ^ publisher);
             for n in (0..).take_while(|_| !stop.is_cancelled()) {
@@ -163,7 +167,8 @@ impl Scene {
             let labels = all.await?.map_ok(|it| it.get_str("label").unwrap().to_owned());
             anyhow::Ok(labels.try_collect::<Vec<_>>().await?)
         };
-        let (chores, receipts) = (labels("chores").await?, labels("receipts").await?);
+        let chores = labels("chores").await?;
+        let receipts = labels("receipts").await?;
         println!("{} records, {} receipts", chores.len(), receipts.len());
         assert!(chores == receipts && !chores.is_empty());
         Ok(())

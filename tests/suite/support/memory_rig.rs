@@ -29,7 +29,8 @@ impl Place {
     }
 
     pub async fn write(&self, session: &mut Session, label: &str) -> relaybus::Result<()> {
-        let (writes, label) = (self.writes.clone(), label.to_owned());
+        let writes = self.writes.clone();
+        let label = label.to_owned();
         session.on_commit(move || writes.push(label));
         Ok(())
     }

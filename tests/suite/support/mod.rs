@@ -182,8 +182,10 @@ pub struct Running {
 
 impl Running {
     pub fn start(worker: impl Into<Worker>) -> Self {
-        let (stop, heard) = (CancellationToken::new(), CancellationToken::new());
-        let (asked, answer) = (stop.clone().cancelled_owned(), heard.clone().drop_guard());
+        let stop = CancellationToken::new();
+        let heard = CancellationToken::new();
+        let asked = stop.clone().cancelled_owned();
+        let answer = heard.clone().drop_guard();
         let signal = async {
             asked.await;
             drop(answer);

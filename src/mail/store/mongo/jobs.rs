@@ -45,7 +45,7 @@ impl MongoOutbox {
     pub(super) async fn checking_schema<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         match result {
             Ok(value) => Ok(value),
-            failed => self.managed(!self.manual_schema)?.mend(failed).await,
+            failed => self.managed(!self.manual_schema)?.fix(failed).await,
         }
     }
 
@@ -148,7 +148,7 @@ impl OutboxStore for MongoOutbox {
     }
 
     fn invalidate_clock(&self) {
-        self.clock.doubt();
+        self.clock.invalidate();
     }
 
     async fn insert(

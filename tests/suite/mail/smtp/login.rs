@@ -60,7 +60,8 @@ async fn a_token_is_kept_until_it_is_refused_and_then_fetched_anew_once() -> Tes
         format!("AUTH XOAUTH2 {}", BASE64_STANDARD.encode(response))
     };
 
-    let (welcome, refusal) = ("235 2.7.0 Accepted", "535 5.7.3 Authentication unsuccessful");
+    let welcome = "235 2.7.0 Accepted";
+    let refusal = "535 5.7.3 Authentication unsuccessful";
     // The replies to each login, the tokens that those use, and whether the mail goes.
     let rounds: [(&[&str], &[usize], bool); _] = [
         (&[welcome], &[1], true),

@@ -20,7 +20,8 @@ impl Event for Odd {
 
 /// The first is stored as a document, and the second as text.
 fn odd_ones() -> [Odd; 2] {
-    let (id, at) = (ObjectId::from_bytes([9; 12]), DateTime::from(start()));
+    let id = ObjectId::from_bytes([9; 12]);
+    let at = DateTime::from(start());
     [1, u64::MAX].map(|number| Odd { number, id, at })
 }
 
@@ -68,8 +69,11 @@ fn keyed_mail() -> Mail {
 }
 
 async fn scene(db: &TestDatabase) -> Test {
-    let (app, log) = (App::on(db, start()).await?, Log::default());
-    let (bus, ops, clock) = (app.kit.bus(), app.kit.bus().operator(), app.kit.clock());
+    let app = App::on(db, start()).await?;
+    let log = Log::default();
+    let bus = app.kit.bus();
+    let ops = app.kit.bus().operator();
+    let clock = app.kit.clock();
     publish(bus, ["purged1"]).await?;
     clock.advance(MINUTE);
     assert_eq!(ops.purge(Retention::new(SECOND, SECOND)).await?.events, 1);
@@ -124,7 +128,9 @@ async fn finish(db: &TestDatabase) -> Test {
 }
 
 async fn finish_events(kit: &TestBus<ClientSession>) -> Test {
-    let (ops, log, late) = (kit.bus().operator(), Log::default(), Log::default());
+    let ops = kit.bus().operator();
+    let log = Log::default();
+    let late = Log::default();
     assert_eq!(ops.subscribers().await?, ["late", "s.v2"]);
     assert_eq!(ops.retained().await?.purged_through, Some(start()));
     let crashed = ops.list(&Deliveries::of("s.v2").key("crashed")).await?.items.remove(0);

@@ -35,7 +35,8 @@ impl App {
 /// Leaves deliveries, jobs and audit entries in every state.
 async fn scene(db: &TestDatabase) -> Test {
     let App { kit, outbox, log } = App::on(db, start()).await?;
-    let (bus, ops) = (kit.bus(), kit.bus().operator());
+    let bus = kit.bus();
+    let ops = kit.bus().operator();
     let moody = || {
         Subscriber::new("s", log.clone()).hold_key_when_dead().on(async |log: Log, e: Note, _| {
             match e.label.as_str() {
@@ -108,7 +109,8 @@ async fn scene(db: &TestDatabase) -> Test {
 /// Asserts that everything in the scene can be read, and worked off.
 async fn finish(db: &TestDatabase) -> Test {
     let App { kit, outbox, log } = App::on(db, start() + DAY).await?;
-    let (ops, sent) = (kit.bus().operator(), MemoryTransport::new());
+    let ops = kit.bus().operator();
+    let sent = MemoryTransport::new();
     let states = Vec::from_iter(deliveries(kit.bus()).await.iter().map(|it| it.state.as_str()));
     assert_eq!(
         states,

@@ -6,11 +6,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-use super::{Control, Part};
+use super::{Control, WorkerPart};
 use crate::{Result, Retry};
 
 /// Runs when the worker starts, and then at intervals. A drain leaves it out.
-pub(crate) struct Chore<F> {
+pub(crate) struct PeriodicTask<F> {
     pub step: &'static str,
     pub interval: Duration,
     /// It is dropped at shutdown, so it must detach its database calls.
@@ -18,7 +18,9 @@ pub(crate) struct Chore<F> {
 }
 
 #[async_trait]
-impl<F: Fn() -> BoxFuture<'static, Result<()>> + Send + Sync + 'static> Part for Chore<F> {
+impl<F: Fn() -> BoxFuture<'static, Result<()>> + Send + Sync + 'static> WorkerPart
+    for PeriodicTask<F>
+{
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         let mut pause = Duration::ZERO;
         while control.rest(pause).await {
