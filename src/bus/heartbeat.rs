@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::RelayBus;
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::store::{Heartbeat, Served, Subscription};
+use crate::store::{Served, Subscription, WorkerHeartbeat};
 use crate::worker::{Control, Meter, WorkerPart};
 use crate::{Report, Result};
 
@@ -100,7 +100,7 @@ impl<S: Send + 'static> HeartbeatWriter<S> {
 
     async fn beat(self: Arc<Self>, subscribers: Vec<Served>, lasting: Duration) -> Result<()> {
         let now = self.bus.backend().clock.synced().await?;
-        let heartbeat = Heartbeat {
+        let heartbeat = WorkerHeartbeat {
             worker: self.worker.to_string(),
             until: now + lasting,
             program: self.program.clone(),

@@ -94,7 +94,7 @@ impl Schema {
 
     /// Passes on the result of a query that names its index. If that index is gone, as after a
     /// collection was dropped, it is first made again or reported.
-    pub async fn fix<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
+    pub async fn check_index<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         if result.as_ref().is_err_and(|error| code_of(error) == Some(BAD_VALUE)) {
             self.ensure().await?;
         }

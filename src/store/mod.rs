@@ -30,8 +30,8 @@ pub(crate) use self::query::{
     UpTo,
 };
 pub(crate) use self::registry::{
-    Amendment, Heartbeat, Pause, Periods, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
-    RetentionSetting, Served, Subscription,
+    Amendment, Pause, Periods, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
+    RetentionSetting, Served, Subscription, WorkerHeartbeat,
 };
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
@@ -301,12 +301,12 @@ pub(crate) trait RegistryQueries: Send + Sync + 'static {
     async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()>;
 
     /// Stores a heartbeat, and forgets those that ran out before `now`.
-    async fn beat(&self, heartbeat: &Heartbeat, now: Timestamp) -> Result<()>;
+    async fn beat(&self, heartbeat: &WorkerHeartbeat, now: Timestamp) -> Result<()>;
 
     /// Notes that these subscribers have a worker.
     async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()>;
 
-    async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>>;
+    async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>>;
 
     async fn retention(&self) -> Result<RetentionPolicy>;
 

@@ -108,7 +108,7 @@ pub(crate) enum Amendment {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-pub(crate) struct Heartbeat {
+pub(crate) struct WorkerHeartbeat {
     #[serde(rename = "_id")]
     pub worker: String,
     pub until: Timestamp,

@@ -2,7 +2,7 @@
 //!
 //! Every source passes its candidates through [`Admission::admit`] before it leases any. What is turned
 //! away there costs no write and no attempt. So this is the place for any further limit on starting
-//! work, such as a rate, a cap for a tenant, or a circuit breaker.
+//! work, such as a rate or a cap for a tenant.
 
 use super::{MAX_SUSPECTS, Permit, Probation, Suspicion};
 

@@ -42,7 +42,7 @@ const GROUP_TRIES: u32 = 3;
 /// No member starts once a group has been open this long.
 const GROUP_TIME: Duration = Duration::from_secs(1);
 
-type Handlers<S> = HandlerTable<TransactionalFn<S>>;
+type TxHandlers<S> = HandlerTable<TransactionalFn<S>>;
 
 /// What is left of a run.
 struct Rest<'r> {
@@ -81,7 +81,7 @@ impl From<Error> for GroupError {
 
 struct Runner<'r, S: Send + 'static> {
     consumer: &'r Arc<Consumer<S>>,
-    handlers: &'r Handlers<S>,
+    handlers: &'r TxHandlers<S>,
     settler: &'r Settler<S>,
     slot: Slot,
     tx: Tx<S>,
@@ -93,7 +93,7 @@ struct Runner<'r, S: Send + 'static> {
 
 pub(super) async fn run<S: Send + 'static>(
     consumer: &Arc<Consumer<S>>,
-    handlers: &Handlers<S>,
+    handlers: &TxHandlers<S>,
     settler: &Settler<S>,
     slice: Vec<Leased<DeliverySource<S>>>,
     slot: Slot,

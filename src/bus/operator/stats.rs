@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use super::Operator;
 use crate::Result;
-use crate::store::{DeliveryState, Heartbeat, Served, Soonest, Subscription, Tally};
+use crate::store::{DeliveryState, Served, Soonest, Subscription, Tally, WorkerHeartbeat};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -113,7 +113,7 @@ impl<S: Send + 'static> Operator<S> {
         Ok(served(self.heartbeats(subscriber).await?, subscriber))
     }
 
-    async fn heartbeats(&self, subscriber: &str) -> Result<Vec<Heartbeat>> {
+    async fn heartbeats(&self, subscriber: &str) -> Result<Vec<WorkerHeartbeat>> {
         let now = self.now().await?;
         let mut live =
             self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
@@ -130,7 +130,7 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-fn served(workers: Vec<Heartbeat>, subscriber: &str) -> Vec<Served> {
+fn served(workers: Vec<WorkerHeartbeat>, subscriber: &str) -> Vec<Served> {
     let all = workers.into_iter().flat_map(|worker| worker.subscribers);
     all.filter(|it| it.id == subscriber).collect()
 }

@@ -7,7 +7,7 @@ use super::{CancelOutcome, IntoDraft, Joined, Publish, Published, Tx};
 use crate::Result;
 
 /// Either kind of transaction, so that one function can serve a handler, a closure of
-/// [`RelayBus::transaction`] and a caller of [`RelayBus::join`].
+/// [`transaction`](crate::RelayBus::transaction) and a caller of [`join`](crate::RelayBus::join).
 ///
 /// ```no_run
 /// # use relaybus::mongodb::{Collection, bson::{Document, doc}};

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::{Outbox, OutboxState};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::program;
-use crate::mail::store::{QueuePolicy, RetentionSetting};
+use crate::mail::store::{MailRetentionSetting, QueuePolicy};
 use crate::mail::{JobState, KeepData};
 use crate::{Result, limits};
 
@@ -55,8 +55,8 @@ impl MailRetention {
         limits::check_range("retention of failed mail", self.failed, allowed)
     }
 
-    pub(super) fn setting_of(&self, program: Option<String>) -> RetentionSetting {
-        RetentionSetting {
+    pub(super) fn setting_of(&self, program: Option<String>) -> MailRetentionSetting {
+        MailRetentionSetting {
             program,
             accepted_millis: (Timestamp(0) + self.accepted).0,
             failed_millis: (Timestamp(0) + self.failed).0,
@@ -64,7 +64,7 @@ impl MailRetention {
         }
     }
 
-    fn of(setting: &RetentionSetting) -> Self {
+    fn of(setting: &MailRetentionSetting) -> Self {
         let span = |millis| Timestamp(millis).since(Timestamp(0));
         Self::new(span(setting.accepted_millis), span(setting.failed_millis))
             .keep_data(setting.keep_data)

@@ -75,7 +75,9 @@ impl MemoryOutbox {
     ) -> Result<Option<Job>> {
         let mut alone = MemorySession::new();
         let mut jobs = self.jobs.view(&mut alone);
-        if let Some(job) = jobs.get(id.as_str()).filter(|job| guard.holds(&job.progress)).cloned() {
+        if let Some(job) =
+            jobs.get(id.as_str()).filter(|job| guard.lease_ids(&job.progress)).cloned()
+        {
             jobs.put(id.as_str(), edit(job))?;
         }
         Ok(jobs.get(id.as_str()).cloned())
@@ -323,7 +325,7 @@ impl OutboxStore for MemoryOutbox {
     async fn update_in(&self, session: &mut MemorySession, update: &Update) -> Result<bool> {
         let mut jobs = self.jobs.view(session);
         let id = update.id.as_str();
-        let Some(job) = jobs.get(id).filter(|job| update.guard.holds(&job.progress)).cloned()
+        let Some(job) = jobs.get(id).filter(|job| update.guard.lease_ids(&job.progress)).cloned()
         else {
             return Ok(false);
         };

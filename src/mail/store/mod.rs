@@ -17,7 +17,7 @@ pub use self::filter::Jobs;
 pub use self::heartbeat::{Heartbeat, Outage, RateLimit};
 pub use self::mongo::MongoOutbox;
 pub use self::policy::{KeepData, QueuePolicy};
-pub(super) use self::policy::{KeyFingerprint, RetentionSetting};
+pub(super) use self::policy::{KeyFingerprint, MailRetentionSetting};
 pub use self::requests::{Claim, Count, Gates, Guard, Lane, Update};
 use super::{Job, JobId, JobState, Progress, Scope};
 use crate::{CancellationToken, Error, Result};

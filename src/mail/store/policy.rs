@@ -12,7 +12,7 @@ pub struct QueuePolicy {
     /// How often it has been stored.
     pub revision: i64,
     /// Empty while a queue that had jobs before it had a policy awaits its owner's setting.
-    pub(in crate::mail) retentions: Vec<RetentionSetting>,
+    pub(in crate::mail) retentions: Vec<MailRetentionSetting>,
     /// A fingerprint of how ids derive from keys.
     pub(in crate::mail) ids: Option<String>,
     /// Whether a process with a codec has connected.
@@ -22,7 +22,7 @@ pub struct QueuePolicy {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(in crate::mail) struct RetentionSetting {
+pub(in crate::mail) struct MailRetentionSetting {
     /// Who set it. The defaults of a new queue have nobody.
     pub program: Option<String>,
     pub accepted_millis: i64,

@@ -223,9 +223,9 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let (permit, bookings) = match admitted.await {
             Ok(admitted) => admitted,
             Err(error) => {
-                let holds = Vec::from_iter(jobs.iter().map(|job| lease_of(job, &claim.token)));
+                let lease_ids = Vec::from_iter(jobs.iter().map(|job| lease_of(job, &claim.token)));
                 // If this fails too, the leases expire.
-                let _ = self.give_back(&holds).await;
+                let _ = self.give_back(&lease_ids).await;
                 return Err(error);
             }
         };
@@ -247,9 +247,9 @@ impl<S: Send + 'static> Source for MailSource<S> {
         Ok(Claimed { runs: runs.collect(), backlog: true, again_in: None })
     }
 
-    async fn renew(&self, holds: &[JobLease], until: Timestamp) -> Result<Vec<Option<bool>>> {
+    async fn renew(&self, lease_ids: &[JobLease], until: Timestamp) -> Result<Vec<Option<bool>>> {
         let leases: Vec<_> =
-            holds.iter().map(|hold| (hold.id.clone(), hold.token.clone())).collect();
+            lease_ids.iter().map(|hold| (hold.id.clone(), hold.token.clone())).collect();
         let held =
             self.worker.outbox.0.store.renew(&leases, self.now().into(), until.into()).await?;
         Ok(held.into_iter().map(Some).collect())
@@ -269,7 +269,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         }
     }
 
-    async fn give_back(&self, holds: &[JobLease]) -> Result<()> {
+    async fn give_back(&self, lease_ids: &[JobLease]) -> Result<()> {
         let release = |hold: &JobLease| {
             Update::new(
                 hold.id.clone(),
@@ -277,7 +277,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
                 hold.progress.clone().waiting(),
             )
         };
-        let updates = Vec::from_iter(holds.iter().map(release));
+        let updates = Vec::from_iter(lease_ids.iter().map(release));
         self.worker.outbox.0.store.update(&updates).await?;
         Ok(())
     }

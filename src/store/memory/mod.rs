@@ -17,8 +17,8 @@ pub use self::session::MemorySession;
 use self::session::MemoryTransactor;
 pub(crate) use self::table::Table;
 use super::{
-    Backend, EventStore, Heartbeat, KeyCounter, ReplayMark, RetentionSetting, Row, StoredEvent,
-    Subscription, uuid_v7,
+    Backend, EventStore, KeyCounter, ReplayMark, RetentionSetting, Row, StoredEvent, Subscription,
+    WorkerHeartbeat, uuid_v7,
 };
 use crate::common::clock::Timestamp;
 use crate::{Clock, Result};
@@ -40,7 +40,7 @@ struct Tables {
     replays: Table<ReplayMark>,
     purged: Table<Timestamp>,
     subscriptions: Mutex<Vec<Subscription>>,
-    workers: Mutex<Vec<Heartbeat>>,
+    workers: Mutex<Vec<WorkerHeartbeat>>,
     retention: Mutex<BTreeMap<String, RetentionSetting>>,
 }
 

@@ -9,8 +9,8 @@ use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::store::{
-    Amendment, Heartbeat, RegistryQueries, ReplayGate, RetentionPolicy, RetentionSetting,
-    Subscription,
+    Amendment, RegistryQueries, ReplayGate, RetentionPolicy, RetentionSetting, Subscription,
+    WorkerHeartbeat,
 };
 
 #[async_trait]
@@ -59,7 +59,7 @@ impl RegistryQueries for Tables {
         Ok(())
     }
 
-    async fn beat(&self, heartbeat: &Heartbeat, now: Timestamp) -> Result<()> {
+    async fn beat(&self, heartbeat: &WorkerHeartbeat, now: Timestamp) -> Result<()> {
         let mut workers = lock(&self.workers);
         workers.retain(|other| other.worker != heartbeat.worker);
         workers.push(heartbeat.clone());
@@ -74,7 +74,7 @@ impl RegistryQueries for Tables {
         Ok(())
     }
 
-    async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>> {
+    async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>> {
         Ok(lock(&self.workers).iter().filter(|worker| worker.until > now).cloned().collect())
     }
 

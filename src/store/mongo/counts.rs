@@ -34,7 +34,7 @@ impl MongoStore {
         };
         let count = self.deliveries.count_documents(filter).limit(limit);
         let count = count.hint(Hint::Keys(index)).max_time(READ_TIME);
-        self.schema.fix(count.session(&mut *conn.session).await).await
+        self.schema.check_index(count.session(&mut *conn.session).await).await
     }
 
     pub(super) async fn skip_to_soonest(

@@ -211,8 +211,12 @@ impl MongoStore {
     ) -> Result<Vec<Row>> {
         let rows = self.deliveries.clone_with_type::<RowDocument>();
         let cursor = rows.find(filter).with_options(options).session(&mut *conn.session).await;
-        collect_salvaging(self.schema.fix(cursor).await?, conn.session, documents::salvage_row)
-            .await
+        collect_salvaging(
+            self.schema.check_index(cursor).await?,
+            conn.session,
+            documents::salvage_row,
+        )
+        .await
     }
 
     pub(super) async fn aggregate<T: DeserializeOwned + Send + Sync>(
@@ -232,7 +236,7 @@ impl MongoStore {
     ) -> Result<SessionCursor<T>> {
         let query = self.deliveries.aggregate(pipeline).hint(Hint::Keys(index));
         let query = query.batch_size(BATCH_SIZE).max_time(READ_TIME).with_type::<T>();
-        self.schema.fix(query.session(&mut *conn.session).await).await
+        self.schema.check_index(query.session(&mut *conn.session).await).await
     }
 
     /// The server refuses to add to a field of the wrong type, so such a row could not even fail. This

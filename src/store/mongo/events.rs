@@ -135,7 +135,11 @@ impl MongoStore {
         let events = self.events.clone_with_type::<EventDocument>();
         let find = events.find(filter).with_options(options);
         let find = find.projection(doc! { "payload": 0, "payloadJson": 0, "headers": 0 });
-        collect(self.schema.fix(find.session(&mut *conn.session).await).await?, conn.session).await
+        collect(
+            self.schema.check_index(find.session(&mut *conn.session).await).await?,
+            conn.session,
+        )
+        .await
     }
 }
 

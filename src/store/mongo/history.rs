@@ -237,8 +237,10 @@ impl MongoStore {
         ];
         let query = self.events.aggregate(pipeline).hint(Hint::Keys(index)).max_time(READ_TIME);
         let cursor = query.with_type().session(&mut *conn.session).await;
-        let found =
-            collect::<Grouped<String>, Grouped<_>>(self.schema.fix(cursor).await?, conn.session);
+        let found = collect::<Grouped<String>, Grouped<_>>(
+            self.schema.check_index(cursor).await?,
+            conn.session,
+        );
         Ok(found.await?.into_iter().map(|group| group.value).collect())
     }
 

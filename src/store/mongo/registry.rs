@@ -15,8 +15,8 @@ use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::mongo::{self, READ_TIME, Statement};
 use crate::store::{
-    Amendment, Heartbeat, Pause, RegistryQueries, ReplayGate, ReplayPlan, RetentionPolicy,
-    RetentionSetting, Subscription,
+    Amendment, Pause, RegistryQueries, ReplayGate, ReplayPlan, RetentionPolicy, RetentionSetting,
+    Subscription, WorkerHeartbeat,
 };
 
 /// Every process that shares a database must agree on this, so it is no setting.
@@ -171,7 +171,7 @@ impl RegistryQueries for MongoStore {
         Ok(self.subscriptions.update_one(filter, change).await.map(drop)?)
     }
 
-    async fn beat(&self, heartbeat: &Heartbeat, now: Timestamp) -> Result<()> {
+    async fn beat(&self, heartbeat: &WorkerHeartbeat, now: Timestamp) -> Result<()> {
         let subscribers = heartbeat.subscribers.iter().map(|served| {
             doc! {
                 "id": &served.id,
@@ -203,8 +203,8 @@ impl RegistryQueries for MongoStore {
         mongo::update(conn, self.namespace(&self.subscriptions), notes).await.map(drop)
     }
 
-    async fn live_workers(&self, now: Timestamp) -> Result<Vec<Heartbeat>> {
-        let workers = self.workers.clone_with_type::<Heartbeat>();
+    async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>> {
+        let workers = self.workers.clone_with_type::<WorkerHeartbeat>();
         let live = workers.find(doc! { "until": { "$gt": now } }).max_time(READ_TIME).await?;
         Ok(live.try_collect().await?)
     }

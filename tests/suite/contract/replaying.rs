@@ -349,6 +349,7 @@ async fn nothing_is_rebuilt_from_purged_history_unless_its_start_is_named() -> T
 
 #[tokio::test]
 async fn muting_goes_along_with_a_transaction_that_is_lent_to_another_thread() -> Test {
+    #[cfg_attr(not(feature = "mail"), expect(unused_variables))]
     let (place, kit) = setup().await;
     let log = Log::default();
     #[cfg(feature = "mail")]

@@ -45,7 +45,7 @@ impl MongoOutbox {
     pub(super) async fn checking_schema<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         match result {
             Ok(value) => Ok(value),
-            failed => self.managed(!self.manual_schema)?.fix(failed).await,
+            failed => self.managed(!self.manual_schema)?.check_index(failed).await,
         }
     }
 

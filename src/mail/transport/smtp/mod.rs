@@ -21,7 +21,7 @@ use futures::{FutureExt, TryFutureExt};
 
 use self::connect::Connection;
 use self::login::{Login, Tokens};
-use self::pool::ConnectionPool;
+use self::pool::SmtpPool;
 use self::send::Refused;
 use self::settings::SmtpSettings;
 use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
@@ -52,7 +52,7 @@ const POSTMARK_RECIPIENTS: usize = 50;
 #[derive(Clone)]
 pub struct Smtp {
     settings: Arc<SmtpSettings>,
-    pool: ConnectionPool,
+    pool: SmtpPool,
 }
 
 /// A mail that lacks only its final dot. Dropping it closes the connection, and the server then
@@ -67,7 +67,7 @@ struct AwaitingDot<'a> {
 impl Smtp {
     /// Reads the URL. Nothing connects before the first mail.
     pub fn from_url(url: &str) -> Result<Self> {
-        Ok(Self { settings: Arc::new(SmtpSettings::parse(url)?), pool: ConnectionPool::default() })
+        Ok(Self { settings: Arc::new(SmtpSettings::parse(url)?), pool: SmtpPool::default() })
     }
 
     /// Logs in with this user and password, in place of any in the URL. They need no encoding. A
@@ -99,7 +99,7 @@ impl Smtp {
     /// It gets its own connections, since those of its clones are logged in as somebody else.
     fn with_login(self, login: Login) -> Self {
         let settings = SmtpSettings { login: Some(login), ..Arc::unwrap_or_clone(self.settings) };
-        Self { settings: Arc::new(settings), pool: ConnectionPool::default() }
+        Self { settings: Arc::new(settings), pool: SmtpPool::default() }
     }
 
     /// A connection that has accepted `MAIL FROM`, and the mail in the form for it.

@@ -13,7 +13,7 @@ const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
 
 /// It holds as many as have been in use at once, which the worker's concurrency bounds.
 #[derive(Clone, Default)]
-pub(super) struct ConnectionPool(Arc<Mutex<IdleConnections>>);
+pub(super) struct SmtpPool(Arc<Mutex<IdleConnections>>);
 
 #[derive(Default)]
 struct IdleConnections {
@@ -22,7 +22,7 @@ struct IdleConnections {
     has_closer: bool,
 }
 
-impl ConnectionPool {
+impl SmtpPool {
     pub fn take(&self) -> Option<Connection> {
         let mut state = lock(&self.0);
         state.close_expired();
