@@ -1,7 +1,7 @@
 //! The one step of a claim that decides which of the due work may start.
 //!
-//! Every source passes its candidates through [`Admission::admit`] before it leases any. What is turned
-//! away there costs no write and no attempt. So this is the place for any further limit on starting
+//! Every source passes its candidates through [`Admission::admit`] before any of them starts. What is turned
+//! away there costs no attempt. So this is the place for any further limit on starting
 //! work, such as a rate or a cap for a tenant.
 
 use super::{MAX_SUSPECTS, Permit, Probation, Suspicion};

@@ -162,44 +162,44 @@ impl<S: Send + 'static> Outbox<S> {
     /// Deletes the jobs that are past the [stored retention](Self::retention). Workers do this on a
     /// schedule.
     pub async fn purge(&self) -> Result<MailPurged> {
-        let Some(MailRetention { accepted, failed, .. }) = self.retention().await?.effective else {
-            self.0.warn_of_missing_retention();
-            return Ok(MailPurged::default());
-        };
         let now = self.0.synced().await?;
         let keys_cutoff = SystemTime::from(now - KEY_RETENTION);
         let mut jobs = 0;
-        for (state, retention) in [
-            (JobState::Accepted, accepted),
-            (JobState::Cancelled, accepted),
-            (JobState::Failed, failed),
-        ] {
-            let cutoff = SystemTime::from(now - retention);
-            let purge = move |o: Arc<OutboxState<S>>| async move {
-                o.store.purge(&o.queue, state, cutoff.min(keys_cutoff), PAGE_JOBS).await
-            };
-            let retire = move |o: Arc<OutboxState<S>>| async move {
-                o.store.retire(&o.queue, state, cutoff, PAGE_JOBS).await
-            };
-            jobs += self.every_page(purge).await?;
-            jobs += self.every_page(retire).await?;
+        for state in [JobState::Accepted, JobState::Cancelled, JobState::Failed] {
+            loop {
+                // Read for each page, since somebody may lengthen it to stop this purge.
+                let Some(stored) = self.retention().await?.effective else {
+                    self.0.warn_of_missing_retention();
+                    return Ok(MailPurged { jobs });
+                };
+                let period =
+                    if state == JobState::Failed { stored.failed } else { stored.accepted };
+                match self.purge_page(state, (now - period).into(), keys_cutoff).await? {
+                    0 => break,
+                    count => jobs += count,
+                }
+            }
         }
-        self.every_page(move |o| async move {
+        let purge_stubs = move |o: Arc<OutboxState<S>>| async move {
             o.store.purge_stubs(&o.queue, keys_cutoff, PAGE_JOBS).await
-        })
-        .await?;
+        };
+        while self.call(&purge_stubs).await? > 0 {}
         Ok(MailPurged { jobs })
     }
 
-    /// Repeats `page` until it counts nothing, and adds up its counts.
-    async fn every_page<Fut>(&self, page: impl Fn(Arc<OutboxState<S>>) -> Fut) -> Result<u64>
-    where
-        Fut: Future<Output = Result<u64>> + Send + 'static,
-    {
-        let mut total = 0;
-        while let count @ 1.. = self.call(&page).await? {
-            total += count;
-        }
-        Ok(total)
+    /// Deletes a page of the jobs whose keys have run out too, or else retires a page of the others.
+    async fn purge_page(
+        &self,
+        state: JobState,
+        cutoff: SystemTime,
+        keys_cutoff: SystemTime,
+    ) -> Result<u64> {
+        self.call(move |o| async move {
+            match o.store.purge(&o.queue, state, cutoff.min(keys_cutoff), PAGE_JOBS).await? {
+                0 => o.store.retire(&o.queue, state, cutoff, PAGE_JOBS).await,
+                deleted => Ok(deleted),
+            }
+        })
+        .await
     }
 }

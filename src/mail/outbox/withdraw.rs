@@ -48,7 +48,8 @@ impl<S: Send + 'static> Outbox<S> {
         let Some(job) = self.0.store.get_in(session, &id).await? else {
             return Ok(Withdrawal::NotFound);
         };
-        if job.state() == JobState::Cancelled {
+        let is_stub = job.progress.revision.is_empty();
+        if job.state() == JobState::Cancelled || (is_stub && job.state() == JobState::Failed) {
             return Ok(Withdrawal::Withdrawn);
         }
         let Ok(progress) = JobAction::Cancel.applied_to(&job, now) else {

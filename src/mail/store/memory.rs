@@ -75,9 +75,7 @@ impl MemoryOutbox {
     ) -> Result<Option<Job>> {
         let mut alone = MemorySession::new();
         let mut jobs = self.jobs.view(&mut alone);
-        if let Some(job) =
-            jobs.get(id.as_str()).filter(|job| guard.lease_ids(&job.progress)).cloned()
-        {
+        if let Some(job) = jobs.get(id.as_str()).filter(|job| guard.holds(&job.progress)).cloned() {
             jobs.put(id.as_str(), edit(job))?;
         }
         Ok(jobs.get(id.as_str()).cloned())
@@ -97,6 +95,7 @@ fn stub_of(job: &Job) -> Job {
     let progress = Progress {
         state: job.state(),
         finished_at: job.progress.finished_at,
+        revision: String::new(),
         ..Progress::new(UNIX_EPOCH, 0)
     };
     Job {
@@ -319,13 +318,14 @@ impl OutboxStore for MemoryOutbox {
         if !session.in_transaction() {
             return Err(Error::NoTransaction);
         }
-        Ok(self.jobs.view(session).get(id.as_str()).cloned())
+        let job = self.jobs.view(session).get(id.as_str()).cloned();
+        Ok(job.or_else(|| lock(&self.stubs).get(id).cloned()))
     }
 
     async fn update_in(&self, session: &mut MemorySession, update: &Update) -> Result<bool> {
         let mut jobs = self.jobs.view(session);
         let id = update.id.as_str();
-        let Some(job) = jobs.get(id).filter(|job| update.guard.lease_ids(&job.progress)).cloned()
+        let Some(job) = jobs.get(id).filter(|job| update.guard.holds(&job.progress)).cloned()
         else {
             return Ok(false);
         };

@@ -150,7 +150,8 @@ pub trait OutboxStore: Send + Sync + 'static {
         self.finished(queue, filter.state, after, limit).await
     }
 
-    /// One job, as the caller's transaction sees it. A session that is in none must be refused.
+    /// One job, as the caller's transaction sees it, or else its [stub](Self::retire) with an empty
+    /// revision. A session that is in no transaction must be refused.
     ///
     /// By default, no transaction can withdraw a mail.
     async fn get_in(&self, session: &mut Self::Session, id: &JobId) -> Result<Option<Job>> {
@@ -165,7 +166,7 @@ pub trait OutboxStore: Send + Sync + 'static {
     }
 
     /// The same as [`purge`](Self::purge), except that each job which is not
-    /// [keyless](Job::keyless) leaves a stub that only [`insert`](Self::insert) sees. A stub has the
+    /// [keyless](Job::keyless) leaves a stub that only `insert` and `get_in` see. A stub has the
     /// job's id, queue, state, finishing time and digest, and whether that is sealed.
     ///
     /// By default it only drops the jobs' data and counts none, so they stay while their keys hold.

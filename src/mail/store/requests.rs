@@ -101,7 +101,7 @@ pub enum Guard {
 
 impl Guard {
     /// Whether it holds of `progress`.
-    pub fn lease_ids(&self, progress: &Progress) -> bool {
+    pub fn holds(&self, progress: &Progress) -> bool {
         match self {
             Self::Token(token) => progress.token.as_ref() == Some(token),
             Self::LiveLease(token, now) => {

@@ -47,12 +47,12 @@ pub(super) fn all(files: &Files, environment: &Environment<'static>) -> Result<(
         for (line, name) in names_in(&template) {
             let place = format!("{}, line {line}", file.name);
             match name {
-                Name::Filter(name) if !lease_ids(environment, "name is filter", &name) => {
+                Name::Filter(name) if !holds(environment, "name is filter", &name) => {
                     return Err(format!(
                         "{place}: there is no filter `{name}`; correct it, or add it with `Templates::filter`"
                     ));
                 }
-                Name::Test(name) if !lease_ids(environment, "name is test", &name) => {
+                Name::Test(name) if !holds(environment, "name is test", &name) => {
                     return Err(format!("{place}: there is no test `{name}`; correct it"));
                 }
                 Name::Filter(_) | Name::Test(_) => {}
@@ -82,7 +82,7 @@ pub(super) fn all(files: &Files, environment: &Environment<'static>) -> Result<(
     }
 }
 
-fn lease_ids(environment: &Environment<'static>, question: &'static str, name: &str) -> bool {
+fn holds(environment: &Environment<'static>, question: &'static str, name: &str) -> bool {
     let question = environment.compile_expression(question);
     question.and_then(|question| question.eval(context! { name })).is_ok_and(|yes| yes.is_true())
 }

@@ -11,6 +11,7 @@ use crate::common::failure;
 use crate::common::task::catch_panic;
 use crate::mail::transport::{Blame, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::{Job, Progress, RecipientState, Repeat};
+use crate::worker::Circuit;
 
 /// What an attempt knows once it has built its mail.
 pub(super) struct Envelope {
@@ -117,11 +118,13 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         use SendErrorKind::*;
         let asked = error.retry_after.unwrap_or_default();
         let is_all_down = self.source.transport.is_down();
+        // A mail that could not serve as the due probe would be claimed for it again at once.
+        let is_probe_due = self.source.transport.circuit(self.source.now()) == Circuit::ProbeDue;
         match (error.kind, error.blame) {
             (Unknown, _) => NextStep::Unknown,
             (Rejected | Unsupported, _) => NextStep::Fail,
             (Sender, _) => NextStep::Await(Need::sender(&self.envelope.sender)),
-            (_, Blame::Skipped) if is_all_down => NextStep::GiveBack,
+            (_, Blame::Skipped) if is_all_down && !is_probe_due => NextStep::GiveBack,
             // It stays due, since the breaker does the waiting. A new worker tries it at once.
             (_, Blame::Transport) if is_all_down => NextStep::Wait(asked),
             (_, Blame::Skipped | Blame::Transport) => NextStep::Await(Need::transport()),

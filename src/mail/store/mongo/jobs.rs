@@ -322,7 +322,7 @@ impl OutboxStore for MongoOutbox {
             return Err(Error::NoTransaction);
         }
         let jobs = self.jobs::<Document>();
-        let query = jobs.find_one(whole_job(id)).projection(doc! { "data": 0 });
+        let query = jobs.find_one(doc! { "_id": id.as_str() }).projection(doc! { "data": 0 });
         Ok(query.session(session).await?.map(read_job))
     }
 

@@ -153,7 +153,13 @@ fn cause(stage: SmtpStage, reply: &Reply, is_permanent: bool) -> RefusalCause {
     if matches!(status, Some((4, 5) | (7, 28 | 232 | 233))) || says(THROTTLED) {
         return RefusalCause::Known(Kind::RateLimited);
     }
-    if stage == SmtpStage::Recipient && says(MAILBOX_UNAVAILABLE) && !prose.contains("relay") {
+    // Postfix also says "recipient address rejected" of a fault in its own system, under 4.3.x.
+    let is_system_fault = !is_permanent && matches!(status, Some((3, _)));
+    if stage == SmtpStage::Recipient
+        && says(MAILBOX_UNAVAILABLE)
+        && !prose.contains("relay")
+        && !is_system_fault
+    {
         return RefusalCause::Mail;
     }
     if matches!(status, Some((7, 64 | 700..=750))) || says(ACCOUNT_REFUSED) {

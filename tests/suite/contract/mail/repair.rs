@@ -126,6 +126,25 @@ async fn a_withdrawal_follows_its_transaction() -> Test {
 }
 
 #[tokio::test]
+async fn a_withdrawal_knows_what_became_of_a_purged_mail() -> Test {
+    let office = Office::new().await;
+    let outbox = office.process().await?;
+    let transport = MemoryTransport::new();
+    transport.fail_next(SendError::new(SendErrorKind::Rejected, "no"));
+    for key in ["failed", "sent"] {
+        send(&outbox, hello("x").idempotency_key(key)).await;
+        drain(outbox.worker(transport.clone())).await;
+    }
+    office.clock.advance(8 * DAY);
+    assert_eq!(outbox.purge().await?.jobs, 2);
+    let session = &mut office.place.session().await;
+    rig::begin(session).await;
+    assert_eq!(outbox.withdraw(session, None, "failed").await?, Withdrawal::Withdrawn);
+    assert_eq!(outbox.withdraw(session, None, "sent").await?, Withdrawal::TooLate);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_withdrawal_wins_until_the_checkpoint() -> Test {
     for (step, answer, state) in [
         ("prepare", Withdrawal::Withdrawn, JobState::Cancelled),

@@ -47,6 +47,25 @@ async fn a_quota_or_a_refused_account_makes_mail_wait_or_take_the_next_transport
 }
 
 #[tokio::test]
+async fn a_fault_of_the_relay_is_an_outage_even_if_it_names_each_recipient() {
+    let desk = Desk::new().await;
+    let server = Server::start().await;
+    let mut ids = Vec::new();
+    for n in 0..3 {
+        let mail = Mail::with_subject("x").text("x").to(format!("{n}@example.com"));
+        ids.push(desk.send(mail).await);
+        let reply = b"451 4.3.5 Recipient address rejected: Server configuration problem";
+        server.once("RCPT", Act::Reply(reply));
+    }
+    desk.drain(server.transport()).await;
+    let mut outcomes = Vec::new();
+    for id in &ids {
+        outcomes.push(desk.outcome(id).await);
+    }
+    assert!(outcomes.contains(&"queued 0 transport.temporary".into()), "{outcomes:?}");
+}
+
+#[tokio::test]
 async fn a_hundred_recipients_get_one_copy_each_from_a_server_that_takes_ten() {
     let desk = Desk::new().await;
     let server = Server::start().await;
