@@ -164,12 +164,14 @@ async fn a_poison_item_fails_at_its_fourth_crash_and_takes_no_other_with_it() ->
             let running = Running::start(rig.worker().await?);
             eventually(crashes, async || rig.log.count("poison")).await;
             rig.log.has("mate").await;
+            if crashes == 2 {
+                rig.becomes("mate", "done").await;
+            }
             running.crash().await;
             rig.clock.advance(MINUTE);
         }
         let running = Running::start(rig.worker().await?);
         rig.becomes("poison", "failed").await;
-        rig.becomes("mate", "done").await;
         assert_eq!(running.stop().await.dead, 1, "{:?}", rig.kind);
         assert_eq!(rig.log.count("poison"), 4, "{:?}", rig.kind);
         Ok(())

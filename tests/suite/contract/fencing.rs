@@ -56,6 +56,7 @@ async fn a_worker_that_lost_its_lease_commits_nothing() -> Test {
     let other = peer(&place, &frozen).await;
     other.clock().advance(MINUTE);
     other.subscribe(scripted_tx(&place, &Log::default(), succeed)).await?;
+    place.end_what_cannot_be_killed().await;
     assert_eq!(other.drain().await?.completed, 1);
     log.push("go");
     assert_eq!(running.stop().await.completed, 0);

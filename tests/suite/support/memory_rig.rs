@@ -28,6 +28,9 @@ impl Place {
         TestBus::new(self.store.clone(), clock).await.unwrap()
     }
 
+    /// An open transaction blocks nobody here.
+    pub async fn end_what_cannot_be_killed(&self) {}
+
     pub async fn write(&self, session: &mut Session, label: &str) -> relaybus::Result<()> {
         let writes = self.writes.clone();
         let label = label.to_owned();

@@ -34,6 +34,10 @@ impl Place {
         TestBus::new(MongoEventStore::new(&self.db), clock).await.unwrap()
     }
 
+    pub async fn end_what_cannot_be_killed(&self) {
+        self.db.reach_transaction_limit_if_strict().await;
+    }
+
     pub fn collection(&self, name: &str) -> Collection<Document> {
         self.db.collection(name)
     }

@@ -3,7 +3,7 @@
 
 use std::ops::Deref;
 
-use mongodb::bson::doc;
+use mongodb::bson::{Document, doc};
 use mongodb::options::{ClientOptions, ServerApi, ServerApiVersion};
 use mongodb::{Client, Database};
 use relaybus::MongoEventStore;
@@ -15,7 +15,7 @@ use super::cluster::Cluster;
 /// A test's database, as the application reaches it.
 pub struct Deployment {
     db: Database,
-    _as_owner: TestDatabase,
+    as_owner: TestDatabase,
 }
 
 impl Deployment {
@@ -25,12 +25,12 @@ impl Deployment {
         let is_sharded = match std::env::var("RELAYBUS_TOPOLOGY").as_deref() {
             Err(_) | Ok("shared") => {
                 let db = TestDatabase::new().await.unwrap();
-                return Self { db: db.clone(), _as_owner: db };
+                return Self { db: db.clone(), as_owner: db };
             }
             Ok("strict") => {
                 let owner = TestDatabase::new().await.unwrap();
                 let uri = MongoServer::shared().await.unwrap().uri();
-                return Self { db: strict(uri).await.database(owner.name()), _as_owner: owner };
+                return Self { db: strict(uri).await.database(owner.name()), as_owner: owner };
             }
             Ok("login") => false,
             Ok("sharded") => true,
@@ -55,7 +55,20 @@ impl Deployment {
             db.run_command(doc! { "serverStatus": 1 }).await.is_err(),
             "logins are not checked"
         );
-        Self { db, _as_owner: owner }
+        Self { db, as_owner: owner }
+    }
+
+    /// A strict client cannot kill sessions, so its recovery waits until the server ends a dead
+    /// worker's transaction, after a minute. This ends it now. With any other client it does nothing.
+    pub async fn reach_transaction_limit_if_strict(&self) {
+        if std::env::var("RELAYBUS_TOPOLOGY").as_deref() == Ok("strict") {
+            let deliveries = self.as_owner.collection::<Document>("relaybus_deliveries");
+            let named = deliveries.distinct("lease.session", doc! {}).await.unwrap();
+            let sessions = Vec::from_iter(named.into_iter().map(|id| doc! { "id": id }));
+            assert!(!sessions.is_empty(), "an empty list would kill every session");
+            let admin = self.as_owner.client().database("admin");
+            admin.run_command(doc! { "killSessions": sessions }).await.unwrap();
+        }
     }
 }
 
