@@ -138,6 +138,16 @@ impl Rig {
         }
     }
 
+    async fn is_leased(&self, label: &str) -> bool {
+        let mut leased = self.only(label);
+        leased.extend(match self.kind {
+            Kind::Bus => doc! { "state": "running" },
+            Kind::Mail => doc! { "leaseUntil": { "$type": "date" } },
+            Kind::Records => doc! { "queue.lease.token": { "$type": "string" } },
+        });
+        self.items().find_one(leased).await.unwrap().is_some()
+    }
+
     /// Waits until the item is `done`, `failed`, `suspect` or `open`.
     async fn becomes(&self, label: &str, expected: &str) {
         let look = async || {
@@ -164,14 +174,14 @@ async fn a_poison_item_fails_at_its_fourth_crash_and_takes_no_other_with_it() ->
             let running = Running::start(rig.worker().await?);
             eventually(crashes, async || rig.log.count("poison")).await;
             rig.log.has("mate").await;
-            if crashes == 2 {
-                rig.becomes("mate", "done").await;
-            }
+            // A mate that shares the poison's batch gets through. Any other waits for its turn.
+            eventually(crashes == 1, async || rig.is_leased("mate").await).await;
             running.crash().await;
             rig.clock.advance(MINUTE);
         }
         let running = Running::start(rig.worker().await?);
         rig.becomes("poison", "failed").await;
+        rig.becomes("mate", "done").await;
         assert_eq!(running.stop().await.dead, 1, "{:?}", rig.kind);
         assert_eq!(rig.log.count("poison"), 4, "{:?}", rig.kind);
         Ok(())
