@@ -17,16 +17,25 @@ use super::{Session, Transactor};
 use crate::Result;
 use crate::common::task::lock;
 
-/// The named sessions that are not in use. There are as many as have been in use at once.
+/// A session is used again only once this many others have come back after it. A lease that still names
+/// it has then mostly been taken back, and its kill does not interrupt the session's next work.
+const RESTING: usize = 256;
+
+/// The named sessions that are not in use, oldest first.
 pub(crate) struct LeaseSessions<S>(Mutex<VecDeque<S>>);
 
 impl<S: Send + 'static> LeaseSessions<S> {
-    /// A session for work that may name it: the one that has been idle longest, or else a new one.
+    /// A session for work that may name it: one that has rested, or else a new one.
     pub async fn open(self: &Arc<Self>, transactor: &Arc<dyn Transactor<S>>) -> Result<Session<S>> {
-        let Some(raw) = lock(&self.0).pop_front() else { return Session::open(transactor).await };
+        let Some(raw) = self.take_rested() else { return Session::open(transactor).await };
         let mut session = Session::idle(transactor, raw);
         session.home = Some(self.clone());
         Ok(session)
+    }
+
+    fn take_rested(&self) -> Option<S> {
+        let mut idle = lock(&self.0);
+        if idle.len() > RESTING { idle.pop_front() } else { None }
     }
 
     /// The id to store in a lease, if the store has sessions that can be killed.
@@ -129,16 +138,19 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_session_is_kept_and_used_again_only_once_it_has_been_named() -> Result<()> {
+    async fn only_a_named_session_is_kept_and_it_rests_before_it_is_used_again() -> Result<()> {
         let quick: Arc<dyn Transactor<()>> = Arc::new(Slow(Duration::ZERO));
         let sessions = Arc::<LeaseSessions<()>>::default();
         drop(sessions.open(&quick).await?);
         assert_eq!(lock(&sessions.0).len(), 0);
-        sessions.name(&mut sessions.open(&quick).await?);
+        for _ in 0..=RESTING {
+            sessions.name(&mut sessions.open(&quick).await?);
+        }
+        assert_eq!(lock(&sessions.0).len(), RESTING + 1);
         let again = sessions.open(&quick).await?;
-        assert_eq!(lock(&sessions.0).len(), 0);
+        assert_eq!(lock(&sessions.0).len(), RESTING);
         drop(again);
-        assert_eq!(lock(&sessions.0).len(), 1);
+        assert_eq!(lock(&sessions.0).len(), RESTING + 1);
         Ok(())
     }
 }
