@@ -10,7 +10,7 @@ use mongodb::{Client, ClientSession, Database, IndexModel};
 use relaybus::testing::{MongoServer, TestDatabase};
 use tokio::task::JoinSet;
 
-use crate::worker::Tick;
+use crate::tick::Tick;
 
 const BACKLOG: u32 = 3000;
 const CONCURRENCIES: [usize; 6] = [1, 2, 4, 8, 16, 32];

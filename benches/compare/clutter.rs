@@ -6,35 +6,35 @@ use anyhow::{Context, Result};
 use mongodb::Database;
 use mongodb::bson::{Document, doc};
 use relaybus::Draft;
-use relaybus::testing::TestDatabase;
 
-use crate::rows::{BATCH, publish, subscribed};
-use crate::worker::{Kind, Seen, Tick, subscriber};
+use crate::handlers::Kind;
+use crate::stage::{BATCH, Stage};
+use crate::tick::{Seen, Tick};
+use crate::worker::worker;
 
 const FINISHED: u32 = 500_000;
 const DELAYED: u32 = 100_000;
 const PARKED: u32 = 100_000;
 const BLOCKED_KEYS: u32 = 50_000;
 
-pub async fn cluttered() -> Result<TestDatabase> {
-    let (db, bus) = subscribed().await?;
-    let plain = subscriber("bench", Kind::Plain, &db, &Seen::default());
-    let worker = bus.worker().subscribe(plain).register().await?;
-    publish(&bus, 1, |n| Tick::new(n, None).into()).await?;
+pub async fn cluttered() -> Result<Stage> {
+    let stage = Stage::new().await?;
+    let worker = worker(Kind::Plain, &stage.db, &Seen::default()).await?;
+    stage.publish(1, |n| Tick::new(n, None).into()).await?;
     worker.drain().await?;
-    copy_the_finished_one(&db).await?;
+    copy_the_finished_one(&stage.db).await?;
 
     let blocked =
         |n: u32| Draft::from(Tick::new(n, None)).key(format!("blocked {}", n % BLOCKED_KEYS));
     let delayed = |n| if n < BLOCKED_KEYS { blocked(n) } else { Tick::new(n, None).into() };
-    publish(&bus, DELAYED, |n| delayed(n).delay(Duration::from_secs(24 * 3600))).await?;
-    publish(&bus, PARKED, blocked).await?;
-    let deliveries = db.collection::<Document>("relaybus_deliveries");
+    stage.publish(DELAYED, |n| delayed(n).delay(Duration::from_secs(24 * 3600))).await?;
+    stage.publish(PARKED, blocked).await?;
+    let deliveries = stage.db.collection::<Document>("relaybus_deliveries");
     let parked = doc! { "subscriber": "bench", "lane": "parked" };
     while deliveries.count_documents(parked.clone()).await? < u64::from(PARKED) * 999 / 1000 {
         worker.drain().await?;
     }
-    Ok(db)
+    Ok(stage)
 }
 
 /// Far quicker than publishing and handling each.

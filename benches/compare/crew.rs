@@ -6,35 +6,50 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use mongodb::Database;
-use relaybus::testing::MongoServer;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
-use crate::worker::{JOB_VARIABLE, Job, Kind, Testimony, now};
+use crate::handlers::Kind;
+use crate::sample::Sample;
+use crate::tick::now;
+use crate::worker::{JOB_VARIABLE, Job, Testimony};
 
-const PATIENCE: Duration = Duration::from_secs(900);
+/// How long a row waits for its items before it reports what it has reached.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+/// For a process to get ready, and to testify.
+const PROCESS_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Crew {
     children: Vec<Child>,
     handled: watch::Receiver<u32>,
     testimonies: JoinSet<Result<Testimony>>,
-    started: u64,
+    pub started: u64,
+}
+
+/// How far the workers had come at some time.
+#[derive(Clone, Copy)]
+pub struct Progress {
+    pub handled: u32,
+    pub wanted: u32,
+    pub elapsed: Duration,
 }
 
 pub struct Outcome {
-    /// From the start until the last outcome was stored.
-    pub elapsed: Duration,
-    pub peak_kib: Option<u64>,
-    /// When each item reached its handler.
-    pub seen: Vec<(u64, u32)>,
+    pub progress: Progress,
+    /// When each item reached a handler, in the order of time.
+    pub calls: Vec<(u64, u32)>,
+    pub queries: Vec<u64>,
+    completed: Option<u64>,
+    ended: u64,
+    peak_kib: Option<u64>,
 }
 
 impl Crew {
-    pub async fn start(db: &Database, kind: Kind, processes: usize) -> Result<Self> {
-        let job = Job { uri: MongoServer::shared().await?.uri_for(db.name()), kind };
+    pub async fn start(uri: String, kind: Kind, processes: usize) -> Result<Self> {
+        let job = Job { uri, kind };
         let mut command = Command::new(std::env::current_exe()?);
         command.env(JOB_VARIABLE, serde_json::to_string(&job)?).kill_on_drop(true);
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -45,7 +60,7 @@ impl Crew {
         let total = Arc::new(total);
         for child in &mut children {
             let mut lines = BufReader::new(child.stdout.take().context("no pipe")?).lines();
-            lines.next_line().await?.context("a worker did not start")?;
+            timeout(PROCESS_WAIT, lines.next_line()).await??.context("a worker did not start")?;
             testimonies.spawn(listen(lines, total.clone()));
         }
         let started = now();
@@ -55,27 +70,77 @@ impl Crew {
         Ok(Self { children, handled, testimonies, started })
     }
 
-    /// Waits for the items `0..count`, and checks that each came once and in the order of its key.
-    pub async fn finish(mut self, count: u32, keys: Option<u32>) -> Result<Outcome> {
-        tokio::time::timeout(PATIENCE, self.handled.wait_for(|handled| *handled >= count))
-            .await??;
+    pub fn elapsed(&self) -> Duration {
+        Duration::from_micros(now().saturating_sub(self.started))
+    }
+
+    /// Waits until handlers have succeeded with `wanted` items, or for as long as `patience`.
+    pub async fn reach(&mut self, wanted: u32, patience: Duration) -> Progress {
+        drop(timeout(patience, self.handled.wait_for(|handled| *handled >= wanted)).await);
+        Progress { handled: *self.handled.borrow(), wanted, elapsed: self.elapsed() }
+    }
+
+    pub async fn stop(mut self, progress: Progress) -> Result<Outcome> {
         self.children.iter_mut().for_each(|child| drop(child.stdin.take()));
-        let all = self.testimonies.join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
-        ensure!(
-            all.iter().map(|it| it.completed).sum::<u64>() == u64::from(count),
-            "not all completed"
-        );
-        let mut seen = Vec::from_iter(all.iter().flat_map(|it| it.seen.iter().copied()));
-        seen.sort_by_key(|(time, _)| *time);
-        let mut last_of_key = HashMap::new();
-        for (_, n) in &seen {
-            let before = last_of_key.insert(keys.map_or(*n, |keys| n % keys), *n);
-            ensure!(*n < count && before < Some(*n), "{n} came after {before:?}");
+        let all = timeout(PROCESS_WAIT, self.testimonies.join_all()).await?;
+        let all = all.into_iter().collect::<Result<Vec<_>>>()?;
+        let mut calls = Vec::from_iter(all.iter().flat_map(|it| it.calls.iter().copied()));
+        calls.sort_by_key(|(time, _)| *time);
+        Ok(Outcome {
+            progress,
+            calls,
+            queries: all.iter().flat_map(|it| it.queries.iter().copied()).collect(),
+            completed: all.iter().map(|it| it.completed).sum(),
+            ended: all.iter().map(|it| it.ended).max().unwrap_or_default(),
+            peak_kib: all.iter().filter_map(|it| it.peak_kib).max(),
+        })
+    }
+
+    /// Waits for `count` items and stops. The time runs until the last outcome is stored.
+    pub async fn drain(mut self, count: u32, patience: Duration) -> Result<Outcome> {
+        let started = self.started;
+        let progress = self.reach(count, patience).await;
+        let mut outcome = self.stop(progress).await?;
+        if progress.handled >= count {
+            outcome.progress.elapsed = Duration::from_micros(outcome.ended - started);
         }
-        ensure!(seen.len() == count as usize, "{} of {count} were handled", seen.len());
-        let ended = all.iter().map(|it| it.ended).max().unwrap_or_default();
-        let peak_kib = all.iter().filter_map(|it| it.peak_kib).max();
-        Ok(Outcome { elapsed: Duration::from_micros(ended - self.started), peak_kib, seen })
+        Ok(outcome)
+    }
+}
+
+impl Outcome {
+    /// Checks that each of the items `0..wanted` came once, and in the order of its key.
+    pub fn checked(self, keys: Option<u32>) -> Result<Self> {
+        let Progress { handled, wanted, .. } = self.progress;
+        let mut last_of_key = HashMap::new();
+        for (_, n) in &self.calls {
+            let before = last_of_key.insert(keys.map_or(*n, |keys| n % keys), *n);
+            ensure!(*n < wanted && before < Some(*n), "{n} came after {before:?}");
+        }
+        ensure!(handled < wanted || self.completed == Some(wanted.into()), "not all completed");
+        Ok(self)
+    }
+
+    pub fn rate(&self) -> f64 {
+        f64::from(self.progress.handled) / self.progress.elapsed.as_secs_f64()
+    }
+
+    pub fn per_item(&self, total: f64) -> f64 {
+        total / f64::from(self.progress.handled)
+    }
+
+    pub fn calls_per_item(&self) -> f64 {
+        self.per_item(self.calls.len() as f64)
+    }
+
+    /// Notes the workers' memory, and the items that they did not reach in time.
+    pub fn sample(&self, value: f64) -> Sample {
+        let mut sample = Sample::new(value);
+        sample.notes.extend(self.peak_kib.map(|kib| ("peak_mb", kib as f64 * 1024e-6)));
+        match self.progress.wanted.saturating_sub(self.progress.handled) {
+            0 => sample,
+            unfinished => sample.note("unfinished", unfinished.into()),
+        }
     }
 }
 

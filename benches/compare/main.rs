@@ -3,19 +3,30 @@
 //! After `--`, names select rows, `--json` prints a line of JSON for each, and `--runs=N` changes
 //! the number of runs. `docs/performance.md` describes the method.
 
+mod backlogs;
 mod baseline;
 mod clutter;
 mod crew;
+mod handlers;
+mod link;
+mod publishing;
 mod rows;
+mod sample;
 mod server;
+mod setbacks;
+mod stage;
+mod tick;
+mod waits;
 mod worker;
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
+use relaybus::testing::MongoServer;
 use serde_json::json;
 
-use self::rows::{Measure, Row, Sample};
+use self::rows::{Measure, Row};
+use self::sample::Sample;
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -33,7 +44,7 @@ async fn main() -> Result<()> {
     let is_chosen = |row: &&Row| names.is_empty() || names.iter().any(|name| name == row.name);
     let chosen = Vec::from_iter(rows::ALL.iter().filter(is_chosen));
 
-    eprintln!("{}", server::prepare().await?);
+    eprintln!("{}", server::prepare(MongoServer::shared().await?).await?);
     let mut bench = rows::Bench::default();
     let mut samples = HashMap::<Measure, Vec<Sample>>::new();
     for run in 0..runs.get() {
@@ -42,7 +53,7 @@ async fn main() -> Result<()> {
             if taken.len() == run {
                 taken.push(bench.take(measure).await.with_context(|| format!("{measure:?}"))?);
                 eprintln!(
-                    "run {}: {measure:?}: {:.0} {:.2?}",
+                    "run {}: {measure:?}: {:.2} {:.2?}",
                     run + 1,
                     taken[run].value,
                     taken[run].notes
@@ -64,22 +75,27 @@ async fn main() -> Result<()> {
             ours.notes.iter().for_each(|(name, value)| line[*name] = json!(value));
             println!("{line}");
         } else {
-            let cell = |value: Option<f64>, digits| {
-                value.map_or("-".into(), |it| format!("{it:.digits$}"))
-            };
             let notes = String::from_iter(
                 ours.notes.iter().map(|(name, value)| format!("  {name} {value:.3}")),
             );
             println!(
-                "{:20} {:8.0} {:>8} {:>7}{notes}",
+                "{:20} {:>8} {:>8} {:>7}{notes}",
                 row.name,
-                ours.value,
-                cell(baseline, 0),
-                cell(ratio, 2)
+                cell(Some(ours.value)),
+                cell(baseline),
+                cell(ratio)
             );
         }
     }
     Ok(())
+}
+
+fn cell(value: Option<f64>) -> String {
+    match value {
+        None => "-".into(),
+        Some(value @ ..100.0) => format!("{value:.2}"),
+        Some(value) => format!("{value:.0}"),
+    }
 }
 
 fn median(samples: &[Sample]) -> &Sample {

@@ -1,26 +1,13 @@
-//! The rows, and how each is measured.
+//! The rows, and the measure that each takes.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use mongodb::Database;
-use mongodb::bson::doc;
-use relaybus::mail::{Mail, Outbox};
-use relaybus::testing::TestDatabase;
-use relaybus::{Draft, RelayBus};
-use tokio::task::JoinSet;
 
-use crate::crew::Crew;
-use crate::worker::{Kind, Seen, Tick, now, record_worker, subscriber};
-use crate::{baseline, clutter, server};
-
-/// How many events are seeded in one transaction.
-pub const BATCH: usize = 2000;
-const PUBLISHERS: usize = 8;
-const TRANSACTIONS: u32 = 4000;
+use crate::handlers::Kind;
+use crate::sample::Sample;
+use crate::stage::Stage;
+use crate::{backlogs, baseline, clutter, publishing, setbacks, waits};
 
 pub struct Row {
     pub name: &'static str,
@@ -35,7 +22,18 @@ pub enum Measure {
     Cluttered,
     BareTransactions,
     Publish { keys: Option<u32> },
+    HotKey { tasks: usize, is_far: bool },
+    ManySubscribers { subscribers: u32 },
+    ThinLink,
+    SlowKeys { is_key_by_key: bool },
+    ManyTenants { busy: u32 },
+    Failing { percent: u32 },
+    SlowMember,
+    SharedDocument { is_alone: bool },
+    BatchOutage,
+    DeepKey { depth: u32, is_running: bool },
     Latency,
+    FarLatency,
     Idle,
 }
 
@@ -45,6 +43,14 @@ const fn drain(kind: Kind, count: u32, keys: Option<u32>, processes: usize) -> M
 
 const fn row(name: &'static str, ours: Measure, baseline: Measure) -> Row {
     Row { name, ours, baseline: Some(baseline) }
+}
+
+const fn alone(name: &'static str, ours: Measure) -> Row {
+    Row { name, ours, baseline: None }
+}
+
+const fn hot_key(name: &'static str, is_far: bool) -> Row {
+    row(name, Measure::HotKey { tasks: 64, is_far }, Measure::HotKey { tasks: 1, is_far })
 }
 
 const USUAL: Measure = Measure::Baseline { is_transactional: false };
@@ -72,21 +78,41 @@ pub const ALL: &[Row] = &[
     ),
     row("workers_2", drain(Kind::Plain, BACKLOG, None, 2), UNKEYED),
     row("workers_4", drain(Kind::Plain, BACKLOG, None, 4), UNKEYED),
-    Row { name: "latency", ours: Measure::Latency, baseline: None },
-    Row { name: "idle", ours: Measure::Idle, baseline: None },
+    row(
+        "many_subscribers",
+        Measure::ManySubscribers { subscribers: 200 },
+        Measure::ManySubscribers { subscribers: 1 },
+    ),
+    alone("thin_link", Measure::ThinLink),
+    alone("deep_key", Measure::DeepKey { depth: 100_000, is_running: false }),
+    alone("deep_key_running", Measure::DeepKey { depth: 100_000, is_running: true }),
+    alone("deep_key_3x", Measure::DeepKey { depth: 300_000, is_running: false }),
+    alone("deep_key_3x_running", Measure::DeepKey { depth: 300_000, is_running: true }),
+    alone("slow_keys", Measure::SlowKeys { is_key_by_key: false }),
+    alone("slow_keys_by_key", Measure::SlowKeys { is_key_by_key: true }),
+    row("failing_1", Measure::Failing { percent: 1 }, Measure::Failing { percent: 0 }),
+    row("failing_10", Measure::Failing { percent: 10 }, Measure::Failing { percent: 0 }),
+    alone("slow_member", Measure::SlowMember),
+    alone("batch_outage", Measure::BatchOutage),
+    row(
+        "shared_document",
+        Measure::SharedDocument { is_alone: false },
+        Measure::SharedDocument { is_alone: true },
+    ),
+    hot_key("hot_publishers", false),
+    hot_key("hot_publishers_far", true),
+    alone("many_tenants", Measure::ManyTenants { busy: 5000 }),
+    alone("many_tenants_waiting", Measure::ManyTenants { busy: 1 }),
+    alone("latency", Measure::Latency),
+    alone("far_latency", Measure::FarLatency),
+    alone("idle", Measure::Idle),
 ];
-
-/// Items a second; for `latency` the p99 in milliseconds, and for `idle` commands a second.
-pub struct Sample {
-    pub value: f64,
-    pub notes: Vec<(&'static str, f64)>,
-}
 
 /// What is kept from one run to the next.
 #[derive(Default)]
 pub struct Bench {
     best_concurrency: HashMap<bool, usize>,
-    cluttered: Option<TestDatabase>,
+    cluttered: Option<Stage>,
 }
 
 impl Bench {
@@ -99,188 +125,36 @@ impl Bench {
                 };
                 self.best_concurrency.insert(is_transactional, concurrency);
                 let value = baseline::rate(concurrency, is_transactional).await?;
-                Ok(Sample { value, notes: vec![("concurrency", concurrency as f64)] })
+                Ok(Sample::new(value).note("concurrency", concurrency as f64))
             }
             Measure::Drain { kind, count, keys, processes } => {
-                seed_and_drain(&subscribed().await?.0, kind, count, keys, processes).await
+                backlogs::even(&Stage::new().await?, kind, count, keys, processes).await
             }
             Measure::Cluttered => {
-                let db = match self.cluttered.take() {
-                    Some(db) => db,
+                let stage = match self.cluttered.take() {
+                    Some(stage) => stage,
                     None => clutter::cluttered().await?,
                 };
-                seed_and_drain(self.cluttered.insert(db), Kind::Plain, BACKLOG, Some(1000), 1).await
+                backlogs::even(self.cluttered.insert(stage), Kind::Plain, BACKLOG, Some(1000), 1)
+                    .await
             }
-            Measure::BareTransactions => bare_transactions().await,
-            Measure::Publish { keys } => publishing(keys).await,
-            Measure::Latency => latency().await,
-            Measure::Idle => idle().await,
-        }
-    }
-}
-
-/// A fresh database in which the subscriber is registered.
-pub async fn subscribed() -> Result<(TestDatabase, RelayBus)> {
-    let db = TestDatabase::new().await?;
-    db.create_collection("rows").await?;
-    let bus = RelayBus::mongo(&db).await?;
-    let plain = subscriber("bench", Kind::Plain, &db, &Seen::default());
-    drop(bus.worker().subscribe(plain).register().await?);
-    Ok((db, bus))
-}
-
-pub async fn publish(
-    bus: &RelayBus,
-    count: u32,
-    draft: impl Fn(u32) -> Draft + Sync,
-) -> Result<()> {
-    for start in (0..count).step_by(BATCH) {
-        let drafts = || Vec::from_iter((start..count).take(BATCH).map(&draft));
-        bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
-    }
-    Ok(())
-}
-
-async fn seed(db: &Database, kind: Kind, count: u32, keys: Option<u32>) -> Result<()> {
-    match kind {
-        Kind::Mail => {
-            let outbox = Outbox::mongo(db).sender("bench@example.com").await?;
-            let mail = |n: u32| {
-                Mail::with_subject(n.to_string()).text("x".repeat(200)).to("to@example.com").build()
-            };
-            for start in (0..count).step_by(1000) {
-                outbox
-                    .send_all((start..count).take(1000).map(mail).collect::<Result<_, _>>()?)
-                    .await?;
+            Measure::BareTransactions => publishing::bare_transactions().await,
+            Measure::Publish { keys } => publishing::with_event(keys).await,
+            Measure::HotKey { tasks, is_far } => publishing::hot_key(tasks, is_far).await,
+            Measure::ManySubscribers { subscribers } => {
+                backlogs::many_subscribers(subscribers).await
             }
+            Measure::ThinLink => backlogs::thin_link().await,
+            Measure::SlowKeys { is_key_by_key } => backlogs::slow_keys(is_key_by_key).await,
+            Measure::ManyTenants { busy } => backlogs::many_tenants(busy).await,
+            Measure::Failing { percent } => setbacks::failing(percent).await,
+            Measure::SlowMember => setbacks::slow_member().await,
+            Measure::SharedDocument { is_alone } => setbacks::shared_document(is_alone).await,
+            Measure::BatchOutage => setbacks::batch_outage().await,
+            Measure::DeepKey { depth, is_running } => waits::deep_key(depth, is_running).await,
+            Measure::Latency => waits::latency().await,
+            Measure::FarLatency => waits::far_latency().await,
+            Measure::Idle => waits::idle().await,
         }
-        Kind::Records => {
-            record_worker(db, &Seen::default()).create_indexes().await?;
-            let record = |n| doc! { "n": n, "padding": Tick::new(n, None).padding, "queue": { "state": "queued" } };
-            db.collection("records").insert_many((0..count).map(record)).await?;
-        }
-        _ => publish(&RelayBus::mongo(db).await?, count, |n| Tick::new(n, keys).into()).await?,
     }
-    Ok(())
-}
-
-async fn seed_and_drain(
-    db: &Database,
-    kind: Kind,
-    count: u32,
-    keys: Option<u32>,
-    processes: usize,
-) -> Result<Sample> {
-    seed(db, kind, count, keys).await?;
-    let before = server::commands(db).await?;
-    let outcome = Crew::start(db, kind, processes).await?.finish(count, keys).await?;
-    let commands = server::commands(db).await? - before;
-    let mut notes = vec![("commands_per_item", commands / f64::from(count))];
-    notes.extend(outcome.peak_kib.map(|kib| ("peak_mb", kib as f64 * 1024e-6)));
-    Ok(Sample { value: f64::from(count) / outcome.elapsed.as_secs_f64(), notes })
-}
-
-/// Shares the transactions among the publishers.
-async fn rate_of<Fut>(transaction: impl Fn(u32) -> Fut + Clone + Send + 'static) -> Result<Sample>
-where
-    Fut: Future<Output = Result<()>> + Send,
-{
-    let next = Arc::new(AtomicU32::new(0));
-    let started = Instant::now();
-    let publisher = |_| {
-        let next = next.clone();
-        let transaction = transaction.clone();
-        async move {
-            while let n @ ..TRANSACTIONS = next.fetch_add(1, Ordering::Relaxed) {
-                transaction(n).await?;
-            }
-            anyhow::Ok(())
-        }
-    };
-    JoinSet::from_iter((0..PUBLISHERS).map(publisher))
-        .join_all()
-        .await
-        .into_iter()
-        .collect::<Result<()>>()?;
-    Ok(Sample { value: f64::from(TRANSACTIONS) / started.elapsed().as_secs_f64(), notes: vec![] })
-}
-
-async fn insert_order(db: &Database, n: u32, session: &mut mongodb::ClientSession) -> Result<()> {
-    let order = doc! { "_id": n, "padding": Tick::new(n, None).padding };
-    Ok(db.collection("rows").insert_one(order).session(session).await.map(drop)?)
-}
-
-async fn bare_transactions() -> Result<Sample> {
-    let (owner, _) = subscribed().await?;
-    let db = baseline::by_majority(&owner).await?;
-    rate_of(move |n| {
-        let db = db.clone();
-        async move {
-            let mut session = db.client().start_session().await?;
-            baseline::begin(&mut session).await?;
-            insert_order(&db, n, &mut session).await?;
-            Ok(session.commit_transaction().await?)
-        }
-    })
-    .await
-}
-
-async fn publishing(keys: Option<u32>) -> Result<Sample> {
-    let (owner, bus) = subscribed().await?;
-    let db = Database::clone(&owner);
-    let sample = rate_of(move |n| {
-        let db = db.clone();
-        let bus = bus.clone();
-        async move {
-            bus.transaction(async move |tx| {
-                insert_order(&db, n, tx.session()).await?;
-                Ok(tx.publish(Tick::new(n, keys)).await.map(drop)?)
-            })
-            .await
-        }
-    });
-    let sample = sample.await?;
-    Crew::start(&owner, Kind::Plain, 1).await?.finish(TRANSACTIONS, keys).await?;
-    Ok(sample)
-}
-
-/// From just before the commit is sent until the handler starts, at 200 events a second.
-async fn latency() -> Result<Sample> {
-    const EVENTS: u32 = 2000;
-    let (db, bus) = subscribed().await?;
-    let crew = Crew::start(&db, Kind::Plain, 1).await?;
-    let mut commits = JoinSet::new();
-    tokio::time::sleep(Duration::from_secs(1)).await;
-    let mut ticks = tokio::time::interval(Duration::from_millis(5));
-    for n in 0..EVENTS {
-        let bus = bus.clone();
-        ticks.tick().await;
-        commits.spawn(async move {
-            bus.transaction(async move |tx| {
-                tx.publish(Tick::new(n, Some(1000))).await.map(|_| (n, now()))
-            })
-            .await
-        });
-    }
-    let commits: HashMap<_, _> = commits.join_all().await.into_iter().collect::<Result<_, _>>()?;
-    let seen = crew.finish(EVENTS, Some(1000)).await?.seen;
-    let mut waits = Vec::from_iter(seen.iter().map(|(time, n)| time.saturating_sub(commits[n])));
-    waits.sort_unstable();
-    let percentile = |share: usize| waits[waits.len() * share / 100] as f64 / 1000.0;
-    Ok(Sample {
-        value: percentile(99),
-        notes: vec![("p50_ms", percentile(50)), ("p99_ms", percentile(99))],
-    })
-}
-
-async fn idle() -> Result<Sample> {
-    const SPAN: Duration = Duration::from_secs(10);
-    let (db, _) = subscribed().await?;
-    let crew = Crew::start(&db, Kind::Idle, 1).await?;
-    tokio::time::sleep(SPAN / 4).await;
-    let before = server::commands(&db).await?;
-    tokio::time::sleep(SPAN).await;
-    let commands = server::commands(&db).await? - before;
-    crew.finish(0, None).await?;
-    Ok(Sample { value: commands / SPAN.as_secs_f64(), notes: vec![] })
 }

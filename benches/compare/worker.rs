@@ -4,55 +4,25 @@
 //! input ends. Its last line is its [`Testimony`].
 
 use std::io::Write;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
-use async_trait::async_trait;
 use mongodb::bson::{Document, doc};
-use mongodb::{Client, Collection, Database};
-use relaybus::mail::transport::{Prepared, Receipt, SendError, Transport};
-use relaybus::mail::{Message, Outbox};
-use relaybus::records::{RecordQueue, RecordWorker};
-use relaybus::{AnySubscriber, Context, Event, RelayBus, Subscriber, Tx, TxSubscriber, Worker};
+use mongodb::{Client, Database};
+use relaybus::mail::Outbox;
+use relaybus::{CancellationToken, RelayBus, Worker};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::time::{sleep, timeout};
+
+use crate::handlers::{Kind, numbered_subscriber, record_worker, subscriber};
+use crate::tick::{Seen, now};
 
 pub const JOB_VARIABLE: &str = "RELAYBUS_BENCH_JOB";
-pub const IDLE_SUBSCRIBERS: usize = 50;
-
-/// 200 bytes of JSON, give or take the digits.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Tick {
-    pub n: u32,
-    pub key: Option<u32>,
-    pub padding: String,
-}
-
-impl Tick {
-    pub fn new(n: u32, keys: Option<u32>) -> Self {
-        Self { n, key: keys.map(|keys| n % keys), padding: "x".repeat(166) }
-    }
-}
-
-impl Event for Tick {
-    const NAME: &str = "tick";
-
-    fn key(&self) -> Option<String> {
-        self.key.map(|key| key.to_string())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Kind {
-    Plain,
-    Transactional,
-    Batch,
-    TransactionalBatch,
-    Mail,
-    Records,
-    Idle,
-}
+const IDLE_SUBSCRIBERS: usize = 50;
+/// A worker that has not shut down by then testifies all the same.
+const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
+const QUERY_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
@@ -62,124 +32,77 @@ pub struct Job {
 
 #[derive(Serialize, Deserialize)]
 pub struct Testimony {
-    pub completed: u64,
+    /// Absent if it did not shut down in time.
+    pub completed: Option<u64>,
     /// When it had stored its last outcome and shut down.
     pub ended: u64,
     pub peak_kib: Option<u64>,
     /// Each item that a handler got, after the time at which it did.
-    pub seen: Vec<(u64, u32)>,
+    pub calls: Vec<(u64, u32)>,
+    /// The microseconds that each of the application's own queries took.
+    pub queries: Vec<u64>,
 }
 
-/// Microseconds, on a clock that all processes share.
-pub fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
-}
-
-#[derive(Clone, Default)]
-pub struct Seen(Arc<Mutex<Vec<(u64, u32)>>>);
-
-impl Seen {
-    fn note(&self, n: u32) {
-        self.0.lock().unwrap().push((now(), n));
-    }
-}
-
-pub fn subscriber(id: &str, kind: Kind, db: &Database, seen: &Seen) -> AnySubscriber {
-    type DeliveryState = (Seen, Collection<Document>);
-    let state: DeliveryState = (seen.clone(), db.collection("rows"));
-    let plain = Subscriber::new(id, seen.clone());
-    let transactional = TxSubscriber::new(id, state);
-    match kind {
-        Kind::Transactional => transactional
-            .on(async |(seen, rows): DeliveryState, e: Tick, _, tx: &mut Tx| {
-                rows.insert_one(doc! { "_id": e.n }).session(tx.session()).await?;
-                seen.note(e.n);
-                Ok(())
-            })
-            .into(),
-        Kind::TransactionalBatch => transactional
-            .on_batch(
-                async |(seen, rows): DeliveryState, batch: Vec<(Tick, Context)>, tx: &mut Tx| {
-                    let documents = Vec::from_iter(batch.iter().map(|(e, _)| doc! { "_id": e.n }));
-                    rows.insert_many(documents).session(tx.session()).await?;
-                    batch.iter().for_each(|(e, _)| seen.note(e.n));
-                    Ok(())
-                },
-            )
-            .into(),
-        Kind::Batch => plain
-            .on_batch(async |seen: Seen, batch: Vec<(Tick, Context)>| {
-                batch.iter().for_each(|(e, _)| seen.note(e.n));
-                Ok(())
-            })
-            .into(),
-        _ => plain
-            .on(async |seen: Seen, e: Tick, _| {
-                seen.note(e.n);
-                Ok(())
-            })
-            .into(),
-    }
-}
-
-pub fn record_worker(db: &Database, seen: &Seen) -> RecordWorker<Tick> {
-    RecordQueue::new(db.collection("records")).worker(
-        seen.clone(),
-        async |seen: Seen, e: Tick, _| {
-            seen.note(e.n);
-            Ok(())
-        },
-    )
-}
-
-/// Accepts at once.
-#[async_trait]
-impl Transport for Seen {
-    async fn prepare<'a>(&'a self, mail: &'a Message) -> Result<Box<dyn Prepared + 'a>, SendError> {
-        Ok(Box::new(Ready(self, mail)))
-    }
-}
-
-struct Ready<'a>(&'a Seen, &'a Message);
-
-#[async_trait]
-impl Prepared for Ready<'_> {
-    async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
-        self.0.note(self.1.subject.parse().unwrap());
-        Ok(Receipt::new("bench"))
-    }
-}
-
-async fn worker(kind: Kind, db: &Database, seen: &Seen) -> Result<Worker> {
-    let ids = match kind {
+pub async fn worker(kind: Kind, db: &Database, seen: &Seen) -> Result<Worker> {
+    let named = |id: &str| subscriber(id, kind, db, seen);
+    let subscribers = match kind {
         Kind::Mail => return Ok(Outbox::mongo(db).await?.worker(seen.clone()).into()),
         Kind::Records => return Ok(record_worker(db, seen).into()),
-        Kind::Idle => Vec::from_iter((0..IDLE_SUBSCRIBERS).map(|n| format!("idle{n}"))),
-        _ => vec!["bench".into()],
+        Kind::Idle => Vec::from_iter((0..IDLE_SUBSCRIBERS).map(|n| named(&format!("idle{n}")))),
+        Kind::Many { subscribers, events } => {
+            Vec::from_iter((0..subscribers).map(|n| numbered_subscriber(n, events, seen)))
+        }
+        _ => vec![named("bench")],
     };
     let builder = RelayBus::mongo(db).await?.worker();
-    let builder = ids.iter().fold(builder, |all, id| all.subscribe(subscriber(id, kind, db, seen)));
-    Ok(builder.register().await?)
+    Ok(subscribers.into_iter().fold(builder, |all, one| all.subscribe(one)).register().await?)
+}
+
+/// Reads by id until it is stopped. A query that is under way then counts with its time so far.
+async fn query(db: Database, stop: CancellationToken) -> Vec<u64> {
+    let rows = db.collection::<Document>("rows");
+    let mut times = Vec::new();
+    while stop.run_until_cancelled(sleep(QUERY_INTERVAL)).await.is_some() {
+        let asked = now();
+        stop.run_until_cancelled(rows.find_one(doc! { "_id": 0 }).into_future()).await;
+        times.push(now().saturating_sub(asked));
+    }
+    times
+}
+
+fn peak_kib() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    status.split("VmHWM:").nth(1)?.split_whitespace().next()?.parse().ok()
 }
 
 pub async fn serve(Job { uri, kind }: Job) -> Result<()> {
     let db = Client::with_uri_str(uri).await?.default_database().unwrap();
     let seen = Seen::default();
-    let worker = worker(kind, &db, &seen).await?;
+    let worker = worker(kind, &db, &seen).await?.on_error(|error| eprintln!("{error}"));
     let mut input = BufReader::new(tokio::io::stdin()).lines();
     println!("ready");
     input.next_line().await?;
+
+    let stop = CancellationToken::new();
+    let application =
+        matches!(kind, Kind::Many { .. }).then(|| tokio::spawn(query(db.clone(), stop.clone())));
     let tell = async {
-        while tokio::time::timeout(Duration::from_millis(10), input.next_line()).await.is_err() {
-            println!("{}", seen.0.lock().unwrap().len());
+        while timeout(Duration::from_millis(10), input.next_line()).await.is_err() {
+            println!("{}", seen.succeeded());
         }
+        stop.cancel();
+        sleep(SHUTDOWN_WAIT).await;
     };
-    let completed = worker.on_error(|error| eprintln!("{error}")).run_until(tell).await?.completed;
+    let completed = tokio::select! {
+        report = worker.run_until(stop.cancelled()) => Some(report?.completed),
+        () = tell => None,
+    };
     let ended = now();
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
-    let seen = std::mem::take(&mut *seen.0.lock().unwrap());
+    let queries = match application {
+        Some(application) => application.await?,
+        None => Vec::new(),
+    };
     let testimony =
-        Testimony { completed, ended, peak_kib: peak.and_then(|it| it.parse().ok()), seen };
+        Testimony { completed, ended, peak_kib: peak_kib(), calls: seen.take_calls(), queries };
     Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(&testimony)?)?)
 }
