@@ -6,41 +6,47 @@
 //! sees the other's. [`FreedKeys`] carries that duty from the write to the look, and a sweep makes up
 //! for a process that died in between. `faults::parking` stages these races.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use super::RelayBus;
+use super::wakes::Signals;
 use crate::Result;
 use crate::common::session::Conn;
 use crate::store::{
-    Among, Change, DeliveryState, Effect, FreedKeys, Guard, Listing, Route, Row, Target, UpTo,
+    Among, Change, DeliveryState, Effect, FreedKeys, Guard, Hint, Listing, Route, Row, Target, UpTo,
 };
+
+/// For up to this many keys, one read of their heads shows both what is parked and what is next.
+const FEW_KEYS: usize = 4;
 
 /// The lanes of one subscriber.
 pub(super) struct Lanes<S> {
     bus: RelayBus<S>,
     subscriber: String,
-    wants_sweep: Arc<AtomicBool>,
+    signals: Signals,
 }
 
 impl<S: Send + 'static> Lanes<S> {
     pub fn of(bus: &RelayBus<S>, subscriber: &str) -> Self {
-        let wants_sweep = bus.0.wakes.of(subscriber).wants_sweep;
-        Self { bus: bus.clone(), subscriber: subscriber.into(), wants_sweep }
+        Self {
+            bus: bus.clone(),
+            subscriber: subscriber.into(),
+            signals: bus.0.wakes.of(subscriber),
+        }
     }
 
     /// For a write that will finish deliveries.
     pub fn freed_keys(&self) -> FreedKeys {
-        FreedKeys::new(self.wants_sweep.clone())
+        FreedKeys::new(self.signals.wants_sweep.clone())
     }
 
     /// For what another process may have left undone.
     pub fn request_sweep(&self) {
-        self.wants_sweep.store(true, Ordering::Release);
+        self.signals.wants_sweep.store(true, Ordering::Release);
     }
 
     pub fn take_sweep_request(&self) -> bool {
-        self.wants_sweep.swap(false, Ordering::AcqRel)
+        self.signals.wants_sweep.swap(false, Ordering::AcqRel)
     }
 
     /// Parks these followers, and counts them.
@@ -51,12 +57,13 @@ impl<S: Send + 'static> Lanes<S> {
         }
         let parked = self.change_pending(conn, followers, Effect::Park).await;
         // A head may have finished meanwhile, and a write that failed may have landed.
-        self.unpark_parked(conn, &keys.routes()).await?;
+        self.unpark_heads_of(conn, &keys.routes()).await?;
         keys.all_clear();
         parked
     }
 
-    /// After a write that has finished deliveries: moves the new heads to the ready lane.
+    /// After a write that has finished deliveries: moves the new heads to the ready lane, and tells
+    /// the workers of this process about them.
     pub async fn unpark(&self, conn: &mut Conn<'_, S>, freed: FreedKeys) -> Result<()> {
         self.unpark_heads(conn, &freed.routes()).await?;
         freed.all_clear();
@@ -93,10 +100,12 @@ impl<S: Send + 'static> Lanes<S> {
 
     /// Moves the heads of these keys to the ready lane.
     pub async fn unpark_heads(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<()> {
-        if !keys.is_empty() {
-            let parked = self.parked_keys(conn, Among::These(keys)).await?;
-            self.unpark_parked(conn, &Vec::from_iter(&parked)).await?;
+        if keys.len() <= FEW_KEYS {
+            return self.unpark_heads_of(conn, keys).await.map(drop);
         }
+        let parked = self.parked_keys(conn, Among::These(keys)).await?;
+        self.unpark_heads_of(conn, &Vec::from_iter(&parked)).await?;
+        self.signals.ask_for_scan();
         Ok(())
     }
 
@@ -108,12 +117,16 @@ impl<S: Send + 'static> Lanes<S> {
         self.bus.store().parked_routes(conn, &self.subscriber, among).await
     }
 
-    /// The same for keys that are known to have parked rows. Counts the heads that were parked.
-    pub async fn unpark_parked(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<usize> {
+    /// Reads the head of each of these keys. Counts those that were parked, and are not any more.
+    pub async fn unpark_heads_of(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<usize> {
         let keys = Vec::from_iter(keys.iter().copied().map(UpTo::end));
         let heads = self.bus.store().heads(conn, &self.subscriber, &keys).await?;
-        let parked = heads.into_iter().filter(|head| head.parked).map(|head| head.target);
-        self.change_pending(conn, parked.collect(), Effect::Unpark).await
+        let parked = heads.iter().filter(|head| head.parked).map(|head| head.target.clone());
+        let unparked = self.change_pending(conn, parked.collect(), Effect::Unpark).await?;
+        for head in heads.iter().filter(|head| head.state == DeliveryState::Pending) {
+            self.signals.hint(Hint::of(head));
+        }
+        Ok(unparked)
     }
 
     async fn change_pending(

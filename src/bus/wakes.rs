@@ -7,6 +7,10 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 
 use crate::common::task::lock;
+use crate::store::{Hint, News, Route, subscriber_of};
+
+/// Beyond this many routes, a scan is cheaper than a look at each.
+const MAX_HINTS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Wakes(Mutex<HashMap<String, Signals>>);
@@ -15,8 +19,34 @@ pub(super) struct Wakes(Mutex<HashMap<String, Signals>>);
 pub(super) struct Signals {
     /// There may be work.
     pub wake: Arc<Notify>,
+    /// Where that work may be. It is `None` if only a scan can tell.
+    hints: Arc<Mutex<Option<HashMap<Route, Hint>>>>,
     /// The head of some key may have been left parked.
     pub wants_sweep: Arc<AtomicBool>,
+}
+
+impl Signals {
+    /// The hints since the last call, or `None` if it takes a scan.
+    pub fn take_hints(&self) -> Option<Vec<Hint>> {
+        Some(lock(&self.hints).replace(HashMap::new())?.into_values().collect())
+    }
+
+    pub fn hint(&self, hint: Hint) {
+        let mut hints = lock(&self.hints);
+        match hints.as_mut().filter(|hints| hints.len() < MAX_HINTS) {
+            Some(hints) => {
+                let known = hints.entry(hint.target.route.clone()).or_insert_with(|| hint.clone());
+                known.sequence = known.sequence.max(hint.sequence);
+            }
+            None => *hints = None,
+        }
+        self.wake.notify_one();
+    }
+
+    pub fn ask_for_scan(&self) {
+        *lock(&self.hints) = None;
+        self.wake.notify_one();
+    }
 }
 
 impl Wakes {
@@ -24,13 +54,35 @@ impl Wakes {
         lock(&self.0).entry(subscriber.into()).or_default().clone()
     }
 
-    /// Wakes one subscriber if it runs here, or all that do.
-    pub fn wake(&self, subscriber: Option<&str>) {
+    /// Wakes those of the subscribers concerned that run here.
+    pub fn tell(&self, news: News<'_>) {
         let all = lock(&self.0);
-        match subscriber.map(|id| all.get(id)) {
-            Some(Some(signals)) => signals.wake.notify_one(),
-            Some(None) => {}
-            None => all.values().for_each(|signals| signals.wake.notify_one()),
+        match news {
+            News::Delivery(hint) => {
+                if let Some(signals) = subscriber_of(&hint.target.id).and_then(|id| all.get(id)) {
+                    signals.hint(hint);
+                }
+            }
+            News::Subscriber(id) => all.get(id).into_iter().for_each(Signals::ask_for_scan),
+            News::Anywhere => all.values().for_each(Signals::ask_for_scan),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Row;
+
+    #[test]
+    fn hints_merge_by_route_until_they_are_too_many() {
+        let signals = Signals::default();
+        let hint = |label: &str| Hint::of(&Row::example(label));
+        assert_eq!(signals.take_hints(), None, "nothing is known at first");
+        ["a3", "a1"].into_iter().for_each(|label| signals.hint(hint(label)));
+        assert_eq!(signals.take_hints(), Some(vec![hint("a3")]));
+        (0..=MAX_HINTS).for_each(|n| signals.hint(hint(&n.to_string())));
+        assert_eq!(signals.take_hints(), None);
+        assert_eq!(signals.take_hints(), Some(Vec::new()));
     }
 }

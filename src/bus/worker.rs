@@ -7,7 +7,7 @@ use futures::FutureExt;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
-use super::consume::DeliverySource;
+use super::consume::{DeliverySource, Lookouts};
 use super::heartbeat::HeartbeatWriter;
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention};
@@ -55,7 +55,7 @@ impl<S: Send + 'static> RelayBus<S> {
         let Some(_turn) = stop.run_until_cancelled(self.0.watching.lock()).await else {
             return Ok(());
         };
-        self.store().watch(&|who| self.0.wakes.wake(who), stop).await
+        self.store().watch(&|news| self.0.wakes.tell(news), stop).await
     }
 
     fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn WorkerPart> {
@@ -146,8 +146,9 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         let worker = Uuid::new_v4();
         let mut parts = Vec::<Arc<dyn WorkerPart>>::new();
         let mut meters = Vec::new();
+        let lookouts = Lookouts::new(&bus, &subscribers, timing);
         for subscriber in subscribers {
-            let source = DeliverySource::new(&bus, subscriber, timing, worker).await?;
+            let source = DeliverySource::new(&bus, subscriber, timing, worker, &lookouts).await?;
             meters.push(source.settings().meter.clone());
             parts.push(Arc::new(LeaseLoop(Arc::new(source))));
         }

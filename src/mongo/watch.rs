@@ -16,22 +16,24 @@ static WAITING_STREAMS: Semaphore = Semaphore::const_new(3);
 /// The others ask this often, and hold no connection in between.
 const ASK_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Calls `wake` with the `_id` of each document whose change matches `filter`, until the stream
-/// ends or `stop` is cancelled. It calls it with `None` first, to cover the time before the stream.
+/// Calls `wake` with these `fields` of each change that matches `filter`, until the stream ends or
+/// `stop` is cancelled. It calls it with an empty change first, to cover the time before the stream.
 pub(crate) async fn watch(
     collection: Collection<Document>,
     filter: Document,
-    wake: &(dyn Fn(Option<&str>) + Sync),
+    fields: &[&str],
+    wake: &(dyn Fn(&Document) + Sync),
     stop: CancellationToken,
 ) -> Result<()> {
     let filter = doc! { "$or": [filter, { "operationType": "invalidate" }] };
-    let pipeline = [doc! { "$match": filter }, doc! { "$project": { "documentKey": 1 } }];
+    let fields = Document::from_iter(fields.iter().map(|field| (field.to_string(), 1.into())));
+    let pipeline = [doc! { "$match": filter }, doc! { "$project": fields }];
     let may_wait = WAITING_STREAMS.try_acquire();
     let wait = Duration::from_millis(if may_wait.is_ok() { 1000 } else { 1 });
     let opening =
         async move { Ok(collection.watch().pipeline(pipeline).max_await_time(wait).await?) };
     let mut stream = detached(DATABASE_WAIT, opening).await?.with_type::<Document>();
-    wake(None);
+    wake(&Document::new());
     while stream.is_alive() && !stop.is_cancelled() {
         let change;
         // The server answers after the wait, with or without a change.
@@ -39,7 +41,7 @@ pub(crate) async fn watch(
             detached(DATABASE_WAIT, async move { Ok((stream.next_if_any().await?, stream)) })
                 .await?;
         if let Some(change) = change {
-            wake(change.get_document("documentKey").ok().and_then(|key| key.get_str("_id").ok()));
+            wake(&change);
         } else if may_wait.is_err() {
             tokio::time::sleep(ASK_INTERVAL).await;
         }
@@ -47,17 +49,17 @@ pub(crate) async fn watch(
     Ok(())
 }
 
-/// The same, except that on a standalone server, which has no change streams, it only waits.
+/// The same without any fields. On a standalone server, which has no change streams, it only waits.
 pub(crate) async fn watch_if_possible(
     collection: Collection<Document>,
     filter: Document,
-    wake: &(dyn Fn(Option<&str>) + Sync),
+    wake: &(dyn Fn() + Sync),
     stop: CancellationToken,
 ) -> Result<()> {
     match super::require_transactions(&collection.client().database("admin")).await {
         Err(Error::Standalone) => stop.cancelled().await,
         Err(error) => return Err(error),
-        Ok(_) => watch(collection, filter, wake, stop).await?,
+        Ok(_) => watch(collection, filter, &["_id"], &|_| wake(), stop).await?,
     }
     Ok(())
 }

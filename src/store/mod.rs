@@ -23,11 +23,12 @@ use uuid::Uuid;
 pub(crate) use self::change::{Change, Effect, FinalState, FreedKeys, Guard};
 pub use self::model::DeliveryState;
 pub(crate) use self::model::{
-    KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent, Target, header_bytes, subscriber_of,
+    Hint, KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent, Target, header_bytes,
+    subscriber_of,
 };
 pub(crate) use self::query::{
-    Among, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, Scan, Soonest, Tally,
-    UpTo,
+    Among, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan,
+    Soonest, Sought, Tally, UpTo,
 };
 pub(crate) use self::registry::{
     Amendment, Pause, Periods, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
@@ -48,7 +49,14 @@ pub trait EventStore: Send + 'static {
     fn connect(self) -> BoxFuture<'static, Result<Backend<Self::Session>>>;
 }
 
-pub(crate) type Wake<'w> = &'w (dyn for<'a> Fn(Option<&'a str>) + Sync);
+/// Where there may be new work.
+pub(crate) enum News<'a> {
+    Delivery(Hint),
+    Subscriber(&'a str),
+    Anywhere,
+}
+
+pub(crate) type Wake<'w> = &'w (dyn for<'a> Fn(News<'a>) + Sync);
 
 pub(crate) type IdGenerator = Arc<dyn Fn() -> String + Send + Sync>;
 
@@ -169,6 +177,34 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         span: usize,
     ) -> Result<Vec<Row>>;
 
+    /// The unfinished rows of these keys, by route and sequence.
+    async fn open_rows(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        routes: &[&Route],
+        limit: usize,
+    ) -> Result<Vec<Row>>;
+
+    /// The first pending row of each route after the given one, for up to `limit` routes. Its cost does
+    /// not grow with their backlogs.
+    async fn first_pending(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        after: Option<&Route>,
+        limit: usize,
+    ) -> Result<RoutePage>;
+
+    /// The subscriber of each of the first rows that any of these have of a kind.
+    async fn owners(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscribers: &[String],
+        sought: Sought<'_>,
+        limit: usize,
+    ) -> Result<Vec<String>>;
+
     /// Every leased row of these keys, whether or not its lease has expired.
     async fn leased(
         &self,
@@ -210,8 +246,7 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
     /// look at only some.
     async fn soonest(&self, conn: &mut Conn<'_, S>, subscriber: &str) -> Result<Vec<Soonest>>;
 
-    /// Calls `wake` with the id of a subscriber that may have new work, or with `None` if any may
-    /// have, until its stream of changes ends or `stop` is cancelled.
+    /// Calls `wake` with each piece of news, until its stream of changes ends or `stop` is cancelled.
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()>;
 }
 

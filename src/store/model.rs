@@ -71,6 +71,10 @@ impl Route {
         Self(format!("k:{key}"))
     }
 
+    pub fn as_stored(route: &str) -> Self {
+        Self(route.into())
+    }
+
     pub fn key(&self) -> Option<&str> {
         self.0.strip_prefix("k:")
     }
@@ -89,6 +93,25 @@ impl Route {
 pub(crate) struct Target {
     pub id: String,
     pub route: Route,
+}
+
+/// A delivery that may have come due. If it has a key, so may the head of that.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Hint {
+    pub target: Target,
+    /// The head is no later than this.
+    pub sequence: i64,
+}
+
+impl Hint {
+    pub fn of(row: &Row) -> Self {
+        Self { target: row.target.clone(), sequence: row.sequence }
+    }
+
+    /// For a delivery that has finished.
+    pub fn after(target: Target) -> Self {
+        Self { target, sequence: i64::MAX }
+    }
 }
 
 /// The subscriber in a delivery's id. A subscriber's own id holds no slash.

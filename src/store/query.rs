@@ -48,6 +48,21 @@ impl<'a> UpTo<'a> {
     }
 }
 
+/// One row for each of some routes, in their order.
+pub(crate) struct RoutePage {
+    pub rows: Vec<Row>,
+    /// Whether no route follows.
+    pub is_last: bool,
+}
+
+/// A kind of row that gives a worker something to do.
+#[derive(Clone, Copy)]
+pub(crate) enum Sought<'a> {
+    Ready { types: &'a [String], due_by: Timestamp },
+    Expired { by: Timestamp },
+    Parked,
+}
+
 /// Which keys to look at.
 #[derive(Clone, Copy)]
 pub(crate) enum Among<'a> {

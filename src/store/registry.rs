@@ -31,14 +31,17 @@ impl Subscription {
         self.removed || self.removed_types.iter().any(|name| name == event_type)
     }
 
-    /// Those of these types that workers may claim. A subscription that has been lost may have been
-    /// paused, so nothing is claimed until it is back.
+    /// Whether workers may start events of this type. A subscription that has been lost may have been
+    /// paused, so nothing starts until it is back.
+    pub fn is_open_for(&self, event_type: &str) -> bool {
+        !self.id.is_empty()
+            && self.gate.is_none()
+            && self.pause_of(event_type).is_none()
+            && !self.has_removed(event_type)
+    }
+
     pub fn open_among(&self, types: &[String]) -> Vec<String> {
-        if self.id.is_empty() || self.gate.is_some() {
-            return Vec::new();
-        }
-        let is_open = |name: &&String| self.pause_of(name).is_none() && !self.has_removed(name);
-        types.iter().filter(is_open).cloned().collect()
+        types.iter().filter(|name| self.is_open_for(name)).cloned().collect()
     }
 
     pub fn pause_of(&self, event_type: &str) -> Option<&Pause> {

@@ -13,6 +13,32 @@ pub(crate) struct Budget {
     pub items_per_run: usize,
     pub bytes: usize,
     pub bytes_per_run: usize,
+    pub long_runs: LongRuns,
+}
+
+/// What a claim may take instead, if every run that is due can start at once. Nothing waits for those
+/// slots then, and a slow key is spared a claim for each of its items.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct LongRuns {
+    pub free_slots: usize,
+    pub items: usize,
+    pub items_per_run: usize,
+}
+
+impl Budget {
+    pub(super) fn at_most(self, items: usize) -> Self {
+        if self.items <= items {
+            self
+        } else {
+            Self { items, long_runs: LongRuns::default(), ..self }
+        }
+    }
+
+    #[cfg(test)]
+    pub const fn example(items: usize, bytes: usize) -> Self {
+        let long_runs = LongRuns { free_slots: 0, items: 0, items_per_run: 0 };
+        Self { items, items_per_run: 256, bytes, bytes_per_run: 99, long_runs }
+    }
 }
 
 /// The limits on one claim.
@@ -86,8 +112,7 @@ mod tests {
     use Suspicion::{None, Slight, Strong};
 
     fn admission(bytes: usize) -> Admission {
-        let budget = Budget { items: 1000, items_per_run: 1, bytes, bytes_per_run: 1 };
-        Admission::new(budget, Probation::default())
+        Admission::new(Budget::example(1000, bytes), Probation::default())
     }
 
     fn of_ten_bytes(due: &[Suspicion]) -> impl Iterator<Item = Candidate<Suspicion>> {

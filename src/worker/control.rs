@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::capacity::Capacity;
 use super::health::Troubles;
 use super::{Meter, Probation, Report, SourceSettings};
 use crate::common::task::{catch_panic, lock};
@@ -44,6 +45,7 @@ pub(crate) struct Control {
     /// Handlers are dropped, so that there is time left to give their work back.
     pub cut: CancellationToken,
     pub probation: Probation,
+    pub(super) capacity: Arc<Capacity>,
     pub(super) hooks: Vec<ErrorHook>,
     /// Items that are claimed and neither settled nor given back.
     pub(super) held: AtomicU64,

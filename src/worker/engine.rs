@@ -1,7 +1,7 @@
 //! The loop itself.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -11,13 +11,12 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use super::capacity::Quota;
+use super::claim::{ClaimResult, claim, give_back};
 use super::headroom::Room;
 use super::pace::{Load, Pace};
 use super::slot::{Freed, PATIENCE};
-use super::{
-    Admission, Budget, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Slot, Source, WorkerPart,
-    lease,
-};
+use super::{Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Slot, Source, WorkerPart, lease};
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -63,33 +62,9 @@ impl<S: Source> WorkerPart for LeaseLoop<S> {
     }
 }
 
-/// A claim that outlasts the wait for it goes on, and nobody would run what it brings.
-async fn claim_in_time<S: Source>(
-    source: Arc<S>,
-    budget: Budget,
-    control: Arc<Control>,
-) -> Result<Claimed<S>> {
-    let started = Instant::now();
-    let admission = Admission::new(budget, control.probation.clone());
-    let claimed = source.claim(admission, &control).await?;
-    if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
-        return Ok(claimed);
-    }
-    give_back(source, claimed.runs).await?;
-    Err(Error::Timeout { limit: DATABASE_WAIT })
-}
-
-async fn give_back<S: Source>(source: Arc<S>, runs: Vec<Leased<S>>) -> Result<()> {
-    let mut lease_ids = Vec::with_capacity(runs.len());
-    for run in runs {
-        lease_ids.push(run.lease.pin().await.clone());
-    }
-    source.give_back(&lease_ids).await
-}
-
 /// What a task of the loop reports.
 enum Step<S: Source> {
-    Claimed(Result<Claimed<S>>, Duration),
+    Claimed(Option<ClaimResult<S>>),
     Settled { weight: Weight, cut_off: bool },
     GaveBack(Weight, Result<()>),
     Renewed(Result<()>),
@@ -119,6 +94,9 @@ struct Engine<S: Source> {
     leases: Vec<Weak<Lease<S::LeaseId>>>,
     pace: Pace,
     load: Load,
+    quota: Quota,
+    /// Tells the slots whether other work may be waiting for one of them.
+    is_slot_wanted: Arc<AtomicBool>,
     claim_at: Instant,
     recover_at: Instant,
     claiming: bool,
@@ -129,6 +107,8 @@ struct Engine<S: Source> {
     woken: bool,
     /// The last claim found nothing, and left nothing.
     exhausted: bool,
+    /// The last claim left work, or came close to its budget.
+    is_behind: bool,
     failed_claims: u32,
     failed_recoveries: u32,
     outcome: Result<()>,
@@ -138,6 +118,8 @@ impl<S: Source> Engine<S> {
     fn new(source: Arc<S>, control: Arc<Control>, freed: UnboundedSender<Freed>) -> Self {
         Self {
             pace: Pace::new(source.settings()),
+            quota: Quota::new(&control.capacity),
+            is_slot_wanted: Arc::default(),
             source,
             control,
             freed,
@@ -153,6 +135,7 @@ impl<S: Source> Engine<S> {
             stopping: false,
             woken: false,
             exhausted: false,
+            is_behind: false,
             failed_claims: 0,
             failed_recoveries: 0,
             outcome: Ok(()),
@@ -178,21 +161,36 @@ impl<S: Source> Engine<S> {
         }
         let now = Instant::now();
         if !self.recovering && now >= self.recover_at {
-            self.recovering = true;
-            let source = self.source.clone();
-            let control = self.control.clone();
-            let recovery = detached(DATABASE_WAIT, async move { source.recover(&control).await });
-            self.steps.spawn(async { Step::Recovered(recovery.await) });
+            self.start_recovery();
         }
         // Hints do not shorten the pause after a failure.
         let is_due = now >= self.claim_at || (self.woken && self.failed_claims == 0);
-        if let Some(budget) = self.pace.budget(self.load).filter(|_| is_due && !self.claiming) {
-            self.claiming = true;
-            self.woken = false;
-            let claim = claim_in_time(self.source.clone(), budget, self.control.clone());
-            let claim = detached(DATABASE_WAIT, claim);
-            self.steps.spawn(async move { Step::Claimed(claim.await, now.elapsed()) });
+        if is_due && !self.claiming {
+            self.start_claim();
         }
+        let cannot_look = is_due && !self.claiming;
+        self.is_slot_wanted.store(cannot_look || !self.queue.is_empty(), Ordering::Release);
+    }
+
+    fn start_recovery(&mut self) {
+        self.recovering = true;
+        let source = self.source.clone();
+        let control = self.control.clone();
+        let recovery = detached(DATABASE_WAIT, async move { source.recover(&control).await });
+        self.steps.spawn(async { Step::Recovered(recovery.await) });
+    }
+
+    /// Does nothing if there is no room for what it would bring.
+    fn start_claim(&mut self) {
+        let load = Load { queued_runs: self.queue.len(), ..self.load };
+        let Some(budget) = self.pace.budget(load).filter(|it| self.quota.has_room(*it)) else {
+            return;
+        };
+        self.claiming = true;
+        self.woken = false;
+        let turn = self.quota.grant(budget, self.is_behind);
+        let claim = claim(self.source.clone(), turn, self.control.clone());
+        self.steps.spawn(async { Step::Claimed(claim.await) });
     }
 
     fn could_start(&self) -> bool {
@@ -225,6 +223,7 @@ impl<S: Source> Engine<S> {
             items_run: 0,
             in_handlers: Default::default(),
             cut_off: Arc::default(),
+            is_wanted: self.is_slot_wanted.clone(),
             freed: self.freed.clone(),
         };
         let weight = Weight::of(&slice);
@@ -242,6 +241,8 @@ impl<S: Source> Engine<S> {
         if self.queue.len() < queued {
             self.pace.forget();
         }
+        // Handlers that take this long must not keep other sources from claiming.
+        self.quota.keep_at_most(self.load.held_items.saturating_sub(self.load.items_in_slots));
         self.leases.retain(|lease| lease.strong_count() > 0);
         if !self.renewing && !self.leases.is_empty() {
             self.renewing = true;
@@ -266,9 +267,12 @@ impl<S: Source> Engine<S> {
 
     fn finish(&mut self, step: Step<S>) {
         match step {
-            Step::Claimed(claimed, took) => {
-                self.pace.record_claim(took, self.source.settings().timing.lease);
-                self.accept(claimed);
+            Step::Claimed(result) => {
+                self.claiming = false;
+                match result {
+                    Some(result) => self.accept(result),
+                    None => self.stopping = true,
+                }
             }
             Step::Settled { weight, cut_off } => {
                 self.let_go(weight);
@@ -291,13 +295,13 @@ impl<S: Source> Engine<S> {
         }
     }
 
-    fn accept(&mut self, claimed: Result<Claimed<S>>) {
-        self.claiming = false;
+    fn accept(&mut self, ClaimResult { claimed, grant, took }: ClaimResult<S>) {
         self.control.troubles.note(&self.source.settings().name, "claim", &claimed);
         let now = Instant::now();
         let Claimed { runs, backlog, again_in } = match claimed {
             Ok(claimed) => claimed,
             Err(error) => {
+                self.pace.record_failed_claim(took);
                 self.failed_claims = self.failed_claims.saturating_add(1);
                 self.claim_at = now + OUTAGE_BACKOFF.delay(self.failed_claims);
                 self.fail("claim", error);
@@ -318,6 +322,12 @@ impl<S: Source> Engine<S> {
         self.load.queued_items += weight.items;
         self.load.held_items += weight.items;
         self.load.held_bytes += weight.bytes;
+        if !runs.is_empty() {
+            self.pace.record_claim(took, weight.bytes);
+        }
+        self.is_behind = backlog || 2 * weight.items > grant.budget.items;
+        self.quota.keep(grant);
+        self.quota.hold(self.load.held_items, self.load.held_bytes);
         self.control.held.fetch_add(weight.items as u64, Ordering::AcqRel);
         self.control.progress.fetch_add(weight.items as u64, Ordering::AcqRel);
         for run in runs {
@@ -359,6 +369,7 @@ impl<S: Source> Engine<S> {
     fn let_go(&mut self, weight: Weight) {
         self.load.held_items -= weight.items;
         self.load.held_bytes -= weight.bytes;
+        self.quota.hold(self.load.held_items, self.load.held_bytes);
         self.control.held.fetch_sub(weight.items as u64, Ordering::AcqRel);
         // What was waiting behind this work may be free now.
         self.woken = true;

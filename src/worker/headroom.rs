@@ -79,12 +79,7 @@ impl Headroom {
 
     pub(super) fn take(self: &Arc<Self>) -> Option<Room> {
         let mut state = lock(&self.state);
-        if state.full_at.elapsed() > MEMORY {
-            state.allowed = state.running.clamp(ALWAYS_ALLOWED, state.allowed);
-        }
-        if state.running + 1 >= state.allowed {
-            state.full_at = Instant::now();
-        }
+        state.forget_unused();
         if state.running < state.allowed {
             state.running += 1;
             return Some(Room(self.clone()));
@@ -125,6 +120,16 @@ impl Headroom {
 }
 
 impl HeadroomState {
+    /// Called before the number of handlers changes.
+    fn forget_unused(&mut self) {
+        if self.full_at.elapsed() > MEMORY {
+            self.allowed = self.running.clamp(ALWAYS_ALLOWED, self.allowed);
+        }
+        if self.running + 1 >= self.allowed {
+            self.full_at = Instant::now();
+        }
+    }
+
     fn pause_before_look(&self) -> Duration {
         match self.lease_lost_at {
             Some(at) if at.elapsed() < CAUTION => CAUTIOUS_PAUSE,
@@ -145,7 +150,9 @@ impl Room {
 
 impl Drop for Room {
     fn drop(&mut self) {
-        lock(&self.0.state).running -= 1;
+        let mut state = lock(&self.0.state);
+        state.forget_unused();
+        state.running -= 1;
         self.0.has_room.send_replace(());
     }
 }

@@ -16,6 +16,8 @@ mod admission;
 mod batcher;
 #[cfg(feature = "mail")]
 mod breaker;
+mod capacity;
+mod claim;
 mod control;
 mod engine;
 mod handle;
@@ -31,7 +33,7 @@ mod slot;
 mod source;
 mod watcher;
 
-pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate};
+pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate, LongRuns};
 pub(crate) use self::batcher::{Batcher, Flush};
 #[cfg(feature = "mail")]
 pub(crate) use self::breaker::{Breaker, Circuit, Pass};

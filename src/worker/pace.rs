@@ -3,31 +3,36 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Budget, SourceSettings};
+use super::capacity::SMALL_CLAIM_ITEMS;
+use super::{Budget, LongRuns, SourceSettings};
 use crate::common::task::DATABASE_WAIT;
 
 /// A slot holds about this much work in advance, and a run lasts about this long.
-const HORIZON: Duration = Duration::from_millis(250);
+pub(super) const HORIZON: Duration = Duration::from_millis(250);
 /// The runs of one slice wait for each other, so it lasts about this long.
 const SLICE_TIME: Duration = Duration::from_millis(100);
 
 const MAX_CLAIM_ITEMS: usize = 1024;
-/// Below this, the size of a claim is not what makes it slow.
-const SMALL_CLAIM_ITEMS: usize = 64;
 const MAX_RUN_ITEMS: usize = 256;
-const MAX_CLAIM_BYTES: usize = 8 * 1024 * 1024;
+const CLAIM_BYTES: RangeInclusive<usize> = 64 * 1024..=8 * 1024 * 1024;
+/// The speed of the link is not known at first.
+const FIRST_CLAIM_BYTES: usize = 512 * 1024;
+/// A claim's payloads should arrive within this time.
+const LOAD_TIME: Duration = Duration::from_secs(1);
+/// A long run lasts as long as so many claims, so that the claims cost next to nothing.
+const LONG_RUN_CLAIMS: u32 = 64;
+const MAX_LONG_RUN: Duration = Duration::from_secs(10);
 /// A run whose handler hangs keeps its bytes, so it may have only a few.
 const MAX_RUN_BYTES: usize = 512 * 1024;
 /// The items that wait for a slot or for their settlement. Those in slots are bounded by the slots.
 const MAX_WAITING_ITEMS: usize = 2 * MAX_CLAIM_ITEMS;
-/// All that a source holds, from the claim until it is settled.
-const MAX_HELD_BYTES: usize = 4 * MAX_CLAIM_BYTES;
 
 /// What a source holds at the moment.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Load {
     pub busy_slots: usize,
     pub items_in_slots: usize,
+    pub queued_runs: usize,
     pub queued_items: usize,
     pub held_items: usize,
     pub held_bytes: usize,
@@ -37,13 +42,16 @@ pub(super) struct Pace {
     concurrency: usize,
     slice: RangeInclusive<usize>,
     prefetch: bool,
+    lease: Duration,
     /// By the handlers' own time. It sizes slices and runs, which spread the cost of a commit: by
     /// the slots' time, a slow commit would keep them too small to do that.
     handlers: Speed,
     /// By the slots' time. It says how much will start soon.
     slots: Speed,
-    /// By the claims' own time.
+    /// These three go by the claims' own time.
     most_items: usize,
+    most_bytes: usize,
+    long_run: Duration,
 }
 
 /// Recent items, and the seconds that they took. Both fade with each sample.
@@ -67,15 +75,26 @@ impl Speed {
 
 impl Pace {
     pub fn new(settings: &SourceSettings) -> Self {
-        let SourceSettings { concurrency, prefetch, .. } = settings;
-        let slice = settings.slice.clone();
+        let SourceSettings { concurrency, slice, prefetch, timing, .. } = settings;
+        Self::unmeasured(*concurrency, slice.clone(), *prefetch, timing.lease)
+    }
+
+    fn unmeasured(
+        concurrency: usize,
+        slice: RangeInclusive<usize>,
+        prefetch: bool,
+        lease: Duration,
+    ) -> Self {
         Self {
-            concurrency: *concurrency,
+            concurrency,
             slice,
-            prefetch: *prefetch,
+            prefetch,
+            lease,
             handlers: Speed::default(),
             slots: Speed::default(),
             most_items: MAX_CLAIM_ITEMS,
+            most_bytes: FIRST_CLAIM_BYTES,
+            long_run: HORIZON,
         }
     }
 
@@ -86,9 +105,26 @@ impl Pace {
         }
     }
 
+    /// Learns from a claim that brought so many bytes.
+    pub fn record_claim(&mut self, took: Duration, bytes: usize) {
+        self.resize_claims(took);
+        let load_time = LOAD_TIME.min(self.lease / 8);
+        let fitting = (bytes as f64 * load_time.as_secs_f64() / took.as_secs_f64()) as usize;
+        // A small claim that was quick does not show that a larger one would be slow.
+        let most =
+            if took > load_time { fitting } else { self.most_bytes.max(fitting.min(4 * bytes)) };
+        self.most_bytes = most.clamp(*CLAIM_BYTES.start(), *CLAIM_BYTES.end());
+        self.long_run = took.saturating_mul(LONG_RUN_CLAIMS).min(MAX_LONG_RUN.min(self.lease / 3));
+    }
+
+    pub fn record_failed_claim(&mut self, took: Duration) {
+        self.resize_claims(took);
+        self.most_bytes = *CLAIM_BYTES.start();
+    }
+
     /// A claim that outlasts its lease or its timeout brings nothing, and nor would the next one.
-    pub fn record_claim(&mut self, took: Duration, lease: Duration) {
-        let was_slow = took > lease.min(DATABASE_WAIT) / 2;
+    fn resize_claims(&mut self, took: Duration) {
+        let was_slow = took > self.lease.min(DATABASE_WAIT) / 2;
         let most = if was_slow { self.most_items / 4 } else { self.most_items * 5 / 4 };
         self.most_items = most.clamp(SMALL_CLAIM_ITEMS, MAX_CLAIM_ITEMS);
     }
@@ -116,14 +152,18 @@ impl Pace {
             .min(self.most_items);
         // Small top-ups would cost as many round trips as full claims.
         let worthwhile = items >= (ahead / 2).max(1);
-        let fits = load.held_bytes + MAX_CLAIM_BYTES <= MAX_HELD_BYTES;
-        (worthwhile && fits).then_some(Budget {
+        worthwhile.then_some(Budget {
             items,
             items_per_run: within_horizon(self.handlers)
                 .max(*self.slice.start())
                 .min(MAX_RUN_ITEMS),
-            bytes: MAX_CLAIM_BYTES,
+            bytes: self.most_bytes,
             bytes_per_run: MAX_RUN_BYTES,
+            long_runs: LongRuns {
+                free_slots: idle.saturating_sub(load.queued_runs),
+                items: 2 * self.most_items,
+                items_per_run: self.handlers.items_in(self.long_run).min(MAX_RUN_ITEMS),
+            },
         })
     }
 }
@@ -137,10 +177,8 @@ mod tests {
         if let Some(time) = per_item {
             speed.record(1, time);
         }
-        let handlers = speed;
-        let slots = speed;
-        let most_items = MAX_CLAIM_ITEMS;
-        Pace { concurrency: 8, slice: 1..=64, prefetch: true, handlers, slots, most_items }
+        let lease = Duration::from_secs(30);
+        Pace { handlers: speed, slots: speed, ..Pace::unmeasured(8, 1..=64, true, lease) }
     }
 
     #[test]
@@ -165,9 +203,9 @@ mod tests {
         let short = DATABASE_WAIT / 10;
         let long = DATABASE_WAIT * 10;
         for (lease, allowed) in [(short, short), (long, DATABASE_WAIT)] {
-            let mut pace = pace(Some(Duration::ZERO));
+            let mut pace = Pace { lease, ..pace(Some(Duration::ZERO)) };
             let sizes = [0.4, 0.9, 1.3, 1.3, 0.1, 0.1].map(|share| {
-                pace.record_claim(allowed.mul_f64(share), lease);
+                pace.record_claim(allowed.mul_f64(share), 0);
                 pace.budget(Load::default()).unwrap().items
             });
             assert_eq!(sizes, [1024, 256, 64, 64, 80, 100], "{lease:?}");
@@ -177,13 +215,8 @@ mod tests {
     #[test]
     fn long_runs_that_hang_leave_the_other_slots_working() {
         let hung = 7 * MAX_RUN_ITEMS;
-        let load = Load {
-            busy_slots: 7,
-            items_in_slots: hung,
-            held_items: hung,
-            held_bytes: 7 * MAX_RUN_BYTES,
-            queued_items: 0,
-        };
+        let load =
+            Load { busy_slots: 7, items_in_slots: hung, held_items: hung, ..Load::default() };
         assert!(pace(Some(Duration::ZERO)).budget(load).is_some());
     }
 
@@ -192,6 +225,30 @@ mod tests {
         let pace = pace(Some(Duration::ZERO));
         assert_eq!(pace.budget(Load::default()).unwrap().items, MAX_CLAIM_ITEMS);
         assert_eq!(pace.budget(Load { held_items: MAX_WAITING_ITEMS, ..Load::default() }), None);
-        assert_eq!(pace.budget(Load { held_bytes: MAX_HELD_BYTES - 1, ..Load::default() }), None);
+    }
+
+    #[test]
+    fn a_claim_takes_the_bytes_that_the_link_carries_in_a_second() {
+        for bytes_per_second in [100_000, 550_000, 4_000_000] {
+            let mut pace = pace(None);
+            pace.record_failed_claim(DATABASE_WAIT);
+            for _ in 0..5 {
+                let bytes = pace.budget(Load::default()).unwrap().bytes;
+                let took = Duration::from_secs_f64(bytes as f64 / bytes_per_second as f64);
+                assert!(took < 2 * LOAD_TIME);
+                pace.record_claim(took, bytes);
+            }
+            assert!(pace.most_bytes.abs_diff(bytes_per_second) < 10, "{}", pace.most_bytes);
+        }
+    }
+
+    #[test]
+    fn runs_may_be_long_where_claims_are_slow() {
+        let lengths = [1, 100, 1000].map(|claim_ms| {
+            let mut pace = pace(Some(Duration::from_millis(250)));
+            pace.record_claim(Duration::from_millis(claim_ms), 0);
+            pace.budget(Load::default()).unwrap().long_runs.items_per_run
+        });
+        assert_eq!(lengths, [0, 25, 40]);
     }
 }

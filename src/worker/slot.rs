@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::headroom::Room;
+use super::pace::HORIZON;
 use super::{Control, Lease, Meter};
 use crate::common::failure;
 use crate::common::handler::RetryRequest;
@@ -37,6 +38,7 @@ pub(crate) struct Slot {
     pub(super) in_handlers: Mutex<Duration>,
     /// Whether the end of the grace period stopped a handler here.
     pub(super) cut_off: Arc<AtomicBool>,
+    pub(super) is_wanted: Arc<AtomicBool>,
     /// Unbounded, but it never holds more than one message for each slot.
     pub(super) freed: UnboundedSender<Freed>,
 }
@@ -74,6 +76,16 @@ impl Slot {
     pub fn may_start(&self, is_searching: bool) -> bool {
         !self.control.stop.is_cancelled()
             && (is_searching || self.items_run == 0 || !self.is_overdue())
+    }
+
+    /// Whether the slice has lasted longer than most are planned to.
+    pub fn is_long(&self) -> bool {
+        self.started.elapsed() > HORIZON
+    }
+
+    /// Whether a single run may go on although it is overdue, since nothing else waits for the slot.
+    pub fn may_linger(&self) -> bool {
+        !self.control.stop.is_cancelled() && !self.is_wanted.load(Ordering::Acquire)
     }
 
     /// Reports an error of the store and pauses, so that giving back and claiming again cannot spin.

@@ -8,19 +8,23 @@ use tracing::Span;
 
 use super::Item;
 use super::batch::Batch;
+use super::lookout::Lookouts;
 use super::settle::DeliveryOutcome;
 use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{Handlers, Policy};
+use crate::bus::wakes::Signals;
 use crate::common::clock::Timestamp;
 use crate::common::handler::{EndedAttempt, RetryDecision};
 use crate::common::telemetry::spans::{self, Process};
 use crate::store::Row;
-use crate::worker::{Meter, SourceSettings, Timing};
+use crate::worker::{Meter, Slot, SourceSettings, Timing};
 use crate::{AnySubscriber, CancellationToken, Context, HandlerError, HandlerResult, RelayBus};
 
 pub(super) struct Consumer<S> {
     pub bus: RelayBus<S>,
     pub lanes: Lanes<S>,
+    pub signals: Signals,
+    pub lookouts: Arc<Lookouts<S>>,
     pub policy: Policy,
     /// The event types that this process has handlers for.
     pub types: Vec<String>,
@@ -33,10 +37,12 @@ impl<S: Send + 'static> Consumer<S> {
         bus: &RelayBus<S>,
         subscriber: AnySubscriber<S>,
         timing: Timing,
+        lookouts: &Arc<Lookouts<S>>,
     ) -> (Arc<Self>, Handlers<S>) {
         let timeout = subscriber.timeout(timing);
         let slice = subscriber.slice_items();
         let AnySubscriber { policy, types, handlers, .. } = subscriber;
+        let signals = bus.0.wakes.of(&policy.id);
         let settings = SourceSettings {
             name: policy.id.to_string(),
             meter: Meter::new("subscriber", &policy.id),
@@ -45,10 +51,19 @@ impl<S: Send + 'static> Consumer<S> {
             prefetch: true,
             timing,
             clock: bus.backend().clock.clone(),
-            wake: bus.0.wakes.of(&policy.id).wake,
+            wake: signals.wake.clone(),
         };
-        let lanes = Lanes::of(bus, &policy.id);
-        (Arc::new(Self { bus: bus.clone(), lanes, policy, types, timeout, settings }), handlers)
+        let consumer = Self {
+            bus: bus.clone(),
+            lanes: Lanes::of(bus, &policy.id),
+            signals,
+            lookouts: lookouts.clone(),
+            policy,
+            types,
+            timeout,
+            settings,
+        };
+        (Arc::new(consumer), handlers)
     }
 
     pub fn id(&self) -> &str {
@@ -57,6 +72,22 @@ impl<S: Send + 'static> Consumer<S> {
 
     pub fn now(&self) -> Timestamp {
         self.settings.clock.now()
+    }
+
+    /// Whether a slice of so many `runs` goes on with `next`, or gives the rest back. One that lasts
+    /// heeds a pause or a replay that has come since its claim.
+    pub async fn goes_on(&self, slot: &Slot, runs: usize, is_searching: bool, next: &Item) -> bool {
+        if !(slot.may_start(is_searching) || runs == 1 && slot.may_linger()) {
+            return false;
+        }
+        if is_searching || !slot.is_long() {
+            return true;
+        }
+        let subscriptions = match self.bus.subscriptions_at_hand() {
+            Some(copy) => copy,
+            None => self.bus.subscriptions().await.unwrap_or_default(),
+        };
+        subscriptions.iter().any(|it| it.id == self.id() && it.is_open_for(&next.row.event_type))
     }
 
     /// The handler for a batch, and what to call it with.

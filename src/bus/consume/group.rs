@@ -25,7 +25,7 @@ use tracing::Instrument;
 use super::batch::Batch;
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
-use super::settle::{DeliveryOutcome, Settlement, Settler};
+use super::settle::{Settlement, Settler};
 use super::{DeliverySource, Item};
 use crate::bus::publish::ENDED_BY_HANDLER;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
@@ -33,7 +33,7 @@ use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Transient, TxFailure};
 use crate::common::task::mute::MutedSession;
 use crate::common::task::{DATABASE_WAIT, detached, mute, nesting};
-use crate::store::{DeliveryState, FreedKeys, LeaseMark, Row, Target};
+use crate::store::{DeliveryState, FreedKeys, Row, Target};
 use crate::worker::{HandlerStopped, Lease, Leased, Pinned, Slot};
 use crate::{Error, HandlerError, Result, Tx};
 
@@ -112,15 +112,16 @@ pub(super) async fn run<S: Send + 'static>(
         groups_owed: 0,
         slot,
     };
-    while runner.goes_on() {
+    while runner.goes_on(slice.len()).await {
         runner.run_next_group().await;
     }
     runner.give_back_from(0).await;
 }
 
 impl<'r, S: Send + 'static> Runner<'r, S> {
-    fn goes_on(&self) -> bool {
-        self.slot.may_start(self.groups_owed > 0) && !self.queue.is_empty()
+    async fn goes_on(&mut self, runs: usize) -> bool {
+        let Some(next) = self.queue.front().map(|rest| &rest.items[0]) else { return false };
+        self.consumer.goes_on(&self.slot, runs, self.groups_owed > 0, next).await
     }
 
     async fn run_next_group(&mut self) {
@@ -422,15 +423,10 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
 impl Share<'_> {
     /// Where the lease is after the commit, if the run goes on.
     fn moved_lease(&self) -> Option<RunLease> {
-        let target = self.items.get(self.members.len())?.row.target.clone();
-        Some(RunLease { target, mark: LeaseMark { until: self.lease.until(), ..self.stored.mark } })
+        Some(self.stored.moved_to(&self.items.get(self.members.len())?.row, self.lease.until()))
     }
 
     fn settlement(&self) -> Settlement {
-        let completed =
-            self.members.iter().map(|it| (it.row.target.clone(), DeliveryOutcome::Complete));
-        let moved =
-            self.moved_lease().map(|lease| (lease.target, DeliveryOutcome::Lease(lease.mark)));
-        Settlement { lease: self.stored.clone(), outcomes: completed.chain(moved).collect() }
+        Settlement::completing(&self.stored, self.members, self.moved_lease())
     }
 }

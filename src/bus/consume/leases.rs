@@ -7,7 +7,7 @@ use uuid::Uuid;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Conn, Session};
 use crate::common::task::DATABASE_WAIT;
-use crate::store::{Change, Effect, Guard, LeaseMark, Row, Target};
+use crate::store::{Change, Effect, Guard, LeaseMark, News, Row, Target, subscriber_of};
 use crate::worker::Suspicion;
 use crate::{Error, RelayBus, Result};
 
@@ -22,6 +22,11 @@ pub(crate) struct RunLease {
 }
 
 impl RunLease {
+    /// The same lease, on a later row of its run.
+    pub fn moved_to(&self, row: &Row, until: Timestamp) -> Self {
+        Self { target: row.target.clone(), mark: LeaseMark { until, ..self.mark } }
+    }
+
     /// The lease of one head, in a claim with this mark.
     pub fn of(head: &Row, mark: LeaseMark) -> Self {
         let is_single = head.suspicion() == Suspicion::Strong || !head.route().is_keyed();
@@ -122,11 +127,11 @@ pub(super) async fn give_back<S: Send + 'static>(
     bus: &RelayBus<S>,
     leases: &[RunLease],
 ) -> Result<()> {
-    if leases.is_empty() {
-        return Ok(());
-    }
+    let Some(first) = leases.first() else { return Ok(()) };
     let changes = Change::group(leases.iter().map(|RunLease { target, mark }| {
         (target.clone(), Guard::Holder(mark.token), Effect::Release)
     }));
-    bus.apply(&mut bus.session().await?.conn()?, &changes).await.map(drop)
+    let released = bus.apply(&mut bus.session().await?.conn()?, &changes).await;
+    bus.0.wakes.tell(subscriber_of(&first.target.id).map_or(News::Anywhere, News::Subscriber));
+    released.map(drop)
 }

@@ -6,17 +6,20 @@
 //!
 //! | Part | Does | Keeps |
 //! |---|---|---|
-//! | [`Claimer`] | Leases runs | How deep to claim, and what to skip |
+//! | [`Claimer`] | Leases runs | When to scan, how deep to claim, and what to skip |
 //! | [`plain`], [`group`] | Call the handlers | Nothing |
 //! | [`Settler`] | Stores their outcomes | The session that leases name |
 //! | [`park::Parker`] | Moves blocked followers out of the claim's way | How long they have clogged it |
+//! | [`Lookouts`] | Poll for all of a worker's idle subscribers | Who is idle |
 //! | [`Recovery`] | Takes back expired leases, and sweeps the parked lane | The sweep's place |
 
+mod agenda;
 mod batch;
 mod claim;
 mod consumer;
 mod group;
 mod leases;
+mod lookout;
 mod park;
 mod plain;
 mod recover;
@@ -26,6 +29,7 @@ mod skip;
 mod survey;
 mod sweep;
 mod verify;
+mod walk;
 
 use std::sync::Arc;
 
@@ -35,6 +39,7 @@ use uuid::Uuid;
 use self::claim::Claimer;
 use self::consumer::Consumer;
 use self::leases::RunLease;
+pub(super) use self::lookout::Lookouts;
 use self::recover::Recovery;
 use self::settle::Settler;
 use super::subscriber::Handlers;
@@ -58,7 +63,7 @@ pub(crate) struct DeliverySource<S: Send + 'static> {
 pub(crate) struct Run {
     items: Vec<Item>,
     /// Kept until its suspects have been settled.
-    _permit: Option<Permit>,
+    permit: Option<Permit>,
 }
 
 /// A delivery and its event, unless somebody deleted that.
@@ -75,8 +80,9 @@ impl<S: Send + 'static> DeliverySource<S> {
         subscriber: AnySubscriber<S>,
         timing: Timing,
         worker: Uuid,
+        lookouts: &Arc<Lookouts<S>>,
     ) -> Result<Self> {
-        let (consumer, handlers) = Consumer::of(bus, subscriber, timing);
+        let (consumer, handlers) = Consumer::of(bus, subscriber, timing, lookouts);
         Ok(Self {
             handlers,
             claimer: Claimer::new(&consumer, worker),
@@ -113,11 +119,16 @@ impl<S: Send + 'static> Source for DeliverySource<S> {
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {
         let Self { consumer, settler, .. } = &*self;
+        let has_suspects = slice.iter().any(|leased| leased.run.permit.is_some());
         match &self.handlers {
             Handlers::Plain(handlers) => plain::run(consumer, handlers, settler, slice, slot).await,
             Handlers::Transactional(handlers) => {
                 group::run(consumer, handlers, settler, slice, slot).await
             }
+        }
+        // Other suspects may have been passed over for want of the permit.
+        if has_suspects {
+            consumer.signals.ask_for_scan();
         }
     }
 

@@ -1,8 +1,9 @@
 //! Moves blocked followers out of the claim's way.
 //!
 //! A scan reads the rows that are due first. If those all wait behind their heads, they *clog* it, and
-//! hide the other keys. Parking costs a write for each row, so it starts only once a clog has lasted. It
-//! runs beside the claims, a page at a time, and for a limited time.
+//! hide the other keys. Parking costs a write for each row, so it starts only once a clog has lasted, and
+//! leaves flowing keys alone while the walk sees past them. It runs beside the claims, a page at a time,
+//! and for a limited time.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -34,7 +35,7 @@ pub(super) struct Parker<S> {
 /// found less than it had room for.
 fn is_clogged(survey: &Survey, blocked: &Blocked<'_>, budget_was_filled: bool) -> bool {
     let hides_work =
-        survey.is_full && !budget_was_filled && 2 * blocked.followers >= survey.due.len();
+        !survey.saw_all && !budget_was_filled && 2 * blocked.followers >= survey.due.len();
     hides_work || blocked.stuck >= CLOG_ROWS
 }
 
@@ -72,7 +73,7 @@ impl<S: Send + 'static> Parker<S> {
                 drop(turn);
                 match parked {
                     Ok(0) => {}
-                    Ok(_) => consumer.settings.wake.notify_one(),
+                    Ok(_) => consumer.signals.ask_for_scan(),
                     Err(error) => control.report_error(consumer.id(), "park", &error),
                 }
             });
@@ -89,7 +90,7 @@ impl<S: Send + 'static> Parker<S> {
         let mut parked = 0;
         loop {
             let limit = PAGE_ROWS + passed_over;
-            let survey = Survey::read(consumer, conn, takeable.clone(), true, limit).await?;
+            let survey = Survey::scan(consumer, conn, takeable.clone(), true, limit).await?;
             let blocked = survey.blocked();
             let followers = blocked.parkable.iter().map(|row| row.target.clone()).collect();
             let written = consumer.lanes.park(conn, followers).await;
@@ -113,10 +114,11 @@ mod tests {
     #[test]
     fn a_clog_is_many_stuck_rows_or_a_full_scan_of_followers_that_left_slots_idle() {
         let mut survey = Survey::example("a2 a3 b1 c1", Vec::new());
+        survey.saw_all = true;
         let blocked = |stuck, followers| Blocked { stuck, followers, ..Blocked::default() };
         assert!(is_clogged(&survey, &blocked(CLOG_ROWS, 0), true));
         assert!(!is_clogged(&survey, &blocked(2, 2), false), "the scan saw everything");
-        survey.is_full = true;
+        survey.saw_all = false;
         assert!(is_clogged(&survey, &blocked(0, 2), false));
         assert!(!is_clogged(&survey, &blocked(0, 2), true), "no slot is idle");
         assert!(!is_clogged(&survey, &blocked(0, 1), false));

@@ -3,7 +3,13 @@
 //! A run stops at the first event that does not complete, and the rest of it stays pending. A batch
 //! that fails is halved until one event fails by itself, and only that one is charged.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
 use futures::future::join_all;
+use tokio::sync::watch;
+use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::DeliverySource;
@@ -16,7 +22,10 @@ use crate::bus::subscriber::{HandlerTable, PlainFn};
 use crate::common::handler::RetryRequest;
 use crate::common::task::mute;
 use crate::store::Target;
-use crate::worker::{HandlerStopped, Lease, Leased, Slot};
+use crate::worker::{Control, HandlerStopped, Lease, Leased, Slot};
+
+/// The least time between two writes of a run's progress.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) async fn run<S: Send + 'static>(
     consumer: &Consumer<S>,
@@ -25,20 +34,52 @@ pub(super) async fn run<S: Send + 'static>(
     slice: Vec<Leased<DeliverySource<S>>>,
     mut slot: Slot,
 ) {
-    let outcomes = call_in_order(consumer, handlers, &slice, &mut slot).await;
     let control = slot.control.clone();
-    drop(slot);
+    let (progress, completed) = watch::channel(0);
+    let calls = async {
+        let outcomes = call_in_order(consumer, handlers, &slice, &mut slot, progress).await;
+        drop(slot);
+        outcomes
+    };
+    let (mut outcomes, stored) =
+        tokio::join!(calls, store_progress(settler, &slice[0], completed, &control));
+    outcomes[0].drain(..stored);
     let settling = slice.iter().zip(outcomes);
     let settling = settling.map(|(run, outcomes)| settler.settle(&run.lease, outcomes, &control));
     join_all(Vec::from_iter(settling)).await;
 }
 
-/// Returns what became of each run's events.
+/// Stores what a run has `completed` while its handlers go on, so that a crash repeats little of a long
+/// one. Returns how many of its deliveries it has stored when they stop.
+async fn store_progress<S: Send + 'static>(
+    settler: &Settler<S>,
+    leased: &Leased<DeliverySource<S>>,
+    mut completed: watch::Receiver<usize>,
+    control: &Arc<Control>,
+) -> usize {
+    let items = &leased.run.items;
+    let mut stored = 0;
+    loop {
+        let calls_end = completed.wait_for(|_| false).map(drop);
+        if timeout(PROGRESS_INTERVAL, calls_end).await.is_ok() {
+            return stored;
+        }
+        let more = completed.wait_for(|count| (stored + 1..items.len()).contains(count));
+        let Ok(count) = more.await.map(|count| *count) else { return stored };
+        if !settler.advance(&leased.lease, &items[stored..count], &items[count], control).await {
+            return stored;
+        }
+        stored = count;
+    }
+}
+
+/// Returns what became of each run's events. Before each call, it tells how far the first run has come.
 async fn call_in_order<S: Send + 'static>(
     consumer: &Consumer<S>,
     handlers: &HandlerTable<PlainFn>,
     slice: &[Leased<DeliverySource<S>>],
     slot: &mut Slot,
+    progress: watch::Sender<usize>,
 ) -> Vec<Vec<(Target, DeliveryOutcome)>> {
     let mut left = Vec::from_iter(slice.iter().map(|leased| &leased.run.items[..]));
     let mut outcomes = vec![Vec::new(); slice.len()];
@@ -50,8 +91,14 @@ async fn call_in_order<S: Send + 'static>(
         let Some(batch) = Batch::next(handlers, &left, size) else { break };
         tokio::task::coop::consume_budget().await;
         let leases = Vec::from_iter(batch.parts.iter().map(|(run, _)| &*slice[*run].lease));
-        if !slot.may_start(halves_left > 0) || !leases.iter().all(|lease| lease.is_usable()) {
+        let next = &batch.parts[0].1[0];
+        if !consumer.goes_on(slot, slice.len(), halves_left > 0, next).await
+            || !leases.iter().all(|lease| lease.is_usable())
+        {
             break;
+        }
+        if batch.parts[0].0 == 0 {
+            progress.send_replace(outcomes[0].len());
         }
         halves_left = halves_left.saturating_sub(1);
         match call(consumer, &batch, &leases, slot).await {

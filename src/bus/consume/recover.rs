@@ -37,15 +37,23 @@ impl<S: Send + 'static> Recovery<S> {
         let recovered = self.take_back_expired(conn, control).await?;
         let swept = self.sweep.go_on(&self.consumer, conn, control.draining).await?;
         let cancelled = self.cancel_removed(conn).await?;
-        Ok(recovered > 0 || swept || cancelled > 0)
+        let did_something = recovered > 0 || swept || cancelled > 0;
+        if did_something {
+            self.consumer.signals.ask_for_scan();
+        }
+        Ok(did_something)
     }
 
     async fn take_back_expired(&self, conn: &mut Conn<'_, S>, control: &Control) -> Result<usize> {
-        let Consumer { bus, lanes, settings, .. } = &*self.consumer;
+        let Consumer { bus, lanes, lookouts, settings, .. } = &*self.consumer;
         let id = self.consumer.id();
+        if !control.draining && lookouts.expired.idle_until(id).await.is_some() {
+            return Ok(0);
+        }
         let mut started = Instant::now();
         let now = settings.clock.synced().await?;
         let expired = bus.store().expired(conn, id, now, PAGE_ROWS).await?;
+        lookouts.expired.note(id, expired.is_empty());
         if expired.is_empty() {
             return Ok(0);
         }

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use uuid::Uuid;
 
+use super::Item;
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
 use crate::common::clock::Timestamp;
@@ -82,10 +83,29 @@ impl Settlement {
         (Change::group(singles), rows)
     }
 
+    /// The prefix of a run that goes on: these deliveries are complete, and the lease has `moved` on.
+    pub fn completing(lease: &RunLease, done: &[Item], moved: Option<RunLease>) -> Self {
+        let completed = done.iter().map(|it| (it.row.target.clone(), DeliveryOutcome::Complete));
+        let moved = moved.map(|lease| (lease.target, DeliveryOutcome::Lease(lease.mark)));
+        Self { lease: lease.clone(), outcomes: completed.chain(moved).collect() }
+    }
+
+    fn keeps_lease(&self) -> bool {
+        matches!(self.outcomes.last(), Some((_, DeliveryOutcome::Lease(_))))
+    }
+
+    /// Whether it leaves a row pending, which no hint tells of.
+    fn puts_back(&self) -> bool {
+        use DeliveryOutcome::{Release, Reschedule};
+        matches!(self.outcomes.last(), Some((_, Release | Reschedule { .. })))
+    }
+
     fn count(&self, is_stored: bool, report: &mut Report) {
         for (_, outcome) in &self.outcomes {
             match outcome {
                 DeliveryOutcome::Release | DeliveryOutcome::Lease(_) => {}
+                // The end of the run tries these again, and counts them.
+                _ if !is_stored && self.keeps_lease() => {}
                 _ if !is_stored => report.lost += 1,
                 DeliveryOutcome::Reschedule { failure: None, .. } => report.deferred += 1,
                 DeliveryOutcome::Reschedule { .. } => report.retried += 1,
@@ -126,6 +146,26 @@ impl<S: Send + 'static> Settler<S> {
         }
         self.0.submit((Settlement { lease: lease.clone(), outcomes }, control.clone())).await;
     }
+
+    /// Completes the first deliveries of a run, and moves its lease to the `next`. Says whether that
+    /// was stored. Otherwise the lease counts as lost, and has yet to be settled.
+    pub async fn advance(
+        &self,
+        lease: &Lease<RunLease>,
+        done: &[Item],
+        next: &Item,
+        control: &Arc<Control>,
+    ) -> bool {
+        let mut stored = lease.pin().await;
+        let moved = stored.moved_to(&next.row, lease.until());
+        let settlement = Settlement::completing(&stored, done, Some(moved.clone()));
+        let is_stored = self.0.submit((settlement, control.clone())).await == Some(true);
+        lease.renewed(is_stored, moved.mark.until);
+        if is_stored {
+            *stored = moved;
+        }
+        is_stored
+    }
 }
 
 struct Writer<S: Send + 'static> {
@@ -138,9 +178,9 @@ struct Writer<S: Send + 'static> {
 #[async_trait]
 impl<S: Send + 'static> Flush for Writer<S> {
     type Item = (Settlement, Arc<Control>);
-    type Answer = ();
+    type Answer = bool;
 
-    async fn flush(self: Arc<Self>, items: Vec<Self::Item>) -> Vec<()> {
+    async fn flush(self: Arc<Self>, items: Vec<Self::Item>) -> Vec<bool> {
         let (batch, controls): (Vec<_>, Vec<_>) = items.into_iter().unzip();
         let batch = Arc::new(batch);
         let settings = &self.consumer.settings;
@@ -149,10 +189,13 @@ impl<S: Send + 'static> Flush for Writer<S> {
         // After a lease's length, the leases are gone.
         let stored = controls[0].persist(&settings.name, settings.timing.lease, write).await;
         let stored = stored.unwrap_or_else(|| vec![false; batch.len()]);
-        for ((settlement, control), is_stored) in batch.iter().zip(&controls).zip(stored) {
-            control.count(&settings.meter, |report| settlement.count(is_stored, report));
+        for ((settlement, control), is_stored) in batch.iter().zip(&controls).zip(&stored) {
+            control.count(&settings.meter, |report| settlement.count(*is_stored, report));
         }
-        vec![(); batch.len()]
+        if stored.contains(&false) || batch.iter().any(Settlement::puts_back) {
+            self.consumer.signals.ask_for_scan();
+        }
+        stored
     }
 }
 
@@ -261,10 +304,12 @@ impl<S: Send + 'static> Writer<S> {
     }
 
     /// Finds out which settlements took effect, on this try or on one whose answer was lost. A
-    /// head that is still ours had a follower changed under it, and is given back.
+    /// head that is still ours had a follower changed under it, and is given back unless its handler
+    /// still runs.
     async fn read_back(&self, conn: &mut Conn<'_, S>, batch: &[Settlement]) -> Result<Vec<bool>> {
         let heads = self.heads(conn, &Vec::from_iter(batch)).await?;
-        let stuck = batch.iter().filter(|it| heads.holds(it)).map(|it| it.lease.clone());
+        let stuck = batch.iter().filter(|it| heads.holds(it) && !it.keeps_lease());
+        let stuck = stuck.map(|it| it.lease.clone());
         leases::give_back(&self.consumer.bus, &Vec::from_iter(stuck)).await?;
         Ok(batch.iter().map(|it| heads.shows(it)).collect())
     }

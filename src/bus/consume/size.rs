@@ -49,20 +49,28 @@ impl Sizer {
     }
 }
 
-/// How long the runs under these heads may be: each key's share of the budget.
-pub(super) fn run_length(heads: &[&Row], budget: Budget) -> usize {
+/// How long the runs under these heads may be: each key's share of the budget. That is larger if they
+/// `are_all` that is due, and each gets a slot at once.
+pub(super) fn run_length(heads: &[&Row], are_all: bool, budget: Budget) -> usize {
     let keys = heads.iter().filter(|row| row.route().is_keyed()).count();
-    let for_keys = budget.items.saturating_sub(heads.len() - keys);
+    let share = |items: usize, most: usize| {
+        items.saturating_sub(heads.len() - keys).checked_div(keys).unwrap_or(1).min(most)
+    };
+    let mut length = share(budget.items, budget.items_per_run);
+    let long = budget.long_runs;
+    if are_all && heads.len() <= long.free_slots {
+        length = length.max(share(long.items, long.items_per_run));
+    }
     let suspects = heads.iter().filter(|row| row.suspect).count();
-    let most = MAX_SUSPECTS.checked_div(suspects).unwrap_or(usize::MAX).min(budget.items_per_run);
-    for_keys.checked_div(keys).unwrap_or(1).clamp(1, most)
+    length.min(MAX_SUSPECTS.checked_div(suspects).unwrap_or(usize::MAX)).max(1)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::worker::LongRuns;
 
-    const BUDGET: Budget = Budget { items: 1024, items_per_run: 256, bytes: 0, bytes_per_run: 0 };
+    const BUDGET: Budget = Budget::example(1024, 0);
 
     #[test]
     fn full_runs_in_a_backlog_make_the_next_claim_deeper_and_narrower() {
@@ -81,8 +89,18 @@ mod tests {
     #[test]
     fn keys_share_what_unkeyed_rows_leave_and_suspects_stay_few() {
         let [a, b, unkeyed] = ["a1", "b1", "1"].map(Row::example);
-        assert_eq!(run_length(&[&a, &b, &unkeyed], Budget { items: 21, ..BUDGET }), 10);
-        assert_eq!(run_length(&[&a], BUDGET), 256);
-        assert_eq!(run_length(&[&a, &Row { suspect: true, ..b }], BUDGET), MAX_SUSPECTS);
+        assert_eq!(run_length(&[&a, &b, &unkeyed], true, Budget { items: 21, ..BUDGET }), 10);
+        assert_eq!(run_length(&[&a], true, BUDGET), 256);
+        assert_eq!(run_length(&[&a, &Row { suspect: true, ..b }], true, BUDGET), MAX_SUSPECTS);
+    }
+
+    #[test]
+    fn runs_are_long_only_if_nothing_has_to_wait_for_them() {
+        let [a, b, c] = ["a1", "b1", "c1"].map(Row::example);
+        let long_runs = LongRuns { free_slots: 2, items: 100, items_per_run: 30 };
+        let budget = Budget { items: 3, items_per_run: 1, long_runs, ..BUDGET };
+        assert_eq!(run_length(&[&a, &b], true, budget), 30);
+        assert_eq!(run_length(&[&a, &b], false, budget), 1);
+        assert_eq!(run_length(&[&a, &b, &c], true, budget), 1);
     }
 }

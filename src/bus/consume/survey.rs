@@ -1,4 +1,4 @@
-//! A look at the front of the ready lane: what is due, and what stands before it.
+//! What a claim sees before it writes: what is due, and what stands before it.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use super::skip::Skipped;
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::store::{DeliveryState, Route, Row, Scan, UpTo};
+use crate::store::{DeliveryState, Hint, Route, Row, Scan, UpTo};
 use crate::worker::Candidate;
 
 /// The most rows that a scan reads past. Any more are parked.
@@ -25,13 +25,17 @@ pub(super) struct Takeable {
 pub(super) struct Survey {
     pub now: Timestamp,
     pub takeable: Takeable,
-    /// Soonest due first.
+    /// What the scan met, soonest due first.
     pub due: Vec<Row>,
+    /// What hints or the walk led to.
+    others: Vec<Row>,
     heads: HashMap<Route, Row>,
-    /// Whether the scan stopped at its limit, so more may be due.
+    /// Whether the scan stopped at its limit.
     pub is_full: bool,
-    /// The wait until something that is not due yet will be.
-    pub next_due_in: Option<Duration>,
+    /// Whether nothing that is due can have stayed hidden.
+    pub saw_all: bool,
+    /// When the first row beyond the scanned ones will be due.
+    later: Option<Timestamp>,
 }
 
 /// The scanned rows that cannot run now.
@@ -48,7 +52,7 @@ pub(super) struct Blocked<'s> {
 }
 
 impl Survey {
-    pub async fn read<S: Send + 'static>(
+    pub async fn scan<S: Send + 'static>(
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
         takeable: Takeable,
@@ -69,9 +73,59 @@ impl Survey {
             takeable,
             heads: heads.into_iter().map(|head| (head.route().clone(), head)).collect(),
             is_full: due.len() >= limit,
-            next_due_in: later.first().map(|row| row.due_at.since(now)),
+            saw_all: due.len() < limit,
+            later: later.first().map(|row| row.due_at),
             due,
+            others: Vec::new(),
         })
+    }
+
+    /// Reads the hinted rows that have no key, and the heads of the others. It leaves `takeable` empty.
+    pub async fn of_hints<S: Send + 'static>(
+        consumer: &Consumer<S>,
+        conn: &mut Conn<'_, S>,
+        hints: &[Hint],
+    ) -> Result<Self> {
+        let store = consumer.bus.store();
+        let (keyed, unkeyed): (Vec<_>, Vec<_>) =
+            hints.iter().partition(|hint| hint.target.route.is_keyed());
+        let keys = keyed.iter().map(|it| UpTo { route: &it.target.route, sequence: it.sequence });
+        let mut others = store.heads(conn, consumer.id(), &Vec::from_iter(keys)).await?;
+        let heads = others.iter().map(|head| (head.route().clone(), head.clone())).collect();
+        if !unkeyed.is_empty() {
+            let targets = Vec::from_iter(unkeyed.iter().map(|hint| hint.target.clone()));
+            others.append(&mut store.rows(conn, &targets).await?);
+        }
+        others.sort_by(|a, b| (a.due_at, &a.target.id).cmp(&(b.due_at, &b.target.id)));
+        let now = consumer.settings.clock.synced().await?;
+        Ok(Self { now, others, heads, saw_all: true, ..Self::default() })
+    }
+
+    /// Takes in pending rows of further keys, and reads their heads.
+    pub async fn add<S: Send + 'static>(
+        &mut self,
+        consumer: &Consumer<S>,
+        conn: &mut Conn<'_, S>,
+        mut rows: Vec<Row>,
+    ) -> Result<()> {
+        rows.retain(|row| !self.heads.contains_key(row.route()));
+        let heads = consumer.bus.store().heads(conn, consumer.id(), &UpTo::first_of(&rows)).await?;
+        self.heads.extend(heads.into_iter().map(|head| (head.route().clone(), head)));
+        rows.sort_by_key(|row| row.due_at);
+        self.others = rows;
+        Ok(())
+    }
+
+    /// The wait until something that is not due yet will be.
+    pub fn next_due_in(&self) -> Option<Duration> {
+        let pending = self.others.iter().filter(|row| row.state == DeliveryState::Pending);
+        let times = pending.map(|row| row.due_at).filter(|due_at| *due_at > self.now);
+        Some(times.chain(self.later).min()?.since(self.now))
+    }
+
+    /// Whether the scan met nothing, even by looking ahead.
+    pub fn is_empty(&self) -> bool {
+        self.due.is_empty() && self.later.is_none()
     }
 
     /// Whether this process could run the row now, were it the row's turn.
@@ -79,12 +133,15 @@ impl Survey {
         row.state == DeliveryState::Pending
             && row.due_at <= self.now
             && self.takeable.types.contains(&row.event_type)
+            // No write could name a row whose id is mangled.
+            && !row.target.id.is_empty()
     }
 
-    /// The unkeyed rows and the runnable heads, in the order that the scan met them.
+    /// The unkeyed rows and the runnable heads, in the order in which they were met.
     pub fn candidates(&self) -> impl Iterator<Item = Candidate<&Row>> {
         let mut seen = HashSet::new();
-        let firsts = self.due.iter().filter(move |row| seen.insert(row.route()));
+        let firsts =
+            self.due.iter().chain(&self.others).filter(move |row| seen.insert(row.route()));
         let heads = firsts.filter_map(|row| {
             if row.route().is_keyed() { self.heads.get(row.route()) } else { Some(row) }
         });

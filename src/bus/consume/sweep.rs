@@ -41,13 +41,19 @@ impl Sweep {
             // The rest of this lap and a whole further one, since the head may lie behind it.
             lock(&self.0).hurried_ends = 2;
         }
+        let lookout = &consumer.lookouts.parked;
+        let is_hurried = lock(&self.0).hurried_ends > 0;
+        if !is_hurried && !is_draining && lookout.idle_until(consumer.id()).await.is_some() {
+            return Ok(false);
+        }
         let started = Instant::now();
         let mut unparked = 0;
         loop {
             let after = lock(&self.0).after.clone();
             let page = Among::Page { after: after.as_ref(), rows: PAGE_ROWS };
             let mut keys = lanes.parked_keys(conn, page).await?;
-            unparked += lanes.unpark_parked(conn, &Vec::from_iter(&keys)).await?;
+            lookout.note(consumer.id(), after.is_none() && keys.is_empty());
+            unparked += lanes.unpark_heads_of(conn, &Vec::from_iter(&keys)).await?;
 
             let mut position = lock(&self.0);
             position.after = keys.pop();

@@ -16,6 +16,8 @@ use crate::common::session::Conn;
 use crate::store::{LeaseMark, Route, Row};
 use crate::worker::Budget;
 
+const SHALLOW_ROWS: usize = 32;
+
 /// The first rows of each key that no other claim holds.
 pub(super) struct Fronts(HashMap<Route, Vec<Row>>);
 
@@ -27,28 +29,41 @@ pub(super) struct Verified<'r> {
 }
 
 impl Fronts {
+    /// Keys that `may_be_shallow` are first read whole, which answers both questions at once.
     pub async fn read<S: Send + 'static>(
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
         leased: &[&Row],
         mark: LeaseMark,
+        may_be_shallow: bool,
     ) -> Result<Self> {
-        let mut fronts = HashMap::<Route, Vec<Row>>::new();
         let heads: Vec<_> = leased.iter().copied().filter(|row| row.route().is_keyed()).collect();
         if heads.is_empty() {
-            return Ok(Self(fronts));
+            return Ok(Self(HashMap::new()));
         }
         let store = consumer.bus.store();
-        for row in store.prefixes(conn, &heads, mark.span).await? {
-            fronts.entry(row.route().clone()).or_default().push(row);
-        }
         let routes: Vec<_> = heads.iter().map(|head| head.route()).collect();
-        for row in store.leased(conn, consumer.id(), &routes).await? {
-            if !row.is_held_by(mark.token) {
-                fronts.remove(row.route());
+        if may_be_shallow {
+            let limit = 2 * heads.len() + SHALLOW_ROWS;
+            let whole = store.open_rows(conn, consumer.id(), &routes, limit).await?;
+            if whole.len() < limit {
+                let running = whole.iter().filter(|row| row.running().is_some()).cloned().collect();
+                return Ok(Self::of(whole, running, mark));
             }
         }
-        Ok(Self(fronts))
+        let prefixes = store.prefixes(conn, &heads, mark.span).await?;
+        Ok(Self::of(prefixes, store.leased(conn, consumer.id(), &routes).await?, mark))
+    }
+
+    fn of(rows: Vec<Row>, running: Vec<Row>, mark: LeaseMark) -> Self {
+        let mut fronts = HashMap::<Route, Vec<Row>>::new();
+        for row in rows {
+            fronts.entry(row.route().clone()).or_default().push(row);
+        }
+        for row in running.iter().filter(|row| !row.is_held_by(mark.token)) {
+            fronts.remove(row.route());
+        }
+        Self(fronts)
     }
 
     /// Gives each head that is still first as many followers as may run with it.
@@ -99,7 +114,7 @@ mod tests {
     /// The length of the run under `a1`, if its key begins with these rows, or 0 if it gives way.
     fn run_length(front: Vec<Row>, bytes: usize) -> usize {
         let head = Row::example("a1").leased(1, 3);
-        let budget = Budget { items: 9, items_per_run: 9, bytes, bytes_per_run: 99 };
+        let budget = Budget::example(9, bytes);
         let fronts = Fronts(HashMap::from([(head.route().clone(), front)]));
         let survey = Survey::example("", Vec::new());
         let verified = fronts.verify(&[&head], head.lease.unwrap(), &survey, budget);

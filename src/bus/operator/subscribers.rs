@@ -2,7 +2,7 @@
 
 use super::{Changed, Deliveries, Operator};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
-use crate::store::{Amendment, Pause, Subscription};
+use crate::store::{Amendment, News, Pause, Subscription};
 use crate::{Error, RelayBus, Result, limits};
 
 impl<S: Send + 'static> Operator<S> {
@@ -92,7 +92,7 @@ impl<S: Send + 'static> Operator<S> {
         };
         retry_idempotent(DATABASE_WAIT, write).await?;
         self.bus.outwait_copies().await;
-        self.bus.0.wakes.wake(Some(subscriber));
+        self.bus.0.wakes.tell(News::Subscriber(subscriber));
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use crate::common::clock::{Stopwatch, Timestamp};
 use crate::common::payload::Payload;
 use crate::common::task::mute;
 use crate::common::telemetry::{self, spans};
-use crate::store::{StoredEvent, Subscription};
+use crate::store::{Hint, StoredEvent, Subscription};
 use crate::{Error, Result, limits};
 
 /// What became of a publish. It takes effect when the transaction commits.
@@ -182,7 +182,6 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     async fn write(&mut self, mut events: Vec<StoredEvent>, now: Timestamp) -> Result<()> {
         let store = self.bus.store();
         let conn = &mut self.conn;
-        self.state.to_wake.extend(events.iter().flat_map(|event| event.subscribers.clone()));
         let writes = async {
             // Sorted, so that publishers of the same keys collide at once and one of them wins.
             let mut by_key = BTreeMap::<&str, Vec<_>>::new();
@@ -202,9 +201,12 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 }
             }
             let rows: Vec<_> = events.iter().flat_map(StoredEvent::new_rows).collect();
-            store.insert(conn, &events, &rows).await
+            store.insert(conn, &events, &rows).await?;
+            Ok(rows)
         };
-        self.state.track(writes).await
+        let rows = self.state.track(writes).await?;
+        self.state.hints.extend(rows.iter().map(Hint::of));
+        Ok(())
     }
 }
 

@@ -1,6 +1,5 @@
 //! One call's use of a transaction, and what a call that goes wrong does to that.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::store::{StoredEvent, Subscription};
+use crate::store::{Hint, StoredEvent, Subscription};
 use crate::{Error, RelayBus, Result};
 
 /// How long a call waits for a read of the bus's own before it asks whether that can ever come.
@@ -20,8 +19,8 @@ const POOL_TIME: Duration = Duration::from_millis(100);
 pub(super) struct TxState {
     /// The event that is being handled.
     pub cause: Option<Arc<StoredEvent>>,
-    /// The subscribers to wake after the commit.
-    pub to_wake: BTreeSet<String>,
+    /// What to tell this process's workers after the commit.
+    pub hints: Vec<Hint>,
     /// Why the transaction must not commit.
     pub interruption: Option<Interruption>,
 }

@@ -6,7 +6,7 @@
 use super::call::PublishCall;
 use crate::bus::lanes::Lanes;
 use crate::common::task::mute;
-use crate::store::{Change, DeliveryState, FinalState, Guard, Row};
+use crate::store::{Change, DeliveryState, FinalState, Guard, Hint, Row};
 use crate::{Result, limits};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
@@ -67,10 +67,10 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 bus.store().apply(conn, &cancel, now).await?;
                 lanes.unpark_next(conn, row, freed).await?;
             }
-            Ok((CancelOutcome::Cancelled, event.subscribers))
+            Ok((CancelOutcome::Cancelled, Vec::from_iter(event.targets().map(Hint::after))))
         };
-        let (cancellation, subscribers) = self.state.track(steps).await?;
-        self.state.to_wake.extend(subscribers);
+        let (cancellation, hints) = self.state.track(steps).await?;
+        self.state.hints.extend(hints);
         Ok(cancellation)
     }
 }

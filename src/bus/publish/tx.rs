@@ -10,7 +10,7 @@ use super::call::{Interruption, PublishCall, TxState};
 use super::draft::{Options, check_batch, event_options};
 use super::{CancelOutcome, Draft, IntoDraft, Published};
 use crate::common::session::{Session, Transient, TxFailure};
-use crate::store::StoredEvent;
+use crate::store::{News, StoredEvent};
 use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
 
 /// The failure code of a handler that ended its transaction by itself.
@@ -134,9 +134,9 @@ impl<S: Send + 'static> Tx<S> {
         }
     }
 
-    pub(crate) fn wake_subscribers(&self) {
-        for subscriber in &self.state.to_wake {
-            self.bus.0.wakes.wake(Some(subscriber));
+    pub(crate) fn wake_subscribers(&mut self) {
+        for hint in self.state.hints.drain(..) {
+            self.bus.0.wakes.tell(News::Delivery(hint));
         }
     }
 }

@@ -257,7 +257,7 @@ impl Records {
 
     /// Calls `wake` after the changes that may make a record due.
     pub async fn watch(&self, wake: &(dyn Fn() + Sync), stop: CancellationToken) -> Result<()> {
-        mongo::watch_if_possible(self.collection.clone(), self.changes(), &|_| wake(), stop).await
+        mongo::watch_if_possible(self.collection.clone(), self.changes(), wake, stop).await
     }
 
     fn changes(&self) -> Document {

@@ -8,8 +8,8 @@ use super::{MemorySession, Tables};
 use crate::CancellationToken;
 use crate::common::clock::Timestamp;
 use crate::store::{
-    Among, Change, DeliveryQueries, DeliveryState, Effect, FinalState, Guard, Listing, Route, Row,
-    Scan, Soonest, Tally, Target, UpTo, Wake,
+    Among, Change, DeliveryQueries, DeliveryState, Effect, FinalState, Guard, Listing, Route,
+    RoutePage, Row, Scan, Soonest, Sought, Tally, Target, UpTo, Wake,
 };
 use crate::{Failure, Result};
 
@@ -67,6 +67,49 @@ impl DeliveryQueries<MemorySession> for Tables {
     async fn prefixes(&self, conn: &mut Conn<'_>, heads: &[&Row], span: usize) -> Result<Vec<Row>> {
         let subscriber = heads.first().map_or("", |head| &head.subscriber);
         Ok(self.first_open(conn, subscriber, heads.iter().map(|head| head.route()).collect(), span))
+    }
+
+    async fn open_rows(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        routes: &[&Route],
+        limit: usize,
+    ) -> Result<Vec<Row>> {
+        let mut rows = self.first_open(conn, subscriber, routes.iter().copied().collect(), limit);
+        rows.truncate(limit);
+        Ok(rows)
+    }
+
+    async fn first_pending(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        after: Option<&Route>,
+        limit: usize,
+    ) -> Result<RoutePage> {
+        let mut rows = self.select(conn, subscriber, |row| {
+            row.state == DeliveryState::Pending && Some(row.route()) > after
+        });
+        rows.dedup_by(|later, first| later.route() == first.route());
+        rows.truncate(limit);
+        Ok(RoutePage { is_last: rows.len() < limit, rows })
+    }
+
+    async fn owners(
+        &self,
+        conn: &mut Conn<'_>,
+        subscribers: &[String],
+        sought: Sought<'_>,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let is_sought = |row: &Row| match sought {
+            Sought::Ready { types, due_by } => is_ready(row, types, due_by),
+            Sought::Expired { by } => row.running().is_some_and(|lease| lease.until <= by),
+            Sought::Parked => row.parked,
+        };
+        let rows = subscribers.iter().flat_map(|id| self.select(conn, id, is_sought));
+        Ok(rows.take(limit).map(|row| row.subscriber).collect())
     }
 
     async fn leased(

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use mongodb::bson::{Bson, Document, doc};
-use mongodb::options::{FindOptions, Hint};
+use mongodb::options::{self, FindOptions};
 use mongodb::{ClientSession, SessionCursor};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -14,8 +14,8 @@ use crate::CancellationToken;
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
-    Among, Change, DeliveryQueries, DeliveryState, Listing, Route, Row, Scan, Soonest, Tally,
-    Target, UpTo, Wake, subscriber_of,
+    Among, Change, DeliveryQueries, DeliveryState, Hint, Listing, News, Route, RoutePage, Row,
+    Scan, Soonest, Sought, Tally, Target, UpTo, Wake, subscriber_of,
 };
 use crate::{Error, Result};
 
@@ -94,6 +94,52 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         }
     }
 
+    async fn open_rows(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        routes: &[&Route],
+        limit: usize,
+    ) -> Result<Vec<Row>> {
+        self.read_open_rows(conn, subscriber, routes, limit).await
+    }
+
+    async fn first_pending(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        after: Option<&Route>,
+        limit: usize,
+    ) -> Result<RoutePage> {
+        let after = after.map_or("", Route::as_str);
+        match self.is_sharded {
+            true => self.probe_pending(conn, subscriber, after, limit).await,
+            false => self.skip_through_pending(conn, subscriber, after, limit).await,
+        }
+    }
+
+    async fn owners(
+        &self,
+        conn: &mut Conn<'_>,
+        subscribers: &[String],
+        sought: Sought<'_>,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let any = doc! { "$in": subscribers };
+        let (filter, index) = match sought {
+            Sought::Ready { types, due_by } => (ready(any, types, true, due_by), indexes::claim()),
+            Sought::Expired { by } => (expired(any, by), indexes::state()),
+            Sought::Parked => (doc! { "subscriber": any, "lane": "parked" }, indexes::parked()),
+        };
+        let pipeline = vec![
+            doc! { "$match": filter },
+            doc! { "$limit": int(limit) },
+            doc! { "$project": { "_id": 0, "value": "$subscriber" } },
+        ];
+        let found: Vec<Grouped<String>> = self.aggregate(conn, pipeline, index).await?;
+        Ok(found.into_iter().map(|it| it.value).collect())
+    }
+
     async fn leased(
         &self,
         conn: &mut Conn<'_>,
@@ -112,9 +158,8 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         now: Timestamp,
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let mut filter = in_state(subscriber, DeliveryState::Running);
-        filter.insert("lease.until", doc! { "$lte": now });
-        self.find(conn, filter, first_rows(limit, indexes::state(), doc! { "route": 1 })).await
+        let options = first_rows(limit, indexes::state(), doc! { "route": 1 });
+        self.find(conn, expired(subscriber, now), options).await
     }
 
     async fn parked_routes(
@@ -197,8 +242,9 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
         let requeued = doc! { "updateDescription.updatedFields.requeues": { "$exists": true } };
         let filter = doc! { "$or": [{ "operationType": "insert" }, requeued] };
-        mongo::watch(self.deliveries.clone(), filter, &|id| wake(id.and_then(subscriber_of)), stop)
-            .await
+        let fields = ["documentKey", "fullDocument.route", "fullDocument.sequence"];
+        let tell = |change: &Document| wake(news_in(change).unwrap_or(News::Anywhere));
+        mongo::watch(self.deliveries.clone(), filter, &fields, &tell, stop).await
     }
 }
 
@@ -234,7 +280,7 @@ impl MongoStore {
         pipeline: Vec<Document>,
         index: Document,
     ) -> Result<SessionCursor<T>> {
-        let query = self.deliveries.aggregate(pipeline).hint(Hint::Keys(index));
+        let query = self.deliveries.aggregate(pipeline).hint(options::Hint::Keys(index));
         let query = query.batch_size(BATCH_SIZE).max_time(READ_TIME).with_type::<T>();
         self.schema.check_index(query.session(&mut *conn.session).await).await
     }
@@ -256,8 +302,22 @@ impl MongoStore {
     }
 }
 
+/// Only an insert carries its row.
+fn news_in(change: &Document) -> Option<News<'_>> {
+    let id = change.get_document("documentKey").ok()?.get_str("_id").ok()?;
+    let hint = change.get_document("fullDocument").ok().and_then(|row| {
+        let route = Route::as_stored(row.get_str("route").ok()?);
+        Some(Hint {
+            target: Target { id: id.into(), route },
+            sequence: row.get_i64("sequence").ok()?,
+        })
+    });
+    hint.map(News::Delivery).or(subscriber_of(id).map(News::Subscriber))
+}
+
 pub(super) fn using(index: Document) -> FindOptions {
-    let options = FindOptions::builder().hint(Hint::Keys(index)).projection(doc! { "failures": 0 });
+    let options =
+        FindOptions::builder().hint(options::Hint::Keys(index)).projection(doc! { "failures": 0 });
     options.batch_size(BATCH_SIZE).max_time(READ_TIME).build()
 }
 
@@ -267,14 +327,14 @@ pub(super) fn first_rows(limit: usize, index: Document, order: Document) -> Find
 
 /// With a list of values for each field before `dueAt`, the server merges sorted ranges.
 pub(super) fn ready(
-    subscriber: &str,
+    subscriber: impl Into<Bson>,
     types: &[String],
     with_suspects: bool,
     due_by: Timestamp,
 ) -> Document {
     let suspect = if with_suspects { vec![false, true] } else { vec![false] };
     doc! {
-        "subscriber": subscriber,
+        "subscriber": subscriber.into(),
         "lane": "ready",
         "suspect": { "$in": suspect },
         "type": { "$in": types },
@@ -282,8 +342,14 @@ pub(super) fn ready(
     }
 }
 
-pub(super) fn in_state(subscriber: &str, state: DeliveryState) -> Document {
-    doc! { "subscriber": subscriber, "state": state.as_str() }
+pub(super) fn in_state(subscriber: impl Into<Bson>, state: DeliveryState) -> Document {
+    doc! { "subscriber": subscriber.into(), "state": state.as_str() }
+}
+
+fn expired(subscriber: impl Into<Bson>, by: Timestamp) -> Document {
+    let mut filter = in_state(subscriber, DeliveryState::Running);
+    filter.insert("lease.until", doc! { "$lte": by });
+    filter
 }
 
 pub(super) fn any_of(routes: &[&Route]) -> Document {

@@ -5,14 +5,16 @@ use std::collections::BTreeMap;
 use mongodb::ClientSession;
 use mongodb::bson::{Document, doc};
 
-use super::deliveries::{any_of, first_rows, using};
+use super::deliveries::{any_of, first_rows, in_state, using};
 use super::documents::{RowDocument, salvage_row};
 use super::{MongoStore, indexes};
 use crate::Result;
 use crate::mongo::{collect_salvaging, int, probe_size};
-use crate::store::{EXACT_PREFIXES, Route, Row, UpTo};
+use crate::store::{DeliveryState, EXACT_PREFIXES, Route, RoutePage, Row, UpTo};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
+
+const PROBES_A_PAGE: usize = 8;
 
 impl MongoStore {
     pub(super) async fn skip_to_heads(
@@ -22,16 +24,66 @@ impl MongoStore {
         keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>> {
         let routes = any_of(&Vec::from_iter(keys.iter().map(|key| key.route)));
-        // In just this form, the server reads one index key for each route.
+        let filter = doc! { "subscriber": subscriber, "open": true, "route": routes };
+        self.skip_to_firsts(conn, filter, indexes::order(), keys.len()).await
+    }
+
+    pub(super) async fn skip_through_pending(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<RoutePage> {
+        let filter = pending_after(subscriber, after);
+        let rows = self.skip_to_firsts(conn, filter, indexes::state(), limit).await?;
+        Ok(RoutePage { is_last: rows.len() < limit, rows })
+    }
+
+    /// The first row of each route.
+    async fn skip_to_firsts(
+        &self,
+        conn: &mut Conn<'_>,
+        filter: Document,
+        index: Document,
+        limit: usize,
+    ) -> Result<Vec<Row>> {
+        // In just this form, the server reads one index key for each route, and in their order.
         let pipeline = vec![
-            doc! { "$match": { "subscriber": subscriber, "open": true, "route": routes } },
-            doc! { "$sort": { "route": 1, "sequence": 1 } },
+            doc! { "$match": filter },
+            doc! { "$sort": key_order() },
             doc! { "$group": { "_id": "$route", "value": { "$first": "$$ROOT" } } },
+            doc! { "$limit": int(limit) },
             doc! { "$replaceWith": "$value" },
             doc! { "$unset": "failures" },
         ];
-        let heads = self.open_pipeline::<RowDocument>(conn, pipeline, indexes::order()).await?;
-        collect_salvaging(heads, conn.session, salvage_row).await
+        let firsts = self.open_pipeline::<RowDocument>(conn, pipeline, index).await?;
+        collect_salvaging(firsts, conn.session, salvage_row).await
+    }
+
+    /// A shard cannot skip from route to route, so each query begins after the route that filled the last.
+    pub(super) async fn probe_pending(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<RoutePage> {
+        let mut page = RoutePage { rows: Vec::new(), is_last: false };
+        let mut size = probe_size(0);
+        for _ in 0..PROBES_A_PAGE {
+            let after = page.rows.last().map_or(after, |row| row.route().as_str());
+            let options = first_rows(size, indexes::state(), key_order());
+            let mut rows = self.find(conn, pending_after(subscriber, after), options).await?;
+            page.is_last = rows.len() < size;
+            rows.dedup_by(|later, first| later.route() == first.route());
+            page.rows.append(&mut rows);
+            if page.is_last || page.rows.len() >= limit {
+                break;
+            }
+            size = probe_size(page.rows.len()).min(limit - page.rows.len());
+        }
+        Ok(page)
     }
 
     pub(super) async fn probe_heads(
@@ -40,9 +92,8 @@ impl MongoStore {
         subscriber: &str,
         keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>> {
-        let order = doc! { "route": 1, "sequence": 1 };
-        self.probe(conn, keys.to_vec(), indexes::order(), order, |keys| open_rows(subscriber, keys))
-            .await
+        let rows_of = |keys: &[UpTo<'_>]| open_rows(subscriber, keys, "$lte");
+        self.probe(conn, keys.to_vec(), indexes::order(), key_order(), rows_of).await
     }
 
     /// Those of the keys that have parked rows, in order.
@@ -85,6 +136,19 @@ impl MongoStore {
         Ok(firsts)
     }
 
+    pub(super) async fn read_open_rows(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        routes: &[&Route],
+        limit: usize,
+    ) -> Result<Vec<Row>> {
+        let filter = doc! { "subscriber": subscriber, "open": true, "route": any_of(routes) };
+        self.find(conn, filter, first_rows(limit, indexes::order(), key_order())).await
+    }
+
+    /// A limit applies to a whole query, so each key is bounded by a range of sequences. That falls
+    /// short where a subscriber skips events, and overflows only if a head is not one.
     pub(super) async fn read_prefixes(
         &self,
         conn: &mut Conn<'_>,
@@ -92,42 +156,74 @@ impl MongoStore {
         heads: &[&Row],
         span: usize,
     ) -> Result<Vec<Row>> {
-        let mut rows = Vec::new();
-        if heads.len() <= EXACT_PREFIXES {
-            for head in heads {
-                let filter = open_rows(subscriber, &[UpTo::end(head.route())]);
-                let options =
-                    first_rows(span, indexes::order(), doc! { "route": 1, "sequence": 1 });
-                rows.append(&mut self.find(conn, filter, options).await?);
-            }
-            return Ok(rows);
-        }
-        // A limit applies to a whole query, so each key is bounded by a range of sequences. That
-        // falls short where a subscriber skips events, and overflows only if a head is not one.
-        let keys = heads.iter().map(|head| UpTo {
+        let keys = Vec::from_iter(heads.iter().map(|head| UpTo {
             route: head.route(),
             sequence: head.sequence.saturating_add(int(span) - 1),
-        });
-        let filter = open_rows(subscriber, &Vec::from_iter(keys));
+        }));
         let most = heads.len() * span;
         let mut options = using(indexes::order());
         options.limit = Some(int(most + 1));
-        rows = self.find(conn, filter, options).await?;
+        let filter = open_rows(subscriber, &keys, "$lte");
+        let mut rows = self.find(conn, filter, options).await?;
+        if rows.len() > most {
+            rows.clear();
+        }
         rows.sort_by_key(|row| row.sequence);
-        Ok(if rows.len() > most { Vec::new() } else { rows })
+        if heads.len() <= EXACT_PREFIXES {
+            self.complete_prefixes(conn, subscriber, keys, span, &mut rows).await?;
+        }
+        Ok(rows)
+    }
+
+    /// Reads anew, one by one, the keys whose range may not have brought their first `span` rows.
+    async fn complete_prefixes(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        mut keys: Vec<UpTo<'_>>,
+        span: usize,
+        rows: &mut Vec<Row>,
+    ) -> Result<()> {
+        let count = |key: &UpTo<'_>| rows.iter().filter(|row| row.route() == key.route).count();
+        keys.retain(|key| count(key) != span);
+        if keys.is_empty() {
+            return Ok(());
+        }
+        if keys.iter().all(|key| (1..span).contains(&count(key))) {
+            let mut options = using(indexes::order());
+            options.limit = Some(1);
+            if self.find(conn, open_rows(subscriber, &keys, "$gt"), options).await?.is_empty() {
+                return Ok(());
+            }
+        }
+        for key in keys {
+            rows.retain(|row| row.route() != key.route);
+            rows.append(&mut self.read_open_rows(conn, subscriber, &[key.route], span).await?);
+        }
+        Ok(())
     }
 }
 
-/// The unfinished rows within these bounds. The server plans each branch of an `$or` by itself, so
-/// keys with the same bound share one.
-fn open_rows(subscriber: &str, keys: &[UpTo<'_>]) -> Document {
+fn key_order() -> Document {
+    doc! { "route": 1, "sequence": 1 }
+}
+
+fn pending_after(subscriber: &str, route: &str) -> Document {
+    let mut filter = in_state(subscriber, DeliveryState::Pending);
+    filter.insert("route", doc! { "$gt": route });
+    filter
+}
+
+/// The unfinished rows on one side of these bounds. The server plans each branch of an `$or` by itself,
+/// so keys with the same bound share one.
+fn open_rows(subscriber: &str, keys: &[UpTo<'_>], comparison: &str) -> Document {
     let mut by_bound = BTreeMap::<i64, Vec<&Route>>::new();
     for key in keys {
         by_bound.entry(key.sequence).or_default().push(key.route);
     }
     let ranges = by_bound.into_iter().map(|(bound, routes)| {
         let route = any_of(&routes);
-        let sequence = doc! { "$lte": bound };
+        let sequence = doc! { comparison: bound };
         doc! { "subscriber": subscriber, "open": true, "route": route, "sequence": sequence }
     });
     doc! { "$or": Vec::from_iter(ranges) }

@@ -8,7 +8,9 @@ use super::Changed;
 use crate::bus::lanes::Lanes;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
-use crate::store::{Change, Effect, FinalState, FreedKeys, Guard, PAYLOADS_AT_ONCE, Row, UpTo};
+use crate::store::{
+    Change, Effect, FinalState, FreedKeys, Guard, News, PAYLOADS_AT_ONCE, Row, UpTo,
+};
 use crate::{Error, Failure, Operator, Result};
 
 /// On shards each key can cost a query, and a transaction that outlasts its deadline repairs nothing.
@@ -78,7 +80,7 @@ impl<S: Send + 'static> Operator<S> {
             })
             .await?;
         Lanes::of(&self.bus, subscriber).unpark(&mut session.conn()?, freed).await?;
-        self.bus.0.wakes.wake(Some(subscriber));
+        self.bus.0.wakes.tell(News::Subscriber(subscriber));
         Ok(changed)
     }
 

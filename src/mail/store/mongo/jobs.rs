@@ -304,7 +304,7 @@ impl OutboxStore for MongoOutbox {
     ) -> Result<()> {
         let added = doc! { "operationType": "insert", "fullDocument.queue": queue };
         let filter = doc! { "$or": [added, { "updateDescription.updatedFields.waiting": true }] };
-        mongo::watch_if_possible(self.jobs(), filter, &|_| wake(), stop).await
+        mongo::watch_if_possible(self.jobs(), filter, wake, stop).await
     }
 
     async fn find(

@@ -1,0 +1,54 @@
+//! One claim of the loop, from the wait for its turn to its answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::capacity::Grant;
+use super::{Admission, Budget, Claimed, Control, Leased, Source};
+use crate::common::task::{DATABASE_WAIT, detached};
+use crate::{Error, Result};
+
+pub(super) struct ClaimResult<S: Source> {
+    pub claimed: Result<Claimed<S>>,
+    pub grant: Grant,
+    /// Without the wait for its turn.
+    pub took: Duration,
+}
+
+/// Gives nothing if the worker stops before the claim's turn has come.
+pub(super) async fn claim<S: Source>(
+    source: Arc<S>,
+    turn: impl Future<Output = Grant>,
+    control: Arc<Control>,
+) -> Option<ClaimResult<S>> {
+    let grant = control.stop.run_until_cancelled(turn).await?;
+    let started = Instant::now();
+    let claimed = detached(DATABASE_WAIT, claim_in_time(source, grant.budget, control)).await;
+    Some(ClaimResult { claimed, grant, took: started.elapsed() })
+}
+
+/// A claim that outlasts the wait for it goes on, and nobody would run what it brings.
+async fn claim_in_time<S: Source>(
+    source: Arc<S>,
+    budget: Budget,
+    control: Arc<Control>,
+) -> Result<Claimed<S>> {
+    let started = Instant::now();
+    let admission = Admission::new(budget, control.probation.clone());
+    let claimed = source.claim(admission, &control).await?;
+    if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
+        return Ok(claimed);
+    }
+    give_back(source, claimed.runs).await?;
+    Err(Error::Timeout { limit: DATABASE_WAIT })
+}
+
+pub(super) async fn give_back<S: Source>(source: Arc<S>, runs: Vec<Leased<S>>) -> Result<()> {
+    let mut lease_ids = Vec::with_capacity(runs.len());
+    for run in runs {
+        lease_ids.push(run.lease.pin().await.clone());
+    }
+    source.give_back(&lease_ids).await
+}
