@@ -11,8 +11,8 @@ use uuid::Uuid;
 
 use super::RelayBus;
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::store::{Served, Subscription, WorkerHeartbeat};
-use crate::worker::{Control, Meter, WorkerPart};
+use crate::store::{Outage, Served, WorkerHeartbeat};
+use crate::worker::{Control, Downstream, Meter, WorkerPart};
 use crate::{Report, Result};
 
 /// Shutdown does not wait long for a farewell that will happen by itself.
@@ -28,10 +28,16 @@ pub(crate) struct HeartbeatWriter<S> {
     pub(super) bus: RelayBus<S>,
     pub(super) worker: Uuid,
     pub(super) program: String,
-    pub(super) subscriptions: Vec<Subscription>,
-    /// One for each subscription.
-    pub(super) meters: Vec<Arc<Meter>>,
+    pub(super) subscribers: Vec<Observed>,
     pub(super) lease: Duration,
+}
+
+/// A subscriber that runs in this worker.
+pub(super) struct Observed {
+    pub id: String,
+    pub types: Vec<String>,
+    pub meter: Arc<Meter>,
+    pub downstream: Arc<Downstream>,
 }
 
 struct Sample {
@@ -80,7 +86,7 @@ impl<S: Send + 'static> HeartbeatWriter<S> {
     fn sample(&self) -> Sample {
         Sample {
             at: Instant::now(),
-            totals: self.meters.iter().map(|meter| meter.total()).collect(),
+            totals: self.subscribers.iter().map(|it| it.meter.total()).collect(),
         }
     }
 
@@ -88,13 +94,16 @@ impl<S: Send + 'static> HeartbeatWriter<S> {
         let seconds = (later.at - earlier.at).as_secs_f64().max(0.001);
         let failed = |it: &Report| it.retried + it.dead;
         let totals = earlier.totals.iter().zip(&later.totals);
-        let served =
-            self.subscriptions.iter().zip(totals).map(|(subscription, (from, to))| Served {
-                id: subscription.id.clone(),
-                types: subscription.types.clone(),
-                completed_per_second: (to.completed - from.completed) as f64 / seconds,
-                failed_per_second: (failed(to) - failed(from)) as f64 / seconds,
-            });
+        let served = self.subscribers.iter().zip(totals).map(|(subscriber, (from, to))| Served {
+            id: subscriber.id.clone(),
+            types: subscriber.types.clone(),
+            outage: subscriber
+                .downstream
+                .outage()
+                .map(|(since, code)| Outage { since, code: code.into() }),
+            completed_per_second: (to.completed - from.completed) as f64 / seconds,
+            failed_per_second: (failed(to) - failed(from)) as f64 / seconds,
+        });
         served.collect()
     }
 
@@ -111,7 +120,7 @@ impl<S: Send + 'static> HeartbeatWriter<S> {
 
     async fn check_in(self: Arc<Self>) -> Result<()> {
         let now = self.bus.backend().clock.synced().await?;
-        let ids = Vec::from_iter(self.subscriptions.iter().map(|it| it.id.clone()));
+        let ids = Vec::from_iter(self.subscribers.iter().map(|it| it.id.clone()));
         self.bus.store().note_served(&ids, now).await?;
         let workers = self.bus.store().live_workers(now).await?;
         let others = workers.iter().filter(|worker| worker.program != self.program);

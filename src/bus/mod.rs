@@ -23,10 +23,10 @@ pub use self::operator::{
     Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator,
     Purge, Purged, Repair, Replay, ReplayProgress, Retained, Retention, Stats, StoredRetention,
 };
-use self::publish::StandIns;
 pub use self::publish::{
     CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Publisher, Transaction, Tx, TxFn,
 };
+use self::publish::{KeyQueues, StandIns};
 pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};
 #[cfg(feature = "mail")]
 pub(crate) use self::subscriber::{Policy, subscriber_settings};
@@ -49,6 +49,7 @@ struct Shared<S> {
     wakes: Wakes,
     lease_sessions: Arc<LeaseSessions<S>>,
     stand_ins: StandIns<S>,
+    key_queues: KeyQueues,
     headroom: Option<Arc<Headroom>>,
     /// Held by the one worker whose change stream wakes all the others too.
     watching: tokio::sync::Mutex<()>,
@@ -81,6 +82,7 @@ impl<S: Send + 'static> RelayBus<S> {
             wakes: Wakes::default(),
             lease_sessions: Arc::default(),
             stand_ins: StandIns::default(),
+            key_queues: KeyQueues::default(),
             watching: tokio::sync::Mutex::default(),
         }))
     }

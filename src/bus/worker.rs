@@ -8,13 +8,13 @@ use mongodb::ClientSession;
 use uuid::Uuid;
 
 use super::consume::{DeliverySource, Lookouts};
-use super::heartbeat::HeartbeatWriter;
+use super::heartbeat::{HeartbeatWriter, Observed};
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention};
 use crate::common::task::program;
 use crate::store::{ReplayGate, Subscription};
 use crate::worker::{
-    LeaseLoop, PeriodicTask, Source, Timing, Watcher, WorkerPart, worker_settings,
+    LeaseLoop, PeriodicTask, Source, SourceSettings, Timing, Watcher, WorkerPart, worker_settings,
 };
 use crate::{CancellationToken, Error, Result, Worker, limits};
 
@@ -138,18 +138,21 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             .collect();
         let registration = Registration {
             bus: bus.clone(),
-            subscriptions: subscriptions.clone(),
+            subscriptions,
             retention: retention.clone(),
             program: program.clone(),
         };
         let keeper = registration.store().await?;
         let worker = Uuid::new_v4();
         let mut parts = Vec::<Arc<dyn WorkerPart>>::new();
-        let mut meters = Vec::new();
+        let mut observed = Vec::new();
         let lookouts = Lookouts::new(&bus, &subscribers, timing);
         for subscriber in subscribers {
+            let types = subscriber.types.clone();
             let source = DeliverySource::new(&bus, subscriber, timing, worker, &lookouts).await?;
-            meters.push(source.settings().meter.clone());
+            let SourceSettings { name, meter, downstream, .. } = source.settings();
+            let (meter, downstream) = (meter.clone(), downstream.clone());
+            observed.push(Observed { id: name.clone(), types, meter, downstream });
             parts.push(Arc::new(LeaseLoop(Arc::new(source))));
         }
         if change_stream && !parts.is_empty() {
@@ -163,8 +166,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             bus,
             worker,
             program,
-            subscriptions,
-            meters,
+            subscribers: observed,
             lease: timing.lease,
         }));
         Ok(Worker::new(parts))

@@ -27,6 +27,7 @@ pub(crate) enum RetryRequest {
     Retry,
     RetryAfter(Duration),
     Defer(Duration),
+    Unavailable,
     GiveUp,
 }
 
@@ -67,6 +68,20 @@ impl HandlerError {
         Self::new(RetryRequest::Defer(delay.min(limits::DELAY)), "deferred", "deferred")
     }
 
+    /// Says that what the handler depends on is away, so that no other work could succeed either.
+    ///
+    /// It spends no attempt. The worker holds back all of the subscriber's deliveries, or the queue's
+    /// records, and tries one now and then: after a second at first, and at last every 30. It goes on
+    /// as soon as one gets another answer. For a fault that hits only some, use [`defer`](Self::defer).
+    pub fn unavailable(error: impl Into<BoxError> + 'static) -> Self {
+        Self::new(RetryRequest::Unavailable, "unavailable", error)
+    }
+
+    /// Whether it costs an attempt.
+    pub(crate) fn is_charged(&self) -> bool {
+        !matches!(self.next, RetryRequest::Defer(_) | RetryRequest::Unavailable)
+    }
+
     /// Names the code of this failure, for operators to group by. It is also logged, which the
     /// error's text never is.
     #[must_use]
@@ -83,6 +98,7 @@ impl HandlerError {
         let due_in = |wait: Duration| now + wait.max(Duration::from_millis(1));
         let wait = match self.next {
             RetryRequest::Defer(wait) => return RetryDecision::Defer(due_in(wait)),
+            RetryRequest::Unavailable => return RetryDecision::Defer(due_in(Duration::ZERO)),
             RetryRequest::Retry if !retry.is_last(attempt) => retry.delay(attempt),
             RetryRequest::RetryAfter(wait) if !retry.is_last(attempt) => wait,
             _ => {

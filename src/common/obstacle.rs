@@ -87,6 +87,8 @@ obstacle_kinds! {
         "Start a worker, or remove the subscriber.";
     UnknownType = "unknown_type": "No live worker has a handler for the next delivery's event type.",
         "Deploy a handler, or remove the type from the subscriber.";
+    Unavailable = "unavailable": "The subscriber's handler has said that its downstream is away, and its deliveries wait with no attempt spent.",
+        "Bring the downstream back. The deliveries go on within a minute of that.";
     Backlog = "backlog": "The next delivery is due, and waits for a free slot in a worker.",
         "Wait, raise the subscriber's concurrency, or add workers.";
     MailSending = "mail_sending": "A mail worker holds the mail.",

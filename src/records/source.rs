@@ -17,8 +17,8 @@ use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::mongo::{self, ServerClock};
 use crate::worker::{
-    Admission, Batcher, Claimed, Control, Headroom, Lease, Leased, Meter, Permit, Slot, Source,
-    SourceSettings,
+    Admission, Batcher, Claimed, Control, Downstream, Headroom, Lease, Leased, Meter, Permit, Slot,
+    Source, SourceSettings,
 };
 use crate::{CancellationToken, Error, Result};
 
@@ -76,8 +76,10 @@ impl<R: Record> RecordWorker<R> {
 impl<R: Record> RecordSource<R> {
     pub fn new(worker: RecordWorker<R>) -> Self {
         let records = Arc::new(worker.records());
+        let name = format!("records of {}", records.collection.name());
         let settings = SourceSettings {
-            name: format!("records of {}", records.collection.name()),
+            downstream: Downstream::new(&name, records.clock.clone()),
+            name,
             meter: Meter::new("records", records.collection.name()),
             concurrency: worker.concurrency,
             slice: 1..=1,

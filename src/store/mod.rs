@@ -31,7 +31,7 @@ pub(crate) use self::query::{
     Soonest, Sought, Tally, UpTo,
 };
 pub(crate) use self::registry::{
-    Amendment, Pause, Periods, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
+    Amendment, Outage, Pause, Periods, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
     RetentionSetting, Served, Subscription, WorkerHeartbeat,
 };
 use crate::Result;

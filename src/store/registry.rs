@@ -129,6 +129,14 @@ pub(crate) struct Served {
     pub types: Vec<String>,
     pub completed_per_second: f64,
     pub failed_per_second: f64,
+    pub outage: Option<Outage>,
+}
+
+/// A handler has said that its downstream is away.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(crate) struct Outage {
+    pub since: Timestamp,
+    pub code: String,
 }
 
 /// The retentions that programs and operators have set.

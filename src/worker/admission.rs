@@ -45,6 +45,7 @@ impl Budget {
 pub(crate) struct Admission {
     pub budget: Budget,
     probation: Probation,
+    is_probe: bool,
 }
 
 /// Due work that a claim could lease.
@@ -65,7 +66,14 @@ pub(crate) struct Admitted<T> {
 
 impl Admission {
     pub(super) fn new(budget: Budget, probation: Probation) -> Self {
-        Self { budget, probation }
+        Self { budget, probation, is_probe: false }
+    }
+
+    /// Admits one item, picked at random, so that no single one can keep an outage going.
+    pub(super) fn for_probe(self) -> Self {
+        let long_runs = LongRuns::default();
+        let budget = Budget { items: 1, items_per_run: 1, long_runs, ..self.budget };
+        Self { budget, is_probe: true, ..self }
     }
 
     /// Whether to look for suspects at all. They would otherwise fill the scan, and hide fresh work.
@@ -80,6 +88,10 @@ impl Admission {
         most: usize,
     ) -> Admitted<T> {
         let mut admitted = Admitted { items: Vec::new(), permit: None, left_some: false };
+        let mut due = Vec::from_iter(due);
+        if self.is_probe {
+            fastrand::shuffle(&mut due);
+        }
         let mut total_bytes = 0;
         // How many more slight suspects may share the permit.
         let mut suspect_room = 0;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::capacity::Grant;
-use super::{Admission, Budget, Claimed, Control, Leased, Source};
+use super::{Admission, Budget, Circuit, Claimed, Control, Leased, Source};
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -36,7 +36,17 @@ async fn claim_in_time<S: Source>(
     control: Arc<Control>,
 ) -> Result<Claimed<S>> {
     let started = Instant::now();
+    let settings = source.settings();
     let admission = Admission::new(budget, control.probation.clone());
+    let admission = match settings.downstream.circuit() {
+        Circuit::Closed => admission,
+        Circuit::ProbeDue => admission.for_probe(),
+        Circuit::Probing => return Ok(Claimed::nothing()),
+        Circuit::Waiting(until) => {
+            let again_in = Some(until.since(settings.clock.now()));
+            return Ok(Claimed { again_in, ..Claimed::nothing() });
+        }
+    };
     let claimed = source.claim(admission, &control).await?;
     if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
         return Ok(claimed);

@@ -216,6 +216,7 @@ impl<S: Source> Engine<S> {
         let slot = Slot {
             control: self.control.clone(),
             meter: self.source.settings().meter.clone(),
+            downstream: self.source.settings().downstream.clone(),
             slice_items,
             started: Instant::now(),
             room,

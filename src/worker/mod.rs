@@ -14,11 +14,11 @@
 
 mod admission;
 mod batcher;
-#[cfg(feature = "mail")]
 mod breaker;
 mod capacity;
 mod claim;
 mod control;
+mod downstream;
 mod engine;
 mod handle;
 mod headroom;
@@ -35,10 +35,10 @@ mod watcher;
 
 pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate, LongRuns};
 pub(crate) use self::batcher::{Batcher, Flush};
-#[cfg(feature = "mail")]
 pub(crate) use self::breaker::{Breaker, Circuit, Pass};
 use self::control::OUTAGE_BACKOFF;
 pub(crate) use self::control::{Control, WorkerPart};
+pub(crate) use self::downstream::Downstream;
 pub(crate) use self::engine::LeaseLoop;
 pub use self::handle::Worker;
 pub(crate) use self::headroom::{ConnectionPool, Headroom};

@@ -14,7 +14,7 @@ use tracing::Span;
 
 use super::headroom::Room;
 use super::pace::HORIZON;
-use super::{Control, Lease, Meter};
+use super::{Control, Downstream, Lease, Meter};
 use crate::common::failure;
 use crate::common::handler::RetryRequest;
 use crate::common::task::lock;
@@ -29,6 +29,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) struct Slot {
     pub control: Arc<Control>,
     pub(super) meter: Arc<Meter>,
+    pub(super) downstream: Arc<Downstream>,
     /// How many items may wait for each other, at the measured speed.
     pub slice_items: usize,
     pub(super) started: Instant,
@@ -56,7 +57,7 @@ pub(super) struct Freed {
 pub(crate) enum HandlerStopped {
     /// It panicked or ran out of time, which costs an attempt.
     Failed(HandlerError),
-    /// The lease or the grace period ended, which is not the handler's fault.
+    /// The lease or the grace period ended, or its downstream is away. That is not its fault.
     Interrupted,
 }
 
@@ -74,8 +75,11 @@ impl Slot {
     /// Whether more may start, or should be given back. The search for whatever made several items
     /// fail goes on even if it is overdue, or nobody might ever be charged.
     pub fn may_start(&self, is_searching: bool) -> bool {
-        !self.control.stop.is_cancelled()
-            && (is_searching || self.items_run == 0 || !self.is_overdue())
+        self.is_open() && (is_searching || self.items_run == 0 || !self.is_overdue())
+    }
+
+    fn is_open(&self) -> bool {
+        !self.control.stop.is_cancelled() && self.downstream.admits_calls()
     }
 
     /// Whether the slice has lasted longer than most are planned to.
@@ -85,7 +89,7 @@ impl Slot {
 
     /// Whether a single run may go on although it is overdue, since nothing else waits for the slot.
     pub fn may_linger(&self) -> bool {
-        !self.control.stop.is_cancelled() && !self.is_wanted.load(Ordering::Acquire)
+        self.is_open() && !self.is_wanted.load(Ordering::Acquire)
     }
 
     /// Reports an error of the store and pauses, so that giving back and claiming again cannot spin.
@@ -108,8 +112,10 @@ impl Slot {
         cancellation: &CancellationToken,
         handler: impl Future<Output = HandlerResult>,
     ) -> Result<HandlerResult, HandlerStopped> {
+        let call = self.downstream.admit().ok_or(HandlerStopped::Interrupted)?;
         let started = Instant::now();
         let outcome = self.guard(leases, limit, cancellation, handler).await;
+        call.end(&outcome);
         self.meter.instruments.record_duration(started.elapsed());
         if let Ok(Err(error)) | Err(HandlerStopped::Failed(error)) = &outcome
             && !matches!(error.next, RetryRequest::Defer(_))

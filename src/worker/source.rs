@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::Notify;
 
-use super::{Admission, Control, Headroom, Leased, Meter, Slot};
+use super::{Admission, Control, Downstream, Headroom, Leased, Meter, Slot};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::{Error, Result, limits};
 
@@ -54,6 +54,7 @@ pub(crate) struct SourceSettings {
     /// Names the source in logs.
     pub name: String,
     pub meter: Arc<Meter>,
+    pub downstream: Arc<Downstream>,
     pub concurrency: usize,
     /// How many items one slot takes at once, from several runs. Their speed decides within this
     /// range. At 1 it takes one run.

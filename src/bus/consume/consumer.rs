@@ -9,6 +9,7 @@ use tracing::Span;
 use super::Item;
 use super::batch::Batch;
 use super::lookout::Lookouts;
+use super::search::{Search, Streaks};
 use super::settle::DeliveryOutcome;
 use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{Handlers, Policy};
@@ -17,7 +18,7 @@ use crate::common::clock::Timestamp;
 use crate::common::handler::{EndedAttempt, RetryDecision};
 use crate::common::telemetry::spans::{self, Process};
 use crate::store::Row;
-use crate::worker::{Meter, Slot, SourceSettings, Timing};
+use crate::worker::{Downstream, HandlerStopped, Meter, Slot, SourceSettings, Timing};
 use crate::{AnySubscriber, CancellationToken, Context, HandlerError, HandlerResult, RelayBus};
 
 pub(super) struct Consumer<S> {
@@ -25,6 +26,7 @@ pub(super) struct Consumer<S> {
     pub lanes: Lanes<S>,
     pub signals: Signals,
     pub lookouts: Arc<Lookouts<S>>,
+    pub streaks: Streaks,
     pub policy: Policy,
     /// The event types that this process has handlers for.
     pub types: Vec<String>,
@@ -46,6 +48,7 @@ impl<S: Send + 'static> Consumer<S> {
         let settings = SourceSettings {
             name: policy.id.to_string(),
             meter: Meter::new("subscriber", &policy.id),
+            downstream: Downstream::new(&policy.id, bus.backend().clock.clone()),
             concurrency: policy.concurrency,
             slice,
             prefetch: true,
@@ -58,6 +61,7 @@ impl<S: Send + 'static> Consumer<S> {
             lanes: Lanes::of(bus, &policy.id),
             signals,
             lookouts: lookouts.clone(),
+            streaks: Streaks::default(),
             policy,
             types,
             timeout,
@@ -88,6 +92,18 @@ impl<S: Send + 'static> Consumer<S> {
             None => self.bus.subscriptions().await.unwrap_or_default(),
         };
         subscriptions.iter().any(|it| it.id == self.id() && it.is_open_for(&next.row.event_type))
+    }
+
+    /// How many deliveries may share the call or the commit that begins with `next`.
+    pub fn size_for(&self, next: &Item, search: &Search) -> usize {
+        if self.streaks.is_failing(&next.row.event_type) { 1 } else { search.size() }
+    }
+
+    /// Notes that a batch handler has failed over this row alone. If the slice's other deliveries of its
+    /// type should back off, gives their outcome.
+    pub fn failed_alone(&self, row: &Row, search: &mut Search) -> Option<DeliveryOutcome> {
+        let due_at = self.streaks.extend(&row.event_type, self.now());
+        search.failed_alone().then_some(DeliveryOutcome::Reschedule { due_at, failure: None })
     }
 
     /// The handler for a batch, and what to call it with.
@@ -124,6 +140,20 @@ impl<S: Send + 'static> Consumer<S> {
         }
         let span = self.span_of(&contexts);
         Ok((handler, contexts, span))
+    }
+
+    /// Passes on what a call came to.
+    pub fn after_call<H: ?Sized>(
+        &self,
+        batch: &Batch<'_, '_, H>,
+        returned: Result<HandlerResult, HandlerStopped>,
+    ) -> Result<HandlerResult, HandlerStopped> {
+        if let (true, Ok(Ok(())), Some(first)) =
+            (batch.is_for_many, &returned, batch.items().next())
+        {
+            self.streaks.end(&first.row.event_type);
+        }
+        returned
     }
 
     fn span_of(&self, contexts: &[Context]) -> Span {

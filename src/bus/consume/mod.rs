@@ -8,6 +8,7 @@
 //! |---|---|---|
 //! | [`Claimer`] | Leases runs | When to scan, how deep to claim, and what to skip |
 //! | [`plain`], [`group`] | Call the handlers | Nothing |
+//! | [`Grouping`] | Sizes groups, and makes them take turns | How often they fail and conflict |
 //! | [`Settler`] | Stores their outcomes | The session that leases name |
 //! | [`park::Parker`] | Moves blocked followers out of the claim's way | How long they have clogged it |
 //! | [`Lookouts`] | Poll for all of a worker's idle subscribers | Who is idle |
@@ -16,13 +17,16 @@
 mod agenda;
 mod batch;
 mod claim;
+mod commit;
 mod consumer;
 mod group;
+mod grouping;
 mod leases;
 mod lookout;
 mod park;
 mod plain;
 mod recover;
+mod search;
 mod settle;
 mod size;
 mod skip;
@@ -38,6 +42,7 @@ use uuid::Uuid;
 
 use self::claim::Claimer;
 use self::consumer::Consumer;
+use self::grouping::Grouping;
 use self::leases::RunLease;
 pub(super) use self::lookout::Lookouts;
 use self::recover::Recovery;
@@ -58,6 +63,7 @@ pub(crate) struct DeliverySource<S: Send + 'static> {
     claimer: Claimer<S>,
     settler: Settler<S>,
     recovery: Recovery<S>,
+    grouping: Grouping,
 }
 
 pub(crate) struct Run {
@@ -74,6 +80,12 @@ struct Item {
     generation: u32,
 }
 
+impl Item {
+    fn has_type_of(&self, other: &Self) -> bool {
+        self.row.event_type == other.row.event_type
+    }
+}
+
 impl<S: Send + 'static> DeliverySource<S> {
     pub(super) async fn new(
         bus: &RelayBus<S>,
@@ -88,6 +100,7 @@ impl<S: Send + 'static> DeliverySource<S> {
             claimer: Claimer::new(&consumer, worker),
             settler: Settler::new(&consumer).await?,
             recovery: Recovery::new(&consumer),
+            grouping: Grouping::new(),
             consumer,
         })
     }
@@ -123,7 +136,7 @@ impl<S: Send + 'static> Source for DeliverySource<S> {
         match &self.handlers {
             Handlers::Plain(handlers) => plain::run(consumer, handlers, settler, slice, slot).await,
             Handlers::Transactional(handlers) => {
-                group::run(consumer, handlers, settler, slice, slot).await
+                group::run(consumer, handlers, settler, &self.grouping, slice, slot).await
             }
         }
         // Other suspects may have been passed over for want of the permit.

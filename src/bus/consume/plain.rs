@@ -1,7 +1,7 @@
 //! Runs a plain subscriber's handlers: a slice's events in order, then one settlement for each run.
 //!
 //! A run stops at the first event that does not complete, and the rest of it stays pending. A batch
-//! that fails is halved until one event fails by itself, and only that one is charged.
+//! that fails is [searched](super::search) for the event that fails by itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,10 @@ use super::DeliverySource;
 use super::batch::Batch;
 use super::consumer::Consumer;
 use super::leases::RunLease;
+use super::search::{Search, stride};
 use super::settle::{DeliveryOutcome, Settler};
 use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
-use crate::common::handler::RetryRequest;
 use crate::common::task::mute;
 use crate::store::Target;
 use crate::worker::{Control, HandlerStopped, Lease, Leased, Slot};
@@ -81,50 +81,65 @@ async fn call_in_order<S: Send + 'static>(
     slot: &mut Slot,
     progress: watch::Sender<usize>,
 ) -> Vec<Vec<(Target, DeliveryOutcome)>> {
+    // The runs in the order of their turns: the position of each in the slice, and what is left of it.
+    let mut positions = Vec::from_iter(0..slice.len());
     let mut left = Vec::from_iter(slice.iter().map(|leased| &leased.run.items[..]));
     let mut outcomes = vec![Vec::new(); slice.len()];
-    // After a batch has failed: the size of its halves, and how many of them have yet to run.
-    let mut half = 0;
-    let mut halves_left = 0_u8;
-    loop {
-        let size = if halves_left > 0 { half } else { consumer.policy.batch_size };
-        let Some(batch) = Batch::next(handlers, &left, size) else { break };
+    let mut search = Search::new(consumer.policy.batch_size);
+    while let Some(next) = left.iter().find_map(|items| items.first()) {
+        let Some(batch) = Batch::next(handlers, &left, consumer.size_for(next, &search)) else {
+            break;
+        };
         tokio::task::coop::consume_budget().await;
-        let leases = Vec::from_iter(batch.parts.iter().map(|(run, _)| &*slice[*run].lease));
-        let next = &batch.parts[0].1[0];
-        if !consumer.goes_on(slot, slice.len(), halves_left > 0, next).await
+        let parts =
+            Vec::from_iter(batch.parts.iter().map(|(run, items)| (positions[*run], *items)));
+        let leases = Vec::from_iter(parts.iter().map(|(run, _)| &*slice[*run].lease));
+        if !consumer.goes_on(slot, slice.len(), search.is_under_way(), next).await
             || !leases.iter().all(|lease| lease.is_usable())
         {
             break;
         }
-        if batch.parts[0].0 == 0 {
+        if parts[0].0 == 0 {
             progress.send_replace(outcomes[0].len());
         }
-        halves_left = halves_left.saturating_sub(1);
-        match call(consumer, &batch, &leases, slot).await {
+        let error = match call(consumer, &batch, &leases, slot).await {
             Ok(Ok(())) => {
-                for (run, items) in &batch.parts {
+                for (run, items) in parts {
                     let completed =
                         items.iter().map(|it| (it.row.target.clone(), DeliveryOutcome::Complete));
-                    outcomes[*run].extend(completed);
+                    outcomes[run].extend(completed);
                 }
                 batch.take_from(&mut left);
+                slot.ran(batch.len());
+                search.succeeded();
+                continue;
             }
-            Ok(Err(error)) | Err(HandlerStopped::Failed(error)) => {
-                if batch.len() > 1 && !matches!(error.next, RetryRequest::Defer(_)) {
-                    half = batch.len().div_ceil(2);
-                    halves_left = 2;
-                    continue;
-                }
-                for (run, items) in &batch.parts {
-                    let row = &items[0].row;
-                    outcomes[*run].push((row.target.clone(), consumer.outcome_of(row, &error)));
-                    left[*run] = &[];
-                }
-            }
+            Ok(Err(error)) | Err(HandlerStopped::Failed(error)) => error,
             Err(HandlerStopped::Interrupted) => break,
+        };
+        if batch.len() > 1 && error.is_charged() {
+            search.halve(batch.len());
+            continue;
         }
         slot.ran(batch.len());
+        search.end();
+        for (run, items) in &batch.parts {
+            let row = &items[0].row;
+            outcomes[positions[*run]].push((row.target.clone(), consumer.outcome_of(row, &error)));
+            left[*run] = &[];
+        }
+        if batch.is_for_many && error.is_charged() {
+            if let Some(back_off) = consumer.failed_alone(&next.row, &mut search) {
+                for (items, run) in left.iter_mut().zip(&positions) {
+                    if let Some(first) = items.first().filter(|first| first.has_type_of(next)) {
+                        outcomes[*run].push((first.row.target.clone(), back_off.clone()));
+                        *items = &[];
+                    }
+                }
+            }
+            positions.rotate_left(stride(slice.len()));
+            left.rotate_left(stride(slice.len()));
+        }
     }
     outcomes
 }
@@ -139,5 +154,6 @@ async fn call<S: Send + 'static>(
     let (handler, contexts, span) =
         consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
     let call = mute::scope(batch.is_muted(), async { handler(contexts).await });
-    slot.guard_handler(leases, consumer.timeout, &cancellation, call).instrument(span).await
+    let guarded = slot.guard_handler(leases, consumer.timeout, &cancellation, call);
+    consumer.after_call(batch, guarded.instrument(span).await)
 }

@@ -95,5 +95,15 @@ fn of_subscriber(head: &Row, subscription: &Subscription, workers: &[Served]) ->
         subscription.gate.as_ref().map(|gate| (ObstacleKind::Replay, gate.at)),
         lack.zip(waiting_since),
     ];
-    all.into_iter().flatten().map(|(kind, since)| obstacle(kind, head, since, None)).collect()
+    let all = all.into_iter().flatten().map(|(kind, since)| obstacle(kind, head, since, None));
+    all.chain(of_outage(head, workers)).collect()
+}
+
+/// Only if it stops every worker that could run the head.
+fn of_outage(head: &Row, workers: &[Served]) -> Option<Obstacle> {
+    let able = workers.iter().filter(|worker| worker.types.contains(&head.event_type));
+    let outages: Option<Vec<_>> = able.map(|worker| worker.outage.as_ref()).collect();
+    let first = outages?.into_iter().min_by_key(|outage| outage.since)?;
+    let detail = Some(first.code.clone());
+    Some(Obstacle { detail, ..obstacle(ObstacleKind::Unavailable, head, first.since, None) })
 }

@@ -182,7 +182,10 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     async fn write(&mut self, mut events: Vec<StoredEvent>, now: Timestamp) -> Result<()> {
         let store = self.bus.store();
         let conn = &mut self.conn;
+        let keys = events.iter().filter_map(|event| event.key.as_deref());
+        let turn = self.state.turns.as_mut().map_or(Ok(()), |turns| turns.take(keys));
         let writes = async {
+            turn?;
             // Sorted, so that publishers of the same keys collide at once and one of them wins.
             let mut by_key = BTreeMap::<&str, Vec<_>>::new();
             for StoredEvent { key, sequence, at, .. } in &mut events {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use super::key_queues::KeyTurns;
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{Hint, StoredEvent, Subscription};
@@ -21,6 +22,8 @@ pub(super) struct TxState {
     pub cause: Option<Arc<StoredEvent>>,
     /// What to tell this process's workers after the commit.
     pub hints: Vec<Hint>,
+    /// Present in a transaction of [`RelayBus::transaction`], which can wait between its tries.
+    pub turns: Option<KeyTurns>,
     /// Why the transaction must not commit.
     pub interruption: Option<Interruption>,
 }

@@ -111,6 +111,7 @@ where
                 let work = work.clone();
                 let tx_ref = &mut tx;
                 let one_try = async move {
+                    tx_ref.await_keys().await;
                     // Read now, while the transaction holds no connection yet.
                     if bus.subscriptions_at_hand().is_none() {
                         bus.subscriptions().await?;

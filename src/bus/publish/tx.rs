@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::call::{Interruption, PublishCall, TxState};
 use super::draft::{Options, check_batch, event_options};
+use super::key_queues::KeyTurns;
 use super::{CancelOutcome, Draft, IntoDraft, Published};
 use crate::common::session::{Session, Transient, TxFailure};
 use crate::store::{News, StoredEvent};
@@ -82,8 +83,13 @@ impl<S: Send + 'static> Tx<S> {
         Self { bus: bus.clone(), session, state: TxState::default() }
     }
 
+    /// Waits for the keys that the last try found taken.
+    pub(super) async fn await_keys(&mut self) {
+        self.state.turns.get_or_insert_with(|| KeyTurns::new(&self.bus.0.key_queues)).wait().await;
+    }
+
     pub(crate) async fn begin(&mut self) -> Result<()> {
-        self.state = TxState::default();
+        self.state = TxState { turns: self.state.turns.take(), ..TxState::default() };
         self.session.begin().await
     }
 

@@ -37,6 +37,11 @@ impl Attempts {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
+    /// Whether the latest try failed over somebody else's write.
+    pub fn has_conflicted(&self) -> bool {
+        matches!(self.latest, Some(Transient::Conflict))
+    }
+
     /// The error for running out of time, with what the time went on.
     pub fn expired(&self) -> Error {
         let problem = match &self.latest {

@@ -147,6 +147,7 @@ impl<S: Send + 'static> MailWorker<S> {
                         RetryRequest::Retry => NextStep::Retry(None),
                         RetryRequest::RetryAfter(wait) => NextStep::Retry(Some(wait)),
                         RetryRequest::Defer(wait) => NextStep::Defer(wait.min(limits::WAIT)),
+                        RetryRequest::Unavailable => NextStep::Defer(RESOLVER_WAIT),
                         RetryRequest::GiveUp => NextStep::Fail,
                     };
                     Unsent::new(next, codes::ATTACHMENT_FAILED, error)
@@ -156,6 +157,9 @@ impl<S: Send + 'static> MailWorker<S> {
         Ok(File::new(filename, content_type, content_id, bytes))
     }
 }
+
+/// How long a mail waits when its resolver is unavailable. Other mail does not depend on that.
+const RESOLVER_WAIT: std::time::Duration = std::time::Duration::from_secs(30);
 
 pub(super) struct Built {
     pub message: Message,

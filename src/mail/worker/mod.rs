@@ -23,6 +23,7 @@ mod probes;
 mod rate;
 mod recovery;
 mod refunds;
+mod roster;
 mod source;
 mod suspects;
 mod turns;

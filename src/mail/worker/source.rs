@@ -13,6 +13,7 @@ use super::needs::Needs;
 use super::probes::{OpenLanes, Probe};
 use super::rate::{Booking, SharedLimit};
 use super::refunds::Refunds;
+use super::roster::{Lanes, Roster};
 use super::suspects::{admit_shares, suspicion_of_job, suspicion_of_lane};
 use super::turns::Turns;
 use super::writes::{Entries, Updates};
@@ -23,8 +24,8 @@ use crate::mail::store::{Claim, Gates, Guard, Lane, RateLimit, Update};
 use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::worker::{
-    Admission, Batcher, Circuit, Claimed, Control, Lease, Leased, Meter, Permit, Slot, Source,
-    SourceSettings, Suspicion,
+    Admission, Batcher, Circuit, Claimed, Control, Downstream, Lease, Leased, Meter, Permit, Slot,
+    Source, SourceSettings, Suspicion,
 };
 use crate::{CancellationToken, Result};
 
@@ -41,6 +42,7 @@ pub(super) struct MailSource<S: Send + 'static> {
     pub first_contact: tokio::sync::Mutex<()>,
     pub has_made_contact: AtomicBool,
     settings: SourceSettings,
+    roster: Roster,
     turns: Mutex<Turns>,
     pub updates: Batcher<Updates<S>>,
     pub entries: Batcher<Entries<S>>,
@@ -77,8 +79,10 @@ pub(super) struct ClaimedJob {
 impl<S: Send + 'static> MailSource<S> {
     pub fn new(worker: MailWorker<S>) -> Self {
         let outbox = &worker.outbox;
+        let name = format!("mail queue {}", outbox.0.queue);
         let settings = SourceSettings {
-            name: format!("mail queue {}", outbox.0.queue),
+            downstream: Downstream::new(&name, outbox.0.clone()),
+            name,
             meter: Meter::new("mail", &outbox.0.queue),
             concurrency: worker.concurrency,
             slice: 1..=1,
@@ -96,6 +100,7 @@ impl<S: Send + 'static> MailSource<S> {
             first_contact: tokio::sync::Mutex::default(),
             has_made_contact: AtomicBool::new(false),
             settings,
+            roster: Roster::default(),
             turns: Mutex::default(),
             updates: Batcher::new(Updates(outbox.clone(), worker.concurrency)),
             entries: Batcher::new(Entries(outbox.clone())),
@@ -114,6 +119,11 @@ impl<S: Send + 'static> MailSource<S> {
     pub async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
         let outbox = &self.worker.outbox.0;
         outbox.store.watch(&outbox.queue, &|| self.settings.wake.notify_one(), stop).await
+    }
+
+    async fn read_lanes(&self) -> Result<Lanes> {
+        let outbox = &self.worker.outbox.0;
+        outbox.store.lanes(&outbox.queue).await.inspect(|lanes| self.roster.replace(lanes))
     }
 
     /// Gives each leased job its turn under the rate limit.
@@ -135,11 +145,7 @@ fn lease_of(job: &Job, token: &str) -> JobLease {
 }
 
 /// The lanes that are due and not paused, and the next time at which there may be more.
-fn due_lanes(
-    lanes: Vec<(Lane, SystemTime)>,
-    gates: &Gates,
-    now: SystemTime,
-) -> (Vec<Lane>, Option<SystemTime>) {
+fn due_lanes(lanes: Lanes, gates: &Gates, now: SystemTime) -> (Vec<Lane>, Option<SystemTime>) {
     let open = lanes.into_iter().filter(|(lane, _)| !gates.is_paused(lane));
     let (due, later): (Vec<_>, Vec<_>) = open.partition(|(_, due_at)| *due_at <= now);
     let times = later.iter().map(|(_, time)| time).chain(gates.pauses.iter().map(|(_, time)| time));
@@ -164,7 +170,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         &self.settings
     }
 
-    async fn claim(&self, admission: Admission, _: &Arc<Control>) -> Result<Claimed<Self>> {
+    async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Self>> {
         let budget = admission.budget;
         let outbox = &self.worker.outbox.0;
         let now = self.settings.clock.synced().await?;
@@ -178,18 +184,27 @@ impl<S: Send + 'static> Source for MailSource<S> {
             Circuit::Probing => return Ok(Claimed::nothing()),
             Circuit::Closed | Circuit::ProbeDue => {}
         }
-        let lanes = outbox.store.lanes(&outbox.queue).await?;
+        let copy = self.roster.due(now.into());
+        // If a copy gives nothing, a fresh list may.
+        let ask_again = copy.is_some().then_some(|| Claimed {
+            runs: Vec::new(),
+            backlog: true,
+            again_in: Some(self.roster.retire(control.draining)),
+        });
+        let lanes = match copy {
+            Some(lanes) => lanes,
+            None => self.read_lanes().await?,
+        };
         if lanes.is_empty() {
-            return Ok(Claimed::nothing());
+            return Ok(ask_again.map_or_else(Claimed::nothing, |ask| ask()));
         }
         let gates = outbox.store.gates(&outbox.queue, now.into()).await?;
         let (mut due, next_change) = due_lanes(lanes, &gates, now.into());
         due.retain(|lane| admission.takes_suspects() || suspicion_of_lane(lane) == Suspicion::None);
         let OpenLanes { lanes, mut probe, again_at } = self.open_lanes(due, transport, now);
         if lanes.is_empty() {
-            return Ok(nothing_until(
-                next_change.map(Timestamp::from).into_iter().chain(again_at).min(),
-            ));
+            let next = next_change.map(Timestamp::from).into_iter().chain(again_at).min();
+            return Ok(ask_again.map_or_else(|| nothing_until(next), |ask| ask()));
         }
         let (limit, keep_data) = tokio::join!(self.rate_limit(now), outbox.keep_data());
         let limit = limit?;
@@ -216,6 +231,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
             until: until.into(),
         };
         let mut jobs = outbox.store.claim(&claim).await?;
+        self.roster.learn(&claim, &jobs);
         let admitted = async {
             let late_permit = self.admit_unsorted(&admission, &mut jobs, &claim.token).await?;
             Ok((permit.or(late_permit), self.book_turns(limit, &jobs, &claim).await?))

@@ -178,6 +178,7 @@ impl RegistryQueries for MongoStore {
                 "types": &served.types,
                 "completedPerSecond": served.completed_per_second,
                 "failedPerSecond": served.failed_per_second,
+                "outage": served.outage.as_ref().map(|it| doc! { "since": it.since, "code": &it.code }),
             }
         });
         let fields = doc! {

@@ -1,0 +1,288 @@
+//! One transaction of a transactional subscriber, for a group of deliveries.
+//!
+//! It *begins* by completing its members, guarded by token, and aborts unless all match. From then on
+//! nobody can take them, so the handlers' writes commit exactly once. A run that goes on after the
+//! commit has its lease moved to its next delivery.
+//!
+//! - **Leases** cannot be renewed meanwhile. They are extended first, and made to name the session,
+//!   which whoever finds one expired will kill.
+//! - **A handler that commits** would complete members that have not run. So a transaction that
+//!   concerns more than one delivery is guarded: that commit fails, and so does the handler.
+
+use std::slice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::Item;
+use super::batch::Batch;
+use super::consumer::Consumer;
+use super::grouping::Grouping;
+use super::leases::{self, RunLease};
+use super::settle::Settlement;
+use crate::bus::subscriber::{HandlerTable, TransactionalFn};
+use crate::common::clock::Timestamp;
+use crate::common::session::{Attempts, Transient, TxFailure};
+use crate::common::task::mute::MutedSession;
+use crate::common::task::{DATABASE_WAIT, detached, mute, nesting};
+use crate::store::{DeliveryState, FreedKeys, Target};
+use crate::worker::{HandlerStopped, Lease, Pinned, Slot};
+use crate::{Error, HandlerError, Result, Tx};
+
+/// How often a group may meet a transient error.
+const GROUP_TRIES: u32 = 3;
+/// No member starts once a group has been open this long.
+const GROUP_TIME: Duration = Duration::from_secs(1);
+
+/// A run's share of a group.
+pub(super) struct Share<'r> {
+    pub lease: &'r Lease<RunLease>,
+    pub stored: Pinned<RunLease>,
+    pub members: &'r [Item],
+    /// The members, and all that follow them.
+    pub items: &'r [Item],
+}
+
+/// Which member of a group is meant.
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    pub share: usize,
+    pub position: usize,
+}
+
+/// Why a group did not commit.
+pub(super) enum GroupError {
+    Failed(Member, HandlerError),
+    /// A batch handler failed, over any of its events.
+    Batch(HandlerError),
+    /// This member succeeded, and took most of the group's time.
+    Slow(Member),
+    /// So many calls together used up the group's time.
+    Late {
+        calls: usize,
+    },
+    /// A lease was lost, or the worker is stopping. Nobody is to blame.
+    Interrupted,
+    /// The store failed before any handler ran.
+    Unprepared(Error),
+    /// The handlers returned, and the transaction failed all the same.
+    Uncommitted(Error),
+}
+
+impl From<Error> for GroupError {
+    fn from(error: Error) -> Self {
+        Self::Uncommitted(error)
+    }
+}
+
+/// Runs the transactions of one slice.
+pub(super) struct Committer<'r, S: Send + 'static> {
+    pub consumer: &'r Arc<Consumer<S>>,
+    pub handlers: &'r HandlerTable<TransactionalFn<S>>,
+    pub grouping: &'r Grouping,
+    pub slot: Slot,
+    pub tx: Tx<S>,
+}
+
+impl<'r, S: Send + 'static> Committer<'r, S> {
+    /// Tries again after a transient error: a few times for a group, and until its timeout for one delivery.
+    pub async fn commit(
+        &mut self,
+        group: &mut [Share<'r>],
+        size: usize,
+        freed: &mut FreedKeys,
+    ) -> Result<(), GroupError> {
+        let tries = if size > 1 { GROUP_TRIES } else { u32::MAX };
+        let mut attempts = Attempts::within(self.consumer.timeout).at_most(tries);
+        loop {
+            // A single delivery may be slow, and would hold up the groups for nothing.
+            let may_conflict = size > 1 || attempts.has_conflicted();
+            let turn = if may_conflict { self.grouping.turn().await } else { None };
+            self.extend_leases(group).await?;
+            let began = self.begin_by_completing(group, freed).await;
+            let calls_handlers = began.is_ok();
+            let result = if calls_handlers { self.call_members(group).await } else { began };
+            match attempts.conclude(&mut self.tx.session, result).await {
+                Some(Err(GroupError::Uncommitted(error))) if size == 1 && !calls_handlers => {
+                    return Err(GroupError::Unprepared(error));
+                }
+                Some(outcome) => return outcome,
+                None if size > 1 && turn.is_none() && attempts.has_conflicted() => {
+                    self.grouping.note_conflict();
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// Makes every lease outlast a handler, and sees to it that recovery will find the session.
+    async fn extend_leases(&mut self, group: &mut [Share<'r>]) -> Result<(), GroupError> {
+        let session = self.tx.name_session().await.map_err(GroupError::Unprepared)?;
+        let consumer = self.consumer.clone();
+        let mut shares = Vec::from_iter(group.iter_mut());
+        let is_short = shares.iter().any(|share| share.lease.usable() <= consumer.timeout);
+        let mut until = Timestamp::default();
+        if !is_short {
+            // Recovery meets the leases that end together in the order of their routes, so it is enough
+            // that the first of them names the session.
+            shares.sort_by(|a, b| {
+                (a.lease.until(), &a.stored.target.route)
+                    .cmp(&(b.lease.until(), &b.stored.target.route))
+            });
+            shares.dedup_by_key(|share| share.lease.until());
+            shares.retain(|share| share.stored.mark.session != session);
+        }
+        if shares.is_empty() {
+            return Ok(());
+        }
+        let leases: Vec<_> = shares.iter().map(|share| share.stored.clone()).collect();
+        let extending = detached(DATABASE_WAIT, async move {
+            if is_short {
+                until = consumer.settings.clock.synced().await? + consumer.settings.timing.lease;
+            }
+            let mut own = consumer.bus.session().await?;
+            let conn = &mut own.conn()?;
+            Ok((leases::extend(&consumer.bus, conn, &leases, until, session).await?, until))
+        });
+        let (held, until) = extending.await.map_err(GroupError::Unprepared)?;
+        for (share, held) in shares.into_iter().zip(&held) {
+            share.lease.renewed(*held, until);
+            share.stored.mark.session = session;
+        }
+        if held.contains(&false) { Err(GroupError::Interrupted) } else { Ok(()) }
+    }
+
+    async fn call_members(&mut self, group: &[Share<'r>]) -> Result<(), TxFailure<GroupError>> {
+        let mut left = Vec::from_iter(group.iter().map(|share| share.members));
+        let mut timer = Timer { opened: Instant::now(), calls: 0, slow: None };
+        while let Some(batch) = Batch::next(self.handlers, &left, self.consumer.policy.batch_size) {
+            let leases = Vec::from_iter(batch.parts.iter().map(|(share, _)| group[*share].lease));
+            timer.check().map_err(TxFailure::Final)?;
+            let is_usable = leases.iter().all(|lease| lease.is_usable());
+            if !is_usable || self.slot.control.hurry.is_cancelled() {
+                return Err(TxFailure::Final(GroupError::Interrupted));
+            }
+            let share = batch.parts[0].0;
+            let member = Member { share, position: group[share].members.len() - left[share].len() };
+            let started = Instant::now();
+            let result = self.call(&batch, &leases).await.map_err(|halt| match halt {
+                HandlerStopped::Interrupted => TxFailure::Final(GroupError::Interrupted),
+                HandlerStopped::Failed(error) => TxFailure::of_wrapped(error, |error| {
+                    error.as_ref()
+                })
+                .map(|error| match batch.is_for_many {
+                    true => GroupError::Batch(error),
+                    false => GroupError::Failed(member, error),
+                }),
+            });
+            self.tx.vet(result).await?;
+            timer.record(member, started.elapsed());
+            batch.take_from(&mut left);
+        }
+        self.check_same_transaction(&group[0].members[0].row.target).await
+    }
+
+    /// A handler may have aborted the transaction, and started one with options of its own. To commit
+    /// that would apply writes without their completions, and they would be applied again.
+    /// `contract::misuse` stages this.
+    async fn check_same_transaction(
+        &mut self,
+        completed: &Target,
+    ) -> Result<(), TxFailure<GroupError>> {
+        let store = self.consumer.bus.store();
+        let session = &mut self.tx.session;
+        let reading = async { store.rows(&mut session.conn()?, slice::from_ref(completed)).await };
+        let error = match tokio::time::timeout(DATABASE_WAIT, reading).await {
+            Ok(Ok(rows)) if rows.iter().any(|row| row.state == DeliveryState::Completed) => {
+                return Ok(());
+            }
+            Ok(Ok(_)) => Error::NoTransaction,
+            Ok(Err(error)) => error,
+            Err(_) => Error::Timeout { limit: DATABASE_WAIT },
+        };
+        self.tx.session.reset().await;
+        Err(TxFailure::Final(GroupError::Uncommitted(error)))
+    }
+
+    async fn begin_by_completing(
+        &mut self,
+        group: &[Share<'r>],
+        freed: &mut FreedKeys,
+    ) -> Result<(), TxFailure<GroupError>> {
+        let settlements: Vec<_> = group.iter().map(Share::settlement).collect();
+        let (changes, rows) = Settlement::changes(&settlements, freed);
+        let completing = async {
+            self.tx.begin_for_handler(rows > 1).await?;
+            self.consumer.bus.apply(&mut self.tx.session.conn()?, &changes).await
+        };
+        let stop = match tokio::time::timeout(DATABASE_WAIT, completing).await {
+            Ok(Ok(matched)) if matched == rows => return Ok(()),
+            Ok(Ok(_)) => GroupError::Interrupted,
+            Ok(Err(error)) => match Transient::of(&error) {
+                Some(transient) => return Err(TxFailure::Transient(transient)),
+                None => GroupError::Unprepared(error),
+            },
+            Err(_) => {
+                self.tx.session.reset().await;
+                GroupError::Unprepared(Error::Timeout { limit: DATABASE_WAIT })
+            }
+        };
+        Err(TxFailure::Final(stop))
+    }
+
+    async fn call(
+        &mut self,
+        batch: &Batch<'_, '_, TransactionalFn<S>>,
+        leases: &[&Lease<RunLease>],
+    ) -> Result<(), HandlerStopped> {
+        let cancellation = self.slot.cancellation();
+        let tx = &mut self.tx;
+        let (handler, contexts, span) =
+            self.consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
+        tx.set_cause((!batch.is_for_many).then(|| contexts[0].event.clone()));
+        let _muted = batch.is_muted().then(|| MutedSession::new(tx.session()));
+        let call =
+            mute::scope(batch.is_muted(), nesting::scope(async { handler(contexts, tx).await }));
+        let guarded = self.slot.guard_handler(leases, self.consumer.timeout, &cancellation, call);
+        let returned = self.consumer.after_call(batch, guarded.instrument(span).await);
+        if returned.is_err() {
+            // The handler has been dropped, perhaps with an operation on its way.
+            self.tx.session.reset().await;
+        }
+        self.tx.unless_ended(returned?).await.map_err(HandlerStopped::Failed)
+    }
+}
+
+/// How long a group's calls have taken.
+struct Timer {
+    opened: Instant,
+    calls: usize,
+    slow: Option<Member>,
+}
+
+impl Timer {
+    fn record(&mut self, member: Member, took: Duration) {
+        self.calls += 1;
+        self.slow = self.slow.or((took > GROUP_TIME / 2).then_some(member));
+    }
+
+    fn check(&self) -> Result<(), GroupError> {
+        if self.calls == 0 || self.opened.elapsed() <= GROUP_TIME {
+            return Ok(());
+        }
+        Err(self.slow.map_or(GroupError::Late { calls: self.calls }, GroupError::Slow))
+    }
+}
+
+impl Share<'_> {
+    /// Where the lease is after the commit, if the run goes on.
+    pub fn moved_lease(&self) -> Option<RunLease> {
+        Some(self.stored.moved_to(&self.items.get(self.members.len())?.row, self.lease.until()))
+    }
+
+    fn settlement(&self) -> Settlement {
+        Settlement::completing(&self.stored, self.members, self.moved_lease())
+    }
+}

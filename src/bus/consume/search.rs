@@ -1,0 +1,131 @@
+//! How many deliveries share the next call or commit, while some of them fail.
+//!
+//! Only a delivery that fails by itself is charged, so a failure of several starts a search for it. If
+//! the first few that are tried by themselves all fail, the fault is not theirs, and the rest back off.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use crate::common::clock::Timestamp;
+use crate::common::task::lock;
+
+/// So many lone failures of a batch handler in a row look like an outage.
+const SAMPLES: u32 = 3;
+const LEAST_BACKOFF: Duration = Duration::from_secs(1);
+const MOST_BACKOFF: Duration = Duration::from_secs(30);
+
+/// The sizes within one slice.
+pub(super) struct Search {
+    most: usize,
+    size: usize,
+    /// The sizes that come first, because they narrow down a failure.
+    planned: VecDeque<usize>,
+    lone_failures: u32,
+}
+
+impl Search {
+    pub fn new(most: usize) -> Self {
+        Self { most, size: most, planned: VecDeque::new(), lone_failures: 0 }
+    }
+
+    pub fn size(&self) -> usize {
+        self.planned.front().copied().unwrap_or(self.size)
+    }
+
+    /// Whether it must go on for a failure to be charged.
+    pub fn is_under_way(&self) -> bool {
+        !self.planned.is_empty()
+    }
+
+    pub fn succeeded(&mut self) {
+        self.lone_failures = 0;
+        self.planned.pop_front();
+        self.size = self.most.min(2 * self.size);
+    }
+
+    /// So many failed together, and nothing tells over which.
+    pub fn halve(&mut self, failed: usize) {
+        self.size = failed.div_ceil(2);
+        self.planned = [self.size; 2].into();
+    }
+
+    /// The culprit is known, and runs by itself after the so many that came `before` it.
+    pub fn isolate(&mut self, before: usize) {
+        self.planned = [before, 1].into_iter().filter(|size| *size > 0).collect();
+    }
+
+    /// Shares nothing larger for the rest of the slice.
+    pub fn limit(&mut self, most: usize) {
+        *self = Self::new(most.clamp(1, self.most));
+    }
+
+    pub fn end(&mut self) {
+        self.planned.clear();
+    }
+
+    /// A batch handler has failed over one event. Says whether the rest should back off.
+    pub fn failed_alone(&mut self) -> bool {
+        self.end();
+        self.size = 1;
+        self.lone_failures += 1;
+        self.lone_failures.is_multiple_of(SAMPLES)
+    }
+}
+
+/// Of so many runs, how many to skip for the next sample. Bad events often lie together.
+pub(super) fn stride(runs: usize) -> usize {
+    runs * 2 / 5
+}
+
+/// For each event type, the lone failures of its batch handler since that last succeeded.
+#[derive(Default)]
+pub(super) struct Streaks(Mutex<HashMap<String, Streak>>);
+
+struct Streak {
+    since: Timestamp,
+    failures: u32,
+}
+
+impl Streaks {
+    /// Whether to try one event first, since a batch would only be halved in vain.
+    pub fn is_failing(&self, event_type: &str) -> bool {
+        lock(&self.0).get(event_type).is_some_and(|streak| streak.failures >= SAMPLES)
+    }
+
+    pub fn end(&self, event_type: &str) {
+        lock(&self.0).remove(event_type);
+    }
+
+    /// Adds a failure, and says until when to back off: for as long again as the streak has lasted.
+    pub fn extend(&self, event_type: &str, now: Timestamp) -> Timestamp {
+        let mut all = lock(&self.0);
+        let streak = all.entry(event_type.into()).or_insert(Streak { since: now, failures: 0 });
+        streak.failures = streak.failures.saturating_add(1);
+        now + now.since(streak.since).clamp(LEAST_BACKOFF, MOST_BACKOFF)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_narrow_down_a_failure_and_then_grow_again() {
+        let mut search = Search::new(8);
+        let successes = |search: &mut Search| {
+            [(); 4].map(|()| {
+                let size = search.size();
+                search.succeeded();
+                size
+            })
+        };
+        search.isolate(5);
+        assert_eq!(successes(&mut search), [5, 1, 8, 8]);
+        search.halve(5);
+        assert_eq!(successes(&mut search), [3, 3, 8, 8]);
+        assert!(!search.failed_alone());
+        assert_eq!(successes(&mut search), [1, 2, 4, 8]);
+        assert_eq!([(); 3].map(|()| search.failed_alone()), [false, false, true]);
+    }
+}

@@ -1,0 +1,132 @@
+//! Lets the transactions of one process take turns on a key, in the order in which they came.
+//!
+//! Of the transactions that publish on a key at once, the server lets one commit. If the others raced
+//! again, some would lose until their deadline. Nor can they wait where they are, since their snapshots
+//! would be older than the winner's commit. So one that finds a key taken joins its queue, rolls back,
+//! and begins again once it has its turn. Order does not rest on this: the key's counter decides.
+
+use std::collections::{BTreeMap, HashMap};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, Weak};
+
+use futures::FutureExt;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::common::task::lock;
+use crate::{Error, Result};
+
+/// The keys that some transaction has or waits for.
+#[derive(Clone, Default)]
+pub(in crate::bus) struct KeyQueues(Arc<Mutex<HashMap<String, Weak<KeyQueue>>>>);
+
+struct KeyQueue {
+    key: String,
+    turn: Arc<tokio::sync::Mutex<()>>,
+    all: KeyQueues,
+}
+
+impl KeyQueues {
+    fn of(&self, key: &str) -> Arc<KeyQueue> {
+        let mut all = lock(&self.0);
+        all.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let queue =
+                Arc::new(KeyQueue { key: key.into(), turn: Arc::default(), all: self.clone() });
+            all.insert(key.into(), Arc::downgrade(&queue));
+            queue
+        })
+    }
+}
+
+impl Drop for KeyQueue {
+    fn drop(&mut self) {
+        let mut all = lock(&self.all.0);
+        if all.get(&self.key).is_some_and(|queue| queue.strong_count() == 0) {
+            all.remove(&self.key);
+        }
+    }
+}
+
+type Guards = Vec<OwnedMutexGuard<()>>;
+
+/// One transaction's turns, which it keeps from try to try.
+pub(super) struct KeyTurns {
+    queues: KeyQueues,
+    held: Guards,
+    awaited: Option<Pin<Box<dyn Future<Output = Guards> + Send + Sync>>>,
+    /// Every key that a try has published on.
+    wanted: BTreeMap<String, Arc<KeyQueue>>,
+}
+
+impl KeyTurns {
+    pub fn new(queues: &KeyQueues) -> Self {
+        Self { queues: queues.clone(), held: Vec::new(), awaited: None, wanted: BTreeMap::new() }
+    }
+
+    /// Takes these keys too. If one is taken, this joins the queues and fails with a conflict.
+    pub fn take<'k>(&mut self, keys: impl Iterator<Item = &'k str>) -> Result<()> {
+        let mut is_any_taken = false;
+        for key in keys {
+            if !self.wanted.contains_key(key) {
+                let queue = self.queues.of(key);
+                match queue.turn.clone().try_lock_owned() {
+                    Ok(guard) => self.held.push(guard),
+                    Err(_) => is_any_taken = true,
+                }
+                self.wanted.insert(key.into(), queue);
+            }
+        }
+        if is_any_taken {
+            self.join_queues();
+            return Err(Error::Conflict);
+        }
+        Ok(())
+    }
+
+    /// Everybody waits for keys in their order, and holds no later one meanwhile. So none deadlock.
+    fn join_queues(&mut self) {
+        self.held.clear();
+        let turns = Vec::from_iter(self.wanted.values().map(|queue| queue.turn.clone()));
+        let mut all = Box::pin(async move {
+            let mut guards = Vec::new();
+            for turn in turns {
+                guards.push(turn.lock_owned().await);
+            }
+            guards
+        });
+        // The first poll takes its place in the queue.
+        match all.as_mut().now_or_never() {
+            Some(guards) => self.held = guards,
+            None => self.awaited = Some(all),
+        }
+    }
+
+    /// Before a try: waits for the keys that the last one could not take.
+    pub async fn wait(&mut self) {
+        if let Some(all) = self.awaited.take() {
+            self.held = all.await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn turns_go_in_the_order_of_arrival_and_leave_nothing_behind() {
+        let queues = KeyQueues::default();
+        let [mut first, mut second, mut third] = [(); 3].map(|()| KeyTurns::new(&queues));
+        assert!(first.take(["b"].into_iter()).is_ok());
+        assert!(second.take(["a", "b"].into_iter()).is_err());
+        assert!(third.take(["b"].into_iter()).is_err());
+        drop(first);
+        let mut last = Box::pin(third.wait());
+        assert!(last.as_mut().now_or_never().is_none());
+        second.wait().await;
+        assert!(second.take(["a", "b"].into_iter()).is_ok());
+        drop(second);
+        last.await;
+        drop(third);
+        assert!(lock(&queues.0).is_empty());
+    }
+}

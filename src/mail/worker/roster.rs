@@ -1,0 +1,72 @@
+//! A worker's copy of its queue's lanes.
+//!
+//! Reading them costs an index key for each, and a claim serves only a few. So a long list is used for
+//! many claims, and mail in a new lane waits for the next reading: a second at most.
+
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::Instant;
+
+use crate::common::task::lock;
+use crate::mail::Job;
+use crate::mail::store::{Claim, Lane};
+
+/// A list of up to this many lanes is read for every claim.
+const FEW_LANES: usize = 64;
+const LIFE_PER_LANE: Duration = Duration::from_micros(200);
+const MAX_LIFE: Duration = Duration::from_secs(1);
+
+pub(super) type Lanes = Vec<(Lane, SystemTime)>;
+
+#[derive(Default)]
+pub(super) struct Roster(Mutex<Option<Listed>>);
+
+struct Listed {
+    lanes: Lanes,
+    read_at: Instant,
+    life: Duration,
+}
+
+impl Roster {
+    /// The lanes of the copy that are due, unless it is time to read them again.
+    pub fn due(&self, now: SystemTime) -> Option<Lanes> {
+        let listed = lock(&self.0);
+        let listed = listed.as_ref().filter(|it| it.read_at.elapsed() < it.life)?;
+        Some(listed.lanes.iter().filter(|(_, due_at)| *due_at <= now).cloned().collect())
+    }
+
+    pub fn replace(&self, lanes: &Lanes) {
+        *lock(&self.0) = (lanes.len() > FEW_LANES).then(|| Listed {
+            lanes: lanes.clone(),
+            read_at: Instant::now(),
+            life: LIFE_PER_LANE.mul_f64(lanes.len() as f64).min(MAX_LIFE),
+        });
+    }
+
+    /// Gives up a copy that has nothing left to take. Says how long to wait before the next reading,
+    /// so that a trickle of mail does not cost one each.
+    pub fn retire(&self, is_urgent: bool) -> Duration {
+        let mut listed = lock(&self.0);
+        let wait = listed.as_ref().map(|it| (it.life / 4).saturating_sub(it.read_at.elapsed()));
+        let wait = wait.filter(|_| !is_urgent).unwrap_or_default();
+        listed.take_if(|_| wait.is_zero());
+        wait
+    }
+
+    /// Strikes out the lanes that gave a claim less than it asked for.
+    pub fn learn(&self, claim: &Claim, jobs: &[Job]) {
+        let mut listed = lock(&self.0);
+        let Some(listed) = listed.as_mut() else { return };
+        let bytes: usize = jobs.iter().filter_map(|job| job.data.as_ref()).map(String::len).sum();
+        if bytes > claim.bytes / 2 {
+            return;
+        }
+        let served = Vec::from_iter(jobs.iter().map(Lane::of));
+        for (lane, asked) in &claim.lanes {
+            if served.iter().filter(|other| *other == lane).count() < *asked {
+                listed.lanes.retain(|(other, _)| other != lane);
+            }
+        }
+    }
+}

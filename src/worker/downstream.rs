@@ -1,0 +1,90 @@
+//! Holds a source's work back while its handlers say that what they depend on is away.
+//!
+//! Nothing is claimed or started then, but for one probe after each wait. Any other answer to a probe
+//! ends the outage. Each worker finds out for itself.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::{Breaker, Circuit, HandlerStopped, Pass};
+use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::handler::RetryRequest;
+use crate::common::task::lock;
+use crate::{HandlerResult, Retry};
+
+const PROBE_WAITS: Retry = Retry::exponential(Duration::from_secs(1), Duration::from_secs(30));
+
+pub(crate) struct Downstream {
+    part: String,
+    clock: Arc<dyn TimeSource>,
+    /// Its cause is the code of the latest answer.
+    breaker: Mutex<Breaker<&'static str>>,
+}
+
+/// Leave to call a handler. If it is dropped unanswered, it has shown nothing.
+pub(super) struct Call<'d> {
+    downstream: &'d Downstream,
+    pass: Option<Pass>,
+}
+
+impl Downstream {
+    pub fn new(part: &str, clock: Arc<dyn TimeSource>) -> Arc<Self> {
+        let breaker = Mutex::new(Breaker::new(PROBE_WAITS));
+        Arc::new(Self { part: part.into(), clock, breaker })
+    }
+
+    pub(super) fn circuit(&self) -> Circuit {
+        lock(&self.breaker).circuit(self.clock.now())
+    }
+
+    pub(super) fn admits_calls(&self) -> bool {
+        matches!(self.circuit(), Circuit::Closed | Circuit::ProbeDue)
+    }
+
+    /// Since when it has been away, and the code that the handler gave.
+    pub fn outage(&self) -> Option<(Timestamp, &'static str)> {
+        lock(&self.breaker).outage().map(|(since, code)| (since, *code))
+    }
+
+    pub(super) fn admit(&self) -> Option<Call<'_>> {
+        let pass = lock(&self.breaker).admit(self.clock.now())?;
+        Some(Call { downstream: self, pass: Some(pass) })
+    }
+}
+
+impl Call<'_> {
+    pub fn end(mut self, outcome: &Result<HandlerResult, HandlerStopped>) {
+        let Downstream { part, clock, breaker } = self.downstream;
+        let Some(pass) = self.pass.take() else { return };
+        let mut breaker = lock(breaker);
+        match outcome {
+            Ok(Err(error)) if error.next == RetryRequest::Unavailable => {
+                if breaker.outage().is_none() {
+                    tracing::warn!(
+                        part,
+                        code = error.code,
+                        "its downstream is away, so work waits"
+                    );
+                }
+                breaker.fail(pass, clock.now(), error.code, Duration::ZERO);
+            }
+            Ok(_) if pass == Pass::Probe => {
+                tracing::info!(part, "its downstream is back");
+                breaker.succeed(pass);
+            }
+            // A probe that hangs or panics has got no answer.
+            Err(HandlerStopped::Failed(error)) if pass == Pass::Probe => {
+                breaker.fail(pass, clock.now(), error.code, Duration::ZERO);
+            }
+            _ => breaker.abandon(pass),
+        }
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        if let Some(pass) = self.pass {
+            lock(&self.downstream.breaker).abandon(pass);
+        }
+    }
+}
