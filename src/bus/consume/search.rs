@@ -12,6 +12,8 @@ use crate::common::task::lock;
 
 /// So many lone failures of a batch handler in a row look like an outage.
 const SAMPLES: u32 = 3;
+/// After a success in the same slice it takes more, since bad events are then the likelier cause.
+const SAMPLES_AFTER_SUCCESS: u32 = 16;
 const LEAST_BACKOFF: Duration = Duration::from_secs(1);
 const MOST_BACKOFF: Duration = Duration::from_secs(30);
 
@@ -21,12 +23,12 @@ pub(super) struct Search {
     size: usize,
     /// The sizes that come first, because they narrow down a failure.
     planned: VecDeque<usize>,
-    lone_failures: u32,
+    samples_left: u32,
 }
 
 impl Search {
     pub fn new(most: usize) -> Self {
-        Self { most, size: most, planned: VecDeque::new(), lone_failures: 0 }
+        Self { most, size: most, planned: VecDeque::new(), samples_left: SAMPLES }
     }
 
     pub fn size(&self) -> usize {
@@ -39,7 +41,7 @@ impl Search {
     }
 
     pub fn succeeded(&mut self) {
-        self.lone_failures = 0;
+        self.samples_left = SAMPLES_AFTER_SUCCESS;
         self.planned.pop_front();
         self.size = self.most.min(2 * self.size);
     }
@@ -68,8 +70,8 @@ impl Search {
     pub fn failed_alone(&mut self) -> bool {
         self.end();
         self.size = 1;
-        self.lone_failures += 1;
-        self.lone_failures.is_multiple_of(SAMPLES)
+        self.samples_left = self.samples_left.checked_sub(1).unwrap_or(SAMPLES - 1);
+        self.samples_left == 0
     }
 }
 
@@ -126,6 +128,8 @@ mod tests {
         assert_eq!(successes(&mut search), [3, 3, 8, 8]);
         assert!(!search.failed_alone());
         assert_eq!(successes(&mut search), [1, 2, 4, 8]);
-        assert_eq!([(); 3].map(|()| search.failed_alone()), [false, false, true]);
+        assert_eq!([(); 3].map(|()| search.failed_alone()), [false; 3]);
+        search = Search::new(8);
+        assert_eq!([(); 4].map(|()| search.failed_alone()), [false, false, true, false]);
     }
 }

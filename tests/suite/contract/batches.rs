@@ -126,3 +126,55 @@ async fn a_batch_handlers_settings_are_checked() -> Test {
     }
     Ok(())
 }
+
+/// A batch handler of either kind that writes down each event, and fails over those that are `bad`.
+fn failing_over(
+    log: &Log,
+    is_transactional: bool,
+    bad: fn(&str, &Log) -> bool,
+) -> AnySubscriber<Session> {
+    let handle = move |log: Log, batch: Notes| {
+        batch.iter().for_each(|(note, _)| log.push(&note.label));
+        let is_bad = batch.iter().any(|(note, _)| bad(&note.label, &log));
+        if is_bad { Err(HandlerError::retry("no")) } else { Ok(()) }
+    };
+    if is_transactional {
+        let handler = async move |log: Log, batch: Notes, _: &mut Tx<Session>| handle(log, batch);
+        return TxSubscriber::new("s", log.clone()).on_batch(handler).concurrency(1).into();
+    }
+    let handler = move |log: Log, batch: Notes| std::future::ready(handle(log, batch));
+    Subscriber::new("s", log.clone()).on_batch(handler).concurrency(1).into()
+}
+
+#[tokio::test]
+async fn a_batch_handler_that_fails_over_everything_backs_off_whole() -> Test {
+    for is_transactional in [false, true] {
+        let (_place, kit) = setup().await;
+        let log = Log::default();
+        kit.subscribe(failing_over(&log, is_transactional, |_, log| log.count("back") == 0))
+            .await?;
+        publish(kit.bus(), series("", 200)).await?;
+        for _ in 0..4 {
+            kit.drain().await?;
+            kit.clock().advance(MINUTE);
+        }
+        log.push("back");
+        assert_eq!(kit.drain().await?.completed, 200);
+        let calls = log.all().len();
+        assert!(calls < 4 * 200, "{calls} calls for 200 events");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn bad_events_that_lie_together_put_off_no_good_ones() -> Test {
+    for is_transactional in [false, true] {
+        let (_place, kit) = setup().await;
+        let bad = |label: &str, _: &Log| label.len() == 1;
+        kit.subscribe(failing_over(&Log::default(), is_transactional, bad)).await?;
+        publish(kit.bus(), series("", 60)).await?;
+        let report = kit.drain().await?;
+        assert_eq!((report.completed, report.retried, report.deferred), (51, 9, 0));
+    }
+    Ok(())
+}

@@ -15,14 +15,27 @@ async fn wait_at_a2(label: String, _: Context, log: Log) -> HandlerResult {
     Ok(())
 }
 
+/// Waits until the handler has `a2`, and the completion of `a1` has been stored beside it.
+async fn reach_a2(kit: &Kit, log: &Log) {
+    log.has("a2").await;
+    eventually(DeliveryState::Completed, async || states(kit.bus()).await[200].0).await;
+}
+
 #[tokio::test]
 async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
     let (place, frozen) = setup().await;
     let log = Log::default();
-    let running = Running::start(frozen_worker(&frozen, scripted(&log, wait_at_a2)).await);
+    let stubborn = scripted(&log, async |label, cx: Context, log: Log| {
+        if label == "a3" {
+            cx.cancellation().cancelled().await;
+            log.push("asked to stop");
+        }
+        wait_at_a2(label, cx, log).await
+    });
+    let running = Running::start(frozen_worker(&frozen, stubborn).await);
     warm_up(&frozen).await?;
-    publish(frozen.bus(), series("a", 3)).await?;
-    log.has("a2").await;
+    publish(frozen.bus(), series("a", 5)).await?;
+    reach_a2(&frozen, &log).await;
 
     // The other worker holds the key's lease when the frozen one wakes.
     let other = peer(&place, &frozen).await;
@@ -31,14 +44,16 @@ async fn a_worker_that_lost_its_lease_settles_nothing() -> Test {
     let other_running = Running::start(
         worker(&other, scripted(&others_log, |_, _, _| std::future::pending())).await,
     );
-    others_log.has("a1").await;
-    running.begin_shutdown().await;
+    others_log.has("a2").await;
     log.push("go");
+    // It learns of the loss when it stores its progress.
+    log.has("asked to stop").await;
     let report = running.stop().await;
-    assert_eq!((report.completed, report.lost), (200, 2));
-    let expected =
-        [(DeliveryState::Running, 0), (DeliveryState::Pending, 0), (DeliveryState::Pending, 0)];
-    assert_eq!(states(other.bus()).await[200..], expected);
+    assert_eq!((report.completed, report.lost), (201, 2));
+    assert_eq!(log.of_key("a"), series("a", 3));
+    let waiting = (DeliveryState::Pending, 0);
+    let expected = [(DeliveryState::Running, 0), waiting, waiting, waiting];
+    assert_eq!(states(other.bus()).await[201..], expected);
     other_running.crash().await;
     Ok(())
 }
@@ -79,21 +94,21 @@ async fn a_host_that_slept_is_asked_to_stop_and_starts_nothing_further() -> Test
     let running = Running::start(frozen_worker(&sleeper, cooperative).await);
     warm_up(&sleeper).await?;
     publish(sleeper.bus(), series("a", 4)).await?;
-    log.has("a2").await;
+    reach_a2(&sleeper, &log).await;
 
     let other = peer(&place, &sleeper).await;
     let others_log = Log::default();
     other.clock().advance(5 * MINUTE);
     other.subscribe(recorder("s", &others_log)).await?;
     other.drain().await?;
-    assert_eq!(others_log.all(), series("a", 4));
+    assert_eq!(others_log.all(), ["a2", "a3", "a4"]);
 
     sleeper.clock().advance(5 * MINUTE);
     log.has("asked to stop").await;
     publish(sleeper.bus(), ["b1"]).await?;
     log.has("b1").await;
     let report = running.stop().await;
-    assert_eq!((report.completed, report.lost), (201, 2));
+    assert_eq!((report.completed, report.lost), (202, 1));
     assert_eq!(log.of_key("a"), series("a", 2));
     assert_eq!(states(other.bus()).await[200..], [(DeliveryState::Completed, 1); 5]);
     Ok(())

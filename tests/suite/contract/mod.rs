@@ -1,6 +1,7 @@
 //! What every store must do. The parent module chooses the store.
 
 mod batches;
+mod downstream;
 mod explaining;
 mod failures;
 mod fencing;

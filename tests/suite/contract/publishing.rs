@@ -300,3 +300,33 @@ async fn a_delayed_event_can_be_cancelled_until_it_is_due() -> Test {
     assert_eq!(log.all(), ["a2", "b1"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn publishers_of_one_key_take_turns_in_the_order_of_their_arrival() -> Test {
+    let (place, kit) = setup().await;
+    let (log, tries) = (Log::default(), Log::default());
+    kit.subscribe(recorder("s", &log)).await?;
+    let mut publishers = tokio::task::JoinSet::new();
+    for label in series("a", 20) {
+        let (bus, place, tries_of_all) = (kit.bus().clone(), place.clone(), tries.clone());
+        let own = label.clone();
+        publishers.spawn(async move {
+            bus.transaction(async move |tx| {
+                place.write(tx.session(), &own).await?;
+                let published = tx.publish(note(&own)).await;
+                tries_of_all.push(own);
+                published?;
+                tries_of_all.has("go").await;
+                Ok::<_, Error>(())
+            })
+            .await
+        });
+        tries.has(&label).await;
+    }
+    tries.push("go");
+    publishers.join_all().await.into_iter().collect::<Result<()>>()?;
+    kit.drain().await?;
+    assert_eq!(log.all(), series("a", 20));
+    assert_eq!(tries.of_key("a").len(), 1 + 2 * 19);
+    Ok(())
+}

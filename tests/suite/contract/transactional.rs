@@ -117,3 +117,23 @@ async fn a_handler_that_hangs_is_rolled_back_and_charged() -> Test {
     assert_eq!(place.written().await, ["a1"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_slow_member_is_taken_out_of_its_group_and_called_only_once_more() -> Test {
+    let (place, kit) = setup().await;
+    let log = Log::default();
+    let slow_once = scripted_tx(&place, &log, async |label, _, _| {
+        if label == "a3" {
+            tokio::time::sleep(1100 * MILLI).await;
+        }
+        Ok(())
+    });
+    let running = Running::start(worker(&kit, slow_once.concurrency(1)).await);
+    warm_up(&kit).await?;
+    publish(kit.bus(), series("a", 6)).await?;
+    eventually(vec![(DeliveryState::Completed, 1); 206], async || states(kit.bus()).await).await;
+    running.stop().await;
+    assert_eq!(log.of_key("a"), [series("a", 3), series("a", 6)].concat());
+    assert_eq!(written_of_key(&place, "a").await, series("a", 6));
+    Ok(())
+}

@@ -4,21 +4,30 @@ use futures::TryStreamExt;
 
 use super::*;
 
-/// What the victim's commands during `work` examined, and how many there were.
-pub async fn profile(
+/// The profiler's entries for the victim's commands during `work`.
+pub async fn commands(
     stage: &Stage,
     work: impl Future<Output = Test>,
-) -> anyhow::Result<(i64, usize)> {
+) -> anyhow::Result<Vec<Document>> {
     let entries = stage.db.collection::<Document>("system.profile");
     entries.drop().await?;
     stage.db.create_collection("system.profile").capped(true).size(64 << 20).await?;
     stage.db.run_command(doc! { "profile": 2 }).await?;
     work.await?;
     stage.db.run_command(doc! { "profile": 0 }).await?;
-    let entries: Vec<_> = entries.find(doc! { "appName": "victim" }).await?.try_collect().await?;
-    let number = |entry: &Document, field| {
-        entry.get_i32(field).map(i64::from).or(entry.get_i64(field)).unwrap_or(0)
-    };
+    Ok(entries.find(doc! { "appName": "victim" }).await?.try_collect().await?)
+}
+
+pub fn number(entry: &Document, field: &str) -> i64 {
+    entry.get_i32(field).map(i64::from).or(entry.get_i64(field)).unwrap_or(0)
+}
+
+/// What those commands examined, and how many there were.
+pub async fn profile(
+    stage: &Stage,
+    work: impl Future<Output = Test>,
+) -> anyhow::Result<(i64, usize)> {
+    let entries = commands(stage, work).await?;
     let examined = entries
         .iter()
         .map(|entry| number(entry, "keysExamined").max(number(entry, "docsExamined")));

@@ -6,6 +6,7 @@ mod cost;
 mod deadlines;
 mod expiries;
 mod groups;
+mod load;
 #[cfg(feature = "mail")]
 mod mail;
 mod outages;
@@ -63,9 +64,8 @@ impl Stage {
         data.insert("appName", "victim");
         let admin = self.db.client().database("admin");
         let command = doc! { "configureFailPoint": "failCommand", "mode": mode, "data": data };
-        let count = admin.run_command(command).await.unwrap().get("count").cloned();
-        let before = count.and_then(|count| count.as_i64().or(count.as_i32().map(i64::from)));
-        FailPoint { admin, before: before.unwrap() }
+        let before = cost::number(&admin.run_command(command).await.unwrap(), "count");
+        FailPoint { admin, before }
     }
 }
 

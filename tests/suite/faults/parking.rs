@@ -23,13 +23,10 @@ async fn a_head_that_finishes_while_its_followers_are_parked_strands_nothing() -
 
     let block = doc! { "failCommands": ["update"], "blockConnection": true, "blockTimeMS": 1000 };
     let fault = stage.fail(1, on_deliveries(block)).await;
-    let draining = worker.drain();
-    let finish_the_head = async {
-        fault.reached(1).await;
-        stage.bus.operator().pause("s").await?;
-        stage.bus.operator().bury(&Deliveries::of("s").event("a1")).await
-    };
-    assert_eq!(tokio::try_join!(draining, finish_the_head)?.1.changed, 1);
+    let _running = Running::start(worker);
+    fault.reached(1).await;
+    stage.bus.operator().pause("s").await?;
+    assert_eq!(stage.bus.operator().bury(&Deliveries::of("s").event("a1")).await?.changed, 1);
     let deliveries = stage.deliveries();
     let lanes = async || {
         let count = async |lane| deliveries.count_documents(doc! { "lane": lane }).await.unwrap();
@@ -125,11 +122,11 @@ async fn a_follower_in_an_open_transaction_does_not_let_its_key_hide_the_others(
 
     let _running = Running::start(worker);
     log.has("z1").await;
+    errors.until(|all| all.iter().any(|error| error.contains("time limit"))).await;
     // This fails if the server had to end the transaction first.
     session.commit_transaction().await?;
     log.reaches(200).await;
     assert_eq!(log.of_key("a"), series("a", 200)[1..]);
-    errors.until(|all| all.iter().any(|error| error.contains("time limit"))).await;
     Ok(())
 }
 

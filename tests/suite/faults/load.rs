@@ -1,0 +1,268 @@
+//! What uneven load and a slow database cost, in commands, rows and calls.
+
+use super::cost::{commands, number, profile};
+use super::*;
+
+fn is_on(entry: &Document, collection: &str) -> bool {
+    entry.get_str("ns").is_ok_and(|name| name == format!("stage.relaybus_{collection}"))
+}
+
+fn many_recorders(bus: &RelayBus, count: usize, log: &Log) -> WorkerBuilder {
+    let ids = series("s", count);
+    ids.iter().fold(bus.worker().without_purge(), |worker, id| worker.subscribe(recorder(id, log)))
+}
+
+/// Makes each read of the victim take a while, as if the database were far away.
+async fn slow_reads(stage: &Stage, millis: i32) -> FailPoint {
+    stage.fail(i32::MAX, block("find", millis)).await
+}
+
+/// A subscriber whose handler is too slow to be claimed ahead.
+fn slow_recorder(log: &Log) -> Subscriber<Log> {
+    Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
+        log.push(e.label);
+        tokio::time::sleep(260 * MILLI).await;
+        Ok(())
+    })
+}
+
+async fn count_in(stage: &Stage, state: &str) -> u64 {
+    stage.deliveries().count_documents(doc! { "state": state }).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_workers_subscribers_claim_a_few_at_a_time() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let uri = format!("{}&appName=victim&maxPoolSize=100", stage.server.uri());
+    let worker = many_recorders(&RelayBus::mongo(&connect(&uri).await).await?, 40, &log);
+    let worker = worker.register().await?;
+    publish(&stage.bus, series("", 100)).await?;
+    let fault = stage.fail(i32::MAX, on_deliveries(block("update", 2500))).await;
+    let running = Running::start(worker);
+    fault.reached(16).await;
+    tokio::time::sleep(300 * MILLI).await;
+    let lifted = stage.fail(0, block("update", 0)).await;
+    assert_eq!(lifted.before - fault.before, 16, "leases that were on their way at once");
+    log.reaches(4000).await;
+    assert_eq!((running.stop().await.completed, log.all().len()), (4000, 4000));
+    Ok(())
+}
+
+#[tokio::test]
+async fn claims_that_are_slow_to_load_take_fewer_bytes() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).lease(8 * SECOND);
+    let worker = worker.register().await?;
+    publish(&stage.bus, series(&"1".repeat(250_000), 4)).await?;
+    let mut fault = block("find", 1500);
+    fault.insert("namespace", "stage.relaybus_events");
+    stage.fail(2, fault).await;
+    let entries = commands(&stage, async { Ok(worker.drain().await.map(drop)?) }).await?;
+    let loads = entries.iter().filter(|entry| is_on(entry, "events"));
+    assert_eq!(Vec::from_iter(loads.map(|entry| number(entry, "nreturned"))), [2, 1, 1]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_deep_key_hides_no_other_and_costs_the_same_at_any_depth() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let hanging = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
+        log.push(e.label);
+        std::future::pending().await
+    });
+    let worker = stage.victim.worker().subscribe(hanging).without_purge().register().await?;
+    for key in ["a", "m"] {
+        publish(&stage.bus, series(key, 4000)).await?;
+    }
+    publish(&stage.bus, ["7", "z1"]).await?;
+    let (examined, _) = profile(&stage, async {
+        let _running = Running::start(worker);
+        log.reaches(4).await;
+        Ok(())
+    })
+    .await?;
+    assert_eq!(log.sorted(), ["7", "a1", "m1", "z1"]);
+    assert!(examined < 1000, "{examined} examined");
+    assert_eq!(stage.deliveries().count_documents(doc! { "lane": "parked" }).await?, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_slow_key_keeps_its_lease_and_stores_its_progress() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let worker = stage.victim.worker().subscribe(slow_recorder(&log)).register().await?;
+    publish(&stage.bus, series("a", 9)).await?;
+    slow_reads(&stage, 50).await;
+    let running = Running::start(worker);
+    eventually(true, async || (2..9).contains(&count_in(&stage, "completed").await)).await;
+    eventually(9, async || count_in(&stage, "completed").await).await;
+    assert_eq!((running.stop().await.completed, log.all()), (9, series("a", 9)));
+    let claims = stage.deliveries().distinct("lease.token", doc! {}).await?;
+    assert_eq!(claims.len(), 2, "one to measure the handler, and one for the rest");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_long_run_gives_way_to_another_key_and_to_a_pause() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let worker = stage.victim.worker().subscribe(slow_recorder(&log).concurrency(1));
+    let worker = worker.register().await?;
+    publish(&stage.bus, series("a", 30)).await?;
+    slow_reads(&stage, 50).await;
+    let _running = Running::start(worker);
+    let is_in_long_run = async || {
+        let long = doc! { "state": "running", "lease.span": { "$gt": 12 } };
+        stage.deliveries().count_documents(long).await.unwrap() == 1
+    };
+    eventually(true, is_in_long_run).await;
+    stage.bus.operator().pause("s").await?;
+    let at_pause = log.all().len();
+    eventually(0, async || count_in(&stage, "running").await).await;
+    assert!(log.all().len() <= at_pause + 1, "{:?}", log.all());
+
+    stage.bus.operator().resume("s").await?;
+    eventually(true, is_in_long_run).await;
+    // It is due before the rest of the other key, so it is next once the slot is free.
+    publish(&stage.bus, ["b1"]).await?;
+    let long_ago = doc! { "dueAt": mongodb::bson::DateTime::from_millis(0) };
+    set(&stage, doc! { "route": "k:b" }, long_ago).await?;
+    let at_publish = log.all().len();
+    log.has("b1").await;
+    assert!(log.all().len() <= at_publish + 10, "{:?}", log.all());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_lone_event_is_claimed_without_a_scan() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).poll_interval(HOUR);
+    let _running = Running::start(worker.without_purge().register().await?);
+    let handle = async |label: &str| {
+        publish(&stage.bus, [label]).await?;
+        log.has(label).await;
+        eventually(0, async || count_in(&stage, "running").await).await;
+        tokio::time::sleep(300 * MILLI).await;
+        Ok(())
+    };
+    handle("a1").await?;
+    for (label, expected) in [("a2", 6), ("7", 4)] {
+        let mut entries = commands(&stage, handle(label)).await?;
+        entries.retain(|entry| {
+            let index = entry.get_str("planSummary").unwrap_or_default();
+            let is_recovery = index.contains("state: 1") || index.contains("lane: 1");
+            let is_stream = entry.get_str("op") == Ok("getmore");
+            (is_on(entry, "deliveries") || is_on(entry, "events")) && !is_stream && !is_recovery
+        });
+        assert_eq!(entries.len(), expected, "{entries:#?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn idle_subscribers_share_their_polls_and_still_find_work() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let worker = many_recorders(&stage.victim, 20, &log).without_change_stream();
+    let worker = worker.poll_interval(100 * MILLI).lease(2 * SECOND).register().await?;
+    let _running = Running::start(worker);
+    let pause = || async {
+        tokio::time::sleep(SECOND).await;
+        Ok(())
+    };
+    eventually((0, true), async || {
+        let mut entries = commands(&stage, pause()).await.unwrap();
+        entries.retain(|entry| is_on(entry, "deliveries"));
+        let is_shared = |entry: &&Document| entry.to_string().contains("$subscriber");
+        let shared = entries.iter().filter(is_shared).count();
+        (entries.len() - shared, (3..30).contains(&shared))
+    })
+    .await;
+
+    publish(&stage.bus, ["a1"]).await?;
+    eventually(20, async || count_in(&stage, "completed").await).await;
+    pause().await?;
+    set(&stage, doc! {}, doc! { "open": true }).await?;
+    abandon_head(&stage).await?;
+    log.reaches(40).await;
+    Ok(())
+}
+
+async fn commits(stage: &Stage) -> anyhow::Result<i64> {
+    let status = stage.db.run_command(doc! { "serverStatus": 1 }).await?;
+    Ok(number(status.get_document("transactions")?, "totalCommitted"))
+}
+
+#[tokio::test]
+async fn the_rest_of_a_group_still_shares_commits_after_a_failure() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let failing = TxSubscriber::new("s", log.clone()).on(async |log: Log, e: Note, _, _| {
+        log.push(&e.label);
+        if e.label.ends_with("50") { Err(HandlerError::fatal("no")) } else { Ok(()) }
+    });
+    let worker = stage.bus.worker().subscribe(failing.concurrency(1)).register().await?;
+    publish(&stage.bus, series("", 1000)).await?;
+    let before = commits(&stage).await?;
+    let report = worker.drain().await?;
+    assert_eq!((report.completed, report.dead, log.count("550")), (990, 10, 2));
+    let commits = commits(&stage).await? - before;
+    assert!(commits < 120, "{commits} commits");
+    Ok(())
+}
+
+#[tokio::test]
+async fn groups_that_write_one_document_take_turns() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let totals = stage.db.collection::<Document>("totals");
+    totals.insert_one(doc! { "count": 0 }).await?;
+    let adding = TxSubscriber::new("s", (totals.clone(), log.clone())).on(
+        async |(totals, log), _: Note, _, tx: &mut Tx| {
+            let add = totals.update_one(doc! {}, doc! { "$inc": { "count": 1 } });
+            add.session(tx.session()).await.inspect_err(|_| log.push("conflict"))?;
+            Ok(())
+        },
+    );
+    let worker = stage.bus.worker().subscribe(adding).register().await?;
+    publish(&stage.bus, series("", 1000)).await?;
+    let before = commits(&stage).await?;
+    assert_eq!(worker.drain().await?.completed, 1000);
+    assert_eq!(totals.count_documents(doc! { "count": 1000 }).await?, 1);
+    let (conflicts, commits) = (log.count("conflict"), commits(&stage).await? - before);
+    assert!((1..100).contains(&conflicts), "{conflicts} conflicts, {commits} commits");
+    Ok(())
+}
+
+#[cfg(feature = "mail")]
+#[tokio::test]
+async fn tenants_whose_mail_is_for_tomorrow_cost_a_claim_nothing() -> Test {
+    use relaybus::mail::transport::MemoryTransport;
+    use relaybus::mail::{Mail, Outbox};
+
+    let stage = Stage::new().await;
+    let outbox = Outbox::mongo(&stage.victims_db).sender("shop@example.com").await?;
+    let mail =
+        |tenant: &str| Mail::with_subject("Hi").text("Hi").to("to@example.com").tenant(tenant);
+    let tomorrow = std::time::SystemTime::now() + DAY;
+    for tenants in series("t", 5000).chunks(1000) {
+        let later = tenants.iter().map(|tenant| mail(tenant).scheduled_at(tomorrow).build());
+        outbox.send_all(later.collect::<Result<_>>()?).await?;
+    }
+    let due = series("t", 320).into_iter().map(|tenant| mail(&tenant).build());
+    outbox.send_all(due.collect::<Result<_>>()?).await?;
+    let worker = Worker::from(outbox.worker(MemoryTransport::default()));
+    let entries = commands(&stage, async {
+        assert_eq!(worker.drain().await?.completed, 320);
+        Ok(())
+    })
+    .await?;
+    let readings = entries.iter().filter(|entry| number(entry, "keysExamined") > 4000).count();
+    assert!((1..15).contains(&readings), "the lanes were read {readings} times in over 20 claims");
+    Ok(())
+}
