@@ -119,6 +119,9 @@ pub(crate) trait EventQueries<S>: Send + Sync + 'static {
     /// Those of the events that exist, in any order.
     async fn events(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
 
+    /// The same for a handler. They may come without their subscribers, of which each can have hundreds.
+    async fn contents(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
+
     async fn mark_cancelled(&self, conn: &mut Conn<'_, S>, id: &str, now: Timestamp) -> Result<()>;
 
     /// Events that have been quiet since `cutoff` or longer, in the order of that time and their

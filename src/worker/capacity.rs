@@ -14,12 +14,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::Budget;
 
 /// The items of large claims that are on their way, or wait for a slot or their settlement.
-const POOL_ITEMS: usize = 4096;
+const POOL_ITEMS: usize = 2560;
+/// While many queue, each takes fewer, down to this. The subscribers then move through the same events
+/// together, whose deliveries lie side by side, and the server's cache holds what they write.
+const LEAST_SHARE_ITEMS: usize = 320;
 /// A claim of up to this many items is small.
 pub(super) const SMALL_CLAIM_ITEMS: usize = 64;
 const SMALL_CLAIMS_AT_ONCE: usize = 16;
 /// A large claim that has not had its turn by then is made as a small one.
-const POOL_WAIT: Duration = Duration::from_secs(5);
+const POOL_WAIT: Duration = Duration::from_secs(10);
 
 /// Whoever comes first may hold this much. As much again is split evenly, so nobody is shut out.
 const SHARED_BYTES: usize = 32 * 1024 * 1024;
@@ -31,6 +34,8 @@ pub(super) struct Capacity {
     small_claims: Arc<Semaphore>,
     held_bytes: AtomicUsize,
     sources: AtomicUsize,
+    /// Holds one count for each claim that waits for the pool.
+    queued: Arc<()>,
 }
 
 impl Default for Capacity {
@@ -40,6 +45,7 @@ impl Default for Capacity {
             small_claims: Arc::new(Semaphore::new(SMALL_CLAIMS_AT_ONCE)),
             held_bytes: AtomicUsize::new(0),
             sources: AtomicUsize::new(0),
+            queued: Arc::default(),
         }
     }
 }
@@ -102,6 +108,8 @@ impl Quota {
         let capacity = self.bytes.capacity.clone();
         let own_bytes = self.bytes.bytes;
         async move {
+            let share = POOL_ITEMS / Arc::strong_count(&capacity.queued);
+            let asked = asked.at_most(share.max(LEAST_SHARE_ITEMS));
             let patience = if is_behind { POOL_WAIT } else { Duration::ZERO };
             let (mut budget, permit) = match take_from_pool(&capacity, asked.items, patience).await
             {
@@ -155,6 +163,7 @@ async fn take_from_pool(
     if patience.is_zero() {
         return pool.try_acquire_many_owned(items).ok();
     }
+    let _queued = capacity.queued.clone();
     tokio::time::timeout(patience, pool.acquire_many_owned(items)).await.ok()?.ok()
 }
 
@@ -189,6 +198,21 @@ mod tests {
         let granted = queued.await;
         assert_eq!(granted.budget, large);
         assert_eq!(claim(&mut third, large).await.items, SMALL_CLAIM_ITEMS, "after its wait");
+    }
+
+    #[tokio::test]
+    async fn the_longer_the_queue_the_less_each_takes() {
+        let quota = Quota::new(&Arc::default());
+        let all = Budget::example(POOL_ITEMS, 0);
+        let first = quota.grant(all, true).await;
+        let mut queued = Vec::from_iter((0..10).map(|_| Box::pin(quota.grant(all, true))));
+        assert!(queued.iter_mut().all(|grant| grant.now_or_never().is_none()));
+        drop(first);
+        let mut sizes = Vec::new();
+        for grant in queued {
+            sizes.push(grant.await.budget.items);
+        }
+        assert_eq!(sizes, [2560, 1280, 853, 640, 512, 426, 365, 320, 320, 320]);
     }
 
     #[tokio::test]

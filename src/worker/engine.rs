@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use super::capacity::Quota;
+use super::capacity::{Quota, SMALL_CLAIM_ITEMS};
 use super::claim::{ClaimResult, claim, give_back};
 use super::headroom::Room;
 use super::pace::{Load, Pace};
@@ -107,7 +107,7 @@ struct Engine<S: Source> {
     woken: bool,
     /// The last claim found nothing, and left nothing.
     exhausted: bool,
-    /// The last claim left work, or came close to its budget.
+    /// The last claim brought many items, and most of what it might.
     is_behind: bool,
     failed_claims: u32,
     failed_recoveries: u32,
@@ -326,7 +326,7 @@ impl<S: Source> Engine<S> {
         if !runs.is_empty() {
             self.pace.record_claim(took, weight.bytes);
         }
-        self.is_behind = backlog || 2 * weight.items > grant.budget.items;
+        self.is_behind = 2 * weight.items > grant.budget.items.max(SMALL_CLAIM_ITEMS);
         self.quota.keep(grant);
         self.quota.hold(self.load.held_items, self.load.held_bytes);
         self.control.held.fetch_add(weight.items as u64, Ordering::AcqRel);

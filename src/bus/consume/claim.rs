@@ -149,7 +149,9 @@ impl<S: Send + 'static> Claimer<S> {
         }
         let mut survey =
             Survey::scan(consumer, conn, takeable, admission.takes_suspects(), size.scan).await?;
-        self.walk.widen(consumer, conn, &mut survey, size.runs).await?;
+        self.walk
+            .widen(consumer, conn, &mut survey, size.runs.min(consumer.policy.concurrency))
+            .await?;
         Ok(Some((subscription, survey)))
     }
 
@@ -226,7 +228,7 @@ impl<S: Send + 'static> Claimer<S> {
         if ids.is_empty() {
             return Ok(Events::new());
         }
-        let events = self.consumer.bus.store().events(conn, &ids).await?;
+        let events = self.consumer.bus.store().contents(conn, &ids).await?;
         Ok(events.into_iter().map(|event| (event.id.clone(), Arc::new(event))).collect())
     }
 

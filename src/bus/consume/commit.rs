@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tracing::Instrument;
+use uuid::Uuid;
 
 use super::Item;
 use super::batch::Batch;
@@ -97,9 +98,9 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         let tries = if size > 1 { GROUP_TRIES } else { u32::MAX };
         let mut attempts = Attempts::within(self.consumer.timeout).at_most(tries);
         loop {
-            // A single delivery may be slow, and would hold up the groups for nothing.
-            let may_conflict = size > 1 || attempts.has_conflicted();
-            let turn = if may_conflict { self.grouping.turn().await } else { None };
+            // A slow handler would hold up the others, perhaps for nothing.
+            let takes_turns = self.slot.slice_items > 1 || attempts.has_conflicted();
+            let turn = if takes_turns { self.grouping.turn().await } else { None };
             self.extend_leases(group).await?;
             let began = self.begin_by_completing(group, freed).await;
             let calls_handlers = began.is_ok();
@@ -120,10 +121,8 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
     /// Makes every lease outlast a handler, and sees to it that recovery will find the session.
     async fn extend_leases(&mut self, group: &mut [Share<'r>]) -> Result<(), GroupError> {
         let session = self.tx.name_session().await.map_err(GroupError::Unprepared)?;
-        let consumer = self.consumer.clone();
         let mut shares = Vec::from_iter(group.iter_mut());
-        let is_short = shares.iter().any(|share| share.lease.usable() <= consumer.timeout);
-        let mut until = Timestamp::default();
+        let is_short = shares.iter().any(|share| share.lease.usable() <= self.consumer.timeout);
         if !is_short {
             // Recovery meets the leases that end together in the order of their routes, so it is enough
             // that the first of them names the session.
@@ -134,12 +133,30 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             shares.dedup_by_key(|share| share.lease.until());
             shares.retain(|share| share.stored.mark.session != session);
         }
+        self.write_leases(shares, session, is_short).await
+    }
+
+    /// Makes all of these leases name the session. That spares each of many small groups a write.
+    pub async fn name_session_in(&mut self, shares: &mut [Share<'r>]) -> Result<(), GroupError> {
+        let session = self.tx.name_session().await.map_err(GroupError::Unprepared)?;
+        let others = shares.iter_mut().filter(|share| share.stored.mark.session != session);
+        self.write_leases(others.collect(), session, false).await
+    }
+
+    async fn write_leases(
+        &mut self,
+        shares: Vec<&mut Share<'r>>,
+        session: Option<Uuid>,
+        renews: bool,
+    ) -> Result<(), GroupError> {
         if shares.is_empty() {
             return Ok(());
         }
+        let consumer = self.consumer.clone();
+        let mut until = Timestamp::default();
         let leases: Vec<_> = shares.iter().map(|share| share.stored.clone()).collect();
         let extending = detached(DATABASE_WAIT, async move {
-            if is_short {
+            if renews {
                 until = consumer.settings.clock.synced().await? + consumer.settings.timing.lease;
             }
             let mut own = consumer.bus.session().await?;

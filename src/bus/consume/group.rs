@@ -28,6 +28,9 @@ use crate::store::{FreedKeys, Row, Target};
 use crate::worker::{Control, Lease, Leased, Slot};
 use crate::{Error, HandlerError, Report, Result, Tx};
 
+/// For more groups than this in a slice, one write to all of its leases is cheaper than one for each group.
+const MANY_GROUPS: usize = 3;
+
 /// What is left of a run.
 struct Rest<'r> {
     lease: &'r Lease<RunLease>,
@@ -39,6 +42,9 @@ struct Runner<'r, S: Send + 'static> {
     committer: Committer<'r, S>,
     queue: VecDeque<Rest<'r>>,
     search: Search,
+    /// The driver does not say if an abort got lost, and a settlement would wait for that transaction.
+    /// The next one ends it, and after the last the session is reset.
+    may_be_open: bool,
     /// These are settled beside the next groups. It holds at most one entry for each run.
     ended: UnboundedSender<EndedRun<'r>>,
 }
@@ -64,6 +70,7 @@ pub(super) async fn run<S: Send + 'static>(
         consumer,
         queue: slice.iter().map(|run| Rest { lease: &run.lease, items: &run.run.items }).collect(),
         search: Search::new(slot.slice_items),
+        may_be_open: false,
         ended,
         committer: Committer { consumer, handlers, grouping, slot, tx },
     };
@@ -85,11 +92,24 @@ async fn settle_each<S: Send + 'static>(
     }
 }
 
+fn members_of(group: &[Share<'_>]) -> usize {
+    group.iter().map(|share| share.members.len()).sum()
+}
+
 impl<'r, S: Send + 'static> Runner<'r, S> {
     async fn run(mut self) {
         let runs = self.queue.len();
+        if runs > MANY_GROUPS.saturating_mul(self.committer.grouping.best_size()) {
+            let mut all = self.take(usize::MAX).await;
+            // The group whose lease has a problem will meet it again.
+            let _ = self.committer.name_session_in(&mut all).await;
+            self.requeue(all);
+        }
         while let Some(size) = self.next_size(runs).await {
             self.run_group(size).await;
+        }
+        if self.may_be_open {
+            self.committer.tx.session.reset().await;
         }
         self.give_back_from(0).await;
     }
@@ -104,7 +124,8 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         self.consumer.goes_on(slot, runs, is_searching, next).await.then_some(size)
     }
 
-    async fn run_group(&mut self, most: usize) {
+    /// Takes up to so many deliveries from the front of the queue.
+    async fn take(&mut self, most: usize) -> Vec<Share<'r>> {
         let mut group = Vec::new();
         let mut room = most;
         while let Some(Rest { lease, items }) = self.queue.pop_front_if(|_| room > 0) {
@@ -112,7 +133,12 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             room -= members.len();
             group.push(Share { lease, stored: lease.pin().await, members, items });
         }
-        let size = most - room;
+        group
+    }
+
+    async fn run_group(&mut self, most: usize) {
+        let mut group = self.take(most).await;
+        let size = members_of(&group);
         let mut freed = self.consumer.lanes.freed_keys();
         match self.committer.commit(&mut group, size, &mut freed).await {
             Ok(()) => self.advance(group, size, freed).await,
@@ -140,6 +166,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         self.committer.slot.ran(size);
         self.committer.grouping.record(size, 0);
         self.search.succeeded();
+        self.may_be_open = false;
         self.count(|report| report.completed += size as u64);
         for mut share in group {
             if let Some(moved) = share.moved_lease() {
@@ -181,8 +208,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                     group.swap(0, share);
                 }
                 let earlier = &group[..if is_overdue { 0 } else { share }];
-                let before: usize = earlier.iter().map(|share| share.members.len()).sum();
-                self.search.isolate(before + position);
+                self.search.isolate(members_of(earlier) + position);
             }
             GroupError::Batch(_) => {
                 self.search.halve(size);
@@ -201,8 +227,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     async fn charge(&mut self, share: Share<'r>, stop: GroupError) {
         let Share { lease, members: [item, ..], .. } = share else { return };
         drop(share);
-        // The driver does not say if an abort got lost, and the settlement would wait for it.
-        self.committer.tx.session.reset().await;
+        self.may_be_open = true;
         self.committer.slot.ran(1);
         self.search.end();
         let error = match stop {

@@ -59,7 +59,7 @@ async fn store_progress<S: Send + 'static>(
 ) -> usize {
     let items = &leased.run.items;
     let mut stored = 0;
-    loop {
+    while stored + 1 < items.len() {
         let calls_end = completed.wait_for(|_| false).map(drop);
         if timeout(PROGRESS_INTERVAL, calls_end).await.is_ok() {
             return stored;
@@ -71,6 +71,7 @@ async fn store_progress<S: Send + 'static>(
         }
         stored = count;
     }
+    stored
 }
 
 /// Returns what became of each run's events. Before each call, it tells how far the first run has come.

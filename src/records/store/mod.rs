@@ -268,9 +268,15 @@ impl Records {
             .into_iter()
             .flat_map(|path| parents(path).chain([path.as_str()]));
         let others = [&self.states.active, &self.states.completed, &self.states.failed];
+        let state = self.fields.state.as_str();
+        let ends_the_wait = parents(state).chain([state]).map(|path| {
+            let new_state = format!("$$this.v{}", &state[path.len()..]);
+            let is_other = doc! { "$in": [new_state, { "$literal": Vec::from(others) }] };
+            doc! { "$and": [{ "$eq": ["$$this.k", path] }, is_other] }
+        });
         let matters = doc! { "$and": [
             { "$in": ["$$this.k", Vec::from_iter(watched)] },
-            { "$not": [{ "$in": ["$$this.v", { "$literal": Vec::from(others) }] }] },
+            { "$not": [{ "$or": Vec::from_iter(ends_the_wait) }] },
         ] };
         let is_touched =
             doc! { "$anyElementTrue": [{ "$map": { "input": names, "in": matters } }] };

@@ -60,6 +60,10 @@ impl EventQueries<MemorySession> for Tables {
         Ok(ids.iter().filter_map(|id| events.get(id).cloned()).collect())
     }
 
+    async fn contents(&self, conn: &mut Conn<'_>, ids: &[&str]) -> Result<Vec<StoredEvent>> {
+        self.events(conn, ids).await
+    }
+
     async fn mark_cancelled(&self, conn: &mut Conn<'_>, id: &str, now: Timestamp) -> Result<()> {
         self.edit(conn, id, |event| StoredEvent { cancelled: true, quiet_since: now, ..event })
     }

@@ -12,7 +12,12 @@ use crate::mongo::{Statement, binary, push_failure};
 use crate::store::{Change, DeliveryState, Effect, FinalState, Guard};
 
 /// One statement for all the targets, or one for each.
-pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> Vec<Statement> {
+pub(super) fn statements(
+    change: &Change,
+    is_sharded: bool,
+    one_by_one: bool,
+    now: Timestamp,
+) -> Vec<Statement> {
     let guard = guard(change.guard, now);
     let update = effect(&change.effect, now).0;
     let guarded = |mut filter: Document| {
@@ -24,7 +29,7 @@ pub(super) fn statements(change: &Change, one_by_one: bool, now: Timestamp) -> V
             change.targets.iter().map(|it| doc! { "_id": &it.id, "route": it.route.as_str() });
         return filters.map(|filter| Statement::one(guarded(filter), update.clone())).collect();
     }
-    vec![Statement::all(guarded(documents::only(&change.targets)), update)]
+    vec![Statement::all(guarded(documents::only(&change.targets, is_sharded)), update)]
 }
 
 fn guard(guard: Guard, now: Timestamp) -> Document {

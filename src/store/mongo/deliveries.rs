@@ -43,8 +43,9 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         // Outside a transaction, `mongos` sends a write for many shards to all of them unchecked.
         // It then counts the copies that a moved chunk left behind, and can miss a row on the move.
         let one_by_one = self.is_sharded && !conn.in_transaction;
-        let statements =
-            changes.iter().flat_map(|change| change::statements(change, one_by_one, now));
+        let statements = changes
+            .iter()
+            .flat_map(|change| change::statements(change, self.is_sharded, one_by_one, now));
         let statements = Vec::from_iter(statements);
         let applied = mongo::update(conn, self.namespace(&self.deliveries), statements).await;
         if matches!(applied, Err(Error::Write { code: BAD_VALUE | TYPE_MISMATCH, .. }))
@@ -56,12 +57,12 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     }
 
     async fn rows(&self, conn: &mut Conn<'_>, targets: &[Target]) -> Result<Vec<Row>> {
-        self.find(conn, documents::only(targets), using(doc! { "_id": 1 })).await
+        self.find(conn, documents::only(targets, self.is_sharded), using(doc! { "_id": 1 })).await
     }
 
     async fn full_rows(&self, conn: &mut Conn<'_>, targets: &[Target]) -> Result<Vec<Row>> {
         let options = mongo::first(targets.len(), doc! { "_id": 1 }, doc! { "_id": 1 });
-        self.find(conn, documents::only(targets), options).await
+        self.find(conn, documents::only(targets, self.is_sharded), options).await
     }
 
     async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
@@ -79,6 +80,7 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     ) -> Result<Vec<Row>> {
         match keys {
             [] => Ok(Vec::new()),
+            [key] => self.read_open_rows(conn, subscriber, &[key.route], 1).await,
             _ if self.is_sharded => self.probe_heads(conn, subscriber, keys).await,
             _ => self.skip_to_heads(conn, subscriber, keys).await,
         }
@@ -290,7 +292,7 @@ impl MongoStore {
     async fn reset_mangled_counters(&self, conn: &mut Conn<'_>, changes: &[Change]) -> Result<()> {
         let targets = Vec::from_iter(changes.iter().flat_map(|change| change.targets.clone()));
         let reset = |field: &str, kind: &str, value: Bson| {
-            let mut filter = documents::only(&targets);
+            let mut filter = documents::only(&targets, self.is_sharded);
             filter.insert(field, doc! { "$exists": true, "$not": { "$type": kind } });
             Statement::all(filter, doc! { "$set": { field: value } })
         };

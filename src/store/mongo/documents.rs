@@ -9,9 +9,10 @@ use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
 use crate::store::{DeliveryState, LeaseMark, Replayed, Route, Row, StoredEvent, Target};
 use crate::{Failure, TraceContext};
 
+/// `L` is an `Option` where the list of subscribers has been left out.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct EventDocument {
+pub(super) struct EventDocument<L = Vec<String>> {
     #[serde(rename = "_id")]
     id: String,
     #[serde(rename = "type")]
@@ -29,7 +30,7 @@ pub(super) struct EventDocument {
     tracestate: Option<String>,
     correlation_id: String,
     causation_id: Option<String>,
-    subscribers: Vec<String>,
+    subscribers: L,
     #[serde(default)]
     payload: Bson,
     payload_json: Option<String>,
@@ -42,8 +43,8 @@ struct Header {
     value: String,
 }
 
-impl From<EventDocument> for StoredEvent {
-    fn from(event: EventDocument) -> Self {
+impl<L: Into<Option<Vec<String>>>> From<EventDocument<L>> for StoredEvent {
+    fn from(event: EventDocument<L>) -> Self {
         Self {
             id: event.id,
             event_type: event.event_type,
@@ -57,7 +58,7 @@ impl From<EventDocument> for StoredEvent {
             trace: event.traceparent.map(|parent| TraceContext { parent, state: event.tracestate }),
             correlation_id: event.correlation_id,
             causation_id: event.causation_id,
-            subscribers: event.subscribers,
+            subscribers: event.subscribers.into().unwrap_or_default(),
             payload: event.payload_json.unwrap_or_else(|| payload::to_json(&event.payload)),
             unreadable: None,
         }
@@ -245,17 +246,21 @@ pub(super) fn lease(lease: &LeaseMark) -> Document {
     doc! {
         "token": binary(lease.token),
         "since": lease.since,
-    "until": lease.until,
+        "until": lease.until,
         "worker": binary(lease.worker),
         "span": int(lease.span),
         "session": lease.session.map(binary),
     }
 }
 
-/// A filter for these rows. It names the route too, which is the shard key.
-pub(super) fn only(targets: &[Target]) -> Document {
+/// A filter for these rows. On shards it names the route too, which is the shard key.
+pub(super) fn only(targets: &[Target], is_sharded: bool) -> Document {
     let ids: Vec<_> = targets.iter().map(|target| target.id.as_str()).collect();
-    let mut routes: Vec<_> = targets.iter().map(|target| target.route.as_str()).collect();
-    routes.dedup();
-    doc! { "_id": { "$in": ids }, "route": { "$in": routes } }
+    let mut filter = doc! { "_id": { "$in": ids } };
+    if is_sharded {
+        let mut routes: Vec<_> = targets.iter().map(|target| target.route.as_str()).collect();
+        routes.dedup();
+        filter.insert("route", doc! { "$in": routes });
+    }
+    filter
 }

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use mongodb::bson::{Document, doc};
 use mongodb::options::{FindOptions, InsertOneModel, ReturnDocument};
 use mongodb::{ClientSession, Collection};
+use serde::de::DeserializeOwned;
 
 use super::documents::{self, EventDocument};
 use super::{MongoStore, indexes};
@@ -56,7 +57,10 @@ impl EventQueries<ClientSession> for MongoStore {
         rows: &[Row],
     ) -> Result<()> {
         let events: Vec<_> = events.iter().map(documents::new_event).collect();
-        let rows: Vec<_> = rows.iter().map(documents::new_row).collect();
+        // A subscriber's rows are claimed together, so they should share the server's pages.
+        let mut rows = Vec::from_iter(rows);
+        rows.sort_by_key(|row| &row.subscriber);
+        let rows: Vec<_> = rows.into_iter().map(documents::new_row).collect();
         if self.has_bulk_write && !rows.is_empty() {
             let mut models = inserts(&self.events, events);
             models.append(&mut inserts(&self.deliveries, rows));
@@ -73,10 +77,11 @@ impl EventQueries<ClientSession> for MongoStore {
     }
 
     async fn events(&self, conn: &mut Conn<'_>, ids: &[&str]) -> Result<Vec<StoredEvent>> {
-        let events = self.events.clone_with_type::<EventDocument>();
-        let find = events.find(doc! { "_id": { "$in": ids } }).batch_size(one_batch(ids.len()));
-        let cursor = find.max_time(READ_TIME).session(&mut *conn.session).await?;
-        crate::mongo::collect_salvaging(cursor, conn.session, documents::salvage_event).await
+        self.find_by_id::<Vec<String>>(conn, ids, None).await
+    }
+
+    async fn contents(&self, conn: &mut Conn<'_>, ids: &[&str]) -> Result<Vec<StoredEvent>> {
+        self.find_by_id::<Option<Vec<String>>>(conn, ids, Some(doc! { "subscribers": 0 })).await
     }
 
     async fn mark_cancelled(&self, conn: &mut Conn<'_>, id: &str, now: Timestamp) -> Result<()> {
@@ -115,7 +120,10 @@ impl EventQueries<ClientSession> for MongoStore {
     }
 
     async fn delete(&self, conn: &mut Conn<'_>, events: &[&str], rows: &[Target]) -> Result<()> {
-        self.deliveries.delete_many(documents::only(rows)).session(&mut *conn.session).await?;
+        self.deliveries
+            .delete_many(documents::only(rows, self.is_sharded))
+            .session(&mut *conn.session)
+            .await?;
         self.events
             .delete_many(doc! { "_id": { "$in": events } })
             .session(&mut *conn.session)
@@ -125,6 +133,20 @@ impl EventQueries<ClientSession> for MongoStore {
 }
 
 impl MongoStore {
+    async fn find_by_id<L: DeserializeOwned + Into<Option<Vec<String>>> + Send + Sync>(
+        &self,
+        conn: &mut Conn<'_>,
+        ids: &[&str],
+        projection: Option<Document>,
+    ) -> Result<Vec<StoredEvent>> {
+        let events = self.events.clone_with_type::<EventDocument<L>>();
+        let options =
+            FindOptions::builder().projection(projection).batch_size(one_batch(ids.len()));
+        let find = events.find(doc! { "_id": { "$in": ids } }).with_options(options.build());
+        let cursor = find.max_time(READ_TIME).session(&mut *conn.session).await?;
+        mongo::collect_salvaging(cursor, conn.session, documents::salvage_event).await
+    }
+
     /// Events without their payloads and headers.
     pub(super) async fn find_envelopes(
         &self,

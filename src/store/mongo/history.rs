@@ -179,7 +179,8 @@ impl HistoryQueries<ClientSession> for MongoStore {
         let set = |event: &StoredEvent| doc! { "$set": { "sequence": event.sequence } };
         let of_event = |event: &StoredEvent| Statement::one(doc! { "_id": &event.id }, set(event));
         let of_rows = |event: &StoredEvent| {
-            Statement::all(documents::only(&Vec::from_iter(event.targets())), set(event))
+            let targets = Vec::from_iter(event.targets());
+            Statement::all(documents::only(&targets, self.is_sharded), set(event))
         };
         let (own, rows) = events.iter().map(|event| (of_event(event), of_rows(event))).unzip();
         mongo::update(conn, self.namespace(&self.events), own).await?;
