@@ -20,7 +20,7 @@ use std::time::Instant;
 use relaybus::Deliveries;
 
 use self::faults::Fault;
-use self::scene::Scene;
+use self::scene::{BACKLOG, Scene};
 use crate::support::cluster::Cluster;
 use crate::support::*;
 
@@ -73,6 +73,31 @@ async fn every_promise_holds_while_workers_and_servers_die() -> Test {
         Vec::from_iter(memory.chunks(memory.len() / 3).map(|part| part.iter().max().unwrap()));
     println!("the first worker's peak memory in each third, in KiB: {peaks:?}");
     assert!(*peaks[2] <= peaks[1] + peaks[1] / 5);
+    Ok(())
+}
+
+#[tokio::test]
+async fn every_promise_holds_when_the_faults_meet_a_backlog() -> Test {
+    if let Some(role) = child_role() {
+        return app::serve(&role).await;
+    }
+    let _turn = TURN.lock().await;
+    let mut scene = Scene::on(Cluster::replica_set(1).await, 2 * SECOND).await?;
+    scene.holds_back = false;
+    let storm = async {
+        let mut random = fastrand::Rng::with_seed(seed());
+        let ops = scene.bus.operator();
+        ops.pause("project").await?;
+        eventually(true, async || ops.stats("project").await.unwrap().pending > 3 * BACKLOG).await;
+        ops.resume("project").await?;
+        for fault in [Fault::Kill, Fault::Freeze, Fault::Terminate, Fault::Kill] {
+            tokio::time::sleep(MILLI * random.u32(100..500)).await;
+            fault.strike(&scene, &mut random).await?;
+        }
+        Ok(())
+    };
+    scene.under_load(seed(), storm).await?;
+    assert!(scene.reckon().await?.unknown_mails <= 4 * app::SEND_CONCURRENCY as u64);
     Ok(())
 }
 

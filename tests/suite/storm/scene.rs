@@ -27,7 +27,7 @@ const POSTINGS: i64 = 8;
 const PUBLISHERS: u64 = 2;
 /// Publishers wait while this many of a subscriber's deliveries do. Or else the backlog of a long
 /// storm would tell only how slow the machine is.
-const BACKLOG: u64 = 100;
+pub const BACKLOG: u64 = 100;
 /// Between two transactions of one publisher.
 const PAUSE: Duration = Duration::from_millis(40);
 
@@ -38,6 +38,8 @@ pub struct Scene {
     pub db: Database,
     pub bus: RelayBus,
     pub lease: Duration,
+    /// Whether publishers wait for the workers.
+    pub holds_back: bool,
     outbox: Outbox,
     smtp: script::Server,
     settings: Settings,
@@ -69,7 +71,7 @@ impl Scene {
         let chores = crate::records::queue(&db.collection("chores"));
         chores.worker((), async |(), _, _| Ok(())).create_indexes().await?;
         let crew = Crew::start(&settings, directory.path()).await;
-        Ok(Self { crew, cluster, db, bus, lease, outbox, smtp, settings, _directory: directory })
+        Ok(Self { crew, cluster, db, bus, lease, holds_back: true, outbox, smtp, settings, _directory: directory })
     }
 
     pub async fn shard(&self) -> Test {
@@ -93,7 +95,7 @@ impl Scene {
                     let _ = chores.insert_one(pending(&random.u64(..).to_string())).await;
                 }
                 tokio::time::sleep(PAUSE).await;
-                while self.is_backed_up().await && !stop.is_cancelled() {
+                while self.holds_back && self.is_backed_up().await && !stop.is_cancelled() {
                     tokio::time::sleep(5 * PAUSE).await;
                 }
             }
