@@ -80,8 +80,16 @@ impl Drop for Reservation {
 /// The right to make one claim.
 pub(super) struct Grant {
     pub budget: Budget,
-    permit: OwnedSemaphorePermit,
+    permit: Option<OwnedSemaphorePermit>,
+    is_large: bool,
     _bytes: Reservation,
+}
+
+impl Grant {
+    /// For a claim that is stuck, as on a locked row. Other small claims need not wait for it.
+    pub fn stand_aside(&mut self) {
+        self.permit.take_if(|_| !self.is_large);
+    }
 }
 
 /// One source's part of the capacity.
@@ -111,25 +119,25 @@ impl Quota {
             let share = POOL_ITEMS / Arc::strong_count(&capacity.queued);
             let asked = asked.at_most(share.max(LEAST_SHARE_ITEMS));
             let patience = if is_behind { POOL_WAIT } else { Duration::ZERO };
-            let (mut budget, permit) = match take_from_pool(&capacity, asked.items, patience).await
-            {
-                Some(permit) => (asked, permit),
-                None => {
-                    let turn = capacity.small_claims.clone().acquire_owned().await;
-                    (asked.at_most(SMALL_CLAIM_ITEMS), turn.expect("it is never closed"))
-                }
+            let from_pool = take_from_pool(&capacity, asked.items, patience).await;
+            let is_large = from_pool.is_some();
+            let (mut budget, permit) = if is_large {
+                (asked, from_pool)
+            } else {
+                let turn = capacity.small_claims.clone().acquire_owned().await;
+                (asked.at_most(SMALL_CLAIM_ITEMS), turn.ok())
             };
             budget.bytes = budget.bytes.min(capacity.room_beside(own_bytes));
-            Grant { budget, permit, _bytes: Reservation::new(capacity, budget.bytes) }
+            Grant { budget, permit, is_large, _bytes: Reservation::new(capacity, budget.bytes) }
         }
     }
 
     /// Takes over the items of a grant whose claim has ended.
     pub fn keep(&mut self, grant: Grant) {
-        if Arc::ptr_eq(grant.permit.semaphore(), &self.bytes.capacity.pool) {
+        if let Some(permit) = grant.permit.filter(|_| grant.is_large) {
             match &mut self.items {
-                Some(items) => items.merge(grant.permit),
-                None => self.items = Some(grant.permit),
+                Some(items) => items.merge(permit),
+                None => self.items = Some(permit),
             }
         }
     }

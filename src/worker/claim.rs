@@ -1,14 +1,17 @@
 //! One claim of the loop, from the wait for its turn to its answer.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::capacity::Grant;
 use super::{Admission, Budget, Circuit, Claimed, Control, Leased, Source};
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
+
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct ClaimResult<S: Source> {
     pub claimed: Result<Claimed<S>>,
@@ -23,9 +26,16 @@ pub(super) async fn claim<S: Source>(
     turn: impl Future<Output = Grant>,
     control: Arc<Control>,
 ) -> Option<ClaimResult<S>> {
-    let grant = control.stop.run_until_cancelled(turn).await?;
+    let mut grant = control.stop.run_until_cancelled(turn).await?;
     let started = Instant::now();
-    let claimed = detached(DATABASE_WAIT, claim_in_time(source, grant.budget, control)).await;
+    let mut claiming = pin!(detached(DATABASE_WAIT, claim_in_time(source, grant.budget, control)));
+    let claimed = match timeout(STUCK_AFTER, &mut claiming).await {
+        Ok(claimed) => claimed,
+        Err(_) => {
+            grant.stand_aside();
+            claiming.await
+        }
+    };
     Some(ClaimResult { claimed, grant, took: started.elapsed() })
 }
 

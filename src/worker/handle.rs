@@ -93,7 +93,7 @@ impl Worker {
 
     /// Works until nothing is due, including whatever the work itself gives rise to.
     ///
-    /// It does not wait for delays, retries or other workers, and fails if a claim does.
+    /// It does not wait for delays, retries, the next probe of an outage or other workers, and fails if a claim does.
     pub async fn drain(&self) -> Result<Report> {
         let control = self.control(true);
         loop {

@@ -100,7 +100,9 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         loop {
             // A slow handler would hold up the others, perhaps for nothing.
             let takes_turns = self.slot.slice_items > 1 || attempts.has_conflicted();
+            let asked = Instant::now();
             let turn = if takes_turns { self.grouping.turn().await } else { None };
+            attempts.excuse(asked.elapsed());
             self.extend_leases(group).await?;
             let began = self.begin_by_completing(group, freed).await;
             let calls_handlers = began.is_ok();

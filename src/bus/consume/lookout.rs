@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::common::task::lock;
 use crate::store::Sought;
@@ -16,6 +16,8 @@ use crate::{AnySubscriber, RelayBus, Result};
 
 /// An answer with this many rows may have left somebody out.
 const MAX_ROWS: usize = 64;
+/// Another's query may hang on a dead connection. Those who wait for it then ask for themselves.
+const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// One for each query that a subscriber repeats.
 pub(crate) struct Lookouts<S> {
@@ -75,7 +77,7 @@ impl<S: Send + 'static> Lookout<S> {
     pub async fn idle_until(&self, subscriber: &str) -> Option<Instant> {
         let answer = || lock(&self.covered).get(subscriber).copied();
         answer()?;
-        let _alone = self.asking.lock().await;
+        let _alone = timeout(ANSWER_WAIT, self.asking.lock()).await.ok()?;
         if answer()?.is_none_or(|asked| asked.elapsed() >= self.period) {
             self.ask_for_all().await;
         }

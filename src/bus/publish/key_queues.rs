@@ -46,6 +46,9 @@ impl Drop for KeyQueue {
     }
 }
 
+/// A transaction that keeps failing for other reasons holds up its keys for only so many tries.
+const TRIES_IN_TURN: u32 = 3;
+
 type Guards = Vec<OwnedMutexGuard<()>>;
 
 /// One transaction's turns, which it keeps from try to try.
@@ -55,11 +58,14 @@ pub(super) struct KeyTurns {
     awaited: Option<Pin<Box<dyn Future<Output = Guards> + Send + Sync>>>,
     /// Every key that a try has published on.
     wanted: BTreeMap<String, Arc<KeyQueue>>,
+    /// Whether this try has ended because a key was taken.
+    has_queued: bool,
+    failures: u32,
 }
 
 impl KeyTurns {
     pub fn new(queues: &KeyQueues) -> Self {
-        Self { queues: queues.clone(), held: Vec::new(), awaited: None, wanted: BTreeMap::new() }
+        Self { queues: queues.clone(), held: Vec::new(), awaited: None, wanted: BTreeMap::new(), has_queued: false, failures: 0 }
     }
 
     /// Takes these keys too. If one is taken, this joins the queues and fails with a conflict.
@@ -85,6 +91,7 @@ impl KeyTurns {
     /// Everybody waits for keys in their order, and holds no later one meanwhile. So none deadlock.
     fn join_queues(&mut self) {
         self.held.clear();
+        self.has_queued = true;
         let turns = Vec::from_iter(self.wanted.values().map(|queue| queue.turn.clone()));
         let mut all = Box::pin(async move {
             let mut guards = Vec::new();
@@ -97,6 +104,18 @@ impl KeyTurns {
         match all.as_mut().now_or_never() {
             Some(guards) => self.held = guards,
             None => self.awaited = Some(all),
+        }
+    }
+
+    /// After a try that failed, and before its backoff.
+    pub fn note_failure(&mut self) {
+        if std::mem::take(&mut self.has_queued) {
+            return;
+        }
+        self.failures += 1;
+        if self.failures >= TRIES_IN_TURN {
+            self.held.clear();
+            self.wanted.clear();
         }
     }
 

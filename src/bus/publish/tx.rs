@@ -83,9 +83,13 @@ impl<S: Send + 'static> Tx<S> {
         Self { bus: bus.clone(), session, state: TxState::default() }
     }
 
-    /// Waits for the keys that the last try found taken.
-    pub(super) async fn await_keys(&mut self) {
-        self.state.turns.get_or_insert_with(|| KeyTurns::new(&self.bus.0.key_queues)).wait().await;
+    /// Makes its tries queue for their keys.
+    pub(super) fn take_turns(&mut self) {
+        self.state.turns = Some(KeyTurns::new(&self.bus.0.key_queues));
+    }
+
+    pub(super) fn turns(&mut self) -> Option<&mut KeyTurns> {
+        self.state.turns.as_mut()
     }
 
     pub(crate) async fn begin(&mut self) -> Result<()> {

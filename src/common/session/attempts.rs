@@ -33,6 +33,11 @@ impl Attempts {
         Self { max_tries, ..self }
     }
 
+    /// Leaves a wait out of the time limit.
+    pub fn excuse(&mut self, wait: Duration) {
+        self.deadline += wait;
+    }
+
     pub fn remaining(&self) -> Duration {
         self.deadline.saturating_duration_since(Instant::now())
     }

@@ -330,3 +330,38 @@ async fn publishers_of_one_key_take_turns_in_the_order_of_their_arrival() -> Tes
     assert_eq!(tries.of_key("a").len(), 1 + 2 * 19);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_transaction_that_keeps_failing_lets_go_of_its_key() -> Test {
+    let (_place, kit) = setup().await;
+    let (bus, log) = (kit.bus(), Log::default());
+    let stubborn = bus.transaction(async |tx| {
+        tx.publish(note("a2")).await?;
+        log.push("try");
+        if log.count("passed") == 0 { Err(Error::Conflict) } else { Ok(()) }
+    });
+    let other = async {
+        log.has("try").await;
+        publish(bus, ["a1"]).await.inspect(|()| log.push("passed"))
+    };
+    let (stubborn, other) = tokio::join!(stubborn.into_future(), other);
+    stubborn.map_err(Into::into).and(other)?;
+    assert_eq!(kit.published::<Note>().await, [note("a1"), note("a2")]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_independent_transaction_does_not_queue_behind_its_outer_one() -> Test {
+    let (_place, kit) = setup().await;
+    let (bus, log) = (kit.bus(), Log::default());
+    let outer = bus.transaction(async |tx| {
+        let inner = bus.transaction(async |tx| tx.publish(memo("a1")).await);
+        inner.independent().deadline(5 * SECOND).await?;
+        tx.publish(note("a2")).await?;
+        log.push("try");
+        if log.count("try") == 1 { Err(Error::Conflict) } else { Ok(()) }
+    });
+    outer.await?;
+    assert_eq!(kit.published::<Note>().await, [note("a2")]);
+    Ok(())
+}

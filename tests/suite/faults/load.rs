@@ -35,17 +35,19 @@ async fn a_workers_subscribers_claim_a_few_at_a_time() -> Test {
     let stage = Stage::new().await;
     let log = Log::default();
     let uri = format!("{}&appName=victim&maxPoolSize=100", stage.server.uri());
-    let worker = many_recorders(&RelayBus::mongo(&connect(&uri).await).await?, 40, &log);
+    let worker = many_recorders(&RelayBus::mongo(&connect(&uri).await).await?, 60, &log);
     let worker = worker.register().await?;
-    publish(&stage.bus, series("", 100)).await?;
+    publish(&stage.bus, series("", 20)).await?;
     let fault = stage.fail(i32::MAX, on_deliveries(block("update", 2500))).await;
     let running = Running::start(worker);
     fault.reached(16).await;
     tokio::time::sleep(300 * MILLI).await;
     let lifted = stage.fail(0, block("update", 0)).await;
-    assert_eq!(lifted.before - fault.before, 16, "leases that were on their way at once");
-    log.reaches(4000).await;
-    assert_eq!((running.stop().await.completed, log.all().len()), (4000, 4000));
+    // Each second, those that are stuck make room for as many more.
+    let at_once = lifted.before - fault.before;
+    assert!(at_once <= 48, "{at_once} leases were on their way at once");
+    log.reaches(1200).await;
+    assert_eq!((running.stop().await.completed, log.all().len()), (1200, 1200));
     Ok(())
 }
 
