@@ -33,9 +33,9 @@ pub use tokio_util::sync::CancellationToken;
 pub use self::bus::{
     AnySubscriber, CancelOutcome, Changed, Context, Damage, DeadLetters, Deliveries, Delivery,
     Draft, EventRecord, Events, Explanation, IntoDraft, Joined, Operator, Publish, Published,
-    Publisher, Purge, Purged, RelayBus, Repair, Replay, ReplayProgress, Retained, Retention, Stats,
-    StoredRetention, Subscriber, Transaction, Tx, TxBatchHandler, TxFn, TxHandler, TxSubscriber,
-    WorkerBuilder,
+    Publisher, Purge, Purged, RelayBus, Repair, Replay, ReplayProgress, Retained, Retention,
+    Schedule, ScheduleRecord, Stats, StoredRetention, Subscriber, Timer, Transaction, Tx,
+    TxBatchHandler, TxFn, TxHandler, TxSubscriber, When, WorkerBuilder,
 };
 pub use self::common::clock::Clock;
 pub use self::common::error::{BoxError, Cause, Error, Result};
@@ -53,13 +53,14 @@ pub use self::operations::Dashboard;
 #[doc(hidden)]
 pub use self::operations::cli;
 pub use self::store::mongo::MongoEventStore;
-pub use self::store::{DeliveryState, EventStore};
+pub use self::store::{DeliveryState, EventStore, Missed};
 pub use self::worker::{Health, Report, Worker};
 
 /// Compiles the code in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/publishing.md")]
 #[doc = include_str!("../docs/subscribing.md")]
+#[doc = include_str!("../docs/timers.md")]
 #[doc = include_str!("../docs/operations.md")]
 struct Manual;
 

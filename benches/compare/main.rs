@@ -16,6 +16,7 @@ mod server;
 mod setbacks;
 mod stage;
 mod tick;
+mod timers;
 mod waits;
 mod worker;
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::handlers::Kind;
 use crate::sample::Sample;
 use crate::stage::Stage;
-use crate::{backlogs, baseline, clutter, publishing, setbacks, waits};
+use crate::{backlogs, baseline, clutter, publishing, setbacks, timers, waits};
 
 pub struct Row {
     pub name: &'static str,
@@ -32,6 +32,9 @@ pub enum Measure {
     SharedDocument { is_alone: bool },
     BatchOutage,
     DeepKey { depth: u32, is_running: bool },
+    TimersWaiting,
+    TimersDue,
+    PublishAll,
     Latency,
     FarLatency,
     Idle,
@@ -103,6 +106,8 @@ pub const ALL: &[Row] = &[
     hot_key("hot_publishers_far", true),
     alone("many_tenants", Measure::ManyTenants { busy: 5000 }),
     alone("many_tenants_waiting", Measure::ManyTenants { busy: 1 }),
+    row("timers_waiting", Measure::TimersWaiting, KEYS_1000),
+    row("timers_due", Measure::TimersDue, Measure::PublishAll),
     alone("latency", Measure::Latency),
     alone("far_latency", Measure::FarLatency),
     alone("idle", Measure::Idle),
@@ -152,6 +157,9 @@ impl Bench {
             Measure::SharedDocument { is_alone } => setbacks::shared_document(is_alone).await,
             Measure::BatchOutage => setbacks::batch_outage().await,
             Measure::DeepKey { depth, is_running } => waits::deep_key(depth, is_running).await,
+            Measure::TimersWaiting => timers::waiting(BACKLOG, Some(1000)).await,
+            Measure::TimersDue => timers::due().await,
+            Measure::PublishAll => timers::published_at_once().await,
             Measure::Latency => waits::latency().await,
             Measure::FarLatency => waits::far_latency().await,
             Measure::Idle => waits::idle().await,

@@ -45,6 +45,12 @@ impl Context {
         self.event.at.into()
     }
 
+    /// When the event was meant to come: the time of its timer or of its schedule's tick, or the end of
+    /// its delay.
+    pub fn planned_at(&self) -> Option<SystemTime> {
+        self.event.delayed_until.map(Into::into)
+    }
+
     /// What the event shares with all that led to it and follow from it. Unless a publisher chose
     /// one, it is the id of the first event in the chain.
     pub fn correlation_id(&self) -> &str {

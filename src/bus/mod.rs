@@ -3,6 +3,7 @@
 mod consume;
 mod context;
 mod expiry;
+mod fire;
 mod heartbeat;
 mod lanes;
 mod operator;
@@ -19,12 +20,19 @@ use mongodb::{ClientSession, Database};
 use uuid::Uuid;
 
 pub use self::context::Context;
+#[cfg(feature = "testing")]
+pub(crate) use self::fire::Firer;
+pub use self::fire::Schedule;
+#[cfg(feature = "cli")]
+pub(crate) use self::fire::{Calendar, check_terms};
 pub use self::operator::{
     Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator,
-    Purge, Purged, Repair, Replay, ReplayProgress, Retained, Retention, Stats, StoredRetention,
+    Purge, Purged, Repair, Replay, ReplayProgress, Retained, Retention, ScheduleRecord, Stats,
+    StoredRetention, Timer,
 };
 pub use self::publish::{
     CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Publisher, Transaction, Tx, TxFn,
+    When,
 };
 use self::publish::{KeyQueues, StandIns};
 pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};

@@ -1,4 +1,4 @@
-//! What the parts of one process tell a subscriber's workers in it.
+//! What the parts of one process tell its workers.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
@@ -13,7 +13,11 @@ use crate::store::{Hint, News, Route, subscriber_of};
 const MAX_HINTS: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Wakes(Mutex<HashMap<String, Signals>>);
+pub(super) struct Wakes {
+    subscribers: Mutex<HashMap<String, Signals>>,
+    /// A timer or a schedule may be due sooner than was known.
+    pub firing: Notify,
+}
 
 #[derive(Clone, Default)]
 pub(super) struct Signals {
@@ -51,12 +55,12 @@ impl Signals {
 
 impl Wakes {
     pub fn of(&self, subscriber: &str) -> Signals {
-        lock(&self.0).entry(subscriber.into()).or_default().clone()
+        lock(&self.subscribers).entry(subscriber.into()).or_default().clone()
     }
 
     /// Wakes those of the subscribers concerned that run here.
     pub fn tell(&self, news: News<'_>) {
-        let all = lock(&self.0);
+        let all = lock(&self.subscribers);
         match news {
             News::Delivery(hint) => {
                 if let Some(signals) = subscriber_of(&hint.target.id).and_then(|id| all.get(id)) {

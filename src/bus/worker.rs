@@ -8,9 +8,10 @@ use mongodb::ClientSession;
 use uuid::Uuid;
 
 use super::consume::{DeliverySource, Lookouts};
+use super::fire::{Declarations, Firer};
 use super::heartbeat::{HeartbeatWriter, Observed};
 use super::registration::Registration;
-use super::{AnySubscriber, RelayBus, Retention};
+use super::{AnySubscriber, RelayBus, Retention, Schedule};
 use crate::common::task::program;
 use crate::store::{ReplayGate, Subscription};
 use crate::worker::{
@@ -23,6 +24,7 @@ use crate::{CancellationToken, Error, Result, Worker, limits};
 pub struct WorkerBuilder<S: Send + 'static = ClientSession> {
     bus: RelayBus<S>,
     subscribers: Vec<AnySubscriber<S>>,
+    schedules: Vec<Schedule>,
     program: String,
     timing: Timing,
     change_stream: bool,
@@ -37,6 +39,7 @@ impl<S: Send + 'static> RelayBus<S> {
         WorkerBuilder {
             bus: self.clone(),
             subscribers: Vec::new(),
+            schedules: Vec::new(),
             program: program::name(),
             timing: Timing::default(),
             change_stream: true,
@@ -85,6 +88,16 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         self
     }
 
+    /// Declares a schedule, which registering stores. Any worker of the bus then fires it.
+    ///
+    /// Changed terms take effect at once, and a process with the earlier ones changes nothing while
+    /// a worker with the later ones runs. A schedule that no code declares any more goes on until it
+    /// is [removed](crate::Operator::remove_schedule).
+    pub fn schedule(mut self, schedule: Schedule) -> Self {
+        self.schedules.push(schedule);
+        self
+    }
+
     worker_settings!();
 
     /// What operators know this service as. The default is the name of its executable. If programs
@@ -118,6 +131,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         let Self {
             bus,
             subscribers,
+            schedules,
             program,
             timing,
             change_stream,
@@ -125,6 +139,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             purges,
             purge_interval,
         } = self;
+        let declarations = Declarations::new(&schedules)?;
         let now = bus.backend().clock.synced().await?;
         let subscriptions: Vec<_> = (subscribers.iter())
             .map(|subscriber| Subscription {
@@ -143,6 +158,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             program: program.clone(),
         };
         let keeper = registration.store().await?;
+        // After the subscriptions, so that they get the first tick.
+        declarations.store(&bus).await?;
         let worker = Uuid::new_v4();
         let mut parts = Vec::<Arc<dyn WorkerPart>>::new();
         let mut observed = Vec::new();
@@ -162,6 +179,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             parts.push(bus.purger(retention.as_stored(), purge_interval));
         }
         parts.push(keeper);
+        parts.push(Firer::new(&bus, timing, declarations));
         parts.push(Arc::new(HeartbeatWriter {
             bus,
             worker,

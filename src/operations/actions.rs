@@ -38,7 +38,7 @@ impl<S: Send + 'static> Admin<S> {
             Some(found) if views::delivery(found)["revision"] == revision => {
                 Ok(filter.state(found.state))
             }
-            _ => Err(Refusal::Stale),
+            _ => Err(Refusal::Stale("delivery")),
         }
     }
 

@@ -11,6 +11,7 @@ pub(crate) mod input;
 pub(crate) mod mail;
 mod queries;
 pub(crate) mod time;
+mod timers;
 pub(crate) mod views;
 
 pub use self::dashboard::Dashboard;
@@ -30,8 +31,8 @@ pub(crate) type Answer<T = serde_json::Value> = Result<T, Refusal>;
 pub(crate) enum Refusal {
     #[error("{0}")]
     NotFound(String),
-    #[error("the delivery has changed since it was shown; look at it again")]
-    Stale,
+    #[error("the {0} has changed since it was shown; look at it again")]
+    Stale(&'static str),
     #[error(transparent)]
     Failed(#[from] Error),
 }

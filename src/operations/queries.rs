@@ -4,12 +4,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use super::input::{EventSelection, Paging, Selection};
-use super::{Admin, Answer, Refusal, views};
+use super::{Admin, Answer, Refusal, timers, views};
 use crate::Events;
 
 /// Half of the driver's default pool.
 const SUBSCRIBERS_AT_ONCE: usize = 5;
-/// How many of a key's events `why` shows, and how many of an event's consequences are shown.
+/// How many of a key's events and timers `why` shows, and how many of an event's consequences are shown.
 pub(super) const RELATED: usize = 20;
 
 impl<S: Send + 'static> Admin<S> {
@@ -69,6 +69,7 @@ impl<S: Send + 'static> Admin<S> {
             Some(id) => vec![id],
             None => operator.subscribers().await?,
         };
+        let timers = operator.timers(Some(key)).limit(RELATED).await?.items;
         let mut subscribers = Vec::new();
         for id in ids {
             let it = operator.why(&id, key).await?;
@@ -83,6 +84,7 @@ impl<S: Send + 'static> Admin<S> {
             "key": key,
             "mailQueue": self.mail_queue(),
             "subscribers": subscribers,
+            "timers": views::each(&timers, timers::timer),
             "events": views::each(&events, views::event),
             "mail": mail,
         }))

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 const SPACED_FORMS: [&str; 2] = ["%F %T%.f %z", "%F %T%.f %:z"];
 
 /// A time with its zone: ISO 8601, or RFC 2822 as in a mail's `Date`.
-#[cfg(any(test, all(feature = "cli", feature = "mail")))]
+#[cfg(any(test, feature = "cli"))]
 pub(crate) fn instant(what: &'static str, text: &str) -> Result<SystemTime> {
     with_zone(text.trim()).ok_or_else(|| refusal(what, text, "write it like 2030-01-31T09:00:00Z"))
 }

@@ -11,6 +11,7 @@ mod model;
 pub(crate) mod mongo;
 mod query;
 mod registry;
+mod timers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +34,11 @@ pub(crate) use self::query::{
 pub(crate) use self::registry::{
     Amendment, Outage, Pause, Periods, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
     RetentionSetting, Served, Subscription, WorkerHeartbeat,
+};
+pub use self::timers::Missed;
+pub(crate) use self::timers::{
+    EventTemplate, FiringLease, LeaseAnswer, Recurrence, ScheduleTerms, StoredSchedule,
+    StoredTimer, TimerId, TimerQueries, TimerQuery,
 };
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
@@ -85,12 +91,14 @@ pub(crate) fn uuid_v7() -> IdGenerator {
 }
 
 pub(crate) trait Store<S>:
-    EventQueries<S> + DeliveryQueries<S> + HistoryQueries<S> + RegistryQueries
+    EventQueries<S> + DeliveryQueries<S> + HistoryQueries<S> + TimerQueries<S> + RegistryQueries
 {
 }
 
-impl<S, T: EventQueries<S> + DeliveryQueries<S> + HistoryQueries<S> + RegistryQueries> Store<S>
-    for T
+impl<
+    S,
+    T: EventQueries<S> + DeliveryQueries<S> + HistoryQueries<S> + TimerQueries<S> + RegistryQueries,
+> Store<S> for T
 {
 }
 

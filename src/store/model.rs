@@ -128,6 +128,8 @@ pub(crate) struct StoredEvent {
     pub sequence: i64,
     pub at: Timestamp,
     pub delayed_until: Option<Timestamp>,
+    /// The name of the timer that became this event.
+    pub timer: Option<String>,
     pub cancelled: bool,
     /// Purge leaves the event alone until a retention period has passed since this time.
     pub quiet_since: Timestamp,
@@ -203,7 +205,7 @@ pub(crate) struct Row {
     /// The size of its event, so that a claim is bounded before it reads one.
     pub bytes: usize,
     pub created_at: Timestamp,
-    /// Published with a delay, and so open to cancelling.
+    /// Published with a delay or by a timer, and so open to cancelling.
     pub delayed: bool,
     pub state: DeliveryState,
     /// Pending, and left out of the claim's scan.

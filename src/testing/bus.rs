@@ -8,12 +8,14 @@ use tokio::sync::RwLock;
 
 use super::faults::Faulty;
 use super::{ManualClock, MemoryEventStore, MemorySession, TestDatabase};
+use crate::bus::Firer;
 use crate::common::clock::Timestamp;
 use crate::common::event::names_of;
 use crate::common::payload;
 use crate::store::{Backend, StoredEvent};
 use crate::{
-    AnySubscriber, Clock, Event, EventStore, MongoEventStore, RelayBus, Report, Result, Worker,
+    AnySubscriber, Clock, Event, EventStore, MongoEventStore, RelayBus, Report, Result, Schedule,
+    Worker,
 };
 
 /// How many events a failed assertion shows.
@@ -76,8 +78,9 @@ impl<S: Send + 'static> TestBus<S> {
                 Arc::new(Faulty { real: transactor.clone(), failures: failing_commits.clone() });
         }
         backend.clock = Arc::new(Arc::new(clock.clone()) as Arc<dyn Clock>);
-        let worker = RwLock::new(Worker::new(Vec::new()));
-        Self { bus: RelayBus::on(backend), clock, worker, failing_commits, database: None }
+        let bus = RelayBus::on(backend);
+        let worker = RwLock::new(Worker::new(vec![Firer::plain(&bus)]));
+        Self { bus, clock, worker, failing_commits, database: None }
     }
 
     /// The bus, to hand to the code under test.
@@ -96,14 +99,20 @@ impl<S: Send + 'static> TestBus<S> {
         Ok(())
     }
 
+    /// Declares a schedule, for [`drain`](Self::drain) to fire.
+    pub async fn schedule(&self, schedule: Schedule) -> Result<()> {
+        self.add(self.bus.worker().schedule(schedule).register().await?).await;
+        Ok(())
+    }
+
     /// Adds any worker, such as a mail worker, for [`drain`](Self::drain) to run.
     pub async fn add(&self, worker: impl Into<Worker>) {
         let mut all = self.worker.write().await;
         *all = std::mem::replace(&mut *all, Worker::new(Vec::new())).and(worker);
     }
 
-    /// Runs everything that is due, and whatever that gives rise to. Retries and delays wait for
-    /// the clock.
+    /// Runs everything that is due, and whatever that gives rise to. Retries, delays, timers and
+    /// schedules wait for the clock.
     pub async fn drain(&self) -> Result<Report> {
         self.worker.read().await.drain().await
     }

@@ -143,8 +143,11 @@ impl<S: Source> Engine<S> {
     }
 
     fn is_done(&self) -> bool {
-        let drained = self.control.draining && self.exhausted && !self.woken && !self.recovering;
-        (self.stopping || drained) && !self.claiming && self.load.held_items == 0
+        let drained = self.control.draining && self.exhausted && !self.woken;
+        (self.stopping || drained)
+            && !self.claiming
+            && !self.recovering
+            && self.load.held_items == 0
     }
 
     /// Starts whatever the state allows.

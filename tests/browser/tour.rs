@@ -3,11 +3,12 @@
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use relaybus::mail::{AesGcm, Mail, Outbox};
 use relaybus::testing::{MongoServer, TestDatabase};
-use relaybus::{Dashboard, Event, HandlerError, RelayBus, Subscriber};
+use relaybus::{Dashboard, Event, HandlerError, RelayBus, Schedule, Subscriber};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::browser::Browser;
@@ -89,6 +90,25 @@ pub async fn a_dead_letter_is_requeued_and_its_mail_resolved(
     browser.click("dialog button", "Send this mail again").await?;
     browser.sees("main .chip", "accepted").await?;
     assert_eq!(sent.sent().len(), 1);
+
+    let later = Duration::from_secs(3600);
+    let ops = bus.operator();
+    bus.transaction(async |tx| tx.set_timer("payment", later, Placed(MARKUP.into())).await).await?;
+    ops.set_schedule(Schedule::cron("digest", "0 2 29 2 *", Placed(MARKUP.into()))).await?;
+    browser.is_at_rest().await?;
+    browser.click("nav a", "Timers").await?;
+    browser.sees("main tbody", "payment").await?;
+    browser.click("main a", MARKUP).await?;
+    browser.sees("main h2", "Its timers").await?;
+    browser.click("main button", "Cancel").await?;
+    browser.click("dialog button", "Cancel this timer").await?;
+    browser.sees("#toast", "Cancelled payment").await?;
+    anyhow::ensure!(ops.timers(None).await?.items.is_empty());
+    browser.is_at_rest().await?;
+    browser.click("nav a", "Schedules").await?;
+    browser.sees("main tbody", "0 2 29 2 *").await?;
+    browser.click("main button", "Pause").await?;
+    browser.sees("main .chip", "paused").await?;
     let is_clean = "return !window.hacked && !document.querySelector('main img, main script')";
     anyhow::ensure!(browser.client.execute(is_clean, Vec::new()).await? == true);
 

@@ -27,7 +27,7 @@ use crate::bus::subscriber::{HandlerTable, TransactionalFn};
 use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Transient, TxFailure};
 use crate::common::task::mute::MutedSession;
-use crate::common::task::{DATABASE_WAIT, detached, mute, nesting};
+use crate::common::task::{DATABASE_WAIT, detached, nesting};
 use crate::store::{DeliveryState, FreedKeys, Target};
 use crate::worker::{HandlerStopped, Lease, Pinned, Slot};
 use crate::{Error, HandlerError, Result, Tx};
@@ -263,7 +263,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         tx.set_cause((!batch.is_for_many).then(|| contexts[0].event.clone()));
         let _muted = batch.is_muted().then(|| MutedSession::new(tx.session()));
         let call =
-            mute::scope(batch.is_muted(), nesting::scope(async { handler(contexts, tx).await }));
+            self.consumer.scope(batch, nesting::scope(async { handler(contexts, tx).await }));
         let guarded = self.slot.guard_handler(leases, self.consumer.timeout, &cancellation, call);
         let returned = self.consumer.after_call(batch, guarded.instrument(span).await);
         if returned.is_err() {

@@ -16,6 +16,8 @@ use crate::bus::subscriber::{Handlers, Policy};
 use crate::bus::wakes::Signals;
 use crate::common::clock::Timestamp;
 use crate::common::handler::{EndedAttempt, RetryDecision};
+use crate::common::task::handling::{self, Handling};
+use crate::common::task::mute;
 use crate::common::telemetry::spans::{self, Process};
 use crate::store::Row;
 use crate::worker::{Downstream, HandlerStopped, Meter, Slot, SourceSettings, Timing};
@@ -140,6 +142,18 @@ impl<S: Send + 'static> Consumer<S> {
         }
         let span = self.span_of(&contexts);
         Ok((handler, contexts, span))
+    }
+
+    /// Runs a handler's call with what its task must know.
+    pub fn scope<H: ?Sized, F: Future>(
+        &self,
+        batch: &Batch<'_, '_, H>,
+        call: F,
+    ) -> impl Future<Output = F::Output> + use<S, H, F> {
+        let events = batch.items().filter_map(|item| item.event.as_ref());
+        let timer_events = events.filter(|it| it.timer.is_some()).map(|it| it.id.clone()).collect();
+        let handling = Handling { subscriber: self.policy.id.clone(), timer_events };
+        mute::scope(batch.is_muted(), handling::scope(handling, call))
     }
 
     /// Passes on what a call came to.

@@ -20,7 +20,6 @@ use super::search::{Search, stride};
 use super::settle::{DeliveryOutcome, Settler};
 use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
-use crate::common::task::mute;
 use crate::store::Target;
 use crate::worker::{Control, HandlerStopped, Lease, Leased, Slot};
 
@@ -154,7 +153,7 @@ async fn call<S: Send + 'static>(
     let cancellation = slot.cancellation();
     let (handler, contexts, span) =
         consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
-    let call = mute::scope(batch.is_muted(), async { handler(contexts).await });
+    let call = consumer.scope(batch, async { handler(contexts).await });
     let guarded = slot.guard_handler(leases, consumer.timeout, &cancellation, call);
     consumer.after_call(batch, guarded.instrument(span).await)
 }

@@ -8,10 +8,13 @@ mod rebuild;
 mod repair;
 mod replay;
 mod retention;
+mod schedules;
 mod stats;
 mod subscribers;
+mod timers;
 mod why;
 
+use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 pub use self::deliveries::{DeadLetters, Delivery};
@@ -22,13 +25,15 @@ pub use self::rebuild::Damage;
 pub use self::repair::{Changed, Repair};
 pub use self::replay::{Replay, ReplayProgress};
 pub use self::retention::{Retention, StoredRetention};
+pub use self::schedules::ScheduleRecord;
 pub use self::stats::Stats;
+pub use self::timers::Timer;
 pub use self::why::Explanation;
 use super::RelayBus;
 use crate::common::clock::Timestamp;
-use crate::common::session::Session;
+use crate::common::session::{Attempts, Session};
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::{Result, limits};
+use crate::{Result, Tx, limits};
 
 /// Inspects and repairs a bus. It is cheap to clone.
 pub struct Operator<S = ClientSession> {
@@ -66,6 +71,18 @@ impl<S: Send + 'static> Operator<S> {
         Fut: Future<Output = Result<T>> + Send + 'static,
     {
         detached(2 * DATABASE_WAIT, calls(self.bus.clone(), self.bus.session().await?)).await
+    }
+
+    /// The same for a transaction that may publish.
+    async fn transact<C: Send + Sync + 'static, T: Send + 'static>(
+        &self,
+        context: C,
+        work: impl for<'a> Fn(&'a C, &'a mut Tx<S>) -> BoxFuture<'a, Result<T>> + Send + Sync + 'static,
+    ) -> Result<T> {
+        self.call(|bus, session| async move {
+            Tx::new(&bus, session).run(&mut Attempts::within(DATABASE_WAIT), &context, work).await
+        })
+        .await
     }
 }
 

@@ -13,7 +13,7 @@ use crate::common::clock::{Stopwatch, Timestamp};
 use crate::common::payload::Payload;
 use crate::common::task::mute;
 use crate::common::telemetry::{self, spans};
-use crate::store::{Hint, StoredEvent, Subscription};
+use crate::store::{EventTemplate, Hint, StoredEvent, Subscription};
 use crate::{Error, Result, limits};
 
 /// What became of a publish. It takes effect when the transaction commits.
@@ -32,7 +32,51 @@ pub struct Published {
     pub muted: bool,
 }
 
+/// The event of a timer or of a schedule's tick, whose time has come.
+pub(in crate::bus) struct Firing {
+    pub event: EventTemplate,
+    pub planned_at: Timestamp,
+    pub timer: Option<String>,
+}
+
 impl<S: Send + 'static> PublishCall<'_, S> {
+    /// Publishes in order, to those who subscribe now.
+    pub(super) async fn fire(mut self, firings: &[Firing]) -> Result<()> {
+        if firings.is_empty() {
+            return Ok(());
+        }
+        let names = Vec::from_iter(firings.iter().map(|it| Names::of_template(&it.event)));
+        let asked = Stopwatch::start();
+        let subscriptions = self.subscriptions().await?;
+        let now = self.bus.backend().clock.synced().await?;
+        let events = firings.iter().zip(&names).map(|(firing, names)| {
+            let id = (self.bus.backend().new_id)();
+            limits::check_id("generated event id", &id, limits::ID_BYTES)?;
+            let event = firing.event.clone();
+            Ok(StoredEvent {
+                subscribers: names.subscribers(&subscriptions),
+                event_type: event.event_type,
+                key: Some(event.key),
+                at: now,
+                // This keeps it from running as a follower, so that it can be withdrawn.
+                delayed_until: Some(firing.planned_at.min(now)),
+                timer: firing.timer.clone(),
+                quiet_since: now,
+                headers: event.headers,
+                trace: event.trace,
+                correlation_id: event.correlation_id.unwrap_or_else(|| id.clone()),
+                causation_id: event.causation_id,
+                payload: event.payload,
+                id,
+                ..StoredEvent::default()
+            })
+        });
+        self.write(events.collect::<Result<_>>()?, now).await?;
+        self.check_subscribers(&names, &subscriptions, asked).await?;
+        names.iter().for_each(|names| telemetry::count_published(names.now));
+        Ok(())
+    }
+
     pub(super) async fn append(
         mut self,
         drafts: Result<Vec<(Payload, Options)>>,
@@ -111,9 +155,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         if !events.is_empty() {
             self.write(events, now).await?;
         }
-        if asked.elapsed() >= self.bus.slow_publish() {
-            self.check_subscribers(&names, &subscriptions).await?;
-        }
+        self.check_subscribers(&names, &subscriptions, asked).await?;
         for (names, _) in names.iter().zip(&published).filter(|(_, it)| !it.duplicate) {
             telemetry::count_published(names.now);
         }
@@ -121,8 +163,17 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     }
 
     /// A replay waits for the transactions that are open shortly after its subscriber came. This
-    /// one may have reached the server later than that, so it must not pass that subscriber over.
-    async fn check_subscribers(&mut self, names: &[Names], used: &[Subscription]) -> Result<()> {
+    /// one may have reached the server later than that, if it `asked` for the subscriptions long ago. It
+    /// must then not pass that subscriber over.
+    async fn check_subscribers(
+        &mut self,
+        names: &[Names<'_>],
+        used: &[Subscription],
+        asked: Stopwatch,
+    ) -> Result<()> {
+        if asked.elapsed() < self.bus.slow_publish() {
+            return Ok(());
+        }
         let current = self.subscriptions().await;
         let check = async {
             let current = current?;
@@ -156,16 +207,15 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         now: Timestamp,
     ) -> StoredEvent {
         let cause = self.state.cause.as_deref();
-        let names = Names::of(&options);
-        let subscribers = subscriptions.iter().filter(|it| names.are_for(it));
         let delayed_until = options.delay.filter(|delay| !delay.is_zero()).map(|delay| now + delay);
         StoredEvent {
-            subscribers: subscribers.map(|subscription| subscription.id.clone()).collect(),
+            subscribers: Names::of(&options).subscribers(subscriptions),
             event_type: options.event_type.into(),
             key: options.key,
             sequence: 0,
             at: now,
             delayed_until,
+            timer: None,
             cancelled: false,
             quiet_since: delayed_until.unwrap_or(now),
             headers: options.headers,
@@ -214,14 +264,23 @@ impl<S: Send + 'static> PublishCall<'_, S> {
 }
 
 /// What an event type is called.
-struct Names {
-    now: &'static str,
-    former: &'static [&'static str],
+struct Names<'n> {
+    now: &'n str,
+    former: Vec<&'n str>,
 }
 
-impl Names {
+impl<'n> Names<'n> {
     fn of(options: &Options) -> Self {
-        Self { now: options.event_type, former: options.former_names }
+        Self { now: options.event_type, former: options.former_names.into() }
+    }
+
+    fn of_template(event: &'n EventTemplate) -> Self {
+        let former = event.former_names.iter().map(String::as_str).collect();
+        Self { now: &event.event_type, former }
+    }
+
+    fn subscribers(&self, all: &[Subscription]) -> Vec<String> {
+        all.iter().filter(|it| self.are_for(it)).map(|it| it.id.clone()).collect()
     }
 
     fn include(&self, name: &str) -> bool {

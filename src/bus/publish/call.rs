@@ -22,6 +22,7 @@ pub(super) struct TxState {
     pub cause: Option<Arc<StoredEvent>>,
     /// What to tell this process's workers after the commit.
     pub hints: Vec<Hint>,
+    pub has_timer_due_soon: bool,
     /// Present in a transaction of [`RelayBus::transaction`], which can wait between its tries.
     pub turns: Option<KeyTurns>,
     /// Why the transaction must not commit.

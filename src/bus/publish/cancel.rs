@@ -5,9 +5,11 @@
 
 use super::call::PublishCall;
 use crate::bus::lanes::Lanes;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
 use crate::common::task::mute;
 use crate::store::{Change, DeliveryState, FinalState, Guard, Hint, Row};
-use crate::{Result, limits};
+use crate::{RelayBus, Result, limits};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,9 +17,10 @@ use crate::{Result, limits};
 pub enum CancelOutcome {
     /// No subscriber will get the event. Cancelling it again gives the same answer.
     Cancelled,
-    /// The event is due, or was never delayed. Nothing was changed.
+    /// The event is due, or was never delayed, and nothing was changed. For a timer: some subscriber has
+    /// started its event, and only the others lose it.
     TooLate,
-    /// There is no such event, or it has been purged.
+    /// There is no such event or timer, or it has been purged.
     NotFound,
     /// A [replay](crate::Operator::replay) has muted the handler. Nothing was changed.
     Muted,
@@ -56,21 +59,33 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 return Ok((CancelOutcome::TooLate, Vec::new()));
             }
             bus.store().mark_cancelled(conn, id, now).await?;
-            // A buried one too, or it could be requeued.
-            let is_open =
-                |row: &&Row| matches!(row.state, DeliveryState::Pending | DeliveryState::Dead);
-            for row in rows.iter().filter(is_open) {
-                let lanes = Lanes::of(bus, &row.subscriber);
-                let mut freed = lanes.freed_keys();
-                let effect = freed.finish(&row.target, FinalState::Cancel);
-                let cancel = Change::group([(row.target.clone(), Guard::In(row.state), effect)]);
-                bus.store().apply(conn, &cancel, now).await?;
-                lanes.unpark_next(conn, row, freed).await?;
-            }
-            Ok((CancelOutcome::Cancelled, Vec::from_iter(event.targets().map(Hint::after))))
+            Ok((CancelOutcome::Cancelled, cancel_rows(bus, conn, &rows, now).await?))
         };
         let (cancellation, hints) = self.state.track(steps).await?;
         self.state.hints.extend(hints);
         Ok(cancellation)
     }
+}
+
+/// Cancels deliveries that have not started, and gives the hints for what follows them.
+pub(super) async fn cancel_rows<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    rows: &[Row],
+    now: Timestamp,
+) -> Result<Vec<Hint>> {
+    // A buried one too, or it could be requeued.
+    let is_open = |row: &&Row| matches!(row.state, DeliveryState::Pending | DeliveryState::Dead);
+    let mut open = Vec::from_iter(rows.iter().filter(is_open));
+    // Each unparks the next, so that a later one must not come first.
+    open.sort_by_key(|row| row.sequence);
+    for row in &open {
+        let lanes = Lanes::of(bus, &row.subscriber);
+        let mut freed = lanes.freed_keys();
+        let effect = freed.finish(&row.target, FinalState::Cancel);
+        let cancel = Change::group([(row.target.clone(), Guard::In(row.state), effect)]);
+        bus.store().apply(conn, &cancel, now).await?;
+        lanes.unpark_next(conn, row, freed).await?;
+    }
+    Ok(open.iter().map(|row| Hint::after(row.target.clone())).collect())
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::common::payload::Payload;
-use crate::store::header_bytes;
+use crate::store::{EventTemplate, header_bytes};
 use crate::{Error, Event, Headers, Result, TraceContext, limits};
 
 /// An event of any type with its options, for [`publish_all`](crate::Tx::publish_all).
@@ -52,7 +52,7 @@ macro_rules! event_options {
         }
 
         /// Delivers the event no sooner than this. Until then it can be cancelled, and it holds
-        /// back the later events of its key.
+        /// back the later events of its key. For a timeout or a reminder, [set a timer](crate::Tx::set_timer).
         pub fn delay(mut self, delay: std::time::Duration) -> Self {
             self.options().delay = Some(delay);
             self
@@ -110,6 +110,30 @@ impl Draft {
     }
 
     event_options!();
+
+    /// For an event that is published later, under its own key or else the `default_key`.
+    pub(in crate::bus) fn into_template(
+        self,
+        default_key: Option<String>,
+    ) -> Result<EventTemplate> {
+        let (payload, options) = self.check()?;
+        if options.id.is_some() || options.delay.is_some() {
+            let problem =
+                "a timer or a schedule gives it its id and its time; drop `id` and `delay`";
+            return Err(Error::invalid("event", problem));
+        }
+        let no_key = "a timer belongs to a key; give the event one, or name it with `Draft::key`";
+        Ok(EventTemplate {
+            event_type: options.event_type.into(),
+            former_names: options.former_names.iter().map(|name| name.to_string()).collect(),
+            key: options.key.or(default_key).ok_or_else(|| Error::invalid("event", no_key))?,
+            headers: options.headers,
+            trace: options.trace,
+            correlation_id: options.correlation_id,
+            causation_id: options.causation_id,
+            payload: payload.json,
+        })
+    }
 
     fn check(self) -> Result<(Payload, Options)> {
         let Self { payload, options } = self;

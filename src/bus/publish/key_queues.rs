@@ -65,7 +65,14 @@ pub(super) struct KeyTurns {
 
 impl KeyTurns {
     pub fn new(queues: &KeyQueues) -> Self {
-        Self { queues: queues.clone(), held: Vec::new(), awaited: None, wanted: BTreeMap::new(), has_queued: false, failures: 0 }
+        Self {
+            queues: queues.clone(),
+            held: Vec::new(),
+            awaited: None,
+            wanted: BTreeMap::new(),
+            has_queued: false,
+            failures: 0,
+        }
     }
 
     /// Takes these keys too. If one is taken, this joins the queues and fails with a conflict.

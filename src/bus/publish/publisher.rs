@@ -3,7 +3,7 @@
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
-use super::{CancelOutcome, IntoDraft, Joined, Publish, Published, Tx};
+use super::{CancelOutcome, IntoDraft, Joined, Publish, Published, Tx, When};
 use crate::Result;
 
 /// Either kind of transaction, so that one function can serve a handler, a closure of
@@ -33,6 +33,17 @@ pub trait Publisher<S: Send + 'static = ClientSession>: Send + sealed::Sealed {
 
     /// See [`Tx::cancel`].
     fn cancel(&mut self, event_id: impl AsRef<str>) -> BoxFuture<'_, Result<CancelOutcome>>;
+
+    /// See [`Tx::set_timer`].
+    fn set_timer<M>(
+        &mut self,
+        name: impl Into<String>,
+        when: impl Into<When>,
+        event: impl IntoDraft<M>,
+    ) -> BoxFuture<'_, Result<()>>;
+
+    /// See [`Tx::cancel_timer`].
+    fn cancel_timer(&mut self, name: &str, key: &str) -> BoxFuture<'_, Result<CancelOutcome>>;
 }
 
 mod sealed {
@@ -62,6 +73,23 @@ macro_rules! publisher {
 
             fn cancel(&mut self, id: impl AsRef<str>) -> BoxFuture<'_, Result<CancelOutcome>> {
                 Box::pin(self.cancel(id.as_ref().to_owned()))
+            }
+
+            fn set_timer<M>(
+                &mut self,
+                name: impl Into<String>,
+                when: impl Into<When>,
+                event: impl IntoDraft<M>,
+            ) -> BoxFuture<'_, Result<()>> {
+                self.set_timer(name, when, event)
+            }
+
+            fn cancel_timer(
+                &mut self,
+                name: &str,
+                key: &str,
+            ) -> BoxFuture<'_, Result<CancelOutcome>> {
+                self.cancel_timer(name, key)
             }
         }
     };

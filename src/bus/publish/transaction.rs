@@ -109,15 +109,15 @@ where
             let mut tx = Tx::new(bus, Session::open(&bus.backend().business).await?);
             // An inner transaction could wait for a key that the outer one has.
             if !nesting::is_in_transaction() {
- tx.take_turns();
- }
+                tx.take_turns();
+            }
             loop {
                 let work = work.clone();
                 let tx_ref = &mut tx;
                 let one_try = async move {
                     if let Some(turns) = tx_ref.turns() {
- turns.wait().await;
- }
+                        turns.wait().await;
+                    }
                     // Read now, while the transaction holds no connection yet.
                     if bus.subscriptions_at_hand().is_none() {
                         bus.subscriptions().await?;
@@ -136,8 +136,8 @@ where
                 };
                 let result = tx.vet(result).await;
                 if let (Err(_), Some(turns)) = (&result, tx.turns()) {
- turns.note_failure();
- }
+                    turns.note_failure();
+                }
                 if let Some(outcome) = attempts.conclude(&mut tx.session, result).await {
                     if outcome.is_ok() {
                         tx.wake_subscribers();

@@ -9,8 +9,8 @@ use uuid::Uuid;
 use super::call::{Interruption, PublishCall, TxState};
 use super::draft::{Options, check_batch, event_options};
 use super::key_queues::KeyTurns;
-use super::{CancelOutcome, Draft, IntoDraft, Published};
-use crate::common::session::{Session, Transient, TxFailure};
+use super::{CancelOutcome, Draft, Firing, IntoDraft, Published, When, timer_id};
+use crate::common::session::{Attempts, Session, Transient, TxFailure};
 use crate::store::{News, StoredEvent};
 use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
 
@@ -62,6 +62,31 @@ macro_rules! publishing {
         /// its key may have to wait for this transaction.
         pub async fn cancel(&mut self, event_id: impl AsRef<str>) -> Result<CancelOutcome> {
             self.scope().cancel(event_id.as_ref()).await
+        }
+
+        /// Sets a timer on the event's key, after a `Duration` or at a `SystemTime`. It holds nothing
+        /// back. When it is due, it becomes an ordinary event of that key, once.
+        ///
+        /// It replaces the key's timer of the same name, as if that had been
+        /// [cancelled](Self::cancel_timer). If a handler sets it, it does not fire before that
+        /// subscriber has handled the key's earlier events.
+        pub fn set_timer<M>(
+            &mut self,
+            name: impl Into<String>,
+            when: impl Into<When>,
+            event: impl IntoDraft<M>,
+        ) -> BoxFuture<'_, Result<()>> {
+            Box::pin(self.scope().set_timer(name.into(), when.into(), event.into_draft()))
+        }
+
+        /// Cancels a key's timer. If that has fired, its event is withdrawn from every subscriber that
+        /// has not started it, unless the caller is that event's own handler.
+        pub fn cancel_timer(
+            &mut self,
+            name: &str,
+            key: &str,
+        ) -> BoxFuture<'_, Result<CancelOutcome>> {
+            Box::pin(self.scope().cancel_timer(timer_id(name, key)))
         }
     };
 }
@@ -144,7 +169,37 @@ impl<S: Send + 'static> Tx<S> {
         }
     }
 
+    pub(in crate::bus) async fn fire(&mut self, firings: &[Firing]) -> Result<()> {
+        self.scope().fire(firings).await
+    }
+
+    /// Runs the crate's own work, and again after a transient error, as `Session::transact` does.
+    pub(in crate::bus) async fn run<C: Sync, T>(
+        &mut self,
+        attempts: &mut Attempts,
+        context: &C,
+        work: impl for<'a> Fn(&'a C, &'a mut Self) -> BoxFuture<'a, Result<T>>,
+    ) -> Result<T> {
+        loop {
+            let result = match self.begin().await {
+                Ok(()) => work(context, self).await,
+                Err(error) => Err(error),
+            };
+            let result = result.map_err(TxFailure::from);
+            if let Some(outcome) = attempts.conclude(&mut self.session, result).await {
+                return outcome.inspect(|_| self.wake_subscribers());
+            }
+        }
+    }
+
+    pub(in crate::bus) fn bus(&self) -> RelayBus<S> {
+        self.bus.clone()
+    }
+
     pub(crate) fn wake_subscribers(&mut self) {
+        if self.state.has_timer_due_soon {
+            self.bus.0.wakes.firing.notify_one();
+        }
         for hint in self.state.hints.drain(..) {
             self.bus.0.wakes.tell(News::Delivery(hint));
         }

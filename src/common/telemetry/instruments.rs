@@ -43,9 +43,10 @@ impl Instruments {
     }
 }
 
-pub(crate) fn count_published(event_type: &'static str) {
+pub(crate) fn count_published(event_type: &str) {
     #[cfg(feature = "metrics")]
-    metrics::counter!("relaybus_published_total", "event_type" => event_type).increment(1);
+    metrics::counter!("relaybus_published_total", "event_type" => event_type.to_owned())
+        .increment(1);
 }
 
 /// An error that a worker lives through.

@@ -7,6 +7,7 @@ use super::environment;
 use super::retention::{PurgeArgs, RetentionArgs};
 use super::serve::Serve;
 use super::stores::Stores;
+use super::timers::{ScheduleCommand, TimerCommand};
 use crate::operations::input::{EventSelection, Paging, Selection, Subject};
 
 #[derive(Parser)]
@@ -71,6 +72,12 @@ pub(super) enum Command {
     Retention(RetentionArgs),
     /// Build missing deliveries and key counters again from the events, after a drop or a partial restore
     Rebuild(RebuildArgs),
+    /// List, fire and cancel timers
+    #[command(subcommand)]
+    Timer(TimerCommand),
+    /// Set, list, pause and preview schedules
+    #[command(subcommand)]
+    Schedule(ScheduleCommand),
     /// Enqueue, send, inspect and repair mail
     #[cfg(feature = "mail")]
     #[command(subcommand, after_help = super::mail::keys::HELP)]

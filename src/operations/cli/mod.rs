@@ -12,6 +12,7 @@ mod signal;
 mod stores;
 mod tables;
 mod terminal;
+mod timers;
 
 use std::io;
 use std::process::ExitCode;
@@ -118,6 +119,8 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
         Command::Purge(it) => it.run(admin().await?, terminal).await,
         Command::Retention(it) => it.run(admin().await?, terminal).await,
         Command::Rebuild(it) => it.run(admin().await?, terminal).await,
+        Command::Timer(it) => it.run(&stores, terminal).await,
+        Command::Schedule(it) => it.run(&stores, terminal).await,
         #[cfg(feature = "mail")]
         Command::Mail(it) => it.run(&stores, terminal).await,
         Command::Dashboard(it) => it.run(&stores).await,

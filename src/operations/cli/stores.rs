@@ -41,6 +41,11 @@ impl Stores {
         Ok(admin)
     }
 
+    /// The bus, which is set up if need be.
+    pub async fn bus(&self) -> Result<RelayBus> {
+        RelayBus::new(self.events(&database().await?)).await
+    }
+
     pub async fn set_up(&self, shard: bool) -> Result<()> {
         let db = database().await?;
         let events = self.events(&db);

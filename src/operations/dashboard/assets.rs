@@ -26,6 +26,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "pages/events.js",
     "pages/mail.js",
     "pages/overview.js",
+    "pages/timers.js",
     "pages/why.js",
     "parts.js",
     "pauses.js",

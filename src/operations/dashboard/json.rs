@@ -91,7 +91,7 @@ impl IntoResponse for Refusal {
                 StatusCode::NOT_FOUND
             }
             Self::Failed(Error::Invalid { .. }) => StatusCode::BAD_REQUEST,
-            Self::Stale | Self::Failed(Error::Job { .. } | Error::Changed { .. }) => {
+            Self::Stale(_) | Self::Failed(Error::Job { .. } | Error::Changed { .. }) => {
                 StatusCode::CONFLICT
             }
             Self::Failed(_) => StatusCode::SERVICE_UNAVAILABLE,

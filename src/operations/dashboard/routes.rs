@@ -11,6 +11,7 @@ use super::json::{ById, change, list, problem, query};
 use super::{SharedDashboard, assets};
 use crate::Changed;
 use crate::operations::input::{RepairKind, Selection, Subject};
+use crate::operations::timers::ScheduleAction;
 use crate::operations::{Answer, Refusal, views};
 
 const BODY_BYTES: usize = 32 * 1024;
@@ -53,6 +54,23 @@ struct Resuming {
     keep_type_pauses: bool,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct OfKey {
+    key: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoFields {}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ChangingSchedule {
+    name: String,
+    action: ScheduleAction,
+}
+
 pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
     dashboard: SharedDashboard<S>,
 ) -> Router<T> {
@@ -85,11 +103,30 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
             "/api/pause",
             change(async |it: SharedDashboard<S>, of| it.admin.set_paused(&of, true).await),
         )
-        .route("/api/resume", change(resume));
+        .route("/api/resume", change(resume))
+        .merge(timer_routes());
     #[cfg(feature = "mail")]
     let routes = routes.merge(super::mail::routes());
     let guarded = routes.route_layer(from_fn_with_state(dashboard.clone(), guard));
     guarded.layer(DefaultBodyLimit::max(BODY_BYTES)).with_state(dashboard)
+}
+
+fn timer_routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
+    let timers =
+        async |it: SharedDashboard<S>, of: OfKey, page| it.admin.timers(of.key, page).await;
+    let fire = async |it: SharedDashboard<S>, which| it.admin.fire_timer(which).await;
+    let cancel = async |it: SharedDashboard<S>, which| it.admin.cancel_timer(which).await;
+    let schedules =
+        async |it: SharedDashboard<S>, _: NoFields, page| it.admin.schedules(page).await;
+    let change_schedule = async |it: SharedDashboard<S>, to: ChangingSchedule| {
+        it.admin.change_schedule(&to.name, to.action).await
+    };
+    Router::new()
+        .route("/api/timers", list(timers))
+        .route("/api/timer/fire", change(fire))
+        .route("/api/timer/cancel", change(cancel))
+        .route("/api/schedules", list(schedules))
+        .route("/api/schedule", change(change_schedule))
 }
 
 async fn stats<S: Send + 'static>(dashboard: SharedDashboard<S>, of: BySubscriber) -> Answer {
@@ -113,7 +150,7 @@ async fn repair<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Repairing)
     }
     let result = repair.await?;
     if it.revision.is_some() && result == Changed::default() {
-        return Err(Refusal::Stale);
+        return Err(Refusal::Stale("delivery"));
     }
     Ok(views::changed(&result))
 }

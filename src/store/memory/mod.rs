@@ -6,6 +6,7 @@ mod history;
 mod registry;
 mod session;
 mod table;
+mod timers;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -17,8 +18,8 @@ pub use self::session::MemorySession;
 use self::session::MemoryTransactor;
 pub(crate) use self::table::Table;
 use super::{
-    Backend, EventStore, KeyCounter, ReplayMark, RetentionSetting, Row, StoredEvent, Subscription,
-    WorkerHeartbeat, uuid_v7,
+    Backend, EventStore, EventTemplate, FiringLease, KeyCounter, ReplayMark, RetentionSetting, Row,
+    StoredEvent, StoredSchedule, StoredTimer, Subscription, WorkerHeartbeat, uuid_v7,
 };
 use crate::common::clock::Timestamp;
 use crate::{Clock, Result};
@@ -37,6 +38,9 @@ struct Tables {
     events: Table<StoredEvent>,
     deliveries: Table<Row>,
     keys: Table<KeyCounter>,
+    timers: Table<(StoredTimer, EventTemplate)>,
+    schedules: Table<StoredSchedule>,
+    firing: Mutex<Option<FiringLease>>,
     replays: Table<ReplayMark>,
     purged: Table<Timestamp>,
     subscriptions: Mutex<Vec<Subscription>>,

@@ -7,7 +7,7 @@ use super::payload;
 use crate::common::clock::Timestamp;
 use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
 use crate::store::{DeliveryState, LeaseMark, Replayed, Route, Row, StoredEvent, Target};
-use crate::{Failure, TraceContext};
+use crate::{Failure, Headers, TraceContext};
 
 /// `L` is an `Option` where the list of subscribers has been left out.
 #[derive(Deserialize)]
@@ -22,6 +22,7 @@ pub(super) struct EventDocument<L = Vec<String>> {
     sequence: i64,
     at: Timestamp,
     delayed_until: Option<Timestamp>,
+    timer: Option<String>,
     cancelled_at: Option<Timestamp>,
     quiet_since: Timestamp,
     #[serde(default)]
@@ -38,9 +39,17 @@ pub(super) struct EventDocument<L = Vec<String>> {
 
 /// A pair, since a header's name may be no good as a field's.
 #[derive(Deserialize)]
-struct Header {
+pub(super) struct Header {
     name: String,
     value: String,
+}
+
+pub(super) fn read_headers(headers: Vec<Header>) -> Headers {
+    headers.into_iter().map(|header| (header.name, header.value)).collect()
+}
+
+pub(super) fn headers(headers: &Headers) -> Vec<Document> {
+    headers.iter().map(|(name, value)| doc! { "name": name, "value": value }).collect()
 }
 
 impl<L: Into<Option<Vec<String>>>> From<EventDocument<L>> for StoredEvent {
@@ -52,9 +61,10 @@ impl<L: Into<Option<Vec<String>>>> From<EventDocument<L>> for StoredEvent {
             sequence: event.sequence,
             at: event.at,
             delayed_until: event.delayed_until,
+            timer: event.timer,
             cancelled: event.cancelled_at.is_some(),
             quiet_since: event.quiet_since,
-            headers: event.headers.into_iter().map(|header| (header.name, header.value)).collect(),
+            headers: read_headers(event.headers),
             trace: event.traceparent.map(|parent| TraceContext { parent, state: event.tracestate }),
             correlation_id: event.correlation_id,
             causation_id: event.causation_id,
@@ -88,13 +98,13 @@ pub(super) fn new_event(event: &StoredEvent) -> Document {
         "correlationId": &event.correlation_id,
         "subscribers": &event.subscribers,
     };
-    let headers: Vec<_> =
-        event.headers.iter().map(|(name, value)| doc! { "name": name, "value": value }).collect();
+    let headers = headers(&event.headers);
     let trace = event.trace.as_ref();
     let optional = [
         ("key", event.key.as_ref().map(Bson::from)),
         ("sequence", event.key.as_ref().map(|_| event.sequence.into())),
         ("delayedUntil", event.delayed_until.map(Bson::from)),
+        ("timer", event.timer.as_ref().map(Bson::from)),
         ("headers", (!headers.is_empty()).then(|| headers.into())),
         ("traceparent", trace.map(|trace| trace.traceparent().into())),
         ("tracestate", trace.and_then(TraceContext::tracestate).map(Bson::from)),

@@ -47,6 +47,34 @@ pub(super) fn cause() -> Document {
     doc! { "causationId": 1, "at": 1, "_id": 1 }
 }
 
+/// Events that a timer became.
+pub(super) fn fired() -> Document {
+    doc! { "key": 1, "timer": 1, "sequence": 1 }
+}
+
+/// Timers, in the order in which they fire.
+pub(super) fn due_timers() -> Document {
+    doc! { "dueAt": 1, "_id": 1 }
+}
+
+/// The same for each key.
+pub(super) fn timers_by_key() -> Document {
+    doc! { "key": 1, "dueAt": 1, "_id": 1 }
+}
+
+/// Schedules, by their next tick.
+pub(super) fn next_tick() -> Document {
+    doc! { "nextAt": 1 }
+}
+
+pub(super) fn of_timers() -> Vec<IndexModel> {
+    vec![index("due", due_timers(), None), index("key", timers_by_key(), None)]
+}
+
+pub(super) fn of_schedules() -> Vec<IndexModel> {
+    vec![index("next", next_tick(), None)]
+}
+
 pub(super) fn of_deliveries() -> Vec<IndexModel> {
     vec![
         index("claim", claim(), Some(doc! { "lane": "ready" })),
@@ -63,5 +91,6 @@ pub(super) fn of_events() -> Vec<IndexModel> {
         index("type", event_type(), None),
         index("key", key(), having("key")),
         index("cause", cause(), having("causationId")),
+        index("timer", fired(), having("timer")),
     ]
 }

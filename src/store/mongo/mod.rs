@@ -11,6 +11,8 @@ mod indexes;
 mod payload;
 mod registry;
 mod retention;
+mod timer_documents;
+mod timers;
 
 use std::fmt;
 use std::sync::Arc;
@@ -30,6 +32,8 @@ use crate::{Clock, Error, Result};
 const EVENTS: &str = "events";
 const DELIVERIES: &str = "deliveries";
 const KEYS: &str = "keys";
+const TIMERS: &str = "timers";
+const SCHEDULES: &str = "schedules";
 const SUBSCRIPTIONS: &str = "subscriptions";
 const WORKERS: &str = "workers";
 
@@ -111,6 +115,8 @@ impl MongoEventStore {
             (EVENTS, indexes::of_events(), Some("_id")),
             (DELIVERIES, indexes::of_deliveries(), Some("route")),
             (KEYS, Vec::new(), Some("_id")),
+            (TIMERS, indexes::of_timers(), Some("key")),
+            (SCHEDULES, indexes::of_schedules(), None),
             (SUBSCRIPTIONS, Vec::new(), None),
             (WORKERS, Vec::new(), None),
         ];
@@ -129,7 +135,7 @@ impl MongoEventStore {
         self.managed(true).await?.0.ensure().await
     }
 
-    /// Spreads events, deliveries and key counters over the shards of a cluster, after
+    /// Spreads events, deliveries, timers and key counters over the shards of a cluster, after
     /// [set-up](Self::setup). It is safe to repeat, and to run beside publishers and workers.
     ///
     /// It takes a user with the `enableSharding` privilege, as in the role `clusterManager`.
@@ -165,6 +171,8 @@ impl MongoEventStore {
             events: collection(EVENTS),
             deliveries: collection(DELIVERIES),
             keys: collection(KEYS),
+            timers: collection(TIMERS),
+            schedules: collection(SCHEDULES),
             subscriptions: collection(SUBSCRIPTIONS),
             workers: collection(WORKERS),
             schema,
@@ -232,6 +240,8 @@ struct MongoStore {
     events: Collection<Document>,
     deliveries: Collection<Document>,
     keys: Collection<Document>,
+    timers: Collection<Document>,
+    schedules: Collection<Document>,
     subscriptions: Collection<Document>,
     workers: Collection<Document>,
     schema: Schema,

@@ -17,8 +17,10 @@ mod publishing;
 mod purging;
 mod repairing;
 mod replaying;
+mod schedules;
 mod shutdown;
 mod subscribing;
+mod timers;
 mod transactional;
 
 use relaybus::testing::{ManualClock, TestBus};

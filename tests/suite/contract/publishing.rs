@@ -355,13 +355,15 @@ async fn an_independent_transaction_does_not_queue_behind_its_outer_one() -> Tes
     let (_place, kit) = setup().await;
     let (bus, log) = (kit.bus(), Log::default());
     let outer = bus.transaction(async |tx| {
-        let inner = bus.transaction(async |tx| tx.publish(memo("a1")).await);
-        inner.independent().deadline(5 * SECOND).await?;
-        tx.publish(note("a2")).await?;
         log.push("try");
+        if log.count("try") == 2 {
+            let inner = bus.transaction(async |tx| tx.publish(note("a1")).await);
+            inner.independent().deadline(5 * SECOND).await?;
+        }
+        tx.publish(note("a2")).await?;
         if log.count("try") == 1 { Err(Error::Conflict) } else { Ok(()) }
     });
     outer.await?;
-    assert_eq!(kit.published::<Note>().await, [note("a2")]);
+    assert_eq!(kit.published::<Note>().await, [note("a1"), note("a2")]);
     Ok(())
 }

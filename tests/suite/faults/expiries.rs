@@ -117,14 +117,14 @@ async fn a_transaction_that_cannot_be_ended_holds_up_a_recovery_once_and_no_othe
 async fn a_recovery_that_fails_halfway_counts_the_dead_letter_that_it_made() -> Test {
     let stage = Stage::new().await;
     let (worker, errors) = watched_recorder(&stage.victim, &Log::default()).await?;
-    publish(&stage.bus, ["a1"]).await?;
+    publish(&stage.bus, ["a1", "b1"]).await?;
     abandon_head(&stage).await?;
     set(&stage, doc! {}, doc! { "suspect": true, "crashes": 2 }).await?;
 
-    // Its first aggregation is the look for parked followers, after the head has become dead.
+    // Its first aggregation is the look for parked followers, after the heads have become dead.
     let refusal = doc! { "failCommands": ["aggregate"], "errorCode": 8 };
     let fault = stage.fail(1, on_deliveries(refusal)).await;
-    assert_eq!(worker.drain().await?.dead, 1);
+    assert_eq!(worker.drain().await?.dead, 2);
     fault.reached(1).await;
     assert_eq!((errors.all().len(), states(&stage.bus).await[0].0), (1, DeliveryState::Held));
     Ok(())

@@ -17,6 +17,7 @@ mod races;
 mod records;
 mod replays;
 mod scale;
+mod timers;
 
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::{Client, ClientSession, Collection, Database};

@@ -20,7 +20,8 @@ async fn setup_can_be_repeated_and_raced() -> Test {
     names.sort();
     assert_eq!(
         names,
-        ["deliveries", "events", "keys", "subscriptions", "workers"].map(|n| format!("shop.{n}"))
+        ["deliveries", "events", "keys", "schedules", "subscriptions", "timers", "workers"]
+            .map(|n| format!("shop.{n}"))
     );
     assert!(matches!(store.prefix("a$").setup().await, Err(Error::Invalid { .. })));
     Ok(())

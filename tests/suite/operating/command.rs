@@ -274,7 +274,7 @@ async fn bad_input_names_its_remedy() -> Test {
         let said = fail(&mut shop.command(line), status).await;
         assert!(said.contains(remedy), "{line}: {said}");
     }
-    assert_eq!(shop.db.list_collection_names().await?.len(), 5, "looking creates nothing");
+    assert_eq!(shop.db.list_collection_names().await?.len(), 7, "looking creates nothing");
     assert!(shop.text("completions bash").await.contains("run-now"));
     Ok(())
 }
@@ -356,4 +356,58 @@ async fn only_set_up_migrates() -> Test {
     assert!(fail(&mut shop.command("purge -y"), 3).await.contains("no retention yet"));
     assert!(shop.text("doctor").await.contains("nothing is purged"));
     Ok(())
+}
+
+#[tokio::test]
+async fn timers_are_shown_fired_and_cancelled() -> Test {
+    let shop = Shop::new().await?;
+    shop.log.push("fixed");
+    for label in ["a1", "b1"] {
+        shop.bus.transaction(async |tx| tx.set_timer("payment", DAY, note(label)).await).await?;
+    }
+    assert!(shop.text("why a").await.contains("payment  a"));
+    assert_eq!(shop.json("timer list --key b").await["items"][0]["type"], "note");
+    assert_eq!(shop.text("timer fire payment a").await, "Fired.");
+    assert_eq!(shop.text("timer cancel payment b").await, "Cancelled.");
+    assert!(fail(&mut shop.command("timer fire payment b"), 2).await.contains("has no timer"));
+    shop.worker.drain().await?;
+    assert_eq!(shop.log.all(), ["fixed", "a1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_schedule_is_set_paused_run_and_removed() -> Test {
+    let shop = Shop::new().await?;
+    shop.log.push("fixed");
+    let set = r#"schedule set digest --zone Europe/Berlin --type note --payload {"label":"7"} --missed ALL"#;
+    outputs(shop.command(set).args(["--cron", " 0 2 29  2 *"]), 0).await;
+    assert!(shop.text("schedule list").await.contains("0 2 29 2 * (Europe/Berlin)"));
+    assert_eq!(shop.json("schedule pause digest").await["paused"], true);
+    assert!(shop.json("schedule run-now digest").await["lastTick"].is_string());
+    assert!(shop.text("schedule resume digest").await.ends_with("-02-29T01:00:00Z"));
+    assert!(
+        shop.text("schedule set digest --every 36h --type note").await.contains("every 1day 12h")
+    );
+    shop.text("schedule remove digest").await;
+    for (line, cause) in [
+        ("schedule run-now digest", "there is no schedule"),
+        ("schedule set digest --every 1h --type note --payload {label:7}", "it is no JSON"),
+        ("schedule set digest --cron @daily --zone Berlin --type note", "IANA"),
+    ] {
+        assert!(fail(&mut shop.command(line), 2).await.contains(cause), "{line}");
+    }
+    shop.worker.drain().await?;
+    assert_eq!(shop.log.all(), ["fixed", "7"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_preview_needs_no_database() {
+    let mut preview = relaybus("");
+    preview.args(
+        "schedule preview --zone Europe/Berlin --count 2 --from 2031-03-29T12:00:00+01:00"
+            .split(' '),
+    );
+    let (instants, _) = outputs(preview.args(["--cron", "30 2 * * *"]), 0).await;
+    assert_eq!(instants, "2031-03-30T01:00:00Z\n2031-03-31T00:30:00Z");
 }

@@ -12,10 +12,13 @@ use crate::support::*;
 
 const JSON: (&str, &str) = ("content-type", "application/json");
 const LOCAL: (&str, &str) = ("host", "localhost:3000");
-const CHANGES: [&str; 9] = [
+const CHANGES: [&str; 12] = [
     "repair",
     "pause",
     "resume",
+    "timer/fire",
+    "timer/cancel",
+    "schedule",
     "mail/pause",
     "mail/resume",
     "mail/resolve",
@@ -226,4 +229,20 @@ async fn as_a_service_it_answers_with_and_without_a_trailing_slash() {
         assert_eq!(call(&app, line, &[LOCAL], Value::Null).await.0, 200, "{line}");
         assert_eq!(call(&app, line, &[], Value::Null).await.0, 403, "{line}");
     }
+}
+
+#[tokio::test]
+async fn a_timer_that_was_set_anew_since_it_was_shown_is_not_fired() -> Test {
+    let (kit, app) = mounted(|it| it).await;
+    let set = async |delay| {
+        kit.bus().transaction(async |tx| tx.set_timer("t", delay, memo("a1")).await).await?;
+        let (_, page) = call(&app, "GET /api/timers?key=a", &[LOCAL], Value::Null).await;
+        anyhow::Ok(json!({ "name": "t", "key": "a", "dueAt": page["items"][0]["dueAt"] }))
+    };
+    let (shown, current) = (set(HOUR).await?, set(DAY).await?);
+    for (timer, status, fired) in [(shown, 409, 0), (current, 200, 1)] {
+        assert_eq!(call(&app, "POST /api/timer/fire", &[LOCAL, JSON], timer).await.0, status);
+        assert_eq!(kit.published::<Memo>().await.len(), fired);
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! What each worker process runs: the ledger, mail for some postings, records, and an event that
+//! What each worker process runs: the ledger, mail for some postings, records, timers and ticks, and an event that
 //! aborts the process.
 
 use std::path::PathBuf;
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::books::{self, Posted};
+use super::clock;
 use crate::records::queue;
 use crate::support::*;
 
@@ -52,7 +53,7 @@ pub async fn worker(settings: &Settings) -> anyhow::Result<Worker> {
     let lease = settings.lease;
     let bus = RelayBus::mongo(&db).await?;
     let outbox = outbox(&db).await?;
-    let mut events = (books::worker(&db, &bus, &settings.log)?.lease(lease))
+    let mut events = clock::add_to(books::worker(&db, &bus, &settings.log)?.lease(lease), &db)
         .subscribe(outbox.subscriber("notify", ()).on(notify).hold_key_when_dead())
         .retention(Retention::new(Duration::ZERO, DAY))
         .purge_interval(15 * SECOND);

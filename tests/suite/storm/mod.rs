@@ -6,6 +6,7 @@
 pub mod app;
 #[path = "../../../examples/ledger/books.rs"]
 mod books;
+mod clock;
 mod crew;
 mod faults;
 #[path = "../../../examples/ledger/judge.rs"]

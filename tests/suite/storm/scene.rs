@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::app::{self, MAIL_EVERY, Settings};
 use super::crew::Crew;
-use super::{books, judge};
+use super::{books, clock, judge};
 use crate::mail::script;
 use crate::records::pending;
 use crate::support::cluster::Cluster;
@@ -68,10 +68,22 @@ impl Scene {
         let outbox = app::outbox(&db).await?;
         books::setup(&db, &bus).await?;
         db.create_collection("receipts").await?;
+        clock::setup(&db).await?;
         let chores = crate::records::queue(&db.collection("chores"));
         chores.worker((), async |(), _, _| Ok(())).create_indexes().await?;
         let crew = Crew::start(&settings, directory.path()).await;
-        Ok(Self { crew, cluster, db, bus, lease, holds_back: true, outbox, smtp, settings, _directory: directory })
+        Ok(Self {
+            crew,
+            cluster,
+            db,
+            bus,
+            lease,
+            holds_back: true,
+            outbox,
+            smtp,
+            settings,
+            _directory: directory,
+        })
     }
 
     pub async fn shard(&self) -> Test {
@@ -80,7 +92,7 @@ impl Scene {
         Ok(MongoAudit::new(&self.db).shard().await?)
     }
 
-    /// Publishes events and inserts records for as long as `meanwhile` takes.
+    /// Publishes events, sets timers and inserts records for as long as `meanwhile` takes.
     pub async fn under_load(&self, seed: u64, meanwhile: impl Future<Output = Test>) -> Test {
         let db = app::connect(&self.settings.uri).await;
         let stop = CancellationToken::new();
@@ -93,6 +105,9 @@ impl Scene {
                 if n % 2 == 0 {
                     // Whether or not it lands, the reckoning goes by what is there.
                     let _ = chores.insert_one(pending(&random.u64(..).to_string())).await;
+                }
+                if n % 4 == 1 {
+                    clock::set_alarm(&db, &bus, &mut random).await;
                 }
                 tokio::time::sleep(PAUSE).await;
                 while self.holds_back && self.is_backed_up().await && !stop.is_cancelled() {
@@ -132,6 +147,7 @@ impl Scene {
         println!("{verdict}");
         assert!(verdict.is_clean() && !verdict.committed.is_empty());
         self.judge_records().await?;
+        clock::judge(&self.db).await?;
         let unknown_mails = self.judge_mail(&verdict).await?;
         let mut endings = self.crew.endings.all();
         endings.retain(|ending| !["exit 0", "signal 6", "signal 9"].contains(&ending.as_str()));
@@ -139,9 +155,11 @@ impl Scene {
         Ok(Reckoning { repeated: verdict.observe.doubled, unknown_mails })
     }
 
-    /// What is not finished. Subscribers come before mail, since they add to it.
+    /// What is not finished. Timers come before subscribers, and those before mail, since each adds to the next.
     async fn backlog(&self) -> anyhow::Result<Vec<String>> {
-        let mut left = Vec::new();
+        self.bus.operator().pause_schedule("tick").await?;
+        let timers = self.bus.operator().timers(None).limit(1).await?.items;
+        let mut left = Vec::from_iter(timers.iter().map(|timer| format!("{timer:?}")));
         for subscriber in self.bus.operator().subscribers().await? {
             for state in [
                 DeliveryState::Pending,

@@ -6,6 +6,7 @@ use super::layout::{
     aligned, brief_failure, facts, failure, field, items, obstacles, page, section, shell_word,
     table, text,
 };
+use super::timers::timer_rows;
 
 pub(in crate::operations::cli) fn deliveries(it: &Value) -> String {
     page(it, delivery_rows)
@@ -71,7 +72,8 @@ pub(in crate::operations::cli) fn why(it: &Value) -> String {
             event_rows,
         ),
     };
-    subscribers + &mail_summaries(&it["mail"]) + &events
+    let timers = section("Its next timers, 20 at most", &it["timers"], timer_rows);
+    subscribers + &timers + &mail_summaries(&it["mail"]) + &events
 }
 
 /// Where a key stands for one subscriber.

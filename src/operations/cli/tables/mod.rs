@@ -3,12 +3,14 @@
 mod events;
 pub(super) mod layout;
 mod stats;
+mod timers;
 
 use serde_json::Value;
 
 pub(super) use self::events::{dead_letters, deliveries, event, events, why};
 use self::layout::{field, items, table};
 pub(super) use self::stats::stats;
+pub(super) use self::timers::{schedule, schedules, timer_outcome, timers};
 
 pub(super) fn pause(it: &Value) -> String {
     if it["paused"] == true { "Paused. What is already claimed still runs." } else { "Resumed." }

@@ -8,6 +8,7 @@ import { deadLettersPage, deliveriesPage } from "./pages/deliveries.js";
 import { eventPage, eventsPage } from "./pages/events.js";
 import { jobPage, mailPage } from "./pages/mail.js";
 import { overviewPage } from "./pages/overview.js";
+import { schedulesPage, timersPage } from "./pages/timers.js";
 import { whyPage } from "./pages/why.js";
 import { body, card } from "./parts.js";
 import { rearrange } from "./pointer.js";
@@ -29,6 +30,8 @@ const PAGES = {
   events: { draw: eventsPage },
   event: { draw: eventPage, isLive: true },
   why: { draw: whyPage, isLive: true },
+  timers: { draw: timersPage },
+  schedules: { draw: schedulesPage, isLive: true },
   mail: { draw: mailPage, showsStats: true },
   job: { draw: jobPage, isLive: true },
 };

@@ -131,7 +131,22 @@
 
 /** @typedef {{ id: string, head: Delivery | null, obstacles: Obstacle[], deadLetters: Delivery[] }} KeyStanding */
 
-/** @typedef {{ key: string, subscribers: KeyStanding[], events: ListedEvent[], mail: ExplainedJob[] }} Explanation */
+/** @typedef {{ name: string, key: string, type: string, dueAt: string, setBy: string | null }} Timer */
+
+/**
+ * @typedef {object} Schedule
+ * @property {string} name
+ * @property {string | null} cron
+ * @property {string | null} zone
+ * @property {number | null} everySeconds
+ * @property {string} type
+ * @property {string} key
+ * @property {boolean} paused
+ * @property {string | null} lastTick
+ * @property {string | null} nextTick
+ */
+
+/** @typedef {{ key: string, subscribers: KeyStanding[], timers: Timer[], events: ListedEvent[], mail: ExplainedJob[] }} Explanation */
 
 /**
  * @typedef {{
@@ -141,11 +156,16 @@
  *   "events": Page<ListedEvent>,
  *   "event": FullEvent,
  *   "why": Explanation,
+ *   "timers": Page<Timer>,
+ *   "schedules": Page<Schedule>,
  *   "mail/jobs": Page<Job>,
  *   "mail/job": AuditedJob,
  *   "repair": Changed,
  *   "pause": unknown,
  *   "resume": unknown,
+ *   "timer/fire": { outcome: string },
+ *   "timer/cancel": { outcome: string },
+ *   "schedule": Schedule,
  *   "mail/pause": unknown,
  *   "mail/resume": unknown,
  *   "mail/resolve": AuditedJob,

@@ -8,6 +8,7 @@ import { resumeButtons } from "../pauses.js";
 import { deliveryTable } from "./deliveries.js";
 import { eventTable } from "./events.js";
 import { jobSummary } from "./mail.js";
+import { timerTable } from "./timers.js";
 
 /** @import { Fields, KeyStanding } from "../types.js" */
 
@@ -30,12 +31,13 @@ async function subscriberCard(standing) {
 
 /** @param {Fields} fields */
 export async function whyPage(fields) {
-  const { key, subscribers, mail, events } = await get("why", fields);
+  const { key, subscribers, timers, mail, events } = await get("why", fields);
   const troubled = subscribers.filter((it) => it.head || it.deadLetters.length > 0);
   return [
     h("h1", null, "Key ", h("bdi", null, key)),
     await Promise.all(troubled.map(subscriberCard)),
     !troubled.length && h("p", { class: "faint" }, "No subscriber has anything of this key waiting or dead."),
+    timers.length > 0 && card("Its timers", link("timers", { key }, "All"), timerTable(timers)),
     mail.length > 0 && card("Its mail", null, body(mail.map(jobSummary))),
     card("Its latest events", link("events", { key }, "All"), eventTable(events)),
   ];

@@ -1,0 +1,164 @@
+//! Looking at schedules, and changing them.
+
+use std::time::{Duration, SystemTime};
+
+use futures::FutureExt;
+
+use super::Operator;
+use crate::bus::fire::{Calendar, check_terms, with_terms};
+use crate::bus::publish::Firing;
+use crate::common::clock::Timestamp;
+use crate::store::{Recurrence, ScheduleTerms, StoredSchedule};
+use crate::{Error, List, Missed, Result, Schedule, limits};
+
+/// A stored schedule.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ScheduleRecord {
+    /// Its name.
+    pub name: String,
+    /// Its cron expression, unless it has an interval.
+    pub cron: Option<String>,
+    /// The time zone of that expression.
+    pub zone: Option<String>,
+    /// Its interval, unless it has a cron expression.
+    pub every: Option<Duration>,
+    /// What it publishes after downtime.
+    pub missed: Missed,
+    /// The type of its ticks.
+    pub event_type: String,
+    /// The key of its ticks.
+    pub key: String,
+    /// The planned time of its latest tick.
+    pub last_tick: Option<SystemTime>,
+    /// The time of its next tick, unless it is paused.
+    pub next_tick: Option<SystemTime>,
+    /// Whether code has declared it. A worker that does so brings it back when it registers.
+    pub is_declared: bool,
+}
+
+impl From<StoredSchedule> for ScheduleRecord {
+    fn from(StoredSchedule { terms, next_at, last_at, declarations, .. }: StoredSchedule) -> Self {
+        let (cron, zone, every) = match terms.recurrence {
+            Recurrence::Cron { expression, zone } => (Some(expression), Some(zone), None),
+            Recurrence::Every(interval) => (None, None, Some(interval)),
+        };
+        Self {
+            name: terms.name,
+            cron,
+            zone,
+            every,
+            missed: terms.missed,
+            event_type: terms.event.event_type,
+            key: terms.event.key,
+            last_tick: last_at.map(Into::into),
+            next_tick: next_at.map(Into::into),
+            is_declared: !declarations.is_empty(),
+        }
+    }
+}
+
+/// What an operator does to a schedule.
+enum Edit {
+    Set(Box<ScheduleTerms>),
+    Pause,
+    Resume,
+    RunNow,
+}
+
+impl<S: Send + 'static> Operator<S> {
+    /// The schedules, by name.
+    pub fn schedules(&self) -> List<'_, ScheduleRecord> {
+        let read = |limit, after: Option<String>| {
+            self.call(move |bus, mut session| async move {
+                let after = after.unwrap_or_default();
+                let schedules = bus.store().schedules(&mut session.conn()?, &after, limit).await?;
+                Ok(schedules.into_iter().map(ScheduleRecord::from).collect())
+            })
+        };
+        List::new(read, |it| it.name.clone())
+    }
+
+    /// Stores a schedule, or replaces its terms. If code declares it, this holds until that code changes.
+    pub async fn set_schedule(&self, schedule: Schedule) -> Result<ScheduleRecord> {
+        self.set_schedule_terms(schedule.into_terms()?).await
+    }
+
+    pub(crate) async fn set_schedule_terms(&self, terms: ScheduleTerms) -> Result<ScheduleRecord> {
+        check_terms(&terms)?;
+        self.edit_schedule(&terms.name.clone(), Edit::Set(Box::new(terms))).await
+    }
+
+    /// Stops a schedule's ticks, also across deploys.
+    pub async fn pause_schedule(&self, name: &str) -> Result<ScheduleRecord> {
+        self.edit_schedule(name, Edit::Pause).await
+    }
+
+    /// Goes on with the next tick from now. Those of the pause are not made up for.
+    pub async fn resume_schedule(&self, name: &str) -> Result<ScheduleRecord> {
+        self.edit_schedule(name, Edit::Resume).await
+    }
+
+    /// Publishes one further tick now, even during a pause. The next one comes as planned.
+    pub async fn run_schedule_now(&self, name: &str) -> Result<ScheduleRecord> {
+        self.edit_schedule(name, Edit::RunNow).await
+    }
+
+    /// Deletes a schedule. The ticks that it has published stay.
+    pub async fn remove_schedule(&self, name: &str) -> Result<()> {
+        limits::check_name("schedule name", name)?;
+        let removed = self.transact(name.to_owned(), |name, tx| {
+            async move { tx.bus().store().delete_schedule(&mut tx.session.conn()?, name).await }
+                .boxed()
+        });
+        removed.await?.then_some(()).ok_or_else(|| unknown(name))
+    }
+
+    async fn edit_schedule(&self, name: &str, edit: Edit) -> Result<ScheduleRecord> {
+        limits::check_name("schedule name", name)?;
+        let context = (name.to_owned(), edit, self.now().await?);
+        let edited = self.transact(context, |(name, edit, now), tx| {
+            async move {
+                let bus = tx.bus();
+                let conn = &mut tx.session.conn()?;
+                let schedule = edit.apply(name, bus.store().schedule(conn, name).await?, *now)?;
+                bus.store().put_schedule(conn, &schedule).await?;
+                if matches!(edit, Edit::RunNow) {
+                    let event = schedule.terms.event.clone();
+                    tx.fire(&[Firing { event, planned_at: *now, timer: None }]).await?;
+                }
+                Ok(schedule.into())
+            }
+            .boxed()
+        });
+        edited.await.inspect(|_| self.bus.0.wakes.firing.notify_one())
+    }
+}
+
+impl Edit {
+    fn apply(
+        &self,
+        name: &str,
+        stored: Option<StoredSchedule>,
+        now: Timestamp,
+    ) -> Result<StoredSchedule> {
+        Ok(match (self, stored) {
+            (Self::Set(terms), stored) => with_terms(stored, (**terms).clone(), now)?,
+            (_, None) => return Err(unknown(name)),
+            (Self::Pause, Some(stored)) => StoredSchedule { next_at: None, ..stored },
+            (Self::Resume, Some(stored)) => {
+                let from = now.max(stored.last_at.unwrap_or(now));
+                let next_at = Calendar::new(&stored.terms.recurrence)?.next_after(from);
+                StoredSchedule { next_at: stored.next_at.or(next_at), ..stored }
+            }
+            (Self::RunNow, Some(stored)) => StoredSchedule { last_at: Some(now), ..stored },
+        })
+    }
+}
+
+fn unknown(name: &str) -> Error {
+    Error::invalid(
+        "schedule name",
+        format!("there is no schedule `{name}`; list them to see their names"),
+    )
+}

@@ -1,0 +1,166 @@
+//! Setting and cancelling timers.
+//!
+//! Firing deletes a timer in the transaction that publishes its event. So a call here either writes the
+//! timer first and makes that conflict, or finds the event, and withdraws what has not started of it.
+
+use std::time::{Duration, SystemTime};
+
+use super::call::PublishCall;
+use super::cancel::{CancelOutcome, cancel_rows};
+use super::draft::Draft;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
+use crate::common::task::{handling, mute};
+use crate::common::telemetry::spans;
+use crate::store::{DeliveryState, EventTemplate, Hint, Row, StoredTimer, TimerId};
+use crate::{RelayBus, Result, limits};
+
+/// How many of a timer's latest firings are withdrawn from a subscriber that is behind.
+const WITHDRAWN_FIRINGS: usize = 16;
+/// This process's workers are told of a timer that is due this soon. Their polls find the others.
+const SOON: Duration = Duration::from_secs(2);
+
+/// When a timer is due. A `Duration` and a `SystemTime` both convert into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    /// This long from now, by the database's clock.
+    After(Duration),
+    /// At this instant, or at once if that has passed.
+    At(SystemTime),
+}
+
+impl From<Duration> for When {
+    fn from(delay: Duration) -> Self {
+        Self::After(delay)
+    }
+}
+
+impl From<SystemTime> for When {
+    fn from(instant: SystemTime) -> Self {
+        Self::At(instant)
+    }
+}
+
+pub(in crate::bus) fn timer_id(name: &str, key: &str) -> Result<TimerId> {
+    limits::check_name("timer name", name)?;
+    limits::check_id("key", key, limits::ID_BYTES)?;
+    Ok(TimerId { name: name.into(), key: key.into() })
+}
+
+impl<S: Send + 'static> PublishCall<'_, S> {
+    pub(super) async fn set_timer(mut self, name: String, when: When, event: Draft) -> Result<()> {
+        let event = event.into_template(None)?;
+        let id = timer_id(&name, &event.key)?;
+        let set = async {
+            self.enter().await?;
+            self.set_unless_muted(id, when, event).await
+        };
+        let set = set.await;
+        self.leave(set).await
+    }
+
+    async fn set_unless_muted(
+        &mut self,
+        id: TimerId,
+        when: When,
+        mut event: EventTemplate,
+    ) -> Result<()> {
+        if mute::is_muted_in(self.conn.session) {
+            return Ok(());
+        }
+        let now = self.bus.backend().clock.synced().await?;
+        let due_at = match when {
+            When::After(delay) => now + delay,
+            When::At(instant) => Timestamp::from(instant),
+        };
+        limits::check_range("timer's delay", due_at.since(now), Duration::ZERO..=limits::DELAY)?;
+        event.trace = event.trace.or_else(spans::current_trace);
+        if let Some(cause) = &self.state.cause {
+            event.trace = event.trace.or_else(|| cause.trace.clone());
+            event.correlation_id.get_or_insert_with(|| cause.correlation_id.clone());
+            event.causation_id.get_or_insert_with(|| cause.id.clone());
+        }
+        let timer = StoredTimer {
+            id,
+            due_at,
+            set_at: now,
+            set_by: handling::current().map(|handling| handling.subscriber.to_string()),
+            event_type: event.event_type.clone(),
+            bytes: event.bytes(),
+        };
+        let (bus, conn) = (self.bus, &mut self.conn);
+        let writes = async {
+            bus.store().put_timer(conn, &timer, &event).await?;
+            withdraw(bus, conn, &timer.id, now).await
+        };
+        let (_, hints) = self.state.track(writes).await?;
+        self.state.hints.extend(hints);
+        self.state.has_timer_due_soon |= due_at <= now + SOON;
+        Ok(())
+    }
+
+    pub(super) async fn cancel_timer(mut self, id: Result<TimerId>) -> Result<CancelOutcome> {
+        let id = id?;
+        let outcome = async {
+            self.enter().await?;
+            self.cancel_timer_unless_muted(&id).await
+        };
+        let outcome = outcome.await;
+        self.leave(outcome).await
+    }
+
+    async fn cancel_timer_unless_muted(&mut self, id: &TimerId) -> Result<CancelOutcome> {
+        if mute::is_muted_in(self.conn.session) {
+            return Ok(CancelOutcome::Muted);
+        }
+        let (bus, conn) = (self.bus, &mut self.conn);
+        let now = bus.backend().clock.synced().await?;
+        let writes = async {
+            let was_waiting = bus.store().delete_timers(conn, &[id]).await? > 0;
+            let (of_fired, hints) = withdraw(bus, conn, id, now).await?;
+            Ok((if was_waiting { CancelOutcome::Cancelled } else { of_fired }, hints))
+        };
+        let (outcome, hints) = self.state.track(writes).await?;
+        self.state.hints.extend(hints);
+        Ok(outcome)
+    }
+}
+
+/// Cancels the deliveries of a timer's events that no worker has had, and says how that leaves the latest.
+///
+/// The handler of such an event withdraws nothing. If it sets the timer again, or clears up, the other
+/// subscribers would otherwise get the event or not by the luck of a race.
+async fn withdraw<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    id: &TimerId,
+    now: Timestamp,
+) -> Result<(CancelOutcome, Vec<Hint>)> {
+    let events = bus.store().fired(conn, id, WITHDRAWN_FIRINGS).await?;
+    let Some(latest) = events.first() else { return Ok((CancelOutcome::NotFound, Vec::new())) };
+    let handled = handling::current().map(|handling| handling.timer_events).unwrap_or_default();
+    if events.iter().any(|event| handled.contains(&event.id)) {
+        return Ok((CancelOutcome::TooLate, Vec::new()));
+    }
+    let open = events.iter().filter(|event| !event.cancelled);
+    let targets = Vec::from_iter(open.clone().flat_map(|event| event.targets()));
+    let mut rows = bus.store().rows(conn, &targets).await?;
+    let started = Vec::from_iter(rows.extract_if(.., |row| has_started(row)));
+    let is_unstarted = |id: &str| started.iter().all(|row| row.event_id != id);
+    for event in open.filter(|event| is_unstarted(&event.id)) {
+        bus.store().mark_cancelled(conn, &event.id, now).await?;
+    }
+    let hints = cancel_rows(bus, conn, &rows, now).await?;
+    let is_gone = is_unstarted(&latest.id);
+    Ok((if is_gone { CancelOutcome::Cancelled } else { CancelOutcome::TooLate }, hints))
+}
+
+fn has_started(row: &Row) -> bool {
+    row.lease.is_some()
+        || row.suspect
+        || row.attempts > 0
+        || !matches!(
+            row.state,
+            DeliveryState::Pending | DeliveryState::Cancelled | DeliveryState::Dead
+        )
+}

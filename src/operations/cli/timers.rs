@@ -1,0 +1,183 @@
+//! The commands for timers and schedules. The comments here are their help.
+
+use std::time::SystemTime;
+
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::stores::Stores;
+use super::tables;
+use super::terminal::Terminal;
+use crate::bus::{Calendar, check_terms};
+use crate::operations::duration::HumanDuration;
+use crate::operations::input::{Paging, named};
+use crate::operations::timers::{self, ScheduleAction, WhichTimer};
+use crate::operations::{time, views};
+use crate::store::{EventTemplate, Recurrence, ScheduleTerms};
+use crate::{Error, Result, Schedule, limits};
+
+#[derive(Subcommand)]
+pub(super) enum TimerCommand {
+    /// List the timers that have not fired, soonest first
+    List {
+        /// Only of this key
+        #[arg(long)]
+        key: Option<String>,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Publish a timer's event now, whatever it waits for
+    Fire(WhichTimer),
+    /// Cancel a timer, or withdraw its event from the subscribers that have not started it
+    Cancel(WhichTimer),
+}
+
+#[derive(Subcommand)]
+pub(super) enum ScheduleCommand {
+    /// Store a schedule, or replace its terms
+    Set(Terms),
+    /// List the schedules, with their last and next tick
+    List(Paging),
+    /// Stop a schedule's ticks
+    Pause(Named),
+    /// Go on with the next tick from now
+    Resume(Named),
+    /// Publish one further tick now
+    RunNow(Named),
+    /// Delete a schedule. One that code declares comes back when its worker next registers
+    Remove(Named),
+    /// Print the next instants of a cron expression, one a line. It needs no database
+    Preview(Preview),
+}
+
+#[derive(Args)]
+pub(super) struct Named {
+    /// The schedule's name
+    name: String,
+}
+
+#[derive(Args)]
+pub(super) struct Terms {
+    /// The schedule's name
+    name: String,
+    /// Minute, hour, day, month and weekday as in a crontab, perhaps with seconds before them
+    #[arg(long, value_name = "EXPR", required_unless_present = "every")]
+    cron: Option<String>,
+    /// The time zone of the expression, such as Europe/Berlin
+    #[arg(long, default_value = "UTC")]
+    zone: String,
+    /// An interval instead, such as 15m
+    #[arg(long, value_name = "DURATION", conflicts_with_all = ["cron", "zone"])]
+    every: Option<HumanDuration>,
+    /// The event type of its ticks
+    #[arg(long = "type", value_name = "TYPE")]
+    event_type: String,
+    /// Their payload
+    #[arg(long, value_name = "JSON", default_value = "null")]
+    payload: String,
+    /// Their key. The default is schedule:NAME
+    #[arg(long)]
+    key: Option<String>,
+    /// Which missed ticks to publish after downtime: latest, none or all
+    #[arg(long, value_name = "WHICH", default_value = "latest")]
+    missed: String,
+}
+
+#[derive(Args)]
+pub(super) struct Preview {
+    /// Minute, hour, day, month and weekday as in a crontab, perhaps with seconds before them
+    #[arg(long, value_name = "EXPR")]
+    cron: String,
+    /// Its time zone, such as Europe/Berlin
+    #[arg(long, default_value = "UTC")]
+    zone: String,
+    /// Begin after this time, such as 2030-01-31T09:00:00Z. The default is now
+    #[arg(long, value_name = "TIME")]
+    from: Option<String>,
+    /// How many to print
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    count: usize,
+}
+
+impl TimerCommand {
+    pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+        let admin = stores.admin().await?;
+        match self {
+            Self::List { key, paging } => {
+                terminal.show(&admin.timers(key, paging).await?, tables::timers)
+            }
+            Self::Fire(which) => {
+                terminal.show(&admin.fire_timer(which).await?, tables::timer_outcome)
+            }
+            Self::Cancel(which) => {
+                terminal.show(&admin.cancel_timer(which).await?, tables::timer_outcome)
+            }
+        }
+    }
+}
+
+impl ScheduleCommand {
+    pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+        let change = async |Named { name }, action| {
+            terminal.show(
+                &stores.admin().await?.change_schedule(&name, action).await?,
+                tables::schedule,
+            )
+        };
+        match self {
+            Self::Set(terms) => {
+                let terms = terms.checked()?;
+                let stored = stores.bus().await?.operator().set_schedule_terms(terms).await?;
+                terminal.show(&timers::schedule(&stored), tables::schedule)
+            }
+            Self::List(paging) => {
+                terminal.show(&stores.admin().await?.schedules(paging).await?, tables::schedules)
+            }
+            Self::Pause(named) => change(named, ScheduleAction::Pause).await,
+            Self::Resume(named) => change(named, ScheduleAction::Resume).await,
+            Self::RunNow(named) => change(named, ScheduleAction::RunNow).await,
+            Self::Remove(Named { name }) => {
+                stores.admin().await?.operator()?.remove_schedule(&name).await?;
+                terminal.show(&json!({ "removed": name }), |_| "Removed.".into())
+            }
+            Self::Preview(preview) => {
+                let instants = preview.instants()?;
+                terminal.show(&json!({ "instants": instants }), |_| instants.join("\n"))
+            }
+        }
+    }
+}
+
+impl Terms {
+    fn checked(self) -> Result<ScheduleTerms> {
+        let payload = self.payload.trim().to_owned();
+        serde_json::from_str::<Value>(&payload).map_err(|error| {
+            Error::invalid("payload", format!("it is no JSON ({error}); check the shell's quotes"))
+        })?;
+        let name = self.name.trim().to_owned();
+        let event = EventTemplate {
+            event_type: self.event_type.trim().into(),
+            key: self.key.unwrap_or_else(|| Schedule::default_key(&name)),
+            payload,
+            ..EventTemplate::default()
+        };
+        let recurrence = match self.every {
+            Some(HumanDuration(interval)) => Recurrence::Every(interval),
+            None => Recurrence::cron(&self.cron.unwrap_or_default(), &self.zone),
+        };
+        let missed = named("choice of missed ticks", &self.missed)?;
+        let terms = ScheduleTerms { name, recurrence, missed, event };
+        check_terms(&terms).map(|()| terms)
+    }
+}
+
+impl Preview {
+    fn instants(self) -> Result<Vec<String>> {
+        limits::check_range("count", self.count, 1..=limits::PAGE_ITEMS)?;
+        let calendar = Calendar::new(&Recurrence::cron(&self.cron, &self.zone))?;
+        let from = self.from.map_or(Ok(SystemTime::now()), |text| time::instant("start", &text))?;
+        let first = calendar.next_after(from.into());
+        let ticks = std::iter::successors(first, |tick| calendar.next_after(*tick));
+        Ok(ticks.take(self.count).map(|tick| views::time(tick.into())).collect())
+    }
+}

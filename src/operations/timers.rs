@@ -1,0 +1,106 @@
+//! Timers and schedules.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::input::Paging;
+use super::views::{self, time};
+use super::{Admin, Answer, Refusal};
+use crate::{CancelOutcome, ScheduleRecord, Timer};
+
+/// One timer.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct WhichTimer {
+    /// The timer's name
+    name: String,
+    /// Its key
+    key: String,
+    /// The time that the user saw it set for.
+    #[cfg_attr(feature = "cli", arg(skip))]
+    due_at: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ScheduleAction {
+    Pause,
+    Resume,
+    RunNow,
+}
+
+impl<S: Send + 'static> Admin<S> {
+    pub async fn timers(&self, key: Option<String>, paging: Paging) -> Answer {
+        Ok(views::page(&paging.of(self.operator()?.timers(key.as_deref())).await?, timer))
+    }
+
+    pub async fn fire_timer(&self, which: WhichTimer) -> Answer {
+        self.check_as_seen(&which).await?;
+        let has_fired = self.operator()?.fire_timer(&which.name, &which.key).await?;
+        has_fired.then(|| json!({ "outcome": "fired" })).ok_or_else(|| which.missing())
+    }
+
+    pub async fn cancel_timer(&self, which: WhichTimer) -> Answer {
+        self.check_as_seen(&which).await?;
+        match self.operator()?.cancel_timer(&which.name, &which.key).await? {
+            CancelOutcome::Cancelled => Ok(json!({ "outcome": "cancelled" })),
+            CancelOutcome::TooLate => Ok(json!({ "outcome": "too_late" })),
+            _ => Err(which.missing()),
+        }
+    }
+
+    async fn check_as_seen(&self, which: &WhichTimer) -> Answer<()> {
+        let Some(seen) = &which.due_at else { return Ok(()) };
+        let current = self.operator()?.timer(&which.name, &which.key).await?;
+        let is_same = current.is_some_and(|timer| time(timer.due_at) == *seen);
+        if is_same { Ok(()) } else { Err(Refusal::Stale("timer")) }
+    }
+
+    pub async fn schedules(&self, paging: Paging) -> Answer {
+        Ok(views::page(&paging.of(self.operator()?.schedules()).await?, schedule))
+    }
+
+    pub async fn change_schedule(&self, name: &str, action: ScheduleAction) -> Answer {
+        let operator = self.operator()?;
+        Ok(schedule(&match action {
+            ScheduleAction::Pause => operator.pause_schedule(name).await?,
+            ScheduleAction::Resume => operator.resume_schedule(name).await?,
+            ScheduleAction::RunNow => operator.run_schedule_now(name).await?,
+        }))
+    }
+}
+
+impl WhichTimer {
+    fn missing(&self) -> Refusal {
+        let Self { name, key, .. } = self;
+        Refusal::NotFound(format!("the key {key:?} has no timer {name:?}; it may have fired"))
+    }
+}
+
+pub(super) fn timer(it: &Timer) -> Value {
+    json!({
+        "name": it.name,
+        "key": it.key,
+        "type": it.event_type,
+        "dueAt": time(it.due_at),
+        "setAt": time(it.set_at),
+        "setBy": it.set_by,
+    })
+}
+
+pub(super) fn schedule(it: &ScheduleRecord) -> Value {
+    json!({
+        "name": it.name,
+        "cron": it.cron,
+        "zone": it.zone,
+        "everySeconds": it.every.map(|interval| interval.as_secs_f64()),
+        "missed": it.missed,
+        "type": it.event_type,
+        "key": it.key,
+        "paused": it.next_tick.is_none(),
+        "lastTick": it.last_tick.map(time),
+        "nextTick": it.next_tick.map(time),
+        "declared": it.is_declared,
+    })
+}

@@ -1,0 +1,146 @@
+//! Timers and schedules as documents.
+
+use std::time::Duration;
+
+use mongodb::bson::{Document, doc};
+use serde::Deserialize;
+
+use super::documents::{Header, headers, read_headers};
+use crate::TraceContext;
+use crate::common::clock::Timestamp;
+use crate::mongo::int;
+use crate::store::{
+    EventTemplate, Missed, Recurrence, ScheduleTerms, StoredSchedule, StoredTimer, TimerId,
+};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct TemplateDocument {
+    #[serde(rename = "type")]
+    event_type: String,
+    former_names: Vec<String>,
+    key: String,
+    headers: Vec<Header>,
+    traceparent: Option<String>,
+    tracestate: Option<String>,
+    correlation_id: Option<String>,
+    causation_id: Option<String>,
+    payload_json: String,
+}
+
+impl From<TemplateDocument> for EventTemplate {
+    fn from(event: TemplateDocument) -> Self {
+        Self {
+            event_type: event.event_type,
+            former_names: event.former_names,
+            key: event.key,
+            headers: read_headers(event.headers),
+            trace: event.traceparent.map(|parent| TraceContext { parent, state: event.tracestate }),
+            correlation_id: event.correlation_id,
+            causation_id: event.causation_id,
+            payload: event.payload_json,
+        }
+    }
+}
+
+fn template(event: &EventTemplate) -> Document {
+    doc! {
+        "type": &event.event_type,
+        "formerNames": &event.former_names,
+        "key": &event.key,
+        "headers": headers(&event.headers),
+        "traceparent": event.trace.as_ref().map(TraceContext::traceparent),
+        "tracestate": event.trace.as_ref().and_then(TraceContext::tracestate),
+        "correlationId": &event.correlation_id,
+        "causationId": &event.causation_id,
+        "payloadJson": &event.payload,
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct TimerDocument {
+    name: String,
+    key: String,
+    due_at: Timestamp,
+    set_at: Timestamp,
+    set_by: Option<String>,
+    #[serde(rename = "type")]
+    event_type: String,
+    bytes: usize,
+    /// Lists leave it out.
+    pub event: Option<TemplateDocument>,
+}
+
+impl From<TimerDocument> for StoredTimer {
+    fn from(timer: TimerDocument) -> Self {
+        let TimerDocument { name, key, due_at, set_at, set_by, event_type, bytes, .. } = timer;
+        Self { id: TimerId { name, key }, due_at, set_at, set_by, event_type, bytes }
+    }
+}
+
+/// Without the fields that name it.
+pub(super) fn timer(timer: &StoredTimer, event: &EventTemplate) -> Document {
+    doc! {
+        "name": &timer.id.name,
+        "dueAt": timer.due_at,
+        "setAt": timer.set_at,
+        "setBy": &timer.set_by,
+        "type": &timer.event_type,
+        "bytes": int(timer.bytes),
+        "event": template(event),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ScheduleDocument {
+    #[serde(rename = "_id")]
+    name: String,
+    recurrence: RecurrenceDocument,
+    missed: Missed,
+    event: TemplateDocument,
+    next_at: Option<Timestamp>,
+    last_at: Option<Timestamp>,
+    declarations: Vec<String>,
+    declared_at: Timestamp,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, rename_all_fields = "camelCase")]
+enum RecurrenceDocument {
+    Cron { cron: String, zone: String },
+    Every { every_millis: u64 },
+}
+
+impl From<ScheduleDocument> for StoredSchedule {
+    fn from(schedule: ScheduleDocument) -> Self {
+        let ScheduleDocument { name, missed, next_at, last_at, declarations, declared_at, .. } =
+            schedule;
+        let recurrence = match schedule.recurrence {
+            RecurrenceDocument::Cron { cron, zone } => Recurrence::Cron { expression: cron, zone },
+            RecurrenceDocument::Every { every_millis } => {
+                Recurrence::Every(Duration::from_millis(every_millis))
+            }
+        };
+        let terms = ScheduleTerms { name, recurrence, missed, event: schedule.event.into() };
+        Self { terms, next_at, last_at, declarations, declared_at }
+    }
+}
+
+/// Without its id.
+pub(super) fn schedule(schedule: &StoredSchedule) -> Document {
+    let recurrence = match &schedule.terms.recurrence {
+        Recurrence::Cron { expression, zone } => doc! { "cron": expression, "zone": zone },
+        Recurrence::Every(interval) => doc! { "everyMillis": (Timestamp(0) + *interval).0 },
+    };
+    doc! {
+        "recurrence": recurrence,
+        "missed": schedule.terms.missed.as_str(),
+        "event": template(&schedule.terms.event),
+        "nextAt": schedule.next_at,
+        "lastAt": schedule.last_at,
+        "declarations": &schedule.declarations,
+        "declaredAt": schedule.declared_at,
+    }
+}

@@ -1,0 +1,216 @@
+//! Timers and schedules, as a store holds them. Both make events when their time comes.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{StoredEvent, header_bytes};
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
+use crate::{Headers, Result, TraceContext};
+
+/// What an event that is published later will hold.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct EventTemplate {
+    pub event_type: String,
+    pub former_names: Vec<String>,
+    pub key: String,
+    pub headers: Headers,
+    pub trace: Option<TraceContext>,
+    pub correlation_id: Option<String>,
+    pub causation_id: Option<String>,
+    /// JSON text.
+    pub payload: String,
+}
+
+impl EventTemplate {
+    pub fn bytes(&self) -> usize {
+        self.payload.len() + header_bytes(&self.headers)
+    }
+}
+
+/// Names a timer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+pub(crate) struct TimerId {
+    pub name: String,
+    pub key: String,
+}
+
+impl TimerId {
+    /// A name holds no slash.
+    pub fn text(&self) -> String {
+        format!("{}/{}", self.name, self.key)
+    }
+}
+
+/// A timer that has not fired.
+#[derive(Clone, Debug)]
+pub(crate) struct StoredTimer {
+    pub id: TimerId,
+    pub due_at: Timestamp,
+    pub set_at: Timestamp,
+    /// The subscriber whose handler set it.
+    pub set_by: Option<String>,
+    pub event_type: String,
+    /// The size of its event.
+    pub bytes: usize,
+}
+
+impl StoredTimer {
+    /// Where it stands in a list.
+    pub fn place(&self) -> (Timestamp, String) {
+        (self.due_at, self.id.text())
+    }
+}
+
+/// Timers in the order of their [places](StoredTimer::place), and first of their keys if those are named.
+pub(crate) struct TimerQuery<'a> {
+    pub keys: Option<&'a [&'a str]>,
+    pub after: Option<(Timestamp, String)>,
+    pub due_by: Timestamp,
+    pub limit: usize,
+}
+
+/// When a schedule ticks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Recurrence {
+    Cron { expression: String, zone: String },
+    Every(Duration),
+}
+
+impl Recurrence {
+    /// Without stray spaces.
+    pub fn cron(expression: &str, zone: &str) -> Self {
+        let expression = Vec::from_iter(expression.split_whitespace()).join(" ");
+        Self::Cron { expression, zone: zone.trim().into() }
+    }
+}
+
+/// What a [`Schedule`](crate::Schedule) does about the ticks that no worker published within ten seconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Missed {
+    /// Publishes the latest of them.
+    #[default]
+    Latest,
+    /// Publishes none of them.
+    None,
+    /// Publishes each, in order.
+    All,
+}
+
+impl Missed {
+    /// Its name, as stored.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Latest => "latest",
+            Self::None => "none",
+            Self::All => "all",
+        }
+    }
+}
+
+/// What code or an operator says of a schedule.
+#[derive(Clone, Debug)]
+pub(crate) struct ScheduleTerms {
+    pub name: String,
+    pub recurrence: Recurrence,
+    pub missed: Missed,
+    pub event: EventTemplate,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct StoredSchedule {
+    pub terms: ScheduleTerms,
+    /// Absent while it is paused.
+    pub next_at: Option<Timestamp>,
+    /// The planned time of its latest tick.
+    pub last_at: Option<Timestamp>,
+    /// The fingerprints of the terms that code has declared, with the one in force last.
+    pub declarations: Vec<String>,
+    /// When a worker last declared the one in force.
+    pub declared_at: Timestamp,
+}
+
+/// The right to fire timers and schedules for a moment. It spares workers their conflicts, and tells which
+/// transaction to end if its holder dies. No promise rests on it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FiringLease {
+    pub token: Uuid,
+    pub until: Timestamp,
+    pub session: Option<Uuid>,
+}
+
+pub(crate) enum LeaseAnswer {
+    Busy,
+    /// With the session of an earlier holder who never gave it back.
+    Taken {
+        abandoned: Option<Uuid>,
+    },
+}
+
+/// Reads pass over what cannot be decoded, and log that.
+#[async_trait]
+pub(crate) trait TimerQueries<S>: Send + Sync + 'static {
+    /// Replaces any timer with its id.
+    async fn put_timer(
+        &self,
+        conn: &mut Conn<'_, S>,
+        timer: &StoredTimer,
+        event: &EventTemplate,
+    ) -> Result<()>;
+
+    /// Counts those that there were.
+    async fn delete_timers(&self, conn: &mut Conn<'_, S>, ids: &[&TimerId]) -> Result<usize>;
+
+    async fn timers(
+        &self,
+        conn: &mut Conn<'_, S>,
+        query: &TimerQuery<'_>,
+    ) -> Result<Vec<StoredTimer>>;
+
+    /// Those of the timers that exist, each with its event, in any order.
+    async fn full_timers(
+        &self,
+        conn: &mut Conn<'_, S>,
+        ids: &[&TimerId],
+    ) -> Result<Vec<(StoredTimer, EventTemplate)>>;
+
+    /// The latest events that a timer has become, latest first. They may come without their payloads.
+    async fn fired(
+        &self,
+        conn: &mut Conn<'_, S>,
+        id: &TimerId,
+        limit: usize,
+    ) -> Result<Vec<StoredEvent>>;
+
+    async fn schedule(&self, conn: &mut Conn<'_, S>, name: &str) -> Result<Option<StoredSchedule>>;
+
+    /// In the order of their names.
+    async fn schedules(
+        &self,
+        conn: &mut Conn<'_, S>,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<StoredSchedule>>;
+
+    /// The name and the next tick of those that are due, soonest first.
+    async fn due_schedules(
+        &self,
+        conn: &mut Conn<'_, S>,
+        due_by: Timestamp,
+        limit: usize,
+    ) -> Result<Vec<(String, Timestamp)>>;
+
+    async fn put_schedule(&self, conn: &mut Conn<'_, S>, schedule: &StoredSchedule) -> Result<()>;
+
+    /// Says whether there was one.
+    async fn delete_schedule(&self, conn: &mut Conn<'_, S>, name: &str) -> Result<bool>;
+
+    async fn take_firing_lease(&self, lease: FiringLease, now: Timestamp) -> Result<LeaseAnswer>;
+
+    async fn end_firing_lease(&self, token: Uuid) -> Result<()>;
+}
