@@ -29,7 +29,7 @@ use crate::{RelayBus, Result};
 
 /// The most events, and about the most bytes, that one transaction publishes.
 const PAGE_EVENTS: usize = 500;
-const PAGE_BYTES: usize = 4 * 1024 * 1024;
+const PAGE_BYTES: usize = 512 * 1024;
 /// The least pause between two rounds, so that a stream of wakes costs little.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 /// The pause while another worker is firing.

@@ -9,7 +9,6 @@ use super::{BUSY_PAUSE, Calendar, Firer, PAGE_BYTES, PAGE_EVENTS, Round};
 use crate::bus::publish::Firing;
 use crate::common::clock::Timestamp;
 use crate::common::session::Attempts;
-use crate::common::task::DATABASE_WAIT;
 use crate::store::Missed;
 use crate::worker::Control;
 use crate::{Error, Result, Tx};
@@ -35,7 +34,7 @@ impl<S: Send + 'static> Firer<S> {
             round.come_back(now + BUSY_PAUSE);
             return Ok(());
         };
-        let deadline = Instant::now() + self.timing.lease.min(DATABASE_WAIT) / 2;
+        let deadline = Instant::now() + self.lease_time() / 2;
         let mut outcome = Ok(());
         for (name, _) in due.into_iter().take_while(|_| Instant::now() < deadline) {
             let mut attempts = Attempts::within(SCHEDULE_TIME);
@@ -90,11 +89,12 @@ fn owed(
     now: Timestamp,
     most: usize,
 ) -> Vec<Timestamp> {
-    let is_missed = |tick: Timestamp| now.since(tick) >= GRACE;
-    if missed == Missed::All || !is_missed(first) {
-        let ticks = std::iter::successors(Some(first), |tick| calendar.next_after(*tick));
-        return ticks.take_while(|tick| *tick <= now).take(most).collect();
-    }
-    let latest = calendar.latest(first, now);
-    Vec::from_iter((missed == Missed::Latest || !is_missed(latest)).then_some(latest))
+    let start = match missed {
+        _ if now.since(first) < GRACE => Some(first),
+        Missed::All => Some(first),
+        Missed::Latest => Some(calendar.latest(first, now)),
+        Missed::None => calendar.next_after(now - GRACE),
+    };
+    let ticks = std::iter::successors(start, |tick| calendar.next_after(*tick));
+    ticks.take_while(|tick| *tick <= now).take(most).collect()
 }

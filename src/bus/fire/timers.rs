@@ -15,7 +15,7 @@ use super::{BUSY_PAUSE, Firer, PAGE_BYTES, PAGE_EVENTS, Round};
 use crate::bus::publish::Firing;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Conn};
-use crate::common::task::{DATABASE_WAIT, lock};
+use crate::common::task::lock;
 use crate::store::{Route, StoredTimer, TimerId, TimerQuery, UpTo};
 use crate::worker::Control;
 use crate::{Error, RelayBus, Result, Tx};
@@ -28,6 +28,9 @@ const RECENT: Duration = Duration::from_secs(10);
 const REST_PER_BLOCKED: Duration = Duration::from_millis(1);
 const MAX_REST: Duration = Duration::from_secs(60);
 
+/// A lap that fires one of so many timers is worth repeating at once, as where their events are large.
+const READS_PER_FIRING: usize = PAGE_EVENTS / 2;
+
 /// A worker's way through the due timers. Blocked ones cost no writes, and so each lap meets them again.
 #[derive(Default)]
 pub(super) struct TimerLaps(Mutex<Lap>);
@@ -37,7 +40,7 @@ struct Lap {
     after: Option<(Timestamp, String)>,
     /// How many timers this lap has left unfired, if it began at the first.
     left: Option<usize>,
-    has_fired: bool,
+    fired: usize,
     /// Until when laps begin with the recent timers.
     rests_until: Option<Instant>,
 }
@@ -62,17 +65,18 @@ impl TimerLaps {
     fn advance(&self, next: Option<(Timestamp, String)>, read: usize, fired: usize) -> bool {
         let mut lap = lock(&self.0);
         lap.left = lap.left.map(|left| left + read.saturating_sub(fired));
-        lap.has_fired |= fired > 0;
+        lap.fired += fired;
         lap.after = next;
         if lap.after.is_some() {
             return true;
         }
-        if let Some(left) = lap.left {
-            let rest = REST_PER_BLOCKED.mul_f64(left as f64).min(MAX_REST);
-            lap.rests_until = (left > PAGE_EVENTS && !lap.has_fired).then(|| Instant::now() + rest);
-        }
-        // What a page had no room for, or what stood behind a timer that has now fired.
-        std::mem::take(&mut lap.has_fired) && lap.left != Some(0)
+        let fired = std::mem::take(&mut lap.fired);
+        let Some(left) = lap.left else { return false };
+        let rest = REST_PER_BLOCKED.mul_f64(left as f64).min(MAX_REST);
+        let rests = left > PAGE_EVENTS.max(fired * READS_PER_FIRING);
+        lap.rests_until = rests.then(|| Instant::now() + rest);
+        // For what a page had no room for, or what stood behind a timer that has now fired.
+        !rests && fired > 0 && left > 0
     }
 }
 
@@ -115,7 +119,7 @@ impl<S: Send + 'static> Firer<S> {
     /// Fires what is ready of these keys, and counts it. Keys that conflict are halved, so that a busy or
     /// a locked one holds up no other.
     async fn fire_keys(&self, tx: &mut Tx<S>, keys: &[String], now: Timestamp) -> Result<usize> {
-        let deadline = Instant::now() + self.timing.lease.min(DATABASE_WAIT) / 2;
+        let deadline = Instant::now() + self.lease_time() / 2;
         let mut parts = vec![keys];
         let mut fired = 0;
         while let Some(part) = parts.pop().filter(|_| Instant::now() < deadline) {
@@ -221,4 +225,22 @@ pub(in crate::bus) async fn fire_timers<S: Send + 'static>(
         timer: Some(timer.id.name),
     });
     tx.fire(&Vec::from_iter(firings)).await.map(|()| present.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn many_blocked_timers_are_read_seldom_also_while_others_fire() {
+        let laps = TimerLaps::default();
+        let now = Timestamp(1_000_000);
+        assert_eq!(laps.place(now), None);
+        assert!(laps.advance(None, 2000, 1000), "the others may be ready now");
+        assert_eq!(laps.place(now), None);
+        assert!(!laps.advance(None, 2001, 1));
+        assert_eq!(laps.place(now), Some((now - RECENT, String::new())));
+        tokio::time::advance(2000 * REST_PER_BLOCKED).await;
+        assert_eq!(laps.place(now), None);
+    }
 }

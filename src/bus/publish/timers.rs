@@ -128,7 +128,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
 
 /// Cancels the deliveries of a timer's events that no worker has had, and says how that leaves the latest.
 ///
-/// The handler of such an event withdraws nothing. If it sets the timer again, or clears up, the other
+/// The handler of such an event withdraws only later ones. If it sets the timer again, or clears up, the other
 /// subscribers would otherwise get the event or not by the luck of a race.
 async fn withdraw<S: Send + 'static>(
     bus: &RelayBus<S>,
@@ -136,12 +136,13 @@ async fn withdraw<S: Send + 'static>(
     id: &TimerId,
     now: Timestamp,
 ) -> Result<(CancelOutcome, Vec<Hint>)> {
-    let events = bus.store().fired(conn, id, WITHDRAWN_FIRINGS).await?;
-    let Some(latest) = events.first() else { return Ok((CancelOutcome::NotFound, Vec::new())) };
-    let handled = handling::current().map(|handling| handling.timer_events).unwrap_or_default();
-    if events.iter().any(|event| handled.contains(&event.id)) {
-        return Ok((CancelOutcome::TooLate, Vec::new()));
+    let mut events = bus.store().fired(conn, id, WITHDRAWN_FIRINGS).await?;
+    if events.is_empty() {
+        return Ok((CancelOutcome::NotFound, Vec::new()));
     }
+    let handled = handling::current().map(|handling| handling.timer_events).unwrap_or_default();
+    events.truncate(events.iter().take_while(|event| !handled.contains(&event.id)).count());
+    let Some(latest) = events.first() else { return Ok((CancelOutcome::TooLate, Vec::new())) };
     let open = events.iter().filter(|event| !event.cancelled);
     let targets = Vec::from_iter(open.clone().flat_map(|event| event.targets()));
     let mut rows = bus.store().rows(conn, &targets).await?;
@@ -159,6 +160,8 @@ fn has_started(row: &Row) -> bool {
     row.lease.is_some()
         || row.suspect
         || row.attempts > 0
+        // A replay has set its attempts back.
+        || row.replayed.is_some()
         || !matches!(
             row.state,
             DeliveryState::Pending | DeliveryState::Cancelled | DeliveryState::Dead

@@ -139,3 +139,12 @@ async fn a_bad_schedule_is_refused_before_anything_is_registered() -> Test {
     assert!(ops.schedules().await?.items.is_empty() && ops.subscribers().await?.is_empty());
     Ok(())
 }
+
+#[tokio::test]
+async fn only_the_ticks_that_are_late_are_left_out() -> Test {
+    let (_place, kit, log) = on_the_hour().await?;
+    kit.schedule(Schedule::every("often", 2 * SECOND, note("1")).missed(Missed::None)).await?;
+    pass(&kit, MINUTE).await?;
+    assert_eq!(log.all().len(), 5);
+    Ok(())
+}

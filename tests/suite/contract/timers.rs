@@ -278,3 +278,41 @@ async fn a_bad_timer_is_refused_with_its_cause_and_spoils_nothing() -> Test {
     assert_eq!(kit.published::<Memo>().await, [memo("a1")]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_firing_that_a_replay_runs_again_is_not_withdrawn() -> Test {
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    kit.subscribe(reader("s", &log)).await?;
+    set(&kit, "quiet", MINUTE, "a1").await?;
+    pass(&kit, MINUTE).await?;
+    kit.clock().advance(HOUR);
+    kit.bus().operator().replay("s").rerun().await?;
+    assert_eq!(cancel(&kit, "quiet", "a").await?, CancelOutcome::TooLate);
+    kit.drain().await?;
+    assert_eq!(log.all(), ["a1", "a1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_handler_of_an_earlier_firing_withdraws_a_later_one() -> Test {
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let cancelling = TxSubscriber::new("s", log.clone()).on(
+        async |log: Log, e: Memo, cx: Context, tx: &mut Tx<Session>| {
+            if cx.attempt() == 1 {
+                return Err(HandlerError::retry_after(HOUR, "not yet"));
+            }
+            log.push(format!("{} {:?}", e.label, tx.cancel_timer("t", "a").await?));
+            Ok(())
+        },
+    );
+    kit.subscribe(cancelling).await?;
+    for label in ["a1", "a2"] {
+        set(&kit, "t", MINUTE, label).await?;
+        pass(&kit, MINUTE).await?;
+    }
+    pass(&kit, HOUR).await?;
+    assert_eq!((log.all(), kit.published().await), (vec!["a1 Cancelled".into()], vec![memo("a1")]));
+    Ok(())
+}
