@@ -33,9 +33,9 @@ pub use tokio_util::sync::CancellationToken;
 pub use self::bus::{
     AnySubscriber, CancelOutcome, Changed, Context, Damage, DeadLetters, Deliveries, Delivery,
     Draft, EventRecord, Events, Explanation, IntoDraft, Joined, Operator, Publish, Published,
-    Publisher, Purge, Purged, RelayBus, Repair, Replay, ReplayProgress, Retained, Retention,
-    Schedule, ScheduleRecord, Stats, StoredRetention, Subscriber, Timer, Transaction, Tx,
-    TxBatchHandler, TxFn, TxHandler, TxSubscriber, When, WorkerBuilder,
+    Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay, ReplayProgress, Retained,
+    Retention, Schedule, ScheduleRecord, Stats, StoredRetention, Subscriber, TenantStats, Timer,
+    Transaction, Tx, TxBatchHandler, TxFn, TxHandler, TxSubscriber, When, WorkerBuilder,
 };
 pub use self::common::clock::Clock;
 pub use self::common::error::{BoxError, Cause, Error, Result};
@@ -45,6 +45,7 @@ pub use self::common::handler::{HandlerError, HandlerResult};
 pub use self::common::limits;
 pub use self::common::obstacle::{Obstacle, ObstacleKind};
 pub use self::common::page::{Cursor, List, Page};
+pub use self::common::rate::Rate;
 pub use self::common::retry::Retry;
 pub use self::mongo::CollectionSchema;
 #[cfg(feature = "dashboard")]
@@ -61,6 +62,7 @@ pub use self::worker::{Health, Report, Worker};
 #[doc = include_str!("../docs/publishing.md")]
 #[doc = include_str!("../docs/subscribing.md")]
 #[doc = include_str!("../docs/timers.md")]
+#[doc = include_str!("../docs/tenants.md")]
 #[doc = include_str!("../docs/operations.md")]
 struct Manual;
 

@@ -3,6 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use relaybus::Draft;
+use relaybus::testing::MongoServer;
 
 use crate::crew::{Crew, PATIENCE};
 use crate::handlers::{Kind, SLOW_CONCURRENCY, SLOW_HANDLER};
@@ -23,6 +25,26 @@ pub async fn even(
     processes: usize,
 ) -> Result<Sample> {
     stage.seed(kind, count, keys).await?;
+    drain(stage, kind, count, keys, processes).await
+}
+
+/// Each key belongs to one tenant, so there are at least as many keys.
+pub async fn fair(count: u32, tenants: u32) -> Result<Sample> {
+    let keys = Some(tenants.max(1000));
+    let stage = Stage::on(MongoServer::shared().await?, Kind::Fair).await?;
+    stage
+        .publish(count, |n| Draft::from(Tick::new(n, keys)).tenant(format!("t{}", n % tenants)))
+        .await?;
+    drain(&stage, Kind::Fair, count, keys, 1).await
+}
+
+async fn drain(
+    stage: &Stage,
+    kind: Kind,
+    count: u32,
+    keys: Option<u32>,
+    processes: usize,
+) -> Result<Sample> {
     let patience = PATIENCE.max(Duration::from_secs((count / LEAST_RATE).into()));
     let before = server::commands(&stage.db).await?;
     let outcome =

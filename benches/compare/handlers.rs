@@ -22,6 +22,8 @@ const SLOW_MEMBER: Duration = Duration::from_millis(1500);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Plain,
+    /// Plain, and it serves tenants in turn.
+    Fair,
     Transactional,
     Batch,
     TransactionalBatch,
@@ -82,6 +84,7 @@ pub fn subscriber(id: &str, kind: Kind, db: &Database, seen: &Seen) -> AnySubscr
                 Ok(())
             })
             .into(),
+        Kind::Fair => plain.on(quick).fair().into(),
         Kind::Slow => plain.on(slow).concurrency(SLOW_CONCURRENCY).into(),
         Kind::SlowFirstKey => plain.on(slow_for_first_key).into(),
         Kind::Failing { percent } => transactional
@@ -110,12 +113,7 @@ pub fn subscriber(id: &str, kind: Kind, db: &Database, seen: &Seen) -> AnySubscr
             };
             plain.on_batch(post).into()
         }
-        _ => plain
-            .on(async |seen: Seen, e: Tick, _| {
-                seen.note(e.n);
-                Ok(())
-            })
-            .into(),
+        _ => plain.on(quick).into(),
     }
 }
 
@@ -126,6 +124,11 @@ pub fn numbered_subscriber(number: u32, events: u32, seen: &Seen) -> AnySubscrib
         Ok(())
     };
     Subscriber::new(format!("bench{number}"), seen.clone()).on(note).into()
+}
+
+async fn quick(seen: Seen, e: Tick, _: Context) -> HandlerResult {
+    seen.note(e.n);
+    Ok(())
 }
 
 async fn slow(seen: Seen, e: Tick, _: Context) -> HandlerResult {

@@ -20,6 +20,8 @@ pub enum Measure {
     Baseline { is_transactional: bool },
     Drain { kind: Kind, count: u32, keys: Option<u32>, processes: usize },
     Cluttered,
+    Fair { tenants: u32 },
+    QuietTenant,
     BareTransactions,
     Publish { keys: Option<u32> },
     HotKey { tasks: usize, is_far: bool },
@@ -108,6 +110,9 @@ pub const ALL: &[Row] = &[
     alone("many_tenants_waiting", Measure::ManyTenants { busy: 1 }),
     row("timers_waiting", Measure::TimersWaiting, KEYS_1000),
     row("timers_due", Measure::TimersDue, Measure::PublishAll),
+    row("fair_10", Measure::Fair { tenants: 10 }, KEYS_1000),
+    row("fair_10000", Measure::Fair { tenants: 10_000 }, KEYS_1000),
+    alone("quiet_tenant", Measure::QuietTenant),
     alone("latency", Measure::Latency),
     alone("far_latency", Measure::FarLatency),
     alone("idle", Measure::Idle),
@@ -143,6 +148,8 @@ impl Bench {
                 backlogs::even(self.cluttered.insert(stage), Kind::Plain, BACKLOG, Some(1000), 1)
                     .await
             }
+            Measure::Fair { tenants } => backlogs::fair(BACKLOG, tenants).await,
+            Measure::QuietTenant => waits::quiet_tenant().await,
             Measure::BareTransactions => publishing::bare_transactions().await,
             Measure::Publish { keys } => publishing::with_event(keys).await,
             Measure::HotKey { tasks, is_far } => publishing::hot_key(tasks, is_far).await,

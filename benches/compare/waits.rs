@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use relaybus::RelayBus;
+use relaybus::testing::MongoServer;
+use relaybus::{Draft, RelayBus};
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep};
 
@@ -48,6 +49,21 @@ pub async fn latency() -> Result<Sample> {
     let waits = outcome.calls.iter().map(|(time, n)| time.saturating_sub(commits[n]));
     let waits = Vec::from_iter(waits);
     Ok(outcome.sample(percentile_ms(&waits, 50)).note("p99_ms", percentile_ms(&waits, 99)))
+}
+
+/// The longest milliseconds from a commit until the handler starts, behind another tenant's backlog.
+pub async fn quiet_tenant() -> Result<Sample> {
+    const EVENTS: u32 = 20;
+    const BACKLOG: u32 = 100_000;
+    let stage = Stage::on(MongoServer::shared().await?, Kind::Fair).await?;
+    stage.publish(BACKLOG, |n| Draft::from(Tick::new(EVENTS + n, None)).tenant("bulk")).await?;
+    let crew = stage.start(Kind::Fair, 1).await?;
+    let commits = publish_every(Duration::from_millis(100), EVENTS, &stage.bus);
+    let (commits, outcome) = tokio::try_join!(commits, crew.drain(EVENTS + BACKLOG, PATIENCE))?;
+    let waits =
+        outcome.calls.iter().filter_map(|(time, n)| Some(time.saturating_sub(*commits.get(n)?)));
+    let waits = Vec::from_iter(waits);
+    Ok(outcome.sample(percentile_ms(&waits, 100)).note("p50_ms", percentile_ms(&waits, 50)))
 }
 
 /// The round trips in a row that a far worker makes between a lone event's commit and its handler.

@@ -35,6 +35,11 @@ impl Context {
         self.event.key.as_deref()
     }
 
+    /// The event's [tenant](crate::Event::tenant).
+    pub fn tenant(&self) -> Option<&str> {
+        self.event.tenant.as_deref()
+    }
+
     /// The event's place among all the events of its key, from 1.
     pub fn sequence(&self) -> Option<u64> {
         self.key().and(self.event.sequence.try_into().ok())

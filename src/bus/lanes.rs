@@ -1,6 +1,6 @@
-//! Moving deliveries between the ready lane and the parked lane.
+//! Moving deliveries between lanes.
 //!
-//! A claim sees only the ready lane, so the head of a key must not stay parked. One process may finish
+//! A claim does not see the parked lane, so the head of a key must not stay parked. One process may finish
 //! a head while another parks its followers. If each looked before it wrote, neither would see a reason
 //! to unpark, and the key would stop. So each looks at the key *after* its own write, and one of them
 //! sees the other's. [`FreedKeys`] carries that duty from the write to the look, and a sweep makes up
@@ -13,7 +13,8 @@ use super::wakes::Signals;
 use crate::Result;
 use crate::common::session::Conn;
 use crate::store::{
-    Among, Change, DeliveryState, Effect, FreedKeys, Guard, Hint, Listing, Route, Row, Target, UpTo,
+    Among, Change, DeliveryLane, DeliveryState, Effect, FreedKeys, Guard, Hint, Listing, Route,
+    Row, Target, UpTo,
 };
 
 /// For up to this many keys, one read of their heads shows both what is parked and what is next.
@@ -60,6 +61,13 @@ impl<S: Send + 'static> Lanes<S> {
         self.unpark_heads_of(conn, &keys.routes()).await?;
         keys.all_clear();
         parked
+    }
+
+    /// Moves those of these rows that are still due into their tenants' lanes, and counts them.
+    pub async fn sort(&self, conn: &mut Conn<'_, S>, rows: &[&Row]) -> Result<usize> {
+        let sorting =
+            |row: &&Row| (row.target.clone(), Guard::Due { suspect: row.suspect }, Effect::Sort);
+        self.bus.apply(conn, &Change::group(rows.iter().map(sorting))).await
     }
 
     /// After a write that has finished deliveries: moves the new heads to the ready lane, and tells
@@ -121,7 +129,8 @@ impl<S: Send + 'static> Lanes<S> {
     pub async fn unpark_heads_of(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<usize> {
         let keys = Vec::from_iter(keys.iter().copied().map(UpTo::end));
         let heads = self.bus.store().heads(conn, &self.subscriber, &keys).await?;
-        let parked = heads.iter().filter(|head| head.parked).map(|head| head.target.clone());
+        let parked = heads.iter().filter(|head| head.is_in(DeliveryLane::Parked));
+        let parked = parked.map(|head| head.target.clone());
         let unparked = self.change_pending(conn, parked.collect(), Effect::Unpark).await?;
         for head in heads.iter().filter(|head| head.state == DeliveryState::Pending) {
             self.signals.hint(Hint::of(head));

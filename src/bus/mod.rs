@@ -8,6 +8,7 @@ mod heartbeat;
 mod lanes;
 mod operator;
 mod publish;
+mod rates;
 mod registration;
 mod subscriber;
 mod subscriptions;
@@ -27,8 +28,8 @@ pub use self::fire::Schedule;
 pub(crate) use self::fire::{Calendar, check_terms};
 pub use self::operator::{
     Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator,
-    Purge, Purged, Repair, Replay, ReplayProgress, Retained, Retention, ScheduleRecord, Stats,
-    StoredRetention, Timer,
+    Purge, Purged, RateScope, Repair, Replay, ReplayProgress, Retained, Retention, ScheduleRecord,
+    Stats, StoredRetention, TenantStats, Timer,
 };
 pub use self::publish::{
     CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Publisher, Transaction, Tx, TxFn,

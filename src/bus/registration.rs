@@ -15,7 +15,8 @@ use super::{RelayBus, Retention};
 use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, detached, retry_idempotent};
 use crate::store::{
-    DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, Subscription,
+    Amendment, DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, Sought,
+    Subscription,
 };
 use crate::worker::{Control, WorkerPart};
 use crate::{Error, Result, limits};
@@ -54,6 +55,7 @@ impl<S: Send + 'static> Registration<S> {
                 |bus: RelayBus<S>, all: Vec<_>| async move { bus.store().register(&all).await };
             retry_idempotent(DATABASE_WAIT, || register(bus.clone(), self.subscriptions.clone()))
                 .await?;
+            self.keep_tenant_lanes_served().await?;
             stored = bus.operator().peek().await?;
             // Even if nothing changed: another process may have written the same a moment ago.
             bus.outwait_copies().await;
@@ -86,6 +88,23 @@ impl<S: Send + 'static> Registration<S> {
             }
         }
         Ok(())
+    }
+
+    /// A subscription that was lost, or restored from a backup, may not know that it has rows in those lanes.
+    async fn keep_tenant_lanes_served(&self) -> Result<()> {
+        let others = self.subscriptions.iter().filter(|it| !it.by_tenant);
+        let ids = Vec::from_iter(others.map(|it| it.id.clone()));
+        let amend = |bus: RelayBus<S>, mut ids: Vec<String>| async move {
+            let mut session = bus.session().await?;
+            let conn = &mut session.conn()?;
+            let sought = Sought::InTenantLanes { types: None };
+            while let Some(owner) = bus.store().owners(conn, &ids, sought, 1).await?.pop() {
+                bus.store().amend(&owner, &Amendment::ServeByTenant).await?;
+                ids.retain(|id| *id != owner);
+            }
+            Ok(())
+        };
+        retry_idempotent(DATABASE_WAIT, || amend(self.bus.clone(), ids.clone())).await
     }
 
     /// The time of an event that reached the subscriber, well before the latest that did.

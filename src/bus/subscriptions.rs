@@ -62,6 +62,11 @@ impl<S: Send + 'static> RelayBus<S> {
         Some(copy)
     }
 
+    /// The latest copy, however old. A running worker reads one every few seconds.
+    pub(super) fn last_subscriptions(&self) -> Arc<[Subscription]> {
+        lock(&self.0.subscriptions.copy).clone().map(|(_, copy)| copy).unwrap_or_default()
+    }
+
     async fn read_subscriptions(&self) -> Result<Arc<[Subscription]>> {
         let began = Stopwatch::start();
         let read = || {

@@ -148,6 +148,9 @@ impl<S: Send + 'static> WorkerBuilder<S> {
                 hold_key_when_dead: subscriber.policy.hold_key_when_dead,
                 registered_at: now,
                 gate: subscriber.policy.with_history.then_some(ReplayGate { at: now, plan: None }),
+                by_tenant: subscriber.policy.is_fair
+                    || subscriber.policy.rates.each_tenant.is_some(),
+                rates: subscriber.policy.rates,
                 ..Subscription::default()
             })
             .collect();

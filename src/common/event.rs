@@ -30,6 +30,12 @@ pub trait Event: Serialize + DeserializeOwned + Send + 'static {
     fn key(&self) -> Option<String> {
         None
     }
+
+    /// The customer or account that this event belongs to. A subscriber can serve tenants in turn, limit
+    /// them and pause them. Without one, an event that a handler publishes has the tenant of the handled event.
+    fn tenant(&self) -> Option<String> {
+        None
+    }
 }
 
 /// An event's name, then its former names.

@@ -27,6 +27,7 @@ pub(crate) enum RetryRequest {
     Retry,
     RetryAfter(Duration),
     Defer(Duration),
+    PauseTenant(Duration),
     Unavailable,
     GiveUp,
 }
@@ -68,6 +69,13 @@ impl HandlerError {
         Self::new(RetryRequest::Defer(delay.min(limits::DELAY)), "deferred", "deferred")
     }
 
+    /// Comes back after `delay` as [`defer`](Self::defer) does, and holds back all of the subscriber's
+    /// deliveries for the event's [tenant](crate::Event::tenant) until then, in every process. This is the
+    /// answer to one tenant's "429 Too Many Requests". Without a tenant it only defers.
+    pub fn pause_tenant(delay: Duration) -> Self {
+        Self::new(RetryRequest::PauseTenant(delay.min(limits::DELAY)), "deferred", "deferred")
+    }
+
     /// Says that what the handler depends on is away, so that no other work could succeed either.
     ///
     /// It spends no attempt. The worker holds back all of the subscriber's deliveries, or the queue's
@@ -79,7 +87,12 @@ impl HandlerError {
 
     /// Whether it costs an attempt.
     pub(crate) fn is_charged(&self) -> bool {
-        !matches!(self.next, RetryRequest::Defer(_) | RetryRequest::Unavailable)
+        !self.is_deferral() && self.next != RetryRequest::Unavailable
+    }
+
+    /// Whether it is no failure at all.
+    pub(crate) fn is_deferral(&self) -> bool {
+        matches!(self.next, RetryRequest::Defer(_) | RetryRequest::PauseTenant(_))
     }
 
     /// Names the code of this failure, for operators to group by. It is also logged, which the
@@ -97,7 +110,9 @@ impl HandlerError {
         // A claim's guard tells work that was put back from what it scanned by the later due time.
         let due_in = |wait: Duration| now + wait.max(Duration::from_millis(1));
         let wait = match self.next {
-            RetryRequest::Defer(wait) => return RetryDecision::Defer(due_in(wait)),
+            RetryRequest::Defer(wait) | RetryRequest::PauseTenant(wait) => {
+                return RetryDecision::Defer(due_in(wait));
+            }
             RetryRequest::Unavailable => return RetryDecision::Defer(due_in(Duration::ZERO)),
             RetryRequest::Retry if !retry.is_last(attempt) => retry.delay(attempt),
             RetryRequest::RetryAfter(wait) if !retry.is_last(attempt) => wait,

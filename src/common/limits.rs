@@ -13,7 +13,7 @@ pub const PAYLOAD_DEPTH: usize = 127;
 pub const BATCH_EVENTS: usize = 10_000;
 /// The most bytes of payloads and headers in one `publish_all`.
 pub const BATCH_BYTES: usize = 16 * 1024 * 1024;
-/// The longest key, event id, correlation id, causation id or header name, in bytes.
+/// The longest key, tenant, event id, correlation id, causation id or header name, in bytes.
 pub const ID_BYTES: usize = 512;
 /// The longest event type, subscriber id or queue name, in bytes.
 pub const NAME_BYTES: usize = 128;

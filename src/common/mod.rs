@@ -11,6 +11,7 @@ pub(crate) mod handler;
 pub mod limits;
 pub(crate) mod obstacle;
 pub(crate) mod page;
+pub(crate) mod rate;
 pub(crate) mod retry;
 
 pub(crate) mod payload;

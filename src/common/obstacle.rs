@@ -79,6 +79,10 @@ obstacle_kinds! {
         "Fix the cause and requeue it, or bury it.";
     Paused = "paused": "The subscriber, or the next delivery's event type, is paused.",
         "Resume the subscriber.";
+    TenantPaused = "tenant_paused": "An operator or a handler has paused the next delivery's tenant.",
+        "Wait for the end of the pause, or resume the tenant.";
+    RateLimited = "rate_limited": "The subscriber, or the next delivery's tenant, is at its rate limit.",
+        "Wait, or raise the limit.";
     Replay = "replay": "The subscriber waits for a replay to begin or to end.",
         "Begin the replay, or resume one that was cut off.";
     Removed = "removed": "The subscriber, or the next delivery's event type, has been removed.",

@@ -166,6 +166,7 @@ impl MailBuilder {
     }
 
     /// Whose mail it is. Tenants take turns, can be paused one by one, and have their own keys.
+    /// In a handler, the default is the event's tenant.
     pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
         self.handling.tenant = Some(tenant.into());
         self

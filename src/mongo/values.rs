@@ -8,13 +8,20 @@ use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::int;
-use crate::Failure;
 use crate::common::clock::Timestamp;
 use crate::common::failure::FAILURES_KEPT;
+use crate::{Failure, Rate};
 
 impl From<Timestamp> for Bson {
     fn from(time: Timestamp) -> Self {
         Self::DateTime(bson::DateTime::from_millis(time.0))
+    }
+}
+
+impl From<Rate> for Bson {
+    fn from(rate: Rate) -> Self {
+        let micros = i64::try_from(rate.period().as_micros()).unwrap_or(i64::MAX);
+        doc! { "starts": i64::from(rate.starts()), "periodMicros": micros }.into()
     }
 }
 

@@ -44,18 +44,24 @@ impl<S: Send + 'static> Admin<S> {
 
     pub async fn resume_keeping_type_pauses(&self, subscriber: &str) -> Answer {
         self.operator()?.resume_keeping_type_pauses(subscriber).await?;
-        Ok(json!({ "subscriber": subscriber, "type": null, "paused": false }))
+        Ok(json!({ "subscriber": subscriber, "type": null, "tenant": null, "paused": false }))
     }
 
     pub async fn set_paused(&self, subject: &Subject, paused: bool) -> Answer {
         let operator = self.operator()?;
-        let Subject { subscriber: id, event_type } = subject;
-        match (event_type, paused) {
-            (None, true) => operator.pause(id).await?,
-            (None, false) => operator.resume(id).await?,
-            (Some(name), true) => operator.pause_event_type(id, name).await?,
-            (Some(name), false) => operator.resume_event_type(id, name).await?,
+        let Subject { subscriber: id, event_type, tenant } = subject;
+        match (event_type, tenant, paused) {
+            (None, None, true) => operator.pause(id).await?,
+            (None, None, false) => operator.resume(id).await?,
+            (Some(name), None, true) => operator.pause_event_type(id, name).await?,
+            (Some(name), None, false) => operator.resume_event_type(id, name).await?,
+            (None, Some(tenant), true) => operator.pause_tenant(id, tenant).await?,
+            (None, Some(tenant), false) => operator.resume_tenant(id, tenant).await?,
+            (Some(_), Some(_), _) => {
+                let problem = "it is for an event type or for a tenant; name only one";
+                return Err(Error::invalid("pause", problem).into());
+            }
         }
-        Ok(json!({ "subscriber": id, "type": event_type, "paused": paused }))
+        Ok(json!({ "subscriber": id, "type": event_type, "tenant": tenant, "paused": paused }))
     }
 }

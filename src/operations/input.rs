@@ -24,6 +24,9 @@ pub(crate) struct Selection {
     /// Only of this key
     #[cfg_attr(feature = "cli", arg(long))]
     pub key: Option<String>,
+    /// Only of this tenant
+    #[cfg_attr(feature = "cli", arg(long))]
+    pub tenant: Option<String>,
     /// Only of this event type
     #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
     #[serde(rename = "type")]
@@ -47,6 +50,9 @@ pub(crate) struct EventSelection {
     /// Only of this key
     #[cfg_attr(feature = "cli", arg(long))]
     key: Option<String>,
+    /// Only of this tenant
+    #[cfg_attr(feature = "cli", arg(long))]
+    tenant: Option<String>,
     /// Only of this event type
     #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
     #[serde(rename = "type")]
@@ -73,7 +79,7 @@ pub(crate) struct Paging {
     pub after: Option<String>,
 }
 
-/// A subscriber, or one of its event types.
+/// A subscriber, or one of its event types or tenants.
 #[derive(Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::Args))]
 #[serde(deny_unknown_fields)]
@@ -85,6 +91,9 @@ pub(crate) struct Subject {
     #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
     #[serde(rename = "type")]
     pub event_type: Option<String>,
+    /// Only this tenant of it
+    #[cfg_attr(feature = "cli", arg(long))]
+    pub tenant: Option<String>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -121,6 +130,9 @@ impl Selection {
         if let Some(key) = self.key {
             filter = filter.key(key);
         }
+        if let Some(tenant) = self.tenant {
+            filter = filter.tenant(tenant);
+        }
         if let Some(event_type) = self.event_type {
             filter = filter.event_type(event_type);
         }
@@ -142,6 +154,9 @@ impl EventSelection {
         let mut filter = Events::all();
         if let Some(key) = self.key {
             filter = filter.key(key);
+        }
+        if let Some(tenant) = self.tenant {
+            filter = filter.tenant(tenant);
         }
         if let Some(event_type) = self.event_type {
             filter = filter.event_type(event_type);

@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::common::clock::Timestamp;
-use crate::{Changed, DeadLetters, Delivery, EventRecord, Failure, Obstacle, Page, Stats};
+use crate::{
+    Changed, DeadLetters, Delivery, EventRecord, Failure, Obstacle, Page, Rate, Stats, TenantStats,
+};
 
 pub(crate) fn time(time: SystemTime) -> String {
     let time = DateTime::from_millis(Timestamp::from(time).min(Timestamp::NEVER).0);
@@ -52,6 +54,24 @@ pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
         "failedPerSecond": it.failed_per_second,
         "eventTypes": it.event_types,
         "unknownTypes": it.unknown_types,
+        "rateLimit": rate(it.rate_limit),
+        "tenantRateLimit": rate(it.tenant_rate_limit),
+        "tenants": each(&it.tenants, tenant),
+    })
+}
+
+fn rate(it: Option<Rate>) -> Option<String> {
+    it.as_ref().map(Rate::to_string)
+}
+
+fn tenant(it: &TenantStats) -> Value {
+    json!({
+        "tenant": it.tenant,
+        "pending": it.pending,
+        "partial": it.partial,
+        "paused": it.paused,
+        "pausedUntil": it.paused_until.map(time),
+        "rateLimit": rate(it.rate_limit),
     })
 }
 
@@ -62,6 +82,7 @@ pub(super) fn delivery(it: &Delivery) -> Value {
         "eventId": it.event_id,
         "type": it.event_type,
         "key": it.key,
+        "tenant": it.tenant,
         "sequence": it.sequence,
         "state": it.state,
         "attempts": it.attempts,
@@ -92,6 +113,7 @@ pub(super) fn event(it: &EventRecord) -> Value {
         "id": it.id,
         "type": it.event_type,
         "key": it.key,
+        "tenant": it.tenant,
         "sequence": it.sequence,
         "publishedAt": time(it.published_at),
         "delayedUntil": it.delayed_until.map(time),

@@ -78,11 +78,14 @@ impl<R: Record> RecordSource<R> {
                 items: 1,
                 bytes,
                 alone: suspicion == Suspicion::Strong,
+                tenant: None,
+                start: None,
             });
         }
         self.forget_ended_leases();
         let next_retry = lock(&self.next_retry).filter(|_| !backlog);
-        Ok(Claimed { runs, backlog, again_in: next_retry.map(|time| time.since(now)) })
+        let again_in = next_retry.map(|time| time.since(now));
+        Ok(Claimed { runs, backlog, again_in, is_limited: false })
     }
 
     fn suspicion(&self, record: &Document) -> Suspicion {

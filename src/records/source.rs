@@ -84,6 +84,7 @@ impl<R: Record> RecordSource<R> {
             concurrency: worker.concurrency,
             slice: 1..=1,
             prefetch: worker.reclaim,
+            shares_slots: false,
             timing: worker.timing,
             clock: records.clock.clone(),
             wake: Arc::default(),

@@ -88,6 +88,8 @@ pub(crate) enum Effect {
     },
     Park,
     Unpark,
+    /// Into its tenant's lane.
+    Sort,
     /// Changes nothing that matters, but conflicts with any other writer.
     Touch,
 }

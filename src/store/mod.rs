@@ -5,6 +5,7 @@
 //! that MongoDB does.
 
 mod change;
+mod limits;
 #[cfg(feature = "testing")]
 pub(crate) mod memory;
 mod model;
@@ -22,17 +23,20 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 pub(crate) use self::change::{Change, Effect, FinalState, FreedKeys, Guard};
+pub(crate) use self::limits::{
+    LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause, WHOLE,
+};
 pub use self::model::DeliveryState;
 pub(crate) use self::model::{
-    Hint, KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent, Target, header_bytes,
-    subscriber_of,
+    DeliveryLane, Hint, KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent, Target,
+    header_bytes, subscriber_of,
 };
 pub(crate) use self::query::{
     Among, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan,
-    Soonest, Sought, Tally, UpTo,
+    Soonest, Sought, Tally, TenantScan, UpTo,
 };
 pub(crate) use self::registry::{
-    Amendment, Outage, Pause, Periods, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
+    Amendment, Outage, Pause, Periods, Rates, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
     RetentionSetting, Served, Subscription, WorkerHeartbeat,
 };
 pub use self::timers::Missed;
@@ -91,13 +95,23 @@ pub(crate) fn uuid_v7() -> IdGenerator {
 }
 
 pub(crate) trait Store<S>:
-    EventQueries<S> + DeliveryQueries<S> + HistoryQueries<S> + TimerQueries<S> + RegistryQueries
+    EventQueries<S>
+    + DeliveryQueries<S>
+    + HistoryQueries<S>
+    + TimerQueries<S>
+    + LimitQueries<S>
+    + RegistryQueries
 {
 }
 
 impl<
     S,
-    T: EventQueries<S> + DeliveryQueries<S> + HistoryQueries<S> + TimerQueries<S> + RegistryQueries,
+    T: EventQueries<S>
+        + DeliveryQueries<S>
+        + HistoryQueries<S>
+        + TimerQueries<S>
+        + LimitQueries<S>
+        + RegistryQueries,
 > Store<S> for T
 {
 }
@@ -169,6 +183,10 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
 
     /// Rows of the ready lane, soonest due first.
     async fn scan(&self, conn: &mut Conn<'_, S>, scan: &Scan<'_>) -> Result<Vec<Row>>;
+
+    /// Rows of tenants' lanes, by tenant, and soonest due first for each.
+    async fn scan_tenants(&self, conn: &mut Conn<'_, S>, scan: &TenantScan<'_>)
+    -> Result<Vec<Row>>;
 
     /// The unfinished row with the lowest sequence of each key that has one. It may leave out a head
     /// that lies beyond its key's bound.
@@ -335,8 +353,8 @@ pub(crate) trait RegistryQueries: Send + Sync + 'static {
     /// a user who may not write, or while no majority can be written to.
     async fn peek(&self) -> Result<Vec<Subscription>>;
 
-    /// Adds subscribers and their event types, and sets their hold policy. It removes nothing. A
-    /// gate is stored only with a subscriber that is new.
+    /// Adds subscribers and their event types, and sets their hold policy and declared rates. It
+    /// removes nothing. A gate is stored only with a subscriber that is new.
     async fn register(&self, subscriptions: &[Subscription]) -> Result<()>;
 
     /// Stores a subscription that has been lost, with its pauses, generation and gate, unless the

@@ -124,6 +124,7 @@ pub(crate) struct StoredEvent {
     pub id: String,
     pub event_type: String,
     pub key: Option<String>,
+    pub tenant: Option<String>,
     /// Its place among the events of its key, from 1. Zero without a key.
     pub sequence: i64,
     pub at: Timestamp,
@@ -159,9 +160,15 @@ impl StoredEvent {
         self.subscribers.iter().map(|subscriber| self.target(subscriber))
     }
 
-    /// Its deliveries, as they begin when it is published.
-    pub fn new_rows(&self) -> impl Iterator<Item = Row> {
-        self.subscribers.iter().map(|subscriber| self.new_row(subscriber, self.quiet_since))
+    /// Its deliveries, as they begin when it is published `now`. Some subscribers are served `by_tenant`.
+    pub fn new_rows(&self, now: Timestamp, by_tenant: &[&str]) -> impl Iterator<Item = Row> {
+        self.subscribers.iter().map(move |subscriber| {
+            let mut row = self.new_row(subscriber, self.quiet_since);
+            if row.due_at <= now && by_tenant.contains(&subscriber.as_str()) {
+                row.lane = DeliveryLane::Tenant;
+            }
+            row
+        })
     }
 
     /// A delivery that is due `now`, unless the event is delayed beyond that.
@@ -171,12 +178,13 @@ impl StoredEvent {
             event_id: self.id.clone(),
             subscriber: subscriber.into(),
             event_type: self.event_type.clone(),
+            tenant: self.tenant.clone(),
             sequence: self.sequence,
             bytes: self.bytes(),
             created_at: self.at,
             delayed: self.delayed_until.is_some(),
             state: DeliveryState::Pending,
-            parked: false,
+            lane: DeliveryLane::Ready,
             due_at: self.delayed_until.map_or(now, |until| until.max(now)),
             attempts: 0,
             crashes: 0,
@@ -201,6 +209,7 @@ pub(crate) struct Row {
     pub event_id: String,
     pub subscriber: String,
     pub event_type: String,
+    pub tenant: Option<String>,
     pub sequence: i64,
     /// The size of its event, so that a claim is bounded before it reads one.
     pub bytes: usize,
@@ -208,8 +217,8 @@ pub(crate) struct Row {
     /// Published with a delay or by a timer, and so open to cancelling.
     pub delayed: bool,
     pub state: DeliveryState,
-    /// Pending, and left out of the claim's scan.
-    pub parked: bool,
+    /// It counts only while the row is pending.
+    pub lane: DeliveryLane,
     pub due_at: Timestamp,
     pub attempts: u32,
     pub crashes: u32,
@@ -222,6 +231,19 @@ pub(crate) struct Row {
     pub replayed: Option<Replayed>,
     /// What is wrong with its document, if some of these values only stand in for the stored ones.
     pub unreadable: Option<String>,
+}
+
+/// Where a claim finds a pending delivery.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum DeliveryLane {
+    /// Among all of its subscriber's, in the order in which they come due.
+    #[default]
+    Ready,
+    /// Among its tenant's. Only a row that is due goes there, so a tenant with nothing to do costs nothing.
+    Tenant,
+    /// Nowhere, until it is the head of its key.
+    Parked,
 }
 
 /// How a replay wants a delivery handled.
@@ -239,6 +261,15 @@ impl Row {
 
     pub fn route(&self) -> &Route {
         &self.target.route
+    }
+
+    /// Rows without a tenant take their turns under the empty name.
+    pub fn tenant_name(&self) -> &str {
+        self.tenant.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_in(&self, lane: DeliveryLane) -> bool {
+        self.state == DeliveryState::Pending && self.lane == lane
     }
 
     /// The lease that it is running under.

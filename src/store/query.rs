@@ -1,7 +1,7 @@
 //! The questions that a store answers.
 
 use std::cmp::Ordering;
-use std::ops::Range;
+use std::ops::{Bound, Range};
 
 use serde::Deserialize;
 
@@ -19,6 +19,16 @@ pub(crate) struct Scan<'a> {
     pub types: &'a [String],
     pub with_suspects: bool,
     pub due_by: Timestamp,
+    pub limit: usize,
+}
+
+/// A scan of the lanes of some tenants, in the order of their names.
+pub(crate) struct TenantScan<'a> {
+    pub subscriber: &'a str,
+    pub types: &'a [String],
+    pub with_suspects: bool,
+    pub tenants: (Bound<&'a str>, Bound<&'a str>),
+    pub except: &'a [&'a str],
     pub limit: usize,
 }
 
@@ -58,8 +68,17 @@ pub(crate) struct RoutePage {
 /// A kind of row that gives a worker something to do.
 #[derive(Clone, Copy)]
 pub(crate) enum Sought<'a> {
-    Ready { types: &'a [String], due_by: Timestamp },
-    Expired { by: Timestamp },
+    Ready {
+        types: &'a [String],
+        due_by: Timestamp,
+    },
+    /// Of these types, or of any.
+    InTenantLanes {
+        types: Option<&'a [String]>,
+    },
+    Expired {
+        by: Timestamp,
+    },
     Parked,
 }
 
@@ -79,6 +98,7 @@ pub(crate) struct Listing {
     pub subscriber: String,
     pub states: Vec<DeliveryState>,
     pub route: Option<Route>,
+    pub tenant: Option<String>,
     pub types: Option<Vec<String>>,
     /// When their events were published.
     pub published: Option<Range<Timestamp>>,
@@ -94,6 +114,7 @@ impl Listing {
             subscriber: subscriber.into(),
             states: states.into(),
             route: None,
+            tenant: None,
             types: None,
             published: None,
             failure_code: None,
@@ -108,6 +129,7 @@ impl Listing {
         row.subscriber == self.subscriber
             && self.states.contains(&row.state)
             && self.route.as_ref().is_none_or(|route| route == row.route())
+            && (self.tenant.is_none() || self.tenant == row.tenant)
             && self.types.as_ref().is_none_or(|types| types.contains(&row.event_type))
             && self.published.as_ref().is_none_or(|times| times.contains(&row.created_at))
             && (self.failure_code.is_none() || self.failure_code.as_ref() == code)
@@ -123,7 +145,8 @@ pub(crate) enum Tally<'a> {
         types: &'a [String],
         due_by: Timestamp,
     },
-    /// Only a row that is due gets parked.
+    /// Only a row that is due gets into these lanes.
+    InTenantLanes,
     Parked,
 }
 
@@ -141,6 +164,7 @@ pub(crate) struct Soonest {
 pub(crate) struct EventQuery {
     pub types: Option<Vec<String>>,
     pub key: Option<String>,
+    pub tenant: Option<String>,
     pub cause: Option<String>,
     pub since: Timestamp,
     pub until: Timestamp,
@@ -155,6 +179,7 @@ impl EventQuery {
         Self {
             types: None,
             key: None,
+            tenant: None,
             cause: None,
             since: Timestamp(0),
             until: Timestamp::NEVER,

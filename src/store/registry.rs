@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::Rate;
 use crate::common::clock::Timestamp;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -24,6 +25,22 @@ pub(crate) struct Subscription {
     pub gate: Option<ReplayGate>,
     /// How often it has been rerun.
     pub generation: u32,
+    /// Whether its rows go into their tenants' lanes. It stays so, since nothing takes them out again.
+    pub by_tenant: bool,
+    /// What its code declares.
+    pub rates: Rates,
+    /// What an operator has set instead.
+    pub operator_rates: Rates,
+    /// How often an operator has changed a tenant's pause or rate.
+    pub tenant_changes: u64,
+}
+
+/// A subscriber's rate limits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Rates {
+    pub all: Option<Rate>,
+    pub each_tenant: Option<Rate>,
 }
 
 impl Subscription {
@@ -38,6 +55,14 @@ impl Subscription {
             && self.gate.is_none()
             && self.pause_of(event_type).is_none()
             && !self.has_removed(event_type)
+    }
+
+    /// The limits in force.
+    pub fn rates_in_force(&self) -> Rates {
+        let pick = |of: fn(Rates) -> Option<Rate>| {
+            of(self.operator_rates).or(of(self.rates)).filter(|rate| *rate != Rate::UNLIMITED)
+        };
+        Rates { all: pick(|it| it.all), each_tenant: pick(|it| it.each_tenant) }
     }
 
     pub fn open_among(&self, types: &[String]) -> Vec<String> {
@@ -108,6 +133,11 @@ pub(crate) enum Amendment {
     BeginReplay(Timestamp, ReplayPlan),
     /// Opens the gate, if it is this plan's.
     EndReplay(String),
+    ServeByTenant,
+    /// Tells workers to forget what they know of the tenants' pauses and rates.
+    NoteTenantChange,
+    SetRate(Option<Rate>),
+    SetTenantRate(Option<Rate>),
 }
 
 #[derive(Clone, Debug, Deserialize)]

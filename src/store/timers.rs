@@ -18,6 +18,7 @@ pub(crate) struct EventTemplate {
     pub former_names: Vec<String>,
     pub key: String,
     pub headers: Headers,
+    pub tenant: Option<String>,
     pub trace: Option<TraceContext>,
     pub correlation_id: Option<String>,
     pub causation_id: Option<String>,

@@ -1,10 +1,17 @@
 //! The one step of a claim that decides which of the due work may start.
 //!
 //! Every source passes its candidates through [`Admission::admit`] before any of them starts. What is turned
-//! away there costs no attempt. So this is the place for any further limit on starting
-//! work, such as a rate or a cap for a tenant.
+//! away there costs no attempt, and no write. [`Admission::admit_in_turn`] adds the turns of tenants, their
+//! shares of the slots, and rate limits.
 
-use super::{MAX_SUSPECTS, Permit, Probation, Suspicion};
+use std::collections::HashSet;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::turns::lines;
+use super::{MAX_SUSPECTS, Outlook, Pacers, Permit, Probation, Start, Suspicion, Vacancies};
+use crate::common::clock::Timestamp;
 
 /// How much one claim may take. The first item may exceed `bytes`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +51,9 @@ impl Budget {
 /// The limits on one claim.
 pub(crate) struct Admission {
     pub budget: Budget,
+    pub vacancies: Vacancies,
+    began: Instant,
+    claim_time: Duration,
     probation: Probation,
     is_probe: bool,
 }
@@ -64,9 +74,40 @@ pub(crate) struct Admitted<T> {
     pub left_some: bool,
 }
 
+/// What a claim may lease under its limits.
+pub(crate) struct Paced<T> {
+    pub admitted: Admitted<T>,
+    /// One for each admitted item.
+    pub starts: Vec<Option<Start>>,
+    /// Whether the limit on all the work turned some away.
+    pub is_at_limit: bool,
+    /// The tenants whose own limits did.
+    pub limited: HashSet<String>,
+    /// The tenants that had more than there were slots for.
+    pub crowded: HashSet<String>,
+}
+
 impl Admission {
     pub(super) fn new(budget: Budget, probation: Probation) -> Self {
-        Self { budget, probation, is_probe: false }
+        let (vacancies, claim_time) = Default::default();
+        Self { budget, vacancies, began: Instant::now(), claim_time, probation, is_probe: false }
+    }
+
+    /// Takes in what the loop knows of its slots, and of how long a claim takes.
+    pub(super) fn expecting(self, vacancies: Vacancies, claim_time: Duration) -> Self {
+        Self { vacancies, claim_time, ..self }
+    }
+
+    /// For booking starts now. The steps that are left may well take as long as those so far.
+    pub fn outlook(&self, now: Timestamp) -> Outlook {
+        let so_far = self.began.elapsed();
+        Outlook::new(now, self.claim_time.saturating_sub(so_far).max(so_far), self.claim_time)
+    }
+
+    /// The same if only the booking is left, which is one round trip of several.
+    #[cfg(feature = "mail")]
+    pub fn outlook_of_last_step(&self, now: Timestamp) -> Outlook {
+        Outlook::new(now, self.began.elapsed() / 2, self.claim_time)
     }
 
     /// Admits one item, picked at random, so that no single one can keep an outage going.
@@ -115,6 +156,47 @@ impl Admission {
             admitted.items.push(item);
         }
         admitted
+    }
+
+    /// The same, with the tenants in turn, each within its share of the slots, and all within `pacers`.
+    /// It books the starts in those, and the caller must store that before it leases.
+    pub fn admit_in_turn<'t, T>(
+        &self,
+        due: Vec<Candidate<T>>,
+        most: usize,
+        tenant_of: impl Fn(&T) -> &'t str,
+        pacers: &mut Pacers,
+    ) -> Paced<T> {
+        let named = due.into_iter().map(|it| (tenant_of(&it.item), it)).collect();
+        let mut waiting = lines(named, |(tenant, _)| tenant);
+        let mut crowded = HashSet::new();
+        for line in &mut waiting {
+            let (tenant, _) = line[0];
+            let room = self.vacancies.items_of(tenant, pacers.limit(tenant));
+            if line.len() > room {
+                line.truncate(room);
+                crowded.insert(tenant.into());
+            }
+        }
+        let mut trial = pacers.clone();
+        let prompt_items = self.vacancies.prompt_items();
+        let allowed = trial.book_in_turn(&mut waiting, prompt_items);
+        let mut limited = HashSet::from_iter(waiting.iter().map(|line| line[0].0.to_owned()));
+        let is_at_limit = !limited.is_empty() && trial.is_at_limit();
+        if is_at_limit {
+            limited.clear();
+        } else if allowed.iter().filter(|(_, start)| start.is_some()).count() >= prompt_items {
+            crowded.extend(limited.drain());
+        }
+
+        let mut admitted = self.admit(allowed.into_iter().map(|((_, it), _)| it), most);
+        let named = admitted.items.drain(..).map(|item| (tenant_of(&item), item)).collect();
+        let mut waiting = lines(named, |(tenant, _)| tenant);
+        let booked = pacers.book_in_turn(&mut waiting, usize::MAX);
+        admitted.left_some |= !waiting.is_empty();
+        let starts = booked.iter().map(|(_, start)| *start).collect();
+        admitted.items.extend(booked.into_iter().map(|((_, item), _)| item));
+        Paced { admitted, starts, is_at_limit, limited, crowded }
     }
 }
 

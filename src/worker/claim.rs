@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::capacity::Grant;
-use super::{Admission, Budget, Circuit, Claimed, Control, Leased, Source};
+use super::{Admission, Circuit, Claimed, Control, Leased, Source, Vacancies};
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -24,11 +24,15 @@ pub(super) struct ClaimResult<S: Source> {
 pub(super) async fn claim<S: Source>(
     source: Arc<S>,
     turn: impl Future<Output = Grant>,
+    vacancies: Vacancies,
+    claim_time: Duration,
     control: Arc<Control>,
 ) -> Option<ClaimResult<S>> {
     let mut grant = control.stop.run_until_cancelled(turn).await?;
     let started = Instant::now();
-    let mut claiming = pin!(detached(DATABASE_WAIT, claim_in_time(source, grant.budget, control)));
+    let admission =
+        Admission::new(grant.budget, control.probation.clone()).expecting(vacancies, claim_time);
+    let mut claiming = pin!(detached(DATABASE_WAIT, claim_in_time(source, admission, control)));
     let claimed = match timeout(STUCK_AFTER, &mut claiming).await {
         Ok(claimed) => claimed,
         Err(_) => {
@@ -42,12 +46,11 @@ pub(super) async fn claim<S: Source>(
 /// A claim that outlasts the wait for it goes on, and nobody would run what it brings.
 async fn claim_in_time<S: Source>(
     source: Arc<S>,
-    budget: Budget,
+    admission: Admission,
     control: Arc<Control>,
 ) -> Result<Claimed<S>> {
     let started = Instant::now();
     let settings = source.settings();
-    let admission = Admission::new(budget, control.probation.clone());
     let admission = match settings.downstream.circuit() {
         Circuit::Closed => admission,
         Circuit::ProbeDue => admission.for_probe(),

@@ -1,6 +1,5 @@
 //! The loop itself.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -15,8 +14,13 @@ use super::capacity::{Quota, SMALL_CLAIM_ITEMS};
 use super::claim::{ClaimResult, claim, give_back};
 use super::headroom::Room;
 use super::pace::{Load, Pace};
+use super::queue::{Next, RunQueue};
+use super::shares::Shares;
 use super::slot::{Freed, PATIENCE};
-use super::{Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Slot, Source, WorkerPart, lease};
+use super::{
+    Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Slot, Source, Vacancies, WorkerPart, lease,
+};
+use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
@@ -40,6 +44,8 @@ impl<S: Source> WorkerPart for LeaseLoop<S> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut room_changes = self.0.headroom().map(|headroom| headroom.changes());
         loop {
+            // Read first, or a start could come between the two, and nothing would wake the loop for it.
+            let next_start = engine.queue.next_start();
             engine.advance();
             if engine.is_done() {
                 return engine.outcome;
@@ -47,14 +53,11 @@ impl<S: Source> WorkerPart for LeaseLoop<S> {
             let awaits_claim = !engine.claiming && engine.claim_at > Instant::now();
             tokio::select! {
                 Some(step) = engine.steps.join_next() => engine.finish(step.map_err(Error::task)?),
-                Some(Freed { items_given, items_run, in_handlers, in_slot }) = free_slots.recv() => {
-                    engine.load.busy_slots -= 1;
-                    engine.load.items_in_slots -= items_given;
-                    engine.pace.record(items_run, in_handlers, in_slot);
-                }
+                Some(freed) = free_slots.recv() => engine.free(freed),
                 () = settings.wake.notified(), if !engine.woken => engine.woken = true,
                 () = tokio::time::sleep_until(engine.claim_at), if awaits_claim => {}
-                Some(_) = OptionFuture::from(room_changes.as_mut().map(|it| it.changed())), if engine.could_start() => {}
+                Some(()) = OptionFuture::from(next_start.map(tokio::time::sleep_until)) => {}
+                Some(_) = OptionFuture::from(room_changes.as_mut().map(|it| it.changed())), if engine.next_to_start().is_some() => {}
                 _ = ticks.tick() => engine.tick(),
                 () = control.stop.cancelled(), if !engine.stopping => engine.stopping = true,
             }
@@ -89,8 +92,9 @@ struct Engine<S: Source> {
     control: Arc<Control>,
     steps: JoinSet<Step<S>>,
     freed: UnboundedSender<Freed>,
-    /// Claimed runs that wait for a slot, each with the time of its claim.
-    queue: VecDeque<(Instant, Leased<S>)>,
+    queue: RunQueue<S>,
+    /// Present if no tenant may take all the slots.
+    shares: Option<Shares>,
     leases: Vec<Weak<Lease<S::LeaseId>>>,
     pace: Pace,
     load: Load,
@@ -99,6 +103,8 @@ struct Engine<S: Source> {
     is_slot_wanted: Arc<AtomicBool>,
     claim_at: Instant,
     recover_at: Instant,
+    /// By the source's clock.
+    began_at: Timestamp,
     claiming: bool,
     renewing: bool,
     recovering: bool,
@@ -116,15 +122,18 @@ struct Engine<S: Source> {
 
 impl<S: Source> Engine<S> {
     fn new(source: Arc<S>, control: Arc<Control>, freed: UnboundedSender<Freed>) -> Self {
+        let settings = source.settings();
         Self {
-            pace: Pace::new(source.settings()),
+            pace: Pace::new(settings),
+            shares: settings.shares_slots.then(|| Shares::new(settings.concurrency)),
+            began_at: settings.clock.now(),
             quota: Quota::new(&control.capacity),
             is_slot_wanted: Arc::default(),
             source,
             control,
             freed,
             steps: JoinSet::new(),
-            queue: VecDeque::new(),
+            queue: RunQueue::new(),
             leases: Vec::new(),
             load: Load::default(),
             claim_at: Instant::now(),
@@ -153,13 +162,15 @@ impl<S: Source> Engine<S> {
     /// Starts whatever the state allows.
     fn advance(&mut self) {
         if self.stopping {
-            self.give_back_queued(|_| true);
-            return;
+            let queued = self.queue.take_stale(|_, _| true);
+            return self.give_back(queued);
         }
-        while self.could_start() {
+        let lapsed = self.queue.take_lapsed(|| self.source.settings().clock.now());
+        self.give_back(lapsed);
+        while let Some(next) = self.next_to_start() {
             match self.source.headroom().map(|headroom| headroom.take()) {
                 Some(None) => break,
-                room => self.start_slice(room.flatten()),
+                room => self.start_slice(next, room.flatten()),
             }
         }
         let now = Instant::now();
@@ -185,33 +196,44 @@ impl<S: Source> Engine<S> {
 
     /// Does nothing if there is no room for what it would bring.
     fn start_claim(&mut self) {
-        let load = Load { queued_runs: self.queue.len(), ..self.load };
-        let Some(budget) = self.pace.budget(load).filter(|it| self.quota.has_room(*it)) else {
-            return;
-        };
+        let load = Load { queued_runs: self.queue.runs(), ..self.load };
+        let is_crowded = self.shares.is_some() && self.next_to_start().is_none();
+        let for_others = || self.pace.budget_for_others(load).filter(|_| is_crowded);
+        let budget = self.pace.budget(load).or_else(for_others);
+        let Some(budget) = budget.filter(|it| self.quota.has_room(*it)) else { return };
         self.claiming = true;
         self.woken = false;
         let turn = self.quota.grant(budget, self.is_behind);
-        let claim = claim(self.source.clone(), turn, self.control.clone());
+        let vacancy = self.pace.vacancy(load, self.queue.urgent_items());
+        let vacancies = match &self.shares {
+            Some(shares) => shares.vacancies(vacancy, &self.queue.items_by_tenant()),
+            None => Vacancies::unshared(vacancy),
+        };
+        let (source, control) = (self.source.clone(), self.control.clone());
+        let claim = claim(source, turn, vacancies, self.pace.claim_time(), control);
         self.steps.spawn(async { Step::Claimed(claim.await) });
     }
 
-    fn could_start(&self) -> bool {
-        self.load.busy_slots < self.source.settings().concurrency && !self.queue.is_empty()
+    fn next_to_start(&self) -> Option<Next> {
+        let free = self.source.settings().concurrency.checked_sub(self.load.busy_slots + 1)? + 1;
+        self.queue.next(|tenant| match (&self.shares, tenant) {
+            (Some(shares), Some(tenant)) => shares.may_start(tenant, free),
+            _ => true,
+        })
     }
 
-    fn start_slice(&mut self, room: Option<Room>) {
-        let slice_items = self.pace.slice_items();
-        let mut slice = Vec::<Leased<S>>::new();
-        let mut items = 0;
-        while let Some((_, run)) = self.queue.pop_front_if(|(_, next)| {
-            let fits = |first: &Leased<S>| {
-                !first.alone && !next.alone && items + next.items <= slice_items
-            };
-            slice.first().is_none_or(fits)
-        }) {
-            items += run.items;
-            slice.push(run);
+    fn start_slice(&mut self, next: Next, room: Option<Room>) {
+        let slice_items = match next {
+            // What waited for others in its slot would miss its booked start.
+            Next::Urgent(_) => *self.source.settings().slice.start(),
+            Next::Turn(_) => self.pace.slice_items(),
+        };
+        let slice = self.queue.take(next, slice_items);
+        let weight = Weight::of(&slice);
+        let items = weight.items;
+        let tenant = slice.first().and_then(|run| run.tenant.clone());
+        if let (Some(shares), Some(tenant)) = (&mut self.shares, &tenant) {
+            shares.take(tenant);
         }
         self.load.queued_items -= items;
         self.load.items_in_slots += items;
@@ -223,6 +245,7 @@ impl<S: Source> Engine<S> {
             slice_items,
             started: Instant::now(),
             room,
+            tenant,
             items_given: items,
             items_run: 0,
             in_handlers: Default::default(),
@@ -230,7 +253,6 @@ impl<S: Source> Engine<S> {
             is_wanted: self.is_slot_wanted.clone(),
             freed: self.freed.clone(),
         };
-        let weight = Weight::of(&slice);
         let cut_off = slot.cut_off.clone();
         let run = self.source.clone().run(slice, slot);
         self.steps.spawn(async move {
@@ -239,12 +261,24 @@ impl<S: Source> Engine<S> {
         });
     }
 
+    fn free(&mut self, Freed { tenant, items_given, items_run, in_handlers, in_slot }: Freed) {
+        self.load.busy_slots -= 1;
+        self.load.items_in_slots -= items_given;
+        self.pace.record(items_run, in_handlers, in_slot);
+        if let (Some(shares), Some(tenant)) = (&mut self.shares, tenant) {
+            shares.free(tenant);
+        }
+    }
+
     fn tick(&mut self) {
-        let queued = self.queue.len();
-        self.give_back_queued(|claimed| claimed.elapsed() > PATIENCE);
-        if self.queue.len() < queued {
+        // A booked start is kept until it lapses, since no other worker could use it.
+        let stale = self
+            .queue
+            .take_stale(|claimed, run| run.start.is_none() && claimed.elapsed() > PATIENCE);
+        if !stale.is_empty() {
             self.pace.forget();
         }
+        self.give_back(stale);
         // Handlers that take this long must not keep other sources from claiming.
         self.quota.keep_at_most(self.load.held_items.saturating_sub(self.load.items_in_slots));
         self.leases.retain(|lease| lease.strong_count() > 0);
@@ -255,14 +289,11 @@ impl<S: Source> Engine<S> {
         }
     }
 
-    fn give_back_queued(&mut self, is_stale: impl Fn(Instant) -> bool) {
-        let (stale, fresh): (VecDeque<_>, _) =
-            self.queue.drain(..).partition(|(claimed, _)| is_stale(*claimed));
-        self.queue = fresh;
-        if stale.is_empty() {
+    /// For runs that have been taken out of the queue.
+    fn give_back(&mut self, runs: Vec<Leased<S>>) {
+        if runs.is_empty() {
             return;
         }
-        let runs: Vec<_> = stale.into_iter().map(|(_, run)| run).collect();
         let weight = Weight::of(&runs);
         self.load.queued_items -= weight.items;
         let giving = detached(DATABASE_WAIT, give_back(self.source.clone(), runs));
@@ -302,7 +333,7 @@ impl<S: Source> Engine<S> {
     fn accept(&mut self, ClaimResult { claimed, grant, took }: ClaimResult<S>) {
         self.control.troubles.note(&self.source.settings().name, "claim", &claimed);
         let now = Instant::now();
-        let Claimed { runs, backlog, again_in } = match claimed {
+        let Claimed { runs, backlog, again_in, is_limited } = match claimed {
             Ok(claimed) => claimed,
             Err(error) => {
                 self.pace.record_failed_claim(took);
@@ -313,7 +344,9 @@ impl<S: Source> Engine<S> {
             }
         };
         self.failed_claims = 0;
-        self.exhausted = runs.is_empty() && !backlog;
+        // A drain waits for a rate limit, but not on a test's clock that stands still.
+        let awaits_limit = is_limited && self.source.settings().clock.now() > self.began_at;
+        self.exhausted = runs.is_empty() && !backlog && !awaits_limit;
         let poll = self.source.settings().timing.poll;
         let pause = match (backlog, runs.is_empty()) {
             (true, false) => Duration::ZERO,
@@ -336,11 +369,7 @@ impl<S: Source> Engine<S> {
         self.control.progress.fetch_add(weight.items as u64, Ordering::AcqRel);
         for run in runs {
             self.leases.push(Arc::downgrade(&run.lease));
-            if run.alone {
-                self.queue.push_front((now, run));
-            } else {
-                self.queue.push_back((now, run));
-            }
+            self.queue.push(now, run);
         }
     }
 

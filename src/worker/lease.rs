@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
-use super::{Source, SourceSettings};
+use super::{Source, SourceSettings, Start};
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::{DATABASE_WAIT, detached};
@@ -23,6 +23,10 @@ pub(crate) struct Leased<S: Source + ?Sized> {
     pub bytes: usize,
     /// It starts before whatever else waits, and shares its slot with nothing.
     pub alone: bool,
+    /// Runs of different tenants take turns, and never share a slot.
+    pub tenant: Option<Arc<str>>,
+    /// Its place in a rate limit.
+    pub start: Option<Start>,
 }
 
 /// Sole use of a lease's place in the store. Renewal skips the lease meanwhile, since a second

@@ -28,12 +28,16 @@ mod meter;
 mod pace;
 mod periodic;
 mod probation;
+mod queue;
+mod rate;
 mod report;
+mod shares;
 mod slot;
 mod source;
+mod turns;
 mod watcher;
 
-pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate, LongRuns};
+pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate, LongRuns, Paced};
 pub(crate) use self::batcher::{Batcher, Flush};
 pub(crate) use self::breaker::{Breaker, Circuit, Pass};
 pub(crate) use self::control::{Control, OUTAGE_BACKOFF, WorkerPart};
@@ -45,9 +49,13 @@ pub use self::health::Health;
 pub(crate) use self::lease::{Lease, Leased, Pinned};
 pub(crate) use self::meter::Meter;
 pub(crate) use self::probation::{MAX_SUSPECTS, Permit, Probation, Suspicion};
+pub(crate) use self::rate::{Outlook, Pacer, Pacers, Start};
 pub use self::report::Report;
+pub(crate) use self::shares::Vacancies;
 pub(crate) use self::slot::{HandlerStopped, Slot};
 pub(crate) use self::source::{
     Claimed, MAX_CRASHES, Source, SourceSettings, Timing, worker_settings,
 };
+#[cfg(feature = "mail")]
+pub(crate) use self::turns::in_turn;
 pub(crate) use self::{periodic::PeriodicTask, watcher::Watcher};

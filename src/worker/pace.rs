@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::capacity::SMALL_CLAIM_ITEMS;
+use super::shares::{Intake, Vacancy};
 use super::{Budget, LongRuns, SourceSettings};
 use crate::common::task::DATABASE_WAIT;
 
@@ -11,6 +12,8 @@ use crate::common::task::DATABASE_WAIT;
 pub(super) const HORIZON: Duration = Duration::from_millis(250);
 /// The runs of one slice wait for each other, so it lasts about this long.
 const SLICE_TIME: Duration = Duration::from_millis(100);
+/// Work under a rate limit must begin within this part of the horizon.
+const PROMPT_PART: usize = 20;
 
 const MAX_CLAIM_ITEMS: usize = 1024;
 const MAX_RUN_ITEMS: usize = 256;
@@ -52,6 +55,8 @@ pub(super) struct Pace {
     most_items: usize,
     most_bytes: usize,
     long_run: Duration,
+    /// Of the latest claims that brought work, with the latest first.
+    claim_times: [Option<Duration>; 4],
 }
 
 /// Recent items, and the seconds that they took. Both fade with each sample.
@@ -95,6 +100,7 @@ impl Pace {
             most_items: MAX_CLAIM_ITEMS,
             most_bytes: FIRST_CLAIM_BYTES,
             long_run: HORIZON,
+            claim_times: [None; 4],
         }
     }
 
@@ -108,6 +114,8 @@ impl Pace {
     /// Learns from a claim that brought so many bytes.
     pub fn record_claim(&mut self, took: Duration, bytes: usize) {
         self.resize_claims(took);
+        self.claim_times.rotate_right(1);
+        self.claim_times[0] = Some(took);
         let load_time = LOAD_TIME.min(self.lease / 8);
         let fitting = (bytes as f64 * load_time.as_secs_f64() / took.as_secs_f64()) as usize;
         // A small claim that was quick does not show that a larger one would be slow.
@@ -138,10 +146,50 @@ impl Pace {
         self.handlers.items_in(SLICE_TIME).clamp(*self.slice.start(), *self.slice.end())
     }
 
+    /// How long a claim may well take. One that was slower than all the others does not count.
+    pub fn claim_time(&self) -> Duration {
+        let mut times = self.claim_times;
+        times.sort_unstable();
+        let [.., second, longest] = times;
+        second.or(longest).unwrap_or_default()
+    }
+
+    fn within_horizon(&self, speed: Speed) -> usize {
+        if self.prefetch { speed.items_in(HORIZON) } else { 0 }
+    }
+
+    /// How many items to hold beyond those that have a slot.
+    fn ahead(&self) -> usize {
+        (self.within_horizon(self.slots) * self.concurrency).min(self.most_items)
+    }
+
+    /// Of the queued items, so many are `urgent`.
+    pub fn vacancy(&self, load: Load, urgent: usize) -> Vacancy {
+        let ahead = self.ahead();
+        // Other work that is claimed ahead would otherwise keep every slot from ever being free.
+        let least = usize::from(load.queued_items > urgent && ahead > 0);
+        Vacancy {
+            slots: self.concurrency.saturating_sub(load.busy_slots),
+            usual: Intake { slice: self.slice_items(), ahead, queued: load.queued_items },
+            prompt: Intake {
+                slice: *self.slice.start(),
+                ahead: least.max(ahead / PROMPT_PART),
+                queued: urgent,
+            },
+        }
+    }
+
     /// What to claim now, if anything.
     pub fn budget(&self, load: Load) -> Option<Budget> {
-        let within_horizon = |speed: Speed| if self.prefetch { speed.items_in(HORIZON) } else { 0 };
-        let ahead = (within_horizon(self.slots) * self.concurrency).min(self.most_items);
+        self.budget_with(self.ahead(), load)
+    }
+
+    /// What to claim for the free slots, if none of the queued work may take them.
+    pub fn budget_for_others(&self, load: Load) -> Option<Budget> {
+        self.budget_with(0, Load { queued_items: 0, ..load })
+    }
+
+    fn budget_with(&self, ahead: usize, load: Load) -> Option<Budget> {
         let idle = self.concurrency.saturating_sub(load.busy_slots);
         let items = (idle * self.slice_items() + ahead)
             .saturating_sub(load.queued_items)
@@ -154,7 +202,8 @@ impl Pace {
         let worthwhile = items >= (ahead / 2).max(1);
         worthwhile.then_some(Budget {
             items,
-            items_per_run: within_horizon(self.handlers)
+            items_per_run: self
+                .within_horizon(self.handlers)
                 .max(*self.slice.start())
                 .min(MAX_RUN_ITEMS),
             bytes: self.most_bytes,

@@ -34,6 +34,8 @@ pub(crate) struct Slot {
     pub slice_items: usize,
     pub(super) started: Instant,
     pub(super) room: Option<Room>,
+    /// Whose share it counts towards.
+    pub(super) tenant: Option<Arc<str>>,
     pub(super) items_given: usize,
     pub(super) items_run: usize,
     pub(super) in_handlers: Mutex<Duration>,
@@ -46,6 +48,7 @@ pub(crate) struct Slot {
 
 /// What a slot tells the loop when it is dropped.
 pub(super) struct Freed {
+    pub tenant: Option<Arc<str>>,
     pub items_given: usize,
     pub items_run: usize,
     pub in_handlers: Duration,
@@ -118,7 +121,7 @@ impl Slot {
         call.end(&outcome);
         self.meter.instruments.record_duration(started.elapsed());
         if let Ok(Err(error)) | Err(HandlerStopped::Failed(error)) = &outcome
-            && !matches!(error.next, RetryRequest::Defer(_))
+            && !error.is_deferral()
         {
             spans::fail(&Span::current(), error.code);
         }
@@ -175,7 +178,8 @@ impl Drop for Slot {
         let Self { items_given, items_run, .. } = *self;
         let in_handlers = *lock(&self.in_handlers);
         let in_slot = self.started.elapsed();
-        let _ = self.freed.send(Freed { items_given, items_run, in_handlers, in_slot });
+        let tenant = self.tenant.take();
+        let _ = self.freed.send(Freed { tenant, items_given, items_run, in_handlers, in_slot });
     }
 }
 

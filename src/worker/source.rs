@@ -61,6 +61,8 @@ pub(crate) struct SourceSettings {
     pub slice: RangeInclusive<usize>,
     /// Whether to claim ahead of free slots.
     pub prefetch: bool,
+    /// Whether to keep each tenant from taking all the slots.
+    pub shares_slots: bool,
     pub timing: Timing,
     pub clock: Arc<dyn TimeSource>,
     /// A hint that there may be work. Polling is the fallback.
@@ -140,10 +142,17 @@ pub(crate) struct Claimed<S: Source + ?Sized> {
     pub backlog: bool,
     /// When to look again, if that is sooner than the next poll.
     pub again_in: Option<Duration>,
+    /// Whether due work waits for a rate limit.
+    pub is_limited: bool,
 }
 
 impl<S: Source + ?Sized> Claimed<S> {
     pub fn nothing() -> Self {
-        Self { runs: Vec::new(), backlog: false, again_in: None }
+        Self { runs: Vec::new(), backlog: false, again_in: None, is_limited: false }
+    }
+
+    /// Nothing, since a rate limit allows nothing for this long.
+    pub fn limited(wait: Duration) -> Self {
+        Self { again_in: Some(wait), is_limited: true, ..Self::nothing() }
     }
 }

@@ -33,19 +33,15 @@ impl Agenda {
         Self(Mutex::new(Times { poll_at: Instant::now(), scan_at: None, is_unfinished: true }))
     }
 
-    /// Begins a claim. A drain always scans, since it ends when a claim finds nothing.
-    pub async fn begin<S: Send + 'static>(
-        &self,
-        consumer: &Consumer<S>,
-        is_draining: bool,
-    ) -> Look {
+    /// Begins a claim.
+    pub async fn begin<S: Send + 'static>(&self, consumer: &Consumer<S>, wants_scan: bool) -> Look {
         let now = Instant::now();
         let (must_scan, is_poll_due) = {
             let mut times = lock(&self.0);
             let was_unfinished = std::mem::replace(&mut times.is_unfinished, true);
             (was_unfinished || times.scan_at.is_some_and(|at| at <= now), times.poll_at <= now)
         };
-        let Some(hints) = consumer.signals.take_hints().filter(|_| !must_scan && !is_draining)
+        let Some(hints) = consumer.signals.take_hints().filter(|_| !must_scan && !wants_scan)
         else {
             return Look::Scan;
         };

@@ -45,6 +45,15 @@ impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
         self.parts.iter().flat_map(|(_, items)| *items)
     }
 
+    pub fn has_several_tenants(&self) -> bool {
+        let first = self.items().next().map(|item| &item.row.tenant);
+        self.items().any(|item| Some(&item.row.tenant) != first)
+    }
+
+    pub fn only_tenant(&self) -> Option<&'i str> {
+        self.items().next().filter(|_| !self.has_several_tenants())?.row.tenant.as_deref()
+    }
+
     pub fn is_muted(&self) -> bool {
         self.items().any(|item| item.row.replayed == Some(Replayed::Muted))
     }

@@ -2,30 +2,28 @@
 //!
 //! The steps use causally consistent sessions, so each sees the writes before it on any shard.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use uuid::Uuid;
 
+use super::admit::{Entrants, admit};
 use super::agenda::{Agenda, Look};
+use super::closures::{Closure, LimitTerms};
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
-use super::park::Parker;
-use super::size::{Size, Sizer, run_length};
+use super::scan::{Remainder, ScanNotes, Scanner};
+use super::size::{Size, run_length};
 use super::skip::SkipList;
 use super::survey::{Survey, Takeable};
 use super::verify::Fronts;
-use super::walk::Walk;
 use super::{DeliverySource, Item, Run};
 use crate::Result;
 use crate::common::session::{Conn, Session};
 use crate::common::task::lock;
 use crate::store::{LeaseMark, Row, StoredEvent, Subscription};
-use crate::worker::{Admission, Admitted, Budget, Claimed, Control, Lease, Leased, Suspicion};
-
-/// The hints for other keys may lag behind those of a deep one, so the walk is repeated this often.
-const WALK_INTERVAL: Duration = Duration::from_millis(250);
+use crate::worker::{Admission, Budget, Claimed, Control, Lease, Leased, Suspicion};
 
 /// By their ids.
 type Events = HashMap<String, Arc<StoredEvent>>;
@@ -34,17 +32,15 @@ pub(super) struct Claimer<S> {
     consumer: Arc<Consumer<S>>,
     worker: Uuid,
     agenda: Agenda,
-    sizer: Mutex<Sizer>,
-    walk: Walk,
+    scanner: Scanner<S>,
     skip_list: Arc<SkipList>,
-    parker: Arc<Parker<S>>,
 }
 
 /// What one claim knows by the time that it writes.
 struct ClaimPlan<'c> {
     subscription: &'c Subscription,
     survey: &'c Survey,
-    admitted: &'c Admitted<&'c Row>,
+    entrants: &'c Entrants<'c>,
     budget: Budget,
     mark: LeaseMark,
 }
@@ -52,15 +48,12 @@ struct ClaimPlan<'c> {
 impl<S: Send + 'static> Claimer<S> {
     pub fn new(consumer: &Arc<Consumer<S>>, worker: Uuid) -> Self {
         let skip_list = Arc::<SkipList>::default();
-        let parker = Parker::new(consumer, &skip_list);
         Self {
             consumer: consumer.clone(),
             worker,
             agenda: Agenda::new(),
-            sizer: Mutex::new(Sizer::new()),
-            walk: Walk::default(),
+            scanner: Scanner::new(consumer, &skip_list),
             skip_list,
-            parker,
         }
     }
 
@@ -73,31 +66,43 @@ impl<S: Send + 'static> Claimer<S> {
     ) -> Result<Claimed<DeliverySource<S>>> {
         let consumer = &*self.consumer;
         let poll = consumer.settings.timing.poll;
-        let look = self.agenda.begin(consumer, control.draining).await;
+        if let Some(nothing) = self.unless_open(&admission).await? {
+            return Ok(nothing);
+        }
+        // A drain always scans, since it ends when a claim finds nothing.
+        let wants_scan = lock(&consumer.closures).take_opening() || control.draining;
+        let look = self.agenda.begin(consumer, wants_scan).await;
         if matches!(look, Look::Nowhere) {
             let again_in = Some(self.agenda.end(&look, None, poll));
             return Ok(Claimed { again_in, ..Claimed::nothing() });
         }
         let mut session = consumer.bus.lease_session().await?;
+        let conn = &mut session.conn()?;
         let budget = admission.budget;
-        let size = lock(&self.sizer).size(budget);
-        let surveyed = self.survey(&mut session.conn()?, &look, &admission, &size).await?;
-        let Some((subscription, survey)) = surveyed else { return Ok(Claimed::nothing()) };
+        let size = lock(&self.scanner.sizer).size(budget);
+        let surveyed = self.survey(conn, &look, &admission, &size).await?;
+        let Some((subscription, survey, notes)) = surveyed else { return Ok(Claimed::nothing()) };
 
-        let admitted = admission.admit(survey.candidates(), size.runs);
-        let backlog = !survey.saw_all || admitted.left_some;
+        let mut due = Vec::from_iter(survey.candidates());
+        if subscription.by_tenant {
+            self.scanner.ring.arrange(&mut due);
+        }
+        let entrants = admit(consumer, conn, &subscription, &admission, due, size.runs).await?;
+        let heads = &entrants.admitted.items;
+        let are_all = survey.saw_all && !entrants.admitted.left_some && !entrants.is_cut_short;
         let mark = LeaseMark {
             token: Uuid::new_v4(),
             since: survey.now,
             until: consumer.now() + consumer.settings.timing.lease,
             worker: self.worker,
-            span: run_length(&admitted.items, !backlog, budget),
+            // A follower would start without a booking.
+            span: if entrants.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 },
             session: settler_session,
         };
         let claim = ClaimPlan {
             subscription: &subscription,
             survey: &survey,
-            admitted: &admitted,
+            entrants: &entrants,
             budget,
             mark,
         };
@@ -105,31 +110,56 @@ impl<S: Send + 'static> Claimer<S> {
             Ok(runs) => runs,
             Err(error) => {
                 // The lease may have landed all the same. If this fails too, it expires.
-                let _ = self.give_back(&admitted.items, mark).await;
+                let _ = self.give_back(heads, mark).await;
                 if error.waited_too_long() {
-                    self.skip_list.add_locked(&consumer.bus, &admitted.items).await?;
+                    self.skip_list.add_locked(&consumer.bus, heads).await?;
                 }
                 return Err(error);
             }
         };
 
-        let clog_wait = match look {
-            Look::Scan => self.learn_from_scan(&survey, admitted.left_some, control),
-            _ => None,
+        let remainder = match &notes {
+            Some(notes) => self.scanner.learn(&survey, notes, &entrants, control),
+            None => Remainder { has_unseen: false, again_in: survey.next_due_in() },
         };
-        let wait = [clog_wait, survey.next_due_in()].into_iter().flatten().min();
+        let backlog = remainder.has_unseen || entrants.admitted.left_some;
+        let closures = lock(&consumer.closures);
+        let opens_in = closures.opens_in(consumer.now()).filter(|wait| !backlog && *wait < poll);
+        let wait = remainder.again_in.into_iter().chain(opens_in).min();
         let next = self.agenda.end(&look, if backlog { Some(Duration::ZERO) } else { wait }, poll);
-        Ok(Claimed { runs, backlog, again_in: if backlog { wait } else { Some(next) } })
+        let again_in = if backlog { wait } else { Some(next) };
+        Ok(Claimed { runs, backlog, again_in, is_limited: closures.is_limited() })
     }
 
-    /// Gives nothing if the subscriber may take nothing.
+    /// Gives the claim's answer at once, if what is known of the limits lets nothing start.
+    async fn unless_open(
+        &self,
+        admission: &Admission,
+    ) -> Result<Option<Claimed<DeliverySource<S>>>> {
+        let consumer = &*self.consumer;
+        if lock(&consumer.closures).is_empty() {
+            return Ok(None);
+        }
+        let terms = LimitTerms::of(&consumer.bus.subscription(consumer.id()).await?);
+        let mut closures = lock(&consumer.closures);
+        closures.adopt(terms);
+        closures.update(consumer.now(), &admission.vacancies);
+        let is_paced = terms.rates.all.or(terms.rates.each_tenant).is_some();
+        let is_busy = is_paced && admission.vacancies.prompt_items() == 0;
+        Ok(closures
+            .limited_for(consumer.now())
+            .map(Claimed::limited)
+            .or(is_busy.then(Claimed::nothing)))
+    }
+
+    /// Gives nothing if the subscriber may take nothing, and notes only for a scan.
     async fn survey(
         &self,
         conn: &mut Conn<'_, S>,
         look: &Look,
         admission: &Admission,
         size: &Size,
-    ) -> Result<Option<(Subscription, Survey)>> {
+    ) -> Result<Option<(Subscription, Survey, Option<ScanNotes>)>> {
         let consumer = &*self.consumer;
         let read_hinted = async {
             let Look::At(hints) = look else { return Ok(None) };
@@ -142,37 +172,31 @@ impl<S: Send + 'static> Claimer<S> {
         if types.is_empty() {
             return Ok(None);
         }
-        let takeable = Takeable { types, skipped: self.skip_list.refresh(consumer, conn).await? };
+        let takeable = Takeable {
+            types,
+            skipped: self.skip_list.refresh(consumer, conn).await?,
+            closed: self.closed_tenants(&subscription, admission),
+            by_tenant: subscription.by_tenant,
+        };
         if let Some(mut survey) = hinted? {
             survey.takeable = takeable;
-            return Ok(Some((subscription, survey)));
+            return Ok(Some((subscription, survey, None)));
         }
-        let mut survey =
-            Survey::scan(consumer, conn, takeable, admission.takes_suspects(), size.scan).await?;
-        self.walk
-            .widen(consumer, conn, &mut survey, size.runs.min(consumer.policy.concurrency))
-            .await?;
-        Ok(Some((subscription, survey)))
+        let (survey, notes) = self.scanner.scan(conn, takeable, admission, size).await?;
+        Ok(Some((subscription, survey, Some(notes))))
     }
 
-    /// While followers fill the scan, says when to scan again.
-    fn learn_from_scan(
+    fn closed_tenants(
         &self,
-        survey: &Survey,
-        budget_was_filled: bool,
-        control: &Arc<Control>,
-    ) -> Option<Duration> {
-        self.consumer.lookouts.ready.note(self.consumer.id(), survey.is_empty());
-        let blocked = survey.blocked();
-        let was_walked = survey.is_full && survey.saw_all;
-        let to_pass_over = if was_walked { 0 } else { blocked.passed_over };
-        let passed_over = std::mem::replace(&mut lock(&self.sizer).passed_over, to_pass_over);
-        // The next scan will read further than this one did.
-        let sees_more = survey.is_full && to_pass_over > passed_over;
-        match self.parker.observe(survey, &blocked, budget_was_filled, control) {
-            Some(_) if sees_more => Some(Duration::ZERO),
-            clog_wait => clog_wait.or(was_walked.then_some(WALK_INTERVAL)),
+        subscription: &Subscription,
+        admission: &Admission,
+    ) -> BTreeSet<String> {
+        let mut closures = lock(&self.consumer.closures);
+        closures.adopt(LimitTerms::of(subscription));
+        for tenant in admission.vacancies.crowded() {
+            closures.close(tenant, Closure::Crowded { is_paced: false });
         }
+        closures.tenants()
     }
 
     async fn lease_verify_load(
@@ -180,11 +204,11 @@ impl<S: Send + 'static> Claimer<S> {
         session: &mut Session<S>,
         claim: &ClaimPlan<'_>,
     ) -> Result<Vec<Leased<DeliverySource<S>>>> {
-        let ClaimPlan { subscription, survey, admitted, budget, mark } = *claim;
+        let ClaimPlan { subscription, survey, entrants, budget, mark } = *claim;
         let bus = &self.consumer.bus;
-        let leased = leases::take(bus, session, &admitted.items, mark).await?;
+        let leased = leases::take(bus, session, &entrants.admitted.items, mark).await?;
         if leased.is_empty() {
-            lock(&self.sizer).learn_depth(&[], mark.span, survey.is_full);
+            lock(&self.scanner.sizer).learn_depth(&[], mark.span, survey.is_full);
             return Ok(Vec::new());
         }
 
@@ -203,7 +227,7 @@ impl<S: Send + 'static> Claimer<S> {
         let verified = fronts?.verify(&leased, mark, survey, budget);
         self.give_back(&verified.contested, mark).await?;
         self.skip_list.add_contested(&verified.contested);
-        lock(&self.sizer).learn_depth(&verified.runs, mark.span, survey.is_full);
+        lock(&self.scanner.sizer).learn_depth(&verified.runs, mark.span, survey.is_full);
 
         let mut events = events?;
         events.extend(self.events_of(conn, verified.runs.iter().flat_map(|run| &run[1..])).await?);
@@ -238,19 +262,22 @@ impl<S: Send + 'static> Claimer<S> {
         events: &mut Events,
         claim: &ClaimPlan<'_>,
     ) -> Leased<DeliverySource<S>> {
-        let ClaimPlan { subscription, admitted, mark, .. } = *claim;
+        let ClaimPlan { subscription, entrants, mark, .. } = *claim;
         let head = &rows[0];
         Leased {
             lease: Lease::new(RunLease::of(head, mark), mark.until, &self.consumer.settings),
             alone: head.suspicion() == Suspicion::Strong,
+            tenant: self.consumer.policy.is_fair.then(|| head.tenant_name().into()),
+            start: entrants.starts.get(head.target.id.as_str()).copied(),
             items: rows.len(),
             bytes: rows.iter().map(|row| row.bytes).sum(),
             run: Run {
-                permit: admitted.permit.clone().filter(|_| head.suspect),
+                permit: entrants.admitted.permit.clone().filter(|_| head.suspect),
                 items: Vec::from_iter(rows.into_iter().map(|row| Item {
                     event: events.remove(&row.event_id),
                     row,
                     generation: subscription.generation,
+                    terms: LimitTerms::of(subscription),
                 })),
             },
         }

@@ -1,13 +1,14 @@
-//! A subscriber as one worker runs it: what all the parts share and none changes, and what both kinds
+//! A subscriber as one worker runs it: what all the parts share, and what both kinds
 //! of subscriber do before and after a handler's call.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tracing::Span;
 
 use super::Item;
 use super::batch::Batch;
+use super::closures::{Closures, LimitTerms};
 use super::lookout::Lookouts;
 use super::search::{Search, Streaks};
 use super::settle::DeliveryOutcome;
@@ -15,11 +16,11 @@ use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{Handlers, Policy};
 use crate::bus::wakes::Signals;
 use crate::common::clock::Timestamp;
-use crate::common::handler::{EndedAttempt, RetryDecision};
+use crate::common::handler::{EndedAttempt, RetryDecision, RetryRequest};
 use crate::common::task::handling::{self, Handling};
-use crate::common::task::mute;
+use crate::common::task::{lock, mute};
 use crate::common::telemetry::spans::{self, Process};
-use crate::store::Row;
+use crate::store::{Row, TenantPause};
 use crate::worker::{Downstream, HandlerStopped, Meter, Slot, SourceSettings, Timing};
 use crate::{AnySubscriber, CancellationToken, Context, HandlerError, HandlerResult, RelayBus};
 
@@ -29,6 +30,7 @@ pub(super) struct Consumer<S> {
     pub signals: Signals,
     pub lookouts: Arc<Lookouts<S>>,
     pub streaks: Streaks,
+    pub closures: Mutex<Closures>,
     pub policy: Policy,
     /// The event types that this process has handlers for.
     pub types: Vec<String>,
@@ -54,6 +56,7 @@ impl<S: Send + 'static> Consumer<S> {
             concurrency: policy.concurrency,
             slice,
             prefetch: true,
+            shares_slots: policy.is_fair,
             timing,
             clock: bus.backend().clock.clone(),
             wake: signals.wake.clone(),
@@ -64,6 +67,7 @@ impl<S: Send + 'static> Consumer<S> {
             signals,
             lookouts: lookouts.clone(),
             streaks: Streaks::default(),
+            closures: Mutex::default(),
             policy,
             types,
             timeout,
@@ -81,9 +85,13 @@ impl<S: Send + 'static> Consumer<S> {
     }
 
     /// Whether a slice of so many `runs` goes on with `next`, or gives the rest back. One that lasts
-    /// heeds a pause or a replay that has come since its claim.
+    /// heeds a pause, a limit or a replay that has come since its claim.
     pub async fn goes_on(&self, slot: &Slot, runs: usize, is_searching: bool, next: &Item) -> bool {
         if !(slot.may_start(is_searching) || runs == 1 && slot.may_linger()) {
+            return false;
+        }
+        if next.row.tenant.as_ref().is_some_and(|it| lock(&self.closures).is_paused(it, self.now()))
+        {
             return false;
         }
         if is_searching || !slot.is_long() {
@@ -93,7 +101,10 @@ impl<S: Send + 'static> Consumer<S> {
             Some(copy) => copy,
             None => self.bus.subscriptions().await.unwrap_or_default(),
         };
-        subscriptions.iter().any(|it| it.id == self.id() && it.is_open_for(&next.row.event_type))
+        let own = subscriptions.iter().find(|it| it.id == self.id());
+        own.is_some_and(|it| {
+            it.is_open_for(&next.row.event_type) && LimitTerms::of(it) == next.terms
+        })
     }
 
     /// How many deliveries may share the call or the commit that begins with `next`.
@@ -114,7 +125,7 @@ impl<S: Send + 'static> Consumer<S> {
         batch: &Batch<'_, 'h, H>,
         cancellation: &CancellationToken,
     ) -> HandlerResult<(&'h H, Vec<Context>, Span)> {
-        let context = |Item { row, event, generation }: &Item| {
+        let context = |Item { row, event, generation, .. }: &Item| {
             let attempt = row.attempts.saturating_add(1);
             Some(Context {
                 event: event.clone()?,
@@ -152,7 +163,8 @@ impl<S: Send + 'static> Consumer<S> {
     ) -> impl Future<Output = F::Output> + use<S, H, F> {
         let events = batch.items().filter_map(|item| item.event.as_ref());
         let timer_events = events.filter(|it| it.timer.is_some()).map(|it| it.id.clone()).collect();
-        let handling = Handling { subscriber: self.policy.id.clone(), timer_events };
+        let tenant = batch.only_tenant().map(Into::into);
+        let handling = Handling { subscriber: self.policy.id.clone(), timer_events, tenant };
         mute::scope(batch.is_muted(), handling::scope(handling, call))
     }
 
@@ -196,7 +208,13 @@ impl<S: Send + 'static> Consumer<S> {
             now: self.now(),
         };
         match error.verdict(&self.policy.retry, attempt) {
-            RetryDecision::Defer(due_at) => DeliveryOutcome::Reschedule { due_at, failure: None },
+            RetryDecision::Defer(due_at) => {
+                if let (RetryRequest::PauseTenant(_), Some(tenant)) = (error.next, &row.tenant) {
+                    lock(&self.closures)
+                        .pause(tenant, TenantPause { at: self.now(), until: due_at });
+                }
+                DeliveryOutcome::Reschedule { due_at, failure: None }
+            }
             RetryDecision::Retry(due_at, failure) => {
                 DeliveryOutcome::Reschedule { due_at, failure: Some(failure) }
             }

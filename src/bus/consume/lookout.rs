@@ -108,6 +108,18 @@ impl<S: Send + 'static> Lookout<S> {
             Question::Parked => Sought::Parked,
         };
         let mut session = self.bus.session().await?;
-        self.bus.store().owners(&mut session.conn()?, subscribers, sought, MAX_ROWS).await
+        let (store, conn) = (self.bus.store(), &mut session.conn()?);
+        let mut owners = store.owners(conn, subscribers, sought, MAX_ROWS).await?;
+        if let Question::Ready(types) = &self.question
+            && self
+                .bus
+                .last_subscriptions()
+                .iter()
+                .any(|it| it.by_tenant && subscribers.contains(&it.id))
+        {
+            let sought = Sought::InTenantLanes { types: Some(types) };
+            owners.append(&mut store.owners(conn, subscribers, sought, MAX_ROWS).await?);
+        }
+        Ok(owners)
     }
 }

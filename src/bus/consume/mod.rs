@@ -6,7 +6,9 @@
 //!
 //! | Part | Does | Keeps |
 //! |---|---|---|
-//! | [`Claimer`] | Leases runs | When to scan, how deep to claim, and what to skip |
+//! | [`Claimer`] | Leases runs | When to scan |
+//! | [`scan::Scanner`] | Finds what is due | How deep to claim, and whose turn it is |
+//! | [`admit`] | Applies turns, pauses and rate limits | What is [closed](closures) |
 //! | [`plain`], [`group`] | Call the handlers | Nothing |
 //! | [`Grouping`] | Sizes groups, and makes them take turns | How often they fail and conflict |
 //! | [`Settler`] | Stores their outcomes | The session that leases name |
@@ -14,9 +16,11 @@
 //! | [`Lookouts`] | Poll for all of a worker's idle subscribers | Who is idle |
 //! | [`Recovery`] | Takes back expired leases, and sweeps the parked lane | The sweep's place |
 
+mod admit;
 mod agenda;
 mod batch;
 mod claim;
+mod closures;
 mod commit;
 mod consumer;
 mod group;
@@ -26,12 +30,14 @@ mod lookout;
 mod park;
 mod plain;
 mod recover;
+mod scan;
 mod search;
 mod settle;
 mod size;
 mod skip;
 mod survey;
 mod sweep;
+mod turns;
 mod verify;
 mod walk;
 
@@ -41,6 +47,7 @@ use async_trait::async_trait;
 use uuid::Uuid;
 
 use self::claim::Claimer;
+use self::closures::LimitTerms;
 use self::consumer::Consumer;
 use self::grouping::Grouping;
 use self::leases::RunLease;
@@ -76,8 +83,9 @@ pub(crate) struct Run {
 struct Item {
     row: Row,
     event: Option<Arc<StoredEvent>>,
-    /// The subscriber's, when it was claimed.
+    /// These two are the subscriber's, when it was claimed.
     generation: u32,
+    terms: LimitTerms,
 }
 
 impl Item {

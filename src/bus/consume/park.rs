@@ -1,10 +1,14 @@
-//! Moves blocked followers out of the claim's way.
+//! Moves blocked followers out of the claim's way, and sorts rows into their tenants' lanes.
 //!
 //! A scan reads the rows that are due first. If those all wait behind their heads, they *clog* it, and
 //! hide the other keys. Parking costs a write for each row, so it starts only once a clog has lasted, and
 //! leaves flowing keys alone while the walk sees past them. It runs beside the claims, a page at a time,
 //! and for a limited time.
+//!
+//! A subscriber that is served by tenant still has a ready lane, for retries, delays, replays and whatever
+//! came before it was. Those rows are claimed from there while they are few, and sorted once they fill a scan.
 
+use std::ops::Bound::Included;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,8 +16,11 @@ use tokio::time::Instant;
 
 use super::consumer::Consumer;
 use super::skip::SkipList;
-use super::survey::{Blocked, Survey, Takeable};
+use super::survey::{Blocked, Survey, Takeable, is_cut_off};
+use super::turns::MIN_PAGE_ROWS;
+use crate::common::session::Conn;
 use crate::common::task::{DATABASE_WAIT, detached, lock};
+use crate::store::{DeliveryLane, Row};
 use crate::worker::Control;
 use crate::{Error, Result};
 
@@ -36,7 +43,16 @@ pub(super) struct Parker<S> {
 fn is_clogged(survey: &Survey, blocked: &Blocked<'_>, budget_was_filled: bool) -> bool {
     let hides_work =
         !survey.saw_all && !budget_was_filled && 2 * blocked.followers >= survey.due.len();
-    hides_work || blocked.stuck >= CLOG_ROWS
+    hides_work || blocked.stuck >= if survey.takeable.by_tenant { MIN_PAGE_ROWS } else { CLOG_ROWS }
+}
+
+/// The tenant whose lane has the most of these rows, unless the ready lane has more.
+fn busiest_lane(rows: &[&Row]) -> Option<String> {
+    let mut lanes = Vec::from_iter(
+        rows.iter().map(|row| row.is_in(DeliveryLane::Tenant).then(|| row.tenant_name())),
+    );
+    lanes.sort_unstable();
+    lanes.chunk_by(|a, b| a == b).max_by_key(|same| same.len())?[0].map(Into::into)
 }
 
 impl<S: Send + 'static> Parker<S> {
@@ -62,48 +78,114 @@ impl<S: Send + 'static> Parker<S> {
             *since = None;
             return None;
         }
-        if since.get_or_insert_with(Instant::now).elapsed() >= CLOG_TIME
-            && let Ok(turn) = self.parking.clone().try_lock_owned()
-        {
-            let pass = self.clone().park(survey.takeable.clone(), blocked.passed_over);
-            let consumer = self.consumer.clone();
-            let control = control.clone();
-            tokio::spawn(async move {
-                let parked = detached(DATABASE_WAIT, pass).await;
-                drop(turn);
-                match parked {
-                    Ok(0) => {}
-                    Ok(_) => consumer.signals.ask_for_scan(),
-                    Err(error) => control.report_error(consumer.id(), "park", &error),
-                }
-            });
+        // The next claim may be with other tenants, so a clog in a tenant's lane cannot be seen to last.
+        let is_passing_by = survey.takeable.by_tenant && blocked.stuck >= MIN_PAGE_ROWS;
+        if is_passing_by || since.get_or_insert_with(Instant::now).elapsed() >= CLOG_TIME {
+            let lane = busiest_lane(&blocked.parkable);
+            self.start(
+                self.clone().park(survey.takeable.clone(), lane, blocked.passed_over),
+                control,
+            );
         }
         Some(CLOG_TIME)
     }
 
-    /// One pass. Counts the rows that it parked.
-    async fn park(self: Arc<Self>, takeable: Takeable, mut passed_over: usize) -> Result<usize> {
-        let consumer = &*self.consumer;
+    /// For a ready lane that is full although its subscriber is served by tenant. Says when to look again.
+    pub fn start_sorting(
+        self: &Arc<Self>,
+        takeable: &Takeable,
+        control: &Arc<Control>,
+    ) -> Duration {
+        self.start(self.clone().sort(takeable.clone()), control);
+        CLOG_TIME
+    }
+
+    /// Starts a pass that counts the rows that it moves, unless one is under way.
+    fn start(
+        &self,
+        pass: impl Future<Output = Result<usize>> + Send + 'static,
+        control: &Arc<Control>,
+    ) {
+        let Ok(turn) = self.parking.clone().try_lock_owned() else { return };
+        let (consumer, control) = (self.consumer.clone(), control.clone());
+        tokio::spawn(async move {
+            let moved = detached(DATABASE_WAIT, pass).await;
+            drop(turn);
+            match moved {
+                Ok(0) => {}
+                Ok(_) => consumer.signals.ask_for_scan(),
+                Err(error) => control.report_error(consumer.id(), "park", &error),
+            }
+        });
+    }
+
+    async fn park(
+        self: Arc<Self>,
+        takeable: Takeable,
+        lane: Option<String>,
+        mut passed_over: usize,
+    ) -> Result<usize> {
         let started = Instant::now();
-        let mut session = consumer.bus.session().await?;
+        let mut session = self.consumer.bus.session().await?;
         let conn = &mut session.conn()?;
         let mut parked = 0;
         loop {
-            let limit = PAGE_ROWS + passed_over;
-            let survey = Survey::scan(consumer, conn, takeable.clone(), true, limit).await?;
+            let survey =
+                self.survey(conn, &takeable, lane.as_deref(), PAGE_ROWS + passed_over).await?;
             let blocked = survey.blocked();
             let followers = blocked.parkable.iter().map(|row| row.target.clone()).collect();
-            let written = consumer.lanes.park(conn, followers).await;
-            if written.as_ref().is_err_and(Error::waited_too_long) {
-                self.skip_list.add_locked(&consumer.bus, &blocked.parkable).await?;
-            }
-            let page = written?;
+            let written = self.consumer.lanes.park(conn, followers).await;
+            let page = self.unless_locked(written, &blocked.parkable).await?;
             parked += page;
             passed_over = blocked.passed_over;
             if !survey.is_full || page < PAGE_ROWS / 2 || started.elapsed() > PASS_TIME {
                 return Ok(parked);
             }
         }
+    }
+
+    async fn sort(self: Arc<Self>, takeable: Takeable) -> Result<usize> {
+        let started = Instant::now();
+        let mut session = self.consumer.bus.session().await?;
+        let conn = &mut session.conn()?;
+        let (mut sorted, mut passed_over) = (0, 0);
+        loop {
+            let survey = self.survey(conn, &takeable, None, PAGE_ROWS + passed_over).await?;
+            let rows = Vec::from_iter(survey.movable());
+            let written = self.consumer.lanes.sort(conn, &rows).await;
+            sorted += self.unless_locked(written, &rows).await?;
+            passed_over = survey.due.len() - rows.len();
+            if !survey.is_full || started.elapsed() > PASS_TIME {
+                return Ok(sorted);
+            }
+        }
+    }
+
+    /// Of a tenant's lane, or else of the ready lane.
+    async fn survey(
+        &self,
+        conn: &mut Conn<'_, S>,
+        takeable: &Takeable,
+        lane: Option<&str>,
+        limit: usize,
+    ) -> Result<Survey> {
+        let consumer = &*self.consumer;
+        let rows = match lane.map(Included) {
+            Some(tenant) => {
+                takeable.scan_tenants(consumer, conn, (tenant, tenant), true, limit).await?
+            }
+            None => takeable.scan_ready(consumer, conn, true, limit).await?,
+        };
+        let is_full = is_cut_off(&rows, limit, consumer.now());
+        Survey::of_scan(consumer, conn, takeable.clone(), rows, is_full).await
+    }
+
+    /// Passes on what a write to `rows` came to. If it waited too long, the locked ones are skipped from now on.
+    async fn unless_locked(&self, written: Result<usize>, rows: &[&Row]) -> Result<usize> {
+        if written.as_ref().is_err_and(Error::waited_too_long) {
+            self.skip_list.add_locked(&self.consumer.bus, rows).await?;
+        }
+        written
     }
 }
 

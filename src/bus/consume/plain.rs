@@ -20,6 +20,7 @@ use super::search::{Search, stride};
 use super::settle::{DeliveryOutcome, Settler};
 use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
+use crate::common::handler::RetryRequest;
 use crate::store::Target;
 use crate::worker::{Control, HandlerStopped, Lease, Leased, Slot};
 
@@ -117,7 +118,8 @@ async fn call_in_order<S: Send + 'static>(
             Ok(Err(error)) | Err(HandlerStopped::Failed(error)) => error,
             Err(HandlerStopped::Interrupted) => break,
         };
-        if batch.len() > 1 && error.is_charged() {
+        let pauses_a_tenant = matches!(error.next, RetryRequest::PauseTenant(_));
+        if batch.len() > 1 && error.is_charged() || pauses_a_tenant && batch.has_several_tenants() {
             search.halve(batch.len());
             continue;
         }

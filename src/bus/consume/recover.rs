@@ -3,6 +3,7 @@
 //! Only the expiry of a suspect's lease counts as a crash.
 
 use std::collections::VecDeque;
+use std::ops::Bound::Unbounded;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -14,7 +15,9 @@ use crate::bus::expiry::{TakenBack, portions, session_of};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::common::task::DATABASE_WAIT;
-use crate::store::{DeliveryState, Effect, FinalState, FreedKeys, Guard, Listing, Row, Scan};
+use crate::store::{
+    DeliveryState, Effect, FinalState, FreedKeys, Guard, Listing, Row, Scan, TenantScan,
+};
 use crate::worker::{Control, MAX_CRASHES};
 use crate::{Failure, Result};
 
@@ -115,13 +118,26 @@ impl<S: Send + 'static> Recovery<S> {
     async fn cancel_removed(&self, conn: &mut Conn<'_, S>) -> Result<u64> {
         let bus = &self.consumer.bus;
         let subscriber = self.consumer.id();
-        let types = &bus.subscription(subscriber).await?.removed_types;
+        let subscription = bus.subscription(subscriber).await?;
+        let types = &subscription.removed_types;
         if types.is_empty() {
             return Ok(0);
         }
         let due_by = Timestamp(i64::MAX);
         let scan = Scan { subscriber, types, with_suspects: true, due_by, limit: PAGE_ROWS };
         let mut rows = bus.store().scan(conn, &scan).await?;
+        if subscription.by_tenant {
+            let (tenants, except) = ((Unbounded, Unbounded), &[]);
+            let scan = TenantScan {
+                subscriber,
+                types,
+                with_suspects: true,
+                tenants,
+                except,
+                limit: PAGE_ROWS,
+            };
+            rows.extend(bus.store().scan_tenants(conn, &scan).await?);
+        }
         let held = Listing::of(subscriber, &[DeliveryState::Held], PAGE_ROWS);
         rows.extend(bus.store().list(conn, &Listing { types: Some(types.clone()), ..held }).await?);
         Ok(bus.operator().cancel_if_removed(subscriber, rows).await?.changed)

@@ -71,6 +71,8 @@ impl Search {
         self.end();
         self.size = 1;
         self.samples_left = self.samples_left.checked_sub(1).unwrap_or(SAMPLES - 1);
+        // The last samples are taken however slow they are, or the next slice would begin the search anew.
+        self.planned.extend((1..SAMPLES).contains(&self.samples_left).then_some(1));
         self.samples_left == 0
     }
 }

@@ -18,7 +18,8 @@ use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Conn, Session, TxFailure};
 use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::store::{
-    Change, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark, Row, Target,
+    Amendment, Change, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark, Row, Target,
+    TenantChange,
 };
 use crate::worker::{Batcher, Control, Flush, Lease};
 use crate::{Error, Failure, Report, Result};
@@ -217,6 +218,7 @@ impl<S: Send + 'static> Writer<S> {
         let mut freed = lanes.freed_keys();
         let (changes, rows) = Settlement::changes(singles, &mut freed);
         let mut session = bus.session().await?;
+        self.store_pauses(&mut session.conn()?).await?;
         let write_singles = async { bus.apply(&mut session.conn()?, &changes).await };
         let (matched, all_runs) = tokio::join!(write_singles, self.write_runs(&runs, &mut freed));
         if let Some(committer) = &*lock(&self.session) {
@@ -231,6 +233,24 @@ impl<S: Send + 'static> Writer<S> {
             control.report_error(self.consumer.id(), "unpark", &error);
         }
         Ok(stored)
+    }
+
+    /// Stores the pauses that handlers have asked for, before their keys are let go.
+    async fn store_pauses(&self, conn: &mut Conn<'_, S>) -> Result<()> {
+        let consumer = &*self.consumer;
+        let pauses = lock(&consumer.closures).unstored_pauses();
+        if pauses.is_empty() {
+            return Ok(());
+        }
+        let (store, id) = (consumer.bus.store(), consumer.id());
+        let changes =
+            pauses.iter().map(|(tenant, pause)| (tenant.as_str(), TenantChange::Pause(*pause)));
+        store.change_tenants(conn, id, &Vec::from_iter(changes)).await?;
+        if !consumer.bus.subscription(id).await?.by_tenant {
+            store.amend(id, &Amendment::ServeByTenant).await?;
+        }
+        lock(&consumer.closures).note_stored(&pauses);
+        Ok(())
     }
 
     /// Says whether every run was stored.

@@ -1,6 +1,7 @@
 //! What a claim sees before it writes: what is due, and what stands before it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Bound;
 use std::time::Duration;
 
 use super::consumer::Consumer;
@@ -8,24 +9,72 @@ use super::skip::Skipped;
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::store::{DeliveryState, Hint, Route, Row, Scan, UpTo};
+use crate::store::{DeliveryState, Hint, Route, Row, Scan, TenantScan, UpTo};
 use crate::worker::Candidate;
 
 /// The most rows that a scan reads past. Any more are parked.
 const MAX_PASSED_OVER: usize = 3072;
+/// The most closed tenants that one query names. It meets any others, and passes over them.
+const MAX_EXCEPTED: usize = 256;
 
 /// What this process can take at the moment.
 #[derive(Clone, Default)]
 pub(super) struct Takeable {
     pub types: Vec<String>,
     pub skipped: Skipped,
+    /// The tenants that can start nothing.
+    pub closed: BTreeSet<String>,
+    /// Whether a run keeps to one tenant.
+    pub by_tenant: bool,
+}
+
+/// How much a scan looks for.
+#[derive(Clone, Copy)]
+pub(super) struct Reach {
+    pub rows: usize,
+    /// How many deliveries the claim may take.
+    pub items: usize,
+    pub with_suspects: bool,
+}
+
+impl Takeable {
+    /// The first rows of the ready lane. It looks ahead, which tells when to come back, also for a
+    /// publisher whose clock is a moment fast.
+    pub async fn scan_ready<S: Send + 'static>(
+        &self,
+        consumer: &Consumer<S>,
+        conn: &mut Conn<'_, S>,
+        with_suspects: bool,
+        limit: usize,
+    ) -> Result<Vec<Row>> {
+        let due_by = consumer.settings.clock.synced().await? + consumer.settings.timing.poll;
+        let scan =
+            Scan { subscriber: consumer.id(), types: &self.types, with_suspects, due_by, limit };
+        consumer.bus.store().scan(conn, &scan).await
+    }
+
+    /// The first rows of the lanes of those `tenants` that are open.
+    pub async fn scan_tenants<S: Send + 'static>(
+        &self,
+        consumer: &Consumer<S>,
+        conn: &mut Conn<'_, S>,
+        tenants: (Bound<&str>, Bound<&str>),
+        with_suspects: bool,
+        limit: usize,
+    ) -> Result<Vec<Row>> {
+        let closed = self.closed.range::<str, _>((tenants.0, Bound::Unbounded));
+        let except = &Vec::from_iter(closed.map(String::as_str).take(MAX_EXCEPTED));
+        let (subscriber, types) = (consumer.id(), &self.types);
+        let scan = TenantScan { subscriber, types, with_suspects, tenants, except, limit };
+        consumer.bus.store().scan_tenants(conn, &scan).await
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Survey {
     pub now: Timestamp,
     pub takeable: Takeable,
-    /// What the scan met, soonest due first.
+    /// What the scan met that is due.
     pub due: Vec<Row>,
     /// What hints or the walk led to.
     others: Vec<Row>,
@@ -51,30 +100,30 @@ pub(super) struct Blocked<'s> {
     pub followers: usize,
 }
 
+/// Whether a scan of the ready lane stopped at its limit, with only due rows so far.
+pub(super) fn is_cut_off(scanned: &[Row], limit: usize, now: Timestamp) -> bool {
+    scanned.len() >= limit && scanned.last().is_some_and(|row| row.due_at <= now)
+}
+
 impl Survey {
-    pub async fn scan<S: Send + 'static>(
+    /// Reads the heads of the rows that a scan has met, which `is_full` if it stopped at its limit.
+    pub async fn of_scan<S: Send + 'static>(
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
         takeable: Takeable,
-        with_suspects: bool,
-        limit: usize,
+        scanned: Vec<Row>,
+        is_full: bool,
     ) -> Result<Self> {
-        let store = consumer.bus.store();
-        let subscriber = consumer.id();
         let now = consumer.settings.clock.synced().await?;
-        // Looking ahead tells when to come back, also for a publisher whose clock is a moment fast.
-        let due_by = now + consumer.settings.timing.poll;
-        let scan = Scan { subscriber, types: &takeable.types, with_suspects, due_by, limit };
-        let mut due = store.scan(conn, &scan).await?;
-        let later = due.split_off(due.partition_point(|row| row.due_at <= now));
-        let heads = store.heads(conn, subscriber, &UpTo::first_of(&due)).await?;
+        let (due, later): (Vec<_>, Vec<_>) = scanned.into_iter().partition(|row| row.due_at <= now);
+        let heads = consumer.bus.store().heads(conn, consumer.id(), &UpTo::first_of(&due)).await?;
         Ok(Self {
             now,
             takeable,
             heads: heads.into_iter().map(|head| (head.route().clone(), head)).collect(),
-            is_full: due.len() >= limit,
-            saw_all: due.len() < limit,
-            later: later.first().map(|row| row.due_at),
+            is_full,
+            saw_all: !is_full,
+            later: later.iter().map(|row| row.due_at).min(),
             due,
             others: Vec::new(),
         })
@@ -133,6 +182,7 @@ impl Survey {
         row.state == DeliveryState::Pending
             && row.due_at <= self.now
             && self.takeable.types.contains(&row.event_type)
+            && !self.takeable.closed.contains(row.tenant_name())
             // No write could name a row whose id is mangled.
             && !row.target.id.is_empty()
     }
@@ -148,6 +198,15 @@ impl Survey {
         heads
             .filter(|row| self.is_runnable(row) && !self.takeable.skipped.stops(row))
             .map(|row| Candidate { item: row, bytes: row.bytes, suspicion: row.suspicion() })
+    }
+
+    /// The due rows that no run covers and no transaction holds, so that a write to them need not wait.
+    pub fn movable(&self) -> impl Iterator<Item = &Row> {
+        self.due.iter().filter(|row| {
+            let head = self.heads.get(row.route()).unwrap_or(row);
+            let span = head.running().map_or(0, |lease| lease.span as u64);
+            row.sequence.abs_diff(head.sequence) >= span && !self.takeable.skipped.is_locked(row)
+        })
     }
 
     pub fn blocked(&self) -> Blocked<'_> {

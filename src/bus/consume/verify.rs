@@ -91,8 +91,10 @@ impl Fronts {
             let mut length = 1;
             for row in &rows[1..] {
                 // A delayed row needs a lease of its own, so that a cancellation conflicts with it.
-                let may_follow =
-                    survey.is_runnable(row) && row.suspicion() == head.suspicion() && !row.delayed;
+                let may_follow = survey.is_runnable(row)
+                    && row.suspicion() == head.suspicion()
+                    && !row.delayed
+                    && (row.tenant == head.tenant || !survey.takeable.by_tenant);
                 if !may_follow || row.bytes > room {
                     break;
                 }

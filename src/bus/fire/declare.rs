@@ -148,6 +148,7 @@ fn fingerprint(ScheduleTerms { recurrence, missed, event, .. }: &ScheduleTerms) 
         event.event_type,
         event.former_names,
         event.key,
+        event.tenant,
         event.headers,
         payload
     ]);

@@ -72,6 +72,9 @@ pub(crate) fn check_terms(terms: &ScheduleTerms) -> Result<()> {
     limits::check_name("schedule name", &terms.name)?;
     limits::check_name("event type", &terms.event.event_type)?;
     limits::check_id("key", &terms.event.key, limits::ID_BYTES)?;
+    if let Some(tenant) = &terms.event.tenant {
+        limits::check_id("tenant", tenant, limits::ID_BYTES)?;
+    }
     limits::check_range("bytes of payload", terms.event.payload.len(), 1..=limits::PAYLOAD_BYTES)?;
     Calendar::new(&terms.recurrence).map(drop)
 }

@@ -22,6 +22,8 @@ pub struct Delivery {
     pub subscriber: String,
     /// The event's key.
     pub key: Option<String>,
+    /// The event's tenant.
+    pub tenant: Option<String>,
     /// The event's place among the events of its key.
     pub sequence: Option<u64>,
     /// Where it stands.
@@ -53,6 +55,7 @@ impl Delivery {
         Self {
             sequence: key.as_ref().and(row.sequence.try_into().ok()),
             key,
+            tenant: row.tenant,
             event_id: row.event_id,
             event_type: row.event_type,
             subscriber: row.subscriber,

@@ -19,6 +19,8 @@ pub struct EventRecord {
     pub event_type: String,
     /// Its key.
     pub key: Option<String>,
+    /// Its tenant.
+    pub tenant: Option<String>,
     /// Its place among the events of its key.
     pub sequence: Option<u64>,
     /// When it was published.
@@ -104,6 +106,7 @@ impl<S: Send + 'static> Operator<S> {
                 event_type: event.event_type,
                 sequence: event.key.as_ref().and(event.sequence.try_into().ok()),
                 key: event.key,
+                tenant: event.tenant,
                 published_at: event.at.into(),
                 delayed_until: event.delayed_until.map(Into::into),
                 cancelled: event.cancelled,

@@ -20,7 +20,7 @@ pub struct Events {
 /// Selects deliveries, for listing or repairing them. Each call narrows the selection.
 ///
 /// Subscriber, state, key and event come from an index. The rest is tested on each delivery that
-/// those leave, so to search a large store by type or time, list [`Events`].
+/// those leave, so to search a large store by tenant, type or time, list [`Events`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Deliveries {
@@ -35,16 +35,19 @@ pub struct Deliveries {
 #[derive(Clone, Debug)]
 struct EventFilter {
     key: Option<String>,
+    tenant: Option<String>,
     event_type: Option<String>,
     published: Range<Timestamp>,
 }
 
 impl EventFilter {
-    const ANY: Self = Self { key: None, event_type: None, published: ALWAYS };
+    const ANY: Self = Self { key: None, tenant: None, event_type: None, published: ALWAYS };
 
     fn check(&self, others: &[(&'static str, &Option<String>)]) -> Result<()> {
         for (what, text) in
-            [("key", &self.key), ("event type", &self.event_type)].iter().chain(others)
+            [("key", &self.key), ("tenant", &self.tenant), ("event type", &self.event_type)]
+                .iter()
+                .chain(others)
         {
             text.as_ref().map_or(Ok(()), |text| limits::check_id(what, text, limits::ID_BYTES))?;
         }
@@ -64,6 +67,12 @@ macro_rules! about_events {
         /// Only those of this key.
         pub fn key(mut self, key: impl Into<String>) -> Self {
             self.about.key = Some(key.into());
+            self
+        }
+
+        /// Only those of this tenant.
+        pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
+            self.about.tenant = Some(tenant.into());
             self
         }
 
@@ -105,7 +114,15 @@ impl Events {
         about.check(&[("causation id", &cause)])?;
         let types = about.types();
         let Range { start: since, end: until } = about.published;
-        Ok(EventQuery { types, key: about.key, cause, since, until, ..EventQuery::latest(limit) })
+        Ok(EventQuery {
+            types,
+            key: about.key,
+            tenant: about.tenant,
+            cause,
+            since,
+            until,
+            ..EventQuery::latest(limit)
+        })
     }
 }
 
@@ -164,6 +181,7 @@ impl Deliveries {
         about.check(&[("event id", &self.event_id), ("failure code", &self.failure_code)])?;
         Ok(Listing {
             route: about.key.as_deref().map(Route::of_key),
+            tenant: about.tenant.clone(),
             types: about.types(),
             published: Some(about.published.clone()).filter(|times| *times != ALWAYS),
             failure_code: self.failure_code.clone(),

@@ -11,6 +11,7 @@ mod retention;
 mod schedules;
 mod stats;
 mod subscribers;
+mod tenants;
 mod timers;
 mod why;
 
@@ -27,6 +28,7 @@ pub use self::replay::{Replay, ReplayProgress};
 pub use self::retention::{Retention, StoredRetention};
 pub use self::schedules::ScheduleRecord;
 pub use self::stats::Stats;
+pub use self::tenants::{RateScope, TenantStats};
 pub use self::timers::Timer;
 pub use self::why::Explanation;
 use super::RelayBus;

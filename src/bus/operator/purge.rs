@@ -12,11 +12,11 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use super::{Deliveries, OnProgress, Operator, Retention};
-use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::session::Session;
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{EventQuery, Periods, StoredEvent};
+use crate::{Result, limits};
 
 const PAGE_KEYS: usize = 200;
 
@@ -92,6 +92,14 @@ impl<S: Send + 'static> Operator<S> {
         .await
     }
 
+    /// No start still counts after twice the longest period of a rate limit.
+    async fn forget_idle_tenants(&self, now: Timestamp) -> Result<()> {
+        self.call(|bus, mut session| async move {
+            bus.store().delete_idle_limits(&mut session.conn()?, now - 2 * limits::WAIT).await
+        })
+        .await
+    }
+
     /// A worker does this for its own subscribers, but a removed one has no worker.
     async fn cancel_stragglers(&self) -> Result<()> {
         let subscriptions = self.bus.subscriptions().await?;
@@ -119,6 +127,7 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
         retention.check()?;
         operator.cancel_stragglers().await?;
         let now = operator.now().await?;
+        operator.forget_idle_tenants(now).await?;
         let batch_size = retention.batch_size;
         let mut purged = Purged::default();
         let mut after = None;

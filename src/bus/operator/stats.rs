@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use super::Operator;
-use crate::Result;
+use super::{Operator, TenantStats};
 use crate::store::{DeliveryState, Served, Soonest, Subscription, Tally, WorkerHeartbeat};
+use crate::{Rate, Result};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,6 +51,13 @@ pub struct Stats {
     /// Event types that have pending deliveries and no live worker that knows them. Their keys
     /// wait until one does, or until the type is [removed](Operator::remove_event_type).
     pub unknown_types: Vec<String>,
+    /// The limit in force on all of its deliveries.
+    pub rate_limit: Option<Rate>,
+    /// The limit in force on each tenant that has none of its own.
+    pub tenant_rate_limit: Option<Rate>,
+    /// The ten tenants with the most of its first 100,000 pending deliveries, and then up to a hundred
+    /// others that are paused or have a limit of their own.
+    pub tenants: Vec<TenantStats>,
 }
 
 impl<S: Send + 'static> Operator<S> {
@@ -66,7 +73,8 @@ impl<S: Send + 'static> Operator<S> {
         let pending_types = sorted(soonest.iter().map(|it| it.event_type.clone()));
         let is_unknown = |name: &&String| !workers.iter().any(|worker| worker.types.contains(name));
         let first_due = soonest.iter().map(|it| it.due_at).min().filter(|due_at| *due_at <= now);
-        let Subscription { id, types, pauses, gate, generation, .. } = subscription;
+        let Subscription { id, types, pauses, gate, generation, .. } = subscription.clone();
+        let rates = subscription.rates_in_force();
         let stats = Stats {
             oldest_due: first_due.map(|due_at| now.since(due_at)),
             paused: pauses.iter().any(|pause| pause.event_type.is_none()),
@@ -80,14 +88,17 @@ impl<S: Send + 'static> Operator<S> {
             failed_per_second: workers.iter().fold(0.0, |sum, it| sum + it.failed_per_second),
             event_types: sorted(types),
             unknown_types: pending_types.iter().filter(is_unknown).cloned().collect(),
+            rate_limit: rates.all,
+            tenant_rate_limit: rates.each_tenant,
             ..Stats::default()
         };
         let limit = self.count_limit;
-        self.call(|bus, mut session| async move {
+        let counted = self.call(|bus, mut session| async move {
             let store = bus.store();
             let conn = &mut session.conn()?;
             let ready = Tally::Ready { types: &pending_types, due_by: now };
             let due = store.count(conn, &id, ready, limit).await?
+                + store.count(conn, &id, Tally::InTenantLanes, limit).await?
                 + store.count(conn, &id, Tally::Parked, limit).await?;
             let mut counts = [0; DeliveryState::ALL.len()];
             for (count, state) in counts.iter_mut().zip(DeliveryState::ALL) {
@@ -104,8 +115,9 @@ impl<S: Send + 'static> Operator<S> {
                 dead,
                 ..stats
             })
-        })
-        .await
+        });
+        let stats = counted.await?;
+        Ok(Stats { tenants: self.tenant_stats(&subscription, stats.pending).await?, ..stats })
     }
 
     /// The subscriber, as each of its live workers runs it.

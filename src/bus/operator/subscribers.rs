@@ -28,12 +28,13 @@ impl<S: Send + 'static> Operator<S> {
         self.amend(subscriber, Amendment::Pause(pause)).await
     }
 
-    /// Ends every pause of a subscriber.
+    /// Ends every pause of a subscriber, also those of its event types and tenants.
     pub async fn resume(&self, subscriber: &str) -> Result<()> {
+        self.resume_tenants(subscriber).await?;
         self.amend(subscriber, Amendment::ResumeAll).await
     }
 
-    /// Ends the pause of the whole subscriber, but none of a single event type.
+    /// Ends the pause of the whole subscriber, but none of an event type or a tenant.
     pub async fn resume_keeping_type_pauses(&self, subscriber: &str) -> Result<()> {
         self.amend(subscriber, Amendment::Resume(None)).await
     }
@@ -50,6 +51,7 @@ impl<S: Send + 'static> Operator<S> {
     /// process that registers the subscriber brings it back, so take it out of the code first.
     pub async fn remove(&self, subscriber: &str) -> Result<Changed> {
         let types = self.subscription(subscriber).await?.types;
+        self.resume_tenants(subscriber).await?;
         self.amend(subscriber, Amendment::Remove(types)).await?;
         self.cancel_removed(Deliveries::of(subscriber)).await
     }
@@ -80,6 +82,17 @@ impl<S: Send + 'static> Operator<S> {
 
     /// When it returns, every process goes by the change.
     pub(super) async fn amend(&self, subscriber: &str, amendment: Amendment) -> Result<()> {
+        self.store_amendment(subscriber, amendment).await?;
+        self.bus.outwait_copies().await;
+        self.bus.0.wakes.tell(News::Subscriber(subscriber));
+        Ok(())
+    }
+
+    pub(super) async fn store_amendment(
+        &self,
+        subscriber: &str,
+        amendment: Amendment,
+    ) -> Result<()> {
         let is_removal = matches!(amendment, Amendment::Remove(_));
         if self.subscription(subscriber).await?.removed && !is_removal {
             return Err(Error::UnknownSubscriber { id: subscriber.into() });
@@ -90,10 +103,7 @@ impl<S: Send + 'static> Operator<S> {
             let amendment = amendment.clone();
             async move { bus.store().amend(&id, &amendment).await }
         };
-        retry_idempotent(DATABASE_WAIT, write).await?;
-        self.bus.outwait_copies().await;
-        self.bus.0.wakes.tell(News::Subscriber(subscriber));
-        Ok(())
+        retry_idempotent(DATABASE_WAIT, write).await
     }
 
     /// A subscription, even one that has been removed: its deliveries can still be looked at.

@@ -1,8 +1,13 @@
 //! What holds up a key.
 
+use std::time::SystemTime;
+
 use super::{Deliveries, Delivery, Operator};
+use crate::bus::rates::{pacer_of, rate_of};
 use crate::common::clock::Timestamp;
-use crate::store::{DeliveryState, Route, Row, Served, Subscription, UpTo};
+use crate::store::{
+    DeliveryState, LimitRecord, Rates, Route, Row, Served, Subscription, UpTo, WHOLE,
+};
 use crate::{Obstacle, ObstacleKind, Result};
 
 const DEAD_LETTERS_SHOWN: usize = 20;
@@ -45,12 +50,49 @@ impl<S: Send + 'static> Operator<S> {
         obstacles.extend(of_state(&head, now));
         if !head.is_live(now) {
             obstacles.extend(of_subscriber(&head, &subscription, &self.workers(subscriber).await?));
+            for record in self.limits_on(&head).await? {
+                obstacles.extend(of_limit(&head, &record, subscription.rates_in_force(), now));
+            }
         }
         if obstacles.is_empty() {
-            obstacles.push(obstacle(ObstacleKind::Backlog, &head, head.due_at, None));
+            let largest = self.backlogs(subscriber).await?.into_iter().next();
+            let other = largest.filter(|(tenant, _)| tenant != head.tenant_name());
+            let detail = other
+                .map(|(tenant, rows)| format!("the tenant {tenant:?} has at least {rows} pending"));
+            obstacles.push(Obstacle {
+                detail,
+                ..obstacle(ObstacleKind::Backlog, &head, head.due_at, None)
+            });
         }
         Ok(Explanation { head: Some(Delivery::of(head)), obstacles, dead_letters })
     }
+
+    async fn limits_on(&self, row: &Row) -> Result<Vec<LimitRecord>> {
+        let (id, tenant) = (row.subscriber.clone(), row.tenant.clone());
+        self.call(|bus, mut session| async move {
+            let names = Vec::from_iter([WHOLE].into_iter().chain(tenant.as_deref()));
+            bus.store().limits(&mut session.conn()?, &id, &names).await
+        })
+        .await
+    }
+}
+
+fn of_limit(head: &Row, record: &LimitRecord, rates: Rates, now: Timestamp) -> Option<Obstacle> {
+    let owner = match record.tenant.as_str() {
+        WHOLE => "the subscriber".into(),
+        tenant => format!("the tenant {tenant:?}"),
+    };
+    if let Some(pause) = record.pause_at(now) {
+        let until = Some(pause.until).filter(|until| *until < Timestamp::NEVER);
+        return Some(Obstacle {
+            detail: Some(owner),
+            ..obstacle(ObstacleKind::TenantPaused, head, pause.at, until)
+        });
+    }
+    let is_due = head.state == DeliveryState::Pending && head.due_at <= now;
+    pacer_of(record, rates).filter(|pacer| is_due && pacer.next > SystemTime::from(now))?;
+    let detail = Some(format!("{owner} may start {}", rate_of(record, rates)?));
+    Some(Obstacle { detail, ..obstacle(ObstacleKind::RateLimited, head, head.due_at, None) })
 }
 
 fn obstacle(kind: ObstacleKind, row: &Row, since: Timestamp, until: Option<Timestamp>) -> Obstacle {

@@ -11,7 +11,7 @@ use super::call::PublishCall;
 use super::draft::Options;
 use crate::common::clock::{Stopwatch, Timestamp};
 use crate::common::payload::Payload;
-use crate::common::task::mute;
+use crate::common::task::{handling, mute};
 use crate::common::telemetry::{self, spans};
 use crate::store::{EventTemplate, Hint, StoredEvent, Subscription};
 use crate::{Error, Result, limits};
@@ -57,6 +57,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 subscribers: names.subscribers(&subscriptions),
                 event_type: event.event_type,
                 key: Some(event.key),
+                tenant: event.tenant,
                 at: now,
                 // This keeps it from running as a follower, so that it can be withdrawn.
                 delayed_until: Some(firing.planned_at.min(now)),
@@ -71,7 +72,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 ..StoredEvent::default()
             })
         });
-        self.write(events.collect::<Result<_>>()?, now).await?;
+        self.write(events.collect::<Result<_>>()?, &subscriptions, now).await?;
         self.check_subscribers(&names, &subscriptions, asked).await?;
         names.iter().for_each(|names| telemetry::count_published(names.now));
         Ok(())
@@ -153,7 +154,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             published.push(Published { id, duplicate, cancelled, muted: false });
         }
         if !events.is_empty() {
-            self.write(events, now).await?;
+            self.write(events, &subscriptions, now).await?;
         }
         self.check_subscribers(&names, &subscriptions, asked).await?;
         for (names, _) in names.iter().zip(&published).filter(|(_, it)| !it.duplicate) {
@@ -212,6 +213,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             subscribers: Names::of(&options).subscribers(subscriptions),
             event_type: options.event_type.into(),
             key: options.key,
+            tenant: options.tenant.or_else(|| self.inherited_tenant()),
             sequence: 0,
             at: now,
             delayed_until,
@@ -229,7 +231,16 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         }
     }
 
-    async fn write(&mut self, mut events: Vec<StoredEvent>, now: Timestamp) -> Result<()> {
+    pub(super) fn inherited_tenant(&self) -> Option<String> {
+        self.state.cause.as_ref().and_then(|cause| cause.tenant.clone()).or_else(handling::tenant)
+    }
+
+    async fn write(
+        &mut self,
+        mut events: Vec<StoredEvent>,
+        subscriptions: &[Subscription],
+        now: Timestamp,
+    ) -> Result<()> {
         let store = self.bus.store();
         let conn = &mut self.conn;
         let keys = events.iter().filter_map(|event| event.key.as_deref());
@@ -253,7 +264,9 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                     }
                 }
             }
-            let rows: Vec<_> = events.iter().flat_map(StoredEvent::new_rows).collect();
+            let by_tenant = subscriptions.iter().filter(|it| it.by_tenant);
+            let by_tenant = Vec::from_iter(by_tenant.map(|it| it.id.as_str()));
+            let rows = Vec::from_iter(events.iter().flat_map(|it| it.new_rows(now, &by_tenant)));
             store.insert(conn, &events, &rows).await?;
             Ok(rows)
         };
@@ -297,5 +310,7 @@ impl<'n> Names<'n> {
 fn is_same(earlier: &StoredEvent, payload: &Payload, options: &Options) -> bool {
     Names::of(options).include(&earlier.event_type)
         && earlier.key == options.key
+        // One of the two may have inherited its tenant, or be from before the type had one.
+        && (earlier.tenant == options.tenant || earlier.tenant.is_none() || options.tenant.is_none())
         && payload.equals(&earlier.payload)
 }

@@ -21,6 +21,7 @@ pub(super) struct Options {
     pub former_names: &'static [&'static str],
     pub id: Option<String>,
     pub key: Option<String>,
+    pub tenant: Option<String>,
     pub delay: Option<Duration>,
     pub headers: Headers,
     pub correlation_id: Option<String>,
@@ -51,6 +52,12 @@ macro_rules! event_options {
             self
         }
 
+        /// Names the event's tenant instead of its [own](crate::Event::tenant).
+        pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
+            self.options().tenant = Some(tenant.into());
+            self
+        }
+
         /// Delivers the event no sooner than this. Until then it can be cancelled, and it holds
         /// back the later events of its key. For a timeout or a reminder, [set a timer](crate::Tx::set_timer).
         pub fn delay(mut self, delay: std::time::Duration) -> Self {
@@ -76,11 +83,13 @@ macro_rules! event_options {
             self
         }
 
-        /// Carries on a handled event's correlation id and trace, with that event as the cause. Only
-        /// a batch handler needs this: any other's transaction knows its event.
+        /// Carries on a handled event's correlation id, trace and tenant, with that event as the cause.
+        /// Only a batch handler needs this: any other's transaction knows its event.
         pub fn caused_by(self, cx: &$crate::Context) -> Self {
             let mut caused = self.correlation_id(cx.correlation_id()).causation_id(cx.event_id());
-            caused.options().trace = cx.trace().cloned();
+            let options = caused.options();
+            options.trace = cx.trace().cloned();
+            options.tenant = options.tenant.take().or_else(|| cx.tenant().map(Into::into));
             caused
         }
 
@@ -100,6 +109,7 @@ impl Draft {
             event_type: E::NAME,
             former_names: E::FORMER_NAMES,
             key: event.key(),
+            tenant: event.tenant(),
             ..Options::default()
         };
         Self { payload: Payload::encode(event), options }
@@ -127,6 +137,7 @@ impl Draft {
             event_type: options.event_type.into(),
             former_names: options.former_names.iter().map(|name| name.to_string()).collect(),
             key: options.key.or(default_key).ok_or_else(|| Error::invalid("event", no_key))?,
+            tenant: options.tenant,
             headers: options.headers,
             trace: options.trace,
             correlation_id: options.correlation_id,
@@ -142,6 +153,7 @@ impl Draft {
         let ids = [
             ("event id", &options.id),
             ("key", &options.key),
+            ("tenant", &options.tenant),
             ("correlation id", &options.correlation_id),
             ("causation id", &options.causation_id),
         ];

@@ -75,6 +75,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         };
         limits::check_range("timer's delay", due_at.since(now), Duration::ZERO..=limits::DELAY)?;
         event.trace = event.trace.or_else(spans::current_trace);
+        event.tenant = event.tenant.or_else(|| self.inherited_tenant());
         if let Some(cause) = &self.state.cause {
             event.trace = event.trace.or_else(|| cause.trace.clone());
             event.correlation_id.get_or_insert_with(|| cause.correlation_id.clone());

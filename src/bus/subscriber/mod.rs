@@ -20,8 +20,9 @@ pub use self::transactional::{TxBatchHandler, TxHandler, TxSubscriber};
 use super::{Context, Tx};
 use crate::common::event::names_of;
 use crate::common::payload;
+use crate::store::Rates;
 use crate::worker::Timing;
-use crate::{Error, Event, HandlerError, HandlerResult, Result, limits};
+use crate::{Error, Event, HandlerError, HandlerResult, Rate, Result, limits};
 
 /// The most deliveries in one commit, unless a batch is larger.
 const MAX_GROUP: usize = 128;
@@ -143,6 +144,8 @@ impl<S: Send + 'static> AnySubscriber<S> {
         if matches!(self.handlers, Handlers::Transactional(_)) {
             timing.check_transaction_timeout(timeout)?;
         }
+        let Rates { all, each_tenant } = self.policy.rates;
+        all.into_iter().chain(each_tenant).try_for_each(Rate::check)?;
         self.policy.retry.check()
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::Retry;
+use crate::store::Rates;
 
 pub(crate) struct Policy {
     pub id: Arc<str>,
@@ -14,6 +15,8 @@ pub(crate) struct Policy {
     pub with_history: bool,
     pub group_commit: bool,
     pub batch_size: usize,
+    pub is_fair: bool,
+    pub rates: Rates,
 }
 
 impl Policy {
@@ -27,6 +30,8 @@ impl Policy {
             with_history: false,
             group_commit: true,
             batch_size: 256,
+            is_fair: false,
+            rates: Rates::default(),
         }
     }
 }
@@ -53,6 +58,26 @@ macro_rules! subscriber_settings {
         /// How failures are retried.
         pub fn retry(mut self, retry: $crate::Retry) -> Self {
             self.policy().retry = retry;
+            self
+        }
+
+        /// Serves [tenants](crate::Event::tenant) in turn, and keeps any one of them from taking all of a
+        /// worker's slots. Order per key still comes first. A batch or a commit then has one tenant.
+        pub fn fair(mut self) -> Self {
+            self.policy().is_fair = true;
+            self
+        }
+
+        /// Starts at most `starts` deliveries in any `period`, evenly spaced, over all processes. A retry
+        /// is a start too. An operator can [set another limit](crate::Operator::set_rate_limit).
+        pub fn rate_limit(mut self, starts: u32, period: std::time::Duration) -> Self {
+            self.policy().rates.all = Some($crate::Rate::new(starts, period));
+            self
+        }
+
+        /// The same for each tenant by itself. It does not apply to events without a tenant.
+        pub fn tenant_rate_limit(mut self, starts: u32, period: std::time::Duration) -> Self {
+            self.policy().rates.each_tenant = Some($crate::Rate::new(starts, period));
             self
         }
 

@@ -1,4 +1,4 @@
-//! Tells which subscriber's handler the current task runs, in whichever transaction that sets a timer.
+//! Tells which handler the current task runs, in whichever transaction that publishes, mails or sets a timer.
 
 use std::sync::Arc;
 
@@ -11,6 +11,8 @@ pub(crate) struct Handling {
     pub subscriber: Arc<str>,
     /// The ids of those of the call's events that timers became.
     pub timer_events: Vec<String>,
+    /// The tenant of the call's events, if they all have the same.
+    pub tenant: Option<String>,
 }
 
 pub(crate) fn scope<F: Future>(handling: Handling, handler: F) -> impl Future<Output = F::Output> {
@@ -19,4 +21,9 @@ pub(crate) fn scope<F: Future>(handling: Handling, handler: F) -> impl Future<Ou
 
 pub(crate) fn current() -> Option<Handling> {
     HANDLING.try_get().ok()
+}
+
+/// The tenant that the running handler passes on.
+pub(crate) fn tenant() -> Option<String> {
+    HANDLING.try_with(|handling| handling.tenant.clone()).ok().flatten()
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Outbox, warn_unrecorded};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::common::task::{mute, nesting};
+use crate::common::task::{self, mute, nesting};
 use crate::common::telemetry::spans;
 use crate::mail::audit::Entry;
 use crate::mail::vault::{OpenError, VERSION, digest_of};
@@ -113,7 +113,8 @@ impl<S: Send + 'static> Outbox<S> {
 
     fn job_for(&self, mail: Mail, now: Timestamp) -> Result<Job> {
         let keyless = is_keyless(&mail);
-        let Mail { mut letter, handling } = mail;
+        let Mail { mut letter, mut handling } = mail;
+        handling.tenant = handling.tenant.or_else(task::handling::tenant);
         let no_sender = || {
             Error::invalid(
                 "`from` address",

@@ -27,6 +27,8 @@ impl<S: Send + 'static> Outbox<S> {
     /// Cancels the mail with this tenant and idempotency key, if and only if the caller's transaction
     /// commits. The key still holds, so the same mail cannot be enqueued under it again.
     ///
+    /// In a handler, `None` stands for the event's tenant first, since mail that is enqueued there has that.
+    ///
     /// If a worker reaches the mail at the same moment, one of them wins: the worker hands nothing
     /// over, or the transaction conflicts and its next try finds that it is too late.
     pub async fn withdraw(
@@ -43,9 +45,16 @@ impl<S: Send + 'static> Outbox<S> {
             return Ok(Withdrawal::Muted);
         }
         self.agree_on_ids().await?;
-        let id = JobId::from(self.0.ids.of_key(&self.0.queue, tenant, key)?);
         let now = self.0.synced().await?;
-        let Some(job) = self.0.store.get_in(session, &id).await? else {
+        let inherited = crate::common::task::handling::tenant().filter(|_| tenant.is_none());
+        let mut found = None;
+        for tenant in inherited.as_deref().map(Some).into_iter().chain([tenant]) {
+            if found.is_none() {
+                let id = JobId::from(self.0.ids.of_key(&self.0.queue, tenant, key)?);
+                found = self.0.store.get_in(session, &id).await?;
+            }
+        }
+        let Some(job) = found else {
             return Ok(Withdrawal::NotFound);
         };
         let is_stub = job.progress.revision.is_empty();
@@ -56,7 +65,8 @@ impl<S: Send + 'static> Outbox<S> {
             return Ok(Withdrawal::TooLate);
         };
         let policy = self.0.store.policy_in(session, &self.0.queue).await?;
-        let mut update = Update::new(id, Guard::Revision(job.progress.revision.clone()), progress);
+        let guard = Guard::Revision(job.progress.revision.clone());
+        let mut update = Update::new(job.id.clone(), guard, progress);
         update.drop_data = self.0.retention_by(policy).keep_data().drops(JobState::Cancelled);
         if !self.0.store.update_in(session, &update).await? {
             return Err(Error::Conflict);

@@ -1,10 +1,10 @@
 //! What a mail worker tells operators and the other workers about itself.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Failure;
+use crate::{Failure, Rate};
 
 /// A mail worker's sign of life.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,21 +18,11 @@ pub struct Heartbeat {
     /// When the worker counts as gone, unless it beats again.
     pub until: SystemTime,
     /// The limit that it was given.
-    pub rate_limit: Option<RateLimit>,
+    pub rate_limit: Option<Rate>,
     /// Those of its transports that are down.
     pub outages: Vec<Outage>,
     /// Whether that is all of them.
     pub is_blocked: bool,
-}
-
-/// So many mails in any period.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct RateLimit {
-    /// The most mails.
-    pub mails: u32,
-    /// The period.
-    pub period: Duration,
 }
 
 /// A transport that takes no mail.

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use async_trait::async_trait;
 
 pub use self::filter::Jobs;
-pub use self::heartbeat::{Heartbeat, Outage, RateLimit};
+pub use self::heartbeat::{Heartbeat, Outage};
 pub use self::mongo::MongoOutbox;
 pub use self::policy::{KeepData, QueuePolicy};
 pub(super) use self::policy::{KeyFingerprint, MailRetentionSetting};

@@ -145,7 +145,7 @@ impl Templates {
     }
 
     fn render_parts(&self, request: RenderRequest<'_>) -> Result<Rendered, RenderError> {
-        let RenderRequest { template, locale, context } = request;
+        let RenderRequest { template, locale, context, .. } = request;
         let body = self.files.body(template, locale).ok_or_else(|| {
             let problem = format!(
                 "there is neither {template}.txt nor {template}.html with content; add one"

@@ -25,6 +25,8 @@ pub struct RenderRequest<'a> {
     pub template: &'a str,
     /// The mail's locale.
     pub locale: Option<&'a str>,
+    /// The mail's tenant, for a renderer that has templates or a brand for each.
+    pub tenant: Option<&'a str>,
     /// The template's values.
     pub context: &'a Map<String, Value>,
 }
@@ -36,7 +38,7 @@ impl<'a> RenderRequest<'a> {
         locale: Option<&'a str>,
         context: &'a Map<String, Value>,
     ) -> Self {
-        Self { template, locale, context }
+        Self { template, locale, tenant: None, context }
     }
 }
 

@@ -113,8 +113,8 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         Ok((self.hand_over(prepared).await?, envelope))
     }
 
-    /// Waits for the mail's turn. A new worker's first mail goes alone, so that a wrong password costs
-    /// one failed login and not one for each slot.
+    /// A new worker's first mail goes alone, so that a wrong password costs one failed login and not one
+    /// for each slot.
     async fn await_start(&self, run: &ClaimedJob) -> Result<Option<MutexGuard<'a, ()>>, Unsent> {
         let source = self.source;
         let waiting = async {
@@ -124,18 +124,15 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
                 let locked =
                     tokio::time::timeout(FIRST_CONTACT_WAIT, source.first_contact.lock()).await;
                 first_contact = locked.ok().filter(|_| is_first());
+                if run.start.is_some_and(|start| start.has_lapsed(source.now())) {
+                    return None;
+                }
             }
             // It may have been claimed before the transport went down.
             if matches!(
                 source.transport.circuit(source.now()),
                 Circuit::Waiting(_) | Circuit::Probing
             ) {
-                return None;
-            }
-            if let Some(booking) = run.booking
-                && let Err(error) = source.await_turn(booking).await
-            {
-                self.slot.control.report_error(&source.settings().name, "book", &error);
                 return None;
             }
             Some(first_contact)

@@ -20,7 +20,7 @@ use crate::mail::{
 impl<S: Send + 'static> MailWorker<S> {
     pub(super) async fn build(&self, job: &Job, custody: Custody) -> Result<Built, Unsent> {
         let letter = self.verify(job).await?;
-        let Rendered { subject, text, html } = self.render(&letter).await?;
+        let Rendered { subject, text, html } = self.render(&letter, job.tenant.as_deref()).await?;
         let subject = one_line(&letter.subject.clone().or(subject).unwrap_or_default());
         if subject.is_empty() {
             return Err(Unsent::fatal(
@@ -98,7 +98,7 @@ impl<S: Send + 'static> MailWorker<S> {
         Ok(letter)
     }
 
-    async fn render(&self, letter: &Letter) -> Result<Rendered, Unsent> {
+    async fn render(&self, letter: &Letter, tenant: Option<&str>) -> Result<Rendered, Unsent> {
         let Some(template) = &letter.template else {
             return Ok(Rendered {
                 subject: None,
@@ -114,18 +114,16 @@ impl<S: Send + 'static> MailWorker<S> {
             )
         };
         let renderer = self.renderer.as_ref().ok_or_else(no_renderer)?;
-        renderer
-            .render(RenderRequest::new(template, letter.locale.as_deref(), &letter.context))
-            .await
-            .map_err(|error| match error {
-                RenderError::Invalid(why) => Unsent::fatal(codes::RENDER_FAILED, why),
-                RenderError::Missing(why) => {
-                    Unsent::lacking(&format!("template {template}"), codes::TEMPLATE_MISSING, why)
-                }
-                RenderError::Unavailable(why) => {
-                    Unsent::new(NextStep::Retry(None), codes::RENDER_UNAVAILABLE, why)
-                }
-            })
+        let request = RenderRequest::new(template, letter.locale.as_deref(), &letter.context);
+        renderer.render(RenderRequest { tenant, ..request }).await.map_err(|error| match error {
+            RenderError::Invalid(why) => Unsent::fatal(codes::RENDER_FAILED, why),
+            RenderError::Missing(why) => {
+                Unsent::lacking(&format!("template {template}"), codes::TEMPLATE_MISSING, why)
+            }
+            RenderError::Unavailable(why) => {
+                Unsent::new(NextStep::Retry(None), codes::RENDER_UNAVAILABLE, why)
+            }
+        })
     }
 
     async fn attach(&self, attachment: &Attachment, job: &Job) -> Result<File, Unsent> {
@@ -146,7 +144,9 @@ impl<S: Send + 'static> MailWorker<S> {
                     let next = match error.next {
                         RetryRequest::Retry => NextStep::Retry(None),
                         RetryRequest::RetryAfter(wait) => NextStep::Retry(Some(wait)),
-                        RetryRequest::Defer(wait) => NextStep::Defer(wait.min(limits::WAIT)),
+                        RetryRequest::Defer(wait) | RetryRequest::PauseTenant(wait) => {
+                            NextStep::Defer(wait.min(limits::WAIT))
+                        }
                         RetryRequest::Unavailable => NextStep::Defer(RESOLVER_WAIT),
                         RetryRequest::GiveUp => NextStep::Fail,
                     };

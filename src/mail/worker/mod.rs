@@ -39,9 +39,9 @@ use mongodb::ClientSession;
 
 use self::heartbeat::Heartbeats;
 use self::source::MailSource;
-use super::store::RateLimit;
 use super::transport::{Failover, SendError, Transport};
 use super::{Job, Letter, Outbox, Renderer};
+use crate::Rate;
 use crate::common::clock::TimeSource;
 use crate::worker::{LeaseLoop, PeriodicTask, Timing, Watcher, WorkerPart, worker_settings};
 use crate::{BoxError, HandlerResult, Result, Retry, Worker, limits};
@@ -95,7 +95,7 @@ pub struct MailWorker<S = ClientSession> {
     transport_timeout: Duration,
     retry: Retry,
     operator_delay: Duration,
-    rate_limit: Option<RateLimit>,
+    rate_limit: Option<Rate>,
     throttle: Throttle,
     change_stream: bool,
     purges: bool,
@@ -189,7 +189,7 @@ impl<S: Send + 'static> MailWorker<S> {
     /// Starts at most `mails` in any `period`, evenly spaced, over all the workers of the queue.
     /// Where the limits of live workers differ, all of them keep the strictest.
     pub fn rate_limit(self, mails: u32, period: Duration) -> Self {
-        Self { rate_limit: Some(RateLimit { mails, period }), ..self }
+        Self { rate_limit: Some(Rate::new(mails, period)), ..self }
     }
 
     /// What waits when the provider asks for fewer mails. The default is [`Throttle::Job`].
@@ -217,10 +217,7 @@ impl<S: Send + 'static> MailWorker<S> {
         limits::check_range("concurrency", self.concurrency, 1..=limits::CONCURRENCY)?;
         limits::check_wait("timeout", self.build_timeout)?;
         limits::check_wait("operator delay", self.operator_delay)?;
-        self.rate_limit.map_or(Ok(()), |RateLimit { mails, period }| {
-            limits::check_range("mails of the rate limit", mails, 1..=u32::MAX)?;
-            limits::check_wait("period of the rate limit", period)
-        })
+        self.rate_limit.map_or(Ok(()), Rate::check)
     }
 }
 

@@ -1,6 +1,5 @@
 //! Claiming and renewing mail jobs.
 
-use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
@@ -11,7 +10,7 @@ use tokio::sync::Semaphore;
 use super::MailWorker;
 use super::needs::Needs;
 use super::probes::{OpenLanes, Probe};
-use super::rate::{Booking, SharedLimit};
+use super::rate::{Allowance, SendRate};
 use super::refunds::Refunds;
 use super::roster::{Lanes, Roster};
 use super::suspects::{admit_shares, suspicion_of_job, suspicion_of_lane};
@@ -20,12 +19,12 @@ use super::writes::{Entries, Updates};
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::job::new_revision;
-use crate::mail::store::{Claim, Gates, Guard, Lane, RateLimit, Update};
+use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
 use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::worker::{
     Admission, Batcher, Circuit, Claimed, Control, Downstream, Lease, Leased, Meter, Permit, Slot,
-    Source, SourceSettings, Suspicion,
+    Source, SourceSettings, Start, Suspicion, in_turn,
 };
 use crate::{CancellationToken, Result};
 
@@ -35,7 +34,7 @@ pub(super) struct MailSource<S: Send + 'static> {
     pub transport: Failover,
     pub needs: Needs,
     pub refunds: Refunds,
-    pub shared_limit: SharedLimit,
+    pub send_rate: SendRate,
     /// One permit, for the job that is claimed as a probe.
     pub probe: Arc<Semaphore>,
     /// Held by the first mail, until a transport has answered it.
@@ -68,7 +67,7 @@ impl JobLease {
 
 pub(super) struct ClaimedJob {
     pub job: Job,
-    pub booking: Option<Booking>,
+    pub start: Option<Start>,
     pub probe: Option<Probe>,
     /// The queue's stored setting at the time of the claim.
     pub keep_data: KeepData,
@@ -87,6 +86,7 @@ impl<S: Send + 'static> MailSource<S> {
             concurrency: worker.concurrency,
             slice: 1..=1,
             prefetch: true,
+            shares_slots: false,
             timing: worker.timing,
             clock: outbox.0.clone(),
             wake: Arc::default(),
@@ -95,7 +95,7 @@ impl<S: Send + 'static> MailSource<S> {
             transport: worker.transport.with_backoff(probe_backoff(worker.operator_delay)),
             needs: Needs::default(),
             refunds: Refunds::default(),
-            shared_limit: SharedLimit::default(),
+            send_rate: SendRate::default(),
             probe: Arc::new(Semaphore::new(1)),
             first_contact: tokio::sync::Mutex::default(),
             has_made_contact: AtomicBool::new(false),
@@ -126,17 +126,22 @@ impl<S: Send + 'static> MailSource<S> {
         outbox.store.lanes(&outbox.queue).await.inspect(|lanes| self.roster.replace(lanes))
     }
 
-    /// Gives each leased job its turn under the rate limit.
-    async fn book_turns(
+    /// Gives each leased job its start under the rate limit, and gives back those that get none.
+    async fn book_starts(
         &self,
-        limit: Option<RateLimit>,
-        jobs: &[Job],
-        claim: &Claim,
-    ) -> Result<Vec<Booking>> {
-        let Some(limit) = limit.filter(|_| !jobs.is_empty()) else { return Ok(Vec::new()) };
-        // The claim took several round trips, and the booking takes one.
-        let lead = self.now().since(claim.now.into()) / 2;
-        self.book(limit, jobs.len(), lead).await
+        allowance: Option<Allowance>,
+        admission: &Admission,
+        jobs: &mut Vec<Job>,
+        token: &str,
+    ) -> Result<Vec<Start>> {
+        let Some(allowance) = allowance.filter(|_| !jobs.is_empty()) else { return Ok(Vec::new()) };
+        let starts = self.book(allowance, jobs.len(), admission).await?;
+        let left = Vec::from_iter(jobs[starts.len()..].iter().map(|job| lease_of(job, token)));
+        if !left.is_empty() {
+            self.give_back(&left).await?;
+            jobs.truncate(starts.len());
+        }
+        Ok(starts)
     }
 }
 
@@ -152,13 +157,10 @@ fn due_lanes(lanes: Lanes, gates: &Gates, now: SystemTime) -> (Vec<Lane>, Option
     (due.into_iter().map(|(lane, _)| lane).collect(), times.min().copied())
 }
 
-/// The first job of each tenant, then the second of each, and so on.
-fn in_turn(jobs: &mut [Job], lanes: &[(Lane, usize)]) {
-    let mut seen = HashMap::<_, usize>::new();
-    jobs.sort_by_cached_key(|job| {
-        let lane = lanes.iter().position(|(lane, _)| lane.tenant == job.tenant);
-        (*seen.entry(lane).and_modify(|count| *count += 1).or_default(), lane)
-    });
+/// In the order of the claim's lanes, and then a job of each tenant at a time.
+fn in_order(mut jobs: Vec<Job>, lanes: &[(Lane, usize)]) -> Vec<Job> {
+    jobs.sort_by_cached_key(|job| lanes.iter().position(|(lane, _)| lane.tenant == job.tenant));
+    in_turn(jobs, |job| job.tenant.as_deref().unwrap_or_default())
 }
 
 #[async_trait]
@@ -187,9 +189,9 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let copy = self.roster.due(now.into());
         // If a copy gives nothing, a fresh list may.
         let ask_again = copy.is_some().then_some(|| Claimed {
-            runs: Vec::new(),
             backlog: true,
             again_in: Some(self.roster.retire(control.draining)),
+            ..Claimed::nothing()
         });
         let lanes = match copy {
             Some(lanes) => lanes,
@@ -207,14 +209,16 @@ impl<S: Send + 'static> Source for MailSource<S> {
             return Ok(ask_again.map_or_else(|| nothing_until(next), |ask| ask()));
         }
         let (limit, keep_data) = tokio::join!(self.rate_limit(now), outbox.keep_data());
-        let limit = limit?;
+        let allowance = limit?.map(|limit| self.allowance(limit, &gates, &admission));
         let keep_data = keep_data?;
-        let count = match limit.map_or(Ok(usize::MAX), |limit| limit.allowance(&gates, now.into()))
-        {
-            Err(wait) => {
-                return Ok(Claimed { runs: Vec::new(), backlog: true, again_in: Some(wait) });
+        let count = match &allowance {
+            // The end of an attempt wakes the loop.
+            Some(_) if admission.vacancies.prompt_items() == 0 => return Ok(Claimed::nothing()),
+            Some(Allowance { mails: 0, again_at, .. }) => {
+                return Ok(Claimed::limited(again_at.since(now)));
             }
-            Ok(allowed) => allowed.min(budget.items),
+            Some(Allowance { mails, .. }) => budget.items.min(*mails),
+            None => budget.items,
         };
         let shares = match probe {
             Some(_) => lock(&self.turns).probe(lanes),
@@ -230,13 +234,15 @@ impl<S: Send + 'static> Source for MailSource<S> {
             token: new_revision(),
             until: until.into(),
         };
-        let mut jobs = outbox.store.claim(&claim).await?;
+        let jobs = outbox.store.claim(&claim).await?;
         self.roster.learn(&claim, &jobs);
+        let mut jobs = in_order(jobs, &claim.lanes);
         let admitted = async {
             let late_permit = self.admit_unsorted(&admission, &mut jobs, &claim.token).await?;
-            Ok((permit.or(late_permit), self.book_turns(limit, &jobs, &claim).await?))
+            let starts = self.book_starts(allowance, &admission, &mut jobs, &claim.token).await?;
+            Ok((permit.or(late_permit), starts))
         };
-        let (permit, bookings) = match admitted.await {
+        let (permit, starts) = match admitted.await {
             Ok(admitted) => admitted,
             Err(error) => {
                 let lease_ids = Vec::from_iter(jobs.iter().map(|job| lease_of(job, &claim.token)));
@@ -245,22 +251,23 @@ impl<S: Send + 'static> Source for MailSource<S> {
                 return Err(error);
             }
         };
-        in_turn(&mut jobs, &claim.lanes);
-        let mut bookings = bookings.into_iter();
-        let runs = jobs.into_iter().map(|job| Leased {
+        let starts = starts.into_iter().map(Some).chain(std::iter::repeat(None));
+        let runs = jobs.into_iter().zip(starts).map(|(job, start)| Leased {
             lease: Lease::new(lease_of(&job, &claim.token), until, &self.settings),
             bytes: job.data.as_ref().map_or(0, String::len),
             items: 1,
             alone: suspicion_of_job(&job.progress) == Suspicion::Strong,
+            tenant: job.tenant.as_deref().map(Arc::from),
+            start,
             run: ClaimedJob {
                 _permit: permit.clone().filter(|_| job.progress.suspect),
-                booking: bookings.next(),
+                start,
                 probe: probe.take(),
                 keep_data,
                 job,
             },
         });
-        Ok(Claimed { runs: runs.collect(), backlog: true, again_in: None })
+        Ok(Claimed { runs: runs.collect(), backlog: true, ..Claimed::nothing() })
     }
 
     async fn renew(&self, lease_ids: &[JobLease], until: Timestamp) -> Result<Vec<Option<bool>>> {

@@ -4,6 +4,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::bulk::{RebuildArgs, RemoveArgs, RepairArgs, ReplayArgs};
 use super::environment;
+use super::limit::LimitArgs;
 use super::retention::{PurgeArgs, RetentionArgs};
 use super::serve::Serve;
 use super::stores::Stores;
@@ -62,6 +63,8 @@ pub(super) enum Command {
     Pause(Subject),
     /// End a subscriber's pauses
     Resume(Subject),
+    /// Change a subscriber's rate limits for every process
+    Limit(LimitArgs),
     /// Remove a subscriber or one of its event types, and cancel what is unfinished
     Remove(RemoveArgs),
     /// Give a subscriber the retained events that it never got, or run them all again

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::Unfinished;
 use super::terminal::{Consent, ProgressLine, Terminal, tell};
-use crate::operations::input::{self, RepairKind, Selection, Subject};
+use crate::operations::input::{self, RepairKind, Selection};
 use crate::operations::{Admin, Refusal, views};
 use crate::{Changed, Damage, Deliveries, Retained};
 
@@ -25,8 +25,12 @@ pub(super) struct RepairArgs {
 
 #[derive(Args)]
 pub(super) struct RemoveArgs {
-    #[command(flatten)]
-    subject: Subject,
+    /// The subscriber
+    #[arg(value_name = "ID")]
+    subscriber: String,
+    /// Only this event type of it
+    #[arg(long = "type", value_name = "NAME")]
+    event_type: Option<String>,
     #[command(flatten)]
     consent: Consent,
 }
@@ -132,7 +136,7 @@ fn conclude(terminal: Terminal, done: &str, it: Changed) -> anyhow::Result<()> {
 impl RemoveArgs {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         let operator = admin.operator()?;
-        let Subject { subscriber: id, event_type } = self.subject;
+        let (id, event_type) = (self.subscriber, self.event_type);
         let (what, filter) = match &event_type {
             None => (format!("`{id}`"), Deliveries::of(&id)),
             Some(name) => (format!("`{name}` from `{id}`"), Deliveries::of(&id).event_type(name)),

@@ -4,6 +4,7 @@ mod arguments;
 mod bulk;
 mod doctor;
 mod environment;
+mod limit;
 #[cfg(feature = "mail")]
 mod mail;
 mod retention;
@@ -114,6 +115,7 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
         Command::Resume(it) => {
             terminal.show(&admin().await?.set_paused(&it, false).await?, tables::pause)
         }
+        Command::Limit(it) => it.run(admin().await?, terminal).await,
         Command::Remove(it) => it.run(admin().await?, terminal).await,
         Command::Replay(it) => it.run(admin().await?, terminal).await,
         Command::Purge(it) => it.run(admin().await?, terminal).await,

@@ -78,6 +78,9 @@ pub(super) struct Terms {
     /// Their key. The default is schedule:NAME
     #[arg(long)]
     key: Option<String>,
+    /// Their tenant
+    #[arg(long)]
+    tenant: Option<String>,
     /// Which missed ticks to publish after downtime: latest, none or all
     #[arg(long, value_name = "WHICH", default_value = "latest")]
     missed: String,
@@ -158,6 +161,7 @@ impl Terms {
         let event = EventTemplate {
             event_type: self.event_type.trim().into(),
             key: self.key.unwrap_or_else(|| Schedule::default_key(&name)),
+            tenant: self.tenant,
             payload,
             ..EventTemplate::default()
         };

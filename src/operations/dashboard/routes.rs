@@ -50,6 +50,7 @@ struct Resuming {
     subscriber: String,
     #[serde(rename = "type")]
     event_type: Option<String>,
+    tenant: Option<String>,
     #[serde(default)]
     keep_type_pauses: bool,
 }
@@ -156,11 +157,11 @@ async fn repair<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Repairing)
 }
 
 async fn resume<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Resuming) -> Answer {
-    let Resuming { subscriber, event_type, keep_type_pauses } = it;
-    if keep_type_pauses && event_type.is_none() {
+    let Resuming { subscriber, event_type, tenant, keep_type_pauses } = it;
+    if keep_type_pauses && event_type.is_none() && tenant.is_none() {
         return dashboard.admin.resume_keeping_type_pauses(&subscriber).await;
     }
-    dashboard.admin.set_paused(&Subject { subscriber, event_type }, false).await
+    dashboard.admin.set_paused(&Subject { subscriber, event_type, tenant }, false).await
 }
 
 async fn guard<S: Send + 'static>(

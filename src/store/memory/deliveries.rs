@@ -1,6 +1,7 @@
 //! Deliveries in memory.
 
 use std::collections::HashSet;
+use std::ops::RangeBounds;
 
 use async_trait::async_trait;
 
@@ -8,8 +9,8 @@ use super::{MemorySession, Tables};
 use crate::CancellationToken;
 use crate::common::clock::Timestamp;
 use crate::store::{
-    Among, Change, DeliveryQueries, DeliveryState, Effect, FinalState, Guard, Listing, Route,
-    RoutePage, Row, Scan, Soonest, Sought, Tally, Target, UpTo, Wake,
+    Among, Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, FinalState, Guard,
+    Listing, Route, RoutePage, Row, Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake,
 };
 use crate::{Failure, Result};
 
@@ -51,6 +52,20 @@ impl DeliveryQueries<MemorySession> for Tables {
             is_ready(row, scan.types, scan.due_by) && (scan.with_suspects || !row.suspect)
         });
         rows.sort_by(|a, b| (a.due_at, &a.target.id).cmp(&(b.due_at, &b.target.id)));
+        rows.truncate(scan.limit);
+        Ok(rows)
+    }
+
+    async fn scan_tenants(&self, conn: &mut Conn<'_>, scan: &TenantScan<'_>) -> Result<Vec<Row>> {
+        let mut rows = self.select(conn, scan.subscriber, |row| {
+            is_in_tenant_lane(row, Some(scan.types))
+                && (scan.with_suspects || !row.suspect)
+                && RangeBounds::<str>::contains(&scan.tenants, row.tenant_name())
+                && !scan.except.contains(&row.tenant_name())
+        });
+        rows.sort_by(|a, b| {
+            (&a.tenant, a.due_at, &a.target.id).cmp(&(&b.tenant, b.due_at, &b.target.id))
+        });
         rows.truncate(scan.limit);
         Ok(rows)
     }
@@ -105,8 +120,9 @@ impl DeliveryQueries<MemorySession> for Tables {
     ) -> Result<Vec<String>> {
         let is_sought = |row: &Row| match sought {
             Sought::Ready { types, due_by } => is_ready(row, types, due_by),
+            Sought::InTenantLanes { types } => is_in_tenant_lane(row, types),
             Sought::Expired { by } => row.running().is_some_and(|lease| lease.until <= by),
-            Sought::Parked => row.parked,
+            Sought::Parked => row.is_in(DeliveryLane::Parked),
         };
         let rows = subscribers.iter().flat_map(|id| self.select(conn, id, is_sought));
         Ok(rows.take(limit).map(|row| row.subscriber).collect())
@@ -142,7 +158,8 @@ impl DeliveryQueries<MemorySession> for Tables {
         subscriber: &str,
         among: Among<'_>,
     ) -> Result<Vec<Route>> {
-        let parked = self.select(conn, subscriber, |row| row.parked).into_iter();
+        let parked =
+            self.select(conn, subscriber, |row| row.is_in(DeliveryLane::Parked)).into_iter();
         let parked = parked.map(|row| row.target.route);
         let mut routes: Vec<_> = match among {
             Among::These(routes) => parked.filter(|route| routes.contains(&route)).collect(),
@@ -170,7 +187,8 @@ impl DeliveryQueries<MemorySession> for Tables {
         let rows = self.select(conn, subscriber, |row| match tally {
             Tally::In(state) => row.state == state,
             Tally::Ready { types, due_by } => is_ready(row, types, due_by),
-            Tally::Parked => row.parked,
+            Tally::InTenantLanes => is_in_tenant_lane(row, None),
+            Tally::Parked => row.is_in(DeliveryLane::Parked),
         });
         Ok(limit.min(rows.len() as u64))
     }
@@ -190,7 +208,7 @@ impl DeliveryQueries<MemorySession> for Tables {
 
 impl Tables {
     /// A subscriber's matching rows, by route and sequence.
-    fn select(
+    pub(super) fn select(
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
@@ -219,10 +237,11 @@ impl Tables {
 }
 
 fn is_ready(row: &Row, types: &[String], due_by: Timestamp) -> bool {
-    row.state == DeliveryState::Pending
-        && !row.parked
-        && row.due_at <= due_by
-        && types.contains(&row.event_type)
+    row.is_in(DeliveryLane::Ready) && row.due_at <= due_by && types.contains(&row.event_type)
+}
+
+fn is_in_tenant_lane(row: &Row, types: Option<&[String]>) -> bool {
+    row.is_in(DeliveryLane::Tenant) && types.is_none_or(|types| types.contains(&row.event_type))
 }
 
 fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
@@ -242,7 +261,7 @@ fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
 fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
     let enter = |row: Row, state: DeliveryState| Row {
         state,
-        parked: false,
+        lane: DeliveryLane::Ready,
         finished_at: state.is_finished().then_some(now),
         ..row
     };
@@ -300,8 +319,9 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
             Row { attempts: 0, due_at: now, replayed: Some(replayed), ..row },
             DeliveryState::Pending,
         ),
-        Effect::Park => Row { parked: true, ..row },
-        Effect::Unpark => Row { parked: false, ..row },
+        Effect::Park => Row { lane: DeliveryLane::Parked, ..row },
+        Effect::Sort => Row { lane: DeliveryLane::Tenant, ..row },
+        Effect::Unpark => Row { lane: DeliveryLane::Ready, ..row },
         Effect::Touch => row,
     }
 }

@@ -19,6 +19,7 @@ impl HistoryQueries<MemorySession> for Tables {
         let matches = |event: &&StoredEvent| {
             query.types.as_ref().is_none_or(|types| types.contains(&event.event_type))
                 && (query.key.is_none() || query.key == event.key)
+                && (query.tenant.is_none() || query.tenant == event.tenant)
                 && (query.cause.is_none() || query.cause == event.causation_id)
                 && (query.since..query.until).contains(&event.at)
                 && query

@@ -3,6 +3,7 @@
 mod deliveries;
 mod events;
 mod history;
+mod limits;
 mod registry;
 mod session;
 mod table;
@@ -18,8 +19,9 @@ pub use self::session::MemorySession;
 use self::session::MemoryTransactor;
 pub(crate) use self::table::Table;
 use super::{
-    Backend, EventStore, EventTemplate, FiringLease, KeyCounter, ReplayMark, RetentionSetting, Row,
-    StoredEvent, StoredSchedule, StoredTimer, Subscription, WorkerHeartbeat, uuid_v7,
+    Backend, EventStore, EventTemplate, FiringLease, KeyCounter, LimitRecord, ReplayMark,
+    RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription, WorkerHeartbeat,
+    uuid_v7,
 };
 use crate::common::clock::Timestamp;
 use crate::{Clock, Result};
@@ -43,6 +45,8 @@ struct Tables {
     firing: Mutex<Option<FiringLease>>,
     replays: Table<ReplayMark>,
     purged: Table<Timestamp>,
+    /// By subscriber and tenant.
+    limits: Mutex<BTreeMap<(String, String), LimitRecord>>,
     subscriptions: Mutex<Vec<Subscription>>,
     workers: Mutex<Vec<WorkerHeartbeat>>,
     retention: Mutex<BTreeMap<String, RetentionSetting>>,

@@ -39,6 +39,8 @@ impl RegistryQueries for Tables {
             }
             old.hold_key_when_dead = new.hold_key_when_dead;
             old.registered_at = new.registered_at;
+            old.rates = new.rates;
+            old.by_tenant |= new.by_tenant;
             old.removed_types.retain(|name| !new.types.contains(name));
             old.types.retain(|name| !new.types.contains(name));
             old.types.extend_from_slice(&new.types);
@@ -129,5 +131,9 @@ fn amend(it: &mut Subscription, amendment: Amendment) {
         }
         Amendment::EndReplay(id) if plan.is_some_and(|plan| plan.id == id) => it.gate = None,
         Amendment::BeginReplay(..) | Amendment::EndReplay(_) => {}
+        Amendment::ServeByTenant => it.by_tenant = true,
+        Amendment::NoteTenantChange => it.tenant_changes += 1,
+        Amendment::SetRate(rate) => it.operator_rates.all = rate,
+        Amendment::SetTenantRate(rate) => it.operator_rates.each_tenant = rate,
     }
 }

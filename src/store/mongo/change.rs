@@ -88,6 +88,7 @@ fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
         }
         Effect::Park => update.set("lane", "parked"),
         Effect::Unpark => update.set("lane", "ready"),
+        Effect::Sort => update.set("lane", "tenant").with("$max", "tenant", ""),
         Effect::Touch => update.add("touches"),
     }
 }

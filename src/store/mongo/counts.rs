@@ -4,7 +4,7 @@ use mongodb::ClientSession;
 use mongodb::bson::doc;
 use mongodb::options::Hint;
 
-use super::deliveries::{first_rows, in_state, ready};
+use super::deliveries::{first_rows, in_state, in_tenant_lanes, ready};
 use super::{MongoStore, indexes};
 use crate::Result;
 use crate::mongo::READ_TIME;
@@ -12,8 +12,9 @@ use crate::store::{Soonest, Tally};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
-/// The parked lane is not in the order of time, so this many of its rows stand for all.
-const PARKED_SAMPLE: i32 = 5000;
+/// Only the ready lane is in the order of time. So many rows stand for all of the parked lane, and for all of
+/// a type in the tenants' lanes.
+const SAMPLE: i32 = 5000;
 
 impl MongoStore {
     pub(super) async fn count_up_to(
@@ -25,6 +26,7 @@ impl MongoStore {
     ) -> Result<u64> {
         let (filter, index) = match tally {
             Tally::In(state) => (in_state(subscriber, state), indexes::state()),
+            Tally::InTenantLanes => (in_tenant_lanes(subscriber, None), indexes::tenant_lanes()),
             Tally::Parked => {
                 (doc! { "subscriber": subscriber, "lane": "parked" }, indexes::parked())
             }
@@ -44,7 +46,7 @@ impl MongoStore {
     ) -> Result<Vec<Soonest>> {
         let sample = vec![
             doc! { "$match": { "subscriber": subscriber, "lane": "parked" } },
-            doc! { "$limit": PARKED_SAMPLE },
+            doc! { "$limit": SAMPLE },
             doc! { "$group": { "_id": "$type", "dueAt": { "$min": "$dueAt" } } },
         ];
         let mut found: Vec<Soonest> = self.aggregate(conn, sample, indexes::parked()).await?;
@@ -63,6 +65,31 @@ impl MongoStore {
                 found.push(Soonest { event_type: row.event_type, due_at: row.due_at });
             }
         }
+        found.append(&mut self.soonest_of_tenants(conn, subscriber).await?);
         Ok(found)
+    }
+
+    async fn soonest_of_tenants(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+    ) -> Result<Vec<Soonest>> {
+        let mut found = Vec::<Soonest>::new();
+        loop {
+            let after = found.iter().map(|it| it.event_type.as_str()).max().unwrap_or_default();
+            let mut filter = in_tenant_lanes(subscriber, None);
+            filter.insert("type", doc! { "$gt": after });
+            let sample = vec![
+                doc! { "$match": filter },
+                doc! { "$sort": { "type": 1 } },
+                doc! { "$limit": SAMPLE },
+                doc! { "$group": { "_id": "$type", "dueAt": { "$min": "$dueAt" } } },
+            ];
+            let mut page = self.aggregate(conn, sample, indexes::tenant_lanes()).await?;
+            if page.is_empty() {
+                return Ok(found);
+            }
+            found.append(&mut page);
+        }
     }
 }

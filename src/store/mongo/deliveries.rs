@@ -1,5 +1,7 @@
 //! Queries about deliveries.
 
+use std::ops::Bound;
+
 use async_trait::async_trait;
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{self, FindOptions};
@@ -15,7 +17,7 @@ use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
     Among, Change, DeliveryQueries, DeliveryState, Hint, Listing, News, Route, RoutePage, Row,
-    Scan, Soonest, Sought, Tally, Target, UpTo, Wake, subscriber_of,
+    Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake, subscriber_of,
 };
 use crate::{Error, Result};
 
@@ -67,9 +69,32 @@ impl DeliveryQueries<ClientSession> for MongoStore {
 
     async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
         let mut filter = ready(scan.subscriber, scan.types, scan.with_suspects, scan.due_by);
-        // No write could name a row without these, so it would stay at the front of every scan.
-        filter.extend(doc! { "_id": { "$type": "string" }, "route": { "$type": "string" } });
+        filter.extend(nameable());
         self.find(conn, filter, first_rows(scan.limit, indexes::claim(), doc! { "dueAt": 1 })).await
+    }
+
+    async fn scan_tenants(&self, conn: &mut Conn<'_>, scan: &TenantScan<'_>) -> Result<Vec<Row>> {
+        let mut tenants = match scan.tenants.0 {
+            Bound::Included(first) => doc! { "$gte": first },
+            Bound::Excluded(before) => doc! { "$gt": before },
+            Bound::Unbounded => doc! { "$gte": "" },
+        };
+        match scan.tenants.1 {
+            Bound::Included(last) => tenants.insert("$lte", last),
+            Bound::Excluded(beyond) => tenants.insert("$lt", beyond),
+            Bound::Unbounded => None,
+        };
+        if !scan.except.is_empty() {
+            tenants.insert("$nin", scan.except);
+        }
+        let mut filter = in_tenant_lanes(scan.subscriber, Some(scan.types));
+        filter.insert("tenant", tenants);
+        filter.extend(nameable());
+        if !scan.with_suspects {
+            filter.insert("suspect", false);
+        }
+        let order = doc! { "tenant": 1, "dueAt": 1 };
+        self.find(conn, filter, first_rows(scan.limit, indexes::tenant_lanes(), order)).await
     }
 
     async fn heads(
@@ -130,6 +155,9 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         let any = doc! { "$in": subscribers };
         let (filter, index) = match sought {
             Sought::Ready { types, due_by } => (ready(any, types, true, due_by), indexes::claim()),
+            Sought::InTenantLanes { types } => {
+                (in_tenant_lanes(any, types), indexes::tenant_lanes())
+            }
             Sought::Expired { by } => (expired(any, by), indexes::state()),
             Sought::Parked => (doc! { "subscriber": any, "lane": "parked" }, indexes::parked()),
         };
@@ -194,6 +222,7 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
         let mut common = doc! { "subscriber": &listing.subscriber };
         listing.types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
+        listing.tenant.as_ref().map(|tenant| common.insert("tenant", tenant));
         listing.published.as_ref().map(|it| common.insert("createdAt", between(it.start, it.end)));
         if let Some(code) = &listing.failure_code {
             common.insert(
@@ -342,6 +371,17 @@ pub(super) fn ready(
         "type": { "$in": types },
         "dueAt": { "$lte": due_by },
     }
+}
+
+pub(super) fn in_tenant_lanes(subscriber: impl Into<Bson>, types: Option<&[String]>) -> Document {
+    let mut filter = doc! { "subscriber": subscriber.into(), "lane": "tenant" };
+    types.map(|types| filter.insert("type", doc! { "$in": types }));
+    filter
+}
+
+/// No write could name a row without these, so it would stay at the front of every scan.
+fn nameable() -> Document {
+    doc! { "_id": { "$type": "string" }, "route": { "$type": "string" } }
 }
 
 pub(super) fn in_state(subscriber: impl Into<Bson>, state: DeliveryState) -> Document {

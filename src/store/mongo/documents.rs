@@ -6,7 +6,9 @@ use serde::Deserialize;
 use super::payload;
 use crate::common::clock::Timestamp;
 use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
-use crate::store::{DeliveryState, LeaseMark, Replayed, Route, Row, StoredEvent, Target};
+use crate::store::{
+    DeliveryLane, DeliveryState, LeaseMark, Replayed, Route, Row, StoredEvent, Target,
+};
 use crate::{Failure, Headers, TraceContext};
 
 /// `L` is an `Option` where the list of subscribers has been left out.
@@ -18,6 +20,7 @@ pub(super) struct EventDocument<L = Vec<String>> {
     #[serde(rename = "type")]
     event_type: String,
     key: Option<String>,
+    tenant: Option<String>,
     #[serde(default)]
     sequence: i64,
     at: Timestamp,
@@ -58,6 +61,7 @@ impl<L: Into<Option<Vec<String>>>> From<EventDocument<L>> for StoredEvent {
             id: event.id,
             event_type: event.event_type,
             key: event.key,
+            tenant: event.tenant,
             sequence: event.sequence,
             at: event.at,
             delayed_until: event.delayed_until,
@@ -103,6 +107,7 @@ pub(super) fn new_event(event: &StoredEvent) -> Document {
     let optional = [
         ("key", event.key.as_ref().map(Bson::from)),
         ("sequence", event.key.as_ref().map(|_| event.sequence.into())),
+        ("tenant", event.tenant.as_ref().map(Bson::from)),
         ("delayedUntil", event.delayed_until.map(Bson::from)),
         ("timer", event.timer.as_ref().map(Bson::from)),
         ("headers", (!headers.is_empty()).then(|| headers.into())),
@@ -129,6 +134,7 @@ pub(super) struct RowDocument {
     subscriber: String,
     #[serde(rename = "type")]
     event_type: String,
+    tenant: Option<String>,
     route: Route,
     sequence: i64,
     bytes: usize,
@@ -136,7 +142,8 @@ pub(super) struct RowDocument {
     #[serde(default)]
     delayed: bool,
     state: DeliveryState,
-    lane: Option<String>,
+    #[serde(default)]
+    lane: DeliveryLane,
     due_at: Timestamp,
     attempts: u32,
     #[serde(default)]
@@ -166,12 +173,13 @@ impl From<RowDocument> for Row {
             event_id: row.event,
             subscriber: row.subscriber,
             event_type: row.event_type,
+            tenant: row.tenant.filter(|name| !name.is_empty()),
             sequence: row.sequence,
             bytes: row.bytes,
             created_at: row.created_at,
             delayed: row.delayed,
             state: row.state,
-            parked: row.lane.is_some_and(|lane| lane == "parked"),
+            lane: row.lane,
             due_at: row.due_at,
             attempts: row.attempts,
             crashes: row.crashes,
@@ -233,7 +241,7 @@ pub(super) fn new_row(row: &Row) -> Document {
         "bytes": int(row.bytes),
         "createdAt": row.created_at,
         "state": DeliveryState::Pending.as_str(),
-        "lane": "ready",
+        "lane": lane(row.lane),
         "dueAt": row.due_at,
         "attempts": 0,
         "suspect": false,
@@ -241,8 +249,19 @@ pub(super) fn new_row(row: &Row) -> Document {
     for (flag, is_set) in [("open", row.route().is_keyed()), ("delayed", row.delayed)] {
         is_set.then(|| document.insert(flag, true));
     }
+    if row.tenant.is_some() || row.lane == DeliveryLane::Tenant {
+        document.insert("tenant", row.tenant_name());
+    }
     row.replayed.map(|how| document.insert("replayed", replayed(how)));
     document
+}
+
+pub(super) fn lane(lane: DeliveryLane) -> &'static str {
+    match lane {
+        DeliveryLane::Ready => "ready",
+        DeliveryLane::Tenant => "tenant",
+        DeliveryLane::Parked => "parked",
+    }
 }
 
 pub(super) fn replayed(how: Replayed) -> &'static str {

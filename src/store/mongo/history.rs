@@ -49,6 +49,7 @@ impl HistoryQueries<ClientSession> for MongoStore {
         let by_time = doc! { "at": direction, "_id": direction };
         let mut common = Document::new();
         query.cause.as_ref().map(|cause| common.insert("causationId", cause));
+        query.tenant.as_ref().map(|tenant| common.insert("tenant", tenant));
         query.types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
 
         if let Some(key) = &query.key {
@@ -57,11 +58,10 @@ impl HistoryQueries<ClientSession> for MongoStore {
             let options = first(query.limit, indexes::key(), doc! { "sequence": direction });
             return self.find_envelopes(conn, common, options).await;
         }
-        if query.cause.is_some() {
+        if query.cause.is_some() || query.tenant.is_some() {
+            let index = if query.cause.is_some() { indexes::cause() } else { indexes::tenant() };
             let filter = doc! { "$or": ranges(&common, query) };
-            return self
-                .find_envelopes(conn, filter, first(query.limit, indexes::cause(), by_time))
-                .await;
+            return self.find_envelopes(conn, filter, first(query.limit, index, by_time)).await;
         }
         let types = match &query.types {
             Some(types) => types.clone(),

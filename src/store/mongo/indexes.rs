@@ -10,6 +10,11 @@ pub(super) fn claim() -> Document {
     doc! { "subscriber": 1, "suspect": 1, "type": 1, "dueAt": 1 }
 }
 
+/// The tenants' lanes. Only the rows of a subscriber that is served by tenant enter it.
+pub(super) fn tenant_lanes() -> Document {
+    doc! { "subscriber": 1, "lane": 1, "type": 1, "tenant": 1, "dueAt": 1 }
+}
+
 /// Unfinished rows with a key. `open` is among the fields too, or finding the heads would fetch
 /// every row to test it.
 pub(super) fn order() -> Document {
@@ -47,6 +52,11 @@ pub(super) fn cause() -> Document {
     doc! { "causationId": 1, "at": 1, "_id": 1 }
 }
 
+/// Events that have a tenant.
+pub(super) fn tenant() -> Document {
+    doc! { "tenant": 1, "at": 1, "_id": 1 }
+}
+
 /// Events that a timer became.
 pub(super) fn fired() -> Document {
     doc! { "key": 1, "timer": 1, "sequence": 1 }
@@ -78,6 +88,7 @@ pub(super) fn of_schedules() -> Vec<IndexModel> {
 pub(super) fn of_deliveries() -> Vec<IndexModel> {
     vec![
         index("claim", claim(), Some(doc! { "lane": "ready" })),
+        index("tenant", tenant_lanes(), Some(doc! { "lane": "tenant" })),
         index("order", order(), Some(doc! { "open": true })),
         index("parked", parked(), Some(doc! { "lane": "parked" })),
         index("state", state(), None),
@@ -91,6 +102,7 @@ pub(super) fn of_events() -> Vec<IndexModel> {
         index("type", event_type(), None),
         index("key", key(), having("key")),
         index("cause", cause(), having("causationId")),
+        index("tenant", tenant(), having("tenant")),
         index("timer", fired(), having("timer")),
     ]
 }

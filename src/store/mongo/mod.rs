@@ -8,6 +8,7 @@ mod events;
 mod heads;
 mod history;
 mod indexes;
+mod limits;
 mod payload;
 mod registry;
 mod retention;
@@ -34,6 +35,7 @@ const DELIVERIES: &str = "deliveries";
 const KEYS: &str = "keys";
 const TIMERS: &str = "timers";
 const SCHEDULES: &str = "schedules";
+const LIMITS: &str = "limits";
 const SUBSCRIPTIONS: &str = "subscriptions";
 const WORKERS: &str = "workers";
 
@@ -117,6 +119,7 @@ impl MongoEventStore {
             (KEYS, Vec::new(), Some("_id")),
             (TIMERS, indexes::of_timers(), Some("key")),
             (SCHEDULES, indexes::of_schedules(), None),
+            (LIMITS, Vec::new(), None),
             (SUBSCRIPTIONS, Vec::new(), None),
             (WORKERS, Vec::new(), None),
         ];
@@ -173,6 +176,7 @@ impl MongoEventStore {
             keys: collection(KEYS),
             timers: collection(TIMERS),
             schedules: collection(SCHEDULES),
+            limits: collection(LIMITS),
             subscriptions: collection(SUBSCRIPTIONS),
             workers: collection(WORKERS),
             schema,
@@ -242,6 +246,7 @@ struct MongoStore {
     keys: Collection<Document>,
     timers: Collection<Document>,
     schedules: Collection<Document>,
+    limits: Collection<Document>,
     subscriptions: Collection<Document>,
     workers: Collection<Document>,
     schema: Schema,

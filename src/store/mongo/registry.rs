@@ -15,8 +15,8 @@ use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::mongo::{self, READ_TIME, Statement};
 use crate::store::{
-    Amendment, Pause, RegistryQueries, ReplayGate, ReplayPlan, RetentionPolicy, RetentionSetting,
-    Subscription, WorkerHeartbeat,
+    Amendment, Pause, Rates, RegistryQueries, ReplayGate, ReplayPlan, RetentionPolicy,
+    RetentionSetting, Subscription, WorkerHeartbeat,
 };
 
 /// Every process that shares a database must agree on this, so it is no setting.
@@ -44,6 +44,10 @@ fn path(subscriber: &str) -> String {
 
 fn pause_document(Pause { event_type, at }: &Pause) -> Document {
     doc! { "type": event_type, "at": *at }
+}
+
+fn rates_document(rates: Rates) -> Document {
+    doc! { "all": rates.all, "eachTenant": rates.each_tenant }
 }
 
 fn plan_document(ReplayPlan { id, since, rerun, effects, is_catch_up }: &ReplayPlan) -> Document {
@@ -80,8 +84,8 @@ impl RegistryQueries for MongoStore {
         let mut set = doc! {};
         let mut add = doc! {};
         let mut pull = doc! {};
-        for Subscription { id, types, hold_key_when_dead, registered_at, gate, .. } in subscriptions
-        {
+        for it in subscriptions {
+            let Subscription { id, types, hold_key_when_dead, registered_at, gate, .. } = it;
             let path = path(id);
             if let Some(ReplayGate { at, .. }) = gate {
                 self.gate_if_new(id, types, *at).await?;
@@ -90,6 +94,10 @@ impl RegistryQueries for MongoStore {
             set.insert(format!("{path}.removed"), false);
             set.insert(format!("{path}.holdKeyWhenDead"), hold_key_when_dead);
             set.insert(format!("{path}.registeredAt"), *registered_at);
+            set.insert(format!("{path}.rates"), rates_document(it.rates));
+            if it.by_tenant {
+                set.insert(format!("{path}.byTenant"), true);
+            }
             add.insert(format!("{path}.types"), doc! { "$each": types });
             pull.insert(format!("{path}.removedTypes"), types);
         }
@@ -112,6 +120,8 @@ impl RegistryQueries for MongoStore {
             field("holdKeyWhenDead"): it.hold_key_when_dead,
             field("registeredAt"): it.registered_at,
             field("pauses"): Vec::from_iter(it.pauses.iter().map(pause_document)),
+            field("rates"): rates_document(it.rates),
+            field("operatorRates"): rates_document(it.operator_rates),
         };
         if let Some(ReplayGate { at, plan }) = &it.gate {
             let mut gate = doc! { "at": *at };
@@ -122,7 +132,7 @@ impl RegistryQueries for MongoStore {
         }
         let change = doc! {
             "$set": set,
-            "$max": { field("generation"): i64::from(it.generation) },
+            "$max": { field("generation"): i64::from(it.generation), field("byTenant"): it.by_tenant },
             "$addToSet": {
                 field("types"): { "$each": &it.types },
                 field("removedTypes"): { "$each": &it.removed_types },
@@ -166,6 +176,12 @@ impl RegistryQueries for MongoStore {
             Amendment::EndReplay(plan) => {
                 filter.insert(field("gate.plan.id"), plan);
                 doc! { "$unset": { field("gate"): "" } }
+            }
+            Amendment::ServeByTenant => doc! { "$set": { field("byTenant"): true } },
+            Amendment::NoteTenantChange => doc! { "$inc": { field("tenantChanges"): 1_i64 } },
+            Amendment::SetRate(rate) => doc! { "$set": { field("operatorRates.all"): *rate } },
+            Amendment::SetTenantRate(rate) => {
+                doc! { "$set": { field("operatorRates.eachTenant"): *rate } }
             }
         };
         Ok(self.subscriptions.update_one(filter, change).await.map(drop)?)

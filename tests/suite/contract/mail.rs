@@ -251,3 +251,35 @@ async fn a_transaction_sends_by_itself_only_what_its_next_try_would_not_double()
     assert_eq!(outbox.stats().await?.due, 1);
     Ok(())
 }
+
+#[tokio::test]
+async fn mail_inherits_the_events_tenant_and_its_renderer_sees_that() -> Test {
+    struct Branding;
+
+    #[async_trait::async_trait]
+    impl Renderer for Branding {
+        async fn render(&self, request: RenderRequest<'_>) -> Result<Rendered, RenderError> {
+            Ok(Rendered::default().subject(request.tenant.unwrap_or("none")).text("Hello."))
+        }
+    }
+
+    let (place, kit) = setup().await;
+    let outbox = outbox(&place, kit.clock()).await?;
+    let mail = || Mail::template("hello", &note("x")).to("ada@example.com").build();
+    kit.subscribe(
+        outbox.subscriber("notices", ()).on(async move |(), _: Note, _| Ok(vec![mail()?])),
+    )
+    .await?;
+    let by_hand = TxSubscriber::new("s", outbox.clone()).on(
+        async move |outbox: Outbox<Session>, _: Note, _, tx: &mut Tx<Session>| {
+            Ok(outbox.enqueue(tx.session(), mail()?).await.map(drop)?)
+        },
+    );
+    kit.subscribe(by_hand).await?;
+    publish_for(kit.bus(), "acme", ["1"]).await?;
+    kit.drain().await?;
+    let transport = MemoryTransport::new();
+    drain(outbox.worker(transport.clone()).templates(Branding)).await;
+    assert_eq!(Vec::from_iter(transport.sent().into_iter().map(|it| it.subject)), ["acme", "acme"]);
+    Ok(())
+}

@@ -15,11 +15,13 @@ mod payloads;
 mod property;
 mod publishing;
 mod purging;
+mod rates;
 mod repairing;
 mod replaying;
 mod schedules;
 mod shutdown;
 mod subscribing;
+mod tenants;
 mod timers;
 mod transactional;
 

@@ -1,10 +1,11 @@
-//! Random histories of publishes, failures, crashes and requeues, held against promise 3.
+//! Random histories of publishes, failures, crashes and requeues, held against order per key and the rate limits.
 //!
 //! The judge is a model of each key: the set of its unfinished events. A handler may be called only
 //! for the lowest of them. After a crash, what was handled but not acknowledged returns to the set.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -27,17 +28,25 @@ enum Step {
     Work,
     /// Long enough for every retry to fall due and every lease to expire.
     Wait,
+    /// So many minutes.
+    Tarry(u32),
     Requeue,
 }
 
-fn histories() -> impl Strategy<Value = (bool, Vec<Step>)> {
+/// The most starts in an hour, where there are limits.
+const ALL_STARTS: u32 = 6;
+const TENANT_STARTS: u32 = 3;
+
+fn histories(has_limits: bool) -> impl Strategy<Value = (bool, Vec<Step>)> {
+    let (most_events, tarrying) = if has_limits { (4, 6) } else { (12, 1) };
     let answer =
         prop::sample::select(&[Answer::Fail, Answer::Defer, Answer::Die, Answer::Crash][..]);
-    let script = prop_oneof![4 => Just(vec![]), 1 => prop::collection::vec(answer, 1..3)];
+    let script = prop_oneof![most_events as u32 / 3 => Just(vec![]), 1 => prop::collection::vec(answer, 1..3)];
     let step = prop_oneof![
-        3 => prop::collection::vec((0..3_u8, script), 1..12).prop_map(Step::Publish),
+        3 => prop::collection::vec((0..3_u8, script), 1..most_events).prop_map(Step::Publish),
         3 => Just(Step::Work),
         2 => Just(Step::Wait),
+        tarrying => (1..25_u32).prop_map(Step::Tarry),
         1 => Just(Step::Requeue),
     ];
     (any::<bool>(), prop::collection::vec(step, 8..20))
@@ -54,6 +63,8 @@ struct Model {
     violations: Vec<String>,
     /// Whether the process has died, after which nothing in it counts.
     has_crashed: bool,
+    /// When each call began, and for which tenant.
+    starts: Vec<(SystemTime, String)>,
 }
 
 impl Model {
@@ -81,6 +92,15 @@ impl Model {
         answer
     }
 
+    fn check_limits(&mut self, now: SystemTime, tenant: &str) {
+        self.starts.push((now, tenant.into()));
+        let recent = Vec::from_iter(self.starts.iter().filter(|(at, _)| *at + HOUR > now));
+        let own = recent.iter().filter(|(_, other)| other == tenant).count();
+        if recent.len() > ALL_STARTS as usize || own > TENANT_STARTS as usize {
+            self.violations.push(format!("too many starts in an hour: {recent:?}"));
+        }
+    }
+
     /// Takes over what the store holds. Only a crash or a requeue may bring an event back, and a
     /// crash only the latest that were handled.
     fn compare(&mut self, stored: &[Delivery], may_return: impl Fn(&Delivery) -> bool) {
@@ -99,18 +119,24 @@ impl Model {
 }
 
 /// Returns how many crashes it reached.
-async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
+async fn play(holds_key: bool, has_limits: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
     let (_place, kit) = setup().await;
     let model = Arc::new(Mutex::new(Model { holds_key, ..Model::default() }));
     let crashed = Log::default();
-    let state = (model.clone(), crashed.clone());
+    let state = (model.clone(), crashed.clone(), kit.clock().clone());
     let subscriber = Subscriber::new("s", state).on(
-        async |(model, crashed): (Arc<Mutex<Model>>, Log), e: Note, cx: Context| {
+        async move |(model, crashed, clock): (Arc<Mutex<Model>>, Log, ManualClock),
+                    e: Note,
+                    cx: Context| {
+            if has_limits {
+                model.lock().unwrap().check_limits(clock.now(), cx.tenant().unwrap());
+            }
             let answer =
                 model.lock().unwrap().call(cx.key().unwrap(), cx.sequence().unwrap(), &e.label);
             match answer {
                 None => Ok(()),
                 Some(Answer::Fail) => Err("again".into()),
+                Some(Answer::Defer) if has_limits => Err(HandlerError::pause_tenant(15 * MINUTE)),
                 Some(Answer::Defer) => Err(HandlerError::defer(SECOND)),
                 Some(Answer::Die) => Err(HandlerError::fatal("no")),
                 Some(Answer::Crash) => {
@@ -120,11 +146,17 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
             }
         },
     );
+    let subscriber = match has_limits {
+        true => {
+            subscriber.fair().rate_limit(ALL_STARTS, HOUR).tenant_rate_limit(TENANT_STARTS, HOUR)
+        }
+        false => subscriber,
+    };
     kit.subscribe(if holds_key { subscriber } else { subscriber.release_key_when_dead() }).await?;
 
     let mut counts = [0; 3];
     let mut steps = VecDeque::from(steps);
-    for _ in 0..1000 {
+    for _ in 0..3000 {
         let Some(step) = steps.pop_front() else { break };
         let is_requeue = matches!(step, Step::Requeue);
         match step {
@@ -136,9 +168,12 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
                     let mut model = model.lock().unwrap();
                     model.scripts.insert(format!("{key}{count}"), script.into());
                     model.unfinished.entry(key.into()).or_default().insert(*count);
-                    format!("{key}{count}")
+                    // One key has a tenant of its own, and the others change theirs.
+                    let tenant = if key == 'a' { 2 } else { *count / 2 % 2 };
+                    Draft::from(note(format!("{key}{count}"))).tenant(tenant.to_string())
                 });
-                publish(kit.bus(), Vec::from_iter(labels)).await?;
+                let drafts = Vec::from_iter(labels);
+                kit.bus().transaction(async |tx| tx.publish_all(drafts).await).await?;
             }
             Step::Work => {
                 let seen = crashed.all().len();
@@ -149,6 +184,10 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
                 }
             }
             Step::Wait => kit.clock().advance(2 * HOUR),
+            Step::Tarry(minutes) => {
+                kit.clock().advance(MINUTE * minutes);
+                steps.push_front(Step::Work);
+            }
             Step::Requeue => _ = kit.bus().operator().requeue(&Deliveries::all()).await?,
         }
         let stored = deliveries(kit.bus()).await;
@@ -161,6 +200,8 @@ async fn play(holds_key: bool, steps: Vec<Step>) -> anyhow::Result<u32> {
             && stored.iter().any(|delivery| delivery.state != DeliveryState::Completed)
         {
             steps.extend([Step::Wait, Step::Requeue, Step::Work]);
+            steps
+                .extend([6, 5, 11, 11, 11, 11].map(Step::Tarry).into_iter().filter(|_| has_limits));
         }
     }
     let model = model.lock().unwrap();
@@ -184,6 +225,15 @@ async fn kit_settles(kit: &Kit) {
 
 #[test]
 fn every_history_keeps_each_key_in_order_and_strands_nothing() {
+    check_histories(false);
+}
+
+#[test]
+fn every_history_keeps_the_limits_too() {
+    check_histories(true);
+}
+
+fn check_histories(has_limits: bool) {
     let seed = seed();
     let rng_seed = RngSeed::Fixed(seed);
     let config = Config {
@@ -194,8 +244,8 @@ fn every_history_keeps_each_key_in_order_and_strands_nothing() {
         ..Config::default()
     };
     let crashes = std::cell::Cell::new(0);
-    let result = TestRunner::new(config).run(&histories(), |(holds_key, steps)| {
-        let reached = rig::runtime().block_on(play(holds_key, steps));
+    let result = TestRunner::new(config).run(&histories(has_limits), |(holds_key, steps)| {
+        let reached = rig::runtime().block_on(play(holds_key, has_limits, steps));
         crashes
             .set(crashes.get() + reached.map_err(|error| TestCaseError::fail(error.to_string()))?);
         Ok(())

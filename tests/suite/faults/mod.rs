@@ -14,6 +14,7 @@ mod parking;
 mod pool;
 mod proxy;
 mod races;
+mod rates;
 mod records;
 mod replays;
 mod scale;

@@ -10,12 +10,13 @@ use crate::mail::hello;
 async fn most_examined(
     shards: &[Database; 2],
     commands: Document,
-    work: impl Future<Output = relaybus::Result<Report>>,
+    worker: &Worker,
 ) -> anyhow::Result<i32> {
     for shard in shards {
         shard.run_command(doc! { "profile": 2 }).await?;
     }
-    work.await?;
+    // A write across shards that have only just started can outlast its limit on a busy machine.
+    eventually(Ok(()), async || worker.drain().await.map(drop).map_err(|it| it.to_string())).await;
     let mut examined = Vec::new();
     for shard in shards {
         shard.run_command(doc! { "profile": 0 }).await?;
@@ -42,8 +43,7 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
     }
     let transport = MemoryTransport::new();
     let worker = Worker::from(outbox.worker(transport.clone()));
-    let for_mail =
-        most_examined(&shards, doc! { "ns": "cost.relaybus_mail" }, worker.drain()).await?;
+    let for_mail = most_examined(&shards, doc! { "ns": "cost.relaybus_mail" }, &worker).await?;
     assert_eq!(transport.sent().len(), 2);
 
     // When heads finish, the bus asks which of their keys have parked rows. It takes several keys to
@@ -59,11 +59,22 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
     let park = doc! { "$set": { "lane": "parked", "dueAt": later } };
     deliveries.update_many(doc! { "sequence": { "$gt": 1 } }, park).await?;
     let on_parked = doc! { "ns": "cost.relaybus_deliveries", "planSummary": { "$regex": "lane" } };
-    let for_bus = most_examined(&shards, on_parked, worker.drain()).await?;
+    let for_bus = most_examined(&shards, on_parked, &worker).await?;
     assert_eq!(log.sorted(), ["a1", "b1", "c1", "d1"]);
     assert_eq!(deliveries.count_documents(doc! { "lane": "ready" }).await?, 4, "the new heads");
 
     // The sweep reads a page of 512 parked rows.
     assert!(for_mail < 50 && for_bus < 600, "{for_mail} keys for mail, {for_bus} for the bus");
+
+    // A paused tenant's backlog lies between those of many others.
+    let fair = bus.worker().subscribe(recorder("fair", &log).fair()).register().await?;
+    bus.operator().pause_tenant("fair", "t5-paused").await?;
+    publish_for(&bus, "t5-paused", series("", 5000)).await?;
+    let drafts = || (0..3000).map(|n| Draft::from(note(n.to_string())).tenant(format!("t{n}")));
+    bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
+    let on_lanes = doc! { "ns": "cost.relaybus_deliveries", "planSummary": { "$regex": "tenant" } };
+    let for_tenants = most_examined(&shards, on_lanes, &fair).await?;
+    assert_eq!(bus.operator().stats("fair").await?.completed, 3000);
+    assert!(for_tenants < 2100, "{for_tenants} keys for a page of at most 2,048 rows");
     Ok(())
 }

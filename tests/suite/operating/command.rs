@@ -411,3 +411,34 @@ async fn a_preview_needs_no_database() {
     let (instants, _) = outputs(preview.args(["--cron", "30 2 * * *"]), 0).await;
     assert_eq!(instants, "2031-03-30T01:00:00Z\n2031-03-31T00:30:00Z");
 }
+
+#[tokio::test]
+async fn tenants_are_limited_paused_and_repaired() -> Test {
+    let shop = Shop::new().await?;
+    shop.log.push("fixed");
+    publish_for(&shop.bus, "acme", series("a", 3)).await?;
+    publish_for(&shop.bus, "b\x1b[31m", ["b1"]).await?;
+    shop.text("pause s --tenant acme").await;
+    assert_eq!(shop.worker.drain().await?.completed, 1);
+    assert!(shop.text("why a").await.contains("the tenant \"acme\""));
+    assert_eq!(shop.json("events --tenant acme").await["items"].as_array().unwrap().len(), 3);
+
+    shop.text("limit s --rate 100/S --tenant-rate 5/min").await;
+    let table = shop.text("limit s --tenant acme --rate 1/h").await;
+    assert!(table.contains("limit 100/s, 5/m for each tenant"), "{table}");
+    let expected = json!([
+        { "tenant": "acme", "pending": 3, "partial": false, "paused": true, "pausedUntil": null, "rateLimit": "1/h" }
+    ]);
+    assert_eq!(shop.count("tenants").await, expected);
+    shop.text("limit s --rate default").await;
+    assert_eq!(shop.count("rateLimit").await, Value::Null);
+    assert!(fail(&mut shop.command("limit s --rate 5"), 2).await.contains("such as 100/s"));
+    assert!(
+        fail(&mut shop.command("pause s --tenant a --type note"), 2).await.contains("only one")
+    );
+
+    assert_eq!(shop.json("cancel s --tenant acme --yes").await["changed"], 3);
+    shop.text("resume s --tenant acme").await;
+    assert_eq!(shop.count("tenants").await[0]["paused"], false);
+    Ok(())
+}

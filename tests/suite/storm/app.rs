@@ -1,5 +1,5 @@
-//! What each worker process runs: the ledger, mail for some postings, records, timers and ticks, and an event that
-//! aborts the process.
+//! What each worker process runs: the ledger, mail for some postings, records, timers and ticks, a fair,
+//! limited subscriber, and an event that aborts the process.
 
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::books::{self, Posted};
-use super::clock;
+use super::{clock, tenants};
 use crate::records::queue;
 use crate::support::*;
 
@@ -55,6 +55,7 @@ pub async fn worker(settings: &Settings) -> anyhow::Result<Worker> {
     let outbox = outbox(&db).await?;
     let mut events = clock::add_to(books::worker(&db, &bus, &settings.log)?.lease(lease), &db)
         .subscribe(outbox.subscriber("notify", ()).on(notify).hold_key_when_dead())
+        .subscribe(tenants::subscriber(&db))
         .retention(Retention::new(Duration::ZERO, DAY))
         .purge_interval(15 * SECOND);
     if settings.takes_poison {

@@ -14,6 +14,7 @@ mod judge;
 mod ledger;
 mod resume;
 pub mod scene;
+mod tenants;
 
 use std::collections::BTreeMap;
 use std::time::Instant;

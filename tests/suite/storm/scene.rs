@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::app::{self, MAIL_EVERY, Settings};
 use super::crew::Crew;
-use super::{books, clock, judge};
+use super::{books, clock, judge, tenants};
 use crate::mail::script;
 use crate::records::pending;
 use crate::support::cluster::Cluster;
@@ -69,6 +69,7 @@ impl Scene {
         books::setup(&db, &bus).await?;
         db.create_collection("receipts").await?;
         clock::setup(&db).await?;
+        tenants::setup(&db).await?;
         let chores = crate::records::queue(&db.collection("chores"));
         chores.worker((), async |(), _, _| Ok(())).create_indexes().await?;
         let crew = Crew::start(&settings, directory.path()).await;
@@ -105,6 +106,9 @@ impl Scene {
                 if n % 2 == 0 {
                     // Whether or not it lands, the reckoning goes by what is there.
                     let _ = chores.insert_one(pending(&random.u64(..).to_string())).await;
+                }
+                if n % 4 == 0 {
+                    tenants::publish(&bus, n == 0, &mut random).await;
                 }
                 if n % 4 == 1 {
                     clock::set_alarm(&db, &bus, &mut random).await;
@@ -148,6 +152,7 @@ impl Scene {
         assert!(verdict.is_clean() && !verdict.committed.is_empty());
         self.judge_records().await?;
         clock::judge(&self.db).await?;
+        tenants::judge(&self.db).await?;
         let unknown_mails = self.judge_mail(&verdict).await?;
         let mut endings = self.crew.endings.all();
         endings.retain(|ending| !["exit 0", "signal 6", "signal 9"].contains(&ending.as_str()));

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use relaybus::{
-    CancellationToken, Deliveries, Delivery, DeliveryState, Event, RelayBus, Report, Subscriber,
-    Worker,
+    CancellationToken, Deliveries, Delivery, DeliveryState, Draft, Event, RelayBus, Report,
+    Subscriber, Worker,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -93,6 +93,22 @@ pub async fn publish<S: Send + 'static>(
     let notes: Vec<_> = labels.into_iter().map(note).collect();
     bus.transaction(async |tx| tx.publish_all(notes).await).await?;
     Ok(())
+}
+
+/// The same for a tenant.
+pub async fn publish_for<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    tenant: &str,
+    labels: impl IntoIterator<Item: Into<String>>,
+) -> Test {
+    let drafts = Vec::from_iter(labels.into_iter().map(|it| Draft::from(note(it)).tenant(tenant)));
+    bus.transaction(async |tx| tx.publish_all(drafts).await).await?;
+    Ok(())
+}
+
+/// So many labels, each of a key of its own: `a1-1`, `a2-1` and so on.
+pub fn spread(prefix: &str, count: usize) -> Vec<String> {
+    (1..=count).map(|n| format!("{prefix}{n}-1")).collect()
 }
 
 /// A subscriber that writes down every note.

@@ -2,7 +2,7 @@
 //!
 //! They share a collection with the pauses. Their ids begin with a slash, as no queue's name does.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use futures::TryStreamExt;
 use mongodb::bson::{Document, doc};
@@ -11,9 +11,9 @@ use serde::Deserialize;
 
 use super::documents::date;
 use crate::common::clock::Timestamp;
-use crate::mail::store::{Heartbeat, Outage, QueuePolicy, RateLimit};
+use crate::mail::store::{Heartbeat, Outage, QueuePolicy};
 use crate::mongo::{self, FailureDocument, READ_TIME, failure_document, int};
-use crate::{Error, Result, limits};
+use crate::{Error, Rate, Result, limits};
 
 pub(super) struct QueueRegistry(pub Collection<Document>);
 
@@ -23,16 +23,9 @@ struct HeartbeatDocument {
     worker: String,
     program: String,
     until: Timestamp,
-    rate_limit: Option<RateLimitDocument>,
+    rate_limit: Option<Rate>,
     outages: Vec<OutageDocument>,
     blocked: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct RateLimitDocument {
-    mails: u32,
-    period_micros: u64,
 }
 
 #[derive(Deserialize)]
@@ -89,10 +82,6 @@ impl QueueRegistry {
 
     pub async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
         let Heartbeat { worker, program, until, rate_limit, outages, is_blocked } = heartbeat;
-        let rate_limit = rate_limit.map(|RateLimit { mails, period }| {
-            let micros = i64::try_from(period.as_micros()).unwrap_or(i64::MAX);
-            doc! { "mails": i64::from(mails), "periodMicros": micros }
-        });
         let outages = outages.iter().map(|Outage { transport, since, failure }| {
             doc! {
                 "transport": i64::from(*transport),
@@ -149,16 +138,11 @@ impl From<HeartbeatDocument> for Heartbeat {
             since: it.since.into(),
             failure: it.failure.into(),
         };
-        let rate_limit = |it: RateLimitDocument| RateLimit {
-            mails: it.mails.max(1),
-            period: Duration::from_micros(it.period_micros)
-                .clamp(Duration::from_millis(1), limits::WAIT),
-        };
         Self {
             worker: stored.worker,
             program: stored.program,
             until: stored.until.into(),
-            rate_limit: stored.rate_limit.map(rate_limit),
+            rate_limit: stored.rate_limit,
             outages: stored.outages.into_iter().map(outage).collect(),
             is_blocked: stored.blocked,
         }

@@ -43,6 +43,7 @@ pub(in crate::operations::cli) fn event(it: &Value) -> String {
             ("Event", "id"),
             ("Type", "type"),
             ("Key", "key"),
+            ("Tenant", "tenant"),
             ("Sequence", "sequence"),
             ("Published", "publishedAt"),
             ("Delayed until", "delayedUntil"),

@@ -44,10 +44,30 @@ pub(in crate::operations::cli) fn stats(stats: &Value) -> String {
             ],
         ));
     }
+    parts.extend(subscribers.iter().filter_map(tenants));
     parts.extend(outages(&stats["mail"]));
     parts.extend(subscribers.iter().filter_map(held_keys));
     parts.extend(subscribers.iter().filter_map(shared_id));
     parts.join("\n")
+}
+
+fn tenants(subscriber: &Value) -> Option<String> {
+    let pause = |it: &Value| match it["pausedUntil"].as_str() {
+        Some(until) => format!("paused until {until}"),
+        None if it["paused"] == true => "paused".into(),
+        None => String::new(),
+    };
+    let rows = Some(items(&subscriber["tenants"])).filter(|rows| !rows.is_empty())?;
+    Some(table(
+        rows,
+        &[
+            ("subscriber", &|_| text(&subscriber["id"])),
+            ("tenant", &field("tenant")),
+            ("pending", &|it| text(&it["pending"]) + if it["partial"] == true { "+" } else { "" }),
+            ("limit", &field("rateLimit")),
+            ("notes", &pause),
+        ],
+    ))
 }
 
 fn lag(it: &Value) -> String {
@@ -74,6 +94,8 @@ fn subscriber_notes(it: &Value) -> String {
     for name in items(&it["pausedTypes"]) {
         notes.push(format!("{} paused", text(name)));
     }
+    notes.extend(it["rateLimit"].as_str().map(|rate| format!("limit {rate}")));
+    notes.extend(it["tenantRateLimit"].as_str().map(|rate| format!("{rate} for each tenant")));
     if it["workers"] != 0 {
         for name in items(&it["unknownTypes"]) {
             notes.push(format!("no handler for {}", text(name)));

@@ -34,6 +34,13 @@ export function subscriberPauseButtons(subscriber) {
   return [resumeButtons(subscriber), !paused && switchButton("Pause", "pause", { subscriber: id }, `Paused ${id}.`)];
 }
 
+/** @param {{ subscriber: string, tenant: string, paused: boolean }} of */
+export function tenantPauseButton({ subscriber, tenant, paused }) {
+  return paused
+    ? switchButton("Resume tenant", "resume", { subscriber, tenant }, `Ended the pause of ${tenant} for ${subscriber}.`)
+    : switchButton("Pause tenant", "pause", { subscriber, tenant }, `Paused ${tenant} for ${subscriber}.`);
+}
+
 /** @param {MailQueue} mail */
 export function mailPauseButtons({ pauses }) {
   const tenants = pauses.flatMap(({ tenant }) => tenant ?? []);

@@ -52,6 +52,7 @@ export const DELIVERY_FIELDS = [
   { name: "subscriber", label: "Subscriber" },
   { name: "state", label: "State", choices: ["pending", "running", "held", "completed", "cancelled", "dead"] },
   { name: "key", label: "Key" },
+  { name: "tenant", label: "Tenant" },
   { name: "event", label: "Event id" },
   { name: "type", label: "Event type" },
   { name: "code", label: "Failure code" },

@@ -1,4 +1,4 @@
-// What the routes answer, as far as the page reads it. `admin/views.rs` writes these.
+// What the routes answer, as far as the page reads it. `operations/views.rs` writes these.
 
 /** @typedef {Record<string, string>} Fields The fields of a link, a form or a filter. */
 
@@ -38,6 +38,19 @@
  * @property {string | null} servedAt
  * @property {number} completedPerSecond
  * @property {string[]} unknownTypes
+ * @property {string | null} rateLimit
+ * @property {string | null} tenantRateLimit
+ * @property {Tenant[]} tenants
+ */
+
+/**
+ * @typedef {object} Tenant
+ * @property {string} tenant
+ * @property {number} pending
+ * @property {boolean} partial
+ * @property {boolean} paused
+ * @property {string | null} pausedUntil
+ * @property {string | null} rateLimit
  */
 
 /**
@@ -62,6 +75,7 @@
  * @property {string} eventId
  * @property {string} type
  * @property {string | null} key
+ * @property {string | null} tenant
  * @property {string} state
  * @property {string} revision
  * @property {number} attempts
@@ -86,6 +100,7 @@
  * @property {string} id
  * @property {string} type
  * @property {string | null} key
+ * @property {string | null} tenant
  * @property {number | null} sequence
  * @property {string} publishedAt
  * @property {string | null} delayedUntil

@@ -12,6 +12,7 @@ import { jobSummary } from "./mail.js";
 
 const EVENT_FIELDS = [
   { name: "key", label: "Key" },
+  { name: "tenant", label: "Tenant" },
   { name: "type", label: "Event type" },
   { name: "causedBy", label: "Caused by event" },
   ...TIME_FIELDS,
@@ -97,6 +98,7 @@ export async function eventPage({ id }) {
       card("Event", null, body(facts([
         ["Id", h("code", null, event.id)],
         ["Key", event.key != null && [keyLink(event.key), faint(` #${event.sequence}`)]],
+        ["Tenant", event.tenant != null && link("events", { tenant: event.tenant }, event.tenant)],
         ["Published", event.publishedAt],
         ["Delayed until", event.delayedUntil],
         ["Caused by", event.causationId != null && eventLink(event.causationId)],

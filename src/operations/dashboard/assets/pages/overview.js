@@ -4,8 +4,8 @@ import { actions } from "../actions.js";
 import { chart } from "../chart.js";
 import { h } from "../dom.js";
 import { fromNow, href, plural, rounded, span } from "../format.js";
-import { alarm, card, chip, chips, faint, lag, link, table } from "../parts.js";
-import { subscriberPauseButtons } from "../pauses.js";
+import { alarm, brief, card, chip, chips, faint, lag, link, table } from "../parts.js";
+import { subscriberPauseButtons, tenantPauseButton } from "../pauses.js";
 import { capped, history, stats } from "../stats.js";
 import { mailAlarms, queueCard } from "./mail.js";
 
@@ -37,6 +37,8 @@ function status(it) {
     it.programs.length > 1 && chip(`${it.programs.length} programs`, "bad"),
     it.paused && chip("paused", "warn"),
     it.pausedTypes.map((name) => chip(`${name} paused`, "warn")),
+    it.rateLimit && chip(`limit ${it.rateLimit}`),
+    it.tenantRateLimit && chip(`${it.tenantRateLimit} for each tenant`),
     it.awaitsReplay && chip("awaits replay", "warn"));
 }
 
@@ -56,6 +58,19 @@ function subscribersCard() {
     ["Completed", countLink("completed"), "number"],
     ["", (it) => actions(subscriberPauseButtons(it))],
   ], "No subscriber has registered."));
+}
+
+function tenantsCard() {
+  const tenants = stats.subscribers.flatMap(({ id, tenants }) => tenants.map((it) => ({ ...it, subscriber: id })));
+  return tenants.length > 0 && card("Tenants", faint("the largest backlogs, pauses and own limits"), table(tenants, [
+    ["Subscriber", (it) => it.subscriber],
+    ["Tenant", ({ subscriber, tenant }) => link("deliveries", { subscriber, tenant, state: "pending" }, brief(tenant))],
+    ["Status", (it) => chips(
+      it.paused && chip(it.pausedUntil ? `paused, ends ${fromNow(it.pausedUntil)}` : "paused", "warn"),
+      it.rateLimit && chip(`limit ${it.rateLimit}`))],
+    ["Pending", (it) => it.pending.toLocaleString("en") + (it.partial ? "+" : ""), "number"],
+    ["", (it) => actions(tenantPauseButton(it))],
+  ]));
 }
 
 /** @param {Stats} sample */
@@ -103,6 +118,7 @@ export function overviewPage() {
       card("Throughput", faint("deliveries completed a second"), chart(series(ratesOf), rounded)),
       card("Lag", faint("age of the oldest due work"), chart(series(lagsOf), span))),
     subscribersCard(),
+    tenantsCard(),
     stats.mail && queueCard(stats.mail),
   ];
 }

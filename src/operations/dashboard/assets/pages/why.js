@@ -4,7 +4,7 @@ import { actions } from "../actions.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { body, card, link, obstacle } from "../parts.js";
-import { resumeButtons } from "../pauses.js";
+import { resumeButtons, tenantPauseButton } from "../pauses.js";
 import { deliveryTable } from "./deliveries.js";
 import { eventTable } from "./events.js";
 import { jobSummary } from "./mail.js";
@@ -24,8 +24,9 @@ async function resumeActions({ id, head }) {
 /** @param {KeyStanding} standing */
 async function subscriberCard(standing) {
   const { id, head, deadLetters } = standing;
+  const resumeTenant = head?.tenant && actions(tenantPauseButton({ subscriber: id, tenant: head.tenant, paused: true }));
   const obstacles = await Promise.all(standing.obstacles.map(async (it) =>
-    obstacle(it, it.kind === "paused" && (await resumeActions(standing)))));
+    obstacle(it, it.kind === "paused" && (await resumeActions(standing)), it.kind === "tenant_paused" && resumeTenant)));
   return card(id, null, head && body(obstacles), deliveryTable(head ? [head, ...deadLetters] : deadLetters));
 }
 

@@ -1,0 +1,119 @@
+//! The admission step of a claim, with the tenants' turns and pauses, and with the rate limits.
+//!
+//! A claim reads the records of its candidates' limits, admits what they allow, and books those starts
+//! before it leases. A booking counts only if nobody else has booked since the read, so two workers never
+//! use the same starts. `faults::rates::two_claims_that_read_the_same_record_book_one_start` stages that.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use uuid::Uuid;
+
+use super::closures::{Closure, Closures};
+use super::consumer::Consumer;
+use crate::Result;
+use crate::bus::rates::{pacer_of, record_of};
+use crate::common::session::Conn;
+use crate::common::task::lock;
+use crate::store::{LimitRecord, Row, StartBooking, Subscription, WHOLE};
+use crate::worker::{Admission, Admitted, Candidate, Paced, Pacer, Pacers, Start};
+
+/// The heads that a claim may lease.
+pub(super) struct Entrants<'r> {
+    pub admitted: Admitted<&'r Row>,
+    /// For those under a rate limit, by their ids.
+    pub starts: HashMap<&'r str, Start>,
+    /// Whether some were turned away for want of slots, or by the limit on the whole subscriber.
+    pub is_cut_short: bool,
+}
+
+pub(super) async fn admit<'r, S: Send + 'static>(
+    consumer: &Consumer<S>,
+    conn: &mut Conn<'_, S>,
+    subscription: &Subscription,
+    admission: &Admission,
+    mut due: Vec<Candidate<&'r Row>>,
+    most: usize,
+) -> Result<Entrants<'r>> {
+    let rates = subscription.rates_in_force();
+    if due.is_empty() || !subscription.by_tenant && rates.all.is_none() {
+        let admitted = admission.admit(due, most);
+        return Ok(Entrants { admitted, starts: HashMap::new(), is_cut_short: false });
+    }
+    let tenant_of = |row: &&'r Row| if subscription.by_tenant { row.tenant_name() } else { "" };
+    let mut names = BTreeSet::from_iter(due.iter().map(|it| tenant_of(&it.item)));
+    names.insert(WHOLE);
+    let names = Vec::from_iter(names);
+    let stored = consumer.bus.store().limits(conn, consumer.id(), &names).await?;
+    let records = Vec::from_iter(names.iter().map(|name| record_of(name, &stored)));
+
+    let now = consumer.now();
+    let paused =
+        records.iter().filter_map(|it| Some((it.tenant.as_str(), it.pause_at(now)?.until)));
+    let paused = HashMap::<_, _>::from_iter(paused);
+    due.retain(|it| !paused.contains_key(tenant_of(&it.item)));
+
+    let pacers = records.iter().filter_map(|it| Some((it.tenant.clone(), pacer_of(it, rates)?)));
+    let mut tenants = HashMap::from_iter(pacers);
+    let mut pacers =
+        Pacers { outlook: admission.outlook(now), all: tenants.remove(WHOLE), tenants };
+    let paced = admission.admit_in_turn(due, most, tenant_of, &mut pacers);
+    {
+        let mut closures = lock(&consumer.closures);
+        remember(&mut closures, &paced, &pacers);
+        paused.iter().for_each(|(tenant, until)| closures.close(tenant, Closure::Paused(*until)));
+    }
+
+    let Paced { mut admitted, starts, is_at_limit, crowded, .. } = paced;
+    let booked = admitted.items.iter().zip(starts).filter_map(|(row, start)| Some((*row, start?)));
+    let starts = HashMap::from_iter(booked.map(|(row, start)| (row.target.id.as_str(), start)));
+    let served = HashSet::from_iter(admitted.items.iter().map(tenant_of));
+    let lost = book(consumer, conn, &records, &pacers, &served).await?;
+    admitted.left_some |= !lost.is_empty();
+    admitted.items.retain(|row| !lost.contains(tenant_of(row)));
+    Ok(Entrants { admitted, starts, is_cut_short: is_at_limit || !crowded.is_empty() })
+}
+
+fn remember<T>(closures: &mut Closures, paced: &Paced<T>, pacers: &Pacers) {
+    let opening = |pacer: &Pacer| pacers.outlook.claim_at(pacer.next);
+    for tenant in &paced.crowded {
+        closures.close(tenant, Closure::Crowded { is_paced: pacers.limit(tenant) });
+    }
+    for (tenant, pacer) in pacers.tenants.iter().filter(|(name, _)| paced.limited.contains(*name)) {
+        closures.close(tenant, Closure::Limited(opening(pacer)));
+    }
+    if let Some(all) = pacers.all.as_ref().filter(|_| paced.is_at_limit) {
+        closures.close_all(opening(all));
+    }
+}
+
+/// Stores the starts of the `served` tenants, and gives those whose starts another worker took first.
+async fn book<'t, S: Send + 'static>(
+    consumer: &Consumer<S>,
+    conn: &mut Conn<'_, S>,
+    records: &[LimitRecord],
+    pacers: &Pacers,
+    served: &HashSet<&'t str>,
+) -> Result<HashSet<&'t str>> {
+    let (store, subscriber, token) = (consumer.bus.store(), consumer.id(), Uuid::new_v4());
+    let booking = |tenant, pacer: &Pacer| StartBooking {
+        tenant,
+        seen: record_of(tenant, records).last_start,
+        last_start: pacer.next - pacer.gap,
+    };
+    // This goes first, since it decides between workers for all of their tenants at once.
+    if let Some(all) = pacers.all.as_ref().filter(|_| !served.is_empty())
+        && !store.book_starts(conn, subscriber, &[booking(WHOLE, all)], token).await?
+    {
+        return Ok(served.clone());
+    }
+    let own =
+        served.iter().filter_map(|tenant| Some(booking(tenant, pacers.tenants.get(*tenant)?)));
+    let own = Vec::from_iter(own);
+    if store.book_starts(conn, subscriber, &own, token).await? {
+        return Ok(HashSet::new());
+    }
+    let mut lost = Vec::from_iter(own.iter().map(|it| it.tenant));
+    let stored = store.limits(conn, subscriber, &lost).await?;
+    lost.retain(|tenant| record_of(tenant, &stored).booked_by != Some(token));
+    Ok(lost.into_iter().collect())
+}

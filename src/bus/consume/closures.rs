@@ -1,0 +1,136 @@
+//! What a subscriber's worker knows to be closed: its tenants, or the whole of it.
+//!
+//! Claims pass over what is closed without reading it, so a tenant at its limit costs nothing. Only a
+//! handler's pause is decided here. All the rest is a memory of what [admission](super::admit) has turned
+//! away, and to forget it costs no more than a read.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use crate::common::clock::Timestamp;
+use crate::store::{Rates, Subscription, TenantPause};
+use crate::worker::Vacancies;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Closure {
+    /// At its rate limit until then.
+    Limited(Timestamp),
+    Paused(Timestamp),
+    /// It has as many slots and as much queued work as it may.
+    Crowded {
+        is_paced: bool,
+    },
+}
+
+/// What the closures were learnt under. Any change may have ended them.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct LimitTerms {
+    pub rates: Rates,
+    tenant_changes: u64,
+}
+
+impl LimitTerms {
+    pub fn of(subscription: &Subscription) -> Self {
+        Self { rates: subscription.rates_in_force(), tenant_changes: subscription.tenant_changes }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Closures {
+    terms: LimitTerms,
+    /// Until when the limit on the whole subscriber allows nothing.
+    limited_until: Option<Timestamp>,
+    tenants: BTreeMap<String, Closure>,
+    /// The pauses that handlers have asked for, until they are stored.
+    unstored: HashMap<String, TenantPause>,
+    /// Whether something has opened since the last claim began.
+    has_opened: bool,
+}
+
+impl Closures {
+    pub fn is_empty(&self) -> bool {
+        self.limited_until.is_none() && self.tenants.is_empty() && !self.has_opened
+    }
+
+    /// Forgets everything that was learnt under other terms.
+    pub fn adopt(&mut self, terms: LimitTerms) {
+        if std::mem::replace(&mut self.terms, terms) != terms {
+            self.has_opened |= !self.is_empty();
+            self.limited_until = None;
+            self.tenants.retain(|tenant, _| self.unstored.contains_key(tenant));
+        }
+    }
+
+    /// Forgets the closures that have ended.
+    pub fn update(&mut self, now: Timestamp, vacancies: &Vacancies) {
+        let before = self.tenants.len();
+        self.tenants.retain(|tenant, closure| match *closure {
+            Closure::Limited(until) | Closure::Paused(until) => until > now,
+            Closure::Crowded { is_paced } => !vacancies.has_room_for(tenant, is_paced),
+        });
+        self.has_opened |= self.tenants.len() < before;
+        self.has_opened |= self.limited_until.take_if(|until| *until <= now).is_some();
+    }
+
+    /// Says whether only a scan can find what has opened, since its hints have been passed over.
+    pub fn take_opening(&mut self) -> bool {
+        std::mem::take(&mut self.has_opened)
+    }
+
+    pub fn close(&mut self, tenant: &str, closure: Closure) {
+        let known = self.tenants.entry(tenant.into()).or_insert(closure);
+        *known = match (*known, closure) {
+            (Closure::Paused(earlier), Closure::Paused(until)) => {
+                Closure::Paused(earlier.max(until))
+            }
+            (Closure::Paused(_), _) | (Closure::Limited(_), Closure::Crowded { .. }) => *known,
+            _ => closure,
+        };
+    }
+
+    pub fn close_all(&mut self, until: Timestamp) {
+        self.limited_until = Some(until);
+    }
+
+    pub fn limited_for(&self, now: Timestamp) -> Option<Duration> {
+        self.limited_until.map(|until| until.since(now))
+    }
+
+    pub fn tenants(&self) -> BTreeSet<String> {
+        self.tenants.keys().cloned().collect()
+    }
+
+    /// Whether due work waits for a rate limit.
+    pub fn is_limited(&self) -> bool {
+        let is_limit = |closure: &Closure| matches!(closure, Closure::Limited(_));
+        self.limited_until.is_some() || self.tenants.values().any(is_limit)
+    }
+
+    /// The wait until the next closure ends by itself.
+    pub fn opens_in(&self, now: Timestamp) -> Option<Duration> {
+        let ends = self.tenants.values().filter_map(|closure| match closure {
+            Closure::Limited(until) | Closure::Paused(until) => Some(*until),
+            Closure::Crowded { .. } => None,
+        });
+        Some(self.limited_until.or(ends.min())?.since(now))
+    }
+
+    pub fn is_paused(&self, tenant: &str, now: Timestamp) -> bool {
+        matches!(self.tenants.get(tenant), Some(Closure::Paused(until)) if *until > now)
+    }
+
+    /// For a handler. It holds in this process at once.
+    pub fn pause(&mut self, tenant: &str, pause: TenantPause) {
+        self.close(tenant, Closure::Paused(pause.until));
+        let unstored = self.unstored.entry(tenant.into()).or_insert(pause);
+        unstored.until = unstored.until.max(pause.until);
+    }
+
+    pub fn unstored_pauses(&self) -> HashMap<String, TenantPause> {
+        self.unstored.clone()
+    }
+
+    pub fn note_stored(&mut self, pauses: &HashMap<String, TenantPause>) {
+        self.unstored.retain(|tenant, pause| pauses.get(tenant) != Some(pause));
+    }
+}

@@ -1,0 +1,133 @@
+//! Finds what is due when no hint tells, and learns from each scan how to make the next.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::admit::Entrants;
+use super::consumer::Consumer;
+use super::park::Parker;
+use super::size::{Size, Sizer};
+use super::skip::SkipList;
+use super::survey::{Reach, Survey, Takeable, is_cut_off};
+use super::turns::{Lap, TenantRing};
+use super::walk::Walk;
+use crate::Result;
+use crate::common::session::Conn;
+use crate::common::task::lock;
+use crate::worker::{Admission, Control};
+
+/// The hints for other keys may lag behind those of a deep one, so the walk is repeated this often.
+const WALK_INTERVAL: Duration = Duration::from_millis(250);
+/// How much of the ready lane is read beside the tenants' lanes.
+const UNSORTED_ROWS: usize = 64;
+
+pub(super) struct Scanner<S> {
+    consumer: Arc<Consumer<S>>,
+    pub sizer: Mutex<Sizer>,
+    pub ring: TenantRing,
+    walk: Walk,
+    parker: Arc<Parker<S>>,
+}
+
+/// What a scan has met beside its rows.
+#[derive(Default)]
+pub(super) struct ScanNotes {
+    /// Present if it was by tenant.
+    lap: Option<Lap>,
+    needs_sorting: bool,
+}
+
+/// What a claim leaves behind.
+#[derive(Clone, Copy)]
+pub(super) struct Remainder {
+    /// Whether there may be due work that it has not seen.
+    pub has_unseen: bool,
+    /// When to scan again, if that is sooner than the next poll.
+    pub again_in: Option<Duration>,
+}
+
+impl<S: Send + 'static> Scanner<S> {
+    pub fn new(consumer: &Arc<Consumer<S>>, skip_list: &Arc<SkipList>) -> Self {
+        Self {
+            consumer: consumer.clone(),
+            sizer: Mutex::new(Sizer::new()),
+            ring: TenantRing::default(),
+            walk: Walk::default(),
+            parker: Parker::new(consumer, skip_list),
+        }
+    }
+
+    pub async fn scan(
+        &self,
+        conn: &mut Conn<'_, S>,
+        takeable: Takeable,
+        admission: &Admission,
+        size: &Size,
+    ) -> Result<(Survey, ScanNotes)> {
+        let consumer = &*self.consumer;
+        let with_suspects = admission.takes_suspects();
+        let limit = if takeable.by_tenant { UNSORTED_ROWS } else { size.scan };
+        let mut rows = takeable.scan_ready(consumer, conn, with_suspects, limit).await?;
+        let mut is_full = is_cut_off(&rows, limit, consumer.now());
+        let mut notes = ScanNotes::default();
+        if takeable.by_tenant {
+            let reach = Reach { rows: size.scan, items: admission.budget.items, with_suspects };
+            let mut lap = self.ring.read(consumer, conn, &takeable, reach).await?;
+            rows.append(&mut lap.rows);
+            notes.needs_sorting = is_full;
+            is_full |= lap.deep_lanes > 0;
+            notes.lap = Some(lap);
+        }
+        let mut survey = Survey::of_scan(consumer, conn, takeable, rows, is_full).await?;
+        let wanted = size.runs.min(consumer.policy.concurrency);
+        self.walk.widen(consumer, conn, &mut survey, wanted).await?;
+        Ok((survey, notes))
+    }
+
+    /// Learns from a scan, and from what was admitted of it.
+    pub fn learn(
+        &self,
+        survey: &Survey,
+        notes: &ScanNotes,
+        entrants: &Entrants<'_>,
+        control: &Arc<Control>,
+    ) -> Remainder {
+        let is_idle = survey.is_empty() && survey.takeable.closed.is_empty();
+        self.consumer.lookouts.ready.note(self.consumer.id(), is_idle);
+        let was_cut_short = entrants.admitted.left_some || entrants.is_cut_short;
+        let clog_wait = match notes.needs_sorting {
+            true => Some(self.parker.start_sorting(&survey.takeable, control)),
+            false => self.clog_wait(survey, was_cut_short || !entrants.starts.is_empty(), control),
+        };
+        let was_walked = survey.is_full && survey.saw_all;
+        let waits = [clog_wait, was_walked.then_some(WALK_INTERVAL), survey.next_due_in()];
+        let again_in = waits.into_iter().flatten().min();
+        let remainder = Remainder { has_unseen: !survey.saw_all, again_in };
+        let Some(lap) = &notes.lap else { return remainder };
+        self.ring.advance(lap, &entrants.admitted.items, was_cut_short);
+        if !remainder.has_unseen || clog_wait.is_some() {
+            return remainder;
+        }
+        match self.ring.take_rest() {
+            true => Remainder { has_unseen: false, again_in },
+            false => Remainder { has_unseen: true, again_in: None },
+        }
+    }
+
+    /// While followers fill the scan, says when to scan again.
+    fn clog_wait(
+        &self,
+        survey: &Survey,
+        had_enough: bool,
+        control: &Arc<Control>,
+    ) -> Option<Duration> {
+        let blocked = survey.blocked();
+        let was_walked = survey.is_full && survey.saw_all;
+        let to_pass_over = if was_walked { 0 } else { blocked.passed_over };
+        let passed_over = std::mem::replace(&mut lock(&self.sizer).passed_over, to_pass_over);
+        // The next scan will read further than this one did.
+        let sees_more = survey.is_full && to_pass_over > passed_over;
+        let wait = self.parker.observe(survey, &blocked, had_enough, control)?;
+        Some(if sees_more { Duration::ZERO } else { wait })
+    }
+}

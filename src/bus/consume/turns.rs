@@ -1,0 +1,140 @@
+//! Reads the tenants' lanes in turn.
+//!
+//! The tenants form a ring, in the order of their names, and each claim reads on from where the last one
+//! ended. A page may hold many shallow lanes or the front of a deep one, and the next page begins with the
+//! next tenant. The pages and their rows are bounded, so a claim costs the same for any number of tenants.
+
+use std::collections::HashSet;
+use std::ops::Bound::{self, Excluded, Included, Unbounded};
+use std::sync::Mutex;
+
+use super::consumer::Consumer;
+use super::survey::{Reach, Takeable};
+use crate::Result;
+use crate::common::session::Conn;
+use crate::common::task::lock;
+use crate::store::Row;
+use crate::worker::Candidate;
+
+const MAX_PAGES: usize = 16;
+/// The least rows that are read of a deep lane.
+pub(super) const MIN_PAGE_ROWS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct TenantRing(Mutex<RingPlace>);
+
+#[derive(Clone, Default)]
+struct RingPlace {
+    /// The tenant whose turn was last.
+    after: Option<String>,
+    /// How many lanes filled a page in the last lap.
+    deep_lanes: usize,
+    /// How often the ring's end has been passed since anything was admitted.
+    fruitless_ends: u32,
+}
+
+/// What one claim has read of the ring.
+#[derive(Default)]
+pub(super) struct Lap {
+    pub rows: Vec<Row>,
+    /// The last tenant that was read, unless it went all the way round.
+    pub stopped_at: Option<String>,
+    pub deep_lanes: usize,
+    has_passed_end: bool,
+}
+
+impl TenantRing {
+    pub async fn read<S: Send + 'static>(
+        &self,
+        consumer: &Consumer<S>,
+        conn: &mut Conn<'_, S>,
+        takeable: &Takeable,
+        reach: Reach,
+    ) -> Result<Lap> {
+        let RingPlace { after, deep_lanes, .. } = lock(&self.0).clone();
+        let least = (reach.rows / deep_lanes.max(1)).max(MIN_PAGE_ROWS);
+        let (most_routes, most_rows) = (reach.rows * 3 / 2, 2 * reach.rows.max(reach.items));
+        let mut lap = Lap { has_passed_end: after.is_none(), ..Lap::default() };
+        let mut routes = HashSet::new();
+        let mut from = after.clone();
+        let mut through = Unbounded;
+        let mut limit = least;
+        for _ in 0..MAX_PAGES {
+            let tenants = (from.as_deref().map_or(Unbounded, Excluded), through);
+            let page =
+                takeable.scan_tenants(consumer, conn, tenants, reach.with_suspects, limit).await?;
+            let last =
+                page.last().filter(|_| page.len() >= limit).map(|row| row.tenant_name().to_owned());
+            let is_shallow = page.chunk_by(|a, b| a.tenant == b.tenant).count() > 2;
+            routes.extend(page.iter().map(|row| row.route().clone()));
+            lap.rows.extend(page);
+            lap.deep_lanes += usize::from(last.is_some());
+            match (last, &after) {
+                (None, Some(after)) if !lap.has_passed_end => {
+                    (from, through) = (None, Included(after.as_str()));
+                    lap.has_passed_end = true;
+                }
+                (Some(last), _) if through != Bound::Included(last.as_str()) => {
+                    lap.stopped_at = Some(last.clone());
+                    from = Some(last);
+                }
+                _ => return Ok(Lap { stopped_at: None, ..lap }),
+            }
+            if lap.stopped_at.is_some()
+                && (routes.len() >= most_routes || lap.rows.len() >= most_rows)
+            {
+                break;
+            }
+            let lacking =
+                most_routes.saturating_sub(routes.len()) * lap.rows.len() / routes.len().max(1);
+            let room = most_rows.saturating_sub(lap.rows.len());
+            limit = if is_shallow { lacking.min(room).max(least) } else { least };
+        }
+        Ok(lap)
+    }
+
+    /// Puts the candidates of the tenants whose turn is next first.
+    pub fn arrange(&self, candidates: &mut [Candidate<&Row>]) {
+        let after = lock(&self.0).after.clone();
+        candidates.sort_by_key(|it| rank(it.item.tenant_name(), after.as_deref()));
+    }
+
+    /// Moves on after a claim that `admitted` these heads, in this order. If it `was_cut_short`, the tenants
+    /// that it has read and not served are next.
+    pub fn advance(&self, lap: &Lap, admitted: &[&Row], was_cut_short: bool) {
+        let mut place = lock(&self.0);
+        let served = admitted.last().map(|row| row.tenant_name());
+        let tenants = HashSet::<&str>::from_iter(admitted.iter().map(|row| row.tenant_name()));
+        let is_in_first_round = was_cut_short && tenants.len() == admitted.len();
+        let next = match lap.stopped_at.as_deref() {
+            None => served,
+            Some(read) if is_in_first_round => served.map(|served| {
+                std::cmp::min_by_key(served, read, |tenant| rank(tenant, place.after.as_deref()))
+            }),
+            read => read,
+        };
+        if let Some(next) = next {
+            place.after = Some(next.into());
+        }
+        place.deep_lanes = if lap.stopped_at.is_some() { MAX_PAGES } else { lap.deep_lanes };
+        place.fruitless_ends = match served {
+            Some(_) => 0,
+            None => place.fruitless_ends.saturating_add(lap.has_passed_end.into()),
+        };
+    }
+
+    /// Whether claims have been all the way round without finding anything. The count then begins again.
+    pub fn take_rest(&self) -> bool {
+        let mut place = lock(&self.0);
+        let may_rest = place.fruitless_ends >= 2;
+        if may_rest {
+            place.fruitless_ends = 0;
+        }
+        may_rest
+    }
+}
+
+/// Orders the tenants as their turns come.
+fn rank<'t>(tenant: &'t str, after: Option<&str>) -> (bool, &'t str) {
+    (Some(tenant) <= after, tenant)
+}

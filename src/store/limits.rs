@@ -1,0 +1,104 @@
+//! What a store keeps about rate limits and the pauses of tenants.
+
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
+use crate::{Rate, Result};
+
+/// In place of a tenant's name, this stands for the subscriber as a whole.
+pub(crate) const WHOLE: &str = "";
+
+/// Where one tenant of a subscriber stands, or the [whole](WHOLE) of it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LimitRecord {
+    pub tenant: String,
+    /// The latest start that a worker has booked, to the microsecond.
+    pub last_start: Option<SystemTime>,
+    /// The token of that booking.
+    pub booked_by: Option<Uuid>,
+    pub pause: Option<TenantPause>,
+    /// It replaces the subscriber's rate for each tenant.
+    pub rate: Option<Rate>,
+}
+
+impl LimitRecord {
+    pub fn pause_at(&self, now: Timestamp) -> Option<TenantPause> {
+        self.pause.filter(|pause| pause.until > now)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct TenantPause {
+    pub at: Timestamp,
+    pub until: Timestamp,
+}
+
+/// Moves a record's last start, if that is still the one that was `seen`.
+pub(crate) struct StartBooking<'a> {
+    pub tenant: &'a str,
+    pub seen: Option<SystemTime>,
+    pub last_start: SystemTime,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum TenantChange {
+    /// It never shortens a pause.
+    Pause(TenantPause),
+    Resume,
+    SetRate(Option<Rate>),
+}
+
+/// A record comes into being with its first booking or change.
+#[async_trait]
+pub(crate) trait LimitQueries<S>: Send + Sync + 'static {
+    /// Those of the records that exist, in any order.
+    async fn limits(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        tenants: &[&str],
+    ) -> Result<Vec<LimitRecord>>;
+
+    /// The records that have a pause at this time, or a rate, by tenant.
+    async fn special_limits(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        now: Timestamp,
+        limit: usize,
+    ) -> Result<Vec<LimitRecord>>;
+
+    /// Says whether every booking took effect. Otherwise the token tells which did.
+    async fn book_starts(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        bookings: &[StartBooking<'_>],
+        token: Uuid,
+    ) -> Result<bool>;
+
+    async fn change_tenants(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        changes: &[(&str, TenantChange)],
+    ) -> Result<()>;
+
+    async fn resume_tenants(&self, conn: &mut Conn<'_, S>, subscriber: &str) -> Result<()>;
+
+    /// Deletes the records without a rate that have had no start and no pause since `cutoff`.
+    async fn delete_idle_limits(&self, conn: &mut Conn<'_, S>, cutoff: Timestamp) -> Result<()>;
+
+    /// Counts the first `sample` pending rows by tenant, and gives the `limit` largest counts, in order.
+    async fn backlogs(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        sample: usize,
+        limit: usize,
+    ) -> Result<Vec<(String, u64)>>;
+}

@@ -1,0 +1,151 @@
+//! Keeps one tenant from taking all of a source's slots, and tells a claim how much could start.
+//!
+//! A tenant may take a further slot only while the free ones are more than a third of its own. Of 16
+//! slots, one whose handlers hang gets 12, and a second such tenant 3. Any tenant may take its first.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::pace::HORIZON;
+
+/// The slots that each tenant has.
+pub(super) struct Shares {
+    concurrency: usize,
+    /// How many, and when that last changed.
+    taken: HashMap<Arc<str>, (usize, Instant)>,
+}
+
+/// What could start, as of the beginning of a claim.
+#[derive(Clone, Default)]
+pub(crate) struct Vacancies {
+    all: Vacancy,
+    /// Only those that have a slot.
+    tenants: HashMap<Arc<str>, Vacancy>,
+    /// For any other tenant. It is absent if tenants are not told apart.
+    newcomer: Option<Vacancy>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Vacancy {
+    pub slots: usize,
+    pub usual: Intake,
+    /// For work under a rate limit, which must begin before its start lapses.
+    pub prompt: Intake,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Intake {
+    /// How many items a free slot takes at once.
+    pub slice: usize,
+    /// How many items the busy slots will get to in time.
+    pub ahead: usize,
+    /// How many items would go first.
+    pub queued: usize,
+}
+
+impl Shares {
+    pub fn new(concurrency: usize) -> Self {
+        Self { concurrency, taken: HashMap::new() }
+    }
+
+    pub fn may_start(&self, tenant: &str, free: usize) -> bool {
+        self.may_add(self.taken.get(tenant).map_or(0, |(slots, _)| *slots), free)
+    }
+
+    fn may_add(&self, taken: usize, free: usize) -> bool {
+        free > 0 && (taken == 0 || 3 * free > taken && taken + 1 < self.concurrency)
+    }
+
+    pub fn take(&mut self, tenant: &Arc<str>) {
+        let taken = self.taken.get(tenant).map_or(0, |(slots, _)| *slots);
+        self.taken.insert(tenant.clone(), (taken + 1, Instant::now()));
+    }
+
+    pub fn free(&mut self, tenant: Arc<str>) {
+        if let Some((taken @ 2.., _)) = self.taken.remove(&tenant) {
+            self.taken.insert(tenant, (taken - 1, Instant::now()));
+        }
+    }
+
+    /// Shares out `all`, given how many items each tenant has in the queue.
+    pub fn vacancies(&self, all: Vacancy, queued: &HashMap<&str, usize>) -> Vacancies {
+        let slots = |taken| {
+            (0..all.slots).take_while(|more| self.may_add(taken + more, all.slots - more)).count()
+        };
+        let share = |taken, is_moving, queued| {
+            let of = |all: Intake| Intake {
+                ahead: if is_moving { all.ahead } else { 0 },
+                queued,
+                ..all
+            };
+            Vacancy { slots: slots(taken), usual: of(all.usual), prompt: of(all.prompt) }
+        };
+        let tenants = self.taken.iter().map(|(tenant, (taken, changed))| {
+            // The speed of the others says nothing about a tenant whose handlers hang.
+            let is_moving = changed.elapsed() <= HORIZON;
+            (tenant.clone(), share(*taken, is_moving, queued.get(&**tenant).copied().unwrap_or(0)))
+        });
+        Vacancies { all, tenants: tenants.collect(), newcomer: Some(share(0, true, 0)) }
+    }
+}
+
+impl Vacancy {
+    fn items(self, is_prompt: bool) -> usize {
+        let Intake { slice, ahead, queued } = if is_prompt { self.prompt } else { self.usual };
+        let items = (self.slots * slice + ahead).saturating_sub(queued);
+        // Small top-ups would cost as many round trips as full claims.
+        if self.slots == 0 && 2 * items <= ahead { 0 } else { items }
+    }
+}
+
+impl Vacancies {
+    pub(super) fn unshared(all: Vacancy) -> Self {
+        Self { all, ..Self::default() }
+    }
+
+    /// How many items could begin before their starts lapse.
+    pub fn prompt_items(&self) -> usize {
+        self.all.items(true)
+    }
+
+    pub(super) fn items_of(&self, tenant: &str, is_prompt: bool) -> usize {
+        let own = self.tenants.get(tenant).copied().or(self.newcomer);
+        own.map_or(usize::MAX, |vacancy| vacancy.items(is_prompt))
+    }
+
+    pub fn has_room_for(&self, tenant: &str, is_prompt: bool) -> bool {
+        self.items_of(tenant, is_prompt) > 0 && (!is_prompt || self.prompt_items() > 0)
+    }
+
+    /// The tenants that have all the slots and all the queued work that they should.
+    pub fn crowded(&self) -> impl Iterator<Item = &str> {
+        let full = self.tenants.iter().filter(|(_, vacancy)| vacancy.items(false) == 0);
+        full.map(|(tenant, _)| &**tenant)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tenants_that_hang_leave_slots_to_the_next() {
+        for (concurrency, expected) in
+            [(16, [12, 3, 1]), (4, [3, 1, 0]), (2, [1, 1, 0]), (1, [1, 0, 0])]
+        {
+            let mut shares = Shares::new(concurrency);
+            let mut free = concurrency;
+            let taken = ["a", "b", "c"].map(|tenant| {
+                let before = free;
+                while shares.may_start(tenant, free) {
+                    shares.take(&tenant.into());
+                    free -= 1;
+                }
+                before - free
+            });
+            assert_eq!(taken, expected);
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Races over rate limits, and what tenants and limits cost.
+
+use super::cost::{commands, number};
+use super::*;
+
+#[tokio::test]
+async fn two_claims_that_read_the_same_record_book_one_start() -> Test {
+    for is_for_tenants in [false, true] {
+        let stage = Stage::new().await;
+        let log = Log::default();
+        let limited = || match is_for_tenants {
+            true => recorder("s", &log).tenant_rate_limit(1, HOUR),
+            false => recorder("s", &log).rate_limit(1, HOUR),
+        };
+        // Each takes another type, so that only the booking stands between them.
+        let memos = Subscriber::new("s", log.clone()).on(async |log: Log, e: Memo, _| {
+            log.push(e.label);
+            Ok(())
+        });
+        let rival = stage.bus.worker().subscribe(memos).register().await?;
+        let victim = stage.victim.worker().subscribe(limited()).without_purge().register().await?;
+        publish_for(&stage.bus, "a", ["a1"]).await?;
+        publish_for(&stage.bus, "b", ["b1"]).await?;
+        stage.bus.transaction(async |tx| tx.publish(memo("m1")).tenant("a").await).await?;
+
+        let mut fault = block("update", 1500);
+        fault.insert("namespace", "stage.relaybus_limits");
+        let fault = stage.fail(1, fault).await;
+        let victim = Running::start(victim);
+        fault.reached(1).await;
+        let rival = Running::start(rival);
+        log.has("m1").await;
+        if is_for_tenants {
+            log.has("b1").await;
+        }
+        tokio::time::sleep(2 * SECOND).await;
+        tokio::join!(victim.stop(), rival.stop());
+        assert_eq!(log.sorted(), if is_for_tenants { &["b1", "m1"][..] } else { &["m1"] });
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_tenant_at_its_limit_costs_no_writes_and_no_reads_of_its_backlog() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let limited = recorder("s", &log).fair().tenant_rate_limit(1, HOUR);
+    let worker = stage.victim.worker().subscribe(limited).poll_interval(50 * MILLI).without_purge();
+    let running = Running::start(worker.register().await?);
+    publish_for(&stage.bus, "bulk", spread("a", 2000).into_iter().chain(series("hot", 2000)))
+        .await?;
+    eventually(1, async || stage.bus.operator().stats("s").await.unwrap().completed).await;
+    tokio::time::sleep(300 * MILLI).await;
+    let entries = commands(&stage, async {
+        publish_for(&stage.bus, "bulk", spread("b", 10)).await?;
+        tokio::time::sleep(SECOND).await;
+        Ok(())
+    });
+    let mut entries = entries.await?;
+    running.stop().await;
+    let is_about_work = |ns: &str| ns.ends_with("deliveries") || ns.ends_with("limits");
+    entries.retain(|it| {
+        it.get_str("ns").is_ok_and(is_about_work) && it.get_str("op") != Ok("getmore")
+    });
+    assert!(entries.len() > 10 && entries.iter().all(|it| it.get_str("op") != Ok("update")));
+    assert!(entries.iter().all(|it| number(it, "keysExamined") < 50), "{entries:#?}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_claim_costs_the_same_with_ten_tenants_and_with_ten_thousand() -> Test {
+    let stage = Stage::new().await;
+    let mut costs = Vec::new();
+    for tenants in [10, 10_000] {
+        let log = Log::default();
+        let id = format!("s{tenants}");
+        let worker = stage.victim.worker().subscribe(recorder(&id, &log).fair()).register().await?;
+        let drafts = || {
+            (0..10_000)
+                .map(|n| Draft::from(note(n.to_string())).tenant(format!("t{}", n % tenants)))
+        };
+        stage.bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
+        let entries = commands(&stage, async { Ok(worker.drain().await.map(drop)?) }).await?;
+        assert_eq!(log.all().len(), 10_000);
+        let is_of_lanes =
+            |it: &&Document| it.get_str("planSummary").is_ok_and(|plan| plan.contains("tenant"));
+        let scans = Vec::from_iter(entries.iter().filter(is_of_lanes));
+        assert!(scans.iter().all(|it| !it.contains_key("hasSortStage")));
+        costs.push((scans.len(), scans.iter().map(|it| number(it, "keysExamined")).sum::<i64>()));
+        stage.bus.operator().remove(&id).await?;
+    }
+    assert!(
+        costs.iter().all(|(scans, keys)| (1..1000).contains(scans) && *keys < 40_000),
+        "{costs:?}"
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_subscription_that_has_forgotten_its_tenants_lanes_serves_them_again() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    drop(stage.bus.worker().subscribe(recorder("s", &log).fair()).register().await?);
+    publish_for(&stage.bus, "a", ["a1"]).await?;
+    let forget = doc! { "$unset": { "subscribers.s.byTenant": "" } };
+    let subscriptions = stage.db.collection::<Document>("relaybus_subscriptions");
+    assert_eq!(
+        subscriptions.update_one(doc! { "_id": "subscriptions" }, forget).await?.modified_count,
+        1
+    );
+    let worker = stage.bus.worker().subscribe(recorder("s", &log)).register().await?;
+    assert_eq!(worker.drain().await?.completed, 1);
+    Ok(())
+}
