@@ -16,6 +16,9 @@ mod bus;
 
 pub mod records;
 
+#[cfg(feature = "relay")]
+pub mod relay;
+
 #[cfg(feature = "mail")]
 pub mod mail;
 
@@ -32,10 +35,11 @@ pub use tokio_util::sync::CancellationToken;
 
 pub use self::bus::{
     AnySubscriber, CancelOutcome, Changed, Context, Damage, DeadLetters, Deliveries, Delivery,
-    Draft, EventRecord, Events, Explanation, IntoDraft, Joined, Operator, Publish, Published,
-    Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay, ReplayProgress, Retained,
-    Retention, Schedule, ScheduleRecord, Stats, StoredRetention, Subscriber, TenantStats, Timer,
-    Transaction, Tx, TxBatchHandler, TxFn, TxHandler, TxSubscriber, When, WorkerBuilder,
+    Draft, EventRecord, Events, Explanation, Intake, IntoDraft, Joined, Operator, Publish,
+    Published, Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay, ReplayProgress,
+    Retained, Retention, Schedule, ScheduleRecord, SetAside, Stats, StoredRetention, Subscriber,
+    TenantStats, Timer, Transaction, Tx, TxBatchHandler, TxFn, TxHandler, TxSubscriber, When,
+    WorkerBuilder,
 };
 pub use self::common::clock::Clock;
 pub use self::common::error::{BoxError, Cause, Error, Result};
@@ -63,6 +67,7 @@ pub use self::worker::{Health, Report, Worker};
 #[doc = include_str!("../docs/subscribing.md")]
 #[doc = include_str!("../docs/timers.md")]
 #[doc = include_str!("../docs/tenants.md")]
+#[doc = include_str!("../docs/languages.md")]
 #[doc = include_str!("../docs/operations.md")]
 struct Manual;
 

@@ -20,6 +20,7 @@ pub enum Measure {
     Baseline { is_transactional: bool },
     Drain { kind: Kind, count: u32, keys: Option<u32>, processes: usize },
     Cluttered,
+    Adopt,
     Fair { tenants: u32 },
     QuietTenant,
     BareTransactions,
@@ -113,6 +114,7 @@ pub const ALL: &[Row] = &[
     row("fair_10", Measure::Fair { tenants: 10 }, KEYS_1000),
     row("fair_10000", Measure::Fair { tenants: 10_000 }, KEYS_1000),
     alone("quiet_tenant", Measure::QuietTenant),
+    row("adopt", Measure::Adopt, USUAL),
     alone("latency", Measure::Latency),
     alone("far_latency", Measure::FarLatency),
     alone("idle", Measure::Idle),
@@ -150,6 +152,7 @@ impl Bench {
             }
             Measure::Fair { tenants } => backlogs::fair(BACKLOG, tenants).await,
             Measure::QuietTenant => waits::quiet_tenant().await,
+            Measure::Adopt => publishing::adopt(BACKLOG).await,
             Measure::BareTransactions => publishing::bare_transactions().await,
             Measure::Publish { keys } => publishing::with_event(keys).await,
             Measure::HotKey { tasks, is_far } => publishing::hot_key(tasks, is_far).await,

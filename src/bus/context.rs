@@ -30,6 +30,11 @@ impl Context {
         &self.event.event_type
     }
 
+    /// The payload as it is stored, in JSON.
+    pub fn payload_json(&self) -> &str {
+        &self.event.payload
+    }
+
     /// The key that orders the event.
     pub fn key(&self) -> Option<&str> {
         self.event.key.as_deref()

@@ -12,6 +12,7 @@ mod rates;
 mod registration;
 mod subscriber;
 mod subscriptions;
+mod wait;
 mod wakes;
 mod worker;
 
@@ -27,9 +28,9 @@ pub use self::fire::Schedule;
 #[cfg(feature = "cli")]
 pub(crate) use self::fire::{Calendar, check_terms};
 pub use self::operator::{
-    Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Operator,
-    Purge, Purged, RateScope, Repair, Replay, ReplayProgress, Retained, Retention, ScheduleRecord,
-    Stats, StoredRetention, TenantStats, Timer,
+    Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Intake,
+    Operator, Purge, Purged, RateScope, Repair, Replay, ReplayProgress, Retained, Retention,
+    ScheduleRecord, SetAside, Stats, StoredRetention, TenantStats, Timer,
 };
 pub use self::publish::{
     CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Publisher, Transaction, Tx, TxFn,
@@ -37,7 +38,7 @@ pub use self::publish::{
 };
 use self::publish::{KeyQueues, StandIns};
 pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};
-#[cfg(feature = "mail")]
+#[cfg(any(feature = "mail", feature = "relay"))]
 pub(crate) use self::subscriber::{Policy, subscriber_settings};
 use self::subscriptions::SubscriptionCache;
 use self::wakes::Wakes;
@@ -62,6 +63,7 @@ struct Shared<S> {
     headroom: Option<Arc<Headroom>>,
     /// Held by the one worker whose change stream wakes all the others too.
     watching: tokio::sync::Mutex<()>,
+    watching_intake: tokio::sync::Mutex<()>,
 }
 
 impl RelayBus {
@@ -93,6 +95,7 @@ impl<S: Send + 'static> RelayBus<S> {
             stand_ins: StandIns::default(),
             key_queues: KeyQueues::default(),
             watching: tokio::sync::Mutex::default(),
+            watching_intake: tokio::sync::Mutex::default(),
         }))
     }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
+use crate::CancellationToken;
 use crate::common::task::lock;
 use crate::store::{Hint, News, Route, subscriber_of};
 
@@ -15,8 +16,10 @@ const MAX_HINTS: usize = 256;
 #[derive(Default)]
 pub(super) struct Wakes {
     subscribers: Mutex<HashMap<String, Signals>>,
-    /// A timer or a schedule may be due sooner than was known.
+    /// A timer or a schedule may be due sooner than was known, or the intake has a document.
     pub firing: Notify,
+    /// Cancelled when the intake is first seen to have one. Until then no change stream is spent on it.
+    pub intake_in_use: CancellationToken,
 }
 
 #[derive(Clone, Default)]
@@ -68,6 +71,7 @@ impl Wakes {
                 }
             }
             News::Subscriber(id) => all.get(id).into_iter().for_each(Signals::ask_for_scan),
+            News::Intake => self.firing.notify_one(),
             News::Anywhere => all.values().for_each(Signals::ask_for_scan),
         }
     }

@@ -61,6 +61,20 @@ impl<S: Send + 'static> RelayBus<S> {
         self.store().watch(&|news| self.0.wakes.tell(news), stop).await
     }
 
+    fn intake_watcher(&self) -> Arc<dyn WorkerPart> {
+        let bus = self.clone();
+        Arc::new(Watcher(move |stop| bus.clone().watch_intake(stop).boxed()))
+    }
+
+    async fn watch_intake(self, stop: CancellationToken) -> Result<()> {
+        let turn = async {
+            self.0.wakes.intake_in_use.cancelled().await;
+            self.0.watching_intake.lock().await
+        };
+        let Some(_turn) = stop.run_until_cancelled(turn).await else { return Ok(()) };
+        self.store().watch_intake(&|news| self.0.wakes.tell(news), stop).await
+    }
+
     fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn WorkerPart> {
         let operator = self.operator();
         let work = move || {
@@ -177,6 +191,9 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         }
         if change_stream && !parts.is_empty() {
             parts.push(bus.watcher());
+        }
+        if change_stream {
+            parts.push(bus.intake_watcher());
         }
         if purges {
             parts.push(bus.purger(retention.as_stored(), purge_interval));

@@ -95,6 +95,18 @@ pub enum Error {
         id: String,
     },
 
+    /// A subscriber has not handled the event that was waited for.
+    #[error("`{subscriber}` has not handled the event: {problem}")]
+    #[non_exhaustive]
+    NotHandled {
+        /// The subscriber's id.
+        subscriber: String,
+        /// Whether only the time ran out, so that it may yet.
+        is_pending: bool,
+        /// Where the event stands.
+        problem: String,
+    },
+
     /// A replay could not go on. Its subscriber stays stopped until it has been finished.
     #[error("the replay of `{subscriber}` {problem}")]
     #[non_exhaustive]

@@ -28,7 +28,8 @@ pub(crate) enum RetryRequest {
     RetryAfter(Duration),
     Defer(Duration),
     PauseTenant(Duration),
-    Unavailable,
+    /// For at least so long.
+    Unavailable(Duration),
     GiveUp,
 }
 
@@ -82,12 +83,17 @@ impl HandlerError {
     /// records, and tries one now and then: after a second at first, and at last every 30. It goes on
     /// as soon as one gets another answer. For a fault that hits only some, use [`defer`](Self::defer).
     pub fn unavailable(error: impl Into<BoxError> + 'static) -> Self {
-        Self::new(RetryRequest::Unavailable, "unavailable", error)
+        Self::unavailable_for(Duration::ZERO, error)
+    }
+
+    /// The same for a downstream that has said when to come back.
+    pub(crate) fn unavailable_for(wait: Duration, error: impl Into<BoxError> + 'static) -> Self {
+        Self::new(RetryRequest::Unavailable(wait), "unavailable", error)
     }
 
     /// Whether it costs an attempt.
     pub(crate) fn is_charged(&self) -> bool {
-        !self.is_deferral() && self.next != RetryRequest::Unavailable
+        !self.is_deferral() && !matches!(self.next, RetryRequest::Unavailable(_))
     }
 
     /// Whether it is no failure at all.
@@ -110,10 +116,11 @@ impl HandlerError {
         // A claim's guard tells work that was put back from what it scanned by the later due time.
         let due_in = |wait: Duration| now + wait.max(Duration::from_millis(1));
         let wait = match self.next {
-            RetryRequest::Defer(wait) | RetryRequest::PauseTenant(wait) => {
+            RetryRequest::Defer(wait)
+            | RetryRequest::PauseTenant(wait)
+            | RetryRequest::Unavailable(wait) => {
                 return RetryDecision::Defer(due_in(wait));
             }
-            RetryRequest::Unavailable => return RetryDecision::Defer(due_in(Duration::ZERO)),
             RetryRequest::Retry if !retry.is_last(attempt) => retry.delay(attempt),
             RetryRequest::RetryAfter(wait) if !retry.is_last(attempt) => wait,
             _ => {

@@ -1,4 +1,4 @@
-//! What all share. The files here are the words of the public API, and the folders are helpers.
+//! What all share. The first modules are the words of the public API, and the others are helpers.
 
 #[macro_use]
 mod macros;
@@ -11,10 +11,15 @@ pub(crate) mod handler;
 pub mod limits;
 pub(crate) mod obstacle;
 pub(crate) mod page;
+pub(crate) mod pattern;
 pub(crate) mod rate;
 pub(crate) mod retry;
 
+#[cfg(feature = "http")]
+pub(crate) mod http;
 pub(crate) mod payload;
 pub(crate) mod session;
 pub(crate) mod task;
 pub(crate) mod telemetry;
+#[cfg(any(feature = "mail", feature = "cli"))]
+pub(crate) mod text;

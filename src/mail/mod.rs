@@ -15,7 +15,6 @@ mod outbox;
 pub mod store;
 mod subscriber;
 mod templates;
-pub(crate) mod text;
 pub mod transport;
 mod vault;
 mod worker;

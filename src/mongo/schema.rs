@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use mongodb::bson::{Bson, Document, doc};
-use mongodb::options::IndexOptions;
+use mongodb::options::{CreateCollectionOptions, IndexOptions, ValidationLevel};
 use mongodb::{Database, IndexModel};
 
-use super::{Format, Topology, code_of};
+use super::{Format, Topology, code_of, is_not_offered};
 use crate::common::task::{detached, retry_idempotent};
 use crate::{Error, Result};
 
@@ -28,6 +28,8 @@ pub struct CollectionSchema {
     pub indexes: Vec<IndexModel>,
     /// The field to shard it on, hashed. A collection without one stays small.
     pub shard_key: Option<&'static str>,
+    /// What refuses a malformed document, at the level `moderate`. The collection works without it.
+    pub validator: Option<Document>,
 }
 
 pub(crate) fn index(name: &str, keys: Document, only: Option<Document>) -> IndexModel {
@@ -109,10 +111,14 @@ impl Schema {
             Err(error) if code_of(&error) != Some(NAMESPACE_NOT_FOUND) => return Err(error.into()),
             Err(_) if !self.create => return Err(missing(format!("the collection `{name}`"))),
             // Transactions that create a collection on the fly conflict with each other.
-            Err(_) => match self.db.create_collection(name).await {
-                Err(error) if code_of(&error) != Some(NAMESPACE_EXISTS) => return Err(error.into()),
-                _ => Vec::new(),
-            },
+            Err(_) => {
+                match self.db.create_collection(name).with_options(options_of(wanted)).await {
+                    Err(error) if code_of(&error) != Some(NAMESPACE_EXISTS) => {
+                        return Err(error.into());
+                    }
+                    _ => Vec::new(),
+                }
+            }
         };
         let mut absent = Vec::new();
         for index in &wanted.indexes {
@@ -122,10 +128,35 @@ impl Schema {
         }
         match absent.first() {
             None => Ok(()),
-            Some(_) if self.create => Ok(collection.create_indexes(absent).await.map(drop)?),
+            Some(_) if self.create => {
+                if !present.is_empty() {
+                    self.add_validator(wanted).await?;
+                }
+                Ok(collection.create_indexes(absent).await.map(drop)?)
+            }
             Some(index) => Err(missing(format!("the index {} on `{name}`", describe(index)))),
         }
     }
+
+    /// For a collection that somebody's insert has created before set-up did. `readWrite` may not do this.
+    async fn add_validator(&self, wanted: &CollectionSchema) -> Result<()> {
+        let Some(validator) = &wanted.validator else { return Ok(()) };
+        let change =
+            doc! { "collMod": &wanted.name, "validator": validator, "validationLevel": "moderate" };
+        match self.db.run_command(change).await {
+            Err(error) if !is_not_offered(&error) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// At the level `moderate`, a malformed document that has got in can still be marked as such.
+fn options_of(wanted: &CollectionSchema) -> CreateCollectionOptions {
+    let level = wanted.validator.as_ref().map(|_| ValidationLevel::Moderate);
+    CreateCollectionOptions::builder()
+        .validator(wanted.validator.clone())
+        .validation_level(level)
+        .build()
 }
 
 fn missing(what: String) -> Error {

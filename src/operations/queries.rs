@@ -23,7 +23,13 @@ impl<S: Send + 'static> Admin<S> {
             stream::iter(ids).map(|id| self.subscriber(id)).buffered(SUBSCRIBERS_AT_ONCE);
         let subscribers: Vec<_> = subscribers.try_collect().await?;
         let mail = self.mail_stats().await?;
-        Ok(json!({ "subscribers": subscribers, "mail": mail, "countLimit": self.count_limit }))
+        let intake = match &self.operator {
+            Some(_) => Some(views::intake(&self.operator()?.intake(None).await?)),
+            None => None,
+        };
+        Ok(
+            json!({ "subscribers": subscribers, "intake": intake, "mail": mail, "countLimit": self.count_limit }),
+        )
     }
 
     async fn subscriber(&self, id: String) -> Answer {
@@ -84,6 +90,7 @@ impl<S: Send + 'static> Admin<S> {
             "key": key,
             "mailQueue": self.mail_queue(),
             "subscribers": subscribers,
+            "intake": views::intake(&operator.intake(Some(key)).await?),
             "timers": views::each(&timers, timers::timer),
             "events": views::each(&events, views::event),
             "mail": mail,

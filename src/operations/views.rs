@@ -8,7 +8,8 @@ use sha2::{Digest, Sha256};
 
 use crate::common::clock::Timestamp;
 use crate::{
-    Changed, DeadLetters, Delivery, EventRecord, Failure, Obstacle, Page, Rate, Stats, TenantStats,
+    Changed, DeadLetters, Delivery, EventRecord, Failure, Intake, Obstacle, Page, Rate, Stats,
+    TenantStats,
 };
 
 pub(crate) fn time(time: SystemTime) -> String {
@@ -57,6 +58,15 @@ pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
         "rateLimit": rate(it.rate_limit),
         "tenantRateLimit": rate(it.tenant_rate_limit),
         "tenants": each(&it.tenants, tenant),
+    })
+}
+
+pub(super) fn intake(it: &Intake) -> Value {
+    json!({
+        "waiting": it.waiting,
+        "oldestSeconds": it.oldest.map(|age| age.as_secs_f64()),
+        "setAside": it.set_aside,
+        "examples": each(&it.examples, |it| json!({ "id": it.id, "reason": it.reason })),
     })
 }
 

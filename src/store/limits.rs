@@ -93,12 +93,11 @@ pub(crate) trait LimitQueries<S>: Send + Sync + 'static {
     /// Deletes the records without a rate that have had no start and no pause since `cutoff`.
     async fn delete_idle_limits(&self, conn: &mut Conn<'_, S>, cutoff: Timestamp) -> Result<()>;
 
-    /// Counts the first `sample` pending rows by tenant, and gives the `limit` largest counts, in order.
+    /// Counts the first `sample` pending rows by tenant.
     async fn backlogs(
         &self,
         conn: &mut Conn<'_, S>,
         subscriber: &str,
         sample: usize,
-        limit: usize,
     ) -> Result<Vec<(String, u64)>>;
 }

@@ -5,6 +5,7 @@
 //! that MongoDB does.
 
 mod change;
+mod intake;
 mod limits;
 #[cfg(feature = "testing")]
 pub(crate) mod memory;
@@ -23,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 pub(crate) use self::change::{Change, Effect, FinalState, FreedKeys, Guard};
+pub(crate) use self::intake::{Arrival, ArrivedEvent, IntakeCounts, IntakeQueries};
 pub(crate) use self::limits::{
     LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause, WHOLE,
 };
@@ -63,6 +65,7 @@ pub trait EventStore: Send + 'static {
 pub(crate) enum News<'a> {
     Delivery(Hint),
     Subscriber(&'a str),
+    Intake,
     Anywhere,
 }
 
@@ -100,6 +103,7 @@ pub(crate) trait Store<S>:
     + HistoryQueries<S>
     + TimerQueries<S>
     + LimitQueries<S>
+    + IntakeQueries<S>
     + RegistryQueries
 {
 }
@@ -111,6 +115,7 @@ impl<
         + HistoryQueries<S>
         + TimerQueries<S>
         + LimitQueries<S>
+        + IntakeQueries<S>
         + RegistryQueries,
 > Store<S> for T
 {

@@ -160,17 +160,6 @@ impl StoredEvent {
         self.subscribers.iter().map(|subscriber| self.target(subscriber))
     }
 
-    /// Its deliveries, as they begin when it is published `now`. Some subscribers are served `by_tenant`.
-    pub fn new_rows(&self, now: Timestamp, by_tenant: &[&str]) -> impl Iterator<Item = Row> {
-        self.subscribers.iter().map(move |subscriber| {
-            let mut row = self.new_row(subscriber, self.quiet_since);
-            if row.due_at <= now && by_tenant.contains(&subscriber.as_str()) {
-                row.lane = DeliveryLane::Tenant;
-            }
-            row
-        })
-    }
-
     /// A delivery that is due `now`, unless the event is delayed beyond that.
     pub fn new_row(&self, subscriber: &str, now: Timestamp) -> Row {
         Row {
@@ -178,6 +167,7 @@ impl StoredEvent {
             event_id: self.id.clone(),
             subscriber: subscriber.into(),
             event_type: self.event_type.clone(),
+            pattern: None,
             tenant: self.tenant.clone(),
             sequence: self.sequence,
             bytes: self.bytes(),
@@ -209,6 +199,8 @@ pub(crate) struct Row {
     pub event_id: String,
     pub subscriber: String,
     pub event_type: String,
+    /// The subscriber's pattern, if it does not have the type by name.
+    pub pattern: Option<String>,
     pub tenant: Option<String>,
     pub sequence: i64,
     /// The size of its event, so that a claim is bounded before it reads one.
@@ -261,6 +253,11 @@ impl Row {
 
     pub fn route(&self) -> &Route {
         &self.target.route
+    }
+
+    /// The name or the pattern that claims, pauses and removals know it by.
+    pub fn subscribed_as(&self) -> &str {
+        self.pattern.as_deref().unwrap_or(&self.event_type)
     }
 
     /// Rows without a tenant take their turns under the empty name.

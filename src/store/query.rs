@@ -130,7 +130,9 @@ impl Listing {
             && self.states.contains(&row.state)
             && self.route.as_ref().is_none_or(|route| route == row.route())
             && (self.tenant.is_none() || self.tenant == row.tenant)
-            && self.types.as_ref().is_none_or(|types| types.contains(&row.event_type))
+            && self.types.as_ref().is_none_or(|types| {
+                types.iter().any(|it| *it == row.event_type || it == row.subscribed_as())
+            })
             && self.published.as_ref().is_none_or(|times| times.contains(&row.created_at))
             && (self.failure_code.is_none() || self.failure_code.as_ref() == code)
             && Some((row.route(), row.sequence)) > after
@@ -162,6 +164,7 @@ pub(crate) struct Soonest {
 /// A search among events. Those of one key go by sequence, and any others by time and id.
 #[derive(Clone, Debug)]
 pub(crate) struct EventQuery {
+    /// Names and patterns.
     pub types: Option<Vec<String>>,
     pub key: Option<String>,
     pub tenant: Option<String>,

@@ -7,11 +7,13 @@ use serde::Deserialize;
 
 use crate::Rate;
 use crate::common::clock::Timestamp;
+use crate::common::pattern;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Subscription {
     pub id: String,
+    /// Names and patterns.
     pub types: Vec<String>,
     /// Types that an operator removed. What is still published for them is cancelled.
     pub removed_types: Vec<String>,
@@ -65,8 +67,19 @@ impl Subscription {
         Rates { all: pick(|it| it.all), each_tenant: pick(|it| it.each_tenant) }
     }
 
-    pub fn open_among(&self, types: &[String]) -> Vec<String> {
-        types.iter().filter(|name| self.is_open_for(name)).cloned().collect()
+    /// What a process that handles these can start. Its patterns also cover what other code has registered.
+    pub fn open_among(&self, handled: &[String]) -> Vec<String> {
+        let covered = self
+            .types
+            .iter()
+            .filter(|it| !handled.contains(it) && pattern::any_covers(handled, it));
+        handled.iter().chain(covered).filter(|name| self.is_open_for(name)).cloned().collect()
+    }
+
+    /// The pattern that it gets a type by, unless it has that by name or not at all.
+    pub fn pattern_for(&self, event_type: &str) -> Option<String> {
+        let narrowest = pattern::narrowest(self.types.iter().map(String::as_str), event_type);
+        narrowest.filter(|it| pattern::is_pattern(it)).map(Into::into)
     }
 
     pub fn pause_of(&self, event_type: &str) -> Option<&Pause> {

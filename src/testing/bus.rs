@@ -173,7 +173,7 @@ impl<S: Send + 'static> TestBus<S> {
 fn of_type<E: Event>(events: &[StoredEvent]) -> impl Iterator<Item = E> {
     let named = events.iter().filter(|event| names_of::<E>().any(|name| name == event.event_type));
     named.map(|event| {
-        let decoded = payload::decode(&event.payload);
+        let decoded = payload::decode_for_handler(&event.payload);
         decoded
             .unwrap_or_else(|problem| panic!("a stored `{}` does not decode: {problem}", E::NAME))
     })

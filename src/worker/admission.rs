@@ -162,11 +162,16 @@ impl Admission {
     /// It books the starts in those, and the caller must store that before it leases.
     pub fn admit_in_turn<'t, T>(
         &self,
-        due: Vec<Candidate<T>>,
+        mut due: Vec<Candidate<T>>,
         most: usize,
         tenant_of: impl Fn(&T) -> &'t str,
         pacers: &mut Pacers,
     ) -> Paced<T> {
+        // What `admit` would turn away or shuffle must not get the only start.
+        due.retain(|it| it.suspicion == Suspicion::None || self.takes_suspects());
+        if self.is_probe {
+            fastrand::shuffle(&mut due);
+        }
         let named = due.into_iter().map(|it| (tenant_of(&it.item), it)).collect();
         let mut waiting = lines(named, |(tenant, _)| tenant);
         let mut crowded = HashSet::new();

@@ -10,7 +10,7 @@ use super::{Breaker, Circuit, HandlerStopped, Pass};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::handler::RetryRequest;
 use crate::common::task::lock;
-use crate::{HandlerResult, Retry};
+use crate::{HandlerError, HandlerResult, Retry};
 
 const PROBE_WAITS: Retry = Retry::exponential(Duration::from_secs(1), Duration::from_secs(30));
 
@@ -58,7 +58,7 @@ impl Call<'_> {
         let Some(pass) = self.pass.take() else { return };
         let mut breaker = lock(breaker);
         match outcome {
-            Ok(Err(error)) if error.next == RetryRequest::Unavailable => {
+            Ok(Err(error @ HandlerError { next: RetryRequest::Unavailable(wait), .. })) => {
                 if breaker.outage().is_none() {
                     tracing::warn!(
                         part,
@@ -66,7 +66,7 @@ impl Call<'_> {
                         "its downstream is away, so work waits"
                     );
                 }
-                breaker.fail(pass, clock.now(), error.code, Duration::ZERO);
+                breaker.fail(pass, clock.now(), error.code, *wait);
             }
             Ok(_) if pass == Pass::Probe => {
                 tracing::info!(part, "its downstream is back");

@@ -103,8 +103,8 @@ struct Engine<S: Source> {
     is_slot_wanted: Arc<AtomicBool>,
     claim_at: Instant,
     recover_at: Instant,
-    /// By the source's clock.
-    began_at: Timestamp,
+    /// What the source's clock last showed, and since when it is known to.
+    clock_reading: (Timestamp, Instant),
     claiming: bool,
     renewing: bool,
     recovering: bool,
@@ -126,7 +126,7 @@ impl<S: Source> Engine<S> {
         Self {
             pace: Pace::new(settings),
             shares: settings.shares_slots.then(|| Shares::new(settings.concurrency)),
-            began_at: settings.clock.now(),
+            clock_reading: (settings.clock.now(), Instant::now()),
             quota: Quota::new(&control.capacity),
             is_slot_wanted: Arc::default(),
             source,
@@ -345,7 +345,10 @@ impl<S: Source> Engine<S> {
         };
         self.failed_claims = 0;
         // A drain waits for a rate limit, but not on a test's clock that stands still.
-        let awaits_limit = is_limited && self.source.settings().clock.now() > self.began_at;
+        let still_for =
+            (is_limited && self.control.draining).then(|| self.clock_stillness()).flatten();
+        let awaits_limit = is_limited && still_for.is_none_or(|span| span < MIN_PAUSE);
+        let again_in = if still_for.is_some() { Some(MIN_PAUSE) } else { again_in };
         self.exhausted = runs.is_empty() && !backlog && !awaits_limit;
         let poll = self.source.settings().timing.poll;
         let pause = match (backlog, runs.is_empty()) {
@@ -371,6 +374,15 @@ impl<S: Source> Engine<S> {
             self.leases.push(Arc::downgrade(&run.lease));
             self.queue.push(now, run);
         }
+    }
+
+    /// For how long the source's clock has stood still, unless it has moved since the last call.
+    fn clock_stillness(&mut self) -> Option<Duration> {
+        let (now, (last, since)) = (self.source.settings().clock.now(), self.clock_reading);
+        if now != last {
+            self.clock_reading = (now, Instant::now());
+        }
+        (now == last).then(|| since.elapsed())
     }
 
     fn recovered(&mut self, result: Result<bool>) {

@@ -95,11 +95,17 @@ impl Worker {
     ///
     /// It does not wait for delays, retries, the next probe of an outage or other workers, and fails if a claim does.
     pub async fn drain(&self) -> Result<Report> {
+        self.drain_until(std::future::pending::<()>()).await
+    }
+
+    /// The same, but it shuts down early if `stop` resolves.
+    pub(crate) async fn drain_until(&self, stop: impl Future) -> Result<Report> {
         let control = self.control(true);
+        let mut stop = pin!(stop);
         loop {
             let before = control.progress.load(Ordering::Acquire);
-            self.supervise(&control, std::future::pending::<()>()).await?;
-            if control.progress.load(Ordering::Acquire) == before {
+            self.supervise(&control, &mut stop).await?;
+            if control.stop.is_cancelled() || control.progress.load(Ordering::Acquire) == before {
                 return Ok(control.final_report());
             }
         }

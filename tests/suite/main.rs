@@ -10,6 +10,8 @@ mod mongos;
 mod operating;
 mod records;
 mod reference;
+#[cfg(feature = "relay")]
+mod relay;
 #[cfg(feature = "mail")]
 mod sources;
 #[cfg(all(unix, feature = "mail"))]

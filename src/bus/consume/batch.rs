@@ -18,7 +18,7 @@ impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
     /// The first delivery that is left. If its handler takes batches, also those for the same
     /// handler at the front of each run, up to `limit`. So each key stays in order across types.
     pub fn next(handlers: &'h HandlerTable<H>, runs: &[&'i [Item]], limit: usize) -> Option<Self> {
-        let entry_of = |item: &Item| handlers.get(item.row.event_type.as_str());
+        let entry_of = |item: &Item| handlers.find(&item.row.event_type);
         let first = runs.iter().position(|run| !run.is_empty())?;
         let entry = entry_of(&runs[first][0]);
         let handler = entry.map(|it| &*it.call);

@@ -64,7 +64,7 @@ pub(super) enum GroupError {
     Late {
         calls: usize,
     },
-    /// A lease was lost, or the worker is stopping. Nobody is to blame.
+    /// A lease was lost, a tenant was paused, or the worker is stopping. Nobody is to blame.
     Interrupted,
     /// The store failed before any handler ran.
     Unprepared(Error),
@@ -180,7 +180,8 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             let leases = Vec::from_iter(batch.parts.iter().map(|(share, _)| group[*share].lease));
             timer.check().map_err(TxFailure::Final)?;
             let is_usable = leases.iter().all(|lease| lease.is_usable());
-            if !is_usable || self.slot.control.hurry.is_cancelled() {
+            let is_paused = batch.items().any(|item| self.consumer.is_paused(item));
+            if !is_usable || is_paused || self.slot.control.hurry.is_cancelled() {
                 return Err(TxFailure::Final(GroupError::Interrupted));
             }
             let share = batch.parts[0].0;

@@ -32,7 +32,7 @@ pub(super) struct Consumer<S> {
     pub streaks: Streaks,
     pub closures: Mutex<Closures>,
     pub policy: Policy,
-    /// The event types that this process has handlers for.
+    /// The names and patterns that this process has handlers for.
     pub types: Vec<String>,
     pub timeout: Duration,
     pub settings: SourceSettings,
@@ -90,8 +90,7 @@ impl<S: Send + 'static> Consumer<S> {
         if !(slot.may_start(is_searching) || runs == 1 && slot.may_linger()) {
             return false;
         }
-        if next.row.tenant.as_ref().is_some_and(|it| lock(&self.closures).is_paused(it, self.now()))
-        {
+        if self.is_paused(next) {
             return false;
         }
         if is_searching || !slot.is_long() {
@@ -103,19 +102,24 @@ impl<S: Send + 'static> Consumer<S> {
         };
         let own = subscriptions.iter().find(|it| it.id == self.id());
         own.is_some_and(|it| {
-            it.is_open_for(&next.row.event_type) && LimitTerms::of(it) == next.terms
+            it.is_open_for(next.row.subscribed_as()) && LimitTerms::of(it) == next.terms
         })
+    }
+
+    /// Whether this worker knows of a pause of its tenant.
+    pub fn is_paused(&self, item: &Item) -> bool {
+        item.row.tenant.as_ref().is_some_and(|it| lock(&self.closures).is_paused(it, self.now()))
     }
 
     /// How many deliveries may share the call or the commit that begins with `next`.
     pub fn size_for(&self, next: &Item, search: &Search) -> usize {
-        if self.streaks.is_failing(&next.row.event_type) { 1 } else { search.size() }
+        if self.streaks.is_failing(next.row.subscribed_as()) { 1 } else { search.size() }
     }
 
     /// Notes that a batch handler has failed over this row alone. If the slice's other deliveries of its
     /// type should back off, gives their outcome.
     pub fn failed_alone(&self, row: &Row, search: &mut Search) -> Option<DeliveryOutcome> {
-        let due_at = self.streaks.extend(&row.event_type, self.now());
+        let due_at = self.streaks.extend(row.subscribed_as(), self.now());
         search.failed_alone().then_some(DeliveryOutcome::Reschedule { due_at, failure: None })
     }
 
@@ -177,7 +181,7 @@ impl<S: Send + 'static> Consumer<S> {
         if let (true, Ok(Ok(())), Some(first)) =
             (batch.is_for_many, &returned, batch.items().next())
         {
-            self.streaks.end(&first.row.event_type);
+            self.streaks.end(first.row.subscribed_as());
         }
         returned
     }

@@ -197,7 +197,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let mut others_go_back = is_overdue;
         match stop {
             GroupError::Failed(_, error) | GroupError::Batch(error)
-                if error.next == RetryRequest::Unavailable =>
+                if matches!(error.next, RetryRequest::Unavailable(_)) =>
             {
                 self.search.end();
             }

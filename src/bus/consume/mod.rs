@@ -90,7 +90,7 @@ struct Item {
 
 impl Item {
     fn has_type_of(&self, other: &Self) -> bool {
-        self.row.event_type == other.row.event_type
+        self.row.subscribed_as() == other.row.subscribed_as()
     }
 }
 

@@ -97,6 +97,7 @@ async fn call_in_order<S: Send + 'static>(
         let leases = Vec::from_iter(parts.iter().map(|(run, _)| &*slice[*run].lease));
         if !consumer.goes_on(slot, slice.len(), search.is_under_way(), next).await
             || !leases.iter().all(|lease| lease.is_usable())
+            || batch.items().any(|item| consumer.is_paused(item))
         {
             break;
         }

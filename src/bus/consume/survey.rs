@@ -181,7 +181,7 @@ impl Survey {
     pub fn is_runnable(&self, row: &Row) -> bool {
         row.state == DeliveryState::Pending
             && row.due_at <= self.now
-            && self.takeable.types.contains(&row.event_type)
+            && self.takeable.types.iter().any(|it| it == row.subscribed_as())
             && !self.takeable.closed.contains(row.tenant_name())
             // No write could name a row whose id is mangled.
             && !row.target.id.is_empty()
@@ -212,7 +212,9 @@ impl Survey {
     pub fn blocked(&self) -> Blocked<'_> {
         let skipped = &self.takeable.skipped;
         let mut blocked = Blocked::default();
-        let mut rows: Vec<_> = self.due.iter().collect();
+        // A closed tenant's rows are passed over where they lie.
+        let is_open = |row: &&Row| !self.takeable.closed.contains(row.tenant_name());
+        let mut rows = Vec::from_iter(self.due.iter().filter(is_open));
         rows.sort_by_key(|row| (row.route(), row.sequence));
         for key in rows.chunk_by(|a, b| a.route() == b.route()) {
             let head = self.heads.get(key[0].route()).unwrap_or(key[0]);

@@ -1,10 +1,12 @@
-//! Turns timers and schedules into events. Every worker does so, and none is in charge.
+//! Turns timers, schedules and the documents of the intake into events. Every worker does so, and none is in charge.
 //!
-//! One transaction deletes a timer or advances a schedule, and publishes its event. Workers that try the
-//! same one conflict, so each fires once.
+//! One transaction deletes a timer or a document, or advances a schedule, and publishes its event. Workers
+//! that try the same one conflict, so each fires once.
 
 mod calendar;
 mod declare;
+mod halves;
+mod intake;
 mod lease;
 mod schedule;
 mod ticks;
@@ -73,7 +75,9 @@ impl<S: Send + 'static> Firer<S> {
             control.report_error("worker", "declare", &error);
         }
         let ticked = self.tick(&mut round, &control).await;
-        self.fire_page(&mut round, &control).await.and(ticked).map(|()| round)
+        let adopted = self.adopt(&mut round, &control).await;
+        let oldest = adopted.as_ref().ok().copied().flatten();
+        self.fire_page(&mut round, oldest, &control).await.and(ticked).and(adopted).map(|_| round)
     }
 
     async fn now(&self) -> Result<Timestamp> {

@@ -14,14 +14,12 @@ use tokio::time::Instant;
 use super::{BUSY_PAUSE, Firer, PAGE_BYTES, PAGE_EVENTS, Round};
 use crate::bus::publish::Firing;
 use crate::common::clock::Timestamp;
-use crate::common::session::{Attempts, Conn};
+use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::{Route, StoredTimer, TimerId, TimerQuery, UpTo};
 use crate::worker::Control;
 use crate::{Error, RelayBus, Result, Tx};
 
-/// How long one key is tried while its publishers conflict with it. The next lap tries it again.
-const KEY_TIME: Duration = Duration::from_millis(250);
 /// While more than a page of timers are blocked, most laps read only those that came due this recently.
 const RECENT: Duration = Duration::from_secs(10);
 /// A lap then reads them all once in this time for each, and at least once a minute.
@@ -81,8 +79,15 @@ impl TimerLaps {
 }
 
 impl<S: Send + 'static> Firer<S> {
-    pub(super) async fn fire_page(&self, round: &mut Round, control: &Control) -> Result<()> {
-        let now = self.now().await?;
+    /// While the intake is behind, only the timers from before its `oldest` document fire. A later one might
+    /// have been cancelled by what waits there.
+    pub(super) async fn fire_page(
+        &self,
+        round: &mut Round,
+        oldest: Option<Timestamp>,
+        control: &Control,
+    ) -> Result<()> {
+        let now = self.now().await?.min(oldest.unwrap_or(Timestamp::NEVER));
         let mut session = self.bus.session().await?;
         let conn = &mut session.conn()?;
         let due_by = now + self.timing.poll;
@@ -90,14 +95,14 @@ impl<S: Send + 'static> Firer<S> {
             TimerQuery { keys: None, after: self.laps.place(now), due_by, limit: PAGE_EVENTS };
         let mut due = self.bus.store().timers(conn, &query).await?;
         let later = due.split_off(due.partition_point(|timer| timer.due_at <= now));
-        later.first().inspect(|timer| round.come_back(timer.due_at));
+        later.first().filter(|_| oldest.is_none()).inspect(|timer| round.come_back(timer.due_at));
 
         let keys = BTreeSet::from_iter(due.iter().map(|timer| timer.id.key.as_str()));
         let ready = ready(&self.bus, conn, &Vec::from_iter(keys), now).await?;
         let mut fired = 0;
         if !ready.is_empty() {
             let Some((token, mut tx)) = self.take_lease(control).await? else {
-                round.come_back(now + BUSY_PAUSE);
+                round.come_back(self.now().await? + BUSY_PAUSE);
                 return Ok(());
             };
             let mut keys = Vec::from_iter(ready.into_iter().map(|id| id.key));
@@ -116,34 +121,18 @@ impl<S: Send + 'static> Firer<S> {
         Ok(())
     }
 
-    /// Fires what is ready of these keys, and counts it. Keys that conflict are halved, so that a busy or
-    /// a locked one holds up no other.
+    /// Fires what is ready of these keys, and counts it.
     async fn fire_keys(&self, tx: &mut Tx<S>, keys: &[String], now: Timestamp) -> Result<usize> {
         let deadline = Instant::now() + self.lease_time() / 2;
-        let mut parts = vec![keys];
-        let mut fired = 0;
-        while let Some(part) = parts.pop().filter(|_| Instant::now() < deadline) {
-            let tries = if part.len() > 1 { 1 } else { u32::MAX };
-            let mut attempts = Attempts::within(KEY_TIME).at_most(tries);
-            let context = (Vec::from_iter(part.iter().map(String::as_str)), now);
-            let result = tx.run(&mut attempts, &context, |(keys, now), tx| {
-                async move {
-                    let ready = ready(&tx.bus(), &mut tx.session.conn()?, keys, *now).await?;
-                    fire_timers(tx, &ready).await
-                }
-                .boxed()
-            });
-            match result.await {
-                Ok(count) => fired += count,
-                Err(Error::Deadline { .. }) if attempts.has_conflicted() => {
-                    if part.len() > 1 {
-                        parts.extend(part.chunks(part.len().div_ceil(2)));
-                    }
-                }
-                Err(error) => return Err(error),
+        let firing = self.in_halves(tx, keys, deadline, |keys, tx| {
+            async move {
+                let keys = Vec::from_iter(keys.iter().map(String::as_str));
+                let ready = ready(&tx.bus(), &mut tx.session.conn()?, &keys, now).await?;
+                fire_timers(tx, &ready).await
             }
-        }
-        Ok(fired)
+            .boxed()
+        });
+        Ok(firing.await?.0)
     }
 }
 

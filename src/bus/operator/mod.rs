@@ -3,6 +3,7 @@
 mod deliveries;
 mod events;
 mod filter;
+mod intake;
 mod purge;
 mod rebuild;
 mod repair;
@@ -21,6 +22,7 @@ use mongodb::ClientSession;
 pub use self::deliveries::{DeadLetters, Delivery};
 pub use self::events::EventRecord;
 pub use self::filter::{Deliveries, Events};
+pub use self::intake::{Intake, SetAside};
 pub use self::purge::{Purge, Purged, Retained};
 pub use self::rebuild::Damage;
 pub use self::repair::{Changed, Repair};

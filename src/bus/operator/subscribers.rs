@@ -1,6 +1,7 @@
 //! Pausing, resuming and removing subscribers.
 
 use super::{Changed, Deliveries, Operator};
+use crate::common::pattern;
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::store::{Amendment, News, Pause, Subscription};
 use crate::{Error, RelayBus, Result, limits};
@@ -21,7 +22,7 @@ impl<S: Send + 'static> Operator<S> {
         self.amend(subscriber, Amendment::Pause(pause)).await
     }
 
-    /// The same for one event type. A key waits at its first event of that type.
+    /// The same for one event type or pattern, as it was subscribed to. A key waits at its first event of that type.
     pub async fn pause_event_type(&self, subscriber: &str, event_type: &str) -> Result<()> {
         self.check_type(subscriber, event_type).await?;
         let pause = Pause { event_type: Some(event_type.into()), at: self.now().await? };
@@ -65,7 +66,7 @@ impl<S: Send + 'static> Operator<S> {
 
     /// Refuses a type that the subscriber has nothing to do with, which is a slip of the pen.
     async fn check_type(&self, subscriber: &str, event_type: &str) -> Result<()> {
-        limits::check_name("event type", event_type)?;
+        pattern::check(event_type)?;
         let it = self.subscription(subscriber).await?;
         if it.types.iter().chain(&it.removed_types).any(|name| name == event_type)
             || self

@@ -117,10 +117,12 @@ impl<S: Send + 'static> Operator<S> {
         let (id, sample) = (subscriber.to_owned(), self.counted_rows());
         self.call(|bus, mut session| async move {
             let (store, conn) = (bus.store(), &mut session.conn()?);
-            if store.backlogs(conn, &id, FIRST_ROWS.min(sample), 1).await?.is_empty() {
-                return Ok(Vec::new());
+            let mut counts = store.backlogs(conn, &id, FIRST_ROWS.min(sample)).await?;
+            if !counts.is_empty() && sample > FIRST_ROWS {
+                counts = store.backlogs(conn, &id, sample).await?;
             }
-            store.backlogs(conn, &id, sample, sample).await
+            counts.sort_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0)));
+            Ok(counts)
         })
         .await
     }

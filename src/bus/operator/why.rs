@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use super::{Deliveries, Delivery, Operator};
 use crate::bus::rates::{pacer_of, rate_of};
 use crate::common::clock::Timestamp;
+use crate::common::pattern;
 use crate::store::{
     DeliveryState, LimitRecord, Rates, Route, Row, Served, Subscription, UpTo, WHOLE,
 };
@@ -124,12 +125,12 @@ fn of_state(head: &Row, now: Timestamp) -> Option<Obstacle> {
 }
 
 fn of_subscriber(head: &Row, subscription: &Subscription, workers: &[Served]) -> Vec<Obstacle> {
-    let name = &head.event_type;
+    let name = head.subscribed_as();
     let waiting_since = Some(head.created_at);
     let lack = match workers {
         _ if subscription.has_removed(name) => Some(ObstacleKind::Removed),
         [] => Some(ObstacleKind::NoWorker),
-        _ if workers.iter().any(|worker| worker.types.contains(name)) => None,
+        _ if workers.iter().any(|worker| pattern::any_covers(&worker.types, name)) => None,
         _ => Some(ObstacleKind::UnknownType),
     };
     let all = [
@@ -143,7 +144,8 @@ fn of_subscriber(head: &Row, subscription: &Subscription, workers: &[Served]) ->
 
 /// Only if it stops every worker that could run the head.
 fn of_outage(head: &Row, workers: &[Served]) -> Option<Obstacle> {
-    let able = workers.iter().filter(|worker| worker.types.contains(&head.event_type));
+    let able =
+        workers.iter().filter(|worker| pattern::any_covers(&worker.types, head.subscribed_as()));
     let outages: Option<Vec<_>> = able.map(|worker| worker.outage.as_ref()).collect();
     let first = outages?.into_iter().min_by_key(|outage| outage.since)?;
     let detail = Some(first.code.clone());

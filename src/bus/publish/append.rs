@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, HashMap};
 use tracing::Instrument;
 
 use super::call::PublishCall;
-use super::draft::Options;
+use super::draft::{Checked, Options};
+use super::names::Names;
 use crate::common::clock::{Stopwatch, Timestamp};
 use crate::common::payload::Payload;
 use crate::common::task::{handling, mute};
@@ -49,12 +50,11 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         let asked = Stopwatch::start();
         let subscriptions = self.subscriptions().await?;
         let now = self.bus.backend().clock.synced().await?;
-        let events = firings.iter().zip(&names).map(|(firing, names)| {
+        let events = firings.iter().map(|firing| {
             let id = (self.bus.backend().new_id)();
             limits::check_id("generated event id", &id, limits::ID_BYTES)?;
             let event = firing.event.clone();
             Ok(StoredEvent {
-                subscribers: names.subscribers(&subscriptions),
                 event_type: event.event_type,
                 key: Some(event.key),
                 tenant: event.tenant,
@@ -72,16 +72,13 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 ..StoredEvent::default()
             })
         });
-        self.write(events.collect::<Result<_>>()?, &subscriptions, now).await?;
+        self.write(events.collect::<Result<_>>()?, names.iter(), &subscriptions, now).await?;
         self.check_subscribers(&names, &subscriptions, asked).await?;
-        names.iter().for_each(|names| telemetry::count_published(names.now));
+        names.iter().for_each(|names| telemetry::count_published(&names.now));
         Ok(())
     }
 
-    pub(super) async fn append(
-        mut self,
-        drafts: Result<Vec<(Payload, Options)>>,
-    ) -> Result<Vec<Published>> {
+    pub(super) async fn append(mut self, drafts: Result<Vec<Checked>>) -> Result<Vec<Published>> {
         let drafts = drafts?;
         let published = async {
             self.enter().await?;
@@ -91,10 +88,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         self.leave(published).await
     }
 
-    async fn add_unless_muted(
-        &mut self,
-        drafts: Vec<(Payload, Options)>,
-    ) -> Result<Vec<Published>> {
+    async fn add_unless_muted(&mut self, drafts: Vec<Checked>) -> Result<Vec<Published>> {
         if drafts.is_empty() || mute::is_muted_in(self.conn.session) {
             let id = |options: Options| options.id.unwrap_or_else(|| (self.bus.backend().new_id)());
             return Ok(drafts
@@ -107,10 +101,11 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 })
                 .collect());
         }
-        let first = drafts[0].1.event_type;
+        let first = &*drafts[0].1.event_type;
         let only_type = drafts.iter().all(|(_, it)| it.event_type == first).then_some(first);
         let span = spans::send(only_type, drafts.len());
-        let published = self.add(drafts).instrument(span.clone()).await;
+        let refuse = |_, id| Err(Error::IdReused { id });
+        let published = self.add(drafts, refuse).instrument(span.clone()).await;
         let published = published.inspect_err(|it| {
             spans::fail(&span, if it.is_transient() { "conflict" } else { "error" })
         })?;
@@ -120,7 +115,13 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         Ok(published)
     }
 
-    async fn add(&mut self, mut drafts: Vec<(Payload, Options)>) -> Result<Vec<Published>> {
+    /// Publishes in order. For a draft whose id belongs to another event, it asks `on_reuse`, with its
+    /// position, whether to go on without it.
+    pub(super) async fn add(
+        &mut self,
+        mut drafts: Vec<Checked>,
+        mut on_reuse: impl FnMut(usize, String) -> Result<()>,
+    ) -> Result<Vec<Published>> {
         if let Some(trace) = spans::current_trace() {
             for (_, options) in &mut drafts {
                 options.trace.get_or_insert_with(|| trace.clone());
@@ -134,17 +135,17 @@ impl<S: Send + 'static> PublishCall<'_, S> {
 
         let mut published = Vec::new();
         let mut events = Vec::new();
-        for (payload, options) in drafts {
+        for (position, (payload, options)) in drafts.into_iter().enumerate() {
             let is_chosen = options.id.is_some();
             let id = options.id.clone().unwrap_or_else(|| (self.bus.backend().new_id)());
             limits::check_id("generated event id", &id, limits::ID_BYTES)?;
             let duplicate = match known.get(&id) {
                 Some(earlier) if is_same(earlier, &payload, &options) => true,
-                Some(_) => return Err(Error::IdReused { id }),
+                Some(_) => on_reuse(position, id.clone()).map(|()| true)?,
                 None => false,
             };
             if !duplicate {
-                let event = self.event(id.clone(), payload, options, &subscriptions, now);
+                let event = self.event(id.clone(), payload, options, now);
                 if is_chosen {
                     known.insert(id.clone(), event.clone());
                 }
@@ -153,13 +154,14 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             let cancelled = known.get(&id).is_some_and(|earlier| earlier.cancelled);
             published.push(Published { id, duplicate, cancelled, muted: false });
         }
+        let of_new =
+            names.iter().zip(&published).filter(|(_, it)| !it.duplicate).map(|(names, _)| names);
+        let of_new = Vec::from_iter(of_new);
         if !events.is_empty() {
-            self.write(events, &subscriptions, now).await?;
+            self.write(events, of_new.iter().copied(), &subscriptions, now).await?;
         }
         self.check_subscribers(&names, &subscriptions, asked).await?;
-        for (names, _) in names.iter().zip(&published).filter(|(_, it)| !it.duplicate) {
-            telemetry::count_published(names.now);
-        }
+        of_new.iter().for_each(|names| telemetry::count_published(&names.now));
         Ok(published)
     }
 
@@ -168,7 +170,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     /// must then not pass that subscriber over.
     async fn check_subscribers(
         &mut self,
-        names: &[Names<'_>],
+        names: &[Names],
         used: &[Subscription],
         asked: Stopwatch,
     ) -> Result<()> {
@@ -189,7 +191,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
 
     async fn events_with_chosen_ids(
         &mut self,
-        drafts: &[(Payload, Options)],
+        drafts: &[Checked],
     ) -> Result<HashMap<String, StoredEvent>> {
         let ids: Vec<_> = drafts.iter().filter_map(|(_, options)| options.id.as_deref()).collect();
         if ids.is_empty() {
@@ -199,18 +201,11 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         Ok(events.into_iter().map(|event| (event.id.clone(), event)).collect())
     }
 
-    fn event(
-        &self,
-        id: String,
-        payload: Payload,
-        options: Options,
-        subscriptions: &[Subscription],
-        now: Timestamp,
-    ) -> StoredEvent {
+    fn event(&self, id: String, payload: Payload, options: Options, now: Timestamp) -> StoredEvent {
         let cause = self.state.cause.as_deref();
         let delayed_until = options.delay.filter(|delay| !delay.is_zero()).map(|delay| now + delay);
         StoredEvent {
-            subscribers: Names::of(&options).subscribers(subscriptions),
+            subscribers: Vec::new(),
             event_type: options.event_type.into(),
             key: options.key,
             tenant: options.tenant.or_else(|| self.inherited_tenant()),
@@ -238,6 +233,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     async fn write(
         &mut self,
         mut events: Vec<StoredEvent>,
+        names: impl Iterator<Item = &Names>,
         subscriptions: &[Subscription],
         now: Timestamp,
     ) -> Result<()> {
@@ -264,46 +260,16 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                     }
                 }
             }
-            let by_tenant = subscriptions.iter().filter(|it| it.by_tenant);
-            let by_tenant = Vec::from_iter(by_tenant.map(|it| it.id.as_str()));
-            let rows = Vec::from_iter(events.iter().flat_map(|it| it.new_rows(now, &by_tenant)));
+            let named = events.iter_mut().zip(names);
+            let rows = Vec::from_iter(
+                named.flat_map(|(event, names)| names.fan_out(event, subscriptions, now)),
+            );
             store.insert(conn, &events, &rows).await?;
             Ok(rows)
         };
         let rows = self.state.track(writes).await?;
         self.state.hints.extend(rows.iter().map(Hint::of));
         Ok(())
-    }
-}
-
-/// What an event type is called.
-struct Names<'n> {
-    now: &'n str,
-    former: Vec<&'n str>,
-}
-
-impl<'n> Names<'n> {
-    fn of(options: &Options) -> Self {
-        Self { now: options.event_type, former: options.former_names.into() }
-    }
-
-    fn of_template(event: &'n EventTemplate) -> Self {
-        let former = event.former_names.iter().map(String::as_str).collect();
-        Self { now: &event.event_type, former }
-    }
-
-    fn subscribers(&self, all: &[Subscription]) -> Vec<String> {
-        all.iter().filter(|it| self.are_for(it)).map(|it| it.id.clone()).collect()
-    }
-
-    fn include(&self, name: &str) -> bool {
-        name == self.now || self.former.contains(&name)
-    }
-
-    /// A subscriber that knows only a former name gets the event too. It waits for their next deploy.
-    fn are_for(&self, subscription: &Subscription) -> bool {
-        subscription.types.iter().any(|name| self.include(name))
-            && !subscription.has_removed(self.now)
     }
 }
 

@@ -1,5 +1,6 @@
 //! An event on its way to being published.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
@@ -16,8 +17,8 @@ pub struct Draft {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Options {
-    pub event_type: &'static str,
+pub(in crate::bus) struct Options {
+    pub event_type: Cow<'static, str>,
     pub former_names: &'static [&'static str],
     pub id: Option<String>,
     pub key: Option<String>,
@@ -106,13 +107,20 @@ impl Draft {
     /// Encodes `event`. If it cannot be stored, publishing says so.
     pub fn new<E: Event>(event: &E) -> Self {
         let options = Options {
-            event_type: E::NAME,
+            event_type: E::NAME.into(),
             former_names: E::FORMER_NAMES,
             key: event.key(),
             tenant: event.tenant(),
             ..Options::default()
         };
         Self { payload: Payload::encode(event), options }
+    }
+
+    /// An event whose type is named at run time. The payload is JSON text, or a `serde_json::Value`. If it
+    /// is no JSON, publishing says so.
+    pub fn json(event_type: impl Into<String>, payload: impl fmt::Display) -> Self {
+        let options = Options { event_type: event_type.into().into(), ..Options::default() };
+        Self { payload: Payload::of_json(&payload.to_string()), options }
     }
 
     fn options(&mut self) -> &mut Options {
@@ -146,7 +154,7 @@ impl Draft {
         })
     }
 
-    fn check(self) -> Result<(Payload, Options)> {
+    pub(in crate::bus) fn check(self) -> Result<Checked> {
         let Self { payload, options } = self;
         let Options { event_type, headers, .. } = &options;
         limits::check_name("event type", event_type)?;
@@ -165,15 +173,19 @@ impl Draft {
         limits::check_range("bytes of headers", header_bytes(headers), 0..=limits::HEADER_BYTES)?;
         let delay = options.delay.unwrap_or_default();
         limits::check_range("delay", delay, Duration::ZERO..=limits::DELAY)?;
-        let payload = payload.map_err(|problem| Error::Payload { event_type, problem })?;
+        let payload = payload.map_err(|problem| match *event_type {
+            Cow::Borrowed(event_type) => Error::Payload { event_type, problem },
+            Cow::Owned(_) => Error::invalid("payload", problem),
+        })?;
         Ok((payload, options))
     }
 }
 
+/// An event that has passed its checks.
+pub(in crate::bus) type Checked = (Payload, Options);
+
 /// Checks drafts one by one, so that no more are encoded once a limit has been passed.
-pub(super) fn check_batch(
-    drafts: impl IntoIterator<Item = Draft>,
-) -> Result<Vec<(Payload, Options)>> {
+pub(super) fn check_batch(drafts: impl IntoIterator<Item = Draft>) -> Result<Vec<Checked>> {
     let mut checked = Vec::new();
     let mut bytes = 0;
     for draft in drafts {

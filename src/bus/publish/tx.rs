@@ -7,7 +7,7 @@ use mongodb::ClientSession;
 use uuid::Uuid;
 
 use super::call::{Interruption, PublishCall, TxState};
-use super::draft::{Options, check_batch, event_options};
+use super::draft::{Checked, Options, check_batch, event_options};
 use super::key_queues::KeyTurns;
 use super::{CancelOutcome, Draft, Firing, IntoDraft, Published, When, timer_id};
 use crate::common::session::{Attempts, Session, Transient, TxFailure};
@@ -171,6 +171,17 @@ impl<S: Send + 'static> Tx<S> {
 
     pub(in crate::bus) async fn fire(&mut self, firings: &[Firing]) -> Result<()> {
         self.scope().fire(firings).await
+    }
+
+    /// Publishes in order, and gives the positions of those whose ids belong to other events.
+    pub(in crate::bus) async fn adopt(&mut self, drafts: Vec<Checked>) -> Result<Vec<usize>> {
+        let mut reused = Vec::new();
+        let pass_over = |position, _| {
+            reused.push(position);
+            Ok(())
+        };
+        self.scope().add(drafts, pass_over).await?;
+        Ok(reused)
     }
 
     /// Runs the crate's own work, and again after a transient error, as `Session::transact` does.

@@ -13,13 +13,14 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
+use serde::de::DeserializeOwned;
 
 pub use self::plain::Subscriber;
 pub(crate) use self::policy::{Policy, subscriber_settings};
 pub use self::transactional::{TxBatchHandler, TxHandler, TxSubscriber};
 use super::{Context, Tx};
 use crate::common::event::names_of;
-use crate::common::payload;
+use crate::common::{pattern, payload};
 use crate::store::Rates;
 use crate::worker::Timing;
 use crate::{Error, Event, HandlerError, HandlerResult, Rate, Result, limits};
@@ -36,15 +37,23 @@ pub(super) struct Handler<F: ?Sized> {
     pub takes_batches: bool,
 }
 
-/// By event type.
-pub(super) type HandlerTable<F> = HashMap<&'static str, Handler<F>>;
+/// By the name or the pattern that each was given.
+pub(super) struct HandlerTable<F: ?Sized>(HashMap<String, Handler<F>>);
 /// The same in the order of their registration, and with any repeats.
-type HandlerList<F> = Vec<(&'static str, Handler<F>)>;
+type HandlerList<F> = Vec<(String, Handler<F>)>;
+
+impl<F: ?Sized> HandlerTable<F> {
+    /// The handler for this name, or else that of the narrowest pattern.
+    pub fn find(&self, event_type: &str) -> Option<&Handler<F>> {
+        let by_pattern = || pattern::narrowest(self.0.keys().map(String::as_str), event_type);
+        self.0.get(event_type).or_else(|| self.0.get(by_pattern()?))
+    }
+}
 
 impl<F: ?Sized> Handler<F> {
-    /// One entry for each name of `E`.
-    fn entries<E: Event>(call: Arc<F>, takes_batches: bool) -> HandlerList<F> {
-        names_of::<E>().map(|name| (name, Self { call: call.clone(), takes_batches })).collect()
+    /// One entry for each name.
+    fn entries(names: Vec<String>, call: Arc<F>, takes_batches: bool) -> HandlerList<F> {
+        names.into_iter().map(|name| (name, Self { call: call.clone(), takes_batches })).collect()
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -68,11 +77,19 @@ pub(super) enum Handlers<S: Send + 'static> {
 }
 
 /// A payload that does not decode is retried like any failure, since a deploy may fix it.
-fn decode<E: Event>(contexts: Vec<Context>) -> HandlerResult<Vec<(E, Context)>> {
-    let decoded = contexts.into_iter().map(|cx| Ok((payload::decode(&cx.event.payload)?, cx)));
-    decoded.collect::<Result<_, String>>().map_err(|problem| {
-        HandlerError::retry(format!("the payload is no `{}`: {problem}", E::NAME)).code("decode")
-    })
+fn decode<P: DeserializeOwned>(contexts: Vec<Context>) -> HandlerResult<Vec<(P, Context)>> {
+    let decode = |cx: Context| match payload::decode_for_handler(&cx.event.payload) {
+        Ok(payload) => Ok((payload, cx)),
+        Err(problem) => {
+            let problem = format!("the payload is no `{}`: {problem}", cx.event_type());
+            Err(HandlerError::retry(problem).code("decode"))
+        }
+    };
+    contexts.into_iter().map(decode).collect()
+}
+
+fn names<E: Event>() -> Vec<String> {
+    names_of::<E>().map(Into::into).collect()
 }
 
 impl<S: Send + 'static> AnySubscriber<S> {
@@ -83,7 +100,12 @@ impl<S: Send + 'static> AnySubscriber<S> {
     ) -> Self {
         let types = handlers.iter().map(|(name, _)| name.to_string()).collect();
         let batched = handlers.iter().filter(|(_, handler)| handler.takes_batches).count();
-        Self { policy, types, batched, handlers: kind(handlers.into_iter().collect()) }
+        Self {
+            policy,
+            types,
+            batched,
+            handlers: kind(HandlerTable(handlers.into_iter().collect())),
+        }
     }
 
     /// How many deliveries one slot takes at once. A batch handler may take as long for one event
@@ -101,7 +123,7 @@ impl<S: Send + 'static> AnySubscriber<S> {
     /// How long a handler may run.
     pub(super) fn timeout(&self, timing: Timing) -> Duration {
         self.policy.timeout.unwrap_or(match self.handlers {
-            Handlers::Plain(_) => Duration::from_secs(60),
+            Handlers::Plain(_) => Policy::PLAIN_TIMEOUT,
             Handlers::Transactional(_) => timing.transaction_timeout(),
         })
     }
@@ -126,7 +148,7 @@ impl<S: Send + 'static> AnySubscriber<S> {
             1..=limits::TYPES_PER_SUBSCRIBER,
         )?;
         for (position, name) in types.iter().enumerate() {
-            limits::check_name("event type", name)?;
+            pattern::check(name)?;
             if types[..position].contains(name) {
                 return Err(Error::invalid(
                     "event type",

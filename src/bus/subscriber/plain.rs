@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
+
 use super::{
-    AnySubscriber, Handler, HandlerList, Handlers, PlainFn, Policy, decode, subscriber_settings,
+    AnySubscriber, Handler, HandlerList, Handlers, PlainFn, Policy, decode, names,
+    subscriber_settings,
 };
 use crate::{Context, Event, HandlerResult};
 
@@ -30,7 +33,27 @@ impl<T: Clone + Send + Sync + 'static> Subscriber<T> {
         F: FnOnce(T, E, Context) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = HandlerResult> + Send + 'static,
     {
-        self.add(false, move |state, mut batch: Vec<(E, Context)>| {
+        self.add_single(names::<E>(), handler)
+    }
+
+    /// Handles the events of a type that is named at run time, of a prefix such as `order.*`, or of `*`. A
+    /// pattern also gets the types that come into being later. An event goes to one handler: that of its name,
+    /// or else that of the longest pattern. The payload may be a `serde_json::Value`, or whatever else fits.
+    pub fn on_matching<P, F, Fut>(self, pattern: &str, handler: F) -> Self
+    where
+        P: DeserializeOwned,
+        F: FnOnce(T, P, Context) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult> + Send + 'static,
+    {
+        self.add_single(vec![pattern.trim().into()], handler)
+    }
+
+    fn add_single<P: DeserializeOwned, F, Fut>(self, names: Vec<String>, handler: F) -> Self
+    where
+        F: FnOnce(T, P, Context) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult> + Send + 'static,
+    {
+        self.add(names, false, move |state, mut batch: Vec<(P, Context)>| {
             let (event, cx) = batch.remove(0);
             handler(state, event, cx)
         })
@@ -47,10 +70,25 @@ impl<T: Clone + Send + Sync + 'static> Subscriber<T> {
         F: FnOnce(T, Vec<(E, Context)>) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = HandlerResult> + Send + 'static,
     {
-        self.add(true, handler)
+        self.add(names::<E>(), true, handler)
     }
 
-    fn add<E: Event, F, Fut>(mut self, takes_batches: bool, handler: F) -> Self
+    /// The same for a [pattern](Self::on_matching). A batch may then hold several types.
+    pub fn on_batch_matching<P, F, Fut>(self, pattern: &str, handler: F) -> Self
+    where
+        P: DeserializeOwned,
+        F: FnOnce(T, Vec<(P, Context)>) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult> + Send + 'static,
+    {
+        self.add(vec![pattern.trim().into()], true, handler)
+    }
+
+    fn add<E: DeserializeOwned, F, Fut>(
+        mut self,
+        names: Vec<String>,
+        takes_batches: bool,
+        handler: F,
+    ) -> Self
     where
         F: FnOnce(T, Vec<(E, Context)>) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = HandlerResult> + Send + 'static,
@@ -60,7 +98,7 @@ impl<T: Clone + Send + Sync + 'static> Subscriber<T> {
             Ok(batch) => Box::pin(handler.clone()(state.clone(), batch)),
             Err(error) => Box::pin(std::future::ready(Err(error))),
         });
-        self.handlers.extend(Handler::entries::<E>(call, takes_batches));
+        self.handlers.extend(Handler::entries(names, call, takes_batches));
         self
     }
 
@@ -70,7 +108,7 @@ impl<T: Clone + Send + Sync + 'static> Subscriber<T> {
         self
     }
 
-    fn policy(&mut self) -> &mut Policy {
+    pub(crate) fn policy(&mut self) -> &mut Policy {
         &mut self.policy
     }
 

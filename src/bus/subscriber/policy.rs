@@ -20,6 +20,8 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
+    pub const PLAIN_TIMEOUT: Duration = Duration::from_secs(60);
+
     pub(super) fn new(id: String, concurrency: usize) -> Self {
         Self {
             id: id.into(),

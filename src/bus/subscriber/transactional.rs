@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
+use serde::de::DeserializeOwned;
 
 use super::{
-    AnySubscriber, Handler, HandlerList, Handlers, Policy, TransactionalFn, decode,
+    AnySubscriber, Handler, HandlerList, Handlers, Policy, TransactionalFn, decode, names,
     subscriber_settings,
 };
 use crate::{Context, Event, HandlerResult, Tx};
@@ -70,25 +71,40 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> TxSubscriber<T, S> {
         F: AsyncFnOnce(T, E, Context, &mut Tx<S>) -> HandlerResult,
         F: for<'t> TxHandler<'t, S, T, E, HandlerResult> + Clone + Send + Sync + 'static,
     {
-        self.on_named_future(handler)
+        self.on_named_future(names::<E>(), handler)
     }
 
-    fn on_named_future<E: Event, F>(self, handler: F) -> Self
+    /// Handles the events of a name or a pattern, as [`Subscriber::on_matching`](super::Subscriber::on_matching) does.
+    pub fn on_matching<P, F>(self, pattern: &str, handler: F) -> Self
+    where
+        P: DeserializeOwned + Send + 'static,
+        F: AsyncFnOnce(T, P, Context, &mut Tx<S>) -> HandlerResult,
+        F: for<'t> TxHandler<'t, S, T, P, HandlerResult> + Clone + Send + Sync + 'static,
+    {
+        self.on_named_future(vec![pattern.trim().into()], handler)
+    }
+
+    fn on_named_future<E: DeserializeOwned + Send + 'static, F>(
+        self,
+        names: Vec<String>,
+        handler: F,
+    ) -> Self
     where
         F: for<'t> TxHandler<'t, S, T, E, HandlerResult> + Clone + Send + Sync + 'static,
     {
-        self.on_boxed(move |state, event, cx, tx| {
-            let handler = handler.clone();
+        self.add(names, false, move |state, mut batch, tx| {
+            let (handler, (event, cx)) = (handler.clone(), batch.remove(0));
             Box::pin(async move { handler(state, event, cx, tx).await })
         })
     }
 
+    #[cfg(feature = "mail")]
     pub(crate) fn on_boxed<E: Event, F>(self, handler: F) -> Self
     where
         F: for<'t> Fn(T, E, Context, &'t mut Tx<S>) -> BoxFuture<'t, HandlerResult>,
         F: Send + Sync + 'static,
     {
-        self.add(false, move |state, mut batch, tx| {
+        self.add(names::<E>(), false, move |state, mut batch, tx| {
             let (event, cx) = batch.remove(0);
             handler(state, event, cx, tx)
         })
@@ -104,20 +120,39 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> TxSubscriber<T, S> {
         F: AsyncFnOnce(T, Vec<(E, Context)>, &mut Tx<S>) -> HandlerResult,
         F: for<'t> TxBatchHandler<'t, S, T, E> + Clone + Send + Sync + 'static,
     {
-        self.on_named_batch(handler)
+        self.on_named_batch(names::<E>(), handler)
     }
 
-    fn on_named_batch<E: Event, F>(self, handler: F) -> Self
+    /// The same for a [pattern](Self::on_matching). A batch may then hold several types.
+    pub fn on_batch_matching<P, F>(self, pattern: &str, handler: F) -> Self
+    where
+        P: DeserializeOwned + Send + 'static,
+        F: AsyncFnOnce(T, Vec<(P, Context)>, &mut Tx<S>) -> HandlerResult,
+        F: for<'t> TxBatchHandler<'t, S, T, P> + Clone + Send + Sync + 'static,
+    {
+        self.on_named_batch(vec![pattern.trim().into()], handler)
+    }
+
+    fn on_named_batch<E: DeserializeOwned + Send + 'static, F>(
+        self,
+        names: Vec<String>,
+        handler: F,
+    ) -> Self
     where
         F: for<'t> TxBatchHandler<'t, S, T, E> + Clone + Send + Sync + 'static,
     {
-        self.add(true, move |state, batch, tx| {
+        self.add(names, true, move |state, batch, tx| {
             let handler = handler.clone();
             Box::pin(async move { handler(state, batch, tx).await })
         })
     }
 
-    fn add<E: Event, F>(mut self, takes_batches: bool, handler: F) -> Self
+    fn add<E: DeserializeOwned, F>(
+        mut self,
+        names: Vec<String>,
+        takes_batches: bool,
+        handler: F,
+    ) -> Self
     where
         F: for<'t> Fn(T, Vec<(E, Context)>, &'t mut Tx<S>) -> BoxFuture<'t, HandlerResult>,
         F: Send + Sync + 'static,
@@ -127,7 +162,7 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> TxSubscriber<T, S> {
             Ok(batch) => handler(state.clone(), batch, tx),
             Err(error) => Box::pin(std::future::ready(Err(error))),
         });
-        self.handlers.extend(Handler::entries::<E>(call, takes_batches));
+        self.handlers.extend(Handler::entries(names, call, takes_batches));
         self
     }
 

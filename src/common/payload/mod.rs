@@ -5,12 +5,15 @@
 //! decodes as another variant are refused, with no need for `PartialEq`.
 
 mod json;
+mod readings;
 mod shape;
 mod walk;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
+pub(crate) use self::readings::decode_for_handler;
 pub(crate) use self::shape::Shape;
 use crate::common::failure;
 use crate::limits;
@@ -29,14 +32,7 @@ impl Payload {
         // The shape comes first, since only its walk stops at the limit of depth.
         let (shape, bson_values) = Shape::with_bson_values(value)?;
         let json = json::write(value, bson_values)?;
-        if json.len() > limits::PAYLOAD_BYTES {
-            return Err(format!(
-                "it has {} bytes as JSON and the limit is {}; store the bulk elsewhere and \
-                 publish a reference to it",
-                json.len(),
-                limits::PAYLOAD_BYTES
-            ));
-        }
+        check_size(&json)?;
         let decoded: T = decode(&json).map_err(|problem| {
             format!("{problem}; its `Deserialize` must read the JSON that its `Serialize` writes")
         })?;
@@ -46,10 +42,30 @@ impl Payload {
         Ok(Self { json, shape, shape_of_json: shape_of_json::<T> })
     }
 
+    /// Takes JSON text as it is, so that no number is rounded.
+    pub fn of_json(json: &str) -> Result<Self, String> {
+        let json = json.trim();
+        check_size(json)?;
+        let shape =
+            shape_of_json::<Value>(json).map_err(|problem| format!("it is no JSON: {problem}"))?;
+        Ok(Self { json: json.into(), shape, shape_of_json: shape_of_json::<Value> })
+    }
+
     /// Whether stored JSON holds the same value, however its maps and sets were iterated.
     pub fn equals(&self, stored: &str) -> bool {
         self.json == stored || (self.shape_of_json)(stored).is_ok_and(|shape| shape == self.shape)
     }
+}
+
+fn check_size(json: &str) -> Result<(), String> {
+    if json.len() <= limits::PAYLOAD_BYTES {
+        return Ok(());
+    }
+    Err(format!(
+        "it has {} bytes as JSON and the limit is {}; store the bulk elsewhere and publish a reference to it",
+        json.len(),
+        limits::PAYLOAD_BYTES
+    ))
 }
 
 /// An error's text after its field's path, which is cut so that it leaves room for the cause.

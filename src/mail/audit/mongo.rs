@@ -83,6 +83,7 @@ impl MongoAudit {
             name: self.entries().name().into(),
             indexes,
             shard_key: Some("_id"),
+            validator: None,
         }]
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::{fs, io};
 
-use crate::mail::text;
+use crate::common::text;
 
 const MAX_FILE_BYTES: usize = 4 * 1024 * 1024;
 const MAX_FILES: usize = 10_000;

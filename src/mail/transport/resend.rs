@@ -4,24 +4,23 @@
 //! one whose answer was lost. Once a request may have arrived, only a success ends the doubt.
 
 use std::collections::HashSet;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
-use reqwest::{Client, Response, Url, redirect};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
+use reqwest::{Client, Url};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Deferred, Prepared, Receipt, SendError, SendErrorKind, Transport, is_loopback};
-use crate::common::failure;
+use crate::common::http::{self, NoAnswer};
 use crate::mail::{Address, Message, vault};
 use crate::{Error, Result, limits};
 
 /// Resend's 24 hours, less a margin for clocks and for a request that is on its way.
 const KEY_LIFETIME: Duration = Duration::from_secs(23 * 3600);
 const MAX_RECIPIENTS: usize = 50;
-const MAX_ANSWER_BYTES: usize = 64 * 1024;
 
 /// Sends through [Resend](https://resend.com).
 #[derive(Clone)]
@@ -48,12 +47,7 @@ impl Resend {
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", api_key.trim()))
             .map_err(|_| Error::invalid("API key", "it holds a control character"))?;
         authorization.set_sensitive(true);
-        let client = Client::builder()
-            .user_agent(concat!("relaybus/", env!("CARGO_PKG_VERSION")))
-            .redirect(redirect::Policy::none())
-            .connect_timeout(Duration::from_secs(10))
-            .build()
-            .map_err(|error| Error::extension("HTTP client", error))?;
+        let client = http::client()?;
         let endpoint = endpoint("https://api.resend.com")?;
         Ok(Self { client, authorization, endpoint, timeout: Duration::from_secs(30) })
     }
@@ -80,24 +74,22 @@ impl Resend {
             .header(AUTHORIZATION, self.authorization.clone())
             .header(CONTENT_TYPE, "application/json")
             .header("Idempotency-Key", key);
-        let response = request.body(body).send().await.map_err(|error| {
-            let has_sent_nothing = error.is_connect();
-            let cause = failure::describe(&error.without_url());
-            if has_sent_nothing {
-                SendError::new(SendErrorKind::Unreachable, cause)
-            } else {
-                SendError::new(SendErrorKind::Unknown, cause)
-                    .repeatable(self.account(), KEY_LIFETIME)
-            }
-        })?;
-        let status = response.status();
-        let wait = response.headers().get(RETRY_AFTER).and_then(retry_after);
-        let ResendResponse { id, name, message } = answer(response).await;
-        if status.is_success() {
+        let answer =
+            http::send(request.body(body)).await.map_err(|NoAnswer { was_sent, cause }| {
+                if !was_sent {
+                    SendError::new(SendErrorKind::Unreachable, cause)
+                } else {
+                    SendError::new(SendErrorKind::Unknown, cause)
+                        .repeatable(self.account(), KEY_LIFETIME)
+                }
+            })?;
+        let (status, wait) = (answer.status, answer.retry_after());
+        let ResendResponse { id, name, message } =
+            serde_json::from_slice(&answer.body).unwrap_or_default();
+        if answer.is_success() {
             return Ok(Receipt { provider_id: id, ..Receipt::new("resend") });
         }
 
-        let status = status.as_u16();
         let kind = kind_of(status, &name, &message.to_ascii_lowercase());
         let mut error =
             SendError::new(kind, format_args!("Resend answered {status} {name}: {message}"))
@@ -158,15 +150,6 @@ fn kind_of(status: u16, name: &str, message: &str) -> SendErrorKind {
     }
 }
 
-/// The header holds seconds or a date.
-fn retry_after(header: &HeaderValue) -> Option<Duration> {
-    let text = header.to_str().ok()?.trim();
-    match text.parse() {
-        Ok(seconds) => Some(Duration::from_secs(seconds)),
-        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok(),
-    }
-}
-
 fn endpoint(base: &str) -> Result<Url> {
     let is_safe = |url: &Url| {
         url.scheme() == "https"
@@ -174,17 +157,6 @@ fn endpoint(base: &str) -> Result<Url> {
     };
     let url = Url::parse(&format!("{}/emails", base.trim_end_matches('/'))).ok().filter(is_safe);
     url.ok_or_else(|| Error::invalid("base URL", "use https, or http on loopback"))
-}
-
-/// The status alone decides, so a body that is cut off or no JSON is merely empty.
-async fn answer(mut response: Response) -> ResendResponse {
-    let mut bytes = Vec::new();
-    while bytes.len() < MAX_ANSWER_BYTES
-        && let Ok(Some(chunk)) = response.chunk().await
-    {
-        bytes.extend_from_slice(&chunk);
-    }
-    serde_json::from_slice(&bytes).unwrap_or_default()
 }
 
 /// What Resend would refuse or change, though another transport may carry it.

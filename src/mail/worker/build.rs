@@ -147,7 +147,7 @@ impl<S: Send + 'static> MailWorker<S> {
                         RetryRequest::Defer(wait) | RetryRequest::PauseTenant(wait) => {
                             NextStep::Defer(wait.min(limits::WAIT))
                         }
-                        RetryRequest::Unavailable => NextStep::Defer(RESOLVER_WAIT),
+                        RetryRequest::Unavailable(_) => NextStep::Defer(RESOLVER_WAIT),
                         RetryRequest::GiveUp => NextStep::Fail,
                     };
                     Unsent::new(next, codes::ATTACHMENT_FAILED, error)

@@ -5,6 +5,8 @@ use clap::{Args, Parser, Subcommand};
 use super::bulk::{RebuildArgs, RemoveArgs, RepairArgs, ReplayArgs};
 use super::environment;
 use super::limit::LimitArgs;
+use super::publish::PublishArgs;
+use super::relay::RelayArgs;
 use super::retention::{PurgeArgs, RetentionArgs};
 use super::serve::Serve;
 use super::stores::Stores;
@@ -75,6 +77,10 @@ pub(super) enum Command {
     Retention(RetentionArgs),
     /// Build missing deliveries and key counters again from the events, after a drop or a partial restore
     Rebuild(RebuildArgs),
+    /// Publish one event, and print its id
+    Publish(PublishArgs),
+    /// Post events to a URL, adopt the intake, and fire timers and schedules, until SIGINT or SIGTERM
+    Relay(RelayArgs),
     /// List, fire and cancel timers
     #[command(subcommand)]
     Timer(TimerCommand),

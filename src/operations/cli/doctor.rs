@@ -155,6 +155,13 @@ impl Findings {
             let text = "none is stored, so nothing is purged; set it with `relaybus retention`";
             self.add("retention", Severity::Warning, text);
         }
+        let set_aside = operator.intake(None).await?.set_aside;
+        if set_aside > 0 {
+            let text = format!(
+                "{set_aside} documents have been set aside; `relaybus stats` gives the reasons"
+            );
+            self.add("intake", Severity::Problem, text);
+        }
         let damage = operator.find_damage().await?;
         let rebuild = "as after a drop or a partial restore; run `relaybus rebuild`";
         if damage.deliveries > 0 {

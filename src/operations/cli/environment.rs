@@ -13,6 +13,7 @@ pub(super) const HELP: &str = "\
 Environment:
   MONGODB_URI               The server and the database, such as mongodb://localhost/shop
   RELAYBUS_DASHBOARD_TOKEN  The token for `dashboard`, in place of --token
+  RELAYBUS_WEBHOOK_SECRET   What `relay` signs with: whsec_ and base64. Two, with a comma, rotate one
   RUST_LOG                  What to log on standard error [default: relaybus=info]
 
 Exit status:

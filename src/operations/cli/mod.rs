@@ -7,6 +7,8 @@ mod environment;
 mod limit;
 #[cfg(feature = "mail")]
 mod mail;
+mod publish;
+mod relay;
 mod retention;
 mod serve;
 mod signal;
@@ -72,6 +74,7 @@ pub fn main() -> ExitCode {
         Some(
             Error::Invalid { .. }
             | Error::Changed { .. }
+            | Error::IdReused { .. }
             | Error::KeyReused { .. }
             | Error::UnknownSubscriber { .. }
             | Error::UnknownJob { .. },
@@ -121,6 +124,8 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
         Command::Purge(it) => it.run(admin().await?, terminal).await,
         Command::Retention(it) => it.run(admin().await?, terminal).await,
         Command::Rebuild(it) => it.run(admin().await?, terminal).await,
+        Command::Publish(it) => it.run(&stores, terminal).await,
+        Command::Relay(it) => it.run(&stores).await,
         Command::Timer(it) => it.run(&stores, terminal).await,
         Command::Schedule(it) => it.run(&stores, terminal).await,
         #[cfg(feature = "mail")]
@@ -130,7 +135,7 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
         Command::Setup { shard } => {
             stores.set_up(shard).await?;
             terminal.show(&json!({ "sharded": shard }), |_| {
-                "The collections and indexes are in stores.".into()
+                "The collections and indexes are in place.".into()
             })
         }
         Command::Completions { shell } => {

@@ -20,6 +20,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "dom.js",
     "filters.js",
     "format.js",
+    "intake.js",
     "mail-repairs.js",
     "main.js",
     "pages/deliveries.js",

@@ -196,7 +196,9 @@ impl DeliveryQueries<MemorySession> for Tables {
     async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {
         let pending =
             self.select(conn, subscriber, |row| row.state == DeliveryState::Pending).into_iter();
-        Ok(pending.map(|Row { event_type, due_at, .. }| Soonest { event_type, due_at }).collect())
+        Ok(pending
+            .map(|row| Soonest { event_type: row.subscribed_as().into(), due_at: row.due_at })
+            .collect())
     }
 
     /// Publishers wake the workers of their own bus, and other buses poll.
@@ -237,11 +239,14 @@ impl Tables {
 }
 
 fn is_ready(row: &Row, types: &[String], due_by: Timestamp) -> bool {
-    row.is_in(DeliveryLane::Ready) && row.due_at <= due_by && types.contains(&row.event_type)
+    row.is_in(DeliveryLane::Ready)
+        && row.due_at <= due_by
+        && types.iter().any(|it| it == row.subscribed_as())
 }
 
 fn is_in_tenant_lane(row: &Row, types: Option<&[String]>) -> bool {
-    row.is_in(DeliveryLane::Tenant) && types.is_none_or(|types| types.contains(&row.event_type))
+    row.is_in(DeliveryLane::Tenant)
+        && types.is_none_or(|types| types.iter().any(|it| it == row.subscribed_as()))
 }
 
 fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {

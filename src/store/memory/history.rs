@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use super::{MemorySession, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
+use crate::common::pattern;
 use crate::store::{
     EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, Row, StoredEvent,
 };
@@ -17,7 +18,7 @@ type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
 impl HistoryQueries<MemorySession> for Tables {
     async fn search(&self, conn: &mut Conn<'_>, query: &EventQuery) -> Result<Vec<StoredEvent>> {
         let matches = |event: &&StoredEvent| {
-            query.types.as_ref().is_none_or(|types| types.contains(&event.event_type))
+            query.types.as_ref().is_none_or(|types| pattern::any_covers(types, &event.event_type))
                 && (query.key.is_none() || query.key == event.key)
                 && (query.tenant.is_none() || query.tenant == event.tenant)
                 && (query.cause.is_none() || query.cause == event.causation_id)

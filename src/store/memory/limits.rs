@@ -1,6 +1,5 @@
 //! Rate limits and the pauses of tenants in memory.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
@@ -103,17 +102,13 @@ impl LimitQueries<MemorySession> for Tables {
         conn: &mut Conn<'_>,
         subscriber: &str,
         sample: usize,
-        limit: usize,
     ) -> Result<Vec<(String, u64)>> {
         let pending = self.select(conn, subscriber, |row| row.state == DeliveryState::Pending);
         let mut counts = BTreeMap::<String, u64>::new();
         for tenant in pending.into_iter().take(sample).filter_map(|row| row.tenant) {
             *counts.entry(tenant).or_default() += 1;
         }
-        let mut counts = Vec::from_iter(counts);
-        counts.sort_by_key(|(_, rows)| Reverse(*rows));
-        counts.truncate(limit);
-        Ok(counts)
+        Ok(Vec::from_iter(counts))
     }
 }
 

@@ -3,6 +3,7 @@
 mod deliveries;
 mod events;
 mod history;
+mod intake;
 mod limits;
 mod registry;
 mod session;

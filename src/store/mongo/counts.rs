@@ -61,8 +61,8 @@ impl MongoStore {
                 };
                 let options = first_rows(1, indexes::claim(), doc! { "type": 1, "dueAt": 1 });
                 let Some(row) = self.find(conn, filter, options).await?.pop() else { break };
-                after = row.event_type.clone();
-                found.push(Soonest { event_type: row.event_type, due_at: row.due_at });
+                after = row.subscribed_as().into();
+                found.push(Soonest { event_type: after.clone(), due_at: row.due_at });
             }
         }
         found.append(&mut self.soonest_of_tenants(conn, subscriber).await?);

@@ -221,7 +221,13 @@ impl DeliveryQueries<ClientSession> for MongoStore {
 
     async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
         let mut common = doc! { "subscriber": &listing.subscriber };
-        listing.types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
+        if let Some(types) = &listing.types {
+            // A nested `$or` would keep the server from merging the ranges below.
+            common.insert(
+                "$nor",
+                [doc! { "type": { "$nin": types }, "eventType": { "$nin": types } }].as_slice(),
+            );
+        }
         listing.tenant.as_ref().map(|tenant| common.insert("tenant", tenant));
         listing.published.as_ref().map(|it| common.insert("createdAt", between(it.start, it.end)));
         if let Some(code) = &listing.failure_code {

@@ -133,7 +133,9 @@ pub(super) struct RowDocument {
     event: String,
     subscriber: String,
     #[serde(rename = "type")]
-    event_type: String,
+    subscribed_as: String,
+    /// Present if that is a pattern.
+    event_type: Option<String>,
     tenant: Option<String>,
     route: Route,
     sequence: i64,
@@ -172,7 +174,8 @@ impl From<RowDocument> for Row {
             target: Target { id: row.id, route: row.route },
             event_id: row.event,
             subscriber: row.subscriber,
-            event_type: row.event_type,
+            pattern: row.event_type.is_some().then(|| row.subscribed_as.clone()),
+            event_type: row.event_type.unwrap_or(row.subscribed_as),
             tenant: row.tenant.filter(|name| !name.is_empty()),
             sequence: row.sequence,
             bytes: row.bytes,
@@ -235,7 +238,7 @@ pub(super) fn new_row(row: &Row) -> Document {
         "_id": &row.target.id,
         "event": &row.event_id,
         "subscriber": &row.subscriber,
-        "type": &row.event_type,
+        "type": row.subscribed_as(),
         "route": row.route().as_str(),
         "sequence": row.sequence,
         "bytes": int(row.bytes),
@@ -249,6 +252,7 @@ pub(super) fn new_row(row: &Row) -> Document {
     for (flag, is_set) in [("open", row.route().is_keyed()), ("delayed", row.delayed)] {
         is_set.then(|| document.insert(flag, true));
     }
+    row.pattern.as_ref().map(|_| document.insert("eventType", &row.event_type));
     if row.tenant.is_some() || row.lane == DeliveryLane::Tenant {
         document.insert("tenant", row.tenant_name());
     }

@@ -15,6 +15,7 @@ use super::deliveries::Grouped;
 use super::{MongoStore, documents, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
+use crate::common::pattern;
 use crate::mongo::{
     self, READ_TIME, Statement, binary, collect, first, int, is_not_offered, one_batch, uuid_of,
 };
@@ -50,7 +51,8 @@ impl HistoryQueries<ClientSession> for MongoStore {
         let mut common = Document::new();
         query.cause.as_ref().map(|cause| common.insert("causationId", cause));
         query.tenant.as_ref().map(|tenant| common.insert("tenant", tenant));
-        query.types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
+        let types = self.names_among(conn, query.types.as_deref()).await?;
+        types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
 
         if let Some(key) = &query.key {
             common.extend(doc! { "key": key, "at": between(query.since, query.until) });
@@ -63,8 +65,8 @@ impl HistoryQueries<ClientSession> for MongoStore {
             let filter = doc! { "$or": ranges(&common, query) };
             return self.find_envelopes(conn, filter, first(query.limit, index, by_time)).await;
         }
-        let types = match &query.types {
-            Some(types) => types.clone(),
+        let types = match types {
+            Some(types) => types,
             None => self.event_types(conn).await?,
         };
         let mut events = Vec::new();
@@ -205,6 +207,21 @@ impl HistoryQueries<ClientSession> for MongoStore {
 }
 
 impl MongoStore {
+    /// Replaces patterns by the names of the retained types that they cover.
+    async fn names_among(
+        &self,
+        conn: &mut Conn<'_>,
+        asked: Option<&[String]>,
+    ) -> Result<Option<Vec<String>>> {
+        match asked {
+            Some(asked) if asked.iter().any(|it| pattern::is_pattern(it)) => {
+                let all = self.event_types(conn).await?.into_iter();
+                Ok(Some(all.filter(|name| pattern::any_covers(asked, name)).collect()))
+            }
+            names => Ok(names.map(Into::into)),
+        }
+    }
+
     async fn event_types(&self, conn: &mut Conn<'_>) -> Result<Vec<String>> {
         if !self.is_sharded {
             return self.distinct(conn, "type", doc! { "$gte": "" }, indexes::event_type()).await;

@@ -77,6 +77,15 @@ pub(super) fn next_tick() -> Document {
     doc! { "nextAt": 1 }
 }
 
+/// The intake, with the documents that wait in the order of their insertion.
+pub(super) fn intake() -> Document {
+    doc! { "setAside": 1, "ts": 1 }
+}
+
+pub(super) fn of_intake() -> Vec<IndexModel> {
+    vec![index("order", intake(), None)]
+}
+
 pub(super) fn of_timers() -> Vec<IndexModel> {
     vec![index("due", due_timers(), None), index("key", timers_by_key(), None)]
 }

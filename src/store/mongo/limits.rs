@@ -158,15 +158,12 @@ impl LimitQueries<ClientSession> for MongoStore {
         conn: &mut Conn<'_>,
         subscriber: &str,
         sample: usize,
-        limit: usize,
     ) -> Result<Vec<(String, u64)>> {
         let pipeline = vec![
             doc! { "$match": in_state(subscriber, DeliveryState::Pending) },
             doc! { "$limit": int(sample) },
             doc! { "$match": { "tenant": { "$gt": "" } } },
             doc! { "$group": { "_id": "$tenant", "rows": { "$sum": 1 } } },
-            doc! { "$sort": { "rows": -1, "_id": 1 } },
-            doc! { "$limit": int(limit) },
         ];
         let found: Vec<BacklogDocument> = self.aggregate(conn, pipeline, indexes::state()).await?;
         Ok(found.into_iter().map(|it| (it.tenant, it.rows)).collect())

@@ -1,5 +1,6 @@
 //! The MongoDB store. `docs/storage.md` describes its documents.
 
+mod arrival;
 mod change;
 mod counts;
 mod deliveries;
@@ -8,6 +9,7 @@ mod events;
 mod heads;
 mod history;
 mod indexes;
+mod intake;
 mod limits;
 mod payload;
 mod registry;
@@ -35,6 +37,7 @@ const DELIVERIES: &str = "deliveries";
 const KEYS: &str = "keys";
 const TIMERS: &str = "timers";
 const SCHEDULES: &str = "schedules";
+const INTAKE: &str = "intake";
 const LIMITS: &str = "limits";
 const SUBSCRIPTIONS: &str = "subscriptions";
 const WORKERS: &str = "workers";
@@ -119,6 +122,7 @@ impl MongoEventStore {
             (KEYS, Vec::new(), Some("_id")),
             (TIMERS, indexes::of_timers(), Some("key")),
             (SCHEDULES, indexes::of_schedules(), None),
+            (INTAKE, indexes::of_intake(), None),
             (LIMITS, Vec::new(), None),
             (SUBSCRIPTIONS, Vec::new(), None),
             (WORKERS, Vec::new(), None),
@@ -127,6 +131,7 @@ impl MongoEventStore {
             name: self.name(name),
             indexes,
             shard_key,
+            validator: (name == INTAKE).then(arrival::validator),
         };
         collections.map(named).into()
     }
@@ -176,6 +181,7 @@ impl MongoEventStore {
             keys: collection(KEYS),
             timers: collection(TIMERS),
             schedules: collection(SCHEDULES),
+            intake: collection(INTAKE),
             limits: collection(LIMITS),
             subscriptions: collection(SUBSCRIPTIONS),
             workers: collection(WORKERS),
@@ -246,6 +252,7 @@ struct MongoStore {
     keys: Collection<Document>,
     timers: Collection<Document>,
     schedules: Collection<Document>,
+    intake: Collection<Document>,
     limits: Collection<Document>,
     subscriptions: Collection<Document>,
     workers: Collection<Document>,

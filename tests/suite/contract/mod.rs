@@ -11,6 +11,7 @@ mod mail;
 mod misuse;
 mod operating;
 mod order;
+mod patterns;
 mod payloads;
 mod property;
 mod publishing;
@@ -24,6 +25,7 @@ mod subscribing;
 mod tenants;
 mod timers;
 mod transactional;
+mod waiting;
 
 use relaybus::testing::{ManualClock, TestBus};
 use relaybus::*;

@@ -335,3 +335,27 @@ async fn idle_subscribers_that_share_a_poll_find_work_in_a_tenants_lane() -> Tes
     running.stop().await;
     Ok(())
 }
+
+#[tokio::test]
+async fn more_paused_tenants_than_a_query_can_name_keep_no_worker_busy() -> Test {
+    let (_place, kit) = setup().await;
+    let throttled =
+        Subscriber::new("s", ()).on(async |(), _: Note, cx: Context| match cx.tenant() {
+            Some("z") => Ok(()),
+            _ => Err(HandlerError::pause_tenant(HOUR)),
+        });
+    kit.subscribe(throttled.fair()).await?;
+    // The last few are deep, and they are the ones that a query cannot leave out.
+    let notes = |tenant| series(&format!("k{tenant}-"), if tenant < 290 { 1 } else { 150 });
+    let of = |tenant| {
+        notes(tenant)
+            .into_iter()
+            .map(move |it| Draft::from(note(it)).tenant(format!("t{tenant:03}")))
+    };
+    let drafts = Vec::from_iter((0..300).flat_map(of));
+    kit.bus().transaction(async |tx| tx.publish_all(drafts).await).await?;
+    assert_eq!(tokio::time::timeout(PATIENCE, kit.drain()).await??.deferred, 300);
+    publish_for(kit.bus(), "z", ["z1"]).await?;
+    assert_eq!(tokio::time::timeout(PATIENCE, kit.drain()).await??.completed, 1);
+    Ok(())
+}

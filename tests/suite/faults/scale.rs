@@ -70,7 +70,7 @@ async fn the_first_and_the_last_page_of_200_000_each_cost_a_page() -> Test {
         Ok(())
     };
     let (examined, _) = profile(&stage, questions).await?;
-    assert!(examined < 2100, "{examined} examined, with two counts of up to 1,000");
+    assert!(examined < 3100, "{examined} examined, with three counts of up to 1,000");
     let unlimited = doc! { "appName": "victim", "command.aggregate": { "$exists": true }, "command.maxTimeMS": null };
     assert_eq!(
         stage.db.collection::<Document>("system.profile").count_documents(unlimited).await?,

@@ -3,6 +3,7 @@
 mod damage;
 #[cfg(feature = "mail")]
 mod format;
+mod intake;
 mod mangled;
 mod running;
 mod setup;

@@ -20,8 +20,18 @@ async fn setup_can_be_repeated_and_raced() -> Test {
     names.sort();
     assert_eq!(
         names,
-        ["deliveries", "events", "keys", "schedules", "subscriptions", "timers", "workers"]
-            .map(|n| format!("shop.{n}"))
+        [
+            "deliveries",
+            "events",
+            "intake",
+            "keys",
+            "limits",
+            "schedules",
+            "subscriptions",
+            "timers",
+            "workers"
+        ]
+        .map(|n| format!("shop.{n}"))
     );
     assert!(matches!(store.prefix("a$").setup().await, Err(Error::Invalid { .. })));
     Ok(())
@@ -48,7 +58,7 @@ async fn a_schema_of_ones_own_is_checked_and_may_use_other_names() -> Test {
         }
     }
     store.setup().await?;
-    assert_eq!(collection(&db, "deliveries").list_index_names().await?.len(), 5);
+    assert_eq!(collection(&db, "deliveries").list_index_names().await?.len(), 6);
     let bus = RelayBus::new(store).await?;
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&bus, ["a1"]).await?;

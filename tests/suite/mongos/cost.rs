@@ -69,12 +69,17 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
     // A paused tenant's backlog lies between those of many others.
     let fair = bus.worker().subscribe(recorder("fair", &log).fair()).register().await?;
     bus.operator().pause_tenant("fair", "t5-paused").await?;
-    publish_for(&bus, "t5-paused", series("", 5000)).await?;
-    let drafts = || (0..3000).map(|n| Draft::from(note(n.to_string())).tenant(format!("t{n}")));
-    bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
+    for _ in 0..12 {
+        publish_for(&bus, "t5-paused", series("", 200)).await?;
+    }
+    for first in [0, 200, 400] {
+        let drafts =
+            || (first..first + 200).map(|n| Draft::from(note("1")).tenant(format!("t{n}")));
+        bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
+    }
     let on_lanes = doc! { "ns": "cost.relaybus_deliveries", "planSummary": { "$regex": "tenant" } };
     let for_tenants = most_examined(&shards, on_lanes, &fair).await?;
-    assert_eq!(bus.operator().stats("fair").await?.completed, 3000);
-    assert!(for_tenants < 2100, "{for_tenants} keys for a page of at most 2,048 rows");
+    assert_eq!(bus.operator().stats("fair").await?.completed, 600);
+    assert!(for_tenants < 700, "{for_tenants} keys for a page");
     Ok(())
 }

@@ -22,7 +22,7 @@ async fn missing_indexes_and_abandoned_subscribers_are_found() -> Test {
     let uri = MongoServer::shared().await?.uri_for(db.name());
     finds(&uri, "problem", "nothing is set up").await;
     outputs(relaybus(&uri).arg("setup"), 0).await;
-    finds(&uri, "ok", "10 collections").await;
+    finds(&uri, "ok", "12 collections").await;
 
     db.collection::<Document>("relaybus_deliveries").drop_index("claim").await?;
     finds(&uri, "problem", "the index `claim`").await;

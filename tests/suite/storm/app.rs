@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::books::{self, Posted};
-use super::{clock, tenants};
+use super::{clock, intake, tenants};
 use crate::records::queue;
 use crate::support::*;
 
@@ -56,6 +56,7 @@ pub async fn worker(settings: &Settings) -> anyhow::Result<Worker> {
     let mut events = clock::add_to(books::worker(&db, &bus, &settings.log)?.lease(lease), &db)
         .subscribe(outbox.subscriber("notify", ()).on(notify).hold_key_when_dead())
         .subscribe(tenants::subscriber(&db))
+        .subscribe(intake::subscriber(&db))
         .retention(Retention::new(Duration::ZERO, DAY))
         .purge_interval(15 * SECOND);
     if settings.takes_poison {

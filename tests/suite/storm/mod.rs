@@ -9,6 +9,7 @@ mod books;
 mod clock;
 mod crew;
 mod faults;
+mod intake;
 #[path = "../../../examples/ledger/judge.rs"]
 mod judge;
 mod ledger;

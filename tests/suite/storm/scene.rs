@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::app::{self, MAIL_EVERY, Settings};
 use super::crew::Crew;
-use super::{books, clock, judge, tenants};
+use super::{books, clock, intake, judge, tenants};
 use crate::mail::script;
 use crate::records::pending;
 use crate::support::cluster::Cluster;
@@ -69,6 +69,7 @@ impl Scene {
         books::setup(&db, &bus).await?;
         db.create_collection("receipts").await?;
         clock::setup(&db).await?;
+        intake::setup(&db).await?;
         tenants::setup(&db).await?;
         let chores = crate::records::queue(&db.collection("chores"));
         chores.worker((), async |(), _, _| Ok(())).create_indexes().await?;
@@ -109,6 +110,9 @@ impl Scene {
                 }
                 if n % 4 == 0 {
                     tenants::publish(&bus, n == 0, &mut random).await;
+                }
+                if n % 4 == 2 {
+                    intake::scan(&db, &bus, &mut random).await;
                 }
                 if n % 4 == 1 {
                     clock::set_alarm(&db, &bus, &mut random).await;
@@ -152,6 +156,7 @@ impl Scene {
         assert!(verdict.is_clean() && !verdict.committed.is_empty());
         self.judge_records().await?;
         clock::judge(&self.db).await?;
+        intake::judge(&self.db).await?;
         tenants::judge(&self.db).await?;
         let unknown_mails = self.judge_mail(&verdict).await?;
         let mut endings = self.crew.endings.all();
@@ -160,11 +165,12 @@ impl Scene {
         Ok(Reckoning { repeated: verdict.observe.doubled, unknown_mails })
     }
 
-    /// What is not finished. Timers come before subscribers, and those before mail, since each adds to the next.
+    /// What is not finished. Timers and the intake come before subscribers, and those before mail, since each adds to the next.
     async fn backlog(&self) -> anyhow::Result<Vec<String>> {
         self.bus.operator().pause_schedule("tick").await?;
         let timers = self.bus.operator().timers(None).limit(1).await?.items;
         let mut left = Vec::from_iter(timers.iter().map(|timer| format!("{timer:?}")));
+        left.extend((self.bus.operator().intake(None).await?.waiting > 0).then(|| "intake".into()));
         for subscriber in self.bus.operator().subscribers().await? {
             for state in [
                 DeliveryState::Pending,

@@ -106,6 +106,12 @@ pub async fn publish_for<S: Send + 'static>(
     Ok(())
 }
 
+/// A note as another language would insert it into the intake.
+pub fn arrival(label: &str) -> mongodb::bson::Document {
+    let ts = mongodb::bson::Timestamp { time: 0, increment: 0 };
+    mongodb::bson::doc! { "type": Note::NAME, "payload": { "label": label }, "ts": ts, "key": key_of(label) }
+}
+
 /// So many labels, each of a key of its own: `a1-1`, `a2-1` and so on.
 pub fn spread(prefix: &str, count: usize) -> Vec<String> {
     (1..=count).map(|n| format!("{prefix}{n}-1")).collect()

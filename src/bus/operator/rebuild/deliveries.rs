@@ -96,8 +96,9 @@ impl<S: Send + 'static> Operator<S> {
             let mut endings = Vec::new();
             let mut freed = FreedKeys::default();
             for (event, subscriber) in &missing {
-                let row = event.new_row(subscriber, now);
                 let subscription = subscriptions.iter().find(|it| it.id == **subscriber);
+                let pattern = subscription.and_then(|it| it.pattern_for(&event.event_type));
+                let row = Row { pattern, ..event.new_row(subscriber, now) };
                 if let Some(final_state) = final_state(event, &row, subscription, now) {
                     let effect = freed.finish(&row.target, final_state);
                     endings.push((row.target.clone(), Guard::In(DeliveryState::Pending), effect));
@@ -120,7 +121,7 @@ fn final_state(
     subscription: Option<&Subscription>,
     now: Timestamp,
 ) -> Option<FinalState> {
-    if event.cancelled || subscription.is_some_and(|it| it.has_removed(&event.event_type)) {
+    if event.cancelled || subscription.is_some_and(|it| it.has_removed(row.subscribed_as())) {
         return Some(FinalState::Cancel);
     }
     let problem =

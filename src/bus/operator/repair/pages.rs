@@ -100,7 +100,7 @@ impl<S: Send + 'static> Operator<S> {
             // that has brought the type back.
             RepairAction::CancelRemoved => {
                 let subscription = self.bus.subscription(subscriber).await?;
-                rows.retain(|row| subscription.has_removed(&row.event_type));
+                rows.retain(|row| subscription.has_removed(row.subscribed_as()));
             }
             RepairAction::Requeue => self.retain_requeueable(subscriber, &mut rows).await?,
             RepairAction::Bury | RepairAction::Cancel => {}
@@ -113,7 +113,7 @@ impl<S: Send + 'static> Operator<S> {
         let subscriptions = self.bus.store().peek().await?;
         let subscription = subscriptions.iter().find(|it| it.id == subscriber);
         let is_removed =
-            |row: &&Row| subscription.is_some_and(|it| it.has_removed(&row.event_type));
+            |row: &&Row| subscription.is_some_and(|it| it.has_removed(row.subscribed_as()));
         if let Some(Row { event_type, .. }) = rows.iter().find(is_removed) {
             let problem = format!(
                 "`{event_type}` has been removed from `{subscriber}`; start a worker that handles it, \

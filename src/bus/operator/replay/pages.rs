@@ -135,7 +135,10 @@ impl<S: Send + 'static> Pager<S> {
         let mut rows = Vec::new();
         for ids in missed.chunks(PAYLOADS_AT_ONCE) {
             let replayed = (!self.plan.is_catch_up).then_some(replayed);
-            let row = |event: &StoredEvent| Row { replayed, ..event.new_row(id, now) };
+            let row = |event: &StoredEvent| {
+                let pattern = self.subscription.pattern_for(&event.event_type);
+                Row { replayed, pattern, ..event.new_row(id, now) }
+            };
             rows.extend(store.events(conn, ids).await?.iter().map(row));
         }
         if !rows.is_empty() {

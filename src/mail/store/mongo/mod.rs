@@ -100,11 +100,13 @@ impl MongoOutbox {
                 name: self.jobs::<()>().name().into(),
                 indexes,
                 shard_key: Some("_id"),
+                validator: None,
             },
             CollectionSchema {
                 name: self.gate_store().0.name().into(),
                 indexes: Vec::new(),
                 shard_key: None,
+                validator: None,
             },
         ]
     }

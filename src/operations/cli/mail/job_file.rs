@@ -1,7 +1,6 @@
 //! A mail as a JSON file.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,7 +9,8 @@ use serde_json::Value;
 use serde_with::{As, DefaultOnNull, OneOrMany, Same};
 
 use crate::common::payload;
-use crate::mail::{Attachment, Mail, MailBuilder, text};
+use crate::common::text;
+use crate::mail::{Attachment, Mail, MailBuilder};
 use crate::operations::input::named;
 use crate::operations::time::instant;
 use crate::{Error, Result};
@@ -113,10 +113,7 @@ fn number_as_text(number: &serde_json::Number) -> Option<String> {
 }
 
 pub(super) fn read(path: &Path) -> Result<Mail> {
-    let json = match path.to_str() {
-        Some("-") => text::read(io::stdin(), MAX_FILE_BYTES),
-        _ => text::read_file(path, MAX_FILE_BYTES),
-    };
+    let json = text::read_argument(path, MAX_FILE_BYTES);
     let json = json.map_err(|error| Error::invalid("job file", error.to_string()))?;
     // Serde would take a list for the fields in their order.
     if !json.trim_start().starts_with('{') {

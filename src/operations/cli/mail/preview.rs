@@ -9,7 +9,8 @@ use clap::{Args, ValueEnum};
 use serde_json::{Map, Value, json};
 
 use crate::common::failure::printable;
-use crate::mail::{Mail, Message, RenderRequest, Renderer, Templates, text};
+use crate::common::text;
+use crate::mail::{Mail, Message, RenderRequest, Renderer, Templates};
 use crate::operations::cli::terminal::Terminal;
 use crate::{Error, Result};
 
@@ -98,10 +99,7 @@ impl Preview {
 
 fn read_values(path: &Path) -> Result<Map<String, Value>> {
     let invalid = |problem| Error::invalid("values file", format!("{}: {problem}", path.display()));
-    let json = match path.to_str() {
-        Some("-") => text::read(io::stdin(), MAX_VALUES_BYTES),
-        _ => text::read_file(path, MAX_VALUES_BYTES),
-    };
+    let json = text::read_argument(path, MAX_VALUES_BYTES);
     let json = json.map_err(|error| invalid(error.to_string()))?;
     serde_json::from_str(&json).map_err(|error| {
         invalid(format!("{error}; write one JSON object, such as {{\"name\": \"Ada\"}}"))

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::intake::intake;
 use super::layout::{
     aligned, brief_failure, facts, failure, field, items, obstacles, page, section, shell_word,
     table, text,
@@ -74,7 +75,7 @@ pub(in crate::operations::cli) fn why(it: &Value) -> String {
         ),
     };
     let timers = section("Its next timers, 20 at most", &it["timers"], timer_rows);
-    subscribers + &timers + &mail_summaries(&it["mail"]) + &events
+    subscribers + &intake(&it["intake"]) + &timers + &mail_summaries(&it["mail"]) + &events
 }
 
 /// Where a key stands for one subscriber.

@@ -1,6 +1,7 @@
 //! Results as text for people. It is made from their JSON, so it shows nothing that scripts lack.
 
 mod events;
+mod intake;
 pub(super) mod layout;
 mod stats;
 mod timers;

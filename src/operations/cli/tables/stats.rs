@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::intake::intake;
 use super::layout::{failure, field, items, table, text};
 use crate::operations::duration::HumanDuration;
 
@@ -45,6 +46,8 @@ pub(in crate::operations::cli) fn stats(stats: &Value) -> String {
         ));
     }
     parts.extend(subscribers.iter().filter_map(tenants));
+    parts
+        .extend(Some(intake(&stats["intake"]).trim_start().to_owned()).filter(|it| !it.is_empty()));
     parts.extend(outages(&stats["mail"]));
     parts.extend(subscribers.iter().filter_map(held_keys));
     parts.extend(subscribers.iter().filter_map(shared_id));

@@ -7,7 +7,7 @@ import { get } from "./api.js";
 export const HISTORY_MS = 5 * 60_000;
 
 /** @type {Stats} */
-export let stats = { subscribers: [], mail: null, countLimit: Infinity, readOnly: true };
+export let stats = { subscribers: [], intake: null, mail: null, countLimit: Infinity, readOnly: true };
 
 /** @type {{ at: number, stats: Stats }[]} */
 export let history = [];

@@ -16,6 +16,7 @@
 /**
  * @typedef {object} Stats
  * @property {Subscriber[]} subscribers
+ * @property {Intake | null} intake
  * @property {MailQueue | null} mail
  * @property {number} countLimit
  * @property {boolean} readOnly
@@ -42,6 +43,8 @@
  * @property {string | null} tenantRateLimit
  * @property {Tenant[]} tenants
  */
+
+/** @typedef {{ waiting: number, oldestSeconds: number | null, setAside: number, examples: { id: string, reason: string }[] }} Intake */
 
 /**
  * @typedef {object} Tenant
@@ -161,7 +164,7 @@
  * @property {string | null} nextTick
  */
 
-/** @typedef {{ key: string, subscribers: KeyStanding[], timers: Timer[], events: ListedEvent[], mail: ExplainedJob[] }} Explanation */
+/** @typedef {{ key: string, subscribers: KeyStanding[], intake: Intake, timers: Timer[], events: ListedEvent[], mail: ExplainedJob[] }} Explanation */
 
 /**
  * @typedef {{

@@ -4,6 +4,7 @@ import { actions } from "../actions.js";
 import { chart } from "../chart.js";
 import { h } from "../dom.js";
 import { fromNow, href, plural, rounded, span } from "../format.js";
+import { intakeNotes } from "../intake.js";
 import { alarm, brief, card, chip, chips, faint, lag, link, table } from "../parts.js";
 import { subscriberPauseButtons, tenantPauseButton } from "../pauses.js";
 import { capped, history, stats } from "../stats.js";
@@ -113,6 +114,7 @@ export function overviewPage() {
   return [
     stats.mail && mailAlarms(stats.mail),
     stats.subscribers.map(alarms),
+    stats.intake && intakeNotes(stats.intake, 5),
     tiles(),
     h("div", { class: "pair" },
       card("Throughput", faint("deliveries completed a second"), chart(series(ratesOf), rounded)),

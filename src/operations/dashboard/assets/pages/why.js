@@ -3,6 +3,7 @@
 import { actions } from "../actions.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
+import { intakeNotes } from "../intake.js";
 import { body, card, link, obstacle } from "../parts.js";
 import { resumeButtons, tenantPauseButton } from "../pauses.js";
 import { deliveryTable } from "./deliveries.js";
@@ -32,10 +33,11 @@ async function subscriberCard(standing) {
 
 /** @param {Fields} fields */
 export async function whyPage(fields) {
-  const { key, subscribers, timers, mail, events } = await get("why", fields);
+  const { key, subscribers, intake, timers, mail, events } = await get("why", fields);
   const troubled = subscribers.filter((it) => it.head || it.deadLetters.length > 0);
   return [
     h("h1", null, "Key ", h("bdi", null, key)),
+    intakeNotes(intake, 0),
     await Promise.all(troubled.map(subscriberCard)),
     !troubled.length && h("p", { class: "faint" }, "No subscriber has anything of this key waiting or dead."),
     timers.length > 0 && card("Its timers", link("timers", { key }, "All"), timerTable(timers)),

@@ -9,8 +9,14 @@ pub(crate) fn read_file(path: &Path, max_bytes: usize) -> io::Result<String> {
     read(File::open(path)?, max_bytes)
 }
 
+/// The same for a command's argument, where `-` is the standard input.
+#[cfg(feature = "cli")]
+pub(crate) fn read_argument(path: &Path, max_bytes: usize) -> io::Result<String> {
+    if path == "-" { read(io::stdin(), max_bytes) } else { read_file(path, max_bytes) }
+}
+
 /// Reads UTF-8, or UTF-16 with a byte order mark.
-pub(crate) fn read(source: impl Read, max_bytes: usize) -> io::Result<String> {
+fn read(source: impl Read, max_bytes: usize) -> io::Result<String> {
     let mut bytes = Vec::new();
     source.take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > max_bytes {

@@ -1,0 +1,48 @@
+//! The command as a publisher.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::json;
+
+use super::stores::Stores;
+use super::terminal::Terminal;
+use crate::common::text;
+use crate::{Draft, Error, limits};
+
+#[derive(Args)]
+pub(super) struct PublishArgs {
+    /// The event's type, such as order.placed
+    #[arg(value_name = "TYPE")]
+    event_type: String,
+    /// Its payload as JSON, or - for the standard input
+    file: PathBuf,
+    /// Events of one key are handled in order
+    #[arg(long)]
+    key: Option<String>,
+    /// An id of your own, under which a repeat adds nothing
+    #[arg(long)]
+    id: Option<String>,
+    /// The customer or account that it belongs to
+    #[arg(long)]
+    tenant: Option<String>,
+}
+
+impl PublishArgs {
+    pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+        // UTF-16 takes two bytes for most characters.
+        let payload =
+            text::read_argument(&self.file, 2 * limits::PAYLOAD_BYTES + 2).map_err(|error| {
+                Error::invalid("payload file", format!("{}: {error}", self.file.display()))
+            })?;
+        let mut draft = Draft::json(self.event_type.trim(), payload);
+        draft = self.key.into_iter().fold(draft, Draft::key);
+        draft = self.id.into_iter().fold(draft, Draft::id);
+        draft = self.tenant.into_iter().fold(draft, Draft::tenant);
+        let bus = stores.bus().await?;
+        let published = bus.transaction(async |tx| tx.publish(draft).await).await?;
+        terminal.show(&json!({ "id": published.id, "duplicate": published.duplicate }), |_| {
+            published.id.clone()
+        })
+    }
+}

@@ -1,0 +1,100 @@
+//! A ready subscriber that posts each event to a URL, as a CloudEvent.
+//!
+//! ```no_run
+//! # async fn serve(bus: relaybus::RelayBus, secret: String) -> relaybus::Result<relaybus::Worker> {
+//! use relaybus::relay::{Relay, Webhook};
+//!
+//! let endpoint = Webhook::new("https://billing.example.com/events")?.secret(&secret)?;
+//! bus.worker().subscribe(Relay::new("billing", endpoint).matching("order.*")).register().await
+//! # }
+//! ```
+
+mod cloud_event;
+mod outcome;
+mod signature;
+mod webhook;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::IgnoredAny;
+
+use self::cloud_event::CloudEvent;
+use self::outcome::Judge;
+pub use self::webhook::Webhook;
+use crate::bus::{Policy, subscriber_settings};
+use crate::common::task::mute;
+use crate::{AnySubscriber, Context, HandlerResult, Subscriber};
+
+/// Sends events on, at least once and in order per key. Within a key it waits for each answer.
+///
+/// A request may take half of the [timeout](Self::timeout). It sends nothing in a replay, unless that is
+/// [with effects](crate::Replay::with_effects).
+#[must_use]
+pub struct Relay {
+    subscriber: Subscriber<()>,
+    patterns: Vec<String>,
+    source: String,
+    webhook: Webhook,
+}
+
+struct Sender {
+    webhook: Webhook,
+    source: String,
+    request_time: Duration,
+    judge: Judge,
+}
+
+impl Relay {
+    /// A relay with no event types yet. Its deliveries are stored under `id`, so keep that fixed.
+    pub fn new(id: impl Into<String>, webhook: Webhook) -> Self {
+        Self {
+            subscriber: Subscriber::new(id, ()),
+            patterns: Vec::new(),
+            source: "/relaybus".into(),
+            webhook,
+        }
+    }
+
+    /// Adds an event type's name, a prefix such as `order.*`, or `*`.
+    pub fn matching(mut self, pattern: impl Into<String>) -> Self {
+        self.patterns.push(pattern.into());
+        self
+    }
+
+    /// The `source` of its CloudEvents, a URI reference. The default is `/relaybus`.
+    pub fn source(self, source: impl Into<String>) -> Self {
+        Self { source: source.into(), ..self }
+    }
+
+    fn policy(&mut self) -> &mut Policy {
+        self.subscriber.policy()
+    }
+
+    subscriber_settings!();
+}
+
+impl Sender {
+    async fn relay(&self, cx: Context) -> HandlerResult {
+        if mute::is_muted() {
+            return Ok(());
+        }
+        let body = serde_json::to_string(&CloudEvent::of(&cx, &self.source)?)?;
+        self.judge.verdict(&cx, self.webhook.post(cx.event_id(), body, self.request_time).await)
+    }
+}
+
+impl<S: Send + 'static> From<Relay> for AnySubscriber<S> {
+    fn from(mut relay: Relay) -> Self {
+        let request_time = relay.policy().timeout.unwrap_or(Policy::PLAIN_TIMEOUT) / 2;
+        let Relay { subscriber, patterns, source, webhook } = relay;
+        let sender = Arc::new(Sender { webhook, source, request_time, judge: Judge::default() });
+        let handler = async move |(), _: IgnoredAny, cx| sender.relay(cx).await;
+        patterns
+            .iter()
+            .fold(subscriber, |it, pattern| it.on_matching(pattern, handler.clone()))
+            .into()
+    }
+}
+
+opaque_debug!(Relay);

@@ -1,0 +1,103 @@
+//! Python and Node.js publish in their own transactions, and receive through relays that are killed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::TryStreamExt;
+use mongodb::bson::doc;
+use relaybus::testing::{MongoServer, TestDatabase};
+use serde::Deserialize;
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use super::*;
+
+const SECRET: &str = "whsec_dGhlIHJlbGF5J3MgdGVzdCBzZWNyZXQh";
+const PROGRAMS: [&str; 2] = ["orders.py", "orders.mjs"];
+/// Each program places so many, and rolls back every fifth.
+const ORDERS: usize = 150;
+
+#[derive(Deserialize)]
+struct Order {
+    customer: String,
+    number: u32,
+}
+
+#[tokio::test]
+async fn nothing_is_lost_or_out_of_order_while_relays_are_killed() -> Test {
+    let db = TestDatabase::new().await?;
+    let uri = MongoServer::shared().await?.uri_for(db.name());
+    db.create_collection("orders").await?;
+    let relay = |id: &str, port: &str, secret: &str| {
+        let mut relay = relaybus();
+        relay.env("MONGODB_URI", &uri).env("RELAYBUS_WEBHOOK_SECRET", secret);
+        relay.args(["relay", id, "--match", "order.*", "--lease", "1s", "--rate", "60/s", "--url"]);
+        relay.arg(format!("http://127.0.0.1:{port}/"));
+        relay
+    };
+    let mut receivers = Vec::new();
+    for name in PROGRAMS {
+        let mut process = program(name)
+            .arg("receive")
+            .env("RELAYBUS_WEBHOOK_SECRET", SECRET)
+            .stderr(Stdio::null())
+            .spawn()?;
+        let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
+        let port = lines.next_line().await?.expect("it prints its port");
+        output(relay(name, &port, SECRET).arg("--drain")).await?;
+        output(relay(&format!("forged-{name}"), &port, SECRET).arg("--drain")).await?;
+        receivers.push((name, port, lines, process));
+    }
+    let place = async |name| {
+        output(program(name).args(["place", &ORDERS.to_string()]).env("MONGODB_URI", &uri)).await
+    };
+    let placing = futures::future::try_join_all(PROGRAMS.map(place));
+
+    let receiving = receivers.iter_mut().map(async |(name, port, lines, _)| {
+        let (mut calls, mut distinct) = (Vec::<Order>::new(), BTreeSet::new());
+        let mut process = relay(name, port, SECRET).spawn()?;
+        while distinct.len() < 2 * ORDERS * 4 / 5 {
+            let line = tokio::time::timeout(PATIENCE, lines.next_line()).await??.expect("it runs");
+            assert!(line.contains("5000000000"), "{line}");
+            calls.push(serde_json::from_str(&line)?);
+            if distinct.insert(line) && distinct.len() % 70 == 0 {
+                process.kill().await?;
+                process = relay(name, port, SECRET).spawn()?;
+            }
+        }
+        anyhow::Ok(calls)
+    });
+    let (_, received) = tokio::try_join!(placing, futures::future::try_join_all(receiving))?;
+
+    let orders = db.collection::<Order>("orders");
+    let orders: Vec<_> =
+        orders.find(doc! {}).sort(doc! { "number": 1 }).await?.try_collect().await?;
+    for calls in received {
+        assert_eq!(first_calls(&calls), first_calls(&orders));
+    }
+    for (name, port, ..) in &receivers {
+        let id = format!("forged-{name}");
+        let mut forged = relay(&id, port, "whsec_d3Jvbmc=").stderr(Stdio::null()).spawn()?;
+        let refused = relaybus::Deliveries::of(&id).failure_code("relay.failed");
+        let ops = relaybus::RelayBus::mongo(&db).await?.operator();
+        let waiting = async {
+            while ops.list(&refused).await?.items.is_empty() {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            ops.stats(&id).await
+        };
+        assert_eq!(tokio::time::timeout(PATIENCE, waiting).await??.completed, 0);
+        forged.kill().await?;
+    }
+    Ok(())
+}
+
+/// Each customer's numbers in their order, without those that a killed relay sent again.
+fn first_calls(calls: &[Order]) -> BTreeMap<&str, Vec<u32>> {
+    let mut all = BTreeMap::<_, Vec<u32>>::new();
+    for Order { customer, number } in calls {
+        let numbers = all.entry(customer.as_str()).or_default();
+        if !numbers.contains(number) {
+            numbers.push(*number);
+        }
+    }
+    all
+}

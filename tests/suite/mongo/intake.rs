@@ -1,0 +1,282 @@
+//! The intake.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use mongodb::bson::oid::ObjectId;
+use mongodb::bson::{self, Bson, DateTime, Decimal128, Document, doc};
+use mongodb::{ClientSession, Collection};
+use relaybus::testing::TestDatabase;
+use relaybus::*;
+use serde::Deserialize;
+
+use crate::support::*;
+
+struct Dock {
+    db: TestDatabase,
+    bus: RelayBus,
+    intake: Collection<Document>,
+    log: Log,
+}
+
+impl Dock {
+    async fn new() -> anyhow::Result<Self> {
+        let db = TestDatabase::new().await?;
+        let (bus, intake) = (RelayBus::mongo(&db).await?, db.collection("relaybus_intake"));
+        Ok(Self { db, bus, intake, log: Log::default() })
+    }
+
+    /// In a process of its own.
+    async fn worker(&self) -> Result<Worker> {
+        RelayBus::mongo(&self.db)
+            .await?
+            .worker()
+            .subscribe(recorder("s", &self.log))
+            .register()
+            .await
+    }
+
+    async fn begin(&self) -> anyhow::Result<ClientSession> {
+        let mut session = self.db.client().start_session().await?;
+        session.start_transaction().await?;
+        Ok(session)
+    }
+}
+
+fn with(mut document: Document, more: Document) -> Document {
+    document.extend(more);
+    document
+}
+
+#[tokio::test]
+async fn only_what_commits_is_adopted_also_if_it_appears_behind_what_has_been() -> Test {
+    let dock = Dock::new().await?;
+    let worker = dock.worker().await?;
+    let (mut slow, mut doomed) = (dock.begin().await?, dock.begin().await?);
+    dock.intake.insert_one(arrival("slow1")).session(&mut slow).await?;
+    dock.intake.insert_one(arrival("doomed1")).session(&mut doomed).await?;
+    dock.intake.insert_one(arrival("quick1")).await?;
+    assert_eq!(dock.bus.operator().intake(Some("quick")).await?.waiting, 1);
+    worker.drain().await?;
+    slow.commit_transaction().await?;
+    doomed.abort_transaction().await?;
+    worker.drain().await?;
+    assert_eq!(dock.log.all(), ["quick1", "slow1"]);
+    assert_eq!(dock.bus.operator().intake(None).await?, Intake::default());
+    Ok(())
+}
+
+#[tokio::test]
+async fn writers_that_conflict_come_out_once_and_in_order_through_two_adopters() -> Test {
+    let dock = Dock::new().await?;
+    let counters = dock.db.collection::<Document>("counters");
+    counters.insert_one(doc! { "_id": "a", "n": 0 }).await?;
+    let workers = [Running::start(dock.worker().await?), Running::start(dock.worker().await?)];
+    let tries = Log::default();
+    let write = async |_| {
+        for _ in 0..15 {
+            let insert_first = dock.bus.transaction(async |tx| {
+                tries.push("try");
+                let n = counters
+                    .find_one(doc! {})
+                    .session(tx.session())
+                    .await?
+                    .unwrap()
+                    .get_i32("n")?
+                    + 1;
+                // An id that sorts the other way round.
+                let document = with(arrival(&format!("a{n}")), doc! { "_id": -n });
+                dock.intake.insert_one(document).session(tx.session()).await?;
+                counters
+                    .update_one(doc! {}, doc! { "$set": { "n": n } })
+                    .session(tx.session())
+                    .await?;
+                anyhow::Ok(())
+            });
+            insert_first.await?;
+        }
+        anyhow::Ok(())
+    };
+    futures::future::try_join_all((0..4).map(write)).await?;
+    dock.log.reaches(60).await;
+    futures::future::join_all(workers.map(Running::stop)).await;
+    assert!(tries.all().len() > 60, "the writers never conflicted");
+    assert_eq!(dock.log.all(), series("a", 60));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_key_that_is_locked_holds_up_no_other_and_keeps_its_order() -> Test {
+    let dock = Dock::new().await?;
+    let worker = dock.worker().await?;
+    let mut holder = dock.begin().await?;
+    dock.bus.join(&mut holder).publish(note("locked0")).await?;
+    let labels = series("locked", 1100).into_iter().chain(series("free", 3));
+    dock.intake.insert_many(labels.map(|label| arrival(&label))).await?;
+    eventually(series("free", 3), async || worker.drain().await.map(|_| dock.log.all()).unwrap())
+        .await;
+    holder.abort_transaction().await?;
+    worker.drain().await?;
+    assert_eq!(dock.log.of_key("locked"), series("locked", 1100));
+    Ok(())
+}
+
+#[tokio::test]
+async fn what_drivers_write_arrives_as_a_typed_handler_expects_it() -> Test {
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Line {
+        at: DateTime,
+        price: Decimal128,
+    }
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Rich {
+        cents: i64,
+        count: u8,
+        ratio: f64,
+        id: ObjectId,
+        id_as_text: String,
+        uuid: bson::Uuid,
+        at: DateTime,
+        at_as_text: String,
+        at_as_time: SystemTime,
+        total_as_text: String,
+        lines: Vec<Line>,
+    }
+
+    let dock = Dock::new().await?;
+    let (id, uuid, at) = (ObjectId::new(), bson::Uuid::new(), DateTime::from_millis(1_500));
+    let price: Decimal128 = "12.50".parse()?;
+    let payload = doc! {
+        "cents": 5e9, "count": 7_i64, "ratio": 2.0, "id": id, "id_as_text": id, "uuid": uuid,
+        "at": at, "at_as_text": at, "at_as_time": at, "total_as_text": price,
+        "lines": vec![doc! { "at": at, "price": price }; 100],
+    };
+    let expected = Rich {
+        cents: 5_000_000_000,
+        count: 7,
+        ratio: 2.0,
+        id,
+        id_as_text: id.to_hex(),
+        uuid,
+        at,
+        at_as_text: "1970-01-01T00:00:01.5Z".into(),
+        at_as_time: UNIX_EPOCH + 1500 * MILLI,
+        total_as_text: "12.50".into(),
+        lines: (0..100).map(|_| Line { at, price }).collect(),
+    };
+    let typed = Subscriber::new("s", dock.log.clone()).on_matching(
+        "note",
+        async |log: Log, e: Rich, cx: Context| {
+            log.push(format!("{e:?}"));
+            log.push(format!(
+                "{} {:?} {:?} {:?}",
+                cx.event_id(),
+                cx.key(),
+                cx.tenant(),
+                cx.headers()
+            ));
+            Ok(())
+        },
+    );
+    let worker = dock.bus.worker().subscribe(typed).register().await?;
+    let envelope = doc! { "payload": payload, "id": id, "key": 5e9, "tenant": uuid, "headers": { "via": "py" }, "__v": 0 };
+    dock.intake.insert_one(with(arrival("1"), envelope)).await?;
+    assert_eq!(dock.bus.operator().intake(Some("5000000000")).await?.waiting, 1);
+    worker.drain().await?;
+    let envelope = format!(r#"{id} Some("5000000000") Some("{uuid}") {{"via": "py"}}"#);
+    assert_eq!(
+        dock.log.all(),
+        [format!("{expected:?}"), envelope],
+        "{:?}",
+        deliveries(&dock.bus).await
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_malformed_document_is_refused_or_set_aside_and_can_be_repaired() -> Test {
+    let dock = Dock::new().await?;
+    let worker = dock.worker().await?;
+    let refused = [
+        (doc! { "Key": "a" }, "\"Key\" is unknown"),
+        (doc! { "type": "order placed" }, "only ASCII"),
+        (doc! { "type": 7 }, "`type` is no text"),
+        (doc! { "ts": DateTime::now() }, "Timestamp(0, 0)"),
+        (doc! { "key": "" }, "invalid key"),
+        (doc! { "key": ["a"] }, "`key` is no text"),
+        (doc! { "headers": { "n": 1 } }, "`headers`"),
+        (doc! { "payload": "x".repeat(2 * limits::PAYLOAD_BYTES) }, "store the bulk elsewhere"),
+    ];
+    let let_in = [
+        (doc! { "payload": f64::NAN }, "NaN"),
+        (doc! { "payload": Bson::MaxKey }, "MaxKey"),
+        (doc! { "key": 1.5 }, "`key` is no text"),
+        (doc! { "id": "taken" }, "other content"),
+    ];
+    let taken = with(arrival("1"), doc! { "id": "taken" });
+    dock.intake.insert_many([&taken, &taken]).await?;
+    for (n, (fault, _)) in (10..).zip(refused.iter().chain(&let_in)) {
+        let document = with(with(arrival("2"), doc! { "_id": n }), fault.clone());
+        let is_refused = dock.intake.insert_one(&document).await.is_err();
+        assert_eq!(is_refused, n < 18, "{fault:.100}");
+        if is_refused {
+            dock.intake.insert_one(&document).bypass_document_validation(true).await?;
+        }
+    }
+    dock.intake.insert_one(arrival("3")).await?;
+    worker.drain().await?;
+    assert_eq!(dock.log.sorted(), ["1", "3"]);
+    let intake = dock.bus.operator().intake(None).await?;
+    assert_eq!((intake.waiting, intake.set_aside), (0, 12));
+    for (n, (_, cause)) in (10..).zip(refused.iter().chain(&let_in)) {
+        let found = intake.examples.iter().find(|it| it.id == n.to_string()).unwrap();
+        assert!(found.reason.contains(cause), "{found:?}");
+    }
+
+    dock.intake
+        .update_one(doc! { "_id": 10 }, doc! { "$unset": { "Key": "", "setAside": "" } })
+        .await?;
+    assert_eq!(worker.drain().await?.completed, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_insert_before_any_set_up_is_kept_and_later_ones_are_checked() -> Test {
+    let db = TestDatabase::new().await?;
+    let (intake, log) = (db.collection("relaybus_intake"), Log::default());
+    intake.insert_one(arrival("1")).await?;
+    RelayBus::mongo(&db)
+        .await?
+        .worker()
+        .subscribe(recorder("s", &log))
+        .register()
+        .await?
+        .drain()
+        .await?;
+    assert_eq!(log.all(), ["1"]);
+    assert!(intake.insert_one(doc! { "type": "note" }).await.is_err());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_payment_that_waits_in_the_intake_still_cancels_its_timer() -> Test {
+    let dock = Dock::new().await?;
+    let saga = TxSubscriber::new("s", dock.log.clone())
+        .on(async |_, e: Note, _, tx: &mut Tx| match e.label.as_str() {
+            "a1" => Ok(tx.set_timer("overdue", 2 * SECOND, memo("a")).await?),
+            _ => Ok(tx.cancel_timer("overdue", "a").await.map(drop)?),
+        })
+        .on(async |log: Log, _: Memo, _, _: &mut Tx| {
+            log.push("overdue");
+            Ok(())
+        });
+    let worker = dock.bus.worker().subscribe(saga).register().await?;
+    publish(&dock.bus, ["a1"]).await?;
+    worker.drain().await?;
+    dock.intake.insert_one(arrival("a2")).await?;
+    tokio::time::sleep(2 * SECOND).await;
+    worker.drain().await?;
+    let memos = dock.bus.operator().events(&Events::all().event_type(Memo::NAME)).await?.items;
+    assert!(dock.log.all().is_empty() && memos.is_empty());
+    Ok(())
+}
