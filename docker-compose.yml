@@ -1,4 +1,4 @@
-# A replica set of one member, and Mailpit, both on loopback:
+# A replica set of one member, Mailpit and Valkey, all on loopback:
 #
 #   docker compose up -d --wait
 #   MONGODB_URI='mongodb://127.0.0.1/shop?directConnection=true' SMTP_URL=smtp://127.0.0.1:1025 \
@@ -39,3 +39,10 @@ services:
     ports:
       - 127.0.0.1:1025:1025
       - 127.0.0.1:8025:8025
+
+  # For an outbox on BullMQ, at redis://127.0.0.1.
+  valkey:
+    image: valkey/valkey:9.1
+    command: [--appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
+    ports:
+      - 127.0.0.1:6379:6379

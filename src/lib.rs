@@ -81,3 +81,7 @@ struct ManualWithAxum;
 #[doc = include_str!("../docs/transports.md")]
 #[doc = include_str!("../docs/testing.md")]
 struct ManualWithMail;
+
+#[cfg(all(doctest, feature = "bullmq"))]
+#[doc = include_str!("../docs/bullmq.md")]
+struct ManualWithBullMq;

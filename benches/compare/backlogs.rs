@@ -117,3 +117,17 @@ pub async fn many_tenants(busy_tenants: u32) -> Result<Sample> {
     let keys = server::keys_examined(&stage.db).await? - before;
     Ok(outcome.sample(outcome.per_item(keys)).note("per_second", outcome.rate()))
 }
+
+/// Mails a second from a Valkey that syncs each write to its disk, as MongoDB does a checkpoint.
+#[cfg(feature = "bullmq")]
+pub async fn mail_bullmq(count: u32) -> Result<Sample> {
+    let settings = [("appendonly", "yes"), ("appendfsync", "always")];
+    let valkey = relaybus::testing::Valkey::start_with(&settings).await?;
+    let url = valkey.url();
+    let outbox = relaybus::mail::Outbox::bullmq(&url).sender("bench@example.com").await?;
+    crate::stage::send(&outbox, count, |_, mail| mail).await?;
+    let kind = Kind::BullMq(url.rsplit(':').next().unwrap_or_default().parse()?);
+    let stage = Stage::new().await?;
+    let outcome = stage.start(kind, 1).await?.drain(count, PATIENCE).await?.checked(None)?;
+    Ok(outcome.sample(outcome.rate()))
+}

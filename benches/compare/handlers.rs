@@ -28,6 +28,9 @@ pub enum Kind {
     Batch,
     TransactionalBatch,
     Mail,
+    /// Mail on BullMQ, in the Valkey on this port.
+    #[cfg(feature = "bullmq")]
+    BullMq(u16),
     Records,
     /// Plain subscribers that have nothing to do.
     Idle,

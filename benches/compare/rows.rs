@@ -17,24 +17,53 @@ pub struct Row {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Measure {
-    Baseline { is_transactional: bool },
-    Drain { kind: Kind, count: u32, keys: Option<u32>, processes: usize },
+    Baseline {
+        is_transactional: bool,
+    },
+    Drain {
+        kind: Kind,
+        count: u32,
+        keys: Option<u32>,
+        processes: usize,
+    },
     Cluttered,
     Adopt,
-    Fair { tenants: u32 },
+    #[cfg(feature = "bullmq")]
+    MailOnBullMq,
+    Fair {
+        tenants: u32,
+    },
     QuietTenant,
     BareTransactions,
-    Publish { keys: Option<u32> },
-    HotKey { tasks: usize, is_far: bool },
-    ManySubscribers { subscribers: u32 },
+    Publish {
+        keys: Option<u32>,
+    },
+    HotKey {
+        tasks: usize,
+        is_far: bool,
+    },
+    ManySubscribers {
+        subscribers: u32,
+    },
     ThinLink,
-    SlowKeys { is_key_by_key: bool },
-    ManyTenants { busy: u32 },
-    Failing { percent: u32 },
+    SlowKeys {
+        is_key_by_key: bool,
+    },
+    ManyTenants {
+        busy: u32,
+    },
+    Failing {
+        percent: u32,
+    },
     SlowMember,
-    SharedDocument { is_alone: bool },
+    SharedDocument {
+        is_alone: bool,
+    },
     BatchOutage,
-    DeepKey { depth: u32, is_running: bool },
+    DeepKey {
+        depth: u32,
+        is_running: bool,
+    },
     TimersWaiting,
     TimersDue,
     PublishAll,
@@ -71,6 +100,8 @@ pub const ALL: &[Row] = &[
     row("keys_10", drain(Kind::Plain, BACKLOG, Some(10), 1), USUAL),
     row("transactional", drain(Kind::Transactional, 20_000, None, 1), USUAL_TRANSACTIONAL),
     row("mail", drain(Kind::Mail, 10_000, None, 1), USUAL),
+    #[cfg(feature = "bullmq")]
+    row("mail_bullmq", Measure::MailOnBullMq, drain(Kind::Mail, 10_000, None, 1)),
     row("records", drain(Kind::Records, 30_000, None, 1), USUAL),
     row("publish_unkeyed", Measure::Publish { keys: None }, Measure::BareTransactions),
     row("publish_keyed", Measure::Publish { keys: Some(1000) }, Measure::BareTransactions),
@@ -152,6 +183,8 @@ impl Bench {
             }
             Measure::Fair { tenants } => backlogs::fair(BACKLOG, tenants).await,
             Measure::QuietTenant => waits::quiet_tenant().await,
+            #[cfg(feature = "bullmq")]
+            Measure::MailOnBullMq => backlogs::mail_bullmq(10_000).await,
             Measure::Adopt => publishing::adopt(BACKLOG).await,
             Measure::BareTransactions => publishing::bare_transactions().await,
             Measure::Publish { keys } => publishing::with_event(keys).await,

@@ -64,15 +64,7 @@ impl Stage {
         finish: impl Fn(u32, MailBuilder) -> MailBuilder,
     ) -> Result<()> {
         let outbox = Outbox::mongo(&self.db).sender("bench@example.com").await?;
-        let mail = |n: u32| {
-            let mail = Mail::with_subject(n.to_string()).text("x".repeat(200));
-            finish(n, mail.to("to@example.com")).build()
-        };
-        for start in (0..count).step_by(MAIL_BATCH) {
-            let mails = (start..count).take(MAIL_BATCH).map(mail).collect::<Result<_, _>>()?;
-            outbox.send_all(mails).await?;
-        }
-        Ok(())
+        send(&outbox, count, finish).await
     }
 
     /// Stores the items `0..count` for a worker of `kind`.
@@ -88,4 +80,20 @@ impl Stage {
             _ => self.publish(count, |n| Tick::new(n, keys).into()).await,
         }
     }
+}
+
+pub async fn send<S: Send + 'static>(
+    outbox: &Outbox<S>,
+    count: u32,
+    finish: impl Fn(u32, MailBuilder) -> MailBuilder,
+) -> Result<()> {
+    let mail = |n: u32| {
+        let mail = Mail::with_subject(n.to_string()).text("x".repeat(200));
+        finish(n, mail.to("to@example.com")).build()
+    };
+    for start in (0..count).step_by(MAIL_BATCH) {
+        let mails = (start..count).take(MAIL_BATCH).map(mail).collect::<Result<_, _>>()?;
+        outbox.send_all(mails).await?;
+    }
+    Ok(())
 }

@@ -47,6 +47,11 @@ pub async fn worker(kind: Kind, db: &Database, seen: &Seen) -> Result<Worker> {
     let named = |id: &str| subscriber(id, kind, db, seen);
     let subscribers = match kind {
         Kind::Mail => return Ok(Outbox::mongo(db).await?.worker(seen.clone()).into()),
+        #[cfg(feature = "bullmq")]
+        Kind::BullMq(port) => {
+            let outbox = Outbox::bullmq(&format!("redis://127.0.0.1:{port}")).await?;
+            return Ok(outbox.worker(seen.clone()).into());
+        }
         Kind::Records => return Ok(record_worker(db, seen).into()),
         Kind::Idle => Vec::from_iter((0..IDLE_SUBSCRIBERS).map(|n| named(&format!("idle{n}")))),
         Kind::Many { subscribers, events } => {

@@ -17,7 +17,10 @@ pub(crate) mod retry;
 
 #[cfg(feature = "http")]
 pub(crate) mod http;
+#[cfg(any(feature = "bullmq", feature = "dashboard"))]
+pub(crate) mod instant;
 pub(crate) mod payload;
+pub(crate) mod server_clock;
 pub(crate) mod session;
 pub(crate) mod task;
 pub(crate) mod telemetry;

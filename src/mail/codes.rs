@@ -17,6 +17,7 @@ codes! {
     ATTACHMENT_UNRESOLVED = "queue.attachment_unresolved": "An attachment is a reference, and the worker has no resolver.",
     CODEC_FAILED = "queue.codec_failed": "The codec could not open the job.",
     CODEC_MISSING = "queue.codec_missing": "The job is sealed, and the worker has no codec.",
+    DUPLICATE = "queue.duplicate": "Another program added a mail whose idempotency key an earlier job has.",
     EXPIRED = "queue.expired": "The mail is past its expiry, or its retry would be.",
     HASH_MISMATCH = "queue.hash_mismatch": "The job's data is not what was enqueued.",
     INVALID_JOB = "queue.invalid_job": "The job's data is no mail.",

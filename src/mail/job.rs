@@ -182,6 +182,9 @@ pub struct Job {
     pub data: Option<String>,
     /// How far it has come.
     pub progress: Progress,
+    /// Why the store found no mail in what another program wrote. A worker fails it with these words.
+    #[serde(skip)]
+    pub(crate) unreadable: Option<String>,
 }
 
 /// The part of a job that changes.
@@ -246,6 +249,29 @@ impl Job {
     /// Its latest failure.
     pub fn failure(&self) -> Option<&Failure> {
         self.progress.failures.last()
+    }
+
+    /// What is left of it after a purge, to hold its key.
+    #[cfg(any(feature = "bullmq", feature = "testing"))]
+    pub(super) fn stub(&self) -> Self {
+        let progress = Progress {
+            state: self.state(),
+            finished_at: self.progress.finished_at,
+            revision: String::new(),
+            ..Progress::new(SystemTime::UNIX_EPOCH, 0)
+        };
+        Self {
+            priority: Priority::Normal,
+            tenant: None,
+            correlation_id: String::new(),
+            trace: None,
+            event_id: None,
+            subscriber: None,
+            signature: None,
+            data: None,
+            progress,
+            ..self.clone()
+        }
     }
 
     pub(super) fn is_expired_at(&self, time: Timestamp) -> bool {

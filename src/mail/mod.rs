@@ -7,10 +7,14 @@ pub mod codes;
 mod compose;
 mod context;
 mod headers;
+mod ids;
 mod job;
+#[cfg(any(feature = "bullmq", feature = "cli"))]
+pub(crate) mod job_file;
 mod letter;
 mod message;
 mod mime;
+mod new_job;
 mod outbox;
 pub mod store;
 mod subscriber;

@@ -136,6 +136,7 @@ impl Vault {
             ));
         }
         let invalid = |problem: String| OpenError::Never(codes::INVALID_JOB, problem);
+        job.unreadable.clone().map_or(Ok(()), |problem| Err(invalid(problem)))?;
         let data = job
             .data
             .as_ref()

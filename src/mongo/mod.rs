@@ -21,7 +21,7 @@ use mongodb::options::{
 use mongodb::{Client, ClientSession, Database, SessionCursor};
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::clock::ServerClock;
+pub(crate) use self::clock::clock;
 pub(crate) use self::format::{Format, FormatWatch};
 pub use self::schema::CollectionSchema;
 pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};

@@ -3,8 +3,8 @@
 use std::time::SystemTime;
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
+use crate::common::payload::named;
 use crate::{Cursor, Deliveries, DeliveryState, Error, Events, List, Result};
 
 /// Which deliveries.
@@ -180,12 +180,6 @@ impl Paging {
     pub fn of<'a, T: 'a>(self, list: List<'a, T>) -> List<'a, T> {
         list.limit(self.limit).after(self.after.map(Cursor::from))
     }
-}
-
-/// A variant of an enum by its name, in any case. The error lists the names.
-pub(crate) fn named<T: DeserializeOwned>(what: &'static str, name: &str) -> Result<T> {
-    let name = format!("{:.64}", name.trim()).to_lowercase();
-    serde_json::from_value(name.into()).map_err(|error| Error::invalid(what, error.to_string()))
 }
 
 /// A time with its zone, a day in UTC, or a duration before now.

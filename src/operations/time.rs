@@ -1,26 +1,16 @@
-//! A time, as people and their scripts write it in flags, queries and job files.
+//! A time in a filter.
 
 use std::time::SystemTime;
 
-use jiff::civil::DateTime;
-use jiff::fmt::rfc2822;
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::Offset;
 
 use super::duration::HumanDuration;
+use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::{Error, Result};
+use crate::common::instant::{refusal, system_time, with_zone};
 
-/// The forms with a space before the zone, in which Ruby, Git, Go and databases print a time.
-const SPACED_FORMS: [&str; 2] = ["%F %T%.f %z", "%F %T%.f %:z"];
-
-/// A time with its zone: ISO 8601, or RFC 2822 as in a mail's `Date`.
-#[cfg(any(test, feature = "cli"))]
-pub(crate) fn instant(what: &'static str, text: &str) -> Result<SystemTime> {
-    with_zone(text.trim()).ok_or_else(|| refusal(what, text, "write it like 2030-01-31T09:00:00Z"))
-}
-
-/// The same, a day in UTC, or a duration before now.
+/// A time with its zone, a day in UTC, or a duration before now.
 pub(crate) fn in_filter(what: &'static str, text: &str) -> Result<SystemTime> {
     let text = text.trim();
     let day = || {
@@ -37,34 +27,6 @@ pub(crate) fn in_filter(what: &'static str, text: &str) -> Result<SystemTime> {
     with_zone(text).or_else(day).or_else(ago).ok_or_else(|| refusal(what, text, forms))
 }
 
-fn with_zone(text: &str) -> Option<SystemTime> {
-    let text = text.replace(" UTC", "Z");
-    let spaced =
-        || SPACED_FORMS.iter().find_map(|form| jiff::Timestamp::strptime(form, &text).ok());
-    let in_mail = || rfc2822::DateTimeParser::new().parse_timestamp(&text).ok();
-    text.parse().ok().or_else(spaced).or_else(in_mail).map(system_time)
-}
-
-fn system_time(time: jiff::Timestamp) -> SystemTime {
-    Timestamp(time.as_millisecond()).into()
-}
-
-fn refusal(what: &'static str, text: &str, forms: &str) -> Error {
-    let text = text.trim();
-    match text.parse::<DateTime>() {
-        Ok(local) => Error::invalid(
-            what,
-            format!(
-                "{text:.64} has no time zone; write {local}Z for UTC, or add an offset such as +01:00"
-            ),
-        ),
-        Err(_) => Error::invalid(
-            what,
-            format!("{:?} cannot be read as a time; {forms}", format!("{text:.64}")),
-        ),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
@@ -72,44 +34,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_instant_is_read_from_each_way_of_writing_it() {
-        let nine_utc = SystemTime::UNIX_EPOCH + Duration::from_secs(1_927_616_400);
-        for text in [
-            "2031-01-31T09:00:00Z",
-            " 2031-01-31t09:00:00.000z\n",
-            "2031-01-31T10:00:00+0100",
-            "2031-01-31T10:00+01:00",
-            "2031-01-31 10:00:00+01",
-            "2031-01-31 10:00:00 +0100",
-            "2031-01-31 10:00:00.000 +01:00",
-            "2031-01-31 09:00:00 UTC",
-            "20310131T090000Z",
-            "2031-01-31T10:00:00+01:00[Europe/Berlin]",
-            "Fri, 31 Jan 2031 09:00:00 GMT",
-        ] {
-            assert_eq!(instant("time", text).unwrap(), nine_utc, "{text}");
-            assert_eq!(in_filter("time", text).unwrap(), nine_utc, "{text}");
+    fn a_filter_takes_an_instant_a_day_or_an_age() {
+        let midnight = SystemTime::UNIX_EPOCH + Duration::from_secs(1_927_584_000);
+        for text in ["2031-01-31", " 2031-01-31 01:00:00 +0100"] {
+            assert_eq!(in_filter("time", text).unwrap(), midnight);
         }
-        assert_eq!(
-            in_filter("time", "2031-01-31").unwrap(),
-            nine_utc - Duration::from_secs(9 * 3600)
-        );
         for text in ["2h", "2 hours ago"] {
             assert_eq!(in_filter("time", text).unwrap().elapsed().unwrap().as_secs() / 3600, 2);
-        }
-    }
-
-    #[test]
-    fn a_refusal_blames_the_zone_only_if_that_is_missing() {
-        for (text, cause) in [
-            ("2031-01-31 09:00", "no time zone; write 2031-01-31T09:00:00Z"),
-            ("2031-01-31", "no time zone"),
-            ("2031-02-31T09:00:00Z", "cannot be read"),
-            ("01/02/2031 09:00 +01:00", "cannot be read"),
-            ("2h", "cannot be read"),
-        ] {
-            let error = instant("time", text).unwrap_err().to_string();
-            assert!(error.contains(cause), "{error}");
         }
     }
 }

@@ -15,7 +15,7 @@ use super::store::{RecordLeaseId, Records, both};
 use super::{Record, RecordWorker};
 use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, detached, lock};
-use crate::mongo::{self, ServerClock};
+use crate::mongo;
 use crate::worker::{
     Admission, Batcher, Claimed, Control, Downstream, Headroom, Lease, Leased, Meter, Permit, Slot,
     Source, SourceSettings,
@@ -55,7 +55,7 @@ impl<R: Record> RecordWorker<R> {
             fields: self.queue.fields.clone(),
             states: self.queue.states.clone(),
             time_format: self.queue.time_format,
-            clock: ServerClock::unless(self.clock.clone(), &renewal_db),
+            clock: mongo::clock(self.clock.clone(), &renewal_db),
             handlers_own_state: self.release_on_return,
             db,
             renewal_db,

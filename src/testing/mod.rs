@@ -45,7 +45,7 @@ pub use self::clock::ManualClock;
 pub use self::database::TestDatabase;
 #[doc(hidden)]
 pub use self::server::MongoHost;
-pub use self::server::{Mailpit, MongoServer};
+pub use self::server::{Mailpit, MongoServer, Valkey};
 #[cfg(feature = "mail")]
 pub use crate::mail::store::memory::MemoryOutbox;
 pub use crate::store::memory::{MemoryEventStore, MemorySession};

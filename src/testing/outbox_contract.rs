@@ -19,15 +19,28 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// # Panics
 /// If the store breaks the contract.
 pub async fn check<T: OutboxStore + Clone>(store: T, clock: ManualClock) -> Result<()> {
+    check_each(|| store.clone(), clock).await
+}
+
+/// The same for a store that serves one queue. `new_store` is called for each queue.
+///
+/// # Panics
+/// If the store breaks the contract.
+pub async fn check_each<T: OutboxStore + Clone>(
+    new_store: impl Fn() -> T,
+    clock: ManualClock,
+) -> Result<()> {
     let case = async |queue: &'static str| {
+        let store = new_store();
         let outbox = Outbox::builder(store.clone()).queue(queue).sender("from@example.com").await?;
-        Ok::<_, Error>(Case { store: store.clone(), clock: clock.clone(), queue, outbox })
+        Ok::<_, Error>(Case { store, clock: clock.clone(), queue, outbox })
     };
     case("keys").await?.a_key_is_taken_once().await?;
     case("claims").await?.a_job_is_leased_once_and_in_order().await?;
     case("fencing").await?.guards_fence_off_an_old_holder().await?;
     case("recovery").await?.the_checkpoint_decides_what_an_expiry_means().await?;
-    case("gates").await?.pauses_and_bookings_hold().await?;
+    case("gates").await?.pauses_hold().await?;
+    case("bookings").await?.bookings_follow_each_other().await?;
     case("policy").await?.a_policy_is_replaced_by_revision().await?;
     case("finished").await?.finished_jobs_are_listed_and_purged().await
 }
@@ -113,11 +126,16 @@ impl<T: OutboxStore> Case<T> {
         for _ in 0..12 {
             ids.push(self.add(mail("now")).await?);
         }
-        self.add(mail("urgent").priority(Priority::High).tenant("t")).await?;
+        let has_lanes = self.store.has_lanes_by_tenant();
+        let soonest = self.job(&ids[0]).await?.progress.due_at;
+        let mut expected = vec![(Lane::new(None, Priority::Normal), soonest)];
+        if has_lanes {
+            self.add(mail("urgent").priority(Priority::High).tenant("t")).await?;
+            expected.push((Lane::new(Some("t".into()), Priority::High), self.clock.now()));
+        }
         let mut lanes = self.store.lanes(self.queue).await?;
         lanes.sort();
-        let soonest = self.job(&ids[0]).await?.progress.due_at;
-        assert_eq!((lanes.len(), lanes[0].1, lanes[1].0.priority), (2, soonest, Priority::High));
+        assert_eq!(lanes, expected);
 
         let id_of = |jobs: Vec<Job>| Vec::from_iter(jobs.into_iter().map(|job| job.id));
         assert_eq!(id_of(self.claim("first", 2, usize::MAX).await?), ids[..2]);
@@ -135,7 +153,11 @@ impl<T: OutboxStore> Case<T> {
         {
             counts.push(self.store.count(self.queue, which, 13).await?);
         }
-        assert_eq!(counts, [1, 1, 12, 13], "counts, the last of which stops at its limit");
+        assert_eq!(
+            counts,
+            [has_lanes.into(), 1, 12, 13],
+            "counts, the last of which stops at its limit"
+        );
         self.clock.advance(MINUTE);
         assert_eq!(
             id_of(self.claim("last", 99, usize::MAX).await?),
@@ -206,11 +228,19 @@ impl<T: OutboxStore> Case<T> {
         Ok(())
     }
 
-    async fn pauses_and_bookings_hold(self) -> Result<()> {
+    async fn pauses_hold(self) -> Result<()> {
         let transport = MemoryTransport::new();
         let tenant = Scope::Tenant("a/b".into());
-        self.add(mail("tenant").tenant("a/b")).await?;
         self.add(mail("other")).await?;
+        if !self.store.has_lanes_by_tenant() {
+            assert!(self.outbox.pause(tenant).await.is_err());
+            self.outbox.pause_for(Scope::Queue, MINUTE).await?;
+            assert_eq!(self.drain(&transport).await?, [""; 0]);
+            self.clock.advance(MINUTE);
+            assert_eq!(self.drain(&transport).await?, ["other"]);
+            return Ok(());
+        }
+        self.add(mail("tenant").tenant("a/b")).await?;
         self.outbox.pause(tenant.clone()).await?;
         self.outbox.pause_for(tenant.clone(), MINUTE).await?;
         self.outbox.pause_for(Scope::Queue, MINUTE).await?;
@@ -225,7 +255,10 @@ impl<T: OutboxStore> Case<T> {
         assert_eq!(self.drain(&transport).await?, ["other"]);
         self.outbox.resume(tenant).await?;
         assert_eq!(self.drain(&transport).await?, ["other", "tenant"]);
+        Ok(())
+    }
 
+    async fn bookings_follow_each_other(self) -> Result<()> {
         let now = self.clock.now();
         let span = Duration::from_micros(1500);
         let book = |now: SystemTime| self.store.book(self.queue, now, span);

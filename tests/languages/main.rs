@@ -2,6 +2,7 @@
 
 #![cfg(unix)]
 
+mod mail;
 mod orders;
 
 use std::path::{Path, PathBuf};

@@ -89,3 +89,14 @@ pub(crate) fn decode<T: DeserializeOwned>(json: &str) -> Result<T, String> {
 fn shape_of_json<T: Serialize + DeserializeOwned>(json: &str) -> Result<Shape, String> {
     Shape::of(&decode::<T>(json)?)
 }
+
+/// A variant of an enum by its name, in any case. The error lists the names.
+#[cfg(any(feature = "bullmq", feature = "dashboard"))]
+pub(crate) fn named<T: serde::de::DeserializeOwned>(
+    what: &'static str,
+    name: &str,
+) -> crate::Result<T> {
+    let name = format!("{:.64}", name.trim()).to_lowercase();
+    serde_json::from_value(name.into())
+        .map_err(|error| crate::Error::invalid(what, error.to_string()))
+}

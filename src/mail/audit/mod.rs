@@ -144,6 +144,11 @@ impl Entry {
     pub(super) fn enqueued(job: &Job) -> Self {
         Self { id: format!("-{}", job.id), ..Self::new(job, Stage::Queued, 0, job.enqueued_at) }
     }
+
+    #[cfg(feature = "bullmq")]
+    pub(super) fn is_first(&self) -> bool {
+        self.id.starts_with('-')
+    }
 }
 
 /// Writes entries to the `tracing` log at level INFO, with the target `relaybus::audit`. A log

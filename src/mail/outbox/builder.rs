@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicBool;
 use futures::future::BoxFuture;
 use mongodb::{ClientSession, Database};
 
-use super::ids::Ids;
 use super::{MailRetention, Outbox, OutboxState, Sealing};
 use crate::mail::audit::AuditSink;
+use crate::mail::ids::Ids;
 use crate::mail::store::{MongoOutbox, OutboxStore};
 use crate::mail::vault::{Vault, keyed};
 use crate::mail::{Codec, Mailbox, SigningKey};
@@ -27,6 +27,15 @@ impl Outbox {
     /// An outbox in `db`. It creates its collections and indexes if need be.
     pub fn mongo(db: &Database) -> OutboxBuilder {
         Self::builder(MongoOutbox::new(db))
+    }
+}
+
+#[cfg(feature = "bullmq")]
+impl Outbox<()> {
+    /// An outbox on BullMQ, in the Redis or Valkey at a `redis://` or `rediss://` URL. Its
+    /// [queue](OutboxBuilder::queue) is the BullMQ queue of that name.
+    pub fn bullmq(url: &str) -> OutboxBuilder<()> {
+        Self::builder(crate::mail::store::BullMqOutbox::new(url))
     }
 }
 
@@ -181,7 +190,7 @@ impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
                 0..=limits::MAIL_STORED_BYTES,
             )?;
             shared.own_retention.as_ref().map_or(Ok(()), MailRetention::check)?;
-            shared.store.connect().await?;
+            shared.store.connect_to(&shared.queue).await?;
             shared.join_queue().await?;
             if let Some(sink) = &shared.audit {
                 sink.connect().await?;

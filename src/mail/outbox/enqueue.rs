@@ -1,14 +1,12 @@
 //! Enqueueing. Everything is checked before the first write.
 
-use std::time::Duration;
-
 use super::{Outbox, warn_unrecorded};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::{self, mute, nesting};
 use crate::common::telemetry::spans;
 use crate::mail::audit::Entry;
-use crate::mail::vault::{OpenError, VERSION, digest_of};
-use crate::mail::{Job, JobId, JobState, Mail, Progress};
+use crate::mail::vault::OpenError;
+use crate::mail::{Job, JobId, JobState, Mail};
 use crate::{Error, Result, limits};
 
 /// What became of an enqueue.
@@ -66,7 +64,7 @@ impl<S: Send + 'static> Outbox<S> {
 
     /// The same as [`enqueue_all`](Self::enqueue_all), in no transaction.
     pub async fn send_all(&self, mails: Vec<Mail>) -> Result<Vec<Result<Enqueued>>> {
-        if nesting::is_in_transaction() && mails.iter().any(is_keyless) {
+        if nesting::is_in_transaction() && mails.iter().any(Mail::is_keyless) {
             let problem = "it is sent from within a transaction, whose every try would send it \
                  again; use `outbox.enqueue(tx.session(), mail)`, or give it an idempotency key";
             return Err(Error::invalid("mail", problem));
@@ -93,7 +91,7 @@ impl<S: Send + 'static> Outbox<S> {
         if !mails.is_empty() {
             self.check_may_enqueue()?;
         }
-        if !mails.iter().all(is_keyless) {
+        if !mails.iter().all(Mail::is_keyless) {
             self.agree_on_ids().await?;
         }
         let now = self.0.synced().await?;
@@ -112,7 +110,6 @@ impl<S: Send + 'static> Outbox<S> {
     }
 
     fn job_for(&self, mail: Mail, now: Timestamp) -> Result<Job> {
-        let keyless = is_keyless(&mail);
         let Mail { mut letter, mut handling } = mail;
         handling.tenant = handling.tenant.or_else(task::handling::tenant);
         let no_sender = || {
@@ -122,8 +119,7 @@ impl<S: Send + 'static> Outbox<S> {
             )
         };
         letter.from = Some(letter.from.or_else(|| self.0.sender.clone()).ok_or_else(no_sender)?);
-        let json = serde_json::to_string(&letter)
-            .map_err(|error| Error::invalid("mail", error.to_string()))?;
+        let json = letter.to_json()?;
         let (attached, encoded) = letter.attached_bytes();
         check_size(
             "attachments",
@@ -132,34 +128,9 @@ impl<S: Send + 'static> Outbox<S> {
             "attach them by reference",
         )?;
         check_size("mail", json.len() - encoded, self.0.max_job_bytes, "shorten it")?;
-        let scheduled_at = handling.scheduled_at.map_or(now, |time| now.max(time.into()));
-        limits::check_range(
-            "wait until the scheduled time",
-            scheduled_at.since(now),
-            Duration::ZERO..=limits::DELAY,
-        )?;
         let id = self.0.ids.of(&self.0.queue, &handling)?;
-        Ok(Job {
-            queue: self.0.queue.clone(),
-            version: VERSION,
-            priority: handling.priority,
-            tenant: handling.tenant,
-            correlation_id: handling.correlation_id.unwrap_or_else(|| id.to_string()),
-            trace: handling.trace.or_else(spans::current_trace),
-            event_id: handling.origin.as_ref().map(|origin| origin.event_id.clone()),
-            subscriber: handling.origin.map(|origin| origin.subscriber),
-            enqueued_at: now.into(),
-            scheduled_at: scheduled_at.into(),
-            expires_at: handling.expires_at.map(|time| Timestamp::from(time).into()),
-            max_attempts: handling.max_attempts,
-            keyless,
-            sealed: false,
-            digest: digest_of(&json),
-            signature: None,
-            data: Some(json),
-            progress: Progress::new(scheduled_at.into(), letter.recipients().len()),
-            id,
-        })
+        handling.trace = handling.trace.or_else(spans::current_trace);
+        Mail { letter, handling }.into_job(id, &self.0.queue, json, now)
     }
 
     async fn answers(
@@ -199,10 +170,6 @@ impl<S: Send + 'static> Outbox<S> {
         }
         Ok(answers)
     }
-}
-
-fn is_keyless(mail: &Mail) -> bool {
-    mail.handling.key.is_none() && mail.handling.origin.is_none()
 }
 
 fn muted(jobs: Vec<Job>) -> Vec<Result<Enqueued>> {

@@ -106,9 +106,17 @@ impl<S: Send + 'static> Outbox<S> {
         self.set_pause(scope, None).await
     }
 
+    pub(in crate::mail) fn check_tenants_can_pause(&self) -> Result<()> {
+        let problem = "this outbox's store cannot pause one tenant; pause the queue, or give the \
+             tenant a queue of its own";
+        let can = self.0.store.has_lanes_by_tenant();
+        can.then_some(()).ok_or_else(|| Error::invalid("pause", problem))
+    }
+
     async fn set_pause(&self, scope: Scope, until: Option<Timestamp>) -> Result<()> {
         if let Scope::Tenant(tenant) = &scope {
             limits::check_id("tenant", tenant, limits::ID_BYTES)?;
+            self.check_tenants_can_pause()?;
         }
         self.call(
             |o| async move { o.store.set_pause(&o.queue, &scope, until.map(Into::into)).await },

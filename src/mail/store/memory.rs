@@ -11,7 +11,7 @@ use super::{Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, Queu
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::job::new_revision;
-use crate::mail::{Job, JobId, JobState, Priority, Progress, Scope};
+use crate::mail::{Job, JobId, JobState, Scope};
 use crate::store::memory::{MemorySession, SystemClock, Table};
 use crate::{CancellationToken, Clock, Error, Result};
 
@@ -89,27 +89,6 @@ fn unchanged(job: &Job) -> Guard {
 fn updated(job: Job, update: &Update) -> Job {
     let data = job.data.filter(|_| !update.drop_data);
     Job { progress: update.progress.clone(), data, ..job }
-}
-
-fn stub_of(job: &Job) -> Job {
-    let progress = Progress {
-        state: job.state(),
-        finished_at: job.progress.finished_at,
-        revision: String::new(),
-        ..Progress::new(UNIX_EPOCH, 0)
-    };
-    Job {
-        priority: Priority::Normal,
-        tenant: None,
-        correlation_id: String::new(),
-        trace: None,
-        event_id: None,
-        subscriber: None,
-        signature: None,
-        data: None,
-        progress,
-        ..job.clone()
-    }
 }
 
 fn has_finished_by(job: &Job, cutoff: SystemTime) -> bool {
@@ -343,7 +322,7 @@ impl OutboxStore for MemoryOutbox {
         let old = self.select(queue, |job| job.state() == state && has_finished_by(job, cutoff));
         let leave_stub = |job: Job| {
             if !job.keyless {
-                lock(&self.stubs).insert(job.id.clone(), stub_of(&job));
+                lock(&self.stubs).insert(job.id.clone(), job.stub());
             }
             None
         };

@@ -1,6 +1,8 @@
 //! Where an outbox keeps its jobs. Implement [`OutboxStore`] to keep them somewhere else, and hold
 //! it to `testing::outbox_contract`.
 
+#[cfg(feature = "bullmq")]
+mod bullmq;
 mod filter;
 mod heartbeat;
 #[cfg(feature = "testing")]
@@ -13,6 +15,8 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 
+#[cfg(feature = "bullmq")]
+pub use self::bullmq::BullMqOutbox;
 pub use self::filter::Jobs;
 pub use self::heartbeat::{Heartbeat, Outage};
 pub use self::mongo::MongoOutbox;
@@ -35,6 +39,12 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// Gets ready, or says what is missing. It is called once, and must be safe to repeat.
     async fn connect(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// The same for a store that must know its queue. The outbox calls this one.
+    async fn connect_to(&self, queue: &str) -> Result<()> {
+        let _ = queue;
+        self.connect().await
     }
 
     /// The time that all the workers of this store agree on.
@@ -185,6 +195,14 @@ pub trait OutboxStore: Send + Sync + 'static {
     async fn purge_stubs(&self, queue: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
         let _ = (queue, cutoff, limit);
         Ok(0)
+    }
+
+    /// Whether the store sorts jobs into lanes by tenant and priority, as it does by default.
+    ///
+    /// One that does not has a single lane, which it serves by priority. Its tenants then take no turns,
+    /// and none can be paused.
+    fn has_lanes_by_tenant(&self) -> bool {
+        true
     }
 
     /// Whether the store keeps [`Progress::need`], and sorts jobs into lanes by [`Lane::of`].

@@ -5,13 +5,19 @@
 //! the checkpoint is always safe to retry, and one after it is retried only if the provider has
 //! clearly refused.
 
+#[cfg(feature = "ses")]
+mod aws;
 mod console;
 mod custody;
 mod failover;
+#[cfg(any(feature = "resend", feature = "ses"))]
+mod http;
 mod memory;
 mod monitor;
 #[cfg(feature = "resend")]
 mod resend;
+#[cfg(feature = "ses")]
+mod ses;
 mod smtp;
 
 use std::fmt;
@@ -19,6 +25,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+#[cfg(feature = "ses")]
+pub use self::aws::AwsCredentials;
 pub use self::console::Console;
 pub(super) use self::custody::Custody;
 pub use self::failover::Failover;
@@ -27,6 +35,8 @@ pub use self::memory::MemoryTransport;
 pub(super) use self::monitor::Blame;
 #[cfg(feature = "resend")]
 pub use self::resend::Resend;
+#[cfg(feature = "ses")]
+pub use self::ses::Ses;
 pub use self::smtp::Smtp;
 use super::address::without_addresses;
 use super::{Message, codes};

@@ -8,13 +8,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
-use reqwest::{Client, Url};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Deferred, Prepared, Receipt, SendError, SendErrorKind, Transport, is_loopback};
-use crate::common::http::{self, NoAnswer};
+use super::http::{HttpApi, refusal};
+use super::{Deferred, Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::{Address, Message, vault};
 use crate::{Error, Result, limits};
 
@@ -26,10 +25,8 @@ const MAX_RECIPIENTS: usize = 50;
 #[derive(Clone)]
 #[must_use]
 pub struct Resend {
-    client: Client,
+    api: HttpApi,
     authorization: HeaderValue,
-    endpoint: Url,
-    timeout: Duration,
 }
 
 #[derive(Default, Deserialize)]
@@ -47,61 +44,43 @@ impl Resend {
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", api_key.trim()))
             .map_err(|_| Error::invalid("API key", "it holds a control character"))?;
         authorization.set_sensitive(true);
-        let client = http::client()?;
-        let endpoint = endpoint("https://api.resend.com")?;
-        Ok(Self { client, authorization, endpoint, timeout: Duration::from_secs(30) })
+        Ok(Self { api: HttpApi::new("https://api.resend.com", "/emails")?, authorization })
     }
 
     /// Talks to another server with the same API. Plain HTTP is allowed on loopback only.
     pub fn base_url(self, url: &str) -> Result<Self> {
-        Ok(Self { endpoint: endpoint(url)?, ..self })
+        Ok(Self { api: self.api.at(url)?, ..self })
     }
 
     /// How long one request may take. The default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Result<Self> {
-        limits::check_wait("timeout", timeout)?;
-        Ok(Self { timeout, ..self })
+        Ok(Self { api: self.api.timeout(timeout)?, ..self })
     }
 
     /// Tells this API key at this server from all others, and gives neither away.
     fn account(&self) -> String {
         let key = String::from_utf8_lossy(self.authorization.as_bytes());
-        format!("resend:{:.16}", vault::digest_of(&format!("{} {key}", self.endpoint)))
+        format!("resend:{:.16}", vault::digest_of(&format!("{} {key}", self.api.url)))
     }
 
     async fn post(&self, key: &str, body: String) -> Result<Receipt, SendError> {
-        let request = (self.client.post(self.endpoint.clone()).timeout(self.timeout))
-            .header(AUTHORIZATION, self.authorization.clone())
-            .header(CONTENT_TYPE, "application/json")
-            .header("Idempotency-Key", key);
-        let answer =
-            http::send(request.body(body)).await.map_err(|NoAnswer { was_sent, cause }| {
-                if !was_sent {
-                    SendError::new(SendErrorKind::Unreachable, cause)
-                } else {
-                    SendError::new(SendErrorKind::Unknown, cause)
-                        .repeatable(self.account(), KEY_LIFETIME)
-                }
-            })?;
-        let (status, wait) = (answer.status, answer.retry_after());
+        let mut headers = HeaderMap::from_iter([(AUTHORIZATION, self.authorization.clone())]);
+        let key = key.parse().map_err(|error| SendError::new(SendErrorKind::Unsupported, error))?;
+        headers.insert("idempotency-key", key);
+        let repeatable = |error: SendError| match error.kind {
+            SendErrorKind::Unknown => error.repeatable(self.account(), KEY_LIFETIME),
+            _ => error,
+        };
+        let answer = self.api.post(headers, body).await.map_err(repeatable)?;
         let ResendResponse { id, name, message } =
             serde_json::from_slice(&answer.body).unwrap_or_default();
         if answer.is_success() {
             return Ok(Receipt { provider_id: id, ..Receipt::new("resend") });
         }
-
-        let kind = kind_of(status, &name, &message.to_ascii_lowercase());
-        let mut error =
-            SendError::new(kind, format_args!("Resend answered {status} {name}: {message}"))
-                .status(status);
-        if let Some(wait) = wait {
-            error = error.retry_after(wait);
-        }
+        let kind = kind_of(answer.status, &name, &message.to_ascii_lowercase());
+        let error = refusal("Resend", &answer, kind, format_args!("{name}: {message}"));
         // Resend has another body under this key, and will give that answer to every repeat.
-        if kind == SendErrorKind::Unknown && name != "invalid_idempotent_request" {
-            error = error.repeatable(self.account(), KEY_LIFETIME);
-        }
-        Err(error)
+        Err(if name == "invalid_idempotent_request" { error } else { repeatable(error) })
     }
 }
 
@@ -126,37 +105,20 @@ impl Transport for Resend {
 }
 
 /// What a refusal means. `validation_error` names many causes, so the message is read too.
-fn kind_of(status: u16, name: &str, message: &str) -> SendErrorKind {
-    match (status, name) {
-        (429, _) | (403, "email_above_quota") => SendErrorKind::RateLimited,
-        (401, _) => SendErrorKind::Auth,
+fn kind_of(status: u16, name: &str, message: &str) -> Option<SendErrorKind> {
+    Some(match (status, name) {
+        (403, "email_above_quota") => SendErrorKind::RateLimited,
         (400 | 403, _) if name.ends_with("api_key") || message.contains("api key is") => {
             SendErrorKind::Auth
         }
-        (413, _) => SendErrorKind::Unsupported,
         (400 | 422, _) if message.contains("non-ascii") => SendErrorKind::Unsupported,
         (403, _) if message.contains("domain") => SendErrorKind::Sender,
         (400 | 422, _) if name == "invalid_from_address" || message.contains("`from`") => {
             SendErrorKind::Sender
         }
-        // A blocked account, the wrong URL, or a proxy that wants a login.
-        (300..=399 | 402..=407 | 410, _) => SendErrorKind::Configuration,
-        // A 503 without Resend's own name may be from a gateway that has passed the request on.
         (503, "service_unavailable") => SendErrorKind::Unreachable,
-        (408, _) => SendErrorKind::Temporary,
-        // An earlier request with this key has arrived, or this one broke off somewhere.
-        (409 | 500.., _) => SendErrorKind::Unknown,
-        _ => SendErrorKind::Rejected,
-    }
-}
-
-fn endpoint(base: &str) -> Result<Url> {
-    let is_safe = |url: &Url| {
-        url.scheme() == "https"
-            || (url.scheme() == "http" && url.host_str().is_some_and(is_loopback))
-    };
-    let url = Url::parse(&format!("{}/emails", base.trim_end_matches('/'))).ok().filter(is_safe);
-    url.ok_or_else(|| Error::invalid("base URL", "use https, or http on loopback"))
+        _ => return None,
+    })
 }
 
 /// What Resend would refuse or change, though another transport may carry it.

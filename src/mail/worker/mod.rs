@@ -213,6 +213,9 @@ impl<S: Send + 'static> MailWorker<S> {
     fn check_settings(&self) -> Result<()> {
         self.timing.check()?;
         self.retry.check()?;
+        if self.throttle == Throttle::Tenant {
+            self.outbox.check_tenants_can_pause()?;
+        }
         self.renderer.as_ref().map_or(Ok(()), |renderer| renderer.check())?;
         limits::check_range("concurrency", self.concurrency, 1..=limits::CONCURRENCY)?;
         limits::check_wait("timeout", self.build_timeout)?;

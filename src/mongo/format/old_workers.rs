@@ -12,7 +12,7 @@ use mongodb::options::{ReadConcern, ReadPreference};
 
 use super::{BUS, Format, OUTBOX, Stamps};
 use crate::common::clock::Timestamp;
-use crate::mongo::{READ_TIME, ServerClock, is_not_offered, majority};
+use crate::mongo::{READ_TIME, clock, is_not_offered, majority};
 use crate::{Result, limits};
 
 /// A change stream is out of sight between two of its requests, so it is looked for twice.
@@ -20,7 +20,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 /// What is still running, in words, unless nothing is.
 pub(super) async fn describe(format: &Format, outdated: &Stamps) -> Result<Option<String>> {
-    let now = ServerClock::unless(None, &format.db).synced().await?;
+    let now = clock(None, &format.db).synced().await?;
     let mut found = Vec::new();
     if outdated.contains_key(BUS)
         && let Some(ids) = served_subscribers(format, now).await?

@@ -89,8 +89,8 @@ pub(super) enum Command {
     Schedule(ScheduleCommand),
     /// Enqueue, send, inspect and repair mail
     #[cfg(feature = "mail")]
-    #[command(subcommand, after_help = super::mail::keys::HELP)]
-    Mail(super::mail::MailCommand),
+    #[command(after_help = super::mail::keys::HELP)]
+    Mail(super::mail::MailArguments),
     /// Serve the dashboard, until SIGINT or SIGTERM
     Dashboard(Serve),
     /// Check the server, the indexes, the user's privileges, the subscribers and the stored data

@@ -9,10 +9,12 @@ use super::stores::Stores;
 use super::tables;
 use super::terminal::Terminal;
 use crate::bus::{Calendar, check_terms};
+use crate::common::instant::instant;
+use crate::common::payload::named;
 use crate::operations::duration::HumanDuration;
-use crate::operations::input::{Paging, named};
+use crate::operations::input::Paging;
 use crate::operations::timers::{self, ScheduleAction, WhichTimer};
-use crate::operations::{time, views};
+use crate::operations::views;
 use crate::store::{EventTemplate, Recurrence, ScheduleTerms};
 use crate::{Error, Result, Schedule, limits};
 
@@ -179,7 +181,7 @@ impl Preview {
     fn instants(self) -> Result<Vec<String>> {
         limits::check_range("count", self.count, 1..=limits::PAGE_ITEMS)?;
         let calendar = Calendar::new(&Recurrence::cron(&self.cron, &self.zone))?;
-        let from = self.from.map_or(Ok(SystemTime::now()), |text| time::instant("start", &text))?;
+        let from = self.from.map_or(Ok(SystemTime::now()), |text| instant("start", &text))?;
         let first = calendar.next_after(from.into());
         let ticks = std::iter::successors(first, |tick| calendar.next_after(*tick));
         Ok(ticks.take(self.count).map(|tick| views::time(tick.into())).collect())

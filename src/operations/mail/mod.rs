@@ -32,6 +32,11 @@ impl<S: Send + 'static> Admin<S> {
         self.outbox.as_ref().ok_or_else(|| Refusal::NotFound(missing.into()))
     }
 
+    #[cfg(feature = "cli")]
+    pub fn of_mail_only(self) -> Self {
+        Self { operator: None, ..self }
+    }
+
     pub fn mail_queue(&self) -> Option<&str> {
         self.outbox.as_ref().map(Outbox::queue)
     }

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::common::payload::named;
 use crate::mail::{JobState, Jobs, MailChanged, MailRepair, Outbox, Resolution};
-use crate::operations::input::{named, time};
+use crate::operations::input::time;
 use crate::operations::{Admin, Answer};
 use crate::{Error, Result};
 

@@ -28,7 +28,7 @@ use mongodb::{Client, ClientSession, Collection, Database};
 use super::{Backend, EventStore, IdGenerator, uuid_v7};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mongo::{
-    self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, ServerClock, Topology,
+    self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, Topology,
 };
 use crate::{Clock, Error, Result};
 
@@ -199,7 +199,7 @@ impl MongoEventStore {
             own: Arc::new(MongoTransactor::new(&keys)),
             guarded: Arc::new(MongoTransactor::guarded(&keys)),
             renewals: Arc::new(MongoTransactor::new(&renewal_db.collection(keys.name()))),
-            clock: ServerClock::unless(self.clock, &renewal_db),
+            clock: mongo::clock(self.clock, &renewal_db),
             pool: Some(Arc::new(self.db.client().clone())),
             new_id: self.new_id,
         })

@@ -8,6 +8,7 @@ mod docker;
 mod host;
 mod mailpit;
 mod mongo;
+mod valkey;
 mod watchdog;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -21,6 +22,7 @@ use tokio::time::Instant;
 pub use self::host::MongoHost;
 pub use self::mailpit::Mailpit;
 pub use self::mongo::MongoServer;
+pub use self::valkey::Valkey;
 use self::watchdog::Watchdog;
 use crate::Error;
 

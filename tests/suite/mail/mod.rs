@@ -1,5 +1,7 @@
 //! The mail pipeline.
 
+#[cfg(feature = "bullmq")]
+mod bullmq;
 #[cfg(feature = "cli")]
 mod command;
 mod compose;
@@ -14,6 +16,8 @@ mod own_parts;
 mod resend;
 pub mod script;
 mod security;
+#[cfg(feature = "ses")]
+mod ses;
 mod smtp;
 mod templates;
 #[cfg(feature = "cli")]

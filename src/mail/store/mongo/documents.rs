@@ -142,6 +142,7 @@ impl From<JobDocument> for Job {
             digest: job.digest,
             signature: job.signature,
             data: job.data,
+            unreadable: None,
             progress: Progress {
                 revision: job.revision,
                 // If it cannot be read, the mail may be anywhere.

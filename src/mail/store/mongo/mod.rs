@@ -16,9 +16,7 @@ use self::claims::LockedJobs;
 use self::gates::GateStore;
 use self::registry::QueueRegistry;
 use crate::common::clock::TimeSource;
-use crate::mongo::{
-    self, CollectionSchema, Format, FormatWatch, Schema, ServerClock, Topology, index,
-};
+use crate::mongo::{self, CollectionSchema, Format, FormatWatch, Schema, Topology, index};
 use crate::{Clock, Result};
 
 /// Says where and how an outbox keeps its jobs in MongoDB. Queues share its collections.
@@ -59,7 +57,7 @@ impl MongoOutbox {
     /// An outbox in `db`, reached through that database's client.
     pub fn new(db: &Database) -> Self {
         let db = mongo::majority(db.client(), db.name());
-        let clock = ServerClock::unless(None, &db);
+        let clock = mongo::clock(None, &db);
         Self {
             db,
             prefix: mongo::DEFAULT_PREFIX.into(),
@@ -84,7 +82,7 @@ impl MongoOutbox {
 
     /// Follows `clock` instead of the server's. For tests.
     pub fn clock(self, clock: impl Clock) -> Self {
-        Self { clock: ServerClock::unless(Some(Arc::new(clock)), &self.db), ..self }
+        Self { clock: mongo::clock(Some(Arc::new(clock)), &self.db), ..self }
     }
 
     /// The collections and indexes that the outbox needs.

@@ -12,9 +12,13 @@ Environment:
   RELAYBUS_SEALING_KEYS     base64 keys of 32 bytes, separated by commas. The first seals, and each opens
   RELAYBUS_ID_SECRET        A base64 secret that job ids are derived with
   SMTP_URL                  The server for `mail work`, in place of --smtp
-  SMTP_USER, SMTP_PASSWORD  The login for `mail work`, which then needs no percent-encoding";
+  SMTP_USER, SMTP_PASSWORD  The login for `mail work`, which then needs no percent-encoding
+  RESEND_API_KEY            The key for resend://
+  AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN   The credentials for ses://";
 
-pub(super) fn with_keys(mut outbox: OutboxBuilder) -> Result<OutboxBuilder> {
+pub(super) fn with_keys<S: Send + 'static>(
+    mut outbox: OutboxBuilder<S>,
+) -> Result<OutboxBuilder<S>> {
     for pair in list("RELAYBUS_SIGNING_KEYS")? {
         let no_id = || {
             Error::invalid(

@@ -1,36 +1,86 @@
 //! The `relaybus mail` commands.
 
-mod job_file;
 pub(super) mod keys;
 mod preview;
 mod repair;
 pub(super) mod retention;
 mod stores;
 mod tables;
+mod transports;
 mod work;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use serde_json::json;
 
 use self::preview::Preview;
 use self::repair::JobTarget;
+use self::stores::MailStore;
 use self::work::Work;
+use crate::common::text;
 use crate::mail::audit::About;
+use crate::mail::{Mail, job_file};
 use crate::operations::cli::stores::Stores;
-use crate::operations::cli::tables::pause;
+use crate::operations::cli::tables::{pause, stats};
 use crate::operations::cli::terminal::{Consent, Terminal, tell};
 use crate::operations::duration::HumanDuration;
 use crate::operations::input::Paging;
 use crate::operations::mail::{JobSelection, MailAction, ResolutionName, Tenant, views};
 use crate::operations::views::each;
 
+const JOB_FILE_HELP: &str = "\
+Fields:
+  from, to, cc, bcc, replyTo   One address or a list, as \"a@example.com\" or \"Name <a@example.com>\"
+  subject, text, html          Ready content
+  template, context, locale    Or a template's name, an object of its values, and a language
+  headers                      An object of further headers
+  attachments                  A list of {filename, contentType, contentId, and base64 content or ref}
+  idempotencyKey               Enqueues the mail only once
+  priority                     high, normal or low
+  scheduledAt, expiresAt       Times with their zone, such as 2030-01-31T09:00:00Z
+  tenant (or tenantId), correlationId, maxAttempts";
+
+#[derive(Args)]
+pub(super) struct MailArguments {
+    /// Use the BullMQ queue named by --queue in this Redis or Valkey, and no MongoDB
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "RELAYBUS_BULLMQ_URL",
+        hide_env_values = true
+    )]
+    bullmq: Option<String>,
+    #[command(subcommand)]
+    command: MailCommand,
+}
+
+impl MailArguments {
+    pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+        match self.bullmq {
+            None => self.command.run(stores, terminal).await,
+            #[cfg(feature = "bullmq")]
+            Some(url) => {
+                let store = crate::mail::store::BullMqOutbox::new(&url);
+                self.command
+                    .run(&stores::BullMqQueue { store, name: &stores.queue }, terminal)
+                    .await
+            }
+            #[cfg(not(feature = "bullmq"))]
+            Some(_) => {
+                let problem = "this command was built without the feature `bullmq`";
+                Err(crate::Error::invalid("--bullmq", problem).into())
+            }
+        }
+    }
+}
+
 #[derive(Subcommand)]
-pub(super) enum MailCommand {
+enum MailCommand {
     /// Enqueue the mail in a JSON file, and print its job's id
-    #[command(after_help = job_file::HELP)]
+    #[command(after_help = JOB_FILE_HELP)]
     Send {
         /// The file, or - for standard input
         file: PathBuf,
@@ -51,6 +101,8 @@ pub(super) enum MailCommand {
         #[command(flatten)]
         paging: Paging,
     },
+    /// Count the queue's jobs
+    Stats,
     /// Show an audit trail, which outlasts its job
     Trail {
         /// The job's id
@@ -89,12 +141,12 @@ pub(super) enum MailCommand {
 }
 
 impl MailCommand {
-    pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+    async fn run(self, stores: &impl MailStore, terminal: Terminal) -> anyhow::Result<()> {
         let admin = || stores.admin();
         match self {
             Self::Send { file } => {
-                let mail = job_file::read(&file).with_context(|| file.display().to_string())?;
-                let sent = stores.outbox().await?.send(mail).await?;
+                let mail = read_job_file(&file).with_context(|| file.display().to_string())?;
+                let sent = stores.outbox().await?.await?.send(mail).await?;
                 if sent.cancelled {
                     tell("The mail with this idempotency key was cancelled, so none will go out.");
                 }
@@ -108,6 +160,7 @@ impl MailCommand {
                 selection.state.get_or_insert("failed".into());
                 terminal.show(&admin().await?.jobs(selection, paging).await?, tables::jobs)
             }
+            Self::Stats => terminal.show(&admin().await?.of_mail_only().stats(None).await?, stats),
             Self::Trail { id, correlation } => {
                 let about =
                     if correlation { About::Correlation(id) } else { About::Job(id.into()) };
@@ -140,4 +193,9 @@ impl MailCommand {
             }
         }
     }
+}
+
+fn read_job_file(path: &Path) -> crate::Result<Mail> {
+    let json = text::read_argument(path, job_file::MAX_BYTES);
+    job_file::parse(&json.map_err(|error| crate::Error::invalid("job file", error.to_string()))?)
 }

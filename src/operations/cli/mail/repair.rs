@@ -2,9 +2,9 @@
 
 use clap::Args;
 
+use super::stores::MailStore;
 use super::tables;
 use crate::mail::{JobState, Jobs, MailChanged};
-use crate::operations::cli::stores::Stores;
 use crate::operations::cli::terminal::{Consent, Terminal};
 use crate::operations::mail::{JobSelection, MailAction, views};
 use crate::operations::views::time;
@@ -27,13 +27,13 @@ pub(in crate::operations::cli) struct JobTarget {
 }
 
 impl JobTarget {
-    pub async fn repair(
+    pub(super) async fn repair(
         self,
         action: MailAction,
-        stores: &Stores,
+        store: &impl MailStore,
         terminal: Terminal,
     ) -> anyhow::Result<()> {
-        let admin = stores.admin().await?;
+        let admin = store.admin().await?;
         if let Some(id) = &self.id {
             let job = admin.repair_job(id, action, self.revision.as_deref()).await?;
             return terminal.show(&job, tables::job);

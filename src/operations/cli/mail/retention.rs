@@ -4,10 +4,10 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::common::payload::named;
 use crate::mail::{KeepData, MailRetention, Outbox};
 use crate::operations::cli::retention::line;
 use crate::operations::duration::HumanDuration;
-use crate::operations::input::named;
 use crate::operations::{Admin, Answer};
 
 #[derive(Args)]

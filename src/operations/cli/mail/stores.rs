@@ -1,31 +1,66 @@
 //! The outbox and its audit trail, as the command opens them.
 
-use mongodb::Database;
+use mongodb::{ClientSession, Database};
 
 use super::keys::with_keys;
 use crate::Result;
 use crate::mail::audit::MongoAudit;
 use crate::mail::store::MongoOutbox;
 use crate::mail::{Outbox, OutboxBuilder};
+use crate::operations::Admin;
 use crate::operations::cli::environment::database;
 use crate::operations::cli::stores::{Stores, is_in_use};
 
-impl Stores {
-    /// An outbox that sets itself up.
-    pub(super) async fn outbox(&self) -> Result<Outbox> {
-        self.outbox_builder().await?.await
-    }
+/// Where the `mail` commands find their queue.
+pub(super) trait MailStore {
+    type Session: Send + 'static;
 
-    /// The same for a worker, which needs no id secret and has no say in the queue's policy.
-    pub(super) async fn worker_outbox(&self) -> Result<Outbox> {
-        self.outbox_builder().await?.for_operator().await
-    }
+    /// An outbox that sets itself up, with the keys from the environment.
+    async fn outbox(&self) -> Result<OutboxBuilder<Self::Session>>;
 
-    async fn outbox_builder(&self) -> Result<OutboxBuilder> {
+    async fn admin(&self) -> Result<Admin<Self::Session>>;
+}
+
+impl MailStore for Stores {
+    type Session = ClientSession;
+
+    async fn outbox(&self) -> Result<OutboxBuilder> {
         let db = database().await?;
         with_keys(Outbox::builder(self.mail(&db)).queue(&self.queue).audit(self.audit(&db)))
     }
 
+    async fn admin(&self) -> Result<Admin> {
+        Stores::admin(self).await
+    }
+}
+
+#[cfg(feature = "bullmq")]
+pub(super) struct BullMqQueue<'a> {
+    pub store: crate::mail::store::BullMqOutbox,
+    pub name: &'a str,
+}
+
+#[cfg(feature = "bullmq")]
+impl BullMqQueue<'_> {
+    fn builder(&self) -> OutboxBuilder<()> {
+        Outbox::builder(self.store.clone()).queue(self.name).audit(self.store.clone())
+    }
+}
+
+#[cfg(feature = "bullmq")]
+impl MailStore for BullMqQueue<'_> {
+    type Session = ();
+
+    async fn outbox(&self) -> Result<OutboxBuilder<()>> {
+        with_keys(self.builder())
+    }
+
+    async fn admin(&self) -> Result<Admin<()>> {
+        Ok(Admin { outbox: Some(self.builder().for_operator().await?), ..Admin::new(None) })
+    }
+}
+
+impl Stores {
     /// The outbox, if the database has one. This creates nothing.
     pub async fn outbox_in_use(
         &self,

@@ -5,35 +5,17 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::mail::{Smtp, Templates};
+use super::stores::MailStore;
+use super::transports::Transports;
+use crate::mail::Templates;
 use crate::operations::cli::signal::termination;
-use crate::operations::cli::stores::Stores;
 use crate::operations::duration::HumanDuration;
 use crate::{Report, Worker};
 
 #[derive(Args)]
 pub(in crate::operations::cli) struct Work {
-    /// The SMTP server, such as smtp://user:password@host:587
-    #[arg(long, value_name = "URL", env = "SMTP_URL", hide_env_values = true)]
-    smtp: String,
-    /// The user to log in as, apart from the URL. Its password is in SMTP_PASSWORD
-    #[arg(
-        long,
-        value_name = "USER",
-        env = "SMTP_USER",
-        hide_env_values = true,
-        requires = "smtp_password"
-    )]
-    smtp_user: Option<String>,
-    /// The password as it is, with no percent-encoding. Prefer the variable, since others can see a flag
-    #[arg(
-        long,
-        value_name = "PASSWORD",
-        env = "SMTP_PASSWORD",
-        hide_env_values = true,
-        requires = "smtp_user"
-    )]
-    smtp_password: Option<String>,
+    #[command(flatten)]
+    transports: Transports,
     /// The folder of templates
     #[arg(long, value_name = "DIR")]
     templates: Option<PathBuf>,
@@ -55,14 +37,12 @@ pub(in crate::operations::cli) struct Work {
 }
 
 impl Work {
-    pub async fn run(self, stores: &Stores) -> anyhow::Result<()> {
-        let mut smtp = Smtp::from_url(&self.smtp)?;
-        if let (Some(user), Some(password)) = (&self.smtp_user, &self.smtp_password) {
-            smtp = smtp.login(user, password)?;
-        }
+    pub(super) async fn run(self, store: &impl MailStore) -> anyhow::Result<()> {
+        let transport = self.transports.open()?;
         let templates = self.templates.as_ref().map(Templates::from_dir).transpose()?;
-        let outbox = stores.worker_outbox().await?;
-        let mut worker = outbox.worker(smtp);
+        // A worker needs no id secret, and has no say in the queue's policy.
+        let outbox = store.outbox().await?.for_operator().await?;
+        let mut worker = outbox.worker(transport);
         if !self.purge {
             worker = worker.without_purge();
         }

@@ -32,14 +32,7 @@ impl Ids {
                 .as_ref()
                 .map_or_else(|| Uuid::now_v7().to_string(), |generate| generate()),
         };
-        // It goes into the Message-ID.
-        limits::check_id("job id", &id, limits::NAME_BYTES)?;
-        if !id.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b)) {
-            return Err(Error::invalid(
-                "job id",
-                "it may hold only ASCII letters, digits, `_` and `-`",
-            ));
-        }
+        check_job_id(&id)?;
         Ok(id.into())
     }
 
@@ -77,4 +70,16 @@ impl Ids {
             .filter(|id| *id == format(&hex))
             .ok_or_else(|| Error::invalid("id format", problem))
     }
+}
+
+/// An id goes into the Message-ID.
+pub(super) fn check_job_id(id: &str) -> Result<()> {
+    limits::check_id("job id", id, limits::NAME_BYTES)?;
+    if !id.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b)) {
+        return Err(Error::invalid(
+            "job id",
+            "it may hold only ASCII letters, digits, `_` and `-`",
+        ));
+    }
+    Ok(())
 }

@@ -1,33 +1,18 @@
-//! A mail as a JSON file.
+//! A mail as JSON: the command's job file, and the data of a job that another program adds to BullMQ.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 use serde_with::{As, DefaultOnNull, OneOrMany, Same};
 
-use crate::common::payload;
-use crate::common::text;
+use crate::common::instant::instant;
+use crate::common::payload::{self, named};
 use crate::mail::{Attachment, Mail, MailBuilder};
-use crate::operations::input::named;
-use crate::operations::time::instant;
 use crate::{Error, Result};
 
-pub(super) const HELP: &str = "\
-Fields:
-  from, to, cc, bcc, replyTo   One address or a list, as \"a@example.com\" or \"Name <a@example.com>\"
-  subject, text, html          Ready content
-  template, context, locale    Or a template's name, an object of its values, and a language
-  headers                      An object of further headers
-  attachments                  A list of {filename, contentType, contentId, and base64 content or ref}
-  idempotencyKey               Enqueues the mail only once
-  priority                     high, normal or low
-  scheduledAt, expiresAt       Times with their zone, such as 2030-01-31T09:00:00Z
-  tenant (or tenantId), correlationId, maxAttempts";
-
-const MAX_FILE_BYTES: usize = 4 * 1024 * 1024;
+pub(crate) const MAX_BYTES: usize = 4 * 1024 * 1024;
 
 /// A list, one item by itself, or null.
 type OneOrList = As<DefaultOnNull<OneOrMany<Same>>>;
@@ -112,9 +97,7 @@ fn number_as_text(number: &serde_json::Number) -> Option<String> {
     }
 }
 
-pub(super) fn read(path: &Path) -> Result<Mail> {
-    let json = text::read_argument(path, MAX_FILE_BYTES);
-    let json = json.map_err(|error| Error::invalid("job file", error.to_string()))?;
+pub(crate) fn parse(json: &str) -> Result<Mail> {
     // Serde would take a list for the fields in their order.
     if !json.trim_start().starts_with('{') {
         return Err(Error::invalid(
@@ -122,7 +105,7 @@ pub(super) fn read(path: &Path) -> Result<Mail> {
             "it must hold one JSON object with a mail's fields, and begin with its `{`",
         ));
     }
-    payload::decode::<JobFile>(&json)
+    payload::decode::<JobFile>(json)
         .map_err(|problem| Error::invalid("job file", problem))?
         .into_mail()
 }

@@ -1,0 +1,144 @@
+//! The server's time, without asking the server each time.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use crate::Result;
+use crate::common::clock::{Stopwatch, TimeSource, Timestamp};
+use crate::common::task::{DATABASE_WAIT, detached, lock, retry_idempotent, take_turn};
+
+/// An offset is measured again at this age.
+const MAX_AGE: Duration = Duration::from_secs(10);
+/// A larger gap between the wall clock and the monotonic one means that the host slept, or that
+/// its clock was set.
+const MAX_JUMP: Duration = Duration::from_millis(50);
+/// A measurement is off by up to half its round trip, so a slower one is repeated.
+const GOOD_ROUND_TRIP: Duration = Duration::from_millis(50);
+
+/// How long a caller waits for a measurement if the last one has merely aged. It may be holding
+/// the connection that the measurement needs.
+const ROUTINE_WAIT: Duration = Duration::from_millis(250);
+
+type AskTime = Arc<dyn Fn() -> BoxFuture<'static, Result<Timestamp>> + Send + Sync>;
+
+/// The server's time at a known local moment, plus the local time since.
+#[derive(Clone)]
+pub(crate) struct ServerClock {
+    ask: AskTime,
+    anchor: Arc<Mutex<Anchor>>,
+    measuring: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Clone, Copy)]
+struct Anchor {
+    server: Timestamp,
+    since: Stopwatch,
+    doubted: bool,
+}
+
+impl Anchor {
+    fn is_trusted(&self) -> bool {
+        !self.doubted && self.since.jump() < MAX_JUMP
+    }
+
+    fn is_fresh(&self) -> bool {
+        self.is_trusted() && self.since.elapsed() < MAX_AGE
+    }
+}
+
+impl ServerClock {
+    pub fn new(
+        ask: impl Fn() -> BoxFuture<'static, Result<Timestamp>> + Send + Sync + 'static,
+    ) -> Self {
+        let guess = SystemTime::now().into();
+        let anchor = Anchor { server: guess, since: Stopwatch::start(), doubted: true };
+        Self { ask: Arc::new(ask), anchor: Arc::new(Mutex::new(anchor)), measuring: Arc::default() }
+    }
+
+    async fn refresh(self) -> Result<()> {
+        let _alone = take_turn(&self.measuring).await?;
+        if !lock(&self.anchor).is_fresh() {
+            let anchor = retry_idempotent(DATABASE_WAIT, || measure(self.ask.clone())).await?;
+            *lock(&self.anchor) = anchor;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl TimeSource for ServerClock {
+    fn now(&self) -> Timestamp {
+        let anchor = *lock(&self.anchor);
+        anchor.server + anchor.since.elapsed()
+    }
+
+    async fn synced(&self) -> Result<Timestamp> {
+        let anchor = *lock(&self.anchor);
+        if !anchor.is_trusted() {
+            self.clone().refresh().await?;
+        } else if !anchor.is_fresh() && self.measuring.try_lock().is_ok() {
+            // If the database is away, the caller's own query will say so.
+            let _ = detached(ROUTINE_WAIT, self.clone().refresh()).await;
+        }
+        Ok(self.now())
+    }
+
+    fn invalidate(&self) {
+        lock(&self.anchor).doubted = true;
+    }
+}
+
+async fn measure(ask: AskTime) -> Result<Anchor> {
+    let mut best = sample(&ask).await?;
+    for _ in 0..2 {
+        if best.0 > GOOD_ROUND_TRIP {
+            best = std::cmp::min_by_key(best, sample(&ask).await?, |(round_trip, _)| *round_trip);
+        }
+    }
+    Ok(best.1)
+}
+
+async fn sample(ask: &AskTime) -> Result<(Duration, Anchor)> {
+    let asked = Stopwatch::start();
+    let told = ask().await?;
+    // In this order, a process that freezes in between sees a slow sample and errs late.
+    let since = Stopwatch::start();
+    let round_trip = asked.elapsed();
+    let server = told + round_trip / 2;
+    Ok((round_trip, Anchor { server, since, doubted: false }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn error_of(time: Timestamp) -> Duration {
+        Duration::from_millis(time.0.abs_diff(Timestamp::from(SystemTime::now()).0))
+    }
+
+    #[tokio::test]
+    async fn a_jump_of_the_wall_clock_shortens_old_leases_and_leaves_new_ones_right() {
+        let clock = ServerClock::new(|| Box::pin(async { Ok(SystemTime::now().into()) }));
+        clock.synced().await.unwrap();
+        let jump_with_server_behind_by = |behind: Duration| {
+            let mut anchor = lock(&clock.anchor);
+            anchor.server = anchor.server - behind;
+            anchor.since = anchor.since.after_wall_jump(HOUR);
+        };
+
+        // The host slept for an hour: its monotonic clock stood still, and the server's did not.
+        jump_with_server_behind_by(HOUR);
+        assert!(error_of(clock.now()) < HOUR / 60);
+        assert!(error_of(clock.synced().await.unwrap()) < HOUR / 60);
+
+        // Somebody set the wall clock an hour ahead.
+        jump_with_server_behind_by(Duration::ZERO);
+        assert!(error_of(clock.now()) > HOUR / 2);
+        assert!(error_of(clock.synced().await.unwrap()) < HOUR / 60);
+    }
+}

@@ -1,0 +1,61 @@
+//! The job that a mail becomes.
+
+use std::time::Duration;
+
+use super::vault::{VERSION, digest_of};
+use super::{Job, JobId, Letter, Mail, Progress};
+use crate::common::clock::Timestamp;
+use crate::{Error, Result, limits};
+
+impl Letter {
+    pub(super) fn to_json(&self) -> Result<String> {
+        serde_json::to_string(self).map_err(|error| Error::invalid("mail", error.to_string()))
+    }
+}
+
+impl Mail {
+    /// Whether no later mail can be its duplicate.
+    pub(super) fn is_keyless(&self) -> bool {
+        self.handling.key.is_none() && self.handling.origin.is_none()
+    }
+
+    /// A job that is neither sealed nor signed. `json` is its [letter's](Letter::to_json).
+    pub(super) fn into_job(
+        self,
+        id: JobId,
+        queue: &str,
+        json: String,
+        now: Timestamp,
+    ) -> Result<Job> {
+        let keyless = self.is_keyless();
+        let Self { letter, handling } = self;
+        let scheduled_at = handling.scheduled_at.map_or(now, |time| now.max(time.into()));
+        limits::check_range(
+            "wait until the scheduled time",
+            scheduled_at.since(now),
+            Duration::ZERO..=limits::DELAY,
+        )?;
+        Ok(Job {
+            queue: queue.into(),
+            version: VERSION,
+            priority: handling.priority,
+            tenant: handling.tenant,
+            correlation_id: handling.correlation_id.unwrap_or_else(|| id.to_string()),
+            trace: handling.trace,
+            event_id: handling.origin.as_ref().map(|origin| origin.event_id.clone()),
+            subscriber: handling.origin.map(|origin| origin.subscriber),
+            enqueued_at: now.into(),
+            scheduled_at: scheduled_at.into(),
+            expires_at: handling.expires_at.map(|time| Timestamp::from(time).into()),
+            max_attempts: handling.max_attempts,
+            keyless,
+            sealed: false,
+            digest: digest_of(&json),
+            signature: None,
+            data: Some(json),
+            unreadable: None,
+            progress: Progress::new(scheduled_at.into(), letter.recipients().len()),
+            id,
+        })
+    }
+}

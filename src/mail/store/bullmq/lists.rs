@@ -1,0 +1,153 @@
+//! Listing, counting and purging jobs.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use serde_json::{Value, json};
+
+use super::connection::Connection;
+use super::jobs::READ_JOBS;
+use super::stored::{self, STUB, entry, millis};
+use crate::Result;
+use crate::mail::store::Count;
+use crate::mail::{Job, JobId, JobState, Jobs};
+
+/// How many ids one command reads of a list.
+const SCAN_IDS: usize = 10_000;
+
+/// The arguments for the entries of a state that sort before `end`.
+fn range(state: &str, end: Option<(SystemTime, JobId)>, limit: usize) -> Value {
+    let end = end.map_or_else(|| format!("{state};"), |(time, id)| entry(state, time, &id));
+    json!({ "from": format!("[{state}:"), "to": format!("({end}"), "limit": limit })
+}
+
+impl Connection {
+    /// The jobs and stubs that are there, without their data.
+    pub async fn read_without_data(&self, ids: &[String]) -> Result<Vec<Job>> {
+        let mut jobs = Vec::new();
+        for ids in ids.chunks(READ_JOBS) {
+            let found = self.read(ids).await?.into_iter().flatten();
+            jobs.extend(found.map(|it| Job { data: None, ..it.job }));
+        }
+        Ok(jobs)
+    }
+
+    pub async fn finished(
+        &self,
+        state: &str,
+        after: Option<(SystemTime, JobId)>,
+        limit: usize,
+    ) -> Result<Vec<Job>> {
+        let ids: Vec<String> = self.run("latest_finished", range(state, after, limit)).await?;
+        self.read_without_data(&ids).await
+    }
+
+    /// BullMQ has no index by id, so each page reads the ids of all unfinished jobs.
+    pub async fn unfinished(
+        &self,
+        filter: &Jobs,
+        after: Option<JobId>,
+        limit: usize,
+    ) -> Result<Vec<Job>> {
+        let mut ids = self.unfinished_ids(filter.state).await?;
+        if let Some(after) = after {
+            ids.split_off(after.as_str());
+        }
+        let mut jobs = Vec::new();
+        while jobs.len() < limit && !ids.is_empty() {
+            let page = Vec::from_iter(std::iter::from_fn(|| ids.pop_last()).take(READ_JOBS));
+            let found = self.read_without_data(&page).await?;
+            jobs.extend(found.into_iter().filter(|job| filter.includes(job)));
+        }
+        jobs.truncate(limit);
+        Ok(jobs)
+    }
+
+    /// Reads the lists in the order that a job passes through them, so that none slips by.
+    async fn unfinished_ids(&self, state: JobState) -> Result<BTreeSet<String>> {
+        let mut ids = BTreeSet::new();
+        if state == JobState::Queued {
+            self.scan_set("delayed", &mut ids).await?;
+            self.scan_set("prioritized", &mut ids).await?;
+            self.scan_list("wait", &mut ids).await?;
+        }
+        self.scan_list("active", &mut ids).await?;
+        Ok(ids)
+    }
+
+    async fn scan_set(&self, name: &str, ids: &mut BTreeSet<String>) -> Result<()> {
+        let mut cursor = 0;
+        loop {
+            let mut scan = redis::cmd("ZSCAN");
+            scan.arg(self.key(name)).arg(cursor).arg("COUNT").arg(SCAN_IDS);
+            let (next, page): (u64, Vec<(String, String)>) = self.command(&scan).await?;
+            ids.extend(page.into_iter().map(|(id, _)| id));
+            if next == 0 {
+                return Ok(());
+            }
+            cursor = next;
+        }
+    }
+
+    async fn scan_list(&self, name: &str, ids: &mut BTreeSet<String>) -> Result<()> {
+        let mut start = 0;
+        loop {
+            let mut read = redis::cmd("LRANGE");
+            read.arg(self.key(name)).arg(start).arg(start + SCAN_IDS - 1);
+            let page: Vec<String> = self.command(&read).await?;
+            let is_last = page.len() < SCAN_IDS;
+            ids.extend(page);
+            if is_last {
+                return Ok(());
+            }
+            start += SCAN_IDS;
+        }
+    }
+
+    pub async fn count(&self, which: Count, now: SystemTime) -> Result<u64> {
+        let now = match which {
+            Count::In(state) if state.is_finished() => {
+                return self.run("count_finished", range(state.as_str(), None, 0)).await;
+            }
+            Count::Due(time) | Count::Delayed(time) => time,
+            Count::Leased | Count::In(_) => now,
+        };
+        let [due, delayed, leased, sending]: [u64; 4] =
+            self.run("count_open", json!({ "now": millis(now) })).await?;
+        Ok(match which {
+            Count::Due(_) => due,
+            Count::Delayed(_) => delayed,
+            Count::Leased => leased,
+            Count::In(JobState::Sending) => sending,
+            Count::In(_) => due + delayed + leased - sending,
+        })
+    }
+
+    /// Deletes up to `limit` jobs or stubs that finished by `cutoff`, and counts them.
+    pub async fn delete_old(&self, old: Old, cutoff: SystemTime, limit: usize) -> Result<u64> {
+        let state = match old {
+            Old::Jobs(state) | Old::JobsLeavingStubs(state) => state.as_str(),
+            Old::Stubs => STUB,
+        };
+        let end = (cutoff + Duration::from_millis(1), JobId::from(""));
+        let deletion = |job: Job| {
+            let leaves_stub = matches!(old, Old::JobsLeavingStubs(_)) && !job.keyless;
+            let finished_at = job.progress.finished_at.filter(|_| leaves_stub);
+            let stub = finished_at.map(|time| stored::stub(&job, time));
+            json!({ "id": job.id, "revision": job.progress.revision, "stub": stub })
+        };
+        let mut jobs = self.finished(state, Some(end), limit).await?;
+        // An operator may have queued one again since the index was read.
+        jobs.retain(|job| state == STUB || job.state().as_str() == state);
+        let jobs = Vec::from_iter(jobs.into_iter().map(deletion));
+        let deleted: Vec<u64> = self.run("delete", json!({ "jobs": jobs })).await?;
+        Ok(deleted.iter().sum())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Old {
+    Jobs(JobState),
+    JobsLeavingStubs(JobState),
+    Stubs,
+}

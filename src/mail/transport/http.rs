@@ -1,0 +1,80 @@
+//! What the transports for providers' HTTP APIs share. Each adds only its request, and what its refusals mean.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use reqwest::header::{CONTENT_TYPE, HeaderMap};
+use reqwest::{Client, Url};
+
+use super::{SendError, SendErrorKind, is_loopback};
+use crate::common::http::{self, HttpAnswer, NoAnswer};
+use crate::{Error, Result, limits};
+
+/// One URL that takes mail as JSON.
+#[derive(Clone)]
+pub(super) struct HttpApi {
+    client: Client,
+    path: &'static str,
+    pub url: Url,
+    timeout: Duration,
+}
+
+impl HttpApi {
+    pub fn new(base: &str, path: &'static str) -> Result<Self> {
+        let url = safe_url(base, path)?;
+        Ok(Self { client: http::client()?, path, url, timeout: Duration::from_secs(30) })
+    }
+
+    pub fn at(self, base: &str) -> Result<Self> {
+        Ok(Self { url: safe_url(base, self.path)?, ..self })
+    }
+
+    pub fn timeout(self, timeout: Duration) -> Result<Self> {
+        limits::check_wait("timeout", timeout)?;
+        Ok(Self { timeout, ..self })
+    }
+
+    /// Sends one request, and never a second.
+    pub async fn post(&self, headers: HeaderMap, body: String) -> Result<HttpAnswer, SendError> {
+        let request = self.client.post(self.url.clone()).timeout(self.timeout).headers(headers);
+        let request = request.header(CONTENT_TYPE, "application/json").body(body);
+        http::send(request).await.map_err(|NoAnswer { was_sent, cause }| {
+            let kind = if was_sent { SendErrorKind::Unknown } else { SendErrorKind::Unreachable };
+            SendError::new(kind, cause)
+        })
+    }
+}
+
+fn safe_url(base: &str, path: &str) -> Result<Url> {
+    let is_safe = |url: &Url| {
+        url.scheme() == "https"
+            || (url.scheme() == "http" && url.host_str().is_some_and(is_loopback))
+    };
+    let url = Url::parse(&format!("{}{path}", base.trim().trim_end_matches('/'))).ok();
+    url.filter(is_safe).ok_or_else(|| Error::invalid("base URL", "use https, or http on loopback"))
+}
+
+/// The error for an answer that is no success. Unless the provider's own words gave a `kind`, the
+/// status decides.
+pub(super) fn refusal(
+    provider: &str,
+    answer: &HttpAnswer,
+    kind: Option<SendErrorKind>,
+    words: impl Display,
+) -> SendError {
+    let status = answer.status;
+    let kind = kind.unwrap_or(match status {
+        429 => SendErrorKind::RateLimited,
+        401 => SendErrorKind::Auth,
+        413 => SendErrorKind::Unsupported,
+        408 => SendErrorKind::Temporary,
+        // A blocked account, the wrong URL, or a proxy that wants a login.
+        300..=399 | 402..=407 | 410 => SendErrorKind::Configuration,
+        // An earlier request has arrived, or this one broke off somewhere. Even a 503 may be from a
+        // gateway that has passed it on.
+        409 | 500.. => SendErrorKind::Unknown,
+        _ => SendErrorKind::Rejected,
+    });
+    let error = SendError::new(kind, format_args!("{provider} answered {status} {words}"));
+    answer.retry_after().into_iter().fold(error.status(status), SendError::retry_after)
+}

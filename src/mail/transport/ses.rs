@@ -1,0 +1,184 @@
+//! Amazon SES's API, version 2: `SendEmail` with raw MIME.
+//!
+//! SES has no idempotency key, so a request whose answer is lost is never repeated.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use reqwest::header::HeaderMap;
+use serde_json::{Value, json};
+
+use super::aws::{AwsCredentials, CredentialCache};
+use super::http::{HttpApi, refusal};
+use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
+use crate::common::failure;
+use crate::common::http::HttpAnswer;
+use crate::mail::Message;
+use crate::{BoxError, Error, Result, limits};
+
+const MAX_RECIPIENTS: usize = 50;
+
+/// Sends through the API of [Amazon SES](https://aws.amazon.com/ses/).
+///
+/// ```no_run
+/// use relaybus::mail::transport::{AwsCredentials, Ses};
+///
+/// let ses = Ses::new("eu-west-1", AwsCredentials::from_env()?)?.configuration_set("events")?;
+/// # relaybus::Result::Ok(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Ses {
+    api: HttpApi,
+    region: String,
+    credentials: CredentialCache,
+    configuration_set: Option<String>,
+}
+
+impl Ses {
+    /// A transport to a region, such as `eu-west-1`.
+    pub fn new(region: &str, credentials: AwsCredentials) -> Result<Self> {
+        Self::fetching_credentials(region, move || std::future::ready(Ok(credentials.clone())))
+    }
+
+    /// The same with temporary credentials, such as a role's. `fetch` is called again five minutes
+    /// before they [expire](AwsCredentials::expires_at), and after SES has refused them.
+    pub fn fetching_credentials<Fut>(
+        region: &str,
+        fetch: impl Fn() -> Fut + Send + Sync + 'static,
+    ) -> Result<Self>
+    where
+        Fut: Future<Output = Result<AwsCredentials, BoxError>> + Send + 'static,
+    {
+        let region = region.trim().to_ascii_lowercase();
+        let is_name = region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        if !is_name || !(1..=32).contains(&region.len()) {
+            return Err(Error::invalid("AWS region", "write it like eu-west-1"));
+        }
+        let base = format!("https://email.{region}.amazonaws.com");
+        let api = HttpApi::new(&base, "/v2/email/outbound-emails")?;
+        Ok(Self { api, region, credentials: CredentialCache::new(fetch), configuration_set: None })
+    }
+
+    /// The configuration set that each mail is sent with. The default is the sending identity's.
+    pub fn configuration_set(self, name: &str) -> Result<Self> {
+        limits::check_name("configuration set", name.trim())?;
+        Ok(Self { configuration_set: Some(name.trim().into()), ..self })
+    }
+
+    /// Talks to another server with the same API. Plain HTTP is allowed on loopback only.
+    pub fn base_url(self, url: &str) -> Result<Self> {
+        Ok(Self { api: self.api.at(url)?, ..self })
+    }
+
+    /// How long one request may take. The default is 30 seconds.
+    pub fn timeout(self, timeout: Duration) -> Result<Self> {
+        Ok(Self { api: self.api.timeout(timeout)?, ..self })
+    }
+
+    /// The recipients are only the envelope, whichever header names them. SES replaces the Message-ID,
+    /// so a tag tells the job in its events.
+    fn request_body(&self, message: &Message, recipients: &[String]) -> String {
+        let mut body = json!({
+            "Destination": { "ToAddresses": recipients },
+            "Content": { "Raw": { "Data": BASE64_STANDARD.encode(message.to_7bit_mime()) } },
+            "EmailTags": [{ "Name": "relaybus-job", "Value": message.job }],
+        });
+        if let Some(name) = &self.configuration_set {
+            body["ConfigurationSetName"] = name.as_str().into();
+        }
+        body.to_string()
+    }
+}
+
+#[async_trait]
+impl Transport for Ses {
+    async fn prepare<'a>(
+        &'a self,
+        message: &'a Message,
+    ) -> Result<Box<dyn Prepared + 'a>, SendError> {
+        if !message.recipients.iter().chain([&message.from.email]).all(|email| email.is_ascii()) {
+            let problem = "SES takes no address whose local part is not ASCII";
+            return Err(SendError::new(SendErrorKind::Unsupported, problem));
+        }
+        let (now, later) =
+            message.recipients.split_at(message.recipients.len().min(MAX_RECIPIENTS));
+        let body = self.request_body(message, now);
+        let signing =
+            async { self.credentials.get().await?.sign("ses", &self.region, &self.api.url, &body) };
+        let headers = signing.await.map_err(|error| {
+            let cause = failure::describe(&*error);
+            SendError::new(SendErrorKind::Auth, format_args!("no AWS credentials: {cause}"))
+        })?;
+        Ok(Box::new(Request { ses: self, sender: &message.from.email, headers, body, later }))
+    }
+}
+
+struct Request<'a> {
+    ses: &'a Ses,
+    sender: &'a str,
+    headers: HeaderMap,
+    body: String,
+    /// The recipients that must wait for the next request.
+    later: &'a [String],
+}
+
+#[async_trait]
+impl Prepared for Request<'_> {
+    async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
+        let answer = self.ses.api.post(self.headers, self.body).await?;
+        let body: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
+        if answer.is_success() {
+            let provider_id = body["MessageId"].as_str().map(Into::into);
+            let wait = SendError::new(SendErrorKind::TooManyRecipients, "SES takes 50 at a time");
+            let refused = self.later.iter().map(|email| (email.clone(), wait.clone())).collect();
+            return Ok(Receipt { provider_id, refused, ..Receipt::new("ses") });
+        }
+        let (name, message) = error_in(&answer, &body);
+        let kind = kind_of(&name, &message.to_lowercase(), &self.sender.to_lowercase());
+        let error = refusal("SES", &answer, kind, format_args!("{name}: {message}"));
+        if error.kind == SendErrorKind::Auth {
+            self.ses.credentials.forget().await;
+        }
+        Err(error)
+    }
+
+    fn left_out(&self) -> Vec<String> {
+        self.later.to_vec()
+    }
+}
+
+/// An error's name and message. AWS may write the name as `namespace#Name:detail`.
+fn error_in(answer: &HttpAnswer, body: &Value) -> (String, String) {
+    let header = answer.headers.get("x-amzn-errortype").and_then(|value| value.to_str().ok());
+    let name = header.or(body["__type"].as_str()).or(body["code"].as_str()).unwrap_or_default();
+    let name = name.split(':').next().and_then(|name| name.rsplit('#').next());
+    let message = body["message"].as_str().or(body["Message"].as_str());
+    (name.unwrap_or_default().into(), message.unwrap_or_default().into())
+}
+
+fn kind_of(name: &str, message: &str, sender: &str) -> Option<SendErrorKind> {
+    let is_in_address = |c: char| c.is_alphanumeric() || "@.+_-".contains(c);
+    let mut words = message.split(|c| !is_in_address(c)).map(|word| word.trim_end_matches('.'));
+    Some(match name.trim_end_matches("Exception") {
+        // In the sandbox a recipient must be verified too, and is refused in the same words.
+        "MessageRejected" if words.any(|word| word == sender) => SendErrorKind::Sender,
+        "MailFromDomainNotVerified" => SendErrorKind::Sender,
+        "AccessDenied" if message.contains(":identity/") => SendErrorKind::Sender,
+        "AccessDenied"
+        | "ExpiredToken"
+        | "IncompleteSignature"
+        | "InvalidClientTokenId"
+        | "InvalidSignature"
+        | "MissingAuthenticationToken"
+        | "RequestExpired"
+        | "UnrecognizedClient" => SendErrorKind::Auth,
+        "AccountSuspended" | "SendingPaused" | "NotFound" => SendErrorKind::Configuration,
+        "LimitExceeded" | "Throttling" | "TooManyRequests" => SendErrorKind::RateLimited,
+        "ServiceUnavailable" => SendErrorKind::Unreachable,
+        _ => return None,
+    })
+}
+
+opaque_debug!(Ses);

@@ -1,0 +1,79 @@
+//! Jobs that another program adds.
+
+use serde_json::{Value, json};
+
+use super::*;
+
+pub fn job_file(subject: &str) -> Value {
+    json!({ "from": "shop@example.com", "to": "ada@example.com", "subject": subject, "text": "Hi." })
+}
+
+fn with(mut file: Value, field: &str, value: &str) -> Value {
+    file[field] = value.into();
+    file
+}
+
+async fn add(rig: &Rig, data: Value) -> anyhow::Result<String> {
+    let timestamp = rig.clock.now().duration_since(std::time::UNIX_EPOCH)?.as_millis() as u64;
+    let options = ::bullmq::JobOptions { timestamp: Some(timestamp), ..Default::default() };
+    Ok(rig.queue.add("any name", data).options(options).await?.id().into())
+}
+
+#[tokio::test]
+async fn an_idempotency_key_holds_among_all_producers() -> Test {
+    let rig = Rig::new().await?;
+    let keyed = |subject, key| with(job_file(subject), "idempotencyKey", key);
+    let own = |subject, key| {
+        Mail::with_subject(subject).text("Hi.").to("ada@example.com").idempotency_key(key)
+    };
+    rig.send(own("ours", "a")).await?;
+    let mut ids = Vec::new();
+    for (subject, key) in [("ours", "a"), ("theirs", "b"), ("theirs", "b"), ("other", "b")] {
+        ids.push(add(&rig, keyed(subject, key)).await?);
+    }
+    assert_eq!(rig.drain().await?, ["ours", "theirs"]);
+    let mut states = Vec::new();
+    for id in ids {
+        states.push(rig.job(id).await.state().as_str());
+    }
+    assert_eq!(states, ["cancelled", "accepted", "cancelled", "failed"]);
+    assert!(rig.outbox.send(own("theirs", "b").build()?).await?.duplicate);
+    assert_eq!(rig.drain().await?.len(), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_time_in_the_data_holds_and_the_data_is_dropped_once_sent() -> Test {
+    let rig = Rig::new().await?;
+    let soon = jiff::Timestamp::try_from(rig.clock.now() + HOUR)?.to_string();
+    let id = add(&rig, with(job_file("later"), "scheduledAt", &soon)).await?;
+    assert_eq!(rig.drain().await?, [""; 0]);
+    assert_eq!(rig.queue.get_job_counts().await?.delayed, 1);
+    rig.clock.advance(HOUR);
+    assert_eq!(rig.drain().await?, ["later"]);
+    assert!(!rig.queue.get_job(&id).await?.unwrap().data().to_string().contains("ada@"));
+    assert_eq!(rig.job(id).await.state(), JobState::Accepted);
+    Ok(())
+}
+
+#[tokio::test]
+async fn bad_data_fails_alone_with_its_cause_and_can_be_corrected() -> Test {
+    let rig = Rig::new().await?;
+    let mut ids = Vec::new();
+    for data in [with(job_file("x"), "subjct", "x"), json!([1]), with(job_file("x"), "to", "ada")] {
+        ids.push(add(&rig, data).await?);
+    }
+    rig.queue.add("mail", job_file("x")).job_id("a\r\nBcc").await?;
+    add(&rig, job_file("good")).await?;
+    assert_eq!(rig.drain().await?, ["good"]);
+    for (id, cause) in ids.iter().zip(["subjct", "one JSON object", "`to` address"]) {
+        let reason = rig.queue.get_job(id).await?.unwrap().failed_reason().to_owned();
+        assert!(reason.contains(cause), "{reason}");
+    }
+    assert_eq!(rig.outbox.stats().await?.failed, 4);
+
+    rig.queue.get_job(&ids[0]).await?.unwrap().update_data(job_file("corrected")).await?;
+    rig.outbox.resolve(&*ids[0], Resolution::SendAgain).await?;
+    assert_eq!(rig.drain().await?, ["good", "corrected"]);
+    Ok(())
+}
