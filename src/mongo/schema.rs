@@ -57,6 +57,22 @@ impl Schema {
         .await
     }
 
+    /// The same, for a user who may also add the validators that others could not.
+    pub async fn set_up(&self) -> Result<()> {
+        self.ensure().await?;
+        let schema = self.clone();
+        detached(SETUP_WAIT, async move {
+            for wanted in schema.collections.iter().filter(|it| it.validator.is_some()) {
+                let bare = doc! { "name": &wanted.name, "options.validator": { "$exists": false } };
+                if schema.db.list_collections().filter(bare).await?.try_next().await?.is_some() {
+                    schema.add_validator(wanted).await?;
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
     async fn ensure_once(&self) -> Result<()> {
         match &self.format {
             Some(format) if self.create => format.migrate().await?,
@@ -77,7 +93,7 @@ impl Schema {
             let problem = "this MongoDB is no sharded cluster; connect to a `mongos`";
             return Err(Error::invalid("request to shard", problem));
         }
-        self.ensure().await?;
+        self.set_up().await?;
         for CollectionSchema { name, shard_key, .. } in self.collections.clone() {
             let (db, Some(field)) = (self.db.clone(), shard_key) else { continue };
             detached(SETUP_WAIT, async move {

@@ -49,6 +49,8 @@ impl Judge {
             evidence.silences.remove(cx.event_id());
             return Ok(());
         };
+        // Limiters that round down ask for no wait at all.
+        let wait = wait.filter(|wait| *wait >= Duration::from_secs(1));
         let away = |text| HandlerError::unavailable_for(wait.unwrap_or_default(), text);
         let failed = |text| match wait {
             Some(wait) => HandlerError::retry_after(wait, text),

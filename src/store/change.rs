@@ -86,6 +86,11 @@ pub(crate) enum Effect {
         keyed: bool,
         replayed: Replayed,
     },
+    /// Filed under its type's name, or under another pattern.
+    Refile {
+        event_type: String,
+        pattern: Option<String>,
+    },
     Park,
     Unpark,
     /// Into its tenant's lane.

@@ -76,6 +76,17 @@ impl Subscription {
         handled.iter().chain(covered).filter(|name| self.is_open_for(name)).cloned().collect()
     }
 
+    /// Whether a process that handles these can claim what is filed under `name`.
+    pub fn is_handled_by(&self, handled: &[String], name: &str) -> bool {
+        let lists = |names: &[String]| names.iter().any(|it| it == name);
+        lists(handled) || lists(&self.types) && pattern::any_covers(handled, name)
+    }
+
+    /// Whether events of this type still reach it, by their name or by a pattern.
+    pub fn covers(&self, event_type: &str) -> bool {
+        pattern::any_covers(&self.types, event_type)
+    }
+
     /// The pattern that it gets a type by, unless it has that by name or not at all.
     pub fn pattern_for(&self, event_type: &str) -> Option<String> {
         let narrowest = pattern::narrowest(self.types.iter().map(String::as_str), event_type);

@@ -115,11 +115,14 @@ async fn each_answer_has_its_outcome() -> Test {
     let endpoint = Endpoint::new().await;
     let kit = endpoint.kit().await?;
     endpoint.answer(
-        json!({ "a1": [422], "b1": [307], "c1": [500, 600], "d1": [429, 120], "e1": [204] }),
+        json!({ "a1": [422], "b1": [307], "c1": [500, 600], "d1": [429, 120], "e1": [204], "f1": [500, 0] }),
     );
     send(
         &kit,
-        ["a1", "a2", "b1", "c1", "e1"].map(named).into_iter().chain([named("d1").tenant("t")]),
+        ["a1", "a2", "b1", "c1", "e1", "f1"]
+            .map(named)
+            .into_iter()
+            .chain([named("d1").tenant("t")]),
     )
     .await?;
     kit.drain().await?;
@@ -136,7 +139,9 @@ async fn each_answer_has_its_outcome() -> Test {
         "c1 pending 10 relay.failed",
         "d1 pending 2 -",
         "e1 completed 0 -",
+        "f1 pending 0 relay.failed",
     ];
+    assert!(all[6].due_at > now + SECOND / 2, "a wait of 0 leaves the backoff in force");
     assert_eq!(Vec::from_iter(all.iter().map(outcome)), expected);
     assert_eq!(all[0].failure().unwrap().message, "the endpoint answered 422: because");
     assert!(kit.bus().operator().stats("s").await?.tenants[0].paused);

@@ -7,6 +7,7 @@
 //! `mongo::intake` stages these races.
 
 use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
 
 use futures::FutureExt;
 use mongodb::bson::Bson;
@@ -17,7 +18,7 @@ use crate::bus::publish::Checked;
 use crate::common::clock::Timestamp;
 use crate::common::failure;
 use crate::common::session::Attempts;
-use crate::common::task::DATABASE_WAIT;
+use crate::common::task::{DATABASE_WAIT, lock};
 use crate::store::{Arrival, ArrivedEvent};
 use crate::worker::Control;
 use crate::{Draft, Error, Result, Tx};
@@ -34,23 +35,21 @@ struct KeyPart {
 /// The `_id` of a document, and what is wrong with it.
 type Malformed = (Bson, String);
 
-/// The keys that conflict with somebody's open transaction. The rest of a round passes over them.
+/// The keys that conflict with somebody's open transaction. They are passed over until the end of the
+/// intake has been reached, which may take several rounds.
 #[derive(Default)]
-struct StuckKeys {
+pub(super) struct StuckKeys {
     names: HashSet<Option<String>>,
     stored: Vec<Bson>,
 }
 
 impl<S: Send + 'static> Firer<S> {
-    /// Adopts for a while. If it leaves documents, it says since when they have waited.
-    pub(super) async fn adopt(
-        &self,
-        round: &mut Round,
-        control: &Control,
-    ) -> Result<Option<Timestamp>> {
-        let mut session = self.bus.session().await?;
-        let first = self.bus.store().arrivals(&mut session.conn()?, &[], 1, 1).await?.pop();
-        let Some(first) = first else { return Ok(None) };
+    /// Adopts for a while, and notes in the round since when the documents have waited that it leaves.
+    pub(super) async fn adopt(&self, round: &mut Round, control: &Control) -> Result<()> {
+        round.intake_since = self.oldest_arrival().await?;
+        if round.intake_since.is_none() {
+            return Ok(());
+        }
         self.bus.0.wakes.intake_in_use.cancel();
         let asked = Instant::now();
         let (token, mut tx) = loop {
@@ -62,13 +61,19 @@ impl<S: Send + 'static> Firer<S> {
                 }
                 None => {
                     round.come_back(self.now().await? + BUSY_PAUSE);
-                    return Ok(Some(first.at));
+                    return Ok(());
                 }
             }
         };
         let result = self.adopt_pages(&mut tx, round, control).await;
         let ended = self.end_lease(token).await;
-        result.and_then(|left_since| ended.map(|()| left_since))
+        result.and(ended)
+    }
+
+    async fn oldest_arrival(&self) -> Result<Option<Timestamp>> {
+        let mut session = self.bus.session().await?;
+        let first = self.bus.store().arrivals(&mut session.conn()?, &[], 1, 1).await?.pop();
+        Ok(first.map(|it| it.at))
     }
 
     async fn adopt_pages(
@@ -76,9 +81,9 @@ impl<S: Send + 'static> Firer<S> {
         tx: &mut Tx<S>,
         round: &mut Round,
         control: &Control,
-    ) -> Result<Option<Timestamp>> {
+    ) -> Result<()> {
         let deadline = Instant::now() + self.lease_time() / 2;
-        let mut stuck = StuckKeys::default();
+        let mut stuck = std::mem::take(&mut *lock(&self.stuck));
         loop {
             let mut attempts = Attempts::within(DATABASE_WAIT);
             let read = tx.run(&mut attempts, &stuck.stored, |except, tx| {
@@ -91,10 +96,18 @@ impl<S: Send + 'static> Firer<S> {
                 .boxed()
             });
             let page = read.await?;
-            let Some(first) = page.first() else { return Ok(None) };
-            if Instant::now() >= deadline || control.stop.is_cancelled() {
-                round.come_back(self.now().await?);
-                return Ok(Some(first.at));
+            if page.is_empty() && stuck.names.is_empty() {
+                round.intake_since = None;
+                return Ok(());
+            }
+            if page.is_empty() || Instant::now() >= deadline || control.stop.is_cancelled() {
+                let pause = if page.is_empty() { BUSY_PAUSE } else { Duration::ZERO };
+                round.come_back(self.now().await? + pause);
+                round.intake_since = self.oldest_arrival().await?;
+                if !page.is_empty() {
+                    *lock(&self.stuck) = stuck;
+                }
+                return Ok(());
             }
             let (parts, malformed) = sort_out(page, &mut stuck);
             let parts = Vec::from_iter(parts);

@@ -12,7 +12,7 @@ mod schedule;
 mod ticks;
 mod timers;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep};
 
 pub(crate) use self::calendar::Calendar;
 pub(super) use self::declare::{Declarations, with_terms};
+use self::intake::StuckKeys;
 pub use self::schedule::Schedule;
 pub(crate) use self::schedule::check_terms;
 use self::timers::TimerLaps;
@@ -42,6 +43,7 @@ pub(crate) struct Firer<S> {
     timing: Timing,
     declarations: Declarations,
     laps: TimerLaps,
+    stuck: Mutex<StuckKeys>,
 }
 
 /// What a look at timers or schedules came to.
@@ -50,6 +52,8 @@ struct Round {
     has_fired: bool,
     /// When to look again, if that is sooner than the next poll.
     again_at: Option<Timestamp>,
+    /// Since when the oldest document has waited that is left in the intake.
+    intake_since: Option<Timestamp>,
 }
 
 impl Round {
@@ -60,7 +64,13 @@ impl Round {
 
 impl<S: Send + 'static> Firer<S> {
     pub(super) fn new(bus: &RelayBus<S>, timing: Timing, declarations: Declarations) -> Arc<Self> {
-        Arc::new(Self { bus: bus.clone(), timing, declarations, laps: TimerLaps::default() })
+        Arc::new(Self {
+            bus: bus.clone(),
+            timing,
+            declarations,
+            laps: TimerLaps::default(),
+            stuck: Mutex::default(),
+        })
     }
 
     /// One that declares no schedule.
@@ -75,9 +85,10 @@ impl<S: Send + 'static> Firer<S> {
             control.report_error("worker", "declare", &error);
         }
         let ticked = self.tick(&mut round, &control).await;
+        // Until the intake has been read, anything may wait there.
+        round.intake_since = Some(Timestamp(0));
         let adopted = self.adopt(&mut round, &control).await;
-        let oldest = adopted.as_ref().ok().copied().flatten();
-        self.fire_page(&mut round, oldest, &control).await.and(ticked).and(adopted).map(|_| round)
+        self.fire_page(&mut round, &control).await.and(ticked).and(adopted).map(|()| round)
     }
 
     async fn now(&self) -> Result<Timestamp> {

@@ -44,7 +44,9 @@ impl<S: Send + 'static> Firer<S> {
             match advanced.await {
                 Ok(false) => {}
                 // Its next tick, and those of the schedules beyond the deadline, are not known yet.
-                Ok(true) => *round = Round { has_fired: true, again_at: Some(now) },
+                Ok(true) => {
+                    *round = Round { has_fired: true, again_at: Some(now), ..Round::default() }
+                }
                 Err(Error::Deadline { .. }) if attempts.has_conflicted() => {}
                 Err(error @ Error::Invalid { .. }) => {
                     control.report_error(&context.0, "fire", &error)

@@ -79,14 +79,10 @@ impl TimerLaps {
 }
 
 impl<S: Send + 'static> Firer<S> {
-    /// While the intake is behind, only the timers from before its `oldest` document fire. A later one might
+    /// While the intake is behind, only the timers from before its oldest document fire. A later one might
     /// have been cancelled by what waits there.
-    pub(super) async fn fire_page(
-        &self,
-        round: &mut Round,
-        oldest: Option<Timestamp>,
-        control: &Control,
-    ) -> Result<()> {
+    pub(super) async fn fire_page(&self, round: &mut Round, control: &Control) -> Result<()> {
+        let oldest = round.intake_since;
         let now = self.now().await?.min(oldest.unwrap_or(Timestamp::NEVER));
         let mut session = self.bus.session().await?;
         let conn = &mut session.conn()?;

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use super::{Operator, TenantStats};
-use crate::common::pattern;
 use crate::store::{DeliveryState, Served, Soonest, Subscription, Tally, WorkerHeartbeat};
 use crate::{Rate, Result};
 
@@ -73,7 +72,7 @@ impl<S: Send + 'static> Operator<S> {
         let served_at = subscription.served_at.unwrap_or_default().max(subscription.registered_at);
         let pending_types = sorted(soonest.iter().map(|it| it.event_type.clone()));
         let is_unknown =
-            |name: &&String| !workers.iter().any(|worker| pattern::any_covers(&worker.types, name));
+            |name: &&String| !workers.iter().any(|it| subscription.is_handled_by(&it.types, name));
         let first_due = soonest.iter().map(|it| it.due_at).min().filter(|due_at| *due_at <= now);
         let Subscription { id, types, pauses, gate, generation, .. } = subscription.clone();
         let rates = subscription.rates_in_force();

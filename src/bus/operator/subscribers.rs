@@ -57,7 +57,8 @@ impl<S: Send + 'static> Operator<S> {
         self.cancel_removed(Deliveries::of(subscriber)).await
     }
 
-    /// The same for one event type of a subscriber. Only its workers cancel what is left.
+    /// The same for one event type or pattern of a subscriber. Deliveries that another of its names or
+    /// patterns covers are kept. Only its workers cancel what is left.
     pub async fn remove_event_type(&self, subscriber: &str, event_type: &str) -> Result<Changed> {
         self.check_type(subscriber, event_type).await?;
         self.amend(subscriber, Amendment::RemoveType(event_type.into())).await?;

@@ -130,7 +130,7 @@ fn of_subscriber(head: &Row, subscription: &Subscription, workers: &[Served]) ->
     let lack = match workers {
         _ if subscription.has_removed(name) => Some(ObstacleKind::Removed),
         [] => Some(ObstacleKind::NoWorker),
-        _ if workers.iter().any(|worker| pattern::any_covers(&worker.types, name)) => None,
+        _ if workers.iter().any(|it| subscription.is_handled_by(&it.types, name)) => None,
         _ => Some(ObstacleKind::UnknownType),
     };
     let all = [

@@ -32,17 +32,22 @@ pub(crate) fn decode_for_handler<T: DeserializeOwned>(json: &str) -> Result<T, S
 }
 
 fn reread<T: DeserializeOwned>(mut payload: Value) -> Option<T> {
-    for _ in 0..MAX_FIELDS {
+    for tries in 0..MAX_FIELDS {
         let fault = match serde_path_to_error::deserialize(&payload) {
             Ok(decoded) => return Some(decoded),
             Err(error) => Vec::from_iter(error.path().iter().cloned()),
         };
-        payload = READINGS.iter().find_map(|reading| {
-            let mut trial = payload.clone();
-            rewrite(&mut trial, &fault, *reading);
-            let error = serde_path_to_error::deserialize::<_, T>(&trial).err();
-            error.is_none_or(|error| !is_within(error.path(), &fault)).then_some(trial)
-        })?;
+        let fix = |path: &[Segment]| {
+            READINGS.iter().find_map(|reading| {
+                let mut trial = payload.clone();
+                rewrite(&mut trial, path, *reading);
+                let error = serde_path_to_error::deserialize::<_, T>(&trial).err();
+                error.is_none_or(|error| !is_within(error.path(), path)).then_some(trial)
+            })
+        };
+        // The entries of a large map would run out of tries one by one.
+        let parent = fault.split_last().filter(|_| tries >= MAX_FIELDS / 2);
+        payload = parent.and_then(|(_, parent)| fix(parent)).or_else(|| fix(&fault))?;
     }
     None
 }
@@ -75,5 +80,19 @@ fn rewrite(value: &mut Value, path: &[Segment], reading: Reading) {
             }
         }
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    #[test]
+    fn a_large_map_of_dates_is_read() {
+        let dates = Value::from_iter((0..200).map(|n| (n.to_string(), "2030-01-31T09:00:00Z")));
+        let read: HashMap<String, DateTime> = decode_for_handler(&dates.to_string()).unwrap();
+        assert_eq!(read.len(), 200);
     }
 }

@@ -176,7 +176,6 @@ fn kind_of(name: &str, message: &str, sender: &str) -> Option<SendErrorKind> {
         | "UnrecognizedClient" => SendErrorKind::Auth,
         "AccountSuspended" | "SendingPaused" | "NotFound" => SendErrorKind::Configuration,
         "LimitExceeded" | "Throttling" | "TooManyRequests" => SendErrorKind::RateLimited,
-        "ServiceUnavailable" => SendErrorKind::Unreachable,
         _ => return None,
     })
 }

@@ -324,6 +324,7 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
             Row { attempts: 0, due_at: now, replayed: Some(replayed), ..row },
             DeliveryState::Pending,
         ),
+        Effect::Refile { pattern, .. } => Row { pattern, ..row },
         Effect::Park => Row { lane: DeliveryLane::Parked, ..row },
         Effect::Sort => Row { lane: DeliveryLane::Tenant, ..row },
         Effect::Unpark => Row { lane: DeliveryLane::Ready, ..row },

@@ -44,7 +44,9 @@ pub(super) fn validator() -> Document {
         },
     };
     let most_bytes = int(limits::PAYLOAD_BYTES + 2 * limits::HEADER_BYTES);
-    doc! { "$jsonSchema": schema, "$expr": { "$lte": [{ "$bsonSize": "$$ROOT" }, most_bytes] } }
+    let fits = doc! { "$expr": { "$lte": [{ "$bsonSize": "$$ROOT" }, most_bytes] } };
+    // Its reason must find room in the largest document too.
+    doc! { "$jsonSchema": schema, "$or": [fits, { SET_ASIDE: { "$exists": true } }] }
 }
 
 pub(super) fn read(mut document: Document) -> Arrival {

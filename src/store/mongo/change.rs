@@ -86,6 +86,12 @@ fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
         Effect::Rerun { keyed, replayed } => {
             update.reopen(*keyed, now).due(now).set("replayed", documents::replayed(*replayed))
         }
+        Effect::Refile { event_type, pattern: Some(pattern) } => {
+            update.set("type", pattern).set("eventType", event_type)
+        }
+        Effect::Refile { event_type, pattern: None } => {
+            update.set("type", event_type).unset("eventType")
+        }
         Effect::Park => update.set("lane", "parked"),
         Effect::Unpark => update.set("lane", "ready"),
         Effect::Sort => update.set("lane", "tenant").with("$max", "tenant", ""),

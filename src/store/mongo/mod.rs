@@ -140,7 +140,7 @@ impl MongoEventStore {
     /// [schema](Self::schema), and drops nothing. It is safe to repeat, and to run from many
     /// processes at once. Connecting does it by default.
     pub async fn setup(&self) -> Result<()> {
-        self.managed(true).await?.0.ensure().await
+        self.managed(true).await?.0.set_up().await
     }
 
     /// Spreads events, deliveries, timers and key counters over the shards of a cluster, after

@@ -183,3 +183,22 @@ async fn a_renamed_event_waits_for_the_deploy_that_knows_its_new_field_even_besi
     assert_eq!(log.all(), ["JPY"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn narrowing_a_pattern_keeps_what_is_still_wanted() -> Test {
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    drop(worker(&kit, with_pattern(Subscriber::new("s", Log::default()), "*")).await);
+    publish(kit.bus(), ["a1"]).await?;
+    kit.bus().transaction(async |tx| tx.publish(memo("a2")).await).await?;
+    publish(kit.bus(), ["a3"]).await?;
+    let narrow = worker(&kit, recorder("s", &log)).await;
+    assert_eq!(kit.bus().operator().remove_event_type("s", "*").await?.changed, 1);
+    narrow.drain().await?;
+    assert_eq!(log.all(), ["a1", "a3"]);
+
+    kit.bus().operator().replay("s").rerun().await?;
+    narrow.drain().await?;
+    assert_eq!(log.all()[2..], ["a1", "a3"]);
+    Ok(())
+}

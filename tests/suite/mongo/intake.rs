@@ -280,3 +280,41 @@ async fn a_payment_that_waits_in_the_intake_still_cancels_its_timer() -> Test {
     assert!(dock.log.all().is_empty() && memos.is_empty());
     Ok(())
 }
+
+#[tokio::test]
+async fn the_largest_document_can_be_set_aside_and_set_up_adds_a_missing_validator() -> Test {
+    let dock = Dock::new().await?;
+    let worker = dock.worker().await?;
+    let padded = |bytes| with(arrival("a1"), doc! { "_id": 1, "payload": "x".repeat(bytes) });
+    let mut empty = Vec::new();
+    padded(0).to_writer(&mut empty)?;
+    let room = limits::PAYLOAD_BYTES + 2 * limits::HEADER_BYTES - empty.len();
+    assert!(dock.intake.insert_one(padded(room + 1)).await.is_err());
+    dock.intake.insert_many([padded(room), arrival("a2")]).await?;
+    worker.drain().await?;
+    assert_eq!(dock.log.all(), ["a2"]);
+    assert_eq!(dock.bus.operator().intake(None).await?.set_aside, 1);
+
+    dock.db.run_command(doc! { "collMod": "relaybus_intake", "validator": {} }).await?;
+    dock.intake.insert_one(doc! {}).await?;
+    MongoEventStore::new(&dock.db).setup().await?;
+    assert!(dock.intake.insert_one(doc! {}).await.is_err());
+    Ok(())
+}
+
+#[tokio::test]
+async fn many_locked_keys_hold_up_no_other() -> Test {
+    let dock = Dock::new().await?;
+    let locked = spread("z", 12);
+    let worker = dock.bus.worker().subscribe(recorder("s", &dock.log)).lease(SECOND);
+    let worker = worker.register().await?;
+    let mut session = dock.begin().await?;
+    dock.bus.join(&mut session).publish_all(locked.iter().map(note)).await?;
+    dock.intake.insert_many(locked.iter().map(|it| arrival(it)).chain([arrival("a1")])).await?;
+    let _running = Running::start(worker);
+    dock.log.reaches(1).await;
+    session.commit_transaction().await?;
+    dock.log.reaches(25).await;
+    assert_eq!(dock.log.all()[0], "a1");
+    Ok(())
+}

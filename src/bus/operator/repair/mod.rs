@@ -140,6 +140,9 @@ impl<S: Send + 'static> Repair<'_, S> {
                 if is_dry {
                     bus.operator().rehearse_page(page).await
                 } else {
+                    if matches!(page.action, RepairAction::CancelRemoved) {
+                        bus.operator().refile(&page.subscriber, &page.rows).await?;
+                    }
                     bus.operator().repair_page(page).await
                 }
             });

@@ -9,7 +9,7 @@ use crate::bus::lanes::Lanes;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::store::{
-    Change, Effect, FinalState, FreedKeys, Guard, News, PAYLOADS_AT_ONCE, Row, UpTo,
+    Change, Effect, FinalState, FreedKeys, Guard, News, PAYLOADS_AT_ONCE, Row, Subscription, UpTo,
 };
 use crate::{Error, Failure, Operator, Result};
 
@@ -41,15 +41,38 @@ impl RepairAction {
 }
 
 impl<S: Send + 'static> Operator<S> {
-    /// Cancels those of `rows` whose type is removed.
+    /// Cancels or refiles those of `rows` whose type is removed.
     pub(in crate::bus) async fn cancel_if_removed(
         &self,
         subscriber: &str,
         rows: Vec<Row>,
     ) -> Result<Changed> {
+        let refiled = self.refile(subscriber, &rows).await?;
         let subscriber = subscriber.into();
         let action = RepairAction::CancelRemoved;
-        self.repair_page(RepairPage { subscriber, rows, action, room: u64::MAX }).await
+        let rest =
+            self.repair_page(RepairPage { subscriber, rows, action, room: u64::MAX }).await?;
+        Ok(Changed { changed: rest.changed + refiled, ..rest })
+    }
+
+    /// Of the rows under a removed name or pattern, files those anew that the subscriber still wants under
+    /// another, and counts them.
+    pub(super) async fn refile(&self, subscriber: &str, rows: &[Row]) -> Result<u64> {
+        let subscription = self.bus.subscription(subscriber).await?;
+        let is_misfiled = |row: &&Row| {
+            subscription.has_removed(row.subscribed_as()) && subscription.covers(&row.event_type)
+        };
+        let misfiled = Vec::from_iter(rows.iter().filter(is_misfiled).cloned());
+        if misfiled.is_empty() {
+            return Ok(0);
+        }
+        let changes = each(&misfiled, |row| Effect::Refile {
+            event_type: row.event_type.clone(),
+            pattern: subscription.pattern_for(&row.event_type),
+        });
+        let refiled = self.bus.apply(&mut self.bus.session().await?.conn()?, &changes).await?;
+        self.bus.0.wakes.tell(News::Subscriber(subscriber));
+        Ok(refiled as u64)
     }
 
     pub(super) async fn rehearse_page(&self, page: RepairPage) -> Result<Changed> {
@@ -100,7 +123,7 @@ impl<S: Send + 'static> Operator<S> {
             // that has brought the type back.
             RepairAction::CancelRemoved => {
                 let subscription = self.bus.subscription(subscriber).await?;
-                rows.retain(|row| subscription.has_removed(row.subscribed_as()));
+                rows.retain(|row| is_unwanted(&subscription, row));
             }
             RepairAction::Requeue => self.retain_requeueable(subscriber, &mut rows).await?,
             RepairAction::Bury | RepairAction::Cancel => {}
@@ -112,8 +135,7 @@ impl<S: Send + 'static> Operator<S> {
     async fn retain_requeueable(&self, subscriber: &str, rows: &mut Vec<Row>) -> Result<()> {
         let subscriptions = self.bus.store().peek().await?;
         let subscription = subscriptions.iter().find(|it| it.id == subscriber);
-        let is_removed =
-            |row: &&Row| subscription.is_some_and(|it| it.has_removed(row.subscribed_as()));
+        let is_removed = |row: &&Row| subscription.is_some_and(|it| is_unwanted(it, row));
         if let Some(Row { event_type, .. }) = rows.iter().find(is_removed) {
             let problem = format!(
                 "`{event_type}` has been removed from `{subscriber}`; start a worker that handles it, \
@@ -230,6 +252,10 @@ impl<S: Send + 'static> Operator<S> {
         let is_busy = |row: &mut Row| !row.state.is_finished() && busy.contains(row.route());
         Ok(rows.extract_if(.., is_busy).count() as u64)
     }
+}
+
+fn is_unwanted(subscription: &Subscription, row: &Row) -> bool {
+    subscription.has_removed(row.subscribed_as()) && !subscription.covers(&row.event_type)
 }
 
 /// The effect on each row that is still in the state that it was read in.

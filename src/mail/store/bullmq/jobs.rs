@@ -30,6 +30,29 @@ impl Connection {
     }
 
     pub async fn insert(&self, jobs: &[Job]) -> Result<Vec<Option<Job>>> {
+        let mut found = self.add(jobs).await?;
+        for (job, found) in jobs.iter().zip(&mut found) {
+            // The key is held for another program's job, which may have been removed since.
+            if found.as_ref().is_some_and(|it| it.stub_of.is_some()) {
+                let freed: Vec<bool> = self.run("free_keys", json!({ "ids": [job.id] })).await?;
+                if freed == [true] {
+                    *found = self.add(std::slice::from_ref(job)).await?.pop().flatten();
+                }
+            }
+        }
+        let other = |(job, found): (&Job, Option<StoredJob>)| {
+            let problem = "its id names one of BullMQ's own keys, or it was removed at once";
+            let found = found.ok_or_else(|| Error::Job {
+                job: job.id.to_string(),
+                problem: format!("was not stored: {problem}"),
+            })?;
+            Ok((found.first_revision != job.progress.revision).then_some(found.job))
+        };
+        jobs.iter().zip(found).map(other).collect()
+    }
+
+    /// Gives what has each job's id afterwards, since BullMQ answers alike for one that was taken.
+    async fn add(&self, jobs: &[Job]) -> Result<Vec<Option<StoredJob>>> {
         let bulk_job = |job: &Job| {
             let added_at = millis(job.enqueued_at);
             let options = JobOptions {
@@ -42,17 +65,7 @@ impl Connection {
             BulkJob::with_options("mail", Envelope { relaybus: job }, options)
         };
         self.queue.add_bulk(jobs.iter().map(bulk_job).collect()).await.map_err(bullmq_error)?;
-        // BullMQ gives the same answer for an id that was taken, so the jobs are read back.
-        let found = self.read(&Vec::from_iter(jobs.iter().map(|job| job.id.as_str()))).await?;
-        let other = |(job, found): (&Job, Option<StoredJob>)| {
-            let problem = "its id names one of BullMQ's own keys, or it was removed at once";
-            let found = found.ok_or_else(|| Error::Job {
-                job: job.id.to_string(),
-                problem: format!("was not stored: {problem}"),
-            })?;
-            Ok((found.first_revision != job.progress.revision).then_some(found.job))
-        };
-        jobs.iter().zip(found).map(other).collect()
+        self.read(&Vec::from_iter(jobs.iter().map(|job| job.id.as_str()))).await
     }
 
     pub async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
@@ -67,8 +80,10 @@ impl Connection {
         let mut jobs = Vec::new();
         let mut put_back = Vec::new();
         for fields in self.run::<Vec<Fields>>("claim", arguments).await? {
-            let StoredJob { mut job, foreign_key, is_new_and_foreign, .. } =
+            let StoredJob { mut job, foreign_key, foreign_time, .. } =
                 fields.decode(self.queue.name());
+            // Somebody may have promoted it.
+            job.progress.due_at = foreign_time.unwrap_or(job.progress.due_at.min(claim.now));
             let earlier = match foreign_key {
                 Some(key) => self.earlier_with_key(&job, &key).await?,
                 None => None,
@@ -82,7 +97,7 @@ impl Connection {
                     progress.finished(JobState::Cancelled, claim.now)
                 }
                 // BullMQ knows nothing of a `scheduledAt` in the data.
-                None if is_new_and_foreign && progress.due_at > claim.now => progress.waiting(),
+                None if progress.due_at > claim.now => progress.waiting(),
                 earlier => {
                     let reused = earlier.map(|it| Error::KeyReused { job: it.id.to_string() });
                     job.unreadable = job.unreadable.or(reused.map(|error| error.to_string()));

@@ -123,8 +123,15 @@ impl Connection {
         })
     }
 
-    /// Deletes up to `limit` jobs or stubs that finished by `cutoff`, and counts them.
-    pub async fn delete_old(&self, old: Old, cutoff: SystemTime, limit: usize) -> Result<u64> {
+    /// Deletes up to `limit` jobs or stubs that finished by `cutoff`, and counts them. A stub whose job is
+    /// still there is kept, and dated `now`.
+    pub async fn delete_old(
+        &self,
+        old: Old,
+        cutoff: SystemTime,
+        limit: usize,
+        now: SystemTime,
+    ) -> Result<u64> {
         let state = match old {
             Old::Jobs(state) | Old::JobsLeavingStubs(state) => state.as_str(),
             Old::Stubs => STUB,
@@ -136,11 +143,13 @@ impl Connection {
             let stub = finished_at.map(|time| stored::stub(&job, time));
             json!({ "id": job.id, "revision": job.progress.revision, "stub": stub })
         };
-        let mut jobs = self.finished(state, Some(end), limit).await?;
-        // An operator may have queued one again since the index was read.
-        jobs.retain(|job| state == STUB || job.state().as_str() == state);
-        let jobs = Vec::from_iter(jobs.into_iter().map(deletion));
-        let deleted: Vec<u64> = self.run("delete", json!({ "jobs": jobs })).await?;
+        let jobs = self.finished(state, Some(end), limit).await?;
+        let arguments = json!({
+            "jobs": Vec::from_iter(jobs.into_iter().map(deletion)),
+            "state": state,
+            "stubsOfNow": entry(STUB, now, &"".into()),
+        });
+        let deleted: Vec<u64> = self.run("delete", arguments).await?;
         Ok(deleted.iter().sum())
     }
 }

@@ -98,7 +98,7 @@ impl BullMqOutbox {
                 tracing::warn!(
                     "Redis cannot confirm that a write is on its disk, so a crash of it can lose mail \
                      or send it twice; use version 7.2 or later with `appendonly yes` and \
-                     `appendfsync always`"
+                     `appendfsync always`, and let this user run `INFO`"
                 );
             });
         }
@@ -228,7 +228,7 @@ impl OutboxStore for BullMqOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        self.connection()?.delete_old(Old::Jobs(state), cutoff, limit).await
+        self.connection()?.delete_old(Old::Jobs(state), cutoff, limit, self.now()).await
     }
 
     async fn retire(
@@ -238,11 +238,11 @@ impl OutboxStore for BullMqOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        self.connection()?.delete_old(Old::JobsLeavingStubs(state), cutoff, limit).await
+        self.connection()?.delete_old(Old::JobsLeavingStubs(state), cutoff, limit, self.now()).await
     }
 
     async fn purge_stubs(&self, _: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
-        self.connection()?.delete_old(Old::Stubs, cutoff, limit).await
+        self.connection()?.delete_old(Old::Stubs, cutoff, limit, self.now()).await
     }
 
     fn has_lanes_by_tenant(&self) -> bool {

@@ -25,6 +25,8 @@ local STATE, DUE, RESULT = "relaybus:state", "relaybus:due", "relaybus:result"
 local ENTRY = "relaybus:entry"
 -- Marks a stub, and holds the id of the job that left it.
 local STUB = "relaybus:stub"
+-- In another program's job, the id of the stub that holds its idempotency key.
+local KEY_STUB = "relaybus:keyStub"
 
 -- What BullMQ multiplies a time and a priority by, to make a score.
 local TICKS, RANKS = 4096, 4294967296
@@ -186,6 +188,30 @@ local function add_stub(id, owner, stub)
   set_entry(id, stub.entry)
 end
 
+-- Whether this stub holds the key of another job, which is still there.
+local function is_in_use(id)
+  local owner = call("HGET", prefix .. id, STUB)
+  return owner and owner ~= id and call("HGET", prefix .. owner, KEY_STUB) == id
+end
+
+-- Deletes a stub whose job somebody has removed, and says whether it did.
+local function free_if_abandoned(id)
+  local owner = call("HGET", prefix .. id, STUB)
+  if not owner or owner == id or is_in_use(id) then
+    return 0
+  end
+  set_entry(id, "")
+  return call("DEL", prefix .. id)
+end
+
+-- A job that was removed under its lease may have been added anew, and that one has no lease.
+local function has_lease(id)
+  if call("HEXISTS", prefix .. id, REVISION) == 0 then
+    call("ZREM", LEASES, id)
+  end
+  return call("ZSCORE", LEASES, id)
+end
+
 -- The ids in a range of FINISHED. The entries of jobs that another program has removed are dropped.
 local function finished_ids(command, from, to, limit)
   local ids = {}
@@ -241,7 +267,7 @@ function operations.claim()
     if is_job(id) and call("HEXISTS", job, STUB) == 0 then
       -- Somebody has retried it, or has taken it for stalled. It may have gone out, so it goes back.
       -- `mail::bullmq::what_another_program_retries_is_not_sent` stages this.
-      if (call("HGET", job, STATE) or "queued") ~= "queued" or call("ZSCORE", LEASES, id) then
+      if (call("HGET", job, STATE) or "queued") ~= "queued" or has_lease(id) then
         enlist(id, false)
       else
         bytes = bytes + call("HSTRLEN", job, "data")
@@ -290,10 +316,8 @@ end
 function operations.expired()
   local ids = {}
   for _, id in ipairs(call("ZRANGEBYSCORE", LEASES, 0, args.now, "LIMIT", 0, args.limit)) do
-    if is_job(id) then
+    if has_lease(id) then
       table.insert(ids, id)
-    else
-      call("ZREM", LEASES, id)
     end
   end
   return ids
@@ -341,8 +365,18 @@ end
 function operations.delete()
   return each(args.jobs, function(it)
     local job = prefix .. it.id
-    if not (is_job(it.id) and has_revision(it.id, it.revision)) then
+    -- Only what is still listed as it was. Its id may have been freed and taken again since.
+    local entry = call("HGET", job, ENTRY) or ""
+    if string.match(entry, "^[^:]*") ~= args.state or not has_revision(it.id, it.revision) then
       return 0
+    end
+    if is_in_use(it.id) then
+      set_entry(it.id, args.stubsOfNow .. it.id)
+      return 1
+    end
+    local key_stub = call("HGET", job, KEY_STUB)
+    if key_stub and call("HGET", prefix .. key_stub, STUB) == it.id then
+      call("HSET", prefix .. key_stub, STUB, key_stub)
     end
     if call("HEXISTS", job, STUB) == 0 then
       unlist(it.id)
@@ -358,10 +392,16 @@ end
 
 -- Takes a key's id for another job, unless something has it. Returns what has it now.
 function operations.reserve()
-  if not is_job(args.id) then
+  free_if_abandoned(args.id)
+  if not is_job(args.id) and is_job(args.owner) then
     add_stub(args.id, args.owner, args.stub)
+    call("HSET", prefix .. args.owner, KEY_STUB, args.id)
   end
   return read(args.id)
+end
+
+function operations.free_keys()
+  return each(args.ids, free_if_abandoned)
 end
 
 -- Settings ---------------------------------------------------------------------------------------------

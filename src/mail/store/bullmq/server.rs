@@ -40,10 +40,9 @@ impl Durability {
         }
     }
 
-    /// Whether a restart of the server is known to lose its latest writes.
+    /// Whether a restart of the server may lose writes that it has answered.
     pub fn is_volatile(&self) -> bool {
-        let has_file = |has_file| has_file && self.can_confirm_fsync;
-        !self.has_replica && !self.has_append_only_file.is_none_or(has_file)
+        self.confirmations().is_empty()
     }
 
     /// The commands that wait until a connection's writes are as safe as this server can make them. The

@@ -37,8 +37,8 @@ pub(super) struct StoredJob {
     pub stub_of: Option<String>,
     /// The idempotency key in another program's job, whose id does not derive from it.
     pub foreign_key: Option<String>,
-    /// Whether another program added it, and nothing has been stored about it since.
-    pub is_new_and_foreign: bool,
+    /// The `scheduledAt` in another program's job, if nothing has been stored about that since.
+    pub foreign_time: Option<SystemTime>,
 }
 
 /// What `read` in `queue.lua` gives.
@@ -86,11 +86,11 @@ impl Fields {
     pub fn decode(self, queue: &str) -> StoredJob {
         let own =
             self.data.as_deref().and_then(|it| serde_json::from_str::<Envelope<Job>>(it).ok());
-        let is_new_and_foreign = own.is_none() && self.progress.is_none();
-        let (mut job, foreign_key) = match own {
-            Some(Envelope { relaybus }) => (relaybus, None),
-            None => self.foreign(queue).unwrap_or_else(|error| (self.unreadable(error), None)),
+        let (mut job, foreign_key, foreign_time) = match own {
+            Some(Envelope { relaybus }) => (relaybus, None, None),
+            None => self.foreign(queue).unwrap_or_else(|it| (self.unreadable(it), None, None)),
         };
+        let foreign_time = foreign_time.filter(|_| self.progress.is_none());
         // A copy under another id or in another queue must fail its signature.
         job.id = self.id.into();
         job.queue = queue.into();
@@ -103,10 +103,11 @@ impl Fields {
             job.progress.token = self.token;
             job.progress.lease_until = self.lease_until;
         }
-        StoredJob { job, first_revision, stub_of: self.stub_of, foreign_key, is_new_and_foreign }
+        StoredJob { job, first_revision, stub_of: self.stub_of, foreign_key, foreign_time }
     }
 
-    fn foreign(&self, queue: &str) -> Result<(Job, Option<String>)> {
+    /// With the key and the time in its data.
+    fn foreign(&self, queue: &str) -> Result<(Job, Option<String>, Option<SystemTime>)> {
         check_job_id(&self.id)?;
         if self.is_in_flow_or_scheduler {
             let problem = "it is a flow's child or comes from a job scheduler; add a plain job";
@@ -115,7 +116,7 @@ impl Fields {
         let data = self.data.as_deref().filter(|data| data.len() <= job_file::MAX_BYTES);
         let too_large = || format!("it must be text of at most {} bytes", job_file::MAX_BYTES);
         let mail = job_file::parse(data.ok_or_else(|| Error::invalid("job data", too_large()))?)?;
-        let key = mail.handling.key.clone();
+        let (key, time) = (mail.handling.key.clone(), mail.handling.scheduled_at);
         let json = mail.letter.to_json()?;
         limits::check_range("bytes in a mail", json.len(), 0..=limits::MAIL_STORED_BYTES)?;
         let mut job = mail.into_job(self.id.as_str().into(), queue, json, self.due_at())?;
@@ -124,7 +125,7 @@ impl Fields {
         // BullMQ numbers a job that was given no id.
         job.keyless = self.id.bytes().all(|byte| byte.is_ascii_digit());
         job.progress.revision = "added".into();
-        Ok((job, key))
+        Ok((job, key, time))
     }
 
     fn unreadable(&self, error: Error) -> Job {

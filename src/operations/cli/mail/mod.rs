@@ -127,9 +127,16 @@ enum MailCommand {
     Pause(Tenant),
     /// End a pause
     Resume(Tenant),
+    /// Show how long the queue keeps its jobs, or set that for every process
+    Retention {
+        #[command(flatten)]
+        periods: retention::MailRetentionArgs,
+        #[command(flatten)]
+        consent: Consent,
+    },
     /// Delete the jobs that are past the queue's stored retention
     Purge {
-        /// Refused: set the stored retention with `relaybus retention`
+        /// Refused: set the stored retention with `relaybus mail retention`
         #[arg(long, value_name = "DURATION", hide = true)]
         accepted: Option<HumanDuration>,
         /// Refused, as above
@@ -178,10 +185,13 @@ impl MailCommand {
             Self::Resume(it) => {
                 terminal.show(&admin().await?.set_mail_paused(&it, false).await?, pause)
             }
+            Self::Retention { periods, consent } => {
+                periods.run(admin().await?, consent, terminal).await
+            }
             Self::Purge { accepted, failed, consent } => {
                 if accepted.is_some() || failed.is_some() {
                     let problem =
-                        "a purge obeys the stored one; set that with `relaybus retention`";
+                        "a purge obeys the stored one; set that with `relaybus mail retention`";
                     return Err(crate::Error::invalid("retention", problem).into());
                 }
                 consent.ask(

@@ -1,4 +1,4 @@
-//! Mail's part of `relaybus retention`.
+//! `relaybus mail retention`, which is also mail's part of `relaybus retention`.
 
 use clap::Args;
 use serde_json::{Value, json};
@@ -7,6 +7,7 @@ use crate::Result;
 use crate::common::payload::named;
 use crate::mail::{KeepData, MailRetention, Outbox};
 use crate::operations::cli::retention::line;
+use crate::operations::cli::terminal::{Consent, Terminal};
 use crate::operations::duration::HumanDuration;
 use crate::operations::{Admin, Answer};
 
@@ -24,8 +25,26 @@ pub(in crate::operations::cli) struct MailRetentionArgs {
 }
 
 impl MailRetentionArgs {
+    pub async fn run<S: Send + 'static>(
+        self,
+        admin: Admin<S>,
+        consent: Consent,
+        terminal: Terminal,
+    ) -> anyhow::Result<()> {
+        if let Some(new) = self.changed(&admin).await? {
+            consent
+                .ask(format!("Every process would keep {}, and purge the rest.", describe(&new)))?;
+            admin.outbox()?.set_retention(new).await?;
+        }
+        let (line, view) = stored(admin.outbox()?).await?;
+        terminal.show(&view, |_| line)
+    }
+
     /// The queue's retention with these flags applied, if any is given.
-    pub async fn changed(&self, admin: &Admin) -> Answer<Option<MailRetention>> {
+    pub async fn changed<S: Send + 'static>(
+        &self,
+        admin: &Admin<S>,
+    ) -> Answer<Option<MailRetention>> {
         if self.accepted.is_none() && self.failed.is_none() && self.keep_data.is_none() {
             return Ok(None);
         }
@@ -54,7 +73,9 @@ pub(in crate::operations::cli) fn describe(it: &MailRetention) -> String {
 }
 
 /// The queue's stored retention, as a sentence and as JSON.
-pub(in crate::operations::cli) async fn stored(outbox: &Outbox) -> Result<(String, Value)> {
+pub(in crate::operations::cli) async fn stored<S: Send + 'static>(
+    outbox: &Outbox<S>,
+) -> Result<(String, Value)> {
     let stored = outbox.retention().await?;
     let set_by = Vec::from_iter(stored.settings.into_iter().map(|(program, _)| program));
     let it = stored.effective.as_ref();

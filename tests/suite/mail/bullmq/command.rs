@@ -44,6 +44,8 @@ async fn a_worker_that_is_killed_at_any_stage_sends_nothing_twice() -> Test {
     assert_eq!(rig.queue.get_job_counts().await?.completed, 5);
     let (stats, _) = outputs(&mut mail(&url, &["stats", "--json"]), 0).await;
     assert_eq!(serde_json::from_str::<Value>(&stats)?["mail"]["accepted"], 5);
+    outputs(&mut mail(&url, &["retention", "--accepted", "3days", "--yes"]), 0).await;
+    assert_eq!(rig.outbox.retention().await?.effective.unwrap().accepted, 3 * DAY);
     Ok(())
 }
 

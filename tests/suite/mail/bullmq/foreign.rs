@@ -77,3 +77,44 @@ async fn bad_data_fails_alone_with_its_cause_and_can_be_corrected() -> Test {
     assert_eq!(rig.drain().await?, ["good", "corrected"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_key_holds_while_its_job_is_there_and_is_freed_by_removing_that() -> Test {
+    let rig = Rig::new().await?;
+    let keyed = |key| with(job_file(key), "idempotencyKey", key);
+    let mut ids = Vec::new();
+    for key in ["a", "b"] {
+        rig.transport.fail_next(SendError::new(SendErrorKind::Unknown, "the server hung up"));
+        ids.push(add(&rig, keyed(key)).await?);
+    }
+    let before = rig.drain().await?.len();
+    rig.clock.advance(40 * DAY);
+    rig.outbox.purge().await?;
+    add(&rig, keyed("a")).await?;
+    assert_eq!(rig.drain().await?.len(), before);
+
+    for id in &ids {
+        rig.queue.remove(id).await?;
+    }
+    add(&rig, keyed("a")).await?;
+    rig.send(hello("b").idempotency_key("b")).await?;
+    assert_eq!(rig.drain().await?[before..], ["a", "b"]);
+
+    rig.clock.advance(2 * DAY);
+    assert!(rig.outbox.purge().await?.jobs >= 2);
+    add(&rig, keyed("a")).await?;
+    assert_eq!(rig.drain().await?.len(), before + 2, "a purge frees no key");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_promoted_job_goes_at_once_and_one_added_anew_inherits_no_lease() -> Test {
+    let rig = Rig::new().await?;
+    let delayed = ::bullmq::JobOptions { delay: Some(3_600_000), ..Default::default() };
+    let id = rig.queue.add("mail", job_file("promoted")).options(delayed).await?.id().to_owned();
+    rig.queue.get_job(&id).await?.unwrap().promote().await?;
+    let leases = rig.queue.keys().get("relaybus:leases");
+    rig.redis(redis::cmd("ZADD").arg(leases).arg(i64::MAX / 1024).arg(&id)).await?;
+    assert_eq!(rig.drain().await?, ["promoted"]);
+    Ok(())
+}
