@@ -14,6 +14,7 @@ services:
       # The tests make many databases, whose files would otherwise stay open after they are dropped.
       - --setParameter=minSnapshotHistoryWindowInSeconds=0
       - --syncdelay=1
+      - --directoryperdb
     environment:
       # Without it, MongoDB 8.0 crashes on Linux 6.19 to 7.0.13 (SERVER-121912).
       GLIBC_TUNABLES: glibc.pthread.rseq=1

@@ -164,6 +164,9 @@ pub(super) fn arguments(program: &str, location: &Location, history_seconds: u32
             // Or else dropped databases keep their files open, and the server aborts at its limit.
             format!("--setParameter=minSnapshotHistoryWindowInSeconds={history_seconds}"),
             "--syncdelay=1".into(),
+            // Or else all new tables share one page of WiredTiger's metadata, and once that is
+            // too large, a checkpoint takes minutes.
+            "--directoryperdb".into(),
         ]);
     }
     arguments
