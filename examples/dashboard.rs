@@ -44,17 +44,19 @@ async fn call_partner() -> HandlerResult {
     }
 }
 
-async fn take_orders(bus: &RelayBus, transport: &MemoryTransport) -> relaybus::Result<()> {
+async fn take_orders(bus: &RelayBus, transport: &MemoryTransport) {
     for tick in 0_u32.. {
         let rush = (4.0 + 3.0 * (f64::from(tick) / 30.0).sin()) as u32;
         let orders = || (0..rush).map(|n| Placed { order: 1000 + 10 * tick + n, cents: 1250 });
-        bus.transaction(async |tx| tx.publish_all(orders()).await).await?;
+        // A shop turns these customers away, and stays open.
+        if let Err(error) = bus.transaction(async |tx| tx.publish_all(orders()).await).await {
+            eprintln!("Some orders may not have been taken: {error}");
+        }
         if tick % 200 == 50 {
             transport.fail_next(SendError::new(SendErrorKind::Unknown, "the server hung up"));
         }
         tokio::time::sleep(Duration::from_millis(150)).await;
     }
-    Ok(())
 }
 
 #[tokio::main]
@@ -94,7 +96,7 @@ async fn main() -> anyhow::Result<()> {
     println!("End this with Ctrl-C.");
     tokio::select! {
         served = axum::serve(listener, app) => served?,
-        published = take_orders(&bus, &transport) => published?,
+        () = take_orders(&bus, &transport) => {}
         report = worker.run_until(tokio::signal::ctrl_c()) => println!("{:?}", report?),
     }
     Ok(())

@@ -1,4 +1,22 @@
-#![doc = include_str!("../README.md")]
+//! A transactional event bus on MongoDB. You publish typed events inside your own transaction. If that commits,
+//! every subscriber gets them, in order per key. If it rolls back, nobody does.
+//!
+//! | To | Begin at |
+//! |---|---|
+//! | Define and publish an event | [`Event`], [`RelayBus::transaction`] |
+//! | Handle it at least once | [`Subscriber`] |
+//! | Handle it exactly once, with writes to MongoDB | [`TxSubscriber`] |
+//! | Run subscribers | [`RelayBus::worker`], [`Worker`] |
+//! | Publish later, or at fixed times | [`Tx::set_timer`], [`Schedule`] |
+//! | Find and repair what is stuck, replay, and erase | [`Operator`] |
+//! | Work off a collection of your own | [`records`] |
+#![cfg_attr(feature = "mail", doc = "| Send mail | [`mail`] |")]
+#![cfg_attr(feature = "relay", doc = "| Post events to a URL | [`relay`] |")]
+#![cfg_attr(feature = "dashboard", doc = "| See it all in a browser | [`Dashboard`] |")]
+#![cfg_attr(feature = "testing", doc = "| Test your code | [`testing`] |")]
+//!
+//! The manual is in the folder `docs` of this crate's source, and begins with `tutorial.md`.
+
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
@@ -35,11 +53,11 @@ pub use tokio_util::sync::CancellationToken;
 
 pub use self::bus::{
     AnySubscriber, CancelOutcome, Changed, Context, Damage, DeadLetters, Deliveries, Delivery,
-    Draft, EventRecord, Events, Explanation, Intake, IntoDraft, Joined, Operator, Publish,
-    Published, Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay, ReplayProgress,
-    Retained, Retention, Schedule, ScheduleRecord, SetAside, Stats, StoredRetention, Subscriber,
-    TenantStats, Timer, Transaction, Tx, TxBatchHandler, TxFn, TxHandler, TxSubscriber, When,
-    WorkerBuilder,
+    Draft, Erased, Erasure, EventRecord, Events, Explanation, Intake, IntoDraft, Joined, Operator,
+    Publish, Published, Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay,
+    ReplayProgress, Retained, Retention, Schedule, ScheduleRecord, SetAside, Stats,
+    StoredRetention, Subscriber, TenantStats, Timer, Transaction, Tx, TxBatchHandler, TxFn,
+    TxHandler, TxSubscriber, When, WorkerBuilder,
 };
 pub use self::common::clock::Clock;
 pub use self::common::error::{BoxError, Cause, Error, Result};
@@ -63,6 +81,8 @@ pub use self::worker::{Health, Report, Worker};
 
 /// Compiles the code in the manual.
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/records.md")]
 #[doc = include_str!("../docs/publishing.md")]
 #[doc = include_str!("../docs/subscribing.md")]
 #[doc = include_str!("../docs/timers.md")]
@@ -77,6 +97,8 @@ struct Manual;
 struct ManualWithAxum;
 
 #[cfg(all(doctest, feature = "mail"))]
+#[doc = include_str!("../docs/mail.md")]
+#[doc = include_str!("../docs/erasure.md")]
 #[doc = include_str!("../docs/templates.md")]
 #[doc = include_str!("../docs/transports.md")]
 #[doc = include_str!("../docs/testing.md")]

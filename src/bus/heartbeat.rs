@@ -11,6 +11,7 @@ use uuid::Uuid;
 
 use super::RelayBus;
 use crate::common::task::{DATABASE_WAIT, detached};
+use crate::common::{pattern, telemetry};
 use crate::store::{Outage, Served, WorkerHeartbeat};
 use crate::worker::{Control, Downstream, Meter, WorkerPart};
 use crate::{Report, Result};
@@ -51,6 +52,8 @@ impl<S: Send + 'static> WorkerPart for HeartbeatWriter<S> {
         if control.draining {
             return Ok(());
         }
+        let types = self.subscribers.iter().flat_map(|it| &it.types).map(String::as_str);
+        telemetry::start_counters(types.filter(|name| !pattern::is_pattern(name)));
         let mut sample = self.sample();
         let mut told = None::<(Instant, Vec<Served>)>;
         let mut checked_in = None::<Instant>;
@@ -113,6 +116,7 @@ impl<S: Send + 'static> HeartbeatWriter<S> {
             worker: self.worker.to_string(),
             until: now + lasting,
             program: self.program.clone(),
+            has_metrics: telemetry::has_recorder(),
             subscribers,
         };
         self.bus.store().beat(&heartbeat, now).await

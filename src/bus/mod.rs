@@ -28,10 +28,12 @@ pub use self::fire::Schedule;
 #[cfg(feature = "cli")]
 pub(crate) use self::fire::{Calendar, check_terms};
 pub use self::operator::{
-    Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Intake,
-    Operator, Purge, Purged, RateScope, Repair, Replay, ReplayProgress, Retained, Retention,
-    ScheduleRecord, SetAside, Stats, StoredRetention, TenantStats, Timer,
+    Changed, Damage, DeadLetters, Deliveries, Delivery, Erased, Erasure, EventRecord, Events,
+    Explanation, Intake, Operator, Purge, Purged, RateScope, Repair, Replay, ReplayProgress,
+    Retained, Retention, ScheduleRecord, SetAside, Stats, StoredRetention, TenantStats, Timer,
 };
+#[cfg(feature = "mail")]
+pub(crate) use self::operator::{Dependent, ErasureMode};
 pub use self::publish::{
     CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Publisher, Transaction, Tx, TxFn,
     When,
@@ -51,6 +53,13 @@ use crate::{EventStore, MongoEventStore, Result};
 /// A transactional event bus. It is cheap to clone, and a process needs only one.
 ///
 /// `S` is the session that a transaction's own writes go through.
+///
+/// ```no_run
+/// # async fn run() -> anyhow::Result<()> {
+/// let client = relaybus::mongodb::Client::with_uri_str("mongodb://localhost").await?;
+/// let bus = relaybus::RelayBus::mongo(&client.database("shop")).await?;
+/// # Ok(()) }
+/// ```
 pub struct RelayBus<S = ClientSession>(Arc<Shared<S>>);
 
 struct Shared<S> {

@@ -15,7 +15,8 @@ use super::{AnySubscriber, RelayBus, Retention, Schedule};
 use crate::common::task::program;
 use crate::store::{ReplayGate, Subscription};
 use crate::worker::{
-    LeaseLoop, PeriodicTask, Source, SourceSettings, Timing, Watcher, WorkerPart, worker_settings,
+    GAUGE_COUNT_LIMIT, Gauges, LeaseLoop, PeriodicTask, Ping, Source, SourceSettings, Timing,
+    Watcher, WorkerPart, worker_settings,
 };
 use crate::{CancellationToken, Error, Result, Worker, limits};
 
@@ -35,6 +36,13 @@ pub struct WorkerBuilder<S: Send + 'static = ClientSession> {
 
 impl<S: Send + 'static> RelayBus<S> {
     /// Begins a worker. Any number of processes may run the same subscribers.
+    ///
+    /// ```no_run
+    /// # async fn run(bus: relaybus::RelayBus, printer: relaybus::Subscriber<()>) -> relaybus::Result<()> {
+    /// let worker = bus.worker().subscribe(printer).register().await?;
+    /// worker.run_until(tokio::signal::ctrl_c()).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn worker(&self) -> WorkerBuilder<S> {
         WorkerBuilder {
             bus: self.clone(),
@@ -73,6 +81,23 @@ impl<S: Send + 'static> RelayBus<S> {
         };
         let Some(_turn) = stop.run_until_cancelled(turn).await else { return Ok(()) };
         self.store().watch_intake(&|news| self.0.wakes.tell(news), stop).await
+    }
+
+    fn gauges(&self, worker: Uuid) -> Arc<dyn WorkerPart> {
+        let operator = self.operator().count_up_to(GAUGE_COUNT_LIMIT);
+        Arc::new(Gauges(move || {
+            let operator = operator.clone();
+            async move { operator.levels(&worker.to_string()).await }.boxed()
+        }))
+    }
+
+    fn pinger(&self) -> Arc<dyn WorkerPart> {
+        let bus = self.clone();
+        let call = move || {
+            let bus = bus.clone();
+            async move { bus.ping().await }.boxed()
+        };
+        Arc::new(Ping { part: "worker".into(), call })
     }
 
     fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn WorkerPart> {
@@ -177,7 +202,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         let keeper = registration.store().await?;
         // After the subscriptions, so that they get the first tick.
         declarations.store(&bus).await?;
-        let worker = Uuid::new_v4();
+        let worker = Uuid::now_v7();
         let mut parts = Vec::<Arc<dyn WorkerPart>>::new();
         let mut observed = Vec::new();
         let lookouts = Lookouts::new(&bus, &subscribers, timing);
@@ -198,7 +223,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         if purges {
             parts.push(bus.purger(retention.as_stored(), purge_interval));
         }
-        parts.push(keeper);
+        parts.extend([keeper, bus.gauges(worker), bus.pinger()]);
         parts.push(Firer::new(&bus, timing, declarations));
         parts.push(Arc::new(HeartbeatWriter {
             bus,

@@ -117,6 +117,14 @@ pub enum Error {
         problem: String,
     },
 
+    /// An erasure was refused, or could not finish. It can be run again.
+    #[error("the data is not erased: {problem}")]
+    #[non_exhaustive]
+    NotErased {
+        /// What stands in the way, and the remedy.
+        problem: String,
+    },
+
     /// The session has no open transaction.
     #[error(
         "the session is not in a transaction; use `bus.transaction` and leave the commit to it, \

@@ -11,6 +11,9 @@ use crate::limits;
 /// How many failures are kept for each piece of work.
 pub(crate) const FAILURES_KEPT: usize = 5;
 
+/// What an erasure leaves of a failure's text.
+pub(crate) const ERASED: &str = "erased";
+
 /// One failed attempt.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
@@ -24,6 +27,13 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// Takes the texts out of a history, and says whether it had any.
+    pub(crate) fn erase(history: &mut [Self]) -> bool {
+        let had_text = history.iter().any(|failure| failure.message != ERASED);
+        history.iter_mut().for_each(|failure| failure.message = ERASED.into());
+        had_text
+    }
+
     pub(crate) fn new(code: &str, message: impl fmt::Display, at: Timestamp) -> Self {
         Self { code: code.into(), message: clip(message), at: at.into() }
     }

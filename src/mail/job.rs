@@ -129,6 +129,16 @@ pub enum Scope {
     Tenant(String),
 }
 
+impl Scope {
+    /// Whether it takes in the mail of this tenant, or of none.
+    pub(crate) fn covers(&self, tenant: Option<&str>) -> bool {
+        match self {
+            Self::Queue => true,
+            Self::Tenant(own) => tenant == Some(own),
+        }
+    }
+}
+
 /// Proof that a holder of a signing key wrote a job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

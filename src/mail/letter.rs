@@ -156,6 +156,11 @@ impl Letter {
         all.map(|address| address.email.as_str()).filter(|email| seen.insert(*email)).collect()
     }
 
+    /// Everybody who is named as its sender, as a recipient, or for replies.
+    pub(super) fn addresses(&self) -> impl Iterator<Item = &Address> {
+        [&self.to, &self.cc, &self.bcc, &self.reply_to].into_iter().flatten().chain(&self.from)
+    }
+
     /// The bytes of the stored attachments, and the length of their text.
     pub(super) fn attached_bytes(&self) -> (usize, usize) {
         let encoded = self.attachments.iter().filter_map(|attachment| match &attachment.content {

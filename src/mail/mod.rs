@@ -1,4 +1,21 @@
-#![doc = include_str!("../../docs/mail.md")]
+//! A mail outbox. It stores each mail in the transaction that gives rise to it, and a worker sends it later.
+//!
+//! Build a [`Mail`], and give it to an [`Outbox`]: from an event with [`Outbox::subscriber`], in your transaction with
+//! [`Outbox::enqueue`], or by itself with [`Outbox::send`]. A [`MailWorker`] renders it with [`Templates`], and hands
+//! it to a [`transport`]. One that may have gone out is never sent again blindly, and waits for [`Outbox::resolve`].
+//!
+//! ```no_run
+//! use relaybus::mail::{Mail, Outbox, Smtp};
+//!
+//! # async fn run(db: relaybus::mongodb::Database) -> relaybus::Result<()> {
+//! let outbox = Outbox::mongo(&db).sender("Shop <shop@example.com>").await?;
+//! let mail = Mail::with_subject("Welcome").text("Glad to have you.").to("ada@example.com");
+//! outbox.send(mail.idempotency_key("welcome-7").build()?).await?;
+//!
+//! let worker = relaybus::Worker::from(outbox.worker(Smtp::from_url("smtp://localhost:1025")?));
+//! worker.run_until(tokio::signal::ctrl_c()).await?;
+//! # Ok(()) }
+//! ```
 
 mod address;
 pub mod audit;
@@ -32,8 +49,8 @@ pub use self::job::{
 pub use self::letter::{Attachment, Letter};
 pub use self::message::{File, Message};
 pub use self::outbox::{
-    Enqueued, MailChanged, MailPause, MailPurged, MailRepair, MailRetention, MailStats, Outbox,
-    OutboxBuilder, Resolution, StoredMailRetention, Withdrawal,
+    Enqueued, MailChanged, MailErasure, MailPause, MailPurged, MailRepair, MailRetention,
+    MailStats, Outbox, OutboxBuilder, Resolution, StoredMailRetention, Withdrawal,
 };
 pub use self::store::{Jobs, KeepData, Outage};
 pub use self::subscriber::MailSubscriber;

@@ -7,11 +7,23 @@ use super::{Enqueued, Mail, Outbox};
 use crate::bus::{Policy, subscriber_settings};
 use crate::common::telemetry::spans;
 use crate::{
-    AnySubscriber, Context, Error, Event, HandlerError, HandlerResult, Tx, TxHandler, TxSubscriber,
+    AnySubscriber, Context, Error, Event, Failure, HandlerError, HandlerResult, Tx, TxHandler,
+    TxSubscriber,
 };
 
 /// A transactional subscriber whose handlers return mails. Their jobs commit together with the
 /// delivery's completion, so each is enqueued exactly once.
+///
+/// ```no_run
+/// # #[derive(serde::Serialize, serde::Deserialize)] struct Placed { order: String }
+/// # impl relaybus::Event for Placed { const NAME: &str = "order.placed"; }
+/// # use relaybus::mail::{Mail, Outbox};
+/// # fn run(outbox: Outbox) {
+/// let confirmation = outbox.subscriber("confirmation", ()).on(async |(), event: Placed, _| {
+///     Ok(vec![Mail::template("confirmation", &event).to("ada@example.com").build()?])
+/// });
+/// # }
+/// ```
 #[must_use]
 pub struct MailSubscriber<T, S: Send + 'static = ClientSession> {
     outbox: Outbox<S>,
@@ -108,6 +120,15 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> MailSubscriber<T, S> {
     /// See [`TxSubscriber::without_group_commit`].
     pub fn without_group_commit(self) -> Self {
         Self { inner: self.inner.without_group_commit(), ..self }
+    }
+
+    /// As [`Subscriber::on_dead_letter`](crate::Subscriber::on_dead_letter).
+    pub fn on_dead_letter<F>(self, hook: F) -> AnySubscriber<S>
+    where
+        F: AsyncFnOnce(T, Failure, Context, &mut Tx<S>) -> HandlerResult,
+        F: for<'t> TxHandler<'t, S, T, Failure, HandlerResult> + Clone + Send + Sync + 'static,
+    {
+        self.inner.on_dead_letter::<F>(hook)
     }
 
     fn policy(&mut self) -> &mut Policy {

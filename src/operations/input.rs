@@ -60,6 +60,9 @@ pub(crate) struct EventSelection {
     /// Only those that this event caused
     #[cfg_attr(feature = "cli", arg(long, value_name = "ID"))]
     caused_by: Option<String>,
+    /// Only those with this correlation id
+    #[cfg_attr(feature = "cli", arg(long, value_name = "ID"))]
+    correlation: Option<String>,
     /// Only those published from this time on: 2030-01-31T09:00:00Z, or 2h for two hours ago
     #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
     since: Option<String>,
@@ -164,6 +167,9 @@ impl EventSelection {
         if let Some(caused_by) = self.caused_by {
             filter = filter.caused_by(caused_by);
         }
+        if let Some(id) = self.correlation {
+            filter = filter.correlation_id(id);
+        }
         if let Some(since) = time("since", self.since)? {
             filter = filter.since(since);
         }
@@ -182,7 +188,7 @@ impl Paging {
     }
 }
 
-/// A time with its zone, a day in UTC, or a duration before now.
+/// A time, a day, or a duration before now.
 pub(crate) fn time(what: &'static str, text: Option<String>) -> Result<Option<SystemTime>> {
     text.map(|text| super::time::in_filter(what, &text)).transpose()
 }

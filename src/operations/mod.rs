@@ -13,6 +13,7 @@ mod queries;
 pub(crate) mod time;
 mod timers;
 pub(crate) mod views;
+mod why;
 
 pub use self::dashboard::Dashboard;
 use crate::{Error, Operator, limits};

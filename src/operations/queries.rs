@@ -1,12 +1,16 @@
 //! What an operator can ask.
 
+use std::time::{Duration, SystemTime};
+
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use super::input::{EventSelection, Paging, Selection};
-use super::{Admin, Answer, Refusal, timers, views};
-use crate::Events;
+use super::{Admin, Answer, Refusal, views};
+use crate::{Error, Events};
 
+/// How long the question whether the store answers may take.
+const PATIENCE: Duration = Duration::from_secs(3);
 /// Half of the driver's default pool.
 const SUBSCRIBERS_AT_ONCE: usize = 5;
 /// How many of a key's events and timers `why` shows, and how many of an event's consequences are shown.
@@ -14,14 +18,18 @@ pub(super) const RELATED: usize = 20;
 
 impl<S: Send + 'static> Admin<S> {
     pub async fn stats(&self, only: Option<String>) -> Answer {
+        let is_of_all = only.is_none();
         let ids = match (only, &self.operator) {
             (Some(id), _) => vec![id],
-            (None, Some(operator)) => operator.subscribers().await?,
+            (None, Some(operator)) => operator.subscribers_with_removed().await?,
             (None, None) => Vec::new(),
         };
         let subscribers =
             stream::iter(ids).map(|id| self.subscriber(id)).buffered(SUBSCRIBERS_AT_ONCE);
-        let subscribers: Vec<_> = subscribers.try_collect().await?;
+        let mut subscribers: Vec<_> = subscribers.try_collect().await?;
+        subscribers.retain(|it| {
+            !is_of_all || it["removed"] == false || it["dead"] != 0 || it["held"] != 0
+        });
         let mail = self.mail_stats().await?;
         let intake = match &self.operator {
             Some(_) => Some(views::intake(&self.operator()?.intake(None).await?)),
@@ -30,6 +38,21 @@ impl<S: Send + 'static> Admin<S> {
         Ok(
             json!({ "subscribers": subscribers, "intake": intake, "mail": mail, "countLimit": self.count_limit }),
         )
+    }
+
+    /// The store's time, once the store has answered.
+    pub async fn now(&self) -> Answer<SystemTime> {
+        let asking = async {
+            match &self.operator {
+                Some(operator) => {
+                    operator.subscribers().await?;
+                    Ok(operator.now().await?.into())
+                }
+                None => self.mail_time().await,
+            }
+        };
+        let answer = tokio::time::timeout(PATIENCE, asking).await;
+        answer.map_err(|_| Error::Timeout { limit: PATIENCE })?
     }
 
     async fn subscriber(&self, id: String) -> Answer {
@@ -63,37 +86,7 @@ impl<S: Send + 'static> Admin<S> {
         let mut view = views::event(&event);
         view["caused"] = views::page(&caused, views::event);
         view["mail"] = self.mail_of_event(id).await?;
+        view["purgedMail"] = self.purged_mail(std::slice::from_ref(&event), None).await?;
         Ok(view)
-    }
-
-    /// What holds up a key, for one subscriber or each, and what became of its latest events.
-    pub async fn why(&self, only: Option<String>, key: &str) -> Answer {
-        let operator = self.operator()?;
-        let events = operator.events(&Events::all().key(key)).limit(RELATED).await?.items;
-        let mail = self.mail_of_key(&events, only.as_deref()).await?;
-        let ids = match only {
-            Some(id) => vec![id],
-            None => operator.subscribers().await?,
-        };
-        let timers = operator.timers(Some(key)).limit(RELATED).await?.items;
-        let mut subscribers = Vec::new();
-        for id in ids {
-            let it = operator.why(&id, key).await?;
-            subscribers.push(json!({
-                "id": id,
-                "head": it.head.as_ref().map(views::delivery),
-                "obstacles": views::each(&it.obstacles, views::obstacle),
-                "deadLetters": views::each(&it.dead_letters, views::delivery),
-            }));
-        }
-        Ok(json!({
-            "key": key,
-            "mailQueue": self.mail_queue(),
-            "subscribers": subscribers,
-            "intake": views::intake(&operator.intake(Some(key)).await?),
-            "timers": views::each(&timers, timers::timer),
-            "events": views::each(&events, views::event),
-            "mail": mail,
-        }))
     }
 }

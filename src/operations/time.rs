@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use jiff::civil::DateTime;
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::Offset;
 
@@ -10,12 +11,17 @@ use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::instant::{refusal, system_time, with_zone};
 
-/// A time with its zone, a day in UTC, or a duration before now.
+/// A time, a day, or a duration before now. Without a zone it is in UTC, as all that is shown is.
 pub(crate) fn in_filter(what: &'static str, text: &str) -> Result<SystemTime> {
     let text = text.trim();
-    let day = || {
-        let date = Pieces::parse(text).ok().filter(|pieces| pieces.time().is_none())?.date();
-        Offset::UTC.to_timestamp(date.into()).ok().map(system_time)
+    let in_utc = || {
+        // A zone's name alone is not to be passed over.
+        Pieces::parse(text).ok().filter(|it| it.time_zone_annotation().is_none())?;
+        let time = Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok()?;
+        if text.contains(':') {
+            tracing::info!("`{what}` has no time zone, and is taken as {time}");
+        }
+        Some(system_time(time))
     };
     let ago = || {
         Some(
@@ -24,7 +30,7 @@ pub(crate) fn in_filter(what: &'static str, text: &str) -> Result<SystemTime> {
         )
     };
     let forms = "write 2030-01-31T09:00:00Z, 2030-01-31, or 2h for two hours ago";
-    with_zone(text).or_else(day).or_else(ago).ok_or_else(|| refusal(what, text, forms))
+    with_zone(text).or_else(in_utc).or_else(ago).ok_or_else(|| refusal(what, text, forms))
 }
 
 #[cfg(test)]
@@ -36,7 +42,7 @@ mod tests {
     #[test]
     fn a_filter_takes_an_instant_a_day_or_an_age() {
         let midnight = SystemTime::UNIX_EPOCH + Duration::from_secs(1_927_584_000);
-        for text in ["2031-01-31", " 2031-01-31 01:00:00 +0100"] {
+        for text in ["2031-01-31", "2031-01-31 00:00", " 2031-01-31 01:00:00 +0100"] {
             assert_eq!(in_filter("time", text).unwrap(), midnight);
         }
         for text in ["2h", "2 hours ago"] {

@@ -38,6 +38,7 @@ pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
         "id": id,
         "pending": it.pending,
         "due": it.due,
+        "retrying": it.retrying,
         "running": it.running,
         "held": it.held,
         "dead": it.dead,
@@ -46,6 +47,7 @@ pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
         "oldestDueSeconds": it.oldest_due.map(|lag| lag.as_secs_f64()),
         "paused": it.paused,
         "pausedTypes": it.paused_types,
+        "removed": it.removed,
         "awaitsReplay": it.awaits_replay,
         "generation": it.generation,
         "workers": it.workers,
@@ -114,6 +116,7 @@ pub(super) fn dead_letters(it: &DeadLetters) -> Value {
         "count": it.count,
         "partial": it.partial,
         "eventId": it.latest.event_id,
+        "key": it.latest.key,
         "failure": it.latest.failure().map(failure),
     })
 }
@@ -129,6 +132,7 @@ pub(super) fn event(it: &EventRecord) -> Value {
         "delayedUntil": it.delayed_until.map(time),
         "cancelled": it.cancelled,
         "correlationId": it.correlation_id,
+        "erased": it.erased,
         "causationId": it.causation_id,
         "traceparent": it.trace.as_ref().map(|trace| trace.traceparent()),
         "deliveries": each(&it.deliveries, delivery),

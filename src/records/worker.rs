@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::source::RecordSource;
 use super::{Record, RecordContext, RecordQueue};
 use crate::mongo::integer;
-use crate::worker::{LeaseLoop, PeriodicTask, Timing, Watcher, WorkerPart, worker_settings};
+use crate::worker::{LeaseLoop, PeriodicTask, Ping, Timing, Watcher, WorkerPart, worker_settings};
 use crate::{
     BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, Worker, limits,
 };
@@ -278,7 +278,10 @@ impl<R: Record> From<RecordWorker<R>> for Worker {
         let watching = source.clone();
         let checking = source.clone();
         let work = move || checking.clone().check_running().boxed();
+        let records = source.records.clone();
+        let call = move || records.clone().ping().boxed();
         let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
+            Arc::new(Ping { part: source.settings.name.clone(), call }),
             Arc::new(LeaseLoop(source)),
             Arc::new(PeriodicTask { step: "check_running", interval: poll.min(lease / 4), work }),
         ];

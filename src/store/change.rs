@@ -95,6 +95,7 @@ pub(crate) enum Effect {
     Unpark,
     /// Into its tenant's lane.
     Sort,
+    ReplaceFailures(Vec<Failure>),
     /// Changes nothing that matters, but conflicts with any other writer.
     Touch,
 }

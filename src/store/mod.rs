@@ -30,12 +30,12 @@ pub(crate) use self::limits::{
 };
 pub use self::model::DeliveryState;
 pub(crate) use self::model::{
-    DeliveryLane, Hint, KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent, Target,
-    header_bytes, subscriber_of,
+    DeliveryLane, ErasedPart, Hint, KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent,
+    Target, header_bytes, subscriber_of,
 };
 pub(crate) use self::query::{
     Among, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan,
-    Soonest, Sought, Tally, TenantScan, UpTo,
+    Soonest, Sought, Tally, TenantScan, UpTo, Whose,
 };
 pub(crate) use self::registry::{
     Amendment, Outage, Pause, Periods, Rates, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
@@ -44,7 +44,7 @@ pub(crate) use self::registry::{
 pub use self::timers::Missed;
 pub(crate) use self::timers::{
     EventTemplate, FiringLease, LeaseAnswer, Recurrence, ScheduleTerms, StoredSchedule,
-    StoredTimer, TimerId, TimerQueries, TimerQuery,
+    StoredTimer, TimerId, TimerQueries, TimerQuery, TimersOf,
 };
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
@@ -150,6 +150,9 @@ pub(crate) trait EventQueries<S>: Send + Sync + 'static {
     async fn contents(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
 
     async fn mark_cancelled(&self, conn: &mut Conn<'_, S>, id: &str, now: Timestamp) -> Result<()>;
+
+    /// Stores the payload, the headers and the mark of each event in place of its former ones.
+    async fn store_erased(&self, conn: &mut Conn<'_, S>, events: &[StoredEvent]) -> Result<()>;
 
     /// Events that have been quiet since `cutoff` or longer, in the order of that time and their
     /// id, without their payloads.

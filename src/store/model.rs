@@ -132,6 +132,7 @@ pub(crate) struct StoredEvent {
     /// The name of the timer that became this event.
     pub timer: Option<String>,
     pub cancelled: bool,
+    pub erased: Option<ErasedPart>,
     /// Purge leaves the event alone until a retention period has passed since this time.
     pub quiet_since: Timestamp,
     pub headers: Headers,
@@ -146,7 +147,20 @@ pub(crate) struct StoredEvent {
     pub unreadable: Option<String>,
 }
 
+/// What has been erased of an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum ErasedPart {
+    Fields,
+    /// Its payload and its headers. No handler gets it any more.
+    Whole,
+}
+
 impl StoredEvent {
+    pub fn is_erased(&self) -> bool {
+        self.erased == Some(ErasedPart::Whole)
+    }
+
     pub fn bytes(&self) -> usize {
         self.payload.len() + header_bytes(&self.headers)
     }

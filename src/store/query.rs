@@ -150,6 +150,8 @@ pub(crate) enum Tally<'a> {
     /// Only a row that is due gets into these lanes.
     InTenantLanes,
     Parked,
+    /// Pending after a failed attempt.
+    Retrying,
 }
 
 /// When the first pending row of a type is due.
@@ -161,6 +163,22 @@ pub(crate) struct Soonest {
     pub due_at: Timestamp,
 }
 
+/// The owner of some events, timers and documents of the intake.
+#[derive(Clone, Debug)]
+pub(crate) enum Whose {
+    Key(String),
+    Tenant(String),
+}
+
+impl Whose {
+    pub fn has(&self, key: Option<&str>, tenant: Option<&str>) -> bool {
+        match self {
+            Self::Key(own) => key == Some(own),
+            Self::Tenant(own) => tenant == Some(own),
+        }
+    }
+}
+
 /// A search among events. Those of one key go by sequence, and any others by time and id.
 #[derive(Clone, Debug)]
 pub(crate) struct EventQuery {
@@ -168,7 +186,9 @@ pub(crate) struct EventQuery {
     pub types: Option<Vec<String>>,
     pub key: Option<String>,
     pub tenant: Option<String>,
-    pub cause: Option<String>,
+    /// At most [`PAYLOADS_AT_ONCE`] causation ids.
+    pub causes: Option<Vec<String>>,
+    pub correlation: Option<String>,
     pub since: Timestamp,
     pub until: Timestamp,
     pub oldest_first: bool,
@@ -183,7 +203,8 @@ impl EventQuery {
             types: None,
             key: None,
             tenant: None,
-            cause: None,
+            causes: None,
+            correlation: None,
             since: Timestamp(0),
             until: Timestamp::NEVER,
             oldest_first: false,

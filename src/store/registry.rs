@@ -137,6 +137,7 @@ pub(crate) struct ReplayMark {
     pub event: String,
     pub added: u64,
     pub reset: u64,
+    pub erased: u64,
     pub done: bool,
     /// The session of its transactions.
     pub session: Option<uuid::Uuid>,
@@ -171,6 +172,9 @@ pub(crate) struct WorkerHeartbeat {
     pub until: Timestamp,
     #[serde(default)]
     pub program: String,
+    /// Whether its process has a recorder of metrics.
+    #[serde(default, rename = "hasMetrics")]
+    pub has_metrics: bool,
     pub subscribers: Vec<Served>,
 }
 

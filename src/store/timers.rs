@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{StoredEvent, header_bytes};
+use super::{StoredEvent, Whose, header_bytes};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::{Headers, Result, TraceContext};
@@ -72,6 +72,14 @@ pub(crate) struct TimerQuery<'a> {
     pub after: Option<(Timestamp, String)>,
     pub due_by: Timestamp,
     pub limit: usize,
+}
+
+/// Which timers, by what their events will hold.
+#[derive(Clone)]
+pub(crate) enum TimersOf {
+    Owner(Whose),
+    /// Those that these events caused, but for the owner's own.
+    Causes(Vec<String>, Whose),
 }
 
 /// When a schedule ticks.
@@ -172,6 +180,11 @@ pub(crate) trait TimerQueries<S>: Send + Sync + 'static {
         conn: &mut Conn<'_, S>,
         query: &TimerQuery<'_>,
     ) -> Result<Vec<StoredTimer>>;
+
+    async fn count_timers(&self, conn: &mut Conn<'_, S>, which: &TimersOf) -> Result<u64>;
+
+    /// Counts those that there were.
+    async fn delete_timers_of(&self, conn: &mut Conn<'_, S>, which: &TimersOf) -> Result<u64>;
 
     /// Those of the timers that exist, each with its event, in any order.
     async fn full_timers(

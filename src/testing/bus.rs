@@ -21,6 +21,25 @@ use crate::{
 /// How many events a failed assertion shows.
 const EVENTS_SHOWN: usize = 20;
 
+/// Any subscriber whose session is the kit's.
+#[doc(hidden)]
+#[diagnostic::on_unimplemented(
+    message = "this subscriber does not fit this test kit",
+    label = "its transactions are of another store than the kit's",
+    note = "a handler that takes `&mut Tx` or uses MongoDB needs `TestBus::mongo().await?`",
+    note = "to run it on `TestBus::memory()`, make it generic over the session, as in `&mut Tx<S>`"
+)]
+pub trait FitsKit<S: Send + 'static> {
+    fn into_subscriber(self) -> AnySubscriber<S>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<S: Send + 'static, T: Into<AnySubscriber<S>>> FitsKit<S> for T {
+    fn into_subscriber(self) -> AnySubscriber<S> {
+        self.into()
+    }
+}
+
 /// A bus on a [`ManualClock`], whose subscribers run only when the test says so.
 pub struct TestBus<S = MemorySession> {
     bus: RelayBus<S>,
@@ -52,6 +71,16 @@ impl TestBus<ClientSession> {
         let database = TestDatabase::new().await?;
         let kit = Self::new(MongoEventStore::new(&database), ManualClock::new()).await?;
         Ok(Self { database: Some(database), ..kit })
+    }
+
+    /// Begins an outbox in the kit's database, on its clock. [Add](Self::add) its worker to send.
+    ///
+    /// # Panics
+    /// As [`database`](Self::database) does.
+    #[cfg(feature = "mail")]
+    pub fn outbox(&self) -> crate::mail::OutboxBuilder {
+        let store = crate::mail::store::MongoOutbox::new(self.database());
+        crate::mail::Outbox::builder(store.clock(self.clock.clone()))
     }
 
     /// The database that [`mongo`](Self::mongo) made.
@@ -94,8 +123,17 @@ impl<S: Send + 'static> TestBus<S> {
     }
 
     /// Registers a subscriber, for [`drain`](Self::drain) to run.
-    pub async fn subscribe(&self, subscriber: impl Into<AnySubscriber<S>>) -> Result<()> {
-        self.add(self.bus.worker().subscribe(subscriber).register().await?).await;
+    ///
+    /// One whose handlers use MongoDB does not compile on the kit in memory:
+    ///
+    /// ```compile_fail,E0277
+    /// # async fn test() {
+    /// let on_mongodb: relaybus::TxSubscriber<()> = relaybus::TxSubscriber::new("totals", ());
+    /// relaybus::testing::TestBus::memory().subscribe(on_mongodb).await;
+    /// # }
+    /// ```
+    pub async fn subscribe(&self, subscriber: impl FitsKit<S>) -> Result<()> {
+        self.add(self.bus.worker().subscribe(subscriber.into_subscriber()).register().await?).await;
         Ok(())
     }
 
@@ -113,7 +151,18 @@ impl<S: Send + 'static> TestBus<S> {
 
     /// Runs everything that is due, and whatever that gives rise to. Retries, delays, timers and
     /// schedules wait for the clock.
+    ///
+    /// # Panics
+    /// If a handler or a hook has panicked, so that a failed assertion in one fails the test.
     pub async fn drain(&self) -> Result<Report> {
+        match self.worker.read().await.drain_noting_panic().await {
+            (_, Some(text)) => panic!("a handler panicked: {text}"),
+            (report, None) => report,
+        }
+    }
+
+    /// The same, but a panic is a failed attempt, as it is in production.
+    pub async fn drain_allowing_panics(&self) -> Result<Report> {
         self.worker.read().await.drain().await
     }
 
@@ -122,7 +171,7 @@ impl<S: Send + 'static> TestBus<S> {
         self.failing_commits.store(count, Ordering::Release);
     }
 
-    /// The committed events of type `E` that are not cancelled or purged. Those of one key are
+    /// The committed events of type `E` that are not cancelled, erased or purged. Those of one key are
     /// in order.
     ///
     /// # Panics
@@ -164,7 +213,7 @@ impl<S: Send + 'static> TestBus<S> {
         };
         let mut events =
             read.await.unwrap_or_else(|error| panic!("cannot read the events: {error}"));
-        events.retain(|event| !event.cancelled);
+        events.retain(|event| !event.cancelled && !event.is_erased());
         events.sort_by(|a, b| (a.at, a.sequence, &a.id).cmp(&(b.at, b.sequence, &b.id)));
         events
     }

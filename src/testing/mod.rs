@@ -40,7 +40,7 @@ mod faults;
 pub mod outbox_contract;
 mod server;
 
-pub use self::bus::TestBus;
+pub use self::bus::{FitsKit, TestBus};
 pub use self::clock::ManualClock;
 pub use self::database::TestDatabase;
 #[doc(hidden)]

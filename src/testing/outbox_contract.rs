@@ -245,9 +245,10 @@ impl<T: OutboxStore> Case<T> {
         self.outbox.pause_for(tenant.clone(), MINUTE).await?;
         self.outbox.pause_for(Scope::Queue, MINUTE).await?;
         let pauses = [(Scope::Queue, Some(self.clock.now() + MINUTE)), (tenant.clone(), None)];
+        let stored = self.outbox.stats().await?.pauses.into_iter();
         assert_eq!(
-            self.outbox.stats().await?.pauses,
-            pauses.map(|(scope, until)| MailPause { scope, until })
+            Vec::from_iter(stored.map(|MailPause { scope, until, .. }| (scope, until))),
+            pauses
         );
         assert_eq!(self.store.gates("gate", self.clock.now()).await?.pauses, [], "another queue's");
         assert_eq!(self.drain(&transport).await?, [""; 0]);

@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -52,6 +52,9 @@ pub(crate) struct Control {
     /// Grows whenever a part does anything, which tells a drain to go round again.
     pub(super) progress: AtomicU64,
     pub(super) report: Mutex<Report>,
+    pub(super) is_health_watched: bool,
+    /// The text of the first panic in users' code.
+    pub first_panic: OnceLock<String>,
     pub(super) troubles: Troubles,
 }
 

@@ -40,6 +40,7 @@ impl<S: Source> WorkerPart for LeaseLoop<S> {
         let (freed, mut free_slots) = unbounded_channel();
         let mut engine = Engine::new(self.0.clone(), control.clone(), freed);
         let settings = self.0.settings();
+        settings.meter.start_counters();
         let mut ticks = tokio::time::interval((settings.timing.lease / 8).min(PATIENCE / 2));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut room_changes = self.0.headroom().map(|headroom| headroom.changes());

@@ -100,7 +100,18 @@ impl Worker {
 
     /// The same, but it shuts down early if `stop` resolves.
     pub(crate) async fn drain_until(&self, stop: impl Future) -> Result<Report> {
+        self.drain_under(self.control(true), stop).await
+    }
+
+    /// A drain, and the text of the first panic that it caught.
+    #[cfg(feature = "testing")]
+    pub(crate) async fn drain_noting_panic(&self) -> (Result<Report>, Option<String>) {
         let control = self.control(true);
+        let report = self.drain_under(control.clone(), std::future::pending::<()>()).await;
+        (report, control.first_panic.get().cloned())
+    }
+
+    async fn drain_under(&self, control: Arc<Control>, stop: impl Future) -> Result<Report> {
         let mut stop = pin!(stop);
         loop {
             let before = control.progress.load(Ordering::Acquire);
@@ -112,7 +123,14 @@ impl Worker {
     }
 
     fn control(&self, draining: bool) -> Arc<Control> {
-        Arc::new(Control { draining, hooks: self.hooks.clone(), ..Control::default() })
+        let is_health_watched =
+            self.other_healths.iter().chain([&self.health]).any(Health::is_shared);
+        Arc::new(Control {
+            draining,
+            is_health_watched,
+            hooks: self.hooks.clone(),
+            ..Control::default()
+        })
     }
 
     async fn supervise(&self, control: &Arc<Control>, stop: impl Future) -> Result<()> {

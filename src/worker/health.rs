@@ -13,8 +13,8 @@ pub struct Health(Arc<Mutex<Weak<Control>>>);
 
 impl Health {
     /// Succeeds while the worker runs, is not shutting down, and each of its parts got through to
-    /// the database on its latest try. It also fails while all of a mail worker's transports are
-    /// down. Handlers' failures and pauses do not count.
+    /// the database on its latest try. It fails within five seconds if the database stops answering, and
+    /// while all of a mail worker's transports are down. Handlers' failures and pauses do not count.
     pub fn check(&self) -> Result<()> {
         let problem = match lock(&self.0).upgrade() {
             None => "it is not running".into(),
@@ -29,6 +29,11 @@ impl Health {
 
     pub(super) fn unstarted() -> Self {
         Self(Arc::default())
+    }
+
+    /// Whether anybody but its worker has it.
+    pub(super) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 
     pub(super) fn follow(&self, control: &Arc<Control>) {

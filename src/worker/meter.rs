@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::Report;
 use crate::common::task::lock;
-use crate::common::telemetry::Instruments;
+use crate::common::telemetry::{self, Instruments};
 
 pub(crate) struct Meter {
     pub instruments: Instruments,
@@ -18,6 +18,13 @@ impl Meter {
 
     pub fn total(&self) -> Report {
         *lock(&self.total)
+    }
+
+    pub(super) fn start_counters(&self) {
+        telemetry::start_counters(std::iter::empty());
+        for (outcome, zero) in Report::default().outcomes() {
+            self.instruments.count_handled(outcome, zero);
+        }
     }
 
     pub(super) fn add(&self, more: Report) {

@@ -150,7 +150,11 @@ impl Slot {
             biased;
             returned = AssertUnwindSafe(handler).catch_unwind() => match returned {
                 Ok(value) => Ok(value),
-                Err(panic) => Err(HandlerStopped::Failed(HandlerError::retry(panic_text(&*panic)).code("panic"))),
+                Err(panic) => {
+                    let text = panic_text(&*panic);
+                    self.control.first_panic.get_or_init(|| text.clone());
+                    Err(HandlerStopped::Failed(HandlerError::retry(text).code("panic")))
+                }
             },
             () = tokio::time::sleep(limit) => Err(HandlerStopped::Failed(
                 HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
@@ -183,7 +187,7 @@ impl Drop for Slot {
     }
 }
 
-fn panic_text(panic: &(dyn Any + Send)) -> String {
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> String {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     failure::clip(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("the handler panicked"))
 }

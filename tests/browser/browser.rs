@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use fantoccini::actions::{InputSource, MOUSE_BUTTON_LEFT, MouseActions, PointerAction};
 use fantoccini::elements::Element;
+use fantoccini::wd::WebDriverCompatibleCommand;
 use fantoccini::{Client, ClientBuilder, Locator};
 use hyper_util::client::legacy::connect::HttpConnector;
 use serde_json::{Value, json};
@@ -96,6 +97,29 @@ impl Browser {
         Ok(self.client.execute(&format!("return {expression}"), Vec::new()).await?)
     }
 
+    /// Waits until an expression is true.
+    pub async fn finds(&self, expression: &str) -> Result<()> {
+        let started = Instant::now();
+        while self.evaluate(expression).await? != true {
+            anyhow::ensure!(started.elapsed() < PATIENCE, "`{expression}` does not come true");
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        }
+        Ok(())
+    }
+
+    /// Shows pages as a phone in dark mode would, or ends that.
+    pub async fn be_a_phone(&self, is_phone: bool) -> Result<()> {
+        let (width, scheme) = if is_phone { (390, "dark") } else { (0, "") };
+        let screen =
+            json!({ "width": width, "height": width * 3, "deviceScaleFactor": 0, "mobile": false });
+        let media = json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] });
+        for (name, params) in [("setDeviceMetricsOverride", screen), ("setEmulatedMedia", media)] {
+            let command = json!({ "cmd": format!("Emulation.{name}"), "params": params });
+            self.client.issue_cmd(DevTools(command)).await?;
+        }
+        Ok(())
+    }
+
     /// Saves a picture of the page, if `RELAYBUS_SCREENSHOTS` names a folder for it.
     pub async fn screenshot(&self, name: &str) -> Result<()> {
         if let Some(folder) = std::env::var_os("RELAYBUS_SCREENSHOTS") {
@@ -126,6 +150,23 @@ impl Browser {
         }
         let page = self.client.find(Locator::Css("body")).await?.text().await?;
         bail!("no `{selector}` holds {text:?} on this page:\n{page}")
+    }
+}
+
+#[derive(Debug)]
+struct DevTools(Value);
+
+impl WebDriverCompatibleCommand for DevTools {
+    fn endpoint(
+        &self,
+        base: &url::Url,
+        session: Option<&str>,
+    ) -> Result<url::Url, url::ParseError> {
+        base.join(&format!("session/{}/goog/cdp/execute", session.unwrap_or_default()))
+    }
+
+    fn method_and_body(&self, _: &url::Url) -> (axum::http::Method, Option<String>) {
+        (axum::http::Method::POST, Some(self.0.to_string()))
     }
 }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use relaybus::mail::transport::{SendError, SendErrorKind};
-use relaybus::mail::{JobId, JobState, Mail, Resolution};
+use relaybus::mail::transport::{Prepared, Receipt, SendError, SendErrorKind, Transport};
+use relaybus::mail::{JobId, JobState, Mail, Message, Resolution, Scope};
 use relaybus::{Clock, Worker};
 
 use crate::browser::Browser;
@@ -98,5 +98,73 @@ pub async fn a_transport_that_is_down_is_announced(browser: &Browser) -> Result<
     );
     browser.screenshot("transport-down-job").await?;
     running.abort();
+    Ok(())
+}
+
+/// It refuses one address.
+struct Choosy;
+
+#[relaybus::async_trait]
+impl Transport for Choosy {
+    async fn prepare<'a>(&'a self, _: &'a Message) -> Result<Box<dyn Prepared + 'a>, SendError> {
+        Ok(Box::new(Self))
+    }
+}
+
+#[relaybus::async_trait]
+impl Prepared for Choosy {
+    async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
+        let refusal = SendError::new(SendErrorKind::Rejected, "no such mailbox");
+        Ok(Receipt::new("choosy").except("a@example.com", refusal))
+    }
+}
+
+pub async fn a_rejected_recipient_and_an_operators_word_are_plain_to_see(
+    browser: &Browser,
+) -> Result<()> {
+    let shop = Shop::new().await?;
+    let decided = shop.troubled_mail("Decided", SendErrorKind::Unknown).await?;
+    shop.outbox.resolve(&decided, Resolution::Accepted).await?;
+    let mail = Mail::with_subject("Three").text("Hi").to("a@example.com").to("b@example.com");
+    let partly = shop.outbox.send(mail.to("c@example.com").build()?).await?.id;
+    Worker::from(shop.outbox.worker(Choosy)).drain().await?;
+    for page in ["mail?state=accepted".into(), format!("job?id={partly}")] {
+        shop.open(browser, &page).await?;
+        browser.sees(".chip.warn", "accepted, but 1 of 3 rejected").await?;
+    }
+    shop.open(browser, &format!("job?id={decided}")).await?;
+    browser.sees(".body .chip", "decided by an operator").await.map(drop)
+}
+
+pub async fn failed_mail_is_dismissed_and_expired_mail_is_not_offered_again(
+    browser: &Browser,
+) -> Result<()> {
+    let shop = Shop::new().await?;
+    let mail = Mail::with_subject("Code").text("123").to("ada@example.com");
+    let soon = shop.kit.clock().now() + Duration::from_millis(500);
+    let id = shop.outbox.send(mail.expires_at(soon).build()?).await?.id;
+    shop.drain().await?;
+    shop.open(browser, &format!("job?id={id}")).await?;
+    assert_eq!(browser.sees("main .actions", "Dismiss").await?, "Dismiss");
+    browser.click("main button", "Dismiss").await?;
+    browser.click("dialog button", "Dismiss this mail").await?;
+    browser.sees("#toast", "now cancelled").await.map(drop)
+}
+
+pub async fn a_pause_is_named_with_its_time_and_ended_beside_that(browser: &Browser) -> Result<()> {
+    let shop = Shop::new().await?;
+    let id = reminder(&shop, "acme").await?;
+    for scope in [Scope::Queue, Scope::Tenant("acme".into())] {
+        shop.kit.clock().advance(Duration::from_secs(3 * 3600));
+        shop.outbox.pause(scope).await?;
+    }
+    shop.outbox.pause(Scope::Queue).await?;
+    shop.kit.clock().advance(Duration::from_secs(600));
+    shop.open(browser, &format!("job?id={id}")).await?;
+    assert_mentions(&browser.sees(".obstacle", "the tenant `acme`").await?, &["Began 10 min ago"]);
+    assert_mentions(&browser.sees(".obstacle", "the whole queue").await?, &["Began 3.2 h ago"]);
+    browser.click(".obstacle button", "Resume acme").await?;
+    browser.sees("#toast", "Ended the pause of acme").await?;
+    assert_eq!(shop.outbox.stats().await?.pauses[0].scope, Scope::Queue);
     Ok(())
 }

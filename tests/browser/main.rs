@@ -5,11 +5,14 @@
 
 mod browser;
 mod confirming;
+mod finding;
+mod live;
 mod mail;
 mod network;
 mod overview;
 mod rows;
 mod shop;
+mod small_screen;
 mod tour;
 
 use std::panic::AssertUnwindSafe;
@@ -43,6 +46,20 @@ async fn the_dashboard_in_a_browser() -> anyhow::Result<()> {
         mail::a_mail_that_comes_into_doubt_later_is_not_sent_again_unseen,
         mail::a_queued_mail_is_hurried_or_cancelled_as_it_was_seen,
         mail::a_transport_that_is_down_is_announced,
+        mail::a_rejected_recipient_and_an_operators_word_are_plain_to_see,
+        mail::failed_mail_is_dismissed_and_expired_mail_is_not_offered_again,
+        mail::a_pause_is_named_with_its_time_and_ended_beside_that,
+        live::a_frozen_server_is_announced_and_the_page_recovers,
+        live::a_change_that_was_held_up_does_not_run_later,
+        live::a_live_page_goes_on_under_the_focus_and_a_list_shows_its_age,
+        live::paging_and_going_back_keep_the_readers_place,
+        finding::a_search_takes_a_key_or_any_id_and_says_when_there_is_none,
+        finding::a_filter_survives_a_bad_value_and_shows_its_zone,
+        finding::purged_mail_leaves_its_trail,
+        finding::lists_say_what_their_rows_are_about,
+        small_screen::every_page_fits_a_phone_and_has_its_title,
+        small_screen::times_follow_the_servers_clock,
+        overview::failing_handlers_and_a_removed_subscribers_dead_letters_show,
         overview::each_pause_is_ended_by_itself,
         overview::a_held_key_is_announced_with_its_remedy,
     ];

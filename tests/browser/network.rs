@@ -1,4 +1,4 @@
-//! What lies between the page and the dashboard. It can hold `POST`s back, and lose their answers.
+//! What lies between the page and the dashboard. It can hold requests back, and lose the answers to `POST`s.
 
 use std::sync::Arc;
 
@@ -14,6 +14,8 @@ pub enum Condition {
     Good,
     /// A request waits until the condition changes.
     Stalled,
+    /// So does every `GET`.
+    Frozen,
     /// A request is carried out, and a proxy answers in its place.
     GatewayTimeout,
     /// A request is carried out, and the connection closes with no answer.
@@ -41,15 +43,16 @@ impl Network {
     }
 
     pub async fn carry(State(network): State<Arc<Self>>, request: Request, next: Next) -> Response {
+        let mut conditions = network.condition.subscribe();
+        conditions.wait_for(|it| *it != Condition::Frozen).await.unwrap();
         if request.method() != Method::POST {
             return next.run(request).await;
         }
         network.posts.send_modify(|posts| *posts += 1);
-        let mut conditions = network.condition.subscribe();
         let condition = *conditions.wait_for(|it| *it != Condition::Stalled).await.unwrap();
         let response = next.run(request).await;
         match condition {
-            Condition::Good | Condition::Stalled => response,
+            Condition::Good | Condition::Stalled | Condition::Frozen => response,
             Condition::GatewayTimeout => (StatusCode::GATEWAY_TIMEOUT, "Timeout").into_response(),
             // This ends the connection's task without a message.
             Condition::HangUp => std::panic::resume_unwind(Box::new(())),

@@ -39,3 +39,17 @@ pub async fn a_held_key_is_announced_with_its_remedy(browser: &Browser) -> Resul
     browser.sees(".alarm", "holds the key").await?;
     Ok(())
 }
+
+pub async fn failing_handlers_and_a_removed_subscribers_dead_letters_show(
+    browser: &Browser,
+) -> Result<()> {
+    let shop = Shop::new().await?;
+    shop.dead_letters(&["a", "b"], "flaky").await?;
+    shop.open(browser, "").await?;
+    browser.sees("td .chip", "2 retrying").await?;
+    shop.operator.bury(&relaybus::Deliveries::of("partner")).await?;
+    shop.operator.remove("partner").await?;
+    browser.sees("td .chip", "removed, with dead letters").await?;
+    browser.click(".tile", "Dead letters2").await?;
+    browser.sees("tbody tr", "buried").await.map(drop)
+}

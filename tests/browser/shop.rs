@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::middleware::from_fn_with_state;
+use relaybus::mail::audit::MemoryAudit;
 use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use relaybus::mail::{Job, JobId, Mail, Outbox};
 use relaybus::testing::{MemorySession, TestBus};
@@ -36,15 +37,18 @@ pub struct Shop {
 }
 
 impl Shop {
-    /// Its subscriber `partner` fails every event for good, as `rejected` or `unavailable`.
+    /// Its subscriber `partner` fails every event for good, as `rejected` or `unavailable`, unless that is `flaky`.
     pub async fn new() -> Result<Self> {
         let kit = TestBus::memory();
         let partner = Subscriber::new("partner", ()).on(async |(), e: Placed, _| {
+            if e.failure_code == "flaky" {
+                return Err(HandlerError::retry("status 503"));
+            }
             let code = if e.failure_code == "rejected" { "rejected" } else { "unavailable" };
             Err(HandlerError::fatal("the partner said no").code(code))
         });
         kit.subscribe(partner).await?;
-        let outbox = kit.outbox().sender("shop@example.com").await?;
+        let outbox = kit.outbox().sender("shop@example.com").audit(MemoryAudit::new()).await?;
         let transport = MemoryTransport::new();
         kit.add(outbox.worker(transport.clone())).await;
 
@@ -86,6 +90,15 @@ impl Shop {
     pub async fn orders(&self, state: DeliveryState) -> Result<Vec<String>> {
         let page = self.operator.list(&Deliveries::all().state(state)).await?;
         Ok(page.items.into_iter().map(|delivery| delivery.event_id).collect())
+    }
+
+    /// From now on each order gets a mail.
+    pub async fn confirm_orders(&self) -> Result<()> {
+        let confirm = self.outbox.subscriber("confirmation", ()).on(async |(), e: Placed, _| {
+            let mail = Mail::with_subject(format!("Order {}", e.order)).text("Thank you.");
+            Ok(vec![mail.to("ada@example.com").build()?])
+        });
+        Ok(self.kit.subscribe(confirm).await?)
     }
 
     /// A mail whose one attempt has ended in this way.

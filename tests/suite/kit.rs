@@ -182,3 +182,31 @@ async fn a_deep_payload_is_stored_within_the_50_levels_that_atlas_allows() -> Te
     }
     Ok(())
 }
+
+#[tokio::test]
+#[should_panic(expected = "a handler panicked: assertion `left == right` failed")]
+async fn a_failed_assertion_in_a_handler_fails_the_test() {
+    let kit = TestBus::memory();
+    let picky = relaybus::Subscriber::new("s", ()).on(async |(), e: Note, _| {
+        assert_eq!(e.label, "a2");
+        Ok(())
+    });
+    kit.subscribe(picky).await.unwrap();
+    publish(kit.bus(), ["a1"]).await.unwrap();
+    kit.drain().await.unwrap();
+}
+
+#[cfg(feature = "mail")]
+#[tokio::test]
+async fn the_outbox_of_a_kit_on_mongodb_follows_its_clock() -> Test {
+    use relaybus::Clock;
+    let (kit, transport) =
+        (TestBus::mongo().await?, relaybus::mail::transport::MemoryTransport::new());
+    let outbox = kit.outbox().sender("shop@example.com").await?;
+    kit.add(outbox.worker(transport.clone())).await;
+    outbox.send(crate::mail::hello("later").scheduled_at(kit.clock().now() + DAY).build()?).await?;
+    assert_eq!(kit.drain().await?.completed, 0);
+    kit.clock().advance(DAY);
+    assert_eq!((kit.drain().await?.completed, transport.sent().len()), (1, 1));
+    Ok(())
+}

@@ -28,7 +28,7 @@ use crate::worker::{Admission, Budget, Claimed, Control, Lease, Leased, Suspicio
 /// By their ids.
 type Events = HashMap<String, Arc<StoredEvent>>;
 
-pub(super) struct Claimer<S> {
+pub(super) struct Claimer<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
     worker: Uuid,
     agenda: Agenda,

@@ -9,22 +9,23 @@ use tracing::Span;
 use super::Item;
 use super::batch::Batch;
 use super::closures::{Closures, LimitTerms};
+use super::dead_letter::HookCall;
 use super::lookout::Lookouts;
 use super::search::{Search, Streaks};
 use super::settle::DeliveryOutcome;
 use crate::bus::lanes::Lanes;
-use crate::bus::subscriber::{Handlers, Policy};
+use crate::bus::subscriber::{DeadLetterFn, Handlers, Policy};
 use crate::bus::wakes::Signals;
 use crate::common::clock::Timestamp;
 use crate::common::handler::{EndedAttempt, RetryDecision, RetryRequest};
 use crate::common::task::handling::{self, Handling};
 use crate::common::task::{lock, mute};
 use crate::common::telemetry::spans::{self, Process};
-use crate::store::{Row, TenantPause};
-use crate::worker::{Downstream, HandlerStopped, Meter, Slot, SourceSettings, Timing};
+use crate::store::{Replayed, Row, TenantPause};
+use crate::worker::{Downstream, HandlerStopped, MAX_CRASHES, Meter, Slot, SourceSettings, Timing};
 use crate::{AnySubscriber, CancellationToken, Context, HandlerError, HandlerResult, RelayBus};
 
-pub(super) struct Consumer<S> {
+pub(super) struct Consumer<S: Send + 'static> {
     pub bus: RelayBus<S>,
     pub lanes: Lanes<S>,
     pub signals: Signals,
@@ -32,6 +33,7 @@ pub(super) struct Consumer<S> {
     pub streaks: Streaks,
     pub closures: Mutex<Closures>,
     pub policy: Policy,
+    pub dead_letter_hook: Option<Arc<DeadLetterFn<S>>>,
     /// The names and patterns that this process has handlers for.
     pub types: Vec<String>,
     pub timeout: Duration,
@@ -47,7 +49,7 @@ impl<S: Send + 'static> Consumer<S> {
     ) -> (Arc<Self>, Handlers<S>) {
         let timeout = subscriber.timeout(timing);
         let slice = subscriber.slice_items();
-        let AnySubscriber { policy, types, handlers, .. } = subscriber;
+        let AnySubscriber { policy, types, handlers, dead_letter_hook, .. } = subscriber;
         let signals = bus.0.wakes.of(&policy.id);
         let settings = SourceSettings {
             name: policy.id.to_string(),
@@ -69,6 +71,7 @@ impl<S: Send + 'static> Consumer<S> {
             streaks: Streaks::default(),
             closures: Mutex::default(),
             policy,
+            dead_letter_hook,
             types,
             timeout,
             settings,
@@ -129,22 +132,22 @@ impl<S: Send + 'static> Consumer<S> {
         batch: &Batch<'_, 'h, H>,
         cancellation: &CancellationToken,
     ) -> HandlerResult<(&'h H, Vec<Context>, Span)> {
-        let context = |Item { row, event, generation, .. }: &Item| {
-            let attempt = row.attempts.saturating_add(1);
-            Some(Context {
-                event: event.clone()?,
-                subscriber: self.policy.id.clone(),
-                attempt,
-                is_last_attempt: self.policy.retry.is_last(attempt),
-                generation: *generation,
-                is_replayed: row.replayed.is_some(),
-                cancellation: cancellation.clone(),
-            })
-        };
+        let context = |item| self.context(item, cancellation);
         for Item { row, event, .. } in batch.items() {
             let of_event = event.as_ref().and_then(|event| event.unreadable.as_ref());
             if let Some(problem) = row.unreadable.as_ref().or(of_event) {
                 return Err(HandlerError::fatal(problem.clone()).code(Row::UNREADABLE));
+            }
+            if event.as_ref().is_some_and(|event| event.is_erased()) {
+                return Err(
+                    HandlerError::fatal("its event has been erased; cancel it").code("erased")
+                );
+            }
+            // Recovery leaves these to come here, where a dead letter's hook can run.
+            if row.crashes >= MAX_CRASHES {
+                return Err(
+                    HandlerError::fatal("its workers kept dying or freezing in it").code("crash")
+                );
             }
         }
         let contexts: Option<Vec<_>> = batch.items().map(context).collect();
@@ -157,6 +160,19 @@ impl<S: Send + 'static> Consumer<S> {
         }
         let span = self.span_of(&contexts);
         Ok((handler, contexts, span))
+    }
+
+    fn context(&self, item: &Item, cancellation: &CancellationToken) -> Option<Context> {
+        let attempt = item.row.attempts.saturating_add(1);
+        Some(Context {
+            event: item.event.clone()?,
+            subscriber: self.policy.id.clone(),
+            attempt,
+            is_last_attempt: self.policy.retry.is_last(attempt),
+            generation: item.generation,
+            is_replayed: item.row.replayed.is_some(),
+            cancellation: cancellation.clone(),
+        })
     }
 
     /// Runs a handler's call with what its task must know.
@@ -204,7 +220,8 @@ impl<S: Send + 'static> Consumer<S> {
     }
 
     /// What becomes of a delivery whose handler did not finish.
-    pub fn outcome_of(&self, row: &Row, error: &HandlerError) -> DeliveryOutcome {
+    pub fn outcome_of(&self, item: &Item, error: &HandlerError) -> DeliveryOutcome {
+        let row = &item.row;
         let attempt = EndedAttempt {
             part: self.id(),
             event_type: Some(&row.event_type),
@@ -223,7 +240,13 @@ impl<S: Send + 'static> Consumer<S> {
                 DeliveryOutcome::Reschedule { due_at, failure: Some(failure) }
             }
             RetryDecision::GiveUp(failure) => {
-                DeliveryOutcome::Dead { hold: self.announce_dead(row), failure }
+                let cx = self
+                    .dead_letter_hook
+                    .as_ref()
+                    .and(self.context(item, &CancellationToken::new()));
+                let is_muted = row.replayed == Some(Replayed::Muted);
+                let hook_call = cx.map(|cx| HookCall { cx, is_muted });
+                DeliveryOutcome::Dead { hold: self.announce_dead(row), failure, hook_call }
             }
         }
     }

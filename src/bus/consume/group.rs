@@ -255,7 +255,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             tracing::error!(part, event_id, "a handler ended its transaction by itself");
         }
         let outcome =
-            error.map(|error| (row.target.clone(), self.consumer.outcome_of(row, &error)));
+            error.map(|error| (row.target.clone(), self.consumer.outcome_of(item, &error)));
         let _ = self.ended.send((lease, outcome));
     }
 

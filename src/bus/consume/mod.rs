@@ -23,6 +23,7 @@ mod claim;
 mod closures;
 mod commit;
 mod consumer;
+mod dead_letter;
 mod group;
 mod grouping;
 mod leases;

@@ -30,7 +30,7 @@ const CLOG_TIME: Duration = Duration::from_millis(100);
 const PAGE_ROWS: usize = 1024;
 const PASS_TIME: Duration = Duration::from_millis(500);
 
-pub(super) struct Parker<S> {
+pub(super) struct Parker<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
     skip_list: Arc<SkipList>,
     clogged_since: Mutex<Option<Instant>>,

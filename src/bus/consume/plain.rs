@@ -127,8 +127,8 @@ async fn call_in_order<S: Send + 'static>(
         slot.ran(batch.len());
         search.end();
         for (run, items) in &batch.parts {
-            let row = &items[0].row;
-            outcomes[positions[*run]].push((row.target.clone(), consumer.outcome_of(row, &error)));
+            let outcome = consumer.outcome_of(&items[0], &error);
+            outcomes[positions[*run]].push((items[0].row.target.clone(), outcome));
             left[*run] = &[];
         }
         if batch.is_for_many && error.is_charged() {

@@ -23,7 +23,7 @@ use crate::{Failure, Result};
 
 const PAGE_ROWS: usize = 512;
 
-pub(super) struct Recovery<S> {
+pub(super) struct Recovery<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
     sweep: Sweep,
 }
@@ -107,7 +107,9 @@ impl<S: Send + 'static> Recovery<S> {
 
     fn after_expiry(&self, row: &Row, now: Timestamp, freed: &mut FreedKeys) -> Effect {
         let failure = Failure::new("crash", "its worker died or froze while it was running", now);
-        if row.suspect && row.crashes.saturating_add(1) >= MAX_CRASHES {
+        // With a hook it is claimed once more, which calls only that. If the hook kills its worker too, it ends here.
+        let most = MAX_CRASHES + u32::from(self.consumer.dead_letter_hook.is_some());
+        if row.suspect && row.crashes.saturating_add(1) >= most {
             let hold = self.consumer.announce_dead(row);
             return freed.finish(&row.target, FinalState::Crash { hold, failure });
         }

@@ -21,7 +21,7 @@ const WALK_INTERVAL: Duration = Duration::from_millis(250);
 /// How much of the ready lane is read beside the tenants' lanes.
 const UNSORTED_ROWS: usize = 64;
 
-pub(super) struct Scanner<S> {
+pub(super) struct Scanner<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
     pub sizer: Mutex<Sizer>,
     pub ring: TenantRing,

@@ -9,10 +9,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
+use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use super::Item;
 use super::consumer::Consumer;
+use super::dead_letter::{DeadLetter, HookCall};
 use super::leases::{self, RunLease};
 use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Conn, Session, TxFailure};
@@ -27,6 +29,9 @@ use crate::{Error, Failure, Report, Result};
 /// From this many settlements on, one commit costs the server less than one for each row.
 const WORTH_A_TRANSACTION: usize = 32;
 
+/// How many hooks for dead letters run at once, each in a transaction.
+const HOOKS_AT_ONCE: usize = 4;
+
 /// What becomes of one delivery of a run.
 #[derive(Clone)]
 pub(super) enum DeliveryOutcome {
@@ -39,6 +44,7 @@ pub(super) enum DeliveryOutcome {
     Dead {
         hold: bool,
         failure: Failure,
+        hook_call: Option<HookCall>,
     },
     /// It has not run, and the lease ends.
     Release,
@@ -47,6 +53,7 @@ pub(super) enum DeliveryOutcome {
 }
 
 /// The outcomes of a prefix of a run. The first is that of the row with the lease.
+#[derive(Clone)]
 pub(super) struct Settlement {
     pub lease: RunLease,
     pub outcomes: Vec<(Target, DeliveryOutcome)>,
@@ -64,7 +71,7 @@ impl Settlement {
             for (target, outcome) in outcomes {
                 let effect = match outcome.clone() {
                     DeliveryOutcome::Complete => freed.finish(target, FinalState::Complete),
-                    DeliveryOutcome::Dead { hold, failure } => {
+                    DeliveryOutcome::Dead { hold, failure, .. } => {
                         freed.finish(target, FinalState::Fail { hold, failure })
                     }
                     DeliveryOutcome::Reschedule { due_at, failure } => {
@@ -117,21 +124,25 @@ impl Settlement {
     }
 }
 
-pub(super) struct Settler<S: Send + 'static>(Batcher<Writer<S>>);
+pub(super) struct Settler<S: Send + 'static> {
+    batcher: Batcher<Writer<S>>,
+    hook_turns: Semaphore,
+}
 
 impl<S: Send + 'static> Settler<S> {
     pub async fn new(consumer: &Arc<Consumer<S>>) -> Result<Self> {
         let mut session = consumer.bus.lease_session().await?;
-        Ok(Self(Batcher::new(Writer {
+        let batcher = Batcher::new(Writer {
             consumer: consumer.clone(),
             session_id: Mutex::new(consumer.bus.name_session(&mut session)),
             session: Mutex::new(Some(session)),
-        })))
+        });
+        Ok(Self { batcher, hook_turns: Semaphore::new(HOOKS_AT_ONCE) })
     }
 
     /// The session that new leases should name.
     pub fn session_id(&self) -> Option<Uuid> {
-        *lock(&self.0.writer.session_id)
+        *lock(&self.batcher.writer.session_id)
     }
 
     /// Stores `outcomes` and ends the lease, or just ends it.
@@ -141,11 +152,50 @@ impl<S: Send + 'static> Settler<S> {
         mut outcomes: Vec<(Target, DeliveryOutcome)>,
         control: &Arc<Control>,
     ) {
+        let has_hook =
+            matches!(outcomes.last(), Some((_, DeliveryOutcome::Dead { hook_call: Some(_), .. })));
+        // Before the pin, so that the lease is renewed while it waits.
+        let _turn = if has_hook { self.hook_turns.acquire().await.ok() } else { None };
         let lease = lease.pin().await;
         if outcomes.is_empty() {
             outcomes.push((lease.target.clone(), DeliveryOutcome::Release));
         }
-        self.0.submit((Settlement { lease: lease.clone(), outcomes }, control.clone())).await;
+        let settlement = Settlement { lease: lease.clone(), outcomes };
+        match self.store_with_hook(&settlement, control).await {
+            Some(is_stored) => {
+                let meter = &self.batcher.writer.consumer.settings.meter;
+                control.count(meter, |report| settlement.count(is_stored, report));
+            }
+            None => drop(self.batcher.submit((settlement, control.clone())).await),
+        }
+    }
+
+    /// Says whether the settlement is stored, unless it is left to the ordinary write. In an outage it is
+    /// lost rather than stored without its hook, and the delivery then runs again.
+    async fn store_with_hook(
+        &self,
+        settlement: &Settlement,
+        control: &Arc<Control>,
+    ) -> Option<bool> {
+        let consumer = &self.batcher.writer.consumer;
+        let (_, DeliveryOutcome::Dead { failure, hook_call, .. }) = settlement.outcomes.last()?
+        else {
+            return None;
+        };
+        let letter = Arc::new(DeadLetter {
+            call: hook_call.clone()?,
+            hook: consumer.dead_letter_hook.clone()?,
+            consumer: consumer.clone(),
+            failure: failure.clone(),
+            settlement: settlement.clone(),
+            control: control.clone(),
+        });
+        let lease = consumer.settings.timing.lease;
+        let write = || detached(DATABASE_WAIT + lease / 3, letter.clone().store());
+        match control.persist(consumer.id(), lease, write).await {
+            Some(is_stored) => is_stored.then_some(true),
+            None => Some(false),
+        }
     }
 
     /// Completes the first deliveries of a run, and moves its lease to the `next`. Says whether that
@@ -160,7 +210,7 @@ impl<S: Send + 'static> Settler<S> {
         let mut stored = lease.pin().await;
         let moved = stored.moved_to(&next.row, lease.until());
         let settlement = Settlement::completing(&stored, done, Some(moved.clone()));
-        let is_stored = self.0.submit((settlement, control.clone())).await == Some(true);
+        let is_stored = self.batcher.submit((settlement, control.clone())).await == Some(true);
         lease.renewed(is_stored, moved.mark.until);
         if is_stored {
             *stored = moved;

@@ -11,6 +11,14 @@ use crate::{Draft, Error, IntoDraft, Result, limits};
 ///
 /// Its ticks have the event's key, or else the key `schedule:` and its name, so they do not overlap.
 /// [`Context::planned_at`](crate::Context::planned_at) tells which tick an event is.
+///
+/// ```no_run
+/// # use relaybus::{Draft, Schedule};
+/// # async fn run(bus: relaybus::RelayBus) -> relaybus::Result<()> {
+/// let nightly = Schedule::cron("digest", "0 2 * * *", Draft::json("digest.due", "{}"));
+/// let worker = bus.worker().schedule(nightly.zone("Europe/Berlin")).register().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Schedule {

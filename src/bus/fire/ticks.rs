@@ -45,7 +45,8 @@ impl<S: Send + 'static> Firer<S> {
                 Ok(false) => {}
                 // Its next tick, and those of the schedules beyond the deadline, are not known yet.
                 Ok(true) => {
-                    *round = Round { has_fired: true, again_at: Some(now), ..Round::default() }
+                    round.has_fired = true;
+                    round.come_back(now);
                 }
                 Err(Error::Deadline { .. }) if attempts.has_conflicted() => {}
                 Err(error @ Error::Invalid { .. }) => {

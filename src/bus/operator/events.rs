@@ -29,6 +29,8 @@ pub struct EventRecord {
     pub delayed_until: Option<SystemTime>,
     /// Whether its publisher cancelled it.
     pub cancelled: bool,
+    /// Whether its contents, or some of its fields, have been [erased](Operator::erase_key).
+    pub erased: bool,
     /// Its [correlation id](crate::Context::correlation_id).
     pub correlation_id: String,
     /// Its [causation id](crate::Context::causation_id).
@@ -76,6 +78,21 @@ impl<S: Send + 'static> Operator<S> {
         })
     }
 
+    /// The key of each of these events that is retained and has one.
+    #[cfg(all(feature = "dashboard", feature = "mail"))]
+    pub(crate) async fn keys_of(&self, ids: Vec<String>) -> Result<HashMap<String, String>> {
+        self.call(|bus, mut session| async move {
+            let mut keys = HashMap::new();
+            for ids in ids.chunks(crate::store::PAYLOADS_AT_ONCE) {
+                let ids = Vec::from_iter(ids.iter().map(String::as_str));
+                let events = bus.store().contents(&mut session.conn()?, &ids).await?;
+                keys.extend(events.into_iter().filter_map(|it| Some((it.id, it.key?))));
+            }
+            Ok(keys)
+        })
+        .await
+    }
+
     /// A page of events, perhaps without their payloads and headers.
     pub(in crate::bus) async fn search(&self, query: EventQuery) -> Result<Vec<StoredEvent>> {
         self.call(|bus, mut session| async move {
@@ -110,6 +127,7 @@ impl<S: Send + 'static> Operator<S> {
                 published_at: event.at.into(),
                 delayed_until: event.delayed_until.map(Into::into),
                 cancelled: event.cancelled,
+                erased: event.erased.is_some(),
                 correlation_id: event.correlation_id,
                 causation_id: event.causation_id,
                 trace: event.trace,

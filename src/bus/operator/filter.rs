@@ -15,6 +15,7 @@ const ALWAYS: Range<Timestamp> = Timestamp(0)..Timestamp::NEVER;
 pub struct Events {
     about: EventFilter,
     cause: Option<String>,
+    correlation: Option<String>,
 }
 
 /// Selects deliveries, for listing or repairing them. Each call narrows the selection.
@@ -99,7 +100,7 @@ macro_rules! about_events {
 impl Events {
     /// Every retained event.
     pub fn all() -> Self {
-        Self { about: EventFilter::ANY, cause: None }
+        Self { about: EventFilter::ANY, cause: None, correlation: None }
     }
 
     about_events!();
@@ -109,16 +110,22 @@ impl Events {
         Self { cause: Some(event_id.into()), ..self }
     }
 
+    /// Only those with this [correlation id](crate::Context::correlation_id).
+    pub fn correlation_id(self, id: impl Into<String>) -> Self {
+        Self { correlation: Some(id.into()), ..self }
+    }
+
     pub(super) fn query(self, limit: usize) -> Result<EventQuery> {
-        let Self { about, cause } = self;
-        about.check(&[("causation id", &cause)])?;
+        let Self { about, cause, correlation } = self;
+        about.check(&[("causation id", &cause), ("correlation id", &correlation)])?;
         let types = about.types();
         let Range { start: since, end: until } = about.published;
         Ok(EventQuery {
             types,
             key: about.key,
             tenant: about.tenant,
-            cause,
+            causes: cause.map(|id| vec![id]),
+            correlation,
             since,
             until,
             ..EventQuery::latest(limit)

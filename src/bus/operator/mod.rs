@@ -1,8 +1,10 @@
 //! Looking at deliveries and repairing them. None of it needs the application's event types.
 
 mod deliveries;
+mod erase;
 mod events;
 mod filter;
+mod gauges;
 mod intake;
 mod purge;
 mod rebuild;
@@ -20,6 +22,9 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 pub use self::deliveries::{DeadLetters, Delivery};
+#[cfg(feature = "mail")]
+pub(crate) use self::erase::{Dependent, ErasureMode};
+pub use self::erase::{Erased, Erasure};
 pub use self::events::EventRecord;
 pub use self::filter::{Deliveries, Events};
 pub use self::intake::{Intake, SetAside};
@@ -40,6 +45,16 @@ use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Result, Tx, limits};
 
 /// Inspects and repairs a bus. It is cheap to clone.
+///
+/// ```no_run
+/// # async fn run(bus: relaybus::RelayBus) -> relaybus::Result<()> {
+/// let operator = bus.operator();
+/// for obstacle in operator.why("warehouse", "o1").await?.obstacles {
+///     println!("{} {}", obstacle.kind.reason(), obstacle.kind.remedy());
+/// }
+/// operator.requeue(&relaybus::Deliveries::of("warehouse").key("o1")).await?;
+/// # Ok(()) }
+/// ```
 pub struct Operator<S = ClientSession> {
     bus: RelayBus<S>,
     count_limit: u64,
@@ -62,7 +77,7 @@ impl<S: Send + 'static> Operator<S> {
         Self { count_limit: limit.clamp(1, u32::MAX.into()), ..self }
     }
 
-    async fn now(&self) -> Result<Timestamp> {
+    pub(crate) async fn now(&self) -> Result<Timestamp> {
         self.bus.backend().clock.synced().await
     }
 

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use super::{Operator, TenantStats};
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
 use crate::store::{DeliveryState, Served, Soonest, Subscription, Tally, WorkerHeartbeat};
-use crate::{Rate, Result};
+use crate::{Rate, RelayBus, Result};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,6 +17,8 @@ pub struct Stats {
     pub pending: u64,
     /// Those of the pending ones whose time has come.
     pub due: u64,
+    /// Those of the pending ones that have failed, and will be tried again.
+    pub retrying: u64,
     /// Deliveries under a lease. The rest of their runs count as pending.
     pub running: u64,
     /// Dead letters that hold their key.
@@ -27,6 +31,8 @@ pub struct Stats {
     pub cancelled: u64,
     /// How long the oldest due delivery has been due. This is the lag to alert on.
     pub oldest_due: Option<Duration>,
+    /// Whether the subscriber has been [removed](Operator::remove).
+    pub removed: bool,
     /// Whether an operator has paused the subscriber.
     pub paused: bool,
     /// The event types that are paused by themselves.
@@ -74,13 +80,15 @@ impl<S: Send + 'static> Operator<S> {
         let is_unknown =
             |name: &&String| !workers.iter().any(|it| subscription.is_handled_by(&it.types, name));
         let first_due = soonest.iter().map(|it| it.due_at).min().filter(|due_at| *due_at <= now);
-        let Subscription { id, types, pauses, gate, generation, .. } = subscription.clone();
+        let Subscription { id, types, pauses, gate, generation, removed, .. } =
+            subscription.clone();
         let rates = subscription.rates_in_force();
         let stats = Stats {
             oldest_due: first_due.map(|due_at| now.since(due_at)),
             paused: pauses.iter().any(|pause| pause.event_type.is_none()),
             paused_types: sorted(pauses.into_iter().filter_map(|pause| pause.event_type)),
             awaits_replay: gate.is_some(),
+            removed,
             generation,
             workers: workers.len(),
             programs,
@@ -97,10 +105,8 @@ impl<S: Send + 'static> Operator<S> {
         let counted = self.call(|bus, mut session| async move {
             let store = bus.store();
             let conn = &mut session.conn()?;
-            let ready = Tally::Ready { types: &pending_types, due_by: now };
-            let due = store.count(conn, &id, ready, limit).await?
-                + store.count(conn, &id, Tally::InTenantLanes, limit).await?
-                + store.count(conn, &id, Tally::Parked, limit).await?;
+            let due = count_due(&bus, conn, &id, &pending_types, now, limit).await?;
+            let retrying = store.count(conn, &id, Tally::Retrying, limit).await?;
             let mut counts = [0; DeliveryState::ALL.len()];
             for (count, state) in counts.iter_mut().zip(DeliveryState::ALL) {
                 *count = store.count(conn, &id, Tally::In(state), limit).await?;
@@ -109,6 +115,7 @@ impl<S: Send + 'static> Operator<S> {
             Ok(Stats {
                 pending,
                 due: due.min(pending),
+                retrying,
                 running,
                 held,
                 completed,
@@ -143,11 +150,26 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
+pub(super) async fn count_due<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    subscriber: &str,
+    types: &[String],
+    due_by: Timestamp,
+    limit: u64,
+) -> Result<u64> {
+    let mut due = 0;
+    for tally in [Tally::Ready { types, due_by }, Tally::InTenantLanes, Tally::Parked] {
+        due += bus.store().count(conn, subscriber, tally, limit).await?;
+    }
+    Ok(due)
+}
+
 fn served(workers: Vec<WorkerHeartbeat>, subscriber: &str) -> Vec<Served> {
     let all = workers.into_iter().flat_map(|worker| worker.subscribers);
     all.filter(|it| it.id == subscriber).collect()
 }
 
-fn sorted(names: impl IntoIterator<Item = String>) -> Vec<String> {
+pub(super) fn sorted(names: impl IntoIterator<Item = String>) -> Vec<String> {
     BTreeSet::from_iter(names).into_iter().collect()
 }

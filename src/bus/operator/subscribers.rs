@@ -15,6 +15,13 @@ impl<S: Send + 'static> Operator<S> {
         Ok(ids)
     }
 
+    /// The same with those that have been removed, whose deliveries may still be there.
+    pub(crate) async fn subscribers_with_removed(&self) -> Result<Vec<String>> {
+        let mut ids = Vec::from_iter(self.peek().await?.into_iter().map(|it| it.id));
+        ids.sort();
+        Ok(ids)
+    }
+
     /// Stops every worker from claiming for a subscriber. Its deliveries keep collecting, and what
     /// is already claimed still runs.
     pub async fn pause(&self, subscriber: &str) -> Result<()> {
@@ -123,7 +130,7 @@ impl<S: Send + 'static> Operator<S> {
     pub(super) async fn subscribers_in(&self, filter: &Deliveries) -> Result<Vec<String>> {
         match &filter.subscriber {
             Some(subscriber) => Ok(vec![self.subscription(subscriber).await?.id]),
-            None => self.subscribers().await,
+            None => self.subscribers_with_removed().await,
         }
     }
 }

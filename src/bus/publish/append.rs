@@ -215,6 +215,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             timer: None,
             cancelled: false,
             quiet_since: delayed_until.unwrap_or(now),
+            erased: None,
             headers: options.headers,
             trace: options.trace.or_else(|| cause?.trace.clone()),
             correlation_id: (options.correlation_id)
@@ -278,5 +279,5 @@ fn is_same(earlier: &StoredEvent, payload: &Payload, options: &Options) -> bool 
         && earlier.key == options.key
         // One of the two may have inherited its tenant, or be from before the type had one.
         && (earlier.tenant == options.tenant || earlier.tenant.is_none() || options.tenant.is_none())
-        && payload.equals(&earlier.payload)
+        && (earlier.erased.is_some() || payload.equals(&earlier.payload))
 }

@@ -50,6 +50,20 @@ impl<S: Send + 'static> RelayBus<S> {
     /// [`Error::NestedTransaction`]. A function that serves both takes a [`Publisher`](crate::Publisher).
     ///
     /// Where the error type cannot be inferred, end the closure with `Ok::<_, MyError>(value)`.
+    ///
+    /// ```no_run
+    /// # #[derive(serde::Serialize, serde::Deserialize)] struct Placed { order: String }
+    /// # impl relaybus::Event for Placed { const NAME: &str = "order.placed"; }
+    /// # use relaybus::mongodb::{Database, bson::doc};
+    /// # async fn run(bus: relaybus::RelayBus, db: Database) -> anyhow::Result<()> {
+    /// bus.transaction(async |tx| {
+    ///     db.collection("orders").insert_one(doc! { "_id": "o1" }).session(tx.session()).await?;
+    ///     tx.publish(Placed { order: "o1".into() }).await?;
+    ///     anyhow::Ok(())
+    /// })
+    /// .await?;
+    /// # Ok(()) }
+    /// ```
     pub fn transaction<F, T, E, M>(&self, work: F) -> Transaction<'_, S, F, T, E, M>
     where
         // `AsyncFnOnce` drives inference, and `TxFn` makes the future `Send`.

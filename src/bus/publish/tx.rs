@@ -224,6 +224,17 @@ impl<S: Send + 'static> RelayBus<S> {
     /// dropped, the transaction is rolled back, and its commit fails with a transient error. The
     /// session may then have been exchanged for another, whose default options for transactions
     /// are the bus's.
+    ///
+    /// ```no_run
+    /// # #[derive(serde::Serialize, serde::Deserialize)] struct Placed { order: String }
+    /// # impl relaybus::Event for Placed { const NAME: &str = "order.placed"; }
+    /// # async fn run(bus: relaybus::RelayBus, client: relaybus::mongodb::Client) -> anyhow::Result<()> {
+    /// let mut session = client.start_session().await?;
+    /// session.start_transaction().await?;
+    /// bus.join(&mut session).publish(Placed { order: "o1".into() }).await?;
+    /// session.commit_transaction().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn join<'s>(&'s self, session: &'s mut S) -> Joined<'s, S> {
         Joined { bus: self, session, state: TxState::default() }
     }

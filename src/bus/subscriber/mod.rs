@@ -23,7 +23,7 @@ use crate::common::event::names_of;
 use crate::common::{pattern, payload};
 use crate::store::Rates;
 use crate::worker::Timing;
-use crate::{Error, Event, HandlerError, HandlerResult, Rate, Result, limits};
+use crate::{Error, Event, Failure, HandlerError, HandlerResult, Rate, Result, limits};
 
 /// The most deliveries in one commit, unless a batch is larger.
 const MAX_GROUP: usize = 128;
@@ -31,6 +31,9 @@ const MAX_GROUP: usize = 128;
 pub(super) type PlainFn = dyn Fn(Vec<Context>) -> BoxFuture<'static, HandlerResult> + Send + Sync;
 pub(super) type TransactionalFn<S> =
     dyn for<'t> Fn(Vec<Context>, &'t mut Tx<S>) -> BoxFuture<'t, HandlerResult> + Send + Sync;
+
+pub(super) type DeadLetterFn<S> =
+    dyn for<'t> Fn(Failure, Context, &'t mut Tx<S>) -> BoxFuture<'t, HandlerResult> + Send + Sync;
 
 pub(super) struct Handler<F: ?Sized> {
     pub call: Arc<F>,
@@ -67,6 +70,7 @@ pub struct AnySubscriber<S: Send + 'static = ClientSession> {
     /// In the order of their registration, and with any repeats.
     pub(super) types: Vec<String>,
     pub(super) handlers: Handlers<S>,
+    pub(super) dead_letter_hook: Option<Arc<DeadLetterFn<S>>>,
     /// How many of the types have a batch handler.
     batched: usize,
 }
@@ -104,8 +108,20 @@ impl<S: Send + 'static> AnySubscriber<S> {
             policy,
             types,
             batched,
+            dead_letter_hook: None,
             handlers: kind(HandlerTable(handlers.into_iter().collect())),
         }
+    }
+
+    fn with_hook<T: Clone + Send + Sync + 'static, F>(self, state: T, hook: F) -> Self
+    where
+        F: for<'t> TxHandler<'t, S, T, Failure, HandlerResult> + Clone + Send + Sync + 'static,
+    {
+        let call: Arc<DeadLetterFn<S>> = Arc::new(move |failure, cx, tx| {
+            let (hook, state) = (hook.clone(), state.clone());
+            Box::pin(async move { hook(state, failure, cx, tx).await })
+        });
+        Self { dead_letter_hook: Some(call), ..self }
     }
 
     /// How many deliveries one slot takes at once. A batch handler may take as long for one event

@@ -8,11 +8,20 @@ use super::{
     AnySubscriber, Handler, HandlerList, Handlers, PlainFn, Policy, decode, names,
     subscriber_settings,
 };
-use crate::{Context, Event, HandlerResult};
+use crate::{Context, Event, Failure, HandlerResult, Tx, TxHandler};
 
 /// A subscriber whose handlers get each event at least once.
 ///
 /// Every handler call gets a clone of the subscriber's state, `T`.
+///
+/// ```no_run
+/// # #[derive(serde::Serialize, serde::Deserialize)] struct Placed { order: String }
+/// # impl relaybus::Event for Placed { const NAME: &str = "order.placed"; }
+/// let printer = relaybus::Subscriber::new("printer", ()).on(async |(), event: Placed, cx| {
+///     println!("{}, on attempt {}", event.order, cx.attempt());
+///     Ok(())
+/// });
+/// ```
 #[must_use]
 pub struct Subscriber<T> {
     state: T,
@@ -106,6 +115,20 @@ impl<T: Clone + Send + Sync + 'static> Subscriber<T> {
     pub fn batch_size(mut self, batch_size: usize) -> Self {
         self.policy.batch_size = batch_size;
         self
+    }
+
+    /// Calls `hook` in the transaction that stores a dead letter, so that what it writes, publishes or
+    /// enqueues through `tx` commits once with that. This ends the subscriber's settings, so call it last.
+    ///
+    /// It has a third of the lease. If it fails, the dead letter is stored without it, and that is logged.
+    /// It is not called for what an operator buries.
+    pub fn on_dead_letter<S: Send + 'static, F>(self, hook: F) -> AnySubscriber<S>
+    where
+        F: AsyncFnOnce(T, Failure, Context, &mut Tx<S>) -> HandlerResult,
+        F: for<'t> TxHandler<'t, S, T, Failure, HandlerResult> + Clone + Send + Sync + 'static,
+    {
+        let state = self.state.clone();
+        AnySubscriber::<S>::from(self).with_hook::<T, F>(state, hook)
     }
 
     pub(crate) fn policy(&mut self) -> &mut Policy {

@@ -10,12 +10,26 @@ use super::{
     AnySubscriber, Handler, HandlerList, Handlers, Policy, TransactionalFn, decode, names,
     subscriber_settings,
 };
-use crate::{Context, Event, HandlerResult, Tx};
+use crate::{Context, Event, Failure, HandlerResult, Tx};
 
 /// A subscriber whose handlers take effect exactly once: what they write through the transaction,
 /// and what they publish, commits together with the delivery's completion.
 ///
 /// A handler may be *called* more than once, so keep out of it whatever a rollback does not undo.
+///
+/// ```no_run
+/// # #[derive(serde::Serialize, serde::Deserialize)] struct Placed { order: String }
+/// # impl relaybus::Event for Placed { const NAME: &str = "order.placed"; }
+/// # use relaybus::mongodb::{Database, bson::doc};
+/// # use relaybus::{Context, HandlerResult, Tx, TxSubscriber};
+/// async fn invoice(db: Database, event: Placed, _: Context, tx: &mut Tx) -> HandlerResult {
+///     db.collection("invoices").insert_one(doc! { "_id": event.order }).session(tx.session()).await?;
+///     Ok(())
+/// }
+/// # fn run(db: Database) {
+/// let invoices = TxSubscriber::new("invoices", db).on(invoice);
+/// # }
+/// ```
 #[must_use]
 pub struct TxSubscriber<T, S: Send + 'static = ClientSession> {
     state: T,
@@ -177,6 +191,16 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> TxSubscriber<T, S> {
     pub fn without_group_commit(mut self) -> Self {
         self.policy.group_commit = false;
         self
+    }
+
+    /// As [`Subscriber::on_dead_letter`](super::Subscriber::on_dead_letter).
+    pub fn on_dead_letter<F>(self, hook: F) -> AnySubscriber<S>
+    where
+        F: AsyncFnOnce(T, Failure, Context, &mut Tx<S>) -> HandlerResult,
+        F: for<'t> TxHandler<'t, S, T, Failure, HandlerResult> + Clone + Send + Sync + 'static,
+    {
+        let state = self.state.clone();
+        AnySubscriber::<S>::from(self).with_hook::<T, F>(state, hook)
     }
 
     pub(crate) fn policy(&mut self) -> &mut Policy {

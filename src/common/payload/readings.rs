@@ -71,7 +71,7 @@ fn rewrite(value: &mut Value, path: &[Segment], reading: Reading) {
             items.iter_mut().for_each(|item| rewrite(item, rest, reading));
         }
         // Serde gives no path into a flattened struct or a tagged enum.
-        (None, Value::Object(fields)) => {
+        (None, Value::Object(fields)) if !fields.keys().any(|name| name.starts_with('$')) => {
             fields.values_mut().for_each(|it| rewrite(it, path, reading))
         }
         (None, value) => {

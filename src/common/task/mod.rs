@@ -5,7 +5,9 @@ pub(crate) mod mute;
 pub(crate) mod nesting;
 pub(crate) mod program;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::Poll;
 use std::time::Duration;
 
 use crate::{Error, Result, Retry};
@@ -24,6 +26,8 @@ pub(crate) async fn detached<T: Send + 'static>(
     limit: Duration,
     call: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
+    let caller = Arc::new(());
+    let call = unless_shutting_down(Arc::downgrade(&caller), call);
     let task = tokio::spawn(tokio::time::timeout(limit.saturating_add(ORPHAN_TIMEOUT), call));
     match tokio::time::timeout(limit, task).await {
         Ok(Ok(Ok(result))) => result,
@@ -32,7 +36,32 @@ pub(crate) async fn detached<T: Send + 'static>(
     }
 }
 
-/// The same for a call that is safe to repeat, and that no loop would repeat. Within `limit`, it
+/// Runs a database call. Once its `caller` is gone, it is not polled in a runtime that is shutting down.
+///
+/// The driver panics in a call that finds its pool's task dropped, and a runtime drops some tasks while it
+/// still polls others. `mongo::running::a_runtime_that_ends_under_a_transaction_does_not_panic` stages that.
+pub(crate) fn unless_shutting_down<T>(
+    caller: Weak<()>,
+    call: impl Future<Output = T>,
+) -> impl Future<Output = T> {
+    let is_shutting_down = || {
+        // Such a runtime ends a new task at once.
+        let witness = tokio::spawn(std::future::pending::<()>());
+        let is_refused = witness.is_finished();
+        witness.abort();
+        is_refused
+    };
+    let mut call = Box::pin(call);
+    poll_fn(move |cx| {
+        if caller.strong_count() == 0 && is_shutting_down() {
+            Poll::Pending
+        } else {
+            call.as_mut().poll(cx)
+        }
+    })
+}
+
+/// As [`detached`], for a call that is safe to repeat, and that no loop would repeat. Within `limit`, it
 /// is made again after an error that a failover or a dropped connection explains.
 pub(crate) async fn retry_idempotent<T, Fut>(limit: Duration, call: impl Fn() -> Fut) -> Result<T>
 where

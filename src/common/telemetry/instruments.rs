@@ -7,6 +7,98 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+/// The steps at which a worker can meet an error.
+const STEPS: [&str; 25] = [
+    "audit",
+    "begin",
+    "checkpoint",
+    "check_running",
+    "claim",
+    "commit",
+    "dead_letter_hook",
+    "declare",
+    "fire",
+    "gauges",
+    "give_back",
+    "heartbeat",
+    "kill_sessions",
+    "park",
+    "probation",
+    "purge",
+    "purge_mail",
+    "recover",
+    "refund",
+    "register",
+    "renew",
+    "settle",
+    "throttle",
+    "unpark",
+    "watch",
+];
+
+/// What a store holds of one subscriber, mail queue or intake. Whatever is absent has no gauge.
+#[derive(Clone, Default)]
+pub(crate) struct Levels {
+    pub kind: &'static str,
+    pub name: String,
+    pub backlog: u64,
+    pub oldest_due: Option<Duration>,
+    pub dead_letters: u64,
+    pub workers: u64,
+    pub held_keys: Option<u64>,
+    pub unknown_mail: Option<u64>,
+}
+
+impl Levels {
+    pub fn export(&self) {
+        let gauges = [
+            ("relaybus_backlog", Some(self.backlog as f64)),
+            (
+                "relaybus_oldest_due_seconds",
+                Some(self.oldest_due.unwrap_or_default().as_secs_f64()),
+            ),
+            ("relaybus_dead_letters", Some(self.dead_letters as f64)),
+            ("relaybus_workers", Some(self.workers as f64)),
+            ("relaybus_held_keys", self.held_keys.map(|count| count as f64)),
+            ("relaybus_unknown_mail", self.unknown_mail.map(|count| count as f64)),
+        ];
+        for (gauge, value) in gauges.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            #[cfg(feature = "metrics")]
+            metrics::gauge!(gauge, "kind" => self.kind, "name" => self.name.clone()).set(value);
+        }
+    }
+
+    /// A gauge cannot be taken back. At zero it does not change the maximum over all processes.
+    pub fn withdraw(self) {
+        let (held_keys, unknown_mail) =
+            (self.held_keys.and(Some(0)), self.unknown_mail.and(Some(0)));
+        Self { kind: self.kind, name: self.name, held_keys, unknown_mail, ..Self::default() }
+            .export();
+    }
+}
+
+/// Whether metrics go anywhere. The crate does not tell, but its stand-in for no recorder has no size.
+pub(crate) fn has_recorder() -> bool {
+    #[cfg(feature = "metrics")]
+    return metrics::with_recorder(|recorder| size_of_val(recorder) > 0);
+    #[cfg(not(feature = "metrics"))]
+    false
+}
+
+/// Makes the counters exist, since an alert on an increase misses one that begins at 1.
+pub(crate) fn start_counters<'t>(event_types: impl Iterator<Item = &'t str>) {
+    #[cfg(feature = "metrics")]
+    {
+        STEPS.iter().for_each(|step| {
+            metrics::counter!("relaybus_errors_total", "step" => *step).increment(0)
+        });
+        for name in event_types {
+            metrics::counter!("relaybus_published_total", "event_type" => name.to_owned())
+                .increment(0);
+        }
+    }
+}
+
 /// The metrics of one subscriber, mail queue or collection of records.
 pub(crate) struct Instruments {
     kind: &'static str,
@@ -51,6 +143,7 @@ pub(crate) fn count_published(event_type: &str) {
 
 /// An error that a worker lives through.
 pub(crate) fn count_error(step: &'static str) {
+    debug_assert!(STEPS.contains(&step), "`{step}` is missing from `STEPS`");
     #[cfg(feature = "metrics")]
     metrics::counter!("relaybus_errors_total", "step" => step).increment(1);
 }

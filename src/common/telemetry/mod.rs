@@ -3,4 +3,6 @@
 mod instruments;
 pub(crate) mod spans;
 
-pub(crate) use self::instruments::{Instruments, count_error, count_published};
+pub(crate) use self::instruments::{
+    Instruments, Levels, count_error, count_published, has_recorder, start_counters,
+};

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 
 use super::{About, AuditSink, Entry};
-use crate::Result;
 use crate::common::task::lock;
+use crate::{Failure, Result};
 
 const MAX_ENTRIES: usize = 100_000;
 
@@ -50,12 +50,18 @@ impl<S: Send + 'static> AuditSink<S> for MemoryAudit {
         Ok(())
     }
 
+    async fn erase(&self, trails: &[About]) -> Result<()> {
+        for entry in &mut lock(&self.0).0 {
+            if trails.iter().any(|about| about.includes(entry)) {
+                Failure::erase(entry.failure.as_mut_slice());
+            }
+        }
+        Ok(())
+    }
+
     async fn trail(&self, about: &About, limit: usize) -> Result<Vec<Entry>> {
-        let is_wanted = |entry: &&Entry| match about {
-            About::Job(job) => entry.job == *job,
-            About::Correlation(id) => entry.correlation_id == *id,
-        };
-        let mut entries: Vec<_> = lock(&self.0).0.iter().filter(is_wanted).cloned().collect();
+        let mut entries: Vec<_> =
+            lock(&self.0).0.iter().filter(|it| about.includes(it)).cloned().collect();
         entries.sort_by(|a, b| (a.at, &a.id).cmp(&(b.at, &b.id)));
         Ok(entries.split_off(entries.len().saturating_sub(limit)))
     }

@@ -31,6 +31,13 @@ pub trait AuditSink<S>: Send + Sync + 'static {
         let _ = (about, limit);
         Ok(Vec::new())
     }
+
+    /// Replaces the texts of these entries' failures, for an [erasure](crate::Operator::erase_key). By
+    /// default it does nothing, which suits a sink that keeps no such text.
+    async fn erase(&self, trails: &[About]) -> Result<()> {
+        let _ = trails;
+        Ok(())
+    }
 }
 
 /// Whose entries to read.
@@ -41,6 +48,15 @@ pub enum About {
     Job(JobId),
     /// Those of every job with this correlation id.
     Correlation(String),
+}
+
+impl About {
+    fn includes(&self, entry: &Entry) -> bool {
+        match self {
+            Self::Job(job) => entry.job == *job,
+            Self::Correlation(id) => entry.correlation_id == *id,
+        }
+    }
 }
 
 /// A point in a mail's life.

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::retention::TrailRetention;
 use super::{About, AuditSink, Entry, Stage};
 use crate::common::clock::Timestamp;
+use crate::common::failure::ERASED;
 use crate::common::session::Conn;
 use crate::mail::JobId;
 use crate::mongo::{self, CollectionSchema, FailureDocument, READ_TIME, Schema, index, int};
@@ -158,13 +159,16 @@ impl AuditSink<ClientSession> for MongoAudit {
         mongo::insert_absent(conn, (&self.db, collection.name()), documents).await.map(drop)
     }
 
+    async fn erase(&self, trails: &[About]) -> Result<()> {
+        let filter = doc! { "$or": Vec::from_iter(trails.iter().map(filter_of)), "failure": { "$exists": true } };
+        self.entries().update_many(filter, doc! { "$set": { "failure.message": ERASED } }).await?;
+        Ok(())
+    }
+
     async fn trail(&self, about: &About, limit: usize) -> Result<Vec<Entry>> {
-        let filter = match about {
-            About::Job(job) => doc! { "job": job.as_str() },
-            About::Correlation(id) => doc! { "correlationId": id },
-        };
         let entries = self.entries();
-        let latest = entries.find(filter).sort(doc! { "at": -1, "_id": -1 }).limit(int(limit));
+        let latest =
+            entries.find(filter_of(about)).sort(doc! { "at": -1, "_id": -1 }).limit(int(limit));
         let latest: Vec<_> = latest.max_time(READ_TIME).await?.try_collect().await?;
         let entry = |entry: EntryDocument| Entry {
             id: entry.id,
@@ -178,6 +182,13 @@ impl AuditSink<ClientSession> for MongoAudit {
             by_operator: entry.by_operator,
         };
         Ok(latest.into_iter().rev().map(entry).collect())
+    }
+}
+
+fn filter_of(about: &About) -> Document {
+    match about {
+        About::Job(job) => doc! { "job": job.as_str() },
+        About::Correlation(id) => doc! { "correlationId": id },
     }
 }
 

@@ -3,6 +3,7 @@
 mod builder;
 mod bulk;
 mod enqueue;
+mod erase;
 mod operate;
 mod policy;
 mod repair;
@@ -20,6 +21,7 @@ use mongodb::ClientSession;
 pub use self::builder::OutboxBuilder;
 pub use self::bulk::{MailChanged, MailRepair};
 pub use self::enqueue::Enqueued;
+pub use self::erase::MailErasure;
 use self::policy::Sealing;
 pub(super) use self::policy::is_read_only;
 pub use self::repair::Resolution;

@@ -29,6 +29,33 @@ impl<S: Send + 'static> Outbox<S> {
         Ok(job.filter(|job| job.queue == self.0.queue))
     }
 
+    /// Those of the listed jobs that are still there, as they are now and with their data.
+    pub(crate) async fn with_data(&self, listed: &[Job]) -> Result<Vec<Job>> {
+        self.get_all(listed.iter().map(|job| job.id.clone()).collect()).await
+    }
+
+    /// Of any queue.
+    pub(crate) async fn get_all(&self, ids: Vec<JobId>) -> Result<Vec<Job>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.call(|o| async move { o.store.get_all(&ids).await }).await
+    }
+
+    pub(crate) fn can_search(&self) -> bool {
+        self.0.store.can_search()
+    }
+
+    #[cfg(feature = "dashboard")]
+    pub(crate) async fn now(&self) -> Result<std::time::SystemTime> {
+        Ok(self.0.synced().await?.into())
+    }
+
+    /// Succeeds if the store answers.
+    pub(crate) async fn ping(&self) -> Result<()> {
+        self.call(|o| async move { o.store.get(&"-".into()).await.map(drop) }).await
+    }
+
     pub(crate) async fn require(&self, id: &JobId) -> Result<Job> {
         let unknown = || Error::UnknownJob { job: id.to_string(), queue: self.0.queue.clone() };
         self.get(id).await?.ok_or_else(unknown)

@@ -4,8 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use super::Outbox;
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::mail::store::{Count, Heartbeat, Lane};
+use crate::common::telemetry::Levels;
+use crate::mail::store::{Count, Gates, Heartbeat, Lane};
 use crate::mail::{JobState, Outage, Scope};
+use crate::worker::{GAUGE_COUNT_LIMIT, is_reader};
 use crate::{Error, Result, limits};
 
 /// A queue's numbers. They are read one after another, not at one instant.
@@ -44,6 +46,8 @@ pub struct MailStats {
 pub struct MailPause {
     /// What is paused.
     pub scope: Scope,
+    /// When it began, if the store knows that.
+    pub since: Option<SystemTime>,
     /// When it ends by itself.
     pub until: Option<SystemTime>,
 }
@@ -58,8 +62,7 @@ impl<S: Send + 'static> Outbox<S> {
         self.call(|o| async move {
             let now = SystemTime::from(o.synced().await?);
             let count = |which| o.store.count(&o.queue, which, limit);
-            let mut pauses = o.store.gates(&o.queue, now).await?.pauses;
-            pauses.sort();
+            let pauses = pauses_of(o.store.gates(&o.queue, now).await?);
             let soonest =
                 o.store.lanes(&o.queue).await?.into_iter().map(|(_, due_at)| due_at).min();
             let workers = o.store.heartbeats(&o.queue, now).await?;
@@ -72,19 +75,35 @@ impl<S: Send + 'static> Outbox<S> {
                 cancelled: count(Count::In(JobState::Cancelled)).await?,
                 delivery_unknown: count(Count::In(JobState::DeliveryUnknown)).await?,
                 oldest_due: soonest.and_then(|due_at| now.duration_since(due_at).ok()),
-                pauses: pauses
-                    .into_iter()
-                    .map(|(scope, until)| MailPause {
-                        scope,
-                        until: (until < SystemTime::from(Timestamp::NEVER)).then_some(until),
-                    })
-                    .collect(),
+                pauses,
                 workers: workers.len() as u64,
                 outages: outages_of(&workers),
                 transport_down: are_all_blocked(&workers),
             })
         })
         .await
+    }
+
+    /// What the queue's gauges show, if it is this worker's job to read that.
+    pub(in crate::mail) async fn levels(self, worker: String) -> Result<Vec<Levels>> {
+        let live = self
+            .call(|o| async move { o.store.heartbeats(&o.queue, o.now().into()).await })
+            .await?;
+        if !is_reader(&worker, live.iter().filter(|it| it.has_metrics).map(|it| it.worker.as_str()))
+        {
+            return Ok(Vec::new());
+        }
+        let stats = self.stats_up_to(GAUGE_COUNT_LIMIT).await?;
+        Ok(vec![Levels {
+            kind: "mail",
+            name: self.queue().into(),
+            backlog: stats.due,
+            oldest_due: stats.oldest_due,
+            dead_letters: stats.failed,
+            workers: stats.workers,
+            held_keys: None,
+            unknown_mail: Some(stats.delivery_unknown),
+        }])
     }
 
     /// Whether no worker holds a job, and none is due that is not paused.
@@ -113,6 +132,16 @@ impl<S: Send + 'static> Outbox<S> {
         })
         .await
     }
+}
+
+pub(super) fn pauses_of(Gates { mut pauses, paused_since, .. }: Gates) -> Vec<MailPause> {
+    pauses.sort();
+    let pause = |(scope, until): (Scope, SystemTime)| MailPause {
+        since: paused_since.get(&scope).copied(),
+        until: (until < SystemTime::from(Timestamp::NEVER)).then_some(until),
+        scope,
+    };
+    pauses.into_iter().map(pause).collect()
 }
 
 pub(super) fn are_all_blocked(workers: &[Heartbeat]) -> bool {

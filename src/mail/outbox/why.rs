@@ -1,10 +1,9 @@
 //! What holds up a mail.
 
 use super::Outbox;
-use super::stats::{are_all_blocked, outages_of};
+use super::stats::{are_all_blocked, outages_of, pauses_of};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::mail::store::Lane;
-use crate::mail::{Job, JobState, codes};
+use crate::mail::{Job, JobState, MailPause, Scope, codes};
 use crate::{Failure, Obstacle, ObstacleKind, Result};
 
 impl<S: Send + 'static> Outbox<S> {
@@ -42,9 +41,12 @@ impl<S: Send + 'static> Outbox<S> {
         let later = (due_at > now).then_some(due_at);
 
         let mut obstacles = Vec::new();
-        if let Some(until) = gates.paused_until(&Lane::of(job)) {
-            let until = Some(until.into()).filter(|until| *until < Timestamp::NEVER);
-            obstacles.push(obstacle(ObstacleKind::MailPaused, job.enqueued_at.into(), until));
+        for MailPause { scope, since, until } in pauses_of(gates) {
+            if scope.covers(job.tenant.as_deref()) {
+                let since = since.unwrap_or(job.enqueued_at).into();
+                let paused = obstacle(ObstacleKind::MailPaused, since, until.map(Into::into));
+                obstacles.push(Obstacle { detail: Some(self.name_of(&scope)), ..paused });
+            }
         }
         match (job.failure(), lasting_kind(job)) {
             (Some(failure), Some(kind)) => {
@@ -77,6 +79,13 @@ impl<S: Send + 'static> Outbox<S> {
             obstacles.push(obstacle(ObstacleKind::MailDue, due_at, None));
         }
         Ok(obstacles)
+    }
+
+    pub(crate) fn name_of(&self, scope: &Scope) -> String {
+        match scope {
+            Scope::Queue => format!("the whole queue `{}`", self.queue()),
+            Scope::Tenant(tenant) => format!("the tenant `{tenant}`"),
+        }
     }
 }
 

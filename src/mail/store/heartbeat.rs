@@ -23,6 +23,9 @@ pub struct Heartbeat {
     pub outages: Vec<Outage>,
     /// Whether that is all of them.
     pub is_blocked: bool,
+    /// Whether its process has a recorder of metrics.
+    #[serde(default)]
+    pub has_metrics: bool,
 }
 
 /// A transport that takes no mail.

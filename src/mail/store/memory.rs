@@ -247,9 +247,12 @@ impl OutboxStore for MemoryOutbox {
 
     async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()> {
         let mut gates = lock(&self.gates);
-        let pauses = &mut gates.entry(queue.into()).or_default().pauses;
+        let Gates { pauses, paused_since, .. } = gates.entry(queue.into()).or_default();
         let before =
             pauses.extract_if(.., |(paused, _)| paused == scope).map(|(_, until)| until).max();
+        if before.is_none_or(|end| end <= self.now()) {
+            paused_since.insert(scope.clone(), self.now());
+        }
         pauses.extend(
             until.map(|until| (scope.clone(), before.map_or(until, |before| before.max(until)))),
         );

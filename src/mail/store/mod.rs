@@ -70,6 +70,15 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// One job, unless it has been [retired](Self::retire).
     async fn get(&self, id: &JobId) -> Result<Option<Job>>;
 
+    /// The same for several, in any order.
+    async fn get_all(&self, ids: &[JobId]) -> Result<Vec<Job>> {
+        let mut jobs = Vec::new();
+        for id in ids {
+            jobs.extend(self.get(id).await?);
+        }
+        Ok(jobs)
+    }
+
     /// The lanes that have [waiting](Progress::is_waiting) jobs, each with its soonest due time.
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>>;
 
@@ -195,6 +204,12 @@ pub trait OutboxStore: Send + Sync + 'static {
     async fn purge_stubs(&self, queue: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
         let _ = (queue, cutoff, limit);
         Ok(0)
+    }
+
+    /// Whether the store answers [`of_events`](Self::of_events), as it does by default. Otherwise an erasure
+    /// reads the whole queue.
+    fn can_search(&self) -> bool {
+        true
     }
 
     /// Whether the store sorts jobs into lanes by tenant and priority, as it does by default.

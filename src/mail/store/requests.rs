@@ -1,5 +1,6 @@
 //! What an outbox asks of its store about jobs, and what it is told.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use crate::mail::job::new_revision;
@@ -144,20 +145,14 @@ impl Count {
 pub struct Gates {
     /// What is paused, and until when.
     pub pauses: Vec<(Scope, SystemTime)>,
+    /// When each pause began, where the store knows that.
+    pub paused_since: BTreeMap<Scope, SystemTime>,
     /// The end of the last [booking](super::OutboxStore::book).
     pub booked_until: Option<SystemTime>,
 }
 
 impl Gates {
     pub(crate) fn is_paused(&self, lane: &Lane) -> bool {
-        self.paused_until(lane).is_some()
-    }
-
-    pub(crate) fn paused_until(&self, lane: &Lane) -> Option<SystemTime> {
-        let covering = self.pauses.iter().filter(|(scope, _)| match scope {
-            Scope::Queue => true,
-            Scope::Tenant(tenant) => lane.tenant.as_ref() == Some(tenant),
-        });
-        covering.map(|(_, until)| *until).max()
+        self.pauses.iter().any(|(scope, _)| scope.covers(lane.tenant.as_deref()))
     }
 }

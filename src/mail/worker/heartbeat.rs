@@ -11,6 +11,7 @@ use super::source::MailSource;
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, detached, program};
+use crate::common::telemetry;
 use crate::mail::store::Heartbeat;
 use crate::mail::{Outage, codes};
 use crate::worker::{Control, Source, WorkerPart};
@@ -76,8 +77,8 @@ impl<S: Send + 'static> WorkerPart for Heartbeats<S> {
 }
 
 impl<S: Send + 'static> Heartbeats<S> {
-    pub fn new(source: Arc<MailSource<S>>) -> Self {
-        Self { source, worker: Uuid::new_v4(), program: program::name() }
+    pub fn new(source: Arc<MailSource<S>>, worker: Uuid) -> Self {
+        Self { source, worker, program: program::name() }
     }
 
     fn heartbeat(&self, lasting: Duration) -> Heartbeat {
@@ -88,6 +89,7 @@ impl<S: Send + 'static> Heartbeats<S> {
             rate_limit: self.source.worker.rate_limit,
             outages: self.source.lasting_outages(),
             is_blocked: self.source.is_blocked(),
+            has_metrics: telemetry::has_recorder(),
         }
     }
 

@@ -36,6 +36,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
+use uuid::Uuid;
 
 use self::heartbeat::Heartbeats;
 use self::source::MailSource;
@@ -43,7 +44,9 @@ use super::transport::{Failover, SendError, Transport};
 use super::{Job, Letter, Outbox, Renderer};
 use crate::Rate;
 use crate::common::clock::TimeSource;
-use crate::worker::{LeaseLoop, PeriodicTask, Timing, Watcher, WorkerPart, worker_settings};
+use crate::worker::{
+    Gauges, LeaseLoop, PeriodicTask, Ping, Source, Timing, Watcher, WorkerPart, worker_settings,
+};
 use crate::{BoxError, HandlerResult, Result, Retry, Worker, limits};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(600);
@@ -234,9 +237,18 @@ impl<S: Send + 'static> From<MailWorker<S>> for Worker {
 }
 
 fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
-    let mut parts: Vec<Arc<dyn WorkerPart>> =
-        vec![Arc::new(LeaseLoop(source.clone())), Arc::new(Heartbeats::new(source.clone()))];
-    let outbox = source.worker.outbox.clone();
+    let (worker, outbox) = (Uuid::now_v7(), source.worker.outbox.clone());
+    let (measured, pinged) = (outbox.clone(), outbox.clone());
+    let call = move || {
+        let outbox = pinged.clone();
+        async move { outbox.ping().await }.boxed()
+    };
+    let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
+        Arc::new(LeaseLoop(source.clone())),
+        Arc::new(Heartbeats::new(source.clone(), worker)),
+        Arc::new(Gauges(move || measured.clone().levels(worker.to_string()).boxed())),
+        Arc::new(Ping { part: source.settings().name.clone(), call }),
+    ];
     let purges = source.worker.purges;
     let work = move || tidy(outbox.clone(), purges).boxed();
     parts.push(Arc::new(PeriodicTask { step: "purge_mail", interval: PURGE_INTERVAL, work }));

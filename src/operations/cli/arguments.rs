@@ -4,6 +4,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::bulk::{RebuildArgs, RemoveArgs, RepairArgs, ReplayArgs};
 use super::environment;
+use super::erase::EraseArgs;
 use super::limit::LimitArgs;
 use super::publish::PublishArgs;
 use super::relay::RelayArgs;
@@ -39,7 +40,7 @@ pub(super) enum Command {
         /// The subscriber. Without one, each is asked
         #[arg(value_name = "ID")]
         subscriber: Option<String>,
-        /// The key, such as an order's id
+        /// The key, such as an order's id. The id of an event, a correlation or a mail works too
         key: String,
     },
     /// List deliveries
@@ -73,6 +74,8 @@ pub(super) enum Command {
     Replay(ReplayArgs),
     /// Delete finished events and their deliveries
     Purge(PurgeArgs),
+    /// Erase one person's data from events, timers and mail
+    Erase(EraseArgs),
     /// Show how long events and mail are kept, or set that for every process
     Retention(RetentionArgs),
     /// Build missing deliveries and key counters again from the events, after a drop or a partial restore

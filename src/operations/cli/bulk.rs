@@ -217,12 +217,14 @@ impl ReplayArgs {
         let it = replay.await?;
         result["added"] = it.added.into();
         result["reset"] = it.reset.into();
+        result["erased"] = it.erased.into();
         result["generation"] = it.generation.into();
         terminal.show(&result, |_| {
             format!(
-                "Added {} and reset {}. `{id}` goes on in generation {}.",
+                "Added {} and reset {}. Erased events passed over: {}. `{id}` goes on in generation {}.",
                 deliveries(it.added),
                 it.reset,
+                it.erased,
                 it.generation
             )
         })

@@ -4,9 +4,11 @@ mod arguments;
 mod bulk;
 mod doctor;
 mod environment;
+mod erase;
 mod limit;
 #[cfg(feature = "mail")]
 mod mail;
+mod monitoring;
 mod publish;
 mod relay;
 mod retention;
@@ -79,6 +81,7 @@ pub fn main() -> ExitCode {
             | Error::UnknownSubscriber { .. }
             | Error::UnknownJob { .. },
         ) => 2,
+        Some(Error::NotErased { .. }) => 3,
         _ if matches!(error.downcast_ref(), Some(Refusal::NotFound(_))) => 2,
         _ if error.is::<Unfinished>() => 3,
         _ => 1,
@@ -122,6 +125,7 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
         Command::Remove(it) => it.run(admin().await?, terminal).await,
         Command::Replay(it) => it.run(admin().await?, terminal).await,
         Command::Purge(it) => it.run(admin().await?, terminal).await,
+        Command::Erase(it) => it.run(&stores, terminal).await,
         Command::Retention(it) => it.run(admin().await?, terminal).await,
         Command::Rebuild(it) => it.run(admin().await?, terminal).await,
         Command::Publish(it) => it.run(&stores, terminal).await,

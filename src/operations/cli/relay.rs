@@ -4,6 +4,7 @@ use clap::Args;
 
 use super::environment::variable;
 use super::limit::parse_rate;
+use super::monitoring::MonitoringArgs;
 use super::signal::termination;
 use super::stores::Stores;
 use crate::common::pattern;
@@ -43,12 +44,15 @@ pub(super) struct RelayArgs {
     /// The `source` of its CloudEvents [default: /relaybus]
     #[arg(long, value_name = "URI", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     source: Option<String>,
+    #[command(flatten)]
+    monitoring: MonitoringArgs,
 }
 
 impl RelayArgs {
     pub async fn run(self, stores: &Stores) -> anyhow::Result<()> {
         let relay = self.relay()?;
         let signal = termination()?;
+        let monitoring = self.monitoring.open().await?;
         let bus = stores.bus().await?;
         let mut worker = bus.worker().subscribe(relay);
         if let Some(HumanDuration(lease)) = self.lease {
@@ -60,7 +64,7 @@ impl RelayArgs {
         let Report { completed, retried, deferred, dead, lost, abandoned, .. } = if self.drain {
             worker.drain_until(signal).await?
         } else {
-            worker.run_until(signal).await?
+            monitoring.run(worker, signal).await?
         };
         tracing::info!(completed, retried, deferred, dead, lost, abandoned, "stopped");
         Ok(())

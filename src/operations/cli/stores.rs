@@ -75,7 +75,7 @@ impl Stores {
         MongoEventStore::new(db).prefix(&self.prefix)
     }
 
-    async fn collections(&self, db: &Database) -> Result<Vec<String>> {
+    pub async fn collections(&self, db: &Database) -> Result<Vec<String>> {
         mongo::check_prefix(&self.prefix)?;
         checkup::collection_names(db).await
     }

@@ -1,9 +1,11 @@
 //! Reading a request's fields, and answering in JSON.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::extract::rejection::{JsonRejection, QueryRejection};
 use axum::extract::{Query, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use serde::Deserialize;
@@ -13,8 +15,12 @@ use serde_json::{Map, Value, json};
 use super::SharedDashboard;
 use crate::Error;
 use crate::common::failure::clip;
+use crate::common::instant::with_zone;
 use crate::operations::input::Paging;
 use crate::operations::{Answer, Refusal};
+
+const SENT_AT: &str = "relaybus-sent-at";
+const MAX_DELAY: Duration = Duration::from_secs(10);
 
 type QueryFields = Map<String, Value>;
 
@@ -71,12 +77,37 @@ pub(super) fn change<
 >(
     answer: impl FnOnce(SharedDashboard<S>, B) -> Fut + Clone + Send + Sync + 'static,
 ) -> MethodRouter<SharedDashboard<S>> {
-    post(move |State(dashboard), body: Result<Json<B>, JsonRejection>| async move {
-        match body {
-            Ok(Json(body)) => answer(dashboard, body).await.map(Json).into_response(),
-            Err(refused) => problem(refused.status(), &refused.body_text()),
-        }
-    })
+    post(
+        move |State(dashboard), headers: HeaderMap, body: Result<Json<B>, JsonRejection>| async move {
+            if let Err(why) = check_prompt(&dashboard, &headers).await {
+                return problem(StatusCode::CONFLICT, &why);
+            }
+            match body {
+                Ok(Json(body)) => answer(dashboard, body).await.map(Json).into_response(),
+                Err(refused) => problem(refused.status(), &refused.body_text()),
+            }
+        },
+    )
+}
+
+/// The page sends the store's time with each change. One that a frozen server or a cut network has held
+/// up must not run when nobody expects it any more.
+async fn check_prompt<S: Send + 'static>(
+    dashboard: &SharedDashboard<S>,
+    headers: &HeaderMap,
+) -> Result<(), String> {
+    let Some(header) = headers.get(SENT_AT) else { return Ok(()) };
+    let sent_at =
+        header.to_str().ok().and_then(with_zone).ok_or(format!("`{SENT_AT}` is no time"))?;
+    let now =
+        dashboard.admin.now().await.map_err(|error| format!("{error}. Nothing was changed"))?;
+    match now.duration_since(sent_at) {
+        Ok(delay) if delay > MAX_DELAY => Err(format!(
+            "it took {} s to arrive, so nothing was changed; look again, and repeat it",
+            delay.as_secs()
+        )),
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn problem(status: StatusCode, why: &str) -> Response {

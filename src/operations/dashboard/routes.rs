@@ -6,6 +6,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
+use serde_json::json;
 
 use super::json::{ById, change, list, problem, query};
 use super::{SharedDashboard, assets};
@@ -76,6 +77,7 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
     dashboard: SharedDashboard<S>,
 ) -> Router<T> {
     let routes: Router<SharedDashboard<S>> = assets::router()
+        .route("/api/now", query(now))
         .route("/api/stats", query(stats))
         .route(
             "/api/deliveries",
@@ -128,6 +130,10 @@ fn timer_routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
         .route("/api/timer/cancel", change(cancel))
         .route("/api/schedules", list(schedules))
         .route("/api/schedule", change(change_schedule))
+}
+
+async fn now<S: Send + 'static>(dashboard: SharedDashboard<S>, _: NoFields) -> Answer {
+    Ok(json!({ "now": views::time(dashboard.admin.now().await?) }))
 }
 
 async fn stats<S: Send + 'static>(dashboard: SharedDashboard<S>, of: BySubscriber) -> Answer {

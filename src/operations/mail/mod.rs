@@ -4,6 +4,9 @@
 mod repair;
 pub(crate) mod views;
 
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::SystemTime;
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -12,9 +15,9 @@ use super::input::Paging;
 use super::queries::RELATED;
 use super::views::{each, obstacle, page};
 use super::{Admin, Answer, Refusal};
-use crate::EventRecord;
 use crate::mail::audit::About;
 use crate::mail::{Job, Outbox, Scope};
+use crate::{EventRecord, Obstacle, limits};
 
 /// The mail queue, or one tenant's part of it.
 #[derive(Deserialize)]
@@ -54,20 +57,68 @@ impl<S: Send + 'static> Admin<S> {
         Ok(mail.into())
     }
 
-    /// The latest mail that a key's events have led to, perhaps through one subscriber only.
+    /// The latest mail that these events have led to, perhaps through one subscriber only. Or else one job.
     pub(super) async fn mail_of_key(
         &self,
         events: &[EventRecord],
         subscriber: Option<&str>,
+        job: Option<&str>,
     ) -> Answer {
         let ids = Vec::from_iter(events.iter().map(|event| event.id.as_str()));
-        let mut jobs = self.jobs_of(&ids).await?;
+        let mut jobs = match job {
+            Some(id) => Vec::from_iter(self.outbox()?.get(id).await?),
+            None => self.jobs_of(&ids).await?,
+        };
         jobs.retain(|job| subscriber.is_none() || job.subscriber.as_deref() == subscriber);
+        jobs.reverse();
+        jobs.truncate(RELATED);
         let mut mail = Vec::new();
-        for job in jobs.iter().rev().take(RELATED) {
+        for job in &self.with_data(jobs).await? {
             mail.push(self.explained(job).await?);
         }
         Ok(mail.into())
+    }
+
+    /// The trails of purged mail that has the correlation id of one of these events, or of this one job.
+    pub(super) async fn purged_mail(&self, events: &[EventRecord], job: Option<&str>) -> Answer {
+        let Some(outbox) = self.outbox.as_ref().filter(|it| it.can_search()) else {
+            return Ok(json!([]));
+        };
+        let correlations = BTreeSet::from_iter(events.iter().map(|it| it.correlation_id.clone()));
+        let trails = match job {
+            Some(id) => vec![About::Job(id.into())],
+            None => correlations.into_iter().map(About::Correlation).collect(),
+        };
+        let mut by_job = BTreeMap::<_, Vec<_>>::new();
+        for about in trails {
+            for entry in outbox.trail(about).await? {
+                by_job.entry(entry.job.clone()).or_default().push(entry);
+            }
+        }
+        let mut purged = Vec::new();
+        for (id, trail) in by_job.into_iter().take(RELATED) {
+            if outbox.get_all(vec![id.clone()]).await?.is_empty() {
+                purged.push(json!({ "id": id, "audit": each(&trail, views::audit_entry) }));
+            }
+        }
+        Ok(purged.into())
+    }
+
+    /// If there is or was such a job, the id of the event that it is known to answer.
+    pub(super) async fn event_of_mail(&self, id: &str) -> Answer<Option<Option<String>>> {
+        let Some(outbox) = self.outbox.as_ref().filter(|_| id.len() <= limits::NAME_BYTES) else {
+            return Ok(None);
+        };
+        Ok(match outbox.get(id).await? {
+            Some(job) => Some(job.event_id),
+            None => outbox.trail(About::Job(id.into())).await?.first().map(|_| None),
+        })
+    }
+
+    pub(super) async fn mail_time(&self) -> Answer<SystemTime> {
+        let Some(outbox) = &self.outbox else { return Ok(SystemTime::now()) };
+        outbox.ping().await?;
+        Ok(outbox.now().await?)
     }
 
     pub async fn set_mail_paused(&self, of: &Tenant, paused: bool) -> Answer {
@@ -83,21 +134,51 @@ impl<S: Send + 'static> Admin<S> {
 
     pub async fn jobs(&self, selection: JobSelection, paging: Paging) -> Answer {
         let list = self.outbox()?.list(selection.filter()?);
-        Ok(page(&paging.of(list).await?, views::job))
+        let mut listed = paging.of(list).await?;
+        listed.items = self.with_data(listed.items).await?;
+        let event_ids = listed.items.iter().filter_map(|job| job.event_id.clone()).collect();
+        let keys = match &self.operator {
+            Some(operator) => operator.keys_of(event_ids).await?,
+            None => HashMap::new(),
+        };
+        Ok(page(&listed, |job| {
+            let mut view = views::job(job);
+            view["key"] = json!(job.event_id.as_ref().and_then(|id| keys.get(id)));
+            view
+        }))
+    }
+
+    /// A list leaves out what its mails say. This brings that, without their bodies and attachments.
+    async fn with_data(&self, mut jobs: Vec<Job>) -> Answer<Vec<Job>> {
+        for page in jobs.chunks_mut(RELATED) {
+            for whole in self.outbox()?.with_data(page).await? {
+                let listed = page.iter_mut().filter(|job| job.id == whole.id);
+                listed.for_each(|job| job.data = views::gist(&whole));
+            }
+        }
+        Ok(jobs)
     }
 
     /// A job with its obstacles and its audit trail.
     pub async fn job(&self, id: &str) -> Answer {
-        let outbox = self.outbox()?;
-        let job = outbox.require(&id.into()).await?;
-        let mut view = self.explained(&job).await?;
-        view["audit"] = each(&outbox.trail(About::Job(job.id)).await?, views::audit_entry);
-        Ok(view)
+        let job = self.outbox()?.require(&id.into()).await?;
+        self.explained(&job).await
     }
 
     async fn explained(&self, job: &Job) -> Answer {
+        let outbox = self.outbox()?;
+        let scopes = [Some(Scope::Queue), job.tenant.clone().map(Scope::Tenant)];
+        let view_of = |it: &Obstacle| {
+            let mut view = obstacle(it);
+            let is_meant = |scope: &&Scope| it.detail == Some(outbox.name_of(scope));
+            if let Some(scope) = scopes.iter().flatten().find(is_meant) {
+                view["pause"] = json!({ "tenant": views::tenant_of(scope) });
+            }
+            view
+        };
         let mut view = views::job(job);
-        view["obstacles"] = each(&self.outbox()?.why(job).await?, obstacle);
+        view["obstacles"] = each(&outbox.why(job).await?, view_of);
+        view["audit"] = each(&outbox.trail(About::Job(job.id.clone())).await?, views::audit_entry);
         Ok(view)
     }
 

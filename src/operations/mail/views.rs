@@ -1,19 +1,13 @@
 //! Mail as JSON. A sealed mail stays sealed.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::mail::audit::Entry;
 use crate::mail::{Job, JobState, Letter, MailChanged, MailPause, MailStats, Outage, Scope};
 use crate::operations::views::{each, failure, time};
 
 pub(super) fn queue(name: &str, it: &MailStats) -> Value {
-    let pause = |MailPause { scope, until }: &MailPause| {
-        let tenant = match scope {
-            Scope::Queue => None,
-            Scope::Tenant(tenant) => Some(tenant),
-        };
-        json!({ "tenant": tenant, "until": until.map(time) })
-    };
+    let pause = |MailPause { scope, since, until }: &MailPause| json!({ "tenant": tenant_of(scope), "since": since.map(time), "until": until.map(time) });
     json!({
         "queue": name,
         "due": it.due,
@@ -29,6 +23,21 @@ pub(super) fn queue(name: &str, it: &MailStats) -> Value {
         "oldestDueSeconds": it.oldest_due.map(|lag| lag.as_secs_f64()),
         "pauses": each(&it.pauses, pause),
     })
+}
+
+pub(super) fn tenant_of(scope: &Scope) -> Option<&str> {
+    match scope {
+        Scope::Queue => None,
+        Scope::Tenant(tenant) => Some(tenant),
+    }
+}
+
+/// As much of a job's data as [`job`] reads.
+pub(super) fn gist(it: &Job) -> Option<String> {
+    let data = it.data.as_ref()?;
+    let mut letter = serde_json::from_str::<Map<String, Value>>(data).unwrap_or_default();
+    letter.retain(|name, _| !["text", "html", "context", "attachments"].contains(&name.as_str()));
+    Some(Value::from(letter).to_string())
 }
 
 pub(crate) fn changed(it: &MailChanged) -> Value {
@@ -70,6 +79,7 @@ pub(super) fn job(it: &Job) -> Value {
         "eventId": it.event_id,
         "subscriber": it.subscriber,
         "sealed": it.sealed,
+        "hasData": it.data.is_some(),
         "subject": letter.as_ref().and_then(|letter| letter.subject.as_ref()),
         "template": letter.as_ref().and_then(|letter| letter.template.as_ref()),
         "recipients": Value::from_iter(progress.recipients.iter().enumerate().map(recipient)),

@@ -80,6 +80,11 @@ fn among<'i>(ids: impl IntoIterator<Item = &'i Bson>) -> Document {
 }
 
 impl Records {
+    /// Succeeds if the collection's server answers.
+    pub async fn ping(self: Arc<Self>) -> Result<()> {
+        Ok(self.collection.find_one(doc! { "_id": Bson::MinKey }).await.map(drop)?)
+    }
+
     pub async fn session(&self) -> Result<ClientSession> {
         mongo::causal_session(self.db.client()).await
     }

@@ -189,6 +189,7 @@ impl DeliveryQueries<MemorySession> for Tables {
             Tally::Ready { types, due_by } => is_ready(row, types, due_by),
             Tally::InTenantLanes => is_in_tenant_lane(row, None),
             Tally::Parked => row.is_in(DeliveryLane::Parked),
+            Tally::Retrying => row.state == DeliveryState::Pending && row.attempts > 0,
         });
         Ok(limit.min(rows.len() as u64))
     }
@@ -328,6 +329,7 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         Effect::Park => Row { lane: DeliveryLane::Parked, ..row },
         Effect::Sort => Row { lane: DeliveryLane::Tenant, ..row },
         Effect::Unpark => Row { lane: DeliveryLane::Ready, ..row },
+        Effect::ReplaceFailures(failures) => Row { failures, ..row },
         Effect::Touch => row,
     }
 }

@@ -68,6 +68,17 @@ impl EventQueries<MemorySession> for Tables {
         self.edit(conn, id, |event| StoredEvent { cancelled: true, quiet_since: now, ..event })
     }
 
+    async fn store_erased(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
+        events.iter().try_for_each(|StoredEvent { id, payload, headers, erased, .. }| {
+            self.edit(conn, id, |stored| StoredEvent {
+                payload: payload.clone(),
+                headers: headers.clone(),
+                erased: *erased,
+                ..stored
+            })
+        })
+    }
+
     async fn quiet_events(
         &self,
         conn: &mut Conn<'_>,

@@ -21,7 +21,10 @@ impl HistoryQueries<MemorySession> for Tables {
             query.types.as_ref().is_none_or(|types| pattern::any_covers(types, &event.event_type))
                 && (query.key.is_none() || query.key == event.key)
                 && (query.tenant.is_none() || query.tenant == event.tenant)
-                && (query.cause.is_none() || query.cause == event.causation_id)
+                && query.causes.as_ref().is_none_or(|ids| {
+                    event.causation_id.as_ref().is_some_and(|id| ids.contains(id))
+                })
+                && query.correlation.as_ref().is_none_or(|id| *id == event.correlation_id)
                 && (query.since..query.until).contains(&event.at)
                 && query
                     .after

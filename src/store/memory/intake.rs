@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use mongodb::bson::Bson;
 
 use super::{MemorySession, Tables};
-use crate::store::{Arrival, IntakeCounts, IntakeQueries, Wake};
+use crate::store::{Arrival, IntakeCounts, IntakeQueries, Wake, Whose};
 use crate::{CancellationToken, Result};
 
 type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
@@ -36,6 +36,14 @@ impl IntakeQueries<MemorySession> for Tables {
         _: u64,
     ) -> Result<IntakeCounts> {
         Ok(IntakeCounts::default())
+    }
+
+    async fn count_arrivals_of(&self, _: &mut Conn<'_>, _: &Whose) -> Result<u64> {
+        Ok(0)
+    }
+
+    async fn delete_arrivals_of(&self, _: &mut Conn<'_>, _: &Whose) -> Result<u64> {
+        Ok(0)
     }
 
     async fn watch_intake(&self, _: Wake<'_>, stop: CancellationToken) -> Result<()> {

@@ -11,7 +11,7 @@ use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::store::{
     EventTemplate, FiringLease, LeaseAnswer, StoredEvent, StoredSchedule, StoredTimer, TimerId,
-    TimerQueries, TimerQuery,
+    TimerQueries, TimerQuery, TimersOf,
 };
 
 type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
@@ -48,6 +48,15 @@ impl TimerQueries<MemorySession> for Tables {
         let mut timers = Vec::from_iter(all.all().map(|(timer, _)| timer).filter(is_wanted));
         timers.sort_by_cached_key(|timer| (query.keys.map(|_| &timer.id.key), timer.place()));
         Ok(timers.into_iter().take(query.limit).cloned().collect())
+    }
+
+    async fn count_timers(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
+        Ok(self.timer_ids(conn, which).len() as u64)
+    }
+
+    async fn delete_timers_of(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
+        let ids = self.timer_ids(conn, which);
+        Ok(self.delete_timers(conn, &Vec::from_iter(&ids)).await? as u64)
     }
 
     async fn full_timers(
@@ -126,5 +135,20 @@ impl TimerQueries<MemorySession> for Tables {
     async fn end_firing_lease(&self, token: Uuid) -> Result<()> {
         lock(&self.firing).take_if(|current| current.token == token);
         Ok(())
+    }
+}
+
+impl Tables {
+    fn timer_ids(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Vec<TimerId> {
+        let is_selected =
+            |EventTemplate { key, tenant, causation_id, .. }: &EventTemplate| match which {
+                TimersOf::Owner(owner) => owner.has(Some(key), tenant.as_deref()),
+                TimersOf::Causes(ids, owner) => {
+                    causation_id.as_ref().is_some_and(|id| ids.contains(id))
+                        && !owner.has(Some(key), tenant.as_deref())
+                }
+            };
+        let timers = self.timers.view(conn.session);
+        timers.all().filter(|(_, event)| is_selected(event)).map(|(it, _)| it.id.clone()).collect()
     }
 }

@@ -8,7 +8,7 @@ use mongodb::bson::{Bson, Document, doc};
 use super::documents;
 use crate::Failure;
 use crate::common::clock::Timestamp;
-use crate::mongo::{Statement, binary, push_failure};
+use crate::mongo::{Statement, binary, failure_document, push_failure};
 use crate::store::{Change, DeliveryState, Effect, FinalState, Guard};
 
 /// One statement for all the targets, or one for each.
@@ -95,6 +95,9 @@ fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
         Effect::Park => update.set("lane", "parked"),
         Effect::Unpark => update.set("lane", "ready"),
         Effect::Sort => update.set("lane", "tenant").with("$max", "tenant", ""),
+        Effect::ReplaceFailures(failures) => {
+            update.set("failures", Vec::from_iter(failures.iter().map(failure_document)))
+        }
         Effect::Touch => update.add("touches"),
     }
 }

@@ -30,6 +30,11 @@ impl MongoStore {
             Tally::Parked => {
                 (doc! { "subscriber": subscriber, "lane": "parked" }, indexes::parked())
             }
+            Tally::Retrying => {
+                let filter =
+                    doc! { "subscriber": subscriber, "state": "pending", "attempts": { "$gt": 0 } };
+                (filter, indexes::retrying())
+            }
             Tally::Ready { types, due_by } => {
                 (ready(subscriber, types, true, due_by), indexes::claim())
             }

@@ -7,7 +7,7 @@ use super::payload;
 use crate::common::clock::Timestamp;
 use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
 use crate::store::{
-    DeliveryLane, DeliveryState, LeaseMark, Replayed, Route, Row, StoredEvent, Target,
+    DeliveryLane, DeliveryState, ErasedPart, LeaseMark, Replayed, Route, Row, StoredEvent, Target,
 };
 use crate::{Failure, Headers, TraceContext};
 
@@ -27,6 +27,7 @@ pub(super) struct EventDocument<L = Vec<String>> {
     delayed_until: Option<Timestamp>,
     timer: Option<String>,
     cancelled_at: Option<Timestamp>,
+    erased: Option<ErasedPart>,
     quiet_since: Timestamp,
     #[serde(default)]
     headers: Vec<Header>,
@@ -67,6 +68,7 @@ impl<L: Into<Option<Vec<String>>>> From<EventDocument<L>> for StoredEvent {
             delayed_until: event.delayed_until,
             timer: event.timer,
             cancelled: event.cancelled_at.is_some(),
+            erased: event.erased,
             quiet_since: event.quiet_since,
             headers: read_headers(event.headers),
             trace: event.traceparent.map(|parent| TraceContext { parent, state: event.tracestate }),
@@ -123,6 +125,18 @@ pub(super) fn new_event(event: &StoredEvent) -> Document {
         None => document.insert("payloadJson", &event.payload),
     };
     document
+}
+
+/// The update that leaves an event with these contents.
+pub(super) fn erasure(event: &StoredEvent) -> Document {
+    let part = if event.is_erased() { "whole" } else { "fields" };
+    let mut set = doc! { "erased": part, "headers": headers(&event.headers) };
+    let (field, value, other) = match payload::to_bson(&event.payload) {
+        Some(payload) => ("payload", payload, "payloadJson"),
+        None => ("payloadJson", event.payload.as_str().into(), "payload"),
+    };
+    set.insert(field, value);
+    doc! { "$set": set, "$unset": { other: "" } }
 }
 
 #[derive(Deserialize)]

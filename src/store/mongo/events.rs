@@ -90,6 +90,13 @@ impl EventQueries<ClientSession> for MongoStore {
         Ok(())
     }
 
+    async fn store_erased(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
+        let erase =
+            |it: &StoredEvent| Statement::one(doc! { "_id": &it.id }, documents::erasure(it));
+        let statements = events.iter().map(erase).collect();
+        mongo::update(conn, self.namespace(&self.events), statements).await.map(drop)
+    }
+
     async fn quiet_events(
         &self,
         conn: &mut Conn<'_>,

@@ -34,6 +34,8 @@ struct ReplayDocument {
     event: String,
     added: u64,
     reset: u64,
+    #[serde(default)]
+    erased: u64,
     done: bool,
     session: Option<bson::Uuid>,
 }
@@ -49,7 +51,8 @@ impl HistoryQueries<ClientSession> for MongoStore {
         let (beyond, direction) = if query.oldest_first { ("$gt", 1) } else { ("$lt", -1) };
         let by_time = doc! { "at": direction, "_id": direction };
         let mut common = Document::new();
-        query.cause.as_ref().map(|cause| common.insert("causationId", cause));
+        query.causes.as_ref().map(|ids| common.insert("causationId", doc! { "$in": ids }));
+        query.correlation.as_ref().map(|id| common.insert("correlationId", id));
         query.tenant.as_ref().map(|tenant| common.insert("tenant", tenant));
         let types = self.names_among(conn, query.types.as_deref()).await?;
         types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
@@ -60,8 +63,10 @@ impl HistoryQueries<ClientSession> for MongoStore {
             let options = first(query.limit, indexes::key(), doc! { "sequence": direction });
             return self.find_envelopes(conn, common, options).await;
         }
-        if query.cause.is_some() || query.tenant.is_some() {
-            let index = if query.cause.is_some() { indexes::cause() } else { indexes::tenant() };
+        let narrowest = (query.causes.as_ref().map(|_| indexes::cause()))
+            .or_else(|| query.correlation.as_ref().map(|_| indexes::correlation()))
+            .or_else(|| query.tenant.as_ref().map(|_| indexes::tenant()));
+        if let Some(index) = narrowest {
             let filter = doc! { "$or": ranges(&common, query) };
             return self.find_envelopes(conn, filter, first(query.limit, index, by_time)).await;
         }
@@ -97,9 +102,21 @@ impl HistoryQueries<ClientSession> for MongoStore {
         subscriber: &str,
     ) -> Result<Option<ReplayMark>> {
         let found = self.note::<ReplayDocument>(conn, &format!("replay/{subscriber}")).await?;
-        Ok(found.map(|ReplayDocument { plan, types, at, event, added, reset, done, session }| {
-            ReplayMark { plan, types, at, event, added, reset, done, session: session.map(uuid_of) }
-        }))
+        Ok(found.map(
+            |ReplayDocument { plan, types, at, event, added, reset, erased, done, session }| {
+                ReplayMark {
+                    plan,
+                    types,
+                    at,
+                    event,
+                    added,
+                    reset,
+                    erased,
+                    done,
+                    session: session.map(uuid_of),
+                }
+            },
+        ))
     }
 
     async fn set_replay_mark(
@@ -116,6 +133,7 @@ impl HistoryQueries<ClientSession> for MongoStore {
             "event": &mark.event,
             "added": count(mark.added),
             "reset": count(mark.reset),
+            "erased": count(mark.erased),
             "done": mark.done,
             "session": mark.session.map(binary),
         };

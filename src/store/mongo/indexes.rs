@@ -32,6 +32,11 @@ pub(super) fn state() -> Document {
     doc! { "subscriber": 1, "state": 1, "route": 1, "sequence": 1 }
 }
 
+/// Rows that are pending after a failed attempt.
+pub(super) fn retrying() -> Document {
+    doc! { "subscriber": 1, "attempts": 1 }
+}
+
 /// Events, in the order that purge looks at them.
 pub(super) fn purge() -> Document {
     doc! { "quietSince": 1, "_id": 1 }
@@ -50,6 +55,11 @@ pub(super) fn key() -> Document {
 /// Events that have a cause.
 pub(super) fn cause() -> Document {
     doc! { "causationId": 1, "at": 1, "_id": 1 }
+}
+
+/// Events by their correlation id.
+pub(super) fn correlation() -> Document {
+    doc! { "correlationId": 1, "at": 1, "_id": 1 }
 }
 
 /// Events that have a tenant.
@@ -72,6 +82,11 @@ pub(super) fn timers_by_key() -> Document {
     doc! { "key": 1, "dueAt": 1, "_id": 1 }
 }
 
+/// Timers that have this field of their event.
+pub(super) fn timers_by(field: &str) -> Document {
+    doc! { field: 1, "_id": 1 }
+}
+
 /// Schedules, by their next tick.
 pub(super) fn next_tick() -> Document {
     doc! { "nextAt": 1 }
@@ -87,7 +102,13 @@ pub(super) fn of_intake() -> Vec<IndexModel> {
 }
 
 pub(super) fn of_timers() -> Vec<IndexModel> {
-    vec![index("due", due_timers(), None), index("key", timers_by_key(), None)]
+    let having = |name, field| index(name, timers_by(field), Some(doc! { field: { "$gt": "" } }));
+    vec![
+        index("due", due_timers(), None),
+        index("key", timers_by_key(), None),
+        having("cause", "event.causationId"),
+        having("tenant", "event.tenant"),
+    ]
 }
 
 pub(super) fn of_schedules() -> Vec<IndexModel> {
@@ -101,6 +122,7 @@ pub(super) fn of_deliveries() -> Vec<IndexModel> {
         index("order", order(), Some(doc! { "open": true })),
         index("parked", parked(), Some(doc! { "lane": "parked" })),
         index("state", state(), None),
+        index("retrying", retrying(), Some(doc! { "state": "pending", "attempts": { "$gt": 0 } })),
     ]
 }
 
@@ -111,6 +133,7 @@ pub(super) fn of_events() -> Vec<IndexModel> {
         index("type", event_type(), None),
         index("key", key(), having("key")),
         index("cause", cause(), having("causationId")),
+        index("correlation", correlation(), None),
         index("tenant", tenant(), having("tenant")),
         index("timer", fired(), having("timer")),
     ]

@@ -9,7 +9,7 @@ use super::arrival::{self, SET_ASIDE};
 use super::{MongoStore, indexes};
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, collect, first, first_with};
-use crate::store::{Arrival, IntakeCounts, IntakeQueries, News, Wake};
+use crate::store::{Arrival, IntakeCounts, IntakeQueries, News, Wake, Whose};
 use crate::{CancellationToken, Result};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
@@ -94,9 +94,26 @@ impl IntakeQueries<ClientSession> for MongoStore {
         })
     }
 
+    async fn count_arrivals_of(&self, conn: &mut Conn<'_>, owner: &Whose) -> Result<u64> {
+        let count = self.intake.count_documents(owned_by(owner)).max_time(READ_TIME);
+        Ok(count.session(&mut *conn.session).await?)
+    }
+
+    async fn delete_arrivals_of(&self, conn: &mut Conn<'_>, owner: &Whose) -> Result<u64> {
+        let delete = self.intake.delete_many(owned_by(owner));
+        Ok(delete.session(&mut *conn.session).await?.deleted_count)
+    }
+
     async fn watch_intake(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
         let inserts = doc! { "operationType": "insert" };
         mongo::watch(self.intake.clone(), inserts, &["_id"], &|_| wake(News::Intake), stop).await
+    }
+}
+
+fn owned_by(owner: &Whose) -> Document {
+    match owner {
+        Whose::Key(key) => doc! { "key": { "$in": arrival::forms_of(key) } },
+        Whose::Tenant(tenant) => doc! { "tenant": { "$in": arrival::forms_of(tenant) } },
     }
 }
 

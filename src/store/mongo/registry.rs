@@ -200,6 +200,7 @@ impl RegistryQueries for MongoStore {
         let fields = doc! {
             "until": heartbeat.until,
             "program": &heartbeat.program,
+            "hasMetrics": heartbeat.has_metrics,
             "subscribers": Vec::from_iter(subscribers),
         };
         let own = doc! { "_id": &heartbeat.worker };

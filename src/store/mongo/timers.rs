@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use mongodb::bson::{self, Document, doc};
-use mongodb::options::FindOptions;
+use mongodb::options::{FindOptions, Hint};
 use mongodb::{ClientSession, Collection};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -15,7 +15,7 @@ use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, binary, first, first_with, one_batch, uuid_of};
 use crate::store::{
     EventTemplate, FiringLease, LeaseAnswer, StoredEvent, StoredSchedule, StoredTimer, TimerId,
-    TimerQueries, TimerQuery,
+    TimerQueries, TimerQuery, TimersOf, Whose,
 };
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
@@ -75,6 +75,18 @@ impl TimerQueries<ClientSession> for MongoStore {
         }
         let options = first_with(query.limit, index.clone(), index, doc! { "event": 0 });
         self.readable::<TimerDocument, _>(conn, &self.timers, doc! { "$or": ranges }, options).await
+    }
+
+    async fn count_timers(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
+        let (filter, index) = selection(which);
+        let count = self.timers.count_documents(filter).hint(index).max_time(READ_TIME);
+        self.schema.check_index(count.session(&mut *conn.session).await).await
+    }
+
+    async fn delete_timers_of(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
+        let (filter, index) = selection(which);
+        let delete = self.timers.delete_many(filter).hint(index).session(&mut *conn.session);
+        Ok(self.schema.check_index(delete.await).await?.deleted_count)
     }
 
     async fn full_timers(
@@ -164,6 +176,26 @@ impl TimerQueries<ClientSession> for MongoStore {
         let ours = doc! { "_id": FIRING, "token": binary(token) };
         Ok(self.subscriptions.delete_one(ours).await.map(drop)?)
     }
+}
+
+fn selection(which: &TimersOf) -> (Document, Hint) {
+    let (filter, index) = match which {
+        TimersOf::Owner(Whose::Key(key)) => (doc! { "key": key }, indexes::timers_by_key()),
+        TimersOf::Owner(Whose::Tenant(tenant)) => (
+            doc! { "event.tenant": { "$gt": "", "$eq": tenant } },
+            indexes::timers_by("event.tenant"),
+        ),
+        TimersOf::Causes(ids, owner) => {
+            let (field, name) = match owner {
+                Whose::Key(key) => ("key", key),
+                Whose::Tenant(tenant) => ("event.tenant", tenant),
+            };
+            let filter =
+                doc! { "event.causationId": { "$gt": "", "$in": ids }, field: { "$ne": name } };
+            (filter, indexes::timers_by("event.causationId"))
+        }
+    };
+    (filter, Hint::Keys(index))
 }
 
 impl MongoStore {

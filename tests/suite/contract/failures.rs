@@ -16,7 +16,7 @@ async fn each_answer_has_its_effect() -> Test {
     });
     kit.subscribe(answers.retry(Retry::fixed(SECOND).jitter(0.0))).await?;
     publish(kit.bus(), ["a", "b", "c", "d", "e", "f"]).await?;
-    let report = kit.drain().await?;
+    let report = kit.drain_allowing_panics().await?;
     assert_eq!((report.retried, report.dead, report.deferred, report.completed), (3, 1, 1, 1));
 
     let summary = deliveries(kit.bus()).await.into_iter().map(|d| {

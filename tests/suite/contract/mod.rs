@@ -1,7 +1,9 @@
 //! What every store must do. The parent module chooses the store.
 
 mod batches;
+mod dead_letter_hook;
 mod downstream;
+mod erasing;
 mod explaining;
 mod failures;
 mod fencing;

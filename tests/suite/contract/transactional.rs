@@ -18,7 +18,7 @@ async fn a_failed_attempt_leaves_neither_writes_nor_events() -> Test {
     kit.subscribe(subscriber).await?;
     publish(kit.bus(), ["a1"]).await?;
     for _ in 0..2 {
-        assert_eq!(kit.drain().await?.retried, 1);
+        assert_eq!(kit.drain_allowing_panics().await?.retried, 1);
         assert_eq!((place.written().await, kit.published::<Memo>().await), (vec![], vec![]));
         kit.clock().advance(HOUR);
     }

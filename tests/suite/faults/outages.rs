@@ -144,3 +144,23 @@ async fn a_worker_is_ready_only_while_it_gets_through() -> Test {
     assert!(health.check().is_err());
     Ok(())
 }
+
+#[tokio::test]
+async fn a_frozen_database_fails_readiness_although_no_claim_is_due() -> Test {
+    let stage = Stage::new().await;
+    let (proxy, bus) = behind_proxy(&stage).await;
+    let worker = bus.worker().subscribe(recorder("s", &Log::default())).poll_interval(HOUR);
+    let worker = worker.register().await?;
+    let health = worker.health();
+    let _running = Running::start(worker);
+    eventually(true, async || health.check().is_ok()).await;
+    proxy.set(Link::Silent);
+    eventually(true, async || health.check().is_err()).await;
+    let why = health.check().unwrap_err().to_string();
+    assert!(why.contains("`ping`") && why.contains("within 3s"), "{why}");
+    proxy.set(Link::Down);
+    tokio::time::sleep(100 * MILLI).await;
+    proxy.set(Link::Up);
+    eventually(true, async || health.check().is_ok()).await;
+    Ok(())
+}

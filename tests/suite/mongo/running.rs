@@ -120,3 +120,42 @@ async fn renewal_goes_on_through_shutdown() -> Test {
     assert_eq!((log.count("began"), states(&bus).await), (1, vec![(DeliveryState::Completed, 1)]));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_runtime_that_ends_under_a_transaction_does_not_panic() -> Test {
+    let Some(uri) = child_role() else {
+        let db = TestDatabase::new().await?;
+        RelayBus::mongo(&db).await?;
+        let uri = relaybus::testing::MongoServer::shared().await?.uri_for(db.name());
+        let output = child_process(&uri).stderr(std::process::Stdio::piped()).output().await?;
+        let said = String::from_utf8(output.stderr)?;
+        assert!(output.status.success() && !said.contains("panicked"), "{said}");
+        return Ok(());
+    };
+    let end_abruptly = move || {
+        for _ in 0..20 {
+            let runtime = tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(4)
+                .enable_all()
+                .build()?;
+            runtime.block_on(async {
+                let db = mongodb::Client::with_uri_str(&uri).await?.default_database().unwrap();
+                let (bus, log) = (RelayBus::mongo(&db).await?, Log::default());
+                let open = (0..30).map(|_| {
+                    bus.transaction(async |tx| {
+                        tx.publish(note("1")).await?;
+                        log.push("open");
+                        std::future::pending::<Result<()>>().await
+                    })
+                    .into_future()
+                });
+                tokio::select! {
+                    _ = futures::future::join_all(open) => panic!("they were to stay open"),
+                    () = log.reaches(30) => anyhow::Ok(()),
+                }
+            })?;
+        }
+        Ok(())
+    };
+    std::thread::spawn(end_abruptly).join().unwrap()
+}

@@ -6,9 +6,11 @@ mod command;
 mod dashboard;
 #[cfg(feature = "cli")]
 mod doctor;
+mod erase;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod mail;
 #[cfg(feature = "cli")]
+mod monitoring;
 mod stats;
 #[cfg(all(feature = "mail", feature = "metrics", feature = "opentelemetry"))]
 mod telemetry;

@@ -113,6 +113,8 @@ async fn outcomes_lag_and_durations_are_measured() -> Test {
             };
             format!("{name} {} {value}", labels.join(","))
         }));
+    assert!(found.contains(&"relaybus_handled_total subscriber,confirm,dead 0".into()));
+    found.retain(|line| !line.ends_with(" 0"));
     found.sort();
     assert_eq!(
         found,

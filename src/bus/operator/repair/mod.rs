@@ -110,7 +110,12 @@ impl<S: Send + 'static> Repair<'_, S> {
             }
         }
         let mut total = Changed::default();
-        for subscriber in self.operator.subscribers_in(&self.filter).await? {
+        let subscribers = match (self.action, &self.filter.subscriber) {
+            // Nobody would run what is requeued for a removed one.
+            (RepairAction::Requeue, None) => self.operator.subscribers().await?,
+            _ => self.operator.subscribers_in(&self.filter).await?,
+        };
+        for subscriber in subscribers {
             self.run_for(&subscriber, &mut total).await?;
         }
         Ok(total)

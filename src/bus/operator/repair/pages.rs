@@ -9,7 +9,8 @@ use crate::bus::lanes::Lanes;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::store::{
-    Change, Effect, FinalState, FreedKeys, Guard, News, PAYLOADS_AT_ONCE, Row, Subscription, UpTo,
+    Change, DeliveryState, Effect, FinalState, FreedKeys, Guard, News, PAYLOADS_AT_ONCE, Row,
+    Subscription, UpTo,
 };
 use crate::{Error, Failure, Operator, Result};
 
@@ -53,6 +54,15 @@ impl<S: Send + 'static> Operator<S> {
         let rest =
             self.repair_page(RepairPage { subscriber, rows, action, room: u64::MAX }).await?;
         Ok(Changed { changed: rest.changed + refiled, ..rest })
+    }
+
+    pub(in crate::bus::operator) async fn cancel_page(
+        &self,
+        subscriber: String,
+        rows: Vec<Row>,
+    ) -> Result<Changed> {
+        let action = RepairAction::Cancel;
+        self.repair_page(RepairPage { subscriber, rows, action, room: u64::MAX }).await
     }
 
     /// Of the rows under a removed name or pattern, files those anew that the subscriber still wants under
@@ -131,7 +141,7 @@ impl<S: Send + 'static> Operator<S> {
         Ok(rows)
     }
 
-    /// Leaves out what its publisher has cancelled, and refuses what would be cancelled again.
+    /// Leaves out what its publisher has cancelled or what is erased, and refuses what would be cancelled again.
     async fn retain_requeueable(&self, subscriber: &str, rows: &mut Vec<Row>) -> Result<()> {
         let subscriptions = self.bus.store().peek().await?;
         let subscription = subscriptions.iter().find(|it| it.id == subscriber);
@@ -143,14 +153,17 @@ impl<S: Send + 'static> Operator<S> {
             );
             return Err(Error::invalid("requeue", problem));
         }
-        // Only a delayed event can be cancelled by its publisher.
-        let doubtful = rows.iter().filter(|row| row.delayed).map(|row| row.event_id.as_str());
-        let ids = Vec::from_iter(doubtful);
+        // Only a delayed event can be cancelled by its publisher, and an erased one has no dead letter.
+        let doubtful =
+            rows.iter().filter(|row| row.delayed || row.state == DeliveryState::Cancelled);
+        let ids = Vec::from_iter(doubtful.map(|row| row.event_id.as_str()));
         let mut session = self.bus.session().await?;
         let mut withdrawn = HashSet::new();
         for ids in ids.chunks(PAYLOADS_AT_ONCE) {
             let events = self.bus.store().events(&mut session.conn()?, ids).await?;
-            withdrawn.extend(events.into_iter().filter(|it| it.cancelled).map(|it| it.id));
+            withdrawn.extend(
+                events.into_iter().filter(|it| it.cancelled || it.is_erased()).map(|it| it.id),
+            );
         }
         rows.retain(|row| !withdrawn.contains(&row.event_id));
         Ok(())

@@ -51,6 +51,8 @@ pub struct ReplayProgress {
     pub added: u64,
     /// The completed deliveries that it has made pending again.
     pub reset: u64,
+    /// The [erased](Operator::erase_key) events that it has passed over.
+    pub erased: u64,
     /// The time of the last event that it has dealt with.
     pub reached: Option<SystemTime>,
 }
@@ -149,6 +151,7 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
             let mark = pager.next().await?;
             progress.added = mark.added;
             progress.reset = mark.reset;
+            progress.erased = mark.erased;
             progress.reached = (!mark.event.is_empty()).then(|| mark.at.into());
             (self.on_progress)(&progress);
             if mark.done {

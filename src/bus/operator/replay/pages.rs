@@ -128,8 +128,13 @@ impl<S: Send + 'static> Pager<S> {
             mark.event = last.id.clone();
         }
         let replayed = if self.plan.effects { Replayed::Live } else { Replayed::Muted };
+        let is_wanted =
+            |it: &&StoredEvent| !it.cancelled && (self.plan.rerun || !it.subscribers.contains(id));
+        let (erased, whole): (Vec<_>, Vec<_>) =
+            events.iter().filter(is_wanted).partition(|it| it.is_erased());
+        mark.erased += erased.len() as u64;
         let (had, missed): (Vec<_>, Vec<_>) =
-            events.iter().filter(|it| !it.cancelled).partition(|it| it.subscribers.contains(id));
+            whole.into_iter().partition(|it| it.subscribers.contains(id));
 
         let missed = Vec::from_iter(missed.iter().map(|it| it.id.as_str()));
         let mut rows = Vec::new();

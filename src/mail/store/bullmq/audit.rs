@@ -5,6 +5,7 @@ use redis::Cmd;
 use serde_json::json;
 
 use super::BullMqOutbox;
+use crate::common::failure::ERASED;
 use crate::mail::audit::{About, AuditSink, Entry};
 use crate::{Error, Result, limits};
 
@@ -14,6 +15,14 @@ impl AuditSink<()> for BullMqOutbox {
         let line = |entry: &Entry| json!({ "id": entry.job, "text": json!(entry).to_string(), "isFirst": entry.is_first() });
         let lines = Vec::from_iter(entries.iter().map(line));
         self.connection()?.run("log", json!({ "lines": lines, "kept": limits::PAGE_ITEMS })).await
+    }
+
+    async fn erase(&self, trails: &[About]) -> Result<()> {
+        let ids = Vec::from_iter(trails.iter().filter_map(|about| match about {
+            About::Job(id) => Some(id),
+            About::Correlation(_) => None,
+        }));
+        self.connection()?.run("erase_logs", json!({ "ids": ids, "erased": ERASED })).await
     }
 
     async fn trail(&self, about: &About, limit: usize) -> Result<Vec<Entry>> {

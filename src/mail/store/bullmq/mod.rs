@@ -150,6 +150,15 @@ impl OutboxStore for BullMqOutbox {
         Ok(found.filter(|it| it.stub_of.is_none()).map(|it| it.job))
     }
 
+    async fn get_all(&self, ids: &[JobId]) -> Result<Vec<Job>> {
+        let found = self.connection()?.read(&Vec::from_iter(ids.iter().map(JobId::as_str))).await?;
+        Ok(found.into_iter().flatten().filter(|it| it.stub_of.is_none()).map(|it| it.job).collect())
+    }
+
+    fn can_search(&self) -> bool {
+        false
+    }
+
     async fn lanes(&self, _: &str) -> Result<Vec<(Lane, SystemTime)>> {
         let arguments = json!({ "now": millis(self.now()) });
         let soonest: Option<i64> = self.connection()?.run("soonest", arguments).await?;

@@ -442,4 +442,18 @@ function operations.log()
   end)
 end
 
+function operations.erase_logs()
+  for _, id in ipairs(args.ids) do
+    local log = prefix .. id .. ":logs"
+    for at, line in ipairs(call("LRANGE", log, 0, -1)) do
+      local is_json, entry = pcall(cjson.decode, line)
+      if is_json and type(entry) == "table" and type(entry.failure) == "table" then
+        entry.failure.message = args.erased
+        call("LSET", log, at - 1, cjson.encode(entry))
+      end
+    end
+  end
+  return 1
+end
+
 return operations[ARGV[1]]()

@@ -25,6 +25,7 @@ impl Connection {
         let pause_end = endless.or(pause_end.map(Timestamp)).map(SystemTime::from);
         Ok(Gates {
             pauses: Vec::from_iter(pause_end.filter(|end| *end > now).map(|it| (Scope::Queue, it))),
+            paused_since: Default::default(),
             booked_until: booked_micros.map(|micros| UNIX_EPOCH + Duration::from_micros(micros)),
         })
     }

@@ -21,6 +21,7 @@ pub(super) struct GateStore(pub Collection<GateDocument>);
 #[serde(rename_all = "camelCase")]
 pub(super) struct GateDocument {
     tenant: Option<String>,
+    paused_at: Option<Timestamp>,
     paused_until: Option<Timestamp>,
     booked_until_micros: Option<u64>,
 }
@@ -33,13 +34,14 @@ impl GateStore {
         let found =
             self.0.find(doc! { "$or": [{ "_id": own }, tenants] }).max_time(READ_TIME).await?;
         let mut gates = Gates::default();
-        for GateDocument { tenant, paused_until, booked_until_micros } in
+        for GateDocument { tenant, paused_at, paused_until, booked_until_micros } in
             found.try_collect::<Vec<_>>().await?
         {
-            let until = paused_until.map(SystemTime::from).filter(|until| *until > now);
-            gates
-                .pauses
-                .extend(until.map(|until| (tenant.map_or(Scope::Queue, Scope::Tenant), until)));
+            if let Some(until) = paused_until.map(SystemTime::from).filter(|until| *until > now) {
+                let scope = tenant.map_or(Scope::Queue, Scope::Tenant);
+                gates.paused_since.extend(paused_at.map(|at| (scope.clone(), at.into())));
+                gates.pauses.push((scope, until));
+            }
             let booked = booked_until_micros
                 .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros)));
             gates.booked_until = gates.booked_until.or(booked);
@@ -52,6 +54,7 @@ impl GateStore {
         queue: &str,
         scope: &Scope,
         until: Option<SystemTime>,
+        now: Timestamp,
     ) -> Result<()> {
         let gates = &self.0;
         let gate = doc! { "_id": gate_id(queue, scope) };
@@ -61,11 +64,15 @@ impl GateStore {
         };
         let change = match until {
             Some(until) => {
-                doc! { "$max": { "pausedUntil": date(until) }, "$set": { "tenant": tenant } }
+                doc! { "$set": {
+                    "tenant": { "$literal": tenant },
+                    "pausedAt": { "$cond": [{ "$gt": ["$pausedUntil", now] }, "$pausedAt", now] },
+                    "pausedUntil": { "$max": ["$pausedUntil", date(until)] },
+                } }
             }
-            None => doc! { "$unset": { "pausedUntil": "" } },
+            None => doc! { "$unset": ["pausedAt", "pausedUntil"] },
         };
-        Ok(gates.update_one(gate, change).upsert(until.is_some()).await.map(drop)?)
+        Ok(gates.update_one(gate, vec![change]).upsert(until.is_some()).await.map(drop)?)
     }
 
     pub async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {

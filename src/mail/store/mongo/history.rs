@@ -37,6 +37,20 @@ impl MongoOutbox {
         self.find_jobs(filter, first_with(limit, state_index(), order, doc! { "data": 0 })).await
     }
 
+    /// The queues that have any job.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn queues(&self) -> Result<std::collections::BTreeSet<String>> {
+        let mut queues = std::collections::BTreeSet::<String>::new();
+        loop {
+            let next = doc! { "queue": { "$gt": queues.last().map_or("", String::as_str) } };
+            let options = first_with(1, state_index(), doc! { "queue": 1 }, doc! { "queue": 1 });
+            match self.find_jobs(next, options).await?.pop() {
+                Some(job) => queues.insert(job.queue),
+                None => return Ok(queues),
+            };
+        }
+    }
+
     /// A filter for the oldest documents in `state`, if any finished by `cutoff`. It repeats those
     /// conditions, so it passes over a job that an operator sends again in the meantime.
     pub(super) async fn page_of_old(

@@ -194,6 +194,12 @@ impl OutboxStore for MongoOutbox {
         Ok(self.find_jobs(whole_job(id), FindOptions::default()).await?.pop())
     }
 
+    async fn get_all(&self, ids: &[JobId]) -> Result<Vec<Job>> {
+        let ids = Vec::from_iter(ids.iter().map(JobId::as_str));
+        let filter = doc! { "_id": { "$in": ids }, "state": { "$ne": RETIRED } };
+        self.find_jobs(filter, FindOptions::default()).await
+    }
+
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
         self.waiting_lanes(queue).await
     }
@@ -289,7 +295,7 @@ impl OutboxStore for MongoOutbox {
     }
 
     async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()> {
-        self.gate_store().set_pause(queue, scope, until).await
+        self.gate_store().set_pause(queue, scope, until, self.clock.now()).await
     }
 
     async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {

@@ -26,6 +26,8 @@ struct HeartbeatDocument {
     rate_limit: Option<Rate>,
     outages: Vec<OutageDocument>,
     blocked: bool,
+    #[serde(default)]
+    has_metrics: bool,
 }
 
 #[derive(Deserialize)]
@@ -81,7 +83,8 @@ impl QueueRegistry {
     }
 
     pub async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
-        let Heartbeat { worker, program, until, rate_limit, outages, is_blocked } = heartbeat;
+        let Heartbeat { worker, program, until, rate_limit, outages, is_blocked, has_metrics } =
+            heartbeat;
         let outages = outages.iter().map(|Outage { transport, since, failure }| {
             doc! {
                 "transport": i64::from(*transport),
@@ -96,6 +99,7 @@ impl QueueRegistry {
             "rateLimit": rate_limit,
             "outages": Vec::from_iter(outages),
             "blocked": is_blocked,
+            "hasMetrics": has_metrics,
         } };
         // Unlike `update_one`, this takes a time limit.
         let beat =
@@ -145,6 +149,7 @@ impl From<HeartbeatDocument> for Heartbeat {
             rate_limit: stored.rate_limit,
             outages: stored.outages.into_iter().map(outage).collect(),
             is_blocked: stored.blocked,
+            has_metrics: stored.has_metrics,
         }
     }
 }

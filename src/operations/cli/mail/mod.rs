@@ -1,5 +1,6 @@
 //! The `relaybus mail` commands.
 
+pub(super) mod erase;
 pub(super) mod keys;
 mod preview;
 mod repair;
@@ -69,10 +70,7 @@ impl MailArguments {
                     .await
             }
             #[cfg(not(feature = "bullmq"))]
-            Some(_) => {
-                let problem = "this command was built without the feature `bullmq`";
-                Err(crate::Error::invalid("--bullmq", problem).into())
-            }
+            Some(_) => Err(stores::without_bullmq().into()),
         }
     }
 }

@@ -60,6 +60,22 @@ impl MailStore for BullMqQueue<'_> {
     }
 }
 
+#[cfg(feature = "bullmq")]
+pub(super) async fn bullmq_with_keys(url: &str, name: &str) -> Result<Outbox<()>> {
+    let store = crate::mail::store::BullMqOutbox::new(url);
+    BullMqQueue { store, name }.outbox().await?.for_operator().await
+}
+
+#[cfg(not(feature = "bullmq"))]
+pub(super) async fn bullmq_with_keys(_url: &str, _name: &str) -> Result<Outbox<()>> {
+    Err(without_bullmq())
+}
+
+#[cfg(not(feature = "bullmq"))]
+pub(super) fn without_bullmq() -> crate::Error {
+    crate::Error::invalid("--bullmq", "this command was built without the feature `bullmq`")
+}
+
 impl Stores {
     /// The outbox, if the database has one. This creates nothing.
     pub async fn outbox_in_use(
@@ -67,16 +83,17 @@ impl Stores {
         db: &Database,
         collections: &[String],
     ) -> Result<Option<Outbox>> {
-        let mail = self.mail(db).manual_schema();
-        if !is_in_use(&mail.schema(), collections) {
+        if !is_in_use(&self.mail(db).schema(), collections) {
             return Ok(None);
         }
-        let mut outbox = Outbox::builder(mail).queue(&self.queue).for_operator();
+        Ok(Some(self.operators_outbox(db, collections).await?))
+    }
+
+    pub fn operators_outbox(&self, db: &Database, collections: &[String]) -> OutboxBuilder {
+        let outbox =
+            Outbox::builder(self.mail(db).manual_schema()).queue(&self.queue).for_operator();
         let audit = self.audit(db).manual_schema();
-        if is_in_use(&audit.schema(), collections) {
-            outbox = outbox.audit(audit);
-        }
-        Ok(Some(outbox.await?))
+        if is_in_use(&audit.schema(), collections) { outbox.audit(audit) } else { outbox }
     }
 
     pub async fn set_up_mail(&self, db: &Database, shard: bool) -> Result<()> {

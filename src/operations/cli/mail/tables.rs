@@ -6,6 +6,8 @@ use crate::operations::cli::tables::layout::{
     brief_failure, facts, field, items, obstacles, page, section, table, text,
 };
 
+use crate::operations::cli::tables::mail::{mail_gist, mail_state};
+
 pub(super) fn jobs(it: &Value) -> String {
     page(it, job_rows)
 }
@@ -44,7 +46,9 @@ fn job_rows(rows: &[Value]) -> String {
         rows,
         &[
             ("job", &field("id")),
-            ("state", &field("state")),
+            ("state", &mail_state),
+            ("mail", &|it| mail_gist(it).unwrap_or_else(|| "-".into())),
+            ("key", &field("key")),
             ("event", &field("eventId")),
             ("tenant", &field("tenant")),
             ("due", &field("dueAt")),

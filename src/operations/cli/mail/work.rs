@@ -7,10 +7,11 @@ use clap::Args;
 
 use super::stores::MailStore;
 use super::transports::Transports;
+use crate::Report;
 use crate::mail::Templates;
+use crate::operations::cli::monitoring::MonitoringArgs;
 use crate::operations::cli::signal::termination;
 use crate::operations::duration::HumanDuration;
-use crate::{Report, Worker};
 
 #[derive(Args)]
 pub(in crate::operations::cli) struct Work {
@@ -34,12 +35,15 @@ pub(in crate::operations::cli) struct Work {
     /// How long the mails of a worker that died stay untouched [default: 30s]
     #[arg(long, value_name = "DURATION")]
     lease: Option<HumanDuration>,
+    #[command(flatten)]
+    monitoring: MonitoringArgs,
 }
 
 impl Work {
     pub(super) async fn run(self, store: &impl MailStore) -> anyhow::Result<()> {
         let transport = self.transports.open()?;
         let templates = self.templates.as_ref().map(Templates::from_dir).transpose()?;
+        let monitoring = self.monitoring.open().await?;
         // A worker needs no id secret, and has no say in the queue's policy.
         let outbox = store.outbox().await?.for_operator().await?;
         let mut worker = outbox.worker(transport);
@@ -62,7 +66,7 @@ impl Work {
         let Report { completed, retried, deferred, dead, lost, abandoned, .. } = if self.drain {
             worker.run_until_idle(signal).await?
         } else {
-            Worker::from(worker).run_until(signal).await?
+            monitoring.run(worker.into(), signal).await?
         };
         tracing::info!(completed, retried, deferred, dead, lost, abandoned, "stopped");
         Ok(())

@@ -7,6 +7,7 @@ use super::layout::{
     aligned, brief_failure, facts, failure, field, items, obstacles, page, section, shell_word,
     table, text,
 };
+use super::mail::{mail_gist, mail_state};
 use super::timers::timer_rows;
 
 pub(in crate::operations::cli) fn deliveries(it: &Value) -> String {
@@ -25,6 +26,7 @@ pub(in crate::operations::cli) fn dead_letters(it: &Value) -> String {
             ("subscriber", &field("subscriber")),
             ("type", &field("type")),
             ("latest event", &field("eventId")),
+            ("its key", &field("key")),
             ("latest failure", &|it| brief_failure(&it["failure"])),
         ],
     )
@@ -49,6 +51,7 @@ pub(in crate::operations::cli) fn event(it: &Value) -> String {
             ("Published", "publishedAt"),
             ("Delayed until", "delayedUntil"),
             ("Cancelled", "cancelled"),
+            ("Erased", "erased"),
             ("Caused by", "causationId"),
             ("Correlation", "correlationId"),
             ("Trace", "traceparent"),
@@ -61,13 +64,26 @@ pub(in crate::operations::cli) fn event(it: &Value) -> String {
             aligned(all.iter().filter_map(|it| Some(it.as_str()?.into())))
         })
         + &section("Latest events that it caused", &it["caused"]["items"], event_rows)
-        + &mail_summaries(&it["mail"])
+        + &mail_summaries(it)
 }
 
 pub(in crate::operations::cli) fn why(it: &Value) -> String {
-    let subscribers = String::from_iter(items(&it["subscribers"]).iter().map(standing));
+    let key = text(&it["key"]);
+    let is_troubled = |it: &&Value| !it["head"].is_null() || !items(&it["deadLetters"]).is_empty();
+    let standings = items(&it["subscribers"]);
+    let subscribers = match it["found"].as_str() {
+        Some("key") => String::from_iter(standings.iter().map(standing)),
+        Some(kind) => {
+            let with_key = |it: &Value| format!("Key {}, {}", text(&it["key"]), standing(it));
+            let lines = standings.iter().filter(is_troubled).map(with_key);
+            format!("{key} is the id of this {kind}.\n{}", String::from_iter(lines))
+        }
+        None => String::from_iter(standings.iter().filter(is_troubled).map(standing)),
+    };
     let events = match items(&it["events"]) {
-        [] => "\nNo retained event has this key.\n".into(),
+        [] if it["found"].is_null() => format!(
+            "No retained event has this key, and no event, correlation or mail has the id {key}.\n"
+        ),
         _ => section(
             "Its latest events, 20 at most, which is also where its mail was looked for",
             &it["events"],
@@ -75,7 +91,7 @@ pub(in crate::operations::cli) fn why(it: &Value) -> String {
         ),
     };
     let timers = section("Its next timers, 20 at most", &it["timers"], timer_rows);
-    subscribers + &intake(&it["intake"]) + &timers + &mail_summaries(&it["mail"]) + &events
+    subscribers + &intake(&it["intake"]) + &timers + &mail_summaries(it) + &events
 }
 
 /// Where a key stands for one subscriber.
@@ -133,10 +149,20 @@ fn event_rows(rows: &[Value]) -> String {
     )
 }
 
-fn mail_summaries(jobs: &Value) -> String {
+fn mail_summaries(of: &Value) -> String {
     let one = |job: &Value| {
-        let [id, event, state] = ["id", "eventId", "state"].map(|name| text(&job[name]));
-        format!("\nMail {id} of event {event} is {state}.\n{}", obstacles(job, &job["failure"]))
+        let [id, event] = ["id", "eventId"].map(|name| text(&job[name]));
+        let about = mail_gist(job).map(|gist| format!("  {gist}\n")).unwrap_or_default();
+        format!(
+            "\nMail {id} of event {event} is {}.\n{about}{}",
+            mail_state(job),
+            obstacles(job, &job["failure"])
+        )
     };
-    items(jobs).iter().map(one).collect()
+    let purged = |job: &Value| {
+        let last = items(&job["audit"]).last().unwrap_or(&Value::Null);
+        let [id, stage, at] = [&job["id"], &last["stage"], &last["at"]].map(text);
+        format!("\nMail {id} has been purged. Its trail ends in {stage}, at {at}.\n")
+    };
+    items(&of["mail"]).iter().map(one).chain(items(&of["purgedMail"]).iter().map(purged)).collect()
 }

@@ -3,6 +3,7 @@
 mod events;
 mod intake;
 pub(super) mod layout;
+pub(super) mod mail;
 mod stats;
 mod timers;
 

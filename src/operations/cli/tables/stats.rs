@@ -85,6 +85,12 @@ fn subscriber_notes(it: &Value) -> String {
     if it["held"] != 0 {
         notes.push("KEYS HELD".into());
     }
+    if it["retrying"] != 0 {
+        notes.push(format!("{} RETRYING", it["retrying"]));
+    }
+    if it["removed"] == true {
+        notes.push("removed".into());
+    }
     if let programs @ [_, _, ..] = items(&it["programs"]) {
         notes.push(format!("{} PROGRAMS", programs.len()));
     }

@@ -9,6 +9,8 @@ const HEIGHT = 170;
 const MARGIN = { left: 52, right: 4, top: 8, bottom: 20 };
 const MOST_LINES = 6;
 const SHORTEST_MS = 20_000;
+/** Samples that lie further apart are not joined, since nobody knows what was between them. */
+const GAP_MS = 6000;
 
 /**
  * The next round number from `value` on.
@@ -43,11 +45,13 @@ export function chart(samples, label) {
     svg("line", { x1: MARGIN.left, x2: WIDTH, y1: y(value), y2: y(value) }),
     svg("text", { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" }, label(value)),
   ]);
-  const lines = shown.map((name, colour) => {
-    const points = samples.map((sample) => `${x(sample.at)},${y(sample.values[name] ?? 0)}`);
+  const starts = samples.flatMap(({ at }, index) => (index === 0 || at - samples[index - 1].at > GAP_MS ? index : []));
+  const stretches = starts.map((start, index) => samples.slice(start, starts[index + 1]));
+  const lines = shown.map((name, colour) => stretches.map((stretch) => {
+    const points = stretch.map((sample) => `${x(sample.at)},${y(sample.values[name] ?? 0)}`);
     // The first point is repeated, so that a single one shows as a dot.
     return svg("polyline", { class: `s${colour}`, points: [points[0], ...points].join(" ") });
-  });
+  }));
   const legend = shown.map((name, colour) =>
     h("span", null, h("span", { class: `s${colour}` }, "● "), name, " ", faint(label(latest.values[name]))));
   return body(

@@ -1,6 +1,6 @@
 // The form above a list.
 
-import { h } from "./dom.js";
+import { $, h } from "./dom.js";
 import { given, href } from "./format.js";
 
 /** @import { Fact } from "./parts.js" */
@@ -10,8 +10,8 @@ import { given, href } from "./format.js";
 
 /** @type {FilterField[]} */
 export const TIME_FIELDS = [
-  { name: "since", label: "Since", hint: "Since, say 2h" },
-  { name: "until", label: "Until" },
+  { name: "since", label: "Since", hint: "Since: 2h, or a time in UTC" },
+  { name: "until", label: "Until", hint: "Until: a time in UTC" },
 ];
 
 /**
@@ -26,24 +26,41 @@ function control({ name, label, hint, choices, isRequired }, value) {
 }
 
 /**
+ * Adds the zone that the server takes a time without one to be in.
+ * @param {string} name The field's.
+ * @param {string} text
+ */
+function withZone(name, text) {
+  const isTime = TIME_FIELDS.some((field) => field.name === name);
+  return isTime && /^\s*\d{4}-\d\d-\d\d[ T][\d:.]+\s*$/i.test(text) ? `${text.trim()} UTC` : text;
+}
+
+/** @type {WeakMap<Element, () => Fields>} */
+const readers = new WeakMap();
+
+/** The filter that the form on the screen shows at this moment, whether or not it has been applied. */
+export const readFilter = () => readers.get($("main form"))?.() ?? {};
+
+/**
  * @param {string} page
  * @param {FilterField[]} fields
  * @param {Fields} values
- * @returns {{ form: HTMLFormElement, read: () => Fields }} `read` gives what the form shows at that moment.
  */
 export function filterForm(page, fields, values) {
-  const controls = fields.map((field) => control(field, values[field.name] ?? ""));
+  const controls = fields.map((field) => control(field, withZone(field.name, values[field.name] ?? "")));
   // An input drops line breaks, which would turn a key that has one into another key.
   const shownAtFirst = controls.map((it) => it.value);
   const read = () => given(Object.fromEntries(
-    controls.map(({ name, value }, at) => [name, value === shownAtFirst[at] ? values[name] : value])));
+    controls.map(({ name, value }, at) => [name, value === shownAtFirst[at] ? values[name] : withZone(name, value.trim())])));
 
-  const form = h("form", { class: "filters" }, controls, h("button", { class: "primary" }, "Filter"));
+  const form = h("form", { class: "filters", "data-key": JSON.stringify(read()) },
+    controls, h("button", { class: "primary", name: "filter" }, "Filter"));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     location.hash = href(page, read());
   });
-  return { form, read };
+  readers.set(form, read);
+  return form;
 }
 
 /**

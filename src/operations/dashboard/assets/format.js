@@ -47,9 +47,20 @@ export function span(seconds) {
   return `${rounded(seconds)} s`;
 }
 
+/** How far the server's clock is ahead of the browser's. */
+let skewMs = 0;
+
+/** @param {string} time */
+export function setServerTime(time) {
+  skewMs = Date.parse(time) - Date.now();
+}
+
+/** @param {string} time */
+export const hasPassed = (time) => Date.parse(time) <= Date.now() + skewMs;
+
 /** @param {string} time */
 export function fromNow(time) {
-  const seconds = Math.round((Date.now() - Date.parse(time)) / 1000);
+  const seconds = Math.round((Date.now() + skewMs - Date.parse(time)) / 1000);
   if (Math.abs(seconds) < 2) return "now";
   return seconds > 0 ? `${span(seconds)} ago` : `in ${span(-seconds)}`;
 }

@@ -1,15 +1,15 @@
 // Resolving, hurrying and cancelling mail.
 
 import { actions, button } from "./actions.js";
-import { change, dryRun, get } from "./api.js";
+import { change, dryRun } from "./api.js";
 import { h } from "./dom.js";
-import { describeFilter, TIME_FIELDS } from "./filters.js";
-import { href, plural } from "./format.js";
+import { describeFilter, readFilter, TIME_FIELDS } from "./filters.js";
+import { hasPassed, href, plural } from "./format.js";
 
 /** @import { Question } from "./dialog.js" */
 /** @import { FilterField } from "./filters.js" */
 /** @import { Fact } from "./parts.js" */
-/** @import { Fields, Job } from "./types.js" */
+/** @import { Job } from "./types.js" */
 
 /** @typedef {"send_again" | "accepted" | "failed" | "run_now" | "cancel"} Repair */
 
@@ -60,6 +60,12 @@ export const JOB_FIELDS = [
   ...TIME_FIELDS,
 ];
 
+/** @type {(repair: Repair, state: string) => boolean} */
+const isDismissal = (repair, state) => repair === "cancel" && state === "failed";
+
+/** @type {(repair: Repair, state: string) => string} */
+const labelOf = (repair, state) => (isDismissal(repair, state) ? "Dismiss" : REPAIRS[repair].label);
+
 /**
  * @param {Repair} repair
  * @param {string} state
@@ -68,6 +74,9 @@ export const JOB_FIELDS = [
  * @returns {Question}
  */
 function question(repair, state, mails, subject) {
+  if (isDismissal(repair, state)) {
+    return { deed: `Dismiss ${mails}`, subject, consequence: "It leaves the failed mail, and can never be sent again. This is final." };
+  }
   const { deed, consequence } = REPAIRS[repair];
   const mayRepeat = repair === "send_again" && state === "delivery_unknown";
   return {
@@ -79,12 +88,10 @@ function question(repair, state, mails, subject) {
 }
 
 /**
- * A list leaves out what a mail says, so this asks for it.
- * @param {string} id
- * @returns {Promise<Fact[]>}
+ * @param {Job} job
+ * @returns {Fact[]}
  */
-async function describeJob(id) {
-  const job = await get("mail/job", { id });
+function describeJob(job) {
   const addresses = job.recipients.flatMap(({ address }) => address ?? []);
   return [
     ["Subject", job.subject],
@@ -98,15 +105,16 @@ async function describeJob(id) {
 
 /**
  * The buttons of one mail. The server refuses them once the mail is no longer as it is shown.
- * @param {Job} job
+ * @param {Job} mail
  */
-export function jobActions({ id, revision, state, dueAt }) {
-  const isDue = Date.parse(dueAt) <= Date.now();
-  const fitting = REPAIRS_BY_STATE[state]?.filter((repair) => !(repair === "run_now" && isDue));
+export function jobActions(mail) {
+  const { id, revision, state, dueAt, expiresAt, hasData } = mail;
+  const isPointless = { run_now: hasPassed(dueAt), send_again: !hasData || (expiresAt != null && hasPassed(expiresAt)) };
+  const fitting = REPAIRS_BY_STATE[state]?.filter((repair) => !Reflect.get(isPointless, repair));
   return actions(fitting?.map((repair) =>
-    button(REPAIRS[repair].label, { id, revision }, async (action) => {
+    button(labelOf(repair, state), { id, revision }, async (action) => {
       const isRetry = repair === "send_again" && state === "failed";
-      if (!isRetry && !(await action.confirm(question(repair, state, "this mail", await describeJob(id))))) return null;
+      if (!isRetry && !(await action.confirm(question(repair, state, "this mail", describeJob(mail))))) return null;
       const job = repair === "cancel" || repair === "run_now"
         ? await change(`mail/${repair}`, { id, revision })
         : await change("mail/resolve", { id, revision, resolution: repair });
@@ -117,11 +125,10 @@ export function jobActions({ id, revision, state, dueAt }) {
 /**
  * Each counts, asks, and changes no more than were counted.
  * @param {string} state That of the list on the screen.
- * @param {() => Fields} readFilter Gives the filter on the screen, whether or not it has been applied.
  */
-export function bulkJobButtons(state, readFilter) {
+export function bulkJobButtons(state) {
   return (REPAIRS_BY_STATE[state] ?? []).map((repair) =>
-    button(`${REPAIRS[repair].label}…`, { state }, async (action) => {
+    button(`${labelOf(repair, state)}…`, { state }, async (action) => {
       const select = readFilter();
       const { changed: count, until } = await dryRun("mail/repair", { action: repair, select });
       await action.show(href("mail", select));

@@ -1,16 +1,19 @@
 // Showing the page that the address names, and keeping it current.
 
 import { redrawWith } from "./actions.js";
-import { hasToken, keepToken, messageOf, Refusal } from "./api.js";
+import { askTime, hasToken, keepToken, messageOf, Refusal } from "./api.js";
+import { noteDrawing, watchConnection } from "./connection.js";
 import { $, h } from "./dom.js";
 import { href } from "./format.js";
-import { deadLettersPage, deliveriesPage } from "./pages/deliveries.js";
-import { eventPage, eventsPage } from "./pages/events.js";
-import { jobPage, mailPage } from "./pages/mail.js";
+import { deadLettersPage, deliveriesForm, deliveriesPage } from "./pages/deliveries.js";
+import { eventPage, eventsForm, eventsPage } from "./pages/events.js";
+import { jobPage, mailForm, mailPage } from "./pages/mail.js";
 import { overviewPage } from "./pages/overview.js";
 import { schedulesPage, timersPage } from "./pages/timers.js";
 import { whyPage } from "./pages/why.js";
 import { body, card } from "./parts.js";
+import { patch } from "./patch.js";
+import { keepingPlace } from "./place.js";
 import { rearrange } from "./pointer.js";
 import { history, readStats, stats } from "./stats.js";
 
@@ -20,30 +23,38 @@ import { history, readStats, stats } from "./stats.js";
 const REFRESH_MS = 2000;
 
 /**
- * A live page follows the store by itself. A list stays put while it is being read.
- * @type {Record<string, { draw: (fields: Fields) => Child | Promise<Child>, isLive?: boolean, showsStats?: boolean }>}
+ * @typedef {object} PageKind
+ * @property {string} title
+ * @property {(fields: Fields) => Child | Promise<Child>} draw
+ * @property {(fields: Fields) => Child} [form] What is shown if the filter is refused.
+ * @property {boolean} [isLive] It follows the store by itself. Any other stays put, and shows its age.
+ * @property {boolean} [showsStats]
  */
+
+/** @type {Record<string, PageKind>} */
 const PAGES = {
-  "": { draw: overviewPage, isLive: true, showsStats: true },
-  dead: { draw: deadLettersPage },
-  deliveries: { draw: deliveriesPage },
-  events: { draw: eventsPage },
-  event: { draw: eventPage, isLive: true },
-  why: { draw: whyPage, isLive: true },
-  timers: { draw: timersPage },
-  schedules: { draw: schedulesPage, isLive: true },
-  mail: { draw: mailPage, showsStats: true },
-  job: { draw: jobPage, isLive: true },
+  "": { title: "Overview", draw: overviewPage, isLive: true, showsStats: true },
+  dead: { title: "Dead letters", draw: deadLettersPage, isLive: true },
+  deliveries: { title: "Deliveries", draw: deliveriesPage, form: deliveriesForm },
+  events: { title: "Events", draw: eventsPage, form: eventsForm },
+  event: { title: "Event", draw: eventPage, isLive: true },
+  why: { title: "Why", draw: whyPage, isLive: true },
+  timers: { title: "Timers", draw: timersPage },
+  schedules: { title: "Schedules", draw: schedulesPage, isLive: true },
+  mail: { title: "Mail", draw: mailPage, form: mailForm, showsStats: true },
+  job: { title: "Mail job", draw: jobPage, isLive: true },
 };
 
 /** Counts the calls of `show`, so that a slow one does not draw over a later one. */
 let turns = 0;
 /** @type {ReturnType<typeof setTimeout> | undefined} */
 let refreshTimer;
+/** @type {PageKind | undefined} */
+let shown;
 
 function signInCard() {
   const input = h("input", { type: "password", pattern: " *[!-~]+ *", placeholder: "Token", "aria-label": "Token", required: true });
-  const form = h("form", { class: "filters" }, input, h("button", { class: "primary" }, "Sign in"));
+  const form = h("form", { class: "filters", "data-key": "sign-in" }, input, h("button", { class: "primary" }, "Sign in"));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     keepToken(input.value.trim());
@@ -66,37 +77,47 @@ function drawHeader(name) {
   }
 }
 
-/** Whether drawing the page anew would take a selection, a click or the keyboard's place away. */
-const isInUse = () => !getSelection()?.isCollapsed || document.querySelector("main :active, main :focus-visible") != null;
+/**
+ * @param {PageKind} page
+ * @param {Fields} fields
+ * @returns {Promise<{ content: Child, problem: string, needsToken?: boolean, mayPass?: boolean }>}
+ */
+async function read(page, fields) {
+  try {
+    if (history.length === 0) await askTime();
+    if (page.showsStats || history.length === 0) await readStats();
+    return { content: await page.draw(fields), problem: "" };
+  } catch (error) {
+    const problem = messageOf(error);
+    if (!(error instanceof Refusal)) return { content: page.form?.(fields), problem, mayPass: true };
+    if (error.needsToken) return { content: signInCard(), problem: hasToken() ? problem : "", needsToken: true };
+    return { content: page.form?.(fields), problem };
+  }
+}
 
 async function show({ isRefresh = false } = {}) {
   const turn = ++turns;
   const { name, fields } = currentAddress();
   const page = PAGES[name];
   clearTimeout(refreshTimer);
+  document.title = [[page.title, fields.id ?? fields.key].join(" ").trim(), "relaybus"].join(" · ");
+  if (!isRefresh) document.body.classList.add("loading");
 
-  /** @type {HTMLElement | null} */
-  let main;
-  let problem = "";
-  let needsToken = false;
-  try {
-    if (page.showsStats || history.length === 0) await readStats();
-    main = h("main", null, await page.draw(fields));
-  } catch (error) {
-    needsToken = error instanceof Refusal && error.needsToken;
-    if (!needsToken || hasToken()) problem = messageOf(error);
-    // A refresh that fails leaves the page as it was.
-    main = isRefresh && !needsToken ? null : h("main", null, needsToken && signInCard());
-  }
+  const { content, problem, needsToken, mayPass } = await read(page, fields);
   if (turn !== turns) return;
-
-  if (isRefresh && (isInUse() || main?.isEqualNode($("main")))) main = null;
+  const isSamePage = page === shown;
+  const main = h("main", { tabindex: -1 }, content);
+  document.body.classList.remove("loading");
   rearrange(() => {
     drawHeader(name);
-    $("#problem").textContent = problem;
-    if (main) $("main").replaceWith(main);
+    $("#age").hidden = page.isLive === true || problem !== "" || needsToken === true;
+    noteDrawing(problem);
+    // A refresh that fails leaves the page as it was.
+    if (isRefresh && mayPass) return;
+    keepingPlace(isSamePage, () => (isSamePage ? patch($("main"), main) : $("main").replaceWith(main)));
   });
-  if (page.isLive && !needsToken) refreshTimer = setTimeout(refresh, REFRESH_MS);
+  shown = page;
+  if ((page.isLive || mayPass) && !needsToken) refreshTimer = setTimeout(refresh, REFRESH_MS);
 }
 
 /** A tab that nobody looks at costs the database nothing. */
@@ -110,5 +131,7 @@ $("#why").addEventListener("submit", (event) => {
   location.hash = href("why", { key: /** @type {HTMLInputElement} */ ($("#why input")).value });
 });
 addEventListener("hashchange", () => show());
+$("#age button").addEventListener("click", () => show());
 redrawWith(show);
+watchConnection(() => show({ isRefresh: true }));
 show();

@@ -53,7 +53,7 @@ export const fullFailure = (it) => it && h("p", null, chip(it.code, "bad"), " ",
 
 /** @type {(title: string, aside: Child, ...content: Child[]) => HTMLElement} */
 export const card = (title, aside, ...content) =>
-  h("section", { class: "card" }, h("div", { class: "head" }, h("h2", null, title), aside), content);
+  h("section", { class: "card", "data-key": title }, h("div", { class: "head" }, h("h2", null, title), aside), content);
 
 /** @param {Child[]} children */
 export const body = (...children) => h("div", { class: "body" }, children);
@@ -82,6 +82,12 @@ export function facts(all) {
 }
 
 /**
+ * What tells a row from the others of its table, whatever its numbers and states are.
+ * @param {unknown} item
+ */
+const identityOf = (item) => Object(item).id ?? JSON.stringify(item, ["name", "subscriber", "eventId", "key", "tenant", "at"]);
+
+/**
  * @template Item
  * @param {Item[]} items
  * @param {[heading: string, cell: (item: Item) => Child, kind?: string][]} columns
@@ -89,17 +95,19 @@ export function facts(all) {
 export function table(items, columns, whenEmpty = "") {
   if (!items.length) return h("p", { class: "empty" }, whenEmpty);
   const head = h("tr", null, columns.map(([heading, , kind]) => h("th", { class: kind }, heading)));
-  const rows = items.map((item) => h("tr", null, columns.map(([, cell, kind]) => h("td", { class: kind }, cell(item)))));
+  const rows = items.map((item) => h("tr", { "data-key": identityOf(item) },
+    columns.map(([heading, cell, kind]) => h("td", { class: kind, "data-label": heading }, cell(item)))));
   return h("div", { class: "scroll" }, h("table", null, h("thead", null, head), h("tbody", null, rows)));
 }
 
 /**
+ * It goes before its list too, where the keyboard reaches it at once.
  * @param {string} name The page's.
  * @param {Fields} fields
  * @param {Page<unknown>} page
  */
 export function pager(name, { after, ...filter }, page) {
-  return h("div", { class: "actions" },
-    after && link(name, filter, "← First page"),
-    page.next && link(name, { ...filter, after: page.next }, "Next page →"));
+  return (after != null || page.next != null) && h("div", { class: "actions", "data-key": "pages" },
+    after && h("a", { href: href(name, filter), "data-key": "first" }, "← First page"),
+    page.next && h("a", { href: href(name, { ...filter, after: page.next }), "data-key": "next" }, "Next page →"));
 }

@@ -41,14 +41,15 @@ export function tenantPauseButton({ subscriber, tenant, paused }) {
     : switchButton("Pause tenant", "pause", { subscriber, tenant }, `Paused ${tenant} for ${subscriber}.`);
 }
 
+/** @param {{ tenant: string | null }} pause */
+export function mailResumeButton({ tenant }) {
+  return tenant == null
+    ? switchButton("Resume queue", "mail/resume", {}, "Resumed the mail queue.")
+    : switchButton(`Resume ${tenant}`, "mail/resume", { tenant }, `Ended the pause of ${tenant}.`);
+}
+
 /** @param {MailQueue} mail */
 export function mailPauseButtons({ pauses }) {
-  const tenants = pauses.flatMap(({ tenant }) => tenant ?? []);
-  const isQueuePaused = pauses.length > tenants.length;
-  return [
-    tenants.map((tenant) => switchButton(`Resume ${tenant}`, "mail/resume", { tenant }, `Ended the pause of ${tenant}.`)),
-    isQueuePaused
-      ? switchButton("Resume queue", "mail/resume", {}, "Resumed the mail queue.")
-      : switchButton("Pause", "mail/pause", {}, "Paused the mail queue."),
-  ];
+  const isQueuePaused = pauses.some(({ tenant }) => tenant == null);
+  return [pauses.map(mailResumeButton), !isQueuePaused && switchButton("Pause", "mail/pause", {}, "Paused the mail queue.")];
 }

@@ -2,8 +2,8 @@
 
 import { actions, button } from "./actions.js";
 import { change, dryRun } from "./api.js";
-import { describeFilter, TIME_FIELDS } from "./filters.js";
-import { href, plural } from "./format.js";
+import { describeFilter, readFilter, TIME_FIELDS } from "./filters.js";
+import { hasPassed, href, plural } from "./format.js";
 
 /** @import { Action } from "./actions.js" */
 /** @import { Question } from "./dialog.js" */
@@ -115,8 +115,7 @@ export function groupButton(repair, select) {
   return button(`${REPAIRS[repair].label} all`, select, (action) => repairMany(action, repair, select));
 }
 
-/** @param {() => Fields} readFilter Gives the filter on the screen, whether or not it has been applied. */
-export function bulkButtons(readFilter) {
+export function bulkButtons() {
   return /** @type {Repair[]} */ (Object.keys(REPAIRS)).map((repair) =>
     button(`${REPAIRS[repair].label}…`, {}, (action) => {
       const select = readFilter();
@@ -130,7 +129,7 @@ export function bulkButtons(readFilter) {
  */
 export function deliveryActions({ subscriber, eventId, type, key, state, revision, dueAt }) {
   const select = { subscriber, event: eventId };
-  const isDue = Date.parse(dueAt) <= Date.now();
+  const isDue = hasPassed(dueAt);
   const fitting = REPAIRS_BY_STATE[state]?.filter((repair) => !(repair === "run_now" && isDue));
   return actions(fitting?.map((repair) =>
     button(REPAIRS[repair].label, { ...select, revision }, async (action) => {

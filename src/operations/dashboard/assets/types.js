@@ -9,7 +9,12 @@
 
 /** @typedef {{ code: string, message: string, at: string }} Failure */
 
-/** @typedef {{ kind: string, since: string, until: string | null, reason: string, remedy: string, detail: string | null }} Obstacle */
+/**
+ * @typedef {{
+ *   kind: string, since: string, until: string | null, reason: string, remedy: string, detail: string | null,
+ *   pause?: { tenant: string | null }
+ * }} Obstacle
+ */
 
 /** @typedef {{ changed: number, busy: number }} Changed */
 
@@ -34,6 +39,8 @@
  * @property {boolean} paused
  * @property {string[]} pausedTypes
  * @property {boolean} awaitsReplay
+ * @property {boolean} removed
+ * @property {number} retrying
  * @property {number} workers
  * @property {string[]} programs
  * @property {string | null} servedAt
@@ -69,7 +76,7 @@
  * @property {boolean} transportDown
  * @property {{ transport: number, since: string, failure: Failure }[]} outages
  * @property {number | null} oldestDueSeconds
- * @property {{ tenant: string | null }[]} pauses
+ * @property {{ tenant: string | null, since: string | null }[]} pauses
  */
 
 /**
@@ -83,6 +90,7 @@
  * @property {string} revision
  * @property {number} attempts
  * @property {boolean} replayed
+ * @property {string} publishedAt
  * @property {string} dueAt
  * @property {string | null} finishedAt
  * @property {Failure[]} failures
@@ -95,6 +103,7 @@
  * @property {number} count
  * @property {boolean} partial
  * @property {string} eventId
+ * @property {string | null} key
  * @property {Failure | null} failure
  */
 
@@ -108,6 +117,7 @@
  * @property {string} publishedAt
  * @property {string | null} delayedUntil
  * @property {boolean} cancelled
+ * @property {boolean} erased
  * @property {string} correlationId
  * @property {string | null} causationId
  * @property {string | null} traceparent
@@ -116,7 +126,7 @@
 
 /**
  * @typedef {ListedEvent & {
- *   headers: Fields, payload: unknown, payloadJson: string, caused: Page<ListedEvent>, mail: AuditedJob[]
+ *   headers: Fields, payload: unknown, payloadJson: string, caused: Page<ListedEvent>, mail: ExplainedJob[], purgedMail: PurgedJob[]
  * }} FullEvent
  */
 
@@ -131,6 +141,9 @@
  * @property {string | null} eventId
  * @property {string | null} subscriber
  * @property {boolean} sealed
+ * @property {boolean} hasData
+ * @property {string | null} [key]
+ * @property {string | null} expiresAt
  * @property {string | null} subject
  * @property {string | null} template
  * @property {{ address: string | null, state: string }[]} recipients
@@ -141,13 +154,13 @@
  * @property {string | null} providerId
  */
 
-/** @typedef {Job & { obstacles: Obstacle[] }} ExplainedJob */
+/** @typedef {Job & { obstacles: Obstacle[], audit: AuditEntry[] }} ExplainedJob */
 
 /** @typedef {{ stage: string, attempt: number, at: string, byOperator: boolean, failure: Failure | null }} AuditEntry */
 
-/** @typedef {ExplainedJob & { audit: AuditEntry[] }} AuditedJob */
+/** @typedef {{ id: string, audit: AuditEntry[] }} PurgedJob */
 
-/** @typedef {{ id: string, head: Delivery | null, obstacles: Obstacle[], deadLetters: Delivery[] }} KeyStanding */
+/** @typedef {{ id: string, key: string, head: Delivery | null, obstacles: Obstacle[], deadLetters: Delivery[] }} KeyStanding */
 
 /** @typedef {{ name: string, key: string, type: string, dueAt: string, setBy: string | null }} Timer */
 
@@ -164,7 +177,12 @@
  * @property {string | null} nextTick
  */
 
-/** @typedef {{ key: string, subscribers: KeyStanding[], intake: Intake, timers: Timer[], events: ListedEvent[], mail: ExplainedJob[] }} Explanation */
+/**
+ * @typedef {{
+ *   key: string, found: "key" | "correlation" | "event" | "mail" | null, subscribers: KeyStanding[], intake: Intake,
+ *   timers: Timer[], events: ListedEvent[], mail: ExplainedJob[], purgedMail: PurgedJob[]
+ * }} Explanation
+ */
 
 /**
  * @typedef {{
@@ -177,7 +195,7 @@
  *   "timers": Page<Timer>,
  *   "schedules": Page<Schedule>,
  *   "mail/jobs": Page<Job>,
- *   "mail/job": AuditedJob,
+ *   "mail/job": ExplainedJob,
  *   "repair": Changed,
  *   "pause": unknown,
  *   "resume": unknown,
@@ -186,9 +204,9 @@
  *   "schedule": Schedule,
  *   "mail/pause": unknown,
  *   "mail/resume": unknown,
- *   "mail/resolve": AuditedJob,
- *   "mail/cancel": AuditedJob,
- *   "mail/run_now": AuditedJob,
+ *   "mail/resolve": ExplainedJob,
+ *   "mail/cancel": ExplainedJob,
+ *   "mail/run_now": ExplainedJob,
  *   "mail/repair": { changed: number, skipped: number, until?: string | null },
  * }} Answers
  */

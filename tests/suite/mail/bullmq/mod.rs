@@ -245,3 +245,34 @@ async fn a_subscriber_that_runs_again_enqueues_its_mail_once() -> Test {
     assert_eq!(rig.drain().await?, ["a1"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn an_erasure_finds_an_events_mail_and_another_programs() -> Test {
+    let (rig, kit) = (Rig::new().await?, TestBus::memory());
+    let mailer =
+        Subscriber::new("s", rig.outbox.clone()).on(async |outbox: Outbox<()>, e: Note, cx| {
+            outbox
+                .send_for(
+                    &cx,
+                    vec![Mail::with_subject(e.label).text("Hi.").to("bob@example.com").build()?],
+                )
+                .await
+        });
+    kit.subscribe(mailer).await?;
+    publish(kit.bus(), ["secret1"]).await?;
+    kit.drain().await?;
+    rig.transport.fail_next(SendError::new(SendErrorKind::Rejected, "secret"));
+    rig.drain().await?;
+    let failed = rig.outbox.list(JobState::Failed).await?.items[0].id.to_string();
+    let foreign = rig.queue.add("mail", foreign::job_file("secret")).await?.id().to_owned();
+
+    assert_eq!(kit.bus().operator().erase_key("secret").with_mail(&rig.outbox).await?.mails, 1);
+    assert_eq!(rig.outbox.erase_address("ada@example.com").cancel_unfinished().await?.mails, 1);
+    for id in [failed, foreign] {
+        let key = rig.queue.keys().get(&id);
+        let fields: Vec<String> = rig.queue.connection().cmd(redis::cmd("HVALS").arg(key)).await?;
+        let stored = format!("{fields:?} {:?}", rig.outbox.trail(About::Job(id.into())).await?);
+        assert!(!stored.contains("secret") && !stored.contains('@'), "{stored}");
+    }
+    Ok(())
+}

@@ -3,6 +3,7 @@
 //! Each fixture is a database as a module's `scene` left it, and must never change. To make the
 //! fixtures of a new format, name their folder in `RELAYBUS_WRITE_FIXTURES`.
 
+mod additions;
 mod migrating;
 mod options;
 mod states;

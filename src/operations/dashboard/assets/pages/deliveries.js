@@ -17,20 +17,25 @@ export const deliveryTable = (deliveries) => table(deliveries, [
   ["Type", (it) => it.type],
   ["Key", (it) => keyLink(it.key)],
   ["State", (it) => chip(it.state)],
+  ["Published", (it) => when(it.publishedAt)],
   ["Attempts", (it) => it.attempts, "number"],
   ["Latest failure", (it) => failure(it.failures.at(-1))],
   ["", deliveryActions],
 ], "No delivery matches.");
 
 /** @param {Fields} fields */
+export function deliveriesForm(fields) {
+  const choices = stats.subscribers.map((it) => it.id);
+  return filterForm("deliveries", DELIVERY_FIELDS.map((it) => (it.name === "subscriber" ? { ...it, choices } : it)), fields);
+}
+
+/** @param {Fields} fields */
 export async function deliveriesPage(fields) {
   const page = await get("deliveries", fields);
-  const choices = stats.subscribers.map((it) => it.id);
-  const formFields = DELIVERY_FIELDS.map((field) => (field.name === "subscriber" ? { ...field, choices } : field));
-  const { form, read } = filterForm("deliveries", formFields, fields);
   return [
-    form,
-    card("Deliveries", page.items.length > 0 && actions(faint("All that match:"), bulkButtons(read)), deliveryTable(page.items)),
+    deliveriesForm(fields),
+    pager("deliveries", fields, page),
+    card("Deliveries", page.items.length > 0 && actions(faint("All that match:"), bulkButtons()), deliveryTable(page.items)),
     pager("deliveries", fields, page),
   ];
 }
@@ -39,10 +44,11 @@ export async function deadLettersPage() {
   const { groups } = await get("dead");
   /** @param {DeadLetters} group */
   const select = (group) => given({ subscriber: group.subscriber, type: group.type, code: group.failure?.code, state: "dead,held" });
-  return card("Dead letters, by error", null, table(groups, [
+  return card("Dead letters, by error", null, table(groups.map((it) => ({ ...it, id: JSON.stringify(select(it)) })), [
     ["Count", (it) => link("deliveries", select(it), it.count.toLocaleString("en") + (it.partial ? "+" : "")), "number"],
     ["Subscriber", (it) => it.subscriber],
     ["Type", (it) => it.type],
+    ["Latest key", (it) => keyLink(it.key)],
     ["Latest failure", (it) => link("event", { id: it.eventId }, failure(it.failure))],
     ["Failed", (it) => it.failure && when(it.failure.at)],
     ["", (it) => actions(groupButton("requeue", select(it)), groupButton("cancel", select(it)))],

@@ -5,16 +5,17 @@ import { h } from "../dom.js";
 import { filterForm, TIME_FIELDS } from "../filters.js";
 import { body, card, chip, chips, eventLink, facts, faint, fullFailure, keyLink, link, pager, table, tone, when } from "../parts.js";
 import { deliveryActions } from "../repairs.js";
-import { jobSummary } from "./mail.js";
+import { jobSummary, purgedMailCard } from "./mail.js";
 
 /** @import { Child } from "../dom.js" */
-/** @import { AuditedJob, Delivery, Fields, FullEvent, ListedEvent } from "../types.js" */
+/** @import { ExplainedJob, Delivery, Fields, FullEvent, ListedEvent } from "../types.js" */
 
 const EVENT_FIELDS = [
   { name: "key", label: "Key" },
   { name: "tenant", label: "Tenant" },
   { name: "type", label: "Event type" },
   { name: "causedBy", label: "Caused by event" },
+  { name: "correlation", label: "Correlation id" },
   ...TIME_FIELDS,
 ];
 
@@ -34,10 +35,14 @@ export const eventTable = (events) => table(events, [
 ], "No retained event matches.");
 
 /** @param {Fields} fields */
+export const eventsForm = (fields) => filterForm("events", EVENT_FIELDS, fields);
+
+/** @param {Fields} fields */
 export async function eventsPage(fields) {
   const page = await get("events", fields);
   return [
-    filterForm("events", EVENT_FIELDS, fields).form,
+    eventsForm(fields),
+    pager("events", fields, page),
     card("Events, latest first", null, eventTable(page.items)),
     pager("events", fields, page),
   ];
@@ -67,7 +72,7 @@ function deliverySteps(delivery) {
   return [...failures, step(finishedAt, tone(state), standing)];
 }
 
-/** @param {AuditedJob} job */
+/** @param {ExplainedJob} job */
 function mailSteps(job) {
   const earlier = job.audit.slice(0, -1).map((it) =>
     step(it.at, "faint", h("p", null, `Mail ${it.stage}${it.byOperator ? " by an operator" : ""} `, faint(when(it.at))), fullFailure(it.failure)));
@@ -92,7 +97,7 @@ export async function eventPage({ id }) {
   const isFaithful = JSON.stringify(event.payload) === event.payloadJson;
   const payload = isFaithful ? JSON.stringify(event.payload, null, 2) : event.payloadJson;
   return [
-    h("h1", null, event.type, " ", event.cancelled && chip("cancelled")),
+    h("h1", null, event.type, " ", event.cancelled && chip("cancelled"), event.erased && chip("erased", "warn")),
     h("div", { class: "pair" },
       card("Timeline", event.caused.next && link("events", { causedBy: event.id }, "All that it caused"), body(timeline(event))),
       card("Event", null, body(facts([
@@ -102,10 +107,11 @@ export async function eventPage({ id }) {
         ["Published", event.publishedAt],
         ["Delayed until", event.delayedUntil],
         ["Caused by", event.causationId != null && eventLink(event.causationId)],
-        ["Correlation", h("code", null, event.correlationId)],
+        ["Correlation", link("events", { correlation: event.correlationId }, h("code", null, event.correlationId))],
         ["Trace", event.traceparent && h("code", null, event.traceparent)],
         ...Object.entries(event.headers),
         ["Payload", h("pre", null, payload)],
       ])))),
+    purgedMailCard(event.purgedMail),
   ];
 }

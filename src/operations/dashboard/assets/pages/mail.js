@@ -4,24 +4,56 @@ import { actions } from "../actions.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { filterForm } from "../filters.js";
-import { plural } from "../format.js";
+import { fromNow, plural } from "../format.js";
 import { bulkJobButtons, JOB_FIELDS, jobActions } from "../mail-repairs.js";
-import { alarm, body, brief, card, chip, chips, eventLink, facts, failure, faint, fullFailure, lag, link, obstacle, pager, table, when } from "../parts.js";
-import { mailPauseButtons } from "../pauses.js";
+import { alarm, body, brief, card, chip, chips, eventLink, facts, failure, faint, fullFailure, keyLink, lag, link, obstacle, pager, table, when } from "../parts.js";
+import { mailPauseButtons, mailResumeButton } from "../pauses.js";
 import { capped, stats } from "../stats.js";
 
-/** @import { ExplainedJob, Fields, Job, MailQueue } from "../types.js" */
+/** @import { AuditEntry, ExplainedJob, Fields, Job, MailQueue, PurgedJob } from "../types.js" */
 
 /** @param {Job} job */
 const jobLink = (job) => link("job", { id: job.id }, brief(job.id));
 
+/**
+ * Its state, with what "accepted" alone would hide.
+ * @param {Job & { audit?: AuditEntry[] }} job
+ */
+function stateChips({ state, recipients, provider, audit }) {
+  const rejected = state === "accepted" ? recipients.filter((it) => it.state === "rejected").length : 0;
+  const isDecided = audit?.at(-1)?.byOperator || (state === "accepted" && provider == null);
+  return [
+    rejected > 0 ? chip(`accepted, but ${rejected} of ${recipients.length} rejected`, "warn") : chip(state),
+    isDecided && chip("decided by an operator", "warn"),
+  ];
+}
+
+/** @param {Job} job */
+function gist({ sealed, subject, template, recipients }) {
+  const first = recipients[0]?.address;
+  if (first == null) return faint(sealed ? "sealed" : "content dropped");
+  return h("span", null, subject ?? template, faint(" to ", first, recipients.length > 1 && ` and ${recipients.length - 1} more`));
+}
+
 /** @param {ExplainedJob} job */
 export const jobSummary = (job) => [
-  chips(chip(job.state), jobLink(job), job.sealed ? chip("sealed") : job.subject ?? job.template),
-  job.obstacles.map((it) => obstacle(it)),
+  chips(stateChips(job), jobLink(job), gist(job)),
+  job.obstacles.map((it) => obstacle(it, it.pause && actions(mailResumeButton(it.pause)))),
   job.obstacles.every((it) => !it.detail) && fullFailure(job.failure),
   jobActions(job),
 ];
+
+/** @param {AuditEntry[]} entries */
+const trailTable = (entries) => table(entries, [
+  ["When", (it) => it.at],
+  ["Stage", (it) => chips(chip(it.stage), it.byOperator && "decided by an operator")],
+  ["Attempt", (it) => it.attempt, "number"],
+  ["Failure", (it) => failure(it.failure)],
+], "No audit trail is kept.");
+
+/** @param {PurgedJob[]} jobs */
+export const purgedMailCard = (jobs) => jobs.length > 0 && card("Purged mail", faint("with the same correlation id, as its audit trail tells it"),
+  jobs.map(({ id, audit }) => [body(brief(id)), trailTable(audit)]));
 
 /** @type {(state: string, count: number, kind?: string) => HTMLElement} */
 const countLink = (state, count, kind) => link("mail", { state }, h("span", { class: count ? kind : "faint" }, capped(count)));
@@ -37,7 +69,8 @@ export function mailAlarms({ outages, transportDown }) {
 /** @param {MailQueue} mail */
 export function queueCard(mail) {
   const workers = mail.workers > 0 ? chip(plural(mail.workers, "worker"), "good") : chip("no worker", "bad");
-  const pauses = mail.pauses.map(({ tenant }) => chip(tenant == null ? "paused" : `${tenant} paused`, "warn"));
+  const pauses = mail.pauses.map(({ tenant, since }) =>
+    chip([tenant, "paused", since && fromNow(since)].filter(Boolean).join(" "), "warn"));
   return card("Mail", null, table([mail], [
     ["Queue", (it) => chips(it.queue, workers, it.transportDown && chip("transport down", "bad"), pauses)],
     ["Lag", lag, "number"],
@@ -51,19 +84,29 @@ export function queueCard(mail) {
   ]));
 }
 
+/**
+ * @param {Fields} fields
+ * @returns {Fields}
+ */
+const withState = (fields) => ({ state: stats.mail?.deliveryUnknown ? "delivery_unknown" : "failed", ...fields });
+
+/** @param {Fields} fields */
+export const mailForm = (fields) => filterForm("mail", JOB_FIELDS, withState(fields));
+
 /** @param {Fields} fields */
 export async function mailPage(fields) {
-  const state = fields.state ?? (stats.mail?.deliveryUnknown ? "delivery_unknown" : "failed");
-  const filter = { ...fields, state };
+  const filter = withState(fields);
+  const { state } = filter;
   const page = await get("mail/jobs", filter);
-  const { form, read } = filterForm("mail", JOB_FIELDS, filter);
-  const bulk = page.items.length > 0 ? bulkJobButtons(state, read) : [];
+  const bulk = page.items.length > 0 ? bulkJobButtons(state) : [];
   return [
     stats.mail && [mailAlarms(stats.mail), queueCard(stats.mail)],
-    form,
+    mailForm(filter),
+    pager("mail", filter, page),
     card("Jobs", bulk.length > 0 && actions(faint("All that match:"), bulk), table(page.items, [
-      ["Job", jobLink],
-      ["Event", (it) => it.eventId != null && eventLink(it.eventId)],
+      ["Mail", (it) => [gist(it), h("br", null), jobLink(it)]],
+      ["State", (it) => chips(stateChips(it))],
+      ["Key or event", (it) => (it.key != null ? keyLink(it.key) : it.eventId != null && eventLink(it.eventId))],
       ["Tenant", (it) => it.tenant],
       [["queued", "sending"].includes(state) ? "Due" : "Ended", (it) => when(it.finishedAt ?? it.dueAt)],
       ["Failure", (it) => failure(it.failure)],
@@ -87,11 +130,6 @@ export async function jobPage({ id }) {
       ["Attempts", job.attempts],
       ["Provider", job.provider && [job.provider, " ", job.providerId]],
     ]))),
-    card("Audit trail", null, table(job.audit, [
-      ["When", (it) => it.at],
-      ["Stage", (it) => chips(chip(it.stage), it.byOperator && "decided by an operator")],
-      ["Attempt", (it) => it.attempt, "number"],
-      ["Failure", (it) => failure(it.failure)],
-    ], "No audit trail is kept.")),
+    card("Audit trail", null, trailTable(job.audit)),
   ];
 }

@@ -32,8 +32,10 @@ function status(it) {
   const workers = it.workers > 0
     ? [chip(plural(it.workers, "worker"), "good"), it.unknownTypes.map((name) => chip(`no handler for ${name}`, "bad"))]
     : [chip("no worker", "bad"), it.servedAt && faint(`last served ${fromNow(it.servedAt)}`)];
+  if (it.removed) return chip("removed, with dead letters", "warn");
   return chips(
     workers,
+    it.retrying > 0 && link("deliveries", { subscriber: it.id, state: "pending" }, chip(`${capped(it.retrying)} retrying`, "bad")),
     it.held > 0 && chip("keys held", "bad"),
     it.programs.length > 1 && chip(`${it.programs.length} programs`, "bad"),
     it.paused && chip("paused", "warn"),

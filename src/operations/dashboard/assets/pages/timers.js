@@ -41,7 +41,7 @@ export const timerTable = (timers) => table(timers, [
 /** @param {Fields} fields */
 export async function timersPage(fields) {
   const page = await get("timers", fields);
-  return [card("Timers", null, timerTable(page.items)), pager("timers", fields, page)];
+  return [pager("timers", fields, page), card("Timers", null, timerTable(page.items)), pager("timers", fields, page)];
 }
 
 /** @param {Schedule} schedule */
@@ -72,5 +72,5 @@ export async function schedulesPage(fields) {
     ["Next tick", (it) => (it.nextTick ? when(it.nextTick) : chip("paused", "warn"))],
     ["", scheduleActions],
   ], "There is no schedule.");
-  return [card("Schedules", null, schedules), pager("schedules", fields, page)];
+  return [pager("schedules", fields, page), card("Schedules", null, schedules), pager("schedules", fields, page)];
 }

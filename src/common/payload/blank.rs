@@ -1,0 +1,91 @@
+//! Blanks fields of a payload. A value keeps its JSON type, so that a typed handler still reads it, and all
+//! other text stays as it is, so that no number is rounded.
+
+use std::collections::BTreeMap;
+
+use serde_json::value::RawValue;
+
+/// The payload with the field at this dotted path blanked, in every item of each list on the way. It is
+/// `None` if the payload has no such field.
+pub(crate) fn field(json: &str, path: &str) -> Option<String> {
+    let mut found = Vec::new();
+    find(serde_json::from_str(json).ok()?, path, &mut found);
+    (!found.is_empty()).then(|| replace(json, found.into_iter().map(|it| (it, blank("", it)))))
+}
+
+fn find<'j>(value: &'j RawValue, path: &str, found: &mut Vec<&'j RawValue>) {
+    if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(value.get()) {
+        return items.into_iter().for_each(|item| find(item, path, found));
+    }
+    for (name, value) in fields(value) {
+        match path.strip_prefix(&name) {
+            Some("") => found.push(value),
+            Some(rest) => rest.strip_prefix('.').into_iter().for_each(|it| find(value, it, found)),
+            None => {}
+        }
+    }
+}
+
+fn fields(value: &RawValue) -> BTreeMap<String, &RawValue> {
+    serde_json::from_str(value.get()).unwrap_or_default()
+}
+
+/// The names with a `$` are those under which BSON's types appear in JSON.
+fn blank(name: &str, value: &RawValue) -> String {
+    let text = value.get();
+    match (text.chars().next(), name) {
+        (Some('{'), _) => {
+            replace(text, fields(value).into_iter().map(|(name, it)| (it, blank(&name, it))))
+        }
+        (Some('"'), "$oid") => format!("\"{:024}\"", 0),
+        (Some('"'), "$date") => r#""1970-01-01T00:00:00Z""#.into(),
+        (Some('"'), "subType") => r#""00""#.into(),
+        (Some('"'), _) if name.starts_with("$number") => r#""0""#.into(),
+        (Some('"'), _) => r#""""#.into(),
+        (Some('['), _) => "[]".into(),
+        (Some('t' | 'f'), _) => "false".into(),
+        (Some('n'), _) => "null".into(),
+        _ => "0".into(),
+    }
+}
+
+/// Each part is a piece of `text` itself, and none lies within another.
+fn replace<'j>(text: &'j str, parts: impl Iterator<Item = (&'j RawValue, String)>) -> String {
+    let start_of = |part: &RawValue| part.get().as_ptr().addr() - text.as_ptr().addr();
+    let mut parts = Vec::from_iter(parts);
+    parts.sort_by_key(|(part, _)| start_of(part));
+    let (mut result, mut done) = (String::new(), 0);
+    for (part, new) in parts {
+        result.extend([&text[done..start_of(part)], &new]);
+        done = start_of(part) + part.get().len();
+    }
+    result + &text[done..]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_keeps_its_type_and_the_rest_its_text() {
+        let json = r#"{"n": 123456789012345678901234567890.10, "to": [{"z": "ü", "a": {"age": 7, "tags": ["x"], "vip": true}}, {"a": null}]}"#;
+        let expected = r#"{"n": 123456789012345678901234567890.10, "to": [{"z": "ü", "a": {"age": 0, "tags": [], "vip": false}}, {"a": null}]}"#;
+        assert_eq!(field(json, "to.a").unwrap(), expected);
+        assert_eq!(field(r#"{"a.b": "x", "ab": 1}"#, "a.b").unwrap(), r#"{"a.b": "", "ab": 1}"#);
+        assert_eq!((field(json, "z"), field(json, "N"), field("7", "n")), (None, None, None));
+    }
+
+    #[test]
+    fn bsons_types_still_decode() {
+        use mongodb::bson::{DateTime, oid::ObjectId};
+        #[derive(serde::Serialize, serde::Deserialize)]
+        struct Person {
+            about: BTreeMap<u8, DateTime>,
+            id: ObjectId,
+        }
+        let person = Person { about: [(1, DateTime::now())].into(), id: ObjectId::new() };
+        let json = field(&serde_json::to_string(&person).unwrap(), "about").unwrap();
+        let Person { about, id } = serde_json::from_str(&field(&json, "id").unwrap()).unwrap();
+        assert_eq!((about[&1].timestamp_millis(), id.bytes()), (0, [0; 12]));
+    }
+}

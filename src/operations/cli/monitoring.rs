@@ -1,0 +1,74 @@
+//! `/metrics` and `/ready`, for the commands that run a worker.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use clap::Args;
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tokio::net::TcpListener;
+
+use crate::{Report, Worker};
+
+/// In seconds, for lag and durations.
+const BUCKETS: [f64; 12] =
+    [0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0, 3600.0];
+
+/// The exporter keeps every sample until it is scraped or tidied.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Args)]
+pub(super) struct MonitoringArgs {
+    /// Serve /metrics for Prometheus, and /ready, at this address and port. They ask for no login
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "drain")]
+    listen: Option<String>,
+}
+
+pub(super) struct Monitoring(Option<(TcpListener, PrometheusHandle)>);
+
+impl MonitoringArgs {
+    pub async fn open(&self) -> anyhow::Result<Monitoring> {
+        let Some(address) = self.listen.as_deref().map(str::trim) else {
+            return Ok(Monitoring(None));
+        };
+        let listener = TcpListener::bind(address).await.with_context(|| {
+            format!(
+                "cannot listen on {address:?}; give --listen a free address, such as 127.0.0.1:9464"
+            )
+        })?;
+        tracing::info!(address = %listener.local_addr()?, "serving /metrics and /ready");
+        let metrics = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
+        Ok(Monitoring(Some((listener, metrics))))
+    }
+}
+
+impl Monitoring {
+    /// Runs the worker until `stop` resolves, and serves until it has shut down.
+    pub async fn run(self, worker: Worker, stop: impl Future) -> anyhow::Result<Report> {
+        let Some((listener, metrics)) = self.0 else { return Ok(worker.run_until(stop).await?) };
+        let (health, scraped) = (worker.health(), metrics.clone());
+        let ready = move || async move {
+            health
+                .check()
+                .map(|()| "ready\n")
+                .map_err(|it| (StatusCode::SERVICE_UNAVAILABLE, it.to_string()))
+        };
+        let scrape = move || async move {
+            ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], scraped.render())
+        };
+        let routes = Router::new().route("/ready", get(ready)).route("/metrics", get(scrape));
+        let upkeep = async {
+            loop {
+                tokio::time::sleep(UPKEEP_INTERVAL).await;
+                metrics.run_upkeep();
+            }
+        };
+        tokio::select! {
+            report = worker.run_until(stop) => Ok(report?),
+            Err(error) = axum::serve(listener, routes) => Err(error.into()),
+            never = upkeep => never,
+        }
+    }
+}

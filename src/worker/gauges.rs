@@ -1,0 +1,58 @@
+//! Exports a store's gauges from one of its workers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use super::{Control, WorkerPart};
+use crate::Result;
+use crate::common::telemetry::{self, Levels};
+
+const INTERVAL: Duration = Duration::from_secs(5);
+
+/// Long enough for the first heartbeats of this worker and of those that start with it.
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+
+/// Keeps a reading quick, however large the store is.
+pub(crate) const GAUGE_COUNT_LIMIT: u64 = 100_000;
+
+/// Its function reads the levels, or gives none if that is another worker's job. It is dropped at shutdown,
+/// so it must detach its database calls.
+pub(crate) struct Gauges<F>(pub F);
+
+/// Whether `own` is the worker that reads, among the ids of the live ones that have a recorder. Ids sort by
+/// their age, so the job stays with the eldest.
+pub(crate) fn is_reader<'w>(own: &str, mut workers: impl Iterator<Item = &'w str>) -> bool {
+    workers.all(|other| own <= other)
+}
+
+#[async_trait]
+impl<F: Fn() -> BoxFuture<'static, Result<Vec<Levels>>> + Send + Sync + 'static> WorkerPart
+    for Gauges<F>
+{
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
+        let mut exported = Vec::<Levels>::new();
+        let mut pause = FIRST_WAIT;
+        while control.rest(std::mem::replace(&mut pause, INTERVAL)).await {
+            if !telemetry::has_recorder() {
+                continue;
+            }
+            match control.stop.run_until_cancelled(self.0()).await {
+                Some(Ok(levels)) => {
+                    let is_gone = |old: &Levels| {
+                        levels.iter().all(|new| (new.kind, &new.name) != (old.kind, &old.name))
+                    };
+                    exported.into_iter().filter(is_gone).for_each(Levels::withdraw);
+                    levels.iter().for_each(Levels::export);
+                    exported = levels;
+                }
+                Some(Err(error)) => control.report_error("worker", "gauges", &error),
+                None => {}
+            }
+        }
+        exported.into_iter().for_each(Levels::withdraw);
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Erasing one person's events and timers.
+
+use serde_json::{Value, json};
+
+use super::*;
+
+async fn send(kit: &Kit, drafts: impl IntoIterator<Item = Draft>) -> Result<Vec<Published>> {
+    let drafts = Vec::from_iter(drafts);
+    kit.bus().transaction(async |tx| tx.publish_all(drafts).await).await
+}
+
+fn joined(id: &str, key: &str) -> Draft {
+    let payload = json!({ "who": { "email": "ada@example.com" }, "cents": 5 });
+    Draft::json("joined", payload).id(id).key(key).header("ip", "192.0.2.7")
+}
+
+/// All that is stored about events, as text.
+async fn everything(kit: &Kit) -> Result<String> {
+    let ops = kit.bus().operator();
+    let mut text = String::new();
+    for event in ops.events(&Events::all()).limit(1000).await?.items {
+        text += &format!("{:?}\n", ops.event(&event.id).await?);
+    }
+    Ok(text)
+}
+
+#[tokio::test]
+async fn it_follows_causes_to_any_key_and_leaves_other_people_alone() -> Test {
+    let (_place, kit) = setup().await;
+    let chain =
+        TxSubscriber::new("s", ()).on(async |(), e: Note, cx: Context, tx: &mut Tx<Session>| {
+            match (e.label.as_str(), cx.attempt()) {
+                ("ada1", 1) => return Err("ada-secret is over her limit".into()),
+                ("ada1", _) => drop(tx.publish_all(series("", 70).into_iter().map(note)).await?),
+                ("70", _) => drop(tx.publish_all([note("ada2"), note("deep1")]).await?),
+                ("deep1", _) => tx.set_timer("later", DAY, note("far1")).await?,
+                _ => {}
+            }
+            Ok(())
+        });
+    kit.subscribe(chain).await?;
+    publish(kit.bus(), ["ada1", "bob1"]).await?;
+    kit.drain().await?;
+    let ops = kit.bus().operator();
+    let before = everything(&kit).await?;
+    assert!(matches!(ops.erase_key("ada").await, Err(Error::NotErased { .. })));
+    assert_eq!(everything(&kit).await?, before);
+
+    kit.clock().advance(HOUR);
+    kit.drain().await?;
+    let plan = ops.erase_key("ada").dry_run().await?;
+    assert_eq!((plan.events, plan.timers, plan.unfinished), (73, 1, 1));
+    assert!(ops.erase_key("ada").await.is_err(), "a timer is unfinished work");
+    let erased = ops.erase_key("ada").cancel_unfinished().await?;
+    assert_eq!((erased.events, erased.timers), (73, 1));
+    let left = everything(&kit).await?;
+    assert_eq!((left.matches("label").count(), left.contains("ada-secret")), (1, false), "{left}");
+    assert_eq!(kit.published::<Note>().await, [note("bob1")]);
+    assert_eq!(ops.timers(None).await?.items.len(), 0);
+    assert_eq!(ops.erase_key("ada").await?, Erased::default());
+    Ok(())
+}
+
+#[tokio::test]
+async fn nothing_brings_an_erased_event_back() -> Test {
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let subscriber = |id| {
+        Subscriber::new(id, log.clone()).on_matching(
+            "joined",
+            async |log: Log, _: Value, cx: Context| {
+                log.push(cx.event_id());
+                if cx.event_id() == "2" {
+                    Err(HandlerError::fatal("ada@example.com"))
+                } else {
+                    Ok(())
+                }
+            },
+        )
+    };
+    kit.subscribe(subscriber("s")).await?;
+    let of_ada = ["1", "2", "3"].map(|id| joined(id, "a").tenant("ada"));
+    send(&kit, of_ada.into_iter().chain([joined("4", "a")])).await?;
+    kit.drain().await?;
+    let ops = kit.bus().operator();
+    assert_eq!(ops.erase_tenant("ada").cancel_unfinished().await?.events, 3);
+    assert_eq!(ops.requeue(&Deliveries::of("s").state(DeliveryState::Cancelled)).await?.changed, 0);
+    assert!(send(&kit, [joined("1", "a")]).await?[0].duplicate);
+    kit.drain().await?;
+    assert_eq!(log.all(), ["1", "2", "4"]);
+
+    kit.subscribe(subscriber("late").with_history()).await?;
+    let (first, again) = (ops.replay("late").await?, ops.replay("s").rerun().await?);
+    assert_eq!([first.added, first.erased, again.reset, again.erased], [1, 3, 1, 3]);
+    kit.drain().await?;
+    assert_eq!(log.all()[3..], ["4", "4"]);
+    let left = everything(&kit).await?;
+    assert_eq!((left.matches("ada@").count(), left.matches("192.0.2.7").count()), (1, 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn blanked_fields_leave_a_ledger_that_replays() -> Test {
+    let (_place, kit) = setup().await;
+    send(&kit, [joined("1", "a"), joined("2", "a")]).await?;
+    let ops = kit.bus().operator();
+    let slip = ops.erase_key("a").field("email").await.unwrap_err().to_string();
+    assert!(slip.contains("whole path"), "{slip}");
+    for changed in [2, 0] {
+        assert_eq!(ops.erase_key("a").field(" who.email").field("ip").await?.events, changed);
+    }
+    let log = Log::default();
+    let ledger = Subscriber::new("s", log.clone()).on_matching(
+        "*",
+        async |log: Log, e: Value, cx: Context| {
+            log.push(format!("{e} {:?}", cx.headers()["ip"]));
+            Ok(())
+        },
+    );
+    kit.subscribe(ledger.with_history()).await?;
+    assert_eq!(ops.replay("s").await?.erased, 0);
+    kit.drain().await?;
+    assert_eq!(log.all(), [r#"{"who":{"email":""},"cents":5} """#; 2]);
+    assert_eq!(ops.erase_key("a").await?.events, 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn what_a_running_handler_adds_is_found_by_the_next_run() -> Test {
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let slow = Subscriber::new("s", (log.clone(), kit.bus().clone()));
+    let slow = slow.on(async |(log, bus): (Log, RelayBus<Session>), _: Note, cx: Context| {
+        log.push("started");
+        log.has("go").await;
+        bus.transaction(async |tx| tx.publish(memo("z1")).caused_by(&cx).await).await?;
+        Ok(())
+    });
+    let running = Running::start(worker(&kit, slow).await);
+    publish(kit.bus(), ["a1"]).await?;
+    log.has("started").await;
+    let ops = kit.bus().operator();
+    let busy = ops.erase_key("a").cancel_unfinished().await.unwrap_err().to_string();
+    assert!(busy.contains("again in a moment"), "{busy}");
+    log.push("go");
+    assert_eq!(running.stop().await.completed, 1);
+    assert_eq!(ops.erase_key("a").await?.events, 2);
+    Ok(())
+}
