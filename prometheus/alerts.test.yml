@@ -5,9 +5,9 @@ tests:
   - name: a healthy bus is quiet, also when another worker takes over its gauges
     interval: 1m
     input_series:
-      - series: 'relaybus_workers{kind="subscriber",name="s",instance="a"}'
+      - series: 'relaybus_workers{kind="intake",name="intake",instance="a"}'
         values: 2x10 0x19
-      - series: 'relaybus_workers{kind="subscriber",name="s",instance="b"}'
+      - series: 'relaybus_workers{kind="intake",name="intake",instance="b"}'
         values: _x11 2x19
       - series: 'relaybus_backlog{kind="subscriber",name="s",instance="b"}'
         values: _x11 40x19
@@ -38,7 +38,7 @@ tests:
       - series: 'relaybus_backlog{kind="subscriber",name="s",instance="a"}'
         values: 5x30
       - series: 'relaybus_workers{kind="mail",name="mail"}'
-        values: 1x10 stale
+        values: 1x10 0x19
       - series: 'relaybus_unknown_mail{kind="mail",name="mail"}'
         values: 1x30
       - series: 'relaybus_handled_total{kind="subscriber",name="s",instance="a",outcome="completed"}'

@@ -40,13 +40,13 @@ groups:
           description: "Start its service. If that is gone for good, run `relaybus remove`."
 
       - alert: RelaybusGaugesGone
-        expr: max by (kind, name) (max_over_time(relaybus_workers[1d])) > 0 unless max by (kind, name) (relaybus_workers)
+        expr: max by (kind, name) (max_over_time(relaybus_workers{kind!="subscriber"}[1d])) > 0 unless max by (kind, name) (relaybus_workers) > 0
         for: 2m
         labels:
           severity: critical
         annotations:
-          summary: "No worker reports on {{ $labels.name }} any more."
-          description: "Every worker with metrics is down, or cannot be scraped."
+          summary: "No worker reports the gauges of {{ $labels.name }} any more."
+          description: "Its workers are down, or cannot be scraped. The name `intake` stands for the whole bus."
 
       - alert: RelaybusMailInDoubt
         expr: max by (kind, name) (relaybus_unknown_mail) > 0

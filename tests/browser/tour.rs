@@ -71,7 +71,7 @@ pub async fn a_dead_letter_is_requeued_and_its_mail_resolved(
         browser.sees("main h2", tab).await?;
         browser.sees("main tbody", MARKUP).await?;
     }
-    browser.click("main a", MARKUP).await?;
+    browser.click("main a[href*=event]", MARKUP).await?;
     browser.sees("main pre", MARKUP).await?;
     browser.sees(".timeline", MARKUP).await?;
 

@@ -184,7 +184,10 @@ impl<S: Send + 'static> Consumer<S> {
         let events = batch.items().filter_map(|item| item.event.as_ref());
         let timer_events = events.filter(|it| it.timer.is_some()).map(|it| it.id.clone()).collect();
         let tenant = batch.only_tenant().map(Into::into);
-        let handling = Handling { subscriber: self.policy.id.clone(), timer_events, tenant };
+        let event_id =
+            batch.items().next().filter(|_| !batch.is_for_many).map(|it| it.row.event_id.clone());
+        let handling =
+            Handling { subscriber: self.policy.id.clone(), event_id, timer_events, tenant };
         mute::scope(batch.is_muted(), handling::scope(handling, call))
     }
 

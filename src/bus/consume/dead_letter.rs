@@ -104,8 +104,12 @@ impl<S: Send + 'static> DeadLetter<S> {
         tx.set_cause(Some(cx.event.clone()));
         let muted = is_muted.then(|| MutedSession::new(tx.session()));
         let tenant = cx.tenant().map(Into::into);
-        let handling =
-            Handling { subscriber: cx.subscriber.clone(), timer_events: Vec::new(), tenant };
+        let handling = Handling {
+            subscriber: cx.subscriber.clone(),
+            event_id: Some(cx.event_id().into()),
+            timer_events: Vec::new(),
+            tenant,
+        };
         let call = async { (self.hook)(self.failure.clone(), cx.clone(), &mut *tx).await };
         let call = mute::scope(*is_muted, handling::scope(handling, nesting::scope(call)));
         let limit = self.consumer.settings.timing.lease / 3;

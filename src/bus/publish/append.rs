@@ -220,7 +220,10 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             trace: options.trace.or_else(|| cause?.trace.clone()),
             correlation_id: (options.correlation_id)
                 .unwrap_or_else(|| cause.map_or(&id, |cause| &cause.correlation_id).clone()),
-            causation_id: options.causation_id.or_else(|| Some(cause?.id.clone())),
+            causation_id: options
+                .causation_id
+                .or_else(|| Some(cause?.id.clone()))
+                .or_else(handling::event_id),
             payload: payload.json,
             unreadable: None,
             id,

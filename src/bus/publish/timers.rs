@@ -81,6 +81,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             event.correlation_id.get_or_insert_with(|| cause.correlation_id.clone());
             event.causation_id.get_or_insert_with(|| cause.id.clone());
         }
+        event.causation_id = event.causation_id.or_else(handling::event_id);
         let timer = StoredTimer {
             id,
             due_at,

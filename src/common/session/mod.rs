@@ -40,6 +40,10 @@ const BACKOFF: Retry = Retry::exponential(Duration::from_millis(4), Duration::fr
 /// How long a caller waits for an abort. The abort itself goes on.
 const ABORT_WAIT: Duration = Duration::from_secs(2);
 
+/// A program often drops a transaction just before its runtime, and the driver would panic in a call that is
+/// under way then. So the reset of a dropped session begins only after this.
+const RESET_DELAY: Duration = Duration::from_millis(50);
+
 /// What a store's transactions are made of.
 #[async_trait]
 pub(crate) trait Transactor<S>: Send + Sync + 'static {
@@ -227,6 +231,7 @@ impl<S: Send + 'static> Drop for Session<S> {
         let (transactor, mut lent) = self.hand_over();
         if was_in_transaction && let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(unless_shutting_down(Weak::new(), async move {
+                tokio::time::sleep(RESET_DELAY).await;
                 if let Some(raw) = &mut lent.raw {
                     let _ = tokio::time::timeout(DATABASE_WAIT, transactor.reset(raw)).await;
                 }

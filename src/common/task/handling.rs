@@ -9,6 +9,8 @@ tokio::task_local! {
 #[derive(Clone)]
 pub(crate) struct Handling {
     pub subscriber: Arc<str>,
+    /// The id of the call's event, unless it is a batch handler's.
+    pub event_id: Option<String>,
     /// The ids of those of the call's events that timers became.
     pub timer_events: Vec<String>,
     /// The tenant of the call's events, if they all have the same.
@@ -26,4 +28,9 @@ pub(crate) fn current() -> Option<Handling> {
 /// The tenant that the running handler passes on.
 pub(crate) fn tenant() -> Option<String> {
     HANDLING.try_with(|handling| handling.tenant.clone()).ok().flatten()
+}
+
+/// The event that the running handler passes on as a cause.
+pub(crate) fn event_id() -> Option<String> {
+    HANDLING.try_with(|handling| handling.event_id.clone()).ok().flatten()
 }

@@ -48,6 +48,8 @@ pub enum About {
     Job(JobId),
     /// Those of every job with this correlation id.
     Correlation(String),
+    /// Those of every job that answers this event.
+    Event(String),
 }
 
 impl About {
@@ -55,6 +57,7 @@ impl About {
         match self {
             Self::Job(job) => entry.job == *job,
             Self::Correlation(id) => entry.correlation_id == *id,
+            Self::Event(id) => entry.event_id.as_ref() == Some(id),
         }
     }
 }
@@ -125,6 +128,9 @@ pub struct Entry {
     pub job: JobId,
     /// The job's correlation id.
     pub correlation_id: String,
+    /// The event that the job answers.
+    #[serde(default)]
+    pub event_id: Option<String>,
     /// What happened.
     pub stage: Stage,
     /// The attempt that it belongs to, or 0 before the first.
@@ -146,6 +152,7 @@ impl Entry {
             id: uuid::Uuid::now_v7().to_string(),
             job: job.id.clone(),
             correlation_id: job.correlation_id.clone(),
+            event_id: job.event_id.clone(),
             stage,
             attempt,
             at,

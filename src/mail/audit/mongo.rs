@@ -35,6 +35,7 @@ struct EntryDocument {
     id: String,
     job: JobId,
     correlation_id: String,
+    event: Option<String>,
     stage: Stage,
     attempt: u32,
     at: Timestamp,
@@ -79,7 +80,9 @@ impl MongoAudit {
         let mut expiry = index("expiry", doc! { "expiresAt": 1 }, None);
         expiry.options.get_or_insert_default().expire_after = Some(Duration::ZERO);
         let by = |name, field: &str| index(name, doc! { field: 1, "at": 1, "_id": 1 }, None);
-        let indexes = vec![by("job", "job"), by("correlation", "correlationId"), expiry];
+        let event =
+            index("event", doc! { "event": 1 }, Some(doc! { "event": { "$exists": true } }));
+        let indexes = vec![by("job", "job"), by("correlation", "correlationId"), event, expiry];
         vec![CollectionSchema {
             name: self.entries().name().into(),
             indexes,
@@ -118,6 +121,9 @@ impl MongoAudit {
             "at": at,
             "expiresAt": at + retention,
         };
+        if let Some(id) = &entry.event_id {
+            document.insert("event", id);
+        }
         if let Some(failure) = &entry.failure {
             document.insert("failure", mongo::failure_document(failure));
         }
@@ -174,6 +180,7 @@ impl AuditSink<ClientSession> for MongoAudit {
             id: entry.id,
             job: entry.job,
             correlation_id: entry.correlation_id,
+            event_id: entry.event,
             stage: entry.stage,
             attempt: entry.attempt,
             at: entry.at.into(),
@@ -189,6 +196,7 @@ fn filter_of(about: &About) -> Document {
     match about {
         About::Job(job) => doc! { "job": job.as_str() },
         About::Correlation(id) => doc! { "correlationId": id },
+        About::Event(id) => doc! { "event": id },
     }
 }
 

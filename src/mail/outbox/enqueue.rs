@@ -130,7 +130,12 @@ impl<S: Send + 'static> Outbox<S> {
         check_size("mail", json.len() - encoded, self.0.max_job_bytes, "shorten it")?;
         let id = self.0.ids.of(&self.0.queue, &handling)?;
         handling.trace = handling.trace.or_else(spans::current_trace);
-        Mail { letter, handling }.into_job(id, &self.0.queue, json, now)
+        let mut job = Mail { letter, handling }.into_job(id, &self.0.queue, json, now)?;
+        if let Some(handler) = task::handling::current().filter(|_| job.event_id.is_none()) {
+            job.subscriber = handler.event_id.as_ref().map(|_| handler.subscriber.to_string());
+            job.event_id = handler.event_id;
+        }
+        Ok(job)
     }
 
     async fn answers(

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
@@ -18,12 +19,13 @@ use crate::mail::store::{Guard, Update};
 use crate::mail::vault::OpenError;
 use crate::mail::{Job, JobId, JobState, Jobs, Letter, Mailbox};
 use crate::store::{StoredEvent, Whose};
-use crate::{Erased, Erasure, Error, Failure, Result};
+use crate::{Erased, Erasure, Error, Failure, Result, limits};
 
 /// How many jobs are read with their data at once.
 const PAGE_JOBS: usize = 64;
 
-/// In the order that a job passes through them, so that none slips by between two lists.
+/// In the order that a job passes through them, so that none slips by between two lists. One that is being
+/// sent may go back to the queue, and comes up in the next pass.
 const STATES: [JobState; 6] = [
     JobState::Queued,
     JobState::Sending,
@@ -175,15 +177,18 @@ impl<S: Send + 'static> MailErasure<'_, S> {
     async fn run(self) -> Result<Erased> {
         let Self { outbox, address, mode } = self;
         let email = address.check("address", 0)?.email.to_lowercase();
-        let choose = |page| outbox.naming(&email, page);
-        let (mut survey, mut total) = Default::default();
-        outbox.erase_among(None, choose, ErasureMode { is_dry: true, ..mode }, &mut survey).await?;
-        mode.check_survey(&survey)?;
-        if mode.is_dry {
-            return Ok(survey);
-        }
-        outbox.erase_among(None, choose, mode, &mut total).await?;
-        mode.check_result(total)
+        let email = email.as_str();
+        let pass = |mode| {
+            async move {
+                let mut total = Erased::default();
+                outbox
+                    .erase_among(None, |page| outbox.naming(email, page), mode, &mut total)
+                    .await?;
+                Ok(total)
+            }
+            .boxed()
+        };
+        mode.carry_out(pass(ErasureMode { is_dry: true, ..mode }).await?, pass).await
     }
 }
 
@@ -217,7 +222,7 @@ impl<S: Send + 'static> Dependent for EventMail<'_, S> {
             lock(&self.event_ids).extend(ids);
             return Ok(());
         }
-        let all = i32::MAX as usize;
+        let all = limits::COUNT as usize;
         let mut jobs = self
             .outbox
             .call(|o| async move { o.store.of_events(&o.queue, &ids, all).await })
@@ -227,7 +232,7 @@ impl<S: Send + 'static> Dependent for EventMail<'_, S> {
             self.outbox.erase_jobs(self.outbox.with_data(page).await?, mode, total).await?;
         }
         // A trail outlasts its job.
-        let trail = |event: &StoredEvent| About::Correlation(event.correlation_id.clone());
+        let trail = |event: &StoredEvent| About::Event(event.id.clone());
         self.outbox.erase_trails(events.iter().filter(|_| !mode.is_dry).map(trail).collect()).await
     }
 

@@ -96,7 +96,7 @@ impl<S: Send + 'static> Outbox<S> {
         }
     }
 
-    /// The jobs that mail subscribers made of these events, a thousand at most.
+    /// The jobs that handlers made of these events, a thousand at most.
     pub async fn of_events(&self, event_ids: &[&str]) -> Result<Vec<Job>> {
         limits::check_range("number of events", event_ids.len(), 0..=limits::PAGE_ITEMS)?;
         event_ids.iter().try_for_each(|id| limits::check_id("event id", id, limits::ID_BYTES))?;

@@ -25,7 +25,7 @@ const MAX_RECIPIENTS: usize = 50;
 /// use relaybus::mail::transport::{AwsCredentials, Ses};
 ///
 /// let ses = Ses::new("eu-west-1", AwsCredentials::from_env()?)?.configuration_set("events")?;
-/// # relaybus::Result::Ok(())
+/// # Ok::<(), relaybus::Error>(())
 /// ```
 #[derive(Clone)]
 #[must_use]

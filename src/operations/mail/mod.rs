@@ -79,7 +79,7 @@ impl<S: Send + 'static> Admin<S> {
         Ok(mail.into())
     }
 
-    /// The trails of purged mail that has the correlation id of one of these events, or of this one job.
+    /// The trails of purged mail that may belong to one of these events, or of this one job.
     pub(super) async fn purged_mail(&self, events: &[EventRecord], job: Option<&str>) -> Answer {
         let Some(outbox) = self.outbox.as_ref().filter(|it| it.can_search()) else {
             return Ok(json!([]));
@@ -91,7 +91,10 @@ impl<S: Send + 'static> Admin<S> {
         };
         let mut by_job = BTreeMap::<_, Vec<_>>::new();
         for about in trails {
-            for entry in outbox.trail(about).await? {
+            let is_theirs =
+                |id: &String| job.is_some() || events.iter().any(|event| event.id == *id);
+            let trail = outbox.trail(about).await?.into_iter();
+            for entry in trail.filter(|entry| entry.event_id.as_ref().is_none_or(is_theirs)) {
                 by_job.entry(entry.job.clone()).or_default().push(entry);
             }
         }

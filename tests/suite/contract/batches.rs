@@ -52,7 +52,7 @@ async fn a_failed_batch_is_narrowed_down_to_the_guilty_event() -> Test {
         });
     kit.subscribe(picky).await?;
     publish(kit.bus(), series("a", 8)).await?;
-    let report = kit.drain().await?;
+    let report = kit.drain_allowing_panics().await?;
     assert_eq!((report.completed, report.retried), (5, 1));
     assert_eq!(
         log.all(),

@@ -130,10 +130,10 @@ async fn what_a_running_handler_adds_is_found_by_the_next_run() -> Test {
     let (_place, kit) = setup().await;
     let log = Log::default();
     let slow = Subscriber::new("s", (log.clone(), kit.bus().clone()));
-    let slow = slow.on(async |(log, bus): (Log, RelayBus<Session>), _: Note, cx: Context| {
+    let slow = slow.on(async |(log, bus): (Log, RelayBus<Session>), _: Note, _| {
         log.push("started");
         log.has("go").await;
-        bus.transaction(async |tx| tx.publish(memo("z1")).caused_by(&cx).await).await?;
+        bus.transaction(async |tx| tx.publish(memo("z1")).await).await?;
         Ok(())
     });
     let running = Running::start(worker(&kit, slow).await);
@@ -145,5 +145,46 @@ async fn what_a_running_handler_adds_is_found_by_the_next_run() -> Test {
     log.push("go");
     assert_eq!(running.stop().await.completed, 1);
     assert_eq!(ops.erase_key("a").await?.events, 2);
+    Ok(())
+}
+
+#[cfg(feature = "mail")]
+#[tokio::test]
+async fn any_handlers_mail_is_found_and_a_neighbours_trail_is_left_alone() -> Test {
+    use relaybus::mail::audit::About;
+    use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
+    use relaybus::mail::{MailRetention, Outbox};
+
+    let (place, kit) = setup().await;
+    let outbox = Outbox::builder(place.outbox_store(kit.clock())).sender("shop@example.com");
+    let outbox = outbox.audit(place.audit_sink()).retention(MailRetention::new(HOUR, HOUR)).await?;
+    let transport = MemoryTransport::new();
+    let mailer = TxSubscriber::new("s", outbox.clone()).on(
+        async |outbox: Outbox<Session>, e: Note, _, tx: &mut Tx<Session>| {
+            outbox
+                .enqueue(
+                    tx.session(),
+                    crate::mail::hello(&e.label).correlation_id("campaign").build()?,
+                )
+                .await?;
+            Ok(())
+        },
+    );
+    kit.subscribe(mailer).await?;
+    kit.add(outbox.worker(transport.clone())).await;
+    for label in ["a1", "b1", "c1"] {
+        transport.fail_next(SendError::new(SendErrorKind::Rejected, label));
+        send(&kit, [Draft::from(note(label)).correlation_id("campaign")]).await?;
+        kit.drain().await?;
+        kit.clock().advance(SECOND);
+    }
+    let ops = kit.bus().operator();
+    assert_eq!(ops.erase_key("a").with_mail(&outbox).await?.mails, 1);
+    kit.clock().advance(DAY);
+    assert_eq!(outbox.purge().await?.jobs, 3);
+    ops.erase_key("c").with_mail(&outbox).await?;
+    let trail = outbox.trail(About::Correlation("campaign".into())).await?;
+    let texts = Vec::from_iter(trail.into_iter().filter_map(|it| Some(it.failure?.message)));
+    assert_eq!(texts, ["erased", "b1", "erased"]);
     Ok(())
 }

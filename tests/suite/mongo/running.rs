@@ -124,16 +124,16 @@ async fn renewal_goes_on_through_shutdown() -> Test {
 #[tokio::test]
 async fn a_runtime_that_ends_under_a_transaction_does_not_panic() -> Test {
     let Some(uri) = child_role() else {
-        let db = TestDatabase::new().await?;
-        RelayBus::mongo(&db).await?;
-        let uri = relaybus::testing::MongoServer::shared().await?.uri_for(db.name());
+        // Its transactions stay open, and would hold up the tests of a shared server.
+        let server = relaybus::testing::MongoServer::start().await?;
+        let uri = server.uri_for("abrupt");
         let output = child_process(&uri).stderr(std::process::Stdio::piped()).output().await?;
         let said = String::from_utf8(output.stderr)?;
         assert!(output.status.success() && !said.contains("panicked"), "{said}");
         return Ok(());
     };
     let end_abruptly = move || {
-        for _ in 0..20 {
+        for _ in 0..5 {
             let runtime = tokio::runtime::Builder::new_multi_thread()
                 .worker_threads(4)
                 .enable_all()

@@ -6,12 +6,13 @@ use relaybus::mail::{Outbox, Scope};
 use super::*;
 use crate::mail::hello;
 
-/// The most index keys that one of these commands examined on a shard during `work`.
+/// The most index keys that one of these commands examined on a shard during a drain: in all, and beyond
+/// the rows that it returned.
 async fn most_examined(
     shards: &[Database; 2],
     commands: Document,
     worker: &Worker,
-) -> anyhow::Result<i32> {
+) -> anyhow::Result<(i32, i32)> {
     for shard in shards {
         shard.run_command(doc! { "profile": 2 }).await?;
     }
@@ -22,9 +23,13 @@ async fn most_examined(
         shard.run_command(doc! { "profile": 0 }).await?;
         let entries = shard.collection::<Document>("system.profile").find(commands.clone()).await?;
         let entries: Vec<_> = entries.try_collect().await?;
-        examined.extend(entries.iter().filter_map(|entry| entry.get_i32("keysExamined").ok()));
+        examined.extend(entries.iter().filter_map(|entry| {
+            let keys = entry.get_i32("keysExamined").ok()?;
+            Some((keys, keys - entry.get_i32("nreturned").unwrap_or(keys)))
+        }));
     }
-    Ok(examined.into_iter().max().expect("no such command ran"))
+    let most = examined.into_iter().reduce(|a, b| (a.0.max(b.0), a.1.max(b.1)));
+    Ok(most.expect("no such command ran"))
 }
 
 #[tokio::test]
@@ -64,7 +69,7 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
     assert_eq!(deliveries.count_documents(doc! { "lane": "ready" }).await?, 4, "the new heads");
 
     // The sweep reads a page of 512 parked rows.
-    assert!(for_mail < 50 && for_bus < 600, "{for_mail} keys for mail, {for_bus} for the bus");
+    assert!(for_mail.0 < 50 && for_bus.0 < 600, "{for_mail:?} for mail, {for_bus:?} for the bus");
 
     // A paused tenant's backlog lies between those of many others.
     let fair = bus.worker().subscribe(recorder("fair", &log).fair()).register().await?;
@@ -80,6 +85,6 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
     let on_lanes = doc! { "ns": "cost.relaybus_deliveries", "planSummary": { "$regex": "tenant" } };
     let for_tenants = most_examined(&shards, on_lanes, &fair).await?;
     assert_eq!(bus.operator().stats("fair").await?.completed, 600);
-    assert!(for_tenants < 700, "{for_tenants} keys for a page");
+    assert!(for_tenants.1 < 50, "a page passes over {} keys", for_tenants.1);
     Ok(())
 }

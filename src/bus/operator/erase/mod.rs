@@ -2,7 +2,8 @@
 //!
 //! A first pass only counts, so that a refusal changes nothing. The second erases an event only in a
 //! transaction that finds all of its deliveries finished, and looks for the event's timers, mail and
-//! consequences afterwards. So it misses nothing that a handler adds meanwhile.
+//! consequences afterwards. Handlers may add to what it has passed, so the erasure is done only when a
+//! further count finds nothing.
 
 mod events;
 mod pass;
@@ -11,12 +12,16 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
 use mongodb::ClientSession;
 
 use self::pass::Pass;
 use super::Operator;
 use crate::store::{StoredEvent, Whose};
 use crate::{Error, Result, limits};
+
+/// How often an erasure goes over what has come or ended meanwhile.
+const ROUNDS: usize = 3;
 
 /// What an erasure has changed, or would change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -132,12 +137,9 @@ impl<S: Send + 'static> Erasure<'_, S> {
         self.fields.iter().try_for_each(|it| limits::check_id("field", it, limits::ID_BYTES))?;
         let survey = Pass::run(&self, ErasureMode { is_dry: true, ..self.mode }).await?;
         self.check_fields(survey.fields_found)?;
-        self.mode.check_survey(&survey.total)?;
-        if self.mode.is_dry {
-            return Ok(survey.total);
-        }
-        let total = Pass::run(&self, self.mode).await?.total;
-        self.mode.check_result(total)
+        let erasure = &self;
+        let pass = |mode| Pass::run(erasure, mode).map_ok(|pass| pass.total).boxed();
+        self.mode.carry_out(survey.total, pass).await
     }
 
     /// `found` is absent if there was no payload to look in.
@@ -153,28 +155,37 @@ impl<S: Send + 'static> Erasure<'_, S> {
 }
 
 impl ErasureMode {
-    pub fn check_survey(self, survey: &Erased) -> Result<()> {
-        match survey.unfinished {
-            count if count == 0 || self.cancels || self.is_dry => Ok(()),
-            count => Err(Error::NotErased {
-                problem: format!(
-                    "its work is unfinished ({count} in all), so nothing was changed; wait for that and \
-                     decide its dead letters, or let the erasure cancel it"
-                ),
-            }),
+    /// Goes on from the first count, the `survey`, until a count finds nothing.
+    pub async fn carry_out<'p>(
+        self,
+        survey: Erased,
+        pass: impl Fn(Self) -> BoxFuture<'p, Result<Erased>>,
+    ) -> Result<Erased> {
+        if self.is_dry {
+            return Ok(survey);
         }
-    }
-
-    pub fn check_result(self, total: Erased) -> Result<Erased> {
-        match total.unfinished {
-            count if count == 0 || self.is_dry => Ok(total),
-            count => Err(Error::NotErased {
-                problem: format!(
-                    "some of its work is running or has just come ({count} in all), and only the rest \
-                     was erased; run the erasure again in a moment"
-                ),
-            }),
+        if survey.unfinished > 0 && !self.cancels {
+            let problem = format!(
+                "its work is unfinished ({} in all), so nothing was changed; wait for that and decide its \
+                 dead letters, or let the erasure cancel it",
+                survey.unfinished
+            );
+            return Err(Error::NotErased { problem });
         }
+        let mut total = Erased::default();
+        for _ in 0..ROUNDS {
+            let Erased { events, timers, intake, mails, unfinished: _ } = pass(self).await?;
+            total.events += events;
+            total.timers += if self.cancels { timers } else { 0 };
+            total.intake += if self.cancels { intake } else { 0 };
+            total.mails += mails;
+            if pass(Self { is_dry: true, ..self }).await? == Erased::default() {
+                return Ok(total);
+            }
+        }
+        let problem = "some of its work is running or keeps coming, and only the rest was erased; run \
+                       the erasure again in a moment";
+        Err(Error::NotErased { problem: problem.into() })
     }
 }
 

@@ -20,14 +20,15 @@ impl AuditSink<()> for BullMqOutbox {
     async fn erase(&self, trails: &[About]) -> Result<()> {
         let ids = Vec::from_iter(trails.iter().filter_map(|about| match about {
             About::Job(id) => Some(id),
-            About::Correlation(_) => None,
+            About::Correlation(_) | About::Event(_) => None,
         }));
         self.connection()?.run("erase_logs", json!({ "ids": ids, "erased": ERASED })).await
     }
 
     async fn trail(&self, about: &About, limit: usize) -> Result<Vec<Entry>> {
         let About::Job(id) = about else {
-            let problem = "BullMQ keeps it with each job, and not by correlation id; name a job";
+            let problem =
+                "BullMQ keeps it with each job, and not by correlation id or event; name a job";
             return Err(Error::invalid("audit trail", problem));
         };
         let connection = self.connection()?;

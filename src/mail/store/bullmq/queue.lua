@@ -101,7 +101,8 @@ local function enlist(id, was_active)
     call("ZADD", set, args.now, id)
     call("HSET", job, field, result, "finishedOn", args.now)
     end_deduplication(id)
-    emit(event, id, field, result, "prev", "active")
+    -- No erasure reaches the stream, so it gets only the state and the code of a failure.
+    emit(event, id, field, set == FAILED and string.match(result, "^[^:]*:?[^:]*") or result, "prev", "active")
   end
 end
 

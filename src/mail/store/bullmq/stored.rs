@@ -148,7 +148,7 @@ impl Fields {
             sealed: false,
             digest: String::new(),
             signature: None,
-            data: Some(String::new()),
+            data: Some(self.data.clone().unwrap_or_default()),
             unreadable: Some(error.to_string()),
             progress: Progress { revision: "added".into(), ..Progress::new(due_at, 0) },
         }

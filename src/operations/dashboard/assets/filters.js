@@ -10,8 +10,8 @@ import { given, href } from "./format.js";
 
 /** @type {FilterField[]} */
 export const TIME_FIELDS = [
-  { name: "since", label: "Since", hint: "Since: 2h, or a time in UTC" },
-  { name: "until", label: "Until", hint: "Until: a time in UTC" },
+  { name: "since", label: "Since", hint: "Since (UTC), or 2h" },
+  { name: "until", label: "Until", hint: "Until (UTC)" },
 ];
 
 /**

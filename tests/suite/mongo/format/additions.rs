@@ -102,6 +102,11 @@ async fn finish(db: &TestDatabase) -> Test {
 }
 
 #[tokio::test]
-async fn what_is_stored_today_opens_whole_and_drains() -> Test {
+async fn format_2_opens_whole_and_drains() -> Test {
+    finish(&load(include_str!("../../fixtures/format-2/additions.json")).await?).await
+}
+
+#[tokio::test]
+async fn what_is_stored_today_does_the_same() -> Test {
     finish(&play(scene, "additions.json").await?).await
 }

@@ -184,6 +184,11 @@ async fn format_1_opens_whole_and_drains() -> Test {
 }
 
 #[tokio::test]
+async fn format_2_opens_whole_and_drains() -> Test {
+    finish(&load(include_str!("../../fixtures/format-2/options.json")).await?).await
+}
+
+#[tokio::test]
 async fn what_is_stored_today_does_the_same() -> Test {
     finish(&play(scene, "options.json").await?).await
 }

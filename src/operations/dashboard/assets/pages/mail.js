@@ -52,7 +52,7 @@ const trailTable = (entries) => table(entries, [
 ], "No audit trail is kept.");
 
 /** @param {PurgedJob[]} jobs */
-export const purgedMailCard = (jobs) => jobs.length > 0 && card("Purged mail", faint("with the same correlation id, as its audit trail tells it"),
+export const purgedMailCard = (jobs) => jobs.length > 0 && card("Purged mail", faint("as its audit trail tells it"),
   jobs.map(({ id, audit }) => [body(brief(id)), trailTable(audit)]));
 
 /** @type {(state: string, count: number, kind?: string) => HTMLElement} */
