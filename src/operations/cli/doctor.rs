@@ -205,7 +205,7 @@ fn troubles(id: &str, it: &Stats) -> Vec<(Severity, String)> {
     }
     if it.held > 0 {
         problem(format!(
-            "has {} keys that a dead letter holds; see `relaybus dead {id}`, then requeue or bury",
+            "has keys that dead letters hold ({}); see `relaybus dead {id}`, then requeue or bury",
             it.held
         ));
     }

@@ -31,8 +31,11 @@ use self::arguments::{Cli, Command};
 use self::terminal::{Terminal, print};
 use crate::Error;
 use crate::common::failure::describe;
+use crate::mongo::code_of;
 use crate::operations::Refusal;
 use crate::operations::input::RepairKind;
+
+const NOT_PRIMARY_OR_SECONDARY: i32 = 13436;
 
 /// The command did what it could, and something is left for the operator.
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +68,9 @@ pub fn main() -> ExitCode {
                 "cannot reach the server in MONGODB_URI; check that it is up, and its address. {}",
                 error.kind
             )
+        }
+        Some(Error::Database(error)) if code_of(error) == Some(NOT_PRIMARY_OR_SECONDARY) => {
+            "the server in MONGODB_URI is in no working replica set; if it is new, run `rs.initiate()`".into()
         }
         Some(Error::Database(error)) => {
             format!("cannot use the database in MONGODB_URI: {}", error.kind)

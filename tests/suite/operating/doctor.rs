@@ -88,7 +88,7 @@ async fn held_keys_and_lost_collections_are_found_and_rebuilt() -> Test {
     worker.drain().await?;
     said.until(|lines| lines.iter().any(|it| it.contains("holds its key") && it.contains("e1")))
         .await;
-    finds(&uri, "problem", "`s` has 1 keys that a dead letter holds").await;
+    finds(&uri, "problem", "`s` has keys that dead letters hold (1)").await;
 
     for name in ["relaybus_deliveries", "relaybus_keys"] {
         db.collection::<Document>(name).drop().await?;
