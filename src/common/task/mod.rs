@@ -39,7 +39,7 @@ pub(crate) async fn detached<T: Send + 'static>(
 /// Runs a database call. Once its `caller` is gone, it is not polled in a runtime that is shutting down.
 ///
 /// The driver panics in a call that finds its pool's task dropped, and a runtime drops some tasks while it
-/// still polls others. `mongo::running::a_runtime_that_ends_under_a_transaction_does_not_panic` stages that.
+/// still polls others.
 pub(crate) fn unless_shutting_down<T>(
     caller: Weak<()>,
     call: impl Future<Output = T>,
@@ -101,4 +101,34 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Calls a user's hook. A panic has been reported by the panic handler, and must not end the work.
 pub(crate) fn catch_panic<T>(hook: impl FnOnce() -> T) -> Option<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(hook)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn an_orphaned_call_is_not_polled_once_its_runtime_drops_tasks() {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
+        let (pool, pool_is_gone) = mpsc::channel::<()>();
+        let (tell, answers) = mpsc::channel();
+        runtime.spawn(async move {
+            let _held = pool;
+            std::future::pending::<()>().await;
+        });
+        runtime.spawn(async move {
+            let call = || unless_shutting_down(Weak::new(), async {}).now_or_never();
+            tell.send(call()).unwrap();
+            pool_is_gone.recv().unwrap_err();
+            tell.send(call()).unwrap();
+        });
+        assert_eq!(answers.recv().unwrap(), Some(()));
+        drop(runtime);
+        assert_eq!(answers.recv().unwrap(), None);
+    }
 }
