@@ -27,12 +27,13 @@ pub use self::schema::CollectionSchema;
 pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};
 pub(crate) use self::transactor::{MongoTransactor, kill_sessions};
 pub(crate) use self::values::{
-    FailureDocument, binary, decode, decode_readable, integer, push_failure, uuid_of,
+    FailureDocument, binary, decode, decode_readable, failure_document, integer, push_failure,
+    uuid_of,
 };
 pub(crate) use self::watch::{watch, watch_if_possible};
 pub(crate) use self::write::{Statement, update};
 #[cfg(feature = "mail")]
-pub(crate) use self::{transactor::in_transaction, values::failure_document, write::insert_absent};
+pub(crate) use self::{transactor::in_transaction, write::insert_absent};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::{Error, Result, limits};
 
