@@ -5,15 +5,15 @@ use std::time::SystemTime;
 use jiff::civil::DateTime;
 use jiff::fmt::rfc2822;
 
+use crate::Error;
 use crate::common::clock::Timestamp;
-use crate::{Error, Result};
 
 /// The forms with a space before the zone, in which Ruby, Git, Go and databases print a time.
 const SPACED_FORMS: [&str; 2] = ["%F %T%.f %z", "%F %T%.f %:z"];
 
 /// A time with its zone: ISO 8601, or RFC 2822 as in a mail's `Date`.
 #[cfg(any(test, feature = "bullmq", feature = "cli"))]
-pub(crate) fn instant(what: &'static str, text: &str) -> Result<SystemTime> {
+pub(crate) fn instant(what: &'static str, text: &str) -> crate::Result<SystemTime> {
     with_zone(text.trim()).ok_or_else(|| refusal(what, text, "write it like 2030-01-31T09:00:00Z"))
 }
 
