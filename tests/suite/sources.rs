@@ -130,6 +130,7 @@ impl Rig {
         })
     }
 
+    /// It lacks the shard key, which MongoDB before 7.1 demands of an `update_one`.
     fn only(&self, label: &str) -> Document {
         match self.kind {
             Kind::Bus => doc! { "event": label },
@@ -194,7 +195,7 @@ async fn a_mangled_item_fails_alone_and_unrun() -> Test {
     for_each_source(async |rig| {
         rig.add(&["before", "mangled", "after"]).await?;
         rig.items()
-            .update_one(rig.only("mangled"), doc! { "$set": { "attempts": "many" } })
+            .update_many(rig.only("mangled"), doc! { "$set": { "attempts": "many" } })
             .await?;
         let report = rig.worker().await?.drain().await?;
         assert_eq!([report.completed, report.dead], [2, 1], "{:?}", rig.kind);
@@ -214,7 +215,7 @@ async fn a_locked_item_holds_up_no_other() -> Test {
         let mut session = rig.db.client().start_session().await?;
         session.start_transaction().await?;
         let write = doc! { "$set": { "written": true } };
-        rig.items().update_one(rig.only("locked"), write).session(&mut session).await?;
+        rig.items().update_many(rig.only("locked"), write).session(&mut session).await?;
 
         let running = Running::start(rig.worker().await?);
         rig.log.has("beside").await;

@@ -6,10 +6,11 @@ mod command;
 mod dashboard;
 #[cfg(feature = "cli")]
 mod doctor;
+#[cfg(all(feature = "cli", feature = "mail"))]
 mod erase;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod mail;
-#[cfg(feature = "cli")]
+#[cfg(all(feature = "cli", feature = "mail"))]
 mod monitoring;
 mod stats;
 #[cfg(all(feature = "mail", feature = "metrics", feature = "opentelemetry"))]
