@@ -158,7 +158,7 @@ async fn a_lone_event_is_claimed_without_a_scan() -> Test {
         entries.retain(|entry| {
             let index = entry.get_str("planSummary").unwrap_or_default();
             let is_recovery = index.contains("state: 1") || index.contains("lane: 1");
-            let is_stream = entry.get_str("op") == Ok("getmore");
+            let is_stream = entry.get_str("op").ok() == Some("getmore");
             (is_on(entry, "deliveries") || is_on(entry, "events")) && !is_stream && !is_recovery
         });
         assert_eq!(entries.len(), expected, "{entries:#?}");

@@ -60,9 +60,9 @@ async fn a_tenant_at_its_limit_costs_no_writes_and_no_reads_of_its_backlog() -> 
     running.stop().await;
     let is_about_work = |ns: &str| ns.ends_with("deliveries") || ns.ends_with("limits");
     entries.retain(|it| {
-        it.get_str("ns").is_ok_and(is_about_work) && it.get_str("op") != Ok("getmore")
+        it.get_str("ns").is_ok_and(is_about_work) && it.get_str("op").ok() != Some("getmore")
     });
-    assert!(entries.len() > 10 && entries.iter().all(|it| it.get_str("op") != Ok("update")));
+    assert!(entries.len() > 10 && entries.iter().all(|it| it.get_str("op").ok() != Some("update")));
     assert!(entries.iter().all(|it| number(it, "keysExamined") < 50), "{entries:#?}");
     Ok(())
 }
