@@ -12,6 +12,8 @@ const MAX_DEPTH: usize = 16;
 pub(super) struct Sizer {
     /// How many deliveries of each key to hope for.
     depth: usize,
+    /// Whether the last claim got nothing from a full scan. The next one then reads further.
+    found_nothing: bool,
     /// How many rows the last scan met that it had to read past.
     pub passed_over: usize,
 }
@@ -24,18 +26,24 @@ pub(super) struct Size {
 
 impl Sizer {
     pub fn new() -> Self {
-        Self { depth: 1, passed_over: 0 }
+        Self { depth: 1, found_nothing: false, passed_over: 0 }
     }
 
     pub fn size(&self, budget: Budget) -> Size {
         let depth = self.depth.min(budget.items_per_run);
         let runs = (budget.items / depth).max(budget.items.min(MIN_SCAN));
-        Size { runs, scan: runs.max(MIN_SCAN) + self.passed_over }
+        let rows = if self.found_nothing { budget.items } else { runs };
+        Size { runs, scan: rows.max(MIN_SCAN) + self.passed_over }
     }
 
     /// Only a head needs a lease, so a backlog is cheaper to take from a few keys at length than from
     /// many keys one row each. While runs fill the length that they were allowed, the depth doubles.
     pub fn learn_depth(&mut self, runs: &[Vec<Row>], allowed: usize, has_backlog: bool) {
+        self.found_nothing = has_backlog && runs.is_empty();
+        // Starting over at a depth of 1 would lease every key, and so leave the next claim nothing again.
+        if self.found_nothing {
+            return;
+        }
         let rows: usize = runs.iter().map(Vec::len).sum();
         let keyed: usize = runs.iter().filter(|run| run[0].route().is_keyed()).map(Vec::len).sum();
         let depth = if !has_backlog {
@@ -43,7 +51,7 @@ impl Sizer {
         } else if 4 * keyed > 3 * allowed * runs.len() {
             2 * allowed
         } else {
-            rows / runs.len().max(1)
+            rows / runs.len()
         };
         self.depth = depth.clamp(1, MAX_DEPTH);
     }
@@ -84,6 +92,15 @@ mod tests {
         assert_eq!(runs, [512, 128, 341, 64, 1024]);
         sizer.passed_over = 10;
         assert_eq!(sizer.size(Budget { items: 3, ..BUDGET }), Size { runs: 3, scan: 74 });
+    }
+
+    #[test]
+    fn a_claim_that_finds_every_key_running_makes_the_next_read_further_and_as_deep() {
+        let mut sizer = Sizer::new();
+        sizer.learn_depth(&[vec![Row::example("a1"), Row::example("a2")]], 2, true);
+        assert_eq!(sizer.size(BUDGET), Size { runs: 256, scan: 256 });
+        sizer.learn_depth(&[], 1, true);
+        assert_eq!(sizer.size(BUDGET), Size { runs: 256, scan: 1024 });
     }
 
     #[test]

@@ -93,6 +93,31 @@ async fn a_deep_key_hides_no_other_and_costs_the_same_at_any_depth() -> Test {
 }
 
 #[tokio::test]
+async fn a_claim_reads_past_running_keys_instead_of_walking_through_waiting_ones() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
+    let running = (0..40).flat_map(|key| series(&format!("r{key}-"), 16));
+    publish(&stage.bus, running.chain(["z1".into()])).await?;
+    let id = mongodb::bson::Uuid::new();
+    let never = mongodb::bson::DateTime::from_millis(1 << 42);
+    let lease = doc! { "token": id, "worker": id, "since": never, "until": never, "span": 16 };
+    let heads = doc! { "sequence": 1, "route": { "$regex": "^k:r" } };
+    set(&stage, heads, doc! { "state": "running", "lane": null, "lease": lease }).await?;
+    let waiting = || spread("d", 2000).into_iter().map(|key| Draft::from(note(key)).delay(DAY));
+    stage.bus.transaction(async |tx| tx.publish_all(Vec::from_iter(waiting())).await).await?;
+
+    let commands = cost::commands(&stage, async { Ok(worker.drain().await.map(drop)?) }).await?;
+    let is_walk = |entry: &&Document| {
+        entry
+            .get_str("planSummary")
+            .is_ok_and(|plan| plan.starts_with("DISTINCT_SCAN") && plan.contains("state"))
+    };
+    assert_eq!((log.all(), commands.iter().filter(is_walk).count()), (series("z", 1), 1));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_slow_key_keeps_its_lease_and_stores_its_progress() -> Test {
     let stage = Stage::new().await;
     let log = Log::default();
