@@ -13,9 +13,12 @@ use crate::handlers::{Kind, OUTAGE, is_slow_member};
 use crate::sample::Sample;
 use crate::stage::Stage;
 
+/// The time that a backlog gets to commit.
+const COMMIT_PATIENCE: Duration = PATIENCE.saturating_mul(3);
+
 /// A failed event waits a second for its retry, so the backlog is long beside that.
 pub async fn failing(percent: u32) -> Result<Sample> {
-    let outcome = commit_all(Kind::Failing { percent }, 40_000, None).await?;
+    let outcome = commit_all(Kind::Failing { percent }, 100_000, None).await?;
     Ok(outcome.sample(outcome.rate()).note("calls_per_item", outcome.calls_per_item()))
 }
 
@@ -54,12 +57,12 @@ async fn commit_all(kind: Kind, count: u32, keys: Option<u32>) -> Result<Outcome
     let stage = Stage::new().await?;
     stage.seed(kind, count, keys).await?;
     let mut crew = stage.start(kind, 1).await?;
-    crew.reach(count, PATIENCE).await;
+    crew.reach(count, COMMIT_PATIENCE).await;
     loop {
         let elapsed = crew.elapsed();
         let handled = committed(&stage.db, kind).await?;
         ensure!(handled <= count, "{handled} commits for {count} events");
-        if handled == count || elapsed >= PATIENCE {
+        if handled == count || elapsed >= COMMIT_PATIENCE {
             return crew.stop(Progress { handled, wanted: count, elapsed }).await;
         }
         sleep(Duration::from_millis(25)).await;

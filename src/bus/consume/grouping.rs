@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 use crate::common::task::lock;
 
 /// A transaction costs about as much as so many quick handlers.
-const COMMIT_COST: f64 = 4.0;
+const COMMIT_COST: f64 = 8.0;
 /// Failures are remembered for about this many deliveries.
 const MEMORY: f64 = 4096.0;
 /// A subscriber starts with the credit of so many successes.
@@ -84,7 +84,7 @@ mod tests {
             (0..500).for_each(|_| grouping.record(completed, failed));
             grouping.best_size().min(128)
         });
-        assert_eq!(sizes, [128, 28, 8, 128]);
+        assert_eq!(sizes, [128, 40, 12, 128]);
     }
 
     #[tokio::test(start_paused = true)]
