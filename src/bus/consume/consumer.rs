@@ -123,7 +123,8 @@ impl<S: Send + 'static> Consumer<S> {
     /// type should back off, gives their outcome.
     pub fn failed_alone(&self, row: &Row, search: &mut Search) -> Option<DeliveryOutcome> {
         let due_at = self.streaks.extend(row.subscribed_as(), self.now());
-        search.failed_alone().then_some(DeliveryOutcome::Reschedule { due_at, failure: None })
+        let has_sampled = search.failed_alone();
+        Some(DeliveryOutcome::Reschedule { due_at: due_at.filter(|_| has_sampled)?, failure: None })
     }
 
     /// The handler for a batch, and what to call it with.

@@ -12,7 +12,7 @@ use crate::common::task::lock;
 
 /// So many lone failures of a batch handler in a row look like an outage.
 const SAMPLES: u32 = 3;
-/// After a success in the same slice it takes more, since bad events are then the likelier cause.
+/// Once the handler has succeeded it takes more, since bad events are then the likelier cause.
 const SAMPLES_AFTER_SUCCESS: u32 = 16;
 const LEAST_BACKOFF: Duration = Duration::from_secs(1);
 const MOST_BACKOFF: Duration = Duration::from_secs(30);
@@ -41,7 +41,7 @@ impl Search {
     }
 
     pub fn succeeded(&mut self) {
-        self.samples_left = SAMPLES_AFTER_SUCCESS;
+        self.samples_left = SAMPLES;
         self.planned.pop_front();
         self.size = self.most.min(2 * self.size);
     }
@@ -66,7 +66,7 @@ impl Search {
         self.planned.clear();
     }
 
-    /// A batch handler has failed over one event. Says whether the rest should back off.
+    /// A batch handler has failed over one event. Says whether this slice has taken its samples.
     pub fn failed_alone(&mut self) -> bool {
         self.end();
         self.size = 1;
@@ -86,9 +86,11 @@ pub(super) fn stride(runs: usize) -> usize {
 #[derive(Default)]
 pub(super) struct Streaks(Mutex<HashMap<String, Streak>>);
 
+#[derive(Default)]
 struct Streak {
-    since: Timestamp,
+    since: Option<Timestamp>,
     failures: u32,
+    follows_success: bool,
 }
 
 impl Streaks {
@@ -98,15 +100,19 @@ impl Streaks {
     }
 
     pub fn end(&self, event_type: &str) {
-        lock(&self.0).remove(event_type);
+        lock(&self.0)
+            .insert(event_type.into(), Streak { follows_success: true, ..Streak::default() });
     }
 
-    /// Adds a failure, and says until when to back off: for as long again as the streak has lasted.
-    pub fn extend(&self, event_type: &str, now: Timestamp) -> Timestamp {
+    /// Adds a failure. If the streak looks like an outage, says until when to back off: for as long again
+    /// as it has lasted.
+    pub fn extend(&self, event_type: &str, now: Timestamp) -> Option<Timestamp> {
         let mut all = lock(&self.0);
-        let streak = all.entry(event_type.into()).or_insert(Streak { since: now, failures: 0 });
+        let streak = all.entry(event_type.into()).or_default();
         streak.failures = streak.failures.saturating_add(1);
-        now + now.since(streak.since).clamp(LEAST_BACKOFF, MOST_BACKOFF)
+        let lasted = now.since(*streak.since.get_or_insert(now));
+        let is_outage = !streak.follows_success || streak.failures >= SAMPLES_AFTER_SUCCESS;
+        is_outage.then(|| now + lasted.clamp(LEAST_BACKOFF, MOST_BACKOFF))
     }
 }
 
@@ -130,8 +136,6 @@ mod tests {
         assert_eq!(successes(&mut search), [3, 3, 8, 8]);
         assert!(!search.failed_alone());
         assert_eq!(successes(&mut search), [1, 2, 4, 8]);
-        assert_eq!([(); 3].map(|()| search.failed_alone()), [false; 3]);
-        search = Search::new(8);
         assert_eq!([(); 4].map(|()| search.failed_alone()), [false, false, true, false]);
     }
 }

@@ -167,6 +167,21 @@ async fn a_batch_handler_that_fails_over_everything_backs_off_whole() -> Test {
 }
 
 #[tokio::test]
+async fn a_few_bad_events_are_no_outage_once_the_handler_has_succeeded() -> Test {
+    for is_transactional in [false, true] {
+        let (_place, kit) = setup().await;
+        let bad = |label: &str, _: &Log| label.starts_with('x');
+        kit.subscribe(failing_over(&Log::default(), is_transactional, bad)).await?;
+        publish(kit.bus(), ["1"]).await?;
+        assert_eq!(kit.drain().await?.completed, 1);
+        publish(kit.bus(), [spread("x", 8), series("", 1)].concat()).await?;
+        let report = kit.drain().await?;
+        assert_eq!((report.completed, report.retried, report.deferred), (1, 8, 0));
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn bad_events_that_lie_together_put_off_no_good_ones() -> Test {
     for is_transactional in [false, true] {
         let (_place, kit) = setup().await;

@@ -33,10 +33,13 @@ async fn a_failed_attempt_leaves_neither_writes_nor_events() -> Test {
 async fn only_the_member_that_fails_is_charged_and_its_key_stops_there() -> Test {
     let (place, kit) = setup().await;
     let log = Log::default();
-    let failing = scripted_tx(
-        &place,
-        &log,
-        async |label, _, _| {
+    let failing = TxSubscriber::new("s", (place.clone(), log.clone())).on(
+        async |(place, log): (Place, Log), Note { label }, _, tx| {
+            log.push(&label);
+            // The warm-up writes nothing, so that groups are large however slow the server is.
+            if key_of(&label).is_some() {
+                place.write(tx.session(), &label).await?;
+            }
             if label == "a3" { Err("no".into()) } else { Ok(()) }
         },
     );
