@@ -33,6 +33,10 @@ impl<R: Record> RecordSource<R> {
             let result = tx.vet(result).await;
             match attempts.conclude(&mut tx.session, result).await {
                 Some(Ok(())) => break RecordOutcome::Committed,
+                Some(Err(_)) if attempts.ran_out_in_outage() => {
+                    slot.back_off(&self.settings().name, "commit", &attempts.expired()).await;
+                    break RecordOutcome::Untouched;
+                }
                 Some(Err(outcome)) => break outcome,
                 None => {}
             }
@@ -95,12 +99,11 @@ impl<R: Record> RecordSource<R> {
             is_settled = records.complete_if_owner(&mut tx.session.conn()?, &cx.lease_id).await?;
             Ok(())
         };
-        let returned = slot
-            .guard_handler(&[lease], self.worker.handler_timeout(), &cx.cancellation, whole)
-            .await;
-        if returned.is_err() {
-            tx.session.reset().await;
-        }
+        let timeout = self.worker.handler_timeout();
+        let returned = match slot.guard_handler(&[lease], timeout, &cx.cancellation, whole).await {
+            Err(stopped) => Err(tx.reset_after(stopped).await),
+            returned => returned,
+        };
         match returned {
             Ok(Ok(())) if is_settled => Ok(()),
             Ok(Ok(())) if early.is_none() => {

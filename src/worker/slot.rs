@@ -25,6 +25,9 @@ use crate::{Error, HandlerError, HandlerResult};
 /// slot can have it.
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 
+/// The failure code of a handler that ran out of time.
+const TIMEOUT: &str = "timeout";
+
 /// The right to run handlers. Dropping it lets the next slice start.
 pub(crate) struct Slot {
     pub control: Arc<Control>,
@@ -62,6 +65,12 @@ pub(crate) enum HandlerStopped {
     Failed(HandlerError),
     /// The lease or the grace period ended, or its downstream is away. That is not its fault.
     Interrupted,
+}
+
+impl HandlerStopped {
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Self::Failed(error) if error.code == TIMEOUT)
+    }
 }
 
 impl Slot {
@@ -158,7 +167,7 @@ impl Slot {
             },
             () = tokio::time::sleep(limit) => Err(HandlerStopped::Failed(
                 HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
-                    .code("timeout"),
+                    .code(TIMEOUT),
             )),
             () = Lease::run_down(leases, cancellation) => {
                 if let Some(room) = &self.room {

@@ -66,10 +66,16 @@ pub(super) enum GroupError {
     },
     /// A lease was lost, a tenant was paused, or the worker is stopping. Nobody is to blame.
     Interrupted,
-    /// The store failed before any handler ran.
-    Unprepared(Error),
+    /// The store failed at this step, and no handler is to blame.
+    Store(&'static str, Error),
     /// The handlers returned, and the transaction failed all the same.
     Uncommitted(Error),
+}
+
+impl GroupError {
+    fn at_begin(error: Error) -> Self {
+        Self::Store("begin", error)
+    }
 }
 
 impl From<Error> for GroupError {
@@ -109,7 +115,12 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             let result = if calls_handlers { self.call_members(group).await } else { began };
             match attempts.conclude(&mut self.tx.session, result).await {
                 Some(Err(GroupError::Uncommitted(error))) if size == 1 && !calls_handlers => {
-                    return Err(GroupError::Unprepared(error));
+                    return Err(GroupError::at_begin(error));
+                }
+                Some(Err(_)) if size == 1 && attempts.ran_out_in_outage() => {
+                    // Its abort may have got lost, and giving back would then wait for it.
+                    self.tx.session.reset().await;
+                    return Err(GroupError::Store("commit", attempts.expired()));
                 }
                 Some(outcome) => return outcome,
                 None if size > 1 && turn.is_none() && attempts.has_conflicted() => {
@@ -122,7 +133,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
 
     /// Makes every lease outlast a handler, and sees to it that recovery will find the session.
     async fn extend_leases(&mut self, group: &mut [Share<'r>]) -> Result<(), GroupError> {
-        let session = self.tx.name_session().await.map_err(GroupError::Unprepared)?;
+        let session = self.tx.name_session().await.map_err(GroupError::at_begin)?;
         let mut shares = Vec::from_iter(group.iter_mut());
         let is_short = shares.iter().any(|share| share.lease.usable() <= self.consumer.timeout);
         if !is_short {
@@ -140,7 +151,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
 
     /// Makes all of these leases name the session. That spares each of many small groups a write.
     pub async fn name_session_in(&mut self, shares: &mut [Share<'r>]) -> Result<(), GroupError> {
-        let session = self.tx.name_session().await.map_err(GroupError::Unprepared)?;
+        let session = self.tx.name_session().await.map_err(GroupError::at_begin)?;
         let others = shares.iter_mut().filter(|share| share.stored.mark.session != session);
         self.write_leases(others.collect(), session, false).await
     }
@@ -165,7 +176,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             let conn = &mut own.conn()?;
             Ok((leases::extend(&consumer.bus, conn, &leases, until, session).await?, until))
         });
-        let (held, until) = extending.await.map_err(GroupError::Unprepared)?;
+        let (held, until) = extending.await.map_err(GroupError::at_begin)?;
         for (share, held) in shares.into_iter().zip(&held) {
             share.lease.renewed(*held, until);
             share.stored.mark.session = session;
@@ -214,16 +225,22 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         let store = self.consumer.bus.store();
         let session = &mut self.tx.session;
         let reading = async { store.rows(&mut session.conn()?, slice::from_ref(completed)).await };
-        let error = match tokio::time::timeout(DATABASE_WAIT, reading).await {
+        let failure = match tokio::time::timeout(DATABASE_WAIT, reading).await {
             Ok(Ok(rows)) if rows.iter().any(|row| row.state == DeliveryState::Completed) => {
                 return Ok(());
             }
-            Ok(Ok(_)) => Error::NoTransaction,
-            Ok(Err(error)) => error,
-            Err(_) => Error::Timeout { limit: DATABASE_WAIT },
+            Ok(Ok(_)) => TxFailure::Final(GroupError::Uncommitted(Error::NoTransaction)),
+            Ok(Err(error)) => match Transient::of(&error) {
+                Some(outage @ Transient::Outage(_)) => TxFailure::Transient(outage),
+                _ => TxFailure::Final(GroupError::Uncommitted(error)),
+            },
+            Err(_) => TxFailure::Final(GroupError::Store(
+                "commit",
+                Error::Timeout { limit: DATABASE_WAIT },
+            )),
         };
         self.tx.session.reset().await;
-        Err(TxFailure::Final(GroupError::Uncommitted(error)))
+        Err(failure)
     }
 
     async fn begin_by_completing(
@@ -242,11 +259,11 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             Ok(Ok(_)) => GroupError::Interrupted,
             Ok(Err(error)) => match Transient::of(&error) {
                 Some(transient) => return Err(TxFailure::Transient(transient)),
-                None => GroupError::Unprepared(error),
+                None => GroupError::at_begin(error),
             },
             Err(_) => {
                 self.tx.session.reset().await;
-                GroupError::Unprepared(Error::Timeout { limit: DATABASE_WAIT })
+                GroupError::at_begin(Error::Timeout { limit: DATABASE_WAIT })
             }
         };
         Err(TxFailure::Final(stop))
@@ -266,12 +283,10 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         let call =
             self.consumer.scope(batch, nesting::scope(async { handler(contexts, tx).await }));
         let guarded = self.slot.guard_handler(leases, self.consumer.timeout, &cancellation, call);
-        let returned = self.consumer.after_call(batch, guarded.instrument(span).await);
-        if returned.is_err() {
-            // The handler has been dropped, perhaps with an operation on its way.
-            self.tx.session.reset().await;
+        match self.consumer.after_call(batch, guarded.instrument(span).await) {
+            Ok(returned) => self.tx.unless_ended(returned).await.map_err(HandlerStopped::Failed),
+            Err(stopped) => Err(self.tx.reset_after(stopped).await),
         }
-        self.tx.unless_ended(returned?).await.map_err(HandlerStopped::Failed)
     }
 }
 

@@ -3,7 +3,8 @@
 //! - **A member that fails or is slow** is taken out: those before it commit as a group, it runs by
 //!   itself, and the rest form groups again. Only one that fails by itself is charged, and its key stops
 //!   there. After a batch handler's error, the group is [searched](super::search) for that one.
-//! - **A transient error** charges nobody. After a few, the members run singly.
+//! - **A transient error** charges nobody. After a few, the members run singly. One that then runs out
+//!   of time is charged, unless the database has failed meanwhile.
 //! - **A commit with an unknown result** gives back the leases wherever they may be. The tokens
 //!   then show what happened.
 
@@ -150,8 +151,8 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 let leases = group.iter().map(|share| share.stored.clone()).chain(moved).collect();
                 self.give_back(leases).await;
             }
-            Err(GroupError::Unprepared(error)) => {
-                self.committer.slot.back_off(self.consumer.id(), "begin", &error).await;
+            Err(GroupError::Store(step, error)) => {
+                self.committer.slot.back_off(self.consumer.id(), step, &error).await;
                 self.requeue(group);
                 self.give_back_from(0).await;
             }

@@ -82,9 +82,10 @@ impl<S: Send + 'static> RelayBus<S> {
         }
     }
 
-    async fn answers_within(&self, limit: Duration) -> bool {
+    /// Whether the database answers at this moment.
+    pub(super) async fn answers(&self) -> bool {
         let store = self.backend().store.clone();
-        detached(limit, async move { store.peek().await }).await.is_ok()
+        detached(ANSWER_WAIT, async move { store.peek().await }).await.is_ok()
     }
 }
 
@@ -143,7 +144,7 @@ where
                 let Ok(result) = tokio::time::timeout(attempts.remaining(), one_try).await else {
                     // This resets its session, in the background.
                     drop(tx);
-                    let has_answer = bus.answers_within(ANSWER_WAIT).await;
+                    let has_answer = bus.answers().await;
                     let error =
                         if has_answer { attempts.expired() } else { attempts.expired_unanswered() };
                     return Err(error.into());

@@ -12,6 +12,7 @@ use super::key_queues::KeyTurns;
 use super::{CancelOutcome, Draft, Firing, IntoDraft, Published, When, timer_id};
 use crate::common::session::{Attempts, Session, Transient, TxFailure};
 use crate::store::{News, StoredEvent};
+use crate::worker::HandlerStopped;
 use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
 
 /// The failure code of a handler that ended its transaction by itself.
@@ -145,6 +146,14 @@ impl<S: Send + 'static> Tx<S> {
         self.session.reset().await;
         let problem = "the handler committed or aborted `tx.session()`; leave both to the bus";
         Err(HandlerError::retry(problem).code(ENDED_BY_HANDLER))
+    }
+
+    /// Ends the transaction of a handler that has been dropped, perhaps with an operation on its way.
+    /// One that ran out of time while the database was away is not to blame.
+    pub(crate) async fn reset_after(&mut self, stopped: HandlerStopped) -> HandlerStopped {
+        let is_excused = async { stopped.is_timeout() && !self.bus.answers().await };
+        let (is_excused, ()) = tokio::join!(is_excused, self.session.reset());
+        if is_excused { HandlerStopped::Interrupted } else { stopped }
     }
 
     pub(in crate::bus) fn set_cause(&mut self, event: Option<Arc<StoredEvent>>) {

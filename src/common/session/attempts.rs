@@ -21,12 +21,22 @@ pub(crate) struct Attempts {
     silent_aborts: u32,
     /// Why the latest try failed.
     latest: Option<Transient>,
+    has_met_outage: bool,
+    has_run_out: bool,
 }
 
 impl Attempts {
     pub fn within(limit: Duration) -> Self {
-        let deadline = Instant::now() + limit;
-        Self { limit, deadline, max_tries: u32::MAX, tries: 0, silent_aborts: 0, latest: None }
+        Self {
+            limit,
+            deadline: Instant::now() + limit,
+            max_tries: u32::MAX,
+            tries: 0,
+            silent_aborts: 0,
+            latest: None,
+            has_met_outage: false,
+            has_run_out: false,
+        }
     }
 
     pub fn at_most(self, max_tries: u32) -> Self {
@@ -47,6 +57,11 @@ impl Attempts {
         matches!(self.latest, Some(Transient::Conflict))
     }
 
+    /// Whether the tries have run out, and the database itself failed in one. The work is then not to blame.
+    pub fn ran_out_in_outage(&self) -> bool {
+        self.has_run_out && self.has_met_outage
+    }
+
     /// The error for running out of time, with what the time went on.
     pub fn expired(&self) -> Error {
         let problem = match &self.latest {
@@ -59,7 +74,7 @@ impl Attempts {
                  `transactionLifetimeLimitSeconds`, a minute by default; shorten its work"
                     .into()
             }
-            Some(Transient::Other(error)) => {
+            Some(Transient::Outage(error) | Transient::Other(error)) => {
                 format!("its last try failed with \"{error}\"; check that the database is up and reachable")
             }
         };
@@ -89,9 +104,11 @@ impl Attempts {
             TxFailure::Transient(transient) => Some(transient),
             TxFailure::Labelled(error) | TxFailure::Final(error) => return Some(Err(error)),
         };
+        self.has_met_outage |= matches!(self.latest, Some(Transient::Outage(_)));
         self.tries += 1;
         let pause = BACKOFF.delay(self.tries);
-        if self.tries >= self.max_tries || pause >= self.remaining() {
+        self.has_run_out = self.tries >= self.max_tries || pause >= self.remaining();
+        if self.has_run_out {
             return Some(Err(self.expired().into()));
         }
         tokio::time::sleep(pause).await;

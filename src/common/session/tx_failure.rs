@@ -27,7 +27,8 @@ pub(crate) enum Transient {
     Conflict,
     /// The server ended the transaction, as it does with one that is open too long.
     Ended,
-    /// In the words of the driver.
+    /// The database failed, as in a failover or over a dropped connection. In the words of the driver.
+    Outage(String),
     Other(String),
 }
 
@@ -75,7 +76,7 @@ impl Transient {
         ends_transaction_for_now(error).then(|| match &*error.kind {
             ErrorKind::Command(error) if error.code == WRITE_CONFLICT => Self::Conflict,
             ErrorKind::Command(error) if ENDED.contains(&error.code) => Self::Ended,
-            other => Self::Other(failure::clip(other)),
+            other => Self::Outage(failure::clip(other)),
         })
     }
 }

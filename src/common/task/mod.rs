@@ -10,6 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use crate::{Error, Result, Retry};
 
 /// How long one step waits for the database.
@@ -61,20 +63,21 @@ pub(crate) fn unless_shutting_down<T>(
     })
 }
 
-/// As [`detached`], for a call that is safe to repeat, and that no loop would repeat. Within `limit`, it
-/// is made again after an error that a failover or a dropped connection explains.
+/// As [`detached`], for a call that is safe to repeat, and that no loop would repeat. It is made again
+/// after an error that a failover or a dropped connection explains, for about as long as an election takes.
 pub(crate) async fn retry_idempotent<T, Fut>(limit: Duration, call: impl Fn() -> Fut) -> Result<T>
 where
     T: Send + 'static,
     Fut: Future<Output = Result<T>> + Send + 'static,
 {
-    const PAUSES: Retry =
-        Retry::exponential(Duration::from_millis(20), Duration::from_millis(500)).attempts(8);
+    const PAUSES: Retry = Retry::exponential(Duration::from_millis(20), Duration::from_millis(500));
+    const RETRY_TIME: Duration = Duration::from_secs(12);
     let tries = async {
+        let started = Instant::now();
         let mut attempt = 1;
         loop {
             match detached(limit, call()).await {
-                Err(error) if error.is_retryable() && !PAUSES.is_last(attempt) => {}
+                Err(error) if error.is_retryable() && started.elapsed() < RETRY_TIME => {}
                 result => return result,
             }
             tokio::time::sleep(PAUSES.delay(attempt)).await;

@@ -230,8 +230,9 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
     ) -> Result<T, Unsent> {
         let cancellation = self.slot.cancellation();
         self.slot.guard(&[&**self.lease], timeout, &cancellation, step).await.map_err(|halt| {
+            let is_timeout = halt.is_timeout();
             match halt {
-                HandlerStopped::Failed(error) if error.code == "timeout" => {
+                HandlerStopped::Failed(error) if is_timeout => {
                     Unsent::new(NextStep::Retry(None), codes::TIMEOUT, error)
                 }
                 HandlerStopped::Failed(error) => Unsent::fatal(codes::THROWN, error),

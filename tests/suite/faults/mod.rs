@@ -1,5 +1,6 @@
 //! Faults of the server and the network. Each test has a server of its own.
 
+mod blame;
 mod claims;
 mod commits;
 mod cost;

@@ -38,6 +38,18 @@ async fn a_worker_backs_off_through_an_outage_and_then_clears_the_backlog() -> T
 }
 
 #[tokio::test]
+async fn a_worker_starts_although_its_writes_go_unconfirmed_for_seconds() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let fault = stage.fail(12, commits::unconfirmed("update")).await;
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
+    fault.reached(12).await;
+    publish(&stage.bus, ["a1"]).await?;
+    assert_eq!(worker.drain().await?.completed, 1);
+    Ok(())
+}
+
+#[tokio::test]
 async fn shutdown_keeps_its_deadline_when_the_database_falls_silent() -> Test {
     let stage = Stage::new().await;
     let log = Log::default();
