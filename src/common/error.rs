@@ -7,6 +7,9 @@ use mongodb::error::{
     ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT, WriteFailure,
 };
 
+/// The server's codes for the network, a shutdown and a change of primary.
+const OUTAGE_CODES: [i64; 11] = [6, 7, 89, 91, 189, 9001, 10107, 11600, 11602, 13435, 13436];
+
 /// Any error that can cross tasks.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
 
@@ -305,18 +308,18 @@ impl Error {
 
     /// Whether a failover or a dropped connection explains it, and not the request itself.
     pub(crate) fn is_retryable(&self) -> bool {
-        /// The codes for which MongoDB's drivers retry a read, and `Interrupted`.
-        const RETRYABLE: [i64; 14] =
-            [6, 7, 89, 91, 134, 189, 262, 9001, 10107, 11600, 11601, 11602, 13435, 13436];
+        /// The other codes for which MongoDB's drivers retry a read, and `Interrupted`.
+        const PASSING: [i64; 3] = [134, 262, 11601];
+        let is_listed = |code| OUTAGE_CODES.contains(&code) || PASSING.contains(&code);
         match self {
             Self::Database(error) => match &*error.kind {
                 ErrorKind::Io(_)
                 | ErrorKind::ConnectionPoolCleared { .. }
                 | ErrorKind::Write(WriteFailure::WriteConcernError(_)) => true,
-                ErrorKind::Command(error) if RETRYABLE.contains(&error.code.into()) => true,
+                ErrorKind::Command(error) if is_listed(error.code.into()) => true,
                 _ => self.is_transient(),
             },
-            Self::Write { code, .. } => RETRYABLE.contains(code),
+            Self::Write { code, .. } => is_listed(*code),
             Self::Unconfirmed { .. } => true,
             Self::Extension { is_temporary, .. } => *is_temporary,
             _ => false,
@@ -384,6 +387,17 @@ pub(crate) fn ends_transaction_for_now(error: &mongodb::error::Error) -> bool {
     const INTERRUPTED: i32 = 11601;
     error.contains_label(TRANSIENT_TRANSACTION_ERROR)
         || matches!(&*error.kind, ErrorKind::Command(error) if error.code == INTERRUPTED)
+}
+
+/// Whether a server was out of reach, shutting down or no longer the primary.
+pub(crate) fn is_outage(kind: &ErrorKind) -> bool {
+    match kind {
+        ErrorKind::Io(_)
+        | ErrorKind::ConnectionPoolCleared { .. }
+        | ErrorKind::ServerSelection { .. } => true,
+        ErrorKind::Command(error) => OUTAGE_CODES.contains(&error.code.into()),
+        _ => false,
+    }
 }
 
 /// An error and its sources, outermost first. Bounded, since a chain can be a cycle.

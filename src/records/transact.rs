@@ -34,6 +34,8 @@ impl<R: Record> RecordSource<R> {
             match attempts.conclude(&mut tx.session, result).await {
                 Some(Ok(())) => break RecordOutcome::Committed,
                 Some(Err(_)) if attempts.ran_out_in_outage() => {
+                    // Its abort may have got lost, and giving back would then wait for it.
+                    tx.session.reset().await;
                     slot.back_off(&self.settings().name, "commit", &attempts.expired()).await;
                     break RecordOutcome::Untouched;
                 }
@@ -100,11 +102,8 @@ impl<R: Record> RecordSource<R> {
             Ok(())
         };
         let timeout = self.worker.handler_timeout();
-        let returned = match slot.guard_handler(&[lease], timeout, &cx.cancellation, whole).await {
-            Err(stopped) => Err(tx.reset_after(stopped).await),
-            returned => returned,
-        };
-        match returned {
+        let returned = slot.guard_handler(&[lease], timeout, &cx.cancellation, whole).await;
+        match tx.after_handler(returned, slot, &self.settings().name).await {
             Ok(Ok(())) if is_settled => Ok(()),
             Ok(Ok(())) if early.is_none() => {
                 let problem = "the handler changed the record's state or lease; use `release_on_return` for that";

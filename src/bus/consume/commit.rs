@@ -112,7 +112,12 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             self.extend_leases(group).await?;
             let began = self.begin_by_completing(group, freed).await;
             let calls_handlers = began.is_ok();
-            let result = if calls_handlers { self.call_members(group).await } else { began };
+            let calling = async {
+                began?;
+                self.call_members(group).await?;
+                self.check_same_transaction(&group[0].members[0].row.target, &attempts).await
+            };
+            let result = calling.await;
             match attempts.conclude(&mut self.tx.session, result).await {
                 Some(Err(GroupError::Uncommitted(error))) if size == 1 && !calls_handlers => {
                     return Err(GroupError::at_begin(error));
@@ -212,7 +217,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             timer.record(member, started.elapsed());
             batch.take_from(&mut left);
         }
-        self.check_same_transaction(&group[0].members[0].row.target).await
+        Ok(())
     }
 
     /// A handler may have aborted the transaction, and started one with options of its own. To commit
@@ -221,6 +226,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
     async fn check_same_transaction(
         &mut self,
         completed: &Target,
+        attempts: &Attempts,
     ) -> Result<(), TxFailure<GroupError>> {
         let store = self.consumer.bus.store();
         let session = &mut self.tx.session;
@@ -231,13 +237,17 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             }
             Ok(Ok(_)) => TxFailure::Final(GroupError::Uncommitted(Error::NoTransaction)),
             Ok(Err(error)) => match Transient::of(&error) {
-                Some(outage @ Transient::Outage(_)) => TxFailure::Transient(outage),
-                _ => TxFailure::Final(GroupError::Uncommitted(error)),
+                // A failover ends it once. A handler that ignores an error ends it every time.
+                Some(Transient::Ended) if attempts.was_ended() => TxFailure::Final(error.into()),
+                _ => error.into(),
             },
-            Err(_) => TxFailure::Final(GroupError::Store(
-                "commit",
-                Error::Timeout { limit: DATABASE_WAIT },
-            )),
+            Err(_) => {
+                let error = Error::Timeout { limit: DATABASE_WAIT };
+                TxFailure::Final(match self.consumer.bus.answers().await {
+                    true => GroupError::Uncommitted(error),
+                    false => GroupError::Store("commit", error),
+                })
+            }
         };
         self.tx.session.reset().await;
         Err(failure)
@@ -283,10 +293,9 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         let call =
             self.consumer.scope(batch, nesting::scope(async { handler(contexts, tx).await }));
         let guarded = self.slot.guard_handler(leases, self.consumer.timeout, &cancellation, call);
-        match self.consumer.after_call(batch, guarded.instrument(span).await) {
-            Ok(returned) => self.tx.unless_ended(returned).await.map_err(HandlerStopped::Failed),
-            Err(stopped) => Err(self.tx.reset_after(stopped).await),
-        }
+        let returned = self.consumer.after_call(batch, guarded.instrument(span).await);
+        let returned = self.tx.after_handler(returned, &self.slot, self.consumer.id()).await?;
+        self.tx.unless_ended(returned).await.map_err(HandlerStopped::Failed)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::common::task::lock;
 /// So many lone failures of a batch handler in a row look like an outage.
 const SAMPLES: u32 = 3;
 /// Once the handler has succeeded it takes more, since bad events are then the likelier cause.
-const SAMPLES_AFTER_SUCCESS: u32 = 16;
+const SAMPLES_AFTER_SUCCESS: u32 = 5 * SAMPLES;
 const LEAST_BACKOFF: Duration = Duration::from_secs(1);
 const MOST_BACKOFF: Duration = Duration::from_secs(30);
 

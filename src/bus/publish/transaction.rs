@@ -12,7 +12,7 @@ use crate::{Cause, Error, RelayBus, limits};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
 /// How long the database has to show that it is not what a deadline passed on.
-const ANSWER_WAIT: Duration = Duration::from_secs(1);
+pub(super) const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// Names the future of a transaction's closure, so that it can be required to be `Send`.
 /// Every fitting async closure has it.
@@ -83,7 +83,7 @@ impl<S: Send + 'static> RelayBus<S> {
     }
 
     /// Whether the database answers at this moment.
-    pub(super) async fn answers(&self) -> bool {
+    pub(in crate::bus) async fn answers(&self) -> bool {
         let store = self.backend().store.clone();
         detached(ANSWER_WAIT, async move { store.peek().await }).await.is_ok()
     }

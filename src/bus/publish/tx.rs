@@ -9,10 +9,12 @@ use uuid::Uuid;
 use super::call::{Interruption, PublishCall, TxState};
 use super::draft::{Checked, Options, check_batch, event_options};
 use super::key_queues::KeyTurns;
+use super::transaction::ANSWER_WAIT;
 use super::{CancelOutcome, Draft, Firing, IntoDraft, Published, When, timer_id};
+use crate::common::error::chain;
 use crate::common::session::{Attempts, Session, Transient, TxFailure};
 use crate::store::{News, StoredEvent};
-use crate::worker::HandlerStopped;
+use crate::worker::{HandlerStopped, Slot};
 use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
 
 /// The failure code of a handler that ended its transaction by itself.
@@ -148,12 +150,29 @@ impl<S: Send + 'static> Tx<S> {
         Err(HandlerError::retry(problem).code(ENDED_BY_HANDLER))
     }
 
-    /// Ends the transaction of a handler that has been dropped, perhaps with an operation on its way.
-    /// One that ran out of time while the database was away is not to blame.
-    pub(crate) async fn reset_after(&mut self, stopped: HandlerStopped) -> HandlerStopped {
-        let is_excused = async { stopped.is_timeout() && !self.bus.answers().await };
-        let (is_excused, ()) = tokio::join!(is_excused, self.session.reset());
-        if is_excused { HandlerStopped::Interrupted } else { stopped }
+    /// Passes on what a handler's call came to, and ends its transaction if it was dropped, perhaps with an
+    /// operation on its way. One that ran out of time while the database was away is not to blame.
+    pub(crate) async fn after_handler(
+        &mut self,
+        returned: Result<HandlerResult, HandlerStopped>,
+        slot: &Slot,
+        part: &str,
+    ) -> Result<HandlerResult, HandlerStopped> {
+        let has_timed_out = match &returned {
+            Ok(Ok(())) => false,
+            Ok(Err(error)) => chain(error.as_ref())
+                .any(|cause| matches!(cause.downcast_ref(), Some(Error::Timeout { .. }))),
+            Err(stopped) => stopped.is_timeout(),
+        };
+        let is_excused = has_timed_out && !self.bus.answers().await;
+        if is_excused || returned.is_err() {
+            self.session.reset().await;
+        }
+        if is_excused {
+            slot.back_off(part, "commit", &Error::Timeout { limit: ANSWER_WAIT }).await;
+            return Err(HandlerStopped::Interrupted);
+        }
+        returned
     }
 
     pub(in crate::bus) fn set_cause(&mut self, event: Option<Arc<StoredEvent>>) {

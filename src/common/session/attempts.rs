@@ -57,6 +57,11 @@ impl Attempts {
         matches!(self.latest, Some(Transient::Conflict))
     }
 
+    /// Whether the server ended the latest try.
+    pub fn was_ended(&self) -> bool {
+        matches!(self.latest, Some(Transient::Ended))
+    }
+
     /// Whether the tries have run out, and the database itself failed in one. The work is then not to blame.
     pub fn ran_out_in_outage(&self) -> bool {
         self.has_run_out && self.has_met_outage

@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR};
 
 use crate::Error;
-use crate::common::error::{chain, ends_transaction_for_now};
+use crate::common::error::{chain, ends_transaction_for_now, is_outage};
 use crate::common::failure;
 
 const WRITE_CONFLICT: i32 = 112;
@@ -27,7 +27,7 @@ pub(crate) enum Transient {
     Conflict,
     /// The server ended the transaction, as it does with one that is open too long.
     Ended,
-    /// The database failed, as in a failover or over a dropped connection. In the words of the driver.
+    /// A failover, or a connection that dropped. This and the next are in the words of the driver.
     Outage(String),
     Other(String),
 }
@@ -76,7 +76,8 @@ impl Transient {
         ends_transaction_for_now(error).then(|| match &*error.kind {
             ErrorKind::Command(error) if error.code == WRITE_CONFLICT => Self::Conflict,
             ErrorKind::Command(error) if ENDED.contains(&error.code) => Self::Ended,
-            other => Self::Outage(failure::clip(other)),
+            other if is_outage(other) => Self::Outage(failure::clip(other)),
+            other => Self::Other(failure::clip(other)),
         })
     }
 }

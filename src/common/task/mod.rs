@@ -73,11 +73,15 @@ where
     const PAUSES: Retry = Retry::exponential(Duration::from_millis(20), Duration::from_millis(500));
     const RETRY_TIME: Duration = Duration::from_secs(12);
     let tries = async {
-        let started = Instant::now();
+        let mut first_failure = None;
         let mut attempt = 1;
         loop {
             match detached(limit, call()).await {
-                Err(error) if error.is_retryable() && started.elapsed() < RETRY_TIME => {}
+                Err(error) if error.is_retryable() => {
+                    if first_failure.get_or_insert_with(Instant::now).elapsed() > RETRY_TIME {
+                        return Err(error);
+                    }
+                }
                 result => return result,
             }
             tokio::time::sleep(PAUSES.delay(attempt)).await;
