@@ -201,7 +201,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         };
         let keeper = registration.store().await?;
         // After the subscriptions, so that they get the first tick.
-        declarations.store(&bus).await?;
+        let firer = Firer::new(&bus, timing, declarations);
+        firer.register().await?;
         let worker = Uuid::now_v7();
         let mut parts = Vec::<Arc<dyn WorkerPart>>::new();
         let mut observed = Vec::new();
@@ -223,8 +224,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         if purges {
             parts.push(bus.purger(retention.as_stored(), purge_interval));
         }
-        parts.extend([keeper, bus.gauges(worker), bus.pinger()]);
-        parts.push(Firer::new(&bus, timing, declarations));
+        parts.extend([keeper, bus.gauges(worker), bus.pinger(), firer]);
         parts.push(Arc::new(HeartbeatWriter {
             bus,
             worker,

@@ -4,29 +4,34 @@
 //! only when no worker has declared their successor for a while, as after a rollback. So an old process
 //! that restarts during a deploy changes nothing. What an operator sets stays until the code changes.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::FutureExt;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use tokio::time::Instant;
 
-use super::{Calendar, Schedule};
+use super::{Calendar, Firer, Schedule};
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, detached, lock};
+use crate::common::session::Attempts;
+use crate::common::task::{DATABASE_WAIT, lock, retry_idempotent};
 use crate::store::{Recurrence, ScheduleTerms, StoredSchedule};
-use crate::{Error, RelayBus, Result};
+use crate::worker::Control;
+use crate::{Error, Result, Tx};
 
 /// How often a worker declares its schedules again.
 const RENEWAL: Duration = Duration::from_secs(30);
 /// Terms that nobody has declared for this long give way to earlier ones.
 const LAPSE: Duration = Duration::from_secs(120);
 const REMEMBERED: usize = 16;
+/// How long a declaration is tried under one lease.
+const TRY_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(in crate::bus) struct Declarations {
     all: Vec<ScheduleTerms>,
-    declared_at: Mutex<Timestamp>,
+    renewed_at: Mutex<Timestamp>,
 }
 
 impl Declarations {
@@ -42,59 +47,99 @@ impl Declarations {
         }
         Ok(Self { all, ..Self::default() })
     }
+}
 
-    /// When a worker registers.
-    pub async fn store<S: Send + 'static>(&self, bus: &RelayBus<S>) -> Result<()> {
-        self.declare_all(bus, true).await
-    }
+/// Why a worker declares its schedules.
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    /// It stores new terms, and leaves it to its first round to renew the others.
+    Registering,
+    /// It leaves a schedule away that an operator has removed.
+    Renewing,
+}
 
-    /// Now and then after that. It leaves a schedule away that an operator has removed.
-    pub(super) async fn renew<S: Send + 'static>(&self, bus: &RelayBus<S>) -> Result<()> {
-        let is_due = bus.backend().clock.now().since(*lock(&self.declared_at)) >= RENEWAL;
-        if is_due { self.declare_all(bus, false).await } else { Ok(()) }
-    }
-
-    async fn declare_all<S: Send + 'static>(&self, bus: &RelayBus<S>, creates: bool) -> Result<()> {
-        let now = bus.backend().clock.synced().await?;
-        *lock(&self.declared_at) = now;
-        for terms in &self.all {
-            let context = (bus.clone(), terms.clone(), now, creates);
-            let mut session = bus.session().await?;
-            let declaring = async move {
-                let work = session.transact(&context, |(bus, terms, now, creates), session| {
-                    async move {
-                        let conn = &mut session.conn()?;
-                        let stored = bus.store().schedule(conn, &terms.name).await?;
-                        if (*creates || stored.is_some())
-                            && let Some(schedule) = declared(stored, terms, *now)?
-                        {
-                            bus.store().put_schedule(conn, &schedule).await?;
-                        }
-                        Ok(())
-                    }
-                    .boxed()
-                });
-                work.await
+impl<S: Send + 'static> Firer<S> {
+    /// Stores the schedules that are new or have changed.
+    pub(in crate::bus) async fn register(self: &Arc<Self>) -> Result<()> {
+        for position in 0..self.declarations.all.len() {
+            let declare = |firer: Arc<Self>| async move {
+                let terms = &firer.declarations.all[position];
+                firer.declare(terms, Occasion::Registering, &Control::default()).await
             };
-            detached(2 * DATABASE_WAIT, declaring).await?;
+            retry_idempotent(2 * DATABASE_WAIT, || declare(self.clone())).await?;
         }
         Ok(())
+    }
+
+    pub(super) async fn renew_declarations(&self, control: &Control) -> Result<()> {
+        let Declarations { all, renewed_at } = &self.declarations;
+        let now = self.bus.backend().clock.now();
+        if now.since(*lock(renewed_at)) >= RENEWAL {
+            *lock(renewed_at) = now;
+            for terms in all {
+                self.declare(terms, Occasion::Renewing, control).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A worker that died in a tick still holds the schedule, and taking the firing lease ends that. While
+    /// another has the lease, this goes on without it. `faults::timers` stages such a death.
+    async fn declare(
+        &self,
+        terms: &ScheduleTerms,
+        occasion: Occasion,
+        control: &Control,
+    ) -> Result<()> {
+        let context = (terms, occasion, self.now().await?);
+        let mut session = self.bus.session().await?;
+        let stored = self.bus.store().schedule(&mut session.conn()?, &terms.name).await?;
+        if declared(stored, context)?.is_none() {
+            return Ok(());
+        }
+        let mut unleased = Tx::new(&self.bus, session);
+        let started = Instant::now();
+        loop {
+            let mut lease = self.take_lease(control).await?;
+            let tx = lease.as_mut().map_or(&mut unleased, |(_, tx)| tx);
+            let mut attempts = Attempts::within(TRY_TIME);
+            let written = tx.run(&mut attempts, &context, |it, tx| write(tx, *it).boxed()).await;
+            if let Some((token, _)) = lease {
+                self.end_lease(token).await?;
+            }
+            match written {
+                Err(Error::Deadline { .. }) if started.elapsed() < DATABASE_WAIT => {}
+                written => return written,
+            }
+        }
+    }
+}
+
+type Declaration<'t> = (&'t ScheduleTerms, Occasion, Timestamp);
+
+async fn write<S: Send + 'static>(tx: &mut Tx<S>, declaration: Declaration<'_>) -> Result<()> {
+    let bus = tx.bus();
+    let conn = &mut tx.session.conn()?;
+    match declared(bus.store().schedule(conn, &declaration.0.name).await?, declaration)? {
+        Some(schedule) => bus.store().put_schedule(conn, &schedule).await,
+        None => Ok(()),
     }
 }
 
 /// What a declaration makes of a schedule, unless it changes nothing.
 fn declared(
     stored: Option<StoredSchedule>,
-    terms: &ScheduleTerms,
-    now: Timestamp,
+    (terms, occasion, now): Declaration<'_>,
 ) -> Result<Option<StoredSchedule>> {
+    if stored.is_none() && occasion == Occasion::Renewing {
+        return Ok(None);
+    }
     let own = fingerprint(terms);
     if let Some(stored) = &stored {
         let age = now.since(stored.declared_at);
         if stored.declarations.last() == Some(&own) {
-            return Ok(
-                (age >= RENEWAL / 2).then(|| StoredSchedule { declared_at: now, ..stored.clone() })
-            );
+            let renews = occasion == Occasion::Renewing && age >= RENEWAL / 2;
+            return Ok(renews.then(|| StoredSchedule { declared_at: now, ..stored.clone() }));
         }
         if stored.declarations.contains(&own) && age < LAPSE {
             return Ok(None);

@@ -81,7 +81,7 @@ impl<S: Send + 'static> Firer<S> {
 
     async fn round(self: Arc<Self>, control: Arc<Control>) -> Result<Round> {
         let mut round = Round::default();
-        if let Err(error) = self.declarations.renew(&self.bus).await {
+        if let Err(error) = self.renew_declarations(&control).await {
             control.report_error("worker", "declare", &error);
         }
         let ticked = self.tick(&mut round, &control).await;

@@ -94,6 +94,23 @@ async fn a_worker_that_dies_while_firing_holds_its_keys_for_one_lease() -> Test 
 }
 
 #[tokio::test]
+async fn a_worker_that_dies_in_a_tick_keeps_none_from_starting_with_new_terms() -> Test {
+    let stage = Stage::new().await;
+    let declaring = |bus: &RelayBus, interval| {
+        let schedule = Schedule::every("tick", interval, note("1"));
+        bus.worker().schedule(schedule).lease(SECOND).without_purge().register()
+    };
+    let doomed = declaring(&stage.victim, SECOND).await?;
+    let fault = stage.fail(1, block("commitTransaction", 60_000)).await;
+    let _frozen = Running::start(doomed);
+    fault.reached(1).await;
+    drop(declaring(&stage.bus, HOUR).await?);
+    let schedules = stage.db.collection::<Document>("relaybus_schedules");
+    assert_eq!(schedules.count_documents(doc! { "recurrence.everyMillis": 3_600_000 }).await?, 1);
+    Ok(())
+}
+
+#[tokio::test]
 async fn waiting_timers_cost_neither_a_claim_nor_a_firing_anything() -> Test {
     let stage = Stage::new().await;
     let (worker, _) = watched_recorder(&stage.victim, &Log::default()).await?;

@@ -67,8 +67,10 @@ pub async fn worker(settings: &Settings) -> anyhow::Result<Worker> {
     let mail = (outbox.worker(Smtp::from_url(&settings.smtp)?).lease(lease))
         .concurrency(SEND_CONCURRENCY)
         .retry(Retry::fixed(200 * MILLI).attempts(20));
+    // A fail point reports its write concern error inside a transaction too, which costs an attempt.
     let records = queue(&db.collection("chores"))
         .tx_worker(&bus, db.collection("receipts"), acknowledge)
+        .retry(Retry::fixed(SECOND).attempts(10))
         .lease(lease);
     Ok(events.register().await?.and(mail).and(records))
 }
