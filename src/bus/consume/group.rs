@@ -1,8 +1,9 @@
 //! Runs a transactional subscriber's slice, several deliveries to a [commit](super::commit).
 //!
-//! - **A member that fails or is slow** is taken out: those before it commit as a group, it runs by
-//!   itself, and the rest form groups again. Only one that fails by itself is charged, and its key stops
-//!   there. After a batch handler's error, the group is [searched](super::search) for that one.
+//! - **A member that fails or is slow** is taken out and runs by itself, and the rest form groups again.
+//!   Those before it run where no untried member can undo them: in a group of their own, or at the end of
+//!   the slice. Only one that fails by itself is charged, and its key stops there. After a batch handler's
+//!   error, the group is [searched](super::search) for that one.
 //! - **A transient error** charges nobody. After a few, the members run singly. One that then runs out
 //!   of time is charged, unless the database has failed meanwhile.
 //! - **A commit with an unknown result** gives back the leases wherever they may be. The tokens
@@ -29,8 +30,8 @@ use crate::store::{FreedKeys, Row, Target};
 use crate::worker::{Control, Lease, Leased, Slot};
 use crate::{Error, HandlerError, Report, Result, Tx};
 
-/// For more groups than this in a slice, one write to all of its leases is cheaper than one for each group.
-const MANY_GROUPS: usize = 3;
+/// Where groups are smaller than this, one write to all leases of a slice is cheaper than one for each group.
+const SMALL_GROUP: usize = 16;
 
 /// What is left of a run.
 struct Rest<'r> {
@@ -42,6 +43,8 @@ struct Runner<'r, S: Send + 'static> {
     consumer: &'r Arc<Consumer<S>>,
     committer: Committer<'r, S>,
     queue: VecDeque<Rest<'r>>,
+    /// So many deliveries at the back of the queue have succeeded in a group that was rolled back.
+    postponed: usize,
     search: Search,
     /// The driver does not say if an abort got lost, and a settlement would wait for that transaction.
     /// The next one ends it, and after the last the session is reset.
@@ -70,6 +73,7 @@ pub(super) async fn run<S: Send + 'static>(
     let runner = Runner {
         consumer,
         queue: slice.iter().map(|run| Rest { lease: &run.lease, items: &run.run.items }).collect(),
+        postponed: 0,
         search: Search::new(slot.slice_items),
         may_be_open: false,
         ended,
@@ -100,7 +104,7 @@ fn members_of(group: &[Share<'_>]) -> usize {
 impl<'r, S: Send + 'static> Runner<'r, S> {
     async fn run(mut self) {
         let runs = self.queue.len();
-        if runs > MANY_GROUPS.saturating_mul(self.committer.grouping.best_size()) {
+        if self.committer.grouping.best_size() < SMALL_GROUP.min(runs) {
             let mut all = self.take(usize::MAX).await;
             // The group whose lease has a problem will meet it again.
             let _ = self.committer.name_session_in(&mut all).await;
@@ -120,7 +124,10 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let next = &self.queue.front()?.items[0];
         let Committer { slot, grouping, .. } = &self.committer;
         let is_searching = self.search.is_under_way();
-        let most = if is_searching { usize::MAX } else { grouping.best_size() };
+        let queued: usize = self.queue.iter().map(|rest| rest.items.len()).sum();
+        let untried = queued.saturating_sub(self.postponed);
+        let most = grouping.first_of_several(untried).filter(|_| !is_searching);
+        let most = most.unwrap_or(usize::MAX);
         let size = self.consumer.size_for(next, &self.search).min(most);
         self.consumer.goes_on(slot, runs, is_searching, next).await.then_some(size)
     }
@@ -204,12 +211,17 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             }
             GroupError::Failed(Member { share, position }, _)
             | GroupError::Slow(Member { share, position }) => {
-                // The others have waited long enough, and the culprit may take as long again.
-                if is_overdue {
+                let before = if is_overdue {
+                    // The others have waited long enough, and the culprit may take as long again.
                     group.swap(0, share);
-                }
-                let earlier = &group[..if is_overdue { 0 } else { share }];
-                self.search.isolate(members_of(earlier) + position);
+                    0
+                } else if self.committer.slot.is_long() {
+                    members_of(&group[..share])
+                } else {
+                    self.postpone(group.drain(..share));
+                    0
+                };
+                self.search.isolate(before + position);
             }
             GroupError::Batch(_) => {
                 self.search.halve(size);
@@ -278,6 +290,14 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     fn requeue(&mut self, group: Vec<Share<'r>>) {
         for Share { lease, items, .. } in group.into_iter().rev() {
             self.queue.push_front(Rest { lease, items });
+        }
+    }
+
+    /// Lets these runs join the slice's last group, which spares them a commit of their own.
+    fn postpone(&mut self, shares: impl Iterator<Item = Share<'r>>) {
+        for Share { lease, items, .. } in shares {
+            self.postponed += items.len();
+            self.queue.push_back(Rest { lease, items });
         }
     }
 

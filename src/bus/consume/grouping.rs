@@ -48,6 +48,13 @@ impl Grouping {
         ((2.0 * COMMIT_COST * outcomes.all / outcomes.failed).sqrt() as usize).max(1)
     }
 
+    /// The size of the first group, if so many deliveries should share several. They are all about as
+    /// large, since a small remainder would cost a whole commit.
+    pub fn first_of_several(&self, deliveries: usize) -> Option<usize> {
+        let groups = (deliveries as f64 / self.best_size() as f64).round() as usize;
+        (groups > 1).then(|| deliveries.div_ceil(groups))
+    }
+
     pub fn record(&self, completed: usize, failed: usize) {
         let mut outcomes = lock(&self.outcomes);
         let all = outcomes.all + (completed + failed) as f64;
@@ -85,6 +92,15 @@ mod tests {
             grouping.best_size().min(128)
         });
         assert_eq!(sizes, [128, 40, 12, 128]);
+    }
+
+    #[test]
+    fn deliveries_are_split_evenly() {
+        let grouping = Grouping::new();
+        assert_eq!(grouping.first_of_several(1024), None);
+        (0..500).for_each(|_| grouping.record(99, 1));
+        let sizes = [0, 50, 64, 128].map(|deliveries| grouping.first_of_several(deliveries));
+        assert_eq!(sizes, [None, None, Some(32), Some(43)]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -59,6 +59,26 @@ async fn only_the_member_that_fails_is_charged_and_its_key_stops_there() -> Test
 }
 
 #[tokio::test]
+async fn a_member_that_a_failure_rolled_back_is_not_undone_by_the_next() -> Test {
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let failing = TxSubscriber::new("s", log.clone()).on(async |log: Log, Note { label }, _, _| {
+        log.push(&label);
+        if ["b1", "d1"].contains(&label.as_str()) { Err("no".into()) } else { Ok(()) }
+    });
+    let running = Running::start(worker(&kit, failing.concurrency(1)).await);
+    warm_up(&kit).await?;
+    let labels = ["a1", "b1", "c1", "d1", "e1"];
+    publish(kit.bus(), labels).await?;
+    let (done, failed) = ((DeliveryState::Completed, 1), (DeliveryState::Pending, 1));
+    let keyed = async || states(kit.bus()).await.split_off(200);
+    eventually(vec![done, failed, done, failed, done], keyed).await;
+    running.stop().await;
+    assert_eq!(labels.map(|label| log.count(label)), [2, 2, 2, 2, 1]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn transient_errors_in_a_group_charge_nobody() -> Test {
     let (place, kit) = setup().await;
     let log = Log::default();
