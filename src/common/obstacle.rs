@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use crate::common::clock::Timestamp;
 
 /// One reason why a key or a mail waits.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Obstacle {
     /// Which reason it is.
@@ -71,12 +71,16 @@ obstacle_kinds! {
         "Wait for the handler, or for its timeout.";
     LeaseExpired = "lease_expired": "A worker died or froze while it was running a delivery of the key.",
         "Any live worker of the subscriber takes it back within seconds.";
-    Delayed = "delayed": "The next delivery was published with a delay, or its handler deferred it.",
+    Delayed = "delayed": "The next delivery was published with a delay.",
         "Wait, run it now, or cancel it.";
+    Deferred = "deferred": "The handler has put the next delivery off, with no attempt spent.",
+        "Fix what the handler waits for, then wait or run it now. Or cancel it.";
     Retrying = "retrying": "The next delivery has failed, and waits for its retry.",
         "Fix the cause, then wait or run it now. Or bury it.";
     Held = "held": "A dead letter holds the key.",
         "Fix the cause and requeue it, or bury it.";
+    HookFailing = "hook_failing": "The hook of a dead letter keeps failing, and the key is held until it has committed.",
+        "Fix the hook, which is tried again by itself. Or requeue or cancel the dead letter, and the hook is not called.";
     Paused = "paused": "The subscriber, or the next delivery's event type, is paused.",
         "Resume the subscriber.";
     TenantPaused = "tenant_paused": "An operator or a handler has paused the next delivery's tenant.",

@@ -41,10 +41,15 @@ impl<F: Fn() -> BoxFuture<'static, Result<Vec<Levels>>> + Send + Sync + 'static>
             }
             match control.stop.run_until_cancelled(self.0()).await {
                 Some(Ok(levels)) => {
-                    let is_gone = |old: &Levels| {
-                        levels.iter().all(|new| (new.kind, &new.name) != (old.kind, &old.name))
-                    };
-                    exported.into_iter().filter(is_gone).for_each(Levels::withdraw);
+                    for old in exported {
+                        match levels
+                            .iter()
+                            .find(|new| (new.kind, &new.name) == (old.kind, &old.name))
+                        {
+                            Some(new) => old.withdraw_ended_waits(new),
+                            None => old.withdraw(),
+                        }
+                    }
                     levels.iter().for_each(Levels::export);
                     exported = levels;
                 }

@@ -14,6 +14,8 @@
 
 mod admission;
 mod batcher;
+#[cfg(any(feature = "mail", feature = "relay"))]
+mod blame;
 mod breaker;
 mod capacity;
 mod claim;
@@ -41,6 +43,8 @@ mod watcher;
 
 pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate, LongRuns, Paced};
 pub(crate) use self::batcher::{Batcher, Flush};
+#[cfg(any(feature = "mail", feature = "relay"))]
+pub(crate) use self::blame::{Blame, Evidence, UnclearFailure};
 pub(crate) use self::breaker::{Breaker, Circuit, Pass};
 pub(crate) use self::control::{Control, OUTAGE_BACKOFF, WorkerPart};
 pub(crate) use self::downstream::Downstream;

@@ -57,6 +57,7 @@ impl<S: Send + 'static> Operator<S> {
                 workers: workers as u64,
                 held_keys: Some(held),
                 unknown_mail: None,
+                waits: Vec::new(),
             })
         })
         .await

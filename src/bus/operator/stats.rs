@@ -7,7 +7,7 @@ use super::{Operator, TenantStats};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::store::{DeliveryState, Served, Soonest, Subscription, Tally, WorkerHeartbeat};
-use crate::{Rate, RelayBus, Result};
+use crate::{Obstacle, Rate, RelayBus, Result};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,6 +31,8 @@ pub struct Stats {
     pub cancelled: u64,
     /// How long the oldest due delivery has been due. This is the lag to alert on.
     pub oldest_due: Option<Duration>,
+    /// Why work is put off: for each cause, the wait that began first.
+    pub waits: Vec<Obstacle>,
     /// Whether the subscriber has been [removed](Operator::remove).
     pub removed: bool,
     /// Whether an operator has paused the subscriber.

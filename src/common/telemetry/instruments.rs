@@ -5,7 +5,9 @@
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables, dead_code))]
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+
+use crate::{Obstacle, ObstacleKind};
 
 /// The steps at which a worker can meet an error.
 const STEPS: [&str; 25] = [
@@ -47,6 +49,16 @@ pub(crate) struct Levels {
     pub workers: u64,
     pub held_keys: Option<u64>,
     pub unknown_mail: Option<u64>,
+    /// For each cause, how long its oldest work has been put off.
+    pub waits: Vec<(ObstacleKind, Duration)>,
+}
+
+/// The ages of these waits, for [`Levels::waits`].
+pub(crate) fn ages(waits: &[Obstacle], now: SystemTime) -> Vec<(ObstacleKind, Duration)> {
+    waits
+        .iter()
+        .map(|wait| (wait.kind, now.duration_since(wait.since).unwrap_or_default()))
+        .collect()
 }
 
 impl Levels {
@@ -66,14 +78,34 @@ impl Levels {
             #[cfg(feature = "metrics")]
             metrics::gauge!(gauge, "kind" => self.kind, "name" => self.name.clone()).set(value);
         }
+        self.waits.iter().for_each(|(cause, age)| self.export_wait(*cause, *age));
+    }
+
+    /// Sets the waits to zero that the `later` levels of the same name no longer have.
+    pub fn withdraw_ended_waits(&self, later: &Self) {
+        let has_ended = |cause| later.waits.iter().all(|(other, _)| *other != cause);
+        for (cause, _) in self.waits.iter().filter(|(cause, _)| has_ended(*cause)) {
+            self.export_wait(*cause, Duration::ZERO);
+        }
+    }
+
+    fn export_wait(&self, cause: ObstacleKind, age: Duration) {
+        #[cfg(feature = "metrics")]
+        metrics::gauge!(
+            "relaybus_waiting_seconds",
+            "kind" => self.kind, "name" => self.name.clone(), "cause" => cause.as_str(),
+        )
+        .set(age.as_secs_f64());
     }
 
     /// A gauge cannot be taken back. At zero it does not change the maximum over all processes.
     pub fn withdraw(self) {
         let (held_keys, unknown_mail) =
             (self.held_keys.and(Some(0)), self.unknown_mail.and(Some(0)));
-        Self { kind: self.kind, name: self.name, held_keys, unknown_mail, ..Self::default() }
-            .export();
+        let (kind, name) = (self.kind, self.name.clone());
+        let nothing = Self { kind, name, held_keys, unknown_mail, ..Self::default() };
+        self.withdraw_ended_waits(&nothing);
+        nothing.export();
     }
 }
 

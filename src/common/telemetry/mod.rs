@@ -4,5 +4,5 @@ mod instruments;
 pub(crate) mod spans;
 
 pub(crate) use self::instruments::{
-    Instruments, Levels, count_error, count_published, has_recorder, start_counters,
+    Instruments, Levels, ages, count_error, count_published, has_recorder, start_counters,
 };

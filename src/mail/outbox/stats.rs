@@ -103,6 +103,7 @@ impl<S: Send + 'static> Outbox<S> {
             workers: stats.workers,
             held_keys: None,
             unknown_mail: Some(stats.delivery_unknown),
+            waits: Vec::new(),
         }])
     }
 

@@ -1,0 +1,141 @@
+//! Whose fault an unclear failure is: the item's, its group's, or that of what they all depend on.
+//!
+//! An *item* is an event or a mail. A *group* is what several items may fail for together, such as a tenant or
+//! a recipient. The relay and the mail worker first read a reply for what it clearly says, and ask here about
+//! the rest. The answer rests on what else has got through:
+//!
+//! - An item that failed, saw other work get through, and then fails in the same way is itself at fault.
+//! - Three different items that fail with no success between them make an outage. If they come from
+//!   fewer than three groups, only those groups wait, so that the others can show whether they get through.
+//!
+//! It only says who is charged and who waits. Whether an item may be sent again is for its owner to decide.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use crate::common::clock::Timestamp;
+
+/// So many different items that fail with no success between them make an outage.
+const SEVERAL: usize = 3;
+
+/// A success counts for so long as a sign that work gets through.
+const RECENT: Duration = Duration::from_secs(10);
+
+/// The most failures that are remembered. The oldest is forgotten first.
+const MAX_REMEMBERED: usize = 10_000;
+
+/// Whose fault a failure is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Blame {
+    /// Other work gets through, so the item is charged.
+    Item,
+    /// Nothing tells yet. The item is charged an attempt, but the failure is not final.
+    Undecided,
+    /// Nothing gets through, but only a group or two have tried. The item's group waits uncharged.
+    Group,
+    /// Nothing gets through, so all work waits uncharged.
+    Downstream,
+}
+
+/// One unclear failure. It holds only hashes, and so no address or id.
+#[derive(Clone, Copy)]
+pub(crate) struct UnclearFailure {
+    item: u64,
+    group: u64,
+    /// The item together with the way in which it failed.
+    symptom: u64,
+}
+
+impl UnclearFailure {
+    /// `reply` tells one way of failing from another, as a status does.
+    pub fn new(item: impl Hash, reply: impl Hash) -> Self {
+        let item = hash(item);
+        Self { item, group: item, symptom: hash((item, reply)) }
+    }
+
+    /// Without a group, each item is a group of its own.
+    pub fn in_group(self, group: Option<impl Hash>) -> Self {
+        Self { group: group.map_or(self.group, |group| hash(("group", group))), ..self }
+    }
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// What one process has seen of one downstream. It reads no clock and takes no lock.
+#[derive(Default)]
+pub(crate) struct Evidence {
+    successes: u64,
+    last_success: Option<Timestamp>,
+    /// For each symptom, how many successes there had been when it was last seen.
+    seen: HashMap<u64, u64>,
+    seen_in_order: VecDeque<u64>,
+    /// The first few items that have failed since the last success, and their groups.
+    failed_items: HashSet<u64>,
+    failed_groups: HashSet<u64>,
+}
+
+impl Evidence {
+    /// Notes that an item has got through.
+    pub fn succeed(&mut self, now: Timestamp) {
+        self.successes += 1;
+        self.last_success = Some(now);
+        self.failed_items.clear();
+        self.failed_groups.clear();
+    }
+
+    /// Notes a failure, and says whose fault it is.
+    pub fn fail(&mut self, failure: UnclearFailure) -> Blame {
+        if self.remember(failure.symptom).is_some_and(|before| before < self.successes) {
+            return Blame::Item;
+        }
+        for (set, member) in
+            [(&mut self.failed_items, failure.item), (&mut self.failed_groups, failure.group)]
+        {
+            if set.len() < SEVERAL {
+                set.insert(member);
+            }
+        }
+        self.shared_blame().unwrap_or(Blame::Undecided)
+    }
+
+    /// Says whose fault an undecided failure is, for a caller that has waited a moment for the work
+    /// beside it. A failure that stands alone among recent successes is its item's.
+    pub fn review(&self, now: Timestamp) -> Blame {
+        let is_among_successes = self.last_success.is_some_and(|at| now.since(at) < RECENT);
+        let alone = if is_among_successes { Blame::Item } else { Blame::Undecided };
+        self.shared_blame().unwrap_or(alone)
+    }
+
+    /// Whether the item has already failed in this way since the last success. As a probe it then
+    /// shows nothing new, and untried work should get its turn soon.
+    pub fn is_known(&self, failure: UnclearFailure) -> bool {
+        self.seen.get(&failure.symptom) == Some(&self.successes)
+    }
+
+    fn shared_blame(&self) -> Option<Blame> {
+        match (self.failed_groups.len(), self.failed_items.len()) {
+            (SEVERAL.., _) => Some(Blame::Downstream),
+            (_, SEVERAL..) => Some(Blame::Group),
+            _ => None,
+        }
+    }
+
+    /// Returns how many successes there had been when the symptom was seen before.
+    fn remember(&mut self, symptom: u64) -> Option<u64> {
+        let before = self.seen.insert(symptom, self.successes);
+        if before.is_none() {
+            self.seen_in_order.push_back(symptom);
+        }
+        if self.seen_in_order.len() > MAX_REMEMBERED
+            && let Some(oldest) = self.seen_in_order.pop_front()
+        {
+            self.seen.remove(&oldest);
+        }
+        before
+    }
+}
