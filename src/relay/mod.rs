@@ -80,7 +80,11 @@ impl Sender {
             return Ok(());
         }
         let body = serde_json::to_string(&CloudEvent::of(&cx, &self.source)?)?;
-        self.judge.verdict(&cx, self.webhook.post(cx.event_id(), body, self.request_time).await)
+        self.judge
+            .deliver(&cx, self.request_time, || {
+                self.webhook.post(cx.event_id(), body.clone(), self.request_time)
+            })
+            .await
     }
 }
 

@@ -1,13 +1,12 @@
-//! An HTTP endpoint, and what its statuses mean.
+//! An HTTP endpoint, and the requests that it gets.
 
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Client, Url};
 
-use super::outcome::{Setback, SetbackKind};
 use super::signature::{Signer, message_id};
-use crate::common::http::{self, NoAnswer};
+use crate::common::http::{self, HttpAnswer, NoAnswer};
 use crate::{Error, Result};
 
 const MAX_URL_BYTES: usize = 4096;
@@ -43,7 +42,7 @@ impl Webhook {
         event_id: &str,
         body: String,
         limit: Duration,
-    ) -> Result<(), Setback> {
+    ) -> Result<HttpAnswer, NoAnswer> {
         let id = message_id(event_id);
         let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let mut request = (self.client.post(self.url.clone()).timeout(limit))
@@ -55,26 +54,7 @@ impl Webhook {
                 Vec::from_iter(self.signers.iter().map(|it| it.sign(&id, seconds, &body)));
             request = request.header("webhook-signature", signatures.join(" "));
         }
-        let answer =
-            http::send(request.body(body)).await.map_err(|NoAnswer { was_sent, cause }| {
-                let kind = if was_sent { SetbackKind::Silent } else { SetbackKind::Unreachable };
-                Setback { kind, wait: None, text: cause }
-            })?;
-        if answer.is_success() {
-            return Ok(());
-        }
-        let kind = match answer.status {
-            400 | 410 | 413 | 415 | 422 => SetbackKind::Refused,
-            429 => SetbackKind::Throttled,
-            502..=504 => SetbackKind::Silent,
-            _ => SetbackKind::Failed,
-        };
-        let said = match answer.status {
-            300..400 => "redirects are not followed, so name the final URL".into(),
-            _ => String::from_utf8_lossy(&answer.body),
-        };
-        let text = format!("the endpoint answered {}: {:.500}", answer.status, said.trim());
-        Err(Setback { kind, wait: answer.retry_after(), text })
+        http::send(request.body(body)).await
     }
 }
 

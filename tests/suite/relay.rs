@@ -1,5 +1,7 @@
 //! The relay, against a real HTTP server.
 
+mod faults;
+
 use std::sync::{Arc, Mutex};
 
 use axum::Router;
@@ -107,83 +109,6 @@ async fn an_event_is_a_signed_cloud_event_under_the_same_id_on_each_try() -> Tes
             .count(),
         2
     );
-    Ok(())
-}
-
-#[tokio::test]
-async fn each_answer_has_its_outcome() -> Test {
-    let endpoint = Endpoint::new().await;
-    let kit = endpoint.kit().await?;
-    endpoint.answer(
-        json!({ "a1": [422], "b1": [307], "c1": [500, 600], "d1": [429, 120], "e1": [204], "f1": [500, 0] }),
-    );
-    send(
-        &kit,
-        ["a1", "a2", "b1", "c1", "e1", "f1"]
-            .map(named)
-            .into_iter()
-            .chain([named("d1").tenant("t")]),
-    )
-    .await?;
-    kit.drain().await?;
-    let now = kit.clock().now();
-    let outcome = |it: &Delivery| {
-        let wait = it.due_at.duration_since(now).unwrap().as_secs() / 60;
-        format!("{} {} {wait} {}", it.event_id, it.state, it.failure().map_or("-", |it| &it.code))
-    };
-    let all = deliveries(kit.bus()).await;
-    let expected = [
-        "a1 held 0 relay.refused",
-        "a2 pending 0 -",
-        "b1 pending 0 relay.failed",
-        "c1 pending 10 relay.failed",
-        "d1 pending 2 -",
-        "e1 completed 0 -",
-        "f1 pending 0 relay.failed",
-    ];
-    assert!(all[6].due_at > now + SECOND / 2, "a wait of 0 leaves the backoff in force");
-    assert_eq!(Vec::from_iter(all.iter().map(outcome)), expected);
-    assert_eq!(all[0].failure().unwrap().message, "the endpoint answered 422: because");
-    assert!(kit.bus().operator().stats("s").await?.tenants[0].paused);
-    Ok(())
-}
-
-#[tokio::test]
-async fn an_endpoint_that_is_away_is_waited_out_for_as_long_as_it_asks() -> Test {
-    let endpoint = Endpoint::new().await;
-    let kit = endpoint.kit().await?;
-    send(&kit, spread("k", 40).iter().map(|label| named(label))).await?;
-    for answer in [json!([503, 600]), json!([429, 600])] {
-        endpoint.answer(json!({ "*": answer }));
-        kit.drain().await?;
-        assert!((1..=16).contains(&endpoint.take().len()));
-        kit.clock().advance(9 * MINUTE);
-        kit.drain().await?;
-        assert_eq!(endpoint.take().len(), 0);
-        kit.clock().advance(2 * MINUTE);
-    }
-    endpoint.answer(json!({ "*": "hang" }));
-    kit.drain().await?;
-    endpoint.answer(Value::Null);
-    kit.clock().advance(MINUTE);
-    assert_eq!(kit.drain().await?.completed, 40);
-    assert_eq!(states(kit.bus()).await, [(DeliveryState::Completed, 1); 40]);
-    Ok(())
-}
-
-#[tokio::test]
-async fn an_event_that_alone_makes_the_endpoint_choke_is_charged() -> Test {
-    let endpoint = Endpoint::new().await;
-    let kit = endpoint.kit().await?;
-    endpoint.answer(json!({ "poison1": [502] }));
-    send(&kit, [named("poison1")]).await?;
-    for n in 0..40 {
-        kit.drain().await?;
-        send(&kit, [named(&n.to_string())]).await?;
-        kit.clock().advance(MINUTE);
-    }
-    let poison = kit.bus().operator().why("s", "poison").await?.head.unwrap();
-    assert!(poison.attempts > 1 && poison.failure().unwrap().code == "relay.failed", "{poison:?}");
     Ok(())
 }
 
