@@ -8,7 +8,7 @@ use crate::common::telemetry::Levels;
 use crate::mail::store::{Count, Gates, Heartbeat, Lane};
 use crate::mail::{JobState, Outage, Scope};
 use crate::worker::{GAUGE_COUNT_LIMIT, is_reader};
-use crate::{Error, Result, limits};
+use crate::{Error, Obstacle, Result, limits};
 
 /// A queue's numbers. They are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -30,6 +30,9 @@ pub struct MailStats {
     pub delivery_unknown: u64,
     /// How long the oldest due job has been due. This is the lag to alert on.
     pub oldest_due: Option<Duration>,
+    /// Why mail is put off: for each cause, the wait that began first. Its `id` is empty if the
+    /// cause is a pause or an outage that holds up no job in particular.
+    pub waits: Vec<Obstacle>,
     /// What is paused.
     pub pauses: Vec<MailPause>,
     /// The live workers. One that only drains is not counted.
@@ -75,6 +78,7 @@ impl<S: Send + 'static> Outbox<S> {
                 cancelled: count(Count::In(JobState::Cancelled)).await?,
                 delivery_unknown: count(Count::In(JobState::DeliveryUnknown)).await?,
                 oldest_due: soonest.and_then(|due_at| now.duration_since(due_at).ok()),
+                waits: Vec::new(),
                 pauses,
                 workers: workers.len() as u64,
                 outages: outages_of(&workers),
