@@ -103,10 +103,12 @@ obstacle_kinds! {
         "Wait. If that worker has died, another takes the mail back when its lease ends.";
     MailScheduled = "mail_scheduled": "The mail is scheduled for later.",
         "Wait, run it now, or cancel it.";
-    MailTransportDown = "mail_transport_down": "The transport is down, and the mail waits with no attempt spent.",
+    MailTransportDown = "mail_transport_down": "The transport is down, or has taken no mail since it refused this one, and the mail waits with no attempt spent.",
         "Fix the cause, or wait for the provider. The mail goes out within a minute of its recovery.";
     MailSenderRefused = "mail_sender_refused": "The provider refuses the mail's sender.",
         "Verify the sender at the provider, or cancel the mail.";
+    MailThrottled = "mail_throttled": "The provider asks for fewer mails, and the mail waits with no attempt spent.",
+        "Wait, raise the quota at the provider, or give the workers a rate limit.";
     MailNeedsWorker = "mail_needs_worker": "The mail's last worker lacked a key, a template or a hook.",
         "Start a mail worker that has what is missing, or cancel the mail.";
     MailRepeating = "mail_repeating": "The mail may have gone out, and the provider is asked again under the same idempotency key.",

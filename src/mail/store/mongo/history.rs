@@ -38,8 +38,7 @@ impl MongoOutbox {
     }
 
     /// The queues that have any job.
-    #[cfg(feature = "cli")]
-    pub(crate) async fn queues(&self) -> Result<std::collections::BTreeSet<String>> {
+    pub(crate) async fn queue_names(&self) -> Result<std::collections::BTreeSet<String>> {
         let mut queues = std::collections::BTreeSet::<String>::new();
         loop {
             let next = doc! { "queue": { "$gt": queues.last().map_or("", String::as_str) } };

@@ -37,7 +37,7 @@ impl MailErasureArgs {
         let db = database().await?;
         let collections = stores.collections(&db).await?;
         if stores.outbox_in_use(&db, &collections).await?.is_some() {
-            let mut names = stores.mail(&db).manual_schema().queues().await?;
+            let mut names = stores.mail(&db).manual_schema().queue_names().await?;
             names.insert(stores.queue.clone());
             for name in names {
                 let outbox = stores.operators_outbox(&db, &collections).queue(name);

@@ -13,8 +13,9 @@ Environment:
   RELAYBUS_ID_SECRET        A base64 secret that job ids are derived with
   SMTP_URL                  The server for `mail work`, in place of --smtp
   SMTP_USER, SMTP_PASSWORD  The login for `mail work`, which then needs no percent-encoding
+  SMTP_USER_1, SMTP_PASSWORD_1   The login for the first --transport, and so on with 2 and 3
   RESEND_API_KEY            The key for resend://
-  AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN   The credentials for ses://";
+  AWS_PROFILE, AWS_ACCESS_KEY_ID, ...   ses:// finds its credentials as the AWS command does, also those of a role";
 
 pub(super) fn with_keys<S: Send + 'static>(
     mut outbox: OutboxBuilder<S>,
