@@ -134,8 +134,9 @@ impl<S: Send + 'static> OutboxBuilder<S> {
 
     /// How long finished jobs and their data are kept.
     ///
-    /// It is stored with the queue in place of this program's last setting, and holds for every
-    /// process. Where programs set different ones, the longest counts.
+    /// It is stored with the queue, and holds for every process. Where settings differ, the longest
+    /// counts. One that no running program has any more lapses after its own length, and
+    /// [`set_retention`](Outbox::set_retention) replaces it at once.
     pub fn retention(mut self, retention: MailRetention) -> Self {
         self.shared.own_retention = Some(retention);
         self

@@ -206,6 +206,21 @@ pub trait OutboxStore: Send + Sync + 'static {
         Ok(0)
     }
 
+    /// The names of the queues that have any job, so that an operator is shown all of them.
+    ///
+    /// By default the store names none, and only an outbox's own queue is known.
+    async fn queues(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Up to `limit` jobs of any queue that have this correlation id. Their data may be left out.
+    ///
+    /// By default the store cannot search for them, and answers `None`.
+    async fn of_correlation(&self, id: &str, limit: usize) -> Result<Option<Vec<Job>>> {
+        let _ = (id, limit);
+        Ok(None)
+    }
+
     /// Whether the store answers [`of_events`](Self::of_events), as it does by default. Otherwise an erasure
     /// reads the whole queue.
     fn can_search(&self) -> bool {
@@ -225,6 +240,15 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// By default, a job that a worker cannot send is put off for a while instead.
     fn has_lanes_by_need(&self) -> bool {
         false
+    }
+
+    /// For each reason that [`Progress::put_off_by`] gives, the job with the earliest
+    /// [`queued_at`](Progress::queued_at). Their data may be left out.
+    ///
+    /// By default there are none, so a queue's numbers show only its pauses and its workers' outages.
+    async fn longest_put_off(&self, queue: &str) -> Result<Vec<Job>> {
+        let _ = queue;
+        Ok(Vec::new())
     }
 
     /// The queue's policy, which is the default one until another is stored.
