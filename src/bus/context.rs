@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::store::StoredEvent;
 use crate::{CancellationToken, Headers, TraceContext};
@@ -16,6 +16,9 @@ pub struct Context {
     pub(super) is_last_attempt: bool,
     pub(super) generation: u32,
     pub(super) is_replayed: bool,
+    /// For how long it has been put off.
+    #[cfg_attr(not(feature = "relay"), allow(dead_code))]
+    pub(crate) waited: Duration,
     pub(super) cancellation: CancellationToken,
 }
 

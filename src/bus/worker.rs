@@ -213,6 +213,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             let SourceSettings { name, meter, downstream, .. } = source.settings();
             let (meter, downstream) = (meter.clone(), downstream.clone());
             observed.push(Observed { id: name.clone(), types, meter, downstream });
+            parts.extend(source.hook_runner());
             parts.push(Arc::new(LeaseLoop(Arc::new(source))));
         }
         if change_stream && !parts.is_empty() {

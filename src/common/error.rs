@@ -282,6 +282,17 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the call's own arguments are at fault, so that it fails in the same way every time.
+    pub(crate) fn is_permanent(&self) -> bool {
+        /// What a process is set up with. Another process, or the next deploy, may have it right.
+        const SETTINGS: [&str; 5] = ["codec", "id secret", "outbox", "sender", "signing key"];
+        match self {
+            Self::Invalid { what, .. } => !SETTINGS.contains(what),
+            Self::Payload { .. } | Self::IdReused { .. } | Self::KeyReused { .. } => true,
+            _ => false,
+        }
+    }
+
     /// The error of an outbox store or an audit sink of your own.
     pub fn extension(what: &'static str, source: impl Into<BoxError>) -> Self {
         Self::Extension { what, source: source.into(), is_temporary: false }

@@ -2,23 +2,27 @@
 
 use std::any::Any;
 use std::error::Error as StdError;
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, io};
 
 use crate::common::clock::Timestamp;
+use crate::common::error::chain;
 use crate::common::failure;
-use crate::{BoxError, Failure, Retry, limits};
+use crate::{BoxError, Error, Failure, Retry, limits};
 
 /// What a handler returns.
 pub type HandlerResult<T = ()> = Result<T, HandlerError>;
 
 /// Why a handler did not finish, and what should happen next.
 ///
-/// `?` turns any error into one that is retried with the subscriber's backoff.
+/// `?` turns an error into one that is retried with the subscriber's backoff. The exception is an [`Error`] of
+/// this crate that no retry can cure, such as an invalid address, which is fatal.
 pub struct HandlerError {
     pub(crate) next: RetryRequest,
     pub(crate) code: &'static str,
     source: BoxError,
+    /// The cause in words that quote nothing of an event, and so may be logged.
+    summary: Option<Box<str>>,
 }
 
 /// What a handler asks for.
@@ -28,9 +32,18 @@ pub(crate) enum RetryRequest {
     RetryAfter(Duration),
     Defer(Duration),
     PauseTenant(Duration),
-    /// For at least so long.
-    Unavailable(Duration),
+    Unavailable(OutageWait),
     GiveUp,
+}
+
+/// How work waits for a downstream that is away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OutageWait {
+    /// This work comes back after `own`. Other work probes after `probe_within` at the latest.
+    Probing { own: Duration, probe_within: Duration },
+    /// Every process pauses the subscriber for so long, or until an operator resumes it.
+    #[cfg_attr(not(feature = "relay"), allow(dead_code))]
+    Paused(Option<Duration>),
 }
 
 /// An attempt that has just ended.
@@ -65,16 +78,19 @@ impl HandlerError {
         Self::new(RetryRequest::GiveUp, "fatal", error)
     }
 
-    /// Comes back after `delay` without spending an attempt or recording a failure.
+    /// Comes back after `delay` without spending an attempt or recording a failure. The delivery counts
+    /// as lag meanwhile, so use a [timer](crate::Tx::set_timer) for a wait that is planned.
     pub fn defer(delay: Duration) -> Self {
-        Self::new(RetryRequest::Defer(delay.min(limits::DELAY)), "deferred", "deferred")
+        let next = RetryRequest::Defer(delay.min(limits::DELAY));
+        Self::new(next, "deferred", "the handler has asked to come back later")
     }
 
     /// Comes back after `delay` as [`defer`](Self::defer) does, and holds back all of the subscriber's
     /// deliveries for the event's [tenant](crate::Event::tenant) until then, in every process. This is the
     /// answer to one tenant's "429 Too Many Requests". Without a tenant it only defers.
     pub fn pause_tenant(delay: Duration) -> Self {
-        Self::new(RetryRequest::PauseTenant(delay.min(limits::DELAY)), "deferred", "deferred")
+        let next = RetryRequest::PauseTenant(delay.min(limits::DELAY));
+        Self::new(next, "deferred", "the handler has paused the tenant")
     }
 
     /// Says that what the handler depends on is away, so that no other work could succeed either.
@@ -83,17 +99,32 @@ impl HandlerError {
     /// records, and tries one now and then: after a second at first, and at last every 30. It goes on
     /// as soon as one gets another answer. For a fault that hits only some, use [`defer`](Self::defer).
     pub fn unavailable(error: impl Into<BoxError> + 'static) -> Self {
-        Self::unavailable_for(Duration::ZERO, error)
+        let wait = OutageWait::Probing { own: Duration::ZERO, probe_within: limits::WAIT };
+        Self::new(RetryRequest::Unavailable(wait), "unavailable", error)
     }
 
-    /// The same for a downstream that has said when to come back.
-    pub(crate) fn unavailable_for(wait: Duration, error: impl Into<BoxError> + 'static) -> Self {
-        Self::new(RetryRequest::Unavailable(wait), "unavailable", error)
+    /// Gives the cause in words that may be logged.
+    #[cfg(feature = "relay")]
+    pub(crate) fn summarised(self, summary: &str) -> Self {
+        Self { summary: Some(failure::clip(summary).into()), ..self }
+    }
+
+    /// What may be logged of the cause. The text of users' errors may quote a payload, so of those it is
+    /// only the kind of an I/O error, such as "connection refused".
+    pub(crate) fn summary(&self) -> String {
+        let io_kind = || chain(&*self.source).find_map(|it| it.downcast_ref()).map(io::Error::kind);
+        let summary = self.summary.as_deref().map(String::from);
+        summary.or_else(|| Some(io_kind()?.to_string())).unwrap_or_else(|| self.code.into())
     }
 
     /// Whether it costs an attempt.
     pub(crate) fn is_charged(&self) -> bool {
-        !self.is_deferral() && !matches!(self.next, RetryRequest::Unavailable(_))
+        !self.is_deferral() && !self.is_outage()
+    }
+
+    /// Whether no other work could succeed either.
+    pub(crate) fn is_outage(&self) -> bool {
+        matches!(self.next, RetryRequest::Unavailable(_))
     }
 
     /// Whether it is no failure at all.
@@ -118,8 +149,13 @@ impl HandlerError {
         let wait = match self.next {
             RetryRequest::Defer(wait)
             | RetryRequest::PauseTenant(wait)
-            | RetryRequest::Unavailable(wait) => {
+            | RetryRequest::Unavailable(OutageWait::Probing { own: wait, .. }) => {
                 return RetryDecision::Defer(due_in(wait));
+            }
+            // The pause does the waiting, so that an operator can end that. Other processes need a moment to
+            // learn of it.
+            RetryRequest::Unavailable(OutageWait::Paused(_)) => {
+                return RetryDecision::Defer(due_in(Duration::from_secs(1)));
             }
             RetryRequest::Retry if !retry.is_last(attempt) => retry.delay(attempt),
             RetryRequest::RetryAfter(wait) if !retry.is_last(attempt) => wait,
@@ -133,7 +169,11 @@ impl HandlerError {
         RetryDecision::Retry(due_in(wait), Failure::new(code, self, now))
     }
 
-    fn new<E: Into<BoxError> + 'static>(next: RetryRequest, code: &'static str, error: E) -> Self {
+    pub(crate) fn new<E: Into<BoxError> + 'static>(
+        next: RetryRequest,
+        code: &'static str,
+        error: E,
+    ) -> Self {
         // Boxing an `anyhow::Error` the usual way hides the driver's error, and its labels.
         let mut slot = Some(error);
         let anyhow = (&mut slot as &mut dyn Any).downcast_mut::<Option<anyhow::Error>>();
@@ -141,13 +181,16 @@ impl HandlerError {
             Some(error) => error.reallocate_into_boxed_dyn_error_without_backtrace(),
             None => slot.map_or_else(|| code.into(), Into::into),
         };
-        Self { next, code, source }
+        Self { next, code, source, summary: None }
     }
 }
 
 impl<E: Into<BoxError> + 'static> From<E> for HandlerError {
     fn from(error: E) -> Self {
-        Self::retry(error)
+        let retried = Self::retry(error);
+        let is_permanent =
+            chain(&*retried.source).any(|it| it.downcast_ref().is_some_and(Error::is_permanent));
+        if is_permanent { Self::fatal(retried.source) } else { retried }
     }
 }
 

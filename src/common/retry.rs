@@ -86,6 +86,11 @@ impl Retry {
     }
 }
 
+/// The next wait of work whose tries are not counted. It grows with the time that the work has `waited`.
+pub(crate) fn patience(waited: Duration, at_most: Duration) -> Duration {
+    (waited / 2).max(Duration::from_secs(1)).min(at_most)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,82 +1,217 @@
-//! What a destination's answer means for a delivery. It knows no protocol.
+//! What an endpoint's answer means for a delivery.
+//!
+//! A status seldom tells whose fault a failure is. A wrong secret and a malformed event both get 400, and an
+//! outage and one customer's broken shard both get 503. So the [`Evidence`] of what else gets through decides.
 
-use std::collections::HashMap;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
 
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use crate::common::clock::Timestamp;
+use crate::common::handler::{OutageWait, RetryRequest};
+use crate::common::http::{HttpAnswer, NoAnswer};
+use crate::common::retry::patience;
 use crate::common::task::lock;
+use crate::worker::{Blame, Evidence, UnclearFailure};
 use crate::{Context, HandlerError, HandlerResult};
 
-/// The most events that are remembered as having met an outage.
-const MAX_REMEMBERED: usize = 10_000;
+/// How long a failure waits to see what becomes of the requests beside it.
+const REVIEW_TIME: Duration = Duration::from_secs(1);
+/// The longest wait between two uncharged tries of an event.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// While an endpoint answers, untried events probe it this often. A long row of bad events then passes soon.
+const QUICK_PROBE: Duration = Duration::from_millis(100);
+/// A probe by an event that had failed already shows nothing new, so the next follows this soon.
+const NEXT_PROBE: Duration = Duration::from_secs(1);
 
-/// Why a destination has not taken an event.
-pub(super) struct Setback {
-    pub kind: SetbackKind,
-    /// When it has asked for the next try.
-    pub wait: Option<Duration>,
-    pub text: String,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum SetbackKind {
-    /// Nothing has reached it.
+/// What kind of failure a request has met.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Reply {
+    /// The request has not reached the endpoint.
     Unreachable,
-    /// It seems to be away, but this event may be the cause.
-    Silent,
+    /// No answer came, or a gateway said that the endpoint is away.
+    Away,
     Throttled,
-    Failed,
-    /// It will never take this event.
+    /// The endpoint broke over the request.
+    Broken,
+    /// The endpoint does not let the request in, as with a wrong token or path.
+    Denied,
+    /// The endpoint refuses the request, over the event or over how it was sent.
     Refused,
+    Gone,
+    /// The endpoint understood the request, and refuses its content.
+    Invalid,
+    TooLarge,
 }
 
-/// Tells a destination that is away from one that chokes on a single event.
-#[derive(Default)]
-pub(super) struct Judge(Mutex<Evidence>);
+impl Reply {
+    fn of(status: u16) -> Self {
+        match status {
+            400 | 415 => Self::Refused,
+            410 => Self::Gone,
+            413 => Self::TooLarge,
+            422 => Self::Invalid,
+            429 => Self::Throttled,
+            // Those from 520 are Cloudflare's, for a server behind it that is away.
+            408 | 502..=504 | 520..=530 => Self::Away,
+            500.. => Self::Broken,
+            _ => Self::Denied,
+        }
+    }
 
+    /// Whether an event that is itself at fault has no use for another try.
+    fn is_final(self) -> bool {
+        matches!(self, Self::Refused | Self::Gone | Self::Invalid | Self::TooLarge)
+    }
+
+    fn code(self) -> &'static str {
+        match self {
+            Self::Unreachable => "relay.unreachable",
+            Self::Away => "relay.unavailable",
+            Self::Throttled => "relay.throttled",
+            Self::Broken | Self::Denied => "relay.failed",
+            Self::Refused | Self::Gone | Self::Invalid | Self::TooLarge => "relay.refused",
+        }
+    }
+}
+
+/// Why an endpoint has not taken an event.
+struct Failed {
+    reply: Reply,
+    /// When the endpoint has asked for the next try.
+    asked: Option<Duration>,
+    /// The cause without the answer's body, which may quote the event.
+    summary: String,
+    text: String,
+}
+
+impl Failed {
+    fn of(answer: Result<HttpAnswer, NoAnswer>) -> Option<Self> {
+        let answer = match answer {
+            Ok(answer) if answer.is_success() => return None,
+            Ok(answer) => answer,
+            Err(NoAnswer { was_sent, cause }) => {
+                let reply = if was_sent { Reply::Away } else { Reply::Unreachable };
+                return Some(Self { reply, asked: None, summary: cause.clone(), text: cause });
+            }
+        };
+        let said = match answer.status {
+            300..400 => "redirects are not followed, so name the final URL".into(),
+            _ => String::from_utf8_lossy(&answer.body),
+        };
+        let summary = format!("the endpoint answered {}", answer.status);
+        Some(Self {
+            reply: Reply::of(answer.status),
+            // Limiters that round down ask for no wait at all.
+            asked: answer.retry_after().filter(|wait| *wait >= Duration::from_secs(1)),
+            text: format!("{summary}: {:.500}", said.trim()),
+            summary,
+        })
+    }
+}
+
+/// Tells an endpoint's trouble from a tenant's and from an event's.
 #[derive(Default)]
-struct Evidence {
-    successes: u64,
-    /// For each event that met silence, how many successes there had been by then.
-    silences: HashMap<String, u64>,
+pub(super) struct Judge {
+    evidence: Mutex<Evidence>,
+    /// The same for 410 alone, since only that may pause the relay for good.
+    evidence_of_gone: Mutex<Evidence>,
+    /// Whether a review has found an outage, and nothing has got through since.
+    is_outage: AtomicBool,
+    /// When the latest request that has succeeded was sent.
+    succeeded: watch::Sender<Option<Instant>>,
 }
 
 impl Judge {
-    pub fn verdict(&self, cx: &Context, answer: Result<(), Setback>) -> HandlerResult {
-        let Err(Setback { kind, wait, text }) = answer else {
-            let mut evidence = lock(&self.0);
-            evidence.successes += 1;
-            evidence.silences.remove(cx.event_id());
+    /// Awaits the `request` for an event, which takes at most `request_time`, and says what follows.
+    pub async fn deliver<F: Future<Output = Result<HttpAnswer, NoAnswer>>>(
+        &self,
+        cx: &Context,
+        request_time: Duration,
+        request: impl FnOnce() -> F,
+    ) -> HandlerResult {
+        let sent = Instant::now();
+        let Some(failed) = Failed::of(request().await) else {
+            for evidence in [&self.evidence, &self.evidence_of_gone] {
+                lock(evidence).succeed(now());
+            }
+            self.is_outage.store(false, Ordering::Release);
+            self.succeeded.send_modify(|latest| *latest = Some(sent).max(*latest));
             return Ok(());
         };
-        // Limiters that round down ask for no wait at all.
-        let wait = wait.filter(|wait| *wait >= Duration::from_secs(1));
-        let away = |text| HandlerError::unavailable_for(wait.unwrap_or_default(), text);
-        let failed = |text| match wait {
-            Some(wait) => HandlerError::retry_after(wait, text),
-            None => HandlerError::retry(text),
+        let next = self.next_step(cx, &failed, REVIEW_TIME.min(request_time / 2)).await;
+        let code = match (failed.reply, next) {
+            (Reply::Away, RetryRequest::Retry | RetryRequest::RetryAfter(_)) => "relay.failed",
+            (reply, _) => reply.code(),
         };
-        Err(match (kind, wait) {
-            (SetbackKind::Unreachable, _) => away(text).code("relay.unreachable"),
-            (SetbackKind::Silent, _) if self.have_others_got_through(cx.event_id()) => {
-                failed(text).code("relay.failed")
-            }
-            (SetbackKind::Silent, _) => away(text).code("relay.unavailable"),
-            (SetbackKind::Throttled, Some(wait)) if cx.tenant().is_some() => {
-                HandlerError::pause_tenant(wait)
-            }
-            (SetbackKind::Throttled, _) => away(text).code("relay.throttled"),
-            (SetbackKind::Failed, _) => failed(text).code("relay.failed"),
-            (SetbackKind::Refused, _) => HandlerError::fatal(text).code("relay.refused"),
-        })
+        Err(HandlerError::new(next, code, failed.text).summarised(&failed.summary))
     }
 
-    /// Since this event last met silence.
-    fn have_others_got_through(&self, event_id: &str) -> bool {
-        let Evidence { successes, silences } = &mut *lock(&self.0);
-        if silences.len() >= MAX_REMEMBERED {
-            silences.clear();
+    async fn next_step(
+        &self,
+        cx: &Context,
+        failed: &Failed,
+        review_time: Duration,
+    ) -> RetryRequest {
+        use RetryRequest::{Defer, GiveUp, PauseTenant, Retry, RetryAfter, Unavailable};
+        let probing = |own, probe_within| Unavailable(OutageWait::Probing { own, probe_within });
+        let pause = |span| Unavailable(OutageWait::Paused(span));
+        let Failed { reply, asked, .. } = *failed;
+        let wait = asked.unwrap_or_else(|| patience(cx.waited, LONGEST_WAIT));
+        match (reply, asked) {
+            (Reply::Unreachable, _) => return probing(Duration::ZERO, LONGEST_WAIT),
+            (Reply::TooLarge, _) => return GiveUp,
+            (Reply::Throttled, Some(_)) if cx.tenant().is_none() => return pause(asked),
+            _ => {}
         }
-        silences.insert(event_id.into(), *successes).is_some_and(|before| before < *successes)
+
+        let failure = UnclearFailure::new(cx.event_id(), reply).in_group(cx.tenant());
+        let is_known = lock(&self.evidence).is_known(failure);
+        if reply == Reply::Gone {
+            lock(&self.evidence_of_gone).fail(failure);
+        }
+        let blame = self.blame(failure, reply, review_time).await;
+        let is_gone = || lock(&self.evidence_of_gone).review(now()) == Blame::Downstream;
+        match (blame, reply) {
+            (Blame::Downstream, Reply::Gone) if is_gone() => pause(None),
+            (Blame::Downstream, _) if asked.is_some() => pause(asked),
+            (Blame::Downstream, Reply::Away | Reply::Throttled) => {
+                probing(wait, if is_known { NEXT_PROBE } else { LONGEST_WAIT })
+            }
+            (Blame::Downstream, _) => probing(wait, QUICK_PROBE),
+            (Blame::Group, _) | (_, Reply::Throttled) => PauseTenant(wait),
+            (Blame::Item, _) if reply.is_final() => GiveUp,
+            (Blame::Undecided, Reply::Invalid) => GiveUp,
+            (Blame::Item, _) | (Blame::Undecided, Reply::Broken) => asked.map_or(Retry, RetryAfter),
+            (Blame::Undecided, _) => Defer(wait),
+        }
     }
+
+    /// Before a failure stops other work or makes a dead letter, it waits a moment. A request that is sent
+    /// after it and succeeds shows that the endpoint works, and failures beside it show that it does not.
+    async fn blame(&self, failure: UnclearFailure, reply: Reply, review_time: Duration) -> Blame {
+        let (failed_at, blame) = (Instant::now(), lock(&self.evidence).fail(failure));
+        let is_settled = match blame {
+            Blame::Item => true,
+            Blame::Undecided => !reply.is_final(),
+            Blame::Group | Blame::Downstream => self.is_outage.load(Ordering::Acquire),
+        };
+        if is_settled {
+            return blame;
+        }
+        let mut succeeded = self.succeeded.subscribe();
+        if timeout(review_time, succeeded.wait_for(|sent| *sent > Some(failed_at))).await.is_ok() {
+            return Blame::Item;
+        }
+        let blame = lock(&self.evidence).review(now());
+        self.is_outage.store(matches!(blame, Blame::Group | Blame::Downstream), Ordering::Release);
+        blame
+    }
+}
+
+fn now() -> Timestamp {
+    SystemTime::now().into()
 }

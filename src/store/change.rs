@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use uuid::Uuid;
 
-use super::{DeliveryState, LeaseMark, Replayed, Route, Target};
+use super::{DeliveryState, LeaseMark, PutOff, Replayed, Route, Target};
 use crate::Failure;
 use crate::common::clock::Timestamp;
 
@@ -48,6 +48,8 @@ pub(crate) enum Guard {
     In(DeliveryState),
     /// Pending, by a replay's hand.
     PendingReplay,
+    /// A dead letter that awaits its hook, whose next call is due at exactly this time.
+    HookDueAt(Timestamp),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,6 +67,12 @@ pub(crate) enum Effect {
     Reschedule {
         due_at: Timestamp,
         failure: Option<Failure>,
+        put_off: PutOff,
+    },
+    /// Moves the next call of a dead letter's hook.
+    RescheduleHook {
+        due_at: Timestamp,
+        put_off: PutOff,
     },
     /// Pending again and suspect, after its lease expired. A failure counts as a crash.
     Recover {
@@ -107,26 +115,48 @@ pub(crate) enum FinalState {
     Complete,
     /// Dead or held, with one more attempt.
     Fail {
-        hold: bool,
+        end: DeadEnd,
         failure: Failure,
     },
     /// Dead or held, with one more crash.
     Crash {
-        hold: bool,
+        end: DeadEnd,
         failure: Failure,
     },
+    /// Dead or held, now that its hook has committed.
+    HookDone(DeadEnd),
     /// Dead, by an operator's hand.
     Bury(Failure),
     Cancel,
 }
 
+/// What a dead letter does with its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DeadEnd {
+    ReleasesKey,
+    HoldsKey,
+    /// It holds its key at least until its hook has committed. That hook is due now.
+    AwaitsHook,
+}
+
 impl FinalState {
     pub fn state(&self) -> DeliveryState {
+        match (self, self.dead_end()) {
+            (Self::Complete, _) => DeliveryState::Completed,
+            (Self::Cancel, _) => DeliveryState::Cancelled,
+            (_, Some(DeadEnd::HoldsKey | DeadEnd::AwaitsHook)) => DeliveryState::Held,
+            (_, Some(DeadEnd::ReleasesKey) | None) => DeliveryState::Dead,
+        }
+    }
+
+    pub fn awaits_hook(&self) -> bool {
+        self.dead_end() == Some(DeadEnd::AwaitsHook)
+    }
+
+    fn dead_end(&self) -> Option<DeadEnd> {
         match self {
-            Self::Complete => DeliveryState::Completed,
-            Self::Fail { hold: true, .. } | Self::Crash { hold: true, .. } => DeliveryState::Held,
-            Self::Fail { .. } | Self::Crash { .. } | Self::Bury(_) => DeliveryState::Dead,
-            Self::Cancel => DeliveryState::Cancelled,
+            Self::Fail { end, .. } | Self::Crash { end, .. } | Self::HookDone(end) => Some(*end),
+            Self::Complete | Self::Bury(_) | Self::Cancel => None,
         }
     }
 }

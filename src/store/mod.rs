@@ -11,6 +11,7 @@ mod limits;
 pub(crate) mod memory;
 mod model;
 pub(crate) mod mongo;
+mod put_off;
 mod query;
 mod registry;
 mod timers;
@@ -23,7 +24,7 @@ use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-pub(crate) use self::change::{Change, Effect, FinalState, FreedKeys, Guard};
+pub(crate) use self::change::{Change, DeadEnd, Effect, FinalState, FreedKeys, Guard};
 pub(crate) use self::intake::{Arrival, ArrivedEvent, IntakeCounts, IntakeQueries};
 pub(crate) use self::limits::{
     LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause, WHOLE,
@@ -33,13 +34,14 @@ pub(crate) use self::model::{
     DeliveryLane, ErasedPart, Hint, KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent,
     Target, header_bytes, subscriber_of,
 };
+pub(crate) use self::put_off::{PutOff, PutOffCause, PutOffQueries, PutOffQuery};
 pub(crate) use self::query::{
     Among, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan,
     Soonest, Sought, Tally, TenantScan, UpTo, Whose,
 };
 pub(crate) use self::registry::{
-    Amendment, Outage, Pause, Periods, Rates, ReplayGate, ReplayMark, ReplayPlan, RetentionPolicy,
-    RetentionSetting, Served, Subscription, WorkerHeartbeat,
+    Amendment, HandlerPause, Outage, Pause, Periods, Rates, ReplayGate, ReplayMark, ReplayPlan,
+    RetentionPolicy, RetentionSetting, Served, Subscription, WorkerHeartbeat,
 };
 pub use self::timers::Missed;
 pub(crate) use self::timers::{
@@ -100,6 +102,7 @@ pub(crate) fn uuid_v7() -> IdGenerator {
 pub(crate) trait Store<S>:
     EventQueries<S>
     + DeliveryQueries<S>
+    + PutOffQueries<S>
     + HistoryQueries<S>
     + TimerQueries<S>
     + LimitQueries<S>
@@ -112,6 +115,7 @@ impl<
     S,
     T: EventQueries<S>
         + DeliveryQueries<S>
+        + PutOffQueries<S>
         + HistoryQueries<S>
         + TimerQueries<S>
         + LimitQueries<S>

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::{PutOff, PutOffCause};
 use crate::common::clock::Timestamp;
 use crate::worker::Suspicion;
 use crate::{Failure, Headers, TraceContext};
@@ -86,6 +87,11 @@ impl Route {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// A subscriber's one delivery on this route, if it is that of an event without a key.
+    pub fn unkeyed_target(&self, subscriber: &str) -> Option<Target> {
+        Some(Target::new(self.0.strip_prefix("e:")?, subscriber, self.clone()))
+    }
 }
 
 /// Names one delivery in a write.
@@ -93,6 +99,12 @@ impl Route {
 pub(crate) struct Target {
     pub id: String,
     pub route: Route,
+}
+
+impl Target {
+    fn new(event_id: &str, subscriber: &str, route: Route) -> Self {
+        Self { id: format!("{event_id}/{subscriber}"), route }
+    }
 }
 
 /// A delivery that may have come due. If it has a key, so may the head of that.
@@ -166,8 +178,7 @@ impl StoredEvent {
     }
 
     pub fn target(&self, subscriber: &str) -> Target {
-        let route = Route::of(self.key.as_deref(), &self.id);
-        Target { id: format!("{}/{subscriber}", self.id), route }
+        Target::new(&self.id, subscriber, Route::of(self.key.as_deref(), &self.id))
     }
 
     pub fn targets(&self) -> impl Iterator<Item = Target> {
@@ -195,6 +206,7 @@ impl StoredEvent {
             suspect: false,
             lease: None,
             failures: Vec::new(),
+            put_off: None,
             finished_at: None,
             replayed: None,
             unreadable: None,
@@ -233,6 +245,7 @@ pub(crate) struct Row {
     /// In force while it is running. It stays after its holder has settled, as the proof of that.
     pub lease: Option<LeaseMark>,
     pub failures: Vec<Failure>,
+    pub put_off: Option<Box<PutOff>>,
     pub finished_at: Option<Timestamp>,
     pub replayed: Option<Replayed>,
     /// What is wrong with its document, if some of these values only stand in for the stored ones.
@@ -286,6 +299,15 @@ impl Row {
     /// The lease that it is running under.
     pub fn running(&self) -> Option<&LeaseMark> {
         self.lease.as_ref().filter(|_| self.state == DeliveryState::Running)
+    }
+
+    pub fn put_off_for(&self, cause: PutOffCause) -> Option<&PutOff> {
+        self.put_off.as_deref().filter(|it| it.cause == cause)
+    }
+
+    /// When it was due before any worker put it off.
+    pub fn first_due_at(&self) -> Timestamp {
+        self.put_off.as_ref().map_or(self.due_at, |it| it.since)
     }
 
     pub fn suspicion(&self) -> Suspicion {

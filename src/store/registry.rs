@@ -24,6 +24,8 @@ pub(crate) struct Subscription {
     /// When it last had a worker, to within a few minutes.
     pub served_at: Option<Timestamp>,
     pub pauses: Vec<Pause>,
+    /// It stays here after it has ended.
+    pub handler_pause: Option<HandlerPause>,
     pub gate: Option<ReplayGate>,
     /// How often it has been rerun.
     pub generation: u32,
@@ -93,6 +95,10 @@ impl Subscription {
         narrowest.filter(|it| pattern::is_pattern(it)).map(Into::into)
     }
 
+    pub fn handler_pause_at(&self, now: Timestamp) -> Option<&HandlerPause> {
+        self.handler_pause.as_ref().filter(|pause| pause.until > now)
+    }
+
     pub fn pause_of(&self, event_type: &str) -> Option<&Pause> {
         self.pauses.iter().find(|it| it.event_type.as_ref().is_none_or(|name| name == event_type))
     }
@@ -104,6 +110,16 @@ pub(crate) struct Pause {
     #[serde(rename = "type")]
     pub event_type: Option<String>,
     pub at: Timestamp,
+}
+
+/// A pause of the whole subscriber that its downstream has asked for.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(crate) struct HandlerPause {
+    pub at: Timestamp,
+    /// It is `NEVER` for a pause that only an operator ends.
+    pub until: Timestamp,
+    /// It quotes nothing of an event, since no erasure looks here.
+    pub reason: String,
 }
 
 /// Keeps workers from claiming, and purges from running, until a replay has ended.
@@ -148,7 +164,9 @@ pub(crate) struct ReplayMark {
 pub(crate) enum Amendment {
     /// Unless the same is paused already.
     Pause(Pause),
-    /// Ends the pause of one type, or that of the whole subscriber.
+    /// Unless a handler's pause that lasts longer is stored.
+    PauseForHandler(HandlerPause),
+    /// Ends the pause of one type, or those of the whole subscriber.
     Resume(Option<String>),
     ResumeAll,
     RemoveType(String),
@@ -158,6 +176,8 @@ pub(crate) enum Amendment {
     BeginReplay(Timestamp, ReplayPlan),
     /// Opens the gate, if it is this plan's.
     EndReplay(String),
+    /// Opens the gate, unless a replay has begun.
+    SkipReplay,
     ServeByTenant,
     /// Tells workers to forget what they know of the tenants' pauses and rates.
     NoteTenantChange,

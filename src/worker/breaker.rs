@@ -99,6 +99,13 @@ impl<C> Breaker<C> {
         self.open = Some(Open { since, cause, failures, probe_at, is_probing: false });
     }
 
+    /// Brings the next probe forward to this time, if it is later.
+    pub fn probe_by(&mut self, latest: Timestamp) {
+        if let Some(open) = &mut self.open {
+            open.probe_at = open.probe_at.min(latest);
+        }
+    }
+
     /// Takes back a pass whose work showed nothing either way.
     pub fn abandon(&mut self, pass: Pass) {
         if let (Some(open), Pass::Probe) = (&mut self.open, pass) {

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use super::{Breaker, Circuit, HandlerStopped, Pass};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::common::handler::RetryRequest;
+use crate::common::handler::{OutageWait, RetryRequest};
 use crate::common::task::lock;
-use crate::{HandlerError, HandlerResult, Retry};
+use crate::{HandlerResult, Retry};
 
 const PROBE_WAITS: Retry = Retry::exponential(Duration::from_secs(1), Duration::from_secs(30));
 
@@ -58,15 +58,17 @@ impl Call<'_> {
         let Some(pass) = self.pass.take() else { return };
         let mut breaker = lock(breaker);
         match outcome {
-            Ok(Err(error @ HandlerError { next: RetryRequest::Unavailable(wait), .. })) => {
+            Ok(Err(error)) if error.is_outage() => {
                 if breaker.outage().is_none() {
-                    tracing::warn!(
-                        part,
-                        code = error.code,
-                        "its downstream is away, so work waits"
-                    );
+                    let (code, cause) = (error.code, error.summary());
+                    tracing::warn!(part, code, cause, "its downstream is away, so work waits");
                 }
-                breaker.fail(pass, clock.now(), error.code, *wait);
+                breaker.fail(pass, clock.now(), error.code, Duration::ZERO);
+                if let RetryRequest::Unavailable(OutageWait::Probing { probe_within, .. }) =
+                    error.next
+                {
+                    breaker.probe_by(clock.now() + probe_within);
+                }
             }
             Ok(_) if pass == Pass::Probe => {
                 tracing::info!(part, "its downstream is back");

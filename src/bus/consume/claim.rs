@@ -169,7 +169,7 @@ impl<S: Send + 'static> Claimer<S> {
             tokio::join!(consumer.bus.subscription(consumer.id()), read_hinted);
         let subscription = subscription?;
         let types = subscription.open_among(&consumer.types);
-        if types.is_empty() {
+        if types.is_empty() || subscription.handler_pause_at(consumer.now()).is_some() {
             return Ok(None);
         }
         let takeable = Takeable {

@@ -4,12 +4,12 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::sync::Notify;
 use tracing::Span;
 
 use super::Item;
 use super::batch::Batch;
 use super::closures::{Closures, LimitTerms};
-use super::dead_letter::HookCall;
 use super::lookout::Lookouts;
 use super::search::{Search, Streaks};
 use super::settle::DeliveryOutcome;
@@ -17,13 +17,15 @@ use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{DeadLetterFn, Handlers, Policy};
 use crate::bus::wakes::Signals;
 use crate::common::clock::Timestamp;
-use crate::common::handler::{EndedAttempt, RetryDecision, RetryRequest};
+use crate::common::handler::{EndedAttempt, OutageWait, RetryDecision, RetryRequest};
 use crate::common::task::handling::{self, Handling};
 use crate::common::task::{lock, mute};
 use crate::common::telemetry::spans::{self, Process};
-use crate::store::{Replayed, Row, TenantPause};
+use crate::store::{DeadEnd, HandlerPause, PutOff, PutOffCause, Row, TenantPause};
 use crate::worker::{Downstream, HandlerStopped, MAX_CRASHES, Meter, Slot, SourceSettings, Timing};
-use crate::{AnySubscriber, CancellationToken, Context, HandlerError, HandlerResult, RelayBus};
+use crate::{
+    AnySubscriber, CancellationToken, Context, Failure, HandlerError, HandlerResult, RelayBus,
+};
 
 pub(super) struct Consumer<S: Send + 'static> {
     pub bus: RelayBus<S>,
@@ -32,8 +34,12 @@ pub(super) struct Consumer<S: Send + 'static> {
     pub lookouts: Arc<Lookouts<S>>,
     pub streaks: Streaks,
     pub closures: Mutex<Closures>,
+    /// The pause of the whole subscriber that a handler has asked for, until it is stored.
+    pub unstored_pause: Mutex<Option<HandlerPause>>,
     pub policy: Policy,
     pub dead_letter_hook: Option<Arc<DeadLetterFn<S>>>,
+    /// Told when a dead letter has been stored.
+    pub new_dead_letter: Notify,
     /// The names and patterns that this process has handlers for.
     pub types: Vec<String>,
     pub timeout: Duration,
@@ -70,8 +76,10 @@ impl<S: Send + 'static> Consumer<S> {
             lookouts: lookouts.clone(),
             streaks: Streaks::default(),
             closures: Mutex::default(),
+            unstored_pause: Mutex::default(),
             policy,
             dead_letter_hook,
+            new_dead_letter: Notify::new(),
             types,
             timeout,
             settings,
@@ -124,7 +132,11 @@ impl<S: Send + 'static> Consumer<S> {
     pub fn failed_alone(&self, row: &Row, search: &mut Search) -> Option<DeliveryOutcome> {
         let due_at = self.streaks.extend(row.subscribed_as(), self.now());
         let has_sampled = search.failed_alone();
-        Some(DeliveryOutcome::Reschedule { due_at: due_at.filter(|_| has_sampled)?, failure: None })
+        let due_at = due_at.filter(|_| has_sampled)?;
+        let why = "the handler fails for other events of this type";
+        let answer = Some(Failure::new("deferred", why, self.now()));
+        let put_off = PutOff { answer, ..PutOff::new(PutOffCause::Deferred, row.first_due_at()) };
+        Some(DeliveryOutcome::Reschedule { due_at, failure: None, put_off })
     }
 
     /// The handler for a batch, and what to call it with.
@@ -144,7 +156,7 @@ impl<S: Send + 'static> Consumer<S> {
                     HandlerError::fatal("its event has been erased; cancel it").code("erased")
                 );
             }
-            // Recovery leaves these to come here, where a dead letter's hook can run.
+            // Format 2 left these pending if their subscriber had a hook.
             if row.crashes >= MAX_CRASHES {
                 return Err(
                     HandlerError::fatal("its workers kept dying or freezing in it").code("crash")
@@ -163,7 +175,7 @@ impl<S: Send + 'static> Consumer<S> {
         Ok((handler, contexts, span))
     }
 
-    fn context(&self, item: &Item, cancellation: &CancellationToken) -> Option<Context> {
+    pub fn context(&self, item: &Item, cancellation: &CancellationToken) -> Option<Context> {
         let attempt = item.row.attempts.saturating_add(1);
         Some(Context {
             event: item.event.clone()?,
@@ -172,6 +184,11 @@ impl<S: Send + 'static> Consumer<S> {
             is_last_attempt: self.policy.retry.is_last(attempt),
             generation: item.generation,
             is_replayed: item.row.replayed.is_some(),
+            waited: item
+                .row
+                .put_off
+                .as_ref()
+                .map_or(Duration::ZERO, |it| self.now().since(it.since)),
             cancellation: cancellation.clone(),
         })
     }
@@ -232,34 +249,49 @@ impl<S: Send + 'static> Consumer<S> {
             number: row.attempts.saturating_add(1),
             now: self.now(),
         };
+        let put_off = |cause| PutOff::new(cause, row.first_due_at());
         match error.verdict(&self.policy.retry, attempt) {
             RetryDecision::Defer(due_at) => {
-                if let (RetryRequest::PauseTenant(_), Some(tenant)) = (error.next, &row.tenant) {
-                    lock(&self.closures)
-                        .pause(tenant, TenantPause { at: self.now(), until: due_at });
-                }
-                DeliveryOutcome::Reschedule { due_at, failure: None }
+                self.note_pause(row, error, due_at);
+                let cause =
+                    if error.is_outage() { PutOffCause::Outage } else { PutOffCause::Deferred };
+                let answer = Some(Failure::new(error.code, error, self.now()));
+                let put_off = PutOff { answer, ..put_off(cause) };
+                DeliveryOutcome::Reschedule { due_at, failure: None, put_off }
             }
             RetryDecision::Retry(due_at, failure) => {
-                DeliveryOutcome::Reschedule { due_at, failure: Some(failure) }
+                let put_off = put_off(PutOffCause::Retry);
+                DeliveryOutcome::Reschedule { due_at, failure: Some(failure), put_off }
             }
             RetryDecision::GiveUp(failure) => {
-                let cx = self
-                    .dead_letter_hook
-                    .as_ref()
-                    .and(self.context(item, &CancellationToken::new()));
-                let is_muted = row.replayed == Some(Replayed::Muted);
-                let hook_call = cx.map(|cx| HookCall { cx, is_muted });
-                DeliveryOutcome::Dead { hold: self.announce_dead(row), failure, hook_call }
+                DeliveryOutcome::Dead { end: self.announce_dead(row), failure }
             }
         }
     }
 
-    /// Logs a new dead letter, and says whether it holds its key.
-    pub fn announce_dead(&self, row: &Row) -> bool {
-        let holds_key = self.policy.hold_key_when_dead && row.route().is_keyed();
+    /// Keeps any pause that the handler has asked for, which the next settlement stores.
+    fn note_pause(&self, row: &Row, error: &HandlerError, due_at: Timestamp) {
+        let at = self.now();
+        match (error.next, &row.tenant) {
+            (RetryRequest::PauseTenant(_), Some(tenant)) => {
+                lock(&self.closures).pause(tenant, TenantPause { at, until: due_at });
+            }
+            (RetryRequest::Unavailable(OutageWait::Paused(span)), _) => {
+                let until = span.map_or(Timestamp::NEVER, |span| at + span);
+                let mut unstored = lock(&self.unstored_pause);
+                if unstored.as_ref().is_none_or(|longest| longest.until < until) {
+                    *unstored = Some(HandlerPause { at, until, reason: error.summary() });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Logs a new dead letter, and says what it does with its key.
+    pub fn announce_dead(&self, row: &Row) -> DeadEnd {
+        let end = self.lasting_dead_end(row);
         let Row { subscriber: part, event_id, event_type, .. } = row;
-        if holds_key {
+        if end == DeadEnd::HoldsKey {
             tracing::error!(
                 part,
                 event_id,
@@ -269,6 +301,14 @@ impl<S: Send + 'static> Consumer<S> {
         } else {
             tracing::warn!(part, event_id, event_type, "a dead letter waits for an operator");
         }
-        holds_key
+        if self.dead_letter_hook.is_some() { DeadEnd::AwaitsHook } else { end }
+    }
+
+    /// What a dead letter does with its key once any hook has committed.
+    pub fn lasting_dead_end(&self, row: &Row) -> DeadEnd {
+        match self.policy.hold_key_when_dead && row.route().is_keyed() {
+            true => DeadEnd::HoldsKey,
+            false => DeadEnd::ReleasesKey,
+        }
     }
 }

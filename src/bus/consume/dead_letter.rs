@@ -1,139 +1,277 @@
-//! Stores a dead letter in one transaction with what its subscriber's hook writes.
+//! Calls a subscriber's hook for each of its dead letters, until that has committed.
 //!
-//! The hook runs first, so that the delivery is locked only for the moment before the commit. If the lease
-//! has been lost by then, all of it is rolled back.
+//! The write that stores a dead letter also holds its key and marks its hook as due. From then on the row's
+//! due time is the time of the hook's next call, and guards each step:
+//!
+//! 1. A worker takes the call by moving that time beyond the call's end, and names its session in the row.
+//!    Whoever takes the next call kills that session, in case its process has died in the transaction.
+//! 2. The hook runs, and the same transaction then removes the mark, if the due time is still this worker's.
+//!    So the row is locked only for the moment before the commit.
+//! 3. After a failure, the worker stores that and the time of the next call.
+//!
+//! A requeue, a cancel and a burial remove the mark too, so a call that is under way is rolled back.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures::FutureExt;
-use tokio::time::timeout;
+use async_trait::async_trait;
+use futures::{FutureExt, StreamExt, stream};
 
+use super::Item;
+use super::closures::LimitTerms;
 use super::consumer::Consumer;
-use super::settle::Settlement;
 use crate::bus::subscriber::DeadLetterFn;
+use crate::common::clock::Timestamp;
+use crate::common::retry::patience;
 use crate::common::session::{Attempts, TxFailure};
 use crate::common::task::handling::{self, Handling};
 use crate::common::task::mute::{self, MutedSession};
-use crate::common::task::{DATABASE_WAIT, nesting};
+use crate::common::task::{DATABASE_WAIT, detached, nesting};
 use crate::common::telemetry;
-use crate::store::FreedKeys;
-use crate::worker::{Control, panic_text};
-use crate::{Context, Error, Failure, HandlerError, Result, Tx};
+use crate::store::{
+    Change, Effect, FinalState, FreedKeys, Guard, PutOff, PutOffCause, PutOffQuery, Replayed, Row,
+};
+use crate::worker::{Control, WorkerPart, panic_text};
+use crate::{Context, Error, Failure, HandlerError, HandlerResult, Result, Tx};
 
-/// A call of the hook that is waiting to be made.
-#[derive(Clone)]
-pub(super) struct HookCall {
-    pub cx: Context,
-    /// Whether a replay has muted the delivery.
-    pub is_muted: bool,
-}
+/// How many calls run at once, each in a transaction.
+const CALLS_AT_ONCE: usize = 4;
+const PAGE_ROWS: usize = 16;
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// The wait after a second call in a row that never ended. The hook may be what kills its process.
+const WAIT_AFTER_CRASHES: Duration = Duration::from_secs(600);
 
-pub(super) struct DeadLetter<S: Send + 'static> {
+pub(super) struct HookRunner<S: Send + 'static> {
     pub consumer: Arc<Consumer<S>>,
     pub hook: Arc<DeadLetterFn<S>>,
-    pub call: HookCall,
-    pub failure: Failure,
-    pub settlement: Settlement,
-    pub control: Arc<Control>,
 }
 
-enum NotStored {
-    Database(Error),
+enum NotCommitted {
     Hook(HandlerError),
-    LeaseGone,
+    /// An operator or another worker has taken the dead letter over.
+    Void,
 }
 
-impl From<Error> for NotStored {
+impl From<Error> for NotCommitted {
     fn from(error: Error) -> Self {
-        Self::Database(error)
+        Self::Hook(HandlerError::retry(error).code("transaction"))
     }
 }
 
-impl<S: Send + 'static> DeadLetter<S> {
-    /// Says whether it did. If not, the hook has failed or the lease is gone, and the ordinary settlement
-    /// follows. After an error it is safe to repeat.
-    pub async fn store(self: Arc<Self>) -> Result<bool> {
-        let Consumer { bus, lanes, .. } = &*self.consumer;
-        let mut tx = Tx::new(bus, bus.session().await?);
+#[async_trait]
+impl<S: Send + 'static> WorkerPart for HookRunner<S> {
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
+        loop {
+            match self.call_all_due(&control).await {
+                Err(error) if error.is_fatal() || control.draining => return Err(error),
+                Err(error) => control.report_error(self.consumer.id(), "dead_letter_hook", &error),
+                Ok(()) => {}
+            }
+            let goes_on = tokio::select! {
+                biased;
+                goes_on = control.rest(self.consumer.settings.timing.poll) => goes_on,
+                () = self.consumer.new_dead_letter.notified() => true,
+            };
+            if !goes_on {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl<S: Send + 'static> HookRunner<S> {
+    /// Goes once through the dead letters whose hook is due, the oldest first.
+    async fn call_all_due(self: &Arc<Self>, control: &Arc<Control>) -> Result<()> {
+        let due_by = self.consumer.settings.clock.synced().await?;
+        let mut since = Timestamp(0);
+        while !control.stop.is_cancelled() {
+            let page = detached(DATABASE_WAIT, self.clone().due_page(since, due_by)).await?;
+            let Some(last) = page.last() else { break };
+            since = last.row.first_due_at();
+            let limit = self.time_limit() + 3 * DATABASE_WAIT;
+            let calls =
+                page.into_iter().map(|it| detached(limit, self.clone().call(it, control.clone())));
+            let calls = stream::iter(Vec::from_iter(calls)).buffer_unordered(CALLS_AT_ONCE);
+            calls.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
+        }
+        Ok(())
+    }
+
+    async fn due_page(self: Arc<Self>, since: Timestamp, due_by: Timestamp) -> Result<Vec<Item>> {
+        let Consumer { bus, types, .. } = &*self.consumer;
+        let subscriber = self.consumer.id();
+        let subscription = bus.subscription(subscriber).await?;
+        let due = Some((due_by, &subscription.open_among(types)[..]));
+        let query =
+            PutOffQuery { subscriber, cause: PutOffCause::Hook, since, due, limit: PAGE_ROWS };
+        let rows = bus.store().put_off(&mut bus.session().await?.conn()?, &query).await?;
+        let (generation, terms) = (subscription.generation, LimitTerms::of(&subscription));
+        Ok(rows.into_iter().map(|row| Item { row, event: None, generation, terms }).collect())
+    }
+
+    /// A hook has as long as a lease, or the subscriber's own timeout if that is longer.
+    fn time_limit(&self) -> Duration {
+        self.consumer.settings.timing.lease.max(self.consumer.policy.timeout.unwrap_or_default())
+    }
+
+    async fn call(self: Arc<Self>, mut item: Item, control: Arc<Control>) -> Result<()> {
+        if control.stop.is_cancelled() {
+            return Ok(());
+        }
+        let Consumer { bus, lanes, signals, .. } = &*self.consumer;
+        let mut tx = Tx::new(bus, bus.lease_session().await?);
+        let Some(taken_until) = self.take(&item.row, &mut tx, &control).await? else {
+            return Ok(());
+        };
+        let event =
+            bus.store().contents(&mut tx.session.conn()?, &[&item.row.event_id]).await?.pop();
+        item.event = event.map(Arc::new);
+
         let mut freed = lanes.freed_keys();
-        let mut attempts = Attempts::within(DATABASE_WAIT);
+        let mut attempts = Attempts::within(self.time_limit());
         let outcome = loop {
-            let result = self.write(&mut tx, &mut freed).await;
+            let result = self.write(&item, taken_until, &mut tx, &mut freed, &control).await;
             let result = tx.vet(result).await;
             if let Some(outcome) = attempts.conclude(&mut tx.session, result).await {
                 break outcome;
             }
         };
         match outcome {
-            Ok(()) => tx.wake_subscribers(),
-            Err(NotStored::LeaseGone) => return Ok(false),
-            Err(NotStored::Hook(error)) => {
-                self.log_failure(error.code);
-                return Ok(false);
+            Ok(()) => {
+                tx.wake_subscribers();
+                control.note_progress();
+                let unparked = lanes.unpark(&mut tx.session.conn()?, freed).await;
+                signals.ask_for_scan();
+                unparked
             }
-            Err(NotStored::Database(Error::Aborted | Error::PublishInterrupted)) => {
-                self.log_failure("transaction");
-                return Ok(false);
+            Err(NotCommitted::Hook(error)) => self.put_off(&item.row, taken_until, &error).await,
+            Err(NotCommitted::Void) => Ok(()),
+        }
+    }
+
+    /// Makes the next call this worker's. It gives the row's new due time, unless somebody else was first.
+    async fn take(
+        &self,
+        row: &Row,
+        tx: &mut Tx<S>,
+        control: &Control,
+    ) -> Result<Option<Timestamp>> {
+        let Consumer { bus, settings, .. } = &*self.consumer;
+        let Some(mark) = row.put_off.as_deref() else { return Ok(None) };
+        let mut span = self.time_limit() + settings.timing.lease / 3;
+        if let Some(abandoned) = mark.session {
+            span = span.max(WAIT_AFTER_CRASHES);
+            if let Err(error) = bus.backend().own.kill(&[abandoned]).await {
+                control.report_error(self.consumer.id(), "kill_sessions", &error);
             }
-            Err(NotStored::Database(error)) => return Err(error),
         }
-        if let Err(error) = lanes.unpark(&mut tx.session.conn()?, freed).await {
-            self.control.report_error(self.consumer.id(), "unpark", &error);
-        }
-        Ok(true)
+        let until = self.consumer.now() + span;
+        let put_off = PutOff { session: tx.name_session().await?, ..mark.clone() };
+        Ok(self.reschedule(row, row.due_at, until, put_off).await?.then_some(until))
     }
 
     async fn write(
         &self,
+        item: &Item,
+        taken_until: Timestamp,
         tx: &mut Tx<S>,
         freed: &mut FreedKeys,
-    ) -> Result<(), TxFailure<NotStored>> {
+        control: &Control,
+    ) -> Result<(), TxFailure<NotCommitted>> {
+        let row = &item.row;
         tx.begin_for_handler(true).await?;
-        let returned = self.call_hook(tx).await;
-        returned
-            .map_err(|error| TxFailure::of_wrapped(error, |it| it.as_ref()).map(NotStored::Hook))?;
-        let (changes, rows) = Settlement::changes([&self.settlement], freed);
-        let matched = self.consumer.bus.apply(&mut tx.session.conn()?, &changes).await?;
-        if matched == rows { Ok(()) } else { Err(TxFailure::Final(NotStored::LeaseGone)) }
+        // Somebody may have deleted the event, and then there is nothing to call the hook with.
+        let cx = self.consumer.context(item, &control.hurry.child_token());
+        if let (Some(cx), Some(failure)) = (cx, row.failures.last()) {
+            let cx = Context { attempt: row.attempts.max(1), ..cx };
+            let is_muted = row.replayed == Some(Replayed::Muted);
+            let returned = self.call_hook(failure, cx, is_muted, tx, control).await;
+            returned.map_err(|error| {
+                TxFailure::of_wrapped(error, |it| it.as_ref()).map(NotCommitted::Hook)
+            })?;
+        }
+        let done = FinalState::HookDone(self.consumer.lasting_dead_end(row));
+        let change = guarded(row, taken_until, freed.finish(&row.target, done));
+        match self.consumer.bus.apply(&mut tx.session.conn()?, &[change]).await? {
+            0 => Err(TxFailure::Final(NotCommitted::Void)),
+            _ => Ok(()),
+        }
     }
 
-    /// The lease is not renewed meanwhile, so the hook has a third of it.
-    async fn call_hook(&self, tx: &mut Tx<S>) -> Result<(), HandlerError> {
-        let HookCall { cx, is_muted } = &self.call;
+    async fn call_hook(
+        &self,
+        failure: &Failure,
+        cx: Context,
+        is_muted: bool,
+        tx: &mut Tx<S>,
+        control: &Control,
+    ) -> HandlerResult {
         tx.set_cause(Some(cx.event.clone()));
         let muted = is_muted.then(|| MutedSession::new(tx.session()));
-        let tenant = cx.tenant().map(Into::into);
         let handling = Handling {
             subscriber: cx.subscriber.clone(),
             event_id: Some(cx.event_id().into()),
             timer_events: Vec::new(),
-            tenant,
+            tenant: cx.tenant().map(Into::into),
         };
-        let call = async { (self.hook)(self.failure.clone(), cx.clone(), &mut *tx).await };
-        let call = mute::scope(*is_muted, handling::scope(handling, nesting::scope(call)));
-        let limit = self.consumer.settings.timing.lease / 3;
-        let code = match timeout(limit, AssertUnwindSafe(call).catch_unwind()).await {
-            Ok(Ok(returned)) => return tx.unless_ended(returned).await,
-            Ok(Err(panic)) => {
-                self.control.first_panic.get_or_init(|| panic_text(&*panic));
-                "panic"
+        let call = async { (self.hook)(failure.clone(), cx, &mut *tx).await };
+        let call = mute::scope(is_muted, handling::scope(handling, nesting::scope(call)));
+        let limit = self.time_limit();
+        let returned = tokio::select! {
+            returned = AssertUnwindSafe(call).catch_unwind() => returned.map_err(|panic| {
+                let text = panic_text(&*panic);
+                control.first_panic.get_or_init(|| text.clone());
+                HandlerError::retry(text).code("panic")
+            }),
+            () = tokio::time::sleep(limit) => {
+                let text = format!("the hook did not return within {limit:.1?}");
+                Err(HandlerError::retry(text).code("timeout"))
             }
-            Err(_) => "timeout",
+            () = control.hurry.cancelled() => {
+                Err(HandlerError::retry("its worker shut down").code("timeout"))
+            }
         };
-        drop(muted);
-        tx.session.reset().await;
-        Err(HandlerError::fatal(code).code(code))
+        match returned {
+            Ok(returned) => tx.unless_ended(returned).await,
+            Err(dropped) => {
+                drop(muted);
+                tx.session.reset().await;
+                Err(dropped)
+            }
+        }
     }
 
-    fn log_failure(&self, code: &str) {
-        let (part, event_id) = (self.consumer.id(), self.call.cx.event_id());
+    async fn put_off(&self, row: &Row, taken_until: Timestamp, error: &HandlerError) -> Result<()> {
+        let (part, event_id, code) = (self.consumer.id(), &row.event_id, error.code);
         tracing::error!(
             part,
             event_id,
             code,
-            "a dead letter's hook failed, so it is stored without that"
+            "a dead letter's hook failed, and will be called again"
         );
         telemetry::count_error("dead_letter_hook");
+        let (now, since) = (self.consumer.now(), row.first_due_at());
+        let answer = Some(Failure::new(code, error, now));
+        let put_off = PutOff { answer, ..PutOff::new(PutOffCause::Hook, since) };
+        let due_at = now + patience(now.since(since), LONGEST_WAIT);
+        self.reschedule(row, taken_until, due_at, put_off).await.map(drop)
     }
+
+    /// Moves the hook's next call, and says whether that was still due at the time that was `seen`.
+    async fn reschedule(
+        &self,
+        row: &Row,
+        seen: Timestamp,
+        due_at: Timestamp,
+        put_off: PutOff,
+    ) -> Result<bool> {
+        let bus = &self.consumer.bus;
+        let change = guarded(row, seen, Effect::RescheduleHook { due_at, put_off });
+        Ok(bus.apply(&mut bus.session().await?.conn()?, &[change]).await? > 0)
+    }
+}
+
+fn guarded(row: &Row, due_at: Timestamp, effect: Effect) -> Change {
+    Change { targets: vec![row.target.clone()], guard: Guard::HookDueAt(due_at), effect }
 }

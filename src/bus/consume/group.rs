@@ -24,7 +24,6 @@ use super::settle::{DeliveryOutcome, Settler};
 use super::{DeliverySource, Item};
 use crate::bus::publish::ENDED_BY_HANDLER;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
-use crate::common::handler::RetryRequest;
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{FreedKeys, Row, Target};
 use crate::worker::{Control, Lease, Leased, Slot};
@@ -204,9 +203,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let is_overdue = self.committer.slot.is_overdue();
         let mut others_go_back = is_overdue;
         match stop {
-            GroupError::Failed(_, error) | GroupError::Batch(error)
-                if matches!(error.next, RetryRequest::Unavailable(_)) =>
-            {
+            GroupError::Failed(_, error) | GroupError::Batch(error) if error.is_outage() => {
                 self.search.end();
             }
             GroupError::Failed(Member { share, position }, _)

@@ -14,6 +14,7 @@
 //! | [`Settler`] | Stores their outcomes | The session that leases name |
 //! | [`park::Parker`] | Moves blocked followers out of the claim's way | How long they have clogged it |
 //! | [`Lookouts`] | Poll for all of a worker's idle subscribers | Who is idle |
+//! | [`HookRunner`] | Calls the hook for each dead letter, until that commits | Nothing |
 //! | [`Recovery`] | Takes back expired leases, and sweeps the parked lane | The sweep's place |
 
 mod admit;
@@ -50,6 +51,7 @@ use uuid::Uuid;
 use self::claim::Claimer;
 use self::closures::LimitTerms;
 use self::consumer::Consumer;
+use self::dead_letter::HookRunner;
 use self::grouping::Grouping;
 use self::leases::RunLease;
 pub(super) use self::lookout::Lookouts;
@@ -63,6 +65,7 @@ use crate::common::session::Session;
 use crate::store::{Row, StoredEvent};
 use crate::worker::{
     Admission, Claimed, Control, Headroom, Leased, Permit, Slot, Source, SourceSettings, Timing,
+    WorkerPart,
 };
 
 pub(crate) struct DeliverySource<S: Send + 'static> {
@@ -112,6 +115,12 @@ impl<S: Send + 'static> DeliverySource<S> {
             grouping: Grouping::new(),
             consumer,
         })
+    }
+
+    /// The part that calls the subscriber's hook for dead letters, if it has one.
+    pub(super) fn hook_runner(&self) -> Option<Arc<dyn WorkerPart>> {
+        let hook = self.consumer.dead_letter_hook.clone()?;
+        Some(Arc::new(HookRunner { consumer: self.consumer.clone(), hook }))
     }
 }
 

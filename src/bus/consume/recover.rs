@@ -92,6 +92,9 @@ impl<S: Send + 'static> Recovery<S> {
                 break;
             }
         }
+        if total.dead > 0 {
+            self.consumer.new_dead_letter.notify_one();
+        }
         control.count_recovery(settings, total.pending, total.dead);
         Ok(total.pending + total.dead)
     }
@@ -107,11 +110,9 @@ impl<S: Send + 'static> Recovery<S> {
 
     fn after_expiry(&self, row: &Row, now: Timestamp, freed: &mut FreedKeys) -> Effect {
         let failure = Failure::new("crash", "its worker died or froze while it was running", now);
-        // With a hook it is claimed once more, which calls only that. If the hook kills its worker too, it ends here.
-        let most = MAX_CRASHES + u32::from(self.consumer.dead_letter_hook.is_some());
-        if row.suspect && row.crashes.saturating_add(1) >= most {
-            let hold = self.consumer.announce_dead(row);
-            return freed.finish(&row.target, FinalState::Crash { hold, failure });
+        if row.suspect && row.crashes.saturating_add(1) >= MAX_CRASHES {
+            let end = self.consumer.announce_dead(row);
+            return freed.finish(&row.target, FinalState::Crash { end, failure });
         }
         Effect::Recover { crash: row.suspect.then_some(failure) }
     }

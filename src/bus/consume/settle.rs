@@ -9,28 +9,23 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use super::Item;
 use super::consumer::Consumer;
-use super::dead_letter::{DeadLetter, HookCall};
 use super::leases::{self, RunLease};
 use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Conn, Session, TxFailure};
 use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::store::{
-    Amendment, Change, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark, Row, Target,
-    TenantChange,
+    Amendment, Change, DeadEnd, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark,
+    PutOff, Row, Target, TenantChange,
 };
 use crate::worker::{Batcher, Control, Flush, Lease};
 use crate::{Error, Failure, Report, Result};
 
 /// From this many settlements on, one commit costs the server less than one for each row.
 const WORTH_A_TRANSACTION: usize = 32;
-
-/// How many hooks for dead letters run at once, each in a transaction.
-const HOOKS_AT_ONCE: usize = 4;
 
 /// What becomes of one delivery of a run.
 #[derive(Clone)]
@@ -40,11 +35,11 @@ pub(super) enum DeliveryOutcome {
     Reschedule {
         due_at: Timestamp,
         failure: Option<Failure>,
+        put_off: PutOff,
     },
     Dead {
-        hold: bool,
+        end: DeadEnd,
         failure: Failure,
-        hook_call: Option<HookCall>,
     },
     /// It has not run, and the lease ends.
     Release,
@@ -71,11 +66,11 @@ impl Settlement {
             for (target, outcome) in outcomes {
                 let effect = match outcome.clone() {
                     DeliveryOutcome::Complete => freed.finish(target, FinalState::Complete),
-                    DeliveryOutcome::Dead { hold, failure, .. } => {
-                        freed.finish(target, FinalState::Fail { hold, failure })
+                    DeliveryOutcome::Dead { end, failure } => {
+                        freed.finish(target, FinalState::Fail { end, failure })
                     }
-                    DeliveryOutcome::Reschedule { due_at, failure } => {
-                        Effect::Reschedule { due_at, failure }
+                    DeliveryOutcome::Reschedule { due_at, failure, put_off } => {
+                        Effect::Reschedule { due_at, failure, put_off }
                     }
                     DeliveryOutcome::Release => Effect::Release,
                     DeliveryOutcome::Lease(mark) => {
@@ -108,6 +103,10 @@ impl Settlement {
         matches!(self.outcomes.last(), Some((_, Release | Reschedule { .. })))
     }
 
+    fn makes_dead_letter(&self) -> bool {
+        matches!(self.outcomes.last(), Some((_, DeliveryOutcome::Dead { .. })))
+    }
+
     fn count(&self, is_stored: bool, report: &mut Report) {
         for (_, outcome) in &self.outcomes {
             match outcome {
@@ -126,7 +125,6 @@ impl Settlement {
 
 pub(super) struct Settler<S: Send + 'static> {
     batcher: Batcher<Writer<S>>,
-    hook_turns: Semaphore,
 }
 
 impl<S: Send + 'static> Settler<S> {
@@ -137,7 +135,7 @@ impl<S: Send + 'static> Settler<S> {
             session_id: Mutex::new(consumer.bus.name_session(&mut session)),
             session: Mutex::new(Some(session)),
         });
-        Ok(Self { batcher, hook_turns: Semaphore::new(HOOKS_AT_ONCE) })
+        Ok(Self { batcher })
     }
 
     /// The session that new leases should name.
@@ -152,50 +150,12 @@ impl<S: Send + 'static> Settler<S> {
         mut outcomes: Vec<(Target, DeliveryOutcome)>,
         control: &Arc<Control>,
     ) {
-        let has_hook =
-            matches!(outcomes.last(), Some((_, DeliveryOutcome::Dead { hook_call: Some(_), .. })));
-        // Before the pin, so that the lease is renewed while it waits.
-        let _turn = if has_hook { self.hook_turns.acquire().await.ok() } else { None };
         let lease = lease.pin().await;
         if outcomes.is_empty() {
             outcomes.push((lease.target.clone(), DeliveryOutcome::Release));
         }
         let settlement = Settlement { lease: lease.clone(), outcomes };
-        match self.store_with_hook(&settlement, control).await {
-            Some(is_stored) => {
-                let meter = &self.batcher.writer.consumer.settings.meter;
-                control.count(meter, |report| settlement.count(is_stored, report));
-            }
-            None => drop(self.batcher.submit((settlement, control.clone())).await),
-        }
-    }
-
-    /// Says whether the settlement is stored, unless it is left to the ordinary write. In an outage it is
-    /// lost rather than stored without its hook, and the delivery then runs again.
-    async fn store_with_hook(
-        &self,
-        settlement: &Settlement,
-        control: &Arc<Control>,
-    ) -> Option<bool> {
-        let consumer = &self.batcher.writer.consumer;
-        let (_, DeliveryOutcome::Dead { failure, hook_call, .. }) = settlement.outcomes.last()?
-        else {
-            return None;
-        };
-        let letter = Arc::new(DeadLetter {
-            call: hook_call.clone()?,
-            hook: consumer.dead_letter_hook.clone()?,
-            consumer: consumer.clone(),
-            failure: failure.clone(),
-            settlement: settlement.clone(),
-            control: control.clone(),
-        });
-        let lease = consumer.settings.timing.lease;
-        let write = || detached(DATABASE_WAIT + lease / 3, letter.clone().store());
-        match control.persist(consumer.id(), lease, write).await {
-            Some(is_stored) => is_stored.then_some(true),
-            None => Some(false),
-        }
+        self.batcher.submit((settlement, control.clone())).await;
     }
 
     /// Completes the first deliveries of a run, and moves its lease to the `next`. Says whether that
@@ -246,6 +206,9 @@ impl<S: Send + 'static> Flush for Writer<S> {
         if stored.contains(&false) || batch.iter().any(Settlement::puts_back) {
             self.consumer.signals.ask_for_scan();
         }
+        if batch.iter().any(Settlement::makes_dead_letter) {
+            self.consumer.new_dead_letter.notify_one();
+        }
         stored
     }
 }
@@ -288,11 +251,16 @@ impl<S: Send + 'static> Writer<S> {
     /// Stores the pauses that handlers have asked for, before their keys are let go.
     async fn store_pauses(&self, conn: &mut Conn<'_, S>) -> Result<()> {
         let consumer = &*self.consumer;
+        let (store, id) = (consumer.bus.store(), consumer.id());
+        let whole = lock(&consumer.unstored_pause).clone();
+        if let Some(pause) = whole {
+            store.amend(id, &Amendment::PauseForHandler(pause.clone())).await?;
+            lock(&consumer.unstored_pause).take_if(|latest| *latest == pause);
+        }
         let pauses = lock(&consumer.closures).unstored_pauses();
         if pauses.is_empty() {
             return Ok(());
         }
-        let (store, id) = (consumer.bus.store(), consumer.id());
         let changes =
             pauses.iter().map(|(tenant, pause)| (tenant.as_str(), TenantChange::Pause(*pause)));
         store.change_tenants(conn, id, &Vec::from_iter(changes)).await?;

@@ -1,10 +1,10 @@
 //! The numbers that the bus's gauges show.
 
 use super::Operator;
-use super::stats::{count_due, sorted};
+use super::stats::{count_due, served, sorted};
 use crate::Result;
-use crate::common::telemetry::Levels;
-use crate::store::{DeliveryState, Tally, WorkerHeartbeat};
+use crate::common::telemetry::{Levels, ages};
+use crate::store::{DeliveryState, Subscription, Tally, WorkerHeartbeat};
 use crate::worker::is_reader;
 
 impl<S: Send + 'static> Operator<S> {
@@ -26,25 +26,29 @@ impl<S: Send + 'static> Operator<S> {
             workers: live.len().max(1) as u64,
             ..Levels::default()
         }];
-        for subscriber in self.subscribers().await? {
-            all.push(self.levels_of(subscriber, &live).await?);
+        for subscription in self.peek().await?.iter().filter(|it| !it.removed) {
+            all.push(self.levels_of(subscription, &live).await?);
         }
         Ok(all)
     }
 
-    async fn levels_of(&self, name: String, live: &[WorkerHeartbeat]) -> Result<Levels> {
+    async fn levels_of(
+        &self,
+        subscription: &Subscription,
+        live: &[WorkerHeartbeat],
+    ) -> Result<Levels> {
         let (now, limit) = (self.now().await?, self.count_limit);
-        let soonest = self.soonest(&name).await?;
-        let first_due = soonest.iter().map(|it| it.due_at).min().filter(|due_at| *due_at <= now);
+        let name = subscription.id.clone();
+        let (soonest, workers) = (self.soonest(&name).await?, served(live, &name));
+        let waits = self.waits(subscription, &workers, &soonest).await?;
         let types = sorted(soonest.into_iter().map(|it| it.event_type));
-        let workers = live.iter().flat_map(|it| &it.subscribers).filter(|it| it.id == name).count();
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
             let held =
                 bus.store().count(conn, &name, Tally::In(DeliveryState::Held), limit).await?;
             let dead =
                 bus.store().count(conn, &name, Tally::In(DeliveryState::Dead), limit).await?;
-            let backlog = match first_due {
+            let backlog = match waits.lag {
                 Some(_) => count_due(&bus, conn, &name, &types, now, limit).await?,
                 None => 0,
             };
@@ -52,12 +56,12 @@ impl<S: Send + 'static> Operator<S> {
                 kind: "subscriber",
                 name,
                 backlog,
-                oldest_due: first_due.map(|due_at| now.since(due_at)),
+                oldest_due: waits.lag,
                 dead_letters: held + dead,
-                workers: workers as u64,
+                workers: workers.len() as u64,
                 held_keys: Some(held),
                 unknown_mail: None,
-                waits: Vec::new(),
+                waits: ages(&waits.obstacles, now.into()),
             })
         })
         .await

@@ -16,6 +16,7 @@ mod stats;
 mod subscribers;
 mod tenants;
 mod timers;
+mod waits;
 mod why;
 
 use futures::future::BoxFuture;

@@ -29,13 +29,14 @@ pub struct Stats {
     pub completed: u64,
     /// Cancelled deliveries that have not been purged.
     pub cancelled: u64,
-    /// How long the oldest due delivery has been due. This is the lag to alert on.
+    /// How long the oldest due delivery has been due. One that a handler has put off with no attempt spent
+    /// counts from when it was first due. This is the lag to alert on.
     pub oldest_due: Option<Duration>,
     /// Why work is put off: for each cause, the wait that began first.
     pub waits: Vec<Obstacle>,
     /// Whether the subscriber has been [removed](Operator::remove).
     pub removed: bool,
-    /// Whether an operator has paused the subscriber.
+    /// Whether the subscriber is paused until an operator resumes it.
     pub paused: bool,
     /// The event types that are paused by themselves.
     pub paused_types: Vec<String>,
@@ -75,19 +76,22 @@ impl<S: Send + 'static> Operator<S> {
         let now = self.now().await?;
         let heartbeats = self.heartbeats(subscriber).await?;
         let programs = sorted(heartbeats.iter().map(|worker| worker.program.clone()));
-        let workers = served(heartbeats, subscriber);
+        let workers = served(&heartbeats, subscriber);
         let soonest = self.soonest(subscriber).await?;
         let served_at = subscription.served_at.unwrap_or_default().max(subscription.registered_at);
         let pending_types = sorted(soonest.iter().map(|it| it.event_type.clone()));
         let is_unknown =
             |name: &&String| !workers.iter().any(|it| subscription.is_handled_by(&it.types, name));
-        let first_due = soonest.iter().map(|it| it.due_at).min().filter(|due_at| *due_at <= now);
+        let waits = self.waits(&subscription, &workers, &soonest).await?;
+        let is_gone =
+            subscription.handler_pause.as_ref().is_some_and(|it| it.until == Timestamp::NEVER);
         let Subscription { id, types, pauses, gate, generation, removed, .. } =
             subscription.clone();
         let rates = subscription.rates_in_force();
         let stats = Stats {
-            oldest_due: first_due.map(|due_at| now.since(due_at)),
-            paused: pauses.iter().any(|pause| pause.event_type.is_none()),
+            oldest_due: waits.lag,
+            waits: waits.obstacles,
+            paused: is_gone || pauses.iter().any(|pause| pause.event_type.is_none()),
             paused_types: sorted(pauses.into_iter().filter_map(|pause| pause.event_type)),
             awaits_replay: gate.is_some(),
             removed,
@@ -132,7 +136,7 @@ impl<S: Send + 'static> Operator<S> {
 
     /// The subscriber, as each of its live workers runs it.
     pub(super) async fn workers(&self, subscriber: &str) -> Result<Vec<Served>> {
-        Ok(served(self.heartbeats(subscriber).await?, subscriber))
+        Ok(served(&self.heartbeats(subscriber).await?, subscriber))
     }
 
     async fn heartbeats(&self, subscriber: &str) -> Result<Vec<WorkerHeartbeat>> {
@@ -167,9 +171,9 @@ pub(super) async fn count_due<S: Send + 'static>(
     Ok(due)
 }
 
-fn served(workers: Vec<WorkerHeartbeat>, subscriber: &str) -> Vec<Served> {
-    let all = workers.into_iter().flat_map(|worker| worker.subscribers);
-    all.filter(|it| it.id == subscriber).collect()
+pub(super) fn served(workers: &[WorkerHeartbeat], subscriber: &str) -> Vec<Served> {
+    let all = workers.iter().flat_map(|worker| &worker.subscribers);
+    all.filter(|it| it.id == subscriber).cloned().collect()
 }
 
 pub(super) fn sorted(names: impl IntoIterator<Item = String>) -> Vec<String> {

@@ -2,12 +2,13 @@
 
 use std::time::SystemTime;
 
+use super::waits::of_put_off;
 use super::{Deliveries, Delivery, Operator};
 use crate::bus::rates::{pacer_of, rate_of};
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
 use crate::store::{
-    DeliveryState, LimitRecord, Rates, Route, Row, Served, Subscription, UpTo, WHOLE,
+    DeliveryState, LimitRecord, PutOffCause, Rates, Route, Row, Served, Subscription, UpTo, WHOLE,
 };
 use crate::{Obstacle, ObstacleKind, Result};
 
@@ -28,18 +29,41 @@ pub struct Explanation {
 impl<S: Send + 'static> Operator<S> {
     /// Tells what holds up a key for a subscriber, since when, and what would free it.
     pub async fn why(&self, subscriber: &str, key: &str) -> Result<Explanation> {
-        let dead = Deliveries::of(subscriber).key(key).state(DeliveryState::Dead);
+        self.explain(subscriber, Route::of_key(key), Deliveries::of(subscriber).key(key)).await
+    }
+
+    /// The same for an event without a key.
+    #[cfg(feature = "dashboard")]
+    pub(crate) async fn why_unkeyed(
+        &self,
+        subscriber: &str,
+        event_id: &str,
+    ) -> Result<Explanation> {
+        let of_event = Deliveries::of(subscriber).event(event_id);
+        self.explain(subscriber, Route::of(None, event_id), of_event).await
+    }
+
+    async fn explain(
+        &self,
+        subscriber: &str,
+        route: Route,
+        of_route: Deliveries,
+    ) -> Result<Explanation> {
+        let dead = of_route.state(DeliveryState::Dead);
         let dead_letters = self.list(&dead).limit(DEAD_LETTERS_SHOWN).await?.items;
         let id = subscriber.to_owned();
-        let route = Route::of_key(key);
         let front = self.call(|bus, mut session| async move {
             let store = bus.store();
             let conn = &mut session.conn()?;
-            let Some(head) = store.heads(conn, &id, &[UpTo::end(&route)]).await?.pop() else {
-                return Ok(None);
+            let head = match route.unkeyed_target(&id) {
+                Some(only) => Some(only),
+                None => {
+                    store.heads(conn, &id, &[UpTo::end(&route)]).await?.pop().map(|it| it.target)
+                }
             };
+            let Some(head) = head else { return Ok(None) };
             let leased = store.leased(conn, &id, &[&route]).await?;
-            Ok(store.full_rows(conn, &[head.target]).await?.pop().map(|head| (head, leased)))
+            Ok(store.full_rows(conn, &[head]).await?.pop().map(|head| (head, leased)))
         });
         let Some((head, leased)) = front.await?.filter(|(head, _)| !head.state.is_finished())
         else {
@@ -47,13 +71,23 @@ impl<S: Send + 'static> Operator<S> {
         };
         let now = self.now().await?;
         let subscription = self.subscription(subscriber).await?;
+        let workers = self.workers(subscriber).await?;
         let mut obstacles = Vec::from_iter(leased.iter().filter_map(|row| of_lease(row, now)));
+        obstacles.extend(of_put_off(&head, &subscription, &workers, now));
         obstacles.extend(of_state(&head, now));
         if !head.is_live(now) {
-            obstacles.extend(of_subscriber(&head, &subscription, &self.workers(subscriber).await?));
+            let name = head.subscribed_as();
+            let mut general = of_subscriber(name, head.created_at, &subscription, &workers, now);
+            let due_since =
+                Some(head.due_at).filter(|at| head.state == DeliveryState::Pending && *at <= now);
             for record in self.limits_on(&head).await? {
-                obstacles.extend(of_limit(&head, &record, subscription.rates_in_force(), now));
+                general.extend(of_limit(&record, due_since, subscription.rates_in_force(), now));
             }
+            if obstacles.iter().all(|it| it.kind != ObstacleKind::Unavailable) {
+                general.extend(self.outage_before(&head, &workers).await?);
+            }
+            obstacles
+                .extend(general.into_iter().map(|it| Obstacle { id: head.event_id.clone(), ..it }));
         }
         if obstacles.is_empty() {
             let largest = self.backlogs(subscriber).await?.into_iter().next();
@@ -68,6 +102,23 @@ impl<S: Send + 'static> Operator<S> {
         Ok(Explanation { head: Some(Delivery::of(head)), obstacles, dead_letters })
     }
 
+    /// Only if it stops every worker that could run the head. Its cause is in the rows that have met it.
+    async fn outage_before(&self, head: &Row, workers: &[Served]) -> Result<Option<Obstacle>> {
+        let able = workers.iter().filter(|it| pattern::any_covers(&it.types, head.subscribed_as()));
+        let outages: Option<Vec<_>> = able.map(|worker| worker.outage.as_ref()).collect();
+        let Some(first) = outages.into_iter().flatten().min_by_key(|outage| outage.since) else {
+            return Ok(None);
+        };
+        let rows = self.longest_put_off(&head.subscriber).await?;
+        let answer =
+            rows.iter().find_map(|row| row.put_off_for(PutOffCause::Outage)?.answer.as_ref());
+        let detail = Some(answer.map_or_else(|| first.code.clone(), ToString::to_string));
+        Ok(Some(Obstacle {
+            detail,
+            ..obstacle(ObstacleKind::Unavailable, head, first.since, None)
+        }))
+    }
+
     async fn limits_on(&self, row: &Row) -> Result<Vec<LimitRecord>> {
         let (id, tenant) = (row.subscriber.clone(), row.tenant.clone());
         self.call(|bus, mut session| async move {
@@ -78,22 +129,28 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-fn of_limit(head: &Row, record: &LimitRecord, rates: Rates, now: Timestamp) -> Option<Obstacle> {
+/// What a pause or a rate limit does to pending work, which may have been due since some time.
+pub(super) fn of_limit(
+    record: &LimitRecord,
+    due_since: Option<Timestamp>,
+    rates: Rates,
+    now: Timestamp,
+) -> Option<Obstacle> {
     let owner = match record.tenant.as_str() {
         WHOLE => "the subscriber".into(),
         tenant => format!("the tenant {tenant:?}"),
     };
     if let Some(pause) = record.pause_at(now) {
-        let until = Some(pause.until).filter(|until| *until < Timestamp::NEVER);
-        return Some(Obstacle {
-            detail: Some(owner),
-            ..obstacle(ObstacleKind::TenantPaused, head, pause.at, until)
-        });
+        return Some(of_pause(ObstacleKind::TenantPaused, pause.at, pause.until, owner));
     }
-    let is_due = head.state == DeliveryState::Pending && head.due_at <= now;
-    pacer_of(record, rates).filter(|pacer| is_due && pacer.next > SystemTime::from(now))?;
+    pacer_of(record, rates).filter(|pacer| pacer.next > SystemTime::from(now))?;
     let detail = Some(format!("{owner} may start {}", rate_of(record, rates)?));
-    Some(Obstacle { detail, ..obstacle(ObstacleKind::RateLimited, head, head.due_at, None) })
+    Some(Obstacle { detail, ..Obstacle::new(ObstacleKind::RateLimited, "", due_since?, None) })
+}
+
+fn of_pause(kind: ObstacleKind, at: Timestamp, until: Timestamp, detail: String) -> Obstacle {
+    let until = Some(until).filter(|until| *until < Timestamp::NEVER);
+    Obstacle { detail: Some(detail), ..Obstacle::new(kind, "", at, until) }
 }
 
 fn obstacle(kind: ObstacleKind, row: &Row, since: Timestamp, until: Option<Timestamp>) -> Obstacle {
@@ -113,7 +170,8 @@ fn of_state(head: &Row, now: Timestamp) -> Option<Obstacle> {
     let due_at = Some(head.due_at);
     match head.state {
         DeliveryState::Held => Some(obstacle(ObstacleKind::Held, head, failed_at, None)),
-        DeliveryState::Pending if head.due_at <= now => None,
+        DeliveryState::Pending if head.due_at <= now || head.put_off.is_some() => None,
+        // Formats 1 and 2 did not mark what was put off.
         DeliveryState::Pending if head.attempts > 0 => {
             Some(obstacle(ObstacleKind::Retrying, head, failed_at, due_at))
         }
@@ -124,9 +182,14 @@ fn of_state(head: &Row, now: Timestamp) -> Option<Obstacle> {
     }
 }
 
-fn of_subscriber(head: &Row, subscription: &Subscription, workers: &[Served]) -> Vec<Obstacle> {
-    let name = head.subscribed_as();
-    let waiting_since = Some(head.created_at);
+/// What keeps the subscriber from work that is filed under `name`, and has waited since some time.
+pub(super) fn of_subscriber(
+    name: &str,
+    waiting_since: Timestamp,
+    subscription: &Subscription,
+    workers: &[Served],
+    now: Timestamp,
+) -> Vec<Obstacle> {
     let lack = match workers {
         _ if subscription.has_removed(name) => Some(ObstacleKind::Removed),
         [] => Some(ObstacleKind::NoWorker),
@@ -136,18 +199,12 @@ fn of_subscriber(head: &Row, subscription: &Subscription, workers: &[Served]) ->
     let all = [
         subscription.pause_of(name).map(|pause| (ObstacleKind::Paused, pause.at)),
         subscription.gate.as_ref().map(|gate| (ObstacleKind::Replay, gate.at)),
-        lack.zip(waiting_since),
+        lack.map(|kind| (kind, waiting_since)),
     ];
-    let all = all.into_iter().flatten().map(|(kind, since)| obstacle(kind, head, since, None));
-    all.chain(of_outage(head, workers)).collect()
-}
-
-/// Only if it stops every worker that could run the head.
-fn of_outage(head: &Row, workers: &[Served]) -> Option<Obstacle> {
-    let able =
-        workers.iter().filter(|worker| pattern::any_covers(&worker.types, head.subscribed_as()));
-    let outages: Option<Vec<_>> = able.map(|worker| worker.outage.as_ref()).collect();
-    let first = outages?.into_iter().min_by_key(|outage| outage.since)?;
-    let detail = Some(first.code.clone());
-    Some(Obstacle { detail, ..obstacle(ObstacleKind::Unavailable, head, first.since, None) })
+    let all = all.into_iter().flatten().map(|(kind, since)| Obstacle::new(kind, "", since, None));
+    let by_handler = subscription.handler_pause_at(now);
+    all.chain(
+        by_handler.map(|it| of_pause(ObstacleKind::Paused, it.at, it.until, it.reason.clone())),
+    )
+    .collect()
 }

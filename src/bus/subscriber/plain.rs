@@ -117,11 +117,11 @@ impl<T: Clone + Send + Sync + 'static> Subscriber<T> {
         self
     }
 
-    /// Calls `hook` in the transaction that stores a dead letter, so that what it writes, publishes or
-    /// enqueues through `tx` commits once with that. This ends the subscriber's settings, so call it last.
+    /// Calls `hook` for each dead letter, in a transaction, so that what it writes, publishes or enqueues
+    /// through `tx` commits exactly once. This ends the subscriber's settings, so call it last.
     ///
-    /// It has a third of the lease. If it fails, the dead letter is stored without it, and that is logged.
-    /// It is not called for what an operator buries.
+    /// A hook that fails is called again, and the dead letter holds its key until it has committed. It is
+    /// not called for what an operator has requeued, cancelled or buried by then.
     pub fn on_dead_letter<S: Send + 'static, F>(self, hook: F) -> AnySubscriber<S>
     where
         F: AsyncFnOnce(T, Failure, Context, &mut Tx<S>) -> HandlerResult,

@@ -15,8 +15,11 @@ use crate::Result;
 type Migration = for<'f> fn(&'f Format, &'f Stamps) -> BoxFuture<'f, Result<()>>;
 
 /// The first leads from format 1 to format 2, and so on.
-pub(super) const MIGRATIONS: [Migration; 1] =
-    [|format, outdated| to_format_2(format, outdated).boxed()];
+pub(super) const MIGRATIONS: [Migration; 2] = [
+    |format, outdated| to_format_2(format, outdated).boxed(),
+    // Format 3 only adds fields and indexes. Its number keeps away the workers that would ignore them.
+    |_, _| async { Ok(()) }.boxed(),
+];
 
 async fn to_format_2(format: &Format, outdated: &Stamps) -> Result<()> {
     if !outdated.contains_key(BUS) {

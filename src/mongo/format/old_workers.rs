@@ -1,7 +1,7 @@
 //! Finding the workers that a migration must not run beside.
 //!
 //! Release 1 looks at the format only when it connects, so its workers would go on, and purge by
-//! their own settings.
+//! their own settings. Those of release 2 would stop within seconds, and their publishers would fail.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -28,7 +28,9 @@ pub(super) async fn describe(format: &Format, outdated: &Stamps) -> Result<Optio
         found.push(format!("a worker of the subscribers {ids:?}"));
     }
     if outdated.contains_key(OUTBOX)
-        && (has_leased_mail(format, now).await? || has_watching_mail_worker(format).await?)
+        && (has_mail_heartbeat(format, now).await?
+            || has_leased_mail(format, now).await?
+            || has_watching_mail_worker(format).await?)
     {
         found.push("a mail worker".into());
     }
@@ -48,6 +50,11 @@ async fn served_subscribers(format: &Format, now: Timestamp) -> Result<Option<BT
     let served = alive.iter().filter_map(|worker| worker.get_array("subscribers").ok()).flatten();
     let ids = served.filter_map(Bson::as_document).filter_map(|it| it.get_str("id").ok());
     Ok((!alive.is_empty()).then(|| ids.map(String::from).collect()))
+}
+
+async fn has_mail_heartbeat(format: &Format, now: Timestamp) -> Result<bool> {
+    let alive = doc! { "_id": { "$regex": "^/worker/" }, "until": live(now) };
+    Ok(format.collection(OUTBOX).find_one(alive).max_time(READ_TIME).await?.is_some())
 }
 
 async fn has_leased_mail(format: &Format, now: Timestamp) -> Result<bool> {

@@ -10,7 +10,8 @@ use crate::CancellationToken;
 use crate::common::clock::Timestamp;
 use crate::store::{
     Among, Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, FinalState, Guard,
-    Listing, Route, RoutePage, Row, Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake,
+    Listing, PutOff, PutOffCause, Route, RoutePage, Row, Scan, Soonest, Sought, Tally, Target,
+    TenantScan, UpTo, Wake,
 };
 use crate::{Failure, Result};
 
@@ -260,6 +261,9 @@ fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
         Guard::LiveHolder(token) => row.is_held_by(token) && is_live,
         Guard::ExpiredHolder(token) => row.is_held_by(token) && !is_live,
         Guard::PendingReplay => row.state == DeliveryState::Pending && row.replayed.is_some(),
+        Guard::HookDueAt(due_at) => {
+            row.put_off_for(PutOffCause::Hook).is_some() && row.due_at == due_at
+        }
         Guard::In(state) => row.state == state,
     }
 }
@@ -295,17 +299,24 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
                 FinalState::Crash { failure, .. } => {
                     unleased(record(Row { crashes, ..row }, failure))
                 }
+                FinalState::HookDone(_) => row,
                 FinalState::Bury(failure) => unleased(record(row, failure)),
                 FinalState::Cancel => unleased(row),
             };
+            let ended = match finish.final_state().awaits_hook() {
+                true => put_off_until(ended, now, PutOff::new(PutOffCause::Hook, now)),
+                false => Row { put_off: None, ..ended },
+            };
             enter(ended, finish.final_state().state())
         }
-        Effect::Reschedule { due_at, failure: None } => {
-            enter(passed(Row { due_at, ..row }), DeliveryState::Pending)
+        Effect::Reschedule { due_at, failure, put_off } => {
+            let row = match failure {
+                Some(failure) => record(Row { attempts, ..row }, failure),
+                None => row,
+            };
+            enter(passed(put_off_until(row, due_at, put_off)), DeliveryState::Pending)
         }
-        Effect::Reschedule { due_at, failure: Some(failure) } => {
-            enter(passed(record(Row { due_at, attempts, ..row }, failure)), DeliveryState::Pending)
-        }
+        Effect::RescheduleHook { due_at, put_off } => put_off_until(row, due_at, put_off),
         Effect::Recover { crash: None } => {
             enter(unleased(Row { suspect: true, ..row }), DeliveryState::Pending)
         }
@@ -318,7 +329,10 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         }
         Effect::Requeue { keeps_delay, .. } => {
             let due_at = if keeps_delay { row.due_at } else { now };
-            enter(unleased(Row { attempts: 0, crashes: 0, due_at, ..row }), DeliveryState::Pending)
+            enter(
+                unleased(Row { attempts: 0, crashes: 0, due_at, put_off: None, ..row }),
+                DeliveryState::Pending,
+            )
         }
         Effect::RunNow => Row { due_at: now, ..row },
         Effect::Rerun { replayed, .. } => enter(
@@ -337,4 +351,8 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
 fn record(mut row: Row, failure: Failure) -> Row {
     failure.add_to(&mut row.failures);
     row
+}
+
+fn put_off_until(row: Row, due_at: Timestamp, put_off: PutOff) -> Row {
+    Row { due_at, put_off: Some(put_off.into()), ..row }
 }

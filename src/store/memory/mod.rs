@@ -5,6 +5,7 @@ mod events;
 mod history;
 mod intake;
 mod limits;
+mod put_off;
 mod registry;
 mod session;
 mod table;

@@ -107,8 +107,19 @@ fn amend(it: &mut Subscription, amendment: Amendment) {
                 it.pauses.push(pause);
             }
         }
-        Amendment::Resume(name) => it.pauses.retain(|pause| pause.event_type != name),
-        Amendment::ResumeAll => it.pauses.clear(),
+        Amendment::PauseForHandler(pause) => {
+            if it.handler_pause_at(pause.until).is_none() {
+                it.handler_pause = Some(pause);
+            }
+        }
+        Amendment::Resume(name) => {
+            it.handler_pause.take_if(|_| name.is_none());
+            it.pauses.retain(|pause| pause.event_type != name);
+        }
+        Amendment::ResumeAll => {
+            it.handler_pause = None;
+            it.pauses.clear();
+        }
         Amendment::RemoveType(removed) => {
             it.types.retain(|name| *name != removed);
             it.pauses.retain(|pause| pause.event_type.as_ref() != Some(&removed));
@@ -120,6 +131,7 @@ fn amend(it: &mut Subscription, amendment: Amendment) {
             it.removed = true;
             it.types = Vec::new();
             it.pauses = Vec::new();
+            it.handler_pause = None;
             it.gate = None;
         }
         Amendment::BeginReplay(at, new) if plan.is_none() => {
@@ -130,7 +142,8 @@ fn amend(it: &mut Subscription, amendment: Amendment) {
             });
         }
         Amendment::EndReplay(id) if plan.is_some_and(|plan| plan.id == id) => it.gate = None,
-        Amendment::BeginReplay(..) | Amendment::EndReplay(_) => {}
+        Amendment::SkipReplay if plan.is_none() => it.gate = None,
+        Amendment::BeginReplay(..) | Amendment::EndReplay(_) | Amendment::SkipReplay => {}
         Amendment::ServeByTenant => it.by_tenant = true,
         Amendment::NoteTenantChange => it.tenant_changes += 1,
         Amendment::SetRate(rate) => it.operator_rates.all = rate,

@@ -5,11 +5,11 @@
 
 use mongodb::bson::{Bson, Document, doc};
 
-use super::documents;
+use super::{documents, put_off};
 use crate::Failure;
 use crate::common::clock::Timestamp;
 use crate::mongo::{Statement, binary, failure_document, push_failure};
-use crate::store::{Change, DeliveryState, Effect, FinalState, Guard};
+use crate::store::{Change, DeliveryState, Effect, FinalState, Guard, PutOff, PutOffCause};
 
 /// One statement for all the targets, or one for each.
 pub(super) fn statements(
@@ -47,6 +47,9 @@ fn guard(guard: Guard, now: Timestamp) -> Document {
             doc! { "state": running, "lease.token": binary(token), "lease.until": { "$lte": now } }
         }
         Guard::PendingReplay => doc! { "state": pending, "replayed": { "$exists": true } },
+        Guard::HookDueAt(due_at) => {
+            doc! { "putOff.cause": put_off::cause(PutOffCause::Hook), "dueAt": due_at }
+        }
         Guard::In(state) => doc! { "state": state.as_str() },
     }
 }
@@ -64,10 +67,11 @@ fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
         }
         Effect::Release => update.enter(DeliveryState::Pending, now).unset("lease"),
         Effect::Finish(finish) => update.end(finish.final_state(), now),
-        Effect::Reschedule { due_at, failure } => {
-            let update = update.enter(DeliveryState::Pending, now).passed().set("dueAt", *due_at);
-            update.charge("attempts", failure.as_ref())
+        Effect::Reschedule { due_at, failure, put_off } => {
+            let update = update.enter(DeliveryState::Pending, now).passed();
+            update.put_off(*due_at, put_off).charge("attempts", failure.as_ref())
         }
+        Effect::RescheduleHook { due_at, put_off } => update.put_off(*due_at, put_off),
         Effect::Recover { crash } => {
             let update =
                 update.enter(DeliveryState::Pending, now).unset("lease").set("suspect", true);
@@ -139,12 +143,17 @@ impl UpdateDocument {
 
     fn end(self, final_state: &FinalState, now: Timestamp) -> Self {
         let update = self.enter(final_state.state(), now);
+        let update = match final_state.awaits_hook() {
+            true => update.put_off(now, &PutOff::new(PutOffCause::Hook, now)),
+            false => update.unset("putOff"),
+        };
         match final_state {
             FinalState::Complete => update.passed().add("attempts"),
             FinalState::Fail { failure, .. } => update.passed().add("attempts").record(failure),
             FinalState::Crash { failure, .. } => {
                 update.unset("lease").add("crashes").record(failure)
             }
+            FinalState::HookDone(_) => update,
             FinalState::Bury(failure) => update.unset("lease").record(failure),
             FinalState::Cancel => update.unset("lease"),
         }
@@ -158,6 +167,11 @@ impl UpdateDocument {
             .unset("finishedAt")
             .set("attempts", 0)
             .unset("crashes")
+            .unset("putOff")
+    }
+
+    fn put_off(self, due_at: Timestamp, put_off: &PutOff) -> Self {
+        self.set("dueAt", due_at).set("putOff", put_off::document(put_off))
     }
 
     /// Change streams wake workers when `requeues` moves.

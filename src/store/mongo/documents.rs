@@ -4,6 +4,7 @@ use mongodb::bson::{self, Bson, Document, doc};
 use serde::Deserialize;
 
 use super::payload;
+use super::put_off::PutOffDocument;
 use crate::common::clock::Timestamp;
 use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
 use crate::store::{
@@ -168,6 +169,7 @@ pub(super) struct RowDocument {
     lease: Option<LeaseDocument>,
     #[serde(default)]
     failures: Vec<FailureDocument>,
+    put_off: Option<PutOffDocument>,
     finished_at: Option<Timestamp>,
     replayed: Option<Replayed>,
 }
@@ -210,6 +212,7 @@ impl From<RowDocument> for Row {
                 session: lease.session.map(uuid_of),
             }),
             failures: row.failures.into_iter().map(Into::into).collect(),
+            put_off: row.put_off.map(|it| Box::new(it.into())),
             finished_at: row.finished_at,
             replayed: row.replayed,
             unreadable: None,

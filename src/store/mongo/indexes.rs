@@ -37,6 +37,11 @@ pub(super) fn retrying() -> Document {
     doc! { "subscriber": 1, "attempts": 1 }
 }
 
+/// Rows that a worker has put off, with the longest wait for each cause first.
+pub(super) fn put_off() -> Document {
+    doc! { "subscriber": 1, "putOff.cause": 1, "putOff.since": 1 }
+}
+
 /// Events, in the order that purge looks at them.
 pub(super) fn purge() -> Document {
     doc! { "quietSince": 1, "_id": 1 }
@@ -123,6 +128,7 @@ pub(super) fn of_deliveries() -> Vec<IndexModel> {
         index("parked", parked(), Some(doc! { "lane": "parked" })),
         index("state", state(), None),
         index("retrying", retrying(), Some(doc! { "state": "pending", "attempts": { "$gt": 0 } })),
+        index("put_off", put_off(), Some(doc! { "putOff.cause": { "$exists": true } })),
     ]
 }
 

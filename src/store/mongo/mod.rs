@@ -12,6 +12,7 @@ mod indexes;
 mod intake;
 mod limits;
 mod payload;
+mod put_off;
 mod registry;
 mod retention;
 mod timer_documents;

@@ -15,8 +15,8 @@ use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::mongo::{self, READ_TIME, Statement};
 use crate::store::{
-    Amendment, Pause, Rates, RegistryQueries, ReplayGate, ReplayPlan, RetentionPolicy,
-    RetentionSetting, Subscription, WorkerHeartbeat,
+    Amendment, HandlerPause, Pause, Rates, RegistryQueries, ReplayGate, ReplayPlan,
+    RetentionPolicy, RetentionSetting, Subscription, WorkerHeartbeat,
 };
 
 /// Every process that shares a database must agree on this, so it is no setting.
@@ -44,6 +44,10 @@ fn path(subscriber: &str) -> String {
 
 fn pause_document(Pause { event_type, at }: &Pause) -> Document {
     doc! { "type": event_type, "at": *at }
+}
+
+fn handler_pause_document(HandlerPause { at, until, reason }: &HandlerPause) -> Document {
+    doc! { "at": *at, "until": *until, "reason": reason }
 }
 
 fn rates_document(rates: Rates) -> Document {
@@ -120,6 +124,7 @@ impl RegistryQueries for MongoStore {
             field("holdKeyWhenDead"): it.hold_key_when_dead,
             field("registeredAt"): it.registered_at,
             field("pauses"): Vec::from_iter(it.pauses.iter().map(pause_document)),
+            field("handlerPause"): it.handler_pause.as_ref().map(handler_pause_document),
             field("rates"): rates_document(it.rates),
             field("operatorRates"): rates_document(it.operator_rates),
         };
@@ -154,7 +159,18 @@ impl RegistryQueries for MongoStore {
                 );
                 doc! { "$push": { field("pauses"): pause_document(pause) } }
             }
-            Amendment::ResumeAll => doc! { "$unset": { field("pauses"): "" } },
+            Amendment::PauseForHandler(pause) => {
+                filter
+                    .insert(field("handlerPause.until"), doc! { "$not": { "$gte": pause.until } });
+                doc! { "$set": { field("handlerPause"): handler_pause_document(pause) } }
+            }
+            Amendment::ResumeAll => {
+                doc! { "$unset": { field("pauses"): "", field("handlerPause"): "" } }
+            }
+            Amendment::Resume(None) => doc! {
+                "$pull": { field("pauses"): { "type": null } },
+                "$unset": { field("handlerPause"): "" },
+            },
             Amendment::Resume(name) => doc! { "$pull": { field("pauses"): { "type": name } } },
             Amendment::RemoveType(name) => doc! {
                 "$pull": { field("types"): name, field("pauses"): { "type": name } },
@@ -162,7 +178,7 @@ impl RegistryQueries for MongoStore {
             },
             Amendment::Remove(types) => doc! {
                 "$set": { field("removed"): true },
-                "$unset": { field("types"): "", field("pauses"): "", field("gate"): "" },
+                "$unset": { field("types"): "", field("pauses"): "", field("handlerPause"): "", field("gate"): "" },
                 "$addToSet": { field("removedTypes"): { "$each": types } },
             },
             Amendment::BeginReplay(at, plan) => {
@@ -175,6 +191,10 @@ impl RegistryQueries for MongoStore {
             }
             Amendment::EndReplay(plan) => {
                 filter.insert(field("gate.plan.id"), plan);
+                doc! { "$unset": { field("gate"): "" } }
+            }
+            Amendment::SkipReplay => {
+                filter.insert(field("gate.plan"), doc! { "$exists": false });
                 doc! { "$unset": { field("gate"): "" } }
             }
             Amendment::ServeByTenant => doc! { "$set": { field("byTenant"): true } },

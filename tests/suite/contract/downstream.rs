@@ -55,7 +55,8 @@ async fn why_tells_of_the_outage_for_as_long_as_it_lasts() -> Test {
         let obstacles = kit.bus().operator().why("s", "b").await.unwrap().obstacles;
         Vec::from_iter(obstacles.into_iter().map(|it| (it.kind, it.detail)))
     };
-    eventually(vec![(ObstacleKind::Unavailable, Some("warehouse".into()))], reasons).await;
+    let cause = "warehouse: no route to the warehouse";
+    eventually(vec![(ObstacleKind::Unavailable, Some(cause.into()))], reasons).await;
     log.push("back");
     kit.clock().advance(2 * SECOND);
     eventually(vec![(DeliveryState::Completed, 1); 2], async || states(kit.bus()).await).await;
@@ -80,5 +81,65 @@ async fn one_event_that_always_says_so_does_not_stop_the_others_for_good() -> Te
         log.count("b1")
     })
     .await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn work_that_is_put_off_again_and_again_shows_its_whole_wait_and_its_cause() -> Test {
+    type Answer = fn() -> HandlerError;
+    let answers: [(Answer, _, _); 4] = [
+        (|| HandlerError::unavailable("no route"), ObstacleKind::Unavailable, "no route"),
+        (|| HandlerError::defer(30 * SECOND), ObstacleKind::Deferred, "come back later"),
+        (|| HandlerError::pause_tenant(30 * SECOND), ObstacleKind::Deferred, "paused the tenant"),
+        (|| HandlerError::retry_after(30 * SECOND, "busy"), ObstacleKind::Retrying, "busy"),
+    ];
+    for (answer, kind, cause) in answers {
+        let (_place, kit) = setup().await;
+        let (log, ops) = (Log::default(), kit.bus().operator());
+        let script = move |_, _, log: Log| async move {
+            if log.count("back") == 0 { Err(answer()) } else { Ok(()) }
+        };
+        kit.subscribe(scripted(&log, script)).await?;
+        publish_for(kit.bus(), "t", ["a1"]).await?;
+        let began = kit.clock().now();
+        for _ in 0..3 {
+            kit.clock().advance(4 * MINUTE);
+            kit.drain().await?;
+        }
+        assert_eq!(log.count("a1"), 3);
+        let stats = ops.stats("s").await?;
+        for waits in [stats.waits, ops.why("s", "a").await?.obstacles] {
+            let wait = waits.iter().find(|it| it.kind == kind).unwrap();
+            assert!(
+                wait.since == began && wait.detail.as_ref().unwrap().contains(cause),
+                "{wait:?}"
+            );
+        }
+        assert_eq!(stats.oldest_due, (kind != ObstacleKind::Retrying).then_some(12 * MINUTE));
+
+        log.push("back");
+        kit.clock().advance(MINUTE);
+        assert_eq!(kit.drain().await?.completed, 1);
+        let stats = ops.stats("s").await?;
+        assert_eq!((stats.waits, stats.oldest_due), (vec![], None));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn pauses_and_limits_show_as_waits_only_while_they_hold_work_back() -> Test {
+    let (_place, kit) = setup().await;
+    let ops = kit.bus().operator();
+    let waits =
+        async || Vec::from_iter(ops.stats("s").await.unwrap().waits.iter().map(|it| it.kind));
+    kit.subscribe(recorder("s", &Log::default()).rate_limit(1, HOUR)).await?;
+    ops.pause_tenant("s", "t").await?;
+    ops.pause("s").await?;
+    assert_eq!(waits().await, []);
+    publish_for(kit.bus(), "t", ["a1", "b1"]).await?;
+    assert_eq!(waits().await, [ObstacleKind::Paused, ObstacleKind::TenantPaused]);
+    ops.resume("s").await?;
+    assert_eq!(kit.drain().await?.completed, 1);
+    assert_eq!(waits().await, [ObstacleKind::RateLimited]);
     Ok(())
 }

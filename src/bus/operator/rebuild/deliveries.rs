@@ -8,8 +8,8 @@ use super::{Damage, Mode, Operator};
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::store::{
-    Change, DeliveryState, EventPlace, EventQuery, FinalState, FreedKeys, Guard, PAYLOADS_AT_ONCE,
-    Row, StoredEvent, Subscription,
+    Change, DeadEnd, DeliveryState, EventPlace, EventQuery, FinalState, FreedKeys, Guard,
+    PAYLOADS_AT_ONCE, Row, StoredEvent, Subscription,
 };
 use crate::{Failure, Result, limits};
 
@@ -126,7 +126,8 @@ fn final_state(
     }
     let problem =
         "its delivery was lost, and may or may not have been handled; requeue or cancel it";
-    let hold = row.route().is_keyed() && subscription.is_none_or(|it| it.hold_key_when_dead);
+    let holds_key = row.route().is_keyed() && subscription.is_none_or(|it| it.hold_key_when_dead);
+    let end = if holds_key { DeadEnd::HoldsKey } else { DeadEnd::ReleasesKey };
     (row.due_at <= now)
-        .then(|| FinalState::Fail { hold, failure: Failure::new("lost", problem, now) })
+        .then(|| FinalState::Fail { end, failure: Failure::new("lost", problem, now) })
 }

@@ -42,14 +42,14 @@ async fn a_migration_can_be_raced_cut_off_and_repeated_and_rewrites_no_event() -
     let db = format_1().await?;
     let events = documents(&db, "events").await?;
     tokio::try_join!(RelayBus::mongo(&db), RelayBus::mongo(&db), Outbox::mongo(&db).into_future())?;
-    assert_eq!(versions(&db).await, ["2", "2"]);
+    assert_eq!(versions(&db).await, ["3", "3"]);
 
     // As if a second process had been cut off between the stamps, after the first had gone to work.
     let ops = RelayBus::mongo(&db).await?.operator();
     ops.set_retention(Retention::of(90 * DAY)).await?;
     stamp(&db, "mail_gates", 1).await?;
     RelayBus::mongo(&db).await?;
-    assert_eq!(versions(&db).await, ["2", "2"]);
+    assert_eq!(versions(&db).await, ["3", "3"]);
     assert_eq!(ops.retention().await?.finished, Some(90 * DAY));
     assert_eq!(documents(&db, "events").await?, events);
     Ok(())
@@ -65,7 +65,7 @@ async fn a_manual_schema_is_migrated_only_by_set_up() -> Test {
     assert_eq!(dump(&db).await?, before);
     store.setup().await?;
     RelayBus::new(store).await?;
-    assert_eq!(versions(&db).await, ["2", "2"]);
+    assert_eq!(versions(&db).await, ["3", "3"]);
     Ok(())
 }
 
@@ -99,6 +99,26 @@ async fn nothing_is_migrated_while_a_worker_of_the_earlier_release_lives() -> Te
 }
 
 #[tokio::test]
+async fn format_2_is_migrated_unchanged_once_its_mail_worker_has_gone() -> Test {
+    let db = load(include_str!("../../fixtures/format-2/states.json")).await?;
+    let soon = DateTime::from(SystemTime::now() + 10 * MINUTE);
+    let heartbeat = doc! { "_id": "/worker/mail/old", "until": soon };
+    collection(&db, "mail_gates").insert_one(heartbeat.clone()).await?;
+    assert_refused(RelayBus::mongo(&db).await, "a mail worker");
+    assert_eq!(versions(&db).await, ["2", "2"]);
+
+    collection(&db, "mail_gates").delete_one(heartbeat).await?;
+    let contents =
+        async || anyhow::Ok([documents(&db, "deliveries").await?, documents(&db, "mail").await?]);
+    let before = contents().await?;
+    RelayBus::mongo(&db).await?;
+    assert_eq!(versions(&db).await, ["3", "3"]);
+    assert_eq!(contents().await?, before);
+    assert!(collection(&db, "deliveries").list_index_names().await?.contains(&"put_off".into()));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_migrated_store_loses_nothing_before_its_owner_has_set_a_retention() -> Test {
     let db = format_1().await?;
     let kit = TestBus::new(MongoEventStore::new(&db), ManualClock::at(start() + 50 * DAY)).await?;
@@ -126,13 +146,13 @@ async fn a_later_format_stops_running_processes_and_is_left_alone() -> Test {
     let take_over = async {
         eventually(true, async || healths.iter().all(|health| health.check().is_ok())).await;
         for home in STAMPS {
-            stamp(&db, home, 3).await.unwrap();
+            stamp(&db, home, 4).await.unwrap();
         }
     };
     let patience = || tokio::time::sleep(PATIENCE);
     let (events, mail, ()) =
         tokio::join!(events.run_until(patience()), mail.run_until(patience()), take_over);
-    let remedy = "format 3, and this release reads format 2; upgrade";
+    let remedy = "format 4, and this release reads format 3; upgrade";
     assert_refused(events, remedy);
     assert_refused(mail, remedy);
     assert_refused(bus.transaction(async |tx| tx.publish(note("a1")).await).await, remedy);

@@ -1,0 +1,137 @@
+//! Why a subscriber's work is put off, and since when.
+
+use std::time::Duration;
+
+use super::Operator;
+use super::why::{of_limit, of_subscriber};
+use crate::common::clock::Timestamp;
+use crate::store::{PutOffCause, PutOffQuery, Row, Served, Soonest, Subscription, WHOLE};
+use crate::{Obstacle, ObstacleKind, Result};
+
+/// The tenants of so many pending deliveries are looked at.
+const SAMPLED_ROWS: usize = 1000;
+
+/// A hook that has neither failed nor committed for so long has no worker, or kills those that call it.
+const FIRST_CALL_TIME: Duration = Duration::from_secs(60);
+
+/// For each cause, the wait that began first.
+pub(super) struct Waits {
+    pub obstacles: Vec<Obstacle>,
+    /// How long the oldest work has been due. What a handler has put off at no charge is still due.
+    pub lag: Option<Duration>,
+}
+
+impl<S: Send + 'static> Operator<S> {
+    pub(super) async fn waits(
+        &self,
+        subscription: &Subscription,
+        workers: &[Served],
+        soonest: &[Soonest],
+    ) -> Result<Waits> {
+        let now = self.now().await?;
+        let put_off = self.longest_put_off(&subscription.id).await?;
+        let is_uncharged = |row: &&Row| {
+            row.put_off_for(PutOffCause::Deferred)
+                .or(row.put_off_for(PutOffCause::Outage))
+                .is_some()
+        };
+        let due = soonest.iter().filter(|it| it.due_at <= now);
+        let first_due = (due.clone().map(|it| it.due_at))
+            .chain(put_off.iter().filter(is_uncharged).map(Row::first_due_at))
+            .min();
+
+        let mut obstacles = Vec::new();
+        for Soonest { event_type, due_at } in due {
+            obstacles.extend(of_subscriber(event_type, *due_at, subscription, workers, now));
+        }
+        // `Stats::workers` tells of that, and a drain has none.
+        obstacles.retain(|it| it.kind != ObstacleKind::NoWorker);
+        obstacles
+            .extend(put_off.iter().filter_map(|row| of_put_off(row, subscription, workers, now)));
+        if let Some(first_due) = first_due {
+            obstacles.extend(self.limits_in_the_way(subscription, first_due, now).await?);
+        }
+        obstacles.sort_by_key(|it| (it.kind.as_str(), it.since));
+        obstacles.dedup_by_key(|it| it.kind);
+        obstacles.sort_by_key(|it| it.since);
+        Ok(Waits { obstacles, lag: first_due.map(|due_at| now.since(due_at)) })
+    }
+
+    /// For each cause, the row that has been put off for longest.
+    pub(super) async fn longest_put_off(&self, subscriber: &str) -> Result<Vec<Row>> {
+        use PutOffCause::{Deferred, Hook, Outage, Retry};
+        let id = subscriber.to_owned();
+        self.call(|bus, mut session| async move {
+            let mut rows = Vec::new();
+            for cause in [Retry, Deferred, Outage, Hook] {
+                let query = PutOffQuery {
+                    subscriber: &id,
+                    cause,
+                    since: Timestamp(0),
+                    due: None,
+                    limit: 1,
+                };
+                rows.extend(bus.store().put_off(&mut session.conn()?, &query).await?);
+            }
+            Ok(rows)
+        })
+        .await
+    }
+
+    /// The limit on the whole subscriber, and those pauses and limits of tenants that hold work back now.
+    async fn limits_in_the_way(
+        &self,
+        subscription: &Subscription,
+        first_due: Timestamp,
+        now: Timestamp,
+    ) -> Result<Vec<Obstacle>> {
+        let rates = subscription.rates_in_force();
+        if !subscription.by_tenant && rates.all.is_none() {
+            return Ok(Vec::new());
+        }
+        let id = subscription.id.clone();
+        self.call(|bus, mut session| async move {
+            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let backlogs = store.backlogs(conn, &id, SAMPLED_ROWS).await?;
+            let tenants = backlogs.iter().map(|(tenant, _)| tenant.as_str());
+            let records = store.limits(conn, &id, &Vec::from_iter(tenants.chain([WHOLE]))).await?;
+            Ok(records.iter().filter_map(|it| of_limit(it, Some(first_due), rates, now)).collect())
+        })
+        .await
+    }
+}
+
+/// Why a worker has put this row off, unless that has ceased to hold it up.
+pub(super) fn of_put_off(
+    row: &Row,
+    subscription: &Subscription,
+    workers: &[Served],
+    now: Timestamp,
+) -> Option<Obstacle> {
+    let put_off = row.put_off.as_deref()?;
+    let kind = match put_off.cause {
+        PutOffCause::Retry => ObstacleKind::Retrying,
+        PutOffCause::Deferred => ObstacleKind::Deferred,
+        PutOffCause::Outage => ObstacleKind::Unavailable,
+        PutOffCause::Hook => ObstacleKind::HookFailing,
+    };
+    // After an outage, the rows that met it wait for their turn like any others.
+    let is_over = kind == ObstacleKind::Unavailable
+        && row.due_at <= now
+        && subscription.handler_pause_at(now).is_none()
+        && !workers.is_empty()
+        && workers.iter().all(|worker| worker.outage.is_none());
+    // A hook's first call follows its dead letter within moments.
+    let is_fresh = kind == ObstacleKind::HookFailing
+        && put_off.answer.is_none()
+        && now.since(put_off.since) < FIRST_CALL_TIME;
+    let answer = match kind {
+        ObstacleKind::Retrying => row.failures.last(),
+        _ => put_off.answer.as_ref(),
+    };
+    let until = Some(row.due_at).filter(|due_at| *due_at > now && row.running().is_none());
+    (!is_over && !is_fresh).then(|| Obstacle {
+        detail: answer.map(ToString::to_string),
+        ..Obstacle::new(kind, &row.event_id, put_off.since, until)
+    })
+}

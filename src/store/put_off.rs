@@ -1,0 +1,58 @@
+//! Deliveries that a worker has put off: since when they wait, and why.
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use uuid::Uuid;
+
+use super::Row;
+use crate::common::clock::Timestamp;
+use crate::common::session::Conn;
+use crate::{Failure, Result};
+
+/// The mark of a delivery that has been tried and is not done. It goes when the delivery ends or is requeued.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct PutOff {
+    /// When the delivery was first due, or when it became a dead letter that awaits its hook.
+    pub since: Timestamp,
+    pub cause: PutOffCause,
+    /// What the handler or the hook last answered, unless that is among the delivery's charged failures.
+    pub answer: Option<Failure>,
+    /// The session of a call of the hook that has begun and not ended.
+    pub session: Option<Uuid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum PutOffCause {
+    /// It has failed, and was charged an attempt.
+    Retry,
+    /// Its handler has asked to come back later.
+    Deferred,
+    /// Its handler has said that the downstream is away.
+    Outage,
+    /// It is a dead letter, and holds its key until its hook has committed.
+    Hook,
+}
+
+impl PutOff {
+    pub fn new(cause: PutOffCause, since: Timestamp) -> Self {
+        Self { since, cause, answer: None, session: None }
+    }
+}
+
+/// A search among one subscriber's deliveries that are put off for one cause.
+pub(crate) struct PutOffQuery<'a> {
+    pub subscriber: &'a str,
+    pub cause: PutOffCause,
+    /// Those that have waited longer are left out.
+    pub since: Timestamp,
+    /// If present, only those that are due by this time and filed under these types.
+    pub due: Option<(Timestamp, &'a [String])>,
+    pub limit: usize,
+}
+
+#[async_trait]
+pub(crate) trait PutOffQueries<S>: Send + Sync + 'static {
+    /// The rows with their failures, the longest wait first.
+    async fn put_off(&self, conn: &mut Conn<'_, S>, query: &PutOffQuery<'_>) -> Result<Vec<Row>>;
+}
