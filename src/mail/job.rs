@@ -5,8 +5,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::codes;
 use crate::common::clock::Timestamp;
-use crate::{Failure, TraceContext};
+use crate::{Failure, ObstacleKind, TraceContext};
 
 /// A job's id. Unless the mail has no key, it derives from the queue, the tenant and the key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -51,12 +52,12 @@ impl fmt::Display for JobId {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Priority {
-    /// Before any tenant's other mail, as for a sign-in code.
+    /// Before other mail, as for a sign-in code.
     High,
     /// The default.
     #[default]
     Normal,
-    /// After its own tenant's other mail.
+    /// After other mail, as for a newsletter. While it waits, it still gets one start in ten.
     Low,
 }
 
@@ -135,6 +136,14 @@ impl Scope {
         match self {
             Self::Queue => true,
             Self::Tenant(own) => tenant == Some(own),
+        }
+    }
+
+    /// What an operator is told that it is.
+    pub(super) fn name_in(&self, queue: &str) -> String {
+        match self {
+            Self::Queue => format!("the whole queue `{queue}`"),
+            Self::Tenant(tenant) => format!("the tenant `{tenant}`"),
         }
     }
 }
@@ -290,6 +299,16 @@ impl Job {
 }
 
 impl Progress {
+    /// Every reason that [`put_off_by`](Self::put_off_by) gives.
+    pub(crate) const PUT_OFF_BY: [ObstacleKind; 6] = [
+        ObstacleKind::MailTransportDown,
+        ObstacleKind::MailSenderRefused,
+        ObstacleKind::MailThrottled,
+        ObstacleKind::MailNeedsWorker,
+        ObstacleKind::MailRepeating,
+        ObstacleKind::MailRetrying,
+    ];
+
     pub(super) fn new(due_at: SystemTime, recipients: usize) -> Self {
         Self {
             revision: new_revision(),
@@ -314,6 +333,34 @@ impl Progress {
     /// Whether it waits for a worker, now or later.
     pub fn is_waiting(&self) -> bool {
         self.state == JobState::Queued && self.lease_until.is_none()
+    }
+
+    /// Why it is still unfinished although a worker has tried it. The reason stands while the next
+    /// try runs.
+    pub fn put_off_by(&self) -> Option<ObstacleKind> {
+        let code = self.current_failure().filter(|_| !self.state.is_finished())?.code.as_str();
+        let has_need = self.need.is_some() && !self.suspect;
+        Some(match code {
+            codes::TRANSPORT_MISSING => ObstacleKind::MailNeedsWorker,
+            _ if self.repeat.is_some() => ObstacleKind::MailRepeating,
+            codes::SENDER => ObstacleKind::MailSenderRefused,
+            codes::RATE_LIMITED => ObstacleKind::MailThrottled,
+            codes::UNREACHABLE | codes::AUTH | codes::CONFIGURATION => {
+                ObstacleKind::MailTransportDown
+            }
+            codes::TEMPORARY | codes::REJECTED | codes::TIMEOUT | codes::DELIVERY_UNKNOWN
+                if has_need =>
+            {
+                ObstacleKind::MailTransportDown
+            }
+            _ if has_need => ObstacleKind::MailNeedsWorker,
+            _ => ObstacleKind::MailRetrying,
+        })
+    }
+
+    /// Its latest failure, unless an operator has sent it again since.
+    pub(super) fn current_failure(&self) -> Option<&Failure> {
+        self.failures.last().filter(|failure| failure.at >= self.queued_at)
     }
 
     /// Back in the queue, with no lease.

@@ -114,8 +114,8 @@ impl<S: Send + 'static> Outbox<S> {
         handling.tenant = handling.tenant.or_else(task::handling::tenant);
         let no_sender = || {
             Error::invalid(
-                "`from` address",
-                "there is none; give the mail one, or the outbox a sender",
+                "sender",
+                "there is none; give the mail a `from` address, or the outbox a sender",
             )
         };
         letter.from = Some(letter.from.or_else(|| self.0.sender.clone()).ok_or_else(no_sender)?);

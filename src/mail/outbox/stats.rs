@@ -3,12 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use super::Outbox;
+use super::why::{outage_obstacle, put_off_obstacle};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::common::telemetry::Levels;
+use crate::common::telemetry::{Levels, ages};
 use crate::mail::store::{Count, Gates, Heartbeat, Lane};
-use crate::mail::{JobState, Outage, Scope};
+use crate::mail::{Job, JobState, Outage, Scope};
 use crate::worker::{GAUGE_COUNT_LIMIT, is_reader};
-use crate::{Error, Obstacle, Result, limits};
+use crate::{Error, Obstacle, ObstacleKind, Result, limits};
 
 /// A queue's numbers. They are read one after another, not at one instant.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,7 +29,8 @@ pub struct MailStats {
     pub cancelled: u64,
     /// Jobs that wait for an operator's decision.
     pub delivery_unknown: u64,
-    /// How long the oldest due job has been due. This is the lag to alert on.
+    /// How long ago the oldest job was first due, among those that are due or that wait through no
+    /// fault of their own. This is the lag to alert on.
     pub oldest_due: Option<Duration>,
     /// Why mail is put off: for each cause, the wait that began first. Its `id` is empty if the
     /// cause is a pause or an outage that holds up no job in particular.
@@ -66,9 +68,17 @@ impl<S: Send + 'static> Outbox<S> {
             let now = SystemTime::from(o.synced().await?);
             let count = |which| o.store.count(&o.queue, which, limit);
             let pauses = pauses_of(o.store.gates(&o.queue, now).await?);
-            let soonest =
-                o.store.lanes(&o.queue).await?.into_iter().map(|(_, due_at)| due_at).min();
+            let mut due = o.store.lanes(&o.queue).await?;
+            due.retain(|(_, due_at)| *due_at <= now);
+            let put_off = o.store.longest_put_off(&o.queue).await?;
             let workers = o.store.heartbeats(&o.queue, now).await?;
+
+            let mut waits =
+                Vec::from_iter(put_off.iter().filter_map(|job| put_off_obstacle(job, now)));
+            waits.extend(pauses.iter().filter_map(|pause| pause_obstacle(&o.queue, pause, &due)));
+            if are_all_blocked(&workers) && !due.is_empty() {
+                waits.extend(outages_of(&workers).iter().map(|outage| outage_obstacle("", outage)));
+            }
             Ok(MailStats {
                 due: count(Count::Due(now)).await?,
                 delayed: count(Count::Delayed(now)).await?,
@@ -77,8 +87,8 @@ impl<S: Send + 'static> Outbox<S> {
                 failed: count(Count::In(JobState::Failed)).await?,
                 cancelled: count(Count::In(JobState::Cancelled)).await?,
                 delivery_unknown: count(Count::In(JobState::DeliveryUnknown)).await?,
-                oldest_due: soonest.and_then(|due_at| now.duration_since(due_at).ok()),
-                waits: Vec::new(),
+                oldest_due: lag(&due, &put_off, now),
+                waits: first_of_each_kind(waits),
                 pauses,
                 workers: workers.len() as u64,
                 outages: outages_of(&workers),
@@ -107,7 +117,7 @@ impl<S: Send + 'static> Outbox<S> {
             workers: stats.workers,
             held_keys: None,
             unknown_mail: Some(stats.delivery_unknown),
-            waits: Vec::new(),
+            waits: ages(&stats.waits, self.0.now().into()),
         }])
     }
 
@@ -137,6 +147,31 @@ impl<S: Send + 'static> Outbox<S> {
         })
         .await
     }
+}
+
+/// Each try gives a job a new due time, so the lanes alone would hide how long it has waited.
+fn lag(due: &[(Lane, SystemTime)], put_off: &[Job], now: SystemTime) -> Option<Duration> {
+    let late = put_off.iter().map(|job| &job.progress).filter(|progress| {
+        progress.due_at <= now || progress.put_off_by() != Some(ObstacleKind::MailRetrying)
+    });
+    let first_due = late.map(|it| it.queued_at).chain(due.iter().map(|(_, due_at)| *due_at)).min();
+    now.duration_since(first_due?).ok()
+}
+
+/// A pause counts from when it began to hold up due mail.
+fn pause_obstacle(queue: &str, pause: &MailPause, due: &[(Lane, SystemTime)]) -> Option<Obstacle> {
+    let held = due.iter().filter(|(lane, _)| pause.scope.covers(lane.tenant.as_deref()));
+    let due_at = held.map(|(_, due_at)| *due_at).min()?;
+    let since = pause.since.map_or(due_at, |paused_at| paused_at.max(due_at));
+    let until = pause.until.map(Into::into);
+    let obstacle = Obstacle::new(ObstacleKind::MailPaused, "", since.into(), until);
+    Some(Obstacle { detail: Some(pause.scope.name_in(queue)), ..obstacle })
+}
+
+fn first_of_each_kind(mut waits: Vec<Obstacle>) -> Vec<Obstacle> {
+    waits.sort_by_key(|wait| (wait.kind.as_str(), wait.since));
+    waits.dedup_by_key(|wait| wait.kind);
+    waits
 }
 
 pub(super) fn pauses_of(Gates { mut pauses, paused_since, .. }: Gates) -> Vec<MailPause> {

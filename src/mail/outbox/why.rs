@@ -1,9 +1,11 @@
 //! What holds up a mail.
 
+use std::time::SystemTime;
+
 use super::Outbox;
 use super::stats::{are_all_blocked, outages_of, pauses_of};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::mail::{Job, JobState, MailPause, Scope, codes};
+use crate::mail::{Job, JobState, MailPause, Outage, Scope, codes};
 use crate::{Failure, Obstacle, ObstacleKind, Result};
 
 impl<S: Send + 'static> Outbox<S> {
@@ -33,10 +35,6 @@ impl<S: Send + 'static> Outbox<S> {
             })
             .await?;
         let obstacle = |kind, since, until| Obstacle::new(kind, job.id.as_str(), since, until);
-        let caused = |kind, since, until, failure: &Failure| Obstacle {
-            detail: Some(failure.to_string()),
-            ..obstacle(kind, since, until)
-        };
         let due_at = Timestamp::from(job.progress.due_at);
         let later = (due_at > now).then_some(due_at);
 
@@ -48,31 +46,22 @@ impl<S: Send + 'static> Outbox<S> {
                 obstacles.push(Obstacle { detail: Some(self.name_of(&scope)), ..paused });
             }
         }
-        match (job.failure(), lasting_kind(job)) {
-            (Some(failure), Some(kind)) => {
-                obstacles.push(caused(kind, failure.at.into(), later, failure))
-            }
+        // A mail with no need goes as soon as it is due, whatever put it off before.
+        let progress = &job.progress;
+        let lasts = (progress.need.is_some() && !progress.suspect) || progress.is_in_doubt();
+        match put_off_obstacle(job, now.into()) {
+            Some(put_off) if lasts || later.is_some() => obstacles.push(put_off),
             _ if later.is_none() => {}
-            (Some(failure), None) => {
-                obstacles.push(caused(
-                    ObstacleKind::MailRetrying,
-                    failure.at.into(),
-                    later,
-                    failure,
-                ));
-            }
-            (None, _) => {
+            _ => {
                 obstacles.push(obstacle(ObstacleKind::MailScheduled, job.enqueued_at.into(), later))
             }
         }
         if later.is_none() && are_all_blocked(&workers) {
             for outage in outages_of(&workers) {
-                obstacles.push(caused(
-                    ObstacleKind::MailTransportDown,
-                    outage.since.into(),
-                    None,
-                    &outage.failure,
-                ));
+                let down = outage_obstacle(job.id.as_str(), &outage);
+                if obstacles.iter().all(|it| (it.kind, &it.detail) != (down.kind, &down.detail)) {
+                    obstacles.push(down);
+                }
             }
         }
         if obstacles.is_empty() {
@@ -82,21 +71,23 @@ impl<S: Send + 'static> Outbox<S> {
     }
 
     pub(crate) fn name_of(&self, scope: &Scope) -> String {
-        match scope {
-            Scope::Queue => format!("the whole queue `{}`", self.queue()),
-            Scope::Tenant(tenant) => format!("the tenant `{tenant}`"),
-        }
+        scope.name_in(self.queue())
     }
 }
 
-/// What holds a queued mail up even once it is due.
-fn lasting_kind(job: &Job) -> Option<ObstacleKind> {
-    if job.progress.need.is_none() || job.progress.suspect {
-        return job.progress.is_in_doubt().then_some(ObstacleKind::MailRepeating);
-    }
-    Some(match job.failure()?.code.as_str() {
-        codes::SENDER => ObstacleKind::MailSenderRefused,
-        code if code.starts_with("transport.") => ObstacleKind::MailTransportDown,
-        _ => ObstacleKind::MailNeedsWorker,
-    })
+/// Why a job that a worker has tried is not through, counted from when it was first due.
+pub(super) fn put_off_obstacle(job: &Job, now: SystemTime) -> Option<Obstacle> {
+    let progress = &job.progress;
+    let until = (progress.due_at > now).then(|| progress.due_at.into());
+    let obstacle =
+        Obstacle::new(progress.put_off_by()?, job.id.as_str(), progress.queued_at.into(), until);
+    Some(Obstacle { detail: job.failure().map(Failure::to_string), ..obstacle })
+}
+
+pub(super) fn outage_obstacle(id: &str, Outage { since, failure, .. }: &Outage) -> Obstacle {
+    let kind = match failure.code.as_str() {
+        codes::RATE_LIMITED => ObstacleKind::MailThrottled,
+        _ => ObstacleKind::MailTransportDown,
+    };
+    Obstacle { detail: Some(failure.to_string()), ..Obstacle::new(kind, id, (*since).into(), None) }
 }

@@ -11,7 +11,7 @@ use super::{Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, Queu
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::job::new_revision;
-use crate::mail::{Job, JobId, JobState, Scope};
+use crate::mail::{Job, JobId, JobState, Progress, Scope};
 use crate::store::memory::{MemorySession, SystemClock, Table};
 use crate::{CancellationToken, Clock, Error, Result};
 
@@ -343,6 +343,14 @@ impl OutboxStore for MemoryOutbox {
 
     fn has_lanes_by_need(&self) -> bool {
         true
+    }
+
+    async fn longest_put_off(&self, queue: &str) -> Result<Vec<Job>> {
+        let longest = |reason| {
+            let jobs = self.select(queue, |job| job.progress.put_off_by() == Some(reason));
+            jobs.into_iter().min_by_key(|job| job.progress.queued_at)
+        };
+        Ok(Progress::PUT_OFF_BY.into_iter().filter_map(longest).collect())
     }
 
     async fn policy(&self, queue: &str) -> Result<Option<QueuePolicy>> {

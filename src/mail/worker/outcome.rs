@@ -241,8 +241,9 @@ impl<S: Send + 'static> MailSource<S> {
 /// A wait that goes on for the same reason is one failure, with the time of its start and the
 /// latest words.
 fn record_once(progress: &mut Progress, failure: Failure) {
+    let goes_on = progress.current_failure().is_some_and(|last| last.code == failure.code);
     match progress.failures.last_mut() {
-        Some(last) if last.code == failure.code => last.message = failure.message,
+        Some(last) if goes_on => last.message = failure.message,
         _ => progress.record(failure),
     }
 }

@@ -205,7 +205,7 @@ pub(super) fn new_job(job: &Job) -> Document {
     all.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
 }
 
-fn progress_fields(progress: &Progress) -> FieldValues<16> {
+fn progress_fields(progress: &Progress) -> FieldValues<17> {
     let recipients = progress.recipients.iter().map(|state| match state {
         RecipientState::Pending => "pending",
         RecipientState::Accepted => "accepted",
@@ -218,6 +218,7 @@ fn progress_fields(progress: &Progress) -> FieldValues<16> {
         ("revision", text(Some(&progress.revision))),
         ("state", Some(progress.state.as_str().into())),
         ("waiting", flag(progress.is_waiting())),
+        ("putOffBy", progress.put_off_by().map(|reason| reason.as_str().into())),
         ("queuedAt", Some(date(progress.queued_at))),
         ("dueAt", Some(date(progress.due_at))),
         ("token", text(progress.token.as_ref())),

@@ -12,13 +12,13 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::documents::{self, RETIRED, date, read_job};
-use super::{MongoOutbox, claim_index, event_index, lease_index, state_index};
+use super::{MongoOutbox, claim_index, event_index, lease_index, put_off_index, state_index};
 use crate::common::session::Conn;
 use crate::mail::job::new_revision;
 use crate::mail::store::{
     Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update,
 };
-use crate::mail::{Job, JobId, JobState, Scope};
+use crate::mail::{Job, JobId, JobState, Progress, Scope};
 use crate::mongo::{self, READ_TIME, Statement, Topology, first_with, one_batch};
 use crate::{CancellationToken, Error, Result};
 
@@ -355,6 +355,16 @@ impl OutboxStore for MongoOutbox {
 
     fn has_lanes_by_need(&self) -> bool {
         true
+    }
+
+    async fn longest_put_off(&self, queue: &str) -> Result<Vec<Job>> {
+        let mut jobs = Vec::new();
+        for reason in Progress::PUT_OFF_BY {
+            let filter = doc! { "queue": queue, "putOffBy": reason.as_str() };
+            let first = first_with(1, put_off_index(), doc! { "queuedAt": 1 }, doc! { "data": 0 });
+            jobs.extend(self.find_jobs(filter, first).await?);
+        }
+        Ok(jobs)
     }
 
     async fn policy(&self, queue: &str) -> Result<Option<QueuePolicy>> {

@@ -48,6 +48,11 @@ fn state_index() -> Document {
     doc! { "queue": 1, "state": 1, "finishedAt": 1, "_id": 1 }
 }
 
+/// Unfinished jobs that a worker has put off.
+fn put_off_index() -> Document {
+    doc! { "queue": 1, "putOffBy": 1, "queuedAt": 1 }
+}
+
 /// Jobs that answer an event.
 fn event_index() -> Document {
     doc! { "event": 1 }
@@ -91,6 +96,7 @@ impl MongoOutbox {
             index("claim", claim_index(), Some(doc! { "waiting": true })),
             index("lease", lease_index(), Some(doc! { "leaseUntil": { "$exists": true } })),
             index("state", state_index(), None),
+            index("put_off", put_off_index(), Some(doc! { "putOffBy": { "$exists": true } })),
             index("event", event_index(), Some(doc! { "event": { "$exists": true } })),
         ];
         vec![
