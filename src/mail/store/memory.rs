@@ -1,6 +1,6 @@
 //! An outbox in memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -219,6 +219,15 @@ impl OutboxStore for MemoryOutbox {
         let jobs =
             self.select(queue, |job| job.event_id.as_ref().is_some_and(|id| events.contains(id)));
         Ok(jobs.into_iter().take(limit).collect())
+    }
+
+    async fn queues(&self) -> Result<Vec<String>> {
+        Ok(Vec::from_iter(BTreeSet::from_iter(self.jobs().into_iter().map(|job| job.queue))))
+    }
+
+    async fn of_correlation(&self, id: &str, limit: usize) -> Result<Option<Vec<Job>>> {
+        let jobs = self.jobs().into_iter().filter(|job| job.correlation_id == id);
+        Ok(Some(jobs.take(limit).collect()))
     }
 
     async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64> {

@@ -12,7 +12,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::documents::{self, RETIRED, date, read_job};
-use super::{MongoOutbox, claim_index, event_index, lease_index, put_off_index, state_index};
+use super::{
+    MongoOutbox, claim_index, correlation_index, event_index, lease_index, put_off_index,
+    state_index,
+};
 use crate::common::session::Conn;
 use crate::mail::job::new_revision;
 use crate::mail::store::{
@@ -255,6 +258,17 @@ impl OutboxStore for MongoOutbox {
         let filter = doc! { "event": { "$exists": true, "$in": events }, "queue": queue };
         self.find_jobs(filter, first_with(limit, event_index(), event_index(), doc! { "data": 0 }))
             .await
+    }
+
+    async fn queues(&self) -> Result<Vec<String>> {
+        Ok(Vec::from_iter(self.queue_names().await?))
+    }
+
+    async fn of_correlation(&self, id: &str, limit: usize) -> Result<Option<Vec<Job>>> {
+        let filter = doc! { "correlationId": { "$exists": true, "$eq": id } };
+        let options =
+            first_with(limit, correlation_index(), correlation_index(), doc! { "data": 0 });
+        self.find_jobs(filter, options).await.map(Some)
     }
 
     async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64> {

@@ -58,6 +58,11 @@ fn event_index() -> Document {
     doc! { "event": 1 }
 }
 
+/// Jobs by their correlation id, which a stub does not have.
+fn correlation_index() -> Document {
+    doc! { "correlationId": 1 }
+}
+
 impl MongoOutbox {
     /// An outbox in `db`, reached through that database's client.
     pub fn new(db: &Database) -> Self {
@@ -98,6 +103,11 @@ impl MongoOutbox {
             index("state", state_index(), None),
             index("put_off", put_off_index(), Some(doc! { "putOffBy": { "$exists": true } })),
             index("event", event_index(), Some(doc! { "event": { "$exists": true } })),
+            index(
+                "correlation",
+                correlation_index(),
+                Some(doc! { "correlationId": { "$exists": true } }),
+            ),
         ];
         vec![
             CollectionSchema {
