@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::{DeliveryState, Route, Row, StoredEvent};
 use crate::common::clock::Timestamp;
+use crate::common::pattern;
 
 /// For up to this many keys, `prefixes` gives every row that its span allows.
 pub(crate) const EXACT_PREFIXES: usize = 16;
@@ -99,6 +100,7 @@ pub(crate) struct Listing {
     pub states: Vec<DeliveryState>,
     pub route: Option<Route>,
     pub tenant: Option<String>,
+    /// Names and patterns.
     pub types: Option<Vec<String>>,
     /// When their events were published.
     pub published: Option<Range<Timestamp>>,
@@ -130,9 +132,7 @@ impl Listing {
             && self.states.contains(&row.state)
             && self.route.as_ref().is_none_or(|route| route == row.route())
             && (self.tenant.is_none() || self.tenant == row.tenant)
-            && self.types.as_ref().is_none_or(|types| {
-                types.iter().any(|it| *it == row.event_type || it == row.subscribed_as())
-            })
+            && self.types.as_ref().is_none_or(|types| pattern::any_covers(types, &row.event_type))
             && self.published.as_ref().is_none_or(|times| times.contains(&row.created_at))
             && (self.failure_code.is_none() || self.failure_code.as_ref() == code)
             && Some((row.route(), row.sequence)) > after

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use crate::common::clock::Timestamp;
+use crate::common::pattern;
 use crate::store::{DeliveryState, EventQuery, Listing, Route};
 use crate::{Error, Result, limits};
 
@@ -45,11 +46,8 @@ impl EventFilter {
     const ANY: Self = Self { key: None, tenant: None, event_type: None, published: ALWAYS };
 
     fn check(&self, others: &[(&'static str, &Option<String>)]) -> Result<()> {
-        for (what, text) in
-            [("key", &self.key), ("tenant", &self.tenant), ("event type", &self.event_type)]
-                .iter()
-                .chain(others)
-        {
+        self.event_type.as_deref().map_or(Ok(()), pattern::check)?;
+        for (what, text) in [("key", &self.key), ("tenant", &self.tenant)].iter().chain(others) {
             text.as_ref().map_or(Ok(()), |text| limits::check_id(what, text, limits::ID_BYTES))?;
         }
         match self.published.start > self.published.end {
@@ -77,7 +75,8 @@ macro_rules! about_events {
             self
         }
 
-        /// Only those that were published under this name.
+        /// Only those that were published under this name, or under any that a pattern such as
+        /// `order.*` covers.
         pub fn event_type(mut self, name: impl Into<String>) -> Self {
             self.about.event_type = Some(name.into());
             self

@@ -223,10 +223,8 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         let mut common = doc! { "subscriber": &listing.subscriber };
         if let Some(types) = &listing.types {
             // A nested `$or` would keep the server from merging the ranges below.
-            common.insert(
-                "$nor",
-                [doc! { "type": { "$nin": types }, "eventType": { "$nin": types } }].as_slice(),
-            );
+            let misses = Vec::from_iter(types.iter().map(|asked| of_other_type(asked)));
+            common.insert("$nor", [doc! { "$and": misses }].as_slice());
         }
         listing.tenant.as_ref().map(|tenant| common.insert("tenant", tenant));
         listing.published.as_ref().map(|it| common.insert("createdAt", between(it.start, it.end)));
@@ -340,6 +338,16 @@ impl MongoStore {
 }
 
 /// Only an insert carries its row.
+/// Rows whose event's type is not one that this name or pattern covers.
+fn of_other_type(asked: &str) -> Document {
+    let covered = match asked.strip_suffix('*') {
+        // A type's name is ASCII.
+        Some(prefix) => doc! { "$gte": prefix, "$lt": format!("{prefix}\u{7f}") },
+        None => doc! { "$eq": asked },
+    };
+    doc! { "type": { "$not": &covered }, "eventType": { "$not": &covered } }
+}
+
 fn news_in(change: &Document) -> Option<News<'_>> {
     let id = change.get_document("documentKey").ok()?.get_str("_id").ok()?;
     let hint = change.get_document("fullDocument").ok().and_then(|row| {
