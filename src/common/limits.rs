@@ -71,15 +71,45 @@ pub(crate) fn check_id(what: &'static str, text: &str, max_bytes: usize) -> Resu
     Err(Error::invalid(what, format!("it has {} bytes; use 1 to {max_bytes}", text.len())))
 }
 
-pub(crate) fn check_range<T>(what: &'static str, value: T, range: RangeInclusive<T>) -> Result<()>
-where
-    T: PartialOrd + std::fmt::Debug,
-{
+/// What a range can be checked of.
+pub(crate) trait Quantity: PartialOrd + std::fmt::Debug {
+    /// As a person would write it.
+    fn written(&self) -> String {
+        format!("{self:?}")
+    }
+}
+
+impl Quantity for u32 {}
+impl Quantity for u64 {}
+impl Quantity for usize {}
+impl Quantity for f64 {}
+
+/// As the command takes it, such as `1day 12h`.
+impl Quantity for Duration {
+    fn written(&self) -> String {
+        const DAY_SECONDS: u64 = 24 * 3600;
+        let days = self.as_secs() / DAY_SECONDS;
+        let rest = *self - Duration::from_secs(days * DAY_SECONDS);
+        let clock = jiff::fmt::friendly::SpanPrinter::new().unsigned_duration_to_string(&rest);
+        let unit = if days == 1 { "day" } else { "days" };
+        match days {
+            0 => clock,
+            _ if rest.is_zero() => format!("{days}{unit}"),
+            _ => format!("{days}{unit} {clock}"),
+        }
+    }
+}
+
+pub(crate) fn check_range<T: Quantity>(
+    what: &'static str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
     if range.contains(&value) {
         return Ok(());
     }
-    let (low, high) = range.into_inner();
-    Err(Error::invalid(what, format!("it is {value:?}; use {low:?} to {high:?}")))
+    let [value, low, high] = [&value, range.start(), range.end()].map(T::written);
+    Err(Error::invalid(what, format!("it is {value}; use {low} to {high}")))
 }
 
 pub(crate) fn check_wait(what: &'static str, wait: Duration) -> Result<()> {

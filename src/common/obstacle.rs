@@ -10,7 +10,8 @@ use crate::common::clock::Timestamp;
 pub struct Obstacle {
     /// Which reason it is.
     pub kind: ObstacleKind,
-    /// The id of the event or the mail job that is in the way, or that waits.
+    /// The id of the event or the mail job that is in the way, or that waits. In a queue's or a
+    /// subscriber's waits it is empty if the cause is no single one, as for a pause or a limit.
     pub id: String,
     /// Since when. For `NoWorker`, `UnknownType`, `Removed` and `MailPaused`, whose start is not
     /// stored, this is since when the work has waited.
@@ -81,8 +82,8 @@ obstacle_kinds! {
         "Fix the cause and requeue it, or bury it.";
     HookFailing = "hook_failing": "The hook of a dead letter keeps failing, and the key is held until it has committed.",
         "Fix the hook, which is tried again by itself. Or requeue or cancel the dead letter, and the hook is not called.";
-    Paused = "paused": "The subscriber, or the next delivery's event type, is paused.",
-        "Resume the subscriber.";
+    Paused = "paused": "The subscriber, or the next delivery's event type, is paused, by an operator or at its downstream's request.",
+        "Wait for the end of the pause, if it has one, or resume the subscriber.";
     TenantPaused = "tenant_paused": "An operator or a handler has paused the next delivery's tenant.",
         "Wait for the end of the pause, or resume the tenant.";
     RateLimited = "rate_limited": "The subscriber, or the next delivery's tenant, is at its rate limit.",
@@ -99,6 +100,12 @@ obstacle_kinds! {
         "Bring the downstream back. The deliveries go on within a minute of that.";
     Backlog = "backlog": "The next delivery is due, and waits for a free slot in a worker.",
         "Wait, raise the subscriber's concurrency, or add workers.";
+    TimerNoWorker = "timer_no_worker": "A timer or a schedule is due, and the bus has no live worker to fire it.",
+        "Start any worker of the bus.";
+    TimerBlocked = "timer_blocked": "A timer is due, and waits until the subscriber that set its key's first timer has finished the key's events.",
+        "Free the key for that subscriber, or fire the timer by hand.";
+    TimerDue = "timer_due": "A timer or a schedule is due, and no worker has fired it yet.",
+        "Wait for the intake and the earlier timers. If that lasts, look for the step `fire` in the workers' logs.";
     MailSending = "mail_sending": "A mail worker holds the mail.",
         "Wait. If that worker has died, another takes the mail back when its lease ends.";
     MailScheduled = "mail_scheduled": "The mail is scheduled for later.",
@@ -123,4 +130,26 @@ obstacle_kinds! {
         "Fix the cause and resolve it to be sent again, or cancel it.";
     MailDeliveryUnknown = "mail_delivery_unknown": "The mail may have gone out, and no clear answer came.",
         "Look for it at the provider. Then resolve it as accepted or failed, or to be sent again.";
+}
+
+#[cfg(feature = "dashboard")]
+impl Obstacle {
+    /// Whether something is broken or missing, as opposed to a wait that is wanted or that passes.
+    pub(crate) fn is_fault(&self) -> bool {
+        use ObstacleKind as Kind;
+        match self.kind {
+            // An operator's pause gives no reason.
+            Kind::Paused => self.detail.is_some(),
+            Kind::Held
+            | Kind::HookFailing
+            | Kind::NoWorker
+            | Kind::UnknownType
+            | Kind::Unavailable
+            | Kind::TimerNoWorker
+            | Kind::MailTransportDown
+            | Kind::MailSenderRefused
+            | Kind::MailNeedsWorker => true,
+            _ => false,
+        }
+    }
 }

@@ -3,10 +3,46 @@
 use serde_json::json;
 
 use super::input::{RepairKind, Selection, Subject};
-use super::{Admin, Answer, Refusal, views};
-use crate::{Deliveries, Error, Operator, Repair};
+use super::{Admin, Answer, Refusal, views, with_notes};
+use crate::common::pattern;
+use crate::{Deliveries, DeliveryState, Error, Operator, Repair, Result, Stats};
 
 impl RepairKind {
+    /// Beside a state that the repair takes, one that it leads to does no harm.
+    pub fn check_takes_all(self, states: &[DeliveryState]) -> Result<()> {
+        let is_reached = |state| match self {
+            Self::Requeue => [DeliveryState::Pending, DeliveryState::Running].contains(&state),
+            Self::RunNow => state == DeliveryState::Running,
+            Self::Bury => state == DeliveryState::Dead,
+            Self::Cancel => state == DeliveryState::Cancelled,
+        };
+        let takes_any = states.iter().any(|state| self.check_takes(*state).is_ok());
+        let mut others = states.iter().filter(|state| !(takes_any && is_reached(**state)));
+        others.try_for_each(|state| self.check_takes(*state))
+    }
+
+    /// Refuses a state that the repair would pass over, and names what to do instead.
+    pub fn check_takes(self, state: DeliveryState) -> Result<()> {
+        use DeliveryState::{Cancelled, Completed, Dead, Held, Pending, Running};
+        let problem = match (self, state) {
+            (Self::Requeue, Dead | Held | Cancelled)
+            | (Self::Bury, Pending | Running | Held)
+            | (Self::RunNow, Pending)
+            | (Self::Cancel, Pending | Running | Held | Dead) => return Ok(()),
+            (Self::Requeue | Self::RunNow, Completed) => {
+                "has been handled; to run it again, use `relaybus replay ID --rerun --since TIME`"
+            }
+            (Self::Requeue, Pending) => "is queued already; to end its wait, run it now",
+            (Self::Requeue | Self::RunNow, Running) => "has started already; wait for its outcome",
+            (Self::RunNow, Dead | Held | Cancelled) => "has no wait to end; requeue it",
+            (Self::Bury, Dead) => "is a dead letter already, and holds no key; select `held` ones",
+            (Self::Bury | Self::Cancel, Completed | Cancelled) => {
+                "has ended already; select unfinished ones"
+            }
+        };
+        Err(Error::invalid("state", format!("a {} delivery {problem}", state.as_str())))
+    }
+
     pub fn of<'o, S: Send + 'static>(
         self,
         operator: &'o Operator<S>,
@@ -43,8 +79,12 @@ impl<S: Send + 'static> Admin<S> {
     }
 
     pub async fn resume_keeping_type_pauses(&self, subscriber: &str) -> Answer {
-        self.operator()?.resume_keeping_type_pauses(subscriber).await?;
-        Ok(json!({ "subscriber": subscriber, "type": null, "tenant": null, "paused": false }))
+        let operator = self.operator()?;
+        operator.resume_keeping_type_pauses(subscriber).await?;
+        let note = still_paused(&operator.count_up_to(1).stats(subscriber).await?);
+        let answer =
+            json!({ "subscriber": subscriber, "type": null, "tenant": null, "paused": false });
+        Ok(with_notes(answer, Vec::from_iter(note)))
     }
 
     pub async fn set_paused(&self, subject: &Subject, paused: bool) -> Answer {
@@ -62,6 +102,28 @@ impl<S: Send + 'static> Admin<S> {
                 return Err(Error::invalid("pause", problem).into());
             }
         }
-        Ok(json!({ "subscriber": id, "type": event_type, "tenant": tenant, "paused": paused }))
+        let stats = operator.count_up_to(1).stats(id).await?;
+        let note =
+            if paused { not_paused(&stats, event_type.as_deref()) } else { still_paused(&stats) };
+        let answer =
+            json!({ "subscriber": id, "type": event_type, "tenant": tenant, "paused": paused });
+        Ok(with_notes(answer, Vec::from_iter(note)))
     }
+}
+
+/// The pause of a pattern leaves out the types that are subscribed to more narrowly.
+fn not_paused(it: &Stats, asked: Option<&str>) -> Option<String> {
+    let asked = asked.filter(|_| !it.paused)?;
+    let goes_on = |name: &&String| pattern::covers(asked, name) && !it.paused_types.contains(name);
+    let names =
+        Vec::from_iter(it.event_types.iter().filter(goes_on).map(String::as_str)).join(", ");
+    (!names.is_empty()).then(|| format!("Not paused, being subscribed to separately: {names}."))
+}
+
+fn still_paused(it: &Stats) -> Option<String> {
+    let whole = it.paused.then(|| "the whole subscriber".to_owned());
+    let tenants =
+        it.tenants.iter().filter(|it| it.paused).map(|it| format!("the tenant {:?}", it.tenant));
+    let all = Vec::from_iter(whole.into_iter().chain(it.paused_types.clone()).chain(tenants));
+    (!all.is_empty()).then(|| format!("Still paused: {}.", all.join(", ")))
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use jiff::SpanRelativeTo;
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
+use crate::limits::Quantity;
+
 /// The averages, since a retention has no calendar date to count from.
 const MONTH: Duration = Duration::from_secs(2_630_016);
 const YEAR: Duration = Duration::from_secs(31_557_600);
@@ -15,6 +16,12 @@ const YEAR: Duration = Duration::from_secs(31_557_600);
 pub(crate) struct HumanDuration(pub Duration);
 
 impl HumanDuration {
+    /// An age, without its fraction of a second.
+    #[cfg(feature = "cli")]
+    pub(super) fn of_seconds(seconds: f64) -> Self {
+        Self(Duration::from_secs(seconds as u64))
+    }
+
     /// Its length, whichever way it points.
     pub(super) fn length_of(span: jiff::Span) -> Option<Duration> {
         let years = YEAR * span.get_years().unsigned_abs().into();
@@ -39,15 +46,7 @@ impl FromStr for HumanDuration {
 
 impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let days = self.0.as_secs() / DAY.as_secs();
-        let rest = self.0 - Duration::from_secs(days * DAY.as_secs());
-        let clock = jiff::fmt::friendly::SpanPrinter::new().unsigned_duration_to_string(&rest);
-        let unit = if days == 1 { "day" } else { "days" };
-        match days {
-            0 => write!(f, "{clock}"),
-            _ if rest.is_zero() => write!(f, "{days}{unit}"),
-            _ => write!(f, "{days}{unit} {clock}"),
-        }
+        f.write_str(&self.0.written())
     }
 }
 

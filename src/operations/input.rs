@@ -27,7 +27,7 @@ pub(crate) struct Selection {
     /// Only of this tenant
     #[cfg_attr(feature = "cli", arg(long))]
     pub tenant: Option<String>,
-    /// Only of this event type
+    /// Only of this event type, or of those that a prefix such as 'order.*' covers
     #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
     #[serde(rename = "type")]
     pub event_type: Option<String>,
@@ -53,7 +53,7 @@ pub(crate) struct EventSelection {
     /// Only of this tenant
     #[cfg_attr(feature = "cli", arg(long))]
     tenant: Option<String>,
-    /// Only of this event type
+    /// Only of this event type, or of those that a prefix such as 'order.*' covers
     #[cfg_attr(feature = "cli", arg(long = "type", value_name = "NAME"))]
     #[serde(rename = "type")]
     event_type: Option<String>,
@@ -110,22 +110,27 @@ pub(crate) enum RepairKind {
 
 impl Selection {
     /// For a repair. An empty selection is more often a slip than a wish to change everything.
-    pub fn filter_to_change(self, all: bool) -> Result<Deliveries> {
+    pub fn filter_to_change(self, kind: RepairKind, all: bool) -> Result<Deliveries> {
         if self == Self::default() && !all {
             return Err(Error::invalid(
                 "selection",
                 "it is empty; name a subscriber or a filter, or ask for `all`",
             ));
         }
+        kind.check_takes_all(&self.states()?)?;
         self.filter()
     }
 
+    /// Those that it names.
+    pub fn states(&self) -> Result<Vec<DeliveryState>> {
+        self.state.iter().flat_map(|names| names.split(',')).map(|it| named("state", it)).collect()
+    }
+
     pub fn filter(self) -> Result<Deliveries> {
+        let states = self.states()?;
         let mut filter = self.subscriber.map_or_else(Deliveries::all, Deliveries::of);
-        if let Some(names) = self.state {
-            let states: Result<Vec<DeliveryState>> =
-                names.split(',').map(|it| named("state", it)).collect();
-            filter = filter.states(&states?);
+        if !states.is_empty() {
+            filter = filter.states(&states);
         }
         if let Some(event) = self.event {
             filter = filter.event(event);
@@ -137,7 +142,7 @@ impl Selection {
             filter = filter.tenant(tenant);
         }
         if let Some(event_type) = self.event_type {
-            filter = filter.event_type(event_type);
+            filter = filter.event_type(event_type.trim());
         }
         if let Some(code) = self.code {
             filter = filter.failure_code(code);
@@ -162,7 +167,7 @@ impl EventSelection {
             filter = filter.tenant(tenant);
         }
         if let Some(event_type) = self.event_type {
-            filter = filter.event_type(event_type);
+            filter = filter.event_type(event_type.trim());
         }
         if let Some(caused_by) = self.caused_by {
             filter = filter.caused_by(caused_by);

@@ -10,6 +10,7 @@ pub(crate) mod input;
 #[cfg_attr(not(feature = "mail"), path = "without_mail.rs")]
 pub(crate) mod mail;
 mod queries;
+mod search;
 pub(crate) mod time;
 mod timers;
 pub(crate) mod views;
@@ -36,6 +37,25 @@ pub(crate) enum Refusal {
     Stale(&'static str),
     #[error(transparent)]
     Failed(#[from] Error),
+}
+
+/// Adds sentences that tell what an answer leaves out, or what a change has not done.
+pub(crate) fn with_notes(mut answer: serde_json::Value, notes: Vec<String>) -> serde_json::Value {
+    if !notes.is_empty() {
+        answer["notes"] = notes.into();
+    }
+    answer
+}
+
+impl<S> Clone for Admin<S> {
+    fn clone(&self) -> Self {
+        Self {
+            operator: self.operator.clone(),
+            #[cfg(feature = "mail")]
+            outbox: self.outbox.clone(),
+            count_limit: self.count_limit,
+        }
+    }
 }
 
 impl<S: Send + 'static> Admin<S> {

@@ -6,13 +6,14 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use super::input::{EventSelection, Paging, Selection};
-use super::{Admin, Answer, Refusal, views};
-use crate::{Error, Events};
+use super::search::MailSearch;
+use super::{Admin, Answer, Refusal, views, with_notes};
+use crate::{DeliveryState, Error, Events};
 
 /// How long the question whether the store answers may take.
 const PATIENCE: Duration = Duration::from_secs(3);
 /// Half of the driver's default pool.
-const SUBSCRIBERS_AT_ONCE: usize = 5;
+pub(super) const READS_AT_ONCE: usize = 5;
 /// How many of a key's events and timers `why` shows, and how many of an event's consequences are shown.
 pub(super) const RELATED: usize = 20;
 
@@ -24,20 +25,26 @@ impl<S: Send + 'static> Admin<S> {
             (None, Some(operator)) => operator.subscribers_with_removed().await?,
             (None, None) => Vec::new(),
         };
-        let subscribers =
-            stream::iter(ids).map(|id| self.subscriber(id)).buffered(SUBSCRIBERS_AT_ONCE);
+        let subscribers = stream::iter(ids).map(|id| self.subscriber(id)).buffered(READS_AT_ONCE);
         let mut subscribers: Vec<_> = subscribers.try_collect().await?;
         subscribers.retain(|it| {
             !is_of_all || it["removed"] == false || it["dead"] != 0 || it["held"] != 0
         });
-        let mail = self.mail_stats().await?;
-        let intake = match &self.operator {
-            Some(_) => Some(views::intake(&self.operator()?.intake(None).await?)),
-            None => None,
-        };
-        Ok(
-            json!({ "subscribers": subscribers, "intake": intake, "mail": mail, "countLimit": self.count_limit }),
-        )
+        let mut queues = self.mail_stats().await?.into_iter();
+        let (mut intake, mut timer_waits) = (None, json!([]));
+        if let Ok(operator) = self.operator() {
+            intake = Some(views::intake(&operator.intake(None).await?));
+            timer_waits =
+                views::waits(&operator.firing_waits().await?, operator.now().await?.into());
+        }
+        Ok(json!({
+            "subscribers": subscribers,
+            "intake": intake,
+            "timerWaits": timer_waits,
+            "mail": queues.next(),
+            "otherMail": Vec::from_iter(queues),
+            "countLimit": self.count_limit,
+        }))
     }
 
     /// The store's time, once the store has answered.
@@ -56,7 +63,8 @@ impl<S: Send + 'static> Admin<S> {
     }
 
     async fn subscriber(&self, id: String) -> Answer {
-        Ok(views::subscriber(&id, &self.operator()?.stats(&id).await?))
+        let operator = self.operator()?;
+        Ok(views::subscriber(&id, &operator.stats(&id).await?, operator.now().await?.into()))
     }
 
     pub async fn deliveries(&self, selection: Selection, paging: Paging) -> Answer {
@@ -66,6 +74,12 @@ impl<S: Send + 'static> Admin<S> {
     }
 
     pub async fn dead_letters(&self, selection: Selection) -> Answer {
+        let is_alive =
+            |state: &DeliveryState| ![DeliveryState::Dead, DeliveryState::Held].contains(state);
+        if selection.states()?.iter().any(is_alive) {
+            let problem = "a dead letter is `dead` or `held`; list any other state as deliveries";
+            return Err(Error::invalid("state", problem).into());
+        }
         let groups = self.operator()?.dead_letters(&selection.filter()?).await?;
         Ok(json!({ "groups": views::each(&groups, views::dead_letters) }))
     }
@@ -85,8 +99,14 @@ impl<S: Send + 'static> Admin<S> {
         let caused = operator.events(&Events::all().caused_by(id)).limit(RELATED).await?;
         let mut view = views::event(&event);
         view["caused"] = views::page(&caused, views::event);
-        view["mail"] = self.mail_of_event(id).await?;
-        view["purgedMail"] = self.purged_mail(std::slice::from_ref(&event), None).await?;
-        Ok(view)
+        let (event_ids, latest) = (&[id.to_owned()], &[event]);
+        let mut mail =
+            self.find_mail(MailSearch { event_ids, latest, ..MailSearch::default() }).await?;
+        view["mail"] = mail.jobs.into();
+        view["purgedMail"] = mail.purged.into();
+        if caused.next.is_some() {
+            mail.notes.push(format!("It has caused more than these {RELATED} events. List the events by their cause to see all."));
+        }
+        Ok(with_notes(view, mail.notes))
     }
 }

@@ -26,14 +26,14 @@ pub(super) fn page<T>(page: &Page<T>, view: impl Fn(&T) -> Value) -> Value {
 }
 
 pub(crate) fn changed(it: &Changed) -> Value {
-    json!({ "changed": it.changed, "busy": it.busy })
+    json!({ "changed": it.changed, "busy": it.busy, "skipped": it.skipped })
 }
 
 pub(super) fn failure(it: &Failure) -> Value {
     json!({ "code": it.code, "message": it.message, "at": time(it.at) })
 }
 
-pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
+pub(super) fn subscriber(id: &str, it: &Stats, now: SystemTime) -> Value {
     json!({
         "id": id,
         "pending": it.pending,
@@ -45,6 +45,7 @@ pub(super) fn subscriber(id: &str, it: &Stats) -> Value {
         "completed": it.completed,
         "cancelled": it.cancelled,
         "oldestDueSeconds": it.oldest_due.map(|lag| lag.as_secs_f64()),
+        "waits": waits(&it.waits, now),
         "paused": it.paused,
         "pausedTypes": it.paused_types,
         "removed": it.removed,
@@ -155,5 +156,21 @@ pub(super) fn obstacle(it: &Obstacle) -> Value {
         "reason": it.kind.reason(),
         "remedy": it.kind.remedy(),
         "detail": it.detail,
+        "fault": it.is_fault(),
+    })
+}
+
+/// The view of something, with what holds it up.
+pub(super) fn held_up(mut view: Value, obstacles: &[Obstacle]) -> Value {
+    view["obstacles"] = each(obstacles, obstacle);
+    view
+}
+
+/// Obstacles, each with its age.
+pub(super) fn waits(all: &[Obstacle], now: SystemTime) -> Value {
+    each(all, |it| {
+        let mut view = obstacle(it);
+        view["ageSeconds"] = now.duration_since(it.since).unwrap_or_default().as_secs_f64().into();
+        view
     })
 }

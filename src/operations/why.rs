@@ -5,93 +5,267 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::queries::RELATED;
-use super::{Admin, Answer, timers, views};
-use crate::{EventRecord, Events, Operator};
+use super::search::MailSearch;
+use super::{Admin, Answer, timers, views, with_notes};
+use crate::{DeliveryState, EventRecord, Events, Explanation, Intake, Operator, limits};
+
+/// How many of a key's or a correlation's events are followed.
+const EVENTS_FOLLOWED: usize = 100_000;
+/// How many keys and unkeyed events of a correlation are explained.
+const ROUTES_EXPLAINED: usize = 50;
+
+/// What deliveries wait in line by.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Route {
+    Key(String),
+    UnkeyedEvent(String),
+}
 
 /// What a search text stands for.
+#[derive(Default)]
 struct Found {
     /// `key`, `event`, `correlation` or `mail`.
-    kind: &'static str,
-    keys: BTreeSet<String>,
-    events: Vec<EventRecord>,
+    kind: Option<&'static str>,
+    routes: BTreeSet<Route>,
+    /// Of all its events, latest first.
+    event_ids: Vec<String>,
+    latest: Vec<EventRecord>,
+    notes: Vec<String>,
 }
 
 impl<S: Send + 'static> Admin<S> {
     /// For one subscriber or each, and with what became of the latest events.
     pub async fn why(&self, only: Option<String>, typed: &str) -> Answer {
-        let operator = self.operator()?;
-        let mut text = typed;
-        let mut found = self.find(&operator, text).await?;
-        if found.is_none() && !["", typed].contains(&typed.trim()) {
-            text = typed.trim();
-            found = self.find(&operator, text).await?;
+        if only.is_some() || self.mail_queue().is_none() {
+            self.operator()?;
         }
-        let kind = found.as_ref().map(|it| it.kind);
-        // Deliveries may have outlasted their events.
-        let (keys, events) =
-            found.map_or(([text.into()].into(), Vec::new()), |it| (it.keys, it.events));
-        let job = (kind == Some("mail")).then_some(text);
-        let ids = match &only {
-            Some(id) => vec![id.clone()],
-            None => operator.subscribers().await?,
-        };
-        let (mut subscribers, mut waiting) = (Vec::new(), Vec::new());
-        for key in &keys {
-            waiting.extend(operator.timers(Some(key)).limit(RELATED).await?.items);
-            for id in &ids {
-                subscribers.push(standing(&operator, id, key).await?);
-            }
+        limits::check_id("key", typed, limits::ID_BYTES)?;
+        let answer = self.explain(only.as_deref(), typed).await?;
+        if answer["found"].is_null() && !["", typed].contains(&typed.trim()) {
+            return self.explain(only.as_deref(), typed.trim()).await;
         }
-        Ok(json!({
-            "key": text,
-            "found": kind,
-            "mailQueue": self.mail_queue(),
-            "subscribers": subscribers,
-            "intake": views::intake(&operator.intake(Some(keys.first().map_or(text, |it| it))).await?),
-            "timers": views::each(&waiting, timers::timer),
-            "events": views::each(&events, views::event),
-            "mail": self.mail_of_key(&events, only.as_deref(), job).await?,
-            "purgedMail": self.purged_mail(&events, job).await?,
-        }))
+        Ok(answer)
     }
 
-    async fn find(&self, operator: &Operator<S>, text: &str) -> Answer<Option<Found>> {
-        let latest = async |filter: Events| operator.events(&filter).limit(RELATED).await;
-        let of_events = |kind, events: Vec<EventRecord>| {
-            let keys = events.iter().filter_map(|event| event.key.clone()).collect();
-            Ok(Some(Found { kind, keys, events }))
-        };
-        let events = latest(Events::all().key(text)).await?.items;
-        let intake = operator.intake(Some(text)).await?;
-        if !events.is_empty()
-            || intake.waiting + intake.set_aside > 0
-            || !operator.timers(Some(text)).limit(1).await?.items.is_empty()
-        {
-            return Ok(Some(Found { kind: "key", keys: [text.into()].into(), events }));
+    async fn explain(&self, only: Option<&str>, text: &str) -> Answer {
+        let mut found = self.find(text).await?;
+        let mut answer = json!({
+            "key": text,
+            "hasBus": self.operator.is_some(),
+            "mailQueue": self.mail_queue(),
+            "subscribers": [],
+            "intake": views::intake(&Intake::default()),
+            "timers": [],
+            "schedules": [],
+            "events": views::each(&found.latest, views::event),
+        });
+        if let Ok(operator) = self.operator() {
+            answer["subscribers"] = standings(&operator, only, &mut found).await?.into();
+            unpublished(&operator, &mut found, &mut answer).await?;
         }
-        // The first event of a chain gives its id to all of them.
-        let chain = latest(Events::all().correlation_id(text)).await?.items;
-        if chain.iter().any(|event| event.id != text) {
-            return of_events("correlation", chain);
+        let Found { mut kind, mut event_ids, latest, mut notes, .. } = found;
+        let mut search = MailSearch { job: Some(text), ..MailSearch::default() };
+        if kind != Some("mail") {
+            // Mail may have outlasted its event.
+            event_ids.extend(kind.is_none().then(|| text.to_owned()));
+            let (event_ids, latest) = (&event_ids, &latest);
+            search = MailSearch {
+                event_ids,
+                latest,
+                correlation: Some(text),
+                job: None,
+                subscriber: only,
+            };
         }
-        if let Some(event) = operator.event(text).await? {
-            return of_events("event", vec![event]);
+        let mail = self.find_mail(search).await?;
+        if kind.is_none() && mail.jobs.len() + mail.purged.len() > 0 {
+            kind = Some(if mail.is_of_correlation { "correlation" } else { "event" });
         }
-        match self.event_of_mail(text).await? {
-            Some(Some(id)) => of_events("mail", Vec::from_iter(operator.event(&id).await?)),
-            Some(None) => of_events("mail", Vec::new()),
-            None => Ok(None),
+        notes.extend(mail.notes);
+        answer["found"] = kind.into();
+        answer["mail"] = mail.jobs.into();
+        answer["purgedMail"] = mail.purged.into();
+        Ok(with_notes(answer, notes))
+    }
+
+    async fn find(&self, text: &str) -> Answer<Found> {
+        let operator = self.operator().ok();
+        if let Some(operator) = &operator {
+            let (mut of_key, first_sequence) = follow(operator, Events::all().key(text)).await?;
+            if let Some(first @ 2..) = first_sequence.filter(|_| self.mail_queue().is_some()) {
+                of_key.notes.push(format!(
+                    "The key's events before number {first} have been purged. Mail that has \
+                     outlasted them is found by its own id or its event's, or by its state."
+                ));
+            }
+            if !of_key.latest.is_empty() {
+                return Ok(Found { kind: Some("key"), ..of_key });
+            }
+            // The first event of a chain gives its id to all of them.
+            let (chain, _) = follow(operator, Events::all().correlation_id(text)).await?;
+            if chain.event_ids.iter().any(|id| id != text) {
+                return Ok(Found { kind: Some("correlation"), ..chain }.or_key(text));
+            }
+            if let Some(event) = operator.event(text).await? {
+                return Ok(Found::of_event("event", Some(event)).or_key(text));
+            }
         }
+        Ok(match (self.event_of_mail(text).await?, operator) {
+            (Some(Some(id)), Some(operator)) => Found::of_event("mail", operator.event(&id).await?),
+            (Some(_), _) => Found::of_event("mail", None),
+            (None, _) => Found::default().or_key(text),
+        })
     }
 }
 
-async fn standing<S: Send + 'static>(operator: &Operator<S>, id: &str, key: &str) -> Answer<Value> {
-    let it = operator.why(id, key).await?;
-    Ok(json!({
-        "id": id,
-        "key": key,
-        "head": it.head.as_ref().map(views::delivery),
-        "obstacles": views::each(&it.obstacles, views::obstacle),
-        "deadLetters": views::each(&it.dead_letters, views::delivery),
-    }))
+impl Route {
+    fn of(event: &EventRecord) -> Self {
+        event.key.clone().map_or_else(|| Self::UnkeyedEvent(event.id.clone()), Self::Key)
+    }
+}
+
+impl Found {
+    fn of_event(kind: &'static str, event: Option<EventRecord>) -> Self {
+        Self {
+            kind: Some(kind),
+            routes: event.iter().map(Route::of).collect(),
+            event_ids: event.iter().map(|event| event.id.clone()).collect(),
+            latest: Vec::from_iter(event),
+            notes: Vec::new(),
+        }
+    }
+
+    /// A key without events may still have timers, documents in the intake, or deliveries.
+    fn or_key(mut self, text: &str) -> Self {
+        self.routes.insert(Route::Key(text.into()));
+        self
+    }
+
+    /// Something waits under a key, so the text is known even if nothing else bears it.
+    fn note_key(&mut self) {
+        self.kind.get_or_insert("key");
+    }
+}
+
+/// The selected events, and the sequence of the oldest if all have been read. Their routes are
+/// those of the latest events and of any that is unfinished or dead.
+async fn follow<S: Send + 'static>(
+    operator: &Operator<S>,
+    filter: Events,
+) -> Answer<(Found, Option<u64>)> {
+    let (mut found, mut oldest, mut after) = (Found::default(), None, None);
+    let mut has_more_routes = false;
+    loop {
+        let page = operator.events(&filter).limit(limits::PAGE_ITEMS).after(after).await?;
+        for event in page.items {
+            let is_latest = found.latest.len() < RELATED;
+            let has_ended =
+                |state| [DeliveryState::Completed, DeliveryState::Cancelled].contains(&state);
+            if is_latest || !event.deliveries.iter().all(|it| has_ended(it.state)) {
+                let route = Route::of(&event);
+                if found.routes.len() < ROUTES_EXPLAINED {
+                    found.routes.insert(route);
+                } else {
+                    has_more_routes |= !found.routes.contains(&route);
+                }
+            }
+            oldest = event.sequence;
+            found.event_ids.push(event.id.clone());
+            found.latest.extend(is_latest.then_some(event));
+        }
+        after = page.next;
+        if after.is_none() || found.event_ids.len() >= EVENTS_FOLLOWED {
+            break;
+        }
+    }
+    if after.is_some() {
+        found.notes.push(format!("Only its latest {EVENTS_FOLLOWED} events were looked at."));
+    }
+    if has_more_routes {
+        found.notes.push(format!(
+            "More than {ROUTES_EXPLAINED} of its keys have work left, and only those of the latest \
+             events are explained. List the events by their correlation id to see all."
+        ));
+    }
+    Ok((found, oldest.filter(|_| after.is_none())))
+}
+
+/// Where each route stands for each subscriber. A removed one counts while it has anything left.
+async fn standings<S: Send + 'static>(
+    operator: &Operator<S>,
+    only: Option<&str>,
+    found: &mut Found,
+) -> Answer<Vec<Value>> {
+    let live = operator.subscribers().await?;
+    let ids = match only {
+        Some(id) => vec![id.to_owned()],
+        None => operator.subscribers_with_removed().await?,
+    };
+    let (mut standings, mut is_troubled) = (Vec::new(), false);
+    for route in &found.routes {
+        for id in &ids {
+            let (key, explanation) = match route {
+                Route::Key(key) => (Some(key), operator.why(id, key).await?),
+                Route::UnkeyedEvent(event) => (None, operator.why_unkeyed(id, event).await?),
+            };
+            let Explanation { head, obstacles, dead_letters, .. } = explanation;
+            let has_any = head.is_some() || !dead_letters.is_empty();
+            is_troubled |= has_any;
+            if dead_letters.len() >= RELATED {
+                found.notes.push(format!(
+                    "Only the first {RELATED} dead letters of `{id}` are shown. List its deliveries to see all."
+                ));
+            }
+            if has_any || only.is_some() || live.contains(id) {
+                standings.push(json!({
+                    "id": id,
+                    "key": key,
+                    "removed": !live.contains(id),
+                    "head": head.as_ref().map(views::delivery),
+                    "obstacles": views::each(&obstacles, views::obstacle),
+                    "deadLetters": views::each(&dead_letters, views::delivery),
+                }));
+            }
+        }
+    }
+    if is_troubled {
+        found.note_key();
+    }
+    Ok(standings)
+}
+
+/// Adds to `answer` what has yet to become the keys' events: timers, ticks and the intake.
+async fn unpublished<S: Send + 'static>(
+    operator: &Operator<S>,
+    found: &mut Found,
+    answer: &mut Value,
+) -> Answer<()> {
+    let (mut set, mut schedules, mut intake) = (Vec::new(), Vec::new(), Intake::default());
+    for route in &found.routes {
+        let Route::Key(key) = route else { continue };
+        let next = operator.timers(Some(key)).limit(RELATED).await?.items;
+        for timer in &next {
+            let obstacles = operator.why_unfired(&timer.name, timer.due_at, next.first()).await?;
+            set.push(views::held_up(timers::timer(timer), &obstacles));
+        }
+        if let Some(schedule) = operator.schedule_of_key(key).await? {
+            let obstacles = match schedule.next_tick {
+                Some(tick) => operator.why_unfired(&schedule.name, tick, None).await?,
+                None => Vec::new(),
+            };
+            schedules.push(views::held_up(timers::schedule(&schedule), &obstacles));
+        }
+        let of_key = operator.intake(Some(key)).await?;
+        intake.waiting += of_key.waiting;
+        intake.oldest = intake.oldest.max(of_key.oldest);
+        intake.set_aside += of_key.set_aside;
+        intake.examples.extend(of_key.examples);
+    }
+    if set.len() + schedules.len() > 0 || intake != Intake::default() {
+        found.note_key();
+    }
+    answer["timers"] = set.into();
+    answer["schedules"] = schedules.into();
+    answer["intake"] = views::intake(&intake);
+    Ok(())
 }

@@ -2,35 +2,22 @@
 
 use std::time::SystemTime;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::search::{FoundMail, MailSearch};
 use super::{Admin, Answer};
-use crate::EventRecord;
 
 impl<S> Admin<S> {
     pub fn mail_queue(&self) -> Option<&str> {
         None
     }
 
-    pub(super) async fn mail_stats(&self) -> Answer {
-        Ok(Value::Null)
+    pub(super) async fn mail_stats(&self) -> Answer<Vec<Value>> {
+        Ok(Vec::new())
     }
 
-    pub(super) async fn mail_of_event(&self, _event_id: &str) -> Answer {
-        Ok(json!([]))
-    }
-
-    pub(super) async fn mail_of_key(
-        &self,
-        _: &[EventRecord],
-        _subscriber: Option<&str>,
-        _job: Option<&str>,
-    ) -> Answer {
-        Ok(json!([]))
-    }
-
-    pub(super) async fn purged_mail(&self, _: &[EventRecord], _job: Option<&str>) -> Answer {
-        Ok(json!([]))
+    pub(super) async fn find_mail(&self, _: MailSearch<'_>) -> Answer<FoundMail> {
+        Ok(FoundMail::default())
     }
 
     pub(super) async fn event_of_mail(&self, _job: &str) -> Answer<Option<Option<String>>> {

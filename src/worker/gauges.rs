@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 
 use super::{Control, WorkerPart};
 use crate::Result;
-use crate::common::telemetry::{self, Levels};
+use crate::common::telemetry::{self, Exported, Levels};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 
@@ -33,31 +33,18 @@ impl<F: Fn() -> BoxFuture<'static, Result<Vec<Levels>>> + Send + Sync + 'static>
     for Gauges<F>
 {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
-        let mut exported = Vec::<Levels>::new();
+        let mut exported = Exported::default();
         let mut pause = FIRST_WAIT;
         while control.rest(std::mem::replace(&mut pause, INTERVAL)).await {
             if !telemetry::has_recorder() {
                 continue;
             }
             match control.stop.run_until_cancelled(self.0()).await {
-                Some(Ok(levels)) => {
-                    for old in exported {
-                        match levels
-                            .iter()
-                            .find(|new| (new.kind, &new.name) == (old.kind, &old.name))
-                        {
-                            Some(new) => old.withdraw_ended_waits(new),
-                            None => old.withdraw(),
-                        }
-                    }
-                    levels.iter().for_each(Levels::export);
-                    exported = levels;
-                }
+                Some(Ok(levels)) => exported.replace(levels),
                 Some(Err(error)) => control.report_error("worker", "gauges", &error),
                 None => {}
             }
         }
-        exported.into_iter().for_each(Levels::withdraw);
         Ok(())
     }
 }

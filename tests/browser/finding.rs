@@ -79,3 +79,24 @@ pub async fn lists_say_what_their_rows_are_about(browser: &Browser) -> Result<()
     browser.click("td[data-label='Latest key'] a", "o-17").await?;
     browser.sees(".card", "Order o-17 to ada@example.com").await.map(drop)
 }
+
+pub async fn a_search_shows_old_mail_an_overdue_timer_and_a_removed_subscriber(
+    browser: &Browser,
+) -> Result<()> {
+    let shop = Shop::new().await?;
+    shop.confirm_orders().await?;
+    shop.dead_letters(&["a"], "rejected").await?;
+    shop.operator.bury(&relaybus::Deliveries::of("partner")).await?;
+    shop.operator.remove("partner").await?;
+    let seen = || Draft::json("order.seen", json!({})).key("a");
+    let bus = shop.kit.bus();
+    bus.transaction(async |tx| tx.publish_all((0..25).map(|_| seen())).await).await?;
+    bus.transaction(async |tx| tx.set_timer("payment", Duration::from_secs(1), seen()).await)
+        .await?;
+    shop.kit.clock().advance(Duration::from_secs(600));
+    shop.open(browser, "why?key=a").await?;
+    browser.sees(".alarm", "payment: A timer or a schedule is due").await?;
+    browser.sees(".card .head", "partnerremoved").await?;
+    browser.sees(".card", "Order a to ada@example.com").await?;
+    browser.screenshot("why").await
+}

@@ -11,6 +11,7 @@ mod mail;
 mod network;
 mod overview;
 mod rows;
+mod serving;
 mod shop;
 mod small_screen;
 mod tour;
@@ -55,8 +56,10 @@ async fn the_dashboard_in_a_browser() -> anyhow::Result<()> {
         live::paging_and_going_back_keep_the_readers_place,
         finding::a_search_takes_a_key_or_any_id_and_says_when_there_is_none,
         finding::a_filter_survives_a_bad_value_and_shows_its_zone,
+        finding::a_search_shows_old_mail_an_overdue_timer_and_a_removed_subscriber,
         finding::purged_mail_leaves_its_trail,
         finding::lists_say_what_their_rows_are_about,
+        serving::the_printed_link_opens_a_page_that_follows_what_appears,
         small_screen::every_page_fits_a_phone_and_has_its_title,
         small_screen::times_follow_the_servers_clock,
         overview::failing_handlers_and_a_removed_subscribers_dead_letters_show,

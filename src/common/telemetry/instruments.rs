@@ -4,7 +4,7 @@
 //! recorded through an old handle is lost.
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables, dead_code))]
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, SystemTime};
 
 use crate::{Obstacle, ObstacleKind};
@@ -38,6 +38,39 @@ const STEPS: [&str; 25] = [
     "watch",
 ];
 
+/// Gives each metric its help text. A recorder that is installed later has not heard it.
+fn describe() {
+    #[cfg(feature = "metrics")]
+    {
+        use metrics::{describe_counter, describe_gauge, describe_histogram};
+
+        describe_counter!("relaybus_handled_total", "Attempts that have ended, by their outcome.");
+        describe_counter!(
+            "relaybus_published_total",
+            "Events written, whether or not their transaction then committed."
+        );
+        describe_counter!("relaybus_errors_total", "Errors that a worker lived through, by step.");
+        describe_histogram!("relaybus_lag_seconds", "How long work had been due when it started.");
+        describe_histogram!(
+            "relaybus_duration_seconds",
+            "How long a handler's call, or an attempt at a mail, took."
+        );
+        describe_gauge!("relaybus_backlog", "Work that is due and has not started.");
+        describe_gauge!("relaybus_oldest_due_seconds", "How long the oldest work has been due.");
+        describe_gauge!(
+            "relaybus_waiting_seconds",
+            "How long the oldest work has been put off, by cause."
+        );
+        describe_gauge!(
+            "relaybus_dead_letters",
+            "Dead letters, failed mail, or documents of the intake that were set aside."
+        );
+        describe_gauge!("relaybus_held_keys", "Dead letters that hold their key.");
+        describe_gauge!("relaybus_unknown_mail", "Mail that may or may not have gone out.");
+        describe_gauge!("relaybus_workers", "Live workers.");
+    }
+}
+
 /// What a store holds of one subscriber, mail queue or intake. Whatever is absent has no gauge.
 #[derive(Clone, Default)]
 pub(crate) struct Levels {
@@ -61,8 +94,31 @@ pub(crate) fn ages(waits: &[Obstacle], now: SystemTime) -> Vec<(ObstacleKind, Du
         .collect()
 }
 
+/// The gauges that one reader has set. Dropping it withdraws them.
+#[derive(Default)]
+pub(crate) struct Exported(Vec<Levels>);
+
+impl Exported {
+    pub fn replace(&mut self, levels: Vec<Levels>) {
+        describe();
+        for old in std::mem::replace(&mut self.0, levels) {
+            match self.0.iter().find(|new| (new.kind, &new.name) == (old.kind, &old.name)) {
+                Some(new) => old.withdraw_ended_waits(new),
+                None => old.withdraw(),
+            }
+        }
+        self.0.iter().for_each(Levels::export);
+    }
+}
+
+impl Drop for Exported {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(Levels::withdraw);
+    }
+}
+
 impl Levels {
-    pub fn export(&self) {
+    fn export(&self) {
         let gauges = [
             ("relaybus_backlog", Some(self.backlog as f64)),
             (
@@ -82,7 +138,7 @@ impl Levels {
     }
 
     /// Sets the waits to zero that the `later` levels of the same name no longer have.
-    pub fn withdraw_ended_waits(&self, later: &Self) {
+    fn withdraw_ended_waits(&self, later: &Self) {
         let has_ended = |cause| later.waits.iter().all(|(other, _)| *other != cause);
         for (cause, _) in self.waits.iter().filter(|(cause, _)| has_ended(*cause)) {
             self.export_wait(*cause, Duration::ZERO);
@@ -99,7 +155,7 @@ impl Levels {
     }
 
     /// A gauge cannot be taken back. At zero it does not change the maximum over all processes.
-    pub fn withdraw(self) {
+    fn withdraw(self) {
         let (held_keys, unknown_mail) =
             (self.held_keys.and(Some(0)), self.unknown_mail.and(Some(0)));
         let (kind, name) = (self.kind, self.name.clone());
@@ -119,6 +175,7 @@ pub(crate) fn has_recorder() -> bool {
 
 /// Makes the counters exist, since an alert on an increase misses one that begins at 1.
 pub(crate) fn start_counters<'t>(event_types: impl Iterator<Item = &'t str>) {
+    describe();
     #[cfg(feature = "metrics")]
     {
         STEPS.iter().for_each(|step| {
@@ -168,9 +225,21 @@ impl Instruments {
 }
 
 pub(crate) fn count_published(event_type: &str) {
+    // A process that only publishes starts no worker.
+    static DESCRIBED: Once = Once::new();
+    if has_recorder() {
+        DESCRIBED.call_once(describe);
+    }
     #[cfg(feature = "metrics")]
     metrics::counter!("relaybus_published_total", "event_type" => event_type.to_owned())
         .increment(1);
+}
+
+/// Logs and counts an error that no worker's hook hears of.
+#[cfg(feature = "mail")]
+pub(crate) fn report_error(part: &str, step: &'static str, error: &crate::Error) {
+    tracing::warn!(part, step, %error, "a step failed, and will be tried again");
+    count_error(step);
 }
 
 /// An error that a worker lives through.

@@ -3,6 +3,8 @@
 mod instruments;
 pub(crate) mod spans;
 
+#[cfg(feature = "mail")]
+pub(crate) use self::instruments::report_error;
 pub(crate) use self::instruments::{
-    Instruments, Levels, ages, count_error, count_published, has_recorder, start_counters,
+    Exported, Instruments, Levels, ages, count_error, count_published, has_recorder, start_counters,
 };

@@ -42,8 +42,15 @@ impl Outbox<()> {
 impl<S: Send + 'static> Outbox<S> {
     /// An outbox on any store.
     pub fn builder(store: impl OutboxStore<Session = S>) -> OutboxBuilder<S> {
-        let shared = OutboxState {
-            store: Arc::new(store),
+        OutboxBuilder { shared: OutboxState::on(Arc::new(store)), first_error: None }
+    }
+}
+
+impl<S> OutboxState<S> {
+    /// The default settings.
+    pub(super) fn on(store: Arc<dyn OutboxStore<Session = S>>) -> Self {
+        Self {
+            store,
             queue: "mail".into(),
             vault: Vault::default(),
             audit: None,
@@ -56,8 +63,7 @@ impl<S: Send + 'static> Outbox<S> {
             ids: Ids::default(),
             max_job_bytes: DEFAULT_SIZE_LIMIT,
             max_attachment_bytes: DEFAULT_SIZE_LIMIT,
-        };
-        OutboxBuilder { shared, first_error: None }
+        }
     }
 }
 
@@ -196,7 +202,9 @@ impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
             if let Some(sink) = &shared.audit {
                 sink.connect().await?;
             }
-            Ok(Outbox(Arc::new(shared)))
+            let outbox = Outbox(Arc::new(shared));
+            outbox.stand_in_for_workers();
+            Ok(outbox)
         })
     }
 }

@@ -7,13 +7,13 @@ use super::Unfinished;
 use super::terminal::{Consent, ProgressLine, Terminal, tell};
 use crate::operations::input::{self, RepairKind, Selection};
 use crate::operations::{Admin, Refusal, views};
-use crate::{Changed, Damage, Deliveries, Retained};
+use crate::{Changed, Damage, Deliveries, Delivery, Error, Retained};
 
 #[derive(Args)]
 pub(super) struct RepairArgs {
     #[command(flatten)]
     selection: Selection,
-    /// Select every delivery of every subscriber
+    /// Go on without a subscriber or a filter, and select every delivery
     #[arg(long)]
     all: bool,
     /// Count what would change, and change nothing
@@ -87,7 +87,8 @@ impl RepairArgs {
         };
         let is_single = self.selection.subscriber.is_some() && self.selection.event.is_some();
         let operator = admin.operator()?;
-        let filter = self.selection.filter_to_change(self.all)?;
+        let in_any_state = Selection { state: None, ..self.selection.clone() }.filter()?;
+        let filter = self.selection.filter_to_change(kind, self.all)?;
         let run = async |is_dry: bool, confirmed: Option<u64>| {
             let mut progress = ProgressLine::new();
             let mut repair = kind.of(&operator, &filter);
@@ -105,10 +106,11 @@ impl RepairArgs {
             let found = run(true, None).await?;
             let plan = format!("This would {verb} {}.", deliveries(found.changed + found.busy));
             if self.dry_run {
-                return terminal
-                    .show(&views::changed(&found), |_| format!("{plan} Busy: {}.", found.busy));
+                return terminal.show(&views::changed(&found), |_| {
+                    format!("{plan} Busy: {}. Left out: {}.", found.busy, found.skipped)
+                });
             }
-            if found == Changed::default() {
+            if found.changed + found.busy == 0 {
                 return conclude(terminal, done, found);
             }
             self.consent.ask(plan)?;
@@ -116,21 +118,47 @@ impl RepairArgs {
         }
         let changed = run(false, confirmed).await?;
         if is_single && changed == Changed::default() {
-            let problem =
-                format!("there is no such delivery to {verb}; `relaybus event` shows the event's");
-            return Err(Refusal::NotFound(problem).into());
+            let found = operator.list(&in_any_state).await?.items.pop();
+            return Err(unrepaired(kind, found).into());
         }
         conclude(terminal, done, changed)
     }
 }
 
+/// Why the one selected delivery has not changed.
+fn unrepaired(kind: RepairKind, found: Option<Delivery>) -> Refusal {
+    let Some(Delivery { state, .. }) = found else {
+        return Refusal::NotFound(
+            "there is no such delivery; `relaybus event` shows the event's".into(),
+        );
+    };
+    let problem = match (kind.check_takes(state), kind) {
+        (Err(error), _) => return error.into(),
+        (Ok(()), RepairKind::RunNow) => {
+            "it is due already; `relaybus why` tells what it waits for".into()
+        }
+        (Ok(()), _) => format!("it is {0}; if you mean that, add --state {0}", state.as_str()),
+    };
+    Error::invalid("delivery", problem).into()
+}
+
 fn conclude(terminal: Terminal, done: &str, it: Changed) -> anyhow::Result<()> {
     terminal.show(&views::changed(&it), |_| format!("{done} {}.", deliveries(it.changed)))?;
-    let left = format!(
-        "a worker is busy with the keys of {}; try again, or pause the subscriber first",
-        deliveries(it.busy)
-    );
-    if it.busy == 0 { Ok(()) } else { Err(Unfinished(left).into()) }
+    let mut left = Vec::new();
+    if it.busy > 0 {
+        left.push(format!(
+            "a worker is busy with the keys of {}; try again, or pause the subscriber first",
+            deliveries(it.busy)
+        ));
+    }
+    if it.skipped > 0 {
+        left.push(format!(
+            "left out {} of a removed subscriber, or of an event that was erased or that its \
+             publisher cancelled; a subscriber comes back when its worker starts",
+            deliveries(it.skipped)
+        ));
+    }
+    if left.is_empty() { Ok(()) } else { Err(Unfinished(left.join("; and ")).into()) }
 }
 
 impl RemoveArgs {
@@ -142,9 +170,11 @@ impl RemoveArgs {
             Some(name) => (format!("`{name}` from `{id}`"), Deliveries::of(&id).event_type(name)),
         };
         if !self.consent.yes {
-            let Changed { changed, busy } = operator.cancel(&filter).dry_run().await?;
+            let Changed { changed, busy, .. } = operator.cancel(&filter).dry_run().await?;
             self.consent.ask(format!(
-                "This would remove {what}, and cancel {}.",
+                "This would remove {what}, and cancel {}{}.",
+                // Another of its names or patterns may still cover some.
+                if event_type.is_some() { "up to " } else { "" },
                 deliveries(changed + busy)
             ))?;
         }
@@ -247,7 +277,13 @@ impl RebuildArgs {
         let show = |it: &Damage, verb: &str| {
             terminal.show(&json!({ "deliveries": it.deliveries, "keys": it.keys }), |_| {
                 format!("{verb} {} and {} keys.", deliveries(it.deliveries), it.keys)
-            })
+            })?;
+            let left = format!(
+                "no rebuild brings back the subscriptions of {:?}; start their workers, which \
+                 register again and catch up",
+                it.unregistered
+            );
+            if it.unregistered.is_empty() { Ok(()) } else { Err(Unfinished(left).into()) }
         };
         if self.dry_run || !self.consent.yes {
             let found = operator.find_damage().await?;

@@ -20,7 +20,7 @@ Exit status:
   0  Done
   1  Failed
   2  Bad input, something that does not exist, or a change that was not confirmed
-  3  Something is left to do: deliveries were busy, a replay stopped a purge, or a check failed";
+  3  Something is left to do: a part was busy or left out, work remains, or a check failed";
 
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
 

@@ -5,6 +5,8 @@ mod bulk;
 mod doctor;
 mod environment;
 mod erase;
+mod flags;
+mod follow;
 mod limit;
 #[cfg(feature = "mail")]
 mod mail;
@@ -22,7 +24,7 @@ mod timers;
 use std::io;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 use mongodb::error::ErrorKind;
 use serde_json::json;
 use tracing_subscriber::EnvFilter;
@@ -44,11 +46,13 @@ struct Unfinished(String);
 
 /// Runs the command on the process's arguments.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let filter =
         EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("relaybus=info"));
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).init();
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        flags::check(&matches)?;
         let result = runtime.block_on(run(cli));
         // A name lookup that hangs must not hold up the exit.
         runtime.shutdown_background();
@@ -75,6 +79,18 @@ pub fn main() -> ExitCode {
         Some(Error::Database(error)) => {
             format!("cannot use the database in MONGODB_URI: {}", error.kind)
         }
+        // The library's own texts name what a program would call.
+        Some(Error::Invalid { what: "codec", .. }) => {
+            "the queue is sealed, and this mail would be stored in clear; set RELAYBUS_SEALING_KEYS \
+             to the queue's keys"
+                .into()
+        }
+        Some(Error::Invalid { what: "id secret", problem }) if problem.contains("`id_secret`") => {
+            "the queue derives its job ids in another way, so one key would make two mails; set \
+             RELAYBUS_ID_SECRET as the queue's other producers have it. If they have an id format of \
+             their own, only they can enqueue"
+                .into()
+        }
         _ => describe(&*error),
     };
     terminal::tell(format_args!("relaybus: {text}"));
@@ -96,14 +112,17 @@ pub fn main() -> ExitCode {
 
 async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
     let terminal = Terminal { json };
-    let admin = || stores.admin();
+    let admin = async || {
+        let admin = stores.admin().await?;
+        if admin.operator.is_none() && admin.mail_queue().is_none() {
+            let problem = "this database holds nothing of relaybus; check MONGODB_URI and --prefix";
+            return Err(Refusal::NotFound(problem.into()));
+        }
+        Ok(admin)
+    };
     match command {
         Command::Stats { subscriber } => {
-            let admin = admin().await?;
-            if admin.operator.is_none() && admin.mail_queue().is_none() {
-                terminal::tell("This database holds nothing of relaybus under this prefix.");
-            }
-            terminal.show(&admin.stats(subscriber).await?, tables::stats)
+            terminal.show(&admin().await?.stats(subscriber).await?, tables::stats)
         }
         Command::Why { subscriber, key } => {
             terminal.show(&admin().await?.why(subscriber, &key).await?, tables::why)
@@ -135,12 +154,19 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
         Command::Retention(it) => it.run(admin().await?, terminal).await,
         Command::Rebuild(it) => it.run(admin().await?, terminal).await,
         Command::Publish(it) => it.run(&stores, terminal).await,
+        #[cfg(feature = "mail")]
+        Command::Relay(it) => tokio::select! {
+            biased;
+            ended = it.run(&stores) => ended,
+            failed = monitoring::watch_mail(&stores) => failed,
+        },
+        #[cfg(not(feature = "mail"))]
         Command::Relay(it) => it.run(&stores).await,
         Command::Timer(it) => it.run(&stores, terminal).await,
         Command::Schedule(it) => it.run(&stores, terminal).await,
         #[cfg(feature = "mail")]
         Command::Mail(it) => it.run(&stores, terminal).await,
-        Command::Dashboard(it) => it.run(&stores).await,
+        Command::Dashboard(it) => it.run(stores, terminal).await,
         Command::Doctor => doctor::run(&stores, terminal).await,
         Command::Setup { shard } => {
             stores.set_up(shard).await?;

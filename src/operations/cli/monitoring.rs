@@ -72,3 +72,23 @@ impl Monitoring {
         }
     }
 }
+
+/// Holds the database's outbox once there is one, which then exports the gauges of each queue that has
+/// no worker to do so. It never ends.
+#[cfg(feature = "mail")]
+pub(super) async fn watch_mail(stores: &super::stores::Stores) -> anyhow::Result<()> {
+    use crate::common::telemetry::{has_recorder, report_error};
+
+    let db = super::environment::database().await?;
+    loop {
+        tokio::time::sleep(UPKEEP_INTERVAL).await;
+        if !has_recorder() {
+            continue;
+        }
+        match async { stores.outbox_in_use(&db, &stores.collections(&db).await?).await }.await {
+            Ok(Some(_outbox)) => std::future::pending().await,
+            Ok(None) => {}
+            Err(error) => report_error("mail queue", "gauges", &error),
+        }
+    }
+}

@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::stores::Stores;
-use super::terminal::Terminal;
+use super::terminal::{Terminal, tell};
 use crate::common::text;
 use crate::{Draft, Error, limits};
 
@@ -41,6 +41,9 @@ impl PublishArgs {
         draft = self.tenant.into_iter().fold(draft, Draft::tenant);
         let bus = stores.bus().await?;
         let published = bus.transaction(async |tx| tx.publish(draft).await).await?;
+        if published.duplicate {
+            tell("The event with this id had been published already, so nothing was added.");
+        }
         terminal.show(&json!({ "id": published.id, "duplicate": published.duplicate }), |_| {
             published.id.clone()
         })

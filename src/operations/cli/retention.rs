@@ -110,6 +110,8 @@ impl PurgeArgs {
 
 impl RetentionArgs {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
+        #[cfg(feature = "mail")]
+        super::mail::tell_of_other_queues(&admin).await?;
         let events = self.for_events(&admin).await?;
         #[cfg(feature = "mail")]
         let mail = self.mail.changed(&admin).await?;
@@ -166,9 +168,6 @@ async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
         let (line, view) = mail::stored(outbox).await?;
         lines.push(line);
         result["mail"] = view;
-    }
-    if lines.is_empty() {
-        tell("This database holds nothing of relaybus under this prefix.");
     }
     terminal.show(&result, |_| lines.join("\n"))
 }

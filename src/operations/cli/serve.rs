@@ -1,15 +1,19 @@
 //! The dashboard as a server of its own.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
+use futures::FutureExt;
+use serde_json::json;
 use tokio::net::TcpListener;
 
+use super::follow::FollowedStores;
 use super::signal::termination;
 use super::stores::Stores;
-use super::terminal::print;
+use super::terminal::Terminal;
 use crate::{CancellationToken, Dashboard, Error};
 
 /// How long requests that have begun may go on at shutdown.
@@ -20,8 +24,8 @@ pub(super) struct Serve {
     /// The address and the port
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7878")]
     listen: SocketAddr,
-    /// Ask for this token. Any address but loopback needs one. Other users can see a flag, so prefer
-    /// the variable
+    /// Ask for this token. Without one it listens only on loopback, and prints a link with a new token.
+    /// Other users can see a flag, so prefer the variable
     #[arg(long, env = "RELAYBUS_DASHBOARD_TOKEN", hide_env_values = true)]
     token: Option<String>,
     /// Answer under this name too, beside localhost and IP addresses
@@ -33,18 +37,20 @@ pub(super) struct Serve {
 }
 
 impl Serve {
-    pub async fn run(self, stores: &Stores) -> anyhow::Result<()> {
+    pub async fn run(self, stores: Stores, terminal: Terminal) -> anyhow::Result<()> {
         if self.token.is_none() && !self.listen.ip().is_loopback() {
             let problem = "any address but loopback needs one; set RELAYBUS_DASHBOARD_TOKEN, say to \
                            the output of `openssl rand -hex 16`";
             return Err(Error::invalid("token", problem).into());
         }
-        let closed = Dashboard::of(stores.admin().await?);
-        let mut dashboard = match &self.token {
-            Some(token) => closed.token(token)?,
-            // Only those who are logged in to this machine reach loopback.
-            None => closed.behind_own_login(),
+        // Every process and every user of this machine reaches loopback.
+        let token = self.token.clone().unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string());
+        let stores = Arc::new(FollowedStores::open(stores).await?);
+        let open = move || {
+            let stores = stores.clone();
+            async move { stores.admin().await }.boxed()
         };
+        let mut dashboard = Dashboard::following(Box::new(open)).token(&token)?;
         for host in self.allow_host {
             dashboard = dashboard.allow_host(host);
         }
@@ -58,7 +64,12 @@ impl Serve {
         let listener = listener.with_context(|| {
             format!("cannot listen on {}; choose another with --listen", self.listen)
         })?;
-        print(&format!("http://{}/", listener.local_addr()?))?;
+        let mut link = format!("http://{}/", listener.local_addr()?);
+        if self.token.is_none() {
+            // A browser sends this part of a link to no server.
+            link += &format!("#token={token}");
+        }
+        terminal.show(&json!({ "url": link }), |_| link)?;
         let server = axum::serve(listener, dashboard.router::<()>());
         let patience = async {
             signal.await;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use serde_json::Value;
 
+use super::tables::layout::{items, text};
 use crate::Error;
 use crate::common::failure::printable;
 
@@ -35,7 +36,9 @@ impl Terminal {
         as_text: impl FnOnce(&Value) -> String,
     ) -> anyhow::Result<()> {
         if !self.json {
-            return print(&String::from_iter(as_text(result).trim_end().chars().map(printable)));
+            let notes = items(&result["notes"]).iter().map(|note| format!("\n{}", text(note)));
+            let all = as_text(result).trim_end().to_owned() + &String::from_iter(notes);
+            return print(&String::from_iter(all.chars().map(printable)));
         }
         // JSON lets these stand, and a terminal would obey them.
         let escape =

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
+use super::Unfinished;
 use super::stores::Stores;
 use super::tables;
 use super::terminal::Terminal;
@@ -115,7 +116,15 @@ impl TimerCommand {
                 terminal.show(&admin.fire_timer(which).await?, tables::timer_outcome)
             }
             Self::Cancel(which) => {
-                terminal.show(&admin.cancel_timer(which).await?, tables::timer_outcome)
+                let result = admin.cancel_timer(which).await?;
+                terminal.show(&result, tables::timer_outcome)?;
+                let left =
+                    "the timer was not cancelled in time; `relaybus why KEY` shows its event";
+                if result["outcome"] == "cancelled" {
+                    Ok(())
+                } else {
+                    Err(Unfinished(left.into()).into())
+                }
             }
         }
     }

@@ -70,7 +70,7 @@ impl Access {
             true => Ok(()),
             false if self.is_read_only => forbid("this dashboard is read-only"),
             false if self.is_from_elsewhere(request, host) => forbid(
-                "this change comes from another origin; behind a proxy, name the public host with `allow_host`",
+                "this change comes from another origin; behind a proxy, name the public host with `allow_host` or `--allow-host`",
             ),
             false => Ok(()),
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::rejection::{JsonRejection, QueryRejection};
-use axum::extract::{Query, State};
+use axum::extract::{Query, RawQuery, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
@@ -17,11 +17,12 @@ use crate::Error;
 use crate::common::failure::clip;
 use crate::common::instant::with_zone;
 use crate::operations::input::Paging;
-use crate::operations::{Answer, Refusal};
+use crate::operations::{Admin, Answer, Refusal};
 
 const SENT_AT: &str = "relaybus-sent-at";
 const MAX_DELAY: Duration = Duration::from_secs(10);
 
+type QueryPairs = Query<Vec<(String, String)>>;
 type QueryFields = Map<String, Value>;
 
 #[derive(Deserialize)]
@@ -36,12 +37,22 @@ pub(super) fn query<
     Q: DeserializeOwned + Send,
     Fut: Future<Output = Answer> + Send,
 >(
-    answer: impl FnOnce(SharedDashboard<S>, Q) -> Fut + Clone + Send + Sync + 'static,
+    answer: impl FnOnce(Admin<S>, Q) -> Fut + Clone + Send + Sync + 'static,
 ) -> MethodRouter<SharedDashboard<S>> {
-    get(move |State(dashboard), fields: Result<Query<QueryFields>, QueryRejection>| async move {
-        let Query(fields) = fields.map_err(|error| bad_query(error.body_text()))?;
-        answer(dashboard, parse(fields)?).await.map(Json)
-    })
+    get(
+        move |State(dashboard): State<SharedDashboard<S>>,
+              pairs: Result<QueryPairs, QueryRejection>| async move {
+            let Query(pairs) = pairs.map_err(|error| bad_query(error.body_text()))?;
+            let mut fields = QueryFields::new();
+            for (name, value) in pairs {
+                if fields.insert(name.clone(), value.into()).is_some() {
+                    return Err(bad_query(format!("`{name}` is given twice; give it once")));
+                }
+            }
+            let fields = parse(fields)?;
+            answer(dashboard.admin().await?, fields).await.map(Json)
+        },
+    )
 }
 
 /// The same, with `limit` and `after`.
@@ -50,14 +61,14 @@ pub(super) fn list<
     Q: DeserializeOwned + Send,
     Fut: Future<Output = Answer> + Send,
 >(
-    answer: impl FnOnce(SharedDashboard<S>, Q, Paging) -> Fut + Clone + Send + Sync + 'static,
+    answer: impl FnOnce(Admin<S>, Q, Paging) -> Fut + Clone + Send + Sync + 'static,
 ) -> MethodRouter<SharedDashboard<S>> {
-    query(async move |dashboard, mut fields: QueryFields| {
+    query(async move |admin, mut fields: QueryFields| {
         let mut take = |name| Some(fields.remove(name)?.as_str()?.to_owned());
         let limit = take("limit").map_or(Ok(Paging::LIMIT), |it| it.parse());
         let after = take("after");
         let limit = limit.map_err(|_| bad_query("`limit` must be a number"))?;
-        answer(dashboard, parse(fields)?, Paging { limit, after }).await
+        answer(admin, parse(fields)?, Paging { limit, after }).await
     })
 }
 
@@ -75,17 +86,24 @@ pub(super) fn change<
     B: DeserializeOwned + Send + 'static,
     Fut: Future<Output = Answer> + Send,
 >(
-    answer: impl FnOnce(SharedDashboard<S>, B) -> Fut + Clone + Send + Sync + 'static,
+    answer: impl FnOnce(Admin<S>, B) -> Fut + Clone + Send + Sync + 'static,
 ) -> MethodRouter<SharedDashboard<S>> {
     post(
-        move |State(dashboard), headers: HeaderMap, body: Result<Json<B>, JsonRejection>| async move {
-            if let Err(why) = check_prompt(&dashboard, &headers).await {
-                return problem(StatusCode::CONFLICT, &why);
+        move |State(dashboard): State<SharedDashboard<S>>,
+              RawQuery(query): RawQuery,
+              headers: HeaderMap,
+              body: Result<Json<B>, JsonRejection>| async move {
+            if query.is_some_and(|it| !it.is_empty()) {
+                return Err(bad_query("a change takes none; put its fields into the body"));
             }
-            match body {
-                Ok(Json(body)) => answer(dashboard, body).await.map(Json).into_response(),
+            let admin = dashboard.admin().await?;
+            if let Err(why) = check_prompt(&admin, &headers).await {
+                return Ok(problem(StatusCode::CONFLICT, &why));
+            }
+            Ok(match body {
+                Ok(Json(body)) => Json(answer(admin, body).await?).into_response(),
                 Err(refused) => problem(refused.status(), &refused.body_text()),
-            }
+            })
         },
     )
 }
@@ -93,14 +111,13 @@ pub(super) fn change<
 /// The page sends the store's time with each change. One that a frozen server or a cut network has held
 /// up must not run when nobody expects it any more.
 async fn check_prompt<S: Send + 'static>(
-    dashboard: &SharedDashboard<S>,
+    admin: &Admin<S>,
     headers: &HeaderMap,
 ) -> Result<(), String> {
     let Some(header) = headers.get(SENT_AT) else { return Ok(()) };
     let sent_at =
         header.to_str().ok().and_then(with_zone).ok_or(format!("`{SENT_AT}` is no time"))?;
-    let now =
-        dashboard.admin.now().await.map_err(|error| format!("{error}. Nothing was changed"))?;
+    let now = admin.now().await.map_err(|error| format!("{error}. Nothing was changed"))?;
     match now.duration_since(sent_at) {
         Ok(delay) if delay > MAX_DELAY => Err(format!(
             "it took {} s to arrive, so nothing was changed; look again, and repeat it",

@@ -7,12 +7,12 @@ use serde::Deserialize;
 use super::json::{ById, change, list, query};
 use super::{Dashboard, SharedDashboard};
 use crate::mail::Outbox;
-use crate::operations::Answer;
-use crate::operations::mail::{JobSelection, MailAction, ResolutionName, views};
+use crate::operations::mail::{JobSelection, MailAction, ResolutionName, Tenant, views};
 use crate::operations::views::time;
+use crate::operations::{Admin, Answer};
 
 impl<S: Send + 'static> Dashboard<S> {
-    /// Shows this outbox's mail too.
+    /// Shows this outbox's mail too, and that of the other queues in its store.
     pub fn outbox(mut self, outbox: &Outbox<S>) -> Self {
         self.admin.outbox = Some(outbox.clone());
         self
@@ -45,39 +45,30 @@ struct Resolving {
 }
 
 pub(super) fn routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
+    let jobs = async |it: Admin<S>, of: JobSelection, page| {
+        it.in_queue(of.queue.as_deref()).await?.jobs(of, page).await
+    };
+    let job = async |it: Admin<S>, of: ById| it.in_queue_of(&of.id).await?.job(&of.id).await;
     Router::new()
-        .route(
-            "/api/mail/jobs",
-            list(async |it: SharedDashboard<S>, of, page| it.admin.jobs(of, page).await),
-        )
-        .route(
-            "/api/mail/job",
-            query(async |it: SharedDashboard<S>, of: ById| it.admin.job(&of.id).await),
-        )
-        .route(
-            "/api/mail/pause",
-            change(async |it: SharedDashboard<S>, of| it.admin.set_mail_paused(&of, true).await),
-        )
-        .route(
-            "/api/mail/resume",
-            change(async |it: SharedDashboard<S>, of| it.admin.set_mail_paused(&of, false).await),
-        )
+        .route("/api/mail/jobs", list(jobs))
+        .route("/api/mail/job", query(job))
+        .route("/api/mail/pause", set_paused(true))
+        .route("/api/mail/resume", set_paused(false))
         .route("/api/mail/repair", change(repair_mail))
         .route("/api/mail/cancel", on_one_job(MailAction::Cancel))
         .route("/api/mail/run_now", on_one_job(MailAction::RunNow))
         .route(
             "/api/mail/resolve",
-            change(async |it: SharedDashboard<S>, of: Resolving| {
-                it.admin.repair_job(&of.id, of.resolution.into(), of.revision.as_deref()).await
+            change(async |it: Admin<S>, of: Resolving| {
+                let it = it.in_queue_of(&of.id).await?;
+                it.repair_job(&of.id, of.resolution.into(), of.revision.as_deref()).await
             }),
         )
 }
 
-async fn repair_mail<S: Send + 'static>(
-    dashboard: SharedDashboard<S>,
-    it: RepairingMail,
-) -> Answer {
-    let outbox = dashboard.admin.outbox()?;
+async fn repair_mail<S: Send + 'static>(admin: Admin<S>, it: RepairingMail) -> Answer {
+    let admin = admin.in_queue(it.select.queue.as_deref()).await?;
+    let outbox = admin.outbox()?;
     let filter = it.select.filter()?;
     if it.dry_run {
         let (counted, found) = it.action.dry_run(outbox, filter).await?;
@@ -93,7 +84,13 @@ async fn repair_mail<S: Send + 'static>(
 }
 
 fn on_one_job<S: Send + 'static>(action: MailAction) -> MethodRouter<SharedDashboard<S>> {
-    change(move |dashboard: SharedDashboard<S>, job: OneJob| async move {
-        dashboard.admin.repair_job(&job.id, action, job.revision.as_deref()).await
+    change(move |admin: Admin<S>, job: OneJob| async move {
+        admin.in_queue_of(&job.id).await?.repair_job(&job.id, action, job.revision.as_deref()).await
+    })
+}
+
+fn set_paused<S: Send + 'static>(paused: bool) -> MethodRouter<SharedDashboard<S>> {
+    change(move |admin: Admin<S>, of: Tenant| async move {
+        admin.in_queue(of.queue.as_deref()).await?.set_mail_paused(&of, paused).await
     })
 }

@@ -11,6 +11,7 @@ mod routes;
 use std::sync::Arc;
 
 use axum::Router;
+use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use self::access::Access;
@@ -21,6 +22,9 @@ use crate::{RelayBus, Result};
 const COUNT_LIMIT: u64 = 100_000;
 
 type SharedDashboard<S> = Arc<Dashboard<S>>;
+
+/// Gives the stores as they are now.
+type Opener<S> = Box<dyn Fn() -> BoxFuture<'static, Result<Admin<S>>> + Send + Sync>;
 
 /// A dashboard for a bus and its mail, as an [`axum`] router.
 ///
@@ -37,17 +41,28 @@ type SharedDashboard<S> = Arc<Dashboard<S>>;
 #[must_use]
 pub struct Dashboard<S = ClientSession> {
     admin: Admin<S>,
+    /// Takes the place of `admin` where the stores may appear later.
+    opener: Option<Opener<S>>,
     access: Access,
 }
 
 impl<S: Send + 'static> Dashboard<S> {
     /// A closed dashboard. Once opened, it answers at `localhost` and at IP addresses.
     pub fn new(bus: &RelayBus<S>) -> Self {
-        Self::of(Admin::new(Some(bus.operator())))
+        Self { admin: Admin::new(Some(bus.operator())), opener: None, access: Access::default() }
     }
 
-    pub(crate) fn of(admin: Admin<S>) -> Self {
-        Self { admin: Admin { count_limit: COUNT_LIMIT, ..admin }, access: Access::default() }
+    #[cfg(feature = "cli")]
+    pub(crate) fn following(opener: Opener<S>) -> Self {
+        Self { admin: Admin::new(None), opener: Some(opener), access: Access::default() }
+    }
+
+    async fn admin(&self) -> Result<Admin<S>> {
+        let admin = match &self.opener {
+            Some(open) => open().await?,
+            None => self.admin.clone(),
+        };
+        Ok(Admin { count_limit: COUNT_LIMIT, ..admin })
     }
 
     /// Opens the dashboard to whoever has this token. The page asks for it, and a script sends it

@@ -13,7 +13,7 @@ use super::{SharedDashboard, assets};
 use crate::Changed;
 use crate::operations::input::{RepairKind, Selection, Subject};
 use crate::operations::timers::ScheduleAction;
-use crate::operations::{Answer, Refusal, views};
+use crate::operations::{Admin, Answer, Refusal, views};
 
 const BODY_BYTES: usize = 32 * 1024;
 
@@ -76,36 +76,23 @@ struct ChangingSchedule {
 pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
     dashboard: SharedDashboard<S>,
 ) -> Router<T> {
+    let is_read_only = dashboard.access.is_read_only;
     let routes: Router<SharedDashboard<S>> = assets::router()
         .route("/api/now", query(now))
-        .route("/api/stats", query(stats))
+        .route("/api/stats", query(move |admin, of| stats(admin, of, is_read_only)))
         .route(
             "/api/deliveries",
-            list(async |it: SharedDashboard<S>, of, page| it.admin.deliveries(of, page).await),
+            list(async |it: Admin<S>, of, page| it.deliveries(of, page).await),
         )
-        .route(
-            "/api/dead",
-            query(async |it: SharedDashboard<S>, of| it.admin.dead_letters(of).await),
-        )
-        .route(
-            "/api/events",
-            list(async |it: SharedDashboard<S>, of, page| it.admin.events(of, page).await),
-        )
-        .route(
-            "/api/event",
-            query(async |it: SharedDashboard<S>, of: ById| it.admin.event(&of.id).await),
-        )
+        .route("/api/dead", query(async |it: Admin<S>, of| it.dead_letters(of).await))
+        .route("/api/events", list(async |it: Admin<S>, of, page| it.events(of, page).await))
+        .route("/api/event", query(async |it: Admin<S>, of: ById| it.event(&of.id).await))
         .route(
             "/api/why",
-            query(async |it: SharedDashboard<S>, of: ByKey| {
-                it.admin.why(of.subscriber, &of.key).await
-            }),
+            query(async |it: Admin<S>, of: ByKey| it.why(of.subscriber, &of.key).await),
         )
         .route("/api/repair", change(repair))
-        .route(
-            "/api/pause",
-            change(async |it: SharedDashboard<S>, of| it.admin.set_paused(&of, true).await),
-        )
+        .route("/api/pause", change(async |it: Admin<S>, of| it.set_paused(&of, true).await))
         .route("/api/resume", change(resume))
         .merge(timer_routes());
     #[cfg(feature = "mail")]
@@ -115,15 +102,12 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
 }
 
 fn timer_routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
-    let timers =
-        async |it: SharedDashboard<S>, of: OfKey, page| it.admin.timers(of.key, page).await;
-    let fire = async |it: SharedDashboard<S>, which| it.admin.fire_timer(which).await;
-    let cancel = async |it: SharedDashboard<S>, which| it.admin.cancel_timer(which).await;
-    let schedules =
-        async |it: SharedDashboard<S>, _: NoFields, page| it.admin.schedules(page).await;
-    let change_schedule = async |it: SharedDashboard<S>, to: ChangingSchedule| {
-        it.admin.change_schedule(&to.name, to.action).await
-    };
+    let timers = async |it: Admin<S>, of: OfKey, page| it.timers(of.key, page).await;
+    let fire = async |it: Admin<S>, which| it.fire_timer(which).await;
+    let cancel = async |it: Admin<S>, which| it.cancel_timer(which).await;
+    let schedules = async |it: Admin<S>, _: NoFields, page| it.schedules(page).await;
+    let change_schedule =
+        async |it: Admin<S>, to: ChangingSchedule| it.change_schedule(&to.name, to.action).await;
     Router::new()
         .route("/api/timers", list(timers))
         .route("/api/timer/fire", change(fire))
@@ -132,21 +116,21 @@ fn timer_routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
         .route("/api/schedule", change(change_schedule))
 }
 
-async fn now<S: Send + 'static>(dashboard: SharedDashboard<S>, _: NoFields) -> Answer {
-    Ok(json!({ "now": views::time(dashboard.admin.now().await?) }))
+async fn now<S: Send + 'static>(admin: Admin<S>, _: NoFields) -> Answer {
+    Ok(json!({ "now": views::time(admin.now().await?) }))
 }
 
-async fn stats<S: Send + 'static>(dashboard: SharedDashboard<S>, of: BySubscriber) -> Answer {
-    let mut stats = dashboard.admin.stats(of.subscriber).await?;
-    stats["readOnly"] = dashboard.access.is_read_only.into();
+async fn stats<S: Send + 'static>(admin: Admin<S>, of: BySubscriber, is_read_only: bool) -> Answer {
+    let mut stats = admin.stats(of.subscriber).await?;
+    stats["readOnly"] = is_read_only.into();
     Ok(stats)
 }
 
-async fn repair<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Repairing) -> Answer {
-    let operator = dashboard.admin.operator()?;
+async fn repair<S: Send + 'static>(admin: Admin<S>, it: Repairing) -> Answer {
+    let operator = admin.operator()?;
     let filter = match &it.revision {
-        Some(revision) => dashboard.admin.delivery_as_seen(it.select, revision).await?,
-        None => it.select.filter_to_change(it.all)?,
+        Some(revision) => admin.delivery_as_seen(it.select, revision).await?,
+        None => it.select.filter_to_change(it.action, it.all)?,
     };
     let mut repair = it.action.of(&operator, &filter);
     if let Some(confirmed) = it.at_most {
@@ -162,12 +146,12 @@ async fn repair<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Repairing)
     Ok(views::changed(&result))
 }
 
-async fn resume<S: Send + 'static>(dashboard: SharedDashboard<S>, it: Resuming) -> Answer {
+async fn resume<S: Send + 'static>(admin: Admin<S>, it: Resuming) -> Answer {
     let Resuming { subscriber, event_type, tenant, keep_type_pauses } = it;
     if keep_type_pauses && event_type.is_none() && tenant.is_none() {
-        return dashboard.admin.resume_keeping_type_pauses(&subscriber).await;
+        return admin.resume_keeping_type_pauses(&subscriber).await;
     }
-    dashboard.admin.set_paused(&Subject { subscriber, event_type, tenant }, false).await
+    admin.set_paused(&Subject { subscriber, event_type, tenant }, false).await
 }
 
 async fn guard<S: Send + 'static>(

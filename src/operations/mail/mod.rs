@@ -1,23 +1,25 @@
 //! What an operator can ask about mail, and pausing it. `without_mail.rs` stands in for this module
 //! in a build without mail.
 
+mod find;
 mod repair;
 pub(crate) mod views;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::time::SystemTime;
 
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub(crate) use self::repair::{JobSelection, MailAction, ResolutionName};
 use super::input::Paging;
-use super::queries::RELATED;
+use super::queries::{READS_AT_ONCE, RELATED};
 use super::views::{each, obstacle, page};
-use super::{Admin, Answer, Refusal};
+use super::{Admin, Answer, Refusal, with_notes};
 use crate::mail::audit::About;
 use crate::mail::{Job, Outbox, Scope};
-use crate::{EventRecord, Obstacle, limits};
+use crate::{Obstacle, Result};
 
 /// The mail queue, or one tenant's part of it.
 #[derive(Deserialize)]
@@ -27,6 +29,9 @@ pub(crate) struct Tenant {
     /// Only this tenant's mail
     #[cfg_attr(feature = "cli", arg(long))]
     pub tenant: Option<String>,
+    /// The command has a flag of its own for this.
+    #[cfg_attr(feature = "cli", arg(skip))]
+    pub queue: Option<String>,
 }
 
 impl<S: Send + 'static> Admin<S> {
@@ -44,78 +49,35 @@ impl<S: Send + 'static> Admin<S> {
         self.outbox.as_ref().map(Outbox::queue)
     }
 
-    pub(super) async fn mail_stats(&self) -> Answer {
-        let Some(outbox) = &self.outbox else { return Ok(Value::Null) };
-        Ok(views::queue(outbox.queue(), &outbox.stats_up_to(self.count_limit).await?))
+    /// The same for another queue of the store.
+    pub async fn in_queue(self, name: Option<&str>) -> Answer<Self> {
+        let Some(name) = name.filter(|name| Some(*name) != self.mail_queue()) else {
+            return Ok(self);
+        };
+        let found = self.outbox()?.every_queue().await?.into_iter().find(|it| it.queue() == name);
+        let missing =
+            || Refusal::NotFound(format!("the queue {name:?} has no mail; check its name"));
+        Ok(Self { outbox: Some(found.ok_or_else(missing)?), ..self })
     }
 
-    pub(super) async fn mail_of_event(&self, event_id: &str) -> Answer {
-        let mut mail = Vec::new();
-        for job in self.jobs_of(&[event_id]).await?.iter().take(RELATED) {
-            mail.push(self.job(job.id.as_str()).await?);
-        }
-        Ok(mail.into())
+    /// The same for the queue that has this job.
+    pub async fn in_queue_of(self, job: &str) -> Answer<Self> {
+        let found = self.outbox()?.get_all(vec![job.into()]).await?.pop();
+        self.in_queue(found.as_ref().map(|job| job.queue.as_str())).await
     }
 
-    /// The latest mail that these events have led to, perhaps through one subscriber only. Or else one job.
-    pub(super) async fn mail_of_key(
-        &self,
-        events: &[EventRecord],
-        subscriber: Option<&str>,
-        job: Option<&str>,
-    ) -> Answer {
-        let ids = Vec::from_iter(events.iter().map(|event| event.id.as_str()));
-        let mut jobs = match job {
-            Some(id) => Vec::from_iter(self.outbox()?.get(id).await?),
-            None => self.jobs_of(&ids).await?,
+    /// Of its own queue, and then of the others.
+    pub(super) async fn mail_stats(&self) -> Answer<Vec<Value>> {
+        let Some(outbox) = &self.outbox else { return Ok(Vec::new()) };
+        let limit = self.count_limit;
+        let view = |queue: Outbox<S>| async move {
+            Ok(views::queue(queue.queue(), &queue.stats_up_to(limit).await?, queue.now().await?))
         };
-        jobs.retain(|job| subscriber.is_none() || job.subscriber.as_deref() == subscriber);
-        jobs.reverse();
-        jobs.truncate(RELATED);
-        let mut mail = Vec::new();
-        for job in &self.with_data(jobs).await? {
-            mail.push(self.explained(job).await?);
-        }
-        Ok(mail.into())
-    }
-
-    /// The trails of purged mail that may belong to one of these events, or of this one job.
-    pub(super) async fn purged_mail(&self, events: &[EventRecord], job: Option<&str>) -> Answer {
-        let Some(outbox) = self.outbox.as_ref().filter(|it| it.can_search()) else {
-            return Ok(json!([]));
-        };
-        let correlations = BTreeSet::from_iter(events.iter().map(|it| it.correlation_id.clone()));
-        let trails = match job {
-            Some(id) => vec![About::Job(id.into())],
-            None => correlations.into_iter().map(About::Correlation).collect(),
-        };
-        let mut by_job = BTreeMap::<_, Vec<_>>::new();
-        for about in trails {
-            let is_theirs =
-                |id: &String| job.is_some() || events.iter().any(|event| event.id == *id);
-            let trail = outbox.trail(about).await?.into_iter();
-            for entry in trail.filter(|entry| entry.event_id.as_ref().is_none_or(is_theirs)) {
-                by_job.entry(entry.job.clone()).or_default().push(entry);
-            }
-        }
-        let mut purged = Vec::new();
-        for (id, trail) in by_job.into_iter().take(RELATED) {
-            if outbox.get_all(vec![id.clone()]).await?.is_empty() {
-                purged.push(json!({ "id": id, "audit": each(&trail, views::audit_entry) }));
-            }
-        }
-        Ok(purged.into())
-    }
-
-    /// If there is or was such a job, the id of the event that it is known to answer.
-    pub(super) async fn event_of_mail(&self, id: &str) -> Answer<Option<Option<String>>> {
-        let Some(outbox) = self.outbox.as_ref().filter(|_| id.len() <= limits::NAME_BYTES) else {
-            return Ok(None);
-        };
-        Ok(match outbox.get(id).await? {
-            Some(job) => Some(job.event_id),
-            None => outbox.trail(About::Job(id.into())).await?.first().map(|_| None),
-        })
+        stream::iter(outbox.every_queue().await?)
+            .map(view)
+            .buffered(READS_AT_ONCE)
+            .try_collect()
+            .await
     }
 
     pub(super) async fn mail_time(&self) -> Answer<SystemTime> {
@@ -132,13 +94,16 @@ impl<S: Send + 'static> Admin<S> {
         } else {
             outbox.resume(scope).await?
         }
-        Ok(json!({ "queue": outbox.queue(), "tenant": of.tenant, "paused": paused }))
+        let answer = json!({ "queue": outbox.queue(), "tenant": of.tenant, "paused": paused });
+        let others = if paused { Vec::new() } else { outbox.stats_up_to(1).await?.pauses };
+        let notes = others.iter().map(|it| format!("Still paused: {}.", outbox.name_of(&it.scope)));
+        Ok(with_notes(answer, notes.collect()))
     }
 
     pub async fn jobs(&self, selection: JobSelection, paging: Paging) -> Answer {
         let list = self.outbox()?.list(selection.filter()?);
         let mut listed = paging.of(list).await?;
-        listed.items = self.with_data(listed.items).await?;
+        listed.items = with_data(self.outbox()?, listed.items).await?;
         let event_ids = listed.items.iter().filter_map(|job| job.event_id.clone()).collect();
         let keys = match &self.operator {
             Some(operator) => operator.keys_of(event_ids).await?,
@@ -151,42 +116,36 @@ impl<S: Send + 'static> Admin<S> {
         }))
     }
 
-    /// A list leaves out what its mails say. This brings that, without their bodies and attachments.
-    async fn with_data(&self, mut jobs: Vec<Job>) -> Answer<Vec<Job>> {
-        for page in jobs.chunks_mut(RELATED) {
-            for whole in self.outbox()?.with_data(page).await? {
-                let listed = page.iter_mut().filter(|job| job.id == whole.id);
-                listed.for_each(|job| job.data = views::gist(&whole));
-            }
-        }
-        Ok(jobs)
-    }
-
     /// A job with its obstacles and its audit trail.
     pub async fn job(&self, id: &str) -> Answer {
-        let job = self.outbox()?.require(&id.into()).await?;
-        self.explained(&job).await
-    }
-
-    async fn explained(&self, job: &Job) -> Answer {
         let outbox = self.outbox()?;
-        let scopes = [Some(Scope::Queue), job.tenant.clone().map(Scope::Tenant)];
-        let view_of = |it: &Obstacle| {
-            let mut view = obstacle(it);
-            let is_meant = |scope: &&Scope| it.detail == Some(outbox.name_of(scope));
-            if let Some(scope) = scopes.iter().flatten().find(is_meant) {
-                view["pause"] = json!({ "tenant": views::tenant_of(scope) });
-            }
-            view
-        };
-        let mut view = views::job(job);
-        view["obstacles"] = each(&outbox.why(job).await?, view_of);
-        view["audit"] = each(&outbox.trail(About::Job(job.id.clone())).await?, views::audit_entry);
-        Ok(view)
+        Ok(explained(outbox, &outbox.require(&id.into()).await?).await?)
     }
+}
 
-    async fn jobs_of(&self, event_ids: &[&str]) -> Answer<Vec<Job>> {
-        let Some(outbox) = &self.outbox else { return Ok(Vec::new()) };
-        Ok(outbox.of_events(event_ids).await?)
+/// A list leaves out what its mails say. This brings that, without their bodies and attachments.
+async fn with_data<S: Send + 'static>(outbox: &Outbox<S>, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
+    for page in jobs.chunks_mut(RELATED) {
+        for whole in outbox.with_data(page).await? {
+            let listed = page.iter_mut().filter(|job| job.id == whole.id);
+            listed.for_each(|job| job.data = views::gist(&whole));
+        }
     }
+    Ok(jobs)
+}
+
+async fn explained<S: Send + 'static>(outbox: &Outbox<S>, job: &Job) -> Result<Value> {
+    let scopes = [Some(Scope::Queue), job.tenant.clone().map(Scope::Tenant)];
+    let view_of = |it: &Obstacle| {
+        let mut view = obstacle(it);
+        let is_meant = |scope: &&Scope| it.detail == Some(outbox.name_of(scope));
+        if let Some(scope) = scopes.iter().flatten().find(is_meant) {
+            view["pause"] = json!({ "tenant": views::tenant_of(scope) });
+        }
+        view
+    };
+    let mut view = views::job(job);
+    view["obstacles"] = each(&outbox.why(job).await?, view_of);
+    view["audit"] = each(&outbox.trail(About::Job(job.id.clone())).await?, views::audit_entry);
+    Ok(view)
 }

@@ -31,6 +31,9 @@ pub(crate) struct JobSelection {
     /// Only mail from before this time
     #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
     pub until: Option<String>,
+    /// The command has a flag of its own for this.
+    #[cfg_attr(feature = "cli", arg(skip))]
+    pub queue: Option<String>,
 }
 
 #[derive(Clone, Copy, Deserialize)]

@@ -1,12 +1,14 @@
 //! Mail as JSON. A sealed mail stays sealed.
 
+use std::time::SystemTime;
+
 use serde_json::{Map, Value, json};
 
 use crate::mail::audit::Entry;
 use crate::mail::{Job, JobState, Letter, MailChanged, MailPause, MailStats, Outage, Scope};
-use crate::operations::views::{each, failure, time};
+use crate::operations::views::{each, failure, time, waits};
 
-pub(super) fn queue(name: &str, it: &MailStats) -> Value {
+pub(super) fn queue(name: &str, it: &MailStats, now: SystemTime) -> Value {
     let pause = |MailPause { scope, since, until }: &MailPause| json!({ "tenant": tenant_of(scope), "since": since.map(time), "until": until.map(time) });
     json!({
         "queue": name,
@@ -21,6 +23,7 @@ pub(super) fn queue(name: &str, it: &MailStats) -> Value {
         "transportDown": it.transport_down,
         "outages": each(&it.outages, outage),
         "oldestDueSeconds": it.oldest_due.map(|lag| lag.as_secs_f64()),
+        "waits": waits(&it.waits, now),
         "pauses": each(&it.pauses, pause),
     })
 }

@@ -84,12 +84,16 @@ async fn dead_letters_are_found_and_requeued_singly_and_in_bulk() -> Test {
 
     shop.log.push("fixed");
     assert_eq!(shop.text("requeue s --event a1").await, "Requeued 1 delivery.");
-    assert!(fail(&mut shop.command("requeue s --event a1"), 2).await.contains("no such delivery"));
+    assert!(fail(&mut shop.command("requeue s --event a1"), 2).await.contains("is queued already"));
+    assert!(fail(&mut shop.command("requeue s --event z1"), 2).await.contains("no such delivery"));
     assert_eq!(shop.json("requeue --code broken --dry-run").await["changed"], 2);
     let unconfirmed = fail(&mut shop.command("requeue s"), 2).await;
     assert!(unconfirmed.contains("2 deliveries") && unconfirmed.contains("--yes"), "{unconfirmed}");
     assert_eq!(shop.count("held").await, 2);
-    assert_eq!(shop.json("requeue --all --yes").await, json!({ "changed": 2, "busy": 0 }));
+    assert_eq!(
+        shop.json("requeue --all --yes").await,
+        json!({ "changed": 2, "busy": 0, "skipped": 0 })
+    );
     assert_eq!(shop.worker.drain().await?.completed, 3);
     Ok(())
 }

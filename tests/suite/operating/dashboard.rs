@@ -160,7 +160,11 @@ async fn a_change_needs_a_post_from_the_page_itself() {
         (vec![JSON, ("host", "[::1]:80"), ("sec-fetch-site", "same-origin")], 0),
     ] {
         let answer = call(&app, "POST /api/repair", &headers, requeue()).await;
-        assert_eq!(answer, (200, json!({ "changed": changed, "busy": 0 })), "{headers:?}");
+        assert_eq!(
+            answer,
+            (200, json!({ "changed": changed, "busy": 0, "skipped": 0 })),
+            "{headers:?}"
+        );
     }
 }
 
@@ -203,6 +207,9 @@ async fn a_mistyped_filter_is_refused_and_not_taken_for_none() {
         ("POST /api/repair", json!({ "action": "requeue", "select": {} }), 400, "`all`"),
         ("POST /api/pause", json!({ "subscriber": "typo" }), 404, "typo"),
         ("GET /api/deliveries?kee=a", Value::Null, 400, "`kee`"),
+        ("GET /api/deliveries?state=dead&state=held", Value::Null, 400, "twice"),
+        ("GET /api/dead?state=pending", Value::Null, 400, "`dead` or `held`"),
+        ("POST /api/repair?dryRun=true", requeue(), 400, "into the body"),
         ("GET /api/stats?kee=a", Value::Null, 400, "`kee`"),
         ("GET /api/stats?subscriber=typo", Value::Null, 404, "typo"),
         ("GET /api/dead?limit=1", Value::Null, 400, "`limit`"),

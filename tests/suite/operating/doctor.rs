@@ -48,9 +48,9 @@ async fn missing_indexes_and_abandoned_subscribers_are_found() -> Test {
     let (found, _) = outputs(relaybus(&uri).arg("doctor"), 3).await;
     assert!(found.contains("start one") && !found.contains("remove"), "{found}");
 
-    let later = doc! { "$set": { "version": 3 } };
+    let later = doc! { "$set": { "version": 4 } };
     subscriptions.update_one(doc! { "_id": "format" }, later).await?;
-    finds(&uri, "problem", "is in format 3").await;
+    finds(&uri, "problem", "is in format 4").await;
     Ok(())
 }
 

@@ -9,9 +9,20 @@ mod doctor;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod erase;
 #[cfg(all(feature = "cli", feature = "mail"))]
+mod left_out;
+#[cfg(all(feature = "cli", feature = "mail"))]
 mod mail;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod monitoring;
+mod patterns;
+#[cfg(all(feature = "cli", feature = "mail"))]
+mod serving;
+#[cfg(all(feature = "cli", feature = "mail"))]
+mod site;
 mod stats;
 #[cfg(all(feature = "mail", feature = "metrics", feature = "opentelemetry"))]
 mod telemetry;
+#[cfg(all(feature = "cli", feature = "mail"))]
+mod waits;
+#[cfg(all(feature = "cli", feature = "mail"))]
+mod why;

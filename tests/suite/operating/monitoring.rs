@@ -12,6 +12,8 @@ use crate::support::*;
 
 const RULES: &str = include_str!("../../../prometheus/alerts.yml");
 
+const RELAY: &str = "relay r --match memo --url http://127.0.0.1:9/";
+
 struct Process {
     child: Child,
     address: String,
@@ -66,9 +68,8 @@ async fn one_worker_exports_the_gauges_and_another_takes_over() -> Test {
     // Older than all others, but it has no recorder.
     let _running = Running::start(bus.worker().register().await?);
 
-    let relay = "relay r --match memo --url http://127.0.0.1:9/";
-    let mut first = Process::start(&db, relay).await?;
-    let second = Process::start(&db, relay).await?;
+    let mut first = Process::start(&db, RELAY).await?;
+    let second = Process::start(&db, RELAY).await?;
     let mailer = Process::start(&db, "mail work --transport smtp://127.0.0.1:9").await?;
     let mut all = first.shows(r#"relaybus_workers{kind="subscriber",name="r"} 2"#).await;
     all += &mailer.shows(r#"relaybus_backlog{kind="mail",name="mail"} 1"#).await;
@@ -88,9 +89,23 @@ async fn one_worker_exports_the_gauges_and_another_takes_over() -> Test {
     for metric in words.filter(|word| word.starts_with("relaybus_")) {
         assert!(all.contains(&format!("{metric}{{")), "the alerts ask for {metric}");
     }
-    assert!(!second.get("metrics").await.contains("relaybus_backlog"));
+    assert!(!second.get("metrics").await.contains(r#"relaybus_backlog{kind="subscriber""#));
+    for name in all.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        assert!(all.contains(&format!("# HELP {name} ")), "{name} has no help text");
+    }
 
     first.child.kill().await?;
     second.shows(r#"relaybus_workers{kind="subscriber",name="r"} 1"#).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_relay_exports_the_gauges_of_a_mail_queue_that_has_no_worker() -> Test {
+    let db = TestDatabase::new().await?;
+    let relay = Process::start(&db, RELAY).await?;
+    let outbox = Outbox::mongo(&db).sender("shop@example.com").queue("news").await?;
+    outbox.send(hello("waits").build()?).await?;
+    let all = relay.shows(r#"relaybus_backlog{kind="mail",name="news"} 1"#).await;
+    assert!(all.contains(r#"relaybus_workers{kind="mail",name="news"} 0"#), "{all}");
     Ok(())
 }

@@ -109,7 +109,7 @@ async fn outcomes_lag_and_durations_are_measured() -> Test {
                 DebugValue::Histogram(lags) if name.contains("lag") => format!("{}s", lags[0]),
                 DebugValue::Histogram(durations) => format!("{}x", durations.len()),
                 DebugValue::Counter(count) => count.to_string(),
-                DebugValue::Gauge(_) => panic!("{name} is a gauge"),
+                DebugValue::Gauge(_) => "0".into(),
             };
             format!("{name} {} {value}", labels.join(","))
         }));
@@ -150,6 +150,32 @@ async fn a_histogram_comes_back_after_its_exporter_has_forgotten_it() -> Test {
             .filter(|it| matches!(&it.3, DebugValue::Histogram(all) if all.len() == 1));
         assert_eq!(histograms.count(), 2, "{metrics:?}");
     }
+    Ok(())
+}
+
+#[cfg(feature = "cli")]
+#[tokio::test(start_paused = true)]
+async fn a_producer_exports_its_queues_gauges_until_a_worker_does() -> Test {
+    let exporter = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _on_this_thread = metrics::set_default_local_recorder(&exporter);
+    let shows = async |gauge: &str, value: u32| {
+        let line = format!("relaybus_{gauge}{{kind=\"mail\",name=\"mail\"}} {value}\n");
+        eventually(true, async || exporter.handle().render().contains(&line)).await;
+    };
+    let outbox = TestBus::memory().outbox().sender("shop@example.com").await?;
+    outbox.send(hello("x").build()?).await?;
+    shows("backlog", 1).await;
+    shows("workers", 0).await;
+    assert!(exporter.handle().render().contains("# HELP relaybus_backlog "));
+
+    let running = Running::start(outbox.worker(MemoryTransport::new()));
+    shows("workers", 1).await;
+    shows("backlog", 0).await;
+    running.stop().await;
+    outbox.send(hello("y").build()?).await?;
+    shows("backlog", 1).await;
+    drop(outbox);
+    shows("backlog", 0).await;
     Ok(())
 }
 

@@ -26,6 +26,9 @@ pub struct Changed {
     /// The deliveries that were left alone, because a worker is running them or their key. Try
     /// again, or pause the subscriber first.
     pub busy: u64,
+    /// The selected deliveries that a requeue has left alone: their subscriber has been removed,
+    /// their publisher has cancelled them, or their event has been erased.
+    pub skipped: u64,
 }
 
 /// A repair that runs when it is awaited. One that is cut off keeps the pages that it has done, and
@@ -103,31 +106,40 @@ impl<S: Send + 'static> Operator<S> {
 impl<S: Send + 'static> Repair<'_, S> {
     async fn run(mut self) -> Result<Changed> {
         if let Some(confirmed) = self.confirmed {
-            let Changed { changed, busy } =
+            let Changed { changed, busy, .. } =
                 self.operator.repair(self.filter.clone(), self.action).dry_run().await?;
             if changed + busy > confirmed {
                 return Err(Error::Changed { confirmed, found: changed + busy });
             }
         }
         let mut total = Changed::default();
-        let subscribers = match (self.action, &self.filter.subscriber) {
-            // Nobody would run what is requeued for a removed one.
-            (RepairAction::Requeue, None) => self.operator.subscribers().await?,
-            _ => self.operator.subscribers_in(&self.filter).await?,
+        let live = match (self.action, &self.filter.subscriber) {
+            (RepairAction::Requeue, None) => Some(self.operator.subscribers().await?),
+            _ => None,
         };
-        for subscriber in subscribers {
-            self.run_for(&subscriber, &mut total).await?;
+        for subscriber in self.operator.subscribers_in(&self.filter).await? {
+            // Nobody would run what is requeued for a removed one.
+            let is_skipped = live.as_ref().is_some_and(|live| !live.contains(&subscriber));
+            self.run_for(&subscriber, is_skipped, &mut total).await?;
         }
         Ok(total)
     }
 
-    async fn run_for(&mut self, subscriber: &str, total: &mut Changed) -> Result<()> {
+    async fn run_for(
+        &mut self,
+        subscriber: &str,
+        is_skipped: bool,
+        total: &mut Changed,
+    ) -> Result<()> {
         let mut listing = self.filter.listing(subscriber, PAGE_ROWS)?;
         let mut kept = None;
         loop {
             let mut rows = self.operator.rows(&self.filter, listing.clone()).await?;
             listing.after = rows.last().map(|last| (last.route().clone(), last.sequence));
             let is_full = rows.len() == PAGE_ROWS;
+            if is_skipped {
+                total.skipped += std::mem::take(&mut rows).len() as u64;
+            }
             rows.splice(..0, kept.take());
             // A key's first row waits for the key's last page, or workers would run the rest meanwhile.
             if is_full
@@ -151,7 +163,8 @@ impl<S: Send + 'static> Repair<'_, S> {
                     bus.operator().repair_page(page).await
                 }
             });
-            let Changed { changed, busy } = outcome.await?;
+            let Changed { changed, busy, skipped } = outcome.await?;
+            total.skipped += skipped;
             total.changed += changed;
             total.busy += busy;
             (self.on_progress)(total);

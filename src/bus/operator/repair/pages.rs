@@ -87,23 +87,23 @@ impl<S: Send + 'static> Operator<S> {
 
     pub(super) async fn rehearse_page(&self, page: RepairPage) -> Result<Changed> {
         let RepairPage { subscriber, rows, action, .. } = page;
-        let mut rows = self.concerned(&subscriber, rows, action).await?;
+        let (mut rows, skipped) = self.concerned(&subscriber, rows, action).await?;
         let mut busy = 0;
         if action.frees_keys() {
             let mut session = self.bus.session().await?;
             let now = self.bus.backend().clock.now();
             busy = self.drop_busy(&mut session.conn()?, &subscriber, &mut rows, now).await?;
         }
-        Ok(Changed { changed: rows.len() as u64, busy })
+        Ok(Changed { changed: rows.len() as u64, busy, skipped })
     }
 
     pub(super) async fn repair_page(&self, page: RepairPage) -> Result<Changed> {
         let RepairPage { subscriber, rows, action, room } = page;
         let subscriber = subscriber.as_str();
-        let mut rows = self.concerned(subscriber, rows, action).await?;
+        let (mut rows, skipped) = self.concerned(subscriber, rows, action).await?;
         rows.truncate(room.try_into().unwrap_or(usize::MAX));
         if rows.is_empty() {
-            return Ok(Changed::default());
+            return Ok(Changed { skipped, ..Changed::default() });
         }
         let mut session = self.bus.session().await?;
         let page = (self, subscriber, &rows);
@@ -114,16 +114,17 @@ impl<S: Send + 'static> Operator<S> {
             .await?;
         Lanes::of(&self.bus, subscriber).unpark(&mut session.conn()?, freed).await?;
         self.bus.0.wakes.tell(News::Subscriber(subscriber));
-        Ok(changed)
+        Ok(Changed { skipped, ..changed })
     }
 
-    /// Those of `rows` that the action is for.
+    /// Those of `rows` that the action is for, and how many others it has to [skip](Changed::skipped).
     async fn concerned(
         &self,
         subscriber: &str,
         mut rows: Vec<Row>,
         action: RepairAction,
-    ) -> Result<Vec<Row>> {
+    ) -> Result<(Vec<Row>, u64)> {
+        let mut skipped = 0;
         match action {
             RepairAction::RunNow => {
                 let now = self.bus.backend().clock.synced().await?;
@@ -135,14 +136,17 @@ impl<S: Send + 'static> Operator<S> {
                 let subscription = self.bus.subscription(subscriber).await?;
                 rows.retain(|row| is_unwanted(&subscription, row));
             }
-            RepairAction::Requeue => self.retain_requeueable(subscriber, &mut rows).await?,
+            RepairAction::Requeue => {
+                skipped = self.retain_requeueable(subscriber, &mut rows).await?
+            }
             RepairAction::Bury | RepairAction::Cancel => {}
         }
-        Ok(rows)
+        Ok((rows, skipped))
     }
 
-    /// Leaves out what its publisher has cancelled or what is erased, and refuses what would be cancelled again.
-    async fn retain_requeueable(&self, subscriber: &str, rows: &mut Vec<Row>) -> Result<()> {
+    /// Leaves out what its publisher has cancelled or what is erased, and counts that. It refuses what
+    /// would be cancelled again.
+    async fn retain_requeueable(&self, subscriber: &str, rows: &mut Vec<Row>) -> Result<u64> {
         let subscriptions = self.bus.store().peek().await?;
         let subscription = subscriptions.iter().find(|it| it.id == subscriber);
         let is_removed = |row: &&Row| subscription.is_some_and(|it| is_unwanted(it, row));
@@ -165,8 +169,7 @@ impl<S: Send + 'static> Operator<S> {
                 events.into_iter().filter(|it| it.cancelled || it.is_erased()).map(|it| it.id),
             );
         }
-        rows.retain(|row| !withdrawn.contains(&row.event_id));
-        Ok(())
+        Ok(rows.extract_if(.., |row| withdrawn.contains(&row.event_id)).count() as u64)
     }
 
     async fn act(
@@ -184,7 +187,7 @@ impl<S: Send + 'static> Operator<S> {
             RepairAction::RunNow => {
                 let changed =
                     self.bus.store().apply(conn, &each(rows, |_| Effect::RunNow), now).await?;
-                Changed { changed: changed as u64, busy: 0 }
+                Changed { changed: changed as u64, ..Changed::default() }
             }
             RepairAction::Bury => {
                 let final_state =
@@ -215,7 +218,10 @@ impl<S: Send + 'static> Operator<S> {
             let keeps_delay = row.delayed && row.attempts == 0 && row.due_at > now;
             Effect::Requeue { keyed: row.route().is_keyed(), keeps_delay }
         });
-        Ok(Changed { changed: self.bus.store().apply(conn, &changes, now).await? as u64, busy: 0 })
+        Ok(Changed {
+            changed: self.bus.store().apply(conn, &changes, now).await? as u64,
+            ..Changed::default()
+        })
     }
 
     /// Touching the heads makes a claim that slips in after the look for leases conflict with the
@@ -247,7 +253,7 @@ impl<S: Send + 'static> Operator<S> {
             let routes = Vec::from_iter(heads.iter().map(Row::route));
             Lanes::of(&self.bus, subscriber).unpark_heads(conn, &routes).await?;
         }
-        Ok(Changed { changed, busy })
+        Ok(Changed { changed, busy, skipped: 0 })
     }
 
     /// Followers carry no lease, so a key with any live lease is left alone. Counts what goes.

@@ -21,8 +21,9 @@ use self::repair::JobTarget;
 use self::stores::MailStore;
 use self::work::Work;
 use crate::common::text;
-use crate::mail::audit::About;
-use crate::mail::{Mail, job_file};
+use crate::mail::audit::{About, Entry};
+use crate::mail::{Mail, Outbox, job_file};
+use crate::operations::cli::Unfinished;
 use crate::operations::cli::stores::Stores;
 use crate::operations::cli::tables::{pause, stats};
 use crate::operations::cli::terminal::{Consent, Terminal, tell};
@@ -30,6 +31,7 @@ use crate::operations::duration::HumanDuration;
 use crate::operations::input::Paging;
 use crate::operations::mail::{JobSelection, MailAction, ResolutionName, Tenant, views};
 use crate::operations::views::each;
+use crate::operations::{Admin, Answer, Refusal};
 
 const JOB_FILE_HELP: &str = "\
 Fields:
@@ -147,13 +149,21 @@ enum MailCommand {
 
 impl MailCommand {
     async fn run(self, stores: &impl MailStore, terminal: Terminal) -> anyhow::Result<()> {
-        let admin = || stores.admin();
+        let admin = async || {
+            let admin = stores.admin().await?;
+            tell_of_other_queues(&admin).await?;
+            Answer::Ok(admin)
+        };
         match self {
             Self::Send { file } => {
                 let mail = read_job_file(&file).with_context(|| file.display().to_string())?;
                 let sent = stores.outbox().await?.await?.send(mail).await?;
                 if sent.cancelled {
                     tell("The mail with this idempotency key was cancelled, so none will go out.");
+                } else if sent.duplicate {
+                    tell(
+                        "The mail with this idempotency key had been enqueued already, so nothing was added.",
+                    );
                 }
                 let result = json!({ "id": sent.id, "duplicate": sent.duplicate, "cancelled": sent.cancelled });
                 terminal.show(&result, |_| sent.id.to_string())
@@ -162,14 +172,21 @@ impl MailCommand {
             Self::Preview(preview) => preview.run(terminal).await,
             Self::Show { id } => terminal.show(&admin().await?.job(&id).await?, tables::job),
             Self::List { mut selection, paging } => {
-                selection.state.get_or_insert("failed".into());
+                if selection.state.is_none() {
+                    tell("These are the failed mails. Name any other state with --state.");
+                    selection.state = Some("failed".into());
+                }
                 terminal.show(&admin().await?.jobs(selection, paging).await?, tables::jobs)
             }
-            Self::Stats => terminal.show(&admin().await?.of_mail_only().stats(None).await?, stats),
+            Self::Stats => {
+                let admin = stores.admin().await?.of_mail_only();
+                admin.outbox()?;
+                terminal.show(&admin.stats(None).await?, stats)
+            }
             Self::Trail { id, correlation } => {
                 let about =
                     if correlation { About::Correlation(id) } else { About::Job(id.into()) };
-                let trail = admin().await?.outbox()?.trail(about).await?;
+                let trail = trail(stores.admin().await?.outbox()?, about).await?;
                 terminal.show(&json!({ "audit": each(&trail, views::audit_entry) }), tables::trail)
             }
             Self::Resolve { target, resolution } => {
@@ -196,11 +213,44 @@ impl MailCommand {
                     "This would delete the jobs that are past the queue's stored retention."
                         .to_owned(),
                 )?;
-                let jobs = admin().await?.outbox()?.purge().await?.jobs;
+                let admin = admin().await?;
+                if admin.outbox()?.retention().await?.effective.is_none() {
+                    let left = "the queue has no retention yet, so nothing is purged; set one with \
+                                `relaybus mail retention`";
+                    return Err(Unfinished(left.into()).into());
+                }
+                let jobs = admin.outbox()?.purge().await?.jobs;
                 terminal.show(&json!({ "jobs": jobs }), |_| format!("Deleted {jobs} jobs."))
             }
         }
     }
+}
+
+/// For a command that works on one queue. A mistyped name would otherwise look like an empty queue.
+pub(super) async fn tell_of_other_queues<S: Send + 'static>(admin: &Admin<S>) -> crate::Result<()> {
+    let Some(outbox) = &admin.outbox else { return Ok(()) };
+    let queues = outbox.every_queue().await?;
+    let others = Vec::from_iter(queues.iter().skip(1).map(Outbox::queue)).join("`, `");
+    if !others.is_empty() {
+        tell(format_args!(
+            "This is only about the queue `{}`. For the mail in `{others}`, name that with --queue.",
+            outbox.queue()
+        ));
+    }
+    Ok(())
+}
+
+/// An empty trail would pass for a mail to which nothing has happened.
+async fn trail<S: Send + 'static>(outbox: &Outbox<S>, about: About) -> Answer<Vec<Entry>> {
+    let trail = outbox.trail(about).await?;
+    let problem = match outbox.has_trail() {
+        _ if !trail.is_empty() => return Ok(trail),
+        true => {
+            "the audit trail has no entry for this id; it may have expired, or its producer keeps no trail"
+        }
+        false => "this database keeps no audit trail",
+    };
+    Err(Refusal::NotFound(format!("{problem}. `relaybus why ID` finds the mail that is retained")))
 }
 
 fn read_job_file(path: &Path) -> crate::Result<Mail> {

@@ -51,6 +51,11 @@ enum PreviewFormat {
 
 impl Preview {
     pub async fn run(self, terminal: Terminal) -> anyhow::Result<()> {
+        if terminal.json && (self.output.is_some() || self.format.is_some()) {
+            let problem =
+                "it prints every part, and goes with neither --format nor --output; keep one";
+            return Err(Error::invalid("--json", problem).into());
+        }
         let message = self.render().await?;
         match &self.output {
             Some(path) => fs::write(path, self.content(message)?)

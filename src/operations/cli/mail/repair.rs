@@ -3,8 +3,9 @@
 use clap::Args;
 
 use super::stores::MailStore;
-use super::tables;
+use super::{tables, tell_of_other_queues};
 use crate::mail::{JobState, Jobs, MailChanged};
+use crate::operations::cli::Unfinished;
 use crate::operations::cli::terminal::{Consent, Terminal};
 use crate::operations::mail::{JobSelection, MailAction, views};
 use crate::operations::views::time;
@@ -34,6 +35,7 @@ impl JobTarget {
         terminal: Terminal,
     ) -> anyhow::Result<()> {
         let admin = store.admin().await?;
+        tell_of_other_queues(&admin).await?;
         if let Some(id) = &self.id {
             let job = admin.repair_job(id, action, self.revision.as_deref()).await?;
             return terminal.show(&job, tables::job);
@@ -45,15 +47,27 @@ impl JobTarget {
         } else {
             let (counted, found) = action.dry_run(outbox, filter.clone()).await?;
             let plan = plan(action, &filter, found.changed) + &left_alone(found);
-            if self.dry_run || found.changed == 0 {
+            if self.dry_run {
                 return terminal.show(&views::changed(&found), |_| plan);
             }
-            self.consent.ask(plan)?;
-            action.on_all(outbox, &counted).at_most(found.changed).await?
+            if found.changed == 0 {
+                found
+            } else {
+                self.consent.ask(plan)?;
+                let mut result = action.on_all(outbox, &counted).at_most(found.changed).await?;
+                // It stops at the last mail that it changes, and so meets no later one that it would skip.
+                result.skipped = result.skipped.max(found.skipped);
+                result
+            }
         };
         terminal.show(&views::changed(&result), |_| {
             format!("Changed {}.{}", mails(result.changed), left_alone(result))
-        })
+        })?;
+        // A mail that is due already is as `run-now` wants it.
+        if result.skipped > 0 && action != MailAction::RunNow {
+            return Err(Unfinished(format!("left out {}", mails(result.skipped))).into());
+        }
+        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use super::layout::{
     table, text,
 };
 use super::mail::{mail_gist, mail_state};
-use super::timers::timer_rows;
+use super::timers::{schedule_rows, timer_rows};
 
 pub(in crate::operations::cli) fn deliveries(it: &Value) -> String {
     page(it, delivery_rows)
@@ -74,31 +74,57 @@ pub(in crate::operations::cli) fn why(it: &Value) -> String {
     let subscribers = match it["found"].as_str() {
         Some("key") => String::from_iter(standings.iter().map(standing)),
         Some(kind) => {
-            let with_key = |it: &Value| format!("Key {}, {}", text(&it["key"]), standing(it));
+            let with_key = |it: &Value| match &it["key"] {
+                Value::Null => standing(it),
+                key => format!("Key {}, {}", text(key), standing(it)),
+            };
             let lines = standings.iter().filter(is_troubled).map(with_key);
             format!("{key} is the id of this {kind}.\n{}", String::from_iter(lines))
         }
-        None => String::from_iter(standings.iter().filter(is_troubled).map(standing)),
+        None => return nothing_known(it),
     };
-    let events = match items(&it["events"]) {
-        [] if it["found"].is_null() => format!(
-            "No retained event has this key, and no event, correlation or mail has the id {key}.\n"
+    let unfired = items(&it["timers"]).iter().chain(items(&it["schedules"]));
+    let overdue = unfired.filter(|it| !items(&it["obstacles"]).is_empty()).map(|it| {
+        format!(
+            "\n{} is due, and has not fired.\n{}",
+            text(&it["name"]),
+            obstacles(it, &Value::Null)
+        )
+    });
+    subscribers
+        + &intake(&it["intake"])
+        + &String::from_iter(overdue)
+        + &section("Its next timers, 20 at most", &it["timers"], timer_rows)
+        + &section("Its schedule", &it["schedules"], schedule_rows)
+        + &mail_summaries(it)
+        + &section("Its latest events, 20 at most", &it["events"], event_rows)
+}
+
+/// It names only what has been searched.
+fn nothing_known(it: &Value) -> String {
+    let key = text(&it["key"]);
+    match (it["hasBus"] == true, it["mailQueue"].is_null()) {
+        (true, false) => format!(
+            "No retained event has this key, and no event, correlation or mail has the id {key}."
         ),
-        _ => section(
-            "Its latest events, 20 at most, which is also where its mail was looked for",
-            &it["events"],
-            event_rows,
+        (true, true) => format!(
+            "No retained event has this key, and no event or correlation has the id {key}. This database has no mail."
         ),
-    };
-    let timers = section("Its next timers, 20 at most", &it["timers"], timer_rows);
-    subscribers + &intake(&it["intake"]) + &timers + &mail_summaries(it) + &events
+        (false, _) => format!(
+            "No retained mail has the id or the correlation id {key}. This database has no bus."
+        ),
+    }
 }
 
 /// Where a key stands for one subscriber.
 fn standing(subscriber: &Value) -> String {
     let id = text(&subscriber["id"]);
     let head = &subscriber["head"];
+    let has_dead = !items(&subscriber["deadLetters"]).is_empty();
     let mut lines = format!("{id}: nothing of this key waits.\n");
+    if has_dead {
+        lines = format!("{id}: has given up on what follows.\n");
+    }
     if !head.is_null() {
         lines =
             format!("{id}: waits at event {} ({}).\n", text(&head["eventId"]), text(&head["type"]));
@@ -112,7 +138,11 @@ fn standing(subscriber: &Value) -> String {
              relaybus bury {delivery}      # go on without it\n"
         );
     }
-    let title = "The key has gone on without these dead letters, which can be requeued:";
+    let title = if subscriber["removed"] == true {
+        "These dead letters can be cancelled. The subscriber has been removed, so a requeue needs its worker back:"
+    } else {
+        "These dead letters hold nothing back, and can be requeued:"
+    };
     lines + &section(title, &subscriber["deadLetters"], delivery_rows)
 }
 
@@ -151,10 +181,12 @@ fn event_rows(rows: &[Value]) -> String {
 
 fn mail_summaries(of: &Value) -> String {
     let one = |job: &Value| {
-        let [id, event] = ["id", "eventId"].map(|name| text(&job[name]));
+        let [id, queue] = ["id", "queue"].map(|name| text(&job[name]));
+        let event = job["eventId"].as_str().map(|_| format!(" of event {}", text(&job["eventId"])));
         let about = mail_gist(job).map(|gist| format!("  {gist}\n")).unwrap_or_default();
         format!(
-            "\nMail {id} of event {event} is {}.\n{about}{}",
+            "\nMail {id}{} is {}, in the queue `{queue}`.\n{about}{}",
+            event.unwrap_or_default(),
             mail_state(job),
             obstacles(job, &job["failure"])
         )

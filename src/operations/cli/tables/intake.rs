@@ -1,7 +1,5 @@
 //! What waits in the intake.
 
-use std::time::Duration;
-
 use serde_json::Value;
 
 use super::layout::{field, section, table};
@@ -10,7 +8,7 @@ use crate::operations::duration::HumanDuration;
 /// It is empty if the intake is.
 pub(super) fn intake(it: &Value) -> String {
     let waiting = it["oldestSeconds"].as_f64().map(|seconds| {
-        let age = HumanDuration(Duration::from_secs(seconds as u64));
+        let age = HumanDuration::of_seconds(seconds);
         format!(
             "\nWaiting in the intake: {}, the oldest for {age}. Any running worker adopts them.\n",
             it["waiting"]

@@ -5,6 +5,8 @@ use std::io::Write;
 use serde_json::Value;
 use tabwriter::TabWriter;
 
+use crate::operations::duration::HumanDuration;
+
 /// In a table, a failure's text is cut to this many characters.
 const FAILURE_CHARS: usize = 72;
 
@@ -87,6 +89,14 @@ pub(in crate::operations::cli) fn obstacles(of: &Value, latest_failure: &Value) 
     let failure = (!latest_failure.is_null() && !is_told)
         .then(|| format!("  Latest failure: {}\n", failure(latest_failure)));
     items(&of["obstacles"]).iter().map(one).chain(failure).collect()
+}
+
+/// How long work has been put off and why, on one line.
+pub(in crate::operations::cli) fn wait(it: &Value) -> String {
+    let age = HumanDuration::of_seconds(it["ageSeconds"].as_f64().unwrap_or_default());
+    let until = it["until"].as_str().map(|until| format!(", until {until}")).unwrap_or_default();
+    let detail = it["detail"].as_str().map(|_| format!(" ({})", text(&it["detail"])));
+    format!("waiting for {age}{until}: {}{}", text(&it["kind"]), detail.unwrap_or_default())
 }
 
 /// Stored text as one word of a command that the reader may paste into a shell.

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 pub(super) use self::events::{dead_letters, deliveries, event, events, why};
 use self::layout::{field, items, table};
-pub(super) use self::stats::stats;
+pub(super) use self::stats::{mail_queues, stats};
 pub(super) use self::timers::{schedule, schedules, timer_outcome, timers};
 
 pub(super) fn pause(it: &Value) -> String {

@@ -1,11 +1,9 @@
 //! The numbers of the subscribers and the mail queue, and below them what needs a person.
 
-use std::time::Duration;
-
 use serde_json::Value;
 
 use super::intake::intake;
-use super::layout::{failure, field, items, table, text};
+use super::layout::{failure, field, items, table, text, wait};
 use crate::operations::duration::HumanDuration;
 
 pub(in crate::operations::cli) fn stats(stats: &Value) -> String {
@@ -13,24 +11,28 @@ pub(in crate::operations::cli) fn stats(stats: &Value) -> String {
         move |it: &Value| text(&it[name]) + if it[name] == stats["countLimit"] { "+" } else { "" }
     };
     let subscribers = items(&stats["subscribers"]);
-    let mut parts = vec![table(
-        subscribers,
-        &[
-            ("subscriber", &field("id")),
-            ("workers", &field("workers")),
-            ("lag", &lag),
-            ("pending", &count("pending")),
-            ("due", &count("due")),
-            ("running", &count("running")),
-            ("held", &count("held")),
-            ("dead", &count("dead")),
-            ("completed", &count("completed")),
-            ("notes", &subscriber_notes),
-        ],
-    )];
-    if !stats["mail"].is_null() {
+    let queues = Vec::from_iter(mail_queues(stats).cloned());
+    let mut parts = Vec::new();
+    if !stats["intake"].is_null() {
         parts.push(table(
-            std::slice::from_ref(&stats["mail"]),
+            subscribers,
+            &[
+                ("subscriber", &field("id")),
+                ("workers", &field("workers")),
+                ("lag", &lag),
+                ("pending", &count("pending")),
+                ("due", &count("due")),
+                ("running", &count("running")),
+                ("held", &count("held")),
+                ("dead", &count("dead")),
+                ("completed", &count("completed")),
+                ("notes", &subscriber_notes),
+            ],
+        ));
+    }
+    if !queues.is_empty() {
+        parts.push(table(
+            &queues,
             &[
                 ("mail queue", &field("queue")),
                 ("workers", &field("workers")),
@@ -48,10 +50,28 @@ pub(in crate::operations::cli) fn stats(stats: &Value) -> String {
     parts.extend(subscribers.iter().filter_map(tenants));
     parts
         .extend(Some(intake(&stats["intake"]).trim_start().to_owned()).filter(|it| !it.is_empty()));
-    parts.extend(outages(&stats["mail"]));
+    for queue in &queues {
+        let name = format!("mail queue {}", text(&queue["queue"]));
+        parts.extend(outages(queue).into_iter().map(|outage| format!("{name}: {outage}")));
+        parts.extend(waits(&name, &queue["waits"]));
+    }
+    parts.extend(subscribers.iter().flat_map(|it| waits(&text(&it["id"]), &it["waits"])));
+    parts.extend(waits("timers", &stats["timerWaits"]));
     parts.extend(subscribers.iter().filter_map(held_keys));
     parts.extend(subscribers.iter().filter_map(shared_id));
     parts.join("\n")
+}
+
+pub(in crate::operations::cli) fn mail_queues(stats: &Value) -> impl Iterator<Item = &Value> {
+    Some(&stats["mail"]).filter(|it| !it.is_null()).into_iter().chain(items(&stats["otherMail"]))
+}
+
+/// Held keys have a paragraph of their own.
+fn waits(owner: &str, waits: &Value) -> Vec<String> {
+    let describe = |it: &Value| {
+        format!("{owner}: {}\n  {}\n  {}\n", wait(it), text(&it["reason"]), text(&it["remedy"]))
+    };
+    items(waits).iter().filter(|it| it["kind"] != "held").map(describe).collect()
 }
 
 fn tenants(subscriber: &Value) -> Option<String> {
@@ -75,7 +95,7 @@ fn tenants(subscriber: &Value) -> Option<String> {
 
 fn lag(it: &Value) -> String {
     match it["oldestDueSeconds"].as_f64() {
-        Some(seconds) => HumanDuration(Duration::from_secs(seconds as u64)).to_string(),
+        Some(seconds) => HumanDuration::of_seconds(seconds).to_string(),
         None => "-".into(),
     }
 }
@@ -84,6 +104,11 @@ fn subscriber_notes(it: &Value) -> String {
     let mut notes = Vec::new();
     if it["held"] != 0 {
         notes.push("KEYS HELD".into());
+    }
+    for (kind, note) in [("unavailable", "DOWNSTREAM AWAY"), ("hook_failing", "HOOK FAILING")] {
+        if items(&it["waits"]).iter().any(|wait| wait["kind"] == kind) {
+            notes.push(note.into());
+        }
     }
     if it["retrying"] != 0 {
         notes.push(format!("{} RETRYING", it["retrying"]));

@@ -43,7 +43,7 @@ pub(super) fn timer_rows(rows: &[Value]) -> String {
     )
 }
 
-fn schedule_rows(rows: &[Value]) -> String {
+pub(super) fn schedule_rows(rows: &[Value]) -> String {
     let ticks = |it: &Value| match it["everySeconds"]
         .as_f64()
         .and_then(|it| Duration::try_from_secs_f64(it).ok())

@@ -55,6 +55,7 @@ const REPAIRS_BY_STATE = {
  */
 export const JOB_FIELDS = [
   { name: "state", label: "State", isRequired: true, choices: ["queued", "sending", "delivery_unknown", "failed", "accepted", "cancelled"] },
+  { name: "queue", label: "Queue", isRequired: true },
   { name: "tenant", label: "Tenant" },
   { name: "code", label: "Failure code" },
   ...TIME_FIELDS,

@@ -60,7 +60,16 @@ function signInCard() {
     keepToken(input.value.trim());
     show();
   });
-  return card("This dashboard asks for its token", null, body(form));
+  return card("This dashboard asks for its token", null, body(form,
+    h("p", { class: "faint" }, "If ", h("code", null, "relaybus dashboard"), " was given no token, open the link that it has printed.")));
+}
+
+/** Takes the token out of the link that the command prints, so that the address bar does not keep it. */
+function takeToken() {
+  const [, token] = location.hash.match(/^#token=([!-~]+)$/) ?? [];
+  if (!token) return;
+  keepToken(token);
+  window.history.replaceState(null, "", href(""));
 }
 
 function currentAddress() {
@@ -97,6 +106,7 @@ async function read(page, fields) {
 
 async function show({ isRefresh = false } = {}) {
   const turn = ++turns;
+  takeToken();
   const { name, fields } = currentAddress();
   const page = PAGES[name];
   clearTimeout(refreshTimer);
@@ -133,5 +143,5 @@ $("#why").addEventListener("submit", (event) => {
 addEventListener("hashchange", () => show());
 $("#age button").addEventListener("click", () => show());
 redrawWith(show);
-watchConnection(() => show({ isRefresh: true }));
 show();
+watchConnection(() => show({ isRefresh: true }));

@@ -67,11 +67,20 @@ export const alarm = (headline, ...remedy) =>
 
 /** @type {(it: Obstacle, ...more: Child[]) => HTMLElement} */
 export const obstacle = (it, ...more) =>
-  h("div", { class: ["held", "mail_transport_down"].includes(it.kind) ? "obstacle alarm" : "obstacle" },
+  h("div", { class: it.fault ? "obstacle alarm" : "obstacle" },
     h("strong", null, it.reason),
     h("p", null, it.remedy, " ", faint("Began ", when(it.since), it.until && [", ends ", when(it.until)], ".")),
     it.detail && h("p", null, h("code", null, it.detail)),
     more);
+
+/**
+ * An obstacle among those of other subscribers, queues or timers.
+ * @type {(owner: string, it: Obstacle) => HTMLElement}
+ */
+export const obstacleOf = (owner, it) => obstacle({ ...it, reason: `${owner}: ${it.reason}` });
+
+/** @param {{ notes?: string[] }} answer It says what it has left out. */
+export const notes = (answer) => answer.notes?.map((note) => h("p", { class: "warn" }, note));
 
 /** @typedef {[name: string, value: Child]} Fact */
 

@@ -13,18 +13,17 @@ import { change } from "./api.js";
  */
 function switchButton(label, route, request, outcome) {
   return button(label, request, async () => {
-    await change(route, request);
-    return outcome;
+    const { notes = [] } = await change(route, request);
+    return [outcome, ...notes].join(" ");
   });
 }
 
 /** @param {Pick<Subscriber, "id" | "paused" | "pausedTypes">} subscriber */
 export function resumeButtons({ id, paused, pausedTypes }) {
-  const remaining = pausedTypes.length > 0 ? ` Still paused: ${pausedTypes.join(", ")}.` : "";
   return [
     pausedTypes.map((type) =>
       switchButton(`Resume ${type}`, "resume", { subscriber: id, type }, `Ended the pause of ${type} for ${id}.`)),
-    paused && switchButton("Resume subscriber", "resume", { subscriber: id, keepTypePauses: true }, `Resumed ${id}.${remaining}`),
+    paused && switchButton("Resume subscriber", "resume", { subscriber: id, keepTypePauses: true }, `Resumed ${id}.`),
   ];
 }
 
@@ -41,15 +40,21 @@ export function tenantPauseButton({ subscriber, tenant, paused }) {
     : switchButton("Pause tenant", "pause", { subscriber, tenant }, `Paused ${tenant} for ${subscriber}.`);
 }
 
-/** @param {{ tenant: string | null }} pause */
-export function mailResumeButton({ tenant }) {
+/**
+ * @param {string} queue
+ * @param {{ tenant: string | null }} pause
+ */
+export function mailResumeButton(queue, { tenant }) {
   return tenant == null
-    ? switchButton("Resume queue", "mail/resume", {}, "Resumed the mail queue.")
-    : switchButton(`Resume ${tenant}`, "mail/resume", { tenant }, `Ended the pause of ${tenant}.`);
+    ? switchButton("Resume queue", "mail/resume", { queue }, "Resumed the mail queue.")
+    : switchButton(`Resume ${tenant}`, "mail/resume", { queue, tenant }, `Ended the pause of ${tenant}.`);
 }
 
 /** @param {MailQueue} mail */
-export function mailPauseButtons({ pauses }) {
+export function mailPauseButtons({ queue, pauses }) {
   const isQueuePaused = pauses.some(({ tenant }) => tenant == null);
-  return [pauses.map(mailResumeButton), !isQueuePaused && switchButton("Pause", "mail/pause", {}, "Paused the mail queue.")];
+  return [
+    pauses.map((pause) => mailResumeButton(queue, pause)),
+    !isQueuePaused && switchButton("Pause", "mail/pause", { queue }, "Paused the mail queue."),
+  ];
 }

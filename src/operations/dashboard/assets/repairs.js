@@ -78,15 +78,21 @@ function question(repair, count, select) {
   };
 }
 
+/** @param {number} count */
+const leftOut = (count) =>
+  `Left out: ${deliveries(count)} of a removed subscriber, or of an event that was erased or that its publisher cancelled.`;
+
 /**
  * @param {Repair} repair
  * @param {Changed} result
  * @param {number} expected
  */
-function outcome(repair, { changed, busy }, expected) {
+function outcome(repair, { changed, busy, skipped }, expected) {
   const sentences = [`${REPAIRS[repair].done} ${deliveries(changed)}.`];
   if (busy > 0) sentences.push(`A worker is busy with ${deliveries(busy)}; try again, or pause the subscriber first.`);
-  if (changed + busy < expected) sentences.push(`${deliveries(expected - changed - busy)} had changed already.`);
+  if (skipped > 0) sentences.push(leftOut(skipped));
+  const moved = expected - changed - busy - skipped;
+  if (moved > 0) sentences.push(`${deliveries(moved)} had changed already.`);
   return sentences.join(" ");
 }
 
@@ -99,12 +105,13 @@ function outcome(repair, { changed, busy }, expected) {
  */
 async function repairMany(action, repair, select, list) {
   const request = { action: repair, select, all: true };
-  const { changed, busy } = await dryRun("repair", request);
+  const { changed, busy, skipped } = await dryRun("repair", request);
   const count = changed + busy;
   if (list) await action.show(list);
+  if (count === 0 && skipped > 0) return `Nothing was changed. ${leftOut(skipped)}`;
   if (count === 0) return `No delivery that matches is in a state for “${REPAIRS[repair].label}”.`;
   if (!(await action.confirm(question(repair, count, select)))) return null;
-  return outcome(repair, await change("repair", { ...request, atMost: count }), count);
+  return outcome(repair, await change("repair", { ...request, atMost: count }), count + skipped);
 }
 
 /**

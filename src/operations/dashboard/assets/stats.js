@@ -7,10 +7,13 @@ import { get } from "./api.js";
 export const HISTORY_MS = 5 * 60_000;
 
 /** @type {Stats} */
-export let stats = { subscribers: [], intake: null, mail: null, countLimit: Infinity, readOnly: true };
+export let stats = { subscribers: [], intake: null, timerWaits: [], mail: null, otherMail: [], countLimit: Infinity, readOnly: true };
 
 /** @type {{ at: number, stats: Stats }[]} */
 export let history = [];
+
+/** @param {Stats} of */
+export const mailQueues = (of = stats) => (of.mail ? [of.mail, ...of.otherMail] : []);
 
 export async function readStats() {
   stats = await get("stats");

@@ -12,17 +12,19 @@
 /**
  * @typedef {{
  *   kind: string, since: string, until: string | null, reason: string, remedy: string, detail: string | null,
- *   pause?: { tenant: string | null }
+ *   fault: boolean, pause?: { tenant: string | null }
  * }} Obstacle
  */
 
-/** @typedef {{ changed: number, busy: number }} Changed */
+/** @typedef {{ changed: number, busy: number, skipped: number }} Changed */
 
 /**
  * @typedef {object} Stats
  * @property {Subscriber[]} subscribers
  * @property {Intake | null} intake
+ * @property {Obstacle[]} timerWaits
  * @property {MailQueue | null} mail
+ * @property {MailQueue[]} otherMail
  * @property {number} countLimit
  * @property {boolean} readOnly
  */
@@ -36,6 +38,7 @@
  * @property {number} dead
  * @property {number} completed
  * @property {number | null} oldestDueSeconds
+ * @property {Obstacle[]} waits
  * @property {boolean} paused
  * @property {string[]} pausedTypes
  * @property {boolean} awaitsReplay
@@ -76,6 +79,7 @@
  * @property {boolean} transportDown
  * @property {{ transport: number, since: string, failure: Failure }[]} outages
  * @property {number | null} oldestDueSeconds
+ * @property {Obstacle[]} waits
  * @property {{ tenant: string | null, since: string | null }[]} pauses
  */
 
@@ -126,13 +130,15 @@
 
 /**
  * @typedef {ListedEvent & {
- *   headers: Fields, payload: unknown, payloadJson: string, caused: Page<ListedEvent>, mail: ExplainedJob[], purgedMail: PurgedJob[]
+ *   headers: Fields, payload: unknown, payloadJson: string, caused: Page<ListedEvent>, mail: ExplainedJob[], purgedMail: PurgedJob[],
+ *   notes?: string[]
  * }} FullEvent
  */
 
 /**
  * @typedef {object} Job
  * @property {string} id
+ * @property {string} queue
  * @property {string} state
  * @property {string} revision
  * @property {Failure | null} failure
@@ -160,7 +166,7 @@
 
 /** @typedef {{ id: string, audit: AuditEntry[] }} PurgedJob */
 
-/** @typedef {{ id: string, key: string, head: Delivery | null, obstacles: Obstacle[], deadLetters: Delivery[] }} KeyStanding */
+/** @typedef {{ id: string, key: string | null, removed: boolean, head: Delivery | null, obstacles: Obstacle[], deadLetters: Delivery[] }} KeyStanding */
 
 /** @typedef {{ name: string, key: string, type: string, dueAt: string, setBy: string | null }} Timer */
 
@@ -180,7 +186,9 @@
 /**
  * @typedef {{
  *   key: string, found: "key" | "correlation" | "event" | "mail" | null, subscribers: KeyStanding[], intake: Intake,
- *   timers: Timer[], events: ListedEvent[], mail: ExplainedJob[], purgedMail: PurgedJob[]
+ *   hasBus: boolean, mailQueue: string | null, schedules: (Schedule & { obstacles: Obstacle[] })[],
+ *   timers: (Timer & { obstacles: Obstacle[] })[], events: ListedEvent[], mail: ExplainedJob[], purgedMail: PurgedJob[],
+ *   notes?: string[]
  * }} Explanation
  */
 
@@ -197,13 +205,13 @@
  *   "mail/jobs": Page<Job>,
  *   "mail/job": ExplainedJob,
  *   "repair": Changed,
- *   "pause": unknown,
- *   "resume": unknown,
+ *   "pause": { notes?: string[] },
+ *   "resume": { notes?: string[] },
  *   "timer/fire": { outcome: string },
  *   "timer/cancel": { outcome: string },
  *   "schedule": Schedule,
- *   "mail/pause": unknown,
- *   "mail/resume": unknown,
+ *   "mail/pause": { notes?: string[] },
+ *   "mail/resume": { notes?: string[] },
  *   "mail/resolve": ExplainedJob,
  *   "mail/cancel": ExplainedJob,
  *   "mail/run_now": ExplainedJob,

@@ -3,7 +3,7 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { filterForm, TIME_FIELDS } from "../filters.js";
-import { body, card, chip, chips, eventLink, facts, faint, fullFailure, keyLink, link, pager, table, tone, when } from "../parts.js";
+import { body, card, chip, chips, eventLink, facts, faint, fullFailure, keyLink, link, notes, pager, table, tone, when } from "../parts.js";
 import { deliveryActions } from "../repairs.js";
 import { jobSummary, purgedMailCard } from "./mail.js";
 
@@ -113,5 +113,6 @@ export async function eventPage({ id }) {
         ["Payload", h("pre", null, payload)],
       ])))),
     purgedMailCard(event.purgedMail),
+    notes(event),
   ];
 }

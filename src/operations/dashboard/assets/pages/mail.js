@@ -4,11 +4,11 @@ import { actions } from "../actions.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { filterForm } from "../filters.js";
-import { fromNow, plural } from "../format.js";
+import { fromNow, given, plural } from "../format.js";
 import { bulkJobButtons, JOB_FIELDS, jobActions } from "../mail-repairs.js";
-import { alarm, body, brief, card, chip, chips, eventLink, facts, failure, faint, fullFailure, keyLink, lag, link, obstacle, pager, table, when } from "../parts.js";
+import { alarm, body, brief, card, chip, chips, eventLink, facts, failure, faint, fullFailure, keyLink, lag, link, obstacle, obstacleOf, pager, table, when } from "../parts.js";
 import { mailPauseButtons, mailResumeButton } from "../pauses.js";
-import { capped, stats } from "../stats.js";
+import { capped, mailQueues, stats } from "../stats.js";
 
 /** @import { AuditEntry, ExplainedJob, Fields, Job, MailQueue, PurgedJob } from "../types.js" */
 
@@ -38,7 +38,7 @@ function gist({ sealed, subject, template, recipients }) {
 /** @param {ExplainedJob} job */
 export const jobSummary = (job) => [
   chips(stateChips(job), jobLink(job), gist(job)),
-  job.obstacles.map((it) => obstacle(it, it.pause && actions(mailResumeButton(it.pause)))),
+  job.obstacles.map((it) => obstacle(it, it.pause && actions(mailResumeButton(job.queue, it.pause)))),
   job.obstacles.every((it) => !it.detail) && fullFailure(job.failure),
   jobActions(job),
 ];
@@ -55,52 +55,76 @@ const trailTable = (entries) => table(entries, [
 export const purgedMailCard = (jobs) => jobs.length > 0 && card("Purged mail", faint("as its audit trail tells it"),
   jobs.map(({ id, audit }) => [body(brief(id)), trailTable(audit)]));
 
-/** @type {(state: string, count: number, kind?: string) => HTMLElement} */
-const countLink = (state, count, kind) => link("mail", { state }, h("span", { class: count ? kind : "faint" }, capped(count)));
+/** @type {(of: MailQueue, state: string, count: number, kind?: string) => HTMLElement} */
+const countLink = ({ queue }, state, count, kind) =>
+  link("mail", { state, queue: stats.otherMail.length > 0 ? queue : null }, h("span", { class: count ? kind : "faint" }, capped(count)));
 
 /** @param {MailQueue} mail */
-export function mailAlarms({ outages, transportDown }) {
-  return outages.map(({ transport, since, failure: cause }) => alarm(
-    [outages.length === 1 && transportDown ? "The mail transport" : `Mail transport ${transport + 1}`, " went down ", when(since), "."],
+export function mailAlarms({ queue, outages, transportDown, waits, workers, due }) {
+  const owner = `Mail queue ${queue}`;
+  const down = outages.map(({ transport, since, failure: cause }) => alarm(
+    [`${owner}: `, outages.length === 1 && transportDown ? "The mail transport" : `Mail transport ${transport + 1}`, " went down ", when(since), "."],
     chip(cause.code, "bad"), " ", h("code", null, cause.message), h("br", null),
     transportDown ? "Mail waits with no attempt spent, and goes out by itself once this is fixed." : "Mail still goes out another way."));
+  return [
+    down,
+    workers === 0 && due > 0 && alarm(`${owner}: no worker runs, with ${plural(due, "mail")} due.`, "Start a mail worker for this queue."),
+    waits.filter((it) => !(transportDown && it.kind === "mail_transport_down")).map((it) => obstacleOf(owner, it)),
+  ];
 }
 
 /** @param {MailQueue} mail */
-export function queueCard(mail) {
-  const workers = mail.workers > 0 ? chip(plural(mail.workers, "worker"), "good") : chip("no worker", "bad");
-  const pauses = mail.pauses.map(({ tenant, since }) =>
-    chip([tenant, "paused", since && fromNow(since)].filter(Boolean).join(" "), "warn"));
-  return card("Mail", null, table([mail], [
-    ["Queue", (it) => chips(it.queue, workers, it.transportDown && chip("transport down", "bad"), pauses)],
+function queueChips({ queue, workers, transportDown, pauses }) {
+  return chips(
+    queue,
+    workers > 0 ? chip(plural(workers, "worker"), "good") : chip("no worker", "bad"),
+    transportDown && chip("transport down", "bad"),
+    pauses.map(({ tenant, since }) => chip([tenant, "paused", since && fromNow(since)].filter(Boolean).join(" "), "warn")));
+}
+
+export function queuesCard() {
+  return stats.mail && card("Mail", null, table(mailQueues().map((it) => ({ ...it, id: it.queue })), [
+    ["Queue", queueChips],
     ["Lag", lag, "number"],
-    ["Due", (it) => countLink("queued", it.due), "number"],
-    ["Delayed", (it) => countLink("queued", it.delayed), "number"],
+    ["Due", (it) => countLink(it, "queued", it.due), "number"],
+    ["Delayed", (it) => countLink(it, "queued", it.delayed), "number"],
     ["Running", (it) => capped(it.running), "number"],
-    ["Accepted", (it) => countLink("accepted", it.accepted), "number"],
-    ["Failed", (it) => countLink("failed", it.failed, "bad"), "number"],
-    ["Unknown", (it) => countLink("delivery_unknown", it.deliveryUnknown, "warn"), "number"],
+    ["Accepted", (it) => countLink(it, "accepted", it.accepted), "number"],
+    ["Failed", (it) => countLink(it, "failed", it.failed, "bad"), "number"],
+    ["Unknown", (it) => countLink(it, "delivery_unknown", it.deliveryUnknown, "warn"), "number"],
     ["", (it) => actions(mailPauseButtons(it))],
   ]));
 }
 
 /**
+ * Without a filter the list is of the mail that most needs a person.
  * @param {Fields} fields
  * @returns {Fields}
  */
-const withState = (fields) => ({ state: stats.mail?.deliveryUnknown ? "delivery_unknown" : "failed", ...fields });
+function withDefaults(fields) {
+  const queues = mailQueues().filter((it) => !fields.queue || it.queue === fields.queue);
+  const first = queues.find((it) => it.deliveryUnknown > 0) ?? queues.find((it) => it.failed > 0) ?? queues.at(0);
+  const queue = stats.otherMail.length > 0 ? first?.queue : null;
+  return { ...given({ state: first?.deliveryUnknown ? "delivery_unknown" : "failed", queue }), ...fields };
+}
 
 /** @param {Fields} fields */
-export const mailForm = (fields) => filterForm("mail", JOB_FIELDS, withState(fields));
+export function mailForm(fields) {
+  const filter = withDefaults(fields);
+  const choices = mailQueues().map((it) => it.queue);
+  const shown = JOB_FIELDS.flatMap((it) => (it.name !== "queue" ? it : filter.queue ? { ...it, choices } : []));
+  return filterForm("mail", shown, filter);
+}
 
 /** @param {Fields} fields */
 export async function mailPage(fields) {
-  const filter = withState(fields);
+  const filter = withDefaults(fields);
   const { state } = filter;
   const page = await get("mail/jobs", filter);
   const bulk = page.items.length > 0 ? bulkJobButtons(state) : [];
   return [
-    stats.mail && [mailAlarms(stats.mail), queueCard(stats.mail)],
+    mailQueues().map(mailAlarms),
+    queuesCard(),
     mailForm(filter),
     pager("mail", filter, page),
     card("Jobs", bulk.length > 0 && actions(faint("All that match:"), bulk), table(page.items, [
@@ -124,6 +148,7 @@ export async function jobPage({ id }) {
   return [
     card("Mail", null, body(jobSummary(job), facts([
       ["Event", job.eventId != null && [eventLink(job.eventId), faint(` through ${job.subscriber}`)]],
+      ["Queue", job.queue],
       ["Tenant", job.tenant],
       ["Recipients", recipients],
       ["Enqueued", job.enqueuedAt],

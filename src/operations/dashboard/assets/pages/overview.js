@@ -5,17 +5,17 @@ import { chart } from "../chart.js";
 import { h } from "../dom.js";
 import { fromNow, href, plural, rounded, span } from "../format.js";
 import { intakeNotes } from "../intake.js";
-import { alarm, brief, card, chip, chips, faint, lag, link, table } from "../parts.js";
+import { alarm, brief, card, chip, chips, faint, lag, link, obstacleOf, table } from "../parts.js";
 import { subscriberPauseButtons, tenantPauseButton } from "../pauses.js";
-import { capped, history, stats } from "../stats.js";
-import { mailAlarms, queueCard } from "./mail.js";
+import { capped, history, mailQueues, stats } from "../stats.js";
+import { mailAlarms, queuesCard } from "./mail.js";
 
 /** @import { Stats, Subscriber } from "../types.js" */
 
 /** @typedef {"pending" | "running" | "held" | "dead" | "completed"} Count */
 
 /** @param {Subscriber} subscriber */
-function alarms({ id, held, programs }) {
+function alarms({ id, held, programs, waits }) {
   return [
     held > 0 && alarm(
       `${id}: ${held === 1 ? "1 dead letter holds its key" : `${capped(held)} dead letters hold their keys`}.`,
@@ -24,6 +24,7 @@ function alarms({ id, held, programs }) {
     programs.length > 1 && alarm(
       `${id}: ${programs.length} programs run this subscriber: ${programs.join(", ")}.`,
       "Each gets only a part of its events. If they are different services, give each a subscriber id of its own."),
+    waits.filter((it) => it.kind !== "held").map((it) => obstacleOf(id, it)),
   ];
 }
 
@@ -80,9 +81,9 @@ function tenantsCard() {
 const ratesOf = ({ subscribers }) => Object.fromEntries(subscribers.map((it) => [it.id, it.completedPerSecond]));
 
 /** @param {Stats} sample */
-function lagsOf({ subscribers, mail }) {
-  const queues = mail ? [...subscribers, { ...mail, id: "mail queue" }] : subscribers;
-  return Object.fromEntries(queues.map((it) => [it.id, it.oldestDueSeconds ?? 0]));
+function lagsOf(sample) {
+  const queues = mailQueues(sample).map((it) => ({ ...it, id: sample.otherMail.length > 0 ? `mail queue ${it.queue}` : "mail queue" }));
+  return Object.fromEntries([...sample.subscribers, ...queues].map((it) => [it.id, it.oldestDueSeconds ?? 0]));
 }
 
 /** @param {number[]} numbers */
@@ -99,30 +100,37 @@ const tile = (name, value, address, kind) =>
   h("a", { class: "card tile", href: address }, faint(name), h("strong", { class: kind }, value));
 
 function tiles() {
-  const { subscribers, mail } = stats;
+  const { subscribers, intake, mail } = stats;
   const pending = href("deliveries", { state: "pending" });
-  const troubledMail = mail ? mail.failed + mail.deliveryUnknown : 0;
+  const troubledMail = sum(mailQueues().map((it) => it.failed + it.deliveryUnknown));
   return h("div", { class: "tiles" },
-    tile("Completed a second", rounded(sum(Object.values(ratesOf(stats)))), href("events")),
-    tile("Pending", total("pending"), pending),
-    tile("Longest lag", span(Math.max(0, ...Object.values(lagsOf(stats)))), pending),
-    tile("Dead letters", total("dead", "held"), href("dead"), subscribers.some((it) => it.dead + it.held > 0) && "bad"),
+    intake && tile("Completed a second", rounded(sum(Object.values(ratesOf(stats)))), href("events")),
+    intake && tile("Pending", total("pending"), pending),
+    tile("Longest lag", span(Math.max(0, ...Object.values(lagsOf(stats)))), intake ? pending : href("mail", { state: "queued" })),
+    intake && tile("Dead letters", total("dead", "held"), href("dead"), subscribers.some((it) => it.dead + it.held > 0) && "bad"),
     mail && tile("Mail to look at", capped(troubledMail), href("mail"), troubledMail > 0 && "warn"));
 }
 
 export function overviewPage() {
+  // Every bus has an intake.
+  const hasBus = stats.intake != null;
+  if (!hasBus && !stats.mail) {
+    return alarm("This database holds no bus and no mail yet.",
+      "They show here as soon as they are set up. If they should be there already, check the database and the prefix.");
+  }
   /** @param {typeof ratesOf} valuesOf */
   const series = (valuesOf) => history.map((sample) => ({ at: sample.at, values: valuesOf(sample.stats) }));
   return [
-    stats.mail && mailAlarms(stats.mail),
+    mailQueues().map(mailAlarms),
     stats.subscribers.map(alarms),
+    stats.timerWaits.map((it) => obstacleOf("Timers", it)),
     stats.intake && intakeNotes(stats.intake, 5),
     tiles(),
     h("div", { class: "pair" },
-      card("Throughput", faint("deliveries completed a second"), chart(series(ratesOf), rounded)),
+      hasBus && card("Throughput", faint("deliveries completed a second"), chart(series(ratesOf), rounded)),
       card("Lag", faint("age of the oldest due work"), chart(series(lagsOf), span))),
-    subscribersCard(),
+    hasBus ? subscribersCard() : h("p", { class: "faint" }, "This database holds mail, and no bus yet."),
     tenantsCard(),
-    stats.mail && queueCard(stats.mail),
+    queuesCard(),
   ];
 }

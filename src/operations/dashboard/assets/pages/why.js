@@ -4,9 +4,8 @@ import { actions } from "../actions.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { intakeNotes } from "../intake.js";
-import { body, card, link, obstacle } from "../parts.js";
+import { body, card, chip, link, notes, obstacle, obstacleOf } from "../parts.js";
 import { resumeButtons, tenantPauseButton } from "../pauses.js";
-import { stats } from "../stats.js";
 import { deliveryTable } from "./deliveries.js";
 import { eventTable } from "./events.js";
 import { jobSummary, purgedMailCard } from "./mail.js";
@@ -32,29 +31,38 @@ async function subscriberCard(standing, asked) {
   const resumeTenant = head?.tenant && actions(tenantPauseButton({ subscriber: id, tenant: head.tenant, paused: true }));
   const obstacles = await Promise.all(standing.obstacles.map(async (it) =>
     obstacle(it, it.kind === "paused" && (await resumeActions(standing)), it.kind === "tenant_paused" && resumeTenant)));
-  return card(standing.key === asked ? id : `${id}, key ${standing.key}`, null, head && body(obstacles), deliveryTable(head ? [head, ...deadLetters] : deadLetters));
+  const title = standing.key === asked ? id : `${id}, ${standing.key == null ? `event ${(head ?? deadLetters[0]).eventId}` : `key ${standing.key}`}`;
+  return card(title, standing.removed && chip("removed", "warn"), head && body(obstacles), deliveryTable(head ? [head, ...deadLetters] : deadLetters));
 }
 
 /** @param {Fields} fields */
 export async function whyPage(fields) {
-  const { key, found, subscribers, intake, timers, mail, purgedMail, events } = await get("why", fields);
+  const answer = await get("why", fields);
+  const { key, found, hasBus, mailQueue, subscribers, intake, timers, schedules, mail, purgedMail, events } = answer;
   const troubled = subscribers.filter((it) => it.head || it.deadLetters.length > 0);
-  if (found == null && !troubled.length) {
+  if (found == null) {
     return [
       h("h1", null, "Nothing is known as ", h("bdi", null, key)),
-      h("p", null, "No retained event has this key, and no event, correlation or mail has this id. Check its spelling, or it may have been purged."),
+      h("p", null,
+        hasBus ? "No retained event has this key, this id or this correlation id. " : "There is no bus here. ",
+        mailQueue == null ? "This dashboard has no mail to search. " : "No mail has this id or this correlation id. ",
+        "Check its spelling, or it may have been purged."),
+      notes(answer),
     ];
   }
-  const all = { key: { key }, correlation: { correlation: key }, event: null, mail: null }[found ?? "key"];
+  const all = { key: { key }, correlation: { correlation: key }, event: null, mail: null }[found];
   return [
-    h("h1", null, { key: "Key ", correlation: "Correlation ", event: "Event ", mail: "Mail " }[found ?? "key"], h("bdi", null, key)),
+    h("h1", null, { key: "Key ", correlation: "Correlation ", event: "Event ", mail: "Mail " }[found], h("bdi", null, key)),
     intakeNotes(intake, 0),
+    [...timers, ...schedules].map(({ name, obstacles }) => obstacles.map((it) => obstacleOf(name, it))),
     await Promise.all(troubled.map((it) => subscriberCard(it, key))),
-    !troubled.length && subscribers.length > 0 && h("p", { class: "faint" }, "No subscriber has anything of this key waiting or dead."),
+    !troubled.length && subscribers.length > 0 && h("p", { class: "faint" }, "No subscriber has anything of it waiting or dead."),
     timers.length > 0 && card("Its timers", found === "key" && link("timers", { key }, "All"), timerTable(timers)),
+    schedules.map(({ name }) => h("p", null, "It is the key of the schedule ", link("schedules", {}, name), ".")),
     mail.length > 0 && card("Its mail", null, body(mail.map(jobSummary))),
     purgedMailCard(purgedMail),
-    stats.mail && mail.length + purgedMail.length === 0 && h("p", { class: "faint" }, "It has no retained mail. Mail that was purged shows only while an audit trail is kept."),
-    card("Its latest events", all && link("events", all, "All"), eventTable(events)),
+    mailQueue != null && mail.length + purgedMail.length === 0 && h("p", { class: "faint" }, "No retained mail was found for it. Mail that was purged shows only while an audit trail is kept."),
+    notes(answer),
+    hasBus && card("Its latest events", all && link("events", all, "All"), eventTable(events)),
   ];
 }

@@ -1,6 +1,6 @@
 //! A check-up of the deployment. It creates and repairs nothing.
 
-use std::time::Duration;
+mod work;
 
 use mongodb::Database;
 use serde_json::{Value, json};
@@ -11,11 +11,7 @@ use super::terminal::Terminal;
 use super::{Unfinished, tables};
 use crate::mongo::Topology;
 use crate::mongo::checkup::{self, Server};
-use crate::operations::views;
-use crate::{CollectionSchema, Error, Operator, Result, Stats};
-
-/// A subscriber that has had no worker for less than this may be in a deploy, or run only now and then.
-const ABANDONED_AFTER: Duration = Duration::from_hours(7 * 24);
+use crate::{CollectionSchema, Error, Operator, Result};
 
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,18 +37,27 @@ pub(super) async fn run(stores: &Stores, terminal: Terminal) -> anyhow::Result<(
     }
     let may_work = findings.of_privileges(&db, &collections).await?;
     let is_set_up = may_work && findings.of_schema(&db, &collections).await?;
+    let mut is_complete = false;
     if is_set_up {
-        match stores.admin().await.map(|admin| admin.operator) {
-            Ok(Some(operator)) => {
-                findings.of_subscribers(&operator).await?;
-                findings.of_data(&operator).await?;
+        match stores.admin().await {
+            Ok(admin) => {
+                findings.of_work(&admin.stats(None).await?);
+                #[cfg(feature = "mail")]
+                findings.of_mail_retention(&admin).await?;
+                if let Some(operator) = &admin.operator {
+                    findings.of_data(operator).await?;
+                }
+                is_complete = true;
             }
-            Ok(None) => {}
             Err(Error::Format { problem }) => {
                 findings.add("format", Severity::Problem, problem);
             }
             Err(error) => return Err(error.into()),
         }
+    }
+    if !is_complete {
+        let text = "subscribers, mail and data were not checked; fix the above, and run this again";
+        findings.add("work", Severity::Warning, text);
     }
 
     let finding = |(check, status, text): &(_, _, _)| json!({ "check": check, "status": status, "finding": text });
@@ -137,14 +142,19 @@ impl Findings {
         })
     }
 
-    async fn of_subscribers(&mut self, operator: &Operator) -> Result<()> {
-        for id in operator.subscribers().await? {
-            let mut found = troubles(&id, &operator.stats(&id).await?);
-            if found.is_empty() {
-                found.push((Severity::Ok, "is served".into()));
-            }
-            for (status, text) in found {
-                self.add("subscribers", status, format!("`{id}` {text}"));
+    #[cfg(feature = "mail")]
+    async fn of_mail_retention(&mut self, admin: &crate::operations::Admin) -> Result<()> {
+        let Some(outbox) = &admin.outbox else { return Ok(()) };
+        // The command's own queue comes first, whether or not it has ever had mail.
+        for (place, queue) in outbox.every_queue().await?.iter().enumerate() {
+            let is_used = place > 0 || queue.stats_up_to(1).await? != Default::default();
+            if is_used && queue.retention().await?.effective.is_none() {
+                let text = format!(
+                    "the mail queue `{0}` has none, so no job is purged; set it with `relaybus mail \
+                     retention --queue {0}`",
+                    queue.queue()
+                );
+                self.add("retention", Severity::Warning, text);
             }
         }
         Ok(())
@@ -183,67 +193,5 @@ impl Findings {
             self.add("data", Severity::Ok, "every event has its deliveries and its key's counter");
         }
         Ok(())
-    }
-}
-
-/// All that is wrong with one subscriber.
-fn troubles(id: &str, it: &Stats) -> Vec<(Severity, String)> {
-    let mut found = Vec::new();
-    let mut problem = |text: String| found.push((Severity::Problem, text));
-    if it.awaits_replay {
-        problem(format!(
-            "awaits a replay, which stops every purge; run `relaybus replay {id}`, with --resume if \
-             one was cut off"
-        ));
-    }
-    if it.programs.len() > 1 {
-        problem(format!(
-            "is run by the programs {:?}, and each gets only a share of its events; give each \
-             service its own subscriber id, or both the same `program` name",
-            it.programs
-        ));
-    }
-    if it.held > 0 {
-        problem(format!(
-            "has keys that dead letters hold ({}); see `relaybus dead {id}`, then requeue or bury",
-            it.held
-        ));
-    }
-    if it.workers > 0 && !it.unknown_types.is_empty() {
-        problem(format!(
-            "has no handler for {:?} in its live workers; deploy one. Only if the type is no longer \
-             wanted, run `relaybus remove {id} --type`",
-            it.unknown_types
-        ));
-    }
-    if it.workers == 0 {
-        found.push(without_worker(id, it));
-    }
-    if it.paused || !it.paused_types.is_empty() {
-        found.push((Severity::Warning, format!("is paused, with {} pending", it.pending)));
-    }
-    if it.dead > 0 {
-        let text = format!("has {} dead letters; see `relaybus dead {id}`", it.dead);
-        found.push((Severity::Warning, text));
-    }
-    found
-}
-
-fn without_worker(id: &str, it: &Stats) -> (Severity, String) {
-    let since = it.served_at.map(views::time).unwrap_or_default();
-    let absence = it.served_at.and_then(|at| at.elapsed().ok()).unwrap_or_default();
-    match it.due {
-        0 => (Severity::Warning, "has no worker, and nothing is due".into()),
-        due if absence < ABANDONED_AFTER => {
-            (Severity::Problem, format!("has no worker, and {due} deliveries are due; start one"))
-        }
-        _ => (
-            Severity::Problem,
-            format!(
-                "seems abandoned, with no worker since {since} and {} pending; start one, or run \
-                 `relaybus remove {id}`",
-                it.pending
-            ),
-        ),
     }
 }

@@ -1,5 +1,8 @@
 //! Looking at timers, and firing or cancelling one.
 
+#[cfg(feature = "dashboard")]
+mod overdue;
+
 use std::time::SystemTime;
 
 use futures::FutureExt;

@@ -1,0 +1,53 @@
+//! A queue's gauges while none of its workers exports them, so that an alert tells of mail that
+//! nobody sends.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::{Outbox, OutboxState};
+use crate::Result;
+use crate::common::telemetry::{self, Exported, Levels};
+
+/// Longer than a worker's, since every process that has the outbox reads.
+const INTERVAL: Duration = Duration::from_secs(15);
+
+/// Long enough for the first heartbeat of a worker that starts with the outbox.
+const FIRST_WAIT: Duration = Duration::from_secs(2);
+
+/// It sorts after every worker's id, so any of those that has a recorder takes the job over.
+const STAND_IN: &str = "~";
+
+impl<S: Send + 'static> Outbox<S> {
+    /// Goes on for as long as the outbox or a clone of it lives.
+    pub(super) fn stand_in_for_workers(&self) {
+        if cfg!(feature = "metrics") {
+            tokio::spawn(export(Arc::downgrade(&self.0)));
+        }
+    }
+
+    /// The command answers for the whole store, and an application for its own queue.
+    async fn unreported_levels(self) -> Result<Vec<Levels>> {
+        let queues = if self.0.is_for_operator { self.every_queue().await? } else { vec![self] };
+        let mut levels = Vec::new();
+        for queue in queues {
+            levels.extend(queue.levels(STAND_IN.into()).await?);
+        }
+        Ok(levels)
+    }
+}
+
+async fn export<S: Send + 'static>(outbox: Weak<OutboxState<S>>) {
+    let mut exported = Exported::default();
+    let mut pause = FIRST_WAIT;
+    loop {
+        tokio::time::sleep(std::mem::replace(&mut pause, INTERVAL)).await;
+        let Some(outbox) = outbox.upgrade().map(Outbox) else { return };
+        if !telemetry::has_recorder() {
+            continue;
+        }
+        match outbox.unreported_levels().await {
+            Ok(levels) => exported.replace(levels),
+            Err(error) => telemetry::report_error("mail queue", "gauges", &error),
+        }
+    }
+}
