@@ -1,12 +1,15 @@
 //! What everything that sends over HTTP shares. No error repeats a URL, which may hold a secret.
 
-use std::time::{Duration, SystemTime};
+mod retry_after;
 
-use reqwest::header::{HeaderMap, RETRY_AFTER};
-use reqwest::{Client, RequestBuilder, redirect};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use reqwest::header::HeaderMap;
+use reqwest::{Certificate, Client, RequestBuilder, Url, redirect};
 
 use crate::common::failure;
-use crate::{Error, Result, limits};
+use crate::{Error, Result};
 
 const CONNECT_WAIT: Duration = Duration::from_secs(10);
 const MAX_BODY_BYTES: usize = 64 * 1024;
@@ -19,6 +22,28 @@ pub(crate) fn client() -> Result<Client> {
         .connect_timeout(CONNECT_WAIT)
         .build()
         .map_err(|error| Error::extension("HTTP client", error))
+}
+
+/// A client for one URL, which follows no redirect. It trusts `extra_roots` beside the system's certificates.
+///
+/// It uses the proxy that the environment names, except for this machine. A proxy would take that for
+/// itself, and would read what was meant to stay here.
+pub(crate) fn client_for(url: &Url, extra_roots: &[Certificate]) -> Result<Client> {
+    let builder = Client::builder()
+        .user_agent(concat!("relaybus/", env!("CARGO_PKG_VERSION")))
+        .redirect(redirect::Policy::none())
+        .connect_timeout(CONNECT_WAIT)
+        .tls_certs_merge(extra_roots.to_vec());
+    let builder = if is_local(url) { builder.no_proxy() } else { builder };
+    builder.build().map_err(|error| Error::extension("HTTP client", error))
+}
+
+/// Whether a request to `url` stays on this machine. One to `0.0.0.0`, which servers print as their address, does.
+pub(crate) fn is_local(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default();
+    let address = host.trim_matches(['[', ']']).parse().map(|it: IpAddr| it.to_canonical());
+    matches!(host, "localhost" | "localhost.")
+        || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
 }
 
 pub(crate) struct HttpAnswer {
@@ -54,15 +79,8 @@ impl HttpAnswer {
         (200..300).contains(&self.status)
     }
 
-    /// The header holds seconds or a date.
+    /// How long the server has asked to be left alone.
     pub fn retry_after(&self) -> Option<Duration> {
-        let text = self.headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-        let wait = match text.parse() {
-            Ok(seconds) => Duration::from_secs(seconds),
-            Err(_) => {
-                httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()?
-            }
-        };
-        Some(wait.min(limits::WAIT))
+        retry_after::read(self.status, &self.headers)
     }
 }
