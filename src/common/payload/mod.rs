@@ -4,6 +4,7 @@
 //! is compared with the original by its [`Shape`]. So `NaN`, `Some(None)` and an untagged enum that
 //! decodes as another variant are refused, with no need for `PartialEq`.
 
+mod audit;
 pub(crate) mod blank;
 mod json;
 mod readings;

@@ -2,14 +2,19 @@
 //!
 //! Other languages publish a date as RFC 3339, which most Rust types read. `bson::DateTime` and `SystemTime`
 //! each read only a form of their own. So where a payload does not decode, the text at fault is offered in
-//! those forms.
+//! those forms. A form is then [taken back](super::audit) wherever the field did not ask for it.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::time::SystemTime;
 
 use mongodb::bson::{DateTime, Decimal128};
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use serde_path_to_error::{Path, Segment};
+
+use super::audit::take_back_unasked;
 
 /// The most fields of one type that are read in another form.
 const MAX_FIELDS: usize = 64;
@@ -17,7 +22,10 @@ const MAX_FIELDS: usize = 64;
 type Reading = fn(&str) -> Option<Value>;
 
 const READINGS: [Reading; 4] = [
-    |text| DateTime::parse_rfc3339_str(text).ok().map(|_| json!({ "$date": text })),
+    |text| {
+        let is_exact = DateTime::parse_rfc3339_str(text).is_ok() && is_in_milliseconds(text);
+        is_exact.then(|| json!({ "$date": text }))
+    },
     |text| {
         serde_json::to_value(SystemTime::try_from(text.parse::<jiff::Timestamp>().ok()?).ok()?).ok()
     },
@@ -25,16 +33,32 @@ const READINGS: [Reading; 4] = [
     |text| Some(json!({ "$binary": { "base64": text, "subType": "00" } })),
 ];
 
-/// The error names the field at fault.
-pub(crate) fn decode_for_handler<T: DeserializeOwned>(json: &str) -> Result<T, String> {
-    super::decode(json)
-        .or_else(|problem| serde_json::from_str(json).ok().and_then(reread).ok_or(problem))
+/// `bson::DateTime` would drop any further digits.
+fn is_in_milliseconds(date: &str) -> bool {
+    let fraction = date.split_once('.').map_or("", |(_, fraction)| fraction);
+    fraction.bytes().take_while(u8::is_ascii_digit).skip(3).all(|digit| digit == b'0')
 }
 
-fn reread<T: DeserializeOwned>(mut payload: Value) -> Option<T> {
+/// The error names the field at fault.
+pub(crate) fn decode_for_handler<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+    super::decode(json).or_else(|problem| {
+        let Ok(original) = serde_json::from_str::<Value>(json) else { return Err(problem) };
+        let mut read = original.clone();
+        let is_whole = reread::<T>(&mut read).is_some()
+            && take_back_unasked(&mut read, &original, &|it| T::deserialize(it).is_ok()).is_some();
+        // If the search got stuck, this names the field that it could not read, and not a date before that.
+        match splice(json, &read, &original).map(|json| super::decode(&json)) {
+            Some(decoded) if is_whole || decoded.is_err() => decoded,
+            _ => Err(problem),
+        }
+    })
+}
+
+/// Rewrites texts until the payload decodes, or as far as that helps.
+fn reread<T: DeserializeOwned>(payload: &mut Value) -> Option<()> {
     for tries in 0..MAX_FIELDS {
-        let fault = match serde_path_to_error::deserialize(&payload) {
-            Ok(decoded) => return Some(decoded),
+        let fault = match serde_path_to_error::deserialize::<_, T>(&*payload) {
+            Ok(_) => return Some(()),
             Err(error) => Vec::from_iter(error.path().iter().cloned()),
         };
         let fix = |path: &[Segment]| {
@@ -47,9 +71,42 @@ fn reread<T: DeserializeOwned>(mut payload: Value) -> Option<T> {
         };
         // The entries of a large map would run out of tries one by one.
         let parent = fault.split_last().filter(|_| tries >= MAX_FIELDS / 2);
-        payload = parent.and_then(|(_, parent)| fix(parent)).or_else(|| fix(&fault))?;
+        *payload = parent.and_then(|(_, parent)| fix(parent)).or_else(|| fix(&fault))?;
     }
     None
+}
+
+/// The JSON with the texts replaced that `read` has in another form. All else stays as it was written,
+/// where a `Value` would round a long number and drop a repeated field.
+fn splice(json: &str, read: &Value, original: &Value) -> Option<String> {
+    let mut changes = Vec::<(Range<usize>, &Value)>::new();
+    let mut parts = vec![(json.trim(), read, original)];
+    while let Some((text, read, original)) = parts.pop() {
+        match original {
+            _ if read == original => {}
+            Value::Array(_) => {
+                let items = serde_json::from_str::<Vec<&RawValue>>(text).ok()?.into_iter();
+                parts.extend(items.enumerate().map(|(n, it)| (it.get(), &read[n], &original[n])));
+            }
+            Value::Object(_) => {
+                let fields = serde_json::from_str::<HashMap<String, &RawValue>>(text).ok()?;
+                parts.extend(
+                    fields.iter().map(|(name, it)| (it.get(), &read[name], &original[name])),
+                );
+            }
+            _ => {
+                let start = text.as_ptr().addr() - json.as_ptr().addr();
+                changes.push((start..start + text.len(), read));
+            }
+        }
+    }
+    changes.sort_by_key(|(range, _)| range.start);
+    let (mut spliced, mut done) = (String::new(), 0);
+    for (range, form) in changes {
+        spliced.extend([&json[done..range.start], &form.to_string()]);
+        done = range.end;
+    }
+    Some(spliced + &json[done..])
 }
 
 fn is_within(path: &Path, field: &[Segment]) -> bool {
@@ -84,15 +141,4 @@ fn rewrite(value: &mut Value, path: &[Segment], reading: Reading) {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::HashMap;
-
-    use super::*;
-
-    #[test]
-    fn a_large_map_of_dates_is_read() {
-        let dates = Value::from_iter((0..200).map(|n| (n.to_string(), "2030-01-31T09:00:00Z")));
-        let read: HashMap<String, DateTime> = decode_for_handler(&dates.to_string()).unwrap();
-        assert_eq!(read.len(), 200);
-    }
-}
+mod tests;
