@@ -67,16 +67,19 @@ impl<R: Record> RecordSource<R> {
                 self.transact(bus, handler, lease, cx, slot).await
             }
             (Ok(record), RecordHandler::Plain(handler)) => {
-                let call = async { handler(record, cx.clone()).await };
-                match slot
-                    .guard_handler(&[lease], self.worker.handler_timeout(), &cx.cancellation, call)
-                    .await
-                {
+                let mut has_started = false;
+                let call = async {
+                    has_started = true;
+                    handler(record, cx.clone()).await
+                };
+                let timeout = self.worker.handler_timeout();
+                match slot.guard_handler(&[lease], timeout, &cx.cancellation, call).await {
                     Ok(Ok(())) => RecordOutcome::Done,
                     Ok(Err(error)) | Err(HandlerStopped::Failed(error)) => {
                         RecordOutcome::Failed(error)
                     }
-                    Err(HandlerStopped::Interrupted) => RecordOutcome::Interrupted,
+                    Err(HandlerStopped::Interrupted) if has_started => RecordOutcome::Interrupted,
+                    Err(HandlerStopped::Interrupted) => RecordOutcome::Untouched,
                 }
             }
         }

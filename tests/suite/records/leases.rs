@@ -134,6 +134,32 @@ async fn without_reclaim_only_what_starts_is_claimed_and_nothing_is_repeated() -
     Ok(())
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn without_reclaim_a_record_that_an_outage_keeps_from_starting_is_given_back() {
+    let shelf = Shelf::of(["a", "b"].map(pending)).await;
+    let log = shelf.log.clone();
+    // The hook runs after the last look at the downstream, and holds `b` there until `a` has met the outage.
+    let hold_b = move |cx: &RecordContext| {
+        if cx.id().as_str() == Some("b") {
+            log.push("claimed");
+            let runtime = tokio::runtime::Handle::current();
+            tokio::task::block_in_place(|| runtime.block_on(log.has("away")));
+        }
+    };
+    let worker = shelf.worker(async |_, _, shelf: Shelf| {
+        shelf.log.has("claimed").await;
+        Err(HandlerError::unavailable("it is down"))
+    });
+    let watch_a = async {
+        shelf.log.has("a").await;
+        eventually("pending".to_owned(), async || shelf.status("a").await).await;
+        shelf.log.push("away");
+    };
+    tokio::join!(drain(worker.without_reclaim().concurrency(2).on_claim(hold_b)), watch_a);
+    assert_eq!(shelf.log.sorted(), ["a", "away", "claimed"]);
+    assert_eq!(shelf.status("b").await, "pending");
+}
+
 #[tokio::test]
 async fn shutdown_has_a_deadline_and_costs_no_attempt() {
     let shelf = Shelf::of([pending("a")]).await;
