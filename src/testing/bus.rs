@@ -67,8 +67,11 @@ impl TestBus {
 
 impl TestBus<ClientSession> {
     /// A bus in a [`TestDatabase`], for handlers that use their session.
+    ///
+    /// A transactional handler, or the closure of a transaction, panics if it writes through that database's
+    /// client without `tx.session()`. To write outside the transaction on purpose, spawn a task.
     pub async fn mongo() -> Result<Self> {
-        let database = TestDatabase::new().await?;
+        let database = TestDatabase::refusing_stray_writes().await?;
         let kit = Self::new(MongoEventStore::new(&database), ManualClock::new()).await?;
         Ok(Self { database: Some(database), ..kit })
     }

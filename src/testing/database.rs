@@ -3,10 +3,11 @@
 use std::ops::Deref;
 use std::time::Duration;
 
+use mongodb::options::ClientOptions;
 use mongodb::{Client, Database};
 use uuid::Uuid;
 
-use super::MongoServer;
+use super::{MongoServer, stray_writes};
 use crate::Result;
 
 const DROP_WAIT: Duration = Duration::from_secs(5);
@@ -26,9 +27,21 @@ impl TestDatabase {
 
     /// The same on another server.
     pub async fn at(uri: &str) -> Result<Self> {
+        Self::on(uri, ClientOptions::parse(uri).await?)
+    }
+
+    /// One whose client panics at a write that has left its transaction's session out.
+    pub(super) async fn refusing_stray_writes() -> Result<Self> {
+        let uri = MongoServer::shared().await?.uri();
+        let mut options = ClientOptions::parse(uri).await?;
+        options.command_event_handler = Some(stray_writes::monitor());
+        Self::on(uri, options)
+    }
+
+    fn on(uri: &str, options: ClientOptions) -> Result<Self> {
         // Atlas's shared tiers allow a name of 38 bytes.
         let name = format!("relaybus_test_{:.24}", Uuid::new_v4().simple().to_string());
-        Ok(Self { database: Client::with_uri_str(uri).await?.database(&name), uri: uri.into() })
+        Ok(Self { database: Client::with_options(options)?.database(&name), uri: uri.into() })
     }
 }
 

@@ -39,6 +39,7 @@ mod faults;
 #[cfg(feature = "mail")]
 pub mod outbox_contract;
 mod server;
+mod stray_writes;
 
 pub use self::bus::{FitsKit, TestBus};
 pub use self::clock::ManualClock;

@@ -2,6 +2,9 @@
 
 use std::process::Stdio;
 
+use futures::future::BoxFuture;
+use mongodb::Collection;
+use mongodb::bson::{Document, doc};
 use relaybus::testing::{MongoServer, TestBus};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::TcpStream;
@@ -173,11 +176,11 @@ async fn a_deep_payload_is_stored_within_the_50_levels_that_atlas_allows() -> Te
     }
 
     let kit = TestBus::mongo().await?;
-    let events = kit.database().collection::<mongodb::bson::Document>("relaybus_events");
+    let events = kit.database().collection::<Document>("relaybus_events");
     for (depth, field) in [(40, "payload"), (41, "payloadJson")] {
         let deep = || Deep((0..depth).fold(1.into(), |inner, _| vec![inner].into()));
         kit.bus().transaction(async |tx| tx.publish(deep()).id(field).await).await?;
-        let stored = events.find_one(mongodb::bson::doc! { "_id": field }).await?.unwrap();
+        let stored = events.find_one(doc! { "_id": field }).await?.unwrap();
         assert!(stored.contains_key(field), "{stored}");
     }
     Ok(())
@@ -209,4 +212,50 @@ async fn the_outbox_of_a_kit_on_mongodb_follows_its_clock() -> Test {
     kit.clock().advance(DAY);
     assert_eq!((kit.drain().await?.completed, transport.sent().len()), (1, 1));
     Ok(())
+}
+
+async fn insert_into(totals: Collection<Document>) {
+    totals.insert_one(doc! {}).await.unwrap();
+}
+
+/// Runs a transactional handler that reads without its session, counts with it, and then does `more`.
+async fn count_on_the_kit(more: fn(Collection<Document>) -> BoxFuture<'static, ()>) -> Test {
+    let kit = TestBus::mongo().await?;
+    let totals = kit.database().collection::<Document>("totals");
+    totals.insert_one(doc! { "n": 0 }).await?;
+    let count = async move |totals: Collection<Document>, e: Note, _, tx: &mut relaybus::Tx| {
+        totals.find_one(doc! {}).await?;
+        totals.update_one(doc! {}, doc! { "$inc": { "n": 1 } }).session(tx.session()).await?;
+        tx.publish(memo(e.label)).await?;
+        more(totals).await;
+        Ok(())
+    };
+    kit.subscribe(relaybus::TxSubscriber::new("s", totals).on(count)).await?;
+    publish(kit.bus(), ["a1"]).await?;
+    assert_eq!(kit.drain().await?.completed, 1);
+    Ok(())
+}
+
+#[tokio::test]
+#[should_panic(expected = "a handler panicked: `insert` on `totals` is no part of the transaction")]
+async fn a_transactional_handler_that_writes_without_its_session_fails_the_test() {
+    count_on_the_kit(|totals| Box::pin(insert_into(totals))).await.unwrap();
+}
+
+#[tokio::test]
+#[should_panic(expected = "`findAndModify` on `totals` is no part of the transaction")]
+async fn so_does_the_closure_of_a_transaction_that_writes_in_another_session() {
+    let kit = TestBus::mongo().await.unwrap();
+    let totals = kit.database().collection::<Document>("totals");
+    let work = async |_: &mut relaybus::Tx| {
+        let mut other = totals.client().start_session().await?;
+        anyhow::Ok(totals.find_one_and_delete(doc! {}).session(&mut other).await?)
+    };
+    kit.bus().transaction(work).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_write_on_a_task_of_its_own_is_taken_as_meant() -> Test {
+    count_on_the_kit(|totals| Box::pin(async { tokio::spawn(insert_into(totals)).await.unwrap() }))
+        .await
 }
