@@ -5,6 +5,7 @@ mod context;
 mod expiry;
 mod fire;
 mod heartbeat;
+mod history;
 mod lanes;
 mod operator;
 mod publish;

@@ -94,7 +94,6 @@ impl Control {
     }
 
     /// Makes health checks fail with `problem`, or ends that.
-    #[cfg(feature = "mail")]
     pub fn note_trouble(&self, part: &str, step: &'static str, problem: Option<String>) {
         self.troubles.set(part, step, problem);
     }

@@ -14,7 +14,8 @@ pub struct Health(Arc<Mutex<Weak<Control>>>);
 impl Health {
     /// Succeeds while the worker runs, is not shutting down, and each of its parts got through to
     /// the database on its latest try. It fails within five seconds if the database stops answering, and
-    /// while all of a mail worker's transports are down. Handlers' failures and pauses do not count.
+    /// while all of a mail worker's transports are down. It also fails while a subscriber
+    /// [with history](crate::Subscriber::with_history) waits for its replay to begin. Handlers' failures and pauses do not count.
     pub fn check(&self) -> Result<()> {
         let problem = match lock(&self.0).upgrade() {
             None => "it is not running".into(),

@@ -55,6 +55,45 @@ async fn a_subscriber_with_history_gets_it_in_order_beside_live_publishing() -> 
 }
 
 #[tokio::test]
+async fn a_subscriber_with_history_starts_by_itself_if_there_is_none() -> Test {
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    kit.bus().transaction(async |tx| tx.publish(memo("of another type")).await).await?;
+    kit.subscribe(recorder("s", &log).with_history()).await?;
+    publish(kit.bus(), ["a1"]).await?;
+    kit.drain().await?;
+    assert_eq!(log.all(), ["a1"]);
+    assert_eq!(kit.bus().operator().replay("s").await?.added, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn health_fails_while_a_replay_is_awaited_even_for_history_that_commits_late() -> Test {
+    let (place, kit) = setup().await;
+    let log = Log::default();
+    let mut session = place.session().await;
+    rig::begin(&mut session).await;
+    kit.bus().join(&mut session).publish(note("a1")).await?;
+    let worker = worker(&kit, recorder("s", &log).with_history()).await;
+    let health = worker.health();
+    let running = Running::start(worker);
+    let asks_for_replay = || health.check().is_err_and(|it| it.to_string().contains("replay s`"));
+    eventually(true, async || asks_for_replay()).await;
+    tokio::time::sleep(rig::QUIET + 2 * SECOND).await;
+    rig::commit(&mut session).await?;
+    publish(kit.bus(), ["a2"]).await?;
+    tokio::time::sleep(rig::QUIET).await;
+    assert!(asks_for_replay() && log.all().is_empty());
+
+    kit.bus().operator().replay("s").await?;
+    log.reaches(2).await;
+    eventually(true, async || health.check().is_ok()).await;
+    running.stop().await;
+    assert_eq!(log.all(), ["a1", "a2"]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_rerun_takes_effect_once_in_each_generation_and_is_muted() -> Test {
     let (place, kit) = setup().await;
     let ops = kit.bus().operator();

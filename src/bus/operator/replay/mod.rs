@@ -8,6 +8,7 @@
 //!
 //! All that it knows is stored, so any process can go on from where another died.
 
+mod history;
 mod pages;
 mod quiet;
 
@@ -103,6 +104,7 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
 
     /// Lets the replayed handlers publish, cancel and enqueue mail. By default those calls do nothing
     /// on a handler's own task. A task that it spawns must ask [`is_replayed`](crate::Context::is_replayed).
+    /// A relay posts with or without this.
     pub fn with_effects(self) -> Self {
         Self { effects: true, ..self }
     }

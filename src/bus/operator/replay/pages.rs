@@ -19,9 +19,9 @@ use crate::store::{
 };
 use crate::{Error, RelayBus, Result};
 
-const PAGE_EVENTS: usize = 500;
+pub(super) const PAGE_EVENTS: usize = 500;
 /// Later events have their deliveries, whatever their publishers' clocks say.
-const CLOCK_MARGIN: Duration = Duration::from_secs(60);
+pub(super) const CLOCK_MARGIN: Duration = Duration::from_secs(60);
 
 pub(super) struct Pager<S: Send + 'static> {
     bus: RelayBus<S>,

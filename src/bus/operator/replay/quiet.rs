@@ -31,7 +31,7 @@ impl<S: Send + 'static> Operator<S> {
 
     /// A publish that began before the subscriber came has no delivery for it. If it was quick, it
     /// has reached the server after the first wait here. If it was slow, it checks for itself.
-    async fn await_publishers(&self, subscription: &Subscription) -> Result<()> {
+    pub(super) async fn await_publishers(&self, subscription: &Subscription) -> Result<()> {
         let registered = self.now().await?.since(subscription.registered_at);
         let quiet_for = registered.saturating_sub(REGISTRATION_TIME);
         if quiet_for.is_zero() {

@@ -1,0 +1,43 @@
+//! Spares a subscriber that came with history its replay, if that would have nothing to give it.
+
+use super::Operator;
+use super::pages::{CLOCK_MARGIN, PAGE_EVENTS};
+use crate::Result;
+use crate::store::{Amendment, EventPlace, EventQuery, Subscription};
+
+impl<S: Send + 'static> Operator<S> {
+    /// Opens the gate unless the subscriber may have missed an event, and says whether it has missed none.
+    pub(in crate::bus) async fn start_if_no_history(
+        &self,
+        subscription: &Subscription,
+    ) -> Result<bool> {
+        if self.may_have_history(subscription).await? {
+            return Ok(false);
+        }
+        // A transaction that began before the subscriber came may still commit an event without it.
+        self.await_publishers(subscription).await?;
+        if self.may_have_history(subscription).await? {
+            return Ok(false);
+        }
+        self.amend(&subscription.id, Amendment::SkipReplay).await.map(|()| true)
+    }
+
+    /// Nothing tells the types of the events that have been purged, so any purge counts.
+    async fn may_have_history(&self, subscription: &Subscription) -> Result<bool> {
+        let mut query = EventQuery {
+            types: Some(subscription.types.clone()),
+            until: subscription.registered_at + CLOCK_MARGIN,
+            oldest_first: true,
+            ..EventQuery::latest(PAGE_EVENTS)
+        };
+        loop {
+            let events = self.search(query.clone()).await?;
+            if events.iter().any(|it| !it.cancelled && !it.subscribers.contains(&subscription.id)) {
+                return Ok(true);
+            }
+            let Some(last) = events.last() else { break };
+            query.after = Some(EventPlace::of(last));
+        }
+        Ok(self.retained().await?.purged_through.is_some())
+    }
+}
