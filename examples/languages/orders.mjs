@@ -1,11 +1,13 @@
 // Publishes orders through the intake, or receives them from a relay.
 //
 // node orders.mjs place COUNT    needs MONGODB_URI
-// node orders.mjs receive        needs RELAYBUS_WEBHOOK_SECRET, and prints its port
+// node orders.mjs express        receives with Express. It needs RELAYBUS_WEBHOOK_SECRET, and prints its port
+// node orders.mjs sdk            the same with the CloudEvents SDK, for a relay with --cloudevents-content-type
 
 import { createServer } from "node:http";
 import { text } from "node:stream/consumers";
 import { HTTP } from "cloudevents";
+import express from "express";
 import { MongoClient, Timestamp } from "mongodb";
 import { Webhook } from "standardwebhooks";
 
@@ -19,12 +21,24 @@ const place = (client, number) => client.withSession((session) => session.withTr
   if (number % 5 === 4) await session.abortTransaction();
 }));
 
+/** @type {(body: string | Buffer, headers: import("node:http").IncomingHttpHeaders) => unknown} */
+const verify = (body, headers) => new Webhook(process.env.RELAYBUS_WEBHOOK_SECRET ?? "")
+  .verify(body, /** @type {Record<string, string>} */ (headers));
+
+// The signature is of the bytes as they came. If `verify` throws, Express answers 403.
+const withExpress = express()
+  .use(express.json({ limit: "1mb", verify: (request, _, body) => verify(body, request.headers) }))
+  .post("/", (request, response) => {
+    console.log(JSON.stringify(request.body.data));
+    response.status(204).end();
+  });
+
 /** @type {import("node:http").RequestListener} */
-async function receive(request, response) {
-  const headers = /** @type {Record<string, string>} */ (request.headers);
+async function withSdk(request, response) {
+  const { headers } = request;
   const body = await text(request).catch(() => "");
   try {
-    new Webhook(process.env.RELAYBUS_WEBHOOK_SECRET ?? "").verify(body, headers);
+    verify(body, headers);
   } catch {
     return void response.writeHead(401).end();
   }
@@ -38,6 +52,7 @@ if (process.argv[2] === "place") {
   for (let n = 0; n < Number(process.argv[3]); n++) await place(client, n);
   await client.close();
 } else {
+  const receive = process.argv[2] === "sdk" ? withSdk : withExpress;
   const server = createServer(receive).listen(0, "127.0.0.1", () => {
     console.log(String(/** @type {import("node:net").AddressInfo} */ (server.address()).port));
   });

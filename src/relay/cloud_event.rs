@@ -1,10 +1,11 @@
 //! An event in the JSON format of [CloudEvents 1.0](https://github.com/cloudevents/spec).
 
+use reqwest::Url;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::common::clock::Timestamp;
-use crate::{Context, TraceContext};
+use crate::{Context, Error, Result, TraceContext, limits};
 
 #[derive(Serialize)]
 pub(super) struct CloudEvent<'c> {
@@ -41,16 +42,44 @@ impl<'c> CloudEvent<'c> {
         ];
         let present =
             extensions.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into())));
+        // A timer or a tick happens at its planned time, however late it fires. A delay only holds back
+        // what has happened already.
+        let time = cx.planned_at().map_or(cx.published_at(), |it| it.min(cx.published_at()));
         Ok(Self {
             specversion: "1.0",
             id: cx.event_id(),
             source,
             event_type: cx.event_type(),
-            time: Timestamp::from(cx.published_at()).to_string(),
+            time: Timestamp::from(time).to_string(),
             datacontenttype: "application/json",
             correlationid: cx.correlation_id(),
             extensions: present.collect(),
             data: serde_json::from_str(cx.payload_json())?,
         })
     }
+}
+
+/// The format asks for a URI reference that is not empty, and its SDKs refuse an event with any other.
+pub(super) fn check_source(source: &str) -> Result<()> {
+    const WHAT: &str = "CloudEvents source";
+    limits::check_id(WHAT, source, limits::ID_BYTES)?;
+    if is_uri_reference(source) {
+        return Ok(());
+    }
+    let problem = "it is no URI reference; write it like /shop/orders, urn:shop:orders or \
+                   https://shop.example.com, and percent-encode spaces and other characters";
+    Err(Error::invalid(WHAT, problem))
+}
+
+/// `Url` mends much of what RFC 3986 forbids, so the characters are checked here and the structure there.
+fn is_uri_reference(text: &str) -> bool {
+    let is_allowed = |b: u8| b.is_ascii_alphanumeric() || b"-._~:/?#@!$&'()*+,;=%".contains(&b);
+    let is_escape = |rest: &str| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;
+    // A colon before the first slash can only end a scheme.
+    let has_scheme = text.split(['/', '?', '#']).next().is_some_and(|it| it.contains(':'));
+    let base = Url::parse("relative://host/").ok().filter(|_| !has_scheme);
+    text.bytes().all(is_allowed)
+        && text.split('%').skip(1).all(is_escape)
+        && ['#', '@'].iter().all(|it| text.matches(*it).count() <= 1)
+        && Url::options().base_url(base.as_ref()).parse(text).is_ok()
 }

@@ -23,13 +23,12 @@ use self::cloud_event::CloudEvent;
 use self::outcome::Judge;
 pub use self::webhook::Webhook;
 use crate::bus::{Policy, subscriber_settings};
-use crate::common::task::mute;
 use crate::{AnySubscriber, Context, HandlerResult, Subscriber};
 
 /// Sends events on, at least once and in order per key. Within a key it waits for each answer.
 ///
-/// A request may take half of the [timeout](Self::timeout). It sends nothing in a replay, unless that is
-/// [with effects](crate::Replay::with_effects).
+/// A request may take half of the [timeout](Self::timeout). It posts in a [replay](crate::Operator::replay) too,
+/// under each event's own id.
 #[must_use]
 pub struct Relay {
     subscriber: Subscriber<()>,
@@ -64,7 +63,7 @@ impl Relay {
 
     /// The `source` of its CloudEvents, a URI reference. The default is `/relaybus`.
     pub fn source(self, source: impl Into<String>) -> Self {
-        Self { source: source.into(), ..self }
+        Self { source: source.into().trim().into(), ..self }
     }
 
     fn policy(&mut self) -> &mut Policy {
@@ -76,9 +75,6 @@ impl Relay {
 
 impl Sender {
     async fn relay(&self, cx: Context) -> HandlerResult {
-        if mute::is_muted() {
-            return Ok(());
-        }
         let body = serde_json::to_string(&CloudEvent::of(&cx, &self.source)?)?;
         self.judge
             .deliver(&cx, self.request_time, || {
@@ -91,6 +87,8 @@ impl Sender {
 impl<S: Send + 'static> From<Relay> for AnySubscriber<S> {
     fn from(mut relay: Relay) -> Self {
         let request_time = relay.policy().timeout.unwrap_or(Policy::PLAIN_TIMEOUT) / 2;
+        let checked = relay.webhook.check().and(cloud_event::check_source(&relay.source));
+        relay.policy().refusal = checked.err();
         let Relay { subscriber, patterns, source, webhook } = relay;
         let sender = Arc::new(Sender { webhook, source, request_time, judge: Judge::default() });
         let handler = async move |(), _: IgnoredAny, cx| sender.relay(cx).await;

@@ -13,6 +13,9 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
+/// A shorter key could be found by trying, from one signed request.
+const MIN_KEY_BYTES: usize = 16;
+
 #[derive(Clone)]
 pub(super) struct Signer(Hmac<Sha256>);
 
@@ -21,10 +24,14 @@ impl Signer {
         let secret = secret.trim();
         limits::check_id("webhook secret", secret, limits::ID_BYTES)?;
         let key = BASE64.decode(secret.strip_prefix("whsec_").unwrap_or(secret)).ok();
-        let signer =
-            key.filter(|key| !key.is_empty()).and_then(|key| Hmac::new_from_slice(&key).ok());
-        let problem = "write `whsec_` and base64, such as that of `openssl rand -base64 32`";
-        signer.map(Self).ok_or_else(|| Error::invalid("webhook secret", problem))
+        let key = key.filter(|key| key.len() >= MIN_KEY_BYTES);
+        key.and_then(|key| Hmac::new_from_slice(&key).ok()).map(Self).ok_or_else(|| {
+            let problem = format!(
+                "write `whsec_` and the base64 of at least {MIN_KEY_BYTES} bytes, such as that of \
+                 `openssl rand -base64 32`"
+            );
+            Error::invalid("webhook secret", problem)
+        })
     }
 
     pub fn sign(&self, id: &str, seconds: u64, body: &str) -> String {

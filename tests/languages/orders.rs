@@ -6,7 +6,8 @@ use futures::TryStreamExt;
 use mongodb::bson::doc;
 use relaybus::testing::{MongoServer, TestDatabase};
 use serde::Deserialize;
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout};
 
 use super::*;
 
@@ -19,6 +20,48 @@ const ORDERS: usize = 150;
 struct Order {
     customer: String,
     number: u32,
+}
+
+/// A program that receives in this way: its port, the orders that it prints, and its process.
+async fn receiver(
+    name: &str,
+    way: &str,
+) -> anyhow::Result<(String, Lines<BufReader<ChildStdout>>, Child)> {
+    let mut command = program(name);
+    let mut process =
+        command.arg(way).env("RELAYBUS_WEBHOOK_SECRET", SECRET).stderr(Stdio::null()).spawn()?;
+    let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
+    Ok((lines.next_line().await?.expect("it prints its port"), lines, process))
+}
+
+#[tokio::test]
+async fn web_frameworks_read_the_default_and_the_sdks_their_own_content_type() -> Test {
+    let db = TestDatabase::new().await?;
+    let uri = MongoServer::shared().await?.uri_for(db.name());
+    let bus = relaybus::RelayBus::mongo(&db).await?;
+    let for_sdks = Some("--cloudevents-content-type");
+    for (name, way, flag) in [
+        ("orders.mjs", "express", None),
+        ("orders.py", "flask", None),
+        ("orders.py", "fastapi", None),
+        ("orders.mjs", "sdk", for_sdks),
+        ("orders.py", "sdk", for_sdks),
+    ] {
+        let (port, mut lines, _process) = receiver(name, way).await?;
+        let id = format!("{name}-{way}");
+        let mut relay = relaybus();
+        relay.env("MONGODB_URI", &uri).env("RELAYBUS_WEBHOOK_SECRET", SECRET);
+        relay.args(["relay", &id, "--match", &id, "--source", "urn:shop:1", "--drain"]).args(flag);
+        output(relay.arg("--url").arg(format!("http://127.0.0.1:{port}/"))).await?;
+
+        let order = serde_json::json!({ "city": "Köln", "cents": 5_000_000_000_u64 });
+        let draft = relaybus::Draft::json(&id, &order).key("k").tenant("t").header("via", "web");
+        bus.transaction(async |tx| tx.publish(draft).await).await?;
+        output(&mut relay).await?;
+        let line = tokio::time::timeout(PATIENCE, lines.next_line()).await??.expect("it runs");
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&line)?, order, "{id}");
+    }
+    Ok(())
 }
 
 #[tokio::test]
@@ -34,14 +77,8 @@ async fn nothing_is_lost_or_out_of_order_while_relays_are_killed() -> Test {
         relay
     };
     let mut receivers = Vec::new();
-    for name in PROGRAMS {
-        let mut process = program(name)
-            .arg("receive")
-            .env("RELAYBUS_WEBHOOK_SECRET", SECRET)
-            .stderr(Stdio::null())
-            .spawn()?;
-        let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
-        let port = lines.next_line().await?.expect("it prints its port");
+    for (name, way) in PROGRAMS.into_iter().zip(["flask", "express"]) {
+        let (port, lines, process) = receiver(name, way).await?;
         output(relay(name, &port, SECRET).arg("--drain")).await?;
         output(relay(&format!("forged-{name}"), &port, SECRET).arg("--drain")).await?;
         receivers.push((name, port, lines, process));
@@ -75,7 +112,9 @@ async fn nothing_is_lost_or_out_of_order_while_relays_are_killed() -> Test {
     }
     for (name, port, ..) in &receivers {
         let id = format!("forged-{name}");
-        let mut forged = relay(&id, port, "whsec_d3Jvbmc=").stderr(Stdio::null()).spawn()?;
+        let mut forged = relay(&id, port, "whsec_c29tZWJvZHkgZWxzZSdzIHNlY3JldA==")
+            .stderr(Stdio::null())
+            .spawn()?;
         let refused = relaybus::Deliveries::of(&id).failure_code("relay.failed");
         let ops = relaybus::RelayBus::mongo(&db).await?.operator();
         let waiting = async {

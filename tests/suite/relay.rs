@@ -1,12 +1,16 @@
 //! The relay, against a real HTTP server.
 
+#[cfg(feature = "cli")]
+mod command;
 mod faults;
+mod settings;
 
 use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::IntoResponse;
+use mongodb::bson::DateTime;
 use relaybus::relay::{Relay, Webhook};
 use relaybus::testing::TestBus;
 use relaybus::*;
@@ -60,7 +64,8 @@ impl Endpoint {
 
     async fn kit(&self) -> Result<TestBus> {
         let kit = TestBus::memory();
-        let webhook = Webhook::new(&self.url)?.secret(SECRET)?.secret(" c2Vjb25k\n")?;
+        let webhook =
+            Webhook::new(&self.url)?.secret(SECRET)?.secret(" dGhlIHNlY29uZCBzZWNyZXQ\n")?;
         kit.subscribe(Relay::new("s", webhook).matching("*").timeout(4 * SECOND)).await?;
         Ok(kit)
     }
@@ -96,7 +101,7 @@ async fn an_event_is_a_signed_cloud_event_under_the_same_id_on_each_try() -> Tes
         "keysequence": "1", "tenant": "acme", "headers": r#"{"via":"web"}"#, "data": { "cents": 1250 },
     });
     assert_eq!(event, expected);
-    assert_eq!(headers["content-type"], "application/cloudevents+json; charset=utf-8");
+    assert_eq!(headers["content-type"], "application/json");
     assert!(
         headers["webhook-id"] == first["webhook-id"]
             && !headers["webhook-id"].to_str()?.contains('.')
@@ -113,94 +118,60 @@ async fn an_event_is_a_signed_cloud_event_under_the_same_id_on_each_try() -> Tes
 }
 
 #[tokio::test]
-async fn a_closed_port_costs_no_attempt_and_bad_settings_are_refused() -> Test {
+async fn a_closed_port_costs_no_attempt() -> Test {
     let reserved = tokio::net::TcpSocket::new_v4()?;
     reserved.bind("127.0.0.1:0".parse()?)?;
     let kit = TestBus::memory();
-    let webhook = || Webhook::new(&format!("http://{}/", reserved.local_addr().unwrap()));
-    kit.subscribe(Relay::new("s", webhook()?).matching("note")).await?;
+    let webhook = Webhook::new(&format!("http://{}/", reserved.local_addr()?))?.secret(SECRET)?;
+    kit.subscribe(Relay::new("s", webhook).matching("note")).await?;
     send(&kit, [named("1")]).await?;
     assert_eq!(kit.drain().await?.deferred, 1);
     assert_eq!(states(kit.bus()).await, [(DeliveryState::Pending, 0)]);
+    Ok(())
+}
 
-    for error in [
-        Webhook::new("hush.example.com").unwrap_err(),
-        webhook()?.secret("whsec_hush!").unwrap_err(),
-    ] {
-        assert!(
-            matches!(error, Error::Invalid { .. }) && !error.to_string().contains("hush"),
-            "{error}"
-        );
+#[tokio::test]
+async fn a_replay_posts_what_it_adds_and_what_it_runs_again() -> Test {
+    let endpoint = Endpoint::new().await;
+    let kit = TestBus::memory();
+    send(&kit, [named("a1")]).await?;
+    let webhook = Webhook::new(&endpoint.url)?.secret(SECRET)?;
+    kit.subscribe(Relay::new("s", webhook).matching("*").with_history()).await?;
+    send(&kit, [named("a2")]).await?;
+    let ops = kit.bus().operator();
+    for replay in [ops.replay("s"), ops.replay("s").rerun()] {
+        replay.await?;
+        kit.drain().await?;
+        let posted = Vec::from_iter(endpoint.take().into_iter().map(|(_, it)| it["id"].clone()));
+        assert_eq!(posted, ["a1", "a2"]);
     }
     Ok(())
 }
 
 #[tokio::test]
-async fn a_replay_is_quiet_unless_it_is_with_effects() -> Test {
+async fn ticks_and_timers_carry_their_planned_time_and_a_delayed_event_that_of_its_publish() -> Test
+{
     let endpoint = Endpoint::new().await;
     let kit = endpoint.kit().await?;
-    send(&kit, [named("1")]).await?;
-    kit.drain().await?;
-    let ops = kit.bus().operator();
-    ops.replay("s").rerun().await?;
-    assert_eq!((kit.drain().await?.completed, endpoint.take().len()), (1, 1));
-    ops.replay("s").rerun().with_effects().await?;
-    assert_eq!((kit.drain().await?.completed, endpoint.take().len()), (1, 1));
-    Ok(())
-}
-
-#[cfg(feature = "cli")]
-#[tokio::test]
-async fn the_command_publishes_adopts_and_relays() -> Test {
-    use relaybus::testing::{MongoServer, TestDatabase};
-
-    use crate::support::command::{fail, outputs, relaybus};
-
-    let (endpoint, db) = (Endpoint::new().await, TestDatabase::new().await?);
-    let uri = MongoServer::shared().await?.uri_for(db.name());
-    let directory = tempfile::tempdir()?;
-    let command = |line: &str| {
-        let mut command = relaybus(&uri);
-        command.args(line.split(' ')).current_dir(directory.path());
-        command
+    let start = kit.clock().now();
+    kit.schedule(Schedule::every("hourly", HOUR, note("tick1")).missed(Missed::All)).await?;
+    let work = async |tx: &mut Tx<_>| {
+        tx.set_timer("t", 5 * MINUTE, note("timer1")).await?;
+        tx.publish(note("delayed1")).delay(HOUR).await
     };
-    let run = async |line: &str| outputs(&mut command(line), 0).await;
-    let relay = format!(
-        "relay s --match order.*,note --url {} --drain --fair --tenant-rate 5/s",
-        endpoint.url
-    );
-    run(&relay).await;
+    kit.bus().transaction(work).await?;
+    kit.clock().advance(6 * HOUR);
+    kit.drain().await?;
 
-    let utf16 =
-        "\u{feff}{\r\n  \"city\": \"Köln\"\r\n}\r\n".encode_utf16().flat_map(u16::to_le_bytes);
-    std::fs::write(directory.path().join("a.json"), Vec::from_iter(utf16))?;
-    std::fs::write(directory.path().join("bad.json"), "{city: 1}")?;
-    for id in ["e1", "e2", "e1"] {
-        assert_eq!(
-            run(&format!("publish order.placed a.json --key a --id {id} --tenant t")).await.0,
-            id
-        );
-    }
-    assert!(
-        fail(&mut command("publish order.paid a.json --id e1"), 2).await.contains("other content")
-    );
-    assert!(fail(&mut command("publish order.paid bad.json"), 2).await.contains("line 1 column 2"));
-    let intake = db.collection("relaybus_intake");
-    let mut malformed = arrival("a4");
-    malformed.insert("payload", f64::INFINITY);
-    intake.insert_many([arrival("a3"), malformed]).await?;
-    assert!(run("why a").await.0.contains("Waiting in the intake: 2"));
-
-    let (_, log) = run(&relay).await;
-    assert!(!log.contains("hush"), "{log}");
-    let bodies =
-        Vec::from_iter(endpoint.take().into_iter().map(|(_, event)| event["data"].clone()));
-    assert_eq!(
-        bodies,
-        [json!({ "city": "Köln" }), json!({ "city": "Köln" }), json!({ "label": "a3" })]
-    );
-    assert!(run("stats").await.0.contains("SET ASIDE in the intake: 1"));
-    assert!(outputs(&mut command("doctor"), 3).await.0.contains("set aside"));
-    assert!(run(&relay.replace(",note", "")).await.1.contains("still subscribed"));
+    let events = endpoint.take();
+    let times = |key: &str| {
+        let of_key = events.iter().map(|(_, it)| it).filter(|it| it["partitionkey"] == key);
+        let time = |it: &Value| DateTime::parse_rfc3339_str(it["time"].as_str().unwrap()).unwrap();
+        Vec::from_iter(of_key.map(time).map(DateTime::to_system_time))
+    };
+    let ticks = times("tick");
+    assert_eq!(ticks, Vec::from_iter((0..6).map(|n| ticks[0] + n * HOUR)));
+    assert!(ticks[0] <= start + HOUR);
+    assert_eq!((times("timer"), times("delayed")), (vec![start + 5 * MINUTE], vec![start]));
     Ok(())
 }

@@ -156,6 +156,9 @@ impl<S: Send + 'static> AnySubscriber<S> {
     }
 
     fn check_settings(&self, timing: Timing) -> Result<()> {
+        if let Some(Error::Invalid { what, problem }) = &self.policy.refusal {
+            return Err(Error::invalid(what, problem));
+        }
         let types = &self.types;
         let timeout = self.timeout(timing);
         limits::check_range(

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Retry;
 use crate::store::Rates;
+use crate::{Error, Retry};
 
 pub(crate) struct Policy {
     pub id: Arc<str>,
@@ -17,6 +17,8 @@ pub(crate) struct Policy {
     pub batch_size: usize,
     pub is_fair: bool,
     pub rates: Rates,
+    /// What is wrong with the further settings of a ready subscriber, such as a relay. Registering fails with it.
+    pub refusal: Option<Error>,
 }
 
 impl Policy {
@@ -34,6 +36,7 @@ impl Policy {
             batch_size: 256,
             is_fair: false,
             rates: Rates::default(),
+            refusal: None,
         }
     }
 }
@@ -98,7 +101,8 @@ macro_rules! subscriber_settings {
         }
 
         /// Makes a new subscriber wait for a [replay](crate::Operator::replay), so that it gets the
-        /// retained events before any later one. It changes nothing once the subscriber exists.
+        /// retained events before any later one. Its worker's [health](crate::Health) fails until that begins.
+        /// If there are no earlier events, it starts by itself. This changes nothing once the subscriber exists.
         pub fn with_history(mut self) -> Self {
             self.policy().with_history = true;
             self
