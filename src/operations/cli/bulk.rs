@@ -226,9 +226,9 @@ impl ReplayArgs {
             if self.rerun { "every event again" } else { "the events that it never got" },
             since.map_or("the beginning".into(), views::time),
             if self.with_effects {
-                "publish and send mail"
+                "publish and send mail, and a relay would post"
             } else {
-                "publish nothing and send no mail"
+                "publish nothing and send no mail, but a relay would post"
             }
         );
         if !self.resume {

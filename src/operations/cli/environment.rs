@@ -14,6 +14,8 @@ Environment:
   MONGODB_URI               The server and the database, such as mongodb://localhost/shop
   RELAYBUS_DASHBOARD_TOKEN  The token for `dashboard`, in place of --token
   RELAYBUS_WEBHOOK_SECRET   What `relay` signs with: whsec_ and base64. Two, with a comma, rotate one
+  RELAYBUS_WEBHOOK_URL      Where `relay` posts to, in place of --url
+  RELAYBUS_WEBHOOK_HEADERS  Further headers for `relay`, one a line, such as Authorization: Bearer TOKEN
   RUST_LOG                  What to log on standard error [default: relaybus=info]
 
 Exit status:

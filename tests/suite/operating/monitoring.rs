@@ -12,7 +12,7 @@ use crate::support::*;
 
 const RULES: &str = include_str!("../../../prometheus/alerts.yml");
 
-const RELAY: &str = "relay r --match memo --url http://127.0.0.1:9/";
+const RELAY: &str = "relay r --match memo --url http://127.0.0.1:9/ --allow-unsigned";
 
 struct Process {
     child: Child,
