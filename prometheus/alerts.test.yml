@@ -17,6 +17,10 @@ tests:
         values: 0+600x30
       - series: 'relaybus_handled_total{kind="subscriber",name="s",instance="a",outcome="retried"}'
         values: 0+6x30
+      - series: 'relaybus_waiting_seconds{kind="subscriber",name="s",instance="b",cause="retrying"}'
+        values: _x11 0+60x19
+      - series: 'relaybus_waiting_seconds{kind="subscriber",name="s",instance="b",cause="unavailable"}'
+        values: _x11 0x16 50 110
       - series: 'relaybus_errors_total{step="claim"}'
         values: 0x27 1x2
     promql_expr_test:
@@ -48,7 +52,11 @@ tests:
       - series: 'relaybus_errors_total{step="claim"}'
         values: 0+3x30
       - series: 'relaybus_errors_total{step="dead_letter_hook"}'
-        values: 0x20 1x9
+        values: 0+1x30
+      - series: 'relaybus_waiting_seconds{kind="subscriber",name="s",cause="hook_failing"}'
+        values: 0+60x30
+      - series: 'relaybus_waiting_seconds{kind="subscriber",name="s",cause="retrying"}'
+        values: 3000+60x30
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -56,6 +64,7 @@ tests:
           - { labels: '{alertname="RelaybusKeyHeld"}', value: 1 }
           - { labels: '{alertname="RelaybusDeadLetters"}', value: 1 }
           - { labels: '{alertname="RelaybusLag"}', value: 1 }
+          - { labels: '{alertname="RelaybusWaiting"}', value: 1 }
           - { labels: '{alertname="RelaybusNoWorker"}', value: 1 }
           - { labels: '{alertname="RelaybusGaugesGone"}', value: 1 }
           - { labels: '{alertname="RelaybusMailInDoubt"}', value: 1 }

@@ -30,6 +30,24 @@ groups:
           summary: "Work of {{ $labels.name }} has been due for over five minutes."
           description: "Run `relaybus stats`, and `relaybus why KEY` for one key."
 
+      - alert: RelaybusOutage
+        expr: max by (kind, name, cause) (relaybus_waiting_seconds{cause=~"unavailable|mail_transport_down|mail_sender_refused"}) > 60
+        for: 3m
+        labels:
+          severity: critical
+        annotations:
+          summary: "What {{ $labels.name }} depends on is away, and its work waits."
+          description: "Run `relaybus stats` for the cause. The work goes on by itself once that is fixed."
+
+      - alert: RelaybusWaiting
+        expr: max by (kind, name, cause) (relaybus_waiting_seconds{cause!~"unavailable|mail_transport_down|mail_sender_refused|hook_failing"}) > 3600
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Work of {{ $labels.name }} has been put off for over an hour: {{ $labels.cause }}."
+          description: "Run `relaybus doctor` for the cause and its remedy."
+
       - alert: RelaybusNoWorker
         expr: max by (kind, name) (relaybus_workers) == 0 and max by (kind, name) (relaybus_backlog) > 0
         for: 2m
@@ -67,7 +85,7 @@ groups:
           description: "Run `relaybus deliveries --state pending` for their failures."
 
       - alert: RelaybusDatabaseErrors
-        expr: sum by (step) (increase(relaybus_errors_total[2m])) > 0
+        expr: sum by (step) (increase(relaybus_errors_total{step!="dead_letter_hook"}[2m])) > 0
         for: 5m
         labels:
           severity: warning
@@ -76,9 +94,10 @@ groups:
           description: "Their logs have the error. Check the database, and run `relaybus doctor`."
 
       - alert: RelaybusHookFailed
-        expr: sum(increase(relaybus_errors_total{step="dead_letter_hook"}[15m])) > 0
+        expr: max by (kind, name) (relaybus_waiting_seconds{cause="hook_failing"}) > 60
+        for: 3m
         labels:
-          severity: warning
+          severity: critical
         annotations:
-          summary: "A dead letter's hook failed."
-          description: "The dead letter was stored without what the hook writes. The log names its event."
+          summary: "The hook for dead letters of {{ $labels.name }} keeps failing."
+          description: "Their keys wait for it. Run `relaybus stats` for its error."

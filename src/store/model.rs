@@ -310,6 +310,12 @@ impl Row {
         self.put_off.as_ref().map_or(self.due_at, |it| it.since)
     }
 
+    /// Since when it counts as lag. What a handler has put off at no charge stays due meanwhile.
+    pub fn lags_since(&self) -> Timestamp {
+        let uncharged = [PutOffCause::Deferred, PutOffCause::Outage];
+        uncharged.into_iter().find_map(|it| self.put_off_for(it)).map_or(self.due_at, |it| it.since)
+    }
+
     pub fn suspicion(&self) -> Suspicion {
         Suspicion::of(self.suspect, self.crashes)
     }

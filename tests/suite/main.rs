@@ -1,5 +1,7 @@
 //! The one integration test binary.
 
+#[cfg(all(feature = "cli", feature = "mail"))]
+mod alerts;
 mod faults;
 mod kit;
 #[cfg(feature = "mail")]

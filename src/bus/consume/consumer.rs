@@ -169,7 +169,7 @@ impl<S: Send + 'static> Consumer<S> {
         };
         let now = self.now();
         for item in batch.items() {
-            self.settings.meter.instruments.record_lag(now.since(item.row.due_at));
+            self.settings.meter.instruments.record_lag(now.since(item.row.lags_since()));
         }
         let span = self.span_of(&contexts);
         Ok((handler, contexts, span))

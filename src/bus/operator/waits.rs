@@ -30,15 +30,10 @@ impl<S: Send + 'static> Operator<S> {
     ) -> Result<Waits> {
         let now = self.now().await?;
         let put_off = self.longest_put_off(&subscription.id).await?;
-        let is_uncharged = |row: &&Row| {
-            row.put_off_for(PutOffCause::Deferred)
-                .or(row.put_off_for(PutOffCause::Outage))
-                .is_some()
-        };
+        let unsettled = put_off.iter().filter(|row| row.put_off_for(PutOffCause::Hook).is_none());
         let due = soonest.iter().filter(|it| it.due_at <= now);
-        let first_due = (due.clone().map(|it| it.due_at))
-            .chain(put_off.iter().filter(is_uncharged).map(Row::first_due_at))
-            .min();
+        let times = due.clone().map(|it| it.due_at).chain(unsettled.map(Row::lags_since));
+        let first_due = times.min().filter(|at| *at <= now);
 
         let mut obstacles = Vec::new();
         for Soonest { event_type, due_at } in due {
