@@ -204,7 +204,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         let firer = Firer::new(&bus, timing, declarations);
         firer.register().await?;
         let worker = Uuid::now_v7();
-        let mut parts = Vec::<Arc<dyn WorkerPart>>::new();
+        let mut parts = bus.history_waits(&subscribers).await?;
         let mut observed = Vec::new();
         let lookouts = Lookouts::new(&bus, &subscribers, timing);
         for subscriber in subscribers {
