@@ -157,10 +157,12 @@ fn due_lanes(lanes: Lanes, gates: &Gates, now: SystemTime) -> (Vec<Lane>, Option
     (due.into_iter().map(|(lane, _)| lane).collect(), times.min().copied())
 }
 
-/// In the order of the claim's lanes, and then a job of each tenant at a time.
+/// By priority, and within each a job of each tenant at a time, in the order of the claim's lanes.
 fn in_order(mut jobs: Vec<Job>, lanes: &[(Lane, usize)]) -> Vec<Job> {
     jobs.sort_by_cached_key(|job| lanes.iter().position(|(lane, _)| lane.tenant == job.tenant));
-    in_turn(jobs, |job| job.tenant.as_deref().unwrap_or_default())
+    let mut jobs = in_turn(jobs, |job| job.tenant.as_deref().unwrap_or_default());
+    jobs.sort_by_key(|job| job.priority);
+    jobs
 }
 
 #[async_trait]
@@ -236,6 +238,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         };
         let jobs = outbox.store.claim(&claim).await?;
         self.roster.learn(&claim, &jobs);
+        lock(&self.turns).note_claimed(&jobs);
         let mut jobs = in_order(jobs, &claim.lanes);
         let admitted = async {
             let late_permit = self.admit_unsorted(&admission, &mut jobs, &claim.token).await?;

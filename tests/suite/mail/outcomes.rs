@@ -293,7 +293,7 @@ async fn an_operator_decides_about_failures_and_doubts() -> Test {
 }
 
 #[tokio::test]
-async fn high_priority_goes_first_and_then_tenants_take_turns() {
+async fn mail_goes_by_priority_and_tenants_take_turns_within_each() {
     let desk = Desk::new().await;
     let sent = MemoryTransport::new();
     desk.send(hello("b-low").tenant("b").priority(Priority::Low)).await;
@@ -308,7 +308,7 @@ async fn high_priority_goes_first_and_then_tenants_take_turns() {
         Ok(())
     };
     drain(desk.outbox.worker(sent.clone()).concurrency(1).check(slow)).await;
-    assert_eq!(subjects(&sent), ["code", "a1", "b1", "c1", "a2", "b-low", "a3", "a4"]);
+    assert_eq!(subjects(&sent), ["code", "a1", "b1", "c1", "a2", "a3", "a4", "b-low"]);
 }
 
 #[tokio::test]
