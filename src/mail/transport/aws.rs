@@ -3,7 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use aws_config::Region;
+use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_credential_types::Credentials;
+use aws_credential_types::provider::ProvideCredentials;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
 use futures::FutureExt;
@@ -43,6 +46,15 @@ impl AwsCredentials {
         };
         let key = Self::new(&required("AWS_ACCESS_KEY_ID")?, &required("AWS_SECRET_ACCESS_KEY")?);
         Ok(variable("AWS_SESSION_TOKEN").as_deref().into_iter().fold(key, Self::session_token))
+    }
+
+    /// The chain is built anew each time, since it would keep a profile that has been rewritten.
+    pub(super) async fn of_default_chain(region: String) -> Result<Self, BoxError> {
+        let chain = DefaultCredentialsChain::builder().region(Region::new(region)).build().await;
+        let found = chain.provide_credentials().await?;
+        let key = Self::new(found.access_key_id(), found.secret_access_key());
+        let key = found.session_token().into_iter().fold(key, Self::session_token);
+        Ok(Self { expires_at: found.expiry(), ..key })
     }
 
     /// Adds the token of temporary credentials.

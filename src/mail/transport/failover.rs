@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::monitor::{Monitored, Trial};
-use super::{Blame, Prepared, Receipt, SendError, SendErrorKind, Transport};
+use super::{Fault, Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::Retry;
 use crate::common::clock::Timestamp;
 use crate::mail::{Message, Outage};
@@ -65,6 +65,11 @@ impl Failover {
         self.0.iter().all(|monitored| monitored.outage().is_some())
     }
 
+    /// Whether nothing gets through any transport, even if only a tenant or two have tried.
+    pub(in crate::mail) fn is_failing(&self, now: Timestamp) -> bool {
+        self.0.iter().all(|monitored| monitored.is_failing(now))
+    }
+
     pub(in crate::mail) fn outages(&self) -> Vec<Outage> {
         let outage = |(transport, monitored): (u32, &Monitored)| {
             let (since, failure) = monitored.outage()?;
@@ -85,13 +90,7 @@ impl Failover {
             if repeat_at.is_some_and(|account| !monitored.transport.deduplicates(account)) {
                 continue;
             }
-            let preparing = async {
-                let mut trial = monitored.admit(message)?;
-                let call =
-                    async { monitored.transport.prepare(message).await.map_err(SendError::unsent) };
-                Ok::<_, SendError>((trial.call(call).await?, trial))
-            };
-            match preparing.await {
+            match monitored.prepare(message).await {
                 Ok((prepared, trial)) => {
                     return Ok(Ready {
                         failover: self,
@@ -102,7 +101,7 @@ impl Failover {
                         earlier,
                     });
                 }
-                Err(error) if error.kind == SendErrorKind::Rejected => return Err(error),
+                Err(error) if error.is_final() => return Err(error),
                 Err(error) => earlier = Some(self.most_hopeful(earlier, error, position)),
             }
         }
@@ -117,14 +116,14 @@ impl Failover {
         latest: SendError,
         position: usize,
     ) -> SendError {
-        if self.0.len() > 1 && latest.blame != Blame::Skipped {
+        if self.0.len() > 1 && latest.fault != Fault::Skipped {
             let code = latest.kind.code();
             tracing::warn!(position, code, "a transport of a failover could not take a mail");
         }
-        let severity = |error: &SendError| match (error.blame, error.kind) {
+        let severity = |error: &SendError| match (error.fault, error.kind) {
             (_, SendErrorKind::Unsupported) => 5,
-            (Blame::Skipped, _) => 4,
-            (Blame::Transport, _) => 3,
+            (Fault::Skipped, _) => 4,
+            (Fault::Transport | Fault::Unexplained | Fault::Group, _) => 3,
             (_, SendErrorKind::Temporary) => 0,
             (_, SendErrorKind::RateLimited) => 1,
             _ => 2,
@@ -157,9 +156,7 @@ impl Prepared for Ready<'_> {
                 Ok(receipt) => return Ok(trial.succeed(receipt)),
                 Err(error) => error,
             };
-            if !may_move_on
-                || matches!(error.kind, SendErrorKind::Unknown | SendErrorKind::Rejected)
-            {
+            if !may_move_on || error.kind == SendErrorKind::Unknown || error.is_final() {
                 return Err(error);
             }
             let earlier = failover.most_hopeful(earlier, error, position);

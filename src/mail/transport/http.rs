@@ -10,6 +10,9 @@ use super::{SendError, SendErrorKind, is_loopback};
 use crate::common::http::{self, HttpAnswer, NoAnswer};
 use crate::{Error, Result, limits};
 
+/// The body of a probe.
+pub(super) const NO_MAIL: &str = "{}";
+
 /// One URL that takes mail as JSON.
 #[derive(Clone)]
 pub(super) struct HttpApi {
@@ -43,6 +46,27 @@ impl HttpApi {
             SendError::new(kind, cause)
         })
     }
+
+    /// Posts a request that holds no mail. A provider that is well refuses it, in whatever words.
+    /// `id_field` is where a receipt has the mail's id.
+    pub async fn probe(
+        &self,
+        provider: &str,
+        headers: HeaderMap,
+        id_field: &str,
+    ) -> Result<(), SendError> {
+        let answer = self.post(headers, NO_MAIL.into()).await?;
+        let error = refusal(provider, &answer, None, "to a request without a mail");
+        let is_clear =
+            error.kind != SendErrorKind::Unknown || receipt_id(&answer, id_field).is_some();
+        if is_clear { Ok(()) } else { Err(error) }
+    }
+}
+
+/// The provider's id for the mail, if the answer says that it took one.
+pub(super) fn receipt_id(answer: &HttpAnswer, field: &str) -> Option<String> {
+    let body: serde_json::Value = serde_json::from_slice(&answer.body).ok()?;
+    body[field].as_str().filter(|id| answer.is_success() && !id.is_empty()).map(Into::into)
 }
 
 fn safe_url(base: &str, path: &str) -> Result<Url> {
@@ -54,8 +78,8 @@ fn safe_url(base: &str, path: &str) -> Result<Url> {
     url.filter(is_safe).ok_or_else(|| Error::invalid("base URL", "use https, or http on loopback"))
 }
 
-/// The error for an answer that is no success. Unless the provider's own words gave a `kind`, the
-/// status decides.
+/// The error for an answer that is no receipt. Unless the provider's own words gave a `kind`, the
+/// status decides, which may be that of a proxy that refuses everything.
 pub(super) fn refusal(
     provider: &str,
     answer: &HttpAnswer,
@@ -63,6 +87,7 @@ pub(super) fn refusal(
     words: impl Display,
 ) -> SendError {
     let status = answer.status;
+    let is_unclear = kind.is_none();
     let kind = kind.unwrap_or(match status {
         429 => SendErrorKind::RateLimited,
         401 => SendErrorKind::Auth,
@@ -72,9 +97,11 @@ pub(super) fn refusal(
         300..=399 | 402..=407 | 410 => SendErrorKind::Configuration,
         // An earlier request has arrived, or this one broke off somewhere. Even a 503 may be from a
         // gateway that has passed it on.
-        409 | 500.. => SendErrorKind::Unknown,
+        // A success without the provider's id is from something else, which may have passed it on too.
+        ..300 | 409 | 500.. => SendErrorKind::Unknown,
         _ => SendErrorKind::Rejected,
     });
     let error = SendError::new(kind, format_args!("{provider} answered {status} {words}"));
+    let error = SendError { is_unclear, ..error };
     answer.retry_after().into_iter().fold(error.status(status), SendError::retry_after)
 }

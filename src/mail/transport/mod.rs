@@ -12,6 +12,7 @@ mod custody;
 mod failover;
 #[cfg(any(feature = "resend", feature = "ses"))]
 mod http;
+mod identity;
 mod memory;
 mod monitor;
 #[cfg(feature = "resend")]
@@ -32,7 +33,7 @@ pub(super) use self::custody::Custody;
 pub use self::failover::Failover;
 pub(super) use self::failover::probe_backoff;
 pub use self::memory::MemoryTransport;
-pub(super) use self::monitor::Blame;
+pub(super) use self::monitor::Fault;
 #[cfg(feature = "resend")]
 pub use self::resend::Resend;
 #[cfg(feature = "ses")]
@@ -57,6 +58,12 @@ pub trait Transport: Send + Sync + 'static {
     fn deduplicates(&self, account: &str) -> bool {
         let _ = account;
         false
+    }
+
+    /// Asks, without any mail, whether the provider gives clear answers again. While mail falls into
+    /// doubt, a worker offers the next one only after this has succeeded, as it does by default.
+    async fn probe(&self) -> Result<(), SendError> {
+        Ok(())
     }
 
     /// Lets a worker watch each of a failover's transports.
@@ -126,7 +133,7 @@ pub enum SendErrorKind {
     TooManyRecipients,
     /// Not sent, because the provider asks for fewer mails, or a quota is used up.
     RateLimited,
-    /// Not sent, and it never will be.
+    /// Not sent, and it never will be, unless the refusal is [unclear](SendError::unclear).
     Rejected,
     /// Not sent, because this transport cannot carry such a mail.
     Unsupported,
@@ -173,8 +180,9 @@ pub struct SendError {
     /// [`SendErrorKind::Unknown`], only the others are in doubt.
     pub refused: Vec<(String, SendError)>,
     pub(super) is_about_mail: bool,
+    pub(super) is_unclear: bool,
     pub(super) repeatable: Option<Box<Repeatable>>,
-    pub(super) blame: Blame,
+    pub(super) fault: Fault,
 }
 
 /// Where and for how long a hand-over may be repeated without a second mail going out.
@@ -195,8 +203,9 @@ impl SendError {
             retry_after: None,
             refused: Vec::new(),
             is_about_mail: false,
+            is_unclear: false,
             repeatable: None,
-            blame: Blame::Mail,
+            fault: Fault::Mail,
         }
     }
 
@@ -204,6 +213,13 @@ impl SendError {
     /// many mails fail so, the transport is not taken to be down.
     pub fn about_mail(self) -> Self {
         Self { is_about_mail: true, ..self }
+    }
+
+    /// Says that the provider's words leave open whether it would refuse every mail so, as "Access denied"
+    /// does. A [`Rejected`](SendErrorKind::Rejected) mail then fails only once other mail has got through,
+    /// and one [`Configuration`](SendErrorKind::Configuration) error alone takes no transport down.
+    pub fn unclear(self) -> Self {
+        Self { is_unclear: true, ..self }
     }
 
     /// Says of an [`Unknown`](SendErrorKind::Unknown) outcome that the provider keeps an idempotency
@@ -226,6 +242,16 @@ impl SendError {
         Self { retry_after: Some(wait.min(limits::WAIT)), ..self }
     }
 
+    /// Whether the mail is rejected for good, so that no other transport is asked either.
+    pub(super) fn is_final(&self) -> bool {
+        self.kind == SendErrorKind::Rejected && self.fault == Fault::Mail
+    }
+
+    /// Whether the mail is in doubt, and its provider cannot be asked again.
+    pub(super) fn leaves_for_operator(&self) -> bool {
+        self.kind == SendErrorKind::Unknown && self.repeatable.is_none()
+    }
+
     /// An error of `prepare`, which leaves no doubt whatever its kind says.
     pub(super) fn unsent(self) -> Self {
         let is_unknown = self.kind == SendErrorKind::Unknown;
@@ -245,6 +271,10 @@ impl<T: Transport + ?Sized> Transport for Box<T> {
 
     fn deduplicates(&self, account: &str) -> bool {
         (**self).deduplicates(account)
+    }
+
+    async fn probe(&self) -> Result<(), SendError> {
+        (**self).probe().await
     }
 
     fn as_failover(&self) -> Option<&Failover> {

@@ -1,35 +1,36 @@
 //! Telling a transport's fault from a mail's, and keeping mail away from a transport that is down.
 //!
-//! Some failures can only be the transport's: it cannot be reached, or refuses the login or the
-//! account. One of those opens its breaker. Others may be either's, such as a plain 4xx. They open it
-//! once three different mails have failed so with no other answer in between.
+//! Some failures can only be the transport's: it cannot be reached, or refuses the login. One of those
+//! opens its breaker. Others clearly lie with the mail. For the rest, the [`Evidence`] of what else gets
+//! through decides.
 //!
-//! A mail that failed, saw other mail get through, and then fails in the same way is itself at fault.
-//! Without that rule, a few bad mails in a quiet queue would keep a sound transport down.
+//! A mail that is known to fail shows nothing new when it fails again, so it neither opens the breaker nor
+//! uses up its probe. Otherwise a few bad mails in a quiet queue would keep the next good one waiting.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::{Receipt, SendError, SendErrorKind, Transport};
+use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::Message;
-use crate::worker::{Breaker, Circuit, Pass};
+use crate::worker::{Blame, Breaker, Circuit, Evidence, Pass, UnclearFailure};
 use crate::{Failure, Retry};
 
-/// So many different mails that fail in a row make an outage.
-const STRIKES: usize = 3;
-
-/// Failures that are further apart than this make no run.
-const STRIKE_LIFETIME: Duration = Duration::from_secs(600);
+/// The bounds of the wait after a probe has left its mail in doubt. Each such probe is work for an operator.
+const SHORTEST_AFTER_DOUBT: Duration = Duration::from_secs(60);
+const LONGEST_AFTER_DOUBT: Duration = Duration::from_secs(300);
 
 /// Whose fault a failure is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::mail) enum Blame {
+pub(in crate::mail) enum Fault {
     Mail,
     /// The mail's, unless the next mails fail too.
     Undecided,
+    /// Nothing gets through, but only a tenant or a recipient or two have been tried.
+    Group,
+    /// Nothing gets through, so it cannot be told whether this mail could.
+    Unexplained,
     Transport,
     /// The transport is down, and the mail was not offered to it.
     Skipped,
@@ -43,25 +44,17 @@ pub(super) struct Monitored {
 
 struct MonitorState {
     breaker: Breaker<(SendErrorKind, Failure)>,
-    /// Who has failed since the transport last gave another answer, and when.
-    strikes: Vec<(u64, Timestamp)>,
-    last_receipt: Option<Timestamp>,
-}
-
-/// What an outcome says about the transport.
-enum Sign {
-    Up,
-    None,
-    Strike,
-    Down,
+    evidence: Evidence,
+    /// Whether a mail has fallen into doubt since the last one got through.
+    leaves_doubt: bool,
 }
 
 impl Monitored {
     pub fn new(transport: Arc<dyn Transport>, backoff: Retry) -> Self {
         let state = MonitorState {
             breaker: Breaker::new(backoff),
-            strikes: Vec::new(),
-            last_receipt: None,
+            evidence: Evidence::default(),
+            leaves_doubt: false,
         };
         Self { transport, state: Mutex::new(state) }
     }
@@ -75,17 +68,44 @@ impl Monitored {
         lock(&self.state).breaker.outage().map(|(since, (_, failure))| (since, failure.clone()))
     }
 
-    /// Lets a mail try the transport, or tells why that is down.
-    pub fn admit<'a>(&'a self, message: &'a Message) -> Result<Trial<'a>, SendError> {
+    /// Whether it is down, or several mails have failed since the last one got through.
+    pub fn is_failing(&self, now: Timestamp) -> bool {
+        let state = lock(&self.state);
+        state.breaker.outage().is_some() || state.shared_blame(now).is_some()
+    }
+
+    /// Takes a mail as far as the hand-over, or tells why the transport is down.
+    pub async fn prepare<'a>(
+        &'a self,
+        message: &'a Message,
+    ) -> Result<(Box<dyn Prepared + 'a>, Trial<'a>), SendError> {
+        let mut trial = self.admit(message)?;
+        let probes_first = trial.pass == Some(Pass::Probe) && lock(&self.state).leaves_doubt;
+        let preparing = async {
+            if probes_first {
+                let down = |error| SendError { kind: SendErrorKind::Unreachable, ..error };
+                self.transport.probe().await.map_err(down)?;
+            }
+            self.transport.prepare(message).await
+        };
+        let prepared = trial.call(async { preparing.await.map_err(SendError::unsent) }).await?;
+        Ok((prepared, trial))
+    }
+
+    fn admit<'a>(&'a self, message: &'a Message) -> Result<Trial<'a>, SendError> {
         let breaker = &mut lock(&self.state).breaker;
         if let Some(pass) = breaker.admit((message.custody.now)()) {
             return Ok(Trial { monitored: self, message, pass: Some(pass), is_unanswered: false });
         }
         let error = match breaker.outage() {
+            // Other mails were refused, and this one must not pass for rejected.
+            Some((_, (SendErrorKind::Rejected, failure))) => {
+                SendError::new(SendErrorKind::Configuration, &failure.message)
+            }
             Some((_, (kind, failure))) => SendError::new(*kind, &failure.message).unsent(),
             None => SendError::new(SendErrorKind::Unreachable, "the transport is down"),
         };
-        Err(SendError { blame: Blame::Skipped, ..error })
+        Err(SendError { fault: Fault::Skipped, ..error })
     }
 }
 
@@ -108,42 +128,22 @@ impl Trial<'_> {
         self.is_unanswered = true;
         let answer = call.await;
         self.is_unanswered = false;
-        answer.map_err(|error| SendError { blame: self.fail(&error), ..error })
+        answer.map_err(|error| SendError { fault: self.fail(&error), ..error })
     }
 
     pub fn succeed(mut self, receipt: Receipt) -> Receipt {
         let mut state = lock(&self.monitored.state);
-        state.last_receipt = Some((self.message.custody.now)());
+        state.evidence.succeed((self.message.custody.now)());
+        state.leaves_doubt = false;
         if let Some(pass) = self.pass.take() {
-            state.note_answer(pass);
+            state.note_up(pass);
         }
         receipt
     }
 
-    fn fail(&mut self, error: &SendError) -> Blame {
-        let Some(pass) = self.pass.take() else { return Blame::Mail };
-        let now = (self.message.custody.now)();
-        let mut state = lock(&self.monitored.state);
-        match state.sign_of(error, self.message) {
-            Sign::Up => {
-                state.note_answer(pass);
-                return Blame::Mail;
-            }
-            Sign::None => {
-                state.breaker.abandon(pass);
-                return Blame::Mail;
-            }
-            Sign::Strike if !state.strike(identity(error, self.message), now) => {
-                return Blame::Undecided;
-            }
-            Sign::Strike | Sign::Down => {}
-        }
-        let failure = Failure::new(error.kind.code(), error, now);
-        if state.breaker.outage().is_none() {
-            tracing::warn!(code = failure.code, "a mail transport is down, and mail waits for it");
-        }
-        state.breaker.fail(pass, now, (error.kind, failure), error.retry_after.unwrap_or_default());
-        Blame::Transport
+    fn fail(&mut self, error: &SendError) -> Fault {
+        let Some(pass) = self.pass.take() else { return Fault::Mail };
+        lock(&self.monitored.state).judge(error, self.message, pass)
     }
 }
 
@@ -162,50 +162,104 @@ impl Drop for Trial<'_> {
 }
 
 impl MonitorState {
-    fn sign_of(&self, error: &SendError, message: &Message) -> Sign {
+    fn judge(&mut self, error: &SendError, message: &Message, pass: Pass) -> Fault {
         use SendErrorKind::*;
-        let failed_before_others_went = message.custody.last_failure.as_ref().is_some_and(|last| {
-            last.code == error.kind.code() && Some(Timestamp::from(last.at)) < self.last_receipt
-        });
-        match error.kind {
-            Unreachable | Auth => Sign::Down,
-            Rejected | Sender | TooManyRecipients => Sign::Up,
-            Unsupported => Sign::None,
-            _ if error.is_about_mail => Sign::Up,
-            RateLimited if message.custody.is_throttled_by_tenant => Sign::Up,
-            RateLimited => Sign::Strike,
-            _ if failed_before_others_went => Sign::None,
-            Configuration => Sign::Down,
-            Temporary | Unknown => Sign::Strike,
+        let now = (message.custody.now)();
+        self.leaves_doubt |= error.kind == Unknown;
+        let is_mails_own = match error.kind {
+            Unreachable | Auth => {
+                self.note_down(error, pass, now);
+                return Fault::Transport;
+            }
+            Unsupported => {
+                self.breaker.abandon(pass);
+                return Fault::Mail;
+            }
+            Sender | TooManyRecipients => true,
+            Rejected => !error.is_unclear,
+            RateLimited => message.custody.is_throttled_by_tenant,
+            Configuration | Temporary | Unknown => false,
+        };
+        if is_mails_own || error.is_about_mail {
+            self.note_up(pass);
+            return Fault::Mail;
         }
+        if error.kind != RateLimited {
+            return self.weigh(error, message, pass, now);
+        }
+        let blame = self.evidence.fail(UnclearFailure::new(&message.job, error.kind.code()));
+        if blame != Blame::Downstream && self.breaker.outage().is_none() {
+            return Fault::Undecided;
+        }
+        self.note_down(error, pass, now);
+        Fault::Transport
     }
 
-    /// Counts a failure against the transport, and says whether that is down.
-    fn strike(&mut self, who: u64, now: Timestamp) -> bool {
-        if self.breaker.outage().is_some() {
-            return true;
-        }
-        self.strikes.retain(|(other, at)| *other != who && now.since(*at) < STRIKE_LIFETIME);
-        self.strikes.push((who, now));
-        self.strikes.len() >= STRIKES
+    /// Judges a failure that could be the mail's as well as the transport's.
+    fn weigh(&mut self, error: &SendError, message: &Message, pass: Pass, now: Timestamp) -> Fault {
+        let failure = unclear_failure(error, message);
+        let is_set_aside = message.custody.set_aside_for.as_deref() == Some(error.kind.code())
+            && !error.leaves_for_operator();
+        let is_known = is_set_aside || self.evidence.is_known(failure);
+        let blame = self.evidence.fail(failure);
+        let is_outage = blame == Blame::Downstream
+            || self.breaker.outage().is_some()
+            || (error.kind == SendErrorKind::Configuration && !error.is_unclear);
+        let fault = match blame {
+            // The success since its last failure may have been the last one before an outage.
+            Blame::Item if self.shared_blame(now).is_some() => Fault::Unexplained,
+            Blame::Item => Fault::Mail,
+            Blame::Undecided if !is_outage && !is_set_aside => Fault::Undecided,
+            _ if is_known => Fault::Unexplained,
+            _ if !is_outage => Fault::Group,
+            _ => {
+                self.note_down(error, pass, now);
+                return Fault::Unexplained;
+            }
+        };
+        self.breaker.abandon(pass);
+        fault
     }
 
-    fn note_answer(&mut self, pass: Pass) {
+    fn shared_blame(&self, now: Timestamp) -> Option<Blame> {
+        Some(self.evidence.review(now)).filter(|it| matches!(it, Blame::Group | Blame::Downstream))
+    }
+
+    fn note_down(&mut self, error: &SendError, pass: Pass, now: Timestamp) {
+        let failure = Failure::new(error.kind.code(), error, now);
+        let mut wait = error.retry_after.unwrap_or_default();
+        match self.breaker.outage() {
+            None => {
+                tracing::warn!(
+                    code = failure.code,
+                    "a mail transport is down, and mail waits for it"
+                );
+            }
+            Some((since, _)) if pass == Pass::Probe && error.leaves_for_operator() => {
+                wait = wait.max(now.since(since).clamp(SHORTEST_AFTER_DOUBT, LONGEST_AFTER_DOUBT));
+            }
+            Some(_) => {}
+        }
+        self.breaker.fail(pass, now, (error.kind, failure), wait);
+    }
+
+    fn note_up(&mut self, pass: Pass) {
         if pass == Pass::Probe {
             tracing::info!("a mail transport is up again");
         }
-        self.strikes.clear();
         self.breaker.succeed(pass);
     }
 }
 
-/// Mails that are refused for the same recipients count as one.
-fn identity(error: &SendError, message: &Message) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    if error.kind == SendErrorKind::Temporary && error.refused.len() == message.recipients.len() {
-        message.recipients.hash(&mut hasher);
-    } else {
-        message.job.hash(&mut hasher);
+/// Mails fail together for their tenant, or else for the recipients who were refused.
+fn unclear_failure(error: &SendError, message: &Message) -> UnclearFailure {
+    let code = error.kind.code();
+    if error.leaves_for_operator() {
+        // No further mail may fall into doubt just to show whose fault that is, so each doubt counts as new.
+        return UnclearFailure::new(fastrand::u64(..), code);
     }
-    hasher.finish()
+    let are_all_refused = error.refused.len() == message.recipients.len();
+    UnclearFailure::new(&message.job, code)
+        .in_group(are_all_refused.then_some(&message.recipients))
+        .in_group(message.tenant.as_ref())
 }

@@ -12,7 +12,7 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::http::{HttpApi, refusal};
+use super::http::{HttpApi, receipt_id, refusal};
 use super::{Deferred, Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::{Address, Message, vault};
 use crate::{Error, Result, limits};
@@ -20,6 +20,7 @@ use crate::{Error, Result, limits};
 /// Resend's 24 hours, less a margin for clocks and for a request that is on its way.
 const KEY_LIFETIME: Duration = Duration::from_secs(23 * 3600);
 const MAX_RECIPIENTS: usize = 50;
+const ID_FIELD: &str = "id";
 
 /// Sends through [Resend](https://resend.com).
 #[derive(Clone)]
@@ -32,7 +33,6 @@ pub struct Resend {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct ResendResponse {
-    id: Option<String>,
     name: String,
     message: String,
 }
@@ -63,8 +63,12 @@ impl Resend {
         format!("resend:{:.16}", vault::digest_of(&format!("{} {key}", self.api.url)))
     }
 
+    fn headers(&self) -> HeaderMap {
+        HeaderMap::from_iter([(AUTHORIZATION, self.authorization.clone())])
+    }
+
     async fn post(&self, key: &str, body: String) -> Result<Receipt, SendError> {
-        let mut headers = HeaderMap::from_iter([(AUTHORIZATION, self.authorization.clone())]);
+        let mut headers = self.headers();
         let key = key.parse().map_err(|error| SendError::new(SendErrorKind::Unsupported, error))?;
         headers.insert("idempotency-key", key);
         let repeatable = |error: SendError| match error.kind {
@@ -72,11 +76,11 @@ impl Resend {
             _ => error,
         };
         let answer = self.api.post(headers, body).await.map_err(repeatable)?;
-        let ResendResponse { id, name, message } =
-            serde_json::from_slice(&answer.body).unwrap_or_default();
-        if answer.is_success() {
-            return Ok(Receipt { provider_id: id, ..Receipt::new("resend") });
+        if let Some(id) = receipt_id(&answer, ID_FIELD) {
+            return Ok(Receipt::new("resend").provider_id(id));
         }
+        let ResendResponse { name, message } =
+            serde_json::from_slice(&answer.body).unwrap_or_default();
         let kind = kind_of(answer.status, &name, &message.to_ascii_lowercase());
         let error = refusal("Resend", &answer, kind, format_args!("{name}: {message}"));
         // Resend has another body under this key, and will give that answer to every repeat.
@@ -102,6 +106,10 @@ impl Transport for Resend {
     fn deduplicates(&self, account: &str) -> bool {
         account == self.account()
     }
+
+    async fn probe(&self) -> Result<(), SendError> {
+        self.api.probe("Resend", self.headers(), ID_FIELD).await
+    }
 }
 
 /// What a refusal means. `validation_error` names many causes, so the message is read too.
@@ -115,6 +123,9 @@ fn kind_of(status: u16, name: &str, message: &str) -> Option<SendErrorKind> {
         (403, _) if message.contains("domain") => SendErrorKind::Sender,
         (400 | 422, _) if name == "invalid_from_address" || message.contains("`from`") => {
             SendErrorKind::Sender
+        }
+        (400 | 422, _) if message.contains("` field") || name == "invalid_attachment" => {
+            SendErrorKind::Rejected
         }
         (503, "service_unavailable") => SendErrorKind::Unreachable,
         _ => return None,

@@ -10,7 +10,8 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use super::aws::{AwsCredentials, CredentialCache};
-use super::http::{HttpApi, refusal};
+use super::http::{HttpApi, NO_MAIL, receipt_id, refusal};
+use super::identity::{IDENTITY, Named, named_in};
 use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::common::failure;
 use crate::common::http::HttpAnswer;
@@ -18,13 +19,14 @@ use crate::mail::Message;
 use crate::{BoxError, Error, Result, limits};
 
 const MAX_RECIPIENTS: usize = 50;
+const ID_FIELD: &str = "MessageId";
 
 /// Sends through the API of [Amazon SES](https://aws.amazon.com/ses/).
 ///
 /// ```no_run
-/// use relaybus::mail::transport::{AwsCredentials, Ses};
+/// use relaybus::mail::transport::Ses;
 ///
-/// let ses = Ses::new("eu-west-1", AwsCredentials::from_env()?)?.configuration_set("events")?;
+/// let ses = Ses::with_default_credentials("eu-west-1")?.configuration_set("events")?;
 /// # Ok::<(), relaybus::Error>(())
 /// ```
 #[derive(Clone)]
@@ -42,7 +44,14 @@ impl Ses {
         Self::fetching_credentials(region, move || std::future::ready(Ok(credentials.clone())))
     }
 
-    /// The same with temporary credentials, such as a role's. `fetch` is called again five minutes
+    /// The same with the credentials that AWS's own tools would find: in the environment, a profile,
+    /// a web identity, or the role of the container or the instance. The first mail looks for them.
+    pub fn with_default_credentials(region: &str) -> Result<Self> {
+        let name = checked_region(region)?;
+        Self::fetching_credentials(region, move || AwsCredentials::of_default_chain(name.clone()))
+    }
+
+    /// The same with temporary credentials from a source of your own. `fetch` is called again five minutes
     /// before they [expire](AwsCredentials::expires_at), and after SES has refused them.
     pub fn fetching_credentials<Fut>(
         region: &str,
@@ -51,11 +60,7 @@ impl Ses {
     where
         Fut: Future<Output = Result<AwsCredentials, BoxError>> + Send + 'static,
     {
-        let region = region.trim().to_ascii_lowercase();
-        let is_name = region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-        if !is_name || !(1..=32).contains(&region.len()) {
-            return Err(Error::invalid("AWS region", "write it like eu-west-1"));
-        }
+        let region = checked_region(region)?;
         let base = format!("https://email.{region}.amazonaws.com");
         let api = HttpApi::new(&base, "/v2/email/outbound-emails")?;
         Ok(Self { api, region, credentials: CredentialCache::new(fetch), configuration_set: None })
@@ -75,6 +80,15 @@ impl Ses {
     /// How long one request may take. The default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Result<Self> {
         Ok(Self { api: self.api.timeout(timeout)?, ..self })
+    }
+
+    async fn signed_headers(&self, body: &str) -> Result<HeaderMap, SendError> {
+        let signing =
+            async { self.credentials.get().await?.sign("ses", &self.region, &self.api.url, body) };
+        signing.await.map_err(|error| {
+            let cause = failure::describe(&*error);
+            SendError::new(SendErrorKind::Auth, format_args!("no AWS credentials: {cause}"))
+        })
     }
 
     /// The recipients are only the envelope, whichever header names them. SES replaces the Message-ID,
@@ -105,19 +119,27 @@ impl Transport for Ses {
         let (now, later) =
             message.recipients.split_at(message.recipients.len().min(MAX_RECIPIENTS));
         let body = self.request_body(message, now);
-        let signing =
-            async { self.credentials.get().await?.sign("ses", &self.region, &self.api.url, &body) };
-        let headers = signing.await.map_err(|error| {
-            let cause = failure::describe(&*error);
-            SendError::new(SendErrorKind::Auth, format_args!("no AWS credentials: {cause}"))
-        })?;
-        Ok(Box::new(Request { ses: self, sender: &message.from.email, headers, body, later }))
+        let headers = self.signed_headers(&body).await?;
+        Ok(Box::new(Request { ses: self, message, headers, body, later }))
     }
+
+    async fn probe(&self) -> Result<(), SendError> {
+        self.api.probe("SES", self.signed_headers(NO_MAIL).await?, ID_FIELD).await
+    }
+}
+
+fn checked_region(region: &str) -> Result<String> {
+    let region = region.trim().to_ascii_lowercase();
+    let is_name = region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    if !is_name || !(1..=32).contains(&region.len()) {
+        return Err(Error::invalid("AWS region", "write it like eu-west-1"));
+    }
+    Ok(region)
 }
 
 struct Request<'a> {
     ses: &'a Ses,
-    sender: &'a str,
+    message: &'a Message,
     headers: HeaderMap,
     body: String,
     /// The recipients that must wait for the next request.
@@ -128,16 +150,17 @@ struct Request<'a> {
 impl Prepared for Request<'_> {
     async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
         let answer = self.ses.api.post(self.headers, self.body).await?;
-        let body: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
-        if answer.is_success() {
-            let provider_id = body["MessageId"].as_str().map(Into::into);
+        if let Some(id) = receipt_id(&answer, ID_FIELD) {
             let wait = SendError::new(SendErrorKind::TooManyRecipients, "SES takes 50 at a time");
             let refused = self.later.iter().map(|email| (email.clone(), wait.clone())).collect();
-            return Ok(Receipt { provider_id, refused, ..Receipt::new("ses") });
+            return Ok(Receipt { refused, ..Receipt::new("ses").provider_id(id) });
         }
-        let (name, message) = error_in(&answer, &body);
-        let kind = kind_of(&name, &message.to_lowercase(), &self.sender.to_lowercase());
-        let error = refusal("SES", &answer, kind, format_args!("{name}: {message}"));
+        let (name, text) = error_in(&answer);
+        let kind = kind_of(answer.status, &name, &text, self.message);
+        let mut error = refusal("SES", &answer, kind, format_args!("{name}: {text}"));
+        if kind == Some(SendErrorKind::Temporary) {
+            error = error.about_mail();
+        }
         if error.kind == SendErrorKind::Auth {
             self.ses.credentials.forget().await;
         }
@@ -150,7 +173,8 @@ impl Prepared for Request<'_> {
 }
 
 /// An error's name and message. AWS may write the name as `namespace#Name:detail`.
-fn error_in(answer: &HttpAnswer, body: &Value) -> (String, String) {
+fn error_in(answer: &HttpAnswer) -> (String, String) {
+    let body: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
     let header = answer.headers.get("x-amzn-errortype").and_then(|value| value.to_str().ok());
     let name = header.or(body["__type"].as_str()).or(body["code"].as_str()).unwrap_or_default();
     let name = name.split(':').next().and_then(|name| name.rsplit('#').next());
@@ -158,14 +182,21 @@ fn error_in(answer: &HttpAnswer, body: &Value) -> (String, String) {
     (name.unwrap_or_default().into(), message.unwrap_or_default().into())
 }
 
-fn kind_of(name: &str, message: &str, sender: &str) -> Option<SendErrorKind> {
-    let is_in_address = |c: char| c.is_alphanumeric() || "@.+_-".contains(c);
-    let mut words = message.split(|c| !is_in_address(c)).map(|word| word.trim_end_matches('.'));
+/// What SES's own name for an error means. `Temporary` is a recipient whom its policy leaves out.
+fn kind_of(status: u16, name: &str, text: &str, message: &Message) -> Option<SendErrorKind> {
+    let named = named_in(text, message);
     Some(match name.trim_end_matches("Exception") {
+        "ServiceUnavailable" if status == 503 => SendErrorKind::Unreachable,
+        "Throttling" if status == 503 => SendErrorKind::RateLimited,
+        _ if !(400..500).contains(&status) => return None,
         // In the sandbox a recipient must be verified too, and is refused in the same words.
-        "MessageRejected" if words.any(|word| word == sender) => SendErrorKind::Sender,
+        "MessageRejected" if named == Named::Sender => SendErrorKind::Sender,
+        "MessageRejected" | "BadRequest" if named == Named::Recipient => SendErrorKind::Rejected,
         "MailFromDomainNotVerified" => SendErrorKind::Sender,
-        "AccessDenied" if message.contains(":identity/") => SendErrorKind::Sender,
+        "AccessDenied" if text.contains(IDENTITY) => match named {
+            Named::Recipient => SendErrorKind::Temporary,
+            Named::Sender | Named::Nobody => SendErrorKind::Sender,
+        },
         "AccessDenied"
         | "ExpiredToken"
         | "IncompleteSignature"

@@ -9,7 +9,7 @@ use super::unsent::{NextStep, Unsent};
 use crate::common::clock::Timestamp;
 use crate::common::failure;
 use crate::common::task::catch_panic;
-use crate::mail::transport::{Blame, Receipt, SendError, SendErrorKind, Transport};
+use crate::mail::transport::{Fault, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::{Job, Progress, RecipientState, Repeat};
 use crate::worker::Circuit;
 
@@ -72,7 +72,12 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         let mut doubt = None;
         for (state, email) in progress.recipients.iter_mut().zip(&self.envelope.everyone) {
             if *state == RecipientState::Pending {
-                let own = reason_for(&error.refused, email).map(|own| self.judge(own));
+                let own = reason_for(&error.refused, email).map(|own| {
+                    // An unclear refusal of one recipient is final only if the mail's is.
+                    let is_open = own.is_unclear && unsent.next != NextStep::Fail;
+                    let fault = if is_open { Fault::Undecided } else { own.fault };
+                    self.judge(&SendError { fault, ..own.clone() })
+                });
                 *state = recipient_after(&own.as_ref().unwrap_or(&unsent).next);
                 doubt = doubt.or(own.filter(|own| own.next == NextStep::Unknown));
             }
@@ -81,9 +86,8 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
             progress.repeat = Some(repeat);
             let wait =
                 self.patience(Duration::from_secs(300)).max(error.retry_after.unwrap_or_default());
-            // While the transport is down, its breaker does the waiting.
-            let wait = if self.source.transport.is_down() { Duration::ZERO } else { wait };
-            return Unsent { next: NextStep::Wait(wait), ..unsent };
+            let next = self.set_aside(error).unwrap_or(NextStep::Wait(wait));
+            return Unsent { next, ..unsent };
         }
         doubt.unwrap_or(unsent)
     }
@@ -103,7 +107,7 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
     }
 
     fn judge(&self, error: &SendError) -> Unsent {
-        let is_answer = error.kind != SendErrorKind::Unknown && error.blame != Blame::Skipped;
+        let is_answer = error.kind != SendErrorKind::Unknown && error.fault != Fault::Skipped;
         let hook = self.source.worker.classify.as_ref().filter(|_| is_answer);
         let next = match hook.and_then(|hook| catch_panic(|| hook(error, self.job))?) {
             Some(Verdict::DeliveryUnknown) => NextStep::Unknown,
@@ -120,20 +124,37 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         let is_all_down = self.source.transport.is_down();
         // A mail that could not serve as the due probe would be claimed for it again at once.
         let is_probe_due = self.source.transport.circuit(self.source.now()) == Circuit::ProbeDue;
-        match (error.kind, error.blame) {
+        if let Some(next) = self.set_aside(error).filter(|_| error.kind != Unknown) {
+            return next;
+        }
+        match (error.kind, error.fault) {
             (Unknown, _) => NextStep::Unknown,
+            (Rejected, Fault::Undecided) => NextStep::Retry(error.retry_after),
             (Rejected | Unsupported, _) => NextStep::Fail,
             (Sender, _) => NextStep::Await(Need::sender(&self.envelope.sender)),
-            (_, Blame::Skipped) if is_all_down && !is_probe_due => NextStep::GiveBack,
+            (_, Fault::Skipped) if is_all_down && !is_probe_due => NextStep::GiveBack,
             // It stays due, since the breaker does the waiting. A new worker tries it at once.
-            (_, Blame::Transport) if is_all_down => NextStep::Wait(asked),
-            (_, Blame::Skipped | Blame::Transport) => NextStep::Await(Need::transport()),
+            (_, Fault::Transport) if is_all_down => NextStep::Wait(asked),
+            (_, Fault::Skipped | Fault::Transport) => NextStep::Await(Need::transport()),
             (RateLimited, _) => NextStep::Wait(asked.max(self.patience(Duration::from_secs(30)))),
             (Unreachable | Auth | Configuration, _) => {
                 NextStep::Wait(self.source.worker.operator_delay)
             }
             (Temporary | TooManyRecipients, _) => NextStep::Retry(error.retry_after),
         }
+    }
+
+    /// How a mail waits, at no cost, until another one shows whether anything gets through.
+    fn set_aside(&self, error: &SendError) -> Option<NextStep> {
+        let need = match (error.fault, error.kind) {
+            (Fault::Group, _) => Need::evidence_about(self.job.tenant.as_deref()),
+            (Fault::Unexplained, _) | (Fault::Undecided, SendErrorKind::Configuration) => {
+                Need::evidence()
+            }
+            _ => return None,
+        };
+        let asked = error.retry_after.filter(|wait| !wait.is_zero());
+        Some(asked.map_or(NextStep::Await(need), NextStep::Wait))
     }
 
     /// A wait that grows with the time for which the mail has been failing, as no attempts are counted.

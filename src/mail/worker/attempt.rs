@@ -20,7 +20,7 @@ use crate::common::telemetry::spans::{self, Process};
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::Guard;
 use crate::mail::transport::{Custody, Prepared, Transport};
-use crate::mail::{Job, JobState, RecipientState, codes};
+use crate::mail::{Job, JobState, Progress, RecipientState, codes};
 use crate::worker::{Circuit, HandlerStopped, Lease, Slot, Source};
 
 /// How long a new worker's other mails wait for the first one to get an answer.
@@ -59,7 +59,10 @@ impl<S: Send + 'static> MailSource<S> {
         };
         let job = &run.job;
         let instruments = &self.settings().meter.instruments;
-        instruments.record_lag(self.now().since(job.progress.due_at.into()));
+        // A wait that cost no attempt has moved the due time, and is lag all the same.
+        let Progress { attempts, queued_at, due_at, .. } = job.progress;
+        instruments
+            .record_lag(self.now().since(if attempts == 0 { queued_at } else { due_at }.into()));
         let span = span_of(job);
         let started = Instant::now();
         let result = attempt.run(run).instrument(span.clone()).await;
@@ -94,7 +97,7 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
             self.before_checkpoint(source.worker.build_timeout, building).await??;
         let envelope =
             Envelope { sender: message.from.email.clone(), everyone, built_at: source.now() };
-        self.check_sender(run, &envelope.sender)?;
+        self.check_needs(&envelope.sender)?;
         self.note(Stage::Rendered);
 
         let preparing = source.transport.prepare(&message);
@@ -104,8 +107,10 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         let prepared = match prepared {
             Ok(Ok(prepared)) => prepared,
             Ok(Err(error)) => return Ok((Err(error), envelope)),
-            Err(unsent) if unsent.code == codes::TIMEOUT && source.transport.is_down() => {
-                return Err(Unsent { next: NextStep::Wait(Duration::ZERO), ..unsent });
+            Err(unsent)
+                if unsent.code == codes::TIMEOUT && source.transport.is_failing(source.now()) =>
+            {
+                return Err(Unsent { next: NextStep::Await(Need::evidence()), ..unsent });
             }
             Err(unsent) => return Err(unsent),
         };
@@ -213,10 +218,11 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
     fn custody(&self) -> Custody {
         let lease = Arc::downgrade(self.lease);
         let clock = self.source.settings().clock.clone();
+        let set_aside_for = self.job.failure().filter(|_| Need::evidence().is_of(self.job));
         Custody {
             is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
             now: Arc::new(move || clock.now()),
-            last_failure: self.job.failure().cloned(),
+            set_aside_for: set_aside_for.map(|failure| failure.code.clone()),
             repeat_at: self.job.progress.repeat.as_ref().map(|repeat| repeat.account.clone()),
             is_throttled_by_tenant: self.source.worker.throttle == Throttle::Tenant
                 && self.job.tenant.is_some(),
@@ -272,11 +278,16 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         }
     }
 
-    /// Of a sender that the provider refuses, only a probe is offered to it.
-    fn check_sender(&self, run: &ClaimedJob, sender: &str) -> Result<(), Unsent> {
-        let Need { tag, .. } = Need::sender(sender);
-        let is_probe = run.probe.is_some() && self.job.progress.need.as_ref() == Some(&tag);
-        self.source.needs.cause(&tag).filter(|_| !is_probe).map_or(Ok(()), Err)
+    /// Of the mail that the provider has refused, or is likely to, only a probe is offered to it.
+    fn check_needs(&self, sender: &str) -> Result<(), Unsent> {
+        let bars = |need: Need| self.source.needs.bars(&need, self.source.now());
+        let own =
+            [Need::evidence(), Need::sender(sender)].into_iter().find(|it| it.is_of(self.job));
+        let cause = match own {
+            Some(need) => bars(need),
+            None => Need::gates(sender, self.job.tenant.as_deref()).find_map(bars),
+        };
+        cause.map_or(Ok(()), Err)
     }
 
     fn note(&mut self, stage: Stage) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::source::MailSource;
-use super::{MailWorker, worker_of};
+use super::{MailWorker, tidy, worker_of};
 use crate::mail::store::Lane;
 use crate::{Report, Result};
 
@@ -36,7 +36,8 @@ async fn until_idle<S: Send + 'static>(source: &Arc<MailSource<S>>) -> Result<()
                 || lane.need.as_ref().is_some_and(|need| worker.needs.cause(need).is_some())
         };
         if source.worker.outbox.is_idle_but_for(is_blocked).await? {
-            return Ok(());
+            // The purge that began with the worker would be cut off by its end.
+            return tidy(source.worker.outbox.clone(), source.worker.purges).await;
         }
     }
 }

@@ -9,7 +9,7 @@
 //!
 //! Only a fault of the mail itself costs an attempt ([`answer`]). While the transport is down, or
 //! the worker lacks what a job [`needs`], such jobs stay due and are not claimed, but for one probe
-//! at a time ([`probes`]). Jobs that were held by a worker that died are [`suspects`].
+//! at a time ([`probes`]). So does a job that failed while nothing else got through. Jobs that were held by a worker that died are [`suspects`].
 
 mod answer;
 mod attempt;
@@ -176,7 +176,7 @@ impl<S: Send + 'static> MailWorker<S> {
         Self { concurrency, ..self }
     }
 
-    /// How a mail's own temporary failures are retried. The default is 5 attempts, with random waits of up to 30
+    /// How a mail's own temporary or unclear failures are retried. The default is 5 attempts, with random waits of up to 30
     /// seconds, doubling up to an hour.
     pub fn retry(self, retry: Retry) -> Self {
         Self { retry, ..self }

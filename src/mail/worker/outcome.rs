@@ -13,9 +13,9 @@ use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Lane};
-use crate::mail::transport::{Blame, Receipt, SendError, SendErrorKind, probe_backoff};
+use crate::mail::transport::{Fault, Receipt, SendError, SendErrorKind, probe_backoff};
 use crate::mail::{Job, JobState, Progress, Scope, codes};
-use crate::worker::{Control, Lease, Meter, Pass, Slot, Source};
+use crate::worker::{Control, Lease, Meter, Slot, Source};
 use crate::{Failure, Retry, limits};
 
 /// A mail fails once a hook has deferred it for this long.
@@ -55,9 +55,13 @@ impl<S: Send + 'static> MailSource<S> {
         let (progress, unsent) = self.apply(&result, &hold.progress, job);
         let is_given_back = unsent.as_ref().is_some_and(|unsent| unsent.next == NextStep::GiveBack);
         if !is_given_back {
-            self.note_needs(run, unsent.as_ref(), now);
+            self.note_needs(job, unsent.as_ref(), now);
         }
-        let is_refundable = refusal.is_some_and(|error| error.blame == Blame::Undecided)
+        if let Ok((Ok(_), envelope)) = &result {
+            let gates = Need::gates(&envelope.sender, job.tenant.as_deref());
+            gates.chain([Need::evidence()]).for_each(|need| self.needs.note_met(&need.tag));
+        }
+        let is_refundable = refusal.is_some_and(|error| error.fault == Fault::Undecided)
             && unsent.as_ref().is_some_and(|unsent| matches!(unsent.next, NextStep::Retry(_)));
         let progress = self.conclude(progress, unsent, job, now);
 
@@ -93,7 +97,7 @@ impl<S: Send + 'static> MailSource<S> {
         } else if matches!(result, Ok((Ok(_), _))) {
             self.refunds.clear();
         }
-        entries.extend(self.refund_if_down(control).await);
+        entries.extend(self.refund_if_failing(control).await);
         recording.into_iter().chain([self.record(entries)]).collect()
     }
 
@@ -121,20 +125,24 @@ impl<S: Send + 'static> MailSource<S> {
         (progress, unsent)
     }
 
-    fn note_needs(&self, run: &ClaimedJob, unsent: Option<&Unsent>, now: Timestamp) {
-        if !self.has_lanes_by_need() || unsent.is_some_and(|unsent| unsent.code == codes::EXPIRED) {
+    fn note_needs(&self, job: &Job, unsent: Option<&Unsent>, now: Timestamp) {
+        if unsent.is_some_and(|unsent| unsent.code == codes::EXPIRED) {
             return;
         }
-        let earlier = run.job.progress.need.as_deref();
+        let mut unmet = Vec::new();
         if let Some(unsent @ Unsent { next: NextStep::Await(need), .. }) = unsent {
-            let is_same = earlier == Some(&need.tag);
-            let pass = if is_same && run.probe.is_some() { Pass::Probe } else { Pass::Normal };
-            self.needs.note_unmet(&need.tag, unsent, pass, self.backoff_for(need), now);
-            if is_same {
-                return;
+            unmet.push(need);
+            // A mail that is refused again says nothing new about those that have not been tried.
+            unmet.extend(need.gate.as_deref().filter(|_| !need.is_of(job)));
+            // Without lanes, each mail finds out for itself, except that all which is set aside shares a probe.
+            unmet.retain(|need| self.has_lanes_by_need() || need.tag == Need::evidence().tag);
+            for need in &unmet {
+                self.needs.note_unmet(need, unsent, self.backoff_for(need), now);
             }
         }
-        if let Some(earlier) = earlier {
+        if let Some(earlier) = &job.progress.need
+            && !unmet.iter().any(|need| need.is_of(job))
+        {
             self.needs.note_met(earlier);
         }
     }
@@ -203,8 +211,9 @@ impl<S: Send + 'static> MailSource<S> {
             }
             NextStep::Await(need) => {
                 record_once(&mut progress, failure);
+                let wait = self.wait_for(&need, job, now);
                 progress.need = Some(need.tag);
-                self.wait_for_peer(job, now)
+                wait
             }
         };
         let ends = [job.expires_at, progress.repeat.as_ref().map(|repeat| repeat.until)];
@@ -215,18 +224,23 @@ impl<S: Send + 'static> MailSource<S> {
 
     /// How long a job waits that this worker cannot send. Without a lane that the worker can pass
     /// over, it must be put off, but not for so long that it expires before another worker has tried.
-    fn wait_for_peer(&self, job: &Job, now: Timestamp) -> Duration {
+    fn wait_for(&self, need: &Need, job: &Job, now: Timestamp) -> Duration {
         if self.has_lanes_by_need() {
             return Duration::ZERO;
         }
         let left =
             job.expires_at.map_or(Duration::MAX, |expiry| Timestamp::from(expiry).since(now));
-        self.worker.operator_delay.min((left / 8).max(Duration::from_secs(1)))
+        let longest = if need.tag == Need::evidence().tag {
+            self.backoff_for(need).delay(u32::MAX)
+        } else {
+            self.worker.operator_delay
+        };
+        longest.min((left / 8).max(Duration::from_secs(1)))
     }
 
     async fn throttle(&self, job: &Job, error: &SendError) -> crate::Result<()> {
         let scope = match (self.worker.throttle, &job.tenant) {
-            _ if error.kind != SendErrorKind::RateLimited || error.blame == Blame::Skipped => {
+            _ if error.kind != SendErrorKind::RateLimited || error.fault == Fault::Skipped => {
                 return Ok(());
             }
             (Throttle::Queue, _) => Scope::Queue,

@@ -43,7 +43,8 @@ impl<S: Send + 'static> MailSource<S> {
             return OpenLanes { lanes: open, probe: None, again_at };
         }
         match self.probe.clone().try_acquire_owned() {
-            Ok(probe) if to_probe.is_empty() => {
+            // Untried mail shows best whether a transport is back.
+            Ok(probe) if transport != Circuit::Closed && !open.is_empty() => {
                 OpenLanes { lanes: open, probe: Some(probe), again_at }
             }
             Ok(probe) => OpenLanes { lanes: to_probe, probe: Some(probe), again_at },

@@ -1,16 +1,17 @@
 //! Giving back the attempts that an outage took before it could be told from a mail's own fault.
 //!
-//! The first mails of a run of temporary failures are charged, since each might be the only one.
-//! If the transport then turns out to be down, they are queued again as they were.
+//! The first mails of a run of unclear failures are charged, since each might be the only one.
+//! If nothing then gets through, they get their attempt back, and are set aside with the others.
 
 use std::sync::Mutex;
 use std::time::Duration;
 
+use super::needs::Need;
 use super::source::MailSource;
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::{Guard, Lane, Update};
 use crate::mail::{Job, JobState, Progress};
 use crate::worker::{Control, Source};
 
@@ -35,7 +36,9 @@ impl Refunds {
         }
         let guard = Guard::Revision(charged.revision.clone());
         let attempts = job.progress.attempts;
-        let mut progress = Progress { attempts, due_at: now.into(), ..charged.waiting() };
+        let need = Some(Need::evidence().tag);
+        let lane = Some(Lane { need: need.clone(), ..Lane::of(job) });
+        let mut progress = Progress { attempts, due_at: now.into(), need, ..charged.waiting() };
         if charge.progress.state == JobState::Failed {
             // The last one says that it was given up.
             progress.failures.pop();
@@ -44,7 +47,7 @@ impl Refunds {
         refunds.retain(|it| it.update.id != job.id && now.since(it.charged_at) < REFUND_PERIOD);
         refunds.push(Refund {
             charged_at: now,
-            update: Update::new(job.id.clone(), guard, progress),
+            update: Update { lane, ..Update::new(job.id.clone(), guard, progress) },
             entry: Entry::new(job, Stage::Queued, attempts, now.into()),
         });
     }
@@ -58,8 +61,8 @@ impl Refunds {
 impl<S: Send + 'static> MailSource<S> {
     /// Every settlement ends with this, since the one that finds the transport down may finish before
     /// those that were charged. It returns the entries for the trail.
-    pub(super) async fn refund_if_down(&self, control: &Control) -> Vec<Entry> {
-        if !self.transport.is_down() {
+    pub(super) async fn refund_if_failing(&self, control: &Control) -> Vec<Entry> {
+        if !self.transport.is_failing(self.now()) {
             return Vec::new();
         }
         let refunds = std::mem::take(&mut *lock(&self.refunds.0));

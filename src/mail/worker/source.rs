@@ -68,7 +68,8 @@ impl JobLease {
 pub(super) struct ClaimedJob {
     pub job: Job,
     pub start: Option<Start>,
-    pub probe: Option<Probe>,
+    /// Kept until a probe has been settled.
+    _probe: Option<Probe>,
     /// The queue's stored setting at the time of the claim.
     pub keep_data: KeepData,
     /// Kept until a suspect has been settled.
@@ -265,7 +266,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
             run: ClaimedJob {
                 _permit: permit.clone().filter(|_| job.progress.suspect),
                 start,
-                probe: probe.take(),
+                _probe: probe.take(),
                 keep_data,
                 job,
             },

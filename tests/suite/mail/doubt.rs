@@ -8,10 +8,10 @@ use super::*;
 
 /// A provider with idempotency keys, known by its account.
 #[derive(Clone)]
-struct Keyed(&'static str, MemoryTransport);
+pub(super) struct Keyed(&'static str, pub MemoryTransport);
 
 impl Keyed {
-    fn new(account: &'static str) -> Self {
+    pub fn new(account: &'static str) -> Self {
         Self(account, MemoryTransport::new())
     }
 

@@ -7,6 +7,7 @@ mod command;
 mod compose;
 mod databases;
 mod doubt;
+mod evidence;
 mod mailpit;
 mod minimal_store;
 mod outages;
@@ -19,6 +20,7 @@ mod security;
 #[cfg(feature = "ses")]
 mod ses;
 mod smtp;
+mod stores;
 mod templates;
 #[cfg(feature = "cli")]
 mod work_command;

@@ -150,6 +150,24 @@ async fn a_request_in_doubt_is_repeated_under_its_key_and_through_no_other_trans
 }
 
 #[tokio::test]
+async fn a_page_in_place_of_a_receipt_is_asked_for_again_and_probed_without_a_mail() -> Test {
+    let desk = Desk::new().await;
+    let bodies = Log::default();
+    let seen = bodies.clone();
+    let page = post(async move |body: String| {
+        seen.push(body);
+        "<h1>Welcome to the hotel</h1>"
+    });
+    let worker = Worker::from(desk.outbox.worker(serve(page).await).concurrency(1));
+    desk.send_many(hello("x"), 10).await;
+    desk.pass(&worker, 6).await;
+    assert_eq!((bodies.all().len(), bodies.count("{}")), (3 + 5, 5));
+    let stats = desk.outbox.stats().await?;
+    assert_eq!((stats.accepted, stats.delivery_unknown), (0, 0));
+    Ok(())
+}
+
+#[tokio::test]
 async fn retry_after_may_be_a_date() -> Test {
     let date = httpdate::fmt_http_date(std::time::SystemTime::now() + 2 * HOUR);
     let busy = post(async move || (StatusCode::TOO_MANY_REQUESTS, [("retry-after", date)]));

@@ -12,6 +12,7 @@ use super::*;
 
 const RETRY: &str = "queued 1 transport.temporary";
 const REJECTED: &str = "failed 1 transport.rejected";
+const UNCLEAR: &str = "queued 1 transport.rejected";
 const UNKNOWN: &str = "delivery_unknown 1 delivery_unknown";
 const AUTH: &str = "queued 0 transport.auth";
 const SETTINGS: &str = "queued 0 transport.configuration";
@@ -64,9 +65,9 @@ async fn every_fault_at_every_stage_has_its_outcome() {
         ("EHLO", UNREACHABLE, UNREACHABLE, SETTINGS, UNREACHABLE),
         ("AUTH", AUTH, UNREACHABLE, AUTH, UNREACHABLE),
         ("MAIL", RETRY, UNREACHABLE, SENDER, RETRY),
-        ("RCPT", RETRY, RETRY, REJECTED, RETRY),
-        ("DATA", RETRY, RETRY, REJECTED, RETRY),
-        ("dot", RETRY, RETRY, REJECTED, UNKNOWN),
+        ("RCPT", RETRY, RETRY, UNCLEAR, RETRY),
+        ("DATA", RETRY, RETRY, UNCLEAR, RETRY),
+        ("dot", RETRY, RETRY, UNCLEAR, UNKNOWN),
     ];
     let cases = stages.into_iter().flat_map(|(stage, later, closing, refused, broken)| {
         let faults = [Act::HangUp, Act::Stall, Act::Reply(b"what?"), Act::Reply(b"250-never ends")];
@@ -86,7 +87,9 @@ async fn every_fault_at_every_stage_has_its_outcome() {
         ("RCPT", Act::Reply(b"552 too many recipients"), RETRY),
         ("DATA", Act::Reply(b"250 out of step"), RETRY),
         ("dot", Act::Reply(b"250 gr\xfc\xdfe"), "accepted 1 -"),
-        ("dot", Act::Reply(b"550 gr\xfc\xdfe"), REJECTED),
+        ("dot", Act::Reply(b"550 5.6.0 gr\xfc\xdfe"), REJECTED),
+        ("dot", Act::Reply(b"554 Transaction failed: Illegal header 'X-A'"), REJECTED),
+        ("RCPT", Act::Reply(b"550 No such user here"), REJECTED),
         ("dot", Act::Reply(b"250"), "accepted 1 -"),
         ("dot", Act::Reply(b"354 out of step"), UNKNOWN),
         ("DATA", Act::ThenHangUp, RETRY),
@@ -206,7 +209,7 @@ async fn a_mail_that_reached_someone_is_accepted_with_its_refusals_on_record() {
 
     // The same if the refusal comes only on a later attempt.
     let id = desk.send(hello("x").cc("gone@example.com")).await;
-    for reply in [&b"450 later"[..], b"550 unknown"] {
+    for reply in [&b"450 later"[..], b"550 unknown user"] {
         server.once("RCPT TO:<gone", Act::Reply(reply));
         desk.drain(server.transport()).await;
         desk.clock.advance(HOUR);

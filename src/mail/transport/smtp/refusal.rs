@@ -2,11 +2,13 @@
 //!
 //! The reply code alone cannot tell. `550` is an unknown mailbox, Gmail's daily quota or a sender
 //! that is not allowed, and each asks for something else. So the enhanced status code is read too,
-//! and the text, since Amazon SES sends no such code and others use `5.7.1` for everything. A reply
-//! that matches nothing here counts against the mail or its recipient, and holds up no other mail.
+//! and the text, since Amazon SES sends no such code and others use `5.7.1` for everything. No list of
+//! texts is complete, so a reply that does not clearly say whose fault it is counts as unclear, and the
+//! worker judges it by what else gets through.
 
 use super::reply::{EnhancedCode, Reply, SmtpStage};
 use crate::mail::Message;
+use crate::mail::transport::identity::{IDENTITY, Named, named_in};
 use crate::mail::transport::{SendError, SendErrorKind as Kind};
 
 const LOGIN_NEEDED: &[&str] =
@@ -21,8 +23,6 @@ const SENDER_REFUSED: &[&str] = &[
     "sendasdenied",
     // Microsoft 365 keeps a copy of each mail, so the full mailbox is the sender's.
     "submission.exception:quotaexceeded",
-    // An SES policy that covers some identities and not this one.
-    ":identity/",
 ];
 
 const TOO_MANY_RECIPIENTS: &[&str] =
@@ -33,11 +33,23 @@ const TOO_LARGE: &[&str] = &["too long", "too large", "too big", "message size"]
 const MAILBOX_UNAVAILABLE: &[&str] = &[
     "mailbox",
     "over quota",
+    "storage allocation",
     "user unknown",
+    "unknown user",
+    "unknown recipient",
+    "no such user",
+    "no such recipient",
+    "does not exist",
+    "invalid recipient",
+    "unrouteable address",
     "greylist",
     "graylist",
-    "recipient address rejected",
 ];
+
+const CONTENT_REFUSED: &[&str] = &["illegal header", "illegal address", "virus"];
+
+/// Postfix says this of any restriction that fails at `RCPT TO`, even of a missing login.
+const RECIPIENT_REJECTED: &str = "recipient address rejected";
 
 const THROTTLED: &[&str] = &[
     "throttl",
@@ -78,8 +90,10 @@ const ACCOUNT_REFUSED: &[&str] = &[
 enum RefusalCause {
     /// The mail itself or one recipient, for now or for good.
     Mail,
-    /// A failure for now, of which nothing more is known.
+    /// Nothing is known but whether it is for now or for good.
     Unexplained,
+    /// The words are those for a client or an account, though a server may use them for one recipient.
+    Account,
     Known(Kind),
 }
 
@@ -106,6 +120,8 @@ pub(super) fn of_mail(stage: SmtpStage, reply: &Reply, message: &Message) -> Sen
         RefusalCause::Known(kind) => error(kind, stage, reply),
         RefusalCause::Mail if is_permanent => error(Kind::Rejected, stage, reply),
         RefusalCause::Mail => error(Kind::Temporary, stage, reply).about_mail(),
+        RefusalCause::Account => error(Kind::Configuration, stage, reply).unclear(),
+        RefusalCause::Unexplained if is_permanent => error(Kind::Rejected, stage, reply).unclear(),
         RefusalCause::Unexplained => error(Kind::Temporary, stage, reply),
     }
 }
@@ -127,7 +143,9 @@ fn cause(stage: SmtpStage, reply: &Reply, is_permanent: bool) -> RefusalCause {
         return RefusalCause::Known(Kind::Auth);
     }
     if matches!(status, Some((1, 7 | 8) | (2, 251..=255) | (7, 23 | 26 | 27 | 60)))
-        || (says(SENDER_REFUSED) && !prose.contains("recipient address rejected"))
+        || (says(SENDER_REFUSED) && !prose.contains(RECIPIENT_REJECTED))
+        // An SES policy that covers some identities and not this one.
+        || reply.text().contains(IDENTITY)
     {
         return RefusalCause::Known(Kind::Sender);
     }
@@ -153,17 +171,23 @@ fn cause(stage: SmtpStage, reply: &Reply, is_permanent: bool) -> RefusalCause {
     if matches!(status, Some((4, 5) | (7, 28 | 232 | 233))) || says(THROTTLED) {
         return RefusalCause::Known(Kind::RateLimited);
     }
-    // Postfix also says "recipient address rejected" of a fault in its own system, under 4.3.x.
-    let is_system_fault = !is_permanent && matches!(status, Some((3, _)));
-    if stage == SmtpStage::Recipient
-        && says(MAILBOX_UNAVAILABLE)
-        && !prose.contains("relay")
-        && !is_system_fault
+    if matches!(status, Some((7, 64 | 700..=750)))
+        || (says(ACCOUNT_REFUSED) && !prose.contains(RECIPIENT_REJECTED))
     {
-        return RefusalCause::Mail;
+        return RefusalCause::Account;
     }
-    if matches!(status, Some((7, 64 | 700..=750))) || says(ACCOUNT_REFUSED) {
-        return RefusalCause::Known(Kind::Configuration);
+    // Under 4.3.x the fault is in the server's own system, and under 5.7.x in its policy.
+    let is_servers_own =
+        matches!((is_permanent, status), (false, Some((3, _))) | (true, Some((7, _))));
+    let blames_mail = match stage {
+        SmtpStage::Sender => false,
+        SmtpStage::Recipient => {
+            says(MAILBOX_UNAVAILABLE) && !prose.contains("relay") && !is_servers_own
+        }
+        _ => is_permanent && (matches!(status, Some((6, _))) || says(CONTENT_REFUSED)),
+    };
+    if blames_mail {
+        return RefusalCause::Mail;
     }
     match (stage, code) {
         (SmtpStage::Sender, 421) => RefusalCause::Known(Kind::Unreachable),
@@ -173,7 +197,6 @@ fn cause(stage: SmtpStage, reply: &Reply, is_permanent: bool) -> RefusalCause {
         (SmtpStage::Recipient, 452 | 552) if status.is_none() && !says(&["quota", "storage"]) => {
             RefusalCause::Known(Kind::TooManyRecipients)
         }
-        _ if is_permanent => RefusalCause::Mail,
         _ => RefusalCause::Unexplained,
     }
 }
@@ -184,12 +207,8 @@ fn mentions(prose: &str, phrases: &[&str]) -> bool {
 
 fn names_only_a_recipient(reply: &Reply, message: &Message) -> bool {
     let text = reply.text();
-    let words: Vec<_> = text.split([' ', ',', '<', '>', '/', '`', '\'']).collect();
-    let names = |email: &str| words.iter().any(|word| word.eq_ignore_ascii_case(email));
-    let is_about_identities = text.contains("identities") || text.contains(":identity/");
-    is_about_identities
-        && !names(&message.from.email)
-        && message.recipients.iter().any(|recipient| names(recipient))
+    let is_about_identities = text.contains("identities") || text.contains(IDENTITY);
+    is_about_identities && named_in(&text, message) == Named::Recipient
 }
 
 fn error(kind: Kind, stage: SmtpStage, reply: &Reply) -> SendError {

@@ -90,8 +90,9 @@ impl Connection {
             }
             refused.push((recipient.clone(), error));
         }
-        let reason =
-            refused.iter().map(|(_, error)| error).min_by_key(|error| error.kind == Rejected);
+        // The mail as a whole gets the reason that leaves the most hope.
+        let reasons = refused.iter().map(|(_, error)| error);
+        let reason = reasons.min_by_key(|error| (error.kind == Rejected, !error.is_unclear));
         match reason.filter(|_| refused.len() == message.recipients.len()).cloned() {
             Some(reason) => Err(SendError { refused, ..reason }),
             None => Ok(refused),

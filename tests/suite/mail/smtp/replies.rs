@@ -23,6 +23,16 @@ const REPLIES: &[(&str, &str, SendErrorKind)] = &[
         "554 Access denied: User `arn:aws:iam::1:user/a' is not authorized to perform `ses:SendRawEmail' on resource `arn:aws:ses:eu-west-1:1:identity/example.com'",
         Sender,
     ),
+    (
+        "dot",
+        "554 Access denied: User `arn:aws:iam::1:user/a' is not authorized to perform `ses:SendRawEmail' on resource `arn:aws:ses:eu-west-1:1:identity/shop@example.com'",
+        Sender,
+    ),
+    (
+        "dot",
+        "554 Access denied: User `arn:aws:iam::1:user/a' is not authorized to perform `ses:SendRawEmail' on resource `arn:aws:ses:eu-west-1:1:identity/Ada@example.com'",
+        Temporary,
+    ),
     ("dot", "554 Message rejected: Sending paused for this account.", Configuration),
     ("dot", "554 Message rejected: Email address is not verified", Sender),
     (
