@@ -1,5 +1,6 @@
 //! The outbox in transactions, and promise 9 on each store.
 
+mod invalid;
 mod needs;
 mod policy;
 mod repair;
