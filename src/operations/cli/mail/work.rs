@@ -7,11 +7,12 @@ use clap::Args;
 
 use super::stores::MailStore;
 use super::transports::Transports;
-use crate::Report;
-use crate::mail::Templates;
+use crate::mail::{MailStats, Templates};
+use crate::operations::cli::Unfinished;
 use crate::operations::cli::monitoring::MonitoringArgs;
 use crate::operations::cli::signal::termination;
 use crate::operations::duration::HumanDuration;
+use crate::{Obstacle, Report};
 
 #[derive(Args)]
 pub(in crate::operations::cli) struct Work {
@@ -20,12 +21,16 @@ pub(in crate::operations::cli) struct Work {
     /// The folder of templates
     #[arg(long, value_name = "DIR")]
     templates: Option<PathBuf>,
-    /// Exit once nothing is running, and nothing is due that this worker can send
+    /// Exit once nothing is running, and nothing is due that this worker can send. The status is 3 if
+    /// any mail has failed, is in doubt or has been put off
     #[arg(long)]
     drain: bool,
-    /// Also delete the jobs that are past the queue's stored retention
-    #[arg(long)]
+    /// Delete the jobs that are past the queue's stored retention. This is the default
+    #[arg(long, conflicts_with = "no_purge")]
     purge: bool,
+    /// Leave purging to others
+    #[arg(long)]
+    no_purge: bool,
     /// How many mails are on their way at once [default: 8]
     #[arg(long, value_name = "N")]
     concurrency: Option<usize>,
@@ -47,7 +52,7 @@ impl Work {
         // A worker needs no id secret, and has no say in the queue's policy.
         let outbox = store.outbox().await?.for_operator().await?;
         let mut worker = outbox.worker(transport);
-        if !self.purge {
+        if self.no_purge {
             worker = worker.without_purge();
         }
         if let Some(templates) = templates {
@@ -63,12 +68,36 @@ impl Work {
             worker = worker.lease(lease);
         }
         let signal = termination()?;
+        let mut was_stopped = false;
+        let signal = async {
+            signal.await;
+            was_stopped = true;
+        };
         let Report { completed, retried, deferred, dead, lost, abandoned, .. } = if self.drain {
             worker.run_until_idle(signal).await?
         } else {
             monitoring.run(worker.into(), signal).await?
         };
         tracing::info!(completed, retried, deferred, dead, lost, abandoned, "stopped");
+        if self.drain {
+            check_nothing_left(&outbox.stats().await?, was_stopped)?;
+        }
         Ok(())
     }
+}
+
+/// Mail that is scheduled for later, or that came after the drain had found the queue idle, is not its work.
+fn check_nothing_left(stats: &MailStats, was_stopped: bool) -> Result<(), Unfinished> {
+    let due = if was_stopped { stats.due } else { 0 };
+    let counts = [(stats.failed, "failed"), (stats.delivery_unknown, "in doubt"), (due, "due")];
+    let counts = counts.into_iter().filter(|(count, _)| *count > 0);
+    let waits = stats.waits.iter().map(|Obstacle { kind, detail, .. }| {
+        format!("some waits with `{}` ({})", kind.as_str(), detail.as_deref().unwrap_or_default())
+    });
+    let left = Vec::from_iter(counts.map(|(count, what)| format!("{count} {what}")).chain(waits));
+    if left.is_empty() {
+        return Ok(());
+    }
+    let left = left.join(", ");
+    Err(Unfinished(format!("mail is left: {left}; see `relaybus mail list --help`")))
 }
