@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::{Client, Url};
 
-use super::{SendError, SendErrorKind, is_loopback};
+use super::{SendError, SendErrorKind};
 use crate::common::http::{self, HttpAnswer, NoAnswer};
 use crate::{Error, Result, limits};
 
@@ -25,11 +25,17 @@ pub(super) struct HttpApi {
 impl HttpApi {
     pub fn new(base: &str, path: &'static str) -> Result<Self> {
         let url = safe_url(base, path)?;
-        Ok(Self { client: http::client()?, path, url, timeout: Duration::from_secs(30) })
+        Ok(Self {
+            client: http::client_for(&url, &[])?,
+            path,
+            url,
+            timeout: Duration::from_secs(30),
+        })
     }
 
     pub fn at(self, base: &str) -> Result<Self> {
-        Ok(Self { url: safe_url(base, self.path)?, ..self })
+        let url = safe_url(base, self.path)?;
+        Ok(Self { client: http::client_for(&url, &[])?, url, ..self })
     }
 
     pub fn timeout(self, timeout: Duration) -> Result<Self> {
@@ -70,10 +76,8 @@ pub(super) fn receipt_id(answer: &HttpAnswer, field: &str) -> Option<String> {
 }
 
 fn safe_url(base: &str, path: &str) -> Result<Url> {
-    let is_safe = |url: &Url| {
-        url.scheme() == "https"
-            || (url.scheme() == "http" && url.host_str().is_some_and(is_loopback))
-    };
+    let is_safe =
+        |url: &Url| url.scheme() == "https" || (url.scheme() == "http" && http::is_local(url));
     let url = Url::parse(&format!("{}{path}", base.trim().trim_end_matches('/'))).ok();
     url.filter(is_safe).ok_or_else(|| Error::invalid("base URL", "use https, or http on loopback"))
 }
