@@ -60,7 +60,7 @@ impl<S: Send + 'static> Admin<S> {
             "events": views::each(&found.latest, views::event),
         });
         if let Ok(operator) = self.operator() {
-            answer["subscribers"] = standings(&operator, only, &mut found).await?.into();
+            answer["subscribers"] = standings(&operator, only, text, &mut found).await?.into();
             unpublished(&operator, &mut found, &mut answer).await?;
         }
         let Found { mut kind, mut event_ids, latest, mut notes, .. } = found;
@@ -194,6 +194,7 @@ async fn follow<S: Send + 'static>(
 async fn standings<S: Send + 'static>(
     operator: &Operator<S>,
     only: Option<&str>,
+    text: &str,
     found: &mut Found,
 ) -> Answer<Vec<Value>> {
     let live = operator.subscribers().await?;
@@ -203,6 +204,8 @@ async fn standings<S: Send + 'static>(
     };
     let (mut standings, mut is_troubled) = (Vec::new(), false);
     for route in &found.routes {
+        let is_an_id =
+            found.kind.is_some_and(|kind| kind != "key") && *route == Route::Key(text.into());
         for id in &ids {
             let (key, explanation) = match route {
                 Route::Key(key) => (Some(key), operator.why(id, key).await?),
@@ -216,7 +219,7 @@ async fn standings<S: Send + 'static>(
                     "Only the first {RELATED} dead letters of `{id}` are shown. List its deliveries to see all."
                 ));
             }
-            if has_any || only.is_some() || live.contains(id) {
+            if has_any || (!is_an_id && (only.is_some() || live.contains(id))) {
                 standings.push(json!({
                     "id": id,
                     "key": key,

@@ -97,6 +97,6 @@ pub async fn a_search_shows_old_mail_an_overdue_timer_and_a_removed_subscriber(
     shop.open(browser, "why?key=a").await?;
     browser.sees(".alarm", "payment: A timer or a schedule is due").await?;
     browser.sees(".card .head", "partnerremoved").await?;
-    browser.sees(".card", "Order a to ada@example.com").await?;
+    browser.sees(".card", "Its mailaccepted").await?;
     browser.screenshot("why").await
 }

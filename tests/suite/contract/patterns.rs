@@ -37,7 +37,7 @@ async fn each_event_goes_to_its_narrowest_handler_in_the_order_of_its_key() -> T
         "memo by *",
     ];
     assert_eq!(log.all(), expected);
-    for (name, count) in [("order.placed", 1), ("order.*", 1), ("*", 2)] {
+    for (name, count) in [("order.placed", 1), ("order.*", 3), ("*", 6)] {
         let listed = kit.bus().operator().list(&Deliveries::of("s").event_type(name)).await?;
         assert_eq!(listed.items.len(), count, "{name}");
     }

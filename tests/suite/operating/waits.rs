@@ -41,6 +41,7 @@ async fn an_outage_and_a_failing_hook_are_problems_with_their_causes() -> Test {
 async fn the_doctor_checks_a_mail_queue() -> Test {
     let site = Site::new().await?;
     let outbox = site.outbox("mail").await?;
+    site.says("doctor", 0, &["`mail` has no mail, and no worker"]).await;
     outbox.send(hello("x").build()?).await?;
     site.says("doctor", 3, &["`mail` has no worker, and 1 mails are due"]).await;
 
@@ -50,7 +51,7 @@ async fn the_doctor_checks_a_mail_queue() -> Test {
     }
     let running = Running::start(outbox.worker(transport));
     eventually(json!("mail_transport_down"), async || {
-        site.json("stats").await["mail"]["waits"][0]["kind"].take()
+        site.json("stats").await["mail"]["waits"][0]["kind"].clone()
     })
     .await;
     site.says("stats", 0, &["mail queue mail: waiting for"]).await;

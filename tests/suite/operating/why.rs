@@ -70,6 +70,7 @@ async fn a_removed_subscribers_dead_letter_and_an_unkeyed_event_are_explained() 
     bus.transaction(async |tx| tx.publish(note("2")).id("late").delay(DAY).await).await?;
 
     site.says("why late", 0, &["waits at event late", "delayed: ", "no_worker: "]).await;
+    assert_eq!(site.json("why late").await["subscribers"][0]["head"]["eventId"], "late");
     site.says("why dead", 0, &["can be requeued", "out of stock"]).await;
     bus.operator().remove("s").await?;
     for line in ["why a", "why dead"] {
@@ -118,7 +119,7 @@ async fn an_overdue_timer_or_tick_has_its_cause() -> Test {
     assert_eq!(site.json("why b").await["timers"][0]["obstacles"], json!([]));
     site.says("schedule set digest --every 1s --type note", 0, &[]).await;
     eventually(json!("timer_no_worker"), async || {
-        site.json("why schedule:digest").await["schedules"][0]["obstacles"][0]["kind"].take()
+        site.json("why schedule:digest").await["schedules"][0]["obstacles"][0]["kind"].clone()
     })
     .await;
     site.says("doctor", 3, &["timer_no_worker", "Start any worker"]).await;

@@ -127,6 +127,11 @@ fn without_worker(id: &str, it: &Value) -> (Severity, String) {
 }
 
 fn of_queue(it: &Value) -> Troubles {
+    // `relaybus setup` creates the outbox also where nobody sends mail.
+    let counts = ["workers", "due", "delayed", "running", "accepted", "failed", "deliveryUnknown"];
+    if counts.iter().all(|count| it[count] == 0) {
+        return vec![(Severity::Ok, "has no mail, and no worker".into())];
+    }
     let list = format!("relaybus mail list --queue {}", text(&it["queue"]));
     let mut found = of_waits(&it["waits"], &[]);
     if !has_wait(it, "mail_transport_down") {
