@@ -78,7 +78,7 @@ impl Sender {
         let body = serde_json::to_string(&CloudEvent::of(&cx, &self.source)?)?;
         self.judge
             .deliver(&cx, self.request_time, || {
-                self.webhook.post(cx.event_id(), body.clone(), self.request_time)
+                self.webhook.post(cx.event_id(), body, self.request_time)
             })
             .await
     }

@@ -177,3 +177,35 @@ async fn a_payload_may_be_nested_to_its_limit_and_no_deeper() -> Test {
     assert_eq!(kit.published::<Any<serde_json::Value>>().await, [nested(limits::PAYLOAD_DEPTH)]);
     Ok(())
 }
+
+#[tokio::test]
+async fn text_where_a_handler_expects_a_struct_fails_and_reaches_no_handler() -> Test {
+    #[derive(Deserialize)]
+    struct Address {
+        street: Option<String>,
+    }
+
+    #[derive(Deserialize)]
+    struct Order {
+        at: bson::DateTime,
+        address: Address,
+    }
+
+    let (_place, kit) = setup().await;
+    let log = Log::default();
+    let ship = async |log: Log, e: Order, _| {
+        log.push(format!("{} {:?}", e.at.timestamp_millis(), e.address.street));
+        Ok(())
+    };
+    kit.subscribe(Subscriber::new("s", log.clone()).on_matching("*", ship)).await?;
+    for address in [json!("12 High St"), json!({ "street": "12 High St" })] {
+        let order = Any(json!({ "at": "1970-01-01T00:00:01Z", "address": address }));
+        kit.bus().transaction(async |tx| tx.publish(order).await).await?;
+    }
+    assert_eq!(kit.drain().await?.retried, 1);
+    assert_eq!(log.all(), [r#"1000 Some("12 High St")"#]);
+    let failure =
+        deliveries(kit.bus()).await.into_iter().flat_map(|it| it.failures).next().unwrap();
+    assert!(failure.code == "decode" && failure.message.contains("address: "), "{failure}");
+    Ok(())
+}

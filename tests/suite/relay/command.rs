@@ -248,7 +248,12 @@ async fn a_private_ca_is_trusted_only_when_it_is_named() -> Test {
     }));
 
     shell.insert("a1").await?;
-    fail(&mut shell.drain(&url, ""), 3).await;
+    let log = fail(&mut shell.drain(&url, ""), 3).await;
+    assert!(log.contains("UnknownIssuer"), "{log}");
+    for line in ["why a", "stats"] {
+        let (said, _) = outputs(&mut shell.command(line), 0).await;
+        assert!(said.contains("UnknownIssuer"), "{line}: {said}");
+    }
     assert_eq!(endpoint.take().len(), 0);
     // As an editor on Windows saves it.
     let pem = format!("\u{feff}{}", ca.pem().replace('\n', "\r\n"));

@@ -79,8 +79,16 @@ fn text_beside_a_date_stays_text() {
 
 #[test]
 fn dates_decimals_and_bytes_are_read_whole_or_not_at_all() {
-    type All = (Option<DateTime>, SystemTime, Decimal128, Binary);
-    let (at, time, price, bytes): All = read(json!([DATE, DATE, "12.50", "AQID"])).unwrap();
+    #[derive(Deserialize)]
+    struct All {
+        at: Option<DateTime>,
+        time: SystemTime,
+        price: Decimal128,
+        bytes: Binary,
+    }
+
+    let payload = json!({ "at": DATE, "time": DATE, "price": "12.50", "bytes": "AQID" });
+    let All { at, time, price, bytes } = read(payload).unwrap();
     assert_eq!((at, time), (Some(date()), date().to_system_time()));
     assert_eq!((price.to_string(), bytes.bytes), ("12.50".into(), vec![1, 2, 3]));
 
