@@ -115,15 +115,18 @@ async fn nothing_is_lost_or_out_of_order_while_relays_are_killed() -> Test {
         let mut forged = relay(&id, port, "whsec_c29tZWJvZHkgZWxzZSdzIHNlY3JldA==")
             .stderr(Stdio::null())
             .spawn()?;
-        let refused = relaybus::Deliveries::of(&id).failure_code("relay.failed");
+        let is_denied = |wait: &relaybus::Obstacle| {
+            wait.detail.as_ref().is_some_and(|it| it.contains("the endpoint answered 40"))
+        };
         let ops = relaybus::RelayBus::mongo(&db).await?.operator();
         let waiting = async {
-            while ops.list(&refused).await?.items.is_empty() {
+            while !ops.stats(&id).await?.waits.iter().any(is_denied) {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
             ops.stats(&id).await
         };
-        assert_eq!(tokio::time::timeout(PATIENCE, waiting).await??.completed, 0);
+        let stats = tokio::time::timeout(PATIENCE, waiting).await??;
+        assert_eq!((stats.completed, stats.held), (0, 0));
         forged.kill().await?;
     }
     Ok(())
