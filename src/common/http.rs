@@ -14,16 +14,6 @@ use crate::{Error, Result};
 const CONNECT_WAIT: Duration = Duration::from_secs(10);
 const MAX_BODY_BYTES: usize = 64 * 1024;
 
-/// A client that follows no redirect.
-pub(crate) fn client() -> Result<Client> {
-    Client::builder()
-        .user_agent(concat!("relaybus/", env!("CARGO_PKG_VERSION")))
-        .redirect(redirect::Policy::none())
-        .connect_timeout(CONNECT_WAIT)
-        .build()
-        .map_err(|error| Error::extension("HTTP client", error))
-}
-
 /// A client for one URL, which follows no redirect. It trusts `extra_roots` beside the system's certificates.
 ///
 /// It uses the proxy that the environment names, except for this machine. A proxy would take that for
