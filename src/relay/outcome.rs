@@ -4,7 +4,6 @@
 //! outage and one customer's broken shard both get 503. So the [`Evidence`] of what else gets through decides.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
@@ -116,13 +115,20 @@ impl Failed {
 /// Tells an endpoint's trouble from a tenant's and from an event's.
 #[derive(Default)]
 pub(super) struct Judge {
-    evidence: Mutex<Evidence>,
-    /// The same for 410 alone, since only that may pause the relay for good.
-    evidence_of_gone: Mutex<Evidence>,
-    /// Whether a review has found an outage, and nothing has got through since.
-    is_outage: AtomicBool,
+    findings: Mutex<Findings>,
     /// When the latest request that has succeeded was sent.
     succeeded: watch::Sender<Option<Instant>>,
+}
+
+#[derive(Default)]
+struct Findings {
+    evidence: Evidence,
+    /// The same for 410 alone, since only that may pause the relay for good.
+    evidence_of_gone: Evidence,
+    /// When a review found that nothing gets through, unless something has since.
+    outage_since: Option<Instant>,
+    /// Whether they have led to a pause of the relay. After that, the endpoint is judged afresh.
+    has_paused: bool,
 }
 
 impl Judge {
@@ -133,16 +139,17 @@ impl Judge {
         request_time: Duration,
         request: impl FnOnce() -> F,
     ) -> HandlerResult {
+        lock(&self.findings).forget_after_pause();
         let sent = Instant::now();
         let Some(failed) = Failed::of(request().await) else {
-            for evidence in [&self.evidence, &self.evidence_of_gone] {
-                lock(evidence).succeed(now());
-            }
-            self.is_outage.store(false, Ordering::Release);
+            lock(&self.findings).succeed(sent);
             self.succeeded.send_modify(|latest| *latest = Some(sent).max(*latest));
             return Ok(());
         };
         let next = self.next_step(cx, &failed, REVIEW_TIME.min(request_time / 2)).await;
+        if matches!(next, RetryRequest::Unavailable(OutageWait::Paused(_))) {
+            lock(&self.findings).has_paused = true;
+        }
         let code = match (failed.reply, next) {
             (Reply::Away, RetryRequest::Retry | RetryRequest::RetryAfter(_)) => "relay.failed",
             (reply, _) => reply.code(),
@@ -160,7 +167,6 @@ impl Judge {
         let probing = |own, probe_within| Unavailable(OutageWait::Probing { own, probe_within });
         let pause = |span| Unavailable(OutageWait::Paused(span));
         let Failed { reply, asked, .. } = *failed;
-        let wait = asked.unwrap_or_else(|| patience(cx.waited, LONGEST_WAIT));
         match (reply, asked) {
             (Reply::Unreachable, _) => return probing(Duration::ZERO, LONGEST_WAIT),
             (Reply::TooLarge, _) => return GiveUp,
@@ -169,23 +175,28 @@ impl Judge {
         }
 
         let failure = UnclearFailure::new(cx.event_id(), reply).in_group(cx.tenant());
-        let is_known = lock(&self.evidence).is_known(failure);
-        if reply == Reply::Gone {
-            lock(&self.evidence_of_gone).fail(failure);
-        }
+        let is_repeat = lock(&self.findings).evidence.is_known(failure);
         let blame = self.blame(failure, reply, review_time).await;
-        let is_gone = || lock(&self.evidence_of_gone).review(now()) == Blame::Downstream;
+        let findings = lock(&self.findings);
+        let is_gone = findings.evidence_of_gone.review(now()) == Blame::Downstream;
+        // A few tenants may each be at a limit of their own, and others must not wait that out.
+        let binds_all = cx.tenant().is_none() || findings.evidence.have_many_groups_failed();
+        let wait = asked.unwrap_or_else(|| patience(cx.waited, LONGEST_WAIT));
+        let probe_within = match reply {
+            Reply::Away | Reply::Throttled if is_repeat => NEXT_PROBE,
+            Reply::Away | Reply::Throttled => LONGEST_WAIT,
+            _ => QUICK_PROBE,
+        };
         match (blame, reply) {
-            (Blame::Downstream, Reply::Gone) if is_gone() => pause(None),
-            (Blame::Downstream, _) if asked.is_some() => pause(asked),
-            (Blame::Downstream, Reply::Away | Reply::Throttled) => {
-                probing(wait, if is_known { NEXT_PROBE } else { LONGEST_WAIT })
-            }
-            (Blame::Downstream, _) => probing(wait, QUICK_PROBE),
-            (Blame::Group, _) | (_, Reply::Throttled) => PauseTenant(wait),
+            (Blame::Downstream, Reply::Gone) if is_gone => pause(None),
+            (Blame::Downstream, _) if asked.is_none() => probing(wait, probe_within),
+            (Blame::Downstream, _) if binds_all => pause(asked),
+            (Blame::Downstream | Blame::Group, _) | (_, Reply::Throttled) => PauseTenant(wait),
             (Blame::Item, _) if reply.is_final() => GiveUp,
             (Blame::Undecided, Reply::Invalid) => GiveUp,
             (Blame::Item, _) | (Blame::Undecided, Reply::Broken) => asked.map_or(Retry, RetryAfter),
+            // Nothing else has been tried since its last failure, so for all we know the endpoint is away.
+            (Blame::Undecided, _) if is_repeat => probing(wait, probe_within),
             (Blame::Undecided, _) => Defer(wait),
         }
     }
@@ -193,25 +204,80 @@ impl Judge {
     /// Before a failure stops other work or makes a dead letter, it waits a moment. A request that is sent
     /// after it and succeeds shows that the endpoint works, and failures beside it show that it does not.
     async fn blame(&self, failure: UnclearFailure, reply: Reply, review_time: Duration) -> Blame {
-        let (failed_at, blame) = (Instant::now(), lock(&self.evidence).fail(failure));
-        let is_settled = match blame {
-            Blame::Item => true,
-            Blame::Undecided => !reply.is_final(),
-            Blame::Group | Blame::Downstream => self.is_outage.load(Ordering::Acquire),
-        };
-        if is_settled {
+        let failed_at = Instant::now();
+        if let Some(blame) = lock(&self.findings).fail(failure, reply) {
             return blame;
         }
         let mut succeeded = self.succeeded.subscribe();
         if timeout(review_time, succeeded.wait_for(|sent| *sent > Some(failed_at))).await.is_ok() {
             return Blame::Item;
         }
-        let blame = lock(&self.evidence).review(now());
-        self.is_outage.store(matches!(blame, Blame::Group | Blame::Downstream), Ordering::Release);
+        lock(&self.findings).review(failure)
+    }
+}
+
+impl Findings {
+    fn forget_after_pause(&mut self) {
+        if self.has_paused {
+            *self = Self::default();
+        }
+    }
+
+    /// A request from before an outage was found says nothing about that outage.
+    fn succeed(&mut self, sent: Instant) {
+        if self.outage_since.is_none_or(|since| sent >= since) {
+            self.outage_since = None;
+            self.evidence.succeed(now());
+            self.evidence_of_gone.succeed(now());
+        }
+    }
+
+    /// Whose fault the failure is, unless that needs a review.
+    fn fail(&mut self, failure: UnclearFailure, reply: Reply) -> Option<Blame> {
+        if reply == Reply::Gone {
+            self.evidence_of_gone.fail(failure);
+        }
+        Some(self.evidence.fail(failure)).filter(|blame| match blame {
+            Blame::Item => true,
+            Blame::Undecided => !reply.is_final(),
+            Blame::Group | Blame::Downstream => self.outage_since.is_some(),
+        })
+    }
+
+    fn review(&mut self, failure: UnclearFailure) -> Blame {
+        let blame = self.evidence.review(now());
+        if matches!(blame, Blame::Group | Blame::Downstream) {
+            self.outage_since.get_or_insert_with(Instant::now);
+            // What has succeeded meanwhile was sent before this failure, and must not count against its event.
+            self.evidence.fail(failure);
+        }
         blame
     }
 }
 
 fn now() -> Timestamp {
     SystemTime::now().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn slow_successes_from_before_an_outage_blame_no_event() {
+        let (mut findings, before) = (Findings::default(), Instant::now());
+        let refusal = |event: &str| UnclearFailure::new(event, Reply::Refused);
+        tokio::time::advance(REVIEW_TIME).await;
+        assert_eq!(findings.fail(refusal("a"), Reply::Refused), None);
+        findings.succeed(before);
+        for event in ["b", "c", "d"] {
+            assert_eq!(findings.fail(refusal(event), Reply::Refused), None);
+        }
+        assert_eq!(findings.review(refusal("a")), Blame::Downstream);
+        findings.succeed(before);
+        assert_eq!(findings.fail(refusal("a"), Reply::Refused), Some(Blame::Downstream));
+
+        findings.succeed(Instant::now());
+        assert_eq!(findings.fail(refusal("a"), Reply::Refused), Some(Blame::Item));
+    }
 }

@@ -19,6 +19,9 @@ use crate::common::clock::Timestamp;
 /// So many different items that fail with no success between them make an outage.
 const SEVERAL: usize = 3;
 
+/// So many different groups that fail with no success between them are no coincidence.
+const MANY: usize = 8;
+
 /// A success counts for so long as a sign that work gets through.
 const RECENT: Duration = Duration::from_secs(10);
 
@@ -96,7 +99,7 @@ impl Evidence {
         for (set, member) in
             [(&mut self.failed_items, failure.item), (&mut self.failed_groups, failure.group)]
         {
-            if set.len() < SEVERAL {
+            if set.len() < MANY {
                 set.insert(member);
             }
         }
@@ -115,6 +118,12 @@ impl Evidence {
     /// shows nothing new, and untried work should get its turn soon.
     pub fn is_known(&self, failure: UnclearFailure) -> bool {
         self.seen.get(&failure.symptom) == Some(&self.successes)
+    }
+
+    /// Whether so many groups have failed since the last success that the rest need not try.
+    #[cfg(feature = "relay")]
+    pub fn have_many_groups_failed(&self) -> bool {
+        self.failed_groups.len() >= MANY
     }
 
     fn shared_blame(&self) -> Option<Blame> {

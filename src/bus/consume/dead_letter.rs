@@ -93,7 +93,11 @@ impl<S: Send + 'static> HookRunner<S> {
             let calls =
                 page.into_iter().map(|it| detached(limit, self.clone().call(it, control.clone())));
             let calls = stream::iter(Vec::from_iter(calls)).buffer_unordered(CALLS_AT_ONCE);
-            calls.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
+            let taken: Result<Vec<bool>> = calls.collect::<Vec<_>>().await.into_iter().collect();
+            // Otherwise another worker is at them, or they are mangled and would come again.
+            if !taken?.contains(&true) {
+                break;
+            }
         }
         Ok(())
     }
@@ -115,14 +119,15 @@ impl<S: Send + 'static> HookRunner<S> {
         self.consumer.settings.timing.lease.max(self.consumer.policy.timeout.unwrap_or_default())
     }
 
-    async fn call(self: Arc<Self>, mut item: Item, control: Arc<Control>) -> Result<()> {
+    /// Says whether this worker got to make the call.
+    async fn call(self: Arc<Self>, mut item: Item, control: Arc<Control>) -> Result<bool> {
         if control.stop.is_cancelled() {
-            return Ok(());
+            return Ok(false);
         }
         let Consumer { bus, lanes, signals, .. } = &*self.consumer;
         let mut tx = Tx::new(bus, bus.lease_session().await?);
         let Some(taken_until) = self.take(&item.row, &mut tx, &control).await? else {
-            return Ok(());
+            return Ok(false);
         };
         let event =
             bus.store().contents(&mut tx.session.conn()?, &[&item.row.event_id]).await?.pop();
@@ -143,11 +148,12 @@ impl<S: Send + 'static> HookRunner<S> {
                 control.note_progress();
                 let unparked = lanes.unpark(&mut tx.session.conn()?, freed).await;
                 signals.ask_for_scan();
-                unparked
+                unparked?;
             }
-            Err(NotCommitted::Hook(error)) => self.put_off(&item.row, taken_until, &error).await,
-            Err(NotCommitted::Void) => Ok(()),
+            Err(NotCommitted::Hook(error)) => self.put_off(&item.row, taken_until, &error).await?,
+            Err(NotCommitted::Void) => {}
         }
+        Ok(true)
     }
 
     /// Makes the next call this worker's. It gives the row's new due time, unless somebody else was first.

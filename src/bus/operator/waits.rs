@@ -116,10 +116,11 @@ pub(super) fn of_put_off(
         && subscription.handler_pause_at(now).is_none()
         && !workers.is_empty()
         && workers.iter().all(|worker| worker.outage.is_none());
-    // A hook's first call follows its dead letter within moments.
+    // A hook's first call follows its dead letter within moments, unless a pause or a replay holds it back.
     let is_fresh = kind == ObstacleKind::HookFailing
         && put_off.answer.is_none()
-        && now.since(put_off.since) < FIRST_CALL_TIME;
+        && (now.since(put_off.since) < FIRST_CALL_TIME
+            || !subscription.is_open_for(row.subscribed_as()));
     let answer = match kind {
         ObstacleKind::Retrying => row.failures.last(),
         _ => put_off.answer.as_ref(),

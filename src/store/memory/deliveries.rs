@@ -336,7 +336,7 @@ fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         }
         Effect::RunNow => Row { due_at: now, ..row },
         Effect::Rerun { replayed, .. } => enter(
-            Row { attempts: 0, due_at: now, replayed: Some(replayed), ..row },
+            Row { attempts: 0, due_at: now, put_off: None, replayed: Some(replayed), ..row },
             DeliveryState::Pending,
         ),
         Effect::Refile { pattern, .. } => Row { pattern, ..row },

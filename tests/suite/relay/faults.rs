@@ -119,7 +119,23 @@ async fn a_secret_that_goes_wrong_under_traffic_makes_no_dead_letter() -> Test {
     kit.drain().await?;
     endpoint.answer(json!({ "*": [400] }));
     send(&kit, heads("after", 40)).await?;
-    assert_eq!(kit.drain().await?.dead, 0);
+    for _ in 0..3 {
+        assert_eq!(kit.drain().await?.dead, 0);
+        kit.clock().advance(MINUTE);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_few_tenants_at_their_own_limits_hold_up_no_other() -> Test {
+    let endpoint = Endpoint::new().await;
+    let kit = endpoint.kit().await?;
+    let limited = spread("limited", 4);
+    endpoint.answer(each(&limited, json!([429, 3600])));
+    send(&kit, limited.iter().map(|it| named(it).tenant(it))).await?;
+    assert_eq!(kit.drain().await?.deferred, 4);
+    send(&kit, [named("other1").tenant("other")]).await?;
+    assert_eq!(kit.drain().await?.completed, 1);
     Ok(())
 }
 
@@ -153,8 +169,11 @@ async fn an_endpoint_that_is_gone_for_everything_pauses_the_relay_until_it_is_re
     let pause = stats.waits.iter().find(|it| it.kind == ObstacleKind::Paused).unwrap();
     assert_eq!((stats.paused, endpoint.take().len(), pause.until), (true, 0, None));
     assert_eq!(pause.detail.as_deref(), Some("the endpoint answered 410"));
+
+    // Some are still gone, and must not pause it again.
+    endpoint.answer(each(&spread("k", 4), json!([410])));
     kit.bus().operator().resume("s").await?;
-    assert_eq!(kit.drain().await?.completed, 40);
+    assert_eq!(kit.drain().await?.completed, 36);
     Ok(())
 }
 
