@@ -1,21 +1,21 @@
 //! A mail as JSON: the command's job file, and the data of a job that another program adds to BullMQ.
 
+mod attachment;
+mod lists;
+
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
-use serde_with::{As, DefaultOnNull, OneOrMany, Same};
 
+use self::attachment::AttachmentField;
+use self::lists::{AddressField, OneOrList};
 use crate::common::instant::instant;
 use crate::common::payload::{self, named};
-use crate::mail::{Attachment, Mail, MailBuilder};
+use crate::mail::{Mail, MailBuilder, Mailbox};
 use crate::{Error, Result};
 
 pub(crate) const MAX_BYTES: usize = 4 * 1024 * 1024;
-
-/// A list, one item by itself, or null.
-type OneOrList = As<DefaultOnNull<OneOrMany<Same>>>;
 
 #[derive(Default, Deserialize)]
 #[serde(
@@ -25,16 +25,11 @@ type OneOrList = As<DefaultOnNull<OneOrMany<Same>>>;
     expecting = "a JSON object with a mail's fields"
 )]
 struct JobFile {
-    #[serde(with = "OneOrList")]
-    from: Vec<String>,
-    #[serde(with = "OneOrList")]
-    to: Vec<String>,
-    #[serde(with = "OneOrList")]
-    cc: Vec<String>,
-    #[serde(with = "OneOrList")]
-    bcc: Vec<String>,
-    #[serde(with = "OneOrList")]
-    reply_to: Vec<String>,
+    from: OneOrList<AddressField>,
+    to: OneOrList<AddressField>,
+    cc: OneOrList<AddressField>,
+    bcc: OneOrList<AddressField>,
+    reply_to: OneOrList<AddressField>,
     subject: Option<String>,
     text: Option<String>,
     html: Option<String>,
@@ -42,8 +37,7 @@ struct JobFile {
     context: Option<serde_json::Map<String, Value>>,
     locale: Scalar,
     headers: Option<BTreeMap<String, Scalar>>,
-    #[serde(with = "OneOrList")]
-    attachments: Vec<AttachmentField>,
+    attachments: OneOrList<AttachmentField>,
     idempotency_key: Scalar,
     priority: Scalar,
     scheduled_at: Scalar,
@@ -52,19 +46,6 @@ struct JobFile {
     tenant_id: Scalar,
     correlation_id: Scalar,
     max_attempts: Scalar,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct AttachmentField {
-    filename: String,
-    #[serde(default)]
-    content_type: Scalar,
-    #[serde(default)]
-    content_id: Scalar,
-    content: Option<String>,
-    #[serde(default, rename = "ref")]
-    reference: Scalar,
 }
 
 /// A short value as text. Scripts write one as a string or a number, and an absent one as null or "".
@@ -130,7 +111,7 @@ impl JobFile {
                 return Err(Error::invalid("context", "there is no `template` to use it"));
             }
         };
-        let [from]: [String; 1] = given(self.from)
+        let [from]: [Mailbox; 1] = given(self.from)
             .try_into()
             .map_err(|_| Error::invalid("`from` address", "give exactly one"))?;
         mail = mail.from(from);
@@ -162,16 +143,17 @@ impl JobFile {
                 mail = mail.header(name, value);
             }
         }
-        for field in self.attachments {
-            mail = mail.attach(field.into_attachment()?);
+        for (at, field) in self.attachments.0.into_iter().enumerate() {
+            let at_place =
+                |problem| Error::invalid("job file", format!("attachments[{at}]: {problem}"));
+            mail = mail.attach(field.into_attachment().map_err(at_place)?);
         }
         mail.build()
     }
 }
 
-fn given(mut addresses: Vec<String>) -> Vec<String> {
-    addresses.retain(|address| !address.trim().is_empty());
-    addresses
+fn given(addresses: OneOrList<AddressField>) -> Vec<Mailbox> {
+    addresses.0.into_iter().filter_map(|address| address.0).collect()
 }
 
 fn attempts(text: &str) -> Result<u32> {
@@ -183,27 +165,4 @@ fn attempts(text: &str) -> Result<u32> {
             format!("{:?} is no whole number from 1 up", format!("{text:.32}")),
         )
     })
-}
-
-impl AttachmentField {
-    fn into_attachment(self) -> Result<Attachment> {
-        let content_type = self.content_type.0.unwrap_or_else(|| "application/octet-stream".into());
-        let attachment = match (self.content, self.reference.0) {
-            (Some(content), None) => {
-                let bytes =
-                    BASE64_STANDARD.decode(content.replace(|c: char| c.is_ascii_whitespace(), ""));
-                let bytes = bytes
-                    .map_err(|_| Error::invalid("attachment", "its `content` must be base64"))?;
-                Attachment::bytes(self.filename, content_type, bytes)
-            }
-            (None, Some(reference)) => {
-                Attachment::reference(self.filename, content_type, reference)
-            }
-            _ => return Err(Error::invalid("attachment", "give it either `content` or `ref`")),
-        };
-        Ok(match self.content_id.0 {
-            Some(id) => attachment.inline(id),
-            None => attachment,
-        })
-    }
 }
