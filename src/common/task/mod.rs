@@ -1,5 +1,6 @@
 //! Small tools for tasks that share state or wait on the database, and what a task knows of itself.
 
+pub(crate) mod declared;
 pub(crate) mod handling;
 pub(crate) mod mute;
 pub(crate) mod nesting;

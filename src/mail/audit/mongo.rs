@@ -64,10 +64,10 @@ impl MongoAudit {
 
     /// How long new entries are kept. The default is 30 days.
     ///
-    /// It is stored with the trail, and holds for every process within a minute. Where programs set
-    /// different ones, the longest counts.
+    /// It is stored with the trail, and holds for every process within a minute. Where settings
+    /// differ, the longest counts. One that no running program has any more lapses after its own length.
     pub fn retention(self, retention: Duration) -> Self {
-        Self { retention: Some(retention), ..self }
+        Self { retention: Some(retention), stored_retention: TrailRetention::default(), ..self }
     }
 
     /// Leaves the [schema](Self::schema) to you. Connecting checks it, and creates nothing.

@@ -1,7 +1,7 @@
 //! How long a trail in MongoDB keeps its entries. The setting is a document among them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use mongodb::bson::{Document, doc};
@@ -10,7 +10,7 @@ use serde::Deserialize;
 use tokio::time::Instant;
 
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, lock, program, retry_idempotent};
+use crate::common::task::{DATABASE_WAIT, declared, lock, program, retry_idempotent};
 use crate::mongo::{self, READ_TIME};
 use crate::{Result, limits};
 
@@ -19,14 +19,36 @@ const DEFAULT: Duration = Duration::from_hours(30 * 24);
 /// The setting is read again at this age.
 const MAX_AGE: Duration = Duration::from_secs(60);
 
-/// The retention in force, as last read. Clones share it.
+/// Clones share what they have read.
 #[derive(Clone, Default)]
-pub(super) struct TrailRetention(Arc<Mutex<Option<(Instant, Duration)>>>);
+pub(super) struct TrailRetention(Arc<Shared>);
 
-#[derive(Deserialize)]
+#[derive(Default)]
+struct Shared {
+    /// The retention in force, as last read.
+    known: Mutex<Option<(Instant, Duration)>>,
+    /// This process's setting, and where it declares that.
+    own: OnceLock<(Collection<Document>, Duration)>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct RetentionDocument {
-    /// Milliseconds, by the program that set them.
+    /// When each setting was last declared, by its milliseconds.
+    declared: BTreeMap<String, Timestamp>,
+    /// Milliseconds, by the program of release 2 that set them.
     programs: BTreeMap<String, u64>,
+}
+
+impl RetentionDocument {
+    fn longest(self) -> Option<Duration> {
+        // The times are the server's, so the latest of them stands for the present.
+        let now = self.declared.values().max().copied().unwrap_or(Timestamp(0));
+        let dated = self.declared.iter().filter_map(|(it, at)| Some((it.parse().ok()?, Some(*at))));
+        let all = dated.chain(self.programs.into_values().map(|millis| (millis, None)));
+        let all = all.map(|(millis, at)| (Duration::from_millis(millis), at));
+        declared::in_force(all, now, |terms| *terms).into_iter().map(|(length, _)| length).max()
+    }
 }
 
 #[derive(Deserialize)]
@@ -37,19 +59,18 @@ struct Lifetime {
 }
 
 impl TrailRetention {
-    /// Replaces this program's setting.
+    /// Declares this process's setting, now and for as long as any clone lives.
     pub async fn set(&self, trail: &Collection<Document>, retention: Duration) -> Result<()> {
-        // A dot or a dollar sign would make the name a path.
-        let field = format!("programs.{}", program::name().replace(['.', '$'], "/"));
-        let change = doc! { "$set": { field: (Timestamp(0) + retention).0 } };
-        let write = || {
-            let trail = trail.clone();
-            let change = change.clone();
-            async move { Ok(trail.update_one(settings(), change).upsert(true).await?) }
-        };
-        match retry_idempotent(DATABASE_WAIT, write).await {
-            Err(error) if !crate::mail::outbox::is_read_only(&error) => return Err(error),
-            _ => *lock(&self.0) = None,
+        match declare(trail, retention).await {
+            Err(error) if crate::mail::outbox::is_read_only(&error) => return Ok(()),
+            declared => declared?,
+        }
+        *lock(&self.0.known) = None;
+        if self.0.own.set((trail.clone(), retention)).is_ok() {
+            declared::keep_declaring(&self.0, |shared| async move {
+                let Some((trail, retention)) = shared.own.get() else { return Ok(()) };
+                declare(trail, *retention).await
+            });
         }
         Ok(())
     }
@@ -60,14 +81,14 @@ impl TrailRetention {
         trail: &Collection<Document>,
         session: &mut ClientSession,
     ) -> Result<Duration> {
-        let known = *lock(&self.0);
+        let known = *lock(&self.0.known);
         if let Some((read_at, retention)) = known
             && read_at.elapsed() < MAX_AGE
         {
             return Ok(retention);
         }
         let retention = read(trail, session).await?.min(limits::DELAY);
-        *lock(&self.0) = Some((Instant::now(), retention));
+        *lock(&self.0.known) = Some((Instant::now(), retention));
         Ok(retention)
     }
 }
@@ -76,11 +97,29 @@ fn settings() -> Document {
     doc! { "_id": "retention" }
 }
 
+async fn declare(trail: &Collection<Document>, retention: Duration) -> Result<()> {
+    let write = |trail: Collection<Document>| async move {
+        let mut times = doc! { format!("declared.{}", retention.as_millis()): true };
+        // What release 2 stored under this program's name may be another service's, so it lapses from now
+        // on. A dot or a dollar sign would make the name a path.
+        let name = program::name().replace(['.', '$'], "/");
+        let stored = trail.find_one(settings()).max_time(READ_TIME).await?.unwrap_or_default();
+        let stored = mongo::decode::<RetentionDocument>(stored).unwrap_or_default();
+        if let Some(millis) = stored.programs.get(&name) {
+            times.insert(format!("declared.{millis}"), true);
+        }
+        let change = doc! { "$currentDate": times, "$unset": { format!("programs.{name}"): true } };
+        trail.update_one(settings(), change).upsert(true).await?;
+        Ok(())
+    };
+    retry_idempotent(DATABASE_WAIT, || write(trail.clone())).await
+}
+
 async fn read(trail: &Collection<Document>, session: &mut ClientSession) -> Result<Duration> {
     let stored = trail.find_one(settings()).max_time(READ_TIME).session(&mut *session).await?;
     let stored = stored.and_then(|it| mongo::decode::<RetentionDocument>(it).ok());
-    if let Some(longest) = stored.and_then(|it| it.programs.into_values().max()) {
-        return Ok(Duration::from_millis(longest));
+    if let Some(longest) = stored.and_then(RetentionDocument::longest) {
+        return Ok(longest);
     }
     // Until its owner's setting is stored, the trail's own entries show what that was.
     let last_to_go = trail.find_one(doc! {}).sort(doc! { "expiresAt": -1 }).max_time(READ_TIME);

@@ -51,7 +51,7 @@ impl<S: Send + 'static> Outbox<S> {
         session: &mut S,
         mails: Vec<Mail>,
     ) -> Result<Vec<Result<Enqueued>>> {
-        let (jobs, digests) = self.jobs_for(mails).await?;
+        let (jobs, digests) = self.jobs_for(Some(session), mails).await?;
         if mute::is_muted_in(session) {
             return Ok(muted(jobs));
         }
@@ -69,7 +69,7 @@ impl<S: Send + 'static> Outbox<S> {
                  again; use `outbox.enqueue(tx.session(), mail)`, or give it an idempotency key";
             return Err(Error::invalid("mail", problem));
         }
-        let (jobs, digests) = self.jobs_for(mails).await?;
+        let (jobs, digests) = self.jobs_for(None, mails).await?;
         if mute::is_muted() {
             return Ok(muted(jobs));
         }
@@ -86,10 +86,14 @@ impl<S: Send + 'static> Outbox<S> {
     }
 
     /// The jobs as they are stored, and their digests in clear.
-    async fn jobs_for(&self, mails: Vec<Mail>) -> Result<(Vec<Job>, Vec<String>)> {
+    async fn jobs_for(
+        &self,
+        session: Option<&mut S>,
+        mails: Vec<Mail>,
+    ) -> Result<(Vec<Job>, Vec<String>)> {
         limits::check_range("number of mails", mails.len(), 0..=limits::BATCH_MAILS)?;
         if !mails.is_empty() {
-            self.check_may_enqueue()?;
+            self.check_may_enqueue(session).await?;
         }
         if !mails.iter().all(Mail::is_keyless) {
             self.agree_on_ids().await?;

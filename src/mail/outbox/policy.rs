@@ -1,11 +1,13 @@
 //! What the processes of a queue must agree on. Each one compares its settings with the stored
 //! policy when it connects, adds what is its to say, and is refused if it would do harm.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::{MailRetention, Outbox, OutboxState};
-use crate::common::task::{DATABASE_WAIT, detached, program, retry_idempotent};
+use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::task::{DATABASE_WAIT, detached, lock, retry_idempotent};
 use crate::mail::JobState;
 use crate::mail::store::{Count, KeyFingerprint, OutboxStore, QueuePolicy};
 use crate::{Error, Result, mongo};
@@ -13,21 +15,24 @@ use crate::{Error, Result, mongo};
 /// Each try fails only because another process has stored its own change.
 const MAX_TRIES: usize = 100;
 
+/// For how long a process without a codec trusts that its queue is not sealed.
+const UNSEALED_MAX_AGE: Duration = Duration::from_secs(10);
+
 /// Whether a process without a codec may enqueue.
-#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Sealing {
     AsConfigured,
-    /// The queue was sealed when this process connected.
-    Required,
+    /// This process has no codec. It holds when the queue was last found not to be sealed.
+    Watched(Mutex<Option<Timestamp>>),
     /// This process ends the queue's sealing.
     Ended,
 }
 
-type SharedStore<S> = Arc<dyn OutboxStore<Session = S>>;
+pub(super) type SharedStore<S> = Arc<dyn OutboxStore<Session = S>>;
 
 impl<S: Send + 'static> OutboxState<S> {
     pub(super) async fn join_queue(&mut self) -> Result<()> {
-        if self.sealing == Sealing::Ended && self.vault.codec.is_some() {
+        let ends_sealing = matches!(self.sealing, Sealing::Ended);
+        if ends_sealing && self.vault.codec.is_some() {
             return Err(Error::invalid(
                 "outbox",
                 "it has both `codec` and `stop_sealing`; keep one",
@@ -43,15 +48,16 @@ impl<S: Send + 'static> OutboxState<S> {
         let is_incomplete = found.retentions.is_empty() || found.ids.is_none();
         let is_new = is_incomplete
             && !detached(DATABASE_WAIT, has_jobs(self.store.clone(), self.queue.clone())).await?;
+        self.synced().await?;
         let policy = match self.amend_policy(|policy| self.add_settings(policy, is_new)).await {
             Err(error) if is_read_only(&error) => found,
-            amended => amended?,
+            amended => amended.inspect(|_| self.keep_retention_declared())?,
         };
         if policy.retentions.is_empty() {
             self.warn_of_missing_retention();
         }
-        if policy.sealed && self.vault.codec.is_none() {
-            self.sealing = Sealing::Required;
+        if self.vault.codec.is_none() && !ends_sealing {
+            self.sealing = Sealing::Watched(Mutex::new((!policy.sealed).then(|| self.now())));
         }
         *self.has_agreed_ids.get_mut() = policy.ids.is_some();
         Ok(())
@@ -59,16 +65,9 @@ impl<S: Send + 'static> OutboxState<S> {
 
     fn add_settings(&self, policy: &mut QueuePolicy, is_new: bool) -> Result<()> {
         match &self.own_retention {
-            Some(own) => {
-                let setting = own.setting_of(Some(program::name()));
-                policy
-                    .retentions
-                    .retain(|it| it.program.is_some() && it.program != setting.program);
-                policy.retentions.push(setting);
-                policy.retentions.sort_by(|a, b| a.program.cmp(&b.program));
-            }
+            Some(own) => own.declare_in(policy, self.store.now().into()),
             None if is_new && policy.retentions.is_empty() => {
-                policy.retentions.push(MailRetention::default().setting_of(None));
+                policy.retentions.push(MailRetention::default().setting_of(None, None));
             }
             None => {}
         }
@@ -78,8 +77,8 @@ impl<S: Send + 'static> OutboxState<S> {
         if is_new || policy.ids.is_some() || !self.ids.is_default() {
             self.add_ids(policy)?;
         }
-        policy.sealed =
-            self.vault.codec.is_some() || (policy.sealed && self.sealing != Sealing::Ended);
+        policy.sealed = self.vault.codec.is_some()
+            || (policy.sealed && !matches!(self.sealing, Sealing::Ended));
         self.add_signing_keys(policy)
     }
 
@@ -117,51 +116,72 @@ impl<S: Send + 'static> OutboxState<S> {
         Ok(())
     }
 
-    pub(super) async fn read_policy(&self) -> Result<Option<QueuePolicy>> {
-        retry_idempotent(DATABASE_WAIT, || {
-            let store = self.store.clone();
-            let queue = self.queue.clone();
-            async move { store.policy(&queue).await }
-        })
-        .await
+    async fn read_policy(&self) -> Result<Option<QueuePolicy>> {
+        read(&self.store, &self.queue).await
     }
 
-    /// Applies `change` to the stored policy, and writes it only if that made a difference.
     pub(super) async fn amend_policy(
         &self,
         change: impl Fn(&mut QueuePolicy) -> Result<()>,
     ) -> Result<QueuePolicy> {
-        for _ in 0..MAX_TRIES {
-            let stored = self.read_policy().await?.unwrap_or_default();
-            let mut policy = stored.clone();
-            change(&mut policy)?;
-            if policy == stored {
-                return Ok(policy);
-            }
-            policy.revision = stored.revision.saturating_add(1);
-            let write = || {
-                let store = self.store.clone();
-                let queue = self.queue.clone();
-                let policy = policy.clone();
-                async move { store.replace_policy(&queue, &policy).await }
-            };
-            if retry_idempotent(DATABASE_WAIT, write).await? {
-                return Ok(policy);
-            }
-        }
-        Err(Error::Conflict)
+        amend(&self.store, &self.queue, change).await
     }
 }
 
+async fn read<S: Send + 'static>(
+    store: &SharedStore<S>,
+    queue: &str,
+) -> Result<Option<QueuePolicy>> {
+    retry_idempotent(DATABASE_WAIT, || {
+        let (store, queue) = (store.clone(), queue.to_owned());
+        async move { store.policy(&queue).await }
+    })
+    .await
+}
+
+/// Applies `change` to the stored policy, and writes it only if that made a difference.
+pub(super) async fn amend<S: Send + 'static>(
+    store: &SharedStore<S>,
+    queue: &str,
+    change: impl Fn(&mut QueuePolicy) -> Result<()>,
+) -> Result<QueuePolicy> {
+    for _ in 0..MAX_TRIES {
+        let stored = read(store, queue).await?.unwrap_or_default();
+        let mut policy = stored.clone();
+        change(&mut policy)?;
+        if policy == stored {
+            return Ok(policy);
+        }
+        policy.revision = stored.revision.saturating_add(1);
+        let write = || {
+            let (store, queue, policy) = (store.clone(), queue.to_owned(), policy.clone());
+            async move { store.replace_policy(&queue, &policy).await }
+        };
+        if retry_idempotent(DATABASE_WAIT, write).await? {
+            return Ok(policy);
+        }
+    }
+    Err(Error::Conflict)
+}
+
 impl<S: Send + 'static> Outbox<S> {
-    pub(super) fn check_may_enqueue(&self) -> Result<()> {
+    pub(super) async fn check_may_enqueue(&self, session: Option<&mut S>) -> Result<()> {
         if self.0.is_for_operator {
             return Err(Error::invalid(
                 "outbox",
                 "it was opened for an operator, and cannot enqueue",
             ));
         }
-        if self.0.sealing == Sealing::Required {
+        let Sealing::Watched(unsealed_at) = &self.0.sealing else { return Ok(()) };
+        let now = self.0.synced().await?;
+        if lock(unsealed_at).is_some_and(|time| now.since(time) < UNSEALED_MAX_AGE) {
+            return Ok(());
+        }
+        let policy = match session {
+            Some(session) => self.0.store.policy_in(session, &self.0.queue).await?,
+            None => self.0.read_policy().await?,
+        };
+        if policy.is_some_and(|policy| policy.sealed) {
             let problem = format!(
                 "the queue `{}` is sealed, and this process would store the mail in clear; give it \
                  the queue's `codec`, or end the sealing with `stop_sealing`",
@@ -169,6 +189,7 @@ impl<S: Send + 'static> Outbox<S> {
             );
             return Err(Error::invalid("codec", problem));
         }
+        *lock(unsealed_at) = Some(now);
         Ok(())
     }
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::policy::{self, SharedStore};
 use super::{Outbox, OutboxState};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::common::task::program;
+use crate::common::task::{declared, program};
 use crate::mail::store::{MailRetentionSetting, QueuePolicy};
 use crate::mail::{JobState, KeepData};
 use crate::{Result, limits};
@@ -55,13 +56,46 @@ impl MailRetention {
         limits::check_range("retention of failed mail", self.failed, allowed)
     }
 
-    pub(super) fn setting_of(&self, program: Option<String>) -> MailRetentionSetting {
+    pub(super) fn setting_of(
+        &self,
+        program: Option<String>,
+        declared_at: Option<Timestamp>,
+    ) -> MailRetentionSetting {
         MailRetentionSetting {
             program,
             accepted_millis: (Timestamp(0) + self.accepted).0,
             failed_millis: (Timestamp(0) + self.failed).0,
             keep_data: self.keep_data,
+            declared_at_millis: declared_at.map(|time| time.0),
         }
+    }
+
+    /// Adds this program's setting. Another under the same name may be another service's, so it stays until
+    /// it lapses.
+    pub(super) fn declare_in(&self, policy: &mut QueuePolicy, now: Timestamp) {
+        let own = self.setting_of(Some(program::name()), Some(now));
+        policy.retentions.retain(|it| it.program.is_some());
+        for namesake in policy.retentions.iter_mut().filter(|it| it.program == own.program) {
+            namesake.declared_at_millis.get_or_insert(now.0);
+        }
+        if !renew(policy, &own) {
+            policy.retentions.push(own);
+            policy.retentions.sort_by(|a, b| a.program.cmp(&b.program));
+        }
+    }
+
+    /// Declares it again, unless an operator has replaced it.
+    async fn declare_again<S: Send + 'static>(
+        &self,
+        store: &SharedStore<S>,
+        queue: &str,
+    ) -> Result<()> {
+        let own = self.setting_of(Some(program::name()), Some(store.now().into()));
+        let renewal = |policy: &mut QueuePolicy| {
+            renew(policy, &own);
+            Ok(())
+        };
+        policy::amend(store, queue, renewal).await.map(drop)
     }
 
     fn of(setting: &MailRetentionSetting) -> Self {
@@ -79,6 +113,19 @@ impl MailRetention {
     }
 }
 
+/// Gives a stored setting the time of `own`, and says whether there is one. A recent time stays, so that many
+/// processes make few writes.
+fn renew(policy: &mut QueuePolicy, own: &MailRetentionSetting) -> bool {
+    let Some(stored) = policy.retentions.iter_mut().find(|it| it.is_same_but_for_time(own)) else {
+        return false;
+    };
+    let recently = own.declared_at_millis.map(|now| (Timestamp(now) - declared::RENEWAL / 2).0);
+    if stored.declared_at_millis < recently {
+        stored.declared_at_millis = own.declared_at_millis;
+    }
+    true
+}
+
 /// The retention that is stored with a queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -88,7 +135,7 @@ pub struct StoredMailRetention {
     /// It is `None` for a queue that had jobs before it had a retention. Nothing is purged or
     /// dropped there until its owner sets one.
     pub effective: Option<MailRetention>,
-    /// The programs that have set one, each with its setting.
+    /// The settings that count, each with the program that made it.
     pub settings: Vec<(String, MailRetention)>,
 }
 
@@ -116,13 +163,27 @@ impl<S: Send + 'static> OutboxState<S> {
             let effective = Some(self.own_retention.clone().unwrap_or_default());
             return StoredMailRetention { effective, settings: Vec::new() };
         };
-        let stored = policy.retentions.iter();
+        let stored = declared::in_force(&policy.retentions, self.now(), |setting| {
+            let MailRetention { accepted, failed, .. } = MailRetention::of(setting);
+            (accepted.max(failed), setting.declared_at_millis.map(Timestamp))
+        });
+        let stored = stored.into_iter();
         StoredMailRetention {
             effective: stored.clone().map(MailRetention::of).reduce(MailRetention::longest),
             settings: stored
                 .filter_map(|it| Some((it.program.clone()?, MailRetention::of(it))))
                 .collect(),
         }
+    }
+
+    /// Keeps this program's setting from lapsing while the outbox lives.
+    pub(super) fn keep_retention_declared(&self) {
+        let Some(own) = self.own_retention.clone() else { return };
+        let queue = self.queue.clone();
+        declared::keep_declaring(&self.store, move |store| {
+            let (own, queue) = (own.clone(), queue.clone());
+            async move { own.declare_again(&store, &queue).await }
+        });
     }
 
     /// Read anew for each batch of jobs, since data that was dropped cannot be brought back.
@@ -142,14 +203,18 @@ impl<S: Send + 'static> OutboxState<S> {
 impl<S: Send + 'static> Outbox<S> {
     /// The retention that is stored with the queue.
     pub async fn retention(&self) -> Result<StoredMailRetention> {
-        self.call(|o| async move { o.retention().await }).await
+        self.call(|o| async move {
+            o.synced().await?;
+            o.retention().await
+        })
+        .await
     }
 
-    /// Replaces every program's setting with this one. A program that has a
+    /// Replaces every program's setting with this one, which never lapses. A program that has a
     /// [setting of its own](super::OutboxBuilder::retention) stores it again at its next start.
     pub async fn set_retention(&self, retention: MailRetention) -> Result<()> {
         retention.check()?;
-        let setting = retention.setting_of(Some(program::name()));
+        let setting = retention.setting_of(Some(program::name()), Some(Timestamp::NEVER));
         self.0
             .amend_policy(|policy| {
                 policy.retentions = vec![setting.clone()];
@@ -163,6 +228,9 @@ impl<S: Send + 'static> Outbox<S> {
     /// schedule.
     pub async fn purge(&self) -> Result<MailPurged> {
         let now = self.0.synced().await?;
+        if let Some(own) = &self.0.own_retention {
+            own.declare_again(&self.0.store, &self.0.queue).await?;
+        }
         let keys_cutoff = SystemTime::from(now - KEY_RETENTION);
         let mut jobs = 0;
         for state in [JobState::Accepted, JobState::Cancelled, JobState::Failed] {

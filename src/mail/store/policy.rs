@@ -28,6 +28,15 @@ pub(in crate::mail) struct MailRetentionSetting {
     pub accepted_millis: i64,
     pub failed_millis: i64,
     pub keep_data: KeepData,
+    /// When a process last declared it. An operator's has the end of time, and that of release 2 none.
+    #[serde(default)]
+    pub declared_at_millis: Option<i64>,
+}
+
+impl MailRetentionSetting {
+    pub fn is_same_but_for_time(&self, other: &Self) -> bool {
+        *self == Self { declared_at_millis: self.declared_at_millis, ..other.clone() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

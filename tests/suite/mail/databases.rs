@@ -31,7 +31,14 @@ async fn every_process_keeps_the_trail_for_as_long_as_its_owner_says() -> Test {
     trail.delete_one(doc! { "_id": "retention" }).await?;
     assert_eq!(days_kept(&db, plain()).await?, 400, "an older trail's entries tell");
     days_kept(&db, plain().retention(400 * DAY)).await?;
-    assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, 2);
+    assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, 400, "both have one name");
+
+    let long = format!("declared.{}", (400 * DAY).as_millis());
+    for (age, days) in [(399, 400), (401, 2)] {
+        let then = mongodb::bson::DateTime::from(std::time::SystemTime::now() - age * DAY);
+        trail.update_one(doc! { "_id": "retention" }, doc! { "$set": { &long: then } }).await?;
+        assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, days);
+    }
     let other = doc! { "$set": { "programs.billing": 9 * 86_400_000_i64 } };
     trail.update_one(doc! { "_id": "retention" }, other).await?;
     assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, 9);
@@ -47,5 +54,22 @@ async fn a_session_of_another_client_is_refused() -> Test {
     session.start_transaction().await?;
     let refusal = outbox.enqueue(&mut session, hello("x").build()?).await.unwrap_err();
     assert!(refusal.to_string().contains("same client"), "{refusal}");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_process_that_only_enqueues_keeps_its_retention_from_lapsing() -> Test {
+    let desk = Desk::new().await;
+    let days = |count| MailRetention::new(count * DAY, count * DAY);
+    let producer = builder(&desk.store).retention(days(90)).await?;
+    let _other = builder(&desk.store).retention(days(1)).await?;
+    let much_later = async || {
+        desk.clock.advance(100 * DAY);
+        tokio::time::sleep(HOUR).await;
+        desk.outbox.retention().await.unwrap().effective.unwrap()
+    };
+    assert_eq!(much_later().await, days(90));
+    drop(producer);
+    assert_eq!(much_later().await, days(1));
     Ok(())
 }

@@ -64,6 +64,7 @@ impl QueueRegistry {
                 "acceptedMillis": it.accepted_millis,
                 "failedMillis": it.failed_millis,
                 "keepData": it.keep_data.as_str(),
+                "declaredAtMillis": it.declared_at_millis,
             }
         });
         let signing_keys =

@@ -77,7 +77,8 @@ pub(in crate::operations::cli) async fn stored<S: Send + 'static>(
     outbox: &Outbox<S>,
 ) -> Result<(String, Value)> {
     let stored = outbox.retention().await?;
-    let set_by = Vec::from_iter(stored.settings.into_iter().map(|(program, _)| program));
+    let mut set_by = Vec::from_iter(stored.settings.into_iter().map(|(program, _)| program));
+    set_by.dedup();
     let it = stored.effective.as_ref();
     let view = json!({
         "queue": outbox.queue(),

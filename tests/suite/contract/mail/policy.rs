@@ -46,18 +46,51 @@ async fn a_process_at_default_settings_obeys_the_stored_retention() -> Test {
 }
 
 #[tokio::test]
-async fn the_longest_setting_counts_and_a_program_replaces_only_its_own() -> Test {
+async fn the_longest_setting_counts_also_among_programs_of_one_name() -> Test {
     let office = Office::new().await;
-    office.process().retention(MailRetention::new(9 * DAY, HOUR).keep_data(KeepData::None)).await?;
-    office.edit_policy(|policy| policy["retentions"][0]["program"] = json!("billing")).await?;
-    office.process().retention(MailRetention::new(50 * DAY, 50 * DAY)).await?;
-    let outbox = office.process().retention(MailRetention::new(DAY, 2 * DAY)).await?;
-    let stored = outbox.retention().await?;
-    assert_eq!(stored.effective, Some(MailRetention::new(9 * DAY, 2 * DAY)));
-    assert_eq!((stored.settings.len(), stored.settings[0].0.as_str()), (2, "billing"));
+    let long = MailRetention::new(90 * DAY, HOUR).keep_data(KeepData::All);
+    let billing = office.process().retention(long).await?;
+    let short = MailRetention::new(DAY, 2 * DAY);
+    let shop = office.process().retention(short.clone()).await?;
+    let longest = MailRetention::new(90 * DAY, 2 * DAY).keep_data(KeepData::All);
+    send(&billing, hello("x")).await;
+    drain(shop.worker(MemoryTransport::new())).await;
+    office.clock.advance(89 * DAY);
+    assert_eq!(shop.purge().await?.jobs, 0);
 
-    outbox.set_retention(MailRetention::new(HOUR, HOUR)).await?;
-    assert_eq!(outbox.retention().await?.effective, Some(MailRetention::new(HOUR, HOUR)));
+    // A purge declares its outbox's setting again.
+    billing.purge().await?;
+    for (wait, expected) in [(89 * DAY, longest), (2 * DAY, short.clone())] {
+        office.clock.advance(wait);
+        shop.purge().await?;
+        assert_eq!(shop.retention().await?.effective, Some(expected));
+    }
+    office.clock.advance(999 * DAY);
+    assert_eq!(shop.retention().await?.effective, Some(short), "the last one stays");
+
+    shop.set_retention(MailRetention::new(HOUR, HOUR)).await?;
+    billing.purge().await?;
+    assert_eq!(shop.retention().await?.effective, Some(MailRetention::new(HOUR, HOUR)));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_setting_without_a_time_lapses_only_once_its_program_has_set_another() -> Test {
+    let office = Office::new().await;
+    let days = |count| MailRetention::new(count * DAY, count * DAY);
+    office.process().retention(days(90)).await?;
+    office
+        .edit_policy(|policy| {
+            policy["retentions"][0]["declaredAtMillis"].take();
+        })
+        .await?;
+    office.clock.advance(999 * DAY);
+    let shop = office.process().retention(days(1)).await?;
+    for (wait, expected) in [(89, 90), (2, 1)] {
+        office.clock.advance(wait * DAY);
+        shop.purge().await?;
+        assert_eq!(shop.retention().await?.effective, Some(days(expected)));
+    }
     Ok(())
 }
 
@@ -147,6 +180,21 @@ async fn a_sealed_queue_takes_no_mail_in_clear_until_its_sealing_is_ended() -> T
     assert!(refusal.to_string().contains("in clear"), "{refusal}");
     assert_eq!(office.process().stop_sealing().await?.stats().await?.due, 0);
     office.process().await?.send(keyed("x")).await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_producer_that_runs_without_a_codec_notices_that_its_queue_is_sealed() -> Test {
+    let office = Office::new().await;
+    let early = office.process().await?;
+    early.send(keyed("x")).await?;
+    office.process().codec(AesGcm::new(&[1; 32])?).await?;
+    office.clock.advance(10 * SECOND);
+    let session = &mut office.place.session().await;
+    rig::begin(session).await;
+    for refusal in [early.send(keyed("x")).await, early.enqueue(session, keyed("x")).await] {
+        assert!(refusal.unwrap_err().to_string().contains("in clear"));
+    }
     Ok(())
 }
 
