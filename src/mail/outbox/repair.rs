@@ -135,6 +135,9 @@ impl JobAction {
         self.check_state(job.state())?;
         let progress = job.progress.clone();
         let obstacle = match self {
+            Self::Resolve(Resolution::SendAgain) if is_withdrawn(job) => {
+                "was withdrawn after it had failed; enqueue the mail anew, under another key"
+            }
             Self::Resolve(Resolution::SendAgain) if job.data.is_none() => {
                 "has had its data dropped; enqueue the mail anew, under another key"
             }
@@ -161,6 +164,10 @@ impl JobAction {
         };
         Err(obstacle.into())
     }
+}
+
+pub(super) fn is_withdrawn(job: &Job) -> bool {
+    job.progress.failures.iter().any(|failure| failure.code == codes::WITHDRAWN)
 }
 
 fn resolved(mut progress: Progress, resolution: Resolution, now: Timestamp) -> Progress {

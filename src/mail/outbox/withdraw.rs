@@ -1,19 +1,20 @@
 //! Taking a waiting mail back, in the caller's transaction.
 
 use super::Outbox;
-use super::repair::JobAction;
+use super::repair::{JobAction, is_withdrawn};
 use crate::common::clock::TimeSource;
 use crate::common::task::mute;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
-use crate::mail::{JobId, JobState};
-use crate::{Error, Result, limits};
+use crate::mail::{JobId, JobState, codes};
+use crate::{Error, Failure, Result, limits};
 
 /// What became of a [withdrawal](Outbox::withdraw).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Withdrawal {
-    /// Once the transaction commits, the mail goes to nobody who does not have it yet.
+    /// Once the transaction commits, the mail goes to nobody who does not have it yet. One that had failed
+    /// stays among the failures, and can no longer be sent again.
     Withdrawn,
     /// The mail has gone out, or may have.
     TooLate,
@@ -57,22 +58,38 @@ impl<S: Send + 'static> Outbox<S> {
         let Some(job) = found else {
             return Ok(Withdrawal::NotFound);
         };
+        let has_failed = job.state() == JobState::Failed;
         let is_stub = job.progress.revision.is_empty();
-        if job.state() == JobState::Cancelled || (is_stub && job.state() == JobState::Failed) {
+        if job.state() == JobState::Cancelled || (has_failed && (is_stub || is_withdrawn(&job))) {
             return Ok(Withdrawal::Withdrawn);
+        }
+        let guard = Guard::Revision(job.progress.revision.clone());
+        if has_failed {
+            let mut progress = job.progress;
+            // The latest failure stays the one that tells why the mail failed.
+            let cause = progress.failures.pop();
+            progress.record(Failure::new(
+                codes::WITHDRAWN,
+                "it was withdrawn after it had failed",
+                now,
+            ));
+            cause.into_iter().for_each(|cause| progress.record(cause));
+            return self.store_withdrawal(session, Update::new(job.id, guard, progress)).await;
         }
         let Ok(progress) = JobAction::Cancel.applied_to(&job, now) else {
             return Ok(Withdrawal::TooLate);
         };
         let policy = self.0.store.policy_in(session, &self.0.queue).await?;
-        let guard = Guard::Revision(job.progress.revision.clone());
         let mut update = Update::new(job.id.clone(), guard, progress);
         update.drop_data = self.0.retention_by(policy).keep_data().drops(JobState::Cancelled);
-        if !self.0.store.update_in(session, &update).await? {
-            return Err(Error::Conflict);
-        }
+        self.store_withdrawal(session, update).await?;
         let entry = Entry::new(&job, Stage::Cancelled, job.progress.attempts, now.into());
         self.record_in(session, &[entry]).await?;
         Ok(Withdrawal::Withdrawn)
+    }
+
+    async fn store_withdrawal(&self, session: &mut S, update: Update) -> Result<Withdrawal> {
+        let is_stored = self.0.store.update_in(session, &update).await?;
+        is_stored.then_some(Withdrawal::Withdrawn).ok_or(Error::Conflict)
     }
 }

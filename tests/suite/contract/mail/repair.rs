@@ -126,6 +126,26 @@ async fn a_withdrawal_follows_its_transaction() -> Test {
 }
 
 #[tokio::test]
+async fn a_failed_mail_that_is_withdrawn_stays_failed_and_is_not_sent_again() -> Test {
+    let office = Office::new().await;
+    let outbox = office.process().await?;
+    let id = refused(&outbox, hello("x").idempotency_key("k"), SendErrorKind::Rejected).await;
+    let before = job(&outbox, &id).await;
+    let session = &mut office.place.session().await;
+    rig::begin(session).await;
+    for _ in 0..2 {
+        assert_eq!(outbox.withdraw(session, None, "k").await?, Withdrawal::Withdrawn);
+    }
+    rig::commit(session).await?;
+
+    assert_eq!(outbox.list(JobState::Failed).await?.items[0].failure(), before.failure());
+    assert_eq!(job(&outbox, &id).await.data, before.data);
+    let refusal = outbox.resolve(&id, Resolution::SendAgain).await.unwrap_err();
+    assert!(refusal.to_string().contains("was withdrawn"), "{refusal}");
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_withdrawal_knows_what_became_of_a_purged_mail() -> Test {
     let office = Office::new().await;
     let outbox = office.process().await?;
