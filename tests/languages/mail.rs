@@ -69,7 +69,9 @@ async fn a_mail_fails_over_to_moto_and_an_unverified_sender_waits() -> Test {
     worker.args(["mail", "work", "--drain", "--bullmq", &valkey.url(), "--concurrency", "1"]);
     worker.args(["--transport", &format!("smtp://{}", refusing.local_addr()?)]);
     worker.args(["--transport", &format!("ses://eu-west-1?endpoint={endpoint}")]);
-    output(worker.env("AWS_ACCESS_KEY_ID", "a").env("AWS_SECRET_ACCESS_KEY", "b")).await?;
+    worker.env("AWS_ACCESS_KEY_ID", "a").env("AWS_SECRET_ACCESS_KEY", "b");
+    let status = tokio::time::timeout(PATIENCE, worker.status()).await??;
+    assert_eq!(status.code(), Some(3), "one mail is left waiting");
 
     let progress = outbox.get(good).await?.unwrap().progress;
     assert_eq!((progress.state, progress.provider.as_deref()), (JobState::Accepted, Some("ses")));

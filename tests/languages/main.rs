@@ -2,6 +2,7 @@
 
 #![cfg(unix)]
 
+mod bullmq;
 mod mail;
 mod orders;
 
@@ -21,7 +22,7 @@ fn installed() -> PathBuf {
     path
 }
 
-/// One of the programs in `examples/languages`.
+/// One of the programs in `examples/languages` or beside these tests.
 fn program(name: &str) -> Command {
     let interpreter =
         if name.ends_with(".py") { installed().join("venv/bin/python") } else { "node".into() };

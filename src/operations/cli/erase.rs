@@ -43,7 +43,7 @@ impl EraseArgs {
             return Err(crate::Error::invalid("--field", problem).into());
         }
         #[cfg(feature = "mail")]
-        let queues = self.mail.queues(stores, has_events).await?;
+        let (queues, stores) = self.mail.queues(stores, has_events).await?;
         let admin = if has_events { stores.admin().await? } else { Admin::new(None) };
         if let Some(operator) = &admin.operator {
             self.drop_stray_spaces(operator).await?;

@@ -8,11 +8,12 @@ use crate::mongo::{self, checkup};
 use crate::operations::Admin;
 use crate::{CollectionSchema, MongoEventStore, RelayBus, Result};
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub(super) struct Stores {
-    /// What the names of the collections begin with
-    #[arg(long, global = true, default_value = mongo::DEFAULT_PREFIX)]
-    pub prefix: String,
+    /// What the names of the collections begin with [default: relaybus_]. With --bullmq, it is BullMQ's
+    /// prefix [default: bull]
+    #[arg(long, global = true)]
+    pub prefix: Option<String>,
     /// The mail queue
     #[cfg(feature = "mail")]
     #[arg(long, global = true, default_value = "mail")]
@@ -71,12 +72,16 @@ impl Stores {
         Ok(schemas.into_iter().filter(|schema| is_in_use(schema, &collections)).flatten().collect())
     }
 
+    pub fn collection_prefix(&self) -> &str {
+        self.prefix.as_deref().unwrap_or(mongo::DEFAULT_PREFIX)
+    }
+
     fn events(&self, db: &Database) -> MongoEventStore {
-        MongoEventStore::new(db).prefix(&self.prefix)
+        MongoEventStore::new(db).prefix(self.collection_prefix())
     }
 
     pub async fn collections(&self, db: &Database) -> Result<Vec<String>> {
-        mongo::check_prefix(&self.prefix)?;
+        mongo::check_prefix(self.collection_prefix())?;
         checkup::collection_names(db).await
     }
 }

@@ -15,18 +15,20 @@ const VERSION: &str = "9.1";
 pub struct Valkey(RunningServer);
 
 impl Valkey {
-    /// Starts one that keeps nothing on disk.
+    /// Starts one that syncs each write to its disk, as an outbox asks.
     pub async fn start() -> Result<Self> {
         Self::start_with(&[]).await
     }
 
-    /// Starts one with further settings, such as `("appendonly", "yes")`.
+    /// Starts one with further settings, such as `("appendfsync", "everysec")`.
     pub async fn start_with(settings: &[(&str, &str)]) -> Result<Self> {
         let arguments = |Location { directory, host, ports }: &Location| {
             let (directory, host, port) =
                 (directory.display().to_string(), host.to_string(), ports[0].to_string());
             let own = [("dir", &*directory), ("bind", &host), ("port", &port), ("save", "")];
-            let all = own.iter().chain(&[("protected-mode", "no")]).chain(settings);
+            let usual =
+                [("protected-mode", "no"), ("appendonly", "yes"), ("appendfsync", "always")];
+            let all = own.iter().chain(&usual).chain(settings);
             all.flat_map(|(name, value)| [format!("--{name}"), value.to_string()]).collect()
         };
         let recipe = Recipe {

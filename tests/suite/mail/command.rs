@@ -96,7 +96,7 @@ async fn a_sealed_templated_job_is_sent_once_and_shown() -> Test {
     );
 
     for _ in 0..2 {
-        succeed(terminal.work(&["--drain", "--templates", "mail"]).envs(keys.clone())).await;
+        fail(terminal.work(&["--drain", "--templates", "mail"]).envs(keys.clone()), 3).await;
     }
     assert!(
         matches!(&terminal.server.bodies()[..], [body] if body.contains("Hallo Ada") && body.contains("aGk="))
@@ -216,7 +216,7 @@ async fn a_worker_killed_before_the_checkpoint_sends_once_and_one_killed_after_i
         doomed.kill().await?;
         assert_eq!(terminal.show(&id).await["state"], before);
 
-        succeed(&mut terminal.work(&["--drain"])).await;
+        outputs(&mut terminal.work(&["--drain"]), if stage == "dot" { 3 } else { 0 }).await;
         assert_eq!(
             (&terminal.show(&id).await["state"], terminal.server.bodies().len()),
             (&json!(after), 1)

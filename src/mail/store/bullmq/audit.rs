@@ -22,7 +22,7 @@ impl AuditSink<()> for BullMqOutbox {
             About::Job(id) => Some(id),
             About::Correlation(_) | About::Event(_) => None,
         }));
-        self.connection()?.run("erase_logs", json!({ "ids": ids, "erased": ERASED })).await
+        self.connection()?.run_durably("erase_logs", json!({ "ids": ids, "erased": ERASED })).await
     }
 
     async fn trail(&self, about: &About, limit: usize) -> Result<Vec<Entry>> {

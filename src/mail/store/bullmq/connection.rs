@@ -1,99 +1,109 @@
 //! The connection to one queue.
 
-use std::sync::{LazyLock, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, SystemTime};
 
-use bullmq::options::RedisConnectionOptions;
-use bullmq::{Queue, QueueOptions};
-use redis::{Cmd, ErrorKind, FromRedisValue, InfoDict, RedisError, Script};
+use async_trait::async_trait;
+use bullmq::redis_connection::RedisConnection;
+use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, Script};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::server::Durability;
+use super::lists::UnfinishedIds;
+use super::location::Location;
+use super::server::{self, Durability};
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
+use crate::worker::{Batcher, Flush};
 use crate::{Error, Result};
 
-const SOURCE: &str = include_str!("queue.lua");
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("queue.lua")));
 
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
 const DURABILITY_MAX_AGE: Duration = Duration::from_secs(1);
+/// A connection that has been unused for this long may have been closed.
+const IDLE: Duration = Duration::from_secs(1);
 const WHAT: &str = "call to Redis";
 
+pub(super) const FULL: &str = "Redis has reached its `maxmemory`, so no mail is enqueued or claimed, and \
+     what is queued waits; raise the limit, or free memory, as `relaybus mail purge` does";
+
 pub(super) struct Connection {
-    pub queue: Queue,
+    pub queue: String,
+    /// What every key of the queue begins with.
+    key_prefix: String,
+    pub redis: RedisConnection,
+    confirmed: Batcher<ConfirmedWrites>,
+    accepts_data_loss: bool,
     durability: Mutex<Option<(Instant, Durability)>>,
+    /// Since when this process has found the server at its `maxmemory`.
+    pub full_since: Mutex<Option<SystemTime>>,
+    pub unfinished: UnfinishedIds,
 }
 
 impl Connection {
-    pub async fn open(url: &str, prefix: &str, queue: &str) -> Result<Self> {
-        // The parser's own text may quote the password.
-        let client = redis::Client::open(url).map_err(|_| {
-            Error::invalid("Redis URL", "write it like redis://user:password@localhost:6379/0")
-        })?;
+    /// It writes nothing, so a mistyped name leaves no trace, and a full server lets an operator in.
+    pub async fn open(location: Location, queue: &str) -> Result<Self> {
+        if queue.contains(':') {
+            return Err(Error::invalid("queue name", "BullMQ allows no `:` in it"));
+        }
+        let key_prefix = format!("{}:{queue}:", location.prefix);
         // BullMQ would try again for half a minute before it told the cause.
         let config = redis::AsyncConnectionConfig::new()
             .set_connection_timeout(Some(CONNECT_WAIT))
             .set_response_timeout(Some(CONNECT_WAIT));
-        let first = client.get_multiplexed_async_connection_with_config(&config).await;
+        let first = location.client.get_multiplexed_async_connection_with_config(&config).await;
         first.map_err(|error| {
-            Error::temporary(WHAT, format!("{error}; check that it is up, and its URL"))
+            let remedy = match error.to_string().contains("UnknownIssuer") {
+                true => "if a private CA issued its certificate, add ?ca= with that CA's PEM file",
+                false => "check that it is up, and its URL",
+            };
+            Error::temporary(WHAT, format!("{error}; {remedy}"))
         })?;
-        let connection = RedisConnectionOptions { url: url.into(), ..Default::default() };
-        let options = QueueOptions { connection, prefix: prefix.into(), ..Default::default() };
-        let queue = Queue::with_options(queue, options).await.map_err(bullmq_error)?;
-        Ok(Self { queue, durability: Mutex::default() })
+        let connect = || RedisConnection::new_managed_only(&location.options);
+        let (redis, second) = tokio::try_join!(connect(), connect()).map_err(bullmq_error)?;
+        let used_at = Mutex::new(Instant::now());
+        Ok(Self {
+            queue: queue.into(),
+            key_prefix: key_prefix.clone(),
+            redis,
+            confirmed: Batcher::new(ConfirmedWrites { redis: second, key_prefix, used_at }),
+            accepts_data_loss: location.accepts_data_loss,
+            durability: Mutex::default(),
+            full_since: Mutex::default(),
+            unfinished: UnfinishedIds::default(),
+        })
     }
 
     pub fn key(&self, name: &str) -> String {
-        self.queue.keys().get(name)
+        format!("{}{name}", self.key_prefix)
     }
 
     pub async fn command<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
-        command.query_async(&mut self.queue.connection().connection()).await.map_err(redis_error)
+        command.query_async(&mut self.redis.connection()).await.map_err(redis_error)
     }
 
     /// Runs an operation of `queue.lua`.
     pub async fn run<T: FromRedisValue>(&self, operation: &str, arguments: Value) -> Result<T> {
-        let mut call = SCRIPT.key(self.queue.keys().key_prefix());
+        let mut call = SCRIPT.key(&self.key_prefix);
         call.arg(operation).arg(arguments.to_string());
-        call.invoke_async(&mut self.queue.connection().connection()).await.map_err(redis_error)
+        call.invoke_async(&mut self.redis.connection()).await.map_err(redis_error)
     }
 
     /// The same, and waits until the writes are on the server's disk and replica, if it has those.
     pub async fn run_durably<T: FromRedisValue>(
         &self,
-        operation: &str,
+        operation: &'static str,
         arguments: Value,
     ) -> Result<T> {
         let confirmations = self.durability().await?.confirmations();
         if confirmations.is_empty() {
             return self.run(operation, arguments).await;
         }
-        // The server confirms only the writes of the same connection, so all go out together.
-        let mut pipeline = redis::pipe();
-        pipeline.cmd("EVAL").arg(SOURCE).arg(1).arg(self.queue.keys().key_prefix());
-        pipeline.arg(operation).arg(arguments.to_string());
-        for command in confirmations {
-            pipeline.add_command(command);
-        }
-        let answers: Vec<redis::Value> =
-            self.queue.connection().pipe(&pipeline).await.map_err(bullmq_error)?;
-        let mut answers = answers.into_iter();
-        let result = answers.next().unwrap_or(redis::Value::Nil);
-        let is_confirmed = |answer| {
-            Vec::<u32>::from_redis_value(match answer {
-                redis::Value::Array(_) => answer,
-                count => redis::Value::Array(vec![count]),
-            })
-            .is_ok_and(|counts| counts.first() > Some(&0))
-        };
-        if !answers.all(is_confirmed) {
-            let problem = "a write did not reach its disk or its replica in time";
-            return Err(Error::temporary(WHAT, problem));
-        }
-        T::from_redis_value(result).map_err(|error| redis_error(error.into()))
+        let write = Write { operation, arguments: arguments.to_string(), confirmations };
+        let answer = self.confirmed.submit(write).await;
+        let answer = answer.ok_or_else(|| Error::temporary(WHAT, "it gave no answer"))?;
+        answer.and_then(|it| Ok(T::from_redis_value(it)?)).map_err(redis_error)
     }
 
     pub async fn time(&self) -> Result<Timestamp> {
@@ -101,19 +111,89 @@ impl Connection {
         Ok(Timestamp(seconds.saturating_mul(1000).saturating_add(micros / 1000)))
     }
 
-    pub async fn durability(&self) -> Result<Durability> {
+    /// Refuses a server that may lose mail, or send it twice.
+    pub async fn check_keeps_mail(&self) -> Result<()> {
+        self.durability().await?.check(self.accepts_data_loss)
+    }
+
+    async fn durability(&self) -> Result<Durability> {
         let known = lock(&self.durability).clone();
         if let Some((_, known)) = known.filter(|(at, _)| at.elapsed() < DURABILITY_MAX_AGE) {
             return Ok(known);
         }
-        let durability = match self.command::<InfoDict>(&redis::cmd("INFO")).await {
-            Ok(info) => Durability::of(&info),
-            Err(error) if error.is_retryable() => return Err(error),
-            // The server does not let this user ask.
-            Err(_) => Durability::default(),
-        };
+        let (info, mut config) = (redis::cmd("INFO"), redis::cmd("CONFIG"));
+        config.arg("GET").arg("appendfsync");
+        let (info, config) = tokio::try_join!(self.ask(&info), self.ask(&config))?;
+        let durability = Durability::of(info, config);
         *lock(&self.durability) = Some((Instant::now(), durability.clone()));
         Ok(durability)
+    }
+
+    /// The answer, unless the server does not let this user ask.
+    async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<Option<T>> {
+        // A producer's first call after a quiet time may find the connection closed.
+        let answer = match self.command(command).await {
+            Err(error) if error.is_retryable() => self.command(command).await,
+            answer => answer,
+        };
+        match answer {
+            Err(error) if error.is_retryable() => Err(error),
+            answer => Ok(answer.ok()),
+        }
+    }
+}
+
+type Answer = RedisResult<redis::Value>;
+
+struct Write {
+    operation: &'static str,
+    arguments: String,
+    confirmations: Vec<Cmd>,
+}
+
+/// The server confirms only the writes of the same connection, and answers nothing else there meanwhile,
+/// which can last a second. So these writes have a connection of their own, and share each confirmation.
+struct ConfirmedWrites {
+    redis: RedisConnection,
+    key_prefix: String,
+    used_at: Mutex<Instant>,
+}
+
+#[async_trait]
+impl Flush for ConfirmedWrites {
+    type Item = Write;
+    type Answer = Answer;
+
+    /// No write waits for others to come.
+    fn complete_weight(&self) -> usize {
+        1
+    }
+
+    async fn flush(self: Arc<Self>, writes: Vec<Write>) -> Vec<Self::Answer> {
+        self.write(&writes).await.unwrap_or_else(|error| vec![Err(error); writes.len()])
+    }
+}
+
+impl ConfirmedWrites {
+    async fn write(&self, writes: &[Write]) -> RedisResult<Vec<Answer>> {
+        let connection = &mut self.redis.connection();
+        if std::mem::replace(&mut *lock(&self.used_at), Instant::now()).elapsed() > IDLE {
+            // Only a failed command makes the client connect again.
+            let _ = redis::cmd("PING").exec_async(connection).await;
+        }
+        let mut pipeline = redis::pipe();
+        pipeline.ignore_errors().load_script(&SCRIPT).ignore();
+        for Write { operation, arguments, .. } in writes {
+            pipeline.invoke_script(SCRIPT.key(&self.key_prefix).arg(*operation).arg(arguments));
+        }
+        for command in writes.last().iter().flat_map(|write| &write.confirmations) {
+            pipeline.add_command(command.clone());
+        }
+        let mut answers: Vec<Answer> = pipeline.query_async(connection).await?;
+        for confirmation in answers.split_off(writes.len().min(answers.len())) {
+            server::check_confirmed(confirmation?)?;
+        }
+        Ok(answers)
     }
 }
 
@@ -126,7 +206,14 @@ pub(super) fn bullmq_error(error: bullmq::Error) -> Error {
 }
 
 pub(super) fn redis_error(error: RedisError) -> Error {
+    // Before version 7, an error in a script has lost its code.
+    if error.detail().is_some_and(|text| text.contains("used memory > 'maxmemory'")) {
+        return Error::temporary(WHAT, FULL);
+    }
     let will_pass = error.kind() == ErrorKind::Io
-        || matches!(error.code(), Some("LOADING" | "BUSY" | "READONLY" | "MASTERDOWN"));
+        || matches!(
+            error.code(),
+            Some("LOADING" | "BUSY" | "READONLY" | "MASTERDOWN" | "MISCONF" | "NOREPLICAS")
+        );
     if will_pass { Error::temporary(WHAT, error) } else { Error::extension(WHAT, error) }
 }

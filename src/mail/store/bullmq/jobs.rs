@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 use std::time::SystemTime;
 
-use bullmq::{BulkJob, JobOptions};
 use serde_json::json;
 
-use super::connection::{Connection, bullmq_error};
-use super::stored::{self, Envelope, Fields, MAX_DATA_BYTES, StoredJob, millis};
+use super::connection::Connection;
+use super::stored::{self, Fields, MAX_DATA_BYTES, StoredJob, millis};
 use crate::mail::ids::Ids;
-use crate::mail::store::{Claim, Guard, Update};
-use crate::mail::{Job, JobId, JobState, codes};
+use crate::mail::store::{Claim, Guard, Lane, Update};
+use crate::mail::{Job, JobId, JobState, Priority, codes};
 use crate::{Error, Failure, Result};
 
 /// How many jobs one call reads. Each comes with its data.
@@ -24,48 +23,51 @@ impl Connection {
             let ids = Vec::from_iter(ids.iter().map(AsRef::as_ref));
             let arguments = json!({ "ids": ids, "maxBytes": MAX_DATA_BYTES });
             let found: Vec<Option<Fields>> = self.run("read", arguments).await?;
-            jobs.extend(found.into_iter().map(|it| Some(it?.decode(self.queue.name()))));
+            jobs.extend(found.into_iter().map(|it| Some(it?.decode(&self.queue))));
         }
         Ok(jobs)
     }
 
-    pub async fn insert(&self, jobs: &[Job]) -> Result<Vec<Option<Job>>> {
-        let mut found = self.add(jobs).await?;
-        for (job, found) in jobs.iter().zip(&mut found) {
-            // The key is held for another program's job, which may have been removed since.
-            if found.as_ref().is_some_and(|it| it.stub_of.is_some()) {
-                let freed: Vec<bool> = self.run("free_keys", json!({ "ids": [job.id] })).await?;
-                if freed == [true] {
-                    *found = self.add(std::slice::from_ref(job)).await?.pop().flatten();
-                }
-            }
+    pub async fn insert(&self, jobs: &[Job], now: SystemTime) -> Result<Vec<Option<Job>>> {
+        if jobs.is_empty() {
+            return Ok(Vec::new());
         }
-        let other = |(job, found): (&Job, Option<StoredJob>)| {
-            let problem = "its id names one of BullMQ's own keys, or it was removed at once";
-            let found = found.ok_or_else(|| Error::Job {
+        if jobs.iter().any(|job| stored::is_numbered(job.id.as_str())) {
+            let problem = "BullMQ keeps whole numbers for the jobs that it counts; add a letter";
+            return Err(Error::invalid("job id", problem));
+        }
+        let new = Vec::from_iter(jobs.iter().map(stored::addition));
+        let added: Vec<bool> =
+            self.run_durably("add", json!({ "jobs": new, "now": millis(now) })).await?;
+        let taken = jobs.iter().zip(&added).filter(|(_, is_added)| !**is_added);
+        let taken = Vec::from_iter(taken.map(|(job, _)| job.id.as_str()));
+        let mut holders = self.read(&taken).await?.into_iter();
+        let other = |(job, is_added): (&Job, bool)| {
+            if is_added {
+                return Ok(None);
+            }
+            let problem = "its id names one of BullMQ's own keys, or a job that was being removed";
+            let holder = holders.next().flatten().ok_or_else(|| Error::Job {
                 job: job.id.to_string(),
                 problem: format!("was not stored: {problem}"),
             })?;
-            Ok((found.first_revision != job.progress.revision).then_some(found.job))
+            Ok((holder.first_revision != job.progress.revision).then_some(holder.job))
         };
-        jobs.iter().zip(found).map(other).collect()
+        jobs.iter().zip(added).map(other).collect()
     }
 
-    /// Gives what has each job's id afterwards, since BullMQ answers alike for one that was taken.
-    async fn add(&self, jobs: &[Job]) -> Result<Vec<Option<StoredJob>>> {
-        let bulk_job = |job: &Job| {
-            let added_at = millis(job.enqueued_at);
-            let options = JobOptions {
-                job_id: Some(job.id.to_string()),
-                priority: stored::rank(job.priority),
-                timestamp: added_at.try_into().ok(),
-                delay: (millis(job.progress.due_at) - added_at).try_into().ok(),
-                ..JobOptions::default()
-            };
-            BulkJob::with_options("mail", Envelope { relaybus: job }, options)
-        };
-        self.queue.add_bulk(jobs.iter().map(bulk_job).collect()).await.map_err(bullmq_error)?;
-        self.read(&Vec::from_iter(jobs.iter().map(|job| job.id.as_str()))).await
+    /// Takes one step in the search for jobs that are in none of BullMQ's lists.
+    pub async fn relist(&self, now: SystemTime) -> Result<()> {
+        let jobs: u64 = self.run("relist", json!({ "now": millis(now) })).await?;
+        if jobs > 0 {
+            tracing::warn!(
+                queue = self.queue,
+                jobs,
+                "queued mail again that was in none of BullMQ's lists; pause and resume the queue with \
+                 the version of BullMQ that its producers have"
+            );
+        }
+        Ok(())
     }
 
     pub async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
@@ -80,8 +82,8 @@ impl Connection {
         let mut jobs = Vec::new();
         let mut put_back = Vec::new();
         for fields in self.run::<Vec<Fields>>("claim", arguments).await? {
-            let StoredJob { mut job, foreign_key, foreign_time, .. } =
-                fields.decode(self.queue.name());
+            let StoredJob { mut job, foreign_key, foreign_time, is_misplaced_low, .. } =
+                fields.decode(&self.queue);
             // Somebody may have promoted it.
             job.progress.due_at = foreign_time.unwrap_or(job.progress.due_at.min(claim.now));
             let earlier = match foreign_key {
@@ -96,8 +98,8 @@ impl Connection {
                     progress.record(Failure::new(codes::DUPLICATE, message, claim.now.into()));
                     progress.finished(JobState::Cancelled, claim.now)
                 }
-                // BullMQ knows nothing of a `scheduledAt` in the data.
-                None if progress.due_at > claim.now => progress.waiting(),
+                // BullMQ knows nothing of a `scheduledAt` or a `priority` in the data.
+                None if progress.due_at > claim.now || is_misplaced_low => progress.waiting(),
                 earlier => {
                     let reused = earlier.map(|it| Error::KeyReused { job: it.id.to_string() });
                     job.unreadable = job.unreadable.or(reused.map(|error| error.to_string()));
@@ -107,6 +109,7 @@ impl Connection {
             };
             let mut update = Update::new(job.id, Guard::Token(claim.token.clone()), progress);
             update.drop_data = update.progress.state == JobState::Cancelled;
+            update.lane = is_misplaced_low.then(|| Lane::new(None, Priority::Low));
             put_back.push(update);
         }
         self.update(&put_back, claim.now).await?;
@@ -115,11 +118,11 @@ impl Connection {
 
     /// Gives another program's job the id that its key stands for, or returns the job that has it.
     async fn earlier_with_key(&self, job: &Job, key: &str) -> Result<Option<Job>> {
-        let id = Ids::default().of_key(self.queue.name(), job.tenant.as_deref(), key)?;
+        let id = Ids::default().of_key(&self.queue, job.tenant.as_deref(), key)?;
         let stub = stored::stub(&Job { id: id.as_str().into(), ..job.stub() }, job.scheduled_at);
         let arguments =
             json!({ "id": id, "owner": job.id, "stub": stub, "maxBytes": MAX_DATA_BYTES });
-        let found = self.run::<Fields>("reserve", arguments).await?.decode(self.queue.name());
+        let found = self.run::<Fields>("reserve", arguments).await?.decode(&self.queue);
         let owner = found.stub_of.map_or(found.job.id.clone(), JobId::from);
         Ok((owner != job.id).then_some(Job { id: owner, ..found.job }))
     }
@@ -139,8 +142,12 @@ impl Connection {
         };
         let encoded = Vec::from_iter(updates.iter().map(encode));
         let arguments = json!({ "updates": encoded, "now": millis(now) });
-        // A checkpoint that a crash of the server undid would let the mail go a second time.
-        if updates.iter().any(|update| update.progress.state == JobState::Sending) {
+        // If a crash of the server undid a checkpoint, the mail would go a second time. If it undid an
+        // operator's change, a cancelled mail would go, or erased data would be back.
+        let must_last = |it: &Update| {
+            it.progress.state == JobState::Sending || matches!(it.guard, Guard::Revision(_))
+        };
+        if updates.iter().any(must_last) {
             self.run_durably("update", arguments).await
         } else {
             self.run("update", arguments).await

@@ -1,8 +1,11 @@
 //! Listing, counting and purging jobs.
 
 use std::collections::BTreeSet;
+use std::ops::Bound;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
+use futures::FutureExt;
 use serde_json::{Value, json};
 
 use super::connection::Connection;
@@ -14,6 +17,14 @@ use crate::mail::{Job, JobId, JobState, Jobs};
 
 /// How many ids one command reads of a list.
 const SCAN_IDS: usize = 10_000;
+
+/// How long the later pages of a list use the ids that its first page read.
+const IDS_KEPT: Duration = Duration::from_secs(30);
+
+/// The ids of all unfinished jobs, as last read. BullMQ has no index by id, and to read them for each page
+/// would make a walk through the queue quadratic.
+#[derive(Default)]
+pub(super) struct UnfinishedIds(tokio::sync::Mutex<Weak<BTreeSet<String>>>);
 
 /// The arguments for the entries of a state that sort before `end`.
 fn range(state: &str, end: Option<(SystemTime, JobId)>, limit: usize) -> Value {
@@ -42,20 +53,28 @@ impl Connection {
         self.read_without_data(&ids).await
     }
 
-    /// BullMQ has no index by id, so each page reads the ids of all unfinished jobs.
     pub async fn unfinished(
         &self,
         filter: &Jobs,
         after: Option<JobId>,
         limit: usize,
     ) -> Result<Vec<Job>> {
-        let mut ids = self.unfinished_ids(filter.state).await?;
-        if let Some(after) = after {
-            ids.split_off(after.as_str());
-        }
+        let ids = match filter.state {
+            JobState::Queued => self.unfinished_ids(after.is_none()).await?,
+            _ => {
+                let mut ids = BTreeSet::new();
+                self.scan_set("relaybus:leases", &mut ids).await?;
+                Arc::new(ids)
+            }
+        };
+        let end = after.as_ref().map_or(Bound::Unbounded, |id| Bound::Excluded(id.as_str()));
+        let mut ids = ids.range::<str, _>((Bound::Unbounded, end)).rev();
         let mut jobs = Vec::new();
-        while jobs.len() < limit && !ids.is_empty() {
-            let page = Vec::from_iter(std::iter::from_fn(|| ids.pop_last()).take(READ_JOBS));
+        while jobs.len() < limit {
+            let page = Vec::from_iter(ids.by_ref().take(READ_JOBS).cloned());
+            if page.is_empty() {
+                break;
+            }
             let found = self.read_without_data(&page).await?;
             jobs.extend(found.into_iter().filter(|job| filter.includes(job)));
         }
@@ -63,15 +82,25 @@ impl Connection {
         Ok(jobs)
     }
 
-    /// Reads the lists in the order that a job passes through them, so that none slips by.
-    async fn unfinished_ids(&self, state: JobState) -> Result<BTreeSet<String>> {
-        let mut ids = BTreeSet::new();
-        if state == JobState::Queued {
-            self.scan_set("delayed", &mut ids).await?;
-            self.scan_set("prioritized", &mut ids).await?;
-            self.scan_list("wait", &mut ids).await?;
+    /// One read runs at a time, so no page gets ids from before its list began.
+    async fn unfinished_ids(&self, is_first_page: bool) -> Result<Arc<BTreeSet<String>>> {
+        let mut last_read = self.unfinished.0.lock().await;
+        if let Some(ids) = last_read.upgrade().filter(|_| !is_first_page) {
+            return Ok(ids);
         }
-        self.scan_list("active", &mut ids).await?;
+        let mut ids = BTreeSet::new();
+        // In the order that a job passes through them, so that none slips by. A resume moves `paused` to
+        // `wait`, and a pause moves it back.
+        for set in ["waiting-children", "delayed", "prioritized"] {
+            self.scan_set(set, &mut ids).await?;
+        }
+        for list in ["paused", "wait", "paused", "active"] {
+            self.scan_list(list, &mut ids).await?;
+        }
+        let ids = Arc::new(ids);
+        *last_read = Arc::downgrade(&ids);
+        let kept = ids.clone();
+        tokio::spawn(tokio::time::sleep(IDS_KEPT).map(|()| drop(kept)));
         Ok(ids)
     }
 

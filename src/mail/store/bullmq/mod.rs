@@ -1,17 +1,18 @@
 //! An outbox on BullMQ.
 //!
-//! BullMQ's own crate connects, adds jobs and pauses the queue. Its scripts cannot fence a write of a job's
-//! progress by the job's lock, or move a job in the same step, so `queue.lua` does those on BullMQ's keys.
+//! BullMQ's own crate connects. Its scripts cannot fence a write of a job's progress by the job's lock, or
+//! move a job in the same step, and they lose jobs beside version 5. So `queue.lua` works on BullMQ's keys.
 
 mod audit;
 mod connection;
 mod jobs;
 mod lists;
+mod location;
 mod server;
 mod settings;
 mod stored;
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -21,13 +22,14 @@ use tokio::sync::OnceCell;
 
 use self::connection::{Connection, bullmq_error};
 use self::lists::Old;
+use self::location::Location;
 use self::stored::millis;
 use super::{Claim, Count, Gates, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::server_clock::ServerClock;
 use crate::mail::job::new_revision;
-use crate::mail::{Job, JobId, JobState, Priority, Scope};
-use crate::{CancellationToken, Clock, Error, Result};
+use crate::mail::{Job, JobId, JobState, Priority, Progress, Scope};
+use crate::{CancellationToken, Clock, Error, ObstacleKind, Result};
 
 /// How long one wait for BullMQ's marker lasts.
 const WATCH_SECONDS: u32 = 5;
@@ -49,14 +51,22 @@ const WATCH_SECONDS: u32 = 5;
 #[must_use]
 pub struct BullMqOutbox {
     url: String,
-    prefix: String,
+    prefix: Option<String>,
     clock: Arc<dyn TimeSource>,
     connection: Arc<OnceCell<Connection>>,
-    volatility_warning: Arc<Once>,
+    /// Whether it connects to a server that may lose mail, to look at what is there.
+    is_for_operator: bool,
 }
 
 impl BullMqOutbox {
-    /// A store at a `redis://` or `rediss://` URL. It connects with its outbox.
+    /// A store at a `redis://` or `rediss://` URL. It connects with its outbox, and refuses a server that
+    /// could lose mail in a crash.
+    ///
+    /// | In the URL's query | Meaning |
+    /// |---|---|
+    /// | `ca=FILE` | Trusts the CAs in this PEM file, beside the system's |
+    /// | `prefix=NAME` | The same as [`prefix`](Self::prefix) |
+    /// | `accept_data_loss=true` | Works on a server that does not write to its disk at once |
     pub fn new(url: &str) -> Self {
         let connection = Arc::new(OnceCell::new());
         let cell = connection.clone();
@@ -66,16 +76,16 @@ impl BullMqOutbox {
         });
         Self {
             url: url.trim().into(),
-            prefix: "bull".into(),
+            prefix: None,
             clock: Arc::new(clock),
             connection,
-            volatility_warning: Arc::new(Once::new()),
+            is_for_operator: false,
         }
     }
 
     /// What BullMQ's keys begin with. The default is `bull`, as in BullMQ.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
-        Self { prefix: prefix.into(), ..self }
+        Self { prefix: Some(prefix.into()), ..self }
     }
 
     /// Follows `clock` in place of the server's, for tests.
@@ -88,21 +98,34 @@ impl BullMqOutbox {
         connected(&self.connection)
     }
 
-    /// The connection for what only a worker does, which a server that may evict keys is unfit for.
-    async fn worker_connection(&self) -> Result<&Connection> {
+    /// The connection for enqueueing and for what a worker does. The server's settings may have changed.
+    async fn safe_connection(&self) -> Result<&Connection> {
         let connection = self.connection()?;
-        let durability = connection.durability().await?;
-        durability.check_keeps_keys()?;
-        if durability.is_volatile() {
-            self.volatility_warning.call_once(|| {
-                tracing::warn!(
-                    "Redis cannot confirm that a write is on its disk, so a crash of it can lose mail \
-                     or send it twice; use version 7.2 or later with `appendonly yes` and \
-                     `appendfsync always`, and let this user run `INFO`"
-                );
-            });
-        }
+        connection.check_keeps_mail().await?;
         Ok(connection)
+    }
+}
+
+#[cfg(feature = "cli")]
+impl BullMqOutbox {
+    /// Connects to any server, so that its mail can be looked at, repaired and erased.
+    pub(crate) fn for_operator(self) -> Self {
+        Self { is_for_operator: true, ..self }
+    }
+
+    pub(crate) fn has_prefix_in_url(&self) -> bool {
+        location::option(&self.url, "prefix").is_some()
+    }
+
+    /// Says so if no producer or worker has ever used the queue.
+    pub(crate) async fn absence(&self) -> Result<Option<String>> {
+        let connection = self.connection()?;
+        let keys = ["meta", "id", settings::SETTINGS].map(|name| connection.key(name));
+        let found: u32 = connection.command(&redis::Cmd::exists(&keys)).await?;
+        let (queue, prefix) =
+            (&connection.queue, location::prefix_of(&self.url, self.prefix.as_deref())?);
+        Ok((found == 0)
+            .then(|| format!("Redis has no queue `{queue}` under the prefix `{prefix}`")))
     }
 }
 
@@ -115,11 +138,16 @@ impl OutboxStore for BullMqOutbox {
     type Session = ();
 
     async fn connect_to(&self, queue: &str) -> Result<()> {
-        let open = || Connection::open(&self.url, &self.prefix, queue);
-        let served = self.connection.get_or_try_init(open).await?.queue.name();
+        let open = || async {
+            Connection::open(Location::parse(&self.url, self.prefix.as_deref())?, queue).await
+        };
+        let served = &self.connection.get_or_try_init(open).await?.queue;
         if served != queue {
             let problem = format!("it serves the queue `{served}`; make another for `{queue}`");
             return Err(Error::invalid("BullMQ store", problem));
+        }
+        if !self.is_for_operator {
+            self.safe_connection().await?;
         }
         self.sync_clock().await
     }
@@ -142,7 +170,7 @@ impl OutboxStore for BullMqOutbox {
                  call `send_for` in its handler";
             return Err(Error::invalid("enqueue", problem));
         }
-        self.connection()?.insert(jobs).await
+        self.safe_connection().await?.insert(jobs, self.now()).await
     }
 
     async fn get(&self, id: &JobId) -> Result<Option<Job>> {
@@ -167,7 +195,7 @@ impl OutboxStore for BullMqOutbox {
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
-        self.worker_connection().await?.claim(claim).await
+        self.safe_connection().await?.claim(claim).await
     }
 
     async fn renew(
@@ -190,9 +218,12 @@ impl OutboxStore for BullMqOutbox {
     }
 
     async fn expired(&self, _: &str, now: SystemTime, limit: usize) -> Result<Vec<Job>> {
-        let connection = self.worker_connection().await?;
+        let connection = self.safe_connection().await?;
         let ids: Vec<String> =
             connection.run("expired", json!({ "now": millis(now), "limit": limit })).await?;
+        if ids.is_empty() {
+            connection.relist(now).await?;
+        }
         let mut jobs = connection.read_without_data(&ids).await?;
         // Another worker may have taken one back between the two reads.
         jobs.retain(|job| job.progress.lease_until.is_some_and(|until| until <= now));
@@ -258,12 +289,20 @@ impl OutboxStore for BullMqOutbox {
         false
     }
 
+    async fn longest_put_off(&self, _: &str) -> Result<Vec<Job>> {
+        let connection = self.connection()?;
+        let reasons = Progress::PUT_OFF_BY.map(ObstacleKind::as_str);
+        let ids: Vec<Option<String>> =
+            connection.run("longest_put_off", json!({ "reasons": reasons })).await?;
+        connection.read_without_data(&Vec::from_iter(ids.into_iter().flatten())).await
+    }
+
     async fn gates(&self, _: &str, now: SystemTime) -> Result<Gates> {
         self.connection()?.gates(now).await
     }
 
     async fn set_pause(&self, _: &str, _: &Scope, until: Option<SystemTime>) -> Result<()> {
-        self.connection()?.set_pause(until).await
+        self.connection()?.set_pause(until, self.now()).await
     }
 
     async fn book(&self, _: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
@@ -276,12 +315,12 @@ impl OutboxStore for BullMqOutbox {
         wake: &(dyn Fn() + Sync),
         stop: CancellationToken,
     ) -> Result<()> {
-        let queue = &self.connection()?.queue;
+        let queue = self.connection()?;
         let watching = async {
             let mut connection =
-                queue.connection().dedicated_any_connection().await.map_err(bullmq_error)?;
+                queue.redis.dedicated_any_connection().await.map_err(bullmq_error)?;
             let mut wait = redis::cmd("BZPOPMIN");
-            wait.arg(queue.keys().marker()).arg(WATCH_SECONDS);
+            wait.arg(queue.key("marker")).arg(WATCH_SECONDS);
             loop {
                 let marker = wait.query_async::<redis::Value>(&mut connection).await;
                 if marker.map_err(connection::redis_error)? != redis::Value::Nil {
@@ -301,7 +340,7 @@ impl OutboxStore for BullMqOutbox {
     }
 
     async fn beat(&self, _: &str, heartbeat: &Heartbeat) -> Result<()> {
-        self.connection()?.beat(heartbeat).await
+        self.connection()?.beat(heartbeat, self.now()).await
     }
 
     async fn heartbeats(&self, _: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {

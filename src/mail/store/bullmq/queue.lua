@@ -1,4 +1,4 @@
--- Every read and write of a mail queue that BullMQ's own scripts cannot do.
+-- Every write of a mail queue, on BullMQ's keys, and the reads that need one instant.
 --
 -- A job's progress lies in the fields `relaybus:*` of its hash, and decides what may happen to it. Its place
 -- among BullMQ's lists follows from that in the same step, so a job that another program has moved is put
@@ -12,12 +12,19 @@ local args = cjson.decode(ARGV[2])
 
 local WAIT, PRIORITIZED, DELAYED = prefix .. "wait", prefix .. "prioritized", prefix .. "delayed"
 local ACTIVE, COMPLETED, FAILED = prefix .. "active", prefix .. "completed", prefix .. "failed"
+-- Where BullMQ 5 keeps the waiting jobs of a paused queue. Version 6 leaves them in WAIT.
+local PAUSED = prefix .. "paused"
 local META, MARKER, EVENTS = prefix .. "meta", prefix .. "marker", prefix .. "events"
+local SETS = { DELAYED, PRIORITIZED, FAILED, COMPLETED, prefix .. "waiting-children" }
 -- Ids by the end of their lease.
 local LEASES = prefix .. "relaybus:leases"
 -- Finished jobs and stubs, as `state:time:id` in the order of that text.
 local FINISHED = prefix .. "relaybus:finished"
 local SETTINGS = prefix .. "relaybus:settings"
+-- With a reason after it, the jobs that are put off for that, by when they were first due.
+local PUT_OFF = prefix .. "relaybus:putOff:"
+-- With `removeOnComplete` or `removeOnFail` after it, the finished jobs that this option has yet to remove.
+local REMOVABLE = prefix .. "relaybus:removable:"
 
 local PROGRESS, REVISION, TOKEN = "relaybus:progress", "relaybus:revision", "relaybus:token"
 local STATE, DUE, RESULT = "relaybus:state", "relaybus:due", "relaybus:result"
@@ -27,25 +34,68 @@ local ENTRY = "relaybus:entry"
 local STUB = "relaybus:stub"
 -- In another program's job, the id of the stub that holds its idempotency key.
 local KEY_STUB = "relaybus:keyStub"
+local PUT_OFF_BY = "relaybus:putOffBy"
+-- After a job's former id, the key that holds its new one for a while.
+local MOVED, MOVED_MILLIS = ":relaybus:moved", 60000
 
 -- What BullMQ multiplies a time and a priority by, to make a score.
 local TICKS, RANKS = 4096, 4294967296
 -- The most jobs that one call moves or looks at beyond those that it was asked for.
 local BATCH = 1000
+-- How many events the stream keeps, unless a producer has said otherwise.
+local EVENTS_KEPT = 10000
+-- Low mail gets at least one in so many starts.
+local LOW_TURN = 10
+-- How long the search for jobs in no list rests, once it has seen every key.
+local RELIST_MILLIS = 600000
+
+-- A server at its `maxmemory` refuses a script's first write if that may take memory, and never a later
+-- one. So each operation that writes begins with one of these two.
+
+local function need_room()
+  call("HSETNX", META, "opts.maxLenEvents", EVENTS_KEPT)
+end
+
+-- For what ends work that has begun, frees memory, or is an operator's way out.
+local function even_if_full()
+  call("HDEL", SETTINGS, "")
+end
+
+local function is_paused()
+  return call("HEXISTS", META, "paused") == 1
+end
+
+-- Whether this id comes from BullMQ's counter, so that no producer can choose it.
+local function is_numbered(id)
+  return string.match(id, "^[1-9]%d*$") ~= nil
+end
+
+local function next_id()
+  return tostring(call("INCR", prefix .. "id"))
+end
+
+local function options_of(json)
+  local is_json, options = pcall(cjson.decode, json or "")
+  return is_json and type(options) == "table" and options or {}
+end
 
 local function is_job(id)
   return call("TYPE", prefix .. id).ok == "hash" and call("HEXISTS", prefix .. id, "data") == 1
 end
 
 local function emit(event, id, ...)
-  local kept = call("HGET", META, "opts.maxLenEvents") or 10000
+  local kept = call("HGET", META, "opts.maxLenEvents") or EVENTS_KEPT
   call("XADD", EVENTS, "MAXLEN", "~", kept, "*", "event", event, "jobId", id, ...)
 end
 
 -- BullMQ's lists ---------------------------------------------------------------------------------------
 
+local function priority_of(id)
+  return tonumber(call("HGET", prefix .. id, "priority")) or 0
+end
+
 local function make_due(id, is_first)
-  local priority = tonumber(call("HGET", prefix .. id, "priority")) or 0
+  local priority = priority_of(id)
   if priority == 0 then
     call(is_first and "RPUSH" or "LPUSH", WAIT, id)
   else
@@ -61,22 +111,15 @@ local function unlist(id)
   if call("LREM", ACTIVE, -1, id) == 1 then
     return true
   end
-  for _, set in ipairs({ DELAYED, PRIORITIZED, FAILED, COMPLETED }) do
+  for _, set in ipairs(SETS) do
     if call("ZREM", set, id) == 1 then
       return false
     end
   end
-  call("LREM", WAIT, 1, id)
-  return false
-end
-
--- A producer's deduplication that has no end of its own lasts until its job has finished.
-local function end_deduplication(id)
-  local name = call("HGET", prefix .. id, "deid")
-  local key = name and prefix .. "de:" .. name
-  if key and call("GET", key) == id and call("PTTL", key) == -1 then
-    call("DEL", key)
+  if call("LREM", WAIT, 1, id) == 0 then
+    call("LREM", PAUSED, 1, id)
   end
+  return false
 end
 
 -- Puts a job that is in no list into the one that its progress calls for.
@@ -85,9 +128,12 @@ local function enlist(id, was_active)
   local state, due, result = unpack(call("HMGET", job, STATE, DUE, RESULT))
   if call("ZSCORE", LEASES, id) then
     call("LPUSH", ACTIVE, id)
-  elseif state == "queued" and tonumber(due) > args.now then
-    call("ZADD", DELAYED, due * TICKS, id)
-    call("HSET", job, "delay", due - args.now)
+  elseif state == "queued" and (tonumber(due) > args.now or is_paused() and priority_of(id) == 0) then
+    -- BullMQ 5 pauses and resumes by renaming WAIT and PAUSED over each other, and version 6 reads only
+    -- WAIT. So while the queue is paused neither is safe, and a due job waits among the delayed ones.
+    local turn = call("ZCOUNT", DELAYED, due * TICKS, (due + 1) * TICKS - 2)
+    call("ZADD", DELAYED, due * TICKS + math.min(turn, TICKS - 1), id)
+    call("HSET", job, "delay", math.max(due - args.now, 0))
     call("ZADD", MARKER, due, "1")
     emit("delayed", id, "delay", due)
   elseif state == "queued" then
@@ -100,21 +146,33 @@ local function enlist(id, was_active)
     end
     call("ZADD", set, args.now, id)
     call("HSET", job, field, result, "finishedOn", args.now)
-    end_deduplication(id)
     -- No erasure reaches the stream, so it gets only the state and the code of a failure.
     emit(event, id, field, set == FAILED and string.match(result, "^[^:]*:?[^:]*") or result, "prev", "active")
   end
 end
 
--- BullMQ serves jobs without a priority first. Here those with priority 1 go before them.
+local function first_low()
+  return call("ZRANGEBYSCORE", PRIORITIZED, 2 * RANKS, "+inf", "LIMIT", 0, 1)[1]
+end
+
+-- BullMQ serves jobs without a priority first. Here those with priority 1 go before them, and those with
+-- any other keep a share of the starts.
 local function pop_due()
-  if #call("ZRANGEBYSCORE", PRIORITIZED, 0, 2 * RANKS - 1, "LIMIT", 0, 1) == 0 then
-    local id = call("RPOP", WAIT)
+  local low = first_low()
+  local id = call("ZRANGEBYSCORE", PRIORITIZED, 0, 2 * RANKS - 1, "LIMIT", 0, 1)[1]
+  if not (low and call("HINCRBY", SETTINGS, "startsBeforeLow", 1) >= LOW_TURN) then
+    -- A resume by version 6 takes several steps to empty PAUSED, and may be cut off.
+    id = id or call("RPOP", PAUSED) or call("RPOP", WAIT)
     if id then
+      call("ZREM", PRIORITIZED, id)
       return id
     end
   end
-  return call("ZPOPMIN", PRIORITIZED)[1]
+  if low then
+    call("HDEL", SETTINGS, "startsBeforeLow")
+    call("ZREM", PRIORITIZED, low)
+  end
+  return low
 end
 
 local function last_score_due()
@@ -135,9 +193,19 @@ local function read(id)
   }
 end
 
+local function first_due(id)
+  local added, options = unpack(call("HMGET", prefix .. id, "timestamp", "opts"))
+  return (tonumber(added) or args.now) + (tonumber(options_of(options).delay) or 0)
+end
+
 local function has_revision(id, revision)
-  -- A job that has never been written has only the revision that it was read with.
-  return (call("HGET", prefix .. id, REVISION) or revision) == revision
+  local stored = call("HGET", prefix .. id, REVISION)
+  if stored then
+    return stored == revision
+  end
+  -- Until it is first written, an outbox's job has its revision in its data, and any other has `added`.
+  -- What was read of an earlier job with the same id must not hold for this one.
+  return revision == "added" or string.find(call("HGET", prefix .. id, "data"), '^{%s*"relaybus"') ~= nil
 end
 
 local function has_lock(id, token, now)
@@ -166,6 +234,98 @@ local function set_entry(id, entry)
   end
 end
 
+local function set_put_off(id, reason, since)
+  local before = call("HGET", prefix .. id, PUT_OFF_BY)
+  if before then
+    call("ZREM", PUT_OFF .. before, id)
+    call("HDEL", prefix .. id, PUT_OFF_BY)
+  end
+  if reason ~= "" then
+    call("ZADD", PUT_OFF .. reason, since, id)
+    call("HSET", prefix .. id, PUT_OFF_BY, reason)
+  end
+end
+
+local function add_job(id, name, data, options_json, added_at)
+  local options = options_of(options_json)
+  call("HSET", prefix .. id, "name", name, "data", data, "opts", options_json, "timestamp", added_at,
+    "priority", options.priority or 0, STATE, "queued", DUE, added_at + (options.delay or 0))
+  emit("added", id, "name", name)
+  enlist(id, false)
+end
+
+-- A producer's deduplication that has no end of its own lasts until its job has finished. With
+-- `keepLastIfActive`, the last job that it held back meanwhile is added then.
+local function end_deduplication(id)
+  local name = call("HGET", prefix .. id, "deid")
+  local key = name and prefix .. "de:" .. name
+  if not (key and call("GET", key) == id and call("PTTL", key) == -1) then
+    return
+  end
+  local held = call("HMGET", prefix .. "dn:" .. name, "name", "data", "opts", "jid")
+  call("DEL", key, prefix .. "dn:" .. name)
+  if held[2] then
+    local is_free = held[4] and call("EXISTS", prefix .. held[4]) == 0
+    local successor = is_free and held[4] or next_id()
+    add_job(successor, held[1], held[2], held[3], args.now)
+    call("HSET", prefix .. successor, "deid", name)
+    call("SET", key, successor)
+  end
+end
+
+-- Lets a producer use a finished job's id again. The job stays, under the next number, since the queue's
+-- retention holds for it, and an operator may have to decide about it.
+local function free_id(id)
+  local job = prefix .. id
+  local entry, stub, key_stub = unpack(call("HMGET", job, ENTRY, STUB, KEY_STUB))
+  if is_numbered(id) or not entry or entry == "" then
+    return
+  end
+  set_entry(id, "")
+  if stub then
+    call("DEL", job)
+    return
+  end
+  local new_id = next_id()
+  call("RENAME", job, prefix .. new_id)
+  if call("EXISTS", job .. ":logs") == 1 then
+    call("RENAME", job .. ":logs", prefix .. new_id .. ":logs")
+  end
+  call("SET", job .. MOVED, new_id, "PX", MOVED_MILLIS)
+  set_entry(new_id, string.match(entry, "^[^:]*:[^:]*:") .. new_id)
+  for _, set in ipairs({ COMPLETED, FAILED }) do
+    local score = call("ZSCORE", set, id)
+    if score then
+      call("ZREM", set, id)
+      call("ZADD", set, score, new_id)
+    end
+  end
+  if key_stub and call("HGET", prefix .. key_stub, STUB) == id then
+    call("HSET", prefix .. key_stub, STUB, new_id)
+  end
+end
+
+-- Frees the ids of the jobs that BullMQ would remove, now that this one has finished in this state.
+local function apply_remove_option(id, state)
+  local options = options_of(call("HGET", prefix .. id, "opts"))
+  local is_done = state == "accepted" or (state == "cancelled" and options.removeOnComplete)
+  local name = is_done and "removeOnComplete" or "removeOnFail"
+  local option = options[name]
+  local keep = type(option) == "table" and option or { count = option == true and 0 or option }
+  local count, age = tonumber(keep.count), tonumber(keep.age)
+  if count == 0 then
+    free_id(id)
+  elseif (count and count > 0) or age then
+    local set = REMOVABLE .. name
+    call("ZADD", set, args.now, id)
+    local surplus = count and count > 0 and call("ZCARD", set) - math.floor(count) or 0
+    local aged = age and call("ZCOUNT", set, "-inf", args.now - age * 1000) or 0
+    for _ = 1, math.min(math.max(surplus, aged), BATCH) do
+      free_id(call("ZPOPMIN", set)[1])
+    end
+  end
+end
+
 local function write(update)
   local id, job = update.id, prefix .. update.id
   call("HSET", job, PROGRESS, update.progress, REVISION, update.revision, TOKEN, update.token,
@@ -173,7 +333,11 @@ local function write(update)
   if update.data ~= "" then
     call("HSET", job, "data", update.data)
   end
+  if update.priority > 0 and priority_of(id) == 0 then
+    call("HSET", job, "priority", update.priority)
+  end
   set_entry(id, update.entry)
+  set_put_off(id, update.putOffBy, update.queuedAt)
   if update.leaseEnd > 0 then
     call("ZADD", LEASES, update.leaseEnd, id)
   else
@@ -181,6 +345,10 @@ local function write(update)
     call("DEL", job .. ":lock")
     call("HDEL", job, "failedReason", "returnvalue", "finishedOn")
     enlist(id, unlist(id))
+  end
+  if update.entry ~= "" then
+    end_deduplication(id)
+    apply_remove_option(id, update.state)
   end
 end
 
@@ -195,14 +363,13 @@ local function is_in_use(id)
   return owner and owner ~= id and call("HGET", prefix .. owner, KEY_STUB) == id
 end
 
--- Deletes a stub whose job somebody has removed, and says whether it did.
+-- Deletes a stub whose job somebody has removed.
 local function free_if_abandoned(id)
   local owner = call("HGET", prefix .. id, STUB)
-  if not owner or owner == id or is_in_use(id) then
-    return 0
+  if owner and owner ~= id and not is_in_use(id) then
+    set_entry(id, "")
+    call("DEL", prefix .. id)
   end
-  set_entry(id, "")
-  return call("DEL", prefix .. id)
 end
 
 -- A job that was removed under its lease may have been added anew, and that one has no lease.
@@ -250,10 +417,26 @@ function operations.read()
   end)
 end
 
+-- Adds each job whose id is free, and says whether it did.
+function operations.add()
+  need_room()
+  return each(args.jobs, function(it)
+    -- BullMQ counts every job. This write is also what the server confirms after a duplicate.
+    next_id()
+    free_if_abandoned(it.id)
+    if call("EXISTS", prefix .. it.id) == 1 then
+      return 0
+    end
+    add_job(it.id, "mail", it.data, it.options, it.addedAt)
+    return 1
+  end)
+end
+
 function operations.claim()
-  if call("HEXISTS", META, "paused") == 1 then
+  if is_paused() then
     return {}
   end
+  need_room()
   for _, id in ipairs(call("ZRANGEBYSCORE", DELAYED, 0, last_score_due(), "LIMIT", 0, BATCH)) do
     call("ZREM", DELAYED, id)
     make_due(id, false)
@@ -290,6 +473,7 @@ function operations.claim()
 end
 
 function operations.renew()
+  even_if_full()
   return each(args.leases, function(lease)
     local id, token = unpack(lease)
     if not (is_job(id) and has_lock(id, token, args.now)) then
@@ -303,18 +487,21 @@ function operations.renew()
 end
 
 function operations.update()
+  even_if_full()
   return each(args.updates, function(update)
     if not is_job(update.id) or call("HEXISTS", prefix .. update.id, STUB) == 1 then
       return 0
     end
     if holds(update) then
       write(update)
+      return 1
     end
     return call("HGET", prefix .. update.id, REVISION) == update.revision and 1 or 0
   end)
 end
 
 function operations.expired()
+  even_if_full()
   local ids = {}
   for _, id in ipairs(call("ZRANGEBYSCORE", LEASES, 0, args.now, "LIMIT", 0, args.limit)) do
     if has_lease(id) then
@@ -324,21 +511,79 @@ function operations.expired()
   return ids
 end
 
+-- Whether this job waits and is in none of the sorted sets. Of a job that has no progress, another
+-- program's worker may know more.
+local function is_unlisted(id)
+  local state, begun = unpack(call("HMGET", prefix .. id, STATE, "processedOn"))
+  local is_waiting = state == "queued" or not (state or begun or call("HGET", prefix .. id, "finishedOn"))
+  local is_held = call("ZSCORE", LEASES, id) or call("EXISTS", prefix .. id .. ":lock") == 1
+  if not is_waiting or is_held or call("HEXISTS", prefix .. id, STUB) == 1 then
+    return false
+  end
+  for _, set in ipairs(SETS) do
+    if call("ZSCORE", set, id) then
+      return false
+    end
+  end
+  return true
+end
+
+-- Looks at the next few of the server's keys, queues the jobs that are in no list, and counts those.
+-- Programs with different versions of BullMQ lose jobs in that way when they pause and resume a queue.
+-- It looks only while the lists are empty, since a list is slow to search.
+function operations.relist()
+  local cursor, rests_until = unpack(call("HMGET", SETTINGS, "relistCursor", "relistAt"))
+  if call("EXISTS", WAIT, PAUSED) > 0 or (tonumber(rests_until) or 0) > args.now then
+    return 0
+  end
+  even_if_full()
+  local pattern = string.gsub(prefix, "%p", "\\%0") .. "*"
+  local page = call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", BATCH)
+  local found = {}
+  for _, key in ipairs(page[2]) do
+    local id = string.sub(key, #prefix + 1)
+    if not found[id] and not string.find(id, ":") and is_job(id) and is_unlisted(id) then
+      found[id] = true
+      table.insert(found, id)
+      call("HSETNX", key, STATE, "queued")
+      call("HSETNX", key, DUE, first_due(id))
+      call("LREM", ACTIVE, 0, id)
+      enlist(id, false)
+    end
+  end
+  call("HSET", SETTINGS, "relistCursor", page[1], "relistAt", page[1] == "0" and args.now + RELIST_MILLIS or 0)
+  return #found
+end
+
+-- For each reason, the job that has been put off longest.
+function operations.longest_put_off()
+  return each(args.reasons, function(reason)
+    for _ = 1, BATCH do
+      local id = call("ZRANGE", PUT_OFF .. reason, 0, 0)[1]
+      if not id or call("HGET", prefix .. id, PUT_OFF_BY) == reason then
+        return id or false
+      end
+      -- Another program has removed it.
+      call("ZREM", PUT_OFF .. reason, id)
+    end
+    return false
+  end)
+end
+
 -- When the job that has waited longest was due, or the next one will be.
 function operations.soonest()
   local soonest = tonumber(call("ZRANGE", DELAYED, 0, 0, "WITHSCORES")[2])
   soonest = soonest and math.floor(soonest / TICKS)
   local function consider(id)
     if id then
-      local due, added, options = unpack(call("HMGET", prefix .. id, DUE, "timestamp", "opts"))
-      local delay = string.match(options or "", '"delay":(%d+)') or 0
-      due = math.min(tonumber(due) or (tonumber(added) or args.now) + delay, args.now)
+      local due = math.min(tonumber(call("HGET", prefix .. id, DUE)) or first_due(id), args.now)
       soonest = math.min(soonest or due, due)
     end
   end
   consider(call("LINDEX", WAIT, -1))
+  consider(call("LINDEX", PAUSED, -1))
   consider(call("ZRANGE", PRIORITIZED, 0, 0)[1])
-  consider(call("ZRANGEBYSCORE", PRIORITIZED, 2 * RANKS, "+inf", "LIMIT", 0, 1)[1])
+  consider(first_low())
   return soonest or false
 end
 
@@ -349,7 +594,7 @@ function operations.count_open()
   for _, id in ipairs(leased) do
     sending = sending + (call("HGET", prefix .. id, STATE) == "sending" and 1 or 0)
   end
-  local due = call("LLEN", WAIT) + call("ZCARD", PRIORITIZED) + late
+  local due = call("LLEN", WAIT) + call("LLEN", PAUSED) + call("ZCARD", PRIORITIZED) + late
   return { due, call("ZCARD", DELAYED) - late, #leased, sending }
 end
 
@@ -364,6 +609,7 @@ end
 
 -- Deletes each job that still has its revision, and leaves the stub that comes with it.
 function operations.delete()
+  even_if_full()
   return each(args.jobs, function(it)
     local job = prefix .. it.id
     -- Only what is still listed as it was. Its id may have been freed and taken again since.
@@ -393,6 +639,7 @@ end
 
 -- Takes a key's id for another job, unless something has it. Returns what has it now.
 function operations.reserve()
+  even_if_full()
   free_if_abandoned(args.id)
   if not is_job(args.id) and is_job(args.owner) then
     add_stub(args.id, args.owner, args.stub)
@@ -401,25 +648,80 @@ function operations.reserve()
   return read(args.id)
 end
 
-function operations.free_keys()
-  return each(args.ids, free_if_abandoned)
-end
-
 -- Settings ---------------------------------------------------------------------------------------------
 
+-- Whether BullMQ's pause is on, when a pause began, when a timed one ends, and the send rate's booking.
+function operations.gates()
+  local since, pause_end, booked = unpack(call("HMGET", SETTINGS, "pausedAt", "pausedUntil", "bookedUntil"))
+  local is_held = is_paused() or (tonumber(pause_end) or 0) > args.now
+  -- BullMQ keeps no time for its pause, so that counts from the first look at it.
+  if is_held and not since then
+    since = args.now
+    even_if_full()
+    call("HSET", SETTINGS, "pausedAt", since)
+  elseif since and not is_held then
+    call("HDEL", SETTINGS, "pausedAt")
+  end
+  return { is_paused() and 1 or 0, since, pause_end, booked }
+end
+
+-- Puts all waiting jobs into the one list or the other, oldest last.
+local function gather_in(list)
+  if call("EXISTS", PAUSED) == 1 then
+    while call("RPOPLPUSH", WAIT, PAUSED) do
+    end
+  end
+  local other = list == WAIT and PAUSED or WAIT
+  if call("EXISTS", other) == 1 then
+    call("RENAME", other, list)
+  end
+end
+
+-- It pauses as BullMQ 5 does, since both versions resume such a queue without a loss.
+function operations.pause()
+  even_if_full()
+  operations.gates()
+  gather_in(PAUSED)
+  call("HSET", META, "paused", 1)
+  call("HSETNX", SETTINGS, "pausedAt", args.now)
+  call("DEL", MARKER)
+  call("XADD", EVENTS, "*", "event", "paused")
+end
+
+function operations.resume()
+  call("HDEL", SETTINGS, "pausedUntil", "pausedAt")
+  call("HDEL", META, "paused")
+  gather_in(WAIT)
+  call("ZADD", MARKER, 0, "0")
+  call("XADD", EVENTS, "*", "event", "resumed")
+end
+
 function operations.extend_pause()
-  local before = tonumber(call("HGET", SETTINGS, "pausedUntil")) or 0
+  even_if_full()
+  local before = tonumber(operations.gates()[3]) or 0
+  call("HSETNX", SETTINGS, "pausedAt", args.now)
   return call("HSET", SETTINGS, "pausedUntil", math.max(before, args.pauseEnd))
 end
 
 -- In microseconds.
 function operations.book()
+  even_if_full()
   local start = math.max(tonumber(call("HGET", SETTINGS, "bookedUntil")) or 0, tonumber(args.from))
   call("HSET", SETTINGS, "bookedUntil", start + args.span)
   return start
 end
 
+function operations.has_room()
+  return pcall(need_room) and 1 or 0
+end
+
+function operations.beat()
+  even_if_full()
+  return call("HSET", prefix .. "relaybus:heartbeats", args.worker, args.heartbeat)
+end
+
 function operations.replace_policy()
+  even_if_full()
   if (tonumber(call("HGET", SETTINGS, "policyRevision")) or 0) ~= args.revision - 1 then
     return 0
   end
@@ -427,11 +729,21 @@ function operations.replace_policy()
   return 1
 end
 
+-- A job's last audit entries are written just after it has finished, and so may have left its id. A job
+-- that has taken the id since has nothing to record until it is first written.
+local function current_id(id)
+  return call("HEXISTS", prefix .. id, REVISION) == 0 and call("GET", prefix .. id .. MOVED) or id
+end
+
 -- Adds lines to jobs' logs. A line that marks an enqueue goes only into an empty one.
 function operations.log()
+  if args.lines[1] and not args.lines[1].isFirst then
+    even_if_full()
+  end
   return each(args.lines, function(line)
-    local log = prefix .. line.id .. ":logs"
-    local is_wanted = is_job(line.id)
+    local id = line.isFirst and line.id or current_id(line.id)
+    local log = prefix .. id .. ":logs"
+    local is_wanted = is_job(id)
     if line.isFirst then
       is_wanted = not is_wanted and call("EXISTS", log) == 0
     end
@@ -444,8 +756,9 @@ function operations.log()
 end
 
 function operations.erase_logs()
+  even_if_full()
   for _, id in ipairs(args.ids) do
-    local log = prefix .. id .. ":logs"
+    local log = prefix .. current_id(id) .. ":logs"
     for at, line in ipairs(call("LRANGE", log, 0, -1)) do
       local is_json, entry = pcall(cjson.decode, line)
       if is_json and type(entry) == "table" and type(entry.failure) == "table" then

@@ -6,40 +6,40 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use redis::Cmd;
 use serde_json::json;
 
-use super::connection::{Connection, bullmq_error};
+use super::connection::{Connection, FULL};
+use super::stored::millis;
 use crate::common::clock::Timestamp;
-use crate::mail::Scope;
+use crate::common::task::lock;
 use crate::mail::store::{Gates, Heartbeat, QueuePolicy};
-use crate::{Error, Result};
+use crate::mail::{Outage, Scope, codes};
+use crate::{Error, Failure, Result};
 
-const SETTINGS: &str = "relaybus:settings";
+pub(super) const SETTINGS: &str = "relaybus:settings";
 const HEARTBEATS: &str = "relaybus:heartbeats";
 
 impl Connection {
     pub async fn gates(&self, now: SystemTime) -> Result<Gates> {
-        let mut read = redis::cmd("HMGET");
-        read.arg(self.key(SETTINGS)).arg("pausedUntil").arg("bookedUntil");
-        let (times, is_paused) = tokio::join!(self.command(&read), self.queue.is_paused());
-        let (pause_end, booked_micros): (Option<i64>, Option<u64>) = times?;
-        let endless = is_paused.map_err(bullmq_error)?.then_some(Timestamp::NEVER);
-        let pause_end = endless.or(pause_end.map(Timestamp)).map(SystemTime::from);
+        let (is_paused, since, pause_end, booked_micros): (bool, Option<i64>, _, Option<u64>) =
+            self.run("gates", json!({ "now": millis(now) })).await?;
+        let time = |millis| SystemTime::from(Timestamp(millis));
+        let pause_end = is_paused.then_some(Timestamp::NEVER.0).or(pause_end);
+        let pause_end = pause_end.map(time).filter(|end| *end > now);
+        let of_queue = |time| (Scope::Queue, time);
         Ok(Gates {
-            pauses: Vec::from_iter(pause_end.filter(|end| *end > now).map(|it| (Scope::Queue, it))),
-            paused_since: Default::default(),
+            pauses: pause_end.map(of_queue).into_iter().collect(),
+            paused_since: pause_end.and(since).map(time).map(of_queue).into_iter().collect(),
             booked_until: booked_micros.map(|micros| UNIX_EPOCH + Duration::from_micros(micros)),
         })
     }
 
     /// A pause without an end is BullMQ's own, so its tools show it and can end it.
-    pub async fn set_pause(&self, until: Option<SystemTime>) -> Result<()> {
-        match until.map(Timestamp::from) {
-            Some(Timestamp::NEVER) => self.queue.pause().await.map_err(bullmq_error),
-            Some(Timestamp(end)) => self.run("extend_pause", json!({ "pauseEnd": end })).await,
-            None => {
-                self.command::<()>(&Cmd::hdel(self.key(SETTINGS), "pausedUntil")).await?;
-                self.queue.resume().await.map_err(bullmq_error)
-            }
-        }
+    pub async fn set_pause(&self, until: Option<SystemTime>, now: SystemTime) -> Result<()> {
+        let operation = match until.map(Timestamp::from) {
+            Some(Timestamp::NEVER) => "pause",
+            Some(_) => "extend_pause",
+            None => "resume",
+        };
+        self.run(operation, json!({ "now": millis(now), "pauseEnd": until.map(millis) })).await
     }
 
     pub async fn book(&self, now: SystemTime, span: Duration) -> Result<SystemTime> {
@@ -56,12 +56,25 @@ impl Connection {
 
     pub async fn replace_policy(&self, policy: &QueuePolicy) -> Result<bool> {
         let arguments = json!({ "revision": policy.revision, "policy": json!(policy).to_string() });
-        self.run("replace_policy", arguments).await
+        self.run_durably("replace_policy", arguments).await
     }
 
-    pub async fn beat(&self, heartbeat: &Heartbeat) -> Result<()> {
+    /// A full server stops the worker as a transport that is down does, so the heartbeat tells of both alike.
+    pub async fn beat(&self, heartbeat: &Heartbeat, now: SystemTime) -> Result<()> {
+        let has_room: bool = self.run("has_room", json!({})).await?;
+        let full_since = {
+            let mut since = lock(&self.full_since);
+            *since = since.or(Some(now)).filter(|_| !has_room);
+            *since
+        };
+        let mut heartbeat = heartbeat.clone();
+        if let Some(since) = full_since {
+            let failure = Failure::new(codes::STORE_FULL, FULL, now.into());
+            heartbeat.outages.push(Outage { transport: 0, since, failure });
+            heartbeat.is_blocked = true;
+        }
         let text = json!(heartbeat).to_string();
-        self.command(&Cmd::hset(self.key(HEARTBEATS), &heartbeat.worker, text)).await
+        self.run("beat", json!({ "worker": heartbeat.worker, "heartbeat": text })).await
     }
 
     pub async fn heartbeats(&self) -> Result<Vec<Heartbeat>> {

@@ -14,7 +14,7 @@ use crate::mail::ids::check_job_id;
 use crate::mail::store::{Guard, Update};
 use crate::mail::vault::VERSION;
 use crate::mail::{Job, JobId, JobState, Priority, Progress, job_file};
-use crate::{Error, Result, limits};
+use crate::{Error, ObstacleKind, Result, limits};
 
 /// The most data that is read of one job. An envelope escapes its mail once more.
 pub(super) const MAX_DATA_BYTES: usize = 4 * limits::MAIL_STORED_BYTES;
@@ -23,7 +23,7 @@ pub(super) const MAX_DATA_BYTES: usize = 4 * limits::MAIL_STORED_BYTES;
 pub(super) const STUB: &str = "stub";
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Envelope<J> {
+struct Envelope<J> {
     /// The job as it was added.
     pub relaybus: J,
 }
@@ -39,6 +39,8 @@ pub(super) struct StoredJob {
     pub foreign_key: Option<String>,
     /// The `scheduledAt` in another program's job, if nothing has been stored about that since.
     pub foreign_time: Option<SystemTime>,
+    /// Whether another program's job has a low priority in its data, and BullMQ knows of none.
+    pub is_misplaced_low: bool,
 }
 
 /// What `read` in `queue.lua` gives.
@@ -86,11 +88,18 @@ impl Fields {
     pub fn decode(self, queue: &str) -> StoredJob {
         let own =
             self.data.as_deref().and_then(|it| serde_json::from_str::<Envelope<Job>>(it).ok());
+        let is_own = own.is_some();
         let (mut job, foreign_key, foreign_time) = match own {
             Some(Envelope { relaybus }) => (relaybus, None, None),
             None => self.foreign(queue).unwrap_or_else(|it| (self.unreadable(it), None, None)),
         };
         let foreign_time = foreign_time.filter(|_| self.progress.is_none());
+        let is_misplaced_low =
+            !is_own && job.priority == Priority::Low && self.priority == Priority::Normal;
+        if !is_own && self.priority != Priority::Normal {
+            job.priority = self.priority;
+        }
+        job.keyless |= is_numbered(&self.id);
         // A copy under another id or in another queue must fail its signature.
         job.id = self.id.into();
         job.queue = queue.into();
@@ -103,7 +112,14 @@ impl Fields {
             job.progress.token = self.token;
             job.progress.lease_until = self.lease_until;
         }
-        StoredJob { job, first_revision, stub_of: self.stub_of, foreign_key, foreign_time }
+        StoredJob {
+            job,
+            first_revision,
+            stub_of: self.stub_of,
+            foreign_key,
+            foreign_time,
+            is_misplaced_low,
+        }
     }
 
     /// With the key and the time in its data.
@@ -121,9 +137,8 @@ impl Fields {
         limits::check_range("bytes in a mail", json.len(), 0..=limits::MAIL_STORED_BYTES)?;
         let mut job = mail.into_job(self.id.as_str().into(), queue, json, self.due_at())?;
         job.enqueued_at = self.added_at.into();
-        job.priority = self.priority;
-        // BullMQ numbers a job that was given no id.
-        job.keyless = self.id.bytes().all(|byte| byte.is_ascii_digit());
+        // The producer's `jobId` makes a duplicate, as a key does.
+        job.keyless = false;
         job.progress.revision = "added".into();
         Ok((job, key, time))
     }
@@ -172,12 +187,17 @@ fn current(stored: &str, first: Progress) -> Progress {
 }
 
 /// BullMQ's number for a priority. Normal mail has none, like a job that another program simply adds.
-pub(super) fn rank(priority: Priority) -> Option<u32> {
+fn rank(priority: Priority) -> Option<u32> {
     match priority {
         Priority::High => Some(1),
         Priority::Normal => None,
         Priority::Low => Some(2),
     }
+}
+
+/// Whether this id comes from BullMQ's counter, so that no producer can choose it.
+pub(super) fn is_numbered(id: &str) -> bool {
+    id.parse::<u64>().is_ok_and(|number| number.to_string() == id)
 }
 
 pub(super) fn millis(time: SystemTime) -> i64 {
@@ -187,6 +207,19 @@ pub(super) fn millis(time: SystemTime) -> i64 {
 /// A member of the index of finished jobs, which sorts by state, time and id.
 pub(super) fn entry(state: &str, time: SystemTime, id: &JobId) -> String {
     format!("{state}:{:016}:{id}", millis(time).max(0))
+}
+
+/// An argument of `add` in `queue.lua`.
+pub(super) fn addition(job: &Job) -> Value {
+    let added_at = millis(job.enqueued_at);
+    let delay = (millis(job.progress.due_at) - added_at).max(0);
+    let priority = rank(job.priority).unwrap_or(0);
+    json!({
+        "id": job.id,
+        "data": json!(Envelope { relaybus: job }).to_string(),
+        "options": json!({ "jobId": job.id, "delay": delay, "priority": priority }).to_string(),
+        "addedAt": added_at,
+    })
 }
 
 /// A stub that holds the id of `job`, and is purged as if it had finished at `time`.
@@ -207,7 +240,7 @@ pub(super) fn without_mail(StoredJob { mut job, first_revision, .. }: StoredJob)
 
 /// An argument of `update` in `queue.lua`, where empty text and 0 stand for none.
 pub(super) fn update(update: &Update, data: Option<String>) -> Value {
-    let Update { id, guard, progress, .. } = update;
+    let Update { id, guard, progress, lane, .. } = update;
     let (guard, expected, at) = match guard {
         Guard::Token(token) => ("token", token, 0),
         Guard::LiveLease(token, now) => ("lock", token, millis(*now)),
@@ -224,6 +257,9 @@ pub(super) fn update(update: &Update, data: Option<String>) -> Value {
         "token": progress.token.as_deref().unwrap_or_default(),
         "state": state,
         "due": millis(progress.due_at),
+        "priority": lane.as_ref().and_then(|lane| rank(lane.priority)).unwrap_or(0),
+        "putOffBy": progress.put_off_by().map_or("", ObstacleKind::as_str),
+        "queuedAt": millis(progress.queued_at),
         "leaseEnd": progress.lease_until.map_or(0, millis),
         "attempts": progress.attempts,
         "result": result(progress),

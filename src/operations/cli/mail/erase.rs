@@ -26,13 +26,15 @@ pub(in crate::operations::cli) struct Queues {
 }
 
 impl MailErasureArgs {
-    pub async fn queues(&self, stores: &Stores, has_events: bool) -> Result<Queues> {
-        let mut queues = Queues::default();
+    /// The queues, and the stores that the flags mean in MongoDB.
+    pub async fn queues(&self, stores: &Stores, has_events: bool) -> Result<(Queues, Stores)> {
+        let (mut queues, mut stores) = (Queues::default(), stores.clone());
         if let Some(url) = &self.bullmq {
-            queues.in_bullmq = Some(super::stores::bullmq_with_keys(url, &stores.queue).await?);
+            let (outbox, beside) = super::stores::bullmq_to_erase(url, &stores).await?;
+            (queues.in_bullmq, stores) = (Some(outbox), beside);
         }
         if !has_events && self.bullmq.is_some() && std::env::var_os("MONGODB_URI").is_none() {
-            return Ok(queues);
+            return Ok((queues, stores));
         }
         let db = database().await?;
         let collections = stores.collections(&db).await?;
@@ -44,7 +46,7 @@ impl MailErasureArgs {
                 queues.in_mongodb.push(with_keys(outbox)?.await?);
             }
         }
-        Ok(queues)
+        Ok((queues, stores))
     }
 }
 

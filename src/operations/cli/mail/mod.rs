@@ -35,11 +35,13 @@ use crate::operations::{Admin, Answer, Refusal};
 
 const JOB_FILE_HELP: &str = "\
 Fields:
-  from, to, cc, bcc, replyTo   One address or a list, as \"a@example.com\" or \"Name <a@example.com>\"
+  from, to, cc, bcc, replyTo   One address or a list, as \"a@example.com\" or \"Name <a@example.com>\",
+                               or as {name, address}
   subject, text, html          Ready content
   template, context, locale    Or a template's name, an object of its values, and a language
   headers                      An object of further headers
-  attachments                  A list of {filename, contentType, contentId, and base64 content or ref}
+  attachments                  A list of {filename, contentType, contentId, and content or ref}. Give
+                               content an encoding: base64, utf8, hex or latin1. A Buffer needs none
   idempotencyKey               Enqueues the mail only once
   priority                     high, normal or low
   scheduledAt, expiresAt       Times with their zone, such as 2030-01-31T09:00:00Z
@@ -47,7 +49,8 @@ Fields:
 
 #[derive(Args)]
 pub(super) struct MailArguments {
-    /// Use the BullMQ queue named by --queue in this Redis or Valkey, and no MongoDB
+    /// Use the BullMQ queue named by --queue in this Redis or Valkey, and no MongoDB. The URL's query
+    /// may hold ca=FILE, prefix=NAME and accept_data_loss=true
     #[arg(
         long,
         global = true,
@@ -65,12 +68,7 @@ impl MailArguments {
         match self.bullmq {
             None => self.command.run(stores, terminal).await,
             #[cfg(feature = "bullmq")]
-            Some(url) => {
-                let store = crate::mail::store::BullMqOutbox::new(&url);
-                self.command
-                    .run(&stores::BullMqQueue { store, name: &stores.queue }, terminal)
-                    .await
-            }
+            Some(url) => self.command.run(&stores::BullMqQueue::new(&url, stores), terminal).await,
             #[cfg(not(feature = "bullmq"))]
             Some(_) => Err(stores::without_bullmq().into()),
         }

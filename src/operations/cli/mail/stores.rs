@@ -10,6 +10,12 @@ use crate::mail::{Outbox, OutboxBuilder};
 use crate::operations::Admin;
 use crate::operations::cli::environment::database;
 use crate::operations::cli::stores::{Stores, is_in_use};
+#[cfg(feature = "bullmq")]
+use crate::{
+    mail::store::BullMqOutbox,
+    mongo,
+    operations::cli::{environment::variable, terminal::tell},
+};
 
 /// Where the `mail` commands find their queue.
 pub(super) trait MailStore {
@@ -36,14 +42,23 @@ impl MailStore for Stores {
 
 #[cfg(feature = "bullmq")]
 pub(super) struct BullMqQueue<'a> {
-    pub store: crate::mail::store::BullMqOutbox,
-    pub name: &'a str,
+    store: BullMqOutbox,
+    name: &'a str,
 }
 
 #[cfg(feature = "bullmq")]
-impl BullMqQueue<'_> {
-    fn builder(&self) -> OutboxBuilder<()> {
-        Outbox::builder(self.store.clone()).queue(self.name).audit(self.store.clone())
+impl<'a> BullMqQueue<'a> {
+    pub fn new(url: &str, stores: &'a Stores) -> Self {
+        let store = stores.prefix.iter().fold(BullMqOutbox::new(url), BullMqOutbox::prefix);
+        Self { store, name: &stores.queue }
+    }
+
+    fn builder(&self, store: BullMqOutbox) -> OutboxBuilder<()> {
+        Outbox::builder(store.clone()).queue(self.name).audit(store)
+    }
+
+    fn operators_outbox(&self) -> OutboxBuilder<()> {
+        self.builder(self.store.clone().for_operator()).for_operator()
     }
 }
 
@@ -52,22 +67,45 @@ impl MailStore for BullMqQueue<'_> {
     type Session = ();
 
     async fn outbox(&self) -> Result<OutboxBuilder<()>> {
-        with_keys(self.builder())
+        with_keys(self.builder(self.store.clone()))
     }
 
     async fn admin(&self) -> Result<Admin<()>> {
-        Ok(Admin { outbox: Some(self.builder().for_operator().await?), ..Admin::new(None) })
+        let outbox = self.operators_outbox().await?;
+        if let Some(absence) = self.store.absence().await? {
+            tell(format_args!("{absence}. If you expected one, check --queue and --prefix."));
+        }
+        Ok(Admin { outbox: Some(outbox), ..Admin::new(None) })
     }
 }
 
+/// The BullMQ queue for an erasure, and the stores in MongoDB beside it.
+///
+/// `--prefix` is BullMQ's, and also that of the collections if there are such. Once the URL has a
+/// prefix, the flag is left to the collections.
 #[cfg(feature = "bullmq")]
-pub(super) async fn bullmq_with_keys(url: &str, name: &str) -> Result<Outbox<()>> {
-    let store = crate::mail::store::BullMqOutbox::new(url);
-    BullMqQueue { store, name }.outbox().await?.for_operator().await
+pub(super) async fn bullmq_to_erase(url: &str, stores: &Stores) -> Result<(Outbox<()>, Stores)> {
+    let without_prefix = Stores { prefix: None, ..stores.clone() };
+    let is_in_url = BullMqOutbox::new(url).has_prefix_in_url();
+    let queue = BullMqQueue::new(url, if is_in_url { &without_prefix } else { stores });
+    let outbox = with_keys(queue.operators_outbox())?.await?;
+    if let Some(absence) = queue.store.absence().await? {
+        let problem = format!(
+            "{absence}, so nothing was erased; check --queue and --prefix. If --prefix is only for \
+             MongoDB, add ?prefix=bull to the Redis URL"
+        );
+        return Err(crate::Error::invalid("--bullmq", problem));
+    }
+    let has_database = variable("MONGODB_URI")?.is_some();
+    let is_also_mongodbs = is_in_url
+        || (has_database
+            && mongo::check_prefix(stores.collection_prefix()).is_ok()
+            && !stores.schema_in_use(&database().await?).await?.is_empty());
+    Ok((outbox, if is_also_mongodbs { stores.clone() } else { without_prefix.clone() }))
 }
 
 #[cfg(not(feature = "bullmq"))]
-pub(super) async fn bullmq_with_keys(_url: &str, _name: &str) -> Result<Outbox<()>> {
+pub(super) async fn bullmq_to_erase(_url: &str, _stores: &Stores) -> Result<(Outbox<()>, Stores)> {
     Err(without_bullmq())
 }
 
@@ -108,10 +146,10 @@ impl Stores {
     }
 
     pub fn mail(&self, db: &Database) -> MongoOutbox {
-        MongoOutbox::new(db).prefix(&self.prefix)
+        MongoOutbox::new(db).prefix(self.collection_prefix())
     }
 
     pub fn audit(&self, db: &Database) -> MongoAudit {
-        MongoAudit::new(db).prefix(&self.prefix)
+        MongoAudit::new(db).prefix(self.collection_prefix())
     }
 }

@@ -6,7 +6,7 @@ use super::*;
 use crate::mail::script::{Act, Server};
 use crate::support::command::{fail, outputs, relaybus};
 
-fn mail(url: &str, arguments: &[&str]) -> tokio::process::Command {
+pub fn mail(url: &str, arguments: &[&str]) -> tokio::process::Command {
     let mut command = relaybus("");
     command.arg("mail").args(arguments).args(["--bullmq", url]);
     command
@@ -26,7 +26,7 @@ async fn a_worker_that_is_killed_at_any_stage_sends_nothing_twice() -> Test {
         let mut worker = mail(&url, &work).stderr(std::process::Stdio::null()).spawn()?;
         eventually(true, async || server.has_played_every_cue()).await;
         worker.kill().await?;
-        outputs(mail(&url, &work).arg("--drain"), 0).await;
+        outputs(mail(&url, &work).arg("--drain"), if stage == "dot" { 3 } else { 0 }).await;
 
         let (shown, _) = outputs(&mut mail(&url, &["show", &id, "--json"]), 0).await;
         let state = if stage == "dot" { "delivery_unknown" } else { "accepted" };
@@ -61,5 +61,63 @@ async fn a_bad_url_is_refused_without_its_password() -> Test {
         let said = fail(&mut mail(&wrong, &["work", "--transport", transport]), 2).await;
         assert!(said.contains("transport") && !said.contains("hunter2"), "{said}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_prefix_is_bullmqs_for_every_command() -> Test {
+    let valkey = Valkey::start().await?;
+    let url = valkey.url();
+    let shop = Outbox::builder(BullMqOutbox::new(&url).prefix("shop")).await?;
+    let db = relaybus::testing::TestDatabase::new().await?;
+    let uri = relaybus::testing::MongoServer::shared().await?.uri_for(db.name());
+    let usual = Outbox::mongo(&db).sender("shop@example.com").await?;
+    let other = relaybus::mail::store::MongoOutbox::new(&db).prefix("other_");
+    let other = Outbox::builder(other).sender("shop@example.com").await?;
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, foreign::job_file("x").to_string())?;
+    let erase = |url: &str, flags: &[&str]| {
+        let mut command = relaybus(&uri);
+        command.args([
+            "erase",
+            "--address",
+            "ada@example.com",
+            "--cancel",
+            "--yes",
+            "--bullmq",
+            url,
+        ]);
+        command.args(flags);
+        command
+    };
+
+    let with_prefix = format!("{url}?prefix=shop");
+    for (in_mongodb, url, prefix) in [(&usual, &url, "shop"), (&other, &with_prefix, "other_")] {
+        in_mongodb.send(hello("x").build()?).await?;
+        outputs(mail(url, &["send", "--prefix", "shop"]).arg(file.path()), 0).await;
+        assert_eq!(shop.stats().await?.due, 1);
+        outputs(&mut erase(url, &["--prefix", prefix]), 0).await;
+        assert_eq!((shop.stats().await?.due, in_mongodb.stats().await?.due), (0, 0));
+    }
+
+    let absent = "no queue `mail` under the prefix `bull`";
+    assert!(outputs(&mut mail(&url, &["stats"]), 0).await.1.contains(absent));
+    assert!(fail(&mut erase(&url, &[]), 2).await.contains(absent));
+    let both = fail(&mut mail(&with_prefix, &["stats", "--prefix", "other"]), 2).await;
+    assert!(both.contains("give only one"), "{both}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_server_that_may_lose_mail_takes_none_and_can_still_be_looked_at() -> Test {
+    let valkey = Valkey::start_with(&[("appendonly", "no")]).await?;
+    let url = valkey.url();
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, foreign::job_file("x").to_string())?;
+    let path = file.path().to_str().unwrap();
+    for command in [&["send", path][..], &["work", "--transport", "console://"]] {
+        assert!(fail(&mut mail(&url, command), 1).await.contains("accept_data_loss=true"));
+    }
+    outputs(&mut mail(&url, &["stats"]), 0).await;
     Ok(())
 }

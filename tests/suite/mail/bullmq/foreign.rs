@@ -1,5 +1,7 @@
 //! Jobs that another program adds.
 
+use ::bullmq::JobOptions;
+use ::bullmq::types::{KeepJobs, RemoveOnFinish};
 use serde_json::{Value, json};
 
 use super::*;
@@ -13,9 +15,13 @@ fn with(mut file: Value, field: &str, value: &str) -> Value {
     file
 }
 
-async fn add(rig: &Rig, data: Value) -> anyhow::Result<String> {
+pub(super) async fn add(rig: &Rig, data: Value) -> anyhow::Result<String> {
+    add_with(rig, data, JobOptions::default()).await
+}
+
+async fn add_with(rig: &Rig, data: Value, options: JobOptions) -> anyhow::Result<String> {
     let timestamp = rig.clock.now().duration_since(std::time::UNIX_EPOCH)?.as_millis() as u64;
-    let options = ::bullmq::JobOptions { timestamp: Some(timestamp), ..Default::default() };
+    let options = JobOptions { timestamp: Some(timestamp), ..options };
     Ok(rig.queue.add("any name", data).options(options).await?.id().into())
 }
 
@@ -110,11 +116,74 @@ async fn a_key_holds_while_its_job_is_there_and_is_freed_by_removing_that() -> T
 #[tokio::test]
 async fn a_promoted_job_goes_at_once_and_one_added_anew_inherits_no_lease() -> Test {
     let rig = Rig::new().await?;
-    let delayed = ::bullmq::JobOptions { delay: Some(3_600_000), ..Default::default() };
+    let delayed = JobOptions { delay: Some(3_600_000), ..Default::default() };
     let id = rig.queue.add("mail", job_file("promoted")).options(delayed).await?.id().to_owned();
     rig.queue.get_job(&id).await?.unwrap().promote().await?;
     let leases = rig.queue.keys().get("relaybus:leases");
     rig.redis(redis::cmd("ZADD").arg(leases).arg(i64::MAX / 1024).arg(&id)).await?;
     assert_eq!(rig.drain().await?, ["promoted"]);
+    Ok(())
+}
+
+/// Adds a job under an id, with the option to remove it however it ends, and lets a worker run.
+async fn run_removable(rig: &Rig, id: &str, data: Value, remove: &RemoveOnFinish) -> Test {
+    let options = JobOptions {
+        job_id: Some(id.into()),
+        remove_on_complete: Some(remove.clone()),
+        remove_on_fail: Some(remove.clone()),
+        ..JobOptions::default()
+    };
+    rig.clock.advance(MILLI);
+    add_with(rig, data, options).await?;
+    rig.drain().await.map(drop)
+}
+
+#[tokio::test]
+async fn an_id_is_free_once_bullmq_would_have_removed_its_job() -> Test {
+    let by_age = KeepJobs { age: Some(3600), count: None, limit: None };
+    for (remove, expected) in [
+        (RemoveOnFinish::Bool(true), &["first", "at once", "other", "later"][..]),
+        (RemoveOnFinish::Count(1), &["first", "other", "later"]),
+        (RemoveOnFinish::Options(by_age), &["first", "other", "later"]),
+        (RemoveOnFinish::Bool(false), &["first", "other"]),
+    ] {
+        let rig = Rig::new().await?;
+        run_removable(&rig, "a", job_file("first"), &remove).await?;
+        run_removable(&rig, "a", job_file("at once"), &remove).await?;
+        rig.clock.advance(2 * DAY);
+        rig.outbox.purge().await?;
+        run_removable(&rig, "b", job_file("other"), &remove).await?;
+        run_removable(&rig, "a", job_file("later"), &remove).await?;
+        assert_eq!(subjects(&rig.transport), expected, "{remove:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_job_that_leaves_its_id_keeps_its_key_its_trail_and_its_doubt() -> Test {
+    let (rig, remove) = (Rig::new().await?, RemoveOnFinish::Bool(true));
+    for key in ["one", "one", "two"] {
+        run_removable(&rig, "a", with(job_file(key), "idempotencyKey", key), &remove).await?;
+    }
+    assert_eq!(subjects(&rig.transport), ["one", "two"]);
+
+    rig.transport.fail_next(SendError::new(SendErrorKind::Unknown, "the server hung up"));
+    run_removable(&rig, "a", job_file("in doubt"), &remove).await?;
+    run_removable(&rig, "a", job_file("next"), &remove).await?;
+    let in_doubt = rig.outbox.list(JobState::DeliveryUnknown).await?.items.remove(0).id;
+    let trail = rig.outbox.trail(About::Job(in_doubt.clone())).await?;
+    let stages = Vec::from_iter(trail.iter().map(|entry| entry.stage.as_str()));
+    assert_eq!(stages, ["rendered", "submitted", "delivery_unknown"]);
+    rig.outbox.resolve(in_doubt, Resolution::SendAgain).await?;
+    assert!(rig.drain().await?.ends_with(&["next".into(), "in doubt".into()]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_low_priority_in_the_data_holds() -> Test {
+    let rig = Rig::new().await?;
+    add(&rig, with(job_file("newsletter"), "priority", "low")).await?;
+    add(&rig, job_file("confirmation")).await?;
+    assert_eq!(rig.drain().await?, ["confirmation", "newsletter"]);
     Ok(())
 }

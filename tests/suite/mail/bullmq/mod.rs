@@ -3,6 +3,9 @@
 #[cfg(feature = "cli")]
 mod command;
 mod foreign;
+mod job_files;
+mod lists;
+mod server;
 
 use ::bullmq::options::RedisConnectionOptions;
 use ::bullmq::{Queue, QueueOptions};
@@ -57,6 +60,17 @@ impl Rig {
     async fn redis(&self, command: &mut redis::Cmd) -> anyhow::Result<()> {
         Ok(self.queue.connection().cmd(command).await?)
     }
+
+    async fn configure(&self, setting: &str, value: &str) -> anyhow::Result<()> {
+        self.redis(redis::cmd("CONFIG").arg("SET").arg(setting).arg(value)).await
+    }
+
+    /// One of the server's figures.
+    async fn info(&self, name: &str) -> anyhow::Result<String> {
+        let info: redis::InfoDict =
+            self.queue.connection().cmd(redis::cmd("INFO").arg("all")).await?;
+        Ok(info.get(name).unwrap())
+    }
 }
 
 async fn queue_at(valkey: &Valkey) -> anyhow::Result<Queue> {
@@ -95,6 +109,7 @@ async fn priorities_schedules_expiry_and_pauses_hold() -> Test {
     let stats = rig.outbox.stats().await?;
     assert_eq!((stats.due, stats.delayed, stats.cancelled), (4, 2, 1));
     assert_eq!(stats.oldest_due.map(|lag| lag.as_secs()), Some(60));
+    assert_eq!(stats.pauses[0].since, Some(rig.clock.now() - MINUTE));
     rig.queue.resume().await?;
     assert_eq!(rig.drain().await?, ["high", "normal", "low"]);
     assert_eq!(rig.job(stale).await.failure().unwrap().code, codes::EXPIRED);
@@ -120,33 +135,6 @@ async fn what_bullmq_cannot_do_is_refused() -> Test {
     let by_tenant = Worker::from(by_tenant).drain().await.unwrap_err();
     assert!(by_tenant.to_string().contains("cannot pause one tenant"));
     assert_eq!(rig.outbox.get("events").await?, None, "one of BullMQ's own keys");
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_worker_refuses_a_server_that_may_evict_keys() -> Test {
-    let valkey = Valkey::start_with(&[("maxmemory-policy", "volatile-lru")]).await?;
-    let outbox = Outbox::bullmq(&valkey.url()).sender("shop@example.com").await?;
-    let transport = MemoryTransport::new();
-    for _ in 0..2 {
-        let worker = Worker::from(outbox.worker(transport.clone()));
-        let error = worker.run_until(tokio::time::sleep(PATIENCE)).await.unwrap_err();
-        assert!(error.to_string().contains("`noeviction`"), "{error}");
-        outbox.send(hello("x").build()?).await?;
-    }
-    assert_eq!(subjects(&transport), [""; 0]);
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_checkpoint_waits_for_the_servers_disk() -> Test {
-    let valkey = Valkey::start_with(&[("appendonly", "yes")]).await?;
-    let outbox = Outbox::bullmq(&valkey.url()).sender("shop@example.com").await?;
-    outbox.send(hello("x").build()?).await?;
-    assert_eq!(Worker::from(outbox.worker(MemoryTransport::new())).drain().await?.completed, 1);
-    let queue = queue_at(&valkey).await?;
-    let calls: String = queue.connection().cmd(redis::cmd("INFO").arg("commandstats")).await?;
-    assert!(calls.contains("cmdstat_waitaof:calls=1,"), "{calls}");
     Ok(())
 }
 
