@@ -125,8 +125,8 @@ async fn the_job_that_a_deduplication_keeps_for_later_is_sent() -> Test {
             let _go_on = go_on.drop_guard();
             queue.node(version, &["latest=replaced", "latest=last"]).await
         };
-        let (report, added) =
-            tokio::join!(Worker::from(queue.outbox.worker(transport)).drain(), add_meanwhile);
+        let worker = Worker::from(queue.outbox.worker(transport));
+        let (report, added) = tokio::join!(worker.drain(), add_meanwhile);
         report?;
         added?;
         assert_eq!(queue.drain().await?, ["first", "last"]);

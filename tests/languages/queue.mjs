@@ -2,9 +2,12 @@
 
 import { Buffer } from "node:buffer";
 
+import { Queue as Queue6 } from "bullmq";
+import { Queue as Queue5 } from "bullmq5";
+
 const [version, ...steps] = process.argv.slice(2);
-const { Queue } = await (version === "5" ? import("bullmq5") : import("bullmq"));
-const queue = new Queue("mail", { connection: { url: process.env.RELAYBUS_BULLMQ_URL } });
+const options = { connection: { url: process.env.RELAYBUS_BULLMQ_URL } };
+const queue = version === "5" ? new Queue5("mail", options) : new Queue6("mail", options);
 
 /** @param {string} subject */
 const mail = (subject) => ({
