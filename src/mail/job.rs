@@ -345,10 +345,13 @@ impl Progress {
             _ if self.repeat.is_some() => ObstacleKind::MailRepeating,
             codes::SENDER => ObstacleKind::MailSenderRefused,
             codes::RATE_LIMITED => ObstacleKind::MailThrottled,
-            codes::UNREACHABLE | codes::AUTH | codes::CONFIGURATION => {
-                ObstacleKind::MailTransportDown
-            }
-            codes::TEMPORARY | codes::REJECTED | codes::TIMEOUT | codes::DELIVERY_UNKNOWN
+            codes::UNREACHABLE | codes::AUTH => ObstacleKind::MailTransportDown,
+            // Without a need, other mail gets through, and the failure is this one's own.
+            codes::CONFIGURATION
+            | codes::TEMPORARY
+            | codes::REJECTED
+            | codes::TIMEOUT
+            | codes::DELIVERY_UNKNOWN
                 if has_need =>
             {
                 ObstacleKind::MailTransportDown

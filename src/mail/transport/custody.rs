@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use crate::Failure;
 use crate::common::clock::Timestamp;
 
 /// The default is that of a mail which no worker holds, as in a preview.
@@ -12,8 +13,9 @@ pub(in crate::mail) struct Custody {
     pub is_leased: Arc<dyn Fn() -> bool + Send + Sync>,
     /// The store's clock.
     pub now: Arc<dyn Fn() -> Timestamp + Send + Sync>,
-    /// The code of the failure for which the mail was set aside, while nothing got through.
-    pub set_aside_for: Option<String>,
+    pub last_failure: Option<Failure>,
+    /// Whether the mail waits since that failure, because nothing got through.
+    pub is_set_aside: bool,
     /// The account that may have the mail already. It must go through no other.
     pub repeat_at: Option<String>,
     /// Whether a provider's rate limit is taken to be the tenant's, and not the transport's.
@@ -25,7 +27,8 @@ impl Default for Custody {
         Self {
             is_leased: Arc::new(|| true),
             now: Arc::new(|| SystemTime::now().into()),
-            set_aside_for: None,
+            last_failure: None,
+            is_set_aside: false,
             repeat_at: None,
             is_throttled_by_tenant: false,
         }

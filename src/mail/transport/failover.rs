@@ -152,8 +152,8 @@ impl Prepared for Ready<'_> {
         let mut ready = *self;
         loop {
             let Self { failover, message, position, prepared, mut trial, earlier } = ready;
-            let error = match trial.call(prepared.hand_over()).await {
-                Ok(receipt) => return Ok(trial.succeed(receipt)),
+            let error = match trial.hand_over(prepared).await {
+                Ok(receipt) => return Ok(receipt),
                 Err(error) => error,
             };
             if !may_move_on || error.kind == SendErrorKind::Unknown || error.is_final() {

@@ -33,7 +33,7 @@ pub(super) use self::custody::Custody;
 pub use self::failover::Failover;
 pub(super) use self::failover::probe_backoff;
 pub use self::memory::MemoryTransport;
-pub(super) use self::monitor::Fault;
+pub(super) use self::monitor::{Fault, QUICK_PROBE};
 #[cfg(feature = "resend")]
 pub use self::resend::Resend;
 #[cfg(feature = "ses")]

@@ -21,6 +21,9 @@ use crate::{Failure, Retry};
 const SHORTEST_AFTER_DOUBT: Duration = Duration::from_secs(60);
 const LONGEST_AFTER_DOUBT: Duration = Duration::from_secs(300);
 
+/// How soon untried mail follows an unclear refusal. The server is answering, and each mail is tried once.
+pub(in crate::mail) const QUICK_PROBE: Duration = Duration::from_millis(250);
+
 /// Whose fault a failure is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::mail) enum Fault {
@@ -47,6 +50,13 @@ struct MonitorState {
     evidence: Evidence,
     /// Whether a mail has fallen into doubt since the last one got through.
     leaves_doubt: bool,
+    /// Of the mails that got through, the one that began last.
+    latest_success: Option<Success>,
+}
+
+struct Success {
+    began_at: Timestamp,
+    tenant: Option<String>,
 }
 
 impl Monitored {
@@ -55,6 +65,7 @@ impl Monitored {
             breaker: Breaker::new(backoff),
             evidence: Evidence::default(),
             leaves_doubt: false,
+            latest_success: None,
         };
         Self { transport, state: Mutex::new(state) }
     }
@@ -88,14 +99,16 @@ impl Monitored {
             }
             self.transport.prepare(message).await
         };
-        let prepared = trial.call(async { preparing.await.map_err(SendError::unsent) }).await?;
+        let preparing = async { preparing.await.map_err(SendError::unsent) };
+        let prepared = trial.call(preparing, SendErrorKind::Temporary).await?;
         Ok((prepared, trial))
     }
 
     fn admit<'a>(&'a self, message: &'a Message) -> Result<Trial<'a>, SendError> {
         let breaker = &mut lock(&self.state).breaker;
-        if let Some(pass) = breaker.admit((message.custody.now)()) {
-            return Ok(Trial { monitored: self, message, pass: Some(pass), is_unanswered: false });
+        let began_at = (message.custody.now)();
+        if let pass @ Some(_) = breaker.admit(began_at) {
+            return Ok(Trial { monitored: self, message, began_at, pass, if_dropped: None });
         }
         let error = match breaker.outage() {
             // Other mails were refused, and this one must not pass for rejected.
@@ -113,32 +126,45 @@ impl Monitored {
 pub(super) struct Trial<'a> {
     monitored: &'a Monitored,
     message: &'a Message,
+    began_at: Timestamp,
     /// Until the outcome has been reported.
     pass: Option<Pass>,
-    /// Whether a call on the transport is under way.
-    is_unanswered: bool,
+    /// While a call on the transport is under way, what it means if that never ends.
+    if_dropped: Option<SendErrorKind>,
 }
 
 impl Trial<'_> {
+    pub async fn hand_over(&mut self, mail: Box<dyn Prepared + '_>) -> Result<Receipt, SendError> {
+        let receipt = self.call(mail.hand_over(), SendErrorKind::Unknown).await?;
+        self.succeed();
+        Ok(receipt)
+    }
+
     /// Awaits a call on the transport, and reports it if it fails.
-    pub async fn call<T>(
+    async fn call<T>(
         &mut self,
         call: impl Future<Output = Result<T, SendError>>,
+        if_dropped: SendErrorKind,
     ) -> Result<T, SendError> {
-        self.is_unanswered = true;
+        self.if_dropped = Some(if_dropped);
         let answer = call.await;
-        self.is_unanswered = false;
+        self.if_dropped = None;
         answer.map_err(|error| SendError { fault: self.fail(&error), ..error })
     }
 
-    pub fn succeed(mut self, receipt: Receipt) -> Receipt {
+    fn succeed(&mut self) {
         let mut state = lock(&self.monitored.state);
         state.evidence.succeed((self.message.custody.now)());
-        state.leaves_doubt = false;
+        if state.latest_success.as_ref().is_none_or(|it| it.began_at <= self.began_at) {
+            let tenant = self.message.tenant.clone();
+            state.latest_success = Some(Success { began_at: self.began_at, tenant });
+        }
         if let Some(pass) = self.pass.take() {
             state.note_up(pass);
         }
-        receipt
+        if state.breaker.outage().is_none() {
+            state.leaves_doubt = false;
+        }
     }
 
     fn fail(&mut self, error: &SendError) -> Fault {
@@ -149,12 +175,9 @@ impl Trial<'_> {
 
 impl Drop for Trial<'_> {
     fn drop(&mut self) {
-        if self.is_unanswered {
+        if let Some(kind) = self.if_dropped {
             // The worker's timeout has dropped the call.
-            self.fail(&SendError::new(
-                SendErrorKind::Temporary,
-                "the transport did not answer in time",
-            ));
+            self.fail(&SendError::new(kind, "the transport did not answer in time"));
         } else if let Some(pass) = self.pass {
             lock(&self.monitored.state).breaker.abandon(pass);
         }
@@ -198,22 +221,41 @@ impl MonitorState {
     /// Judges a failure that could be the mail's as well as the transport's.
     fn weigh(&mut self, error: &SendError, message: &Message, pass: Pass, now: Timestamp) -> Fault {
         let failure = unclear_failure(error, message);
-        let is_set_aside = message.custody.set_aside_for.as_deref() == Some(error.kind.code())
-            && !error.leaves_for_operator();
+        let custody = &message.custody;
+        let earlier = custody.last_failure.as_ref().filter(|it| it.code == error.kind.code());
+        let is_set_aside =
+            custody.is_set_aside && earlier.is_some() && !error.leaves_for_operator();
         let is_known = is_set_aside || self.evidence.is_known(failure);
         let blame = self.evidence.fail(failure);
-        let is_outage = blame == Blame::Downstream
-            || self.breaker.outage().is_some()
+        let was_down = self.breaker.outage().is_some();
+        let success = self.latest_success.as_ref();
+        // One tenant's failures are an outage too, unless another tenant's mail got through last.
+        let is_only_tenant = blame == Blame::Group
+            && message.tenant.is_some()
+            && success.is_none_or(|it| it.tenant == message.tenant);
+        let is_outage = was_down
+            || blame == Blame::Downstream
+            || is_only_tenant
             || (error.kind == SendErrorKind::Configuration && !error.is_unclear);
+        // A mail that was on its way before this one first failed shows nothing about the time since.
+        let others_get_through = success
+            .is_some_and(|it| earlier.is_none_or(|failure| it.began_at >= failure.at.into()));
         let fault = match blame {
             // The success since its last failure may have been the last one before an outage.
-            Blame::Item if self.shared_blame(now).is_some() => Fault::Unexplained,
-            Blame::Item => Fault::Mail,
-            Blame::Undecided if !is_outage && !is_set_aside => Fault::Undecided,
+            Blame::Item if was_down || self.shared_blame(now).is_some() => Fault::Unexplained,
+            Blame::Item if others_get_through => Fault::Mail,
+            Blame::Item | Blame::Undecided if !is_outage && !is_set_aside => Fault::Undecided,
             _ if is_known => Fault::Unexplained,
             _ if !is_outage => Fault::Group,
             _ => {
                 self.note_down(error, pass, now);
+                let is_answer = error.is_unclear
+                    || (error.kind == SendErrorKind::Temporary && error.status.is_some());
+                let may_hurry = !self.leaves_doubt && error.retry_after.is_none();
+                if (is_answer || is_only_tenant) && may_hurry && (pass == Pass::Probe || !was_down)
+                {
+                    self.breaker.probe_by(now + QUICK_PROBE);
+                }
                 return Fault::Unexplained;
             }
         };

@@ -146,7 +146,13 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
 
     /// How a mail waits, at no cost, until another one shows whether anything gets through.
     fn set_aside(&self, error: &SendError) -> Option<NextStep> {
+        let is_last =
+            self.source.retry_for(self.job).is_last(self.job.progress.attempts.saturating_add(1));
         let need = match (error.fault, error.kind) {
+            // No mail is given up for a fault that may be the provider's.
+            (Fault::Undecided, SendErrorKind::Temporary | SendErrorKind::Rejected) if is_last => {
+                Need::evidence()
+            }
             (Fault::Group, _) => Need::evidence_about(self.job.tenant.as_deref()),
             (Fault::Unexplained, _) | (Fault::Undecided, SendErrorKind::Configuration) => {
                 Need::evidence()

@@ -218,11 +218,11 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
     fn custody(&self) -> Custody {
         let lease = Arc::downgrade(self.lease);
         let clock = self.source.settings().clock.clone();
-        let set_aside_for = self.job.failure().filter(|_| Need::evidence().is_of(self.job));
         Custody {
             is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
             now: Arc::new(move || clock.now()),
-            set_aside_for: set_aside_for.map(|failure| failure.code.clone()),
+            last_failure: self.job.failure().cloned(),
+            is_set_aside: Need::evidence().is_of(self.job),
             repeat_at: self.job.progress.repeat.as_ref().map(|repeat| repeat.account.clone()),
             is_throttled_by_tenant: self.source.worker.throttle == Throttle::Tenant
                 && self.job.tenant.is_some(),

@@ -30,13 +30,20 @@ pub(super) struct Need {
     pub tag: String,
     /// Whether it lies with the provider, and so may be met at any moment.
     pub is_providers: bool,
+    /// Whether it is a gate, whose jobs are untried.
+    pub is_gate: bool,
     /// The gate that shuts when a job comes to have this need.
     pub gate: Option<Box<Need>>,
 }
 
 impl Need {
     pub fn of_worker(what: &str) -> Self {
-        Self { tag: hex::encode(&Sha256::digest(what)[..8]), is_providers: false, gate: None }
+        Self {
+            tag: hex::encode(&Sha256::digest(what)[..8]),
+            is_providers: false,
+            is_gate: false,
+            gate: None,
+        }
     }
 
     fn of_provider(what: &str) -> Self {
@@ -70,11 +77,15 @@ impl Need {
     }
 
     fn sender_gate(address: &str) -> Self {
-        Self::of_provider(&format!("gate of sender {}", address.to_lowercase()))
+        Self::gate_of(&format!("sender {}", address.to_lowercase()))
     }
 
     fn tenant_gate(tenant: &str) -> Self {
-        Self::of_provider(&format!("gate of tenant {tenant}"))
+        Self::gate_of(&format!("tenant {tenant}"))
+    }
+
+    fn gate_of(whom: &str) -> Self {
+        Self { is_gate: true, ..Self::of_provider(&format!("gate of {whom}")) }
     }
 
     pub fn is_of(&self, job: &Job) -> bool {

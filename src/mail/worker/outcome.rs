@@ -13,7 +13,9 @@ use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Lane};
-use crate::mail::transport::{Fault, Receipt, SendError, SendErrorKind, probe_backoff};
+use crate::mail::transport::{
+    Fault, QUICK_PROBE, Receipt, SendError, SendErrorKind, probe_backoff,
+};
 use crate::mail::{Job, JobState, Progress, Scope, codes};
 use crate::worker::{Control, Lease, Meter, Slot, Source};
 use crate::{Failure, Retry, limits};
@@ -147,8 +149,15 @@ impl<S: Send + 'static> MailSource<S> {
         }
     }
 
+    pub(super) fn retry_for(&self, job: &Job) -> Retry {
+        job.max_attempts.map_or(self.worker.retry, |max| self.worker.retry.attempts(max))
+    }
+
     fn backoff_for(&self, need: &Need) -> Retry {
         let longest = self.worker.operator_delay;
+        if need.is_gate {
+            return Retry::fixed(QUICK_PROBE);
+        }
         if need.is_providers {
             return probe_backoff(longest);
         }
@@ -182,9 +191,7 @@ impl<S: Send + 'static> MailSource<S> {
             NextStep::Fail => return progress.given_up(now.into()),
             NextStep::Unknown => return progress.unanswered(now.into()),
             NextStep::Retry(least) => {
-                let retry = job
-                    .max_attempts
-                    .map_or(self.worker.retry, |max| self.worker.retry.attempts(max));
+                let retry = self.retry_for(job);
                 if retry.is_last(attempt) {
                     return give_up(progress, codes::ATTEMPTS_EXHAUSTED, "the last attempt failed");
                 }
@@ -203,7 +210,10 @@ impl<S: Send + 'static> MailSource<S> {
             NextStep::Defer(_) if now.since(progress.queued_at.into()) >= LONGEST_DEFERRAL => {
                 return give_up(progress, code, "it has waited a week");
             }
-            NextStep::Defer(wait) => wait.max(Duration::from_millis(1)),
+            NextStep::Defer(wait) => {
+                record_once(&mut progress, failure);
+                wait.max(Duration::from_millis(1))
+            }
             NextStep::Continue => Duration::ZERO,
             NextStep::Wait(wait) => {
                 record_once(&mut progress, failure);

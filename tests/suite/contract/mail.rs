@@ -59,7 +59,8 @@ async fn job(outbox: &Outbox<Session>, id: &JobId) -> Job {
 async fn refused(outbox: &Outbox<Session>, mail: MailBuilder, kind: SendErrorKind) -> JobId {
     let id = send(outbox, mail).await;
     let transport = MemoryTransport::new();
-    transport.fail_next(SendError::new(kind, "no"));
+    let error = SendError::new(kind, "no");
+    transport.fail_next(if kind == SendErrorKind::Temporary { error.about_mail() } else { error });
     drain(outbox.worker(transport)).await;
     id
 }

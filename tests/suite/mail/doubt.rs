@@ -67,7 +67,7 @@ async fn a_mail_in_doubt_goes_again_only_through_the_account_that_has_its_key() 
 
 #[tokio::test]
 async fn whatever_ends_the_repeats_leaves_the_mail_to_an_operator() {
-    let refusal = |kind| Some(SendError::new(kind, "no"));
+    let refusal = |kind| Some(SendError::new(kind, "no").about_mail());
     for (wait, answer) in [
         (DAY, None),
         (2 * HOUR, None),

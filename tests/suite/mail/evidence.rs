@@ -69,7 +69,9 @@ async fn a_few_bad_mails_keep_no_good_one_waiting_in_this_worker_or_the_next() -
             let worker = if is_restarted { new_worker() } else { worker };
             assert_eq!(worker.drain().await?.completed, 1, "{kind:?} {is_restarted}");
             if !is_restarted {
-                assert_eq!(desk.outbox.stats().await?.failed, failed, "{kind:?}");
+                let stats = desk.outbox.stats().await?;
+                assert_eq!(stats.failed, failed, "{kind:?}");
+                assert!(stats.waits.iter().all(|it| it.kind != ObstacleKind::MailTransportDown));
             }
         }
     }
@@ -81,9 +83,11 @@ async fn a_tenant_whose_mail_all_fails_waits_alone_behind_a_probe() -> Test {
     let desk = Desk::new().await;
     let provider = Provider::refusing(|it| (it.tenant.as_deref() == Some("a")).then(denied));
     let worker = Worker::from(desk.outbox.worker(provider.clone()).concurrency(1));
+    desk.send(hello("x").tenant("b")).await;
+    worker.drain().await?;
     desk.send_many(hello("x").tenant("a"), 50).await;
     worker.drain().await?;
-    assert_eq!((provider.take_offers(), desk.attempts_spent()), (3, 0));
+    assert_eq!((provider.take_offers(), desk.attempts_spent()), (1 + 3, 1));
     desk.send_many(hello("x").tenant("b"), 5).await;
     assert_eq!(worker.drain().await?.completed, 5);
 
@@ -92,7 +96,7 @@ async fn a_tenant_whose_mail_all_fails_waits_alone_behind_a_probe() -> Test {
     let stats = desk.outbox.stats().await?;
     assert_eq!(
         (stats.accepted, stats.failed),
-        (52, 3),
+        (53, 3),
         "only those that failed twice are given up"
     );
     Ok(())
@@ -157,5 +161,97 @@ async fn probes_that_cost_a_mail_are_rare_and_mail_that_is_sent_again_is_no_exce
     desk.clock.advance(HOUR);
     worker.drain().await?;
     assert_eq!(in_doubt().await, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_mail_alone_keeps_its_last_attempt_until_another_shows_whose_fault_it_is() -> Test {
+    for (refusal, code) in [
+        (denied(), codes::REJECTED),
+        (SendError::new(SendErrorKind::Temporary, "no"), codes::ATTEMPTS_EXHAUSTED),
+    ] {
+        let desk = Desk::new().await;
+        let provider = Provider::refusing(move |it| (it.subject == "bad").then(|| refusal.clone()));
+        let worker = Worker::from(desk.outbox.worker(provider));
+        let id = desk.send(hello("bad")).await;
+        desk.pass(&worker, 40).await;
+        assert!(desk.outcome(&id).await.starts_with("queued 4"), "{code}");
+        desk.send(hello("good")).await;
+        worker.drain().await?;
+        assert_eq!(desk.outcome(&id).await, format!("failed 5 {code}"));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_good_mail_behind_a_hundred_untried_bad_ones_goes_within_a_minute() -> Test {
+    for tenant in [None, Some("a")] {
+        let desk = Desk::new().await;
+        let provider = Provider::refusing(|it| (it.subject == "bad").then(denied));
+        let worker = Worker::from(desk.outbox.worker(provider).concurrency(1));
+        let mail = |subject| tenant.into_iter().fold(hello(subject), MailBuilder::tenant);
+        desk.send(hello("good").tenant("b")).await;
+        worker.drain().await?;
+        desk.send_many(mail("bad"), 100).await;
+        let id = desk.send(mail("good")).await;
+        for _ in 0..2 * 60 {
+            worker.drain().await?;
+            desk.clock.advance(500 * MILLI);
+        }
+        assert_eq!(desk.job(&id).await.state(), JobState::Accepted, "{tenant:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_failures_of_the_only_tenant_are_an_outage() -> Test {
+    let desk = Desk::new().await;
+    desk.send_many(hello("x").tenant("a"), 20).await;
+    let first = Provider::down(SendErrorKind::Temporary);
+    let worker = desk.outbox.worker(Failover::new(first.clone()).or(MemoryTransport::new()));
+    assert_eq!((drain(worker.concurrency(1)).await.completed, first.take_offers()), (20, 3));
+
+    desk.send_many(hello("x").tenant("a"), 20).await;
+    let worker = Worker::from(desk.outbox.worker(first));
+    let health = worker.health();
+    let running = Running::start(worker);
+    eventually(true, async || desk.outbox.stats().await.unwrap().transport_down).await;
+    assert!(health.check().is_err());
+    running.stop().await;
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_success_from_before_an_outage_condemns_no_mail() -> Test {
+    for bad_mails in [1, 5] {
+        let desk = Desk::new().await;
+        let clock = desk.clock.clone();
+        let provider = Provider::refusing(move |it| {
+            (it.subject == "bad").then(denied).inspect(|_| clock.advance(MILLI))
+        });
+        let worker = Worker::from(desk.outbox.worker(provider.clone()));
+        desk.send(hello("first")).await;
+        worker.drain().await?;
+        desk.send(hello("stalls")).await;
+        desk.clock.advance(MILLI);
+        desk.send_many(hello("bad"), bad_mails).await;
+        assert_eq!(worker.drain().await?.completed, 1);
+        desk.pass(&worker, 10).await;
+        assert_eq!(desk.outbox.stats().await?.failed, 0, "{bad_mails}");
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_hangs_at_the_hand_over_leaves_only_three_in_doubt() -> Test {
+    let desk = Desk::new().await;
+    let hanging = Gated { log: Log::default(), waits_at: "hand over" };
+    desk.send_many(hello("x").tenant("a"), 20).await;
+    let worker = Worker::from(desk.outbox.worker(hanging).concurrency(1).timeout(SECOND));
+    for _ in 0..4 {
+        worker.drain().await?;
+        desk.clock.advance(SECOND);
+    }
+    assert_eq!(desk.outbox.stats().await?.delivery_unknown, 3 + 1, "and one probe");
     Ok(())
 }

@@ -139,7 +139,7 @@ async fn a_server_that_defers_every_mail_spends_no_attempt() -> Test {
 #[tokio::test]
 async fn mail_that_always_fails_uses_up_its_own_attempts() -> Test {
     for (bad_mails, is_about_mail, has_good_mail) in
-        [(1, false, false), (9, true, false), (4, false, true)]
+        [(1, false, true), (9, true, false), (4, false, true)]
     {
         let desk = Desk::new().await;
         let provider = Provider::refusing(move |message| {

@@ -45,10 +45,11 @@ async fn each_answer_of_a_transport_has_its_outcome() {
 async fn retries_end_with_the_attempts_or_the_expiry() {
     let desk = Desk::new().await;
     let temporary = [SendErrorKind::Temporary; 20];
+    let full = || SendError::new(SendErrorKind::Temporary, "mailbox full").about_mail();
     let usual = desk.send(hello("x")).await;
     let short = desk.send(hello("x").max_attempts(2)).await;
     for _ in 0..7 {
-        desk.drain(failing(&temporary)).await;
+        desk.drain(super::outages::Provider::refusing(move |_| Some(full()))).await;
         desk.clock.advance(HOUR);
     }
     assert_eq!(desk.outcome(&usual).await, "failed 5 queue.attempts_exhausted");
@@ -209,6 +210,9 @@ async fn a_resolver_is_asked_again_within_a_day_and_for_a_week() {
         let report =
             drain(worker.attachments(async |_, _| Err(HandlerError::defer(30 * DAY)))).await;
         assert_eq!((report.deferred, report.dead), (u64::from(day < 7), u64::from(day == 7)));
+        let waits = desk.outbox.stats().await.unwrap().waits;
+        let causes = Vec::from_iter(waits.iter().map(|wait| wait.kind.as_str()));
+        assert_eq!(causes, if day < 7 { vec!["mail_retrying"] } else { vec![] });
         desk.clock.advance(DAY);
     }
     assert_eq!(desk.outcome(&id).await, "failed 0 queue.attachment_failed");

@@ -169,3 +169,18 @@ async fn ses_finds_its_credentials_in_the_environment_a_profile_or_a_role() -> T
     }
     Ok(())
 }
+
+#[cfg(feature = "bullmq")]
+#[tokio::test]
+async fn a_drain_of_bullmq_fails_behind_an_outage_too() -> Test {
+    let valkey = relaybus::testing::Valkey::start().await?;
+    let server = Server::start().await;
+    let outbox = Outbox::bullmq(&valkey.url()).sender("shop@example.com").await?;
+    outbox.send_all(vec![hello("x").build()?; 3]).await?;
+    for (password, status) in [("wrong", 3), ("right", 0)] {
+        let mut command = relaybus("");
+        command.args(["mail", "work", "--drain", "--bullmq", &valkey.url()]);
+        outputs(command.args(["--transport", &server.url(password)]), status).await;
+    }
+    Ok(())
+}
