@@ -285,7 +285,15 @@ impl Error {
     /// Whether the call's own arguments are at fault, so that it fails in the same way every time.
     pub(crate) fn is_permanent(&self) -> bool {
         /// What a process is set up with. Another process, or the next deploy, may have it right.
-        const SETTINGS: [&str; 5] = ["codec", "id secret", "outbox", "sender", "signing key"];
+        const SETTINGS: [&str; 7] = [
+            "BullMQ store",
+            "codec",
+            "id secret",
+            "outbox",
+            "outbox store",
+            "sender",
+            "signing key",
+        ];
         match self {
             Self::Invalid { what, .. } => !SETTINGS.contains(what),
             Self::Payload { .. } | Self::IdReused { .. } | Self::KeyReused { .. } => true,

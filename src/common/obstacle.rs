@@ -81,7 +81,7 @@ obstacle_kinds! {
     Held = "held": "A dead letter holds the key.",
         "Fix the cause and requeue it, or bury it.";
     HookFailing = "hook_failing": "The hook of a dead letter keeps failing, and the key is held until it has committed.",
-        "Fix the hook, which is tried again by itself. Or requeue or cancel the dead letter, and the hook is not called.";
+        "Fix the hook, which is tried again by itself. Or requeue, cancel or bury the dead letter, and the hook is not called.";
     Paused = "paused": "The subscriber, or the next delivery's event type, is paused, by an operator or at its downstream's request.",
         "Wait for the end of the pause, if it has one, or resume the subscriber.";
     TenantPaused = "tenant_paused": "An operator or a handler has paused the next delivery's tenant.",
@@ -132,8 +132,15 @@ obstacle_kinds! {
         "Look for it at the provider. Then resolve it as accepted or failed, or to be sent again.";
 }
 
-#[cfg(feature = "dashboard")]
 impl Obstacle {
+    /// For each kind, the one that began first, with the oldest of all at the front.
+    pub(crate) fn first_of_each_kind(mut all: Vec<Self>) -> Vec<Self> {
+        all.sort_by_key(|it| (it.kind.as_str(), it.since));
+        all.dedup_by_key(|it| it.kind);
+        all.sort_by_key(|it| it.since);
+        all
+    }
+
     /// Whether something is broken or missing, as opposed to a wait that is wanted or that passes.
     pub(crate) fn is_fault(&self) -> bool {
         use ObstacleKind as Kind;

@@ -194,7 +194,10 @@ impl Judge {
             (Blame::Downstream | Blame::Group, _) | (_, Reply::Throttled) => PauseTenant(wait),
             (Blame::Item, _) if reply.is_final() => GiveUp,
             (Blame::Undecided, Reply::Invalid) => GiveUp,
-            (Blame::Item, _) | (Blame::Undecided, Reply::Broken) => asked.map_or(Retry, RetryAfter),
+            (Blame::Item, _) => asked.map_or(Retry, RetryAfter),
+            (Blame::Undecided, Reply::Broken) if !cx.is_last_attempt() => {
+                asked.map_or(Retry, RetryAfter)
+            }
             // Nothing else has been tried since its last failure, so for all we know the endpoint is away.
             (Blame::Undecided, _) if is_repeat => probing(wait, probe_within),
             (Blame::Undecided, _) => Defer(wait),

@@ -95,6 +95,26 @@ async fn an_outage_with_little_waiting_gives_the_series_that_the_rules_are_teste
     Ok(())
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_timer_that_waits_behind_a_dead_letter_has_a_gauge() -> Test {
+    let exporter = PrometheusBuilder::new().build_recorder();
+    let _on_this_thread = metrics::set_default_local_recorder(&exporter);
+    let kit = testing::TestBus::memory();
+    let reminding =
+        TxSubscriber::new("s", ()).on(async |(), e: Note, _, tx| match e.label.as_str() {
+            "a1" => Ok(tx.set_timer("reminder", MINUTE, memo("a3")).await?),
+            _ => Err(HandlerError::fatal("no")),
+        });
+    let _running =
+        Running::start(kit.bus().worker().subscribe(reminding).lease(DAY).register().await?);
+    publish(kit.bus(), ["a1", "a2"]).await?;
+    eventually(1, async || kit.bus().operator().stats("s").await.unwrap().held).await;
+    kit.clock().advance(11 * MINUTE);
+    let line = r#"relaybus_waiting_seconds{kind="intake",name="intake",cause="timer_blocked"} 600"#;
+    eventually(true, async || exporter.handle().render().contains(line)).await;
+    Ok(())
+}
+
 fn is_tested(series: &str) -> bool {
     series.starts_with("relaybus_oldest_due_seconds")
         || series.starts_with("relaybus_waiting_seconds") && !series.contains("deferred")

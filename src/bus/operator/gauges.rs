@@ -24,6 +24,7 @@ impl<S: Send + 'static> Operator<S> {
             oldest_due: intake.oldest,
             dead_letters: intake.set_aside,
             workers: live.len().max(1) as u64,
+            waits: ages(&self.firing_waits().await?, now.into()),
             ..Levels::default()
         }];
         for subscription in self.peek().await?.iter().filter(|it| !it.removed) {

@@ -46,9 +46,7 @@ impl<S: Send + 'static> Operator<S> {
         if let Some(first_due) = first_due {
             obstacles.extend(self.limits_in_the_way(subscription, first_due, now).await?);
         }
-        obstacles.sort_by_key(|it| (it.kind.as_str(), it.since));
-        obstacles.dedup_by_key(|it| it.kind);
-        obstacles.sort_by_key(|it| it.since);
+        let obstacles = Obstacle::first_of_each_kind(obstacles);
         Ok(Waits { obstacles, lag: first_due.map(|due_at| now.since(due_at)) })
     }
 

@@ -66,12 +66,12 @@ async fn statistics_count_states_and_lag() -> Test {
     kit.bus().transaction(async |tx| tx.publish(note("c1")).delay(DAY).await).await?;
     kit.drain().await?;
     kit.clock().advance(MINUTE);
-    let stats = ops.stats("s").await?;
-    assert_eq!(
-        (stats.pending, stats.due, stats.held, stats.completed, stats.dead),
-        (101, 100, 1, 2, 0)
-    );
-    assert_eq!(stats.oldest_due, Some(MINUTE));
+    // Parking may outlast the drain, and a row that moves between two counts is in both.
+    eventually((101, 100, 1, 2, 0, Some(MINUTE)), async || {
+        let it = ops.stats("s").await.unwrap();
+        (it.pending, it.due, it.held, it.completed, it.dead, it.oldest_due)
+    })
+    .await;
 
     // Burying the held letter frees its key, parked though the followers are.
     assert_eq!(ops.bury(&Deliveries::of("s").state(DeliveryState::Held)).await?.changed, 1);

@@ -106,7 +106,8 @@ async fn while_nothing_gets_through_events_wait_uncharged_whatever_the_status() 
         assert_eq!(kit.drain().await?.completed, 40, "with {status}");
         anyhow::Ok(())
     };
-    let cases = [400, 401, 403, 404, 415, 422, 429, 503].map(|it| [(it, None), (it, Some("only"))]);
+    let cases =
+        [400, 401, 403, 404, 415, 422, 429, 500, 503].map(|it| [(it, None), (it, Some("only"))]);
     let all = cases.concat().into_iter().map(|(status, tenant)| waits_it_out(status, tenant));
     futures::future::try_join_all(all).await.map(drop)
 }

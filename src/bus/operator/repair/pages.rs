@@ -215,7 +215,9 @@ impl<S: Send + 'static> Operator<S> {
         self.bus.store().apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
 
         let changes = each(rows, |row| {
-            let keeps_delay = row.delayed && row.attempts == 0 && row.due_at > now;
+            // Once it has run, its due time is that of a retry or of its hook.
+            let has_run = row.attempts > 0 || row.crashes > 0;
+            let keeps_delay = row.delayed && !has_run && row.due_at > now;
             Effect::Requeue { keyed: row.route().is_keyed(), keeps_delay }
         });
         Ok(Changed {

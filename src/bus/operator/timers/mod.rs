@@ -1,6 +1,5 @@
 //! Looking at timers, and firing or cancelling one.
 
-#[cfg(feature = "dashboard")]
 mod overdue;
 
 use std::time::SystemTime;

@@ -5,7 +5,9 @@ use std::time::{Duration, SystemTime};
 use super::Timer;
 use crate::common::clock::Timestamp;
 use crate::store::{Route, UpTo};
-use crate::{Obstacle, ObstacleKind, Operator, Result, Schedule, ScheduleRecord};
+use crate::{Obstacle, ObstacleKind, Operator, Result};
+#[cfg(feature = "dashboard")]
+use crate::{Schedule, ScheduleRecord};
 
 /// A live worker may be this late before it is worth a word.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -59,12 +61,11 @@ impl<S: Send + 'static> Operator<S> {
             waits.extend(self.why_unfired(&name, due_at.into(), None).await?);
         }
         waits.retain(|wait| wait.is_fault() || now.since(wait.since.into()) >= PATIENCE);
-        waits.sort_by_key(|wait| (wait.kind.as_str(), wait.since));
-        waits.dedup_by_key(|wait| wait.kind);
-        Ok(waits)
+        Ok(Obstacle::first_of_each_kind(waits))
     }
 
     /// The schedule that ticks under this key by default.
+    #[cfg(feature = "dashboard")]
     pub(crate) async fn schedule_of_key(&self, key: &str) -> Result<Option<ScheduleRecord>> {
         let Some(name) = key.strip_prefix(&Schedule::default_key("")).map(String::from) else {
             return Ok(None);
