@@ -76,11 +76,8 @@ impl Relay {
 impl Sender {
     async fn relay(&self, cx: Context) -> HandlerResult {
         let body = serde_json::to_string(&CloudEvent::of(&cx, &self.source)?)?;
-        self.judge
-            .deliver(&cx, self.request_time, || {
-                self.webhook.post(cx.event_id(), body, self.request_time)
-            })
-            .await
+        let request = self.webhook.post(cx.event_id(), body, self.request_time);
+        self.judge.deliver(&cx, self.request_time, request).await
     }
 }
 

@@ -133,15 +133,15 @@ struct Findings {
 
 impl Judge {
     /// Awaits the `request` for an event, which takes at most `request_time`, and says what follows.
-    pub async fn deliver<F: Future<Output = Result<HttpAnswer, NoAnswer>>>(
+    pub async fn deliver(
         &self,
         cx: &Context,
         request_time: Duration,
-        request: impl FnOnce() -> F,
+        request: impl Future<Output = Result<HttpAnswer, NoAnswer>>,
     ) -> HandlerResult {
         lock(&self.findings).forget_after_pause();
         let sent = Instant::now();
-        let Some(failed) = Failed::of(request().await) else {
+        let Some(failed) = Failed::of(request.await) else {
             lock(&self.findings).succeed(sent);
             self.succeeded.send_modify(|latest| *latest = Some(sent).max(*latest));
             return Ok(());
