@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::{RelayBus, Retention};
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, detached, retry_idempotent};
+use crate::common::task::{DATABASE_WAIT, declared, detached, retry_idempotent};
 use crate::store::{
     Amendment, DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, Sought,
     Subscription,
@@ -159,7 +159,17 @@ impl<S: Send + 'static> Registration<S> {
 #[async_trait]
 impl<S: Send + 'static> WorkerPart for Keeper<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
-        if self.registration.subscriptions.is_empty() {
+        let Registration { bus, subscriptions, retention, program } = &self.registration;
+        if subscriptions.is_empty() {
+            let renewal = || bus.renew_retention(retention, program);
+            while let Some(renewed) = control.stop.run_until_cancelled(renewal()).await {
+                if let Err(error) = renewed {
+                    control.report_error("worker", "register", &error);
+                }
+                if !control.rest(declared::RENEWAL).await {
+                    break;
+                }
+            }
             return Ok(());
         }
         // A catch-up that shutdown cuts off is stored, and the next worker goes on with it.

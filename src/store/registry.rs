@@ -232,6 +232,8 @@ pub(crate) struct RetentionSetting {
     pub periods: Periods,
     /// The program's name.
     pub set_by: String,
+    /// When a worker last declared it, if it lapses without that.
+    pub declared_at: Option<Timestamp>,
 }
 
 /// How long finished deliveries are kept.

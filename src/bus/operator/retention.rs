@@ -3,14 +3,15 @@
 //! A retention is stored with the data, under each subscriber of the worker that set it. Every purge
 //! goes by the longest of those, so no process can cut another's history short, and a service changes
 //! its own by setting another. A subscriber whose worker sets none counts with the default, unless an
-//! operator or a worker without subscribers has set one for the whole store.
+//! operator or a worker without subscribers has set one for the whole store. Such a worker has only
+//! its program's name, which another service may share, so its setting is stored by value, and lapses.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Operator;
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, program, retry_idempotent};
+use crate::common::task::{DATABASE_WAIT, declared, program, retry_idempotent};
 use crate::store::{DeliveryState, Periods, RetentionPolicy, RetentionSetting, Row};
 use crate::{Error, RelayBus, Result, limits};
 
@@ -93,6 +94,13 @@ impl Retention {
     }
 }
 
+/// The owner of the setting of a worker without subscribers.
+fn worker_owner(program: &str, periods: Option<Periods>) -> String {
+    let periods = periods.into_iter().flat_map(|it| [Some(it.finished), it.dead]).flatten();
+    let lengths = String::from_iter(periods.map(|period| format!(":{}", period.as_millis())));
+    format!("{WHOLE_STORE}worker:{}{lengths}", program.escape_debug())
+}
+
 impl Periods {
     /// The time from which the period for finished rows would let this one go, if it may go at all.
     pub(super) fn quiet_since(self, row: &Row) -> Option<Timestamp> {
@@ -128,7 +136,7 @@ impl<S: Send + 'static> Operator<S> {
         retention.check()?;
         let problem = "it names no period; use `Retention::of` or `Retention::new`";
         let periods = retention.periods.ok_or_else(|| Error::invalid("retention", problem))?;
-        let setting = RetentionSetting { periods, set_by: program::name() };
+        let setting = RetentionSetting { periods, set_by: program::name(), declared_at: None };
         self.bus.store_retention(vec![OPERATOR.into()], setting, true).await
     }
 }
@@ -138,15 +146,22 @@ impl<S: Send + 'static> RelayBus<S> {
     pub(in crate::bus) async fn register_retention(
         &self,
         retention: &Retention,
-        mut subscribers: Vec<String>,
+        subscribers: Vec<String>,
         program: &str,
     ) -> Result<()> {
         let Some(periods) = retention.periods else { return Ok(()) };
         if subscribers.is_empty() {
-            subscribers.push(format!("{WHOLE_STORE}worker:{}", program.escape_debug()));
+            // Release 2 stored a setting under the name alone. That lapses from now on.
+            let by_name = worker_owner(program, None);
+            let earlier = self.stored_policy().await?.settings.remove(&by_name);
+            if let Some(earlier) = earlier.filter(|it| it.declared_at.is_none()) {
+                self.declare_retention(by_name, earlier.periods, program).await?;
+            }
+            self.declare_retention(worker_owner(program, Some(periods)), periods, program).await?;
+        } else {
+            let setting = RetentionSetting { periods, set_by: program.into(), declared_at: None };
+            self.store_retention(subscribers, setting, false).await?;
         }
-        let setting = RetentionSetting { periods, set_by: program.into() };
-        self.store_retention(subscribers, setting, false).await?;
         if retention.under(&self.retention_policy().await?) != Some(periods) {
             tracing::info!(
                 "a longer retention than this worker's is stored, and counts; see `relaybus retention`"
@@ -155,14 +170,49 @@ impl<S: Send + 'static> RelayBus<S> {
         Ok(())
     }
 
-    pub(super) async fn retention_policy(&self) -> Result<RetentionPolicy> {
+    /// Keeps the setting of a worker without subscribers from lapsing, unless an operator has replaced it.
+    pub(in crate::bus) async fn renew_retention(
+        &self,
+        retention: &Retention,
+        program: &str,
+    ) -> Result<()> {
+        let Some(periods) = retention.periods else { return Ok(()) };
+        let owner = worker_owner(program, Some(periods));
+        if self.stored_policy().await?.settings.contains_key(&owner) {
+            self.declare_retention(owner, periods, program).await?;
+        }
+        Ok(())
+    }
+
+    async fn declare_retention(
+        &self,
+        owner: String,
+        periods: Periods,
+        program: &str,
+    ) -> Result<()> {
+        let declared_at = Some(self.backend().clock.synced().await?);
+        let setting = RetentionSetting { periods, set_by: program.into(), declared_at };
+        self.store_retention(vec![owner], setting, false).await
+    }
+
+    async fn stored_policy(&self) -> Result<RetentionPolicy> {
         let read = |bus: Self| async move { bus.store().retention().await };
-        let mut policy = retry_idempotent(DATABASE_WAIT, || read(self.clone())).await?;
+        retry_idempotent(DATABASE_WAIT, || read(self.clone())).await
+    }
+
+    /// The settings that count.
+    pub(super) async fn retention_policy(&self) -> Result<RetentionPolicy> {
+        let mut policy = self.stored_policy().await?;
+        let in_force =
+            declared::in_force(policy.settings, self.backend().clock.now(), |(_, it)| {
+                (it.periods.dead.unwrap_or(it.periods.finished), it.declared_at)
+            });
+        policy.settings = in_force.into_iter().collect();
         let is_by_subscriber = policy.settings.keys().all(|owner| !owner.starts_with(WHOLE_STORE));
         if is_by_subscriber && !policy.settings.is_empty() {
             for subscription in self.operator().peek().await? {
                 let set_by = format!("the default of `{}`", subscription.id);
-                let default = RetentionSetting { periods: DEFAULT, set_by };
+                let default = RetentionSetting { periods: DEFAULT, set_by, declared_at: None };
                 policy.settings.entry(subscription.id).or_insert(default);
             }
         }

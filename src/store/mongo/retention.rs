@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::MongoStore;
 use super::registry::field_name;
 use crate::Result;
+use crate::common::clock::Timestamp;
 use crate::mongo::{READ_TIME, UNAUTHORIZED, code_of};
 use crate::store::{Periods, RetentionPolicy, RetentionSetting};
 
@@ -25,6 +26,7 @@ struct SettingDocument {
     finished_millis: u64,
     dead_millis: Option<u64>,
     set_by: String,
+    declared_at: Option<Timestamp>,
 }
 
 fn the_document() -> Document {
@@ -60,7 +62,14 @@ impl MongoStore {
                 finished: Duration::from_millis(setting.finished_millis),
                 dead: setting.dead_millis.map(Duration::from_millis),
             };
-            (owner, RetentionSetting { periods, set_by: setting.set_by })
+            (
+                owner,
+                RetentionSetting {
+                    periods,
+                    set_by: setting.set_by,
+                    declared_at: setting.declared_at,
+                },
+            )
         });
         Ok(RetentionPolicy { default_applies, settings: settings.collect() })
     }
@@ -68,13 +77,14 @@ impl MongoStore {
     pub(super) async fn write_retention(
         &self,
         owners: &[String],
-        RetentionSetting { periods, set_by }: &RetentionSetting,
+        RetentionSetting { periods, set_by, declared_at }: &RetentionSetting,
         replaces_all: bool,
     ) -> Result<()> {
         let setting = doc! {
             "finishedMillis": millis(periods.finished),
             "deadMillis": periods.dead.map(millis),
             "setBy": set_by,
+            "declaredAt": *declared_at,
         };
         let under = |path: &str| -> Document {
             let field = |owner: &String| format!("{path}{}", field_name(owner));

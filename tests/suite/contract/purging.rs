@@ -107,3 +107,22 @@ async fn one_service_does_not_shorten_the_default_of_another() -> Test {
     assert_eq!(ops.retention().await?.finished, Some(3 * DAY));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_worker_does_not_shorten_the_retention_of_another_with_its_name() -> Test {
+    let (_place, kit) = setup().await;
+    let server = |days| kit.bus().worker().program("server").retention(Retention::of(days * DAY));
+    let days = async || kit.bus().operator().retention().await.unwrap().finished.unwrap();
+    let long = server(90).register().await?;
+    kit.add(server(1).register().await?).await;
+    assert_eq!(days().await, 90 * DAY);
+
+    kit.clock().advance(89 * DAY);
+    long.drain().await?;
+    for (wait, expected) in [(89, 90), (2, 1)] {
+        kit.clock().advance(wait * DAY);
+        kit.drain().await?;
+        assert_eq!(days().await, expected * DAY, "it lapses 90 days after its worker last ran");
+    }
+    Ok(())
+}
