@@ -261,7 +261,8 @@ impl<S: Send + 'static> Source for MailSource<S> {
             bytes: job.data.as_ref().map_or(0, String::len),
             items: 1,
             alone: suspicion_of_job(&job.progress) == Suspicion::Strong,
-            tenant: job.tenant.as_deref().map(Arc::from),
+            // The claims have set the order. Turns in the loop would let a later claim's low mail pass.
+            tenant: None,
             start,
             run: ClaimedJob {
                 _permit: permit.clone().filter(|_| job.progress.suspect),

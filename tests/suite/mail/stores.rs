@@ -64,7 +64,7 @@ async fn a_newsletter_goes_last_and_keeps_a_tenth<S: Send + 'static>(
     Worker::from(outbox.worker(sent.clone()).concurrency(1).check(slow)).drain().await?;
     let sent = subjects(&sent);
     let until_last = sent.iter().rposition(|subject| subject == "confirmation").unwrap() + 1;
-    assert_eq!((sent[0].as_str(), sent.len()), ("confirmation", 280));
+    assert_eq!((sent.iter().position(|it| it == "news") >= Some(9), sent.len()), (true, 280));
     assert!((10..=20).contains(&(until_last - 180)), "{} went among them", until_last - 180);
     Ok(())
 }
