@@ -10,6 +10,8 @@ use super::Scalar;
 use crate::mail::Attachment;
 
 const UNKNOWN_TYPE: &str = "application/octet-stream";
+/// Ruby's lines of base64. Those of other tools have 64 or 76 characters.
+const SHORTEST_LINE: usize = 60;
 const NO_BASE64: &str =
     "its `content` is no base64; if it is plain text, add \"encoding\": \"utf8\"";
 
@@ -112,8 +114,10 @@ fn decode_unlabelled(text: String, may_be_text: bool) -> Result<Vec<u8>, &'stati
             .is_ok_and(|it| !it.contains(|c: char| c.is_control() && !c.is_whitespace()))
     };
     let is_of_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=-_\r\n".contains(c);
-    match BASE64_STANDARD.decode(without_spaces(&text)) {
-        Ok(bytes) if !may_be_text || is_readable(&bytes) => Ok(bytes),
+    // Tools break base64 into long lines, so short pieces are words.
+    let has_words = text.split_ascii_whitespace().rev().skip(1).any(|it| it.len() < SHORTEST_LINE);
+    match BASE64_STANDARD.decode(without_spaces(&text)).ok().filter(|_| !has_words) {
+        Some(bytes) if !may_be_text || is_readable(&bytes) => Ok(bytes),
         _ if !may_be_text => Err(NO_BASE64),
         _ if text.trim().chars().all(is_of_base64) => Err(
             "its `content` could be base64 or plain text; add \"encoding\": \"base64\" or \"utf8\"",

@@ -91,6 +91,20 @@ pub(crate) fn parse(json: &str) -> Result<Mail> {
         .into_mail()
 }
 
+/// The tenant of a job file that is no mail otherwise, so that the tenant's erasure finds it.
+#[cfg(feature = "bullmq")]
+pub(crate) fn tenant_of(json: &str) -> Option<String> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Tenant {
+        tenant_id: Option<Scalar>,
+        tenant: Option<Scalar>,
+    }
+    let Tenant { tenant_id, tenant } = serde_json::from_str(json).ok()?;
+    let mut names = [tenant_id, tenant].into_iter().flatten().filter_map(|name| name.0);
+    names.find(|name| name.len() <= crate::limits::ID_BYTES)
+}
+
 /// Applies `set` to each of the values that a field has.
 fn with<T>(
     mail: MailBuilder,

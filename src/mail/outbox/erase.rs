@@ -68,7 +68,11 @@ impl<S: Send + 'static> Outbox<S> {
         total: &mut Erased,
     ) -> Result<()> {
         for state in STATES {
-            let filter = Jobs { tenant: tenant.map(Into::into), ..Jobs::in_state(state) };
+            let filter = Jobs {
+                tenant: tenant.map(Into::into),
+                is_for_erasure: true,
+                ..Jobs::in_state(state)
+            };
             let mut after = None;
             loop {
                 let page = self.find(&filter, after, PAGE_JOBS).await?;

@@ -15,6 +15,10 @@ use crate::{Error, Result, mongo};
 /// Each try fails only because another process has stored its own change.
 const MAX_TRIES: usize = 100;
 
+const UNFINISHED: [JobState; 2] = [JobState::Queued, JobState::Sending];
+const FINISHED: [JobState; 4] =
+    [JobState::DeliveryUnknown, JobState::Failed, JobState::Accepted, JobState::Cancelled];
+
 /// For how long a process without a codec trusts that its queue is not sealed.
 const UNSEALED_MAX_AGE: Duration = Duration::from_secs(10);
 
@@ -45,14 +49,17 @@ impl<S: Send + 'static> OutboxState<S> {
         if self.is_for_operator {
             return self.add_signing_keys(&mut found.clone());
         }
-        let is_incomplete = found.retentions.is_empty() || found.ids.is_none();
-        let is_new = is_incomplete
-            && !detached(DATABASE_WAIT, has_jobs(self.store.clone(), self.queue.clone())).await?;
+        let has_finished = found.retentions.is_empty() && self.has_jobs(&FINISHED).await?;
+        let is_new = found.ids.is_none()
+            && !self.has_jobs(&UNFINISHED).await?
+            && !self.has_jobs(&FINISHED).await?;
         self.synced().await?;
-        let policy = match self.amend_policy(|policy| self.add_settings(policy, is_new)).await {
-            Err(error) if is_read_only(&error) => found,
-            amended => amended.inspect(|_| self.keep_retention_declared())?,
-        };
+        let policy =
+            match self.amend_policy(|policy| self.add_settings(policy, is_new, has_finished)).await
+            {
+                Err(error) if is_read_only(&error) => found,
+                amended => amended.inspect(|_| self.keep_retention_declared())?,
+            };
         if policy.retentions.is_empty() {
             self.warn_of_missing_retention();
         }
@@ -63,12 +70,15 @@ impl<S: Send + 'static> OutboxState<S> {
         Ok(())
     }
 
-    fn add_settings(&self, policy: &mut QueuePolicy, is_new: bool) -> Result<()> {
+    fn add_settings(
+        &self,
+        policy: &mut QueuePolicy,
+        is_new: bool,
+        has_finished: bool,
+    ) -> Result<()> {
         match &self.own_retention {
             Some(own) => own.declare_in(policy, self.store.now().into()),
-            None if is_new && policy.retentions.is_empty() => {
-                policy.retentions.push(MailRetention::default().setting_of(None, None));
-            }
+            None if !has_finished => add_default_retention(policy),
             None => {}
         }
         // Jobs that are older than the policy do not tell how their ids were made. A process at
@@ -114,6 +124,17 @@ impl<S: Send + 'static> OutboxState<S> {
             }
         }
         Ok(())
+    }
+
+    async fn has_jobs(&self, states: &[JobState]) -> Result<bool> {
+        for &state in states {
+            let (store, queue) = (self.store.clone(), self.queue.clone());
+            let count = async move { store.count(&queue, Count::In(state), 1).await };
+            if detached(DATABASE_WAIT, count).await? > 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     async fn read_policy(&self) -> Result<Option<QueuePolicy>> {
@@ -165,6 +186,19 @@ pub(super) async fn amend<S: Send + 'static>(
 }
 
 impl<S: Send + 'static> Outbox<S> {
+    /// Stores the default retention, if the queue has none and no history that this would purge.
+    #[cfg(all(feature = "bullmq", feature = "cli"))]
+    pub(crate) async fn begin_retention(&self) -> Result<()> {
+        if !self.0.has_jobs(&FINISHED).await? {
+            let add = |policy: &mut QueuePolicy| {
+                add_default_retention(policy);
+                Ok(())
+            };
+            self.0.amend_policy(add).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn check_may_enqueue(&self, session: Option<&mut S>) -> Result<()> {
         if self.0.is_for_operator {
             return Err(Error::invalid(
@@ -203,14 +237,10 @@ impl<S: Send + 'static> Outbox<S> {
     }
 }
 
-async fn has_jobs<S: Send + 'static>(store: SharedStore<S>, queue: String) -> Result<bool> {
-    use JobState::{Accepted, Cancelled, DeliveryUnknown, Failed, Queued, Sending};
-    for state in [Queued, Sending, DeliveryUnknown, Failed, Accepted, Cancelled] {
-        if store.count(&queue, Count::In(state), 1).await? > 0 {
-            return Ok(true);
-        }
+fn add_default_retention(policy: &mut QueuePolicy) {
+    if policy.retentions.is_empty() {
+        policy.retentions.push(MailRetention::default().setting_of(None, None));
     }
-    Ok(false)
 }
 
 /// Whether a write failed because the database's user may only look.

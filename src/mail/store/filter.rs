@@ -23,12 +23,21 @@ pub struct Jobs {
     pub since: Option<SystemTime>,
     /// The first time that is left out.
     pub until: Option<SystemTime>,
+    /// Whether the store must miss no job, whatever the search costs.
+    pub(in crate::mail) is_for_erasure: bool,
 }
 
 impl Jobs {
     /// Every job in this state.
     pub fn in_state(state: JobState) -> Self {
-        Self { state, tenant: None, failure_code: None, since: None, until: None }
+        Self {
+            state,
+            tenant: None,
+            failure_code: None,
+            since: None,
+            until: None,
+            is_for_erasure: false,
+        }
     }
 
     /// Only those of this tenant.

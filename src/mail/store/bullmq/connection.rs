@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 use async_trait::async_trait;
 use bullmq::redis_connection::RedisConnection;
 use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, Script};
-use serde_json::Value;
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use super::lists::UnfinishedIds;
@@ -39,6 +40,10 @@ pub(super) struct Connection {
     /// Since when this process has found the server at its `maxmemory`.
     pub full_since: Mutex<Option<SystemTime>>,
     pub unfinished: UnfinishedIds,
+    /// The same, with the jobs that are in no list.
+    pub erasable: UnfinishedIds,
+    /// Set once a server that hides its `appendfsync` has confirmed a write.
+    has_confirmed: OnceCell<()>,
 }
 
 impl Connection {
@@ -72,6 +77,8 @@ impl Connection {
             durability: Mutex::default(),
             full_since: Mutex::default(),
             unfinished: UnfinishedIds::default(),
+            erasable: UnfinishedIds::default(),
+            has_confirmed: OnceCell::new(),
         })
     }
 
@@ -96,7 +103,7 @@ impl Connection {
         operation: &'static str,
         arguments: Value,
     ) -> Result<T> {
-        let confirmations = self.durability().await?.confirmations();
+        let confirmations = self.durability().await?.confirmations(self.accepts_data_loss);
         if confirmations.is_empty() {
             return self.run(operation, arguments).await;
         }
@@ -113,7 +120,13 @@ impl Connection {
 
     /// Refuses a server that may lose mail, or send it twice.
     pub async fn check_keeps_mail(&self) -> Result<()> {
-        self.durability().await?.check(self.accepts_data_loss)
+        let durability = self.durability().await?;
+        durability.check(self.accepts_data_loss)?;
+        if durability.hides_appendfsync() {
+            // With `appendfsync no`, each enqueue would be stored and then fail.
+            self.has_confirmed.get_or_try_init(|| self.run_durably("touch", json!({}))).await?;
+        }
+        Ok(())
     }
 
     async fn durability(&self) -> Result<Durability> {

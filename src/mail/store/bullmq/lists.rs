@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use super::connection::Connection;
 use super::jobs::READ_JOBS;
 use super::stored::{self, STUB, entry, millis};
-use crate::Result;
 use crate::mail::store::Count;
 use crate::mail::{Job, JobId, JobState, Jobs};
+use crate::{Error, Result};
 
 /// How many ids one command reads of a list.
 const SCAN_IDS: usize = 10_000;
@@ -30,6 +30,19 @@ pub(super) struct UnfinishedIds(tokio::sync::Mutex<Weak<BTreeSet<String>>>);
 fn range(state: &str, end: Option<(SystemTime, JobId)>, limit: usize) -> Value {
     let end = end.map_or_else(|| format!("{state};"), |(time, id)| entry(state, time, &id));
     json!({ "from": format!("[{state}:"), "to": format!("({end}"), "limit": limit })
+}
+
+/// An erasure cannot tell whose a job is if its data is too large to read.
+pub(super) fn check_searchable(filter: &Jobs, jobs: &[Job]) -> Result<()> {
+    let Some(job) = jobs.iter().find(|job| filter.is_for_erasure && stored::is_unread(job)) else {
+        return Ok(());
+    };
+    let problem = format!(
+        "the data of the job {} is too large to search, or no text; drop it with `relaybus mail \
+         cancel`, or remove the job with BullMQ",
+        job.id
+    );
+    Err(Error::NotErased { problem })
 }
 
 impl Connection {
@@ -60,7 +73,7 @@ impl Connection {
         limit: usize,
     ) -> Result<Vec<Job>> {
         let ids = match filter.state {
-            JobState::Queued => self.unfinished_ids(after.is_none()).await?,
+            JobState::Queued => self.unfinished_ids(filter.is_for_erasure, after.is_none()).await?,
             _ => {
                 let mut ids = BTreeSet::new();
                 self.scan_set("relaybus:leases", &mut ids).await?;
@@ -76,6 +89,7 @@ impl Connection {
                 break;
             }
             let found = self.read_without_data(&page).await?;
+            check_searchable(filter, &found)?;
             jobs.extend(found.into_iter().filter(|job| filter.includes(job)));
         }
         jobs.truncate(limit);
@@ -83,8 +97,13 @@ impl Connection {
     }
 
     /// One read runs at a time, so no page gets ids from before its list began.
-    async fn unfinished_ids(&self, is_first_page: bool) -> Result<Arc<BTreeSet<String>>> {
-        let mut last_read = self.unfinished.0.lock().await;
+    async fn unfinished_ids(
+        &self,
+        is_for_erasure: bool,
+        is_first_page: bool,
+    ) -> Result<Arc<BTreeSet<String>>> {
+        let kept = if is_for_erasure { &self.erasable } else { &self.unfinished };
+        let mut last_read = kept.0.lock().await;
         if let Some(ids) = last_read.upgrade().filter(|_| !is_first_page) {
             return Ok(ids);
         }
@@ -97,11 +116,27 @@ impl Connection {
         for list in ["paused", "wait", "paused", "active"] {
             self.scan_list(list, &mut ids).await?;
         }
+        if is_for_erasure {
+            self.scan_keys(&mut ids).await?;
+        }
         let ids = Arc::new(ids);
         *last_read = Arc::downgrade(&ids);
         let kept = ids.clone();
         tokio::spawn(tokio::time::sleep(IDS_KEPT).map(|()| drop(kept)));
         Ok(ids)
+    }
+
+    /// Adds the ids of all the queue's jobs and stubs, whatever list they are in.
+    async fn scan_keys(&self, ids: &mut BTreeSet<String>) -> Result<()> {
+        let mut cursor = "0".to_owned();
+        loop {
+            let page: Vec<String>;
+            (cursor, page) = self.run("scan", json!({ "cursor": cursor })).await?;
+            ids.extend(page);
+            if cursor == "0" {
+                return Ok(());
+            }
+        }
     }
 
     async fn scan_set(&self, name: &str, ids: &mut BTreeSet<String>) -> Result<()> {

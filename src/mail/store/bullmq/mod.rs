@@ -248,7 +248,8 @@ impl OutboxStore for BullMqOutbox {
         limit: usize,
     ) -> Result<Vec<Job>> {
         if filter.state.is_finished() {
-            return self.finished(queue, filter.state, after, limit).await;
+            let jobs = self.finished(queue, filter.state, after, limit).await?;
+            return lists::check_searchable(filter, &jobs).map(|()| jobs);
         }
         self.connection()?.unfinished(filter, after.map(|(_, id)| id), limit).await
     }

@@ -511,6 +511,24 @@ function operations.expired()
   return ids
 end
 
+-- The next cursor, and the ids of the queue's jobs among the next few of the server's keys.
+local function scan(cursor)
+  local pattern = string.gsub(prefix, "%p", "\\%0") .. "*"
+  local page, ids = call("SCAN", cursor, "MATCH", pattern, "COUNT", BATCH), {}
+  for _, key in ipairs(page[2]) do
+    local id = string.sub(key, #prefix + 1)
+    -- BullMQ's other hashes, such as a job scheduler's, have a colon.
+    if not string.find(id, ":") and is_job(id) then
+      table.insert(ids, id)
+    end
+  end
+  return { page[1], ids }
+end
+
+function operations.scan()
+  return scan(args.cursor)
+end
+
 -- Whether this job waits and is in none of the sorted sets. Of a job that has no progress, another
 -- program's worker may know more.
 local function is_unlisted(id)
@@ -537,21 +555,20 @@ function operations.relist()
     return 0
   end
   even_if_full()
-  local pattern = string.gsub(prefix, "%p", "\\%0") .. "*"
-  local page = call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", BATCH)
+  local next_cursor, ids = unpack(scan(cursor or 0))
   local found = {}
-  for _, key in ipairs(page[2]) do
-    local id = string.sub(key, #prefix + 1)
-    if not found[id] and not string.find(id, ":") and is_job(id) and is_unlisted(id) then
+  for _, id in ipairs(ids) do
+    if not found[id] and is_unlisted(id) then
       found[id] = true
       table.insert(found, id)
-      call("HSETNX", key, STATE, "queued")
-      call("HSETNX", key, DUE, first_due(id))
+      call("HSETNX", prefix .. id, STATE, "queued")
+      call("HSETNX", prefix .. id, DUE, first_due(id))
       call("LREM", ACTIVE, 0, id)
       enlist(id, false)
     end
   end
-  call("HSET", SETTINGS, "relistCursor", page[1], "relistAt", page[1] == "0" and args.now + RELIST_MILLIS or 0)
+  local rest_end = next_cursor == "0" and args.now + RELIST_MILLIS or 0
+  call("HSET", SETTINGS, "relistCursor", next_cursor, "relistAt", rest_end)
   return #found
 end
 
@@ -709,6 +726,12 @@ function operations.book()
   local start = math.max(tonumber(call("HGET", SETTINGS, "bookedUntil")) or 0, tonumber(args.from))
   call("HSET", SETTINGS, "bookedUntil", start + args.span)
   return start
+end
+
+-- A write that means nothing, for the server to confirm.
+function operations.touch()
+  even_if_full()
+  return call("HINCRBY", SETTINGS, "touches", 1)
 end
 
 function operations.has_room()

@@ -69,10 +69,15 @@ impl Durability {
         })
     }
 
+    pub fn hides_appendfsync(&self) -> bool {
+        self.appendfsync.is_none()
+    }
+
     /// The commands that wait until a connection's writes are as safe as this server can make them.
-    pub fn confirmations(&self) -> Vec<redis::Cmd> {
+    pub fn confirmations(&self, accepts_data_loss: bool) -> Vec<redis::Cmd> {
         let mut commands = Vec::new();
-        if self.can_confirm_fsync && self.risk().is_none() {
+        let may_never_sync = accepts_data_loss && self.hides_appendfsync();
+        if self.can_confirm_fsync && self.risk().is_none() && !may_never_sync {
             commands.push(redis::cmd("WAITAOF").arg(&[1, 0, CONFIRM_MILLIS]).clone());
         }
         if self.has_replica {
@@ -88,7 +93,8 @@ pub(super) fn check_confirmed(answer: Value) -> RedisResult<()> {
         Value::Array(counts) if matches!(counts[..], [Value::Int(1..), ..]) => return Ok(()),
         Value::Int(1..) => return Ok(()),
         Value::Array(_) => {
-            "a write did not reach its disk in time, as happens with `appendfsync no`"
+            "a write did not reach its disk in time, as happens with `appendfsync no`; set `appendfsync \
+             always`, or add ?accept_data_loss=true to its URL"
         }
         _ => "a write did not reach its replica in time",
     };

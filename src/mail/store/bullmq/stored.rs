@@ -19,6 +19,9 @@ use crate::{Error, ObstacleKind, Result, limits};
 /// The most data that is read of one job. An envelope escapes its mail once more.
 pub(super) const MAX_DATA_BYTES: usize = 4 * limits::MAIL_STORED_BYTES;
 
+/// The digest of a job whose data is too large to read, or no text.
+const UNREAD: &str = "unread";
+
 /// What stubs are listed under, in place of a state.
 pub(super) const STUB: &str = "stub";
 
@@ -130,8 +133,15 @@ impl Fields {
             return Err(Error::invalid("job", problem));
         }
         let data = self.data.as_deref().filter(|data| data.len() <= job_file::MAX_BYTES);
-        let too_large = || format!("it must be text of at most {} bytes", job_file::MAX_BYTES);
-        let mail = job_file::parse(data.ok_or_else(|| Error::invalid("job data", too_large()))?)?;
+        let too_large = || {
+            let problem = format!(
+                "it must be text of at most {} bytes, and a Buffer takes four times its size; give large \
+                 `attachments` as base64 with an `encoding`, or as a `ref`",
+                job_file::MAX_BYTES
+            );
+            Error::invalid("job data", problem)
+        };
+        let mail = job_file::parse(data.ok_or_else(too_large)?)?;
         let (key, time) = (mail.handling.key.clone(), mail.handling.scheduled_at);
         let json = mail.letter.to_json()?;
         limits::check_range("bytes in a mail", json.len(), 0..=limits::MAIL_STORED_BYTES)?;
@@ -150,7 +160,7 @@ impl Fields {
             queue: String::new(),
             version: VERSION,
             priority: self.priority,
-            tenant: None,
+            tenant: self.data.as_deref().and_then(job_file::tenant_of),
             correlation_id: self.id.clone(),
             trace: None,
             event_id: None,
@@ -161,7 +171,7 @@ impl Fields {
             max_attempts: None,
             keyless: true,
             sealed: false,
-            digest: String::new(),
+            digest: if self.data.is_none() { UNREAD.into() } else { String::new() },
             signature: None,
             data: Some(self.data.clone().unwrap_or_default()),
             unreadable: Some(error.to_string()),
@@ -193,6 +203,10 @@ fn rank(priority: Priority) -> Option<u32> {
         Priority::Normal => None,
         Priority::Low => Some(2),
     }
+}
+
+pub(super) fn is_unread(job: &Job) -> bool {
+    job.unreadable.is_some() && job.digest == UNREAD
 }
 
 /// Whether this id comes from BullMQ's counter, so that no producer can choose it.

@@ -67,6 +67,8 @@ impl MailStore for BullMqQueue<'_> {
     type Session = ();
 
     async fn outbox(&self) -> Result<OutboxBuilder<()>> {
+        // Other programs may be the only producers, and they store no retention.
+        self.operators_outbox().await?.begin_retention().await?;
         with_keys(self.builder(self.store.clone()))
     }
 
@@ -96,12 +98,28 @@ pub(super) async fn bullmq_to_erase(url: &str, stores: &Stores) -> Result<(Outbo
         );
         return Err(crate::Error::invalid("--bullmq", problem));
     }
-    let has_database = variable("MONGODB_URI")?.is_some();
-    let is_also_mongodbs = is_in_url
-        || (has_database
-            && mongo::check_prefix(stores.collection_prefix()).is_ok()
-            && !stores.schema_in_use(&database().await?).await?.is_empty());
-    Ok((outbox, if is_also_mongodbs { stores.clone() } else { without_prefix.clone() }))
+    let is_for_mongodb = !is_in_url && variable("MONGODB_URI")?.is_some();
+    let Some(prefix) = stores.prefix.as_deref().filter(|_| is_for_mongodb) else {
+        return Ok((outbox, stores.clone()));
+    };
+    let db = database().await?;
+    if mongo::check_prefix(prefix).is_ok() && !stores.schema_in_use(&db).await?.is_empty() {
+        return Ok((outbox, stores.clone()));
+    }
+    let collections = without_prefix.collections(&db).await?;
+    let mut outboxes = collections.iter().filter_map(|name| name.strip_suffix("mail_gates"));
+    let usual = mongo::DEFAULT_PREFIX;
+    if let Some(similar) = outboxes.find(|it| it.starts_with(prefix) && *it != usual) {
+        let problem = format!(
+            "MongoDB has mail under `{similar}`, and none under `{prefix}`, so nothing was erased; give \
+             the collections' prefix with --prefix, and BullMQ's with ?prefix={prefix} in the Redis URL"
+        );
+        return Err(crate::Error::invalid("--prefix", problem));
+    }
+    tell(format_args!(
+        "`{prefix}` is BullMQ's prefix. In MongoDB, this erases only under `{usual}`."
+    ));
+    Ok((outbox, without_prefix.clone()))
 }
 
 #[cfg(not(feature = "bullmq"))]

@@ -97,7 +97,13 @@ async fn a_setting_without_a_time_lapses_only_once_its_program_has_set_another()
 #[tokio::test]
 async fn a_queue_that_is_older_than_its_policy_loses_nothing_until_its_owner_speaks() -> Test {
     let office = Office::new().await;
-    let id = send(&office.process().await?, hello("x")).await;
+    let earlier = office.process().await?;
+    let id = send(&earlier, hello("x")).await;
+    office.forget_policy().await?;
+    let retention = office.process().await?.retention().await?.effective;
+    assert_eq!(retention, Some(MailRetention::default()), "nothing has finished yet");
+
+    earlier.cancel(send(&earlier, hello("x")).await).await?;
     office.forget_policy().await?;
     let plain = office.process().await?;
     drain(plain.worker(MemoryTransport::new())).await;
@@ -106,7 +112,7 @@ async fn a_queue_that_is_older_than_its_policy_loses_nothing_until_its_owner_spe
     assert!(job(&plain, &id).await.data.is_some());
 
     office.process().retention(MailRetention::default()).await?;
-    assert_eq!(plain.purge().await?.jobs, 1);
+    assert_eq!(plain.purge().await?.jobs, 2);
     Ok(())
 }
 

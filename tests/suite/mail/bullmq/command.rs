@@ -100,6 +100,9 @@ async fn the_prefix_is_bullmqs_for_every_command() -> Test {
         assert_eq!((shop.stats().await?.due, in_mongodb.stats().await?.due), (0, 0));
     }
 
+    outputs(mail(&url, &["send", "--prefix", "other"]).arg(file.path()), 0).await;
+    assert!(fail(&mut erase(&url, &["--prefix", "other"]), 2).await.contains("under `other_`"));
+
     let absent = "no queue `mail` under the prefix `bull`";
     assert!(outputs(&mut mail(&url, &["stats"]), 0).await.1.contains(absent));
     assert!(fail(&mut erase(&url, &[]), 2).await.contains(absent));
@@ -119,5 +122,16 @@ async fn a_server_that_may_lose_mail_takes_none_and_can_still_be_looked_at() -> 
         assert!(fail(&mut mail(&url, command), 1).await.contains("accept_data_loss=true"));
     }
     outputs(&mut mail(&url, &["stats"]), 0).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_queue_that_only_other_programs_fill_gets_the_default_retention() -> Test {
+    let valkey = Valkey::start().await?;
+    let url = valkey.url();
+    queue_at(&valkey).await?.add("mail", foreign::job_file("x")).await?;
+    outputs(&mut mail(&url, &["work", "--drain", "--transport", "console://"]), 0).await;
+    let (shown, _) = outputs(&mut mail(&url, &["retention", "--json"]), 0).await;
+    assert_eq!(serde_json::from_str::<Value>(&shown)?["acceptedSeconds"], 86_400.0);
     Ok(())
 }

@@ -174,3 +174,16 @@ async fn a_private_ca_is_trusted_through_the_url_or_the_system() -> Test {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_server_that_hides_that_it_never_syncs_is_refused_before_any_mail() -> Test {
+    let valkey = Valkey::start_with(&[("appendfsync", "no")]).await?;
+    let mut deny = redis::cmd("ACL");
+    deny.arg("SETUSER").arg("default").arg("-config");
+    queue_at(&valkey).await?.connection().cmd::<()>(&mut deny).await?;
+    let refusal = outbox_at(&valkey.url()).await.unwrap_err();
+    assert!(refusal.to_string().contains("`appendfsync no`"), "{refusal}");
+    let outbox = outbox_at(&format!("{}?accept_data_loss=true", valkey.url())).await?;
+    assert!(!outbox.send(hello("x").build()?).await?.duplicate);
+    Ok(())
+}
