@@ -96,7 +96,9 @@ async fn events_are_found_by_key_type_time_and_cause() -> Test {
     assert_eq!(all(Events::all().event_type("note")).await, "b1 a7 a9 a8");
     assert_eq!(all(Events::all().since(times[1]).until(times[1] + SECOND)).await, "b1 a7");
     assert_eq!(all(Events::all().caused_by("b1")).await, "b1.3 b1.2 b1.1");
-    assert_eq!(all(Events::all().caused_by("b1").event_type("$note")).await, "");
+    assert_eq!(all(Events::all().caused_by("b1").event_type("note")).await, "");
+    let no_type = ops.events(&Events::all().caused_by("b1").event_type("$note")).await;
+    assert!(matches!(no_type, Err(Error::Invalid { .. })));
     assert_eq!(ops.list(&Deliveries::all().since(times[1])).await?.items.len(), 2);
 
     let event = ops.event("b1").await?.unwrap();

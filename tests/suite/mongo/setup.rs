@@ -58,7 +58,7 @@ async fn a_schema_of_ones_own_is_checked_and_may_use_other_names() -> Test {
         }
     }
     store.setup().await?;
-    assert_eq!(collection(&db, "deliveries").list_index_names().await?.len(), 7);
+    assert_eq!(collection(&db, "deliveries").list_index_names().await?.len(), 8);
     let bus = RelayBus::new(store).await?;
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&bus, ["a1"]).await?;

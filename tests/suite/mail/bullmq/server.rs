@@ -43,7 +43,9 @@ async fn a_server_that_becomes_unsafe_stops_its_producers_and_workers() -> Test 
     let rig = Rig::new().await?;
     rig.send(hello("x")).await?;
     rig.configure("appendonly", "no").await?;
-    eventually(true, async || rig.send(hello("x")).await.is_err()).await;
+    // Until the settings are read again, an enqueue fails only at its confirmation.
+    let is_refusal = |error: anyhow::Error| error.to_string().contains("no append-only file");
+    eventually(true, async || rig.send(hello("x")).await.is_err_and(is_refusal)).await;
     let worker = Worker::from(rig.outbox.worker(rig.transport.clone()));
     let error = worker.run_until(tokio::time::sleep(PATIENCE)).await.unwrap_err();
     assert!(error.to_string().contains("append-only"), "{error}");
