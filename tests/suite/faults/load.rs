@@ -277,7 +277,8 @@ async fn tenants_whose_mail_is_for_tomorrow_cost_a_claim_nothing() -> Test {
     let mail =
         |tenant: &str| Mail::with_subject("Hi").text("Hi").to("to@example.com").tenant(tenant);
     let tomorrow = std::time::SystemTime::now() + DAY;
-    for tenants in series("t", 5000).chunks(1000) {
+    // In small batches, since a busy test server needs more than a write's time limit for a full one.
+    for tenants in series("t", 5000).chunks(200) {
         let later = tenants.iter().map(|tenant| mail(tenant).scheduled_at(tomorrow).build());
         outbox.send_all(later.collect::<Result<_>>()?).await?;
     }

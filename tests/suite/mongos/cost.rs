@@ -41,7 +41,10 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
 
     let outbox = Outbox::mongo(&db).sender("shop@example.com").await?;
     for (tenant, count) in [("a-paused", 500), ("b", 1), ("c-paused", 500), ("d", 1)] {
-        outbox.send_all(vec![hello("x").tenant(tenant).build()?; count]).await?;
+        // Shards that have only just started need more than a write's time limit for a large batch.
+        for batch in vec![hello("x").tenant(tenant).build()?; count].chunks(50) {
+            outbox.send_all(batch.to_vec()).await?;
+        }
         if count > 1 {
             outbox.pause(Scope::Tenant(tenant.into())).await?;
         }
