@@ -120,3 +120,34 @@ async fn renewal_goes_on_through_shutdown() -> Test {
     assert_eq!((log.count("began"), states(&bus).await), (1, vec![(DeliveryState::Completed, 1)]));
     Ok(())
 }
+
+#[tokio::test]
+async fn the_transaction_of_a_frozen_hook_is_killed_by_the_worker_that_takes_over() -> Test {
+    use relaybus::testing::{ManualClock, TestBus};
+
+    let (db, log) = (TestDatabase::new().await?, Log::default());
+    let process = || TestBus::new(MongoEventStore::new(&db), ManualClock::new());
+    let subscriber = |freezes: bool| {
+        let refusing = Subscriber::new("s", log.clone());
+        let refusing = refusing.on(async |_, _: Note, _| Err(HandlerError::fatal("no")));
+        refusing.on_dead_letter(async move |log: Log, _, _, tx: &mut Tx| {
+            // Both calls take the counter of this key.
+            tx.publish(memo("report1")).await?;
+            log.push("published");
+            if freezes {
+                std::future::pending::<()>().await;
+            }
+            Ok(())
+        })
+    };
+    let (frozen, other) = (process().await?, process().await?);
+    let worker = frozen.bus().worker().subscribe(subscriber(true)).lease(HOUR).register().await?;
+    let _running = Running::start(worker);
+    publish(frozen.bus(), ["a1"]).await?;
+    log.has("published").await;
+    other.subscribe(subscriber(false)).await?;
+    other.clock().advance(2 * HOUR);
+    other.drain().await?;
+    assert_eq!(other.published::<Memo>().await, [memo("report1")]);
+    Ok(())
+}
