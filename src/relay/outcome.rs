@@ -106,7 +106,10 @@ impl Failed {
             reply: Reply::of(answer.status),
             // Limiters that round down ask for no wait at all.
             asked: answer.retry_after().filter(|wait| *wait >= Duration::from_secs(1)),
-            text: format!("{summary}: {:.500}", said.trim()),
+            text: match said.trim() {
+                "" => summary.clone(),
+                said => format!("{summary}: {said:.500}"),
+            },
             summary,
         })
     }

@@ -123,7 +123,9 @@ pub(super) fn of_put_off(
         ObstacleKind::Retrying => row.failures.last(),
         _ => put_off.answer.as_ref(),
     };
-    let until = Some(row.due_at).filter(|due_at| *due_at > now && row.running().is_none());
+    // The next try of an outage or a hook is no promise of its end.
+    let has_end = matches!(kind, ObstacleKind::Retrying | ObstacleKind::Deferred);
+    let until = Some(row.due_at).filter(|at| has_end && *at > now && row.running().is_none());
     (!is_over && !is_fresh).then(|| Obstacle {
         detail: answer.map(ToString::to_string),
         ..Obstacle::new(kind, &row.event_id, put_off.since, until)

@@ -170,11 +170,26 @@ async fn an_endpoint_that_is_gone_for_everything_pauses_the_relay_until_it_is_re
     let pause = stats.waits.iter().find(|it| it.kind == ObstacleKind::Paused).unwrap();
     assert_eq!((stats.paused, endpoint.take().len(), pause.until), (true, 0, None));
     assert_eq!(pause.detail.as_deref(), Some("the endpoint answered 410"));
-
-    // Some are still gone, and must not pause it again.
-    endpoint.answer(each(&spread("k", 4), json!([410])));
     kit.bus().operator().resume("s").await?;
-    assert_eq!(kit.drain().await?.completed, 36);
+    assert_eq!(kit.drain().await?.completed, 40);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_relay_that_is_resumed_judges_its_endpoint_afresh() -> Test {
+    let endpoint = Endpoint::new().await;
+    let kit = endpoint.kit().await?;
+    endpoint.answer(json!({ "*": [410] }));
+    send(&kit, heads("k", 3)).await?;
+    kit.drain().await?;
+    assert_eq!((stats(&kit).await.paused, endpoint.take().len()), (true, 3));
+    for key in ["k1-", "k2-"] {
+        kit.bus().operator().cancel(&Deliveries::of("s").key(key)).await?;
+    }
+    kit.bus().operator().resume("s").await?;
+    kit.clock().advance(MINUTE);
+    kit.drain().await?;
+    assert_eq!((stats(&kit).await.paused, endpoint.take().len()), (false, 1));
     Ok(())
 }
 
