@@ -9,7 +9,7 @@ use relaybus::mail::Outbox;
 use relaybus::mail::store::MongoOutbox;
 use relaybus::mail::transport::Smtp;
 use relaybus::relay::{Relay, Webhook};
-use relaybus::testing::{ManualClock, TestDatabase};
+use relaybus::testing::ManualClock;
 use relaybus::*;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
@@ -54,7 +54,7 @@ async fn an_outage_with_little_waiting_gives_the_series_that_the_rules_are_teste
     let _on_this_thread = metrics::set_default_local_recorder(&exporter);
     let (endpoint, smtp) =
         (Away::answering("").await?, Away::answering("421 4.3.2 away\r\n").await?);
-    let (db, clock) = (TestDatabase::new().await?, ManualClock::new());
+    let (db, clock) = (test_database().await?, ManualClock::new());
     let bus = RelayBus::new(MongoEventStore::new(&db).clock(clock.clone())).await?;
     let outbox = Outbox::builder(MongoOutbox::new(&db).clock(clock.clone()));
     let outbox = outbox.sender("shop@example.com").await?;
@@ -77,6 +77,12 @@ async fn an_outage_with_little_waiting_gives_the_series_that_the_rules_are_teste
     let mut series = BTreeMap::<String, String>::new();
     for minutes in [3, 6, 9, 12] {
         tokio::join!(endpoint.is_called(), smtp.is_called());
+        // A probe that ended after the clock has moved would put the next one off for good.
+        eventually((0, 0), async || {
+            let mail = outbox.stats().await.unwrap();
+            (bus.operator().stats("billing").await.unwrap().running, mail.running)
+        })
+        .await;
         clock.advance(3 * MINUTE);
         let age = format!(" {}", minutes * 60);
         let of_that_age = || {

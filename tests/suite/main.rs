@@ -2,6 +2,7 @@
 
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod alerts;
+mod batch_failures;
 mod faults;
 mod kit;
 #[cfg(feature = "mail")]

@@ -5,12 +5,11 @@ mod cost;
 use futures::TryStreamExt;
 use mongodb::bson::{Document, doc};
 use mongodb::{Client, Database};
-use relaybus::testing::TestDatabase;
 use relaybus::*;
 
 use crate::storm::app;
 use crate::storm::scene::Scene;
-use crate::support::cluster::{Cluster, insist};
+use crate::support::cluster::{Cluster, TURN, insist};
 use crate::support::*;
 
 const SHARDED: [&str; 4] =
@@ -21,6 +20,7 @@ async fn collections_are_sharded_and_their_chunks_moved_under_load() -> Test {
     if let Some(role) = child_role() {
         return app::serve(&role).await;
     }
+    let _turn = TURN.lock().await;
     let scene = Scene::on(Cluster::sharded().await, 30 * SECOND).await?;
     let moves = async {
         tokio::time::sleep(SECOND).await;
@@ -101,7 +101,7 @@ async fn a_claim_reads_no_backlog(cluster: &Cluster, db: &Database) -> Test {
         tx.publish_all(delayed.iter().map(|it| Draft::new(it).delay(DAY))).await
     })
     .await?;
-    publish(&bus, keys().flat_map(|key| series(key, 300))).await?;
+    publish_backlog(&bus, notes(keys().flat_map(|key| series(key, 300)))).await?;
     let deliveries = db.collection::<Document>("relaybus_deliveries");
     eventually(1200, async || {
         worker.drain().await.unwrap();
@@ -171,7 +171,7 @@ async fn a_copy_that_a_move_left_behind_lends_no_lease(cluster: &Cluster, db: &D
 
 #[tokio::test]
 async fn sharding_anything_but_a_cluster_is_refused_with_the_remedy() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let is_cluster = db.run_command(doc! { "hello": 1 }).await?.contains_key("msg");
     let refusal = MongoEventStore::new(&db).shard().await.err().map(|error| error.to_string());
     assert_eq!(refusal.is_some_and(|text| text.contains("connect to a `mongos`")), !is_cluster);

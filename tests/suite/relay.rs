@@ -66,7 +66,7 @@ impl Endpoint {
         let kit = TestBus::memory();
         let webhook =
             Webhook::new(&self.url)?.secret(SECRET)?.secret(" dGhlIHNlY29uZCBzZWNyZXQ\n")?;
-        kit.subscribe(Relay::new("s", webhook).matching("*").timeout(4 * SECOND)).await?;
+        kit.subscribe(Relay::new("s", webhook).matching("*").timeout(MINUTE)).await?;
         Ok(kit)
     }
 }

@@ -5,6 +5,8 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use super::mongo::Data;
+use super::watchdog::shell_in_new_session;
 use super::{
     Found, Location, Recipe, RunningServer, Watchdog, failed, free_ports, mongo, new_directory,
 };
@@ -50,7 +52,7 @@ impl MongoHost {
 
     fn here(servers: usize, mut programs: PathBuf) -> io::Result<Self> {
         programs.pop();
-        let directory = new_directory()?;
+        let directory = new_directory(true)?;
         let ports = free_ports(servers)?;
         let path = directory.path().into();
         let server =
@@ -72,7 +74,7 @@ impl MongoHost {
             ports: vec![self.server.ports[server]],
         };
         let mut command = vec![self.programs.join(program).display().to_string()];
-        command.extend(mongo::arguments(program, &location, HISTORY_SECONDS));
+        command.extend(mongo::arguments(program, &location, HISTORY_SECONDS, Data::InMemory));
         self.shell(LAUNCH, server, &[&command, flags].concat())
     }
 
@@ -82,7 +84,7 @@ impl MongoHost {
     }
 
     fn shell(&self, script: &str, server: usize, arguments: &[String]) -> io::Result<()> {
-        let mut command = Command::new("/bin/sh");
+        let mut command = shell_in_new_session();
         command.envs(mongo::ENVIRONMENT);
         if let Some(container) = &self.server.container {
             command = Command::new("docker");

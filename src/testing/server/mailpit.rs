@@ -47,6 +47,7 @@ impl Mailpit {
             ports: 2,
             files,
             arguments: &arguments,
+            in_memory: false,
             environment: &[],
             probe: |ports| {
                 Box::pin(async move { is_ready(ports[0], ports[1]).await.unwrap_or(false) })

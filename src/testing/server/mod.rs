@@ -13,6 +13,7 @@ mod watchdog;
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -31,6 +32,10 @@ const PROBE_WAIT: Duration = Duration::from_secs(2);
 const PROBE_INTERVAL: Duration = Duration::from_millis(25);
 /// How much of its log the error shows when a program does not start.
 const LOG_BYTES: usize = 4000;
+/// Where Linux has a file system in memory, on which a flush waits for no disk.
+const MEMORY: &str = "/dev/shm";
+/// What must be free there. In a container it is often only 64 MiB.
+const ROOM_KIBIBYTES: u64 = 3 << 20;
 
 /// How to get and run one program.
 struct Recipe<'a> {
@@ -40,6 +45,8 @@ struct Recipe<'a> {
     ports: usize,
     /// Files to put in its directory, by name.
     files: &'a [(&'a str, &'a str)],
+    /// Whether its directory should be in memory, if there is room.
+    in_memory: bool,
     arguments: &'a (dyn Fn(&Location) -> Vec<String> + Sync),
     environment: &'a [(&'a str, &'a str)],
     /// Asks the program on these ports for an answer in its own protocol. An open port shows
@@ -100,7 +107,7 @@ impl Recipe<'_> {
     }
 
     async fn run(&self, program: &Path) -> io::Result<RunningServer> {
-        let directory = new_directory()?;
+        let directory = new_directory(self.in_memory)?;
         for (name, contents) in self.files {
             fs::write(directory.path().join(name), contents)?;
         }
@@ -146,8 +153,18 @@ fn failed(problem: String) -> Error {
     Error::TestServer { problem }
 }
 
-fn new_directory() -> io::Result<tempfile::TempDir> {
-    tempfile::Builder::new().prefix("relaybus-").tempdir()
+fn new_directory(in_memory: bool) -> io::Result<tempfile::TempDir> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix("relaybus-");
+    if in_memory && free_kibibytes(MEMORY).is_some_and(|free| free >= ROOM_KIBIBYTES) {
+        return builder.tempdir_in(MEMORY).or_else(|_| builder.tempdir());
+    }
+    builder.tempdir()
+}
+
+fn free_kibibytes(directory: &str) -> Option<u64> {
+    let table = Command::new("df").args(["-Pk", directory]).output().ok()?.stdout;
+    String::from_utf8(table).ok()?.lines().nth(1)?.split_whitespace().nth(3)?.parse().ok()
 }
 
 /// The end of a program's output.

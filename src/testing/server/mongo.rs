@@ -17,6 +17,15 @@ use crate::Result;
 const DEFAULT_VERSION: &str = "8.0";
 /// Without it, the allocator of MongoDB 8.0 crashes on Linux 6.19 to 7.0.13 (SERVER-121912).
 pub(super) const ENVIRONMENT: [(&str, &str); 1] = [("GLIBC_TUNABLES", "glibc.pthread.rseq=1")];
+/// Without it, a server fills 200 MB with empty journal files as it starts.
+const SMALL_JOURNAL: &str = "--wiredTigerEngineConfigString=log=(file_max=8MB,prealloc=false)";
+
+/// Where a server keeps its files.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Data {
+    OnDisk,
+    InMemory,
+}
 
 /// A MongoDB for tests and examples.
 ///
@@ -36,20 +45,29 @@ impl MongoServer {
         SHARED
             .get_or_try_init(async || match env::var("MONGODB_URI") {
                 Ok(uri) if !uri.is_empty() => Ok(Self { uri, server: None }),
-                _ => Self::launch(true, "\n  - set MONGODB_URI to a replica set").await,
+                _ => {
+                    Self::launch(true, Data::OnDisk, "\n  - set MONGODB_URI to a replica set").await
+                }
             })
             .await
     }
 
     /// Starts a replica set of one member, for a test that disturbs its server.
     pub async fn start() -> Result<Self> {
-        Self::launch(true, "").await
+        Self::launch(true, Data::OnDisk, "").await
+    }
+
+    /// The same with its files in memory, if there is room. It takes a checkpoint only once a
+    /// minute, so it is for a few databases in all.
+    #[doc(hidden)]
+    pub async fn start_in_memory() -> Result<Self> {
+        Self::launch(true, Data::InMemory, "").await
     }
 
     /// Starts a standalone server, which has no transactions.
     #[doc(hidden)]
     pub async fn start_standalone() -> Result<Self> {
-        Self::launch(false, "").await
+        Self::launch(false, Data::InMemory, "").await
     }
 
     /// The connection string.
@@ -81,15 +99,16 @@ impl MongoServer {
         Ok(Client::with_uri_str(&self.uri).await?)
     }
 
-    async fn launch(is_replica_set: bool, first_way: &'static str) -> Result<Self> {
+    async fn launch(is_replica_set: bool, data: Data, first_way: &'static str) -> Result<Self> {
         let arguments = |location: &Location| {
-            let mut arguments = arguments("mongod", location, 0);
+            let mut arguments = arguments("mongod", location, 0, data);
             if is_replica_set {
                 arguments.push("--replSet=rs0".into());
             }
             arguments
         };
-        let recipe = Recipe { first_way, ..recipe(1, &arguments) };
+        let recipe =
+            Recipe { first_way, in_memory: data == Data::InMemory, ..recipe(1, &arguments) };
         let server = recipe.start().await?;
         let address = format!("127.0.0.1:{}", server.ports[0]);
         let uri = format!("mongodb://{address}/?directConnection=true");
@@ -128,6 +147,7 @@ pub(super) fn recipe(
         docker_image: ("mongo", version),
         ports,
         files: &[],
+        in_memory: false,
         arguments,
         environment: &ENVIRONMENT,
         probe: |ports| says_hello(ports[0]).boxed(),
@@ -146,7 +166,12 @@ async fn says_hello(port: u16) -> bool {
 }
 
 /// What every `mongod` or `mongos` for tests is started with.
-pub(super) fn arguments(program: &str, location: &Location, history_seconds: u32) -> Vec<String> {
+pub(super) fn arguments(
+    program: &str,
+    location: &Location,
+    history_seconds: u32,
+    data: Data,
+) -> Vec<String> {
     let mut arguments = vec![
         format!("--bind_ip={}", location.host),
         format!("--port={}", location.ports[0]),
@@ -163,11 +188,15 @@ pub(super) fn arguments(program: &str, location: &Location, history_seconds: u32
             "--wiredTigerCacheSizeGB=1".into(),
             // Or else dropped databases keep their files open, and the server aborts at its limit.
             format!("--setParameter=minSnapshotHistoryWindowInSeconds={history_seconds}"),
-            "--syncdelay=1".into(),
             // Or else all new tables share one page of WiredTiger's metadata, and once that is
             // too large, a checkpoint takes minutes.
             "--directoryperdb".into(),
         ]);
+        arguments.push(match data {
+            // Only a checkpoint frees the files of a dropped database.
+            Data::OnDisk => "--syncdelay=1".into(),
+            Data::InMemory => SMALL_JOURNAL.into(),
+        });
     }
     arguments
 }

@@ -38,6 +38,7 @@ impl Valkey {
             ports: 1,
             files: &[],
             arguments: &arguments,
+            in_memory: false,
             environment: &[],
             probe: |ports| Box::pin(async move { answers(ports[0]).await.unwrap_or(false) }),
             first_way: "",

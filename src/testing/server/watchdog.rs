@@ -80,8 +80,17 @@ impl Watchdog {
     }
 }
 
+/// Linux shares the processors out by session. In the tests' own, each of the many times that
+/// MongoDB yields would put it behind every busy thread, and its writes would miss their time limits.
+pub(super) fn shell_in_new_session() -> Command {
+    let Ok(setsid) = which::which("setsid") else { return Command::new("/bin/sh") };
+    let mut command = Command::new(setsid);
+    command.arg("/bin/sh");
+    command
+}
+
 fn shell(script: &str) -> Command {
-    let mut command = Command::new("/bin/sh");
+    let mut command = shell_in_new_session();
     command.args(["-c", script, "watchdog"]).stdin(Stdio::piped());
     command
 }

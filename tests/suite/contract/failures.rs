@@ -119,36 +119,38 @@ async fn an_event_that_kills_its_process_dies_alone() -> Test {
     Ok(())
 }
 
-#[tokio::test]
-async fn suspects_run_together_and_after_another_crash_one_at_a_time() -> Test {
-    let (_place, kit) = setup().await;
-    let log = Log::default();
-    for crash in 1..=2 {
-        let hanging = worker(&kit, scripted(&log, |_, _, _| std::future::pending())).await;
-        publish(kit.bus(), series("", if crash == 1 { 4 } else { 0 })).await?;
-        let running = Running::start(hanging);
-        log.reaches(4 * crash).await;
-        running.crash().await;
-        kit.clock().advance(MINUTE);
-        // By a worker that cannot claim them, since a claim beside the recovery may see only some.
-        let of_memos = Subscriber::new("s", ()).on(async |(), _: Memo, _| Ok(()));
-        worker(&kit, of_memos).await.drain().await?;
-    }
+#[test]
+fn suspects_run_together_and_after_another_crash_one_at_a_time() -> Test {
+    rig::runtime().block_on(async {
+        let (_place, kit) = setup().await;
+        let log = Log::default();
+        for crash in 1..=2 {
+            let hanging = worker(&kit, scripted(&log, |_, _, _| std::future::pending())).await;
+            publish(kit.bus(), series("", if crash == 1 { 4 } else { 0 })).await?;
+            let running = Running::start(hanging);
+            log.reaches(4 * crash).await;
+            running.crash().await;
+            kit.clock().advance(MINUTE);
+            // By a worker that cannot claim them, since a claim beside the recovery may see only some.
+            let of_memos = Subscriber::new("s", ()).on(async |(), _: Memo, _| Ok(()));
+            worker(&kit, of_memos).await.drain().await?;
+        }
 
-    let again = Log::default();
-    kit.subscribe(scripted(&again, async |_, _, log: Log| {
-        tokio::time::sleep(50 * MILLI).await;
-        log.push("end");
+        let again = Log::default();
+        kit.subscribe(scripted(&again, async |_, _, log: Log| {
+            tokio::time::sleep(50 * MILLI).await;
+            log.push("end");
+            Ok(())
+        }))
+        .await?;
+        assert_eq!(kit.drain().await?.completed, 4);
+        assert!(
+            again.all().chunks(2).all(|pair| pair[0] != "end" && pair[1] == "end"),
+            "{:?}",
+            again.all()
+        );
         Ok(())
-    }))
-    .await?;
-    assert_eq!(kit.drain().await?.completed, 4);
-    assert!(
-        again.all().chunks(2).all(|pair| pair[0] != "end" && pair[1] == "end"),
-        "{:?}",
-        again.all()
-    );
-    Ok(())
+    })
 }
 
 #[tokio::test]

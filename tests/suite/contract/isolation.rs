@@ -16,7 +16,7 @@ async fn a_long_backlog_behind_a_blocked_head_hides_no_other_key() -> Test {
     let heads = || keys.iter().map(|key| format!("{key}1")).chain(["a1".into()]);
     let delayed = || Vec::from_iter(heads().map(|label| Draft::from(note(label)).delay(HOUR)));
     kit.bus().transaction(async |tx| tx.publish_all(delayed()).await).await?;
-    publish(kit.bus(), series("a", 1200).split_off(1)).await?;
+    publish_backlog(kit.bus(), notes(series("a", 1200).split_off(1))).await?;
     publish(kit.bus(), keys.iter().map(|key| format!("{key}2"))).await?;
     kit.clock().advance(SECOND);
     publish(kit.bus(), ["free1"]).await?;
@@ -56,31 +56,35 @@ async fn a_backlog_behind_an_open_transaction_hides_no_other_key() -> Test {
     Ok(())
 }
 
-#[tokio::test]
-async fn handlers_that_never_return_are_charged_and_give_their_slots_back() -> Test {
-    let (_place, kit) = setup().await;
-    let log = Log::default();
-    let others_log = Log::default();
-    let stuck = scripted(
-        &log,
-        async |label, _, _| {
-            if label == "5" { Ok(()) } else { std::future::pending().await }
-        },
-    );
-    let both = kit.bus().worker().subscribe(stuck.concurrency(4).timeout(3 * SECOND));
-    let running = Running::start(both.subscribe(recorder("other", &others_log)).register().await?);
-    publish(kit.bus(), series("", 4)).await?;
-    log.reaches(4).await;
-    publish(kit.bus(), ["5"]).await?;
-    others_log.reaches(5).await;
-    assert_eq!(log.count("5"), 0);
+#[test]
+fn handlers_that_never_return_are_charged_and_give_their_slots_back() -> Test {
+    rig::runtime().block_on(async {
+        let (_place, kit) = setup().await;
+        let log = Log::default();
+        let others_log = Log::default();
+        let stuck =
+            scripted(
+                &log,
+                async |label, _, _| {
+                    if label == "5" { Ok(()) } else { std::future::pending().await }
+                },
+            );
+        let both = kit.bus().worker().subscribe(stuck.concurrency(4).timeout(3 * SECOND));
+        let running =
+            Running::start(both.subscribe(recorder("other", &others_log)).register().await?);
+        publish(kit.bus(), series("", 4)).await?;
+        log.reaches(4).await;
+        publish(kit.bus(), ["5"]).await?;
+        others_log.reaches(5).await;
+        assert_eq!(log.count("5"), 0);
 
-    log.has("5").await;
-    assert_eq!(running.stop().await.retried, 4);
-    for delivery in &deliveries(kit.bus()).await[..4] {
-        assert_eq!((delivery.attempts, delivery.failures[0].code.as_str()), (1, "timeout"));
-    }
-    Ok(())
+        log.has("5").await;
+        assert_eq!(running.stop().await.retried, 4);
+        for delivery in &deliveries(kit.bus()).await[..4] {
+            assert_eq!((delivery.attempts, delivery.failures[0].code.as_str()), (1, "timeout"));
+        }
+        Ok(())
+    })
 }
 
 #[tokio::test]
@@ -121,15 +125,16 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
     ops.pause("s").await?;
     let label = "x".repeat(limits::PAYLOAD_BYTES - r#"{"label":""}"#.len());
     let huge = Draft::from(note(&label)).unkeyed();
-    for _ in 0..20 {
-        let drafts = || vec![huge.clone(); 50];
+    // Twice as many bytes as the bound below.
+    for _ in 0..16 {
+        let drafts = || vec![huge.clone(); 16];
         kit.bus().transaction(async |tx| tx.publish_all(drafts()).await).deadline(PATIENCE).await?;
     }
     ops.resume("s").await?;
 
     let mut most_leased = 0;
     let mut handled = 0;
-    while handled < 1000 {
+    while handled < 256 {
         log.reaches(200 + handled + 1).await;
         most_leased = most_leased.max(leased(&kit).await);
         handled = log.count(&label.len().to_string());
@@ -140,30 +145,32 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
     Ok(())
 }
 
-#[tokio::test]
-async fn a_requeued_head_that_has_to_wait_starves_no_other_key() -> Test {
-    let (_place, kit) = setup().await;
-    let log = Log::default();
-    let slow = scripted(&log, async |label: String, _, log: Log| match label.as_str() {
-        "a1" if log.count("a1") == 1 => {
-            tokio::time::sleep(SECOND).await;
-            Err(HandlerError::fatal("no"))
-        }
-        "a2" => std::future::pending().await,
-        _ => Ok(()),
-    });
-    let running = Running::start(
-        worker(&kit, slow.release_key_when_dead().concurrency(2).timeout(HOUR)).await,
-    );
-    publish(kit.bus(), ["a1", "a2"]).await?;
-    log.has("a2").await;
-    kit.bus().operator().requeue(&Deliveries::all()).await?;
-    kit.clock().advance(SECOND);
-    publish(kit.bus(), ["b1"]).await?;
-    log.has("b1").await;
-    assert_eq!(log.all(), ["a1", "a2", "b1"]);
-    running.crash().await;
-    Ok(())
+#[test]
+fn a_requeued_head_that_has_to_wait_starves_no_other_key() -> Test {
+    rig::runtime().block_on(async {
+        let (_place, kit) = setup().await;
+        let log = Log::default();
+        let slow = scripted(&log, async |label: String, _, log: Log| match label.as_str() {
+            "a1" if log.count("a1") == 1 => {
+                tokio::time::sleep(SECOND).await;
+                Err(HandlerError::fatal("no"))
+            }
+            "a2" => std::future::pending().await,
+            _ => Ok(()),
+        });
+        let running = Running::start(
+            worker(&kit, slow.release_key_when_dead().concurrency(2).timeout(HOUR)).await,
+        );
+        publish(kit.bus(), ["a1", "a2"]).await?;
+        log.has("a2").await;
+        kit.bus().operator().requeue(&Deliveries::all()).await?;
+        kit.clock().advance(SECOND);
+        publish(kit.bus(), ["b1"]).await?;
+        log.has("b1").await;
+        assert_eq!(log.all(), ["a1", "a2", "b1"]);
+        running.crash().await;
+        Ok(())
+    })
 }
 
 #[tokio::test]

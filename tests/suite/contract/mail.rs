@@ -180,16 +180,12 @@ async fn a_rate_limit_is_shared_by_all_workers() -> Test {
     let limited = |outbox: &Outbox<_>| {
         Running::start(outbox.worker(sent.clone()).rate_limit(1, HOUR).poll_interval(20 * MILLI))
     };
-    let mut workers = Vec::new();
     for hour in 1..=3 {
-        workers.push(limited(&outboxes[hour % 2]));
+        let running = limited(&outboxes[hour % 2]);
         eventually(hour, async || sent.sent().len()).await;
-        workers.push(limited(&outboxes[(hour + 1) % 2]));
-        tokio::time::sleep(200 * MILLI).await;
+        drain(outboxes[(hour + 1) % 2].worker(sent.clone()).rate_limit(1, HOUR)).await;
+        running.stop().await;
         assert_eq!(sent.sent().len(), hour);
-        for worker in workers.drain(..) {
-            worker.stop().await;
-        }
         clock.advance(HOUR);
     }
     Ok(())

@@ -18,40 +18,45 @@ fn projector(place: &Place) -> TxSubscriber<Place, Session> {
     })
 }
 
-#[tokio::test]
-async fn a_subscriber_with_history_gets_it_in_order_beside_live_publishing() -> Test {
-    let (_place, kit) = setup().await;
-    let log = Log::default();
-    let ops = kit.bus().operator();
-    let labels = series("a", 640);
-    publish(kit.bus(), &labels[..600]).await?;
-    publish(kit.bus(), ["1", "b1"]).await?;
-    kit.bus().transaction(async |tx| tx.publish(note("b2")).id("b2").delay(DAY).await).await?;
-    kit.bus().transaction(async |tx| tx.cancel("b2").await).await?;
+#[test]
+fn a_subscriber_with_history_gets_it_in_order_beside_live_publishing() -> Test {
+    rig::runtime().block_on(async {
+        let (_place, kit) = setup().await;
+        let log = Log::default();
+        let ops = kit.bus().operator();
+        let labels = series("a", 640);
+        publish(kit.bus(), &labels[..600]).await?;
+        publish(kit.bus(), ["1", "b1"]).await?;
+        kit.bus().transaction(async |tx| tx.publish(note("b2")).id("b2").delay(DAY).await).await?;
+        kit.bus().transaction(async |tx| tx.cancel("b2").await).await?;
 
-    let running = Running::start(worker(&kit, recorder("s", &log).with_history()).await);
-    publish(kit.bus(), &labels[600..601]).await?;
-    settle_in(&kit);
-    assert_eq!(ops.why("s", "a").await?.obstacles[0].kind, ObstacleKind::Replay);
-    let purged = ops.purge(Retention::new(MILLI, MILLI)).await?;
-    assert_eq!((purged.events, purged.stopped_by_replay, log.all().len()), (0, true, 0));
+        let running = Running::start(worker(&kit, recorder("s", &log).with_history()).await);
+        publish(kit.bus(), &labels[600..601]).await?;
+        settle_in(&kit);
+        assert_eq!(ops.why("s", "a").await?.obstacles[0].kind, ObstacleKind::Replay);
+        let purged = ops.purge(Retention::new(MILLI, MILLI)).await?;
+        assert_eq!((purged.events, purged.stopped_by_replay, log.all().len()), (0, true, 0));
 
-    let live = async {
-        for label in &labels[601..] {
-            publish(kit.bus(), [label]).await?;
-            tokio::time::sleep(20 * MILLI).await;
-        }
+        let live = async {
+            for label in &labels[601..] {
+                publish(kit.bus(), [label]).await?;
+                tokio::time::sleep(20 * MILLI).await;
+            }
+            Ok(())
+        };
+        let (replayed, ()) = tokio::try_join!(async { anyhow::Ok(ops.replay("s").await?) }, live)?;
+        log.reaches(642).await;
+        running.stop().await;
+        assert_eq!((replayed.added, replayed.reset, replayed.generation), (602, 0, 0));
+        assert_eq!(
+            (log.of_key("a"), log.of_key("b"), log.all().len()),
+            (labels, series("b", 1), 642)
+        );
+
+        drop(worker(&kit, recorder("s", &log).with_history()).await);
+        assert!(!ops.stats("s").await?.awaits_replay, "a restart closes no gate");
         Ok(())
-    };
-    let (replayed, ()) = tokio::try_join!(async { anyhow::Ok(ops.replay("s").await?) }, live)?;
-    log.reaches(642).await;
-    running.stop().await;
-    assert_eq!((replayed.added, replayed.reset, replayed.generation), (602, 0, 0));
-    assert_eq!((log.of_key("a"), log.of_key("b"), log.all().len()), (labels, series("b", 1), 642));
-
-    drop(worker(&kit, recorder("s", &log).with_history()).await);
-    assert!(!ops.stats("s").await?.awaits_replay, "a restart closes no gate");
-    Ok(())
+    })
 }
 
 #[tokio::test]
@@ -67,30 +72,33 @@ async fn a_subscriber_with_history_starts_by_itself_if_there_is_none() -> Test {
     Ok(())
 }
 
-#[tokio::test]
-async fn health_fails_while_a_replay_is_awaited_even_for_history_that_commits_late() -> Test {
-    let (place, kit) = setup().await;
-    let log = Log::default();
-    let mut session = place.session().await;
-    rig::begin(&mut session).await;
-    kit.bus().join(&mut session).publish(note("a1")).await?;
-    let worker = worker(&kit, recorder("s", &log).with_history()).await;
-    let health = worker.health();
-    let running = Running::start(worker);
-    let asks_for_replay = || health.check().is_err_and(|it| it.to_string().contains("replay s`"));
-    eventually(true, async || asks_for_replay()).await;
-    tokio::time::sleep(rig::QUIET + 2 * SECOND).await;
-    rig::commit(&mut session).await?;
-    publish(kit.bus(), ["a2"]).await?;
-    tokio::time::sleep(rig::QUIET).await;
-    assert!(asks_for_replay() && log.all().is_empty());
+#[test]
+fn health_fails_while_a_replay_is_awaited_even_for_history_that_commits_late() -> Test {
+    rig::runtime().block_on(async {
+        let (place, kit) = setup().await;
+        let log = Log::default();
+        let mut session = place.session().await;
+        rig::begin(&mut session).await;
+        kit.bus().join(&mut session).publish(note("a1")).await?;
+        let worker = worker(&kit, recorder("s", &log).with_history()).await;
+        let health = worker.health();
+        let running = Running::start(worker);
+        let asks_for_replay =
+            || health.check().is_err_and(|it| it.to_string().contains("replay s`"));
+        eventually(true, async || asks_for_replay()).await;
+        tokio::time::sleep(rig::QUIET + 2 * SECOND).await;
+        rig::commit(&mut session).await?;
+        publish(kit.bus(), ["a2"]).await?;
+        tokio::time::sleep(rig::QUIET).await;
+        assert!(asks_for_replay() && log.all().is_empty());
 
-    kit.bus().operator().replay("s").await?;
-    log.reaches(2).await;
-    eventually(true, async || health.check().is_ok()).await;
-    running.stop().await;
-    assert_eq!(log.all(), ["a1", "a2"]);
-    Ok(())
+        kit.bus().operator().replay("s").await?;
+        log.reaches(2).await;
+        eventually(true, async || health.check().is_ok()).await;
+        running.stop().await;
+        assert_eq!(log.all(), ["a1", "a2"]);
+        Ok(())
+    })
 }
 
 #[tokio::test]
@@ -224,59 +232,63 @@ async fn a_replay_that_wakes_after_its_end_resets_nothing() -> Test {
     Ok(())
 }
 
-#[tokio::test]
-async fn a_replay_waits_for_a_transaction_that_missed_the_subscriber() -> Test {
-    let (place, kit) = setup().await;
-    let log = Log::default();
-    let ops = kit.bus().operator();
-    let mut session = place.session().await;
-    rig::begin(&mut session).await;
-    kit.bus().join(&mut session).publish(note("a1")).await?;
-    kit.subscribe(recorder("s", &log).with_history()).await?;
+#[test]
+fn a_replay_waits_for_a_transaction_that_missed_the_subscriber() -> Test {
+    rig::runtime().block_on(async {
+        let (place, kit) = setup().await;
+        let log = Log::default();
+        let ops = kit.bus().operator();
+        let mut session = place.session().await;
+        rig::begin(&mut session).await;
+        kit.bus().join(&mut session).publish(note("a1")).await?;
+        kit.subscribe(recorder("s", &log).with_history()).await?;
 
-    let commit = async {
-        tokio::time::sleep(6 * rig::QUIET + 2 * SECOND).await;
-        rig::commit(&mut session).await
-    };
-    assert_eq!(tokio::try_join!(ops.replay("s"), commit)?.0.added, 1);
-    kit.drain().await?;
-    assert_eq!(log.all(), ["a1"]);
-    Ok(())
+        let commit = async {
+            tokio::time::sleep(6 * rig::QUIET + 2 * SECOND).await;
+            rig::commit(&mut session).await
+        };
+        assert_eq!(tokio::try_join!(ops.replay("s"), commit)?.0.added, 1);
+        kit.drain().await?;
+        assert_eq!(log.all(), ["a1"]);
+        Ok(())
+    })
 }
 
-#[tokio::test]
-async fn a_rerun_waits_for_a_live_lease_and_takes_back_an_expired_one() -> Test {
-    let (place, kit) = setup().await;
-    let log = Log::default();
-    let slow = |log: &Log| {
-        scripted(log, async |label, cx: Context, log: Log| {
-            log.has(&format!("go {label}")).await;
-            log.push(format!("{label}.{}", cx.generation()));
-            Ok(())
-        })
-    };
-    let process = peer(&place, &kit).await;
-    let running = Running::start(worker(&process, slow(&log)).await);
-    [&kit, &process].into_iter().for_each(settle_in);
-    let ops = kit.bus().operator();
-    publish(kit.bus(), ["a1"]).await?;
-    log.has("a1").await;
-    let release = async {
-        tokio::time::sleep(5 * rig::QUIET + SECOND).await;
-        log.push("go a1");
-    };
-    assert_eq!(tokio::join!(ops.replay("s").rerun(), release).0?.reset, 1);
-    log.has("a1.1").await;
+#[test]
+fn a_rerun_waits_for_a_live_lease_and_takes_back_an_expired_one() -> Test {
+    rig::runtime().block_on(async {
+        let (place, kit) = setup().await;
+        let log = Log::default();
+        let slow = |log: &Log| {
+            scripted(log, async |label, cx: Context, log: Log| {
+                log.has(&format!("go {label}")).await;
+                log.push(format!("{label}.{}", cx.generation()));
+                Ok(())
+            })
+        };
+        let process = peer(&place, &kit).await;
+        let running = Running::start(worker(&process, slow(&log)).await);
+        [&kit, &process].into_iter().for_each(settle_in);
+        let ops = kit.bus().operator();
+        publish(kit.bus(), ["a1"]).await?;
+        log.has("a1").await;
+        let release = async {
+            tokio::time::sleep(5 * rig::QUIET + SECOND).await;
+            log.push("go a1");
+        };
+        assert_eq!(tokio::join!(ops.replay("s").rerun(), release).0?.reset, 1);
+        log.has("a1.1").await;
 
-    // The worker's own clock stands still, so it takes its lease for live.
-    publish(kit.bus(), ["b1"]).await?;
-    log.has("b1").await;
-    kit.clock().advance(HOUR);
-    ops.replay("s").since(kit.clock().now()).rerun().await?;
-    log.push("go b1");
-    log.has("b1.2").await;
-    running.stop().await;
-    Ok(())
+        // The worker's own clock stands still, so it takes its lease for live.
+        publish(kit.bus(), ["b1"]).await?;
+        log.has("b1").await;
+        kit.clock().advance(HOUR);
+        ops.replay("s").since(kit.clock().now()).rerun().await?;
+        log.push("go b1");
+        log.has("b1.2").await;
+        running.stop().await;
+        Ok(())
+    })
 }
 
 #[tokio::test]

@@ -82,12 +82,12 @@ async fn a_quiet_tenant_passes_a_backlog_whenever_that_was_published() -> Test {
         let log = Log::default();
         let subscriber = || recorder("s", &log).concurrency(1);
         drop(worker(&kit, if was_fair { subscriber().fair() } else { subscriber() }).await);
-        publish_for(kit.bus(), "bulk", series("", 3000)).await?;
+        publish_backlog(kit.bus(), notes(series("", 1200)).map(|it| it.tenant("bulk"))).await?;
         let fair = worker(&kit, subscriber().fair()).await;
         kit.clock().advance(SECOND);
         publish_for(kit.bus(), "quiet", ["q1"]).await?;
         publish(kit.bus(), ["n1"]).await?;
-        assert_eq!(fair.drain().await?.completed, 3002);
+        assert_eq!(fair.drain().await?.completed, 1202);
         assert!(position(&log, "q1") < 5 && position(&log, "n1") < 5, "{was_fair}");
     }
     Ok(())
@@ -315,25 +315,28 @@ async fn an_operator_sees_pauses_and_repairs_by_tenant() -> Test {
     Ok(())
 }
 
-#[tokio::test]
-async fn idle_subscribers_that_share_a_poll_find_work_in_a_tenants_lane() -> Test {
-    let (place, kit) = setup().await;
-    let log = Log::default();
-    let both = kit
-        .bus()
-        .worker()
-        .subscribe(recorder("s", &log).fair())
-        .subscribe(recorder("t", &log).fair());
-    let running =
-        Running::start(both.without_change_stream().poll_interval(20 * MILLI).register().await?);
-    let other = peer(&place, &kit).await;
-    for n in 1..=3 {
-        tokio::time::sleep(100 * MILLI).await;
-        publish_for(other.bus(), "a", [n.to_string()]).await?;
-        log.reaches(2 * n).await;
-    }
-    running.stop().await;
-    Ok(())
+#[test]
+fn idle_subscribers_find_work_in_a_tenants_lane_by_polling() -> Test {
+    rig::runtime().block_on(async {
+        let (place, kit) = setup().await;
+        let log = Log::default();
+        let both = kit
+            .bus()
+            .worker()
+            .subscribe(recorder("s", &log).fair())
+            .subscribe(recorder("t", &log).fair());
+        let running = Running::start(
+            both.without_change_stream().poll_interval(20 * MILLI).register().await?,
+        );
+        let other = peer(&place, &kit).await;
+        for n in 1..=3 {
+            tokio::time::sleep(100 * MILLI).await;
+            publish_for(other.bus(), "a", [n.to_string()]).await?;
+            log.reaches(2 * n).await;
+        }
+        running.stop().await;
+        Ok(())
+    })
 }
 
 #[tokio::test]
@@ -352,8 +355,7 @@ async fn more_paused_tenants_than_a_query_can_name_keep_no_worker_busy() -> Test
             .into_iter()
             .map(move |it| Draft::from(note(it)).tenant(format!("t{tenant:03}")))
     };
-    let drafts = Vec::from_iter((0..300).flat_map(of));
-    kit.bus().transaction(async |tx| tx.publish_all(drafts).await).await?;
+    publish_backlog(kit.bus(), (0..300).flat_map(of)).await?;
     assert_eq!(tokio::time::timeout(PATIENCE, kit.drain()).await??.deferred, 300);
     publish_for(kit.bus(), "z", ["z1"]).await?;
     assert_eq!(tokio::time::timeout(PATIENCE, kit.drain()).await??.completed, 1);

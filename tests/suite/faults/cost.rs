@@ -52,7 +52,7 @@ async fn claims_and_lists_cost_the_same_beside_any_clutter() -> Test {
     let (bare, _) = probe().await?;
 
     // Finished, delayed, of an unknown type, parked on one key, and parked on many.
-    publish(bus, series("", 2000)).await?;
+    publish_backlog(bus, notes(series("", 2000))).await?;
     let (_, commands) = profile(&stage, drain()).await?;
     assert!(commands < 200, "{commands} commands for 2,000 deliveries");
     let keys = || (0..1000).map(|n| format!("k{n}-")).chain(["hot".into()]);
@@ -62,8 +62,8 @@ async fn claims_and_lists_cost_the_same_beside_any_clutter() -> Test {
             delayed().chain(series("", 2000).into_iter().map(|label| memo(label).into())),
         )
     };
-    bus.transaction(async |tx| tx.publish_all(clutter()).await).await?;
-    publish(bus, keys().chain(series("hot", 2000))).await?;
+    publish_backlog(bus, clutter()).await?;
+    publish_backlog(bus, notes(keys().chain(series("hot", 2000)))).await?;
     let parked = stage.deliveries();
     eventually(true, async || {
         drain().await.unwrap();

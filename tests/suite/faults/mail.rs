@@ -38,8 +38,8 @@ async fn a_claim_costs_the_same_beside_any_backlog_and_a_mangled_job_fails_alone
     let later = hello("x").scheduled_at(std::time::SystemTime::now() + DAY).build()?;
     // In small batches, since a busy test server needs more than a write's time limit for a full one.
     for _ in 0..5 {
-        outbox.send_all(vec![later.clone(); 200]).await?;
-        outbox.send_all(vec![hello("x").tenant("paused").build()?; 200]).await?;
+        outbox.send_all(vec![later.clone(); 100]).await?;
+        outbox.send_all(vec![hello("x").tenant("paused").build()?; 100]).await?;
     }
     outbox.pause(Scope::Tenant("paused".into())).await?;
     let jobs = stage.db.collection::<Document>("relaybus_mail");
@@ -70,7 +70,7 @@ async fn an_outage_costs_the_same_beside_any_backlog() -> Test {
     let server = script::Server::start().await;
     let clock = ManualClock::new();
     let mut costs = Vec::new();
-    for (queue, batches, size) in [("few", 1, 5), ("many", 25, 200)] {
+    for (queue, batches, size) in [("few", 1, 5), ("many", 10, 100)] {
         let store = MongoOutbox::new(&stage.victims_db).clock(clock.clone());
         let outbox = Outbox::builder(store).queue(queue).sender("shop@example.com").await?;
         for _ in 0..batches {

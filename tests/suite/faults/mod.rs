@@ -41,7 +41,7 @@ pub struct Stage {
 
 impl Stage {
     pub async fn new() -> Self {
-        let server = MongoServer::start().await.unwrap();
+        let server = MongoServer::start_in_memory().await.unwrap();
         let db = server.client().await.unwrap().database("stage");
         let victims_db = connect(&format!("{}&appName=victim", server.uri())).await;
         let bus = RelayBus::mongo(&db).await.unwrap();

@@ -27,9 +27,11 @@ async fn a_worker_backs_off_through_an_outage_and_then_clears_the_backlog() -> T
     eventually(vec![(DeliveryState::Completed, 1)], async || states(&stage.bus).await).await;
 
     proxy.set(Link::Down);
+    let (since, before) = (std::time::Instant::now(), errors.all().len());
     publish(&stage.bus, series("a", 50).split_off(1)).await?;
-    tokio::time::sleep(1000 * poll).await;
-    assert!((3..40).contains(&errors.all().len()), "{:#?}", errors.all());
+    errors.reaches(before + 16).await;
+    // A slow machine only makes this longer.
+    assert!(since.elapsed() > 16 * 4 * poll, "{:?} for {:#?}", since.elapsed(), errors.all());
     proxy.set(Link::Up);
     log.reaches(50).await;
     running.stop().await;

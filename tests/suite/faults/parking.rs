@@ -65,8 +65,8 @@ async fn a_new_worker_finds_a_parked_head_behind_any_number_of_blocked_keys() ->
     let worker = stage.bus.worker().subscribe(recorder("s", &log)).register().await?;
     let blocked = || (0..1500).map(|n| format!("k{n}-"));
     let heads = || blocked().map(|key| Draft::from(note(key)).delay(DAY));
-    stage.bus.transaction(async |tx| tx.publish_all(heads()).await).await?;
-    publish(&stage.bus, blocked().chain(["z1".into()])).await?;
+    publish_backlog(&stage.bus, heads()).await?;
+    publish_backlog(&stage.bus, notes(blocked().chain(["z1".into()]))).await?;
     set(&stage, doc! { "delayed": null }, doc! { "lane": "parked" }).await?;
     worker.drain().await?;
     assert_eq!(log.all(), ["z1"]);

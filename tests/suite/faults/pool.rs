@@ -75,7 +75,7 @@ async fn handlers_that_begin_their_long_queries_late_get_through_at_the_second_t
 
 #[tokio::test]
 async fn handlers_that_need_no_connection_all_run_at_once() -> Test {
-    let db = relaybus::testing::TestDatabase::new().await?;
+    let db = test_database().await?;
     let bus = RelayBus::mongo(&db).await?;
     let meeting = Subscriber::new("s", Arc::new(Barrier::new(40))).concurrency(40);
     let meeting = meeting.on(async |all: Arc<Barrier>, _: Note, _| {
@@ -91,7 +91,7 @@ async fn handlers_that_need_no_connection_all_run_at_once() -> Test {
 
 #[tokio::test]
 async fn the_change_streams_of_many_workers_leave_the_pool_free() -> Test {
-    let server = MongoServer::start().await?;
+    let server = MongoServer::start_in_memory().await?;
     let log = Log::default();
     let (db, in_use) = counted(server.uri()).await?;
     let start = async |id: String| {
@@ -117,7 +117,7 @@ async fn the_change_streams_of_many_workers_leave_the_pool_free() -> Test {
 
 #[tokio::test]
 async fn behind_a_load_balancer_nothing_keeps_a_connection_and_waits_for_another() -> Test {
-    let server = MongoServer::start().await?;
+    let server = MongoServer::start_in_memory().await?;
     let log = Log::default();
     let proxy = Proxy::balancing(server.port().unwrap()).await;
     let (db, in_use) =

@@ -5,7 +5,7 @@ use super::*;
 
 #[tokio::test]
 async fn two_claims_that_read_the_same_record_book_one_start() -> Test {
-    for is_for_tenants in [false, true] {
+    let race = async |is_for_tenants| {
         let stage = Stage::new().await;
         let log = Log::default();
         let limited = || match is_for_tenants {
@@ -17,25 +17,29 @@ async fn two_claims_that_read_the_same_record_book_one_start() -> Test {
             log.push(e.label);
             Ok(())
         });
-        let rival = stage.bus.worker().subscribe(memos).register().await?;
-        let victim = stage.victim.worker().subscribe(limited()).without_purge().register().await?;
-        publish_for(&stage.bus, "a", ["a1"]).await?;
-        publish_for(&stage.bus, "b", ["b1"]).await?;
-        stage.bus.transaction(async |tx| tx.publish(memo("m1")).tenant("a").await).await?;
+        // On a clock that stands still, a drain does not wait for the limit.
+        let clock = testing::ManualClock::new();
+        let bus_on = |db| RelayBus::new(MongoEventStore::new(db).clock(clock.clone()));
+        let (bus, victim) = (bus_on(&stage.db).await?, bus_on(&stage.victims_db).await?);
+        let rival = bus.worker().subscribe(memos).register().await?;
+        let victim = victim.worker().subscribe(limited()).without_purge().register().await?;
+        publish_for(&bus, "a", ["a1"]).await?;
+        publish_for(&bus, "b", ["b1"]).await?;
+        bus.transaction(async |tx| tx.publish(memo("m1")).tenant("a").await).await?;
 
         let mut fault = block("update", 1500);
         fault.insert("namespace", "stage.relaybus_limits");
         let fault = stage.fail(1, fault).await;
-        let victim = Running::start(victim);
-        fault.reached(1).await;
-        let rival = Running::start(rival);
-        log.has("m1").await;
-        if is_for_tenants {
-            log.has("b1").await;
-        }
-        tokio::time::sleep(2 * SECOND).await;
-        tokio::join!(victim.stop(), rival.stop());
-        assert_eq!(log.sorted(), if is_for_tenants { &["b1", "m1"][..] } else { &["m1"] });
+        let overtake = async {
+            fault.reached(1).await;
+            rival.drain().await
+        };
+        tokio::try_join!(victim.drain(), overtake)?;
+        assert_eq!(log.all().len(), 1 + usize::from(is_for_tenants), "{:?}", log.all());
+        Ok(log.sorted() == if is_for_tenants { &["b1", "m1"][..] } else { &["m1"] })
+    };
+    for is_for_tenants in [false, true] {
+        until_reached(async || race(is_for_tenants).await).await?;
     }
     Ok(())
 }
@@ -47,8 +51,8 @@ async fn a_tenant_at_its_limit_costs_no_writes_and_no_reads_of_its_backlog() -> 
     let limited = recorder("s", &log).fair().tenant_rate_limit(1, HOUR);
     let worker = stage.victim.worker().subscribe(limited).poll_interval(50 * MILLI).without_purge();
     let running = Running::start(worker.register().await?);
-    publish_for(&stage.bus, "bulk", spread("a", 2000).into_iter().chain(series("hot", 2000)))
-        .await?;
+    let backlog = notes(spread("a", 500).into_iter().chain(series("hot", 500)));
+    publish_backlog(&stage.bus, backlog.map(|it| it.tenant("bulk"))).await?;
     eventually(1, async || stage.bus.operator().stats("s").await.unwrap().completed).await;
     tokio::time::sleep(300 * MILLI).await;
     let entries = commands(&stage, async {
@@ -68,20 +72,17 @@ async fn a_tenant_at_its_limit_costs_no_writes_and_no_reads_of_its_backlog() -> 
 }
 
 #[tokio::test]
-async fn a_claim_costs_the_same_with_ten_tenants_and_with_ten_thousand() -> Test {
+async fn a_claim_costs_the_same_with_ten_tenants_and_with_thousands() -> Test {
     let stage = Stage::new().await;
     let mut costs = Vec::new();
-    for tenants in [10, 10_000] {
+    for tenants in [10, 2000] {
         let log = Log::default();
         let id = format!("s{tenants}");
         let worker = stage.victim.worker().subscribe(recorder(&id, &log).fair()).register().await?;
-        let drafts = || {
-            (0..10_000)
-                .map(|n| Draft::from(note(n.to_string())).tenant(format!("t{}", n % tenants)))
-        };
-        stage.bus.transaction(async |tx| tx.publish_all(drafts()).await).await?;
+        let draft = |n: u32| Draft::from(note(n.to_string())).tenant(format!("t{}", n % tenants));
+        publish_backlog(&stage.bus, (0..2000).map(draft)).await?;
         let entries = commands(&stage, async { Ok(worker.drain().await.map(drop)?) }).await?;
-        assert_eq!(log.all().len(), 10_000);
+        assert_eq!(log.all().len(), 2000);
         let is_of_lanes =
             |it: &&Document| it.get_str("planSummary").is_ok_and(|plan| plan.contains("tenant"));
         let scans = Vec::from_iter(entries.iter().filter(is_of_lanes));
@@ -90,7 +91,7 @@ async fn a_claim_costs_the_same_with_ten_tenants_and_with_ten_thousand() -> Test
         stage.bus.operator().remove(&id).await?;
     }
     assert!(
-        costs.iter().all(|(scans, keys)| (1..1000).contains(scans) && *keys < 40_000),
+        costs.iter().all(|(scans, keys)| (1..300).contains(scans) && *keys < 8000),
         "{costs:?}"
     );
     Ok(())

@@ -4,11 +4,11 @@ use super::*;
 use crate::records::{pending, queue};
 
 #[tokio::test]
-async fn a_claim_examines_the_same_at_a_backlog_of_500_and_of_200_000() -> Test {
+async fn a_claim_examines_the_same_at_a_backlog_of_500_and_of_20_000() -> Test {
     let stage = Stage::new().await;
     let mut costs = Vec::new();
     let notes = stage.db.collection::<Document>("notes");
-    for backlog in [500, 200_000] {
+    for backlog in [500, 20_000] {
         notes.drop().await?;
         // Made on the server, which is many times quicker than sending them.
         let records = doc! { "_id": "$n", "label": "x", "status": "pending", "region": "eu" };

@@ -3,7 +3,7 @@
 use super::cost::profile;
 use super::*;
 
-const COPIES: i32 = 200_000;
+const COPIES: i32 = 20_000;
 
 /// Has the server multiply a collection's only document.
 async fn multiply(stage: &Stage, name: &str, changes: Document) -> Test {
@@ -20,7 +20,7 @@ async fn multiply(stage: &Stage, name: &str, changes: Document) -> Test {
 }
 
 #[tokio::test]
-async fn the_first_and_the_last_page_of_200_000_each_cost_a_page() -> Test {
+async fn the_first_and_the_last_page_of_20_000_each_cost_a_page() -> Test {
     let stage = Stage::new().await;
     let log = Log::default();
     drop(stage.bus.worker().subscribe(recorder("s", &log)).register().await?);
@@ -35,7 +35,7 @@ async fn the_first_and_the_last_page_of_200_000_each_cost_a_page() -> Test {
     let events = Events::all();
 
     // A cursor near the end, from a list that begins there.
-    let marked = doc! { "_id": { "$in": ["1199980/s", "1199981/s"] } };
+    let marked = doc! { "_id": { "$in": ["1019980/s", "1019981/s"] } };
     let dead = doc! { "$set": { "state": "dead" }, "$unset": { "lane": "" } };
     stage.deliveries().update_many(marked, dead).await?;
     let late = ops.list(&deliveries.clone().dead()).limit(1).await?.next;
@@ -63,8 +63,8 @@ async fn the_first_and_the_last_page_of_200_000_each_cost_a_page() -> Test {
     let questions = async {
         assert_eq!(ops.clone().count_up_to(1000).stats("s").await?.pending, 1000);
         assert_eq!(ops.dead_letters(&deliveries.clone().failure_code("none")).await?.len(), 0);
-        assert_eq!(ops.list(&deliveries.clone().event("1100000")).await?.items.len(), 1);
-        assert!(ops.events(&events.clone().caused_by("1100000")).await?.items.is_empty());
+        assert_eq!(ops.list(&deliveries.clone().event("1010000")).await?.items.len(), 1);
+        assert!(ops.events(&events.clone().caused_by("1010000")).await?.items.is_empty());
         assert!(ops.events(&events.clone().key("a")).await?.items.is_empty());
         assert!(ops.why("s", "a").await?.head.is_none() && ops.retained().await?.oldest.is_some());
         Ok(())

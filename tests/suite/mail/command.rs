@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
@@ -19,8 +19,8 @@ struct Terminal {
 
 impl Terminal {
     async fn new() -> Self {
-        let db = TestDatabase::new().await.unwrap();
-        let uri = MongoServer::shared().await.unwrap().uri_for(db.name());
+        let db = test_database().await.unwrap();
+        let uri = uri_for(db.name()).await.unwrap();
         Self { db, uri, folder: tempfile::tempdir().unwrap(), server: Server::start().await }
     }
 

@@ -2,7 +2,7 @@
 
 use mongodb::bson::{Document, doc};
 use relaybus::mail::audit::MongoAudit;
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 
 use super::*;
 
@@ -21,7 +21,7 @@ async fn days_kept(db: &TestDatabase, audit: MongoAudit) -> anyhow::Result<i64> 
 
 #[tokio::test]
 async fn every_process_keeps_the_trail_for_as_long_as_its_owner_says() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let trail = db.collection::<Document>("relaybus_mail_audit");
     let plain = || MongoAudit::new(&db);
     assert_eq!(days_kept(&db, plain()).await?, 30);
@@ -47,9 +47,9 @@ async fn every_process_keeps_the_trail_for_as_long_as_its_owner_says() -> Test {
 
 #[tokio::test]
 async fn a_session_of_another_client_is_refused() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let outbox = Outbox::mongo(&db).sender("shop@example.com").await?;
-    let other = mongodb::Client::with_uri_str(MongoServer::shared().await?.uri()).await?;
+    let other = new_client().await?;
     let mut session = other.start_session().await?;
     session.start_transaction().await?;
     let refusal = outbox.enqueue(&mut session, hello("x").build()?).await.unwrap_err();

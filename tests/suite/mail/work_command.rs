@@ -1,7 +1,7 @@
 //! `relaybus mail work`: its logins, its purge, and its exit status.
 
 use relaybus::mail::store::MongoOutbox;
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use tokio::process::Command;
 
 use super::script::{Act, Server};
@@ -17,8 +17,8 @@ struct Queue {
 
 impl Queue {
     async fn new() -> anyhow::Result<Self> {
-        let db = TestDatabase::new().await?;
-        let uri = MongoServer::shared().await?.uri_for(db.name());
+        let db = test_database().await?;
+        let uri = uri_for(db.name()).await?;
         Ok(Self { outbox: Outbox::mongo(&db).sender("shop@example.com").await?, db, uri })
     }
 
@@ -34,8 +34,8 @@ impl Queue {
 
 #[tokio::test]
 async fn the_command_logs_in_apart_from_the_url_and_does_no_harm_without_the_settings() -> Test {
-    let db = TestDatabase::new().await?;
-    let uri = MongoServer::shared().await?.uri_for(db.name());
+    let db = test_database().await?;
+    let uri = uri_for(db.name()).await?;
     let server = Server::start().await;
     let retention = MailRetention::new(DAY, DAY).keep_data(KeepData::All);
     let outbox = Outbox::mongo(&db).sender("shop@example.com").id_secret(&[1; 32]);

@@ -102,7 +102,7 @@ async fn counters_that_went_back_are_found_and_their_keys_put_in_order() -> Test
     let worker = bus.worker().subscribe(witness(&log)).register().await?;
     let ops = bus.operator();
     let long = series("a", 1100);
-    publish(&bus, &long[..550]).await?;
+    publish_backlog(&bus, notes(&long[..550])).await?;
     publish(&bus, ["b1", "b2", "c1", "sound1"]).await?;
     assert_eq!(ops.find_damage().await?, Damage::default());
 
@@ -110,7 +110,7 @@ async fn counters_that_went_back_are_found_and_their_keys_put_in_order() -> Test
     let keys = collection(&db, "keys");
     keys.update_one(doc! { "_id": "a" }, doc! { "$set": { "sequence": 9_i64 } }).await?;
     keys.delete_many(doc! { "_id": { "$in": ["b", "c"] } }).await?;
-    publish(&bus, &long[550..]).await?;
+    publish_backlog(&bus, notes(&long[550..])).await?;
     publish(&bus, ["b3"]).await?;
     assert_eq!(ops.find_damage().await?.keys, 3);
     assert_eq!(ops.rebuild().await?.keys, 3);

@@ -20,7 +20,7 @@ struct Dock {
 
 impl Dock {
     async fn new() -> anyhow::Result<Self> {
-        let db = TestDatabase::new().await?;
+        let db = test_database().await?;
         let (bus, intake) = (RelayBus::mongo(&db).await?, db.collection("relaybus_intake"));
         Ok(Self { db, bus, intake, log: Log::default() })
     }
@@ -242,7 +242,7 @@ async fn a_malformed_document_is_refused_or_set_aside_and_can_be_repaired() -> T
 
 #[tokio::test]
 async fn an_insert_before_any_set_up_is_kept_and_later_ones_are_checked() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let (intake, log) = (db.collection("relaybus_intake"), Log::default());
     intake.insert_one(arrival("1")).await?;
     RelayBus::mongo(&db)

@@ -1,4 +1,4 @@
-//! What only MongoDB has, on the shared server.
+//! What only MongoDB has.
 
 mod damage;
 #[cfg(feature = "mail")]
@@ -17,7 +17,7 @@ use relaybus::*;
 use crate::support::*;
 
 async fn setup() -> (TestDatabase, RelayBus) {
-    let db = TestDatabase::new().await.unwrap();
+    let db = test_database().await.unwrap();
     let bus = RelayBus::mongo(&db).await.unwrap();
     (db, bus)
 }

@@ -125,7 +125,7 @@ async fn renewal_goes_on_through_shutdown() -> Test {
 async fn the_transaction_of_a_frozen_hook_is_killed_by_the_worker_that_takes_over() -> Test {
     use relaybus::testing::{ManualClock, TestBus};
 
-    let (db, log) = (TestDatabase::new().await?, Log::default());
+    let (db, log) = (test_database().await?, Log::default());
     let process = || TestBus::new(MongoEventStore::new(&db), ManualClock::new());
     let subscriber = |freezes: bool| {
         let refusing = Subscriber::new("s", log.clone());

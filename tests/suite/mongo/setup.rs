@@ -6,13 +6,13 @@ use mongodb::options::{
     ClientOptions, IndexOptions, ReadConcern, ReadPreference, TransactionOptions, WriteConcern,
 };
 use mongodb::{Client, IndexModel};
-use relaybus::testing::{ManualClock, MongoServer, TestBus};
+use relaybus::testing::{ManualClock, TestBus};
 
 use super::*;
 
 #[tokio::test]
 async fn setup_can_be_repeated_and_raced() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let store = MongoEventStore::new(&db).prefix("shop.");
     tokio::try_join!(store.setup(), store.setup(), store.setup())?;
     store.setup().await?;
@@ -39,7 +39,7 @@ async fn setup_can_be_repeated_and_raced() -> Test {
 
 #[tokio::test]
 async fn a_schema_of_ones_own_is_checked_and_may_use_other_names() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let log = Log::default();
     let store = MongoEventStore::new(&db).manual_schema();
     let problem = async || RelayBus::new(store.clone()).await.unwrap_err().to_string();
@@ -70,7 +70,7 @@ async fn a_schema_of_ones_own_is_checked_and_may_use_other_names() -> Test {
 async fn an_index_in_the_way_is_named_and_left_alone() -> Test {
     let claim_keys = doc! { "subscriber": 1, "suspect": 1, "type": 1, "dueAt": 1 };
     for (name, keys) in [("claim", doc! { "other": 1 }), ("not_partial", claim_keys)] {
-        let db = TestDatabase::new().await?;
+        let db = test_database().await?;
         let options = IndexOptions::builder().name(name.to_owned()).build();
         let deliveries = collection(&db, "deliveries");
         deliveries.create_index(IndexModel::builder().keys(keys).options(options).build()).await?;
@@ -84,7 +84,7 @@ async fn an_index_in_the_way_is_named_and_left_alone() -> Test {
 
 #[tokio::test]
 async fn ids_and_transaction_options_can_be_chosen() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let next = AtomicU32::new(1);
     let store = MongoEventStore::new(&db)
         .id_generator(move || format!("e{}", next.fetch_add(1, Ordering::Relaxed)));
@@ -111,7 +111,7 @@ async fn ids_and_transaction_options_can_be_chosen() -> Test {
 async fn setup_creates_a_manual_schema_for_mail_too() -> Test {
     use relaybus::mail::{Outbox, audit::MongoAudit, store::MongoOutbox};
 
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let store = MongoOutbox::new(&db).manual_schema();
     let audit = MongoAudit::new(&db).manual_schema();
     let connect = || Outbox::builder(store.clone()).audit(audit.clone());
@@ -125,14 +125,14 @@ async fn setup_creates_a_manual_schema_for_mail_too() -> Test {
 
 #[tokio::test]
 async fn the_options_of_the_client_change_nothing() -> Test {
-    let uri = MongoServer::shared().await?.uri();
+    let uri = &server_uri().await?;
     let with = async |w| {
         let mut options = ClientOptions::parse(uri).await?;
         options.write_concern = Some(WriteConcern::nodes(w));
         Client::with_options(options)
     };
     for client in [with(0).await?, with(40).await?, topology::strict(uri).await] {
-        let owner = TestDatabase::new().await?;
+        let owner = test_database().await?;
         let log = Log::default();
         let db = client.database(owner.name());
         let kit = TestBus::new(MongoEventStore::new(&db), ManualClock::new()).await?;

@@ -193,7 +193,7 @@ async fn a_publish_that_is_dropped_in_a_callers_session_cannot_be_committed() ->
 
 #[tokio::test]
 async fn a_bus_does_not_keep_its_client_from_shutting_down() -> Test {
-    let server = relaybus::testing::MongoServer::start().await?;
+    let server = relaybus::testing::MongoServer::start_in_memory().await?;
     let client = mongodb::Client::with_uri_str(server.uri()).await?;
     let bus = RelayBus::mongo(&client.database("shop")).await?;
     let mut session = client.start_session().await?;

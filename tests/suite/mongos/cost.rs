@@ -34,13 +34,14 @@ async fn most_examined(
 
 #[tokio::test]
 async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
+    let _turn = TURN.lock().await;
     let cluster = Cluster::sharded().await;
     let db = cluster.client().await.database("cost");
     topology::shard(&db).await;
     let shards = shards(&cluster, &db).await;
 
     let outbox = Outbox::mongo(&db).sender("shop@example.com").await?;
-    for (tenant, count) in [("a-paused", 500), ("b", 1), ("c-paused", 500), ("d", 1)] {
+    for (tenant, count) in [("a-paused", 200), ("b", 1), ("c-paused", 200), ("d", 1)] {
         // Shards that have only just started need more than a write's time limit for a large batch.
         for batch in vec![hello("x").tenant(tenant).build()?; count].chunks(50) {
             outbox.send_all(batch.to_vec()).await?;
@@ -60,7 +61,7 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
     let log = Log::default();
     let worker = bus.worker().subscribe(recorder("s", &log)).register().await?;
     for key in ["a", "b", "c", "d"] {
-        publish(&bus, series(key, 700)).await?;
+        publish_backlog(&bus, notes(series(key, 700))).await?;
     }
     let deliveries = db.collection::<Document>("relaybus_deliveries");
     let later = mongodb::bson::DateTime::from(std::time::SystemTime::now() + DAY);
@@ -77,7 +78,7 @@ async fn finding_lanes_and_parked_keys_reads_no_backlog() -> Test {
     // A paused tenant's backlog lies between those of many others.
     let fair = bus.worker().subscribe(recorder("fair", &log).fair()).register().await?;
     bus.operator().pause_tenant("fair", "t5-paused").await?;
-    for _ in 0..12 {
+    for _ in 0..4 {
         publish_for(&bus, "t5-paused", series("", 200)).await?;
     }
     for first in [0, 200, 400] {

@@ -3,7 +3,7 @@
 use mongodb::bson::{Document, doc};
 use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use relaybus::mail::{AesGcm, Outbox, audit::MongoAudit};
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use relaybus::*;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -23,9 +23,9 @@ struct Shop {
 impl Shop {
     /// Its subscriber `s` fails for good until the log says "fixed".
     async fn new() -> anyhow::Result<Self> {
-        let db = TestDatabase::new().await?;
+        let db = test_database().await?;
         let log = Log::default();
-        let uri = MongoServer::shared().await?.uri_for(db.name());
+        let uri = uri_for(db.name()).await?;
         let bus = RelayBus::mongo(&db).await?;
         let broken = Subscriber::new("s", log.clone()).on(async |log: Log, e: Note, _| {
             if log.count("fixed") == 0 {

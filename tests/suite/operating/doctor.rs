@@ -1,7 +1,6 @@
 //! `relaybus doctor` and `relaybus setup`.
 
 use mongodb::bson::{DateTime, Document, doc};
-use relaybus::testing::{MongoServer, TestDatabase};
 use relaybus::{HandlerError, RelayBus, Subscriber};
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 
@@ -18,8 +17,8 @@ async fn finds(uri: &str, status: &str, text: &str) {
 
 #[tokio::test]
 async fn missing_indexes_and_abandoned_subscribers_are_found() -> Test {
-    let db = TestDatabase::new().await?;
-    let uri = MongoServer::shared().await?.uri_for(db.name());
+    let db = test_database().await?;
+    let uri = uri_for(db.name()).await?;
     finds(&uri, "problem", "nothing is set up").await;
     outputs(relaybus(&uri).arg("setup"), 0).await;
     finds(&uri, "ok", "12 collections").await;
@@ -56,8 +55,8 @@ async fn missing_indexes_and_abandoned_subscribers_are_found() -> Test {
 
 #[tokio::test]
 async fn two_programs_under_one_subscriber_id_are_named() -> Test {
-    let db = TestDatabase::new().await?;
-    let uri = MongoServer::shared().await?.uri_for(db.name());
+    let db = test_database().await?;
+    let uri = uri_for(db.name()).await?;
     let bus = RelayBus::mongo(&db).await?;
     let said = Log::default();
     let _listening = listen(&said);
@@ -76,8 +75,8 @@ async fn two_programs_under_one_subscriber_id_are_named() -> Test {
 
 #[tokio::test]
 async fn held_keys_and_lost_collections_are_found_and_rebuilt() -> Test {
-    let db = TestDatabase::new().await?;
-    let uri = MongoServer::shared().await?.uri_for(db.name());
+    let db = test_database().await?;
+    let uri = uri_for(db.name()).await?;
     let bus = RelayBus::mongo(&db).await?;
     let said = Log::default();
     let _listening = listen(&said);

@@ -5,7 +5,7 @@ use mongodb::bson::{Document, doc};
 use relaybus::mail::audit::MongoAudit;
 use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use relaybus::mail::{AesGcm, JobState, Mail, Outbox};
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use relaybus::*;
 use serde_json::{Value, json};
 
@@ -24,7 +24,7 @@ async fn dump(db: &TestDatabase) -> anyhow::Result<String> {
 }
 
 async fn erase(db: &TestDatabase, flags: &[&str]) -> anyhow::Result<tokio::process::Command> {
-    let mut command = relaybus(&MongoServer::shared().await?.uri_for(db.name()));
+    let mut command = relaybus(&uri_for(db.name()).await?);
     command.arg("erase").args(flags);
     Ok(command)
 }
@@ -35,7 +35,7 @@ fn letter(to: &str) -> Result<Mail> {
 
 #[tokio::test]
 async fn a_key_is_erased_from_events_the_intake_and_the_mail_of_every_queue() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let bus = RelayBus::mongo(&db).await?;
     let open = |queue| {
         Outbox::mongo(&db).queue(queue).sender("shop@example.com").audit(MongoAudit::new(&db))
@@ -87,7 +87,7 @@ async fn a_key_is_erased_from_events_the_intake_and_the_mail_of_every_queue() ->
 
 #[tokio::test]
 async fn an_address_or_a_tenant_finds_sealed_mail_that_no_event_caused() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     RelayBus::mongo(&db).await?;
     let outbox =
         Outbox::mongo(&db).sender("shop@example.com").codec(AesGcm::new(&[7; 32])?).await?;

@@ -3,7 +3,7 @@
 use relaybus::mail::audit::MongoAudit;
 use relaybus::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use relaybus::mail::{JobId, Outbox};
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use relaybus::*;
 use serde_json::{Value, json};
 
@@ -20,8 +20,8 @@ struct Office {
 
 impl Office {
     async fn new() -> anyhow::Result<Self> {
-        let db = TestDatabase::new().await?;
-        let uri = MongoServer::shared().await?.uri_for(db.name());
+        let db = test_database().await?;
+        let uri = uri_for(db.name()).await?;
         let outbox =
             Outbox::mongo(&db).sender("shop@example.com").audit(MongoAudit::new(&db)).await?;
         Ok(Self { _db: db, uri, outbox, transport: MemoryTransport::new() })

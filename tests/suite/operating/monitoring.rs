@@ -1,7 +1,7 @@
 //! `/metrics` and `/ready` of the command's workers.
 
 use relaybus::mail::Outbox;
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use relaybus::*;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Child;
@@ -21,7 +21,7 @@ struct Process {
 
 impl Process {
     async fn start(db: &TestDatabase, line: &str) -> anyhow::Result<Self> {
-        let mut command = relaybus(&MongoServer::shared().await?.uri_for(db.name()));
+        let mut command = relaybus(&uri_for(db.name()).await?);
         let mut child = command
             .args(line.split(' '))
             .args(["--listen", "127.0.0.1:0", "--lease", "3s"])
@@ -56,7 +56,7 @@ impl Process {
 
 #[tokio::test]
 async fn one_worker_exports_the_gauges_and_another_takes_over() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let bus = RelayBus::mongo(&db).await?;
     let broken = Subscriber::new("s", ()).on(async |(), _: Note, _| Err(HandlerError::fatal("no")));
     let worker = bus.worker().subscribe(broken).register().await?;
@@ -101,7 +101,7 @@ async fn one_worker_exports_the_gauges_and_another_takes_over() -> Test {
 
 #[tokio::test]
 async fn a_relay_exports_the_gauges_of_a_mail_queue_that_has_no_worker() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let relay = Process::start(&db, RELAY).await?;
     let outbox = Outbox::mongo(&db).sender("shop@example.com").queue("news").await?;
     outbox.send(hello("waits").build()?).await?;

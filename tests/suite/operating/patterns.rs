@@ -1,6 +1,6 @@
 //! A filter by type takes patterns, for deliveries as for events.
 
-use relaybus::testing::{TestBus, TestDatabase};
+use relaybus::testing::TestBus;
 use relaybus::*;
 use serde_json::{Value, json};
 
@@ -35,6 +35,6 @@ async fn in_memory() -> Test {
 
 #[tokio::test]
 async fn in_mongodb() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     every_covered_delivery_is_selected(&RelayBus::mongo(&db).await?).await
 }

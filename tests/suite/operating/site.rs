@@ -1,13 +1,13 @@
 //! A database, and the command on it.
 
 use relaybus::mail::{Outbox, OutboxBuilder};
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use relaybus::{HandlerError, Subscriber};
 use serde_json::Value;
 use tokio::process::Command;
 
-use crate::support::Note;
 use crate::support::command::{outputs, relaybus};
+use crate::support::{Note, test_database, uri_for};
 
 pub struct Site {
     pub db: TestDatabase,
@@ -16,8 +16,8 @@ pub struct Site {
 
 impl Site {
     pub async fn new() -> anyhow::Result<Self> {
-        let db = TestDatabase::new().await?;
-        Ok(Self { uri: MongoServer::shared().await?.uri_for(db.name()), db })
+        let db = test_database().await?;
+        Ok(Self { uri: uri_for(db.name()).await?, db })
     }
 
     pub fn outbox(&self, queue: &str) -> OutboxBuilder {

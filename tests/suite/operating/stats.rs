@@ -1,6 +1,6 @@
 //! What `relaybus stats` and `relaybus why` say about things that need a person.
 
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use relaybus::*;
 use serde_json::Value;
 
@@ -8,13 +8,13 @@ use crate::support::command::{outputs, relaybus};
 use crate::support::*;
 
 async fn run(db: &TestDatabase, arguments: &[&str]) -> String {
-    let uri = MongoServer::shared().await.unwrap().uri_for(db.name());
+    let uri = uri_for(db.name()).await.unwrap();
     outputs(relaybus(&uri).args(arguments), 0).await.0
 }
 
 #[tokio::test]
 async fn a_held_key_is_announced_with_commands_that_free_it() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let bus = RelayBus::mongo(&db).await?;
     let broken = Subscriber::new("s", ()).on(async |(), _: Note, _| Err(HandlerError::fatal("no")));
     let worker = bus.worker().subscribe(broken).register().await?;
@@ -36,7 +36,7 @@ async fn a_held_key_is_announced_with_commands_that_free_it() -> Test {
 
 #[tokio::test]
 async fn the_programs_that_run_a_subscriber_are_named() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let bus = RelayBus::mongo(&db).await?;
     let running =
         Running::start(bus.worker().subscribe(recorder("s", &Log::default())).register().await?);
@@ -65,7 +65,7 @@ async fn the_programs_that_run_a_subscriber_are_named() -> Test {
 
 #[tokio::test]
 async fn the_command_knows_mail_only_in_a_build_with_mail() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     run(&db, &["setup"]).await;
     let has_outbox = db.list_collection_names().await?.contains(&"relaybus_mail".into());
     let help = run(&db, &["--help"]).await;

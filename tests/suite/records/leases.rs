@@ -206,7 +206,7 @@ async fn racing_workers_run_each_record_once() {
 async fn handlers_that_hold_connections_leave_one_for_renewals() -> Test {
     let shelf = Shelf::of(series("", 12).iter().map(|label| pending(label))).await;
     // An open transaction of another client makes each handler's write wait, on its connection.
-    let other = testing::MongoServer::shared().await?.client().await?.database(shelf.db.name());
+    let other = new_client().await?.database(shelf.db.name());
     let totals = other.collection::<Document>("totals");
     totals.insert_one(doc! { "_id": 1 }).await?;
     let mut session = other.client().start_session().await?;

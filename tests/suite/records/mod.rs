@@ -48,7 +48,7 @@ fn with(mut record: Document, more: Document) -> Document {
 
 impl Shelf {
     async fn of(records: impl IntoIterator<Item = Document>) -> Self {
-        let db = Arc::new(TestDatabase::new().await.unwrap());
+        let db = Arc::new(test_database().await.unwrap());
         let notes = db.collection("notes");
         notes.insert_many(records).await.unwrap();
         Self { db, notes, clock: ManualClock::new(), log: Log::default() }

@@ -1,6 +1,6 @@
 //! The command as a relay.
 
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use tokio::process::Command;
 
 use super::*;
@@ -15,8 +15,8 @@ struct Shell {
 
 impl Shell {
     async fn new() -> anyhow::Result<Self> {
-        let db = TestDatabase::new().await?;
-        let uri = MongoServer::shared().await?.uri_for(db.name());
+        let db = test_database().await?;
+        let uri = uri_for(db.name()).await?;
         Ok(Self { db, uri, directory: tempfile::tempdir()? })
     }
 

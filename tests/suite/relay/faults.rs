@@ -4,12 +4,9 @@ use relaybus::testing::{ManualClock, MemorySession};
 
 use super::*;
 
-/// Each wait for the requests beside a failure takes a quarter of this.
-const TIMEOUT: std::time::Duration = SECOND.saturating_mul(4);
-
 fn relay(endpoint: &Endpoint) -> Relay {
     let webhook = Webhook::new(&endpoint.url).unwrap().secret(SECRET).unwrap();
-    Relay::new("s", webhook).matching("*").timeout(TIMEOUT)
+    Relay::new("s", webhook).matching("*").timeout(MINUTE)
 }
 
 /// One event each for so many keys.
@@ -196,7 +193,7 @@ async fn a_relay_that_is_resumed_judges_its_endpoint_afresh() -> Test {
 #[tokio::test]
 async fn a_wait_that_the_endpoint_asks_for_binds_every_tenant_and_process() -> Test {
     for (status, has_tenants) in [(429, true), (429, false), (503, true)] {
-        let (endpoint, db) = (Endpoint::new().await, testing::TestDatabase::new().await?);
+        let (endpoint, db) = (Endpoint::new().await, test_database().await?);
         let clock = ManualClock::new();
         let process = async || {
             let kit = TestBus::new(MongoEventStore::new(&db), clock.clone()).await?;
@@ -227,7 +224,8 @@ async fn a_wait_that_the_endpoint_asks_for_binds_every_tenant_and_process() -> T
 #[tokio::test]
 async fn an_endpoint_that_is_away_gets_only_probes() -> Test {
     let endpoint = Endpoint::new().await;
-    let kit = endpoint.kit().await?;
+    let kit = TestBus::memory();
+    kit.subscribe(relay(&endpoint).timeout(4 * SECOND)).await?;
     send(&kit, heads("k", 40)).await?;
     endpoint.answer(json!({ "*": "hang" }));
     kit.drain().await?;

@@ -2,14 +2,13 @@
 
 use mongodb::bson::{Document, doc};
 use relaybus::RelayBus;
-use relaybus::testing::TestDatabase;
 
 use super::{books, judge};
 use crate::support::*;
 
 #[tokio::test]
 async fn the_judge_finds_what_was_lost_doubled_reordered_or_never_committed() -> Test {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let log = tempfile::NamedTempFile::new()?;
     let bus = RelayBus::mongo(&db).await?;
     books::setup(&db, &bus).await?;

@@ -24,11 +24,8 @@ use relaybus::Deliveries;
 
 use self::faults::Fault;
 use self::scene::{BACKLOG, Scene};
-use crate::support::cluster::Cluster;
+use crate::support::cluster::{Cluster, TURN};
 use crate::support::*;
-
-/// Each storm keeps a small machine busy, so they take turns.
-static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 #[tokio::test]
 async fn every_promise_holds_while_workers_and_servers_die() -> Test {

@@ -63,7 +63,7 @@ async fn work_resumes_within_two_leases_of_a_kill_in_an_open_transaction() -> Te
         return Ok(());
     }
     let _turn = super::TURN.lock().await;
-    let server = MongoServer::start().await?;
+    let server = MongoServer::start_in_memory().await?;
     let db = app::connect(server.uri()).await;
     let counters = db.collection::<Document>("counters");
     counters.insert_many([doc! { "_id": "event" }, doc! { "_id": "record" }]).await?;

@@ -6,6 +6,9 @@ use relaybus::testing::MongoHost;
 
 use super::eventually;
 
+/// A test with a cluster keeps a small machine busy, so they take turns.
+pub static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 pub struct Cluster {
     host: MongoHost,
     /// Each server's program and flags.

@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod command;
 pub mod memory_rig;
 pub mod mongo_rig;
+mod servers;
 pub mod topology;
 
 use std::fmt::Debug;
@@ -18,6 +19,8 @@ use relaybus::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
+
+pub use self::servers::{new_client, server_uri, test_database, uri_for};
 
 pub const MILLI: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -93,6 +96,23 @@ pub async fn publish<S: Send + 'static>(
     let notes: Vec<_> = labels.into_iter().map(note).collect();
     bus.transaction(async |tx| tx.publish_all(notes).await).await?;
     Ok(())
+}
+
+/// Commits many events, in transactions that stay far within their time limits on a busy machine.
+pub async fn publish_backlog<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    events: impl IntoIterator<Item: Into<Draft>>,
+) -> Test {
+    for drafts in Vec::from_iter(events.into_iter().map(Into::into)).chunks(250) {
+        let publishing = bus.transaction(async |tx| tx.publish_all(drafts.to_vec()).await);
+        publishing.deadline(PATIENCE).await?;
+    }
+    Ok(())
+}
+
+/// Notes for [`publish_backlog`].
+pub fn notes(labels: impl IntoIterator<Item: Into<String>>) -> impl Iterator<Item = Draft> {
+    labels.into_iter().map(|label| note(label).into())
 }
 
 /// The same for a tenant.
@@ -191,6 +211,16 @@ pub async fn eventually<T: PartialEq + Debug>(expected: T, mut look: impl AsyncF
         }
         tokio::time::sleep(20 * MILLI).await;
     }
+}
+
+/// Stages a race until it is reached, which `stage` tells. A busy machine can miss the moment.
+pub async fn until_reached(mut stage: impl AsyncFnMut() -> anyhow::Result<bool>) -> Test {
+    for _ in 0..8 {
+        if stage().await? {
+            return Ok(());
+        }
+    }
+    anyhow::bail!("what the test stages was never reached")
 }
 
 /// A worker in the background. Dropping this stops it dead, as a crash would.

@@ -1,4 +1,4 @@
-//! Where the contract runs: on the shared server, unless `RELAYBUS_TOPOLOGY` names a cluster.
+//! Where the contract runs: on the test's own server, unless `RELAYBUS_TOPOLOGY` names a cluster.
 //! With `strict` it stays there, and gets a client with the strict Stable API.
 
 use std::ops::Deref;
@@ -7,15 +7,16 @@ use mongodb::bson::{Document, doc};
 use mongodb::options::{ClientOptions, ServerApi, ServerApiVersion};
 use mongodb::{Client, Database};
 use relaybus::MongoEventStore;
-use relaybus::testing::{MongoServer, TestDatabase};
+use relaybus::testing::TestDatabase;
 use tokio::sync::OnceCell;
 
 use super::cluster::Cluster;
+use super::servers::{emptied_database, server_uri, test_database};
 
 /// A test's database, as the application reaches it.
 pub struct Deployment {
     db: Database,
-    as_owner: TestDatabase,
+    as_owner: Option<TestDatabase>,
 }
 
 impl Deployment {
@@ -24,13 +25,19 @@ impl Deployment {
         static CLUSTER: OnceCell<Cluster> = OnceCell::const_new();
         let is_sharded = match std::env::var("RELAYBUS_TOPOLOGY").as_deref() {
             Err(_) | Ok("shared") => {
-                let db = TestDatabase::new().await.unwrap();
-                return Self { db: db.clone(), as_owner: db };
+                if let Some(db) = emptied_database().await.unwrap() {
+                    return Self { db, as_owner: None };
+                }
+                let db = test_database().await.unwrap();
+                return Self { db: db.clone(), as_owner: Some(db) };
             }
             Ok("strict") => {
-                let owner = TestDatabase::new().await.unwrap();
-                let uri = MongoServer::shared().await.unwrap().uri();
-                return Self { db: strict(uri).await.database(owner.name()), as_owner: owner };
+                let owner = test_database().await.unwrap();
+                let uri = &server_uri().await.unwrap();
+                return Self {
+                    db: strict(uri).await.database(owner.name()),
+                    as_owner: Some(owner),
+                };
             }
             Ok("login") => false,
             Ok("sharded") => true,
@@ -55,18 +62,19 @@ impl Deployment {
             db.run_command(doc! { "serverStatus": 1 }).await.is_err(),
             "logins are not checked"
         );
-        Self { db, as_owner: owner }
+        Self { db, as_owner: Some(owner) }
     }
 
     /// A strict client cannot kill sessions, so its recovery waits until the server ends a dead
     /// worker's transaction, after a minute. This ends it now. With any other client it does nothing.
     pub async fn reach_transaction_limit_if_strict(&self) {
         if std::env::var("RELAYBUS_TOPOLOGY").as_deref() == Ok("strict") {
-            let deliveries = self.as_owner.collection::<Document>("relaybus_deliveries");
+            let owner = self.as_owner.as_ref().unwrap();
+            let deliveries = owner.collection::<Document>("relaybus_deliveries");
             let named = deliveries.distinct("lease.session", doc! {}).await.unwrap();
             let sessions = Vec::from_iter(named.into_iter().map(|id| doc! { "id": id }));
             assert!(!sessions.is_empty(), "an empty list would kill every session");
-            let admin = self.as_owner.client().database("admin");
+            let admin = owner.client().database("admin");
             admin.run_command(doc! { "killSessions": sessions }).await.unwrap();
         }
     }

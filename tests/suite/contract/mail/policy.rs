@@ -228,7 +228,7 @@ async fn a_worker_without_a_rate_limit_keeps_that_of_the_others() -> Test {
     outbox.send_all(vec![hello("x").build()?; 20]).await?;
     outbox.resume(Scope::Queue).await?;
     eventually(true, async || !sent.sent().is_empty()).await;
-    tokio::time::sleep(200 * MILLI).await;
+    drain(outbox.worker(sent.clone())).await;
     unlimited.stop().await;
     limited.stop().await;
     assert_eq!((sent.sent().len(), outbox.stats().await?.workers), (1, 0));

@@ -59,7 +59,9 @@ async fn many_are_resolved_at_once_and_no_more_than_were_confirmed() -> Test {
     let office = Office::new().await;
     let outbox = office.process().await?;
     let sent = MemoryTransport::new();
-    outbox.send_all(vec![hello("x").build()?; 230]).await?;
+    for _ in 0..5 {
+        outbox.send_all(vec![hello("x").build()?; 46]).await?;
+    }
     send(&outbox, hello("x").expires_at(office.clock.now() + MINUTE)).await;
     drain(outbox.worker(sent.clone()).check(|_, _| Err("no".into()))).await;
     office.clock.advance(HOUR);

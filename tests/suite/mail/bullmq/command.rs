@@ -69,8 +69,8 @@ async fn the_prefix_is_bullmqs_for_every_command() -> Test {
     let valkey = Valkey::start().await?;
     let url = valkey.url();
     let shop = Outbox::builder(BullMqOutbox::new(&url).prefix("shop")).await?;
-    let db = relaybus::testing::TestDatabase::new().await?;
-    let uri = relaybus::testing::MongoServer::shared().await?.uri_for(db.name());
+    let db = test_database().await?;
+    let uri = uri_for(db.name()).await?;
     let usual = Outbox::mongo(&db).sender("shop@example.com").await?;
     let other = relaybus::mail::store::MongoOutbox::new(&db).prefix("other_");
     let other = Outbox::builder(other).sender("shop@example.com").await?;

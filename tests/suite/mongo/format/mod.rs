@@ -27,7 +27,7 @@ fn start() -> SystemTime {
 }
 
 async fn load(fixture: &str) -> anyhow::Result<TestDatabase> {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     let collections: BTreeMap<String, Vec<Document>> = serde_json::from_str(fixture)?;
     for (name, documents) in collections.into_iter().filter(|(_, all)| !all.is_empty()) {
         db.collection::<Document>(&name).insert_many(documents).await?;
@@ -40,7 +40,7 @@ async fn play(
     scene: impl AsyncFnOnce(&TestDatabase) -> Test,
     file: &str,
 ) -> anyhow::Result<TestDatabase> {
-    let db = TestDatabase::new().await?;
+    let db = test_database().await?;
     scene(&db).await?;
     if let Some(folder) = std::env::var_os("RELAYBUS_WRITE_FIXTURES") {
         std::fs::write(Path::new(&folder).join(file), dump(&db).await?)?;
