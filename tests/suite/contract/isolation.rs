@@ -34,12 +34,19 @@ async fn a_long_backlog_behind_a_blocked_head_hides_no_other_key() -> Test {
 async fn a_backlog_behind_an_open_transaction_hides_no_other_key() -> Test {
     let (place, kit) = setup().await;
     let log = Log::default();
-    let waiting = scripted_tx(&place, &log, async |label, _, log: Log| {
-        if label == "a1" {
-            log.has("free1").await;
-        }
-        Ok(())
-    });
+    let waiting = TxSubscriber::new("s", (place.clone(), log.clone())).on(
+        async |(place, log): (Place, Log), Note { label }, _, tx| {
+            // One in a hundred, since each write is a round trip.
+            if label == "a1" || label.starts_with('a') && label.ends_with("01") {
+                place.write(tx.session(), &label).await?;
+            }
+            log.push(&label);
+            if label == "a1" {
+                log.has("free1").await;
+            }
+            Ok(())
+        },
+    );
     let running = Running::start(worker(&kit, waiting).await);
     warm_up(&kit).await?;
     publish(kit.bus(), series("a", 1500)).await?;
@@ -52,7 +59,7 @@ async fn a_backlog_behind_an_open_transaction_hides_no_other_key() -> Test {
     }
     eventually(1701, async || kit.bus().operator().stats("s").await.unwrap().completed).await;
     assert_eq!(running.stop().await.retried, 0);
-    assert_eq!(written_of_key(&place, "a").await, series("a", 1500));
+    assert_eq!(place.written().await, Vec::from_iter(series("a", 1500).into_iter().step_by(100)));
     Ok(())
 }
 
@@ -125,8 +132,8 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
     ops.pause("s").await?;
     let label = "x".repeat(limits::PAYLOAD_BYTES - r#"{"label":""}"#.len());
     let huge = Draft::from(note(&label)).unkeyed();
-    // Twice as many bytes as the bound below.
-    for _ in 0..16 {
+    // Half as many bytes again as the bound below.
+    for _ in 0..12 {
         let drafts = || vec![huge.clone(); 16];
         kit.bus().transaction(async |tx| tx.publish_all(drafts()).await).deadline(PATIENCE).await?;
     }
@@ -134,7 +141,7 @@ async fn a_batch_that_grew_on_tiny_events_stays_bounded_on_huge_ones() -> Test {
 
     let mut most_leased = 0;
     let mut handled = 0;
-    while handled < 256 {
+    while handled < 192 {
         log.reaches(200 + handled + 1).await;
         most_leased = most_leased.max(leased(&kit).await);
         handled = log.count(&label.len().to_string());

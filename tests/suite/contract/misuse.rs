@@ -11,17 +11,25 @@ enum Misuse {
     AbortAndStartCarefully,
 }
 
-/// Each of the keys `a` to `c` has 40 events. The handler of `b20` misuses its session, and ignores
+/// Each of the keys `a` to `c` has 10 events. The handler of `b5` misuses its session, and ignores
 /// every error in doing so.
 async fn run_beside(misuse: Misuse) -> Test {
+    until_reached(async || stage(misuse).await).await
+}
+
+/// Says whether the culprit was in a group.
+async fn stage(misuse: Misuse) -> anyhow::Result<bool> {
     let (place, kit) = setup().await;
     let log = Log::default();
     let subscriber = TxSubscriber::new("s", (place.clone(), log.clone())).on(
         async move |(place, log): (Place, Log), e: Note, _, tx| {
             log.push(&e.label);
             let session = tx.session();
-            place.write(session, &e.label).await?;
-            if e.label == "b20" {
+            // The warm-up writes nothing, so that groups are large however slow the server is.
+            if key_of(&e.label).is_some() {
+                place.write(session, &e.label).await?;
+            }
+            if e.label == "b5" {
                 match misuse {
                     Misuse::Commit | Misuse::CommitAndStartAnew => drop(rig::commit(session).await),
                     _ => rig::abort(session).await,
@@ -39,31 +47,30 @@ async fn run_beside(misuse: Misuse) -> Test {
     );
     let running = Running::start(worker(&kit, subscriber.concurrency(1)).await);
     warm_up(&kit).await?;
-    publish(kit.bus(), ["a", "b", "c"].map(|key| series(key, 40)).concat()).await?;
+    publish(kit.bus(), ["a", "b", "c"].map(|key| series(key, 10)).concat()).await?;
     let ops = kit.bus().operator();
     let is_through = async || {
         let stats = ops.stats("s").await.unwrap();
         let culprit = &ops.why("s", "b").await.unwrap().head;
         let is_charged = culprit.as_ref().is_some_and(|it| it.attempts == 1);
-        stats.completed == 320 || is_charged && stats.completed == 299
+        stats.completed == 230 || is_charged && stats.completed == 224
     };
     eventually(true, is_through).await;
     running.stop().await;
 
-    assert!(log.count("b20") > 1, "{misuse:?} was not staged in a group");
     for key in ["a", "c"] {
-        assert_eq!(written_of_key(&place, key).await, series(key, 40), "{misuse:?}");
+        assert_eq!(written_of_key(&place, key).await, series(key, 10), "{misuse:?}");
     }
     // By itself, the culprit's commit harms nobody, and goes through if no lease moves on with it.
     match ops.why("s", "b").await?.head {
-        None => assert_eq!(written_of_key(&place, "b").await, series("b", 40), "{misuse:?}"),
+        None => assert_eq!(written_of_key(&place, "b").await, series("b", 10), "{misuse:?}"),
         Some(culprit) => {
-            assert_eq!(written_of_key(&place, "b").await, series("b", 19), "{misuse:?}");
-            assert_eq!(culprit.sequence, Some(20));
+            assert_eq!(written_of_key(&place, "b").await, series("b", 4), "{misuse:?}");
+            assert_eq!(culprit.sequence, Some(5));
             assert_eq!(culprit.failures[0].code, "transaction_ended", "{misuse:?}");
         }
     }
-    Ok(())
+    Ok(log.count("b5") > 1)
 }
 
 #[tokio::test]

@@ -2,6 +2,23 @@
 
 use super::*;
 
+/// As [`scripted_tx`], but the warm-up writes nothing, so that groups are large however slow the server is.
+fn grouping<Fut: Future<Output = HandlerResult> + Send + 'static>(
+    place: &Place,
+    log: &Log,
+    script: impl Fn(String) -> Fut + Clone + Send + Sync + 'static,
+) -> TxSubscriber<(Place, Log), Session> {
+    TxSubscriber::new("s", (place.clone(), log.clone())).on(
+        async move |(place, log), e: Note, _, tx| {
+            if key_of(&e.label).is_some() {
+                place.write(tx.session(), &e.label).await?;
+            }
+            log.push(&e.label);
+            script(e.label).await
+        },
+    )
+}
+
 #[tokio::test]
 async fn a_failed_attempt_leaves_neither_writes_nor_events() -> Test {
     let (place, kit) = setup().await;
@@ -34,13 +51,10 @@ fn only_the_member_that_fails_is_charged_and_its_key_stops_there() -> Test {
     rig::runtime().block_on(until_reached(async || {
         let (place, kit) = setup().await;
         let log = Log::default();
-        let failing = TxSubscriber::new("s", (place.clone(), log.clone())).on(
-            async |(place, log): (Place, Log), Note { label }, _, tx| {
-                log.push(&label);
-                // The warm-up writes nothing, so that groups are large however slow the server is.
-                if key_of(&label).is_some() {
-                    place.write(tx.session(), &label).await?;
-                }
+        let failing = grouping(
+            &place,
+            &log,
+            async |label| {
                 if label == "a3" { Err("no".into()) } else { Ok(()) }
             },
         );
@@ -89,8 +103,9 @@ fn transient_errors_in_a_group_charge_nobody() -> Test {
     rig::runtime().block_on(until_reached(async || {
         let (place, kit) = setup().await;
         let log = Log::default();
-        let running =
-            Running::start(worker(&kit, scripted_tx(&place, &log, succeed).concurrency(1)).await);
+        let running = Running::start(
+            worker(&kit, grouping(&place, &log, async |_| Ok(())).concurrency(1)).await,
+        );
         warm_up(&kit).await?;
         kit.bus().operator().pause("s").await?;
         publish(kit.bus(), series("a", 40)).await?;
@@ -157,7 +172,7 @@ fn a_slow_member_is_taken_out_of_its_group_and_called_only_once_more() -> Test {
     rig::runtime().block_on(until_reached(async || {
         let (place, kit) = setup().await;
         let log = Log::default();
-        let slow_once = scripted_tx(&place, &log, async |label, _, _| {
+        let slow_once = grouping(&place, &log, async |label| {
             if label == "a3" {
                 tokio::time::sleep(1100 * MILLI).await;
             }

@@ -205,11 +205,13 @@ impl Log {
 pub async fn eventually<T: PartialEq + Debug>(expected: T, mut look: impl AsyncFnMut() -> T) {
     let deadline = tokio::time::Instant::now() + PATIENCE;
     loop {
+        let asked = tokio::time::Instant::now();
         let found = look().await;
         if found == expected || tokio::time::Instant::now() > deadline {
             return assert_eq!(found, expected, "gave up waiting");
         }
-        tokio::time::sleep(20 * MILLI).await;
+        // A costly look would otherwise take the processor from what it waits for.
+        tokio::time::sleep((3 * asked.elapsed()).clamp(20 * MILLI, 400 * MILLI)).await;
     }
 }
 
