@@ -115,7 +115,7 @@ pub async fn emptied_database() -> relaybus::Result<Option<Database>> {
         let is_small = collection.estimated_document_count().await? <= MOST_DELETED;
         has_dropped |= !is_small;
         match is_small && name.starts_with("relaybus_") {
-            true => drop(collection.delete_many(doc! {}).await?),
+            true => _ = collection.delete_many(doc! {}).await?,
             false => collection.drop().await?,
         }
     }
