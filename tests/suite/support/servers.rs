@@ -1,7 +1,7 @@
-//! Each test has a MongoDB to itself, and hands it on to a later one.
+//! The MongoDB that the tests share, in which each has databases of its own.
 //!
-//! One server for all would have thousands of tables, and on a busy machine each of its checkpoints
-//! would stall every test. See the traps in `docs/architecture.md`.
+//! With thousands of tables, a checkpoint on a busy machine would stall every test. See the traps in
+//! `docs/architecture.md`. So most tests take over an emptied database, and the server is replaced now and then.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,33 +11,33 @@ use futures::TryStreamExt;
 use mongodb::bson::{Document, doc};
 use mongodb::{Client, Database};
 use relaybus::testing::{MongoServer, TestDatabase};
-use tokio::sync::OnceCell;
 
 use super::eventually;
 
-/// How many databases of a server keep their tables from one test to the next.
-const KEPT_DATABASES: usize = 3;
-/// A server is replaced after so many others, whose files stay open when they are dropped.
-const MOST_FRESH_DATABASES: usize = 10;
+/// The server is replaced after so many new databases, whose files stay open when they are dropped.
+const MOST_NEW_DATABASES: usize = 25;
 /// A larger collection is dropped, since every later query would step over what was deleted.
 const MOST_DELETED: u64 = 400;
 
-static IDLE: Mutex<Vec<Lent>> = Mutex::new(Vec::new());
+static CURRENT: tokio::sync::Mutex<Option<Arc<Shared>>> = tokio::sync::Mutex::const_new(None);
 
 thread_local! {
     /// Each test has a thread of its own, which outlives its runtime and so its connections.
     static LOAN: Arc<Loan> = Arc::default();
 }
 
-struct Lent {
+struct Shared {
     server: MongoServer,
-    fresh_databases: AtomicUsize,
+    new_databases: AtomicUsize,
+    /// The databases that tests have left for later ones.
+    idle: Mutex<Vec<String>>,
 }
 
+/// What one test uses. It keeps its server to the end, also if that has been replaced.
 #[derive(Default)]
 struct Loan {
-    lent: OnceCell<Lent>,
-    kept_databases: AtomicUsize,
+    shared: tokio::sync::OnceCell<Arc<Shared>>,
+    databases: Mutex<Vec<String>>,
 }
 
 impl Loan {
@@ -45,24 +45,34 @@ impl Loan {
         LOAN.with(Arc::clone)
     }
 
-    async fn lent(&self) -> relaybus::Result<&Lent> {
+    async fn shared(&self) -> relaybus::Result<&Arc<Shared>> {
         let borrow = async || {
-            let idle = IDLE.lock().unwrap().pop();
-            if let Some(lent) = idle {
-                return end_leftovers(&lent.server).await.map(|()| lent);
-            }
-            let server = MongoServer::start_in_memory().await?;
-            Ok(Lent { server, fresh_databases: AtomicUsize::new(0) })
+            let mut current = CURRENT.lock().await;
+            let shared = match current
+                .take()
+                .filter(|it| it.new_databases.load(Relaxed) < MOST_NEW_DATABASES)
+            {
+                Some(shared) => shared,
+                None => {
+                    let (new_databases, idle) = Default::default();
+                    Arc::new(Shared {
+                        server: MongoServer::start_in_memory().await?,
+                        new_databases,
+                        idle,
+                    })
+                }
+            };
+            Ok(current.insert(shared).clone())
         };
-        self.lent.get_or_try_init(borrow).await
+        self.shared.get_or_try_init(borrow).await
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let has_room = |it: &Lent| it.fresh_databases.load(Relaxed) < MOST_FRESH_DATABASES;
-        let lent = self.lent.take().filter(has_room);
-        IDLE.lock().unwrap().extend(lent);
+        if let Some(shared) = self.shared.get() {
+            shared.idle.lock().unwrap().append(&mut self.databases.lock().unwrap());
+        }
     }
 }
 
@@ -70,7 +80,7 @@ fn is_given() -> bool {
     std::env::var("MONGODB_URI").is_ok_and(|uri| !uri.is_empty())
 }
 
-/// The connection string of this test's server, or the one in `MONGODB_URI`.
+/// The connection string of the shared server, or the one in `MONGODB_URI`.
 pub async fn server_uri() -> relaybus::Result<String> {
     on_server(|server| server.uri().into()).await
 }
@@ -88,7 +98,7 @@ pub async fn new_client() -> relaybus::Result<Client> {
 /// A fresh database on that server.
 pub async fn test_database() -> relaybus::Result<TestDatabase> {
     if !is_given() {
-        Loan::of_this_test().lent().await?.fresh_databases.fetch_add(1, Relaxed);
+        Loan::of_this_test().shared().await?.new_databases.fetch_add(1, Relaxed);
     }
     TestDatabase::at(&server_uri().await?).await
 }
@@ -96,19 +106,26 @@ pub async fn test_database() -> relaybus::Result<TestDatabase> {
 async fn on_server(read: impl FnOnce(&MongoServer) -> String) -> relaybus::Result<String> {
     match is_given() {
         true => Ok(read(MongoServer::shared().await?)),
-        false => Ok(read(&Loan::of_this_test().lent().await?.server)),
+        false => Ok(read(&Loan::of_this_test().shared().await?.server)),
     }
 }
 
 /// A database without documents, if one is to be had. It may have the crate's collections already,
 /// whose creation takes longer than most tests do.
 pub async fn emptied_database() -> relaybus::Result<Option<Database>> {
-    let loan = Loan::of_this_test();
-    let position = loan.kept_databases.fetch_add(1, Relaxed);
-    if is_given() || position >= KEPT_DATABASES {
+    if is_given() {
         return Ok(None);
     }
-    let db = new_client().await?.database(&format!("kept{position}"));
+    let loan = Loan::of_this_test();
+    let shared = loan.shared().await?;
+    let idle = shared.idle.lock().unwrap().pop();
+    let name =
+        idle.unwrap_or_else(|| format!("kept{}", shared.new_databases.fetch_add(1, Relaxed)));
+    loan.databases.lock().unwrap().push(name.clone());
+    end_leftovers(&shared.server, &name).await?;
+    let db = Client::with_uri_str(format!("{}&appName={name}", shared.server.uri()))
+        .await?
+        .database(&name);
     let mut has_dropped = false;
     for name in db.list_collection_names().await? {
         let collection = db.collection::<Document>(&name);
@@ -119,29 +136,27 @@ pub async fn emptied_database() -> relaybus::Result<Option<Database>> {
             false => collection.drop().await?,
         }
     }
-    loan.lent().await?.fresh_databases.fetch_add(has_dropped.into(), Relaxed);
+    shared.new_databases.fetch_add(has_dropped.into(), Relaxed);
     Ok(Some(db))
 }
 
-/// Ends the last test's transactions, and waits until none of its commands can still land.
-async fn end_leftovers(server: &MongoServer) -> relaybus::Result<()> {
-    let client = Client::with_uri_str(format!("{}&appName=next", server.uri())).await?;
-    let admin = client.database("admin");
-    let of_last_test = doc! { "$or": [
-        { "transaction": { "$exists": true } },
-        {
-            "clientMetadata.driver.name": "mongo-rust-driver",
-            "appName": { "$ne": "next" },
-            // A monitor's wait ends only some time after its connection.
-            "command.topologyVersion": { "$exists": false },
-        },
-    ] };
+/// Ends the transactions of a database's last test, and waits until none of its commands can still land.
+async fn end_leftovers(server: &MongoServer, name: &str) -> relaybus::Result<()> {
+    let admin = server.client().await?.database("admin");
     let all = doc! { "$currentOp": { "idleConnections": true, "idleSessions": true } };
-    let left = [all, doc! { "$match": of_last_test }];
-    eventually(Vec::<Document>::new(), async || {
-        // It may end itself too, and then fails.
-        let _ = admin.run_command(doc! { "killAllSessions": [] }).await;
-        admin.aggregate(left.clone()).await.unwrap().try_collect().await.unwrap()
+    // A monitor's wait ends only some time after its connection.
+    let of_last_test = doc! { "appName": name, "command.topologyVersion": { "$exists": false } };
+    let pipeline = [all, doc! { "$match": of_last_test }];
+    eventually(Vec::new(), async || {
+        let left: Vec<Document> =
+            admin.aggregate(pipeline.clone()).await.unwrap().try_collect().await.unwrap();
+        let ids = left.iter().filter_map(|it| it.get_document("lsid").ok()?.get("id"));
+        let sessions = Vec::from_iter(ids.map(|id| doc! { "id": id }));
+        // An empty list would kill every session.
+        if !sessions.is_empty() {
+            admin.run_command(doc! { "killSessions": sessions }).await.unwrap();
+        }
+        left
     })
     .await;
     Ok(())
