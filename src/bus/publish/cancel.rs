@@ -8,7 +8,7 @@ use crate::bus::lanes::Lanes;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::common::task::mute;
-use crate::store::{Change, DeliveryState, FinalState, Guard, Hint, Row};
+use crate::store::{Change, DeliveryState, Effect, FinalState, Guard, Hint, Row};
 use crate::{RelayBus, Result, limits};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
@@ -74,6 +74,10 @@ pub(super) async fn cancel_rows<S: Send + 'static>(
     rows: &[Row],
     now: Timestamp,
 ) -> Result<Vec<Hint>> {
+    // What an operator has cancelled is written too, so that a requeue of it conflicts.
+    let cancelled = rows.iter().filter(|row| row.state == DeliveryState::Cancelled);
+    let touches = cancelled.map(|row| (row.target.clone(), Guard::In(row.state), Effect::Touch));
+    bus.store().apply(conn, &Change::group(touches), now).await?;
     // A buried one too, or it could be requeued.
     let is_open = |row: &&Row| matches!(row.state, DeliveryState::Pending | DeliveryState::Dead);
     let mut open = Vec::from_iter(rows.iter().filter(is_open));

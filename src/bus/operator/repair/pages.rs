@@ -114,7 +114,7 @@ impl<S: Send + 'static> Operator<S> {
             .await?;
         Lanes::of(&self.bus, subscriber).unpark(&mut session.conn()?, freed).await?;
         self.bus.0.wakes.tell(News::Subscriber(subscriber));
-        Ok(Changed { skipped, ..changed })
+        Ok(Changed { skipped: skipped + changed.skipped, ..changed })
     }
 
     /// Those of `rows` that the action is for, and how many others it has to [skip](Changed::skipped).
@@ -157,14 +157,17 @@ impl<S: Send + 'static> Operator<S> {
             );
             return Err(Error::invalid("requeue", problem));
         }
+        self.drop_withdrawn(&mut self.bus.session().await?.conn()?, rows).await
+    }
+
+    async fn drop_withdrawn(&self, conn: &mut Conn<'_, S>, rows: &mut Vec<Row>) -> Result<u64> {
         // Only a delayed event can be cancelled by its publisher, and an erased one has no dead letter.
         let doubtful =
             rows.iter().filter(|row| row.delayed || row.state == DeliveryState::Cancelled);
         let ids = Vec::from_iter(doubtful.map(|row| row.event_id.as_str()));
-        let mut session = self.bus.session().await?;
         let mut withdrawn = HashSet::new();
         for ids in ids.chunks(PAYLOADS_AT_ONCE) {
-            let events = self.bus.store().events(&mut session.conn()?, ids).await?;
+            let events = self.bus.store().events(conn, ids).await?;
             withdrawn.extend(
                 events.into_iter().filter(|it| it.cancelled || it.is_erased()).map(|it| it.id),
             );
@@ -209,7 +212,11 @@ impl<S: Send + 'static> Operator<S> {
         rows: &[Row],
         now: Timestamp,
     ) -> Result<Changed> {
-        let keys = Vec::from_iter(UpTo::first_of(rows).iter().map(|key| UpTo::end(key.route)));
+        // An erasure or a cancellation may have come since the last look. One that comes after this conflicts.
+        let rows = &mut rows.to_vec();
+        let skipped = self.drop_withdrawn(conn, rows).await?;
+        let keys =
+            Vec::from_iter(UpTo::first_of(rows.iter()).iter().map(|key| UpTo::end(key.route)));
         let mut heads = self.bus.store().heads(conn, subscriber, &keys).await?;
         heads.retain(|head| !head.is_live(now));
         self.bus.store().apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
@@ -220,10 +227,8 @@ impl<S: Send + 'static> Operator<S> {
             let keeps_delay = row.delayed && !has_run && row.due_at > now;
             Effect::Requeue { keyed: row.route().is_keyed(), keeps_delay }
         });
-        Ok(Changed {
-            changed: self.bus.store().apply(conn, &changes, now).await? as u64,
-            ..Changed::default()
-        })
+        let changed = self.bus.store().apply(conn, &changes, now).await? as u64;
+        Ok(Changed { changed, skipped, busy: 0 })
     }
 
     /// Touching the heads makes a claim that slips in after the look for leases conflict with the
