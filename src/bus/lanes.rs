@@ -58,7 +58,9 @@ impl<S: Send + 'static> Lanes<S> {
         }
         let parked = self.change_pending(conn, followers, Effect::Park).await;
         // A head may have finished meanwhile, and a write that failed may have landed.
-        self.unpark_heads_of(conn, &keys.routes()).await?;
+        if self.unpark_heads_of(conn, &keys.routes()).await? > 0 {
+            tracing::debug!("a head finished while its followers were being parked");
+        }
         keys.all_clear();
         parked
     }

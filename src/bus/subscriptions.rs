@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::RelayBus;
 use crate::Result;
 use crate::common::clock::Stopwatch;
-use crate::common::task::{DATABASE_WAIT, lock, retry_idempotent, take_turn};
+use crate::common::task::{DATABASE_WAIT, lock, retry_idempotent, spawn, take_turn};
 use crate::store::Subscription;
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ impl<S: Send + 'static> RelayBus<S> {
             && let Ok(turn) = cache.reading.clone().try_lock_owned()
         {
             let bus = self.clone();
-            tokio::spawn(async move {
+            spawn(async move {
                 // If this fails, the next caller reads for itself and gets the error.
                 let _ = bus.read_subscriptions().await;
                 drop(turn);

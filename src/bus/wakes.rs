@@ -1,6 +1,6 @@
 //! What the parts of one process tell its workers.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
@@ -15,7 +15,7 @@ const MAX_HINTS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Wakes {
-    subscribers: Mutex<HashMap<String, Signals>>,
+    subscribers: Mutex<BTreeMap<String, Signals>>,
     /// A timer or a schedule may be due sooner than was known, or the intake has a document.
     pub firing: Notify,
     /// Cancelled when the intake is first seen to have one. Until then no change stream is spent on it.
@@ -27,7 +27,7 @@ pub(super) struct Signals {
     /// There may be work.
     pub wake: Arc<Notify>,
     /// Where that work may be. It is `None` if only a scan can tell.
-    hints: Arc<Mutex<Option<HashMap<Route, Hint>>>>,
+    hints: Arc<Mutex<Option<BTreeMap<Route, Hint>>>>,
     /// The head of some key may have been left parked.
     pub wants_sweep: Arc<AtomicBool>,
 }
@@ -35,7 +35,7 @@ pub(super) struct Signals {
 impl Signals {
     /// The hints since the last call, or `None` if it takes a scan.
     pub fn take_hints(&self) -> Option<Vec<Hint>> {
-        Some(lock(&self.hints).replace(HashMap::new())?.into_values().collect())
+        Some(lock(&self.hints).replace(BTreeMap::new())?.into_values().collect())
     }
 
     pub fn hint(&self, hint: Hint) {

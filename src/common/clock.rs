@@ -2,9 +2,10 @@
 
 use std::ops::{Add, Sub};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
+use tokio::time::Instant;
 
 use crate::Result;
 
@@ -82,6 +83,15 @@ impl From<Timestamp> for SystemTime {
     }
 }
 
+/// What this host's clock shows.
+pub(crate) fn wall_time() -> SystemTime {
+    #[cfg(feature = "testing")]
+    if let Some(process) = crate::common::task::process::Process::current() {
+        return process.wall_time();
+    }
+    SystemTime::now()
+}
+
 /// Elapsed time that never falls short. The monotonic clock stands still while a host sleeps, and
 /// the wall clock can be set back, so both are read and the longer span counts.
 #[derive(Clone, Copy, Debug)]
@@ -92,11 +102,11 @@ pub(crate) struct Stopwatch {
 
 impl Stopwatch {
     pub fn start() -> Self {
-        Self { monotonic: Instant::now(), wall: SystemTime::now() }
+        Self { monotonic: Instant::now(), wall: wall_time() }
     }
 
     pub fn elapsed(&self) -> Duration {
-        self.monotonic.elapsed().max(self.wall.elapsed().unwrap_or_default())
+        self.monotonic.elapsed().max(wall_time().duration_since(self.wall).unwrap_or_default())
     }
 
     /// How far the wall clock has run ahead of the monotonic one.

@@ -414,8 +414,16 @@ pub(crate) fn is_outage(kind: &ErrorKind) -> bool {
         ErrorKind::Io(_)
         | ErrorKind::ConnectionPoolCleared { .. }
         | ErrorKind::ServerSelection { .. } => true,
-        ErrorKind::Command(error) => OUTAGE_CODES.contains(&error.code.into()),
-        _ => false,
+        other => server_code(other).is_some_and(|code| OUTAGE_CODES.contains(&code.into())),
+    }
+}
+
+/// The code with which the server failed a command, or its write concern.
+pub(crate) fn server_code(kind: &ErrorKind) -> Option<i32> {
+    match kind {
+        ErrorKind::Command(error) => Some(error.code),
+        ErrorKind::Write(WriteFailure::WriteConcernError(error)) => Some(error.code),
+        _ => None,
     }
 }
 

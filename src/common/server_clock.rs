@@ -1,13 +1,13 @@
 //! The server's time, without asking the server each time.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
 use crate::Result;
-use crate::common::clock::{Stopwatch, TimeSource, Timestamp};
+use crate::common::clock::{Stopwatch, TimeSource, Timestamp, wall_time};
 use crate::common::task::{DATABASE_WAIT, detached, lock, retry_idempotent, take_turn};
 
 /// An offset is measured again at this age.
@@ -53,7 +53,7 @@ impl ServerClock {
     pub fn new(
         ask: impl Fn() -> BoxFuture<'static, Result<Timestamp>> + Send + Sync + 'static,
     ) -> Self {
-        let guess = SystemTime::now().into();
+        let guess = wall_time().into();
         let anchor = Anchor { server: guess, since: Stopwatch::start(), doubted: true };
         Self { ask: Arc::new(ask), anchor: Arc::new(Mutex::new(anchor)), measuring: Arc::default() }
     }
@@ -113,6 +113,8 @@ async fn sample(ask: &AskTime) -> Result<(Duration, Anchor)> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::SystemTime;
+
     use super::*;
 
     const HOUR: Duration = Duration::from_secs(3600);

@@ -31,6 +31,8 @@ pub(crate) use self::values::{
     uuid_of,
 };
 pub(crate) use self::watch::{watch, watch_if_possible};
+#[cfg(feature = "testing")]
+pub(crate) use self::write::WRITE_TIME;
 pub(crate) use self::write::{Statement, update};
 #[cfg(feature = "mail")]
 pub(crate) use self::{transactor::in_transaction, write::insert_absent};

@@ -17,9 +17,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use mongodb::bson::{Bson, Document, doc};
-use mongodb::error::{
-    ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT, WriteFailure,
-};
+use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT};
 use mongodb::options::{
     ReadConcern, ReadPreference, SelectionCriteria, TransactionOptions, WriteConcern,
 };
@@ -27,6 +25,7 @@ use mongodb::{Client, ClientSession, Collection};
 use uuid::Uuid;
 
 use super::{binary, code_of, is_not_offered};
+use crate::common::error::server_code;
 use crate::common::session::{CommitError, Transactor};
 use crate::{Error, Result};
 
@@ -125,10 +124,7 @@ enum Lifted {
 }
 
 fn commit_error(error: mongodb::error::Error) -> CommitError {
-    let code = match &*error.kind {
-        ErrorKind::Write(WriteFailure::WriteConcernError(error)) => Some(error.code),
-        _ => code_of(&error),
-    };
+    let code = server_code(&error.kind);
     let has_code = |codes: &[i32]| code.is_some_and(|code| codes.contains(&code));
     let is_transient = error.contains_label(TRANSIENT_TRANSACTION_ERROR);
     if has_code(&UNCONFIRMED) {

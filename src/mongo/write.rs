@@ -1,5 +1,7 @@
 //! Several updates in one round trip, under a time limit.
 
+use std::time::Duration;
+
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::{ClientSession, Database};
 
@@ -8,7 +10,7 @@ use crate::common::session::Conn;
 use crate::{Error, Result};
 
 /// A write blocks on any document in an open transaction, so the server must give up on it.
-const WRITE_TIME_MS: i32 = 3000;
+pub(crate) const WRITE_TIME: Duration = Duration::from_secs(3);
 
 /// One update of a command.
 pub(crate) struct Statement(Document);
@@ -73,7 +75,7 @@ async fn run(
     if !conn.in_transaction {
         // So that a statement which is refused stops no other.
         command.insert("ordered", false);
-        command.insert("maxTimeMS", WRITE_TIME_MS);
+        command.insert("maxTimeMS", WRITE_TIME.as_millis() as i32);
         command.insert("writeConcern", doc! { "w": "majority" });
     }
     let reply = db.run_command(command).session(&mut *conn.session).await?;

@@ -4,6 +4,7 @@
 //! promises are written once, in `bus`, on top of these. So the memory store runs the very code
 //! that MongoDB does.
 
+mod arrival;
 mod change;
 mod intake;
 mod limits;
@@ -72,6 +73,10 @@ pub(crate) enum News<'a> {
 }
 
 pub(crate) type Wake<'w> = &'w (dyn for<'a> Fn(News<'a>) + Sync);
+
+/// How old a publisher's copy of the subscriptions may be. Every process that shares a database must agree on
+/// this, so it is no setting.
+const STALENESS: Duration = Duration::from_millis(500);
 
 pub(crate) type IdGenerator = Arc<dyn Fn() -> String + Send + Sync>;
 

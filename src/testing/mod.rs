@@ -39,6 +39,8 @@ mod faults;
 #[cfg(feature = "mail")]
 pub mod outbox_contract;
 mod server;
+#[doc(hidden)]
+pub mod simulation;
 mod stray_writes;
 
 pub use self::bus::{FitsKit, TestBus};

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use crate::common::task::lock;
+use crate::common::task::{lock, spawn};
 
 /// How long an item waits for others to share its write.
 const LINGER: Duration = Duration::from_millis(2);
@@ -66,7 +66,7 @@ impl<F: Flush> Batcher<F> {
         let since = Instant::now();
         let mut queue = lock(&self.shared.queue);
         if queue.is_none() {
-            tokio::spawn(flush_all(self.writer.clone(), self.shared.clone()));
+            spawn(flush_all(self.writer.clone(), self.shared.clone()));
         }
         let gathering = queue.get_or_insert(Gathering { waiting: Vec::new(), since, weight: 0 });
         if gathering.waiting.is_empty() {
@@ -103,7 +103,7 @@ async fn flush_all<F: Flush>(writer: Arc<F>, shared: Arc<Queue<F>>) {
         });
         let (items, senders) = batch.unwrap_or_default();
         // In a task of its own, so that a panic costs one batch and not the queue.
-        let answers = tokio::spawn(writer.clone().flush(items)).await.unwrap_or_default();
+        let answers = spawn(writer.clone().flush(items)).await.unwrap_or_default();
         for (sender, answer) in senders.into_iter().zip(answers) {
             let _ = sender.send(answer);
         }

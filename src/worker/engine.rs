@@ -21,7 +21,7 @@ use super::{
     Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Slot, Source, Vacancies, WorkerPart, lease,
 };
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, detached};
+use crate::common::task::{DATABASE_WAIT, detached, in_this_process};
 use crate::{Error, Result};
 
 /// The least pause after a claim that brought nothing, so that no answer makes the loop spin.
@@ -49,6 +49,7 @@ impl<S: Source> WorkerPart for LeaseLoop<S> {
             let next_start = engine.queue.next_start();
             engine.advance();
             if engine.is_done() {
+                assert!(engine.queue.is_empty(), "the loop ends with claimed work in its queue");
                 return engine.outcome;
             }
             let awaits_claim = !engine.claiming && engine.claim_at > Instant::now();
@@ -167,6 +168,9 @@ impl<S: Source> Engine<S> {
             return self.give_back(queued);
         }
         let lapsed = self.queue.take_lapsed(|| self.source.settings().clock.now());
+        if !lapsed.is_empty() {
+            tracing::debug!("a booked start has lapsed");
+        }
         self.give_back(lapsed);
         while let Some(next) = self.next_to_start() {
             match self.source.headroom().map(|headroom| headroom.take()) {
@@ -187,12 +191,16 @@ impl<S: Source> Engine<S> {
         self.is_slot_wanted.store(cannot_look || !self.queue.is_empty(), Ordering::Release);
     }
 
+    fn spawn(&mut self, step: impl Future<Output = Step<S>> + Send + 'static) {
+        self.steps.spawn(in_this_process(step));
+    }
+
     fn start_recovery(&mut self) {
         self.recovering = true;
         let source = self.source.clone();
         let control = self.control.clone();
         let recovery = detached(DATABASE_WAIT, async move { source.recover(&control).await });
-        self.steps.spawn(async { Step::Recovered(recovery.await) });
+        self.spawn(async { Step::Recovered(recovery.await) });
     }
 
     /// Does nothing if there is no room for what it would bring.
@@ -212,7 +220,7 @@ impl<S: Source> Engine<S> {
         };
         let (source, control) = (self.source.clone(), self.control.clone());
         let claim = claim(source, turn, vacancies, self.pace.claim_time(), control);
-        self.steps.spawn(async { Step::Claimed(claim.await) });
+        self.spawn(async { Step::Claimed(claim.await) });
     }
 
     fn next_to_start(&self) -> Option<Next> {
@@ -239,6 +247,10 @@ impl<S: Source> Engine<S> {
         self.load.queued_items -= items;
         self.load.items_in_slots += items;
         self.load.busy_slots += 1;
+        assert!(
+            self.load.busy_slots <= self.source.settings().concurrency,
+            "a slice started without a slot"
+        );
         let slot = Slot {
             control: self.control.clone(),
             meter: self.source.settings().meter.clone(),
@@ -256,7 +268,7 @@ impl<S: Source> Engine<S> {
         };
         let cut_off = slot.cut_off.clone();
         let run = self.source.clone().run(slice, slot);
-        self.steps.spawn(async move {
+        self.spawn(async move {
             run.await;
             Step::Settled { weight, cut_off: cut_off.load(Ordering::Acquire) }
         });
@@ -277,6 +289,7 @@ impl<S: Source> Engine<S> {
             .queue
             .take_stale(|claimed, run| run.start.is_none() && claimed.elapsed() > PATIENCE);
         if !stale.is_empty() {
+            tracing::debug!("claimed work has found no slot, and is given back");
             self.pace.forget();
         }
         self.give_back(stale);
@@ -286,7 +299,7 @@ impl<S: Source> Engine<S> {
         if !self.renewing && !self.leases.is_empty() {
             self.renewing = true;
             let renewal = lease::renew(self.source.clone(), self.leases.clone());
-            self.steps.spawn(async { Step::Renewed(renewal.await) });
+            self.spawn(async { Step::Renewed(renewal.await) });
         }
     }
 
@@ -298,7 +311,7 @@ impl<S: Source> Engine<S> {
         let weight = Weight::of(&runs);
         self.load.queued_items -= weight.items;
         let giving = detached(DATABASE_WAIT, give_back(self.source.clone(), runs));
-        self.steps.spawn(async move { Step::GaveBack(weight, giving.await) });
+        self.spawn(async move { Step::GaveBack(weight, giving.await) });
     }
 
     fn finish(&mut self, step: Step<S>) {

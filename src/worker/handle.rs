@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::control::ErrorHook;
 use super::{Control, Health, Report, WorkerPart};
+use crate::common::task::in_this_process;
 use crate::{Error, Result, limits};
 
 /// Subscribers, mail workers and their chores, ready to run under one handle.
@@ -138,8 +139,11 @@ impl Worker {
         limits::check_range("grace period", grace, Duration::ZERO..=limits::WAIT)?;
         // Tasks that outlive this future, such as a change stream's, must hear that it is gone.
         let signals = [&control.stop, &control.hurry].map(|signal| signal.clone().drop_guard());
-        let mut parts: JoinSet<_> =
-            self.parts.iter().map(|part| part.clone().run(control.clone())).collect();
+        let mut parts: JoinSet<_> = self
+            .parts
+            .iter()
+            .map(|part| in_this_process(part.clone().run(control.clone())))
+            .collect();
         let mut outcome = Ok(());
         let mut stop = pin!(stop);
         while outcome.is_ok() {

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::Retry;
-use crate::common::task::{DATABASE_WAIT, lock};
+use crate::common::task::{DATABASE_WAIT, lock, spawn};
 
 /// So many leave room in the driver's default pool of 10, also beside three change streams.
 const ALWAYS_ALLOWED: usize = 6;
@@ -86,7 +86,7 @@ impl Headroom {
         }
         if !state.is_looking {
             state.is_looking = true;
-            tokio::spawn(self.clone().look(state.pause_before_look()));
+            spawn(self.clone().look(state.pause_before_look()));
         }
         None
     }

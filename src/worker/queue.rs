@@ -1,6 +1,6 @@
 //! The claimed runs that wait for a slot, and which of them goes next.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -17,7 +17,7 @@ pub(super) struct RunQueue<S: Source> {
     /// Runs that go alone, and then those with a booked start, in its order. They pass all others.
     urgent: Line<S>,
     /// The others. No line is empty.
-    lines: HashMap<Tenant, Line<S>>,
+    lines: BTreeMap<Tenant, Line<S>>,
     /// The tenants of those lines, with the next one first.
     turns: VecDeque<Tenant>,
 }
@@ -35,7 +35,7 @@ fn has_come<S: Source>(run: &Leased<S>) -> bool {
 
 impl<S: Source> RunQueue<S> {
     pub fn new() -> Self {
-        Self { urgent: Line::new(), lines: HashMap::new(), turns: VecDeque::new() }
+        Self { urgent: Line::new(), lines: BTreeMap::new(), turns: VecDeque::new() }
     }
 
     pub fn is_empty(&self) -> bool {

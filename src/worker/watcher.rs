@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Control, OUTAGE_BACKOFF, WorkerPart};
 use crate::Result;
+use crate::common::task::spawn;
 
 /// A stream that has lived this long was healthy, so the pauses start over.
 const HEALTHY_AGE: Duration = Duration::from_secs(10);
@@ -27,7 +28,7 @@ where
 {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         // Left to end by itself, so that shutdown neither waits for the driver nor drops it.
-        tokio::spawn(async move {
+        spawn(async move {
             let mut breaks = 0_u32;
             let mut pause = Duration::ZERO;
             while control.rest(pause).await {

@@ -4,7 +4,7 @@
 //! before it leases. A booking counts only if nobody else has booked since the read, so two workers never
 //! use the same starts. `faults::rates::two_claims_that_read_the_same_record_book_one_start` stages that.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use uuid::Uuid;
 
@@ -66,8 +66,11 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     let Paced { mut admitted, starts, is_at_limit, crowded, .. } = paced;
     let booked = admitted.items.iter().zip(starts).filter_map(|(row, start)| Some((*row, start?)));
     let starts = HashMap::from_iter(booked.map(|(row, start)| (row.target.id.as_str(), start)));
-    let served = HashSet::from_iter(admitted.items.iter().map(tenant_of));
+    let served = BTreeSet::from_iter(admitted.items.iter().map(tenant_of));
     let lost = book(consumer, conn, &records, &pacers, &served).await?;
+    if !lost.is_empty() {
+        tracing::debug!("another claim booked the same starts first");
+    }
     admitted.left_some |= !lost.is_empty();
     admitted.items.retain(|row| !lost.contains(tenant_of(row)));
     Ok(Entrants { admitted, starts, is_cut_short: is_at_limit || !crowded.is_empty() })
@@ -92,8 +95,8 @@ async fn book<'t, S: Send + 'static>(
     conn: &mut Conn<'_, S>,
     records: &[LimitRecord],
     pacers: &Pacers,
-    served: &HashSet<&'t str>,
-) -> Result<HashSet<&'t str>> {
+    served: &BTreeSet<&'t str>,
+) -> Result<BTreeSet<&'t str>> {
     let (store, subscriber, token) = (consumer.bus.store(), consumer.id(), Uuid::new_v4());
     let booking = |tenant, pacer: &Pacer| StartBooking {
         tenant,
@@ -110,7 +113,7 @@ async fn book<'t, S: Send + 'static>(
         served.iter().filter_map(|tenant| Some(booking(tenant, pacers.tenants.get(*tenant)?)));
     let own = Vec::from_iter(own);
     if store.book_starts(conn, subscriber, &own, token).await? {
-        return Ok(HashSet::new());
+        return Ok(BTreeSet::new());
     }
     let mut lost = Vec::from_iter(own.iter().map(|it| it.tenant));
     let stored = store.limits(conn, subscriber, &lost).await?;

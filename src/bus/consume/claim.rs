@@ -221,10 +221,15 @@ impl<S: Send + 'static> Claimer<S> {
             self.events_of(beside, leased.iter().copied()),
         );
         if has_met_a_replay? {
+            tracing::debug!("a claim met a replay, and gives its leases back");
+
             self.give_back(&leased, mark).await?;
             return Ok(Vec::new());
         }
         let verified = fronts?.verify(&leased, mark, survey, budget);
+        if !verified.contested.is_empty() {
+            tracing::debug!("a claim gives way on a contested key");
+        }
         self.give_back(&verified.contested, mark).await?;
         self.skip_list.add_contested(&verified.contested);
         lock(&self.scanner.sizer).learn_depth(&verified.runs, mark.span, survey.is_full);
@@ -264,6 +269,8 @@ impl<S: Send + 'static> Claimer<S> {
     ) -> Leased<DeliverySource<S>> {
         let ClaimPlan { subscription, entrants, mark, .. } = *claim;
         let head = &rows[0];
+        assert!(rows.len() <= mark.span.max(1), "a run is longer than its lease covers");
+        assert!(rows.iter().all(|row| row.route() == head.route()), "a run has one key");
         Leased {
             lease: Lease::new(RunLease::of(head, mark), mark.until, &self.consumer.settings),
             alone: head.suspicion() == Suspicion::Strong,

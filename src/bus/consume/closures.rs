@@ -4,7 +4,7 @@
 //! handler's pause is decided here. All the rest is a memory of what [admission](super::admit) has turned
 //! away, and to forget it costs no more than a read.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::common::clock::Timestamp;
@@ -42,7 +42,7 @@ pub(super) struct Closures {
     limited_until: Option<Timestamp>,
     tenants: BTreeMap<String, Closure>,
     /// The pauses that handlers have asked for, until they are stored.
-    unstored: HashMap<String, TenantPause>,
+    unstored: BTreeMap<String, TenantPause>,
     /// Whether something has opened since the last claim began.
     has_opened: bool,
 }
@@ -126,11 +126,11 @@ impl Closures {
         unstored.until = unstored.until.max(pause.until);
     }
 
-    pub fn unstored_pauses(&self) -> HashMap<String, TenantPause> {
+    pub fn unstored_pauses(&self) -> BTreeMap<String, TenantPause> {
         self.unstored.clone()
     }
 
-    pub fn note_stored(&mut self, pauses: &HashMap<String, TenantPause>) {
+    pub fn note_stored(&mut self, pauses: &BTreeMap<String, TenantPause>) {
         self.unstored.retain(|tenant, pause| pauses.get(tenant) != Some(pause));
     }
 }

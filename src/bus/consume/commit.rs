@@ -101,6 +101,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         size: usize,
         freed: &mut FreedKeys,
     ) -> Result<(), GroupError> {
+        assert!(group.iter().all(|share| !share.members.is_empty()), "a share of a group is empty");
         let tries = if size > 1 { GROUP_TRIES } else { u32::MAX };
         let mut attempts = Attempts::within(self.consumer.timeout).at_most(tries);
         loop {

@@ -151,7 +151,9 @@ impl<S: Send + 'static> HookRunner<S> {
                 unparked?;
             }
             Err(NotCommitted::Hook(error)) => self.put_off(&item.row, taken_until, &error).await?,
-            Err(NotCommitted::Void) => {}
+            Err(NotCommitted::Void) => {
+                tracing::debug!("a dead letter was taken from under its hook")
+            }
         }
         Ok(true)
     }

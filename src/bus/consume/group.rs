@@ -150,6 +150,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         match self.committer.commit(&mut group, size, &mut freed).await {
             Ok(()) => self.advance(group, size, freed).await,
             Err(GroupError::Uncommitted(error @ Error::CommitUnknown { .. })) => {
+                tracing::debug!("the commit of a group has an unknown result");
                 self.report("commit", &error);
                 self.count(|report| report.lost += size as u64);
                 self.search.end();
@@ -200,6 +201,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
 
     /// Lines up the members of a group that did not commit, and plans the next groups.
     async fn regroup(&mut self, mut group: Vec<Share<'r>>, size: usize, stop: GroupError) {
+        tracing::debug!("a group did not commit, and forms anew");
         let is_overdue = self.committer.slot.is_overdue();
         let mut others_go_back = is_overdue;
         match stop {

@@ -50,6 +50,7 @@ pub(super) async fn take<'r, S: Send + 'static>(
     if matched == 0 || matched == heads.len() {
         return Ok(heads[..matched].to_vec());
     }
+    tracing::debug!("a claim lost some of its heads to another");
     let targets: Vec<_> = heads.iter().map(|row| row.target.clone()).collect();
     let stored = bus.store().rows(&mut session.conn()?, &targets).await?;
     let ours = stored.iter().filter(|row| row.is_held_by(mark.token));
@@ -85,6 +86,8 @@ async fn take_many<S: Send + 'static>(
     match Attempts::within(DATABASE_WAIT / 3).at_most(1).conclude(session, result).await {
         // Somebody else is writing one of the rows. A plain write waits for them.
         None | Some(Err(Error::Deadline { .. })) => {
+            tracing::debug!("a transaction for many leases failed, so they are taken one by one");
+
             store.apply(&mut session.conn()?, &changes, mark.since).await
         }
         Some(outcome) => outcome,
@@ -113,6 +116,7 @@ pub(super) async fn extend<S: Send + 'static>(
     if bus.apply(conn, &changes).await? == leases.len() {
         return Ok(vec![true; leases.len()]);
     }
+    tracing::debug!("some leases could not be extended");
     let targets: Vec<_> = leases.iter().map(|lease| lease.target.clone()).collect();
     let rows = bus.store().rows(conn, &targets).await?;
     let extended = rows.iter().filter_map(|row| {

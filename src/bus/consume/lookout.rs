@@ -3,7 +3,7 @@
 //! A subscriber whose own query found nothing is *covered*. The next of them to poll asks for them all,
 //! and the others go by that answer. Whoever turns out to have work makes its own queries again.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -58,7 +58,7 @@ pub(super) struct Lookout<S> {
     period: Duration,
     is_shared: bool,
     /// For each subscriber, the start of the latest shared query that found nothing for it.
-    covered: Mutex<HashMap<String, Option<Instant>>>,
+    covered: Mutex<BTreeMap<String, Option<Instant>>>,
     asking: tokio::sync::Mutex<()>,
 }
 

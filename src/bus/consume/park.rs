@@ -19,7 +19,7 @@ use super::skip::SkipList;
 use super::survey::{Blocked, Survey, Takeable, is_cut_off};
 use super::turns::MIN_PAGE_ROWS;
 use crate::common::session::Conn;
-use crate::common::task::{DATABASE_WAIT, detached, lock};
+use crate::common::task::{DATABASE_WAIT, detached, lock, spawn};
 use crate::store::{DeliveryLane, Row};
 use crate::worker::Control;
 use crate::{Error, Result};
@@ -108,7 +108,7 @@ impl<S: Send + 'static> Parker<S> {
     ) {
         let Ok(turn) = self.parking.clone().try_lock_owned() else { return };
         let (consumer, control) = (self.consumer.clone(), control.clone());
-        tokio::spawn(async move {
+        spawn(async move {
             let moved = detached(DATABASE_WAIT, pass).await;
             drop(turn);
             match moved {
@@ -154,6 +154,7 @@ impl<S: Send + 'static> Parker<S> {
             let rows = Vec::from_iter(survey.movable());
             let written = self.consumer.lanes.sort(conn, &rows).await;
             sorted += self.unless_locked(written, &rows).await?;
+            tracing::debug!("due deliveries were sorted into the lanes of their tenants");
             passed_over = survey.due.len() - rows.len();
             if !survey.is_full || started.elapsed() > PASS_TIME {
                 return Ok(sorted);

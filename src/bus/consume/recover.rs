@@ -82,6 +82,7 @@ impl<S: Send + 'static> Recovery<S> {
             if let Err(error) = taken.await {
                 control.report_error(id, "recover", &error);
                 if error.waited_too_long() && search_until.is_none() {
+                    tracing::debug!("recovery goes round a transaction that it could not end");
                     started = Instant::now();
                     search_until = Some(started + SEARCH_TIME);
                     left.push_front(heads);

@@ -62,6 +62,15 @@ impl Settlement {
     ) -> (Vec<Change>, usize) {
         let mut singles = Vec::new();
         for Self { lease, outcomes } in all {
+            let is_complete = |(_, it): &(_, _)| matches!(it, DeliveryOutcome::Complete);
+            assert!(
+                outcomes.first().is_some_and(|(it, _)| *it == lease.target),
+                "a settlement begins at its lease"
+            );
+            assert!(
+                outcomes.iter().rev().skip(1).all(is_complete),
+                "a run goes on only after a success"
+            );
             let mut guard = Guard::Holder(lease.mark.token);
             for (target, outcome) in outcomes {
                 let effect = match outcome.clone() {
@@ -306,6 +315,8 @@ impl<S: Send + 'static> Writer<S> {
             if self.commit(session, &changes, rows).await? {
                 stored += part.len();
             } else if part.len() > 1 {
+                tracing::debug!("a commit of several runs did not match, and is split");
+
                 let heads = self.heads(&mut session.conn()?, &part).await?;
                 let held = Vec::from_iter(part.iter().copied().filter(|it| heads.holds(it)));
                 let size =
@@ -345,6 +356,7 @@ impl<S: Send + 'static> Writer<S> {
     /// head that is still ours had a follower changed under it, and is given back unless its handler
     /// still runs.
     async fn read_back(&self, conn: &mut Conn<'_, S>, batch: &[Settlement]) -> Result<Vec<bool>> {
+        tracing::debug!("a settlement did not match, and is read back");
         let heads = self.heads(conn, &Vec::from_iter(batch)).await?;
         let stuck = batch.iter().filter(|it| heads.holds(it) && !it.keeps_lease());
         let stuck = stuck.map(|it| it.lease.clone());

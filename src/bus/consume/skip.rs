@@ -87,6 +87,9 @@ impl SkipList {
     ) -> Result<()> {
         let rows = Vec::from_iter(rows.iter().map(|row| (row.target.clone(), PENDING)));
         let locked = find_locked(bus, &rows, Instant::now() + SEARCH_TIME).await?;
+        if !locked.is_empty() {
+            tracing::debug!("claims pass over locked deliveries");
+        }
         let mut skipped = lock(&self.0);
         if skipped.witness.is_none() {
             skipped.witness = locked.first().cloned();

@@ -64,6 +64,9 @@ impl Sweep {
             let starts_over = after.is_some() && position.after.is_none();
             let has_time = started.elapsed() < consumer.settings.timing.recovery_interval() / 20;
             if !(starts_over || is_hurried && has_time) {
+                if unparked > 0 {
+                    tracing::debug!("a sweep brought parked heads back");
+                }
                 return Ok(unparked > 0 || is_hurried && is_draining);
             }
         }

@@ -30,6 +30,7 @@ impl<S: Send + 'static> Firer<S> {
             match (tx.run(&mut attempts, &part, |part, tx| work(part, tx)).await, part) {
                 (Ok(count), _) => sum += count,
                 (Err(Error::Deadline { .. }), [key]) if attempts.has_conflicted() => {
+                    tracing::debug!("a key conflicts with its publishers, and fires later");
                     conflicted.push(key)
                 }
                 (Err(Error::Deadline { .. }), _) if attempts.has_conflicted() => {

@@ -32,6 +32,9 @@ impl<S: Send + 'static> Firer<S> {
             let _ = self.end_lease(lease.token).await;
         }
         let LeaseAnswer::Taken { abandoned } = answer? else { return Ok(None) };
+        if abandoned.is_some() {
+            tracing::debug!("took over a firing lease that had run out");
+        }
         if let Err(error) = self.bus.backend().own.kill(abandoned.as_slice()).await {
             control.report_error("worker", "kill_sessions", &error);
         }

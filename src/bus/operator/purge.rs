@@ -4,7 +4,7 @@
 //! past retention. A requeue writes one of those rows, so it and the purge cannot both commit. An
 //! event that has to stay is put back in the line, so a purge does not read it again each time.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
@@ -215,7 +215,7 @@ impl<S: Send + 'static> Operator<S> {
 
         let targets: Vec<_> = events.iter().flat_map(StoredEvent::targets).collect();
         let rows = store.rows(conn, &targets).await?;
-        let mut kept = HashMap::<&str, Timestamp>::new();
+        let mut kept = BTreeMap::<&str, Timestamp>::new();
         for row in &rows {
             let quiet_since = periods.quiet_since(row);
             if quiet_since.is_none_or(|time| time > cutoff) {
@@ -232,6 +232,10 @@ impl<S: Send + 'static> Operator<S> {
         let ids: Vec<_> =
             events.iter().map(|event| event.id.as_str()).filter(|id| is_doomed(id)).collect();
         let doomed = rows.iter().filter(|row| is_doomed(&row.event_id));
+        assert!(
+            doomed.clone().all(|row| row.state.is_finished()),
+            "a purge would delete unfinished work"
+        );
         let doomed: Vec<_> = doomed.map(|row| row.target.clone()).collect();
         if let Some(latest) = events.iter().filter(|it| is_doomed(&it.id)).map(|it| it.at).max() {
             store.delete(conn, &ids, &doomed).await?;

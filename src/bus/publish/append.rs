@@ -184,7 +184,11 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 let old = used.iter().find(|old| old.id == new.id);
                 names.iter().any(|it| it.are_for(new) && !old.is_some_and(|old| it.are_for(old)))
             };
-            if current.iter().any(is_missed) { Err(Error::Conflict) } else { Ok(()) }
+            if current.iter().any(is_missed) {
+                tracing::debug!("a slow publish has missed a new subscriber, and is rolled back");
+                return Err(Error::Conflict);
+            }
+            Ok(())
         };
         self.state.track(check).await
     }

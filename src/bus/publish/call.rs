@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::key_queues::KeyTurns;
 use crate::common::session::{Conn, Session};
-use crate::common::task::{DATABASE_WAIT, detached};
+use crate::common::task::{DATABASE_WAIT, detached, spawn};
 use crate::store::{Hint, StoredEvent, Subscription};
 use crate::{Error, RelayBus, Result};
 
@@ -131,7 +131,7 @@ impl<'t, S: Send + 'static> PublishCall<'t, S> {
         }
         let transactor = &self.bus.backend().own;
         let check = async {
-            let mut request = tokio::spawn(async move { pool.borrow().await });
+            let mut request = spawn(async move { pool.borrow().await });
             if timeout(POOL_TIME, &mut request).await.is_ok() {
                 return Ok(());
             }
@@ -150,6 +150,9 @@ impl<S: Send + 'static> Drop for PublishCall<'_, S> {
         }
         let Some(stand_in) = self.stand_in.take() else { return };
         if self.is_under_way {
+            tracing::debug!(
+                "a publish stopped halfway, so the transaction of its caller is rolled back"
+            );
             let real = std::mem::replace(self.conn.session, stand_in);
             // This ends its transaction on the server, in the background.
             drop(Session::adopt(&self.bus.backend().own, real));

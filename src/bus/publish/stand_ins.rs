@@ -10,7 +10,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::common::task::lock;
+use crate::common::task::{lock, spawn};
 
 /// The driver's `shutdown` waits until every session is dropped, so none is kept for long.
 const KEPT_FOR: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ impl<S: Send + 'static> StandIns<S> {
         let mut stock = lock(&self.0);
         if stock.is_none() {
             let stock = self.0.clone();
-            tokio::spawn(async move {
+            spawn(async move {
                 tokio::time::sleep(KEPT_FOR).await;
                 lock(&stock).take();
             });

@@ -29,7 +29,7 @@ pub(crate) use self::attempts::Attempts;
 pub(crate) use self::lease_sessions::LeaseSessions;
 use self::lease_sessions::LentSession;
 pub(crate) use self::tx_failure::{Transient, TxFailure};
-use crate::common::task::{DATABASE_WAIT, detached, unless_shutting_down};
+use crate::common::task::{DATABASE_WAIT, detached, in_this_process, unless_shutting_down};
 use crate::{Error, Result, Retry};
 
 /// The pauses between tries. Jitter lets writers of one hot document take turns.
@@ -230,13 +230,13 @@ impl<S: Send + 'static> Drop for Session<S> {
         let was_in_transaction = self.in_transaction;
         let (transactor, mut lent) = self.hand_over();
         if was_in_transaction && let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(unless_shutting_down(Weak::new(), async move {
+            runtime.spawn(in_this_process(unless_shutting_down(Weak::new(), async move {
                 tokio::time::sleep(RESET_DELAY).await;
                 if let Some(raw) = &mut lent.raw {
                     let _ = tokio::time::timeout(DATABASE_WAIT, transactor.reset(raw)).await;
                 }
                 drop(lent);
-            }));
+            })));
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::error::Error as StdError;
 
-use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR};
+use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
 
 use crate::Error;
-use crate::common::error::{chain, ends_transaction_for_now, is_outage};
+use crate::common::error::{chain, ends_transaction_for_now, is_outage, server_code};
 use crate::common::failure;
 
 const WRITE_CONFLICT: i32 = 112;
@@ -73,11 +73,11 @@ impl Transient {
     }
 
     fn of_driver(error: &mongodb::error::Error) -> Option<Self> {
-        ends_transaction_for_now(error).then(|| match &*error.kind {
-            ErrorKind::Command(error) if error.code == WRITE_CONFLICT => Self::Conflict,
-            ErrorKind::Command(error) if ENDED.contains(&error.code) => Self::Ended,
-            other if is_outage(other) => Self::Outage(failure::clip(other)),
-            other => Self::Other(failure::clip(other)),
+        ends_transaction_for_now(error).then(|| match server_code(&error.kind) {
+            Some(WRITE_CONFLICT) => Self::Conflict,
+            Some(code) if ENDED.contains(&code) => Self::Ended,
+            _ if is_outage(&error.kind) => Self::Outage(failure::clip(&error.kind)),
+            _ => Self::Other(failure::clip(&error.kind)),
         })
     }
 }

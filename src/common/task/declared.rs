@@ -43,7 +43,7 @@ pub(crate) fn keep_declaring<T: Send + Sync + ?Sized + 'static, Fut>(
     Fut: Future<Output = crate::Result<()>> + Send,
 {
     let owner = Arc::downgrade(owner);
-    tokio::spawn(async move {
+    super::spawn(async move {
         loop {
             tokio::time::sleep(RENEWAL).await;
             let Some(owner) = owner.upgrade() else { return };

@@ -4,6 +4,8 @@ pub(crate) mod declared;
 pub(crate) mod handling;
 pub(crate) mod mute;
 pub(crate) mod nesting;
+#[cfg(feature = "testing")]
+pub(crate) mod process;
 pub(crate) mod program;
 
 use std::future::poll_fn;
@@ -11,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use crate::{Error, Result, Retry};
@@ -20,6 +23,23 @@ pub(crate) const DATABASE_WAIT: Duration = Duration::from_secs(15);
 
 /// How long a call that nobody waits for any more may go on, before it is dropped after all.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Starts a task. Every task of this crate starts here, or passes through [`in_this_process`].
+pub(crate) fn spawn<T: Send + 'static>(
+    task: impl Future<Output = T> + Send + 'static,
+) -> JoinHandle<T> {
+    tokio::spawn(in_this_process(task))
+}
+
+/// In a simulation, makes a new task freeze and die with the current one. Otherwise it changes nothing.
+pub(crate) fn in_this_process<F: Future>(task: F) -> impl Future<Output = F::Output> {
+    #[cfg(feature = "testing")]
+    let task = match process::Process::current() {
+        Some(process) => futures::future::Either::Left(process.run(task)),
+        None => futures::future::Either::Right(task),
+    };
+    task
+}
 
 /// Runs a database call in its own task, and waits at most `limit` for it.
 ///
@@ -31,7 +51,7 @@ pub(crate) async fn detached<T: Send + 'static>(
 ) -> Result<T> {
     let caller = Arc::new(());
     let call = unless_shutting_down(Arc::downgrade(&caller), call);
-    let task = tokio::spawn(tokio::time::timeout(limit.saturating_add(ORPHAN_TIMEOUT), call));
+    let task = spawn(tokio::time::timeout(limit.saturating_add(ORPHAN_TIMEOUT), call));
     match tokio::time::timeout(limit, task).await {
         Ok(Ok(Ok(result))) => result,
         Ok(Err(ended)) => Err(Error::task(ended)),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::{Outbox, OutboxState};
 use crate::Result;
+use crate::common::task::spawn;
 use crate::common::telemetry::{self, Exported, Levels};
 
 /// Longer than a worker's, since every process that has the outbox reads.
@@ -21,7 +22,7 @@ impl<S: Send + 'static> Outbox<S> {
     /// Goes on for as long as the outbox or a clone of it lives.
     pub(super) fn stand_in_for_workers(&self) {
         if cfg!(feature = "metrics") {
-            tokio::spawn(export(Arc::downgrade(&self.0)));
+            spawn(export(Arc::downgrade(&self.0)));
         }
     }
 

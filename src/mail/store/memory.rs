@@ -1,84 +1,136 @@
 //! An outbox in memory.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
-use tokio::sync::watch;
+use tokio::sync::broadcast;
 
 use super::{Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update};
-use crate::common::clock::Timestamp;
-use crate::common::task::lock;
+use crate::common::clock::TimeSource;
 use crate::mail::job::new_revision;
 use crate::mail::{Job, JobId, JobState, Progress, Scope};
-use crate::store::memory::{MemorySession, SystemClock, Table};
+use crate::store::memory::{Client, MemorySession, Step, SystemClock, Table};
 use crate::{CancellationToken, Clock, Error, Result};
 
 /// Keeps mail jobs in memory, for tests. It shares transactions with the memory event store, and
 /// clones share their contents.
 #[derive(Clone)]
 pub struct MemoryOutbox {
-    jobs: Arc<Table<Job>>,
-    gates: Arc<Mutex<BTreeMap<String, Gates>>>,
+    client: Client,
+    pub(crate) jobs: Table<Job>,
     /// What retired jobs have left.
-    stubs: Arc<Mutex<BTreeMap<JobId, Job>>>,
-    policies: Arc<Mutex<BTreeMap<String, QueuePolicy>>>,
-    /// By queue and worker.
-    heartbeats: Arc<Mutex<BTreeMap<(String, String), Heartbeat>>>,
-    added: watch::Sender<()>,
-    clock: Arc<dyn Clock>,
+    stubs: Table<Job>,
+    gates: Table<Gates>,
+    policies: Table<QueuePolicy>,
+    /// Each with its queue.
+    heartbeats: Table<(String, Heartbeat)>,
+    added: broadcast::Sender<()>,
+    clock: Arc<dyn TimeSource>,
 }
 
 impl MemoryOutbox {
     /// An empty outbox that follows the system's clock.
     pub fn new() -> Self {
+        Self::on(Client::default(), Arc::new(SystemClock))
+    }
+
+    pub(crate) fn on(client: Client, clock: Arc<dyn Clock>) -> Self {
+        let server = &client.server;
         Self {
-            jobs: Arc::default(),
-            gates: Arc::default(),
-            stubs: Arc::default(),
-            policies: Arc::default(),
-            heartbeats: Arc::default(),
-            added: watch::Sender::default(),
-            clock: Arc::new(SystemClock),
+            jobs: server
+                .table(|job| job.state().is_finished() && job.progress.lease_until.is_none()),
+            stubs: server.table(|_| false),
+            gates: server.table(|_| false),
+            policies: server.table(|_| false),
+            heartbeats: server.table(|_| false),
+            added: broadcast::Sender::new(1),
+            clock: client.time_source(clock),
+            client,
         }
+    }
+
+    /// Goes through another client of its server from now on.
+    pub(crate) fn connect_through(&mut self, client: Client, clock: Arc<dyn Clock>) {
+        self.clock = client.time_source(clock);
+        self.client = client;
     }
 
     /// Follows `clock` instead.
     #[must_use]
     pub fn clock(self, clock: impl Clock) -> Self {
-        Self { clock: Arc::new(clock), ..self }
+        Self { clock: self.client.time_source(Arc::new(clock)), ..self }
     }
 
     /// Every committed job, in the order of their enqueueing times.
     pub fn jobs(&self) -> Vec<Job> {
-        let mut jobs: Vec<_> = self.jobs.view(&mut MemorySession::new()).all().cloned().collect();
-        jobs.sort_by_key(|job| job.enqueued_at);
+        self.client.server.state().read(|db| self.in_order(db, |_| true))
+    }
+
+    fn in_order(&self, db: &Step<'_>, keep: impl Fn(&Job) -> bool) -> Vec<Job> {
+        let mut jobs = Vec::from_iter(db.all(self.jobs).filter(|job| keep(job)).cloned());
+        jobs.sort_by(|a, b| (a.enqueued_at, &a.id).cmp(&(b.enqueued_at, &b.id)));
         jobs
     }
 
-    fn select(&self, queue: &str, keep: impl Fn(&Job) -> bool) -> Vec<Job> {
-        self.jobs
-            .view(&mut MemorySession::new())
-            .all()
-            .filter(|job| job.queue == queue && keep(job))
-            .cloned()
-            .collect()
+    /// The jobs of a queue that may be unfinished or leased.
+    fn active<'d>(&self, db: &'d Step<'_>, queue: &'d str) -> impl Iterator<Item = &'d Job> {
+        db.active(self.jobs).filter(move |job| job.queue == queue)
     }
 
-    /// Changes or deletes one job if its guard holds, and returns it as it is afterwards.
+    /// Changes a job if its guard holds, and says whether it did.
     fn edit(
         &self,
+        db: &mut Step<'_>,
         id: &JobId,
         guard: &Guard,
-        edit: impl FnOnce(Job) -> Option<Job>,
-    ) -> Result<Option<Job>> {
+        edit: impl FnOnce(Job) -> Job,
+    ) -> Result<bool> {
+        db.edit(self.jobs, id.as_str(), |job| guard.holds(&job.progress).then(|| edit(job.clone())))
+    }
+
+    /// Deletes old jobs, with a stub for each one that `leaves_stub`, and counts them.
+    async fn delete_old(
+        &self,
+        (queue, state): (&str, JobState),
+        cutoff: SystemTime,
+        limit: usize,
+        leaves_stub: fn(&Job) -> bool,
+    ) -> Result<u64> {
+        let is_old =
+            |job: &Job| job.queue == queue && job.state() == state && has_finished_by(job, cutoff);
+        let mut old = self.client.read_alone("old_mail", |db| self.in_order(db, is_old)).await?;
+        old.truncate(limit);
         let mut alone = MemorySession::new();
-        let mut jobs = self.jobs.view(&mut alone);
-        if let Some(job) = jobs.get(id.as_str()).filter(|job| guard.holds(&job.progress)).cloned() {
-            jobs.put(id.as_str(), edit(job))?;
-        }
-        Ok(jobs.get(id.as_str()).cloned())
+        let deleted = self.client.write_each(&mut alone, "purge_mail", &old, |db, job| {
+            let id = job.id.as_str();
+            if !db.get(self.jobs, id).is_some_and(|now| unchanged(job).holds(&now.progress)) {
+                return Ok(0);
+            }
+            if leaves_stub(job) {
+                db.put(self.stubs, id, job.clone().stub())?;
+            }
+            db.delete(self.jobs, id).map(u64::from)
+        });
+        Ok(deleted.await?.into_iter().sum())
+    }
+
+    fn job_or_stub(&self, db: &Step<'_>, id: &JobId) -> Option<Job> {
+        db.get(self.jobs, id.as_str()).or_else(|| db.get(self.stubs, id.as_str())).cloned()
+    }
+
+    async fn edit_gates<T: Send>(
+        &self,
+        queue: &str,
+        edit: impl Fn(&mut Gates) -> T + Sync,
+    ) -> Result<T> {
+        let write = |db: &mut Step<'_>| {
+            let mut gates = db.get(self.gates, queue).cloned().unwrap_or_default();
+            let answer = edit(&mut gates);
+            db.put(self.gates, queue, gates).map(|()| answer)
+        };
+        self.client.write_alone("mail_gates", write).await
     }
 }
 
@@ -106,7 +158,15 @@ impl OutboxStore for MemoryOutbox {
     type Session = MemorySession;
 
     fn now(&self) -> SystemTime {
-        Timestamp::from(self.clock.now()).into()
+        self.clock.now().into()
+    }
+
+    async fn sync_clock(&self) -> Result<()> {
+        self.clock.synced().await.map(drop)
+    }
+
+    fn invalidate_clock(&self) {
+        self.clock.invalidate();
     }
 
     async fn insert(
@@ -118,59 +178,67 @@ impl OutboxStore for MemoryOutbox {
             return Err(Error::NoTransaction);
         }
         let mut alone = MemorySession::new();
-        let session = session.unwrap_or(&mut alone);
-        let added = self.added.clone();
-        let mut stored = self.jobs.view(session);
-        let stub = |id: &JobId| lock(&self.stubs).get(id).cloned();
-        let insert =
-            |job: &Job| match stored.get(job.id.as_str()).cloned().or_else(|| stub(&job.id)) {
-                None => stored.put(job.id.as_str(), Some(job.clone())).map(|()| None),
-                existing => Ok(existing),
-            };
-        let existing = jobs.iter().map(insert).collect();
-        drop(stored);
-        session.on_commit(move || added.send_replace(()));
-        existing
+        let write = self.client.write_each(
+            session.unwrap_or(&mut alone),
+            "insert_mail",
+            jobs,
+            |db, job| {
+                let existing = self.job_or_stub(db, &job.id);
+                if existing.is_none() {
+                    db.put(self.jobs, job.id.as_str(), job.clone())?;
+                    let added = self.added.clone();
+                    db.on_commit(move || drop(added.send(())));
+                }
+                Ok(existing)
+            },
+        );
+        write.await
     }
 
     async fn get(&self, id: &JobId) -> Result<Option<Job>> {
-        Ok(self.jobs.view(&mut MemorySession::new()).get(id.as_str()).cloned())
+        self.client.read_alone("get_mail", |db| db.get(self.jobs, id.as_str()).cloned()).await
     }
 
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
-        let waiting = self.select(queue, |job| job.progress.is_waiting());
-        let mut lanes: Vec<_> =
-            waiting.iter().map(|job| (Lane::of(job), job.progress.due_at)).collect();
-        lanes.sort();
-        lanes.dedup_by(|later, first| later.0 == first.0);
-        Ok(lanes)
+        let read = |db: &Step<'_>| {
+            let waiting = self.active(db, queue).filter(|job| job.progress.is_waiting());
+            let mut lanes = Vec::from_iter(waiting.map(|job| (Lane::of(job), job.progress.due_at)));
+            lanes.sort();
+            lanes.dedup_by(|later, first| later.0 == first.0);
+            lanes
+        };
+        self.client.read_alone("mail_lanes", read).await
     }
 
+    /// It passes over the jobs that an open transaction has locked.
     async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
-        let mut claimed = Vec::new();
-        let mut fits = claim.fits();
-        for (lane, count) in &claim.lanes {
-            let mut due = self.select(&claim.queue, |job| {
-                job.progress.is_waiting()
-                    && job.progress.due_at <= claim.now
-                    && Lane::of(job) == *lane
-            });
+        let is_due = |job: &&Job| job.progress.is_waiting() && job.progress.due_at <= claim.now;
+        let find = |db: &Step<'_>| {
+            let mut due = Vec::from_iter(self.active(db, &claim.queue).filter(is_due));
             due.sort_by_key(|job| job.progress.due_at);
-            for job in due
-                .iter()
-                .take(*count)
-                .take_while(|job| fits(job.data.as_ref().map_or(0, String::len)))
-            {
-                let leased = self.edit(&job.id, &unchanged(job), |mut job| {
-                    job.progress.revision.clone_from(&claim.token);
-                    job.progress.token = Some(claim.token.clone());
-                    job.progress.lease_until = Some(claim.until);
-                    Some(job)
-                })?;
-                claimed.extend(leased.filter(|job| job.progress.revision == claim.token));
+            let mut fits = claim.fits();
+            let mut found = Vec::new();
+            for (lane, count) in &claim.lanes {
+                let of_lane = due.iter().filter(|job| Lane::of(job) == *lane);
+                let free =
+                    of_lane.filter(|job| !db.is_locked(self.jobs, job.id.as_str())).take(*count);
+                let fitting = free.take_while(|job| fits(job.data.as_ref().map_or(0, String::len)));
+                found.extend(fitting.map(|job| job.id.clone()));
             }
-        }
-        Ok(claimed)
+            found
+        };
+        let found = self.client.read_alone("due_mail", find).await?;
+        let mut alone = MemorySession::new();
+        let leased = self.client.write_each(&mut alone, "lease_mail", &found, |db, id| {
+            let Some(mut job) = db.get(self.jobs, id.as_str()).filter(is_due).cloned() else {
+                return Ok(None);
+            };
+            job.progress.revision.clone_from(&claim.token);
+            job.progress.token = Some(claim.token.clone());
+            job.progress.lease_until = Some(claim.until);
+            db.put(self.jobs, id.as_str(), job.clone()).map(|()| Some(job))
+        });
+        Ok(leased.await?.into_iter().flatten().collect())
     }
 
     async fn renew(
@@ -180,29 +248,35 @@ impl OutboxStore for MemoryOutbox {
         until: SystemTime,
     ) -> Result<Vec<bool>> {
         let revision = new_revision();
-        let renew = |(id, token): &(JobId, String)| {
-            let renewed = self.edit(id, &Guard::LiveLease(token.clone(), now), |mut job| {
-                job.progress.lease_until = Some(until);
-                job.progress.revision = revision.clone();
-                Some(job)
+        let mut alone = MemorySession::new();
+        let renewed =
+            self.client.write_each(&mut alone, "renew_mail", leases, |db, (id, token)| {
+                self.edit(db, id, &Guard::LiveLease(token.clone(), now), |mut job| {
+                    job.progress.lease_until = Some(until);
+                    job.progress.revision = revision.clone();
+                    job
+                })
             });
-            Ok(renewed?.is_some_and(|job| job.progress.revision == revision))
-        };
-        leases.iter().map(renew).collect()
+        renewed.await
     }
 
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>> {
-        let apply = |update: &Update| {
-            let job = self.edit(&update.id, &update.guard, |job| Some(updated(job, update)))?;
+        let mut alone = MemorySession::new();
+        let applied = self.client.write_each(&mut alone, "update_mail", updates, |db, update| {
+            self.edit(db, &update.id, &update.guard, |job| updated(job, update))?;
+            let job = db.get(self.jobs, update.id.as_str());
             Ok(job.is_some_and(|job| job.progress.revision == update.progress.revision))
-        };
-        updates.iter().map(apply).collect()
+        });
+        applied.await
     }
 
     async fn expired(&self, queue: &str, now: SystemTime, limit: usize) -> Result<Vec<Job>> {
-        let expired =
-            self.select(queue, |job| job.progress.lease_until.is_some_and(|until| until <= now));
-        Ok(expired.into_iter().take(limit).collect())
+        let has_expired = |job: &&Job| job.progress.lease_until.is_some_and(|until| until <= now);
+        self.client
+            .read_alone("expired_mail", |db| {
+                self.active(db, queue).filter(has_expired).take(limit).cloned().collect()
+            })
+            .await
     }
 
     async fn finished(
@@ -216,23 +290,37 @@ impl OutboxStore for MemoryOutbox {
     }
 
     async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
+        let answers = |job: &Job| {
+            job.queue == queue && job.event_id.as_ref().is_some_and(|id| events.contains(id))
+        };
         let jobs =
-            self.select(queue, |job| job.event_id.as_ref().is_some_and(|id| events.contains(id)));
+            self.client.read_alone("mail_of_events", |db| self.in_order(db, answers)).await?;
         Ok(jobs.into_iter().take(limit).collect())
     }
 
     async fn queues(&self) -> Result<Vec<String>> {
-        Ok(Vec::from_iter(BTreeSet::from_iter(self.jobs().into_iter().map(|job| job.queue))))
+        let read =
+            |db: &Step<'_>| BTreeSet::from_iter(db.all(self.jobs).map(|job| job.queue.clone()));
+        Ok(Vec::from_iter(self.client.read_alone("mail_queues", read).await?))
     }
 
     async fn of_correlation(&self, id: &str, limit: usize) -> Result<Option<Vec<Job>>> {
-        let jobs = self.jobs().into_iter().filter(|job| job.correlation_id == id);
-        Ok(Some(jobs.take(limit).collect()))
+        let jobs = self
+            .client
+            .read_alone("mail_of_correlation", |db| {
+                self.in_order(db, |job| job.correlation_id == id)
+            })
+            .await?;
+        Ok(Some(jobs.into_iter().take(limit).collect()))
     }
 
     async fn count(&self, queue: &str, which: Count, limit: u64) -> Result<u64> {
-        let jobs = self.select(queue, |job| which.includes(&job.progress));
-        Ok(limit.min(jobs.len() as u64))
+        let counts = |job: &&Job| job.queue == queue && which.includes(&job.progress);
+        self.client
+            .read_alone("count_mail", |db| {
+                limit.min(db.all(self.jobs).filter(counts).count() as u64)
+            })
+            .await
     }
 
     async fn purge(
@@ -242,38 +330,41 @@ impl OutboxStore for MemoryOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        let old = self.select(queue, |job| job.state() == state && has_finished_by(job, cutoff));
-        let delete =
-            |job: &Job| Ok(u64::from(self.edit(&job.id, &unchanged(job), |_| None)?.is_none()));
-        old.iter().take(limit).map(delete).sum()
+        self.delete_old((queue, state), cutoff, limit, |_| false).await
     }
 
     async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates> {
-        let mut gates = lock(&self.gates).get(queue).cloned().unwrap_or_default();
+        let mut gates = self
+            .client
+            .read_alone("read_mail_gates", |db| db.get(self.gates, queue).cloned())
+            .await?
+            .unwrap_or_default();
         gates.pauses.retain(|(_, until)| *until > now);
         Ok(gates)
     }
 
     async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()> {
-        let mut gates = lock(&self.gates);
-        let Gates { pauses, paused_since, .. } = gates.entry(queue.into()).or_default();
-        let before =
-            pauses.extract_if(.., |(paused, _)| paused == scope).map(|(_, until)| until).max();
-        if before.is_none_or(|end| end <= self.now()) {
-            paused_since.insert(scope.clone(), self.now());
-        }
-        pauses.extend(
-            until.map(|until| (scope.clone(), before.map_or(until, |before| before.max(until)))),
-        );
-        Ok(())
+        let edit = |Gates { pauses, paused_since, .. }: &mut Gates| {
+            let before =
+                pauses.extract_if(.., |(paused, _)| paused == scope).map(|(_, until)| until).max();
+            if before.is_none_or(|end| end <= self.now()) {
+                paused_since.insert(scope.clone(), self.now());
+            }
+            pauses
+                .extend(until.map(|until| {
+                    (scope.clone(), before.map_or(until, |before| before.max(until)))
+                }));
+        };
+        self.edit_gates(queue, edit).await
     }
 
     async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
-        let mut gates = lock(&self.gates);
-        let booked_until = &mut gates.entry(queue.into()).or_default().booked_until;
-        let start = booked_until.map_or(now, |end| end.max(now));
-        *booked_until = start.checked_add(span);
-        Ok(start)
+        let edit = |Gates { booked_until, .. }: &mut Gates| {
+            let start = booked_until.map_or(now, |end| end.max(now));
+            *booked_until = start.checked_add(span);
+            start
+        };
+        self.edit_gates(queue, edit).await
     }
 
     async fn watch(
@@ -282,11 +373,7 @@ impl OutboxStore for MemoryOutbox {
         wake: &(dyn Fn() + Sync),
         stop: CancellationToken,
     ) -> Result<()> {
-        let mut added = self.added.subscribe();
-        wake();
-        while let Some(Ok(())) = stop.run_until_cancelled(added.changed()).await {
-            wake();
-        }
+        self.client.watch(self.added.subscribe(), |_| wake(), stop).await;
         Ok(())
     }
 
@@ -298,9 +385,13 @@ impl OutboxStore for MemoryOutbox {
         limit: usize,
     ) -> Result<Vec<Job>> {
         let place = |job: &Job| (job.progress.finished_at.unwrap_or(UNIX_EPOCH), job.id.clone());
-        let mut jobs = self.select(queue, |job| {
-            filter.includes(job) && after.as_ref().is_none_or(|after| place(job) < *after)
-        });
+        let is_wanted = |job: &Job| {
+            job.queue == queue
+                && filter.includes(job)
+                && after.as_ref().is_none_or(|after| place(job) < *after)
+        };
+        let mut jobs =
+            self.client.read_alone("find_mail", |db| self.in_order(db, is_wanted)).await?;
         jobs.sort_by_key(|job| std::cmp::Reverse(place(job)));
         Ok(jobs.into_iter().take(limit).collect())
     }
@@ -309,19 +400,14 @@ impl OutboxStore for MemoryOutbox {
         if !session.in_transaction() {
             return Err(Error::NoTransaction);
         }
-        let job = self.jobs.view(session).get(id.as_str()).cloned();
-        Ok(job.or_else(|| lock(&self.stubs).get(id).cloned()))
+        self.client.read(session, "get_mail", |db| self.job_or_stub(db, id)).await
     }
 
     async fn update_in(&self, session: &mut MemorySession, update: &Update) -> Result<bool> {
-        let mut jobs = self.jobs.view(session);
-        let id = update.id.as_str();
-        let Some(job) = jobs.get(id).filter(|job| update.guard.holds(&job.progress)).cloned()
-        else {
-            return Ok(false);
+        let write = |db: &mut Step<'_>| {
+            self.edit(db, &update.id, &update.guard, |job| updated(job, update))
         };
-        jobs.put(id, Some(updated(job, update)))?;
-        Ok(true)
+        self.client.write(session, "update_mail", write).await
     }
 
     async fn retire(
@@ -331,23 +417,18 @@ impl OutboxStore for MemoryOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        let old = self.select(queue, |job| job.state() == state && has_finished_by(job, cutoff));
-        let leave_stub = |job: Job| {
-            if !job.keyless {
-                lock(&self.stubs).insert(job.id.clone(), job.stub());
-            }
-            None
-        };
-        let retire =
-            |job: &Job| Ok(u64::from(self.edit(&job.id, &unchanged(job), leave_stub)?.is_none()));
-        old.iter().take(limit).map(retire).sum()
+        self.delete_old((queue, state), cutoff, limit, |job| !job.keyless).await
     }
 
     async fn purge_stubs(&self, queue: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
-        let mut stubs = lock(&self.stubs);
-        let old =
-            stubs.extract_if(.., |_, stub| stub.queue == queue && has_finished_by(stub, cutoff));
-        Ok(old.take(limit).count() as u64)
+        let write = |db: &mut Step<'_>| {
+            let old = db
+                .all(self.stubs)
+                .filter(|stub| stub.queue == queue && has_finished_by(stub, cutoff));
+            let ids = Vec::from_iter(old.take(limit).map(|stub| stub.id.clone()));
+            ids.iter().map(|id| db.delete(self.stubs, id.as_str()).map(u64::from)).sum()
+        };
+        self.client.write_alone("purge_stubs", write).await
     }
 
     fn has_lanes_by_need(&self) -> bool {
@@ -355,42 +436,66 @@ impl OutboxStore for MemoryOutbox {
     }
 
     async fn longest_put_off(&self, queue: &str) -> Result<Vec<Job>> {
-        let longest = |reason| {
-            let jobs = self.select(queue, |job| job.progress.put_off_by() == Some(reason));
-            jobs.into_iter().min_by_key(|job| job.progress.queued_at)
+        let read = |db: &Step<'_>| {
+            let longest = |reason| {
+                let jobs =
+                    self.active(db, queue).filter(|job| job.progress.put_off_by() == Some(reason));
+                jobs.min_by_key(|job| job.progress.queued_at).cloned()
+            };
+            Progress::PUT_OFF_BY.into_iter().filter_map(longest).collect()
         };
-        Ok(Progress::PUT_OFF_BY.into_iter().filter_map(longest).collect())
+        self.client.read_alone("put_off_mail", read).await
     }
 
     async fn policy(&self, queue: &str) -> Result<Option<QueuePolicy>> {
-        Ok(Some(lock(&self.policies).get(queue).cloned().unwrap_or_default()))
+        self.client
+            .read_alone("mail_policy", |db| {
+                Some(db.get(self.policies, queue).cloned().unwrap_or_default())
+            })
+            .await
     }
 
     async fn replace_policy(&self, queue: &str, policy: &QueuePolicy) -> Result<bool> {
-        let mut policies = lock(&self.policies);
-        let stored = policies.entry(queue.into()).or_default();
-        let is_next = policy.revision == stored.revision + 1;
-        if is_next {
-            stored.clone_from(policy);
-        }
-        Ok(is_next)
+        let write = |db: &mut Step<'_>| {
+            let is_next =
+                policy.revision == db.get(self.policies, queue).map_or(0, |it| it.revision) + 1;
+            if is_next {
+                db.put(self.policies, queue, policy.clone())?;
+            }
+            Ok(is_next)
+        };
+        self.client.write_alone("replace_mail_policy", write).await
     }
 
     async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
-        lock(&self.heartbeats).insert((queue.into(), heartbeat.worker.clone()), heartbeat.clone());
-        Ok(())
+        let id = heartbeat_id(queue, heartbeat);
+        self.client
+            .write_alone("mail_beat", |db| {
+                db.put(self.heartbeats, &id, (queue.into(), heartbeat.clone()))
+            })
+            .await
     }
 
     async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {
-        let all = lock(&self.heartbeats);
-        let live = all.iter().filter(|((of, _), heartbeat)| of == queue && heartbeat.until > time);
-        Ok(live.map(|(_, heartbeat)| heartbeat.clone()).collect())
+        let read = |db: &Step<'_>| {
+            let live = db.all(self.heartbeats).filter(|(of, it)| of == queue && it.until > time);
+            live.map(|(_, heartbeat)| heartbeat.clone()).collect()
+        };
+        self.client.read_alone("mail_heartbeats", read).await
     }
 
     async fn purge_heartbeats(&self, queue: &str, cutoff: SystemTime) -> Result<()> {
-        lock(&self.heartbeats).retain(|(of, _), heartbeat| of != queue || heartbeat.until > cutoff);
-        Ok(())
+        let write = |db: &mut Step<'_>| {
+            let old = db.all(self.heartbeats).filter(|(of, it)| of == queue && it.until <= cutoff);
+            let ids = Vec::from_iter(old.map(|(_, heartbeat)| heartbeat_id(queue, heartbeat)));
+            ids.iter().try_for_each(|id| db.delete(self.heartbeats, id).map(drop))
+        };
+        self.client.write_alone("purge_mail_heartbeats", write).await
     }
+}
+
+fn heartbeat_id(queue: &str, heartbeat: &Heartbeat) -> String {
+    format!("{queue}/{}", heartbeat.worker)
 }
 
 opaque_debug!(MemoryOutbox);

@@ -181,7 +181,10 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         let guard = Guard::LiveLease(hold.token.clone(), self.source.now().into());
         match self.source.write(hold.update("checkpoint", guard, progress.clone())).await {
             Ok(true) => hold.progress = progress,
-            Ok(false) => return Err(Unsent::interrupted()),
+            Ok(false) => {
+                tracing::debug!("a mail lost its lease before its checkpoint");
+                return Err(Unsent::interrupted());
+            }
             Err(error) => {
                 self.slot.control.report_error(&self.source.settings().name, "checkpoint", &error);
                 return Err(Unsent::interrupted());
@@ -196,6 +199,7 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         &mut self,
         prepared: Box<dyn Prepared + '_>,
     ) -> Result<TransportAnswer, Unsent> {
+        assert!(self.was_submitted, "a mail would be handed over before its checkpoint");
         // A lenient audit holds up no mail, and should still show this one if the process dies.
         self.recording = Some(self.source.record(std::mem::take(&mut self.entries)));
         let timeout = self.source.worker.transport_timeout;

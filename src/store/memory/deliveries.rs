@@ -1,21 +1,18 @@
 //! Deliveries in memory.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeBounds;
 
 use async_trait::async_trait;
 
-use super::{MemorySession, Tables};
-use crate::CancellationToken;
+use super::effects::{changed, passes};
+use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::{
-    Among, Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, FinalState, Guard,
-    Listing, PutOff, PutOffCause, Route, RoutePage, Row, Scan, Soonest, Sought, Tally, Target,
-    TenantScan, UpTo, Wake,
+    Among, Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Hint, Listing, News,
+    Route, RoutePage, Row, Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake,
 };
-use crate::{Failure, Result};
-
-type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
+use crate::{CancellationToken, Result};
 
 #[async_trait]
 impl DeliveryQueries<MemorySession> for Tables {
@@ -25,23 +22,34 @@ impl DeliveryQueries<MemorySession> for Tables {
         changes: &[Change],
         now: Timestamp,
     ) -> Result<usize> {
-        let mut rows = self.deliveries.view(conn.session);
-        let mut matched = 0;
-        for Change { targets, guard, effect } in changes {
-            for target in targets {
-                if let Some(row) = rows.get(&target.id).filter(|row| passes(row, *guard, now)) {
-                    let changed = changed(row.clone(), effect.clone(), now);
-                    rows.put(&target.id, Some(changed))?;
-                    matched += 1;
-                }
-            }
+        let mut singles = Vec::new();
+        for change in changes {
+            singles.extend(change.targets.iter().map(|target| (target, change)));
         }
-        Ok(matched)
+        let write =
+            self.client.write_each(conn.session, "apply", &singles, |db, (target, change)| {
+                let Change { guard, effect, .. } = change;
+                let edit = |row: &Row| {
+                    passes(row, *guard, now).then(|| changed(row.clone(), effect.clone(), now))
+                };
+                let has_matched = db.edit(self.deliveries, &target.id, edit)?;
+                if matches!(effect, Effect::Requeue { .. } | Effect::RunNow | Effect::Rerun { .. })
+                    && let Some(row) = db.get(self.deliveries, &target.id).filter(|_| has_matched)
+                {
+                    let (changes, subscriber) =
+                        (self.delivery_changes.clone(), row.subscriber.clone());
+                    db.on_commit(move || drop(changes.send(Err(subscriber))));
+                }
+                Ok(usize::from(has_matched))
+            });
+        Ok(write.await?.into_iter().sum())
     }
 
     async fn rows(&self, conn: &mut Conn<'_>, targets: &[Target]) -> Result<Vec<Row>> {
-        let rows = self.deliveries.view(conn.session);
-        Ok(targets.iter().filter_map(|target| rows.get(&target.id).cloned()).collect())
+        let read = |db: &Step<'_>| {
+            targets.iter().filter_map(|it| db.get(self.deliveries, &it.id).cloned()).collect()
+        };
+        self.client.read(conn.session, "rows", read).await
     }
 
     async fn full_rows(&self, conn: &mut Conn<'_>, targets: &[Target]) -> Result<Vec<Row>> {
@@ -49,26 +57,26 @@ impl DeliveryQueries<MemorySession> for Tables {
     }
 
     async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
-        let mut rows = self.select(conn, scan.subscriber, |row| {
-            is_ready(row, scan.types, scan.due_by) && (scan.with_suspects || !row.suspect)
-        });
-        rows.sort_by(|a, b| (a.due_at, &a.target.id).cmp(&(b.due_at, &b.target.id)));
-        rows.truncate(scan.limit);
-        Ok(rows)
+        let read = |db: &Step<'_>| {
+            let rows = self.unfinished(db, scan.subscriber).filter(|row| {
+                is_ready(row, scan.types, scan.due_by) && (scan.with_suspects || !row.suspect)
+            });
+            first(rows, scan.limit, |row| row.due_at)
+        };
+        self.client.read(conn.session, "scan", read).await
     }
 
     async fn scan_tenants(&self, conn: &mut Conn<'_>, scan: &TenantScan<'_>) -> Result<Vec<Row>> {
-        let mut rows = self.select(conn, scan.subscriber, |row| {
-            is_in_tenant_lane(row, Some(scan.types))
-                && (scan.with_suspects || !row.suspect)
-                && RangeBounds::<str>::contains(&scan.tenants, row.tenant_name())
-                && !scan.except.contains(&row.tenant_name())
-        });
-        rows.sort_by(|a, b| {
-            (&a.tenant, a.due_at, &a.target.id).cmp(&(&b.tenant, b.due_at, &b.target.id))
-        });
-        rows.truncate(scan.limit);
-        Ok(rows)
+        let read = |db: &Step<'_>| {
+            let rows = self.unfinished(db, scan.subscriber).filter(|row| {
+                is_in_tenant_lane(row, Some(scan.types))
+                    && (scan.with_suspects || !row.suspect)
+                    && RangeBounds::<str>::contains(&scan.tenants, row.tenant_name())
+                    && !scan.except.contains(&row.tenant_name())
+            });
+            first(rows, scan.limit, |row| (row.tenant_name(), row.due_at))
+        };
+        self.client.read(conn.session, "scan_tenants", read).await
     }
 
     async fn heads(
@@ -77,12 +85,14 @@ impl DeliveryQueries<MemorySession> for Tables {
         subscriber: &str,
         keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>> {
-        Ok(self.first_open(conn, subscriber, keys.iter().map(|key| key.route).collect(), 1))
+        let routes = Vec::from_iter(keys.iter().map(|key| key.route));
+        self.fronts(conn, "heads", subscriber, &routes, 1).await
     }
 
     async fn prefixes(&self, conn: &mut Conn<'_>, heads: &[&Row], span: usize) -> Result<Vec<Row>> {
         let subscriber = heads.first().map_or("", |head| &head.subscriber);
-        Ok(self.first_open(conn, subscriber, heads.iter().map(|head| head.route()).collect(), span))
+        let routes = Vec::from_iter(heads.iter().map(|head| head.route()));
+        self.fronts(conn, "prefixes", subscriber, &routes, span).await
     }
 
     async fn open_rows(
@@ -92,7 +102,7 @@ impl DeliveryQueries<MemorySession> for Tables {
         routes: &[&Route],
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let mut rows = self.first_open(conn, subscriber, routes.iter().copied().collect(), limit);
+        let mut rows = self.fronts(conn, "open_rows", subscriber, routes, limit).await?;
         rows.truncate(limit);
         Ok(rows)
     }
@@ -104,12 +114,16 @@ impl DeliveryQueries<MemorySession> for Tables {
         after: Option<&Route>,
         limit: usize,
     ) -> Result<RoutePage> {
-        let mut rows = self.select(conn, subscriber, |row| {
-            row.state == DeliveryState::Pending && Some(row.route()) > after
-        });
-        rows.dedup_by(|later, first| later.route() == first.route());
-        rows.truncate(limit);
-        Ok(RoutePage { is_last: rows.len() < limit, rows })
+        let read = |db: &Step<'_>| {
+            let mut rows = Vec::from_iter(
+                self.pending(db, subscriber).filter(|row| Some(row.route()) > after),
+            );
+            rows.sort_by_key(|row| place(row));
+            rows.dedup_by_key(|row| row.route());
+            let rows = Vec::from_iter(rows.into_iter().take(limit).cloned());
+            RoutePage { is_last: rows.len() < limit, rows }
+        };
+        self.client.read(conn.session, "first_pending", read).await
     }
 
     async fn owners(
@@ -119,14 +133,17 @@ impl DeliveryQueries<MemorySession> for Tables {
         sought: Sought<'_>,
         limit: usize,
     ) -> Result<Vec<String>> {
-        let is_sought = |row: &Row| match sought {
+        let is_sought = |row: &&Row| match sought {
             Sought::Ready { types, due_by } => is_ready(row, types, due_by),
             Sought::InTenantLanes { types } => is_in_tenant_lane(row, types),
             Sought::Expired { by } => row.running().is_some_and(|lease| lease.until <= by),
             Sought::Parked => row.is_in(DeliveryLane::Parked),
         };
-        let rows = subscribers.iter().flat_map(|id| self.select(conn, id, is_sought));
-        Ok(rows.take(limit).map(|row| row.subscriber).collect())
+        let read = |db: &Step<'_>| {
+            let rows = subscribers.iter().flat_map(|id| self.unfinished(db, id)).filter(is_sought);
+            rows.take(limit).map(|row| row.subscriber.clone()).collect()
+        };
+        self.client.read(conn.session, "owners", read).await
     }
 
     async fn leased(
@@ -135,9 +152,16 @@ impl DeliveryQueries<MemorySession> for Tables {
         subscriber: &str,
         routes: &[&Route],
     ) -> Result<Vec<Row>> {
-        Ok(self.select(conn, subscriber, |row| {
-            row.running().is_some() && routes.contains(&row.route())
-        }))
+        let read = |db: &Step<'_>| {
+            let routes = BTreeSet::from_iter(routes.iter().copied());
+            let rows = self.unfinished(db, subscriber);
+            first(
+                rows.filter(|row| row.running().is_some() && routes.contains(row.route())),
+                usize::MAX,
+                place,
+            )
+        };
+        self.client.read(conn.session, "leased", read).await
     }
 
     async fn expired(
@@ -147,10 +171,11 @@ impl DeliveryQueries<MemorySession> for Tables {
         now: Timestamp,
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let mut rows = self
-            .select(conn, subscriber, |row| row.running().is_some_and(|lease| lease.until <= now));
-        rows.truncate(limit);
-        Ok(rows)
+        let has_expired = |row: &&Row| row.running().is_some_and(|lease| lease.until <= now);
+        let read = |db: &Step<'_>| {
+            first(self.unfinished(db, subscriber).filter(has_expired), limit, place)
+        };
+        self.client.read(conn.session, "expired", read).await
     }
 
     async fn parked_routes(
@@ -159,23 +184,32 @@ impl DeliveryQueries<MemorySession> for Tables {
         subscriber: &str,
         among: Among<'_>,
     ) -> Result<Vec<Route>> {
-        let parked =
-            self.select(conn, subscriber, |row| row.is_in(DeliveryLane::Parked)).into_iter();
-        let parked = parked.map(|row| row.target.route);
-        let mut routes: Vec<_> = match among {
-            Among::These(routes) => parked.filter(|route| routes.contains(&route)).collect(),
-            Among::Page { after, rows } => {
-                parked.filter(|route| Some(route) > after).take(rows).collect()
+        let read = |db: &Step<'_>| {
+            let parked =
+                self.unfinished(db, subscriber).filter(|row| row.is_in(DeliveryLane::Parked));
+            let mut routes = Vec::from_iter(parked.map(Row::route));
+            routes.sort();
+            match among {
+                Among::These(wanted) => {
+                    routes.dedup();
+                    routes.retain(|route| wanted.contains(route));
+                }
+                Among::Page { after, rows } => {
+                    routes.retain(|route| Some(*route) > after);
+                    routes.truncate(rows);
+                    routes.dedup();
+                }
             }
+            routes.into_iter().cloned().collect()
         };
-        routes.dedup();
-        Ok(routes)
+        self.client.read(conn.session, "parked_routes", read).await
     }
 
     async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
-        let mut rows = self.select(conn, &listing.subscriber, |row| listing.matches(row));
-        rows.truncate(listing.limit);
-        Ok(rows)
+        let is_listed = |row: &&Row| row.subscriber == listing.subscriber && listing.matches(row);
+        let read =
+            |db: &Step<'_>| first(db.all(self.deliveries).filter(is_listed), listing.limit, place);
+        self.client.read(conn.session, "list", read).await
     }
 
     async fn count(
@@ -185,59 +219,98 @@ impl DeliveryQueries<MemorySession> for Tables {
         tally: Tally<'_>,
         limit: u64,
     ) -> Result<u64> {
-        let rows = self.select(conn, subscriber, |row| match tally {
+        let counts = |row: &&Row| match tally {
             Tally::In(state) => row.state == state,
             Tally::Ready { types, due_by } => is_ready(row, types, due_by),
             Tally::InTenantLanes => is_in_tenant_lane(row, None),
             Tally::Parked => row.is_in(DeliveryLane::Parked),
             Tally::Retrying => row.state == DeliveryState::Pending && row.attempts > 0,
-        });
-        Ok(limit.min(rows.len() as u64))
+        };
+        let read = |db: &Step<'_>| {
+            let rows =
+                db.all(self.deliveries).filter(counts).filter(|it| it.subscriber == subscriber);
+            limit.min(rows.count() as u64)
+        };
+        self.client.read(conn.session, "count", read).await
     }
 
     async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {
-        let pending =
-            self.select(conn, subscriber, |row| row.state == DeliveryState::Pending).into_iter();
-        Ok(pending
-            .map(|row| Soonest { event_type: row.subscribed_as().into(), due_at: row.due_at })
-            .collect())
+        let entry =
+            |row: &Row| Soonest { event_type: row.subscribed_as().into(), due_at: row.due_at };
+        let read = |db: &Step<'_>| self.pending(db, subscriber).map(entry).collect();
+        self.client.read(conn.session, "soonest", read).await
     }
 
-    /// Publishers wake the workers of their own bus, and other buses poll.
-    async fn watch(&self, _: Wake<'_>, stop: CancellationToken) -> Result<()> {
-        stop.cancelled().await;
+    async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
+        let tell = |change: Option<Result<Hint, String>>| match change {
+            Some(Ok(hint)) => wake(News::Delivery(hint)),
+            Some(Err(subscriber)) => wake(News::Subscriber(&subscriber)),
+            None => wake(News::Anywhere),
+        };
+        self.client.watch(self.delivery_changes.subscribe(), tell, stop).await;
         Ok(())
     }
 }
 
 impl Tables {
-    /// A subscriber's matching rows, by route and sequence.
-    pub(super) fn select(
+    /// In the order of their ids.
+    pub(super) fn unfinished<'d>(
         &self,
-        conn: &mut Conn<'_>,
-        subscriber: &str,
-        keep: impl Fn(&Row) -> bool,
-    ) -> Vec<Row> {
-        let view = self.deliveries.view(conn.session);
-        let mut rows: Vec<_> =
-            view.all().filter(|row| row.subscriber == subscriber && keep(row)).cloned().collect();
-        rows.sort_by(|a, b| (a.route(), a.sequence).cmp(&(b.route(), b.sequence)));
-        rows
+        db: &'d Step<'_>,
+        subscriber: &'d str,
+    ) -> impl Iterator<Item = &'d Row> {
+        db.active(self.deliveries)
+            .filter(move |row| !row.state.is_finished() && row.subscriber == subscriber)
     }
 
-    fn first_open(
+    pub(super) fn pending<'d>(
+        &self,
+        db: &'d Step<'_>,
+        subscriber: &'d str,
+    ) -> impl Iterator<Item = &'d Row> {
+        self.unfinished(db, subscriber).filter(|row| row.state == DeliveryState::Pending)
+    }
+
+    /// The first `span` unfinished rows of each key, by route and sequence.
+    async fn fronts(
         &self,
         conn: &mut Conn<'_>,
+        call: &'static str,
         subscriber: &str,
-        routes: HashSet<&Route>,
+        routes: &[&Route],
         span: usize,
-    ) -> Vec<Row> {
-        let open = self.select(conn, subscriber, |row| {
-            !row.state.is_finished() && row.route().is_keyed() && routes.contains(row.route())
-        });
-        let keys = open.chunk_by(|a, b| a.route() == b.route());
-        keys.flat_map(|rows| rows.iter().take(span).cloned()).collect()
+    ) -> Result<Vec<Row>> {
+        let keyed = routes.iter().copied().filter(|route| route.is_keyed());
+        let keys = BTreeSet::from_iter(keyed);
+        if keys.is_empty() {
+            return Ok(Vec::new());
+        }
+        let read = |db: &Step<'_>| {
+            let mut by_key = BTreeMap::from_iter(keys.iter().map(|route| (*route, Vec::new())));
+            for row in self.unfinished(db, subscriber) {
+                if let Some(rows) = by_key.get_mut(row.route()) {
+                    rows.push(row);
+                }
+            }
+            by_key.into_values().flat_map(|rows| first(rows, span, |row| row.sequence)).collect()
+        };
+        self.client.read(conn.session, call, read).await
     }
+}
+
+/// Copies of the first so many rows in some order. Equal ones stay as they came.
+pub(super) fn first<'r, K: Ord>(
+    rows: impl IntoIterator<Item = &'r Row>,
+    limit: usize,
+    order: impl Fn(&'r Row) -> K,
+) -> Vec<Row> {
+    let mut rows = Vec::from_iter(rows);
+    rows.sort_by_key(|row| order(row));
+    rows.into_iter().take(limit).cloned().collect()
+}
+
+fn place(row: &Row) -> (&Route, i64) {
+    (row.route(), row.sequence)
 }
 
 fn is_ready(row: &Row, types: &[String], due_by: Timestamp) -> bool {
@@ -249,110 +322,4 @@ fn is_ready(row: &Row, types: &[String], due_by: Timestamp) -> bool {
 fn is_in_tenant_lane(row: &Row, types: Option<&[String]>) -> bool {
     row.is_in(DeliveryLane::Tenant)
         && types.is_none_or(|types| types.iter().any(|it| it == row.subscribed_as()))
-}
-
-fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
-    let is_live = row.lease.is_some_and(|lease| lease.until > now);
-    match guard {
-        Guard::Due { suspect } => {
-            row.state == DeliveryState::Pending && row.due_at <= now && row.suspect == suspect
-        }
-        Guard::Holder(token) => row.is_held_by(token),
-        Guard::LiveHolder(token) => row.is_held_by(token) && is_live,
-        Guard::ExpiredHolder(token) => row.is_held_by(token) && !is_live,
-        Guard::PendingReplay => row.state == DeliveryState::Pending && row.replayed.is_some(),
-        Guard::HookDueAt(due_at) => {
-            row.put_off_for(PutOffCause::Hook).is_some() && row.due_at == due_at
-        }
-        Guard::In(state) => row.state == state,
-    }
-}
-
-fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
-    let enter = |row: Row, state: DeliveryState| Row {
-        state,
-        lane: DeliveryLane::Ready,
-        finished_at: state.is_finished().then_some(now),
-        ..row
-    };
-    let unleased = |row: Row| Row { lease: None, ..row };
-    let passed = |row: Row| Row { suspect: false, crashes: 0, ..row };
-    let attempts = row.attempts + 1;
-    let crashes = row.crashes + 1;
-    match effect {
-        Effect::Lease(lease) => enter(Row { lease: Some(lease), ..row }, DeliveryState::Running),
-        Effect::Extend { until, session } => {
-            let mut row = row;
-            if let Some(lease) = &mut row.lease {
-                lease.until = until.max(lease.until);
-                lease.session = session.or(lease.session);
-            }
-            row
-        }
-        Effect::Release => enter(unleased(row), DeliveryState::Pending),
-        Effect::Finish(finish) => {
-            let ended = match finish.final_state().clone() {
-                FinalState::Complete => passed(Row { attempts, ..row }),
-                FinalState::Fail { failure, .. } => {
-                    passed(record(Row { attempts, ..row }, failure))
-                }
-                FinalState::Crash { failure, .. } => {
-                    unleased(record(Row { crashes, ..row }, failure))
-                }
-                FinalState::HookDone(_) => row,
-                FinalState::Bury(failure) => unleased(record(row, failure)),
-                FinalState::Cancel => unleased(row),
-            };
-            let ended = match finish.final_state().awaits_hook() {
-                true => put_off_until(ended, now, PutOff::new(PutOffCause::Hook, now)),
-                false => Row { put_off: None, ..ended },
-            };
-            enter(ended, finish.final_state().state())
-        }
-        Effect::Reschedule { due_at, failure, put_off } => {
-            let row = match failure {
-                Some(failure) => record(Row { attempts, ..row }, failure),
-                None => row,
-            };
-            enter(passed(put_off_until(row, due_at, put_off)), DeliveryState::Pending)
-        }
-        Effect::RescheduleHook { due_at, put_off } => put_off_until(row, due_at, put_off),
-        Effect::Recover { crash: None } => {
-            enter(unleased(Row { suspect: true, ..row }), DeliveryState::Pending)
-        }
-        Effect::Recover { crash: Some(failure) } => enter(
-            unleased(record(Row { suspect: true, crashes, ..row }, failure)),
-            DeliveryState::Pending,
-        ),
-        Effect::Suspect { again } => {
-            Row { suspect: true, crashes: row.crashes.max(again.into()), ..row }
-        }
-        Effect::Requeue { keeps_delay, .. } => {
-            let due_at = if keeps_delay { row.due_at } else { now };
-            enter(
-                unleased(Row { attempts: 0, crashes: 0, due_at, put_off: None, ..row }),
-                DeliveryState::Pending,
-            )
-        }
-        Effect::RunNow => Row { due_at: now, ..row },
-        Effect::Rerun { replayed, .. } => enter(
-            Row { attempts: 0, due_at: now, put_off: None, replayed: Some(replayed), ..row },
-            DeliveryState::Pending,
-        ),
-        Effect::Refile { pattern, .. } => Row { pattern, ..row },
-        Effect::Park => Row { lane: DeliveryLane::Parked, ..row },
-        Effect::Sort => Row { lane: DeliveryLane::Tenant, ..row },
-        Effect::Unpark => Row { lane: DeliveryLane::Ready, ..row },
-        Effect::ReplaceFailures(failures) => Row { failures, ..row },
-        Effect::Touch => row,
-    }
-}
-
-fn record(mut row: Row, failure: Failure) -> Row {
-    failure.add_to(&mut row.failures);
-    row
-}
-
-fn put_off_until(row: Row, due_at: Timestamp, put_off: PutOff) -> Row {
-    Row { due_at, put_off: Some(put_off.into()), ..row }
 }

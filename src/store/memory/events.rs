@@ -2,12 +2,10 @@
 
 use async_trait::async_trait;
 
-use super::{MemorySession, Tables};
+use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
-use crate::store::{EventQueries, KeyCounter, Row, StoredEvent, Target};
+use crate::store::{EventQueries, Hint, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
-
-type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
 
 const DUPLICATE_KEY: i64 = 11000;
 
@@ -19,45 +17,46 @@ impl EventQueries<MemorySession> for Tables {
         counts: &[(&str, i64)],
         now: Timestamp,
     ) -> Result<Vec<KeyCounter>> {
-        let mut keys = self.keys.view(conn.session);
-        let advance = |(key, count): &(&str, i64)| {
-            let (sequence, at) = keys.get(key).map_or((0, now), |it| (it.sequence, it.at.max(now)));
-            let last = KeyCounter { key: (*key).into(), sequence: sequence + count, at };
-            keys.put(key, Some(last.clone())).map(|()| last)
-        };
-        counts.iter().map(advance).collect()
+        let write =
+            self.client.write_each(conn.session, "advance_keys", counts, |db, (key, count)| {
+                let (sequence, at) =
+                    db.get(self.keys, key).map_or((0, now), |it| (it.sequence, it.at.max(now)));
+                let last = KeyCounter { key: (*key).into(), sequence: sequence + count, at };
+                db.put(self.keys, key, last.clone()).map(|()| last)
+            });
+        write.await
     }
 
     async fn touch_key(&self, conn: &mut Conn<'_>, key: &str) -> Result<()> {
-        let mut keys = self.keys.view(conn.session);
-        let counter = keys.get(key).cloned();
-        keys.put(key, counter)
+        let touch = |db: &mut Step<'_>| db.edit(self.keys, key, |it| Some(it.clone())).map(drop);
+        self.client.write(conn.session, "touch_key", touch).await
     }
 
+    /// It takes two calls, as it does before MongoDB 8.0.
     async fn insert(
         &self,
         conn: &mut Conn<'_>,
         events: &[StoredEvent],
         rows: &[Row],
     ) -> Result<()> {
-        for event in events {
-            let mut stored = self.events.view(conn.session);
-            let existed = stored.get(&event.id).is_some();
-            stored.put(&event.id, Some(event.clone()))?;
-            if existed {
-                return Err(Error::Write {
-                    code: DUPLICATE_KEY,
-                    message: "duplicate event id".into(),
-                });
-            }
-        }
-        let mut stored = self.deliveries.view(conn.session);
-        rows.iter().try_for_each(|row| stored.put(&row.target.id, Some(row.clone())))
+        let of_events =
+            self.client.write_each(conn.session, "insert_events", events, |db, event| {
+                insert_new(db, self.events, &event.id, event)
+            });
+        of_events.await?;
+        let of_rows = self.client.write_each(conn.session, "insert_rows", rows, |db, row| {
+            insert_new(db, self.deliveries, &row.target.id, row)?;
+            let (changes, hint) = (self.delivery_changes.clone(), Hint::of(row));
+            db.on_commit(move || drop(changes.send(Ok(hint))));
+            Ok(())
+        });
+        of_rows.await.map(drop)
     }
 
     async fn events(&self, conn: &mut Conn<'_>, ids: &[&str]) -> Result<Vec<StoredEvent>> {
-        let events = self.events.view(conn.session);
-        Ok(ids.iter().filter_map(|id| events.get(id).cloned()).collect())
+        let read =
+            |db: &Step<'_>| ids.iter().filter_map(|id| db.get(self.events, id).cloned()).collect();
+        self.client.read(conn.session, "events", read).await
     }
 
     async fn contents(&self, conn: &mut Conn<'_>, ids: &[&str]) -> Result<Vec<StoredEvent>> {
@@ -65,18 +64,22 @@ impl EventQueries<MemorySession> for Tables {
     }
 
     async fn mark_cancelled(&self, conn: &mut Conn<'_>, id: &str, now: Timestamp) -> Result<()> {
-        self.edit(conn, id, |event| StoredEvent { cancelled: true, quiet_since: now, ..event })
+        let write = |db: &mut Step<'_>| {
+            self.edit_event(db, id, |event| StoredEvent {
+                cancelled: true,
+                quiet_since: now,
+                ..event
+            })
+        };
+        self.client.write(conn.session, "mark_cancelled", write).await
     }
 
     async fn store_erased(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
-        events.iter().try_for_each(|StoredEvent { id, payload, headers, erased, .. }| {
-            self.edit(conn, id, |stored| StoredEvent {
-                payload: payload.clone(),
-                headers: headers.clone(),
-                erased: *erased,
-                ..stored
-            })
-        })
+        let write = self.client.write_each(conn.session, "store_erased", events, |db, event| {
+            let StoredEvent { id, payload, headers, erased, .. } = event.clone();
+            self.edit_event(db, &id, |stored| StoredEvent { payload, headers, erased, ..stored })
+        });
+        write.await.map(drop)
     }
 
     async fn quiet_events(
@@ -86,13 +89,15 @@ impl EventQueries<MemorySession> for Tables {
         after: Option<(Timestamp, &str)>,
         limit: usize,
     ) -> Result<Vec<StoredEvent>> {
-        let events = self.events.view(conn.session);
-        let mut quiet: Vec<_> = (events.all())
-            .filter(|event| event.quiet_since <= cutoff)
-            .filter(|event| Some((event.quiet_since, event.id.as_str())) > after)
-            .collect();
-        quiet.sort_by_key(|event| (event.quiet_since, &event.id));
-        Ok(quiet.into_iter().take(limit).cloned().collect())
+        let read = |db: &Step<'_>| {
+            let mut quiet: Vec<_> = (db.all(self.events))
+                .filter(|event| event.quiet_since <= cutoff)
+                .filter(|event| Some((event.quiet_since, event.id.as_str())) > after)
+                .collect();
+            quiet.sort_by_key(|event| event.quiet_since);
+            quiet.into_iter().take(limit).cloned().collect()
+        };
+        self.client.read(conn.session, "quiet_events", read).await
     }
 
     async fn set_quiet_since(
@@ -100,26 +105,48 @@ impl EventQueries<MemorySession> for Tables {
         conn: &mut Conn<'_>,
         times: &[(&str, Timestamp)],
     ) -> Result<()> {
-        times.iter().try_for_each(|&(id, quiet_since)| {
-            self.edit(conn, id, |event| StoredEvent { quiet_since, ..event })
-        })
+        let write = self.client.write_each(
+            conn.session,
+            "set_quiet_since",
+            times,
+            |db, &(id, quiet_since)| {
+                self.edit_event(db, id, |event| StoredEvent { quiet_since, ..event })
+            },
+        );
+        write.await.map(drop)
     }
 
     async fn delete(&self, conn: &mut Conn<'_>, events: &[&str], rows: &[Target]) -> Result<()> {
-        rows.iter().try_for_each(|row| self.deliveries.view(conn.session).put(&row.id, None))?;
-        events.iter().try_for_each(|id| self.events.view(conn.session).put(id, None))
+        let Self { client, deliveries, .. } = self;
+        client
+            .write_each(conn.session, "delete_rows", rows, |db, it| db.delete(*deliveries, &it.id))
+            .await?;
+        client
+            .write_each(conn.session, "delete_events", events, |db, id| db.delete(self.events, id))
+            .await?;
+        Ok(())
     }
 }
 
 impl Tables {
-    pub(super) fn edit(
+    pub(super) fn edit_event(
         &self,
-        conn: &mut Conn<'_>,
+        db: &mut Step<'_>,
         id: &str,
-        edit: impl Fn(StoredEvent) -> StoredEvent,
+        edit: impl FnOnce(StoredEvent) -> StoredEvent,
     ) -> Result<()> {
-        let mut events = self.events.view(conn.session);
-        let edited = events.get(id).cloned().map(edit);
-        events.put(id, edited)
+        db.edit(self.events, id, |event| Some(edit(event.clone()))).map(drop)
     }
+}
+
+fn insert_new<V: Clone + 'static>(
+    db: &mut Step<'_>,
+    table: super::Table<V>,
+    id: &str,
+    value: &V,
+) -> Result<()> {
+    if db.get(table, id).is_some() {
+        return Err(Error::Write { code: DUPLICATE_KEY, message: "duplicate id".into() });
+    }
+    db.put(table, id, value.clone())
 }

@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{MemorySession, Tables};
+use super::{Conn, MemorySession, ONLY, Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
 use crate::store::{
     EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, Row, StoredEvent,
 };
-
-type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
 
 #[async_trait]
 impl HistoryQueries<MemorySession> for Tables {
@@ -31,9 +29,13 @@ impl HistoryQueries<MemorySession> for Tables {
                     .as_ref()
                     .is_none_or(|at| query.order(at, &EventPlace::of(event)).is_lt())
         };
-        let mut events = self.events.view(conn.session).all().filter(matches).cloned().collect();
-        query.keep_first(&mut events);
-        Ok(events)
+        let read = |db: &Step<'_>| {
+            let found = db.all(self.events).filter(matches);
+            let mut events = Vec::from_iter(found.map(|it| (EventPlace::of(it), it)));
+            events.sort_by(|(a, _), (b, _)| query.order(a, b));
+            events.into_iter().take(query.limit).map(|(_, it)| it.clone()).collect()
+        };
+        self.client.read(conn.session, "search", read).await
     }
 
     async fn add_subscriber(
@@ -42,12 +44,13 @@ impl HistoryQueries<MemorySession> for Tables {
         events: &[&str],
         subscriber: &str,
     ) -> Result<()> {
-        events.iter().try_for_each(|id| {
-            self.edit(conn, id, |mut event| {
+        let write = self.client.write_each(conn.session, "add_subscriber", events, |db, id| {
+            self.edit_event(db, id, |mut event| {
                 event.subscribers.push(subscriber.into());
                 event
             })
-        })
+        });
+        write.await.map(drop)
     }
 
     async fn replay_mark(
@@ -55,7 +58,9 @@ impl HistoryQueries<MemorySession> for Tables {
         conn: &mut Conn<'_>,
         subscriber: &str,
     ) -> Result<Option<ReplayMark>> {
-        Ok(self.replays.view(conn.session).get(subscriber).cloned())
+        self.client
+            .read(conn.session, "replay_mark", |db| db.get(self.replays, subscriber).cloned())
+            .await
     }
 
     async fn set_replay_mark(
@@ -64,21 +69,27 @@ impl HistoryQueries<MemorySession> for Tables {
         subscriber: &str,
         mark: &ReplayMark,
     ) -> Result<()> {
-        self.replays.view(conn.session).put(subscriber, Some(mark.clone()))
+        let write = |db: &mut Step<'_>| db.put(self.replays, subscriber, mark.clone());
+        self.client.write(conn.session, "set_replay_mark", write).await
     }
 
-    /// Any transaction that has touched an event counts, whatever its age.
-    async fn has_transaction_older_than(&self, _: Duration) -> Result<Option<bool>> {
-        Ok(Some(self.events.is_in_a_transaction()))
+    async fn has_transaction_older_than(&self, age: Duration) -> Result<Option<bool>> {
+        let look = || self.client.server.state().open.values().any(|it| it.began.elapsed() >= age);
+        self.client.command("open_transactions", look).await.map(Some)
     }
 
     async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Option<Timestamp>> {
-        Ok(self.purged.view(conn.session).get("").copied())
+        self.client
+            .read(conn.session, "purged_through", |db| db.get(self.purged, ONLY).copied())
+            .await
     }
 
     async fn note_purged(&self, conn: &mut Conn<'_>, through: Timestamp) -> Result<()> {
-        let mut purged = self.purged.view(conn.session);
-        purged.put("", purged.get("").copied().max(Some(through)))
+        let write = |db: &mut Step<'_>| {
+            let latest = db.get(self.purged, ONLY).map_or(through, |known| through.max(*known));
+            db.put(self.purged, ONLY, latest)
+        };
+        self.client.write(conn.session, "note_purged", write).await
     }
 
     async fn counters(
@@ -87,13 +98,16 @@ impl HistoryQueries<MemorySession> for Tables {
         after: &str,
         limit: usize,
     ) -> Result<Vec<KeyCounter>> {
-        let keys = self.keys.view(conn.session);
-        Ok(keys.all().filter(|it| it.key.as_str() > after).take(limit).cloned().collect())
+        let read = |db: &Step<'_>| {
+            db.all(self.keys).filter(|it| it.key.as_str() > after).take(limit).cloned().collect()
+        };
+        self.client.read(conn.session, "counters", read).await
     }
 
     async fn counters_of(&self, conn: &mut Conn<'_>, keys: &[&str]) -> Result<Vec<KeyCounter>> {
-        let counters = self.keys.view(conn.session);
-        Ok(keys.iter().filter_map(|key| counters.get(key).cloned()).collect())
+        let read =
+            |db: &Step<'_>| keys.iter().filter_map(|key| db.get(self.keys, key).cloned()).collect();
+        self.client.read(conn.session, "counters_of", read).await
     }
 
     async fn keyed_events(
@@ -103,36 +117,34 @@ impl HistoryQueries<MemorySession> for Tables {
         limit: usize,
     ) -> Result<Vec<StoredEvent>> {
         let is_from = |it: &&StoredEvent| (it.key.as_deref(), it.sequence) >= (Some(key), sequence);
-        let mut events =
-            Vec::from_iter(self.events.view(conn.session).all().filter(is_from).cloned());
-        events.sort_by(|a, b| (&a.key, a.sequence).cmp(&(&b.key, b.sequence)));
-        events.truncate(limit);
-        Ok(events)
+        let read = |db: &Step<'_>| {
+            let mut events = Vec::from_iter(db.all(self.events).filter(is_from));
+            events.sort_by_key(|it| (&it.key, it.sequence));
+            events.into_iter().take(limit).cloned().collect()
+        };
+        self.client.read(conn.session, "keyed_events", read).await
     }
 
     async fn renumber(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
-        for event @ StoredEvent { id, sequence, .. } in events {
-            self.edit(conn, id, |stored| StoredEvent { sequence: *sequence, ..stored })?;
-            let mut rows = self.deliveries.view(conn.session);
+        let write = self.client.write_each(conn.session, "renumber", events, |db, event| {
+            let sequence = event.sequence;
+            self.edit_event(db, &event.id, |stored| StoredEvent { sequence, ..stored })?;
             for target in event.targets() {
-                let row = rows.get(&target.id).cloned();
-                rows.put(&target.id, row.map(|row| Row { sequence: *sequence, ..row }))?;
+                db.edit(self.deliveries, &target.id, |row| Some(Row { sequence, ..row.clone() }))?;
             }
-        }
-        Ok(())
+            Ok(())
+        });
+        write.await.map(drop)
     }
 
     async fn delete_unused(&self, conn: &mut Conn<'_>, counters: &[KeyCounter]) -> Result<u64> {
-        let mut deleted = 0;
-        for counter in counters {
-            let has_key = |event: &StoredEvent| event.key.as_ref() == Some(&counter.key);
-            let is_used = self.events.view(conn.session).all().any(has_key);
-            let mut keys = self.keys.view(conn.session);
-            if !is_used && keys.get(&counter.key) == Some(counter) {
-                keys.put(&counter.key, None)?;
-                deleted += 1;
-            }
-        }
-        Ok(deleted)
+        let write =
+            self.client.write_each(conn.session, "delete_unused", counters, |db, counter| {
+                let is_used =
+                    db.all(self.events).any(|event| event.key.as_ref() == Some(&counter.key));
+                let is_idle = !is_used && db.get(self.keys, &counter.key) == Some(counter);
+                Ok(u64::from(is_idle && db.delete(self.keys, &counter.key)?))
+            });
+        Ok(write.await?.into_iter().sum())
     }
 }

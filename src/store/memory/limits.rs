@@ -5,96 +5,112 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use super::{MemorySession, Tables};
+use super::{Conn, MemorySession, Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::common::task::lock;
-use crate::store::{
-    DeliveryState, LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause,
-};
-
-type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
+use crate::store::{LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause};
 
 #[async_trait]
 impl LimitQueries<MemorySession> for Tables {
     async fn limits(
         &self,
-        _: &mut Conn<'_>,
+        conn: &mut Conn<'_>,
         subscriber: &str,
         tenants: &[&str],
     ) -> Result<Vec<LimitRecord>> {
-        let all = lock(&self.limits);
-        let find = |tenant: &&str| all.get(&(subscriber.into(), tenant.to_string())).cloned();
-        Ok(tenants.iter().filter_map(find).collect())
+        let read = |db: &Step<'_>| {
+            let found = tenants.iter().filter_map(|it| db.get(self.limits, &id(subscriber, it)));
+            found.map(|(_, record)| record.clone()).collect()
+        };
+        self.client.read(conn.session, "limits", read).await
     }
 
     async fn special_limits(
         &self,
-        _: &mut Conn<'_>,
+        conn: &mut Conn<'_>,
         subscriber: &str,
         now: Timestamp,
         limit: usize,
     ) -> Result<Vec<LimitRecord>> {
-        let all = lock(&self.limits);
-        let own = all.iter().filter(|((id, _), _)| id == subscriber).map(|(_, record)| record);
-        let special = own.filter(|it| it.rate.is_some() || it.pause_at(now).is_some());
-        Ok(special.take(limit).cloned().collect())
+        let read = |db: &Step<'_>| {
+            let own = self.limits_of(db, subscriber);
+            own.filter(|it| it.rate.is_some() || it.pause_at(now).is_some())
+                .take(limit)
+                .cloned()
+                .collect()
+        };
+        self.client.read(conn.session, "special_limits", read).await
     }
 
     async fn book_starts(
         &self,
-        _: &mut Conn<'_>,
+        conn: &mut Conn<'_>,
         subscriber: &str,
         bookings: &[StartBooking<'_>],
         token: Uuid,
     ) -> Result<bool> {
-        let mut are_all_booked = true;
-        for booking in bookings {
-            self.edit_limit(subscriber, booking.tenant, |record| {
-                if record.last_start == booking.seen {
-                    record.last_start = Some(booking.last_start);
-                    record.booked_by = Some(token);
-                } else {
-                    are_all_booked = false;
-                }
-            });
-        }
-        Ok(are_all_booked)
+        let write = self.client.write_each(conn.session, "book_starts", bookings, |db, booking| {
+            let record = self.limit_of(db, subscriber, booking.tenant);
+            if record.last_start != booking.seen {
+                return Ok(false);
+            }
+            let booked = LimitRecord {
+                last_start: Some(booking.last_start),
+                booked_by: Some(token),
+                ..record
+            };
+            self.put_limit(db, subscriber, booked).map(|()| true)
+        });
+        Ok(!write.await?.contains(&false))
     }
 
     async fn change_tenants(
         &self,
-        _: &mut Conn<'_>,
+        conn: &mut Conn<'_>,
         subscriber: &str,
         changes: &[(&str, TenantChange)],
     ) -> Result<()> {
-        for (tenant, change) in changes {
-            self.edit_limit(subscriber, tenant, |record| match *change {
-                TenantChange::Pause(TenantPause { at, until }) => {
-                    let until = record.pause.map_or(until, |earlier| earlier.until.max(until));
-                    record.pause = Some(TenantPause { at, until });
+        let write = self.client.write_each(
+            conn.session,
+            "change_tenants",
+            changes,
+            |db, (tenant, change)| {
+                let mut record = self.limit_of(db, subscriber, tenant);
+                match *change {
+                    TenantChange::Pause(TenantPause { at, until }) => {
+                        let until = record.pause.map_or(until, |earlier| earlier.until.max(until));
+                        record.pause = Some(TenantPause { at, until });
+                    }
+                    TenantChange::Resume => record.pause = None,
+                    TenantChange::SetRate(rate) => record.rate = rate,
                 }
-                TenantChange::Resume => record.pause = None,
-                TenantChange::SetRate(rate) => record.rate = rate,
-            });
-        }
-        Ok(())
+                self.put_limit(db, subscriber, record)
+            },
+        );
+        write.await.map(drop)
     }
 
-    async fn resume_tenants(&self, _: &mut Conn<'_>, subscriber: &str) -> Result<()> {
-        for (_, record) in lock(&self.limits).iter_mut().filter(|((id, _), _)| id == subscriber) {
-            record.pause = None;
-        }
-        Ok(())
+    async fn resume_tenants(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<()> {
+        let write = |db: &mut Step<'_>| {
+            let paused = self.limits_of(db, subscriber).filter(|it| it.pause.is_some()).cloned();
+            Vec::from_iter(paused).into_iter().try_for_each(|record| {
+                self.put_limit(db, subscriber, LimitRecord { pause: None, ..record })
+            })
+        };
+        self.client.write(conn.session, "resume_tenants", write).await
     }
 
-    async fn delete_idle_limits(&self, _: &mut Conn<'_>, cutoff: Timestamp) -> Result<()> {
-        lock(&self.limits).retain(|_, it| {
-            it.rate.is_some()
-                || it.pause_at(cutoff).is_some()
-                || it.last_start >= Some(cutoff.into())
-        });
-        Ok(())
+    async fn delete_idle_limits(&self, conn: &mut Conn<'_>, cutoff: Timestamp) -> Result<()> {
+        let is_idle = |(_, it): &&(String, LimitRecord)| {
+            it.rate.is_none()
+                && it.pause_at(cutoff).is_none()
+                && it.last_start < Some(cutoff.into())
+        };
+        let write = |db: &mut Step<'_>| {
+            let idle = db.all(self.limits).filter(is_idle).map(|(of, it)| id(of, &it.tenant));
+            Vec::from_iter(idle).iter().try_for_each(|id| db.delete(self.limits, id).map(drop))
+        };
+        self.client.write(conn.session, "delete_idle_limits", write).await
     }
 
     async fn backlogs(
@@ -103,18 +119,39 @@ impl LimitQueries<MemorySession> for Tables {
         subscriber: &str,
         sample: usize,
     ) -> Result<Vec<(String, u64)>> {
-        let pending = self.select(conn, subscriber, |row| row.state == DeliveryState::Pending);
-        let mut counts = BTreeMap::<String, u64>::new();
-        for tenant in pending.into_iter().take(sample).filter_map(|row| row.tenant) {
-            *counts.entry(tenant).or_default() += 1;
-        }
-        Ok(Vec::from_iter(counts))
+        let read = |db: &Step<'_>| {
+            let mut counts = BTreeMap::<String, u64>::new();
+            for tenant in
+                self.pending(db, subscriber).take(sample).filter_map(|row| row.tenant.clone())
+            {
+                *counts.entry(tenant).or_default() += 1;
+            }
+            Vec::from_iter(counts)
+        };
+        self.client.read(conn.session, "backlogs", read).await
     }
 }
 
 impl Tables {
-    fn edit_limit(&self, subscriber: &str, tenant: &str, edit: impl FnOnce(&mut LimitRecord)) {
-        let blank = || LimitRecord { tenant: tenant.into(), ..LimitRecord::default() };
-        edit(lock(&self.limits).entry((subscriber.into(), tenant.into())).or_insert_with(blank));
+    fn limits_of<'d>(
+        &self,
+        db: &'d Step<'_>,
+        subscriber: &'d str,
+    ) -> impl Iterator<Item = &'d LimitRecord> {
+        db.all(self.limits).filter(move |(of, _)| of == subscriber).map(|(_, record)| record)
     }
+
+    fn limit_of(&self, db: &Step<'_>, subscriber: &str, tenant: &str) -> LimitRecord {
+        let blank = || LimitRecord { tenant: tenant.into(), ..LimitRecord::default() };
+        db.get(self.limits, &id(subscriber, tenant))
+            .map_or_else(blank, |(_, record)| record.clone())
+    }
+
+    fn put_limit(&self, db: &mut Step<'_>, subscriber: &str, record: LimitRecord) -> Result<()> {
+        db.put(self.limits, &id(subscriber, &record.tenant), (subscriber.into(), record))
+    }
+}
+
+fn id(subscriber: &str, tenant: &str) -> String {
+    format!("{subscriber}/{tenant}")
 }

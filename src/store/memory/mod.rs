@@ -1,58 +1,82 @@
-//! A store in memory, for tests. Its transactions roll back and conflict as MongoDB's do.
+//! A store in memory, for tests. It runs on a [model](server) of MongoDB, to which a simulation adds a
+//! [network].
 
+mod client;
 mod deliveries;
+mod effects;
 mod events;
 mod history;
 mod intake;
 mod limits;
+mod network;
 mod put_off;
 mod registry;
+mod server;
 mod session;
 mod table;
 mod timers;
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures::future::BoxFuture;
+use mongodb::bson::Document;
+use tokio::sync::broadcast;
 
+pub(crate) use self::client::Client;
+pub use self::network::{Cut, Fate, Network};
+pub(crate) use self::server::Step;
 pub use self::session::MemorySession;
-use self::session::MemoryTransactor;
+use self::session::{MemoryTransactor, Starter};
 pub(crate) use self::table::Table;
 use super::{
-    Backend, EventStore, EventTemplate, FiringLease, KeyCounter, LimitRecord, ReplayMark,
-    RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription, WorkerHeartbeat,
-    uuid_v7,
+    Backend, EventStore, EventTemplate, FiringLease, Hint, IdGenerator, KeyCounter, LimitRecord,
+    ReplayMark, RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription,
+    WorkerHeartbeat, uuid_v7,
 };
 use crate::common::clock::Timestamp;
 use crate::{Clock, Result};
+
+type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
+
+/// A watcher that falls further behind learns only that it has missed something.
+const KEPT_CHANGES: usize = 512;
 
 /// Keeps events in memory, for tests. Clones share their contents, as processes share a database.
 ///
 /// Its reads look at every row, so it suits thousands of events and not millions.
 #[derive(Clone)]
 pub struct MemoryEventStore {
-    tables: Arc<Tables>,
-    clock: Arc<dyn Clock>,
+    pub(crate) tables: Tables,
+    pub(crate) clock: Arc<dyn Clock>,
+    pub(crate) new_id: IdGenerator,
 }
 
-#[derive(Default)]
-struct Tables {
-    events: Table<StoredEvent>,
-    deliveries: Table<Row>,
+#[derive(Clone)]
+pub(crate) struct Tables {
+    pub client: Client,
+    pub events: Table<StoredEvent>,
+    pub deliveries: Table<Row>,
     keys: Table<KeyCounter>,
     timers: Table<(StoredTimer, EventTemplate)>,
     schedules: Table<StoredSchedule>,
-    firing: Mutex<Option<FiringLease>>,
+    intake: Table<Document>,
+    firing: Table<FiringLease>,
     replays: Table<ReplayMark>,
     purged: Table<Timestamp>,
-    /// By subscriber and tenant.
-    limits: Mutex<BTreeMap<(String, String), LimitRecord>>,
-    subscriptions: Mutex<Vec<Subscription>>,
-    workers: Mutex<Vec<WorkerHeartbeat>>,
-    retention: Mutex<BTreeMap<String, RetentionSetting>>,
+    /// Each with its subscriber.
+    limits: Table<(String, LimitRecord)>,
+    subscriptions: Table<Subscription>,
+    workers: Table<WorkerHeartbeat>,
+    /// Each with its owner.
+    retention: Table<(String, RetentionSetting)>,
+    /// A new delivery, or else the subscriber of one that has come due by an operator's hand.
+    delivery_changes: broadcast::Sender<Result<Hint, String>>,
+    intake_changes: broadcast::Sender<()>,
 }
+
+/// The id of the row in a table that has only one.
+const ONLY: &str = "";
 
 pub(crate) struct SystemClock;
 
@@ -65,7 +89,27 @@ impl Clock for SystemClock {
 impl MemoryEventStore {
     /// An empty store that follows the system's clock.
     pub fn new() -> Self {
-        Self { tables: Arc::default(), clock: Arc::new(SystemClock) }
+        let client = Client::default();
+        let server = &client.server;
+        let tables = Tables {
+            events: server.table(|_| false),
+            deliveries: server.table(|row| row.state.is_finished()),
+            keys: server.table(|_| false),
+            timers: server.table(|_| false),
+            schedules: server.table(|_| false),
+            intake: server.table(|_| false),
+            firing: server.table(|_| false),
+            replays: server.table(|_| false),
+            purged: server.table(|_| false),
+            limits: server.table(|_| false),
+            subscriptions: server.table(|_| false),
+            workers: server.table(|_| false),
+            retention: server.table(|_| false),
+            delivery_changes: broadcast::Sender::new(KEPT_CHANGES),
+            intake_changes: broadcast::Sender::new(1),
+            client,
+        };
+        Self { tables, clock: Arc::new(SystemClock), new_id: uuid_v7() }
     }
 
     /// Follows `clock` instead.
@@ -75,16 +119,17 @@ impl MemoryEventStore {
     }
 
     pub(crate) fn backend(self) -> Backend<MemorySession> {
-        let transactor = Arc::new(MemoryTransactor { is_guarded: false });
+        let client = self.tables.client.clone();
+        let transactor = |starter| Arc::new(MemoryTransactor { client: client.clone(), starter });
         Backend {
-            store: self.tables,
-            clock: Arc::new(self.clock),
-            business: transactor.clone(),
-            own: transactor.clone(),
-            guarded: Arc::new(MemoryTransactor { is_guarded: true }),
-            renewals: transactor,
+            store: Arc::new(self.tables),
+            clock: client.time_source(self.clock),
+            business: transactor(Starter::Business),
+            own: transactor(Starter::Bus),
+            guarded: transactor(Starter::Guard),
+            renewals: transactor(Starter::Bus),
             pool: None,
-            new_id: uuid_v7(),
+            new_id: self.new_id,
         }
     }
 }

@@ -4,48 +4,43 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::Tables;
+use super::{Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::common::task::lock;
 use crate::store::{
-    Amendment, RegistryQueries, ReplayGate, RetentionPolicy, RetentionSetting, Subscription,
-    WorkerHeartbeat,
+    Amendment, RegistryQueries, ReplayGate, RetentionPolicy, RetentionSetting, STALENESS,
+    Subscription, WorkerHeartbeat,
 };
 
 #[async_trait]
 impl RegistryQueries for Tables {
+    /// A copy is of use only where a read takes time.
     fn staleness(&self) -> Duration {
-        Duration::ZERO
+        if self.client.network.is_some() { STALENESS } else { Duration::ZERO }
     }
 
     async fn subscriptions(&self) -> Result<Vec<Subscription>> {
-        Ok(lock(&self.subscriptions).clone())
+        self.client
+            .write_alone("subscriptions", |db| Ok(db.all(self.subscriptions).cloned().collect()))
+            .await
     }
 
     async fn peek(&self) -> Result<Vec<Subscription>> {
-        self.subscriptions().await
+        self.client.read_alone("peek", |db| db.all(self.subscriptions).cloned().collect()).await
     }
 
     async fn register(&self, subscriptions: &[Subscription]) -> Result<()> {
-        let mut stored = lock(&self.subscriptions);
-        for new in subscriptions {
-            let Some(old) = stored.iter_mut().find(|old| old.id == new.id) else {
-                stored.push(new.clone());
-                continue;
-            };
-            if std::mem::take(&mut old.removed) {
-                old.gate.clone_from(&new.gate);
-            }
-            old.hold_key_when_dead = new.hold_key_when_dead;
-            old.registered_at = new.registered_at;
-            old.rates = new.rates;
-            old.by_tenant |= new.by_tenant;
-            old.removed_types.retain(|name| !new.types.contains(name));
-            old.types.retain(|name| !new.types.contains(name));
-            old.types.extend_from_slice(&new.types);
-        }
-        Ok(())
+        let write = |db: &mut Step<'_>| {
+            subscriptions.iter().try_for_each(|new| {
+                let old = db.get(self.subscriptions, &new.id).cloned();
+                db.put(
+                    self.subscriptions,
+                    &new.id,
+                    old.map_or_else(|| new.clone(), |old| merge(old, new)),
+                )
+            })
+        };
+        self.client.write_alone("register", write).await
     }
 
     /// Nothing can be lost here.
@@ -54,34 +49,50 @@ impl RegistryQueries for Tables {
     }
 
     async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()> {
-        let mut stored = lock(&self.subscriptions);
-        if let Some(found) = stored.iter_mut().find(|it| it.id == subscriber && !it.removed) {
-            amend(found, amendment.clone());
-        }
-        Ok(())
+        let amended = |old: &Subscription| {
+            let mut new = Some(old.clone()).filter(|it| !it.removed)?;
+            amend(&mut new, amendment.clone());
+            Some(new)
+        };
+        self.client
+            .write_alone("amend", |db| db.edit(self.subscriptions, subscriber, amended).map(drop))
+            .await
     }
 
     async fn beat(&self, heartbeat: &WorkerHeartbeat, now: Timestamp) -> Result<()> {
-        let mut workers = lock(&self.workers);
-        workers.retain(|other| other.worker != heartbeat.worker);
-        workers.push(heartbeat.clone());
-        workers.retain(|worker| worker.until > now);
-        Ok(())
+        let write = |db: &mut Step<'_>| {
+            db.put(self.workers, &heartbeat.worker.to_string(), heartbeat.clone())?;
+            let gone =
+                db.all(self.workers).filter(|it| it.until <= now).map(|it| it.worker.to_string());
+            Vec::from_iter(gone).iter().try_for_each(|id| db.delete(self.workers, id).map(drop))
+        };
+        self.client.write_alone("beat", write).await
     }
 
     async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()> {
-        for it in lock(&self.subscriptions).iter_mut().filter(|it| subscribers.contains(&it.id)) {
-            it.served_at = it.served_at.max(Some(now));
-        }
-        Ok(())
+        let served = |it: &Subscription| {
+            Some(Subscription { served_at: it.served_at.max(Some(now)), ..it.clone() })
+        };
+        let write = |db: &mut Step<'_>| {
+            subscribers.iter().try_for_each(|id| db.edit(self.subscriptions, id, served).map(drop))
+        };
+        self.client.write_alone("note_served", write).await
     }
 
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>> {
-        Ok(lock(&self.workers).iter().filter(|worker| worker.until > now).cloned().collect())
+        self.client
+            .read_alone("live_workers", |db| {
+                db.all(self.workers).filter(|it| it.until > now).cloned().collect()
+            })
+            .await
     }
 
     async fn retention(&self) -> Result<RetentionPolicy> {
-        Ok(RetentionPolicy { default_applies: true, settings: lock(&self.retention).clone() })
+        let settings = self
+            .client
+            .read_alone("retention", |db| db.all(self.retention).cloned().collect())
+            .await?;
+        Ok(RetentionPolicy { default_applies: true, settings })
     }
 
     async fn set_retention(
@@ -90,13 +101,32 @@ impl RegistryQueries for Tables {
         setting: &RetentionSetting,
         replaces_all: bool,
     ) -> Result<()> {
-        let mut settings = lock(&self.retention);
-        if replaces_all {
-            settings.clear();
-        }
-        settings.extend(owners.iter().map(|owner| (owner.clone(), setting.clone())));
-        Ok(())
+        let write = |db: &mut Step<'_>| {
+            let replaced =
+                db.all(self.retention).filter(|_| replaces_all).map(|(owner, _)| owner.clone());
+            for owner in Vec::from_iter(replaced) {
+                db.delete(self.retention, &owner)?;
+            }
+            owners.iter().try_for_each(|owner| {
+                db.put(self.retention, owner, (owner.clone(), setting.clone()))
+            })
+        };
+        self.client.write_alone("set_retention", write).await
     }
+}
+
+fn merge(mut old: Subscription, new: &Subscription) -> Subscription {
+    if std::mem::take(&mut old.removed) {
+        old.gate.clone_from(&new.gate);
+    }
+    old.hold_key_when_dead = new.hold_key_when_dead;
+    old.registered_at = new.registered_at;
+    old.rates = new.rates;
+    old.by_tenant |= new.by_tenant;
+    old.removed_types.retain(|name| !new.types.contains(name));
+    old.types.retain(|name| !new.types.contains(name));
+    old.types.extend_from_slice(&new.types);
+    old
 }
 
 fn amend(it: &mut Subscription, amendment: Amendment) {

@@ -1,33 +1,47 @@
 //! Sessions and transactions in memory.
 
-use std::collections::HashMap;
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use super::table::{self, Staged};
+use super::client::{Client, receive};
+use super::network;
+use super::server::{Server, Step};
+use super::table::{Version, Writer};
 use crate::common::session::{CommitError, Transactor};
+use crate::common::task::lock;
 use crate::{Error, Result};
 
 /// The session of a [`MemoryEventStore`](super::MemoryEventStore). Dropping it rolls back.
-#[derive(Default)]
 pub struct MemorySession {
-    pub(super) transaction: Option<MemoryTransaction>,
+    pub(crate) id: Uuid,
+    transaction: Option<Transaction>,
+    /// Where its id goes when it is dropped.
+    pool: Option<Arc<Mutex<Vec<Uuid>>>>,
 }
 
-pub(super) struct MemoryTransaction {
-    pub began: u64,
-    /// The writes to each table, by the table's address.
-    pub tables: HashMap<usize, Box<dyn Staged>>,
-    effects: Vec<Box<dyn FnOnce() + Send>>,
+/// A transaction as its session knows it. Dropping it rolls back.
+struct Transaction {
     starter: Starter,
+    /// Each server begins its part at the first call. An outbox may have another server than the bus.
+    parts: Vec<(Arc<Server>, Writer)>,
+    /// Whether it is known to no server, and never will be.
+    is_stillborn: bool,
+    /// Present once it has committed, for as long as no answer has told so.
+    committed: Option<Version>,
+    effects: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 /// Who began a transaction.
 #[derive(Clone, Copy, PartialEq)]
-enum Starter {
+pub(super) enum Starter {
     Caller,
+    /// The bus, for the application.
+    Business,
     Bus,
     /// The bus, which alone may commit it.
     Guard,
@@ -36,7 +50,9 @@ enum Starter {
 impl MemorySession {
     /// A session with no transaction.
     pub fn new() -> Self {
-        Self::default()
+        static SESSIONS: AtomicU64 = AtomicU64::new(1);
+        let id = Uuid::from_u64_pair(0, SESSIONS.fetch_add(1, Ordering::Relaxed));
+        Self { id, transaction: None, pool: None }
     }
 
     /// Whether a transaction is open.
@@ -49,22 +65,27 @@ impl MemorySession {
         self.start(Starter::Caller);
     }
 
-    fn start(&mut self, starter: Starter) {
-        let began = *table::version();
-        let fresh =
-            MemoryTransaction { began, tables: HashMap::new(), effects: Vec::new(), starter };
-        self.transaction.get_or_insert(fresh);
+    fn start(&mut self, starter: Starter) -> &mut Transaction {
+        self.transaction.get_or_insert_with(|| Transaction {
+            starter,
+            parts: Vec::new(),
+            is_stillborn: false,
+            committed: None,
+            effects: Vec::new(),
+        })
     }
 
-    /// Takes the transaction for a commit. As on MongoDB, a handler cannot commit a guarded one, and
-    /// nobody can commit one that it has started in the place of the bus's.
-    fn take_if(&mut self, may_commit: impl Fn(Starter) -> bool) -> Result<MemoryTransaction> {
-        self.transaction.take().filter(|it| may_commit(it.starter)).ok_or(Error::NoTransaction)
-    }
-
-    /// Commits, or rolls back with [`Error::Conflict`] if another transaction got there first.
+    /// Commits, or fails with [`Error::Conflict`] if the transaction has been rolled back, as it is when it
+    /// writes what another one has written.
     pub fn commit_transaction(&mut self) -> Result<()> {
-        self.take_if(|starter| starter != Starter::Guard)?.commit()
+        // As on MongoDB, a handler cannot commit a guarded one.
+        let allowed = self.transaction.take().filter(|it| it.starter != Starter::Guard);
+        let mut transaction = allowed.ok_or(Error::NoTransaction)?;
+        let servers = Vec::from_iter(transaction.parts.iter().map(|(server, _)| server.clone()));
+        transaction.commit(Duration::ZERO).ok_or(Error::Conflict)?;
+        // This call cannot wait for a majority.
+        servers.iter().for_each(|server| server.state().catch_up());
+        Ok(())
     }
 
     /// Rolls back.
@@ -80,24 +101,77 @@ impl MemorySession {
             None => effect(),
         }
     }
+
+    /// Runs one call of the open transaction on a server.
+    pub(super) fn work<T>(
+        &mut self,
+        server: &Arc<Server>,
+        work: impl FnOnce(&mut Step<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let transaction = self.transaction.as_mut().filter(|it| !it.is_stillborn);
+        let Transaction { starter, parts, .. } =
+            transaction.ok_or_else(network::ended_transaction)?;
+        let mut state = server.state();
+        let writer = match parts.iter().find(|(known, _)| Arc::ptr_eq(known, server)) {
+            Some((_, writer)) => *writer,
+            None => {
+                let writer =
+                    state.begin(self.id, matches!(starter, Starter::Caller | Starter::Business));
+                parts.push((server.clone(), writer));
+                writer
+            }
+        };
+        let result =
+            state.work_in(writer, work).unwrap_or_else(|| Err(network::ended_transaction()));
+        if result.is_err() {
+            server.unlocked.notify_waiters();
+        }
+        result
+    }
+
+    /// Says whether the request was one of a transaction. Only its first can begin that.
+    pub(super) fn note_lost_request(&mut self) -> bool {
+        self.transaction.as_mut().map(|it| it.is_stillborn |= it.parts.is_empty()).is_some()
+    }
 }
 
-impl MemoryTransaction {
-    fn commit(self) -> Result<()> {
+impl Transaction {
+    /// Commits on all of its servers at once, unless any has ended it. Gives the latest version.
+    fn commit(&mut self, lag: Duration) -> Option<Version> {
+        self.parts.sort_by_key(|(server, _)| Arc::as_ptr(server));
+        let mut states = Vec::from_iter(self.parts.iter().map(|(it, writer)| (it.state(), writer)));
+        if self.is_stillborn
+            || states.iter().any(|(state, writer)| !state.open.contains_key(writer))
         {
-            let mut version = table::version();
-            if self.tables.values().any(|staged| staged.conflicts()) {
-                return Err(Error::Conflict);
-            }
-            *version += 1;
-            for staged in self.tables.into_values() {
-                staged.commit(*version);
-            }
+            return None;
         }
-        for effect in self.effects {
-            effect();
+        states.iter_mut().for_each(|(state, writer)| state.commit(**writer, lag));
+        let version = states.iter().map(|(state, _)| state.version).max().unwrap_or_default();
+        drop(states);
+        self.parts.drain(..).for_each(|(server, _)| server.unlocked.notify_waiters());
+        self.effects.drain(..).for_each(|effect| effect());
+        Some(version)
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        self.parts.iter().for_each(|(server, writer)| server.abort(*writer));
+    }
+}
+
+impl Default for MemorySession {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Drop for MemorySession {
+    fn drop(&mut self) {
+        self.transaction = None;
+        if let Some(pool) = &self.pool {
+            lock(pool).push(self.id);
         }
-        Ok(())
     }
 }
 
@@ -110,26 +184,47 @@ impl fmt::Debug for MemorySession {
 }
 
 pub(super) struct MemoryTransactor {
-    pub is_guarded: bool,
+    pub client: Client,
+    pub starter: Starter,
+}
+
+impl MemoryTransactor {
+    /// The driver does not tell whether this has arrived.
+    async fn send_abort(&self, session: Uuid) {
+        let _ = self.client.command("abort", || self.client.server.end_session(session)).await;
+    }
+
+    /// Makes the session forget its transaction, which the bus's server keeps until it is told. Says whether
+    /// that server may have it.
+    fn forget(&self, session: &mut MemorySession) -> bool {
+        let Some(mut transaction) = session.transaction.take() else { return false };
+        let is_ours = |(server, _): &mut (_, _)| Arc::ptr_eq(server, &self.client.server);
+        transaction.parts.extract_if(.., is_ours).count() > 0
+    }
 }
 
 #[async_trait]
 impl Transactor<MemorySession> for MemoryTransactor {
     async fn open(&self) -> Result<MemorySession> {
-        Ok(MemorySession::new())
+        let mut session = MemorySession::new();
+        session.id = lock(&self.client.idle_sessions).pop().unwrap_or(session.id);
+        session.pool = Some(self.client.idle_sessions.clone());
+        Ok(session)
     }
 
     async fn open_aborted(&self) -> Result<MemorySession> {
-        self.open().await
+        let mut session = self.open().await?;
+        session.start(Starter::Caller).is_stillborn = true;
+        Ok(session)
     }
 
-    /// An open transaction blocks nobody here, so no session ever has to be found and killed.
-    fn id(&self, _: &MemorySession) -> Option<Uuid> {
-        None
+    fn id(&self, session: &MemorySession) -> Option<Uuid> {
+        self.client.server.state().named.insert(session.id);
+        Some(session.id)
     }
 
     async fn begin(&self, session: &mut MemorySession) -> Result<()> {
-        session.start(if self.is_guarded { Starter::Guard } else { Starter::Bus });
+        session.start(self.starter);
         Ok(())
     }
 
@@ -138,23 +233,56 @@ impl Transactor<MemorySession> for MemoryTransactor {
     }
 
     async fn is_alive(&self, session: &mut MemorySession) -> Option<bool> {
-        Some(session.in_transaction())
+        let fate = self.client.send("is_alive", Some(session)).await.ok()?;
+        let is_alive = session.work(&self.client.server, |_| Ok(())).is_ok();
+        receive(fate, true, Ok(is_alive)).await.ok()
     }
 
     async fn commit(&self, session: &mut MemorySession) -> Result<(), CommitError> {
-        let ours = session.take_if(|starter| starter != Starter::Caller);
-        ours.and_then(MemoryTransaction::commit).map_err(CommitError::Refused)
+        // As on MongoDB, nobody can commit one that a handler has started in the place of the bus's.
+        session.transaction.take_if(|it| it.starter == Starter::Caller);
+        let transaction = session.transaction.as_mut();
+        let transaction = transaction.ok_or(CommitError::Refused(Error::NoTransaction))?;
+        let fate = self.client.send("commit", None).await.map_err(CommitError::Unknown)?;
+        let server = &self.client.server;
+        let failovers = server.state().failovers();
+        transaction.committed = transaction.committed.or_else(|| transaction.commit(fate.lag));
+        self.client.await_majority().await;
+        let answer = {
+            let state = server.state();
+            let is_committed = transaction.committed.is_some_and(|it| !state.has_lost(it));
+            if state.failovers() > failovers {
+                Err(network::unconfirmed())
+            } else {
+                Ok(is_committed)
+            }
+        };
+        let is_committed = receive(fate, false, answer).await.map_err(CommitError::Unknown)?;
+        session.transaction = None;
+        if is_committed { Ok(()) } else { Err(CommitError::Aborted(network::ended_transaction())) }
     }
 
     async fn abort(&self, session: &mut MemorySession) {
-        session.abort_transaction();
+        if self.forget(session) {
+            self.send_abort(session.id).await;
+        }
     }
 
+    /// It takes as many calls as MongoDB's, each of which would do.
     async fn reset(&self, session: &mut MemorySession) {
-        session.abort_transaction();
+        let was_open = self.forget(session);
+        let may_kill = self.client.network.as_ref().is_none_or(|it| it.may_kill_sessions());
+        for _ in 0..1 + u8::from(was_open) + u8::from(may_kill) {
+            self.send_abort(session.id).await;
+        }
     }
 
-    async fn kill(&self, _: &[Uuid]) -> Result<()> {
-        Ok(())
+    async fn kill(&self, sessions: &[Uuid]) -> Result<()> {
+        if sessions.is_empty()
+            || self.client.network.as_ref().is_some_and(|it| !it.may_kill_sessions())
+        {
+            return Ok(());
+        }
+        self.client.command("kill", || self.client.server.kill(sessions)).await
     }
 }

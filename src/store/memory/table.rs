@@ -1,123 +1,147 @@
-//! Rows in memory, with writes that a transaction keeps to itself until it commits.
-//!
-//! Reads see what is committed, plus the transaction's own writes. A transaction conflicts if a
-//! row that it writes was changed by anyone else since it began: the first to commit wins.
+//! The rows of one table, each with as many of its versions as somebody may still read.
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::marker::PhantomData;
 
-use super::MemorySession;
-use crate::common::task::lock;
 use crate::{Error, Result};
 
-/// Counts writes. It is held across every read, write and commit, which makes a commit atomic
-/// over any number of tables.
-static VERSION: Mutex<u64> = Mutex::new(0);
+/// Counts a server's commits.
+pub(crate) type Version = u64;
 
-pub(super) fn version() -> MutexGuard<'static, u64> {
-    lock(&VERSION)
-}
+/// The number of a transaction on its server.
+pub(super) type Writer = u64;
 
-/// Each row with the version that wrote it.
-type Rows<V> = BTreeMap<String, (u64, V)>;
+/// Told of each committed row, or of its deletion.
+pub(crate) type Observer<V> = Box<dyn Fn(Version, &str, Option<&V>) + Send>;
 
-pub(crate) struct Table<V>(Arc<Mutex<Rows<V>>>);
+/// Names a table of a server.
+pub(crate) struct Table<V>(pub(super) usize, pub(super) PhantomData<fn() -> V>);
 
-impl<V> Default for Table<V> {
-    fn default() -> Self {
-        Self(Arc::default())
+impl<V> Clone for Table<V> {
+    fn clone(&self) -> Self {
+        *self
     }
 }
 
-/// A transaction's writes to one table.
-pub(super) trait Staged: Any + Send {
-    fn conflicts(&self) -> bool;
-    fn commit(self: Box<Self>, version: u64);
+impl<V> Copy for Table<V> {}
+
+/// What somebody sees: all that was committed up to a version, and their own writes.
+#[derive(Clone, Copy)]
+pub(super) struct Snapshot {
+    pub at: Version,
+    pub writer: Writer,
 }
 
-struct Overlay<V> {
-    table: Arc<Mutex<Rows<V>>>,
-    /// Each written row: the version that it replaces, and its new value unless it was deleted.
-    writes: BTreeMap<String, (Option<u64>, Option<V>)>,
+pub(super) struct Rows<V> {
+    active: BTreeMap<String, Versions<V>>,
+    /// Finished rows that everybody sees alike. Most reads pass over them.
+    finished: BTreeMap<String, V>,
+    is_finished: fn(&V) -> bool,
+    pub observer: Option<Observer<V>>,
 }
 
-impl<V: Send + 'static> Staged for Overlay<V> {
-    fn conflicts(&self) -> bool {
-        let rows = lock(&self.table);
-        self.writes.iter().any(|(id, (seen, _))| rows.get(id).map(|row| row.0) != *seen)
+/// The values of one row. An absent one is a deletion.
+struct Versions<V> {
+    /// The oldest first.
+    committed: Vec<(Version, Option<V>)>,
+    /// It locks the row.
+    staged: Option<(Writer, Option<V>)>,
+}
+
+impl<V> Versions<V> {
+    fn seen_by(&self, snapshot: Snapshot) -> Option<&V> {
+        match &self.staged {
+            Some((writer, value)) if *writer == snapshot.writer => value.as_ref(),
+            _ => self.committed.iter().rfind(|(at, _)| *at <= snapshot.at)?.1.as_ref(),
+        }
     }
 
-    fn commit(self: Box<Self>, version: u64) {
-        let mut rows = lock(&self.table);
-        for (id, (_, value)) in self.writes {
-            store(&mut rows, id, version, value);
+    fn conflicts_with(&self, snapshot: Snapshot) -> bool {
+        self.staged.as_ref().is_some_and(|(writer, _)| *writer != snapshot.writer)
+            || self.committed.last().is_some_and(|(at, _)| *at > snapshot.at)
+    }
+}
+
+impl<V> Rows<V> {
+    pub fn new(is_finished: fn(&V) -> bool) -> Self {
+        Self { active: BTreeMap::new(), finished: BTreeMap::new(), is_finished, observer: None }
+    }
+
+    pub fn get(&self, id: &str, snapshot: Snapshot) -> Option<&V> {
+        self.active.get(id).map_or_else(|| self.finished.get(id), |row| row.seen_by(snapshot))
+    }
+
+    pub fn active(&self, snapshot: Snapshot) -> impl Iterator<Item = &V> {
+        self.active.values().filter_map(move |row| row.seen_by(snapshot))
+    }
+
+    pub fn finished(&self) -> impl Iterator<Item = &V> {
+        self.finished.values()
+    }
+
+    #[cfg(feature = "mail")]
+    pub fn conflicts(&self, id: &str, snapshot: Snapshot) -> bool {
+        self.active.get(id).is_some_and(|row| row.conflicts_with(snapshot))
+    }
+
+    /// Locks a row with its new value, and says whether the lock is new.
+    pub fn stage(&mut self, id: &str, value: Option<V>, snapshot: Snapshot) -> Result<bool> {
+        let staged = (snapshot.writer, value);
+        match self.active.get_mut(id) {
+            Some(row) if row.conflicts_with(snapshot) => Err(Error::Conflict),
+            Some(row) => Ok(row.staged.replace(staged).is_none()),
+            None => {
+                let committed = Vec::from_iter(self.finished.remove(id).map(|it| (0, Some(it))));
+                self.active.insert(id.into(), Versions { committed, staged: Some(staged) });
+                Ok(true)
+            }
         }
     }
 }
 
-fn store<V>(rows: &mut Rows<V>, id: String, version: u64, value: Option<V>) {
-    match value {
-        Some(value) => rows.insert(id, (version, value)),
-        None => rows.remove(&id),
-    };
+/// What a server does with the rows of any table.
+pub(super) trait AnyRows: Any + Send {
+    fn commit(&mut self, id: &str, version: Version);
+    fn abort(&mut self, id: &str);
+    /// Takes back the row's latest commit.
+    fn roll_back(&mut self, id: &str);
+    /// Forgets what nobody reads whose snapshot is at `oldest` or later.
+    fn prune(&mut self, id: &str, oldest: Version);
 }
 
-/// A table as one session sees it, for the length of one atomic step.
-pub(crate) struct View<'a, V> {
-    rows: MutexGuard<'a, Rows<V>>,
-    version: MutexGuard<'static, u64>,
-    /// The version at which the transaction began, and its writes.
-    transaction: Option<(u64, &'a mut Overlay<V>)>,
-}
-
-impl<V: Send + 'static> Table<V> {
-    pub fn is_in_a_transaction(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+impl<V: Send + 'static> AnyRows for Rows<V> {
+    fn commit(&mut self, id: &str, version: Version) {
+        let Some(row) = self.active.get_mut(id) else { return };
+        let Some((_, value)) = row.staged.take() else { return };
+        if let Some(observer) = &self.observer {
+            observer(version, id, value.as_ref());
+        }
+        row.committed.push((version, value));
     }
 
-    pub fn view<'a>(&'a self, session: &'a mut MemorySession) -> View<'a, V> {
-        let transaction = session.transaction.as_mut().and_then(|transaction| {
-            let staged =
-                transaction.tables.entry(Arc::as_ptr(&self.0).addr()).or_insert_with(|| {
-                    Box::new(Overlay { table: self.0.clone(), writes: BTreeMap::new() })
-                });
-            Some((transaction.began, (&mut **staged as &mut dyn Any).downcast_mut()?))
-        });
-        let version = version();
-        View { rows: lock(&self.0), version, transaction }
-    }
-}
-
-impl<V> View<'_, V> {
-    fn written(&self, id: &str) -> Option<Option<&V>> {
-        let (_, overlay) = self.transaction.as_ref()?;
-        overlay.writes.get(id).map(|(_, value)| value.as_ref())
+    fn abort(&mut self, id: &str) {
+        self.active.get_mut(id).map(|row| row.staged.take());
     }
 
-    pub fn get(&self, id: &str) -> Option<&V> {
-        self.written(id).unwrap_or_else(|| self.rows.get(id).map(|(_, value)| value))
+    fn roll_back(&mut self, id: &str) {
+        self.active.get_mut(id).map(|row| row.committed.pop());
     }
 
-    /// Every row, in no promised order.
-    pub fn all(&self) -> impl Iterator<Item = &V> {
-        let committed = self.rows.iter().filter(|(id, _)| self.written(id).is_none());
-        let own = self.transaction.iter().flat_map(|(_, overlay)| overlay.writes.values());
-        committed.map(|(_, (_, value))| value).chain(own.filter_map(|(_, value)| value.as_ref()))
-    }
-
-    /// Writes a row, or deletes it.
-    pub fn put(&mut self, id: &str, value: Option<V>) -> Result<()> {
-        let Some((began, overlay)) = &mut self.transaction else {
-            *self.version += 1;
-            store(&mut self.rows, id.into(), *self.version, value);
-            return Ok(());
+    fn prune(&mut self, id: &str, oldest: Version) {
+        let Some(row) = self.active.get_mut(id) else { return };
+        let seen_by_all = row.committed.partition_point(|(at, _)| *at <= oldest);
+        row.committed.drain(..seen_by_all.saturating_sub(1));
+        let is_at_rest = match &row.committed[..] {
+            [] => true,
+            [(at, value)] => *at <= oldest && value.as_ref().is_none_or(self.is_finished),
+            _ => false,
         };
-        let seen = self.rows.get(id).map(|(version, _)| *version);
-        if seen > Some(*began) {
-            return Err(Error::Conflict);
+        if is_at_rest
+            && row.staged.is_none()
+            && let Some((id, mut row)) = self.active.remove_entry(id)
+        {
+            self.finished.extend(row.committed.pop().and_then(|(_, value)| Some((id, value?))));
         }
-        overlay.writes.entry(id.into()).or_insert((seen, None)).1 = value;
-        Ok(())
     }
 }

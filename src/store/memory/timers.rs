@@ -5,16 +5,13 @@ use std::cmp::Reverse;
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use super::{MemorySession, Tables};
+use super::{Conn, MemorySession, ONLY, Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::common::task::lock;
 use crate::store::{
     EventTemplate, FiringLease, LeaseAnswer, StoredEvent, StoredSchedule, StoredTimer, TimerId,
     TimerQueries, TimerQuery, TimersOf,
 };
-
-type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
 
 #[async_trait]
 impl TimerQueries<MemorySession> for Tables {
@@ -24,14 +21,17 @@ impl TimerQueries<MemorySession> for Tables {
         timer: &StoredTimer,
         event: &EventTemplate,
     ) -> Result<()> {
-        self.timers.view(conn.session).put(&timer.id.text(), Some((timer.clone(), event.clone())))
+        let write = |db: &mut Step<'_>| {
+            db.put(self.timers, &timer.id.text(), (timer.clone(), event.clone()))
+        };
+        self.client.write(conn.session, "put_timer", write).await
     }
 
     async fn delete_timers(&self, conn: &mut Conn<'_>, ids: &[&TimerId]) -> Result<usize> {
-        let mut timers = self.timers.view(conn.session);
-        let mut present = Vec::from_iter(ids.iter().map(|id| id.text()));
-        present.retain(|id| timers.get(id).is_some());
-        present.iter().try_for_each(|id| timers.put(id, None)).map(|()| present.len())
+        let write = self.client.write_each(conn.session, "delete_timers", ids, |db, id| {
+            db.delete(self.timers, &id.text()).map(usize::from)
+        });
+        Ok(write.await?.into_iter().sum())
     }
 
     async fn timers(
@@ -44,19 +44,29 @@ impl TimerQueries<MemorySession> for Tables {
                 && Some(timer.place()) > query.after
                 && query.keys.is_none_or(|keys| keys.contains(&timer.id.key.as_str()))
         };
-        let all = self.timers.view(conn.session);
-        let mut timers = Vec::from_iter(all.all().map(|(timer, _)| timer).filter(is_wanted));
-        timers.sort_by_cached_key(|timer| (query.keys.map(|_| &timer.id.key), timer.place()));
-        Ok(timers.into_iter().take(query.limit).cloned().collect())
+        let read = |db: &Step<'_>| {
+            let mut timers =
+                Vec::from_iter(db.all(self.timers).map(|(timer, _)| timer).filter(is_wanted));
+            timers.sort_by_cached_key(|timer| (query.keys.map(|_| &timer.id.key), timer.place()));
+            timers.into_iter().take(query.limit).cloned().collect()
+        };
+        self.client.read(conn.session, "timers", read).await
     }
 
     async fn count_timers(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
-        Ok(self.timer_ids(conn, which).len() as u64)
+        self.client
+            .read(conn.session, "count_timers", |db| self.timer_ids(db, which).len() as u64)
+            .await
     }
 
     async fn delete_timers_of(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
-        let ids = self.timer_ids(conn, which);
-        Ok(self.delete_timers(conn, &Vec::from_iter(&ids)).await? as u64)
+        let write = |db: &mut Step<'_>| {
+            self.timer_ids(db, which)
+                .iter()
+                .map(|id| db.delete(self.timers, id).map(u64::from))
+                .sum()
+        };
+        self.client.write(conn.session, "delete_timers_of", write).await
     }
 
     async fn full_timers(
@@ -64,8 +74,10 @@ impl TimerQueries<MemorySession> for Tables {
         conn: &mut Conn<'_>,
         ids: &[&TimerId],
     ) -> Result<Vec<(StoredTimer, EventTemplate)>> {
-        let timers = self.timers.view(conn.session);
-        Ok(ids.iter().filter_map(|id| timers.get(&id.text()).cloned()).collect())
+        let read = |db: &Step<'_>| {
+            ids.iter().filter_map(|id| db.get(self.timers, &id.text()).cloned()).collect()
+        };
+        self.client.read(conn.session, "full_timers", read).await
     }
 
     async fn fired(
@@ -75,16 +87,18 @@ impl TimerQueries<MemorySession> for Tables {
         limit: usize,
     ) -> Result<Vec<StoredEvent>> {
         let is_its = |event: &&StoredEvent| {
-            event.key.as_ref() == Some(&id.key) && event.timer.as_ref() == Some(&id.name)
+            event.timer.as_ref() == Some(&id.name) && event.key.as_ref() == Some(&id.key)
         };
-        let all = self.events.view(conn.session);
-        let mut events = Vec::from_iter(all.all().filter(is_its));
-        events.sort_by_key(|event| Reverse(event.sequence));
-        Ok(events.into_iter().take(limit).cloned().collect())
+        let read = |db: &Step<'_>| {
+            let mut events = Vec::from_iter(db.all(self.events).filter(is_its));
+            events.sort_by_key(|event| Reverse(event.sequence));
+            events.into_iter().take(limit).cloned().collect()
+        };
+        self.client.read(conn.session, "fired", read).await
     }
 
     async fn schedule(&self, conn: &mut Conn<'_>, name: &str) -> Result<Option<StoredSchedule>> {
-        Ok(self.schedules.view(conn.session).get(name).cloned())
+        self.client.read(conn.session, "schedule", |db| db.get(self.schedules, name).cloned()).await
     }
 
     async fn schedules(
@@ -93,10 +107,10 @@ impl TimerQueries<MemorySession> for Tables {
         after: &str,
         limit: usize,
     ) -> Result<Vec<StoredSchedule>> {
-        let all = self.schedules.view(conn.session);
-        let mut schedules = Vec::from_iter(all.all().filter(|it| it.terms.name.as_str() > after));
-        schedules.sort_by_key(|it| &it.terms.name);
-        Ok(schedules.into_iter().take(limit).cloned().collect())
+        let is_later = |it: &&StoredSchedule| it.terms.name.as_str() > after;
+        let read =
+            |db: &Step<'_>| db.all(self.schedules).filter(is_later).take(limit).cloned().collect();
+        self.client.read(conn.session, "schedules", read).await
     }
 
     async fn due_schedules(
@@ -108,38 +122,50 @@ impl TimerQueries<MemorySession> for Tables {
         let next_tick = |it: &StoredSchedule| {
             Some((it.terms.name.clone(), it.next_at.filter(|at| *at <= due_by)?))
         };
-        let mut due = Vec::from_iter(self.schedules.view(conn.session).all().filter_map(next_tick));
-        due.sort_by_key(|(_, next_at)| *next_at);
-        due.truncate(limit);
-        Ok(due)
+        let read = |db: &Step<'_>| {
+            let mut due = Vec::from_iter(db.all(self.schedules).filter_map(next_tick));
+            due.sort_by_key(|(_, next_at)| *next_at);
+            due.truncate(limit);
+            due
+        };
+        self.client.read(conn.session, "due_schedules", read).await
     }
 
     async fn put_schedule(&self, conn: &mut Conn<'_>, schedule: &StoredSchedule) -> Result<()> {
-        self.schedules.view(conn.session).put(&schedule.terms.name, Some(schedule.clone()))
+        let write =
+            |db: &mut Step<'_>| db.put(self.schedules, &schedule.terms.name, schedule.clone());
+        self.client.write(conn.session, "put_schedule", write).await
     }
 
     async fn delete_schedule(&self, conn: &mut Conn<'_>, name: &str) -> Result<bool> {
-        let mut schedules = self.schedules.view(conn.session);
-        let was_there = schedules.get(name).is_some();
-        schedules.put(name, None).map(|()| was_there)
+        self.client
+            .write(conn.session, "delete_schedule", |db| db.delete(self.schedules, name))
+            .await
     }
 
     async fn take_firing_lease(&self, lease: FiringLease, now: Timestamp) -> Result<LeaseAnswer> {
-        let mut current = lock(&self.firing);
-        if current.is_some_and(|current| current.until > now) {
-            return Ok(LeaseAnswer::Busy);
-        }
-        Ok(LeaseAnswer::Taken { abandoned: current.replace(lease).and_then(|it| it.session) })
+        let write = |db: &mut Step<'_>| {
+            let current = db.get(self.firing, ONLY).copied();
+            if current.is_some_and(|current| current.until > now) {
+                return Ok(LeaseAnswer::Busy);
+            }
+            db.put(self.firing, ONLY, lease)?;
+            Ok(LeaseAnswer::Taken { abandoned: current.and_then(|it| it.session) })
+        };
+        self.client.write_alone("take_firing_lease", write).await
     }
 
     async fn end_firing_lease(&self, token: Uuid) -> Result<()> {
-        lock(&self.firing).take_if(|current| current.token == token);
-        Ok(())
+        let write = |db: &mut Step<'_>| {
+            let is_ours = db.get(self.firing, ONLY).is_some_and(|current| current.token == token);
+            if is_ours { db.delete(self.firing, ONLY).map(drop) } else { Ok(()) }
+        };
+        self.client.write_alone("end_firing_lease", write).await
     }
 }
 
 impl Tables {
-    fn timer_ids(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Vec<TimerId> {
+    fn timer_ids(&self, db: &Step<'_>, which: &TimersOf) -> Vec<String> {
         let is_selected =
             |EventTemplate { key, tenant, causation_id, .. }: &EventTemplate| match which {
                 TimersOf::Owner(owner) => owner.has(Some(key), tenant.as_deref()),
@@ -148,7 +174,9 @@ impl Tables {
                         && !owner.has(Some(key), tenant.as_deref())
                 }
             };
-        let timers = self.timers.view(conn.session);
-        timers.all().filter(|(_, event)| is_selected(event)).map(|(it, _)| it.id.clone()).collect()
+        db.all(self.timers)
+            .filter(|(_, event)| is_selected(event))
+            .map(|(it, _)| it.id.text())
+            .collect()
     }
 }

@@ -5,16 +5,14 @@ use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::Hint;
 
-use super::arrival::{self, SET_ASIDE};
 use super::{MongoStore, indexes};
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, collect, first, first_with};
+use crate::store::arrival::{self, REASONS_SHOWN, SET_ASIDE};
 use crate::store::{Arrival, IntakeCounts, IntakeQueries, News, Wake, Whose};
 use crate::{CancellationToken, Result};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
-
-const REASONS_SHOWN: usize = 20;
 
 #[async_trait]
 impl IntakeQueries<ClientSession> for MongoStore {

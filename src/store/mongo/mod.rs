@@ -1,6 +1,5 @@
 //! The MongoDB store. `docs/storage.md` describes its documents.
 
-mod arrival;
 mod change;
 mod counts;
 mod deliveries;
@@ -26,7 +25,7 @@ use mongodb::bson::{Document, doc};
 use mongodb::options::{TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
 
-use super::{Backend, EventStore, IdGenerator, uuid_v7};
+use super::{Backend, EventStore, IdGenerator, arrival, uuid_v7};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, Topology,

@@ -16,11 +16,8 @@ use crate::common::session::Conn;
 use crate::mongo::{self, READ_TIME, Statement};
 use crate::store::{
     Amendment, HandlerPause, Pause, Rates, RegistryQueries, ReplayGate, ReplayPlan,
-    RetentionPolicy, RetentionSetting, Subscription, WorkerHeartbeat,
+    RetentionPolicy, RetentionSetting, STALENESS, Subscription, WorkerHeartbeat,
 };
-
-/// Every process that shares a database must agree on this, so it is no setting.
-const STALENESS: Duration = Duration::from_millis(500);
 
 #[derive(Default, Deserialize)]
 struct SubscriptionsDocument {

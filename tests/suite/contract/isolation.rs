@@ -194,10 +194,9 @@ async fn a_row_in_somebodys_open_transaction_delays_no_other_key() -> Test {
 
     let running = Running::start(idle);
     log.reaches(40).await;
-    // On MongoDB it is still open, which it would not be had the claims waited out its minute.
-    let is_cancelled = rig::commit(&mut session).await.is_ok();
+    // It is still open, which it would not be had the claims waited out its minute.
+    rig::commit(&mut session).await?;
     running.stop().await;
-    assert_eq!(is_cancelled, rig::TRANSACTIONS_LOCK);
-    assert_eq!(log.count("a1"), usize::from(!is_cancelled));
+    assert_eq!(log.count("a1"), 0);
     Ok(())
 }

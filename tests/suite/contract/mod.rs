@@ -23,6 +23,7 @@ mod repairing;
 mod replaying;
 mod schedules;
 mod shutdown;
+mod store_model;
 mod subscribing;
 mod tenants;
 mod timers;

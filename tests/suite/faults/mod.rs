@@ -19,6 +19,7 @@ mod rates;
 mod records;
 mod replays;
 mod scale;
+mod store_model;
 mod timers;
 
 use mongodb::bson::{Bson, Document, doc};

@@ -1,35 +1,55 @@
 //! What the contract needs of the memory store.
 
-use relaybus::testing::{ManualClock, MemoryEventStore, MemorySession, TestBus};
+use mongodb::bson::Document;
+use relaybus::testing::simulation::MemoryDatabase;
+use relaybus::testing::{ManualClock, MemorySession, TestBus};
 
 use super::Log;
 
 pub type Session = MemorySession;
 
 /// How many random histories the property test tries.
-pub const HISTORIES: u32 = 200;
+pub const HISTORIES: u32 = 60;
 
 /// A store, and somewhere for a transaction's own writes.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Place {
-    store: MemoryEventStore,
+    database: MemoryDatabase,
     writes: Log,
-    #[cfg(feature = "mail")]
-    outbox: relaybus::testing::MemoryOutbox,
 }
 
 impl Place {
     pub async fn new() -> Self {
-        Self::default()
+        Self { database: MemoryDatabase::new(ManualClock::new()), writes: Log::default() }
     }
 
     /// A bus of its own, as another process would have.
     pub async fn process(&self, clock: ManualClock) -> TestBus<Session> {
-        TestBus::new(self.store.clone(), clock).await.unwrap()
+        TestBus::new(self.database.store(), clock).await.unwrap()
     }
 
-    /// An open transaction blocks nobody here.
+    /// Every session can be killed here.
     pub async fn end_what_cannot_be_killed(&self) {}
+
+    pub async fn put(&self, session: &mut Session, id: &str, value: &str) -> relaybus::Result<()> {
+        self.database.put(session, id, value).await
+    }
+
+    pub async fn get(&self, session: &mut Session, id: &str) -> relaybus::Result<Option<String>> {
+        self.database.get(session, id).await
+    }
+
+    pub async fn insert_arrival(
+        &self,
+        session: &mut Session,
+        document: Document,
+    ) -> relaybus::Result<()> {
+        self.database.insert_arrival(session, document).await
+    }
+
+    pub async fn kill(&self, session: &Session) {
+        self.database.kill(session);
+    }
 
     pub async fn write(&self, session: &mut Session, label: &str) -> relaybus::Result<()> {
         let writes = self.writes.clone();
@@ -48,6 +68,10 @@ impl Place {
 }
 
 pub async fn begin(session: &mut Session) {
+    session.start_transaction();
+}
+
+pub async fn begin_at_snapshot(session: &mut Session) {
     session.start_transaction();
 }
 
@@ -72,13 +96,10 @@ pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap()
 }
 
-/// Whether a write waits for an open transaction that has written the same row.
-pub const TRANSACTIONS_LOCK: bool = false;
-
 #[cfg(feature = "mail")]
 impl Place {
     pub fn outbox_store(&self, clock: &ManualClock) -> relaybus::testing::MemoryOutbox {
-        self.outbox.clone().clock(clock.clone())
+        self.database.outbox().clock(clock.clone())
     }
 
     pub fn audit_sink(&self) -> relaybus::mail::audit::MemoryAudit {

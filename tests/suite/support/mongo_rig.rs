@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 use mongodb::bson::{Document, doc};
-use mongodb::options::{TransactionOptions, WriteConcern};
+use mongodb::options::{ReadConcern, TransactionOptions, WriteConcern};
 use mongodb::{ClientSession, Collection};
 use relaybus::MongoEventStore;
 use relaybus::testing::{ManualClock, TestBus};
@@ -47,6 +47,35 @@ impl Place {
         Ok(())
     }
 
+    pub async fn put(&self, session: &mut Session, id: &str, value: &str) -> relaybus::Result<()> {
+        let writes = self.collection("writes");
+        let put = writes.update_one(doc! { "_id": id }, doc! { "$set": { "label": value } });
+        Ok(put.upsert(true).session(session).await.map(drop)?)
+    }
+
+    pub async fn get(&self, session: &mut Session, id: &str) -> relaybus::Result<Option<String>> {
+        let found = self.collection("writes").find_one(doc! { "_id": id }).session(session).await?;
+        Ok(found.map(|write| write.get_str("label").unwrap().into()))
+    }
+
+    pub async fn insert_arrival(
+        &self,
+        session: &mut Session,
+        document: Document,
+    ) -> relaybus::Result<()> {
+        Ok(self
+            .collection("relaybus_intake")
+            .insert_one(document)
+            .session(session)
+            .await
+            .map(drop)?)
+    }
+
+    pub async fn kill(&self, session: &Session) {
+        let kill = doc! { "killSessions": [session.id()] };
+        self.db.unrestricted_client().database("admin").run_command(kill).await.unwrap();
+    }
+
     pub async fn written(&self) -> Vec<String> {
         let found = self.collection("writes").find(doc! {}).sort(doc! { "_id": 1 }).await.unwrap();
         found
@@ -63,6 +92,11 @@ impl Place {
 
 pub async fn begin(session: &mut Session) {
     session.start_transaction().await.unwrap();
+}
+
+/// As the crate begins its own.
+pub async fn begin_at_snapshot(session: &mut Session) {
+    session.start_transaction().read_concern(ReadConcern::snapshot()).await.unwrap();
 }
 
 /// Begins one if that is possible, perhaps with options of its own.
@@ -88,9 +122,6 @@ pub const QUIET: std::time::Duration = std::time::Duration::from_millis(200);
 pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
-
-/// Whether a write waits for an open transaction that has written the same row.
-pub const TRANSACTIONS_LOCK: bool = true;
 
 #[cfg(feature = "mail")]
 impl Place {

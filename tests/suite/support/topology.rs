@@ -1,4 +1,4 @@
-//! Where the contract runs: on the test's own server, unless `RELAYBUS_TOPOLOGY` names a cluster.
+//! Where the contract runs: on the shared server, unless `RELAYBUS_TOPOLOGY` names a cluster.
 //! With `strict` it stays there, and gets a client with the strict Stable API.
 
 use std::ops::Deref;
@@ -63,6 +63,12 @@ impl Deployment {
             "logins are not checked"
         );
         Self { db, as_owner: Some(owner) }
+    }
+
+    /// A client of the application's user that is not held to the Stable API.
+    pub fn unrestricted_client(&self) -> &Client {
+        let is_strict = std::env::var("RELAYBUS_TOPOLOGY").as_deref() == Ok("strict");
+        if is_strict { self.as_owner.as_ref().unwrap().client() } else { self.db.client() }
     }
 
     /// A strict client cannot kill sessions, so its recovery waits until the server ends a dead

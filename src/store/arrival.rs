@@ -12,6 +12,8 @@ use crate::{Headers, limits};
 
 /// The field that holds the reason why a document was set aside.
 pub(super) const SET_ASIDE: &str = "setAside";
+/// How many of those reasons a count brings.
+pub(super) const REASONS_SHOWN: usize = 20;
 const FIELDS: [&str; 8] = ["type", "payload", "ts", "id", "key", "tenant", "headers", SET_ASIDE];
 /// Every whole number up to this is exact as a double, which is how JavaScript writes it.
 const EXACT_DOUBLES: f64 = 9_007_199_254_740_992.0;
