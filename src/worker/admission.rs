@@ -183,6 +183,14 @@ impl Admission {
                 crowded.insert(tenant.into());
             }
         }
+        // Starts for more tenants than can begin would lapse, and for the same ones in every claim.
+        let mut paced = 0;
+        let too_many = waiting.extract_if(.., |line| {
+            let is_paced = line.front().is_some_and(|(tenant, _)| pacers.may_book(tenant));
+            paced += usize::from(is_paced);
+            is_paced && paced > self.vacancies.prompt_tenants().max(1)
+        });
+        crowded.extend(too_many.map(|line| line[0].0.to_owned()));
         let mut trial = pacers.clone();
         let prompt_items = self.vacancies.prompt_items();
         let allowed = trial.book_in_turn(&mut waiting, prompt_items);
@@ -201,6 +209,7 @@ impl Admission {
         admitted.left_some |= !waiting.is_empty();
         let starts = booked.iter().map(|(_, start)| *start).collect();
         admitted.items.extend(booked.into_iter().map(|((_, item), _)| item));
+        assert!(admitted.items.len() <= most.max(1), "a claim admits more than it has room for");
         Paced { admitted, starts, is_at_limit, limited, crowded }
     }
 }

@@ -131,6 +131,11 @@ impl Pacers {
         self.all.is_some() || self.tenants.contains_key(tenant)
     }
 
+    /// Whether a tenant needs a start, and its own limit does not rule one out for this claim.
+    pub(super) fn may_book(&self, tenant: &str) -> bool {
+        self.tenants.get(tenant).map_or(self.all.is_some(), |own| own.is_open(&self.outlook))
+    }
+
     /// Whether the limit on all the work has no start left for this claim.
     pub(super) fn is_at_limit(&self) -> bool {
         self.all.is_some_and(|all| !all.is_open(&self.outlook))

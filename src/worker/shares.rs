@@ -110,6 +110,11 @@ impl Vacancies {
         self.all.items(true)
     }
 
+    /// How many tenants could begin before their starts lapse. A slot serves one at a time, however large its batch.
+    pub(super) fn prompt_tenants(&self) -> usize {
+        self.newcomer.map_or(usize::MAX, |_| self.all.slots + self.all.prompt.ahead)
+    }
+
     pub(super) fn items_of(&self, tenant: &str, is_prompt: bool) -> usize {
         let own = self.tenants.get(tenant).copied().or(self.newcomer);
         own.map_or(usize::MAX, |vacancy| vacancy.items(is_prompt))
