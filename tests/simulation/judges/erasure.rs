@@ -1,0 +1,106 @@
+//! Judges "Erased stays erased".
+
+use std::collections::HashSet;
+
+use relaybus::DeliveryState;
+use relaybus::testing::simulation::Write;
+
+use super::mail::Mails;
+use super::picture::{Event, Picture};
+use super::{Commit, Verdict, ensure};
+use crate::app::DERIVED;
+use crate::history::Fact;
+
+/// The keys whose erasure has been asked for.
+#[derive(Default)]
+pub(super) struct Erasures(HashSet<String>);
+
+impl Erasures {
+    /// Whether an erasure may have taken what this key has.
+    pub fn concern(&self, key: &str) -> bool {
+        self.0.contains(key.trim_start_matches(DERIVED))
+    }
+
+    pub fn see(&mut self, picture: &Picture, mails: &Mails, fact: &Fact) -> Verdict {
+        match fact {
+            Fact::Erasing { key } => _ = self.0.insert(key.clone()),
+            Fact::Erased { key, began } => {
+                let is_covered =
+                    |it: &Event| it.committed_at < *began && descends_from(picture, it, key);
+                let left =
+                    picture.events.iter().filter(|(_, it)| is_covered(it) && !it.view.is_erased);
+                let left = left.map(|(id, _)| id).min();
+                ensure!(
+                    left.is_none(),
+                    "Erased stays erased",
+                    "the erasure of {key} has left `{}`",
+                    left.unwrap()
+                );
+                for job in mails.jobs().filter(|job| job.data.is_some()) {
+                    let event = job.event_id.as_ref().and_then(|id| picture.events.get(id));
+                    ensure!(
+                        !event.is_some_and(is_covered),
+                        "Erased stays erased",
+                        "the erasure of {key} has left `{}`",
+                        job.id
+                    );
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn see_commit(&self, picture: &Picture, commit: &Commit<'_>) -> Verdict {
+        let is_finished =
+            |state| matches!(state, DeliveryState::Completed | DeliveryState::Cancelled);
+        for write in commit.writes {
+            match write {
+                Write::Event(id, Some(after)) => {
+                    let Some(before) = picture.events.get(id) else { continue };
+                    ensure!(
+                        after.is_erased || !before.view.is_erased,
+                        "Erased stays erased",
+                        "`{id}` has come back"
+                    );
+                    if after.is_erased {
+                        ensure!(
+                            after.payload == "null",
+                            "Erased stays erased",
+                            "`{id}` has kept its payload"
+                        );
+                        let is_wanted = after.key.as_ref().is_some_and(|key| self.concern(key));
+                        ensure!(is_wanted, "Erased stays erased", "`{id}` is somebody else's");
+                        let is_done =
+                            before.deliveries.iter().flatten().all(|it| is_finished(it.view.state));
+                        ensure!(
+                            is_done,
+                            "Erased stays erased",
+                            "`{id}` was erased while its work was unfinished"
+                        );
+                    }
+                }
+                Write::Delivery(id, Some(after))
+                    if !is_finished(after.state) && !self.0.is_empty() =>
+                {
+                    let (id, _) = picture.split(id);
+                    let is_erased = picture.events.get(id).is_some_and(|it| it.view.is_erased);
+                    ensure!(
+                        !is_erased,
+                        "Erased stays erased",
+                        "a delivery of the erased `{id}` has come back"
+                    );
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An erasure follows causes only through retained events.
+fn descends_from(picture: &Picture, event: &Event, key: &str) -> bool {
+    let mut lineage =
+        std::iter::successors(Some(event), |it| picture.events.get(it.view.cause.as_ref()?));
+    lineage.any(|it| it.view.key.as_deref() == Some(key))
+}

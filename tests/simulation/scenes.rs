@@ -1,0 +1,131 @@
+//! What seeds have found, each staged by itself. A seed tells another story after every change to the crate.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use relaybus::testing::simulation::{Fate, MemoryDatabase, Network};
+use relaybus::{
+    CancelOutcome, Context, Deliveries, DeliveryState, Draft, Result, Subscriber, TxSubscriber,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::app::{Body, Bus, Tx, Typed};
+use crate::run::seeded;
+use crate::world::SimulatedClock;
+
+const MILLI: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+
+/// A network without faults. Each way takes the same time, and the first call of one name may take a second longer.
+struct Steady(Duration, Mutex<Option<&'static str>>);
+
+impl Network for Steady {
+    fn fate(&self, call: &'static str) -> Fate {
+        let delay =
+            self.1.lock().unwrap().take_if(|slow| *slow == call).map_or(Duration::ZERO, |_| SECOND);
+        Fate { there: self.0 + delay, back: self.0, ..Fate::default() }
+    }
+
+    fn hint_delay(&self) -> Option<Duration> {
+        Some(self.0)
+    }
+
+    fn may_kill_sessions(&self) -> bool {
+        true
+    }
+}
+
+fn database() -> MemoryDatabase {
+    MemoryDatabase::new(SimulatedClock(Instant::now(), Arc::default()))
+}
+
+fn note() -> Draft {
+    Typed::<0>(Body::default()).into()
+}
+
+/// Requeues a delayed event that an operator has cancelled. The requeue stalls at its `slow` call, and
+/// `meanwhile` runs.
+async fn requeue_beside(
+    slow: &'static str,
+    meanwhile: impl AsyncFnOnce(&Bus) -> Result<()>,
+) -> Result<()> {
+    let database = database();
+    let bus = Bus::new(database.store()).await?;
+    let subscriber = Subscriber::new("s", ()).on(async |(), _: Typed<0>, _| Ok(()));
+    let _worker = bus.worker().subscribe(subscriber).register().await?;
+    bus.transaction(async |tx| tx.publish(note()).id("e").key("k").delay(60 * SECOND).await)
+        .await?;
+    assert_eq!(bus.operator().cancel(&Deliveries::all()).await?.changed, 1);
+
+    let other =
+        Bus::new(database.through(Steady(MILLI, Mutex::new(Some(slow)))).store()).await?.operator();
+    let cancelled = Deliveries::all().state(DeliveryState::Cancelled);
+    let in_its_stall = async {
+        sleep(SECOND / 2).await;
+        meanwhile(&bus).await
+    };
+    let (requeued, ()) = tokio::try_join!(other.requeue(&cancelled).into_future(), in_its_stall)?;
+    assert_eq!((requeued.changed, requeued.skipped), (0, 1));
+    assert_eq!(bus.operator().stats("s").await?.cancelled, 1);
+    Ok(())
+}
+
+#[test]
+fn a_requeue_does_not_bring_back_what_is_erased_under_it() -> Result<()> {
+    let erase =
+        async |bus: &Bus| bus.operator().erase_key("k").await.map(|it| assert_eq!(it.events, 1));
+    // Before its transaction has read anything, and before that writes.
+    ["heads", "apply"].into_iter().try_for_each(|slow| seeded(1, requeue_beside(slow, erase)))
+}
+
+#[test]
+fn a_requeue_does_not_bring_back_what_its_publisher_cancels_under_it() -> Result<()> {
+    let cancel = async |bus: &Bus| {
+        let outcome = bus.transaction(async |tx| tx.cancel("e").await).await;
+        outcome.map(|it| assert_eq!(it, CancelOutcome::Cancelled))
+    };
+    ["heads", "apply"].into_iter().try_for_each(|slow| seeded(1, requeue_beside(slow, cancel)))
+}
+
+/// One slot serves one tenant at a time. A claim that booked starts for several would see the same ones lapse
+/// in every round.
+#[test]
+fn tenants_take_turns_at_one_slot_of_a_limited_batch_subscriber() -> Result<()> {
+    const TENANTS: usize = 6;
+    let scene = async |latency, is_for_each: bool| {
+        let bus = Bus::new(database().through(Steady(latency, Mutex::default())).store()).await?;
+        let served = Arc::<Mutex<Vec<String>>>::default();
+        let subscriber = TxSubscriber::new("s", served.clone()).fair().concurrency(1);
+        let subscriber = match is_for_each {
+            true => subscriber.tenant_rate_limit(20, SECOND),
+            false => subscriber.rate_limit(20, SECOND),
+        };
+        let subscriber = subscriber.on_batch(
+            async |served: Arc<Mutex<Vec<String>>>,
+                   events: Vec<(Typed<0>, Context)>,
+                   _: &mut Tx| {
+                served.lock().unwrap().extend(events[0].1.tenant().map(Into::into));
+                Ok(())
+            },
+        );
+        let worker = bus.worker().subscribe(subscriber).register().await?;
+        let events =
+            Vec::from_iter((0..100 * TENANTS).map(|n| note().tenant(format!("t{}", n % TENANTS))));
+        bus.transaction(async |tx| tx.publish_all(events).await).await?;
+        worker.run_until(sleep(10 * SECOND)).await?;
+
+        let served = served.lock().unwrap().clone();
+        let turns = |tenant| served.iter().filter(|it| **it == format!("t{tenant}")).count();
+        let turns = Vec::from_iter((0..TENANTS).map(turns));
+        assert!(
+            turns.iter().all(|count| 2 * count * TENANTS > served.len()),
+            "{turns:?} at {latency:?}"
+        );
+        Ok::<_, relaybus::Error>(())
+    };
+    for latency in [2, 4, 10, 20] {
+        seeded(1, scene(latency * MILLI, false))?;
+        seeded(1, scene(latency * MILLI, true))?;
+    }
+    Ok(())
+}
