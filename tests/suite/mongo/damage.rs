@@ -70,6 +70,19 @@ async fn a_subscription_that_was_lost_while_no_worker_ran_catches_up_too() -> Te
 }
 
 #[tokio::test]
+async fn the_lost_delivery_of_an_erased_event_is_rebuilt_as_cancelled() -> Test {
+    let (db, bus) = setup().await;
+    let worker = bus.worker().subscribe(witness(&Log::default())).register().await?;
+    publish(&bus, ["a1"]).await?;
+    worker.drain().await?;
+    assert_eq!(bus.operator().erase_key("a").await?.events, 1);
+    collection(&db, "deliveries").delete_many(doc! {}).await?;
+    assert_eq!(bus.operator().rebuild().await?.deliveries, 1);
+    assert_eq!(states(&bus).await, [(DeliveryState::Cancelled, 0)]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn lost_deliveries_are_found_kept_from_purges_and_rebuilt() -> Test {
     let (db, bus) = setup().await;
     let log = Log::default();

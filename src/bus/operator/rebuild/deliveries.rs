@@ -1,6 +1,7 @@
 //! Deliveries that their event names, and that are missing.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use futures::FutureExt;
 
@@ -105,6 +106,10 @@ impl<S: Send + 'static> Operator<S> {
                 }
                 rows.push(row);
             }
+            // A change to each event makes its cancellation or erasure conflict, which cannot see the new rows.
+            let later = |event: &StoredEvent| event.quiet_since + Duration::from_millis(1);
+            let times = Vec::from_iter(missing.iter().map(|(it, _)| (it.id.as_str(), later(it))));
+            self.bus.store().set_quiet_since(conn, &times).await?;
             self.bus.store().insert(conn, &[], &rows).await?;
             self.bus.store().apply(conn, &Change::group(endings), now).await?;
             // Nobody has seen these rows unfinished, so nothing has been parked behind them.
@@ -121,7 +126,10 @@ fn final_state(
     subscription: Option<&Subscription>,
     now: Timestamp,
 ) -> Option<FinalState> {
-    if event.cancelled || subscription.is_some_and(|it| it.has_removed(row.subscribed_as())) {
+    if event.cancelled
+        || event.is_erased()
+        || subscription.is_some_and(|it| it.has_removed(row.subscribed_as()))
+    {
         return Some(FinalState::Cancel);
     }
     let problem =
