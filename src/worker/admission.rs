@@ -83,8 +83,10 @@ pub(crate) struct Paced<T> {
     pub is_at_limit: bool,
     /// The tenants whose own limits did.
     pub limited: HashSet<String>,
-    /// The tenants that had more than there were slots for.
+    /// The tenants that had work for which there was no slot.
     pub crowded: HashSet<String>,
+    /// Whether some tenants got nothing, so that others could have the slots.
+    pub has_left_tenants_out: bool,
 }
 
 impl Admission {
@@ -183,14 +185,15 @@ impl Admission {
                 crowded.insert(tenant.into());
             }
         }
-        // Starts for more tenants than can begin would lapse, and for the same ones in every claim.
-        let mut paced = 0;
+        // If more tenants got starts than can begin, the same ones would lose theirs in every claim.
+        let (most_tenants, mut paced) = (self.vacancies.prompt_tenants().max(1), 0);
         let too_many = waiting.extract_if(.., |line| {
             let is_paced = line.front().is_some_and(|(tenant, _)| pacers.may_book(tenant));
             paced += usize::from(is_paced);
-            is_paced && paced > self.vacancies.prompt_tenants().max(1)
+            is_paced && paced > most_tenants
         });
         crowded.extend(too_many.map(|line| line[0].0.to_owned()));
+        let has_left_tenants_out = paced > most_tenants;
         let mut trial = pacers.clone();
         let prompt_items = self.vacancies.prompt_items();
         let allowed = trial.book_in_turn(&mut waiting, prompt_items);
@@ -210,7 +213,7 @@ impl Admission {
         let starts = booked.iter().map(|(_, start)| *start).collect();
         admitted.items.extend(booked.into_iter().map(|((_, item), _)| item));
         assert!(admitted.items.len() <= most.max(1), "a claim admits more than it has room for");
-        Paced { admitted, starts, is_at_limit, limited, crowded }
+        Paced { admitted, starts, is_at_limit, limited, crowded, has_left_tenants_out }
     }
 }
 

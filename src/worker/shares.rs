@@ -112,7 +112,8 @@ impl Vacancies {
 
     /// How many tenants could begin before their starts lapse. A slot serves one at a time, however large its batch.
     pub(super) fn prompt_tenants(&self) -> usize {
-        self.newcomer.map_or(usize::MAX, |_| self.all.slots + self.all.prompt.ahead)
+        let Intake { ahead, queued, .. } = self.all.prompt;
+        self.newcomer.map_or(usize::MAX, |_| (self.all.slots + ahead).saturating_sub(queued))
     }
 
     pub(super) fn items_of(&self, tenant: &str, is_prompt: bool) -> usize {

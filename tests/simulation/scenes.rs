@@ -91,14 +91,14 @@ fn a_requeue_does_not_bring_back_what_its_publisher_cancels_under_it() -> Result
 /// in every round.
 #[test]
 fn tenants_take_turns_at_one_slot_of_a_limited_batch_subscriber() -> Result<()> {
-    const TENANTS: usize = 6;
-    let scene = async |latency, is_for_each: bool| {
+    let scene = async |latency, tenants: usize, is_for_each: bool| {
         let bus = Bus::new(database().through(Steady(latency, Mutex::default())).store()).await?;
+        let rate = if tenants > 16 { 200 } else { 20 };
         let served = Arc::<Mutex<Vec<String>>>::default();
         let subscriber = TxSubscriber::new("s", served.clone()).fair().concurrency(1);
         let subscriber = match is_for_each {
-            true => subscriber.tenant_rate_limit(20, SECOND),
-            false => subscriber.rate_limit(20, SECOND),
+            true => subscriber.tenant_rate_limit(rate, SECOND),
+            false => subscriber.rate_limit(rate, SECOND),
         };
         let subscriber = subscriber.on_batch(
             async |served: Arc<Mutex<Vec<String>>>,
@@ -110,22 +110,26 @@ fn tenants_take_turns_at_one_slot_of_a_limited_batch_subscriber() -> Result<()> 
         );
         let worker = bus.worker().subscribe(subscriber).register().await?;
         let events =
-            Vec::from_iter((0..100 * TENANTS).map(|n| note().tenant(format!("t{}", n % TENANTS))));
+            Vec::from_iter((0..100 * tenants).map(|n| note().tenant(format!("t{}", n % tenants))));
         bus.transaction(async |tx| tx.publish_all(events).await).await?;
         worker.run_until(sleep(10 * SECOND)).await?;
 
         let served = served.lock().unwrap().clone();
         let turns = |tenant| served.iter().filter(|it| **it == format!("t{tenant}")).count();
-        let turns = Vec::from_iter((0..TENANTS).map(turns));
+        let turns = Vec::from_iter((0..tenants).map(turns));
         assert!(
-            turns.iter().all(|count| 2 * count * TENANTS > served.len()),
+            turns.iter().all(|count| 2 * count * tenants > served.len()),
             "{turns:?} at {latency:?}"
         );
         Ok::<_, relaybus::Error>(())
     };
     for latency in [2, 4, 10, 20] {
-        seeded(1, scene(latency * MILLI, false))?;
-        seeded(1, scene(latency * MILLI, true))?;
+        seeded(1, scene(latency * MILLI, 6, false))?;
+        seeded(1, scene(latency * MILLI, 6, true))?;
+    }
+    // More deep lanes than one claim reads.
+    for tenants in [20, 32] {
+        seeded(1, scene(2 * MILLI, tenants, false))?;
     }
     Ok(())
 }

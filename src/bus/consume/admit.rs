@@ -24,6 +24,7 @@ pub(super) struct Entrants<'r> {
     pub starts: HashMap<&'r str, Start>,
     /// Whether some were turned away for want of slots, or by the limit on the whole subscriber.
     pub is_cut_short: bool,
+    pub has_left_tenants_out: bool,
 }
 
 pub(super) async fn admit<'r, S: Send + 'static>(
@@ -37,7 +38,12 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     let rates = subscription.rates_in_force();
     if due.is_empty() || !subscription.by_tenant && rates.all.is_none() {
         let admitted = admission.admit(due, most);
-        return Ok(Entrants { admitted, starts: HashMap::new(), is_cut_short: false });
+        return Ok(Entrants {
+            admitted,
+            starts: HashMap::new(),
+            is_cut_short: false,
+            has_left_tenants_out: false,
+        });
     }
     let tenant_of = |row: &&'r Row| if subscription.by_tenant { row.tenant_name() } else { "" };
     let mut names = BTreeSet::from_iter(due.iter().map(|it| tenant_of(&it.item)));
@@ -63,7 +69,7 @@ pub(super) async fn admit<'r, S: Send + 'static>(
         paused.iter().for_each(|(tenant, until)| closures.close(tenant, Closure::Paused(*until)));
     }
 
-    let Paced { mut admitted, starts, is_at_limit, crowded, .. } = paced;
+    let Paced { mut admitted, starts, is_at_limit, crowded, has_left_tenants_out, .. } = paced;
     let booked = admitted.items.iter().zip(starts).filter_map(|(row, start)| Some((*row, start?)));
     let starts = HashMap::from_iter(booked.map(|(row, start)| (row.target.id.as_str(), start)));
     let served = BTreeSet::from_iter(admitted.items.iter().map(tenant_of));
@@ -73,7 +79,12 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     }
     admitted.left_some |= !lost.is_empty();
     admitted.items.retain(|row| !lost.contains(tenant_of(row)));
-    Ok(Entrants { admitted, starts, is_cut_short: is_at_limit || !crowded.is_empty() })
+    Ok(Entrants {
+        admitted,
+        starts,
+        is_cut_short: is_at_limit || !crowded.is_empty(),
+        has_left_tenants_out,
+    })
 }
 
 fn remember<T>(closures: &mut Closures, paced: &Paced<T>, pacers: &Pacers) {

@@ -16,7 +16,7 @@ pub(super) enum Closure {
     /// At its rate limit until then.
     Limited(Timestamp),
     Paused(Timestamp),
-    /// It has as many slots and as much queued work as it may.
+    /// It has as many slots and as much queued work as it may, or other tenants have them all.
     Crowded {
         is_paced: bool,
     },

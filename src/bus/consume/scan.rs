@@ -108,7 +108,7 @@ impl<S: Send + 'static> Scanner<S> {
         let again_in = waits.into_iter().flatten().min();
         let remainder = Remainder { has_unseen: !survey.saw_all, again_in };
         let Some(lap) = &notes.lap else { return remainder };
-        self.ring.advance(lap, &entrants.admitted.items, was_cut_short);
+        self.ring.advance(lap, entrants, was_cut_short);
         if !remainder.has_unseen || clog_wait.is_some() {
             return remainder;
         }

@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::sync::Mutex;
 
+use super::admit::Entrants;
 use super::consumer::Consumer;
 use super::survey::{Reach, Takeable};
 use crate::Result;
@@ -99,13 +100,15 @@ impl TenantRing {
         candidates.sort_by_key(|it| rank(it.item.tenant_name(), after.as_deref()));
     }
 
-    /// Moves on after a claim that `admitted` these heads, in this order. If it `was_cut_short`, the tenants
+    /// Moves on after a claim that has admitted these `entrants`. If it `was_cut_short`, the tenants
     /// that it has read and not served are next.
-    pub fn advance(&self, lap: &Lap, admitted: &[&Row], was_cut_short: bool) {
+    pub fn advance(&self, lap: &Lap, entrants: &Entrants<'_>, was_cut_short: bool) {
+        let admitted = &entrants.admitted.items;
         let mut place = lock(&self.0);
         let served = admitted.last().map(|row| row.tenant_name());
         let tenants = HashSet::<&str>::from_iter(admitted.iter().map(|row| row.tenant_name()));
-        let is_in_first_round = was_cut_short && tenants.len() == admitted.len();
+        let is_in_first_round =
+            entrants.has_left_tenants_out || was_cut_short && tenants.len() == admitted.len();
         let next = match lap.stopped_at.as_deref() {
             None => served,
             Some(read) if is_in_first_round => served.map(|served| {
