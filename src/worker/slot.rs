@@ -156,34 +156,32 @@ impl Slot {
     ) -> Result<T, HandlerStopped> {
         let started = Instant::now();
         let outcome = tokio::select! {
-                    biased;
-                    returned = AssertUnwindSafe(handler).catch_unwind() => match returned {
-                        Ok(value) => Ok(value),
-                        Err(panic) => {
-                            let text = panic_text(&*panic);
-                            self.control.first_panic.get_or_init(|| text.clone());
-                            Err(HandlerStopped::Failed(HandlerError::retry(text).code("panic")))
-                        }
-                    },
-                    () = tokio::time::sleep(limit) => Err(HandlerStopped::Failed(
-                        HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
-                            .code(TIMEOUT),
-                    )),
-                    () = Lease::run_down(leases, cancellation) => {
-        tracing::debug!("a handler was dropped at the end of its lease");
-
-                        if let Some(room) = &self.room {
-                            room.note_lost_lease();
-                        }
-                        Err(HandlerStopped::Interrupted)
-                    }
-                    () = self.control.cut.cancelled() => {
-        tracing::debug!("a handler was dropped at the end of the grace period");
-
-                        self.cut_off.store(true, Ordering::Release);
-                        Err(HandlerStopped::Interrupted)
-                    }
-                };
+            biased;
+            returned = AssertUnwindSafe(handler).catch_unwind() => match returned {
+                Ok(value) => Ok(value),
+                Err(panic) => {
+                    let text = panic_text(&*panic);
+                    self.control.first_panic.get_or_init(|| text.clone());
+                    Err(HandlerStopped::Failed(HandlerError::retry(text).code("panic")))
+                }
+            },
+            () = tokio::time::sleep(limit) => Err(HandlerStopped::Failed(
+                HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
+                    .code(TIMEOUT),
+            )),
+            () = Lease::run_down(leases, cancellation) => {
+                tracing::debug!("a handler was dropped at the end of its lease");
+                if let Some(room) = &self.room {
+                    room.note_lost_lease();
+                }
+                Err(HandlerStopped::Interrupted)
+            }
+            () = self.control.cut.cancelled() => {
+                tracing::debug!("a handler was dropped at the end of the grace period");
+                self.cut_off.store(true, Ordering::Release);
+                Err(HandlerStopped::Interrupted)
+            }
+        };
         *lock(&self.in_handlers) += started.elapsed();
         outcome.inspect_err(|_| cancellation.cancel())
     }

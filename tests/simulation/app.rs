@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use crate::chance::{chance, millis, one_of};
-use crate::history::{Deed, Fact, millis_of};
+use crate::history::{CallEnd, Deed, Fact, millis_of};
 use crate::mix::{Kind, Service};
 use crate::world::{Node, World};
 
@@ -205,7 +205,8 @@ impl Handler {
             return pending().await;
         }
         let named = events.iter().map(|(body, cx)| (cx.event_id().into(), body.label)).collect();
-        let mut call = Call { world: &self.world, number: self.world.number(), is_success: false };
+        let mut call =
+            Call { world: &self.world, number: self.world.number(), end: CallEnd::Failure };
         self.world.record(Fact::Call { call: call.number, service: self.position, events: named });
         if let Some(tx) = tx {
             self.write(&events, tx).await?;
@@ -215,16 +216,21 @@ impl Handler {
         }
         if self.position == 0 && self.world.time_until(&self.world.outage_until).is_some() {
             self.world.record(Fact::Outage);
+            call.end = CallEnd::PutOff;
             return Err(HandlerError::unavailable("the downstream is away"));
         }
         for (body, cx) in &events {
             if let Some(quirk) =
                 body.quirk.filter(|_| !(body.label + self.position as u64).is_multiple_of(3))
             {
-                self.misbehave(quirk, cx).await?;
+                let outcome = self.misbehave(quirk, cx).await;
+                if outcome.is_err() && matches!(quirk, Quirk::Defers | Quirk::PausesTenant) {
+                    call.end = CallEnd::PutOff;
+                }
+                outcome?;
             }
         }
-        call.is_success = true;
+        call.end = CallEnd::Success;
         Ok(())
     }
 
@@ -312,11 +318,11 @@ pub fn mail() -> Mail {
 struct Call<'w> {
     world: &'w World,
     number: u64,
-    is_success: bool,
+    end: CallEnd,
 }
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        self.world.record(Fact::Return { call: self.number, is_success: self.is_success });
+        self.world.record(Fact::Return { call: self.number, end: self.end });
     }
 }

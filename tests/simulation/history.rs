@@ -67,7 +67,7 @@ pub enum Fact {
     },
     Return {
         call: u64,
-        is_success: bool,
+        end: CallEnd,
     },
     /// A handler has said that its downstream is away, or the provider that it is down.
     Outage,
@@ -79,9 +79,11 @@ pub enum Fact {
     Erasing {
         key: String,
     },
+    /// An erasure has succeeded, or has said that it could not.
     Erased {
         key: String,
         began: Millis,
+        is_whole: bool,
     },
     /// The provider fails a mail in a way that may cost an attempt.
     Refuses {
@@ -101,6 +103,15 @@ pub enum Fact {
     Died,
     /// Only for a reader of the trace.
     Note(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CallEnd {
+    Success,
+    /// The handler has asked for a wait that costs no attempt.
+    PutOff,
+    /// It has failed, or was dropped.
+    Failure,
 }
 
 /// What a transaction has done, if it commits.

@@ -169,7 +169,7 @@ impl Mix {
                 &[1, 3, 12, 200]
             }),
             unkeyed_share: one_of(&[0.0, 0.1, 0.6]),
-            tenants: one_of(&[0, 2, 6]),
+            tenants: one_of(if is_gentle { &[0, 2, 6] } else { &[0, 0, 2, 6, 20] }),
             mixes_tenants: chance(0.3),
             business,
             slow_share: one_of(&[0.0, 0.0, 0.01, 0.05]),

@@ -222,7 +222,6 @@ impl<S: Send + 'static> Claimer<S> {
         );
         if has_met_a_replay? {
             tracing::debug!("a claim met a replay, and gives its leases back");
-
             self.give_back(&leased, mark).await?;
             return Ok(Vec::new());
         }

@@ -87,7 +87,6 @@ async fn take_many<S: Send + 'static>(
         // Somebody else is writing one of the rows. A plain write waits for them.
         None | Some(Err(Error::Deadline { .. })) => {
             tracing::debug!("a transaction for many leases failed, so they are taken one by one");
-
             store.apply(&mut session.conn()?, &changes, mark.since).await
         }
         Some(outcome) => outcome,

@@ -316,7 +316,6 @@ impl<S: Send + 'static> Writer<S> {
                 stored += part.len();
             } else if part.len() > 1 {
                 tracing::debug!("a commit of several runs did not match, and is split");
-
                 let heads = self.heads(&mut session.conn()?, &part).await?;
                 let held = Vec::from_iter(part.iter().copied().filter(|it| heads.holds(it)));
                 let size =

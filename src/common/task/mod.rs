@@ -24,7 +24,7 @@ pub(crate) const DATABASE_WAIT: Duration = Duration::from_secs(15);
 /// How long a call that nobody waits for any more may go on, before it is dropped after all.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Starts a task. Every task of this crate starts here, or passes through [`in_this_process`].
+/// Starts a task. Whatever the simulation runs must start here, or pass through [`in_this_process`].
 pub(crate) fn spawn<T: Send + 'static>(
     task: impl Future<Output = T> + Send + 'static,
 ) -> JoinHandle<T> {

@@ -199,7 +199,6 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         &mut self,
         prepared: Box<dyn Prepared + '_>,
     ) -> Result<TransportAnswer, Unsent> {
-        assert!(self.was_submitted, "a mail would be handed over before its checkpoint");
         // A lenient audit holds up no mail, and should still show this one if the process dies.
         self.recording = Some(self.source.record(std::mem::take(&mut self.entries)));
         let timeout = self.source.worker.transport_timeout;

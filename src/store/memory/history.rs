@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+use super::server::OpenTransaction;
 use super::{Conn, MemorySession, ONLY, Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
@@ -74,7 +75,12 @@ impl HistoryQueries<MemorySession> for Tables {
     }
 
     async fn has_transaction_older_than(&self, age: Duration) -> Result<Option<bool>> {
-        let look = || self.client.server.state().open.values().any(|it| it.began.elapsed() >= age);
+        let counts = |it: &OpenTransaction| match self.client.network {
+            Some(_) => it.began.elapsed() >= age,
+            // A test's clock jumps, and so tells nothing of ages.
+            None => it.has_written(self.events),
+        };
+        let look = || self.client.server.state().open.values().any(counts);
         self.client.command("open_transactions", look).await.map(Some)
     }
 

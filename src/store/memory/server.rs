@@ -67,6 +67,12 @@ pub(crate) struct OpenTransaction {
     writes: Writes,
 }
 
+impl OpenTransaction {
+    pub(super) fn has_written<V>(&self, table: Table<V>) -> bool {
+        self.writes.rows.iter().any(|(written, _)| *written == table.0)
+    }
+}
+
 #[derive(Default)]
 struct Writes {
     rows: Vec<RowId>,

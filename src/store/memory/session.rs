@@ -112,7 +112,9 @@ impl MemorySession {
         let Transaction { starter, parts, .. } =
             transaction.ok_or_else(network::ended_transaction)?;
         let mut state = server.state();
-        let writer = match parts.iter().find(|(known, _)| Arc::ptr_eq(known, server)) {
+        let part = parts.iter().find(|(known, _)| Arc::ptr_eq(known, server));
+        let is_first = part.is_none();
+        let writer = match part {
             Some((_, writer)) => *writer,
             None => {
                 let writer =
@@ -123,7 +125,8 @@ impl MemorySession {
         };
         let result =
             state.work_in(writer, work).unwrap_or_else(|| Err(network::ended_transaction()));
-        if result.is_err() {
+        // An error aborts this transaction, and its beginning the session's earlier one.
+        if result.is_err() || is_first {
             server.unlocked.notify_waiters();
         }
         result
@@ -268,7 +271,7 @@ impl Transactor<MemorySession> for MemoryTransactor {
         }
     }
 
-    /// It takes as many calls as MongoDB's, each of which would do.
+    /// On MongoDB it takes up to three calls, and any that arrives ends the transaction.
     async fn reset(&self, session: &mut MemorySession) {
         let was_open = self.forget(session);
         let may_kill = self.client.network.as_ref().is_none_or(|it| it.may_kill_sessions());

@@ -149,9 +149,12 @@ impl Program {
         self.world.record(Fact::Erasing { key: key.clone() });
         let erasure =
             self.outbox.iter().fold(operator.erase_key(&key), |it, outbox| it.with_mail(outbox));
-        if chance(0.7) { erasure.cancel_unfinished() } else { erasure }.await?;
-        self.world.record(Fact::Erased { key, began });
-        Ok(())
+        let outcome = if chance(0.7) { erasure.cancel_unfinished() } else { erasure }.await;
+        // After any other error, some of its writes may still be on their way.
+        if matches!(outcome, Ok(_) | Err(Error::NotErased { .. })) {
+            self.world.record(Fact::Erased { key, began, is_whole: outcome.is_ok() });
+        }
+        outcome.map(drop)
     }
 
     async fn repair_mail(&self) -> Result<()> {

@@ -7,7 +7,7 @@ use relaybus::testing::simulation::Write;
 
 use super::picture::{Delivery, Lease, Picture};
 use super::{CLOCK_ERROR, Commit, Verdict, ensure};
-use crate::history::{Fact, Millis, Who, millis_of};
+use crate::history::{CallEnd, Fact, Millis, Who, millis_of};
 use crate::mix::Kind;
 
 #[derive(Default)]
@@ -52,9 +52,9 @@ impl Calls {
                 let began = self.see_call(picture, at, who, *service, events)?;
                 self.open.insert(*call, began);
             }
-            Fact::Return { call, is_success } => {
+            Fact::Return { call, end } => {
                 if let Some(call) = self.open.remove(call) {
-                    self.see_return(picture, at, &call, *is_success)?;
+                    self.see_return(picture, at, &call, *end)?;
                 }
             }
             Fact::Died => self.open.retain(|_, call| call.who != who),
@@ -222,13 +222,7 @@ impl Calls {
         Ok(())
     }
 
-    fn see_return(
-        &self,
-        picture: &mut Picture,
-        at: Millis,
-        call: &Call,
-        is_success: bool,
-    ) -> Verdict {
+    fn see_return(&self, picture: &mut Picture, at: Millis, call: &Call, how: CallEnd) -> Verdict {
         let id = &call.events[0].0;
         if !self.was_frozen(call.who, call.began) {
             let end = call.first_lease_end(picture);
@@ -246,9 +240,11 @@ impl Calls {
         }
         for (id, token) in &call.events {
             let Some(delivery) = picture.delivery_mut(id, call.service) else { continue };
-            let outcomes =
-                if is_success { &mut delivery.succeeded_under } else { &mut delivery.failed_under };
-            outcomes.push(*token);
+            match how {
+                CallEnd::Success => delivery.succeeded_under.push(*token),
+                CallEnd::Failure => delivery.failed_under.push(*token),
+                CallEnd::PutOff => {}
+            }
         }
         Ok(())
     }

@@ -119,6 +119,25 @@ impl<'j> Judge<'j> {
                 "`{id}` went on without its hook"
             );
         }
+        let terms = &picture.mix.services[service];
+        if !is_operator && matches!(to, Held | Dead) {
+            let holds_key = terms.holds_key && picture.events[id].view.key.is_some();
+            ensure!(
+                (to == Held) == (holds_key || after.awaits_hook),
+                "Ordered",
+                "the dead letter `{id}` is {to}"
+            );
+            ensure!(
+                from == Held || after.awaits_hook == terms.has_hook,
+                "Effectively once",
+                "`{id}` has lost its hook"
+            );
+        }
+        ensure!(
+            to != Pending || after.attempts < terms.attempts,
+            "Bounded",
+            "`{id}` is tried too often"
+        );
         let withdraws = |it: &Deed| {
             matches!(
                 it,

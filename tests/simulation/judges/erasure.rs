@@ -1,6 +1,6 @@
 //! Judges "Erased stays erased".
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use relaybus::DeliveryState;
 use relaybus::testing::simulation::Write;
@@ -9,22 +9,27 @@ use super::mail::Mails;
 use super::picture::{Event, Picture};
 use super::{Commit, Verdict, ensure};
 use crate::app::DERIVED;
-use crate::history::Fact;
+use crate::history::{Fact, Millis};
 
-/// The keys whose erasure has been asked for.
+/// For each key, how many erasures have not ended, and when the last one did.
 #[derive(Default)]
-pub(super) struct Erasures(HashSet<String>);
+pub(super) struct Erasures(HashMap<String, (u32, Millis)>);
 
 impl Erasures {
-    /// Whether an erasure may have taken what this key has.
-    pub fn concern(&self, key: &str) -> bool {
-        self.0.contains(key.trim_start_matches(DERIVED))
+    /// Whether an erasure may have taken what this key has had `since`.
+    pub fn concern(&self, key: &str, since: Millis) -> bool {
+        let of_key = self.0.get(key.trim_start_matches(DERIVED));
+        of_key.is_some_and(|(unfinished, last_end)| *unfinished > 0 || *last_end >= since)
     }
 
-    pub fn see(&mut self, picture: &Picture, mails: &Mails, fact: &Fact) -> Verdict {
+    pub fn see(&mut self, picture: &Picture, mails: &Mails, at: Millis, fact: &Fact) -> Verdict {
         match fact {
-            Fact::Erasing { key } => _ = self.0.insert(key.clone()),
-            Fact::Erased { key, began } => {
+            Fact::Erasing { key } => self.0.entry(key.clone()).or_default().0 += 1,
+            Fact::Erased { key, began, is_whole } => {
+                self.0.entry(key.clone()).and_modify(|it| *it = (it.0 - 1, at));
+                if !is_whole {
+                    return Ok(());
+                }
                 let is_covered =
                     |it: &Event| it.committed_at < *began && descends_from(picture, it, key);
                 let left =
@@ -69,7 +74,10 @@ impl Erasures {
                             "Erased stays erased",
                             "`{id}` has kept its payload"
                         );
-                        let is_wanted = after.key.as_ref().is_some_and(|key| self.concern(key));
+                        let is_wanted = after
+                            .key
+                            .as_ref()
+                            .is_some_and(|key| self.concern(key, before.committed_at));
                         ensure!(is_wanted, "Erased stays erased", "`{id}` is somebody else's");
                         let is_done =
                             before.deliveries.iter().flatten().all(|it| is_finished(it.view.state));

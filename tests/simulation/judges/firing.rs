@@ -26,14 +26,15 @@ pub(super) struct Timer {
     pub label: u64,
     pub due: Millis,
     pub service: Option<usize>,
-    set_at: Millis,
+    pub set_at: Millis,
     pub may_be_gone: bool,
 }
 
 pub(super) struct Arrival {
     pub key: Option<String>,
     began: Millis,
-    committed_at: Millis,
+    pub committed_at: Millis,
+    is_overtaken: bool,
 }
 
 impl Firing {
@@ -57,7 +58,10 @@ impl Firing {
                     let Some(timer) = self.timers.get_mut(name) else { continue };
                     let is_cancelled = *outcome == CancelOutcome::Cancelled;
                     // The transaction may not have seen it.
-                    if timer.set_at >= *began || timer.may_be_gone || erasures.concern(&name.0) {
+                    if timer.set_at >= *began
+                        || timer.may_be_gone
+                        || erasures.concern(&name.0, timer.set_at)
+                    {
                         timer.may_be_gone |= is_cancelled;
                         continue;
                     }
@@ -71,7 +75,12 @@ impl Firing {
                 Deed::Arrived { label, key, began } => {
                     self.arrivals.insert(
                         *label,
-                        Arrival { key: key.clone(), began: *began, committed_at: commit.at },
+                        Arrival {
+                            key: key.clone(),
+                            began: *began,
+                            committed_at: commit.at,
+                            is_overtaken: false,
+                        },
                     );
                 }
                 _ => {}
@@ -101,18 +110,13 @@ impl Firing {
             let is_earlier = |it: &Arrival| {
                 it.key == arrival.key && it.key.is_some() && it.committed_at < arrival.began
             };
-            let overtaken =
-                self.arrivals.iter().filter(|(_, it)| is_earlier(it)).map(|(label, _)| *label);
-            let overtaken = Vec::from_iter(overtaken);
             // An erasure deletes documents unseen, so one that is overtaken is at fault only once it is adopted.
             ensure!(
-                arrival.committed_at != OVERTAKEN,
+                !arrival.is_overtaken,
                 "The intake loses nothing",
                 "`{id}` was overtaken by its key"
             );
-            overtaken
-                .iter()
-                .for_each(|label| self.arrivals.get_mut(label).unwrap().committed_at = OVERTAKEN);
+            self.arrivals.values_mut().for_each(|it| it.is_overtaken |= is_earlier(it));
             self.adopted_at = commit.at;
             return Ok(arrival.began);
         }
@@ -165,5 +169,3 @@ impl Firing {
         Ok(planned - CLOCK_ERROR)
     }
 }
-
-const OVERTAKEN: Millis = Millis::MIN;

@@ -22,8 +22,8 @@ pub(super) struct Mails {
 struct Mail {
     job: Job,
     went_out: u32,
-    /// How often an operator has had it sent again although it may have gone out.
-    sent_again: u32,
+    /// How often it had gone out when an operator last decided about its doubt.
+    excused: u32,
     was_refused: bool,
     was_rejected: bool,
 }
@@ -63,7 +63,7 @@ impl Mails {
             _ => {
                 mail.went_out += 1;
                 ensure!(
-                    mail.went_out <= 1 + mail.sent_again,
+                    mail.went_out <= 1 + mail.excused,
                     "Mail is never sent twice blindly",
                     "`{job}` went out again"
                 );
@@ -91,13 +91,7 @@ impl Mails {
                 let job = (**after).clone();
                 self.mails.insert(
                     id.clone(),
-                    Mail {
-                        job,
-                        went_out: 0,
-                        sent_again: 0,
-                        was_refused: false,
-                        was_rejected: false,
-                    },
+                    Mail { job, went_out: 0, excused: 0, was_refused: false, was_rejected: false },
                 );
                 continue;
             };
@@ -141,10 +135,10 @@ impl Mails {
 impl Mail {
     fn see_change(&mut self, after: &Job, who: Who, has_frozen: bool) -> Verdict {
         let (id, from, to) = (&after.id, self.job.state(), after.state());
-        if who.0 == Role::Operator {
-            self.sent_again += u32::from(from == JobState::DeliveryUnknown && to != from);
+        if who.0 == Role::Operator && from == JobState::DeliveryUnknown && to != from {
+            self.excused = self.went_out;
         }
-        let may_have_gone = self.went_out > self.sent_again;
+        let may_have_gone = self.went_out > self.excused;
         match to {
             JobState::Accepted => {
                 ensure!(
@@ -176,6 +170,9 @@ impl Mail {
                 "Mail outlives an outage",
                 "`{id}` has spent an attempt on an outage"
             );
+        }
+        if after.progress.attempts > self.job.progress.attempts {
+            self.was_refused = false;
         }
         Ok(())
     }

@@ -91,7 +91,7 @@ impl Judges {
     pub fn see(&mut self, Entry { at, who, fact }: Entry) -> Verdict {
         self.publishing.see(&self.picture, at, &fact)?;
         self.calls.see(&mut self.picture, at, who, &fact)?;
-        self.erasures.see(&self.picture, &self.mails, &fact)?;
+        self.erasures.see(&self.picture, &self.mails, at, &fact)?;
         self.mails.see(at, who, &fact)?;
         match fact {
             Fact::Intends(number, deed) => _ = self.intended.insert(number, deed),

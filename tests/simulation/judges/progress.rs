@@ -118,8 +118,10 @@ fn lines(judges: &Judges, now: Millis, with_firing: bool) -> Vec<Line> {
     if !with_firing {
         return lines.into_values().collect();
     }
-    for ((key, name), timer) in
-        firing.timers.iter().filter(|((key, _), it)| !it.may_be_gone && !erasures.concern(key))
+    for ((key, name), timer) in firing
+        .timers
+        .iter()
+        .filter(|((key, _), it)| !it.may_be_gone && !erasures.concern(key, it.set_at))
     {
         // A key's timers fire in order, so any of them may be what waits for its subscriber.
         let of_key = firing.timers.iter().filter(|((other, _), _)| other == key);
@@ -134,7 +136,7 @@ fn lines(judges: &Judges, now: Millis, with_firing: bool) -> Vec<Line> {
     if let Some(label) = firing
         .arrivals
         .iter()
-        .find(|(_, it)| !it.key.as_ref().is_some_and(|key| erasures.concern(key)))
+        .find(|(_, it)| !it.key.as_ref().is_some_and(|key| erasures.concern(key, it.committed_at)))
     {
         add("the intake".into(), &|| format!("label: {}", label.0), 0, firing.adopted_at);
     }

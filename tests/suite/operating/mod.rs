@@ -19,6 +19,7 @@ mod patterns;
 mod serving;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod site;
+#[cfg(feature = "cli")]
 mod stats;
 #[cfg(all(feature = "mail", feature = "metrics", feature = "opentelemetry"))]
 mod telemetry;
