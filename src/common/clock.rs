@@ -24,6 +24,12 @@ pub(crate) trait TimeSource: Send + Sync + 'static {
     /// The best estimate at hand. In doubt it errs late, so a lease looks shorter than it is.
     fn now(&self) -> Timestamp;
 
+    /// The same, but in doubt it errs early. It is for a time to come that is written where there is no waiting
+    /// for [`synced`](Self::synced), since one that is late by a jump of the host's clock would hold work up that long.
+    fn steady(&self) -> Timestamp {
+        self.now()
+    }
+
     /// The time to write into the store, measured again first if the estimate is stale.
     async fn synced(&self) -> Result<Timestamp> {
         Ok(self.now())
@@ -107,6 +113,11 @@ impl Stopwatch {
 
     pub fn elapsed(&self) -> Duration {
         self.monotonic.elapsed().max(wall_time().duration_since(self.wall).unwrap_or_default())
+    }
+
+    /// By the monotonic clock alone.
+    pub fn steadily_elapsed(&self) -> Duration {
+        self.monotonic.elapsed()
     }
 
     /// How far the wall clock has run ahead of the monotonic one.

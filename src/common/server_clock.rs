@@ -17,6 +17,7 @@ const MAX_AGE: Duration = Duration::from_secs(10);
 const MAX_JUMP: Duration = Duration::from_millis(50);
 /// A measurement is off by up to half its round trip, so a slower one is repeated.
 const GOOD_ROUND_TRIP: Duration = Duration::from_millis(50);
+const MOST_SAMPLES: usize = 6;
 
 /// How long a caller waits for a measurement if the last one has merely aged. It may be holding
 /// the connection that the measurement needs.
@@ -40,6 +41,10 @@ struct Anchor {
 }
 
 impl Anchor {
+    fn now(&self) -> Timestamp {
+        self.server + self.since.elapsed()
+    }
+
     fn is_trusted(&self) -> bool {
         !self.doubted && self.since.jump() < MAX_JUMP
     }
@@ -71,8 +76,12 @@ impl ServerClock {
 #[async_trait]
 impl TimeSource for ServerClock {
     fn now(&self) -> Timestamp {
+        lock(&self.anchor).now()
+    }
+
+    fn steady(&self) -> Timestamp {
         let anchor = *lock(&self.anchor);
-        anchor.server + anchor.since.elapsed()
+        anchor.server + anchor.since.steadily_elapsed()
     }
 
     async fn synced(&self) -> Result<Timestamp> {
@@ -91,12 +100,22 @@ impl TimeSource for ServerClock {
     }
 }
 
+/// A slow sample may have waited on one way only, as for an election, and is then far off. Two in a row that
+/// agree show a link that is merely slow.
 async fn measure(ask: AskTime) -> Result<Anchor> {
     let mut best = sample(&ask).await?;
-    for _ in 0..2 {
-        if best.0 > GOOD_ROUND_TRIP {
-            best = std::cmp::min_by_key(best, sample(&ask).await?, |(round_trip, _)| *round_trip);
+    let mut last = best.1;
+    for _ in 1..MOST_SAMPLES {
+        if best.0 <= GOOD_ROUND_TRIP {
+            break;
         }
+        let next = sample(&ask).await?;
+        let (before, after) = (last.now(), next.1.now());
+        best = std::cmp::min_by_key(best, next, |(round_trip, _)| *round_trip);
+        if before.since(after).max(after.since(before)) <= GOOD_ROUND_TRIP / 2 {
+            break;
+        }
+        last = next.1;
     }
     Ok(best.1)
 }

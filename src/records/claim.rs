@@ -52,7 +52,7 @@ impl<R: Record> RecordSource<R> {
         let Admitted { items: ids, permit, .. } = admission.admit(candidates, limit);
 
         // The clock is read again, since a scan without its index may have taken much of a lease.
-        let leased_at = self.settings.clock.now();
+        let leased_at = self.settings.clock.steady();
         let terms = NewLease {
             token: &Uuid::new_v4().simple().to_string().into(),
             owner: &self.worker.worker_id,

@@ -1,29 +1,43 @@
 //! What seeds have found, each staged by itself. A seed tells another story after every change to the crate.
 
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use relaybus::testing::simulation::{Fate, MemoryDatabase, Network};
+use relaybus::testing::simulation::{Fate, MemoryDatabase, Network, Process};
 use relaybus::{
     CancelOutcome, Context, Deliveries, DeliveryState, Draft, Result, Subscriber, TxSubscriber,
 };
 use tokio::time::{Instant, sleep};
 
 use crate::app::{Body, Bus, Tx, Typed};
+use crate::history::epoch;
 use crate::run::seeded;
 use crate::world::SimulatedClock;
 
 const MILLI: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 
-/// A network without faults. Each way takes the same time, and the first call of one name may take a second longer.
-struct Steady(Duration, Mutex<Option<&'static str>>);
+/// A network without faults. Each way takes the same time, and a script says by how much a request is later.
+struct Steady<F>(Duration, F);
 
-impl Network for Steady {
+/// Delays the first calls of one name, each by so many seconds.
+fn delaying(
+    slow: &'static str,
+    seconds: &'static [u32],
+) -> impl Fn(&str) -> Duration + Send + Sync {
+    let left = Mutex::new(seconds.iter());
+    move |call| {
+        (call == slow)
+            .then(|| left.lock().unwrap().next())
+            .flatten()
+            .map_or(Duration::ZERO, |it| *it * SECOND)
+    }
+}
+
+impl<F: Fn(&str) -> Duration + Send + Sync + 'static> Network for Steady<F> {
     fn fate(&self, call: &'static str) -> Fate {
-        let delay =
-            self.1.lock().unwrap().take_if(|slow| *slow == call).map_or(Duration::ZERO, |_| SECOND);
-        Fate { there: self.0 + delay, back: self.0, ..Fate::default() }
+        Fate { there: self.0 + self.1(call), back: self.0, ..Fate::default() }
     }
 
     fn hint_delay(&self) -> Option<Duration> {
@@ -58,7 +72,7 @@ async fn requeue_beside(
     assert_eq!(bus.operator().cancel(&Deliveries::all()).await?.changed, 1);
 
     let other =
-        Bus::new(database.through(Steady(MILLI, Mutex::new(Some(slow)))).store()).await?.operator();
+        Bus::new(database.through(Steady(MILLI, delaying(slow, &[1]))).store()).await?.operator();
     let cancelled = Deliveries::all().state(DeliveryState::Cancelled);
     let in_its_stall = async {
         sleep(SECOND / 2).await;
@@ -92,7 +106,7 @@ fn a_requeue_does_not_bring_back_what_its_publisher_cancels_under_it() -> Result
 #[test]
 fn tenants_take_turns_at_one_slot_of_a_limited_batch_subscriber() -> Result<()> {
     let scene = async |latency, tenants: usize, is_for_each: bool| {
-        let bus = Bus::new(database().through(Steady(latency, Mutex::default())).store()).await?;
+        let bus = Bus::new(database().through(Steady(latency, delaying("", &[]))).store()).await?;
         let rate = if tenants > 16 { 200 } else { 20 };
         let served = Arc::<Mutex<Vec<String>>>::default();
         let subscriber = TxSubscriber::new("s", served.clone()).fair().concurrency(1);
@@ -131,4 +145,43 @@ fn tenants_take_turns_at_one_slot_of_a_limited_batch_subscriber() -> Result<()> 
         seeded(1, scene(2 * MILLI, tenants, false))?;
     }
     Ok(())
+}
+
+#[test]
+fn a_clock_that_is_set_ahead_during_a_claim_holds_no_work_up() -> Result<()> {
+    seeded(1, async {
+        let (database, skew) = (database(), Arc::<AtomicI64>::default());
+        let host = Process::new(0, SimulatedClock(Instant::now(), skew.clone()));
+        let jump = skew.clone();
+        let network = Steady(MILLI, move |call: &str| {
+            jump.fetch_max(if call == "limits" { 3_600_000 } else { 0 }, Relaxed);
+            Duration::ZERO
+        });
+        let work = async {
+            let bus = Bus::new(database.through(network).store()).await?;
+            let subscriber = Subscriber::new("s", ())
+                .rate_limit(10, SECOND)
+                .on(async |(), _: Typed<0>, _| Ok(()));
+            let worker = bus.worker().subscribe(subscriber).register().await?;
+            bus.transaction(async |tx| tx.publish_all([note(), note(), note()]).await).await?;
+            worker.run_until(sleep(10 * SECOND)).await
+        };
+        let report = host.run(work).await?;
+        assert_eq!((skew.load(Relaxed), report.completed), (3_600_000, 3));
+        Ok(())
+    })
+}
+
+#[test]
+fn elections_that_delay_the_measuring_of_the_clock_do_not_set_it_ahead() -> Result<()> {
+    seeded(1, async {
+        let (started, database) = (Instant::now(), database());
+        let bus = Bus::new(database.through(Steady(MILLI, delaying("hello", &[2, 4, 3]))).store())
+            .await?;
+        bus.transaction(async |tx| tx.publish(note()).id("e").await).await?;
+        let published_at = bus.operator().event("e").await?.unwrap().published_at;
+        assert!(started.elapsed() > 9 * SECOND, "the delays were reached");
+        assert!(published_at <= epoch() + started.elapsed());
+        Ok(())
+    })
 }

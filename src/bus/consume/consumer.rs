@@ -92,7 +92,7 @@ impl<S: Send + 'static> Consumer<S> {
     }
 
     pub fn now(&self) -> Timestamp {
-        self.settings.clock.now()
+        self.settings.clock.steady()
     }
 
     /// Whether a slice of so many `runs` goes on with `next`, or gives the rest back. One that lasts

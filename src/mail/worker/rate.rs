@@ -11,7 +11,7 @@ use super::source::MailSource;
 use crate::common::clock::Timestamp;
 use crate::common::task::{lock, program};
 use crate::mail::store::{Gates, Heartbeat};
-use crate::worker::{Admission, Outlook, Pacer, Start};
+use crate::worker::{Admission, Outlook, Pacer, Source, Start};
 use crate::{Rate, Result};
 
 /// How late a mail may start. Nothing lies between the booking and the start, so this is short.
@@ -96,7 +96,7 @@ impl<S: Send + 'static> MailSource<S> {
         mails: usize,
         admission: &Admission,
     ) -> Result<Vec<Start>> {
-        let outlook = admission.outlook_of_last_step(self.now());
+        let outlook = admission.outlook_of_last_step(self.settings().clock.synced().await?);
         let mut booking = match kept {
             Some(kept) => kept,
             None => {
