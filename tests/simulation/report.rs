@@ -38,7 +38,16 @@ impl Totals {
 
     pub fn add(&mut self, seed: u64, outcome: Outcome) {
         self.seeds += 1;
+        let millions = self.events / 1_000_000;
         self.events += outcome.events;
+        if self.events / 1_000_000 > millions {
+            println!(
+                "{} events after {} seeds and {} s",
+                self.events,
+                self.seeds,
+                self.started.elapsed().as_secs()
+            );
+        }
         self.length += outcome.length;
         outcome
             .messages

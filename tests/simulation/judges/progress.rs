@@ -91,6 +91,9 @@ fn lines(judges: &Judges, now: Millis, with_firing: bool) -> Vec<Line> {
     for (position, service) in picture.mix.services.iter().enumerate() {
         let progress = &picture.progress[position];
         let latest = progress.values().copied().max().unwrap_or(0);
+        // Under a limit, each worker may give every other tenant a start first.
+        let turns = picture.mix.tenants as Millis * picture.mix.workers as Millis;
+        let round = service.rate.map_or(0, |rate| turns * 1100 / Millis::from(rate));
         for (id, event, delivery) in picture.heads(position) {
             let due = millis_at(delivery.view.due_at);
             if delivery.view.state == DeliveryState::Held
@@ -102,7 +105,7 @@ fn lines(judges: &Judges, now: Millis, with_firing: bool) -> Vec<Line> {
             let (name, moved_at) = match service.is_fair {
                 true => (
                     format!("{} for {tenant:?}", service.id),
-                    progress.get(tenant).copied().unwrap_or(0),
+                    progress.get(tenant).copied().unwrap_or(0) + round,
                 ),
                 false => (service.id.into(), latest),
             };
