@@ -48,6 +48,7 @@ pub struct EventView {
     pub cause: Option<String>,
     pub planned_at: Option<SystemTime>,
     pub payload: String,
+    pub has_headers: bool,
     pub is_cancelled: bool,
     pub is_erased: bool,
 }
@@ -67,6 +68,8 @@ pub struct DeliveryView {
     pub awaits_hook: bool,
     /// The code of its latest failure.
     pub failure: Option<String>,
+    /// The texts of its failures, and that of its handler's last answer.
+    pub failure_texts: Vec<String>,
 }
 
 impl MemoryDatabase {
@@ -196,12 +199,14 @@ fn event_view(event: &StoredEvent) -> EventView {
         cause: event.causation_id.clone(),
         planned_at: event.delayed_until.map(Into::into),
         payload: event.payload.clone(),
+        has_headers: !event.headers.is_empty(),
         is_cancelled: event.cancelled,
         is_erased: event.is_erased(),
     }
 }
 
 fn delivery_view(row: &Row) -> DeliveryView {
+    let answer = row.put_off.as_ref().and_then(|it| it.answer.as_ref());
     DeliveryView {
         state: row.state,
         due_at: row.due_at.into(),
@@ -211,6 +216,7 @@ fn delivery_view(row: &Row) -> DeliveryView {
         lease: row.running().map(|lease| (lease.token.as_u128(), lease.until.into())),
         awaits_hook: row.put_off_for(crate::store::PutOffCause::Hook).is_some(),
         failure: row.failures.last().map(|failure| failure.code.clone()),
+        failure_texts: row.failures.iter().chain(answer).map(|it| it.message.clone()).collect(),
     }
 }
 

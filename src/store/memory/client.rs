@@ -179,6 +179,9 @@ impl Client {
         session: Option<&mut MemorySession>,
     ) -> Result<Fate> {
         let Some(network) = &self.network else { return Ok(Fate::default()) };
+        if let Some(held) = network.hold(call) {
+            held.await;
+        }
         let fate = network.fate(call);
         pass(fate.there).await;
         if fate.cut != Some(Cut::Request) {

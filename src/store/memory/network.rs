@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use mongodb::bson::doc;
 use mongodb::error::{ErrorKind, TRANSIENT_TRANSACTION_ERROR, WriteFailure};
 
@@ -16,6 +17,11 @@ const NO_SUCH_TRANSACTION: i32 = 251;
 pub trait Network: Send + Sync + 'static {
     /// Decides about the next call, which has this name.
     fn fate(&self, call: &'static str) -> Fate;
+
+    /// What the next call has to wait for before it sets out, if anything.
+    fn hold(&self, _call: &'static str) -> Option<BoxFuture<'static, ()>> {
+        None
+    }
 
     /// How late the next hints come, unless they are lost.
     fn hint_delay(&self) -> Option<Duration>;
