@@ -22,8 +22,12 @@ pub(crate) fn client_for(url: &Url, extra_roots: &[Certificate]) -> Result<Clien
     let builder = Client::builder()
         .user_agent(concat!("relaybus/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
-        .connect_timeout(CONNECT_WAIT)
-        .tls_certs_merge(extra_roots.to_vec());
+        .connect_timeout(CONNECT_WAIT);
+    // With no TLS, no proxy and no redirect, the system's certificates would be read for nothing.
+    let builder = match url.scheme() == "http" && is_local(url) {
+        true => builder.tls_certs_only(extra_roots.to_vec()),
+        false => builder.tls_certs_merge(extra_roots.to_vec()),
+    };
     let builder = if is_local(url) { builder.no_proxy() } else { builder };
     builder.build().map_err(|error| Error::extension("HTTP client", error))
 }

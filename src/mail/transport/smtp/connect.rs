@@ -141,7 +141,7 @@ async fn handshake(
     settings: &SmtpSettings,
 ) -> Result<Wire, SendError> {
     let refused = |why: &str| SendError::new(Configuration, format_args!("TLS: {why}"));
-    let connector = settings.connector.as_ref().map_err(|problem| refused(problem))?;
+    let connector = (**settings.connector).as_ref().map_err(|problem| refused(problem))?;
     let connecting = async {
         match connector.connect(settings.server_name.clone(), stream).await {
             // The TLS library's own verdict, such as a certificate that is not trusted.

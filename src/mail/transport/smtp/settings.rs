@@ -1,7 +1,7 @@
 //! What an SMTP URL says. No error repeats the URL, which may hold a password.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use lettre::transport::smtp::extension::ClientId;
@@ -25,13 +25,15 @@ pub(super) enum Tls {
     None,
 }
 
+type MakeConnector = Box<dyn FnOnce() -> Result<TlsConnector, String> + Send>;
+
 #[derive(Clone)]
 pub(super) struct SmtpSettings {
     pub host: String,
     pub port: u16,
     pub tls: Tls,
-    /// Or why there is none, which matters only once TLS is needed.
-    pub connector: Result<TlsConnector, String>,
+    /// Or why there is none. It reads all of the system's certificates, so it is made only once TLS is needed.
+    pub connector: Arc<LazyLock<Result<TlsConnector, String>, MakeConnector>>,
     pub server_name: ServerName<'static>,
     pub login: Option<Login>,
     /// The name for EHLO. Without one, each connection gives its own address.
@@ -108,10 +110,17 @@ impl SmtpSettings {
             }
             (_, None) => return Err(invalid(format!("it has a user and no password; {FORM}"))),
         };
-        let connector = connector(extra_roots).map_err(|error| {
-            format!("{error}; install the system's CA certificates, or add ?ca= with a PEM file")
+        let make: MakeConnector = Box::new(|| {
+            connector(extra_roots).map_err(|error| {
+                format!(
+                    "{error}; install the system's CA certificates, or add ?ca= with a PEM file"
+                )
+            })
         });
-        if let (Tls::Implicit | Tls::Required, Err(problem)) = (tls, &connector) {
+        let connector = Arc::new(LazyLock::new(make));
+        if matches!(tls, Tls::Implicit | Tls::Required)
+            && let Err(problem) = &**connector
+        {
             return Err(invalid(problem));
         }
         let or_seconds = |seconds| timeout.unwrap_or(Duration::from_secs(seconds));
