@@ -205,11 +205,35 @@ impl Handler {
             return pending().await;
         }
         let named = events.iter().map(|(body, cx)| (cx.event_id().into(), body.label)).collect();
-        let mut call =
-            Call { world: &self.world, number: self.world.number(), end: CallEnd::Failure };
-        self.world.record(Fact::Call { call: call.number, service: self.position, events: named });
+        let (cx, number) = (&events[0].1, self.world.number());
+        let mut call = Call { world: &self.world, number, end: CallEnd::Dropped };
+        let (service, generation) = (self.position, cx.generation());
+        self.world.record(Fact::Call { call: number, service, events: named, generation });
+        // It takes note of the request to stop, and does not obey.
+        let listen = async {
+            cx.cancellation().cancelled().await;
+            self.world.record(Fact::AskedToStop { call: number });
+            pending().await
+        };
+        let outcome = tokio::select! {
+            biased;
+            never = listen => never,
+            outcome = self.work(&events, tx, &mut call) => outcome,
+        };
+        if call.end == CallEnd::Dropped {
+            call.end = if outcome.is_ok() { CallEnd::Success } else { CallEnd::Failure };
+        }
+        outcome
+    }
+
+    async fn work(
+        &self,
+        events: &Events,
+        tx: Option<&mut Tx>,
+        call: &mut Call<'_>,
+    ) -> HandlerResult {
         if let Some(tx) = tx {
-            self.write(&events, tx).await?;
+            self.write(events, tx).await?;
         }
         if self.world.mix.handler_time > 0 && !self.world.is_calm() {
             sleep(millis(0..=self.world.mix.handler_time)).await;
@@ -219,7 +243,7 @@ impl Handler {
             call.end = CallEnd::PutOff;
             return Err(HandlerError::unavailable("the downstream is away"));
         }
-        for (body, cx) in &events {
+        for (body, cx) in events {
             if let Some(quirk) =
                 body.quirk.filter(|_| !(body.label + self.position as u64).is_multiple_of(3))
             {
@@ -230,7 +254,6 @@ impl Handler {
                 outcome?;
             }
         }
-        call.end = CallEnd::Success;
         Ok(())
     }
 
@@ -275,7 +298,8 @@ impl Handler {
         for (body, cx) in events {
             let (Some(quirk), Some(key)) = (body.quirk, cx.key()) else { continue };
             let label = world.number();
-            let event = Draft::from(Typed::<0>(Body { label, quirk: None })).caused_by(cx);
+            let event = Draft::from(Typed::<0>(Body { label, quirk: None }));
+            let event = event.header("customer", key).caused_by(cx);
             let (name, began) = (one_of(&TIMER_NAMES), world.now());
             let deed = match quirk {
                 Quirk::Publishes => {
@@ -323,6 +347,7 @@ struct Call<'w> {
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        self.world.record(Fact::Return { call: self.number, end: self.end });
+        let end = if std::thread::panicking() { CallEnd::Failure } else { self.end };
+        self.world.record(Fact::Return { call: self.number, end });
     }
 }

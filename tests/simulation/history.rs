@@ -64,6 +64,11 @@ pub enum Fact {
         call: u64,
         service: usize,
         events: Vec<(String, u64)>,
+        generation: u32,
+    },
+    /// A handler's cancellation has fired.
+    AskedToStop {
+        call: u64,
     },
     Return {
         call: u64,
@@ -71,6 +76,11 @@ pub enum Fact {
     },
     /// A handler has said that its downstream is away, or the provider that it is down.
     Outage,
+    /// A replay has written a page, in this generation.
+    Replaying {
+        service: usize,
+        generation: u32,
+    },
     /// A replay has returned, which was first asked for at this time.
     Replayed {
         service: usize,
@@ -96,6 +106,10 @@ pub enum Fact {
     WentOut {
         job: JobId,
     },
+    /// A fault may keep a write of mail from being stored: one of this process, or after a failover one of any.
+    MailWriteMayFail {
+        until: Millis,
+    },
     ShutdownBegins,
     ShutdownEnds,
     Froze,
@@ -110,8 +124,9 @@ pub enum CallEnd {
     Success,
     /// The handler has asked for a wait that costs no attempt.
     PutOff,
-    /// It has failed, or was dropped.
+    /// It has returned an error, or panicked.
     Failure,
+    Dropped,
 }
 
 /// What a transaction has done, if it commits.

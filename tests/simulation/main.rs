@@ -11,6 +11,7 @@ mod judges;
 mod logs;
 mod mix;
 mod network;
+mod race;
 mod report;
 mod run;
 mod scenes;

@@ -8,6 +8,7 @@ use crate::actors::publisher::Business;
 use crate::app::Quirk;
 use crate::chance::{chance, one_of, some_of};
 use crate::network::{CALLS, CUES};
+use crate::race::Race;
 
 #[derive(Clone, Debug)]
 pub struct Mix {
@@ -25,6 +26,7 @@ pub struct Mix {
     /// The interval of a schedule.
     pub ticks: Option<Duration>,
     pub has_mail: bool,
+    pub mail_concurrency: usize,
     /// The longest that a handler takes, in milliseconds.
     pub handler_time: u64,
     /// Whether transactional handlers write one document that they all share.
@@ -64,6 +66,7 @@ pub struct Mix {
     pub weak_calls: Vec<&'static str>,
     /// A frozen process waits for this call of another, and then wakes in the midst of that one's work.
     pub cue: Option<&'static str>,
+    pub race: Option<Race>,
     /// The longest way to the server, or to a majority, in milliseconds.
     pub latency: u64,
     pub lost_hint_share: f64,
@@ -141,7 +144,7 @@ impl Mix {
         let mut quirks = some_of(Quirk::ALL);
         quirks.retain(|(_, it)| !is_gentle || it.is_gentle());
         let unless_gentle = |share: f64| if is_gentle { 0.0 } else { share };
-        Self {
+        let mut mix = Self {
             length,
             is_gentle,
             services,
@@ -152,6 +155,7 @@ impl Mix {
             retention: one_of(if is_bulk { &[1, 3600, 3600] } else { &[1, 5, 3600] }) * SECOND,
             ticks: chance(0.3).then(|| one_of(&[1, 2]) * SECOND),
             has_mail,
+            mail_concurrency: one_of(&[1, 2, 8]),
             handler_time: one_of(if is_bulk { &[0, 0, 0, 2] } else { &[0, 3, 30, 150] }),
             has_hot_document: !is_gentle && !is_bulk && chance(0.15),
             publishers,
@@ -185,11 +189,16 @@ impl Mix {
                 (0..one_of(&[0, 1, 3])).filter(|_| !is_gentle).map(|_| one_of(CALLS)),
             ),
             cue: (!is_bulk && chance(0.5)).then(|| one_of(CUES)),
+            race: None,
             latency: one_of(if is_bulk { &[1, 2] } else { &[1, 4, 15] }),
             lost_hint_share: one_of(&[0.0, 0.1, 1.0]),
             may_kill_sessions: chance(0.85),
             mail_fault_share: unless_gentle(one_of(&[0.0, 0.05, 0.3])),
+        };
+        if !is_gentle && !is_bulk && chance(0.3) {
+            one_of(Race::ALL).prepare(&mut mix);
         }
+        mix
     }
 
     /// The time limit of every handler.

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use relaybus::testing::simulation::{Cut, Fate, MemoryDatabase, Network};
 
 use crate::chance::{chance, millis, one_of, weighted};
-use crate::history::millis_of;
+use crate::history::{Fact, millis_of};
+use crate::race::Trap;
 use crate::world::{Node, World};
 
 /// The calls of the protocol's steps, of which a seed makes some fail often. The most important are here twice.
@@ -45,6 +47,8 @@ pub const CUES: &[&str] =
     &["set_replay_mark", "replay_mark", "kill", "store_erased", "delete_timers", "update_mail"];
 
 const MILLI: Duration = Duration::from_millis(1);
+/// The caller of a slower call may give it up.
+const SLOW_CALL: Duration = Duration::from_secs(1);
 const NEVER: Duration = Duration::from_secs(1 << 24);
 
 struct Wire {
@@ -106,7 +110,15 @@ impl Network for Wire {
                 fault.map_or(String::new(), |it| format!(" and meets {it:?}: {fate:?}"))
             )
         });
+        let time = fate.there + fate.halfway + fate.lag + fate.back;
+        if call == "update_mail" && (fate.cut.is_some() || time > SLOW_CALL) {
+            world.record(Fact::MailWriteMayFail { until: world.now() + millis_of(time) });
+        }
         fate
+    }
+
+    fn hold(&self, call: &'static str) -> Option<BoxFuture<'static, ()>> {
+        Trap::see(&self.world, self.node.who, call)
     }
 
     fn hint_delay(&self) -> Option<Duration> {

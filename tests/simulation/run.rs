@@ -5,14 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use relaybus::{DeliveryState, Error, Retention};
+use relaybus::mail::Outbox;
+use relaybus::testing::MemorySession;
+use relaybus::{Error, Retention};
 use tokio::runtime::{Builder, RngSeed};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use crate::actors::operator::{self, Replays};
-use crate::actors::{chaos, publisher, supervise, worker};
+use crate::actors::{chaos, outbox_on, publisher, supervise, worker};
 use crate::app::Bus;
+use crate::chance::chance;
 use crate::history::{Millis, Role};
 use crate::judges::{Judges, Progress, Verdict, Violation, ensure};
 use crate::logs;
@@ -20,6 +23,8 @@ use crate::mix::Mix;
 use crate::world::World;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+/// After this share of the looks, an operator asks what waits.
+const INSPECTED_SHARE: f64 = 0.5;
 /// No run takes this long.
 const PATIENCE: Millis = 1_200_000;
 
@@ -73,6 +78,7 @@ impl Run {
         // It reaches the database with no network in between, so it sees no fault and takes no time.
         let inspector = Bus::new(world.database.store()).await.unwrap();
         inspector.operator().set_retention(Retention::of(mix.retention)).await.unwrap();
+        let outbox = outbox_on(&world, &world.database).await.unwrap();
         let replays = Replays::default();
 
         for _ in 0..mix.workers {
@@ -96,6 +102,9 @@ impl Run {
             if mix.is_gentle {
                 self.progress.look_at_workers(&self.judges, world.now())?;
             }
+            if !mix.is_bulk && chance(INSPECTED_SHARE) {
+                self.inspect(&inspector, outbox.as_ref()).await?;
+            }
         }
 
         world.note(|| "stops the faults, and deploys the later version everywhere".into());
@@ -110,7 +119,7 @@ impl Run {
         self.await_actors(vec![tokio::spawn(supervise(world.clone(), Role::Operator, reopen))])
             .await?;
         self.await_work(&inspector).await?;
-        self.inspect(&inspector).await?;
+        self.inspect(&inspector, outbox.as_ref()).await?;
 
         world.is_mended.store(true, Relaxed);
         for round in 0.. {
@@ -196,38 +205,14 @@ impl Run {
         })
     }
 
-    /// Judges "Waiting shows", while nothing moves.
-    async fn inspect(&mut self, inspector: &Bus) -> Verdict {
-        let (operator, picture) = (inspector.operator(), &self.judges.picture);
-        for (position, service) in self.world.mix.services.iter().enumerate() {
-            let stats = operator.stats(service.id).await.unwrap();
-            for (state, shown) in
-                [(DeliveryState::Pending, stats.pending), (DeliveryState::Held, stats.held)]
-            {
-                let stored = picture
-                    .deliveries_of(position)
-                    .filter(|(_, it)| it.view.state == state)
-                    .count();
-                ensure!(
-                    shown == stored as u64,
-                    "Waiting shows",
-                    "{} shows {shown} {state}, and has {stored}",
-                    service.id
-                );
-            }
-            for (id, key) in picture
-                .heads(position)
-                .filter_map(|(id, it, _)| Some((id, it.view.key.as_ref()?)))
-                .take(5)
-            {
-                let why = operator.why(service.id, key).await.unwrap();
-                ensure!(
-                    why.obstacles.iter().any(|it| it.id == id),
-                    "Waiting shows",
-                    "nothing tells that `{id}` holds {key}"
-                );
-            }
+    /// Judges "Waiting shows", if the judges' picture is that of the store from the first question to the last.
+    async fn inspect(&self, bus: &Bus, outbox: Option<&Outbox<MemorySession>>) -> Verdict {
+        let (world, began) = (&self.world, self.world.now());
+        let is_current = || world.history.lock().unwrap().has_no_commit() && world.now() == began;
+        if !is_current() {
+            return Ok(());
         }
-        Ok(())
+        let verdict = self.judges.inspect(bus, outbox, began).await;
+        if is_current() { verdict } else { Ok(()) }
     }
 }

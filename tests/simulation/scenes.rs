@@ -1,16 +1,21 @@
-//! What seeds have found, each staged by itself. A seed tells another story after every change to the crate.
+//! Scenes that are staged by themselves: what seeds have found, since a seed tells another story after every change to
+//! the crate, and what would take a real clock long or depend on the machine's speed.
 
+use std::future::pending;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use relaybus::mail::transport::{MemoryTransport, Prepared, SendError, Transport};
+use relaybus::mail::{Message, Outbox};
 use relaybus::testing::simulation::{Fate, MemoryDatabase, Network, Process};
 use relaybus::{
     CancelOutcome, Context, Deliveries, DeliveryState, Draft, Result, Subscriber, TxSubscriber,
+    async_trait,
 };
 use tokio::time::{Instant, sleep};
 
-use crate::app::{Body, Bus, Tx, Typed};
+use crate::app::{Body, Bus, Tx, Typed, mail};
 use crate::history::epoch;
 use crate::run::seeded;
 use crate::world::SimulatedClock;
@@ -184,4 +189,110 @@ fn elections_that_delay_the_measuring_of_the_clock_do_not_set_it_ahead() -> Resu
         assert!(published_at <= epoch() + started.elapsed());
         Ok(())
     })
+}
+
+/// The same network, to a server that refuses to kill sessions.
+struct WithoutKills<N>(N);
+
+impl<N: Network> Network for WithoutKills<N> {
+    fn fate(&self, call: &'static str) -> Fate {
+        self.0.fate(call)
+    }
+
+    fn hint_delay(&self) -> Option<Duration> {
+        self.0.hint_delay()
+    }
+
+    fn may_kill_sessions(&self) -> bool {
+        false
+    }
+}
+
+fn host() -> Process {
+    Process::new(0, SimulatedClock(Instant::now(), Arc::default()))
+}
+
+#[test]
+fn where_sessions_cannot_be_killed_a_replay_outlasts_the_transaction_of_a_dead_one() -> Result<()> {
+    seeded(1, async {
+        let (database, victim) = (database(), host());
+        let network = WithoutKills(Steady(MILLI, delaying("", &[])));
+        let bus = Bus::new(database.through(network).store()).await?;
+        bus.transaction(async |tx| tx.publish_all([note(), note()]).await).await?;
+        let subscriber =
+            Subscriber::new("s", ()).with_history().on(async |(), _: Typed<0>, _| Ok(()));
+        let worker = bus.worker().subscribe(subscriber).register().await?;
+        // Or the replay would wait for that transaction as for a slow publisher's.
+        sleep(300 * SECOND).await;
+
+        let doomed = victim.clone();
+        let dies_in_its_page = Steady(MILLI, move |call: &str| {
+            if call == "add_subscriber" {
+                doomed.kill();
+            }
+            Duration::ZERO
+        });
+        let store = database.through(dies_in_its_page).store();
+        tokio::spawn(victim.run(async { Bus::new(store).await?.operator().replay("s").await }));
+        sleep(2 * SECOND).await;
+        assert_eq!(database.open_transactions().len(), 1);
+
+        let started = Instant::now();
+        assert_eq!(bus.operator().replay("s").await?.added, 2);
+        assert!(started.elapsed() > 55 * SECOND, "the server's minute was waited for");
+        assert_eq!(worker.drain().await?.completed, 2);
+        Ok(())
+    })
+}
+
+struct Unanswered;
+
+#[async_trait]
+impl Transport for Unanswered {
+    async fn prepare<'a>(&'a self, _: &'a Message) -> Result<Box<dyn Prepared + 'a>, SendError> {
+        pending().await
+    }
+}
+
+/// Runs a plain subscriber, a transactional one and a mail worker for two leases. Gives how much they have completed.
+async fn work_for_two_leases(
+    database: MemoryDatabase,
+    transport: impl Transport,
+    hangs: bool,
+) -> Result<u64> {
+    const LEASE: Duration = Duration::from_secs(5);
+    let database = database.through(Steady(MILLI, delaying("", &[])));
+    let plain = Subscriber::new("plain", hangs)
+        .on(async |hangs: bool, _: Typed<0>, _| if hangs { pending().await } else { Ok(()) });
+    let transactional = TxSubscriber::new("transactional", hangs).on(
+        async |hangs: bool, _: Typed<0>, _, _: &mut Tx| {
+            if hangs { pending().await } else { Ok(()) }
+        },
+    );
+    let end = sleep(2 * LEASE);
+    let bus = Bus::new(database.store()).await?;
+    let events = bus.worker().subscribe(plain).subscribe(transactional).lease(LEASE);
+    let mail = Outbox::builder(database.outbox()).await?.worker(transport).lease(LEASE);
+    Ok(events.register().await?.and(mail).run_until(end).await?.completed)
+}
+
+#[test]
+fn work_resumes_within_two_leases_of_a_kill_in_an_open_transaction() -> Result<()> {
+    let scene = async || {
+        let (database, victim) = (database(), host());
+        tokio::spawn(victim.clone().run(work_for_two_leases(database.clone(), Unanswered, true)));
+        sleep(SECOND).await;
+        let bus = Bus::new(database.store()).await?;
+        bus.transaction(async |tx| tx.publish(note()).key("k").await).await?;
+        let outbox = Outbox::builder(database.outbox()).sender("shop@example.com").await?;
+        outbox.send(mail()).await?;
+        sleep(SECOND / 10).await;
+        victim.kill();
+        let running = (bus.operator().stats("plain").await?.running, outbox.stats().await?.running);
+        assert_eq!((running, database.open_transactions().len()), ((1, 1), 1));
+
+        assert_eq!(work_for_two_leases(database, MemoryTransport::new(), false).await?, 3);
+        Ok(())
+    };
+    (1..=5).try_for_each(|seed| seeded(seed, scene()))
 }

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::history::{Deed, Entry, Fact, History, Millis, Role, Who, epoch, millis_of};
 use crate::mix::Mix;
+use crate::race::Trap;
 
 /// How much longer a process stays frozen if no cue comes.
 const CUE_WAIT: Duration = Duration::from_secs(4);
@@ -38,6 +39,7 @@ pub struct World {
     pub backlog: AtomicU64,
     /// Told of each call that is the mix's cue.
     pub cue: Notify,
+    pub trap: Trap,
     started: Instant,
     numbers: AtomicU64,
     nodes: Mutex<Vec<Arc<Node>>>,
@@ -89,6 +91,7 @@ impl World {
             published: AtomicU64::default(),
             backlog: AtomicU64::default(),
             cue: Notify::new(),
+            trap: Trap::default(),
             started,
             numbers: AtomicU64::new(1),
             nodes: Mutex::default(),
@@ -96,6 +99,7 @@ impl World {
         let weak = Arc::downgrade(&world);
         world.database.observe(move |commit, write| {
             if let Some(world) = weak.upgrade() {
+                world.trap.see_write(&write);
                 world.history.lock().unwrap().push_write(
                     world.now(),
                     world.current(),
@@ -234,6 +238,7 @@ impl World {
         self.note(|| format!("the primary fails over, for {span:?}"));
         self.history.lock().unwrap().roll_back_to(self.database.replicated());
         self.database.fail_over();
+        self.record_of(Who(Role::Fate, 0), Fact::MailWriteMayFail { until: self.now() });
         self.set_until(&self.election_until, span);
     }
 }

@@ -33,20 +33,23 @@ impl Program {
     async fn connect(world: Arc<World>, node: Arc<Node>) -> relaybus::Result<Self> {
         let database = network::connect(&world, &node);
         let bus = Bus::new(database.store()).await?;
-        let mut outbox = None;
-        if world.mix.has_mail {
-            let numbers = Arc::downgrade(&world);
-            let new_id =
-                move || format!("m{:06}", numbers.upgrade().map_or(0, |world| world.number()));
-            outbox = Some(
-                Outbox::builder(database.outbox())
-                    .sender("shop@example.com")
-                    .id_generator(new_id)
-                    .await?,
-            );
-        }
+        let outbox = outbox_on(&world, &database).await?;
         Ok(Self { world, node, database, bus, outbox })
     }
+}
+
+/// The outbox, if the mix has mail.
+pub async fn outbox_on(
+    world: &Arc<World>,
+    database: &MemoryDatabase,
+) -> relaybus::Result<Option<Outbox<MemorySession>>> {
+    if !world.mix.has_mail {
+        return Ok(None);
+    }
+    let numbers = Arc::downgrade(world);
+    let new_id = move || format!("m{:06}", numbers.upgrade().map_or(0, |world| world.number()));
+    let builder = Outbox::builder(database.outbox()).sender("shop@example.com");
+    builder.id_generator(new_id).await.map(Some)
 }
 
 /// Runs `main` in a new process. It gives what that returned, unless it failed or was killed.

@@ -131,7 +131,13 @@ impl Program {
         let (operator, world) = (self.bus.operator(), &self.world);
         let id = world.mix.services[service].id;
         let began = *replays.lock().unwrap().entry(service).or_insert(world.now());
-        let replay = operator.replay(id).since(UNIX_EPOCH);
+        // The first report comes before the replay has begun.
+        let mut has_begun = false;
+        let replay = operator.replay(id).since(UNIX_EPOCH).on_progress(move |progress| {
+            if std::mem::replace(&mut has_begun, true) {
+                world.record(Fact::Replaying { service, generation: progress.generation });
+            }
+        });
         let replay = if chance(0.5) { replay.with_effects() } else { replay };
         match if reruns { replay.rerun() } else { replay }.await {
             Err(error @ Error::Replay { .. }) => operator.resume_replay(id).await.and(Err(error)),

@@ -42,7 +42,7 @@ pub async fn work(program: Program) -> relaybus::Result<bool> {
         builder = builder.retention(Retention::of(mix.retention / 2));
     }
     if let Some(interval) = mix.ticks.filter(|_| !world.is_calm()) {
-        let tick = Draft::from(Typed::<1>(Body::default())).key("k0");
+        let tick = Draft::from(Typed::<1>(Body::default())).key("k0").header("customer", "k0");
         builder = builder.schedule(Schedule::every(SCHEDULE, interval, tick).missed(Missed::All));
     }
     let mut worker = builder.register().await?;
@@ -53,6 +53,7 @@ pub async fn work(program: Program) -> relaybus::Result<bool> {
         let sender = outbox.worker(Provider { world: world.clone(), node: node.clone() });
         let retry =
             Retry::exponential(Duration::from_millis(200), Duration::from_secs(2)).attempts(50);
+        let sender = sender.concurrency(mix.mail_concurrency);
         worker = worker.and(
             sender.lease(mix.lease).poll_interval(mix.poll).timeout(2 * mix.lease).retry(retry),
         );

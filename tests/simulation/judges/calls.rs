@@ -1,11 +1,12 @@
-//! Judges each call of a handler: "Ordered", "Fenced", "Faithful", "Bounded", and the rate limits.
+//! Judges each call of a handler: "Ordered", "Fenced", "Faithful" and "Bounded".
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use relaybus::DeliveryState;
 use relaybus::testing::simulation::Write;
 
 use super::picture::{Delivery, Lease, Picture};
+use super::rates::Rates;
 use super::{CLOCK_ERROR, Commit, Verdict, ensure};
 use crate::history::{CallEnd, Fact, Millis, Who, millis_of};
 use crate::mix::Kind;
@@ -19,14 +20,16 @@ pub(super) struct Calls {
     shutdowns: HashMap<Who, Millis>,
     /// For each service, the last commit in which a replay wrote.
     replayed: HashMap<usize, u64>,
-    /// The latest starts of a service, and of each of its tenants.
-    starts: HashMap<(usize, Option<String>), VecDeque<Millis>>,
+    /// For each service, the latest generation in which a replay has written.
+    generations: HashMap<usize, u32>,
+    rates: Rates,
 }
 
 struct Call {
     who: Who,
     service: usize,
     began: Millis,
+    asked_to_stop: Option<Millis>,
     /// Each with the token of its lease.
     events: Vec<(String, u128)>,
     /// The token of each route's lease.
@@ -48,9 +51,22 @@ impl Call {
 impl Calls {
     pub fn see(&mut self, picture: &mut Picture, at: Millis, who: Who, fact: &Fact) -> Verdict {
         match fact {
-            Fact::Call { call, service, events } => {
+            Fact::Call { call, service, events, generation } => {
+                ensure!(
+                    self.generations.get(service).is_none_or(|latest| generation >= latest),
+                    "Ordered",
+                    "`{}` was started in the generation {generation}, which a rerun has ended",
+                    events[0].0
+                );
                 let began = self.see_call(picture, at, who, *service, events)?;
                 self.open.insert(*call, began);
+            }
+            Fact::Replaying { service, generation } => {
+                let latest = self.generations.entry(*service).or_default();
+                *latest = *generation.max(latest);
+            }
+            Fact::AskedToStop { call } => {
+                self.open.entry(*call).and_modify(|it| it.asked_to_stop = Some(at));
             }
             Fact::Return { call, end } => {
                 if let Some(call) = self.open.remove(call) {
@@ -118,6 +134,7 @@ impl Calls {
             who,
             service,
             began: at,
+            asked_to_stop: None,
             events: Vec::new(),
             routes: BTreeMap::new(),
             suspect: None,
@@ -197,29 +214,13 @@ impl Calls {
         Ok(())
     }
 
-    /// Other kinds call a handler again within one start, or begin a transaction first.
     fn see_rates(&mut self, picture: &Picture, call: &Call) -> Verdict {
-        let (service, id) = (&picture.mix.services[call.service], &call.events[0].0);
-        if service.kind != Kind::Plain || self.was_frozen(call.who, call.began - CLOCK_ERROR) {
-            return Ok(());
-        }
-        let tenant = picture.events[id].view.tenant.clone();
-        let of_tenant = service.tenant_rate.filter(|_| tenant.is_some());
-        for (rate, scope) in [(service.rate, None), (of_tenant, tenant)] {
-            let Some(rate) = rate else { continue };
-            let starts = self.starts.entry((call.service, scope)).or_default();
-            starts.push_back(call.began);
-            if starts.len() > rate as usize {
-                let first = starts.pop_front().unwrap();
-                let has_room = call.began - first >= 1000 - CLOCK_ERROR;
-                ensure!(
-                    has_room,
-                    "Tenants take turns, and limits hold",
-                    "`{id}` came after {rate} starts since {first}"
-                );
-            }
-        }
-        Ok(())
+        let is_prompt = picture.mix.services[call.service].kind == Kind::Plain
+            && !self.was_frozen(call.who, call.began - CLOCK_ERROR);
+        call.events.iter().try_for_each(|event| {
+            let earliest = if is_prompt { call.began } else { picture.claims[&event.1].began };
+            self.rates.see(picture, call.service, event, (earliest, call.began))
+        })
     }
 
     fn see_return(&self, picture: &mut Picture, at: Millis, call: &Call, how: CallEnd) -> Verdict {
@@ -237,12 +238,21 @@ impl Calls {
                 "Bounded",
                 "the handler of `{id}` ran on after its timeout"
             );
+            // It has a tenth of the lease, or of the grace period, to obey.
+            let notice = millis_of(picture.mix.lease.min(picture.mix.grace)) / 10;
+            let is_cut_short = how == CallEnd::Dropped && at < call.began + limit;
+            ensure!(
+                !is_cut_short || call.asked_to_stop.is_some_and(|asked| asked + notice <= at + 2),
+                "Fenced",
+                "the handler of `{id}` was dropped, and had been asked to stop at {:?}",
+                call.asked_to_stop
+            );
         }
         for (id, token) in &call.events {
             let Some(delivery) = picture.delivery_mut(id, call.service) else { continue };
             match how {
                 CallEnd::Success => delivery.succeeded_under.push(*token),
-                CallEnd::Failure => delivery.failed_under.push(*token),
+                CallEnd::Failure | CallEnd::Dropped => delivery.failed_under.push(*token),
                 CallEnd::PutOff => {}
             }
         }

@@ -3,13 +3,17 @@
 use std::collections::HashMap;
 
 use relaybus::DeliveryState;
+use relaybus::mail::Job;
 use relaybus::testing::simulation::Write;
 
 use super::mail::Mails;
-use super::picture::{Event, Picture};
+use super::picture::{Delivery, Event, Picture};
 use super::{Commit, Verdict, ensure};
 use crate::app::DERIVED;
 use crate::history::{Fact, Millis};
+
+/// What the text of a failure becomes.
+const ERASED: &str = "erased";
 
 /// For each key, how many erasures have not ended, and when the last one did.
 #[derive(Default)]
@@ -41,7 +45,23 @@ impl Erasures {
                     "the erasure of {key} has left `{}`",
                     left.unwrap()
                 );
-                for job in mails.jobs().filter(|job| job.data.is_some()) {
+                let has_text =
+                    |it: &Delivery| it.view.failure_texts.iter().any(|text| text != ERASED);
+                let left = picture.events.iter().filter(|(_, it)| {
+                    it.deliveries.iter().flatten().any(has_text) && is_covered(it)
+                });
+                let left = left.map(|(id, _)| id).min();
+                ensure!(
+                    left.is_none(),
+                    "Erased stays erased",
+                    "the erasure of {key} has left a failure text of `{}`",
+                    left.unwrap()
+                );
+                let has_data = |job: &&Job| {
+                    job.data.is_some()
+                        || job.progress.failures.iter().any(|it| it.message != ERASED)
+                };
+                for job in mails.jobs().filter(has_data) {
                     let event = job.event_id.as_ref().and_then(|id| picture.events.get(id));
                     ensure!(
                         !event.is_some_and(is_covered),
@@ -70,9 +90,9 @@ impl Erasures {
                     );
                     if after.is_erased {
                         ensure!(
-                            after.payload == "null",
+                            after.payload == "null" && !after.has_headers,
                             "Erased stays erased",
-                            "`{id}` has kept its payload"
+                            "`{id}` has kept its payload or its headers"
                         );
                         let is_wanted = after
                             .key
@@ -89,14 +109,16 @@ impl Erasures {
                     }
                 }
                 Write::Delivery(id, Some(after))
-                    if !is_finished(after.state) && !self.0.is_empty() =>
+                    if !self.0.is_empty()
+                        && (!is_finished(after.state)
+                            || after.failure_texts.iter().any(|it| it != ERASED)) =>
                 {
                     let (id, _) = picture.split(id);
                     let is_erased = picture.events.get(id).is_some_and(|it| it.view.is_erased);
                     ensure!(
                         !is_erased,
                         "Erased stays erased",
-                        "a delivery of the erased `{id}` has come back"
+                        "a delivery of the erased `{id}`, or its failure text, has come back"
                     );
                 }
                 _ => {}

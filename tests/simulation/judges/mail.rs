@@ -1,6 +1,6 @@
 //! Judges "Mail is never sent twice blindly" and "Mail outlives an outage".
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use relaybus::mail::{Job, JobState};
 use relaybus::testing::simulation::Write;
@@ -14,6 +14,10 @@ pub(super) struct Mails {
     mails: BTreeMap<String, Mail>,
     /// A process that freezes while it prepares a mail finds that timed out.
     ever_frozen: HashSet<Who>,
+    /// The mails that are `sending`, each with the process that stored its checkpoint, and when.
+    checkpoints: BTreeMap<String, (Who, Millis)>,
+    /// Until when a process may have failed to store outcomes. `Fate` stands for every process.
+    hindered_until: HashMap<Who, Millis>,
     /// When a mail last got anywhere, and when the provider last failed one.
     pub progress: Millis,
     pub last_fault: Option<Millis>,
@@ -41,6 +45,13 @@ impl Mails {
         let (Fact::Refuses { job, .. } | Fact::HandOver { job } | Fact::WentOut { job }) = fact
         else {
             self.ever_frozen.extend(matches!(fact, Fact::Froze).then_some(who));
+            let until = match fact {
+                Fact::MailWriteMayFail { until } => *until,
+                Fact::Thawed => at,
+                _ => return Ok(()),
+            };
+            let latest = self.hindered_until.entry(who).or_default();
+            *latest = until.max(*latest);
             return Ok(());
         };
         let mail = self.mails.get_mut(job.as_str());
@@ -101,6 +112,12 @@ impl Mails {
                 self.progress = commit.at;
             }
             mail.job.clone_from(after);
+            if after.state() != JobState::Sending {
+                self.checkpoints.remove(id);
+            } else if !self.checkpoints.contains_key(id) {
+                self.checkpoints.insert(id.clone(), (commit.who, commit.at));
+                self.see_doubt(picture, id, commit.who)?;
+            }
         }
         for deed in commit.deeds() {
             match deed {
@@ -128,6 +145,23 @@ impl Mails {
                 _ => {}
             }
         }
+        Ok(())
+    }
+
+    /// A crash can come at any moment, and would leave in doubt all that its process has `sending`.
+    fn see_doubt(&self, picture: &Picture, id: &str, who: Who) -> Verdict {
+        let hindered = [who, Who(Role::Fate, 0)]
+            .map(|it| self.hindered_until.get(&it))
+            .into_iter()
+            .max()
+            .flatten();
+        let counts = |(by, at): &&(Who, Millis)| *by == who && Some(at) > hindered;
+        let count = self.checkpoints.values().filter(counts).count();
+        ensure!(
+            count <= picture.mix.mail_concurrency,
+            "Mail is never sent twice blindly",
+            "with `{id}`, a crash of {who} would leave {count} mails in doubt"
+        );
         Ok(())
     }
 }

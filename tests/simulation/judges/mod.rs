@@ -11,6 +11,8 @@ mod mail;
 mod picture;
 mod progress;
 mod publishing;
+mod rates;
+mod waiting;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -24,6 +26,7 @@ use self::mail::Mails;
 use self::picture::Picture;
 pub use self::progress::Progress;
 use self::publishing::Publishing;
+use self::waiting::Waits;
 use crate::history::{Deed, Entry, Fact, Millis, Who};
 use crate::mix::Mix;
 
@@ -73,6 +76,7 @@ pub struct Judges {
     calls: Calls,
     erasures: Erasures,
     mails: Mails,
+    waits: Waits,
 }
 
 impl Judges {
@@ -85,6 +89,7 @@ impl Judges {
             calls: Calls::default(),
             erasures: Erasures::default(),
             mails: Mails::default(),
+            waits: Waits::default(),
         }
     }
 
@@ -124,6 +129,7 @@ impl Judges {
         self.calls.see_commit(picture, &commit)?;
         self.erasures.see_commit(picture, &commit)?;
         self.mails.see_commit(picture, &commit)?;
+        self.waits.see_commit(picture, &commit);
         self.picture.apply(&commit);
         Ok(())
     }

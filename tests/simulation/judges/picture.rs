@@ -46,6 +46,8 @@ pub struct Delivery {
 /// The leases that share a token.
 pub(super) struct Claim {
     pub holder: Who,
+    /// When the first of them was stored.
+    pub began: Millis,
     /// For each route, the commit of its first lease and the latest end of any.
     pub routes: HashMap<String, (u64, Millis)>,
 }
@@ -115,7 +117,7 @@ impl Picture {
 
     pub(super) fn lease_of(&self, route: &str, delivery: &Delivery) -> Option<Lease> {
         let (token, until) = delivery.view.lease?;
-        let Claim { holder, routes } = &self.claims[&token];
+        let Claim { holder, routes, .. } = &self.claims[&token];
         let (first_commit, until) = (routes[route].0, millis_at(until));
         Some(Lease {
             token,
@@ -200,10 +202,11 @@ impl Picture {
         }
         let Some(view) = view.cloned() else { return };
         if let Some((token, until)) = view.lease {
-            let claim = self
-                .claims
-                .entry(token)
-                .or_insert_with(|| Claim { holder: commit.who, routes: HashMap::new() });
+            let claim = self.claims.entry(token).or_insert_with(|| Claim {
+                holder: commit.who,
+                began: commit.at,
+                routes: HashMap::new(),
+            });
             let (_, latest) = claim.routes.entry(route.into()).or_insert((self.commits, 0));
             *latest = millis_at(until).max(*latest);
         }
