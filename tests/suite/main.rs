@@ -17,9 +17,14 @@ mod reference;
 mod relay;
 #[cfg(feature = "mail")]
 mod sources;
-#[cfg(all(unix, feature = "mail"))]
-mod storm;
 mod support;
+
+// Tests start in the order of their names. The storms are long and take turns, so they must not come last.
+#[cfg(all(unix, feature = "mail"))]
+#[path = "."]
+mod across_processes {
+    pub mod storm;
+}
 
 // One contract, compiled once for each store.
 

@@ -7,8 +7,8 @@ use mongodb::bson::{Document, doc};
 use mongodb::{Client, Database};
 use relaybus::*;
 
-use crate::storm::app;
-use crate::storm::scene::Scene;
+use crate::across_processes::storm::app;
+use crate::across_processes::storm::scene::Scene;
 use crate::support::cluster::{Cluster, TURN, insist};
 use crate::support::*;
 

@@ -88,8 +88,8 @@ async fn where_sessions_cannot_be_killed_a_replay_outlasts_that_transaction() ->
         stage.fail(1000, doc! { "failCommands": ["killSessions"], "errorCode": 8000 }).await;
     let server_ends_it = async {
         fault.reached(1).await;
-        // Longer than the tries at one page may take.
-        tokio::time::sleep(16 * SECOND).await;
+        // A scene of the simulation waits for the server's whole minute.
+        tokio::time::sleep(2 * SECOND).await;
         Ok(dead.abort_transaction().await?)
     };
     let ops = stage.victim.operator();
