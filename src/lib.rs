@@ -55,7 +55,7 @@ pub use self::bus::{
     AnySubscriber, CancelOutcome, Changed, Context, Damage, DeadLetters, Deliveries, Delivery,
     Draft, Erased, Erasure, EventRecord, Events, Explanation, Intake, IntoDraft, Joined, Operator,
     Publish, Published, Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay,
-    ReplayProgress, Retained, Retention, Schedule, ScheduleRecord, SetAside, Stats,
+    ReplayProgress, Retained, Retention, Schedule, ScheduleRecord, SetAside, SetAsideFilter, Stats,
     StoredRetention, Subscriber, TenantStats, Timer, Transaction, Tx, TxBatchHandler, TxFn,
     TxHandler, TxSubscriber, When, WorkerBuilder,
 };

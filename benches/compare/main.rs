@@ -8,6 +8,7 @@ mod baseline;
 mod clutter;
 mod crew;
 mod handlers;
+mod intake;
 mod link;
 mod publishing;
 mod rows;

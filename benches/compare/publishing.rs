@@ -144,21 +144,3 @@ async fn publish_until(end: Instant, bus: RelayBus, db: Database, counts: Arc<Co
     }
     waits
 }
-
-/// Documents a second, on 1,000 keys, that a worker makes events of and nobody handles yet.
-pub async fn adopt(count: u32) -> Result<Sample> {
-    let stage = Stage::new().await?;
-    let ts = mongodb::bson::Timestamp { time: 0, increment: 0 };
-    let document = |n| {
-        let Tick { n, key, padding } = Tick::new(n, Some(1000));
-        doc! { "type": "tick", "key": key, "payload": { "n": n, "key": key, "padding": padding }, "ts": ts }
-    };
-    stage.db.collection("relaybus_intake").insert_many((0..count).map(document)).await?;
-    let worker = stage.bus.worker().register().await?;
-    let started = Instant::now();
-    worker.drain().await?;
-    let rate = f64::from(count) / started.elapsed().as_secs_f64();
-    let pending = stage.bus.operator().stats("bench").await?.pending;
-    anyhow::ensure!(pending == u64::from(count), "not all came once");
-    Ok(Sample::new(rate))
-}

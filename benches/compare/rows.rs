@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::handlers::Kind;
 use crate::sample::Sample;
 use crate::stage::Stage;
-use crate::{backlogs, baseline, clutter, publishing, setbacks, timers, waits};
+use crate::{backlogs, baseline, clutter, intake, publishing, setbacks, timers, waits};
 
 pub struct Row {
     pub name: &'static str,
@@ -28,6 +28,13 @@ pub enum Measure {
     },
     Cluttered,
     Adopt,
+    FanOut {
+        is_adopted: bool,
+    },
+    AdoptLarge,
+    QuietIntake {
+        has_locked_keys: bool,
+    },
     #[cfg(feature = "bullmq")]
     MailOnBullMq,
     Fair {
@@ -66,6 +73,10 @@ pub enum Measure {
     },
     TimersWaiting,
     TimersDue,
+    SchedulesDue,
+    OneKey {
+        is_ticks: bool,
+    },
     PublishAll,
     Latency,
     FarLatency,
@@ -142,10 +153,20 @@ pub const ALL: &[Row] = &[
     alone("many_tenants_waiting", Measure::ManyTenants { busy: 1 }),
     row("timers_waiting", Measure::TimersWaiting, KEYS_1000),
     row("timers_due", Measure::TimersDue, Measure::PublishAll),
+    row("schedules_due", Measure::SchedulesDue, Measure::TimersDue),
+    row("tick_backlog", Measure::OneKey { is_ticks: true }, Measure::OneKey { is_ticks: false }),
     row("fair_10", Measure::Fair { tenants: 10 }, KEYS_1000),
     row("fair_10000", Measure::Fair { tenants: 10_000 }, KEYS_1000),
     alone("quiet_tenant", Measure::QuietTenant),
     row("adopt", Measure::Adopt, USUAL),
+    row(
+        "adopt_fan_out",
+        Measure::FanOut { is_adopted: true },
+        Measure::FanOut { is_adopted: false },
+    ),
+    alone("adopt_large", Measure::AdoptLarge),
+    alone("quiet_intake", Measure::QuietIntake { has_locked_keys: false }),
+    alone("quiet_intake_locked", Measure::QuietIntake { has_locked_keys: true }),
     alone("latency", Measure::Latency),
     alone("far_latency", Measure::FarLatency),
     alone("idle", Measure::Idle),
@@ -185,7 +206,12 @@ impl Bench {
             Measure::QuietTenant => waits::quiet_tenant().await,
             #[cfg(feature = "bullmq")]
             Measure::MailOnBullMq => backlogs::mail_bullmq(10_000).await,
-            Measure::Adopt => publishing::adopt(BACKLOG).await,
+            Measure::Adopt => intake::adopt(BACKLOG).await,
+            Measure::FanOut { is_adopted } => intake::fan_out(is_adopted).await,
+            Measure::AdoptLarge => intake::large().await,
+            Measure::QuietIntake { has_locked_keys } => intake::quiet(has_locked_keys).await,
+            Measure::SchedulesDue => timers::schedules_due().await,
+            Measure::OneKey { is_ticks } => timers::one_key(is_ticks).await,
             Measure::BareTransactions => publishing::bare_transactions().await,
             Measure::Publish { keys } => publishing::with_event(keys).await,
             Measure::HotKey { tasks, is_far } => publishing::hot_key(tasks, is_far).await,

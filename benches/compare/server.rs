@@ -49,6 +49,12 @@ pub async fn keys_examined(db: &Database) -> Result<f64> {
     Ok(executor.get("scanned").and_then(Bson::as_i64).context("no count of keys")? as f64)
 }
 
+/// How many bytes the server has sent to its clients.
+pub async fn bytes_sent(db: &Database) -> Result<f64> {
+    let status = db.run_command(doc! { "serverStatus": 1 }).await?;
+    Ok(status.get_document("network")?.get_i64("bytesOut")? as f64)
+}
+
 /// How many commands the server has run, but for those that only monitor it.
 pub async fn commands(db: &Database) -> Result<f64> {
     let status = db.run_command(doc! { "serverStatus": 1 }).await?;

@@ -11,6 +11,7 @@ mod operator;
 mod publish;
 mod rates;
 mod registration;
+mod schedule;
 mod subscriber;
 mod subscriptions;
 mod wait;
@@ -25,13 +26,11 @@ use uuid::Uuid;
 pub use self::context::Context;
 #[cfg(feature = "testing")]
 pub(crate) use self::fire::Firer;
-pub use self::fire::Schedule;
-#[cfg(feature = "cli")]
-pub(crate) use self::fire::{Calendar, check_terms};
 pub use self::operator::{
     Changed, Damage, DeadLetters, Deliveries, Delivery, Erased, Erasure, EventRecord, Events,
     Explanation, Intake, Operator, Purge, Purged, RateScope, Repair, Replay, ReplayProgress,
-    Retained, Retention, ScheduleRecord, SetAside, Stats, StoredRetention, TenantStats, Timer,
+    Retained, Retention, ScheduleRecord, SetAside, SetAsideFilter, Stats, StoredRetention,
+    TenantStats, Timer,
 };
 #[cfg(feature = "mail")]
 pub(crate) use self::operator::{Dependent, ErasureMode};
@@ -40,6 +39,9 @@ pub use self::publish::{
     When,
 };
 use self::publish::{KeyQueues, StandIns};
+pub use self::schedule::Schedule;
+#[cfg(feature = "cli")]
+pub(crate) use self::schedule::{Calendar, check_terms, interval_of, recurrence_of};
 pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};
 #[cfg(any(feature = "mail", feature = "relay"))]
 pub(crate) use self::subscriber::{Policy, subscriber_settings};

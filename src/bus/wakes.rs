@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 
 use crate::CancellationToken;
 use crate::common::task::lock;
-use crate::store::{Hint, News, Route, subscriber_of};
+use crate::store::{Hint, News, Origin, Route, subscriber_of};
 
 /// Beyond this many routes, a scan is cheaper than a look at each.
 const MAX_HINTS: usize = 256;
@@ -16,8 +16,8 @@ const MAX_HINTS: usize = 256;
 #[derive(Default)]
 pub(super) struct Wakes {
     subscribers: Mutex<BTreeMap<String, Signals>>,
-    /// A timer or a schedule may be due sooner than was known, or the intake has a document.
-    pub firing: Notify,
+    /// For each origin.
+    firing: [Notify; Origin::ALL.len()],
     /// Cancelled when the intake is first seen to have one. Until then no change stream is spent on it.
     pub intake_in_use: CancellationToken,
 }
@@ -61,6 +61,11 @@ impl Wakes {
         lock(&self.subscribers).entry(subscriber.into()).or_default().clone()
     }
 
+    /// A timer or a schedule may be due sooner than was known, or the intake has a document.
+    pub fn firing(&self, origin: Origin) -> &Notify {
+        &self.firing[origin as usize]
+    }
+
     /// Wakes those of the subscribers concerned that run here.
     pub fn tell(&self, news: News<'_>) {
         let all = lock(&self.subscribers);
@@ -71,7 +76,7 @@ impl Wakes {
                 }
             }
             News::Subscriber(id) => all.get(id).into_iter().for_each(Signals::ask_for_scan),
-            News::Intake => self.firing.notify_one(),
+            News::Intake => self.firing(Origin::Intake).notify_one(),
             News::Anywhere => all.values().for_each(Signals::ask_for_scan),
         }
     }

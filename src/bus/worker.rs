@@ -8,7 +8,7 @@ use mongodb::ClientSession;
 use uuid::Uuid;
 
 use super::consume::{DeliverySource, Lookouts};
-use super::fire::{Declarations, Firer};
+use super::fire::{Declarations, Declarer, Firer};
 use super::heartbeat::{HeartbeatWriter, Observed};
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention, Schedule};
@@ -201,8 +201,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         };
         let keeper = registration.store().await?;
         // After the subscriptions, so that they get the first tick.
-        let firer = Firer::new(&bus, timing, declarations);
-        firer.register().await?;
+        let declarer = Declarer::register(&bus, timing, declarations).await?;
         let worker = Uuid::now_v7();
         let mut parts = bus.history_waits(&subscribers).await?;
         let mut observed = Vec::new();
@@ -225,7 +224,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         if purges {
             parts.push(bus.purger(retention.as_stored(), purge_interval));
         }
-        parts.extend([keeper, bus.gauges(worker), bus.pinger(), firer]);
+        parts.extend([keeper, bus.gauges(worker), bus.pinger()]);
+        parts.extend(Firer::all(&bus, timing).into_iter().chain(declarer));
         parts.push(Arc::new(HeartbeatWriter {
             bus,
             worker,

@@ -104,8 +104,14 @@ obstacle_kinds! {
         "Start any worker of the bus.";
     TimerBlocked = "timer_blocked": "A timer is due, and waits until the subscriber that set its key's first timer has finished the key's events.",
         "Free the key for that subscriber, or fire the timer by hand.";
+    TimerBehindIntake = "timer_behind_intake": "A timer is due, and waits for documents of its key in the intake, which might cancel it.",
+        "Wait for those. If one is set aside, repair and retry it, or discard it. Or fire the timer by hand.";
+    KeyLocked = "key_locked": "An open transaction has written the key's counter, or one of its timers or schedules. Nothing fires and nothing is adopted for the key until that ends.",
+        "Wait. The server ends a transaction after a minute by default.";
+    SetAside = "set_aside": "A document of the key has been set aside in the intake, and holds back the key's later documents.",
+        "Repair it and run `relaybus intake retry`, or run `relaybus intake discard`.";
     TimerDue = "timer_due": "A timer or a schedule is due, and no worker has fired it yet.",
-        "Wait for the intake and the earlier timers. If that lasts, look for the step `fire` in the workers' logs.";
+        "Wait for the earlier ones. If that lasts, look for the step `fire` in the workers' logs.";
     MailSending = "mail_sending": "A mail worker holds the mail.",
         "Wait. If that worker has died, another takes the mail back when its lease ends.";
     MailScheduled = "mail_scheduled": "The mail is scheduled for later.",
@@ -153,6 +159,7 @@ impl Obstacle {
             | Kind::UnknownType
             | Kind::Unavailable
             | Kind::TimerNoWorker
+            | Kind::SetAside
             | Kind::MailTransportDown
             | Kind::MailSenderRefused
             | Kind::MailNeedsWorker => true,

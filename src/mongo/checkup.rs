@@ -6,7 +6,7 @@ use mongodb::Database;
 use mongodb::bson::{Bson, Document, doc};
 use uuid::Uuid;
 
-use super::{CollectionSchema, Schema, Topology, hello, kill_sessions};
+use super::{CollectionSchema, Schema, Topology, hello, kill_sessions, validator};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::{Error, Result};
 
@@ -62,6 +62,21 @@ pub(crate) async fn schema_problem(
         Err(Error::Schema { problem }) => Ok(Some(problem)),
         checked => checked.map(|()| None),
     }
+}
+
+/// What to do about a collection whose validator is missing or outdated, if there is one.
+pub(crate) async fn outdated_validator(
+    db: &Database,
+    collections: &[CollectionSchema],
+) -> Result<Option<String>> {
+    for wanted in collections {
+        let check =
+            |db: Database, wanted| async move { validator::is_outdated(&db, &wanted).await };
+        if retry_idempotent(DATABASE_WAIT, || check(db.clone(), wanted.clone())).await? {
+            return Ok(Some(validator::problem(wanted)));
+        }
+    }
+    Ok(None)
 }
 
 /// What the user may not do to at least one of these collections. `None` if nobody is logged in.

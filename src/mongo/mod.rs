@@ -7,6 +7,7 @@ mod format;
 mod pool;
 mod schema;
 mod transactor;
+mod validator;
 mod values;
 mod watch;
 mod write;

@@ -1,4 +1,4 @@
-//! Creating and checking collections and indexes. Nothing is ever dropped.
+//! Creating and checking collections, indexes and validators. No collection or index is dropped here.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{CreateCollectionOptions, IndexOptions, ValidationLevel};
 use mongodb::{Database, IndexModel};
 
-use super::{Format, Topology, code_of, is_not_offered};
+use super::{Format, Topology, code_of, validator};
 use crate::common::task::{detached, retry_idempotent};
 use crate::{Error, Result};
 
@@ -57,22 +57,6 @@ impl Schema {
         .await
     }
 
-    /// The same, for a user who may also add the validators that others could not.
-    pub async fn set_up(&self) -> Result<()> {
-        self.ensure().await?;
-        let schema = self.clone();
-        detached(SETUP_WAIT, async move {
-            for wanted in schema.collections.iter().filter(|it| it.validator.is_some()) {
-                let bare = doc! { "name": &wanted.name, "options.validator": { "$exists": false } };
-                if schema.db.list_collections().filter(bare).await?.try_next().await?.is_some() {
-                    schema.add_validator(wanted).await?;
-                }
-            }
-            Ok(())
-        })
-        .await
-    }
-
     async fn ensure_once(&self) -> Result<()> {
         match &self.format {
             Some(format) if self.create => format.migrate().await?,
@@ -93,7 +77,7 @@ impl Schema {
             let problem = "this MongoDB is no sharded cluster; connect to a `mongos`";
             return Err(Error::invalid("request to shard", problem));
         }
-        self.set_up().await?;
+        self.ensure().await?;
         for CollectionSchema { name, shard_key, .. } in self.collections.clone() {
             let (db, Some(field)) = (self.db.clone(), shard_key) else { continue };
             detached(SETUP_WAIT, async move {
@@ -136,6 +120,9 @@ impl Schema {
                 }
             }
         };
+        if !present.is_empty() {
+            validator::update(&self.db, wanted, self.create).await?;
+        }
         let mut absent = Vec::new();
         for index in &wanted.indexes {
             if !is_present(name, index, &present)? {
@@ -144,24 +131,8 @@ impl Schema {
         }
         match absent.first() {
             None => Ok(()),
-            Some(_) if self.create => {
-                if !present.is_empty() {
-                    self.add_validator(wanted).await?;
-                }
-                Ok(collection.create_indexes(absent).await.map(drop)?)
-            }
+            Some(_) if self.create => Ok(collection.create_indexes(absent).await.map(drop)?),
             Some(index) => Err(missing(format!("the index {} on `{name}`", describe(index)))),
-        }
-    }
-
-    /// For a collection that somebody's insert has created before set-up did. `readWrite` may not do this.
-    async fn add_validator(&self, wanted: &CollectionSchema) -> Result<()> {
-        let Some(validator) = &wanted.validator else { return Ok(()) };
-        let change =
-            doc! { "collMod": &wanted.name, "validator": validator, "validationLevel": "moderate" };
-        match self.db.run_command(change).await {
-            Err(error) if !is_not_offered(&error) => Err(error.into()),
-            _ => Ok(()),
         }
     }
 }

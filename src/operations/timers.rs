@@ -57,8 +57,10 @@ impl<S: Send + 'static> Admin<S> {
         if is_same { Ok(()) } else { Err(Refusal::Stale("timer")) }
     }
 
-    pub async fn schedules(&self, paging: Paging) -> Answer {
-        Ok(views::page(&paging.of(self.operator()?.schedules()).await?, schedule))
+    pub async fn schedules(&self, key: Option<String>, paging: Paging) -> Answer {
+        let operator = self.operator()?;
+        let list = key.map_or_else(|| operator.schedules(), |key| operator.schedules_of(&key));
+        Ok(views::page(&paging.of(list).await?, schedule))
     }
 
     pub async fn change_schedule(&self, name: &str, action: ScheduleAction) -> Answer {

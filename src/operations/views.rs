@@ -8,8 +8,8 @@ use sha2::{Digest, Sha256};
 
 use crate::common::clock::Timestamp;
 use crate::{
-    Changed, DeadLetters, Delivery, EventRecord, Failure, Intake, Obstacle, Page, Rate, Stats,
-    TenantStats,
+    Changed, DeadLetters, Delivery, EventRecord, Failure, Intake, Obstacle, Page, Rate, SetAside,
+    Stats, TenantStats,
 };
 
 pub(crate) fn time(time: SystemTime) -> String {
@@ -67,9 +67,22 @@ pub(super) fn subscriber(id: &str, it: &Stats, now: SystemTime) -> Value {
 pub(super) fn intake(it: &Intake) -> Value {
     json!({
         "waiting": it.waiting,
+        "held": it.held,
         "oldestSeconds": it.oldest.map(|age| age.as_secs_f64()),
         "setAside": it.set_aside,
-        "examples": each(&it.examples, |it| json!({ "id": it.id, "reason": it.reason })),
+        "examples": each(&it.examples, set_aside),
+        "obstacles": each(&it.obstacles, obstacle),
+    })
+}
+
+pub(super) fn set_aside(it: &SetAside) -> Value {
+    json!({
+        "id": it.id,
+        "reason": it.reason,
+        "key": it.key,
+        "type": it.event_type,
+        "insertedAt": it.inserted_at.map(time),
+        "holdsKey": it.holds_key,
     })
 }
 

@@ -248,12 +248,13 @@ async fn unpublished<S: Send + 'static>(
         let Route::Key(key) = route else { continue };
         let next = operator.timers(Some(key)).limit(RELATED).await?.items;
         for timer in &next {
-            let obstacles = operator.why_unfired(&timer.name, timer.due_at, next.first()).await?;
+            let obstacles =
+                operator.why_unfired((&timer.name, key), timer.due_at, next.first()).await?;
             set.push(views::held_up(timers::timer(timer), &obstacles));
         }
-        if let Some(schedule) = operator.schedule_of_key(key).await? {
+        for schedule in operator.schedules_of(key).limit(RELATED).await?.items {
             let obstacles = match schedule.next_tick {
-                Some(tick) => operator.why_unfired(&schedule.name, tick, None).await?,
+                Some(tick) => operator.why_unfired((&schedule.name, key), tick, None).await?,
                 None => Vec::new(),
             };
             schedules.push(views::held_up(timers::schedule(&schedule), &obstacles));
@@ -261,6 +262,8 @@ async fn unpublished<S: Send + 'static>(
         let of_key = operator.intake(Some(key)).await?;
         intake.waiting += of_key.waiting;
         intake.oldest = intake.oldest.max(of_key.oldest);
+        intake.held += of_key.held;
+        intake.obstacles.extend(of_key.obstacles);
         intake.set_aside += of_key.set_aside;
         intake.examples.extend(of_key.examples);
     }

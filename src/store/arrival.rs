@@ -1,25 +1,44 @@
 //! The form of a document in the intake: what the server lets in, and how it becomes an event.
 
 use mongodb::bson::spec::BinarySubtype;
-use mongodb::bson::{Bson, Document, doc};
+use mongodb::bson::{self, Bson, Document, doc};
 use serde_json::Value;
 use uuid::Uuid;
 
 use crate::common::clock::Timestamp;
 use crate::mongo::int;
-use crate::store::{Arrival, ArrivedEvent};
+use crate::store::{Arrival, ArrivedEvent, DocumentId, Moment, Route, StoredSetAside};
 use crate::{Headers, limits};
 
-/// The field that holds the reason why a document was set aside.
+/// The field that holds the reason why a document was set aside. It is `true` in one that has no room for that.
 pub(super) const SET_ASIDE: &str = "setAside";
-/// How many of those reasons a count brings.
-pub(super) const REASONS_SHOWN: usize = 20;
-const FIELDS: [&str; 8] = ["type", "payload", "ts", "id", "key", "tenant", "headers", SET_ASIDE];
+/// Marks a document that holds back its key while it is set aside. This and the next begin with an underscore,
+/// so that the validator of format 2 lets them be written.
+pub(super) const HOLDS: &str = "_holds";
+/// Marks a document that waits behind one that is set aside.
+pub(super) const PARKED: &str = "_parked";
+
+/// Mongoose adds the last two if it is asked for timestamps.
+const FIELDS: [&str; 10] = [
+    "type",
+    "payload",
+    "ts",
+    "id",
+    "key",
+    "tenant",
+    "headers",
+    SET_ASIDE,
+    "createdAt",
+    "updatedAt",
+];
+const DOCUMENT_BYTES: usize = limits::PAYLOAD_BYTES + 2 * limits::HEADER_BYTES;
+/// What an insert asks the server to replace with its own time. An upsert stores it as it is.
+const UNSTAMPED: bson::Timestamp = bson::Timestamp { time: 0, increment: 0 };
 /// Every whole number up to this is exact as a double, which is how JavaScript writes it.
 const EXACT_DOUBLES: f64 = 9_007_199_254_740_992.0;
 
 /// A misspelt `key` would lose the order in silence, so no unknown field gets in. Those that begin with an
-/// underscore belong to mappers such as Mongoose.
+/// underscore belong to mappers such as Mongoose. Set-up replaces a validator that has another title.
 pub(super) fn validator() -> Document {
     let id = doc! {
         "bsonType": ["string", "int", "long", "double", "objectId", "binData", "null"],
@@ -27,13 +46,18 @@ pub(super) fn validator() -> Document {
         "maxLength": int(limits::ID_BYTES),
     };
     let schema = doc! {
-        "required": ["type", "payload", "ts"],
+        "title": "relaybus intake, format 3",
+        "required": ["type", "ts"],
         "additionalProperties": false,
         "patternProperties": { "^_": {} },
         "properties": {
             "type": { "bsonType": "string", "pattern": "^[A-Za-z0-9._:-]+$", "maxLength": int(limits::NAME_BYTES) },
             "payload": {},
-            "ts": { "bsonType": "timestamp", "description": "write Timestamp(0, 0), which the server replaces" },
+            "ts": {
+                "bsonType": "timestamp",
+                "not": { "enum": [UNSTAMPED] },
+                "description": "insert Timestamp(0, 0), which the server replaces; an upsert does not get the server's time",
+            },
             "id": id.clone(),
             "key": id.clone(),
             "tenant": id,
@@ -42,26 +66,75 @@ pub(super) fn validator() -> Document {
                 "maxProperties": int(limits::HEADERS),
                 "additionalProperties": { "bsonType": "string" },
             },
-            SET_ASIDE: { "bsonType": "string" },
+            "createdAt": {},
+            "updatedAt": {},
+            SET_ASIDE: { "bsonType": ["string", "bool", "null"] },
         },
     };
-    let most_bytes = int(limits::PAYLOAD_BYTES + 2 * limits::HEADER_BYTES);
-    let fits = doc! { "$expr": { "$lte": [{ "$bsonSize": "$$ROOT" }, most_bytes] } };
-    // Its reason must find room in the largest document too.
-    doc! { "$jsonSchema": schema, "$or": [fits, { SET_ASIDE: { "$exists": true } }] }
+    let fits = doc! { "$expr": { "$lte": [{ "$bsonSize": "$$ROOT" }, int(DOCUMENT_BYTES)] } };
+    // A worker's marks must find room in the largest document too.
+    let is_marked = [SET_ASIDE, HOLDS, PARKED].map(|mark| doc! { mark: { "$exists": true } });
+    doc! { "$jsonSchema": schema, "$or": Vec::from_iter([fits].into_iter().chain(is_marked)) }
 }
 
-pub(super) fn read(mut document: Document) -> Arrival {
-    let seconds = document.get_timestamp("ts").map_or(0, |ts| ts.time);
+/// Reads a document of so many `bytes`. It applies every rule of the validator, which may be missing or outdated.
+pub(super) fn read(id: DocumentId, document: Document, bytes: usize) -> Arrival {
     Arrival {
-        id: document.remove("_id").unwrap_or_default(),
-        stored_key: document.get("key").cloned().unwrap_or_default(),
-        at: Timestamp(1000 * i64::from(seconds)),
-        event: event_of(document),
+        route: route_of(document.get("key"), &id),
+        id,
+        bytes,
+        is_unreadable: false,
+        event: event_of(document, bytes),
     }
 }
 
-fn event_of(mut document: Document) -> Result<ArrivedEvent, String> {
+/// Reads the envelope of a document that has been set aside.
+pub(super) fn read_set_aside(id: DocumentId, envelope: &Document) -> StoredSetAside {
+    let has_no_room = envelope.get_bool(SET_ASIDE).is_ok_and(|flag| flag);
+    let reason = match envelope.get_str(SET_ASIDE) {
+        Ok(reason) => reason,
+        Err(_) if has_no_room => {
+            "it is too large; store the bulk elsewhere, and name it in the payload"
+        }
+        Err(_) => "it was inserted with the field `setAside`; leave that out",
+    };
+    let key = key_of(envelope.get("key"));
+    StoredSetAside {
+        id,
+        event_type: envelope
+            .get_str("type")
+            .ok()
+            .filter(|it| it.len() <= limits::NAME_BYTES)
+            .map(Into::into),
+        at: Some(moment_of(envelope.get("ts")).at).filter(|at| at.0 > 0),
+        reason: crate::common::failure::clip(reason),
+        holds_key: key.is_some()
+            && (has_no_room || envelope.get_bool(HOLDS).is_ok_and(|flag| flag)),
+        key,
+    }
+}
+
+/// A document whose key is missing or malformed stands alone.
+pub(super) fn route_of(key: Option<&Bson>, id: &DocumentId) -> Route {
+    Route::of(key_of(key).as_deref(), id.as_str())
+}
+
+pub(super) fn key_of(stored: Option<&Bson>) -> Option<String> {
+    name_of(stored, "key").ok()?.filter(|key| (1..=limits::ID_BYTES).contains(&key.len()))
+}
+
+/// The moment that a timer's date or a document's stamp stands for. Anything else is before all of those.
+pub(super) fn moment_of(stored: Option<&Bson>) -> Moment {
+    match stored {
+        Some(Bson::DateTime(time)) => Timestamp(time.timestamp_millis()).into(),
+        Some(Bson::Timestamp(ts)) => {
+            Moment { at: Timestamp(1000 * i64::from(ts.time)), increment: ts.increment }
+        }
+        _ => Moment::default(),
+    }
+}
+
+fn event_of(mut document: Document, bytes: usize) -> Result<ArrivedEvent, String> {
     if let Some(field) =
         document.keys().find(|it| !it.starts_with('_') && !FIELDS.contains(&it.as_str()))
     {
@@ -69,16 +142,30 @@ fn event_of(mut document: Document) -> Result<ArrivedEvent, String> {
             "the field {field:.64?} is unknown; use `type`, `payload`, `ts`, `id`, `key`, `tenant` and `headers`"
         ));
     }
-    document.get_timestamp("ts").map_err(|_| "`ts` is no timestamp; write Timestamp(0, 0)")?;
-    let payload = document.remove("payload").ok_or("`payload` is missing; write {} for none")?;
+    let ts =
+        document.get_timestamp("ts").map_err(|_| "`ts` is no timestamp; insert Timestamp(0, 0)")?;
+    if ts == UNSTAMPED {
+        return Err("`ts` is zero, as an upsert leaves it, so its order is unknown; insert documents instead. \
+                    To adopt this one before the others of its key, set `ts` to Timestamp(0, 1)"
+            .into());
+    }
+    // A repaired document still has the marks that a worker gave it.
+    let marks = [HOLDS, PARKED].into_iter().filter(|mark| document.contains_key(mark));
+    if bytes > DOCUMENT_BYTES + marks.map(|mark| mark.len() + 3).sum::<usize>() {
+        return Err(format!(
+            "it has {bytes} bytes, and at most {DOCUMENT_BYTES} are allowed; store the bulk elsewhere"
+        ));
+    }
+    // Mongoose leaves out a payload that is empty.
+    let payload = document.remove("payload").unwrap_or_else(|| Document::new().into());
     Ok(ArrivedEvent {
         event_type: document
             .get_str("type")
             .map_err(|_| "`type` is no text; name the event")?
             .into(),
-        id: name_in(&document, "id")?,
-        key: name_in(&document, "key")?,
-        tenant: name_in(&document, "tenant")?,
+        id: name_of(document.get("id"), "id")?,
+        key: name_of(document.get("key"), "key")?,
+        tenant: name_of(document.get("tenant"), "tenant")?,
         headers: headers_of(document.remove("headers").unwrap_or_default())?,
         payload: plain(payload)
             .map_err(|problem| format!("`payload` holds {problem}"))?
@@ -87,26 +174,44 @@ fn event_of(mut document: Document) -> Result<ArrivedEvent, String> {
 }
 
 /// An id in any of the forms that drivers write, as the text that Rust would print for it.
-fn name_in(document: &Document, field: &str) -> Result<Option<String>, String> {
-    let value = document.get(field).cloned().unwrap_or_default();
-    let is_bytes = matches!(&value, Bson::Binary(it) if it.subtype != BinarySubtype::Uuid);
-    match plain(value) {
-        Ok(Value::Null) => Ok(None),
-        Ok(Value::String(text)) if !is_bytes => Ok(Some(text)),
-        Ok(Value::Number(number)) if !number.is_f64() => Ok(Some(number.to_string())),
-        _ => Err(format!("`{field}` is no text, whole number, ObjectId or UUID; write it as text")),
-    }
+fn name_of(stored: Option<&Bson>, field: &str) -> Result<Option<String>, String> {
+    let name = match stored.unwrap_or(&Bson::Null) {
+        Bson::Null => return Ok(None),
+        Bson::String(text) => Some(text.clone()),
+        Bson::Int32(number) => Some(number.to_string()),
+        Bson::Int64(number) => Some(number.to_string()),
+        Bson::Double(number) => whole(*number).map(|number| number.to_string()),
+        Bson::ObjectId(id) => Some(id.to_hex()),
+        Bson::Binary(it) if it.subtype == BinarySubtype::Uuid => {
+            Uuid::from_slice(&it.bytes).ok().map(|id| id.to_string())
+        }
+        Bson::Binary(it) if it.subtype == BinarySubtype::UuidOld => {
+            return Err(format!(
+                "`{field}` is a UUID of the legacy subtype 3, whose byte order differs from driver to driver; \
+                 set the driver's `uuidRepresentation` to `standard`, or write it as text"
+            ));
+        }
+        _ => None,
+    };
+    let problem =
+        || format!("`{field}` is no text, whole number, ObjectId or UUID; write it as text");
+    name.map(Some).ok_or_else(problem)
 }
 
-/// The values that `name_in` reads as this text.
+/// The stored values that are read as this name.
 pub(super) fn forms_of(name: &str) -> Vec<Bson> {
-    let forms = [
-        Some(name.into()),
+    let others = [
         name.parse().ok().map(Bson::Int64),
         name.parse().ok().map(Bson::ObjectId),
         name.parse().ok().map(crate::mongo::binary),
     ];
-    forms.into_iter().flatten().collect()
+    // `007` parses as the number 7, which is another name.
+    let is_this_name = |form: &Bson| key_of(Some(form)).is_some_and(|read| read == name);
+    [name.into()].into_iter().chain(others.into_iter().flatten().filter(is_this_name)).collect()
+}
+
+fn whole(number: f64) -> Option<i64> {
+    (number.fract() == 0.0 && number.abs() <= EXACT_DOUBLES).then_some(number as i64)
 }
 
 fn headers_of(headers: Bson) -> Result<Headers, &'static str> {
@@ -132,10 +237,9 @@ fn plain(value: Bson) -> Result<Value, String> {
         Bson::String(text) => text.into(),
         Bson::Int32(number) => number.into(),
         Bson::Int64(number) => number.into(),
-        Bson::Double(number) if number.fract() == 0.0 && number.abs() <= EXACT_DOUBLES => {
-            (number as i64).into()
+        Bson::Double(number) if number.is_finite() => {
+            whole(number).map_or(number.into(), Into::into)
         }
-        Bson::Double(number) if number.is_finite() => number.into(),
         Bson::Double(number) => {
             return Err(format!("{number}, which JSON cannot; write null or text"));
         }

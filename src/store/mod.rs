@@ -6,6 +6,8 @@
 
 mod arrival;
 mod change;
+mod document_id;
+mod due;
 mod intake;
 mod limits;
 #[cfg(feature = "testing")]
@@ -26,7 +28,14 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 pub(crate) use self::change::{Change, DeadEnd, Effect, FinalState, FreedKeys, Guard};
-pub(crate) use self::intake::{Arrival, ArrivedEvent, IntakeCounts, IntakeQueries};
+pub(crate) use self::document_id::DocumentId;
+pub(crate) use self::due::{
+    DueItem, DueOrder, DueQueries, DueQuery, FiringLease, FiringLeases, Gap, LeaseRequest, Moment,
+    Origin,
+};
+pub(crate) use self::intake::{
+    Arrival, ArrivalQuery, ArrivedEvent, IntakeCounts, IntakeQueries, SetAsideQuery, StoredSetAside,
+};
 pub(crate) use self::limits::{
     LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause, WHOLE,
 };
@@ -46,8 +55,8 @@ pub(crate) use self::registry::{
 };
 pub use self::timers::Missed;
 pub(crate) use self::timers::{
-    EventTemplate, FiringLease, LeaseAnswer, Recurrence, ScheduleTerms, StoredSchedule,
-    StoredTimer, TimerId, TimerQueries, TimerQuery, TimersOf,
+    EventTemplate, Recurrence, ScheduleTerms, StoredSchedule, StoredTimer, TickTimes, TimerId,
+    TimerQueries, TimerQuery, TimersOf,
 };
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
@@ -109,6 +118,7 @@ pub(crate) trait Store<S>:
     + DeliveryQueries<S>
     + PutOffQueries<S>
     + HistoryQueries<S>
+    + DueQueries<S>
     + TimerQueries<S>
     + LimitQueries<S>
     + IntakeQueries<S>
@@ -122,6 +132,7 @@ impl<
         + DeliveryQueries<S>
         + PutOffQueries<S>
         + HistoryQueries<S>
+        + DueQueries<S>
         + TimerQueries<S>
         + LimitQueries<S>
         + IntakeQueries<S>

@@ -80,6 +80,11 @@ impl Route {
         self.0.strip_prefix("k:")
     }
 
+    /// The id that it goes by, if it has no key.
+    pub fn id(&self) -> Option<&str> {
+        self.0.strip_prefix("e:")
+    }
+
     pub fn is_keyed(&self) -> bool {
         self.key().is_some()
     }
@@ -90,7 +95,7 @@ impl Route {
 
     /// A subscriber's one delivery on this route, if it is that of an event without a key.
     pub fn unkeyed_target(&self, subscriber: &str) -> Option<Target> {
-        Some(Target::new(self.0.strip_prefix("e:")?, subscriber, self.clone()))
+        Some(Target::new(self.id()?, subscriber, self.clone()))
     }
 }
 
@@ -143,6 +148,8 @@ pub(crate) struct StoredEvent {
     pub delayed_until: Option<Timestamp>,
     /// The name of the timer that became this event.
     pub timer: Option<String>,
+    /// Whether it is a schedule's tick. Nobody can withdraw one, although it has a planned time.
+    pub is_tick: bool,
     pub cancelled: bool,
     pub erased: Option<ErasedPart>,
     /// Purge leaves the event alone until a retention period has passed since this time.
@@ -197,7 +204,7 @@ impl StoredEvent {
             sequence: self.sequence,
             bytes: self.bytes(),
             created_at: self.at,
-            delayed: self.delayed_until.is_some(),
+            delayed: self.delayed_until.is_some() && !self.is_tick,
             state: DeliveryState::Pending,
             lane: DeliveryLane::Ready,
             due_at: self.delayed_until.map_or(now, |until| until.max(now)),

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use super::{StoredEvent, Whose, header_bytes};
 use crate::common::clock::Timestamp;
@@ -57,6 +56,8 @@ pub(crate) struct StoredTimer {
     pub event_type: String,
     /// The size of its event.
     pub bytes: usize,
+    /// Whether it was due and could not fire.
+    pub is_parked: bool,
 }
 
 impl StoredTimer {
@@ -83,22 +84,14 @@ pub(crate) enum TimersOf {
 }
 
 /// When a schedule ticks.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Recurrence {
     Cron { expression: String, zone: String },
     Every(Duration),
 }
 
-impl Recurrence {
-    /// Without stray spaces.
-    pub fn cron(expression: &str, zone: &str) -> Self {
-        let expression = Vec::from_iter(expression.split_whitespace()).join(" ");
-        Self::Cron { expression, zone: zone.trim().into() }
-    }
-}
-
-/// What a [`Schedule`](crate::Schedule) does about the ticks that no worker published within ten seconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// What a [`Schedule`](crate::Schedule) does about a tick if no worker was running within ten seconds of its time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Missed {
@@ -142,23 +135,18 @@ pub(crate) struct StoredSchedule {
     pub declarations: Vec<String>,
     /// When a worker last declared the one in force.
     pub declared_at: Timestamp,
+    /// When a change of its zone last moved its next tick into the past. That tick is not late before then.
+    pub moved_at: Option<Timestamp>,
+    /// Whether it was due and could not tick.
+    pub is_parked: bool,
 }
 
-/// The right to fire timers and schedules for a moment. It spares workers their conflicts, and tells which
-/// transaction to end if its holder dies. No promise rests on it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct FiringLease {
-    pub token: Uuid,
-    pub until: Timestamp,
-    pub session: Option<Uuid>,
-}
-
-pub(crate) enum LeaseAnswer {
-    Busy,
-    /// With the session of an earlier holder who never gave it back.
-    Taken {
-        abandoned: Option<Uuid>,
-    },
+/// Where a schedule stands after some ticks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct TickTimes {
+    pub next_at: Option<Timestamp>,
+    /// Absent if it stays as it is.
+    pub last_at: Option<Timestamp>,
 }
 
 /// Reads pass over what cannot be decoded, and log that.
@@ -203,28 +191,33 @@ pub(crate) trait TimerQueries<S>: Send + Sync + 'static {
 
     async fn schedule(&self, conn: &mut Conn<'_, S>, name: &str) -> Result<Option<StoredSchedule>>;
 
-    /// In the order of their names.
+    /// All schedules or those of one key, in the order of their names.
     async fn schedules(
         &self,
         conn: &mut Conn<'_, S>,
+        key: Option<&str>,
         after: &str,
         limit: usize,
     ) -> Result<Vec<StoredSchedule>>;
 
-    /// The name and the next tick of those that are due, soonest first.
+    /// Those of these keys that are due, by key and then soonest first.
     async fn due_schedules(
         &self,
         conn: &mut Conn<'_, S>,
+        keys: &[&str],
         due_by: Timestamp,
         limit: usize,
-    ) -> Result<Vec<(String, Timestamp)>>;
+    ) -> Result<Vec<StoredSchedule>>;
+
+    /// Stores the times of the schedules with these names, and ends their parking.
+    async fn advance_schedules(
+        &self,
+        conn: &mut Conn<'_, S>,
+        times: &[(&str, TickTimes)],
+    ) -> Result<()>;
 
     async fn put_schedule(&self, conn: &mut Conn<'_, S>, schedule: &StoredSchedule) -> Result<()>;
 
     /// Says whether there was one.
     async fn delete_schedule(&self, conn: &mut Conn<'_, S>, name: &str) -> Result<bool>;
-
-    async fn take_firing_lease(&self, lease: FiringLease, now: Timestamp) -> Result<LeaseAnswer>;
-
-    async fn end_firing_lease(&self, token: Uuid) -> Result<()>;
 }

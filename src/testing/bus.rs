@@ -13,6 +13,7 @@ use crate::common::clock::Timestamp;
 use crate::common::event::names_of;
 use crate::common::payload;
 use crate::store::{Backend, StoredEvent};
+use crate::worker::Timing;
 use crate::{
     AnySubscriber, Clock, Event, EventStore, MongoEventStore, RelayBus, Report, Result, Schedule,
     Worker,
@@ -111,7 +112,7 @@ impl<S: Send + 'static> TestBus<S> {
         }
         backend.clock = Arc::new(Arc::new(clock.clone()) as Arc<dyn Clock>);
         let bus = RelayBus::on(backend);
-        let worker = RwLock::new(Worker::new(vec![Firer::plain(&bus)]));
+        let worker = RwLock::new(Worker::new(Firer::all(&bus, Timing::default())));
         Self { bus, clock, worker, failing_commits, database: None }
     }
 

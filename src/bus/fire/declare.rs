@@ -4,21 +4,24 @@
 //! only when no worker has declared their successor for a while, as after a rollback. So an old process
 //! that restarts during a deploy changes nothing. What an operator sets stays until the code changes.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::FutureExt;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use super::{Calendar, Firer, Schedule};
+use super::lease::LeaseHolder;
+use crate::bus::schedule::with_terms;
 use crate::common::clock::Timestamp;
 use crate::common::session::Attempts;
-use crate::common::task::{DATABASE_WAIT, lock, retry_idempotent};
-use crate::store::{Recurrence, ScheduleTerms, StoredSchedule};
-use crate::worker::Control;
-use crate::{Error, Result, Tx};
+use crate::common::task::{DATABASE_WAIT, detached, lock, retry_idempotent};
+use crate::store::{Origin, Recurrence, ScheduleTerms, StoredSchedule};
+use crate::worker::{Control, Timing, WorkerPart};
+use crate::{Error, RelayBus, Result, Schedule, Tx};
 
 /// How often a worker declares its schedules again.
 const RENEWAL: Duration = Duration::from_secs(30);
@@ -28,88 +31,102 @@ const REMEMBERED: usize = 16;
 /// How long a declaration is tried under one lease.
 const TRY_TIME: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
-pub(in crate::bus) struct Declarations {
-    all: Vec<ScheduleTerms>,
-    renewed_at: Mutex<Timestamp>,
-}
+/// The schedules that a worker declares, which have passed their checks.
+pub(in crate::bus) struct Declarations(Vec<ScheduleTerms>);
 
 impl Declarations {
     pub fn new(schedules: &[Schedule]) -> Result<Self> {
-        let mut all = Vec::<ScheduleTerms>::new();
-        for schedule in schedules {
-            let terms = schedule.clone().into_terms()?;
-            if all.iter().any(|other| other.name == terms.name) {
-                let problem = format!("`{}` is declared twice; give each its own", terms.name);
-                return Err(Error::invalid("schedule name", problem));
-            }
-            all.push(terms);
+        let all = schedules.iter().map(|it| it.clone().into_terms()).collect::<Result<Vec<_>>>()?;
+        let mut names = HashSet::new();
+        if let Some(ScheduleTerms { name, .. }) = all.iter().find(|it| !names.insert(&it.name)) {
+            return Err(Error::invalid(
+                "schedule name",
+                format!("{name:?} is declared twice; give each its own"),
+            ));
         }
-        Ok(Self { all, ..Self::default() })
+        Ok(Self(all))
     }
+}
+
+/// The part of a worker that declares its schedules again and again.
+pub(in crate::bus) struct Declarer<S> {
+    bus: RelayBus<S>,
+    timing: Timing,
+    all: Vec<ScheduleTerms>,
+    renewed_at: Mutex<Timestamp>,
 }
 
 /// Why a worker declares its schedules.
 #[derive(Clone, Copy, PartialEq)]
 enum Occasion {
-    /// It stores new terms, and leaves it to its first round to renew the others.
+    /// It stores new terms, and leaves it to the running worker to renew the others.
     Registering,
     /// It leaves a schedule away that an operator has removed.
     Renewing,
 }
 
-impl<S: Send + 'static> Firer<S> {
-    /// Stores the schedules that are new or have changed.
-    pub(in crate::bus) async fn register(self: &Arc<Self>) -> Result<()> {
-        for position in 0..self.declarations.all.len() {
-            let declare = |firer: Arc<Self>| async move {
-                let terms = &firer.declarations.all[position];
-                firer.declare(terms, Occasion::Registering, &Control::default()).await
-            };
-            retry_idempotent(2 * DATABASE_WAIT, || declare(self.clone())).await?;
+impl<S: Send + 'static> Declarer<S> {
+    /// Stores the schedules that are new or have changed. Gives the part that renews them, if there are any.
+    pub async fn register(
+        bus: &RelayBus<S>,
+        timing: Timing,
+        Declarations(all): Declarations,
+    ) -> Result<Option<Arc<dyn WorkerPart>>> {
+        let declarer =
+            Arc::new(Self { bus: bus.clone(), timing, all, renewed_at: Mutex::default() });
+        for position in 0..declarer.all.len() {
+            let register =
+                || declarer.clone().declare(position, Occasion::Registering, Arc::default());
+            retry_idempotent(2 * DATABASE_WAIT, register).await?;
         }
-        Ok(())
+        Ok((!declarer.all.is_empty()).then_some(declarer as _))
     }
 
-    pub(super) async fn renew_declarations(&self, control: &Control) -> Result<()> {
-        let Declarations { all, renewed_at } = &self.declarations;
-        let now = self.bus.backend().clock.now();
-        if now.since(*lock(renewed_at)) >= RENEWAL {
-            *lock(renewed_at) = now;
-            for terms in all {
-                self.declare(terms, Occasion::Renewing, control).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// A worker that died in a tick still holds the schedule, and taking the firing lease ends that. While
-    /// another has the lease, this goes on without it. `faults::timers` stages such a death.
+    /// A worker that died in a tick still holds the schedule, and taking a firing lease ends that once its own has run
+    /// out. `faults::timers` stages such a death. Only registering waits so long, since a renewal comes again.
     async fn declare(
-        &self,
-        terms: &ScheduleTerms,
+        self: Arc<Self>,
+        position: usize,
         occasion: Occasion,
-        control: &Control,
+        control: Arc<Control>,
     ) -> Result<()> {
-        let context = (terms, occasion, self.now().await?);
-        let mut session = self.bus.session().await?;
-        let stored = self.bus.store().schedule(&mut session.conn()?, &terms.name).await?;
+        let (bus, terms) = (&self.bus, &self.all[position]);
+        let context = (terms, occasion, bus.backend().clock.synced().await?);
+        let stored = bus.store().schedule(&mut bus.session().await?.conn()?, &terms.name).await?;
         if declared(stored, context)?.is_none() {
             return Ok(());
         }
-        let mut unleased = Tx::new(&self.bus, session);
-        let started = Instant::now();
+        let (mut lease, started) =
+            (LeaseHolder::new(bus, Origin::Schedules, self.timing), Instant::now());
         loop {
-            let mut lease = self.take_lease(control).await?;
-            let tx = lease.as_mut().map_or(&mut unleased, |(_, tx)| tx);
+            let mut tx = lease.take(Vec::new(), Vec::new(), &control).await?.tx;
             let mut attempts = Attempts::within(TRY_TIME);
-            let written = tx.run(&mut attempts, &context, |it, tx| write(tx, *it).boxed()).await;
-            if let Some((token, _)) = lease {
-                self.end_lease(token).await?;
+            match tx.run(&mut attempts, &context, |it, tx| write(tx, *it).boxed()).await {
+                Err(Error::Deadline { .. })
+                    if occasion == Occasion::Registering && started.elapsed() < DATABASE_WAIT => {}
+                written => return written.and(lease.end().await),
             }
-            match written {
-                Err(Error::Deadline { .. }) if started.elapsed() < DATABASE_WAIT => {}
-                written => return written,
+        }
+    }
+}
+
+#[async_trait]
+impl<S: Send + 'static> WorkerPart for Declarer<S> {
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
+        loop {
+            let now = self.bus.backend().clock.now();
+            if now.since(*lock(&self.renewed_at)) >= RENEWAL {
+                *lock(&self.renewed_at) = now;
+                for position in (0..self.all.len()).take_while(|_| !control.stop.is_cancelled()) {
+                    let renewal =
+                        self.clone().declare(position, Occasion::Renewing, control.clone());
+                    if let Err(error) = detached(2 * DATABASE_WAIT, renewal).await {
+                        control.report_error("worker", "declare", &error);
+                    }
+                }
+            }
+            if !control.rest(self.timing.poll.min(RENEWAL)).await {
+                return Ok(());
             }
         }
     }
@@ -151,33 +168,6 @@ fn declared(
     declarations.push(own);
     declarations.drain(..declarations.len().saturating_sub(REMEMBERED));
     Ok(Some(StoredSchedule { declared_at: now, ..schedule }))
-}
-
-/// A schedule under new terms. It stays paused if it was, and a tick that is overdue is not forgotten.
-pub(in crate::bus) fn with_terms(
-    stored: Option<StoredSchedule>,
-    terms: ScheduleTerms,
-    now: Timestamp,
-) -> Result<StoredSchedule> {
-    let calendar = Calendar::new(&terms.recurrence)?;
-    let Some(stored) = stored else {
-        let next_at = calendar.next_after(now);
-        let declared_at = Timestamp::default();
-        return Ok(StoredSchedule {
-            terms,
-            next_at,
-            last_at: None,
-            declarations: Vec::new(),
-            declared_at,
-        });
-    };
-    let next_at = match stored.next_at {
-        Some(next_at) if next_at > now => {
-            calendar.next_after(now.max(stored.last_at.unwrap_or(now)))
-        }
-        overdue_or_paused => overdue_or_paused,
-    };
-    Ok(StoredSchedule { terms, next_at, ..stored })
 }
 
 /// The same for equal terms, however a payload's maps were iterated.

@@ -1,47 +1,94 @@
-//! Takes the firing lease around a worker's transactions.
+//! The lease that a worker takes on the keys that it fires.
 //!
-//! Such a transaction locks the counters of many keys. If its process died, their publishers would wait a
-//! minute for the server to end it. So the lease names its session, and the next holder kills that.
+//! Other workers leave those keys alone, so they share the work and do not conflict. The lease also names the
+//! worker's session. If its process died in a transaction, the publishers of those keys would wait a minute for the
+//! server to end that. So whoever finds a lease that has run out kills its session.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::Firer;
-use crate::store::{FiringLease, LeaseAnswer};
-use crate::worker::Control;
-use crate::{Result, Tx};
+use super::ticks::{GRACE, TickClock};
+use crate::store::{FiringLease, LeaseRequest, Origin, Route};
+use crate::worker::{Control, Timing};
+use crate::{RelayBus, Result, Tx};
 
-/// It ends well before a tick counts as missed, so that one worker's death loses none.
+/// It ends well before a tick counts as missed.
 const MAX_LEASE: Duration = Duration::from_secs(5);
 
-impl<S: Send + 'static> Firer<S> {
-    pub(super) fn lease_time(&self) -> Duration {
-        self.timing.lease.min(MAX_LEASE)
+/// One loop's leases. Each replaces the one before.
+pub(super) struct LeaseHolder<S> {
+    bus: RelayBus<S>,
+    origin: Origin,
+    pub duration: Duration,
+    /// Of those that may be stored. There are several only after a write whose answer was lost.
+    tokens: Vec<Uuid>,
+}
+
+pub(super) struct Taken<S: Send + 'static> {
+    /// A transaction in the session that the lease names.
+    pub tx: Tx<S>,
+    /// The keys that other workers have taken of this origin. The lease has none of those.
+    pub of_others: BTreeSet<Route>,
+    pub clock: TickClock,
+}
+
+impl<S: Send + 'static> LeaseHolder<S> {
+    pub fn new(bus: &RelayBus<S>, origin: Origin, timing: Timing) -> Self {
+        Self { bus: bus.clone(), origin, duration: timing.lease.min(MAX_LEASE), tokens: Vec::new() }
     }
 
-    /// Gives the lease's token and a transaction to fire in, unless another worker is firing.
-    pub(super) async fn take_lease(&self, control: &Control) -> Result<Option<(Uuid, Tx<S>)>> {
+    /// Takes these keys, and tells operators of the `locked` ones.
+    pub async fn take(
+        &mut self,
+        routes: Vec<Route>,
+        locked: Vec<Route>,
+        control: &Control,
+    ) -> Result<Taken<S>> {
+        let (store, token) = (self.bus.store(), Uuid::new_v4());
         let mut tx = Tx::new(&self.bus, self.bus.lease_session().await?);
         let session = tx.name_session().await?;
-        let now = self.now().await?;
-        let lease = FiringLease { token: Uuid::new_v4(), until: now + self.lease_time(), session };
-        let answer = self.bus.store().take_firing_lease(lease, now).await;
-        if answer.is_err() {
-            // It may have landed all the same. If this fails too, it expires.
-            let _ = self.end_lease(lease.token).await;
-        }
-        let LeaseAnswer::Taken { abandoned } = answer? else { return Ok(None) };
-        if abandoned.is_some() {
+        let now = self.bus.backend().clock.synced().await?;
+        let lease = FiringLease {
+            token,
+            until: now + self.duration,
+            session,
+            origin: self.origin,
+            routes,
+            locked,
+        };
+        let replaces = self.tokens.clone();
+        self.tokens.push(token);
+        let request =
+            LeaseRequest { lease: &lease, replaces: &replaces, now, gap_before: now - GRACE };
+        let leases = store.take_firing_lease(&request).await?;
+        self.tokens = vec![token];
+
+        let others = leases.all.into_iter().filter(|it| it.token != token);
+        let (live, expired): (Vec<_>, Vec<_>) = others.partition(|it| it.until > now);
+        if !expired.is_empty() {
             tracing::debug!("took over a firing lease that had run out");
+            let sessions = Vec::from_iter(expired.iter().filter_map(|it| it.session));
+            match self.bus.backend().own.kill(&sessions).await {
+                // The next take, or the end, then removes those leases together with this one.
+                Ok(()) => self.tokens.extend(expired.iter().map(|it| it.token)),
+                Err(error) => control.report_error("worker", "kill_sessions", &error),
+            }
         }
-        if let Err(error) = self.bus.backend().own.kill(abandoned.as_slice()).await {
-            control.report_error("worker", "kill_sessions", &error);
-        }
-        Ok(Some((lease.token, tx)))
+        let of_others = live
+            .into_iter()
+            .filter(|it| it.origin == self.origin)
+            .flat_map(|it| it.routes)
+            .collect();
+        Ok(Taken { tx, of_others, clock: TickClock { now, gaps: leases.gaps } })
     }
 
-    pub(super) async fn end_lease(&self, token: Uuid) -> Result<()> {
-        self.bus.store().end_firing_lease(token).await
+    pub async fn end(&mut self) -> Result<()> {
+        if !self.tokens.is_empty() {
+            self.bus.store().end_firing_leases(&self.tokens).await?;
+            self.tokens.clear();
+        }
+        Ok(())
     }
 }

@@ -1,138 +1,109 @@
 //! Turns timers, schedules and the documents of the intake into events. Every worker does so, and none is in charge.
 //!
-//! One transaction deletes a timer or a document, or advances a schedule, and publishes its event. Workers
-//! that try the same one conflict, so each fires once.
+//! A worker has one [`FiringLoop`] for each of these three *origins*. The loop reads a page of what is due
+//! (`lanes`), and tells other workers which keys it has taken (`lease`). One transaction then publishes the first
+//! items of those keys, and deletes them or moves them on (`transaction`). Workers that try the same item conflict,
+//! so each fires once.
+//!
+//! Whatever cannot fire gets out of the way of the rest. A key that waits for a subscriber or an operator has its
+//! items *parked* in the store. A page that the database refuses is split, and tried again apart (`retries`).
 
-mod calendar;
+mod contention;
 mod declare;
-mod halves;
+mod firing_loop;
 mod intake;
+mod lanes;
 mod lease;
-mod schedule;
+mod page;
+mod retries;
 mod ticks;
 mod timers;
+mod transaction;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 
-pub(crate) use self::calendar::Calendar;
-pub(super) use self::declare::{Declarations, with_terms};
-use self::intake::StuckKeys;
-pub use self::schedule::Schedule;
-pub(crate) use self::schedule::check_terms;
-use self::timers::TimerLaps;
-pub(super) use self::timers::fire_timers;
-use crate::common::clock::Timestamp;
+pub(super) use self::declare::{Declarations, Declarer};
+use self::firing_loop::FiringLoop;
+pub(super) use self::timers::{fire_timers, intake_since, waits_for_intake};
 use crate::common::task::{DATABASE_WAIT, detached};
+use crate::store::Origin;
 use crate::worker::{Control, OUTAGE_BACKOFF, Timing, WorkerPart};
 use crate::{RelayBus, Result};
 
-/// The most events, and about the most bytes, that one transaction publishes.
-const PAGE_EVENTS: usize = 500;
-const PAGE_BYTES: usize = 512 * 1024;
-/// The least pause between two rounds, so that a stream of wakes costs little.
+/// The least time between two rounds that wakes ask for, so that a stream of those costs little.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
-/// The pause while another worker is firing.
-const BUSY_PAUSE: Duration = Duration::from_millis(200);
 
+/// The part of a worker that runs the loop of one origin.
 pub(crate) struct Firer<S> {
     bus: RelayBus<S>,
+    origin: Origin,
     timing: Timing,
-    declarations: Declarations,
-    laps: TimerLaps,
-    stuck: Mutex<StuckKeys>,
-}
-
-/// What a look at timers or schedules came to.
-#[derive(Default)]
-struct Round {
-    has_fired: bool,
-    /// When to look again, if that is sooner than the next poll.
-    again_at: Option<Timestamp>,
-    /// Since when the oldest document has waited that is left in the intake.
-    intake_since: Option<Timestamp>,
-}
-
-impl Round {
-    fn come_back(&mut self, at: Timestamp) {
-        self.again_at = Some(self.again_at.map_or(at, |known| known.min(at)));
-    }
 }
 
 impl<S: Send + 'static> Firer<S> {
-    pub(super) fn new(bus: &RelayBus<S>, timing: Timing, declarations: Declarations) -> Arc<Self> {
-        Arc::new(Self {
-            bus: bus.clone(),
-            timing,
-            declarations,
-            laps: TimerLaps::default(),
-            stuck: Mutex::default(),
-        })
+    /// One for each origin.
+    pub fn all(bus: &RelayBus<S>, timing: Timing) -> Vec<Arc<dyn WorkerPart>> {
+        Vec::from(
+            Origin::ALL.map(|origin| Arc::new(Self { bus: bus.clone(), origin, timing }) as _),
+        )
     }
 
-    /// One that declares no schedule.
-    #[cfg(feature = "testing")]
-    pub fn plain(bus: &RelayBus<S>) -> Arc<Self> {
-        Self::new(bus, Timing::default(), Declarations::default())
-    }
-
-    async fn round(self: Arc<Self>, control: Arc<Control>) -> Result<Round> {
-        let mut round = Round::default();
-        if let Err(error) = self.renew_declarations(&control).await {
-            control.report_error("worker", "declare", &error);
+    /// Waits for the next round, and says whether the worker is still running then.
+    async fn pause(&self, pause: Duration, wakes_at: Option<Instant>, control: &Control) -> bool {
+        let woken = async {
+            let Some(wakes_at) = wakes_at else { return std::future::pending().await };
+            self.bus.0.wakes.firing(self.origin).notified().await;
+            sleep(wakes_at.saturating_duration_since(Instant::now())).await;
+        };
+        if !pause.is_zero() {
+            tokio::select! {
+                biased;
+                () = control.stop.cancelled() => {}
+                () = sleep(pause) => {}
+                () = woken => {}
+            }
         }
-        let ticked = self.tick(&mut round, &control).await;
-        // Until the intake has been read, anything may wait there.
-        round.intake_since = Some(Timestamp(0));
-        let adopted = self.adopt(&mut round, &control).await;
-        self.fire_page(&mut round, &control).await.and(ticked).and(adopted).map(|()| round)
-    }
-
-    async fn now(&self) -> Result<Timestamp> {
-        self.bus.backend().clock.synced().await
+        !control.stop.is_cancelled()
     }
 }
 
 #[async_trait]
 impl<S: Send + 'static> WorkerPart for Firer<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
-        self.laps.start_over();
+        let start_over = || FiringLoop::new(&self.bus, self.origin, self.timing, control.draining);
+        let mut state = start_over();
         let mut failures = 0_u32;
         loop {
-            let started = Instant::now();
+            let (started, in_round) = (Instant::now(), control.clone());
             // Shutdown waits for it, so that no transaction is left open.
-            let round = detached(2 * DATABASE_WAIT, self.clone().round(control.clone())).await;
-            let mut pause = self.timing.poll;
-            match round {
-                Ok(round) => {
+            let round = detached(2 * DATABASE_WAIT, async move {
+                let outcome = state.round(&in_round).await;
+                Ok((state, outcome))
+            });
+            let outcome;
+            (state, outcome) = round.await.unwrap_or_else(|error| (start_over(), Err(error)));
+            let is_running = match outcome {
+                Ok(None) => false,
+                Ok(Some(pause)) => {
                     failures = 0;
-                    if round.has_fired {
-                        control.note_progress();
-                    }
-                    let now = self.bus.backend().clock.now();
-                    pause = round.again_at.map_or(pause, |at| at.since(now).min(pause));
-                    if pause.is_zero() && !control.stop.is_cancelled() {
-                        continue;
-                    }
+                    self.pause(pause, Some(started + MIN_PAUSE), &control).await
                 }
-                Err(error) if error.is_fatal() || control.draining => return Err(error),
+                Err(error) if error.is_fatal() || control.draining => {
+                    let _ = state.end().await;
+                    return Err(error);
+                }
                 Err(error) => {
                     failures = failures.saturating_add(1);
-                    pause = OUTAGE_BACKOFF.delay(failures);
                     control.report_error("worker", "fire", &error);
+                    self.pause(OUTAGE_BACKOFF.delay(failures), None, &control).await
                 }
-            }
-            let woken = async {
-                self.bus.0.wakes.firing.notified().await;
-                sleep(MIN_PAUSE.saturating_sub(started.elapsed())).await;
             };
-            tokio::select! {
-                biased;
-                is_running = control.rest(pause) => if !is_running { return Ok(()) },
-                () = woken, if failures == 0 => {}
+            if !is_running {
+                return state.end().await;
             }
         }
     }

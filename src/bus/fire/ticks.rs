@@ -1,103 +1,125 @@
-//! Publishes the ticks of the schedules that are due.
+//! Publishes the ticks of a page's keys.
+//!
+//! A tick is missed only if no worker was there for it, however long the workers then take to get to it. The firing
+//! leases tell that: a worker that has anything due keeps taking them, so a long gap between two is downtime.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
-use futures::FutureExt;
-use tokio::time::Instant;
-
-use super::{BUSY_PAUSE, Calendar, Firer, PAGE_BYTES, PAGE_EVENTS, Round};
+use super::page::{Fired, Page, Room};
 use crate::bus::publish::Firing;
+use crate::bus::schedule::Calendar;
 use crate::common::clock::Timestamp;
-use crate::common::session::Attempts;
-use crate::store::Missed;
-use crate::worker::Control;
-use crate::{Error, Result, Tx};
+use crate::store::{Gap, Missed, Recurrence, Route, StoredSchedule, TickTimes};
+use crate::{Result, Tx};
 
-/// A tick that has not been published by then has been missed.
-const GRACE: Duration = Duration::from_secs(10);
-/// How long one schedule is tried while others conflict with it. The next poll tries it again.
-const SCHEDULE_TIME: Duration = Duration::from_millis(250);
+/// A tick is missed if no worker was there within this time.
+pub(super) const GRACE: Duration = Duration::from_secs(10);
 
-impl<S: Send + 'static> Firer<S> {
-    pub(super) async fn tick(&self, round: &mut Round, control: &Control) -> Result<()> {
-        let now = self.now().await?;
-        let mut session = self.bus.session().await?;
-        let due_by = now + self.timing.poll;
-        let mut due =
-            self.bus.store().due_schedules(&mut session.conn()?, due_by, PAGE_EVENTS).await?;
-        let later = due.split_off(due.partition_point(|(_, next_at)| *next_at <= now));
-        later.first().inspect(|(_, next_at)| round.come_back(*next_at));
-        if due.is_empty() {
-            return Ok(());
-        }
-        let Some((token, mut tx)) = self.take_lease(control).await? else {
-            round.come_back(now + BUSY_PAUSE);
-            return Ok(());
-        };
-        let deadline = Instant::now() + self.lease_time() / 2;
-        let mut outcome = Ok(());
-        for (name, _) in due.into_iter().take_while(|_| Instant::now() < deadline) {
-            let mut attempts = Attempts::within(SCHEDULE_TIME);
-            let context = (name, now);
-            let advanced =
-                tx.run(&mut attempts, &context, |(name, now), tx| advance(tx, name, *now).boxed());
-            match advanced.await {
-                Ok(false) => {}
-                // Its next tick, and those of the schedules beyond the deadline, are not known yet.
-                Ok(true) => {
-                    round.has_fired = true;
-                    round.come_back(now);
-                }
-                Err(Error::Deadline { .. }) if attempts.has_conflicted() => {}
-                Err(error @ Error::Invalid { .. }) => {
-                    control.report_error(&context.0, "fire", &error)
-                }
-                Err(error) => {
-                    outcome = Err(error);
-                    break;
-                }
-            }
-        }
-        outcome.and(self.end_lease(token).await)
-    }
+/// The times that decide which ticks are owed.
+pub(super) struct TickClock {
+    pub now: Timestamp,
+    pub gaps: Vec<Gap>,
 }
 
-/// Publishes what a schedule owes and moves it on, unless another worker has. Says whether it did.
-async fn advance<S: Send + 'static>(tx: &mut Tx<S>, name: &str, now: Timestamp) -> Result<bool> {
-    let bus = tx.bus();
-    let conn = &mut tx.session.conn()?;
-    let Some(mut schedule) = bus.store().schedule(conn, name).await? else { return Ok(false) };
-    let Some(first) = schedule.next_at.filter(|at| *at <= now) else { return Ok(false) };
-    let terms = &schedule.terms;
-    let calendar = Calendar::new(&terms.recurrence)?;
-    let most = (PAGE_BYTES / terms.event.bytes().max(1)).clamp(1, PAGE_EVENTS);
-    let ticks = owed(&calendar, terms.missed, first, now, most);
-    let firing = |planned_at: &Timestamp| Firing {
-        event: terms.event.clone(),
-        planned_at: *planned_at,
-        timer: None,
-    };
-    let firings = Vec::from_iter(ticks.iter().map(firing));
-    schedule.next_at = calendar.next_after(ticks.last().copied().unwrap_or(now));
-    schedule.last_at = ticks.last().copied().or(schedule.last_at);
-    bus.store().put_schedule(conn, &schedule).await?;
-    tx.fire(&firings).await.map(|()| true)
+/// What a schedule owes.
+struct Plan {
+    ticks: Vec<Timestamp>,
+    /// The tick that follows those.
+    next_at: Option<Timestamp>,
+    /// How many ticks before those it drops.
+    dropped: u64,
 }
 
-/// The planned times to publish, of the ticks from `first` up to `now`.
-fn owed(
-    calendar: &Calendar,
+/// All that a plan depends on. Many schedules have the same.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Standing<'s> {
+    recurrence: &'s Recurrence,
     missed: Missed,
-    first: Timestamp,
-    now: Timestamp,
-    most: usize,
-) -> Vec<Timestamp> {
-    let start = match missed {
-        _ if now.since(first) < GRACE => Some(first),
-        Missed::All => Some(first),
-        Missed::Latest => Some(calendar.latest(first, now)),
-        Missed::None => calendar.next_after(now - GRACE),
-    };
-    let ticks = std::iter::successors(start, |tick| calendar.next_after(*tick));
-    ticks.take_while(|tick| *tick <= now).take(most).collect()
+    next_at: Timestamp,
+    moved_at: Option<Timestamp>,
+}
+
+pub(super) async fn fire_page<S: Send + 'static>(
+    tx: &mut Tx<S>,
+    page: &Page,
+    room: &mut Room,
+    clock: &TickClock,
+) -> Result<Fired> {
+    let (bus, conn) = (tx.bus(), &mut tx.session.conn()?);
+    let limit = page.items.len();
+    let due = bus.store().due_schedules(conn, &page.keys(), clock.now, limit).await?;
+    let ticks_each = (page.most_events / due.len().max(1)).max(1);
+    let mut fired = Fired { is_cut_short: due.len() >= limit, ..Fired::default() };
+    let (mut plans, mut firings, mut advanced) = (HashMap::new(), Vec::new(), Vec::new());
+    for schedule in &due {
+        let (event, standing) = (&schedule.terms.event, Standing::of(schedule));
+        let plan = match plans.entry(standing).or_insert_with(|| standing.plan(clock, ticks_each)) {
+            Ok(plan) => &*plan,
+            Err(error) => {
+                tracing::error!(event.event_type, %error, "a schedule is passed over; set it again");
+                fired.examined.insert(Route::of_key(&event.key));
+                continue;
+            }
+        };
+        let fitting = plan.ticks.iter().take_while(|_| room.take(&event.event_type, event.bytes()));
+        let ticks = Vec::from_iter(fitting.copied());
+        if ticks.is_empty() && room.is_full() {
+            break;
+        }
+        let next_at = plan.ticks.get(ticks.len()).copied().or(plan.next_at);
+        advanced.push((
+            schedule.terms.name.as_str(),
+            TickTimes { next_at, last_at: ticks.last().copied() },
+        ));
+        firings.extend(ticks.into_iter().map(|planned_at| Firing {
+            event: event.clone(),
+            planned_at,
+            timer: None,
+        }));
+        fired.served.insert(Route::of_key(&event.key));
+        fired
+            .missed_ticks
+            .extend((plan.dropped > 0).then(|| (event.event_type.clone(), plan.dropped)));
+    }
+    bus.store().advance_schedules(conn, &advanced).await?;
+    fired.events = firings.len();
+    tx.fire(&firings).await.map(|()| fired)
+}
+
+impl<'s> Standing<'s> {
+    fn of(StoredSchedule { terms, next_at, moved_at, .. }: &'s StoredSchedule) -> Self {
+        let next_at = next_at.unwrap_or(Timestamp::NEVER);
+        Self { recurrence: &terms.recurrence, missed: terms.missed, next_at, moved_at: *moved_at }
+    }
+
+    /// For up to `most` ticks. It ends before a further tick that was missed, which the next plan begins with.
+    fn plan(self, clock: &TickClock, most: usize) -> Result<Plan> {
+        let calendar = Calendar::new(self.recurrence)?;
+        let mut ticks = Vec::new();
+        let mut next_at = match (self.missed_in(self.next_at, clock), self.missed) {
+            (Some(gap), Missed::Latest) => {
+                ticks.push(calendar.latest(self.next_at, gap.until.min(clock.now)));
+                calendar.next_after(ticks[0])
+            }
+            (Some(gap), _) => calendar.next_after(gap.until - GRACE),
+            (None, _) => Some(self.next_at),
+        };
+        let dropped =
+            calendar.count(self.next_at, ticks.first().copied().or(next_at).unwrap_or(clock.now));
+        let is_owed =
+            |tick: &Timestamp| *tick <= clock.now && self.missed_in(*tick, clock).is_none();
+        while let Some(tick) = next_at.filter(|tick| ticks.len() < most && is_owed(tick)) {
+            ticks.push(tick);
+            next_at = calendar.next_after(tick);
+        }
+        Ok(Plan { ticks, next_at, dropped })
+    }
+
+    /// The downtime for which a tick is dropped, if there is one.
+    fn missed_in(self, tick: Timestamp, clock: &TickClock) -> Option<Gap> {
+        let due_at = tick.max(self.moved_at.unwrap_or(tick));
+        let gap = clock.gaps.iter().find(|gap| gap.from < due_at && due_at + GRACE <= gap.until);
+        gap.copied().filter(|_| self.missed != Missed::All)
+    }
 }

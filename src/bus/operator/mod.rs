@@ -28,7 +28,7 @@ pub(crate) use self::erase::{Dependent, ErasureMode};
 pub use self::erase::{Erased, Erasure};
 pub use self::events::EventRecord;
 pub use self::filter::{Deliveries, Events};
-pub use self::intake::{Intake, SetAside};
+pub use self::intake::{Intake, SetAside, SetAsideFilter};
 pub use self::purge::{Purge, Purged, Retained};
 pub use self::rebuild::Damage;
 pub use self::repair::{Changed, Repair};

@@ -5,10 +5,11 @@ use std::time::{Duration, SystemTime};
 use futures::FutureExt;
 
 use super::Operator;
-use crate::bus::fire::{Calendar, check_terms, with_terms};
 use crate::bus::publish::Firing;
+use crate::bus::schedule::{Calendar, check_name, check_terms};
 use crate::common::clock::Timestamp;
-use crate::store::{Recurrence, ScheduleTerms, StoredSchedule};
+use crate::common::task::{mute, nesting};
+use crate::store::{Origin, Recurrence, ScheduleTerms, StoredSchedule};
 use crate::{Error, List, Missed, Result, Schedule, limits};
 
 /// A stored schedule.
@@ -60,7 +61,6 @@ impl From<StoredSchedule> for ScheduleRecord {
 
 /// What an operator does to a schedule.
 enum Edit {
-    Set(Box<ScheduleTerms>),
     Pause,
     Resume,
     RunNow,
@@ -69,10 +69,20 @@ enum Edit {
 impl<S: Send + 'static> Operator<S> {
     /// The schedules, by name.
     pub fn schedules(&self) -> List<'_, ScheduleRecord> {
+        self.list_schedules(None)
+    }
+
+    /// The schedules whose ticks have this key, by name.
+    pub fn schedules_of(&self, key: &str) -> List<'_, ScheduleRecord> {
+        self.list_schedules(Some(key.into()))
+    }
+
+    fn list_schedules(&self, key: Option<String>) -> List<'_, ScheduleRecord> {
         let read = |limit, after: Option<String>| {
             self.call(move |bus, mut session| async move {
-                let after = after.unwrap_or_default();
-                let schedules = bus.store().schedules(&mut session.conn()?, &after, limit).await?;
+                key.iter().try_for_each(|key| limits::check_id("key", key, limits::ID_BYTES))?;
+                let (conn, after) = (&mut session.conn()?, after.unwrap_or_default());
+                let schedules = bus.store().schedules(conn, key.as_deref(), &after, limit).await?;
                 Ok(schedules.into_iter().map(ScheduleRecord::from).collect())
             })
         };
@@ -80,13 +90,21 @@ impl<S: Send + 'static> Operator<S> {
     }
 
     /// Stores a schedule, or replaces its terms. If code declares it, this holds until that code changes.
+    ///
+    /// It commits by itself, so it is refused inside a transaction and in a handler that a replay has muted. Use
+    /// [`Tx::set_schedule`](crate::Tx::set_schedule) there.
     pub async fn set_schedule(&self, schedule: Schedule) -> Result<ScheduleRecord> {
         self.set_schedule_terms(schedule.into_terms()?).await
     }
 
     pub(crate) async fn set_schedule_terms(&self, terms: ScheduleTerms) -> Result<ScheduleRecord> {
+        refuse_in_transaction("set_schedule")?;
         check_terms(&terms)?;
-        self.edit_schedule(&terms.name.clone(), Edit::Set(Box::new(terms))).await
+        let name = terms.name.clone();
+        let stored = self.transact(terms, |terms, tx| tx.store_schedule(terms.clone()).boxed());
+        let stored = stored.await?.ok_or_else(|| unknown(&name))?;
+        self.bus.0.wakes.firing(Origin::Schedules).notify_one();
+        Ok(stored.into())
     }
 
     /// Stops a schedule's ticks, also across deploys.
@@ -104,24 +122,24 @@ impl<S: Send + 'static> Operator<S> {
         self.edit_schedule(name, Edit::RunNow).await
     }
 
-    /// Deletes a schedule. The ticks that it has published stay.
+    /// Deletes a schedule. The ticks that it has published stay. It is refused where
+    /// [`set_schedule`](Self::set_schedule) is.
     pub async fn remove_schedule(&self, name: &str) -> Result<()> {
-        limits::check_name("schedule name", name)?;
-        let removed = self.transact(name.to_owned(), |name, tx| {
-            async move { tx.bus().store().delete_schedule(&mut tx.session.conn()?, name).await }
-                .boxed()
-        });
+        refuse_in_transaction("remove_schedule")?;
+        let removed = self.transact(name.to_owned(), |name, tx| tx.remove_schedule(name));
         removed.await?.then_some(()).ok_or_else(|| unknown(name))
     }
 
     async fn edit_schedule(&self, name: &str, edit: Edit) -> Result<ScheduleRecord> {
-        limits::check_name("schedule name", name)?;
+        check_name(name)?;
         let context = (name.to_owned(), edit, self.now().await?);
         let edited = self.transact(context, |(name, edit, now), tx| {
             async move {
                 let bus = tx.bus();
                 let conn = &mut tx.session.conn()?;
-                let schedule = edit.apply(name, bus.store().schedule(conn, name).await?, *now)?;
+                let stored =
+                    bus.store().schedule(conn, name).await?.ok_or_else(|| unknown(name))?;
+                let schedule = edit.apply(stored, *now)?;
                 bus.store().put_schedule(conn, &schedule).await?;
                 if matches!(edit, Edit::RunNow) {
                     let event = schedule.terms.event.clone();
@@ -131,29 +149,36 @@ impl<S: Send + 'static> Operator<S> {
             }
             .boxed()
         });
-        edited.await.inspect(|_| self.bus.0.wakes.firing.notify_one())
+        edited.await.inspect(|_| self.bus.0.wakes.firing(Origin::Schedules).notify_one())
     }
 }
 
 impl Edit {
-    fn apply(
-        &self,
-        name: &str,
-        stored: Option<StoredSchedule>,
-        now: Timestamp,
-    ) -> Result<StoredSchedule> {
-        Ok(match (self, stored) {
-            (Self::Set(terms), stored) => with_terms(stored, (**terms).clone(), now)?,
-            (_, None) => return Err(unknown(name)),
-            (Self::Pause, Some(stored)) => StoredSchedule { next_at: None, ..stored },
-            (Self::Resume, Some(stored)) => {
+    fn apply(&self, stored: StoredSchedule, now: Timestamp) -> Result<StoredSchedule> {
+        Ok(match self {
+            Self::Pause => StoredSchedule { next_at: None, is_parked: false, ..stored },
+            Self::Resume => {
                 let from = now.max(stored.last_at.unwrap_or(now));
                 let next_at = Calendar::new(&stored.terms.recurrence)?.next_after(from);
                 StoredSchedule { next_at: stored.next_at.or(next_at), ..stored }
             }
-            (Self::RunNow, Some(stored)) => StoredSchedule { last_at: Some(now), ..stored },
+            Self::RunNow => StoredSchedule { last_at: Some(now), ..stored },
         })
     }
+}
+
+fn refuse_in_transaction(call: &str) -> Result<()> {
+    let consequence = if nesting::is_in_transaction() {
+        "outlast a rollback of the transaction that it is called in"
+    } else if mute::is_muted() {
+        "be repeated by the replay that is running this handler"
+    } else {
+        return Ok(());
+    };
+    let problem = format!(
+        "`Operator::{call}` would {consequence}; call `tx.{call}` in a transaction instead"
+    );
+    Err(Error::invalid("request", problem))
 }
 
 fn unknown(name: &str) -> Error {

@@ -40,6 +40,15 @@ pub(in crate::bus) struct Firing {
     pub timer: Option<String>,
 }
 
+/// What became of some drafts.
+pub(super) enum Added {
+    All(Vec<Published>),
+    /// The position and the id of each draft whose id belongs to another event.
+    None {
+        reused: Vec<(usize, String)>,
+    },
+}
+
 impl<S: Send + 'static> PublishCall<'_, S> {
     /// Publishes in order, to those who subscribe now.
     pub(super) async fn fire(mut self, firings: &[Firing]) -> Result<()> {
@@ -59,9 +68,10 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 key: Some(event.key),
                 tenant: event.tenant,
                 at: now,
-                // This keeps it from running as a follower, so that it can be withdrawn.
+                // This keeps a timer's event from running as a follower, so that it can be withdrawn.
                 delayed_until: Some(firing.planned_at.min(now)),
                 timer: firing.timer.clone(),
+                is_tick: firing.timer.is_none(),
                 quiet_since: now,
                 headers: event.headers,
                 trace: event.trace,
@@ -104,8 +114,11 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         let first = &*drafts[0].1.event_type;
         let only_type = drafts.iter().all(|(_, it)| it.event_type == first).then_some(first);
         let span = spans::send(only_type, drafts.len());
-        let refuse = |_, id| Err(Error::IdReused { id });
-        let published = self.add(drafts, refuse).instrument(span.clone()).await;
+        let published =
+            self.add(drafts).instrument(span.clone()).await.and_then(|added| match added {
+                Added::All(published) => Ok(published),
+                Added::None { mut reused } => Err(Error::IdReused { id: reused.swap_remove(0).1 }),
+            });
         let published = published.inspect_err(|it| {
             spans::fail(&span, if it.is_transient() { "conflict" } else { "error" })
         })?;
@@ -115,13 +128,8 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         Ok(published)
     }
 
-    /// Publishes in order. For a draft whose id belongs to another event, it asks `on_reuse`, with its
-    /// position, whether to go on without it.
-    pub(super) async fn add(
-        &mut self,
-        mut drafts: Vec<Checked>,
-        mut on_reuse: impl FnMut(usize, String) -> Result<()>,
-    ) -> Result<Vec<Published>> {
+    /// Publishes in order.
+    pub(super) async fn add(&mut self, mut drafts: Vec<Checked>) -> Result<Added> {
         if let Some(trace) = spans::current_trace() {
             for (_, options) in &mut drafts {
                 options.trace.get_or_insert_with(|| trace.clone());
@@ -133,17 +141,15 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         let now = self.bus.backend().clock.synced().await?;
         let mut known = self.events_with_chosen_ids(&drafts).await?;
 
-        let mut published = Vec::new();
-        let mut events = Vec::new();
+        let (mut published, mut events, mut reused) = (Vec::new(), Vec::new(), Vec::new());
         for (position, (payload, options)) in drafts.into_iter().enumerate() {
             let is_chosen = options.id.is_some();
             let id = options.id.clone().unwrap_or_else(|| (self.bus.backend().new_id)());
             limits::check_id("generated event id", &id, limits::ID_BYTES)?;
-            let duplicate = match known.get(&id) {
-                Some(earlier) if is_same(earlier, &payload, &options) => true,
-                Some(_) => on_reuse(position, id.clone()).map(|()| true)?,
-                None => false,
-            };
+            let duplicate = known.contains_key(&id);
+            if known.get(&id).is_some_and(|earlier| !is_same(earlier, &payload, &options)) {
+                reused.push((position, id.clone()));
+            }
             if !duplicate {
                 let event = self.event(id.clone(), payload, options, now);
                 if is_chosen {
@@ -154,6 +160,9 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             let cancelled = known.get(&id).is_some_and(|earlier| earlier.cancelled);
             published.push(Published { id, duplicate, cancelled, muted: false });
         }
+        if !reused.is_empty() {
+            return Ok(Added::None { reused });
+        }
         let of_new =
             names.iter().zip(&published).filter(|(_, it)| !it.duplicate).map(|(names, _)| names);
         let of_new = Vec::from_iter(of_new);
@@ -162,7 +171,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         }
         self.check_subscribers(&names, &subscriptions, asked).await?;
         of_new.iter().for_each(|names| telemetry::count_published(&names.now));
-        Ok(published)
+        Ok(Added::All(published))
     }
 
     /// A replay waits for the transactions that are open shortly after its subscriber came. This
@@ -217,6 +226,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             at: now,
             delayed_until,
             timer: None,
+            is_tick: false,
             cancelled: false,
             quiet_since: delayed_until.unwrap_or(now),
             erased: None,

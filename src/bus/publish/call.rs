@@ -6,15 +6,18 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::key_queues::KeyTurns;
+use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached, spawn};
-use crate::store::{Hint, StoredEvent, Subscription};
+use crate::store::{Hint, Origin, StoredEvent, Subscription};
 use crate::{Error, RelayBus, Result};
 
 /// How long a call waits for a read of the bus's own before it asks whether that can ever come.
 const SLOW_READ: Duration = Duration::from_secs(1);
 /// Time enough for the pool to serve a request that it has a connection for.
 const POOL_TIME: Duration = Duration::from_millis(100);
+/// Twice the default poll interval.
+const SOON: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct TxState {
@@ -22,7 +25,8 @@ pub(super) struct TxState {
     pub cause: Option<Arc<StoredEvent>>,
     /// What to tell this process's workers after the commit.
     pub hints: Vec<Hint>,
-    pub has_timer_due_soon: bool,
+    /// Where something has been stored that is due before the next poll.
+    pub due_soon: Vec<Origin>,
     /// Present in a transaction of [`RelayBus::transaction`], which can wait between its tries.
     pub turns: Option<KeyTurns>,
     /// Why the transaction must not commit.
@@ -36,6 +40,13 @@ pub(super) enum Interruption {
 }
 
 impl TxState {
+    /// This process's workers are told of a timer or a tick that is due soon. Their polls find the others.
+    pub fn note_due(&mut self, origin: Origin, due_at: Timestamp, now: Timestamp) {
+        if due_at <= now + SOON && !self.due_soon.contains(&origin) {
+            self.due_soon.push(origin);
+        }
+    }
+
     /// Runs operations on the session. Unless they succeed, the transaction must not commit.
     pub async fn track<T>(&mut self, operations: impl Future<Output = Result<T>>) -> Result<T> {
         match self.interruption {

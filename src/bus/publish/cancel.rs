@@ -55,7 +55,10 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             // Another process's clock may be a moment ahead, so the rows are asked as well.
             let rows = bus.store().rows(conn, &targets).await?;
             let has_started = rows.iter().any(|row| row.lease.is_some() || row.suspect);
-            if has_started || event.delayed_until.is_none_or(|due_at| due_at <= now) {
+            if has_started
+                || event.is_tick
+                || event.delayed_until.is_none_or(|due_at| due_at <= now)
+            {
                 return Ok((CancelOutcome::TooLate, Vec::new()));
             }
             bus.store().mark_cancelled(conn, id, now).await?;

@@ -7,6 +7,7 @@ mod draft;
 mod key_queues;
 mod names;
 mod publisher;
+mod schedules;
 mod stand_ins;
 mod timers;
 mod transaction;

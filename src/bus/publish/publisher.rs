@@ -4,7 +4,7 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use super::{CancelOutcome, IntoDraft, Joined, Publish, Published, Tx, When};
-use crate::Result;
+use crate::{Result, Schedule};
 
 /// Either kind of transaction, so that one function can serve a handler, a closure of
 /// [`transaction`](crate::RelayBus::transaction) and a caller of [`join`](crate::RelayBus::join).
@@ -44,6 +44,12 @@ pub trait Publisher<S: Send + 'static = ClientSession>: Send + sealed::Sealed {
 
     /// See [`Tx::cancel_timer`].
     fn cancel_timer(&mut self, name: &str, key: &str) -> BoxFuture<'_, Result<CancelOutcome>>;
+
+    /// See [`Tx::set_schedule`].
+    fn set_schedule(&mut self, schedule: Schedule) -> BoxFuture<'_, Result<()>>;
+
+    /// See [`Tx::remove_schedule`].
+    fn remove_schedule(&mut self, name: &str) -> BoxFuture<'_, Result<bool>>;
 }
 
 mod sealed {
@@ -90,6 +96,14 @@ macro_rules! publisher {
                 key: &str,
             ) -> BoxFuture<'_, Result<CancelOutcome>> {
                 self.cancel_timer(name, key)
+            }
+
+            fn set_schedule(&mut self, schedule: Schedule) -> BoxFuture<'_, Result<()>> {
+                self.set_schedule(schedule)
+            }
+
+            fn remove_schedule(&mut self, name: &str) -> BoxFuture<'_, Result<bool>> {
+                self.remove_schedule(name)
             }
         }
     };

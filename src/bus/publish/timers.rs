@@ -12,13 +12,11 @@ use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::common::task::{handling, mute};
 use crate::common::telemetry::spans;
-use crate::store::{DeliveryState, EventTemplate, Hint, Row, StoredTimer, TimerId};
+use crate::store::{DeliveryState, EventTemplate, Hint, Origin, Row, StoredTimer, TimerId};
 use crate::{RelayBus, Result, limits};
 
 /// How many of a timer's latest firings are withdrawn from a subscriber that is behind.
 const WITHDRAWN_FIRINGS: usize = 16;
-/// This process's workers are told of a timer that is due this soon. Their polls find the others.
-const SOON: Duration = Duration::from_secs(2);
 
 /// When a timer is due. A `Duration` and a `SystemTime` both convert into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +87,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             set_by: handling::current().map(|handling| handling.subscriber.to_string()),
             event_type: event.event_type.clone(),
             bytes: event.bytes(),
+            is_parked: false,
         };
         let (bus, conn) = (self.bus, &mut self.conn);
         let writes = async {
@@ -97,7 +96,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         };
         let (_, hints) = self.state.track(writes).await?;
         self.state.hints.extend(hints);
-        self.state.has_timer_due_soon |= due_at <= now + SOON;
+        self.state.note_due(Origin::Timers, due_at, now);
         Ok(())
     }
 

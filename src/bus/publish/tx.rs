@@ -6,6 +6,7 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
+use super::append::Added;
 use super::call::{Interruption, PublishCall, TxState};
 use super::draft::{Checked, Options, check_batch, event_options};
 use super::key_queues::KeyTurns;
@@ -13,9 +14,9 @@ use super::transaction::ANSWER_WAIT;
 use super::{CancelOutcome, Draft, Firing, IntoDraft, Published, When, timer_id};
 use crate::common::error::chain;
 use crate::common::session::{Attempts, Session, Transient, TxFailure};
-use crate::store::{News, StoredEvent};
+use crate::store::{News, ScheduleTerms, StoredEvent, StoredSchedule};
 use crate::worker::{HandlerStopped, Slot};
-use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
+use crate::{Error, HandlerError, HandlerResult, RelayBus, Result, Schedule};
 
 /// The failure code of a handler that ended its transaction by itself.
 pub(crate) const ENDED_BY_HANDLER: &str = "transaction_ended";
@@ -90,6 +91,19 @@ macro_rules! publishing {
             key: &str,
         ) -> BoxFuture<'_, Result<CancelOutcome>> {
             Box::pin(self.scope().cancel_timer(timer_id(name, key)))
+        }
+
+        /// Stores a schedule, or replaces the terms of the one with its name. One that is paused stays so. In a
+        /// handler, its ticks have the handled event's tenant unless they have their own.
+        pub fn set_schedule(&mut self, schedule: Schedule) -> BoxFuture<'_, Result<()>> {
+            let stored = self.scope().set_schedule(schedule.into_terms());
+            Box::pin(async move { stored.await.map(drop) })
+        }
+
+        /// Deletes a schedule, and says whether there was one. The ticks that it has published stay. A handler that a
+        /// [replay](crate::Operator::replay) has muted deletes nothing.
+        pub fn remove_schedule(&mut self, name: &str) -> BoxFuture<'_, Result<bool>> {
+            Box::pin(self.scope().remove_schedule(name.into()))
         }
     };
 }
@@ -201,15 +215,19 @@ impl<S: Send + 'static> Tx<S> {
         self.scope().fire(firings).await
     }
 
-    /// Publishes in order, and gives the positions of those whose ids belong to other events.
+    /// Publishes in order. If the ids of some belong to other events, it gives their positions and publishes none.
     pub(in crate::bus) async fn adopt(&mut self, drafts: Vec<Checked>) -> Result<Vec<usize>> {
-        let mut reused = Vec::new();
-        let pass_over = |position, _| {
-            reused.push(position);
-            Ok(())
-        };
-        self.scope().add(drafts, pass_over).await?;
-        Ok(reused)
+        Ok(match self.scope().add(drafts).await? {
+            Added::All(_) => Vec::new(),
+            Added::None { reused } => reused.into_iter().map(|(position, _)| position).collect(),
+        })
+    }
+
+    pub(in crate::bus) async fn store_schedule(
+        &mut self,
+        terms: ScheduleTerms,
+    ) -> Result<Option<StoredSchedule>> {
+        self.scope().set_schedule(Ok(terms)).await
     }
 
     /// Runs the crate's own work, and again after a transient error, as `Session::transact` does.
@@ -236,8 +254,8 @@ impl<S: Send + 'static> Tx<S> {
     }
 
     pub(crate) fn wake_subscribers(&mut self) {
-        if self.state.has_timer_due_soon {
-            self.bus.0.wakes.firing.notify_one();
+        for origin in self.state.due_soon.drain(..) {
+            self.bus.0.wakes.firing(origin).notify_one();
         }
         for hint in self.state.hints.drain(..) {
             self.bus.0.wakes.tell(News::Delivery(hint));

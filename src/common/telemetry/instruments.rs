@@ -49,6 +49,10 @@ fn describe() {
             "relaybus_published_total",
             "Events written, whether or not their transaction then committed."
         );
+        describe_counter!(
+            "relaybus_missed_ticks_total",
+            "Ticks of schedules that were dropped, since no worker was running at their time."
+        );
         describe_counter!("relaybus_errors_total", "Errors that a worker lived through, by step.");
         describe_histogram!("relaybus_lag_seconds", "How long work had been due when it started.");
         describe_histogram!(
@@ -233,6 +237,12 @@ pub(crate) fn count_published(event_type: &str) {
     #[cfg(feature = "metrics")]
     metrics::counter!("relaybus_published_total", "event_type" => event_type.to_owned())
         .increment(1);
+}
+
+pub(crate) fn count_missed_ticks(event_type: &str, ticks: u64) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("relaybus_missed_ticks_total", "event_type" => event_type.to_owned())
+        .increment(ticks);
 }
 
 /// Logs and counts an error that no worker's hook hears of.

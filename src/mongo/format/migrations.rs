@@ -10,6 +10,7 @@ use mongodb::bson::{Document, doc};
 
 use super::{BUS, Format, Stamps};
 use crate::Result;
+use crate::mongo::code_of;
 
 /// It is given the stores that need it.
 type Migration = for<'f> fn(&'f Format, &'f Stamps) -> BoxFuture<'f, Result<()>>;
@@ -17,8 +18,7 @@ type Migration = for<'f> fn(&'f Format, &'f Stamps) -> BoxFuture<'f, Result<()>>
 /// The first leads from format 1 to format 2, and so on.
 pub(super) const MIGRATIONS: [Migration; 2] = [
     |format, outdated| to_format_2(format, outdated).boxed(),
-    // Format 3 only adds fields and indexes. Its number keeps away the workers that would ignore them.
-    |_, _| async { Ok(()) }.boxed(),
+    |format, outdated| to_format_3(format, outdated).boxed(),
 ];
 
 async fn to_format_2(format: &Format, outdated: &Stamps) -> Result<()> {
@@ -40,6 +40,27 @@ async fn to_format_2(format: &Format, outdated: &Stamps) -> Result<()> {
         entries.map(|entry| (format!("subscribers.{entry}.servedAt"), true.into())).collect();
     if !served.is_empty() {
         notes.update_one(subscriptions, doc! { "$currentDate": served }).await?;
+    }
+    Ok(())
+}
+
+/// Format 3 changes no document. It has other indexes in the place of these, which would only slow writes down.
+async fn to_format_3(format: &Format, outdated: &Stamps) -> Result<()> {
+    let replaced = [
+        ("timers", doc! { "dueAt": 1, "_id": 1 }),
+        ("timers", doc! { "event.tenant": 1, "_id": 1 }),
+        ("schedules", doc! { "nextAt": 1 }),
+        ("intake", doc! { "setAside": 1, "ts": 1 }),
+    ];
+    for (name, keys) in replaced.into_iter().filter(|_| outdated.contains_key(BUS)) {
+        let collection = format.collection(name);
+        let drop = doc! { "dropIndexes": collection.name(), "index": keys };
+        // An index that is gone already, or that this user may not drop, does no harm.
+        if let Err(error) = format.db.run_command(drop).await
+            && code_of(&error).is_none()
+        {
+            return Err(error.into());
+        }
     }
     Ok(())
 }

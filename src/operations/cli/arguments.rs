@@ -5,6 +5,7 @@ use clap::{Args, Parser, Subcommand};
 use super::bulk::{RebuildArgs, RemoveArgs, RepairArgs, ReplayArgs};
 use super::environment;
 use super::erase::EraseArgs;
+use super::intake::IntakeCommand;
 use super::limit::LimitArgs;
 use super::publish::PublishArgs;
 use super::relay::RelayArgs;
@@ -84,6 +85,9 @@ pub(super) enum Command {
     Publish(PublishArgs),
     /// Post events to a URL, adopt the intake, and fire timers and schedules, until SIGINT or SIGTERM
     Relay(RelayArgs),
+    /// List, retry and discard the documents of the intake that have been set aside
+    #[command(subcommand)]
+    Intake(IntakeCommand),
     /// List, fire and cancel timers
     #[command(subcommand)]
     Timer(TimerCommand),

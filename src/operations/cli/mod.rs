@@ -7,6 +7,7 @@ mod environment;
 mod erase;
 mod flags;
 mod follow;
+mod intake;
 mod limit;
 #[cfg(feature = "mail")]
 mod mail;
@@ -33,7 +34,7 @@ use self::arguments::{Cli, Command};
 use self::terminal::{Terminal, print};
 use crate::Error;
 use crate::common::failure::describe;
-use crate::mongo::code_of;
+use crate::mongo::{checkup, code_of};
 use crate::operations::Refusal;
 use crate::operations::input::RepairKind;
 
@@ -162,6 +163,7 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
         },
         #[cfg(not(feature = "mail"))]
         Command::Relay(it) => it.run(&stores).await,
+        Command::Intake(it) => it.run(admin().await?, terminal).await,
         Command::Timer(it) => it.run(&stores, terminal).await,
         Command::Schedule(it) => it.run(&stores, terminal).await,
         #[cfg(feature = "mail")]
@@ -172,7 +174,11 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
             stores.set_up(shard).await?;
             terminal.show(&json!({ "sharded": shard }), |_| {
                 "The collections and indexes are in place.".into()
-            })
+            })?;
+            let db = environment::database().await?;
+            let outdated =
+                checkup::outdated_validator(&db, &stores.schema_in_use(&db).await?).await?;
+            outdated.map_or(Ok(()), |problem| Err(Unfinished(problem).into()))
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -9,10 +9,9 @@ use super::Unfinished;
 use super::stores::Stores;
 use super::tables;
 use super::terminal::Terminal;
-use crate::bus::{Calendar, check_terms};
+use crate::bus::{Calendar, check_terms, interval_of, recurrence_of};
 use crate::common::instant::instant;
 use crate::common::payload::named;
-use crate::operations::duration::HumanDuration;
 use crate::operations::input::Paging;
 use crate::operations::timers::{self, ScheduleAction, WhichTimer};
 use crate::operations::views;
@@ -40,7 +39,13 @@ pub(super) enum ScheduleCommand {
     /// Store a schedule, or replace its terms
     Set(Terms),
     /// List the schedules, with their last and next tick
-    List(Paging),
+    List {
+        /// Only those whose ticks have this key
+        #[arg(long)]
+        key: Option<String>,
+        #[command(flatten)]
+        paging: Paging,
+    },
     /// Stop a schedule's ticks
     Pause(Named),
     /// Go on with the next tick from now
@@ -66,12 +71,12 @@ pub(super) struct Terms {
     /// Minute, hour, day, month and weekday as in a crontab, perhaps with seconds before them
     #[arg(long, value_name = "EXPR", required_unless_present = "every")]
     cron: Option<String>,
-    /// The time zone of the expression, such as Europe/Berlin
-    #[arg(long, default_value = "UTC")]
-    zone: String,
+    /// The time zone of the expression, such as Europe/Berlin. The default is UTC
+    #[arg(long)]
+    zone: Option<String>,
     /// An interval instead, such as 15m
     #[arg(long, value_name = "DURATION", conflicts_with_all = ["cron", "zone"])]
-    every: Option<HumanDuration>,
+    every: Option<String>,
     /// The event type of its ticks
     #[arg(long = "type", value_name = "TYPE")]
     event_type: String,
@@ -94,9 +99,9 @@ pub(super) struct Preview {
     /// Minute, hour, day, month and weekday as in a crontab, perhaps with seconds before them
     #[arg(long, value_name = "EXPR")]
     cron: String,
-    /// Its time zone, such as Europe/Berlin
-    #[arg(long, default_value = "UTC")]
-    zone: String,
+    /// Its time zone, such as Europe/Berlin. The default is UTC
+    #[arg(long)]
+    zone: Option<String>,
     /// Begin after this time, such as 2030-01-31T09:00:00Z. The default is now
     #[arg(long, value_name = "TIME")]
     from: Option<String>,
@@ -144,9 +149,8 @@ impl ScheduleCommand {
                 let stored = stores.bus().await?.operator().set_schedule_terms(terms).await?;
                 terminal.show(&timers::schedule(&stored), tables::schedule)
             }
-            Self::List(paging) => {
-                terminal.show(&stores.admin().await?.schedules(paging).await?, tables::schedules)
-            }
+            Self::List { key, paging } => terminal
+                .show(&stores.admin().await?.schedules(key, paging).await?, tables::schedules),
             Self::Pause(named) => change(named, ScheduleAction::Pause).await,
             Self::Resume(named) => change(named, ScheduleAction::Resume).await,
             Self::RunNow(named) => change(named, ScheduleAction::RunNow).await,
@@ -177,8 +181,8 @@ impl Terms {
             ..EventTemplate::default()
         };
         let recurrence = match self.every {
-            Some(HumanDuration(interval)) => Recurrence::Every(interval),
-            None => Recurrence::cron(&self.cron.unwrap_or_default(), &self.zone),
+            Some(interval) => Recurrence::Every(interval_of(&interval)?),
+            None => recurrence_of(&self.cron.unwrap_or_default(), self.zone.as_deref())?,
         };
         let missed = named("choice of missed ticks", &self.missed)?;
         let terms = ScheduleTerms { name, recurrence, missed, event };
@@ -189,7 +193,7 @@ impl Terms {
 impl Preview {
     fn instants(self) -> Result<Vec<String>> {
         limits::check_range("count", self.count, 1..=limits::PAGE_ITEMS)?;
-        let calendar = Calendar::new(&Recurrence::cron(&self.cron, &self.zone))?;
+        let calendar = Calendar::new(&recurrence_of(&self.cron, self.zone.as_deref())?)?;
         let from = self.from.map_or(Ok(SystemTime::now()), |text| instant("start", &text))?;
         let first = calendar.next_after(from.into());
         let ticks = std::iter::successors(first, |tick| calendar.next_after(*tick));

@@ -105,7 +105,7 @@ fn timer_routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
     let timers = async |it: Admin<S>, of: OfKey, page| it.timers(of.key, page).await;
     let fire = async |it: Admin<S>, which| it.fire_timer(which).await;
     let cancel = async |it: Admin<S>, which| it.cancel_timer(which).await;
-    let schedules = async |it: Admin<S>, _: NoFields, page| it.schedules(page).await;
+    let schedules = async |it: Admin<S>, _: NoFields, page| it.schedules(None, page).await;
     let change_schedule =
         async |it: Admin<S>, to: ChangingSchedule| it.change_schedule(&to.name, to.action).await;
     Router::new()

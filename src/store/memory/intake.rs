@@ -1,56 +1,119 @@
 //! The intake in memory. Its documents lie in the order of their insertion.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use async_trait::async_trait;
-use mongodb::bson::{self, Bson, Document};
+use mongodb::bson::{self, Document};
 
 use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
-use crate::store::arrival::{self, REASONS_SHOWN, SET_ASIDE};
-use crate::store::{Arrival, IntakeCounts, IntakeQueries, News, Wake, Whose};
+use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
+use crate::store::{
+    Arrival, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, SetAsideQuery,
+    StoredSetAside, Wake, Whose,
+};
 use crate::{CancellationToken, Result};
 
 #[async_trait]
 impl IntakeQueries<MemorySession> for Tables {
-    /// Only `limit` bounds a page here.
+    /// Only the limit bounds a page here.
     async fn arrivals(
         &self,
         conn: &mut Conn<'_>,
-        except: &[Bson],
-        limit: usize,
-        _: usize,
+        query: &ArrivalQuery<'_>,
     ) -> Result<Vec<Arrival>> {
+        let routes = BTreeSet::from_iter(query.routes.iter().copied());
         let is_wanted = |it: &&Document| {
-            is_waiting(it) && !except.contains(it.get("key").unwrap_or(&Bson::Null))
+            is_waiting(it)
+                && arrival::moment_of(it.get("ts")) <= query.until
+                && routes.contains(&arrival::route_of(it.get("key"), &id_of(it)))
         };
         let read = |db: &Step<'_>| {
-            db.all(self.intake).filter(is_wanted).take(limit).cloned().map(arrival::read).collect()
+            let wanted = db.all(self.intake).filter(is_wanted).take(query.limit);
+            wanted.map(|it| arrival::read(id_of(it), it.clone(), size_of(it))).collect()
         };
         self.client.read(conn.session, "arrivals", read).await
     }
 
-    async fn delete_arrivals(&self, conn: &mut Conn<'_>, ids: &[&Bson]) -> Result<usize> {
+    /// It gives every document of these keys, among which is the first.
+    async fn first_arrivals(
+        &self,
+        conn: &mut Conn<'_>,
+        keys: &[&str],
+    ) -> Result<Vec<(String, Option<Timestamp>)>> {
+        let of_document = |it: &Document| {
+            let key = key_of(it).filter(|key| keys.contains(&key.as_str()))?;
+            Some((key, is_waiting(it).then(|| stamp_of(it))))
+        };
+        let read = |db: &Step<'_>| db.all(self.intake).filter_map(of_document).collect();
+        self.client.read(conn.session, "first_arrivals", read).await
+    }
+
+    async fn delete_arrivals(&self, conn: &mut Conn<'_>, ids: &[&DocumentId]) -> Result<usize> {
         let write = self.client.write_each(conn.session, "delete_arrivals", ids, |db, id| {
-            let id = id.as_str().unwrap_or_default();
-            Ok(usize::from(
-                db.get(self.intake, id).is_some_and(is_waiting) && db.delete(self.intake, id)?,
-            ))
+            db.delete(self.intake, &row_of(id)).map(usize::from)
         });
         Ok(write.await?.into_iter().sum())
     }
 
-    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&Bson, &str)]) -> Result<usize> {
+    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&Arrival, &str)]) -> Result<usize> {
         let write =
-            self.client.write_each(conn.session, "set_aside", reasons, |db, (id, reason)| {
+            self.client.write_each(conn.session, "set_aside", reasons, |db, (it, reason)| {
                 let marked = |document: &Document| {
                     let mut document = document.clone();
-                    document.insert(SET_ASIDE, *reason);
+                    document.extend(bson::doc! { SET_ASIDE: *reason, HOLDS: true });
+                    document.remove(PARKED);
                     Some(document)
                 };
-                db.edit(self.intake, id.as_str().unwrap_or_default(), marked).map(usize::from)
+                db.edit(self.intake, &row_of(&it.id), marked).map(usize::from)
             });
         Ok(write.await?.into_iter().sum())
+    }
+
+    async fn holding(&self, conn: &mut Conn<'_>, keys: &[&str]) -> Result<Vec<StoredSetAside>> {
+        let holds = |it: &StoredSetAside| {
+            it.holds_key && it.key.as_deref().is_some_and(|key| keys.contains(&key))
+        };
+        let read = |db: &Step<'_>| {
+            self.selected(db, &SetAsideQuery::All).into_iter().filter(holds).collect()
+        };
+        self.client.read(conn.session, "holding", read).await
+    }
+
+    async fn list_set_aside(
+        &self,
+        conn: &mut Conn<'_>,
+        which: &SetAsideQuery,
+        skip: usize,
+        limit: usize,
+    ) -> Result<Vec<StoredSetAside>> {
+        let read =
+            |db: &Step<'_>| self.selected(db, which).into_iter().skip(skip).take(limit).collect();
+        self.client.read(conn.session, "list_set_aside", read).await
+    }
+
+    async fn retry_set_aside(&self, conn: &mut Conn<'_>, which: &SetAsideQuery) -> Result<u64> {
+        let unmarked = |document: &Document| {
+            let mut document = document.clone();
+            document.remove(SET_ASIDE).map(|_| document)
+        };
+        let write = |db: &mut Step<'_>| {
+            let selected = self.selected(db, which);
+            selected
+                .iter()
+                .map(|it| db.edit(self.intake, &row_of(&it.id), unmarked).map(u64::from))
+                .sum()
+        };
+        self.client.write(conn.session, "retry_set_aside", write).await
+    }
+
+    async fn delete_set_aside(&self, conn: &mut Conn<'_>, which: &SetAsideQuery) -> Result<u64> {
+        let write = |db: &mut Step<'_>| {
+            let selected = self.selected(db, which);
+            selected.iter().map(|it| db.delete(self.intake, &row_of(&it.id)).map(u64::from)).sum()
+        };
+        self.client.write(conn.session, "delete_set_aside", write).await
     }
 
     async fn count_intake(
@@ -59,17 +122,16 @@ impl IntakeQueries<MemorySession> for Tables {
         key: Option<&str>,
         limit: u64,
     ) -> Result<IntakeCounts> {
-        let text = |it: &Document, field| it.get_str(field).unwrap_or_default().to_owned();
         let read = |db: &Step<'_>| {
             let selected =
-                db.all(self.intake).filter(|it| key.is_none_or(|key| names(it, "key", key)));
+                db.all(self.intake).filter(|it| key.is_none() || key_of(it).as_deref() == key);
             let (waiting, set_aside): (Vec<_>, Vec<_>) = selected.partition(|it| is_waiting(it));
-            let shown = set_aside.iter().take(REASONS_SHOWN);
             IntakeCounts {
                 waiting: limit.min(waiting.len() as u64),
-                oldest: waiting.first().map(|it| arrival::read((*it).clone()).at),
+                parked: limit
+                    .min(waiting.iter().filter(|it| it.contains_key(PARKED)).count() as u64),
+                oldest: waiting.first().map(|it| stamp_of(it)),
                 set_aside: limit.min(set_aside.len() as u64),
-                reasons: shown.map(|it| (text(it, "_id"), text(it, SET_ASIDE))).collect(),
             }
         };
         self.client.read(conn.session, "count_intake", read).await
@@ -85,7 +147,7 @@ impl IntakeQueries<MemorySession> for Tables {
         let write = |db: &mut Step<'_>| {
             self.arrival_ids(db, owner)
                 .iter()
-                .map(|id| db.delete(self.intake, id).map(u64::from))
+                .map(|id| db.delete(self.intake, &row_of(id)).map(u64::from))
                 .sum()
         };
         self.client.write(conn.session, "delete_arrivals_of", write).await
@@ -105,13 +167,13 @@ impl Tables {
         document: Document,
         now: impl Fn() -> Timestamp + Sync,
     ) -> Result<()> {
-        static INSERTS: AtomicU64 = AtomicU64::new(0);
+        static INSERTS: AtomicU32 = AtomicU32::new(1);
         let write = |db: &mut Step<'_>| {
-            let id = format!("{:020}", INSERTS.fetch_add(1, Ordering::Relaxed));
+            let increment = INSERTS.fetch_add(1, Ordering::Relaxed);
+            let id = format!("{increment:010}");
             let time = u32::try_from(now().0 / 1000).unwrap_or(u32::MAX);
             let mut document = document.clone();
-            document
-                .extend(bson::doc! { "_id": &id, "ts": bson::Timestamp { time, increment: 0 } });
+            document.extend(bson::doc! { "_id": &id, "ts": bson::Timestamp { time, increment } });
             let changes = self.intake_changes.clone();
             db.on_commit(move || drop(changes.send(())));
             db.put(self.intake, &id, document)
@@ -119,22 +181,46 @@ impl Tables {
         self.client.write(session, "insert_arrival", write).await
     }
 
-    fn arrival_ids(&self, db: &Step<'_>, owner: &Whose) -> Vec<String> {
-        let is_owned = |it: &&Document| match owner {
-            Whose::Key(key) => names(it, "key", key),
-            Whose::Tenant(tenant) => names(it, "tenant", tenant),
+    fn selected(&self, db: &Step<'_>, which: &SetAsideQuery) -> Vec<StoredSetAside> {
+        let is_selected = |it: &StoredSetAside| match which {
+            SetAsideQuery::All => true,
+            SetAsideQuery::Key(key) => it.key.as_ref() == Some(key),
+            SetAsideQuery::Ids(ids) => ids.contains(&it.id),
         };
-        db.all(self.intake)
-            .filter(is_owned)
-            .filter_map(|it| it.get_str("_id").ok().map(Into::into))
-            .collect()
+        let set_aside = db.all(self.intake).filter(|it| !is_waiting(it));
+        set_aside.map(|it| arrival::read_set_aside(id_of(it), it)).filter(is_selected).collect()
+    }
+
+    fn arrival_ids(&self, db: &Step<'_>, owner: &Whose) -> Vec<DocumentId> {
+        let is_owned = |it: &&Document| {
+            owner.has(key_of(it).as_deref(), arrival::key_of(it.get("tenant")).as_deref())
+        };
+        db.all(self.intake).filter(is_owned).map(id_of).collect()
     }
 }
 
-fn is_waiting(document: &Document) -> bool {
+pub(super) fn is_waiting(document: &Document) -> bool {
     !document.contains_key(SET_ASIDE)
 }
 
-fn names(document: &Document, field: &str, name: &str) -> bool {
-    document.get(field).is_some_and(|value| arrival::forms_of(name).contains(value))
+pub(super) fn id_of(document: &Document) -> DocumentId {
+    DocumentId::of_text(document.get_str("_id").unwrap_or_default())
+}
+
+/// Every row's id is a text here.
+pub(super) fn row_of(id: &DocumentId) -> String {
+    id.value().as_ref().and_then(|id| id.as_str()).unwrap_or_default().into()
+}
+
+pub(super) fn size_of(document: &Document) -> usize {
+    let mut bytes = Vec::new();
+    document.to_writer(&mut bytes).map_or(0, |()| bytes.len())
+}
+
+fn key_of(document: &Document) -> Option<String> {
+    arrival::key_of(document.get("key"))
+}
+
+fn stamp_of(document: &Document) -> Timestamp {
+    arrival::moment_of(document.get("ts")).at
 }

@@ -3,6 +3,7 @@
 
 mod client;
 mod deliveries;
+mod due;
 mod effects;
 mod events;
 mod history;
@@ -30,7 +31,7 @@ pub use self::session::MemorySession;
 use self::session::{MemoryTransactor, Starter};
 pub(crate) use self::table::Table;
 use super::{
-    Backend, EventStore, EventTemplate, FiringLease, Hint, IdGenerator, KeyCounter, LimitRecord,
+    Backend, EventStore, EventTemplate, FiringLeases, Hint, IdGenerator, KeyCounter, LimitRecord,
     ReplayMark, RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription,
     WorkerHeartbeat, uuid_v7,
 };
@@ -61,7 +62,7 @@ pub(crate) struct Tables {
     timers: Table<(StoredTimer, EventTemplate)>,
     schedules: Table<StoredSchedule>,
     intake: Table<Document>,
-    firing: Table<FiringLease>,
+    firing: Table<FiringLeases>,
     replays: Table<ReplayMark>,
     purged: Table<Timestamp>,
     /// Each with its subscriber.

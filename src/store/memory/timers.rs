@@ -3,14 +3,13 @@
 use std::cmp::Reverse;
 
 use async_trait::async_trait;
-use uuid::Uuid;
 
-use super::{Conn, MemorySession, ONLY, Step, Tables};
+use super::{Conn, MemorySession, Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::store::{
-    EventTemplate, FiringLease, LeaseAnswer, StoredEvent, StoredSchedule, StoredTimer, TimerId,
-    TimerQueries, TimerQuery, TimersOf,
+    EventTemplate, StoredEvent, StoredSchedule, StoredTimer, TickTimes, TimerId, TimerQueries,
+    TimerQuery, TimersOf,
 };
 
 #[async_trait]
@@ -104,31 +103,53 @@ impl TimerQueries<MemorySession> for Tables {
     async fn schedules(
         &self,
         conn: &mut Conn<'_>,
+        key: Option<&str>,
         after: &str,
         limit: usize,
     ) -> Result<Vec<StoredSchedule>> {
-        let is_later = |it: &&StoredSchedule| it.terms.name.as_str() > after;
+        let is_wanted = |it: &&StoredSchedule| {
+            it.terms.name.as_str() > after && key.is_none_or(|key| it.terms.event.key == key)
+        };
         let read =
-            |db: &Step<'_>| db.all(self.schedules).filter(is_later).take(limit).cloned().collect();
+            |db: &Step<'_>| db.all(self.schedules).filter(is_wanted).take(limit).cloned().collect();
         self.client.read(conn.session, "schedules", read).await
     }
 
     async fn due_schedules(
         &self,
         conn: &mut Conn<'_>,
+        keys: &[&str],
         due_by: Timestamp,
         limit: usize,
-    ) -> Result<Vec<(String, Timestamp)>> {
-        let next_tick = |it: &StoredSchedule| {
-            Some((it.terms.name.clone(), it.next_at.filter(|at| *at <= due_by)?))
+    ) -> Result<Vec<StoredSchedule>> {
+        let is_wanted = |it: &&StoredSchedule| {
+            it.next_at.is_some_and(|at| at <= due_by) && keys.contains(&it.terms.event.key.as_str())
         };
         let read = |db: &Step<'_>| {
-            let mut due = Vec::from_iter(db.all(self.schedules).filter_map(next_tick));
-            due.sort_by_key(|(_, next_at)| *next_at);
-            due.truncate(limit);
-            due
+            let mut due = Vec::from_iter(db.all(self.schedules).filter(is_wanted));
+            due.sort_by_key(|it| (&it.terms.event.key, it.next_at));
+            due.into_iter().take(limit).cloned().collect()
         };
         self.client.read(conn.session, "due_schedules", read).await
+    }
+
+    async fn advance_schedules(
+        &self,
+        conn: &mut Conn<'_>,
+        times: &[(&str, TickTimes)],
+    ) -> Result<()> {
+        let write = self.client.write_each(
+            conn.session,
+            "advance_schedules",
+            times,
+            |db, (name, times)| {
+                db.edit(self.schedules, name, |it| {
+                    let (next_at, last_at) = (times.next_at, times.last_at.or(it.last_at));
+                    Some(StoredSchedule { next_at, last_at, is_parked: false, ..it.clone() })
+                })
+            },
+        );
+        write.await.map(drop)
     }
 
     async fn put_schedule(&self, conn: &mut Conn<'_>, schedule: &StoredSchedule) -> Result<()> {
@@ -141,26 +162,6 @@ impl TimerQueries<MemorySession> for Tables {
         self.client
             .write(conn.session, "delete_schedule", |db| db.delete(self.schedules, name))
             .await
-    }
-
-    async fn take_firing_lease(&self, lease: FiringLease, now: Timestamp) -> Result<LeaseAnswer> {
-        let write = |db: &mut Step<'_>| {
-            let current = db.get(self.firing, ONLY).copied();
-            if current.is_some_and(|current| current.until > now) {
-                return Ok(LeaseAnswer::Busy);
-            }
-            db.put(self.firing, ONLY, lease)?;
-            Ok(LeaseAnswer::Taken { abandoned: current.and_then(|it| it.session) })
-        };
-        self.client.write_alone("take_firing_lease", write).await
-    }
-
-    async fn end_firing_lease(&self, token: Uuid) -> Result<()> {
-        let write = |db: &mut Step<'_>| {
-            let is_ours = db.get(self.firing, ONLY).is_some_and(|current| current.token == token);
-            if is_ours { db.delete(self.firing, ONLY).map(drop) } else { Ok(()) }
-        };
-        self.client.write_alone("end_firing_lease", write).await
     }
 }
 

@@ -4,6 +4,7 @@ use mongodb::IndexModel;
 use mongodb::bson::{Document, doc};
 
 use crate::mongo::index;
+use crate::store::Origin;
 
 /// The ready lane. With the type in the key, a scan pays nothing for types that it does not know.
 pub(super) fn claim() -> Document {
@@ -77,47 +78,61 @@ pub(super) fn fired() -> Document {
     doc! { "key": 1, "timer": 1, "sequence": 1 }
 }
 
-/// Timers, in the order in which they fire.
-pub(super) fn due_timers() -> Document {
-    doc! { "dueAt": 1, "_id": 1 }
+/// Timers, schedules or the documents of the intake, in the order in which they come due. Those that are parked
+/// or set aside lie apart.
+pub(super) fn due(origin: Origin) -> Document {
+    match origin {
+        Origin::Timers => doc! { "parked": 1, "dueAt": 1, "_id": 1 },
+        Origin::Schedules => doc! { "parked": 1, "nextAt": 1 },
+        Origin::Intake => doc! { "setAside": 1, "_parked": 1, "ts": 1 },
+    }
 }
 
-/// The same for each key.
-pub(super) fn timers_by_key() -> Document {
-    doc! { "key": 1, "dueAt": 1, "_id": 1 }
+/// The same for each tenant.
+pub(super) fn due_by_tenant(origin: Origin) -> Document {
+    match origin {
+        Origin::Timers => doc! { "event.tenant": 1, "parked": 1, "dueAt": 1 },
+        Origin::Schedules => doc! { "event.tenant": 1, "parked": 1, "nextAt": 1 },
+        Origin::Intake => doc! { "tenant": 1, "setAside": 1, "_parked": 1, "ts": 1 },
+    }
 }
 
-/// Timers that have this field of their event.
-pub(super) fn timers_by(field: &str) -> Document {
-    doc! { field: 1, "_id": 1 }
+/// The same for each key, parked or not.
+pub(super) fn due_by_key(origin: Origin) -> Document {
+    match origin {
+        Origin::Timers => doc! { "key": 1, "dueAt": 1, "_id": 1 },
+        Origin::Schedules => doc! { "event.key": 1, "nextAt": 1 },
+        Origin::Intake => doc! { "key": 1, "setAside": 1, "ts": 1 },
+    }
 }
 
-/// Schedules, by their next tick.
-pub(super) fn next_tick() -> Document {
-    doc! { "nextAt": 1 }
+/// Only those that are parked, by key.
+pub(super) fn parked_by_key(origin: Origin) -> Document {
+    match origin {
+        Origin::Timers => doc! { "parked": 1, "key": 1 },
+        Origin::Schedules => doc! { "parked": 1, "event.key": 1 },
+        Origin::Intake => doc! { "_parked": 1, "key": 1 },
+    }
 }
 
-/// The intake, with the documents that wait in the order of their insertion.
-pub(super) fn intake() -> Document {
-    doc! { "setAside": 1, "ts": 1 }
+/// Timers that have a cause.
+pub(super) fn timers_by_cause() -> Document {
+    doc! { "event.causationId": 1, "_id": 1 }
 }
 
-pub(super) fn of_intake() -> Vec<IndexModel> {
-    vec![index("order", intake(), None)]
-}
-
-pub(super) fn of_timers() -> Vec<IndexModel> {
-    let having = |name, field| index(name, timers_by(field), Some(doc! { field: { "$gt": "" } }));
-    vec![
-        index("due", due_timers(), None),
-        index("key", timers_by_key(), None),
-        having("cause", "event.causationId"),
-        having("tenant", "event.tenant"),
-    ]
-}
-
-pub(super) fn of_schedules() -> Vec<IndexModel> {
-    vec![index("next", next_tick(), None)]
+pub(super) fn of_origin(origin: Origin) -> Vec<IndexModel> {
+    let parked = if origin == Origin::Intake { "_parked" } else { "parked" };
+    let mut indexes = vec![
+        index("lane", due(origin), None),
+        index("turn", due_by_tenant(origin), None),
+        index("key", due_by_key(origin), None),
+        index("parked", parked_by_key(origin), Some(doc! { parked: true })),
+    ];
+    if origin == Origin::Timers {
+        let has_cause = doc! { "event.causationId": { "$gt": "" } };
+        indexes.push(index("cause", timers_by_cause(), Some(has_cause)));
+    }
+    indexes
 }
 
 pub(super) fn of_deliveries() -> Vec<IndexModel> {

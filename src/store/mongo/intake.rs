@@ -3,67 +3,146 @@
 use async_trait::async_trait;
 use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
-use mongodb::options::Hint;
+use mongodb::options::{FindOptions, Hint};
 
+use super::due::{forms_of_all, keys_and_ids, parked_is, readable_fields, stored, with_ids};
 use super::{MongoStore, indexes};
 use crate::common::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, Statement, collect, first, first_with};
-use crate::store::arrival::{self, REASONS_SHOWN, SET_ASIDE};
-use crate::store::{Arrival, IntakeCounts, IntakeQueries, News, Wake, Whose};
+use crate::mongo::{self, READ_TIME, Statement, first, one_batch};
+use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
+use crate::store::{
+    Arrival, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, Origin, SetAsideQuery,
+    StoredSetAside, Wake, Whose,
+};
 use crate::{CancellationToken, Result};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
+
+/// The largest document that MongoDB stores.
+const LARGEST_DOCUMENT: usize = 16 * 1024 * 1024;
+/// What the marks add to a document that is set aside, beside the text of its reason.
+const MARK_BYTES: usize = 32;
+
+const UNREADABLE: &str =
+    "it cannot be read as BSON, as with a text of invalid UTF-8; write every text as UTF-8";
 
 #[async_trait]
 impl IntakeQueries<ClientSession> for MongoStore {
     async fn arrivals(
         &self,
         conn: &mut Conn<'_>,
-        except: &[Bson],
-        limit: usize,
-        mut bytes: usize,
+        query: &ArrivalQuery<'_>,
     ) -> Result<Vec<Arrival>> {
-        let waiting = doc! { SET_ASIDE: null, "key": { "$nin": except } };
-        let find = self.intake.find(waiting).with_options(first(
-            limit,
-            indexes::intake(),
-            doc! { "ts": 1 },
-        ));
-        let mut cursor = self.schema.check_index(find.session(&mut *conn.session).await).await?;
+        let (keys, ids) = keys_and_ids(query.routes);
         let mut arrivals = Vec::new();
-        while bytes > 0 && cursor.advance(conn.session).await? {
-            let raw = cursor.current();
-            bytes = bytes.saturating_sub(raw.as_bytes().len());
-            arrivals.push(Document::try_from(raw).map_or_else(
-                |error| {
-                    Arrival {
-                        id: raw
-                            .get("_id")
-                            .ok()
-                            .flatten()
-                            .and_then(|id| id.try_into().ok())
-                            .unwrap_or_default(),
-                        stored_key: Bson::Null,
-                        at: Timestamp(0),
-                        event: Err(format!("it cannot be read: {error}")),
-                    }
-                },
-                arrival::read,
-            ));
+        if !ids.is_empty() {
+            let mut filter = with_ids(&ids);
+            filter.insert(SET_ASIDE, Bson::Null);
+            let options = first(ids.len(), doc! { "_id": 1 }, doc! { "ts": 1 });
+            arrivals = self.read_arrivals(conn, filter, options, query.bytes).await?;
+        }
+        let limit = query.limit.saturating_sub(arrivals.len());
+        let bytes = query.bytes.saturating_sub(arrivals.iter().map(|it| it.bytes).sum());
+        if !keys.is_empty() && limit > 0 && bytes > 0 {
+            let filter = doc! {
+                "key": { "$in": forms_of_all(&keys) },
+                SET_ASIDE: null,
+                // Unlike `$lte`, this also finds a document whose `ts` is missing or of another type.
+                "ts": { "$not": { "$gt": stored(Origin::Intake, query.until) } },
+            };
+            let options = first(limit, by_key(), doc! { "ts": 1 });
+            let mut keyed = self.read_arrivals(conn, filter, options, bytes).await?;
+            // A key that is a list matches each of its items, and its document may have been read by its id.
+            keyed.retain(|it| it.route.is_keyed() || !ids.contains(&it.id));
+            arrivals.append(&mut keyed);
         }
         Ok(arrivals)
     }
 
-    async fn delete_arrivals(&self, conn: &mut Conn<'_>, ids: &[&Bson]) -> Result<usize> {
-        let delete = self.intake.delete_many(doc! { "_id": { "$in": ids }, SET_ASIDE: null });
-        Ok(delete.session(&mut *conn.session).await?.deleted_count.try_into().unwrap_or(usize::MAX))
+    async fn first_arrivals(
+        &self,
+        conn: &mut Conn<'_>,
+        keys: &[&str],
+    ) -> Result<Vec<(String, Option<Timestamp>)>> {
+        // In just this form, the server reads one index key for each key. Those that wait come first.
+        let pipeline = [
+            doc! { "$match": { "key": { "$in": forms_of_all(keys) } } },
+            doc! { "$sort": by_key() },
+            doc! { "$group": { "_id": "$key", "ts": { "$first": "$ts" }, SET_ASIDE: { "$first": "$setAside" } } },
+        ];
+        let firsts = self.intake.aggregate(pipeline).hint(Hint::Keys(by_key())).max_time(READ_TIME);
+        let firsts = firsts.batch_size(one_batch(keys.len())).session(&mut *conn.session).await;
+        let mut cursor = self.schema.check_index(firsts).await?;
+        let mut found = Vec::new();
+        while cursor.advance(conn.session).await? {
+            let first = readable_fields(cursor.current());
+            let at = first.is_null(SET_ASIDE).then(|| arrival::moment_of(first.get("ts")).at);
+            found.extend(arrival::key_of(first.get("_id")).map(|key| (key, at)));
+        }
+        Ok(found)
     }
 
-    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&Bson, &str)]) -> Result<usize> {
-        let mark = |(id, reason): &(&Bson, &str)| {
-            Statement::one(doc! { "_id": { "$eq": *id } }, doc! { "$set": { SET_ASIDE: *reason } })
+    async fn delete_arrivals(&self, conn: &mut Conn<'_>, ids: &[&DocumentId]) -> Result<usize> {
+        if ids.is_empty() {
+            return Ok(0);
+        }
+        let deleted = self.intake.delete_many(with_ids(ids)).session(&mut *conn.session).await?;
+        Ok(deleted.deleted_count.try_into().unwrap_or(usize::MAX))
+    }
+
+    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&Arrival, &str)]) -> Result<usize> {
+        let mark = |(arrival, reason): &(&Arrival, &str)| {
+            let room = LARGEST_DOCUMENT.saturating_sub(arrival.bytes);
+            let change = if room >= reason.len() + MARK_BYTES {
+                doc! { "$set": { SET_ASIDE: *reason, HOLDS: true }, "$unset": { PARKED: "" } }
+            } else if room >= MARK_BYTES {
+                doc! { "$set": { SET_ASIDE: true }, "$unset": { PARKED: "" } }
+            } else {
+                // It is the first of its key, and stays so without its stamp.
+                doc! { "$set": { SET_ASIDE: true }, "$unset": { PARKED: "", "ts": "" } }
+            };
+            Statement::one(with_ids(&[&arrival.id]), change)
         };
         mongo::update(conn, self.namespace(&self.intake), reasons.iter().map(mark).collect()).await
+    }
+
+    async fn holding(&self, conn: &mut Conn<'_>, keys: &[&str]) -> Result<Vec<StoredSetAside>> {
+        if keys.is_empty() {
+            return Ok(Vec::new());
+        }
+        let filter = doc! {
+            "key": { "$in": forms_of_all(keys) },
+            SET_ASIDE: { "$ne": null },
+            "$or": [{ HOLDS: true }, { SET_ASIDE: true }],
+        };
+        // Only a key's first document is set aside, and the others wait behind it.
+        let options = FindOptions::builder().hint(Hint::Keys(by_key())).max_time(READ_TIME);
+        self.find_set_aside(conn, filter, options.batch_size(one_batch(keys.len())).build()).await
+    }
+
+    async fn list_set_aside(
+        &self,
+        conn: &mut Conn<'_>,
+        which: &SetAsideQuery,
+        skip: usize,
+        limit: usize,
+    ) -> Result<Vec<StoredSetAside>> {
+        let (filter, index) = set_aside_selection(which);
+        let mut options = first(limit, index.clone(), index);
+        options.skip = Some(skip as u64);
+        self.find_set_aside(conn, filter, options).await
+    }
+
+    async fn retry_set_aside(&self, conn: &mut Conn<'_>, which: &SetAsideQuery) -> Result<u64> {
+        let (filter, index) = set_aside_selection(which);
+        // With a mark, the validator lets through a document that is still too large.
+        let retry = doc! { "$unset": { SET_ASIDE: "" }, "$set": { HOLDS: false } };
+        let retry = self.intake.update_many(filter, retry).hint(Hint::Keys(index));
+        Ok(self.schema.check_index(retry.session(&mut *conn.session).await).await?.modified_count)
+    }
+
+    async fn delete_set_aside(&self, conn: &mut Conn<'_>, which: &SetAsideQuery) -> Result<u64> {
+        self.delete_selected(conn, set_aside_selection(which)).await
     }
 
     async fn count_intake(
@@ -72,34 +151,41 @@ impl IntakeQueries<ClientSession> for MongoStore {
         key: Option<&str>,
         limit: u64,
     ) -> Result<IntakeCounts> {
-        let only = |state: Bson| {
-            let mut filter = doc! { SET_ASIDE: state };
+        let index = if key.is_some() { by_key() } else { indexes::due(Origin::Intake) };
+        let only = |mut filter: Document| {
             key.map(|key| filter.insert("key", doc! { "$in": arrival::forms_of(key) }));
-            filter
+            (filter, index.clone())
         };
-        let (waiting, oldest) = self.count_arrivals(conn, only(Bson::Null), limit, 1).await?;
-        let set_aside = only(doc! { "$ne": null }.into());
-        let (set_aside, shown) = self.count_arrivals(conn, set_aside, limit, REASONS_SHOWN).await?;
-        let reason = |it: &Document| {
-            let id = it.get("_id").map(Bson::to_string).unwrap_or_default();
-            (id, it.get_str(SET_ASIDE).unwrap_or_default().into())
-        };
-        Ok(IntakeCounts {
-            waiting,
-            oldest: oldest.into_iter().next().map(|it| arrival::read(it).at),
-            set_aside,
-            reasons: shown.iter().map(reason).collect(),
-        })
+        let set_aside = self.count_selected(conn, only(doc! { SET_ASIDE: { "$ne": null } }), limit);
+        let mut counts = IntakeCounts { set_aside: set_aside.await?, ..IntakeCounts::default() };
+        for is_parked in [false, true] {
+            let (filter, index) = only(doc! { SET_ASIDE: null, PARKED: parked_is(is_parked) });
+            let count = self.count_selected(conn, (filter.clone(), index.clone()), limit).await?;
+            if count == 0 {
+                continue;
+            }
+            counts.waiting = limit.min(counts.waiting + count);
+            counts.parked = if is_parked { count } else { 0 };
+            let order = if key.is_some() {
+                doc! { "ts": 1 }
+            } else {
+                index.clone()
+            };
+            let options = first(1, index, order);
+            let oldest =
+                self.envelopes(conn, Origin::Intake, filter, options, doc! { "ts": 1 }).await?;
+            let stamps = oldest.iter().map(|(_, it)| arrival::moment_of(it.get("ts")).at);
+            counts.oldest = stamps.filter(|at| at.0 > 0).chain(counts.oldest).min();
+        }
+        Ok(counts)
     }
 
     async fn count_arrivals_of(&self, conn: &mut Conn<'_>, owner: &Whose) -> Result<u64> {
-        let count = self.intake.count_documents(owned_by(owner)).max_time(READ_TIME);
-        Ok(count.session(&mut *conn.session).await?)
+        self.count_selected(conn, owned_by(owner), u32::MAX.into()).await
     }
 
     async fn delete_arrivals_of(&self, conn: &mut Conn<'_>, owner: &Whose) -> Result<u64> {
-        let delete = self.intake.delete_many(owned_by(owner));
-        Ok(delete.session(&mut *conn.session).await?.deleted_count)
+        self.delete_selected(conn, owned_by(owner)).await
     }
 
     async fn watch_intake(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
@@ -108,32 +194,102 @@ impl IntakeQueries<ClientSession> for MongoStore {
     }
 }
 
-fn owned_by(owner: &Whose) -> Document {
+/// A filter, and the index that it needs.
+type Selection = (Document, Document);
+
+fn by_key() -> Document {
+    indexes::due_by_key(Origin::Intake)
+}
+
+fn owned_by(owner: &Whose) -> Selection {
     match owner {
-        Whose::Key(key) => doc! { "key": { "$in": arrival::forms_of(key) } },
-        Whose::Tenant(tenant) => doc! { "tenant": { "$in": arrival::forms_of(tenant) } },
+        Whose::Key(key) => (doc! { "key": { "$in": arrival::forms_of(key) } }, by_key()),
+        Whose::Tenant(tenant) => (
+            doc! { "tenant": { "$in": arrival::forms_of(tenant) } },
+            indexes::due_by_tenant(Origin::Intake),
+        ),
     }
 }
 
+fn set_aside_selection(which: &SetAsideQuery) -> Selection {
+    let (mut filter, index) = match which {
+        SetAsideQuery::All => (Document::new(), indexes::due(Origin::Intake)),
+        SetAsideQuery::Key(key) => owned_by(&Whose::Key(key.clone())),
+        SetAsideQuery::Ids(ids) => (with_ids(ids), doc! { "_id": 1 }),
+    };
+    filter.insert(SET_ASIDE, doc! { "$ne": null });
+    (filter, index)
+}
+
 impl MongoStore {
-    /// Counts the matching documents, and gives the envelopes of the first so many.
-    async fn count_arrivals(
+    /// Reads whole documents, and stops once it has so many `bytes`.
+    async fn read_arrivals(
         &self,
         conn: &mut Conn<'_>,
         filter: Document,
-        limit: u64,
-        shown: usize,
-    ) -> Result<(u64, Vec<Document>)> {
-        let count = self.intake.count_documents(filter.clone()).limit(limit);
-        let count = count.hint(Hint::Keys(indexes::intake())).max_time(READ_TIME);
-        let count = self.schema.check_index(count.session(&mut *conn.session).await).await?;
-        if count == 0 {
-            return Ok((0, Vec::new()));
+        options: FindOptions,
+        mut bytes: usize,
+    ) -> Result<Vec<Arrival>> {
+        let find = self.intake.find(filter.clone()).with_options(options.clone());
+        let mut cursor = self.schema.check_index(find.session(&mut *conn.session).await).await?;
+        let mut documents = Vec::new();
+        while bytes > 0 && cursor.advance(conn.session).await? {
+            let raw = cursor.current();
+            bytes = bytes.saturating_sub(raw.as_bytes().len());
+            let (document, problem) = match Document::try_from(raw) {
+                Ok(document) => (document, None),
+                Err(_) => (readable_fields(raw), Some(UNREADABLE)),
+            };
+            documents.push((document, problem, raw.as_bytes().len()));
         }
-        let options =
-            first_with(shown, indexes::intake(), indexes::intake(), doc! { "ts": 1, SET_ASIDE: 1 });
-        let cursor =
-            self.intake.find(filter).with_options(options).session(&mut *conn.session).await?;
-        Ok((count, collect(cursor, conn.session).await?))
+        let ids = documents.iter().map(|(document, ..)| DocumentId::of(document.get("_id")?));
+        let ids = match ids.collect::<Option<Vec<_>>>() {
+            Some(ids) => ids,
+            // The same snapshot gives the same documents again, with the hashes of their ids.
+            None => {
+                let again = self.envelopes(conn, Origin::Intake, filter, options, Document::new());
+                again.await?.into_iter().map(|(id, _)| id).collect()
+            }
+        };
+        let arrivals = ids.into_iter().zip(documents).map(|(id, (document, problem, bytes))| {
+            let arrival = arrival::read(id, document, bytes);
+            match problem {
+                Some(problem) => {
+                    Arrival { is_unreadable: true, event: Err(problem.into()), ..arrival }
+                }
+                None => arrival,
+            }
+        });
+        Ok(arrivals.collect())
+    }
+
+    async fn find_set_aside(
+        &self,
+        conn: &mut Conn<'_>,
+        filter: Document,
+        options: FindOptions,
+    ) -> Result<Vec<StoredSetAside>> {
+        let projection = doc! { "key": 1, "type": 1, "ts": 1, SET_ASIDE: 1, HOLDS: 1 };
+        let envelopes = self.envelopes(conn, Origin::Intake, filter, options, projection).await?;
+        Ok(envelopes.into_iter().map(|(id, it)| arrival::read_set_aside(id, &it)).collect())
+    }
+
+    async fn count_selected(
+        &self,
+        conn: &mut Conn<'_>,
+        (filter, index): Selection,
+        limit: u64,
+    ) -> Result<u64> {
+        let count = self.intake.count_documents(filter).limit(limit).hint(Hint::Keys(index));
+        self.schema.check_index(count.max_time(READ_TIME).session(&mut *conn.session).await).await
+    }
+
+    async fn delete_selected(
+        &self,
+        conn: &mut Conn<'_>,
+        (filter, index): Selection,
+    ) -> Result<u64> {
+        let delete = self.intake.delete_many(filter).hint(Hint::Keys(index));
+        Ok(self.schema.check_index(delete.session(&mut *conn.session).await).await?.deleted_count)
     }
 }

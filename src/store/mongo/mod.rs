@@ -4,6 +4,7 @@ mod change;
 mod counts;
 mod deliveries;
 mod documents;
+mod due;
 mod events;
 mod heads;
 mod history;
@@ -25,7 +26,7 @@ use mongodb::bson::{Document, doc};
 use mongodb::options::{TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
 
-use super::{Backend, EventStore, IdGenerator, arrival, uuid_v7};
+use super::{Backend, EventStore, IdGenerator, Origin, arrival, uuid_v7};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, Topology,
@@ -120,9 +121,9 @@ impl MongoEventStore {
             (EVENTS, indexes::of_events(), Some("_id")),
             (DELIVERIES, indexes::of_deliveries(), Some("route")),
             (KEYS, Vec::new(), Some("_id")),
-            (TIMERS, indexes::of_timers(), Some("key")),
-            (SCHEDULES, indexes::of_schedules(), None),
-            (INTAKE, indexes::of_intake(), None),
+            (TIMERS, indexes::of_origin(Origin::Timers), Some("key")),
+            (SCHEDULES, indexes::of_origin(Origin::Schedules), None),
+            (INTAKE, indexes::of_origin(Origin::Intake), None),
             (LIMITS, Vec::new(), None),
             (SUBSCRIPTIONS, Vec::new(), None),
             (WORKERS, Vec::new(), None),
@@ -137,10 +138,12 @@ impl MongoEventStore {
     }
 
     /// Migrates a store of an earlier release, creates what is missing of the
-    /// [schema](Self::schema), and drops nothing. It is safe to repeat, and to run from many
+    /// [schema](Self::schema), and drops no data. It is safe to repeat, and to run from many
     /// processes at once. Connecting does it by default.
+    ///
+    /// Replacing the intake's validator takes the privilege `collMod`. Without that, it logs a warning.
     pub async fn setup(&self) -> Result<()> {
-        self.managed(true).await?.0.set_up().await
+        self.managed(true).await?.0.ensure().await
     }
 
     /// Spreads events, deliveries, timers and key counters over the shards of a cluster, after

@@ -71,6 +71,7 @@ pub(super) struct TimerDocument {
     #[serde(rename = "type")]
     event_type: String,
     bytes: usize,
+    parked: Option<bool>,
     /// Lists leave it out.
     pub event: Option<TemplateDocument>,
 }
@@ -78,7 +79,8 @@ pub(super) struct TimerDocument {
 impl From<TimerDocument> for StoredTimer {
     fn from(timer: TimerDocument) -> Self {
         let TimerDocument { name, key, due_at, set_at, set_by, event_type, bytes, .. } = timer;
-        Self { id: TimerId { name, key }, due_at, set_at, set_by, event_type, bytes }
+        let is_parked = timer.parked == Some(true);
+        Self { id: TimerId { name, key }, due_at, set_at, set_by, event_type, bytes, is_parked }
     }
 }
 
@@ -91,6 +93,7 @@ pub(super) fn timer(timer: &StoredTimer, event: &EventTemplate) -> Document {
         "setBy": &timer.set_by,
         "type": &timer.event_type,
         "bytes": int(timer.bytes),
+        "parked": timer.is_parked.then_some(true),
         "event": template(event),
     }
 }
@@ -107,6 +110,8 @@ pub(super) struct ScheduleDocument {
     last_at: Option<Timestamp>,
     declarations: Vec<String>,
     declared_at: Timestamp,
+    moved_at: Option<Timestamp>,
+    parked: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -127,7 +132,8 @@ impl From<ScheduleDocument> for StoredSchedule {
             }
         };
         let terms = ScheduleTerms { name, recurrence, missed, event: schedule.event.into() };
-        Self { terms, next_at, last_at, declarations, declared_at }
+        let (moved_at, is_parked) = (schedule.moved_at, schedule.parked == Some(true));
+        Self { terms, next_at, last_at, declarations, declared_at, moved_at, is_parked }
     }
 }
 
@@ -145,5 +151,7 @@ pub(super) fn schedule(schedule: &StoredSchedule) -> Document {
         "lastAt": schedule.last_at,
         "declarations": &schedule.declarations,
         "declaredAt": schedule.declared_at,
+        "movedAt": schedule.moved_at,
+        "parked": schedule.is_parked.then_some(true),
     }
 }

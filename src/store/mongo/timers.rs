@@ -1,41 +1,24 @@
 //! Queries about timers and schedules.
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
-use mongodb::bson::{self, Document, doc};
+use mongodb::bson::{Document, doc};
 use mongodb::options::{FindOptions, Hint};
 use mongodb::{ClientSession, Collection};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use uuid::Uuid;
 
 use super::timer_documents::{self as documents, ScheduleDocument, TimerDocument};
 use super::{MongoStore, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, binary, first, first_with, one_batch, uuid_of};
+use crate::mongo::{self, READ_TIME, Statement, first, first_with, one_batch};
 use crate::store::{
-    EventTemplate, FiringLease, LeaseAnswer, StoredEvent, StoredSchedule, StoredTimer, TimerId,
+    EventTemplate, Origin, StoredEvent, StoredSchedule, StoredTimer, TickTimes, TimerId,
     TimerQueries, TimerQuery, TimersOf, Whose,
 };
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
-
-/// The id of the firing lease, among the subscriptions.
-const FIRING: &str = "firing";
-const DUPLICATE_KEY: i32 = 11000;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct NextTick {
-    #[serde(rename = "_id")]
-    name: String,
-    next_at: Timestamp,
-}
-
-#[derive(Deserialize)]
-struct EarlierLease {
-    session: Option<bson::Uuid>,
-}
 
 #[async_trait]
 impl TimerQueries<ClientSession> for MongoStore {
@@ -60,21 +43,20 @@ impl TimerQueries<ClientSession> for MongoStore {
         conn: &mut Conn<'_>,
         query: &TimerQuery<'_>,
     ) -> Result<Vec<StoredTimer>> {
-        let due_by = query.due_by;
-        let mut ranges = match &query.after {
-            None => vec![doc! { "dueAt": { "$lte": due_by } }],
-            Some((time, id)) => vec![
-                doc! { "dueAt": *time, "_id": { "$gt": id } },
-                doc! { "dueAt": { "$gt": *time, "$lte": due_by } },
-            ],
-        };
-        let mut index = indexes::due_timers();
         if let Some(keys) = query.keys {
-            index = indexes::timers_by_key();
-            ranges.iter_mut().for_each(|range| range.extend(doc! { "key": { "$in": keys } }));
+            let index = indexes::due_by_key(Origin::Timers);
+            return self.find_timers(conn, query, doc! { "key": { "$in": keys } }, index).await;
         }
-        let options = first_with(query.limit, index.clone(), index, doc! { "event": 0 });
-        self.readable::<TimerDocument, _>(conn, &self.timers, doc! { "$or": ranges }, options).await
+        let mut timers = Vec::new();
+        for parked in [None, Some(true)] {
+            let (lane, index) = (doc! { "parked": parked }, indexes::due(Origin::Timers));
+            timers.append(&mut self.find_timers(conn, query, lane, index).await?);
+        }
+        timers.sort_by_cached_key(StoredTimer::place);
+        // One that was parked between the two reads has come twice.
+        timers.dedup_by_key(|timer| timer.place());
+        timers.truncate(query.limit);
+        Ok(timers)
     }
 
     async fn count_timers(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
@@ -117,30 +99,51 @@ impl TimerQueries<ClientSession> for MongoStore {
     }
 
     async fn schedule(&self, conn: &mut Conn<'_>, name: &str) -> Result<Option<StoredSchedule>> {
-        Ok(self.find_schedules(conn, doc! { "_id": name }, 1).await?.pop())
+        let options = first(1, doc! { "_id": 1 }, doc! { "_id": 1 });
+        Ok(self.find_schedules(conn, doc! { "_id": name }, options).await?.pop())
     }
 
     async fn schedules(
         &self,
         conn: &mut Conn<'_>,
+        key: Option<&str>,
         after: &str,
         limit: usize,
     ) -> Result<Vec<StoredSchedule>> {
-        self.find_schedules(conn, doc! { "_id": { "$gt": after } }, limit).await
+        let (mut filter, mut index) = (doc! { "_id": { "$gt": after } }, doc! { "_id": 1 });
+        if let Some(key) = key {
+            filter.insert("event.key", key);
+            index = indexes::due_by_key(Origin::Schedules);
+        }
+        self.find_schedules(conn, filter, first(limit, index, doc! { "_id": 1 })).await
     }
 
     async fn due_schedules(
         &self,
         conn: &mut Conn<'_>,
+        keys: &[&str],
         due_by: Timestamp,
         limit: usize,
-    ) -> Result<Vec<(String, Timestamp)>> {
-        let index = indexes::next_tick;
-        let options = first_with(limit, index(), index(), index());
-        let filter = doc! { "nextAt": { "$lte": due_by } };
-        let due: Vec<NextTick> =
-            self.readable::<NextTick, _>(conn, &self.schedules, filter, options).await?;
-        Ok(due.into_iter().map(|it| (it.name, it.next_at)).collect())
+    ) -> Result<Vec<StoredSchedule>> {
+        let filter = doc! { "event.key": { "$in": keys }, "nextAt": { "$lte": due_by } };
+        let index = indexes::due_by_key(Origin::Schedules);
+        self.find_schedules(conn, filter, first(limit, index.clone(), index)).await
+    }
+
+    async fn advance_schedules(
+        &self,
+        conn: &mut Conn<'_>,
+        times: &[(&str, TickTimes)],
+    ) -> Result<()> {
+        // Schedules that tick together mostly move on together, and share a statement.
+        let mut names = BTreeMap::<TickTimes, Vec<&str>>::new();
+        times.iter().for_each(|(name, times)| names.entry(*times).or_default().push(name));
+        let statements = names.into_iter().map(|(TickTimes { next_at, last_at }, names)| {
+            let mut fields = doc! { "nextAt": next_at, "parked": null };
+            last_at.map(|at| fields.insert("lastAt", at));
+            Statement::all(doc! { "_id": { "$in": names } }, doc! { "$set": fields })
+        });
+        mongo::update(conn, self.namespace(&self.schedules), statements.collect()).await.map(drop)
     }
 
     async fn put_schedule(&self, conn: &mut Conn<'_>, schedule: &StoredSchedule) -> Result<()> {
@@ -153,38 +156,16 @@ impl TimerQueries<ClientSession> for MongoStore {
         let deleted = self.schedules.delete_one(doc! { "_id": name }).session(&mut *conn.session);
         Ok(deleted.await?.deleted_count > 0)
     }
-
-    async fn take_firing_lease(&self, lease: FiringLease, now: Timestamp) -> Result<LeaseAnswer> {
-        let free = doc! { "_id": FIRING, "until": { "$not": { "$gt": now } } };
-        let fields = doc! {
-            "token": binary(lease.token),
-            "until": lease.until,
-            "session": lease.session.map(binary),
-        };
-        let take = self.subscriptions.find_one_and_update(free, doc! { "$set": fields });
-        match take.upsert(true).max_time(READ_TIME).await {
-            Ok(earlier) => {
-                let earlier = earlier.and_then(|it| mongo::decode::<EarlierLease>(it).ok());
-                Ok(LeaseAnswer::Taken { abandoned: earlier.and_then(|it| it.session).map(uuid_of) })
-            }
-            Err(error) if mongo::code_of(&error) == Some(DUPLICATE_KEY) => Ok(LeaseAnswer::Busy),
-            Err(error) => Err(error.into()),
-        }
-    }
-
-    async fn end_firing_lease(&self, token: Uuid) -> Result<()> {
-        let ours = doc! { "_id": FIRING, "token": binary(token) };
-        Ok(self.subscriptions.delete_one(ours).await.map(drop)?)
-    }
 }
 
 fn selection(which: &TimersOf) -> (Document, Hint) {
     let (filter, index) = match which {
-        TimersOf::Owner(Whose::Key(key)) => (doc! { "key": key }, indexes::timers_by_key()),
-        TimersOf::Owner(Whose::Tenant(tenant)) => (
-            doc! { "event.tenant": { "$gt": "", "$eq": tenant } },
-            indexes::timers_by("event.tenant"),
-        ),
+        TimersOf::Owner(Whose::Key(key)) => {
+            (doc! { "key": key }, indexes::due_by_key(Origin::Timers))
+        }
+        TimersOf::Owner(Whose::Tenant(tenant)) => {
+            (doc! { "event.tenant": tenant }, indexes::due_by_tenant(Origin::Timers))
+        }
         TimersOf::Causes(ids, owner) => {
             let (field, name) = match owner {
                 Whose::Key(key) => ("key", key),
@@ -192,7 +173,7 @@ fn selection(which: &TimersOf) -> (Document, Hint) {
             };
             let filter =
                 doc! { "event.causationId": { "$gt": "", "$in": ids }, field: { "$ne": name } };
-            (filter, indexes::timers_by("event.causationId"))
+            (filter, indexes::timers_by_cause())
         }
     };
     (filter, Hint::Keys(index))
@@ -208,13 +189,33 @@ impl MongoStore {
         filter
     }
 
+    /// The timers that have these values at the beginning of an index, in its order.
+    async fn find_timers(
+        &self,
+        conn: &mut Conn<'_>,
+        query: &TimerQuery<'_>,
+        prefix: Document,
+        index: Document,
+    ) -> Result<Vec<StoredTimer>> {
+        let due_by = query.due_by;
+        let mut ranges = match &query.after {
+            None => vec![doc! { "dueAt": { "$lte": due_by } }],
+            Some((time, id)) => vec![
+                doc! { "dueAt": *time, "_id": { "$gt": id } },
+                doc! { "dueAt": { "$gt": *time, "$lte": due_by } },
+            ],
+        };
+        ranges.iter_mut().for_each(|range| range.extend(prefix.clone()));
+        let options = first_with(query.limit, index.clone(), index, doc! { "event": 0 });
+        self.readable::<TimerDocument, _>(conn, &self.timers, doc! { "$or": ranges }, options).await
+    }
+
     async fn find_schedules(
         &self,
         conn: &mut Conn<'_>,
         filter: Document,
-        limit: usize,
+        options: FindOptions,
     ) -> Result<Vec<StoredSchedule>> {
-        let options = first(limit, doc! { "_id": 1 }, doc! { "_id": 1 });
         self.readable::<ScheduleDocument, _>(conn, &self.schedules, filter, options).await
     }
 

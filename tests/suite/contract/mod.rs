@@ -7,6 +7,8 @@ mod erasing;
 mod explaining;
 mod failures;
 mod fencing;
+mod firing;
+mod intake;
 mod isolation;
 #[cfg(feature = "mail")]
 mod mail;

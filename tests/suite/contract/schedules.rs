@@ -148,3 +148,137 @@ async fn only_the_ticks_that_are_late_are_left_out() -> Test {
     assert_eq!(log.all().len(), 5);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_tick_that_workers_were_there_for_is_not_missed_however_late_it_is() -> Test {
+    let (place, kit, log) = on_the_hour().await?;
+    kit.schedule(Schedule::every("report", HOUR, note("a1")).missed(Missed::None)).await?;
+    let mut session = place.session().await;
+    rig::begin(&mut session).await;
+    kit.bus().join(&mut session).publish(memo("a0")).await?;
+    for span in [HOUR, 9 * SECOND, 9 * SECOND] {
+        pass(&kit, span).await?;
+    }
+    assert_eq!(log.all(), [""; 0]);
+    rig::commit(&mut session).await?;
+    // No worker is there for the next tick, and that changes nothing about this one.
+    pass(&kit, HOUR).await?;
+    assert_eq!(log.all(), ["a1@1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_change_of_zone_leaves_one_tick_for_each_local_time() -> Test {
+    let at =
+        |time: &str| SystemTime::from(mongodb::bson::DateTime::parse_rfc3339_str(time).unwrap());
+    let (tokyo, los_angeles) = ("Asia/Tokyo", "America/Los_Angeles");
+    for (zones, february, march) in [
+        (&[tokyo, los_angeles][..], "2031-01-31T15:00:00Z", "2031-03-01T08:00:00Z"),
+        (
+            &[tokyo, los_angeles, los_angeles, "America/New_York"],
+            "2031-01-31T15:00:00Z",
+            "2031-03-01T05:00:00Z",
+        ),
+        (&[los_angeles, tokyo], "2031-01-31T15:00:00Z", "2031-02-28T15:00:00Z"),
+    ] {
+        let place = Place::new().await;
+        let kit = place.process(ManualClock::at(at("2031-01-15T00:00:00Z"))).await;
+        let ops = kit.bus().operator();
+        let monthly = |zone| {
+            Schedule::cron("monthly", "0 0 1 * *", note("a1")).zone(zone).missed(Missed::None)
+        };
+        ops.set_schedule(monthly(zones[0])).await?;
+        // It is the first of February in Tokyo, and five hours later the zone changes.
+        pass(&kit, at("2031-01-31T15:00:00Z").duration_since(kit.clock().now())?).await?;
+        pass(&kit, 5 * HOUR).await?;
+        for zone in &zones[1..] {
+            ops.set_schedule(monthly(zone)).await?;
+        }
+        for _ in 0..13 {
+            kit.drain().await?;
+            kit.clock().advance(HOUR);
+        }
+        let stored = ops.schedules().await?.items.remove(0);
+        assert_eq!(
+            (stored.last_tick, stored.next_tick),
+            (Some(at(february)), Some(at(march))),
+            "{zones:?}"
+        );
+        assert_eq!(kit.published::<Note>().await.len(), 1, "{zones:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_schedule_that_follows_the_real_hours_goes_on_in_a_new_zone() -> Test {
+    let (_place, kit, log) = on_the_hour().await?;
+    for zone in ["Asia/Tokyo", "America/Los_Angeles", "Asia/Tokyo"] {
+        kit.bus().operator().set_schedule(hourly("1").zone(zone).missed(Missed::All)).await?;
+        pass(&kit, HOUR).await?;
+    }
+    assert_eq!(log.all(), ["1@1", "1@2", "1@3"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_customers_schedule_is_set_and_removed_with_the_transaction() -> Test {
+    let (_place, kit, log) = on_the_hour().await?;
+    let (bus, ops) = (kit.bus(), kit.bus().operator());
+    let name = "invoice/Zoë Müller <7>";
+    let invoice = |label| Schedule::every(name, HOUR, note(label));
+    let undone = bus.transaction(async |tx| {
+        tx.set_schedule(invoice("a0")).await?;
+        anyhow::bail!("undone") as Test
+    });
+    assert_eq!(undone.await.unwrap_err().to_string(), "undone");
+    assert!(ops.schedules().await?.items.is_empty());
+
+    bus.transaction(async |tx| tx.set_schedule(invoice("a1")).await).await?;
+    let refused = bus.transaction(async |tx| {
+        assert!(tx.remove_schedule(name).await? && !tx.remove_schedule(name).await?);
+        let error = ops.set_schedule(invoice("a2")).await.unwrap_err().to_string();
+        assert!(error.contains("call `tx.set_schedule`"), "{error}");
+        ops.remove_schedule(name).await
+    });
+    assert!(refused.await.unwrap_err().to_string().contains("call `tx.remove_schedule`"));
+    assert_eq!(ops.schedules_of("a").await?.items[0].name, name);
+    assert!(ops.schedules_of("b").await?.items.is_empty());
+    pass(&kit, HOUR).await?;
+    assert!(bus.transaction(async |tx| tx.remove_schedule(name).await).await?);
+    pass(&kit, HOUR).await?;
+    assert_eq!(log.all(), ["a1@1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_replay_brings_back_no_schedule() -> Test {
+    let (_place, kit) = setup().await;
+    let (ops, refusals) = (kit.bus().operator(), Log::default());
+    let weekly = |name| Schedule::every(name, 7 * DAY, memo("a9"));
+    let in_transaction =
+        TxSubscriber::new("s", ()).on(async move |(), _: Note, _, tx: &mut Tx<Session>| {
+            Ok(tx.set_schedule(weekly("ours")).await?)
+        });
+    let plain = Subscriber::new("plain", (ops.clone(), refusals.clone())).on(
+        async move |(ops, refusals): (Operator<Session>, Log), _: Note, _| {
+            ops.set_schedule(weekly("plain"))
+                .await
+                .err()
+                .inspect(|error| refusals.push(error.to_string()));
+            Ok(())
+        },
+    );
+    kit.subscribe(in_transaction).await?;
+    kit.subscribe(plain).await?;
+    publish(kit.bus(), ["a1"]).await?;
+    kit.drain().await?;
+    kit.clock().advance(HOUR);
+    for (subscriber, name) in [("s", "ours"), ("plain", "plain")] {
+        ops.remove_schedule(name).await?;
+        ops.replay(subscriber).rerun().await?;
+    }
+    assert_eq!(kit.drain().await?.completed, 2);
+    assert!(ops.schedules().await?.items.is_empty());
+    assert!(matches!(&refusals.all()[..], [only] if only.contains("repeated by the replay")));
+    Ok(())
+}

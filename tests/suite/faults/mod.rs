@@ -6,6 +6,7 @@ mod commits;
 mod cost;
 mod deadlines;
 mod expiries;
+mod firing_cost;
 mod groups;
 mod load;
 #[cfg(feature = "mail")]

@@ -41,7 +41,8 @@ async fn a_payment_or_a_cancellation_during_the_firing_wins() -> Test {
     stage.bus.operator().pause("s").await?;
     publish(&stage.bus, ["a2"]).await?;
     let lease = stage.db.collection::<Document>("relaybus_subscriptions");
-    eventually(0, async || lease.count_documents(doc! { "_id": "firing" }).await.unwrap()).await;
+    eventually(0, async || lease.count_documents(doc! { "leases.routes": "k:a" }).await.unwrap())
+        .await;
     stage.bus.operator().resume("s").await?;
     log.has("a2").await;
 
@@ -76,20 +77,33 @@ async fn a_locked_key_or_a_mangled_timer_holds_up_no_other() -> Test {
 }
 
 #[tokio::test]
-async fn a_worker_that_dies_while_firing_holds_its_keys_for_one_lease() -> Test {
+async fn a_worker_that_dies_while_firing_holds_only_its_keys_and_for_one_lease() -> Test {
     let stage = Stage::new().await;
     let log = Log::default();
     let (survivor, _) = watched_recorder(&stage.bus, &log).await?;
     set_timers(&stage.bus, Duration::ZERO, &["a1".into()]).await?;
-    let fault = stage.fail(1, block("commitTransaction", 30_000)).await;
-    let _frozen =
-        Running::start(stage.victim.worker().lease(SECOND).without_purge().register().await?);
+    let fault = stage.fail(1, block("commitTransaction", 60_000)).await;
+    let _frozen = Running::start(stage.victim.worker().without_purge().register().await?);
     fault.reached(1).await;
+    // Until the test ends the lease, it cannot run out however slow the machine is.
+    let leases = stage.db.collection::<Document>("relaybus_subscriptions");
+    let end_lease_at = |millis| {
+        let until =
+            doc! { "$set": { "leases.$.until": mongodb::bson::DateTime::from_millis(millis) } };
+        leases.update_one(doc! { "leases.routes": "k:a" }, until)
+    };
+    assert_eq!(end_lease_at(i64::MAX / 2).await?.modified_count, 1);
+    set_timers(&stage.bus, Duration::ZERO, &["b1".into()]).await?;
+    stage.db.collection("relaybus_intake").insert_one(arrival("c1")).await?;
     let _running = Running::start(survivor);
+    log.reaches(2).await;
+    assert_eq!(log.sorted(), ["b1", "c1"]);
+
+    end_lease_at(0).await?;
     let next = stage.bus.transaction(async |tx| tx.publish(note("a2")).await);
     next.deadline(20 * SECOND).await?;
-    log.reaches(2).await;
-    assert_eq!(log.sorted(), ["a1", "a2"]);
+    log.reaches(4).await;
+    assert_eq!(log.sorted(), ["a1", "a2", "b1", "c1"]);
     Ok(())
 }
 

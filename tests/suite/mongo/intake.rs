@@ -3,7 +3,8 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use mongodb::bson::oid::ObjectId;
-use mongodb::bson::{self, Bson, DateTime, Decimal128, Document, doc};
+use mongodb::bson::spec::BinarySubtype;
+use mongodb::bson::{self, Binary, Bson, DateTime, Decimal128, Document, RawDocumentBuf, doc};
 use mongodb::{ClientSession, Collection};
 use relaybus::testing::TestDatabase;
 use relaybus::*;
@@ -40,11 +41,6 @@ impl Dock {
         session.start_transaction().await?;
         Ok(session)
     }
-}
-
-fn with(mut document: Document, more: Document) -> Document {
-    document.extend(more);
-    document
 }
 
 #[tokio::test]
@@ -206,19 +202,26 @@ async fn a_malformed_document_is_refused_or_set_aside_and_can_be_repaired() -> T
         (doc! { "key": ["a"] }, "`key` is no text"),
         (doc! { "headers": { "n": 1 } }, "`headers`"),
         (doc! { "payload": "x".repeat(2 * limits::PAYLOAD_BYTES) }, "store the bulk elsewhere"),
+        (doc! { "_own": "x".repeat(2 * limits::PAYLOAD_BYTES) }, "store the bulk elsewhere"),
+        (doc! { "key": DateTime::now() }, "`key` is no text"),
+        (doc! { "tenant": "7".parse::<Decimal128>()? }, "`tenant` is no text"),
     ];
     let let_in = [
         (doc! { "payload": f64::NAN }, "NaN"),
         (doc! { "payload": Bson::MaxKey }, "MaxKey"),
         (doc! { "key": 1.5 }, "`key` is no text"),
         (doc! { "id": "taken" }, "other content"),
+        (
+            doc! { "key": Binary { subtype: BinarySubtype::UuidOld, bytes: vec![7; 16] } },
+            "`uuidRepresentation`",
+        ),
     ];
     let taken = with(arrival("1"), doc! { "id": "taken" });
     dock.intake.insert_many([&taken, &taken]).await?;
     for (n, (fault, _)) in (10..).zip(refused.iter().chain(&let_in)) {
         let document = with(with(arrival("2"), doc! { "_id": n }), fault.clone());
         let is_refused = dock.intake.insert_one(&document).await.is_err();
-        assert_eq!(is_refused, n < 18, "{fault:.100}");
+        assert_eq!(is_refused, n < 21, "{fault:.100}");
         if is_refused {
             dock.intake.insert_one(&document).bypass_document_validation(true).await?;
         }
@@ -227,7 +230,7 @@ async fn a_malformed_document_is_refused_or_set_aside_and_can_be_repaired() -> T
     worker.drain().await?;
     assert_eq!(dock.log.sorted(), ["1", "3"]);
     let intake = dock.bus.operator().intake(None).await?;
-    assert_eq!((intake.waiting, intake.set_aside), (0, 12));
+    assert_eq!((intake.waiting, intake.set_aside), (0, 16));
     for (n, (_, cause)) in (10..).zip(refused.iter().chain(&let_in)) {
         let found = intake.examples.iter().find(|it| it.id == n.to_string()).unwrap();
         assert!(found.reason.contains(cause), "{found:?}");
@@ -290,10 +293,10 @@ async fn the_largest_document_can_be_set_aside_and_set_up_adds_a_missing_validat
     padded(0).to_writer(&mut empty)?;
     let room = limits::PAYLOAD_BYTES + 2 * limits::HEADER_BYTES - empty.len();
     assert!(dock.intake.insert_one(padded(room + 1)).await.is_err());
-    dock.intake.insert_many([padded(room), arrival("a2")]).await?;
+    dock.intake.insert_many([padded(room), arrival("b2")]).await?;
     worker.drain().await?;
-    assert_eq!(dock.log.all(), ["a2"]);
-    assert_eq!(dock.bus.operator().intake(None).await?.set_aside, 1);
+    assert_eq!(dock.log.all(), ["b2"]);
+    assert_eq!(dock.bus.operator().retry_set_aside(SetAsideFilter::All).await?, 1);
 
     dock.db.run_command(doc! { "collMod": "relaybus_intake", "validator": {} }).await?;
     dock.intake.insert_one(doc! {}).await?;
@@ -316,5 +319,100 @@ async fn many_locked_keys_hold_up_no_other() -> Test {
     session.commit_transaction().await?;
     dock.log.reaches(25).await;
     assert_eq!(dock.log.all()[0], "a1");
+    Ok(())
+}
+
+fn bytes_of(document: &Document) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    document.to_writer(&mut bytes).unwrap();
+    bytes
+}
+
+#[tokio::test]
+async fn a_repaired_document_takes_its_place_before_those_that_it_held_back() -> Test {
+    let dock = Dock::new().await?;
+    let (worker, ops) = (dock.worker().await?, dock.bus.operator());
+    let placed = with(arrival("a1"), doc! { "payload": { "label": "a1", "total": f64::NAN } });
+    let id = dock.intake.insert_one(placed).await?.inserted_id;
+    dock.intake.insert_one(arrival("a2")).await?;
+    worker.drain().await?;
+    assert_eq!(dock.log.all(), [""; 0]);
+    dock.intake.update_one(doc! { "_id": &id }, doc! { "$set": { "payload.total": 12 } }).await?;
+    let bare = format!(" {} ", id.as_object_id().unwrap());
+    assert_eq!(ops.retry_set_aside(SetAsideFilter::Id(bare)).await?, 1);
+    worker.drain().await?;
+    assert_eq!(dock.log.all(), ["a1", "a2"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn what_release_2_has_set_aside_holds_nothing_back() -> Test {
+    let dock = Dock::new().await?;
+    let worker = dock.worker().await?;
+    dock.intake
+        .insert_many([with(arrival("a1"), doc! { "setAside": "it holds NaN" }), arrival("a2")])
+        .await?;
+    dock.bus.transaction(async |tx| tx.set_timer("t", SystemTime::now(), note("a3")).await).await?;
+    eventually(["a2", "a3"].map(String::from).to_vec(), async || {
+        worker.drain().await.map(|_| dock.log.sorted()).unwrap()
+    })
+    .await;
+    let intake = dock.bus.operator().intake(Some("a")).await?;
+    assert!(intake.obstacles.is_empty() && !intake.examples[0].holds_key, "{intake:?}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_document_that_cannot_be_read_or_cannot_grow_is_set_aside_like_any_other() -> Test {
+    const LARGEST: usize = 16 * 1024 * 1024;
+    let dock = Dock::new().await?;
+    let (worker, ops) = (dock.worker().await?, dock.bus.operator());
+    let broken = |fields| {
+        let mut bytes = bytes_of(&with(with(doc! { "_id": 1 }, arrival("a1")), fields));
+        let at = bytes.windows(4).position(|it| it == b"????").unwrap();
+        bytes[at] = 0xff;
+        RawDocumentBuf::from_bytes(bytes).unwrap()
+    };
+    let unreadable = [broken(doc! { "_id": "????" }), broken(doc! { "key": "????" })];
+    dock.intake.clone_with_type::<RawDocumentBuf>().insert_many(unreadable).await?;
+    let padded = |bytes| with(arrival("b1"), doc! { "_id": 2, "payload": "x".repeat(bytes) });
+    let largest = padded(LARGEST - bytes_of(&padded(0)).len());
+    let admin = doc! { "collMod": "relaybus_intake", "validator": {} };
+    dock.db.run_command(admin).await?;
+    dock.intake.insert_one(largest).await?;
+    dock.intake.insert_many(["a2", "b2", "c1"].map(arrival)).await?;
+    worker.drain().await?;
+    assert_eq!(dock.log.all(), ["c1"]);
+
+    let intake = ops.intake(None).await?;
+    assert_eq!((intake.held, intake.set_aside), (2, 3));
+    for document in intake.examples {
+        let cause = if document.id == "2" { "too large" } else { "UTF-8" };
+        assert!(document.reason.contains(cause), "{document:?}");
+        assert_eq!(ops.discard_set_aside(SetAsideFilter::Id(document.id)).await?, 1);
+    }
+    worker.drain().await?;
+    assert_eq!(dock.log.sorted(), ["a2", "b2", "c1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_upsert_is_refused_and_what_mongoose_inserts_is_an_event() -> Test {
+    let dock = Dock::new().await?;
+    let upsert =
+        || dock.intake.update_one(doc! { "_id": 1 }, doc! { "$set": arrival("a1") }).upsert(true);
+    let refusal = upsert().await.unwrap_err();
+    assert!(format!("{refusal:?}").contains("an upsert does not get"), "{refusal:?}");
+    upsert().bypass_document_validation(true).await?;
+
+    let now = DateTime::now();
+    let mut of_mongoose =
+        with(arrival("b1"), doc! { "id": "m", "createdAt": now, "updatedAt": now, "__v": 0 });
+    of_mongoose.remove("payload");
+    dock.intake.insert_one(of_mongoose).await?;
+    dock.bus.worker().register().await?.drain().await?;
+    let ops = dock.bus.operator();
+    assert_eq!(ops.event("m").await?.unwrap().payload.as_deref(), Some("{}"));
+    assert!(ops.intake(None).await?.examples[0].reason.contains("as an upsert leaves it"));
     Ok(())
 }

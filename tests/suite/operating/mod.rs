@@ -9,6 +9,8 @@ mod doctor;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod erase;
 #[cfg(all(feature = "cli", feature = "mail"))]
+mod intake;
+#[cfg(all(feature = "cli", feature = "mail"))]
 mod left_out;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod mail;

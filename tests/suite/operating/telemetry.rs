@@ -203,3 +203,22 @@ fn a_traceparent_that_the_standard_forbids_is_refused() {
         );
     }
 }
+
+#[tokio::test]
+async fn the_ticks_that_are_dropped_after_downtime_are_counted() -> Test {
+    if has_passed_alone().await {
+        return Ok(());
+    }
+    let recorder = DebuggingRecorder::new();
+    let snapshots = recorder.snapshotter();
+    recorder.install()?;
+    let kit = TestBus::memory();
+    kit.schedule(relaybus::Schedule::every("interval", HOUR, note("a1"))).await?;
+    kit.schedule(relaybus::Schedule::cron("cron", "0 * * * *", note("b1"))).await?;
+    kit.clock().advance(DAY);
+    kit.drain().await?;
+    let all = snapshots.snapshot().into_vec();
+    let missed = all.iter().find(|(key, ..)| key.key().name() == "relaybus_missed_ticks_total");
+    assert_eq!(missed.map(|(.., value)| value), Some(&DebugValue::Counter(2 * 23)));
+    Ok(())
+}

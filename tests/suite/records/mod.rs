@@ -41,11 +41,6 @@ pub fn pending(label: &str) -> Document {
     doc! { "_id": label, "label": label, "status": "pending" }
 }
 
-fn with(mut record: Document, more: Document) -> Document {
-    record.extend(more);
-    record
-}
-
 impl Shelf {
     async fn of(records: impl IntoIterator<Item = Document>) -> Self {
         let db = Arc::new(test_database().await.unwrap());

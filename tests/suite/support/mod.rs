@@ -12,6 +12,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mongodb::bson::Document;
 use relaybus::{
     CancellationToken, Deliveries, Delivery, DeliveryState, Draft, Event, RelayBus, Report,
     Subscriber, Worker,
@@ -127,9 +128,15 @@ pub async fn publish_for<S: Send + 'static>(
 }
 
 /// A note as another language would insert it into the intake.
-pub fn arrival(label: &str) -> mongodb::bson::Document {
+pub fn arrival(label: &str) -> Document {
     let ts = mongodb::bson::Timestamp { time: 0, increment: 0 };
     mongodb::bson::doc! { "type": Note::NAME, "payload": { "label": label }, "ts": ts, "key": key_of(label) }
+}
+
+/// A document with further fields, or with other values for some.
+pub fn with(mut document: Document, more: Document) -> Document {
+    document.extend(more);
+    document
 }
 
 /// So many labels, each of a key of its own: `a1-1`, `a2-1` and so on.

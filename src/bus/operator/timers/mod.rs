@@ -79,8 +79,10 @@ impl<S: Send + 'static> Operator<S> {
 
     /// Turns a timer into its event now, whatever it waits for. Says whether there was one.
     pub async fn fire_timer(&self, name: &str, key: &str) -> Result<bool> {
-        let fired = self.transact([timer_id(name, key)?], |id, tx| fire_timers(tx, id).boxed());
-        Ok(fired.await? > 0)
+        let fired = self.transact([timer_id(name, key)?], |id, tx| {
+            async move { Ok(!fire_timers(tx, id).await?.is_empty()) }.boxed()
+        });
+        fired.await
     }
 
     /// As [`Tx::cancel_timer`](crate::Tx::cancel_timer).

@@ -3,20 +3,19 @@
 use std::time::{Duration, SystemTime};
 
 use super::Timer;
+use crate::bus::fire::{intake_since, waits_for_intake};
 use crate::common::clock::Timestamp;
-use crate::store::{Route, UpTo};
+use crate::store::{DueOrder, DueQuery, Origin, Route, UpTo};
 use crate::{Obstacle, ObstacleKind, Operator, Result};
-#[cfg(feature = "dashboard")]
-use crate::{Schedule, ScheduleRecord};
 
 /// A live worker may be this late before it is worth a word.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 impl<S: Send + 'static> Operator<S> {
-    /// What holds up a timer or a schedule, if it is due. A timer waits behind its key's `first`.
+    /// What holds up a timer or a schedule of a key, if it is due. A timer waits behind its key's `first`.
     pub(crate) async fn why_unfired(
         &self,
-        name: &str,
+        (name, key): (&str, &str),
         due_at: SystemTime,
         first: Option<&Timer>,
     ) -> Result<Vec<Obstacle>> {
@@ -30,6 +29,9 @@ impl<S: Send + 'static> Operator<S> {
         {
             obstacles.push(obstacle(ObstacleKind::TimerNoWorker));
         }
+        if self.is_locked(key).await? {
+            obstacles.push(obstacle(ObstacleKind::KeyLocked));
+        }
         if let Some(Timer { key, set_by: Some(subscriber), .. }) = first.cloned() {
             let detail = Some(format!("`{subscriber}` has not finished the key {key:?}"));
             let heads = self.call(|bus, mut session| async move {
@@ -40,10 +42,25 @@ impl<S: Send + 'static> Operator<S> {
                 obstacles.push(Obstacle { detail, ..obstacle(ObstacleKind::TimerBlocked) });
             }
         }
+        if let Some(Timer { key, set_by, .. }) = first.cloned() {
+            let since = self.call(|bus, mut session| async move {
+                Ok(intake_since(&bus, &mut session.conn()?, &[&key]).await?.remove(&key))
+            });
+            if waits_for_intake(due_at, set_by.is_some(), since.await?) {
+                obstacles.push(obstacle(ObstacleKind::TimerBehindIntake));
+            }
+        }
         if obstacles.is_empty() {
             obstacles.push(obstacle(ObstacleKind::TimerDue));
         }
         Ok(obstacles)
+    }
+
+    /// Whether a worker keeps finding the key in somebody's open transaction.
+    pub(in crate::bus::operator) async fn is_locked(&self, key: &str) -> Result<bool> {
+        let (now, route) = (self.now().await?, Route::of_key(key));
+        let leases = self.call(|bus, _| async move { bus.store().firing_leases().await }).await?;
+        Ok(leases.all.iter().any(|lease| lease.until > now && lease.locked.contains(&route)))
     }
 
     /// What holds up the timer and the schedule that have been due longest: for each cause, the wait
@@ -52,27 +69,27 @@ impl<S: Send + 'static> Operator<S> {
         let now = self.now().await?;
         let mut waits = Vec::new();
         if let Some(timer) = self.timers(None).limit(1).await?.items.first() {
-            waits.extend(self.why_unfired(&timer.name, timer.due_at, Some(timer)).await?);
+            waits.extend(
+                self.why_unfired((&timer.name, &timer.key), timer.due_at, Some(timer)).await?,
+            );
         }
-        let due = self.call(|bus, mut session| async move {
-            bus.store().due_schedules(&mut session.conn()?, now, 1).await
-        });
-        if let Some((name, due_at)) = due.await?.pop() {
-            waits.extend(self.why_unfired(&name, due_at.into(), None).await?);
+        for order in [DueOrder::Oldest { from: None }, DueOrder::Parked { after: None }] {
+            let due = self.call(|bus, mut session| async move {
+                let query = DueQuery {
+                    origin: Origin::Schedules,
+                    order,
+                    due_by: now,
+                    except: &[],
+                    limit: 1,
+                };
+                bus.store().due(&mut session.conn()?, &query).await
+            });
+            let Some(item) = due.await?.pop() else { continue };
+            let name = item.id.value().unwrap_or_default();
+            let names = (name.as_str().unwrap_or_default(), item.route.key().unwrap_or_default());
+            waits.extend(self.why_unfired(names, item.moment.at.into(), None).await?);
         }
         waits.retain(|wait| wait.is_fault() || now.since(wait.since.into()) >= PATIENCE);
         Ok(Obstacle::first_of_each_kind(waits))
-    }
-
-    /// The schedule that ticks under this key by default.
-    #[cfg(feature = "dashboard")]
-    pub(crate) async fn schedule_of_key(&self, key: &str) -> Result<Option<ScheduleRecord>> {
-        let Some(name) = key.strip_prefix(&Schedule::default_key("")).map(String::from) else {
-            return Ok(None);
-        };
-        let stored = self.call(|bus, mut session| async move {
-            bus.store().schedule(&mut session.conn()?, &name).await
-        });
-        Ok(stored.await?.map(ScheduleRecord::from).filter(|schedule| schedule.key == key))
     }
 }

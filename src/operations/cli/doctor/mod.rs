@@ -37,6 +37,9 @@ pub(super) async fn run(stores: &Stores, terminal: Terminal) -> anyhow::Result<(
     }
     let may_work = findings.of_privileges(&db, &collections).await?;
     let is_set_up = may_work && findings.of_schema(&db, &collections).await?;
+    if may_work && let Some(problem) = checkup::outdated_validator(&db, &collections).await? {
+        findings.add("validator", Severity::Warning, problem);
+    }
     let mut is_complete = false;
     if is_set_up {
         match stores.admin().await {
@@ -168,7 +171,7 @@ impl Findings {
         let set_aside = operator.intake(None).await?.set_aside;
         if set_aside > 0 {
             let text = format!(
-                "{set_aside} documents have been set aside; `relaybus stats` gives the reasons"
+                "{set_aside} documents have been set aside, and may hold back their keys; `relaybus intake list` gives the reasons"
             );
             self.add("intake", Severity::Problem, text);
         }

@@ -30,7 +30,8 @@ impl Findings {
             self.add("timers", status, format!("the bus {finding}"));
         }
         let intake = &stats["intake"];
-        if let Some(age) = long_lag(&intake["oldestSeconds"]) {
+        // Those that wait behind a document that is set aside are no sign of a missing worker.
+        if let Some(age) = long_lag(&intake["oldestSeconds"]).filter(|_| intake["held"] == 0) {
             let finding = format!(
                 "{} documents wait, the oldest for {age}; start any worker of the bus, which adopts them",
                 intake["waiting"]

@@ -95,7 +95,7 @@ pub(in crate::operations::cli) fn why(it: &Value) -> String {
         + &intake(&it["intake"])
         + &String::from_iter(overdue)
         + &section("Its next timers, 20 at most", &it["timers"], timer_rows)
-        + &section("Its schedule", &it["schedules"], schedule_rows)
+        + &section("Its schedules, 20 at most", &it["schedules"], schedule_rows)
         + &mail_summaries(it)
         + &section("Its latest events, 20 at most", &it["events"], event_rows)
 }

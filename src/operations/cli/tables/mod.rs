@@ -10,6 +10,7 @@ mod timers;
 use serde_json::Value;
 
 pub(super) use self::events::{dead_letters, deliveries, event, events, why};
+pub(super) use self::intake::set_aside;
 use self::layout::{field, items, table};
 pub(super) use self::stats::{mail_queues, stats};
 pub(super) use self::timers::{schedule, schedules, timer_outcome, timers};

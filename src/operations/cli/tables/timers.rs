@@ -58,6 +58,7 @@ pub(super) fn schedule_rows(rows: &[Value]) -> String {
         &[
             ("schedule", &field("name")),
             ("ticks", &ticks),
+            ("key", &field("key")),
             ("type", &field("type")),
             ("missed", &field("missed")),
             ("last tick", &field("lastTick")),

@@ -10,14 +10,14 @@ import { alarm, facts } from "./parts.js";
  * @param {Intake} intake
  * @param {number} patience The seconds of waiting that are not worth a word.
  */
-export function intakeNotes({ waiting, oldestSeconds, setAside, examples }, patience) {
+export function intakeNotes({ waiting, held, oldestSeconds, setAside, examples }, patience) {
   return [
     oldestSeconds != null && oldestSeconds >= patience && h("div", { class: "obstacle" },
       h("strong", null, `Waiting in the intake: ${plural(waiting, "document")}, the oldest for ${span(oldestSeconds)}.`),
-      h("p", null, "Any running worker adopts them.")),
+      h("p", null, held > 0 ? `Of those, ${held} wait behind a document of their key that is set aside.` : "Any running worker adopts them, unless their key is held up.")),
     setAside > 0 && alarm(
       `Set aside in the intake: ${plural(setAside, "document")}.`,
-      "Repair each one and unset its ", h("code", null, "setAside"), ", or delete it.",
+      "Repair each one and run ", h("code", null, "relaybus intake retry"), ", or run ", h("code", null, "relaybus intake discard"), ".",
       facts(examples.slice(0, 3).map(({ id, reason }) => [id, reason]))),
   ];
 }

@@ -54,7 +54,12 @@
  * @property {Tenant[]} tenants
  */
 
-/** @typedef {{ waiting: number, oldestSeconds: number | null, setAside: number, examples: { id: string, reason: string }[] }} Intake */
+/**
+ * @typedef {{
+ *   waiting: number, held: number, oldestSeconds: number | null, setAside: number,
+ *   examples: { id: string, reason: string }[], obstacles: Obstacle[],
+ * }} Intake
+ */
 
 /**
  * @typedef {object} Tenant

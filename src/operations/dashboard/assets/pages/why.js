@@ -54,6 +54,7 @@ export async function whyPage(fields) {
   return [
     h("h1", null, { key: "Key ", correlation: "Correlation ", event: "Event ", mail: "Mail " }[found], h("bdi", null, key)),
     intakeNotes(intake, 0),
+    intake.obstacles.map((it) => obstacleOf("The intake", it)),
     [...timers, ...schedules].map(({ name, obstacles }) => obstacles.map((it) => obstacleOf(name, it))),
     await Promise.all(troubled.map((it) => subscriberCard(it, key))),
     !troubled.length && subscribers.length > 0 && h("p", { class: "faint" }, "No subscriber has anything of it waiting or dead."),

@@ -1,13 +1,22 @@
-//! A schedule, as code describes it.
+//! A schedule, as code describes it, and the instants at which it ticks.
+
+mod calendar;
+mod spelling;
+mod terms;
 
 use std::time::Duration;
 
-use super::Calendar;
-use crate::store::{Missed, Recurrence, ScheduleTerms};
+pub(crate) use self::calendar::Calendar;
+#[cfg(feature = "cli")]
+pub(crate) use self::spelling::interval_of;
+pub(crate) use self::spelling::recurrence_of;
+pub(super) use self::terms::with_terms;
+use crate::store::{Missed, ScheduleTerms};
 use crate::{Draft, Error, IntoDraft, Result, limits};
 
 /// An event that is published again and again. Declare it with
-/// [`WorkerBuilder::schedule`](crate::WorkerBuilder::schedule).
+/// [`WorkerBuilder::schedule`](crate::WorkerBuilder::schedule), or store one for each customer with
+/// [`Tx::set_schedule`](crate::Tx::set_schedule).
 ///
 /// Its ticks have the event's key, or else the key `schedule:` and its name, so they do not overlap.
 /// [`Context::planned_at`](crate::Context::planned_at) tells which tick an event is.
@@ -23,21 +32,28 @@ use crate::{Draft, Error, IntoDraft, Result, limits};
 #[must_use]
 pub struct Schedule {
     name: String,
-    recurrence: Recurrence,
+    rule: Rule,
     zone: Option<String>,
     missed: Missed,
     event: Draft,
 }
 
+/// When a schedule ticks, as it was written.
+#[derive(Clone, Debug)]
+enum Rule {
+    Cron(String),
+    Every(Duration),
+}
+
 impl Schedule {
     /// Ticks as `expression` would in a crontab. A sixth field, at its start, gives the seconds.
     pub fn cron<M>(name: impl Into<String>, expression: &str, event: impl IntoDraft<M>) -> Self {
-        Self::new(name.into(), Recurrence::cron(expression, "UTC"), event.into_draft())
+        Self::new(name.into(), Rule::Cron(expression.into()), event.into_draft())
     }
 
     /// Ticks at each multiple of `interval` since 1970, so an hourly one on the hour.
     pub fn every<M>(name: impl Into<String>, interval: Duration, event: impl IntoDraft<M>) -> Self {
-        Self::new(name.into(), Recurrence::Every(interval), event.into_draft())
+        Self::new(name.into(), Rule::Every(interval), event.into_draft())
     }
 
     /// The time zone of a cron expression, such as `Europe/Berlin`. The default is UTC.
@@ -50,8 +66,8 @@ impl Schedule {
         Self { missed, ..self }
     }
 
-    fn new(name: String, recurrence: Recurrence, event: Draft) -> Self {
-        Self { name, recurrence, zone: None, missed: Missed::default(), event }
+    fn new(name: String, rule: Rule, event: Draft) -> Self {
+        Self { name, rule, zone: None, missed: Missed::default(), event }
     }
 
     pub(crate) fn default_key(name: &str) -> String {
@@ -59,16 +75,11 @@ impl Schedule {
     }
 
     pub(in crate::bus) fn into_terms(self) -> Result<ScheduleTerms> {
-        let Self { name, recurrence, zone, missed, event } = self;
-        let recurrence = match (recurrence, zone) {
-            (recurrence, None) => recurrence,
-            (Recurrence::Cron { expression, .. }, Some(zone)) => {
-                Recurrence::cron(&expression, &zone)
-            }
-            (Recurrence::Every(_), Some(_)) => {
-                let problem = "an interval has none; drop it, or use a cron expression";
-                return Err(Error::invalid("time zone", problem));
-            }
+        let Self { name, rule, zone, missed, event } = self;
+        check_name(&name)?;
+        let recurrence = match rule {
+            Rule::Cron(expression) => recurrence_of(&expression, zone.as_deref())?,
+            Rule::Every(interval) => spelling::every(interval, zone.as_deref())?,
         };
         let event = event.into_template(Some(Self::default_key(&name)))?;
         let terms = ScheduleTerms { name, recurrence, missed, event };
@@ -76,9 +87,21 @@ impl Schedule {
     }
 }
 
+/// A name often holds a customer's id, so it takes what a key takes.
+pub(super) fn check_name(name: &str) -> Result<()> {
+    limits::check_id("schedule name", name, limits::ID_BYTES)
+}
+
 pub(crate) fn check_terms(terms: &ScheduleTerms) -> Result<()> {
-    limits::check_name("schedule name", &terms.name)?;
+    check_name(&terms.name)?;
     limits::check_name("event type", &terms.event.event_type)?;
+    if terms.event.key.len() > limits::ID_BYTES
+        && terms.event.key == Schedule::default_key(&terms.name)
+    {
+        let problem =
+            "it is too long to make a key of; shorten it, or give the event a key of its own";
+        return Err(Error::invalid("schedule name", problem));
+    }
     limits::check_id("key", &terms.event.key, limits::ID_BYTES)?;
     if let Some(tenant) = &terms.event.tenant {
         limits::check_id("tenant", tenant, limits::ID_BYTES)?;

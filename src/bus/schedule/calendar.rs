@@ -12,9 +12,16 @@ use crate::store::Recurrence;
 use crate::{Error, Result, limits};
 
 const LEAST_INTERVAL: Duration = Duration::from_secs(1);
+/// Counting the ticks of a cron expression visits each, so it stops here.
+const MOST_COUNTED: usize = 1000;
 
 pub(crate) enum Calendar {
-    Cron(Box<Cron>, TimeZone),
+    Cron {
+        cron: Box<Cron>,
+        zone: TimeZone,
+        /// Whether it names hours of the day. Otherwise it ticks all day long, in any zone.
+        names_hours: bool,
+    },
     /// At each multiple of so many milliseconds since 1970, so that no deploy shifts it.
     Every(i64),
 }
@@ -23,7 +30,9 @@ impl Calendar {
     pub fn new(recurrence: &Recurrence) -> Result<Self> {
         match recurrence {
             Recurrence::Cron { expression, zone } => {
-                let calendar = Self::Cron(Box::new(parse(expression)?), time_zone(zone)?);
+                let (cron, names_hours) = parse(expression)?;
+                let calendar =
+                    Self::Cron { cron: Box::new(cron), zone: time_zone(zone)?, names_hours };
                 let never = format!("{expression:?} matches no date; check its day and its month");
                 calendar
                     .next_after(Timestamp(0))
@@ -39,12 +48,33 @@ impl Calendar {
 
     pub fn next_after(&self, time: Timestamp) -> Option<Timestamp> {
         match self {
-            Self::Cron(cron, zone) => {
+            Self::Cron { cron, zone, .. } => {
                 let next = cron.find_next_occurrence(&whole_second(time, zone)?, false);
                 Some(Timestamp(next.ok()?.timestamp().as_millisecond()))
             }
             Self::Every(millis) => (time.0 / millis + 1).checked_mul(*millis).map(Timestamp),
         }
+    }
+
+    /// How many ticks there are from `first`, which is one, to just before `end`.
+    pub fn count(&self, first: Timestamp, end: Timestamp) -> u64 {
+        if let Self::Every(millis) = self {
+            return (end.0 - first.0).max(0).unsigned_abs().div_ceil(millis.unsigned_abs());
+        }
+        let ticks = std::iter::successors(Some(first), |tick| self.next_after(*tick));
+        ticks.take_while(|tick| *tick < end).take(MOST_COUNTED).count() as u64
+    }
+
+    /// The instant at which this calendar's clocks show what the `other`'s do at `time`. There is none for a calendar
+    /// that does not go by the time of day.
+    pub fn same_local_time(&self, time: Timestamp, other: &Self) -> Option<Timestamp> {
+        let (Self::Cron { zone, names_hours: true, .. }, Self::Cron { zone: other_zone, .. }) =
+            (self, other)
+        else {
+            return None;
+        };
+        let local = other_zone.to_datetime(jiff::Timestamp::from_millisecond(time.0).ok()?);
+        Some(Timestamp(zone.to_ambiguous_timestamp(local).earlier().ok()?.as_millisecond()))
     }
 
     /// The last tick from `first`, which is one, up to `now`. It searches forward only, so that it
@@ -62,7 +92,8 @@ impl Calendar {
     }
 }
 
-fn parse(expression: &str) -> Result<Cron> {
+/// Also says whether it names hours of the day.
+fn parse(expression: &str) -> Result<(Cron, bool)> {
     limits::check_id("cron expression", expression, limits::ID_BYTES)?;
     // A crontab goes by whether a field begins with a star, which the parser leaves to these settings.
     let fields = Vec::from_iter(expression.split_whitespace());
@@ -73,7 +104,12 @@ fn parse(expression: &str) -> Result<Cron> {
     };
     let rule = if is_fixed_time { FixedTimeRule::All } else { FixedTimeRule::NoWildcard };
     let parser = CronParser::builder().year(Year::Disallowed).fixed_time_rule(rule);
-    parser.dom_and_dow(needs_both_days).build().parse(expression).map_err(|error| {
+    let names_hours = match fields[..] {
+        [.., hour, _, _, _] => !has_star(&[hour]),
+        _ => !expression.eq_ignore_ascii_case("@hourly"),
+    };
+    let cron = parser.dom_and_dow(needs_both_days).build().parse(expression);
+    cron.map(|cron| (cron, names_hours)).map_err(|error| {
         let cause = match fields.len() {
             count if count < 5 && expression.contains('@') || (5..=6).contains(&count) => {
                 error.to_string()
@@ -107,7 +143,7 @@ mod tests {
     use super::*;
 
     fn calendar(expression: &str, zone: &str) -> Result<Calendar> {
-        Calendar::new(&Recurrence::cron(expression, zone))
+        Calendar::new(&super::super::recurrence_of(expression, Some(zone))?)
     }
 
     fn at(time: &str) -> Timestamp {

@@ -1,0 +1,233 @@
+//! The rounds in which one worker fires the items of one origin.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::contention::Contention;
+use super::lanes::{Lane, Lanes, Tally, Visit};
+use super::lease::{LeaseHolder, Taken};
+use super::page::{Page, Room};
+use super::retries::Retries;
+use super::ticks::GRACE;
+use super::transaction::{self, Refusal};
+use crate::common::task::detached;
+use crate::store::{DueItem, DueQuery, Moment, Origin};
+use crate::worker::{Control, Timing};
+use crate::{RelayBus, Result};
+
+/// How long a round spends on its retries before it looks for new items again.
+const RETRY_TIME: Duration = Duration::from_millis(50);
+/// Most transactions commit within this time of writing an item.
+const USUAL_COMMIT_TIME: Duration = Duration::from_secs(1);
+/// Shutdown does not wait long to end a lease that will run out by itself.
+const END_WAIT: Duration = Duration::from_secs(1);
+
+pub(super) struct FiringLoop<S> {
+    bus: RelayBus<S>,
+    origin: Origin,
+    poll: Duration,
+    is_draining: bool,
+    lanes: Lanes,
+    retries: Retries,
+    lease: LeaseHolder<S>,
+    contention: Contention,
+}
+
+/// What a lane had.
+#[derive(Default)]
+struct Found {
+    has_any: bool,
+    is_full: bool,
+    /// When the first item comes due that is not due yet.
+    next_due: Option<Instant>,
+}
+
+impl<S: Send + 'static> FiringLoop<S> {
+    pub fn new(bus: &RelayBus<S>, origin: Origin, timing: Timing, is_draining: bool) -> Self {
+        // A worker must see a tick in time to show that it was there.
+        let poll =
+            if origin == Origin::Schedules { timing.poll.min(GRACE / 2) } else { timing.poll };
+        Self {
+            bus: bus.clone(),
+            origin,
+            poll,
+            is_draining,
+            lanes: Lanes::new(poll, is_draining),
+            retries: Retries::new(is_draining),
+            lease: LeaseHolder::new(bus, origin, timing),
+            contention: Contention::default(),
+        }
+    }
+
+    /// Fires a page of each lane that is due, and then some retries. Gives the time until the next round, or nothing
+    /// at the end of a drain.
+    pub async fn round(&mut self, control: &Control) -> Result<Option<Duration>> {
+        let oldest = self.visit(Lane::Oldest, control).await?;
+        if oldest.is_full {
+            self.visit(Lane::Tenants, control).await?;
+        }
+        self.visit(Lane::Parked, control).await?;
+        let retries = self.retries.take_due();
+        let retried = self.fire(retries, RETRY_TIME, control).await?;
+        self.lanes.note(retried);
+        if oldest.has_any || retried.fired > 0 {
+            return Ok(Some(Duration::ZERO));
+        }
+
+        let now = Instant::now();
+        // A drain waits for other workers for one lease, since they may have died.
+        let patience = if self.is_draining { self.lease.duration } else { Duration::MAX };
+        let contended =
+            self.contention.pause(patience).inspect(|at| self.lanes.revisit_parked(*at));
+        let unfinished = [contended, self.retries.next_due(), self.lanes.next_due()];
+        let to_come =
+            [oldest.next_due, Some(now + self.poll)].map(|at| at.filter(|_| !self.is_draining));
+        let next = unfinished.into_iter().chain(to_come).flatten().min();
+        let pause = next.map(|at| at.saturating_duration_since(Instant::now()));
+        if pause.is_some_and(|pause| !pause.is_zero()) {
+            self.give_keys_back(control).await?;
+        }
+        Ok(pause)
+    }
+
+    /// Ends its lease. A drain fails here if a key has failed for another reason than a conflict.
+    pub async fn end(self) -> Result<()> {
+        let Self { mut lease, retries, is_draining, .. } = self;
+        let _ = detached(END_WAIT, async move { lease.end().await }).await;
+        retries.into_error().filter(|_| is_draining).map_or(Ok(()), Err)
+    }
+
+    /// Reads a page of a lane, unless that rests, and tries once to fire it.
+    async fn visit(&mut self, lane: Lane, control: &Control) -> Result<Found> {
+        let Some((order, limit)) = self.lanes.open(lane) else { return Ok(Found::default()) };
+        let now = self.bus.backend().clock.synced().await?;
+        let started = Instant::now();
+        let except =
+            Vec::from_iter(self.retries.routes().into_iter().chain(&self.contention.left_out));
+        let has_left_out = !except.is_empty();
+        let due_by = if lane == Lane::Oldest { now + self.poll } else { now };
+        let query = DueQuery { origin: self.origin, order, due_by, except: &except, limit };
+        let mut items = self.read(&query).await?;
+        let read_time = started.elapsed();
+
+        let recent = Moment::from(now - USUAL_COMMIT_TIME);
+        let floor = items.first().map_or(recent, |first| first.moment.min(recent));
+        let is_due = |item: &DueItem| self.origin == Origin::Intake || item.moment.at <= now;
+        let later = items.split_off(items.iter().take_while(|item| is_due(item)).count());
+        let next_due = later.first().map(|item| started + item.moment.at.since(now));
+        let is_full = self.cut_to_a_page(&mut items, limit).await?;
+        if is_full && lane != Lane::Oldest {
+            leave_last_for_next_page(&mut items);
+        }
+        let next = items.last().filter(|_| is_full).and_then(|item| item.cursor.clone());
+        let page = Page::new(items, limit);
+        let keys = page.routes().len();
+
+        let tally =
+            self.fire(Vec::from_iter((keys > 0).then_some(page)), Duration::ZERO, control).await?;
+        let fire_time = started.elapsed() - read_time;
+        self.lanes
+            .learn(lane, Visit { floor, next, keys, has_left_out, read_time, fire_time, tally });
+        Ok(Found { has_any: keys > 0, is_full, next_due })
+    }
+
+    async fn read(&self, query: &DueQuery<'_>) -> Result<Vec<DueItem>> {
+        if self.retries.is_full() {
+            return Ok(Vec::new());
+        }
+        let mut session = self.bus.session().await?;
+        let items = self.bus.store().due(&mut session.conn()?, query).await?;
+        if self.origin == Origin::Intake && !items.is_empty() {
+            self.bus.0.wakes.intake_in_use.cancel();
+        }
+        Ok(items)
+    }
+
+    /// Drops the items that one transaction has no room for, and says whether the lane may have more.
+    async fn cut_to_a_page(&self, items: &mut Vec<DueItem>, limit: usize) -> Result<bool> {
+        if items.is_empty() {
+            return Ok(false);
+        }
+        let mut room = Room::new(limit, self.bus.subscriptions().await?);
+        items.retain(|item| room.take(&item.event_type, item.bytes));
+        Ok(room.is_full() || items.len() >= limit)
+    }
+
+    /// Takes a lease on the pages' keys, and tries at least one page. For as long as `time` it goes on with the
+    /// others, and with the parts of those that are refused. The retries get what is left.
+    async fn fire(&mut self, pages: Vec<Page>, time: Duration, control: &Control) -> Result<Tally> {
+        let mut tally = Tally::default();
+        if pages.is_empty() {
+            return Ok(tally);
+        }
+        let routes = Vec::from_iter(pages.iter().flat_map(Page::routes).cloned());
+        let mut locked = self.retries.locked();
+        locked.extend(pages.iter().filter(|it| it.is_locked()).flat_map(Page::routes).cloned());
+        let Taken { mut tx, of_others, clock } =
+            self.lease.take(routes.clone(), locked, control).await?;
+        let mut pages = VecDeque::from(pages);
+        let has_lost = routes.iter().any(|route| of_others.contains(route));
+        if has_lost {
+            tracing::debug!("another worker has taken some keys of a page");
+            pages
+                .iter_mut()
+                .for_each(|page| page.items.retain(|item| !of_others.contains(&item.route)));
+            pages.retain(|page| !page.items.is_empty());
+        }
+        self.contention.note_lease(has_lost, of_others);
+
+        let (started, mut outcome) = (Instant::now(), Ok(()));
+        while let Some(mut page) = pages.pop_front() {
+            match transaction::fire(&mut tx, self.origin, &page, &clock).await {
+                Ok(fired) => {
+                    self.retries.note_success(&page);
+                    tally.fired += fired.events.max(fired.served.len());
+                    tally.parked += fired.parked;
+                    page.items.retain(|item| fired.is_left_over(&item.route));
+                    pages.extend(Some(page).filter(|rest| !rest.items.is_empty()));
+                }
+                Err(Refusal::Other(error)) if error.is_fatal() || self.retries.all_fail(&page) => {
+                    pages.extend(page.halves().map_or_else(|whole| vec![whole], Vec::from));
+                    outcome = Err(error);
+                    break;
+                }
+                Err(refusal) => {
+                    if let Refusal::Other(error) = &refusal {
+                        control.report_error("worker", "fire", error);
+                        tally.has_failed = true;
+                    }
+                    pages.extend(self.retries.add_refused(page, refusal, started));
+                }
+            }
+            if started.elapsed() >= time || control.stop.is_cancelled() {
+                break;
+            }
+        }
+        pages.into_iter().for_each(|page| self.retries.add(page));
+        if tally.fired > 0 {
+            self.contention.note_progress();
+            control.note_progress();
+        }
+        outcome.map(|()| tally)
+    }
+
+    /// While keys are locked, a lease without keys of its own stays, so that operators can see them.
+    async fn give_keys_back(&mut self, control: &Control) -> Result<()> {
+        let locked = self.retries.locked();
+        if locked.is_empty() {
+            return self.lease.end().await;
+        }
+        self.lease.take(Vec::new(), locked, control).await.map(drop)
+    }
+}
+
+/// Drops the items of a full page's last tenant or key, which may have more, unless it has the page to itself. Its
+/// backlog then gets a page of its own, and does not slow down those before it.
+fn leave_last_for_next_page(items: &mut Vec<DueItem>) {
+    let last = items.last().map(|item| item.cursor.clone());
+    if let Some(position) = items.iter().rposition(|item| Some(&item.cursor) != last.as_ref()) {
+        items.truncate(position + 1);
+    }
+}

@@ -1,0 +1,171 @@
+//! Decides which part of an origin to read next, and how much of it.
+//!
+//! Most pages hold the oldest items. While those fill their pages, the tenants also take turns, so that one tenant's
+//! backlog delays no other. Parked items are visited key by key, to see whether they may fire now.
+//!
+//! A read can cost more than what it finds, as when it passes many tenants with nothing due. So each kind of read
+//! that is not needed for the oldest items rests for a multiple of the time that it took.
+
+use std::time::Duration;
+
+use mongodb::bson::Bson;
+use tokio::time::Instant;
+
+use super::page::PAGE_EVENTS;
+use crate::store::{DueOrder, Moment};
+
+/// How many times as long as a read a lane rests.
+const REST_FACTOR: u32 = 8;
+/// How often to look for parked items while there were none. The worker that parks one looks at each poll.
+const EMPTY_PARKED_REST: Duration = Duration::from_secs(5);
+/// A page has room for twice as much as the last one had, and for this many more.
+const SPARE_ITEMS: usize = 8;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Lane {
+    Oldest,
+    Tenants,
+    Parked,
+}
+
+/// What one page of a lane came to.
+pub(super) struct Visit {
+    /// No item of the lane that could fire was older than this.
+    pub floor: Moment,
+    /// Where the lane goes on, if the page was full.
+    pub next: Option<Bson>,
+    pub keys: usize,
+    /// Whether keys were left out that other workers or the retries have.
+    pub has_left_out: bool,
+    pub read_time: Duration,
+    pub fire_time: Duration,
+    pub tally: Tally,
+}
+
+/// What some transactions came to.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    /// The events, or the keys that have got further if those are more.
+    pub fired: usize,
+    pub parked: usize,
+    /// Whether a page was refused for another reason than a conflict.
+    pub has_failed: bool,
+}
+
+/// A way round all tenants, or all keys with parked items.
+struct Lap {
+    after: Option<Bson>,
+    /// Absent once a drain has been all the way round.
+    due_at: Option<Instant>,
+}
+
+pub(super) struct Lanes {
+    poll: Duration,
+    is_draining: bool,
+    limit: usize,
+    parked_limit: usize,
+    /// Where reads of the oldest items begin, and until when. Before it lie the items of the keys that are left out,
+    /// which every read from the start would have to pass. One such read follows each rest, for the items whose
+    /// transactions were slow to commit.
+    floor: Option<(Moment, Instant)>,
+    has_skipped_to_floor: bool,
+    tenants: Lap,
+    parked: Lap,
+}
+
+impl Lanes {
+    pub fn new(poll: Duration, is_draining: bool) -> Self {
+        let lap = || Lap { after: None, due_at: Some(Instant::now()) };
+        Self {
+            poll,
+            is_draining,
+            limit: PAGE_EVENTS,
+            parked_limit: PAGE_EVENTS,
+            floor: None,
+            has_skipped_to_floor: false,
+            tenants: lap(),
+            parked: lap(),
+        }
+    }
+
+    /// Which items to read of a lane and how many, unless it rests.
+    pub fn open(&mut self, lane: Lane) -> Option<(DueOrder, usize)> {
+        let now = Instant::now();
+        let is_due = |lap: &Lap| lap.due_at.is_some_and(|at| at <= now);
+        match lane {
+            Lane::Oldest => {
+                self.floor.take_if(|(_, until)| *until <= now);
+                self.has_skipped_to_floor = self.floor.is_some();
+                Some((DueOrder::Oldest { from: self.floor.map(|(floor, _)| floor) }, self.limit))
+            }
+            Lane::Tenants => is_due(&self.tenants)
+                .then(|| (DueOrder::ByTenant { after: self.tenants.after.clone() }, self.limit)),
+            Lane::Parked => is_due(&self.parked).then(|| {
+                (DueOrder::Parked { after: self.parked.after.clone() }, self.parked_limit)
+            }),
+        }
+    }
+
+    pub fn learn(&mut self, lane: Lane, visit: Visit) {
+        let rested_at = Instant::now() + REST_FACTOR * visit.read_time;
+        self.note(visit.tally);
+        match lane {
+            Lane::Oldest => {
+                self.floor = Some((visit.floor, self.floor.map_or(rested_at, |(_, until)| until)));
+                self.limit = next_limit(self.limit, &visit);
+            }
+            Lane::Tenants => self.tenants = Lap { after: visit.next, due_at: Some(rested_at) },
+            Lane::Parked => {
+                self.parked_limit = next_limit(self.parked_limit, &visit);
+                // A page that has fired is read again at once, since its keys may have more.
+                if visit.tally.fired == 0 {
+                    self.parked = Lap { due_at: self.next_parked_page(&visit), after: visit.next };
+                }
+            }
+        }
+    }
+
+    /// Takes note of what has been parked, in whichever lane.
+    pub fn note(&mut self, tally: Tally) {
+        if tally.parked > 0 && !self.is_draining {
+            self.parked.due_at = self.parked.due_at.min(Some(Instant::now() + self.poll));
+        }
+    }
+
+    /// Makes a drain go round the parked items once more.
+    pub fn revisit_parked(&mut self, at: Instant) {
+        self.parked.due_at.get_or_insert(at);
+    }
+
+    /// When a lane has to be read again although the last read found nothing.
+    pub fn next_due(&mut self) -> Option<Instant> {
+        if self.is_draining && self.has_skipped_to_floor {
+            self.floor = None;
+            return Some(Instant::now());
+        }
+        let from_the_start =
+            self.floor.filter(|_| self.has_skipped_to_floor).map(|(_, until)| until);
+        from_the_start.into_iter().chain(self.parked.due_at).min()
+    }
+
+    fn next_parked_page(&self, visit: &Visit) -> Option<Instant> {
+        if self.is_draining {
+            return visit.next.is_some().then(Instant::now);
+        }
+        let has_any = visit.keys > 0 || visit.has_left_out || self.parked.after.is_some();
+        let least_rest = match visit.next {
+            Some(_) => Duration::ZERO,
+            None if has_any => self.poll,
+            None => self.poll.max(EMPTY_PARKED_REST),
+        };
+        Some(Instant::now() + least_rest.max(REST_FACTOR * (visit.read_time + visit.fire_time)))
+    }
+}
+
+/// A lane reads little more than its pages have room for. Large items are then not looked at again and again.
+fn next_limit(limit: usize, Visit { keys, tally, .. }: &Visit) -> usize {
+    if tally.has_failed {
+        return (limit / 2).max(1);
+    }
+    (2 * tally.fired.max(tally.parked).max(*keys) + SPARE_ITEMS).min(PAGE_EVENTS)
+}

@@ -1,0 +1,148 @@
+//! How much one transaction publishes.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use crate::store::{DueItem, Route, Subscription};
+
+/// The most events, about the most bytes, and about the most deliveries of one transaction.
+pub(super) const PAGE_EVENTS: usize = 500;
+pub(super) const PAGE_BYTES: usize = 1024 * 1024;
+const PAGE_DELIVERIES: usize = 2500;
+/// A key that has been refused this often in a row is in somebody's open transaction, and not just busy.
+const LOCKED_AFTER: u32 = 4;
+
+/// Items that were seen to be due. They only say which keys to fire: the transaction reads for itself what is first
+/// in each key, since that may be another tenant's item, or one that has just been committed.
+pub(super) struct Page {
+    pub items: Vec<DueItem>,
+    /// A schedule may owe many events, so this can be more than the number of items.
+    pub most_events: usize,
+    /// Whether the database has refused these keys, alone or among others.
+    pub was_refused: bool,
+    /// How often it has been refused since it became too small to split.
+    pub failures: u32,
+    /// Whether the latest of those was a conflict.
+    pub has_conflicted: bool,
+}
+
+impl Page {
+    pub fn new(items: Vec<DueItem>, most_events: usize) -> Self {
+        Self { items, most_events, was_refused: false, failures: 0, has_conflicted: false }
+    }
+
+    pub fn routes(&self) -> BTreeSet<&Route> {
+        self.items.iter().map(|item| &item.route).collect()
+    }
+
+    /// In order, and each once.
+    pub fn keys(&self) -> Vec<&str> {
+        self.routes().into_iter().filter_map(Route::key).collect()
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.has_conflicted && self.failures >= LOCKED_AFTER
+    }
+
+    /// Splits it into two with half of its keys each. A page with one key comes back whole.
+    pub fn halves(mut self) -> Result<[Self; 2], Self> {
+        let routes = Vec::from_iter(self.routes());
+        if routes.len() < 2 {
+            return Err(self);
+        }
+        let middle = routes[routes.len() / 2].clone();
+        let later = self.items.extract_if(.., |item| item.route >= middle).collect();
+        let second = Self { items: later, ..self };
+        Ok([self, second])
+    }
+
+    /// Halves its number of events, and says whether that was more than one.
+    pub fn shrink(&mut self) -> bool {
+        let before = self.most_events;
+        self.most_events = (before / 2).max(1);
+        self.items.truncate(self.most_events);
+        before > 1
+    }
+}
+
+/// What is left of a page's bounds. The first event always fits.
+pub(super) struct Room {
+    most_events: usize,
+    subscriptions: Arc<[Subscription]>,
+    subscribers_by_type: HashMap<String, usize>,
+    events: usize,
+    bytes: usize,
+    deliveries: usize,
+    is_full: bool,
+}
+
+impl Room {
+    pub fn new(most_events: usize, subscriptions: Arc<[Subscription]>) -> Self {
+        Self {
+            most_events,
+            subscriptions,
+            subscribers_by_type: HashMap::new(),
+            events: 0,
+            bytes: 0,
+            deliveries: 0,
+            is_full: false,
+        }
+    }
+
+    /// Takes room for an event, if there is enough. Once one has not fitted, no other does, which keeps their order.
+    pub fn take(&mut self, event_type: &str, bytes: usize) -> bool {
+        self.deliveries += self.subscribers_of(event_type);
+        self.bytes = self.bytes.saturating_add(bytes);
+        self.events += 1;
+        self.is_full |= self.events > 1
+            && (self.events > self.most_events
+                || self.bytes > PAGE_BYTES
+                || self.deliveries > PAGE_DELIVERIES);
+        !self.is_full
+    }
+
+    /// Whether an event has not fitted.
+    pub fn is_full(&self) -> bool {
+        self.is_full
+    }
+
+    fn subscribers_of(&mut self, event_type: &str) -> usize {
+        if let Some(count) = self.subscribers_by_type.get(event_type) {
+            return *count;
+        }
+        let gets_it = |it: &&Subscription| {
+            it.types.iter().any(|name| name == event_type) || it.pattern_for(event_type).is_some()
+        };
+        let count = self.subscriptions.iter().filter(gets_it).count();
+        self.subscribers_by_type.insert(event_type.into(), count);
+        count
+    }
+}
+
+/// What a page's transaction has done.
+#[derive(Default)]
+pub(super) struct Fired {
+    pub events: usize,
+    /// The keys that have got further.
+    pub served: BTreeSet<Route>,
+    /// Keys that have had their chance even if the page was cut short. Unless they were served, they have to wait.
+    pub examined: BTreeSet<Route>,
+    /// Whether it ended at one of its bounds, so that some keys may not have been looked at.
+    pub is_cut_short: bool,
+    pub parked: usize,
+    pub set_aside: usize,
+    /// For each schedule that has missed ticks, its event type and their number.
+    pub missed_ticks: Vec<(String, u64)>,
+}
+
+impl Fired {
+    /// Whether a key of the page has had its chance, and got no further.
+    pub fn is_stuck(&self, route: &Route) -> bool {
+        !self.served.contains(route) && (!self.is_cut_short || self.examined.contains(route))
+    }
+
+    /// Whether a key of the page has yet to get its chance.
+    pub fn is_left_over(&self, route: &Route) -> bool {
+        !self.served.contains(route) && !self.is_stuck(route)
+    }
+}

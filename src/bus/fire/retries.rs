@@ -1,0 +1,137 @@
+//! The pages that a loop has yet to finish. Their keys are left out of its other reads, so they delay nothing.
+//!
+//! MongoDB does not say which document a transaction conflicted on. So a page that is refused is split in two, and
+//! its halves are tried in turn, until the keys that are at fault stand alone. Each of those is then tried now and then.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::page::{PAGE_EVENTS, Page};
+use super::transaction::Refusal;
+use crate::store::Route;
+use crate::{Error, Retry};
+
+/// The pauses of a key that is refused by itself. Without jitter, keys that failed together are tried together.
+const BACKOFF: Retry = Retry::exponential(Duration::from_millis(4), Duration::from_millis(500))
+    .factor(1.5)
+    .jitter(0.0);
+/// A drain leaves a key after so many failures, which take about a third of a second.
+const DRAIN_FAILURES: u32 = 10;
+/// With many locked keys, each waits this long for every other, so that their tries take a fixed share of the time.
+const PAUSE_PER_KEY: Duration = Duration::from_millis(8);
+/// If so many pages of several keys fail in a row, and not by a conflict, the fault is no single key's.
+const OUTAGE_AFTER: u32 = 16;
+/// No further page is read while so many keys are here. A query must have room to name them all.
+const MOST_KEYS: usize = 20_000;
+
+struct Waiting {
+    page: Page,
+    due_at: Instant,
+    /// Why its one event has failed, if not by a conflict.
+    error: Option<Error>,
+}
+
+pub(super) struct Retries {
+    waiting: Vec<Waiting>,
+    is_draining: bool,
+    /// How many pages of several keys have failed since the last success, other than by a conflict.
+    failures_in_a_row: u32,
+}
+
+impl Retries {
+    pub fn new(is_draining: bool) -> Self {
+        Self { waiting: Vec::new(), is_draining, failures_in_a_row: 0 }
+    }
+
+    /// Takes a page that can be tried at once.
+    pub fn add(&mut self, page: Page) {
+        self.waiting.push(Waiting { page, due_at: Instant::now(), error: None });
+    }
+
+    /// When a locked key comes free, so have mostly all others. If those are many, they go back to being read with
+    /// everything else, which fires them in whole pages.
+    pub fn note_success(&mut self, page: &Page) {
+        self.failures_in_a_row = 0;
+        if page.is_locked() && self.pause_of_locked() > BACKOFF.delay(u32::MAX) {
+            self.waiting.retain(|it| !it.page.is_locked());
+        }
+    }
+
+    /// Whether the failure of this page shows that every page fails.
+    pub fn all_fail(&mut self, page: &Page) -> bool {
+        let has_several_keys = page.routes().len() > 1;
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(has_several_keys.into());
+        has_several_keys && self.failures_in_a_row >= OUTAGE_AFTER
+    }
+
+    fn most_failures(&self) -> u32 {
+        if self.is_draining { DRAIN_FAILURES } else { u32::MAX }
+    }
+
+    fn pause_of_locked(&self) -> Duration {
+        PAUSE_PER_KEY * u32::try_from(self.waiting.len()).unwrap_or(u32::MAX)
+    }
+
+    /// Takes a page that has been refused in a try that began at `tried_at`. Gives its smaller parts, if it has any.
+    pub fn add_refused(&mut self, page: Page, refusal: Refusal, tried_at: Instant) -> Vec<Page> {
+        let mut page = match (Page { was_refused: true, ..page }).halves() {
+            Ok(halves) => return halves.into(),
+            Err(whole) => whole,
+        };
+        let error = match refusal {
+            Refusal::Conflict => {
+                tracing::debug!("a key conflicts with its publishers, and fires later");
+                None
+            }
+            Refusal::Other(_) if page.shrink() => return vec![page],
+            Refusal::Other(error) => Some(error),
+        };
+        page.has_conflicted = error.is_none();
+        page.failures = page.failures.saturating_add(1);
+        let mut pause = BACKOFF.delay(page.failures);
+        if page.is_locked() && !self.is_draining {
+            pause = pause.max(self.pause_of_locked());
+        }
+        let due_at = tried_at + pause;
+        self.waiting.push(Waiting { page, due_at, error });
+        Vec::new()
+    }
+
+    /// Gives up to a page's worth of those that are due. Keys that have failed by themselves come last.
+    pub fn take_due(&mut self) -> Vec<Page> {
+        self.waiting.sort_by_key(|it| (it.page.is_locked(), it.page.failures > 0, it.due_at));
+        let (now, most_failures, mut keys) = (Instant::now(), self.most_failures(), 0);
+        let due = self.waiting.extract_if(.., |it| {
+            let is_due = it.due_at <= now && it.page.failures < most_failures && keys < PAGE_EVENTS;
+            keys += if is_due { it.page.routes().len() } else { 0 };
+            is_due
+        });
+        due.map(|it| it.page).collect()
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        let live = self.waiting.iter().filter(|it| it.page.failures < self.most_failures());
+        live.map(|it| it.due_at).min()
+    }
+
+    pub fn routes(&self) -> Vec<&Route> {
+        self.waiting.iter().flat_map(|it| it.page.routes()).collect()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.routes().len() >= MOST_KEYS
+    }
+
+    /// Up to a page of the keys that are locked.
+    pub fn locked(&self) -> Vec<Route> {
+        let locked =
+            self.waiting.iter().filter(|it| it.page.is_locked()).flat_map(|it| it.page.routes());
+        locked.take(PAGE_EVENTS).cloned().collect()
+    }
+
+    /// The error of a key that keeps failing for another reason than a conflict.
+    pub fn into_error(self) -> Option<Error> {
+        self.waiting.into_iter().find_map(|it| it.error)
+    }
+}
