@@ -19,7 +19,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.name }} has work that failed for good."
-          description: "Run `relaybus stats`, and then `relaybus dead` or `relaybus mail list`."
+          description: "Run `relaybus stats`, and then `relaybus dead`, `relaybus mail list` or `relaybus intake list`."
 
       - alert: RelaybusLag
         expr: max by (kind, name) (relaybus_oldest_due_seconds) > 300

@@ -30,6 +30,10 @@ pub enum Write {
     Event(String, Option<EventView>),
     /// To a delivery.
     Delivery(String, Option<DeliveryView>),
+    /// To a schedule, with the payload of its ticks.
+    Schedule(String, Option<String>),
+    /// To a document of the intake.
+    Intake(String, Option<Document>),
     /// To a mail job.
     #[cfg(feature = "mail")]
     Job(String, Option<Box<crate::mail::Job>>),
@@ -164,6 +168,12 @@ impl MemoryDatabase {
         });
         self.observe_table(tables.deliveries, observer.clone(), |id, it| {
             Write::Delivery(id, it.map(delivery_view))
+        });
+        self.observe_table(tables.schedules, observer.clone(), |name, it| {
+            Write::Schedule(name, it.map(|it| it.terms.event.payload.clone()))
+        });
+        self.observe_table(tables.intake, observer.clone(), |id, it| {
+            Write::Intake(id, it.cloned())
         });
         #[cfg(feature = "mail")]
         self.observe_table(self.outbox.jobs, observer.clone(), |id, it| {

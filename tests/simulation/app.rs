@@ -82,6 +82,9 @@ impl Quirk {
 /// What a handler of a key publishes has the same key, or this before it.
 pub const DERIVED: &str = "f-";
 
+/// The field that makes a document of the intake malformed.
+pub const MISSPELT: &str = "paylod";
+
 pub const TIMER_NAMES: [&str; 2] = ["remind", "expire"];
 
 /// One subscriber in one process.

@@ -155,11 +155,14 @@ pub enum Deed {
         timer: TimerName,
         outcome: CancelOutcome,
     },
-    /// An insert into the intake, in a transaction that began at this time.
+    /// Inserts into the intake, in a transaction that began at this time.
     Arrived {
-        label: u64,
-        key: Option<String>,
         began: Millis,
+    },
+    /// A schedule has been set with this label, or removed.
+    Scheduled {
+        name: String,
+        label: Option<u64>,
     },
     Mailed {
         job: JobId,
@@ -248,7 +251,11 @@ impl fmt::Display for Fact {
 
 fn describe(write: &Write) -> String {
     match write {
-        Write::Event(id, None) | Write::Delivery(id, None) | Write::Job(id, None) => {
+        Write::Event(id, None)
+        | Write::Delivery(id, None)
+        | Write::Job(id, None)
+        | Write::Schedule(id, None)
+        | Write::Intake(id, None) => {
             format!("{id} deleted")
         }
         Write::Event(id, Some(it)) => {
@@ -273,6 +280,8 @@ fn describe(write: &Write) -> String {
                 it.state, it.attempts
             )
         }
+        Write::Schedule(name, Some(payload)) => format!("schedule {name} {payload}"),
+        Write::Intake(id, Some(it)) => format!("intake {id} {it}"),
         Write::Document(id, _) => format!("document {id}"),
     }
 }

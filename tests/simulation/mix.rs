@@ -23,8 +23,10 @@ pub struct Mix {
     pub poll: Duration,
     pub grace: Duration,
     pub retention: Duration,
-    /// The interval of a schedule.
-    pub ticks: Option<Duration>,
+    /// Whether the workers declare a schedule.
+    pub declares_schedule: bool,
+    /// The interval of every schedule.
+    pub tick_interval: Duration,
     pub has_mail: bool,
     pub mail_concurrency: usize,
     /// The longest that a handler takes, in milliseconds.
@@ -51,6 +53,8 @@ pub struct Mix {
     pub business: Vec<(u32, Business)>,
     /// The share of transactions that stay open for long.
     pub slow_share: f64,
+    /// The share of the intake's documents that are malformed.
+    pub malformed_share: f64,
     pub quirk_share: f64,
     pub quirks: Vec<(u32, Quirk)>,
 
@@ -153,7 +157,8 @@ impl Mix {
             poll: one_of(&[SECOND / 4, SECOND, SECOND]),
             grace: one_of(&[SECOND / 5, 3 * SECOND]),
             retention: one_of(if is_bulk { &[1, 3600, 3600] } else { &[1, 5, 3600] }) * SECOND,
-            ticks: chance(0.3).then(|| one_of(&[1, 2]) * SECOND),
+            declares_schedule: chance(0.3),
+            tick_interval: one_of(&[1, 2]) * SECOND,
             has_mail,
             mail_concurrency: one_of(&[1, 2, 8]),
             handler_time: one_of(if is_bulk { &[0, 0, 0, 2] } else { &[0, 3, 30, 150] }),
@@ -177,6 +182,7 @@ impl Mix {
             mixes_tenants: chance(0.3),
             business,
             slow_share: one_of(&[0.0, 0.0, 0.01, 0.05]),
+            malformed_share: one_of(if is_bulk { &[0.0, 0.005] } else { &[0.0, 0.02, 0.1] }),
             quirk_share: one_of(if is_bulk { &[0.0, 10.0] } else { &[0.0, 5.0, 30.0] })
                 / events as f64,
             quirks,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use relaybus::mail::Outbox;
 use relaybus::testing::MemorySession;
-use relaybus::{Error, Retention};
+use relaybus::{Retention, SetAsideFilter};
 use tokio::runtime::{Builder, RngSeed};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
@@ -100,7 +100,7 @@ impl Run {
         while world.now() < mix.length.as_millis() as Millis {
             self.pass_time().await?;
             if mix.is_gentle {
-                self.progress.look_at_workers(&self.judges, world.now())?;
+                self.progress.look(&self.judges, world.now())?;
             }
             if !mix.is_bulk && chance(INSPECTED_SHARE) {
                 self.inspect(&inspector, outbox.as_ref()).await?;
@@ -172,7 +172,8 @@ impl Run {
         Ok(())
     }
 
-    /// Waits until all that needs no operator has finished.
+    /// Waits until all that needs no operator has finished. It discards malformed documents, and removes each
+    /// schedule once that has caught up.
     async fn await_work(&mut self, inspector: &Bus) -> Verdict {
         let began = self.world.now();
         self.progress = Progress::default();
@@ -182,11 +183,12 @@ impl Run {
             if self.is_held_up() {
                 self.progress.excuse(now);
             }
-            if self.judges.last_tick().is_none_or(|at| at >= began) {
-                match inspector.operator().remove_schedule(worker::SCHEDULE).await {
-                    Err(error @ Error::Deadline { .. }) => self.world.note(|| error.to_string()),
-                    _ => self.judges.end_ticks(),
-                }
+            let operator = inspector.operator();
+            let discarded = operator.discard_set_aside(SetAsideFilter::All).await;
+            self.world.note(|| format!("discards: {:?}", discarded.map_err(|it| it.to_string())));
+            for name in self.judges.schedules_up_to(began) {
+                let removed = operator.remove_schedule(&name).await;
+                self.world.note(|| format!("removes: {:?}", removed.map_err(|it| it.to_string())));
             }
             if !self.progress.look(&self.judges, now)?
                 && self.world.history.lock().unwrap().has_no_commit()

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
 use relaybus::mail::{JobState, Resolution, Scope};
-use relaybus::{Deliveries, DeliveryState, Error, Result, Retention};
+use relaybus::{Deliveries, DeliveryState, Error, Result, Retention, SetAsideFilter};
 use tokio::time::sleep;
 
 use super::Program;
@@ -25,6 +25,7 @@ pub enum Intervention {
     Rerun,
     Purge,
     Erase,
+    RepairIntake,
     RepairMail,
 }
 
@@ -41,6 +42,7 @@ impl Intervention {
         (3, Self::Rerun),
         (1, Self::Purge),
         (2, Self::Erase),
+        (2, Self::RepairIntake),
         (2, Self::RepairMail),
     ];
 }
@@ -123,6 +125,12 @@ impl Program {
                 operator.purge(Retention::of(Duration::ZERO).batch_size(50)).await.map(drop)
             }
             Intervention::Erase => self.erase(key).await,
+            Intervention::RepairIntake if chance(0.5) => {
+                operator.retry_set_aside(SetAsideFilter::All).await.map(drop)
+            }
+            Intervention::RepairIntake => {
+                operator.discard_set_aside(SetAsideFilter::Key(key)).await.map(drop)
+            }
             Intervention::RepairMail => self.repair_mail().await,
         }
     }

@@ -1,20 +1,22 @@
-//! A service that publishes, sets timers and enqueues mail in its transactions, and one that uses the intake.
+//! A service that publishes, sets timers and schedules and enqueues mail in its transactions, and one that uses the intake.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use mongodb::bson::doc;
 use relaybus::testing::MemorySession;
-use relaybus::{CancelOutcome, Draft, Error};
+use relaybus::{CancelOutcome, Draft, Error, Missed, Schedule};
 use tokio::time::{sleep, timeout};
 
 use super::Program;
-use crate::app::{self, Body, TIMER_NAMES, Tx, Typed};
+use crate::app::{self, Body, MISSPELT, TIMER_NAMES, Tx, Typed};
 use crate::chance::{chance, millis, one_of, spread, weighted};
 use crate::history::{Deed, Fact, Millis, millis_of};
 
 /// Publishers wait while more deliveries are unfinished, since each read of the memory store looks at all of those.
 const MOST_BACKLOG: u64 = 800;
+/// More would make a run little else than ticks.
+const MOST_SCHEDULES: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Business {
@@ -28,6 +30,8 @@ pub enum Business {
     CancelDelayed,
     SetTimer,
     CancelTimer,
+    /// Sets or removes the schedule of a key.
+    Schedule,
     Mail,
     Intake,
 }
@@ -41,6 +45,7 @@ impl Business {
         (2, Self::CancelDelayed),
         (3, Self::SetTimer),
         (2, Self::CancelTimer),
+        (1, Self::Schedule),
         (4, Self::Mail),
         (3, Self::Intake),
     ];
@@ -168,6 +173,7 @@ impl Program {
                 outcome: tx.cancel_timer(timer.1, &timer.0).await?,
                 timer,
             },
+            (Business::Schedule, _) => self.schedule(tx, first).await?,
             (Business::Mail, _) => Deed::Mailed {
                 job: self.outbox.as_ref().unwrap().enqueue(tx.session(), app::mail()).await?.id,
             },
@@ -190,6 +196,20 @@ impl Program {
         self.world.witness(&self.database, tx.session(), deed).await.map(|()| delayed)
     }
 
+    async fn schedule(&self, tx: &mut Tx, plan: &Plan) -> relaybus::Result<Deed> {
+        let label = plan.body.label;
+        let name = format!("k{}", label % self.world.mix.keys.min(MOST_SCHEDULES));
+        if chance(0.3) {
+            tx.remove_schedule(&name).await?;
+            return Ok(Deed::Scheduled { name, label: None });
+        }
+        let tick = Draft::from(Typed::<1>(Body { label, quirk: None })).key(&name);
+        let tick = plan.tenant.iter().fold(tick, Draft::tenant);
+        let schedule = Schedule::every(&name, self.world.mix.tick_interval, tick);
+        tx.set_schedule(schedule.missed(Missed::None)).await?;
+        Ok(Deed::Scheduled { name, label: Some(label) })
+    }
+
     async fn publish_carelessly(&self, plans: &[Plan]) {
         let (labels, began) = (plans.iter().map(|it| it.body.label).collect(), self.world.now());
         let mut session = MemorySession::new();
@@ -210,20 +230,18 @@ impl Program {
         session.start_transaction();
         for Plan { body, key, tenant } in plans {
             let payload = doc! { "label": body.label as i64 };
-            let document =
+            let mut document =
                 doc! { "type": "note", "payload": payload, "key": key, "tenant": tenant };
-            let deed = Deed::Arrived { label: body.label, key: key.clone(), began };
-            if self.database.insert_arrival(&mut session, document).await.is_err()
-                || self.world.witness(&self.database, &mut session, deed).await.is_err()
-            {
+            if chance(self.world.mix.malformed_share) {
+                document.insert(MISSPELT, 1);
+            }
+            if self.database.insert_arrival(&mut session, document).await.is_err() {
                 return;
             }
         }
-        if chance(0.05) {
-            let _ = self
-                .database
-                .insert_arrival(&mut session, doc! { "type": "note", "paylod": 1 })
-                .await;
+        if self.world.witness(&self.database, &mut session, Deed::Arrived { began }).await.is_err()
+        {
+            return;
         }
         self.commit(session);
     }

@@ -12,6 +12,7 @@ use crate::app::{Body, Handler, TYPES, Typed};
 use crate::chance::{chance, millis};
 use crate::history::Fact;
 
+/// The declared schedule, which makes up for every missed tick. Those of the keys drop them.
 pub const SCHEDULE: &str = "ticks";
 
 /// It never says that it is done, so it is always started again.
@@ -41,9 +42,10 @@ pub async fn work(program: Program) -> relaybus::Result<bool> {
     if is_new {
         builder = builder.retention(Retention::of(mix.retention / 2));
     }
-    if let Some(interval) = mix.ticks.filter(|_| !world.is_calm()) {
+    if mix.declares_schedule && !world.is_calm() {
         let tick = Draft::from(Typed::<1>(Body::default())).key("k0").header("customer", "k0");
-        builder = builder.schedule(Schedule::every(SCHEDULE, interval, tick).missed(Missed::All));
+        builder = builder
+            .schedule(Schedule::every(SCHEDULE, mix.tick_interval, tick).missed(Missed::All));
     }
     let mut worker = builder.register().await?;
     let types = if is_new { &TYPES[..] } else { &TYPES[..2] };

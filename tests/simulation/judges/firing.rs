@@ -1,4 +1,4 @@
-//! Judges "Timers and ticks fire once" and "The intake loses nothing".
+//! Judges the timers of "Timers and ticks fire once", and tells which origin a worker's new event has.
 
 use std::collections::BTreeMap;
 
@@ -6,20 +6,19 @@ use relaybus::CancelOutcome;
 use relaybus::testing::simulation::EventView;
 
 use super::erasure::Erasures;
+use super::intake::Intake;
 use super::picture::Picture;
+use super::ticks::Ticks;
 use super::{CLOCK_ERROR, Commit, Verdict, Violation, ensure};
-use crate::history::{Deed, Millis, Role, TimerName, millis_at, millis_of};
+use crate::history::{Deed, Millis, Role, TimerName};
 
 #[derive(Default)]
 pub(super) struct Firing {
     pub timers: BTreeMap<TimerName, Timer>,
-    /// The documents that wait in the intake, by their labels.
-    pub arrivals: BTreeMap<u64, Arrival>,
-    pub last_tick: Option<Millis>,
-    pub have_ticks_ended: bool,
-    /// When a timer last fired, and when a document was last adopted.
-    pub fired_at: Millis,
-    pub adopted_at: Millis,
+    pub ticks: Ticks,
+    pub intake: Intake,
+    /// When each key's timers last fired.
+    pub fired_at: BTreeMap<String, Millis>,
 }
 
 pub(super) struct Timer {
@@ -30,15 +29,9 @@ pub(super) struct Timer {
     pub may_be_gone: bool,
 }
 
-pub(super) struct Arrival {
-    pub key: Option<String>,
-    began: Millis,
-    pub committed_at: Millis,
-    is_overtaken: bool,
-}
-
 impl Firing {
     pub fn see_deeds(&mut self, erasures: &Erasures, commit: &Commit<'_>) -> Verdict {
+        self.ticks.allow_drops(commit.at);
         for (number, deed) in &commit.deeds {
             match deed {
                 Deed::SetTimer { timer, label, due, service } => {
@@ -72,17 +65,6 @@ impl Firing {
                     );
                     self.timers.remove(name);
                 }
-                Deed::Arrived { label, key, began } => {
-                    self.arrivals.insert(
-                        *label,
-                        Arrival {
-                            key: key.clone(),
-                            began: *began,
-                            committed_at: commit.at,
-                            is_overtaken: false,
-                        },
-                    );
-                }
                 _ => {}
             }
         }
@@ -104,21 +86,10 @@ impl Firing {
             "`{id}` has committed without its transaction"
         );
         if event.event_type == "tick" {
-            return self.see_tick(picture, id, event);
+            return self.ticks.see_event(picture, id, event, label);
         }
-        if let Some(arrival) = self.arrivals.remove(&label) {
-            let is_earlier = |it: &Arrival| {
-                it.key == arrival.key && it.key.is_some() && it.committed_at < arrival.began
-            };
-            // An erasure deletes documents unseen, so one that is overtaken is at fault only once it is adopted.
-            ensure!(
-                !arrival.is_overtaken,
-                "The intake loses nothing",
-                "`{id}` was overtaken by its key"
-            );
-            self.arrivals.values_mut().for_each(|it| it.is_overtaken |= is_earlier(it));
-            self.adopted_at = commit.at;
-            return Ok(arrival.began);
+        if let Some(began) = self.intake.see_event(commit, id, label)? {
+            return Ok(began);
         }
         let timer = self.timers.extract_if(.., |_, it| it.label == label).next();
         ensure!(
@@ -146,26 +117,14 @@ impl Firing {
                 earlier.unwrap()
             );
         }
-        self.fired_at = commit.at;
+        self.intake.see_timer(id, &key, &timer)?;
+        self.fired_at.insert(key, commit.at);
         Ok(timer.due - CLOCK_ERROR)
     }
 
-    fn see_tick(
-        &mut self,
-        picture: &Picture,
-        id: &str,
-        event: &EventView,
-    ) -> Result<Millis, Violation> {
-        let interval = millis_of(picture.mix.ticks.unwrap());
-        // An event is never planned for later than its publisher's clock shows.
-        let planned = (millis_at(event.planned_at.unwrap()) + interval / 2) / interval * interval;
-        if let Some(last) = self.last_tick.replace(planned) {
-            ensure!(
-                planned == last + interval,
-                "Timers and ticks fire once",
-                "`{id}` is for {planned}, after {last}"
-            );
-        }
-        Ok(planned - CLOCK_ERROR)
+    /// Follows the judgement of the commit's events.
+    pub fn see_writes(&mut self, erasures: &Erasures, commit: &Commit<'_>) -> Verdict {
+        self.ticks.see_writes(commit)?;
+        self.intake.see_writes(erasures, commit)
     }
 }

@@ -7,11 +7,13 @@ mod calls;
 mod deliveries;
 mod erasure;
 mod firing;
+mod intake;
 mod mail;
 mod picture;
 mod progress;
 mod publishing;
 mod rates;
+mod ticks;
 mod waiting;
 
 use std::collections::HashMap;
@@ -125,6 +127,7 @@ impl Judges {
         let picture = &self.picture;
         self.firing.see_deeds(&self.erasures, &commit)?;
         self.publishing.see_commit(picture, &mut self.firing, &commit)?;
+        self.firing.see_writes(&self.erasures, &commit)?;
         deliveries::see_commit(picture, &commit)?;
         self.calls.see_commit(picture, &commit)?;
         self.erasures.see_commit(picture, &commit)?;
@@ -134,14 +137,10 @@ impl Judges {
         Ok(())
     }
 
-    /// For when the latest tick of the schedule was planned.
-    pub fn last_tick(&self) -> Option<Millis> {
-        self.firing.last_tick
-    }
-
-    /// Expects no further tick.
-    pub fn end_ticks(&mut self) {
-        self.firing.have_ticks_ended = true;
+    /// The names of the schedules that owe no tick from before this time.
+    pub fn schedules_up_to(&self, time: Millis) -> Vec<String> {
+        let schedules = self.firing.ticks.schedules.iter();
+        schedules.filter(|(_, it)| it.done_until >= time).map(|(name, _)| name.clone()).collect()
     }
 
     /// Whether anything still waits for an operator.

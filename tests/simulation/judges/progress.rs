@@ -1,13 +1,14 @@
 //! Judges "Isolated" and "Nothing is lost or stranded": while no fault comes, no work that could run may stall.
 //!
-//! Work is sorted into lines: each subscriber's, or each of its tenants' if it is fair, and the timers, the ticks,
-//! the intake and the mail. A line that has work must get somewhere within the time that the docs state.
+//! Work is sorted into lines: each subscriber's, or each of its tenants' if it is fair, each key's timers and
+//! intake, each schedule, and the mail. A line that has work must get somewhere within the time that the docs state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use relaybus::DeliveryState;
 use relaybus::mail::JobState;
 
+use super::firing::Firing;
 use super::{Judges, Verdict, ensure};
 use crate::history::{Millis, millis_at, millis_of};
 
@@ -44,20 +45,15 @@ impl Progress {
         self.excused_until = now;
     }
 
-    /// While publishers run. Nothing fires or is adopted for a key while its counter is in their transactions.
-    pub fn look_at_workers(&mut self, judges: &Judges, now: Millis) -> Verdict {
-        self.judge_all(judges, &lines(judges, now, false), now)
-    }
-
     /// Says whether there is work left that needs no operator.
     pub fn look(&mut self, judges: &Judges, now: Millis) -> Result<bool, super::Violation> {
-        let lines = lines(judges, now, true);
-        self.judge_all(judges, &lines, now).map(|()| !lines.is_empty())
-    }
-
-    fn judge_all(&mut self, judges: &Judges, lines: &[Line], now: Millis) -> Verdict {
+        let lines = lines(judges, now);
         self.busy_since.retain(|name, _| lines.iter().any(|it| it.name == *name && it.due <= now));
-        lines.iter().filter(|it| it.due <= now).try_for_each(|line| self.judge(judges, line, now))
+        lines
+            .iter()
+            .filter(|it| it.due <= now)
+            .try_for_each(|line| self.judge(judges, line, now))?;
+        Ok(!lines.is_empty() || !judges.firing.intake.documents.is_empty())
     }
 
     fn judge(&mut self, judges: &Judges, line: &Line, now: Millis) -> Verdict {
@@ -79,7 +75,7 @@ impl Progress {
     }
 }
 
-fn lines(judges: &Judges, now: Millis, with_firing: bool) -> Vec<Line> {
+fn lines(judges: &Judges, now: Millis) -> Vec<Line> {
     let Judges { picture, firing, erasures, mails, .. } = judges;
     let probed_by = picture.last_outage.map_or(0, |at| at + PROBE_WAIT);
     let mut lines = BTreeMap::<String, Line>::new();
@@ -118,9 +114,9 @@ fn lines(judges: &Judges, now: Millis, with_firing: bool) -> Vec<Line> {
     {
         add("mail".into(), &|| job.id.to_string(), millis_at(job.progress.due_at), mail_moved_at);
     }
-    if !with_firing {
-        return lines.into_values().collect();
-    }
+    let Firing { intake, ticks, .. } = firing;
+    let adopted_at =
+        |key: Option<&String>| intake.moved_at.get(&key.cloned()).copied().unwrap_or(0);
     for ((key, name), timer) in firing
         .timers
         .iter()
@@ -128,25 +124,26 @@ fn lines(judges: &Judges, now: Millis, with_firing: bool) -> Vec<Line> {
     {
         // A key's timers fire in order, so any of them may be what waits for its subscriber.
         let of_key = firing.timers.iter().filter(|((other, _), _)| other == key);
-        if !of_key
-            .filter_map(|(_, it)| it.service)
-            .any(|it| picture.unfinished[it].contains_key(key))
-        {
+        let mut services = of_key.filter_map(|(_, it)| it.service);
+        if !services.any(|it| picture.unfinished[it].contains_key(key)) && !intake.holds(key) {
             let example = || format!("(\"{key}\", \"{name}\")");
-            add("firing".into(), &example, timer.due, firing.fired_at.max(firing.adopted_at));
+            let moved_at =
+                firing.fired_at.get(key).copied().unwrap_or(0).max(adopted_at(Some(key)));
+            add(format!("the timers of {key}"), &example, timer.due, moved_at);
         }
     }
-    if let Some(label) = firing
-        .arrivals
-        .iter()
-        .find(|(_, it)| !it.key.as_ref().is_some_and(|key| erasures.concern(key, it.committed_at)))
-    {
-        add("the intake".into(), &|| format!("label: {}", label.0), 0, firing.adopted_at);
+    let held = BTreeSet::from_iter(
+        intake.documents.values().filter(|it| it.is_set_aside).filter_map(|it| it.key.as_ref()),
+    );
+    for it in intake.documents.values() {
+        if !it.is_set_aside && !it.key.as_ref().is_some_and(|key| held.contains(key)) {
+            let example = || format!("label\": {}", it.label);
+            add(format!("the intake of {:?}", it.key), &example, 0, adopted_at(it.key.as_ref()));
+        }
     }
-    if let (Some(last), Some(interval)) =
-        (firing.last_tick.filter(|_| !firing.have_ticks_ended), picture.mix.ticks)
-    {
-        add("the schedule".into(), &|| "tick".into(), last + millis_of(interval), last);
+    for (name, it) in &ticks.schedules {
+        let due = it.done_until + millis_of(picture.mix.tick_interval);
+        add(format!("the schedule {name}"), &|| format!("schedule {name}"), due, it.moved_at);
     }
     lines.into_values().collect()
 }
