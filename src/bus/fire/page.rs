@@ -58,7 +58,11 @@ impl Page {
 
     /// Halves its number of events, and says whether that was more than one.
     pub fn shrink(&mut self) -> bool {
-        let before = self.most_events;
+        // A lone item may be a schedule that owes many.
+        let before = match self.items.len() {
+            1 => self.most_events,
+            items => self.most_events.min(items),
+        };
         self.most_events = (before / 2).max(1);
         self.items.truncate(self.most_events);
         before > 1

@@ -1,7 +1,7 @@
 //! The intake in memory. Its documents lie in the order of their insertion.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
 use mongodb::bson::{self, Document};
@@ -167,9 +167,8 @@ impl Tables {
         document: Document,
         now: impl Fn() -> Timestamp + Sync,
     ) -> Result<()> {
-        static INSERTS: AtomicU32 = AtomicU32::new(1);
         let write = |db: &mut Step<'_>| {
-            let increment = INSERTS.fetch_add(1, Ordering::Relaxed);
+            let increment = self.intake_inserts.fetch_add(1, Ordering::Relaxed) + 1;
             let id = format!("{increment:010}");
             let time = u32::try_from(now().0 / 1000).unwrap_or(u32::MAX);
             let mut document = document.clone();

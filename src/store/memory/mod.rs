@@ -18,6 +18,7 @@ mod table;
 mod timers;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::SystemTime;
 
 use futures::future::BoxFuture;
@@ -74,6 +75,7 @@ pub(crate) struct Tables {
     /// A new delivery, or else the subscriber of one that has come due by an operator's hand.
     delivery_changes: broadcast::Sender<Result<Hint, String>>,
     intake_changes: broadcast::Sender<()>,
+    intake_inserts: Arc<AtomicU32>,
 }
 
 /// The id of the row in a table that has only one.
@@ -108,6 +110,7 @@ impl MemoryEventStore {
             retention: server.table(|_| false),
             delivery_changes: broadcast::Sender::new(KEPT_CHANGES),
             intake_changes: broadcast::Sender::new(1),
+            intake_inserts: Arc::default(),
             client,
         };
         Self { tables, clock: Arc::new(SystemClock), new_id: uuid_v7() }

@@ -374,7 +374,9 @@ async fn a_document_that_cannot_be_read_or_cannot_grow_is_set_aside_like_any_oth
         RawDocumentBuf::from_bytes(bytes).unwrap()
     };
     let unreadable = [broken(doc! { "_id": "????" }), broken(doc! { "key": "????" })];
-    dock.intake.clone_with_type::<RawDocumentBuf>().insert_many(unreadable).await?;
+    let mut insert = mongodb::bson::rawdoc! { "insert": "relaybus_intake" };
+    insert.append("documents", mongodb::bson::RawArrayBuf::from_iter(unreadable));
+    assert_eq!(dock.db.run_raw_command(insert).await?.get_i32("n"), Ok(2));
     let padded = |bytes| with(arrival("b1"), doc! { "_id": 2, "payload": "x".repeat(bytes) });
     let largest = padded(LARGEST - bytes_of(&padded(0)).len());
     let admin = doc! { "collMod": "relaybus_intake", "validator": {} };
