@@ -1,6 +1,6 @@
 //! The rounds in which one worker fires the items of one origin.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -13,7 +13,7 @@ use super::retries::Retries;
 use super::ticks::GRACE;
 use super::transaction::{self, Refusal};
 use crate::common::task::detached;
-use crate::store::{DueItem, DueQuery, Moment, Origin};
+use crate::store::{DueItem, DueQuery, Moment, Origin, Route};
 use crate::worker::{Control, Timing};
 use crate::{RelayBus, Result};
 
@@ -157,7 +157,12 @@ impl<S: Send + 'static> FiringLoop<S> {
 
     /// Takes a lease on the pages' keys, and tries at least one page. For as long as `time` it goes on with the
     /// others, and with the parts of those that are refused. The retries get what is left.
-    async fn fire(&mut self, pages: Vec<Page>, time: Duration, control: &Control) -> Result<Tally> {
+    async fn fire(
+        &mut self,
+        mut pages: Vec<Page>,
+        time: Duration,
+        control: &Control,
+    ) -> Result<Tally> {
         let mut tally = Tally::default();
         if pages.is_empty() {
             return Ok(tally);
@@ -167,15 +172,12 @@ impl<S: Send + 'static> FiringLoop<S> {
         locked.extend(pages.iter().filter(|it| it.is_locked()).flat_map(Page::routes).cloned());
         let Taken { mut tx, of_others, clock } =
             self.lease.take(routes.clone(), locked, control).await?;
-        let mut pages = VecDeque::from(pages);
         let has_lost = routes.iter().any(|route| of_others.contains(route));
         if has_lost {
             tracing::debug!("another worker has taken some keys of a page");
-            pages
-                .iter_mut()
-                .for_each(|page| page.items.retain(|item| !of_others.contains(&item.route)));
-            pages.retain(|page| !page.items.is_empty());
+            self.leave_to_others(&mut pages, &of_others);
         }
+        let mut pages = VecDeque::from(pages);
         self.contention.note_lease(has_lost, of_others);
 
         let (started, mut outcome) = (Instant::now(), Ok(()));
@@ -211,6 +213,17 @@ impl<S: Send + 'static> FiringLoop<S> {
             control.note_progress();
         }
         outcome.map(|()| tally)
+    }
+
+    /// A key that has been failing keeps its backoff. Two workers would otherwise take it from each other for ever,
+    /// and each begin anew.
+    fn leave_to_others(&mut self, pages: &mut Vec<Page>, taken: &BTreeSet<Route>) {
+        let is_taken = |item: &DueItem| taken.contains(&item.route);
+        for page in pages.extract_if(.., |it| it.failures > 0 && it.items.iter().any(is_taken)) {
+            self.retries.add_failed(page, None, Instant::now());
+        }
+        pages.iter_mut().for_each(|page| page.items.retain(|item| !is_taken(item)));
+        pages.retain(|page| !page.items.is_empty());
     }
 
     /// While keys are locked, a lease without keys of its own stays, so that operators can see them.

@@ -88,6 +88,12 @@ impl Retries {
             Refusal::Other(error) => Some(error),
         };
         page.has_conflicted = error.is_none();
+        self.add_failed(page, error, tried_at);
+        Vec::new()
+    }
+
+    /// Takes a page that cannot be split, and counts one more failure for it.
+    pub fn add_failed(&mut self, mut page: Page, error: Option<Error>, tried_at: Instant) {
         page.failures = page.failures.saturating_add(1);
         let mut pause = BACKOFF.delay(page.failures);
         if page.is_locked() && !self.is_draining {
@@ -95,7 +101,6 @@ impl Retries {
         }
         let due_at = tried_at + pause;
         self.waiting.push(Waiting { page, due_at, error });
-        Vec::new()
     }
 
     /// Gives up to a page's worth of those that are due. Keys that have failed by themselves come last.

@@ -13,6 +13,14 @@ async fn drained(stage: &Stage, worker: &Worker) -> anyhow::Result<Vec<Document>
     commands(stage, async { Ok(worker.drain().await.map(drop)?) }).await
 }
 
+/// The profiler lists each statement of the one command that advances a page's counters.
+fn count(entries: Vec<Document>) -> usize {
+    let is_counter = |it: &Document| {
+        it.get_str("ns") == Ok("stage.relaybus_keys") && it.get_str("op") == Ok("update")
+    };
+    entries.iter().filter(|it| !is_counter(it)).count()
+}
+
 fn examined(entries: &[Document]) -> i64 {
     entries.iter().map(|it| number(it, "keysExamined").max(number(it, "docsExamined"))).sum()
 }
@@ -50,13 +58,13 @@ async fn schedules_cost_what_timers_do_and_their_ticks_drain_as_other_events_do(
     stage.bus.transaction(async |tx| tx.set_timer("t", Duration::ZERO, memo("a1")).await).await?;
     let fields = doc! { "_id": { "$concat": ["t/", &key] }, "key": &key, "event.key": &key };
     multiply(&stage, "timers", 1000, fields).await?;
-    let of_timers = drained(&stage, &worker).await?.len();
+    let of_timers = count(drained(&stage, &worker).await?);
 
     let ops = stage.bus.operator();
     ops.set_schedule(Schedule::every("s", 1000 * DAY, memo("a1")).missed(Missed::All)).await?;
     multiply(&stage, "schedules", 1000, doc! { "_id": &key, "event.key": &key, "nextAt": "$$NOW" })
         .await?;
-    let of_schedules = drained(&stage, &worker).await?.len();
+    let of_schedules = count(drained(&stage, &worker).await?);
     assert_eq!(collection(&stage, "events").count_documents(doc! {}).await?, 2000);
     assert!(
         of_timers < 70 && of_schedules < 70,
@@ -68,7 +76,7 @@ async fn schedules_cost_what_timers_do_and_their_ticks_drain_as_other_events_do(
     let earlier =
         vec![doc! { "$set": { "nextAt": { "$subtract": ["$nextAt", 500 * 3_600_000_i64] } } }];
     collection(&stage, "schedules").update_one(doc! { "_id": "owing" }, earlier).await?;
-    let of_ticks = drained(&stage, &worker).await?.len();
+    let of_ticks = count(drained(&stage, &worker).await?);
     assert!(
         ops.stats("s").await?.completed >= 500 && of_ticks < 250,
         "{of_ticks} commands for 500 ticks"

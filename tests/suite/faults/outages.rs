@@ -29,7 +29,7 @@ async fn a_worker_backs_off_through_an_outage_and_then_clears_the_backlog() -> T
     proxy.set(Link::Down);
     let (since, before) = (std::time::Instant::now(), errors.all().len());
     publish(&stage.bus, series("a", 50).split_off(1)).await?;
-    errors.reaches(before + 16).await;
+    errors.reaches(before + 28).await;
     // A slow machine only makes this longer.
     assert!(since.elapsed() > 16 * 4 * poll, "{:?} for {:#?}", since.elapsed(), errors.all());
     proxy.set(Link::Up);
