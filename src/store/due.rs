@@ -80,12 +80,12 @@ pub(crate) struct DueQuery<'a> {
     pub limit: usize,
 }
 
-/// Tells other workers which keys one is firing, and which transaction to end if it dies. No promise rests on it.
+/// Tells other workers which keys one is firing, and which transactions to end if it dies. No promise rests on it.
 #[derive(Clone, Debug)]
 pub(crate) struct FiringLease {
     pub token: Uuid,
     pub until: Timestamp,
-    pub session: Option<Uuid>,
+    pub sessions: Vec<Uuid>,
     pub origin: Origin,
     pub routes: Vec<Route>,
     /// Keys that its worker has found locked by an open transaction. Only operators read this.

@@ -99,7 +99,8 @@ impl<S: Send + 'static> Declarer<S> {
         let (mut lease, started) =
             (LeaseHolder::new(bus, Origin::Schedules, self.timing), Instant::now());
         loop {
-            let mut tx = lease.take(Vec::new(), Vec::new(), &control).await?.tx;
+            let mut tx =
+                lease.take(Vec::new(), Vec::new(), 1, &control).await?.transactions.remove(0);
             let mut attempts = Attempts::within(TRY_TIME);
             match tx.run(&mut attempts, &context, |it, tx| write(tx, *it).boxed()).await {
                 Err(Error::Deadline { .. })

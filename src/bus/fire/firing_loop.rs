@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::contention::Contention;
@@ -19,6 +20,8 @@ use crate::{RelayBus, Result};
 
 /// How long a round spends on its retries before it looks for new items again.
 const RETRY_TIME: Duration = Duration::from_millis(50);
+/// So many keys are fired in two transactions at once. The server then works on one while the worker prepares the other.
+const PARALLEL_KEYS: usize = 200;
 /// Most transactions commit within this time of writing an item.
 const USUAL_COMMIT_TIME: Duration = Duration::from_secs(1);
 /// Shutdown does not wait long to end a lease that will run out by itself.
@@ -170,37 +173,48 @@ impl<S: Send + 'static> FiringLoop<S> {
         let routes = Vec::from_iter(pages.iter().flat_map(Page::routes).cloned());
         let mut locked = self.retries.locked();
         locked.extend(pages.iter().filter(|it| it.is_locked()).flat_map(Page::routes).cloned());
-        let Taken { mut tx, of_others, clock } =
-            self.lease.take(routes.clone(), locked, control).await?;
+        let at_once = if routes.len() < PARALLEL_KEYS { 1 } else { 2 };
+        let Taken { mut transactions, of_others, clock } =
+            self.lease.take(routes.clone(), locked, at_once, control).await?;
         let has_lost = routes.iter().any(|route| of_others.contains(route));
         if has_lost {
             tracing::debug!("another worker has taken some keys of a page");
             self.leave_to_others(&mut pages, &of_others);
         }
+        if pages.len() < at_once {
+            pages = pages.into_iter().flat_map(Page::parts).collect();
+        }
         let mut pages = VecDeque::from(pages);
         self.contention.note_lease(has_lost, of_others);
 
-        let (started, mut outcome) = (Instant::now(), Ok(()));
-        while let Some(mut page) = pages.pop_front() {
-            match transaction::fire(&mut tx, self.origin, &page, &clock).await {
-                Ok(fired) => {
-                    self.retries.note_success(&page);
-                    tally.fired += fired.events.max(fired.served.len());
-                    tally.parked += fired.parked;
-                    page.items.retain(|item| fired.is_left_over(&item.route));
-                    pages.extend(Some(page).filter(|rest| !rest.items.is_empty()));
-                }
-                Err(Refusal::Other(error)) if error.is_fatal() || self.retries.all_fail(&page) => {
-                    pages.extend(page.halves().map_or_else(|whole| vec![whole], Vec::from));
-                    outcome = Err(error);
-                    break;
-                }
-                Err(refusal) => {
-                    if let Refusal::Other(error) = &refusal {
-                        control.report_error("worker", "fire", error);
-                        tally.has_failed = true;
+        let (origin, started, mut outcome) = (self.origin, Instant::now(), Ok(()));
+        while !pages.is_empty() && outcome.is_ok() {
+            let tried = Vec::from_iter(pages.drain(..at_once.min(pages.len())));
+            let tries = transactions.iter_mut().zip(&tried);
+            let tries =
+                Vec::from_iter(tries.map(|(tx, page)| transaction::fire(tx, origin, page, &clock)));
+            for (result, mut page) in join_all(tries).await.into_iter().zip(tried) {
+                match result {
+                    Ok(fired) => {
+                        self.retries.note_success(&page);
+                        tally.fired += fired.events.max(fired.served.len());
+                        tally.parked += fired.parked;
+                        page.items.retain(|item| fired.is_left_over(&item.route));
+                        pages.extend(Some(page).filter(|rest| !rest.items.is_empty()));
                     }
-                    pages.extend(self.retries.add_refused(page, refusal, started));
+                    Err(Refusal::Other(error))
+                        if error.is_fatal() || self.retries.all_fail(&page) =>
+                    {
+                        pages.extend(page.parts());
+                        outcome = Err(error);
+                    }
+                    Err(refusal) => {
+                        if let Refusal::Other(error) = &refusal {
+                            control.report_error("worker", "fire", error);
+                            tally.has_failed = true;
+                        }
+                        pages.extend(self.retries.add_refused(page, refusal, started));
+                    }
                 }
             }
             if started.elapsed() >= time || control.stop.is_cancelled() {
@@ -232,7 +246,7 @@ impl<S: Send + 'static> FiringLoop<S> {
         if locked.is_empty() {
             return self.lease.end().await;
         }
-        self.lease.take(Vec::new(), locked, control).await.map(drop)
+        self.lease.take(Vec::new(), locked, 0, control).await.map(drop)
     }
 }
 

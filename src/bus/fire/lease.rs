@@ -1,8 +1,8 @@
 //! The lease that a worker takes on the keys that it fires.
 //!
 //! Other workers leave those keys alone, so they share the work and do not conflict. The lease also names the
-//! worker's session. If its process died in a transaction, the publishers of those keys would wait a minute for the
-//! server to end that. So whoever finds a lease that has run out kills its session.
+//! worker's sessions. If its process died in a transaction, the publishers of those keys would wait a minute for the
+//! server to end that. So whoever finds a lease that has run out kills its sessions.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -27,8 +27,8 @@ pub(super) struct LeaseHolder<S> {
 }
 
 pub(super) struct Taken<S: Send + 'static> {
-    /// A transaction in the session that the lease names.
-    pub tx: Tx<S>,
+    /// One for each session that the lease names.
+    pub transactions: Vec<Tx<S>>,
     /// The keys that other workers have taken of this origin. The lease has none of those.
     pub of_others: BTreeSet<Route>,
     pub clock: TickClock,
@@ -39,21 +39,26 @@ impl<S: Send + 'static> LeaseHolder<S> {
         Self { bus: bus.clone(), origin, duration: timing.lease.min(MAX_LEASE), tokens: Vec::new() }
     }
 
-    /// Takes these keys, and tells operators of the `locked` ones.
+    /// Takes these keys for `count` transactions at once, and tells operators of the `locked` ones.
     pub async fn take(
         &mut self,
         routes: Vec<Route>,
         locked: Vec<Route>,
+        count: usize,
         control: &Control,
     ) -> Result<Taken<S>> {
         let (store, token) = (self.bus.store(), Uuid::new_v4());
-        let mut tx = Tx::new(&self.bus, self.bus.lease_session().await?);
-        let session = tx.name_session().await?;
+        let (mut transactions, mut sessions) = (Vec::new(), Vec::new());
+        for _ in 0..count {
+            let mut tx = Tx::new(&self.bus, self.bus.lease_session().await?);
+            sessions.extend(tx.name_session().await?);
+            transactions.push(tx);
+        }
         let now = self.bus.backend().clock.synced().await?;
         let lease = FiringLease {
             token,
             until: now + self.duration,
-            session,
+            sessions,
             origin: self.origin,
             routes,
             locked,
@@ -69,7 +74,7 @@ impl<S: Send + 'static> LeaseHolder<S> {
         let (live, expired): (Vec<_>, Vec<_>) = others.partition(|it| it.until > now);
         if !expired.is_empty() {
             tracing::debug!("took over a firing lease that had run out");
-            let sessions = Vec::from_iter(expired.iter().filter_map(|it| it.session));
+            let sessions = Vec::from_iter(expired.iter().flat_map(|it| it.sessions.clone()));
             match self.bus.backend().own.kill(&sessions).await {
                 // The next take, or the end, then removes those leases together with this one.
                 Ok(()) => self.tokens.extend(expired.iter().map(|it| it.token)),
@@ -81,7 +86,7 @@ impl<S: Send + 'static> LeaseHolder<S> {
             .filter(|it| it.origin == self.origin)
             .flat_map(|it| it.routes)
             .collect();
-        Ok(Taken { tx, of_others, clock: TickClock { now, gaps: leases.gaps } })
+        Ok(Taken { transactions, of_others, clock: TickClock { now, gaps: leases.gaps } })
     }
 
     pub async fn end(&mut self) -> Result<()> {

@@ -56,6 +56,11 @@ impl Page {
         Ok([self, second])
     }
 
+    /// Its [halves](Self::halves), or else itself.
+    pub fn parts(self) -> Vec<Self> {
+        self.halves().map_or_else(|whole| vec![whole], Vec::from)
+    }
+
     /// Halves its number of events, and says whether that was more than one.
     pub fn shrink(&mut self) -> bool {
         // A lone item may be a schedule that owes many.

@@ -126,7 +126,7 @@ impl DueQueries<ClientSession> for MongoStore {
         let own = doc! {
             "token": binary(lease.token),
             "until": lease.until,
-            "session": lease.session.map(binary),
+            "sessions": binaries(&lease.sessions),
             "origin": lease.origin.as_str(),
             "routes": { "$setDifference": [{ "$literal": texts(&lease.routes) }, taken] },
             "locked": { "$literal": texts(&lease.locked) },
@@ -274,7 +274,7 @@ struct LeasesDocument {
 struct LeaseDocument {
     token: bson::Uuid,
     until: Timestamp,
-    session: Option<bson::Uuid>,
+    sessions: Vec<bson::Uuid>,
     origin: Origin,
     routes: Vec<Route>,
     locked: Vec<Route>,
@@ -285,10 +285,10 @@ fn read_leases(document: Option<Document>) -> FiringLeases {
     let Some(stored) = document.and_then(|it| mongo::decode::<LeasesDocument>(it).ok()) else {
         return FiringLeases::default();
     };
-    let lease = |LeaseDocument { token, until, session, origin, routes, locked }| FiringLease {
+    let lease = |LeaseDocument { token, until, sessions, origin, routes, locked }| FiringLease {
         token: uuid_of(token),
         until,
-        session: session.map(uuid_of),
+        sessions: sessions.into_iter().map(uuid_of).collect(),
         origin,
         routes,
         locked,
