@@ -40,6 +40,8 @@ pub mod relay;
 #[cfg(feature = "mail")]
 pub mod mail;
 
+mod erasure;
+
 #[cfg(feature = "dashboard")]
 mod operations;
 
@@ -53,13 +55,14 @@ pub use tokio_util::sync::CancellationToken;
 
 pub use self::bus::{
     AnySubscriber, CancelOutcome, Changed, Context, Damage, DeadLetters, Deliveries, Delivery,
-    Draft, Erased, Erasure, EventRecord, Events, Explanation, Intake, IntoDraft, Joined, Operator,
-    Publish, Published, Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay,
-    ReplayProgress, Retained, Retention, Schedule, ScheduleRecord, SetAside, SetAsideFilter, Stats,
+    Draft, EventRecord, Events, Explanation, Intake, IntoDraft, Joined, Operator, Publish,
+    Published, Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay, ReplayProgress,
+    Resealed, Retained, Retention, Schedule, ScheduleRecord, SetAside, SetAsideFilter, Stats,
     StoredRetention, Subscriber, TenantStats, Timer, Transaction, Tx, TxBatchHandler, TxFn,
     TxHandler, TxSubscriber, When, WorkerBuilder,
 };
 pub use self::common::clock::Clock;
+pub use self::common::erasure::{DataItem, DataKind, Erased};
 pub use self::common::error::{BoxError, Cause, Error, Result};
 pub use self::common::event::{Event, Headers, TraceContext};
 pub use self::common::failure::Failure;
@@ -69,6 +72,7 @@ pub use self::common::obstacle::{Obstacle, ObstacleKind};
 pub use self::common::page::{Cursor, List, Page};
 pub use self::common::rate::Rate;
 pub use self::common::retry::Retry;
+pub use self::erasure::Erasure;
 pub use self::mongo::CollectionSchema;
 #[cfg(feature = "dashboard")]
 pub use self::operations::Dashboard;
@@ -99,6 +103,7 @@ struct ManualWithAxum;
 #[cfg(all(doctest, feature = "mail"))]
 #[doc = include_str!("../docs/mail.md")]
 #[doc = include_str!("../docs/erasure.md")]
+#[doc = include_str!("../docs/sealing.md")]
 #[doc = include_str!("../docs/templates.md")]
 #[doc = include_str!("../docs/transports.md")]
 #[doc = include_str!("../docs/testing.md")]

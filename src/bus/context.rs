@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use crate::common::lineage::{Ancestor, Label, Lineage};
 use crate::store::StoredEvent;
 use crate::{CancellationToken, Headers, TraceContext};
 
@@ -20,6 +21,8 @@ pub struct Context {
     #[cfg_attr(not(feature = "relay"), allow(dead_code))]
     pub(crate) waited: Duration,
     pub(super) cancellation: CancellationToken,
+    #[cfg(feature = "mail")]
+    pub(crate) registry: Arc<dyn crate::common::lineage::LineageRegistry>,
 }
 
 impl Context {
@@ -46,6 +49,16 @@ impl Context {
     /// The event's [tenant](crate::Event::tenant).
     pub fn tenant(&self) -> Option<&str> {
         self.event.tenant.as_deref()
+    }
+
+    /// The event's [subjects](crate::Event::subjects), with those that it has inherited.
+    pub fn subjects(&self) -> impl Iterator<Item = &str> {
+        Label::Subject.among(&self.event.lineage)
+    }
+
+    /// What the event's descendants inherit.
+    pub(crate) fn passed_on(&self) -> Lineage {
+        self.event.passed_on()
     }
 
     /// The event's place among all the events of its key, from 1.

@@ -7,6 +7,7 @@ mod fire;
 mod heartbeat;
 mod history;
 mod lanes;
+mod lineage;
 mod operator;
 mod publish;
 mod rates;
@@ -27,13 +28,11 @@ pub use self::context::Context;
 #[cfg(feature = "testing")]
 pub(crate) use self::fire::Firer;
 pub use self::operator::{
-    Changed, Damage, DeadLetters, Deliveries, Delivery, Erased, Erasure, EventRecord, Events,
-    Explanation, Intake, Operator, Purge, Purged, RateScope, Repair, Replay, ReplayProgress,
-    Retained, Retention, ScheduleRecord, SetAside, SetAsideFilter, Stats, StoredRetention,
-    TenantStats, Timer,
+    Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Intake,
+    Operator, Purge, Purged, RateScope, Repair, Replay, ReplayProgress, Resealed, Retained,
+    Retention, ScheduleRecord, SetAside, SetAsideFilter, Stats, StoredRetention, TenantStats,
+    Timer,
 };
-#[cfg(feature = "mail")]
-pub(crate) use self::operator::{Dependent, ErasureMode};
 pub use self::publish::{
     CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Publisher, Transaction, Tx, TxFn,
     When,
@@ -49,7 +48,7 @@ use self::subscriptions::SubscriptionCache;
 use self::wakes::Wakes;
 pub use self::worker::WorkerBuilder;
 use crate::common::session::{Conn, LeaseSessions, Session};
-use crate::store::{Backend, Change, Store};
+use crate::store::{Backend, Change, Sealer, Store};
 use crate::worker::Headroom;
 use crate::{EventStore, MongoEventStore, Result};
 
@@ -73,6 +72,8 @@ struct Shared<S> {
     stand_ins: StandIns<S>,
     key_queues: KeyQueues,
     headroom: Option<Arc<Headroom>>,
+    #[cfg(feature = "mail")]
+    noted_outboxes: lineage::NotedOutboxes,
     /// Held by the one worker whose change stream wakes all the others too.
     watching: tokio::sync::Mutex<()>,
     watching_intake: tokio::sync::Mutex<()>,
@@ -106,6 +107,8 @@ impl<S: Send + 'static> RelayBus<S> {
             lease_sessions: Arc::default(),
             stand_ins: StandIns::default(),
             key_queues: KeyQueues::default(),
+            #[cfg(feature = "mail")]
+            noted_outboxes: Default::default(),
             watching: tokio::sync::Mutex::default(),
             watching_intake: tokio::sync::Mutex::default(),
         }))
@@ -117,6 +120,10 @@ impl<S: Send + 'static> RelayBus<S> {
 
     pub(crate) fn store(&self) -> &dyn Store<S> {
         &*self.0.backend.store
+    }
+
+    pub(crate) fn sealer(&self) -> &Sealer {
+        &self.0.backend.sealer
     }
 
     /// Applies changes to deliveries now, and counts those that passed their guard.

@@ -106,7 +106,9 @@ impl<S: Send + 'static> RelayBus<S> {
             let operator = operator.clone();
             let retention = retention.clone();
             async move {
-                if operator.purge(retention).await?.awaits_retention {
+                let mut purge = operator.purge(retention);
+                purge.is_routine = true;
+                if purge.await?.awaits_retention {
                     tracing::warn!(
                         "nothing is purged, since the store has no retention yet; give a worker one, \
                          or set it with `relaybus retention`"
@@ -237,6 +239,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
     }
 
     fn check(&self) -> Result<()> {
+        self.bus.sealer().sealing_cipher()?;
         self.timing.check()?;
         limits::check_id("program name", &self.program, limits::ID_BYTES)?;
         limits::check_wait("purge interval", self.purge_interval)?;

@@ -186,6 +186,14 @@ pub enum Error {
         problem: String,
     },
 
+    /// The store's events are sealed, and this process lacks the key. Nothing was written.
+    #[error("the events are sealed: {problem}")]
+    #[non_exhaustive]
+    Sealed {
+        /// What the process lacks, and the remedy.
+        problem: String,
+    },
+
     /// A publish failed or was dropped halfway, so the transaction was rolled back.
     #[error(
         "a publish failed or was dropped after its first write, so the transaction was rolled \
@@ -349,7 +357,11 @@ impl Error {
     pub(crate) fn is_fatal(&self) -> bool {
         matches!(
             self,
-            Self::Standalone | Self::Schema { .. } | Self::Format { .. } | Self::Task { .. }
+            Self::Standalone
+                | Self::Schema { .. }
+                | Self::Format { .. }
+                | Self::Sealed { .. }
+                | Self::Task { .. }
         )
     }
 

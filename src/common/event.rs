@@ -36,6 +36,12 @@ pub trait Event: Serialize + DeserializeOwned + Send + 'static {
     fn tenant(&self) -> Option<String> {
         None
     }
+
+    /// The people that this event is about, by ids that mean nothing without your own tables. Whatever its
+    /// handlers publish, set or mail is about them too, and [an erasure](crate::Operator::erase_subject) finds it all.
+    fn subjects(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 /// An event's name, then its former names.

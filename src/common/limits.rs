@@ -13,10 +13,14 @@ pub const PAYLOAD_DEPTH: usize = 127;
 pub const BATCH_EVENTS: usize = 10_000;
 /// The most bytes of payloads and headers in one `publish_all`.
 pub const BATCH_BYTES: usize = 16 * 1024 * 1024;
-/// The longest key, tenant, event id, correlation id, causation id or header name, in bytes.
+/// The longest key, tenant, subject, event id, correlation id, causation id or header name, in bytes.
 pub const ID_BYTES: usize = 512;
 /// The longest event type, subscriber id or queue name, in bytes.
 pub const NAME_BYTES: usize = 128;
+/// The most subjects that an event or a mail names, beside those that it inherits.
+pub const SUBJECTS: usize = 64;
+/// The most bytes of an export.
+pub const EXPORT_BYTES: usize = 256 * 1024 * 1024;
 /// The most headers on an event.
 pub const HEADERS: usize = 64;
 /// The most bytes in all the header names and values of an event.

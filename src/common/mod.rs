@@ -4,6 +4,7 @@
 mod macros;
 
 pub(crate) mod clock;
+pub(crate) mod erasure;
 pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failure;
@@ -19,6 +20,7 @@ pub(crate) mod retry;
 pub(crate) mod http;
 #[cfg(any(feature = "bullmq", feature = "dashboard"))]
 pub(crate) mod instant;
+pub(crate) mod lineage;
 pub(crate) mod payload;
 pub(crate) mod server_clock;
 pub(crate) mod session;

@@ -132,7 +132,7 @@ opaque_debug!(Mailbox);
 
 impl Mailbox {
     /// The error tells the position and not the address, since errors end up in logs.
-    pub(super) fn check(self, field: &'static str, position: usize) -> Result<Address> {
+    pub(crate) fn check(self, field: &'static str, position: usize) -> Result<Address> {
         self.into_address().map_err(|problem| {
             Error::invalid(field, format!("the one at place {} {problem}", position + 1))
         })

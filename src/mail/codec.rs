@@ -10,6 +10,8 @@ use crate::{BoxError, Error, Result};
 const NONCE_BYTES: usize = 12;
 
 /// Seals a job's data before it is stored, and opens it for the worker.
+///
+/// A [bus](crate::MongoEventStore::codec) can use one too. In place of a job's id, it gives a text that names what is sealed.
 #[async_trait]
 pub trait Codec: Send + Sync + 'static {
     /// Seals `plain`. Bind the result to `job`, so that it does not open as another job's.
@@ -32,7 +34,7 @@ pub enum CodecError {
     Invalid(BoxError),
 }
 
-/// AES-256-GCM with a random nonce. Rotate a key before it has sealed a billion mails.
+/// AES-256-GCM with a random nonce. Rotate a key before it has sealed a billion mails or events.
 #[derive(Clone)]
 pub struct AesGcm {
     /// The first seals, and each one opens.

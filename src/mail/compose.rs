@@ -1,11 +1,14 @@
 //! Putting a mail together.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::Serialize;
 
 use super::{Address, Attachment, Letter, Mailbox, Priority, context, headers};
-use crate::{Error, Result, TraceContext, limits};
+use crate::common::lineage::{self, Lineage, LineageRegistry};
+use crate::common::telemetry::spans;
+use crate::{Context, Error, Result, TraceContext, limits};
 
 /// A checked mail, ready to be enqueued.
 ///
@@ -37,6 +40,35 @@ pub(super) struct Handling {
     pub expires_at: Option<SystemTime>,
     pub max_attempts: Option<u32>,
     pub origin: Option<Origin>,
+    pub subjects: Vec<String>,
+    pub cause: Option<Cause>,
+}
+
+/// The event that a mail descends from.
+#[derive(Clone)]
+pub(super) struct Cause {
+    pub subscriber: String,
+    pub event_id: String,
+    pub lineage: Lineage,
+    /// The bus of that event.
+    pub registry: Arc<dyn LineageRegistry>,
+}
+
+impl Handling {
+    pub fn set_cause(&mut self, cx: &Context) {
+        let mut lineage = cx.passed_on();
+        lineage.extend(self.cause.take().into_iter().flat_map(|earlier| earlier.lineage));
+        self.cause = Some(Cause {
+            subscriber: cx.subscriber().into(),
+            event_id: cx.event_id().into(),
+            lineage,
+            registry: cx.registry.clone(),
+        });
+        self.tenant = self.tenant.take().or_else(|| cx.tenant().map(Into::into));
+        self.correlation_id.get_or_insert_with(|| cx.correlation_id().into());
+        self.trace =
+            (self.trace.take()).or_else(spans::current_trace).or_else(|| cx.trace().cloned());
+    }
 }
 
 /// The handler call that asked for a mail.
@@ -203,6 +235,20 @@ impl MailBuilder {
         self
     }
 
+    /// Names a person that the mail is about, beside the [subjects](crate::Event::subjects) that it inherits from its
+    /// event. [An erasure](crate::Operator::erase_subject) finds it by that.
+    pub fn about(mut self, subject: impl Into<String>) -> Self {
+        self.handling.subjects.push(subject.into());
+        self
+    }
+
+    /// Carries on a handled event's correlation id, trace, tenant and subjects, with that event as the cause. Only a
+    /// batch handler needs this, and a task that a handler has spawned.
+    pub fn caused_by(mut self, cx: &Context) -> Self {
+        self.handling.set_cause(cx);
+        self
+    }
+
     /// Checks the mail, and names the first field that is wrong.
     pub fn build(self) -> Result<Mail> {
         let Self { letter, handling, first_error } = self;
@@ -222,6 +268,7 @@ impl MailBuilder {
                 limits::check_id(what, id, limits::ID_BYTES)?;
             }
         }
+        lineage::of_subjects(&handling.subjects)?;
         limits::check_range("max attempts", handling.max_attempts.unwrap_or(1), 1..=1_000_000)?;
         if scheduled_at.zip(*expires_at).is_some_and(|(scheduled, expires)| expires <= scheduled) {
             return Err(Error::invalid(

@@ -1,5 +1,6 @@
 //! A mail in the outbox.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::SystemTime;
 
@@ -180,6 +181,10 @@ pub struct Job {
     pub event_id: Option<String>,
     /// The subscriber that enqueued it.
     pub subscriber: Option<String>,
+    /// Labels that say whose data it may hold, by which an erasure finds it. A store must keep them as they are. They
+    /// are absent in a job of release 2.
+    #[serde(default)]
+    pub lineage: Option<BTreeSet<String>>,
     /// When it was enqueued.
     pub enqueued_at: SystemTime,
     /// When it was first due. It is the date of the mail.
@@ -286,6 +291,7 @@ impl Job {
             trace: None,
             event_id: None,
             subscriber: None,
+            lineage: None,
             signature: None,
             data: None,
             progress,

@@ -33,6 +33,7 @@ mod message;
 mod mime;
 mod new_job;
 mod outbox;
+mod sealed_events;
 pub mod store;
 mod subscriber;
 mod templates;
@@ -49,9 +50,10 @@ pub use self::job::{
 pub use self::letter::{Attachment, Letter};
 pub use self::message::{File, Message};
 pub use self::outbox::{
-    Enqueued, MailChanged, MailErasure, MailPause, MailPurged, MailRepair, MailRetention,
-    MailStats, Outbox, OutboxBuilder, Resolution, StoredMailRetention, Withdrawal,
+    Enqueued, MailChanged, MailPause, MailPurged, MailRepair, MailRetention, MailStats, Outbox,
+    OutboxBuilder, Resolution, StoredMailRetention, Withdrawal,
 };
+pub(crate) use self::outbox::{ErasableMail, QueueScan};
 pub use self::store::{Jobs, KeepData, Outage};
 pub use self::subscriber::MailSubscriber;
 pub use self::templates::{

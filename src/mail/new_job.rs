@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::vault::{VERSION, digest_of};
 use super::{Job, JobId, Letter, Mail, Progress};
 use crate::common::clock::Timestamp;
+use crate::common::lineage;
 use crate::{Error, Result, limits};
 
 impl Letter {
@@ -35,15 +36,19 @@ impl Mail {
             scheduled_at.since(now),
             Duration::ZERO..=limits::DELAY,
         )?;
+        let mut lineage = lineage::of_subjects(&handling.subjects)?;
+        lineage.extend(lineage::own_labels(None, handling.tenant.as_deref()));
+        lineage.extend(handling.cause.iter().flat_map(|cause| cause.lineage.clone()));
         Ok(Job {
+            lineage: Some(lineage),
             queue: queue.into(),
             version: VERSION,
             priority: handling.priority,
             tenant: handling.tenant,
             correlation_id: handling.correlation_id.unwrap_or_else(|| id.to_string()),
             trace: handling.trace,
-            event_id: handling.origin.as_ref().map(|origin| origin.event_id.clone()),
-            subscriber: handling.origin.map(|origin| origin.subscriber),
+            event_id: handling.cause.as_ref().map(|cause| cause.event_id.clone()),
+            subscriber: handling.cause.map(|cause| cause.subscriber),
             enqueued_at: now.into(),
             scheduled_at: scheduled_at.into(),
             expires_at: handling.expires_at.map(|time| Timestamp::from(time).into()),

@@ -5,7 +5,6 @@ use mongodb::ClientSession;
 use super::compose::Origin;
 use super::{Enqueued, Mail, Outbox};
 use crate::bus::{Policy, subscriber_settings};
-use crate::common::telemetry::spans;
 use crate::{
     AnySubscriber, Context, Error, Event, Failure, HandlerError, HandlerResult, Tx, TxHandler,
     TxSubscriber,
@@ -63,10 +62,7 @@ fn answering(cx: &Context, mut mails: Vec<Mail>) -> Vec<Mail> {
             position,
             generation: if cx.is_replayed() { cx.generation() } else { 0 },
         });
-        handling.tenant = handling.tenant.take().or_else(|| cx.tenant().map(Into::into));
-        handling.correlation_id.get_or_insert_with(|| cx.correlation_id().into());
-        handling.trace =
-            (handling.trace.take()).or_else(spans::current_trace).or_else(|| cx.trace().cloned());
+        handling.set_cause(cx);
     }
     mails
 }

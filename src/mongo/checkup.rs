@@ -51,6 +51,12 @@ pub(crate) async fn collection_names(db: &Database) -> Result<Vec<String>> {
     retry_idempotent(DATABASE_WAIT, || list(db.clone())).await
 }
 
+pub(crate) async fn estimated_count(db: &Database, collection: &str) -> Result<u64> {
+    let count =
+        |it: mongodb::Collection<Document>| async move { Ok(it.estimated_document_count().await?) };
+    retry_idempotent(DATABASE_WAIT, || count(db.collection(collection))).await
+}
+
 /// What is wrong with a collection or its indexes.
 pub(crate) async fn schema_problem(
     db: &Database,

@@ -4,6 +4,7 @@
 pub(crate) mod checkup;
 mod clock;
 mod format;
+pub(crate) mod outboxes;
 mod pool;
 mod schema;
 mod transactor;

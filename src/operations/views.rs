@@ -147,6 +147,8 @@ pub(super) fn event(it: &EventRecord) -> Value {
         "cancelled": it.cancelled,
         "correlationId": it.correlation_id,
         "erased": it.erased,
+        "sealed": it.sealed,
+        "subjects": it.subjects,
         "causationId": it.causation_id,
         "traceparent": it.trace.as_ref().map(|trace| trace.traceparent()),
         "deliveries": each(&it.deliveries, delivery),

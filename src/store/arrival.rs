@@ -6,8 +6,11 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use crate::common::clock::Timestamp;
+use crate::common::lineage::Label;
 use crate::mongo::int;
-use crate::store::{Arrival, ArrivedEvent, DocumentId, Moment, Route, StoredSetAside};
+use crate::store::{
+    Arrival, ArrivedEvent, DocumentId, EventTemplate, Moment, Route, StoredSetAside,
+};
 use crate::{Headers, limits};
 
 /// The field that holds the reason why a document was set aside. It is `true` in one that has no room for that.
@@ -19,13 +22,14 @@ pub(super) const HOLDS: &str = "_holds";
 pub(super) const PARKED: &str = "_parked";
 
 /// Mongoose adds the last two if it is asked for timestamps.
-const FIELDS: [&str; 10] = [
+const FIELDS: [&str; 11] = [
     "type",
     "payload",
     "ts",
     "id",
     "key",
     "tenant",
+    "subjects",
     "headers",
     SET_ASIDE,
     "createdAt",
@@ -60,7 +64,8 @@ pub(super) fn validator() -> Document {
             },
             "id": id.clone(),
             "key": id.clone(),
-            "tenant": id,
+            "tenant": id.clone(),
+            "subjects": { "bsonType": ["array", "null"], "maxItems": int(limits::SUBJECTS), "items": id },
             "headers": {
                 "bsonType": ["object", "null"],
                 "maxProperties": int(limits::HEADERS),
@@ -139,7 +144,7 @@ fn event_of(mut document: Document, bytes: usize) -> Result<ArrivedEvent, String
         document.keys().find(|it| !it.starts_with('_') && !FIELDS.contains(&it.as_str()))
     {
         return Err(format!(
-            "the field {field:.64?} is unknown; use `type`, `payload`, `ts`, `id`, `key`, `tenant` and `headers`"
+            "the field {field:.64?} is unknown; use `type`, `payload`, `ts`, `id`, `key`, `tenant`, `subjects` and `headers`"
         ));
     }
     let ts =
@@ -166,11 +171,46 @@ fn event_of(mut document: Document, bytes: usize) -> Result<ArrivedEvent, String
         id: name_of(document.get("id"), "id")?,
         key: name_of(document.get("key"), "key")?,
         tenant: name_of(document.get("tenant"), "tenant")?,
+        subjects: subjects_of(document.get("subjects"))?,
         headers: headers_of(document.remove("headers").unwrap_or_default())?,
         payload: plain(payload)
             .map_err(|problem| format!("`payload` holds {problem}"))?
             .to_string(),
     })
+}
+
+/// Whatever can be read of a document, malformed or not, and whether that is all that it would publish.
+pub(super) fn read_contents(mut document: Document) -> (EventTemplate, bool) {
+    let payload = document.remove("payload");
+    let headers = headers_of(document.remove("headers").unwrap_or_default());
+    let json = payload.clone().map(plain);
+    let is_whole = headers.is_ok() && document.get(SET_ASIDE).is_none_or(|it| *it == Bson::Null);
+    let is_whole = is_whole && json.as_ref().is_none_or(Result::is_ok);
+    let json = json.and_then(Result::ok).or(payload.map(Bson::into_relaxed_extjson));
+    let subjects = match document.get("subjects") {
+        Some(Bson::Array(subjects)) => subjects.iter().filter_map(|it| key_of(Some(it))).collect(),
+        other => Vec::from_iter(key_of(other)),
+    };
+    let event = EventTemplate {
+        event_type: document.get_str("type").unwrap_or_default().into(),
+        key: key_of(document.get("key")).unwrap_or_default(),
+        tenant: key_of(document.get("tenant")),
+        headers: headers.unwrap_or_default(),
+        payload: json.unwrap_or_default().to_string(),
+        lineage: subjects.iter().map(|it| Label::Subject.of(it)).collect(),
+        ..EventTemplate::default()
+    };
+    (event, is_whole)
+}
+
+fn subjects_of(stored: Option<&Bson>) -> Result<Vec<String>, String> {
+    match stored.unwrap_or(&Bson::Null) {
+        Bson::Null => Ok(Vec::new()),
+        Bson::Array(ids) => {
+            ids.iter().filter_map(|id| name_of(Some(id), "subjects").transpose()).collect()
+        }
+        _ => Err("`subjects` is no list; write even a single id as one".into()),
+    }
 }
 
 /// An id in any of the forms that drivers write, as the text that Rust would print for it.

@@ -103,9 +103,34 @@ pub(crate) enum Effect {
     Unpark,
     /// Into its tenant's lane.
     Sort,
-    ReplaceFailures(Vec<Failure>),
+    /// The same failures with other texts. The answer is that of a row which is put off.
+    ReplaceFailures {
+        failures: Vec<Failure>,
+        answer: Option<Failure>,
+    },
     /// Changes nothing that matters, but conflicts with any other writer.
     Touch,
+}
+
+impl Effect {
+    /// The failures that it stores.
+    pub fn failures_mut(&mut self) -> Vec<&mut Failure> {
+        use FinalState::{Bury, Crash, Fail};
+        match self {
+            Self::Finish(Finish(Fail { failure, .. } | Crash { failure, .. } | Bury(failure))) => {
+                vec![failure]
+            }
+            Self::Reschedule { failure, put_off, .. } => {
+                failure.iter_mut().chain(&mut put_off.answer).collect()
+            }
+            Self::RescheduleHook { put_off, .. } => put_off.answer.iter_mut().collect(),
+            Self::Recover { crash } => crash.iter_mut().collect(),
+            Self::ReplaceFailures { failures, answer } => {
+                failures.iter_mut().chain(answer).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// How a delivery ends.

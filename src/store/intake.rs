@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use mongodb::bson::Bson;
 
-use super::{DocumentId, Moment, Route, Wake, Whose};
+use super::{DocumentId, Moment, Route, Wake};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::{CancellationToken, Headers, Result};
@@ -25,6 +25,7 @@ pub(crate) struct ArrivedEvent {
     pub id: Option<String>,
     pub key: Option<String>,
     pub tenant: Option<String>,
+    pub subjects: Vec<String>,
     pub headers: Headers,
     /// JSON text.
     pub payload: String,
@@ -121,12 +122,6 @@ pub(crate) trait IntakeQueries<S>: Send + Sync + 'static {
         key: Option<&str>,
         limit: u64,
     ) -> Result<IntakeCounts>;
-
-    /// Those that wait or have been set aside.
-    async fn count_arrivals_of(&self, conn: &mut Conn<'_, S>, owner: &Whose) -> Result<u64>;
-
-    /// Counts those that there were.
-    async fn delete_arrivals_of(&self, conn: &mut Conn<'_, S>, owner: &Whose) -> Result<u64>;
 
     /// Calls `wake` after each insert, until its stream of changes ends or `stop` is cancelled.
     async fn watch_intake(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()>;

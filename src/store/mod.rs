@@ -14,9 +14,11 @@ mod limits;
 pub(crate) mod memory;
 mod model;
 pub(crate) mod mongo;
+mod personal;
 mod put_off;
 mod query;
 mod registry;
+mod sealer;
 mod timers;
 
 use std::sync::Arc;
@@ -44,19 +46,23 @@ pub(crate) use self::model::{
     DeliveryLane, ErasedPart, Hint, KeyCounter, LeaseMark, Replayed, Route, Row, StoredEvent,
     Target, header_bytes, subscriber_of,
 };
+pub(crate) use self::personal::{
+    ErasureNote, ErasureNotes, Owner, PersonalDataQueries, WaitingItem,
+};
 pub(crate) use self::put_off::{PutOff, PutOffCause, PutOffQueries, PutOffQuery};
 pub(crate) use self::query::{
     Among, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan,
-    Soonest, Sought, Tally, TenantScan, UpTo, Whose,
+    Soonest, Sought, Tally, TenantScan, UpTo,
 };
 pub(crate) use self::registry::{
     Amendment, HandlerPause, Outage, Pause, Periods, Rates, ReplayGate, ReplayMark, ReplayPlan,
     RetentionPolicy, RetentionSetting, Served, Subscription, WorkerHeartbeat,
 };
+pub(crate) use self::sealer::{Cipher, Sealer, Sealing, Unopened};
 pub use self::timers::Missed;
 pub(crate) use self::timers::{
     EventTemplate, Recurrence, ScheduleTerms, StoredSchedule, StoredTimer, TickTimes, TimerId,
-    TimerQueries, TimerQuery, TimersOf,
+    TimerQueries, TimerQuery,
 };
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
@@ -105,6 +111,34 @@ pub struct Backend<S> {
     /// The connections that handlers share with the crate, if there is a limit to them.
     pub(crate) pool: Option<Arc<dyn ConnectionPool>>,
     pub(crate) new_id: IdGenerator,
+    pub(crate) sealer: Arc<Sealer>,
+    pub(crate) home: Home,
+}
+
+/// Where a bus is, so that its erasures can find the outboxes beside it.
+pub(crate) enum Home {
+    Mongo {
+        db: mongodb::Database,
+        prefix: String,
+    },
+    /// With the stores of the outboxes that a test kit has made.
+    #[cfg(feature = "testing")]
+    Memory(
+        #[cfg_attr(not(feature = "mail"), expect(dead_code))]
+        std::sync::Mutex<Vec<Box<dyn std::any::Any + Send>>>,
+    ),
+}
+
+impl Home {
+    /// The bus's name among others. An outbox with the same prefix in its database has the same location.
+    #[cfg(feature = "mail")]
+    pub fn location(&self) -> String {
+        match self {
+            Self::Mongo { db, prefix } => crate::mongo::outboxes::location(db, prefix),
+            #[cfg(feature = "testing")]
+            Self::Memory(_) => "memory-bus".into(),
+        }
+    }
 }
 
 opaque_debug!(Backend<S>);
@@ -122,6 +156,7 @@ pub(crate) trait Store<S>:
     + TimerQueries<S>
     + LimitQueries<S>
     + IntakeQueries<S>
+    + PersonalDataQueries<S>
     + RegistryQueries
 {
 }
@@ -136,6 +171,7 @@ impl<
         + TimerQueries<S>
         + LimitQueries<S>
         + IntakeQueries<S>
+        + PersonalDataQueries<S>
         + RegistryQueries,
 > Store<S> for T
 {
@@ -169,10 +205,13 @@ pub(crate) trait EventQueries<S>: Send + Sync + 'static {
     /// The same for a handler. They may come without their subscribers, of which each can have hundreds.
     async fn contents(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
 
+    /// The same, and they may also come without their payloads and headers.
+    async fn envelopes_of(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
+
     async fn mark_cancelled(&self, conn: &mut Conn<'_, S>, id: &str, now: Timestamp) -> Result<()>;
 
-    /// Stores the payload, the headers and the mark of each event in place of its former ones.
-    async fn store_erased(&self, conn: &mut Conn<'_, S>, events: &[StoredEvent]) -> Result<()>;
+    /// Stores the payload, the headers and any mark of erasure of each event in place of its former ones.
+    async fn store_contents(&self, conn: &mut Conn<'_, S>, events: &[StoredEvent]) -> Result<()>;
 
     /// Events that have been quiet since `cutoff` or longer, in the order of that time and their
     /// id, without their payloads.
@@ -341,6 +380,19 @@ pub(crate) trait HistoryQueries<S>: Send + Sync + 'static {
 
     async fn note_purged(&self, conn: &mut Conn<'_, S>, through: Timestamp) -> Result<()>;
 
+    /// Up to `limit` ids of events, in order.
+    async fn event_ids(
+        &self,
+        conn: &mut Conn<'_, S>,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<String>>;
+
+    /// The key after which the workers' next purge looks for idle counters.
+    async fn key_cursor(&self, conn: &mut Conn<'_, S>) -> Result<String>;
+
+    async fn set_key_cursor(&self, conn: &mut Conn<'_, S>, after: &str) -> Result<()>;
+
     /// In the order of their keys.
     async fn counters(
         &self,
@@ -399,6 +451,9 @@ pub(crate) trait RegistryQueries: Send + Sync + 'static {
     async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()>;
 
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>>;
+
+    /// If the store is sealed, it asks every process that connects for the key that seals now, and for no earlier one.
+    async fn renew_key_check(&self) -> Result<()>;
 
     async fn retention(&self) -> Result<RetentionPolicy>;
 

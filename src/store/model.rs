@@ -7,6 +7,7 @@ use uuid::Uuid;
 
 use super::{PutOff, PutOffCause};
 use crate::common::clock::Timestamp;
+use crate::common::lineage::{self, Ancestor, Lineage};
 use crate::worker::Suspicion;
 use crate::{Failure, Headers, TraceContext};
 
@@ -162,6 +163,9 @@ pub(crate) struct StoredEvent {
     pub subscribers: Vec<String>,
     /// JSON text.
     pub payload: String,
+    /// Its payload and headers, as long as nobody has [opened](super::Sealer::open_event) them.
+    pub sealed: Option<Vec<u8>>,
+    pub lineage: Lineage,
     /// What is wrong with its document, if some of these values only stand in for the stored ones.
     pub unreadable: Option<String>,
 }
@@ -181,7 +185,7 @@ impl StoredEvent {
     }
 
     pub fn bytes(&self) -> usize {
-        self.payload.len() + header_bytes(&self.headers)
+        self.sealed.as_ref().map_or(self.payload.len() + header_bytes(&self.headers), Vec::len)
     }
 
     pub fn target(&self, subscriber: &str) -> Target {
@@ -218,6 +222,17 @@ impl StoredEvent {
             replayed: None,
             unreadable: None,
         }
+    }
+}
+
+impl Ancestor for StoredEvent {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn passed_on(&self) -> Lineage {
+        let own = lineage::own_labels(self.key.as_deref(), self.tenant.as_deref());
+        self.lineage.iter().cloned().chain(own).collect()
     }
 }
 

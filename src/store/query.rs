@@ -163,22 +163,6 @@ pub(crate) struct Soonest {
     pub due_at: Timestamp,
 }
 
-/// The owner of some events, timers and documents of the intake.
-#[derive(Clone, Debug)]
-pub(crate) enum Whose {
-    Key(String),
-    Tenant(String),
-}
-
-impl Whose {
-    pub fn has(&self, key: Option<&str>, tenant: Option<&str>) -> bool {
-        match self {
-            Self::Key(own) => key == Some(own),
-            Self::Tenant(own) => tenant == Some(own),
-        }
-    }
-}
-
 /// A search among events. Those of one key go by sequence, and any others by time and id.
 #[derive(Clone, Debug)]
 pub(crate) struct EventQuery {
@@ -188,6 +172,8 @@ pub(crate) struct EventQuery {
     pub tenant: Option<String>,
     /// At most [`PAYLOADS_AT_ONCE`] causation ids.
     pub causes: Option<Vec<String>>,
+    /// As many labels, of which an event's lineage has any.
+    pub labels: Option<Vec<String>>,
     pub correlation: Option<String>,
     pub since: Timestamp,
     pub until: Timestamp,
@@ -204,6 +190,7 @@ impl EventQuery {
             key: None,
             tenant: None,
             causes: None,
+            labels: None,
             correlation: None,
             since: Timestamp(0),
             until: Timestamp::NEVER,

@@ -242,4 +242,6 @@ pub(crate) struct Periods {
     pub finished: Duration,
     /// Without one, dead letters stay.
     pub dead: Option<Duration>,
+    /// How long the counter of a key without events stays after its last one. Without this it stays for good.
+    pub idle_keys: Option<Duration>,
 }

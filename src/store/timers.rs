@@ -5,8 +5,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{StoredEvent, Whose, header_bytes};
+use super::{StoredEvent, header_bytes};
 use crate::common::clock::Timestamp;
+use crate::common::lineage::Lineage;
 use crate::common::session::Conn;
 use crate::{Headers, Result, TraceContext};
 
@@ -23,11 +24,14 @@ pub(crate) struct EventTemplate {
     pub causation_id: Option<String>,
     /// JSON text.
     pub payload: String,
+    /// Its payload and headers, as long as nobody has [opened](super::Sealer::open_template) them.
+    pub sealed: Option<Vec<u8>>,
+    pub lineage: Lineage,
 }
 
 impl EventTemplate {
     pub fn bytes(&self) -> usize {
-        self.payload.len() + header_bytes(&self.headers)
+        self.sealed.as_ref().map_or(self.payload.len() + header_bytes(&self.headers), Vec::len)
     }
 }
 
@@ -73,14 +77,6 @@ pub(crate) struct TimerQuery<'a> {
     pub after: Option<(Timestamp, String)>,
     pub due_by: Timestamp,
     pub limit: usize,
-}
-
-/// Which timers, by what their events will hold.
-#[derive(Clone)]
-pub(crate) enum TimersOf {
-    Owner(Whose),
-    /// Those that these events caused, but for the owner's own.
-    Causes(Vec<String>, Whose),
 }
 
 /// When a schedule ticks.
@@ -168,11 +164,6 @@ pub(crate) trait TimerQueries<S>: Send + Sync + 'static {
         conn: &mut Conn<'_, S>,
         query: &TimerQuery<'_>,
     ) -> Result<Vec<StoredTimer>>;
-
-    async fn count_timers(&self, conn: &mut Conn<'_, S>, which: &TimersOf) -> Result<u64>;
-
-    /// Counts those that there were.
-    async fn delete_timers_of(&self, conn: &mut Conn<'_, S>, which: &TimersOf) -> Result<u64>;
 
     /// Those of the timers that exist, each with its event, in any order.
     async fn full_timers(

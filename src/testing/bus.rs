@@ -62,7 +62,11 @@ impl TestBus {
 impl TestBus {
     /// Begins an outbox in memory, on the kit's clock. [Add](Self::add) its worker to send.
     pub fn outbox(&self) -> crate::mail::OutboxBuilder<MemorySession> {
-        crate::mail::Outbox::builder(super::MemoryOutbox::new().clock(self.clock.clone()))
+        let store = super::MemoryOutbox::new().clock(self.clock.clone());
+        if let crate::store::Home::Memory(outboxes) = &self.bus.backend().home {
+            crate::common::task::lock(outboxes).push(Box::new(store.clone()));
+        }
+        crate::mail::Outbox::builder(store)
     }
 }
 
@@ -213,7 +217,13 @@ impl<S: Send + 'static> TestBus<S> {
             let mut session = self.bus.session().await?;
             let conn = &mut session.conn()?;
             let all = store.quiet_events(conn, Timestamp(i64::MAX), None, usize::MAX).await?;
-            store.events(conn, &Vec::from_iter(all.iter().map(|event| event.id.as_str()))).await
+            let mut events = store
+                .events(conn, &Vec::from_iter(all.iter().map(|event| event.id.as_str())))
+                .await?;
+            for event in &mut events {
+                self.bus.sealer().open_event(event).await?;
+            }
+            Ok::<_, crate::Error>(events)
         };
         let mut events =
             read.await.unwrap_or_else(|error| panic!("cannot read the events: {error}"));

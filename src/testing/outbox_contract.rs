@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::ManualClock;
+use crate::common::lineage::Label;
 use crate::mail::store::{Claim, Count, Guard, Lane, OutboxStore, Update};
 use crate::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use crate::mail::{
@@ -87,7 +88,11 @@ impl<T: OutboxStore> Case<T> {
 
     async fn a_key_is_taken_once(self) -> Result<()> {
         let keyed = |subject| {
-            mail(subject).idempotency_key("key").tenant("$tenant.a:b").correlation_id("c")
+            mail(subject)
+                .idempotency_key("key")
+                .tenant("$tenant.a:b")
+                .correlation_id("c")
+                .about("ada")
         };
         let mails =
             [keyed("one"), keyed("one"), keyed("other"), mail("free")].map(MailBuilder::build);
@@ -100,6 +105,13 @@ impl<T: OutboxStore> Case<T> {
         assert_eq!(
             (first.tenant.as_deref(), first.correlation_id.as_str()),
             (Some("$tenant.a:b"), "c")
+        );
+        let labels = Vec::from_iter(first.lineage.clone().unwrap_or_default());
+        assert!(labels.contains(&Label::Subject.of("ada")), "a job must keep its lineage");
+        let found = self.store.of_lineage(&labels[..1], None, 10).await?;
+        assert!(
+            found.is_none_or(|jobs| jobs.iter().any(|job| job.id == first.id)),
+            "a job must be found by its lineage"
         );
         let copy = Job {
             id: "copy".into(),

@@ -40,14 +40,14 @@ pub const CALLS: &[&str] = &[
     "arrivals",
     "advance_schedules",
     "search",
-    "store_erased",
+    "store_contents",
     "update_mail",
     "lease_mail",
 ];
 
 /// Calls at which a frozen process would do the most harm by waking.
 pub const CUES: &[&str] =
-    &["set_replay_mark", "replay_mark", "kill", "store_erased", "delete_timers", "update_mail"];
+    &["set_replay_mark", "replay_mark", "kill", "store_contents", "delete_timers", "update_mail"];
 
 const MILLI: Duration = Duration::from_millis(1);
 /// The caller of a slower call may give it up.

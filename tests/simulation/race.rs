@@ -105,7 +105,7 @@ impl Trap {
             Race::ClaimAndReplay => {
                 is_workers_write && world.time_until(&trap.amended_until).is_some() && chance(0.5)
             }
-            Race::ErasureAndReopening => call == "store_erased",
+            Race::ErasureAndReopening => call == "store_contents",
             // A transaction is preceded by an extension if little more than three quarters of its lease are left.
             Race::ExtensionAndCancellation => {
                 is_workers_write

@@ -24,7 +24,7 @@ async fn a_failed_assertion_shows_what_was_published() {
 async fn a_kit_on_mongodb_takes_its_database_with_it() -> Test {
     let kit = TestBus::mongo().await?;
     let db = kit.database().clone();
-    assert_eq!(db.list_collection_names().await?.len(), 9);
+    assert_eq!(db.list_collection_names().await?.len(), 10);
     drop(kit);
     assert_eq!(db.list_collection_names().await?, [""; 0]);
     Ok(())

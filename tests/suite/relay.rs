@@ -175,3 +175,20 @@ async fn ticks_and_timers_carry_their_planned_time_and_a_delayed_event_that_of_i
     assert_eq!((times("timer"), times("delayed")), (vec![start + 5 * MINUTE], vec![start]));
     Ok(())
 }
+
+#[cfg(feature = "mail")]
+#[tokio::test]
+async fn a_sealed_event_is_posted_opened() -> Test {
+    let (endpoint, db) = (Endpoint::new().await, test_database().await?);
+    let store = relaybus::MongoEventStore::new(&db).codec(relaybus::mail::AesGcm::new(&[1; 32])?);
+    let kit = TestBus::new(store, relaybus::testing::ManualClock::new()).await?;
+    kit.subscribe(Relay::new("s", Webhook::new(&endpoint.url)?.secret(SECRET)?).matching("*"))
+        .await?;
+    kit.bus()
+        .transaction(async |tx| tx.publish(Draft::from(note("a-sealed-label")).key("a")).await)
+        .await?;
+    kit.drain().await?;
+    assert!(endpoint.take()[0].1.to_string().contains("a-sealed-label"));
+    assert!(!stored_text(&db).await?.contains("sealed-label"));
+    Ok(())
+}

@@ -22,14 +22,18 @@ impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
         let first = runs.iter().position(|run| !run.is_empty())?;
         let entry = entry_of(&runs[first][0]);
         let handler = entry.map(|it| &*it.call);
-        let is_for_many = entry.is_some_and(|it| it.takes_batches);
+        // An event that this worker cannot open goes alone, so that it holds up no other.
+        let is_open = |item: &Item| item.event.as_ref().is_none_or(|event| event.sealed.is_none());
+        let is_for_many = entry.is_some_and(|it| it.takes_batches) && is_open(&runs[first][0]);
         let mut parts = vec![(first, &runs[first][..1])];
         if let Some(entry) = entry.filter(|_| is_for_many) {
             let mut room = limit.max(1);
             let replayed = runs[first][0].row.replayed;
             // A call is muted as a whole.
             let belongs = |item: &&Item| {
-                item.row.replayed == replayed && entry_of(item).is_some_and(|it| it.is(entry))
+                item.row.replayed == replayed
+                    && is_open(item)
+                    && entry_of(item).is_some_and(|it| it.is(entry))
             };
             let prefixes = runs.iter().enumerate().skip(first).map(|(position, run)| {
                 let length = run.iter().take(room).take_while(belongs).count();

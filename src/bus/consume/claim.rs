@@ -256,7 +256,7 @@ impl<S: Send + 'static> Claimer<S> {
         if ids.is_empty() {
             return Ok(Events::new());
         }
-        let events = self.consumer.bus.store().contents(conn, &ids).await?;
+        let events = self.consumer.load(conn, &ids).await?;
         Ok(events.into_iter().map(|event| (event.id.clone(), Arc::new(event))).collect())
     }
 

@@ -26,7 +26,7 @@ use super::settle::Settlement;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
 use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Transient, TxFailure};
-use crate::common::task::mute::MutedSession;
+use crate::common::task::handling::{self, MarkedSession};
 use crate::common::task::{DATABASE_WAIT, detached, nesting};
 use crate::store::{DeliveryState, FreedKeys, Target};
 use crate::worker::{HandlerStopped, Lease, Pinned, Slot};
@@ -290,9 +290,9 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         let (handler, contexts, span) =
             self.consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
         tx.set_cause((!batch.is_for_many).then(|| contexts[0].event.clone()));
-        let _muted = batch.is_muted().then(|| MutedSession::new(tx.session()));
-        let call =
-            self.consumer.scope(batch, nesting::scope(async { handler(contexts, tx).await }));
+        let handling = Arc::new(self.consumer.handling(batch));
+        let _marked = MarkedSession::new(tx.session(), &handling);
+        let call = handling::scope(handling, nesting::scope(async { handler(contexts, tx).await }));
         let guarded = self.slot.guard_handler(leases, self.consumer.timeout, &cancellation, call);
         let returned = self.consumer.after_call(batch, guarded.instrument(span).await);
         let returned = self.tx.after_handler(returned, &self.slot, self.consumer.id()).await?;

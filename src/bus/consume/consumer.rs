@@ -4,7 +4,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use futures::future::join_all;
+use tokio::sync::{Notify, OnceCell};
 use tracing::Span;
 
 use super::Item;
@@ -18,17 +19,26 @@ use crate::bus::subscriber::{DeadLetterFn, Handlers, Policy};
 use crate::bus::wakes::Signals;
 use crate::common::clock::Timestamp;
 use crate::common::handler::{EndedAttempt, OutageWait, RetryDecision, RetryRequest};
-use crate::common::task::handling::{self, Handling};
-use crate::common::task::{lock, mute};
+use crate::common::lineage::LineageRegistry;
+use crate::common::session::Conn;
+use crate::common::task::handling::Handling;
+use crate::common::task::lock;
 use crate::common::telemetry::spans::{self, Process};
-use crate::store::{DeadEnd, HandlerPause, PutOff, PutOffCause, Row, TenantPause};
+use crate::store::{
+    DeadEnd, HandlerPause, PutOff, PutOffCause, Row, StoredEvent, TenantPause, Unopened,
+};
 use crate::worker::{Downstream, HandlerStopped, MAX_CRASHES, Meter, Slot, SourceSettings, Timing};
 use crate::{
     AnySubscriber, CancellationToken, Context, Failure, HandlerError, HandlerResult, RelayBus,
 };
 
+/// How long an event waits after a worker has lacked its key.
+const UNOPENED_WAIT: Duration = Duration::from_secs(1);
+
 pub(super) struct Consumer<S: Send + 'static> {
     pub bus: RelayBus<S>,
+    /// The same bus, for contexts and calls, which do not know its session.
+    registry: Arc<dyn LineageRegistry>,
     pub lanes: Lanes<S>,
     pub signals: Signals,
     pub lookouts: Arc<Lookouts<S>>,
@@ -71,6 +81,7 @@ impl<S: Send + 'static> Consumer<S> {
         };
         let consumer = Self {
             bus: bus.clone(),
+            registry: Arc::new(bus.clone()),
             lanes: Lanes::of(bus, &policy.id),
             signals,
             lookouts: lookouts.clone(),
@@ -156,6 +167,9 @@ impl<S: Send + 'static> Consumer<S> {
                     HandlerError::fatal("its event has been erased; cancel it").code("erased")
                 );
             }
+            if event.as_ref().is_some_and(|event| event.sealed.is_some()) {
+                return Err(unopened());
+            }
             // Format 2 left these pending if their subscriber had a hook.
             if row.crashes >= MAX_CRASHES {
                 return Err(
@@ -190,23 +204,51 @@ impl<S: Send + 'static> Consumer<S> {
                 .as_ref()
                 .map_or(Duration::ZERO, |it| self.now().since(it.since)),
             cancellation: cancellation.clone(),
+            #[cfg(feature = "mail")]
+            registry: self.registry.clone(),
         })
     }
 
-    /// Runs a handler's call with what its task must know.
-    pub fn scope<H: ?Sized, F: Future>(
+    /// What the task of a handler's call must know.
+    pub fn handling<H: ?Sized>(&self, batch: &Batch<'_, '_, H>) -> Handling {
+        let events = || batch.items().filter_map(|item| item.event.as_ref());
+        Handling {
+            subscriber: self.policy.id.clone(),
+            events: events().map(|event| event.clone() as _).collect(),
+            is_batch: batch.is_for_many,
+            timer_events: events()
+                .filter(|it| it.timer.is_some())
+                .map(|it| it.id.clone())
+                .collect(),
+            tenant: batch.only_tenant().map(Into::into),
+            is_muted: batch.is_muted(),
+            registry: self.registry.clone(),
+            lineage: OnceCell::new(),
+        }
+    }
+
+    /// Loads events for their handlers. One that stays sealed says so, and gets to none.
+    pub async fn load(
         &self,
-        batch: &Batch<'_, '_, H>,
-        call: F,
-    ) -> impl Future<Output = F::Output> + use<S, H, F> {
-        let events = batch.items().filter_map(|item| item.event.as_ref());
-        let timer_events = events.filter(|it| it.timer.is_some()).map(|it| it.id.clone()).collect();
-        let tenant = batch.only_tenant().map(Into::into);
-        let event_id =
-            batch.items().next().filter(|_| !batch.is_for_many).map(|it| it.row.event_id.clone());
-        let handling =
-            Handling { subscriber: self.policy.id.clone(), event_id, timer_events, tenant };
-        mute::scope(batch.is_muted(), handling::scope(handling, call))
+        conn: &mut Conn<'_, S>,
+        ids: &[&str],
+    ) -> crate::Result<Vec<StoredEvent>> {
+        let mut events = self.bus.store().contents(conn, ids).await?;
+        let open = |event| self.open(event);
+        join_all(events.iter_mut().filter(|event| event.sealed.is_some()).map(open)).await;
+        Ok(events)
+    }
+
+    async fn open(&self, event: &mut StoredEvent) {
+        match self.bus.sealer().open_event(event).await {
+            Err(Unopened { why, is_lasting: true }) => {
+                event.unreadable = Some(format!("in its event, {why}"))
+            }
+            Err(Unopened { why, .. }) => {
+                tracing::warn!(part = self.id(), why, "a sealed event is left to other workers")
+            }
+            Ok(()) => {}
+        }
     }
 
     /// Passes on what a call came to.
@@ -311,4 +353,12 @@ impl<S: Send + 'static> Consumer<S> {
             false => DeadEnd::ReleasesKey,
         }
     }
+}
+
+/// The answer for an event that another worker may have the key to. It costs no attempt.
+pub(super) fn unopened() -> HandlerError {
+    let why = "it is sealed, and this worker's codec does not open it; give every worker the key";
+    let mut error = HandlerError::retry(why).code("sealed");
+    error.next = RetryRequest::Defer(UNOPENED_WAIT);
+    error
 }

@@ -19,18 +19,18 @@ use async_trait::async_trait;
 use futures::{FutureExt, StreamExt, stream};
 
 use super::Item;
+use super::batch::Batch;
 use super::closures::LimitTerms;
-use super::consumer::Consumer;
+use super::consumer::{Consumer, unopened};
 use crate::bus::subscriber::DeadLetterFn;
 use crate::common::clock::Timestamp;
 use crate::common::retry::patience;
 use crate::common::session::{Attempts, TxFailure};
-use crate::common::task::handling::{self, Handling};
-use crate::common::task::mute::{self, MutedSession};
+use crate::common::task::handling::{self, Handling, MarkedSession};
 use crate::common::task::{DATABASE_WAIT, detached, nesting};
 use crate::common::telemetry;
 use crate::store::{
-    Change, Effect, FinalState, FreedKeys, Guard, PutOff, PutOffCause, PutOffQuery, Replayed, Row,
+    Change, Effect, FinalState, FreedKeys, Guard, PutOff, PutOffCause, PutOffQuery, Row,
 };
 use crate::worker::{Control, WorkerPart, panic_text};
 use crate::{Context, Error, Failure, HandlerError, HandlerResult, Result, Tx};
@@ -129,9 +129,15 @@ impl<S: Send + 'static> HookRunner<S> {
         let Some(taken_until) = self.take(&item.row, &mut tx, &control).await? else {
             return Ok(false);
         };
-        let event =
-            bus.store().contents(&mut tx.session.conn()?, &[&item.row.event_id]).await?.pop();
+        let event = self.consumer.load(&mut tx.session.conn()?, &[&item.row.event_id]).await?.pop();
+        let is_sealed =
+            event.as_ref().is_some_and(|it| it.sealed.is_some() && it.unreadable.is_none());
         item.event = event.map(Arc::new);
+        if is_sealed
+            || bus.sealer().open_failures(&mut item.row).await.is_err_and(|it| !it.is_lasting)
+        {
+            return self.put_off(&item.row, taken_until, &unopened()).await.map(|()| true);
+        }
 
         let mut freed = lanes.freed_keys();
         let mut attempts = Attempts::within(self.time_limit());
@@ -193,8 +199,14 @@ impl<S: Send + 'static> HookRunner<S> {
         let cx = self.consumer.context(item, &control.hurry.child_token());
         if let (Some(cx), Some(failure)) = (cx, row.failures.last()) {
             let cx = Context { attempt: row.attempts.max(1), ..cx };
-            let is_muted = row.replayed == Some(Replayed::Muted);
-            let returned = self.call_hook(failure, cx, is_muted, tx, control).await;
+            let alone = Batch::<()> {
+                handler: None,
+                is_for_many: false,
+                parts: vec![(0, std::slice::from_ref(item))],
+            };
+            // A hook withdraws a timer's events as anybody else does.
+            let handling = Handling { timer_events: Vec::new(), ..self.consumer.handling(&alone) };
+            let returned = self.call_hook(failure, cx, Arc::new(handling), tx, control).await;
             returned.map_err(|error| {
                 TxFailure::of_wrapped(error, |it| it.as_ref()).map(NotCommitted::Hook)
             })?;
@@ -211,20 +223,14 @@ impl<S: Send + 'static> HookRunner<S> {
         &self,
         failure: &Failure,
         cx: Context,
-        is_muted: bool,
+        handling: Arc<Handling>,
         tx: &mut Tx<S>,
         control: &Control,
     ) -> HandlerResult {
         tx.set_cause(Some(cx.event.clone()));
-        let muted = is_muted.then(|| MutedSession::new(tx.session()));
-        let handling = Handling {
-            subscriber: cx.subscriber.clone(),
-            event_id: Some(cx.event_id().into()),
-            timer_events: Vec::new(),
-            tenant: cx.tenant().map(Into::into),
-        };
+        let marked = MarkedSession::new(tx.session(), &handling);
         let call = async { (self.hook)(failure.clone(), cx, &mut *tx).await };
-        let call = mute::scope(is_muted, handling::scope(handling, nesting::scope(call)));
+        let call = handling::scope(handling, nesting::scope(call));
         let limit = self.time_limit();
         let returned = tokio::select! {
             returned = AssertUnwindSafe(call).catch_unwind() => returned.map_err(|panic| {
@@ -243,7 +249,7 @@ impl<S: Send + 'static> HookRunner<S> {
         match returned {
             Ok(returned) => tx.unless_ended(returned).await,
             Err(dropped) => {
-                drop(muted);
+                drop(marked);
                 tx.session.reset().await;
                 Err(dropped)
             }

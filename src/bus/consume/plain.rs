@@ -21,6 +21,7 @@ use super::settle::{DeliveryOutcome, Settler};
 use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
 use crate::common::handler::RetryRequest;
+use crate::common::task::handling;
 use crate::store::Target;
 use crate::worker::{Control, HandlerStopped, Lease, Leased, Slot};
 
@@ -156,7 +157,8 @@ async fn call<S: Send + 'static>(
     let cancellation = slot.cancellation();
     let (handler, contexts, span) =
         consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
-    let call = consumer.scope(batch, async { handler(contexts).await });
+    let call =
+        handling::scope(Arc::new(consumer.handling(batch)), async { handler(contexts).await });
     let guarded = slot.guard_handler(leases, consumer.timeout, &cancellation, call);
     consumer.after_call(batch, guarded.instrument(span).await)
 }

@@ -188,6 +188,10 @@ fn fingerprint(ScheduleTerms { recurrence, missed, event, .. }: &ScheduleTerms) 
         event.headers,
         payload
     ]);
+    // Format 2 had no lineage, and its fingerprints must stay the same.
+    if let Some(terms) = terms.as_array_mut().filter(|_| !event.lineage.is_empty()) {
+        terms.push(json!(event.lineage));
+    }
     terms.sort_all_objects();
     hex::encode(&Sha256::digest(terms.to_string())[..16])
 }

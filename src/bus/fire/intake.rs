@@ -90,11 +90,12 @@ async fn publish<S: Send + 'static>(tx: &mut Tx<S>, entries: &mut Vec<Entry<'_>>
 }
 
 fn check(event: &ArrivedEvent) -> Result<Checked, String> {
-    let ArrivedEvent { event_type, id, key, tenant, headers, payload } = event;
+    let ArrivedEvent { event_type, id, key, tenant, subjects, headers, payload } = event;
     let mut draft = Draft::json(event_type, payload);
     draft = id.iter().fold(draft, Draft::id);
     draft = key.iter().fold(draft, Draft::key);
     draft = tenant.iter().fold(draft, Draft::tenant);
+    draft = subjects.iter().fold(draft, Draft::about);
     draft = headers.iter().fold(draft, |draft, (name, value)| draft.header(name, value));
     draft.check().map_err(|error| error.to_string())
 }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use futures::future::join_all;
+
 use super::{Deliveries, Operator};
 use crate::store::{DeliveryState, Listing, Route, Row};
 use crate::{Failure, List, Result, limits};
@@ -98,6 +100,7 @@ impl<S: Send + 'static> Operator<S> {
                 listing.after = here.map(|(_, route, sequence)| (route, sequence));
                 rows.append(&mut self.rows(&filter, listing).await?);
             }
+            let rows = join_all(rows.into_iter().map(|row| self.shown(row))).await;
             Ok(rows.into_iter().map(Delivery::of).collect())
         };
         List::new(read, |it| {
@@ -142,12 +145,15 @@ impl<S: Send + 'static> Operator<S> {
                 }
             }
         }
-        let group = |(count, latest)| DeadLetters {
-            count,
-            partial: seen >= GROUPED,
-            latest: Delivery::of(latest),
-        };
-        Ok(groups.into_values().map(group).collect())
+        let mut all = Vec::new();
+        for (count, latest) in groups.into_values() {
+            all.push(DeadLetters {
+                count,
+                partial: seen >= GROUPED,
+                latest: Delivery::of(self.shown(latest).await),
+            });
+        }
+        Ok(all)
     }
 
     /// A page of one subscriber's rows.

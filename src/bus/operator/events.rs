@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use super::{Delivery, Events, Operator};
 use crate::common::clock::Timestamp;
+use crate::common::lineage::Label;
 use crate::common::session::Conn;
 use crate::store::{EventPlace, EventQuery, StoredEvent};
 use crate::{Headers, List, Result, TraceContext, limits};
@@ -21,6 +22,8 @@ pub struct EventRecord {
     pub key: Option<String>,
     /// Its tenant.
     pub tenant: Option<String>,
+    /// Its [subjects](crate::Event::subjects), with those that it has inherited.
+    pub subjects: Vec<String>,
     /// Its place among the events of its key.
     pub sequence: Option<u64>,
     /// When it was published.
@@ -31,6 +34,8 @@ pub struct EventRecord {
     pub cancelled: bool,
     /// Whether its contents, or some of its fields, have been [erased](Operator::erase_key).
     pub erased: bool,
+    /// Whether its payload and headers are left out, since they are sealed and were not opened.
+    pub sealed: bool,
     /// Its [correlation id](crate::Context::correlation_id).
     pub correlation_id: String,
     /// Its [causation id](crate::Context::causation_id).
@@ -49,11 +54,11 @@ impl<S: Send + 'static> Operator<S> {
     /// One event, unless there is none or it has been purged.
     pub async fn event(&self, id: &str) -> Result<Option<EventRecord>> {
         limits::check_id("event id", id, limits::ID_BYTES)?;
-        let id = id.to_owned();
+        let (id, operator) = (id.to_owned(), self.clone());
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
             let found = bus.store().events(conn, &[&id]).await?;
-            Ok(bus.operator().records(conn, found).await?.pop())
+            Ok(operator.records(conn, found).await?.pop())
         })
         .await
     }
@@ -62,6 +67,7 @@ impl<S: Send + 'static> Operator<S> {
     pub fn events(&self, filter: &Events) -> List<'_, EventRecord> {
         let filter = filter.clone();
         let read = move |limit, after: Option<(i64, String, i64)>| {
+            let operator = self.clone();
             self.call(move |bus, mut session| async move {
                 let conn = &mut session.conn()?;
                 let mut query = filter.query(limit)?;
@@ -69,7 +75,7 @@ impl<S: Send + 'static> Operator<S> {
                     after.map(|(at, id, sequence)| EventPlace { at: Timestamp(at), id, sequence });
                 let found = bus.store().search(conn, &query).await?;
                 let brief = |it| EventRecord { payload: None, headers: Headers::new(), ..it };
-                Ok(bus.operator().records(conn, found).await?.into_iter().map(brief).collect())
+                Ok(operator.records(conn, found).await?.into_iter().map(brief).collect())
             })
         };
         List::new(read, |it| {
@@ -94,7 +100,7 @@ impl<S: Send + 'static> Operator<S> {
     }
 
     /// A page of events, perhaps without their payloads and headers.
-    pub(in crate::bus) async fn search(&self, query: EventQuery) -> Result<Vec<StoredEvent>> {
+    pub(crate) async fn search(&self, query: EventQuery) -> Result<Vec<StoredEvent>> {
         self.call(|bus, mut session| async move {
             bus.store().search(&mut session.conn()?, &query).await
         })
@@ -106,13 +112,19 @@ impl<S: Send + 'static> Operator<S> {
     async fn records(
         &self,
         conn: &mut Conn<'_, S>,
-        events: Vec<StoredEvent>,
+        mut events: Vec<StoredEvent>,
     ) -> Result<Vec<EventRecord>> {
+        for event in &mut events {
+            let _ = self.sealer.open_event(event).await;
+        }
         let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
         let mut deliveries = HashMap::<String, Vec<Delivery>>::new();
         for targets in targets.chunks(limits::PAGE_ITEMS) {
             for row in self.bus.store().full_rows(conn, targets).await? {
-                deliveries.entry(row.event_id.clone()).or_default().push(Delivery::of(row));
+                deliveries
+                    .entry(row.event_id.clone())
+                    .or_default()
+                    .push(Delivery::of(self.shown(row).await));
             }
         }
         let record = |event: StoredEvent| {
@@ -132,7 +144,9 @@ impl<S: Send + 'static> Operator<S> {
                 causation_id: event.causation_id,
                 trace: event.trace,
                 headers: event.headers,
-                payload: Some(event.payload),
+                subjects: Label::Subject.among(&event.lineage).map(Into::into).collect(),
+                sealed: event.sealed.is_some(),
+                payload: Some(event.payload).filter(|_| event.sealed.is_none()),
                 deliveries,
             }
         };

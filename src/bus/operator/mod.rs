@@ -10,6 +10,7 @@ mod purge;
 mod rebuild;
 mod repair;
 mod replay;
+mod reseal;
 mod retention;
 mod schedules;
 mod stats;
@@ -19,13 +20,12 @@ mod timers;
 mod waits;
 mod why;
 
+use std::sync::Arc;
+
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 pub use self::deliveries::{DeadLetters, Delivery};
-#[cfg(feature = "mail")]
-pub(crate) use self::erase::{Dependent, ErasureMode};
-pub use self::erase::{Erased, Erasure};
 pub use self::events::EventRecord;
 pub use self::filter::{Deliveries, Events};
 pub use self::intake::{Intake, SetAside, SetAsideFilter};
@@ -33,6 +33,7 @@ pub use self::purge::{Purge, Purged, Retained};
 pub use self::rebuild::Damage;
 pub use self::repair::{Changed, Repair};
 pub use self::replay::{Replay, ReplayProgress};
+pub use self::reseal::Resealed;
 pub use self::retention::{Retention, StoredRetention};
 pub use self::schedules::ScheduleRecord;
 pub use self::stats::Stats;
@@ -43,6 +44,7 @@ use super::RelayBus;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Session};
 use crate::common::task::{DATABASE_WAIT, detached};
+use crate::store::{Home, Row, Sealer};
 use crate::{Result, Tx, limits};
 
 /// Inspects and repairs a bus. It is cheap to clone.
@@ -59,6 +61,8 @@ use crate::{Result, Tx, limits};
 pub struct Operator<S = ClientSession> {
     bus: RelayBus<S>,
     count_limit: u64,
+    /// Opens what it shows.
+    sealer: Arc<Sealer>,
 }
 
 /// Hears how far some long work has come.
@@ -67,7 +71,11 @@ type OnProgress<'a, P> = Box<dyn FnMut(&P) + Send + 'a>;
 impl<S: Send + 'static> RelayBus<S> {
     /// The calls for inspecting and repairing this bus.
     pub fn operator(&self) -> Operator<S> {
-        Operator { bus: self.clone(), count_limit: limits::COUNT }
+        Operator {
+            bus: self.clone(),
+            count_limit: limits::COUNT,
+            sealer: self.backend().sealer.clone(),
+        }
     }
 }
 
@@ -76,6 +84,30 @@ impl<S: Send + 'static> Operator<S> {
     #[must_use]
     pub fn count_up_to(self, limit: u64) -> Self {
         Self { count_limit: limit.clamp(1, u32::MAX.into()), ..self }
+    }
+
+    /// Whether it shows what is sealed, if its bus has the key. It does by default.
+    #[cfg(feature = "dashboard")]
+    pub(crate) fn opening_sealed(self, opens: bool) -> Self {
+        Self {
+            sealer: if opens { self.bus.backend().sealer.clone() } else { Arc::default() },
+            ..self
+        }
+    }
+
+    /// A row with the texts of its failures opened, or else hidden.
+    async fn shown(&self, mut row: Row) -> Row {
+        let _ = self.sealer.open_failures(&mut row).await;
+        row
+    }
+
+    #[cfg(feature = "mail")]
+    pub(crate) fn sealer(&self) -> &Sealer {
+        self.bus.sealer()
+    }
+
+    pub(crate) fn home(&self) -> &Home {
+        &self.bus.backend().home
     }
 
     pub(crate) async fn now(&self) -> Result<Timestamp> {
@@ -108,7 +140,7 @@ impl<S: Send + 'static> Operator<S> {
 
 impl<S> Clone for Operator<S> {
     fn clone(&self) -> Self {
-        Self { bus: self.bus.clone(), count_limit: self.count_limit }
+        Self { bus: self.bus.clone(), count_limit: self.count_limit, sealer: self.sealer.clone() }
     }
 }
 

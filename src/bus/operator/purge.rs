@@ -19,6 +19,9 @@ use crate::store::{EventQuery, Periods, StoredEvent};
 use crate::{Result, limits};
 
 const PAGE_KEYS: usize = 200;
+/// A worker's purge stops looking for idle keys after so many pages of which less than a tenth were idle. The next
+/// one goes on from there. So it keeps pace with new keys, and reads few of those that are in use.
+const FRUITLESS_PAGES: usize = 10;
 
 /// What a purge deleted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,6 +55,8 @@ pub struct Purge<'o, S = ClientSession> {
     operator: &'o Operator<S>,
     retention: Retention,
     idle_keys: Option<Duration>,
+    /// Whether it is one of a worker's many.
+    pub(in crate::bus) is_routine: bool,
     on_progress: OnProgress<'o, Purged>,
 }
 
@@ -73,7 +78,13 @@ impl<S: Send + 'static> Operator<S> {
     /// It obeys [the stored retention](Self::retention). `retention` can keep more than that, and less
     /// only if nobody has set one.
     pub fn purge(&self, retention: Retention) -> Purge<'_, S> {
-        Purge { operator: self, retention, idle_keys: None, on_progress: Box::new(|_| ()) }
+        Purge {
+            operator: self,
+            retention,
+            idle_keys: None,
+            is_routine: false,
+            on_progress: Box::new(|_| ()),
+        }
     }
 
     /// How far back events are retained.
@@ -112,7 +123,7 @@ impl<S: Send + 'static> Operator<S> {
 
 impl<'o, S: Send + 'static> Purge<'o, S> {
     /// Also deletes the counters of keys that have no retained event, and have had none published
-    /// for this long. Such a key's sequence begins at 1 again.
+    /// for this long. Such a key's sequence begins at 1 again. Without this, [the retention](Retention::idle_keys) decides.
     pub fn idle_keys(self, idle: Duration) -> Self {
         Self { idle_keys: Some(idle), ..self }
     }
@@ -128,10 +139,11 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
         operator.cancel_stragglers().await?;
         let now = operator.now().await?;
         operator.forget_idle_tenants(now).await?;
+        operator.bus.purge_shared_lineages(now).await?;
         let batch_size = retention.batch_size;
         let mut purged = Purged::default();
         let mut after = None;
-        loop {
+        let idle_keys = loop {
             if operator.bus.subscriptions().await?.iter().any(|it| it.gate.is_some()) {
                 return Ok(Purged { stopped_by_replay: true, ..purged });
             }
@@ -146,17 +158,44 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
             purged = pass.purged;
             after = pass.after;
             if pass.is_done {
-                break;
+                break self.idle_keys.or(periods.idle_keys);
             }
+        };
+        match idle_keys {
+            Some(idle) => Self { retention, ..self }.purge_idle_keys(now - idle, purged).await,
+            None => Ok(purged),
         }
-        let mut next = self.idle_keys.map(|idle| (now - idle, String::new()));
-        while let Some((cutoff, after)) = next {
+    }
+
+    async fn purge_idle_keys(mut self, cutoff: Timestamp, mut purged: Purged) -> Result<Purged> {
+        let Self { operator, is_routine, .. } = self;
+        let mut after = String::new();
+        if is_routine {
+            after = operator
+                .call(|bus, mut session| async move {
+                    bus.store().key_cursor(&mut session.conn()?).await
+                })
+                .await?;
+        }
+        let mut fruitless = 0;
+        loop {
             let (deleted, last) = operator
                 .call(|bus, session| bus.operator().purge_keys(session, cutoff, after))
                 .await?;
             purged.keys += deleted;
-            next = last.map(|last| (cutoff, last));
             (self.on_progress)(&purged);
+            fruitless += usize::from(is_routine && deleted * 10 < PAGE_KEYS as u64);
+            after = last.unwrap_or_default();
+            if after.is_empty() || fruitless == FRUITLESS_PAGES {
+                break;
+            }
+        }
+        if is_routine {
+            operator
+                .call(|bus, mut session| async move {
+                    bus.store().set_key_cursor(&mut session.conn()?, &after).await
+                })
+                .await?;
         }
         Ok(purged)
     }

@@ -15,7 +15,8 @@ use crate::common::task::{DATABASE_WAIT, declared, program, retry_idempotent};
 use crate::store::{DeliveryState, Periods, RetentionPolicy, RetentionSetting, Row};
 use crate::{Error, RelayBus, Result, limits};
 
-const DEFAULT: Periods = Periods { finished: Duration::from_hours(7 * 24), dead: None };
+const DEFAULT: Periods =
+    Periods { finished: Duration::from_hours(7 * 24), dead: None, idle_keys: None };
 
 /// The owner of a setting for the whole store begins with this, as no subscriber's id does.
 const WHOLE_STORE: char = '@';
@@ -41,6 +42,8 @@ pub struct StoredRetention {
     pub finished: Option<Duration>,
     /// How long dead letters are kept. Without it they stay until somebody decides them.
     pub dead: Option<Duration>,
+    /// How long the counters of [idle keys](Retention::idle_keys) are kept. Without it they stay for good.
+    pub idle_keys: Option<Duration>,
     /// The [programs](crate::WorkerBuilder::program) that have set one. With none, it is the default.
     pub set_by: Vec<String>,
 }
@@ -55,12 +58,21 @@ impl Retention {
     /// Keeps completed and cancelled deliveries for `finished`, and dead letters until somebody
     /// decides them.
     pub fn of(finished: Duration) -> Self {
-        Self { periods: Some(Periods { finished, dead: None }), ..Self::default() }
+        Self { periods: Some(Periods { finished, ..DEFAULT }), ..Self::default() }
     }
 
     /// The same, except that dead letters are purged too, after `dead`. That must not be shorter.
     pub fn new(finished: Duration, dead: Duration) -> Self {
-        Self { periods: Some(Periods { finished, dead: Some(dead) }), ..Self::default() }
+        Self { periods: Some(Periods { finished, dead: Some(dead), ..DEFAULT }), ..Self::default() }
+    }
+
+    /// Also purges the counter of a key that has no retained event, and has had none published for `idle`. Such a
+    /// key's sequence begins at 1 again. It suits keys that are used once, such as the ids of orders.
+    pub fn idle_keys(self, idle: Duration) -> Self {
+        Self {
+            periods: Some(Periods { idle_keys: Some(idle), ..self.periods.unwrap_or(DEFAULT) }),
+            ..self
+        }
     }
 
     /// About how many deliveries one transaction deletes. The default is 500.
@@ -70,7 +82,12 @@ impl Retention {
 
     pub(crate) fn check(&self) -> Result<()> {
         limits::check_range("purge batch size", self.batch_size, 1..=5000)?;
-        let Periods { finished, dead } = self.periods.unwrap_or(DEFAULT);
+        let Periods { finished, dead, idle_keys } = self.periods.unwrap_or(DEFAULT);
+        limits::check_range(
+            "retention of idle keys",
+            idle_keys.unwrap_or_default(),
+            Duration::ZERO..=limits::DELAY,
+        )?;
         limits::check_range("retention", finished, Duration::ZERO..=limits::DELAY)?;
         let dead = dead.unwrap_or(finished);
         limits::check_range("retention of dead letters", dead, finished..=limits::DELAY)
@@ -90,15 +107,18 @@ impl Retention {
         stored.chain(self.periods).reduce(|a, b| Periods {
             finished: a.finished.max(b.finished),
             dead: a.dead.zip(b.dead).map(|(a, b)| a.max(b)),
+            idle_keys: a.idle_keys.zip(b.idle_keys).map(|(a, b)| a.max(b)),
         })
     }
 }
 
 /// The owner of the setting of a worker without subscribers.
 fn worker_owner(program: &str, periods: Option<Periods>) -> String {
+    let keys =
+        periods.and_then(|it| it.idle_keys).map(|idle| format!(":keys:{}", idle.as_millis()));
     let periods = periods.into_iter().flat_map(|it| [Some(it.finished), it.dead]).flatten();
     let lengths = String::from_iter(periods.map(|period| format!(":{}", period.as_millis())));
-    format!("{WHOLE_STORE}worker:{}{lengths}", program.escape_debug())
+    format!("{WHOLE_STORE}worker:{}{lengths}{}", program.escape_debug(), keys.unwrap_or_default())
 }
 
 impl Periods {
@@ -126,6 +146,7 @@ impl<S: Send + 'static> Operator<S> {
         Ok(StoredRetention {
             finished: periods.map(|periods| periods.finished),
             dead: periods.and_then(|periods| periods.dead),
+            idle_keys: periods.and_then(|periods| periods.idle_keys),
             set_by: set_by.into_iter().collect(),
         })
     }

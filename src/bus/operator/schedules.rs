@@ -8,7 +8,7 @@ use super::Operator;
 use crate::bus::publish::Firing;
 use crate::bus::schedule::{Calendar, check_name, check_terms};
 use crate::common::clock::Timestamp;
-use crate::common::task::{mute, nesting};
+use crate::common::task::{handling, nesting};
 use crate::store::{Origin, Recurrence, ScheduleTerms, StoredSchedule};
 use crate::{Error, List, Missed, Result, Schedule, limits};
 
@@ -170,7 +170,7 @@ impl Edit {
 fn refuse_in_transaction(call: &str) -> Result<()> {
     let consequence = if nesting::is_in_transaction() {
         "outlast a rollback of the transaction that it is called in"
-    } else if mute::is_muted() {
+    } else if handling::is_muted() {
         "be repeated by the replay that is running this handler"
     } else {
         return Ok(());

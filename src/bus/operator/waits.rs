@@ -53,7 +53,7 @@ impl<S: Send + 'static> Operator<S> {
     /// For each cause, the row that has been put off for longest.
     pub(super) async fn longest_put_off(&self, subscriber: &str) -> Result<Vec<Row>> {
         use PutOffCause::{Deferred, Hook, Outage, Retry};
-        let id = subscriber.to_owned();
+        let (id, operator) = (subscriber.to_owned(), self.clone());
         self.call(|bus, mut session| async move {
             let mut rows = Vec::new();
             for cause in [Retry, Deferred, Outage, Hook] {
@@ -64,7 +64,9 @@ impl<S: Send + 'static> Operator<S> {
                     due: None,
                     limit: 1,
                 };
-                rows.extend(bus.store().put_off(&mut session.conn()?, &query).await?);
+                for row in bus.store().put_off(&mut session.conn()?, &query).await? {
+                    rows.push(operator.shown(row).await);
+                }
             }
             Ok(rows)
         })

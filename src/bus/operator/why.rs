@@ -69,7 +69,7 @@ impl<S: Send + 'static> Operator<S> {
         else {
             return Ok(Explanation { head: None, obstacles: Vec::new(), dead_letters });
         };
-        let now = self.now().await?;
+        let (head, now) = (self.shown(head).await, self.now().await?);
         let subscription = self.subscription(subscriber).await?;
         let workers = self.workers(subscriber).await?;
         let mut obstacles = Vec::from_iter(leased.iter().filter_map(|row| of_lease(row, now)));

@@ -5,14 +5,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use futures::future::try_join_all;
 use tracing::Instrument;
 
 use super::call::PublishCall;
 use super::draft::{Checked, Options};
+use super::inherit::Heir;
 use super::names::Names;
 use crate::common::clock::{Stopwatch, Timestamp};
 use crate::common::payload::Payload;
-use crate::common::task::{handling, mute};
+use crate::common::task::handling;
 use crate::common::telemetry::{self, spans};
 use crate::store::{EventTemplate, Hint, StoredEvent, Subscription};
 use crate::{Error, Result, limits};
@@ -59,11 +61,13 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         let asked = Stopwatch::start();
         let subscriptions = self.subscriptions().await?;
         let now = self.bus.backend().clock.synced().await?;
-        let events = firings.iter().map(|firing| {
+        let sealer = self.bus.sealer();
+        let events = firings.iter().map(|firing| async {
             let id = (self.bus.backend().new_id)();
             limits::check_id("generated event id", &id, limits::ID_BYTES)?;
-            let event = firing.event.clone();
-            Ok(StoredEvent {
+            let mut event = firing.event.clone();
+            sealer.open_template(&mut event).await?;
+            Ok::<_, Error>(StoredEvent {
                 event_type: event.event_type,
                 key: Some(event.key),
                 tenant: event.tenant,
@@ -78,11 +82,13 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 correlation_id: event.correlation_id.unwrap_or_else(|| id.clone()),
                 causation_id: event.causation_id,
                 payload: event.payload,
+                lineage: event.lineage,
                 id,
                 ..StoredEvent::default()
             })
         });
-        self.write(events.collect::<Result<_>>()?, names.iter(), &subscriptions, now).await?;
+        self.write(try_join_all(Vec::from_iter(events)).await?, names.iter(), &subscriptions, now)
+            .await?;
         self.check_subscribers(&names, &subscriptions, asked).await?;
         names.iter().for_each(|names| telemetry::count_published(&names.now));
         Ok(())
@@ -99,7 +105,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     }
 
     async fn add_unless_muted(&mut self, drafts: Vec<Checked>) -> Result<Vec<Published>> {
-        if drafts.is_empty() || mute::is_muted_in(self.conn.session) {
+        if drafts.is_empty() || handling::is_muted_in(self.conn.session) {
             let id = |options: Options| options.id.unwrap_or_else(|| (self.bus.backend().new_id)());
             return Ok(drafts
                 .into_iter()
@@ -140,6 +146,9 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         let subscriptions = self.subscriptions().await?;
         let now = self.bus.backend().clock.synced().await?;
         let mut known = self.events_with_chosen_ids(&drafts).await?;
+        let names_tenant = Vec::from_iter(drafts.iter().map(|(_, it)| it.tenant.is_some()));
+        self.inherit(drafts.iter_mut().map(|(_, options)| heir(options)).collect()).await?;
+        let handled = self.handling().and_then(|it| it.event_id().map(String::from));
 
         let (mut published, mut events, mut reused) = (Vec::new(), Vec::new(), Vec::new());
         for (position, (payload, options)) in drafts.into_iter().enumerate() {
@@ -147,11 +156,14 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             let id = options.id.clone().unwrap_or_else(|| (self.bus.backend().new_id)());
             limits::check_id("generated event id", &id, limits::ID_BYTES)?;
             let duplicate = known.contains_key(&id);
-            if known.get(&id).is_some_and(|earlier| !is_same(earlier, &payload, &options)) {
+            if known.get(&id).is_some_and(|earlier| {
+                !is_same(earlier, &payload, &options, names_tenant[position])
+            }) {
                 reused.push((position, id.clone()));
             }
             if !duplicate {
-                let event = self.event(id.clone(), payload, options, now);
+                let mut event = self.event(id.clone(), payload, options, now);
+                event.causation_id = event.causation_id.or_else(|| handled.clone());
                 if is_chosen {
                     known.insert(id.clone(), event.clone());
                 }
@@ -210,7 +222,10 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         if ids.is_empty() {
             return Ok(HashMap::new());
         }
-        let events = self.state.track(self.bus.store().events(&mut self.conn, &ids)).await?;
+        let mut events = self.state.track(self.bus.store().events(&mut self.conn, &ids)).await?;
+        for event in &mut events {
+            self.bus.sealer().open_event(event).await?;
+        }
         Ok(events.into_iter().map(|event| (event.id.clone(), event)).collect())
     }
 
@@ -221,7 +236,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             subscribers: Vec::new(),
             event_type: options.event_type.into(),
             key: options.key,
-            tenant: options.tenant.or_else(|| self.inherited_tenant()),
+            tenant: options.tenant,
             sequence: 0,
             at: now,
             delayed_until,
@@ -234,18 +249,13 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             trace: options.trace.or_else(|| cause?.trace.clone()),
             correlation_id: (options.correlation_id)
                 .unwrap_or_else(|| cause.map_or(&id, |cause| &cause.correlation_id).clone()),
-            causation_id: options
-                .causation_id
-                .or_else(|| Some(cause?.id.clone()))
-                .or_else(handling::event_id),
+            causation_id: options.causation_id,
+            sealed: None,
+            lineage: options.lineage,
             payload: payload.json,
             unreadable: None,
             id,
         }
-    }
-
-    pub(super) fn inherited_tenant(&self) -> Option<String> {
-        self.state.cause.as_ref().and_then(|cause| cause.tenant.clone()).or_else(handling::tenant)
     }
 
     async fn write(
@@ -291,10 +301,19 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     }
 }
 
-fn is_same(earlier: &StoredEvent, payload: &Payload, options: &Options) -> bool {
+fn heir(Options { key, tenant, causation_id, lineage, .. }: &mut Options) -> Heir<'_> {
+    Heir { key: key.as_deref(), tenant, cause: causation_id.as_deref(), lineage }
+}
+
+fn is_same(
+    earlier: &StoredEvent,
+    payload: &Payload,
+    options: &Options,
+    names_tenant: bool,
+) -> bool {
     Names::of(options).include(&earlier.event_type)
         && earlier.key == options.key
         // One of the two may have inherited its tenant, or be from before the type had one.
-        && (earlier.tenant == options.tenant || earlier.tenant.is_none() || options.tenant.is_none())
+        && (earlier.tenant == options.tenant || earlier.tenant.is_none() || !names_tenant)
         && (earlier.erased.is_some() || payload.equals(&earlier.payload))
 }

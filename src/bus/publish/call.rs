@@ -131,7 +131,7 @@ impl<'t, S: Send + 'static> PublishCall<'t, S> {
     /// Behind a load balancer a transaction keeps its connection. If all of the pool's are kept by
     /// transactions that wait here, none would ever come free. The pool serves its requests in order,
     /// so a read in this transaction that overtakes an earlier request shows that it holds one.
-    async fn outside<T: Send + 'static>(
+    pub async fn outside<T: Send + 'static>(
         &mut self,
         call: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {

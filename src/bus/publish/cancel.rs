@@ -7,7 +7,7 @@ use super::call::PublishCall;
 use crate::bus::lanes::Lanes;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::common::task::mute;
+use crate::common::task::handling;
 use crate::store::{Change, DeliveryState, Effect, FinalState, Guard, Hint, Row};
 use crate::{RelayBus, Result, limits};
 
@@ -38,7 +38,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     }
 
     async fn cancel_unless_muted(&mut self, id: &str) -> Result<CancelOutcome> {
-        if mute::is_muted_in(self.conn.session) {
+        if handling::is_muted_in(self.conn.session) {
             return Ok(CancelOutcome::Muted);
         }
         let now = self.bus.backend().clock.synced().await?;

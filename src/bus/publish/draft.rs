@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
+use crate::common::lineage::{self, Lineage};
 use crate::common::payload::Payload;
 use crate::store::{EventTemplate, header_bytes};
 use crate::{Error, Event, Headers, Result, TraceContext, limits};
@@ -23,6 +24,9 @@ pub(in crate::bus) struct Options {
     pub id: Option<String>,
     pub key: Option<String>,
     pub tenant: Option<String>,
+    pub subjects: Vec<String>,
+    /// What `caused_by` has given it, and after the check its subjects too.
+    pub lineage: Lineage,
     pub delay: Option<Duration>,
     pub headers: Headers,
     pub correlation_id: Option<String>,
@@ -59,6 +63,12 @@ macro_rules! event_options {
             self
         }
 
+        /// Names a person that the event is about, beside its own [subjects](crate::Event::subjects).
+        pub fn about(mut self, subject: impl Into<String>) -> Self {
+            self.options().subjects.push(subject.into());
+            self
+        }
+
         /// Delivers the event no sooner than this. Until then it can be cancelled, and it holds
         /// back the later events of its key. For a timeout or a reminder, [set a timer](crate::Tx::set_timer).
         pub fn delay(mut self, delay: std::time::Duration) -> Self {
@@ -78,18 +88,20 @@ macro_rules! event_options {
             self
         }
 
-        /// Sets the [causation id](crate::Context::causation_id).
+        /// Sets the [causation id](crate::Context::causation_id). If that is a retained event's, an erasure of that
+        /// event's data takes this one too.
         pub fn causation_id(mut self, id: impl Into<String>) -> Self {
             self.options().causation_id = Some(id.into());
             self
         }
 
-        /// Carries on a handled event's correlation id, trace and tenant, with that event as the cause.
-        /// Only a batch handler needs this: any other's transaction knows its event.
+        /// Carries on a handled event's correlation id, trace, tenant and subjects, with that event as the cause.
+        /// Only a batch handler needs this, and a task that a handler has spawned.
         pub fn caused_by(self, cx: &$crate::Context) -> Self {
             let mut caused = self.correlation_id(cx.correlation_id()).causation_id(cx.event_id());
             let options = caused.options();
             options.trace = cx.trace().cloned();
+            options.lineage.extend(cx.passed_on());
             options.tenant = options.tenant.take().or_else(|| cx.tenant().map(Into::into));
             caused
         }
@@ -111,6 +123,7 @@ impl Draft {
             former_names: E::FORMER_NAMES,
             key: event.key(),
             tenant: event.tenant(),
+            subjects: event.subjects(),
             ..Options::default()
         };
         Self { payload: Payload::encode(event), options }
@@ -151,11 +164,14 @@ impl Draft {
             correlation_id: options.correlation_id,
             causation_id: options.causation_id,
             payload: payload.json,
+            sealed: None,
+            lineage: options.lineage,
         })
     }
 
     pub(in crate::bus) fn check(self) -> Result<Checked> {
-        let Self { payload, options } = self;
+        let Self { payload, mut options } = self;
+        options.lineage.extend(lineage::of_subjects(&options.subjects)?);
         let Options { event_type, headers, .. } = &options;
         limits::check_name("event type", event_type)?;
         let ids = [

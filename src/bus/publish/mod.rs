@@ -4,6 +4,7 @@ mod append;
 mod call;
 mod cancel;
 mod draft;
+mod inherit;
 mod key_queues;
 mod names;
 mod publisher;

@@ -6,7 +6,7 @@
 use super::call::PublishCall;
 use crate::Result;
 use crate::bus::schedule::{check_name, with_terms};
-use crate::common::task::mute;
+use crate::common::task::handling;
 use crate::store::{Origin, ScheduleTerms, StoredSchedule};
 
 impl<S: Send + 'static> PublishCall<'_, S> {
@@ -28,11 +28,11 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         &mut self,
         mut terms: ScheduleTerms,
     ) -> Result<Option<StoredSchedule>> {
-        if mute::is_muted_in(self.conn.session) {
+        if handling::is_muted_in(self.conn.session) {
             return Ok(None);
         }
         let now = self.bus.backend().clock.synced().await?;
-        terms.event.tenant = terms.event.tenant.or_else(|| self.inherited_tenant());
+        self.inherit_for_later(&mut terms.event).await?;
         let (store, conn) = (self.bus.store(), &mut self.conn);
         let writes = async {
             let schedule = with_terms(store.schedule(conn, &terms.name).await?, terms, now)?;
@@ -47,7 +47,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         check_name(&name)?;
         let removed = async {
             self.enter().await?;
-            if mute::is_muted_in(self.conn.session) {
+            if handling::is_muted_in(self.conn.session) {
                 return Ok(false);
             }
             self.state.track(self.bus.store().delete_schedule(&mut self.conn, &name)).await

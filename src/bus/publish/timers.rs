@@ -10,7 +10,7 @@ use super::cancel::{CancelOutcome, cancel_rows};
 use super::draft::Draft;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::common::task::{handling, mute};
+use crate::common::task::handling;
 use crate::common::telemetry::spans;
 use crate::store::{DeliveryState, EventTemplate, Hint, Origin, Row, StoredTimer, TimerId};
 use crate::{RelayBus, Result, limits};
@@ -63,7 +63,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         when: When,
         mut event: EventTemplate,
     ) -> Result<()> {
-        if mute::is_muted_in(self.conn.session) {
+        if handling::is_muted_in(self.conn.session) {
             return Ok(());
         }
         let now = self.bus.backend().clock.synced().await?;
@@ -73,18 +73,19 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         };
         limits::check_range("timer's delay", due_at.since(now), Duration::ZERO..=limits::DELAY)?;
         event.trace = event.trace.or_else(spans::current_trace);
-        event.tenant = event.tenant.or_else(|| self.inherited_tenant());
+        self.inherit_for_later(&mut event).await?;
+        let handling = self.handling();
         if let Some(cause) = &self.state.cause {
             event.trace = event.trace.or_else(|| cause.trace.clone());
             event.correlation_id.get_or_insert_with(|| cause.correlation_id.clone());
-            event.causation_id.get_or_insert_with(|| cause.id.clone());
         }
-        event.causation_id = event.causation_id.or_else(handling::event_id);
+        event.causation_id =
+            event.causation_id.or_else(|| handling.as_ref()?.event_id().map(Into::into));
         let timer = StoredTimer {
             id,
             due_at,
             set_at: now,
-            set_by: handling::current().map(|handling| handling.subscriber.to_string()),
+            set_by: handling.map(|handling| handling.subscriber.to_string()),
             event_type: event.event_type.clone(),
             bytes: event.bytes(),
             is_parked: false,
@@ -111,7 +112,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     }
 
     async fn cancel_timer_unless_muted(&mut self, id: &TimerId) -> Result<CancelOutcome> {
-        if mute::is_muted_in(self.conn.session) {
+        if handling::is_muted_in(self.conn.session) {
             return Ok(CancelOutcome::Muted);
         }
         let (bus, conn) = (self.bus, &mut self.conn);
@@ -141,7 +142,8 @@ async fn withdraw<S: Send + 'static>(
     if events.is_empty() {
         return Ok((CancelOutcome::NotFound, Vec::new()));
     }
-    let handled = handling::current().map(|handling| handling.timer_events).unwrap_or_default();
+    let handled =
+        handling::of_session(conn.session).map(|it| it.timer_events.clone()).unwrap_or_default();
     events.truncate(events.iter().take_while(|event| !handled.contains(&event.id)).count());
     let Some(latest) = events.first() else { return Ok((CancelOutcome::TooLate, Vec::new())) };
     let open = events.iter().filter(|event| !event.cancelled);

@@ -1,8 +1,9 @@
 //! Blanks fields of a payload. A value keeps its JSON type, so that a typed handler still reads it, and all
 //! other text stays as it is, so that no number is rounded.
 
-use std::collections::BTreeMap;
+use std::fmt;
 
+use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 /// The payload with the field at this dotted path blanked, in every item of each list on the way. It is
@@ -26,8 +27,22 @@ fn find<'j>(value: &'j RawValue, path: &str, found: &mut Vec<&'j RawValue>) {
     }
 }
 
-fn fields(value: &RawValue) -> BTreeMap<String, &RawValue> {
-    serde_json::from_str(value.get()).unwrap_or_default()
+/// The fields of an object. JSON may have a name twice, and a map would keep only one of those.
+fn fields(value: &RawValue) -> Vec<(String, &RawValue)> {
+    struct Fields;
+
+    impl<'j> Visitor<'j> for Fields {
+        type Value = Vec<(String, &'j RawValue)>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'j>>(self, mut object: A) -> Result<Self::Value, A::Error> {
+            std::iter::from_fn(|| object.next_entry().transpose()).collect()
+        }
+    }
+    serde_json::Deserializer::from_str(value.get()).deserialize_map(Fields).unwrap_or_default()
 }
 
 /// The names with a `$` are those under which BSON's types appear in JSON.
@@ -64,6 +79,8 @@ fn replace<'j>(text: &'j str, parts: impl Iterator<Item = (&'j RawValue, String)
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
 
     #[test]
@@ -73,6 +90,13 @@ mod tests {
         assert_eq!(field(json, "to.a").unwrap(), expected);
         assert_eq!(field(r#"{"a.b": "x", "ab": 1}"#, "a.b").unwrap(), r#"{"a.b": "", "ab": 1}"#);
         assert_eq!((field(json, "z"), field(json, "N"), field("7", "n")), (None, None, None));
+    }
+
+    #[test]
+    fn a_name_that_comes_twice_is_blanked_twice() {
+        let json = r#"{"to": {"email": "a@x", "email": "b@x"}, "to": {"email": "c@x"}}"#;
+        let expected = r#"{"to": {"email": "", "email": ""}, "to": {"email": ""}}"#;
+        assert_eq!([field(json, "to.email"), field(json, "to")].map(Option::unwrap), [expected; 2]);
     }
 
     #[test]

@@ -7,6 +7,7 @@
 mod audit;
 pub(crate) mod blank;
 mod json;
+mod mismatch;
 mod readings;
 mod shape;
 mod walk;

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use serde_path_to_error::{Path, Segment};
 
 use super::audit::take_back_unasked;
+use super::mismatch;
 
 /// The most fields of one type that are read in another form.
 const MAX_FIELDS: usize = 64;
@@ -39,15 +40,15 @@ fn is_in_milliseconds(date: &str) -> bool {
     fraction.bytes().take_while(u8::is_ascii_digit).skip(3).all(|digit| digit == b'0')
 }
 
-/// The error names the field at fault.
+/// The error names the field at fault, and quotes no value.
 pub(crate) fn decode_for_handler<T: DeserializeOwned>(json: &str) -> Result<T, String> {
-    super::decode(json).or_else(|problem| {
+    mismatch::decode(json).or_else(|problem| {
         let Ok(original) = serde_json::from_str::<Value>(json) else { return Err(problem) };
         let mut read = original.clone();
         let is_whole = reread::<T>(&mut read).is_some()
             && take_back_unasked(&mut read, &original, &|it| T::deserialize(it).is_ok()).is_some();
         // If the search got stuck, this names the field that it could not read, and not a date before that.
-        match splice(json, &read, &original).map(|json| super::decode(&json)) {
+        match splice(json, &read, &original).map(|json| mismatch::decode(&json)) {
             Some(decoded) if is_whole || decoded.is_err() => decoded,
             _ => Err(problem),
         }

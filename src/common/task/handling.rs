@@ -1,36 +1,116 @@
-//! Tells which handler the current task runs, in whichever transaction that publishes, mails or sets a timer.
+//! Tells which handler is running, to whatever publishes, mails or sets a timer for it.
+//!
+//! One mark lies on the handler's task, so it reaches every bus and outbox that the handler holds, in whichever
+//! transaction. Another lies on its session, so it goes along to any task that borrows that.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::OnceCell;
+
+use crate::Result;
+use crate::common::lineage::{Ancestor, Lineage, LineageRegistry, SharedLineage};
+use crate::common::task::lock;
 
 tokio::task_local! {
-    static HANDLING: Handling;
+    static HANDLING: Arc<Handling>;
 }
 
-#[derive(Clone)]
+/// By the addresses of the sessions. An outbox is given nothing but the store's own session, which has no room for
+/// a mark.
+static SESSIONS: Mutex<BTreeMap<usize, Arc<Handling>>> = Mutex::new(BTreeMap::new());
+
+/// One call of a handler or a hook.
 pub(crate) struct Handling {
     pub subscriber: Arc<str>,
-    /// The id of the call's event, unless it is a batch handler's.
-    pub event_id: Option<String>,
-    /// The ids of those of the call's events that timers became.
+    pub events: Vec<Arc<dyn Ancestor>>,
+    /// Whether the handler takes batches, however many events this one has.
+    pub is_batch: bool,
+    /// The ids of those of the events that timers became.
     pub timer_events: Vec<String>,
-    /// The tenant of the call's events, if they all have the same.
+    /// The tenant of the events, if they all have the same.
     pub tenant: Option<String>,
+    /// Whether a replay keeps it from repeating its effects. It then publishes nothing, and enqueues no mail.
+    pub is_muted: bool,
+    pub registry: Arc<dyn LineageRegistry>,
+    /// What its output inherits, once that has been asked for.
+    pub lineage: OnceCell<Lineage>,
 }
 
-pub(crate) fn scope<F: Future>(handling: Handling, handler: F) -> impl Future<Output = F::Output> {
+impl Handling {
+    /// The event that it passes on as a cause. A batch has none.
+    pub fn event_id(&self) -> Option<&str> {
+        self.events.first().filter(|_| !self.is_batch).map(|event| event.id())
+    }
+
+    /// What its output inherits from the call. Output that `names_its_cause` inherits nothing else of a batch.
+    pub async fn inheritance(&self, names_its_cause: bool) -> Result<Lineage> {
+        if self.is_batch && names_its_cause {
+            return Ok(Lineage::new());
+        }
+        self.lineage.get_or_try_init(|| self.lineage_of_events()).await.cloned()
+    }
+
+    /// The labels that all events have, and one that refers to the labels of only some.
+    async fn lineage_of_events(&self) -> Result<Lineage> {
+        let mut counts = BTreeMap::<String, usize>::new();
+        for label in self.events.iter().flat_map(|event| event.passed_on()) {
+            *counts.entry(label).or_default() += 1;
+        }
+        let of_all = counts.extract_if(.., |_, count| *count == self.events.len());
+        let mut lineage = Lineage::from_iter(of_all.map(|(label, _)| label));
+        if !counts.is_empty() {
+            let mixed = SharedLineage::new(counts.into_keys().collect(), true);
+            lineage.insert(mixed.label.clone());
+            self.registry.share(mixed).await?;
+        }
+        Ok(lineage)
+    }
+}
+
+/// Marks a session until it is dropped. The session must not move meanwhile.
+pub(crate) struct MarkedSession(usize);
+
+impl MarkedSession {
+    pub fn new<S>(session: &S, handling: &Arc<Handling>) -> Self {
+        lock(&SESSIONS).insert(address(session), handling.clone());
+        Self(address(session))
+    }
+}
+
+impl Drop for MarkedSession {
+    fn drop(&mut self) {
+        lock(&SESSIONS).remove(&self.0);
+    }
+}
+
+fn address<S>(session: &S) -> usize {
+    std::ptr::from_ref(session).addr()
+}
+
+pub(crate) fn scope<F: Future>(
+    handling: Arc<Handling>,
+    handler: F,
+) -> impl Future<Output = F::Output> {
     HANDLING.scope(handling, handler)
 }
 
-pub(crate) fn current() -> Option<Handling> {
+/// The handler that the current task runs.
+pub(crate) fn current() -> Option<Arc<Handling>> {
     HANDLING.try_get().ok()
 }
 
-/// The tenant that the running handler passes on.
-pub(crate) fn tenant() -> Option<String> {
-    HANDLING.try_with(|handling| handling.tenant.clone()).ok().flatten()
+/// The handler that this session belongs to, or else the one that the current task runs.
+pub(crate) fn of_session<S>(session: &S) -> Option<Arc<Handling>> {
+    lock(&SESSIONS).get(&address(session)).cloned().or_else(current)
 }
 
-/// The event that the running handler passes on as a cause.
-pub(crate) fn event_id() -> Option<String> {
-    HANDLING.try_with(|handling| handling.event_id.clone()).ok().flatten()
+/// Whether the current task is muted.
+pub(crate) fn is_muted() -> bool {
+    current().is_some_and(|handling| handling.is_muted)
+}
+
+/// Whether the current task or this session is muted.
+pub(crate) fn is_muted_in<S>(session: &S) -> bool {
+    is_muted() || of_session(session).is_some_and(|handling| handling.is_muted)
 }

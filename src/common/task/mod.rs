@@ -2,7 +2,6 @@
 
 pub(crate) mod declared;
 pub(crate) mod handling;
-pub(crate) mod mute;
 pub(crate) mod nesting;
 #[cfg(feature = "testing")]
 pub(crate) mod process;

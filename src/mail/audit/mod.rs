@@ -4,6 +4,7 @@ mod memory;
 mod mongo;
 mod retention;
 
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
@@ -50,6 +51,8 @@ pub enum About {
     Correlation(String),
     /// Those of every job that answers this event.
     Event(String),
+    /// Those with a failure whose [lineage](Entry::lineage) has this label. Only an erasure asks for them.
+    Lineage(String),
 }
 
 impl About {
@@ -57,6 +60,7 @@ impl About {
         match self {
             Self::Job(job) => entry.job == *job,
             Self::Correlation(id) => entry.correlation_id == *id,
+            Self::Lineage(label) => entry.lineage.contains(label),
             Self::Event(id) => entry.event_id.as_ref() == Some(id),
         }
     }
@@ -131,6 +135,10 @@ pub struct Entry {
     /// The event that the job answers.
     #[serde(default)]
     pub event_id: Option<String>,
+    /// The job's [lineage](Job::lineage). A sink that keeps a failure's text for longer than its job needs this to
+    /// [erase](AuditSink::erase) it.
+    #[serde(skip)]
+    pub lineage: BTreeSet<String>,
     /// What happened.
     pub stage: Stage,
     /// The attempt that it belongs to, or 0 before the first.
@@ -153,6 +161,7 @@ impl Entry {
             job: job.id.clone(),
             correlation_id: job.correlation_id.clone(),
             event_id: job.event_id.clone(),
+            lineage: job.lineage.clone().unwrap_or_default(),
             stage,
             attempt,
             at,

@@ -12,6 +12,7 @@ use super::retention::TrailRetention;
 use super::{About, AuditSink, Entry, Stage};
 use crate::common::clock::Timestamp;
 use crate::common::failure::ERASED;
+use crate::common::lineage::Lineage;
 use crate::common::session::Conn;
 use crate::mail::JobId;
 use crate::mongo::{self, CollectionSchema, FailureDocument, READ_TIME, Schema, index, int};
@@ -36,6 +37,8 @@ struct EntryDocument {
     job: JobId,
     correlation_id: String,
     event: Option<String>,
+    #[serde(default)]
+    lineage: Lineage,
     stage: Stage,
     attempt: u32,
     at: Timestamp,
@@ -82,7 +85,10 @@ impl MongoAudit {
         let by = |name, field: &str| index(name, doc! { field: 1, "at": 1, "_id": 1 }, None);
         let event =
             index("event", doc! { "event": 1 }, Some(doc! { "event": { "$exists": true } }));
-        let indexes = vec![by("job", "job"), by("correlation", "correlationId"), event, expiry];
+        let lineage =
+            index("lineage", doc! { "lineage": 1 }, Some(doc! { "lineage": { "$exists": true } }));
+        let indexes =
+            vec![by("job", "job"), by("correlation", "correlationId"), event, lineage, expiry];
         vec![CollectionSchema {
             name: self.entries().name().into(),
             indexes,
@@ -126,6 +132,7 @@ impl MongoAudit {
         }
         if let Some(failure) = &entry.failure {
             document.insert("failure", mongo::failure_document(failure));
+            document.insert("lineage", Vec::from_iter(&entry.lineage));
         }
         if let Some(id) = &entry.provider_id {
             document.insert("providerId", id);
@@ -181,6 +188,7 @@ impl AuditSink<ClientSession> for MongoAudit {
             job: entry.job,
             correlation_id: entry.correlation_id,
             event_id: entry.event,
+            lineage: entry.lineage,
             stage: entry.stage,
             attempt: entry.attempt,
             at: entry.at.into(),
@@ -197,6 +205,7 @@ fn filter_of(about: &About) -> Document {
         About::Job(job) => doc! { "job": job.as_str() },
         About::Correlation(id) => doc! { "correlationId": id },
         About::Event(id) => doc! { "event": id },
+        About::Lineage(label) => doc! { "lineage": label },
     }
 }
 

@@ -44,6 +44,7 @@ struct JobFile {
     expires_at: Scalar,
     #[serde(alias = "tenant")]
     tenant_id: Scalar,
+    subjects: OneOrList<Scalar>,
     correlation_id: Scalar,
     max_attempts: Scalar,
 }
@@ -105,6 +106,21 @@ pub(crate) fn tenant_of(json: &str) -> Option<String> {
     names.find(|name| name.len() <= crate::limits::ID_BYTES)
 }
 
+/// The same for its subjects.
+#[cfg(feature = "bullmq")]
+pub(crate) fn lineage_of(json: &str) -> crate::common::lineage::Lineage {
+    #[derive(Deserialize)]
+    struct Subjects {
+        subjects: OneOrList<Scalar>,
+    }
+    let subjects =
+        serde_json::from_str(json).map_or(Vec::new(), |Subjects { subjects }| subjects.0);
+    subjects
+        .iter()
+        .filter_map(|id| Some(crate::common::lineage::Label::Subject.of(id.0.as_ref()?)))
+        .collect()
+}
+
 /// Applies `set` to each of the values that a field has.
 fn with<T>(
     mail: MailBuilder,
@@ -139,6 +155,7 @@ impl JobFile {
         mail = with(mail, self.locale.0, MailBuilder::locale);
         mail = with(mail, self.idempotency_key.0, MailBuilder::idempotency_key);
         mail = with(mail, self.tenant_id.0, MailBuilder::tenant);
+        mail = with(mail, self.subjects.0.into_iter().filter_map(|id| id.0), MailBuilder::about);
         mail = with(mail, self.correlation_id.0, MailBuilder::correlation_id);
         if let Some(name) = self.priority.0 {
             mail = mail.priority(named("priority", &name)?);

@@ -9,9 +9,11 @@ use mongodb::{ClientSession, Database};
 use super::{MailRetention, Outbox, OutboxState, Sealing};
 use crate::mail::audit::AuditSink;
 use crate::mail::ids::Ids;
+use crate::mail::sealed_events::codec_of;
 use crate::mail::store::{MongoOutbox, OutboxStore};
 use crate::mail::vault::{Vault, keyed};
 use crate::mail::{Codec, Mailbox, SigningKey};
+use crate::store::Sealer;
 use crate::{Error, Result, limits};
 
 const DEFAULT_SIZE_LIMIT: usize = 256 * 1024;
@@ -162,9 +164,14 @@ impl<S: Send + 'static> OutboxBuilder<S> {
 
     /// An outbox that inspects, repairs and sends, and cannot enqueue. It needs no id secret, and
     /// connecting it stores no policy.
-    #[cfg(feature = "cli")]
     pub(crate) fn for_operator(mut self) -> Self {
         self.shared.is_for_operator = true;
+        self
+    }
+
+    /// Opens sealed mail with the codec of a bus, if that has one.
+    pub(crate) fn with_codec_of(mut self, bus: &Sealer) -> Self {
+        self.shared.vault.codec = bus.cipher().and_then(codec_of);
         self
     }
 

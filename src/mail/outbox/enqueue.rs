@@ -2,7 +2,9 @@
 
 use super::{Outbox, warn_unrecorded};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::common::task::{self, mute, nesting};
+use crate::common::lineage::Lineage;
+use crate::common::task::handling::{self, Handling};
+use crate::common::task::nesting;
 use crate::common::telemetry::spans;
 use crate::mail::audit::Entry;
 use crate::mail::vault::OpenError;
@@ -52,7 +54,7 @@ impl<S: Send + 'static> Outbox<S> {
         mails: Vec<Mail>,
     ) -> Result<Vec<Result<Enqueued>>> {
         let (jobs, digests) = self.jobs_for(Some(session), mails).await?;
-        if mute::is_muted_in(session) {
+        if handling::is_muted_in(session) {
             return Ok(muted(jobs));
         }
         let existing = self.0.store.insert(Some(session), &jobs).await?;
@@ -70,7 +72,7 @@ impl<S: Send + 'static> Outbox<S> {
             return Err(Error::invalid("mail", problem));
         }
         let (jobs, digests) = self.jobs_for(None, mails).await?;
-        if mute::is_muted() {
+        if handling::is_muted() {
             return Ok(muted(jobs));
         }
         // First, so that a strict audit refuses a mail that is not in the queue yet.
@@ -92,6 +94,7 @@ impl<S: Send + 'static> Outbox<S> {
         mails: Vec<Mail>,
     ) -> Result<(Vec<Job>, Vec<String>)> {
         limits::check_range("number of mails", mails.len(), 0..=limits::BATCH_MAILS)?;
+        let handler = session.as_deref().map_or_else(handling::current, handling::of_session);
         if !mails.is_empty() {
             self.check_may_enqueue(session).await?;
         }
@@ -103,7 +106,9 @@ impl<S: Send + 'static> Outbox<S> {
         let mut digests = Vec::new();
         let mut bytes = 0;
         for mail in mails {
-            let job = self.job_for(mail, now)?;
+            let inherited = self.inherit(&mail, handler.as_deref()).await?;
+            let mut job = self.job_for(mail, handler.as_deref(), now)?;
+            job.lineage.get_or_insert_default().extend(inherited);
             digests.push(job.digest.clone());
             let job = self.0.vault.lock(job).await?;
             bytes += job.data.as_ref().map_or(0, String::len);
@@ -113,9 +118,22 @@ impl<S: Send + 'static> Outbox<S> {
         Ok((jobs, digests))
     }
 
-    fn job_for(&self, mail: Mail, now: Timestamp) -> Result<Job> {
+    /// Makes this outbox known to the bus that a mail comes from, and gives what the mail inherits from a handler's call.
+    async fn inherit(&self, mail: &Mail, handler: Option<&Handling>) -> Result<Lineage> {
+        let cause = mail.handling.cause.as_ref();
+        let mut lineage = Lineage::new();
+        if let Some(bus) = cause.map(|it| &it.registry).or(handler.map(|it| &it.registry)) {
+            lineage.insert(bus.note_outbox(&self.0.store.location(&self.0.queue)).await?);
+        }
+        if let Some(handler) = handler {
+            lineage.extend(handler.inheritance(cause.is_some()).await?);
+        }
+        Ok(lineage)
+    }
+
+    fn job_for(&self, mail: Mail, handler: Option<&Handling>, now: Timestamp) -> Result<Job> {
         let Mail { mut letter, mut handling } = mail;
-        handling.tenant = handling.tenant.or_else(task::handling::tenant);
+        handling.tenant = handling.tenant.or_else(|| handler?.tenant.clone());
         let no_sender = || {
             Error::invalid(
                 "sender",
@@ -135,9 +153,9 @@ impl<S: Send + 'static> Outbox<S> {
         let id = self.0.ids.of(&self.0.queue, &handling)?;
         handling.trace = handling.trace.or_else(spans::current_trace);
         let mut job = Mail { letter, handling }.into_job(id, &self.0.queue, json, now)?;
-        if let Some(handler) = task::handling::current().filter(|_| job.event_id.is_none()) {
-            job.subscriber = handler.event_id.as_ref().map(|_| handler.subscriber.to_string());
-            job.event_id = handler.event_id;
+        if let Some(handler) = handler.filter(|_| job.event_id.is_none()) {
+            job.event_id = handler.event_id().map(Into::into);
+            job.subscriber = job.event_id.as_ref().map(|_| handler.subscriber.to_string());
         }
         Ok(job)
     }

@@ -1,25 +1,24 @@
-//! Erasing mail: its data, sealed or not, and its failure texts, also in the audit trail.
-
-use std::collections::HashSet;
-use std::sync::Mutex;
+//! The steps of an erasure in an outbox. They drop a mail's data, sealed or not, and its failure texts, also in the
+//! audit trail. `crate::erasure` leads through them.
 
 use async_trait::async_trait;
-use futures::FutureExt;
-use futures::future::BoxFuture;
-use mongodb::ClientSession;
+use serde::Serialize;
+use serde_json::value::RawValue;
 
 use super::Outbox;
-use super::operate::position_of;
+use super::operate::{ListPosition, position_of};
 use super::repair::JobAction;
-use crate::bus::{Dependent, ErasureMode};
 use crate::common::clock::TimeSource;
-use crate::common::task::lock;
+use crate::common::erasure::{
+    Action, DataItem, DataKind, ErasureTerms, Findings, exported_failure, exported_json,
+    exported_time,
+};
+use crate::common::lineage::Label;
 use crate::mail::audit::About;
 use crate::mail::store::{Guard, Update};
 use crate::mail::vault::OpenError;
 use crate::mail::{Job, JobId, JobState, Jobs, Letter, Mailbox};
-use crate::store::{StoredEvent, Whose};
-use crate::{Erased, Erasure, Error, Failure, Result, limits};
+use crate::{Error, Failure, Result};
 
 /// How many jobs are read with their data at once.
 const PAGE_JOBS: usize = 64;
@@ -35,227 +34,190 @@ const STATES: [JobState; 6] = [
     JobState::Cancelled,
 ];
 
-/// An erasure of mail that runs when it is awaited. It cannot be undone, and can be run again.
-#[must_use = "an erasure runs only when it is awaited"]
-pub struct MailErasure<'o, S = ClientSession> {
-    outbox: &'o Outbox<S>,
-    address: Mailbox,
-    mode: ErasureMode,
+/// How far a walk through a whole queue has come.
+#[derive(Default)]
+pub(crate) struct QueueScan {
+    states_done: usize,
+    after: Option<ListPosition>,
 }
 
-impl<'o, S: Send + 'static> Erasure<'o, S> {
-    /// Also erases the mail that these events have led to in this outbox, and for a tenant all of its mail.
-    /// It needs no key for sealed mail.
-    pub fn with_mail<T: Send + 'static>(mut self, outbox: &'o Outbox<T>) -> Self {
-        self.dependents.push(Box::new(EventMail { outbox, event_ids: Mutex::default() }));
-        self
-    }
-}
+/// An outbox, whatever its session is. Jobs may come and go without their data.
+#[async_trait]
+pub(crate) trait ErasableMail: Send + Sync {
+    fn location(&self) -> String;
 
-impl<S: Send + 'static> Outbox<S> {
-    /// Erases every mail from or to this address, in any letter case. It reads the whole queue, and needs
-    /// the codec if any mail is sealed. See [`Operator::erase_key`](crate::Operator::erase_key).
-    pub fn erase_address(&self, address: impl Into<Mailbox>) -> MailErasure<'_, S> {
-        MailErasure { outbox: self, address: address.into(), mode: ErasureMode::default() }
-    }
-
-    /// Erases those of all jobs that `choose` takes from each page.
-    async fn erase_among<Fut: Future<Output = Result<Vec<Job>>>>(
+    /// A page of [`OutboxStore::of_lineage`](crate::mail::store::OutboxStore::of_lineage).
+    async fn of_lineage(
         &self,
-        tenant: Option<&str>,
-        choose: impl Fn(Vec<Job>) -> Fut,
-        mode: ErasureMode,
-        total: &mut Erased,
-    ) -> Result<()> {
-        for state in STATES {
-            let filter = Jobs {
-                tenant: tenant.map(Into::into),
-                is_for_erasure: true,
-                ..Jobs::in_state(state)
-            };
-            let mut after = None;
-            loop {
-                let page = self.find(&filter, after, PAGE_JOBS).await?;
-                after = page.get(PAGE_JOBS - 1).map(position_of);
-                self.erase_jobs(choose(page).await?, mode, total).await?;
-                if after.is_none() {
-                    break;
-                }
-            }
-        }
-        Ok(())
+        labels: Vec<String>,
+        after: Option<JobId>,
+    ) -> Result<Option<Vec<Job>>>;
+
+    async fn next_page(&self, scan: &mut QueueScan) -> Result<Option<Vec<Job>>>;
+
+    /// Those of the jobs that name this address.
+    async fn naming(&self, address: &Mailbox, jobs: Vec<Job>) -> Result<Vec<Job>>;
+
+    async fn erase(&self, jobs: Vec<Job>, is_mixed: bool, terms: &ErasureTerms)
+    -> Result<Findings>;
+
+    async fn erase_trails(&self, trails: Vec<About>) -> Result<()>;
+}
+
+#[async_trait]
+impl<S: Send + 'static> ErasableMail for Outbox<S> {
+    fn location(&self) -> String {
+        self.0.store.location(&self.0.queue)
     }
 
-    /// The jobs come with their data.
-    async fn erase_jobs(
+    async fn of_lineage(
+        &self,
+        labels: Vec<String>,
+        after: Option<JobId>,
+    ) -> Result<Option<Vec<Job>>> {
+        self.call(|o| async move { o.store.of_lineage(&labels, after.as_ref(), PAGE_JOBS).await })
+            .await
+    }
+
+    async fn next_page(&self, scan: &mut QueueScan) -> Result<Option<Vec<Job>>> {
+        let Some(state) = STATES.get(scan.states_done) else { return Ok(None) };
+        let filter = Jobs { is_for_erasure: true, ..Jobs::in_state(*state) };
+        let page = self.find(&filter, scan.after.take(), PAGE_JOBS).await?;
+        scan.after = page.get(PAGE_JOBS - 1).map(position_of);
+        scan.states_done += usize::from(scan.after.is_none());
+        Ok(Some(page))
+    }
+
+    async fn naming(&self, address: &Mailbox, jobs: Vec<Job>) -> Result<Vec<Job>> {
+        let email = address.clone().check("address", 0)?.email.to_lowercase();
+        let mut found = Vec::new();
+        for job in self.with_data(&jobs).await? {
+            let json = self.opened(&job).await.map_err(|why| {
+                let problem = format!(
+                    "the mail {} cannot be searched for the address, since {why}; give this process the sealing \
+                     keys, or erase by subject, key or tenant, which needs none",
+                    job.id
+                );
+                Error::NotErased { problem }
+            })?;
+            // What cannot be read as a mail is searched as text.
+            let is_named = json.is_some_and(|json| match serde_json::from_str::<Letter>(&json) {
+                Ok(letter) => letter.addresses().any(|it| it.email.to_lowercase() == email),
+                Err(_) => json.to_lowercase().contains(&email),
+            });
+            found.extend(is_named.then_some(job));
+        }
+        Ok(found)
+    }
+
+    async fn erase(
         &self,
         jobs: Vec<Job>,
-        mode: ErasureMode,
-        total: &mut Erased,
-    ) -> Result<()> {
-        let now = self.0.synced().await?;
-        let trails = Vec::from_iter(jobs.iter().map(|job| About::Job(job.id.clone())));
-        let mut updates = Vec::new();
-        for job in jobs {
+        is_mixed: bool,
+        terms: &ErasureTerms,
+    ) -> Result<Findings> {
+        let (mut findings, now) = (Findings::default(), self.0.synced().await?);
+        let (mut updates, mut cancelled, mut trails) = (Vec::new(), Vec::new(), Vec::new());
+        for job in self.with_data(&jobs).await? {
+            let item = item_of(&job);
             let is_undecided = job.state() == JobState::DeliveryUnknown && job.data.is_some();
             let is_unfinished = is_undecided || !job.state().is_finished();
+            let holds_data = job.data.is_some()
+                || is_unfinished
+                || Failure::erase(&mut job.progress.failures.clone());
+            if !is_mixed {
+                trails.push(About::Job(job.id.clone()));
+            }
+            if !holds_data || !terms.takes(&item, is_mixed, &mut findings) {
+                continue;
+            }
+            if terms.action == Action::Export {
+                self.export(&item, &job, &mut findings).await?;
+            }
             let progress = match job.state() {
-                _ if is_unfinished && !mode.cancels => None,
+                _ if is_unfinished && !terms.may_cancel() => None,
                 JobState::Queued | JobState::Sending => {
                     JobAction::Cancel.applied_to(&job, now).ok()
                 }
                 _ => Some(job.progress.clone()),
             };
-            total.unfinished += u64::from(progress.is_none() || is_unfinished && mode.is_dry);
-            let Some(mut progress) = progress.or(mode.is_dry.then_some(job.progress.clone()))
-            else {
+            findings.erased.mails += u64::from(terms.action != Action::Erase);
+            let Some(mut progress) = progress else {
+                findings.note_unfinished(item, terms);
                 continue;
             };
-            if Failure::erase(&mut progress.failures) || job.data.is_some() || is_unfinished {
-                let update = Update::new(job.id, Guard::Revision(job.progress.revision), progress);
-                updates.push(Update { drop_data: true, ..update });
+            Failure::erase(&mut progress.failures);
+            trails.extend(is_mixed.then(|| About::Job(job.id.clone())));
+            cancelled.push(is_unfinished.then_some(item));
+            updates.push(Update {
+                drop_data: true,
+                ..Update::new(job.id, Guard::Revision(job.progress.revision), progress)
+            });
+        }
+        if terms.action != Action::Erase {
+            return Ok(findings);
+        }
+        if !updates.is_empty() {
+            let applied = self.call(|o| async move { o.store.update(&updates).await }).await?;
+            for (_, cancelled) in
+                applied.into_iter().zip(cancelled).filter(|(is_applied, _)| *is_applied)
+            {
+                findings.erased.mails += 1;
+                findings.erased.cancelled.extend(cancelled);
             }
         }
-        let planned = updates.len() as u64;
-        if mode.is_dry {
-            total.mails += planned;
-            return Ok(());
-        }
-        if planned > 0 {
-            let applied = self.call(|o| async move { o.store.update(&updates).await }).await?;
-            let erased = applied.into_iter().filter(|is_applied| *is_applied).count() as u64;
-            total.mails += erased;
-            total.unfinished += planned - erased;
-        }
-        self.erase_trails(trails).await
+        self.erase_trails(trails).await.map(|()| findings)
     }
 
     async fn erase_trails(&self, trails: Vec<About>) -> Result<()> {
         let Some(sink) = self.0.audit.clone().filter(|_| !trails.is_empty()) else { return Ok(()) };
         self.call(|_| async move { sink.erase(&trails).await }).await
     }
+}
 
-    /// Those of the jobs that name this address, with their data.
-    async fn naming(&self, email: &str, listed: Vec<Job>) -> Result<Vec<Job>> {
-        let mut found = Vec::new();
-        for job in self.with_data(&listed).await? {
-            let Some(data) = &job.data else { continue };
-            let json = match self.0.vault.open(&job, data).await {
-                Ok(json) => json,
-                Err(OpenError::NotHere { why, .. } | OpenError::Never(_, why)) => {
-                    return Err(unopened(&job.id, &why));
-                }
-            };
-            // What cannot be read as a mail is searched as text.
-            let is_named = match serde_json::from_str::<Letter>(&json) {
-                Ok(letter) => letter.addresses().any(|it| it.email.to_lowercase() == email),
-                Err(_) => json.to_lowercase().contains(email),
-            };
-            found.extend(is_named.then_some(job));
+impl<S: Send + 'static> Outbox<S> {
+    /// A job's data in clear, if it still has any, or else why that cannot be had.
+    async fn opened(&self, job: &Job) -> Result<Option<String>, String> {
+        let Some(data) = &job.data else { return Ok(None) };
+        let opened = self.0.vault.open(job, data).await;
+        opened.map(Some).map_err(|(OpenError::NotHere { why, .. } | OpenError::Never(_, why))| why)
+    }
+
+    async fn export(&self, item: &DataItem, job: &Job, findings: &mut Findings) -> Result<()> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct ExportedMail<'j> {
+            enqueued_at: Option<String>,
+            state: JobState,
+            tenant: Option<&'j str>,
+            subjects: Vec<&'j str>,
+            mail: Option<Box<RawValue>>,
+            failures: Vec<serde_json::Value>,
         }
-        Ok(found)
-    }
-}
-
-fn unopened(job: &JobId, why: &str) -> Error {
-    let problem = format!(
-        "the mail {job} cannot be searched for the address, since {why}; give this process the sealing \
-         keys, or erase by key or tenant, which needs none"
-    );
-    Error::NotErased { problem }
-}
-
-impl<S: Send + 'static> MailErasure<'_, S> {
-    /// Cancels queued mail, and erases mail in doubt, which can then not be sent again.
-    pub fn cancel_unfinished(mut self) -> Self {
-        self.mode.cancels = true;
-        self
-    }
-
-    /// Counts what would be erased and what is unfinished, and changes nothing.
-    pub fn dry_run(mut self) -> Self {
-        self.mode.is_dry = true;
-        self
-    }
-
-    async fn run(self) -> Result<Erased> {
-        let Self { outbox, address, mode } = self;
-        let email = address.check("address", 0)?.email.to_lowercase();
-        let email = email.as_str();
-        let pass = |mode| {
-            async move {
-                let mut total = Erased::default();
-                outbox
-                    .erase_among(None, |page| outbox.naming(email, page), mode, &mut total)
-                    .await?;
-                Ok(total)
-            }
-            .boxed()
+        let unopened = |why| {
+            Error::invalid(
+                "request",
+                format!("{item} cannot be read, since {why}; give this process the sealing keys"),
+            )
         };
-        mode.carry_out(pass(ErasureMode { is_dry: true, ..mode }).await?, pass).await
-    }
-}
-
-impl<'o, S: Send + 'static> IntoFuture for MailErasure<'o, S> {
-    type Output = Result<Erased>;
-    type IntoFuture = BoxFuture<'o, Self::Output>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.run())
-    }
-}
-
-/// An outbox, as a part of the erasure of events.
-struct EventMail<'o, S> {
-    outbox: &'o Outbox<S>,
-    /// If the store cannot find mail by its event, the events whose mail a search of the queue must find.
-    event_ids: Mutex<HashSet<String>>,
-}
-
-#[async_trait]
-impl<S: Send + 'static> Dependent for EventMail<'_, S> {
-    async fn erase_for_events(
-        &self,
-        events: &[StoredEvent],
-        owner: &Whose,
-        mode: ErasureMode,
-        total: &mut Erased,
-    ) -> Result<()> {
-        let ids = Vec::from_iter(events.iter().map(|event| event.id.clone()));
-        if !self.outbox.can_search() {
-            lock(&self.event_ids).extend(ids);
-            return Ok(());
-        }
-        let all = limits::COUNT as usize;
-        let mut jobs = self
-            .outbox
-            .call(|o| async move { o.store.of_events(&o.queue, &ids, all).await })
-            .await?;
-        jobs.retain(|job| !owner.has(None, job.tenant.as_deref()));
-        for page in jobs.chunks(PAGE_JOBS) {
-            self.outbox.erase_jobs(self.outbox.with_data(page).await?, mode, total).await?;
-        }
-        // A trail outlasts its job.
-        let trail = |event: &StoredEvent| About::Event(event.id.clone());
-        self.outbox.erase_trails(events.iter().filter(|_| !mode.is_dry).map(trail).collect()).await
-    }
-
-    async fn erase_rest(&self, owner: &Whose, mode: ErasureMode, total: &mut Erased) -> Result<()> {
-        let event_ids = std::mem::take(&mut *lock(&self.event_ids));
-        let tenant = match owner {
-            Whose::Key(_) if event_ids.is_empty() => return Ok(()),
-            Whose::Tenant(tenant) if event_ids.is_empty() => Some(tenant.as_str()),
-            _ => None,
+        let exported = ExportedMail {
+            enqueued_at: exported_time(job.enqueued_at),
+            state: job.state(),
+            tenant: job.tenant.as_deref(),
+            subjects: Label::Subject.among(job.lineage.iter().flatten()).collect(),
+            mail: self.opened(job).await.map_err(unopened)?.as_deref().and_then(exported_json),
+            failures: job.progress.failures.iter().map(exported_failure).collect(),
         };
-        let choose = |mut page: Vec<Job>| {
-            page.retain(|job| {
-                owner.has(None, job.tenant.as_deref())
-                    || job.event_id.as_ref().is_some_and(|id| event_ids.contains(id))
-            });
-            async move { self.outbox.with_data(&page).await }
-        };
-        self.outbox.erase_among(tenant, choose, mode, total).await
+        findings.export(item, exported)
     }
 }
 
-opaque_debug!(MailErasure<'o, S>);
+fn item_of(job: &Job) -> DataItem {
+    DataItem {
+        kind: DataKind::Mail,
+        id: job.id.to_string(),
+        key: None,
+        event_type: None,
+        subscriber: job.subscriber.clone(),
+    }
+}

@@ -23,7 +23,7 @@ use mongodb::ClientSession;
 pub use self::builder::OutboxBuilder;
 pub use self::bulk::{MailChanged, MailRepair};
 pub use self::enqueue::Enqueued;
-pub use self::erase::MailErasure;
+pub(crate) use self::erase::{ErasableMail, QueueScan};
 use self::policy::Sealing;
 pub(super) use self::policy::is_read_only;
 pub use self::repair::Resolution;

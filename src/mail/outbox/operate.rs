@@ -42,10 +42,6 @@ impl<S: Send + 'static> Outbox<S> {
         self.call(|o| async move { o.store.get_all(&ids).await }).await
     }
 
-    pub(crate) fn can_search(&self) -> bool {
-        self.0.store.can_search()
-    }
-
     #[cfg(feature = "dashboard")]
     pub(crate) async fn now(&self) -> Result<std::time::SystemTime> {
         Ok(self.0.synced().await?.into())

@@ -3,7 +3,7 @@
 use super::Outbox;
 use super::repair::{JobAction, is_withdrawn};
 use crate::common::clock::TimeSource;
-use crate::common::task::mute;
+use crate::common::task::handling;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
 use crate::mail::{JobId, JobState, codes};
@@ -42,12 +42,14 @@ impl<S: Send + 'static> Outbox<S> {
         if let Some(tenant) = tenant {
             limits::check_id("tenant", tenant, limits::ID_BYTES)?;
         }
-        if mute::is_muted_in(session) {
+        if handling::is_muted_in(session) {
             return Ok(Withdrawal::Muted);
         }
         self.agree_on_ids().await?;
         let now = self.0.synced().await?;
-        let inherited = crate::common::task::handling::tenant().filter(|_| tenant.is_none());
+        let inherited = handling::of_session(session)
+            .and_then(|it| it.tenant.clone())
+            .filter(|_| tenant.is_none());
         let mut found = None;
         for tenant in inherited.as_deref().map(Some).into_iter().chain([tenant]) {
             if found.is_none() {

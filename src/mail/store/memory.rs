@@ -298,6 +298,24 @@ impl OutboxStore for MemoryOutbox {
         Ok(jobs.into_iter().take(limit).collect())
     }
 
+    async fn of_lineage(
+        &self,
+        labels: &[String],
+        after: Option<&JobId>,
+        limit: usize,
+    ) -> Result<Option<Vec<Job>>> {
+        let is_wanted = |job: &&Job| {
+            Some(&job.id) > after && job.lineage.iter().flatten().any(|it| labels.contains(it))
+        };
+        let read =
+            |db: &Step<'_>| db.all(self.jobs).filter(is_wanted).take(limit).cloned().collect();
+        self.client.read_alone("mail_of_lineage", read).await.map(Some)
+    }
+
+    fn location(&self, _: &str) -> String {
+        "memory".into()
+    }
+
     async fn queues(&self) -> Result<Vec<String>> {
         let read =
             |db: &Step<'_>| BTreeSet::from_iter(db.all(self.jobs).map(|job| job.queue.clone()));

@@ -221,10 +221,26 @@ pub trait OutboxStore: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Whether the store answers [`of_events`](Self::of_events), as it does by default. Otherwise an erasure
-    /// reads the whole queue.
-    fn can_search(&self) -> bool {
-        true
+    /// Up to `limit` jobs of any queue whose [lineage](Job::lineage) has any of these labels, in the order of their
+    /// ids, from after the given one. Their data may be left out.
+    ///
+    /// By default the store cannot search for them, and answers `None`. An erasure then reads the whole queue
+    /// through [`find`](Self::find).
+    async fn of_lineage(
+        &self,
+        labels: &[String],
+        after: Option<&JobId>,
+        limit: usize,
+    ) -> Result<Option<Vec<Job>>> {
+        let _ = (labels, after, limit);
+        Ok(None)
+    }
+
+    /// Names all that one erasure covers: the whole store if it answers [`of_lineage`](Self::of_lineage), and otherwise
+    /// this queue. It must be the same in every process, and hold no secret. A bus whose handlers have enqueued here
+    /// remembers it, and refuses an erasure that leaves it out.
+    fn location(&self, queue: &str) -> String {
+        format!("queue:{queue}")
     }
 
     /// Whether the store sorts jobs into lanes by tenant and priority, as it does by default.

@@ -1,14 +1,14 @@
 //! The steps from each format to the next.
 //!
 //! Each must be safe to repeat, to cut off, and to run from two processes at once, even after the
-//! other has finished and gone to work. None may rewrite a finished event. New collections and
+//! other has finished and gone to work. None may change an event's contents. New collections and
 //! indexes need no step, since set-up creates whatever is missing.
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::bson::{Document, doc};
 
-use super::{BUS, Format, Stamps};
+use super::{BUS, Format, OUTBOX, Stamps, lineage};
 use crate::Result;
 use crate::mongo::code_of;
 
@@ -44,9 +44,16 @@ async fn to_format_2(format: &Format, outdated: &Stamps) -> Result<()> {
     Ok(())
 }
 
-/// Format 3 changes no document. It has other indexes in the place of these, which would only slow writes down.
+/// Format 3 adds lineages. It has other indexes in the place of these, which would only slow writes down.
 async fn to_format_3(format: &Format, outdated: &Stamps) -> Result<()> {
+    if outdated.contains_key(OUTBOX) {
+        lineage::fill_in_outbox(format).await?;
+    }
+    if outdated.contains_key(BUS) {
+        lineage::fill_in_bus(format).await?;
+    }
     let replaced = [
+        ("timers", doc! { "event.causationId": 1, "_id": 1 }),
         ("timers", doc! { "dueAt": 1, "_id": 1 }),
         ("timers", doc! { "event.tenant": 1, "_id": 1 }),
         ("schedules", doc! { "nextAt": 1 }),

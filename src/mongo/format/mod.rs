@@ -3,6 +3,7 @@
 //! All that lies under one prefix has one version. The bus and the outbox each keep a *stamp* with
 //! that number, since either may be there without the other, and a migration raises both.
 
+mod lineage;
 mod migrations;
 mod old_workers;
 mod watch;

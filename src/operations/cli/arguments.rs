@@ -4,7 +4,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::bulk::{RebuildArgs, RemoveArgs, RepairArgs, ReplayArgs};
 use super::environment;
-use super::erase::EraseArgs;
+use super::erase::{EraseArgs, PersonArgs};
 use super::intake::IntakeCommand;
 use super::limit::LimitArgs;
 use super::publish::PublishArgs;
@@ -75,8 +75,13 @@ pub(super) enum Command {
     Replay(ReplayArgs),
     /// Delete finished events and their deliveries
     Purge(PurgeArgs),
-    /// Erase one person's data from events, timers and mail
+    /// Erase one person's data from events, timers, schedules, the intake and mail
     Erase(EraseArgs),
+    /// Print all that is stored about one person, as JSON
+    Export(PersonArgs),
+    /// Seal all events, timers and schedules with the first of RELAYBUS_SEALING_KEYS, so that the others can go
+    #[cfg(feature = "mail")]
+    Reseal(super::reseal::ResealArgs),
     /// Show how long events and mail are kept, or set that for every process
     Retention(RetentionArgs),
     /// Build missing deliveries and key counters again from the events, after a drop or a partial restore

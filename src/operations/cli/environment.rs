@@ -13,6 +13,7 @@ pub(super) const HELP: &str = "\
 Environment:
   MONGODB_URI               The server and the database, such as mongodb://localhost/shop
   RELAYBUS_DASHBOARD_TOKEN  The token for `dashboard`, in place of --token
+  RELAYBUS_SEALING_KEYS     base64 keys of 32 bytes, separated by commas. The first seals, and each opens
   RELAYBUS_WEBHOOK_SECRET   What `relay` signs with: whsec_ and base64. Two, with a comma, rotate one
   RELAYBUS_WEBHOOK_URL      Where `relay` posts to, in place of --url
   RELAYBUS_WEBHOOK_HEADERS  Further headers for `relay`, one a line, such as Authorization: Bearer TOKEN

@@ -1,85 +1,128 @@
-//! `relaybus erase`.
+//! `relaybus erase` and `relaybus export`.
 
-use clap::{ArgGroup, Args};
+use clap::{ArgGroup, Args, ValueEnum};
 use serde_json::{Value, json};
 
 #[cfg(feature = "mail")]
-use super::mail::erase::MailErasureArgs;
+use super::mail::erase::{MailErasureArgs, Queues};
 use super::stores::Stores;
-use super::terminal::{Consent, Terminal};
+use super::terminal::{Consent, Terminal, print_json, tell};
+use crate::common::failure::printable;
+use crate::common::lineage::Label;
+use crate::erasure::Whose;
 use crate::operations::{Admin, Answer};
-use crate::{Erased, Erasure, Events, Operator};
+use crate::{DataItem, Erased, Erasure, Error, Operator};
 
+/// Whose data is meant.
 #[derive(Args)]
 #[command(group(ArgGroup::new("whose").required(true).multiple(true)))]
-pub(super) struct EraseArgs {
-    /// The events and timers of this key, all that they caused, and their mail in every queue
+pub(super) struct PersonArgs {
+    /// All that is about this person, and all that descends from that, in every mail queue too
+    #[arg(long, value_name = "ID", group = "whose", conflicts_with_all = ["key", "tenant"])]
+    subject: Option<String>,
+    /// The same for all that has this key
     #[arg(long, group = "whose", conflicts_with = "tenant")]
     key: Option<String>,
-    /// The same for this tenant, with all of its mail
+    /// The same for this tenant
     #[arg(long, group = "whose")]
     tenant: Option<String>,
     #[cfg(feature = "mail")]
     #[command(flatten)]
     mail: MailErasureArgs,
+    /// Take this mixed item as theirs. It can be repeated
+    #[arg(long, value_name = "ID")]
+    include: Vec<String>,
+    /// Leave this mixed item alone. It can be repeated
+    #[arg(long, value_name = "ID")]
+    exempt: Vec<String>,
+    /// What to do with every other mixed item
+    #[arg(long, ignore_case = true)]
+    mixed: Option<Mixed>,
+    /// Go on, now and in future, although some documents from before the upgrade may be anybody's
+    #[arg(long)]
+    acknowledge_orphans: bool,
+    /// Go on, now and in future, without this outbox, which is gone for good
+    #[arg(long, value_name = "LOCATION")]
+    forget_outbox: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Mixed {
+    Include,
+    Exempt,
+}
+
+#[derive(Args)]
+pub(super) struct EraseArgs {
+    #[command(flatten)]
+    person: PersonArgs,
     /// Of payloads and headers, blank only this field, such as customer.email. Repeat it, or use commas
     #[arg(long = "field", value_name = "PATH", value_delimiter = ',')]
     fields: Vec<String>,
     /// Cancel what is unfinished or a dead letter, in place of refusing
     #[arg(long)]
     cancel: bool,
-    /// Count what would be erased, and change nothing
-    #[arg(long)]
+    /// Count what would be erased, list what stands in the way, and change nothing
+    #[arg(long, conflicts_with_all = ["acknowledge_orphans", "forget_outbox"])]
     dry_run: bool,
     #[command(flatten)]
     consent: Consent,
 }
 
+/// The person, and the stores that may have their data.
+struct Selection {
+    person: PersonArgs,
+    admin: Admin,
+    #[cfg(feature = "mail")]
+    queues: Queues,
+}
+
 impl EraseArgs {
-    pub async fn run(mut self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
-        let has_events = self.key.is_some() || self.tenant.is_some();
-        if !has_events && !self.fields.is_empty() {
-            let problem = "it is for events, and mail is erased whole; add --key or --tenant";
-            return Err(crate::Error::invalid("--field", problem).into());
+    pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+        if !self.person.is_named() && !self.fields.is_empty() {
+            let problem =
+                "it is for events, and mail is erased whole; add --subject, --key or --tenant";
+            return Err(Error::invalid("--field", problem).into());
         }
-        #[cfg(feature = "mail")]
-        let (queues, stores) = self.mail.queues(stores, has_events).await?;
-        let admin = if has_events { stores.admin().await? } else { Admin::new(None) };
-        if let Some(operator) = &admin.operator {
-            self.drop_stray_spaces(operator).await?;
-        }
+        let selection = self.person.select(stores).await?;
         let erase = async |is_dry| -> Answer<Erased> {
             let mut total = Erased::default();
-            if has_events {
-                let operator = admin.operator()?;
-                let erasure = self.of_events(&operator, is_dry);
-                #[cfg(feature = "mail")]
-                let erasure = queues.join(erasure);
-                total = erasure.await?;
+            for (position, mut erasure) in selection.erasures()?.into_iter().enumerate() {
+                // Only the first can have events.
+                erasure =
+                    self.fields.iter().filter(|_| position == 0).fold(erasure, Erasure::field);
+                erasure = if self.cancel { erasure.cancel_unfinished() } else { erasure };
+                total.add(if is_dry { erasure.dry_run() } else { erasure }.await?);
             }
-            #[cfg(feature = "mail")]
-            queues.erase_addresses(&self.mail, self.cancel, is_dry, &mut total).await?;
             Ok(total)
         };
         let found = erase(true).await?;
         let plan = format!("This would erase {}, for good.", describe(&found));
         if self.dry_run {
-            return terminal
-                .show(&view(&found), |_| format!("{plan} Unfinished: {}.", found.unfinished));
+            doubt(&found)
+                .iter()
+                .for_each(|problem| tell(format_args!("It would be refused, since {problem}.")));
+            let lists = listed("Unfinished", &found.cancelled) + &listed("Mixed", &found.mixed);
+            return terminal.show(&view(&found), |_| {
+                format!("{plan} Unfinished: {}.{lists}", found.unfinished)
+            });
         }
-        if found.unfinished > 0 && !self.cancel {
+        let unfinished = || {
             let problem = format!(
-                "its work is unfinished ({} in all), so nothing was changed; `relaybus why` shows that, \
-                 and --cancel ends it",
+                "its work is unfinished ({} in all); --dry-run lists that, and --cancel ends it",
                 found.unfinished
             );
-            return Err(crate::Error::NotErased { problem }.into());
+            (found.unfinished > 0 && !self.cancel).then_some(problem)
+        };
+        if let Some(problem) = doubt(&found).or_else(unfinished) {
+            return Err(Error::NotErased {
+                problem: format!("nothing was changed, since {problem}"),
+            }
+            .into());
         }
         if found != Erased::default() {
-            self.consent.ask(format_args!(
-                "{plan} Unfinished, and cancelled first: {}.",
-                found.unfinished
-            ))?;
+            self.consent
+                .ask(format_args!("{plan}{}", listed("It first cancels", &found.cancelled)))?;
         }
         let erased = erase(false).await?;
         terminal.show(&view(&erased), |_| match erased == Erased::default() {
@@ -87,38 +130,154 @@ impl EraseArgs {
                 "Nothing is left to erase. If you expected something, check its exact spelling."
                     .into()
             }
-            false => format!("Erased {}.", describe(&erased)),
+            false => {
+                format!("Erased {}.{}", describe(&erased), listed("Cancelled", &erased.cancelled))
+            }
         })
     }
+}
 
-    /// Spaces around a name count only if some event has them too.
-    async fn drop_stray_spaces(&mut self, operator: &Operator) -> crate::Result<()> {
-        let filters: [fn(Events, String) -> Events; 2] = [Events::key, Events::tenant];
-        for (name, filter) in [&mut self.key, &mut self.tenant].into_iter().zip(filters) {
-            if let Some(name) = name.as_mut().filter(|name| name.trim() != *name)
-                && operator
-                    .events(&filter(Events::all(), name.clone()))
-                    .limit(1)
-                    .await?
-                    .items
-                    .is_empty()
-            {
-                *name = name.trim().into();
+impl PersonArgs {
+    pub async fn export(self, stores: &Stores) -> anyhow::Result<()> {
+        let selection = self.select(stores).await?;
+        for erasure in selection.erasures()? {
+            if let Some(problem) = doubt(&erasure.dry_run().await?) {
+                return Err(super::Unfinished(format!(
+                    "the export may be incomplete, since {problem}"
+                ))
+                .into());
             }
+        }
+        let mut items = Vec::<Box<serde_json::value::RawValue>>::new();
+        for erasure in selection.erasures()? {
+            items.append(&mut serde_json::from_str(&erasure.export().await?)?);
+        }
+        // A mail can be found by its address as well.
+        let mut seen = std::collections::HashSet::new();
+        let items =
+            Vec::from_iter(items.iter().map(|item| item.get()).filter(|item| seen.insert(*item)));
+        print_json(&format!("[{}]", items.join(",\n")))
+    }
+
+    /// Whether it names more than addresses.
+    fn is_named(&self) -> bool {
+        self.subject.is_some() || self.key.is_some() || self.tenant.is_some()
+    }
+
+    async fn select(self, stores: &Stores) -> Answer<Selection> {
+        #[cfg(feature = "mail")]
+        let (queues, stores) = &self.mail.queues(stores).await?;
+        #[cfg(feature = "mail")]
+        let needs_mongodb = queues.uses_mongodb;
+        #[cfg(not(feature = "mail"))]
+        let needs_mongodb = true;
+        let admin =
+            if self.is_named() && needs_mongodb { stores.admin().await? } else { Admin::new(None) };
+        for location in &self.forget_outbox {
+            admin.operator()?.forget_outbox(location).await?;
+        }
+        if self.acknowledge_orphans {
+            admin.operator()?.acknowledge_orphans().await?;
+        }
+        let mut selection = Selection {
+            person: self,
+            admin,
+            #[cfg(feature = "mail")]
+            queues: queues.clone(),
+        };
+        selection.drop_stray_spaces().await.map(|()| selection)
+    }
+}
+
+impl Selection {
+    /// One for the subject, the key or the tenant, and one for each address in each queue.
+    fn erasures(&self) -> Answer<Vec<Erasure<'_>>> {
+        let PersonArgs { include, exempt, mixed, .. } = &self.person;
+        let mut erasures =
+            Vec::from_iter(self.person.is_named().then(|| self.named()).transpose()?);
+        #[cfg(feature = "mail")]
+        erasures.extend(self.queues.of_addresses(&self.person.mail));
+        let decide = |mut erasure| {
+            erasure = include.iter().map(|id| id.trim()).fold(erasure, Erasure::include);
+            erasure = exempt.iter().map(|id| id.trim()).fold(erasure, Erasure::exempt);
+            match mixed {
+                Some(Mixed::Include) => Erasure::include_mixed(erasure),
+                Some(Mixed::Exempt) => Erasure::exempt_mixed(erasure),
+                None => erasure,
+            }
+        };
+        Ok(erasures.into_iter().map(decide).collect())
+    }
+
+    fn named(&self) -> Answer<Erasure<'_>> {
+        let PersonArgs { subject, key, tenant, .. } = &self.person;
+        let (kind, name) = match (subject, key) {
+            (Some(subject), _) => (Label::Subject, subject),
+            (_, Some(key)) => (Label::Key, key),
+            _ => (Label::Tenant, tenant.as_ref().unwrap_or(const { &String::new() })),
+        };
+        let operator: Option<&Operator> = self.admin.operator.as_ref();
+        let erasure = Erasure::new(Whose::Named(kind, name.clone()), operator);
+        // Mail has keys only through a bus.
+        #[cfg(feature = "mail")]
+        if operator.is_some() || kind != Label::Key && !self.queues.is_empty() {
+            return Ok(self.queues.join(erasure));
+        }
+        self.admin.operator().map(|_| erasure)
+    }
+
+    /// Spaces around a name count only if something is stored under just that name.
+    async fn drop_stray_spaces(&mut self) -> Answer<()> {
+        let PersonArgs { subject, key, tenant, .. } = &self.person;
+        let has_spaces =
+            [subject, key, tenant].into_iter().flatten().any(|name| name.trim() != name);
+        if has_spaces && describe(&self.named()?.dry_run().await?) == describe(&Erased::default()) {
+            let PersonArgs { subject, key, tenant, .. } = &mut self.person;
+            [subject, key, tenant]
+                .into_iter()
+                .flatten()
+                .for_each(|name| *name = name.trim().into());
         }
         Ok(())
     }
+}
 
-    fn of_events<'o>(&self, operator: &'o Operator, is_dry: bool) -> Erasure<'o> {
-        let mut erasure = match &self.key {
-            Some(key) => operator.erase_key(key),
-            None => operator.erase_tenant(self.tenant.clone().unwrap_or_default()),
-        };
-        erasure = self.fields.iter().fold(erasure, Erasure::field);
-        if self.cancel {
-            erasure = erasure.cancel_unfinished();
-        }
-        if is_dry { erasure.dry_run() } else { erasure }
+/// Why it cannot know that it takes all of the person's data and nobody else's, in the command's terms.
+fn doubt(found: &Erased) -> Option<String> {
+    let Erased { missing_outboxes, orphans, declared_schedules, mixed, .. } = found;
+    if !missing_outboxes.is_empty() {
+        return Some(format!(
+            "the bus's handlers have put mail into {missing_outboxes:?}; name a BullMQ queue with --bullmq and --queue, \
+             erase any other from code, or give --forget-outbox for one that is gone"
+        ));
+    }
+    if !declared_schedules.is_empty() {
+        return Some(format!(
+            "a worker's code declares the schedules {declared_schedules:?}, and would store them again; take them out of \
+             the code, and run `relaybus schedule remove`"
+        ));
+    }
+    if *orphans > 0 {
+        return Some(format!(
+            "{orphans} documents from before the upgrade have a cause that was purged, and may be anybody's; give \
+             --acknowledge-orphans once"
+        ));
+    }
+    (!mixed.is_empty()).then(|| {
+        format!(
+            "it cannot tell whether {} mixed items are theirs; `erase --dry-run` lists those, and --include, --exempt \
+             and --mixed decide",
+            mixed.len()
+        )
+    })
+}
+
+fn listed(title: &str, items: &[DataItem]) -> String {
+    let lines = String::from_iter(items.iter().map(|item| format!("\n  {item}")));
+    if items.is_empty() {
+        lines
+    } else {
+        format!("\n{title}:{}", String::from_iter(lines.chars().map(printable)))
     }
 }
 
@@ -126,14 +285,27 @@ fn describe(it: &Erased) -> String {
     let counts = [
         (it.events, "event"),
         (it.timers, "timer"),
+        (it.schedules, "schedule"),
         (it.intake, "intake document"),
         (it.mails, "mail"),
     ];
-    let [a, b, c, d] =
+    let [a, b, c, d, e] =
         counts.map(|(count, name)| format!("{count} {name}{}", if count == 1 { "" } else { "s" }));
-    format!("{a}, {b}, {c} and {d}")
+    format!("{a}, {b}, {c}, {d} and {e}")
 }
 
-fn view(&Erased { events, timers, intake, mails, unfinished }: &Erased) -> Value {
-    json!({ "events": events, "timers": timers, "intake": intake, "mails": mails, "unfinished": unfinished })
+fn view(it: &Erased) -> Value {
+    json!({
+        "events": it.events,
+        "timers": it.timers,
+        "schedules": it.schedules,
+        "intake": it.intake,
+        "mails": it.mails,
+        "unfinished": it.unfinished,
+        "cancelled": it.cancelled,
+        "mixed": it.mixed,
+        "orphans": it.orphans,
+        "declaredSchedules": it.declared_schedules,
+        "missingOutboxes": it.missing_outboxes,
+    })
 }

@@ -28,12 +28,18 @@ pub(super) fn check(matches: &ArgMatches) -> Result<()> {
     if is_given("json") && matches!(command, ("completions" | "relay", _) | ("mail", "work")) {
         unused("json", "this command prints no result");
     }
+    let may_seal =
+        matches!(command, ("publish" | "relay" | "setup" | "reseal", _) | ("schedule", "set"));
+    if is_given("seal_events") && !may_seal {
+        let problem = "this command stores no event; run `relaybus setup --seal-events` instead";
+        return Err(Error::invalid("--seal-events", problem));
+    }
     if is_given("queue") {
         match name {
             _ if is_offline => unused("queue", "this command uses no database"),
             "mail" | "stats" | "retention" | "dashboard" => {}
-            "erase" if inner.value_source("bullmq").is_some() => {}
-            "erase" | "why" | "event" | "doctor" | "setup" => {
+            "erase" | "export" if inner.value_source("bullmq").is_some() => {}
+            "erase" | "export" | "why" | "event" | "doctor" | "setup" => {
                 unused("queue", "this command covers every queue")
             }
             "requeue" | "bury" => return Err(changes_the_bus("resolve")),

@@ -14,6 +14,8 @@ mod mail;
 mod monitoring;
 mod publish;
 mod relay;
+#[cfg(feature = "mail")]
+mod reseal;
 mod retention;
 mod serve;
 mod signal;
@@ -86,6 +88,11 @@ pub fn main() -> ExitCode {
              to the queue's keys"
                 .into()
         }
+        Some(Error::Sealed { .. }) => {
+            "the events are sealed with a key that this process lacks; set RELAYBUS_SEALING_KEYS to the \
+             store's keys. An old key can go only after `relaybus reseal`"
+                .into()
+        }
         Some(Error::Invalid { what: "id secret", problem }) if problem.contains("`id_secret`") => {
             "the queue derives its job ids in another way, so one key would make two mails; set \
              RELAYBUS_ID_SECRET as the queue's other producers have it. If they have an id format of \
@@ -99,6 +106,7 @@ pub fn main() -> ExitCode {
         Some(
             Error::Invalid { .. }
             | Error::Changed { .. }
+            | Error::Sealed { .. }
             | Error::IdReused { .. }
             | Error::KeyReused { .. }
             | Error::UnknownSubscriber { .. }
@@ -152,6 +160,9 @@ async fn run(Cli { stores, json, command }: Cli) -> anyhow::Result<()> {
         Command::Replay(it) => it.run(admin().await?, terminal).await,
         Command::Purge(it) => it.run(admin().await?, terminal).await,
         Command::Erase(it) => it.run(&stores, terminal).await,
+        Command::Export(it) => it.export(&stores).await,
+        #[cfg(feature = "mail")]
+        Command::Reseal(it) => it.run(&stores, terminal).await,
         Command::Retention(it) => it.run(admin().await?, terminal).await,
         Command::Rebuild(it) => it.run(admin().await?, terminal).await,
         Command::Publish(it) => it.run(&stores, terminal).await,

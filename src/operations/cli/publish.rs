@@ -26,6 +26,9 @@ pub(super) struct PublishArgs {
     /// The customer or account that it belongs to
     #[arg(long)]
     tenant: Option<String>,
+    /// A person that it is about. It can be repeated
+    #[arg(long = "subject", value_name = "ID")]
+    subjects: Vec<String>,
 }
 
 impl PublishArgs {
@@ -39,6 +42,7 @@ impl PublishArgs {
         draft = self.key.into_iter().fold(draft, Draft::key);
         draft = self.id.into_iter().fold(draft, Draft::id);
         draft = self.tenant.into_iter().fold(draft, Draft::tenant);
+        draft = self.subjects.iter().map(|id| id.trim()).fold(draft, Draft::about);
         let bus = stores.bus().await?;
         let published = bus.transaction(async |tx| tx.publish(draft).await).await?;
         if published.duplicate {

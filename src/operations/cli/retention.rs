@@ -12,6 +12,7 @@ use super::mail::retention as mail;
 use super::terminal::{Consent, ProgressLine, Terminal, tell};
 use crate::operations::duration::HumanDuration;
 use crate::operations::{Admin, Answer};
+use crate::store::Periods;
 use crate::{Error, Retention, StoredRetention};
 
 const AWAITS_OWNER: &str = "the store has no retention yet, so nothing is purged; give a worker \
@@ -43,6 +44,12 @@ pub(super) struct RetentionArgs {
     /// Keep dead letters until somebody decides them
     #[arg(long, conflicts_with = "dead")]
     keep_dead: bool,
+    /// Purge the counter of a key with no retained event, and none published for this long
+    #[arg(long, value_name = "DURATION")]
+    idle_keys: Option<HumanDuration>,
+    /// Keep the counters of all keys for good
+    #[arg(long, conflicts_with = "idle_keys")]
+    keep_keys: bool,
     #[cfg(feature = "mail")]
     #[command(flatten)]
     mail: mail::MailRetentionArgs,
@@ -50,16 +57,22 @@ pub(super) struct RetentionArgs {
     consent: Consent,
 }
 
-fn retention(finished: Duration, dead: Option<Duration>) -> Retention {
-    dead.map_or(Retention::of(finished), |dead| Retention::new(finished, dead))
+fn retention(Periods { finished, dead, idle_keys }: Periods) -> Retention {
+    let retention = dead.map_or(Retention::of(finished), |dead| Retention::new(finished, dead));
+    idle_keys.into_iter().fold(retention, Retention::idle_keys)
 }
 
-fn describe_events(finished: Option<Duration>, dead: Option<Duration>) -> String {
-    let Some(finished) = finished.map(HumanDuration) else { return "every event".into() };
-    match dead.map(HumanDuration) {
-        Some(dead) => format!("finished events for {finished}, and dead letters for {dead}"),
-        None => format!("finished events for {finished}, and dead letters until they are decided"),
-    }
+fn periods_of(stored: &StoredRetention) -> Option<Periods> {
+    Some(Periods { finished: stored.finished?, dead: stored.dead, idle_keys: stored.idle_keys })
+}
+
+fn describe_events(Periods { finished, dead, idle_keys }: Periods) -> String {
+    let dead =
+        dead.map_or("until they are decided".into(), |dead| format!("for {}", HumanDuration(dead)));
+    let keys = idle_keys
+        .map(|idle| format!(", idle keys for {}", HumanDuration(idle)))
+        .unwrap_or_default();
+    format!("finished events for {}{keys}, and dead letters {dead}", HumanDuration(finished))
 }
 
 impl PurgeArgs {
@@ -71,7 +84,7 @@ impl PurgeArgs {
         };
         let finished = self.finished.map_or(stored_finished, |it| it.0);
         let dead = self.dead.map(|it| it.0).or(stored.dead.map(|dead| dead.max(finished)));
-        let asked = retention(finished, dead);
+        let asked = retention(Periods { finished, dead, idle_keys: stored.idle_keys });
         asked.check()?;
         let obeyed = operator.retention_with(&asked).await?;
         if (obeyed.finished, obeyed.dead) != (Some(finished), dead) {
@@ -81,7 +94,7 @@ impl PurgeArgs {
             self.idle_keys.map(|idle| format!(" Keys idle for {idle} would begin at 1 again."));
         self.consent.ask(format!(
             "This would keep {}, and delete the rest.{}",
-            describe_events(obeyed.finished, obeyed.dead),
+            periods_of(&obeyed).map_or("every event".into(), describe_events),
             keys.unwrap_or_default()
         ))?;
 
@@ -116,7 +129,7 @@ impl RetentionArgs {
         #[cfg(feature = "mail")]
         let mail = self.mail.changed(&admin).await?;
         let changes = [
-            events.map(|(finished, dead)| describe_events(Some(finished), dead)),
+            events.map(describe_events),
             #[cfg(feature = "mail")]
             mail.as_ref().map(mail::describe),
         ];
@@ -125,8 +138,8 @@ impl RetentionArgs {
             self.consent.ask(format!("Every process would keep {kept}, and purge the rest."))?;
             tell("A program that sets a longer retention stores it again when it next starts.");
         }
-        if let Some((finished, dead)) = events {
-            admin.operator()?.set_retention(retention(finished, dead)).await?;
+        if let Some(periods) = events {
+            admin.operator()?.set_retention(retention(periods)).await?;
         }
         #[cfg(feature = "mail")]
         if let Some(mail) = mail {
@@ -135,9 +148,12 @@ impl RetentionArgs {
         show(&admin, terminal).await
     }
 
-    /// The periods for finished events and for dead letters, if a flag changes either.
-    async fn for_events(&self, admin: &Admin) -> Answer<Option<(Duration, Option<Duration>)>> {
-        if self.finished.is_none() && self.dead.is_none() && !self.keep_dead {
+    /// The bus's periods, if a flag changes any.
+    async fn for_events(&self, admin: &Admin) -> Answer<Option<Periods>> {
+        if self.finished.or(self.dead).or(self.idle_keys).is_none()
+            && !self.keep_dead
+            && !self.keep_keys
+        {
             return Ok(None);
         }
         let stored = admin.operator()?.retention().await?;
@@ -145,8 +161,11 @@ impl RetentionArgs {
         let finished = self.finished.map(|it| it.0).or(stored.finished).ok_or_else(unset)?;
         let dead = self.dead.map(|it| it.0).or(stored.dead.map(|dead| dead.max(finished)));
         let dead = dead.filter(|_| !self.keep_dead);
-        retention(finished, dead).check()?;
-        Ok(Some((finished, dead)))
+        let idle_keys =
+            self.idle_keys.map(|it| it.0).or(stored.idle_keys).filter(|_| !self.keep_keys);
+        let periods = Periods { finished, dead, idle_keys };
+        retention(periods).check()?;
+        Ok(Some(periods))
     }
 }
 
@@ -155,11 +174,13 @@ async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
     let mut result = json!({ "events": null, "mail": null });
     let mut lines = Vec::new();
     if let Some(operator) = &admin.operator {
-        let StoredRetention { finished, dead, set_by } = operator.retention().await?;
-        lines.push(line("The bus", finished.map(|_| describe_events(finished, dead)), &set_by));
+        let stored = operator.retention().await?;
+        lines.push(line("The bus", periods_of(&stored).map(describe_events), &stored.set_by));
+        let StoredRetention { finished, dead, idle_keys, set_by } = stored;
         result["events"] = json!({
             "finishedSeconds": seconds(finished),
             "deadSeconds": seconds(dead),
+            "idleKeysSeconds": seconds(idle_keys),
             "setBy": set_by,
         });
     }

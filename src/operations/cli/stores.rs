@@ -18,11 +18,22 @@ pub(super) struct Stores {
     #[cfg(feature = "mail")]
     #[arg(long, global = true, default_value = "mail")]
     pub queue: String,
+    /// Seal the events, timers and schedules from now on, with RELAYBUS_SEALING_KEYS. The store remembers this
+    #[cfg(feature = "mail")]
+    #[arg(long, global = true)]
+    pub seal_events: bool,
 }
 
 /// Whether a database with these collections has any of a store's.
 pub(super) fn is_in_use(schema: &[CollectionSchema], collections: &[String]) -> bool {
     schema.iter().any(|it| collections.contains(&it.name))
+}
+
+/// The keys may be only for mail, so they seal no events unless the store is sealed.
+fn with_keys(events: MongoEventStore) -> Result<MongoEventStore> {
+    #[cfg(feature = "mail")]
+    let events = super::mail::codec()?.into_iter().fold(events, MongoEventStore::standby_codec);
+    Ok(events)
 }
 
 impl Stores {
@@ -33,7 +44,9 @@ impl Stores {
         let events = self.events(&db);
         let mut admin = Admin::new(None);
         if is_in_use(&events.schema(), &collections) {
-            admin.operator = Some(RelayBus::new(events.manual_schema()).await?.operator());
+            admin.operator = Some(
+                RelayBus::new(with_keys(events)?.manual_schema().without_key()).await?.operator(),
+            );
         }
         #[cfg(feature = "mail")]
         {
@@ -44,7 +57,20 @@ impl Stores {
 
     /// The bus, which is set up if need be.
     pub async fn bus(&self) -> Result<RelayBus> {
-        RelayBus::new(self.events(&database().await?)).await
+        RelayBus::new(self.sealing_as_asked().await?).await
+    }
+
+    pub async fn sealing_as_asked(&self) -> Result<MongoEventStore> {
+        let events = self.events(&database().await?);
+        #[cfg(feature = "mail")]
+        if self.seal_events {
+            let problem = "there is no key; set RELAYBUS_SEALING_KEYS, say to the output of `openssl rand -base64 32`";
+            return Ok(events.codec(
+                super::mail::codec()?
+                    .ok_or_else(|| crate::Error::invalid("--seal-events", problem))?,
+            ));
+        }
+        with_keys(events)
     }
 
     pub async fn set_up(&self, shard: bool) -> Result<()> {
@@ -57,6 +83,10 @@ impl Stores {
         };
         #[cfg(feature = "mail")]
         self.set_up_mail(&db, shard).await?;
+        #[cfg(feature = "mail")]
+        if self.seal_events {
+            self.bus().await?;
+        }
         Ok(())
     }
 

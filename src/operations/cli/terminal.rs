@@ -40,11 +40,18 @@ impl Terminal {
             let all = as_text(result).trim_end().to_owned() + &String::from_iter(notes);
             return print(&String::from_iter(all.chars().map(printable)));
         }
-        // JSON lets these stand, and a terminal would obey them.
-        let escape =
-            |c: char| if printable(c) == c { c.into() } else { format!("\\u{:04x}", u32::from(c)) };
-        print(&String::from_iter(format!("{result:#}").chars().map(escape)))
+        print_json(&format!("{result:#}"))
     }
+}
+
+pub(super) fn print_json(json: &str) -> anyhow::Result<()> {
+    // JSON lets these stand in its texts, and a terminal would obey them. It has a carriage return only as white space.
+    let escape = |c: char| match c {
+        '\r' => " ".into(),
+        _ if printable(c) == c => c.into(),
+        _ => format!("\\u{:04x}", u32::from(c)),
+    };
+    print(&String::from_iter(json.chars().map(escape)))
 }
 
 impl Consent {

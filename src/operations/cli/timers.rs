@@ -11,6 +11,7 @@ use super::tables;
 use super::terminal::Terminal;
 use crate::bus::{Calendar, check_terms, interval_of, recurrence_of};
 use crate::common::instant::instant;
+use crate::common::lineage;
 use crate::common::payload::named;
 use crate::operations::input::Paging;
 use crate::operations::timers::{self, ScheduleAction, WhichTimer};
@@ -89,6 +90,9 @@ pub(super) struct Terms {
     /// Their tenant
     #[arg(long)]
     tenant: Option<String>,
+    /// A person that they are about. It can be repeated
+    #[arg(long = "subject", value_name = "ID")]
+    subjects: Vec<String>,
     /// Which missed ticks to publish after downtime: latest, none or all
     #[arg(long, value_name = "WHICH", default_value = "latest")]
     missed: String,
@@ -177,6 +181,9 @@ impl Terms {
             event_type: self.event_type.trim().into(),
             key: self.key.unwrap_or_else(|| Schedule::default_key(&name)),
             tenant: self.tenant,
+            lineage: lineage::of_subjects(&Vec::from_iter(
+                self.subjects.iter().map(|id| id.trim().into()),
+            ))?,
             payload,
             ..EventTemplate::default()
         };

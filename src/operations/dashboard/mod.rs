@@ -49,7 +49,11 @@ pub struct Dashboard<S = ClientSession> {
 impl<S: Send + 'static> Dashboard<S> {
     /// A closed dashboard. Once opened, it answers at `localhost` and at IP addresses.
     pub fn new(bus: &RelayBus<S>) -> Self {
-        Self { admin: Admin::new(Some(bus.operator())), opener: None, access: Access::default() }
+        Self {
+            admin: Admin::new(Some(bus.operator().opening_sealed(false))),
+            opener: None,
+            access: Access::default(),
+        }
     }
 
     #[cfg(feature = "cli")]
@@ -79,6 +83,12 @@ impl<S: Send + 'static> Dashboard<S> {
     /// the router. If it has a [`token`](Self::token) too, that is still asked for.
     pub fn behind_own_login(mut self) -> Self {
         self.access.is_behind_login = true;
+        self
+    }
+
+    /// Shows sealed payloads, headers and failure texts, by the key of its bus. By default it opens none of those.
+    pub fn open_sealed(mut self) -> Self {
+        self.admin.operator = self.admin.operator.map(|operator| operator.opening_sealed(true));
         self
     }
 

@@ -98,7 +98,11 @@ pub(super) fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         Effect::Park => Row { lane: DeliveryLane::Parked, ..row },
         Effect::Sort => Row { lane: DeliveryLane::Tenant, ..row },
         Effect::Unpark => Row { lane: DeliveryLane::Ready, ..row },
-        Effect::ReplaceFailures(failures) => Row { failures, ..row },
+        Effect::ReplaceFailures { failures, answer } => {
+            let with_answer =
+                |it: Box<PutOff>| Box::new(PutOff { answer: answer.or(it.answer), ..*it });
+            Row { failures, put_off: row.put_off.map(with_answer), ..row }
+        }
         Effect::Touch => row,
     }
 }

@@ -63,6 +63,10 @@ impl EventQueries<MemorySession> for Tables {
         self.events(conn, ids).await
     }
 
+    async fn envelopes_of(&self, conn: &mut Conn<'_>, ids: &[&str]) -> Result<Vec<StoredEvent>> {
+        self.events(conn, ids).await
+    }
+
     async fn mark_cancelled(&self, conn: &mut Conn<'_>, id: &str, now: Timestamp) -> Result<()> {
         let write = |db: &mut Step<'_>| {
             self.edit_event(db, id, |event| StoredEvent {
@@ -74,8 +78,8 @@ impl EventQueries<MemorySession> for Tables {
         self.client.write(conn.session, "mark_cancelled", write).await
     }
 
-    async fn store_erased(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
-        let write = self.client.write_each(conn.session, "store_erased", events, |db, event| {
+    async fn store_contents(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
+        let write = self.client.write_each(conn.session, "store_contents", events, |db, event| {
             let StoredEvent { id, payload, headers, erased, .. } = event.clone();
             self.edit_event(db, &id, |stored| StoredEvent { payload, headers, erased, ..stored })
         });

@@ -23,6 +23,10 @@ impl HistoryQueries<MemorySession> for Tables {
                 && query.causes.as_ref().is_none_or(|ids| {
                     event.causation_id.as_ref().is_some_and(|id| ids.contains(id))
                 })
+                && query
+                    .labels
+                    .as_ref()
+                    .is_none_or(|all| all.iter().any(|it| event.lineage.contains(it)))
                 && query.correlation.as_ref().is_none_or(|id| *id == event.correlation_id)
                 && (query.since..query.until).contains(&event.at)
                 && query
@@ -96,6 +100,34 @@ impl HistoryQueries<MemorySession> for Tables {
             db.put(self.purged, ONLY, latest)
         };
         self.client.write(conn.session, "note_purged", write).await
+    }
+
+    async fn event_ids(
+        &self,
+        conn: &mut Conn<'_>,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let read = |db: &Step<'_>| {
+            db.all(self.events)
+                .map(|it| &it.id)
+                .filter(|id| id.as_str() > after)
+                .take(limit)
+                .cloned()
+                .collect()
+        };
+        self.client.read(conn.session, "event_ids", read).await
+    }
+
+    async fn key_cursor(&self, conn: &mut Conn<'_>) -> Result<String> {
+        let read = |db: &Step<'_>| db.get(self.key_cursor, ONLY).cloned().unwrap_or_default();
+        self.client.read(conn.session, "key_cursor", read).await
+    }
+
+    async fn set_key_cursor(&self, conn: &mut Conn<'_>, after: &str) -> Result<()> {
+        self.client
+            .write(conn.session, "set_key_cursor", |db| db.put(self.key_cursor, ONLY, after.into()))
+            .await
     }
 
     async fn counters(

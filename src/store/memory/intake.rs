@@ -11,7 +11,7 @@ use crate::common::clock::Timestamp;
 use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
 use crate::store::{
     Arrival, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, SetAsideQuery,
-    StoredSetAside, Wake, Whose,
+    StoredSetAside, Wake,
 };
 use crate::{CancellationToken, Result};
 
@@ -137,22 +137,6 @@ impl IntakeQueries<MemorySession> for Tables {
         self.client.read(conn.session, "count_intake", read).await
     }
 
-    async fn count_arrivals_of(&self, conn: &mut Conn<'_>, owner: &Whose) -> Result<u64> {
-        self.client
-            .read(conn.session, "count_arrivals_of", |db| self.arrival_ids(db, owner).len() as u64)
-            .await
-    }
-
-    async fn delete_arrivals_of(&self, conn: &mut Conn<'_>, owner: &Whose) -> Result<u64> {
-        let write = |db: &mut Step<'_>| {
-            self.arrival_ids(db, owner)
-                .iter()
-                .map(|id| db.delete(self.intake, &row_of(id)).map(u64::from))
-                .sum()
-        };
-        self.client.write(conn.session, "delete_arrivals_of", write).await
-    }
-
     async fn watch_intake(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
         self.client.watch(self.intake_changes.subscribe(), |_| wake(News::Intake), stop).await;
         Ok(())
@@ -188,13 +172,6 @@ impl Tables {
         };
         let set_aside = db.all(self.intake).filter(|it| !is_waiting(it));
         set_aside.map(|it| arrival::read_set_aside(id_of(it), it)).filter(is_selected).collect()
-    }
-
-    fn arrival_ids(&self, db: &Step<'_>, owner: &Whose) -> Vec<DocumentId> {
-        let is_owned = |it: &&Document| {
-            owner.has(key_of(it).as_deref(), arrival::key_of(it.get("tenant")).as_deref())
-        };
-        db.all(self.intake).filter(is_owned).map(id_of).collect()
     }
 }
 

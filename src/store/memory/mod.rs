@@ -10,6 +10,7 @@ mod history;
 mod intake;
 mod limits;
 mod network;
+mod personal;
 mod put_off;
 mod registry;
 mod server;
@@ -31,12 +32,14 @@ pub(crate) use self::server::Step;
 pub use self::session::MemorySession;
 use self::session::{MemoryTransactor, Starter};
 pub(crate) use self::table::Table;
+use super::ErasureNotes;
 use super::{
     Backend, EventStore, EventTemplate, FiringLeases, Hint, IdGenerator, KeyCounter, LimitRecord,
     ReplayMark, RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription,
     WorkerHeartbeat, uuid_v7,
 };
 use crate::common::clock::Timestamp;
+use crate::common::lineage::SharedLineage;
 use crate::{Clock, Result};
 
 type Conn<'s> = crate::common::session::Conn<'s, MemorySession>;
@@ -66,6 +69,10 @@ pub(crate) struct Tables {
     firing: Table<FiringLeases>,
     replays: Table<ReplayMark>,
     purged: Table<Timestamp>,
+    key_cursor: Table<String>,
+    /// Each with the time at which it was last known to be in use.
+    lineages: Table<(SharedLineage, Timestamp)>,
+    erasure_notes: Table<ErasureNotes>,
     /// Each with its subscriber.
     limits: Table<(String, LimitRecord)>,
     subscriptions: Table<Subscription>,
@@ -104,6 +111,9 @@ impl MemoryEventStore {
             firing: server.table(|_| false),
             replays: server.table(|_| false),
             purged: server.table(|_| false),
+            key_cursor: server.table(|_| false),
+            lineages: server.table(|_| false),
+            erasure_notes: server.table(|_| false),
             limits: server.table(|_| false),
             subscriptions: server.table(|_| false),
             workers: server.table(|_| false),
@@ -134,6 +144,8 @@ impl MemoryEventStore {
             renewals: transactor(Starter::Bus),
             pool: None,
             new_id: self.new_id,
+            sealer: Arc::default(),
+            home: super::Home::Memory(Default::default()),
         }
     }
 }

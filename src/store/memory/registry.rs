@@ -87,6 +87,11 @@ impl RegistryQueries for Tables {
             .await
     }
 
+    /// Nothing is sealed in memory.
+    async fn renew_key_check(&self) -> Result<()> {
+        Ok(())
+    }
+
     async fn retention(&self) -> Result<RetentionPolicy> {
         let settings = self
             .client

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::store::{
     EventTemplate, StoredEvent, StoredSchedule, StoredTimer, TickTimes, TimerId, TimerQueries,
-    TimerQuery, TimersOf,
+    TimerQuery,
 };
 
 #[async_trait]
@@ -50,22 +50,6 @@ impl TimerQueries<MemorySession> for Tables {
             timers.into_iter().take(query.limit).cloned().collect()
         };
         self.client.read(conn.session, "timers", read).await
-    }
-
-    async fn count_timers(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
-        self.client
-            .read(conn.session, "count_timers", |db| self.timer_ids(db, which).len() as u64)
-            .await
-    }
-
-    async fn delete_timers_of(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
-        let write = |db: &mut Step<'_>| {
-            self.timer_ids(db, which)
-                .iter()
-                .map(|id| db.delete(self.timers, id).map(u64::from))
-                .sum()
-        };
-        self.client.write(conn.session, "delete_timers_of", write).await
     }
 
     async fn full_timers(
@@ -162,22 +146,5 @@ impl TimerQueries<MemorySession> for Tables {
         self.client
             .write(conn.session, "delete_schedule", |db| db.delete(self.schedules, name))
             .await
-    }
-}
-
-impl Tables {
-    fn timer_ids(&self, db: &Step<'_>, which: &TimersOf) -> Vec<String> {
-        let is_selected =
-            |EventTemplate { key, tenant, causation_id, .. }: &EventTemplate| match which {
-                TimersOf::Owner(owner) => owner.has(Some(key), tenant.as_deref()),
-                TimersOf::Causes(ids, owner) => {
-                    causation_id.as_ref().is_some_and(|id| ids.contains(id))
-                        && !owner.has(Some(key), tenant.as_deref())
-                }
-            };
-        db.all(self.timers)
-            .filter(|(_, event)| is_selected(event))
-            .map(|(it, _)| it.id.text())
-            .collect()
     }
 }

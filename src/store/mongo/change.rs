@@ -99,8 +99,12 @@ fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
         Effect::Park => update.set("lane", "parked"),
         Effect::Unpark => update.set("lane", "ready"),
         Effect::Sort => update.set("lane", "tenant").with("$max", "tenant", ""),
-        Effect::ReplaceFailures(failures) => {
-            update.set("failures", Vec::from_iter(failures.iter().map(failure_document)))
+        Effect::ReplaceFailures { failures, answer } => {
+            let update =
+                update.set("failures", Vec::from_iter(failures.iter().map(failure_document)));
+            answer
+                .iter()
+                .fold(update, |update, it| update.set("putOff.answer", failure_document(it)))
         }
         Effect::Touch => update.add("touches"),
     }

@@ -45,6 +45,7 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         // Outside a transaction, `mongos` sends a write for many shards to all of them unchecked.
         // It then counts the copies that a moved chunk left behind, and can miss a row on the move.
         let one_by_one = self.is_sharded && !conn.in_transaction;
+        let changes = &*self.seal_failures(changes).await?;
         let statements = changes
             .iter()
             .flat_map(|change| change::statements(change, self.is_sharded, one_by_one, now));

@@ -1,11 +1,13 @@
 //! Events and deliveries as documents. Reading skips unknown fields, which a later release may add.
 
-use mongodb::bson::{self, Bson, Document, doc};
+use mongodb::bson::spec::BinarySubtype;
+use mongodb::bson::{self, Binary, Bson, Document, doc};
 use serde::Deserialize;
 
 use super::payload;
 use super::put_off::PutOffDocument;
 use crate::common::clock::Timestamp;
+use crate::common::lineage::Lineage;
 use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
 use crate::store::{
     DeliveryLane, DeliveryState, ErasedPart, LeaseMark, Replayed, Route, Row, StoredEvent, Target,
@@ -42,6 +44,9 @@ pub(super) struct EventDocument<L = Vec<String>> {
     #[serde(default)]
     payload: Bson,
     payload_json: Option<String>,
+    sealed: Option<Binary>,
+    #[serde(default)]
+    lineage: Lineage,
 }
 
 /// A pair, since a header's name may be no good as a field's.
@@ -80,6 +85,8 @@ impl<L: Into<Option<Vec<String>>>> From<EventDocument<L>> for StoredEvent {
             causation_id: event.causation_id,
             subscribers: event.subscribers.into().unwrap_or_default(),
             payload: event.payload_json.unwrap_or_else(|| payload::to_json(&event.payload)),
+            sealed: event.sealed.map(|it| it.bytes),
+            lineage: event.lineage,
             unreadable: None,
         }
     }
@@ -99,7 +106,7 @@ pub(super) fn salvage_event(document: Document) -> Option<StoredEvent> {
     Some(StoredEvent { unreadable: Some(format!("in its event, {problem}")), ..event.into() })
 }
 
-pub(super) fn new_event(event: &StoredEvent) -> Document {
+pub(super) fn new_event(event: &StoredEvent, sealed: Option<Vec<u8>>) -> Document {
     let mut document = doc! {
         "_id": &event.id,
         "type": &event.event_type,
@@ -108,7 +115,6 @@ pub(super) fn new_event(event: &StoredEvent) -> Document {
         "correlationId": &event.correlation_id,
         "subscribers": &event.subscribers,
     };
-    let headers = headers(&event.headers);
     let trace = event.trace.as_ref();
     let optional = [
         ("key", event.key.as_ref().map(Bson::from)),
@@ -117,7 +123,7 @@ pub(super) fn new_event(event: &StoredEvent) -> Document {
         ("delayedUntil", event.delayed_until.map(Bson::from)),
         ("timer", event.timer.as_ref().map(Bson::from)),
         ("tick", event.is_tick.then_some(true.into())),
-        ("headers", (!headers.is_empty()).then(|| headers.into())),
+        ("lineage", (!event.lineage.is_empty()).then(|| Bson::from_iter(&event.lineage))),
         ("traceparent", trace.map(|trace| trace.traceparent().into())),
         ("tracestate", trace.and_then(TraceContext::tracestate).map(Bson::from)),
         ("causationId", event.causation_id.as_ref().map(Bson::from)),
@@ -125,23 +131,38 @@ pub(super) fn new_event(event: &StoredEvent) -> Document {
     for (field, value) in optional {
         value.map(|value| document.insert(field, value));
     }
-    match payload::to_bson(&event.payload) {
-        Some(payload) => document.insert("payload", payload),
-        None => document.insert("payloadJson", &event.payload),
-    };
+    document.extend(contents(event, sealed));
     document
 }
 
-/// The update that leaves an event with these contents.
-pub(super) fn erasure(event: &StoredEvent) -> Document {
-    let part = if event.is_erased() { "whole" } else { "fields" };
-    let mut set = doc! { "erased": part, "headers": headers(&event.headers) };
-    let (field, value, other) = match payload::to_bson(&event.payload) {
-        Some(payload) => ("payload", payload, "payloadJson"),
-        None => ("payloadJson", event.payload.as_str().into(), "payload"),
+/// The fields that may hold an event's contents.
+pub(super) const CONTENTS: [&str; 4] = ["payload", "payloadJson", "headers", "sealed"];
+
+fn contents(event: &StoredEvent, sealed: Option<Vec<u8>>) -> Document {
+    if let Some(sealed) = sealed {
+        return doc! { "sealed": bytes(sealed) };
+    }
+    let mut contents = match payload::to_bson(&event.payload) {
+        Some(payload) => doc! { "payload": payload },
+        None => doc! { "payloadJson": &event.payload },
     };
-    set.insert(field, value);
-    doc! { "$set": set, "$unset": { other: "" } }
+    if !event.headers.is_empty() {
+        contents.insert("headers", headers(&event.headers));
+    }
+    contents
+}
+
+pub(super) fn bytes(bytes: Vec<u8>) -> Binary {
+    Binary { subtype: BinarySubtype::Generic, bytes }
+}
+
+/// The update that leaves an event with these contents.
+pub(super) fn new_contents(event: &StoredEvent, sealed: Option<Vec<u8>>) -> Document {
+    let mut set = contents(event, sealed);
+    let others = CONTENTS.into_iter().filter(|field| !set.contains_key(field));
+    let unset = Document::from_iter(others.map(|field| (field.into(), "".into())));
+    event.erased.map(|_| set.insert("erased", if event.is_erased() { "whole" } else { "fields" }));
+    doc! { "$set": set, "$unset": unset }
 }
 
 #[derive(Deserialize)]

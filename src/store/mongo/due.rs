@@ -158,7 +158,7 @@ impl DueQueries<ClientSession> for MongoStore {
 }
 
 impl MongoStore {
-    fn collection_of(&self, origin: Origin) -> &Collection<Document> {
+    pub(super) fn collection_of(&self, origin: Origin) -> &Collection<Document> {
         match origin {
             Origin::Timers => &self.timers,
             Origin::Schedules => &self.schedules,
@@ -245,7 +245,7 @@ pub(super) fn with_ids(ids: &[impl std::borrow::Borrow<DocumentId>]) -> Document
     doc! { "$or": [values, { "$expr": { "$in": [hash_of_id(), hashes] } }] }
 }
 
-fn by_id() -> Hint {
+pub(super) fn by_id() -> Hint {
     Hint::Keys(doc! { "_id": 1 })
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use async_trait::async_trait;
+use futures::future::try_join_all;
 use mongodb::bson::{Document, doc};
 use mongodb::options::{FindOptions, InsertOneModel, ReturnDocument};
 use mongodb::{ClientSession, Collection};
@@ -56,7 +57,7 @@ impl EventQueries<ClientSession> for MongoStore {
         events: &[StoredEvent],
         rows: &[Row],
     ) -> Result<()> {
-        let events: Vec<_> = events.iter().map(documents::new_event).collect();
+        let events = self.sealing(events, documents::new_event).await?;
         // A subscriber's rows are claimed together, so they should share the server's pages.
         let mut rows = Vec::from_iter(rows);
         rows.sort_by_key(|row| &row.subscriber);
@@ -84,16 +85,23 @@ impl EventQueries<ClientSession> for MongoStore {
         self.find_by_id::<Option<Vec<String>>>(conn, ids, Some(doc! { "subscribers": 0 })).await
     }
 
+    async fn envelopes_of(&self, conn: &mut Conn<'_>, ids: &[&str]) -> Result<Vec<StoredEvent>> {
+        let left_out =
+            documents::CONTENTS.into_iter().chain(["subscribers"]).map(|it| (it.into(), 0.into()));
+        self.find_by_id::<Option<Vec<String>>>(conn, ids, Some(left_out.collect())).await
+    }
+
     async fn mark_cancelled(&self, conn: &mut Conn<'_>, id: &str, now: Timestamp) -> Result<()> {
         let mark = doc! { "$set": { "cancelledAt": now, "quietSince": now } };
         self.events.update_one(doc! { "_id": id }, mark).session(&mut *conn.session).await?;
         Ok(())
     }
 
-    async fn store_erased(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
-        let erase =
-            |it: &StoredEvent| Statement::one(doc! { "_id": &it.id }, documents::erasure(it));
-        let statements = events.iter().map(erase).collect();
+    async fn store_contents(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
+        let replace = |it: &StoredEvent, sealed| {
+            Statement::one(doc! { "_id": &it.id }, documents::new_contents(it, sealed))
+        };
+        let statements = self.sealing(events, replace).await?;
         mongo::update(conn, self.namespace(&self.events), statements).await.map(drop)
     }
 
@@ -140,6 +148,16 @@ impl EventQueries<ClientSession> for MongoStore {
 }
 
 impl MongoStore {
+    /// Makes something of each event and its sealed contents. A codec may have to ask a server, so they go at once.
+    async fn sealing<T>(
+        &self,
+        events: &[StoredEvent],
+        make: impl Fn(&StoredEvent, Option<Vec<u8>>) -> T,
+    ) -> Result<Vec<T>> {
+        let sealed = try_join_all(events.iter().map(|event| self.sealer.seal_event(event))).await?;
+        Ok(events.iter().zip(sealed).map(|(event, sealed)| make(event, sealed)).collect())
+    }
+
     async fn find_by_id<L: DeserializeOwned + Into<Option<Vec<String>>> + Send + Sync>(
         &self,
         conn: &mut Conn<'_>,
@@ -163,7 +181,8 @@ impl MongoStore {
     ) -> Result<Vec<StoredEvent>> {
         let events = self.events.clone_with_type::<EventDocument>();
         let find = events.find(filter).with_options(options);
-        let find = find.projection(doc! { "payload": 0, "payloadJson": 0, "headers": 0 });
+        let find = find
+            .projection(documents::CONTENTS.into_iter().map(|it| (it.into(), 0.into())).collect());
         collect(
             self.schema.check_index(find.session(&mut *conn.session).await).await?,
             conn.session,

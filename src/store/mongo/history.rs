@@ -17,7 +17,8 @@ use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
 use crate::mongo::{
-    self, READ_TIME, Statement, binary, collect, first, int, is_not_offered, one_batch, uuid_of,
+    self, READ_TIME, Statement, binary, collect, first, first_with, int, is_not_offered, one_batch,
+    uuid_of,
 };
 use crate::store::{EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, StoredEvent};
 
@@ -52,6 +53,10 @@ impl HistoryQueries<ClientSession> for MongoStore {
         let by_time = doc! { "at": direction, "_id": direction };
         let mut common = Document::new();
         query.causes.as_ref().map(|ids| common.insert("causationId", doc! { "$in": ids }));
+        query
+            .labels
+            .as_ref()
+            .map(|it| common.insert("lineage", doc! { "$exists": true, "$in": it }));
         query.correlation.as_ref().map(|id| common.insert("correlationId", id));
         query.tenant.as_ref().map(|tenant| common.insert("tenant", tenant));
         let types = self.names_among(conn, query.types.as_deref()).await?;
@@ -64,6 +69,7 @@ impl HistoryQueries<ClientSession> for MongoStore {
             return self.find_envelopes(conn, common, options).await;
         }
         let narrowest = (query.causes.as_ref().map(|_| indexes::cause()))
+            .or_else(|| query.labels.as_ref().map(|_| indexes::lineage()))
             .or_else(|| query.correlation.as_ref().map(|_| indexes::correlation()))
             .or_else(|| query.tenant.as_ref().map(|_| indexes::tenant()));
         if let Some(index) = narrowest {
@@ -162,6 +168,30 @@ impl HistoryQueries<ClientSession> for MongoStore {
 
     async fn note_purged(&self, conn: &mut Conn<'_>, through: Timestamp) -> Result<()> {
         self.set_note(conn, "purge", doc! { "$max": { "through": through } }).await
+    }
+
+    async fn event_ids(
+        &self,
+        conn: &mut Conn<'_>,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let options =
+            first_with(limit, doc! { "_id": 1 }, doc! { "_id": 1 }, doc! { "value": "$_id" });
+        let events = self.events.clone_with_type::<Grouped<String>>();
+        let find = events.find(doc! { "_id": { "$gt": after } }).with_options(options);
+        let found: Vec<Grouped<_>> =
+            collect(find.session(&mut *conn.session).await?, conn.session).await?;
+        Ok(found.into_iter().map(|id| id.value).collect())
+    }
+
+    async fn key_cursor(&self, conn: &mut Conn<'_>) -> Result<String> {
+        let note = self.note::<Document>(conn, "idleKeys").await?.unwrap_or_default();
+        Ok(note.get_str("after").unwrap_or_default().into())
+    }
+
+    async fn set_key_cursor(&self, conn: &mut Conn<'_>, after: &str) -> Result<()> {
+        self.set_note(conn, "idleKeys", doc! { "$set": { "after": after } }).await
     }
 
     async fn counters(

@@ -115,24 +115,40 @@ pub(super) fn parked_by_key(origin: Origin) -> Document {
     }
 }
 
-/// Timers that have a cause.
-pub(super) fn timers_by_cause() -> Document {
-    doc! { "event.causationId": 1, "_id": 1 }
+/// The field with the labels of an origin's items. Those of the intake have only the names of their subjects.
+pub(super) fn lineage_field(origin: Origin) -> &'static str {
+    if origin == Origin::Intake { "subjects" } else { "event.lineage" }
+}
+
+/// Events by each label of their lineage.
+pub(super) fn lineage() -> Document {
+    doc! { "lineage": 1, "at": 1, "_id": 1 }
+}
+
+/// Shared lineages, by each of their labels.
+pub(super) fn shared_by_label() -> Document {
+    doc! { "lineage": 1 }
+}
+
+/// Shared lineages, in the order that purge looks at them.
+pub(super) fn shared_by_use() -> Document {
+    doc! { "usedAt": 1 }
+}
+
+pub(super) fn of_shared_lineages() -> Vec<IndexModel> {
+    vec![index("lineage", shared_by_label(), None), index("purge", shared_by_use(), None)]
 }
 
 pub(super) fn of_origin(origin: Origin) -> Vec<IndexModel> {
     let parked = if origin == Origin::Intake { "_parked" } else { "parked" };
-    let mut indexes = vec![
+    let lineage = lineage_field(origin);
+    vec![
         index("lane", due(origin), None),
         index("turn", due_by_tenant(origin), None),
         index("key", due_by_key(origin), None),
         index("parked", parked_by_key(origin), Some(doc! { parked: true })),
-    ];
-    if origin == Origin::Timers {
-        let has_cause = doc! { "event.causationId": { "$gt": "" } };
-        indexes.push(index("cause", timers_by_cause(), Some(has_cause)));
-    }
-    indexes
+        index("lineage", doc! { lineage: 1 }, Some(doc! { lineage: { "$exists": true } })),
+    ]
 }
 
 pub(super) fn of_deliveries() -> Vec<IndexModel> {
@@ -156,6 +172,7 @@ pub(super) fn of_events() -> Vec<IndexModel> {
         index("cause", cause(), having("causationId")),
         index("correlation", correlation(), None),
         index("tenant", tenant(), having("tenant")),
+        index("lineage", lineage(), having("lineage")),
         index("timer", fired(), having("timer")),
     ]
 }

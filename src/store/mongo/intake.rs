@@ -12,7 +12,7 @@ use crate::mongo::{self, READ_TIME, Statement, first, one_batch};
 use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
 use crate::store::{
     Arrival, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, Origin, SetAsideQuery,
-    StoredSetAside, Wake, Whose,
+    StoredSetAside, Wake,
 };
 use crate::{CancellationToken, Result};
 
@@ -142,7 +142,9 @@ impl IntakeQueries<ClientSession> for MongoStore {
     }
 
     async fn delete_set_aside(&self, conn: &mut Conn<'_>, which: &SetAsideQuery) -> Result<u64> {
-        self.delete_selected(conn, set_aside_selection(which)).await
+        let (filter, index) = set_aside_selection(which);
+        let delete = self.intake.delete_many(filter).hint(Hint::Keys(index));
+        Ok(self.schema.check_index(delete.session(&mut *conn.session).await).await?.deleted_count)
     }
 
     async fn count_intake(
@@ -180,14 +182,6 @@ impl IntakeQueries<ClientSession> for MongoStore {
         Ok(counts)
     }
 
-    async fn count_arrivals_of(&self, conn: &mut Conn<'_>, owner: &Whose) -> Result<u64> {
-        self.count_selected(conn, owned_by(owner), u32::MAX.into()).await
-    }
-
-    async fn delete_arrivals_of(&self, conn: &mut Conn<'_>, owner: &Whose) -> Result<u64> {
-        self.delete_selected(conn, owned_by(owner)).await
-    }
-
     async fn watch_intake(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
         let inserts = doc! { "operationType": "insert" };
         mongo::watch(self.intake.clone(), inserts, &["_id"], &|_| wake(News::Intake), stop).await
@@ -201,20 +195,10 @@ fn by_key() -> Document {
     indexes::due_by_key(Origin::Intake)
 }
 
-fn owned_by(owner: &Whose) -> Selection {
-    match owner {
-        Whose::Key(key) => (doc! { "key": { "$in": arrival::forms_of(key) } }, by_key()),
-        Whose::Tenant(tenant) => (
-            doc! { "tenant": { "$in": arrival::forms_of(tenant) } },
-            indexes::due_by_tenant(Origin::Intake),
-        ),
-    }
-}
-
 fn set_aside_selection(which: &SetAsideQuery) -> Selection {
     let (mut filter, index) = match which {
         SetAsideQuery::All => (Document::new(), indexes::due(Origin::Intake)),
-        SetAsideQuery::Key(key) => owned_by(&Whose::Key(key.clone())),
+        SetAsideQuery::Key(key) => (doc! { "key": { "$in": arrival::forms_of(key) } }, by_key()),
         SetAsideQuery::Ids(ids) => (with_ids(ids), doc! { "_id": 1 }),
     };
     filter.insert(SET_ASIDE, doc! { "$ne": null });
@@ -282,14 +266,5 @@ impl MongoStore {
     ) -> Result<u64> {
         let count = self.intake.count_documents(filter).limit(limit).hint(Hint::Keys(index));
         self.schema.check_index(count.max_time(READ_TIME).session(&mut *conn.session).await).await
-    }
-
-    async fn delete_selected(
-        &self,
-        conn: &mut Conn<'_>,
-        (filter, index): Selection,
-    ) -> Result<u64> {
-        let delete = self.intake.delete_many(filter).hint(Hint::Keys(index));
-        Ok(self.schema.check_index(delete.session(&mut *conn.session).await).await?.deleted_count)
     }
 }

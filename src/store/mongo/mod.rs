@@ -12,9 +12,11 @@ mod indexes;
 mod intake;
 mod limits;
 mod payload;
+mod personal;
 mod put_off;
 mod registry;
 mod retention;
+mod sealing;
 mod timer_documents;
 mod timers;
 
@@ -26,7 +28,7 @@ use mongodb::bson::{Document, doc};
 use mongodb::options::{TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
 
-use super::{Backend, EventStore, IdGenerator, Origin, arrival, uuid_v7};
+use super::{Backend, EventStore, Home, IdGenerator, Origin, Sealer, Sealing, arrival, uuid_v7};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, Topology,
@@ -39,6 +41,7 @@ const KEYS: &str = "keys";
 const TIMERS: &str = "timers";
 const SCHEDULES: &str = "schedules";
 const INTAKE: &str = "intake";
+const LINEAGES: &str = "lineages";
 const LIMITS: &str = "limits";
 const SUBSCRIPTIONS: &str = "subscriptions";
 const WORKERS: &str = "workers";
@@ -62,6 +65,7 @@ pub struct MongoEventStore {
     manual_schema: bool,
     renewal_client: Option<Client>,
     clock: Option<Arc<dyn Clock>>,
+    pub(crate) sealing: Sealing,
 }
 
 impl MongoEventStore {
@@ -75,6 +79,7 @@ impl MongoEventStore {
             manual_schema: false,
             renewal_client: None,
             clock: None,
+            sealing: Sealing::default(),
         }
     }
 
@@ -110,6 +115,13 @@ impl MongoEventStore {
         Self { renewal_client: Some(client), ..self }
     }
 
+    /// Connects to a sealed store without its key, as an operator's tool may. The bus can then look and repair. It
+    /// opens nothing, and publishes nothing.
+    pub fn without_key(mut self) -> Self {
+        self.sealing.may_lack_key = true;
+        self
+    }
+
     /// Follows `clock` instead of the server's. For tests.
     pub fn clock(self, clock: impl Clock) -> Self {
         Self { clock: Some(Arc::new(clock)), ..self }
@@ -124,6 +136,7 @@ impl MongoEventStore {
             (TIMERS, indexes::of_origin(Origin::Timers), Some("key")),
             (SCHEDULES, indexes::of_origin(Origin::Schedules), None),
             (INTAKE, indexes::of_origin(Origin::Intake), None),
+            (LINEAGES, indexes::of_shared_lineages(), Some("_id")),
             (LIMITS, Vec::new(), None),
             (SUBSCRIPTIONS, Vec::new(), None),
             (WORKERS, Vec::new(), None),
@@ -175,6 +188,8 @@ impl MongoEventStore {
         let (schema, topology) = self.managed(!self.manual_schema).await?;
         schema.ensure().await?;
         let collection = |name| self.db.collection(&self.name(name));
+        let connect = || sealing::connect(collection(SUBSCRIPTIONS), self.sealing.clone());
+        let sealer = Arc::new(retry_idempotent(DATABASE_WAIT, connect).await?);
         let store = Arc::new(MongoStore {
             has_bulk_write: retry_idempotent(DATABASE_WAIT, || has_bulk_write(collection(KEYS)))
                 .await?,
@@ -185,9 +200,12 @@ impl MongoEventStore {
             timers: collection(TIMERS),
             schedules: collection(SCHEDULES),
             intake: collection(INTAKE),
+            lineages: collection(LINEAGES),
             limits: collection(LIMITS),
             subscriptions: collection(SUBSCRIPTIONS),
             workers: collection(WORKERS),
+            prefix: self.prefix.clone(),
+            sealer: sealer.clone(),
             schema,
             format: self.format(),
             format_watch: FormatWatch::default(),
@@ -205,6 +223,8 @@ impl MongoEventStore {
             clock: mongo::clock(self.clock, &renewal_db),
             pool: Some(Arc::new(self.db.client().clone())),
             new_id: self.new_id,
+            sealer,
+            home: Home::Mongo { db: self.db, prefix: self.prefix },
         })
     }
 }
@@ -256,9 +276,12 @@ struct MongoStore {
     timers: Collection<Document>,
     schedules: Collection<Document>,
     intake: Collection<Document>,
+    lineages: Collection<Document>,
     limits: Collection<Document>,
     subscriptions: Collection<Document>,
     workers: Collection<Document>,
+    prefix: String,
+    sealer: Arc<Sealer>,
     schema: Schema,
     format: Format,
     format_watch: FormatWatch,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{Binary, Document, doc};
 use mongodb::options::ReturnDocument;
 use serde::Deserialize;
 
@@ -23,9 +23,11 @@ use crate::store::{
 struct SubscriptionsDocument {
     #[serde(default)]
     subscribers: BTreeMap<String, Subscription>,
+    #[serde(rename = "keyCheck")]
+    key_check: Option<Binary>,
 }
 
-fn the_document() -> Document {
+pub(super) fn the_document() -> Document {
     doc! { "_id": "subscriptions" }
 }
 
@@ -71,7 +73,9 @@ impl RegistryQueries for MongoStore {
         .upsert(true)
         .return_document(ReturnDocument::After)
         .max_time(READ_TIME);
-        Ok(read.await?.unwrap_or_default().subscribers.into_values().collect())
+        let SubscriptionsDocument { subscribers, key_check } = read.await?.unwrap_or_default();
+        self.sealer.follow(key_check.map(|it| it.bytes)).await?;
+        Ok(subscribers.into_values().collect())
     }
 
     async fn peek(&self) -> Result<Vec<Subscription>> {
@@ -242,6 +246,10 @@ impl RegistryQueries for MongoStore {
         let workers = self.workers.clone_with_type::<WorkerHeartbeat>();
         let live = workers.find(doc! { "until": { "$gt": now } }).max_time(READ_TIME).await?;
         Ok(live.try_collect().await?)
+    }
+
+    async fn renew_key_check(&self) -> Result<()> {
+        self.write_key_check().await
     }
 
     async fn retention(&self) -> Result<RetentionPolicy> {

@@ -25,6 +25,7 @@ struct PolicyDocument {
 struct SettingDocument {
     finished_millis: u64,
     dead_millis: Option<u64>,
+    idle_keys_millis: Option<u64>,
     set_by: String,
     declared_at: Option<Timestamp>,
 }
@@ -60,6 +61,7 @@ impl MongoStore {
         let settings = settings.into_iter().map(|(owner, setting)| {
             let periods = Periods {
                 finished: Duration::from_millis(setting.finished_millis),
+                idle_keys: setting.idle_keys_millis.map(Duration::from_millis),
                 dead: setting.dead_millis.map(Duration::from_millis),
             };
             (
@@ -83,6 +85,7 @@ impl MongoStore {
         let setting = doc! {
             "finishedMillis": millis(periods.finished),
             "deadMillis": periods.dead.map(millis),
+            "idleKeysMillis": periods.idle_keys.map(millis),
             "setBy": set_by,
             "declaredAt": *declared_at,
         };

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{Binary, Bson, Document, doc};
 use serde::Deserialize;
 
-use super::documents::{Header, headers, read_headers};
+use super::documents::{Header, bytes, headers, read_headers};
 use crate::TraceContext;
 use crate::common::clock::Timestamp;
+use crate::common::lineage::Lineage;
 use crate::mongo::int;
 use crate::store::{
     EventTemplate, Missed, Recurrence, ScheduleTerms, StoredSchedule, StoredTimer, TimerId,
@@ -20,13 +21,18 @@ pub(super) struct TemplateDocument {
     event_type: String,
     former_names: Vec<String>,
     key: String,
+    #[serde(default)]
     headers: Vec<Header>,
     tenant: Option<String>,
     traceparent: Option<String>,
     tracestate: Option<String>,
     correlation_id: Option<String>,
     causation_id: Option<String>,
+    #[serde(default)]
     payload_json: String,
+    sealed: Option<Binary>,
+    #[serde(default)]
+    lineage: Lineage,
 }
 
 impl From<TemplateDocument> for EventTemplate {
@@ -41,23 +47,31 @@ impl From<TemplateDocument> for EventTemplate {
             correlation_id: event.correlation_id,
             causation_id: event.causation_id,
             payload: event.payload_json,
+            sealed: event.sealed.map(|it| it.bytes),
+            lineage: event.lineage,
         }
     }
 }
 
-fn template(event: &EventTemplate) -> Document {
-    doc! {
+fn template(event: &EventTemplate, sealed: Option<Vec<u8>>) -> Document {
+    let mut document = doc! {
         "type": &event.event_type,
         "formerNames": &event.former_names,
         "key": &event.key,
         "tenant": &event.tenant,
-        "headers": headers(&event.headers),
         "traceparent": event.trace.as_ref().map(TraceContext::traceparent),
         "tracestate": event.trace.as_ref().and_then(TraceContext::tracestate),
         "correlationId": &event.correlation_id,
         "causationId": &event.causation_id,
-        "payloadJson": &event.payload,
+    };
+    document.extend(match sealed {
+        Some(sealed) => doc! { "sealed": bytes(sealed) },
+        None => doc! { "headers": headers(&event.headers), "payloadJson": &event.payload },
+    });
+    if !event.lineage.is_empty() {
+        document.insert("lineage", Bson::from_iter(&event.lineage));
     }
+    document
 }
 
 #[derive(Deserialize)]
@@ -85,7 +99,11 @@ impl From<TimerDocument> for StoredTimer {
 }
 
 /// Without the fields that name it.
-pub(super) fn timer(timer: &StoredTimer, event: &EventTemplate) -> Document {
+pub(super) fn timer(
+    timer: &StoredTimer,
+    event: &EventTemplate,
+    sealed: Option<Vec<u8>>,
+) -> Document {
     doc! {
         "name": &timer.id.name,
         "dueAt": timer.due_at,
@@ -94,7 +112,7 @@ pub(super) fn timer(timer: &StoredTimer, event: &EventTemplate) -> Document {
         "type": &timer.event_type,
         "bytes": int(timer.bytes),
         "parked": timer.is_parked.then_some(true),
-        "event": template(event),
+        "event": template(event, sealed),
     }
 }
 
@@ -138,7 +156,7 @@ impl From<ScheduleDocument> for StoredSchedule {
 }
 
 /// Without its id.
-pub(super) fn schedule(schedule: &StoredSchedule) -> Document {
+pub(super) fn schedule(schedule: &StoredSchedule, sealed: Option<Vec<u8>>) -> Document {
     let recurrence = match &schedule.terms.recurrence {
         Recurrence::Cron { expression, zone } => doc! { "cron": expression, "zone": zone },
         Recurrence::Every(interval) => doc! { "everyMillis": (Timestamp(0) + *interval).0 },
@@ -146,7 +164,7 @@ pub(super) fn schedule(schedule: &StoredSchedule) -> Document {
     doc! {
         "recurrence": recurrence,
         "missed": schedule.terms.missed.as_str(),
-        "event": template(&schedule.terms.event),
+        "event": template(&schedule.terms.event, sealed),
         "nextAt": schedule.next_at,
         "lastAt": schedule.last_at,
         "declarations": &schedule.declarations,

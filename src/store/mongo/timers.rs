@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use mongodb::bson::{Document, doc};
-use mongodb::options::{FindOptions, Hint};
+use mongodb::options::FindOptions;
 use mongodb::{ClientSession, Collection};
 use serde::de::DeserializeOwned;
 
@@ -15,7 +15,7 @@ use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, first, first_with, one_batch};
 use crate::store::{
     EventTemplate, Origin, StoredEvent, StoredSchedule, StoredTimer, TickTimes, TimerId,
-    TimerQueries, TimerQuery, TimersOf, Whose,
+    TimerQueries, TimerQuery,
 };
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
@@ -29,7 +29,8 @@ impl TimerQueries<ClientSession> for MongoStore {
         event: &EventTemplate,
     ) -> Result<()> {
         let filter = doc! { "_id": timer.id.text(), "key": &timer.id.key };
-        let put = self.timers.update_one(filter, doc! { "$set": documents::timer(timer, event) });
+        let fields = documents::timer(timer, event, self.sealer.seal_template(event).await?);
+        let put = self.timers.update_one(filter, doc! { "$set": fields });
         Ok(put.upsert(true).session(&mut *conn.session).await.map(drop)?)
     }
 
@@ -57,18 +58,6 @@ impl TimerQueries<ClientSession> for MongoStore {
         timers.dedup_by_key(|timer| timer.place());
         timers.truncate(query.limit);
         Ok(timers)
-    }
-
-    async fn count_timers(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
-        let (filter, index) = selection(which);
-        let count = self.timers.count_documents(filter).hint(index).max_time(READ_TIME);
-        self.schema.check_index(count.session(&mut *conn.session).await).await
-    }
-
-    async fn delete_timers_of(&self, conn: &mut Conn<'_>, which: &TimersOf) -> Result<u64> {
-        let (filter, index) = selection(which);
-        let delete = self.timers.delete_many(filter).hint(index).session(&mut *conn.session);
-        Ok(self.schema.check_index(delete.await).await?.deleted_count)
     }
 
     async fn full_timers(
@@ -147,7 +136,8 @@ impl TimerQueries<ClientSession> for MongoStore {
     }
 
     async fn put_schedule(&self, conn: &mut Conn<'_>, schedule: &StoredSchedule) -> Result<()> {
-        let fields = doc! { "$set": documents::schedule(schedule) };
+        let sealed = self.sealer.seal_template(&schedule.terms.event).await?;
+        let fields = doc! { "$set": documents::schedule(schedule, sealed) };
         let put = self.schedules.update_one(doc! { "_id": &schedule.terms.name }, fields);
         Ok(put.upsert(true).session(&mut *conn.session).await.map(drop)?)
     }
@@ -156,27 +146,6 @@ impl TimerQueries<ClientSession> for MongoStore {
         let deleted = self.schedules.delete_one(doc! { "_id": name }).session(&mut *conn.session);
         Ok(deleted.await?.deleted_count > 0)
     }
-}
-
-fn selection(which: &TimersOf) -> (Document, Hint) {
-    let (filter, index) = match which {
-        TimersOf::Owner(Whose::Key(key)) => {
-            (doc! { "key": key }, indexes::due_by_key(Origin::Timers))
-        }
-        TimersOf::Owner(Whose::Tenant(tenant)) => {
-            (doc! { "event.tenant": tenant }, indexes::due_by_tenant(Origin::Timers))
-        }
-        TimersOf::Causes(ids, owner) => {
-            let (field, name) = match owner {
-                Whose::Key(key) => ("key", key),
-                Whose::Tenant(tenant) => ("event.tenant", tenant),
-            };
-            let filter =
-                doc! { "event.causationId": { "$gt": "", "$in": ids }, field: { "$ne": name } };
-            (filter, indexes::timers_by_cause())
-        }
-    };
-    (filter, Hint::Keys(index))
 }
 
 impl MongoStore {

@@ -10,32 +10,35 @@ use super::mail::Mails;
 use super::picture::{Delivery, Event, Picture};
 use super::{Commit, Verdict, ensure};
 use crate::app::DERIVED;
-use crate::history::{Fact, Millis};
+use crate::history::{Deed, Fact, Millis, Role};
 
 /// What the text of a failure becomes.
 const ERASED: &str = "erased";
 
-/// For each key, how many erasures have not ended, and when the last one did.
 #[derive(Default)]
-pub(super) struct Erasures(HashMap<String, (u32, Millis)>);
+pub(super) struct Erasures {
+    /// For each key, how many erasures have not ended, and when the last one did.
+    of_keys: HashMap<String, (u32, Millis)>,
+    /// For each event that a mail may come of, purged or not, the key that it descends from and when it was committed.
+    origins: HashMap<String, (String, Millis)>,
+}
 
 impl Erasures {
     /// Whether an erasure may have taken what this key has had `since`.
     pub fn concern(&self, key: &str, since: Millis) -> bool {
-        let of_key = self.0.get(key.trim_start_matches(DERIVED));
+        let of_key = self.of_keys.get(key.trim_start_matches(DERIVED));
         of_key.is_some_and(|(unfinished, last_end)| *unfinished > 0 || *last_end >= since)
     }
 
     pub fn see(&mut self, picture: &Picture, mails: &Mails, at: Millis, fact: &Fact) -> Verdict {
         match fact {
-            Fact::Erasing { key } => self.0.entry(key.clone()).or_default().0 += 1,
+            Fact::Erasing { key } => self.of_keys.entry(key.clone()).or_default().0 += 1,
             Fact::Erased { key, began, is_whole } => {
-                self.0.entry(key.clone()).and_modify(|it| *it = (it.0 - 1, at));
+                self.of_keys.entry(key.clone()).and_modify(|it| *it = (it.0 - 1, at));
                 if !is_whole {
                     return Ok(());
                 }
-                let is_covered =
-                    |it: &Event| it.committed_at < *began && descends_from(picture, it, key);
+                let is_covered = |it: &Event| it.committed_at < *began && descends_from(it, key);
                 let left =
                     picture.events.iter().filter(|(_, it)| is_covered(it) && !it.view.is_erased);
                 let left = left.map(|(id, _)| id).min();
@@ -62,9 +65,9 @@ impl Erasures {
                         || job.progress.failures.iter().any(|it| it.message != ERASED)
                 };
                 for job in mails.jobs().filter(has_data) {
-                    let event = job.event_id.as_ref().and_then(|id| picture.events.get(id));
+                    let origin = job.event_id.as_ref().and_then(|id| self.origins.get(id));
                     ensure!(
-                        !event.is_some_and(is_covered),
+                        !origin.is_some_and(|(of, committed_at)| of == key && committed_at < began),
                         "Erased stays erased",
                         "the erasure of {key} has left `{}`",
                         job.id
@@ -76,13 +79,21 @@ impl Erasures {
         Ok(())
     }
 
-    pub fn see_commit(&self, picture: &Picture, commit: &Commit<'_>) -> Verdict {
+    pub fn see_commit(&mut self, picture: &Picture, commit: &Commit<'_>) -> Verdict {
         let is_finished =
             |state| matches!(state, DeliveryState::Completed | DeliveryState::Cancelled);
         for write in commit.writes {
             match write {
                 Write::Event(id, Some(after)) => {
-                    let Some(before) = picture.events.get(id) else { continue };
+                    let Some(before) = picture.events.get(id) else {
+                        if let Some(key) = after.key.as_ref().filter(|_| picture.mix.has_mail) {
+                            self.origins.insert(
+                                id.clone(),
+                                (key.trim_start_matches(DERIVED).into(), commit.at),
+                            );
+                        }
+                        continue;
+                    };
                     ensure!(
                         after.is_erased || !before.view.is_erased,
                         "Erased stays erased",
@@ -109,7 +120,7 @@ impl Erasures {
                     }
                 }
                 Write::Delivery(id, Some(after))
-                    if !self.0.is_empty()
+                    if !self.of_keys.is_empty()
                         && (!is_finished(after.state)
                             || after.failure_texts.iter().any(|it| it != ERASED)) =>
                 {
@@ -121,6 +132,15 @@ impl Erasures {
                         "a delivery of the erased `{id}`, or its failure text, has come back"
                     );
                 }
+                Write::Schedule(name, None) if commit.who.0 != Role::Fate => {
+                    let is_removed = |deed: &Deed| matches!(deed, Deed::Scheduled { name: of, .. } if of == name);
+                    let is_wanted = commit.deeds().any(is_removed) || self.concern(name, commit.at);
+                    ensure!(
+                        is_wanted,
+                        "Erased stays erased",
+                        "the schedule {name} is somebody else's"
+                    );
+                }
                 _ => {}
             }
         }
@@ -128,9 +148,7 @@ impl Erasures {
     }
 }
 
-/// An erasure follows causes only through retained events.
-fn descends_from(picture: &Picture, event: &Event, key: &str) -> bool {
-    let mut lineage =
-        std::iter::successors(Some(event), |it| picture.events.get(it.view.cause.as_ref()?));
-    lineage.any(|it| it.view.key.as_deref() == Some(key))
+/// A handler keeps its event's key, or derives one from it. So this needs none of the ancestors, which may be purged.
+fn descends_from(event: &Event, key: &str) -> bool {
+    event.view.key.as_deref().is_some_and(|own| own.trim_start_matches(DERIVED) == key)
 }

@@ -126,6 +126,41 @@ async fn blanked_fields_leave_a_ledger_that_replays() -> Test {
 }
 
 #[tokio::test]
+async fn blanking_a_field_cancels_only_work_that_has_it_and_says_which() -> Test {
+    let (_place, kit) = setup().await;
+    let failing =
+        Subscriber::new("s", ()).on_matching("*", async |(), _: Value, _| Err("later".into()));
+    kit.subscribe(failing).await?;
+    let twice = r#"{"email": "ada@example.com", "email": "lovelace@example.com"}"#;
+    let refund = || Draft::json("refund", json!({ "cents": 5 })).key("a");
+    send(&kit, [Draft::json("joined", twice).id("1").key("a"), refund().id("2")]).await?;
+    kit.bus().transaction(async |tx| tx.set_timer("t", DAY, refund()).await).await?;
+    kit.drain().await?;
+    let ops = kit.bus().operator();
+    let erased = ops.erase_key("a").field("email").cancel_unfinished().await?;
+    let cancelled = Vec::from_iter(erased.cancelled.iter().map(DataItem::to_string));
+    assert_eq!(cancelled, ["the delivery of \"1\" (joined) to `s`"]);
+    assert_eq!(ops.event("2").await?.unwrap().deliveries[0].state, DeliveryState::Pending);
+    assert_eq!(ops.timers(None).await?.items.len(), 1);
+    assert!(!everything(&kit).await?.contains('@'));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_key_of_digits_takes_only_its_own_documents_from_the_intake() -> Test {
+    let (place, kit) = setup().await;
+    for key in [mongodb::bson::Bson::from(7), "7".into(), "007".into()] {
+        let document = with(arrival("1"), mongodb::bson::doc! { "key": key });
+        place.insert_arrival(&mut place.session().await, document).await?;
+    }
+    let ops = kit.bus().operator();
+    for (key, count) in [("007", 1), ("+7", 0), ("7", 2)] {
+        assert_eq!(ops.erase_key(key).cancel_unfinished().await?.intake, count, "{key}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn what_a_running_handler_adds_is_found_by_the_next_run() -> Test {
     let (_place, kit) = setup().await;
     let log = Log::default();

@@ -26,6 +26,8 @@ mod replaying;
 mod schedules;
 mod shutdown;
 mod store_model;
+#[cfg(feature = "mail")]
+mod subjects;
 mod subscribing;
 mod tenants;
 mod timers;

@@ -126,3 +126,32 @@ async fn a_worker_does_not_shorten_the_retention_of_another_with_its_name() -> T
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_worker_purges_the_counters_of_idle_keys_if_the_retention_says_so() -> Test {
+    let (_place, kit) = setup().await;
+    let (ops, log) = (kit.bus().operator(), Log::default());
+    let builder = kit.bus().worker().subscribe(recorder("s", &log)).purge_interval(50 * MILLI);
+    let running =
+        Running::start(builder.retention(Retention::of(HOUR).idle_keys(DAY)).register().await?);
+    publish(kit.bus(), ["once1"]).await?;
+    kit.bus()
+        .transaction(async |tx| tx.publish(Draft::from(note("held1")).delay(9 * DAY)).await)
+        .await?;
+    eventually(1, async || ops.stats("s").await.unwrap().completed).await;
+    assert_eq!(ops.retention().await?.idle_keys, Some(DAY));
+    kit.clock().advance(2 * DAY);
+    eventually("held1".into(), async || labels(&kit).await).await;
+    // Once a later purge has taken an event, the earlier one has ended.
+    publish(kit.bus(), ["1"]).await?;
+    eventually(1, async || ops.stats("s").await.unwrap().completed).await;
+    kit.clock().advance(HOUR);
+    eventually("held1".into(), async || labels(&kit).await).await;
+    publish(kit.bus(), ["once2", "held2"]).await?;
+    for (key, sequence) in [("once", 1), ("held", 2)] {
+        let events = ops.events(&Events::all().key(key)).await?.items;
+        assert_eq!(events.iter().filter_map(|it| it.sequence).max(), Some(sequence));
+    }
+    running.stop().await;
+    Ok(())
+}

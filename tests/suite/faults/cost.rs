@@ -91,3 +91,61 @@ async fn claims_and_lists_cost_the_same_beside_any_clutter() -> Test {
     );
     Ok(())
 }
+
+#[cfg(feature = "mail")]
+#[tokio::test]
+async fn an_erasure_costs_the_same_beside_ten_times_as_much_other_data() -> Test {
+    use relaybus::mail::{Outbox, audit::MongoAudit};
+
+    let stage = Stage::new().await;
+    let outbox = Outbox::mongo(&stage.db)
+        .sender("shop@example.com")
+        .audit(MongoAudit::new(&stage.db))
+        .await?;
+    drop(stage.bus.worker().subscribe(recorder("s", &Log::default())).register().await?);
+    // Each person has something of every kind, under a subject, a key and a tenant of their name.
+    let store = async |people: Vec<String>| {
+        let of = |name: &String| Draft::from(note("1")).key(name).tenant(name).about(name);
+        publish_backlog(&stage.bus, people.iter().map(of)).await?;
+        let planning = stage.bus.transaction(async |tx| {
+            for name in &people {
+                tx.set_timer("t", DAY, of(name)).await?;
+                tx.set_schedule(Schedule::every(name, DAY, of(name))).await?;
+            }
+            Ok::<_, Error>(())
+        });
+        planning.deadline(PATIENCE).await?;
+        let mail =
+            |name: &String| crate::mail::hello(name).tenant(name).about(name).build().unwrap();
+        outbox.send_all(people.iter().map(mail).collect()).await?;
+        let document = |name: &String| {
+            with(arrival("1"), doc! { "key": name, "tenant": name, "subjects": [name] })
+        };
+        stage.db.collection("relaybus_intake").insert_many(people.iter().map(document)).await?;
+        anyhow::Ok(())
+    };
+    let (ops, mut costs) = (stage.victim.operator(), Vec::new());
+    for (round, others) in [("few", 15), ("many", 135)] {
+        let [subject, key, tenant] = ["s", "k", "t"].map(|kind| format!("{round}-{kind}"));
+        store([series(round, others), vec![subject.clone(), key.clone(), tenant.clone()]].concat())
+            .await?;
+        let erase = async {
+            for erasure in
+                [ops.erase_subject(subject), ops.erase_key(key), ops.erase_tenant(tenant)]
+            {
+                let it = erasure.cancel_unfinished().await?;
+                assert_eq!([it.events, it.timers, it.schedules, it.intake], [1; 4]);
+            }
+            Ok(())
+        };
+        let entries = commands(&stage, erase).await?;
+        costs.push(
+            entries
+                .iter()
+                .map(|it| number(it, "keysExamined").max(number(it, "docsExamined")))
+                .sum::<i64>(),
+        );
+    }
+    assert!(costs[1] <= costs[0] + 20, "{costs:?}");
+    Ok(())
+}

@@ -2,10 +2,16 @@
 
 mod damage;
 #[cfg(feature = "mail")]
+mod erasure;
+#[cfg(feature = "mail")]
 mod format;
 mod intake;
 mod mangled;
+#[cfg(feature = "mail")]
+mod outboxes;
 mod running;
+#[cfg(feature = "mail")]
+mod sealing;
 mod setup;
 mod stored;
 mod transactions;

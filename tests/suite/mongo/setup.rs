@@ -26,6 +26,7 @@ async fn setup_can_be_repeated_and_raced() -> Test {
             "intake",
             "keys",
             "limits",
+            "lineages",
             "schedules",
             "subscriptions",
             "timers",

@@ -278,7 +278,7 @@ async fn bad_input_names_its_remedy() -> Test {
         let said = fail(&mut shop.command(line), status).await;
         assert!(said.contains(remedy), "{line}: {said}");
     }
-    assert_eq!(shop.db.list_collection_names().await?.len(), 9, "looking creates nothing");
+    assert_eq!(shop.db.list_collection_names().await?.len(), 10, "looking creates nothing");
     assert!(shop.text("completions bash").await.contains("run-now"));
     Ok(())
 }

@@ -21,7 +21,7 @@ async fn missing_indexes_and_abandoned_subscribers_are_found() -> Test {
     let uri = uri_for(db.name()).await?;
     finds(&uri, "problem", "nothing is set up").await;
     outputs(relaybus(&uri).arg("setup"), 0).await;
-    finds(&uri, "ok", "12 collections").await;
+    finds(&uri, "ok", "13 collections").await;
 
     db.collection::<Document>("relaybus_deliveries").drop_index("claim").await?;
     finds(&uri, "problem", "the index `claim`").await;
@@ -150,5 +150,24 @@ async fn missing_privileges_are_named_and_a_password_never_is() -> Test {
         unreachable.contains("cannot reach") && !unreachable.contains("hunter"),
         "{unreachable}"
     );
+    Ok(())
+}
+
+#[tokio::test]
+async fn counters_that_far_outnumber_the_events_are_found_until_the_retention_covers_them() -> Test
+{
+    let db = test_database().await?;
+    let uri = uri_for(db.name()).await?;
+    outputs(relaybus(&uri).arg("setup"), 0).await;
+    let counters = (0..10_001).map(|n| doc! { "_id": n.to_string() });
+    db.collection("relaybus_keys").insert_many(counters).await?;
+    finds(&uri, "warning", "10001 keys have a counter").await;
+    outputs(
+        relaybus(&uri).args(["retention", "--finished", "7days", "--idle-keys", "30days", "--yes"]),
+        0,
+    )
+    .await;
+    let (found, _) = outputs(relaybus(&uri).arg("doctor"), 0).await;
+    assert!(!found.contains("have a counter"), "{found}");
     Ok(())
 }

@@ -302,3 +302,16 @@ pub fn child_process(role: &str) -> tokio::process::Command {
 pub fn child_role() -> Option<String> {
     std::env::var("RELAYBUS_TEST_ROLE").ok()
 }
+
+/// Every document of a database as a line of its bytes, after its collection's name.
+pub async fn stored_text(db: &mongodb::Database) -> anyhow::Result<String> {
+    let mut text = String::new();
+    for name in db.list_collection_names().await? {
+        let mut documents = db.collection::<Document>(&name).find(Document::new()).await?;
+        while documents.advance().await? {
+            let bytes = String::from_utf8_lossy(documents.current().as_bytes());
+            text += &format!("{name} {}\n", bytes.replace(char::is_control, " "));
+        }
+    }
+    Ok(text)
+}

@@ -1,61 +1,155 @@
 //! Erases one page of events, with the failure texts of their deliveries.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use futures::FutureExt;
+use serde::Serialize;
 
-use super::ErasureMode;
-use crate::common::payload::blank;
-use crate::common::session::{Conn, Session};
+use super::contents::{Exported, blank_fields, needs_opening, unopened};
+use crate::common::erasure::{
+    Action, DataItem, DataKind, ErasureTerms, Findings, exported_failure, exported_time,
+};
+use crate::common::session::Conn;
 use crate::store::{Change, DeliveryState, Effect, ErasedPart, Guard, Row, StoredEvent};
-use crate::{Failure, RelayBus, Result, limits};
+use crate::{Failure, Operator, RelayBus, Result, limits};
 
-pub(super) struct EventPage {
-    pub ids: Vec<String>,
-    pub fields: Vec<String>,
-    pub mode: ErasureMode,
+struct EventPage {
+    ids: Vec<String>,
+    is_mixed: bool,
+    terms: Arc<ErasureTerms>,
 }
 
-#[derive(Default)]
-pub(super) struct PageOutcome {
-    pub erased: u64,
-    /// In deliveries.
-    pub unfinished: u64,
-    pub fields_found: Option<BTreeSet<String>>,
+/// An event that has something to erase, as it will be afterwards.
+struct Candidate {
+    event: StoredEvent,
+    /// Its finished deliveries.
+    finished: Vec<Row>,
+    /// Those that still need what is to be erased.
+    unfinished: Vec<Row>,
 }
 
-/// A dead letter counts too, since it waits to be requeued.
-fn is_unfinished(row: &Row) -> bool {
-    !matches!(row.state, DeliveryState::Completed | DeliveryState::Cancelled)
-}
-
-impl EventPage {
-    pub async fn erase<S: Send + 'static>(
-        self,
-        bus: RelayBus<S>,
-        mut session: Session<S>,
-    ) -> Result<PageOutcome> {
-        if self.mode.is_dry {
-            return self.erase_finished(&bus, &mut session.conn()?).await;
+impl<S: Send + 'static> Operator<S> {
+    pub(crate) async fn erase_events(
+        &self,
+        ids: Vec<String>,
+        is_mixed: bool,
+        terms: Arc<ErasureTerms>,
+    ) -> Result<Findings> {
+        let page = Arc::new(EventPage { ids, is_mixed, terms });
+        let mut cancelled = HashSet::new();
+        if page.terms.action != Action::Erase {
+            return self
+                .call(|bus, mut session| async move {
+                    page.erase(&bus, &mut session.conn()?, &cancelled).await
+                })
+                .await;
         }
-        if self.mode.cancels {
+        if page.terms.cancels {
+            let reading = page.clone();
+            let candidates = self.call(|bus, mut session| async move {
+                reading.candidates(&bus, &mut session.conn()?, &mut Findings::default()).await
+            });
             let mut by_subscriber = BTreeMap::<_, Vec<_>>::new();
-            let events = self.read(&bus, &mut session.conn()?).await?;
-            for row in events.into_iter().flat_map(|(_, rows)| rows).filter(is_unfinished) {
+            for row in candidates.await?.into_iter().flat_map(|it| it.unfinished) {
+                cancelled.insert(row.target.id.clone());
                 by_subscriber.entry(row.subscriber.clone()).or_default().push(row);
             }
             for (subscriber, rows) in by_subscriber {
-                bus.operator().cancel_page(subscriber, rows).await?;
+                self.cancel_page(subscriber, rows).await?;
             }
         }
-        // A session of its own, which sees those cancellations.
-        let mut session = bus.session().await?;
-        let page = (&self, &bus);
-        session
-            .transact(&page, |(page, bus), session| {
-                async move { page.erase_finished(bus, &mut session.conn()?).await }.boxed()
-            })
-            .await
+        if !page.terms.fields.is_empty() {
+            // What is left of a payload is written back, so this process must know whether the store is sealed by now.
+            self.bus.subscriptions().await?;
+        }
+        self.transact((page, cancelled), |(page, cancelled), tx| {
+            async move { page.erase(&tx.bus(), &mut tx.session.conn()?, cancelled).await }.boxed()
+        })
+        .await
+    }
+}
+
+impl EventPage {
+    /// It writes every delivery of what it erases, and so conflicts with a requeue or a replay of those. The
+    /// deliveries that the erasure has `tried_to_cancel` are listed if that has worked.
+    async fn erase<S: Send + 'static>(
+        &self,
+        bus: &RelayBus<S>,
+        conn: &mut Conn<'_, S>,
+        tried_to_cancel: &HashSet<String>,
+    ) -> Result<Findings> {
+        let (terms, mut findings) = (&*self.terms, Findings::default());
+        let (mut events, mut changes) = (Vec::new(), Vec::new());
+        for Candidate { event, finished, unfinished } in
+            self.candidates(bus, conn, &mut findings).await?
+        {
+            let is_cancelled = |row: &&Row| {
+                row.state == DeliveryState::Cancelled && tried_to_cancel.contains(&row.target.id)
+            };
+            findings
+                .erased
+                .cancelled
+                .extend(finished.iter().filter(is_cancelled).map(delivery_item));
+            unfinished.iter().for_each(|row| findings.note_unfinished(delivery_item(row), terms));
+            if unfinished.is_empty() || terms.action != Action::Erase {
+                events.push(event);
+                changes.extend(finished.into_iter().map(
+                    |Row { target, state, failures, .. }| {
+                        let effect = if failures.is_empty() {
+                            Effect::Touch
+                        } else {
+                            Effect::ReplaceFailures { failures, answer: None }
+                        };
+                        (target, Guard::In(state), effect)
+                    },
+                ));
+            }
+        }
+        findings.erased.events = events.len() as u64;
+        if terms.action == Action::Erase && !events.is_empty() {
+            bus.store().store_contents(conn, &events).await?;
+            bus.apply(conn, &Change::group(changes)).await?;
+        }
+        Ok(findings)
+    }
+
+    async fn candidates<S: Send + 'static>(
+        &self,
+        bus: &RelayBus<S>,
+        conn: &mut Conn<'_, S>,
+        findings: &mut Findings,
+    ) -> Result<Vec<Candidate>> {
+        let (terms, mut candidates) = (&*self.terms, Vec::new());
+        for (mut event, mut rows) in self.read(bus, conn).await? {
+            let item = event_item(&event);
+            if needs_opening(terms) {
+                bus.sealer().open_event(&mut event).await.map_err(|it| unopened(&item, it))?;
+            }
+            if terms.action == Action::Export {
+                for row in &mut rows {
+                    bus.sealer().open_failures(row).await.map_err(|it| unopened(&item, it))?;
+                }
+                if !event.is_erased() && terms.takes(&item, self.is_mixed, findings) {
+                    export(&item, &event, &rows, findings)?;
+                }
+                continue;
+            }
+            let has_changed = erase_contents(&mut event, &terms.fields, findings);
+            let mut unfinished = Vec::from_iter(rows.extract_if(.., |row| is_unfinished(row)));
+            // Work whose event has none of the fields is left alone.
+            unfinished.retain(|_| has_changed || terms.fields.is_empty());
+            let had_texts =
+                rows.iter_mut().fold(false, |had, row| Failure::erase(&mut row.failures) | had);
+            let holds_data = has_changed || had_texts || !unfinished.is_empty();
+            if terms.lists_events && terms.owns(&item, self.is_mixed) == Some(true) {
+                findings.events.push(item.clone());
+            }
+            if holds_data && terms.takes(&item, self.is_mixed, findings) {
+                candidates.push(Candidate { event, finished: rows, unfinished });
+            }
+        }
+        Ok(candidates)
     }
 
     async fn read<S: Send + 'static>(
@@ -78,63 +172,73 @@ impl EventPage {
         };
         Ok(events.into_iter().map(with_rows).collect())
     }
+}
 
-    /// It writes every delivery of what it erases, and so conflicts with a requeue or a replay of those.
-    async fn erase_finished<S: Send + 'static>(
-        &self,
-        bus: &RelayBus<S>,
-        conn: &mut Conn<'_, S>,
-    ) -> Result<PageOutcome> {
-        let mut outcome = PageOutcome::default();
-        let (mut events, mut changes) = (Vec::new(), Vec::new());
-        for (mut event, mut rows) in self.read(bus, conn).await? {
-            let unfinished = rows.iter().filter(|row| is_unfinished(row)).count() as u64;
-            let mut has_changed = self.erase_contents(&mut event, &mut outcome.fields_found);
-            rows.iter_mut().for_each(|row| has_changed |= Failure::erase(&mut row.failures));
-            outcome.unfinished += unfinished;
-            if has_changed && (unfinished == 0 || self.mode.is_dry) {
-                events.push(event);
-                changes.extend(rows.into_iter().map(|Row { target, state, failures, .. }| {
-                    let effect = if failures.is_empty() {
-                        Effect::Touch
-                    } else {
-                        Effect::ReplaceFailures(failures)
-                    };
-                    (target, Guard::In(state), effect)
-                }));
-            }
-        }
-        outcome.erased = events.len() as u64;
-        if !self.mode.is_dry && !events.is_empty() {
-            bus.store().store_erased(conn, &events).await?;
-            bus.apply(conn, &Change::group(changes)).await?;
-        }
-        Ok(outcome)
+/// A dead letter counts too, since it waits to be requeued.
+fn is_unfinished(row: &Row) -> bool {
+    !matches!(row.state, DeliveryState::Completed | DeliveryState::Cancelled)
+}
+
+/// Says whether there was anything to erase.
+fn erase_contents(event: &mut StoredEvent, fields: &[String], findings: &mut Findings) -> bool {
+    if event.is_erased() {
+        return false;
     }
-
-    /// Says whether there was anything to erase.
-    fn erase_contents(
-        &self,
-        event: &mut StoredEvent,
-        fields_found: &mut Option<BTreeSet<String>>,
-    ) -> bool {
-        if event.is_erased() {
-            return false;
-        }
-        if self.fields.is_empty() {
-            event.payload = "null".into();
-            event.headers.clear();
-            event.erased = Some(ErasedPart::Whole);
-            return true;
-        }
-        let before = (event.payload.clone(), event.headers.clone());
-        let found = fields_found.get_or_insert_default();
-        for field in &self.fields {
-            let in_payload = blank::field(&event.payload, field).map(|new| event.payload = new);
-            let in_headers = event.headers.get_mut(field).map(String::clear);
-            found.extend(in_payload.or(in_headers).map(|()| field.clone()));
-        }
+    if !fields.is_empty() {
         event.erased = Some(ErasedPart::Fields);
-        (&before.0, &before.1) != (&event.payload, &event.headers)
+        return blank_fields(fields, &mut event.payload, &mut event.headers, findings);
+    }
+    (event.payload, event.sealed, event.erased) = ("null".into(), None, Some(ErasedPart::Whole));
+    event.headers.clear();
+    true
+}
+
+fn export(
+    item: &DataItem,
+    event: &StoredEvent,
+    rows: &[Row],
+    findings: &mut Findings,
+) -> Result<()> {
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct ExportedEvent<'e> {
+        published_at: Option<String>,
+        #[serde(flatten)]
+        contents: Exported<'e>,
+        failures: Vec<serde_json::Value>,
+    }
+    let failures = rows
+        .iter()
+        .flat_map(|row| row.failures.iter().chain(row.put_off.iter().flat_map(|it| &it.answer)));
+    let exported = ExportedEvent {
+        published_at: exported_time(event.at.into()),
+        contents: Exported::new(
+            event.tenant.as_deref(),
+            &event.lineage,
+            &event.headers,
+            &event.payload,
+        ),
+        failures: failures.map(exported_failure).collect(),
+    };
+    findings.export(item, exported)
+}
+
+fn event_item(event: &StoredEvent) -> DataItem {
+    DataItem {
+        kind: DataKind::Event,
+        id: event.id.clone(),
+        key: event.key.clone(),
+        event_type: Some(event.event_type.clone()),
+        subscriber: None,
+    }
+}
+
+fn delivery_item(row: &Row) -> DataItem {
+    DataItem {
+        kind: DataKind::Delivery,
+        id: row.event_id.clone(),
+        key: row.route().key().map(Into::into),
+        event_type: Some(row.event_type.clone()),
+        subscriber: Some(row.subscriber.clone()),
     }
 }

@@ -1,201 +1,82 @@
-//! Erasing one person's data.
-//!
-//! A first pass only counts, so that a refusal changes nothing. The second erases an event only in a
-//! transaction that finds all of its deliveries finished, and looks for the event's timers, mail and
-//! consequences afterwards. Handlers may add to what it has passed, so the erasure is done only when a
-//! further count finds nothing.
+//! The steps of an erasure on the bus, each for one page. `crate::erasure` leads through them.
 
+mod contents;
 mod events;
-mod pass;
+mod waiting;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
-use async_trait::async_trait;
-use futures::future::BoxFuture;
-use futures::{FutureExt, TryFutureExt};
-use mongodb::ClientSession;
-
-use self::pass::Pass;
 use super::Operator;
-use crate::store::{StoredEvent, Whose};
-use crate::{Error, Result, limits};
-
-/// How often an erasure goes over what has come or ended meanwhile.
-const ROUNDS: usize = 3;
-
-/// What an erasure has changed, or would change.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Erased {
-    /// The events that had something to erase.
-    pub events: u64,
-    /// The timers, which are deleted.
-    pub timers: u64,
-    /// The documents of the intake, which are deleted.
-    pub intake: u64,
-    /// The mails that had something to erase.
-    pub mails: u64,
-    /// After a dry run, the deliveries, dead letters, timers, documents and mails that are unfinished.
-    pub unfinished: u64,
-}
-
-/// An erasure that runs when it is awaited. It cannot be undone. One that is cut off can be run again.
-#[must_use = "an erasure runs only when it is awaited"]
-pub struct Erasure<'o, S = ClientSession> {
-    operator: &'o Operator<S>,
-    owner: Whose,
-    fields: Vec<String>,
-    mode: ErasureMode,
-    pub(crate) dependents: Vec<Box<dyn Dependent + 'o>>,
-}
-
-/// How far an erasure may go.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct ErasureMode {
-    pub is_dry: bool,
-    pub cancels: bool,
-}
-
-/// Something beside the bus that holds data of its events, which is an outbox.
-#[async_trait]
-pub(crate) trait Dependent: Send + Sync {
-    /// Erases what these events have led to. If the owner is a tenant, it leaves that one's own for later.
-    async fn erase_for_events(
-        &self,
-        events: &[StoredEvent],
-        owner: &Whose,
-        mode: ErasureMode,
-        total: &mut Erased,
-    ) -> Result<()>;
-
-    /// Erases what is left, after the last events.
-    async fn erase_rest(&self, owner: &Whose, mode: ErasureMode, total: &mut Erased) -> Result<()>;
-}
+use crate::common::task::{DATABASE_WAIT, retry_idempotent};
+use crate::store::{ErasureNote, ErasureNotes, PAYLOADS_AT_ONCE};
+use crate::{Error, RelayBus, Result};
 
 impl<S: Send + 'static> Operator<S> {
-    /// Erases the payloads, headers and failure texts of a key's events, and of all events that those
-    /// caused. Pass each outbox to `with_mail`, so that their mail is erased too.
+    /// Lets erasures by key or tenant succeed although there are [orphans](crate::Erased::orphans), and counts those.
     ///
-    /// It fails with [`Error::NotErased`] while any of that work is unfinished or a dead letter, unless it
-    /// may [cancel](Erasure::cancel_unfinished) that.
-    ///
-    /// ```
-    /// # use relaybus::{Draft, testing::TestBus};
-    /// # #[tokio::main] async fn main() -> relaybus::Result<()> {
-    /// # let kit = TestBus::memory();
-    /// # let bus = kit.bus();
-    /// let joined = Draft::json("user.joined", r#"{"email": "ada@example.com"}"#).key("user-7");
-    /// bus.transaction(async |tx| tx.publish(joined).await).await?;
-    /// assert_eq!(bus.operator().erase_key("user-7").cancel_unfinished().await?.events, 1);
-    /// # Ok(()) }
-    /// ```
-    pub fn erase_key(&self, key: impl Into<String>) -> Erasure<'_, S> {
-        self.erase(Whose::Key(key.into()))
+    /// They are documents of release 2 whose cause had been purged before the upgrade, so no erasure can tell whose
+    /// they are. It still finds them by their own key and tenant, and mail by its address.
+    pub async fn acknowledge_orphans(&self) -> Result<u64> {
+        let notes = self.erasure_notes().await?;
+        self.bus.add_erasure_note(ErasureNote::AcknowledgeOrphans).await.map(|()| notes.orphans)
     }
 
-    /// The same for all events and all mail of a tenant.
-    pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
-        self.erase(Whose::Tenant(tenant.into()))
-    }
-
-    fn erase(&self, owner: Whose) -> Erasure<'_, S> {
-        let mode = ErasureMode::default();
-        Erasure { operator: self, owner, fields: Vec::new(), mode, dependents: Vec::new() }
-    }
-}
-
-impl<S: Send + 'static> Erasure<'_, S> {
-    /// Keeps payloads and headers but for this field, so that the events can still be replayed. Call it for
-    /// each field. Failure texts and mail are erased all the same.
-    ///
-    /// A path such as `customer.email` begins at the top of the payload, and goes through lists. Text becomes
-    /// empty, a number 0, a list empty and a boolean false, and an object has that done to each of its values.
-    /// A header of that name becomes empty. A field that no event has is refused, as a slip of the pen.
-    pub fn field(mut self, path: impl AsRef<str>) -> Self {
-        self.fields.push(path.as_ref().trim().into());
-        self
-    }
-
-    /// Cancels deliveries, dead letters, timers and queued mail, and deletes documents of the intake.
-    pub fn cancel_unfinished(mut self) -> Self {
-        self.mode.cancels = true;
-        self
-    }
-
-    /// Counts what would be erased and what is unfinished, and changes nothing.
-    pub fn dry_run(mut self) -> Self {
-        self.mode.is_dry = true;
-        self
-    }
-
-    async fn run(self) -> Result<Erased> {
-        match &self.owner {
-            Whose::Key(key) => limits::check_id("key", key, limits::ID_BYTES)?,
-            Whose::Tenant(tenant) => limits::check_id("tenant", tenant, limits::ID_BYTES)?,
+    /// Lets erasures succeed without an outbox that is [gone for good](crate::Erased::missing_outboxes). If a handler
+    /// goes on using it, the bus knows it again within ten minutes.
+    pub async fn forget_outbox(&self, location: &str) -> Result<()> {
+        let known = self.erasure_notes().await?.outboxes;
+        if !known.iter().any(|it| it == location.trim()) {
+            return Err(Error::invalid(
+                "outbox",
+                format!("the bus knows no such outbox; it knows {known:?}"),
+            ));
         }
-        limits::check_range("number of fields", self.fields.len(), 0..=limits::HEADERS)?;
-        self.fields.iter().try_for_each(|it| limits::check_id("field", it, limits::ID_BYTES))?;
-        let survey = Pass::run(&self, ErasureMode { is_dry: true, ..self.mode }).await?;
-        self.check_fields(survey.fields_found)?;
-        let erasure = &self;
-        let pass = |mode| Pass::run(erasure, mode).map_ok(|pass| pass.total).boxed();
-        self.mode.carry_out(survey.total, pass).await
+        self.bus.add_erasure_note(ErasureNote::RemoveOutbox(location.trim().into())).await
     }
 
-    /// `found` is absent if there was no payload to look in.
-    fn check_fields(&self, found: Option<BTreeSet<String>>) -> Result<()> {
-        let is_missing = |field: &&String| found.as_ref().is_some_and(|it| !it.contains(*field));
-        let Some(field) = self.fields.iter().find(is_missing) else { return Ok(()) };
-        let problem = format!(
-            "none of these events has {field:?}; write its whole path in its exact letters, as in \
-             `customer.email`, or leave it out"
-        );
-        Err(Error::invalid("field", problem))
+    pub(crate) async fn erasure_notes(&self) -> Result<ErasureNotes> {
+        let read = |bus: RelayBus<S>| async move { bus.store().erasure_notes().await };
+        retry_idempotent(DATABASE_WAIT, || read(self.bus.clone())).await
     }
-}
 
-impl ErasureMode {
-    /// Goes on from the first count, the `survey`, until a count finds nothing.
-    pub async fn carry_out<'p>(
-        self,
-        survey: Erased,
-        pass: impl Fn(Self) -> BoxFuture<'p, Result<Erased>>,
-    ) -> Result<Erased> {
-        if self.is_dry {
-            return Ok(survey);
-        }
-        if survey.unfinished > 0 && !self.cancels {
-            let problem = format!(
-                "its work is unfinished ({} in all), so nothing was changed; wait for that and decide its \
-                 dead letters, or let the erasure cancel it",
-                survey.unfinished
-            );
-            return Err(Error::NotErased { problem });
-        }
-        let mut total = Erased::default();
-        for _ in 0..ROUNDS {
-            let Erased { events, timers, intake, mails, unfinished: _ } = pass(self).await?;
-            total.events += events;
-            total.timers += if self.cancels { timers } else { 0 };
-            total.intake += if self.cancels { intake } else { 0 };
-            total.mails += mails;
-            if pass(Self { is_dry: true, ..self }).await? == Erased::default() {
-                return Ok(total);
+    /// This label, and those of the shared lineages that lead back to it. Each comes with whether it is mixed, which
+    /// it is unless some way back passes no batch.
+    pub(crate) async fn labels_from(&self, label: String) -> Result<BTreeMap<String, bool>> {
+        let mut labels = BTreeMap::from([(label.clone(), false)]);
+        // Those that are not mixed are followed first, so each label is found on its best way.
+        let mut open = [vec![label], Vec::new()];
+        while let Some(way) = open.iter().position(|labels| !labels.is_empty()) {
+            let page = open[way].split_off(open[way].len().saturating_sub(PAYLOADS_AT_ONCE));
+            let shared = self.call(|bus, mut session| async move {
+                bus.store().shared_with(&mut session.conn()?, &page).await
+            });
+            for (label, is_mixed) in shared.await? {
+                let is_mixed = is_mixed || way > 0;
+                if labels.get(&label).is_none_or(|was_mixed| *was_mixed && !is_mixed) {
+                    labels.insert(label.clone(), is_mixed);
+                    open[usize::from(is_mixed)].push(label);
+                }
             }
         }
-        let problem = "some of its work is running or keeps coming, and only the rest was erased; run \
-                       the erasure again in a moment";
-        Err(Error::NotErased { problem: problem.into() })
+        Ok(labels)
+    }
+
+    /// Those of these events, and of these labels of shared lineages, that are still stored.
+    #[cfg(feature = "mail")]
+    pub(crate) async fn still_stored(
+        &self,
+        events: Vec<String>,
+        shared: Vec<String>,
+    ) -> Result<Vec<String>> {
+        self.call(|bus, mut session| async move {
+            let conn = &mut session.conn()?;
+            let events = bus
+                .store()
+                .envelopes_of(conn, &Vec::from_iter(events.iter().map(String::as_str)))
+                .await?;
+            let shared = bus.store().shared_among(conn, &shared).await?;
+            Ok(events.into_iter().map(|event| event.id).chain(shared).collect())
+        })
+        .await
     }
 }
-
-impl<'o, S: Send + 'static> IntoFuture for Erasure<'o, S> {
-    type Output = Result<Erased>;
-    type IntoFuture = BoxFuture<'o, Self::Output>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.run())
-    }
-}
-
-opaque_debug!(Erasure<'o, S>);

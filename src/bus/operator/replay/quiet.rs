@@ -37,23 +37,31 @@ impl<S: Send + 'static> Operator<S> {
         if quiet_for.is_zero() {
             sleep(self.bus.slow_publish()).await;
         }
-        let started = Instant::now();
-        while started.elapsed() < PATIENCE {
-            let age = quiet_for + started.elapsed();
-            let look = |bus: RelayBus<S>, _| async move {
-                bus.store().has_transaction_older_than(age).await
-            };
-            match self.call(look).await? {
-                Some(true) => sleep(LOOK_INTERVAL).await,
-                Some(false) => return Ok(()),
-                None if age >= TRANSACTION_LIFE => return Ok(()),
-                None => sleep(TRANSACTION_LIFE - age).await,
-            }
+        if self.await_transactions(quiet_for).await? {
+            return Ok(());
         }
         Err(refusal(
             &subscription.id,
             "has waited ten minutes for an old transaction to end; end that, and resume it",
         ))
+    }
+
+    /// Waits for the end of every transaction that is now older than `age`, and says whether that has come in time.
+    pub(in crate::bus::operator) async fn await_transactions(&self, age: Duration) -> Result<bool> {
+        let started = Instant::now();
+        while started.elapsed() < PATIENCE {
+            let age = age + started.elapsed();
+            let look = |bus: RelayBus<S>, _| async move {
+                bus.store().has_transaction_older_than(age).await
+            };
+            match self.call(look).await? {
+                Some(true) => sleep(LOOK_INTERVAL).await,
+                Some(false) => return Ok(true),
+                None if age >= TRANSACTION_LIFE => return Ok(true),
+                None => sleep(TRANSACTION_LIFE - age).await,
+            }
+        }
+        Ok(false)
     }
 
     /// It takes back expired leases, under which a frozen worker could still settle.

@@ -20,7 +20,7 @@ impl AuditSink<()> for BullMqOutbox {
     async fn erase(&self, trails: &[About]) -> Result<()> {
         let ids = Vec::from_iter(trails.iter().filter_map(|about| match about {
             About::Job(id) => Some(id),
-            About::Correlation(_) | About::Event(_) => None,
+            About::Correlation(_) | About::Event(_) | About::Lineage(_) => None,
         }));
         self.connection()?.run_durably("erase_logs", json!({ "ids": ids, "erased": ERASED })).await
     }

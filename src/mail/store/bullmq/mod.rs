@@ -183,8 +183,10 @@ impl OutboxStore for BullMqOutbox {
         Ok(found.into_iter().flatten().filter(|it| it.stub_of.is_none()).map(|it| it.job).collect())
     }
 
-    fn can_search(&self) -> bool {
-        false
+    /// It leaves out the server, which each process may know by another address.
+    fn location(&self, queue: &str) -> String {
+        let prefix = location::prefix_of(&self.url, self.prefix.as_deref()).unwrap_or_default();
+        format!("bullmq:{prefix}:{queue}")
     }
 
     async fn lanes(&self, _: &str) -> Result<Vec<(Lane, SystemTime)>> {

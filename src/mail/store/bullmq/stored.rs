@@ -165,6 +165,7 @@ impl Fields {
             trace: None,
             event_id: None,
             subscriber: None,
+            lineage: Some(self.data.as_deref().map(job_file::lineage_of).unwrap_or_default()),
             enqueued_at: self.added_at.into(),
             scheduled_at: due_at,
             expires_at: None,

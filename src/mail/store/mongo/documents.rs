@@ -6,6 +6,7 @@ use mongodb::bson::{Bson, Document, doc};
 use serde::Deserialize;
 
 use crate::common::clock::Timestamp;
+use crate::common::lineage::Lineage;
 use crate::mail::codes;
 use crate::mail::store::{Guard, Lane, Update};
 use crate::mail::{Job, JobId, JobState, Priority, Progress, RecipientState, Repeat, Signature};
@@ -73,6 +74,7 @@ struct JobDocument {
     tracestate: Option<String>,
     event: Option<String>,
     subscriber: Option<String>,
+    lineage: Lineage,
     enqueued_at: Timestamp,
     scheduled_at: Timestamp,
     expires_at: Option<Timestamp>,
@@ -133,6 +135,7 @@ impl From<JobDocument> for Job {
             trace: job.traceparent.map(|parent| TraceContext { parent, state: job.tracestate }),
             event_id: job.event,
             subscriber: job.subscriber,
+            lineage: Some(job.lineage),
             enqueued_at: job.enqueued_at.into(),
             scheduled_at: job.scheduled_at.into(),
             expires_at: job.expires_at.map(Into::into),
@@ -190,6 +193,7 @@ pub(super) fn new_job(job: &Job) -> Document {
         ("tracestate", text(job.trace.as_ref().and_then(|trace| trace.state.as_ref()))),
         ("event", text(job.event_id.as_ref())),
         ("subscriber", text(job.subscriber.as_ref())),
+        ("lineage", job.lineage.as_ref().filter(|it| !it.is_empty()).map(Bson::from_iter)),
         ("enqueuedAt", Some(date(job.enqueued_at))),
         ("scheduledAt", Some(date(job.scheduled_at))),
         ("expiresAt", job.expires_at.map(date)),

@@ -260,6 +260,25 @@ impl OutboxStore for MongoOutbox {
             .await
     }
 
+    async fn of_lineage(
+        &self,
+        labels: &[String],
+        after: Option<&JobId>,
+        limit: usize,
+    ) -> Result<Option<Vec<Job>>> {
+        let filter = doc! {
+            "lineage": { "$exists": true, "$in": labels },
+            "_id": { "$gt": after.map_or("", JobId::as_str) },
+        };
+        let options =
+            first_with(limit, super::lineage_index(), doc! { "_id": 1 }, doc! { "data": 0 });
+        self.find_jobs(filter, options).await.map(Some)
+    }
+
+    fn location(&self, _: &str) -> String {
+        mongo::outboxes::location(&self.db, &self.prefix)
+    }
+
     async fn queues(&self) -> Result<Vec<String>> {
         Ok(Vec::from_iter(self.queue_names().await?))
     }

@@ -63,6 +63,11 @@ fn correlation_index() -> Document {
     doc! { "correlationId": 1 }
 }
 
+/// Jobs by each label of their lineage.
+fn lineage_index() -> Document {
+    doc! { "lineage": 1, "_id": 1 }
+}
+
 impl MongoOutbox {
     /// An outbox in `db`, reached through that database's client.
     pub fn new(db: &Database) -> Self {
@@ -102,6 +107,7 @@ impl MongoOutbox {
             index("lease", lease_index(), Some(doc! { "leaseUntil": { "$exists": true } })),
             index("state", state_index(), None),
             index("put_off", put_off_index(), Some(doc! { "putOffBy": { "$exists": true } })),
+            index("lineage", lineage_index(), Some(doc! { "lineage": { "$exists": true } })),
             index("event", event_index(), Some(doc! { "event": { "$exists": true } })),
             index(
                 "correlation",

@@ -13,6 +13,10 @@ use crate::mongo::Topology;
 use crate::mongo::checkup::{self, Server};
 use crate::{CollectionSchema, Error, Operator, Result};
 
+/// With more counters than this, and so many for each event, most keys are idle.
+const MANY_KEYS: u64 = 10_000;
+const KEYS_PER_EVENT: u64 = 5;
+
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Severity {
@@ -49,6 +53,7 @@ pub(super) async fn run(stores: &Stores, terminal: Terminal) -> anyhow::Result<(
                 findings.of_mail_retention(&admin).await?;
                 if let Some(operator) = &admin.operator {
                     findings.of_data(operator).await?;
+                    findings.of_counters(operator, &db, stores.collection_prefix()).await?;
                 }
                 is_complete = true;
             }
@@ -159,6 +164,26 @@ impl Findings {
                 );
                 self.add("retention", Severity::Warning, text);
             }
+        }
+        Ok(())
+    }
+
+    async fn of_counters(
+        &mut self,
+        operator: &Operator,
+        db: &Database,
+        prefix: &str,
+    ) -> Result<()> {
+        let keys = checkup::estimated_count(db, &format!("{prefix}keys")).await?;
+        let events = checkup::estimated_count(db, &format!("{prefix}events")).await?;
+        if keys > MANY_KEYS.max(KEYS_PER_EVENT * events)
+            && operator.retention().await?.idle_keys.is_none()
+        {
+            let text = format!(
+                "{keys} keys have a counter, beside {events} events; if keys are used once, purge the idle ones with \
+                 `relaybus retention --idle-keys 30days`"
+            );
+            self.add("retention", Severity::Warning, text);
         }
         Ok(())
     }

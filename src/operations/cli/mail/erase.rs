@@ -3,10 +3,11 @@
 use clap::Args;
 
 use super::keys::with_keys;
+use crate::erasure::Whose;
 use crate::mail::Outbox;
 use crate::operations::cli::environment::database;
 use crate::operations::cli::stores::Stores;
-use crate::{Erased, Erasure, Result};
+use crate::{Erasure, Result};
 
 #[derive(Args)]
 pub(in crate::operations::cli) struct MailErasureArgs {
@@ -19,23 +20,26 @@ pub(in crate::operations::cli) struct MailErasureArgs {
     bullmq: Option<String>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(in crate::operations::cli) struct Queues {
+    /// Whether there is a database to look in.
+    pub uses_mongodb: bool,
     in_mongodb: Vec<Outbox>,
     in_bullmq: Option<Outbox<()>>,
 }
 
 impl MailErasureArgs {
     /// The queues, and the stores that the flags mean in MongoDB.
-    pub async fn queues(&self, stores: &Stores, has_events: bool) -> Result<(Queues, Stores)> {
+    pub async fn queues(&self, stores: &Stores) -> Result<(Queues, Stores)> {
         let (mut queues, mut stores) = (Queues::default(), stores.clone());
         if let Some(url) = &self.bullmq {
             let (outbox, beside) = super::stores::bullmq_to_erase(url, &stores).await?;
             (queues.in_bullmq, stores) = (Some(outbox), beside);
         }
-        if !has_events && self.bullmq.is_some() && std::env::var_os("MONGODB_URI").is_none() {
+        if self.bullmq.is_some() && std::env::var_os("MONGODB_URI").is_none() {
             return Ok((queues, stores));
         }
+        queues.uses_mongodb = true;
         let db = database().await?;
         let collections = stores.collections(&db).await?;
         if stores.outbox_in_use(&db, &collections).await?.is_some() {
@@ -51,41 +55,22 @@ impl MailErasureArgs {
 }
 
 impl Queues {
-    pub fn join<'o>(&'o self, erasure: Erasure<'o>) -> Erasure<'o> {
-        let erasure = self.in_mongodb.iter().fold(erasure, Erasure::with_mail);
+    pub fn is_empty(&self) -> bool {
+        self.in_mongodb.is_empty() && self.in_bullmq.is_none()
+    }
+
+    /// In MongoDB, a search by lineage covers every queue at once.
+    pub fn join<'o>(&self, erasure: Erasure<'o>) -> Erasure<'o> {
+        let erasure = self.in_mongodb.iter().take(1).fold(erasure, Erasure::with_mail);
         self.in_bullmq.iter().fold(erasure, Erasure::with_mail)
     }
 
-    pub async fn erase_addresses(
-        &self,
-        asked: &MailErasureArgs,
-        cancels: bool,
-        is_dry: bool,
-        total: &mut Erased,
-    ) -> Result<()> {
-        for address in &asked.addresses {
-            for outbox in &self.in_mongodb {
-                erase_address(outbox, address, cancels, is_dry, total).await?;
-            }
-            if let Some(outbox) = &self.in_bullmq {
-                erase_address(outbox, address, cancels, is_dry, total).await?;
-            }
-        }
-        Ok(())
+    pub fn of_addresses(&self, asked: &MailErasureArgs) -> impl Iterator<Item = Erasure<'_>> {
+        asked.addresses.iter().map(|address| {
+            let erasure = Erasure::new(Whose::Address(address.as_str().into()), None);
+            self.in_bullmq
+                .iter()
+                .fold(self.in_mongodb.iter().fold(erasure, Erasure::with_mail), Erasure::with_mail)
+        })
     }
-}
-
-async fn erase_address<S: Send + 'static>(
-    outbox: &Outbox<S>,
-    address: &str,
-    cancels: bool,
-    is_dry: bool,
-    total: &mut Erased,
-) -> Result<()> {
-    let erasure = outbox.erase_address(address);
-    let erasure = if cancels { erasure.cancel_unfinished() } else { erasure };
-    let Erased { mails, unfinished, .. } = if is_dry { erasure.dry_run() } else { erasure }.await?;
-    total.mails += mails;
-    total.unfinished += unfinished;
-    Ok(())
 }

@@ -33,18 +33,22 @@ pub(super) fn with_keys<S: Send + 'static>(
         outbox =
             outbox.signing_key(SigningKey::new(id, &decode("RELAYBUS_SIGNING_KEYS", secret)?)?);
     }
-    let mut codec = None::<AesGcm>;
-    for key in list("RELAYBUS_SEALING_KEYS")? {
-        let key = decode("RELAYBUS_SEALING_KEYS", &key)?;
-        codec = Some(codec.map_or_else(|| AesGcm::new(&key), |codec| codec.or_open_with(&key))?);
-    }
-    if let Some(codec) = codec {
+    if let Some(codec) = codec()? {
         outbox = outbox.codec(codec);
     }
     if let Some(secret) = variable("RELAYBUS_ID_SECRET")? {
         outbox = outbox.id_secret(&decode("RELAYBUS_ID_SECRET", &secret)?);
     }
     Ok(outbox)
+}
+
+pub(in crate::operations::cli) fn codec() -> Result<Option<AesGcm>> {
+    let mut codec = None::<AesGcm>;
+    for key in list("RELAYBUS_SEALING_KEYS")? {
+        let key = decode("RELAYBUS_SEALING_KEYS", &key)?;
+        codec = Some(codec.map_or_else(|| AesGcm::new(&key), |codec| codec.or_open_with(&key))?);
+    }
+    Ok(codec)
 }
 
 fn list(name: &'static str) -> Result<Vec<String>> {

@@ -16,6 +16,7 @@ use anyhow::Context;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
+pub(super) use self::keys::codec;
 use self::preview::Preview;
 use self::repair::JobTarget;
 use self::stores::MailStore;
@@ -45,7 +46,7 @@ Fields:
   idempotencyKey               Enqueues the mail only once
   priority                     high, normal or low
   scheduledAt, expiresAt       Times with their zone, such as 2030-01-31T09:00:00Z
-  tenant (or tenantId), correlationId, maxAttempts";
+  tenant (or tenantId), subjects, correlationId, maxAttempts";
 
 #[derive(Args)]
 pub(super) struct MailArguments {

@@ -52,6 +52,8 @@ pub(in crate::operations::cli) fn event(it: &Value) -> String {
             ("Delayed until", "delayedUntil"),
             ("Cancelled", "cancelled"),
             ("Erased", "erased"),
+            ("Sealed", "sealed"),
+            ("Subjects", "subjects"),
             ("Caused by", "causationId"),
             ("Correlation", "correlationId"),
             ("Trace", "traceparent"),

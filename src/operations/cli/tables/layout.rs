@@ -45,8 +45,9 @@ pub(in crate::operations::cli) fn table(rows: &[Value], columns: &[Column<'_>]) 
 
 /// The fields that have a value, one to a line.
 pub(in crate::operations::cli) fn facts(of: &Value, fields: &[(&str, &str)]) -> String {
-    let present =
-        fields.iter().filter(|(_, name)| ![Value::Null, false.into()].contains(&of[name]));
+    let present = fields.iter().filter(|(_, name)| {
+        ![Value::Null, false.into(), Value::Array(Vec::new())].contains(&of[name])
+    });
     aligned(present.map(|(label, name)| format!("{label}\t{}", text(&of[name]))))
 }
 

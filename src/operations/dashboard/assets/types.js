@@ -129,6 +129,8 @@
  * @property {boolean} erased
  * @property {string} correlationId
  * @property {string | null} causationId
+ * @property {string[]} subjects
+ * @property {boolean} sealed
  * @property {string | null} traceparent
  * @property {Delivery[]} deliveries
  */

@@ -247,14 +247,20 @@ async fn an_erasure_finds_an_events_mail_and_another_programs() -> Test {
                 .await
         });
     kit.subscribe(mailer).await?;
-    publish(kit.bus(), ["secret1"]).await?;
+    publish_backlog(kit.bus(), [relaybus::Draft::from(note("secret")).key("k")]).await?;
     kit.drain().await?;
     rig.transport.fail_next(SendError::new(SendErrorKind::Rejected, "secret"));
     rig.drain().await?;
     let failed = rig.outbox.list(JobState::Failed).await?.items[0].id.to_string();
     let foreign = rig.queue.add("mail", foreign::job_file("secret")).await?.id().to_owned();
 
-    assert_eq!(kit.bus().operator().erase_key("secret").with_mail(&rig.outbox).await?.mails, 1);
+    let ops = kit.bus().operator();
+    let refusal = ops.erase_key("k").await.unwrap_err().to_string();
+    assert!(refusal.contains("bullmq:") && refusal.contains("with_mail"), "{refusal}");
+    assert_eq!(ops.erase_key("k").with_mail(&rig.outbox).await?.mails, 1);
+    let [gone] = &ops.erase_key("k").dry_run().await?.missing_outboxes[..] else { panic!() };
+    ops.forget_outbox(gone).await?;
+    ops.erase_key("k").await?;
     assert_eq!(rig.outbox.erase_address("ada@example.com").cancel_unfinished().await?.mails, 1);
     for id in [failed, foreign] {
         let key = rig.queue.keys().get(&id);

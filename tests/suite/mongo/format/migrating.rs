@@ -28,8 +28,11 @@ async fn stamp(db: &TestDatabase, home: &str, version: i32) -> Test {
     Ok(())
 }
 
+/// They are given without the lineage, which the migration adds.
 async fn documents(db: &TestDatabase, name: &str) -> anyhow::Result<Vec<Document>> {
-    Ok(collection(db, name).find(doc! {}).sort(doc! { "_id": 1 }).await?.try_collect().await?)
+    let collection = collection(db, name);
+    let find = collection.find(doc! {}).projection(doc! { "lineage": 0 }).sort(doc! { "_id": 1 });
+    Ok(find.await?.try_collect().await?)
 }
 
 fn assert_refused<T>(result: Result<T>, text: &str) {
@@ -38,7 +41,7 @@ fn assert_refused<T>(result: Result<T>, text: &str) {
 }
 
 #[tokio::test]
-async fn a_migration_can_be_raced_cut_off_and_repeated_and_rewrites_no_event() -> Test {
+async fn a_migration_can_be_raced_cut_off_and_repeated_and_keeps_each_event() -> Test {
     let db = format_1().await?;
     let events = documents(&db, "events").await?;
     tokio::try_join!(RelayBus::mongo(&db), RelayBus::mongo(&db), Outbox::mongo(&db).into_future())?;

@@ -4,6 +4,7 @@
 //! fixtures of a new format, name their folder in `RELAYBUS_WRITE_FIXTURES`.
 
 mod additions;
+mod lineage;
 mod migrating;
 mod options;
 mod states;

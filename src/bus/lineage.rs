@@ -1,0 +1,76 @@
+//! Keeps what an erasure needs in order to find all that handlers have stored.
+
+#[cfg(feature = "mail")]
+use std::collections::HashMap;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+
+use super::RelayBus;
+use crate::Result;
+use crate::common::clock::Timestamp;
+use crate::common::lineage::{LineageRegistry, SharedLineage};
+use crate::common::task::{DATABASE_WAIT, detached, retry_idempotent};
+use crate::store::ErasureNote;
+
+/// How long a shared lineage stays after it was last seen in use. A purge cannot see whether mail outside the
+/// database refers to it, and that is mostly gone by then.
+const SHARED_LIFE: Duration = Duration::from_hours(30 * 24);
+const SHARED_PER_PAGE: usize = 50;
+
+/// When this process last told the store of each outbox.
+#[cfg(feature = "mail")]
+pub(super) type NotedOutboxes = std::sync::Mutex<HashMap<String, crate::common::clock::Stopwatch>>;
+
+#[async_trait]
+impl<S: Send + 'static> LineageRegistry for RelayBus<S> {
+    async fn share(&self, shared: SharedLineage) -> Result<()> {
+        let now = self.backend().clock.synced().await?;
+        let write =
+            |bus: Self, shared| async move { bus.store().share_lineage(&shared, now).await };
+        retry_idempotent(DATABASE_WAIT, || write(self.clone(), shared.clone())).await
+    }
+
+    /// It does so again now and then, in case an operator has taken the outbox for retired.
+    #[cfg(feature = "mail")]
+    async fn note_outbox(&self, location: &str) -> Result<String> {
+        use crate::common::clock::Stopwatch;
+        use crate::common::lineage::Label;
+        use crate::common::task::{declared, lock};
+
+        let (noted, home) = (&self.0.noted_outboxes, self.backend().home.location());
+        let is_noted = location == home
+            || lock(noted).get(location).is_some_and(|since| since.elapsed() < declared::RENEWAL);
+        if !is_noted {
+            self.add_erasure_note(ErasureNote::AddOutbox(location.into())).await?;
+            lock(noted).insert(location.into(), Stopwatch::start());
+        }
+        Ok(Label::Bus.of(&home))
+    }
+}
+
+impl<S: Send + 'static> RelayBus<S> {
+    pub(super) async fn add_erasure_note(&self, note: ErasureNote) -> Result<()> {
+        let write = |bus: Self, note| async move { bus.store().add_erasure_note(&note).await };
+        retry_idempotent(DATABASE_WAIT, || write(self.clone(), note.clone())).await
+    }
+
+    /// Deletes the shared lineages that nothing refers to any more.
+    pub(super) async fn purge_shared_lineages(&self, now: Timestamp) -> Result<()> {
+        let page = |bus: Self| async move {
+            let mut session = bus.session().await?;
+            let purge = session.transact(&bus, |bus, session| {
+                async move {
+                    bus.store()
+                        .purge_shared(&mut session.conn()?, now - SHARED_LIFE, now, SHARED_PER_PAGE)
+                        .await
+                }
+                .boxed()
+            });
+            purge.await
+        };
+        while detached(2 * DATABASE_WAIT, page(self.clone())).await? == SHARED_PER_PAGE {}
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! What an erasure does with a payload and its headers, whether they are an event's, a timer's or a schedule's.
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use crate::common::erasure::{Action, DataItem, ErasureTerms, Findings, exported_json};
+use crate::common::lineage::{Label, Lineage};
+use crate::common::payload::blank;
+use crate::store::Unopened;
+use crate::{Error, Headers};
+
+/// What an export says of them.
+#[derive(Serialize)]
+pub(super) struct Exported<'e> {
+    tenant: Option<&'e str>,
+    subjects: Vec<&'e str>,
+    headers: &'e Headers,
+    payload: Option<Box<RawValue>>,
+}
+
+impl<'e> Exported<'e> {
+    pub fn new(
+        tenant: Option<&'e str>,
+        lineage: &'e Lineage,
+        headers: &'e Headers,
+        payload: &str,
+    ) -> Self {
+        Self {
+            tenant,
+            subjects: Label::Subject.among(lineage).collect(),
+            headers,
+            payload: exported_json(payload),
+        }
+    }
+}
+
+/// An erasure of whole payloads takes no key.
+pub(super) fn needs_opening(terms: &ErasureTerms) -> bool {
+    terms.action == Action::Export || !terms.fields.is_empty()
+}
+
+pub(super) fn unopened(item: &DataItem, Unopened { why, .. }: Unopened) -> Error {
+    Error::invalid(
+        "request",
+        format!("{item} cannot be read, since {why}; give this process the sealing keys"),
+    )
+}
+
+/// Blanks these fields, and says whether any had a value.
+pub(super) fn blank_fields(
+    fields: &[String],
+    payload: &mut String,
+    headers: &mut Headers,
+    findings: &mut Findings,
+) -> bool {
+    let before = (payload.clone(), headers.clone());
+    let found = findings.fields_found.get_or_insert_default();
+    for field in fields {
+        let in_payload = blank::field(payload, field).map(|new| *payload = new);
+        let in_headers = headers.get_mut(field).map(String::clear);
+        found.extend(in_payload.or(in_headers).map(|()| field.clone()));
+    }
+    (&before.0, &before.1) != (&*payload, &*headers)
+}

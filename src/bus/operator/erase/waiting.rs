@@ -1,0 +1,128 @@
+//! Erases timers, schedules and the documents of the intake. Each is unfinished work, so that means to delete it.
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+
+use super::contents::{Exported, blank_fields, needs_opening, unopened};
+use crate::common::erasure::{Action, DataItem, DataKind, ErasureTerms, Findings};
+use crate::common::session::Conn;
+use crate::store::{DocumentId, Origin, Owner, WaitingItem};
+use crate::{Operator, RelayBus, Result, limits};
+
+struct WaitingPage {
+    origin: Origin,
+    owner: Owner,
+    ids: Vec<DocumentId>,
+    is_mixed: bool,
+    terms: Arc<ErasureTerms>,
+}
+
+impl<S: Send + 'static> Operator<S> {
+    /// The ids of an owner's items of one origin.
+    pub(crate) async fn owned(&self, origin: Origin, owner: Owner) -> Result<Vec<DocumentId>> {
+        self.call(|bus, mut session| async move {
+            bus.store().owned(&mut session.conn()?, origin, &owner, limits::COUNT as usize).await
+        })
+        .await
+    }
+
+    pub(crate) async fn erase_waiting(
+        &self,
+        (origin, owner): (Origin, Owner),
+        ids: Vec<DocumentId>,
+        is_mixed: bool,
+        terms: Arc<ErasureTerms>,
+    ) -> Result<Findings> {
+        let page = WaitingPage { origin, owner, ids, is_mixed, terms };
+        if !page.terms.may_cancel() {
+            return self
+                .call(
+                    |bus, mut session| async move { page.erase(&bus, &mut session.conn()?).await },
+                )
+                .await;
+        }
+        // So it deletes no timer that has been set anew for somebody else, and lists none that has fired meanwhile.
+        self.transact(page, |page, tx| {
+            async move { page.erase(&tx.bus(), &mut tx.session.conn()?).await }.boxed()
+        })
+        .await
+    }
+}
+
+impl WaitingPage {
+    async fn erase<S: Send + 'static>(
+        &self,
+        bus: &RelayBus<S>,
+        conn: &mut Conn<'_, S>,
+    ) -> Result<Findings> {
+        let Self { origin, owner, ids, is_mixed, terms } = self;
+        let (mut findings, mut doomed) = (Findings::default(), Vec::new());
+        for mut waiting in bus.store().waiting_items(conn, *origin, owner, ids).await? {
+            let item = self.item_of(&waiting);
+            let event = &mut waiting.event;
+            if needs_opening(terms) {
+                bus.sealer().open_template(event).await.map_err(|it| unopened(&item, it))?;
+            }
+            // Nobody can tell which fields a malformed document has.
+            let holds_data = terms.fields.is_empty()
+                || blank_fields(
+                    &terms.fields,
+                    &mut event.payload,
+                    &mut event.headers,
+                    &mut findings,
+                )
+                || !waiting.is_whole;
+            if !holds_data || !terms.takes(&item, *is_mixed, &mut findings) {
+                continue;
+            }
+            if terms.action == Action::Export {
+                findings.export(
+                    &item,
+                    Exported::new(
+                        event.tenant.as_deref(),
+                        &event.lineage,
+                        &event.headers,
+                        &event.payload,
+                    ),
+                )?;
+            } else if waiting.is_declared {
+                findings.erased.declared_schedules.push(item.id);
+                continue;
+            }
+            let erased = &mut findings.erased;
+            *match origin {
+                Origin::Timers => &mut erased.timers,
+                Origin::Schedules => &mut erased.schedules,
+                Origin::Intake => &mut erased.intake,
+            } += u64::from(terms.may_cancel() || terms.action != Action::Erase);
+            if terms.may_cancel() {
+                erased.cancelled.push(item);
+                doomed.push(waiting.id);
+            } else {
+                findings.note_unfinished(item, terms);
+            }
+        }
+        if !doomed.is_empty() {
+            bus.store().delete_items(conn, *origin, &doomed).await?;
+        }
+        Ok(findings)
+    }
+
+    fn item_of(&self, WaitingItem { id, event, .. }: &WaitingItem) -> DataItem {
+        let name = id.value().and_then(|name| Some(name.as_str()?.to_owned()));
+        let (kind, name) = match self.origin {
+            Origin::Timers => (DataKind::Timer, name),
+            Origin::Schedules => (DataKind::Schedule, name),
+            Origin::Intake => (DataKind::Intake, None),
+        };
+        let unless_empty = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+        DataItem {
+            kind,
+            id: name.unwrap_or_else(|| id.as_str().into()),
+            key: unless_empty(&event.key),
+            event_type: unless_empty(&event.event_type),
+            subscriber: None,
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The part of an erasure that is in mail.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::pass::Pass;
+use super::{Erasure, Scope, Whose};
+use crate::Result;
+use crate::common::erasure::Action;
+use crate::common::lineage::Label;
+use crate::mail::audit::About;
+use crate::mail::{ErasableMail, Job, JobId, Mailbox, Outbox, QueueScan};
+use crate::store::PAYLOADS_AT_ONCE;
+
+impl<S: Send + 'static> Erasure<'_, S> {
+    /// Also covers this outbox. That is needed for one outside the bus's database, such as on BullMQ, and for one
+    /// with an audit sink of your own. An export also needs it for mail that has other keys than the bus.
+    pub fn with_mail<T: Send + 'static>(mut self, outbox: &Outbox<T>) -> Self {
+        self.scope.outboxes.open.push(Arc::new(outbox.clone()));
+        self.terms.lists_events = true;
+        self
+    }
+}
+
+impl<S: Send + 'static> Outbox<S> {
+    /// Erases every mail from or to this address, in any letter case. It reads the whole queue, and needs
+    /// the codec if any mail is sealed. See [`Operator::erase_subject`](crate::Operator::erase_subject).
+    pub fn erase_address(&self, address: impl Into<Mailbox>) -> Erasure<'_, S> {
+        Erasure::new(Whose::Address(address.into()), None).with_mail(self)
+    }
+
+    /// Erases the mail that is [about](crate::mail::MailBuilder::about) a subject, where there is no bus.
+    pub fn erase_subject(&self, subject: impl Into<String>) -> Erasure<'_, S> {
+        Erasure::new(Whose::Named(Label::Subject, subject.into()), None).with_mail(self)
+    }
+
+    /// The same for a tenant's mail.
+    pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
+        Erasure::new(Whose::Named(Label::Tenant, tenant.into()), None).with_mail(self)
+    }
+}
+
+/// The jobs that a pass has dealt with. Two outboxes may be one store, and two stores may have one location.
+type Seen = HashSet<(String, JobId, SystemTime)>;
+
+/// One pass over one outbox.
+struct MailWalk<'w, S> {
+    scope: &'w Scope<'w, S>,
+    outbox: &'w dyn ErasableMail,
+    seen: &'w mut Seen,
+}
+
+impl<S: Send + 'static> MailWalk<'_, S> {
+    /// Whether a job is known to come from a handler of another bus than the erasure's.
+    fn is_from_other_bus(&self, job: &Job) -> bool {
+        let own = self.scope.operator.map(|operator| operator.home().location());
+        own.zip(bus_of(job)).is_some_and(|(own, bus)| own != bus)
+    }
+}
+
+fn bus_of(job: &Job) -> Option<&str> {
+    Label::Bus.among(job.lineage.iter().flatten()).next()
+}
+
+impl Pass {
+    pub(super) async fn in_mail<S: Send + 'static>(&mut self, scope: &Scope<'_, S>) -> Result<()> {
+        let mut seen = Seen::new();
+        for outbox in &scope.outboxes.open {
+            let walk = &mut MailWalk { scope, outbox: &**outbox, seen: &mut seen };
+            // The bus's migration and its purges see only the mail in its own database.
+            let has_all_lineages =
+                scope.operator.is_none() || scope.outboxes.is_beside_bus(&outbox.location());
+            if !(self.by_index(walk).await? && has_all_lineages) {
+                self.by_reading_all(walk).await?;
+            }
+            self.erase_trails(&**outbox).await?;
+        }
+        Ok(())
+    }
+
+    /// Says whether the store has an index to go by.
+    async fn by_index<S: Send + 'static>(&mut self, walk: &mut MailWalk<'_, S>) -> Result<bool> {
+        for (labels, is_mixed) in self.pages_of_labels() {
+            let mut after = None;
+            loop {
+                let Some(jobs) = walk.outbox.of_lineage(labels.clone(), after).await? else {
+                    return Ok(false);
+                };
+                after = jobs.last().map(|job| job.id.clone());
+                if after.is_none() {
+                    break;
+                }
+                self.erase_jobs(walk, jobs, is_mixed).await?;
+            }
+        }
+        Ok(!self.labels.is_empty())
+    }
+
+    async fn by_reading_all<S: Send + 'static>(
+        &mut self,
+        walk: &mut MailWalk<'_, S>,
+    ) -> Result<()> {
+        let events =
+            HashSet::<String>::from_iter(self.findings.events.iter().map(|event| event.id.clone()));
+        let mut scan = QueueScan::default();
+        while let Some(mut jobs) = walk.outbox.next_page(&mut scan).await? {
+            if let Whose::Address(address) = &walk.scope.whose {
+                let named = walk.outbox.naming(address, jobs).await?;
+                self.erase_jobs(walk, named, false).await?;
+                continue;
+            }
+            // A job of format 2 is known only by its event and its tenant.
+            let has = |job: &Job, is_mixed| {
+                let tenant = job.tenant.as_deref().map(|tenant| Label::Tenant.of(tenant));
+                job.lineage
+                    .iter()
+                    .flatten()
+                    .chain(&tenant)
+                    .any(|label| self.labels.get(label) == Some(&is_mixed))
+            };
+            let own = Vec::from_iter(jobs.extract_if(.., |job| {
+                has(job, false) || event_without_lineage(job).is_some_and(|id| events.contains(id))
+            }));
+            let mut mixed = Vec::from_iter(jobs.extract_if(.., |job| has(job, true)));
+            jobs.retain(|job| !walk.is_from_other_bus(job));
+            mixed.extend(untraceable(walk.scope, jobs).await?);
+            self.erase_jobs(walk, own, false).await?;
+            self.erase_jobs(walk, mixed, true).await?;
+        }
+        Ok(())
+    }
+
+    /// Another bus may mean somebody else by the same key, so the operator decides about its mail.
+    async fn erase_jobs<S: Send + 'static>(
+        &mut self,
+        walk: &mut MailWalk<'_, S>,
+        mut jobs: Vec<Job>,
+        is_mixed: bool,
+    ) -> Result<()> {
+        let location = walk.outbox.location();
+        jobs.retain(|job| walk.seen.insert((location.clone(), job.id.clone(), job.enqueued_at)));
+        let is_by_key = matches!(walk.scope.whose, Whose::Named(Label::Key, _));
+        let mixed = Vec::from_iter(
+            jobs.extract_if(.., |job| is_mixed || is_by_key && walk.is_from_other_bus(job)),
+        );
+        for (jobs, is_mixed) in [(jobs, false), (mixed, true)] {
+            if !jobs.is_empty() {
+                self.findings.add(walk.outbox.erase(jobs, is_mixed, &self.terms).await?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A trail outlasts its job, and can then no longer be listed. So its failure texts go even if it is mixed,
+    /// unless all that is mixed is exempted. A job that is exempted by its id keeps its own copy of those texts.
+    async fn erase_trails(&self, outbox: &dyn ErasableMail) -> Result<()> {
+        if self.terms.action != Action::Erase {
+            return Ok(());
+        }
+        let takes_mixed = self.terms.takes_other_mixed != Some(false);
+        let labels = self.labels.iter().filter(|(_, is_mixed)| takes_mixed || !**is_mixed);
+        let events = self.findings.events.iter().map(|event| About::Event(event.id.clone()));
+        let trails =
+            Vec::from_iter(labels.map(|(label, _)| About::Lineage(label.clone())).chain(events));
+        for trails in trails.chunks(PAYLOADS_AT_ONCE) {
+            outbox.erase_trails(trails.into()).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The event of a job of format 2 that no bus has given its lineage.
+fn event_without_lineage(job: &Job) -> Option<&String> {
+    job.event_id.as_ref().filter(|_| bus_of(job).is_none())
+}
+
+/// Those of the jobs whose lineage has been purged from the bus, so that they may be anybody's. A purge cannot see
+/// what the mail outside its database still needs.
+async fn untraceable<S: Send + 'static>(
+    scope: &Scope<'_, S>,
+    mut jobs: Vec<Job>,
+) -> Result<Vec<Job>> {
+    let Some(operator) = scope.operator else { return Ok(Vec::new()) };
+    // Format 2 had no subjects.
+    let needs_events = !matches!(scope.whose, Whose::Named(Label::Subject, _));
+    let event_of = |job: &Job| event_without_lineage(job).filter(|_| needs_events).cloned();
+    let shared_of = |job: &Job| {
+        Vec::from_iter(
+            Label::Shared.among(job.lineage.iter().flatten()).map(|id| Label::Shared.of(id)),
+        )
+    };
+    let (events, shared) = (
+        Vec::from_iter(jobs.iter().filter_map(event_of)),
+        BTreeSet::from_iter(jobs.iter().flat_map(shared_of)),
+    );
+    if events.is_empty() && shared.is_empty() {
+        return Ok(Vec::new());
+    }
+    let stored = operator.still_stored(events, shared.into_iter().collect()).await?;
+    jobs.retain(|job| {
+        event_of(job).into_iter().chain(shared_of(job)).any(|needed| !stored.contains(&needed))
+    });
+    Ok(jobs)
+}

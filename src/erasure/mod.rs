@@ -1,0 +1,330 @@
+//! Erasing or exporting one person's data, on the bus and in mail.
+//!
+//! A first pass only counts, so that a refusal changes nothing. The second erases an event only in a transaction
+//! that finds all of its deliveries finished. Handlers may add to what it has passed, so the erasure is done only
+//! when a further count finds nothing.
+
+#[cfg(feature = "mail")]
+mod mail;
+mod outboxes;
+mod pass;
+
+use std::collections::BTreeSet;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use mongodb::ClientSession;
+
+use self::outboxes::Outboxes;
+use self::pass::Pass;
+use crate::common::erasure::{Action, DataItem, Erased, ErasureTerms, Findings};
+use crate::common::lineage::Label;
+use crate::{BoxError, Error, Operator, Result, limits};
+
+/// How often an erasure goes over what has come or ended meanwhile.
+const ROUNDS: usize = 3;
+/// How many items an error names.
+const ITEMS_NAMED: usize = 10;
+
+type Hook<'o> = Box<dyn FnOnce(Vec<DataItem>) -> BoxFuture<'o, Result<(), BoxError>> + Send + 'o>;
+
+/// An erasure that runs when it is awaited. It cannot be undone. One that is cut off can be run again.
+///
+/// If it returns `Ok`, none of the person's data is left in this crate's collections. If it cannot know that, it
+/// fails with [`Error::NotErased`], and says what it could not reach.
+#[must_use = "an erasure runs only when it is awaited"]
+pub struct Erasure<'o, S = ClientSession> {
+    scope: Scope<'o, S>,
+    terms: ErasureTerms,
+    is_dry: bool,
+    hooks: Vec<Hook<'o>>,
+}
+
+/// Whose data, and where.
+struct Scope<'o, S> {
+    whose: Whose,
+    /// Absent if it is only for mail.
+    operator: Option<&'o Operator<S>>,
+    outboxes: Outboxes,
+}
+
+pub(crate) enum Whose {
+    Named(Label, String),
+    #[cfg(feature = "mail")]
+    Address(crate::mail::Mailbox),
+}
+
+impl<S: Send + 'static> Operator<S> {
+    /// Erases the payloads, headers and failure texts of all that is about a [subject](crate::Event::subjects), and
+    /// of all that descends from that. It covers events, timers, schedules, the intake, and every outbox in the
+    /// bus's database.
+    ///
+    /// It fails with [`Error::NotErased`] while any of that work is unfinished or a dead letter, unless it
+    /// may [cancel](Erasure::cancel_unfinished) that.
+    ///
+    /// ```
+    /// # use relaybus::{Draft, testing::TestBus};
+    /// # #[tokio::main] async fn main() -> relaybus::Result<()> {
+    /// # let kit = TestBus::memory();
+    /// # let bus = kit.bus();
+    /// let placed = Draft::json("order.placed", r#"{"email": "ada@example.com"}"#).key("o1").about("user-7");
+    /// bus.transaction(async |tx| tx.publish(placed).await).await?;
+    /// assert_eq!(bus.operator().erase_subject("user-7").cancel_unfinished().await?.events, 1);
+    /// # Ok(()) }
+    /// ```
+    pub fn erase_subject(&self, subject: impl Into<String>) -> Erasure<'_, S> {
+        Erasure::new(Whose::Named(Label::Subject, subject.into()), Some(self))
+    }
+
+    /// The same for all that has this key, and all that descends from that.
+    pub fn erase_key(&self, key: impl Into<String>) -> Erasure<'_, S> {
+        Erasure::new(Whose::Named(Label::Key, key.into()), Some(self))
+    }
+
+    /// The same for a tenant.
+    pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
+        Erasure::new(Whose::Named(Label::Tenant, tenant.into()), Some(self))
+    }
+}
+
+impl<'o, S: Send + 'static> Erasure<'o, S> {
+    pub(crate) fn new(whose: Whose, operator: Option<&'o Operator<S>>) -> Self {
+        let scope = Scope { whose, operator, outboxes: Outboxes::default() };
+        Self { scope, terms: ErasureTerms::default(), is_dry: false, hooks: Vec::new() }
+    }
+
+    /// Keeps payloads and headers but for this field, so that the events can still be replayed. Call it for
+    /// each field. Mail and the failure texts of finished work are erased all the same. Other work that has none of
+    /// the fields is left alone.
+    ///
+    /// A path such as `customer.email` begins at the top of the payload, and goes through lists. Text becomes
+    /// empty, a number 0, a list empty and a boolean false, and an object has that done to each of its values.
+    /// A header of that name becomes empty. A field that no event has is refused, as a slip of the pen.
+    pub fn field(mut self, path: impl AsRef<str>) -> Self {
+        self.terms.fields.push(path.as_ref().trim().into());
+        self
+    }
+
+    /// Cancels deliveries, dead letters and queued mail, and deletes timers, schedules and documents of the intake.
+    /// Mail in doubt is erased, and can then not be sent again. [`Erased::cancelled`] lists all that.
+    pub fn cancel_unfinished(mut self) -> Self {
+        self.terms.cancels = true;
+        self
+    }
+
+    /// Takes the [mixed](Erased::mixed) item with this id as the person's.
+    pub fn include(mut self, id: impl Into<String>) -> Self {
+        self.terms.included.insert(id.into());
+        self
+    }
+
+    /// Leaves the [mixed](Erased::mixed) item with this id alone.
+    pub fn exempt(mut self, id: impl Into<String>) -> Self {
+        self.terms.exempted.insert(id.into());
+        self
+    }
+
+    /// Takes every mixed item that is not exempted. Other people's data in those is lost too.
+    pub fn include_mixed(mut self) -> Self {
+        self.terms.takes_other_mixed = Some(true);
+        self
+    }
+
+    /// Leaves every mixed item alone that is not included. This suits batch handlers that pass on no personal data.
+    pub fn exempt_mixed(mut self) -> Self {
+        self.terms.takes_other_mixed = Some(false);
+        self
+    }
+
+    /// Calls `hook` to erase the application's own copies, once no handler can make any more of those. It gets the
+    /// person's retained events, with their keys. If it fails, so does the erasure, and the next one calls it again.
+    /// A dry run does not call it.
+    pub fn with_hook<Fut>(mut self, hook: impl FnOnce(Vec<DataItem>) -> Fut + Send + 'o) -> Self
+    where
+        Fut: Future<Output = Result<(), BoxError>> + Send + 'o,
+    {
+        self.hooks.push(Box::new(|events| hook(events).boxed()));
+        self.terms.lists_events = true;
+        self
+    }
+
+    /// Counts what would be erased, lists what stands in the way, and changes nothing.
+    pub fn dry_run(mut self) -> Self {
+        self.is_dry = true;
+        self
+    }
+
+    /// Gives all that this would erase as JSON, for a person who asks what is stored, and changes nothing. It is a
+    /// list with one object for each event, timer, schedule, intake document and mail.
+    ///
+    /// It needs the keys of what is sealed. It is refused where the erasure could not know that it is complete.
+    pub async fn export(mut self) -> Result<String> {
+        if !self.terms.fields.is_empty() {
+            return Err(Error::invalid(
+                "field",
+                "an export has whole payloads; leave the field out",
+            ));
+        }
+        self.prepare().await?;
+        let found = self.pass(Action::Export).await?;
+        if let Some(problem) = doubt(&found.erased) {
+            return Err(Error::invalid("export", format!("it may be incomplete, since {problem}")));
+        }
+        Ok(format!("[{}]", Vec::from_iter(found.exported.iter().map(|it| it.get())).join(",\n")))
+    }
+
+    async fn run(mut self) -> Result<Erased> {
+        self.prepare().await?;
+        let survey = self.pass(Action::Count).await?;
+        self.check_fields(survey.fields_found)?;
+        if self.is_dry {
+            return Ok(survey.erased);
+        }
+        if let Some(problem) = doubt(&survey.erased).or_else(|| self.unfinished(&survey.erased)) {
+            return Err(Error::NotErased {
+                problem: format!("nothing was changed, since {problem}"),
+            });
+        }
+        let mut total = Erased::default();
+        for _ in 0..ROUNDS {
+            total.add(Erased {
+                unfinished: 0,
+                mixed: Vec::new(),
+                declared_schedules: Vec::new(),
+                ..self.pass(Action::Erase).await?.erased
+            });
+            let left = self.pass(Action::Count).await?;
+            if let Some(problem) = doubt(&left.erased) {
+                return Err(cut_short(&problem, &total));
+            }
+            if left.erased == Erased::default() {
+                for hook in std::mem::take(&mut self.hooks) {
+                    let failed = |error: BoxError| {
+                        format!("its hook failed ({})", crate::common::failure::describe(&*error))
+                    };
+                    hook(left.events.clone())
+                        .await
+                        .map_err(|error| cut_short(&failed(error), &total))?;
+                }
+                return Ok(total);
+            }
+        }
+        Err(cut_short("some of its work is running or keeps coming", &total))
+    }
+
+    async fn prepare(&mut self) -> Result<()> {
+        let Scope { whose, operator, outboxes } = &mut self.scope;
+        match whose {
+            Whose::Named(Label::Key, key) => limits::check_id("key", key, limits::ID_BYTES)?,
+            Whose::Named(Label::Tenant, tenant) => {
+                limits::check_id("tenant", tenant, limits::ID_BYTES)?
+            }
+            Whose::Named(_, subject) => limits::check_id("subject", subject, limits::ID_BYTES)?,
+            #[cfg(feature = "mail")]
+            Whose::Address(address) => _ = address.clone().check("address", 0)?,
+        }
+        let fields = &self.terms.fields;
+        limits::check_range("number of fields", fields.len(), 0..=limits::HEADERS)?;
+        fields.iter().try_for_each(|it| limits::check_id("field", it, limits::ID_BYTES))?;
+        if let Some(id) = self.terms.included.intersection(&self.terms.exempted).next() {
+            return Err(Error::invalid(
+                "request",
+                format!("{id:?} is both included and exempted; drop one"),
+            ));
+        }
+        match operator {
+            Some(operator) => outboxes.add_those_of(operator).await,
+            None if fields.is_empty() => Ok(()),
+            None => Err(Error::invalid(
+                "field",
+                "it is for events, and mail is erased whole; leave it out",
+            )),
+        }
+    }
+
+    fn pass(&self, action: Action) -> impl Future<Output = Result<Findings>> {
+        Pass::run(&self.scope, ErasureTerms { action, ..self.terms.clone() })
+    }
+
+    /// `found` is absent if there was no payload to look in.
+    fn check_fields(&self, found: Option<BTreeSet<String>>) -> Result<()> {
+        let is_missing = |field: &&String| found.as_ref().is_some_and(|it| !it.contains(*field));
+        let Some(field) = self.terms.fields.iter().find(is_missing) else { return Ok(()) };
+        let problem = format!(
+            "none of these events has {field:?}; write its whole path in its exact letters, as in \
+             `customer.email`, or leave it out"
+        );
+        Err(Error::invalid("field", problem))
+    }
+
+    fn unfinished(&self, survey: &Erased) -> Option<String> {
+        (survey.unfinished > 0 && !self.terms.cancels).then(|| {
+            format!(
+                "its work is unfinished ({} in all): {}; wait for that and decide its dead letters, or let the erasure cancel it",
+                survey.unfinished,
+                some_of(&survey.cancelled)
+            )
+        })
+    }
+}
+
+/// Why an erasure cannot know that it takes all of the person's data and nobody else's.
+fn doubt(found: &Erased) -> Option<String> {
+    if !found.missing_outboxes.is_empty() {
+        let remedy = if cfg!(feature = "mail") {
+            "pass each to `with_mail`"
+        } else {
+            "erase from a program with the feature `mail`"
+        };
+        let outboxes = &found.missing_outboxes;
+        return Some(format!(
+            "it cannot reach the mail in {outboxes:?}; {remedy}, or call `forget_outbox` for one that is gone"
+        ));
+    }
+    if found.orphans > 0 {
+        return Some(format!(
+            "{} documents from before the upgrade have a cause that was purged, and may be anybody's; call `acknowledge_orphans` once",
+            found.orphans
+        ));
+    }
+    if !found.declared_schedules.is_empty() {
+        return Some(format!(
+            "a worker's code declares the schedules {:?}, and would store them again; take them out of the code, and call `remove_schedule`",
+            found.declared_schedules
+        ));
+    }
+    (!found.mixed.is_empty()).then(|| {
+        format!("it cannot tell whether this is theirs: {}; include or exempt each, as a dry run lists them", some_of(&found.mixed))
+    })
+}
+
+fn cut_short(problem: &str, done: &Erased) -> Error {
+    let cancelled = match &done.cancelled[..] {
+        [] => String::new(),
+        items => format!(". It has cancelled {}", some_of(items)),
+    };
+    Error::NotErased {
+        problem: format!(
+            "{problem}, and only the rest was erased; run the erasure again in a moment{cancelled}"
+        ),
+    }
+}
+
+fn some_of(items: &[DataItem]) -> String {
+    let named = Vec::from_iter(items.iter().take(ITEMS_NAMED).map(DataItem::to_string)).join(", ");
+    match items.len().saturating_sub(ITEMS_NAMED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
+
+impl<'o, S: Send + 'static> IntoFuture for Erasure<'o, S> {
+    type Output = Result<Erased>;
+    type IntoFuture = BoxFuture<'o, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.run())
+    }
+}
+
+opaque_debug!(Erasure<'o, S>);

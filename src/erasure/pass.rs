@@ -1,0 +1,137 @@
+//! One walk over all that an erasure selects.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use super::{Scope, Whose};
+use crate::common::erasure::{ErasureTerms, Findings};
+use crate::common::lineage::Label;
+use crate::store::{DocumentId, EventPlace, Origin, Owner, PAYLOADS_AT_ONCE};
+use crate::{Operator, Result};
+
+pub(super) struct Pass {
+    pub terms: Arc<ErasureTerms>,
+    pub findings: Findings,
+    /// The labels that lead to the person's data, each with whether it is mixed.
+    pub labels: BTreeMap<String, bool>,
+}
+
+impl Pass {
+    pub async fn run<S: Send + 'static>(
+        scope: &Scope<'_, S>,
+        terms: ErasureTerms,
+    ) -> Result<Findings> {
+        let mut pass =
+            Self { terms: Arc::new(terms), findings: Findings::default(), labels: BTreeMap::new() };
+        match (&scope.whose, scope.operator) {
+            (Whose::Named(kind, name), Some(operator)) => {
+                pass.on_bus(operator, *kind, name, scope).await?
+            }
+            (Whose::Named(kind, name), None) => _ = pass.labels.insert(kind.of(name), false),
+            #[cfg(feature = "mail")]
+            (Whose::Address(_), _) => {}
+        }
+        #[cfg(feature = "mail")]
+        pass.in_mail(scope).await?;
+        Ok(pass.findings)
+    }
+
+    async fn on_bus<S: Send + 'static>(
+        &mut self,
+        operator: &Operator<S>,
+        kind: Label,
+        name: &str,
+        scope: &Scope<'_, S>,
+    ) -> Result<()> {
+        let notes = operator.erasure_notes().await?;
+        let erased = &mut self.findings.erased;
+        erased.missing_outboxes = scope.outboxes.missing(notes.outboxes);
+        // Release 2 had no subjects.
+        erased.orphans =
+            if notes.acknowledged || kind == Label::Subject { 0 } else { notes.orphans };
+
+        self.labels = operator.labels_from(kind.of(name)).await?;
+        let own = match kind {
+            Label::Key => Some(Owner::Key(name.into())),
+            Label::Tenant => Some(Owner::Tenant(name.into())),
+            _ => None,
+        };
+        // The mixed ones come last, and so take only what is not known to be the person's.
+        let owners = Vec::from_iter(own.map(|it| (it, false)).into_iter().chain(
+            self.pages_of_labels().map(|(labels, is_mixed)| (Owner::Labels(labels), is_mixed)),
+        ));
+        // These first, since each can become an event.
+        for origin in Origin::ALL {
+            self.waiting(operator, origin, &owners).await?;
+        }
+        self.events(operator, &owners).await
+    }
+
+    /// As many labels as one query takes, with whether they are mixed.
+    pub fn pages_of_labels(&self) -> impl Iterator<Item = (Vec<String>, bool)> + use<> {
+        let pages = [false, true].map(|is_mixed| {
+            let labels = Vec::from_iter(
+                self.labels
+                    .iter()
+                    .filter(|(_, it)| **it == is_mixed)
+                    .map(|(label, _)| label.clone()),
+            );
+            Vec::from_iter(labels.chunks(PAYLOADS_AT_ONCE).map(|page| (page.to_vec(), is_mixed)))
+        });
+        pages.into_iter().flatten()
+    }
+
+    async fn waiting<S: Send + 'static>(
+        &mut self,
+        operator: &Operator<S>,
+        origin: Origin,
+        owners: &[(Owner, bool)],
+    ) -> Result<()> {
+        let mut seen = HashSet::new();
+        for (owner, is_mixed) in owners {
+            let mut ids = operator.owned(origin, owner.clone()).await?;
+            ids.retain(|id: &DocumentId| seen.insert(id.as_str().to_owned()));
+            for ids in ids.chunks(PAYLOADS_AT_ONCE) {
+                let page = operator.erase_waiting(
+                    (origin, owner.clone()),
+                    ids.into(),
+                    *is_mixed,
+                    self.terms.clone(),
+                );
+                self.findings.add(page.await?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The latest come first, so that a key which a cancellation frees has nothing left to run.
+    async fn events<S: Send + 'static>(
+        &mut self,
+        operator: &Operator<S>,
+        owners: &[(Owner, bool)],
+    ) -> Result<()> {
+        // An event stores no label of its own key or tenant, so only a shared lineage can lead to it a second time.
+        let (mut seen, may_repeat) = (HashSet::new(), self.labels.len() > 1);
+        for (owner, is_mixed) in owners {
+            let mut query = owner.events();
+            loop {
+                let events = operator.search(query.clone()).await?;
+                query.after = events.get(query.limit - 1).map(EventPlace::of);
+                let ids = Vec::from_iter(
+                    events
+                        .into_iter()
+                        .map(|event| event.id)
+                        .filter(|id| !may_repeat || seen.insert(id.clone())),
+                );
+                if !ids.is_empty() {
+                    self.findings
+                        .add(operator.erase_events(ids, *is_mixed, self.terms.clone()).await?)?;
+                }
+                if query.after.is_none() {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}

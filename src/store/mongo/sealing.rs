@@ -1,0 +1,87 @@
+//! The note that says whether a store is sealed.
+//!
+//! It lies with the subscriptions, which every publisher reads twice a second. So one that lacks a codec stops that
+//! soon. The note is a key check, which a process must open before it may connect.
+
+use std::borrow::Cow;
+
+use mongodb::Collection;
+use mongodb::bson::{Binary, Document, doc};
+
+use super::registry::the_document;
+use super::{MongoStore, documents};
+use crate::Result;
+use crate::mongo::READ_TIME;
+use crate::store::{Change, Cipher, Effect, STALENESS, Sealer, Sealing};
+
+const KEY_CHECK: &str = "keyCheck";
+
+/// Begins or ends the sealing as asked, and refuses a process that lacks the key.
+pub(super) async fn connect(notes: Collection<Document>, asked: Sealing) -> Result<Sealer> {
+    let mut check = read_check(&notes).await?;
+    if let (None, Some(cipher)) =
+        (&check, asked.cipher.as_deref().filter(|_| asked.begins && !asked.ends))
+    {
+        // Another process may begin at the same moment, with another key.
+        let first = doc! { "$ifNull": [format!("${KEY_CHECK}"), new_check(cipher).await?] };
+        notes
+            .update_one(the_document(), vec![doc! { "$set": { KEY_CHECK: first } }])
+            .upsert(true)
+            .await?;
+        check = read_check(&notes).await?;
+        // No process then stores anything in clear, or claims what it cannot open.
+        tokio::time::sleep(STALENESS).await;
+    }
+    let (ends, sealer) = (asked.ends, Sealer::new(asked));
+    sealer.follow(check).await?;
+    if ends && sealer.seals() {
+        notes.update_one(the_document(), doc! { "$unset": { KEY_CHECK: "" } }).await?;
+        tokio::time::sleep(STALENESS).await;
+        sealer.follow(None).await?;
+    }
+    Ok(sealer)
+}
+
+async fn read_check(notes: &Collection<Document>) -> Result<Option<Vec<u8>>> {
+    let note = notes
+        .find_one(the_document())
+        .projection(doc! { KEY_CHECK: 1 })
+        .max_time(READ_TIME)
+        .await?;
+    Ok(note.and_then(|note| note.get_binary_generic(KEY_CHECK).ok().cloned()))
+}
+
+async fn new_check(cipher: &dyn Cipher) -> Result<Binary> {
+    Sealer::new_key_check(cipher).await.map(documents::bytes)
+}
+
+impl MongoStore {
+    pub(super) async fn write_key_check(&self) -> Result<()> {
+        let Some(cipher) = self.sealer.sealing_cipher()? else { return Ok(()) };
+        let check = doc! { "$set": { KEY_CHECK: new_check(cipher).await? } };
+        Ok(self.subscriptions.update_one(the_document(), check).upsert(true).await.map(drop)?)
+    }
+
+    /// An attempt is settled even if the text of its failure cannot be sealed. A text that is already stored is never lost so.
+    pub(super) async fn seal_failures<'c>(
+        &self,
+        changes: &'c [Change],
+    ) -> Result<Cow<'c, [Change]>> {
+        let mut changes = Cow::Borrowed(changes);
+        if self.sealer.is_store_sealed() || self.sealer.seals() {
+            for change in changes.to_mut() {
+                let is_rewrite = matches!(change.effect, Effect::ReplaceFailures { .. });
+                for failure in change.effect.failures_mut() {
+                    match self.sealer.seal_failure(failure).await {
+                        Err(error) if is_rewrite => return Err(error),
+                        Err(_) => tracing::warn!(
+                            "the text of a failure cannot be sealed, and is left out"
+                        ),
+                        Ok(()) => {}
+                    }
+                }
+            }
+        }
+        Ok(changes)
+    }
+}
