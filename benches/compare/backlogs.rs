@@ -54,13 +54,17 @@ async fn drain(
 }
 
 /// The same number of deliveries, however many subscribers share them.
-pub async fn many_subscribers(subscribers: u32) -> Result<Sample> {
+pub async fn many_subscribers(subscribers: u32, is_keyed: bool) -> Result<Sample> {
     const DELIVERIES: u32 = 200_000;
     let events = DELIVERIES / subscribers;
     let kind = Kind::Many { subscribers, events };
     let server = server::with_small_cache().await?;
     let stage = Stage::on(&server, kind).await?;
-    stage.publish_by(BATCH / subscribers as usize, events, |n| Tick::new(n, None).into()).await?;
+    stage
+        .publish_by(BATCH / subscribers as usize, events, |n| {
+            Tick::new(n, is_keyed.then_some(events)).into()
+        })
+        .await?;
     let outcome = stage.start(kind, 1).await?.drain(DELIVERIES, PATIENCE).await?;
     Ok(outcome
         .sample(outcome.rate())

@@ -42,6 +42,8 @@ pub struct Outcome {
     /// When each item reached a handler, in the order of time.
     pub calls: Vec<(u64, u32)>,
     pub queries: Vec<u64>,
+    /// Of the process that had the fewest.
+    pub fewest_calls: usize,
     completed: Option<u64>,
     ended: u64,
     peak_kib: Option<u64>,
@@ -90,6 +92,7 @@ impl Crew {
             progress,
             calls,
             queries: all.iter().flat_map(|it| it.queries.iter().copied()).collect(),
+            fewest_calls: all.iter().map(|it| it.calls.len()).min().unwrap_or_default(),
             completed: all.iter().map(|it| it.completed).sum(),
             ended: all.iter().map(|it| it.ended).max().unwrap_or_default(),
             peak_kib: all.iter().filter_map(|it| it.peak_kib).max(),

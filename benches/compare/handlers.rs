@@ -22,6 +22,8 @@ const SLOW_MEMBER: Duration = Duration::from_millis(1500);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Plain,
+    /// Plain, on a store that seals its events.
+    Sealed,
     /// Plain, and it serves tenants in turn.
     Fair,
     Transactional,
@@ -39,6 +41,12 @@ pub enum Kind {
         subscribers: u32,
         events: u32,
     },
+    /// Subscribers of the same events, which come while they run.
+    Live {
+        subscribers: u32,
+        events: u32,
+        work: Work,
+    },
     /// Plain and slow, at a high concurrency.
     Slow,
     /// Plain and slow. The items of key 0 do not count.
@@ -55,6 +63,16 @@ pub enum Kind {
     },
     /// A plain batch handler that fails for as long as the outage lasts.
     BatchOutage,
+}
+
+/// What each of several subscribers does with an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Work {
+    Nothing,
+    /// It takes five milliseconds.
+    Wait,
+    /// It inserts a document in its transaction.
+    Insert,
 }
 
 type DeliveryState = (Seen, Collection<Document>);
@@ -121,12 +139,32 @@ pub fn subscriber(id: &str, kind: Kind, db: &Database, seen: &Seen) -> AnySubscr
 }
 
 /// One of several subscribers, each of which counts the `events` as items of its own.
-pub fn numbered_subscriber(number: u32, events: u32, seen: &Seen) -> AnySubscriber {
+pub fn numbered_subscriber(
+    number: u32,
+    events: u32,
+    work: Work,
+    db: &Database,
+    seen: &Seen,
+) -> AnySubscriber {
+    let (id, first) = (format!("bench{number}"), number * events);
     let note = async move |seen: Seen, e: Tick, _| {
-        seen.note(number * events + e.n);
+        seen.note(first + e.n);
+        if work == Work::Wait {
+            sleep(Duration::from_millis(5)).await;
+        }
         Ok(())
     };
-    Subscriber::new(format!("bench{number}"), seen.clone()).on(note).into()
+    let insert = async move |(seen, effects): DeliveryState, e: Tick, _, tx: &mut Tx| {
+        effects.insert_one(doc! { "_id": first + e.n }).session(tx.session()).await?;
+        seen.note(first + e.n);
+        Ok(())
+    };
+    match work {
+        Work::Insert => {
+            TxSubscriber::new(id, (seen.clone(), db.collection("effects"))).on(insert).into()
+        }
+        _ => Subscriber::new(id, seen.clone()).on(note).into(),
+    }
 }
 
 async fn quick(seen: Seen, e: Tick, _: Context) -> HandlerResult {

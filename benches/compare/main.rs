@@ -10,6 +10,7 @@ mod crew;
 mod handlers;
 mod intake;
 mod link;
+mod live;
 mod publishing;
 mod rows;
 mod sample;

@@ -18,7 +18,7 @@ use crate::stage::Stage;
 use crate::tick::Tick;
 use crate::{baseline, server};
 
-const PUBLISHERS: usize = 8;
+pub const PUBLISHERS: usize = 8;
 const TRANSACTIONS: u32 = 4000;
 
 /// Shares the transactions among the publishers.
@@ -46,7 +46,7 @@ where
     Ok(f64::from(TRANSACTIONS) / started.elapsed().as_secs_f64())
 }
 
-async fn insert_order(db: &Database, n: u32, session: &mut ClientSession) -> Result<()> {
+pub async fn insert_order(db: &Database, n: u32, session: &mut ClientSession) -> Result<()> {
     let order = doc! { "_id": n, "padding": Tick::new(n, None).padding };
     Ok(db.collection("rows").insert_one(order).session(session).await.map(drop)?)
 }

@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use relaybus::testing::MongoServer;
 
-use crate::handlers::Kind;
+use crate::handlers::{Kind, Work};
+use crate::live::Traffic;
 use crate::sample::Sample;
 use crate::stage::Stage;
 use crate::{backlogs, baseline, clutter, intake, publishing, setbacks, timers, waits};
@@ -49,8 +51,10 @@ pub enum Measure {
         tasks: usize,
         is_far: bool,
     },
+    Live(Traffic),
     ManySubscribers {
         subscribers: u32,
+        is_keyed: bool,
     },
     ThinLink,
     SlowKeys {
@@ -104,10 +108,34 @@ const USUAL_TRANSACTIONAL: Measure = Measure::Baseline { is_transactional: true 
 const BACKLOG: u32 = 50_000;
 const UNKEYED: Measure = drain(Kind::Plain, BACKLOG, None, 1);
 const KEYS_1000: Measure = drain(Kind::Plain, BACKLOG, Some(1000), 1);
+const KEYS_ONCE: Measure = drain(Kind::Plain, BACKLOG, Some(BACKLOG), 1);
+const LIVE_3: Traffic = Traffic::full(3, 1);
 
 pub const ALL: &[Row] = &[
+    alone("live_3", Measure::Live(LIVE_3)),
+    alone("live_10", Measure::Live(Traffic::full(10, 1))),
+    row("live_replicas", Measure::Live(Traffic::full(3, 3)), Measure::Live(LIVE_3)),
+    alone("live_transactional", Measure::Live(Traffic { work: Work::Insert, ..LIVE_3 })),
+    row(
+        "live_keys_100",
+        Measure::Live(Traffic { keys: Some(100), ..LIVE_3 }),
+        Measure::Live(LIVE_3),
+    ),
+    row("live_5ms", Measure::Live(Traffic { work: Work::Wait, ..LIVE_3 }), Measure::Live(LIVE_3)),
+    alone("steady_1", Measure::Live(Traffic::steady(1, 1))),
+    alone("steady_3", Measure::Live(Traffic::steady(3, 1))),
+    alone("steady_10", Measure::Live(Traffic::steady(10, 1))),
+    alone("steady_replicas", Measure::Live(Traffic::steady(3, 3))),
+    alone("steady_keys_100", Measure::Live(Traffic { keys: Some(100), ..Traffic::steady(3, 1) })),
+    row("keys_once", KEYS_ONCE, KEYS_1000),
+    row(
+        "many_subscribers_keyed",
+        Measure::ManySubscribers { subscribers: 200, is_keyed: true },
+        KEYS_ONCE,
+    ),
     row("unkeyed", UNKEYED, USUAL),
     row("keys_1000", KEYS_1000, USUAL),
+    row("sealed", drain(Kind::Sealed, BACKLOG, Some(1000), 1), KEYS_1000),
     row("keys_10", drain(Kind::Plain, BACKLOG, Some(10), 1), USUAL),
     row("transactional", drain(Kind::Transactional, 20_000, None, 1), USUAL_TRANSACTIONAL),
     row("mail", drain(Kind::Mail, 10_000, None, 1), USUAL),
@@ -128,8 +156,8 @@ pub const ALL: &[Row] = &[
     row("workers_4", drain(Kind::Plain, BACKLOG, None, 4), UNKEYED),
     row(
         "many_subscribers",
-        Measure::ManySubscribers { subscribers: 200 },
-        Measure::ManySubscribers { subscribers: 1 },
+        Measure::ManySubscribers { subscribers: 200, is_keyed: false },
+        Measure::ManySubscribers { subscribers: 1, is_keyed: false },
     ),
     alone("thin_link", Measure::ThinLink),
     alone("deep_key", Measure::DeepKey { depth: 100_000, is_running: false }),
@@ -192,7 +220,9 @@ impl Bench {
                 Ok(Sample::new(value).note("concurrency", concurrency as f64))
             }
             Measure::Drain { kind, count, keys, processes } => {
-                backlogs::even(&Stage::new().await?, kind, count, keys, processes).await
+                let registered = if kind == Kind::Sealed { kind } else { Kind::Plain };
+                let stage = Stage::on(MongoServer::shared().await?, registered).await?;
+                backlogs::even(&stage, kind, count, keys, processes).await
             }
             Measure::Cluttered => {
                 let stage = match self.cluttered.take() {
@@ -215,8 +245,9 @@ impl Bench {
             Measure::BareTransactions => publishing::bare_transactions().await,
             Measure::Publish { keys } => publishing::with_event(keys).await,
             Measure::HotKey { tasks, is_far } => publishing::hot_key(tasks, is_far).await,
-            Measure::ManySubscribers { subscribers } => {
-                backlogs::many_subscribers(subscribers).await
+            Measure::Live(traffic) => traffic.measure().await,
+            Measure::ManySubscribers { subscribers, is_keyed } => {
+                backlogs::many_subscribers(subscribers, is_keyed).await
             }
             Measure::ThinLink => backlogs::thin_link().await,
             Measure::SlowKeys { is_key_by_key } => backlogs::slow_keys(is_key_by_key).await,

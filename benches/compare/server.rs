@@ -55,6 +55,15 @@ pub async fn bytes_sent(db: &Database) -> Result<f64> {
     Ok(status.get_document("network")?.get_i64("bytesOut")? as f64)
 }
 
+/// The processor time that the server has used, where it tells.
+pub async fn cpu_seconds(db: &Database) -> Result<f64> {
+    let status = db.run_command(doc! { "serverStatus": 1 }).await?;
+    let info = status.get_document("extra_info")?;
+    let micros = ["user_time_us", "system_time_us"]
+        .map(|name| info.get_i64(name).map_or(f64::NAN, |it| it as f64));
+    Ok(micros.iter().sum::<f64>() / 1e6)
+}
+
 /// How many commands the server has run, but for those that only monitor it.
 pub async fn commands(db: &Database) -> Result<f64> {
     let status = db.run_command(doc! { "serverStatus": 1 }).await?;

@@ -9,7 +9,7 @@ use relaybus::{Draft, RelayBus};
 use crate::crew::Crew;
 use crate::handlers::{Kind, record_worker};
 use crate::tick::{Seen, Tick};
-use crate::worker::worker;
+use crate::worker::{bus, worker};
 
 /// How many deliveries are seeded in one transaction.
 pub const BATCH: usize = 2000;
@@ -31,7 +31,8 @@ impl Stage {
     pub async fn on(server: &MongoServer, kind: Kind) -> Result<Self> {
         let db = TestDatabase::at(server.uri()).await?;
         db.create_collection("rows").await?;
-        let bus = RelayBus::mongo(&db).await?;
+        db.create_collection("effects").await?;
+        let bus = bus(kind, &db).await?;
         drop(worker(kind, &db, &Seen::default()).await?);
         Ok(Self { uri: server.uri_for(db.name()), db, bus })
     }

@@ -9,13 +9,13 @@ use std::time::Duration;
 use anyhow::Result;
 use mongodb::bson::{Document, doc};
 use mongodb::{Client, Database};
-use relaybus::mail::Outbox;
-use relaybus::{CancellationToken, RelayBus, Worker};
+use relaybus::mail::{AesGcm, Outbox};
+use relaybus::{CancellationToken, MongoEventStore, RelayBus, Worker};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::{sleep, timeout};
 
-use crate::handlers::{Kind, numbered_subscriber, record_worker, subscriber};
+use crate::handlers::{Kind, Work, numbered_subscriber, record_worker, subscriber};
 use crate::tick::{Seen, now};
 
 pub const JOB_VARIABLE: &str = "RELAYBUS_BENCH_JOB";
@@ -43,6 +43,12 @@ pub struct Testimony {
     pub queries: Vec<u64>,
 }
 
+pub async fn bus(kind: Kind, db: &Database) -> Result<RelayBus> {
+    let store = MongoEventStore::new(db);
+    let store = if kind == Kind::Sealed { store.codec(AesGcm::new(&[7; 32])?) } else { store };
+    Ok(RelayBus::new(store).await?)
+}
+
 pub async fn worker(kind: Kind, db: &Database, seen: &Seen) -> Result<Worker> {
     let named = |id: &str| subscriber(id, kind, db, seen);
     let subscribers = match kind {
@@ -54,12 +60,15 @@ pub async fn worker(kind: Kind, db: &Database, seen: &Seen) -> Result<Worker> {
         }
         Kind::Records => return Ok(record_worker(db, seen).into()),
         Kind::Idle => Vec::from_iter((0..IDLE_SUBSCRIBERS).map(|n| named(&format!("idle{n}")))),
-        Kind::Many { subscribers, events } => {
-            Vec::from_iter((0..subscribers).map(|n| numbered_subscriber(n, events, seen)))
+        Kind::Many { subscribers, events } => Vec::from_iter(
+            (0..subscribers).map(|n| numbered_subscriber(n, events, Work::Nothing, db, seen)),
+        ),
+        Kind::Live { subscribers, events, work } => {
+            Vec::from_iter((0..subscribers).map(|n| numbered_subscriber(n, events, work, db, seen)))
         }
         _ => vec![named("bench")],
     };
-    let builder = RelayBus::mongo(db).await?.worker();
+    let builder = bus(kind, db).await?.worker();
     Ok(subscribers.into_iter().fold(builder, |all, one| all.subscribe(one)).register().await?)
 }
 
