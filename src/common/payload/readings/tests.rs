@@ -43,7 +43,7 @@ fn refuses_any_text<T: DeserializeOwned + Debug>() {
         read::<Vec<T>>(json!([text, text])).unwrap_err();
         read::<(DateTime, T)>(json!([DATE, text])).unwrap_err();
         let problem = read::<BTreeMap<String, T>>(json!({ "a/b~": text })).unwrap_err();
-        assert!(problem.starts_with("a/b~: "), "{problem}");
+        assert!(problem.starts_with("*: "), "a key of a map may be personal: {problem}");
     }
 }
 
