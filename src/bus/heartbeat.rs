@@ -1,7 +1,7 @@
 //! Tells operators which subscribers and event types have a worker, in which program, and how fast
-//! it goes. No promise rests on it.
+//! it goes. Workers learn from it which keys to leave to each other. No promise rests on it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,8 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::RelayBus;
-use crate::common::task::{DATABASE_WAIT, detached};
+use super::wakes::Partition;
+use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::common::{pattern, telemetry};
 use crate::store::{Outage, Served, WorkerHeartbeat};
 use crate::worker::{Control, Downstream, Meter, WorkerPart};
@@ -55,20 +56,24 @@ impl<S: Send + 'static> WorkerPart for HeartbeatWriter<S> {
         let types = self.subscribers.iter().flat_map(|it| &it.types).map(String::as_str);
         telemetry::start_counters(types.filter(|name| !pattern::is_pattern(name)));
         let mut sample = self.sample();
-        let mut told = None::<(Instant, Vec<Served>)>;
+        let mut streams = self.bus.0.wakes.stream.subscribe();
+        let mut told = None::<(Instant, _)>;
         let mut checked_in = None::<Instant>;
         loop {
             let earlier = std::mem::replace(&mut sample, self.sample());
-            let served = self.served(&earlier, &sample);
+            let stream = streams.borrow_and_update().clone();
+            let state = (self.served(&earlier, &sample), stream.clone());
             let is_news =
-                |(at, last): &(Instant, _)| *last != served || at.elapsed() >= self.lease / 3;
+                |(at, last): &(Instant, _)| *last != state || at.elapsed() >= self.lease / 3;
             if told.as_ref().is_none_or(is_news) {
-                told = Some((sample.at, served.clone()));
-                if let Err(error) =
-                    detached(DATABASE_WAIT, self.clone().beat(served, self.lease)).await
-                {
+                told = Some((sample.at, state.clone()));
+                let beat = self.clone().beat(state.0, state.1, self.lease);
+                if let Err(error) = detached(DATABASE_WAIT, beat).await {
                     control.report_error("worker", "heartbeat", &error);
                 }
+            }
+            if let Err(error) = detached(DATABASE_WAIT, self.clone().partition(stream)).await {
+                control.report_error("worker", "heartbeat", &error);
             }
             // After the first beat, so that one of two programs that start together sees the other.
             if checked_in.is_none_or(|at| at.elapsed() >= CHECK_IN_INTERVAL) {
@@ -77,8 +82,13 @@ impl<S: Send + 'static> WorkerPart for HeartbeatWriter<S> {
                     Err(error) => control.report_error("worker", "heartbeat", &error),
                 }
             }
-            if !control.rest(SAMPLE_INTERVAL.min(self.lease / 3)).await {
-                let _ = detached(FAREWELL_WAIT, self.beat(Vec::new(), Duration::ZERO)).await;
+            let goes_on = tokio::select! {
+                biased;
+                goes_on = control.rest(SAMPLE_INTERVAL.min(self.lease / 3)) => goes_on,
+                _ = streams.changed() => true,
+            };
+            if !goes_on {
+                let _ = detached(FAREWELL_WAIT, self.beat(Vec::new(), None, Duration::ZERO)).await;
                 return Ok(());
             }
         }
@@ -110,16 +120,45 @@ impl<S: Send + 'static> HeartbeatWriter<S> {
         served.collect()
     }
 
-    async fn beat(self: Arc<Self>, subscribers: Vec<Served>, lasting: Duration) -> Result<()> {
+    async fn beat(
+        self: Arc<Self>,
+        subscribers: Vec<Served>,
+        stream: Option<String>,
+        lasting: Duration,
+    ) -> Result<()> {
         let now = self.bus.backend().clock.synced().await?;
         let heartbeat = WorkerHeartbeat {
             worker: self.worker.to_string(),
             until: now + lasting,
             program: self.program.clone(),
             has_metrics: telemetry::has_recorder(),
+            stream,
             subscribers,
         };
         self.bus.store().beat(&heartbeat, now).await
+    }
+
+    /// Shares out each subscriber's routes among the streams of the workers that can run it now.
+    /// Without a stream of its `own`, a process has them all.
+    async fn partition(self: Arc<Self>, own: Option<String>) -> Result<()> {
+        let mut workers = Vec::new();
+        if own.is_some() && !self.subscribers.is_empty() {
+            workers =
+                self.bus.store().live_workers(self.bus.backend().clock.synced().await?).await?;
+        }
+        let mut others = HashMap::<_, BTreeSet<_>>::new();
+        for worker in workers.into_iter().filter(|it| it.stream.is_some() && it.stream != own) {
+            for served in worker.subscribers.into_iter().filter(|it| it.outage.is_none()) {
+                others.entry(served.id).or_default().insert(worker.stream.clone());
+            }
+        }
+        for Observed { id, .. } in &self.subscribers {
+            let others = others.remove(id).unwrap_or_default();
+            let position = others.iter().filter(|stream| **stream < own).count();
+            *lock(&self.bus.0.wakes.of(id).partition) =
+                Partition { position, others: others.len() };
+        }
+        Ok(())
     }
 
     async fn check_in(self: Arc<Self>) -> Result<()> {

@@ -6,6 +6,7 @@
 //! sees the other's. [`FreedKeys`] carries that duty from the write to the look, and a sweep makes up
 //! for a process that died in between. `faults::parking` stages these races.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::RelayBus;
@@ -17,14 +18,15 @@ use crate::store::{
     Row, Target, UpTo,
 };
 
-/// For up to this many keys, one read of their heads shows both what is parked and what is next.
+/// One read of the heads shows both what is parked and what is next. In a backlog the next scan will show the
+/// latter, so there it pays only for up to this many keys.
 const FEW_KEYS: usize = 4;
 
 /// The lanes of one subscriber.
 pub(super) struct Lanes<S> {
     bus: RelayBus<S>,
     subscriber: String,
-    signals: Signals,
+    signals: Arc<Signals>,
 }
 
 impl<S: Send + 'static> Lanes<S> {
@@ -110,7 +112,7 @@ impl<S: Send + 'static> Lanes<S> {
 
     /// Moves the heads of these keys to the ready lane.
     pub async fn unpark_heads(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<()> {
-        if keys.len() <= FEW_KEYS {
+        if keys.len() <= FEW_KEYS || !self.signals.is_behind.load(Ordering::Acquire) {
             return self.unpark_heads_of(conn, keys).await.map(drop);
         }
         let parked = self.parked_keys(conn, Among::These(keys)).await?;
@@ -131,6 +133,11 @@ impl<S: Send + 'static> Lanes<S> {
     pub async fn unpark_heads_of(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<usize> {
         let keys = Vec::from_iter(keys.iter().copied().map(UpTo::end));
         let heads = self.bus.store().heads(conn, &self.subscriber, &keys).await?;
+        self.unpark_these(conn, &heads).await
+    }
+
+    /// The same for heads that have been read since the write.
+    pub async fn unpark_these(&self, conn: &mut Conn<'_, S>, heads: &[Row]) -> Result<usize> {
         let parked = heads.iter().filter(|head| head.is_in(DeliveryLane::Parked));
         let parked = parked.map(|head| head.target.clone());
         let unparked = self.change_pending(conn, parked.collect(), Effect::Unpark).await?;

@@ -1,63 +1,108 @@
 //! What the parts of one process tell its workers.
+//!
+//! The processes that run a subscriber all hear of each new delivery. So that they do not race for it, each has
+//! a [`Partition`]. That is only a hint: what has waited a moment is anybody's, and the lease decides.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::Notify;
+use sha2::{Digest, Sha256};
+use tokio::sync::{Notify, watch};
 
 use crate::CancellationToken;
 use crate::common::task::lock;
-use crate::store::{Hint, News, Origin, Route, subscriber_of};
+use crate::store::{Hint, News, Origin, Route, Row, subscriber_of};
 
 /// Beyond this many routes, a scan is cheaper than a look at each.
 const MAX_HINTS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Wakes {
-    subscribers: Mutex<BTreeMap<String, Signals>>,
+    subscribers: Mutex<BTreeMap<String, Arc<Signals>>>,
     /// For each origin.
     firing: [Notify; Origin::ALL.len()],
     /// Cancelled when the intake is first seen to have one. Until then no change stream is spent on it.
     pub intake_in_use: CancellationToken,
+    /// The name of the stream that tells promptly of new deliveries, while there is one.
+    pub stream: watch::Sender<Option<String>>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Signals {
     /// There may be work.
     pub wake: Arc<Notify>,
-    /// Where that work may be. It is `None` if only a scan can tell.
-    hints: Arc<Mutex<Option<BTreeMap<Route, Hint>>>>,
+    hints: Mutex<Hints>,
+    pub partition: Mutex<Partition>,
+    /// Whether the latest claim has left a backlog, so that the next one will scan.
+    pub is_behind: AtomicBool,
     /// The head of some key may have been left parked.
     pub wants_sweep: Arc<AtomicBool>,
 }
 
+/// Where there may be work.
+#[derive(Default)]
+pub(super) struct Hints {
+    pub routes: BTreeMap<Route, Hint>,
+    /// Whether only a scan can tell.
+    pub need_scan: bool,
+    /// Whether new deliveries have been left to other processes.
+    pub left_some: bool,
+}
+
+/// The routes whose new deliveries a process takes at once. The default has them all.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Partition {
+    pub position: usize,
+    pub others: usize,
+}
+
+impl Partition {
+    fn has(self, route: &Route) -> bool {
+        // Every process must get the same number, whatever built it.
+        let hash = || usize::from(Sha256::digest(route.as_str())[0]);
+        self.others == 0 || hash() * (self.others + 1) / 256 == self.position
+    }
+}
+
 impl Signals {
-    /// The hints since the last call, or `None` if it takes a scan.
-    pub fn take_hints(&self) -> Option<Vec<Hint>> {
-        Some(lock(&self.hints).replace(BTreeMap::new())?.into_values().collect())
+    pub fn is_own(&self, route: &Route) -> bool {
+        lock(&self.partition).has(route)
+    }
+
+    /// Those since the last call.
+    pub fn take_hints(&self) -> Hints {
+        std::mem::take(&mut lock(&self.hints))
     }
 
     pub fn hint(&self, hint: Hint) {
-        let mut hints = lock(&self.hints);
-        match hints.as_mut().filter(|hints| hints.len() < MAX_HINTS) {
-            Some(hints) => {
-                let known = hints.entry(hint.target.route.clone()).or_insert_with(|| hint.clone());
-                known.sequence = known.sequence.max(hint.sequence);
+        self.change(|hints| {
+            hints.need_scan |= hints.routes.len() >= MAX_HINTS;
+            match hints.routes.entry(hint.target.route.clone()) {
+                Entry::Vacant(_) if hints.need_scan => {}
+                Entry::Vacant(place) => drop(place.insert(hint)),
+                Entry::Occupied(mut known) => {
+                    let known = known.get_mut();
+                    known.sequence = known.sequence.max(hint.sequence);
+                    known.fresh = None;
+                }
             }
-            None => *hints = None,
-        }
-        self.wake.notify_one();
+        });
     }
 
     pub fn ask_for_scan(&self) {
-        *lock(&self.hints) = None;
+        self.change(|hints| hints.need_scan = true);
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Hints)) {
+        change(&mut lock(&self.hints));
         self.wake.notify_one();
     }
 }
 
 impl Wakes {
-    pub fn of(&self, subscriber: &str) -> Signals {
+    pub fn of(&self, subscriber: &str) -> Arc<Signals> {
         lock(&self.subscribers).entry(subscriber.into()).or_default().clone()
     }
 
@@ -68,34 +113,75 @@ impl Wakes {
 
     /// Wakes those of the subscribers concerned that run here.
     pub fn tell(&self, news: News<'_>) {
-        let all = lock(&self.subscribers);
         match news {
-            News::Delivery(hint) => {
-                if let Some(signals) = subscriber_of(&hint.target.id).and_then(|id| all.get(id)) {
-                    signals.hint(hint);
-                }
+            News::Opened { is_prompt } => {
+                self.stream.send_replace(is_prompt.then(|| format!("{:016x}", fastrand::u64(..))));
+                self.tell(News::Anywhere);
             }
-            News::Subscriber(id) => all.get(id).into_iter().for_each(Signals::ask_for_scan),
+            // A publisher in this process may have told of it long before.
+            News::Inserted(row) if !self.has_prompt_stream() => self.hint(Hint::of(&row)),
+            News::Inserted(row) => match self.running(&row.subscriber) {
+                Some(it) if it.is_own(row.route()) => it.hint(Hint::of_new(*row)),
+                Some(it) => it.change(|hints| hints.left_some = true),
+                None => {}
+            },
+            News::Subscriber(id) => self.running(id).iter().for_each(|it| it.ask_for_scan()),
             News::Intake => self.firing(Origin::Intake).notify_one(),
-            News::Anywhere => all.values().for_each(Signals::ask_for_scan),
+            News::Anywhere => lock(&self.subscribers).values().for_each(|it| it.ask_for_scan()),
         }
+    }
+
+    /// For the deliveries that this process has committed. A prompt stream tells of them as soon.
+    pub fn tell_published(&self, rows: Vec<Row>) {
+        if !self.has_prompt_stream() {
+            rows.into_iter().for_each(|row| self.hint(Hint::of_new(row)));
+        }
+    }
+
+    pub fn hint(&self, hint: Hint) {
+        if let Some(signals) = subscriber_of(&hint.target.id).and_then(|id| self.running(id)) {
+            signals.hint(hint);
+        }
+    }
+
+    fn has_prompt_stream(&self) -> bool {
+        self.stream.borrow().is_some()
+    }
+
+    fn running(&self, subscriber: &str) -> Option<Arc<Signals>> {
+        lock(&self.subscribers).get(subscriber).cloned()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::Row;
+
+    fn fresh(label: &str) -> Row {
+        Row { is_fresh: true, ..Row::example(label) }
+    }
 
     #[test]
     fn hints_merge_by_route_until_they_are_too_many() {
         let signals = Signals::default();
-        let hint = |label: &str| Hint::of(&Row::example(label));
-        assert_eq!(signals.take_hints(), None, "nothing is known at first");
-        ["a3", "a1"].into_iter().for_each(|label| signals.hint(hint(label)));
-        assert_eq!(signals.take_hints(), Some(vec![hint("a3")]));
-        (0..=MAX_HINTS).for_each(|n| signals.hint(hint(&n.to_string())));
-        assert_eq!(signals.take_hints(), None);
-        assert_eq!(signals.take_hints(), Some(Vec::new()));
+        let rows = [fresh("a1"), Row::example("a3"), Row::example("a2"), fresh("b1")];
+        rows.into_iter().for_each(|row| signals.hint(Hint::of_new(row)));
+        let hints = signals.take_hints().routes.into_values();
+        let hints = Vec::from_iter(hints.map(|hint| (hint.sequence, hint.fresh.is_some())));
+        assert_eq!(hints, [(3, false), (1, true)]);
+        (0..=MAX_HINTS).for_each(|n| signals.hint(Hint::of_new(fresh(&n.to_string()))));
+        assert!(signals.take_hints().need_scan);
+        assert!(!signals.take_hints().need_scan);
+    }
+
+    #[test]
+    fn each_route_is_in_one_partition_and_they_are_about_as_large() {
+        let routes = Vec::from_iter((0..3000).map(|n| Route::of_key(&format!("order-{n}"))));
+        let size = |position| {
+            routes.iter().filter(|route| Partition { position, others: 2 }.has(route)).count()
+        };
+        let sizes = [0, 1, 2].map(size);
+        assert_eq!(sizes.iter().sum::<usize>(), routes.len());
+        assert!(sizes.iter().all(|size| (900..1100).contains(size)), "{sizes:?}");
     }
 }

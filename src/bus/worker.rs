@@ -7,13 +7,13 @@ use futures::FutureExt;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
-use super::consume::{DeliverySource, Lookouts};
+use super::consume::{DeliverySource, SharedCalls};
 use super::fire::{Declarations, Declarer, Firer};
 use super::heartbeat::{HeartbeatWriter, Observed};
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention, Schedule};
 use crate::common::task::program;
-use crate::store::{ReplayGate, Subscription};
+use crate::store::{News, ReplayGate, Subscription};
 use crate::worker::{
     GAUGE_COUNT_LIMIT, Gauges, LeaseLoop, PeriodicTask, Ping, Source, SourceSettings, Timing,
     Watcher, WorkerPart, worker_settings,
@@ -66,7 +66,11 @@ impl<S: Send + 'static> RelayBus<S> {
         let Some(_turn) = stop.run_until_cancelled(self.0.watching.lock()).await else {
             return Ok(());
         };
-        self.store().watch(&|news| self.0.wakes.tell(news), stop).await
+        let watched = self.store().watch(&|news| self.0.wakes.tell(news), stop).await;
+        self.0.wakes.stream.send_replace(None);
+        // Publishers in this process have counted on the stream.
+        self.0.wakes.tell(News::Anywhere);
+        watched
     }
 
     fn intake_watcher(&self) -> Arc<dyn WorkerPart> {
@@ -207,18 +211,20 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         let worker = Uuid::now_v7();
         let mut parts = bus.history_waits(&subscribers).await?;
         let mut observed = Vec::new();
-        let lookouts = Lookouts::new(&bus, &subscribers, timing);
+        let mut sources = Vec::new();
+        let shared = SharedCalls::new(&bus, &subscribers, timing).await?;
         for subscriber in subscribers {
             let types = subscriber.types.clone();
-            let source = DeliverySource::new(&bus, subscriber, timing, worker, &lookouts).await?;
+            let source = DeliverySource::new(&bus, subscriber, timing, worker, &shared).await?;
             let SourceSettings { name, meter, downstream, .. } = source.settings();
             let (meter, downstream) = (meter.clone(), downstream.clone());
             observed.push(Observed { id: name.clone(), types, meter, downstream });
             parts.extend(source.hook_runner());
-            parts.push(Arc::new(LeaseLoop(Arc::new(source))));
+            sources.push(Arc::new(source));
         }
-        if change_stream && !parts.is_empty() {
-            parts.push(bus.watcher());
+        if !sources.is_empty() {
+            parts.push(Arc::new(LeaseLoop(sources)));
+            parts.extend(change_stream.then(|| bus.watcher()));
         }
         if change_stream {
             parts.push(bus.intake_watcher());

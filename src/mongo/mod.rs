@@ -32,7 +32,7 @@ pub(crate) use self::values::{
     FailureDocument, binary, decode, decode_readable, failure_document, integer, push_failure,
     uuid_of,
 };
-pub(crate) use self::watch::{watch, watch_if_possible};
+pub(crate) use self::watch::{Heard, watch, watch_if_possible};
 #[cfg(feature = "testing")]
 pub(crate) use self::write::WRITE_TIME;
 pub(crate) use self::write::{Statement, update};

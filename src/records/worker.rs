@@ -282,7 +282,7 @@ impl<R: Record> From<RecordWorker<R>> for Worker {
         let call = move || records.clone().ping().boxed();
         let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
             Arc::new(Ping { part: source.settings.name.clone(), call }),
-            Arc::new(LeaseLoop(source)),
+            Arc::new(LeaseLoop(vec![source])),
             Arc::new(PeriodicTask { step: "check_running", interval: poll.min(lease / 4), work }),
         ];
         if change_stream {

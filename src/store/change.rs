@@ -39,6 +39,8 @@ pub(crate) enum Guard {
     Due {
         suspect: bool,
     },
+    /// Due, and still [fresh](super::Row::is_fresh).
+    Fresh,
     /// Running under this token. A lease that has expired counts until somebody recovers it.
     Holder(Uuid),
     /// Running under this token, and not expired.

@@ -81,7 +81,11 @@ pub trait EventStore: Send + 'static {
 
 /// Where there may be new work.
 pub(crate) enum News<'a> {
-    Delivery(Hint),
+    /// A stream has opened, and may have missed anything. A prompt one tells of a change within milliseconds.
+    Opened {
+        is_prompt: bool,
+    },
+    Inserted(Box<Row>),
     Subscriber(&'a str),
     Intake,
     Anywhere,
@@ -273,11 +277,11 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         span: usize,
     ) -> Result<Vec<Row>>;
 
-    /// The unfinished rows of these keys, by route and sequence.
+    /// The unfinished rows that any of these subscribers has of these keys, by subscriber, route and sequence.
     async fn open_rows(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
+        subscribers: &[&str],
         routes: &[&Route],
         limit: usize,
     ) -> Result<Vec<Row>>;

@@ -73,10 +73,6 @@ impl Route {
         Self(format!("k:{key}"))
     }
 
-    pub fn as_stored(route: &str) -> Self {
-        Self(route.into())
-    }
-
     pub fn key(&self) -> Option<&str> {
         self.0.strip_prefix("k:")
     }
@@ -114,21 +110,29 @@ impl Target {
 }
 
 /// A delivery that may have come due. If it has a key, so may the head of that.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub(crate) struct Hint {
     pub target: Target,
     /// The head is no later than this.
     pub sequence: i64,
+    /// The delivery itself, if it is fresh. A claim then need not read it.
+    pub fresh: Option<Box<Row>>,
 }
 
 impl Hint {
     pub fn of(row: &Row) -> Self {
-        Self { target: row.target.clone(), sequence: row.sequence }
+        Self { target: row.target.clone(), sequence: row.sequence, fresh: None }
+    }
+
+    /// For a delivery that has just been stored.
+    pub fn of_new(row: Row) -> Self {
+        let hint = Self::of(&row);
+        Self { fresh: row.is_fresh.then(|| row.into()), ..hint }
     }
 
     /// For a delivery that has finished.
     pub fn after(target: Target) -> Self {
-        Self { target, sequence: i64::MAX }
+        Self { target, sequence: i64::MAX, fresh: None }
     }
 }
 
@@ -209,6 +213,7 @@ impl StoredEvent {
             bytes: self.bytes(),
             created_at: self.at,
             delayed: self.delayed_until.is_some() && !self.is_tick,
+            is_fresh: false,
             state: DeliveryState::Pending,
             lane: DeliveryLane::Ready,
             due_at: self.delayed_until.map_or(now, |until| until.max(now)),
@@ -256,6 +261,9 @@ pub(crate) struct Row {
     pub created_at: Timestamp,
     /// Published with a delay or by a timer, and so open to cancelling.
     pub delayed: bool,
+    /// It is the first delivery that its key ever had, or has no key, and it is pending as it was published.
+    /// So nothing stands before it, and nothing behind it can have started.
+    pub is_fresh: bool,
     pub state: DeliveryState,
     /// It counts only while the row is pending.
     pub lane: DeliveryLane,
@@ -312,6 +320,11 @@ impl Row {
     /// Rows without a tenant take their turns under the empty name.
     pub fn tenant_name(&self) -> &str {
         self.tenant.as_deref().unwrap_or_default()
+    }
+
+    /// Whether a claim takes it without a look at any other row.
+    pub fn stands_alone(&self) -> bool {
+        self.is_fresh || !self.route().is_keyed()
     }
 
     pub fn is_in(&self, lane: DeliveryLane) -> bool {

@@ -195,6 +195,9 @@ pub(crate) struct WorkerHeartbeat {
     /// Whether its process has a recorder of metrics.
     #[serde(default, rename = "hasMetrics")]
     pub has_metrics: bool,
+    /// Names its process's change stream, while that tells it promptly of new deliveries.
+    #[serde(default)]
+    pub stream: Option<String>,
     pub subscribers: Vec<Served>,
 }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::capacity::SMALL_CLAIM_ITEMS;
 use super::turns::lines;
 use super::{MAX_SUSPECTS, Outlook, Pacers, Permit, Probation, Start, Suspicion, Vacancies};
 use crate::common::clock::Timestamp;
@@ -33,6 +34,11 @@ pub(crate) struct LongRuns {
 }
 
 impl Budget {
+    /// Whether it is one that passes the queue for the worker's capacity.
+    pub fn is_small(self) -> bool {
+        self.items <= SMALL_CLAIM_ITEMS
+    }
+
     pub(super) fn at_most(self, items: usize) -> Self {
         if self.items <= items {
             self
@@ -52,6 +58,9 @@ impl Budget {
 pub(crate) struct Admission {
     pub budget: Budget,
     pub vacancies: Vacancies,
+    /// Whether its time has come: that of a poll, or one that an earlier claim asked for. Otherwise it was
+    /// only woken.
+    pub is_due: bool,
     began: Instant,
     claim_time: Duration,
     probation: Probation,
@@ -92,12 +101,18 @@ pub(crate) struct Paced<T> {
 impl Admission {
     pub(super) fn new(budget: Budget, probation: Probation) -> Self {
         let (vacancies, claim_time) = Default::default();
-        Self { budget, vacancies, began: Instant::now(), claim_time, probation, is_probe: false }
+        let began = Instant::now();
+        Self { budget, vacancies, is_due: true, began, claim_time, probation, is_probe: false }
     }
 
     /// Takes in what the loop knows of its slots, and of how long a claim takes.
     pub(super) fn expecting(self, vacancies: Vacancies, claim_time: Duration) -> Self {
         Self { vacancies, claim_time, ..self }
+    }
+
+    /// For a claim whose turn has come now, with this budget.
+    pub(super) fn granted(self, budget: Budget) -> Self {
+        Self { budget, began: Instant::now(), ..self }
     }
 
     /// For booking starts now. The steps that are left may well take as long as those so far.
@@ -148,7 +163,7 @@ impl Admission {
                 Suspicion::None => {}
                 Suspicion::Slight if suspect_room > 0 => suspect_room -= 1,
                 _ => {
-                    let Some(permit) = self.probation.try_permit() else { continue };
+                    let Some(permit) = self.probation.try_permit(suspicion) else { continue };
                     admitted.permit = Some(permit);
                     suspect_room =
                         if suspicion == Suspicion::Slight { MAX_SUSPECTS - 1 } else { 0 };

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use crate::common::task::{lock, spawn};
 
-/// How long an item waits for others to share its write.
-const LINGER: Duration = Duration::from_millis(2);
+/// Long enough for the tasks that end at about the same time.
+pub(crate) const LINGER: Duration = Duration::from_millis(2);
 
 const MAX_BATCH: usize = 1024;
 
@@ -29,6 +29,11 @@ pub(crate) trait Flush: Send + Sync + 'static {
         1
     }
 
+    /// How long the item may wait for others to share its write.
+    fn linger(&self, _: &Self::Item) -> Duration {
+        LINGER
+    }
+
     async fn flush(self: Arc<Self>, items: Vec<Self::Item>) -> Vec<Self::Answer>;
 }
 
@@ -44,59 +49,64 @@ pub(crate) struct Batcher<F: Flush> {
 struct Queue<F: Flush> {
     /// `Some` while a task is flushing.
     queue: Mutex<Option<Gathering<F>>>,
-    is_complete: Notify,
+    is_hurried: Notify,
 }
 
 struct Gathering<F: Flush> {
     waiting: Waiting<F>,
-    /// When the first of them came.
-    since: Instant,
+    /// When they are flushed.
+    until: Instant,
     weight: usize,
 }
 
 impl<F: Flush> Batcher<F> {
     pub fn new(writer: F) -> Self {
-        let shared = Queue { queue: Mutex::default(), is_complete: Notify::new() };
+        let shared = Queue { queue: Mutex::default(), is_hurried: Notify::new() };
         Self { writer: Arc::new(writer), shared: Arc::new(shared) }
     }
 
     /// Queues the item at once. The future gives its answer, or `None` if the flushing task died.
     pub fn submit(&self, item: F::Item) -> impl Future<Output = Option<F::Answer>> + use<F> {
         let (sender, answer) = oneshot::channel();
-        let since = Instant::now();
+        let now = Instant::now();
+        let until = now + self.writer.linger(&item);
         let mut queue = lock(&self.shared.queue);
         if queue.is_none() {
             spawn(flush_all(self.writer.clone(), self.shared.clone()));
         }
-        let gathering = queue.get_or_insert(Gathering { waiting: Vec::new(), since, weight: 0 });
+        let gathering = queue.get_or_insert(Gathering { waiting: Vec::new(), until, weight: 0 });
         if gathering.waiting.is_empty() {
-            gathering.since = since;
+            gathering.until = until;
             gathering.weight = 0;
         }
         gathering.weight += self.writer.weight(&item);
         gathering.waiting.push((item, sender));
-        if gathering.weight >= self.writer.complete_weight() {
-            self.shared.is_complete.notify_waiters();
-        }
+        let is_complete = gathering.weight >= self.writer.complete_weight();
+        drop(queue);
+        self.flush_by(if is_complete { now } else { until });
         async { answer.await.ok() }
+    }
+
+    /// Lets the items that wait now linger no longer than this.
+    pub fn flush_by(&self, until: Instant) {
+        if let Some(gathering) = lock(&self.shared.queue).as_mut().filter(|it| until < it.until) {
+            gathering.until = until;
+            self.shared.is_hurried.notify_waiters();
+        }
     }
 }
 
 async fn flush_all<F: Flush>(writer: Arc<F>, shared: Arc<Queue<F>>) {
     loop {
-        let is_complete = shared.is_complete.notified();
-        let lingers_until = {
+        let is_hurried = shared.is_hurried.notified();
+        let until = {
             let mut queue = lock(&shared.queue);
-            match queue.as_ref().filter(|it| !it.waiting.is_empty()) {
-                Some(it) => (it.weight < writer.complete_weight()).then_some(it.since + LINGER),
-                None => {
-                    *queue = None;
-                    return;
-                }
-            }
+            queue.take_if(|it| it.waiting.is_empty());
+            let Some(gathering) = &*queue else { return };
+            gathering.until
         };
-        if let Some(until) = lingers_until {
-            let _ = tokio::time::timeout_at(until, is_complete).await;
+        if until > Instant::now() && tokio::time::timeout_at(until, is_hurried).await.is_ok() {
+            continue;
         }
         let batch = lock(&shared.queue).as_mut().map(|it| {
             it.waiting.drain(..it.waiting.len().min(MAX_BATCH)).unzip::<_, _, Vec<_>, Vec<_>>()

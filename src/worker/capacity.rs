@@ -2,7 +2,7 @@
 //!
 //! Hundreds of subscribers that each claimed their fill at once would swamp the server, and most of
 //! what they brought would go stale before it ran. So large claims queue for a share of one pool of
-//! items, which comes back as they are settled. Small claims pass that queue, a few at a time, so a
+//! items, which comes back as they are settled. Small claims pass that queue, so a
 //! quiet subscriber does not wait for the backlogs of others.
 
 use std::sync::Arc;
@@ -20,7 +20,6 @@ const POOL_ITEMS: usize = 2560;
 const LEAST_SHARE_ITEMS: usize = 320;
 /// A claim of up to this many items is small.
 pub(super) const SMALL_CLAIM_ITEMS: usize = 64;
-const SMALL_CLAIMS_AT_ONCE: usize = 16;
 /// A large claim that has not had its turn by then is made as a small one.
 const POOL_WAIT: Duration = Duration::from_secs(10);
 
@@ -31,7 +30,6 @@ const ITEM_BYTES: usize = 1024;
 
 pub(super) struct Capacity {
     pool: Arc<Semaphore>,
-    small_claims: Arc<Semaphore>,
     held_bytes: AtomicUsize,
     sources: AtomicUsize,
     /// Holds one count for each claim that waits for the pool.
@@ -42,7 +40,6 @@ impl Default for Capacity {
     fn default() -> Self {
         Self {
             pool: Arc::new(Semaphore::new(POOL_ITEMS)),
-            small_claims: Arc::new(Semaphore::new(SMALL_CLAIMS_AT_ONCE)),
             held_bytes: AtomicUsize::new(0),
             sources: AtomicUsize::new(0),
             queued: Arc::default(),
@@ -80,16 +77,9 @@ impl Drop for Reservation {
 /// The right to make one claim.
 pub(super) struct Grant {
     pub budget: Budget,
+    /// Present for a large claim.
     permit: Option<OwnedSemaphorePermit>,
-    is_large: bool,
     _bytes: Reservation,
-}
-
-impl Grant {
-    /// For a claim that is stuck, as on a locked row. Other small claims need not wait for it.
-    pub fn stand_aside(&mut self) {
-        self.permit.take_if(|_| !self.is_large);
-    }
 }
 
 /// One source's part of the capacity.
@@ -119,22 +109,17 @@ impl Quota {
             let share = POOL_ITEMS / Arc::strong_count(&capacity.queued);
             let asked = asked.at_most(share.max(LEAST_SHARE_ITEMS));
             let patience = if is_behind { POOL_WAIT } else { Duration::ZERO };
-            let from_pool = take_from_pool(&capacity, asked.items, patience).await;
-            let is_large = from_pool.is_some();
-            let (mut budget, permit) = if is_large {
-                (asked, from_pool)
-            } else {
-                let turn = capacity.small_claims.clone().acquire_owned().await;
-                (asked.at_most(SMALL_CLAIM_ITEMS), turn.ok())
-            };
+            let permit = take_from_pool(&capacity, asked.items, patience).await;
+            let mut budget =
+                if permit.is_some() { asked } else { asked.at_most(SMALL_CLAIM_ITEMS) };
             budget.bytes = budget.bytes.min(capacity.room_beside(own_bytes));
-            Grant { budget, permit, is_large, _bytes: Reservation::new(capacity, budget.bytes) }
+            Grant { budget, permit, _bytes: Reservation::new(capacity, budget.bytes) }
         }
     }
 
     /// Takes over the items of a grant whose claim has ended.
     pub fn keep(&mut self, grant: Grant) {
-        if let Some(permit) = grant.permit.filter(|_| grant.is_large) {
+        if let Some(permit) = grant.permit {
             match &mut self.items {
                 Some(items) => items.merge(permit),
                 None => self.items = Some(permit),

@@ -1,17 +1,17 @@
 //! One claim of the loop, from the wait for its turn to its answer.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::capacity::Grant;
-use super::{Admission, Circuit, Claimed, Control, Leased, Source, Vacancies};
-use crate::common::task::{DATABASE_WAIT, detached};
+use super::{Admission, Circuit, Claimed, Control, Leased, Source};
+use crate::common::task::{DATABASE_WAIT, attached};
 use crate::{Error, Result};
 
-const STUCK_AFTER: Duration = Duration::from_secs(1);
+/// A claim whose time comes during a probe is put off by this much. A wake alone would not make up for it.
+const PROBE_WAIT: Duration = Duration::from_millis(100);
 
 pub(super) struct ClaimResult<S: Source> {
     pub claimed: Result<Claimed<S>>,
@@ -24,22 +24,13 @@ pub(super) struct ClaimResult<S: Source> {
 pub(super) async fn claim<S: Source>(
     source: Arc<S>,
     turn: impl Future<Output = Grant>,
-    vacancies: Vacancies,
-    claim_time: Duration,
+    admission: Admission,
     control: Arc<Control>,
 ) -> Option<ClaimResult<S>> {
-    let mut grant = control.stop.run_until_cancelled(turn).await?;
+    let grant = control.stop.run_until_cancelled(turn).await?;
     let started = Instant::now();
-    let admission =
-        Admission::new(grant.budget, control.probation.clone()).expecting(vacancies, claim_time);
-    let mut claiming = pin!(detached(DATABASE_WAIT, claim_in_time(source, admission, control)));
-    let claimed = match timeout(STUCK_AFTER, &mut claiming).await {
-        Ok(claimed) => claimed,
-        Err(_) => {
-            grant.stand_aside();
-            claiming.await
-        }
-    };
+    let claiming = claim_in_time(source, admission.granted(grant.budget), control);
+    let claimed = attached(DATABASE_WAIT, claiming).await;
     Some(ClaimResult { claimed, grant, took: started.elapsed() })
 }
 
@@ -54,7 +45,10 @@ async fn claim_in_time<S: Source>(
     let admission = match settings.downstream.circuit() {
         Circuit::Closed => admission,
         Circuit::ProbeDue => admission.for_probe(),
-        Circuit::Probing => return Ok(Claimed::nothing()),
+        Circuit::Probing => {
+            let again_in = admission.is_due.then_some(PROBE_WAIT);
+            return Ok(Claimed { again_in, ..Claimed::nothing() });
+        }
         Circuit::Waiting(until) => {
             let again_in = Some(until.since(settings.clock.now()));
             return Ok(Claimed { again_in, ..Claimed::nothing() });

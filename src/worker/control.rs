@@ -28,9 +28,9 @@ pub(crate) trait WorkerPart: Send + Sync + 'static {
     /// Runs until `control` says to stop. An error stops the whole worker.
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()>;
 
-    /// Its name, if the worker is ready only once this part has claimed.
-    fn claims_as(&self) -> Option<&str> {
-        None
+    /// The names of its sources. The worker is ready only once each has claimed.
+    fn claims_as(&self) -> Vec<&str> {
+        Vec::new()
     }
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct Control {
     pub hurry: CancellationToken,
     /// Handlers are dropped, so that there is time left to give their work back.
     pub cut: CancellationToken,
-    pub probation: Probation,
+    pub(super) probation: Probation,
     pub(super) capacity: Arc<Capacity>,
     pub(super) hooks: Vec<ErrorHook>,
     /// Items that are claimed and neither settled nor given back.

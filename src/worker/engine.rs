@@ -5,7 +5,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::future::OptionFuture;
+use futures::future::{BoxFuture, OptionFuture};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
@@ -18,51 +20,72 @@ use super::queue::{Next, RunQueue};
 use super::shares::Shares;
 use super::slot::{Freed, PATIENCE};
 use super::{
-    Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Slot, Source, Vacancies, WorkerPart, lease,
+    Admission, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Probation, Slot, Source, Vacancies,
+    WorkerPart, lease,
 };
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, detached, in_this_process};
+use crate::common::task::{DATABASE_WAIT, attached, detached, in_this_process};
 use crate::{Error, Result};
 
 /// The least pause after a claim that brought nothing, so that no answer makes the loop spin.
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 
-/// The lease loop over one source.
-pub(crate) struct LeaseLoop<S>(pub Arc<S>);
+/// The lease loop over a worker's sources of one kind. They run in one task and poll at the same
+/// times, which lets them [share calls](super::Coalescer).
+pub(crate) struct LeaseLoop<S>(pub Vec<Arc<S>>);
 
 #[async_trait]
 impl<S: Source> WorkerPart for LeaseLoop<S> {
-    fn claims_as(&self) -> Option<&str> {
-        Some(&self.0.settings().name)
+    fn claims_as(&self) -> Vec<&str> {
+        self.0.iter().map(|source| source.settings().name.as_str()).collect()
     }
 
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
-        let (freed, mut free_slots) = unbounded_channel();
-        let mut engine = Engine::new(self.0.clone(), control.clone(), freed);
-        let settings = self.0.settings();
-        settings.meter.start_counters();
-        let mut ticks = tokio::time::interval((settings.timing.lease / 8).min(PATIENCE / 2));
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut room_changes = self.0.headroom().map(|headroom| headroom.changes());
-        loop {
-            // Read first, or a start could come between the two, and nothing would wake the loop for it.
-            let next_start = engine.queue.next_start();
-            engine.advance();
-            if engine.is_done() {
-                assert!(engine.queue.is_empty(), "the loop ends with claimed work in its queue");
-                return engine.outcome;
-            }
-            let awaits_claim = !engine.claiming && engine.claim_at > Instant::now();
-            tokio::select! {
-                Some(step) = engine.steps.join_next() => engine.finish(step.map_err(Error::task)?),
-                Some(freed) = free_slots.recv() => engine.free(freed),
-                () = settings.wake.notified(), if !engine.woken => engine.woken = true,
-                () = tokio::time::sleep_until(engine.claim_at), if awaits_claim => {}
-                Some(()) = OptionFuture::from(next_start.map(tokio::time::sleep_until)) => {}
-                Some(_) = OptionFuture::from(room_changes.as_mut().map(|it| it.changed())), if engine.next_to_start().is_some() => {}
-                _ = ticks.tick() => engine.tick(),
-                () = control.stop.cancelled(), if !engine.stopping => engine.stopping = true,
-            }
+        let (began, probation) = (Instant::now(), control.probation.beside());
+        let run = |source: &Arc<S>| {
+            run(source.clone(), control.clone(), probation.clone(), began)
+                .inspect_err(|_| control.stop.cancel())
+        };
+        let all = FuturesUnordered::from_iter(self.0.iter().map(run));
+        all.fold(Ok(()), async |outcome, ended| outcome.and(ended)).await
+    }
+}
+
+async fn run<S: Source>(
+    source: Arc<S>,
+    control: Arc<Control>,
+    probation: Probation,
+    began: Instant,
+) -> Result<()> {
+    let (freed, mut free_slots) = unbounded_channel();
+    let mut engine = Engine::new(source.clone(), control.clone(), probation, freed, began);
+    let settings = source.settings();
+    settings.meter.start_counters();
+    let mut ticks = tokio::time::interval_at(began, (settings.timing.lease / 8).min(PATIENCE / 2));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    let mut room_changes = source.headroom().map(|headroom| headroom.changes());
+    loop {
+        // Read first, or a time could come between the two, and nothing would wake the loop for it.
+        let (next_start, now) = (engine.queue.next_start(), Instant::now());
+        engine.advance();
+        if engine.is_done() {
+            assert!(engine.queue.is_empty(), "the loop ends with claimed work in its queue");
+            return engine.outcome;
+        }
+        let awaits_claim = !engine.claiming && engine.claim_at > now;
+        let awaits_recovery = engine.recover_at > now;
+        let awaits_room = engine.next_to_start().is_some();
+        tokio::select! {
+            Some(step) = engine.steps.join_next() => engine.finish(step.map_err(Error::task)?),
+            Some(step) = engine.calls.next() => engine.finish(step),
+            Some(freed) = free_slots.recv() => engine.free(freed),
+            () = settings.wake.notified(), if !engine.woken => engine.woken = true,
+            () = tokio::time::sleep_until(engine.claim_at), if awaits_claim => {}
+            () = tokio::time::sleep_until(engine.recover_at), if awaits_recovery => {}
+            Some(()) = OptionFuture::from(next_start.map(tokio::time::sleep_until)) => {}
+            Some(_) = OptionFuture::from(room_changes.as_mut().map(|it| it.changed())), if awaits_room => {}
+            _ = ticks.tick() => engine.tick(),
+            () = control.stop.cancelled(), if !engine.stopping => engine.stopping = true,
         }
     }
 }
@@ -92,7 +115,12 @@ impl Weight {
 struct Engine<S: Source> {
     source: Arc<S>,
     control: Arc<Control>,
+    probation: Probation,
+    /// When the loop began, which its polls and recoveries are counted from.
+    began: Instant,
     steps: JoinSet<Step<S>>,
+    /// The steps that run in the loop's own task.
+    calls: FuturesUnordered<BoxFuture<'static, Step<S>>>,
     freed: UnboundedSender<Freed>,
     queue: RunQueue<S>,
     /// Present if no tenant may take all the slots.
@@ -123,7 +151,13 @@ struct Engine<S: Source> {
 }
 
 impl<S: Source> Engine<S> {
-    fn new(source: Arc<S>, control: Arc<Control>, freed: UnboundedSender<Freed>) -> Self {
+    fn new(
+        source: Arc<S>,
+        control: Arc<Control>,
+        probation: Probation,
+        freed: UnboundedSender<Freed>,
+        began: Instant,
+    ) -> Self {
         let settings = source.settings();
         Self {
             pace: Pace::new(settings),
@@ -133,8 +167,11 @@ impl<S: Source> Engine<S> {
             is_slot_wanted: Arc::default(),
             source,
             control,
+            probation,
             freed,
+            began,
             steps: JoinSet::new(),
+            calls: FuturesUnordered::new(),
             queue: RunQueue::new(),
             leases: Vec::new(),
             load: Load::default(),
@@ -199,8 +236,8 @@ impl<S: Source> Engine<S> {
         self.recovering = true;
         let source = self.source.clone();
         let control = self.control.clone();
-        let recovery = detached(DATABASE_WAIT, async move { source.recover(&control).await });
-        self.spawn(async { Step::Recovered(recovery.await) });
+        let recovery = attached(DATABASE_WAIT, async move { source.recover(&control).await });
+        self.calls.push(recovery.map(Step::Recovered).boxed());
     }
 
     /// Does nothing if there is no room for what it would bring.
@@ -218,9 +255,26 @@ impl<S: Source> Engine<S> {
             Some(shares) => shares.vacancies(vacancy, &self.queue.items_by_tenant()),
             None => Vacancies::unshared(vacancy),
         };
-        let (source, control) = (self.source.clone(), self.control.clone());
-        let claim = claim(source, turn, vacancies, self.pace.claim_time(), control);
-        self.spawn(async { Step::Claimed(claim.await) });
+        let mut admission = Admission::new(budget, self.probation.clone())
+            .expecting(vacancies, self.pace.claim_time());
+        admission.is_due = self.claim_at <= Instant::now();
+        if admission.is_due {
+            self.claim_at = self.next_of_every(self.source.settings().timing.poll);
+        }
+        let claim = claim(self.source.clone(), turn, admission, self.control.clone());
+        // Decoding a large claim would hold up the loop.
+        if self.is_behind {
+            self.spawn(claim.map(Step::Claimed));
+        } else {
+            self.calls.push(claim.map(Step::Claimed).boxed());
+        }
+    }
+
+    /// The next of the times that lie a `period` apart. All the sources of the loop have the same ones.
+    fn next_of_every(&self, period: Duration) -> Instant {
+        let now = Instant::now();
+        let into_period = (now - self.began).as_nanos() % period.as_nanos();
+        now + period - Duration::from_nanos(into_period as u64)
     }
 
     fn next_to_start(&self) -> Option<Next> {
@@ -364,13 +418,14 @@ impl<S: Source> Engine<S> {
         let awaits_limit = is_limited && still_for.is_none_or(|span| span < MIN_PAUSE);
         let again_in = if still_for.is_some() { Some(MIN_PAUSE) } else { again_in };
         self.exhausted = runs.is_empty() && !backlog && !awaits_limit;
-        let poll = self.source.settings().timing.poll;
         let pause = match (backlog, runs.is_empty()) {
-            (true, false) => Duration::ZERO,
-            (true, true) => again_in.unwrap_or_default().clamp(MIN_PAUSE, poll),
-            (false, _) => again_in.unwrap_or(poll).clamp(MIN_PAUSE, poll),
+            (true, false) => Some(Duration::ZERO),
+            (true, true) => Some(again_in.unwrap_or_default().max(MIN_PAUSE)),
+            (false, _) => again_in.map(|wait| wait.max(MIN_PAUSE)),
         };
-        self.claim_at = now + pause;
+        if let Some(pause) = pause.filter(|it| *it < self.claim_at - now) {
+            self.claim_at = now + pause;
+        }
 
         let weight = Weight::of(&runs);
         self.load.queued_items += weight.items;
@@ -378,6 +433,16 @@ impl<S: Source> Engine<S> {
         self.load.held_bytes += weight.bytes;
         if !runs.is_empty() {
             self.pace.record_claim(took, weight.bytes);
+            tracing::debug!(
+                part = self.source.settings().name,
+                runs = runs.len(),
+                items = weight.items,
+                ?took,
+                backlog,
+                budget = ?grant.budget,
+                load = ?self.load,
+                "claimed"
+            );
         }
         self.is_behind = 2 * weight.items > grant.budget.items.max(SMALL_CLAIM_ITEMS);
         self.quota.keep(grant);
@@ -402,23 +467,23 @@ impl<S: Source> Engine<S> {
     fn recovered(&mut self, result: Result<bool>) {
         self.recovering = false;
         self.control.troubles.note(&self.source.settings().name, "recover", &result);
-        let mut pause = self.source.settings().timing.recovery_interval();
+        self.recover_at = self.next_of_every(self.source.settings().timing.recovery_interval());
         match result {
             Ok(did_something) => {
                 self.failed_recoveries = 0;
                 if did_something {
                     self.control.note_progress();
                     self.woken = true;
-                    pause = Duration::ZERO;
+                    self.recover_at = Instant::now();
                 }
             }
             Err(error) => {
                 self.failed_recoveries = self.failed_recoveries.saturating_add(1);
-                pause = pause.max(OUTAGE_BACKOFF.delay(self.failed_recoveries));
+                let backoff = OUTAGE_BACKOFF.delay(self.failed_recoveries);
+                self.recover_at = self.recover_at.max(Instant::now() + backoff);
                 self.fail("recover", error);
             }
         }
-        self.recover_at = Instant::now() + pause;
     }
 
     fn abandon(&self, items: u64) {

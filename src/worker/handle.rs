@@ -82,7 +82,7 @@ impl Worker {
     /// Only database calls that are under way go on, and what they claim waits for its lease.
     pub async fn run_until(self, stop: impl IntoFuture) -> Result<Report> {
         let control = self.control(false);
-        for part in self.parts.iter().filter_map(|part| part.claims_as()) {
+        for part in self.parts.iter().flat_map(|part| part.claims_as()) {
             control.troubles.expect_claim(part);
         }
         for health in self.other_healths.iter().chain([&self.health]) {

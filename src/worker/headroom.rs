@@ -11,22 +11,24 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::Retry;
+use crate::common::task::per_runtime::RuntimeCount;
 use crate::common::task::{DATABASE_WAIT, lock, spawn};
 
 /// So many leave room in the driver's default pool of 10, also beside three change streams.
 const ALWAYS_ALLOWED: usize = 6;
-/// From here on the number grows by an eighth with each look, and below it by one.
-const FAST_GROWTH_FROM: usize = 16;
+static RUNNING: RuntimeCount = RuntimeCount::new();
+/// With each look the number grows by this part, and at least by one.
+const GROWTH_PART: usize = 8;
 /// What has been seen of the pool holds this long after the handlers last made full use of it.
 const MEMORY: Duration = Duration::from_secs(1);
 /// The pauses before a look. The first lets the handlers that have just started take connections.
 const PAUSES: Retry = Retry::exponential(Duration::from_millis(4), Duration::from_millis(250));
 
 /// A handler may begin its long query late, and then the number has grown past the pool. So for a
-/// while after a lease has run out under many handlers, each look waits to see what they do.
+/// while after a lease has run out under many handlers, each look waits to see what the latest ones do.
 const CAUTION: Duration = Duration::from_mins(10);
 const CAUTIOUS_PAUSE: Duration = Duration::from_secs(2);
 
@@ -54,20 +56,27 @@ struct HeadroomState {
     is_looking: bool,
     failed_looks: u32,
     lease_lost_at: Option<Instant>,
+    /// The handlers that have started since the last look began each hold a receiver.
+    latest: watch::Sender<()>,
 }
 
 /// The right to run one more handler, until it is dropped.
-pub(super) struct Room(Arc<Headroom>);
+pub(super) struct Room {
+    headroom: Arc<Headroom>,
+    in_runtime: Arc<()>,
+    _among_latest: watch::Receiver<()>,
+}
 
 impl Headroom {
     pub fn new(pool: Arc<dyn ConnectionPool>) -> Arc<Self> {
         let state = HeadroomState {
             running: 0,
-            allowed: ALWAYS_ALLOWED,
+            allowed: 1,
             full_at: Instant::now(),
             is_looking: false,
             failed_looks: 0,
             lease_lost_at: None,
+            latest: watch::Sender::default(),
         };
         Arc::new(Self { pool, state: Mutex::new(state), has_room: watch::Sender::new(()) })
     }
@@ -80,24 +89,34 @@ impl Headroom {
     pub(super) fn take(self: &Arc<Self>) -> Option<Room> {
         let mut state = lock(&self.state);
         state.forget_unused();
-        if state.running < state.allowed {
+        let most = if state.running < state.allowed { usize::MAX } else { ALWAYS_ALLOWED };
+        if let Some(in_runtime) = RUNNING.add(most) {
             state.running += 1;
-            return Some(Room(self.clone()));
+            let _among_latest = state.latest.subscribe();
+            return Some(Room { headroom: self.clone(), in_runtime, _among_latest });
         }
         if !state.is_looking {
             state.is_looking = true;
-            spawn(self.clone().look(state.pause_before_look()));
+            let pause = PAUSES.delay(state.failed_looks.saturating_add(1));
+            let is_cautious = state.lease_lost_at.is_some_and(|at| at.elapsed() < CAUTION);
+            let watched = is_cautious.then(|| std::mem::take(&mut state.latest));
+            spawn(self.clone().look(pause, watched));
         }
         None
     }
 
-    async fn look(self: Arc<Self>, pause: Duration) {
+    async fn look(self: Arc<Self>, pause: Duration, watched: Option<watch::Sender<()>>) {
+        if let Some(handlers) = watched {
+            let _ = timeout(CAUTIOUS_PAUSE, handlers.closed()).await;
+        }
         tokio::time::sleep(pause).await;
-        let has_two = tokio::time::timeout(DATABASE_WAIT, self.has_two_free()).await == Ok(true);
+        let has_two = timeout(DATABASE_WAIT, self.has_two_free()).await == Ok(true);
         let mut state = lock(&self.state);
         state.is_looking = false;
         if has_two {
-            state.allowed += if state.allowed < FAST_GROWTH_FROM { 1 } else { state.allowed / 8 };
+            let allowed = state.allowed.max(state.running);
+            state.allowed = allowed + (allowed / GROWTH_PART).max(1);
+            tracing::debug!(allowed = state.allowed, "the pool has room for more handlers");
             state.full_at = Instant::now();
             state.failed_looks = 0;
         } else {
@@ -123,26 +142,19 @@ impl HeadroomState {
     /// Called before the number of handlers changes.
     fn forget_unused(&mut self) {
         if self.full_at.elapsed() > MEMORY {
-            self.allowed = self.running.clamp(ALWAYS_ALLOWED, self.allowed);
+            self.allowed = self.running.clamp(1, self.allowed);
         }
         if self.running + 1 >= self.allowed {
             self.full_at = Instant::now();
-        }
-    }
-
-    fn pause_before_look(&self) -> Duration {
-        match self.lease_lost_at {
-            Some(at) if at.elapsed() < CAUTION => CAUTIOUS_PAUSE,
-            _ => PAUSES.delay(self.failed_looks.saturating_add(1)),
         }
     }
 }
 
 impl Room {
     pub fn note_lost_lease(&self) {
-        let mut state = lock(&self.0.state);
-        if state.running > ALWAYS_ALLOWED {
-            state.allowed = ALWAYS_ALLOWED;
+        let mut state = lock(&self.headroom.state);
+        if Arc::strong_count(&self.in_runtime) > ALWAYS_ALLOWED {
+            state.allowed = 1;
             state.lease_lost_at = Some(Instant::now());
         }
     }
@@ -150,9 +162,59 @@ impl Room {
 
 impl Drop for Room {
     fn drop(&mut self) {
-        let mut state = lock(&self.0.state);
+        let mut state = lock(&self.headroom.state);
         state.forget_unused();
         state.running -= 1;
-        self.0.has_room.send_replace(());
+        // Now, since those who are told may ask at once.
+        self.in_runtime = Arc::default();
+        self.headroom.has_room.send_replace(());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct FreePool;
+
+    #[async_trait]
+    impl ConnectionPool for FreePool {
+        async fn borrow(&self) {}
+
+        async fn ping(&self) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    /// How long after a lost lease 16 handlers run at once again, if each takes this long.
+    async fn time_to_full_speed(handler: Duration) -> Duration {
+        let headroom = Headroom::new(Arc::new(FreePool));
+        let (mut changes, mut began) = (headroom.changes(), None);
+        loop {
+            let Some(room) = headroom.take() else {
+                changes.changed().await.unwrap();
+                continue;
+            };
+            if lock(&headroom.state).running == 16 {
+                if let Some(began) = began {
+                    return Instant::now() - began;
+                }
+                room.note_lost_lease();
+                drop(room);
+                tokio::time::sleep(handler).await;
+                began = Some(Instant::now());
+            } else {
+                spawn(async move {
+                    tokio::time::sleep(handler).await;
+                    drop(room);
+                });
+            }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn after_a_lost_lease_only_slow_handlers_are_added_slowly() {
+        assert!(time_to_full_speed(Duration::from_millis(20)).await < Duration::from_secs(1));
+        assert!(time_to_full_speed(Duration::from_secs(60)).await >= 10 * CAUTIOUS_PAUSE);
     }
 }

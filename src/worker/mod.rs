@@ -19,6 +19,7 @@ mod blame;
 mod breaker;
 mod capacity;
 mod claim;
+mod coalescer;
 mod control;
 mod downstream;
 mod engine;
@@ -42,10 +43,11 @@ mod turns;
 mod watcher;
 
 pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate, LongRuns, Paced};
-pub(crate) use self::batcher::{Batcher, Flush};
+pub(crate) use self::batcher::{Batcher, Flush, LINGER};
 #[cfg(any(feature = "mail", feature = "relay"))]
 pub(crate) use self::blame::{Blame, Evidence, UnclearFailure};
 pub(crate) use self::breaker::{Breaker, Circuit, Pass};
+pub(crate) use self::coalescer::Coalescer;
 pub(crate) use self::control::{Control, OUTAGE_BACKOFF, WorkerPart};
 pub(crate) use self::downstream::Downstream;
 pub(crate) use self::engine::LeaseLoop;
@@ -60,7 +62,7 @@ pub(crate) use self::probation::{MAX_SUSPECTS, Permit, Probation, Suspicion};
 pub(crate) use self::rate::{Outlook, Pacer, Pacers, Start};
 pub use self::report::Report;
 pub(crate) use self::shares::Vacancies;
-pub(crate) use self::slot::{HandlerStopped, Slot, panic_text};
+pub(crate) use self::slot::{HandlerStopped, Slot};
 pub(crate) use self::source::{
     Claimed, MAX_CRASHES, Source, SourceSettings, Timing, worker_settings,
 };

@@ -3,6 +3,9 @@
 //! An expired lease does not tell which of the items in the process killed it, if any did. So all
 //! that it covered become *suspects*, uncharged. They run again a small batch at a time, and mostly
 //! pass. If that lease expires too, its items count a crash, and from then on each runs alone.
+//!
+//! A worker's subscribers, its mail and each of its record queues run their batches side by side, so that a slow suspect
+//! of one kind holds up no other. That can cost an innocent item a crash, but of those that have one, only one runs.
 
 use std::sync::Arc;
 
@@ -12,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub(crate) const MAX_SUSPECTS: usize = 64;
 
 /// The right to run suspects. It lasts until every clone is dropped.
-pub(crate) type Permit = Arc<OwnedSemaphorePermit>;
+pub(crate) type Permit = Arc<(OwnedSemaphorePermit, Option<OwnedSemaphorePermit>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Suspicion {
@@ -33,22 +36,33 @@ impl Suspicion {
     }
 }
 
-/// One permit, for all the parts of a worker.
+/// Gives one loop its permits.
 #[derive(Clone)]
-pub(crate) struct Probation(Arc<Semaphore>);
+pub(crate) struct Probation {
+    of_loop: Arc<Semaphore>,
+    /// A strong suspect takes this too.
+    of_worker: Arc<Semaphore>,
+}
 
 impl Probation {
-    pub(super) fn is_free(&self) -> bool {
-        self.0.available_permits() > 0
+    /// For another loop of the same worker.
+    pub(super) fn beside(&self) -> Self {
+        Self { of_worker: self.of_worker.clone(), ..Self::default() }
     }
 
-    pub(super) fn try_permit(&self) -> Option<Permit> {
-        self.0.clone().try_acquire_owned().ok().map(Arc::new)
+    pub(super) fn is_free(&self) -> bool {
+        self.of_loop.available_permits() > 0 && self.of_worker.available_permits() > 0
+    }
+
+    pub(super) fn try_permit(&self, suspicion: Suspicion) -> Option<Permit> {
+        let of_loop = self.of_loop.clone().try_acquire_owned().ok()?;
+        let of_worker = self.of_worker.clone().try_acquire_owned().ok()?;
+        Some(Arc::new((of_loop, (suspicion == Suspicion::Strong).then_some(of_worker))))
     }
 }
 
 impl Default for Probation {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(1)))
+        Self { of_loop: Arc::new(Semaphore::new(1)), of_worker: Arc::new(Semaphore::new(1)) }
     }
 }

@@ -1,6 +1,5 @@
 //! One unit of concurrency, and the watch over the handler that runs in it.
 
-use std::any::Any;
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -15,9 +14,8 @@ use tracing::Span;
 use super::headroom::Room;
 use super::pace::HORIZON;
 use super::{Control, Downstream, Lease, Meter};
-use crate::common::failure;
 use crate::common::handler::RetryRequest;
-use crate::common::task::lock;
+use crate::common::task::{lock, panic_text};
 use crate::common::telemetry::spans;
 use crate::{Error, HandlerError, HandlerResult};
 
@@ -196,9 +194,4 @@ impl Drop for Slot {
         let tenant = self.tenant.take();
         let _ = self.freed.send(Freed { tenant, items_given, items_run, in_handlers, in_slot });
     }
-}
-
-pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> String {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    failure::clip(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("the handler panicked"))
 }

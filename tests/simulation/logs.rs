@@ -32,6 +32,7 @@ pub const RARE_BRANCHES: &[&str] = &[
     "a plain write waits for an open transaction",
     "a publish stopped halfway, so the transaction of its caller is rolled back",
     "a settlement did not match, and is read back",
+    "a shared claim has failed, and each subscriber goes on by itself",
     "a slow publish has missed a new subscriber, and is rolled back",
     "a sweep brought parked heads back",
     "a transaction for many leases failed, so they are taken one by one",

@@ -271,3 +271,24 @@ async fn suspects_that_wait_for_their_turn_hold_up_no_fresh_item() -> Test {
     })
     .await
 }
+
+#[tokio::test]
+async fn a_slow_suspect_of_another_source_holds_up_no_suspect_until_it_has_a_crash() -> Test {
+    for_each_source(async |rig| {
+        rig.add(&["mate"]).await?;
+        let running = Running::start(rig.worker().await?);
+        rig.log.reaches(1).await;
+        running.crash().await;
+
+        let others = rig.db.collection::<Document>("others");
+        others.insert_one(with(pending("poison"), doc! { "queue": { "crashes": 0 } })).await?;
+        let running =
+            Running::start(rig.worker().await?.and(queue(&others).worker(rig.log.clone(), handle)));
+        rig.log.has("poison").await;
+        rig.clock.advance(MINUTE);
+        rig.becomes("mate", "done").await;
+        running.crash().await;
+        Ok(())
+    })
+    .await
+}

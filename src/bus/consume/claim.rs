@@ -1,48 +1,44 @@
-//! Claiming a batch of runs: size, survey, admit, lease, verify, load.
+//! Claiming a batch of runs: size, survey, admit, and then [lease, verify and load](super::take).
 //!
-//! The steps use causally consistent sessions, so each sees the writes before it on any shard.
+//! A claim that was only woken looks where its hints point. Hints can be lost, and nobody hints at what merely
+//! comes due, so a claim whose time has come scans.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use uuid::Uuid;
 
 use super::admit::{Entrants, admit};
-use super::agenda::{Agenda, Look};
 use super::closures::{Closure, LimitTerms};
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
-use super::scan::{Remainder, ScanNotes, Scanner};
-use super::size::{Size, run_length};
+use super::scan::{Remainder, Scanner};
+use super::shared::Poll;
+use super::size::run_length;
 use super::skip::SkipList;
 use super::survey::{Survey, Takeable};
-use super::verify::Fronts;
+use super::take::{Bid, Taken};
+use super::verify::Verified;
 use super::{DeliverySource, Item, Run};
 use crate::Result;
-use crate::common::session::{Conn, Session};
+use crate::common::session::Conn;
 use crate::common::task::lock;
-use crate::store::{LeaseMark, Row, StoredEvent, Subscription};
-use crate::worker::{Admission, Budget, Claimed, Control, Lease, Leased, Suspicion};
+use crate::store::{LeaseMark, Row, Subscription};
+use crate::worker::{Admission, Claimed, Control, Lease, Leased, Suspicion};
 
-/// By their ids.
-type Events = HashMap<String, Arc<StoredEvent>>;
+/// What has been left to other processes is looked for after this long, since they may be busy or dead.
+const PEER_WAIT: Duration = Duration::from_millis(250);
 
 pub(super) struct Claimer<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
     worker: Uuid,
-    agenda: Agenda,
     scanner: Scanner<S>,
     skip_list: Arc<SkipList>,
-}
-
-/// What one claim knows by the time that it writes.
-struct ClaimPlan<'c> {
-    subscription: &'c Subscription,
-    survey: &'c Survey,
-    entrants: &'c Entrants<'c>,
-    budget: Budget,
-    mark: LeaseMark,
+    /// Whether a claim has ended before its look, or has failed. Only a scan makes up for that.
+    has_missed: AtomicBool,
+    is_idle: AtomicBool,
 }
 
 impl<S: Send + 'static> Claimer<S> {
@@ -51,9 +47,10 @@ impl<S: Send + 'static> Claimer<S> {
         Self {
             consumer: consumer.clone(),
             worker,
-            agenda: Agenda::new(),
             scanner: Scanner::new(consumer, &skip_list),
             skip_list,
+            has_missed: AtomicBool::new(true),
+            is_idle: AtomicBool::new(false),
         }
     }
 
@@ -65,70 +62,102 @@ impl<S: Send + 'static> Claimer<S> {
         control: &Arc<Control>,
     ) -> Result<Claimed<DeliverySource<S>>> {
         let consumer = &*self.consumer;
-        let poll = consumer.settings.timing.poll;
         if let Some(nothing) = self.unless_open(&admission).await? {
+            self.has_missed.fetch_or(admission.is_due, Ordering::AcqRel);
             return Ok(nothing);
         }
+        let hints = consumer.signals.take_hints();
+        let mut peer_wait = hints.left_some.then_some(PEER_WAIT);
+        let has_opened = lock(&consumer.closures).take_opening();
         // A drain always scans, since it ends when a claim finds nothing.
-        let wants_scan = lock(&consumer.closures).take_opening() || control.draining;
-        let look = self.agenda.begin(consumer, wants_scan).await;
-        if matches!(look, Look::Nowhere) {
-            let again_in = Some(self.agenda.end(&look, None, poll));
-            return Ok(Claimed { again_in, ..Claimed::nothing() });
+        let scans = self.has_missed.swap(true, Ordering::AcqRel)
+            || has_opened
+            || hints.need_scan
+            || control.draining
+            || admission.is_due && !self.stays_idle().await;
+        if !scans && hints.routes.is_empty() {
+            self.has_missed.store(false, Ordering::Release);
+            return Ok(Claimed { again_in: peer_wait, ..Claimed::nothing() });
         }
-        let mut session = consumer.bus.lease_session().await?;
+
+        let mut _turn = None;
+        if scans && admission.budget.is_small() {
+            _turn = control.stop.run_until_cancelled(consumer.shared.turn()).await.flatten();
+            if _turn.is_none() {
+                return Ok(Claimed { backlog: true, ..Claimed::nothing() });
+            }
+        }
+        let subscription = consumer.bus.subscription(consumer.id()).await?;
+        let mut session = consumer.bus.session().await?;
         let conn = &mut session.conn()?;
+        let Some(takeable) = self.takeable(conn, &subscription, &admission).await? else {
+            return Ok(Claimed::nothing());
+        };
         let budget = admission.budget;
         let size = lock(&self.scanner.sizer).size(budget);
-        let surveyed = self.survey(conn, &look, &admission, &size).await?;
-        let Some((subscription, survey, notes)) = surveyed else { return Ok(Claimed::nothing()) };
+        let (survey, notes) = if scans {
+            let (survey, notes) = self.scanner.scan(conn, takeable, &admission, &size).await?;
+            self.is_idle.store(survey.is_idle(&consumer.types), Ordering::Release);
+            (Arc::new(survey), Some(notes))
+        } else {
+            let hints = hints.routes.into_values().collect();
+            (Arc::new(Survey::of_hints(consumer, conn, takeable, hints).await?), None)
+        };
+
+        if survey.has_running_head() {
+            consumer.shared.hurry_completions();
+        }
 
         let mut due = Vec::from_iter(survey.candidates());
+        if scans && !survey.is_full && !control.draining {
+            let is_new = |row: &Row| row.is_fresh && survey.now.since(row.created_at) < PEER_WAIT;
+            let is_anothers = |row: &Row| is_new(row) && !consumer.signals.is_own(row.route());
+            if due.extract_if(.., |it| is_anothers(it.item)).count() > 0 {
+                peer_wait = Some(PEER_WAIT);
+            }
+        }
         if subscription.by_tenant {
             self.scanner.ring.arrange(&mut due);
         }
         let entrants = admit(consumer, conn, &subscription, &admission, due, size.runs).await?;
         let heads = &entrants.admitted.items;
         let are_all = survey.saw_all && !entrants.admitted.left_some && !entrants.is_cut_short;
+        // A follower would start without a booking.
+        let span = if entrants.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
         let mark = LeaseMark {
             token: Uuid::new_v4(),
             since: survey.now,
             until: consumer.now() + consumer.settings.timing.lease,
             worker: self.worker,
-            // A follower would start without a booking.
-            span: if entrants.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 },
-            session: settler_session,
+            span,
+            session: match scans || span > 1 {
+                true => settler_session,
+                false => consumer.shared.completions.writer.session.id(),
+            },
         };
-        let claim = ClaimPlan {
-            subscription: &subscription,
-            survey: &survey,
-            entrants: &entrants,
-            budget,
-            mark,
-        };
-        let runs = match self.lease_verify_load(&mut session, &claim).await {
-            Ok(runs) => runs,
-            Err(error) => {
-                // The lease may have landed all the same. If this fails too, it expires.
-                let _ = self.give_back(heads, mark).await;
-                if error.waited_too_long() {
-                    self.skip_list.add_locked(&consumer.bus, heads).await?;
-                }
-                return Err(error);
-            }
-        };
+        let heads = heads.iter().copied().cloned().collect();
+        let mut bid = Bid { heads, mark, survey: survey.clone(), budget, was_shared: false };
+        let taken = self.take(&mut bid, &subscription, !scans).await?;
+        let runs = self.lend(taken, bid.mark, &subscription, &entrants);
 
         let remainder = match &notes {
             Some(notes) => self.scanner.learn(&survey, notes, &entrants, control),
             None => Remainder { has_unseen: false, again_in: survey.next_due_in() },
         };
         let backlog = remainder.has_unseen || entrants.admitted.left_some;
+        consumer.signals.is_behind.store(survey.is_full || control.draining, Ordering::Release);
+        self.has_missed.store(backlog, Ordering::Release);
         let closures = lock(&consumer.closures);
-        let opens_in = closures.opens_in(consumer.now()).filter(|wait| !backlog && *wait < poll);
-        let wait = remainder.again_in.into_iter().chain(opens_in).min();
-        let next = self.agenda.end(&look, if backlog { Some(Duration::ZERO) } else { wait }, poll);
-        let again_in = if backlog { wait } else { Some(next) };
+        let opens_in = closures.opens_in(consumer.now()).filter(|_| !backlog);
+        let again_in = [remainder.again_in, opens_in, peer_wait.filter(|_| !backlog)];
+        let again_in = again_in.into_iter().flatten().min();
         Ok(Claimed { runs, backlog, again_in, is_limited: closures.is_limited() })
+    }
+
+    /// Whether the last scan met nothing, and a shared poll finds nothing now.
+    async fn stays_idle(&self) -> bool {
+        self.is_idle.load(Ordering::Acquire)
+            && self.consumer.shared.finds_nothing(Poll::Ready, self.consumer.id()).await
     }
 
     /// Gives the claim's answer at once, if what is known of the limits lets nothing start.
@@ -152,38 +181,24 @@ impl<S: Send + 'static> Claimer<S> {
             .or(is_busy.then(Claimed::nothing)))
     }
 
-    /// Gives nothing if the subscriber may take nothing, and notes only for a scan.
-    async fn survey(
+    /// Gives nothing if the subscriber may take nothing.
+    async fn takeable(
         &self,
         conn: &mut Conn<'_, S>,
-        look: &Look,
+        subscription: &Subscription,
         admission: &Admission,
-        size: &Size,
-    ) -> Result<Option<(Subscription, Survey, Option<ScanNotes>)>> {
+    ) -> Result<Option<Takeable>> {
         let consumer = &*self.consumer;
-        let read_hinted = async {
-            let Look::At(hints) = look else { return Ok(None) };
-            Survey::of_hints(consumer, conn, hints).await.map(Some)
-        };
-        let (subscription, hinted) =
-            tokio::join!(consumer.bus.subscription(consumer.id()), read_hinted);
-        let subscription = subscription?;
         let types = subscription.open_among(&consumer.types);
         if types.is_empty() || subscription.handler_pause_at(consumer.now()).is_some() {
             return Ok(None);
         }
-        let takeable = Takeable {
+        Ok(Some(Takeable {
             types,
             skipped: self.skip_list.refresh(consumer, conn).await?,
-            closed: self.closed_tenants(&subscription, admission),
+            closed: self.closed_tenants(subscription, admission),
             by_tenant: subscription.by_tenant,
-        };
-        if let Some(mut survey) = hinted? {
-            survey.takeable = takeable;
-            return Ok(Some((subscription, survey, None)));
-        }
-        let (survey, notes) = self.scanner.scan(conn, takeable, admission, size).await?;
-        Ok(Some((subscription, survey, Some(notes))))
+        }))
     }
 
     fn closed_tenants(
@@ -199,43 +214,47 @@ impl<S: Send + 'static> Claimer<S> {
         closures.tenants()
     }
 
-    async fn lease_verify_load(
+    /// Gives back whatever it leases and may not run.
+    async fn take(
         &self,
-        session: &mut Session<S>,
-        claim: &ClaimPlan<'_>,
-    ) -> Result<Vec<Leased<DeliverySource<S>>>> {
-        let ClaimPlan { subscription, survey, entrants, budget, mark } = *claim;
-        let bus = &self.consumer.bus;
-        let leased = leases::take(bus, session, &entrants.admitted.items, mark).await?;
-        if leased.is_empty() {
-            lock(&self.scanner.sizer).learn_depth(&[], mark.span, survey.is_full);
-            return Ok(Vec::new());
+        bid: &mut Bid,
+        subscription: &Subscription,
+        may_share: bool,
+    ) -> Result<Taken> {
+        let taken = self.take_and_check(bid, subscription, may_share).await;
+        if let Err(error) = &taken {
+            // The lease may have landed all the same. If this fails too, it expires.
+            let _ = self.give_back(&bid.heads, bid.mark).await;
+            if error.waited_too_long() {
+                self.skip_list.add_locked(&self.consumer.bus, &Vec::from_iter(&bid.heads)).await?;
+            }
         }
+        taken
+    }
 
-        let mut beside = bus.session().await?;
-        beside.follow(session);
-        let (conn, beside) = (&mut session.conn()?, &mut beside.conn()?);
-        let (has_met_a_replay, fronts, events) = tokio::join!(
-            self.has_met_a_replay(subscription),
-            Fronts::read(&self.consumer, conn, &leased, mark, !survey.is_full),
-            self.events_of(beside, leased.iter().copied()),
-        );
-        if has_met_a_replay? {
-            tracing::debug!("a claim met a replay, and gives its leases back");
-            self.give_back(&leased, mark).await?;
-            return Ok(Vec::new());
+    async fn take_and_check(
+        &self,
+        bid: &mut Bid,
+        subscription: &Subscription,
+        may_share: bool,
+    ) -> Result<Taken> {
+        let mut taken = Taken::default();
+        if !bid.heads.is_empty() {
+            taken = self.consumer.shared.take(bid, may_share).await?;
+            if self.has_met_a_replay(subscription).await? {
+                tracing::debug!("a claim met a replay, and gives its leases back");
+                self.give_back(&bid.heads, bid.mark).await?;
+                return Ok(Taken::default());
+            }
         }
-        let verified = fronts?.verify(&leased, mark, survey, budget);
-        if !verified.contested.is_empty() {
+        let Verified { runs, contested } = &taken.verified;
+        if !contested.is_empty() {
             tracing::debug!("a claim gives way on a contested key");
         }
-        self.give_back(&verified.contested, mark).await?;
-        self.skip_list.add_contested(&verified.contested);
-        lock(&self.scanner.sizer).learn_depth(&verified.runs, mark.span, survey.is_full);
-
-        let mut events = events?;
-        events.extend(self.events_of(conn, verified.runs.iter().flat_map(|run| &run[1..])).await?);
-        Ok(Vec::from_iter(verified.runs.into_iter().map(|run| self.lend(run, &mut events, claim))))
+        self.give_back(contested, bid.mark).await?;
+        self.skip_list.add_contested(contested);
+        lock(&self.scanner.sizer).learn_depth(runs, bid.mark.span, bid.survey.is_full);
+        Ok(taken)
     }
 
     /// A replay closes the gate, and then looks for leases. A claim writes its leases, and then looks at
@@ -247,49 +266,40 @@ impl<S: Send + 'static> Claimer<S> {
         Ok(now.is_some_and(|now| now.gate.is_some() || now.generation != before.generation))
     }
 
-    async fn events_of(
-        &self,
-        conn: &mut Conn<'_, S>,
-        rows: impl Iterator<Item = &Row>,
-    ) -> Result<Events> {
-        let ids = Vec::from_iter(rows.map(|row| row.event_id.as_str()));
-        if ids.is_empty() {
-            return Ok(Events::new());
-        }
-        let events = self.consumer.load(conn, &ids).await?;
-        Ok(events.into_iter().map(|event| (event.id.clone(), Arc::new(event))).collect())
-    }
-
     fn lend(
         &self,
-        rows: Vec<Row>,
-        events: &mut Events,
-        claim: &ClaimPlan<'_>,
-    ) -> Leased<DeliverySource<S>> {
-        let ClaimPlan { subscription, entrants, mark, .. } = *claim;
-        let head = &rows[0];
-        assert!(rows.len() <= mark.span.max(1), "a run is longer than its lease covers");
-        assert!(rows.iter().all(|row| row.route() == head.route()), "a run has one key");
-        Leased {
-            lease: Lease::new(RunLease::of(head, mark), mark.until, &self.consumer.settings),
-            alone: head.suspicion() == Suspicion::Strong,
-            tenant: self.consumer.policy.is_fair.then(|| head.tenant_name().into()),
-            start: entrants.starts.get(head.target.id.as_str()).copied(),
-            items: rows.len(),
-            bytes: rows.iter().map(|row| row.bytes).sum(),
-            run: Run {
-                permit: entrants.admitted.permit.clone().filter(|_| head.suspect),
-                items: Vec::from_iter(rows.into_iter().map(|row| Item {
-                    event: events.remove(&row.event_id),
-                    row,
-                    generation: subscription.generation,
-                    terms: LimitTerms::of(subscription),
-                })),
-            },
-        }
+        Taken { verified, events }: Taken,
+        mark: LeaseMark,
+        subscription: &Subscription,
+        entrants: &Entrants<'_>,
+    ) -> Vec<Leased<DeliverySource<S>>> {
+        let item = |row: Row| Item {
+            event: events.get(&row.event_id).cloned(),
+            row,
+            generation: subscription.generation,
+            terms: LimitTerms::of(subscription),
+        };
+        let lend = |rows: Vec<Row>| {
+            let head = &rows[0];
+            assert!(rows.len() <= mark.span.max(1), "a run is longer than its lease covers");
+            assert!(rows.iter().all(|row| row.route() == head.route()), "a run has one key");
+            Leased {
+                lease: Lease::new(RunLease::of(head, mark), mark.until, &self.consumer.settings),
+                alone: head.suspicion() == Suspicion::Strong,
+                tenant: self.consumer.policy.is_fair.then(|| head.tenant_name().into()),
+                start: entrants.starts.get(head.target.id.as_str()).copied(),
+                items: rows.len(),
+                bytes: rows.iter().map(|row| row.bytes).sum(),
+                run: Run {
+                    permit: entrants.admitted.permit.clone().filter(|_| head.suspect),
+                    items: rows.into_iter().map(item).collect(),
+                },
+            }
+        };
+        verified.runs.into_iter().map(lend).collect()
     }
 
-    async fn give_back(&self, heads: &[&Row], mark: LeaseMark) -> Result<()> {
+    async fn give_back(&self, heads: &[Row], mark: LeaseMark) -> Result<()> {
         let leases = Vec::from_iter(heads.iter().map(|head| RunLease::of(head, mark)));
         leases::give_back(&self.consumer.bus, &leases).await
     }

@@ -4,29 +4,25 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures::future::join_all;
 use tokio::sync::{Notify, OnceCell};
 use tracing::Span;
 
 use super::Item;
 use super::batch::Batch;
 use super::closures::{Closures, LimitTerms};
-use super::lookout::Lookouts;
 use super::search::{Search, Streaks};
 use super::settle::DeliveryOutcome;
+use super::shared::SharedCalls;
 use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{DeadLetterFn, Handlers, Policy};
 use crate::bus::wakes::Signals;
 use crate::common::clock::Timestamp;
 use crate::common::handler::{EndedAttempt, OutageWait, RetryDecision, RetryRequest};
 use crate::common::lineage::LineageRegistry;
-use crate::common::session::Conn;
 use crate::common::task::handling::Handling;
 use crate::common::task::lock;
 use crate::common::telemetry::spans::{self, Process};
-use crate::store::{
-    DeadEnd, HandlerPause, PutOff, PutOffCause, Row, StoredEvent, TenantPause, Unopened,
-};
+use crate::store::{DeadEnd, HandlerPause, PutOff, PutOffCause, Row, TenantPause};
 use crate::worker::{Downstream, HandlerStopped, MAX_CRASHES, Meter, Slot, SourceSettings, Timing};
 use crate::{
     AnySubscriber, CancellationToken, Context, Failure, HandlerError, HandlerResult, RelayBus,
@@ -40,8 +36,8 @@ pub(super) struct Consumer<S: Send + 'static> {
     /// The same bus, for contexts and calls, which do not know its session.
     registry: Arc<dyn LineageRegistry>,
     pub lanes: Lanes<S>,
-    pub signals: Signals,
-    pub lookouts: Arc<Lookouts<S>>,
+    pub signals: Arc<Signals>,
+    pub shared: Arc<SharedCalls<S>>,
     pub streaks: Streaks,
     pub closures: Mutex<Closures>,
     /// The pause of the whole subscriber that a handler has asked for, until it is stored.
@@ -61,7 +57,7 @@ impl<S: Send + 'static> Consumer<S> {
         bus: &RelayBus<S>,
         subscriber: AnySubscriber<S>,
         timing: Timing,
-        lookouts: &Arc<Lookouts<S>>,
+        shared: &Arc<SharedCalls<S>>,
     ) -> (Arc<Self>, Handlers<S>) {
         let timeout = subscriber.timeout(timing);
         let slice = subscriber.slice_items();
@@ -84,7 +80,7 @@ impl<S: Send + 'static> Consumer<S> {
             registry: Arc::new(bus.clone()),
             lanes: Lanes::of(bus, &policy.id),
             signals,
-            lookouts: lookouts.clone(),
+            shared: shared.clone(),
             streaks: Streaks::default(),
             closures: Mutex::default(),
             unstored_pause: Mutex::default(),
@@ -224,30 +220,6 @@ impl<S: Send + 'static> Consumer<S> {
             is_muted: batch.is_muted(),
             registry: self.registry.clone(),
             lineage: OnceCell::new(),
-        }
-    }
-
-    /// Loads events for their handlers. One that stays sealed says so, and gets to none.
-    pub async fn load(
-        &self,
-        conn: &mut Conn<'_, S>,
-        ids: &[&str],
-    ) -> crate::Result<Vec<StoredEvent>> {
-        let mut events = self.bus.store().contents(conn, ids).await?;
-        let open = |event| self.open(event);
-        join_all(events.iter_mut().filter(|event| event.sealed.is_some()).map(open)).await;
-        Ok(events)
-    }
-
-    async fn open(&self, event: &mut StoredEvent) {
-        match self.bus.sealer().open_event(event).await {
-            Err(Unopened { why, is_lasting: true }) => {
-                event.unreadable = Some(format!("in its event, {why}"))
-            }
-            Err(Unopened { why, .. }) => {
-                tracing::warn!(part = self.id(), why, "a sealed event is left to other workers")
-            }
-            Ok(()) => {}
         }
     }
 

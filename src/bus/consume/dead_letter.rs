@@ -22,17 +22,19 @@ use super::Item;
 use super::batch::Batch;
 use super::closures::LimitTerms;
 use super::consumer::{Consumer, unopened};
+use super::take::load;
 use crate::bus::subscriber::DeadLetterFn;
 use crate::common::clock::Timestamp;
 use crate::common::retry::patience;
 use crate::common::session::{Attempts, TxFailure};
 use crate::common::task::handling::{self, Handling, MarkedSession};
+use crate::common::task::panic_text;
 use crate::common::task::{DATABASE_WAIT, detached, nesting};
 use crate::common::telemetry;
 use crate::store::{
     Change, Effect, FinalState, FreedKeys, Guard, PutOff, PutOffCause, PutOffQuery, Row,
 };
-use crate::worker::{Control, WorkerPart, panic_text};
+use crate::worker::{Control, WorkerPart};
 use crate::{Context, Error, Failure, HandlerError, HandlerResult, Result, Tx};
 
 /// How many calls run at once, each in a transaction.
@@ -129,7 +131,8 @@ impl<S: Send + 'static> HookRunner<S> {
         let Some(taken_until) = self.take(&item.row, &mut tx, &control).await? else {
             return Ok(false);
         };
-        let event = self.consumer.load(&mut tx.session.conn()?, &[&item.row.event_id]).await?.pop();
+        let id = [item.row.event_id.as_str()].into();
+        let event = load(&self.consumer.bus, &mut tx.session.conn()?, &id).await?.pop();
         let is_sealed =
             event.as_ref().is_some_and(|it| it.sealed.is_some() && it.unreadable.is_none());
         item.event = event.map(Arc::new);

@@ -90,7 +90,7 @@ async fn settle_each<S: Send + 'static>(
     while ended.recv_many(&mut runs, usize::MAX).await > 0 {
         let mut settling = Vec::new();
         for (lease, outcome) in runs.drain(..) {
-            settling.push(settler.settle(lease, Vec::from_iter(outcome), control));
+            settling.push(settler.settle(lease, Vec::from_iter(outcome), false, control));
         }
         join_all(settling).await;
     }

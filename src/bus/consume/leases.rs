@@ -12,7 +12,7 @@ use crate::worker::Suspicion;
 use crate::{Error, RelayBus, Result};
 
 /// From this many rows on, the two further round trips of a transaction pay off.
-const WORTH_A_TRANSACTION: usize = 128;
+const MANY_HEADS: usize = 128;
 
 /// A run's lease, and the row that it lies on.
 #[derive(Clone, Debug)]
@@ -29,33 +29,35 @@ impl RunLease {
 
     /// The lease of one head, in a claim with this mark.
     pub fn of(head: &Row, mark: LeaseMark) -> Self {
-        let is_single = head.suspicion() == Suspicion::Strong || !head.route().is_keyed();
+        let is_single = head.suspicion() == Suspicion::Strong || head.stands_alone();
         let span = if is_single { 1 } else { mark.span };
         Self { target: head.target.clone(), mark: LeaseMark { span, ..mark } }
     }
 }
 
-/// Leases those of `heads` that are still as they were surveyed at `mark.since`, and returns them.
+/// Leases those of `heads` that are still as they were surveyed, and returns them. Their marks have one token and
+/// one time. If a write with those `was_shared`, it may have leased some before this one.
 pub(super) async fn take<'r, S: Send + 'static>(
     bus: &RelayBus<S>,
     session: &mut Session<S>,
-    heads: &[&'r Row],
-    mark: LeaseMark,
-) -> Result<Vec<&'r Row>> {
-    let matched = if heads.len() < WORTH_A_TRANSACTION {
-        bus.store().apply(&mut session.conn()?, &leasing(heads, mark), mark.since).await?
+    heads: &[(&'r Row, LeaseMark)],
+    was_shared: bool,
+) -> Result<Vec<(&'r Row, LeaseMark)>> {
+    let Some(&(_, mark)) = heads.first() else { return Ok(Vec::new()) };
+    let matched = if heads.len() < MANY_HEADS || was_shared {
+        bus.store().apply(&mut session.conn()?, &leasing(heads), mark.since).await?
     } else {
-        take_many(bus, session, heads, mark).await?
+        take_many(bus, session, heads).await?
     };
-    if matched == 0 || matched == heads.len() {
+    if matched == heads.len() || matched == 0 && !was_shared {
         return Ok(heads[..matched].to_vec());
     }
     tracing::debug!("a claim lost some of its heads to another");
-    let targets: Vec<_> = heads.iter().map(|row| row.target.clone()).collect();
+    let targets: Vec<_> = heads.iter().map(|(row, _)| row.target.clone()).collect();
     let stored = bus.store().rows(&mut session.conn()?, &targets).await?;
     let ours = stored.iter().filter(|row| row.is_held_by(mark.token));
     let ours: HashSet<_> = ours.map(|row| &row.target.id).collect();
-    Ok(heads.iter().copied().filter(|row| ours.contains(&row.target.id)).collect())
+    Ok(heads.iter().copied().filter(|(row, _)| ours.contains(&row.target.id)).collect())
 }
 
 /// The server changes many rows in a transaction at a third of the cost of one by one. But a process
@@ -66,18 +68,17 @@ pub(super) async fn take<'r, S: Send + 'static>(
 async fn take_many<S: Send + 'static>(
     bus: &RelayBus<S>,
     session: &mut Session<S>,
-    heads: &[&Row],
-    mark: LeaseMark,
+    heads: &[(&Row, LeaseMark)],
 ) -> Result<usize> {
     let store = bus.store();
-    let (first, others) = heads.split_at(1);
-    let naming = leasing(first, LeaseMark { session: bus.name_session(session), ..mark });
+    let (first, mark) = heads[0];
+    let naming = leasing(&[(first, LeaseMark { session: bus.name_session(session), ..mark })]);
     if store.apply(&mut session.conn()?, &naming, mark.since).await? == 0 {
         return Ok(0);
     }
-    let mut changes = leasing(others, mark);
+    let mut changes = leasing(&heads[1..]);
     changes.push(Change {
-        targets: vec![first[0].target.clone()],
+        targets: vec![first.target.clone()],
         guard: Guard::Holder(mark.token),
         effect: Effect::Extend { until: mark.until, session: mark.session },
     });
@@ -93,10 +94,11 @@ async fn take_many<S: Send + 'static>(
     }
 }
 
-fn leasing(heads: &[&Row], mark: LeaseMark) -> Vec<Change> {
-    Change::group(heads.iter().map(|head| {
-        let RunLease { target, mark } = RunLease::of(head, mark);
-        (target, Guard::Due { suspect: head.suspect }, Effect::Lease(mark))
+fn leasing(heads: &[(&Row, LeaseMark)]) -> Vec<Change> {
+    Change::group(heads.iter().map(|(head, mark)| {
+        let RunLease { target, mark } = RunLease::of(head, *mark);
+        let guard = if head.is_fresh { Guard::Fresh } else { Guard::Due { suspect: head.suspect } };
+        (target, guard, Effect::Lease(mark))
     }))
 }
 

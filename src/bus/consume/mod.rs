@@ -13,32 +13,34 @@
 //! | [`Grouping`] | Sizes groups, and makes them take turns | How often they fail and conflict |
 //! | [`Settler`] | Stores their outcomes | The session that leases name |
 //! | [`park::Parker`] | Moves blocked followers out of the claim's way | How long they have clogged it |
-//! | [`Lookouts`] | Poll for all of a worker's idle subscribers | Who is idle |
+//! | [`SharedCalls`] | Polls, claims and completes for all of a worker's subscribers that keep up | The session that their leases name |
 //! | [`HookRunner`] | Calls the hook for each dead letter, until that commits | Nothing |
 //! | [`Recovery`] | Takes back expired leases, and sweeps the parked lane | The sweep's place |
 
 mod admit;
-mod agenda;
 mod batch;
 mod claim;
 mod closures;
 mod commit;
+mod complete;
 mod consumer;
 mod dead_letter;
 mod group;
 mod grouping;
 mod leases;
-mod lookout;
+mod named_session;
 mod park;
 mod plain;
 mod recover;
 mod scan;
 mod search;
 mod settle;
+mod shared;
 mod size;
 mod skip;
 mod survey;
 mod sweep;
+mod take;
 mod turns;
 mod verify;
 mod walk;
@@ -54,9 +56,9 @@ use self::consumer::Consumer;
 use self::dead_letter::HookRunner;
 use self::grouping::Grouping;
 use self::leases::RunLease;
-pub(super) use self::lookout::Lookouts;
 use self::recover::Recovery;
 use self::settle::Settler;
+pub(super) use self::shared::SharedCalls;
 use super::subscriber::Handlers;
 use super::{AnySubscriber, RelayBus};
 use crate::Result;
@@ -104,9 +106,9 @@ impl<S: Send + 'static> DeliverySource<S> {
         subscriber: AnySubscriber<S>,
         timing: Timing,
         worker: Uuid,
-        lookouts: &Arc<Lookouts<S>>,
+        shared: &Arc<SharedCalls<S>>,
     ) -> Result<Self> {
-        let (consumer, handlers) = Consumer::of(bus, subscriber, timing, lookouts);
+        let (consumer, handlers) = Consumer::of(bus, subscriber, timing, shared);
         Ok(Self {
             handlers,
             claimer: Claimer::new(&consumer, worker),

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::consumer::Consumer;
+use super::shared::Poll;
 use super::skip::{SEARCH_TIME, find_locked};
 use super::sweep::Sweep;
 use crate::bus::expiry::{TakenBack, portions, session_of};
@@ -48,15 +49,14 @@ impl<S: Send + 'static> Recovery<S> {
     }
 
     async fn take_back_expired(&self, conn: &mut Conn<'_, S>, control: &Control) -> Result<usize> {
-        let Consumer { bus, lanes, lookouts, settings, .. } = &*self.consumer;
+        let Consumer { bus, lanes, shared, settings, .. } = &*self.consumer;
         let id = self.consumer.id();
-        if !control.draining && lookouts.expired.idle_until(id).await.is_some() {
+        if !control.draining && shared.finds_nothing(Poll::Expired, id).await {
             return Ok(0);
         }
         let mut started = Instant::now();
         let now = settings.clock.synced().await?;
         let expired = bus.store().expired(conn, id, now, PAGE_ROWS).await?;
-        lookouts.expired.note(id, expired.is_empty());
         if expired.is_empty() {
             return Ok(0);
         }

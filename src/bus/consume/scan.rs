@@ -92,12 +92,6 @@ impl<S: Send + 'static> Scanner<S> {
         entrants: &Entrants<'_>,
         control: &Arc<Control>,
     ) -> Remainder {
-        // The shared poll knows neither what is closed, nor the names that a pattern covers.
-        let Takeable { types, closed, .. } = &survey.takeable;
-        let is_idle = survey.is_empty()
-            && closed.is_empty()
-            && types.iter().all(|it| self.consumer.types.contains(it));
-        self.consumer.lookouts.ready.note(self.consumer.id(), is_idle);
         let was_cut_short = entrants.admitted.left_some || entrants.is_cut_short;
         let clog_wait = match notes.needs_sorting {
             true => Some(self.parker.start_sorting(&survey.takeable, control)),

@@ -2,30 +2,29 @@
 //!
 //! A few single deliveries take a plain write, guarded by token. Runs take a transaction that
 //! aborts unless the head's token matches and every follower is still pending, since followers
-//! carry no lease. Leases name the session of those transactions, so that a process which dies in
-//! one blocks nobody for longer than its lease.
+//! carry no lease.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
 use uuid::Uuid;
 
 use super::Item;
+use super::complete::Completion;
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
+use super::named_session::{NamedSession, WORTH_A_TRANSACTION};
 use crate::common::clock::Timestamp;
-use crate::common::session::{Attempts, Conn, Session, TxFailure};
+use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::store::{
     Amendment, Change, DeadEnd, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark,
     PutOff, Row, Target, TenantChange,
 };
 use crate::worker::{Batcher, Control, Flush, Lease};
-use crate::{Error, Failure, Report, Result};
-
-/// From this many settlements on, one commit costs the server less than one for each row.
-const WORTH_A_TRANSACTION: usize = 32;
+use crate::{Failure, Report, Result};
 
 /// What becomes of one delivery of a run.
 #[derive(Clone)]
@@ -138,18 +137,13 @@ pub(super) struct Settler<S: Send + 'static> {
 
 impl<S: Send + 'static> Settler<S> {
     pub async fn new(consumer: &Arc<Consumer<S>>) -> Result<Self> {
-        let mut session = consumer.bus.lease_session().await?;
-        let batcher = Batcher::new(Writer {
-            consumer: consumer.clone(),
-            session_id: Mutex::new(consumer.bus.name_session(&mut session)),
-            session: Mutex::new(Some(session)),
-        });
-        Ok(Self { batcher })
+        let session = NamedSession::new(&consumer.bus).await?;
+        Ok(Self { batcher: Batcher::new(Writer { consumer: consumer.clone(), session }) })
     }
 
     /// The session that new leases should name.
     pub fn session_id(&self) -> Option<Uuid> {
-        *lock(&self.batcher.writer.session_id)
+        self.batcher.writer.session.id()
     }
 
     /// Stores `outcomes` and ends the lease, or just ends it.
@@ -157,9 +151,21 @@ impl<S: Send + 'static> Settler<S> {
         &self,
         lease: &Lease<RunLease>,
         mut outcomes: Vec<(Target, DeliveryOutcome)>,
+        was_fresh: bool,
         control: &Arc<Control>,
     ) {
         let lease = lease.pin().await;
+        let Consumer { shared, signals, policy, settings, .. } = &*self.batcher.writer.consumer;
+        if matches!(outcomes[..], [(_, DeliveryOutcome::Complete)])
+            && !signals.is_behind.load(Ordering::Acquire)
+            && !shared.completions.writer.is_stuck()
+        {
+            let completion =
+                Completion { subscriber: policy.id.clone(), lease: lease.clone(), was_fresh };
+            if shared.completions.submit(completion).await == Some(true) {
+                return control.count(&settings.meter, |report| report.completed += 1);
+            }
+        }
         if outcomes.is_empty() {
             outcomes.push((lease.target.clone(), DeliveryOutcome::Release));
         }
@@ -190,9 +196,7 @@ impl<S: Send + 'static> Settler<S> {
 
 struct Writer<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
-    /// Absent while a write has it.
-    session: Mutex<Option<Session<S>>>,
-    session_id: Mutex<Option<Uuid>>,
+    session: NamedSession<S>,
 }
 
 #[async_trait]
@@ -231,7 +235,7 @@ impl<S: Send + 'static> Writer<S> {
         control: Arc<Control>,
     ) -> Result<Vec<bool>> {
         let Consumer { bus, lanes, .. } = &*self.consumer;
-        let own_session = *lock(&self.session_id);
+        let own_session = self.session.id();
         let shares_a_commit = |it: &&Settlement| {
             it.outcomes.len() > 1
                 || batch.len() >= WORTH_A_TRANSACTION && it.lease.mark.session == own_session
@@ -241,11 +245,11 @@ impl<S: Send + 'static> Writer<S> {
         let (changes, rows) = Settlement::changes(singles, &mut freed);
         let mut session = bus.session().await?;
         self.store_pauses(&mut session.conn()?).await?;
+        let mut of_runs = bus.session().await?;
         let write_singles = async { bus.apply(&mut session.conn()?, &changes).await };
-        let (matched, all_runs) = tokio::join!(write_singles, self.write_runs(&runs, &mut freed));
-        if let Some(committer) = &*lock(&self.session) {
-            session.follow(committer);
-        }
+        let (matched, all_runs) =
+            tokio::join!(write_singles, self.write_runs(&mut of_runs, &runs, &mut freed));
+        session.follow(&of_runs);
         let conn = &mut session.conn()?;
         let stored = match (matched? == rows, all_runs?) {
             (true, true) => vec![true; batch.len()],
@@ -280,29 +284,10 @@ impl<S: Send + 'static> Writer<S> {
         Ok(())
     }
 
-    /// Says whether every run was stored.
-    async fn write_runs(&self, runs: &[&Settlement], freed: &mut FreedKeys) -> Result<bool> {
-        if runs.is_empty() {
-            return Ok(true);
-        }
-        let bus = &self.consumer.bus;
-        // It is missing while an earlier try still hangs, and leases then get to name a new one.
-        let kept = lock(&self.session).take();
-        let mut session = match kept {
-            Some(session) => session,
-            None => bus.lease_session().await?,
-        };
-        session.revive().await?;
-        *lock(&self.session_id) = bus.name_session(&mut session);
-        let all_stored = self.commit_what_matches(&mut session, runs, freed).await;
-        lock(&self.session).get_or_insert(session);
-        all_stored
-    }
-
-    /// A batch that does not match is rid of the runs that have lost their lease, or else halved.
+    /// Says whether every run was stored. A batch that does not match is rid of the runs that have lost their lease, or else halved.
     /// Halving alone would take a transaction for each of them, and the leases that wait meanwhile
     /// would be lost in turn.
-    async fn commit_what_matches(
+    async fn write_runs(
         &self,
         session: &mut Session<S>,
         runs: &[&Settlement],
@@ -310,9 +295,9 @@ impl<S: Send + 'static> Writer<S> {
     ) -> Result<bool> {
         let mut parts = vec![runs.to_vec()];
         let mut stored = 0;
-        while let Some(part) = parts.pop() {
+        while let Some(part) = parts.pop().filter(|part| !part.is_empty()) {
             let (changes, rows) = Settlement::changes(part.iter().copied(), freed);
-            if self.commit(session, &changes, rows).await? {
+            if self.session.commit(&changes, rows, u32::MAX, session).await? {
                 stored += part.len();
             } else if part.len() > 1 {
                 tracing::debug!("a commit of several runs did not match, and is split");
@@ -324,31 +309,6 @@ impl<S: Send + 'static> Writer<S> {
             }
         }
         Ok(stored == runs.len())
-    }
-
-    /// Commits the changes if they match all of their `rows`, and says whether they did.
-    async fn commit(
-        &self,
-        session: &mut Session<S>,
-        changes: &[Change],
-        rows: usize,
-    ) -> Result<bool> {
-        let mut attempts = Attempts::within(DATABASE_WAIT / 3);
-        loop {
-            // A mismatch is the setback without an error.
-            let result = async {
-                session.begin().await?;
-                let matched = self.consumer.bus.apply(&mut session.conn()?, changes).await?;
-                if matched == rows { Ok(()) } else { Err(TxFailure::<Option<Error>>::Final(None)) }
-            };
-            let result = result.await;
-            match attempts.conclude(session, result).await {
-                Some(Ok(())) => return Ok(true),
-                Some(Err(None)) => return Ok(false),
-                Some(Err(Some(error))) => return Err(error),
-                None => {}
-            }
-        }
     }
 
     /// Finds out which settlements took effect, on this try or on one whose answer was lost. A

@@ -45,7 +45,7 @@ impl Sizer {
             return;
         }
         let rows: usize = runs.iter().map(Vec::len).sum();
-        let keyed: usize = runs.iter().filter(|run| run[0].route().is_keyed()).map(Vec::len).sum();
+        let keyed: usize = runs.iter().filter(|run| !run[0].stands_alone()).map(Vec::len).sum();
         let depth = if !has_backlog {
             1
         } else if 4 * keyed > 3 * allowed * runs.len() {
@@ -60,7 +60,7 @@ impl Sizer {
 /// How long the runs under these heads may be: each key's share of the budget. That is larger if they
 /// `are_all` that is due, and each gets a slot at once.
 pub(super) fn run_length(heads: &[&Row], are_all: bool, budget: Budget) -> usize {
-    let keys = heads.iter().filter(|row| row.route().is_keyed()).count();
+    let keys = heads.iter().filter(|row| !row.stands_alone()).count();
     let share = |items: usize, most: usize| {
         items.saturating_sub(heads.len() - keys).checked_div(keys).unwrap_or(1).min(most)
     };

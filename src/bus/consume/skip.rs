@@ -75,7 +75,7 @@ impl SkipList {
         Ok(lock(&self.0).clone())
     }
 
-    pub fn add_contested(&self, heads: &[&Row]) {
+    pub fn add_contested(&self, heads: &[Row]) {
         lock(&self.0).contested.extend(heads.iter().map(|head| head.route().clone()));
     }
 

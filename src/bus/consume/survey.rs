@@ -15,7 +15,7 @@ use crate::worker::Candidate;
 /// The most rows that a scan reads past. Any more are parked.
 const MAX_PASSED_OVER: usize = 3072;
 /// The most closed tenants that one query names. It meets any others, and passes over them.
-const MAX_EXCEPTED: usize = 256;
+const MAX_EXCEPTED: usize = 16_384;
 
 /// What this process can take at the moment.
 #[derive(Clone, Default)]
@@ -105,6 +105,15 @@ pub(super) fn is_cut_off(scanned: &[Row], limit: usize, now: Timestamp) -> bool 
     scanned.len() >= limit && scanned.last().is_some_and(|row| row.due_at <= now)
 }
 
+fn by_route(heads: impl IntoIterator<Item = Row>) -> HashMap<Route, Row> {
+    heads.into_iter().map(|head| (head.route().clone(), head)).collect()
+}
+
+/// Heads that had to be read may have followers, so none of them stands alone.
+fn as_read(heads: Vec<Row>) -> impl Iterator<Item = Row> {
+    heads.into_iter().map(|head| Row { is_fresh: false, ..head })
+}
+
 impl Survey {
     /// Reads the heads of the rows that a scan has met, which `is_full` if it stopped at its limit.
     pub async fn of_scan<S: Send + 'static>(
@@ -116,11 +125,17 @@ impl Survey {
     ) -> Result<Self> {
         let now = consumer.settings.clock.synced().await?;
         let (due, later): (Vec<_>, Vec<_>) = scanned.into_iter().partition(|row| row.due_at <= now);
-        let heads = consumer.bus.store().heads(conn, consumer.id(), &UpTo::first_of(&due)).await?;
+        let mut rows_of = HashMap::<_, usize>::new();
+        due.iter().for_each(|row| *rows_of.entry(row.route()).or_default() += 1);
+        // A fresh row with followers goes the long way, which takes them along.
+        let (alone, unsure): (Vec<_>, Vec<_>) =
+            due.iter().partition(|row| row.is_fresh && rows_of[row.route()] == 1);
+        let read = consumer.bus.store().heads(conn, consumer.id(), &UpTo::first_of(unsure)).await?;
+        let alone = alone.into_iter().filter(|row| row.route().is_keyed()).cloned();
         Ok(Self {
             now,
             takeable,
-            heads: heads.into_iter().map(|head| (head.route().clone(), head)).collect(),
+            heads: by_route(as_read(read).chain(alone)),
             is_full,
             saw_all: !is_full,
             later: later.iter().map(|row| row.due_at).min(),
@@ -129,25 +144,37 @@ impl Survey {
         })
     }
 
-    /// Reads the hinted rows that have no key, and the heads of the others. It leaves `takeable` empty.
+    /// Of the hinted rows that are not fresh, reads those without a key, and the heads of the others.
     pub async fn of_hints<S: Send + 'static>(
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
-        hints: &[Hint],
+        takeable: Takeable,
+        hints: Vec<Hint>,
     ) -> Result<Self> {
-        let store = consumer.bus.store();
-        let (keyed, unkeyed): (Vec<_>, Vec<_>) =
-            hints.iter().partition(|hint| hint.target.route.is_keyed());
-        let keys = keyed.iter().map(|it| UpTo { route: &it.target.route, sequence: it.sequence });
-        let mut others = store.heads(conn, consumer.id(), &Vec::from_iter(keys)).await?;
-        let heads = others.iter().map(|head| (head.route().clone(), head.clone())).collect();
+        let (store, id) = (consumer.bus.store(), consumer.id());
+        let (keyed, unkeyed): (Vec<&Hint>, Vec<_>) =
+            hints.iter().filter(|it| it.fresh.is_none()).partition(|it| it.target.route.is_keyed());
+        let mut read = Vec::new();
+        if !keyed.is_empty() {
+            let routes = keyed.iter().map(|it| it.target.route.clone()).collect();
+            let keys =
+                keyed.iter().map(|it| UpTo { route: &it.target.route, sequence: it.sequence });
+            let keys = Vec::from_iter(keys);
+            read = match consumer.shared.heads(id, routes).await {
+                Some(heads) => heads,
+                None => store.heads(conn, id, &keys).await?,
+            };
+        }
         if !unkeyed.is_empty() {
             let targets = Vec::from_iter(unkeyed.iter().map(|hint| hint.target.clone()));
-            others.append(&mut store.rows(conn, &targets).await?);
+            read.append(&mut store.rows(conn, &targets).await?);
         }
+        let fresh = hints.into_iter().filter_map(|hint| Some(*hint.fresh?));
+        let mut others = Vec::from_iter(as_read(read).chain(fresh));
         others.sort_by(|a, b| (a.due_at, &a.target.id).cmp(&(b.due_at, &b.target.id)));
+        let heads = by_route(others.iter().filter(|row| row.route().is_keyed()).cloned());
         let now = consumer.settings.clock.synced().await?;
-        Ok(Self { now, others, heads, saw_all: true, ..Self::default() })
+        Ok(Self { now, takeable, others, heads, saw_all: true, ..Self::default() })
     }
 
     /// Takes in pending rows of further keys, and reads their heads.
@@ -159,7 +186,7 @@ impl Survey {
     ) -> Result<()> {
         rows.retain(|row| !self.heads.contains_key(row.route()));
         let heads = consumer.bus.store().heads(conn, consumer.id(), &UpTo::first_of(&rows)).await?;
-        self.heads.extend(heads.into_iter().map(|head| (head.route().clone(), head)));
+        self.heads.extend(by_route(as_read(heads)));
         rows.sort_by_key(|row| row.due_at);
         self.others = rows;
         Ok(())
@@ -172,9 +199,16 @@ impl Survey {
         Some(times.chain(self.later).min()?.since(self.now))
     }
 
-    /// Whether the scan met nothing, even by looking ahead.
-    pub fn is_empty(&self) -> bool {
-        self.due.is_empty() && self.later.is_none()
+    /// Whether the scan met nothing, even by looking ahead, and a shared poll would have shown as much. That
+    /// knows neither what is closed, nor any names but the subscriber's `own_types`.
+    pub fn is_idle(&self, own_types: &[String]) -> bool {
+        let Takeable { types, closed, .. } = &self.takeable;
+        let is_empty = self.due.is_empty() && self.later.is_none();
+        is_empty && closed.is_empty() && types.iter().all(|it| own_types.contains(it))
+    }
+
+    pub fn has_running_head(&self) -> bool {
+        self.heads.values().any(|head| head.running().is_some())
     }
 
     /// Whether this process could run the row now, were it the row's turn.
@@ -247,7 +281,7 @@ impl Survey {
         Self {
             takeable: Takeable { types: vec!["note".into()], ..Takeable::default() },
             due: due.split_whitespace().map(Row::example).collect(),
-            heads: heads.into_iter().map(|head| (head.route().clone(), head)).collect(),
+            heads: by_route(heads),
             ..Self::default()
         }
     }

@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use tokio::time::Instant;
 
 use super::consumer::Consumer;
+use super::shared::Poll;
 use crate::Result;
 use crate::common::session::Conn;
 use crate::common::task::lock;
@@ -22,11 +23,13 @@ struct Position {
     after: Option<Route>,
     /// How often it must reach the end before it slows down.
     hurried_ends: u8,
+    /// Whether the whole lane was, at the last look.
+    was_empty: bool,
 }
 
 impl Sweep {
     pub fn new() -> Self {
-        Self(Mutex::new(Position { after: None, hurried_ends: 1 }))
+        Self(Mutex::new(Position { after: None, hurried_ends: 1, was_empty: false }))
     }
 
     /// Says whether it brought back a head, or whether a drain has to wait for more of it.
@@ -41,9 +44,14 @@ impl Sweep {
             // The rest of this lap and a whole further one, since the head may lie behind it.
             lock(&self.0).hurried_ends = 2;
         }
-        let lookout = &consumer.lookouts.parked;
-        let is_hurried = lock(&self.0).hurried_ends > 0;
-        if !is_hurried && !is_draining && lookout.idle_until(consumer.id()).await.is_some() {
+        let is_idle = {
+            let position = lock(&self.0);
+            position.hurried_ends == 0 && position.was_empty
+        };
+        if is_idle
+            && !is_draining
+            && consumer.shared.finds_nothing(Poll::Parked, consumer.id()).await
+        {
             return Ok(false);
         }
         let started = Instant::now();
@@ -52,10 +60,10 @@ impl Sweep {
             let after = lock(&self.0).after.clone();
             let page = Among::Page { after: after.as_ref(), rows: PAGE_ROWS };
             let mut keys = lanes.parked_keys(conn, page).await?;
-            lookout.note(consumer.id(), after.is_none() && keys.is_empty());
             unparked += lanes.unpark_heads_of(conn, &Vec::from_iter(&keys)).await?;
 
             let mut position = lock(&self.0);
+            position.was_empty = after.is_none() && keys.is_empty();
             position.after = keys.pop();
             if position.after.is_none() {
                 position.hurried_ends = position.hurried_ends.saturating_sub(1);

@@ -5,85 +5,112 @@
 //! again *after* its own lease, and gives way if a row is earlier than its head, or if any other row is
 //! leased. Of two racing claims, the one that reads later sees the other's lease.
 //! `faults::claims::a_claim_gives_way_to_a_letter_that_was_requeued_under_it` stages this.
+//!
+//! A [fresh](Row::is_fresh) head needs no such read, since its lease's guard has shown that nobody requeued it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use super::consumer::Consumer;
+use uuid::Uuid;
+
 use super::leases::RunLease;
 use super::survey::Survey;
-use crate::Result;
 use crate::common::session::Conn;
 use crate::store::{LeaseMark, Route, Row};
 use crate::worker::Budget;
+use crate::{RelayBus, Result};
 
+/// Keys are shallow if they have two rows each, and this many more in all.
 const SHALLOW_ROWS: usize = 32;
 
-/// The first rows of each key that no other claim holds.
-pub(super) struct Fronts(HashMap<Route, Vec<Row>>);
+/// The unfinished rows of these subscribers' keys, and perhaps of each other's, by subscriber, key and sequence.
+/// Gives nothing unless the keys are shallow.
+pub(super) async fn all_open_rows<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    keys: &[(&str, &Route)],
+) -> Result<Option<Vec<Row>>> {
+    let keyed = keys.iter().copied().filter(|(_, route)| route.is_keyed());
+    let (subscribers, routes): (BTreeSet<_>, BTreeSet<_>) = keyed.unzip();
+    if routes.is_empty() {
+        return Ok(Some(Vec::new()));
+    }
+    let (subscribers, routes) = (Vec::from_iter(subscribers), Vec::from_iter(routes));
+    let limit = 2 * keys.len() + SHALLOW_ROWS;
+    let rows = bus.store().open_rows(conn, &subscribers, &routes, limit).await?;
+    Ok((rows.len() < limit).then_some(rows))
+}
+
+/// For each subscriber, the first rows of each key that no other claim holds.
+#[derive(Default)]
+pub(super) struct Fronts(HashMap<String, HashMap<Route, Vec<Row>>>);
 
 #[derive(Default)]
-pub(super) struct Verified<'r> {
+pub(super) struct Verified {
     pub runs: Vec<Vec<Row>>,
     /// The heads that must give way.
-    pub contested: Vec<&'r Row>,
+    pub contested: Vec<Row>,
 }
 
 impl Fronts {
-    /// Keys that `may_be_shallow` are first read whole, which answers both questions at once.
+    /// Keys that `may_be_shallow` are first read whole, which answers both questions at once. The heads
+    /// of one subscriber lie together.
     pub async fn read<S: Send + 'static>(
-        consumer: &Consumer<S>,
+        bus: &RelayBus<S>,
         conn: &mut Conn<'_, S>,
-        leased: &[&Row],
-        mark: LeaseMark,
+        leased: &[(&Row, LeaseMark)],
         may_be_shallow: bool,
     ) -> Result<Self> {
-        let heads: Vec<_> = leased.iter().copied().filter(|row| row.route().is_keyed()).collect();
-        if heads.is_empty() {
-            return Ok(Self(HashMap::new()));
+        let heads = Vec::from_iter(leased.iter().filter(|(head, _)| !head.stands_alone()));
+        let keys = Vec::from_iter(heads.iter().map(|(head, _)| (&*head.subscriber, head.route())));
+        let mut fronts = Self::default();
+        let Some((_, LeaseMark { token, .. })) = heads.first() else { return Ok(fronts) };
+        if may_be_shallow && let Some(whole) = all_open_rows(bus, conn, &keys).await? {
+            let running = whole.iter().filter(|row| row.running().is_some()).cloned().collect();
+            fronts.add(whole, running, *token);
+            return Ok(fronts);
         }
-        let store = consumer.bus.store();
-        let routes: Vec<_> = heads.iter().map(|head| head.route()).collect();
-        if may_be_shallow {
-            let limit = 2 * heads.len() + SHALLOW_ROWS;
-            let whole = store.open_rows(conn, consumer.id(), &routes, limit).await?;
-            if whole.len() < limit {
-                let running = whole.iter().filter(|row| row.running().is_some()).cloned().collect();
-                return Ok(Self::of(whole, running, mark));
-            }
+        let are_of_one = |a: &&(&Row, _), b: &&(&Row, _)| a.0.subscriber == b.0.subscriber;
+        for own in Vec::from_iter(heads.chunk_by(are_of_one)) {
+            let (first, mark) = own[0];
+            let (own, routes): (Vec<_>, Vec<_>) = own.iter().map(|it| (it.0, it.0.route())).unzip();
+            let prefixes = bus.store().prefixes(conn, &own, mark.span).await?;
+            let running = bus.store().leased(conn, &first.subscriber, &routes).await?;
+            fronts.add(prefixes, running, *token);
         }
-        let prefixes = store.prefixes(conn, &heads, mark.span).await?;
-        Ok(Self::of(prefixes, store.leased(conn, consumer.id(), &routes).await?, mark))
+        Ok(fronts)
     }
 
-    fn of(rows: Vec<Row>, running: Vec<Row>, mark: LeaseMark) -> Self {
-        let mut fronts = HashMap::<Route, Vec<Row>>::new();
+    fn add(&mut self, rows: Vec<Row>, running: Vec<Row>, token: Uuid) {
         for row in rows {
-            fronts.entry(row.route().clone()).or_default().push(row);
+            self.of(&row).entry(row.route().clone()).or_default().push(row);
         }
-        for row in running.iter().filter(|row| !row.is_held_by(mark.token)) {
-            fronts.remove(row.route());
+        for row in running.iter().filter(|row| !row.is_held_by(token)) {
+            self.of(row).remove(row.route());
         }
-        Self(fronts)
     }
 
-    /// Gives each head that is still first as many followers as may run with it.
-    pub fn verify<'r>(
-        mut self,
-        leased: &[&'r Row],
+    fn of(&mut self, row: &Row) -> &mut HashMap<Route, Vec<Row>> {
+        self.0.entry(row.subscriber.clone()).or_default()
+    }
+
+    /// Gives each of a subscriber's heads that is still first as many followers as may run with it.
+    pub fn verify(
+        &mut self,
+        leased: &[&Row],
         mark: LeaseMark,
         survey: &Survey,
         budget: Budget,
-    ) -> Verified<'r> {
+    ) -> Verified {
         let mut verified = Verified::default();
         let mut spare_bytes = budget.bytes.saturating_sub(leased.iter().map(|row| row.bytes).sum());
-        for head in leased {
-            if !head.route().is_keyed() {
-                verified.runs.push(vec![(*head).clone()]);
+        for &head in leased {
+            if head.stands_alone() {
+                verified.runs.push(vec![head.clone()]);
                 continue;
             }
-            let mut rows = self.0.remove(head.route()).unwrap_or_default();
+            let mut rows = self.of(head).remove(head.route()).unwrap_or_default();
             if !rows.first().is_some_and(|first| first.is_held_by(mark.token)) {
-                verified.contested.push(head);
+                verified.contested.push(head.clone());
                 continue;
             }
             rows.truncate(RunLease::of(head, mark).mark.span);
@@ -117,7 +144,8 @@ mod tests {
     fn run_length(front: Vec<Row>, bytes: usize) -> usize {
         let head = Row::example("a1").leased(1, 3);
         let budget = Budget::example(9, bytes);
-        let fronts = Fronts(HashMap::from([(head.route().clone(), front)]));
+        let mut fronts = Fronts::default();
+        fronts.add(front, Vec::new(), head.lease.unwrap().token);
         let survey = Survey::example("", Vec::new());
         let verified = fronts.verify(&[&head], head.lease.unwrap(), &survey, budget);
         assert_eq!(verified.runs.len() + verified.contested.len(), 1);

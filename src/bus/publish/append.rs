@@ -16,7 +16,7 @@ use crate::common::clock::{Stopwatch, Timestamp};
 use crate::common::payload::Payload;
 use crate::common::task::handling;
 use crate::common::telemetry::{self, spans};
-use crate::store::{EventTemplate, Hint, StoredEvent, Subscription};
+use crate::store::{EventTemplate, StoredEvent, Subscription};
 use crate::{Error, Result, limits};
 
 /// What became of a publish. It takes effect when the transaction commits.
@@ -296,7 +296,7 @@ impl<S: Send + 'static> PublishCall<'_, S> {
             Ok(rows)
         };
         let rows = self.state.track(writes).await?;
-        self.state.hints.extend(rows.iter().map(Hint::of));
+        self.state.inserted.extend(rows);
         Ok(())
     }
 }

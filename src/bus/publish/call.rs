@@ -9,7 +9,7 @@ use super::key_queues::KeyTurns;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached, spawn};
-use crate::store::{Hint, Origin, StoredEvent, Subscription};
+use crate::store::{Hint, Origin, Row, StoredEvent, Subscription};
 use crate::{Error, RelayBus, Result};
 
 /// How long a call waits for a read of the bus's own before it asks whether that can ever come.
@@ -23,7 +23,8 @@ const SOON: Duration = Duration::from_secs(2);
 pub(super) struct TxState {
     /// The event that is being handled.
     pub cause: Option<Arc<StoredEvent>>,
-    /// What to tell this process's workers after the commit.
+    /// These two are what to tell this process's workers after the commit.
+    pub inserted: Vec<Row>,
     pub hints: Vec<Hint>,
     /// Where something has been stored that is due before the next poll.
     pub due_soon: Vec<Origin>,

@@ -42,6 +42,7 @@ impl Names {
     ) -> Vec<Row> {
         let rows = Vec::from_iter(all.iter().filter(|it| self.are_for(it)).map(|subscription| {
             let mut row = event.new_row(&subscription.id, event.quiet_since);
+            row.is_fresh = event.sequence <= 1;
             if !self.are_named_by(subscription) {
                 row.pattern = subscription.pattern_for(&self.now);
             }

@@ -14,7 +14,7 @@ use super::transaction::ANSWER_WAIT;
 use super::{CancelOutcome, Draft, Firing, IntoDraft, Published, When, timer_id};
 use crate::common::error::chain;
 use crate::common::session::{Attempts, Session, Transient, TxFailure};
-use crate::store::{News, ScheduleTerms, StoredEvent, StoredSchedule};
+use crate::store::{ScheduleTerms, StoredEvent, StoredSchedule};
 use crate::worker::{HandlerStopped, Slot};
 use crate::{Error, HandlerError, HandlerResult, RelayBus, Result, Schedule};
 
@@ -257,9 +257,8 @@ impl<S: Send + 'static> Tx<S> {
         for origin in self.state.due_soon.drain(..) {
             self.bus.0.wakes.firing(origin).notify_one();
         }
-        for hint in self.state.hints.drain(..) {
-            self.bus.0.wakes.tell(News::Delivery(hint));
-        }
+        self.bus.0.wakes.tell_published(std::mem::take(&mut self.state.inserted));
+        self.state.hints.drain(..).for_each(|hint| self.bus.0.wakes.hint(hint));
     }
 }
 

@@ -3,18 +3,25 @@
 pub(crate) mod declared;
 pub(crate) mod handling;
 pub(crate) mod nesting;
+pub(crate) mod per_runtime;
 #[cfg(feature = "testing")]
 pub(crate) mod process;
 pub(crate) mod program;
 
+use std::any::Any;
 use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use crate::common::failure;
 use crate::{Error, Result, Retry};
 
 /// How long one step waits for the database.
@@ -56,6 +63,31 @@ pub(crate) async fn detached<T: Send + 'static>(
         Ok(Err(ended)) => Err(Error::task(ended)),
         Ok(Ok(Err(_))) | Err(_) => Err(Error::Timeout { limit }),
     }
+}
+
+/// As [`detached`], but the call runs in its caller's task for as long as that waits for it.
+pub(crate) async fn attached<T: Send + 'static>(
+    limit: Duration,
+    call: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    /// Lets an unfinished call go on when it is dropped.
+    struct Unfinished<T: Send + 'static>(Option<BoxFuture<'static, T>>);
+
+    impl<T: Send + 'static> Drop for Unfinished<T> {
+        fn drop(&mut self) {
+            if let (Some(call), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+                let call = unless_shutting_down(Weak::new(), call);
+                runtime.spawn(async { tokio::time::timeout(ORPHAN_TIMEOUT, call).await });
+            }
+        }
+    }
+
+    let mut unfinished = Unfinished(None);
+    let call = AssertUnwindSafe(in_this_process(call)).catch_unwind();
+    let ended = tokio::time::timeout(limit, unfinished.0.insert(call.boxed())).await;
+    let ended = ended.map_err(|_| Error::Timeout { limit })?;
+    unfinished.0 = None;
+    ended.unwrap_or_else(|panic| Err(Error::Task { problem: panic_text(&*panic) }))
 }
 
 /// Runs a database call. Once its `caller` is gone, it is not polled in a runtime that is shutting down.
@@ -125,9 +157,14 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    failure::clip(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("the handler panicked"))
+}
+
 /// Calls a user's hook. A panic has been reported by the panic handler, and must not end the work.
 pub(crate) fn catch_panic<T>(hook: impl FnOnce() -> T) -> Option<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(hook)).ok()
+    std::panic::catch_unwind(AssertUnwindSafe(hook)).ok()
 }
 
 #[cfg(test)]

@@ -244,7 +244,7 @@ fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
         async move { outbox.ping().await }.boxed()
     };
     let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
-        Arc::new(LeaseLoop(source.clone())),
+        Arc::new(LeaseLoop(vec![source.clone()])),
         Arc::new(Heartbeats::new(source.clone(), worker)),
         Arc::new(Gauges(move || measured.clone().levels(worker.to_string()).boxed())),
         Arc::new(Ping { part: source.settings().name.clone(), call }),

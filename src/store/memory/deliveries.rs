@@ -9,8 +9,8 @@ use super::effects::{changed, passes};
 use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::{
-    Among, Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Hint, Listing, News,
-    Route, RoutePage, Row, Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake,
+    Among, Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Listing, News, Route,
+    RoutePage, Row, Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake,
 };
 use crate::{CancellationToken, Result};
 
@@ -86,23 +86,23 @@ impl DeliveryQueries<MemorySession> for Tables {
         keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>> {
         let routes = Vec::from_iter(keys.iter().map(|key| key.route));
-        self.fronts(conn, "heads", subscriber, &routes, 1).await
+        self.fronts(conn, "heads", &[subscriber], &routes, 1).await
     }
 
     async fn prefixes(&self, conn: &mut Conn<'_>, heads: &[&Row], span: usize) -> Result<Vec<Row>> {
         let subscriber = heads.first().map_or("", |head| &head.subscriber);
         let routes = Vec::from_iter(heads.iter().map(|head| head.route()));
-        self.fronts(conn, "prefixes", subscriber, &routes, span).await
+        self.fronts(conn, "prefixes", &[subscriber], &routes, span).await
     }
 
     async fn open_rows(
         &self,
         conn: &mut Conn<'_>,
-        subscriber: &str,
+        subscribers: &[&str],
         routes: &[&Route],
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let mut rows = self.fronts(conn, "open_rows", subscriber, routes, limit).await?;
+        let mut rows = self.fronts(conn, "open_rows", subscribers, routes, limit).await?;
         rows.truncate(limit);
         Ok(rows)
     }
@@ -242,10 +242,10 @@ impl DeliveryQueries<MemorySession> for Tables {
     }
 
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
-        let tell = |change: Option<Result<Hint, String>>| match change {
-            Some(Ok(hint)) => wake(News::Delivery(hint)),
+        let tell = |change: Option<Result<Box<Row>, String>>| match change {
+            Some(Ok(row)) => wake(News::Inserted(row)),
             Some(Err(subscriber)) => wake(News::Subscriber(&subscriber)),
-            None => wake(News::Anywhere),
+            None => wake(News::Opened { is_prompt: true }),
         };
         self.client.watch(self.delivery_changes.subscribe(), tell, stop).await;
         Ok(())
@@ -271,12 +271,12 @@ impl Tables {
         self.unfinished(db, subscriber).filter(|row| row.state == DeliveryState::Pending)
     }
 
-    /// The first `span` unfinished rows of each key, by route and sequence.
+    /// The first `span` unfinished rows of each key, by subscriber, route and sequence.
     async fn fronts(
         &self,
         conn: &mut Conn<'_>,
         call: &'static str,
-        subscriber: &str,
+        subscribers: &[&str],
         routes: &[&Route],
         span: usize,
     ) -> Result<Vec<Row>> {
@@ -286,10 +286,10 @@ impl Tables {
             return Ok(Vec::new());
         }
         let read = |db: &Step<'_>| {
-            let mut by_key = BTreeMap::from_iter(keys.iter().map(|route| (*route, Vec::new())));
-            for row in self.unfinished(db, subscriber) {
-                if let Some(rows) = by_key.get_mut(row.route()) {
-                    rows.push(row);
+            let mut by_key = BTreeMap::<_, Vec<_>>::new();
+            for row in subscribers.iter().flat_map(|id| self.unfinished(db, id)) {
+                if keys.contains(row.route()) {
+                    by_key.entry((&row.subscriber, row.route())).or_default().push(row);
                 }
             }
             by_key.into_values().flat_map(|rows| first(rows, span, |row| row.sequence)).collect()

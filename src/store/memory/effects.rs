@@ -12,6 +12,7 @@ pub(super) fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
         Guard::Due { suspect } => {
             row.state == DeliveryState::Pending && row.due_at <= now && row.suspect == suspect
         }
+        Guard::Fresh => row.is_fresh && row.due_at <= now,
         Guard::Holder(token) => row.is_held_by(token),
         Guard::LiveHolder(token) => row.is_held_by(token) && is_live,
         Guard::ExpiredHolder(token) => row.is_held_by(token) && !is_live,
@@ -26,6 +27,7 @@ pub(super) fn passes(row: &Row, guard: Guard, now: Timestamp) -> bool {
 pub(super) fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
     let enter = |row: Row, state: DeliveryState| Row {
         state,
+        is_fresh: false,
         lane: DeliveryLane::Ready,
         finished_at: state.is_finished().then_some(now),
         ..row
@@ -94,7 +96,7 @@ pub(super) fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
             Row { attempts: 0, due_at: now, put_off: None, replayed: Some(replayed), ..row },
             DeliveryState::Pending,
         ),
-        Effect::Refile { pattern, .. } => Row { pattern, ..row },
+        Effect::Refile { pattern, .. } => Row { pattern, is_fresh: false, ..row },
         Effect::Park => Row { lane: DeliveryLane::Parked, ..row },
         Effect::Sort => Row { lane: DeliveryLane::Tenant, ..row },
         Effect::Unpark => Row { lane: DeliveryLane::Ready, ..row },

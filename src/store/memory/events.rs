@@ -4,7 +4,7 @@ use async_trait::async_trait;
 
 use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
-use crate::store::{EventQueries, Hint, KeyCounter, Row, StoredEvent, Target};
+use crate::store::{EventQueries, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
 
 const DUPLICATE_KEY: i64 = 11000;
@@ -46,8 +46,8 @@ impl EventQueries<MemorySession> for Tables {
         of_events.await?;
         let of_rows = self.client.write_each(conn.session, "insert_rows", rows, |db, row| {
             insert_new(db, self.deliveries, &row.target.id, row)?;
-            let (changes, hint) = (self.delivery_changes.clone(), Hint::of(row));
-            db.on_commit(move || drop(changes.send(Ok(hint))));
+            let (changes, row) = (self.delivery_changes.clone(), Box::new(row.clone()));
+            db.on_commit(move || drop(changes.send(Ok(row))));
             Ok(())
         });
         of_rows.await.map(drop)

@@ -168,7 +168,8 @@ impl HistoryQueries<MemorySession> for Tables {
             let sequence = event.sequence;
             self.edit_event(db, &event.id, |stored| StoredEvent { sequence, ..stored })?;
             for target in event.targets() {
-                db.edit(self.deliveries, &target.id, |row| Some(Row { sequence, ..row.clone() }))?;
+                let renumbered = |row: &Row| Some(Row { sequence, is_fresh: false, ..row.clone() });
+                db.edit(self.deliveries, &target.id, renumbered)?;
             }
             Ok(())
         });

@@ -34,7 +34,7 @@ use self::session::{MemoryTransactor, Starter};
 pub(crate) use self::table::Table;
 use super::ErasureNotes;
 use super::{
-    Backend, EventStore, EventTemplate, FiringLeases, Hint, IdGenerator, KeyCounter, LimitRecord,
+    Backend, EventStore, EventTemplate, FiringLeases, IdGenerator, KeyCounter, LimitRecord,
     ReplayMark, RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription,
     WorkerHeartbeat, uuid_v7,
 };
@@ -80,7 +80,7 @@ pub(crate) struct Tables {
     /// Each with its owner.
     retention: Table<(String, RetentionSetting)>,
     /// A new delivery, or else the subscriber of one that has come due by an operator's hand.
-    delivery_changes: broadcast::Sender<Result<Hint, String>>,
+    delivery_changes: broadcast::Sender<Result<Box<Row>, String>>,
     intake_changes: broadcast::Sender<()>,
     intake_inserts: Arc<AtomicU32>,
 }

@@ -39,6 +39,7 @@ fn guard(guard: Guard, now: Timestamp) -> Document {
         Guard::Due { suspect } => {
             doc! { "state": pending, "dueAt": { "$lte": now }, "suspect": suspect }
         }
+        Guard::Fresh => doc! { "state": pending, "dueAt": { "$lte": now }, "fresh": true },
         Guard::Holder(token) => doc! { "state": running, "lease.token": binary(token) },
         Guard::LiveHolder(token) => {
             doc! { "state": running, "lease.token": binary(token), "lease.until": { "$gt": now } }
@@ -91,10 +92,10 @@ fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
             update.reopen(*keyed, now).due(now).set("replayed", documents::replayed(*replayed))
         }
         Effect::Refile { event_type, pattern: Some(pattern) } => {
-            update.set("type", pattern).set("eventType", event_type)
+            update.set("type", pattern).set("eventType", event_type).unset("fresh")
         }
         Effect::Refile { event_type, pattern: None } => {
-            update.set("type", event_type).unset("eventType")
+            update.set("type", event_type).unset("eventType").unset("fresh")
         }
         Effect::Park => update.set("lane", "parked"),
         Effect::Unpark => update.set("lane", "ready"),
@@ -135,7 +136,7 @@ impl UpdateDocument {
     }
 
     fn enter(self, state: DeliveryState, now: Timestamp) -> Self {
-        let update = self.set("state", state.as_str());
+        let update = self.set("state", state.as_str()).unset("fresh");
         match state {
             DeliveryState::Pending => update.set("lane", "ready"),
             DeliveryState::Running | DeliveryState::Held => update.unset("lane"),

@@ -3,7 +3,7 @@
 use std::ops::Bound;
 
 use async_trait::async_trait;
-use mongodb::bson::{Bson, Document, doc};
+use mongodb::bson::{self, Bson, Document, RawDocumentBuf, doc};
 use mongodb::options::{self, FindOptions};
 use mongodb::{ClientSession, SessionCursor};
 use serde::Deserialize;
@@ -14,10 +14,10 @@ use super::history::between;
 use super::{MongoStore, change, indexes};
 use crate::CancellationToken;
 use crate::common::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, Statement, collect, collect_salvaging, int};
+use crate::mongo::{self, Heard, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
-    Among, Change, DeliveryQueries, DeliveryState, Hint, Listing, News, Route, RoutePage, Row,
-    Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake, subscriber_of,
+    Among, Change, DeliveryQueries, DeliveryState, Listing, News, Route, RoutePage, Row, Scan,
+    Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake, subscriber_of,
 };
 use crate::{Error, Result};
 
@@ -106,7 +106,7 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     ) -> Result<Vec<Row>> {
         match keys {
             [] => Ok(Vec::new()),
-            [key] => self.read_open_rows(conn, subscriber, &[key.route], 1).await,
+            [key] => self.read_open_rows(conn, &[subscriber], &[key.route], 1).await,
             _ if self.is_sharded => self.probe_heads(conn, subscriber, keys).await,
             _ => self.skip_to_heads(conn, subscriber, keys).await,
         }
@@ -125,11 +125,11 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     async fn open_rows(
         &self,
         conn: &mut Conn<'_>,
-        subscriber: &str,
+        subscribers: &[&str],
         routes: &[&Route],
         limit: usize,
     ) -> Result<Vec<Row>> {
-        self.read_open_rows(conn, subscriber, routes, limit).await
+        self.read_open_rows(conn, subscribers, routes, limit).await
     }
 
     async fn first_pending(
@@ -278,8 +278,17 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
         let requeued = doc! { "updateDescription.updatedFields.requeues": { "$exists": true } };
         let filter = doc! { "$or": [{ "operationType": "insert" }, requeued] };
-        let fields = ["documentKey", "fullDocument.route", "fullDocument.sequence"];
-        let tell = |change: &Document| wake(news_in(change).unwrap_or(News::Anywhere));
+        let tell = |heard: Heard| match heard {
+            // Through `mongos`, a stream lags by seconds while a shard is idle.
+            Heard::Opened { is_waiting } => {
+                wake(News::Opened { is_prompt: is_waiting && !self.is_sharded });
+            }
+            Heard::Changes(changes) => {
+                // All are decoded first, so that their subscribers wake together.
+                Vec::from_iter(changes.iter().map(news_in)).into_iter().for_each(wake);
+            }
+        };
+        let fields = ["documentKey", "fullDocument"];
         mongo::watch(self.deliveries.clone(), filter, &fields, &tell, stop).await
     }
 }
@@ -338,7 +347,6 @@ impl MongoStore {
     }
 }
 
-/// Only an insert carries its row.
 /// Rows whose event's type is not one that this name or pattern covers.
 fn of_other_type(asked: &str) -> Document {
     let covered = match asked.strip_suffix('*') {
@@ -349,16 +357,13 @@ fn of_other_type(asked: &str) -> Document {
     doc! { "type": { "$not": &covered }, "eventType": { "$not": &covered } }
 }
 
-fn news_in(change: &Document) -> Option<News<'_>> {
-    let id = change.get_document("documentKey").ok()?.get_str("_id").ok()?;
-    let hint = change.get_document("fullDocument").ok().and_then(|row| {
-        let route = Route::as_stored(row.get_str("route").ok()?);
-        Some(Hint {
-            target: Target { id: id.into(), route },
-            sequence: row.get_i64("sequence").ok()?,
-        })
+/// Only an insert carries its row.
+fn news_in(change: &RawDocumentBuf) -> News<'_> {
+    let inserted = change.get_document("fullDocument").ok().and_then(|row| {
+        Some(News::Inserted(Box::new(bson::from_slice::<RowDocument>(row.as_bytes()).ok()?.into())))
     });
-    hint.map(News::Delivery).or(subscriber_of(id).map(News::Subscriber))
+    let changed = || subscriber_of(change.get_document("documentKey").ok()?.get_str("_id").ok()?);
+    inserted.or_else(|| changed().map(News::Subscriber)).unwrap_or(News::Anywhere)
 }
 
 pub(super) fn using(index: Document) -> FindOptions {

@@ -183,6 +183,8 @@ pub(super) struct RowDocument {
     created_at: Timestamp,
     #[serde(default)]
     delayed: bool,
+    #[serde(default)]
+    fresh: bool,
     state: DeliveryState,
     #[serde(default)]
     lane: DeliveryLane,
@@ -222,6 +224,7 @@ impl From<RowDocument> for Row {
             bytes: row.bytes,
             created_at: row.created_at,
             delayed: row.delayed,
+            is_fresh: row.fresh,
             state: row.state,
             lane: row.lane,
             due_at: row.due_at,
@@ -291,7 +294,9 @@ pub(super) fn new_row(row: &Row) -> Document {
         "attempts": 0,
         "suspect": false,
     };
-    for (flag, is_set) in [("open", row.route().is_keyed()), ("delayed", row.delayed)] {
+    let flags =
+        [("open", row.route().is_keyed()), ("delayed", row.delayed), ("fresh", row.is_fresh)];
+    for (flag, is_set) in flags {
         is_set.then(|| document.insert(flag, true));
     }
     row.pattern.as_ref().map(|_| document.insert("eventType", &row.event_type));

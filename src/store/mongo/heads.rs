@@ -139,12 +139,13 @@ impl MongoStore {
     pub(super) async fn read_open_rows(
         &self,
         conn: &mut Conn<'_>,
-        subscriber: &str,
+        subscribers: &[&str],
         routes: &[&Route],
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let filter = doc! { "subscriber": subscriber, "open": true, "route": any_of(routes) };
-        self.find(conn, filter, first_rows(limit, indexes::order(), key_order())).await
+        let filter =
+            doc! { "subscriber": { "$in": subscribers }, "open": true, "route": any_of(routes) };
+        self.find(conn, filter, first_rows(limit, indexes::order(), indexes::order())).await
     }
 
     /// A limit applies to a whole query, so each key is bounded by a range of sequences. That falls
@@ -198,7 +199,7 @@ impl MongoStore {
         }
         for key in keys {
             rows.retain(|row| row.route() != key.route);
-            rows.append(&mut self.read_open_rows(conn, subscriber, &[key.route], span).await?);
+            rows.append(&mut self.read_open_rows(conn, &[subscriber], &[key.route], span).await?);
         }
         Ok(())
     }

@@ -226,7 +226,9 @@ impl HistoryQueries<ClientSession> for MongoStore {
     }
 
     async fn renumber(&self, conn: &mut Conn<'_>, events: &[StoredEvent]) -> Result<()> {
-        let set = |event: &StoredEvent| doc! { "$set": { "sequence": event.sequence } };
+        let set = |event: &StoredEvent| {
+            doc! { "$set": { "sequence": event.sequence }, "$unset": { "fresh": "" } }
+        };
         let of_event = |event: &StoredEvent| Statement::one(doc! { "_id": &event.id }, set(event));
         let of_rows = |event: &StoredEvent| {
             let targets = Vec::from_iter(event.targets());

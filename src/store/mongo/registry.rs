@@ -222,6 +222,7 @@ impl RegistryQueries for MongoStore {
             "until": heartbeat.until,
             "program": &heartbeat.program,
             "hasMetrics": heartbeat.has_metrics,
+            "stream": &heartbeat.stream,
             "subscribers": Vec::from_iter(subscribers),
         };
         let own = doc! { "_id": &heartbeat.worker };

@@ -5,11 +5,11 @@ use std::time::Instant;
 use super::cost::{commands, number, profile};
 use super::*;
 
-fn is_on(entry: &Document, collection: &str) -> bool {
+pub fn is_on(entry: &Document, collection: &str) -> bool {
     entry.get_str("ns").is_ok_and(|name| name == format!("stage.relaybus_{collection}"))
 }
 
-fn many_recorders(bus: &RelayBus, count: usize, log: &Log) -> WorkerBuilder {
+pub fn many_recorders(bus: &RelayBus, count: usize, log: &Log) -> WorkerBuilder {
     let ids = series("s", count);
     ids.iter().fold(bus.worker().without_purge(), |worker, id| worker.subscribe(recorder(id, log)))
 }
@@ -31,7 +31,7 @@ fn slow_recorder(log: &Log) -> Subscriber<Log> {
     })
 }
 
-async fn count_in(stage: &Stage, state: &str) -> u64 {
+pub async fn count_in(stage: &Stage, state: &str) -> u64 {
     stage.deliveries().count_documents(doc! { "state": state }).await.unwrap()
 }
 

@@ -8,6 +8,7 @@ mod deadlines;
 mod expiries;
 mod firing_cost;
 mod groups;
+mod live;
 mod load;
 #[cfg(feature = "mail")]
 mod mail;

@@ -10,6 +10,7 @@ use tokio::sync::Barrier;
 
 use super::proxy::Proxy;
 use super::*;
+use crate::records::{pending, queue};
 
 const POOL: usize = 10;
 
@@ -43,6 +44,35 @@ async fn long_queries_of_handlers_leave_the_worker_a_connection() -> Test {
     let running = Running::start(worker);
     fault.reached(12).await;
     eventually(vec![(DeliveryState::Completed, 1); 12], async || states(&stage.bus).await).await;
+    running.stop().await;
+    assert_eq!(log.all().len(), 12, "a lease ran out");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_bus_and_a_record_worker_on_one_client_leave_it_a_connection() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    async fn report<C>(
+        (reports, log): (Collection<Document>, Log),
+        e: Note,
+        _: C,
+    ) -> HandlerResult {
+        log.push(e.label);
+        Ok(reports.estimated_document_count().await.map(drop)?)
+    }
+    let state = (stage.victims_db.collection::<Document>("reports"), log.clone());
+    let reporting = Subscriber::new("s", state.clone()).on(report);
+    let on_bus = stage.victim.worker().subscribe(reporting).lease(3 * SECOND).register().await?;
+    let notes = stage.db.collection::<Document>("notes");
+    notes.insert_many(series("r", 6).iter().map(|label| pending(label))).await?;
+    let on_records = queue(&stage.victims_db.collection("notes")).worker(state, report);
+    let fault = stage.fail(12, block("count", 4000)).await;
+    publish(&stage.bus, series("", 6)).await?;
+    let running = Running::start(on_bus.and(on_records.concurrency(6).lease(3 * SECOND)));
+    fault.reached(12).await;
+    eventually(vec![(DeliveryState::Completed, 1); 6], async || states(&stage.bus).await).await;
+    eventually(6, async || notes.count_documents(doc! { "status": "done" }).await.unwrap()).await;
     running.stop().await;
     assert_eq!(log.all().len(), 12, "a lease ran out");
     Ok(())

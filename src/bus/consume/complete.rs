@@ -1,0 +1,120 @@
+//! Completes single deliveries of all of a worker's subscribers in one write.
+//!
+//! It is a [shared call](super::shared). Whatever it does not store for certain goes to the subscriber's own
+//! [settler](super::settle), which can tell what has happened.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+
+use super::leases::RunLease;
+use super::named_session::{NamedSession, WORTH_A_TRANSACTION};
+use super::shared::SHARED_WAIT;
+use super::verify::all_open_rows;
+use crate::bus::lanes::Lanes;
+use crate::common::task::{DATABASE_WAIT, detached, lock};
+use crate::store::{Change, FinalState, Guard, Row};
+use crate::worker::{Flush, LINGER};
+use crate::{RelayBus, Result};
+
+/// Nothing is known to wait for a fresh delivery, so its completion waits this long for others.
+const FRESH_LINGER: Duration = Duration::from_millis(50);
+
+pub(super) struct Completer<S: Send + 'static> {
+    bus: RelayBus<S>,
+    pub session: NamedSession<S>,
+    /// Whether a claim has met a running head since the last write.
+    pub is_awaited: AtomicBool,
+    writing_since: Mutex<Option<Instant>>,
+}
+
+pub(super) struct Completion {
+    pub subscriber: Arc<str>,
+    pub lease: RunLease,
+    pub was_fresh: bool,
+}
+
+#[async_trait]
+impl<S: Send + 'static> Flush for Completer<S> {
+    type Item = Completion;
+    type Answer = bool;
+
+    fn linger(&self, completion: &Completion) -> Duration {
+        let may_linger = completion.was_fresh && !self.is_awaited.load(Ordering::Acquire);
+        if may_linger { FRESH_LINGER } else { LINGER }
+    }
+
+    async fn flush(self: Arc<Self>, batch: Vec<Completion>) -> Vec<bool> {
+        let count = batch.len();
+        let is_named = |it: &Completion| it.lease.mark.session == self.session.id();
+        let in_transaction = count >= WORTH_A_TRANSACTION && batch.iter().all(is_named);
+        // A transaction waits for no lock, and must not be given up. The settlers' writes would wait for it, and
+        // could take the connection that its commit needs.
+        let limit = if in_transaction { DATABASE_WAIT } else { SHARED_WAIT };
+        self.is_awaited.store(false, Ordering::Release);
+        *lock(&self.writing_since) = Some(Instant::now());
+        let writer = self.clone();
+        let written = detached(limit, async move { writer.write(&batch, in_transaction).await });
+        let are_stored = written.await.unwrap_or(false);
+        *lock(&self.writing_since) = None;
+        vec![are_stored; count]
+    }
+}
+
+impl<S: Send + 'static> Completer<S> {
+    pub async fn new(bus: &RelayBus<S>) -> Result<Self> {
+        let (is_awaited, writing_since) = Default::default();
+        Ok(Self {
+            bus: bus.clone(),
+            session: NamedSession::new(bus).await?,
+            is_awaited,
+            writing_since,
+        })
+    }
+
+    /// Whether further completions should go round it.
+    pub fn is_stuck(&self) -> bool {
+        lock(&self.writing_since).is_some_and(|since| since.elapsed() > SHARED_WAIT)
+    }
+
+    /// Says whether all are stored.
+    async fn write(&self, batch: &[Completion], in_transaction: bool) -> Result<bool> {
+        let bus = &self.bus;
+        let mut freed = BTreeMap::new();
+        let changes =
+            Change::group(batch.iter().map(|Completion { subscriber, lease, .. }| {
+                let keys = freed.entry(&**subscriber);
+                let keys = keys.or_insert_with(|| Lanes::of(bus, subscriber).freed_keys());
+                let effect = keys.finish(&lease.target, FinalState::Complete);
+                (lease.target.clone(), Guard::Holder(lease.mark.token), effect)
+            }));
+        let mut session = bus.session().await?;
+        let are_stored = if in_transaction {
+            self.session.commit(&changes, batch.len(), 1, &mut session).await?
+        } else {
+            bus.apply(&mut session.conn()?, &changes).await? == batch.len()
+        };
+
+        let conn = &mut session.conn()?;
+        let keys = batch.iter().map(|it| (&*it.subscriber, &it.lease.target.route));
+        let open = all_open_rows(bus, conn, &Vec::from_iter(keys)).await?;
+        for (subscriber, freed) in freed {
+            let lanes = Lanes::of(bus, subscriber);
+            let Some(open) = &open else {
+                lanes.unpark(conn, freed).await?;
+                continue;
+            };
+            let head = |route| {
+                open.iter().find(|row: &&Row| row.subscriber == subscriber && row.route() == route)
+            };
+            let heads = Vec::from_iter(freed.routes().into_iter().filter_map(head).cloned());
+            lanes.unpark_these(conn, &heads).await?;
+            freed.all_clear();
+        }
+        Ok(are_stored)
+    }
+}

@@ -1,0 +1,71 @@
+//! The session whose transactions store outcomes. Leases name it, so that a process which dies in one blocks
+//! nobody for longer than its lease.
+
+use std::sync::Mutex;
+
+use uuid::Uuid;
+
+use crate::common::session::{Attempts, Session, TxFailure};
+use crate::common::task::{DATABASE_WAIT, lock};
+use crate::store::Change;
+use crate::{Error, RelayBus, Result};
+
+/// From this many rows on, one commit costs the server less than one for each row.
+pub(super) const WORTH_A_TRANSACTION: usize = 32;
+
+pub(super) struct NamedSession<S: Send + 'static> {
+    bus: RelayBus<S>,
+    /// Absent while a write has it.
+    session: Mutex<Option<Session<S>>>,
+    id: Mutex<Option<Uuid>>,
+}
+
+impl<S: Send + 'static> NamedSession<S> {
+    pub async fn new(bus: &RelayBus<S>) -> Result<Self> {
+        let mut session = bus.lease_session().await?;
+        let id = Mutex::new(bus.name_session(&mut session));
+        Ok(Self { bus: bus.clone(), session: Mutex::new(Some(session)), id })
+    }
+
+    /// What new leases should name.
+    pub fn id(&self) -> Option<Uuid> {
+        *lock(&self.id)
+    }
+
+    /// Commits the changes if they match all of their `rows`, and says whether they did. The `reader` then sees them.
+    pub async fn commit(
+        &self,
+        changes: &[Change],
+        rows: usize,
+        most_tries: u32,
+        reader: &mut Session<S>,
+    ) -> Result<bool> {
+        // It is missing while an earlier try still hangs, and leases then get to name a new one.
+        let kept = lock(&self.session).take();
+        let mut session = match kept {
+            Some(session) => session,
+            None => self.bus.lease_session().await?,
+        };
+        session.revive().await?;
+        *lock(&self.id) = self.bus.name_session(&mut session);
+        let mut attempts = Attempts::within(DATABASE_WAIT / 3).at_most(most_tries);
+        let outcome = loop {
+            // A mismatch is the setback without an error.
+            let result = async {
+                session.begin().await?;
+                let matched = self.bus.apply(&mut session.conn()?, changes).await?;
+                if matched == rows { Ok(()) } else { Err(TxFailure::<Option<Error>>::Final(None)) }
+            };
+            let result = result.await;
+            if let Some(outcome) = attempts.conclude(&mut session, result).await {
+                break outcome;
+            }
+        };
+        reader.follow(&session);
+        lock(&self.session).get_or_insert(session);
+        match outcome {
+            Ok(()) => Ok(true),
+            Err(error) => error.map_or(Ok(false), Err),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The second half of a claim: lease, verify and load. The claims of several subscribers may go through it as one.
+//!
+//! The steps use causally consistent sessions, so each sees the writes before it on any shard.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use futures::future::join_all;
+
+use super::leases;
+use super::survey::Survey;
+use super::verify::{Fronts, Verified};
+use crate::common::session::Conn;
+use crate::store::{LeaseMark, Row, StoredEvent, Unopened};
+use crate::worker::Budget;
+use crate::{RelayBus, Result};
+
+/// The heads that one subscriber's claim wants.
+#[derive(Clone)]
+pub(super) struct Bid {
+    pub heads: Vec<Row>,
+    pub mark: LeaseMark,
+    pub survey: Arc<Survey>,
+    pub budget: Budget,
+    /// Whether its mark is that of a write for several bids. Such a write may hold some of the heads already, and is
+    /// no transaction, since it may be given up.
+    pub was_shared: bool,
+}
+
+/// What a bid has got.
+#[derive(Default)]
+pub(super) struct Taken {
+    pub verified: Verified,
+    /// By their ids.
+    pub events: Arc<HashMap<String, Arc<StoredEvent>>>,
+}
+
+/// Answers each of the bids, which have one token.
+pub(super) async fn take<S: Send + 'static>(bus: &RelayBus<S>, bids: &[Bid]) -> Result<Vec<Taken>> {
+    let wanted = bids.iter().flat_map(|bid| bid.heads.iter().map(|head| (head, bid.mark)));
+    let (wanted, was_shared) = (Vec::from_iter(wanted), bids.iter().any(|bid| bid.was_shared));
+    let mut session = bus.lease_session().await?;
+    let leased = leases::take(bus, &mut session, &wanted, was_shared).await?;
+
+    let mut beside = bus.session().await?;
+    beside.follow(&session);
+    let (conn, beside) = (&mut session.conn()?, &mut beside.conn()?);
+    let may_be_shallow = bids.iter().all(|bid| !bid.survey.is_full);
+    let of_heads = BTreeSet::from_iter(leased.iter().map(|(head, _)| head.event_id.as_str()));
+    let (fronts, events) = tokio::join!(
+        Fronts::read(bus, conn, &leased, may_be_shallow),
+        load(bus, beside, &of_heads)
+    );
+    let (mut fronts, mut events) = (fronts?, events?);
+
+    let verify = |bid: &Bid| {
+        let is_own =
+            |head: &&Row| bid.heads.first().is_some_and(|it| it.subscriber == head.subscriber);
+        let own = Vec::from_iter(leased.iter().map(|(head, _)| *head).filter(is_own));
+        fronts.verify(&own, bid.mark, &bid.survey, bid.budget)
+    };
+    let verified = Vec::from_iter(bids.iter().map(verify));
+    let followers = verified.iter().flat_map(|it| &it.runs).flat_map(|run| &run[1..]);
+    let of_followers = BTreeSet::from_iter(followers.map(|row| row.event_id.as_str()));
+    events.extend(load(bus, conn, &(&of_followers - &of_heads)).await?);
+    let events = events.into_iter().map(|event| (event.id.clone(), Arc::new(event)));
+    let events = Arc::new(HashMap::from_iter(events));
+    Ok(verified.into_iter().map(|verified| Taken { verified, events: events.clone() }).collect())
+}
+
+/// Loads events for their handlers. One that stays sealed says so, and gets to none.
+pub(super) async fn load<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    ids: &BTreeSet<&str>,
+) -> Result<Vec<StoredEvent>> {
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut events = bus.store().contents(conn, &Vec::from_iter(ids.iter().copied())).await?;
+    let sealed = events.iter_mut().filter(|event| event.sealed.is_some());
+    join_all(Vec::from_iter(sealed.map(|event| open(bus, event)))).await;
+    Ok(events)
+}
+
+async fn open<S: Send + 'static>(bus: &RelayBus<S>, event: &mut StoredEvent) {
+    match bus.sealer().open_event(event).await {
+        Err(Unopened { why, is_lasting: true }) => {
+            event.unreadable = Some(format!("in its event, {why}"));
+        }
+        Err(Unopened { why, .. }) => {
+            let event_type = &event.event_type;
+            tracing::warn!(event_type, why, "a sealed event is left to other workers");
+        }
+        Ok(()) => {}
+    }
+}
