@@ -121,16 +121,17 @@ async fn a_transaction_that_the_server_ends_after_the_handler_is_run_again() -> 
     let log = Log::default();
     log.push("write first");
     let (running, _) = start(&stage, &stage.victims_db, &log).await?;
-    let ending = async || {
+    let (admin, mut ids) = (stage.db.client().database("admin"), Vec::new());
+    let open_transactions = async || {
         let open = doc! { "$match": { "transaction": { "$exists": true } } };
-        let admin = stage.db.client().database("admin");
-        let open = admin.aggregate([doc! { "$currentOp": { "idleSessions": true } }, open]).await?;
-        let ids = open.map_ok(|it| doc! { "id": it.get_document("lsid").unwrap().get("id") });
-        let ids = ids.try_collect::<Vec<_>>().await?;
-        admin.run_command(doc! { "killSessions": &ids }).await?;
-        anyhow::Ok(ids.len())
+        let open = admin.aggregate([doc! { "$currentOp": { "idleSessions": true } }, open]).await;
+        let id = |it: Document| doc! { "id": it.get_document("lsid").unwrap().get("id") };
+        ids = open.unwrap().map_ok(id).try_collect().await.unwrap();
+        ids.len()
     };
-    assert_eq!(ending().await?, 2);
+    // A worker that has just started has a short one of its own.
+    eventually(2, open_transactions).await;
+    admin.run_command(doc! { "killSessions": ids }).await?;
     log.push("go");
     assert_both_take_effect_once(&stage, running).await;
     assert_eq!(log.count("event"), 2);
