@@ -78,10 +78,11 @@ async fn work_resumes_after_a_kill_in_an_open_transaction() -> Test {
     let said = BufReader::new(victim.stderr.take().unwrap()).lines().next_line().await?;
     victim.kill().await?;
     let killed = Instant::now();
-    let running = Running::start(survivor);
     assert_eq!(said.as_deref(), Some("hanging"));
+    // Beside those of its two handlers, the victim may have died in one of its own.
     let status = db.run_command(doc! { "serverStatus": 1 }).await?;
-    assert_eq!(status.get_document("transactions")?.get_i64("currentOpen")?, 2);
+    assert!(status.get_document("transactions")?.get_i64("currentOpen")? >= 2);
+    let running = Running::start(survivor);
 
     for step in ["plain", "event", "record", "hand over"] {
         log.has(step).await;
