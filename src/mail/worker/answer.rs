@@ -32,7 +32,8 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
     pub fn apply_receipt(&self, progress: &mut Progress, receipt: &Receipt) -> Option<Unsent> {
         progress.provider = Some(self.storable(&receipt.provider));
         progress.provider_id = receipt.provider_id.as_deref().map(|id| self.storable(id));
-        // The receipt for a repeat is the answer that did not come the first time.
+        // If this was a repeat under an idempotency key, the receipt stands for the answer that was
+        // lost, and so applies to the recipients in doubt.
         progress.move_recipients(&[RecipientState::Unknown], RecipientState::Pending);
         progress.repeat = None;
         let mut refused = Vec::new();
@@ -57,7 +58,8 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
             *state = recipient_after(&unsent.next);
             left.push(unsent);
         }
-        // Doubt about anyone comes first, and then whoever can be tried soonest.
+        // The job has only one next step. Doubt about any recipient takes precedence, then an
+        // immediate retry, then a later one, and a final failure comes last.
         left.into_iter().max_by_key(|unsent| match unsent.next {
             NextStep::Unknown => 3,
             NextStep::Continue => 2,
@@ -66,14 +68,17 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         })
     }
 
-    /// A recipient who was in doubt stays so: the refusal of a repeat says nothing of the first try.
+    /// Applies a transport's error to the pending recipients, and returns what to do next. A
+    /// recipient who was in doubt stays in doubt, because the refusal of a repeat does not tell
+    /// whether the first hand-over went out.
     pub fn apply_refusal(&self, progress: &mut Progress, error: &SendError) -> Unsent {
         let unsent = self.judge(error);
         let mut doubt = None;
         for (state, email) in progress.recipients.iter_mut().zip(&self.envelope.everyone) {
             if *state == RecipientState::Pending {
                 let own = reason_for(&error.refused, email).map(|own| {
-                    // An unclear refusal of one recipient is final only if the mail's is.
+                    // An unclear refusal of one recipient is final only if the mail as a whole
+                    // fails for good.
                     let is_open = own.is_unclear && unsent.next != NextStep::Fail;
                     let fault = if is_open { Fault::Undecided } else { own.fault };
                     self.judge(&SendError { fault, ..own.clone() })
@@ -92,10 +97,12 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         doubt.unwrap_or(unsent)
     }
 
-    /// The terms on which a mail in doubt is handed over again. Those of its first doubt stay.
+    /// The account and the deadline for repeating a mail in doubt, if a repeat is safe. A mail that
+    /// was already in doubt keeps its first account and deadline.
     fn repeat_after(&self, error: &SendError) -> Option<Repeat> {
         let offer = error.repeatable.as_ref()?;
-        // With some recipients taken out, it would be another request under the same key.
+        // If some recipients were refused, the repeat would leave them out, and so be a different
+        // request under the same idempotency key.
         let is_whole = error.kind == SendErrorKind::Unknown && error.refused.is_empty();
         let until = (self.envelope.built_at + offer.within).into();
         let first = self.job.progress.repeat.clone();
@@ -122,7 +129,8 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         use SendErrorKind::*;
         let asked = error.retry_after.unwrap_or_default();
         let is_all_down = self.source.transport.is_down();
-        // A mail that could not serve as the due probe would be claimed for it again at once.
+        // A skipped mail is not given back while a probe is due. It could not serve as that probe,
+        // and yet the next claim would pick it as the probe again at once.
         let is_probe_due = self.source.transport.circuit(self.source.now()) == Circuit::ProbeDue;
         if let Some(next) = self.set_aside(error).filter(|_| error.kind != Unknown) {
             return next;
@@ -133,7 +141,8 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
             (Rejected | Unsupported, _) => NextStep::Fail,
             (Sender, _) => NextStep::Await(Need::sender(&self.envelope.sender)),
             (_, Fault::Skipped) if is_all_down && !is_probe_due => NextStep::GiveBack,
-            // It stays due, since the breaker does the waiting. A new worker tries it at once.
+            // Add no backoff to the provider's own wait, since the breaker already holds mail back.
+            // A newly started worker can then try the job at once.
             (_, Fault::Transport) if is_all_down => NextStep::Wait(asked),
             (_, Fault::Skipped | Fault::Transport) => NextStep::Await(Need::transport()),
             (RateLimited, _) => NextStep::Wait(asked.max(self.patience(Duration::from_secs(30)))),
@@ -144,7 +153,8 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         }
     }
 
-    /// How a mail waits, at no cost, until another one shows whether anything gets through.
+    /// If the failure may be an outage, returns a step that costs no attempt: to wait until another
+    /// mail shows whether anything gets through, or for as long as the provider has asked.
     fn set_aside(&self, error: &SendError) -> Option<NextStep> {
         let is_last =
             self.source.retry_for(self.job).is_last(self.job.progress.attempts.saturating_add(1));
@@ -163,14 +173,16 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         Some(asked.map_or(NextStep::Await(need), NextStep::Wait))
     }
 
-    /// A wait that grows with the time for which the mail has been failing, as no attempts are counted.
+    /// A backoff for retries that count no attempts: half of the time for which the mail has been
+    /// failing, between one second and `at_most`.
     fn patience(&self, at_most: Duration) -> Duration {
         let failing_for = self.job.failure().map(|first| self.source.now().since(first.at.into()));
         (failing_for.unwrap_or_default() / 2).clamp(Duration::from_secs(1), at_most)
     }
 
-    /// `text` without the words that hold one of the mail's addresses. Other words may have an `@`,
-    /// as a provider's id often does.
+    /// Makes a provider's text fit to be stored in clear: it is clipped, and each word that
+    /// contains one of the mail's addresses is masked. Other words with an `@` stay, since a
+    /// provider's id often has one.
     fn storable(&self, text: &str) -> String {
         let addresses = self.envelope.everyone.iter().chain([&self.envelope.sender]);
         let addresses = Vec::from_iter(addresses.map(|address| address.to_lowercase()));

@@ -23,7 +23,7 @@ use crate::mail::transport::{Custody, Prepared, Transport};
 use crate::mail::{Job, JobState, Progress, RecipientState, codes};
 use crate::worker::{Circuit, HandlerStopped, Lease, Slot, Source};
 
-/// How long a new worker's other mails wait for the first one to get an answer.
+/// The longest that a new worker's other mails wait for the transport to answer its first mail.
 const FIRST_CONTACT_WAIT: Duration = Duration::from_secs(2);
 
 /// How long a mail waits after a temporary error of a strict audit.
@@ -59,7 +59,8 @@ impl<S: Send + 'static> MailSource<S> {
         };
         let job = &run.job;
         let instruments = &self.settings().meter.instruments;
-        // A wait that cost no attempt has moved the due time, and is lag all the same.
+        // A wait that cost no attempt moves `due_at` forward, but should still count as lag. So
+        // until an attempt has been spent, lag is measured from `queued_at`.
         let Progress { attempts, queued_at, due_at, .. } = job.progress;
         instruments
             .record_lag(self.now().since(if attempts == 0 { queued_at } else { due_at }.into()));
@@ -118,8 +119,10 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         Ok((self.hand_over(prepared).await?, envelope))
     }
 
-    /// A new worker's first mail goes alone, so that a wrong password costs one failed login and not one
-    /// for each slot.
+    /// Waits until the attempt may begin, or fails if the job should be given back instead.
+    ///
+    /// A new worker sends its first mail alone, so that a wrong password costs one failed login and
+    /// not one for each slot. That mail gets the returned guard, which holds back the others.
     async fn await_start(&self, run: &ClaimedJob) -> Result<Option<MutexGuard<'a, ()>>, Unsent> {
         let source = self.source;
         let waiting = async {
@@ -133,7 +136,7 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
                     return None;
                 }
             }
-            // It may have been claimed before the transport went down.
+            // The job may have been claimed before the transport went down.
             if matches!(
                 source.transport.circuit(source.now()),
                 Circuit::Waiting(_) | Circuit::Probing
@@ -169,15 +172,17 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         progress.state = JobState::Sending;
         progress.lease_until = Some(self.lease.until().into());
         if !left_out.is_empty() {
-            // If no answer comes, only the others are in doubt.
+            // The recipients in `left_out` cannot get the mail. Mark the others, so that only they
+            // are in doubt if the hand-over gets no answer.
             for (state, email) in progress.recipients.iter_mut().zip(everyone) {
                 if *state == RecipientState::Pending && !left_out.contains(email) {
                     *state = RecipientState::Unknown;
                 }
             }
         }
-        // A worker that froze may wake after another one has taken the job back, and both would send it.
-        // `contract::mail::a_worker_that_lost_its_lease_before_the_checkpoint_hangs_up` stages this.
+        // The guard requires a live lease. Otherwise a frozen worker could wake after another
+        // worker has recovered the job, and both would send the mail.
+        // `contract::mail::a_worker_that_lost_its_lease_before_the_checkpoint_hangs_up` tests this.
         let guard = Guard::LiveLease(hold.token.clone(), self.source.now().into());
         match self.source.write(hold.update("checkpoint", guard, progress.clone())).await {
             Ok(true) => hold.progress = progress,
@@ -199,11 +204,13 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         &mut self,
         prepared: Box<dyn Prepared + '_>,
     ) -> Result<TransportAnswer, Unsent> {
-        // A lenient audit holds up no mail, and should still show this one if the process dies.
+        // Start writing the audit entries, so that the trail shows this mail even if the process
+        // dies. Do not wait for the write: an audit that is not strict must not delay mail.
         self.recording = Some(self.source.record(std::mem::take(&mut self.entries)));
         let timeout = self.source.worker.transport_timeout;
         let cancellation = self.slot.cancellation();
-        // Not bound by the lease: an answer that comes late still settles the doubt.
+        // The hand-over goes on even if the lease ends, because a late answer still tells whether
+        // the mail went out.
         let answer =
             self.slot.guard::<_, JobLease>(&[], timeout, &cancellation, prepared.hand_over());
         answer.await.map_err(|halt| match halt {
@@ -253,7 +260,8 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
     fn check_deadlines(&self) -> Result<(), Unsent> {
         let now = self.source.now();
         let progress = &self.job.progress;
-        // A store that has lost the terms of a repeat leaves the mail to an operator too.
+        // A mail in doubt may be repeated only until `repeat.until`. If the store has not kept
+        // `repeat` at all, the mail is also left to an operator.
         let may_repeat = progress.repeat.as_ref().is_some_and(|repeat| now < repeat.until.into());
         if progress.is_in_doubt() && !may_repeat {
             let problem = "no clear answer came while the provider kept its idempotency key";
@@ -265,7 +273,8 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         Ok(())
     }
 
-    /// A mail in doubt goes again only where its idempotency key is known.
+    /// A mail in doubt may be repeated only through the provider account that has seen its
+    /// idempotency key. This fails if none of the worker's transports uses that account.
     fn check_account(&self) -> Result<(), Unsent> {
         match &self.job.progress.repeat {
             Some(repeat) if !self.source.transport.deduplicates(&repeat.account) => {
@@ -281,7 +290,9 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         }
     }
 
-    /// Of the mail that the provider has refused, or is likely to, only a probe is offered to it.
+    /// Holds back a mail that the provider is likely to refuse, unless a probe is due. That is a
+    /// mail which was refused before and whose need is still unmet, or any other mail whose
+    /// sender's or tenant's gate is shut (see [`super::needs`]).
     fn check_needs(&self, sender: &str) -> Result<(), Unsent> {
         let bars = |need: Need| self.source.needs.bars(&need, self.source.now());
         let own =

@@ -50,7 +50,7 @@ impl<S: Send + 'static> MailWorker<S> {
         let from = from.ok_or_else(|| {
             Unsent::fatal(codes::INVALID_JOB, "its sender or a recipient is missing")
         })?;
-        // A repeat goes to those who are in doubt, as the first hand-over did.
+        // A repeat goes to the recipients in doubt, who are exactly those of the first hand-over.
         let addressed = if job.progress.repeat.is_some() {
             RecipientState::Unknown
         } else {
@@ -61,14 +61,16 @@ impl<S: Send + 'static> MailWorker<S> {
         let message = Message {
             job: job.id.clone(),
             tenant: job.tenant.clone(),
-            // With the time in it, a key that is used again after its job was purged makes a new one.
+            // The time is included so that an idempotency key which is reused after its job was
+            // purged gets a new Message-ID.
             message_id: format!(
                 "{}.{}@{}",
                 job.id,
                 Timestamp::from(job.scheduled_at).0,
                 from.domain()
             ),
-            // An operator may have made it due before its time.
+            // If an operator has run the mail before its scheduled time, that time would be a date
+            // in the future.
             date: job.scheduled_at.min(job.progress.queued_at),
             recipients: pending.map(|(email, _)| email.clone()).collect(),
             from,
@@ -158,7 +160,8 @@ impl<S: Send + 'static> MailWorker<S> {
     }
 }
 
-/// How long a mail waits when its resolver is unavailable. Other mail does not depend on that.
+/// How long a mail waits when the attachment resolver is unavailable. Only that mail waits, since
+/// other mail may not need the resolver.
 const RESOLVER_WAIT: std::time::Duration = std::time::Duration::from_secs(30);
 
 pub(super) struct Built {

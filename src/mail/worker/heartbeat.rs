@@ -16,13 +16,16 @@ use crate::mail::store::Heartbeat;
 use crate::mail::{Outage, codes};
 use crate::worker::{Control, Source, WorkerPart};
 
-/// How often the transports' state is looked at. It is written only if it has changed.
+/// How often the transports' state is sampled. A heartbeat is written only if that state has
+/// changed, or if a third of a lease has passed since the last one.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Shutdown does not wait long for a farewell that will happen by itself.
+/// The timeout for the last heartbeat, which marks the worker as gone. It is short, because the
+/// previous heartbeat expires by itself anyway.
 const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 
-/// A provider that throttles a busy worker for moments at a time is working as it should.
+/// Throttling is reported as an outage only once it has lasted this long. It is normal for a
+/// provider to throttle a busy worker for moments at a time.
 const BRIEF_THROTTLING: Duration = Duration::from_secs(60);
 
 pub(super) struct Heartbeats<S: Send + 'static> {
@@ -42,7 +45,7 @@ impl<S: Send + 'static> MailSource<S> {
         outages
     }
 
-    /// Whether every transport has such an outage.
+    /// Whether every transport has one of the outages that `lasting_outages` reports.
     pub(super) fn is_blocked(&self) -> bool {
         self.transport.is_down() && self.lasting_outages().len() == self.transport.outages().len()
     }
@@ -93,7 +96,8 @@ impl<S: Send + 'static> Heartbeats<S> {
         }
     }
 
-    /// A health check may be public, so it gives the code and not the provider's words.
+    /// The text for the health check, if every transport is down. A health check may be public, so
+    /// the text has the failure's code and not the provider's message.
     fn trouble(&self, heartbeat: &Heartbeat) -> Option<String> {
         let latest = heartbeat.outages.iter().max_by_key(|outage| outage.since);
         let Outage { since, failure, .. } = latest.filter(|_| heartbeat.is_blocked)?;
@@ -103,7 +107,8 @@ impl<S: Send + 'static> Heartbeats<S> {
 
     async fn beat(self: Arc<Self>, heartbeat: Heartbeat) -> Result<()> {
         let outbox = &self.source.worker.outbox.0;
-        // This also stops a worker from writing into a format that it does not know.
+        // `sync_clock` also checks the store's format version, which keeps a worker from writing
+        // into a format that it does not know.
         outbox.store.sync_clock().await?;
         outbox.store.beat(&outbox.queue, &heartbeat).await
     }

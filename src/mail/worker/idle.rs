@@ -1,4 +1,5 @@
-//! A worker that ends by itself. Unlike a drain, it beats, purges, and waits for other workers' leases.
+//! A worker that stops once the queue is idle. Unlike a drain, it writes heartbeats, purges, and
+//! waits for the jobs that other workers have leased.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,7 +37,8 @@ async fn until_idle<S: Send + 'static>(source: &Arc<MailSource<S>>) -> Result<()
                 || lane.need.as_ref().is_some_and(|need| worker.needs.cause(need).is_some())
         };
         if source.worker.outbox.is_idle_but_for(is_blocked).await? {
-            // The purge that began with the worker would be cut off by its end.
+            // Purge here, because stopping the worker would cancel the background purge that began
+            // at its start.
             return tidy(source.worker.outbox.clone(), source.worker.purges).await;
         }
     }

@@ -3,13 +3,16 @@
 //! A job goes through *verify, render, attach, build* ([`build`]), then *prepare, checkpoint, hand
 //! over* ([`attempt`]), and its outcome is stored ([`outcome`]).
 //!
-//! The checkpoint divides a job's life. Before it, whatever happens is a retry. After it, anything
-//! but a clear answer from the provider is `delivery_unknown`, and no hook can change that. The
-//! one exception is a provider with idempotency keys, which is asked again while its key holds.
+//! The checkpoint divides an attempt in two. Before the checkpoint the mail cannot have gone out,
+//! so it is always safe to retry. After the checkpoint, anything but a clear answer from the
+//! provider makes the job `delivery_unknown`, and no hook can change that. The one exception is a
+//! provider with idempotency keys: the worker repeats the request for as long as the provider
+//! remembers the key.
 //!
 //! Only a fault of the mail itself costs an attempt ([`answer`]). While the transport is down, or
-//! the worker lacks what a job [`needs`], such jobs stay due and are not claimed, but for one probe
-//! at a time ([`probes`]). So does a job that failed while nothing else got through. Jobs that were held by a worker that died are [`suspects`].
+//! the worker lacks what a job [`needs`], the affected jobs stay due, and the worker claims only
+//! one of them at a time as a probe ([`probes`]). A job that failed while no other mail got through
+//! waits in that way too. Jobs whose worker died while holding them are [`suspects`].
 
 mod answer;
 mod attempt;
@@ -75,9 +78,10 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Throttle {
-    /// That mail. If several in a row are refused, the transport counts as down, and all mail waits.
+    /// Only the mail that was throttled. If several in a row are throttled, the transport counts as
+    /// down, and all mail waits.
     Job,
-    /// Its tenant's mail in every worker, and no other tenant's.
+    /// All mail of the throttled mail's tenant, in every worker. Other tenants are not affected.
     Tenant,
     /// The whole queue, in every worker.
     Queue,
@@ -132,16 +136,16 @@ impl<S: Send + 'static> Outbox<S> {
 }
 
 impl<S: Send + 'static> MailWorker<S> {
-    /// What renders the mails that name a template. The worker refuses to start if it fails its
-    /// [check](Renderer::check).
+    /// Sets the renderer for mails that name a template. The worker refuses to start if the
+    /// renderer fails its [check](Renderer::check).
     pub fn templates(self, renderer: impl Renderer) -> Self {
         Self { renderer: Some(Box::new(renderer)), ..self }
     }
 
-    /// What fetches an attachment by its reference. Whoever can write to the store can name any
-    /// reference, so never take one for a path or a URL unchecked.
+    /// Sets the resolver, which fetches an attachment by its reference. Whoever can write to the
+    /// store can name any reference, so never use one as a path or a URL without checking it.
     ///
-    /// Its errors are those of a handler: retried unless they are fatal.
+    /// The resolver's errors are treated like a handler's: they are retried unless they are fatal.
     pub fn attachments<F, Fut>(self, resolve: F) -> Self
     where
         F: FnOnce(String, Job) -> Fut + Clone + Send + Sync + 'static,
@@ -161,8 +165,8 @@ impl<S: Send + 'static> MailWorker<S> {
         Self { check: Some(Box::new(hook)), ..self }
     }
 
-    /// Overrules what a transport's refusal means, or returns `None` to leave it. It is not asked
-    /// about a mail that may have gone out.
+    /// Sets a hook that overrides how a transport's refusal is handled, or returns `None` to keep
+    /// the default. The hook is not called for a mail that may have gone out.
     pub fn classify(
         self,
         hook: impl Fn(&SendError, &Job) -> Option<Verdict> + Send + Sync + 'static,
@@ -189,8 +193,8 @@ impl<S: Send + 'static> MailWorker<S> {
         Self { operator_delay, ..self }
     }
 
-    /// Starts at most `mails` in any `period`, evenly spaced, over all the workers of the queue.
-    /// Where the limits of live workers differ, all of them keep the strictest.
+    /// Starts at most `mails` in any `period`, evenly spaced, over all the workers of the queue. If
+    /// live workers have different limits, all of them obey the strictest.
     pub fn rate_limit(self, mails: u32, period: Duration) -> Self {
         Self { rate_limit: Some(Rate::new(mails, period)), ..self }
     }
@@ -200,15 +204,16 @@ impl<S: Send + 'static> MailWorker<S> {
         Self { throttle, ..self }
     }
 
-    /// How long building, preparing and handing over may each take. The default is 5 minutes for
-    /// building, and 30 for the others.
+    /// The timeout for each of an attempt's three steps: building the mail, preparing it in the
+    /// transport, and handing it over. The default is 5 minutes for building, and 30 minutes for
+    /// each of the other two.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { build_timeout: timeout, transport_timeout: timeout, ..self }
     }
 
     worker_settings!();
 
-    /// Leaves purging to others.
+    /// Keeps this worker from purging finished jobs, so that another process must do it.
     pub fn without_purge(self) -> Self {
         Self { purges: false, ..self }
     }

@@ -1,11 +1,12 @@
-//! What this worker has found that it lacks: a key, a template, a hook, or a sender that the provider
-//! takes.
+//! The *needs* that this worker has found it cannot meet: a key, a template, a hook, or a sender
+//! that the provider accepts. Each unmet need has a circuit breaker.
 //!
-//! A job that needs such a thing moves to a lane of that need, and stays due. Other workers claim it
-//! from there at once. This one passes over the lane, but for one probe now and then.
+//! A job with an unmet need moves to a separate lane for that need, and stays due. Other workers
+//! can claim it from there at once. This worker skips the lane, except for an occasional probe.
 //!
-//! A refusal may also shut a *gate* before its sender or its tenant. Their untried mail then waits in the
-//! gate's lane, apart from the mail that was refused, so that it never queues for a probe behind that.
+//! A refusal may also shut a *gate*: a need that holds back the untried mail of the refused mail's
+//! sender or tenant. That mail waits in the gate's own lane, so that it does not have to queue for
+//! a probe behind the mail that was already refused.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -20,17 +21,20 @@ use crate::common::task::lock;
 use crate::mail::Job;
 use crate::worker::{Breaker, Circuit, Pass};
 
-/// A need whose probe has been due for this long has no jobs left.
+/// If a need's probe has been due for this long, no job has that need any more, and its breaker is
+/// dropped.
 const FORGET_AFTER: Duration = Duration::from_secs(3600);
 
 /// Something that a job needs of its worker.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Need {
-    /// Stored in clear, so it is a hash.
+    /// Identifies the need. It is a hash, because it is stored in clear and the need may name an
+    /// address.
     pub tag: String,
-    /// Whether it lies with the provider, and so may be met at any moment.
+    /// Whether the need depends on the provider and not on this worker's setup, and so may be met
+    /// at any moment.
     pub is_providers: bool,
-    /// Whether it is a gate, whose jobs are untried.
+    /// Whether it is a gate. The jobs that wait at a gate have not been offered to the provider.
     pub is_gate: bool,
     /// The gate that shuts when a job comes to have this need.
     pub gate: Option<Box<Need>>,
@@ -50,7 +54,8 @@ impl Need {
         Self { is_providers: true, ..Self::of_worker(what) }
     }
 
-    /// A transport that is down while others, which cannot carry the job, are up.
+    /// The need of a job whose transport is down, while the transports that are up cannot carry the
+    /// job.
     pub fn transport() -> Self {
         Self::of_provider("transport")
     }
@@ -60,13 +65,14 @@ impl Need {
         Self { gate, ..Self::of_provider(&format!("sender {}", address.to_lowercase())) }
     }
 
-    /// Any other mail's success, which tells whether this one's failure is its own. Until then the
-    /// job is *set aside*.
+    /// The need for any other mail to get through, which shows whether this mail's failure is its
+    /// own or an outage. A job with this need is called *set aside*.
     pub fn evidence() -> Self {
         Self::of_provider("evidence")
     }
 
-    /// The same for a job whose tenant's other mail is likely to fail too.
+    /// Like [`Self::evidence`], but it also shuts the tenant's gate, because the tenant's other
+    /// mail is likely to fail too.
     pub fn evidence_about(tenant: Option<&str>) -> Self {
         Self { gate: tenant.map(Self::tenant_gate).map(Box::new), ..Self::evidence() }
     }
@@ -101,17 +107,19 @@ impl Needs {
         lock(&self.0).get(tag).map_or(Circuit::Closed, |breaker| breaker.circuit(now))
     }
 
-    /// How the last job with this need failed, if it is still unmet.
+    /// How the last job with this need failed, if the need is still unmet.
     pub fn cause(&self, tag: &str) -> Option<Unsent> {
         Some(lock(&self.0).get(tag)?.outage()?.1.clone())
     }
 
-    /// The same, unless it is time for a probe.
+    /// Like [`Self::cause`], but `None` while a probe is due, so that a job can go through as the
+    /// probe.
     pub fn bars(&self, need: &Need, now: Timestamp) -> Option<Unsent> {
         self.cause(&need.tag).filter(|_| self.circuit(&need.tag, now) != Circuit::ProbeDue)
     }
 
-    /// Any job that finds it unmet while a probe is due counts as that probe.
+    /// Opens the need's breaker, or keeps it open. If a probe was due, this failure counts as the
+    /// probe's, whether or not the job was claimed as one.
     pub fn note_unmet(&self, need: &Need, unsent: &Unsent, backoff: Retry, now: Timestamp) {
         let tag = need.tag.as_str();
         let mut needs = lock(&self.0);

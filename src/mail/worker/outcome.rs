@@ -20,7 +20,7 @@ use crate::mail::{Job, JobState, Progress, Scope, codes};
 use crate::worker::{Control, Lease, Meter, Slot, Source};
 use crate::{Failure, Retry, limits};
 
-/// A mail fails once a hook has deferred it for this long.
+/// A mail fails if a hook defers it after it has been queued for this long.
 const LONGEST_DEFERRAL: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// A transport's answer.
@@ -28,7 +28,8 @@ pub(super) type TransportAnswer = Result<Receipt, SendError>;
 
 pub(super) struct AttemptEnd {
     pub result: Result<(TransportAnswer, Envelope), Unsent>,
-    /// Whether the trail may say that the mail was submitted.
+    /// Whether the attempt reached its checkpoint, so that the audit trail may have a `submitted`
+    /// entry.
     pub was_submitted: bool,
     pub entries: Vec<Entry>,
     pub recording: Option<Recording>,
@@ -72,9 +73,10 @@ impl<S: Send + 'static> MailSource<S> {
         if progress.need != job.progress.need {
             update.lane = Some(Lane { need: progress.need.clone(), ..Lane::of(job) });
         }
-        // If this worker was too slow, another one's recovery has declared the mail unknown. That keeps
-        // the token, so this write still lands, and no operator has to guess.
-        // `contract::mail::a_late_receipt_settles_the_doubt` stages this.
+        // The guard is the token alone, and not a live lease. If this worker was too slow, another
+        // worker's recovery has marked the mail `delivery_unknown`. Recovery keeps the token, so
+        // this write still applies, and no operator has to guess.
+        // `contract::mail::a_late_receipt_settles_the_doubt` tests this.
         let patience = 10 * self.settings().timing.lease;
         // The outcome is queued before the slot is freed, so the slot's next checkpoint is written after
         // it or with it. Otherwise a crash could leave more mails in doubt than there are slots.
@@ -85,10 +87,12 @@ impl<S: Send + 'static> MailSource<S> {
         if !is_given_back {
             report_outcome(job, &progress, is_stored, control, &self.settings().meter);
         }
-        // A mail that waits as it did before adds nothing to its trail, however long it is probed.
+        // A mail that keeps waiting for an unchanged reason gets no new audit entries, however
+        // often it is probed.
         let has_changed =
             progress.state != JobState::Queued || progress.failures != job.progress.failures;
-        // A `submitted` entry must not stay the last word on a mail that went back to the queue.
+        // If the mail was submitted, always add its outcome. Otherwise the trail of a mail that
+        // went back to the queue would end with `submitted`.
         if is_stored && (has_changed || was_submitted) {
             entries.push(entry_for(job, &progress, now));
         } else if !was_submitted {
@@ -110,7 +114,8 @@ impl<S: Send + 'static> MailSource<S> {
         held: &Progress,
         job: &Job,
     ) -> (Progress, Option<Unsent>) {
-        // Whom the checkpoint marked as in doubt stays so only if no answer came.
+        // Start from the recipients' states before the checkpoint. Those that the checkpoint marked
+        // as in doubt keep that mark only if no answer came.
         let mut progress = Progress { recipients: job.progress.recipients.clone(), ..held.clone() };
         let unsent = match result {
             Ok((Ok(receipt), envelope)) => {
@@ -134,9 +139,12 @@ impl<S: Send + 'static> MailSource<S> {
         let mut unmet = Vec::new();
         if let Some(unsent @ Unsent { next: NextStep::Await(need), .. }) = unsent {
             unmet.push(need);
-            // A mail that is refused again says nothing new about those that have not been tried.
+            // Shut the gate only when the job first gets this need. A repeated refusal says nothing
+            // new about the mails that have not been tried.
             unmet.extend(need.gate.as_deref().filter(|_| !need.is_of(job)));
-            // Without lanes, each mail finds out for itself, except that all which is set aside shares a probe.
+            // If the store has no lanes by need, the worker cannot skip the jobs that have one, so
+            // each job is tried by itself. Only `Need::evidence` still gets a breaker, so that all
+            // the jobs that are set aside share one probe.
             unmet.retain(|need| self.has_lanes_by_need() || need.tag == Need::evidence().tag);
             for need in &unmet {
                 self.needs.note_unmet(need, unsent, self.backoff_for(need), now);
@@ -232,8 +240,9 @@ impl<S: Send + 'static> MailSource<S> {
         Progress { due_at: due_at.into(), ..progress.waiting() }
     }
 
-    /// How long a job waits that this worker cannot send. Without a lane that the worker can pass
-    /// over, it must be put off, but not for so long that it expires before another worker has tried.
+    /// How long to delay a job whose need this worker cannot meet. With lanes by need there is no
+    /// delay, because the worker skips the lane. Without them the job must be delayed, but not for
+    /// so long that it expires before another worker has tried it.
     fn wait_for(&self, need: &Need, job: &Job, now: Timestamp) -> Duration {
         if self.has_lanes_by_need() {
             return Duration::ZERO;
@@ -262,8 +271,8 @@ impl<S: Send + 'static> MailSource<S> {
     }
 }
 
-/// A wait that goes on for the same reason is one failure, with the time of its start and the
-/// latest words.
+/// Records a failure, unless the current one has the same code. In that case it updates only the
+/// message, so that a long wait is one failure with the time at which the wait began.
 fn record_once(progress: &mut Progress, failure: Failure) {
     let goes_on = progress.current_failure().is_some_and(|last| last.code == failure.code);
     match progress.failures.last_mut() {
@@ -282,7 +291,7 @@ fn entry_for(job: &Job, progress: &Progress, now: Timestamp) -> Entry {
     }
 }
 
-/// Tells the report and the log.
+/// Counts the outcome in the worker's report, and logs it.
 fn report_outcome(
     job: &Job,
     progress: &Progress,

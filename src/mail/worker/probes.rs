@@ -13,14 +13,15 @@ pub(super) type Probe = OwnedSemaphorePermit;
 #[derive(Default)]
 pub(super) struct OpenLanes {
     pub lanes: Vec<Lane>,
-    /// If present, the claim takes one job.
+    /// If this is present, the claim is a probe and takes only one job.
     pub probe: Option<Probe>,
     /// When the next probe is due.
     pub again_at: Option<Timestamp>,
 }
 
 impl<S: Send + 'static> MailSource<S> {
-    /// `transport` is not waiting or probing.
+    /// Chooses the lanes that a claim may take from, and whether the claim is a probe. `transport`
+    /// must be `Closed` or `ProbeDue`.
     pub(super) fn open_lanes(
         &self,
         due: Vec<Lane>,
@@ -43,7 +44,8 @@ impl<S: Send + 'static> MailSource<S> {
             return OpenLanes { lanes: open, probe: None, again_at };
         }
         match self.probe.clone().try_acquire_owned() {
-            // Untried mail shows best whether a transport is back.
+            // Probe a transport with mail that has no unmet need. Other mail might fail for its own
+            // reasons, and so hide that the transport is back.
             Ok(probe) if transport != Circuit::Closed && !open.is_empty() => {
                 OpenLanes { lanes: open, probe: Some(probe), again_at }
             }

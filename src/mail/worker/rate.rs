@@ -1,8 +1,9 @@
 //! The send rate, booked in the outbox's store.
 //!
-//! A store finds and leases jobs in one call, so a claim asks for as many as the limit allows, and then
-//! books a start for each that it got. Another worker may have booked in between. The claim then gives
-//! those jobs back, and keeps its starts for a later claim.
+//! A store finds and leases jobs in one call. So a claim first leases as many jobs as the limit
+//! seems to allow, and then books a time slot (a *start*) for each job that it got. If another
+//! worker has booked in between, the slots may lie too far ahead. The claim then gives back the
+//! jobs that cannot start soon, and keeps the unused slots for a later claim.
 
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
@@ -14,13 +15,15 @@ use crate::mail::store::{Gates, Heartbeat};
 use crate::worker::{Admission, Outlook, Pacer, Source, Start};
 use crate::{Rate, Result};
 
-/// How late a mail may start. Nothing lies between the booking and the start, so this is short.
+/// The most that a mail may start after its booked time. This can be short, because booking is the
+/// last step of a claim.
 const MOST_LATE: Duration = Duration::from_millis(100);
 
-/// The other workers' limits are read again at this age.
+/// How long the other workers' limits are cached.
 const MAX_AGE: Duration = Duration::from_secs(1);
 
-/// The limit of another program's worker still counts for this long, while that worker restarts.
+/// How long the limit of another program's worker still counts after its heartbeat has expired,
+/// since that worker may only be restarting.
 const RESTART_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -42,7 +45,8 @@ impl Booking {
         self.pacer.start_for(outlook.arrival()) + self.pacer.gap <= self.until
     }
 
-    /// Takes up to `most` starts, as far as they are booked and near.
+    /// Takes up to `most` time slots that lie within the booking and begin soon enough for this
+    /// claim.
     fn take(&mut self, most: usize, outlook: &Outlook) -> Vec<Start> {
         let next = || self.has_start(outlook).then(|| self.pacer.take(outlook)).flatten();
         std::iter::from_fn(next).take(most).collect()
@@ -52,7 +56,7 @@ impl Booking {
 /// How many mails a claim may take.
 pub(super) struct Allowance {
     pub mails: usize,
-    /// When to ask again, if that is none.
+    /// When to claim again if `mails` is 0.
     pub again_at: Timestamp,
     pacer: Pacer,
     kept: Option<Booking>,
@@ -89,7 +93,8 @@ impl<S: Send + 'static> MailSource<S> {
         Allowance { mails, again_at, pacer, kept }
     }
 
-    /// Gives starts for up to `mails` leased jobs.
+    /// Returns time slots for up to `mails` leased jobs. They come from what is left of an earlier
+    /// booking, or else from a new booking in the store.
     pub(super) async fn book(
         &self,
         Allowance { mut pacer, kept, .. }: Allowance,

@@ -1,7 +1,7 @@
 //! Taking back the jobs whose worker died or froze.
 //!
-//! Before the checkpoint, crashes are judged as on the bus: the first expiry makes a job a suspect, and
-//! only a suspect's expiry counts.
+//! Before the checkpoint, crashes are judged as on the bus: a job's first expired lease makes it a
+//! suspect, and only the expired lease of a suspect counts as a crash.
 
 use super::source::MailSource;
 use crate::common::clock::Timestamp;

@@ -1,7 +1,8 @@
-//! Giving back the attempts that an outage took before it could be told from a mail's own fault.
+//! Refunding the attempts that mails spent on an outage before the worker recognized it as one.
 //!
-//! The first mails of a run of unclear failures are charged, since each might be the only one.
-//! If nothing then gets through, they get their attempt back, and are set aside with the others.
+//! The first few mails that fail for an unclear reason are each charged an attempt, since each
+//! failure might be that mail's own. If it turns out that nothing gets through, they get their
+//! attempt back, and wait with the later mails for [`Need::evidence`].
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -40,7 +41,7 @@ impl Refunds {
         let lane = Some(Lane { need: need.clone(), ..Lane::of(job) });
         let mut progress = Progress { attempts, due_at: now.into(), need, ..charged.waiting() };
         if charge.progress.state == JobState::Failed {
-            // The last one says that it was given up.
+            // Remove the last failure, which only records that the mail was given up.
             progress.failures.pop();
         }
         let mut refunds = lock(&self.0);
@@ -59,8 +60,11 @@ impl Refunds {
 }
 
 impl<S: Send + 'static> MailSource<S> {
-    /// Every settlement ends with this, since the one that finds the transport down may finish before
-    /// those that were charged. It returns the entries for the trail.
+    /// Refunds the recent charges if no mail gets through, and returns the audit entries for the
+    /// refunds.
+    ///
+    /// Every settlement ends with this call, because the settlement that detects the outage may
+    /// finish before those that charged their mails.
     pub(super) async fn refund_if_failing(&self, control: &Control) -> Vec<Entry> {
         if !self.transport.is_failing(self.now()) {
             return Vec::new();

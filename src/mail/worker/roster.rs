@@ -1,7 +1,8 @@
-//! A worker's copy of its queue's lanes.
+//! A worker's cache of its queue's list of lanes.
 //!
-//! Reading them costs an index key for each, and a claim serves only a few. So a long list is used for
-//! many claims, and mail in a new lane waits for the next reading: a second at most.
+//! Reading the list costs one index key for each lane, while a claim serves only a few lanes. So a
+//! long list is cached and used for many claims. Mail in a new lane then waits until the cache is
+//! refreshed, which takes a second at most.
 
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
@@ -12,7 +13,7 @@ use crate::common::task::lock;
 use crate::mail::Job;
 use crate::mail::store::{Claim, Lane};
 
-/// A list of up to this many lanes is read for every claim.
+/// A list of up to this many lanes is not cached, but read for every claim.
 const FEW_LANES: usize = 64;
 const LIFE_PER_LANE: Duration = Duration::from_micros(200);
 const MAX_LIFE: Duration = Duration::from_secs(1);
@@ -29,7 +30,7 @@ struct Listed {
 }
 
 impl Roster {
-    /// The lanes of the copy that are due, unless it is time to read them again.
+    /// The cached lanes that are due, or `None` if nothing is cached or the cache has expired.
     pub fn due(&self, now: SystemTime) -> Option<Lanes> {
         let listed = lock(&self.0);
         let listed = listed.as_ref().filter(|it| it.read_at.elapsed() < it.life)?;
@@ -44,8 +45,10 @@ impl Roster {
         });
     }
 
-    /// Gives up a copy that has nothing left to take. Says how long to wait before the next reading,
-    /// so that a trickle of mail does not cost one each.
+    /// Called when the cached lanes have nothing left to claim. Returns how long to wait before
+    /// reading the list again, and clears the cache if that wait is zero. Unless `is_urgent`, the
+    /// cache is kept for a quarter of its lifetime, so that a trickle of mail does not cost one
+    /// read for each mail.
     pub fn retire(&self, is_urgent: bool) -> Duration {
         let mut listed = lock(&self.0);
         let wait = listed.as_ref().map(|it| (it.life / 4).saturating_sub(it.read_at.elapsed()));
@@ -54,7 +57,8 @@ impl Roster {
         wait
     }
 
-    /// Strikes out the lanes that gave a claim less than it asked for.
+    /// Removes from the cache the lanes that gave a claim fewer jobs than it asked for. It removes
+    /// none if the claim used over half of its bytes, since that limit may be the cause.
     pub fn learn(&self, claim: &Claim, jobs: &[Job]) {
         let mut listed = lock(&self.0);
         let Some(listed) = listed.as_mut() else { return };

@@ -56,8 +56,9 @@ pub(super) struct JobLease {
 }
 
 impl JobLease {
-    /// Each step comes once in a lease, so it and the token make a revision. The jobs of one claim
-    /// share that, which lets a store write them as one.
+    /// An update whose revision is made of the token and `step`. That is unique for the job,
+    /// because each step happens only once in a lease. The jobs of one claim get equal revisions,
+    /// which lets a store merge their updates into one write.
     pub fn update(&self, step: &str, guard: Guard, progress: Progress) -> Update {
         let mut update = Update::new(self.id.clone(), guard, progress);
         update.progress.revision = format!("{}-{step}", self.token);
@@ -127,7 +128,8 @@ impl<S: Send + 'static> MailSource<S> {
         outbox.store.lanes(&outbox.queue).await.inspect(|lanes| self.roster.replace(lanes))
     }
 
-    /// Gives each leased job its start under the rate limit, and gives back those that get none.
+    /// Books a time slot under the rate limit for each leased job, and gives back the jobs that get
+    /// none.
     async fn book_starts(
         &self,
         allowance: Option<Allowance>,
@@ -158,7 +160,8 @@ fn due_lanes(lanes: Lanes, gates: &Gates, now: SystemTime) -> (Vec<Lane>, Option
     (due.into_iter().map(|(lane, _)| lane).collect(), times.min().copied())
 }
 
-/// By priority, and within each a job of each tenant at a time, in the order of the claim's lanes.
+/// Sorts jobs by priority. Within a priority the tenants alternate round-robin, in the order of the
+/// claim's lanes.
 fn in_order(mut jobs: Vec<Job>, lanes: &[(Lane, usize)]) -> Vec<Job> {
     jobs.sort_by_cached_key(|job| lanes.iter().position(|(lane, _)| lane.tenant == job.tenant));
     let mut jobs = in_turn(jobs, |job| job.tenant.as_deref().unwrap_or_default());
@@ -190,7 +193,8 @@ impl<S: Send + 'static> Source for MailSource<S> {
             Circuit::Closed | Circuit::ProbeDue => {}
         }
         let copy = self.roster.due(now.into());
-        // If a copy gives nothing, a fresh list may.
+        // If the cached lanes yield no job, ask the loop to claim again soon, since a newly read
+        // list may have more lanes.
         let ask_again = copy.is_some().then_some(|| Claimed {
             backlog: true,
             again_in: Some(self.roster.retire(control.draining)),
@@ -215,7 +219,8 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let allowance = limit?.map(|limit| self.allowance(limit, &gates, &admission));
         let keep_data = keep_data?;
         let count = match &allowance {
-            // The end of an attempt wakes the loop.
+            // No slot is free in time for a rate-limited start. No timer is needed, because the
+            // loop wakes when an attempt ends.
             Some(_) if admission.vacancies.prompt_items() == 0 => return Ok(Claimed::nothing()),
             Some(Allowance { mails: 0, again_at, .. }) => {
                 return Ok(Claimed::limited(again_at.since(now)));
@@ -261,7 +266,8 @@ impl<S: Send + 'static> Source for MailSource<S> {
             bytes: job.data.as_ref().map_or(0, String::len),
             items: 1,
             alone: suspicion_of_job(&job.progress) == Suspicion::Strong,
-            // The claims have set the order. Turns in the loop would let a later claim's low mail pass.
+            // The claim has already ordered the jobs by priority and tenant. If the loop also took
+            // tenants in turn, low-priority mail of a later claim could overtake.
             tenant: None,
             start,
             run: ClaimedJob {
@@ -284,7 +290,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, mut slot: Slot) {
-        // A slice is one job, by its settings.
+        // A slice holds exactly one job, because `SourceSettings::slice` is `1..=1`.
         let Some(Leased { lease, run, .. }) = slice.first() else { return };
         let ending = self.attempt(lease, run, &slot).await;
         slot.ran(1);

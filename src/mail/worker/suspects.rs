@@ -1,7 +1,9 @@
 //! Passing a claim of mail through [`Admission`].
 //!
-//! A store finds and leases jobs in one call, so a claim admits places in lanes, and not jobs. Recovery
-//! therefore moves each suspect to a lane for its [`Suspicion`], as a job whose need is the permit.
+//! A store finds and leases jobs in one call, so admission cannot look at single jobs before they
+//! are leased. It decides instead how many jobs the claim may take from each lane. Recovery
+//! therefore moves each suspect to a separate lane for its [`Suspicion`], by giving the job a
+//! special need.
 
 use std::iter::repeat_n;
 
@@ -11,7 +13,8 @@ use crate::mail::store::{Guard, Lane, Update};
 use crate::mail::{Job, Progress};
 use crate::worker::{Admission, Admitted, Candidate, Permit, Source, Suspicion};
 
-/// The needs of suspects. Every other need is a hash, so none can be the same.
+/// The need tags of the suspects' lanes. Every other tag is a hex hash, so none can collide with
+/// these.
 const SLIGHT: &str = "suspect";
 const STRONG: &str = "crashed";
 
@@ -27,7 +30,7 @@ pub(super) fn suspicion_of_lane(lane: &Lane) -> Suspicion {
     }
 }
 
-/// Cuts each lane's share down to what may start.
+/// Reduces the number of jobs to claim from each lane to what admission allows.
 pub(super) fn admit_shares(
     admission: &Admission,
     shares: &[(Lane, usize)],
@@ -53,8 +56,9 @@ impl<S: Send + 'static> MailSource<S> {
         update
     }
 
-    /// Admits the suspects that were leased from an ordinary lane: those in a store without lanes by
-    /// need, and those that format 1 left. The ones that may not start go back, out of fresh mail's way.
+    /// Admits the suspects that were leased from an ordinary lane. That happens in a store without
+    /// lanes by need, and for suspects that were stored in format 1. A suspect that may not start
+    /// is given back, into a suspects' lane or with a delay, so that it does not block other mail.
     pub(super) async fn admit_unsorted(
         &self,
         admission: &Admission,

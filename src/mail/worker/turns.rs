@@ -1,5 +1,5 @@
-//! Whose mail goes next: by priority, and within each the tenants in turn. Low mail keeps a tenth of the
-//! starts, so that a busy queue cannot hold a newsletter back for ever.
+//! Fair scheduling of mail: by priority, and within a priority round-robin over the tenants.
+//! Low-priority mail gets a tenth of the starts, so that a busy queue cannot starve a newsletter.
 
 use std::collections::HashMap;
 
@@ -9,21 +9,23 @@ use crate::mail::{Job, Priority};
 /// The most lanes of one priority in one claim, each of which costs a query.
 const MAX_LANES: usize = 16;
 
-/// So many other mails go for each low one that waits.
+/// While low-priority mail waits, one such mail starts for every this many others.
 const OTHERS_PER_LOW: usize = 9;
 
 #[derive(Default)]
 pub(super) struct Turns {
     /// The tenant that was served last in each priority.
     served: HashMap<Priority, Option<String>>,
-    /// How many mails have gone ahead of the low mail that waits, and have not yet earned it a start.
+    /// How many mails have overtaken the waiting low-priority mail. Each low-priority start uses up
+    /// `OTHERS_PER_LOW` of this credit.
     ahead_of_low: usize,
     probed: Option<Lane>,
 }
 
 impl Turns {
-    /// The lane that the next probe comes from. All take turns, whatever their priority: an urgent
-    /// mail that always fails would otherwise be every probe, and keep a sound transport down.
+    /// Picks the lane of the next probe, round-robin and regardless of priority. Otherwise a
+    /// high-priority mail that always fails would be every probe, and a working transport would
+    /// count as down for ever.
     pub fn probe(&mut self, lanes: Vec<Lane>) -> Vec<(Lane, usize)> {
         let next = lanes.iter().filter(|lane| Some(*lane) > self.probed.as_ref()).min();
         self.probed = next.or(lanes.iter().min()).cloned();
@@ -40,7 +42,8 @@ impl Turns {
             self.ahead_of_low = 0;
             return self.share_by_tenant(if low.is_empty() { others } else { low }, count);
         }
-        // The low lanes come first in the claim, or large mails could use up its bytes before them.
+        // The low-priority lanes come first in the claim. Otherwise large mails could use up the
+        // claim's byte budget before those lanes are reached.
         let mut shares = self.share_by_tenant(low, count.min(self.ahead_of_low / OTHERS_PER_LOW));
         let for_low: usize = shares.iter().map(|(_, count)| count).sum();
         self.ahead_of_low -= for_low * OTHERS_PER_LOW;
@@ -48,15 +51,18 @@ impl Turns {
         shares
     }
 
-    /// A lane may hold fewer jobs than its share, so low mail earns its starts by what was really taken.
+    /// Credits low-priority mail for the other jobs that a claim got. It counts the leased jobs and
+    /// not the requested ones, because a lane may hold fewer jobs than its share.
     pub fn note_claimed(&mut self, jobs: &[Job]) {
         self.ahead_of_low += jobs.iter().filter(|job| job.priority != Priority::Low).count();
     }
 
-    /// All the lanes have one priority.
+    /// Divides `count` evenly among the tenants whose turn it is. All `lanes` must have the same
+    /// priority.
     fn share_by_tenant(&mut self, mut lanes: Vec<Lane>, count: usize) -> Vec<(Lane, usize)> {
         let Some(priority) = lanes.first().map(|lane| lane.priority) else { return Vec::new() };
-        // One lane of each tenant. Jobs that another worker could not send have waited longest.
+        // Keep one lane for each tenant, and prefer a lane with a need. Another worker has already
+        // failed to send its jobs, so they have waited longest.
         lanes.sort_by_cached_key(|lane| (lane.tenant.clone(), lane.need.is_none()));
         lanes.dedup_by(|later, first| later.tenant == first.tenant);
         let last = self.served.get(&priority);
@@ -64,7 +70,8 @@ impl Turns {
         lanes.rotate_left(served);
         let waiting = lanes.len();
         lanes.truncate(count.min(MAX_LANES));
-        // If all fit, the first place still moves on, since a claim's bytes may run out early.
+        // Even if every tenant fits into the claim, rotate which one comes first, because the
+        // claim's byte budget may run out before the last ones.
         let turn = if lanes.len() < waiting { lanes.last() } else { lanes.first() };
         self.served.extend(turn.map(|lane| (priority, lane.tenant.clone())));
         let each = count / lanes.len().max(1);

@@ -1,4 +1,4 @@
-//! Why a mail is not through, and what follows from that.
+//! Why an attempt did not send a mail, and what happens to the job next.
 
 use std::fmt;
 use std::time::Duration;
@@ -19,15 +19,18 @@ pub(super) struct Unsent {
 pub(super) enum NextStep {
     /// Back in the queue as it was. Nothing was sent, and nothing is recorded.
     GiveBack,
-    /// Again after the backoff, and no sooner than the given wait. It costs an attempt.
+    /// Retry after the backoff, and no sooner than the given wait. This costs an attempt.
     Retry(Option<Duration>),
-    /// Again after the wait that a hook asks for, at no cost, for up to a week.
+    /// Retry after the wait that a hook asks for. This costs no attempt, but the mail fails once it
+    /// has been queued for a week.
     Defer(Duration),
-    /// Again after the wait, at no cost, until the mail expires.
+    /// Retry after the wait. This costs no attempt, and can go on until the mail expires.
     Wait(Duration),
-    /// Again as soon as a worker has what it needs, at no cost, until the mail expires.
+    /// Retry as soon as a worker can meet the need. This costs no attempt, and can go on until the
+    /// mail expires.
     Await(Need),
-    /// Again at once, at no cost, for the recipients that did not fit.
+    /// Send at once to the recipients that exceeded the provider's limit for one mail. This costs
+    /// no attempt.
     Continue,
     Fail,
     Unknown,
@@ -42,7 +45,8 @@ impl Unsent {
         Self::new(NextStep::Fail, code, message)
     }
 
-    /// The worker lacks something. `what` is the same for all the jobs that this holds up.
+    /// The worker lacks something. `what` names the missing thing, and must be equal for all jobs
+    /// that lack it, so that they share one need.
     pub fn lacking(what: &str, code: &'static str, message: impl fmt::Display) -> Self {
         Self::new(NextStep::Await(Need::of_worker(what)), code, message)
     }

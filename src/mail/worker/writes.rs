@@ -1,4 +1,4 @@
-//! The writes that the jobs of a worker share: their progress, and their audit entries.
+//! Batching the writes of a worker's jobs: their progress, and their audit entries.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::worker::Flush;
 pub(super) type Recording = Pin<Box<dyn Future<Output = Result<(), Arc<Error>>> + Send + Sync>>;
 
 impl<S: Send + 'static> MailSource<S> {
-    /// Queues one update at once, to be written together with those of other jobs.
+    /// Adds an update to the next batch. This happens during the call, before the future is polled.
     pub(super) fn write(
         &self,
         update: Update,
@@ -40,7 +40,7 @@ impl<S: Send + 'static> MailSource<S> {
     }
 }
 
-/// Writes the progress of many jobs at once, for so many slots.
+/// Writes the progress of many jobs in one batch. The number is the worker's concurrency.
 pub(super) struct Updates<S>(pub Outbox<S>, pub usize);
 
 #[async_trait]
@@ -48,7 +48,8 @@ impl<S: Send + 'static> Flush for Updates<S> {
     type Item = Update;
     type Answer = Result<bool, Arc<Error>>;
 
-    /// Once every slot waits at its checkpoint, nothing more can come.
+    /// Only checkpoints have weight. Once the batch has one from every slot, all slots are waiting
+    /// for it, so there is no point in waiting for more updates.
     fn complete_weight(&self) -> usize {
         self.1
     }
