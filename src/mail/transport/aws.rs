@@ -48,7 +48,8 @@ impl AwsCredentials {
         Ok(variable("AWS_SESSION_TOKEN").as_deref().into_iter().fold(key, Self::session_token))
     }
 
-    /// The chain is built anew each time, since it would keep a profile that has been rewritten.
+    /// Looks up credentials in AWS's default provider chain. The chain is built anew each time,
+    /// because it caches the profile file and would miss a change to it.
     pub(super) async fn of_default_chain(region: String) -> Result<Self, BoxError> {
         let chain = DefaultCredentialsChain::builder().region(Region::new(region)).build().await;
         let found = chain.provide_credentials().await?;

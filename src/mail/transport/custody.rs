@@ -6,7 +6,8 @@ use std::time::SystemTime;
 use crate::Failure;
 use crate::common::clock::Timestamp;
 
-/// The default is that of a mail which no worker holds, as in a preview.
+/// The worker's context for a mail that it is sending. The default is for a mail that no worker
+/// holds, as in a preview.
 #[derive(Clone)]
 pub(in crate::mail) struct Custody {
     /// Whether the worker still holds the job.
@@ -14,9 +15,11 @@ pub(in crate::mail) struct Custody {
     /// The store's clock.
     pub now: Arc<dyn Fn() -> Timestamp + Send + Sync>,
     pub last_failure: Option<Failure>,
-    /// Whether the mail waits since that failure, because nothing got through.
+    /// Whether the mail has been waiting since `last_failure` for another mail to get through
+    /// (`Need::evidence`).
     pub is_set_aside: bool,
-    /// The account that may have the mail already. It must go through no other.
+    /// For a mail in doubt, the provider account that may already have it. The mail must not go
+    /// through any other account.
     pub repeat_at: Option<String>,
     /// Whether a provider's rate limit is taken to be the tenant's, and not the transport's.
     pub is_throttled_by_tenant: bool,

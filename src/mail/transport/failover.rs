@@ -1,4 +1,4 @@
-//! Several transports in order of preference. A worker takes a lone transport for a failover of one.
+//! Several transports in order of preference. A worker wraps a single transport in a failover too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,16 +12,17 @@ use crate::common::clock::Timestamp;
 use crate::mail::{Message, Outage};
 use crate::worker::Circuit;
 
-/// The waits between probes. Mail goes again within a minute of a recovery, even if the last probe
-/// before it has to time out.
+/// The backoff between probes. With its cap of 30 seconds, sending resumes within a minute after
+/// the provider recovers, even if the last probe before the recovery has to time out.
 pub(in crate::mail) fn probe_backoff(at_most: Duration) -> Retry {
     Retry::exponential(Duration::from_secs(1).min(at_most), Duration::from_secs(30).min(at_most))
 }
 
-/// Tries the next transport when one cannot take a mail, and skips one that is down but for a probe
-/// now and then.
+/// Tries the next transport when one cannot take a mail. A transport that is down is skipped,
+/// except for an occasional probe.
 ///
-/// It never moves on from a mail that may have gone out, nor from one that was rejected for good.
+/// A mail that may have gone out, or that was rejected for good, is never offered to the next
+/// transport.
 #[must_use]
 pub struct Failover(Vec<Monitored>);
 
@@ -41,7 +42,8 @@ impl Failover {
         self
     }
 
-    /// The same transports, with closed breakers that probe at this pace.
+    /// A failover of these transports with new, closed breakers, which wait for `backoff` between
+    /// probes.
     pub(in crate::mail) fn with_backoff(&self, backoff: Retry) -> Self {
         Self(self.transports().map(|transport| Monitored::new(transport, backoff)).collect())
     }
@@ -50,7 +52,7 @@ impl Failover {
         self.0.iter().map(|monitored| monitored.transport.clone())
     }
 
-    /// The circuit of the transport that is nearest to taking a mail.
+    /// The breaker state of the transport that can take a mail soonest.
     pub(in crate::mail) fn circuit(&self, now: Timestamp) -> Circuit {
         let distance = |circuit: &Circuit| match *circuit {
             Circuit::Closed => (0, now),
@@ -65,7 +67,8 @@ impl Failover {
         self.0.iter().all(|monitored| monitored.outage().is_some())
     }
 
-    /// Whether nothing gets through any transport, even if only a tenant or two have tried.
+    /// Whether every transport is down or keeps failing, even if the failed mails belong to only
+    /// one or two tenants.
     pub(in crate::mail) fn is_failing(&self, now: Timestamp) -> bool {
         self.0.iter().all(|monitored| monitored.is_failing(now))
     }
@@ -108,8 +111,9 @@ impl Failover {
         Err(earlier.unwrap_or_else(|| SendError::new(SendErrorKind::Configuration, "no transport")))
     }
 
-    /// The error to report if all fail. One transport's wrong password must not delay the retry of a
-    /// mail that another could take in a moment.
+    /// Picks the error to report if all transports fail: the one with the best prospect of a retry.
+    /// One transport's wrong password must not delay the retry of a mail that another transport
+    /// could take in a moment.
     fn most_hopeful(
         &self,
         earlier: Option<SendError>,
@@ -146,8 +150,9 @@ struct Ready<'a> {
 #[async_trait]
 impl Prepared for Ready<'_> {
     async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
-        // The checkpoint says that those who are left out are in no doubt. Another transport might
-        // reach them, and after a crash they would get the mail again.
+        // Do not fail over if this transport left recipients out. The checkpoint has recorded that
+        // they are not in doubt. Another transport might reach them, and after a crash they would
+        // get the mail a second time.
         let may_move_on = self.left_out().is_empty();
         let mut ready = *self;
         loop {
@@ -161,7 +166,7 @@ impl Prepared for Ready<'_> {
             }
             let earlier = failover.most_hopeful(earlier, error, position);
             ready = failover.prepare_from(position + 1, message, Some(earlier)).await?;
-            // The worker looked at its lease before the first hand-over, and that may be long ago.
+            // The worker checked its lease only before the first hand-over, which may be long ago.
             if !(message.custody.is_leased)() {
                 let problem = "the lease ran out between two transports";
                 return Err(SendError::new(SendErrorKind::Temporary, problem));

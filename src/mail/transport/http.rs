@@ -53,8 +53,8 @@ impl HttpApi {
         })
     }
 
-    /// Posts a request that holds no mail. A provider that is well refuses it, in whatever words.
-    /// `id_field` is where a receipt has the mail's id.
+    /// Posts a request that holds no mail. A healthy provider refuses it, so any clear answer
+    /// counts as success. `id_field` is the field of a receipt that holds the mail's id.
     pub async fn probe(
         &self,
         provider: &str,
@@ -82,8 +82,9 @@ fn safe_url(base: &str, path: &str) -> Result<Url> {
     url.filter(is_safe).ok_or_else(|| Error::invalid("base URL", "use https, or http on loopback"))
 }
 
-/// The error for an answer that is no receipt. Unless the provider's own words gave a `kind`, the
-/// status decides, which may be that of a proxy that refuses everything.
+/// The error for an answer that is not a receipt. `kind` is what the provider's error body says, if
+/// that was recognized. Otherwise the HTTP status decides, and the error is marked as unclear,
+/// because the status may come from a proxy that refuses everything.
 pub(super) fn refusal(
     provider: &str,
     answer: &HttpAnswer,
@@ -99,9 +100,10 @@ pub(super) fn refusal(
         408 => SendErrorKind::Temporary,
         // A blocked account, the wrong URL, or a proxy that wants a login.
         300..=399 | 402..=407 | 410 => SendErrorKind::Configuration,
-        // An earlier request has arrived, or this one broke off somewhere. Even a 503 may be from a
-        // gateway that has passed it on.
-        // A success without the provider's id is from something else, which may have passed it on too.
+        // The mail may have gone out. A 409 means that an earlier request has arrived. After a 5xx
+        // the request broke off at an unknown point, and even a 503 may come from a gateway that
+        // has forwarded it. A 2xx without the provider's id comes from some other server, which may
+        // have forwarded the request too.
         ..300 | 409 | 500.. => SendErrorKind::Unknown,
         _ => SendErrorKind::Rejected,
     });

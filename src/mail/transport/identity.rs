@@ -1,9 +1,10 @@
-//! Whom a refusal of Amazon SES names. It refuses a sender and a recipient in the same words, over SMTP and
-//! through its API alike.
+//! Finds out whether a refusal by Amazon SES is about the sender or a recipient. SES uses the same
+//! wording for both, over SMTP and through its API, so only the address or domain in the text tells
+//! them apart.
 
 use crate::mail::Message;
 
-/// What comes before an address or a domain in the name of a resource.
+/// What precedes an address or a domain in an Amazon resource name (ARN).
 pub(super) const IDENTITY: &str = ":identity/";
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -53,15 +53,16 @@ pub trait Transport: Send + Sync + 'static {
         message: &'a Message,
     ) -> Result<Box<dyn Prepared + 'a>, SendError>;
 
-    /// Whether it sends through `account`, and that provider sends a mail only once however often
-    /// it is handed over. See [`SendError::repeatable`].
+    /// Whether this transport sends through `account`, at a provider that sends a mail only once
+    /// however often it is handed over. See [`SendError::repeatable`].
     fn deduplicates(&self, account: &str) -> bool {
         let _ = account;
         false
     }
 
-    /// Asks, without any mail, whether the provider gives clear answers again. While mail falls into
-    /// doubt, a worker offers the next one only after this has succeeded, as it does by default.
+    /// Checks, without sending a mail, whether the provider gives clear answers again. If the
+    /// transport is down and has left mails in doubt, a worker offers it the next mail only after
+    /// this check has succeeded. By default it always succeeds.
     async fn probe(&self) -> Result<(), SendError> {
         Ok(())
     }
@@ -79,14 +80,14 @@ pub trait Prepared: Send {
     /// Sends the mail. Any error but [`SendErrorKind::Unknown`] vouches that it did not go out.
     async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError>;
 
-    /// The recipients that the hand-over surely does not reach, since the provider has refused
-    /// them already. They are in no doubt if no answer comes.
+    /// The recipients that the hand-over will certainly not reach, for example because the provider
+    /// has already refused them. They are not in doubt even if the hand-over gets no answer.
     fn left_out(&self) -> Vec<String> {
         Vec::new()
     }
 }
 
-/// A provider's word that it has taken a mail.
+/// A provider's confirmation that it has accepted a mail.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[must_use]
@@ -110,8 +111,8 @@ impl Receipt {
         Self { provider_id: Some(id.into()), ..self }
     }
 
-    /// Takes a recipient out. Unless the error is [`SendErrorKind::Rejected`] or
-    /// [`SendErrorKind::Unknown`], that one alone is tried again.
+    /// Marks one recipient as not accepted. Unless the error is [`SendErrorKind::Rejected`] or
+    /// [`SendErrorKind::Unknown`], the mail is retried for that recipient alone.
     pub fn except(mut self, recipient: impl Into<String>, error: SendError) -> Self {
         self.refused.push((recipient.into(), error));
         self
@@ -176,8 +177,8 @@ pub struct SendError {
     pub status: Option<u16>,
     /// The least wait that the provider asks for.
     pub retry_after: Option<Duration>,
-    /// Recipients that were refused one by one, each with its reason. Beside
-    /// [`SendErrorKind::Unknown`], only the others are in doubt.
+    /// Recipients that were refused individually, each with its reason. If the kind is
+    /// [`SendErrorKind::Unknown`], only the recipients that are not listed here are in doubt.
     pub refused: Vec<(String, SendError)>,
     pub(super) is_about_mail: bool,
     pub(super) is_unclear: bool,
@@ -209,15 +210,16 @@ impl SendError {
         }
     }
 
-    /// Says that the cause lies with this mail or this recipient, as with a full mailbox. However
-    /// many mails fail so, the transport is not taken to be down.
+    /// Says that the cause lies with this mail or this recipient, as with a full mailbox. Such
+    /// errors never make the transport count as down, however many mails get them.
     pub fn about_mail(self) -> Self {
         Self { is_about_mail: true, ..self }
     }
 
-    /// Says that the provider's words leave open whether it would refuse every mail so, as "Access denied"
-    /// does. A [`Rejected`](SendErrorKind::Rejected) mail then fails only once other mail has got through,
-    /// and one [`Configuration`](SendErrorKind::Configuration) error alone takes no transport down.
+    /// Says that the provider's reply does not tell whether it concerns this mail or every mail, as
+    /// with "Access denied". A [`Rejected`](SendErrorKind::Rejected) mail then fails only once
+    /// other mail has got through, and a single [`Configuration`](SendErrorKind::Configuration)
+    /// error does not make the transport count as down.
     pub fn unclear(self) -> Self {
         Self { is_unclear: true, ..self }
     }
@@ -226,7 +228,8 @@ impl SendError {
     /// key. For `within` from the start of this attempt, the worker then hands the same mail over
     /// again, but only to a transport that [deduplicates](Transport::deduplicates) for `account`.
     ///
-    /// `account` tells one provider's account from all others. It is stored, so it holds no secret.
+    /// `account` identifies the account at the provider, among those of all providers. It is
+    /// stored, so it must not contain a secret.
     pub fn repeatable(self, account: impl Into<String>, within: Duration) -> Self {
         let repeatable = Repeatable { account: account.into(), within: within.min(limits::WAIT) };
         Self { repeatable: Some(Box::new(repeatable)), ..self }
@@ -247,12 +250,13 @@ impl SendError {
         self.kind == SendErrorKind::Rejected && self.fault == Fault::Mail
     }
 
-    /// Whether the mail is in doubt, and its provider cannot be asked again.
+    /// Whether the mail is in doubt and cannot be repeated safely, so that an operator must decide.
     pub(super) fn leaves_for_operator(&self) -> bool {
         self.kind == SendErrorKind::Unknown && self.repeatable.is_none()
     }
 
-    /// An error of `prepare`, which leaves no doubt whatever its kind says.
+    /// Turns `Unknown` into `Temporary`, for an error that came before the hand-over. The mail
+    /// cannot have gone out then, whatever the transport says.
     pub(super) fn unsent(self) -> Self {
         let is_unknown = self.kind == SendErrorKind::Unknown;
         let kind = if is_unknown { SendErrorKind::Temporary } else { self.kind };

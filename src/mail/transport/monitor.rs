@@ -1,11 +1,12 @@
 //! Telling a transport's fault from a mail's, and keeping mail away from a transport that is down.
 //!
-//! Some failures can only be the transport's: it cannot be reached, or refuses the login. One of those
-//! opens its breaker. Others clearly lie with the mail. For the rest, the [`Evidence`] of what else gets
-//! through decides.
+//! Some failures can only be the transport's: it cannot be reached, or refuses the login. A single
+//! such failure opens the transport's breaker. Other failures are clearly the mail's. The rest are
+//! judged by [`Evidence`], that is, by whether other mail gets through.
 //!
-//! A mail that is known to fail shows nothing new when it fails again, so it neither opens the breaker nor
-//! uses up its probe. Otherwise a few bad mails in a quiet queue would keep the next good one waiting.
+//! When a mail that is known to fail fails again, that says nothing new about the transport. So it
+//! neither opens the breaker nor counts as the breaker's probe. Otherwise a few bad mails in a
+//! quiet queue would keep the next good one waiting.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,22 +18,25 @@ use crate::mail::Message;
 use crate::worker::{Blame, Breaker, Circuit, Evidence, Pass, UnclearFailure};
 use crate::{Failure, Retry};
 
-/// The bounds of the wait after a probe has left its mail in doubt. Each such probe is work for an operator.
+/// The bounds of the wait after a probe has left its mail in doubt. The wait is long, because an
+/// operator has to resolve each such mail.
 const SHORTEST_AFTER_DOUBT: Duration = Duration::from_secs(60);
 const LONGEST_AFTER_DOUBT: Duration = Duration::from_secs(300);
 
-/// How soon untried mail follows an unclear refusal. The server is answering, and each mail is tried once.
+/// The wait before the next probe after an unclear refusal. It can be short, because the server is
+/// answering, and each mail serves as such a probe only once.
 pub(in crate::mail) const QUICK_PROBE: Duration = Duration::from_millis(250);
 
 /// Whose fault a failure is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::mail) enum Fault {
     Mail,
-    /// The mail's, unless the next mails fail too.
+    /// The mail's fault, unless the next mails fail too.
     Undecided,
-    /// Nothing gets through, but only a tenant or a recipient or two have been tried.
+    /// Nothing gets through, but the failed mails belong to only one or two tenants or recipients,
+    /// so the fault may be theirs.
     Group,
-    /// Nothing gets through, so it cannot be told whether this mail could.
+    /// Nothing gets through, so there is no telling whether this mail also has a fault of its own.
     Unexplained,
     Transport,
     /// The transport is down, and the mail was not offered to it.
@@ -111,7 +115,8 @@ impl Monitored {
             return Ok(Trial { monitored: self, message, began_at, pass, if_dropped: None });
         }
         let error = match breaker.outage() {
-            // Other mails were refused, and this one must not pass for rejected.
+            // The outage began with other mails being rejected. This mail was never offered, so it
+            // must not be reported as rejected.
             Some((_, (SendErrorKind::Rejected, failure))) => {
                 SendError::new(SendErrorKind::Configuration, &failure.message)
             }
@@ -122,14 +127,15 @@ impl Monitored {
     }
 }
 
-/// One mail's way through one transport.
+/// One mail's attempt at one transport. It reports the outcome to the transport's breaker.
 pub(super) struct Trial<'a> {
     monitored: &'a Monitored,
     message: &'a Message,
     began_at: Timestamp,
-    /// Until the outcome has been reported.
+    /// The breaker's pass, which is taken when the outcome is reported.
     pass: Option<Pass>,
-    /// While a call on the transport is under way, what it means if that never ends.
+    /// Set during a call on the transport: the kind of error to report if the call is dropped
+    /// before it returns.
     if_dropped: Option<SendErrorKind>,
 }
 
@@ -229,7 +235,8 @@ impl MonitorState {
         let blame = self.evidence.fail(failure);
         let was_down = self.breaker.outage().is_some();
         let success = self.latest_success.as_ref();
-        // One tenant's failures are an outage too, unless another tenant's mail got through last.
+        // Repeated failures of a single tenant count as an outage too, unless the latest success
+        // was another tenant's mail.
         let is_only_tenant = blame == Blame::Group
             && message.tenant.is_some()
             && success.is_none_or(|it| it.tenant == message.tenant);
@@ -237,11 +244,13 @@ impl MonitorState {
             || blame == Blame::Downstream
             || is_only_tenant
             || (error.kind == SendErrorKind::Configuration && !error.is_unclear);
-        // A mail that was on its way before this one first failed shows nothing about the time since.
+        // A success counts only if that mail began after this mail's earlier failure. One that was
+        // already in flight does not show that the transport has worked since.
         let others_get_through = success
             .is_some_and(|it| earlier.is_none_or(|failure| it.began_at >= failure.at.into()));
         let fault = match blame {
-            // The success since its last failure may have been the last one before an outage.
+            // Another mail has got through since this mail last failed, but an outage may have
+            // begun after that success.
             Blame::Item if was_down || self.shared_blame(now).is_some() => Fault::Unexplained,
             Blame::Item if others_get_through => Fault::Mail,
             Blame::Item | Blame::Undecided if !is_outage && !is_set_aside => Fault::Undecided,
@@ -293,11 +302,13 @@ impl MonitorState {
     }
 }
 
-/// Mails fail together for their tenant, or else for the recipients who were refused.
+/// Describes a failure for [`Evidence`]. Its group is the mail's tenant or, without a tenant, the
+/// mail's recipients if all of them were refused.
 fn unclear_failure(error: &SendError, message: &Message) -> UnclearFailure {
     let code = error.kind.code();
     if error.leaves_for_operator() {
-        // No further mail may fall into doubt just to show whose fault that is, so each doubt counts as new.
+        // Give each mail in doubt a random identity and no group, so that a few of them count as an
+        // outage. Gathering more evidence would put more mails in doubt.
         return UnclearFailure::new(fastrand::u64(..), code);
     }
     let are_all_refused = error.refused.len() == message.recipients.len();

@@ -57,7 +57,7 @@ impl Resend {
         Ok(Self { api: self.api.timeout(timeout)?, ..self })
     }
 
-    /// Tells this API key at this server from all others, and gives neither away.
+    /// Identifies this API key at this server. It is a hash, and so reveals neither.
     fn account(&self) -> String {
         let key = String::from_utf8_lossy(self.authorization.as_bytes());
         format!("resend:{:.16}", vault::digest_of(&format!("{} {key}", self.api.url)))
@@ -83,7 +83,8 @@ impl Resend {
             serde_json::from_slice(&answer.body).unwrap_or_default();
         let kind = kind_of(answer.status, &name, &message.to_ascii_lowercase());
         let error = refusal("Resend", &answer, kind, format_args!("{name}: {message}"));
-        // Resend has another body under this key, and will give that answer to every repeat.
+        // With `invalid_idempotent_request`, Resend has seen a different body under this key. Every
+        // repeat would get that error too, so it is not marked as repeatable.
         Err(if name == "invalid_idempotent_request" { error } else { repeatable(error) })
     }
 }
@@ -151,7 +152,8 @@ fn cannot_carry(message: &Message) -> Option<&'static str> {
 }
 
 fn request_body(message: &Message) -> Value {
-    // There is no envelope, so whoever has the mail already must be left out of the headers.
+    // Resend's API has no envelope apart from the headers, so a recipient who already has the mail
+    // must be left out of the headers.
     let still_due = |list: &[Address]| {
         Vec::from_iter(
             list.iter()

@@ -44,15 +44,17 @@ impl Ses {
         Self::fetching_credentials(region, move || std::future::ready(Ok(credentials.clone())))
     }
 
-    /// The same with the credentials that AWS's own tools would find: in the environment, a profile,
-    /// a web identity, or the role of the container or the instance. The first mail looks for them.
+    /// Like [`new`](Self::new), with the credentials that AWS's own tools would find: in the
+    /// environment, a profile, a web identity, or the role of the container or the instance. They
+    /// are looked up when the first mail is sent.
     pub fn with_default_credentials(region: &str) -> Result<Self> {
         let name = checked_region(region)?;
         Self::fetching_credentials(region, move || AwsCredentials::of_default_chain(name.clone()))
     }
 
-    /// The same with temporary credentials from a source of your own. `fetch` is called again five minutes
-    /// before they [expire](AwsCredentials::expires_at), and after SES has refused them.
+    /// Like [`new`](Self::new), with temporary credentials from a source of your own. `fetch` is
+    /// called again five minutes before they [expire](AwsCredentials::expires_at), and after SES
+    /// has refused them.
     pub fn fetching_credentials<Fut>(
         region: &str,
         fetch: impl Fn() -> Fut + Send + Sync + 'static,
@@ -91,8 +93,8 @@ impl Ses {
         })
     }
 
-    /// The recipients are only the envelope, whichever header names them. SES replaces the Message-ID,
-    /// so a tag tells the job in its events.
+    /// `Destination` is only the envelope, so all recipients go into `ToAddresses`, whichever
+    /// header names them. SES replaces the Message-ID, so a tag identifies the job in SES's events.
     fn request_body(&self, message: &Message, recipients: &[String]) -> String {
         let mut body = json!({
             "Destination": { "ToAddresses": recipients },
@@ -182,7 +184,8 @@ fn error_in(answer: &HttpAnswer) -> (String, String) {
     (name.unwrap_or_default().into(), message.unwrap_or_default().into())
 }
 
-/// What SES's own name for an error means. `Temporary` is a recipient whom its policy leaves out.
+/// Maps SES's name for an error to a kind. `Temporary` is returned only for a recipient that the
+/// account's access policy does not allow.
 fn kind_of(status: u16, name: &str, text: &str, message: &Message) -> Option<SendErrorKind> {
     let named = named_in(text, message);
     Some(match name.trim_end_matches("Exception") {

@@ -144,7 +144,8 @@ async fn handshake(
     let connector = (**settings.connector).as_ref().map_err(|problem| refused(problem))?;
     let connecting = async {
         match connector.connect(settings.server_name.clone(), stream).await {
-            // The TLS library's own verdict, such as a certificate that is not trusted.
+            // The TLS library itself refused, as for an untrusted certificate. That is a
+            // configuration error, so keep it apart from the I/O errors that `timed` maps.
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(Err(error)),
             other => other.map(Ok),
         }

@@ -91,7 +91,8 @@ impl Connection {
             Login::Token { user, tokens } if self.extensions.has_mechanism("XOAUTH2") => {
                 let token = tokens.get(settings).await?;
                 let response = format!("user={user}\x01auth=Bearer {token}\x01\x01");
-                // Gmail refuses with a challenge, and gives its reply code after an empty line.
+                // Gmail refuses a token by sending a challenge, and gives its reply code only after
+                // the client has answered with an empty line.
                 let result = self.authenticate("XOAUTH2", Some(&response), &[""], settings).await;
                 if result.as_ref().is_err_and(is_refused_login) {
                     tokens.discard(&token).await;

@@ -1,7 +1,7 @@
 //! SMTP. Preparing is everything up to the final dot, and handing over is the dot and its reply.
 //!
-//! The conversation is our own, because `lettre`'s writes the body and the dot in one call, and
-//! takes a reply that is not UTF-8 for a broken connection.
+//! This module speaks the protocol itself, because `lettre`'s client writes the body and the dot in
+//! one call, and treats a reply that is not UTF-8 as a broken connection.
 
 mod connect;
 mod dial;
@@ -29,7 +29,7 @@ use crate::mail::Message;
 use crate::{BoxError, Error, Result, limits};
 
 const MAX_CREDENTIAL_BYTES: usize = 4096;
-/// Postmark answers 250 to a mail with more, and only then drops it.
+/// Postmark answers 250 to a mail with more recipients than this, and then drops the mail.
 const POSTMARK_RECIPIENTS: usize = 50;
 
 /// Sends through an SMTP server. Clones share their connections.
@@ -96,15 +96,18 @@ impl Smtp {
         Ok(self.with_login(Login::Token { user, tokens: Arc::new(tokens) }))
     }
 
-    /// It gets its own connections, since those of its clones are logged in as somebody else.
+    /// The result gets a new connection pool, because the connections that it shared with its
+    /// clones have another login.
     fn with_login(self, login: Login) -> Self {
         let settings = SmtpSettings { login: Some(login), ..Arc::unwrap_or_clone(self.settings) };
         Self { settings: Arc::new(settings), pool: SmtpPool::default() }
     }
 
-    /// A connection that has accepted `MAIL FROM`, and the mail in the form for it.
+    /// A connection that has accepted `MAIL FROM`, and the mail in the MIME encoding that this
+    /// server supports.
     async fn begin(&self, message: &Message) -> Result<(Connection, Vec<u8>), SendError> {
-        // Whatever goes wrong on an old connection, a new one has the last word.
+        // A pooled connection may be stale, so after any error on it, try a new connection and
+        // report that one's result.
         if let Some(mut old) = self.pool.take()
             && !old.wire.has_spoken()
             && let Ok(mime) = old.mail_from(message, &self.settings).await
@@ -146,7 +149,8 @@ impl Prepared for AwaitingDot<'_> {
 }
 
 fn check_envelope(host: &str, sender: &str, recipients: &[String]) -> Result<(), SendError> {
-    // A transport that wraps this one can put any text there, which must not become a command.
+    // A transport that wraps this one can put any text into the addresses. Check them again, so
+    // that none can inject an SMTP command.
     for email in recipients.iter().map(String::as_str).chain([sender]) {
         let address = email.parse::<lettre::Address>();
         address.map_err(|error| SendError::new(SendErrorKind::Rejected, error))?;

@@ -11,7 +11,8 @@ use crate::common::task::lock;
 /// Servers close idle connections after a while, and some firewalls do so without a word.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
 
-/// It holds as many as have been in use at once, which the worker's concurrency bounds.
+/// The idle connections. The pool needs no size limit: it holds at most as many as have been in use
+/// at once, which the worker's concurrency bounds.
 #[derive(Clone, Default)]
 pub(super) struct SmtpPool(Arc<Mutex<IdleConnections>>);
 

@@ -1,10 +1,10 @@
 //! Whose fault a refusal is: the mail's, a recipient's, the sender's or the transport's.
 //!
-//! The reply code alone cannot tell. `550` is an unknown mailbox, Gmail's daily quota or a sender
-//! that is not allowed, and each asks for something else. So the enhanced status code is read too,
-//! and the text, since Amazon SES sends no such code and others use `5.7.1` for everything. No list of
-//! texts is complete, so a reply that does not clearly say whose fault it is counts as unclear, and the
-//! worker judges it by what else gets through.
+//! The reply code alone cannot tell. `550` may be an unknown mailbox, Gmail's daily quota or a
+//! sender that is not allowed, and each needs different handling. So the enhanced status code is
+//! read too, and so is the text, since Amazon SES sends no such code and other servers use `5.7.1`
+//! for everything. No list of texts is complete, so a reply that does not clearly say whose fault
+//! it is counts as unclear, and the worker judges it by whether other mail gets through.
 
 use super::reply::{EnhancedCode, Reply, SmtpStage};
 use crate::mail::Message;
@@ -88,11 +88,12 @@ const ACCOUNT_REFUSED: &[&str] = &[
 ];
 
 enum RefusalCause {
-    /// The mail itself or one recipient, for now or for good.
+    /// The mail itself or one recipient is at fault, temporarily or permanently.
     Mail,
-    /// Nothing is known but whether it is for now or for good.
+    /// The reply tells only whether the refusal is temporary or permanent.
     Unexplained,
-    /// The words are those for a client or an account, though a server may use them for one recipient.
+    /// The wording suggests that the client or the account is refused, though some servers use it
+    /// for a single recipient.
     Account,
     Known(Kind),
 }
@@ -161,7 +162,8 @@ fn cause(stage: SmtpStage, reply: &Reply, is_permanent: bool) -> RefusalCause {
     if is_permanent && (is_too_large || matches!(status, Some((6, 3 | 7 | 9)))) {
         return RefusalCause::Known(Kind::Unsupported);
     }
-    // Gmail's relay reports its own limit under the status of a busy mailbox.
+    // These statuses blame a recipient's address or mailbox, except that Gmail's relay reports its
+    // own sending limit under the status of a busy mailbox.
     if stage != SmtpStage::Sender
         && matches!(status, Some((1, 1..=6 | 10) | (2, 1..=3)))
         && !prose.contains("relay limit")

@@ -11,7 +11,8 @@ use crate::mail::transport::SendErrorKind::{
 };
 use crate::mail::transport::{Receipt, SendError};
 
-/// Each block of the body has its own deadline, so a slow line is no reason to give up.
+/// Each block of the body has its own timeout, so that a large mail does not time out on a slow
+/// connection.
 const BLOCK_BYTES: usize = 64 * 1024;
 
 pub(super) type Refused = Vec<(String, SendError)>;
@@ -83,14 +84,15 @@ impl Connection {
                     refused.extend(rest.iter().map(|recipient| (recipient.clone(), error.clone())));
                     break;
                 }
-                // One is not too many, so sending fewer would not help.
+                // The server has accepted no recipient yet, so sending to fewer would not help.
                 TooManyRecipients => error.kind = Temporary,
                 Temporary | Rejected => {}
                 _ => return Err(error),
             }
             refused.push((recipient.clone(), error));
         }
-        // The mail as a whole gets the reason that leaves the most hope.
+        // If all recipients were refused, the mail's error is the least final of theirs: a
+        // temporary one before a rejection, and an unclear one before a clear one.
         let reasons = refused.iter().map(|(_, error)| error);
         let reason = reasons.min_by_key(|error| (error.kind == Rejected, !error.is_unclear));
         match reason.filter(|_| refused.len() == message.recipients.len()).cloned() {
@@ -116,7 +118,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Any error carries `refused`, since those recipients are in no doubt whatever became of the mail.
+    /// Sends the final dot. An error carries `refused` too, because those recipients are not in
+    /// doubt, whatever became of the mail.
     pub async fn final_dot(
         &mut self,
         refused: Refused,
@@ -135,7 +138,8 @@ impl Connection {
         message: &Message,
         settings: &SmtpSettings,
     ) -> Result<String, SendError> {
-        // A server that has given up already cannot take the mail, and there is no doubt about it.
+        // If the server has replied or hung up before the final dot, it cannot have accepted the
+        // mail, so this error leaves no doubt.
         if self.wire.has_spoken() {
             let early = timed(SmtpStage::Body, settings.command_timeout, self.wire.reply()).await?;
             return Err(refusal::of_mail(SmtpStage::Body, &early, message));

@@ -32,7 +32,8 @@ pub(super) struct SmtpSettings {
     pub host: String,
     pub port: u16,
     pub tls: Tls,
-    /// Or why there is none. It reads all of the system's certificates, so it is made only once TLS is needed.
+    /// The TLS connector, or why it could not be built. Building it reads all of the system's
+    /// certificates, so that is put off until TLS is needed.
     pub connector: Arc<LazyLock<Result<TlsConnector, String>, MakeConnector>>,
     pub server_name: ServerName<'static>,
     pub login: Option<Login>,
@@ -131,7 +132,8 @@ impl SmtpSettings {
             connector,
             connect_timeout: or_seconds(15),
             command_timeout: or_seconds(30),
-            // RFC 5321, 4.5.3.2. To give up on the final reply is to leave the mail in doubt.
+            // These two timeouts are from RFC 5321, 4.5.3.2. The last is long, because a timeout on
+            // the final reply leaves the mail in doubt.
             block_timeout: or_seconds(3 * 60),
             final_timeout: or_seconds(10 * 60),
             host,

@@ -27,7 +27,8 @@ impl Wire {
         Self { stream: BufReader::new(Box::new(stream)), awaits_command: false }
     }
 
-    /// The stream, unless the server has sent more, which would pass for having come over TLS.
+    /// The stream for a TLS handshake, or `None` if unread data is buffered. Data that was sent in
+    /// clear before the handshake must not be mistaken for data that came over TLS.
     pub fn into_stream(mut self) -> Option<Box<dyn Stream>> {
         let stream = self.take_stream();
         stream.buffer().is_empty().then(|| stream.into_inner())
