@@ -118,22 +118,24 @@ impl<S: Send + 'static> OutboxBuilder<S> {
         self
     }
 
-    /// Makes the id of a mail with a key from 64 hex digits, which are a hash of the queue, the
-    /// tenant and the key. It must depend on nothing else, and the queue refuses a process that
-    /// has another. The default is a UUID.
+    /// Sets how the id of a mail with an idempotency key is formatted. `format` gets 64 hex digits,
+    /// which are a hash of the queue, the tenant and the key, and its result must depend on nothing
+    /// else. The queue refuses a process that has a different format. The default is a UUID.
     pub fn id_format(mut self, format: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
         self.shared.ids.format = Some(Box::new(format));
         self
     }
 
-    /// Records each mail's way. A sink that fails is logged, and holds up no mail.
+    /// Records each mail's history in an audit trail. If the sink fails, that is logged and no mail
+    /// is held up.
     pub fn audit(mut self, sink: impl AuditSink<S>) -> Self {
         self.shared.audit = Some(Arc::new(sink));
         self.shared.audit_is_strict = false;
         self
     }
 
-    /// The same, except that no mail is enqueued or handed over unless the sink has recorded it.
+    /// Like [`audit`](Self::audit), except that no mail is enqueued or handed over unless the sink
+    /// has recorded it.
     pub fn strict_audit(mut self, sink: impl AuditSink<S>) -> Self {
         self.shared.audit = Some(Arc::new(sink));
         self.shared.audit_is_strict = true;
@@ -142,9 +144,10 @@ impl<S: Send + 'static> OutboxBuilder<S> {
 
     /// How long finished jobs and their data are kept.
     ///
-    /// It is stored with the queue, and holds for every process. Where settings differ, the longest
-    /// counts. One that no running program has any more lapses after its own length, and
-    /// [`set_retention`](Outbox::set_retention) replaces it at once.
+    /// The setting is stored with the queue, and applies to every process. If programs have
+    /// different settings, the longest counts. Once no running program has a setting any more, it
+    /// lapses after as long as the retention that it sets. [`set_retention`](Outbox::set_retention)
+    /// replaces it at once.
     pub fn retention(mut self, retention: MailRetention) -> Self {
         self.shared.own_retention = Some(retention);
         self

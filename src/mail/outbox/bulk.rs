@@ -18,12 +18,13 @@ const PAGE_JOBS: usize = 200;
 pub struct MailChanged {
     /// The jobs that were changed.
     pub changed: u64,
-    /// The selected jobs that were left alone, because the repair of one would have been refused, or
-    /// because they changed meanwhile.
+    /// The selected jobs that were left alone, because repairing them individually would have been
+    /// refused, or because they changed meanwhile.
     pub skipped: u64,
 }
 
-/// A repair that runs when it is awaited. One that is cut off keeps the pages that it has done.
+/// A repair that runs when it is awaited. It works page by page, and the finished pages stay
+/// repaired if it is interrupted.
 #[must_use = "a repair runs only when it is awaited"]
 pub struct MailRepair<'o, S = ClientSession> {
     outbox: &'o Outbox<S>,
@@ -84,8 +85,9 @@ impl<S: Send + 'static> MailRepair<'_, S> {
 
     /// `room` is the most jobs to change.
     async fn every_page(&self, is_dry_run: bool, mut room: u64) -> Result<MailChanged> {
-        // A mail that this repair sends again may be in doubt again a moment later, and must not go a
-        // third time. Finished jobs are read latest first, so no later page holds it.
+        // A mail that this repair sends again may be in doubt again a moment later, and must not be
+        // sent a third time. Finished jobs are read latest first, so its new finishing time puts it
+        // before the cursor, and no later page holds it.
         let mut after = None;
         let mut total = MailChanged::default();
         while room > 0 {
@@ -112,7 +114,8 @@ impl<S: Send + 'static> MailRepair<'_, S> {
             };
             total.changed += changed;
             total.skipped += planned - changed;
-            // By what was planned, so that no other job takes the place of one that slipped away.
+            // Subtract the planned repairs and not the stored ones. Otherwise a job that the
+            // operator has not confirmed could take the place of one that changed meanwhile.
             room -= planned;
             if is_last {
                 break;

@@ -64,7 +64,7 @@ impl<S: Send + 'static> Outbox<S> {
         self.answers(&jobs, digests, existing).await
     }
 
-    /// The same as [`enqueue_all`](Self::enqueue_all), in no transaction.
+    /// Like [`enqueue_all`](Self::enqueue_all), but in no transaction.
     pub async fn send_all(&self, mails: Vec<Mail>) -> Result<Vec<Result<Enqueued>>> {
         if nesting::is_in_transaction() && mails.iter().any(Mail::is_keyless) {
             let problem = "it is sent from within a transaction, whose every try would send it \
@@ -75,7 +75,8 @@ impl<S: Send + 'static> Outbox<S> {
         if handling::is_muted() {
             return Ok(muted(jobs));
         }
-        // First, so that a strict audit refuses a mail that is not in the queue yet.
+        // Write the audit entries before the jobs, so that a failure of a strict audit leaves no
+        // mail in the queue.
         match self.record(jobs.iter().map(Entry::enqueued).collect()).await {
             Err(error) if self.0.audit_is_strict => return Err(error),
             Err(error) => warn_unrecorded(error),
@@ -118,7 +119,9 @@ impl<S: Send + 'static> Outbox<S> {
         Ok((jobs, digests))
     }
 
-    /// Makes this outbox known to the bus that a mail comes from, and gives what the mail inherits from a handler's call.
+    /// Registers this outbox with the bus that the mail comes from, so that the bus's erasures must
+    /// cover it. Returns the lineage that the mail inherits from that bus and from the running
+    /// handler.
     async fn inherit(&self, mail: &Mail, handler: Option<&Handling>) -> Result<Lineage> {
         let cause = mail.handling.cause.as_ref();
         let mut lineage = Lineage::new();

@@ -1,5 +1,5 @@
-//! The steps of an erasure in an outbox. They drop a mail's data, sealed or not, and its failure texts, also in the
-//! audit trail. `crate::erasure` leads through them.
+//! The steps of an erasure in an outbox. They drop a mail's data, sealed or not, and its failure
+//! texts, also in the audit trail. `crate::erasure` calls them in order.
 
 use async_trait::async_trait;
 use serde::Serialize;
@@ -23,8 +23,9 @@ use crate::{Error, Failure, Result};
 /// How many jobs are read with their data at once.
 const PAGE_JOBS: usize = 64;
 
-/// In the order that a job passes through them, so that none slips by between two lists. One that is being
-/// sent may go back to the queue, and comes up in the next pass.
+/// The states in the order that a job passes through them, so that a job which advances during the
+/// scan is still met in a later state. A job that goes back from `Sending` to `Queued` is found by
+/// the erasure's next pass.
 const STATES: [JobState; 6] = [
     JobState::Queued,
     JobState::Sending,
@@ -41,7 +42,8 @@ pub(crate) struct QueueScan {
     after: Option<ListPosition>,
 }
 
-/// An outbox, whatever its session is. Jobs may come and go without their data.
+/// An outbox as an erasure uses it, without its session type. The jobs that are passed to these
+/// methods or returned by them may lack their data.
 #[async_trait]
 pub(crate) trait ErasableMail: Send + Sync {
     fn location(&self) -> String;

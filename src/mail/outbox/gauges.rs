@@ -1,5 +1,5 @@
-//! A queue's gauges while none of its workers exports them, so that an alert tells of mail that
-//! nobody sends.
+//! Exports a queue's gauges while none of its workers does, so that an alert can still fire when
+//! mail piles up and no worker runs.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -9,24 +9,27 @@ use crate::Result;
 use crate::common::task::spawn;
 use crate::common::telemetry::{self, Exported, Levels};
 
-/// Longer than a worker's, since every process that has the outbox reads.
+/// Longer than a worker's interval, because every process that has the outbox reads the gauges.
 const INTERVAL: Duration = Duration::from_secs(15);
 
 /// Long enough for the first heartbeat of a worker that starts with the outbox.
 const FIRST_WAIT: Duration = Duration::from_secs(2);
 
-/// It sorts after every worker's id, so any of those that has a recorder takes the job over.
+/// The id under which an outbox competes to export the gauges. The lowest id wins and this one
+/// sorts after every worker's, so any worker with a metrics recorder takes over.
 const STAND_IN: &str = "~";
 
 impl<S: Send + 'static> Outbox<S> {
-    /// Goes on for as long as the outbox or a clone of it lives.
+    /// Spawns the task that exports the gauges. It runs for as long as the outbox or a clone of it
+    /// lives.
     pub(super) fn stand_in_for_workers(&self) {
         if cfg!(feature = "metrics") {
             spawn(export(Arc::downgrade(&self.0)));
         }
     }
 
-    /// The command answers for the whole store, and an application for its own queue.
+    /// The gauges that no worker exports. An operator's outbox, as in the `relaybus` command,
+    /// covers every queue of the store. An application's outbox covers only its own queue.
     async fn unreported_levels(self) -> Result<Vec<Levels>> {
         let queues = if self.0.is_for_operator { self.every_queue().await? } else { vec![self] };
         let mut levels = Vec::new();

@@ -50,7 +50,7 @@ pub(super) struct OutboxState<S> {
     pub vault: Vault,
     pub audit: Option<Arc<dyn AuditSink<S>>>,
     pub audit_is_strict: bool,
-    /// This program's setting. What is in force is in the store.
+    /// This program's own setting. The retention in force is the one in the store.
     own_retention: Option<MailRetention>,
     is_for_operator: bool,
     sealing: Sealing,
@@ -86,7 +86,8 @@ impl<S: Send + 'static> Outbox<S> {
     async fn record_in(&self, session: &mut S, entries: &[Entry]) -> Result<()> {
         let Some(sink) = &self.0.audit else { return Ok(()) };
         let Err(error) = sink.record(Some(session), entries).await else { return Ok(()) };
-        // A failed write has aborted the transaction, however lenient the audit is.
+        // A failed database write has aborted the caller's transaction, so the error must be
+        // returned even if the audit is not strict.
         let has_aborted =
             matches!(error, Error::Database(_) | Error::Write { .. } | Error::Conflict);
         if self.0.audit_is_strict || has_aborted {

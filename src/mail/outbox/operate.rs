@@ -34,7 +34,7 @@ impl<S: Send + 'static> Outbox<S> {
         self.get_all(listed.iter().map(|job| job.id.clone()).collect()).await
     }
 
-    /// Of any queue.
+    /// The jobs with these ids, whichever queue of the store they are in.
     pub(crate) async fn get_all(&self, ids: Vec<JobId>) -> Result<Vec<Job>> {
         if ids.is_empty() {
             return Ok(Vec::new());
@@ -65,7 +65,7 @@ impl<S: Send + 'static> Outbox<S> {
         List::new(read, position_of)
     }
 
-    /// The first `limit` jobs after a place that the filter selects.
+    /// The first `limit` jobs that the filter selects, starting after the cursor `after`.
     pub(super) async fn find(
         &self,
         filter: &Jobs,
@@ -118,7 +118,7 @@ impl<S: Send + 'static> Outbox<S> {
         self.set_pause(scope, Some(Timestamp::NEVER)).await
     }
 
-    /// The same for a limited time. It does not shorten a longer pause.
+    /// Like [`pause`](Self::pause), for a limited time. It does not shorten a longer pause.
     pub async fn pause_for(&self, scope: Scope, span: Duration) -> Result<()> {
         let until = self.0.synced().await? + span;
         self.set_pause(scope, Some(until.min(Timestamp::NEVER))).await

@@ -1,5 +1,6 @@
-//! What the processes of a queue must agree on. Each one compares its settings with the stored
-//! policy when it connects, adds what is its to say, and is refused if it would do harm.
+//! The settings that all processes of a queue must agree on. When a process connects, it compares
+//! its own settings with the stored policy and adds them to it. It is refused if they conflict with
+//! the policy in a way that would do harm.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
@@ -12,7 +13,8 @@ use crate::mail::JobState;
 use crate::mail::store::{Count, KeyFingerprint, OutboxStore, QueuePolicy};
 use crate::{Error, Result, mongo};
 
-/// Each try fails only because another process has stored its own change.
+/// The most tries at the compare-and-set of the policy. A try fails only if another process has
+/// stored its own change first.
 const MAX_TRIES: usize = 100;
 
 const UNFINISHED: [JobState; 2] = [JobState::Queued, JobState::Sending];
@@ -25,7 +27,8 @@ const UNSEALED_MAX_AGE: Duration = Duration::from_secs(10);
 /// Whether a process without a codec may enqueue.
 pub(super) enum Sealing {
     AsConfigured,
-    /// This process has no codec. It holds when the queue was last found not to be sealed.
+    /// This process has no codec, and must check that the queue is not sealed. The value is the
+    /// time of the last check that passed.
     Watched(Mutex<Option<Timestamp>>),
     /// This process ends the queue's sealing.
     Ended,
@@ -81,9 +84,10 @@ impl<S: Send + 'static> OutboxState<S> {
             None if !has_finished => add_default_retention(policy),
             None => {}
         }
-        // Jobs that are older than the policy do not tell how their ids were made. A process at
-        // default settings may be a worker that never had the secret, so it has no say until it
-        // enqueues a mail with a key. Otherwise it could lock out the producers.
+        // If the queue had jobs before it had a policy, nothing tells how their ids were derived. A
+        // process with default id settings may be a worker that was never given the secret, so it
+        // stores no fingerprint until it enqueues a mail with a key. Otherwise its fingerprint
+        // could lock out the producers.
         if is_new || policy.ids.is_some() || !self.ids.is_default() {
             self.add_ids(policy)?;
         }
@@ -106,7 +110,8 @@ impl<S: Send + 'static> OutboxState<S> {
         Err(Error::invalid("id secret", problem))
     }
 
-    /// A worker with the wrong secret under a key's id would take good mail for forged.
+    /// Stores a fingerprint of each signing key, and refuses a key whose id is known with another
+    /// secret. A worker with the wrong secret would fail valid mail as forged.
     fn add_signing_keys(&self, policy: &mut QueuePolicy) -> Result<()> {
         for key in &self.vault.signing_keys {
             let own = KeyFingerprint { id: key.id().into(), fingerprint: key.fingerprint() };
@@ -186,7 +191,8 @@ pub(super) async fn amend<S: Send + 'static>(
 }
 
 impl<S: Send + 'static> Outbox<S> {
-    /// Stores the default retention, if the queue has none and no history that this would purge.
+    /// Stores the default retention, unless the queue already has a retention, or has finished jobs
+    /// that the default might purge.
     #[cfg(all(feature = "bullmq", feature = "cli"))]
     pub(crate) async fn begin_retention(&self) -> Result<()> {
         if !self.0.has_jobs(&FINISHED).await? {
@@ -227,7 +233,8 @@ impl<S: Send + 'static> Outbox<S> {
         Ok(())
     }
 
-    /// Comes before an id is derived from a key. It asks the store at most until it has succeeded once.
+    /// Checks that this process derives ids as the queue's policy says. Call it before deriving an
+    /// id from a key. After its first success it does not ask the store again.
     pub(super) async fn agree_on_ids(&self) -> Result<()> {
         if !self.0.has_agreed_ids.load(Ordering::Acquire) {
             self.0.amend_policy(|policy| self.0.add_ids(policy)).await?;
@@ -243,7 +250,7 @@ fn add_default_retention(policy: &mut QueuePolicy) {
     }
 }
 
-/// Whether a write failed because the database's user may only look.
+/// Whether a write failed because the database user has only read access.
 pub(in crate::mail) fn is_read_only(error: &Error) -> bool {
     matches!(error, Error::Database(error) if mongo::code_of(error) == Some(mongo::UNAUTHORIZED))
 }

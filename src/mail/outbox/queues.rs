@@ -6,7 +6,8 @@ use super::{Outbox, OutboxState};
 use crate::Result;
 
 impl<S: Send + 'static> Outbox<S> {
-    /// This outbox, and then one for each other queue that has any job. Those can only inspect and repair.
+    /// This outbox, followed by one for each other queue that has any job. The added outboxes are
+    /// for inspecting and repairing, and cannot enqueue.
     pub(crate) async fn every_queue(&self) -> Result<Vec<Self>> {
         let names = self.call(|o| async move { o.store.queues().await }).await?;
         let other = |queue| {

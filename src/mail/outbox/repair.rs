@@ -33,8 +33,9 @@ impl<S: Send + 'static> Outbox<S> {
         self.repair(self.require(&id.into()).await?, JobAction::Resolve(resolution)).await
     }
 
-    /// The same, unless the job has changed since it had this [`revision`](Progress::revision). Pass
-    /// the one that the operator saw, so that no decision rests on a state that is gone.
+    /// Like [`resolve`](Self::resolve), but fails if the job has changed since it had this
+    /// [`revision`](Progress::revision). Pass the revision that the operator saw, so that no
+    /// decision rests on an outdated state.
     pub async fn resolve_unchanged(
         &self,
         id: impl Into<JobId>,
@@ -45,14 +46,15 @@ impl<S: Send + 'static> Outbox<S> {
         self.repair(job, JobAction::Resolve(resolution)).await
     }
 
-    /// Calls off a queued mail for good, or dismisses a failed one. Its key still holds.
+    /// Cancels a queued mail for good, or dismisses a failed one. Its idempotency key stays taken.
     ///
     /// A worker that is preparing the mail does not hand it over. One that may have gone out is refused.
     pub async fn cancel(&self, id: impl Into<JobId>) -> Result<()> {
         self.repair(self.require(&id.into()).await?, JobAction::Cancel).await
     }
 
-    /// The same, unless the job has changed since it had this [`revision`](Progress::revision).
+    /// Like [`cancel`](Self::cancel), but fails if the job has changed since it had this
+    /// [`revision`](Progress::revision).
     pub async fn cancel_unchanged(&self, id: impl Into<JobId>, revision: &str) -> Result<()> {
         self.repair(self.require_unchanged(&id.into(), revision).await?, JobAction::Cancel).await
     }
@@ -83,7 +85,8 @@ impl<S: Send + 'static> Outbox<S> {
         Ok(())
     }
 
-    /// Gives each job its new progress unless it has changed since it was read, and counts those.
+    /// Stores each job's new progress, unless the job has changed since it was read. Returns how
+    /// many were stored.
     pub(super) async fn store_repairs(
         &self,
         repairs: Vec<(Job, Progress)>,
@@ -116,7 +119,7 @@ impl<S: Send + 'static> Outbox<S> {
 }
 
 impl JobAction {
-    /// Says what is wrong, unless the action is for jobs in this state.
+    /// Fails with an explanation if the action does not apply to jobs in this state.
     pub fn check_state(self, state: JobState) -> Result<(), String> {
         use JobState::{DeliveryUnknown, Failed, Queued};
         let rule = match (self, state) {
@@ -185,7 +188,8 @@ fn resolved(mut progress: Progress, resolution: Resolution, now: Timestamp) -> P
             progress.finished(JobState::Accepted, now.into())
         }
         Resolution::Accepted => {
-            // A provider's refusal of a recipient stands, unless there is nobody else to mean.
+            // The operator's decision applies to the pending recipients, and rejected ones stay
+            // rejected. If none is pending, it can only mean the rejected ones.
             let meant = if progress.recipients.contains(&Pending) { Pending } else { Rejected };
             progress.move_recipients(&[meant], Accepted);
             progress.finished(JobState::Accepted, now.into())

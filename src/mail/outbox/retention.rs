@@ -13,7 +13,8 @@ use crate::{Result, limits};
 
 const PAGE_JOBS: usize = 1000;
 
-/// How long after its job has finished a key still makes a duplicate, whatever the retention.
+/// How long after a job has finished its idempotency key still detects duplicates, even if the
+/// retention is shorter.
 const KEY_RETENTION: Duration = Duration::from_hours(30 * 24);
 
 /// How long finished jobs are kept.
@@ -70,8 +71,8 @@ impl MailRetention {
         }
     }
 
-    /// Adds this program's setting. Another under the same name may be another service's, so it stays until
-    /// it lapses.
+    /// Adds this program's setting to the policy. A different setting under this program's name may
+    /// belong to another service with that name, so it stays until it lapses.
     pub(super) fn declare_in(&self, policy: &mut QueuePolicy, now: Timestamp) {
         let own = self.setting_of(Some(program::name()), Some(now));
         policy.retentions.retain(|it| it.program.is_some());
@@ -84,7 +85,8 @@ impl MailRetention {
         }
     }
 
-    /// Declares it again, unless an operator has replaced it.
+    /// Refreshes the declaration time of this program's setting, so that it does not lapse. If an
+    /// operator has replaced the setting, this does nothing.
     async fn declare_again<S: Send + 'static>(
         &self,
         store: &SharedStore<S>,
@@ -113,8 +115,8 @@ impl MailRetention {
     }
 }
 
-/// Gives a stored setting the time of `own`, and says whether there is one. A recent time stays, so that many
-/// processes make few writes.
+/// Finds the stored setting that equals `own`, refreshes its declaration time, and returns whether
+/// it found one. A recent time is left unchanged, so that many processes cause few writes.
 fn renew(policy: &mut QueuePolicy, own: &MailRetentionSetting) -> bool {
     let Some(stored) = policy.retentions.iter_mut().find(|it| it.is_same_but_for_time(own)) else {
         return false;
@@ -186,7 +188,8 @@ impl<S: Send + 'static> OutboxState<S> {
         });
     }
 
-    /// Read anew for each batch of jobs, since data that was dropped cannot be brought back.
+    /// The stored `keep_data` setting. It is read anew for each batch of jobs and never cached,
+    /// because data that a stale setting has dropped cannot be brought back.
     pub(in crate::mail) async fn keep_data(&self) -> Result<KeepData> {
         Ok(self.retention().await?.keep_data())
     }
@@ -235,7 +238,8 @@ impl<S: Send + 'static> Outbox<S> {
         let mut jobs = 0;
         for state in [JobState::Accepted, JobState::Cancelled, JobState::Failed] {
             loop {
-                // Read for each page, since somebody may lengthen it to stop this purge.
+                // Read the retention for each page, since an operator may lengthen it to stop this
+                // purge.
                 let Some(stored) = self.retention().await?.effective else {
                     self.0.warn_of_missing_retention();
                     return Ok(MailPurged { jobs });
@@ -255,7 +259,9 @@ impl<S: Send + 'static> Outbox<S> {
         Ok(MailPurged { jobs })
     }
 
-    /// Deletes a page of the jobs whose keys have run out too, or else retires a page of the others.
+    /// Purges one page of jobs. It first deletes jobs that are past both the retention and
+    /// `KEY_RETENTION`. If there are none, it retires jobs that are past only the retention, which
+    /// leaves stubs for their keys.
     async fn purge_page(
         &self,
         state: JobState,

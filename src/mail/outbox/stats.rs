@@ -33,7 +33,7 @@ pub struct MailStats {
     /// fault of their own. This is the lag to alert on.
     pub oldest_due: Option<Duration>,
     /// Why mail is put off: for each cause, the wait that began first. Its `id` is empty if the
-    /// cause is a pause or an outage that holds up no job in particular.
+    /// cause is a pause or an outage, which is not tied to one job.
     pub waits: Vec<Obstacle>,
     /// What is paused.
     pub pauses: Vec<MailPause>,
@@ -98,7 +98,8 @@ impl<S: Send + 'static> Outbox<S> {
         .await
     }
 
-    /// What the queue's gauges show, if it is this worker's job to read that.
+    /// The values for the queue's gauges. Only one process exports them, so this is empty if a live
+    /// worker with a metrics recorder has an id that sorts before `worker`.
     pub(in crate::mail) async fn levels(self, worker: String) -> Result<Vec<Levels>> {
         let live = self
             .call(|o| async move { o.store.heartbeats(&o.queue, o.now().into()).await })
@@ -126,7 +127,8 @@ impl<S: Send + 'static> Outbox<S> {
         self.is_idle_but_for(|_| false).await
     }
 
-    /// The same, leaving out the lanes that `is_blocked` names.
+    /// Like [`is_idle`](Self::is_idle), but ignores the due jobs of the lanes for which
+    /// `is_blocked` returns true.
     pub(in crate::mail) async fn is_idle_but_for(
         &self,
         is_blocked: impl Fn(&Lane) -> bool + Send + Sync + 'static,
@@ -139,8 +141,9 @@ impl<S: Send + 'static> Outbox<S> {
                 let mut due = lanes.iter().filter(|(_, due_at)| *due_at <= now);
                 Ok::<_, Error>(due.any(|(lane, _)| !gates.is_paused(lane) && !is_blocked(lane)))
             };
-            // Between two of these reads, a worker may lease a due job, or give a leased one back. With
-            // only one look at the due ones, such a job would be missed by both reads.
+            // Check for due jobs both before and after counting the leased ones. Between two reads
+            // a worker may lease a due job, or give a leased one back, and a single check would
+            // then miss that job in both reads.
             Ok(!has_due().await?
                 && o.store.count(&o.queue, Count::Leased, 1).await? == 0
                 && !has_due().await?)
@@ -149,7 +152,9 @@ impl<S: Send + 'static> Outbox<S> {
     }
 }
 
-/// Each try gives a job a new due time, so the lanes alone would hide how long it has waited.
+/// How long the oldest waiting job has waited. Each try gives a job a new due time, so the lanes'
+/// due times alone would understate that. Jobs that were put off therefore count from `queued_at`,
+/// unless they are only waiting out their own retry backoff.
 fn lag(due: &[(Lane, SystemTime)], put_off: &[Job], now: SystemTime) -> Option<Duration> {
     let late = put_off.iter().map(|job| &job.progress).filter(|progress| {
         progress.due_at <= now || progress.put_off_by() != Some(ObstacleKind::MailRetrying)

@@ -46,7 +46,8 @@ impl<S: Send + 'static> Outbox<S> {
                 obstacles.push(Obstacle { detail: Some(self.name_of(&scope)), ..paused });
             }
         }
-        // A mail with no need goes as soon as it is due, whatever put it off before.
+        // An earlier failure is still an obstacle only if the job has a need, is in doubt, or is
+        // not due yet. Any other job is sent as soon as a worker reaches it.
         let progress = &job.progress;
         let lasts = (progress.need.is_some() && !progress.suspect) || progress.is_in_doubt();
         match put_off_obstacle(job, now.into()) {
@@ -75,7 +76,8 @@ impl<S: Send + 'static> Outbox<S> {
     }
 }
 
-/// Why a job that a worker has tried is not through, counted from when it was first due.
+/// Why a job that a worker has tried is still unsent. The obstacle dates from when the job was
+/// first due.
 pub(super) fn put_off_obstacle(job: &Job, now: SystemTime) -> Option<Obstacle> {
     let progress = &job.progress;
     let until = (progress.due_at > now).then(|| progress.due_at.into());

@@ -25,10 +25,11 @@ pub enum Withdrawal {
 }
 
 impl<S: Send + 'static> Outbox<S> {
-    /// Cancels the mail with this tenant and idempotency key, if and only if the caller's transaction
-    /// commits. The key still holds, so the same mail cannot be enqueued under it again.
+    /// Cancels the mail with this tenant and idempotency key, if and only if the caller's
+    /// transaction commits. The key stays taken, so the mail cannot be enqueued under it again.
     ///
-    /// In a handler, `None` stands for the event's tenant first, since mail that is enqueued there has that.
+    /// In a handler, a `tenant` of `None` first looks under the event's tenant, which mail that is
+    /// enqueued in a handler inherits. It then looks for a mail without a tenant.
     ///
     /// If a worker reaches the mail at the same moment, one of them wins: the worker hands nothing
     /// over, or the transaction conflicts and its next try finds that it is too late.
@@ -68,7 +69,8 @@ impl<S: Send + 'static> Outbox<S> {
         let guard = Guard::Revision(job.progress.revision.clone());
         if has_failed {
             let mut progress = job.progress;
-            // The latest failure stays the one that tells why the mail failed.
+            // Insert the withdrawal before the latest failure, so that the latest one still tells
+            // why the mail failed.
             let cause = progress.failures.pop();
             progress.record(Failure::new(
                 codes::WITHDRAWN,

@@ -17,11 +17,11 @@ pub struct Heartbeat {
     pub program: String,
     /// When the worker counts as gone, unless it beats again.
     pub until: SystemTime,
-    /// The limit that it was given.
+    /// The send rate limit that it was configured with.
     pub rate_limit: Option<Rate>,
     /// Those of its transports that are down.
     pub outages: Vec<Outage>,
-    /// Whether that is all of them.
+    /// Whether all of its transports are down.
     pub is_blocked: bool,
     /// Whether its process has a recorder of metrics.
     #[serde(default)]

@@ -51,7 +51,7 @@ impl MemoryOutbox {
         }
     }
 
-    /// Goes through another client of its server from now on.
+    /// Switches this outbox to another client of the in-memory server.
     pub(crate) fn connect_through(&mut self, client: Client, clock: Arc<dyn Clock>) {
         self.clock = client.time_source(clock);
         self.client = client;

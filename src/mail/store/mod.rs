@@ -1,5 +1,5 @@
-//! Where an outbox keeps its jobs. Implement [`OutboxStore`] to keep them somewhere else, and hold
-//! it to `testing::outbox_contract`.
+//! Where an outbox keeps its jobs. Implement [`OutboxStore`] to keep them somewhere else, and test
+//! the implementation with `testing::outbox_contract`.
 
 #[cfg(feature = "bullmq")]
 mod bullmq;
@@ -41,7 +41,8 @@ pub trait OutboxStore: Send + Sync + 'static {
         Ok(())
     }
 
-    /// The same for a store that must know its queue. The outbox calls this one.
+    /// Like [`connect`](Self::connect), for a store that must know its queue. The outbox calls this
+    /// method, which by default calls `connect`.
     async fn connect_to(&self, queue: &str) -> Result<()> {
         let _ = queue;
         self.connect().await
@@ -59,8 +60,9 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// next [`sync_clock`](Self::sync_clock) should measure the time again.
     fn invalidate_clock(&self) {}
 
-    /// Stores each job whose id is free. For every other, it returns the job that has the id,
-    /// without failing the transaction. A session that is in no transaction must be refused.
+    /// Stores each job whose id is free, and answers `None` for it. For a job whose id is taken, it
+    /// answers with the existing job, without failing the transaction. A session that is in no
+    /// transaction must be refused.
     async fn insert(
         &self,
         session: Option<&mut Self::Session>,
@@ -70,7 +72,7 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// One job, unless it has been [retired](Self::retire).
     async fn get(&self, id: &JobId) -> Result<Option<Job>>;
 
-    /// The same for several, in any order.
+    /// Like [`get`](Self::get) for several ids. The jobs may come in any order.
     async fn get_all(&self, ids: &[JobId]) -> Result<Vec<Job>> {
         let mut jobs = Vec::new();
         for id in ids {
@@ -82,12 +84,12 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// The lanes that have [waiting](Progress::is_waiting) jobs, each with its soonest due time.
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>>;
 
-    /// Leases the jobs of each lane that have been due longest, and returns them as they are now.
-    /// It sets their token and their lease's end, and makes the token their revision.
+    /// Leases the jobs of each lane that have been due longest, and returns them as they are after
+    /// that write. It sets their token and their lease's end, and makes the token their revision.
     async fn claim(&self, claim: &Claim) -> Result<Vec<Job>>;
 
-    /// Moves the end of each lease that has this token and is live at `now`, and gives the job a new
-    /// revision. It changes nothing else. Says of each whether it did.
+    /// Extends to `until` each lease that has the given token and is live at `now`, and gives its
+    /// job a new revision. It changes nothing else. Returns for each lease whether it was extended.
     async fn renew(
         &self,
         leases: &[(JobId, String)],
@@ -95,16 +97,17 @@ pub trait OutboxStore: Send + Sync + 'static {
         until: SystemTime,
     ) -> Result<Vec<bool>>;
 
-    /// Applies each update whose guard holds. Says of each whether the job now has its revision,
-    /// which makes it safe to repeat. Those that make a job `Sending` must not be applied before
-    /// any other that precedes them.
+    /// Applies each update whose guard holds. Returns for each update whether its job now has the
+    /// update's revision, which makes the call safe to repeat. An update that makes a job `Sending`
+    /// must not be applied before any other update that precedes it in `updates`.
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>>;
 
     /// Jobs whose lease ended by `now`. Their data may be left out.
     async fn expired(&self, queue: &str, now: SystemTime, limit: usize) -> Result<Vec<Job>>;
 
-    /// Finished jobs in one state, by their finishing time and then their id, latest first, from
-    /// after the given pair. Their data may be left out.
+    /// A page of the finished jobs in one state, in descending order of their finishing time and
+    /// then their id. `after` is the cursor: the time and id of the previous page's last job. The
+    /// jobs' data may be left out.
     async fn finished(
         &self,
         queue: &str,
@@ -113,7 +116,7 @@ pub trait OutboxStore: Send + Sync + 'static {
         limit: usize,
     ) -> Result<Vec<Job>>;
 
-    /// Up to `limit` jobs that answer these events. Their data may be left out.
+    /// Up to `limit` jobs that the handlers of these events enqueued. Their data may be left out.
     async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>>;
 
     /// Counts jobs, and stops at `limit`.
@@ -131,8 +134,8 @@ pub trait OutboxStore: Send + Sync + 'static {
     /// The pauses that last beyond `now`, and when the send rate allows the next mail.
     async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates>;
 
-    /// Makes a pause last at least until the given time, or ends it. Store the scope through
-    /// `serde`, and those of later releases will work too.
+    /// Makes a pause last at least until the given time, or ends it if `until` is `None`. Store the
+    /// scope through `serde`, so that scopes which later releases add will work too.
     async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()>;
 
     /// Books `span` of sending time, from the end of the last booking or from `now`, whichever is
@@ -152,8 +155,9 @@ pub trait OutboxStore: Send + Sync + 'static {
         Ok(())
     }
 
-    /// The same as [`finished`](Self::finished), for any state. A job that is not finished counts
-    /// as finished in 1970. Only the filter's state is binding: the outbox tests the rest itself.
+    /// Like [`finished`](Self::finished), for any state. In the order and the cursor, a job that is
+    /// not finished has the Unix epoch as its finishing time. A store must apply the filter's
+    /// state, and may ignore the rest of the filter, which the outbox applies itself.
     ///
     /// By default, only finished jobs can be listed.
     async fn find(
@@ -184,11 +188,13 @@ pub trait OutboxStore: Send + Sync + 'static {
         Err(lacks("update_in", "withdraw a mail in a transaction"))
     }
 
-    /// The same as [`purge`](Self::purge), except that each job which is not
-    /// [keyless](Job::keyless) leaves a stub that only `insert` and `get_in` see. A stub has the
-    /// job's id, queue, state, finishing time and digest, and whether that is sealed.
+    /// Like [`purge`](Self::purge), except that each job which is not [keyless](Job::keyless)
+    /// leaves a stub, so that its idempotency key stays taken. Only `insert` and `get_in` see
+    /// stubs. A stub has the job's id, queue, state, finishing time and digest, and whether the
+    /// digest is sealed.
     ///
-    /// By default it only drops the jobs' data and counts none, so they stay while their keys hold.
+    /// By default it only drops the jobs' data and returns 0, so the jobs themselves stay until
+    /// their keys expire.
     async fn retire(
         &self,
         queue: &str,
@@ -236,17 +242,18 @@ pub trait OutboxStore: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Names all that one erasure covers: the whole store if it answers [`of_lineage`](Self::of_lineage), and otherwise
-    /// this queue. It must be the same in every process, and hold no secret. A bus whose handlers have enqueued here
-    /// remembers it, and refuses an erasure that leaves it out.
+    /// A name for the jobs that an erasure through this outbox covers: the whole store if it
+    /// implements [`of_lineage`](Self::of_lineage), and otherwise this queue. The name must be
+    /// equal in every process, and hold no secret. A bus whose handlers have enqueued here
+    /// remembers the name, and refuses an erasure that does not include this outbox.
     fn location(&self, queue: &str) -> String {
         format!("queue:{queue}")
     }
 
     /// Whether the store sorts jobs into lanes by tenant and priority, as it does by default.
     ///
-    /// One that does not has a single lane, which it serves by priority. Its tenants then take no turns,
-    /// and none can be paused.
+    /// A store that does not has a single lane, which it serves by priority. Tenants are then not
+    /// scheduled fairly, and a single tenant cannot be paused.
     fn has_lanes_by_tenant(&self) -> bool {
         true
     }
@@ -275,7 +282,8 @@ pub trait OutboxStore: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// The same, for a caller whose transaction holds a connection, and must not wait for another.
+    /// Like [`policy`](Self::policy), for a caller whose transaction holds a connection and must
+    /// not wait for a second one.
     async fn policy_in(
         &self,
         session: &mut Self::Session,
@@ -310,8 +318,9 @@ pub trait OutboxStore: Send + Sync + 'static {
     }
 }
 
-/// Works back from `cutoff` to the jobs that an earlier purge has done. Their revision marks those,
-/// since a list need not show whether a job has its data.
+/// Drops the data of the jobs that finished by `cutoff`, latest first, and stops at a page that an
+/// earlier purge has already handled. Handled jobs are marked by a special revision, because a
+/// listed job may come without its data even if it still has some.
 async fn drop_data_of_old<T: OutboxStore + ?Sized>(
     store: &T,
     queue: &str,

@@ -11,7 +11,8 @@ use crate::mail::JobState;
 pub struct QueuePolicy {
     /// How often it has been stored.
     pub revision: i64,
-    /// Empty while a queue that had jobs before it had a policy awaits its owner's setting.
+    /// The retention settings. If the queue had jobs before it had a policy, this stays empty until
+    /// a retention is set explicitly.
     pub(in crate::mail) retentions: Vec<MailRetentionSetting>,
     /// A fingerprint of how ids derive from keys.
     pub(in crate::mail) ids: Option<String>,
@@ -23,12 +24,13 @@ pub struct QueuePolicy {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(in crate::mail) struct MailRetentionSetting {
-    /// Who set it. The defaults of a new queue have nobody.
+    /// The program that set it, or `None` for the defaults of a new queue.
     pub program: Option<String>,
     pub accepted_millis: i64,
     pub failed_millis: i64,
     pub keep_data: KeepData,
-    /// When a process last declared it. An operator's has the end of time, and that of release 2 none.
+    /// When a process last declared the setting. An operator's setting has `Timestamp::NEVER`, so
+    /// that it never lapses. A setting that release 2 stored has `None`.
     #[serde(default)]
     pub declared_at_millis: Option<i64>,
 }
@@ -45,7 +47,8 @@ pub(in crate::mail) struct KeyFingerprint {
     pub fingerprint: String,
 }
 
-/// Which finished jobs keep their addresses, content and attachments. They sort from least to most.
+/// Which finished jobs keep their addresses, content and attachments. The variants sort from
+/// keeping the least to keeping the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]

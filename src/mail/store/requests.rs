@@ -14,7 +14,7 @@ pub struct Lane {
     pub tenant: Option<String>,
     /// The priority.
     pub priority: Priority,
-    /// The jobs' [`need`](Progress::need). A worker that lacks it passes over the whole lane.
+    /// The jobs' [`need`](Progress::need). A worker that cannot meet the need skips the whole lane.
     pub need: Option<String>,
 }
 
@@ -49,7 +49,8 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// A test for the sizes of jobs in the order that they are taken: whether each still fits.
+    /// A function that applies the claim's byte limit. Call it with each job's size, in the order
+    /// that the jobs are taken, and it says whether that job still fits. The first job always does.
     pub fn fits(&self) -> impl FnMut(usize) -> bool + use<> {
         let limit = self.bytes;
         let mut taken = None;
@@ -139,7 +140,7 @@ impl Count {
     }
 }
 
-/// What holds a queue back.
+/// What holds a queue's mail back: its pauses, and the time that is booked under its send rate.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Gates {

@@ -40,20 +40,23 @@ pub(super) struct Connection {
     /// Since when this process has found the server at its `maxmemory`.
     pub full_since: Mutex<Option<SystemTime>>,
     pub unfinished: UnfinishedIds,
-    /// The same, with the jobs that are in no list.
+    /// Like `unfinished`, but for erasures, so it also has the jobs that are in none of BullMQ's
+    /// lists.
     pub erasable: UnfinishedIds,
     /// Set once a server that hides its `appendfsync` has confirmed a write.
     has_confirmed: OnceCell<()>,
 }
 
 impl Connection {
-    /// It writes nothing, so a mistyped name leaves no trace, and a full server lets an operator in.
+    /// Connects without writing anything, so that a mistyped queue name leaves no keys behind, and
+    /// an operator can connect to a server that is out of memory.
     pub async fn open(location: Location, queue: &str) -> Result<Self> {
         if queue.contains(':') {
             return Err(Error::invalid("queue name", "BullMQ allows no `:` in it"));
         }
         let key_prefix = format!("{}:{queue}:", location.prefix);
-        // BullMQ would try again for half a minute before it told the cause.
+        // First try a plain connection, which fails fast. BullMQ would retry for half a minute
+        // before it reported the cause.
         let config = redis::AsyncConnectionConfig::new()
             .set_connection_timeout(Some(CONNECT_WAIT))
             .set_response_timeout(Some(CONNECT_WAIT));
@@ -97,7 +100,8 @@ impl Connection {
         call.invoke_async(&mut self.redis.connection()).await.map_err(redis_error)
     }
 
-    /// The same, and waits until the writes are on the server's disk and replica, if it has those.
+    /// Like `run`, but also waits until the writes are on the server's disk and replica, if it has
+    /// those.
     pub async fn run_durably<T: FromRedisValue>(
         &self,
         operation: &'static str,
@@ -123,7 +127,8 @@ impl Connection {
         let durability = self.durability().await?;
         durability.check(self.accepts_data_loss)?;
         if durability.hides_appendfsync() {
-            // With `appendfsync no`, each enqueue would be stored and then fail.
+            // The hidden setting may be `appendfsync no`. Each enqueue would then be stored, and
+            // yet fail at its confirmation. Find that out once, with a harmless write.
             self.has_confirmed.get_or_try_init(|| self.run_durably("touch", json!({}))).await?;
         }
         Ok(())
@@ -164,8 +169,9 @@ struct Write {
     confirmations: Vec<Cmd>,
 }
 
-/// The server confirms only the writes of the same connection, and answers nothing else there meanwhile,
-/// which can last a second. So these writes have a connection of their own, and share each confirmation.
+/// Batches the writes that need `WAITAOF` or `WAIT`. Those commands confirm only the writes of
+/// their own connection, and block it meanwhile, which can last a second. So these writes have a
+/// separate connection, and each batch shares one confirmation.
 struct ConfirmedWrites {
     redis: RedisConnection,
     key_prefix: String,
@@ -191,7 +197,8 @@ impl ConfirmedWrites {
     async fn write(&self, writes: &[Write]) -> RedisResult<Vec<Answer>> {
         let connection = &mut self.redis.connection();
         if std::mem::replace(&mut *lock(&self.used_at), Instant::now()).elapsed() > IDLE {
-            // Only a failed command makes the client connect again.
+            // The idle connection may have been closed, and the client reconnects only after a
+            // command has failed. Let a `PING` take that failure, and not the writes.
             let _ = redis::cmd("PING").exec_async(connection).await;
         }
         let mut pipeline = redis::pipe();

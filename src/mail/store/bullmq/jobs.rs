@@ -84,7 +84,8 @@ impl Connection {
         for fields in self.run::<Vec<Fields>>("claim", arguments).await? {
             let StoredJob { mut job, foreign_key, foreign_time, is_misplaced_low, .. } =
                 fields.decode(&self.queue);
-            // Somebody may have promoted it.
+            // Somebody may have promoted the job in BullMQ, so it counts as due even if its stored
+            // due time is later. Only a `scheduledAt` in another program's data overrides that.
             job.progress.due_at = foreign_time.unwrap_or(job.progress.due_at.min(claim.now));
             let earlier = match foreign_key {
                 Some(key) => self.earlier_with_key(&job, &key).await?,
@@ -98,7 +99,8 @@ impl Connection {
                     progress.record(Failure::new(codes::DUPLICATE, message, claim.now.into()));
                     progress.finished(JobState::Cancelled, claim.now)
                 }
-                // BullMQ knows nothing of a `scheduledAt` or a `priority` in the data.
+                // BullMQ ignores a `scheduledAt` or a `priority` in the job's data, so it may have
+                // served the job too early. Put the job back with that time and priority.
                 None if progress.due_at > claim.now || is_misplaced_low => progress.waiting(),
                 earlier => {
                     let reused = earlier.map(|it| Error::KeyReused { job: it.id.to_string() });
@@ -116,7 +118,9 @@ impl Connection {
         Ok(jobs)
     }
 
-    /// Gives another program's job the id that its key stands for, or returns the job that has it.
+    /// Deduplicates a job that another program added. It reserves the id that the job's idempotency
+    /// key derives to, by storing a stub there. If an earlier job has that id or has reserved it,
+    /// that job is returned.
     async fn earlier_with_key(&self, job: &Job, key: &str) -> Result<Option<Job>> {
         let id = Ids::default().of_key(&self.queue, job.tenant.as_deref(), key)?;
         let stub = stored::stub(&Job { id: id.as_str().into(), ..job.stub() }, job.scheduled_at);

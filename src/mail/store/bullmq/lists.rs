@@ -21,18 +21,20 @@ const SCAN_IDS: usize = 10_000;
 /// How long the later pages of a list use the ids that its first page read.
 const IDS_KEPT: Duration = Duration::from_secs(30);
 
-/// The ids of all unfinished jobs, as last read. BullMQ has no index by id, and to read them for each page
-/// would make a walk through the queue quadratic.
+/// A cache of the ids of all unfinished jobs. BullMQ has no index by id, and reading all ids for
+/// each page would make a listing of the whole queue take quadratic time.
 #[derive(Default)]
 pub(super) struct UnfinishedIds(tokio::sync::Mutex<Weak<BTreeSet<String>>>);
 
-/// The arguments for the entries of a state that sort before `end`.
+/// The script's arguments for a range of the index of finished jobs: the entries of `state` that
+/// sort before `end`.
 fn range(state: &str, end: Option<(SystemTime, JobId)>, limit: usize) -> Value {
     let end = end.map_or_else(|| format!("{state};"), |(time, id)| entry(state, time, &id));
     json!({ "from": format!("[{state}:"), "to": format!("({end}"), "limit": limit })
 }
 
-/// An erasure cannot tell whose a job is if its data is too large to read.
+/// Fails an erasure's search if a job's data could not be read, because nothing then tells whose
+/// data the job holds.
 pub(super) fn check_searchable(filter: &Jobs, jobs: &[Job]) -> Result<()> {
     let Some(job) = jobs.iter().find(|job| filter.is_for_erasure && stored::is_unread(job)) else {
         return Ok(());
@@ -96,7 +98,9 @@ impl Connection {
         Ok(jobs)
     }
 
-    /// One read runs at a time, so no page gets ids from before its list began.
+    /// The ids of the unfinished jobs. A first page reads them anew, and later pages use the cache.
+    /// The lock allows one read at a time, so an older read cannot overwrite a newer one, and no
+    /// page gets ids from before its listing began.
     async fn unfinished_ids(
         &self,
         is_for_erasure: bool,
@@ -108,8 +112,9 @@ impl Connection {
             return Ok(ids);
         }
         let mut ids = BTreeSet::new();
-        // In the order that a job passes through them, so that none slips by. A resume moves `paused` to
-        // `wait`, and a pause moves it back.
+        // Read BullMQ's lists in the order that a job passes through them, so that a job which
+        // moves meanwhile is not missed. `paused` is read twice, because a resume moves it to
+        // `wait` and a pause moves it back.
         for set in ["waiting-children", "delayed", "prioritized"] {
             self.scan_set(set, &mut ids).await?;
         }
@@ -187,8 +192,9 @@ impl Connection {
         })
     }
 
-    /// Deletes up to `limit` jobs or stubs that finished by `cutoff`, and counts them. A stub whose job is
-    /// still there is kept, and dated `now`.
+    /// Deletes up to `limit` jobs or stubs that finished by `cutoff`, and counts them. A stub that
+    /// holds the idempotency key of a job which still exists is kept, and its date is moved to
+    /// `now`.
     pub async fn delete_old(
         &self,
         old: Old,

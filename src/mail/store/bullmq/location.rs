@@ -40,7 +40,8 @@ impl Location {
         let mut client = Client::open(url).map_err(malformed)?;
         let mut options = RedisConnectionOptions { url: url.into(), ..Default::default() };
         let address = client.get_connection_info().addr();
-        // Clients in other languages obey this, so ignoring it would put the queue in another database.
+        // Clients in other languages obey a `db` in the query, but this client does not. Ignoring
+        // it would put the queue in another database than theirs.
         let database = client.get_connection_info().redis_settings().db().to_string();
         if option(url, "db").is_some_and(|named| named != database) {
             return Err(invalid("give the database as its path, such as /2, in place of `db`"));
@@ -80,8 +81,8 @@ pub(super) fn prefix_of(url: &str, given: Option<&str>) -> Result<String> {
     Ok(prefix.into())
 }
 
-/// The system's roots and those in the file `ca`, as PEM. With none at all, the client's own public
-/// roots count.
+/// The system's root certificates and those in the file `ca`, as PEM. If there are none at all, it
+/// returns `None`, and the Redis client uses its built-in public roots.
 fn trusted_roots(ca: Option<&str>) -> Result<Option<Vec<u8>>> {
     // One certificate that cannot be a root would make the client refuse them all.
     let usable = |mut roots: Vec<CertificateDer<'static>>| {

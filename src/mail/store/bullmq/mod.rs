@@ -1,7 +1,9 @@
 //! An outbox on BullMQ.
 //!
-//! BullMQ's own crate connects. Its scripts cannot fence a write of a job's progress by the job's lock, or
-//! move a job in the same step, and they lose jobs beside version 5. So `queue.lua` works on BullMQ's keys.
+//! BullMQ's own crate is used only to connect. Its scripts cannot guard a write of a job's progress
+//! by the job's lock, or move the job between lists in that same step, and they lose jobs when
+//! BullMQ 5 uses the queue too. So this module's own script, `queue.lua`, works on BullMQ's keys
+//! directly.
 
 mod audit;
 mod connection;
@@ -98,7 +100,8 @@ impl BullMqOutbox {
         connected(&self.connection)
     }
 
-    /// The connection for enqueueing and for what a worker does. The server's settings may have changed.
+    /// The connection for enqueueing and for a worker's calls. It first checks again that the
+    /// server will not lose mail, because the server's settings may have changed.
     async fn safe_connection(&self) -> Result<&Connection> {
         let connection = self.connection()?;
         connection.check_keeps_mail().await?;
@@ -117,7 +120,7 @@ impl BullMqOutbox {
         location::option(&self.url, "prefix").is_some()
     }
 
-    /// Says so if no producer or worker has ever used the queue.
+    /// A message for the operator if no producer or worker has ever used the queue.
     pub(crate) async fn absence(&self) -> Result<Option<String>> {
         let connection = self.connection()?;
         let keys = ["meta", "id", settings::SETTINGS].map(|name| connection.key(name));
@@ -183,7 +186,7 @@ impl OutboxStore for BullMqOutbox {
         Ok(found.into_iter().flatten().filter(|it| it.stub_of.is_none()).map(|it| it.job).collect())
     }
 
-    /// It leaves out the server, which each process may know by another address.
+    /// The name leaves out the server, because each process may reach it by a different address.
     fn location(&self, queue: &str) -> String {
         let prefix = location::prefix_of(&self.url, self.prefix.as_deref()).unwrap_or_default();
         format!("bullmq:{prefix}:{queue}")

@@ -1,4 +1,4 @@
-//! What Redis or Valkey does to keep its keys.
+//! Checks that Redis or Valkey is configured not to lose keys.
 
 use std::collections::HashMap;
 
@@ -6,10 +6,11 @@ use redis::{ErrorKind, InfoDict, RedisResult, Value};
 
 use crate::{Error, Result};
 
-/// Below the client's wait for an answer.
+/// The timeout of `WAITAOF` and `WAIT`. It is shorter than the client's own timeout for a response.
 const CONFIRM_MILLIS: u32 = 5000;
 
-/// As far as the server lets a client ask.
+/// The server's settings for eviction, persistence and replication, as far as it lets this client
+/// read them.
 #[derive(Clone)]
 pub(super) struct Durability {
     eviction_policy: Option<String>,

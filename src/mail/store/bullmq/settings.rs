@@ -32,7 +32,8 @@ impl Connection {
         })
     }
 
-    /// A pause without an end is BullMQ's own, so its tools show it and can end it.
+    /// A pause without an end is stored as BullMQ's own pause, so that BullMQ's tools show it and
+    /// can end it.
     pub async fn set_pause(&self, until: Option<SystemTime>, now: SystemTime) -> Result<()> {
         let operation = match until.map(Timestamp::from) {
             Some(Timestamp::NEVER) => "pause",
@@ -59,7 +60,8 @@ impl Connection {
         self.run_durably("replace_policy", arguments).await
     }
 
-    /// A full server stops the worker as a transport that is down does, so the heartbeat tells of both alike.
+    /// Stores a heartbeat. A server at its `maxmemory` stops the worker just as a transport outage
+    /// does, so the heartbeat reports it as an outage.
     pub async fn beat(&self, heartbeat: &Heartbeat, now: SystemTime) -> Result<()> {
         let has_room: bool = self.run("has_room", json!({})).await?;
         let full_since = {

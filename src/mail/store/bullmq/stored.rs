@@ -16,7 +16,8 @@ use crate::mail::vault::VERSION;
 use crate::mail::{Job, JobId, JobState, Priority, Progress, job_file};
 use crate::{Error, ObstacleKind, Result, limits};
 
-/// The most data that is read of one job. An envelope escapes its mail once more.
+/// The most data that is read of one job. It exceeds the limit of a stored mail, because an
+/// envelope holds the mail's JSON as a string, which escapes it a second time.
 pub(super) const MAX_DATA_BYTES: usize = 4 * limits::MAIL_STORED_BYTES;
 
 /// The digest of a job whose data is too large to read, or no text.
@@ -40,7 +41,8 @@ pub(super) struct StoredJob {
     pub stub_of: Option<String>,
     /// The idempotency key in another program's job, whose id does not derive from it.
     pub foreign_key: Option<String>,
-    /// The `scheduledAt` in another program's job, if nothing has been stored about that since.
+    /// The `scheduledAt` in another program's job, as long as no progress has been stored for the
+    /// job.
     pub foreign_time: Option<SystemTime>,
     /// Whether another program's job has a low priority in its data, and BullMQ knows of none.
     pub is_misplaced_low: bool,
@@ -103,7 +105,8 @@ impl Fields {
             job.priority = self.priority;
         }
         job.keyless |= is_numbered(&self.id);
-        // A copy under another id or in another queue must fail its signature.
+        // Use the id and the queue under which Redis holds the job, and not those in its data. A
+        // job that was copied to another id or queue then fails its signature check.
         job.id = self.id.into();
         job.queue = queue.into();
         let first_revision = job.progress.revision.clone();
@@ -125,7 +128,8 @@ impl Fields {
         }
     }
 
-    /// With the key and the time in its data.
+    /// Parses a job that another program added. Returns it with the idempotency key and the
+    /// `scheduledAt` from its data.
     fn foreign(&self, queue: &str) -> Result<(Job, Option<String>, Option<SystemTime>)> {
         check_job_id(&self.id)?;
         if self.is_in_flow_or_scheduler {
@@ -147,7 +151,8 @@ impl Fields {
         limits::check_range("bytes in a mail", json.len(), 0..=limits::MAIL_STORED_BYTES)?;
         let mut job = mail.into_job(self.id.as_str().into(), queue, json, self.due_at())?;
         job.enqueued_at = self.added_at.into();
-        // The producer's `jobId` makes a duplicate, as a key does.
+        // A `jobId` that the producer chose deduplicates like an idempotency key, so the job is not
+        // keyless.
         job.keyless = false;
         job.progress.revision = "added".into();
         Ok((job, key, time))
@@ -187,12 +192,13 @@ impl Fields {
 
 fn current(stored: &str, first: Progress) -> Progress {
     match serde_json::from_str::<Progress>(stored) {
-        // Somebody has corrected data that was unreadable.
+        // The progress was stored while the job's data was unreadable, and so has no recipients.
+        // Take them from the data, which somebody may have corrected since.
         Ok(stored) if stored.recipients.is_empty() => {
             Progress { recipients: first.recipients, ..stored }
         }
         Ok(stored) => stored,
-        // The mail may be anywhere.
+        // The progress cannot be read, so assume that the mail may have gone out.
         Err(_) => Progress { state: JobState::Sending, ..first },
     }
 }

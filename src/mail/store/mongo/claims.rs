@@ -23,7 +23,7 @@ use crate::mongo::{READ_TIME, Statement, Topology, first_with, probe_size};
 
 /// How long claims pass over a job that somebody's open transaction has written.
 const SKIP_LOCKED_FOR: Duration = Duration::from_secs(30);
-/// How long a claim goes on leasing jobs one by one, and how many at once.
+/// The time limit for `lease_one_by_one`, and how many of its writes run at once.
 const ONE_BY_ONE_TIME: Duration = Duration::from_secs(2);
 const ONE_BY_ONE_WRITES: usize = 4;
 
@@ -42,7 +42,8 @@ impl MongoOutbox {
     pub(super) async fn waiting_lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
         let mut waiting = self.claimable(queue);
         let has_locked = waiting.contains_key("_id");
-        // The bounds leave out values of other types.
+        // These bounds match only a string `lane` and a date `dueAt`, which leaves out malformed
+        // jobs.
         waiting.extend(doc! { "lane": { "$gt": "" }, "dueAt": { "$gte": DateTime::MIN } });
         let fronts = if has_locked || self.topology.get() == Some(&Topology::Sharded) {
             self.probe_fronts(waiting).await?
@@ -66,7 +67,8 @@ impl MongoOutbox {
     }
 
     async fn skip_to_fronts(&self, waiting: Document) -> Result<Vec<LaneFront>> {
-        // In just this form, the server reads one index key for each lane.
+        // Only with exactly this pipeline does the server skip through the index, and read one key
+        // for each lane.
         let pipeline = [
             doc! { "$match": waiting },
             doc! { "$sort": { "lane": 1, "dueAt": 1 } },
@@ -78,8 +80,9 @@ impl MongoOutbox {
         Ok(self.checking_schema(query.with_type().await).await?.try_collect().await?)
     }
 
-    /// The server cannot skip from lane to lane on a shard, or with a condition outside the index. So
-    /// this reads a few jobs in the index's order, and asks again from the lane after the last of them.
+    /// Finds each lane's first job where `skip_to_fronts` would be slow: the server cannot skip
+    /// from lane to lane on a sharded cluster, or with a condition outside the index. This reads a
+    /// few jobs in the index's order, and repeats the query from the lane after the last of them.
     async fn probe_fronts(&self, mut waiting: Document) -> Result<Vec<LaneFront>> {
         let mut fronts = Vec::new();
         let mut limit = probe_size(0);
@@ -144,14 +147,16 @@ impl MongoOutbox {
         Ok(leased.into_iter().map(read_job).collect())
     }
 
-    /// An open transaction has written one of the jobs, as a withdrawal does, and the write for all of
-    /// them waited for it in vain. Every later claim would choose the same jobs, and no mail would leave.
-    /// `sources::a_locked_item_holds_up_no_other` stages this.
+    /// The fallback for when the write that leases all the jobs has timed out, because an open
+    /// transaction, such as a withdrawal, has locked one of them. This finds the locked jobs, so
+    /// that claims skip them for a while. Otherwise every later claim would choose those jobs
+    /// again, and no mail would leave. `sources::a_locked_item_holds_up_no_other` tests this.
     async fn lease_one_by_one(&self, claim: &Claim, ids: &[&str]) -> Result<Vec<Job>> {
         let deadline = Instant::now() + ONE_BY_ONE_TIME;
         let leases = ids.iter().map(|id| async move {
             if Instant::now() > deadline {
-                // The first write may have leased it before it came to the locked one.
+                // Time is up, so only read the job. The write for all jobs may have leased it
+                // before that write reached the locked one.
                 let ours = doc! { "token": &claim.token };
                 let leased = self.read_back(&mut self.session().await?, ours, &[id], None).await?;
                 return Ok(leased.into_iter().map(read_job).collect());

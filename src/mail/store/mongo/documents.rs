@@ -20,11 +20,12 @@ pub(super) fn date(time: SystemTime) -> Bson {
     Timestamp::from(time).into()
 }
 
-/// The `state` of what a retired job leaves. Its own state is in `retiredAs`.
+/// The `state` of the stub that a retired job leaves. The job's last state is in `retiredAs`.
 pub(super) const RETIRED: &str = "retired";
 
-/// One field for all parts of a lane, since the server skips from value to value only in one. It is
-/// `priority:tenant`, or `priority/need:tenant`. A need holds no colon.
+/// A lane as one string: `priority:tenant`, or `priority/need:tenant`. A need holds no colon. The
+/// parts share one field, because the server can skip through an index by the distinct values of
+/// only one field.
 pub(super) fn lane_name(Lane { tenant, priority, need }: &Lane) -> String {
     let name = PRIORITIES.iter().find(|(known, _)| known == priority).map_or("", |(_, name)| name);
     let need = need.as_ref().map(|need| format!("/{need}")).unwrap_or_default();
@@ -107,8 +108,9 @@ struct RepeatDocument {
     until: Timestamp,
 }
 
-/// Any document gives a job, so that a mangled one holds up no claim, recovery or list. Such a job
-/// comes without its data, which fails it, and with the field named among its errors.
+/// Decodes a job, and never fails, so that a malformed document holds up no claim, recovery or
+/// list. A malformed job comes without its data, so a worker fails it, and with an added failure
+/// that names the bad field.
 pub(super) fn read_job(mut document: Document) -> Job {
     if let Some(state) = document.remove("retiredAs") {
         document.insert("state", state);
@@ -148,7 +150,7 @@ impl From<JobDocument> for Job {
             unreadable: None,
             progress: Progress {
                 revision: job.revision,
-                // If it cannot be read, the mail may be anywhere.
+                // If the state cannot be read, assume that the mail may have gone out.
                 state: job.state.unwrap_or(JobState::Sending),
                 queued_at: job.queued_at.into(),
                 due_at: job.due_at.into(),
@@ -253,7 +255,8 @@ pub(super) fn filter(ids: &[&JobId], guard: &Guard) -> Document {
     }
 }
 
-/// With `may_merge`, neighbours that do the same share a statement. Checkpoints come last.
+/// The statements for `updates`, with the checkpoints last. With `may_merge`, adjacent updates that
+/// have equal guards and changes share one statement.
 pub(super) fn statements(updates: &[Update], may_merge: bool) -> Vec<Statement> {
     let mut changes = Vec::from_iter(updates.iter().map(|update| (update, change(update))));
     changes.sort_by_key(|(update, _)| update.progress.state == JobState::Sending);
@@ -274,7 +277,8 @@ pub(super) fn change(Update { progress, drop_data, lane, .. }: &Update) -> Docum
     let moved = lane.as_ref().map(|lane| ("lane", Some(lane_name(lane).into())));
     for (name, value) in progress_fields(progress).into_iter().chain(dropped).chain(moved) {
         match value {
-            // They differ from job to job, and change only on the way back into the queue.
+            // These two times change only when a job goes back into the queue. Otherwise leave them
+            // out, because they differ from job to job and would keep updates from being merged.
             _ if ["queuedAt", "dueAt"].contains(&name) && !progress.is_waiting() => None,
             Some(value) => set.insert(name, value),
             None => unset.insert(name, ""),

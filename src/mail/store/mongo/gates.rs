@@ -29,7 +29,8 @@ pub(super) struct GateDocument {
 impl GateStore {
     pub async fn read(&self, queue: &str, now: SystemTime) -> Result<Gates> {
         let own = gate_id(queue, &Scope::Queue);
-        // `0` is the character after the slash.
+        // `0` follows `/` in ASCII, so this range holds the ids of all the queue's tenants, which
+        // begin with `{queue}/`.
         let tenants = doc! { "_id": { "$gt": &own, "$lt": format!("{queue}0") }, "pausedUntil": { "$gt": date(now) } };
         let found =
             self.0.find(doc! { "$or": [{ "_id": own }, tenants] }).max_time(READ_TIME).await?;

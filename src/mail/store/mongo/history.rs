@@ -50,8 +50,9 @@ impl MongoOutbox {
         }
     }
 
-    /// A filter for the oldest documents in `state`, if any finished by `cutoff`. It repeats those
-    /// conditions, so it passes over a job that an operator sends again in the meantime.
+    /// A filter for up to `limit` of the oldest documents in `state` that finished by `cutoff`, or
+    /// `None` if there are none. Besides their ids, the filter repeats the state and the cutoff, so
+    /// that it does not match a job that an operator sends again in the meantime.
     pub(super) async fn page_of_old(
         &self,
         queue: &str,
@@ -88,7 +89,8 @@ fn by_id() -> Hint {
     Hint::Keys(doc! { "_id": 1 })
 }
 
-/// It takes the code from any of a job's failures, and so may select too much.
+/// The query for a `Jobs` filter. It matches the failure code against all of a job's failures and
+/// not only the latest, so it may select too much. The outbox filters the result again.
 fn selection(queue: &str, jobs: &Jobs) -> Document {
     let mut filter = doc! { "queue": queue, "state": jobs.state.as_str() };
     if let Some(tenant) = &jobs.tenant {
@@ -99,7 +101,8 @@ fn selection(queue: &str, jobs: &Jobs) -> Document {
     }
     let mut time_field = "finishedAt";
     if !jobs.state.is_finished() {
-        // This lets the index go on to the id.
+        // An equality on `finishedAt` lets the server use the index's next field, `_id`, for the
+        // order and the cursor.
         filter.insert("finishedAt", Bson::Null);
         time_field = "enqueuedAt";
     }

@@ -44,7 +44,8 @@ impl JobHeader {
 }
 
 impl MongoOutbox {
-    /// Passes a result on. If a missing index explains its error, that is created or named.
+    /// Passes a result on. If its error is due to a missing index, the index is created, or with a
+    /// manual schema it is named in the error.
     pub(super) async fn checking_schema<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         match result {
             Ok(value) => Ok(value),
@@ -103,7 +104,8 @@ impl MongoOutbox {
         mongo::collect(cursor, session).await
     }
 
-    /// Runs statements that each give one job a revision, and says which jobs have theirs.
+    /// Runs statements that give jobs new revisions, and says for each pair of id and revision
+    /// whether the job now has that revision.
     async fn revise(
         &self,
         statements: Vec<Statement>,
@@ -230,7 +232,8 @@ impl OutboxStore for MongoOutbox {
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>> {
         let revisions =
             updates.iter().map(|update| (update.id.as_str(), update.progress.revision.as_str()));
-        // Through `mongos`, only a write to one job has an exact count.
+        // Updates are not merged on a sharded cluster. Through `mongos`, only a write to a single
+        // job reports an exact count, and `revise` relies on the count.
         let may_merge = self.topology.get().is_some_and(|it| *it != Topology::Sharded);
         self.revise(documents::statements(updates, may_merge), revisions.collect()).await
     }

@@ -33,7 +33,8 @@ pub struct MongoOutbox {
     locked: LockedJobs,
 }
 
-/// Waiting jobs. `waiting` is among the fields too, or MongoDB 6 would fetch every job to test it.
+/// The index of waiting jobs. `waiting` is a key field as well as the partial filter, or else
+/// MongoDB 6 would fetch every job to test that field.
 fn claim_index() -> Document {
     doc! { "queue": 1, "waiting": 1, "lane": 1, "dueAt": 1 }
 }

@@ -1,6 +1,7 @@
 //! A queue's policy and its workers' heartbeats, in MongoDB.
 //!
-//! They share a collection with the pauses. Their ids begin with a slash, as no queue's name does.
+//! They share a collection with the pauses, whose ids begin with a queue's name. The ids here begin
+//! with a slash, which no queue's name does, so the two cannot collide.
 
 use std::time::SystemTime;
 
@@ -102,7 +103,7 @@ impl QueueRegistry {
             "blocked": is_blocked,
             "hasMetrics": has_metrics,
         } };
-        // Unlike `update_one`, this takes a time limit.
+        // Use `find_one_and_update`, because `update_one` takes no time limit.
         let beat =
             self.0.find_one_and_update(doc! { "_id": format!("/worker/{queue}/{worker}") }, change);
         beat.upsert(true).max_time(READ_TIME).await?;
@@ -113,7 +114,8 @@ impl QueueRegistry {
         let live = doc! { "_id": workers_of(queue), "until": { "$gt": date(time) } };
         let found = self.0.find(live).limit(int(limits::PAGE_ITEMS)).max_time(READ_TIME).await?;
         let found: Vec<Document> = found.try_collect().await?;
-        // One that is mangled holds up no claim, and its worker writes it anew.
+        // Skip a malformed heartbeat, so that it cannot make claims fail. Its worker will overwrite
+        // it.
         let readable =
             found.into_iter().filter_map(|it| mongo::decode::<HeartbeatDocument>(it).ok());
         Ok(readable.map(Heartbeat::from).collect())
@@ -131,7 +133,7 @@ fn policy_of(queue: &str) -> Document {
     doc! { "_id": format!("/policy/{queue}") }
 }
 
-/// `0` is the character after the slash.
+/// The range of ids that begin with `/worker/{queue}/`. `0` follows `/` in ASCII.
 fn workers_of(queue: &str) -> Document {
     doc! { "$gt": format!("/worker/{queue}/"), "$lt": format!("/worker/{queue}0") }
 }
