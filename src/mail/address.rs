@@ -42,7 +42,7 @@ fn split(text: &str) -> Result<(Option<String>, String), &'static str> {
     if text.contains(|c: char| c.is_control() && c != '\t') {
         return Err("holds a line break or a control character; remove that");
     }
-    // It takes a quoted local part for a name, unless the address is in angle brackets.
+    // The parser mistakes a quoted local part for a name, unless the address is in angle brackets.
     let bare = text.trim_end_matches([',', ';']);
     if bare.starts_with('"') && bare.parse::<lettre::Address>().is_ok() {
         return Ok((None, bare.into()));
@@ -56,7 +56,8 @@ fn split(text: &str) -> Result<(Option<String>, String), &'static str> {
     if mailboxes.next().is_some() {
         return Err(ONE_AT_A_TIME);
     }
-    // It also makes an address of whatever it gets, such as `doe@example.com` of `jo:doe@example.com`.
+    // The parser also extracts an address from malformed text, such as `doe@example.com` from
+    // `jo:doe@example.com`. So check that the result is what was written.
     let written = text.rsplit_once('<').map_or(text, |(_, inside)| inside);
     if !trim(written).starts_with(trim(email)) {
         return Err(if email.matches('@').count() > 1 { ONE_AT_A_TIME } else { MALFORMED });
@@ -74,7 +75,8 @@ fn split(text: &str) -> Result<(Option<String>, String), &'static str> {
         None if entries.len() > 1 => return Err(ONE_AT_A_TIME),
         None => parsed_name,
     };
-    // The parser takes an address that no comma follows for a part of the next name.
+    // If the comma after an address is missing, the parser reads that address as part of the next
+    // name. So refuse a name that contains another address.
     let is_someone_else = |word: &str| {
         let is_address = word
             .split_once('@')
@@ -164,7 +166,8 @@ impl Address {
         if local.contains('@') && !is_one_quotation(local) {
             return Err(ONE_AT_A_TIME);
         }
-        // Two hyphens in the third and fourth place are reserved, and yet in use.
+        // Check only for a hyphen at the start or the end of a label. Hyphens in the third and
+        // fourth place are reserved, but real domains have them.
         let domain = Uts46::new()
             .to_ascii(
                 domain.as_bytes(),

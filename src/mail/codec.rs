@@ -11,7 +11,8 @@ const NONCE_BYTES: usize = 12;
 
 /// Seals a job's data before it is stored, and opens it for the worker.
 ///
-/// A [bus](crate::MongoEventStore::codec) can use one too. In place of a job's id, it gives a text that names what is sealed.
+/// A [bus](crate::MongoEventStore::codec) can use a codec too. In place of a job's id, the bus
+/// passes a text that identifies what is sealed.
 #[async_trait]
 pub trait Codec: Send + Sync + 'static {
     /// Seals `plain`. Bind the result to `job`, so that it does not open as another job's.
@@ -37,7 +38,7 @@ pub enum CodecError {
 /// AES-256-GCM with a random nonce. Rotate a key before it has sealed a billion mails or events.
 #[derive(Clone)]
 pub struct AesGcm {
-    /// The first seals, and each one opens.
+    /// The first key seals. Every key is tried for opening.
     keys: Vec<Aes256Gcm>,
 }
 
@@ -47,9 +48,9 @@ impl AesGcm {
         Self { keys: Vec::new() }.or_open_with(key)
     }
 
-    /// Also opens what another key sealed. To rotate, give every process the new key here first,
-    /// then swap the two, and drop the old one 30 days after the last job that it sealed has
-    /// finished, and no sooner than that job is purged.
+    /// Adds a key that is used only for opening. To rotate keys, first give every process the new
+    /// key here. Then swap the two keys. Drop the old key 30 days after the last job that it sealed
+    /// has finished, and no sooner than that job is purged.
     pub fn or_open_with(mut self, key: &[u8]) -> Result<Self> {
         let wrong_length =
             |_| Error::invalid("sealing key", format!("it has {} bytes; use 32", key.len()));
@@ -76,7 +77,8 @@ impl Codec for AesGcm {
         let open = |key: &Aes256Gcm| {
             key.decrypt(&(*nonce).into(), Payload { msg, aad: job.as_str().as_bytes() }).ok()
         };
-        // A missing key and changed data look alike, and only the first can be fixed.
+        // A missing key cannot be told from tampered data. Assume a missing key, which an operator
+        // can fix, so that the job waits and does not fail.
         let problem = "none of the sealing keys opens it; add the key that sealed it";
         self.keys.iter().find_map(open).ok_or_else(|| CodecError::Unavailable(problem.into()))
     }

@@ -79,7 +79,8 @@ pub(super) struct Origin {
     /// Tells the event from an earlier one that had its id and was purged.
     pub published_at: SystemTime,
     pub position: usize,
-    /// That of a rerun, whose mails are not those of the first run. Otherwise 0.
+    /// The subscriber's generation if the delivery is replayed, and otherwise 0. It gives the mails
+    /// of a rerun other ids than those of the first run.
     pub generation: u32,
 }
 
@@ -182,7 +183,8 @@ impl MailBuilder {
         self
     }
 
-    /// Enqueues the mail only once under this key, for as long as its job is kept.
+    /// Enqueues the mail only once under this key. The key is remembered for as long as its job is
+    /// kept, and for at least 30 days after the job has finished.
     ///
     /// Name what the mail is about, such as `reset:{request_id}`, and never an address or a token:
     /// the job's id is a hash of the key, and appears in logs and in the Message-ID.
@@ -229,21 +231,23 @@ impl MailBuilder {
         self
     }
 
-    /// The attempts in all, in place of the worker's number.
+    /// The most attempts that the mail gets, in place of the worker's setting.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.handling.max_attempts = Some(attempts);
         self
     }
 
-    /// Names a person that the mail is about, beside the [subjects](crate::Event::subjects) that it inherits from its
-    /// event. [An erasure](crate::Operator::erase_subject) finds it by that.
+    /// Names a person that the mail is about, in addition to the [subjects](crate::Event::subjects)
+    /// that it inherits from its event. [An erasure](crate::Operator::erase_subject) of that
+    /// subject then finds the mail.
     pub fn about(mut self, subject: impl Into<String>) -> Self {
         self.handling.subjects.push(subject.into());
         self
     }
 
-    /// Carries on a handled event's correlation id, trace, tenant and subjects, with that event as the cause. Only a
-    /// batch handler needs this, and a task that a handler has spawned.
+    /// Makes the handled event the mail's cause, so that the mail inherits its correlation id,
+    /// trace, tenant and subjects. This is needed only in a batch handler, and in a task that a
+    /// handler has spawned.
     pub fn caused_by(mut self, cx: &Context) -> Self {
         self.handling.set_cause(cx);
         self

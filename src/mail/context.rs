@@ -10,7 +10,8 @@ use crate::common::failure;
 use crate::common::payload::Shape;
 use crate::{Error, Result};
 
-/// Well within what the JSON parser reads back.
+/// The deepest nesting of a template's values. It is well below the JSON parser's recursion limit,
+/// so stored values can always be read back.
 pub(super) const MAX_DEPTH: usize = 64;
 
 pub(super) fn too_deep() -> String {

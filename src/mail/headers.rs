@@ -5,9 +5,10 @@ use url::Url;
 
 use super::{Address, Mailbox};
 
-/// The bytes whose encoded word fits on a line of 76, also after `Subject: `.
+/// The most bytes in one RFC 2047 encoded word, so that it fits on a line of 76 characters even
+/// after `Subject: `.
 const WORD_BYTES: usize = 39;
-/// Leaves room for a header's name on a line of 998.
+/// Leaves room for the header's name within the line limit of 998 bytes.
 const MAX_LINK_BYTES: usize = 900;
 
 const MAILBOX_HEADERS: &[&str] = &[
@@ -63,13 +64,13 @@ pub(super) fn encode(name: &str, value: &str) -> Result<String, &'static str> {
     if value.is_ascii() { Ok(value.into()) } else { encode_structured(value) }
 }
 
-/// Free text, which a reader shows just as it is given here.
+/// Encodes free text if need be, so that a mail client shows exactly this text.
 pub(super) fn text(text: &str) -> String {
     if text.is_ascii() && !looks_encoded(text) { text.into() } else { encoded_words(text) }
 }
 
-/// Whether a reader might take part of the text for an encoded word of RFC 2047, and decode it.
-/// Many do so even inside quotes.
+/// Whether a mail client might mistake part of the text for an encoded word of RFC 2047, and decode
+/// it. Many do so even inside quotes.
 pub(super) fn looks_encoded(text: &str) -> bool {
     text.split_once("=?").is_some_and(|(_, rest)| rest.contains('?'))
 }
@@ -83,7 +84,8 @@ pub(super) fn mailbox(address: &Address) -> String {
     }
 }
 
-/// `mail-builder` encodes only text that is not ASCII, and cannot be told to encode any other.
+/// Writes text as encoded words of RFC 2047. `mail-builder` does that only for text that is not
+/// ASCII, and cannot be told to do it for ASCII text that looks encoded.
 fn encoded_words(mut text: &str) -> String {
     let mut words = Vec::new();
     while !text.is_empty() {

@@ -41,8 +41,8 @@ impl Ids {
         self.derive(&["key", queue, tenant.unwrap_or_default(), key])
     }
 
-    /// The same in two processes only if they derive the same ids. It tells no more of the secret
-    /// than any id does.
+    /// A value that is equal in two processes only if they derive the same ids from keys. It
+    /// reveals no more about the secret than any job id does.
     pub fn fingerprint(&self) -> Result<String> {
         self.derive(&["fingerprint"])
     }
@@ -72,7 +72,7 @@ impl Ids {
     }
 }
 
-/// An id goes into the Message-ID.
+/// A job id becomes part of the Message-ID, so it may hold only characters that are safe there.
 pub(super) fn check_job_id(id: &str) -> Result<()> {
     limits::check_id("job id", id, limits::NAME_BYTES)?;
     if !id.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b)) {

@@ -58,7 +58,8 @@ pub enum Priority {
     /// The default.
     #[default]
     Normal,
-    /// After other mail, as for a newsletter. While it waits, it still gets one start in ten.
+    /// After other mail, as for a newsletter. While such mail waits, it still gets one in every ten
+    /// sends.
     Low,
 }
 
@@ -132,7 +133,7 @@ pub enum Scope {
 }
 
 impl Scope {
-    /// Whether it takes in the mail of this tenant, or of none.
+    /// Whether the scope includes the mail of `tenant`, where `None` is mail without a tenant.
     pub(crate) fn covers(&self, tenant: Option<&str>) -> bool {
         match self {
             Self::Queue => true,
@@ -140,7 +141,7 @@ impl Scope {
         }
     }
 
-    /// What an operator is told that it is.
+    /// The scope's description in messages for operators.
     pub(super) fn name_in(&self, queue: &str) -> String {
         match self {
             Self::Queue => format!("the whole queue `{queue}`"),
@@ -167,7 +168,8 @@ pub struct Job {
     pub id: JobId,
     /// The queue that it is in.
     pub queue: String,
-    /// The version of its data. A worker leaves a later version to a later release.
+    /// The format version of its data. A worker does not send a job whose version is newer than it
+    /// knows, and leaves it to a worker of a later release.
     pub version: u32,
     /// Its priority.
     pub priority: Priority,
@@ -177,7 +179,7 @@ pub struct Job {
     pub correlation_id: String,
     /// The trace context of whoever enqueued it.
     pub trace: Option<TraceContext>,
-    /// The event that it answers.
+    /// The event whose handler enqueued it.
     pub event_id: Option<String>,
     /// The subscriber that enqueued it.
     pub subscriber: Option<String>,
@@ -191,14 +193,15 @@ pub struct Job {
     pub scheduled_at: SystemTime,
     /// When it is no longer worth sending.
     pub expires_at: Option<SystemTime>,
-    /// Its attempts in all, unless the worker's number counts.
+    /// The most attempts that it gets. With `None`, the worker's setting applies.
     pub max_attempts: Option<u32>,
     /// Whether its id was generated, so that no later mail can be its duplicate.
     #[serde(default)]
     pub keyless: bool,
     /// Whether its digest and its data are sealed.
     pub sealed: bool,
-    /// A hash of its data, which outlives the data and tells a duplicate.
+    /// A hash of its data. It is kept after the data is dropped, and shows whether a later mail
+    /// with this job's key is a duplicate or a different mail.
     pub digest: String,
     /// Its signature.
     pub signature: Option<Signature>,
@@ -206,7 +209,8 @@ pub struct Job {
     pub data: Option<String>,
     /// How far it has come.
     pub progress: Progress,
-    /// Why the store found no mail in what another program wrote. A worker fails it with these words.
+    /// If another program wrote the job and the store could not read it as a mail, the reason. A
+    /// worker fails the job with this message.
     #[serde(skip)]
     pub(crate) unreadable: Option<String>,
 }
@@ -245,11 +249,12 @@ pub struct Progress {
     pub provider_id: Option<String>,
     /// When it left the queue.
     pub finished_at: Option<SystemTime>,
-    /// A tag for what its last worker lacked, such as a template. Its latest failure has the words.
-    /// A suspect has one too, since it needs its turn to run.
+    /// A tag for what its last worker lacked, such as a template. Its latest failure describes that
+    /// in words. A suspect has a tag too, which puts it in a lane where it waits for its turn to
+    /// run.
     #[serde(default)]
     pub need: Option<String>,
-    /// Present while it is queued although it may have gone out.
+    /// Present while the mail is in doubt, and is queued to be repeated under its idempotency key.
     #[serde(default)]
     pub repeat: Option<Repeat>,
 }
@@ -275,7 +280,8 @@ impl Job {
         self.progress.failures.last()
     }
 
-    /// What is left of it after a purge, to hold its key.
+    /// The stub that replaces the job after a purge, so that its idempotency key still detects
+    /// duplicates.
     #[cfg(any(feature = "bullmq", feature = "testing"))]
     pub(super) fn stub(&self) -> Self {
         let progress = Progress {
@@ -341,8 +347,8 @@ impl Progress {
         self.state == JobState::Queued && self.lease_until.is_none()
     }
 
-    /// Why it is still unfinished although a worker has tried it. The reason stands while the next
-    /// try runs.
+    /// Why the job is still unfinished although a worker has tried it. The reason is still given
+    /// while the next try runs.
     pub fn put_off_by(&self) -> Option<ObstacleKind> {
         let code = self.current_failure().filter(|_| !self.state.is_finished())?.code.as_str();
         let has_need = self.need.is_some() && !self.suspect;
@@ -352,7 +358,8 @@ impl Progress {
             codes::SENDER => ObstacleKind::MailSenderRefused,
             codes::RATE_LIMITED => ObstacleKind::MailThrottled,
             codes::UNREACHABLE | codes::AUTH => ObstacleKind::MailTransportDown,
-            // Without a need, other mail gets through, and the failure is this one's own.
+            // With one of these codes, a need means that the job waits because no mail gets
+            // through. Without a need, the failure is the mail's own and it is retrying.
             codes::CONFIGURATION
             | codes::TEMPORARY
             | codes::REJECTED
@@ -396,8 +403,8 @@ impl Progress {
         self.finished(state, now)
     }
 
-    /// Out of the queue after a hand-over that got no answer. Unless the recipients in doubt have
-    /// been marked one by one, all that were still waiting are.
+    /// Finishes the job as `delivery_unknown`, after a hand-over that got no answer. If no
+    /// recipient is marked as in doubt yet, all pending recipients get that mark.
     pub(super) fn unanswered(mut self, now: SystemTime) -> Self {
         if !self.is_in_doubt() {
             self.move_recipients(&[RecipientState::Pending], RecipientState::Unknown);

@@ -161,7 +161,7 @@ impl Letter {
         [&self.to, &self.cc, &self.bcc, &self.reply_to].into_iter().flatten().chain(&self.from)
     }
 
-    /// The bytes of the stored attachments, and the length of their text.
+    /// The total size of the stored attachments: decoded, and as base64 text.
     pub(super) fn attached_bytes(&self) -> (usize, usize) {
         let encoded = self.attachments.iter().filter_map(|attachment| match &attachment.content {
             Content::Base64(text) => Some((text.trim_end_matches('=').len() * 3 / 4, text.len())),

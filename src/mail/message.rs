@@ -62,7 +62,7 @@ pub struct File {
 
 #[cfg(feature = "cli")]
 impl Message {
-    /// A rendered template as a mail that no job stands behind.
+    /// A rendered template as a message for a preview, without a job.
     pub(crate) fn preview(
         letter: &super::Letter,
         rendered: super::Rendered,
@@ -91,9 +91,11 @@ impl Message {
 }
 
 impl File {
-    /// Takes a type that says nothing from the file's extension, and names the charset of UTF-8 text.
+    /// If the media type is `application/octet-stream`, guesses a better one from the file's
+    /// extension. Also adds the charset to the type of UTF-8 text.
     ///
-    /// This happens when a mail is built, so that the stored job stays as its author gave it.
+    /// This happens when the worker builds the message, so that the stored job stays as its author
+    /// gave it.
     pub(super) fn new(
         filename: String,
         mut content_type: String,
@@ -115,7 +117,8 @@ impl File {
     }
 }
 
-/// A rendered subject may hold anything that a value did. It becomes one line of bounded length.
+/// Makes a subject one line of bounded length. A rendered subject may contain anything that the
+/// template's values did, including line breaks.
 pub(super) fn one_line(subject: &str) -> String {
     let lines = subject.split(char::is_control).map(str::trim).filter(|line| !line.is_empty());
     let mut line = Vec::from_iter(lines).join(" ");

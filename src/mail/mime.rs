@@ -33,7 +33,8 @@ impl Message {
         self.serialize(true)
     }
 
-    /// The same for a server without 8BITMIME. An attached mail that is not ASCII goes as a file.
+    /// Like [`to_mime`](Self::to_mime), for a server without 8BITMIME. An attached mail that is not
+    /// ASCII is sent as a base64 file of unknown type.
     pub(super) fn to_7bit_mime(&self) -> Vec<u8> {
         self.serialize(false)
     }
@@ -42,7 +43,8 @@ impl Message {
     pub(super) fn further_headers(&self) -> Vec<(&str, String)> {
         let mut all = Vec::new();
         for (name, value) in &self.headers {
-            // A stored job may be older than the check of its value, and must still go.
+            // The job may have been stored by a release that did not check this value. It must
+            // still be sent, so fall back to encoding the value as free text.
             let value = headers::encode(name, value).unwrap_or_else(|_| headers::text(value));
             all.push((name.as_str(), value));
         }
@@ -93,7 +95,8 @@ impl Message {
         multipart("mixed", &boundary, mixed)
     }
 
-    /// Fixed for the job, and taken from all content that is not encoded, so that none can contain it.
+    /// The multipart boundary, which is the same on every attempt. It is a hash of all the content
+    /// that may be sent unencoded, so that no such content can contain the boundary.
     fn boundary(&self) -> String {
         let mut seed = self.message_id.clone();
         seed.extend(self.text.iter().chain(&self.html).map(String::as_str));
@@ -127,7 +130,7 @@ fn text_part(content_type: &'static str, text: &str) -> Entity<'static> {
 
 fn file_part<'m>(file: &'m File, disposition: &'static str, allows_8bit: bool) -> Entity<'m> {
     let (content_type, encoding, bytes) = if !is_mail(file) {
-        // Also for text, whose line ends any other encoding would change.
+        // Text files use base64 too, because any other encoding would change their line ends.
         (file.content_type.as_str(), "base64", base64_lines(&file.bytes))
     } else {
         match as_lines(&file.bytes) {
@@ -166,7 +169,8 @@ fn base64_lines(bytes: &[u8]) -> Vec<u8> {
     String::from_iter(lines).into_bytes()
 }
 
-// `mail-builder` lets ASCII stand even if it looks encoded. These three write such text themselves.
+// `mail-builder` leaves ASCII text unencoded even if it looks like an encoded word, which a mail
+// client would then decode. The three functions below encode such text themselves.
 
 fn text_header(text: &str) -> HeaderType<'_> {
     if headers::looks_encoded(text) {

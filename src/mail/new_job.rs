@@ -20,7 +20,8 @@ impl Mail {
         self.handling.key.is_none() && self.handling.origin.is_none()
     }
 
-    /// A job that is neither sealed nor signed. `json` is its [letter's](Letter::to_json).
+    /// A job that is neither sealed nor signed yet. `json` is the mail's letter, as
+    /// [`Letter::to_json`] gives it.
     pub(super) fn into_job(
         self,
         id: JobId,

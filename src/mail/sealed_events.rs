@@ -11,7 +11,8 @@ use crate::store::{Cipher, Unopened};
 use crate::{Error, MongoEventStore, Result};
 
 impl MongoEventStore {
-    /// Stores the payloads, headers and failure texts of events, timers and schedules only sealed.
+    /// Seals the payloads, headers and failure texts of events, timers and schedules before they
+    /// are stored.
     ///
     /// The store remembers this. A process that lacks the key is refused when it connects, and one that is already
     /// running stops within a second. To avoid that in a deploy, first give every process a
@@ -27,8 +28,8 @@ impl MongoEventStore {
         self
     }
 
-    /// Stores in clear although the store has been sealed, and lets other processes do so. It takes the
-    /// [codec](Self::codec) too, which goes on opening what is sealed.
+    /// Stores in clear although the store has been sealed, and lets other processes do so. Give the
+    /// [codec](Self::codec) as well, so that what is already sealed can still be opened.
     pub fn stop_sealing(mut self) -> Self {
         self.sealing.ends = true;
         self

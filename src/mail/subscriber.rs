@@ -30,8 +30,8 @@ pub struct MailSubscriber<T, S: Send + 'static = ClientSession> {
 }
 
 impl<S: Send + 'static> Outbox<S> {
-    /// A subscriber that enqueues here. The outbox and the bus share one client, and the driver
-    /// refuses each enqueue if they do not.
+    /// A subscriber that enqueues into this outbox. The outbox and the bus must share one MongoDB
+    /// client, or else the driver refuses every enqueue.
     pub fn subscriber<T: Clone + Send + Sync + 'static>(
         &self,
         id: impl Into<String>,
@@ -86,8 +86,8 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> MailSubscriber<T, S> {
         self.on_named_future(move |state, event, cx, _: &mut Tx<S>| handler(state, event, cx))
     }
 
-    /// The same, for a handler that reads or writes in the delivery's transaction. That is the way
-    /// to a secret, which has no place in an event.
+    /// Like [`on`](Self::on), for a handler that reads or writes in the delivery's transaction. Use
+    /// it to look up a secret for the mail, since an event should not carry one.
     pub fn on_tx<E, F>(self, handler: F) -> Self
     where
         E: Event,

@@ -38,13 +38,15 @@ impl SigningKey {
         &self.id
     }
 
-    /// The same for two keys only if they have the same secret. It is no job's signature.
+    /// A value that is equal for two keys only if they have the same secret. Its input differs from
+    /// that of every job, so it cannot serve as a job's signature.
     pub(super) fn fingerprint(&self) -> String {
         let mac = self.mac.clone().chain_update(joined(&["fingerprint"]));
         hex::encode(&mac.finalize().into_bytes()[..16])
     }
 
-    /// Covers all that decides what is sent, under which id, and until when.
+    /// The MAC of a job. It covers every field that decides what is sent, under which id, and until
+    /// when.
     fn over(&self, job: &Job) -> Hmac<Sha256> {
         let millis = |time| Timestamp::from(time).0.to_string();
         let mut mac = self.mac.clone();
@@ -72,7 +74,7 @@ pub(super) fn keyed(what: &'static str, secret: &[u8]) -> Result<Hmac<Sha256>> {
     mac.ok_or_else(|| Error::invalid(what, problem()))
 }
 
-/// Each part after its length, so that no two lists give the same bytes.
+/// Joins the parts with a length prefix before each, so that no two lists give the same bytes.
 pub(super) fn joined(parts: &[&str]) -> Vec<u8> {
     let with_length = |part: &&str| [&(part.len() as u64).to_be_bytes(), part.as_bytes()].concat();
     parts.iter().flat_map(with_length).collect()
@@ -84,8 +86,8 @@ pub(super) fn digest_of(json: &str) -> String {
 
 /// Why a job gave no letter.
 pub(super) enum OpenError {
-    /// Another worker may open it, or this one later. `need` is the same for all jobs that lack the
-    /// same thing.
+    /// Another worker may be able to open the job, or this one later. `need` names what is missing,
+    /// and is equal for all jobs that lack that thing.
     NotHere {
         need: String,
         code: &'static str,
@@ -102,7 +104,7 @@ impl OpenError {
 
 #[derive(Clone, Default)]
 pub(super) struct Vault {
-    /// The first signs, and each one verifies.
+    /// The first key signs. Every key is accepted for verifying.
     pub signing_keys: Vec<SigningKey>,
     pub codec: Option<Arc<dyn Codec>>,
 }
@@ -152,7 +154,8 @@ impl Vault {
         // The parser's own text would quote the data.
         let letter: Letter = serde_json::from_str(&json).map_err(|error| {
             if error.is_data() && json.starts_with('{') {
-                // It is whole and as it was enqueued, so whoever wrote it knows more than this release.
+                // The data is a JSON object and matches its digest, so it is not corrupt. A later
+                // release must have written it.
                 OpenError::not_here(
                     "later release",
                     codes::UNSUPPORTED_VERSION,
@@ -190,8 +193,9 @@ impl Vault {
         }
     }
 
-    /// Only a signature that a known key disowns shows a forgery. Any other may be from a producer
-    /// that is ahead of this worker in a rollout, or behind it.
+    /// Checks the job's signature. Only a signature that fails under a known key proves a forgery,
+    /// and fails the job. A job that is unsigned, or signed with an unknown key, waits: its
+    /// producer may be ahead of this worker in a key rollout, or behind it.
     fn verify(&self, job: &Job) -> Result<(), OpenError> {
         if self.signing_keys.is_empty() {
             return Ok(());

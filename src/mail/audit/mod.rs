@@ -126,7 +126,7 @@ impl Stage {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Entry {
-    /// Unique. Among entries of one time, it gives their order.
+    /// A unique id. Entries with equal times are ordered by it.
     pub id: String,
     /// The job.
     pub job: JobId,

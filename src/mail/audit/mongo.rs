@@ -67,8 +67,9 @@ impl MongoAudit {
 
     /// How long new entries are kept. The default is 30 days.
     ///
-    /// It is stored with the trail, and holds for every process within a minute. Where settings
-    /// differ, the longest counts. One that no running program has any more lapses after its own length.
+    /// The setting is stored with the trail, and applies to every process within a minute. If
+    /// programs have different settings, the longest counts. Once no running program has a setting
+    /// any more, it lapses after as long as the retention that it sets.
     pub fn retention(self, retention: Duration) -> Self {
         Self { retention: Some(retention), stored_retention: TrailRetention::default(), ..self }
     }

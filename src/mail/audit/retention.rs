@@ -1,4 +1,5 @@
-//! How long a trail in MongoDB keeps its entries. The setting is a document among them.
+//! How long an audit trail in MongoDB keeps its entries. The setting is one document in the
+//! entries' own collection.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -16,7 +17,7 @@ use crate::{Result, limits};
 
 const DEFAULT: Duration = Duration::from_hours(30 * 24);
 
-/// The setting is read again at this age.
+/// How long the stored setting is cached.
 const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// Clones share what they have read.
@@ -27,22 +28,23 @@ pub(super) struct TrailRetention(Arc<Shared>);
 struct Shared {
     /// The retention in force, as last read.
     known: Mutex<Option<(Instant, Duration)>>,
-    /// This process's setting, and where it declares that.
+    /// The collection in which this process declares its setting, and that setting.
     own: OnceLock<(Collection<Document>, Duration)>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct RetentionDocument {
-    /// When each setting was last declared, by its milliseconds.
+    /// When each retention was last declared. The key is the retention in milliseconds.
     declared: BTreeMap<String, Timestamp>,
-    /// Milliseconds, by the program of release 2 that set them.
+    /// The retentions that release 2 stored, in milliseconds, by the name of the program.
     programs: BTreeMap<String, u64>,
 }
 
 impl RetentionDocument {
     fn longest(self) -> Option<Duration> {
-        // The times are the server's, so the latest of them stands for the present.
+        // The times come from the server's clock, so use the latest of them as the current time,
+        // and not this process's clock.
         let now = self.declared.values().max().copied().unwrap_or(Timestamp(0));
         let dated = self.declared.iter().filter_map(|(it, at)| Some((it.parse().ok()?, Some(*at))));
         let all = dated.chain(self.programs.into_values().map(|millis| (millis, None)));
@@ -75,7 +77,8 @@ impl TrailRetention {
         Ok(())
     }
 
-    /// It reads in the caller's session, since a transaction must not wait for a second connection.
+    /// The retention in force. If it is not cached, it is read in the caller's session, because a
+    /// transaction must not wait for a second connection.
     pub async fn get(
         &self,
         trail: &Collection<Document>,
@@ -100,8 +103,9 @@ fn settings() -> Document {
 async fn declare(trail: &Collection<Document>, retention: Duration) -> Result<()> {
     let write = |trail: Collection<Document>| async move {
         let mut times = doc! { format!("declared.{}", retention.as_millis()): true };
-        // What release 2 stored under this program's name may be another service's, so it lapses from now
-        // on. A dot or a dollar sign would make the name a path.
+        // A setting that release 2 stored under this program's name may belong to another service
+        // with that name. So it is not just dropped, but declared as of now, and lapses later. Dots
+        // and dollar signs are replaced, because MongoDB would read the name as a path.
         let name = program::name().replace(['.', '$'], "/");
         let stored = trail.find_one(settings()).max_time(READ_TIME).await?.unwrap_or_default();
         let stored = mongo::decode::<RetentionDocument>(stored).unwrap_or_default();
@@ -121,7 +125,8 @@ async fn read(trail: &Collection<Document>, session: &mut ClientSession) -> Resu
     if let Some(longest) = stored.and_then(RetentionDocument::longest) {
         return Ok(longest);
     }
-    // Until its owner's setting is stored, the trail's own entries show what that was.
+    // No setting is stored yet. Infer the retention from the entry that expires last, and use at
+    // least the default.
     let last_to_go = trail.find_one(doc! {}).sort(doc! { "expiresAt": -1 }).max_time(READ_TIME);
     let lifetime =
         last_to_go.session(session).await?.and_then(|it| mongo::decode::<Lifetime>(it).ok());

@@ -10,12 +10,13 @@ use super::Scalar;
 use crate::mail::Attachment;
 
 const UNKNOWN_TYPE: &str = "application/octet-stream";
-/// Ruby's lines of base64. Those of other tools have 64 or 76 characters.
+/// The shortest lines that tools break base64 into: Ruby's have 60 characters, and those of other
+/// tools 64 or 76.
 const SHORTEST_LINE: usize = 60;
 const NO_BASE64: &str =
     "its `content` is no base64; if it is plain text, add \"encoding\": \"utf8\"";
 
-/// With the names that Nodemailer and providers' clients use.
+/// An attachment's fields, under the names that Nodemailer and providers' client libraries use.
 #[derive(Deserialize)]
 #[serde(
     deny_unknown_fields,
@@ -34,7 +35,7 @@ pub(super) struct AttachmentField {
     encoding: Scalar,
     #[serde(default, rename = "ref")]
     reference: Scalar,
-    /// Only so that it can be refused with the remedy.
+    /// Not supported. The field is parsed only so that the error can say what to use instead.
     #[serde(default, alias = "href")]
     path: Scalar,
 }
@@ -83,7 +84,7 @@ fn may_be_text(filename: &str, declared: Option<&str>) -> bool {
         || ["json", "xml", "yaml", "/ics", "/sql"].iter().any(|end| media_type.ends_with(end))
 }
 
-/// By the names of Node's `Buffer`.
+/// Decodes text whose `encoding` has one of the names that Node's `Buffer` uses.
 fn decode(text: String, encoding: &str) -> Result<Vec<u8>, &'static str> {
     match encoding.trim().to_ascii_lowercase().as_str() {
         "utf8" | "utf-8" => Ok(text.into()),
@@ -102,8 +103,8 @@ fn decode(text: String, encoding: &str) -> Result<Vec<u8>, &'static str> {
     }
 }
 
-/// Some libraries take such text for base64, and others for the file itself. Where it could be either,
-/// it is refused.
+/// Decodes `content` that has no `encoding`. Some libraries read such text as base64, and others as
+/// the file's own content. If it could be either, it is refused.
 fn decode_unlabelled(text: String, may_be_text: bool) -> Result<Vec<u8>, &'static str> {
     if let Some((_, encoded)) = text.strip_prefix("data:").and_then(|it| it.split_once(";base64,"))
     {
@@ -114,7 +115,8 @@ fn decode_unlabelled(text: String, may_be_text: bool) -> Result<Vec<u8>, &'stati
             .is_ok_and(|it| !it.contains(|c: char| c.is_control() && !c.is_whitespace()))
     };
     let is_of_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=-_\r\n".contains(c);
-    // Tools break base64 into long lines, so short pieces are words.
+    // Tools break base64 into long lines, so a short piece before the last one means that this is
+    // plain text.
     let has_words = text.split_ascii_whitespace().rev().skip(1).any(|it| it.len() < SHORTEST_LINE);
     match BASE64_STANDARD.decode(without_spaces(&text)).ok().filter(|_| !has_words) {
         Some(bytes) if !may_be_text || is_readable(&bytes) => Ok(bytes),

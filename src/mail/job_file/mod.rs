@@ -80,7 +80,7 @@ fn number_as_text(number: &serde_json::Number) -> Option<String> {
 }
 
 pub(crate) fn parse(json: &str) -> Result<Mail> {
-    // Serde would take a list for the fields in their order.
+    // Serde would also accept a JSON array, and read its items as the fields in their order.
     if !json.trim_start().starts_with('{') {
         return Err(Error::invalid(
             "job file",
@@ -92,7 +92,8 @@ pub(crate) fn parse(json: &str) -> Result<Mail> {
         .into_mail()
 }
 
-/// The tenant of a job file that is no mail otherwise, so that the tenant's erasure finds it.
+/// The tenant of a job file that cannot be parsed as a mail, so that an erasure of the tenant still
+/// finds the job.
 #[cfg(feature = "bullmq")]
 pub(crate) fn tenant_of(json: &str) -> Option<String> {
     #[derive(Deserialize)]
@@ -106,7 +107,8 @@ pub(crate) fn tenant_of(json: &str) -> Option<String> {
     names.find(|name| name.len() <= crate::limits::ID_BYTES)
 }
 
-/// The same for its subjects.
+/// The subjects of a job file that cannot be parsed as a mail, so that an erasure of a subject
+/// still finds the job.
 #[cfg(feature = "bullmq")]
 pub(crate) fn lineage_of(json: &str) -> crate::common::lineage::Lineage {
     #[derive(Deserialize)]

@@ -1,4 +1,5 @@
-//! Finding what a template names and nobody has, without rendering it.
+//! Finding the files, filters, tests and functions that a template uses but that do not exist,
+//! without rendering the template.
 
 use std::collections::BTreeSet;
 
@@ -116,7 +117,8 @@ fn names_in<'t>(template: &Template<'t, 't>) -> Vec<(usize, Name)> {
 }
 
 fn name_at(code: &Instructions<'_>, position: u32) -> Option<Name> {
-    // A file whose name is computed can only be missed when a mail is rendered.
+    // Only constant file names can be checked. If a name is computed, a missing file shows only
+    // when a mail is rendered.
     let file = |is_optional| match code.get(position.checked_sub(1)?)? {
         Instruction::LoadConst(names) => {
             Some(Name::TemplateFile { choices: texts(names), is_optional })

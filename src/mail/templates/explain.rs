@@ -10,7 +10,7 @@ use crate::common::error::chain;
 #[error("{0}")]
 struct Reason(String);
 
-/// An error whose reason is shown.
+/// An error whose `reason` appears in the stored failure, and so must quote no value.
 pub(super) fn because(reason: impl Into<String>) -> Error {
     Error::from(ErrorKind::InvalidOperation).with_source(Reason(reason.into()))
 }

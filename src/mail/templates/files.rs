@@ -68,7 +68,8 @@ impl Files {
         self.0.values()
     }
 
-    /// The files that a mail could name. Any other, such as a logo, counts only if one includes it.
+    /// The files that can be the subject or a body of a template. Any other file, such as a logo,
+    /// matters only if one of these includes it.
     pub fn parts(&self) -> impl Iterator<Item = &TemplateFile> {
         let is_part = |key: &str| {
             let extension = key.rsplit_once('.').map_or("", |(_, extension)| extension);

@@ -26,7 +26,8 @@ pub use self::renderer::{RenderError, RenderRequest, Rendered, Renderer};
 use super::context;
 use crate::{BoxError, Error, Result, limits};
 
-/// About how many instructions one part may take. A template cannot be stopped by a timeout.
+/// Roughly how many instructions the rendering of one part may take. The limit is needed because
+/// rendering is synchronous, so a timeout cannot stop it.
 const FUEL: u64 = 2_000_000;
 
 /// [MiniJinja](https://docs.rs/minijinja) templates.
@@ -160,7 +161,7 @@ impl Templates {
         let mut text = render(body.text, &self.plain)?;
         let mut html = render(body.html, &self.html)?;
 
-        // A reader's program would show a blank part in place of the other one.
+        // Drop a blank part, because a mail client might show it in place of the other one.
         if text.is_some() {
             html.take_if(|html| html.trim().is_empty());
         }

@@ -59,7 +59,8 @@ fn string(state: &State, value: &Value) -> Result<Value, Error> {
     as_string(value)
 }
 
-/// Keeps the mark of text that is safe already.
+/// Converts a value to a string. A string is returned as it is, so that it stays marked as safe
+/// from escaping if it was.
 fn as_string(value: &Value) -> Result<Value, Error> {
     if value.as_str().is_some() { Ok(value.clone()) } else { to_text(value).map(Value::from) }
 }

@@ -16,11 +16,13 @@ use serde_json::{Map, Value as Json};
 
 use crate::mail::context::{MAX_DEPTH, too_deep};
 
-/// An `f32` has 7 digits, and 12 or more once it is widened.
+/// An `f32` has about 7 significant digits, but prints with at least this many once it is widened
+/// to an `f64`.
 const WIDENED_DIGITS: usize = 12;
 
-/// What null becomes: the value of an `if` without an `else`. Unlike `none`, it is empty to every
-/// filter and to `~`, and absent to `default` and `is defined`. Unlike a misspelt name, it is no error.
+/// The template value for JSON null: the special undefined value that MiniJinja gives for an `if`
+/// without an `else`. Unlike `none`, every filter and `~` treat it as empty, and `default` and
+/// `is defined` treat it as absent. Unlike a misspelt name, it causes no error.
 static NULL: LazyLock<Value> = LazyLock::new(|| {
     let environment = Environment::empty();
     environment.compile_expression("0 if false").and_then(|it| it.eval(())).unwrap_or_default()
@@ -35,7 +37,8 @@ pub(super) fn install(environment: &mut Environment<'static>) {
     environment.add_filter("map", map);
 }
 
-/// The built-in `map(attribute=..)` turns null into a name that was never given. This turns it back.
+/// Wraps the built-in `map`. With `attribute=..`, that filter turns a null field into an ordinary
+/// undefined value, which is an error to print. This wrapper restores the null.
 fn map(
     state: &mut State,
     list: Value,
@@ -54,7 +57,8 @@ fn map(
     Ok(mapped)
 }
 
-/// A template's source with each `none` beside `==` or `!=` replaced by `null`, which is as long.
+/// A template's source with each `none` beside `==` or `!=` replaced by `null`. Both words have
+/// four letters, so the tokens' offsets stay valid.
 pub(super) fn with_comparable_none(source: &str) -> String {
     let tokens: Vec<_> =
         tokenize(source, false, Default::default()).map_while(Result::ok).collect();
@@ -69,7 +73,7 @@ pub(super) fn with_comparable_none(source: &str) -> String {
     source
 }
 
-/// Fails for a name that the values do not have, and passes null.
+/// Fails for a variable that the mail's values do not have, but accepts one that is null.
 pub(super) fn require_given(state: &State, value: &Value) -> Result<(), Error> {
     if value.is_undefined() {
         StringInput::new(state, value)?;
