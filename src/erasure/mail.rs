@@ -14,8 +14,9 @@ use crate::mail::{ErasableMail, Job, JobId, Mailbox, Outbox, QueueScan};
 use crate::store::PAYLOADS_AT_ONCE;
 
 impl<S: Send + 'static> Erasure<'_, S> {
-    /// Also covers this outbox. That is needed for one outside the bus's database, such as on BullMQ, and for one
-    /// with an audit sink of your own. An export also needs it for mail that has other keys than the bus.
+    /// Also covers this outbox. That is needed for an outbox outside the bus's database, such as
+    /// one on BullMQ, and for an outbox with an audit sink of your own. An export also needs it for
+    /// mail that is sealed with other keys than the bus's.
     pub fn with_mail<T: Send + 'static>(mut self, outbox: &Outbox<T>) -> Self {
         self.scope.outboxes.open.push(Arc::new(outbox.clone()));
         self.terms.lists_events = true;
@@ -35,13 +36,15 @@ impl<S: Send + 'static> Outbox<S> {
         Erasure::new(Whose::Named(Label::Subject, subject.into()), None).with_mail(self)
     }
 
-    /// The same for a tenant's mail.
+    /// Like [`erase_subject`](Self::erase_subject), but for a tenant's mail.
     pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
         Erasure::new(Whose::Named(Label::Tenant, tenant.into()), None).with_mail(self)
     }
 }
 
-/// The jobs that a pass has dealt with. Two outboxes may be one store, and two stores may have one location.
+/// The jobs that a pass has dealt with, by location, id and enqueue time. Two outboxes may share
+/// one store, so a job can be found twice. Two different stores may report the same location, so
+/// the location and the id alone do not identify a job.
 type Seen = HashSet<(String, JobId, SystemTime)>;
 
 /// One pass over one outbox.
@@ -68,7 +71,9 @@ impl Pass {
         let mut seen = Seen::new();
         for outbox in &scope.outboxes.open {
             let walk = &mut MailWalk { scope, outbox: &**outbox, seen: &mut seen };
-            // The bus's migration and its purges see only the mail in its own database.
+            // The bus's migration and its purges see only the mail in its own database. Mail
+            // elsewhere may lack a lineage, or refer to one that has been purged, so the index
+            // cannot find all of it.
             let has_all_lineages =
                 scope.operator.is_none() || scope.outboxes.is_beside_bus(&outbox.location());
             if !(self.by_index(walk).await? && has_all_lineages) {
@@ -79,7 +84,8 @@ impl Pass {
         Ok(())
     }
 
-    /// Says whether the store has an index to go by.
+    /// Handles the jobs that the store's lineage index finds. Returns false if the store has no
+    /// such index, or if there are no labels to look up.
     async fn by_index<S: Send + 'static>(&mut self, walk: &mut MailWalk<'_, S>) -> Result<bool> {
         for (labels, is_mixed) in self.pages_of_labels() {
             let mut after = None;
@@ -110,7 +116,8 @@ impl Pass {
                 self.erase_jobs(walk, named, false).await?;
                 continue;
             }
-            // A job of format 2 is known only by its event and its tenant.
+            // A job of format 2 has no lineage, so it can be matched only by its event and its
+            // tenant.
             let has = |job: &Job, is_mixed| {
                 let tenant = job.tenant.as_deref().map(|tenant| Label::Tenant.of(tenant));
                 job.lineage
@@ -131,7 +138,9 @@ impl Pass {
         Ok(())
     }
 
-    /// Another bus may mean somebody else by the same key, so the operator decides about its mail.
+    /// Erases the jobs that this pass has not seen yet. In an erasure by key, mail from another bus
+    /// is treated as mixed and left to the operator's decision, since that bus may use the same key
+    /// for another person.
     async fn erase_jobs<S: Send + 'static>(
         &mut self,
         walk: &mut MailWalk<'_, S>,
@@ -152,8 +161,10 @@ impl Pass {
         Ok(())
     }
 
-    /// A trail outlasts its job, and can then no longer be listed. So its failure texts go even if it is mixed,
-    /// unless all that is mixed is exempted. A job that is exempted by its id keeps its own copy of those texts.
+    /// Erases the failure texts in the audit trails. A trail outlasts its job, and can then no
+    /// longer be listed for the operator to decide on. So the texts of mixed trails are erased too,
+    /// unless the erasure exempts all mixed items. A job that is exempted by its id keeps its own
+    /// copy of those texts.
     async fn erase_trails(&self, outbox: &dyn ErasableMail) -> Result<()> {
         if self.terms.action != Action::Erase {
             return Ok(());
@@ -170,13 +181,15 @@ impl Pass {
     }
 }
 
-/// The event of a job of format 2 that no bus has given its lineage.
+/// The id of the event that caused a job, if the job is of format 2 and no bus's migration has
+/// filled in its lineage.
 fn event_without_lineage(job: &Job) -> Option<&String> {
     job.event_id.as_ref().filter(|_| bus_of(job).is_none())
 }
 
-/// Those of the jobs whose lineage has been purged from the bus, so that they may be anybody's. A purge cannot see
-/// what the mail outside its database still needs.
+/// Returns the jobs whose event or shared lineage has been purged from the bus, so that they may be
+/// anybody's. That can happen because a purge cannot see which of those the mail outside the bus's
+/// database still refers to.
 async fn untraceable<S: Send + 'static>(
     scope: &Scope<'_, S>,
     mut jobs: Vec<Job>,

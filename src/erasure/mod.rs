@@ -1,8 +1,9 @@
 //! Erasing or exporting one person's data, on the bus and in mail.
 //!
-//! A first pass only counts, so that a refusal changes nothing. The second erases an event only in a transaction
-//! that finds all of its deliveries finished. Handlers may add to what it has passed, so the erasure is done only
-//! when a further count finds nothing.
+//! A first pass only counts, so that a refused erasure changes nothing. The second pass erases, and
+//! it erases an event only in a transaction that finds all of the event's deliveries finished.
+//! Handlers may meanwhile store more data where the pass has already been, so the erasure is
+//! complete only when a further counting pass finds nothing.
 
 #[cfg(feature = "mail")]
 mod mail;
@@ -21,7 +22,8 @@ use crate::common::erasure::{Action, DataItem, Erased, ErasureTerms, Findings};
 use crate::common::lineage::Label;
 use crate::{BoxError, Error, Operator, Result, limits};
 
-/// How often an erasure goes over what has come or ended meanwhile.
+/// The most erasing passes. A further pass handles the data that was added, and the work that
+/// finished, during the previous one.
 const ROUNDS: usize = 3;
 /// How many items an error names.
 const ITEMS_NAMED: usize = 10;
@@ -55,12 +57,12 @@ pub(crate) enum Whose {
 }
 
 impl<S: Send + 'static> Operator<S> {
-    /// Erases the payloads, headers and failure texts of all that is about a [subject](crate::Event::subjects), and
-    /// of all that descends from that. It covers events, timers, schedules, the intake, and every outbox in the
-    /// bus's database.
+    /// Erases the payloads, headers and failure texts of everything that is about a
+    /// [subject](crate::Event::subjects), and of everything that it caused, directly or indirectly.
+    /// It covers events, timers, schedules, the intake, and every outbox in the bus's database.
     ///
-    /// It fails with [`Error::NotErased`] while any of that work is unfinished or a dead letter, unless it
-    /// may [cancel](Erasure::cancel_unfinished) that.
+    /// It fails with [`Error::NotErased`] while any of that work is unfinished or a dead letter,
+    /// unless it is allowed to [cancel](Erasure::cancel_unfinished) such work.
     ///
     /// ```
     /// # use relaybus::{Draft, testing::TestBus};
@@ -76,12 +78,14 @@ impl<S: Send + 'static> Operator<S> {
         Erasure::new(Whose::Named(Label::Subject, subject.into()), Some(self))
     }
 
-    /// The same for all that has this key, and all that descends from that.
+    /// Like [`erase_subject`](Self::erase_subject), but for everything that has this key, and
+    /// everything that it caused.
     pub fn erase_key(&self, key: impl Into<String>) -> Erasure<'_, S> {
         Erasure::new(Whose::Named(Label::Key, key.into()), Some(self))
     }
 
-    /// The same for a tenant.
+    /// Like [`erase_subject`](Self::erase_subject), but for everything that has this tenant, and
+    /// everything that it caused.
     pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
         Erasure::new(Whose::Named(Label::Tenant, tenant.into()), Some(self))
     }
@@ -93,26 +97,28 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
         Self { scope, terms: ErasureTerms::default(), is_dry: false, hooks: Vec::new() }
     }
 
-    /// Keeps payloads and headers but for this field, so that the events can still be replayed. Call it for
-    /// each field. Mail and the failure texts of finished work are erased all the same. Other work that has none of
-    /// the fields is left alone.
+    /// Blanks only this field and keeps the rest of the payloads and headers, so that the events
+    /// can still be replayed. Call it once for each field. Mail and the failure texts of finished
+    /// work are still erased in full. Other work that has none of the fields is left alone.
     ///
-    /// A path such as `customer.email` begins at the top of the payload, and goes through lists. Text becomes
-    /// empty, a number 0, a list empty and a boolean false, and an object has that done to each of its values.
-    /// A header of that name becomes empty. A field that no event has is refused, as a slip of the pen.
+    /// A path such as `customer.email` begins at the top of the payload, and applies to each
+    /// element of any list on its way. Text becomes empty, a number 0, a list empty and a boolean
+    /// false, and an object has each of its values blanked in this way. A header of that name
+    /// becomes empty. A field that no event has is refused, since it is probably a typo.
     pub fn field(mut self, path: impl AsRef<str>) -> Self {
         self.terms.fields.push(path.as_ref().trim().into());
         self
     }
 
-    /// Cancels deliveries, dead letters and queued mail, and deletes timers, schedules and documents of the intake.
-    /// Mail in doubt is erased, and can then not be sent again. [`Erased::cancelled`] lists all that.
+    /// Cancels deliveries, dead letters and queued mail, and deletes timers, schedules and
+    /// documents of the intake. Mail whose delivery is unknown is erased, and can then not be sent
+    /// again. [`Erased::cancelled`] lists all of this work.
     pub fn cancel_unfinished(mut self) -> Self {
         self.terms.cancels = true;
         self
     }
 
-    /// Takes the [mixed](Erased::mixed) item with this id as the person's.
+    /// Treats the [mixed](Erased::mixed) item with this id as the person's, and erases it.
     pub fn include(mut self, id: impl Into<String>) -> Self {
         self.terms.included.insert(id.into());
         self
@@ -124,7 +130,8 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
         self
     }
 
-    /// Takes every mixed item that is not exempted. Other people's data in those is lost too.
+    /// Erases every mixed item that is not exempted. Other people's data in those items is lost
+    /// too.
     pub fn include_mixed(mut self) -> Self {
         self.terms.takes_other_mixed = Some(true);
         self
@@ -136,9 +143,9 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
         self
     }
 
-    /// Calls `hook` to erase the application's own copies, once no handler can make any more of those. It gets the
-    /// person's retained events, with their keys. If it fails, so does the erasure, and the next one calls it again.
-    /// A dry run does not call it.
+    /// Calls `hook` to erase the application's own copies of the data, once no handler can make any
+    /// more copies. The hook gets the person's retained events, with their keys. If the hook fails,
+    /// so does the erasure, and the next erasure calls it again. A dry run does not call it.
     pub fn with_hook<Fut>(mut self, hook: impl FnOnce(Vec<DataItem>) -> Fut + Send + 'o) -> Self
     where
         Fut: Future<Output = Result<(), BoxError>> + Send + 'o,
@@ -157,7 +164,8 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
     /// Gives all that this would erase as JSON, for a person who asks what is stored, and changes nothing. It is a
     /// list with one object for each event, timer, schedule, intake document and mail.
     ///
-    /// It needs the keys of what is sealed. It is refused where the erasure could not know that it is complete.
+    /// It needs the sealing keys for any sealed data. It is refused whenever an erasure would be
+    /// unable to tell that it has found all of the data.
     pub async fn export(mut self) -> Result<String> {
         if !self.terms.fields.is_empty() {
             return Err(Error::invalid(
@@ -246,7 +254,8 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
         Pass::run(&self.scope, ErasureTerms { action, ..self.terms.clone() })
     }
 
-    /// `found` is absent if there was no payload to look in.
+    /// Refuses a field that no event has. `found` has the fields that were found, and is `None` if
+    /// there was no payload to look in.
     fn check_fields(&self, found: Option<BTreeSet<String>>) -> Result<()> {
         let is_missing = |field: &&String| found.as_ref().is_some_and(|it| !it.contains(*field));
         let Some(field) = self.terms.fields.iter().find(is_missing) else { return Ok(()) };
@@ -268,7 +277,8 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
     }
 }
 
-/// Why an erasure cannot know that it takes all of the person's data and nobody else's.
+/// The reason, if any, why an erasure cannot be sure to cover all of the person's data and nobody
+/// else's.
 fn doubt(found: &Erased) -> Option<String> {
     if !found.missing_outboxes.is_empty() {
         let remedy = if cfg!(feature = "mail") {

@@ -12,15 +12,16 @@ use crate::{Operator, Result};
 
 #[derive(Default)]
 pub(super) struct Outboxes {
-    /// Those that the caller has given come first, since they have their codecs and audit sinks.
+    /// The outboxes to search. Those that the caller has passed in come first, since they have the
+    /// application's codecs and audit sinks.
     #[cfg(feature = "mail")]
     pub open: Vec<Arc<dyn ErasableMail>>,
-    /// The locations of those in the bus's database.
+    /// The locations of the outboxes in the bus's database.
     beside_bus: Vec<String>,
 }
 
 impl Outboxes {
-    /// Opens those that belong with the bus.
+    /// Finds and opens the outboxes in the bus's database.
     pub async fn add_those_of<S: Send + 'static>(&mut self, operator: &Operator<S>) -> Result<()> {
         match operator.home() {
             Home::Mongo { db, prefix } => {
@@ -60,7 +61,8 @@ impl Outboxes {
         self.beside_bus.iter().any(|it| it == location)
     }
 
-    /// Of the outboxes that the bus's handlers have `used`, and those beside it, the ones that are not open.
+    /// The locations of the outboxes that the erasure should cover, but has not opened. It should
+    /// cover those that the bus's handlers have `used`, and those in the bus's database.
     pub fn missing(&self, used: Vec<String>) -> Vec<String> {
         let all =
             std::collections::BTreeSet::from_iter(used.into_iter().chain(self.beside_bus.clone()))
@@ -72,8 +74,8 @@ impl Outboxes {
     }
 }
 
-/// The outbox with this prefix, once for each audit trail that it may write to. They create nothing, so a user who may
-/// only read can make a dry run.
+/// Builders for the outbox with this prefix, one for each audit trail that the outbox may write to.
+/// They create no collections or indexes, so a read-only user can make a dry run.
 #[cfg(feature = "mail")]
 fn builders(
     db: &mongodb::Database,

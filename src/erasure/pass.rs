@@ -56,18 +56,21 @@ impl Pass {
             Label::Tenant => Some(Owner::Tenant(name.into())),
             _ => None,
         };
-        // The mixed ones come last, and so take only what is not known to be the person's.
+        // Mixed labels come last, so an item counts as mixed only if it has not already been found
+        // as the person's.
         let owners = Vec::from_iter(own.map(|it| (it, false)).into_iter().chain(
             self.pages_of_labels().map(|(labels, is_mixed)| (Owner::Labels(labels), is_mixed)),
         ));
-        // These first, since each can become an event.
+        // Timers, schedules and the intake come before the events, since each of their items can
+        // become an event meanwhile.
         for origin in Origin::ALL {
             self.waiting(operator, origin, &owners).await?;
         }
         self.events(operator, &owners).await
     }
 
-    /// As many labels as one query takes, with whether they are mixed.
+    /// Splits the labels into pages that each fit one query. Each page comes with whether its
+    /// labels are mixed, and the mixed pages come last.
     pub fn pages_of_labels(&self) -> impl Iterator<Item = (Vec<String>, bool)> + use<> {
         let pages = [false, true].map(|is_mixed| {
             let labels = Vec::from_iter(
@@ -104,13 +107,15 @@ impl Pass {
         Ok(())
     }
 
-    /// The latest come first, so that a key which a cancellation frees has nothing left to run.
+    /// Handles the owners' events, latest first. So when cancelling a delivery unblocks its key,
+    /// the person's later deliveries of that key are already cancelled, and cannot run.
     async fn events<S: Send + 'static>(
         &mut self,
         operator: &Operator<S>,
         owners: &[(Owner, bool)],
     ) -> Result<()> {
-        // An event stores no label of its own key or tenant, so only a shared lineage can lead to it a second time.
+        // An event stores no label for its own key or tenant, so it can be found a second time only
+        // through a shared lineage.
         let (mut seen, may_repeat) = (HashSet::new(), self.labels.len() > 1);
         for (owner, is_mixed) in owners {
             let mut query = owner.events();

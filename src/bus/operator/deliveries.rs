@@ -32,13 +32,15 @@ pub struct Delivery {
     pub state: DeliveryState,
     /// The attempts that have ended since it was published or requeued.
     pub attempts: u32,
-    /// How often in a row a worker died while running it under suspicion.
+    /// How many times in a row a worker has died while running this delivery as a suspect. A
+    /// delivery becomes a suspect when its lease first expires, and that first expiry is not
+    /// counted.
     pub crashes: u32,
     /// Whether it comes through a replay.
     pub replayed: bool,
     /// When its event was published.
     pub published_at: SystemTime,
-    /// When it is due, or last was.
+    /// When it is due, or when it was last due.
     pub due_at: SystemTime,
     /// When it finished.
     pub finished_at: Option<SystemTime>,
@@ -79,7 +81,8 @@ impl Delivery {
 pub struct DeadLetters {
     /// How many there are.
     pub count: u64,
-    /// Whether the subscriber has more dead letters than were looked at.
+    /// Whether the subscriber has more dead letters than were examined, so that `count` may be too
+    /// low.
     pub partial: bool,
     /// The one that failed last.
     pub latest: Delivery,

@@ -34,7 +34,7 @@ pub struct EventRecord {
     pub cancelled: bool,
     /// Whether its contents, or some of its fields, have been [erased](Operator::erase_key).
     pub erased: bool,
-    /// Whether its payload and headers are left out, since they are sealed and were not opened.
+    /// Whether its payload and headers are left out because they are sealed and were not decrypted.
     pub sealed: bool,
     /// Its [correlation id](crate::Context::correlation_id).
     pub correlation_id: String,

@@ -21,8 +21,9 @@ pub struct Events {
 
 /// Selects deliveries, for listing or repairing them. Each call narrows the selection.
 ///
-/// Subscriber, state, key and event come from an index. The rest is tested on each delivery that
-/// those leave, so to search a large store by tenant, type or time, list [`Events`].
+/// An index serves the conditions on subscriber, state, key and event. The other conditions are
+/// tested on each delivery that the index yields. So to search a large store by tenant, type or
+/// time, list [`Events`] instead.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Deliveries {
@@ -33,7 +34,7 @@ pub struct Deliveries {
     about: EventFilter,
 }
 
-/// What can be asked of an event, and so of its deliveries.
+/// The conditions on an event, which both [`Events`] and [`Deliveries`] can filter by.
 #[derive(Clone, Debug)]
 struct EventFilter {
     key: Option<String>,

@@ -8,7 +8,8 @@ use crate::store::{DeliveryState, Subscription, Tally, WorkerHeartbeat};
 use crate::worker::is_reader;
 
 impl<S: Send + 'static> Operator<S> {
-    /// Those of every subscriber and of the intake, if it is this worker's job to read them.
+    /// Reads the gauge values of the intake and of every subscriber. Only one live worker has the
+    /// job of reading them, and any other `worker` gets an empty list.
     pub(in crate::bus) async fn levels(&self, worker: &str) -> Result<Vec<Levels>> {
         let now = self.now().await?;
         let live = self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;

@@ -8,20 +8,22 @@ use crate::{List, Obstacle, ObstacleKind, Result, limits};
 
 const EXAMPLES: usize = 20;
 
-/// The documents that other programs have inserted, and that are no events yet.
+/// The documents that other programs have inserted into the intake, and that have not become events
+/// yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Intake {
     /// How many wait to be adopted.
     pub waiting: u64,
-    /// How many of those a worker has found behind a document that is set aside.
+    /// How many of the waiting documents a worker has found to be blocked by an earlier document of
+    /// their key that is set aside.
     pub held: u64,
     /// How long the oldest has waited, to the second.
     pub oldest: Option<Duration>,
     /// How many are malformed. They stay until somebody [retries](Operator::retry_set_aside) or
     /// [discards](Operator::discard_set_aside) them.
     pub set_aside: u64,
-    /// Twenty of those at most.
+    /// Up to twenty of the documents that are set aside.
     pub examples: Vec<SetAside>,
     /// What holds up the key's documents, if one key was asked for.
     pub obstacles: Vec<Obstacle>,
@@ -41,9 +43,10 @@ pub struct SetAside {
     pub event_type: Option<String>,
     /// When it was inserted, to the second.
     pub inserted_at: Option<SystemTime>,
-    /// Whether its key's later documents wait for it. They do, unless release 2 has set it aside.
+    /// Whether the later documents of its key wait for it. They do, unless it was set aside by
+    /// release 2.
     pub holds_key: bool,
-    /// How many come before it in its list.
+    /// Its offset in the list that returned it, which serves as the cursor for the next page.
     position: usize,
 }
 
@@ -113,7 +116,8 @@ impl<S: Send + 'static> Operator<S> {
         Ok(intake)
     }
 
-    /// Lists documents that have been set aside. A page begins at a position, so after a repair, list from the start.
+    /// Lists documents that have been set aside. The cursor is an offset, so after you retry or
+    /// discard any documents, list again from the start.
     pub fn set_aside(&self, filter: SetAsideFilter) -> List<'_, SetAside> {
         let read = move |limit, last: Option<u32>| async move {
             let (which, skip) =
@@ -131,8 +135,9 @@ impl<S: Send + 'static> Operator<S> {
         List::new(read, |it| u32::try_from(it.position).unwrap_or(u32::MAX))
     }
 
-    /// Lets documents that were set aside wait again, each in its place in its key, and counts them. Repair them
-    /// first: a worker sets aside again what is still malformed.
+    /// Returns documents that were set aside to the intake's queue, each at its original position
+    /// within its key, and counts them. Repair them first: a worker sets a document aside again if
+    /// it is still malformed.
     pub async fn retry_set_aside(&self, filter: SetAsideFilter) -> Result<u64> {
         let which = self.selection(filter).await?;
         let retried = self.call(|bus, mut session| async move {
@@ -141,7 +146,8 @@ impl<S: Send + 'static> Operator<S> {
         retried.await.inspect(|_| self.bus.0.wakes.firing(Origin::Intake).notify_one())
     }
 
-    /// Deletes documents that were set aside, and counts them. They never become events, and their keys go on.
+    /// Deletes documents that were set aside, and counts them. They never become events, and the
+    /// later documents of their keys stop waiting for them.
     pub async fn discard_set_aside(&self, filter: SetAsideFilter) -> Result<u64> {
         let which = self.selection(filter).await?;
         self.call(|bus, mut session| async move {

@@ -61,11 +61,11 @@ use crate::{Result, Tx, limits};
 pub struct Operator<S = ClientSession> {
     bus: RelayBus<S>,
     count_limit: u64,
-    /// Opens what it shows.
+    /// Decrypts sealed contents for display. It has no key if the operator must not show them.
     sealer: Arc<Sealer>,
 }
 
-/// Hears how far some long work has come.
+/// A callback that receives the progress of a long operation.
 type OnProgress<'a, P> = Box<dyn FnMut(&P) + Send + 'a>;
 
 impl<S: Send + 'static> RelayBus<S> {
@@ -80,13 +80,15 @@ impl<S: Send + 'static> RelayBus<S> {
 }
 
 impl<S: Send + 'static> Operator<S> {
-    /// Where counts stop, which bounds their cost. The default is [`limits::COUNT`].
+    /// Sets the number at which each count stops, which bounds its cost. The default is
+    /// [`limits::COUNT`].
     #[must_use]
     pub fn count_up_to(self, limit: u64) -> Self {
         Self { count_limit: limit.clamp(1, u32::MAX.into()), ..self }
     }
 
-    /// Whether it shows what is sealed, if its bus has the key. It does by default.
+    /// Sets whether the operator decrypts sealed contents for display, provided that its bus has
+    /// the key. By default it does.
     #[cfg(feature = "dashboard")]
     pub(crate) fn opening_sealed(self, opens: bool) -> Self {
         Self {
@@ -95,7 +97,8 @@ impl<S: Send + 'static> Operator<S> {
         }
     }
 
-    /// A row with the texts of its failures opened, or else hidden.
+    /// Prepares a row for display. Its sealed failure texts are decrypted, or hidden if that is not
+    /// possible.
     async fn shown(&self, mut row: Row) -> Row {
         let _ = self.sealer.open_failures(&mut row).await;
         row
@@ -125,7 +128,7 @@ impl<S: Send + 'static> Operator<S> {
         detached(2 * DATABASE_WAIT, calls(self.bus.clone(), self.bus.session().await?)).await
     }
 
-    /// The same for a transaction that may publish.
+    /// Like `call`, but runs `work` in a transaction that may publish.
     async fn transact<C: Send + Sync + 'static, T: Send + 'static>(
         &self,
         context: C,

@@ -1,8 +1,9 @@
 //! Deletes finished work.
 //!
-//! An event and its deliveries go in one transaction, and only when all of them are finished and
-//! past retention. A requeue writes one of those rows, so it and the purge cannot both commit. An
-//! event that has to stay is put back in the line, so a purge does not read it again each time.
+//! An event and its deliveries are deleted in one transaction, and only when all of the deliveries
+//! are finished and past retention. A requeue writes one of those deliveries, so a requeue and a
+//! purge of the same event cannot both commit. An event that has to stay gets a later
+//! `quiet_since`, so that the following purges do not read it again each time.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
@@ -19,8 +20,9 @@ use crate::store::{EventQuery, Periods, StoredEvent};
 use crate::{Result, limits};
 
 const PAGE_KEYS: usize = 200;
-/// A worker's purge stops looking for idle keys after so many pages of which less than a tenth were idle. The next
-/// one goes on from there. So it keeps pace with new keys, and reads few of those that are in use.
+/// A worker's purge stops looking for idle keys after this many pages in which fewer than a tenth
+/// of the keys were idle. It stores a cursor, from which the next purge continues. So purges keep
+/// pace with new keys, and read few of the keys that are in use.
 const FRUITLESS_PAGES: usize = 10;
 
 /// What a purge deleted.
@@ -45,7 +47,8 @@ pub struct Purged {
 pub struct Retained {
     /// When the oldest retained event was published.
     pub oldest: Option<SystemTime>,
-    /// When the latest purged event was published. Up to then there are gaps, and after it none.
+    /// When the latest purged event was published. The history has gaps up to this time, and is
+    /// complete after it.
     pub purged_through: Option<SystemTime>,
 }
 
@@ -55,7 +58,8 @@ pub struct Purge<'o, S = ClientSession> {
     operator: &'o Operator<S>,
     retention: Retention,
     idle_keys: Option<Duration>,
-    /// Whether it is one of a worker's many.
+    /// Whether this is a worker's periodic purge, which spreads the search for idle keys over
+    /// several runs.
     pub(in crate::bus) is_routine: bool,
     on_progress: OnProgress<'o, Purged>,
 }
@@ -75,8 +79,8 @@ impl<S: Send + 'static> Operator<S> {
     /// Deletes the events whose deliveries are all finished and past retention. Workers do this on a
     /// schedule. It deletes nothing while a subscriber [awaits a replay](crate::Stats::awaits_replay).
     ///
-    /// It obeys [the stored retention](Self::retention). `retention` can keep more than that, and less
-    /// only if nobody has set one.
+    /// It obeys [the stored retention](Self::retention). The `retention` argument can always
+    /// lengthen that period, but can shorten it only if nobody has stored a retention.
     pub fn purge(&self, retention: Retention) -> Purge<'_, S> {
         Purge {
             operator: self,
@@ -103,7 +107,8 @@ impl<S: Send + 'static> Operator<S> {
         .await
     }
 
-    /// No start still counts after twice the longest period of a rate limit.
+    /// Deletes the rate-limit records of idle tenants that have no limit of their own. A reserved
+    /// time slot has no effect any more after twice the longest period that a rate limit can have.
     async fn forget_idle_tenants(&self, now: Timestamp) -> Result<()> {
         self.call(|bus, mut session| async move {
             bus.store().delete_idle_limits(&mut session.conn()?, now - 2 * limits::WAIT).await
@@ -111,7 +116,8 @@ impl<S: Send + 'static> Operator<S> {
         .await
     }
 
-    /// A worker does this for its own subscribers, but a removed one has no worker.
+    /// Cancels the deliveries that removed subscribers have left unfinished. A worker cancels such
+    /// deliveries for its own subscribers, but a removed subscriber has no worker.
     async fn cancel_stragglers(&self) -> Result<()> {
         let subscriptions = self.bus.subscriptions().await?;
         for it in subscriptions.iter().filter(|it| it.removed) {
@@ -123,7 +129,8 @@ impl<S: Send + 'static> Operator<S> {
 
 impl<'o, S: Send + 'static> Purge<'o, S> {
     /// Also deletes the counters of keys that have no retained event, and have had none published
-    /// for this long. Such a key's sequence begins at 1 again. Without this, [the retention](Retention::idle_keys) decides.
+    /// for this long. Such a key's sequence begins at 1 again. Without this call,
+    /// [the retention](Retention::idle_keys) decides whether counters are deleted.
     pub fn idle_keys(self, idle: Duration) -> Self {
         Self { idle_keys: Some(idle), ..self }
     }
@@ -147,7 +154,8 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
             if operator.bus.subscriptions().await?.iter().any(|it| it.gate.is_some()) {
                 return Ok(Purged { stopped_by_replay: true, ..purged });
             }
-            // Read for each page, since somebody may lengthen it while a long purge runs.
+            // The retention is read for each page, since somebody may lengthen it while a long
+            // purge runs.
             let Some(periods) = retention.under(&operator.bus.retention_policy().await?) else {
                 return Ok(Purged { awaits_retention: true, ..purged });
             };
@@ -258,12 +266,14 @@ impl<S: Send + 'static> Operator<S> {
         for row in &rows {
             let quiet_since = periods.quiet_since(row);
             if quiet_since.is_none_or(|time| time > cutoff) {
-                // Never later than now, so that a shorter retention takes effect in good time.
+                // The new `quiet_since` is never in the future, so that the event is examined again
+                // in time if the retention is shortened.
                 let time = quiet_since.map_or(now, |time| time.min(now));
                 kept.entry(&row.event_id).and_modify(|t| *t = time.max(*t)).or_insert(time);
             }
         }
-        // A delivery that has gone missing may have been unfinished, and its event can bring it back.
+        // An event with a missing delivery is kept. The delivery may have been unfinished, and a
+        // rebuild needs the event to restore it.
         let present: HashSet<_> = rows.iter().map(|row| &row.target.id).collect();
         let damaged = events.iter().filter(|it| it.targets().any(|at| !present.contains(&at.id)));
         kept.extend(damaged.map(|event| (event.id.as_str(), now)));

@@ -1,6 +1,7 @@
-//! Writes all that is stored once more, so that it is sealed with the key that seals now.
+//! Rewrites all stored contents, so that they are sealed with the current key.
 //!
-//! Each page is read and written in one transaction. So it conflicts with an erasure, and brings nothing back.
+//! Each page is read and written in one transaction. So it conflicts with a concurrent erasure, and
+//! cannot restore erased data.
 
 use std::time::Duration;
 
@@ -26,11 +27,12 @@ pub struct Resealed {
 }
 
 impl<S: Send + 'static> Operator<S> {
-    /// Seals every event, failure text, timer and schedule with the key that seals now, also those that are in clear.
-    /// Once the store is no longer sealed, it writes them all in clear instead. Mail stays as it is.
+    /// Seals every event, failure text, timer and schedule with the current key, including those
+    /// that are stored in clear. If sealing has been turned off for the store, it writes them all
+    /// in clear instead. Mail is not changed.
     ///
-    /// Run it when every process seals with the new key. After it has returned, the bus needs no earlier one. It runs
-    /// beside workers, and can be cut off and run again.
+    /// Run it once every process seals with the new key. After it has returned, the bus needs no
+    /// earlier key. It can run while workers do, and can be interrupted and run again.
     pub async fn reseal(&self) -> Result<Resealed> {
         if self.bus.sealer().cipher().is_none() {
             return Err(Error::invalid(
@@ -40,7 +42,7 @@ impl<S: Send + 'static> Operator<S> {
         }
         self.bus.subscriptions().await?;
         self.bus.sealer().sealing_cipher()?;
-        // One that is open may hold an event in clear, or under the old key.
+        // A transaction that is still open may have written an event in clear, or with the old key.
         if !self.await_transactions(Duration::ZERO).await? {
             return Err(Error::invalid(
                 "request",
@@ -48,7 +50,8 @@ impl<S: Send + 'static> Operator<S> {
             ));
         }
         let mut total = Resealed::default();
-        // These first, since a timer can become an event.
+        // Timers and schedules are resealed before events, since a timer can become an event
+        // meanwhile.
         let mut after = None;
         while let Some((count, last)) = self.transact(after, |after, tx| {
             async move { reseal_timers(&tx.bus(), &mut tx.session.conn()?, after.clone()).await }.boxed()
@@ -80,7 +83,8 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-/// How many a page has had, and where it ends. There is none after the last.
+/// The number of items that a page has resealed, and the cursor for the next page. It is `None`
+/// after the last page.
 type Page<T> = Result<Option<(u64, T)>>;
 
 async fn reseal_timers<S: Send + 'static>(

@@ -1,10 +1,14 @@
 //! How long finished work is kept.
 //!
-//! A retention is stored with the data, under each subscriber of the worker that set it. Every purge
-//! goes by the longest of those, so no process can cut another's history short, and a service changes
-//! its own by setting another. A subscriber whose worker sets none counts with the default, unless an
-//! operator or a worker without subscribers has set one for the whole store. Such a worker has only
-//! its program's name, which another service may share, so its setting is stored by value, and lapses.
+//! A retention is stored with the data, once for each subscriber of the worker that set it. Every
+//! purge obeys the longest stored retention, so no process can cut another's history short. A
+//! service changes its retention by storing a new one under the same subscribers. A subscriber
+//! whose worker sets none counts as having the default, unless an operator or a worker without
+//! subscribers has set a retention for the whole store.
+//!
+//! A worker without subscribers is known only by its program's name, which another service may
+//! share. So its setting is stored under that name plus the periods themselves, and expires unless
+//! a worker keeps renewing it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -18,7 +22,8 @@ use crate::{Error, RelayBus, Result, limits};
 const DEFAULT: Periods =
     Periods { finished: Duration::from_hours(7 * 24), dead: None, idle_keys: None };
 
-/// The owner of a setting for the whole store begins with this, as no subscriber's id does.
+/// The prefix of the owner's name in a setting that applies to the whole store. No subscriber's id
+/// can begin with this character.
 const WHOLE_STORE: char = '@';
 const OPERATOR: &str = "@operator";
 
@@ -37,14 +42,16 @@ pub struct Retention {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StoredRetention {
-    /// How long completed and cancelled deliveries are kept. Without it nothing is purged, as in a
-    /// store of format 1 whose retention nobody has set since it was migrated.
+    /// How long completed and cancelled deliveries are kept. If it is `None`, nothing is purged.
+    /// That is so in a store that was migrated from format 1, until somebody sets a retention.
     pub finished: Option<Duration>,
-    /// How long dead letters are kept. Without it they stay until somebody decides them.
+    /// How long dead letters are kept. If it is `None`, they stay until somebody requeues or
+    /// cancels them.
     pub dead: Option<Duration>,
     /// How long the counters of [idle keys](Retention::idle_keys) are kept. Without it they stay for good.
     pub idle_keys: Option<Duration>,
-    /// The [programs](crate::WorkerBuilder::program) that have set one. With none, it is the default.
+    /// The [programs](crate::WorkerBuilder::program) that have set a retention. If the list is
+    /// empty, the default applies.
     pub set_by: Vec<String>,
 }
 
@@ -56,12 +63,13 @@ impl Default for Retention {
 
 impl Retention {
     /// Keeps completed and cancelled deliveries for `finished`, and dead letters until somebody
-    /// decides them.
+    /// requeues or cancels them.
     pub fn of(finished: Duration) -> Self {
         Self { periods: Some(Periods { finished, ..DEFAULT }), ..Self::default() }
     }
 
-    /// The same, except that dead letters are purged too, after `dead`. That must not be shorter.
+    /// Like [`of`](Self::of), but dead letters are purged too, after `dead`, which must not be
+    /// shorter than `finished`.
     pub fn new(finished: Duration, dead: Duration) -> Self {
         Self { periods: Some(Periods { finished, dead: Some(dead), ..DEFAULT }), ..Self::default() }
     }
@@ -93,12 +101,13 @@ impl Retention {
         limits::check_range("retention of dead letters", dead, finished..=limits::DELAY)
     }
 
-    /// The same batch size, with whatever is stored.
+    /// A retention that keeps this batch size, and leaves the periods to the stored retention.
     pub(in crate::bus) fn as_stored(&self) -> Self {
         Self { periods: None, ..*self }
     }
 
-    /// What a purge that asks for this retention goes by, unless it may delete nothing.
+    /// The periods that apply when a purge asks for this retention under the stored `policy`. It is
+    /// `None` if the purge may delete nothing.
     pub(super) fn under(&self, policy: &RetentionPolicy) -> Option<Periods> {
         if policy.settings.is_empty() {
             return policy.default_applies.then(|| self.periods.unwrap_or(DEFAULT));
@@ -112,7 +121,8 @@ impl Retention {
     }
 }
 
-/// The owner of the setting of a worker without subscribers.
+/// The name under which the setting of a worker without subscribers is stored. It consists of the
+/// program's name and the periods.
 fn worker_owner(program: &str, periods: Option<Periods>) -> String {
     let keys =
         periods.and_then(|it| it.idle_keys).map(|idle| format!(":keys:{}", idle.as_millis()));
@@ -122,7 +132,9 @@ fn worker_owner(program: &str, periods: Option<Periods>) -> String {
 }
 
 impl Periods {
-    /// The time from which the period for finished rows would let this one go, if it may go at all.
+    /// The time from which the `finished` period is counted for this row, or `None` if the row must
+    /// not be purged. For a dead letter the time is moved later, so that the row is kept for the
+    /// `dead` period.
     pub(super) fn quiet_since(self, row: &Row) -> Option<Timestamp> {
         let finished_at = row.finished_at.filter(|_| row.state.is_finished())?;
         match row.state {
@@ -138,7 +150,7 @@ impl<S: Send + 'static> Operator<S> {
         self.retention_with(&Retention::default()).await
     }
 
-    /// The same, for a purge that asks for one of its own.
+    /// The retention that applies to a purge that itself asks for the retention `asked`.
     pub(crate) async fn retention_with(&self, asked: &Retention) -> Result<StoredRetention> {
         let policy = self.bus.retention_policy().await?;
         let periods = asked.under(&policy);
@@ -151,8 +163,9 @@ impl<S: Send + 'static> Operator<S> {
         })
     }
 
-    /// Stores a retention in the place of all that have been set, also if it is shorter. A worker
-    /// that [has one](crate::WorkerBuilder::retention) stores that again when it next registers.
+    /// Replaces all stored retentions with this one, even if it is shorter. A worker that
+    /// [has a retention of its own](crate::WorkerBuilder::retention) stores it again when it next
+    /// registers.
     pub async fn set_retention(&self, retention: Retention) -> Result<()> {
         retention.check()?;
         let problem = "it names no period; use `Retention::of` or `Retention::new`";
@@ -172,7 +185,8 @@ impl<S: Send + 'static> RelayBus<S> {
     ) -> Result<()> {
         let Some(periods) = retention.periods else { return Ok(()) };
         if subscribers.is_empty() {
-            // Release 2 stored a setting under the name alone. That lapses from now on.
+            // Release 2 stored the setting under the program's name alone, with no expiry. Give
+            // such a setting a declaration time, so that it expires.
             let by_name = worker_owner(program, None);
             let earlier = self.stored_policy().await?.settings.remove(&by_name);
             if let Some(earlier) = earlier.filter(|it| it.declared_at.is_none()) {
@@ -191,7 +205,8 @@ impl<S: Send + 'static> RelayBus<S> {
         Ok(())
     }
 
-    /// Keeps the setting of a worker without subscribers from lapsing, unless an operator has replaced it.
+    /// Keeps the setting of a worker without subscribers from expiring, unless an operator has
+    /// replaced it.
     pub(in crate::bus) async fn renew_retention(
         &self,
         retention: &Retention,
@@ -221,7 +236,8 @@ impl<S: Send + 'static> RelayBus<S> {
         retry_idempotent(DATABASE_WAIT, || read(self.clone())).await
     }
 
-    /// The settings that count.
+    /// The stored settings that have not expired, plus the default for each subscriber that it
+    /// applies to.
     pub(super) async fn retention_policy(&self) -> Result<RetentionPolicy> {
         let mut policy = self.stored_policy().await?;
         let in_force =

@@ -34,7 +34,8 @@ pub struct ScheduleRecord {
     pub last_tick: Option<SystemTime>,
     /// The time of its next tick, unless it is paused.
     pub next_tick: Option<SystemTime>,
-    /// Whether code has declared it. A worker that does so brings it back when it registers.
+    /// Whether a worker's code declares the schedule. Such a worker stores it again when it
+    /// registers, even if it has been removed.
     pub is_declared: bool,
 }
 
@@ -89,7 +90,8 @@ impl<S: Send + 'static> Operator<S> {
         List::new(read, |it| it.name.clone())
     }
 
-    /// Stores a schedule, or replaces its terms. If code declares it, this holds until that code changes.
+    /// Stores a schedule, or replaces its terms. If a worker's code declares the schedule, the new
+    /// terms stay in force until that declaration changes.
     ///
     /// It commits by itself, so it is refused inside a transaction and in a handler that a replay has muted. Use
     /// [`Tx::set_schedule`](crate::Tx::set_schedule) there.
@@ -112,7 +114,8 @@ impl<S: Send + 'static> Operator<S> {
         self.edit_schedule(name, Edit::Pause).await
     }
 
-    /// Goes on with the next tick from now. Those of the pause are not made up for.
+    /// Resumes a schedule at its next tick after now. The ticks that fell in the pause are not
+    /// published.
     pub async fn resume_schedule(&self, name: &str) -> Result<ScheduleRecord> {
         self.edit_schedule(name, Edit::Resume).await
     }
@@ -122,8 +125,9 @@ impl<S: Send + 'static> Operator<S> {
         self.edit_schedule(name, Edit::RunNow).await
     }
 
-    /// Deletes a schedule. The ticks that it has published stay. It is refused where
-    /// [`set_schedule`](Self::set_schedule) is.
+    /// Deletes a schedule. The ticks that it has published stay. Like
+    /// [`set_schedule`](Self::set_schedule), it is refused inside a transaction and in a handler
+    /// that a replay has muted.
     pub async fn remove_schedule(&self, name: &str) -> Result<()> {
         refuse_in_transaction("remove_schedule")?;
         let removed = self.transact(name.to_owned(), |name, tx| tx.remove_schedule(name));

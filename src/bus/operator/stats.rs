@@ -19,7 +19,8 @@ pub struct Stats {
     pub due: u64,
     /// Those of the pending ones that have failed, and will be tried again.
     pub retrying: u64,
-    /// Deliveries under a lease. The rest of their runs count as pending.
+    /// Deliveries that carry a lease. The later deliveries of a key that were claimed under the
+    /// same lease count as pending.
     pub running: u64,
     /// Dead letters that hold their key.
     pub held: u64,
@@ -29,16 +30,16 @@ pub struct Stats {
     pub completed: u64,
     /// Cancelled deliveries that have not been purged.
     pub cancelled: u64,
-    /// How long the oldest due delivery has been due. One that a handler has put off with no attempt spent
-    /// counts from when it was first due. This is the lag to alert on.
+    /// How long the oldest due delivery has been due. A delivery that a handler has postponed
+    /// without spending an attempt counts from when it was first due. This is the lag to alert on.
     pub oldest_due: Option<Duration>,
-    /// Why work is put off: for each cause, the wait that began first.
+    /// Why work is waiting. For each cause, this has the wait that began first.
     pub waits: Vec<Obstacle>,
     /// Whether the subscriber has been [removed](Operator::remove).
     pub removed: bool,
     /// Whether the subscriber is paused until an operator resumes it.
     pub paused: bool,
-    /// The event types that are paused by themselves.
+    /// The event types that have a pause of their own.
     pub paused_types: Vec<String>,
     /// Whether the subscriber is stopped until a [replay](Operator::replay) has ended.
     pub awaits_replay: bool,
@@ -134,7 +135,7 @@ impl<S: Send + 'static> Operator<S> {
         Ok(Stats { tenants: self.tenant_stats(&subscription, stats.pending).await?, ..stats })
     }
 
-    /// The subscriber, as each of its live workers runs it.
+    /// What each live worker of the subscriber reports about it in its heartbeat.
     pub(super) async fn workers(&self, subscriber: &str) -> Result<Vec<Served>> {
         Ok(served(&self.heartbeats(subscriber).await?, subscriber))
     }

@@ -15,7 +15,7 @@ impl<S: Send + 'static> Operator<S> {
         Ok(ids)
     }
 
-    /// The same with those that have been removed, whose deliveries may still be there.
+    /// Like `subscribers`, but includes removed subscribers, which may still have deliveries.
     pub(crate) async fn subscribers_with_removed(&self) -> Result<Vec<String>> {
         let mut ids = Vec::from_iter(self.peek().await?.into_iter().map(|it| it.id));
         ids.sort();
@@ -29,7 +29,8 @@ impl<S: Send + 'static> Operator<S> {
         self.amend(subscriber, Amendment::Pause(pause)).await
     }
 
-    /// The same for one event type or pattern, as it was subscribed to. A key waits at its first event of that type.
+    /// Like [`pause`](Self::pause), but for one event type or pattern, written as it was subscribed
+    /// to. Each key stops at its first event of that type.
     pub async fn pause_event_type(&self, subscriber: &str, event_type: &str) -> Result<()> {
         self.check_type(subscriber, event_type).await?;
         let pause = Pause { event_type: Some(event_type.into()), at: self.now().await? };
@@ -55,8 +56,9 @@ impl<S: Send + 'static> Operator<S> {
 
     /// Removes a subscriber, and cancels its unfinished deliveries.
     ///
-    /// What is busy or still uncommitted is cancelled later, by its workers or the next purge. A
-    /// process that registers the subscriber brings it back, so take it out of the code first.
+    /// Deliveries that are running, or whose publish has not committed yet, are cancelled later, by
+    /// the subscriber's workers or by the next purge. A process that registers the subscriber
+    /// brings it back, so take it out of the code first.
     pub async fn remove(&self, subscriber: &str) -> Result<Changed> {
         let types = self.subscription(subscriber).await?.types;
         self.resume_tenants(subscriber).await?;
@@ -64,15 +66,17 @@ impl<S: Send + 'static> Operator<S> {
         self.cancel_removed(Deliveries::of(subscriber)).await
     }
 
-    /// The same for one event type or pattern of a subscriber. Deliveries that another of its names or
-    /// patterns covers are kept. Only its workers cancel what is left.
+    /// Like [`remove`](Self::remove), but for one event type or pattern of a subscriber. Deliveries
+    /// that another of its types or patterns covers are kept. Deliveries that cannot be cancelled
+    /// at once are cancelled later by the subscriber's workers, and not by a purge.
     pub async fn remove_event_type(&self, subscriber: &str, event_type: &str) -> Result<Changed> {
         self.check_type(subscriber, event_type).await?;
         self.amend(subscriber, Amendment::RemoveType(event_type.into())).await?;
         self.cancel_removed(Deliveries::of(subscriber).event_type(event_type)).await
     }
 
-    /// Refuses a type that the subscriber has nothing to do with, which is a slip of the pen.
+    /// Refuses an event type that is not among the subscriber's current or removed types and has no
+    /// pending deliveries, since it is probably a typo.
     async fn check_type(&self, subscriber: &str, event_type: &str) -> Result<()> {
         pattern::check(event_type)?;
         let it = self.subscription(subscriber).await?;
@@ -89,7 +93,8 @@ impl<S: Send + 'static> Operator<S> {
         Err(Error::invalid("event type", problem))
     }
 
-    /// When it returns, every process goes by the change.
+    /// Changes a subscription, and waits until no process uses a cached copy from before the
+    /// change.
     pub(super) async fn amend(&self, subscriber: &str, amendment: Amendment) -> Result<()> {
         self.store_amendment(subscriber, amendment).await?;
         self.bus.outwait_copies().await;

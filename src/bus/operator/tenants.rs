@@ -11,7 +11,8 @@ use crate::{Rate, RelayBus, Result, limits};
 
 const LARGEST_SHOWN: usize = 10;
 const SPECIAL_SHOWN: usize = 100;
-/// So many pending deliveries are counted by tenant, if any of the first few has one.
+/// The most pending deliveries that are read to count the tenants' backlogs. This many are read
+/// only if one of the first `FIRST_ROWS` has a tenant.
 const COUNTED_ROWS: usize = 100_000;
 const FIRST_ROWS: usize = 1000;
 
@@ -35,7 +36,8 @@ pub struct TenantStats {
     pub tenant: String,
     /// Its pending deliveries.
     pub pending: u64,
-    /// Whether it may have more than that, since the subscriber has more than were counted.
+    /// Whether `pending` may be too low, because not all of the subscriber's pending deliveries
+    /// were counted.
     pub partial: bool,
     /// Whether an operator or a handler has paused it.
     pub paused: bool,

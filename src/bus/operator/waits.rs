@@ -8,16 +8,18 @@ use crate::common::clock::Timestamp;
 use crate::store::{PutOffCause, PutOffQuery, Row, Served, Soonest, Subscription, WHOLE};
 use crate::{Obstacle, ObstacleKind, Result};
 
-/// The tenants of so many pending deliveries are looked at.
+/// How many pending deliveries are sampled to find the tenants that have a backlog.
 const SAMPLED_ROWS: usize = 1000;
 
-/// A hook that has neither failed nor committed for so long has no worker, or kills those that call it.
+/// If a dead letter's hook has neither failed nor committed after this long, either no worker calls
+/// it, or it crashes the workers that do.
 const FIRST_CALL_TIME: Duration = Duration::from_secs(60);
 
-/// For each cause, the wait that began first.
+/// Why a subscriber's work waits. For each cause, it has the wait that began first.
 pub(super) struct Waits {
     pub obstacles: Vec<Obstacle>,
-    /// How long the oldest work has been due. What a handler has put off at no charge is still due.
+    /// How long the oldest work has been due. Work that a handler has put off without spending an
+    /// attempt still counts as due.
     pub lag: Option<Duration>,
 }
 
@@ -39,7 +41,8 @@ impl<S: Send + 'static> Operator<S> {
         for Soonest { event_type, due_at } in due {
             obstacles.extend(of_subscriber(event_type, *due_at, subscription, workers, now));
         }
-        // `Stats::workers` tells of that, and a drain has none.
+        // `Stats::workers` already shows that there is no worker, and a worker that only drains
+        // writes no heartbeat, so it would look absent.
         obstacles.retain(|it| it.kind != ObstacleKind::NoWorker);
         obstacles
             .extend(put_off.iter().filter_map(|row| of_put_off(row, subscription, workers, now)));
@@ -96,7 +99,8 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-/// Why a worker has put this row off, unless that has ceased to hold it up.
+/// The obstacle that explains why a worker has put this row off. It is `None` if the row is not put
+/// off, or if that cause does not hold it up at present.
 pub(super) fn of_put_off(
     row: &Row,
     subscription: &Subscription,
@@ -116,7 +120,8 @@ pub(super) fn of_put_off(
         && subscription.handler_pause_at(now).is_none()
         && !workers.is_empty()
         && workers.iter().all(|worker| worker.outage.is_none());
-    // A hook's first call follows its dead letter within moments, unless a pause or a replay holds it back.
+    // A hook is first called moments after the delivery becomes a dead letter, unless a pause or a
+    // replay holds it back. Neither wait means that the hook is failing.
     let is_fresh = kind == ObstacleKind::HookFailing
         && put_off.answer.is_none()
         && (now.since(put_off.since) < FIRST_CALL_TIME
@@ -125,7 +130,8 @@ pub(super) fn of_put_off(
         ObstacleKind::Retrying => row.failures.last(),
         _ => put_off.answer.as_ref(),
     };
-    // The next try of an outage or a hook is no promise of its end.
+    // During an outage, or while a hook fails, the due time is only that of the next try. It does
+    // not tell when the wait will end.
     let has_end = matches!(kind, ObstacleKind::Retrying | ObstacleKind::Deferred);
     let until = Some(row.due_at).filter(|at| has_end && *at > now && row.running().is_none());
     (!is_over && !is_fresh).then(|| Obstacle {

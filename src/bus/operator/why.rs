@@ -22,7 +22,7 @@ pub struct Explanation {
     pub head: Option<Delivery>,
     /// All that stands between that delivery and its completion.
     pub obstacles: Vec<Obstacle>,
-    /// The first twenty dead letters that the key has gone on without.
+    /// The key's first twenty dead letters that do not hold it back.
     pub dead_letters: Vec<Delivery>,
 }
 
@@ -32,7 +32,7 @@ impl<S: Send + 'static> Operator<S> {
         self.explain(subscriber, Route::of_key(key), Deliveries::of(subscriber).key(key)).await
     }
 
-    /// The same for an event without a key.
+    /// Like `why`, for an event without a key.
     #[cfg(feature = "dashboard")]
     pub(crate) async fn why_unkeyed(
         &self,
@@ -102,7 +102,9 @@ impl<S: Send + 'static> Operator<S> {
         Ok(Explanation { head: Some(Delivery::of(head)), obstacles, dead_letters })
     }
 
-    /// Only if it stops every worker that could run the head. Its cause is in the rows that have met it.
+    /// An outage that blocks `head`, which is so only if every worker that could run it reports
+    /// one. The description of the outage comes from a row that was put off because of it, if there
+    /// is one.
     async fn outage_before(&self, head: &Row, workers: &[Served]) -> Result<Option<Obstacle>> {
         let able = workers.iter().filter(|it| pattern::any_covers(&it.types, head.subscribed_as()));
         let outages: Option<Vec<_>> = able.map(|worker| worker.outage.as_ref()).collect();
@@ -129,7 +131,8 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-/// What a pause or a rate limit does to pending work, which may have been due since some time.
+/// The obstacle that a tenant's pause or a rate limit puts in the way of pending work. `due_since`
+/// is when that work became due. A rate limit is no obstacle to work that is not due.
 pub(super) fn of_limit(
     record: &LimitRecord,
     due_since: Option<Timestamp>,
@@ -182,7 +185,8 @@ fn of_state(head: &Row, now: Timestamp) -> Option<Obstacle> {
     }
 }
 
-/// What keeps the subscriber from work that is filed under `name`, and has waited since some time.
+/// The obstacles that keep the subscriber from running any work of the event type or pattern
+/// `name`. An obstacle with no start time of its own is dated `waiting_since`.
 pub(super) fn of_subscriber(
     name: &str,
     waiting_since: Timestamp,

@@ -9,7 +9,7 @@ use crate::common::payload::blank;
 use crate::store::Unopened;
 use crate::{Error, Headers};
 
-/// What an export says of them.
+/// The contents of an event, a timer or a schedule, as an export shows them.
 #[derive(Serialize)]
 pub(super) struct Exported<'e> {
     tenant: Option<&'e str>,
@@ -34,7 +34,8 @@ impl<'e> Exported<'e> {
     }
 }
 
-/// An erasure of whole payloads takes no key.
+/// Whether sealed contents must be decrypted first. An export and an erasure of single fields have
+/// to read them, but an erasure of whole payloads needs no sealing key.
 pub(super) fn needs_opening(terms: &ErasureTerms) -> bool {
     terms.action == Action::Export || !terms.fields.is_empty()
 }
@@ -46,7 +47,7 @@ pub(super) fn unopened(item: &DataItem, Unopened { why, .. }: Unopened) -> Error
     )
 }
 
-/// Blanks these fields, and says whether any had a value.
+/// Blanks `fields` in the payload and the headers, and returns whether that changed anything.
 pub(super) fn blank_fields(
     fields: &[String],
     payload: &mut String,

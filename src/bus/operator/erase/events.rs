@@ -20,12 +20,12 @@ struct EventPage {
     terms: Arc<ErasureTerms>,
 }
 
-/// An event that has something to erase, as it will be afterwards.
+/// An event that has something to erase, with the erasure already applied to this copy.
 struct Candidate {
     event: StoredEvent,
     /// Its finished deliveries.
     finished: Vec<Row>,
-    /// Those that still need what is to be erased.
+    /// Its unfinished deliveries and dead letters, which still need the data that is to be erased.
     unfinished: Vec<Row>,
 }
 
@@ -60,7 +60,8 @@ impl<S: Send + 'static> Operator<S> {
             }
         }
         if !page.terms.fields.is_empty() {
-            // What is left of a payload is written back, so this process must know whether the store is sealed by now.
+            // The rest of each payload is written back, so this process must know whether the store
+            // has been sealed meanwhile. Refreshing the subscriptions also refreshes that state.
             self.bus.subscriptions().await?;
         }
         self.transact((page, cancelled), |(page, cancelled), tx| {
@@ -71,8 +72,12 @@ impl<S: Send + 'static> Operator<S> {
 }
 
 impl EventPage {
-    /// It writes every delivery of what it erases, and so conflicts with a requeue or a replay of those. The
-    /// deliveries that the erasure has `tried_to_cancel` are listed if that has worked.
+    /// Erases, counts or exports the page's events. An erasure writes every delivery of each event
+    /// that it erases, so that it conflicts with a concurrent requeue or replay of those
+    /// deliveries.
+    ///
+    /// `tried_to_cancel` has the ids of the deliveries that the erasure tried to cancel beforehand.
+    /// Each is reported as cancelled only if it is in that state.
     async fn erase<S: Send + 'static>(
         &self,
         bus: &RelayBus<S>,
@@ -174,12 +179,13 @@ impl EventPage {
     }
 }
 
-/// A dead letter counts too, since it waits to be requeued.
+/// A dead letter counts as unfinished too, since it may still be requeued.
 fn is_unfinished(row: &Row) -> bool {
     !matches!(row.state, DeliveryState::Completed | DeliveryState::Cancelled)
 }
 
-/// Says whether there was anything to erase.
+/// Erases the event's payload and headers, or only `fields` if any are given. Returns whether there
+/// was anything to erase.
 fn erase_contents(event: &mut StoredEvent, fields: &[String], findings: &mut Findings) -> bool {
     if event.is_erased() {
         return false;

@@ -1,4 +1,5 @@
-//! The steps of an erasure on the bus, each for one page. `crate::erasure` leads through them.
+//! The steps of an erasure on the bus. Each handles one page, and `crate::erasure` calls them in
+//! order.
 
 mod contents;
 mod events;
@@ -12,17 +13,20 @@ use crate::store::{ErasureNote, ErasureNotes, PAYLOADS_AT_ONCE};
 use crate::{Error, RelayBus, Result};
 
 impl<S: Send + 'static> Operator<S> {
-    /// Lets erasures by key or tenant succeed although there are [orphans](crate::Erased::orphans), and counts those.
+    /// Lets erasures by key or tenant succeed although there are [orphans](crate::Erased::orphans),
+    /// and returns the number of orphans.
     ///
-    /// They are documents of release 2 whose cause had been purged before the upgrade, so no erasure can tell whose
-    /// they are. It still finds them by their own key and tenant, and mail by its address.
+    /// Orphans are documents written by release 2 whose causing event had been purged before the
+    /// upgrade, so no erasure can tell whose data they hold. An erasure still finds an orphan by
+    /// the orphan's own key and tenant, and finds mail by its address.
     pub async fn acknowledge_orphans(&self) -> Result<u64> {
         let notes = self.erasure_notes().await?;
         self.bus.add_erasure_note(ErasureNote::AcknowledgeOrphans).await.map(|()| notes.orphans)
     }
 
-    /// Lets erasures succeed without an outbox that is [gone for good](crate::Erased::missing_outboxes). If a handler
-    /// goes on using it, the bus knows it again within ten minutes.
+    /// Lets erasures succeed without an outbox that is
+    /// [gone for good](crate::Erased::missing_outboxes). If a handler goes on using that outbox,
+    /// the bus records it again within ten minutes.
     pub async fn forget_outbox(&self, location: &str) -> Result<()> {
         let known = self.erasure_notes().await?.outboxes;
         if !known.iter().any(|it| it == location.trim()) {
@@ -39,11 +43,13 @@ impl<S: Send + 'static> Operator<S> {
         retry_idempotent(DATABASE_WAIT, || read(self.bus.clone())).await
     }
 
-    /// This label, and those of the shared lineages that lead back to it. Each comes with whether it is mixed, which
-    /// it is unless some way back passes no batch.
+    /// Returns `label`, and the label of every shared lineage that contains it, directly or through
+    /// other shared lineages. Each label maps to whether it is mixed. A label is mixed if every
+    /// path from it to `label` goes through the shared lineage of a batch.
     pub(crate) async fn labels_from(&self, label: String) -> Result<BTreeMap<String, bool>> {
         let mut labels = BTreeMap::from([(label.clone(), false)]);
-        // Those that are not mixed are followed first, so each label is found on its best way.
+        // Labels that are not mixed are followed first, so a label that has an unmixed path is
+        // found by that path.
         let mut open = [vec![label], Vec::new()];
         while let Some(way) = open.iter().position(|labels| !labels.is_empty()) {
             let page = open[way].split_off(open[way].len().saturating_sub(PAYLOADS_AT_ONCE));
@@ -61,7 +67,7 @@ impl<S: Send + 'static> Operator<S> {
         Ok(labels)
     }
 
-    /// Those of these events, and of these labels of shared lineages, that are still stored.
+    /// Returns the given event ids and labels of shared lineages that have not been purged.
     #[cfg(feature = "mail")]
     pub(crate) async fn still_stored(
         &self,

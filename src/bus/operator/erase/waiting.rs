@@ -1,4 +1,5 @@
-//! Erases timers, schedules and the documents of the intake. Each is unfinished work, so that means to delete it.
+//! Erases timers, schedules and the documents of the intake. All of them are unfinished work, so
+//! erasing one means deleting it.
 
 use std::sync::Arc;
 
@@ -42,7 +43,8 @@ impl<S: Send + 'static> Operator<S> {
                 )
                 .await;
         }
-        // So it deletes no timer that has been set anew for somebody else, and lists none that has fired meanwhile.
+        // The transaction ensures that the erasure does not delete a timer that has meanwhile been
+        // set again for another person, and does not report one that has meanwhile fired.
         self.transact(page, |page, tx| {
             async move { page.erase(&tx.bus(), &mut tx.session.conn()?).await }.boxed()
         })
@@ -64,7 +66,7 @@ impl WaitingPage {
             if needs_opening(terms) {
                 bus.sealer().open_template(event).await.map_err(|it| unopened(&item, it))?;
             }
-            // Nobody can tell which fields a malformed document has.
+            // The fields of a malformed document cannot be read, so it is assumed to hold the data.
             let holds_data = terms.fields.is_empty()
                 || blank_fields(
                     &terms.fields,

@@ -1,4 +1,4 @@
-//! Deliveries that their event names, and that are missing.
+//! Finds and rebuilds the deliveries that an event should have, and that are missing.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -18,7 +18,7 @@ const PAGE_EVENTS: usize = 500;
 
 impl<S: Send + 'static> Operator<S> {
     pub(super) async fn compare_deliveries(&self, mode: Mode) -> Result<Damage> {
-        // With an end, so that publishers cannot keep it going.
+        // The scan has an end time, so that new publishes cannot keep it running forever.
         let until = self.now().await? + std::time::Duration::from_secs(1);
         let mut query = EventQuery { oldest_first: true, until, ..EventQuery::latest(PAGE_EVENTS) };
         let mut damage = Damage::default();
@@ -68,8 +68,9 @@ impl<S: Send + 'static> Operator<S> {
         Ok(all.filter(|(event, id)| !present.contains(&event.target(id).id)).collect())
     }
 
-    /// Counts the missing deliveries of these events, and rebuilds them if it should. The events are
-    /// read again, since a purge may have taken them together with their deliveries.
+    /// Counts the missing deliveries of these events, and in `Mode::Rebuild` also writes them. The
+    /// events are read again, since a purge may meanwhile have deleted them together with their
+    /// deliveries.
     async fn complete(self, mut session: Session<S>, ids: Vec<String>, mode: Mode) -> Result<u64> {
         let subscriptions = self.bus.store().peek().await?;
         let page = (self, ids, subscriptions);
@@ -106,7 +107,8 @@ impl<S: Send + 'static> Operator<S> {
                 }
                 rows.push(row);
             }
-            // A change to each event makes its cancellation or erasure conflict, which cannot see the new rows.
+            // A concurrent cancellation or erasure of an event cannot see the new rows. Changing
+            // each event makes such a transaction conflict with this one.
             let later = |event: &StoredEvent| event.quiet_since + Duration::from_millis(1);
             let times = Vec::from_iter(missing.iter().map(|(it, _)| (it.id.as_str(), later(it))));
             self.bus.store().set_quiet_since(conn, &times).await?;
@@ -119,7 +121,8 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-/// What becomes of a rebuilt delivery, unless it is known not to have run yet.
+/// The state in which a rebuilt delivery ends. It is `None`, and the delivery stays pending, if the
+/// delivery is still wanted and its delay has not ended, so that it cannot have run yet.
 fn final_state(
     event: &StoredEvent,
     row: &Row,

@@ -1,7 +1,7 @@
-//! Keys whose counter has gone back.
+//! Finds and repairs keys whose counter was lost, or restored to an earlier value.
 //!
-//! The events that were published since have numbers that earlier ones have too. Their times are
-//! right, so a key is put in order by those.
+//! Events that were published after the damage reuse the sequence numbers of earlier events. Their
+//! publish times are still right, so a key's events are renumbered in the order of those times.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -26,7 +26,8 @@ impl<S: Send + 'static> Operator<S> {
             (damaged, from) =
                 self.call(|bus, session| bus.operator().damaged_keys(session, start)).await?;
             for key in damaged {
-                // A long key can show on several pages.
+                // A key with many events can appear on several pages, and must be counted only
+                // once.
                 if latest_damaged.replace(key.clone()).as_ref() == Some(&key) {
                     continue;
                 }
@@ -54,7 +55,8 @@ impl<S: Send + 'static> Operator<S> {
         let events = self.bus.store().keyed_events(conn, (&key, sequence), PAGE_EVENTS).await?;
         let by_key = Vec::from_iter(events.chunk_by(|a, b| a.key == b.key));
         let keys = Vec::from_iter(by_key.iter().filter_map(|events| events[0].key.as_deref()));
-        // Read after the events, so that a healthy counter cannot seem behind.
+        // The counters are read after the events, so that a concurrent publish cannot make a
+        // healthy counter seem to lag behind them.
         let counters = self.bus.store().counters_of(conn, &keys).await?;
         let counters: HashMap<_, _> = counters.iter().map(|it| (&*it.key, it.sequence)).collect();
         let is_damaged = |key: &str, events: &[StoredEvent]| {
@@ -80,7 +82,7 @@ impl<S: Send + 'static> Operator<S> {
         let renumbered = session
             .transact(&page, |(operator, key), session| operator.reorder_in(session, key).boxed());
         let renumbered = renumbered.await?;
-        // The key may have another first delivery now.
+        // Renumbering may have given the key another head, which may be parked.
         let (operator, key) = &page;
         for subscriber in BTreeSet::from_iter(renumbered.iter().flat_map(|it| &it.subscribers)) {
             Lanes::of(&operator.bus, subscriber)
@@ -90,8 +92,8 @@ impl<S: Send + 'static> Operator<S> {
         Ok(renumbered.len() < PAGE_EVENTS)
     }
 
-    /// The latest events go first. That frees the numbers that the earlier ones need, and a second
-    /// run comes to the same numbers.
+    /// Renumbers the latest of the misnumbered events first. That frees the numbers that the
+    /// earlier events need, and the next call computes the same numbers for the remaining events.
     async fn reorder_in(&self, session: &mut Session<S>, key: &str) -> Result<Vec<StoredEvent>> {
         let store = self.bus.store();
         let conn = &mut session.conn()?;

@@ -1,5 +1,5 @@
-//! Finds what a drop or a partial restore has taken from the other collections, by comparing them
-//! with the events, and builds it again.
+//! Finds the deliveries and key counters that were lost when a collection was dropped or only
+//! partly restored, by comparing them with the events, and rebuilds them.
 
 mod deliveries;
 mod keys;
@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use super::Operator;
 use crate::Result;
 
-/// Where the other collections disagree with the events.
+/// Where the deliveries, key counters and subscriptions disagree with the stored events.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Damage {
@@ -35,8 +35,8 @@ impl<S: Send + 'static> Operator<S> {
         self.compare_with_events(Mode::Look).await
     }
 
-    /// Builds missing deliveries and key counters again from the events, and tells what it found. It
-    /// can run beside publishers and workers, and again if it is cut off.
+    /// Rebuilds missing deliveries and key counters from the events, and returns what it found. It
+    /// can run while publishers and workers do, and can be run again if it is interrupted.
     ///
     /// Nothing shows whether a missing delivery had been handled. So it comes back as a dead letter
     /// with the code `lost`, to be requeued or cancelled, unless its delay has not ended yet.
@@ -45,7 +45,7 @@ impl<S: Send + 'static> Operator<S> {
     }
 
     async fn compare_with_events(&self, mode: Mode) -> Result<Damage> {
-        // First, since deliveries take their sequence from their event.
+        // The keys are repaired first, since a rebuilt delivery takes its sequence from its event.
         let keys = self.compare_keys(mode).await?;
         Ok(Damage { keys, ..self.compare_deliveries(mode).await? })
     }

@@ -1,4 +1,4 @@
-//! Requeueing, burying, hurrying and cancelling by hand.
+//! An operator's repairs of deliveries: requeueing, burying, running now and cancelling.
 //!
 //! Each page is one transaction, and pages go in key order, so a worker never sees a later dead
 //! letter of a key requeued without the earlier ones.
@@ -64,8 +64,9 @@ impl<'o, S> Repair<'o, S> {
 impl<S: Send + 'static> Operator<S> {
     /// Makes the selected dead letters pending again, with fresh attempts.
     ///
-    /// Each goes before whatever of its key is not yet claimed, and waits for what is. What an
-    /// operator has cancelled comes back too if the filter names that state, and keeps its delay.
+    /// A requeued delivery runs before the later deliveries of its key that are not yet claimed,
+    /// and waits for any that are already claimed. If the filter names the cancelled state,
+    /// deliveries that an operator has cancelled are requeued too, and keep their delay.
     pub fn requeue(&self, filter: &Deliveries) -> Repair<'_, S> {
         let mut states = vec![DeliveryState::Dead, DeliveryState::Held];
         states.extend(filter.names_states().then_some(DeliveryState::Cancelled));
@@ -118,7 +119,7 @@ impl<S: Send + 'static> Repair<'_, S> {
             _ => None,
         };
         for subscriber in self.operator.subscribers_in(&self.filter).await? {
-            // Nobody would run what is requeued for a removed one.
+            // No worker would run a delivery that is requeued for a removed subscriber.
             let is_skipped = live.as_ref().is_some_and(|live| !live.contains(&subscriber));
             self.run_for(&subscriber, is_skipped, &mut total).await?;
         }
@@ -141,14 +142,17 @@ impl<S: Send + 'static> Repair<'_, S> {
                 total.skipped += std::mem::take(&mut rows).len() as u64;
             }
             rows.splice(..0, kept.take());
-            // A key's first row waits for the key's last page, or workers would run the rest meanwhile.
+            // The last key of a full page may continue on the next page. Its first row is held over
+            // until the key's last page. Otherwise the key would be unblocked early, and workers
+            // would run its remaining rows before the repair reached them.
             if is_full
                 && self.action.frees_keys()
                 && let Some((route, _)) = &listing.after
             {
                 kept = rows.iter().position(|row| row.route() == route).map(|at| rows.remove(at));
             }
-            // More can arrive between the count and this page.
+            // More deliveries may have come to match since the count, so each page is limited to
+            // what is left of the confirmed number.
             let room = self.confirmed.map_or(u64::MAX, |most| most.saturating_sub(total.changed));
             let page =
                 RepairPage { subscriber: subscriber.into(), rows, action: self.action, room };

@@ -14,7 +14,8 @@ use crate::store::{
 };
 use crate::{Error, Failure, Operator, Result};
 
-/// On shards each key can cost a query, and a transaction that outlasts its deadline repairs nothing.
+/// The most keys whose heads a repair unparks inside its transaction. On a sharded cluster each key
+/// can cost a query, and a transaction that exceeds its deadline repairs nothing.
 const KEYS_UNPARKED_AT_COMMIT: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -35,14 +36,15 @@ pub(super) struct RepairPage {
 }
 
 impl RepairAction {
-    /// Whether it lets a key go on.
+    /// Whether the action finishes deliveries, which lets the later deliveries of their keys run.
     pub fn frees_keys(self) -> bool {
         !matches!(self, Self::Requeue | Self::RunNow)
     }
 }
 
 impl<S: Send + 'static> Operator<S> {
-    /// Cancels or refiles those of `rows` whose type is removed.
+    /// Cancels the `rows` whose event type has been removed from the subscriber, or
+    /// [refiles](Self::refile) them if the subscriber still wants them.
     pub(in crate::bus) async fn cancel_if_removed(
         &self,
         subscriber: &str,
@@ -65,8 +67,9 @@ impl<S: Send + 'static> Operator<S> {
         self.repair_page(RepairPage { subscriber, rows, action, room: u64::MAX }).await
     }
 
-    /// Of the rows under a removed name or pattern, files those anew that the subscriber still wants under
-    /// another, and counts them.
+    /// Finds the rows that are stored under a removed event type or pattern, but that another of
+    /// the subscriber's types or patterns still covers. Moves them under that one, and returns
+    /// their number.
     pub(super) async fn refile(&self, subscriber: &str, rows: &[Row]) -> Result<u64> {
         let subscription = self.bus.subscription(subscriber).await?;
         let is_misfiled = |row: &&Row| {
@@ -117,7 +120,8 @@ impl<S: Send + 'static> Operator<S> {
         Ok(Changed { skipped: skipped + changed.skipped, ..changed })
     }
 
-    /// Those of `rows` that the action is for, and how many others it has to [skip](Changed::skipped).
+    /// Returns the `rows` that the action applies to, and the number of rows that it has to
+    /// [skip](Changed::skipped).
     async fn concerned(
         &self,
         subscriber: &str,
@@ -130,8 +134,9 @@ impl<S: Send + 'static> Operator<S> {
                 let now = self.bus.backend().clock.synced().await?;
                 rows.retain(|row| row.due_at > now);
             }
-            // Looked up after the rows were read, or they might have been published for a handler
-            // that has brought the type back.
+            // The subscription must be read after the rows. Otherwise a worker might have
+            // subscribed to the type again in between, and rows that were published for it would be
+            // cancelled.
             RepairAction::CancelRemoved => {
                 let subscription = self.bus.subscription(subscriber).await?;
                 rows.retain(|row| is_unwanted(&subscription, row));
@@ -144,8 +149,9 @@ impl<S: Send + 'static> Operator<S> {
         Ok((rows, skipped))
     }
 
-    /// Leaves out what its publisher has cancelled or what is erased, and counts that. It refuses what
-    /// would be cancelled again.
+    /// Drops from `rows` the deliveries whose event is erased or was cancelled by its publisher,
+    /// and returns their number. Fails if the event type of any row has been removed from the
+    /// subscriber, since that row would only be cancelled again.
     async fn retain_requeueable(&self, subscriber: &str, rows: &mut Vec<Row>) -> Result<u64> {
         let subscriptions = self.bus.store().peek().await?;
         let subscription = subscriptions.iter().find(|it| it.id == subscriber);
@@ -204,7 +210,9 @@ impl<S: Send + 'static> Operator<S> {
         Ok((changed, freed))
     }
 
-    /// It touches the heads that it will replace, since other repairs count on those.
+    /// Requeues the rows. It also touches each key's current head, which a requeued row may
+    /// displace, unless that head has a live lease. Other repairs rely on the head that they have
+    /// read, and the touch makes them conflict with this one.
     async fn requeue_rows(
         &self,
         conn: &mut Conn<'_, S>,
@@ -212,7 +220,8 @@ impl<S: Send + 'static> Operator<S> {
         rows: &[Row],
         now: Timestamp,
     ) -> Result<Changed> {
-        // An erasure or a cancellation may have come since the last look. One that comes after this conflicts.
+        // An event may have been erased or cancelled since the check before the transaction. An
+        // erasure or a cancellation that comes after this check conflicts with the transaction.
         let rows = &mut rows.to_vec();
         let skipped = self.drop_withdrawn(conn, rows).await?;
         let keys =
@@ -222,7 +231,8 @@ impl<S: Send + 'static> Operator<S> {
         self.bus.store().apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
 
         let changes = each(rows, |row| {
-            // Once it has run, its due time is that of a retry or of its hook.
+            // Once a delivery has run, its due time is not its original delay, but the time of a
+            // retry or of a call of its dead-letter hook.
             let has_run = row.attempts > 0 || row.crashes > 0;
             let keeps_delay = row.delayed && !has_run && row.due_at > now;
             Effect::Requeue { keyed: row.route().is_keyed(), keeps_delay }
@@ -231,8 +241,8 @@ impl<S: Send + 'static> Operator<S> {
         Ok(Changed { changed, skipped, busy: 0 })
     }
 
-    /// Touching the heads makes a claim that slips in after the look for leases conflict with the
-    /// transaction.
+    /// Moves the listed rows to `final_state`. It also touches the head of each key, so that a
+    /// claim that comes after the check for leases conflicts with the transaction.
     async fn finish_rows(
         &self,
         conn: &mut Conn<'_, S>,
@@ -246,7 +256,8 @@ impl<S: Send + 'static> Operator<S> {
         let targets: Vec<_> = listed.iter().map(|row| row.target.clone()).collect();
         let mut rows = store.rows(conn, &targets).await?;
         let busy = self.drop_busy(conn, subscriber, &mut rows, now).await?;
-        // One that has changed since it was listed may no longer be what the operator selected.
+        // A row whose state has changed since it was listed may no longer be what the operator
+        // selected.
         let was: HashSet<_> = listed.iter().map(|row| (&row.target.id, row.state)).collect();
         rows.retain(|row| was.contains(&(&row.target.id, row.state)));
 
@@ -255,7 +266,9 @@ impl<S: Send + 'static> Operator<S> {
         store.apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
         let endings = each(&rows, |row| freed.finish(&row.target, final_state.clone()));
         let changed = store.apply(conn, &endings, now).await? as u64;
-        // Here too, since nobody would hurry to a key that an operator left behind in dying.
+        // `repair_page` unparks the new heads after the commit. They are unparked here as well,
+        // because if this process died just after the commit, they would stay parked until a sweep
+        // found them.
         if heads.len() <= KEYS_UNPARKED_AT_COMMIT {
             let routes = Vec::from_iter(heads.iter().map(Row::route));
             Lanes::of(&self.bus, subscriber).unpark_heads(conn, &routes).await?;
@@ -263,7 +276,9 @@ impl<S: Send + 'static> Operator<S> {
         Ok(Changed { changed, busy, skipped: 0 })
     }
 
-    /// Followers carry no lease, so a key with any live lease is left alone. Counts what goes.
+    /// Drops from `rows` the unfinished deliveries of every key that has a live lease, and returns
+    /// their number. The whole key is left alone, because followers run under their head's lease
+    /// and carry none of their own.
     async fn drop_busy(
         &self,
         conn: &mut Conn<'_, S>,
@@ -284,7 +299,8 @@ fn is_unwanted(subscription: &Subscription, row: &Row) -> bool {
     subscription.has_removed(row.subscribed_as()) && !subscription.covers(&row.event_type)
 }
 
-/// The effect on each row that is still in the state that it was read in.
+/// Builds the changes that apply `effect` to each row, guarded by the state in which the row was
+/// read.
 fn each(rows: &[Row], mut effect: impl FnMut(&Row) -> Effect) -> Vec<Change> {
     Change::group(rows.iter().map(|row| (row.target.clone(), Guard::In(row.state), effect(row))))
 }

@@ -1,4 +1,5 @@
-//! Spares a subscriber that came with history its replay, if that would have nothing to give it.
+//! Lets a subscriber that registered with history start without a replay, if there are no earlier
+//! events for it.
 
 use super::Operator;
 use super::pages::{CLOCK_MARGIN, PAGE_EVENTS};
@@ -6,7 +7,8 @@ use crate::Result;
 use crate::store::{Amendment, EventPlace, EventQuery, Subscription};
 
 impl<S: Send + 'static> Operator<S> {
-    /// Opens the gate unless the subscriber may have missed an event, and says whether it has missed none.
+    /// Opens the subscriber's gate if it cannot have missed any event, and returns whether that is
+    /// the case.
     pub(in crate::bus) async fn start_if_no_history(
         &self,
         subscription: &Subscription,
@@ -14,7 +16,8 @@ impl<S: Send + 'static> Operator<S> {
         if self.may_have_history(subscription).await? {
             return Ok(false);
         }
-        // A transaction that began before the subscriber came may still commit an event without it.
+        // A transaction that began before the subscriber registered may still commit an event that
+        // has no delivery for it.
         self.await_publishers(subscription).await?;
         if self.may_have_history(subscription).await? {
             return Ok(false);
@@ -22,7 +25,8 @@ impl<S: Send + 'static> Operator<S> {
         self.amend(&subscription.id, Amendment::SkipReplay).await.map(|()| true)
     }
 
-    /// Nothing tells the types of the events that have been purged, so any purge counts.
+    /// Whether the subscriber may have missed an event. The types of purged events are not
+    /// recorded, so the answer is yes once any event has been purged.
     async fn may_have_history(&self, subscription: &Subscription) -> Result<bool> {
         let mut query = EventQuery {
             types: Some(subscription.types.clone()),

@@ -2,11 +2,11 @@
 //!
 //! 1. The plan goes into the subscription, which closes the **gate**. Deliveries keep collecting,
 //!    none is claimed, and purges stop.
-//! 2. The replay [waits](quiet) until no worker holds a delivery, and no publisher that has missed
-//!    the subscriber can still commit.
+//! 2. The replay [waits](quiet) until no worker holds a delivery, and no publish that began
+//!    before the subscriber registered can still commit.
 //! 3. It goes through the events [page by page](pages), and then opens the gate.
 //!
-//! All that it knows is stored, so any process can go on from where another died.
+//! The replay's whole state is stored, so any process can resume it after another has died.
 
 mod history;
 mod pages;
@@ -25,7 +25,8 @@ use crate::common::clock::Timestamp;
 use crate::store::{Amendment, ReplayGate, ReplayPlan, Subscription};
 use crate::{Error, Result};
 
-/// By default, MongoDB lets a transaction live for a minute and looks at that twice a minute.
+/// How long a transaction can stay open. By default, MongoDB allows one minute, and checks for
+/// expired transactions every 30 seconds.
 const TRANSACTION_LIFE: Duration = Duration::from_secs(90);
 
 /// A replay that runs when it is awaited. See [`Operator::replay`].
@@ -62,9 +63,10 @@ impl<S: Send + 'static> Operator<S> {
     /// Gives a subscriber the retained events of its types that it has no delivery of, in key order.
     /// It returns once they are written; workers then run them.
     ///
-    /// The subscriber is stopped meanwhile, and **stays stopped if the replay is cut off**. Then
-    /// call [`resume_replay`](Self::resume_replay). Unless the subscriber came
-    /// [with history](crate::Subscriber::with_history), it may have had later events already.
+    /// The subscriber is stopped meanwhile, and **stays stopped if the replay is interrupted**.
+    /// Then call [`resume_replay`](Self::resume_replay). Unless the subscriber registered
+    /// [with history](crate::Subscriber::with_history), it may already have handled events that are
+    /// later than the replayed ones.
     pub fn replay(&self, subscriber: impl Into<String>) -> Replay<'_, S> {
         let subscriber = subscriber.into();
         let on_progress = Box::new(|_: &_| ());
@@ -79,8 +81,9 @@ impl<S: Send + 'static> Operator<S> {
         }
     }
 
-    /// Finishes a replay that was cut off, with the options that it began with. If it had in fact
-    /// ended, this does nothing, where a new rerun would run everything once more.
+    /// Finishes a replay that was interrupted, with the options that it began with. If the replay
+    /// had in fact ended, this does nothing, whereas starting a new rerun would run everything once
+    /// more.
     pub fn resume_replay(&self, subscriber: impl Into<String>) -> Replay<'_, S> {
         Replay { is_resuming: true, ..self.replay(subscriber) }
     }
@@ -89,9 +92,10 @@ impl<S: Send + 'static> Operator<S> {
 impl<'o, S: Send + 'static> Replay<'o, S> {
     /// Leaves out the events before this time. By default, all count.
     ///
-    /// A rerun, and the first replay of a subscriber [with history](crate::Subscriber::with_history),
-    /// rebuild something from the beginning. Once events have been purged they are refused without
-    /// this, since their result would be wrong in silence.
+    /// A rerun, and the first replay of a subscriber
+    /// [with history](crate::Subscriber::with_history), are meant to rebuild state from the whole
+    /// history. Once events have been purged, both are refused unless you call this method, since
+    /// their result would be silently wrong.
     pub fn since(self, time: SystemTime) -> Self {
         Self { since: Some(time.into()), ..self }
     }
@@ -114,7 +118,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         Self { on_progress: Box::new(hook), ..self }
     }
 
-    /// Refuses to pass a part of the history off as the whole.
+    /// Refuses a replay that is meant to rebuild from the whole history if some events have been
+    /// purged, unless the caller has named a start with `since`.
     pub(crate) async fn check_history(&mut self) -> Result<()> {
         let gate = self.operator.subscription(&self.subscriber).await?.gate;
         let is_rebuilding = match gate {
@@ -146,7 +151,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
 
         let Some((subscription, plan)) = self.begin().await? else { return Ok(progress) };
         progress.generation = subscription.generation;
-        // First, since this ends a transaction that would otherwise be waited for.
+        // The pager is created first, because it kills any transaction that an interrupted replay
+        // has left open. `await_quiet` would otherwise wait for that transaction.
         let pager = Arc::new(Pager::new(&operator.bus, subscription.clone(), plan.clone()).await?);
         operator.await_quiet(&subscription).await?;
         loop {

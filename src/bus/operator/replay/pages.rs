@@ -1,7 +1,8 @@
 //! The writes of a replay.
 //!
-//! Each page is one transaction, which also moves the replay's mark. So two processes that work on
-//! one replay never do a page twice, and none does a page after the last.
+//! Each page is one transaction, which also advances the replay's stored cursor, its *mark*. So two
+//! processes that work on one replay never write a page twice, and neither writes a page after the
+//! last one.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -20,7 +21,9 @@ use crate::store::{
 use crate::{Error, RelayBus, Result};
 
 pub(super) const PAGE_EVENTS: usize = 500;
-/// Later events have their deliveries, whatever their publishers' clocks say.
+/// An allowance for clock skew between publishers. An event whose time is this much later than a
+/// subscriber's registration, or than the start of its replay, is sure to have been published with
+/// a delivery for that subscriber.
 pub(super) const CLOCK_MARGIN: Duration = Duration::from_secs(60);
 
 pub(super) struct Pager<S: Send + 'static> {
@@ -28,7 +31,8 @@ pub(super) struct Pager<S: Send + 'static> {
     subscription: Subscription,
     plan: ReplayPlan,
     until: Timestamp,
-    /// The mark names it, for whoever goes on after a crash to kill.
+    /// The session in which the pages are written. The mark stores its id, so that a process that
+    /// resumes the replay after a crash can kill it.
     session: Mutex<Option<Session<S>>>,
 }
 
@@ -50,8 +54,9 @@ impl<S: Send + 'static> Pager<S> {
         .await
     }
 
-    /// Does the next page. If a replay was cut off in a transaction that cannot be killed, that
-    /// conflicts with every page until the server ends it.
+    /// Writes the next page. An interrupted replay may have left a transaction open that cannot be
+    /// killed. Every page conflicts with that transaction until the server ends it, so a missed
+    /// deadline is retried for up to `TRANSACTION_LIFE`.
     pub async fn next(self: &Arc<Self>) -> Result<ReplayMark> {
         let started = Instant::now();
         loop {
@@ -75,7 +80,8 @@ impl<S: Send + 'static> Pager<S> {
         let own = bus.name_session(session);
         let conn = &mut session.conn()?;
         let stored = bus.store().replay_mark(conn, &id).await?;
-        // Asked after the mark was read, or this could write over that of a later replay.
+        // The subscription must be read after the mark. Otherwise this step could overwrite the
+        // mark of a later replay.
         let Subscription { gate, types, .. } = bus.subscription(&id).await?;
         let covers = |known: &[String]| types.iter().all(|name| known.contains(name));
         let is_current = gate.and_then(|gate| gate.plan).is_some_and(|it| it.id == self.plan.id);
@@ -85,18 +91,20 @@ impl<S: Send + 'static> Pager<S> {
             _ if !covers(&self.subscription.types) => {
                 return Err(refusal(&id, "must take in a type that a deploy has added; resume it"));
             }
-            // Behind a closed gate, doing a page again changes nothing.
+            // The subscriber has gained an event type, so the replay starts over. While the gate is
+            // closed, repeating a page changes nothing.
             Some(mark) if !covers(&mark.types) => {
                 ReplayMark { types, event: String::new(), ..mark }
             }
             Some(mark) if mark.session == own => {
-                // A change locks the mark. Without it, a second process that names its own session
-                // would abort this page, then be served alike, and neither would get on.
+                // Change the mark first, which locks it. Otherwise a second process could abort
+                // this page by writing its own session into the mark, this process would then abort
+                // that one's page likewise, and neither would progress.
                 let locked = ReplayMark { session: None, ..mark.clone() };
                 bus.store().set_replay_mark(conn, &id, &locked).await?;
                 self.write_page(conn, mark).await?
             }
-            // The session is named before it writes anything else.
+            // The session's id is committed to the mark before the session writes any page.
             Some(mark) => ReplayMark { session: own, ..mark },
             None => ReplayMark {
                 plan: self.plan.id.clone(),
@@ -161,7 +169,8 @@ impl<S: Send + 'static> Pager<S> {
                     )
                 }))
             };
-            // What an earlier replay has left pending is muted or not as this one is.
+            // Deliveries that an earlier replay has left pending take on this replay's setting for
+            // muting side effects.
             store.apply(conn, &rerun(Guard::PendingReplay), now).await?;
             mark.reset +=
                 store.apply(conn, &rerun(Guard::In(DeliveryState::Completed)), now).await? as u64;

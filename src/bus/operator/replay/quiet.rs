@@ -11,7 +11,8 @@ use crate::{RelayBus, Result};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(600);
-/// This long after its stored time, a registration has returned and its quick publishes have landed.
+/// This long after a subscriber's `registered_at`, its registration has returned, and the fast
+/// publishes that did not know of it have reached the server.
 const REGISTRATION_TIME: Duration = Duration::from_secs(20);
 const PAGE_ROWS: usize = 512;
 
@@ -29,8 +30,12 @@ impl<S: Send + 'static> Operator<S> {
         Ok(())
     }
 
-    /// A publish that began before the subscriber came has no delivery for it. If it was quick, it
-    /// has reached the server after the first wait here. If it was slow, it checks for itself.
+    /// Waits until no publish that began before the subscriber registered can still commit. Such a
+    /// publish writes no delivery for the subscriber.
+    ///
+    /// A fast publish has reached the server by the end of the sleep, so the wait for open
+    /// transactions covers it. A publish that takes longer than `slow_publish` checks the
+    /// subscriptions again by itself.
     pub(super) async fn await_publishers(&self, subscription: &Subscription) -> Result<()> {
         let registered = self.now().await?.since(subscription.registered_at);
         let quiet_for = registered.saturating_sub(REGISTRATION_TIME);
@@ -46,7 +51,8 @@ impl<S: Send + 'static> Operator<S> {
         ))
     }
 
-    /// Waits for the end of every transaction that is now older than `age`, and says whether that has come in time.
+    /// Waits until every transaction that is older than `age` at the time of the call has ended.
+    /// Returns false if that takes longer than `PATIENCE`.
     pub(in crate::bus::operator) async fn await_transactions(&self, age: Duration) -> Result<bool> {
         let started = Instant::now();
         while started.elapsed() < PATIENCE {
@@ -64,7 +70,8 @@ impl<S: Send + 'static> Operator<S> {
         Ok(false)
     }
 
-    /// It takes back expired leases, under which a frozen worker could still settle.
+    /// Whether any delivery of the subscriber is leased. It also takes back expired leases, since a
+    /// frozen worker could otherwise wake up and still settle under one.
     async fn has_leases(&self, subscriber: &str) -> Result<bool> {
         let listing = Listing::of(subscriber, &[DeliveryState::Running], PAGE_ROWS);
         let now = self.now().await?;

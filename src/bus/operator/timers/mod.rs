@@ -17,7 +17,7 @@ use crate::{CancelOutcome, List, Result, limits};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Timer {
-    /// Its name, which is its own among the timers of its key.
+    /// Its name, which is unique among the timers of its key.
     pub name: String,
     /// Its key.
     pub key: String,
@@ -27,7 +27,8 @@ pub struct Timer {
     pub due_at: SystemTime,
     /// When it was last set.
     pub set_at: SystemTime,
-    /// The subscriber whose handler set it. It waits while that has an unfinished delivery of the key.
+    /// The subscriber whose handler set it. The timer does not fire while that subscriber has an
+    /// unfinished delivery of the timer's key.
     pub set_by: Option<String>,
 }
 

@@ -8,11 +8,12 @@ use crate::common::clock::Timestamp;
 use crate::store::{DueOrder, DueQuery, Origin, Route, UpTo};
 use crate::{Obstacle, ObstacleKind, Operator, Result};
 
-/// A live worker may be this late before it is worth a word.
+/// A timer or a schedule that is late without any fault is reported only once it is this late.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 impl<S: Send + 'static> Operator<S> {
-    /// What holds up a timer or a schedule of a key, if it is due. A timer waits behind its key's `first`.
+    /// What holds up a timer or a schedule of a key, if it is due. For a timer, `first` is the
+    /// key's earliest timer: whatever blocks that one also blocks the key's later timers.
     pub(crate) async fn why_unfired(
         &self,
         (name, key): (&str, &str),
@@ -56,7 +57,8 @@ impl<S: Send + 'static> Operator<S> {
         Ok(obstacles)
     }
 
-    /// Whether a worker keeps finding the key in somebody's open transaction.
+    /// Whether a worker reports that it cannot fire for this key, because an open transaction keeps
+    /// the key locked.
     pub(in crate::bus::operator) async fn is_locked(&self, key: &str) -> Result<bool> {
         let (now, route) = (self.now().await?, Route::of_key(key));
         let leases = self.call(|bus, _| async move { bus.store().firing_leases().await }).await?;
