@@ -8,7 +8,8 @@ use crate::common::pattern;
 use crate::{Deliveries, DeliveryState, Error, Operator, Repair, Result, Stats};
 
 impl RepairKind {
-    /// Beside a state that the repair takes, one that it leads to does no harm.
+    /// Applies `check_takes` to each selected state. If the repair applies to at least one of the
+    /// states, the selection may also name states that the repair leads to, which is harmless.
     pub fn check_takes_all(self, states: &[DeliveryState]) -> Result<()> {
         let is_reached = |state| match self {
             Self::Requeue => [DeliveryState::Pending, DeliveryState::Running].contains(&state),
@@ -21,7 +22,8 @@ impl RepairKind {
         others.try_for_each(|state| self.check_takes(*state))
     }
 
-    /// Refuses a state that the repair would pass over, and names what to do instead.
+    /// Refuses a state that the repair does not apply to, with an error that says what to do
+    /// instead.
     pub fn check_takes(self, state: DeliveryState) -> Result<()> {
         use DeliveryState::{Cancelled, Completed, Dead, Held, Pending, Running};
         let problem = match (self, state) {
@@ -58,8 +60,9 @@ impl RepairKind {
 }
 
 impl<S: Send + 'static> Admin<S> {
-    /// A filter for the one selected delivery, if that still has the revision that the user saw.
-    /// It names the state, so a repair passes over the delivery if somebody moves it on after this.
+    /// A filter for the one selected delivery, if the delivery still has the revision that the user
+    /// saw. The filter names the current state, so a repair skips the delivery if its state changes
+    /// after this check.
     pub async fn delivery_as_seen(
         &self,
         selection: Selection,
@@ -111,7 +114,8 @@ impl<S: Send + 'static> Admin<S> {
     }
 }
 
-/// The pause of a pattern leaves out the types that are subscribed to more narrowly.
+/// A note that names the event types which the pause of a pattern does not stop, because they have
+/// a more specific subscription of their own.
 fn not_paused(it: &Stats, asked: Option<&str>) -> Option<String> {
     let asked = asked.filter(|_| !it.paused)?;
     let goes_on = |name: &&String| pattern::covers(asked, name) && !it.paused_types.contains(name);

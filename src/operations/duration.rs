@@ -8,7 +8,7 @@ use jiff::SpanRelativeTo;
 
 use crate::limits::Quantity;
 
-/// The averages, since a retention has no calendar date to count from.
+/// The average lengths of a month and a year, since a retention has no calendar date to count from.
 const MONTH: Duration = Duration::from_secs(2_630_016);
 const YEAR: Duration = Duration::from_secs(31_557_600);
 
@@ -22,7 +22,7 @@ impl HumanDuration {
         Self(Duration::from_secs(seconds as u64))
     }
 
-    /// Its length, whichever way it points.
+    /// The absolute length of `span`, which may be negative.
     pub(super) fn length_of(span: jiff::Span) -> Option<Duration> {
         let years = YEAR * span.get_years().unsigned_abs().into();
         let months = MONTH * span.get_months().unsigned_abs();

@@ -109,7 +109,8 @@ pub(crate) enum RepairKind {
 }
 
 impl Selection {
-    /// For a repair. An empty selection is more often a slip than a wish to change everything.
+    /// The filter for a repair. An empty selection is refused unless `all` is set, since it is more
+    /// often a mistake than a wish to change everything.
     pub fn filter_to_change(self, kind: RepairKind, all: bool) -> Result<Deliveries> {
         if self == Self::default() && !all {
             return Err(Error::invalid(
@@ -121,7 +122,7 @@ impl Selection {
         self.filter()
     }
 
-    /// Those that it names.
+    /// The states that the selection names.
     pub fn states(&self) -> Result<Vec<DeliveryState>> {
         self.state.iter().flat_map(|names| names.split(',')).map(|it| named("state", it)).collect()
     }

@@ -10,9 +10,9 @@ use super::search::MailSearch;
 use super::{Admin, Answer, Refusal, views, with_notes};
 use crate::{DeliveryState, Error, Events};
 
-/// How long the question whether the store answers may take.
+/// The timeout of the check whether the store answers.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// Half of the driver's default pool.
+/// The most reads that one answer runs concurrently: half of the driver's default connection pool.
 pub(super) const READS_AT_ONCE: usize = 5;
 /// How many of a key's events and timers `why` shows, and how many of an event's consequences are shown.
 pub(super) const RELATED: usize = 20;
@@ -47,7 +47,7 @@ impl<S: Send + 'static> Admin<S> {
         }))
     }
 
-    /// The store's time, once the store has answered.
+    /// The store's time. It makes a query first, so it fails if the store does not answer.
     pub async fn now(&self) -> Answer<SystemTime> {
         let asking = async {
             match &self.operator {

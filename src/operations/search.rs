@@ -23,7 +23,7 @@ pub(super) struct FoundMail {
     pub jobs: Vec<Value>,
     /// The audit trails of jobs that have been purged.
     pub purged: Vec<Value>,
-    /// Whether any of it has the correlation id that was searched for.
+    /// Whether any mail that was found has the correlation id that was searched for.
     pub is_of_correlation: bool,
     /// What was left out.
     pub notes: Vec<String>,

@@ -11,11 +11,12 @@ use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::instant::{refusal, system_time, with_zone};
 
-/// A time, a day, or a duration before now. Without a zone it is in UTC, as all that is shown is.
+/// Parses a time, a day, or a duration before now. A time without a zone is taken as UTC, in which
+/// all times are shown.
 pub(crate) fn in_filter(what: &'static str, text: &str) -> Result<SystemTime> {
     let text = text.trim();
     let in_utc = || {
-        // A zone's name alone is not to be passed over.
+        // Text that names a zone but has no offset must not be read as UTC.
         Pieces::parse(text).ok().filter(|it| it.time_zone_annotation().is_none())?;
         let time = Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok()?;
         if text.contains(':') {

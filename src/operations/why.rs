@@ -14,7 +14,7 @@ const EVENTS_FOLLOWED: usize = 100_000;
 /// How many keys and unkeyed events of a correlation are explained.
 const ROUTES_EXPLAINED: usize = 50;
 
-/// What deliveries wait in line by.
+/// The unit within which deliveries are ordered: a key, or a single event without a key.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Route {
     Key(String),
@@ -27,14 +27,15 @@ struct Found {
     /// `key`, `event`, `correlation` or `mail`.
     kind: Option<&'static str>,
     routes: BTreeSet<Route>,
-    /// Of all its events, latest first.
+    /// The ids of all the events that were found, latest first.
     event_ids: Vec<String>,
     latest: Vec<EventRecord>,
     notes: Vec<String>,
 }
 
 impl<S: Send + 'static> Admin<S> {
-    /// For one subscriber or each, and with what became of the latest events.
+    /// Explains what holds up the key or id that the user has `typed`, for the subscriber `only` or
+    /// else for every subscriber. The answer also shows what became of the latest events.
     pub async fn why(&self, only: Option<String>, typed: &str) -> Answer {
         if only.is_some() || self.mail_queue().is_none() {
             self.operator()?;
@@ -101,7 +102,7 @@ impl<S: Send + 'static> Admin<S> {
             if !of_key.latest.is_empty() {
                 return Ok(Found { kind: Some("key"), ..of_key });
             }
-            // The first event of a chain gives its id to all of them.
+            // The id of a chain's first event is the correlation id of the whole chain.
             let (chain, _) = follow(operator, Events::all().correlation_id(text)).await?;
             if chain.event_ids.iter().any(|id| id != text) {
                 return Ok(Found { kind: Some("correlation"), ..chain }.or_key(text));
@@ -135,20 +136,23 @@ impl Found {
         }
     }
 
-    /// A key without events may still have timers, documents in the intake, or deliveries.
+    /// Also treats `text` as a key. A key without events may still have timers, documents in the
+    /// intake, or deliveries.
     fn or_key(mut self, text: &str) -> Self {
         self.routes.insert(Route::Key(text.into()));
         self
     }
 
-    /// Something waits under a key, so the text is known even if nothing else bears it.
+    /// Notes that work was found under a key. The search text then counts as a key, unless it has
+    /// already been recognised as something else.
     fn note_key(&mut self) {
         self.kind.get_or_insert("key");
     }
 }
 
-/// The selected events, and the sequence of the oldest if all have been read. Their routes are
-/// those of the latest events and of any that is unfinished or dead.
+/// Reads the selected events. Also returns the sequence of the oldest, if all of them have been
+/// read. The routes in the result are those of the latest events, and of any event with a delivery
+/// that is unfinished or a dead letter.
 async fn follow<S: Send + 'static>(
     operator: &Operator<S>,
     filter: Events,
@@ -190,7 +194,8 @@ async fn follow<S: Send + 'static>(
     Ok((found, oldest.filter(|_| after.is_none())))
 }
 
-/// Where each route stands for each subscriber. A removed one counts while it has anything left.
+/// Where each route stands for each subscriber. A removed subscriber is included only if it still
+/// has an unfinished delivery or a dead letter there.
 async fn standings<S: Send + 'static>(
     operator: &Operator<S>,
     only: Option<&str>,

@@ -1,4 +1,5 @@
-//! What the answers say about mail in a build without it: the same as for a bus with no outbox.
+//! The stand-in for `operations::mail` in a build without the feature `mail`. It answers as for a
+//! bus with no outbox.
 
 use std::time::SystemTime;
 

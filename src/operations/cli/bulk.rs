@@ -173,7 +173,8 @@ impl RemoveArgs {
             let Changed { changed, busy, .. } = operator.cancel(&filter).dry_run().await?;
             self.consent.ask(format!(
                 "This would remove {what}, and cancel {}{}.",
-                // Another of its names or patterns may still cover some.
+                // Another of the subscriber's event types or patterns may still cover some of the
+                // deliveries, and those are kept.
                 if event_type.is_some() { "up to " } else { "" },
                 deliveries(changed + busy)
             ))?;

@@ -1,4 +1,5 @@
-//! What the command takes from its environment. No error repeats a value, since all are secret.
+//! What the command takes from its environment. No error message includes a value, since the values
+//! are secrets.
 
 use std::env;
 use std::time::Duration;
@@ -38,8 +39,9 @@ pub(super) async fn database() -> Result<Database> {
     client.default_database().ok_or_else(|| invalid("it names no database"))
 }
 
-/// The driver's text names the option at fault, and quotes no credentials. But after a bare `?` in a
-/// password it takes the rest of that for options, which it may quote.
+/// The driver's message names the option at fault and quotes no credentials, so it is normally
+/// passed on. But if a password contains an unescaped `?`, the driver parses the rest of the
+/// password as options and may quote it. That case gets a message of our own.
 fn uri_error(uri: &str, error: &mongodb::error::Error) -> Error {
     let (address, options) = uri.split_once('?').unwrap_or((uri, ""));
     let problem = match &*error.kind {

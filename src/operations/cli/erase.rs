@@ -88,7 +88,7 @@ impl EraseArgs {
         let erase = async |is_dry| -> Answer<Erased> {
             let mut total = Erased::default();
             for (position, mut erasure) in selection.erasures()?.into_iter().enumerate() {
-                // Only the first can have events.
+                // Only the first erasure can cover events. Any others are for mail addresses.
                 erasure =
                     self.fields.iter().filter(|_| position == 0).fold(erasure, Erasure::field);
                 erasure = if self.cancel { erasure.cancel_unfinished() } else { erasure };
@@ -152,14 +152,15 @@ impl PersonArgs {
         for erasure in selection.erasures()? {
             items.append(&mut serde_json::from_str(&erasure.export().await?)?);
         }
-        // A mail can be found by its address as well.
+        // The same mail can be found both by its lineage and by its address, so duplicates are
+        // dropped.
         let mut seen = std::collections::HashSet::new();
         let items =
             Vec::from_iter(items.iter().map(|item| item.get()).filter(|item| seen.insert(*item)));
         print_json(&format!("[{}]", items.join(",\n")))
     }
 
-    /// Whether it names more than addresses.
+    /// Whether a subject, a key or a tenant is given, and not only mail addresses.
     fn is_named(&self) -> bool {
         self.subject.is_some() || self.key.is_some() || self.tenant.is_some()
     }
@@ -190,7 +191,8 @@ impl PersonArgs {
 }
 
 impl Selection {
-    /// One for the subject, the key or the tenant, and one for each address in each queue.
+    /// One erasure for the subject, the key or the tenant, and one for each address, which covers
+    /// every queue.
     fn erasures(&self) -> Answer<Vec<Erasure<'_>>> {
         let PersonArgs { include, exempt, mixed, .. } = &self.person;
         let mut erasures =
@@ -218,7 +220,7 @@ impl Selection {
         };
         let operator: Option<&Operator> = self.admin.operator.as_ref();
         let erasure = Erasure::new(Whose::Named(kind, name.clone()), operator);
-        // Mail has keys only through a bus.
+        // Mail has no key of its own, so an erasure by key needs a bus.
         #[cfg(feature = "mail")]
         if operator.is_some() || kind != Label::Key && !self.queues.is_empty() {
             return Ok(self.queues.join(erasure));
@@ -226,7 +228,8 @@ impl Selection {
         self.admin.operator().map(|_| erasure)
     }
 
-    /// Spaces around a name count only if something is stored under just that name.
+    /// Trims the spaces around the subject, key or tenant, unless something is stored under the
+    /// name exactly as it was typed.
     async fn drop_stray_spaces(&mut self) -> Answer<()> {
         let PersonArgs { subject, key, tenant, .. } = &self.person;
         let has_spaces =
@@ -242,7 +245,8 @@ impl Selection {
     }
 }
 
-/// Why it cannot know that it takes all of the person's data and nobody else's, in the command's terms.
+/// The reason, if any, why the erasure cannot be sure to cover all of the person's data and nobody
+/// else's. Unlike the library's message, it names the command's flags.
 fn doubt(found: &Erased) -> Option<String> {
     let Erased { missing_outboxes, orphans, declared_schedules, mixed, .. } = found;
     if !missing_outboxes.is_empty() {

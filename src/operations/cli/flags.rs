@@ -1,4 +1,4 @@
-//! The flags that every command takes, and that some have no use for.
+//! Checks the global flags, which every command accepts but not every command uses.
 
 use clap::ArgMatches;
 use clap::parser::ValueSource;
@@ -8,10 +8,12 @@ use crate::{Error, Result};
 
 const BULLMQ_URL: &str = "RELAYBUS_BULLMQ_URL";
 
-/// They change the bus, and have a namesake under `mail` that `--queue` was probably meant for.
+/// The commands that change the bus, and that have a subcommand of the same name under `mail`. A
+/// user who gives them `--queue` probably meant that subcommand.
 const NAMESAKES: [&str; 5] = ["cancel", "run-now", "pause", "resume", "purge"];
 
-/// Says which flags have no effect, and refuses one that would seem to narrow a change.
+/// Warns of flags that have no effect. Refuses a flag if ignoring it would mislead, such as one
+/// that seems to narrow a change and does not.
 pub(super) fn check(matches: &ArgMatches) -> Result<()> {
     let Some((name, inner)) = matches.subcommand() else { return Ok(()) };
     let command = (name, inner.subcommand_name().unwrap_or_default());

@@ -1,4 +1,5 @@
-//! The stores of a command that runs for long, during which they may come into being.
+//! The stores of a long-running command. They are reopened when collections are created or dropped,
+//! since the bus or the outbox may be set up only after the command has started.
 
 use std::time::Duration;
 
@@ -10,13 +11,14 @@ use super::stores::Stores;
 use crate::operations::Admin;
 use crate::{Error, Result};
 
-/// The dashboard says within seconds when the database does not answer.
+/// The timeout for listing the collections. It is short, so that the dashboard reports within
+/// seconds that the database does not answer.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct FollowedStores {
     stores: Stores,
     db: Database,
-    /// The stores as they were opened, and the collections that there were then.
+    /// The names of the collections at the time when the stores were opened, and the opened stores.
     opened: Mutex<(Vec<String>, Admin)>,
 }
 
@@ -27,7 +29,7 @@ impl FollowedStores {
         Ok(Self { stores, db, opened })
     }
 
-    /// Opens them again if a collection has come or gone.
+    /// Returns the stores, after reopening them if a collection has been created or dropped.
     pub async fn admin(&self) -> Result<Admin> {
         let listing = tokio::time::timeout(PATIENCE, collections(&self.stores, &self.db));
         let collections = listing.await.map_err(|_| Error::Timeout { limit: PATIENCE })??;

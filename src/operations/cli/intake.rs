@@ -82,7 +82,7 @@ impl IntakeCommand {
 }
 
 impl Which {
-    /// Gives the filter, and how many documents it selects. An id or a key must have some.
+    /// Returns the filter, and how many documents it selects. Fails if an id or a key selects none.
     async fn find(self, admin: &Admin) -> Result<(SetAsideFilter, u64), Refusal> {
         let operator = admin.operator()?;
         let (count, filter) = match self {

@@ -27,7 +27,7 @@ pub(super) struct LimitArgs {
     tenant: Option<String>,
 }
 
-/// A limit, or else the default.
+/// A rate limit from the command line. `None` stands for `default`.
 #[derive(Clone, Copy)]
 struct RateChoice(Option<Rate>);
 

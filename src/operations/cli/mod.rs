@@ -82,7 +82,8 @@ pub fn main() -> ExitCode {
         Some(Error::Database(error)) => {
             format!("cannot use the database in MONGODB_URI: {}", error.kind)
         }
-        // The library's own texts name what a program would call.
+        // The library's messages name Rust methods. These replacements name the command's variables
+        // and flags.
         Some(Error::Invalid { what: "codec", .. }) => {
             "the queue is sealed, and this mail would be stored in clear; set RELAYBUS_SEALING_KEYS \
              to the queue's keys"

@@ -16,7 +16,8 @@ use crate::{Report, Worker};
 const BUCKETS: [f64; 12] =
     [0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0, 3600.0];
 
-/// The exporter keeps every sample until it is scraped or tidied.
+/// How often the exporter's upkeep runs. The exporter keeps every sample in memory until a scrape
+/// or an upkeep.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
@@ -73,8 +74,9 @@ impl Monitoring {
     }
 }
 
-/// Holds the database's outbox once there is one, which then exports the gauges of each queue that has
-/// no worker to do so. It never ends.
+/// Waits until the database has an outbox, then opens it and keeps it alive. An open outbox exports
+/// the gauges of each mail queue that has no worker to export them. This function returns only if
+/// the database settings are invalid.
 #[cfg(feature = "mail")]
 pub(super) async fn watch_mail(stores: &super::stores::Stores) -> anyhow::Result<()> {
     use crate::common::telemetry::{has_recorder, report_error};

@@ -33,7 +33,7 @@ pub(super) struct PublishArgs {
 
 impl PublishArgs {
     pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
-        // UTF-16 takes two bytes for most characters.
+        // The file may be in UTF-16, which takes two bytes for most characters.
         let payload =
             text::read_argument(&self.file, 2 * limits::PAYLOAD_BYTES + 2).map_err(|error| {
                 Error::invalid("payload file", format!("{}: {error}", self.file.display()))

@@ -154,7 +154,8 @@ impl RelayArgs {
         Ok(if self.fair { relay.fair() } else { relay })
     }
 
-    /// Registering only adds, so what an earlier `--match` asked for keeps collecting.
+    /// Registering never removes a pattern, so deliveries keep piling up for a pattern that only an
+    /// earlier run gave to `--match`.
     fn warn_of_dropped_patterns(&self, stats: &Stats) {
         for event_type in stats.event_types.iter().filter(|it| !self.matches(it)) {
             tracing::warn!(
@@ -186,7 +187,8 @@ impl RelayArgs {
         pattern::any_covers(&own, event_type)
     }
 
-    /// Fails if anything is left but what was published with a delay, or has just been published.
+    /// Fails if the drain has left any delivery behind, other than delayed ones and ones that have
+    /// only just been published.
     fn check_drained(&self, stats: &Stats, was_stopped: bool) -> Result<(), Unfinished> {
         let id = &self.subscriber;
         let mut left = Vec::new();

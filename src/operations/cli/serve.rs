@@ -43,7 +43,8 @@ impl Serve {
                            the output of `openssl rand -hex 16`";
             return Err(Error::invalid("token", problem).into());
         }
-        // Every process and every user of this machine reaches loopback.
+        // A token is needed even on loopback, which every process and user of this machine can
+        // reach.
         let token = self.token.clone().unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string());
         let stores = Arc::new(FollowedStores::open(stores).await?);
         let open = move || {
@@ -66,7 +67,7 @@ impl Serve {
         })?;
         let mut link = format!("http://{}/", listener.local_addr()?);
         if self.token.is_none() {
-            // A browser sends this part of a link to no server.
+            // A browser never sends the fragment of a URL to a server.
             link += &format!("#token={token}");
         }
         terminal.show(&json!({ "url": link }), |_| link)?;

@@ -24,12 +24,13 @@ pub(super) struct Stores {
     pub seal_events: bool,
 }
 
-/// Whether a database with these collections has any of a store's.
+/// Whether `collections` includes any collection of the store with this `schema`.
 pub(super) fn is_in_use(schema: &[CollectionSchema], collections: &[String]) -> bool {
     schema.iter().any(|it| collections.contains(&it.name))
 }
 
-/// The keys may be only for mail, so they seal no events unless the store is sealed.
+/// Adds the sealing keys from the environment as a standby codec. The keys may be meant only for
+/// mail, so they seal events only if the store is already sealed.
 fn with_keys(events: MongoEventStore) -> Result<MongoEventStore> {
     #[cfg(feature = "mail")]
     let events = super::mail::codec()?.into_iter().fold(events, MongoEventStore::standby_codec);
@@ -37,7 +38,8 @@ fn with_keys(events: MongoEventStore) -> Result<MongoEventStore> {
 }
 
 impl Stores {
-    /// Whatever is there. Looking creates nothing, so a mistyped name leaves no trace.
+    /// Opens the bus and the outbox, each only if it exists. This creates nothing, so a mistyped
+    /// database or prefix leaves no trace.
     pub async fn admin(&self) -> Result<Admin> {
         let db = database().await?;
         let collections = self.collections(&db).await?;

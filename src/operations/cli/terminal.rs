@@ -23,7 +23,8 @@ pub(super) struct Consent {
     pub yes: bool,
 }
 
-/// One line on a terminal, which is written over. Elsewhere, a line now and then.
+/// Shows progress. On a terminal it keeps overwriting one line, and elsewhere it prints a new line
+/// every two seconds at most.
 pub(super) struct ProgressLine {
     last: Instant,
     is_shown: bool,
@@ -45,7 +46,8 @@ impl Terminal {
 }
 
 pub(super) fn print_json(json: &str) -> anyhow::Result<()> {
-    // JSON lets these stand in its texts, and a terminal would obey them. It has a carriage return only as white space.
+    // JSON allows some characters in its strings that a terminal would act on, so those are
+    // escaped. A raw carriage return can occur only as white space, so it becomes a space.
     let escape = |c: char| match c {
         '\r' => " ".into(),
         _ if printable(c) == c => c.into(),

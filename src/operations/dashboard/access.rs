@@ -1,10 +1,11 @@
 //! Which requests the dashboard answers.
 //!
-//! None, until the program has said who may enter: whoever has the token, or whoever its own login
-//! lets through.
+//! It answers none until the program has chosen who gets access: whoever has the token, or whoever
+//! the program's own login lets through.
 //!
-//! A browser lends its user's network and cookies to any site that the user visits. So a request
-//! must name a host that no such site can have made up, and a change must come from our own page.
+//! Any site that a user visits can make the browser send requests from the user's network, with the
+//! user's cookies. So a request must name a host that such a site cannot control (against DNS
+//! rebinding), and a change must come from our own page (against cross-site request forgery).
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -31,14 +32,15 @@ pub(super) struct Access {
     token: Option<[u8; 32]>,
 }
 
-/// Digests are compared, so the time that takes tells nothing about the token.
+/// Tokens are compared by their digests, so the duration of a comparison reveals nothing about the
+/// token.
 fn digest(token: &str) -> [u8; 32] {
     Sha256::digest(token).into()
 }
 
 impl Access {
     pub fn set_token(&mut self, token: &str) -> crate::Result<()> {
-        // One that was read from a file ends in a line break.
+        // A token that was read from a file often ends in a line break.
         let token = token.trim();
         if !TOKEN_BYTES.contains(&token.len()) || !token.bytes().all(|b| b.is_ascii_graphic()) {
             let problem = "it must have 16 to 512 printable ASCII characters, and no space; \
@@ -91,7 +93,9 @@ impl Access {
         })
     }
 
-    /// A script sends neither header, and a browser at least one.
+    /// Whether a browser has sent the request from another origin. A browser sends at least one of
+    /// `Sec-Fetch-Site` and `Origin`. Other clients, such as curl, send neither and are let
+    /// through.
     fn is_from_elsewhere(&self, request: &Parts, host: &str) -> bool {
         let is_ours = |origin: &str| {
             let from = origin.split_once("://").map(|(_, from)| from);
@@ -107,7 +111,7 @@ fn bearer(request: &Parts) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
-/// One that is no text counts as empty, which matches nothing.
+/// A header's value. A value that is not text is returned as empty, which matches nothing.
 fn header(request: &Parts, name: HeaderName) -> Option<&str> {
     request.headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }

@@ -55,7 +55,7 @@ pub(super) fn query<
     )
 }
 
-/// The same, with `limit` and `after`.
+/// Like `query`, and also reads the paging fields `limit` and `after`.
 pub(super) fn list<
     S: Send + 'static,
     Q: DeserializeOwned + Send,
@@ -108,8 +108,9 @@ pub(super) fn change<
     )
 }
 
-/// The page sends the store's time with each change. One that a frozen server or a cut network has held
-/// up must not run when nobody expects it any more.
+/// Refuses a change that took longer than `MAX_DELAY` to arrive. The page sends the store's time
+/// with each change. A request that was held up by a frozen server or a network outage must not
+/// take effect when nobody expects it any more.
 async fn check_prompt<S: Send + 'static>(
     admin: &Admin<S>,
     headers: &HeaderMap,

@@ -41,13 +41,16 @@ type Opener<S> = Box<dyn Fn() -> BoxFuture<'static, Result<Admin<S>>> + Send + S
 #[must_use]
 pub struct Dashboard<S = ClientSession> {
     admin: Admin<S>,
-    /// Takes the place of `admin` where the stores may appear later.
+    /// If set, each request gets its stores from this instead of `admin`, since they may be created
+    /// after the dashboard has started.
     opener: Option<Opener<S>>,
     access: Access,
 }
 
 impl<S: Send + 'static> Dashboard<S> {
-    /// A closed dashboard. Once opened, it answers at `localhost` and at IP addresses.
+    /// A dashboard that refuses every request until you call [`token`](Self::token) or
+    /// [`behind_own_login`](Self::behind_own_login). It then answers at `localhost` and at IP
+    /// addresses.
     pub fn new(bus: &RelayBus<S>) -> Self {
         Self {
             admin: Admin::new(Some(bus.operator().opening_sealed(false))),
@@ -86,7 +89,8 @@ impl<S: Send + 'static> Dashboard<S> {
         self
     }
 
-    /// Shows sealed payloads, headers and failure texts, by the key of its bus. By default it opens none of those.
+    /// Shows sealed payloads, headers and failure texts, which it decrypts with the bus's key. By
+    /// default it shows none of them.
     pub fn open_sealed(mut self) -> Self {
         self.admin.operator = self.admin.operator.map(|operator| operator.opening_sealed(true));
         self
@@ -98,9 +102,9 @@ impl<S: Send + 'static> Dashboard<S> {
         self
     }
 
-    /// Answers under this name too, as it stands in the browser's address bar: `ops.example.com`,
-    /// with its port if it shows one. Other names are refused, since any site can point its own at
-    /// your server.
+    /// Answers under this host name too, as it appears in the browser's address bar:
+    /// `ops.example.com`, with the port if the bar shows one. Other names are refused, since any
+    /// site can make its own name resolve to your server (DNS rebinding).
     pub fn allow_host(mut self, host: impl Into<String>) -> Self {
         self.access.hosts.push(host.into());
         self

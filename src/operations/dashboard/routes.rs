@@ -162,7 +162,8 @@ async fn guard<S: Send + 'static>(
     let (head, body) = request.into_parts();
     let mut response = match dashboard.access.check(&head) {
         Ok(()) => next.run(Request::from_parts(head, body)).await,
-        // The page holds no data, and asks for the token.
+        // The page is served without the token too. It holds no data, and prompts the user for the
+        // token.
         Err((status @ StatusCode::UNAUTHORIZED, why)) => {
             let body = if head.uri.path() == "/" { assets::page() } else { problem(status, why) };
             (status, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response()

@@ -17,11 +17,12 @@ use crate::{Result, limits};
 
 /// How many mails are explained, and how many purged ones are shown.
 const SHOWN: usize = 50;
-/// For how many events the audit trail is read, which takes one query for each.
+/// The most events whose audit trails are read. Each takes one query.
 const EVENTS_TRAILED: usize = 200;
 
 impl<S: Send + 'static> Admin<S> {
-    /// Mail that has not gone out comes first, and then the latest.
+    /// Finds the mail that `search` describes. Mail that is neither accepted nor cancelled is
+    /// listed first, and within each group the latest comes first.
     pub(in crate::operations) async fn find_mail(
         &self,
         search: MailSearch<'_>,
@@ -61,7 +62,8 @@ impl<S: Send + 'static> Admin<S> {
         Ok(found)
     }
 
-    /// If there is or was such a job, the id of the event that it is known to answer.
+    /// The id of the event that caused the mail job `id`. The outer `None` means that neither the
+    /// job nor its audit trail exists, and the inner `None` that the job has no known event.
     pub(in crate::operations) async fn event_of_mail(
         &self,
         id: &str,
@@ -92,7 +94,8 @@ async fn of_correlation<S: Send + 'static>(
     Ok(jobs)
 }
 
-/// A full answer may have been cut, so its events are then asked for in halves.
+/// The jobs that these events have caused. A result that fills a page may be truncated, so its
+/// event ids are then split in halves and queried again.
 async fn of_events<S: Send + 'static>(
     queue: &Outbox<S>,
     ids: &[String],

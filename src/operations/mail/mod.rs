@@ -49,7 +49,7 @@ impl<S: Send + 'static> Admin<S> {
         self.outbox.as_ref().map(Outbox::queue)
     }
 
-    /// The same for another queue of the store.
+    /// Switches to the store's queue with this name, if a name is given.
     pub async fn in_queue(self, name: Option<&str>) -> Answer<Self> {
         let Some(name) = name.filter(|name| Some(*name) != self.mail_queue()) else {
             return Ok(self);
@@ -60,13 +60,13 @@ impl<S: Send + 'static> Admin<S> {
         Ok(Self { outbox: Some(found.ok_or_else(missing)?), ..self })
     }
 
-    /// The same for the queue that has this job.
+    /// Switches to the queue that has this job.
     pub async fn in_queue_of(self, job: &str) -> Answer<Self> {
         let found = self.outbox()?.get_all(vec![job.into()]).await?.pop();
         self.in_queue(found.as_ref().map(|job| job.queue.as_str())).await
     }
 
-    /// Of its own queue, and then of the others.
+    /// The stats of the selected queue, followed by those of the store's other queues.
     pub(super) async fn mail_stats(&self) -> Answer<Vec<Value>> {
         let Some(outbox) = &self.outbox else { return Ok(Vec::new()) };
         let limit = self.count_limit;
@@ -123,7 +123,8 @@ impl<S: Send + 'static> Admin<S> {
     }
 }
 
-/// A list leaves out what its mails say. This brings that, without their bodies and attachments.
+/// Loads the jobs' data, which a listing leaves out. It keeps only what `views::job` shows, and so
+/// drops bodies and attachments.
 async fn with_data<S: Send + 'static>(outbox: &Outbox<S>, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
     for page in jobs.chunks_mut(RELATED) {
         for whole in outbox.with_data(page).await? {

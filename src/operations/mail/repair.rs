@@ -108,8 +108,9 @@ impl MailAction {
         }
     }
 
-    /// Counts what would change. The filter that it gives back ends with the latest finished job, so a
-    /// mail that fails or comes into doubt after the count cannot take the place of a counted one.
+    /// Counts what would change, and returns the filter to use for the real repair. That filter's
+    /// time range ends at the latest finished job, so a mail that fails or becomes
+    /// `delivery_unknown` after the count cannot take the place of a counted one.
     pub async fn dry_run<S: Send + 'static>(
         self,
         outbox: &Outbox<S>,

@@ -73,7 +73,7 @@ pub(super) fn job(it: &Job) -> Value {
         "queue": it.queue,
         "state": it.state(),
         "revision": progress.revision,
-        // Failures that a success has followed are history.
+        // An accepted mail shows no current failure. Its earlier ones are still in `failures`.
         "failure": it.failure().filter(|_| it.state() != JobState::Accepted).map(failure),
         "attempts": progress.attempts,
         "priority": it.priority,

@@ -13,7 +13,8 @@ use crate::mongo::Topology;
 use crate::mongo::checkup::{self, Server};
 use crate::{CollectionSchema, Error, Operator, Result};
 
-/// With more counters than this, and so many for each event, most keys are idle.
+/// Most keys are taken to be idle if there are more than `MANY_KEYS` key counters, and more than
+/// `KEYS_PER_EVENT` for each event.
 const MANY_KEYS: u64 = 10_000;
 const KEYS_PER_EVENT: u64 = 5;
 

@@ -1,4 +1,4 @@
-//! What the doctor makes of the numbers that `stats` shows.
+//! The findings that `relaybus doctor` derives from the numbers that `stats` shows.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ impl Findings {
             self.add("timers", status, format!("the bus {finding}"));
         }
         let intake = &stats["intake"];
-        // Those that wait behind a document that is set aside are no sign of a missing worker.
+        // Documents that wait behind one that is set aside are no sign of a missing worker.
         if let Some(age) = long_lag(&intake["oldestSeconds"]).filter(|_| intake["held"] == 0) {
             let finding = format!(
                 "{} documents wait, the oldest for {age}; start any worker of the bus, which adopts them",
@@ -176,7 +176,7 @@ fn of_queue(it: &Value) -> Troubles {
     found
 }
 
-/// One finding for each cause, but for those that the caller tells of in its own words.
+/// One finding for each wait, except for the kinds in `except`, which the caller reports itself.
 fn of_waits(waits: &Value, except: &[&str]) -> Troubles {
     let finding = |it: &Value| {
         let status = if it["fault"] == true { Severity::Problem } else { Severity::Warning };

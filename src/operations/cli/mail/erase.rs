@@ -29,7 +29,8 @@ pub(in crate::operations::cli) struct Queues {
 }
 
 impl MailErasureArgs {
-    /// The queues, and the stores that the flags mean in MongoDB.
+    /// Opens the mail queues to erase in. Also returns the `Stores` to use for MongoDB, which lack
+    /// `--prefix` if that flag was meant only for BullMQ.
     pub async fn queues(&self, stores: &Stores) -> Result<(Queues, Stores)> {
         let (mut queues, mut stores) = (Queues::default(), stores.clone());
         if let Some(url) = &self.bullmq {
@@ -59,7 +60,8 @@ impl Queues {
         self.in_mongodb.is_empty() && self.in_bullmq.is_none()
     }
 
-    /// In MongoDB, a search by lineage covers every queue at once.
+    /// Adds the queues to `erasure`. One MongoDB queue is enough, since a search by lineage there
+    /// covers every queue at once.
     pub fn join<'o>(&self, erasure: Erasure<'o>) -> Erasure<'o> {
         let erasure = self.in_mongodb.iter().take(1).fold(erasure, Erasure::with_mail);
         self.in_bullmq.iter().fold(erasure, Erasure::with_mail)

@@ -28,7 +28,8 @@ pub(super) fn with_keys<S: Send + 'static>(
             )
         };
         let (id, secret) = pair.rsplit_once(':').ok_or_else(no_id)?;
-        // With a slip in the list, what stands for the id may hold a secret.
+        // If the list is mistyped, the part that is read as the id may contain a secret, so the
+        // error must not quote it.
         limits::check_name("key id", id).map_err(|_| no_id())?;
         outbox =
             outbox.signing_key(SigningKey::new(id, &decode("RELAYBUS_SIGNING_KEYS", secret)?)?);

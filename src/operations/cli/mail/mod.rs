@@ -225,7 +225,8 @@ impl MailCommand {
     }
 }
 
-/// For a command that works on one queue. A mistyped name would otherwise look like an empty queue.
+/// Names the store's other queues, for a command that works on only one. A mistyped queue name
+/// would otherwise look like an empty queue.
 pub(super) async fn tell_of_other_queues<S: Send + 'static>(admin: &Admin<S>) -> crate::Result<()> {
     let Some(outbox) = &admin.outbox else { return Ok(()) };
     let queues = outbox.every_queue().await?;
@@ -239,7 +240,8 @@ pub(super) async fn tell_of_other_queues<S: Send + 'static>(admin: &Admin<S>) ->
     Ok(())
 }
 
-/// An empty trail would pass for a mail to which nothing has happened.
+/// Reads an audit trail, and fails if it is empty. An empty result would look like a mail to which
+/// nothing has happened.
 async fn trail<S: Send + 'static>(outbox: &Outbox<S>, about: About) -> Answer<Vec<Entry>> {
     let trail = outbox.trail(about).await?;
     let problem = match outbox.has_trail() {

@@ -111,7 +111,8 @@ fn read_values(path: &Path) -> Result<Map<String, Value>> {
     })
 }
 
-/// A pipe gets the exact bytes, and a terminal nothing that it would obey.
+/// Writes the exact bytes to a pipe or a file. For a terminal, it replaces the control characters
+/// that the terminal would act on.
 fn print(content: &str) -> io::Result<()> {
     let mut stdout = io::stdout();
     let written = if stdout.is_terminal() {

@@ -55,7 +55,8 @@ impl JobTarget {
             } else {
                 self.consent.ask(plan)?;
                 let mut result = action.on_all(outbox, &counted).at_most(found.changed).await?;
-                // It stops at the last mail that it changes, and so meets no later one that it would skip.
+                // The repair stops at the last mail that it changes, and so does not count later
+                // mails that it would skip. The dry run has counted them.
                 result.skipped = result.skipped.max(found.skipped);
                 result
             }
@@ -63,7 +64,7 @@ impl JobTarget {
         terminal.show(&views::changed(&result), |_| {
             format!("Changed {}.{}", mails(result.changed), left_alone(result))
         })?;
-        // A mail that is due already is as `run-now` wants it.
+        // `run-now` skips mail that is already due, which is not a failure.
         if result.skipped > 0 && action != MailAction::RunNow {
             return Err(Unfinished(format!("left out {}", mails(result.skipped))).into());
         }

@@ -83,8 +83,8 @@ impl MailStore for BullMqQueue<'_> {
 
 /// The BullMQ queue for an erasure, and the stores in MongoDB beside it.
 ///
-/// `--prefix` is BullMQ's, and also that of the collections if there are such. Once the URL has a
-/// prefix, the flag is left to the collections.
+/// `--prefix` is taken as BullMQ's prefix, and also as MongoDB's if collections with that prefix
+/// exist. If the Redis URL has a prefix of its own, the flag applies only to MongoDB.
 #[cfg(feature = "bullmq")]
 pub(super) async fn bullmq_to_erase(url: &str, stores: &Stores) -> Result<(Outbox<()>, Stores)> {
     let without_prefix = Stores { prefix: None, ..stores.clone() };

@@ -86,7 +86,8 @@ impl Work {
     }
 }
 
-/// Mail that is scheduled for later, or that came after the drain had found the queue idle, is not its work.
+/// Fails if the drain has left mail behind. Mail that is scheduled for later, or that was enqueued
+/// after the drain had found the queue idle, does not count.
 fn check_nothing_left(stats: &MailStats, was_stopped: bool) -> Result<(), Unfinished> {
     let due = if was_stopped { stats.due } else { 0 };
     let counts = [(stats.failed, "failed"), (stats.delivery_unknown, "in doubt"), (due, "due")];

@@ -102,7 +102,8 @@ pub(in crate::operations::cli) fn why(it: &Value) -> String {
         + &section("Its latest events, 20 at most", &it["events"], event_rows)
 }
 
-/// It names only what has been searched.
+/// The message for a search that found nothing. It mentions the bus and mail as searched only if
+/// the database has them.
 fn nothing_known(it: &Value) -> String {
     let key = text(&it["key"]);
     match (it["hasBus"] == true, it["mailQueue"].is_null()) {

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::layout::{field, obstacles, page, section, table};
 use crate::operations::duration::HumanDuration;
 
-/// It is empty if the intake is.
+/// Describes the intake. The text is empty if the intake is empty.
 pub(super) fn intake(it: &Value) -> String {
     let waiting = it["oldestSeconds"].as_f64().map(|seconds| {
         let age = HumanDuration::of_seconds(seconds);

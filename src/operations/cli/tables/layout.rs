@@ -12,7 +12,8 @@ const FAILURE_CHARS: usize = 72;
 
 type Column<'a> = (&'a str, &'a dyn Fn(&Value) -> String);
 
-/// A value on one line, where it cannot pass for another row or column.
+/// A value as text without line breaks or tabs, so that it cannot look like a further row or
+/// column.
 pub(in crate::operations::cli) fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),

@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::layout::{items, text};
 
-/// Its subject or template, and its first recipient, unless its data is sealed or dropped.
+/// The mail's subject or template, and its first recipient. It is `None` if the job's data is
+/// sealed or has been dropped.
 pub(in crate::operations::cli) fn mail_gist(job: &Value) -> Option<String> {
     let what = [&job["subject"], &job["template"]].into_iter().find(|it| !it.is_null())?;
     let recipients = items(&job["recipients"]);
@@ -16,7 +17,8 @@ pub(in crate::operations::cli) fn mail_gist(job: &Value) -> Option<String> {
     Some(format!("\"{:.60}\" to {}{more}", text(what), text(&recipients.first()?["address"])))
 }
 
-/// Its state, with what "accepted" alone would hide.
+/// The job's state. For an accepted mail it adds whether recipients were rejected, or whether only
+/// an operator declared it accepted.
 pub(in crate::operations::cli) fn mail_state(job: &Value) -> String {
     let recipients = items(&job["recipients"]);
     match recipients.iter().filter(|it| it["state"] == "rejected").count() {

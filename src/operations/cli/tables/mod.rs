@@ -1,4 +1,5 @@
-//! Results as text for people. It is made from their JSON, so it shows nothing that scripts lack.
+//! Results as text for people. The text is made from the results' JSON, so it shows nothing that
+//! `--json` lacks.
 
 mod events;
 mod intake;

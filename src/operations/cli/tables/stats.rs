@@ -1,4 +1,5 @@
-//! The numbers of the subscribers and the mail queue, and below them what needs a person.
+//! The counts of the subscribers and the mail queues, and below them whatever needs an operator's
+//! attention.
 
 use serde_json::Value;
 
@@ -66,7 +67,7 @@ pub(in crate::operations::cli) fn mail_queues(stats: &Value) -> impl Iterator<It
     Some(&stats["mail"]).filter(|it| !it.is_null()).into_iter().chain(items(&stats["otherMail"]))
 }
 
-/// Held keys have a paragraph of their own.
+/// Describes each wait. Held keys are left out, since `held_keys` describes them.
 fn waits(owner: &str, waits: &Value) -> Vec<String> {
     let describe = |it: &Value| {
         format!("{owner}: {}\n  {}\n  {}\n", wait(it), text(&it["reason"]), text(&it["remedy"]))
