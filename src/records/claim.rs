@@ -51,7 +51,8 @@ impl<R: Record> RecordSource<R> {
         });
         let Admitted { items: ids, permit, .. } = admission.admit(candidates, limit);
 
-        // The clock is read again, since a scan without its index may have taken much of a lease.
+        // The clock is read again, since a scan that lacks its index may have taken a large part of
+        // the lease's duration.
         let leased_at = self.settings.clock.steady();
         let terms = NewLease {
             token: &Uuid::new_v4().simple().to_string().into(),
@@ -119,8 +120,8 @@ impl<R: Record> RecordSource<R> {
         Ok(())
     }
 
-    /// Gives the leased records by [`key_of`] their id. It fails only if every batch does, since
-    /// what the others have leased must run.
+    /// Returns the leased records, keyed by the [`key_of`] of their ids. It fails only if every
+    /// batch fails, since the records that the successful batches have leased must still run.
     async fn lease_in_batches(
         &self,
         ids: &[&Bson],
@@ -166,10 +167,12 @@ impl<R: Record> RecordSource<R> {
         Ok(Vec::new())
     }
 
-    /// Finds out whether the validator objects to the record, or to what a lease writes.
+    /// Finds out whether the validator rejects the record as it is stored, or only the fields that
+    /// a lease writes.
     async fn examine_validator(&self, refused: &Bson) {
         let is_known = lock(&self.refusals).is_lease_invalid();
-        // A user who may not read the validator gets the more cautious answer.
+        // If the validator cannot be read, as for lack of privileges, assume the worse case: the
+        // record is valid, and the lease is what gets rejected.
         if !is_known && self.records.is_valid(refused).await.unwrap_or(true) {
             lock(&self.refusals).note_invalid_lease();
         }

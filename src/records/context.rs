@@ -39,7 +39,7 @@ impl RecordContext {
         self.attempt
     }
 
-    /// Whether a failure now is for good.
+    /// Whether this is the last attempt, so that a failure is final.
     pub fn is_last_attempt(&self) -> bool {
         self.is_last_attempt
     }
@@ -51,7 +51,7 @@ impl RecordContext {
     }
 
     /// Cancelled when the handler should stop: its record was cancelled or deleted, its lease is
-    /// lost or about to end, or the worker's grace period is.
+    /// lost or about to end, or the worker's grace period at shutdown is ending.
     pub fn cancellation(&self) -> &CancellationToken {
         &self.cancellation
     }
@@ -59,7 +59,8 @@ impl RecordContext {
     /// Renews the lease now, and says whether the record is still this handler's. Leases renew by
     /// themselves, so this is for making sure before a step that cannot be undone.
     ///
-    /// In a transactional handler it only asks, since a renewal would conflict with the commit.
+    /// In a transactional handler it only checks the lease, since a renewal would conflict with the
+    /// commit.
     pub async fn heartbeat(&self) -> Result<bool> {
         let Some(lease) = self.lease.upgrade().filter(|lease| lease.is_usable()) else {
             return Ok(false);

@@ -12,8 +12,9 @@ impl<R: Record> RecordWorker<R> {
     /// The indexes that this worker needs: one for claims, and one for expired leases unless it
     /// does not reclaim.
     ///
-    /// The first has the [filter](Self::filter)'s equality fields, the state, the sort and the due
-    /// time. For a [filter that changes](Self::filter_with), put its equality fields in front.
+    /// The index for claims has the [filter](Self::filter)'s equality fields, the state, the sort
+    /// and the due time. If you use a [filter that changes](Self::filter_with), put that filter's
+    /// equality fields in front yourself.
     pub fn indexes(&self) -> Vec<IndexModel> {
         let Fields { state, available_at, lease_expires_at, .. } = &self.queue.fields;
         let equal = self
@@ -37,8 +38,9 @@ impl<R: Record> RecordWorker<R> {
 
     /// Creates those of the [indexes](Self::indexes) that the collection lacks under any name.
     ///
-    /// One with the same keys that is partial, sparse or has another collation does not count, and
-    /// gets a complete one beside it. One that is hidden is an error.
+    /// An existing index with the same keys does not count if it is partial, sparse or has another
+    /// collation, and a complete index is then created in addition. If the matching index is
+    /// hidden, this fails.
     pub async fn create_indexes(&self) -> Result<()> {
         self.check()?;
         let records = self.records();

@@ -1,4 +1,5 @@
-//! What the end of an attempt does to its record, and who hears of it.
+//! How the outcome of an attempt changes its record, and how it is reported to the metrics and the
+//! hooks.
 
 use super::schema::Counter;
 use super::settle::Settled;
@@ -26,7 +27,8 @@ pub(super) enum RecordOutcome {
 impl From<Error> for RecordOutcome {
     fn from(error: Error) -> Self {
         match error {
-            // Giving back is guarded by the token, which is gone if the commit went through.
+            // It is safe to give the record back even if the commit went through. That write is
+            // guarded by the lease's token, which the commit removes.
             Error::CommitUnknown { .. } | Error::Timeout { .. } => Self::Untouched,
             error => Self::Failed(HandlerError::retry(error).code("transaction")),
         }
@@ -149,7 +151,7 @@ impl<R: Record> RecordSource<R> {
         (RecordChange::Other(patch.set(&fields.attempt, counted)), reported)
     }
 
-    /// Tries for the length of a lease.
+    /// Stores the change, and retries for up to the duration of a lease.
     async fn store(
         &self,
         lease: &Lease<RecordLeaseId>,

@@ -16,7 +16,7 @@ impl<R: Record> RecordSource<R> {
     pub(super) async fn reclaim(&self, control: &Control) -> Result<usize> {
         let records = &self.records;
         let now = self.settings().clock.synced().await?;
-        // Records outside the filter are other workers' business, and those may not reclaim.
+        // Records outside the filter belong to other workers, which may have turned reclaiming off.
         let filter = both(records.expired(now), self.worker.current_filter().await?);
         let expired = records.scan(filter, None, RECOVERY_PAGE).await?;
         // A transaction that its dead process left open blocks every write to its record.

@@ -1,10 +1,11 @@
-//! Records that cannot be written: the collection's validator or a unique index refuses them, or
-//! somebody's open transaction has them. One of these fails a whole batch, and would be first in
-//! every later one. So after such a failure, records are leased one by one until it is found, and it
-//! is then passed over for a while.
+//! Tracks records that cannot be written, because the collection's validator or a unique index
+//! refuses them, or because an open transaction has locked them. One such record fails its whole
+//! batch, and would be first in every later batch. So after a batch has failed, records are leased
+//! one by one until the bad record is found, and claims then skip it for a while.
 //!
-//! A validator may also refuse what a lease writes to a valid record. If it does so to every due
-//! record, the worker is stuck, and its claims fail until one is leased again.
+//! A validator may also refuse the fields that a lease writes to a valid record. If it does so for
+//! every due record, the worker is stuck, and its claims return an error until some record is
+//! leased again.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use tokio::time::Instant;
 
 const SKIP_TIME: Duration = Duration::from_secs(30);
 const MAX_SKIPPED: usize = 1024;
-/// How many records a careful claim leases.
+/// The most records that one claim takes while records are leased one by one.
 const CAREFUL_CLAIM: usize = 16;
 
 #[derive(Default)]
@@ -22,7 +23,8 @@ pub(super) struct Refusals {
     skipped: VecDeque<(Instant, Bson)>,
     /// How many more records are to be leased one by one.
     careful_for: usize,
-    /// Since the last lease, the validator has refused the lease of a valid record.
+    /// Whether the validator has refused to let a valid record be leased, since the last successful
+    /// lease.
     is_lease_invalid: bool,
     is_stuck: bool,
 }
@@ -43,7 +45,8 @@ impl Refusals {
         self.careful_for = records;
     }
 
-    /// How many of `wanted` records to lease one by one, if this is a time for care.
+    /// How many of `wanted` records this claim should lease one by one, or `None` if it may lease
+    /// them as a batch.
     pub fn take_care(&mut self, wanted: usize) -> Option<usize> {
         let count = wanted.min(CAREFUL_CLAIM);
         let is_due = self.careful_for > 0;

@@ -99,7 +99,7 @@ impl Fields {
         [&self.lease_token, &self.lease_owner, &self.lease_expires_at, &self.lease_session]
     }
 
-    /// The top-level fields that hold the queue's.
+    /// The top-level fields under which the queue's fields lie.
     pub(super) fn roots(&self) -> BTreeSet<&str> {
         self.all().into_iter().filter_map(|path| path.split('.').next()).collect()
     }
@@ -110,7 +110,8 @@ impl States {
         let names = self.all();
         for (position, name) in names.iter().enumerate() {
             limits::check_id("state name", name, limits::NAME_BYTES)?;
-            // The three ends may share a name. A record must not look queued or active when it is not.
+            // The three final states may share a name. The queued and active states each need a
+            // name of their own, or a record in another state would look queued or active.
             let is_unfinished = position < 2;
             if is_unfinished && names[position + 1..].contains(name) {
                 return Err(Error::invalid(
@@ -136,13 +137,14 @@ pub(super) fn get<'d>(record: &'d Document, path: &str) -> Option<&'d Bson> {
     }
 }
 
-/// A value of the user's that writing to `path` would destroy.
+/// The parent of `path` that holds something other than a document, if there is one. Writing to
+/// `path` would destroy that value.
 pub(super) fn obstacle<'p>(record: &Document, path: &'p str) -> Option<&'p str> {
     parents(path)
         .find(|parent| get(record, parent).is_some_and(|value| value.as_document().is_none()))
 }
 
-/// A count that keeps the type of number that it is stored as.
+/// A count in a record. Incrementing it keeps the BSON number type that it is stored as.
 pub(super) struct Counter<'d> {
     pub value: u32,
     stored: Option<&'d Bson>,

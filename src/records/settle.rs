@@ -45,7 +45,8 @@ impl RecordSettler {
         Ok(stored.into_iter().map(|it| if it { Settled::Stored } else { Settled::Lost }).collect())
     }
 
-    /// An outcome that the collection refuses fails its record, which would otherwise run again.
+    /// Stores one outcome. If the collection refuses the write, the record is marked as failed
+    /// instead, since it would otherwise run again.
     async fn write_alone(&self, one: RecordSettlement) -> Result<Settled, Arc<Error>> {
         let error = match self.write(vec![one.clone()]).await {
             Err(error) if error.is_refusal() => error,

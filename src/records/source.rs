@@ -30,7 +30,8 @@ pub(super) struct RecordSource<R: Record> {
     pub settler: Batcher<RecordSettler>,
     /// Every lease that this worker may still hold.
     pub leases: Mutex<Vec<(RecordLeaseId, Weak<Lease<RecordLeaseId>>)>>,
-    /// The soonest of its own retries, which should not wait for a poll.
+    /// When the earliest retry that this worker has scheduled is due, so that the worker can claim
+    /// it without waiting for a poll.
     pub next_retry: Mutex<Option<Timestamp>>,
     pub refusals: Mutex<Refusals>,
     has_checked_plan: AtomicBool,
@@ -106,7 +107,8 @@ impl<R: Record> RecordSource<R> {
         self.records.watch(&|| self.settings.wake.notify_one(), stop).await
     }
 
-    /// Ends the leases of records that were cancelled, deleted or taken, which tells their handlers.
+    /// Marks leases as lost if their records were cancelled, deleted or leased by another worker.
+    /// That signals their handlers to stop.
     pub async fn check_running(self: Arc<Self>) -> Result<()> {
         self.forget_ended_leases();
         let (lease_ids, leases): (Vec<_>, Vec<_>) = lock(&self.leases).iter().cloned().unzip();
@@ -163,7 +165,7 @@ impl<R: Record> Source for RecordSource<R> {
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {
-        // A slice is one record, by its settings.
+        // `settings.slice` limits a slice to one record.
         if let Some(Leased { lease, run, .. }) = slice.into_iter().next() {
             self.work(&lease, run, slot).await;
         }

@@ -68,15 +68,17 @@ impl TimeFormat {
         }
     }
 
-    /// A filter for the records whose time has come. Its negations take in a time that is missing,
-    /// null or in another form, and still use an index.
+    /// A filter for the records that are due. It is written as "not later than `now`", so that it
+    /// also matches a due time that is missing, null or in another format, and can still use an
+    /// index.
     pub(super) fn not_after(self, path: &str, now: Timestamp) -> Document {
         let not_above = |bound: Bson| doc! { path: { "$not": { "$gt": bound } } };
         match self {
             Self::Date | Self::Milliseconds => not_above(self.encode(now)),
             Self::Seconds => not_above((now.0 as f64 / 1000.0).into()),
-            // Text sorts by its local time, so the index only narrows the search. What sorts above
-            // this century is hardly a time, and is looked at so that it fails and is seen.
+            // Text sorts by its local time whatever its offset, so the index only narrows the
+            // search, and `$expr` decides. Text that sorts at or above "21" is hardly a real time.
+            // It is included so that its record fails visibly instead of waiting forever.
             Self::Text => doc! {
                 "$or": [not_above(self.encode(now + LARGEST_OFFSET)), { path: { "$gte": "21" } }],
                 "$expr": { "$lte": [self.as_date(path), now] },

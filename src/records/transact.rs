@@ -34,7 +34,8 @@ impl<R: Record> RecordSource<R> {
             match attempts.conclude(&mut tx.session, result).await {
                 Some(Ok(())) => break RecordOutcome::Committed,
                 Some(Err(_)) if attempts.ran_out_in_outage() => {
-                    // Its abort may have got lost, and giving back would then wait for it.
+                    // The abort may not have reached the server. Giving the record back would then
+                    // block on the open transaction, so the session is reset first.
                     tx.session.reset().await;
                     slot.back_off(&self.settings().name, "commit", &attempts.expired()).await;
                     break RecordOutcome::Untouched;
@@ -76,7 +77,8 @@ impl<R: Record> RecordSource<R> {
         };
         lease.renewed(is_held, until);
 
-        // The record is read afresh on each try, and the guard's limits cover the queue's steps too.
+        // The record is read again on each try. The limits of `guard_handler` cover this whole
+        // block, and so the queue's own steps as well as the handler.
         let mut early = None;
         let mut is_settled = false;
         let whole = async {

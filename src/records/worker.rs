@@ -61,7 +61,7 @@ pub struct RecordWorker<R: Record> {
 }
 
 /// Names the future of a transactional record handler, so that it can be required to be `Send`.
-/// Every fitting async function and closure has it.
+/// Every async function and closure with the right signature implements this trait.
 #[doc(hidden)]
 pub trait RecordFn<'t, T, R>:
     FnOnce(T, R, RecordContext, &'t mut Tx<ClientSession>) -> Self::Fut
@@ -144,7 +144,8 @@ impl<R: Record> RecordWorker<R> {
         Self { filter, ..self }
     }
 
-    /// The same, with a filter that is made anew before each claim. Both kinds may be given.
+    /// Like [`filter`](Self::filter), but calls `make` for a new filter before each claim. If both
+    /// are set, a record must match both.
     pub fn filter_with<F, Fut>(self, make: F) -> Self
     where
         F: FnOnce() -> Fut + Clone + Send + Sync + 'static,

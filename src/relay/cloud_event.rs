@@ -17,7 +17,8 @@ pub(super) struct CloudEvent<'c> {
     time: String,
     datacontenttype: &'static str,
     correlationid: &'c str,
-    /// The extensions that it has. The format allows only plain values, and no integer beyond 32 bits.
+    /// The CloudEvents extension attributes. The format allows only scalar values, and no integer
+    /// beyond 32 bits.
     #[serde(flatten)]
     extensions: serde_json::Map<String, serde_json::Value>,
     data: &'c RawValue,
@@ -32,7 +33,8 @@ impl<'c> CloudEvent<'c> {
             .transpose()?;
         let extensions = [
             ("partitionkey", cx.key()),
-            // The standard `sequence` counts for the whole source.
+            // The standard `sequence` attribute orders all events of a source, and ours orders only
+            // those of one key.
             ("keysequence", sequence.as_deref()),
             ("tenant", cx.tenant()),
             ("causationid", cx.causation_id()),
@@ -42,8 +44,8 @@ impl<'c> CloudEvent<'c> {
         ];
         let present =
             extensions.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into())));
-        // A timer or a tick happens at its planned time, however late it fires. A delay only holds back
-        // what has happened already.
+        // The event of a timer or a tick is dated at its planned time, however late it fires. A
+        // delayed event is dated at its publish, since the delay only postpones its delivery.
         let time = cx.planned_at().map_or(cx.published_at(), |it| it.min(cx.published_at()));
         Ok(Self {
             specversion: "1.0",
@@ -71,7 +73,8 @@ pub(super) fn check_source(source: &str) -> Result<()> {
     Err(Error::invalid(WHAT, problem))
 }
 
-/// `Url` mends much of what RFC 3986 forbids, so the characters are checked here and the structure there.
+/// `Url` silently repairs much of what RFC 3986 forbids. So this function checks the characters
+/// itself, and uses `Url` only to check the structure.
 fn is_uri_reference(text: &str) -> bool {
     let is_allowed = |b: u8| b.is_ascii_alphanumeric() || b"-._~:/?#@!$&'()*+,;=%".contains(&b);
     let is_escape = |rest: &str| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;

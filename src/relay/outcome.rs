@@ -1,7 +1,8 @@
 //! What an endpoint's answer means for a delivery.
 //!
-//! A status seldom tells whose fault a failure is. A wrong secret and a malformed event both get 400, and an
-//! outage and one customer's broken shard both get 503. So the [`Evidence`] of what else gets through decides.
+//! A status seldom tells whose fault a failure is. A wrong secret and a malformed event both get
+//! 400, and an outage and one customer's broken shard both get 503. So the relay decides by the
+//! [`Evidence`] of which other requests succeed.
 
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
@@ -17,13 +18,16 @@ use crate::common::task::lock;
 use crate::worker::{Blame, Evidence, UnclearFailure};
 use crate::{Context, HandlerError, HandlerResult};
 
-/// How long a failure waits to see what becomes of the requests beside it.
+/// How long the relay waits after a failure for the results of other requests, before it decides
+/// whose fault the failure is. This wait is called the review.
 const REVIEW_TIME: Duration = Duration::from_secs(1);
-/// The longest wait between two uncharged tries of an event.
+/// The longest backoff between two tries of an event that spend no attempt.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
-/// While an endpoint answers, untried events probe it this often. A long row of bad events then passes soon.
+/// The interval between probes while the endpoint answers, but with errors. Each probe is an event
+/// that has not been tried yet, so the relay soon gets past a long series of bad events.
 const QUICK_PROBE: Duration = Duration::from_millis(100);
-/// A probe by an event that had failed already shows nothing new, so the next follows this soon.
+/// The wait before the next probe, if the last probe was an event that had already failed. Such a
+/// probe shows nothing new about the endpoint.
 const NEXT_PROBE: Duration = Duration::from_secs(1);
 
 /// What kind of failure a request has met.
@@ -31,14 +35,14 @@ const NEXT_PROBE: Duration = Duration::from_secs(1);
 enum Reply {
     /// The request has not reached the endpoint.
     Unreachable,
-    /// No answer came, or a gateway said that the endpoint is away.
+    /// No answer came in time, or a gateway reported that the endpoint is unavailable.
     Away,
     Throttled,
-    /// The endpoint broke over the request.
+    /// The endpoint answered with a server error.
     Broken,
     /// The endpoint does not let the request in, as with a wrong token or path.
     Denied,
-    /// The endpoint refuses the request, over the event or over how it was sent.
+    /// The endpoint refuses the request, either because of the event or because of how it was sent.
     Refused,
     Gone,
     /// The endpoint understood the request, and refuses its content.
@@ -54,14 +58,14 @@ impl Reply {
             413 => Self::TooLarge,
             422 => Self::Invalid,
             429 => Self::Throttled,
-            // Those from 520 are Cloudflare's, for a server behind it that is away.
+            // 520 to 530 are Cloudflare's statuses for an origin server that is unavailable.
             408 | 502..=504 | 520..=530 => Self::Away,
             500.. => Self::Broken,
             _ => Self::Denied,
         }
     }
 
-    /// Whether an event that is itself at fault has no use for another try.
+    /// Whether a retry is pointless, provided that the event itself is at fault.
     fn is_final(self) -> bool {
         matches!(self, Self::Refused | Self::Gone | Self::Invalid | Self::TooLarge)
     }
@@ -80,7 +84,7 @@ impl Reply {
 /// Why an endpoint has not taken an event.
 struct Failed {
     reply: Reply,
-    /// When the endpoint has asked for the next try.
+    /// The wait that the endpoint has asked for with `Retry-After`.
     asked: Option<Duration>,
     /// The cause without the answer's body, which may quote the event.
     summary: String,
@@ -104,7 +108,7 @@ impl Failed {
         let summary = format!("the endpoint answered {}", answer.status);
         Some(Self {
             reply: Reply::of(answer.status),
-            // Limiters that round down ask for no wait at all.
+            // A rate limiter that rounds down can ask for a wait of zero, which is ignored.
             asked: answer.retry_after().filter(|wait| *wait >= Duration::from_secs(1)),
             text: match said.trim() {
                 "" => summary.clone(),
@@ -115,7 +119,7 @@ impl Failed {
     }
 }
 
-/// Tells an endpoint's trouble from a tenant's and from an event's.
+/// Decides whether a failure is the fault of the whole endpoint, of one tenant or of one event.
 #[derive(Default)]
 pub(super) struct Judge {
     findings: Mutex<Findings>,
@@ -126,11 +130,14 @@ pub(super) struct Judge {
 #[derive(Default)]
 struct Findings {
     evidence: Evidence,
-    /// The same for 410 alone, since only that may pause the relay for good.
+    /// Like `evidence`, but its only failures are answers of 410 Gone. Only those may pause the
+    /// relay until an operator resumes it.
     evidence_of_gone: Evidence,
-    /// When a review found that nothing gets through, unless something has since.
+    /// When a review found an outage. It is cleared when a request that was sent after that time
+    /// succeeds.
     outage_since: Option<Instant>,
-    /// Whether they have led to a pause of the relay. After that, the endpoint is judged afresh.
+    /// Whether these findings have led to a pause of the relay. If so, they are discarded before
+    /// the next request.
     has_paused: bool,
 }
 
@@ -182,7 +189,9 @@ impl Judge {
         let blame = self.blame(failure, reply, review_time).await;
         let findings = lock(&self.findings);
         let is_gone = findings.evidence_of_gone.review(now()) == Blame::Downstream;
-        // A few tenants may each be at a limit of their own, and others must not wait that out.
+        // A few tenants may each have hit a rate limit of their own, and the other tenants must not
+        // wait for those. So `Retry-After` pauses the whole relay only if the event has no tenant,
+        // or if many tenants have failed.
         let binds_all = cx.tenant().is_none() || findings.evidence.have_many_groups_failed();
         let wait = asked.unwrap_or_else(|| patience(cx.waited, LONGEST_WAIT));
         let probe_within = match reply {
@@ -201,14 +210,16 @@ impl Judge {
             (Blame::Undecided, Reply::Broken) if !cx.is_last_attempt() => {
                 asked.map_or(Retry, RetryAfter)
             }
-            // Nothing else has been tried since its last failure, so for all we know the endpoint is away.
+            // Nothing has succeeded since this event last failed, so the endpoint may be down.
             (Blame::Undecided, _) if is_repeat => probing(wait, probe_within),
             (Blame::Undecided, _) => Defer(wait),
         }
     }
 
-    /// Before a failure stops other work or makes a dead letter, it waits a moment. A request that is sent
-    /// after it and succeeds shows that the endpoint works, and failures beside it show that it does not.
+    /// Decides whose fault a failure is. If the answer could stop other work or make a dead letter,
+    /// it first waits up to `review_time` for more evidence. The success of a request that was sent
+    /// after the failure shows that the endpoint works, and failures of other requests show that it
+    /// does not.
     async fn blame(&self, failure: UnclearFailure, reply: Reply, review_time: Duration) -> Blame {
         let failed_at = Instant::now();
         if let Some(blame) = lock(&self.findings).fail(failure, reply) {
@@ -229,7 +240,8 @@ impl Findings {
         }
     }
 
-    /// A request from before an outage was found says nothing about that outage.
+    /// Records a success, unless its request was `sent` before the current outage was found. Such a
+    /// request does not show that the outage is over.
     fn succeed(&mut self, sent: Instant) {
         if self.outage_since.is_none_or(|since| sent >= since) {
             self.outage_since = None;
@@ -238,7 +250,8 @@ impl Findings {
         }
     }
 
-    /// Whose fault the failure is, unless that needs a review.
+    /// Records a failure, and returns whose fault it is. `None` means that the caller must wait for
+    /// more evidence, and then call `review`.
     fn fail(&mut self, failure: UnclearFailure, reply: Reply) -> Option<Blame> {
         if reply == Reply::Gone {
             self.evidence_of_gone.fail(failure);
@@ -254,7 +267,8 @@ impl Findings {
         let blame = self.evidence.review(now());
         if matches!(blame, Blame::Group | Blame::Downstream) {
             self.outage_since.get_or_insert_with(Instant::now);
-            // What has succeeded meanwhile was sent before this failure, and must not count against its event.
+            // Record the failure again. Any request that succeeded during the review was sent
+            // before this failure, and must not count as evidence that the event is at fault.
             self.evidence.fail(failure);
         }
         blame

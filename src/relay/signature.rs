@@ -13,7 +13,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// A shorter key could be found by trying, from one signed request.
+/// A shorter key could be found by brute force from a single signed request.
 const MIN_KEY_BYTES: usize = 16;
 
 #[derive(Clone)]
@@ -40,7 +40,9 @@ impl Signer {
     }
 }
 
-/// The event's id, or a hash of one that has a dot or is no good in a header.
+/// The value of the `webhook-id` header. It is the event's id if that has only letters, digits, `-`
+/// and `_`, and otherwise a hash of the id. A dot would be ambiguous in the signed text, and some
+/// other characters are not allowed in a header.
 pub(super) fn message_id(event_id: &str) -> String {
     if event_id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b)) {
         return event_id.into();

@@ -11,8 +11,9 @@ use crate::{Error, Result, limits};
 
 const MAX_URL_BYTES: usize = 4096;
 
-/// How the names of the headers begin that describe the body, the connection or the signature. One that
-/// begins with `ce-` would make a receiver look for the event in the headers.
+/// The prefixes of the header names that a user may not set, because they describe the body, the
+/// connection or the signature. A header that begins with `ce-` would make a receiver look for the
+/// event in the headers.
 const OWN_HEADERS: [&str; 7] = [
     "ce-",
     "connection",
@@ -60,8 +61,8 @@ impl Webhook {
         })
     }
 
-    /// Signs each request with a secret, which is `whsec_` and the base64 of at least 16 bytes. To rotate one,
-    /// call this for both.
+    /// Signs each request with a secret, which is `whsec_` and the base64 of at least 16 bytes. To
+    /// rotate a secret, call this for both the old and the new one.
     pub fn secret(mut self, secret: &str) -> Result<Self> {
         self.signers.push(Signer::new(secret)?);
         Ok(self)
@@ -125,7 +126,8 @@ impl Webhook {
         Self { content_type: "application/cloudevents+json; charset=utf-8", ..self }
     }
 
-    /// Refuses what would let others forge or read the requests, unless that has been asked for.
+    /// Refuses settings that would let others forge or read the requests, unless the user has
+    /// explicitly allowed them.
     pub(super) fn check(&self) -> Result<()> {
         if self.url.scheme() == "http" && !http::is_local(&self.url) && !self.allows_http {
             let problem = "plain http to another machine shows each event to the network; use https, \

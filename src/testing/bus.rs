@@ -47,7 +47,7 @@ pub struct TestBus<S = MemorySession> {
     clock: ManualClock,
     worker: RwLock<Worker>,
     failing_commits: Arc<AtomicU32>,
-    /// What the store lives in, to be dropped with the kit.
+    /// The database of the store, if the kit created it. It is dropped with the kit.
     database: Option<TestDatabase>,
 }
 
@@ -169,7 +169,8 @@ impl<S: Send + 'static> TestBus<S> {
         }
     }
 
-    /// The same, but a panic is a failed attempt, as it is in production.
+    /// Like [`drain`](Self::drain), but a panic counts as a failed attempt, as it does in
+    /// production.
     pub async fn drain_allowing_panics(&self) -> Result<Report> {
         self.worker.read().await.drain().await
     }

@@ -25,12 +25,13 @@ impl TestDatabase {
         Self::at(MongoServer::shared().await?.uri()).await
     }
 
-    /// The same on another server.
+    /// Like [`new`](Self::new), but on the server at `uri`.
     pub async fn at(uri: &str) -> Result<Self> {
         Self::on(uri, ClientOptions::parse(uri).await?)
     }
 
-    /// One whose client panics at a write that has left its transaction's session out.
+    /// A fresh database whose client panics if code inside a transaction writes without the
+    /// transaction's session.
     pub(super) async fn refusing_stray_writes() -> Result<Self> {
         let uri = MongoServer::shared().await?.uri();
         let mut options = ClientOptions::parse(uri).await?;
@@ -55,8 +56,8 @@ impl Deref for TestDatabase {
 
 impl Drop for TestDatabase {
     fn drop(&mut self) {
-        // The test's runtime, and with it the client, may be on its way out. So this takes a
-        // runtime and a client of its own, and a thread, since runtimes do not nest.
+        // The test's runtime, and with it the client, may be shutting down. So this uses a runtime
+        // and a client of its own, on a new thread, since runtimes cannot be nested.
         let uri = self.uri.clone();
         let name = self.database.name().to_owned();
         let dropping = async move { Client::with_uri_str(uri).await?.database(&name).drop().await };

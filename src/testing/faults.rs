@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::common::session::{CommitError, Transactor};
 use crate::{Error, Result};
 
-/// Rolls back instead of committing, for as long as `failures` lasts.
+/// Makes the next `failures` commits roll back with a conflict.
 pub(super) struct Faulty<S> {
     pub real: Arc<dyn Transactor<S>>,
     pub failures: Arc<AtomicU32>,

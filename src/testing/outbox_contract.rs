@@ -14,8 +14,8 @@ use crate::{Clock, Error, Result, Worker};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// Holds an empty store that follows `clock` to the contract. Transactions are not covered, since
-/// each store begins and ends them in its own way.
+/// Checks that `store` keeps the contract. The store must be empty, and must follow `clock`.
+/// Transactions are not covered, since each store begins and ends them in its own way.
 ///
 /// # Panics
 /// If the store breaks the contract.
@@ -23,7 +23,8 @@ pub async fn check<T: OutboxStore + Clone>(store: T, clock: ManualClock) -> Resu
     check_each(|| store.clone(), clock).await
 }
 
-/// The same for a store that serves one queue. `new_store` is called for each queue.
+/// Like [`check`], but for a store that serves only one queue. `new_store` is called for each
+/// queue.
 ///
 /// # Panics
 /// If the store breaks the contract.
@@ -312,7 +313,8 @@ impl<T: OutboxStore> Case<T> {
             self.clock.advance(hours * 60 * MINUTE);
             purged.push(self.outbox.purge().await?.jobs);
         }
-        // A store that retires no job keeps each for as long as a key holds.
+        // A store that does not implement `retire` keeps each job for as long as its idempotency
+        // key is valid.
         assert!(purged == [0, 1, 5, 0] || purged == [0, 0, 0, 6], "purged {purged:?}");
         Ok(())
     }

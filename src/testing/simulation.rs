@@ -23,7 +23,7 @@ pub struct MemoryDatabase {
     documents: Table<String>,
 }
 
-/// One row of a commit, by its id. An absent value is a deletion.
+/// One write of a commit, with the id of the document written. A value of `None` is a deletion.
 #[derive(Debug)]
 pub enum Write {
     /// To an event.
@@ -77,7 +77,8 @@ pub struct DeliveryView {
 }
 
 impl MemoryDatabase {
-    /// An empty one, which is reached without a network. Its events' ids are consecutive numbers.
+    /// An empty database, which is reached without a network. Its events' ids are consecutive
+    /// numbers.
     pub fn new(clock: impl Clock) -> Self {
         let events = AtomicU64::new(0);
         let new_id = Arc::new(move || format!("e{:06}", events.fetch_add(1, Ordering::Relaxed)));
@@ -115,7 +116,7 @@ impl MemoryDatabase {
         self.client().write(session, "put", |db| db.put(self.documents, id, value.into())).await
     }
 
-    /// Reads one.
+    /// Reads a document of the application.
     pub async fn get(&self, session: &mut MemorySession, id: &str) -> Result<Option<String>> {
         self.client().read(session, "get", |db| db.get(self.documents, id).cloned()).await
     }
@@ -134,7 +135,8 @@ impl MemoryDatabase {
         self.client().server.kill(&[session.id]);
     }
 
-    /// Whether a transaction of the application has run in a session that a lease may name.
+    /// Whether a transaction of the application has run in a session whose id was given out for
+    /// leases, so that another worker could kill it.
     pub fn has_exposed_application(&self) -> bool {
         self.client().server.state().has_exposed_application
     }

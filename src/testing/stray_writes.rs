@@ -10,7 +10,7 @@ use mongodb::event::command::{CommandEvent, CommandStartedEvent};
 
 use crate::common::task::nesting;
 
-/// Makes the task panic that is about to send such a write.
+/// A command monitor that panics in any task that is about to send such a write.
 pub(super) fn monitor() -> EventHandler<CommandEvent> {
     EventHandler::callback(|event| {
         let CommandEvent::Started(CommandStartedEvent { command, command_name, .. }) = event else {

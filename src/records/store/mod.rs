@@ -46,11 +46,12 @@ pub(super) struct RecordLeaseId {
     pub token: Arc<str>,
 }
 
-/// A record as a scan shows it: its id, its size, and the fields that hold the queue's.
+/// A record as a scan returns it: its id, its size, and the top-level fields under which the
+/// queue's fields lie.
 pub(super) struct RecordHeader {
     pub id: Bson,
     pub bytes: usize,
-    /// None if it has no due time, or one in another form.
+    /// `None` if the record has no due time, or if that is not in the queue's time format.
     pub due_at: Option<Timestamp>,
     pub fields: Document,
 }
@@ -58,12 +59,13 @@ pub(super) struct RecordHeader {
 /// A whole record, and what it decodes to.
 pub(super) type DecodedRecord<R> = (Document, Result<R, String>);
 
-/// Tells ids apart, which `Bson` cannot do in a map.
+/// A map key for a record's id, since `Bson` itself cannot be one.
 pub(super) fn key_of(id: &Bson) -> String {
     format!("{id:?}")
 }
 
-/// Field by field, so that text which is not UTF-8 costs only its own.
+/// Decodes a document field by field, so that a field with invalid UTF-8 is dropped and the other
+/// fields are kept.
 fn leniently(raw: &RawDocument) -> Document {
     let fields = raw.iter_elements().map_while(Result::ok).filter_map(|field| {
         Some((field.key().to_string(), Bson::try_from(field.value().ok()?).ok()?))
@@ -89,7 +91,7 @@ impl Records {
         mongo::causal_session(self.db.client()).await
     }
 
-    /// Queued and due.
+    /// A filter for the records that are queued and due, and that match `filter`.
     pub fn due(&self, now: Timestamp, filter: &Document) -> Document {
         let Fields { state, available_at, .. } = &self.fields;
         let mut conditions = vec![
@@ -97,13 +99,14 @@ impl Records {
             self.time_format.not_after(available_at, now),
             filter.clone(),
         ];
-        // A path matches inside an array too, where the queue could not write.
+        // A dotted path also matches inside an array, where the queue could not write. Such records
+        // are excluded.
         conditions
             .extend(parents(state).map(|parent| doc! { parent: { "$not": { "$type": "array" } } }));
         doc! { "$and": conditions }
     }
 
-    /// Why the queue cannot use its fields of this record, if it cannot.
+    /// Why the queue's fields in this record are unusable, if they are.
     pub fn misfit(&self, record: &RecordHeader) -> Option<String> {
         let Fields { available_at, attempt, crashes, .. } = &self.fields;
         let stored = &record.fields;
@@ -128,7 +131,7 @@ impl Records {
         doc! { &self.fields.state: &self.states.active, &self.fields.lease_expires_at: { "$lte": now } }
     }
 
-    /// With this token, in whatever state.
+    /// A filter for the records that carry this lease token, in any state.
     fn marked(&self, token: &str) -> Document {
         doc! { &self.fields.lease_token: token }
     }
@@ -144,12 +147,13 @@ impl Records {
         filter
     }
 
-    /// Active under this token.
+    /// A filter for the records that are active under this lease token.
     fn held(&self, token: &str) -> Document {
         doc! { &self.fields.state: &self.states.active, &self.fields.lease_token: token }
     }
 
-    /// Under this token, and in no state that takes the record from its handler.
+    /// A filter for the records that still belong to the handler with this lease token. They must
+    /// be active, or if handlers change the state themselves, in any state but cancelled.
     fn owned(&self, token: &str) -> Document {
         match self.handlers_own_state {
             true => {
@@ -213,7 +217,8 @@ impl Records {
         self.fields.roots().into_iter().map(|root| (root.into(), 1.into())).collect()
     }
 
-    /// The queue's fields of those of `ids` that match `guard`, by [`key_of`] their id.
+    /// Reads the queue's fields of the records in `ids` that match `guard`, keyed by the [`key_of`]
+    /// of their ids.
     async fn queue_fields_of<'i>(
         &self,
         session: &mut ClientSession,
@@ -232,7 +237,8 @@ impl Records {
             .collect())
     }
 
-    /// Those of `ids` that are active under `token`. Each decodes, or fails to, by itself.
+    /// Reads the records in `ids` that are active under `token`. Each is decoded separately, so one
+    /// that does not decode fails no other.
     pub async fn read<R: Record>(
         &self,
         session: &mut ClientSession,
@@ -249,7 +255,8 @@ impl Records {
         let mut records = Vec::new();
         while cursor.advance(session).await? {
             let document = leniently(cursor.current());
-            // The driver decodes as it does for the user's own reads. Its error names no field.
+            // The driver decodes the record, as it does for the user's own reads. Its error names
+            // no field, so a failed record is decoded again for a better message.
             let record = cursor.deserialize_current().map_err(|error| {
                 mongo::decode::<R>(document.clone())
                     .err()

@@ -48,7 +48,8 @@ impl Records {
         Ok(self.write_in(conn, vec![done]).await? == 1)
     }
 
-    /// Fails records whose queue fields cannot be used, writing only the fields that can.
+    /// Marks as failed the records whose queue fields are unusable. It leaves out any field that
+    /// could not be written without destroying a value of the user's.
     pub async fn fail_if_due(
         &self,
         misfits: &[RecordHeader],
@@ -108,7 +109,8 @@ impl Records {
             };
             stored.get(&key_of(&lease_id.id)).is_some_and(|record| patch.is_in(record))
         });
-        // A record that was cancelled by its state alone still has the lease's fields.
+        // A record that the application cancelled by changing only its state still has the lease's
+        // fields, so remove them.
         let unleased = self.unleased(now);
         let tidy = groups.iter().map(|(first, ids)| {
             unleased.on(ids.iter().copied(), self.marked(&first.lease_id.token))

@@ -24,12 +24,13 @@ impl Patch {
         self
     }
 
-    /// Whether a record shows it.
+    /// Whether `record` already has every value of this patch, and lacks the fields that it
+    /// removes.
     pub(super) fn is_in(&self, record: &Document) -> bool {
         self.0.iter().all(|(path, value)| get(record, path) == value.as_ref())
     }
 
-    /// The patch on those of `ids` that match `guard`.
+    /// An update that applies the patch to the records in `ids` that match `guard`.
     pub(super) fn on<'i>(
         &self,
         ids: impl IntoIterator<Item = &'i Bson>,

@@ -13,7 +13,8 @@ use crate::{Error, Result};
 
 impl Records {
     pub async fn create_missing(&self, wanted: Vec<IndexModel>) -> Result<()> {
-        // Listing fails if there is no collection yet. Creating then shows any other cause.
+        // Listing fails if the collection does not exist yet. If it failed for another reason,
+        // creating the indexes reports that error.
         let present: Vec<_> = match self.collection.list_indexes().await {
             Ok(cursor) => cursor.try_collect().await?,
             Err(_) => Vec::new(),
@@ -67,7 +68,8 @@ fn unless_present(mut wanted: IndexModel, present: &[IndexModel]) -> Result<Opti
         return Err(Error::Schema { problem });
     }
     if !twins.is_empty() {
-        // One of them is likely to have the name that the server would choose.
+        // An existing index with these keys probably has the default name, so the new index needs
+        // another.
         let fields = Vec::from_iter(
             wanted.keys.iter().map(|(field, direction)| format!("{field}_{direction}")),
         );
@@ -77,12 +79,13 @@ fn unless_present(mut wanted: IndexModel, present: &[IndexModel]) -> Result<Opti
     Ok(Some(wanted))
 }
 
-/// An index's collation in a form that compares. The locale `simple` means none.
+/// An index's collation as text that can be compared. The locale `simple` means no collation.
 fn collation(index: &IndexOptions) -> Option<String> {
     index.collation.as_ref().filter(|it| it.locale != "simple").map(|it| format!("{it:?}"))
 }
 
-/// Whether a plan reads or sorts everything, or walks an index that does not tell the state.
+/// Whether a query plan has a collection scan or an in-memory sort, or uses an index that is not
+/// partial and lacks the state field.
 fn scans(plan: &Bson, state: &str) -> bool {
     match plan {
         Bson::Document(stage) => {

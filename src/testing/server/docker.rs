@@ -16,7 +16,8 @@ const OPEN_FILES: i64 = 64_000;
 
 /// A container that has been started, and whose program may not be ready yet.
 pub(super) struct Container {
-    /// Its own clean-up needs the runtime that started it, which a shared server outlives.
+    /// It is never dropped, because its clean-up needs the runtime that started it, and a shared
+    /// server outlives that runtime. The watchdog removes the container instead.
     handle: ManuallyDrop<ContainerAsync<GenericImage>>,
     server: RunningServer,
 }
@@ -39,7 +40,8 @@ pub(super) async fn start(recipe: &Recipe<'_>) -> Result<Container, String> {
 }
 
 async fn try_start(recipe: &Recipe<'_>) -> Result<Container, BoxError> {
-    // The same numbers inside and outside, so that a replica set's member has one address.
+    // The ports have the same numbers inside and outside the container, so that a replica set's
+    // member has one address.
     let ports = free_ports(recipe.ports)?;
     let location =
         Location { directory: "/tmp".into(), host: Ipv4Addr::UNSPECIFIED, ports: ports.clone() };

@@ -12,7 +12,8 @@ use super::{
 };
 use crate::Result;
 
-/// A cluster reads at times that lie a little in the past.
+/// How much snapshot history the servers keep. A cluster needs some, since it reads at times that
+/// lie a little in the past.
 const HISTORY_SECONDS: u32 = 10;
 
 /// Takes a directory, a name and a command.
@@ -27,7 +28,8 @@ echo $! > "$name.pid"
 /// Takes a directory and a name.
 const KILL: &str = r#"cd "$1"; kill -KILL "$(cat "$2.pid")" && rm "$2.pid""#;
 
-/// This machine, or one container. It is for this crate's own tests, and no part of its API.
+/// A host for several MongoDB servers: this machine, or one container. It is for this crate's own
+/// tests, and no part of its API.
 pub struct MongoHost {
     server: RunningServer,
     programs: PathBuf,
@@ -35,10 +37,10 @@ pub struct MongoHost {
 }
 
 impl MongoHost {
-    /// A host with room for so many servers, which are named by their position.
+    /// A host with ports for this many servers. Each server is identified by its index, from 0.
     pub async fn new(servers: usize) -> Result<Self> {
         let idle = |_: &Location| vec!["sleep".into(), "infinity".into()];
-        // The host has nothing to answer with until a server is launched.
+        // Nothing listens until a server is launched, so the readiness probe always succeeds.
         let recipe =
             Recipe { probe: |_| Box::pin(async { true }), ..mongo::recipe(servers, &idle) };
         match recipe.find().await? {
@@ -65,7 +67,8 @@ impl MongoHost {
         format!("{}:{}", Ipv4Addr::LOCALHOST, self.server.ports[server])
     }
 
-    /// Starts `mongod` or `mongos`, on whatever data that server has. `--keyFile=key` finds a key.
+    /// Starts `mongod` or `mongos`, with any data that this server has from an earlier launch. A
+    /// key file named `key` is provided, so `flags` may include `--keyFile=key`.
     pub fn launch(&self, server: usize, program: &str, flags: &[String]) -> io::Result<()> {
         let is_contained = self.server.container.is_some();
         let location = Location {

@@ -68,7 +68,8 @@ impl Mailpit {
     }
 }
 
-/// Its SMTP port may speak TLS from the first byte, so the question goes to its HTTP port.
+/// The SMTP port may expect TLS from the first byte, so it is only connected to, and the readiness
+/// request goes to the HTTP port.
 async fn is_ready(smtp_port: u16, http_port: u16) -> io::Result<bool> {
     TcpStream::connect((Ipv4Addr::LOCALHOST, smtp_port)).await?;
     let http = TcpStream::connect((Ipv4Addr::LOCALHOST, http_port)).await?;

@@ -34,7 +34,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(25);
 const LOG_BYTES: usize = 4000;
 /// Where Linux has a file system in memory, on which a flush waits for no disk.
 const MEMORY: &str = "/dev/shm";
-/// What must be free there. In a container it is often only 64 MiB.
+/// The free space that `MEMORY` must have to be used. In a container it often has only 64 MiB.
 const ROOM_KIBIBYTES: u64 = 3 << 20;
 
 /// How to get and run one program.
@@ -52,11 +52,11 @@ struct Recipe<'a> {
     /// Asks the program on these ports for an answer in its own protocol. An open port shows
     /// nothing, since Docker accepts connections for a program that is not listening yet.
     probe: fn(Vec<u16>) -> BoxFuture<'static, bool>,
-    /// A way that comes before all the others, for the error text.
+    /// A further remedy, which the error lists first if no way to run the program is found.
     first_way: &'static str,
 }
 
-/// Where a program runs, as it sees things.
+/// The directory, address and ports of a program, as the program itself sees them.
 struct Location {
     directory: PathBuf,
     host: Ipv4Addr,

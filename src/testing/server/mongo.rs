@@ -57,8 +57,8 @@ impl MongoServer {
         Self::launch(true, Data::OnDisk, "").await
     }
 
-    /// The same with its files in memory, if there is room. It takes a checkpoint only once a
-    /// minute, so it is for a few databases in all.
+    /// Like [`start`](Self::start), but keeps the server's files in memory if there is room. The
+    /// server takes a checkpoint only once a minute, so it suits only a few databases in total.
     #[doc(hidden)]
     pub async fn start_in_memory() -> Result<Self> {
         Self::launch(true, Data::InMemory, "").await
@@ -82,7 +82,8 @@ impl MongoServer {
         let (hosts, old) = rest.split_once('/').unwrap_or((rest, ""));
         let mut options =
             Vec::from_iter(options.split('&').filter(|o| !o.is_empty()).map(String::from));
-        // The database that it named is also where its user is defined.
+        // The database in the original URI is also where the user is defined, so it must become the
+        // `authSource`.
         if hosts.contains('@') && !old.is_empty() && !self.uri.contains("authSource=") {
             options.push(format!("authSource={old}"));
         }

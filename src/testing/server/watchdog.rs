@@ -11,7 +11,8 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-/// Takes a directory and a command. A background job's own input is empty, hence descriptor 3.
+/// A script that takes a directory and a command. The standard input of a background job is
+/// `/dev/null`, so the script passes the pipe on as descriptor 3.
 const RUN: &str = r#"
     dir=$1; shift
     trap '' INT HUP TERM
@@ -80,8 +81,10 @@ impl Watchdog {
     }
 }
 
-/// Linux shares the processors out by session. In the tests' own, each of the many times that
-/// MongoDB yields would put it behind every busy thread, and its writes would miss their time limits.
+/// A shell in a process session of its own, if `setsid` is available. Linux shares out the
+/// processors by session. MongoDB yields the processor very often, and in the tests' session each
+/// yield would put it behind every busy test thread, so that its writes would miss their time
+/// limits.
 pub(super) fn shell_in_new_session() -> Command {
     let Ok(setsid) = which::which("setsid") else { return Command::new("/bin/sh") };
     let mut command = Command::new(setsid);
@@ -101,7 +104,7 @@ impl Drop for Watchdog {
             if !cfg!(unix) {
                 let _ = child.kill();
             }
-            // Waiting closes the pipe first.
+            // `wait` first closes the pipe, which tells the shell to clean up.
             let _ = child.wait();
         }
     }
