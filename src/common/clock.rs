@@ -18,14 +18,17 @@ pub trait Clock: Send + Sync + 'static {
     fn now(&self) -> SystemTime;
 }
 
-/// A clock that may have to ask a server.
+/// A source of time that may have to query a server.
 #[async_trait]
 pub(crate) trait TimeSource: Send + Sync + 'static {
-    /// The best estimate at hand. In doubt it errs late, so a lease looks shorter than it is.
+    /// The current estimate, without a query. If the host's clocks disagree, it errs on the late
+    /// side, so that a lease looks shorter than it is.
     fn now(&self) -> Timestamp;
 
-    /// The same, but in doubt it errs early. It is for a time to come that is written where there is no waiting
-    /// for [`synced`](Self::synced), since one that is late by a jump of the host's clock would hold work up that long.
+    /// Like [`now`](Self::now), but errs on the early side. Use it to compute a future time that is
+    /// stored when the caller cannot wait for [`synced`](Self::synced). After a forward jump of the
+    /// host's clock, `now` would put that time too late, and delay the work by the size of the
+    /// jump.
     fn steady(&self) -> Timestamp {
         self.now()
     }
@@ -53,7 +56,7 @@ impl Timestamp {
     /// The last second of the year 9999.
     pub const NEVER: Self = Self(253_402_300_799_000);
 
-    /// The time from `earlier` to this one, or zero if it is not earlier.
+    /// The time from `earlier` to `self`, or zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
     }
@@ -98,8 +101,8 @@ pub(crate) fn wall_time() -> SystemTime {
     SystemTime::now()
 }
 
-/// Elapsed time that never falls short. The monotonic clock stands still while a host sleeps, and
-/// the wall clock can be set back, so both are read and the longer span counts.
+/// Measures elapsed time without ever underestimating it. The monotonic clock stands still while a
+/// host sleeps, and the wall clock can be set back, so both are read and the longer span counts.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stopwatch {
     monotonic: Instant,
@@ -115,7 +118,7 @@ impl Stopwatch {
         self.monotonic.elapsed().max(wall_time().duration_since(self.wall).unwrap_or_default())
     }
 
-    /// By the monotonic clock alone.
+    /// The elapsed time by the monotonic clock alone.
     pub fn steadily_elapsed(&self) -> Duration {
         self.monotonic.elapsed()
     }

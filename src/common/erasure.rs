@@ -1,4 +1,4 @@
-//! What an erasure reports, and what its parts on the bus and in mail have in common.
+//! The report of an erasure, and the types that erasing on the bus and erasing mail share.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -24,17 +24,21 @@ pub struct Erased {
     pub intake: u64,
     /// The mails that had something to erase.
     pub mails: u64,
-    /// After a dry run, how much work is unfinished or a dead letter.
+    /// After a dry run, how many items are unfinished work or dead letters.
     pub unfinished: u64,
-    /// The work that it has cancelled. After a dry run, this is the unfinished work, which it would have to cancel.
+    /// The work that the erasure has cancelled. After a dry run, this is the unfinished work, which
+    /// a real run would have to cancel.
     pub cancelled: Vec<DataItem>,
-    /// After a dry run, what may be this person's or another's, since a batch handler made it without naming its
-    /// cause. [Include](crate::Erasure::include) or [exempt](crate::Erasure::exempt) each.
+    /// After a dry run, the items that may belong to this person or to someone else, because a
+    /// batch handler created them without naming their cause. [Include](crate::Erasure::include) or
+    /// [exempt](crate::Erasure::exempt) each.
     pub mixed: Vec<DataItem>,
-    /// After a dry run, how many documents of release 2 have lost their lineage, unless that has been
-    /// [acknowledged](crate::Operator::acknowledge_orphans).
+    /// After a dry run, how many documents from release 2 cannot be traced to a person, because the
+    /// event that caused them was purged. It is zero for an erasure by subject, and once an
+    /// operator has [acknowledged](crate::Operator::acknowledge_orphans) them.
     pub orphans: u64,
-    /// After a dry run, the outboxes that the bus's handlers have used, and that it cannot reach.
+    /// After a dry run, the outboxes that the bus's handlers have used but that the erasure cannot
+    /// reach.
     pub missing_outboxes: Vec<String>,
     /// After a dry run, the names of the schedules that a worker's code declares, and would store again when it starts.
     pub declared_schedules: Vec<String>,
@@ -47,7 +51,7 @@ pub struct Erased {
 pub struct DataItem {
     /// What it is.
     pub kind: DataKind,
-    /// Its id. That of a delivery is its event's, and that of a timer is its name, a slash and its key.
+    /// Its id. A delivery has the id of its event. A timer's id is its name, a slash and its key.
     pub id: String,
     /// Its key, or that of its event.
     pub key: Option<String>,
@@ -103,17 +107,19 @@ pub(crate) enum Action {
     Export,
 }
 
-/// How far an erasure may go.
+/// The options of an erasure.
 #[derive(Clone, Default)]
 pub(crate) struct ErasureTerms {
     pub action: Action,
     pub cancels: bool,
-    /// Without any, payloads and headers go whole.
+    /// The payload fields to blank. If there are none, the whole payload and the headers are
+    /// erased.
     pub fields: Vec<String>,
-    /// The ids of the mixed items that it takes, and of those that it leaves.
+    /// The ids of the mixed items to erase (`included`) and to keep (`exempted`).
     pub included: BTreeSet<String>,
     pub exempted: BTreeSet<String>,
-    /// Whether it takes the mixed items that neither list names, if that has been decided.
+    /// Whether to erase the mixed items that are in neither list. `None` if the caller has not
+    /// decided.
     pub takes_other_mixed: Option<bool>,
     /// Whether a hook or a caller's outbox needs the list of the person's events, which can be long.
     pub lists_events: bool,
@@ -124,7 +130,8 @@ impl ErasureTerms {
         self.cancels && self.action == Action::Erase
     }
 
-    /// Whether an item is the person's, if that is known or has been decided.
+    /// Whether an item belongs to the person. `None` for a mixed item that the caller has not
+    /// decided about.
     pub fn owns(&self, item: &DataItem, is_mixed: bool) -> Option<bool> {
         if !is_mixed || self.included.contains(&item.id) {
             return Some(true);
@@ -132,7 +139,8 @@ impl ErasureTerms {
         if self.exempted.contains(&item.id) { Some(false) } else { self.takes_other_mixed }
     }
 
-    /// Whether to take an item that has something to erase. A mixed one that nobody has decided about is listed.
+    /// Whether to process an item that still holds data. An undecided mixed item is skipped, and
+    /// reported in `findings`.
     pub fn takes(&self, item: &DataItem, is_mixed: bool, findings: &mut Findings) -> bool {
         self.owns(item, is_mixed).unwrap_or_else(|| {
             findings.erased.mixed.push(item.clone());
@@ -141,13 +149,15 @@ impl ErasureTerms {
     }
 }
 
-/// What a pass, or a page of it, has come to.
+/// The results of a pass, or of one page of a pass.
 #[derive(Default)]
 pub(crate) struct Findings {
     pub erased: Erased,
-    /// Those of the fields that some payload has. It is absent until one has been looked at.
+    /// Which of the requested fields occur in at least one payload. `None` until a payload has been
+    /// examined.
     pub fields_found: Option<BTreeSet<String>>,
-    /// The person's events, whether or not they still hold anything, if the terms ask for them.
+    /// The person's events, including those that are already erased. Filled only if
+    /// `ErasureTerms::lists_events` is set.
     pub events: Vec<DataItem>,
     /// One JSON object for each item of an export.
     pub exported: Vec<Box<RawValue>>,
@@ -166,13 +176,14 @@ impl Findings {
         self.check_size()
     }
 
-    /// Notes work that still needs its data, unless the pass has cancelled it.
+    /// Counts an item that the pass has not cancelled, and that still needs its data. A pass that
+    /// does not erase also lists the item as work that an erasure would have to cancel.
     pub fn note_unfinished(&mut self, item: DataItem, terms: &ErasureTerms) {
         self.erased.unfinished += 1;
         self.erased.cancelled.extend((terms.action != Action::Erase).then_some(item));
     }
 
-    /// Adds an item, with these further fields.
+    /// Adds an item to the export, with the fields of `contents` beside its own.
     pub fn export(&mut self, item: &DataItem, contents: impl Serialize) -> Result<()> {
         #[derive(Serialize)]
         struct Entry<'i, T> {
@@ -209,7 +220,8 @@ impl Erased {
     }
 }
 
-/// JSON text as it is, so that no number is rounded. Anything else is exported as a text.
+/// Passes valid JSON through unchanged, so that no number is rounded. Invalid JSON is exported as a
+/// string.
 pub(crate) fn exported_json(json: &str) -> Option<Box<RawValue>> {
     RawValue::from_string(json.into()).or_else(|_| serde_json::value::to_raw_value(json)).ok()
 }

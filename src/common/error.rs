@@ -7,7 +7,7 @@ use mongodb::error::{
     ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT, WriteFailure,
 };
 
-/// The server's codes for the network, a shutdown and a change of primary.
+/// The server's error codes for a network failure, a shutdown and a change of primary.
 const OUTAGE_CODES: [i64; 11] = [6, 7, 89, 91, 189, 9001, 10107, 11600, 11602, 13435, 13436];
 
 /// Any error that can cross tasks.
@@ -104,7 +104,7 @@ pub enum Error {
     NotHandled {
         /// The subscriber's id.
         subscriber: String,
-        /// Whether only the time ran out, so that it may yet.
+        /// Whether the wait merely timed out, so that the subscriber may still handle the event.
         is_pending: bool,
         /// Where the event stands.
         problem: String,
@@ -218,7 +218,7 @@ pub enum Error {
     Deadline {
         /// The time that it had.
         limit: Duration,
-        /// What the time went on, and the remedy.
+        /// What used up the time, and the remedy.
         problem: String,
     },
 
@@ -292,7 +292,9 @@ pub enum Error {
 impl Error {
     /// Whether the call's own arguments are at fault, so that it fails in the same way every time.
     pub(crate) fn is_permanent(&self) -> bool {
-        /// What a process is set up with. Another process, or the next deploy, may have it right.
+        /// The `what` values that name a process's configuration, and not an argument. Such an
+        /// error is not permanent, because another process or the next deploy may be configured
+        /// correctly.
         const SETTINGS: [&str; 7] = [
             "BullMQ store",
             "codec",
@@ -314,8 +316,9 @@ impl Error {
         Self::Extension { what, source: source.into(), is_temporary: false }
     }
 
-    /// The same for an error that will pass, such as a deadlock or a dropped connection. A transaction
-    /// that meets it is run again, and a mail that a strict audit holds up spends no attempt.
+    /// Like [`extension`](Self::extension), for an error that will pass, such as a deadlock or a
+    /// dropped connection. A transaction that fails with it is retried. If a strict audit sink
+    /// fails with it, the mail waits without spending an attempt.
     pub fn temporary(what: &'static str, source: impl Into<BoxError>) -> Self {
         Self::Extension { what, source: source.into(), is_temporary: true }
     }
@@ -333,7 +336,8 @@ impl Error {
         }
     }
 
-    /// Whether a failover or a dropped connection explains it, and not the request itself.
+    /// Whether the error comes from a failover or a dropped connection, and not from the request
+    /// itself.
     pub(crate) fn is_retryable(&self) -> bool {
         /// The other codes for which MongoDB's drivers retry a read, and `Interrupted`.
         const PASSING: [i64; 3] = [134, 262, 11601];
@@ -365,7 +369,8 @@ impl Error {
         )
     }
 
-    /// Whether the server gave up on a write, as it does when an open transaction is in the way.
+    /// Whether a write exceeded its `maxTimeMS`, as it does when an open transaction has locked the
+    /// document.
     pub(crate) fn waited_too_long(&self) -> bool {
         const MAX_TIME_EXPIRED: i32 = 50;
         match self {
@@ -377,14 +382,14 @@ impl Error {
         }
     }
 
-    /// Whether a validator or a unique index refused a write, as it will again.
+    /// Whether a validator or a unique index rejected a write. A retry would be rejected too.
     pub(crate) fn is_refusal(&self) -> bool {
         const VALIDATION_FAILED: i64 = 121;
         const DUPLICATE_KEY: i64 = 11000;
         matches!(self, Self::Write { code: VALIDATION_FAILED | DUPLICATE_KEY, .. })
     }
 
-    /// Whether a single document may be why a write to many failed.
+    /// Whether a write to many documents may have failed because of just one of them.
     pub(crate) fn may_lie_with_one(&self) -> bool {
         self.is_refusal() || self.waited_too_long()
     }
@@ -412,8 +417,10 @@ impl From<mongodb::error::Error> for Error {
     }
 }
 
-/// The server labels these errors, except where somebody killed the session. That can happen to a
-/// session which the driver's pool had lent to a worker before.
+/// Whether the error ended a transaction that may succeed if it is retried. The server labels such
+/// errors as transient, except for `Interrupted`, which means that somebody killed the session. A
+/// kill that is meant for a worker can hit any session that the driver's pool once lent to that
+/// worker.
 pub(crate) fn ends_transaction_for_now(error: &mongodb::error::Error) -> bool {
     const INTERRUPTED: i32 = 11601;
     error.contains_label(TRANSIENT_TRANSACTION_ERROR)
@@ -448,8 +455,9 @@ pub(crate) fn chain<'e>(
 
 /// An error type that a transaction can search for a transient database error.
 ///
-/// It is implemented for every [`std::error::Error`], and for whatever lends one through `AsRef`,
-/// such as `anyhow::Error` and [`BoxError`]. The compiler infers `M`, which keeps the two apart.
+/// It is implemented for every [`std::error::Error`], and for any type that exposes one through
+/// `AsRef`, such as `anyhow::Error` and [`BoxError`]. The compiler infers the marker `M`, which
+/// keeps the two implementations from overlapping.
 #[diagnostic::on_unimplemented(
     note = "implement `std::error::Error` or `AsRef<dyn Error + Send + Sync>` for `{Self}`"
 )]

@@ -37,8 +37,9 @@ pub trait Event: Serialize + DeserializeOwned + Send + 'static {
         None
     }
 
-    /// The people that this event is about, by ids that mean nothing without your own tables. Whatever its
-    /// handlers publish, set or mail is about them too, and [an erasure](crate::Operator::erase_subject) finds it all.
+    /// The people that this event is about. Use opaque ids, which mean nothing without your own
+    /// tables. Whatever the event's handlers publish, schedule or mail inherits these subjects, so
+    /// that [an erasure](crate::Operator::erase_subject) finds it all.
     fn subjects(&self) -> Vec<String> {
         Vec::new()
     }

@@ -11,7 +11,7 @@ use crate::limits;
 /// How many failures are kept for each piece of work.
 pub(crate) const FAILURES_KEPT: usize = 5;
 
-/// What an erasure leaves of a failure's text.
+/// The text that replaces a failure's message after an erasure.
 pub(crate) const ERASED: &str = "erased";
 
 /// One failed attempt.
@@ -27,7 +27,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// Takes the texts out of a history, and says whether it had any.
+    /// Erases the message of each failure in `history`. Returns whether any was not erased yet.
     pub(crate) fn erase(history: &mut [Self]) -> bool {
         let had_text = history.iter().any(|failure| failure.message != ERASED);
         history.iter_mut().for_each(|failure| failure.message = ERASED.into());
@@ -64,7 +64,8 @@ pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
     clip(text)
 }
 
-/// Text cut at a character, with nothing in it that a terminal would obey.
+/// Cuts text to `limits::ERROR_BYTES` at a character boundary, and replaces the characters that a
+/// terminal would interpret.
 pub(crate) fn clip(text: impl fmt::Display) -> String {
     struct Clipped(String);
 
@@ -86,8 +87,8 @@ pub(crate) fn clip(text: impl fmt::Display) -> String {
     clipped.0
 }
 
-/// The character itself, or U+FFFD for one that turns text around, or for a control character other
-/// than a line feed or a tab.
+/// The character itself, or U+FFFD in place of a bidirectional control (which reorders the
+/// displayed text) or of a control character other than a line feed or a tab.
 pub(crate) fn printable(c: char) -> char {
     let turns_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if turns_text || c.is_control() && c != '\n' && c != '\t' {

@@ -21,7 +21,7 @@ pub struct HandlerError {
     pub(crate) next: RetryRequest,
     pub(crate) code: &'static str,
     source: BoxError,
-    /// The cause in words that quote nothing of an event, and so may be logged.
+    /// A description of the cause that contains no event data, and so is safe to log.
     summary: Option<Box<str>>,
 }
 
@@ -36,19 +36,21 @@ pub(crate) enum RetryRequest {
     GiveUp,
 }
 
-/// How work waits for a downstream that is away.
+/// How work waits during an outage of a downstream service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum OutageWait {
-    /// This work comes back after `own`. Other work probes after `probe_within` at the latest.
+    /// The work that failed is due again after `own`. The circuit breaker lets a probe through
+    /// after `probe_within` at the latest.
     Probing { own: Duration, probe_within: Duration },
-    /// Every process pauses the subscriber for so long, or until an operator resumes it.
+    /// Every process pauses the subscriber for this long. With `None`, the pause lasts until an
+    /// operator resumes the subscriber.
     #[cfg_attr(not(feature = "relay"), allow(dead_code))]
     Paused(Option<Duration>),
 }
 
 /// An attempt that has just ended.
 pub(crate) struct EndedAttempt<'a> {
-    /// The part of the worker that made it.
+    /// The name of the worker's part that made the attempt, for the log.
     pub part: &'a str,
     pub event_type: Option<&'a str>,
     pub number: u32,
@@ -93,24 +95,27 @@ impl HandlerError {
         Self::new(next, "deferred", "the handler has paused the tenant")
     }
 
-    /// Says that what the handler depends on is away, so that no other work could succeed either.
+    /// Reports that a service which the handler depends on is down, so that no other work could
+    /// succeed either.
     ///
-    /// It spends no attempt. The worker holds back all of the subscriber's deliveries, or the queue's
-    /// records, and tries one now and then: after a second at first, and at last every 30. It goes on
-    /// as soon as one gets another answer. For a fault that hits only some, use [`defer`](Self::defer).
+    /// It spends no attempt. The worker holds back all of the subscriber's deliveries, or the
+    /// queue's records, and lets one through as a probe now and then: after a second at first,
+    /// backing off to every 30 seconds. It resumes as soon as a probe gets any other result. For a
+    /// fault that hits only some of the work, use [`defer`](Self::defer).
     pub fn unavailable(error: impl Into<BoxError> + 'static) -> Self {
         let wait = OutageWait::Probing { own: Duration::ZERO, probe_within: limits::WAIT };
         Self::new(RetryRequest::Unavailable(wait), "unavailable", error)
     }
 
-    /// Gives the cause in words that may be logged.
+    /// Attaches a description of the cause that is safe to log.
     #[cfg(feature = "relay")]
     pub(crate) fn summarised(self, summary: &str) -> Self {
         Self { summary: Some(failure::clip(summary).into()), ..self }
     }
 
-    /// What may be logged of the cause. The text of users' errors may quote a payload, so of those it is
-    /// only the kind of an I/O error, such as "connection refused".
+    /// A description of the cause that is safe to log. The text of a user's error may quote a
+    /// payload, so it is never used. Without an attached summary, this is the kind of an I/O error
+    /// in the chain, such as "connection refused", or else the failure code.
     pub(crate) fn summary(&self) -> String {
         let io_kind = || chain(&*self.source).find_map(|it| it.downcast_ref()).map(io::Error::kind);
         let summary = self.summary.as_deref().map(String::from);
@@ -127,12 +132,12 @@ impl HandlerError {
         matches!(self.next, RetryRequest::Unavailable(_))
     }
 
-    /// Whether it is no failure at all.
+    /// Whether the handler only asked to run later, which does not count as a failure.
     pub(crate) fn is_deferral(&self) -> bool {
         matches!(self.next, RetryRequest::Defer(_) | RetryRequest::PauseTenant(_))
     }
 
-    /// Names the code of this failure, for operators to group by. It is also logged, which the
+    /// Sets the code of this failure, for operators to group by. The code is logged, whereas the
     /// error's text never is.
     #[must_use]
     pub fn code(self, code: &'static str) -> Self {
@@ -144,7 +149,8 @@ impl HandlerError {
     pub(crate) fn verdict(&self, retry: &Retry, at: EndedAttempt<'_>) -> RetryDecision {
         let EndedAttempt { part, event_type, number: attempt, now } = at;
         let code = self.code;
-        // A claim's guard tells work that was put back from what it scanned by the later due time.
+        // The new due time must lie in the future. That is how the guard of a claim detects that
+        // the work was rescheduled after the claim's scan read it.
         let due_in = |wait: Duration| now + wait.max(Duration::from_millis(1));
         let wait = match self.next {
             RetryRequest::Defer(wait)
@@ -152,8 +158,9 @@ impl HandlerError {
             | RetryRequest::Unavailable(OutageWait::Probing { own: wait, .. }) => {
                 return RetryDecision::Defer(due_in(wait));
             }
-            // The pause does the waiting, so that an operator can end that. Other processes need a moment to
-            // learn of it.
+            // The stored pause holds the work back, and not its due time, so that an operator can
+            // end the wait by resuming. The one second gives other processes time to learn of the
+            // pause.
             RetryRequest::Unavailable(OutageWait::Paused(_)) => {
                 return RetryDecision::Defer(due_in(Duration::from_secs(1)));
             }

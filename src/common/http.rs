@@ -1,4 +1,4 @@
-//! What everything that sends over HTTP shares. No error repeats a URL, which may hold a secret.
+//! Shared code for sending HTTP requests. No error includes a URL, since a URL may hold a secret.
 
 mod retry_after;
 
@@ -16,8 +16,9 @@ const MAX_BODY_BYTES: usize = 64 * 1024;
 
 /// A client for one URL, which follows no redirect. It trusts `extra_roots` beside the system's certificates.
 ///
-/// It uses the proxy that the environment names, except for this machine. A proxy would take that for
-/// itself, and would read what was meant to stay here.
+/// It uses the proxy that the environment names, unless the URL points to this machine. A proxy
+/// would resolve `localhost` to its own host, and would see data that was meant to stay on this
+/// one.
 pub(crate) fn client_for(url: &Url, extra_roots: &[Certificate]) -> Result<Client> {
     let builder = Client::builder()
         .user_agent(concat!("relaybus/", env!("CARGO_PKG_VERSION")))
@@ -32,7 +33,8 @@ pub(crate) fn client_for(url: &Url, extra_roots: &[Certificate]) -> Result<Clien
     builder.build().map_err(|error| Error::extension("HTTP client", error))
 }
 
-/// Whether a request to `url` stays on this machine. One to `0.0.0.0`, which servers print as their address, does.
+/// Whether a request to `url` stays on this machine. That includes `0.0.0.0`, which servers print
+/// as their listening address.
 pub(crate) fn is_local(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
     let address = host.trim_matches(['[', ']']).parse().map(|it: IpAddr| it.to_canonical());
@@ -43,7 +45,8 @@ pub(crate) fn is_local(url: &Url) -> bool {
 pub(crate) struct HttpAnswer {
     pub status: u16,
     pub headers: HeaderMap,
-    /// As much as arrived, up to a limit. The status alone decides, so one that is cut off is merely short.
+    /// As much of the body as arrived, up to about `MAX_BODY_BYTES`. Only the status decides the
+    /// outcome, so a truncated body is not an error.
     pub body: Vec<u8>,
 }
 
@@ -73,7 +76,7 @@ impl HttpAnswer {
         (200..300).contains(&self.status)
     }
 
-    /// How long the server has asked to be left alone.
+    /// How long the server has asked the client to wait before it retries.
     pub fn retry_after(&self) -> Option<Duration> {
         retry_after::read(self.status, &self.headers)
     }

@@ -1,4 +1,4 @@
-//! A time, as people and their scripts write it in flags, queries and job files.
+//! Parses the time formats that people and scripts write in flags, queries and job files.
 
 use std::time::SystemTime;
 

@@ -75,9 +75,9 @@ pub(crate) fn check_id(what: &'static str, text: &str, max_bytes: usize) -> Resu
     Err(Error::invalid(what, format!("it has {} bytes; use 1 to {max_bytes}", text.len())))
 }
 
-/// What a range can be checked of.
+/// A type whose values `check_range` can check and print.
 pub(crate) trait Quantity: PartialOrd + std::fmt::Debug {
-    /// As a person would write it.
+    /// Formats the value for an error message.
     fn written(&self) -> String {
         format!("{self:?}")
     }
@@ -88,7 +88,7 @@ impl Quantity for u64 {}
 impl Quantity for usize {}
 impl Quantity for f64 {}
 
-/// As the command takes it, such as `1day 12h`.
+/// Uses the syntax of the command line, such as `1day 12h`.
 impl Quantity for Duration {
     fn written(&self) -> String {
         const DAY_SECONDS: u64 = 24 * 3600;

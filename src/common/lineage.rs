@@ -19,7 +19,7 @@ pub(crate) enum Label {
     Subject,
     Key,
     Tenant,
-    /// All the labels of a [`SharedLineage`].
+    /// A reference to a [`SharedLineage`], which stands for all of its labels.
     Shared,
     /// The bus whose handler has enqueued a mail. Buses may share an outbox, and mean different things by one key.
     Bus,
@@ -60,7 +60,8 @@ pub(crate) fn of_subjects(subjects: &[String]) -> Result<Lineage> {
     subjects.iter().map(label).collect()
 }
 
-/// The labels of an event's own key and tenant. It does not store those, since both have indexes of their own.
+/// The labels for an event's own key and tenant. They are not stored in the event's lineage, since
+/// the key and the tenant have indexes of their own.
 pub(crate) fn own_labels(
     key: Option<&str>,
     tenant: Option<&str>,
@@ -79,10 +80,11 @@ pub(crate) trait Ancestor: Send + Sync {
 /// Labels that are stored once, and that any number of documents refer to by one label.
 #[derive(Clone, Debug)]
 pub(crate) struct SharedLineage {
-    /// It follows from the rest, so storing the same again adds nothing.
+    /// A hash of the other fields, so storing an equal lineage again adds no document.
     pub label: String,
     pub lineage: Lineage,
-    /// Whether it comes of a batch. What refers to it then descends from some of these labels, and nobody knows which.
+    /// Whether the labels come from a batch of events. A document that refers to it then descends
+    /// from only some of these labels, and it is not known from which.
     pub is_mixed: bool,
 }
 
@@ -92,7 +94,8 @@ impl SharedLineage {
         Self { label: Label::Shared.of(&hex::encode(&hash[..16])), lineage, is_mixed }
     }
 
-    /// Moves labels out of a lineage that has too many, and leaves its subjects if it can.
+    /// If `lineage` has too many labels, moves them into a shared lineage and puts a reference in
+    /// their place. The subject labels stay in `lineage` unless there are too many of them as well.
     pub fn overflow_of(lineage: &mut Lineage) -> Option<Self> {
         if lineage.len() <= MOST_LABELS {
             return None;
@@ -106,7 +109,8 @@ impl SharedLineage {
     }
 }
 
-/// What a bus must be told before its handlers store anything, so that its erasures can find that.
+/// Records with the bus what its erasures will need to find a handler's output. It must be called
+/// before that output is stored.
 #[async_trait]
 pub(crate) trait LineageRegistry: Send + Sync {
     async fn share(&self, shared: SharedLineage) -> Result<()>;

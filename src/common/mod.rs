@@ -1,4 +1,5 @@
-//! What all share. The first modules are the words of the public API, and the others are helpers.
+//! Code that the whole crate shares. The first group of modules defines types of the public API,
+//! and the second group holds helpers.
 
 #[macro_use]
 mod macros;

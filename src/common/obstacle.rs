@@ -10,11 +10,12 @@ use crate::common::clock::Timestamp;
 pub struct Obstacle {
     /// Which reason it is.
     pub kind: ObstacleKind,
-    /// The id of the event or the mail job that is in the way, or that waits. In a queue's or a
-    /// subscriber's waits it is empty if the cause is no single one, as for a pause or a limit.
+    /// The id of the event or the mail job that is in the way, or that waits. In the waits of a
+    /// queue or a subscriber, it is empty if no single event or job is the cause, as with a pause
+    /// or a limit.
     pub id: String,
-    /// Since when. For `NoWorker`, `UnknownType`, `Removed` and `MailPaused`, whose start is not
-    /// stored, this is since when the work has waited.
+    /// When the obstacle began. That is not stored for `NoWorker`, `UnknownType`, `Removed` and
+    /// `MailPaused`, so for these kinds it is when the work began to wait.
     pub since: SystemTime,
     /// When it ends by itself.
     pub until: Option<SystemTime>,
@@ -139,7 +140,7 @@ obstacle_kinds! {
 }
 
 impl Obstacle {
-    /// For each kind, the one that began first, with the oldest of all at the front.
+    /// Keeps the oldest obstacle of each kind, and sorts the result oldest first.
     pub(crate) fn first_of_each_kind(mut all: Vec<Self>) -> Vec<Self> {
         all.sort_by_key(|it| (it.kind.as_str(), it.since));
         all.dedup_by_key(|it| it.kind);
@@ -151,7 +152,8 @@ impl Obstacle {
     pub(crate) fn is_fault(&self) -> bool {
         use ObstacleKind as Kind;
         match self.kind {
-            // An operator's pause gives no reason.
+            // A pause that the downstream requested has a reason in `detail`. An operator's pause
+            // has none, and is not a fault.
             Kind::Paused => self.detail.is_some(),
             Kind::Held
             | Kind::HookFailing

@@ -66,7 +66,8 @@ pub struct List<'a, T> {
 }
 
 impl<'a, T: 'a> List<'a, T> {
-    /// `read` gives so many items from after a place, and `place_of` tells an item's place.
+    /// `read` fetches up to the given number of items after a position in the list, and `place_of`
+    /// returns an item's position.
     pub(crate) fn new<P, Fut>(
         read: impl FnOnce(usize, Option<P>) -> Fut + Send + 'a,
         place_of: fn(&T) -> P,

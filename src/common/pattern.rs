@@ -6,7 +6,7 @@ pub(crate) fn is_pattern(name: &str) -> bool {
     name.ends_with('*')
 }
 
-/// Whether `asked` takes in all that `name` stands for. Either may be a pattern.
+/// Whether `asked` matches every event type that `name` matches. Either may be a pattern.
 pub(crate) fn covers(asked: &str, name: &str) -> bool {
     asked.strip_suffix('*').map_or(asked == name, |prefix| name.starts_with(prefix))
 }
@@ -15,7 +15,8 @@ pub(crate) fn any_covers(asked: &[String], name: &str) -> bool {
     asked.iter().any(|it| covers(it, name))
 }
 
-/// The narrowest of those that cover `name`.
+/// The most specific entry of `asked` that covers `name`: the exact name, or else the longest
+/// pattern.
 pub(crate) fn narrowest<'a>(asked: impl Iterator<Item = &'a str>, name: &str) -> Option<&'a str> {
     asked.filter(|it| covers(it, name)).max_by_key(|it| (!is_pattern(it), it.len()))
 }

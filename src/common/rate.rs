@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, limits};
 
-/// At most so many starts in any period.
+/// A limit on how much work may start within any period of a given length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "StoredRate", into = "StoredRate")]
 pub struct Rate {
@@ -60,7 +60,7 @@ impl From<Rate> for StoredRate {
     }
 }
 
-/// As the command takes it, such as `100/s` or `5/10m`.
+/// Uses the syntax of the command line, such as `100/s` or `5/10m`.
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if *self == Self::UNLIMITED {

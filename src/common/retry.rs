@@ -77,8 +77,9 @@ impl Retry {
         Duration::try_from_secs_f64(seconds).map_or(self.cap, |delay| delay.min(self.cap))
     }
 
-    /// The same, but no less than what a provider asks for, up to a day. It waits a little longer
-    /// than that, so that the provider's work does not return all at once.
+    /// Like [`delay`](Self::delay), but at least as long as the wait that a provider `asked` for,
+    /// which is capped at a day. Up to 10% of jitter is added to the provider's wait, so that the
+    /// work does not all return at once.
     #[cfg(feature = "mail")]
     pub(crate) fn delay_beyond(&self, attempt: u32, asked: Duration) -> Duration {
         let asked = asked.min(limits::WAIT);
@@ -86,7 +87,8 @@ impl Retry {
     }
 }
 
-/// The next wait of work whose tries are not counted. It grows with the time that the work has `waited`.
+/// The backoff for work whose tries are not counted: half the time that the work has already
+/// `waited`, from one second up to `at_most`.
 pub(crate) fn patience(waited: Duration, at_most: Duration) -> Duration {
     (waited / 2).max(Duration::from_secs(1)).min(at_most)
 }

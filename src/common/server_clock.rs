@@ -1,4 +1,4 @@
-//! The server's time, without asking the server each time.
+//! Estimates the server's time, without a query for each reading.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use crate::Result;
 use crate::common::clock::{Stopwatch, TimeSource, Timestamp, wall_time};
 use crate::common::task::{DATABASE_WAIT, detached, lock, retry_idempotent, take_turn};
 
-/// An offset is measured again at this age.
+/// The offset to the server's clock is measured again once it is this old.
 const MAX_AGE: Duration = Duration::from_secs(10);
 /// A larger gap between the wall clock and the monotonic one means that the host slept, or that
 /// its clock was set.
@@ -19,8 +19,8 @@ const MAX_JUMP: Duration = Duration::from_millis(50);
 const GOOD_ROUND_TRIP: Duration = Duration::from_millis(50);
 const MOST_SAMPLES: usize = 6;
 
-/// How long a caller waits for a measurement if the last one has merely aged. It may be holding
-/// the connection that the measurement needs.
+/// How long a caller waits for a new measurement if the last one is old but still trusted. The wait
+/// is short, because the caller may be holding the connection that the measurement needs.
 const ROUTINE_WAIT: Duration = Duration::from_millis(250);
 
 type AskTime = Arc<dyn Fn() -> BoxFuture<'static, Result<Timestamp>> + Send + Sync>;
@@ -100,8 +100,9 @@ impl TimeSource for ServerClock {
     }
 }
 
-/// A slow sample may have waited on one way only, as for an election, and is then far off. Two in a row that
-/// agree show a link that is merely slow.
+/// Takes samples until one is fast enough, and returns the fastest. A slow sample may have been
+/// delayed in one direction only, as during an election, and is then far off. If two samples in a
+/// row agree, the link is merely slow, and sampling stops too.
 async fn measure(ask: AskTime) -> Result<Anchor> {
     let mut best = sample(&ask).await?;
     let mut last = best.1;
@@ -123,7 +124,9 @@ async fn measure(ask: AskTime) -> Result<Anchor> {
 async fn sample(ask: &AskTime) -> Result<(Duration, Anchor)> {
     let asked = Stopwatch::start();
     let told = ask().await?;
-    // In this order, a process that freezes in between sees a slow sample and errs late.
+    // The stopwatch starts before the round trip is read. If the process freezes between these two
+    // lines, the sample counts as slow and the estimate errs on the late side, which is the safe
+    // one.
     let since = Stopwatch::start();
     let round_trip = asked.elapsed();
     let server = told + round_trip / 2;

@@ -9,7 +9,7 @@ pub(crate) fn read_file(path: &Path, max_bytes: usize) -> io::Result<String> {
     read(File::open(path)?, max_bytes)
 }
 
-/// The same for a command's argument, where `-` is the standard input.
+/// Like [`read_file`], for a command-line argument, where `-` means the standard input.
 #[cfg(feature = "cli")]
 pub(crate) fn read_argument(path: &Path, max_bytes: usize) -> io::Result<String> {
     if path == "-" { read(io::stdin(), max_bytes) } else { read_file(path, max_bytes) }

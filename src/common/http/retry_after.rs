@@ -1,4 +1,5 @@
-//! The wait that an answer asks for, in `Retry-After` or in the headers of a rate limiter.
+//! Reads how long an HTTP response asks the client to wait, from `Retry-After` or from the headers
+//! of a rate limiter.
 
 use std::time::{Duration, SystemTime};
 
@@ -8,16 +9,20 @@ use reqwest::header::HeaderMap;
 
 use crate::limits;
 
-/// A number of seconds from here on is a Unix time, since nobody asks for a wait of 31 years.
+/// A number of seconds this large or larger is read as a Unix time, since nobody asks for a wait of
+/// 31 years.
 const UNIX_SECONDS: f64 = 1e9;
 const UNIX_MILLISECONDS: f64 = 1e12;
 
 const IN_MILLISECONDS: [&str; 2] = ["retry-after-ms", "x-ms-retry-after-ms"];
-/// Limiters add these to every answer, so they ask for a wait only beside a 429.
+/// Rate limiters add these headers to every response, so they count as a request to wait only if
+/// the status is 429.
 const RESETS: [&str; 4] =
     ["ratelimit-reset", "x-ratelimit-reset-after", "x-ratelimit-reset", "x-rate-limit-reset"];
 
-/// The longest wait in the first kind of header that names one, up to [`limits::WAIT`].
+/// The requested wait, capped at [`limits::WAIT`]. `Retry-After` takes precedence, then the headers
+/// in milliseconds, then the reset headers. If `Retry-After` or a reset header has several values,
+/// the longest wait counts.
 pub(super) fn read(status: u16, headers: &HeaderMap) -> Option<Duration> {
     let values = |name: &'static str| {
         headers.get_all(name).into_iter().filter_map(|it| Some(it.to_str().ok()?.trim()))

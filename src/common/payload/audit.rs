@@ -1,15 +1,18 @@
-//! Tells which of the [rewritten](super::readings) texts a type really reads as a date, a decimal or bytes.
+//! Checks which of the [rewritten](super::readings) strings the target type really reads as a date,
+//! a decimal or bytes.
 //!
-//! That a payload decodes proves nothing. A struct of optional fields takes `{"$date": …}` and ignores it, and a
-//! map takes it as an entry. But those take the same object under other names too, and a date does not. So
-//! each form is swapped for such a decoy, and stays only if the payload then fails.
+//! It is not enough that the payload decodes. A struct of optional fields accepts `{"$date": …}`
+//! and ignores it, and a map accepts it as an entry. But such types also accept the object with its
+//! keys renamed, and a date does not. So each rewritten value is swapped for a decoy with renamed
+//! keys, and the rewrite is kept only if the payload fails to decode with the decoy.
 //!
-//! That costs a decoding for each text. To keep those short, they are done on a *sample* of the payload, in which
-//! a list or a map that may be empty has one entry at a time.
+//! That costs one decoding for each string. To keep the decodings cheap, they run on a *sample* of
+//! the payload, in which each list or map that may be empty holds only one entry at a time.
 
 use serde_json::Value;
 
-/// The most rewritten texts that can only be tried beside each other.
+/// The most rewritten strings that one sample may hold. It limits the strings that cannot be tested
+/// one entry at a time, because their list or map must not be empty.
 const MAX_TEXTS_IN_SAMPLE: usize = 1024;
 
 /// A value of the payload.
@@ -21,12 +24,13 @@ struct Part<'v> {
 }
 
 struct Audit<'d> {
-    /// It decodes between any two steps.
+    /// The reduced payload. It always decodes, because `put` undoes any change that breaks it.
     sample: Value,
     decodes: &'d dyn Fn(&Value) -> bool,
 }
 
-/// Puts the original text back wherever the type does not ask for its form. `read` must decode.
+/// Restores the original string wherever the target type does not need the rewritten form. `read`
+/// must decode.
 pub(super) fn take_back_unasked(
     read: &mut Value,
     original: &Value,
@@ -77,7 +81,8 @@ impl Audit<'_> {
         self.put(&at, holding(kind, None)).map(drop)
     }
 
-    /// Changes the sample if it still decodes then, and says whether it does.
+    /// Replaces the value at `at` in the sample, and undoes the change if the sample then fails to
+    /// decode. Returns whether the change was kept.
     fn put(&mut self, at: &str, value: Value) -> Option<bool> {
         let before = std::mem::replace(self.sample.pointer_mut(at)?, value);
         let decodes = (self.decodes)(&self.sample);
@@ -110,7 +115,7 @@ impl<'v> Part<'v> {
     }
 }
 
-/// A list or a map, as `kind` is, with at most one entry.
+/// A list if `kind` is a list, and otherwise a map, with at most one entry.
 fn holding(kind: &Value, entry: Option<(String, Value)>) -> Value {
     match kind {
         Value::Array(_) => Value::from_iter(entry.map(|(_, value)| value)),

@@ -45,7 +45,8 @@ fn fields(value: &RawValue) -> Vec<(String, &RawValue)> {
     serde_json::Deserializer::from_str(value.get()).deserialize_map(Fields).unwrap_or_default()
 }
 
-/// The names with a `$` are those under which BSON's types appear in JSON.
+/// The blank value for the field `name`. The special cases are Extended JSON fields, whose blanks
+/// must still parse as their BSON types.
 fn blank(name: &str, value: &RawValue) -> String {
     let text = value.get();
     match (text.chars().next(), name) {
@@ -64,7 +65,8 @@ fn blank(name: &str, value: &RawValue) -> String {
     }
 }
 
-/// Each part is a piece of `text` itself, and none lies within another.
+/// Replaces parts of `text`. Each part must be a subslice of `text` itself, and the parts must not
+/// overlap.
 fn replace<'j>(text: &'j str, parts: impl Iterator<Item = (&'j RawValue, String)>) -> String {
     let start_of = |part: &RawValue| part.get().as_ptr().addr() - text.as_ptr().addr();
     let mut parts = Vec::from_iter(parts);

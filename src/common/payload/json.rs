@@ -1,9 +1,10 @@
 //! Writing a payload as JSON.
 //!
-//! `Bson` and `Binary` take their type from the JSON that they are read from, so `Int64(1250)` would
-//! come back as `Int32`, and bytes as a list. Both read Extended JSON, so those values are written
-//! in that. The same value in a field of a plain Rust type must stay plain, and a formatter cannot
-//! see whose it is. So the walk that takes a payload's shape notes that, in [`BsonValues`].
+//! `Bson` and `Binary` infer their type from the JSON that they are read from, so `Int64(1250)`
+//! would come back as `Int32`, and bytes as a list. Both can read Extended JSON, so such values are
+//! written as Extended JSON. An equal value in a field of a plain Rust type must stay plain, but a
+//! formatter cannot see which Rust type a value belongs to. So the walk that computes a payload's
+//! shape records which values need Extended JSON, in [`BsonValues`].
 
 use std::any::type_name;
 use std::io::{self, Write};
@@ -17,7 +18,7 @@ use serde_json::ser::{CompactFormatter, Formatter};
 #[derive(Default)]
 pub(super) struct BsonValues {
     seen: usize,
-    /// The numbers of those that need Extended JSON.
+    /// The positions, in that order, of the values that need Extended JSON.
     extended: Vec<usize>,
 }
 

@@ -6,7 +6,7 @@ use serde_path_to_error::Segment;
 
 use crate::common::failure;
 
-/// How serde begins the texts that it builds from a type's definition alone.
+/// The beginnings of the serde error messages that quote no value from the input.
 const WITHOUT_VALUES: [&str; 7] = [
     "missing field",
     "duplicate field",
@@ -16,10 +16,10 @@ const WITHOUT_VALUES: [&str; 7] = [
     "recursion limit exceeded",
     "expected value",
 ];
-/// How it begins those that quote something, and then say what it expected.
+/// The beginnings of the serde error messages that quote the input, and then say what was expected.
 const WITH_VALUES: [&str; 4] =
     ["invalid type", "invalid value", "unknown variant", "unknown field"];
-/// The names of JSON's types in those texts.
+/// The names that serde's error messages use for the types of JSON.
 const TYPES: [&str; 9] = [
     "string",
     "integer",
@@ -75,7 +75,9 @@ fn cause(error: &serde_json::Error) -> String {
     };
     let found =
         TYPES.iter().find(|name| rest.strip_prefix(": ").is_some_and(|it| it.starts_with(*name)));
-    // What was expected comes last, so no value can pose as that. A type without fields or variants expects nothing.
+    // The "expected" clause comes last, so splitting at its last occurrence keeps a quoted value
+    // from posing as that clause. The message for a type without fields or variants has no such
+    // clause.
     let expected = rest.rsplit_once(", expected ").filter(|_| !rest.contains("`, there are no "));
     let found = found.map(|name| format!(": {name}")).unwrap_or_default();
     let expected = expected.map(|(_, it)| format!(", expected {it}")).unwrap_or_default();

@@ -32,7 +32,8 @@ pub(crate) struct Payload {
 impl Payload {
     /// Encodes `value`, or says why a handler would not get it back.
     pub fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self, String> {
-        // The shape comes first, since only its walk stops at the limit of depth.
+        // The shape is computed first, since that walk enforces the depth limit and the JSON writer
+        // does not.
         let (shape, bson_values) = Shape::with_bson_values(value)?;
         let json = json::write(value, bson_values)?;
         check_size(&json)?;
@@ -71,7 +72,8 @@ fn check_size(json: &str) -> Result<(), String> {
     ))
 }
 
-/// An error's text after its field's path, which is cut so that it leaves room for the cause.
+/// Formats an error as its field's path and its cause. The path is truncated to leave room for the
+/// cause.
 fn at_field(error: serde_path_to_error::Error<serde_json::Error>) -> String {
     match error.path().iter().len() {
         0 => failure::clip(error.inner()),

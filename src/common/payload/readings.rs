@@ -1,8 +1,9 @@
-//! Gives a handler the dates, decimals and bytes that plain JSON holds as text.
+//! Lets a handler read dates, decimals and bytes that plain JSON holds as strings.
 //!
-//! Other languages publish a date as RFC 3339, which most Rust types read. `bson::DateTime` and `SystemTime`
-//! each read only a form of their own. So where a payload does not decode, the text at fault is offered in
-//! those forms. A form is then [taken back](super::audit) wherever the field did not ask for it.
+//! Other languages publish a date as RFC 3339, which most Rust types read. But `bson::DateTime` and
+//! `SystemTime` each read only their own representation. So if a payload does not decode, the
+//! string at fault is rewritten into each such representation in turn. Afterwards, the rewrite is
+//! [undone](super::audit) wherever the field did not need it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -17,7 +18,7 @@ use serde_path_to_error::{Path, Segment};
 use super::audit::take_back_unasked;
 use super::mismatch;
 
-/// The most fields of one type that are read in another form.
+/// The most fields of one payload type that are rewritten.
 const MAX_FIELDS: usize = 64;
 
 type Reading = fn(&str) -> Option<Value>;
@@ -34,7 +35,8 @@ const READINGS: [Reading; 4] = [
     |text| Some(json!({ "$binary": { "base64": text, "subType": "00" } })),
 ];
 
-/// `bson::DateTime` would drop any further digits.
+/// Whether the date is no more precise than milliseconds. `bson::DateTime` would drop any further
+/// digits.
 fn is_in_milliseconds(date: &str) -> bool {
     let fraction = date.split_once('.').map_or("", |(_, fraction)| fraction);
     fraction.bytes().take_while(u8::is_ascii_digit).skip(3).all(|digit| digit == b'0')
@@ -47,7 +49,8 @@ pub(crate) fn decode_for_handler<T: DeserializeOwned>(json: &str) -> Result<T, S
         let mut read = original.clone();
         let is_whole = reread::<T>(&mut read).is_some()
             && take_back_unasked(&mut read, &original, &|it| T::deserialize(it).is_ok()).is_some();
-        // If the search got stuck, this names the field that it could not read, and not a date before that.
+        // If the rewriting got stuck, decoding the partly rewritten payload makes the error name
+        // the field that really cannot be read, and not an earlier date that can.
         match splice(json, &read, &original).map(|json| mismatch::decode(&json)) {
             Some(decoded) if is_whole || decoded.is_err() => decoded,
             _ => Err(problem),
@@ -55,7 +58,8 @@ pub(crate) fn decode_for_handler<T: DeserializeOwned>(json: &str) -> Result<T, S
     })
 }
 
-/// Rewrites texts until the payload decodes, or as far as that helps.
+/// Rewrites strings until the payload decodes. Returns `None` if no rewrite helps or the tries run
+/// out, and leaves the payload partly rewritten.
 fn reread<T: DeserializeOwned>(payload: &mut Value) -> Option<()> {
     for tries in 0..MAX_FIELDS {
         let fault = match serde_path_to_error::deserialize::<_, T>(&*payload) {
@@ -70,15 +74,18 @@ fn reread<T: DeserializeOwned>(payload: &mut Value) -> Option<()> {
                 error.is_none_or(|error| !is_within(error.path(), path)).then_some(trial)
             })
         };
-        // The entries of a large map would run out of tries one by one.
+        // Fixing the entries of a large map one by one would use up the tries. So after half of the
+        // tries, everything under the parent of the failing field is rewritten at once, if that
+        // works.
         let parent = fault.split_last().filter(|_| tries >= MAX_FIELDS / 2);
         *payload = parent.and_then(|(_, parent)| fix(parent)).or_else(|| fix(&fault))?;
     }
     None
 }
 
-/// The JSON with the texts replaced that `read` has in another form. All else stays as it was written,
-/// where a `Value` would round a long number and drop a repeated field.
+/// Applies to the JSON text the rewrites by which `read` differs from `original`. The rest of the
+/// text stays as it was written, whereas serializing a `Value` would round a long number and drop a
+/// repeated field.
 fn splice(json: &str, read: &Value, original: &Value) -> Option<String> {
     let mut changes = Vec::<(Range<usize>, &Value)>::new();
     let mut parts = vec![(json.trim(), read, original)];

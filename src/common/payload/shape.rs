@@ -7,9 +7,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 /// Shapes are compared within one process and never stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Shape {
-    /// The order of a sequence counts, unless it is a `HashSet`.
+    /// A hash that depends on the order of each sequence, except that of a `HashSet`.
     pub(super) ordered: u64,
-    /// No order counts. Serde cannot tell a set from a list, and decoding reorders only sets.
+    /// A hash that ignores all order. Serde cannot tell a set from a list, and decoding reorders
+    /// only sets.
     pub(super) unordered: u64,
 }
 

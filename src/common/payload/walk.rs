@@ -1,4 +1,5 @@
-//! The walk over a value that takes its [`Shape`], checks its limits, and finds a field that differs.
+//! A serializer that walks a value to compute its [`Shape`], check its limits, and find a field
+//! that differs from another value.
 
 use std::collections::HashSet;
 use std::hash::Hash;
@@ -32,7 +33,8 @@ impl Shape {
     }
 }
 
-/// Names the innermost field of `original` that `decoded` does not have as it is, and the cause.
+/// An error message that names the innermost field of `original` that differs in `decoded`, and the
+/// likely cause.
 pub(super) fn difference<T: Serialize>(original: &T, decoded: &T) -> String {
     let mut collecting =
         Walk { search: DifferenceSearch::Collect(HashSet::new()), ..Walk::default() };
@@ -44,7 +46,7 @@ pub(super) fn difference<T: Serialize>(original: &T, decoded: &T) -> String {
     found.unwrap_or_else(|| COMES_BACK_CHANGED.into())
 }
 
-/// What one walk over a value keeps.
+/// The state of one walk over a value.
 #[derive(Default)]
 struct Walk {
     bson_values: BsonValues,
@@ -57,7 +59,7 @@ enum DifferenceSearch {
     #[default]
     Off,
     Collect(HashSet<u64>),
-    /// The first part that is not among these ends the walk.
+    /// The walk fails at the first part whose hash is not in this set.
     Expect(HashSet<u64>),
 }
 
@@ -66,7 +68,8 @@ impl Walk {
         Shaper { walk: self, label: 0, depth: 0, is_bson: false }
     }
 
-    /// The error that the walk ends in, with its field. Tracking fields costs time.
+    /// Walks the value, and returns the error, if any, with its field's path. Tracking paths is
+    /// slow, so the first walk does without it.
     fn explain(&mut self, value: &impl Serialize) -> Option<String> {
         serde_path_to_error::serialize(value, self.shaper()).err().map(super::at_field)
     }
@@ -99,7 +102,8 @@ impl<'w> Shaper<'w> {
         Ok(Self { depth, ..self })
     }
 
-    /// Every part's shape passes through here. `cause` is the error if a search misses the part.
+    /// Every part's shape passes through here. `cause` is the error message to use if a difference
+    /// search does not find the part in the other value.
     fn finish(self, shape: Shape, cause: &str) -> Walked {
         let part = || hash((self.label, shape.unordered));
         match &mut self.walk.search {
@@ -118,7 +122,7 @@ impl<'w> Shaper<'w> {
         self.finish(Shape::leaf(tag, value), COMES_BACK_CHANGED)
     }
 
-    /// JSON would turn a number that is not finite into `null` without a word.
+    /// Rejects a number that is not finite, which JSON would silently turn into `null`.
     fn float(self, tag: &str, number: f64) -> Walked {
         if !number.is_finite() {
             return Err(serde_json::Error::custom(format_args!("JSON has no number {number}")));
@@ -171,13 +175,14 @@ impl<'w> Serializer for Shaper<'w> {
         serialize_unit_struct(&'static str)
     );
 
-    /// `Bson` reads a negative number as `Int64`.
+    /// `Bson` would read a negative `Int32` back as `Int64`, so it needs Extended JSON.
     fn serialize_i32(self, value: i32) -> Walked {
         self.walk.bson_values.note(self.is_bson && value < 0);
         self.leaf("i32", value)
     }
 
-    /// `Bson` reads any other number as `Int32` if it fits.
+    /// `Bson` would read an `Int64` from 0 to `i32::MAX` back as `Int32`, so it needs Extended
+    /// JSON.
     fn serialize_i64(self, value: i64) -> Walked {
         self.walk.bson_values.note(self.is_bson && (0..=i32::MAX.into()).contains(&value));
         self.leaf("i64", value)
@@ -209,7 +214,8 @@ impl<'w> Serializer for Shaper<'w> {
         self.finish(shape, if is_null { COMES_BACK_AS_NONE } else { COMES_BACK_CHANGED })
     }
 
-    /// A search does not stop here, but at the `Some` around it, which is the cause.
+    /// This bypasses `finish`, so that a difference search reports the enclosing `Some`, which is
+    /// the real cause.
     fn serialize_unit(self) -> Walked {
         Ok(Shape::leaf("unit", ()))
     }
@@ -237,7 +243,7 @@ impl<'w> Serializer for Shaper<'w> {
     }
 
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Walked {
-        // The collection's own name is the only sign that its order means nothing.
+        // The collection's type name is the only way to tell that it is unordered.
         let collection = std::any::type_name::<I>().split('<').next().unwrap_or_default();
         let mut parts =
             if collection.ends_with("HashSet") { self.bag("set")? } else { self.list("seq", "")? };
@@ -292,7 +298,7 @@ struct Parts<'w> {
     tag: Shape,
     in_order: bool,
     sum: Shape,
-    /// What the next part is bound to: its key or its field's name.
+    /// The hash of the next part's map key or field name.
     label: Shape,
 }
 

@@ -10,7 +10,9 @@ use crate::Error;
 /// A commit that has been sent gets this long to answer, however near the deadline is.
 const COMMIT_WAIT: Duration = Duration::from_secs(5);
 
-/// A failover aborts a transaction once or twice. More in a row means an ignored error.
+/// How many times in a row a commit may find the transaction already aborted, although the work
+/// reported no error. A failover causes that once or twice. More often means that the work ignores
+/// a database error.
 const SILENT_ABORTS: u32 = 8;
 
 pub(crate) struct Attempts {
@@ -43,7 +45,7 @@ impl Attempts {
         Self { max_tries, ..self }
     }
 
-    /// Leaves a wait out of the time limit.
+    /// Extends the deadline, so that `wait` does not count against the time limit.
     pub fn excuse(&mut self, wait: Duration) {
         self.deadline += wait;
     }
@@ -52,7 +54,7 @@ impl Attempts {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// Whether the latest try failed over somebody else's write.
+    /// Whether the latest try failed with a write conflict.
     pub fn has_conflicted(&self) -> bool {
         matches!(self.latest, Some(Transient::Conflict))
     }
@@ -62,12 +64,13 @@ impl Attempts {
         matches!(self.latest, Some(Transient::Ended))
     }
 
-    /// Whether the tries have run out, and the database itself failed in one. The work is then not to blame.
+    /// Whether the tries have run out, and at least one of them failed because of a database
+    /// outage. The work is then not to blame.
     pub fn ran_out_in_outage(&self) -> bool {
         self.has_run_out && self.has_met_outage
     }
 
-    /// The error for running out of time, with what the time went on.
+    /// The error for a missed deadline, which says what used up the time.
     pub fn expired(&self) -> Error {
         let problem = match &self.latest {
             None => "its work took that long; shorten it, or raise its deadline".into(),
@@ -86,13 +89,14 @@ impl Attempts {
         Error::Deadline { limit: self.limit, problem }
     }
 
-    /// The same, if the database is known not to answer.
+    /// The error for a missed deadline if the database is known to be unreachable.
     pub fn expired_unanswered(&self) -> Error {
         let problem = "the database does not answer; check that it is up and reachable".into();
         Error::Deadline { limit: self.limit, problem }
     }
 
-    /// Commits or aborts by the `result` of the work. `None` asks for another try.
+    /// Commits if the work's `result` is `Ok`, and aborts otherwise. Returns `None`, after a
+    /// backoff, if the caller should try again.
     pub async fn conclude<S: Send + 'static, T, E: From<Error>>(
         &mut self,
         session: &mut Session<S>,

@@ -1,12 +1,13 @@
-//! Sessions that a lease may name.
+//! A pool for the sessions whose ids are stored in leases.
 //!
 //! A process that dies in a transaction leaves its rows locked. So a lease names the session that may
 //! lock its rows, and whoever finds the lease expired kills that session. Had the session gone back to
 //! the driver's pool by then, the kill would end some transaction of the application.
 //!
-//! So [`LeaseSessions::name`] is the only way to a session's id, and a session that has been named comes
-//! back here when it is dropped. It then serves only work that takes a kill for a transient error.
-//! `faults::groups::a_failover_or_a_stray_kill_under_a_publish_charges_nobody` stages such a kill.
+//! So [`LeaseSessions::name`] is the only way to get a session's id, and a named session returns to
+//! this pool when it is dropped. From then on it is used only for work that treats a kill as a
+//! transient error. `faults::groups::a_failover_or_a_stray_kill_under_a_publish_charges_nobody`
+//! tests such a kill.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -17,15 +18,17 @@ use super::{Session, Transactor};
 use crate::Result;
 use crate::common::task::lock;
 
-/// A session is used again only once this many others have come back after it. A lease that still names
-/// it has then mostly been taken back, and its kill does not interrupt the session's next work.
+/// A session is reused only after this many others have been returned after it. By then, any lease
+/// that still names the session has usually been recovered, so the kill does not interrupt the
+/// session's next user.
 const RESTING: usize = 256;
 
 /// The named sessions that are not in use, oldest first.
 pub(crate) struct LeaseSessions<S>(Mutex<VecDeque<S>>);
 
 impl<S: Send + 'static> LeaseSessions<S> {
-    /// A session for work that may name it: one that has rested, or else a new one.
+    /// A session whose id may be stored in a lease: one from this pool that has been idle long
+    /// enough, or else a new one.
     pub async fn open(self: &Arc<Self>, transactor: &Arc<dyn Transactor<S>>) -> Result<Session<S>> {
         let Some(raw) = self.take_rested() else { return Session::open(transactor).await };
         let mut session = Session::idle(transactor, raw);
@@ -51,7 +54,8 @@ impl<S> Default for LeaseSessions<S> {
     }
 }
 
-/// A session in the hands of a task. It goes home if nobody waits long enough to take it back.
+/// A session that has been handed to a background task. If the caller stops waiting and never takes
+/// it back, a named session returns to its `home` pool on drop.
 pub(super) struct LentSession<S> {
     pub raw: Option<S>,
     pub home: Option<Arc<LeaseSessions<S>>>,

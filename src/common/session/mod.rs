@@ -32,7 +32,8 @@ pub(crate) use self::tx_failure::{Transient, TxFailure};
 use crate::common::task::{DATABASE_WAIT, detached, in_this_process, unless_shutting_down};
 use crate::{Error, Result, Retry};
 
-/// The pauses between tries. Jitter lets writers of one hot document take turns.
+/// The backoff between tries. Full jitter keeps the writers of one hot document from colliding
+/// again.
 const BACKOFF: Retry = Retry::exponential(Duration::from_millis(4), Duration::from_millis(250))
     .factor(1.5)
     .jitter(1.0);
@@ -40,11 +41,11 @@ const BACKOFF: Retry = Retry::exponential(Duration::from_millis(4), Duration::fr
 /// How long a caller waits for an abort. The abort itself goes on.
 const ABORT_WAIT: Duration = Duration::from_secs(2);
 
-/// A program often drops a transaction just before its runtime, and the driver would panic in a call that is
-/// under way then. So the reset of a dropped session begins only after this.
+/// How long a dropped session waits before it is reset. A program often drops a transaction just
+/// before it drops its runtime, and the driver would panic if a call were in flight at that moment.
 const RESET_DELAY: Duration = Duration::from_millis(50);
 
-/// What a store's transactions are made of.
+/// The session and transaction operations that a store provides.
 #[async_trait]
 pub(crate) trait Transactor<S>: Send + Sync + 'static {
     /// A causally consistent session.
@@ -56,20 +57,20 @@ pub(crate) trait Transactor<S>: Send + Sync + 'static {
     fn follow(&self, _session: &mut S, _earlier: &S) {}
     async fn begin(&self, session: &mut S) -> Result<()>;
     async fn in_transaction(&self, session: &mut S) -> bool;
-    /// Whether the server still has the transaction open, unless it cannot be asked.
+    /// Whether the server still has the transaction open. `None` if the server cannot be reached.
     async fn is_alive(&self, session: &mut S) -> Option<bool>;
     async fn commit(&self, session: &mut S) -> Result<(), CommitError>;
     async fn abort(&self, session: &mut S);
-    /// Aborts, and makes sure of it although an operation may still be on its way.
+    /// Aborts, and makes sure that the transaction ends even if an operation is still in flight.
     async fn reset(&self, session: &mut S);
     /// Ends the transactions of other processes' sessions, where the server offers that.
     async fn kill(&self, sessions: &[Uuid]) -> Result<()>;
 }
 
 pub(crate) enum CommitError {
-    /// It may have taken effect. Only the commit may be repeated.
+    /// The commit may have taken effect. The commit may be repeated, but the work must not be.
     Unknown(Error),
-    /// It may have taken effect, and asking again would not tell.
+    /// The commit may have taken effect, and repeating it would not tell.
     Unconfirmed(Error),
     /// The server had already aborted the transaction.
     Aborted(Error),
@@ -85,10 +86,12 @@ pub(crate) struct Conn<'s, S> {
 /// A session that cleans up after itself.
 pub(crate) struct Session<S: Send + 'static> {
     transactor: Arc<dyn Transactor<S>>,
-    /// Absent after a commit or an abort that never answered, whose task keeps it.
+    /// `None` after a commit or an abort that timed out, since the background task still owns the
+    /// session.
     raw: Option<S>,
     in_transaction: bool,
-    /// Where it goes when it is dropped, once a lease may name it.
+    /// The pool that the session returns to when it is dropped. It is set once a lease may name the
+    /// session.
     home: Option<Arc<LeaseSessions<S>>>,
 }
 
@@ -145,13 +148,15 @@ impl<S: Send + 'static> Session<S> {
         Ok(())
     }
 
-    /// Begins this and later transactions in the way of another transactor of the same store.
+    /// Begins a transaction with another transactor of the same store, which later transactions
+    /// then use too.
     pub async fn begin_with(&mut self, transactor: &Arc<dyn Transactor<S>>) -> Result<()> {
         self.transactor = transactor.clone();
         self.begin().await
     }
 
-    /// Whether the server still has the transaction open. One that does not answer has not.
+    /// Whether the server still has the transaction open. If the server does not answer, the
+    /// transaction counts as ended.
     async fn is_alive(&mut self) -> bool {
         let Some(raw) = self.raw.as_mut().filter(|_| self.in_transaction) else { return true };
         match tokio::time::timeout(ABORT_WAIT, self.transactor.is_alive(raw)).await {
@@ -262,7 +267,8 @@ async fn commit_by<S: 'static>(
                 // The driver will not abort once it has sent a commit.
                 transactor.reset(raw).await;
                 return Err(match error {
-                    // That this try was refused says nothing about the one before.
+                    // An earlier try at the commit had an unknown result. It may have taken effect,
+                    // even though this try was refused.
                     CommitError::Refused(error) if tries > 1 && !error.is_transient() => {
                         CommitError::Unknown(error)
                     }

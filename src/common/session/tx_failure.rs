@@ -15,26 +15,28 @@ const ENDED: [i32; 2] = [251, 290];
 pub(crate) enum TxFailure<E> {
     /// Another try may succeed.
     Transient(Transient),
-    /// The error's text shows the driver's label for a transient error. `#[error(transparent)]` and
-    /// `to_string` pass on nothing else. Users' text could hold that label too, so it counts only if
-    /// the server has indeed ended the transaction.
+    /// The error's text contains the driver's label for a transient error. The text is all that
+    /// survives wrapping with `#[error(transparent)]` or `to_string`. A user's own text could
+    /// contain the label too, so the error counts as transient only if the server has indeed ended
+    /// the transaction.
     Labelled(E),
     Final(E),
 }
 
-/// What made a try fail for now.
+/// Why a try failed, if a retry may succeed.
 pub(crate) enum Transient {
     Conflict,
     /// The server ended the transaction, as it does with one that is open too long.
     Ended,
-    /// A failover, or a connection that dropped. This and the next are in the words of the driver.
+    /// A failover or a dropped connection. This variant and `Other` hold the error's message.
     Outage(String),
     Other(String),
 }
 
 impl<E> TxFailure<E> {
-    /// Judges a user's error, which `as_cause` lends. Wrapping hides the driver's labels, so the whole
-    /// chain of sources is searched, and the outermost error that we know decides.
+    /// Classifies a user's error, which `as_cause` exposes as a standard error. Wrapping hides the
+    /// driver's labels, so the whole chain of sources is searched. The outermost error of this
+    /// crate or of the driver decides.
     pub fn of_wrapped(error: E, as_cause: impl Fn(&E) -> &(dyn StdError + 'static)) -> Self {
         let known = chain(as_cause(&error)).find_map(|link| match link.downcast_ref::<Error>() {
             Some(ours) => Some(Transient::of(ours)),

@@ -1,7 +1,8 @@
-//! Retentions that count for as long as some process declares them.
+//! Retention settings that stay in force for as long as some process keeps declaring them.
 //!
-//! A program's name does not tell it from another, so a shorter setting cannot replace a longer one.
-//! Each is stored by its value, with the time at which a process last declared it.
+//! Two programs may have the same name, so a shorter setting cannot safely replace a longer one.
+//! Instead, each setting is stored under its value, with the time at which a process last declared
+//! it.
 
 #[cfg(feature = "mail")]
 use std::sync::Arc;
@@ -12,12 +13,14 @@ use crate::common::clock::Timestamp;
 /// How often a process declares its setting again.
 pub(crate) const RENEWAL: Duration = Duration::from_mins(10);
 
-/// However short a setting is, it outlasts a few renewals.
+/// The least time for which a declaration stays in force, so that even a short retention survives a
+/// few missed renewals.
 const MIN_LIFE: Duration = Duration::from_hours(1);
 
-/// Drops each setting that nobody has declared for its own length. If that leaves none, the last one to be
-/// declared stays, since the default might purge more. `terms` gives a setting's length, and when it was
-/// declared, unless it never lapses.
+/// The settings that are still in force. A setting lapses once nobody has declared it for as long
+/// as its own retention period. If all have lapsed, the most recently declared one stays, since the
+/// default might purge more. `terms` returns a setting's period and the time of its last
+/// declaration, which is `None` if the setting never lapses.
 pub(crate) fn in_force<T>(
     settings: impl IntoIterator<Item = T>,
     now: Timestamp,

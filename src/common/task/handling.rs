@@ -1,7 +1,8 @@
-//! Tells which handler is running, to whatever publishes, mails or sets a timer for it.
+//! Lets code that publishes, enqueues mail or sets a timer find out which handler called it.
 //!
-//! One mark lies on the handler's task, so it reaches every bus and outbox that the handler holds, in whichever
-//! transaction. Another lies on its session, so it goes along to any task that borrows that.
+//! The handler is recorded in two places. A task-local reaches every bus and outbox that the
+//! handler's task uses, in any transaction. A mark on the handler's session reaches any other task
+//! that borrows the session.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -16,8 +17,8 @@ tokio::task_local! {
     static HANDLING: Arc<Handling>;
 }
 
-/// By the addresses of the sessions. An outbox is given nothing but the store's own session, which has no room for
-/// a mark.
+/// The handler of each marked session, by the session's address. An outbox receives only the
+/// store's raw session, which has no field to hold a mark.
 static SESSIONS: Mutex<BTreeMap<usize, Arc<Handling>>> = Mutex::new(BTreeMap::new());
 
 /// One call of a handler or a hook.
@@ -26,24 +27,27 @@ pub(crate) struct Handling {
     pub events: Vec<Arc<dyn Ancestor>>,
     /// Whether the handler takes batches, however many events this one has.
     pub is_batch: bool,
-    /// The ids of those of the events that timers became.
+    /// The ids of the handled events that were published by a timer.
     pub timer_events: Vec<String>,
     /// The tenant of the events, if they all have the same.
     pub tenant: Option<String>,
-    /// Whether a replay keeps it from repeating its effects. It then publishes nothing, and enqueues no mail.
+    /// Whether a replay suppresses the handler's side effects. A muted handler publishes nothing,
+    /// and enqueues no mail.
     pub is_muted: bool,
     pub registry: Arc<dyn LineageRegistry>,
-    /// What its output inherits, once that has been asked for.
+    /// The lineage that the handler's output inherits, computed on first use.
     pub lineage: OnceCell<Lineage>,
 }
 
 impl Handling {
-    /// The event that it passes on as a cause. A batch has none.
+    /// The id of the handled event, which becomes the causation id of the handler's output. `None`
+    /// for a batch handler.
     pub fn event_id(&self) -> Option<&str> {
         self.events.first().filter(|_| !self.is_batch).map(|event| event.id())
     }
 
-    /// What its output inherits from the call. Output that `names_its_cause` inherits nothing else of a batch.
+    /// The lineage that the handler's output inherits. If the output of a batch handler
+    /// `names_its_cause`, it inherits from that cause alone, and nothing from the batch.
     pub async fn inheritance(&self, names_its_cause: bool) -> Result<Lineage> {
         if self.is_batch && names_its_cause {
             return Ok(Lineage::new());
@@ -51,7 +55,8 @@ impl Handling {
         self.lineage.get_or_try_init(|| self.lineage_of_events()).await.cloned()
     }
 
-    /// The labels that all events have, and one that refers to the labels of only some.
+    /// The labels that all the events have in common, plus a reference to a mixed shared lineage
+    /// with the labels that only some of them have.
     async fn lineage_of_events(&self) -> Result<Lineage> {
         let mut counts = BTreeMap::<String, usize>::new();
         for label in self.events.iter().flat_map(|event| event.passed_on()) {
@@ -68,7 +73,8 @@ impl Handling {
     }
 }
 
-/// Marks a session until it is dropped. The session must not move meanwhile.
+/// Ties a session to a handler until this guard is dropped. The session must not move meanwhile,
+/// since it is identified by its address.
 pub(crate) struct MarkedSession(usize);
 
 impl MarkedSession {

@@ -1,4 +1,4 @@
-//! Small tools for tasks that share state or wait on the database, and what a task knows of itself.
+//! Helpers for spawning tasks, sharing state and waiting on the database, and task-local context.
 
 pub(crate) mod declared;
 pub(crate) mod handling;
@@ -65,12 +65,13 @@ pub(crate) async fn detached<T: Send + 'static>(
     }
 }
 
-/// As [`detached`], but the call runs in its caller's task for as long as that waits for it.
+/// Like [`detached`], but the call runs in the caller's task. It moves to a task of its own only if
+/// the caller times out or is cancelled.
 pub(crate) async fn attached<T: Send + 'static>(
     limit: Duration,
     call: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    /// Lets an unfinished call go on when it is dropped.
+    /// Spawns the call on drop if it has not finished, so that it is not cancelled halfway.
     struct Unfinished<T: Send + 'static>(Option<BoxFuture<'static, T>>);
 
     impl<T: Send + 'static> Drop for Unfinished<T> {
@@ -90,16 +91,17 @@ pub(crate) async fn attached<T: Send + 'static>(
     ended.unwrap_or_else(|panic| Err(Error::Task { problem: panic_text(&*panic) }))
 }
 
-/// Runs a database call. Once its `caller` is gone, it is not polled in a runtime that is shutting down.
+/// Wraps a database call so that it is not polled if its `caller` is gone and the runtime is
+/// shutting down.
 ///
-/// The driver panics in a call that finds its pool's task dropped, and a runtime drops some tasks while it
-/// still polls others.
+/// A runtime that is shutting down drops some tasks while it still polls others, and the driver
+/// panics if a call finds that the connection pool's task has been dropped.
 pub(crate) fn unless_shutting_down<T>(
     caller: Weak<()>,
     call: impl Future<Output = T>,
 ) -> impl Future<Output = T> {
     let is_shutting_down = || {
-        // Such a runtime ends a new task at once.
+        // A runtime that is shutting down cancels a newly spawned task at once.
         let witness = tokio::spawn(std::future::pending::<()>());
         let is_refused = witness.is_finished();
         witness.abort();
@@ -115,8 +117,8 @@ pub(crate) fn unless_shutting_down<T>(
     })
 }
 
-/// As [`detached`], for a call that is safe to repeat, and that no loop would repeat. It is made again
-/// after an error that a failover or a dropped connection explains, for about as long as an election takes.
+/// Like [`detached`], with retries, for an idempotent call that no outer loop would repeat. It is
+/// retried after a failover or a dropped connection, for about as long as an election takes.
 pub(crate) async fn retry_idempotent<T, Fut>(limit: Duration, call: impl Fn() -> Fut) -> Result<T>
 where
     T: Send + 'static,
@@ -143,8 +145,8 @@ where
     tokio::time::timeout(limit, tries).await.unwrap_or(Err(Error::Timeout { limit }))
 }
 
-/// Waits for the turn to make a database call on everyone's behalf. In an outage, the waiters give
-/// up together and not one after another.
+/// Acquires the lock that lets one task make a database call on behalf of all. The wait has a
+/// timeout, so that in an outage the waiters fail together, and not one after another.
 pub(crate) async fn take_turn(
     turn: &tokio::sync::Mutex<()>,
 ) -> Result<tokio::sync::MutexGuard<'_, ()>> {

@@ -1,5 +1,5 @@
-//! Counts the users of connections in each runtime. The driver does not tell whether two clients are one, so all in a
-//! runtime are taken to share a pool.
+//! Counts the users of database connections in each Tokio runtime. The driver does not tell whether
+//! two clients share a pool, so all clients in a runtime are assumed to share one.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
@@ -15,7 +15,8 @@ impl RuntimeCount {
         Self(LazyLock::new(Mutex::default))
     }
 
-    /// Counts one more until the result is dropped, unless there are `most` already. Its strong count is their number.
+    /// Adds a user, who counts until the returned handle is dropped. Returns `None` if there are
+    /// `most` users already. The handle's strong count is the number of users.
     pub fn add(&self, most: usize) -> Option<Arc<()>> {
         let mut all = lock(&self.0);
         all.retain(|_, count| count.strong_count() > 0);

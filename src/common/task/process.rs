@@ -1,7 +1,7 @@
 //! The processes of a simulation, which all share one thread.
 //!
-//! A task belongs to the process of the task that spawned it. It is not polled while that is frozen, and never
-//! again once that is killed, so not even its destructors run.
+//! A task belongs to the process of the task that spawned it. The task is not polled while its
+//! process is frozen, and never again once the process is killed, so not even its destructors run.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -40,7 +40,7 @@ impl Process {
         Self(Arc::new(Shared { id, wall_clock, state }))
     }
 
-    /// That of the task which is being polled.
+    /// The process of the task that is being polled.
     pub fn current() -> Option<Self> {
         CURRENT.with_borrow(Clone::clone)
     }
@@ -79,7 +79,7 @@ impl Process {
         }
     }
 
-    /// Lets it go on. Its tasks that have become ready do so in any order.
+    /// Resumes the process. The tasks that were woken while it was frozen run in random order.
     pub fn thaw(&self) {
         let mut state = lock(&self.0.state);
         if let State::Frozen(woken) = &mut *state {
@@ -100,7 +100,7 @@ impl Process {
     }
 }
 
-/// Makes a process the current one when it is dropped, also by a panic.
+/// Restores the previous current process on drop, even during a panic.
 struct Restore(Option<Process>);
 
 impl Drop for Restore {

@@ -1,4 +1,4 @@
-//! What this process is called, for telling operators who set or runs something.
+//! The program's name, which tells operators who stored a setting or runs a worker.
 
 use crate::common::failure;
 use crate::limits;

@@ -1,4 +1,5 @@
-//! What goes to the `metrics` crate's recorder. Without that feature, nothing does.
+//! Reports metrics to the recorder of the `metrics` crate. Without the `metrics` feature, it does
+//! nothing.
 //!
 //! A metric is looked up on each use. An exporter forgets one that has been idle, and what is then
 //! recorded through an old handle is lost.
@@ -38,7 +39,8 @@ const STEPS: [&str; 25] = [
     "watch",
 ];
 
-/// Gives each metric its help text. A recorder that is installed later has not heard it.
+/// Registers each metric's help text. It is called repeatedly, because a recorder that is installed
+/// later misses the earlier calls.
 fn describe() {
     #[cfg(feature = "metrics")]
     {
@@ -75,7 +77,8 @@ fn describe() {
     }
 }
 
-/// What a store holds of one subscriber, mail queue or intake. Whatever is absent has no gauge.
+/// The gauge values of one subscriber, mail queue or intake. A field that is `None` has no gauge,
+/// except for `oldest_due`, which is then zero.
 #[derive(Clone, Default)]
 pub(crate) struct Levels {
     pub kind: &'static str,
@@ -98,7 +101,7 @@ pub(crate) fn ages(waits: &[Obstacle], now: SystemTime) -> Vec<(ObstacleKind, Du
         .collect()
 }
 
-/// The gauges that one reader has set. Dropping it withdraws them.
+/// The gauges that one reporter has set. Dropping it resets them to zero.
 #[derive(Default)]
 pub(crate) struct Exported(Vec<Levels>);
 
@@ -141,7 +144,8 @@ impl Levels {
         self.waits.iter().for_each(|(cause, age)| self.export_wait(*cause, *age));
     }
 
-    /// Sets the waits to zero that the `later` levels of the same name no longer have.
+    /// Resets to zero the wait gauges whose cause is absent from `later`, the next reading of these
+    /// levels.
     fn withdraw_ended_waits(&self, later: &Self) {
         let has_ended = |cause| later.waits.iter().all(|(other, _)| *other != cause);
         for (cause, _) in self.waits.iter().filter(|(cause, _)| has_ended(*cause)) {
@@ -158,7 +162,8 @@ impl Levels {
         .set(age.as_secs_f64());
     }
 
-    /// A gauge cannot be taken back. At zero it does not change the maximum over all processes.
+    /// Resets the gauges to zero, since a gauge cannot be removed. A zero does not affect the
+    /// maximum over all processes.
     fn withdraw(self) {
         let (held_keys, unknown_mail) =
             (self.held_keys.and(Some(0)), self.unknown_mail.and(Some(0)));
@@ -169,7 +174,8 @@ impl Levels {
     }
 }
 
-/// Whether metrics go anywhere. The crate does not tell, but its stand-in for no recorder has no size.
+/// Whether a metrics recorder is installed. The `metrics` crate has no way to ask, but its no-op
+/// recorder is zero-sized.
 pub(crate) fn has_recorder() -> bool {
     #[cfg(feature = "metrics")]
     return metrics::with_recorder(|recorder| size_of_val(recorder) > 0);
@@ -177,7 +183,8 @@ pub(crate) fn has_recorder() -> bool {
     false
 }
 
-/// Makes the counters exist, since an alert on an increase misses one that begins at 1.
+/// Registers the counters at zero, since an alert on an increase misses a counter that first
+/// appears with the value 1.
 pub(crate) fn start_counters<'t>(event_types: impl Iterator<Item = &'t str>) {
     describe();
     #[cfg(feature = "metrics")]
@@ -229,7 +236,7 @@ impl Instruments {
 }
 
 pub(crate) fn count_published(event_type: &str) {
-    // A process that only publishes starts no worker.
+    // A process that only publishes starts no worker, so nothing else would describe the metrics.
     static DESCRIBED: Once = Once::new();
     if has_recorder() {
         DESCRIBED.call_once(describe);
@@ -245,14 +252,14 @@ pub(crate) fn count_missed_ticks(event_type: &str, ticks: u64) {
         .increment(ticks);
 }
 
-/// Logs and counts an error that no worker's hook hears of.
+/// Logs and counts an error that is not reported to any worker's error hook.
 #[cfg(feature = "mail")]
 pub(crate) fn report_error(part: &str, step: &'static str, error: &crate::Error) {
     tracing::warn!(part, step, %error, "a step failed, and will be tried again");
     count_error(step);
 }
 
-/// An error that a worker lives through.
+/// Counts an error that a worker survives.
 pub(crate) fn count_error(step: &'static str) {
     debug_assert!(STEPS.contains(&step), "`{step}` is missing from `STEPS`");
     #[cfg(feature = "metrics")]

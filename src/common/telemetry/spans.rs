@@ -8,7 +8,7 @@ use tracing::{Span, info_span};
 
 pub(crate) use self::context::{current_trace, link};
 
-/// Events of one type, or of several if none is given, on their way into the store.
+/// The span for publishing `count` events. `event_type` is `None` if they have different types.
 pub(crate) fn send(event_type: Option<&str>, count: usize) -> Span {
     info_span!(
         "send",
@@ -62,7 +62,7 @@ fn batch_size(count: usize) -> Option<i64> {
     i64::try_from(count).ok().filter(|count| *count > 1)
 }
 
-/// Marks a span as failed. The error's text may quote the payload, so only its code goes.
+/// Marks a span as failed. Only the error's code is recorded, since its text may quote the payload.
 pub(crate) fn fail(span: &Span, code: &str) {
     span.record("otel.status_code", "error").record("error.type", code);
 }
