@@ -1,4 +1,4 @@
-//! Questions about a deployment as a whole, for the command.
+//! Checks on a whole MongoDB deployment, for the command-line tool.
 
 use std::collections::BTreeSet;
 
@@ -10,13 +10,13 @@ use super::{CollectionSchema, Schema, Topology, hello, kill_sessions, validator}
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::{Error, Result};
 
-/// What the crate does with its collections once they exist.
+/// The privilege actions that the crate needs on its collections once they exist.
 const ACTIONS: [&str; 6] = ["changeStream", "find", "insert", "listIndexes", "remove", "update"];
 
 pub(crate) struct Server {
     pub topology: Topology,
     pub version: String,
-    /// Of a replica set.
+    /// The number of data-bearing members, if the server is a replica set.
     pub members: usize,
     pub arbiters: usize,
 }

@@ -48,7 +48,8 @@ pub(crate) const UNAUTHORIZED: i32 = 13;
 /// How long the server may work on one read.
 pub(crate) const READ_TIME: Duration = Duration::from_secs(10);
 
-/// The named database, read and written on the primary by majority, whatever the client says.
+/// The named database with primary reads and majority read and write concerns, whatever the
+/// client's defaults are.
 pub(crate) fn majority(client: &Client, name: &str) -> Database {
     let options = DatabaseOptions::builder()
         .selection_criteria(Some(ReadPreference::Primary.into()))
@@ -132,7 +133,8 @@ pub(crate) async fn collect<D: DeserializeOwned, T: From<D>>(
     collect_salvaging(cursor, session, |_| None).await
 }
 
-/// The same, where `salvage` makes what it can of a document that does not decode.
+/// Like [`collect`], but a document that does not decode is passed to `salvage`, which recovers
+/// what it can.
 pub(crate) async fn collect_salvaging<D: DeserializeOwned, T: From<D>>(
     mut cursor: SessionCursor<D>,
     session: &mut ClientSession,
@@ -150,19 +152,20 @@ pub(crate) async fn collect_salvaging<D: DeserializeOwned, T: From<D>>(
     Ok(items)
 }
 
-/// A shard cannot skip from one value in an index to the next, so a query reads a few documents and
-/// asks again from where it got to. This is how many, if it hopes to find so many values among them.
+/// How many documents to read in one query in order to find `values` distinct index values. A
+/// sharded query cannot skip from one index value to the next, so the caller reads a batch, and
+/// queries again from where that batch ended.
 pub(crate) fn probe_size(values: usize) -> usize {
     values.saturating_mul(4).max(32)
 }
 
-/// The first so many documents in the order of an index.
+/// Options that read the first `limit` documents in the given order, with a hint for `index`.
 pub(crate) fn first(limit: usize, index: Document, order: Document) -> FindOptions {
     let options = FindOptions::builder().hint(Hint::Keys(index)).sort(order).max_time(READ_TIME);
     options.limit(int(limit)).batch_size(one_batch(limit)).build()
 }
 
-/// The same, with only some of their fields.
+/// Like [`first`], with a projection.
 pub(crate) fn first_with(
     limit: usize,
     index: Document,

@@ -1,4 +1,5 @@
-//! Finds the outboxes that belong with a bus in its database. A bus needs that even if it is built without mail.
+//! Finds the outboxes in a bus's database that belong to that bus. A bus needs this even if it is
+//! built without the `mail` feature.
 
 use std::collections::BTreeSet;
 
@@ -33,8 +34,9 @@ pub(crate) fn location(db: &Database, prefix: &str) -> String {
     format!("mongodb:{}/{prefix}", db.name())
 }
 
-/// The outboxes and audit trails that a bus covers. It leaves out one that shares its prefix with another bus, whose
-/// keys may mean other people, unless its own handlers have used that too.
+/// The outboxes and audit trails that belong to the bus with the prefix `bus`. One that has the
+/// prefix of another bus is left out, since the same key may mean another person there, unless this
+/// bus's handlers have used that outbox too.
 pub(crate) async fn beside_bus(db: &Database, bus: &str) -> Result<MailPrefixes> {
     let names = db.list_collection_names().authorized_collections(true).await?;
     let notes = db.collection::<Document>(&format!("{bus}subscriptions"));

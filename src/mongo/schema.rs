@@ -28,7 +28,8 @@ pub struct CollectionSchema {
     pub indexes: Vec<IndexModel>,
     /// The field to shard it on, hashed. A collection without one stays small.
     pub shard_key: Option<&'static str>,
-    /// What refuses a malformed document, at the level `moderate`. The collection works without it.
+    /// The validator that rejects malformed documents, at the validation level `moderate`. The
+    /// collection also works without it.
     pub validator: Option<Document>,
 }
 
@@ -42,9 +43,10 @@ pub(crate) fn index(name: &str, keys: Document, only: Option<Document>) -> Index
 pub(crate) struct Schema {
     pub db: Database,
     pub collections: Vec<CollectionSchema>,
-    /// Whether what is missing is created, or else reported.
+    /// Whether to create missing collections and indexes. Otherwise they are reported as errors.
     pub create: bool,
-    /// If it has a version. An earlier one is migrated where what is missing is created.
+    /// The stored format, if the store is versioned. An older format is migrated if `create` is
+    /// set, and is an error otherwise.
     pub format: Option<Format>,
 }
 
@@ -81,7 +83,7 @@ impl Schema {
         for CollectionSchema { name, shard_key, .. } in self.collections.clone() {
             let (db, Some(field)) = (self.db.clone(), shard_key) else { continue };
             detached(SETUP_WAIT, async move {
-                // Only an empty collection gets this index by itself.
+                // `shardCollection` creates the shard key's index only if the collection is empty.
                 let key = doc! { field: "hashed" };
                 let index = IndexModel::builder().keys(key.clone()).build();
                 db.collection::<Document>(&name).create_index(index).await?;
@@ -94,8 +96,9 @@ impl Schema {
         Ok(())
     }
 
-    /// Passes on the result of a query that names its index. If that index is gone, as after a
-    /// collection was dropped, it is first made again or reported.
+    /// Passes on the result of a query that has an index hint. If the query failed because the
+    /// index is missing, as after a dropped collection, the schema is first recreated or reported
+    /// as broken.
     pub async fn check_index<T>(&self, result: mongodb::error::Result<T>) -> Result<T> {
         if result.as_ref().is_err_and(|error| code_of(error) == Some(BAD_VALUE)) {
             self.ensure().await?;
@@ -137,7 +140,8 @@ impl Schema {
     }
 }
 
-/// At the level `moderate`, a malformed document that has got in can still be marked as such.
+/// The validation level is `moderate`, so that a worker can still update a malformed document that
+/// is already stored, to mark it as malformed.
 fn options_of(wanted: &CollectionSchema) -> CreateCollectionOptions {
     let level = wanted.validator.as_ref().map(|_| ValidationLevel::Moderate);
     CreateCollectionOptions::builder()
@@ -175,7 +179,8 @@ pub(crate) fn has_same_keys(a: &IndexModel, b: &IndexModel) -> bool {
     directions(&a.keys).eq(directions(&b.keys))
 }
 
-/// An index's fields, whichever type of number a shell wrote their directions in.
+/// An index's fields, each with whether it ascends. A shell may have stored the directions as any
+/// numeric type.
 fn directions(keys: &Document) -> impl Iterator<Item = (&String, Option<bool>)> {
     keys.iter().map(|(field, direction)| {
         let ascending = match direction {

@@ -1,14 +1,16 @@
 //! Transactions on the driver's sessions.
 //!
-//! Handlers are lent the driver's own session, which lets them commit, abort and start again. Each
-//! of these is made to fail where it would harm, by an option that the driver or the server refuses:
+//! Handlers get the driver's own session, so they could commit, abort or start a new transaction.
+//! Wherever that would do harm, it is made to fail, by an option that the driver or the server
+//! rejects:
 //!
-//! - **Starting again.** The session's default options cannot be used. The crate's own transactions
-//!   override them, and one that a handler starts does not start, or does not commit.
-//! - **Committing a guarded transaction.** Its write concern is one that the server refuses to read.
-//!   The crate asks twice, since drivers must repeat a commit with the write concern `majority`.
+//! - **Starting a new transaction.** The session's default options are invalid. The crate's own
+//!   transactions override them, but one that a handler starts fails to start, or to commit.
+//! - **Committing a guarded transaction.** Its write concern is one that the server cannot parse.
+//!   The crate itself commits twice: the first try fails, and drivers must send a repeated commit
+//!   with the write concern `majority`.
 //!
-//! `contract::misuse` stages both.
+//! `contract::misuse` tests both.
 
 use std::collections::BTreeSet;
 use std::pin::pin;
@@ -31,21 +33,22 @@ use crate::{Error, Result};
 
 const FAILED_TO_PARSE: i32 = 9;
 const NO_SUCH_TRANSACTION: i32 = 251;
-/// For the oplog, and for the cache.
+/// The error codes for a transaction that is too large for the oplog, or for the cache.
 const TOO_LARGE: [i32; 2] = [257, 388];
-/// What versions of the server answer to a time limit that is out of range.
+/// The error codes with which different server versions reject a time limit that is out of range.
 const BAD_TIME_LIMIT: [i32; 2] = [2, 51024];
 /// The commit ran out of its time, or its write concern is unknown or cannot be met. The
 /// transactions specification forbids asking again, which would replace the write concern.
 const UNCONFIRMED: [i32; 3] = [50, 79, 100];
 
-/// A replica set has at most 50 members.
+/// A write concern that the server rejects, since a replica set has at most 50 members.
 const TOO_MANY_MEMBERS: u32 = 99;
 const NO_TIME_LIMIT: Duration = Duration::ZERO;
 const TOO_LONG: Duration = Duration::from_millis(1 << 31);
 
-/// The driver has no accessor for this, but refuses to start a second transaction. Neither call here
-/// reaches the server. It refuses on a standalone server too, so rule that out first.
+/// Whether the session is in a transaction. The driver has no accessor for that, but it refuses to
+/// start a second transaction. Neither call here reaches the server. The driver also refuses on a
+/// standalone server, so the caller must rule that out first.
 pub(crate) async fn in_transaction(session: &mut ClientSession) -> bool {
     match session.start_transaction().write_concern(WriteConcern::majority()).await {
         Ok(()) => {
@@ -57,7 +60,8 @@ pub(crate) async fn in_transaction(session: &mut ClientSession) -> bool {
 }
 
 pub(crate) struct MongoTransactor {
-    /// Any collection that the user may read. It also names the client.
+    /// Any collection that the user may read, for the probe in `is_alive`. It also provides the
+    /// client.
     collection: Collection<Document>,
     options: TransactionOptions,
     is_guarded: bool,
@@ -75,14 +79,14 @@ impl MongoTransactor {
         Self { collection: collection.clone(), options, is_guarded: false }
     }
 
-    /// The same, for transactions that only the crate can commit.
+    /// Like [`new`](Self::new), for transactions that only the crate can commit.
     pub fn guarded(collection: &Collection<Document>) -> Self {
         let mut transactor = Self { is_guarded: true, ..Self::new(collection) };
         transactor.options.write_concern = Some(WriteConcern::nodes(TOO_MANY_MEMBERS));
         transactor
     }
 
-    /// With a user's options, and the usual ones where those are silent.
+    /// With a user's options. Those that are unset keep the values of [`new`](Self::new).
     pub fn with_options(
         collection: &Collection<Document>,
         given: TransactionOptions,
@@ -100,10 +104,12 @@ impl MongoTransactor {
         Ok(transactor)
     }
 
-    /// The first try at a guarded commit, which the server refuses unread.
+    /// Sends the first commit of a guarded transaction. The server rejects its write concern
+    /// without executing it, and the driver then sends the next commit with `majority`.
     async fn lift_guard(&self, session: &mut ClientSession) -> Result<Lifted, CommitError> {
         let mut commit = pin!(session.commit_transaction().into_future());
-        // Ours has had a write. One that needs no request is an empty one in its place.
+        // The crate's transaction has made a write, so its commit needs a round trip. A commit that
+        // succeeds at once belongs to an empty transaction that a handler started in its place.
         let answer = match futures::poll!(&mut commit) {
             Poll::Ready(Ok(())) => return Err(CommitError::Refused(Error::NoTransaction)),
             Poll::Ready(answer) => answer,
@@ -119,7 +125,7 @@ impl MongoTransactor {
 
 enum Lifted {
     Open,
-    /// The request was a repeat already, and so had the real write concern.
+    /// The commit was itself a retry, so it had the real write concern and took effect.
     Committed,
 }
 
@@ -133,8 +139,8 @@ fn commit_error(error: mongodb::error::Error) -> CommitError {
     if has_code(&BAD_TIME_LIMIT) {
         return CommitError::Refused(Error::NoTransaction);
     }
-    // The driver hides a first try whose answer was lost. So only a refusal that any try would
-    // have met shows that nothing was committed.
+    // The driver silently retries a commit whose reply was lost. So an error proves that nothing
+    // was committed only if the first try would have failed with it too.
     let is_refusal = is_transient || has_code(&TOO_LARGE);
     if error.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT) || !is_refusal {
         CommitError::Unknown(error.into())
@@ -161,7 +167,8 @@ impl Transactor<ClientSession> for MongoTransactor {
         let mut session =
             client.start_session().default_transaction_options(self.options.clone()).await?;
         session.start_transaction().await?;
-        // The driver refuses an empty command unsent, and takes the transaction as begun all the same.
+        // The driver rejects an empty command without sending it, but still treats the transaction
+        // as started. The server then rejects every later operation, since it never saw the start.
         let _ = client.database("admin").run_command(doc! {}).session(&mut session).await;
         Ok(session)
     }
@@ -207,7 +214,7 @@ impl Transactor<ClientSession> for MongoTransactor {
     }
 
     async fn abort(&self, session: &mut ClientSession) {
-        // The driver's own abort has the write concern that the server refuses.
+        // The driver's own abort would carry the guard's write concern, which the server rejects.
         if self.is_guarded && in_transaction(session).await {
             let admin = self.collection.client().database("admin");
             let _ = admin.run_command(doc! { "abortTransaction": 1 }).session(&mut *session).await;
@@ -218,8 +225,9 @@ impl Transactor<ClientSession> for MongoTransactor {
 
     async fn reset(&self, session: &mut ClientSession) {
         // The driver sends no abort while the first operation is in flight. Killing the session
-        // ends what has reached the server, and a newer transaction shuts out what has not.
-        // Should these fail too, the server ends the transaction after a minute.
+        // ends any operation that has reached the server, and starting a newer transaction makes
+        // the server reject one that arrives later. Should both fail, the server ends the
+        // transaction after a minute.
         let _ = self.kill(self.id(session).as_slice()).await;
         self.abort(session).await;
         if self.begin(session).await.is_ok() {
@@ -233,8 +241,8 @@ impl Transactor<ClientSession> for MongoTransactor {
     }
 }
 
-/// Ends these sessions' transactions, and says whether the server offers that. Where it does not,
-/// it ends them by itself within a minute and a half.
+/// Ends these sessions' transactions, and returns whether the server allows that. If it does not,
+/// the server ends the transactions by itself within a minute and a half.
 pub(crate) async fn kill_sessions(client: &Client, sessions: &[Uuid]) -> Result<bool> {
     // An empty list would kill every session of this user.
     if sessions.is_empty() {

@@ -37,8 +37,9 @@ pub(super) async fn update(
     Ok(())
 }
 
-/// A validator is known by the title of its JSON schema, so the current one stays if a user adds rules to it.
-/// For a user who may not list collections, none is outdated.
+/// Whether the collection lacks the current validator. A validator is identified by the title of
+/// its JSON schema, so it still counts as current if a user adds rules to it. Returns `false` if
+/// the user may not list collections.
 pub(super) async fn is_outdated(db: &Database, wanted: &CollectionSchema) -> Result<bool> {
     let schema = wanted.validator.as_ref().and_then(|it| it.get_document("$jsonSchema").ok());
     let Some(title) = schema.and_then(|it| it.get_str("title").ok()) else { return Ok(false) };

@@ -82,8 +82,8 @@ pub(crate) fn decode<T: DeserializeOwned>(document: Document) -> Result<T, Strin
         .map_err(crate::common::failure::clip)
 }
 
-/// Decodes what it can of a mangled document, and says which fields it could not. `stand_ins` has a
-/// value for each field that `T` cannot do without.
+/// Decodes the readable fields of a corrupt document, and returns a message that names the other
+/// fields. `stand_ins` has a placeholder for each field that `T` requires.
 pub(crate) fn decode_readable<T: DeserializeOwned>(
     document: Document,
     stand_ins: &Document,

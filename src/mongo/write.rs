@@ -9,7 +9,8 @@ use crate::common::failure;
 use crate::common::session::Conn;
 use crate::{Error, Result};
 
-/// A write blocks on any document in an open transaction, so the server must give up on it.
+/// The server-side time limit of a write outside a transaction. Without a limit, the write would
+/// block for as long as an open transaction has locked one of its documents.
 pub(crate) const WRITE_TIME: Duration = Duration::from_secs(3);
 
 /// One update of a command.
@@ -42,8 +43,8 @@ pub(crate) async fn update(
     Ok(number(&run(conn, (&db, collection), statements).await?, "n").try_into().unwrap_or(0))
 }
 
-/// Inserts those documents whose `_id` is free, and returns their positions. Unlike an insert, this
-/// does not abort a transaction over one that is taken.
+/// Inserts the documents whose `_id` does not exist yet, and returns their positions. It uses
+/// upserts, because an insert would abort the transaction on a duplicate `_id`.
 ///
 /// It takes the store's own handle, so that the driver refuses a session of another client. That
 /// client may lead to another cluster, where nobody would look for the documents.
@@ -73,7 +74,7 @@ async fn run(
     }
     let mut command = doc! { "update": collection, "updates": updates };
     if !conn.in_transaction {
-        // So that a statement which is refused stops no other.
+        // Unordered, so that a statement which fails does not stop the others.
         command.insert("ordered", false);
         command.insert("maxTimeMS", WRITE_TIME.as_millis() as i32);
         command.insert("writeConcern", doc! { "w": "majority" });
@@ -90,7 +91,7 @@ async fn run(
     Ok(reply)
 }
 
-/// An error's text, up to where it would quote the values of a duplicate key. It gets logged.
+/// An error's message, cut off before the values of a duplicate key, since the message is logged.
 fn message(error: &Document) -> String {
     let text = error.get_str("errmsg").unwrap_or_default();
     failure::clip(text.split(" dup key:").next().unwrap_or_default())

@@ -1,7 +1,9 @@
-//! Gives the documents of format 2 their lineage, as far as their causes remain.
+//! Computes the lineage of the documents of format 2, as far as the events that caused them still
+//! exist.
 //!
-//! A document whose cause has been purged is an *orphan*, and so is whatever descends from one. Nothing tells whose
-//! those are, so they are counted, and an erasure fails until an operator has acknowledged them.
+//! A document whose cause has been purged is an *orphan*, and so is whatever descends from an
+//! orphan. There is no way to tell whose data orphans hold, so they are counted, and an erasure
+//! fails until an operator has acknowledged them.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -17,7 +19,8 @@ use crate::mongo::outboxes::{self, ERASURE_NOTES};
 use crate::mongo::{Statement, causal_session, update};
 
 const PAGE: usize = 500;
-/// The label of an orphan. It stays, so that a migration which begins again counts the same.
+/// The label of an orphan. It is stored permanently, so that a restarted migration arrives at the
+/// same count.
 const ORPHAN: &str = "?";
 
 /// What the migration reads of an event.
@@ -60,7 +63,8 @@ pub(super) async fn fill_in_bus(format: &Format) -> Result<()> {
         orphans += inherit(format, &entries, doc! { "failure": { "$exists": true } }, fields, None)
             .await?;
     }
-    // If nothing was ever purged, a cause that is missing is something of the application's, such as a request.
+    // If nothing was ever purged, a causation id that matches no event is the application's own id,
+    // such as a request's. The documents are then not reported as orphans.
     let notes = format.collection(BUS);
     if orphans > 0 && notes.find_one(doc! { "_id": "purge" }).await?.is_some() {
         let count = doc! { "$max": { "orphans": i64::try_from(orphans).unwrap_or(i64::MAX) } };
@@ -95,7 +99,8 @@ async fn fill_in_events(format: &Format, ids: BTreeSet<String>) -> Result<()> {
     }
     let mut statements = Vec::new();
     for id in Vec::from_iter(links.keys().cloned()) {
-        // The line of those that are not filled in, from this one back. Taking each cause out ends a circle.
+        // Follow the causes from this event back, and collect the events that have no lineage yet.
+        // Removing each cause as it is followed keeps a cycle from looping forever.
         let (mut line, mut next) = (Vec::new(), id);
         while let Some(Some(link @ Link { lineage: None, .. })) = links.get_mut(&next)
             && let Some(cause) = link.cause.take()
@@ -123,8 +128,8 @@ async fn fill_in_events(format: &Format, ids: BTreeSet<String>) -> Result<()> {
     write(format, &format.collection("events"), statements).await
 }
 
-/// Gives documents the lineage of the event that they name as their cause, and counts the orphans among them. Those
-/// that are no orphans also get the label of the `bus`.
+/// Gives each matching document the lineage of the event that it names as its cause, and returns
+/// the number of orphans. A document whose cause still exists also gets the `bus` label.
 async fn inherit(
     format: &Format,
     collection: &Collection<Document>,

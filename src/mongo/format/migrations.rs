@@ -1,8 +1,9 @@
 //! The steps from each format to the next.
 //!
-//! Each must be safe to repeat, to cut off, and to run from two processes at once, even after the
-//! other has finished and gone to work. None may change an event's contents. New collections and
-//! indexes need no step, since set-up creates whatever is missing.
+//! Each step must be safe to repeat, to interrupt, and to run in two processes at once, even if the
+//! other process has already finished migrating and started its workers. No step may change an
+//! event's contents. New collections and indexes need no step, since set-up creates whatever is
+//! missing.
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -12,7 +13,7 @@ use super::{BUS, Format, OUTBOX, Stamps, lineage};
 use crate::Result;
 use crate::mongo::code_of;
 
-/// It is given the stores that need it.
+/// One step. Its second argument holds the stamps of the stores that are outdated.
 type Migration = for<'f> fn(&'f Format, &'f Stamps) -> BoxFuture<'f, Result<()>>;
 
 /// The first leads from format 1 to format 2, and so on.
@@ -44,7 +45,8 @@ async fn to_format_2(format: &Format, outdated: &Stamps) -> Result<()> {
     Ok(())
 }
 
-/// Format 3 adds lineages. It has other indexes in the place of these, which would only slow writes down.
+/// Format 3 adds lineages. It also replaces some indexes, and the old ones are dropped because they
+/// would only slow writes down.
 async fn to_format_3(format: &Format, outdated: &Stamps) -> Result<()> {
     if outdated.contains_key(OUTBOX) {
         lineage::fill_in_outbox(format).await?;

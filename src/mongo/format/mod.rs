@@ -1,7 +1,8 @@
 //! The version of the stored format. `docs/storage.md` describes it.
 //!
-//! All that lies under one prefix has one version. The bus and the outbox each keep a *stamp* with
-//! that number, since either may be there without the other, and a migration raises both.
+//! All collections with one prefix share one version. The bus and the outbox each keep a *stamp*, a
+//! document with that number, since either may exist without the other. A migration raises both
+//! stamps.
 
 mod lineage;
 mod migrations;
@@ -62,8 +63,8 @@ impl Format {
 
     /// Brings the store up to this release's format.
     ///
-    /// A migration's stamps are raised only after its writes, and never lowered. So one that is cut
-    /// off begins again, and two processes may run the same one at once.
+    /// The stamps are raised only after a step's writes, and are never lowered. So an interrupted
+    /// step starts over, and two processes may run the same step at once.
     pub(super) async fn migrate(&self) -> Result<()> {
         let outdated = self.outdated_stamps().await?;
         let Some(&found) = outdated.values().min() else { return Ok(()) };
@@ -97,7 +98,7 @@ impl Format {
         }
         let stamp = doc! { "$setOnInsert": { "version": VERSION } };
         match self.collection(self.home).update_one(stamp_id(), stamp).upsert(true).await {
-            // Somebody who may only look.
+            // A read-only user cannot write the stamp, and may still connect.
             Err(error) if code_of(&error) == Some(UNAUTHORIZED) => Ok(()),
             stamped => Ok(stamped.map(drop)?),
         }

@@ -15,10 +15,11 @@ use crate::common::clock::Timestamp;
 use crate::mongo::{READ_TIME, clock, is_not_offered, majority};
 use crate::{Result, limits};
 
-/// A change stream is out of sight between two of its requests, so it is looked for twice.
+/// A change stream is invisible to `$currentOp` between two of its requests, so the check runs a
+/// second time after this pause.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
-/// What is still running, in words, unless nothing is.
+/// Describes the workers that are still running, or returns `None` if there are none.
 pub(super) async fn describe(format: &Format, outdated: &Stamps) -> Result<Option<String>> {
     let now = clock(None, &format.db).synced().await?;
     let mut found = Vec::new();
@@ -37,12 +38,13 @@ pub(super) async fn describe(format: &Format, outdated: &Stamps) -> Result<Optio
     Ok((!found.is_empty()).then(|| found.join(" and ")))
 }
 
-/// No lease is longer than a day, so a later end is from a test's clock and not from a live worker.
+/// A filter for an expiry time that has not passed. No lease is longer than a day, so a later
+/// expiry comes from a test's clock and not from a live worker.
 fn live(now: Timestamp) -> Document {
     doc! { "$exists": true, "$gt": now, "$lte": now + limits::WAIT }
 }
 
-/// The subscribers of the workers that have a heartbeat, unless none has.
+/// The subscribers of the workers that have a live heartbeat. `None` if there is no such worker.
 async fn served_subscribers(format: &Format, now: Timestamp) -> Result<Option<BTreeSet<String>>> {
     let workers = format.collection("workers");
     let alive = workers.find(doc! { "until": live(now) }).limit(100).max_time(READ_TIME).await?;
@@ -75,8 +77,8 @@ async fn has_watching_mail_worker(format: &Format) -> Result<bool> {
     Ok(false)
 }
 
-/// The requests that cursors on the mail collection have under way: everybody's if this user may
-/// see them, or else the user's own, or else none.
+/// The `getMore` operations that are running on the mail collection. It returns those of all users
+/// if this user may see them, or else the user's own, or else none.
 async fn cursor_requests(format: &Format) -> Result<Vec<Document>> {
     let admin = majority(format.db.client(), "admin");
     let namespace = format.collection("mail").namespace().to_string();

@@ -8,19 +8,20 @@ use crate::common::clock::Stopwatch;
 use crate::common::task::{detached, lock};
 use crate::{Error, Result};
 
-/// How long a process goes by its last look at the stamp.
+/// How long a process caches the result of reading the format stamp.
 const MAX_AGE: Duration = Duration::from_secs(2);
-/// How long a caller waits for a new look. It may be holding the connection that the look needs.
+/// How long a caller waits for the stamp to be read again. The wait is short, because the caller
+/// may be holding the connection that the read needs.
 const WAIT: Duration = Duration::from_millis(250);
 
-/// Clones share what they have seen.
+/// A cached check of the stored format. Clones share the cache.
 #[derive(Clone, Default)]
 pub(crate) struct FormatWatch(Arc<Mutex<Seen>>);
 
 #[derive(Default)]
 struct Seen {
     looked: Option<Stopwatch>,
-    /// What was wrong with the format at the last look that got an answer.
+    /// What was wrong with the format at the last check that reached the database.
     problem: Option<String>,
 }
 
