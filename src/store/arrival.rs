@@ -1,4 +1,5 @@
-//! The form of a document in the intake: what the server lets in, and how it becomes an event.
+//! The format of a document in the intake: what the validator accepts, and how the document becomes
+//! an event.
 
 use mongodb::bson::spec::BinarySubtype;
 use mongodb::bson::{self, Bson, Document, doc};
@@ -13,15 +14,16 @@ use crate::store::{
 };
 use crate::{Headers, limits};
 
-/// The field that holds the reason why a document was set aside. It is `true` in one that has no room for that.
+/// The field that holds the reason why a document was set aside. It is just `true` if the document
+/// is too large to take the reason's text.
 pub(super) const SET_ASIDE: &str = "setAside";
-/// Marks a document that holds back its key while it is set aside. This and the next begin with an underscore,
-/// so that the validator of format 2 lets them be written.
+/// Marks a document that holds back its key while it is set aside. `HOLDS` and `PARKED` begin with
+/// an underscore, so that the validator of format 2 accepts them.
 pub(super) const HOLDS: &str = "_holds";
 /// Marks a document that waits behind one that is set aside.
 pub(super) const PARKED: &str = "_parked";
 
-/// Mongoose adds the last two if it is asked for timestamps.
+/// The known fields. Mongoose adds `createdAt` and `updatedAt` if its `timestamps` option is on.
 const FIELDS: [&str; 11] = [
     "type",
     "payload",
@@ -36,13 +38,15 @@ const FIELDS: [&str; 11] = [
     "updatedAt",
 ];
 const DOCUMENT_BYTES: usize = limits::PAYLOAD_BYTES + 2 * limits::HEADER_BYTES;
-/// What an insert asks the server to replace with its own time. An upsert stores it as it is.
+/// The empty timestamp, which the server replaces with its own time on an insert. An upsert stores
+/// it unchanged.
 const UNSTAMPED: bson::Timestamp = bson::Timestamp { time: 0, increment: 0 };
 /// Every whole number up to this is exact as a double, which is how JavaScript writes it.
 const EXACT_DOUBLES: f64 = 9_007_199_254_740_992.0;
 
-/// A misspelt `key` would lose the order in silence, so no unknown field gets in. Those that begin with an
-/// underscore belong to mappers such as Mongoose. Set-up replaces a validator that has another title.
+/// The intake's validator. It rejects unknown fields, because a misspelt `key` would silently lose
+/// the ordering. Fields that begin with an underscore are allowed, for mappers such as Mongoose.
+/// Set-up replaces a validator that has another title.
 pub(super) fn validator() -> Document {
     let id = doc! {
         "bsonType": ["string", "int", "long", "double", "objectId", "binData", "null"],
@@ -77,12 +81,14 @@ pub(super) fn validator() -> Document {
         },
     };
     let fits = doc! { "$expr": { "$lte": [{ "$bsonSize": "$$ROOT" }, int(DOCUMENT_BYTES)] } };
-    // A worker's marks must find room in the largest document too.
+    // A document with a worker's marks is exempt from the size limit, so that even the largest
+    // document can be marked.
     let is_marked = [SET_ASIDE, HOLDS, PARKED].map(|mark| doc! { mark: { "$exists": true } });
     doc! { "$jsonSchema": schema, "$or": Vec::from_iter([fits].into_iter().chain(is_marked)) }
 }
 
-/// Reads a document of so many `bytes`. It applies every rule of the validator, which may be missing or outdated.
+/// Parses a document whose size is `bytes`. It checks every rule of the validator again, since the
+/// validator may be missing or outdated.
 pub(super) fn read(id: DocumentId, document: Document, bytes: usize) -> Arrival {
     Arrival {
         route: route_of(document.get("key"), &id),
@@ -119,7 +125,7 @@ pub(super) fn read_set_aside(id: DocumentId, envelope: &Document) -> StoredSetAs
     }
 }
 
-/// A document whose key is missing or malformed stands alone.
+/// A document whose key is missing or malformed is routed by its id, like an event without a key.
 pub(super) fn route_of(key: Option<&Bson>, id: &DocumentId) -> Route {
     Route::of(key_of(key).as_deref(), id.as_str())
 }
@@ -128,7 +134,8 @@ pub(super) fn key_of(stored: Option<&Bson>) -> Option<String> {
     name_of(stored, "key").ok()?.filter(|key| (1..=limits::ID_BYTES).contains(&key.len()))
 }
 
-/// The moment that a timer's date or a document's stamp stands for. Anything else is before all of those.
+/// Converts a timer's date or an intake document's `ts`. A value of any other type gives the zero
+/// moment, which sorts first.
 pub(super) fn moment_of(stored: Option<&Bson>) -> Moment {
     match stored {
         Some(Bson::DateTime(time)) => Timestamp(time.timestamp_millis()).into(),
@@ -179,7 +186,8 @@ fn event_of(mut document: Document, bytes: usize) -> Result<ArrivedEvent, String
     })
 }
 
-/// Whatever can be read of a document, malformed or not, and whether that is all that it would publish.
+/// Reads as much as possible of a document, even a malformed one. The flag says whether the result
+/// holds everything that the document would publish.
 pub(super) fn read_contents(mut document: Document) -> (EventTemplate, bool) {
     let payload = document.remove("payload");
     let headers = headers_of(document.remove("headers").unwrap_or_default());
@@ -238,7 +246,8 @@ fn name_of(stored: Option<&Bson>, field: &str) -> Result<Option<String>, String>
     name.map(Some).ok_or_else(problem)
 }
 
-/// The stored values that are read as this name.
+/// Every BSON value that `name_of` reads as this name: the string, and any equivalent integer,
+/// `ObjectId` or UUID.
 pub(super) fn forms_of(name: &str) -> Vec<Bson> {
     let others = [
         name.parse().ok().map(Bson::Int64),
@@ -264,7 +273,7 @@ fn headers_of(headers: Bson) -> Result<Headers, &'static str> {
     }
 }
 
-/// As JSON that any language reads.
+/// Converts BSON to plain JSON, without Extended JSON, so that any language can read it.
 fn plain(value: Bson) -> Result<Value, String> {
     Ok(match value {
         Bson::Document(fields) => {

@@ -19,7 +19,8 @@ pub(crate) struct Change {
 }
 
 impl Change {
-    /// Gathers single changes into as few as there are different ones.
+    /// Merges single changes that have the same guard and effect into one change with several
+    /// targets.
     pub fn group(singles: impl IntoIterator<Item = (Target, Guard, Effect)>) -> Vec<Self> {
         let mut changes = Vec::<Self>::new();
         for (target, guard, effect) in singles {
@@ -35,7 +36,7 @@ impl Change {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Guard {
-    /// Pending and due, and suspect or not as it was when it was read.
+    /// Pending and due, and its suspect flag still has the value that the claim read.
     Due {
         suspect: bool,
     },
@@ -48,7 +49,7 @@ pub(crate) enum Guard {
     /// Running under this token, and expired.
     ExpiredHolder(Uuid),
     In(DeliveryState),
-    /// Pending, by a replay's hand.
+    /// Pending, and marked as replayed.
     PendingReplay,
     /// A dead letter that awaits its hook, whose next call is due at exactly this time.
     HookDueAt(Timestamp),
@@ -80,32 +81,36 @@ pub(crate) enum Effect {
     Recover {
         crash: Option<Failure>,
     },
-    /// Suspect, after the expiry of the lease before it. If that was a suspect's, it has a crash.
+    /// Marks a follower as a suspect, after the lease of its head expired. `again` means that the
+    /// head was already a suspect, and raises the follower's crash count to at least one.
     Suspect {
         again: bool,
     },
-    /// Pending, with fresh attempts. It is due now, unless it keeps a delay that has not ended.
+    /// Pending, with its attempts reset. It is due now, unless `keeps_delay` preserves its due
+    /// time.
     Requeue {
         keyed: bool,
         keeps_delay: bool,
     },
     /// Due now. It keeps its attempts.
     RunNow,
-    /// The same as a requeue, for a completed row.
+    /// Like a requeue, but for a completed row, which it marks as replayed.
     Rerun {
         keyed: bool,
         replayed: Replayed,
     },
-    /// Filed under its type's name, or under another pattern.
+    /// Changes the name that claims find the row by: to `pattern`, or to `event_type` if there is
+    /// no pattern.
     Refile {
         event_type: String,
         pattern: Option<String>,
     },
     Park,
     Unpark,
-    /// Into its tenant's lane.
+    /// Moves the row into its tenant's lane.
     Sort,
-    /// The same failures with other texts. The answer is that of a row which is put off.
+    /// Overwrites the stored failures, in order to change their texts. `answer` replaces the
+    /// failure in the row's put-off mark.
     ReplaceFailures {
         failures: Vec<Failure>,
         answer: Option<Failure>,
@@ -188,7 +193,7 @@ impl FinalState {
     }
 }
 
-/// An ending whose key has been noted. Only [`FreedKeys::finish`] makes one.
+/// A final state whose key has been recorded for unparking. Only [`FreedKeys::finish`] creates one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Finish(FinalState);
 
@@ -198,10 +203,11 @@ impl Finish {
     }
 }
 
-/// The keys that a write may leave with a parked head, which no claim would ever see.
+/// The keys whose head a write finishes. The next delivery of such a key may be parked, and no
+/// claim would ever see it unless it is unparked.
 ///
-/// No write can finish a delivery without one. After the write, hand it to `Lanes::unpark`. If it is
-/// dropped instead, as on any path of failure, it asks for a sweep.
+/// No write can finish a delivery without a `FreedKeys`. After the write, pass it to
+/// `Lanes::unpark`. If it is dropped instead, as on any error path, it requests a sweep.
 #[derive(Default)]
 #[must_use = "the next deliveries of these keys may be parked; pass this to `Lanes::unpark`"]
 pub(crate) struct FreedKeys {
@@ -225,7 +231,8 @@ impl FreedKeys {
         }
     }
 
-    /// For a key whose next delivery the same write leases, and so takes out of any lane.
+    /// Forgets a key whose next delivery is leased by the same write. Leasing takes that delivery
+    /// out of any lane, so it needs no unparking.
     pub fn remove(&mut self, route: &Route) {
         self.routes.remove(route);
     }
@@ -234,7 +241,7 @@ impl FreedKeys {
         self.routes.iter().collect()
     }
 
-    /// Says that none of the keys has a parked head.
+    /// Declares that none of the keys has a parked head, so that no sweep is requested.
     pub fn all_clear(mut self) {
         self.routes.clear();
     }

@@ -6,15 +6,17 @@ use uuid::Uuid;
 
 use crate::limits;
 
-/// An `_id` of any type, as text that leads back to it. The usual types look as they do in a shell.
+/// An `_id` of any BSON type, as text that can be parsed back into the value. The common types look
+/// as they do in the MongoDB shell.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct DocumentId(String);
 
 impl DocumentId {
-    /// Room for the longest `_id` that is written out.
+    /// The longest text that represents an `_id` directly.
     pub const MAX_BYTES: usize = 2 * limits::ID_BYTES;
 
-    /// An `_id` that is too long has no such text, and goes by its [hash](Self::of_hash).
+    /// Returns `None` if the text would be too long. Such an `_id` is identified by its
+    /// [hash](Self::of_hash).
     pub fn of(id: &Bson) -> Option<Self> {
         let text = match id {
             Bson::String(text) => return Some(Self::of_text(text)).filter(Self::is_short),
@@ -42,7 +44,7 @@ impl DocumentId {
         Self(format!("hash:{hash}"))
     }
 
-    /// Takes back what [`as_str`](Self::as_str) has given.
+    /// The inverse of [`as_str`](Self::as_str).
     pub fn as_written(text: &str) -> Self {
         Self(text.into())
     }

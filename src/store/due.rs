@@ -33,7 +33,8 @@ impl Origin {
     }
 }
 
-/// When an item comes due. A document of the intake has the second of its insert, and its place in that second.
+/// When an item comes due. For a document of the intake, this is its BSON timestamp: the second of
+/// its insert, and a counter within that second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Moment {
     pub at: Timestamp,
@@ -56,7 +57,8 @@ pub(crate) struct DueItem {
     pub bytes: usize,
     pub moment: Moment,
     pub is_parked: bool,
-    /// Its tenant or its key as stored, whichever the query is sorted by. It is absent if it cannot be read.
+    /// The position to continue a query after: the item's stored tenant or key, whichever the query
+    /// is sorted by. `None` if that value cannot be read.
     pub cursor: Option<Bson>,
 }
 
@@ -65,7 +67,8 @@ pub(crate) struct DueItem {
 pub(crate) enum DueOrder {
     /// Those that are not parked, oldest first.
     Oldest { from: Option<Moment> },
-    /// The same for each tenant, beginning after a [cursor](DueItem::cursor).
+    /// Those that are not parked, by tenant and then oldest first, beginning after a
+    /// [cursor](DueItem::cursor).
     ByTenant { after: Option<Bson> },
     /// Those that are parked, by key, beginning after a cursor.
     Parked { after: Option<Bson> },
@@ -74,13 +77,15 @@ pub(crate) enum DueOrder {
 pub(crate) struct DueQuery<'a> {
     pub origin: Origin,
     pub order: DueOrder,
-    /// It does not apply to the intake, whose documents are due at once.
+    /// Only items that are due by this time are read. It is ignored for the intake, whose documents
+    /// are due at once.
     pub due_by: Timestamp,
     pub except: &'a [&'a Route],
     pub limit: usize,
 }
 
-/// Tells other workers which keys one is firing, and which transactions to end if it dies. No promise rests on it.
+/// Tells other workers which keys a worker is firing, and which sessions to kill if that worker
+/// dies. It is only an optimization: no guarantee depends on it.
 #[derive(Clone, Debug)]
 pub(crate) struct FiringLease {
     pub token: Uuid,
@@ -92,17 +97,18 @@ pub(crate) struct FiringLease {
     pub locked: Vec<Route>,
 }
 
-/// Who is firing.
+/// The firing leases of all workers.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FiringLeases {
     pub all: Vec<FiringLease>,
-    /// When the latest was taken.
+    /// When the most recent lease was taken.
     pub taken_at: Timestamp,
     /// The latest gaps, oldest first.
     pub gaps: Vec<Gap>,
 }
 
-/// A long time between two leases. If anything was due then, no worker was there to fire it.
+/// A long period in which no worker took a firing lease. If anything was due in it, no worker was
+/// running to fire it.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub(crate) struct Gap {
     pub from: Timestamp,
@@ -119,7 +125,7 @@ pub(crate) struct LeaseRequest<'a> {
     /// The tokens of the same worker's earlier leases.
     pub replaces: &'a [Uuid],
     pub now: Timestamp,
-    /// If no lease has been taken after this time, there has been a gap.
+    /// If the most recent lease was taken at or before this time, a gap is recorded.
     pub gap_before: Timestamp,
 }
 
@@ -127,7 +133,8 @@ pub(crate) struct LeaseRequest<'a> {
 pub(crate) trait DueQueries<S>: Send + Sync + 'static {
     async fn due(&self, conn: &mut Conn<'_, S>, query: &DueQuery<'_>) -> Result<Vec<DueItem>>;
 
-    /// Moves those of the items that are still due out of the way of all others, and counts them.
+    /// Parks those of the items that are still due, which hides them from the reads for due items.
+    /// Returns how many were parked.
     async fn park(
         &self,
         conn: &mut Conn<'_, S>,
@@ -136,8 +143,8 @@ pub(crate) trait DueQueries<S>: Send + Sync + 'static {
         now: Timestamp,
     ) -> Result<usize>;
 
-    /// Stores a lease, without the routes that a lease in force has for the same origin. In the same step it reads
-    /// all leases, with this one and those that have run out.
+    /// Stores a lease, minus the routes that a live lease on the same origin already has. In the
+    /// same atomic step it reads all leases, including the new one and the expired ones.
     async fn take_firing_lease(&self, request: &LeaseRequest<'_>) -> Result<FiringLeases>;
 
     async fn end_firing_leases(&self, tokens: &[Uuid]) -> Result<()>;

@@ -8,7 +8,7 @@ use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::{CancellationToken, Headers, Result};
 
-/// A document of the intake that waits.
+/// A document of the intake that waits to be adopted.
 pub(crate) struct Arrival {
     pub id: DocumentId,
     /// Its key, or else its id.
@@ -16,7 +16,7 @@ pub(crate) struct Arrival {
     pub bytes: usize,
     /// Whether it is broken BSON. Its key may then be unknown.
     pub is_unreadable: bool,
-    /// Or else what is wrong with it.
+    /// The event, or else what is wrong with the document.
     pub event: Result<ArrivedEvent, String>,
 }
 
@@ -33,10 +33,10 @@ pub(crate) struct ArrivedEvent {
 
 pub(crate) struct ArrivalQuery<'a> {
     pub routes: &'a [&'a Route],
-    /// The latest document to read.
+    /// Documents that were inserted after this moment are not read.
     pub until: Moment,
     pub limit: usize,
-    /// Reading stops once it has so many.
+    /// Reading stops once this many bytes have been read.
     pub bytes: usize,
 }
 
@@ -53,7 +53,7 @@ pub(crate) struct StoredSetAside {
     pub holds_key: bool,
 }
 
-/// Which of the documents that have been set aside.
+/// Selects documents that have been set aside.
 pub(crate) enum SetAsideQuery {
     All,
     Key(String),
@@ -72,25 +72,29 @@ pub(crate) struct IntakeCounts {
 
 #[async_trait]
 pub(crate) trait IntakeQueries<S>: Send + Sync + 'static {
-    /// The first waiting documents of these routes, parked or not. Those of a key come in the order of their
-    /// insertion, however they spell it. Only a transaction sees them with no gaps.
+    /// The first waiting documents of these routes, parked or not. The documents of a key come in
+    /// the order of their insertion, whichever BSON type each uses for the key. Only a read in a
+    /// transaction is sure to skip none.
     async fn arrivals(
         &self,
         conn: &mut Conn<'_, S>,
         query: &ArrivalQuery<'_>,
     ) -> Result<Vec<Arrival>>;
 
-    /// For each spelling of these keys that has any document, the time of the first that waits, if one does.
+    /// For each of these keys that has any document, the time of its first waiting document, or
+    /// `None` if all are set aside. A key may appear more than once, as when it is stored in
+    /// several BSON types.
     async fn first_arrivals(
         &self,
         conn: &mut Conn<'_, S>,
         keys: &[&str],
     ) -> Result<Vec<(String, Option<Timestamp>)>>;
 
-    /// Counts those that there were.
+    /// Returns how many documents were deleted.
     async fn delete_arrivals(&self, conn: &mut Conn<'_, S>, ids: &[&DocumentId]) -> Result<usize>;
 
-    /// Marks each with its reason, so that it waits no longer and holds back its key. Counts those that there were.
+    /// Marks each document with its reason, so that it stops waiting and holds back its key.
+    /// Returns how many of the documents exist.
     async fn set_aside(
         &self,
         conn: &mut Conn<'_, S>,
@@ -109,13 +113,13 @@ pub(crate) trait IntakeQueries<S>: Send + Sync + 'static {
         limit: usize,
     ) -> Result<Vec<StoredSetAside>>;
 
-    /// Makes them wait again, and counts them.
+    /// Puts the selected documents back among the waiting ones, and returns their number.
     async fn retry_set_aside(&self, conn: &mut Conn<'_, S>, which: &SetAsideQuery) -> Result<u64>;
 
-    /// Counts those that there were.
+    /// Returns how many documents were deleted.
     async fn delete_set_aside(&self, conn: &mut Conn<'_, S>, which: &SetAsideQuery) -> Result<u64>;
 
-    /// Of all documents, or of those with this key. Each count stops at `limit`.
+    /// Counts all documents, or only those with `key`. Each count stops at `limit`.
     async fn count_intake(
         &self,
         conn: &mut Conn<'_, S>,
@@ -128,7 +132,8 @@ pub(crate) trait IntakeQueries<S>: Send + Sync + 'static {
 }
 
 impl SetAsideQuery {
-    /// The `_id` that a text names if it is written as lists show it, and then those that it could name otherwise.
+    /// Two ways to read an id that an operator typed, to be tried in order. The first takes the
+    /// text as lists print it. The second takes it as a bare string, number, `ObjectId` or UUID.
     pub fn readings_of_id(text: &str) -> [Self; 2] {
         let others = super::arrival::forms_of(text).into_iter();
         [

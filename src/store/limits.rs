@@ -12,16 +12,17 @@ use crate::{Rate, Result};
 /// In place of a tenant's name, this stands for the subscriber as a whole.
 pub(crate) const WHOLE: &str = "";
 
-/// Where one tenant of a subscriber stands, or the [whole](WHOLE) of it.
+/// The rate-limit and pause state of one tenant of a subscriber, or of the [whole](WHOLE)
+/// subscriber.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LimitRecord {
     pub tenant: String,
-    /// The latest start that a worker has booked, to the microsecond.
+    /// The latest rate-limit time slot that a worker has reserved, to the microsecond.
     pub last_start: Option<SystemTime>,
-    /// The token of that booking.
+    /// The token of the write that reserved `last_start`.
     pub booked_by: Option<Uuid>,
     pub pause: Option<TenantPause>,
-    /// It replaces the subscriber's rate for each tenant.
+    /// A rate for this tenant, which overrides the subscriber's default rate per tenant.
     pub rate: Option<Rate>,
 }
 
@@ -37,7 +38,7 @@ pub(crate) struct TenantPause {
     pub until: Timestamp,
 }
 
-/// Moves a record's last start, if that is still the one that was `seen`.
+/// A compare-and-set that moves a record's `last_start`, if it still has the value `seen`.
 pub(crate) struct StartBooking<'a> {
     pub tenant: &'a str,
     pub seen: Option<SystemTime>,
@@ -63,7 +64,7 @@ pub(crate) trait LimitQueries<S>: Send + Sync + 'static {
         tenants: &[&str],
     ) -> Result<Vec<LimitRecord>>;
 
-    /// The records that have a pause at this time, or a rate, by tenant.
+    /// The records that are paused at `now` or have their own rate, in the order of their tenants.
     async fn special_limits(
         &self,
         conn: &mut Conn<'_, S>,
@@ -72,7 +73,8 @@ pub(crate) trait LimitQueries<S>: Send + Sync + 'static {
         limit: usize,
     ) -> Result<Vec<LimitRecord>>;
 
-    /// Says whether every booking took effect. Otherwise the token tells which did.
+    /// Returns whether every booking took effect. If not, the records whose `booked_by` is `token`
+    /// are those that were booked.
     async fn book_starts(
         &self,
         conn: &mut Conn<'_, S>,

@@ -1,8 +1,8 @@
 //! Where events and deliveries are kept: every query about them, and no policy.
 //!
-//! A store offers a few reads, and one guarded write, [`Change`]. The protocols that keep the
-//! promises are written once, in `bus`, on top of these. So the memory store runs the very code
-//! that MongoDB does.
+//! A store offers a few reads, and one guarded write, [`Change`]. The protocols that provide the
+//! guarantees are written once, in `bus`, on top of these. So the memory store and the MongoDB
+//! store run under exactly the same protocol code.
 
 mod arrival;
 mod change;
@@ -81,7 +81,8 @@ pub trait EventStore: Send + 'static {
 
 /// Where there may be new work.
 pub(crate) enum News<'a> {
-    /// A stream has opened, and may have missed anything. A prompt one tells of a change within milliseconds.
+    /// A change stream has opened, and any earlier change may have been missed. A stream that
+    /// `is_prompt` reports a change within milliseconds.
     Opened {
         is_prompt: bool,
     },
@@ -107,8 +108,8 @@ pub struct Backend<S> {
     pub(crate) business: Arc<dyn Transactor<S>>,
     /// For everything that the crate does by itself.
     pub(crate) own: Arc<dyn Transactor<S>>,
-    /// For a handler's transaction that must not commit before the crate has added to it, or
-    /// that other handlers share. Only the crate can commit it.
+    /// For a handler's transaction that the handler must not commit, because the crate still has
+    /// writes to add or because other handlers share it. Only the crate can commit it.
     pub(crate) guarded: Arc<dyn Transactor<S>>,
     /// For lease renewals, which may have connections of their own.
     pub(crate) renewals: Arc<dyn Transactor<S>>,
@@ -134,7 +135,8 @@ pub(crate) enum Home {
 }
 
 impl Home {
-    /// The bus's name among others. An outbox with the same prefix in its database has the same location.
+    /// A name that distinguishes this bus from others. An outbox with the same database and prefix
+    /// has the same location.
     #[cfg(feature = "mail")]
     pub fn location(&self) -> String {
         match self {
@@ -184,8 +186,9 @@ impl<
 /// The events themselves.
 #[async_trait]
 pub(crate) trait EventQueries<S>: Send + Sync + 'static {
-    /// Takes the next `count` numbers of each key, and returns the last of them. Transactions that
-    /// do so for one key conflict, which makes sequence order commit order.
+    /// Reserves the next `count` sequence numbers of each key, and returns each key's counter,
+    /// which holds the last of them. Transactions that advance the same key conflict, which makes
+    /// sequence order equal commit order.
     async fn advance_keys(
         &self,
         conn: &mut Conn<'_, S>,
@@ -206,10 +209,11 @@ pub(crate) trait EventQueries<S>: Send + Sync + 'static {
     /// Those of the events that exist, in any order.
     async fn events(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
 
-    /// The same for a handler. They may come without their subscribers, of which each can have hundreds.
+    /// Like [`events`](Self::events), for a handler. The lists of subscribers may be left out,
+    /// since each can have hundreds of entries.
     async fn contents(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
 
-    /// The same, and they may also come without their payloads and headers.
+    /// Like [`contents`](Self::contents), but the payloads and headers may be left out too.
     async fn envelopes_of(&self, conn: &mut Conn<'_, S>, ids: &[&str]) -> Result<Vec<StoredEvent>>;
 
     async fn mark_cancelled(&self, conn: &mut Conn<'_, S>, id: &str, now: Timestamp) -> Result<()>;
@@ -217,8 +221,8 @@ pub(crate) trait EventQueries<S>: Send + Sync + 'static {
     /// Stores the payload, the headers and any mark of erasure of each event in place of its former ones.
     async fn store_contents(&self, conn: &mut Conn<'_, S>, events: &[StoredEvent]) -> Result<()>;
 
-    /// Events that have been quiet since `cutoff` or longer, in the order of that time and their
-    /// id, without their payloads.
+    /// Events whose `quiet_since` is at or before `cutoff`, ordered by that time and their id,
+    /// without their payloads.
     async fn quiet_events(
         &self,
         conn: &mut Conn<'_, S>,
@@ -236,11 +240,13 @@ pub(crate) trait EventQueries<S>: Send + Sync + 'static {
     async fn delete(&self, conn: &mut Conn<'_, S>, events: &[&str], rows: &[Target]) -> Result<()>;
 }
 
-/// One row for each event and subscriber. Only `list` and `full_rows` need bring a row's failures.
+/// Queries about deliveries, of which there is one row for each event and subscriber. Only `list`
+/// and `full_rows` are sure to return a row's failures.
 #[async_trait]
 pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
-    /// Applies each change to those of its targets that pass its guard, and counts them. Outside a
-    /// transaction, each row changes by itself and durably, even if an error follows.
+    /// Applies each change to those of its targets that pass its guard, and returns how many
+    /// passed. Outside a transaction, each row is changed independently and durably, so some rows
+    /// may have changed even if the call fails.
     async fn apply(
         &self,
         conn: &mut Conn<'_, S>,
@@ -269,7 +275,7 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
     ) -> Result<Vec<Row>>;
 
     /// For the key of each of `heads`, its first unfinished rows in order: at most `span`, and at
-    /// least one. It may give none at all if some key has a row before the supposed head.
+    /// least one. The whole result may be empty if some key has a row before its supposed head.
     async fn prefixes(
         &self,
         conn: &mut Conn<'_, S>,
@@ -296,7 +302,8 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         limit: usize,
     ) -> Result<RoutePage>;
 
-    /// The subscriber of each of the first rows that any of these have of a kind.
+    /// Finds up to `limit` rows of the `sought` kind among these subscribers, and returns the
+    /// subscriber of each row.
     async fn owners(
         &self,
         conn: &mut Conn<'_, S>,
@@ -313,8 +320,9 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         routes: &[&Route],
     ) -> Result<Vec<Row>>;
 
-    /// Leased rows whose time has run out, in the order of their routes. A group commit counts on
-    /// that order: it names its session in the first lease of those that end together.
+    /// Leased rows whose lease has expired, in the order of their routes. A group commit relies on
+    /// that order: among leases that expire at the same time, it stores its session id only in the
+    /// first.
     async fn expired(
         &self,
         conn: &mut Conn<'_, S>,
@@ -342,8 +350,8 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         limit: u64,
     ) -> Result<u64>;
 
-    /// At least one entry for each type that has pending rows. Of very many parked rows, it may
-    /// look at only some.
+    /// The earliest due times, with at least one entry for each type that has pending rows. If very
+    /// many rows are parked, only a sample of them may be read.
     async fn soonest(&self, conn: &mut Conn<'_, S>, subscriber: &str) -> Result<Vec<Soonest>>;
 
     /// Calls `wake` with each piece of news, until its stream of changes ends or `stop` is cancelled.
@@ -376,7 +384,8 @@ pub(crate) trait HistoryQueries<S>: Send + Sync + 'static {
         mark: &ReplayMark,
     ) -> Result<()>;
 
-    /// Whether anybody's transaction has been open so long, unless the store may not look.
+    /// Whether any client has a transaction that has been open for at least `age`. `None` if the
+    /// database user may not check that.
     async fn has_transaction_older_than(&self, age: Duration) -> Result<Option<bool>>;
 
     /// The time of the latest event that has been purged.
@@ -405,7 +414,7 @@ pub(crate) trait HistoryQueries<S>: Send + Sync + 'static {
         limit: usize,
     ) -> Result<Vec<KeyCounter>>;
 
-    /// Those of these keys that have one.
+    /// The counters of those of these keys that have one.
     async fn counters_of(&self, conn: &mut Conn<'_, S>, keys: &[&str]) -> Result<Vec<KeyCounter>>;
 
     /// Events with a key, by key and sequence, from the given pair on. They may come without their
@@ -420,7 +429,8 @@ pub(crate) trait HistoryQueries<S>: Send + Sync + 'static {
     /// Stores each event's sequence in it and in its deliveries.
     async fn renumber(&self, conn: &mut Conn<'_, S>, events: &[StoredEvent]) -> Result<()>;
 
-    /// Deletes those that have no event and have not moved since they were read, and counts them.
+    /// Deletes the counters whose key has no event and that have not changed since they were read.
+    /// Returns how many were deleted.
     async fn delete_unused(&self, conn: &mut Conn<'_, S>, counters: &[KeyCounter]) -> Result<u64>;
 }
 
@@ -433,8 +443,8 @@ pub(crate) trait RegistryQueries: Send + Sync + 'static {
     /// The subscriptions, with every change that was made before the call.
     async fn subscriptions(&self) -> Result<Vec<Subscription>>;
 
-    /// The same by a plain read, which may be stale after a failover. It serves for looking, also by
-    /// a user who may not write, or while no majority can be written to.
+    /// The subscriptions by a plain read, which may be stale after a failover. Use it for
+    /// inspection. It also works for a read-only user, and while majority writes are unavailable.
     async fn peek(&self) -> Result<Vec<Subscription>>;
 
     /// Adds subscribers and their event types, and sets their hold policy and declared rates. It
@@ -456,12 +466,14 @@ pub(crate) trait RegistryQueries: Send + Sync + 'static {
 
     async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>>;
 
-    /// If the store is sealed, it asks every process that connects for the key that seals now, and for no earlier one.
+    /// If the store is sealed, seals its key check again with the current key. From then on, a
+    /// process needs that key to connect, and no earlier one.
     async fn renew_key_check(&self) -> Result<()>;
 
     async fn retention(&self) -> Result<RetentionPolicy>;
 
-    /// Stores a setting under each of its owners. It replaces theirs, or else everybody's.
+    /// Stores a setting under each of `owners`, in place of their earlier settings. With
+    /// `replaces_all`, the settings of all other owners are removed too.
     async fn set_retention(
         &self,
         owners: &[String],

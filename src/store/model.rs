@@ -77,7 +77,7 @@ impl Route {
         self.0.strip_prefix("k:")
     }
 
-    /// The id that it goes by, if it has no key.
+    /// The id of the event or document, if the route has no key.
     pub fn id(&self) -> Option<&str> {
         self.0.strip_prefix("e:")
     }
@@ -109,11 +109,11 @@ impl Target {
     }
 }
 
-/// A delivery that may have come due. If it has a key, so may the head of that.
+/// A delivery that may have come due. If it has a key, the head of that key may have come due too.
 #[derive(Clone, Debug)]
 pub(crate) struct Hint {
     pub target: Target,
-    /// The head is no later than this.
+    /// An upper bound on the sequence of the key's head.
     pub sequence: i64,
     /// The delivery itself, if it is fresh. A claim then need not read it.
     pub fresh: Option<Box<Row>>,
@@ -130,7 +130,7 @@ impl Hint {
         Self { fresh: row.is_fresh.then(|| row.into()), ..hint }
     }
 
-    /// For a delivery that has finished.
+    /// For a delivery that has finished, so that the next one of its key may be due.
     pub fn after(target: Target) -> Self {
         Self { target, sequence: i64::MAX, fresh: None }
     }
@@ -153,7 +153,8 @@ pub(crate) struct StoredEvent {
     pub delayed_until: Option<Timestamp>,
     /// The name of the timer that became this event.
     pub timer: Option<String>,
-    /// Whether it is a schedule's tick. Nobody can withdraw one, although it has a planned time.
+    /// Whether it is a schedule's tick. A tick cannot be cancelled, although it has a
+    /// `delayed_until`.
     pub is_tick: bool,
     pub cancelled: bool,
     pub erased: Option<ErasedPart>,
@@ -167,10 +168,11 @@ pub(crate) struct StoredEvent {
     pub subscribers: Vec<String>,
     /// JSON text.
     pub payload: String,
-    /// Its payload and headers, as long as nobody has [opened](super::Sealer::open_event) them.
+    /// The encrypted payload and headers, until they are [opened](super::Sealer::open_event).
     pub sealed: Option<Vec<u8>>,
     pub lineage: Lineage,
-    /// What is wrong with its document, if some of these values only stand in for the stored ones.
+    /// What is wrong with the stored document, if it is corrupt. Some of the other fields are then
+    /// placeholders.
     pub unreadable: Option<String>,
 }
 
@@ -179,7 +181,7 @@ pub(crate) struct StoredEvent {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum ErasedPart {
     Fields,
-    /// Its payload and its headers. No handler gets it any more.
+    /// Its payload and its headers. The event is not delivered to any handler after that.
     Whole,
 }
 
@@ -252,11 +254,12 @@ pub(crate) struct Row {
     pub event_id: String,
     pub subscriber: String,
     pub event_type: String,
-    /// The subscriber's pattern, if it does not have the type by name.
+    /// The pattern through which the subscriber gets the event, if it does not subscribe to the
+    /// type by name.
     pub pattern: Option<String>,
     pub tenant: Option<String>,
     pub sequence: i64,
-    /// The size of its event, so that a claim is bounded before it reads one.
+    /// The size of its event, so that a claim can limit its bytes before it loads any event.
     pub bytes: usize,
     pub created_at: Timestamp,
     /// Published with a delay or by a timer, and so open to cancelling.
@@ -265,20 +268,22 @@ pub(crate) struct Row {
     /// So nothing stands before it, and nothing behind it can have started.
     pub is_fresh: bool,
     pub state: DeliveryState,
-    /// It counts only while the row is pending.
+    /// Meaningful only while the row is pending.
     pub lane: DeliveryLane,
     pub due_at: Timestamp,
     pub attempts: u32,
     pub crashes: u32,
     /// An expired lease covered it, and it has not been through its handler since.
     pub suspect: bool,
-    /// In force while it is running. It stays after its holder has settled, as the proof of that.
+    /// The lease is in force only while the row is running. It is kept after its holder has
+    /// settled, as proof of who settled the row.
     pub lease: Option<LeaseMark>,
     pub failures: Vec<Failure>,
     pub put_off: Option<Box<PutOff>>,
     pub finished_at: Option<Timestamp>,
     pub replayed: Option<Replayed>,
-    /// What is wrong with its document, if some of these values only stand in for the stored ones.
+    /// What is wrong with the stored document, if it is corrupt. Some of the other fields are then
+    /// placeholders.
     pub unreadable: Option<String>,
 }
 
@@ -289,9 +294,10 @@ pub(crate) enum DeliveryLane {
     /// Among all of its subscriber's, in the order in which they come due.
     #[default]
     Ready,
-    /// Among its tenant's. Only a row that is due goes there, so a tenant with nothing to do costs nothing.
+    /// Among its tenant's deliveries. Only a row that is due is put there, so a tenant with nothing
+    /// due adds no cost to a scan.
     Tenant,
-    /// Nowhere, until it is the head of its key.
+    /// No claim finds it until it becomes the head of its key and is unparked.
     Parked,
 }
 
@@ -312,17 +318,17 @@ impl Row {
         &self.target.route
     }
 
-    /// The name or the pattern that claims, pauses and removals know it by.
+    /// The type name or pattern under which claims, pauses and removals look the row up.
     pub fn subscribed_as(&self) -> &str {
         self.pattern.as_deref().unwrap_or(&self.event_type)
     }
 
-    /// Rows without a tenant take their turns under the empty name.
+    /// The tenant for fair scheduling. Rows without a tenant are grouped under the empty name.
     pub fn tenant_name(&self) -> &str {
         self.tenant.as_deref().unwrap_or_default()
     }
 
-    /// Whether a claim takes it without a look at any other row.
+    /// Whether a claim can lease it without reading any other row of its key.
     pub fn stands_alone(&self) -> bool {
         self.is_fresh || !self.route().is_keyed()
     }
@@ -345,7 +351,8 @@ impl Row {
         self.put_off.as_ref().map_or(self.due_at, |it| it.since)
     }
 
-    /// Since when it counts as lag. What a handler has put off at no charge stays due meanwhile.
+    /// The time from which its lag is measured. A delivery that was put off without spending an
+    /// attempt, by a deferral or an outage, keeps lagging from its first due time.
     pub fn lags_since(&self) -> Timestamp {
         let uncharged = [PutOffCause::Deferred, PutOffCause::Outage];
         uncharged.into_iter().find_map(|it| self.put_off_for(it)).map_or(self.due_at, |it| it.since)
@@ -403,12 +410,13 @@ pub(crate) struct LeaseMark {
     pub session: Option<Uuid>,
 }
 
-/// The last event of a key.
+/// The sequence and the time of a key's latest event.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub(crate) struct KeyCounter {
     #[serde(rename = "_id")]
     pub key: String,
     pub sequence: i64,
-    /// It never goes back, so the events of a key from some time on are all its latest.
+    /// It never decreases, so a key's events are in the same order by time as by sequence. The
+    /// events from any given time on are therefore a suffix of the key's sequence.
     pub at: Timestamp,
 }

@@ -34,9 +34,9 @@ impl Owner {
 #[derive(Clone)]
 pub(crate) struct WaitingItem {
     pub id: DocumentId,
-    /// What can be read of it. The key is empty if there is none.
+    /// As much of the item's event as can be read. The key is empty if there is none.
     pub event: EventTemplate,
-    /// Whether that is all of it.
+    /// Whether `event` holds all of the item's data.
     pub is_whole: bool,
     /// Whether it is a schedule that a worker's code has declared.
     pub is_declared: bool,
@@ -46,7 +46,8 @@ pub(crate) struct WaitingItem {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct ErasureNotes {
-    /// The locations of the outboxes that its handlers have used, but for its own.
+    /// The locations of the outboxes that its handlers have used, except the outbox with the bus's
+    /// own database and prefix.
     pub outboxes: Vec<String>,
     /// How many documents the migration to format 3 has found with a cause that was purged.
     pub orphans: u64,
@@ -88,7 +89,7 @@ pub(crate) trait PersonalDataQueries<S>: Send + Sync + 'static {
         ids: &[DocumentId],
     ) -> Result<()>;
 
-    /// Stores it, or else notes that it is in use `now`.
+    /// Stores a shared lineage if it is new, and records that it is in use at `now`.
     async fn share_lineage(&self, shared: &SharedLineage, now: Timestamp) -> Result<()>;
 
     /// The label of each shared lineage that has any of these labels, and whether it is mixed.
@@ -102,9 +103,10 @@ pub(crate) trait PersonalDataQueries<S>: Send + Sync + 'static {
     #[cfg(feature = "mail")]
     async fn shared_among(&self, conn: &mut Conn<'_, S>, labels: &[String]) -> Result<Vec<String>>;
 
-    /// Looks at up to `limit` shared lineages that were last known to be in use by `cutoff`, and counts them. It
-    /// deletes those that nothing in this database refers to, and notes that the others are in use `now`. Only the
-    /// snapshot of a transaction makes that safe, since a reference can move from a timer to an event.
+    /// Examines up to `limit` shared lineages whose last known use is at or before `cutoff`, and
+    /// returns how many it examined. It deletes those that nothing in this database refers to, and
+    /// records that the others are in use at `now`. It must run in a transaction: a reference can
+    /// move from a timer to an event, and only a snapshot is sure to see it in one of the two.
     async fn purge_shared(
         &self,
         conn: &mut Conn<'_, S>,

@@ -44,7 +44,7 @@ impl PutOff {
 pub(crate) struct PutOffQuery<'a> {
     pub subscriber: &'a str,
     pub cause: PutOffCause,
-    /// Those that have waited longer are left out.
+    /// Deliveries that have been waiting since before this time are left out.
     pub since: Timestamp,
     /// If present, only those that are due by this time and filed under these types.
     pub due: Option<(Timestamp, &'a [String])>,

@@ -12,7 +12,8 @@ use crate::common::pattern;
 /// For up to this many keys, `prefixes` gives every row that its span allows.
 pub(crate) const EXACT_PREFIXES: usize = 16;
 
-/// So many of the largest events fill a batch.
+/// How many events to read at once with their payloads. This many events of the maximum size fill a
+/// 16 MiB batch.
 pub(crate) const PAYLOADS_AT_ONCE: usize = 64;
 
 pub(crate) struct Scan<'a> {
@@ -172,7 +173,7 @@ pub(crate) struct EventQuery {
     pub tenant: Option<String>,
     /// At most [`PAYLOADS_AT_ONCE`] causation ids.
     pub causes: Option<Vec<String>>,
-    /// As many labels, of which an event's lineage has any.
+    /// At most [`PAYLOADS_AT_ONCE`] labels. An event matches if its lineage has any of them.
     pub labels: Option<Vec<String>>,
     pub correlation: Option<String>,
     pub since: Timestamp,

@@ -17,23 +17,25 @@ pub(crate) struct Subscription {
     pub types: Vec<String>,
     /// Types that an operator removed. What is still published for them is cancelled.
     pub removed_types: Vec<String>,
-    /// An operator removed the whole subscriber. The entry stays, for the sake of stragglers.
+    /// An operator removed the whole subscriber. The entry is kept, so that deliveries which are
+    /// still published for it can be recognised and cleaned up.
     pub removed: bool,
     pub hold_key_when_dead: bool,
     pub registered_at: Timestamp,
     /// When it last had a worker, to within a few minutes.
     pub served_at: Option<Timestamp>,
     pub pauses: Vec<Pause>,
-    /// It stays here after it has ended.
+    /// The latest pause that a handler asked for. It stays stored after it has ended.
     pub handler_pause: Option<HandlerPause>,
     pub gate: Option<ReplayGate>,
     /// How often it has been rerun.
     pub generation: u32,
-    /// Whether its rows go into their tenants' lanes. It stays so, since nothing takes them out again.
+    /// Whether its due rows go into their tenants' lanes. It is never turned off again, since
+    /// nothing would move the rows back out of those lanes.
     pub by_tenant: bool,
-    /// What its code declares.
+    /// The rate limits that the subscriber's code declares.
     pub rates: Rates,
-    /// What an operator has set instead.
+    /// The rate limits that an operator has set, which override those of the code.
     pub operator_rates: Rates,
     /// How often an operator has changed a tenant's pause or rate.
     pub tenant_changes: u64,
@@ -52,8 +54,8 @@ impl Subscription {
         self.removed || self.removed_types.iter().any(|name| name == event_type)
     }
 
-    /// Whether workers may start events of this type. A subscription that has been lost may have been
-    /// paused, so nothing starts until it is back.
+    /// Whether workers may start events of this type. A subscription that is missing from the store
+    /// has an empty id. It may have been paused, so nothing starts until it is restored.
     pub fn is_open_for(&self, event_type: &str) -> bool {
         !self.id.is_empty()
             && self.gate.is_none()
@@ -69,7 +71,9 @@ impl Subscription {
         Rates { all: pick(|it| it.all), each_tenant: pick(|it| it.each_tenant) }
     }
 
-    /// What a process that handles these can start. Its patterns also cover what other code has registered.
+    /// The type names and patterns whose deliveries may be started by a process with handlers for
+    /// `handled`. That includes the names that other code has registered and that a pattern in
+    /// `handled` covers.
     pub fn open_among(&self, handled: &[String]) -> Vec<String> {
         let covered = self
             .types
@@ -78,7 +82,8 @@ impl Subscription {
         handled.iter().chain(covered).filter(|name| self.is_open_for(name)).cloned().collect()
     }
 
-    /// Whether a process that handles these can claim what is filed under `name`.
+    /// Whether a process with handlers for `handled` can claim the deliveries that are stored under
+    /// the type name or pattern `name`.
     pub fn is_handled_by(&self, handled: &[String], name: &str) -> bool {
         let lists = |names: &[String]| names.iter().any(|it| it == name);
         lists(handled) || lists(&self.types) && pattern::any_covers(handled, name)
@@ -89,7 +94,8 @@ impl Subscription {
         pattern::any_covers(&self.types, event_type)
     }
 
-    /// The pattern that it gets a type by, unless it has that by name or not at all.
+    /// The narrowest pattern through which the subscriber gets this type. `None` if it subscribes
+    /// to the type by name, or not at all.
     pub fn pattern_for(&self, event_type: &str) -> Option<String> {
         let narrowest = pattern::narrowest(self.types.iter().map(String::as_str), event_type);
         narrowest.filter(|it| pattern::is_pattern(it)).map(Into::into)
@@ -118,7 +124,7 @@ pub(crate) struct HandlerPause {
     pub at: Timestamp,
     /// It is `NEVER` for a pause that only an operator ends.
     pub until: Timestamp,
-    /// It quotes nothing of an event, since no erasure looks here.
+    /// It must contain no event data, since erasures do not cover this field.
     pub reason: String,
 }
 
@@ -137,7 +143,8 @@ pub(crate) struct ReplayPlan {
     pub since: Timestamp,
     pub rerun: bool,
     pub effects: bool,
-    /// It makes up for a lost subscription. Workers carry it out, and its deliveries are ordinary ones.
+    /// Whether the replay delivers the events that were missed while the subscription was lost.
+    /// Workers run such a replay by themselves, and its deliveries are not marked as replayed.
     #[serde(default, rename = "catchUp")]
     pub is_catch_up: bool,
 }
@@ -162,9 +169,9 @@ pub(crate) struct ReplayMark {
 /// An operator's change to a subscription.
 #[derive(Clone)]
 pub(crate) enum Amendment {
-    /// Unless the same is paused already.
+    /// Adds a pause, unless there is one for the same type, or likewise for the whole subscriber.
     Pause(Pause),
-    /// Unless a handler's pause that lasts longer is stored.
+    /// Stores a handler's pause, unless one that lasts longer is already stored.
     PauseForHandler(HandlerPause),
     /// Ends the pause of one type, or those of the whole subscriber.
     Resume(Option<String>),
@@ -172,14 +179,15 @@ pub(crate) enum Amendment {
     RemoveType(String),
     /// Removes the subscriber, which has these types.
     Remove(Vec<String>),
-    /// Unless a replay is under way. A rerun begins a new generation.
+    /// Closes the gate with this plan, unless a replay is under way. A rerun begins a new
+    /// generation.
     BeginReplay(Timestamp, ReplayPlan),
     /// Opens the gate, if it is this plan's.
     EndReplay(String),
     /// Opens the gate, unless a replay has begun.
     SkipReplay,
     ServeByTenant,
-    /// Tells workers to forget what they know of the tenants' pauses and rates.
+    /// Makes workers drop their cached pauses and rates of tenants.
     NoteTenantChange,
     SetRate(Option<Rate>),
     SetTenantRate(Option<Rate>),
@@ -195,7 +203,8 @@ pub(crate) struct WorkerHeartbeat {
     /// Whether its process has a recorder of metrics.
     #[serde(default, rename = "hasMetrics")]
     pub has_metrics: bool,
-    /// Names its process's change stream, while that tells it promptly of new deliveries.
+    /// Identifies the change stream of the worker's process. It is set only while that stream
+    /// reports new deliveries promptly.
     #[serde(default)]
     pub stream: Option<String>,
     pub subscribers: Vec<Served>,
@@ -223,10 +232,10 @@ pub(crate) struct Outage {
 /// The retentions that programs and operators have set.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct RetentionPolicy {
-    /// Whether the default may stand in while there is no setting. That is so only for a store that
-    /// has had a policy since it was empty.
+    /// Whether the default retention applies while there is no setting. That is true only if the
+    /// policy was created while the store had no events.
     pub default_applies: bool,
-    /// By their owners.
+    /// The settings, by the owner that stored each.
     pub settings: BTreeMap<String, RetentionSetting>,
 }
 
@@ -235,7 +244,8 @@ pub(crate) struct RetentionSetting {
     pub periods: Periods,
     /// The program's name.
     pub set_by: String,
-    /// When a worker last declared it, if it lapses without that.
+    /// When a worker last declared the setting, which lapses unless it is declared again. `None`
+    /// for a setting that never lapses.
     pub declared_at: Option<Timestamp>,
 }
 
@@ -243,8 +253,9 @@ pub(crate) struct RetentionSetting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Periods {
     pub finished: Duration,
-    /// Without one, dead letters stay.
+    /// How long dead letters are kept. With `None`, they are kept forever.
     pub dead: Option<Duration>,
-    /// How long the counter of a key without events stays after its last one. Without this it stays for good.
+    /// How long the counter of a key with no retained events is kept after the key's last event.
+    /// With `None`, it is kept forever.
     pub idle_keys: Option<Duration>,
 }

@@ -1,7 +1,8 @@
-//! Seals payloads, headers and failure texts, and opens them.
+//! Seals (encrypts) and opens (decrypts) payloads, headers and failure texts.
 //!
-//! The MongoDB store seals whatever it writes, so no caller can forget that. It gives back what it has stored, and
-//! only a caller that needs the contents opens them. So most of an operator's work takes no key.
+//! The MongoDB store seals whatever it writes, so no caller can forget to. Reads return the sealed
+//! data, and only a caller that needs the contents opens them. So most operator commands need no
+//! encryption key.
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};
@@ -13,14 +14,16 @@ use crate::common::failure::ERASED;
 use crate::common::task::lock;
 use crate::{Error, Failure, Headers, Result};
 
-/// A failure's text that is sealed begins with this, and goes on in hex. No other text has a control character.
+/// The prefix of a sealed failure text, which is followed by the ciphertext in hex. No plain text
+/// begins with it, since control characters are replaced before a text is stored.
 const SEALED_TEXT: char = '\u{1}';
-/// What is shown in place of such a text that is not opened.
+/// What is shown in place of a sealed failure text that cannot be opened.
 const HIDDEN: &str = "sealed";
 const OF_FAILURES: &str = "failure";
 const OF_KEY_CHECK: &str = "keyCheck";
 
-/// What a user's codec does for a bus. What is sealed under one `binding` opens under no other.
+/// A user's codec, as the bus uses it. `binding` is associated data: what was sealed with one
+/// binding cannot be opened with another.
 #[async_trait]
 pub(crate) trait Cipher: Any + Send + Sync {
     async fn seal(&self, binding: &str, plain: &[u8]) -> Result<Vec<u8>>;
@@ -28,7 +31,7 @@ pub(crate) trait Cipher: Any + Send + Sync {
     async fn open(&self, binding: &str, sealed: &[u8]) -> Result<Vec<u8>, Unopened>;
 }
 
-/// Why something stays sealed.
+/// Why sealed data could not be opened.
 pub(crate) struct Unopened {
     pub why: String,
     /// Whether no process will ever open it.
@@ -45,11 +48,12 @@ impl From<Unopened> for Error {
 #[derive(Clone, Default)]
 pub(crate) struct Sealing {
     pub cipher: Option<Arc<dyn Cipher>>,
-    /// Whether it begins to seal the store.
+    /// Whether to turn sealing on for the store.
     pub begins: bool,
-    /// Whether it ends that, even if it `begins`.
+    /// Whether to turn sealing off for the store. It takes precedence over `begins`.
     pub ends: bool,
-    /// Whether it may connect without the key. It then stores no contents.
+    /// Whether the process may connect without the encryption key. It then cannot store payloads,
+    /// headers or failure texts.
     pub may_lack_key: bool,
 }
 
@@ -58,7 +62,7 @@ pub(crate) struct Sealing {
 enum StoreState {
     #[default]
     Clear,
-    /// It is sealed, and this process has opened this key check.
+    /// The store is sealed. This is its key check, which this process has opened.
     Opened(Vec<u8>),
     /// It is sealed with a key that this process lacks. The text says so, with the remedy.
     Locked(String),
@@ -79,12 +83,14 @@ impl Sealer {
         self.settings.cipher.as_ref()
     }
 
-    /// A *key check* is a fixed text, sealed. A store that has one is sealed, and only who opens it may store contents.
+    /// Creates a *key check*, which is a fixed text in sealed form. A store that has a key check is
+    /// sealed, and only a process that can open the key check may store contents.
     pub async fn new_key_check(cipher: &dyn Cipher) -> Result<Vec<u8>> {
         cipher.seal(OF_KEY_CHECK, b"relaybus").await
     }
 
-    /// Takes note of the store's key check, and refuses a process that must not go on with that.
+    /// Updates this process's state from the store's current key check. Fails if the process cannot
+    /// open the key check, unless it may run without the key.
     pub async fn follow(&self, key_check: Option<Vec<u8>>) -> Result<()> {
         if matches!((&*lock(&self.store), &key_check), (StoreState::Opened(known), Some(check)) if known == check)
         {
@@ -98,7 +104,8 @@ impl Sealer {
             (Some(check), Some(cipher)) => match cipher.open(OF_KEY_CHECK, &check).await {
                 Ok(_) => StoreState::Opened(check),
                 Err(Unopened { why, .. }) => {
-                    // A codec that cannot seal either has an outage, which passes.
+                    // If the codec cannot seal either, it has a temporary outage and not a wrong
+                    // key. Its error is then returned, and the state stays as it is.
                     Self::new_key_check(&**cipher).await?;
                     StoreState::Locked(format!(
                         "this process's codec does not open them ({why}); an old key can go only after `relaybus reseal`"
@@ -110,7 +117,7 @@ impl Sealer {
         if self.settings.may_lack_key { Ok(()) } else { self.sealing_cipher().map(drop) }
     }
 
-    /// What the store has last said.
+    /// Whether the store was sealed when its key check was last read.
     pub fn is_store_sealed(&self) -> bool {
         !matches!(*lock(&self.store), StoreState::Clear)
     }
@@ -120,18 +127,21 @@ impl Sealer {
         self.sealing_cipher().is_ok_and(|cipher| cipher.is_some())
     }
 
-    /// What it seals with, unless the store is in clear.
+    /// The cipher to seal with, or `None` if data is stored in clear. Fails if the store is sealed
+    /// and this process lacks the key.
     pub fn sealing_cipher(&self) -> Result<Option<&dyn Cipher>> {
         let Sealing { cipher, begins, ends, .. } = &self.settings;
         match &*lock(&self.store) {
-            // One that has begun goes on, in case the store has lost its note.
+            // A process that turned sealing on keeps sealing even without a key check, in case the
+            // store has lost it.
             StoreState::Clear if *ends || !begins => Ok(None),
             StoreState::Clear | StoreState::Opened(_) => Ok(cipher.as_deref()),
             StoreState::Locked(problem) => Err(Error::Sealed { problem: problem.clone() }),
         }
     }
 
-    /// What to store in place of its payload and headers, if anything.
+    /// The ciphertext to store in place of the event's payload and headers, or `None` if they are
+    /// stored in clear.
     pub async fn seal_event(&self, event: &StoredEvent) -> Result<Option<Vec<u8>>> {
         if event.is_erased() || event.sealed.is_some() {
             return Ok(event.sealed.clone());
@@ -146,7 +156,8 @@ impl Sealer {
         self.seal(|| of_template(event), &event.headers, &event.payload).await
     }
 
-    /// If this fails, the text is hidden, so that the failure can be stored all the same.
+    /// Seals the failure's text in place. On an error, the text is replaced by a placeholder, so
+    /// that the failure can still be stored.
     pub async fn seal_failure(&self, Failure { message, .. }: &mut Failure) -> Result<()> {
         if message == ERASED || message.starts_with(SEALED_TEXT) {
             return Ok(());
@@ -178,7 +189,8 @@ impl Sealer {
         Ok(())
     }
 
-    /// Opens the texts of a row's failures. Those that it cannot open are hidden, and the error is that of the last.
+    /// Opens the texts of a row's failures. Each text that cannot be opened is replaced by a
+    /// placeholder, and the last such error is returned.
     pub async fn open_failures(&self, row: &mut Row) -> Result<(), Unopened> {
         let answer = row.put_off.as_mut().and_then(|it| it.answer.as_mut());
         let mut outcome = Ok(());
@@ -192,7 +204,7 @@ impl Sealer {
         outcome
     }
 
-    /// The headers take the first line.
+    /// The plaintext is one line with the headers as JSON, followed by the payload.
     async fn seal(
         &self,
         binding: impl FnOnce() -> String,

@@ -24,7 +24,7 @@ pub(crate) struct EventTemplate {
     pub causation_id: Option<String>,
     /// JSON text.
     pub payload: String,
-    /// Its payload and headers, as long as nobody has [opened](super::Sealer::open_template) them.
+    /// The encrypted payload and headers, until they are [opened](super::Sealer::open_template).
     pub sealed: Option<Vec<u8>>,
     pub lineage: Lineage,
 }
@@ -43,7 +43,7 @@ pub(crate) struct TimerId {
 }
 
 impl TimerId {
-    /// A name holds no slash.
+    /// The id as one string. It is unambiguous, because a timer's name cannot contain a slash.
     pub fn text(&self) -> String {
         format!("{}/{}", self.name, self.key)
     }
@@ -65,13 +65,14 @@ pub(crate) struct StoredTimer {
 }
 
 impl StoredTimer {
-    /// Where it stands in a list.
+    /// The timer's sort key in a list.
     pub fn place(&self) -> (Timestamp, String) {
         (self.due_at, self.id.text())
     }
 }
 
-/// Timers in the order of their [places](StoredTimer::place), and first of their keys if those are named.
+/// A query for timers, in the order of their [sort keys](StoredTimer::place). If `keys` is given,
+/// they are ordered by key first.
 pub(crate) struct TimerQuery<'a> {
     pub keys: Option<&'a [&'a str]>,
     pub after: Option<(Timestamp, String)>,
@@ -91,12 +92,12 @@ pub(crate) enum Recurrence {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Missed {
-    /// Publishes the latest of them.
+    /// Publishes the latest missed tick.
     #[default]
     Latest,
-    /// Publishes none of them.
+    /// Publishes no missed tick.
     None,
-    /// Publishes each, in order.
+    /// Publishes every missed tick, in order.
     All,
 }
 
@@ -111,7 +112,7 @@ impl Missed {
     }
 }
 
-/// What code or an operator says of a schedule.
+/// A schedule's definition, as code or an operator gives it.
 #[derive(Clone, Debug)]
 pub(crate) struct ScheduleTerms {
     pub name: String,
@@ -129,9 +130,10 @@ pub(crate) struct StoredSchedule {
     pub last_at: Option<Timestamp>,
     /// The fingerprints of the terms that code has declared, with the one in force last.
     pub declarations: Vec<String>,
-    /// When a worker last declared the one in force.
+    /// When a worker last declared the terms that are in force.
     pub declared_at: Timestamp,
-    /// When a change of its zone last moved its next tick into the past. That tick is not late before then.
+    /// When a change of time zone last moved the next tick into the past. Whether that tick was
+    /// missed is judged from this time, and not from its planned time.
     pub moved_at: Option<Timestamp>,
     /// Whether it was due and could not tick.
     pub is_parked: bool,
@@ -141,11 +143,11 @@ pub(crate) struct StoredSchedule {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct TickTimes {
     pub next_at: Option<Timestamp>,
-    /// Absent if it stays as it is.
+    /// `None` leaves the stored value unchanged.
     pub last_at: Option<Timestamp>,
 }
 
-/// Reads pass over what cannot be decoded, and log that.
+/// Queries about timers and schedules. Reads skip and log any document that cannot be decoded.
 #[async_trait]
 pub(crate) trait TimerQueries<S>: Send + Sync + 'static {
     /// Replaces any timer with its id.
@@ -156,7 +158,7 @@ pub(crate) trait TimerQueries<S>: Send + Sync + 'static {
         event: &EventTemplate,
     ) -> Result<()>;
 
-    /// Counts those that there were.
+    /// Returns how many timers were deleted.
     async fn delete_timers(&self, conn: &mut Conn<'_, S>, ids: &[&TimerId]) -> Result<usize>;
 
     async fn timers(
@@ -209,6 +211,6 @@ pub(crate) trait TimerQueries<S>: Send + Sync + 'static {
 
     async fn put_schedule(&self, conn: &mut Conn<'_, S>, schedule: &StoredSchedule) -> Result<()>;
 
-    /// Says whether there was one.
+    /// Returns whether the schedule existed.
     async fn delete_schedule(&self, conn: &mut Conn<'_, S>, name: &str) -> Result<bool>;
 }

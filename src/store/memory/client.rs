@@ -67,7 +67,7 @@ impl Client {
         receive(fate, session.in_transaction(), result).await
     }
 
-    /// The same without a session.
+    /// Like [`read`](Self::read), without a session.
     pub async fn read_alone<T>(
         &self,
         call: &'static str,
@@ -86,7 +86,7 @@ impl Client {
         Ok(self.write_each(session, call, &[()], |step, ()| write(step)).await?.remove(0))
     }
 
-    /// The same without a session.
+    /// Like [`write`](Self::write), without a session.
     pub async fn write_alone<T: Send>(
         &self,
         call: &'static str,
@@ -164,7 +164,8 @@ impl Client {
         if has_failed_over { Err(network::unconfirmed()) } else { Ok(()) }
     }
 
-    /// Waits until a majority has all that is committed by now, or would have had it but for a failover.
+    /// Waits until everything committed so far has reached a majority. After a failover, it still
+    /// waits until the time at which that would have happened.
     pub(super) async fn await_majority(&self) {
         let replicated_at = self.server.state().replicated_at();
         if let Some(time) = replicated_at {
@@ -172,7 +173,7 @@ impl Client {
         }
     }
 
-    /// Takes a request to the server.
+    /// Simulates a request's trip to the server, and fails if the network drops the request.
     pub(super) async fn send(
         &self,
         call: &'static str,
@@ -191,7 +192,8 @@ impl Client {
         receive(fate, in_transaction, Ok(fate)).await
     }
 
-    /// Passes on each `change` once a majority has it, and `None` wherever some may have been missed.
+    /// Calls `wake` with each change once a majority has it, and with `None` whenever changes may
+    /// have been missed.
     pub async fn watch<T: Clone>(
         &self,
         mut changes: Receiver<T>,
@@ -216,7 +218,7 @@ impl Client {
 /// Writes the item at a position.
 type WriteItem<'w> = &'w mut (dyn FnMut(&mut Step<'_>, usize) -> Result<()> + Send);
 
-/// Brings an answer back.
+/// Simulates the answer's trip back to the client, and fails if the connection drops.
 pub(super) async fn receive<T>(fate: Fate, in_transaction: bool, answer: Result<T>) -> Result<T> {
     pass(fate.back).await;
     if fate.cut.is_some() { Err(network::dropped_connection(in_transaction)) } else { answer }

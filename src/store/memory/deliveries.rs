@@ -298,7 +298,7 @@ impl Tables {
     }
 }
 
-/// Copies of the first so many rows in some order. Equal ones stay as they came.
+/// Clones the first `limit` rows in the given order. The sort is stable.
 pub(super) fn first<'r, K: Ord>(
     rows: impl IntoIterator<Item = &'r Row>,
     limit: usize,

@@ -1,4 +1,4 @@
-//! What is the same for timers, schedules and the intake in memory, and the leases of those who fire them.
+//! The queries that timers, schedules and the intake share in memory, and the firing leases.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +18,8 @@ use crate::store::{
 
 #[async_trait]
 impl DueQueries<MemorySession> for Tables {
-    /// All spellings of a name lie together here.
+    /// Unlike MongoDB, this sorts a tenant or a key by its text, whichever BSON type it is stored
+    /// as.
     async fn due(&self, conn: &mut Conn<'_>, query: &DueQuery<'_>) -> Result<Vec<DueItem>> {
         let is_parked = matches!(query.order, DueOrder::Parked { .. });
         let read = |db: &Step<'_>| {

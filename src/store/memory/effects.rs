@@ -1,4 +1,4 @@
-//! What a change's guard asks of a row in memory, and what its effect does to that.
+//! Evaluates a change's guard, and applies its effect, on a row in memory.
 
 use crate::Failure;
 use crate::common::clock::Timestamp;

@@ -81,7 +81,8 @@ impl HistoryQueries<MemorySession> for Tables {
     async fn has_transaction_older_than(&self, age: Duration) -> Result<Option<bool>> {
         let counts = |it: &OpenTransaction| match self.client.network {
             Some(_) => it.began.elapsed() >= age,
-            // A test's clock jumps, and so tells nothing of ages.
+            // A test's clock jumps, so ages mean nothing. Instead, any open transaction that has
+            // written an event counts.
             None => it.has_written(self.events),
         };
         let look = || self.client.server.state().open.values().any(counts);

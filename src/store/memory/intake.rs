@@ -17,7 +17,7 @@ use crate::{CancellationToken, Result};
 
 #[async_trait]
 impl IntakeQueries<MemorySession> for Tables {
-    /// Only the limit bounds a page here.
+    /// The memory store ignores `query.bytes`.
     async fn arrivals(
         &self,
         conn: &mut Conn<'_>,
@@ -36,7 +36,8 @@ impl IntakeQueries<MemorySession> for Tables {
         self.client.read(conn.session, "arrivals", read).await
     }
 
-    /// It gives every document of these keys, among which is the first.
+    /// Returns an entry for every document of these keys, and not only for the first. Callers take
+    /// the earliest.
     async fn first_arrivals(
         &self,
         conn: &mut Conn<'_>,
@@ -144,7 +145,8 @@ impl IntakeQueries<MemorySession> for Tables {
 }
 
 impl Tables {
-    /// What a program in another language does. The server stamps the document with its time `now`.
+    /// Inserts a document as a program in another language would. The server stamps the document
+    /// with its time `now`.
     pub async fn insert_arrival(
         &self,
         session: &mut MemorySession,
@@ -183,7 +185,7 @@ pub(super) fn id_of(document: &Document) -> DocumentId {
     DocumentId::of_text(document.get_str("_id").unwrap_or_default())
 }
 
-/// Every row's id is a text here.
+/// The table's id for a document. In memory, every `_id` is a string.
 pub(super) fn row_of(id: &DocumentId) -> String {
     id.value().as_ref().and_then(|id| id.as_str()).unwrap_or_default().into()
 }

@@ -13,9 +13,9 @@ const MAX_TIME_EXPIRED: i64 = 50;
 const PRIMARY_STEPPED_DOWN: i32 = 189;
 const NO_SUCH_TRANSACTION: i32 = 251;
 
-/// One process's way to the server.
+/// The simulated network between one process and the server.
 pub trait Network: Send + Sync + 'static {
-    /// Decides about the next call, which has this name.
+    /// Decides the delays and the failure, if any, of the next call, whose name is `call`.
     fn fate(&self, call: &'static str) -> Fate;
 
     /// What the next call has to wait for before it sets out, if anything.
@@ -23,7 +23,7 @@ pub trait Network: Send + Sync + 'static {
         None
     }
 
-    /// How late the next hints come, unless they are lost.
+    /// The delay of the next change notifications, or `None` if they are lost.
     fn hint_delay(&self) -> Option<Duration>;
 
     /// Whether the server lets this process kill sessions.
@@ -35,7 +35,7 @@ pub trait Network: Send + Sync + 'static {
 pub struct Fate {
     /// How long its request takes.
     pub there: Duration,
-    /// How long a plain write to several rows rests halfway.
+    /// How long a write to several rows outside a transaction pauses halfway.
     pub halfway: Duration,
     /// How long its writes take to reach a majority.
     pub lag: Duration,
@@ -77,7 +77,8 @@ pub(super) fn waited_too_long() -> Error {
     Error::Write { code: MAX_TIME_EXPIRED, message }
 }
 
-/// An error of a write concern is the only kind that can be given a label outside the driver.
+/// Builds a driver error with the transient label. It is a write concern error, since that is the
+/// only kind that can be given a label from outside the driver.
 fn transient(code: i32, message: &str) -> Error {
     let reply =
         doc! { "code": code, "errmsg": message, "errorLabels": [TRANSIENT_TRANSACTION_ERROR] };

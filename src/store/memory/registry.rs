@@ -14,7 +14,7 @@ use crate::store::{
 
 #[async_trait]
 impl RegistryQueries for Tables {
-    /// A copy is of use only where a read takes time.
+    /// Caching the subscriptions is useful only if reads take time, as on a simulated network.
     fn staleness(&self) -> Duration {
         if self.client.network.is_some() { STALENESS } else { Duration::ZERO }
     }
@@ -43,7 +43,7 @@ impl RegistryQueries for Tables {
         self.client.write_alone("register", write).await
     }
 
-    /// Nothing can be lost here.
+    /// Does nothing, since the memory store cannot lose a subscription.
     async fn restore(&self, _: &Subscription, _: &[String]) -> Result<()> {
         Ok(())
     }

@@ -1,9 +1,12 @@
-//! A model of a replica set: its tables, its open transactions, and the commits that no majority has yet.
+//! A model of a replica set: its tables, its open transactions, and the commits that have not
+//! reached a majority yet.
 //!
-//! - A transaction reads from one snapshot. Its write locks the row, and fails at once if somebody else has
-//!   locked that, or has committed it since the snapshot. That failure aborts the transaction.
-//! - A plain read sees what a majority has. A plain write sees the latest, and cannot pass a lock.
-//! - A failover ends every transaction, and takes back the commits that no majority had.
+//! - A transaction reads from one snapshot. A write in it locks the row. The write fails at once,
+//!   and aborts the transaction, if another writer has locked the row or has committed a change to
+//!   it since the snapshot.
+//! - A read outside a transaction sees what a majority has. A write outside a transaction sees the
+//!   latest version, and must wait for a lock.
+//! - A failover ends every transaction, and rolls back the commits that had not reached a majority.
 //!
 //! `contract::store_model` and `faults::store_model` hold this and MongoDB to the same behaviour.
 
@@ -43,15 +46,16 @@ pub(crate) struct State {
     last_writer: Writer,
     /// The oldest first.
     pub open: BTreeMap<Writer, OpenTransaction>,
-    /// The commits that no majority has yet, each with the time at which one will.
+    /// The commits that have not reached a majority, each with the time at which it will.
     unreplicated: VecDeque<(Version, Instant)>,
     /// The committed rows whose earlier versions are still kept, the oldest first.
     recent: VecDeque<(Version, RowId)>,
-    /// What each failover has taken back.
+    /// The versions that each failover has rolled back.
     rolled_back: Vec<RangeInclusive<Version>>,
     /// The sessions whose ids have been given out, so that anybody may kill them.
     pub(super) named: BTreeSet<Uuid>,
-    /// Whether a transaction of the application has run in one of those.
+    /// Whether a transaction of the application has run in one of the `named` sessions, where a
+    /// kill could have hit it.
     pub has_exposed_application: bool,
 }
 
@@ -87,7 +91,8 @@ pub(crate) struct Step<'s> {
 }
 
 impl Server {
-    /// Adds a table. Reads that want no finished rows do not pay for those.
+    /// Adds a table. Rows that are `is_finished` are kept apart, so that reads of unfinished rows
+    /// do not scan them.
     pub fn table<V: Send + 'static>(&self, is_finished: fn(&V) -> bool) -> Table<V> {
         let tables = &mut lock(&self.state).tables;
         tables.push(Box::new(Rows::new(is_finished)));
@@ -98,7 +103,8 @@ impl Server {
         rows_mut(&mut lock(&self.state).tables, table).observer = Some(observer);
     }
 
-    /// The state, with all that time has done to it.
+    /// Locks the state, after bringing it up to the current time: commits replicate, and
+    /// transactions that are too old are aborted.
     pub fn state(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
         if !state.open.is_empty() || !state.unreplicated.is_empty() {
@@ -127,7 +133,7 @@ impl Server {
         }
         state.rolled_back.push(lost);
         state.unreplicated.clear();
-        // So that no later answer names a version that was taken back.
+        // Skip a version, so that the current version is not one that was rolled back.
         state.version += 1;
         self.unlocked.notify_waiters();
     }
@@ -161,7 +167,7 @@ impl State {
         self.unreplicated.front().map_or(self.version, |(first, _)| first - 1)
     }
 
-    /// When a majority will have all that is committed, unless one has.
+    /// When all commits will have reached a majority. `None` if they already have.
     pub(super) fn replicated_at(&self) -> Option<Instant> {
         self.unreplicated.back().map(|(_, at)| *at)
     }
@@ -225,7 +231,7 @@ impl State {
         }
     }
 
-    /// Lets a majority have everything at once.
+    /// Replicates all commits to a majority at once.
     pub(super) fn catch_up(&mut self) {
         self.unreplicated.clear();
     }
@@ -309,7 +315,7 @@ impl Step<'_> {
         self.stage(table, id, Some(value))
     }
 
-    /// Says whether there was such a row.
+    /// Returns whether the row existed.
     pub fn delete<V: 'static>(&mut self, table: Table<V>, id: &str) -> Result<bool> {
         if self.get(table, id).is_none() {
             return Ok(false);

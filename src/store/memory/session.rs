@@ -20,7 +20,7 @@ use crate::{Error, Result};
 pub struct MemorySession {
     pub(crate) id: Uuid,
     transaction: Option<Transaction>,
-    /// Where its id goes when it is dropped.
+    /// The pool that the session's id returns to on drop.
     pool: Option<Arc<Mutex<Vec<Uuid>>>>,
 }
 
@@ -29,9 +29,11 @@ struct Transaction {
     starter: Starter,
     /// Each server begins its part at the first call. An outbox may have another server than the bus.
     parts: Vec<(Arc<Server>, Writer)>,
-    /// Whether it is known to no server, and never will be.
+    /// Whether the transaction never started on any server, as when its first request was lost.
+    /// Every later call in it fails.
     is_stillborn: bool,
-    /// Present once it has committed, for as long as no answer has told so.
+    /// The version of the commit, if the transaction has committed and the client has not received
+    /// the answer yet.
     committed: Option<Version>,
     effects: Vec<Box<dyn FnOnce() + Send>>,
 }
@@ -125,14 +127,16 @@ impl MemorySession {
         };
         let result =
             state.work_in(writer, work).unwrap_or_else(|| Err(network::ended_transaction()));
-        // An error aborts this transaction, and its beginning the session's earlier one.
+        // Locks may have been released: an error aborts this transaction, and its first call aborts
+        // the session's previous one.
         if result.is_err() || is_first {
             server.unlocked.notify_waiters();
         }
         result
     }
 
-    /// Says whether the request was one of a transaction. Only its first can begin that.
+    /// Records a lost request, and returns whether it belonged to a transaction. Only the first
+    /// request starts a transaction on the server, so losing that one dooms the transaction.
     pub(super) fn note_lost_request(&mut self) -> bool {
         self.transaction.as_mut().map(|it| it.is_stillborn |= it.parts.is_empty()).is_some()
     }
@@ -192,13 +196,14 @@ pub(super) struct MemoryTransactor {
 }
 
 impl MemoryTransactor {
-    /// The driver does not tell whether this has arrived.
+    /// Ignores the result, since the driver does not report whether an abort arrived either.
     async fn send_abort(&self, session: Uuid) {
         let _ = self.client.command("abort", || self.client.server.end_session(session)).await;
     }
 
-    /// Makes the session forget its transaction, which the bus's server keeps until it is told. Says whether
-    /// that server may have it.
+    /// Removes the transaction from the session without aborting it on the bus's server, which
+    /// keeps it open until an abort arrives. Returns whether the transaction had started on that
+    /// server.
     fn forget(&self, session: &mut MemorySession) -> bool {
         let Some(mut transaction) = session.transaction.take() else { return false };
         let is_ours = |(server, _): &mut (_, _)| Arc::ptr_eq(server, &self.client.server);
@@ -271,7 +276,7 @@ impl Transactor<MemorySession> for MemoryTransactor {
         }
     }
 
-    /// On MongoDB it takes up to three calls, and any that arrives ends the transaction.
+    /// On MongoDB a reset makes up to three calls, and any one that arrives ends the transaction.
     async fn reset(&self, session: &mut MemorySession) {
         let was_open = self.forget(session);
         let may_kill = self.client.network.as_ref().is_none_or(|it| it.may_kill_sessions());

@@ -35,7 +35,7 @@ pub(super) struct Snapshot {
 
 pub(super) struct Rows<V> {
     active: BTreeMap<String, Versions<V>>,
-    /// Finished rows that everybody sees alike. Most reads pass over them.
+    /// Finished rows that are identical in every snapshot. Most reads skip them.
     finished: BTreeMap<String, V>,
     is_finished: fn(&V) -> bool,
     pub observer: Option<Observer<V>>,
@@ -45,7 +45,7 @@ pub(super) struct Rows<V> {
 struct Versions<V> {
     /// The oldest first.
     committed: Vec<(Version, Option<V>)>,
-    /// It locks the row.
+    /// An uncommitted write, which locks the row.
     staged: Option<(Writer, Option<V>)>,
 }
 
@@ -106,7 +106,7 @@ pub(super) trait AnyRows: Any + Send {
     fn abort(&mut self, id: &str);
     /// Takes back the row's latest commit.
     fn roll_back(&mut self, id: &str);
-    /// Forgets what nobody reads whose snapshot is at `oldest` or later.
+    /// Drops the row's versions that no snapshot at `oldest` or later can see.
     fn prune(&mut self, id: &str, oldest: Version);
 }
 

@@ -61,7 +61,7 @@ fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
         Effect::Lease(lease) => {
             update.enter(DeliveryState::Running, now).set("lease", documents::lease(lease))
         }
-        // A renewal that was given up on may land after a later one.
+        // `$max`, because a renewal that timed out may still be applied after a later one.
         Effect::Extend { until, session: None } => update.with("$max", "lease.until", *until),
         Effect::Extend { until, session: Some(session) } => {
             update.with("$max", "lease.until", *until).set("lease.session", binary(*session))
@@ -179,12 +179,14 @@ impl UpdateDocument {
         self.set("dueAt", due_at).set("putOff", put_off::document(put_off))
     }
 
-    /// Change streams wake workers when `requeues` moves.
+    /// Makes the row due now. It increments `requeues`, which is the field that workers' change
+    /// streams watch.
     fn due(self, now: Timestamp) -> Self {
         self.set("dueAt", now).add("requeues")
     }
 
-    /// The handler has returned, so the row does not kill its process.
+    /// Clears the suspect flag and the crash count. The handler has returned, so this row does not
+    /// crash its process.
     fn passed(self) -> Self {
         self.set("suspect", false).unset("crashes")
     }

@@ -12,8 +12,8 @@ use crate::store::{Soonest, Tally};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
-/// Only the ready lane is in the order of time. So many rows stand for all of the parked lane, and for all of
-/// a type in the tenants' lanes.
+/// How many rows are sampled to estimate the earliest due time in the parked lane, and for each
+/// type in the tenants' lanes. Only the ready lane is indexed by due time, and needs no sample.
 const SAMPLE: i32 = 5000;
 
 impl MongoStore {

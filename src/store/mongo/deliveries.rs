@@ -42,8 +42,9 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         changes: &[Change],
         now: Timestamp,
     ) -> Result<usize> {
-        // Outside a transaction, `mongos` sends a write for many shards to all of them unchecked.
-        // It then counts the copies that a moved chunk left behind, and can miss a row on the move.
+        // Outside a transaction, `mongos` broadcasts a multi-document write to all shards without
+        // checking which shard owns each row. It then counts the orphaned copies that a chunk
+        // migration left behind, and can miss a row that is being migrated.
         let one_by_one = self.is_sharded && !conn.in_transaction;
         let changes = &*self.seal_failures(changes).await?;
         let statements = changes
@@ -246,7 +247,8 @@ impl DeliveryQueries<ClientSession> for MongoStore {
                 doc! { "route": { "$gt": route.as_str() } },
             ],
         };
-        // One sorted range of the index for each state and place, which the server merges.
+        // One sorted index range for each combination of state and cursor condition. The server
+        // merges the ranges.
         let ranges = listing.states.iter().flat_map(|state| {
             places.iter().map(|place| {
                 let mut range = common.clone();
@@ -330,8 +332,9 @@ impl MongoStore {
         self.schema.check_index(query.session(&mut *conn.session).await).await
     }
 
-    /// The server refuses to add to a field of the wrong type, so such a row could not even fail. This
-    /// resets those fields, and the caller's next try goes through.
+    /// Resets the counters and failure lists that have the wrong BSON type. The server refuses
+    /// `$inc` or `$push` on such a field, so not even a failure could be stored for the row. After
+    /// the reset, the caller's next try succeeds.
     async fn reset_mangled_counters(&self, conn: &mut Conn<'_>, changes: &[Change]) -> Result<()> {
         let targets = Vec::from_iter(changes.iter().flat_map(|change| change.targets.clone()));
         let reset = |field: &str, kind: &str, value: Bson| {
@@ -357,7 +360,8 @@ fn of_other_type(asked: &str) -> Document {
     doc! { "type": { "$not": &covered }, "eventType": { "$not": &covered } }
 }
 
-/// Only an insert carries its row.
+/// Converts a change event. Only an insert carries the whole row. For other changes, only the
+/// subscriber is known.
 fn news_in(change: &RawDocumentBuf) -> News<'_> {
     let inserted = change.get_document("fullDocument").ok().and_then(|row| {
         Some(News::Inserted(Box::new(bson::from_slice::<RowDocument>(row.as_bytes()).ok()?.into())))
@@ -376,7 +380,8 @@ pub(super) fn first_rows(limit: usize, index: Document, order: Document) -> Find
     mongo::first_with(limit, index, order, doc! { "failures": 0 })
 }
 
-/// With a list of values for each field before `dueAt`, the server merges sorted ranges.
+/// The filter for due rows in the ready lane. Each index field before `dueAt` is matched against
+/// exact values, so the server can merge sorted index ranges instead of sorting.
 pub(super) fn ready(
     subscriber: impl Into<Bson>,
     types: &[String],
@@ -399,7 +404,8 @@ pub(super) fn in_tenant_lanes(subscriber: impl Into<Bson>, types: Option<&[Strin
     filter
 }
 
-/// No write could name a row without these, so it would stay at the front of every scan.
+/// Excludes the rows whose `_id` or `route` is not a string. No write could address such a row, so
+/// it would stay at the front of every scan.
 fn nameable() -> Document {
     doc! { "_id": { "$type": "string" }, "route": { "$type": "string" } }
 }

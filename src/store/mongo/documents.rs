@@ -49,7 +49,7 @@ pub(super) struct EventDocument<L = Vec<String>> {
     lineage: Lineage,
 }
 
-/// A pair, since a header's name may be no good as a field's.
+/// A header is stored as a name and a value, since its name may not be a valid field name.
 #[derive(Deserialize)]
 pub(super) struct Header {
     name: String,
@@ -174,7 +174,7 @@ pub(super) struct RowDocument {
     subscriber: String,
     #[serde(rename = "type")]
     subscribed_as: String,
-    /// Present if that is a pattern.
+    /// The event's real type. It is present only if `subscribed_as` is a pattern.
     event_type: Option<String>,
     tenant: Option<String>,
     route: Route,
@@ -248,10 +248,12 @@ impl From<RowDocument> for Row {
     }
 }
 
-/// What can be read of a mangled delivery, so that it breaks no claim, recovery or list. It shows the
-/// fields at fault among its failures, and fails without its handler when it is claimed.
+/// Recovers what it can of a corrupt delivery, so that the row breaks no claim, recovery or
+/// listing. The row names its unreadable fields among its failures. When it is claimed, it fails
+/// without a call to its handler.
 pub(super) fn salvage_row(document: Document) -> Option<Row> {
-    // No lease's guard would match such a row. If it seemed due, every claim would choose it in vain.
+    // Without a valid `suspect` flag, no lease's guard would match the row. It must not look due,
+    // or every claim would pick it and fail to lease it.
     let can_be_leased = document.get_bool("suspect").is_ok();
     let stand_ins = doc! {
         "_id": "",

@@ -1,4 +1,4 @@
-//! Queries that are the same for timers, schedules and the intake, and the leases of those who fire them.
+//! The queries that timers, schedules and the intake share, and the firing leases.
 
 use async_trait::async_trait;
 use mongodb::bson::{self, Bson, Document, RawDocument, doc};
@@ -166,8 +166,8 @@ impl MongoStore {
         }
     }
 
-    /// The id of each matching document, and those of the projected fields that can be read. Another program may
-    /// have written it, so nothing in it makes this fail.
+    /// The id of each matching document, and those of the projected fields that can be read.
+    /// Another program may have written the documents, so no malformed content makes this fail.
     pub(super) async fn envelopes(
         &self,
         conn: &mut Conn<'_>,
@@ -201,7 +201,8 @@ pub(super) fn readable_fields(raw: &RawDocument) -> Document {
     read.collect()
 }
 
-/// Any other value than `true` counts as not parked, so that no document is in neither lane.
+/// The condition on the parked flag. Any value other than `true` counts as not parked, so that
+/// every document matches one of the two conditions.
 pub(super) fn parked_is(is_parked: bool) -> Bson {
     if is_parked { true.into() } else { doc! { "$ne": true }.into() }
 }
@@ -213,7 +214,7 @@ fn is_due(origin: Origin, due_by: Timestamp) -> Document {
     }
 }
 
-/// A moment as the origin's documents have it.
+/// Converts a moment to the BSON type that the origin's documents use.
 pub(super) fn stored(origin: Origin, Moment { at, increment }: Moment) -> Bson {
     match origin {
         Origin::Intake => {
@@ -229,12 +230,13 @@ pub(super) fn keys_and_ids<'r>(routes: &[&'r Route]) -> (Vec<&'r str>, Vec<Docum
     (routes.iter().filter_map(|route| route.key()).collect(), ids.collect())
 }
 
-/// Every spelling of these keys.
+/// Every BSON value under which one of these keys may be stored.
 pub(super) fn forms_of_all(keys: &[&str]) -> Vec<Bson> {
     keys.iter().flat_map(|key| arrival::forms_of(key)).collect()
 }
 
-/// An id that goes by its hash costs a scan.
+/// A filter for these ids. An id that is known only by its hash makes the query scan, since no
+/// index has the hash.
 pub(super) fn with_ids(ids: &[impl std::borrow::Borrow<DocumentId>]) -> Document {
     let values =
         doc! { "_id": { "$in": Vec::from_iter(ids.iter().filter_map(|id| id.borrow().value())) } };
@@ -257,7 +259,8 @@ fn binaries(tokens: &[Uuid]) -> Vec<Bson> {
     tokens.iter().copied().map(binary).collect()
 }
 
-/// A failover ends the transaction that a lease names, so the lease need not outlast one.
+/// The write concern for firing leases. A failover ends the transactions that a lease names, so the
+/// lease need not survive a failover.
 fn primary_only() -> WriteConcern {
     WriteConcern::nodes(1)
 }
@@ -280,7 +283,7 @@ struct LeaseDocument {
     locked: Vec<Route>,
 }
 
-/// What format 2 has left in this document counts as no lease.
+/// A document that does not decode, such as one left by format 2, counts as having no leases.
 fn read_leases(document: Option<Document>) -> FiringLeases {
     let Some(stored) = document.and_then(|it| mongo::decode::<LeasesDocument>(it).ok()) else {
         return FiringLeases::default();

@@ -58,7 +58,8 @@ impl EventQueries<ClientSession> for MongoStore {
         rows: &[Row],
     ) -> Result<()> {
         let events = self.sealing(events, documents::new_event).await?;
-        // A subscriber's rows are claimed together, so they should share the server's pages.
+        // A subscriber's rows are claimed together, so they are inserted next to each other, to
+        // share the storage engine's pages.
         let mut rows = Vec::from_iter(rows);
         rows.sort_by_key(|row| &row.subscriber);
         let rows: Vec<_> = rows.into_iter().map(documents::new_row).collect();
@@ -148,7 +149,8 @@ impl EventQueries<ClientSession> for MongoStore {
 }
 
 impl MongoStore {
-    /// Makes something of each event and its sealed contents. A codec may have to ask a server, so they go at once.
+    /// Seals the events, and calls `make` with each event and its sealed contents. They are sealed
+    /// concurrently, since a codec may have to call a server.
     async fn sealing<T>(
         &self,
         events: &[StoredEvent],

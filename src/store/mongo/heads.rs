@@ -1,4 +1,4 @@
-//! Reading the front of many keys at once, without reading their backlogs.
+//! Reads the first rows of many keys at once, without reading their backlogs.
 
 use std::collections::BTreeMap;
 
@@ -48,7 +48,8 @@ impl MongoStore {
         index: Document,
         limit: usize,
     ) -> Result<Vec<Row>> {
-        // In just this form, the server reads one index key for each route, and in their order.
+        // Only with exactly this pipeline does the server skip through the index, reading one entry
+        // for each route, in route order.
         let pipeline = vec![
             doc! { "$match": filter },
             doc! { "$sort": key_order() },
@@ -61,7 +62,9 @@ impl MongoStore {
         collect_salvaging(firsts, conn.session, salvage_row).await
     }
 
-    /// A shard cannot skip from route to route, so each query begins after the route that filled the last.
+    /// The first pending row of each route, on a sharded cluster. A shard cannot skip from route to
+    /// route in the index, so this reads a batch of rows, and starts the next query after the
+    /// batch's last route.
     pub(super) async fn probe_pending(
         &self,
         conn: &mut Conn<'_>,
@@ -148,8 +151,10 @@ impl MongoStore {
         self.find(conn, filter, first_rows(limit, indexes::order(), indexes::order())).await
     }
 
-    /// A limit applies to a whole query, so each key is bounded by a range of sequences. That falls
-    /// short where a subscriber skips events, and overflows only if a head is not one.
+    /// Reads the first `span` unfinished rows of each head's key in one query. A limit applies to
+    /// the whole query, so each key is bounded by a range of sequence numbers instead. That range
+    /// holds fewer than `span` rows if the subscriber does not get every event of the key. It holds
+    /// more only if a supposed head has an earlier row.
     pub(super) async fn read_prefixes(
         &self,
         conn: &mut Conn<'_>,
@@ -176,7 +181,8 @@ impl MongoStore {
         Ok(rows)
     }
 
-    /// Reads anew, one by one, the keys whose range may not have brought their first `span` rows.
+    /// Reads again, with one query each, the keys whose sequence range may not have returned their
+    /// first `span` rows.
     async fn complete_prefixes(
         &self,
         conn: &mut Conn<'_>,
@@ -215,8 +221,9 @@ fn pending_after(subscriber: &str, route: &str) -> Document {
     filter
 }
 
-/// The unfinished rows on one side of these bounds. The server plans each branch of an `$or` by itself,
-/// so keys with the same bound share one.
+/// A filter for each key's unfinished rows whose sequence satisfies `comparison` with the key's
+/// bound. The server plans each branch of an `$or` separately, so keys with the same bound share a
+/// branch.
 fn open_rows(subscriber: &str, keys: &[UpTo<'_>], comparison: &str) -> Document {
     let mut by_bound = BTreeMap::<i64, Vec<&Route>>::new();
     for key in keys {

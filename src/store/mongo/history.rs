@@ -276,7 +276,8 @@ impl MongoStore {
         if !self.is_sharded {
             return self.distinct(conn, "type", doc! { "$gte": "" }, indexes::event_type()).await;
         }
-        // A shard cannot skip from value to value within one query.
+        // A shard cannot skip from one index value to the next within a query, so each type takes a
+        // query.
         let mut types = Vec::<String>::new();
         loop {
             let next = doc! { "type": { "$gt": types.last().map_or("", String::as_str) } };
@@ -288,8 +289,9 @@ impl MongoStore {
         }
     }
 
-    /// The values of the first field of an index of events that meet a condition. The command
-    /// `distinct` is no part of the Stable API, and in just this form the server skips as well.
+    /// The distinct values of `field` that meet `condition`. `field` must come first in `index`, an
+    /// index of events. The `distinct` command is not part of the Stable API, and with exactly this
+    /// pipeline the server skips through the index just as that command does.
     async fn distinct(
         &self,
         conn: &mut Conn<'_>,

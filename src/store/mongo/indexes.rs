@@ -1,4 +1,5 @@
-//! The indexes. Every query names the one that it needs, so its cost never hangs on the planner.
+//! The indexes. Every query hints the index that it needs, so its cost never depends on the query
+//! planner.
 
 use mongodb::IndexModel;
 use mongodb::bson::{Document, doc};
@@ -6,7 +7,8 @@ use mongodb::bson::{Document, doc};
 use crate::mongo::index;
 use crate::store::Origin;
 
-/// The ready lane. With the type in the key, a scan pays nothing for types that it does not know.
+/// The ready lane. The type is part of the index key, so a scan does not read rows of types that
+/// the worker cannot handle.
 pub(super) fn claim() -> Document {
     doc! { "subscriber": 1, "suspect": 1, "type": 1, "dueAt": 1 }
 }
@@ -88,7 +90,7 @@ pub(super) fn due(origin: Origin) -> Document {
     }
 }
 
-/// The same for each tenant.
+/// Like [`due`], but grouped by tenant.
 pub(super) fn due_by_tenant(origin: Origin) -> Document {
     match origin {
         Origin::Timers => doc! { "event.tenant": 1, "parked": 1, "dueAt": 1 },
@@ -97,7 +99,7 @@ pub(super) fn due_by_tenant(origin: Origin) -> Document {
     }
 }
 
-/// The same for each key, parked or not.
+/// Items by key and then by due time, whether or not they are parked.
 pub(super) fn due_by_key(origin: Origin) -> Document {
     match origin {
         Origin::Timers => doc! { "key": 1, "dueAt": 1, "_id": 1 },
@@ -115,7 +117,8 @@ pub(super) fn parked_by_key(origin: Origin) -> Document {
     }
 }
 
-/// The field with the labels of an origin's items. Those of the intake have only the names of their subjects.
+/// The field that holds the lineage of an origin's items. Documents of the intake have no labels,
+/// only the plain ids of their subjects.
 pub(super) fn lineage_field(origin: Origin) -> &'static str {
     if origin == Origin::Intake { "subjects" } else { "event.lineage" }
 }

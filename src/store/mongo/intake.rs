@@ -52,7 +52,8 @@ impl IntakeQueries<ClientSession> for MongoStore {
             };
             let options = first(limit, by_key(), doc! { "ts": 1 });
             let mut keyed = self.read_arrivals(conn, filter, options, bytes).await?;
-            // A key that is a list matches each of its items, and its document may have been read by its id.
+            // If a document's `key` is an array, it matches a query for any of its items. Such a
+            // document counts as having no key, so it may already have been read by its id above.
             keyed.retain(|it| it.route.is_keyed() || !ids.contains(&it.id));
             arrivals.append(&mut keyed);
         }
@@ -64,7 +65,8 @@ impl IntakeQueries<ClientSession> for MongoStore {
         conn: &mut Conn<'_>,
         keys: &[&str],
     ) -> Result<Vec<(String, Option<Timestamp>)>> {
-        // In just this form, the server reads one index key for each key. Those that wait come first.
+        // Only with exactly this pipeline does the server read just one index entry for each key.
+        // Waiting documents sort before those that are set aside.
         let pipeline = [
             doc! { "$match": { "key": { "$in": forms_of_all(keys) } } },
             doc! { "$sort": by_key() },
@@ -98,7 +100,8 @@ impl IntakeQueries<ClientSession> for MongoStore {
             } else if room >= MARK_BYTES {
                 doc! { "$set": { SET_ASIDE: true }, "$unset": { PARKED: "" } }
             } else {
-                // It is the first of its key, and stays so without its stamp.
+                // Even the mark does not fit, so `ts` is removed to make room. The document is the
+                // first of its key, and still sorts first without `ts`.
                 doc! { "$set": { SET_ASIDE: true }, "$unset": { PARKED: "", "ts": "" } }
             };
             Statement::one(with_ids(&[&arrival.id]), change)
@@ -135,7 +138,8 @@ impl IntakeQueries<ClientSession> for MongoStore {
 
     async fn retry_set_aside(&self, conn: &mut Conn<'_>, which: &SetAsideQuery) -> Result<u64> {
         let (filter, index) = set_aside_selection(which);
-        // With a mark, the validator lets through a document that is still too large.
+        // `HOLDS` stays as a mark, because the validator exempts marked documents from its size
+        // limit. Otherwise it would reject this update of a document that is still too large.
         let retry = doc! { "$unset": { SET_ASIDE: "" }, "$set": { HOLDS: false } };
         let retry = self.intake.update_many(filter, retry).hint(Hint::Keys(index));
         Ok(self.schema.check_index(retry.session(&mut *conn.session).await).await?.modified_count)
@@ -206,7 +210,7 @@ fn set_aside_selection(which: &SetAsideQuery) -> Selection {
 }
 
 impl MongoStore {
-    /// Reads whole documents, and stops once it has so many `bytes`.
+    /// Reads whole documents, and stops once their total size reaches `bytes`.
     async fn read_arrivals(
         &self,
         conn: &mut Conn<'_>,
@@ -229,7 +233,8 @@ impl MongoStore {
         let ids = documents.iter().map(|(document, ..)| DocumentId::of(document.get("_id")?));
         let ids = match ids.collect::<Option<Vec<_>>>() {
             Some(ids) => ids,
-            // The same snapshot gives the same documents again, with the hashes of their ids.
+            // Some `_id` is unreadable or too long, so query again for the server's hashes of the
+            // ids. The transaction's snapshot returns the same documents.
             None => {
                 let again = self.envelopes(conn, Origin::Intake, filter, options, Document::new());
                 again.await?.into_iter().map(|(id, _)| id).collect()

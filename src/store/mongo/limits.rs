@@ -53,7 +53,7 @@ struct BacklogDocument {
     rows: u64,
 }
 
-/// A subscriber's id holds no slash.
+/// A record's id. It is unambiguous, because a subscriber's id cannot contain a slash.
 fn id(subscriber: &str, tenant: &str) -> String {
     format!("{subscriber}/{tenant}")
 }
@@ -112,7 +112,8 @@ impl LimitQueries<ClientSession> for MongoStore {
         let statements = bookings.iter().map(book).collect();
         match mongo::update(conn, self.namespace(&self.limits), statements).await {
             Ok(_) => Ok(true),
-            // The record has moved on, so the upsert has tried to insert it.
+            // Another worker has changed the record, so the filter did not match, and the upsert
+            // tried to insert a duplicate.
             Err(Error::Write { code: DUPLICATE_KEY, .. }) => Ok(false),
             Err(error) => Err(error),
         }

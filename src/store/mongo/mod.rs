@@ -115,8 +115,8 @@ impl MongoEventStore {
         Self { renewal_client: Some(client), ..self }
     }
 
-    /// Connects to a sealed store without its key, as an operator's tool may. The bus can then look and repair. It
-    /// opens nothing, and publishes nothing.
+    /// Connects to a sealed store without its key, as an operator's tool may. The bus can then
+    /// inspect and repair, but it can neither decrypt contents nor publish.
     pub fn without_key(mut self) -> Self {
         self.sealing.may_lack_key = true;
         self

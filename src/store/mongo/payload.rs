@@ -1,4 +1,4 @@
-//! A payload as a document that can be queried, where that loses nothing.
+//! Stores a payload as BSON, which can be queried, whenever the conversion is lossless.
 
 use mongodb::bson::Bson;
 
@@ -13,7 +13,8 @@ pub(super) fn to_bson(json: &str) -> Option<Bson> {
 }
 
 pub(super) fn to_json(bson: &Bson) -> String {
-    // An empty text fails that one delivery as a payload that does not decode.
+    // On an error, the empty text fails to decode later, which fails only the deliveries of this
+    // event.
     serde_json::to_string(bson).unwrap_or_default()
 }
 

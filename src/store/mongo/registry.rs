@@ -31,7 +31,8 @@ pub(super) fn the_document() -> Document {
     doc! { "_id": "subscriptions" }
 }
 
-/// A subscriber's id as the name of a field. A dot would nest, and an id holds no slash.
+/// A subscriber's id as a field name. A dot would be read as a path, so it is replaced by a slash,
+/// which no id contains.
 pub(super) fn field_name(subscriber: &str) -> String {
     subscriber.replace('.', "/")
 }
@@ -112,7 +113,9 @@ impl RegistryQueries for MongoStore {
     }
 
     async fn restore(&self, it: &Subscription, lost_types: &[String]) -> Result<()> {
-        // The whole collection may have gone. This creates the document, which the last write must not.
+        // The whole collection may have been dropped. These two calls recreate the format stamp and
+        // the subscriptions document. The update below cannot be an upsert, since its filter is a
+        // guard.
         self.format.stamp().await?;
         self.subscriptions().await?;
         let field = |name: &str| format!("{}.{name}", path(&it.id));
@@ -269,7 +272,8 @@ impl RegistryQueries for MongoStore {
 
 impl MongoStore {
     async fn gate_if_new(&self, subscriber: &str, types: &[String], at: Timestamp) -> Result<()> {
-        // This creates the document, which the next write must not.
+        // This creates the subscriptions document if it is missing. The update below cannot be an
+        // upsert, since its filter is a guard.
         self.subscriptions().await?;
         let path = path(subscriber);
         let mut filter = the_document();

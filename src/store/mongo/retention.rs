@@ -39,7 +39,8 @@ fn millis(period: Duration) -> i64 {
 }
 
 impl MongoStore {
-    /// Lets the default apply to a store that has no policy, and nothing to lose by it.
+    /// Turns the default retention on if the store has no policy yet, and no events that the
+    /// default could purge.
     pub(super) async fn begin_retention(&self) -> Result<()> {
         if self.subscriptions.find_one(the_document()).await?.is_some()
             || self.events.find_one(doc! {}).projection(doc! { "_id": 1 }).await?.is_some()
@@ -48,7 +49,7 @@ impl MongoStore {
         }
         let default = doc! { "$setOnInsert": { "defaultApplies": true } };
         match self.subscriptions.update_one(the_document(), default).upsert(true).await {
-            // Somebody who may only look.
+            // A read-only user cannot write the policy, and may still connect.
             Err(error) if code_of(&error) == Some(UNAUTHORIZED) => Ok(()),
             stored => Ok(stored.map(drop)?),
         }

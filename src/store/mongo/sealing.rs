@@ -1,7 +1,8 @@
-//! The note that says whether a store is sealed.
+//! The stored key check, which says whether a store is sealed.
 //!
-//! It lies with the subscriptions, which every publisher reads twice a second. So one that lacks a codec stops that
-//! soon. The note is a key check, which a process must open before it may connect.
+//! It is kept in the subscriptions document, which every publisher reads twice a second. So once
+//! sealing is turned on, a publisher without a codec stops within half a second. A process must be
+//! able to open the key check before it may connect.
 
 use std::borrow::Cow;
 
@@ -22,14 +23,16 @@ pub(super) async fn connect(notes: Collection<Document>, asked: Sealing) -> Resu
     if let (None, Some(cipher)) =
         (&check, asked.cipher.as_deref().filter(|_| asked.begins && !asked.ends))
     {
-        // Another process may begin at the same moment, with another key.
+        // Another process may turn sealing on at the same moment, with another key. The first key
+        // check to be stored wins.
         let first = doc! { "$ifNull": [format!("${KEY_CHECK}"), new_check(cipher).await?] };
         notes
             .update_one(the_document(), vec![doc! { "$set": { KEY_CHECK: first } }])
             .upsert(true)
             .await?;
         check = read_check(&notes).await?;
-        // No process then stores anything in clear, or claims what it cannot open.
+        // Wait until every process has seen the key check. After that, none stores anything in
+        // clear, or claims what it cannot open.
         tokio::time::sleep(STALENESS).await;
     }
     let (ends, sealer) = (asked.ends, Sealer::new(asked));
@@ -62,7 +65,9 @@ impl MongoStore {
         Ok(self.subscriptions.update_one(the_document(), check).upsert(true).await.map(drop)?)
     }
 
-    /// An attempt is settled even if the text of its failure cannot be sealed. A text that is already stored is never lost so.
+    /// Seals the failure texts in these changes. If a new failure's text cannot be sealed, it is
+    /// left out, so that the attempt is still settled. A rewrite of stored failures fails instead,
+    /// so that no stored text is lost.
     pub(super) async fn seal_failures<'c>(
         &self,
         changes: &'c [Change],

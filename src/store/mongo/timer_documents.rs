@@ -98,7 +98,7 @@ impl From<TimerDocument> for StoredTimer {
     }
 }
 
-/// Without the fields that name it.
+/// A timer's fields, except `_id` and `key`, which come from the upsert's filter.
 pub(super) fn timer(
     timer: &StoredTimer,
     event: &EventTemplate,
@@ -155,7 +155,7 @@ impl From<ScheduleDocument> for StoredSchedule {
     }
 }
 
-/// Without its id.
+/// A schedule's fields, except `_id`.
 pub(super) fn schedule(schedule: &StoredSchedule, sealed: Option<Vec<u8>>) -> Document {
     let recurrence = match &schedule.terms.recurrence {
         Recurrence::Cron { expression, zone } => doc! { "cron": expression, "zone": zone },

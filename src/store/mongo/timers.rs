@@ -54,7 +54,7 @@ impl TimerQueries<ClientSession> for MongoStore {
             timers.append(&mut self.find_timers(conn, query, lane, index).await?);
         }
         timers.sort_by_cached_key(StoredTimer::place);
-        // One that was parked between the two reads has come twice.
+        // A timer that was parked between the two reads appears twice.
         timers.dedup_by_key(|timer| timer.place());
         timers.truncate(query.limit);
         Ok(timers)
@@ -124,7 +124,8 @@ impl TimerQueries<ClientSession> for MongoStore {
         conn: &mut Conn<'_>,
         times: &[(&str, TickTimes)],
     ) -> Result<()> {
-        // Schedules that tick together mostly move on together, and share a statement.
+        // Schedules that tick together usually get the same new times, so they can share a
+        // statement.
         let mut names = BTreeMap::<TickTimes, Vec<&str>>::new();
         times.iter().for_each(|(name, times)| names.entry(*times).or_default().push(name));
         let statements = names.into_iter().map(|(TickTimes { next_at, last_at }, names)| {
@@ -158,7 +159,7 @@ impl MongoStore {
         filter
     }
 
-    /// The timers that have these values at the beginning of an index, in its order.
+    /// The timers that match `prefix` in the leading fields of `index`, in the order of that index.
     async fn find_timers(
         &self,
         conn: &mut Conn<'_>,
