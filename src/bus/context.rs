@@ -17,7 +17,7 @@ pub struct Context {
     pub(super) is_last_attempt: bool,
     pub(super) generation: u32,
     pub(super) is_replayed: bool,
-    /// For how long it has been put off.
+    /// How long the delivery has been put off.
     #[cfg_attr(not(feature = "relay"), allow(dead_code))]
     pub(crate) waited: Duration,
     pub(super) cancellation: CancellationToken,
@@ -77,8 +77,8 @@ impl Context {
         self.event.delayed_until.map(Into::into)
     }
 
-    /// What the event shares with all that led to it and follow from it. Unless a publisher chose
-    /// one, it is the id of the first event in the chain.
+    /// An id that the event shares with all events that led to it or follow from it. Unless a
+    /// publisher chose one, it is the id of the first event in the chain.
     pub fn correlation_id(&self) -> &str {
         &self.event.correlation_id
     }

@@ -1,4 +1,5 @@
-//! Taking back expired leases, for recovery and for a replay. All that one covered becomes suspect.
+//! Takes back expired leases, for recovery and for a replay. Every delivery that an expired lease
+//! covered becomes a suspect.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -18,12 +19,13 @@ pub(super) struct TakenBack {
     pub dead: usize,
 }
 
-/// Sorts expired heads into the portions that are taken back together. Long runs cost a query
-/// each, so they come last and a few at a time.
+/// Groups expired heads into batches that are taken back together. A lease that covers followers
+/// can cost a query of its own, so such heads come last, in small batches.
 pub(super) fn portions<'r>(heads: impl IntoIterator<Item = &'r Row>) -> Vec<Vec<&'r Row>> {
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     for head in heads {
-        // Session by session, so that one which could not be killed holds up no other.
+        // Each session gets its own batches, so that one which could not be killed, and still locks
+        // its rows, does not block the others.
         alike.entry((span(head), session_of(head), head.suspect)).or_default().push(head);
     }
     let portions = alike.iter().flat_map(|((span, ..), heads)| {
@@ -41,8 +43,8 @@ fn span(head: &Row) -> usize {
 }
 
 impl<S: Send + 'static> RelayBus<S> {
-    /// Ends the leases of one of the [`portions`], unless they have been renewed. It counts into
-    /// `taken` as it goes, since a later step may fail.
+    /// Ends the leases of one batch from [`portions`], unless they have been renewed. It adds to
+    /// `taken` after each write, so that the counts survive if a later step fails.
     pub(super) async fn take_back(
         &self,
         conn: &mut Conn<'_, S>,
@@ -52,7 +54,8 @@ impl<S: Send + 'static> RelayBus<S> {
         taken: &mut TakenBack,
     ) -> Result<()> {
         let Some(first) = heads.first() else { return Ok(()) };
-        // The followers first: once a head is back, nothing tells what its lease covered.
+        // Mark the followers first. Once a head's lease is removed, nothing records which rows it
+        // covered.
         if span(first) > 1 {
             self.suspect_followers(conn, heads, now).await?;
         }
@@ -82,9 +85,11 @@ impl<S: Send + 'static> RelayBus<S> {
         let covered = heads.iter().filter_map(|head| {
             let rows = prefixes.get(head.route())?;
             let token = head.lease?.token;
-            // If the lease has ended meanwhile, these are rows that it never covered.
+            // Skip the key if its expired lease is gone by now, since the rows that were read may
+            // be ones that the lease never covered.
             let at = rows.iter().position(|row| row.is_held_by(token) && !row.is_live(now))?;
-            // No run goes past a delayed follower, and a suspect could not be cancelled.
+            // Stop at a delayed follower. No run includes it or the rows behind it, and marking it
+            // as a suspect would prevent its cancellation.
             Some(rows[at + 1..].iter().take_while(|row| !row.delayed))
         });
         let change = Change {

@@ -1,6 +1,7 @@
-//! Watches over a subscriber that came with history, until its replay begins.
+//! Monitors a subscriber that was registered `with_history`, until its replay begins.
 //!
-//! It does nothing meanwhile, so its worker's health fails. If there is no history, it is started.
+//! The subscriber handles nothing until then, so its worker reports itself as unhealthy. If there
+//! are no earlier events to replay, the subscriber is started at once.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -67,7 +68,8 @@ impl<S: Send + 'static> WorkerPart for HistoryWait<S> {
 }
 
 impl<S: Send + 'static> HistoryWait<S> {
-    /// History that has been found stays, so it is looked for only until then.
+    /// Whether the wait for a replay is over. Once earlier events have been found, `has_history`
+    /// caches that, and the search is not repeated.
     async fn is_over(&self, has_history: &mut bool, control: &Control) -> Result<bool> {
         let subscription = self.bus.subscription(&self.id).await?;
         if !awaits_history(&subscription) {

@@ -14,8 +14,8 @@ use crate::common::lineage::{LineageRegistry, SharedLineage};
 use crate::common::task::{DATABASE_WAIT, detached, retry_idempotent};
 use crate::store::ErasureNote;
 
-/// How long a shared lineage stays after it was last seen in use. A purge cannot see whether mail outside the
-/// database refers to it, and that is mostly gone by then.
+/// How long a shared lineage is kept after it was last seen in use. A purge cannot see whether mail
+/// outside this database refers to it, but such mail has usually been deleted by then.
 const SHARED_LIFE: Duration = Duration::from_hours(30 * 24);
 const SHARED_PER_PAGE: usize = 50;
 
@@ -32,7 +32,8 @@ impl<S: Send + 'static> LineageRegistry for RelayBus<S> {
         retry_idempotent(DATABASE_WAIT, || write(self.clone(), shared.clone())).await
     }
 
-    /// It does so again now and then, in case an operator has taken the outbox for retired.
+    /// The note is written again periodically, in case an operator has removed it in the belief
+    /// that the outbox is retired.
     #[cfg(feature = "mail")]
     async fn note_outbox(&self, location: &str) -> Result<String> {
         use crate::common::clock::Stopwatch;

@@ -74,7 +74,8 @@ struct Shared<S> {
     headroom: Option<Arc<Headroom>>,
     #[cfg(feature = "mail")]
     noted_outboxes: lineage::NotedOutboxes,
-    /// Held by the one worker whose change stream wakes all the others too.
+    /// Held by the one worker of this process that runs the change stream. That stream wakes the
+    /// process's other workers too.
     watching: tokio::sync::Mutex<()>,
     watching_intake: tokio::sync::Mutex<()>,
 }
@@ -136,7 +137,8 @@ impl<S: Send + 'static> RelayBus<S> {
         Session::open(&self.0.backend.own).await
     }
 
-    /// The same, for work that may [name](Self::name_session) it.
+    /// Like [`session`](Self::session), for work that may [store the session's
+    /// id](Self::name_session) in a lease.
     pub(crate) async fn lease_session(&self) -> Result<Session<S>> {
         self.0.lease_sessions.open(&self.0.backend.own).await
     }

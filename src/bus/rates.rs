@@ -1,4 +1,4 @@
-//! Which rate limit applies to what, and how far it is booked.
+//! Which rate limit applies to a subscriber or a tenant, and which of its time slots are reserved.
 
 use std::time::Duration;
 
@@ -6,10 +6,12 @@ use crate::Rate;
 use crate::store::{LimitRecord, Rates, WHOLE};
 use crate::worker::Pacer;
 
-/// How late a delivery may start. A start that lapses is lost, which under a low limit is a long wait.
+/// The upper limit on how long after its reserved time slot a delivery may still start. It is
+/// generous because a missed slot is lost, and under a low rate the next slot is a long way off.
 const MOST_LATE: Duration = Duration::from_secs(30);
 
-/// The limit that a record's starts are booked in.
+/// The rate limit that applies to a record: the subscriber's overall rate, or else the tenant's own
+/// rate or the default for tenants.
 pub(super) fn rate_of(record: &LimitRecord, rates: Rates) -> Option<Rate> {
     if record.tenant == WHOLE {
         return rates.all;
@@ -17,7 +19,8 @@ pub(super) fn rate_of(record: &LimitRecord, rates: Rates) -> Option<Rate> {
     record.rate.or(rates.each_tenant).filter(|rate| *rate != Rate::UNLIMITED)
 }
 
-/// A record holds its last start and not its next, so a changed rate takes effect at once.
+/// The pacer for a record's rate limit. A record stores its last reserved time slot and not the
+/// next free one, so a changed rate takes effect at once.
 pub(super) fn pacer_of(record: &LimitRecord, rates: Rates) -> Option<Pacer> {
     let mut pacer = Pacer::new(rate_of(record, rates)?, MOST_LATE);
     pacer.next =

@@ -1,9 +1,9 @@
 //! Storing a worker's subscriptions, and storing them again if they get lost.
 //!
-//! After a drop or a partial restore, publishers find no subscription, and commit events for nobody.
-//! A worker that notices puts back the subscription as it last saw it, behind a closed gate with a
-//! *catch-up* plan. That is a replay which any worker of the subscriber carries out, and which gives it
-//! the events in between before any later one. `mongo::damage` stages this.
+//! After a dropped collection or a partial restore, publishers find no subscription, and commit
+//! events without deliveries. A worker that notices stores the subscription again as it last saw
+//! it, with a closed gate and a *catch-up* plan. A catch-up is a replay that any worker of the
+//! subscriber runs. It delivers the missed events before any later one. `mongo::damage` tests this.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,8 +22,9 @@ use crate::worker::{Control, WorkerPart};
 use crate::{Error, Result, limits};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
-/// Around a loss, publishers with an old copy of the subscriptions and those with a new one run side
-/// by side. A catch-up begins this long before the last sign that all was well.
+/// A catch-up begins this long before the subscription was last known to exist. Around the time of
+/// the loss, some publishers still have the subscription cached and others do not, so there is no
+/// exact point from which events were missed.
 const MARGIN: Duration = Duration::from_secs(60);
 
 /// What a worker has stored, or is to store.
@@ -37,14 +38,14 @@ pub(super) struct Registration<S> {
 /// Watches over a registration that has been stored.
 struct Keeper<S> {
     registration: Registration<S>,
-    /// Every event from here on is meant for the subscribers.
+    /// When the registration completed. The subscribers must get every event from this time on.
     registered_at: Timestamp,
-    /// For each subscription, the last sight of it in the store.
+    /// For each subscription, when it was last seen in the store, and its state at that time.
     seen: tokio::sync::Mutex<Vec<(Timestamp, Subscription)>>,
 }
 
 impl<S: Send + 'static> Registration<S> {
-    /// Stores it, and gives the part that keeps it stored.
+    /// Stores the registration, and returns the worker part that restores it if it gets lost.
     pub async fn store(self) -> Result<Arc<dyn WorkerPart>> {
         let bus = self.bus.clone();
         self.store_retention().await?;
@@ -57,7 +58,8 @@ impl<S: Send + 'static> Registration<S> {
                 .await?;
             self.keep_tenant_lanes_served().await?;
             stored = bus.operator().peek().await?;
-            // Even if nothing changed: another process may have written the same a moment ago.
+            // Wait even if this call changed nothing. Another process may have stored the same
+            // subscription a moment ago, and publishers' caches may not have it yet.
             bus.outwait_copies().await;
         }
         let registered_at = bus.backend().clock.now();
@@ -73,7 +75,8 @@ impl<S: Send + 'static> Registration<S> {
         self.bus.register_retention(&self.retention, ids, &self.program).await
     }
 
-    /// A subscriber that has deliveries and no subscription lost that while no worker was running.
+    /// Restores the subscriptions that were lost while no worker was running. The sign of that is a
+    /// subscriber that has deliveries but no subscription.
     async fn restore_if_lost_earlier(&self) -> Result<()> {
         let stored = self.bus.operator().peek().await?;
         for ours in self.subscriptions.iter().filter(|it| stored.iter().all(|s| s.id != it.id)) {
@@ -90,7 +93,9 @@ impl<S: Send + 'static> Registration<S> {
         Ok(())
     }
 
-    /// A subscription that was lost, or restored from a backup, may not know that it has rows in those lanes.
+    /// Turns `by_tenant` on for each subscriber that has rows in tenant lanes. A subscription that
+    /// was lost, or restored from a backup, may lack the flag, and those rows would then never be
+    /// claimed.
     async fn keep_tenant_lanes_served(&self) -> Result<()> {
         let others = self.subscriptions.iter().filter(|it| !it.by_tenant);
         let ids = Vec::from_iter(others.map(|it| it.id.clone()));
@@ -107,7 +112,9 @@ impl<S: Send + 'static> Registration<S> {
         retry_idempotent(DATABASE_WAIT, || amend(self.bus.clone(), ids.clone())).await
     }
 
-    /// The time of an event that reached the subscriber, well before the latest that did.
+    /// Where a catch-up should begin: the time of an event that has a delivery for the subscriber,
+    /// and is at least `MARGIN` older than the latest such event. If none is that old, it is the
+    /// time of the earliest one.
     async fn last_served(&self, subscription: &Subscription) -> Result<Option<Timestamp>> {
         let types = Some(subscription.types.clone());
         let mut query = EventQuery { types, ..EventQuery::latest(limits::PAGE_ITEMS) };
@@ -208,7 +215,8 @@ impl<S: Send + 'static> Keeper<S> {
                 self.registration.restore(seen.clone(), &lost_types, since).await?;
             }
         }
-        // Only now, so that no subscriber's registration waits for another's catch-up.
+        // Catch-ups run only after all subscriptions are restored, so that no subscriber's
+        // registration waits for another's catch-up.
         for stored in bus.subscriptions().await?.iter() {
             let plan = stored.gate.as_ref().and_then(|gate| gate.plan.as_ref());
             let is_ours = subscriptions.iter().any(|ours| ours.id == stored.id);

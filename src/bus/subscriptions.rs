@@ -1,8 +1,8 @@
-//! A process's copy of the subscriptions, and why it misses nobody.
+//! A process's cache of the subscriptions, and why a publisher that uses it misses no subscriber.
 //!
-//! A copy is used for at most the store's staleness, counted from *before* it was read. Every
-//! change waits that long *after* it was written. So once a change has returned, no copy without
-//! it is still in use.
+//! A cached copy is used for at most the store's `staleness`, counted from *before* it was read.
+//! Every call that changes a subscription waits that long *after* its write. So once such a call
+//! has returned, no copy without the change is still in use.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -39,8 +39,9 @@ impl<S: Send + 'static> RelayBus<S> {
         self.read_subscriptions().await
     }
 
-    /// The same, if that takes no read. A copy that is half used up is replaced in the background, so
-    /// that publishers seldom wait for a connection while their transactions hold one.
+    /// The cached subscriptions, or `None` if the cache is stale. A copy that has passed half of
+    /// its lifetime is refreshed in the background, so that publishers seldom wait for a second
+    /// connection while their transactions hold one.
     pub(super) fn subscriptions_at_hand(&self) -> Option<Arc<[Subscription]>> {
         let cache = &self.0.subscriptions;
         let (read, copy) = lock(&cache.copy).clone()?;
@@ -84,12 +85,12 @@ impl<S: Send + 'static> RelayBus<S> {
         Ok(subscriptions.iter().find(|it| it.id == subscriber).cloned().unwrap_or_default())
     }
 
-    /// A publish that takes this long looks at the subscriptions again after its write.
+    /// A publish that takes at least this long checks the subscriptions again after its write.
     pub(super) fn slow_publish(&self) -> Duration {
         2 * self.store().staleness()
     }
 
-    /// Waits until no process uses a copy from before this call.
+    /// Waits until every process's cached subscriptions from before this call have expired.
     pub(super) async fn outwait_copies(&self) {
         // A little longer, since clocks run at slightly different speeds.
         tokio::time::sleep(self.store().staleness().mul_f32(1.02)).await;

@@ -1,4 +1,4 @@
-//! What a loop does about the keys that other workers have taken.
+//! How a firing loop backs off from the keys that other workers have leased.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,14 +8,15 @@ use tokio::time::Instant;
 use crate::Retry;
 use crate::store::Route;
 
-/// The pauses while all that is due is in other workers' hands.
+/// The backoff while other workers have leased all the keys that are due.
 const BACKOFF: Retry = Retry::exponential(Duration::from_millis(5), Duration::from_millis(200));
 
 #[derive(Default)]
 pub(super) struct Contention {
-    /// The keys of the other workers, if the latest lease lost any to those. The next read leaves them out.
+    /// The keys that other workers have leased, which the next read leaves out. It is empty unless
+    /// this loop's latest lease lost a key to another worker.
     pub left_out: BTreeSet<Route>,
-    /// Whether any key has been lost since the last pause.
+    /// Whether another worker has won any key since the last pause.
     has_lost: bool,
     /// When the loop began to wait for other workers, and how often it has paused since.
     waiting: Option<(Instant, u32)>,
@@ -31,8 +32,9 @@ impl Contention {
         self.waiting = None;
     }
 
-    /// For a loop that has nothing else to do. If it has lost keys, this gives the time at which to look at those
-    /// again, unless it has been waiting for longer than its `patience`.
+    /// Called when the loop has nothing else to do. If it has lost keys to other workers, this
+    /// returns when to try those keys again. Returns `None` if it has lost none, or has already
+    /// waited longer than `patience`.
     pub fn pause(&mut self, patience: Duration) -> Option<Instant> {
         self.left_out.clear();
         if !std::mem::take(&mut self.has_lost) {

@@ -1,8 +1,9 @@
 //! Stores the schedules that code declares, so that a rolling deploy does not make them flap.
 //!
-//! Terms that no code has declared before take effect at once. Terms that have been replaced come back
-//! only when no worker has declared their successor for a while, as after a rollback. So an old process
-//! that restarts during a deploy changes nothing. What an operator sets stays until the code changes.
+//! A schedule's *terms* are its definition. Terms that no code has declared before take effect at
+//! once. Terms that have been replaced come back only when no worker has declared their successor
+//! for a while, as after a rollback. So an old process that restarts during a deploy changes
+//! nothing. Terms that an operator sets stay in force until the code's terms change.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
@@ -25,7 +26,7 @@ use crate::{Error, RelayBus, Result, Schedule, Tx};
 
 /// How often a worker declares its schedules again.
 const RENEWAL: Duration = Duration::from_secs(30);
-/// Terms that nobody has declared for this long give way to earlier ones.
+/// If no worker has declared the current terms for this long, earlier terms may replace them.
 const LAPSE: Duration = Duration::from_secs(120);
 const REMEMBERED: usize = 16;
 /// How long a declaration is tried under one lease.
@@ -59,9 +60,10 @@ pub(in crate::bus) struct Declarer<S> {
 /// Why a worker declares its schedules.
 #[derive(Clone, Copy, PartialEq)]
 enum Occasion {
-    /// It stores new terms, and leaves it to the running worker to renew the others.
+    /// The worker is starting. It stores new or changed terms, and leaves the renewal of unchanged
+    /// terms to its running loop.
     Registering,
-    /// It leaves a schedule away that an operator has removed.
+    /// The periodic renewal. It does not recreate a schedule that an operator has removed.
     Renewing,
 }
 
@@ -82,8 +84,12 @@ impl<S: Send + 'static> Declarer<S> {
         Ok((!declarer.all.is_empty()).then_some(declarer as _))
     }
 
-    /// A worker that died in a tick still holds the schedule, and taking a firing lease ends that once its own has run
-    /// out. `faults::timers` stages such a death. Only registering waits so long, since a renewal comes again.
+    /// Stores or renews the schedule at `position`.
+    ///
+    /// A worker that died while firing a tick leaves the schedule locked by its open transaction.
+    /// So each try first takes a firing lease, which kills the dead worker's sessions once that
+    /// worker's lease has expired. `faults::timers` tests such a death. Only registration keeps
+    /// trying for that long, since a renewal is repeated later anyway.
     async fn declare(
         self: Arc<Self>,
         position: usize,
@@ -144,7 +150,7 @@ async fn write<S: Send + 'static>(tx: &mut Tx<S>, declaration: Declaration<'_>) 
     }
 }
 
-/// What a declaration makes of a schedule, unless it changes nothing.
+/// The schedule to store after a declaration, or `None` if the declaration changes nothing.
 fn declared(
     stored: Option<StoredSchedule>,
     (terms, occasion, now): Declaration<'_>,
@@ -171,7 +177,7 @@ fn declared(
     Ok(Some(StoredSchedule { declared_at: now, ..schedule }))
 }
 
-/// The same for equal terms, however a payload's maps were iterated.
+/// A hash that is equal for equal terms, whatever the order of the keys in the payload's maps.
 fn fingerprint(ScheduleTerms { recurrence, missed, event, .. }: &ScheduleTerms) -> String {
     let recurrence = match recurrence {
         Recurrence::Cron { expression, zone } => json!([expression, zone]),

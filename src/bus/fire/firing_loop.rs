@@ -20,11 +20,13 @@ use crate::{RelayBus, Result};
 
 /// How long a round spends on its retries before it looks for new items again.
 const RETRY_TIME: Duration = Duration::from_millis(50);
-/// So many keys are fired in two transactions at once. The server then works on one while the worker prepares the other.
+/// With at least this many keys, a page is fired in two concurrent transactions. The server then
+/// works on one while the worker prepares the other.
 const PARALLEL_KEYS: usize = 200;
 /// Most transactions commit within this time of writing an item.
 const USUAL_COMMIT_TIME: Duration = Duration::from_secs(1);
-/// Shutdown does not wait long to end a lease that will run out by itself.
+/// How long shutdown waits for the firing lease to be released. The wait is short, since the lease
+/// expires by itself anyway.
 const END_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct FiringLoop<S> {
@@ -38,7 +40,7 @@ pub(super) struct FiringLoop<S> {
     contention: Contention,
 }
 
-/// What a lane had.
+/// What a read of one lane found.
 #[derive(Default)]
 struct Found {
     has_any: bool,
@@ -49,7 +51,8 @@ struct Found {
 
 impl<S: Send + 'static> FiringLoop<S> {
     pub fn new(bus: &RelayBus<S>, origin: Origin, timing: Timing, is_draining: bool) -> Self {
-        // A worker must see a tick in time to show that it was there.
+        // Schedules are polled at least twice within `GRACE`, so that a running worker takes a
+        // lease soon enough after a tick for the tick not to count as missed.
         let poll =
             if origin == Origin::Schedules { timing.poll.min(GRACE / 2) } else { timing.poll };
         Self {
@@ -80,7 +83,8 @@ impl<S: Send + 'static> FiringLoop<S> {
         }
 
         let now = Instant::now();
-        // A drain waits for other workers for one lease, since they may have died.
+        // A draining worker waits for other workers' keys for only one lease duration, since those
+        // workers may have died.
         let patience = if self.is_draining { self.lease.duration } else { Duration::MAX };
         let contended =
             self.contention.pause(patience).inspect(|at| self.lanes.revisit_parked(*at));
@@ -95,14 +99,15 @@ impl<S: Send + 'static> FiringLoop<S> {
         Ok(pause)
     }
 
-    /// Ends its lease. A drain fails here if a key has failed for another reason than a conflict.
+    /// Releases the loop's lease. When draining, it returns the error of any key that has failed
+    /// for a reason other than a conflict.
     pub async fn end(self) -> Result<()> {
         let Self { mut lease, retries, is_draining, .. } = self;
         let _ = detached(END_WAIT, async move { lease.end().await }).await;
         retries.into_error().filter(|_| is_draining).map_or(Ok(()), Err)
     }
 
-    /// Reads a page of a lane, unless that rests, and tries once to fire it.
+    /// Reads a page of a lane and tries once to fire it. Does nothing while the lane is throttled.
     async fn visit(&mut self, lane: Lane, control: &Control) -> Result<Found> {
         let Some((order, limit)) = self.lanes.open(lane) else { return Ok(Found::default()) };
         let now = self.bus.backend().clock.synced().await?;
@@ -158,8 +163,9 @@ impl<S: Send + 'static> FiringLoop<S> {
         Ok(room.is_full() || items.len() >= limit)
     }
 
-    /// Takes a lease on the pages' keys, and tries at least one page. For as long as `time` it goes on with the
-    /// others, and with the parts of those that are refused. The retries get what is left.
+    /// Leases the pages' keys, and tries to fire at least one page. Until `time` has passed, it
+    /// continues with the other pages, and with the halves of any page that the database refuses.
+    /// The pages that remain go to the retry queue.
     async fn fire(
         &mut self,
         mut pages: Vec<Page>,
@@ -229,8 +235,9 @@ impl<S: Send + 'static> FiringLoop<S> {
         outcome.map(|()| tally)
     }
 
-    /// A key that has been failing keeps its backoff. Two workers would otherwise take it from each other for ever,
-    /// and each begin anew.
+    /// Removes from `pages` the keys that other workers have leased. A page that has already failed
+    /// goes back to the retry queue instead, and keeps its backoff. Otherwise two workers would
+    /// take a failing key from each other forever, and each would restart the backoff.
     fn leave_to_others(&mut self, pages: &mut Vec<Page>, taken: &BTreeSet<Route>) {
         let is_taken = |item: &DueItem| taken.contains(&item.route);
         for page in pages.extract_if(.., |it| it.failures > 0 && it.items.iter().any(is_taken)) {
@@ -240,7 +247,8 @@ impl<S: Send + 'static> FiringLoop<S> {
         pages.retain(|page| !page.items.is_empty());
     }
 
-    /// While keys are locked, a lease without keys of its own stays, so that operators can see them.
+    /// Releases the leased keys. If some keys are locked by open transactions, it keeps an empty
+    /// lease that lists them, so that operators can see them.
     async fn give_keys_back(&mut self, control: &Control) -> Result<()> {
         let locked = self.retries.locked();
         if locked.is_empty() {
@@ -250,8 +258,9 @@ impl<S: Send + 'static> FiringLoop<S> {
     }
 }
 
-/// Drops the items of a full page's last tenant or key, which may have more, unless it has the page to itself. Its
-/// backlog then gets a page of its own, and does not slow down those before it.
+/// Drops from a full page the items of its last tenant or key, unless they are the only items. That
+/// tenant or key may have a backlog, which then gets a page of its own, and does not slow down the
+/// tenants or keys before it.
 fn leave_last_for_next_page(items: &mut Vec<DueItem>) {
     let last = items.last().map(|item| item.cursor.clone());
     if let Some(position) = items.iter().rposition(|item| Some(&item.cursor) != last.as_ref()) {

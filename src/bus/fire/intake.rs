@@ -1,10 +1,11 @@
 //! Adopts the documents of the intake as events.
 //!
-//! The server stamps each document as it is inserted. If A committed before B's transaction began, or won a
-//! conflict against it, then A has the earlier stamp, and any snapshot that shows B shows A. So the transaction reads
-//! each key from its first document on, in the order of the stamps. It deletes those documents and publishes their
-//! events, so each is adopted once. A malformed document is set aside, and its key goes no further until an operator
-//! has decided about it. `mongo::intake` stages these races.
+//! The server sets each document's `ts` on insert. If document A committed before B's transaction
+//! began, or won a conflict against it, then A has the earlier `ts`, and any snapshot that shows B
+//! also shows A. So the adopting transaction reads each key from its first document on, in `ts`
+//! order. It deletes those documents and publishes their events, so each is adopted once. A
+//! malformed document is set aside, and blocks its key until an operator retries or discards it.
+//! `mongo::intake` tests these races.
 
 use std::collections::BTreeSet;
 
@@ -47,7 +48,8 @@ pub(super) async fn fire_page<S: Send + 'static>(
             break;
         }
         entries.push((arrival, arrival.event.as_ref().map_err(String::clone).and_then(check)));
-        // Any of the later documents may be of its key.
+        // The key of an unreadable document may be unknown, so any later document could have the
+        // same key, and must not overtake it.
         if arrival.is_unreadable {
             fired.is_cut_short = true;
             break;

@@ -1,10 +1,12 @@
 //! Decides which part of an origin to read next, and how much of it.
 //!
-//! Most pages hold the oldest items. While those fill their pages, the tenants also take turns, so that one tenant's
-//! backlog delays no other. Parked items are visited key by key, to see whether they may fire now.
+//! There are three *lanes*, or ways to read. Most pages hold the oldest items. While those pages
+//! are full, further pages go round-robin through the tenants, so that one tenant's backlog delays
+//! no other tenant. Parked items are read key by key, to check whether they can fire yet.
 //!
-//! A read can cost more than what it finds, as when it passes many tenants with nothing due. So each kind of read
-//! that is not needed for the oldest items rests for a multiple of the time that it took.
+//! A read can be expensive and still find little, as when it scans many tenants with nothing due.
+//! So every read that is not needed for the oldest items is throttled: it is not repeated for a
+//! multiple of the time that it took.
 
 use std::time::Duration;
 
@@ -14,11 +16,12 @@ use tokio::time::Instant;
 use super::page::PAGE_EVENTS;
 use crate::store::{DueOrder, Moment};
 
-/// How many times as long as a read a lane rests.
+/// After a read, a throttled lane waits this many times as long as the read took.
 const REST_FACTOR: u32 = 8;
-/// How often to look for parked items while there were none. The worker that parks one looks at each poll.
+/// How often to look for parked items if the last pass found none. A worker that parks an item goes
+/// back to looking at every poll.
 const EMPTY_PARKED_REST: Duration = Duration::from_secs(5);
-/// A page has room for twice as much as the last one had, and for this many more.
+/// A read's limit is twice what the previous page used, plus this many items.
 const SPARE_ITEMS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,34 +31,35 @@ pub(super) enum Lane {
     Parked,
 }
 
-/// What one page of a lane came to.
+/// The result of reading and firing one page of a lane.
 pub(super) struct Visit {
     /// No item of the lane that could fire was older than this.
     pub floor: Moment,
-    /// Where the lane goes on, if the page was full.
+    /// The cursor for the lane's next page, if this page was full.
     pub next: Option<Bson>,
     pub keys: usize,
-    /// Whether keys were left out that other workers or the retries have.
+    /// Whether the read excluded keys that other workers have leased or that are in the retry
+    /// queue.
     pub has_left_out: bool,
     pub read_time: Duration,
     pub fire_time: Duration,
     pub tally: Tally,
 }
 
-/// What some transactions came to.
+/// The combined result of some firing transactions.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tally {
-    /// The events, or the keys that have got further if those are more.
+    /// The number of events published, or of keys that made progress, whichever is larger.
     pub fired: usize,
     pub parked: usize,
     /// Whether a page was refused for another reason than a conflict.
     pub has_failed: bool,
 }
 
-/// A way round all tenants, or all keys with parked items.
+/// The state of one pass over all tenants, or over all keys with parked items.
 struct Lap {
     after: Option<Bson>,
-    /// Absent once a drain has been all the way round.
+    /// When to read the next page. `None` once a draining worker has completed the pass.
     due_at: Option<Instant>,
 }
 
@@ -64,9 +68,10 @@ pub(super) struct Lanes {
     is_draining: bool,
     limit: usize,
     parked_limit: usize,
-    /// Where reads of the oldest items begin, and until when. Before it lie the items of the keys that are left out,
-    /// which every read from the start would have to pass. One such read follows each rest, for the items whose
-    /// transactions were slow to commit.
+    /// The due time at which reads of the oldest items begin, and when that shortcut expires.
+    /// Before the floor lie the items of excluded keys, which every read from the start would have
+    /// to scan past. Each time the floor expires, one read begins at the start again, to find the
+    /// items whose transactions were slow to commit.
     floor: Option<(Moment, Instant)>,
     has_skipped_to_floor: bool,
     tenants: Lap,
@@ -88,7 +93,7 @@ impl Lanes {
         }
     }
 
-    /// Which items to read of a lane and how many, unless it rests.
+    /// The order and the limit for the next read of a lane, or `None` while the lane is throttled.
     pub fn open(&mut self, lane: Lane) -> Option<(DueOrder, usize)> {
         let now = Instant::now();
         let is_due = |lap: &Lap| lap.due_at.is_some_and(|at| at <= now);
@@ -125,7 +130,7 @@ impl Lanes {
         }
     }
 
-    /// Takes note of what has been parked, in whichever lane.
+    /// If any items were parked, makes sure that the parked lane is read within one poll interval.
     pub fn note(&mut self, tally: Tally) {
         if tally.parked > 0 && !self.is_draining {
             self.parked.due_at = self.parked.due_at.min(Some(Instant::now() + self.poll));
@@ -162,7 +167,8 @@ impl Lanes {
     }
 }
 
-/// A lane reads little more than its pages have room for. Large items are then not looked at again and again.
+/// The limit for a lane's next read. It stays close to what the last page could hold, so that large
+/// items which do not fit are not read over and over.
 fn next_limit(limit: usize, Visit { keys, tally, .. }: &Visit) -> usize {
     if tally.has_failed {
         return (limit / 2).max(1);

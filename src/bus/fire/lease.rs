@@ -1,8 +1,9 @@
 //! The lease that a worker takes on the keys that it fires.
 //!
-//! Other workers leave those keys alone, so they share the work and do not conflict. The lease also names the
-//! worker's sessions. If its process died in a transaction, the publishers of those keys would wait a minute for the
-//! server to end that. So whoever finds a lease that has run out kills its sessions.
+//! Other workers skip those keys, so the workers share the work and do not conflict. The lease also
+//! names the worker's sessions. If the worker's process dies in a transaction, the publishers of
+//! those keys would wait a minute for the server to abort it. So whoever finds an expired lease
+//! kills its sessions.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,7 +15,8 @@ use crate::store::{FiringLease, LeaseRequest, Origin, Route};
 use crate::worker::{Control, Timing};
 use crate::{RelayBus, Result, Tx};
 
-/// It ends well before a tick counts as missed.
+/// The longest firing lease. It is well below `GRACE`, so that a dead worker's lease expires before
+/// a tick counts as missed.
 const MAX_LEASE: Duration = Duration::from_secs(5);
 
 /// One loop's leases. Each replaces the one before.
@@ -22,14 +24,15 @@ pub(super) struct LeaseHolder<S> {
     bus: RelayBus<S>,
     origin: Origin,
     pub duration: Duration,
-    /// Of those that may be stored. There are several only after a write whose answer was lost.
+    /// The tokens of the stored leases that the next write removes. Besides this loop's current
+    /// lease, these can be leases whose write got no answer, and other workers' expired leases.
     tokens: Vec<Uuid>,
 }
 
 pub(super) struct Taken<S: Send + 'static> {
     /// One for each session that the lease names.
     pub transactions: Vec<Tx<S>>,
-    /// The keys that other workers have taken of this origin. The lease has none of those.
+    /// The keys of this origin that other workers have leased. The new lease excludes them.
     pub of_others: BTreeSet<Route>,
     pub clock: TickClock,
 }
@@ -39,7 +42,8 @@ impl<S: Send + 'static> LeaseHolder<S> {
         Self { bus: bus.clone(), origin, duration: timing.lease.min(MAX_LEASE), tokens: Vec::new() }
     }
 
-    /// Takes these keys for `count` transactions at once, and tells operators of the `locked` ones.
+    /// Leases `routes`, and opens sessions for `count` concurrent transactions. The `locked` keys
+    /// are recorded in the lease for operators to see.
     pub async fn take(
         &mut self,
         routes: Vec<Route>,
@@ -76,7 +80,8 @@ impl<S: Send + 'static> LeaseHolder<S> {
             tracing::debug!("took over a firing lease that had run out");
             let sessions = Vec::from_iter(expired.iter().flat_map(|it| it.sessions.clone()));
             match self.bus.backend().own.kill(&sessions).await {
-                // The next take, or the end, then removes those leases together with this one.
+                // The next call of `take` or `end` then removes the expired leases together with
+                // this one.
                 Ok(()) => self.tokens.extend(expired.iter().map(|it| it.token)),
                 Err(error) => control.report_error("worker", "kill_sessions", &error),
             }

@@ -5,8 +5,9 @@
 //! items of those keys, and deletes them or moves them on (`transaction`). Workers that try the same item conflict,
 //! so each fires once.
 //!
-//! Whatever cannot fire gets out of the way of the rest. A key that waits for a subscriber or an operator has its
-//! items *parked* in the store. A page that the database refuses is split, and tried again apart (`retries`).
+//! Items that cannot fire must not block the rest. If a key waits for a subscriber or an operator,
+//! its items are *parked* in the store. A page that the database refuses is bisected, and its parts
+//! are retried separately (`retries`).
 
 mod contention;
 mod declare;
@@ -34,7 +35,8 @@ use crate::store::Origin;
 use crate::worker::{Control, OUTAGE_BACKOFF, Timing, WorkerPart};
 use crate::{RelayBus, Result};
 
-/// The least time between two rounds that wakes ask for, so that a stream of those costs little.
+/// The minimum time between the start of a round and the next one that a wake-up triggers, so that
+/// frequent wake-ups cost little.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 
 /// The part of a worker that runs the loop of one origin.
@@ -79,7 +81,8 @@ impl<S: Send + 'static> WorkerPart for Firer<S> {
         let mut failures = 0_u32;
         loop {
             let (started, in_round) = (Instant::now(), control.clone());
-            // Shutdown waits for it, so that no transaction is left open.
+            // Shutdown does not cancel a round but waits for it, so that no transaction is left
+            // open.
             let round = detached(2 * DATABASE_WAIT, async move {
                 let outcome = state.round(&in_round).await;
                 Ok((state, outcome))

@@ -9,20 +9,23 @@ use crate::store::{DueItem, Route, Subscription};
 pub(super) const PAGE_EVENTS: usize = 500;
 pub(super) const PAGE_BYTES: usize = 1024 * 1024;
 const PAGE_DELIVERIES: usize = 2500;
-/// A key that has been refused this often in a row is in somebody's open transaction, and not just busy.
+/// After this many failures in a row, a conflicting key is taken to be locked by an open
+/// transaction, and not just busy.
 const LOCKED_AFTER: u32 = 4;
 
-/// Items that were seen to be due. They only say which keys to fire: the transaction reads for itself what is first
-/// in each key, since that may be another tenant's item, or one that has just been committed.
+/// Items that a read found due. They only select the keys to fire. The transaction reads each key's
+/// first items again, since the first may belong to another tenant, or may have just been
+/// committed.
 pub(super) struct Page {
     pub items: Vec<DueItem>,
-    /// A schedule may owe many events, so this can be more than the number of items.
+    /// The most events to publish. One schedule may have many ticks due, so this can exceed the
+    /// number of items.
     pub most_events: usize,
     /// Whether the database has refused these keys, alone or among others.
     pub was_refused: bool,
-    /// How often it has been refused since it became too small to split.
+    /// How often the page has failed since it became too small to split.
     pub failures: u32,
-    /// Whether the latest of those was a conflict.
+    /// Whether the latest failure was a write conflict.
     pub has_conflicted: bool,
 }
 
@@ -61,9 +64,9 @@ impl Page {
         self.halves().map_or_else(|whole| vec![whole], Vec::from)
     }
 
-    /// Halves its number of events, and says whether that was more than one.
+    /// Halves the page's limit on events. Returns `false` if it was already down to one event.
     pub fn shrink(&mut self) -> bool {
-        // A lone item may be a schedule that owes many.
+        // A single item may be a schedule with many ticks due, so its event limit counts.
         let before = match self.items.len() {
             1 => self.most_events,
             items => self.most_events.min(items),
@@ -74,7 +77,8 @@ impl Page {
     }
 }
 
-/// What is left of a page's bounds. The first event always fits.
+/// The remaining budget of one transaction, in events, bytes and deliveries. The first event always
+/// fits.
 pub(super) struct Room {
     most_events: usize,
     subscriptions: Arc<[Subscription]>,
@@ -98,7 +102,8 @@ impl Room {
         }
     }
 
-    /// Takes room for an event, if there is enough. Once one has not fitted, no other does, which keeps their order.
+    /// Reserves room for an event, and returns whether it fits. Once one event has not fitted, all
+    /// later ones are refused too, so that none overtakes it.
     pub fn take(&mut self, event_type: &str, bytes: usize) -> bool {
         self.deliveries += self.subscribers_of(event_type);
         self.bytes = self.bytes.saturating_add(bytes);
@@ -132,11 +137,13 @@ impl Room {
 #[derive(Default)]
 pub(super) struct Fired {
     pub events: usize,
-    /// The keys that have got further.
+    /// The keys that made progress.
     pub served: BTreeSet<Route>,
-    /// Keys that have had their chance even if the page was cut short. Unless they were served, they have to wait.
+    /// Keys that the transaction examined, even if the page was cut short. Those that are not also
+    /// in `served` are blocked.
     pub examined: BTreeSet<Route>,
-    /// Whether it ended at one of its bounds, so that some keys may not have been looked at.
+    /// Whether the transaction stopped at one of its limits, so that some keys may not have been
+    /// examined.
     pub is_cut_short: bool,
     pub parked: usize,
     pub set_aside: usize,
@@ -145,12 +152,12 @@ pub(super) struct Fired {
 }
 
 impl Fired {
-    /// Whether a key of the page has had its chance, and got no further.
+    /// Whether a key of the page was examined and made no progress.
     pub fn is_stuck(&self, route: &Route) -> bool {
         !self.served.contains(route) && (!self.is_cut_short || self.examined.contains(route))
     }
 
-    /// Whether a key of the page has yet to get its chance.
+    /// Whether the transaction stopped before it reached this key.
     pub fn is_left_over(&self, route: &Route) -> bool {
         !self.served.contains(route) && !self.is_stuck(route)
     }

@@ -1,7 +1,9 @@
-//! The pages that a loop has yet to finish. Their keys are left out of its other reads, so they delay nothing.
+//! The retry queue of a firing loop: the pages that it has yet to finish. The loop's other reads
+//! exclude their keys, so they delay nothing else.
 //!
-//! MongoDB does not say which document a transaction conflicted on. So a page that is refused is split in two, and
-//! its halves are tried in turn, until the keys that are at fault stand alone. Each of those is then tried now and then.
+//! MongoDB does not say which document a transaction conflicted on. So a refused page is bisected,
+//! and its halves are tried in turn, until each key at fault is alone in its page. Each such key is
+//! then retried with a backoff.
 
 use std::time::Duration;
 
@@ -12,23 +14,28 @@ use super::transaction::Refusal;
 use crate::store::Route;
 use crate::{Error, Retry};
 
-/// The pauses of a key that is refused by itself. Without jitter, keys that failed together are tried together.
+/// The backoff for a key that is refused by itself. It has no jitter, so that keys which failed
+/// together are retried in the same round.
 const BACKOFF: Retry = Retry::exponential(Duration::from_millis(4), Duration::from_millis(500))
     .factor(1.5)
     .jitter(0.0);
-/// A drain leaves a key after so many failures, which take about a third of a second.
+/// A draining worker gives up on a key after this many failures, which take about a third of a
+/// second.
 const DRAIN_FAILURES: u32 = 10;
-/// With many locked keys, each waits this long for every other, so that their tries take a fixed share of the time.
+/// A locked key waits at least this long for each page in the queue. However many keys are locked,
+/// their retries then take a fixed share of the loop's time.
 const PAUSE_PER_KEY: Duration = Duration::from_millis(8);
-/// If so many pages of several keys fail in a row, and not by a conflict, the fault is no single key's.
+/// If this many pages of several keys fail in a row with errors other than conflicts, the cause is
+/// taken to be an outage, and not a single key.
 const OUTAGE_AFTER: u32 = 16;
-/// No further page is read while so many keys are here. A query must have room to name them all.
+/// No new page is read while the queue holds this many keys. Each read lists them all in order to
+/// exclude them, and that list must fit into a query.
 const MOST_KEYS: usize = 20_000;
 
 struct Waiting {
     page: Page,
     due_at: Instant,
-    /// Why its one event has failed, if not by a conflict.
+    /// The error of the page's single event, unless the failure was a conflict.
     error: Option<Error>,
 }
 
@@ -49,8 +56,9 @@ impl Retries {
         self.waiting.push(Waiting { page, due_at: Instant::now(), error: None });
     }
 
-    /// When a locked key comes free, so have mostly all others. If those are many, they go back to being read with
-    /// everything else, which fires them in whole pages.
+    /// Records that a page has fired. When one locked key is released, the others usually are too.
+    /// If there are many, they are dropped from the queue, so that the normal reads find them and
+    /// fire them in whole pages.
     pub fn note_success(&mut self, page: &Page) {
         self.failures_in_a_row = 0;
         if page.is_locked() && self.pause_of_locked() > BACKOFF.delay(u32::MAX) {
@@ -58,7 +66,8 @@ impl Retries {
         }
     }
 
-    /// Whether the failure of this page shows that every page fails.
+    /// Records a failure other than a conflict, and returns whether so many pages have failed in a
+    /// row that it looks like an outage.
     pub fn all_fail(&mut self, page: &Page) -> bool {
         let has_several_keys = page.routes().len() > 1;
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(has_several_keys.into());
@@ -73,7 +82,9 @@ impl Retries {
         PAUSE_PER_KEY * u32::try_from(self.waiting.len()).unwrap_or(u32::MAX)
     }
 
-    /// Takes a page that has been refused in a try that began at `tried_at`. Gives its smaller parts, if it has any.
+    /// Handles a page that was refused in a try that began at `tried_at`. If the page can be split
+    /// or shrunk, the smaller pages are returned, to be tried next. Otherwise it is queued with a
+    /// backoff.
     pub fn add_refused(&mut self, page: Page, refusal: Refusal, tried_at: Instant) -> Vec<Page> {
         let mut page = match (Page { was_refused: true, ..page }).halves() {
             Ok(halves) => return halves.into(),
@@ -103,7 +114,8 @@ impl Retries {
         self.waiting.push(Waiting { page, due_at, error });
     }
 
-    /// Gives up to a page's worth of those that are due. Keys that have failed by themselves come last.
+    /// Removes and returns the pages that are due, up to about `PAGE_EVENTS` keys. Keys that have
+    /// already failed by themselves come last.
     pub fn take_due(&mut self) -> Vec<Page> {
         self.waiting.sort_by_key(|it| (it.page.is_locked(), it.page.failures > 0, it.due_at));
         let (now, most_failures, mut keys) = (Instant::now(), self.most_failures(), 0);
@@ -128,7 +140,7 @@ impl Retries {
         self.routes().len() >= MOST_KEYS
     }
 
-    /// Up to a page of the keys that are locked.
+    /// Up to `PAGE_EVENTS` of the keys that are locked.
     pub fn locked(&self) -> Vec<Route> {
         let locked =
             self.waiting.iter().filter(|it| it.page.is_locked()).flat_map(|it| it.page.routes());

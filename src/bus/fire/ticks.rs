@@ -1,7 +1,8 @@
 //! Publishes the ticks of a page's keys.
 //!
-//! A tick is missed only if no worker was there for it, however long the workers then take to get to it. The firing
-//! leases tell that: a worker that has anything due keeps taking them, so a long gap between two is downtime.
+//! A tick is missed only if no worker was running at its time, no matter how long running workers
+//! then take to reach it. The firing leases show when workers were running: a worker keeps taking
+//! leases while anything is due, so a long gap between two leases is downtime.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -13,25 +14,26 @@ use crate::common::clock::Timestamp;
 use crate::store::{Gap, Missed, Recurrence, Route, StoredSchedule, TickTimes};
 use crate::{Result, Tx};
 
-/// A tick is missed if no worker was there within this time.
+/// A tick is missed if no worker was running within this time after it.
 pub(super) const GRACE: Duration = Duration::from_secs(10);
 
-/// The times that decide which ticks are owed.
+/// The current time and the recent downtimes, which together decide which ticks to publish.
 pub(super) struct TickClock {
     pub now: Timestamp,
     pub gaps: Vec<Gap>,
 }
 
-/// What a schedule owes.
+/// The ticks to publish for one schedule.
 struct Plan {
     ticks: Vec<Timestamp>,
-    /// The tick that follows those.
+    /// The schedule's next tick after `ticks`.
     next_at: Option<Timestamp>,
-    /// How many ticks before those it drops.
+    /// How many missed ticks before `ticks` are skipped.
     dropped: u64,
 }
 
-/// All that a plan depends on. Many schedules have the same.
+/// The inputs of a plan. Many schedules have equal inputs, so this is the key under which plans are
+/// cached.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Standing<'s> {
     recurrence: &'s Recurrence,
@@ -93,7 +95,8 @@ impl<'s> Standing<'s> {
         Self { recurrence: &terms.recurrence, missed: terms.missed, next_at, moved_at: *moved_at }
     }
 
-    /// For up to `most` ticks. It ends before a further tick that was missed, which the next plan begins with.
+    /// Plans up to `most` ticks. The plan stops before any later missed tick, which the next plan
+    /// then begins with.
     fn plan(self, clock: &TickClock, most: usize) -> Result<Plan> {
         let calendar = Calendar::new(self.recurrence)?;
         let mut ticks = Vec::new();

@@ -1,9 +1,10 @@
 //! Fires the timers of a page's keys.
 //!
-//! A due timer is *blocked* while something that is on its way might still cancel it: an unfinished delivery of its
-//! key to the subscriber that set it, or a document of its key in the intake. The key's later timers wait behind it.
-//! All that is read in the transaction that fires. Whoever publishes on the key meanwhile conflicts with it at the
-//! key's counter, so no event slips in between.
+//! A due timer is *blocked* while an event that has not been handled yet might still cancel it.
+//! That is either an unfinished delivery of its key to the subscriber that set the timer, or a
+//! document of its key in the intake. The key's later timers wait behind it. These conditions are
+//! read in the transaction that fires the timer. Whoever publishes on the key meanwhile conflicts
+//! with that transaction at the key's counter, so no event slips in between.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -35,7 +36,8 @@ pub(super) async fn fire_page<S: Send + 'static>(
     for timers in of_keys {
         let key = &timers[0].id.key;
         let may_fire = |(position, timer): &(usize, &StoredTimer)| {
-            // Only a key's first timer may be a handler's, since it waits for the events of those before it.
+            // A timer that a handler set can fire only as the first of its key. Otherwise it must
+            // wait until the events of the earlier timers have been handled.
             let is_next =
                 if *position == 0 { !unfinished.contains(key) } else { timer.set_by.is_none() };
             is_next
@@ -71,7 +73,8 @@ pub(in crate::bus) fn waits_for_intake(
     since.is_some_and(|since| is_handlers || since < due_at)
 }
 
-/// For each of these keys that has any, the time of its first document that waits in the intake or holds it back.
+/// For each of these keys, the time of its first document in the intake that waits or holds the key
+/// back. Keys without such a document are left out.
 pub(in crate::bus) async fn intake_since<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,
@@ -92,7 +95,8 @@ pub(in crate::bus) async fn intake_since<S: Send + 'static>(
     Ok(since)
 }
 
-/// The keys of those timers whose subscriber has an unfinished delivery of that key.
+/// The keys of the timers whose setting subscriber (`set_by`) has an unfinished delivery of that
+/// key.
 async fn unfinished_keys<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,

@@ -50,8 +50,9 @@ async fn write<S: Send + 'static>(
     clock: &TickClock,
 ) -> Result<Fired> {
     let (bus, now) = (tx.bus(), clock.now);
-    // Writing the counters first finds a locked key before any payload is read. It also gives a key whose
-    // publishers never pause a fair chance.
+    // For a page that has been refused before, write the keys' counters first. That detects a
+    // locked key before any payload is read. It also shortens the window for a conflict, so that a
+    // key with constant publishes can still fire.
     let no_events = Vec::from_iter(page.keys().into_iter().map(|key| (key, 0)));
     if page.was_refused && !no_events.is_empty() {
         bus.store().advance_keys(&mut tx.session.conn()?, &no_events, now).await?;

@@ -45,7 +45,8 @@ pub(in crate::bus) struct Firing {
 /// What became of some drafts.
 pub(super) enum Added {
     All(Vec<Published>),
-    /// The position and the id of each draft whose id belongs to another event.
+    /// Nothing was published, because some drafts have the id of a different event. This holds the
+    /// position and the id of each such draft.
     None {
         reused: Vec<(usize, String)>,
     },
@@ -186,9 +187,10 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         Ok(Added::All(published))
     }
 
-    /// A replay waits for the transactions that are open shortly after its subscriber came. This
-    /// one may have reached the server later than that, if it `asked` for the subscriptions long ago. It
-    /// must then not pass that subscriber over.
+    /// Fails with a conflict if a slow publish has missed a new subscriber. A replay waits for the
+    /// transactions that are open shortly after its subscriber registered. If this publish `asked`
+    /// for the subscriptions long ago, it may have reached the server only after that wait, and the
+    /// replay would not deliver its events either.
     async fn check_subscribers(
         &mut self,
         names: &[Names],
@@ -313,7 +315,8 @@ fn is_same(
 ) -> bool {
     Names::of(options).include(&earlier.event_type)
         && earlier.key == options.key
-        // One of the two may have inherited its tenant, or be from before the type had one.
+        // Different tenants still match if the new event only inherited its tenant, or if the
+        // earlier event has none, as when it was published before its type had a tenant.
         && (earlier.tenant == options.tenant || earlier.tenant.is_none() || !names_tenant)
         && (earlier.erased.is_some() || payload.equals(&earlier.payload))
 }

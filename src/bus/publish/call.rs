@@ -1,4 +1,5 @@
-//! One call's use of a transaction, and what a call that goes wrong does to that.
+//! One publish call within a transaction, and how a call that fails or is dropped keeps the
+//! transaction from committing.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,23 +13,26 @@ use crate::common::task::{DATABASE_WAIT, detached, spawn};
 use crate::store::{Hint, Origin, Row, StoredEvent, Subscription};
 use crate::{Error, RelayBus, Result};
 
-/// How long a call waits for a read of the bus's own before it asks whether that can ever come.
+/// How long a call waits for a read outside its transaction before it checks whether the connection
+/// pool is exhausted.
 const SLOW_READ: Duration = Duration::from_secs(1);
-/// Time enough for the pool to serve a request that it has a connection for.
+/// Enough time for the pool to serve a request if it has a free connection.
 const POOL_TIME: Duration = Duration::from_millis(100);
-/// Twice the default poll interval.
+/// A timer or a tick that is due within this time wakes the local workers. It is twice the default
+/// poll interval.
 const SOON: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct TxState {
     /// The event that is being handled.
     pub cause: Option<Arc<StoredEvent>>,
-    /// These two are what to tell this process's workers after the commit.
+    /// The new rows and the hints to pass to this process's workers after the commit.
     pub inserted: Vec<Row>,
     pub hints: Vec<Hint>,
-    /// Where something has been stored that is due before the next poll.
+    /// The origins in which this transaction stored an item that may be due before the next poll.
     pub due_soon: Vec<Origin>,
-    /// Present in a transaction of [`RelayBus::transaction`], which can wait between its tries.
+    /// The transaction's place in the per-key queues. Only [`RelayBus::transaction`] has one, since
+    /// it can wait between its tries.
     pub turns: Option<KeyTurns>,
     /// Why the transaction must not commit.
     pub interruption: Option<Interruption>,
@@ -71,7 +75,8 @@ pub(super) struct PublishCall<'t, S: Send + 'static> {
     pub state: &'t mut TxState,
     /// Whether the caller commits, and not the bus.
     is_joined: bool,
-    /// For a joined transaction: what takes the place of its session if the call is dropped.
+    /// For a joined transaction, the aborted session that replaces the caller's session if the call
+    /// is dropped halfway.
     stand_in: Option<S>,
     is_under_way: bool,
 }
@@ -110,7 +115,8 @@ impl<'t, S: Send + 'static> PublishCall<'t, S> {
     }
 
     pub async fn leave<T>(mut self, result: Result<T>) -> Result<T> {
-        // Most errors have made the server abort the transaction, and the caller keeps its session.
+        // After most errors the server has already aborted the transaction, and the caller can keep
+        // its session. The session is swapped only if the transaction may still be open.
         let could_commit_half = self.is_joined
             && self.state.interruption.is_some()
             && self.bus.backend().own.is_alive(self.conn.session).await != Some(false);
@@ -129,9 +135,11 @@ impl<'t, S: Send + 'static> PublishCall<'t, S> {
 
     /// Waits for a call that needs a connection beside the transaction's.
     ///
-    /// Behind a load balancer a transaction keeps its connection. If all of the pool's are kept by
-    /// transactions that wait here, none would ever come free. The pool serves its requests in order,
-    /// so a read in this transaction that overtakes an earlier request shows that it holds one.
+    /// Behind a load balancer, a transaction pins its connection. If transactions that wait here
+    /// have pinned all of the pool's connections, none would ever be released. To detect that
+    /// deadlock, this requests a connection, and then reads in the transaction. The pool serves
+    /// requests in order, so if the read finishes first, the transaction has a pinned connection
+    /// and the pool has no free one.
     pub async fn outside<T: Send + 'static>(
         &mut self,
         call: impl Future<Output = Result<T>> + Send + 'static,

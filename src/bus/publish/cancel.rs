@@ -52,7 +52,8 @@ impl<S: Send + 'static> PublishCall<'_, S> {
                 return Ok((CancelOutcome::Cancelled, Vec::new()));
             }
             let targets: Vec<_> = event.targets().collect();
-            // Another process's clock may be a moment ahead, so the rows are asked as well.
+            // Another process's clock may be slightly ahead, so a worker may have started the event
+            // although it is not due by this clock. So the rows are checked as well.
             let rows = bus.store().rows(conn, &targets).await?;
             let has_started = rows.iter().any(|row| row.lease.is_some() || row.suspect);
             if has_started
@@ -77,14 +78,16 @@ pub(super) async fn cancel_rows<S: Send + 'static>(
     rows: &[Row],
     now: Timestamp,
 ) -> Result<Vec<Hint>> {
-    // What an operator has cancelled is written too, so that a requeue of it conflicts.
+    // Rows that an operator has already cancelled are written too, so that a concurrent requeue
+    // conflicts with this transaction.
     let cancelled = rows.iter().filter(|row| row.state == DeliveryState::Cancelled);
     let touches = cancelled.map(|row| (row.target.clone(), Guard::In(row.state), Effect::Touch));
     bus.store().apply(conn, &Change::group(touches), now).await?;
-    // A buried one too, or it could be requeued.
+    // Dead (buried) rows are cancelled too, or they could still be requeued.
     let is_open = |row: &&Row| matches!(row.state, DeliveryState::Pending | DeliveryState::Dead);
     let mut open = Vec::from_iter(rows.iter().filter(is_open));
-    // Each unparks the next, so that a later one must not come first.
+    // Cancelling a row unparks the next row of its key, so the rows must be cancelled in sequence
+    // order.
     open.sort_by_key(|row| row.sequence);
     for row in &open {
         let lanes = Lanes::of(bus, &row.subscriber);

@@ -25,7 +25,7 @@ pub(in crate::bus) struct Options {
     pub key: Option<String>,
     pub tenant: Option<String>,
     pub subjects: Vec<String>,
-    /// What `caused_by` has given it, and after the check its subjects too.
+    /// The labels that `caused_by` has added. `Draft::check` adds those of the subjects.
     pub lineage: Lineage,
     pub delay: Option<Duration>,
     pub headers: Headers,
@@ -34,7 +34,7 @@ pub(in crate::bus) struct Options {
     pub trace: Option<TraceContext>,
 }
 
-/// The options of one event, for a type whose `options` method lends them.
+/// Defines the methods that set an event's options, for a type with an `options` method.
 macro_rules! event_options {
     () => {
         /// Publishes under an id of your own. Publishing the same type, key and payload under it
@@ -88,8 +88,8 @@ macro_rules! event_options {
             self
         }
 
-        /// Sets the [causation id](crate::Context::causation_id). If that is a retained event's, an erasure of that
-        /// event's data takes this one too.
+        /// Sets the [causation id](crate::Context::causation_id). If it is the id of a retained
+        /// event, an erasure of that event's data erases this event too.
         pub fn causation_id(mut self, id: impl Into<String>) -> Self {
             self.options().causation_id = Some(id.into());
             self
@@ -142,7 +142,8 @@ impl Draft {
 
     event_options!();
 
-    /// For an event that is published later, under its own key or else the `default_key`.
+    /// Converts the draft for a timer or a schedule, which publishes it later. It gets
+    /// `default_key` if it has no key of its own.
     pub(in crate::bus) fn into_template(
         self,
         default_key: Option<String>,

@@ -9,13 +9,13 @@ use crate::common::lineage::{self, Ancestor, Lineage, LineageRegistry, SharedLin
 use crate::common::task::handling::{self, Handling};
 use crate::store::{EventTemplate, PAYLOADS_AT_ONCE};
 
-/// Something that is about to be stored, as far as its lineage depends on it.
+/// The fields of a new event, timer or schedule that inheritance reads or fills in.
 pub(super) struct Heir<'h> {
     pub key: Option<&'h str>,
     pub tenant: &'h mut Option<String>,
     /// The cause that its publisher has named.
     pub cause: Option<&'h str>,
-    /// At first, what its publisher has given it.
+    /// The labels that its publisher has given it, to which the inherited ones are added.
     pub lineage: &'h mut Lineage,
 }
 
@@ -24,8 +24,8 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         handling::of_session(self.conn.session)
     }
 
-    /// Completes the tenant and the lineage of each. For a publisher that is no handler and names no cause, that
-    /// takes no call to the store.
+    /// Fills in the tenant and the lineage of each heir. This makes no call to the store if the
+    /// publisher is not a handler and names no cause.
     pub(super) async fn inherit(&mut self, heirs: Vec<Heir<'_>>) -> Result<()> {
         let handling = self.handling();
         let causes = self
@@ -53,7 +53,8 @@ impl<S: Send + 'static> PublishCall<'_, S> {
         Ok(())
     }
 
-    /// The same for what is published later. It also makes sure that this process knows whether the store is sealed.
+    /// Like [`inherit`](Self::inherit), for a timer or a schedule. It also loads the subscriptions,
+    /// which is how this process learns whether the store is sealed.
     pub(super) async fn inherit_for_later(&mut self, event: &mut EventTemplate) -> Result<()> {
         self.subscriptions().await?;
         let EventTemplate { key, tenant, causation_id, lineage, .. } = event;

@@ -1,9 +1,10 @@
 //! Lets the transactions of one process take turns on a key, in the order in which they came.
 //!
-//! Of the transactions that publish on a key at once, the server lets one commit. If the others raced
-//! again, some would lose until their deadline. Nor can they wait where they are, since their snapshots
-//! would be older than the winner's commit. So one that finds a key taken joins its queue, rolls back,
-//! and begins again once it has its turn. Order does not rest on this: the key's counter decides.
+//! If several transactions publish on a key at once, the server lets only one commit. If the others
+//! simply retried, some could keep losing until their deadline. They cannot wait inside their
+//! transactions either, since their snapshots would be older than the winner's commit. So a
+//! transaction that finds a key taken joins the key's queue, rolls back, and begins again when it
+//! is first in the queue. Event order does not depend on these queues, but on the key's counter.
 
 use std::collections::{BTreeMap, HashMap};
 use std::pin::Pin;
@@ -46,12 +47,13 @@ impl Drop for KeyQueue {
     }
 }
 
-/// A transaction that keeps failing for other reasons holds up its keys for only so many tries.
+/// A transaction that keeps failing for other reasons releases its keys after this many tries, so
+/// that it does not block their queues.
 const TRIES_IN_TURN: u32 = 3;
 
 type Guards = Vec<OwnedMutexGuard<()>>;
 
-/// One transaction's turns, which it keeps from try to try.
+/// The key locks of one transaction, which it keeps from try to try.
 pub(super) struct KeyTurns {
     queues: KeyQueues,
     held: Guards,
@@ -95,7 +97,8 @@ impl KeyTurns {
         Ok(())
     }
 
-    /// Everybody waits for keys in their order, and holds no later one meanwhile. So none deadlock.
+    /// Releases all keys, and then locks all wanted keys in sorted order. No transaction waits for
+    /// a key while it holds a later one, so there is no deadlock.
     fn join_queues(&mut self) {
         self.held.clear();
         self.has_queued = true;
@@ -114,7 +117,7 @@ impl KeyTurns {
         }
     }
 
-    /// After a try that failed, and before its backoff.
+    /// Counts a failed try, unless it failed only to join a queue. Call it before the backoff.
     pub fn note_failure(&mut self) {
         if std::mem::take(&mut self.has_queued) {
             return;

@@ -1,4 +1,4 @@
-//! What an event's type is called, and so who gets the event.
+//! The current and former names of an event's type, which decide who gets the event.
 
 use super::draft::Options;
 use crate::common::clock::Timestamp;
@@ -27,7 +27,8 @@ impl Names {
         self.are_named_by(subscription) || subscription.pattern_for(&self.now).is_some()
     }
 
-    /// A subscriber that knows only a former name gets the event too. It waits for their next deploy.
+    /// A subscriber that knows only a former name gets a delivery too. That delivery waits until
+    /// the subscriber is deployed with the new name.
     fn are_named_by(&self, subscription: &Subscription) -> bool {
         subscription.types.iter().any(|name| self.include(name))
             && !subscription.has_removed(&self.now)

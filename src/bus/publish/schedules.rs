@@ -1,7 +1,7 @@
 //! Setting and removing schedules.
 //!
-//! A tick writes its schedule in the transaction that publishes it. So a call here conflicts with that, and no tick
-//! follows terms that have been replaced.
+//! The transaction that publishes a tick also writes its schedule. So a call here conflicts with
+//! that transaction, and no tick is published under terms that have been replaced.
 
 use super::call::PublishCall;
 use crate::Result;
@@ -10,7 +10,7 @@ use crate::common::task::handling;
 use crate::store::{Origin, ScheduleTerms, StoredSchedule};
 
 impl<S: Send + 'static> PublishCall<'_, S> {
-    /// Gives what it has stored, unless a replay has muted it.
+    /// Returns the stored schedule, or `None` if a replay has muted the handler.
     pub(super) async fn set_schedule(
         mut self,
         terms: Result<ScheduleTerms>,

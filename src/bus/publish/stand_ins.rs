@@ -1,11 +1,11 @@
 //! Keeps a caller from committing half of a publish in a session of its own.
 //!
-//! A publish is several commands. If its future is dropped between two, as by a timeout, the caller
-//! could commit an event that has no deliveries. Nothing can be sent to the server from a `drop`, and
-//! an abort in the driver would let the caller's later writes commit one by one. So the caller's
-//! session is swapped for a *stand-in* whose transaction the server does not know. Every operation
-//! on that fails with a transient error, as does the commit, and it serves for the next transaction.
-//! `mongo::transactions` stages this.
+//! A publish takes several commands. If its future is dropped between two of them, as by a timeout,
+//! the caller could commit an event that has no deliveries. `drop` cannot send anything to the
+//! server, and an abort in the driver would let the caller's later writes commit one by one. So the
+//! caller's session is swapped for a *stand-in*: a session in a transaction that the server does
+//! not know. Every operation on the stand-in fails with a transient error, as does the commit. The
+//! caller can then use the stand-in for its next transaction. `mongo::transactions` tests this.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,7 +15,8 @@ use crate::common::task::{lock, spawn};
 /// The driver's `shutdown` waits until every session is dropped, so none is kept for long.
 const KEPT_FOR: Duration = Duration::from_secs(1);
 
-/// Those that were not needed, for the next calls. It is `Some` while a task is due to drop them.
+/// A cache of unused stand-ins for later calls. The list is `Some` while a task is scheduled to
+/// clear it.
 pub(in crate::bus) struct StandIns<S>(Arc<Mutex<Option<Vec<S>>>>);
 
 impl<S> Default for StandIns<S> {

@@ -1,7 +1,8 @@
 //! Setting and cancelling timers.
 //!
-//! Firing deletes a timer in the transaction that publishes its event. So a call here either writes the
-//! timer first and makes that conflict, or finds the event, and withdraws what has not started of it.
+//! Firing deletes a timer in the transaction that publishes its event. So a call here either writes
+//! the timer first, which makes the firing transaction conflict, or finds the published event, and
+//! cancels those of its deliveries that have not started.
 
 use std::time::{Duration, SystemTime};
 
@@ -128,10 +129,12 @@ impl<S: Send + 'static> PublishCall<'_, S> {
     }
 }
 
-/// Cancels the deliveries of a timer's events that no worker has had, and says how that leaves the latest.
+/// Cancels the deliveries of a timer's events that no worker has started, and returns the outcome
+/// for the latest event.
 ///
-/// The handler of such an event withdraws only later ones. If it sets the timer again, or clears up, the other
-/// subscribers would otherwise get the event or not by the luck of a race.
+/// If the caller is the handler of one of these events, only later events are withdrawn. Otherwise,
+/// whenever a handler sets or cancels its own timer, a race would decide whether the other
+/// subscribers get the event.
 async fn withdraw<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,
@@ -163,7 +166,7 @@ fn has_started(row: &Row) -> bool {
     row.lease.is_some()
         || row.suspect
         || row.attempts > 0
-        // A replay has set its attempts back.
+        // A replayed row has started before, although the replay has reset its attempts.
         || row.replayed.is_some()
         || !matches!(
             row.state,

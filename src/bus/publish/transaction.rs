@@ -11,7 +11,8 @@ use crate::common::task::{detached, nesting};
 use crate::{Cause, Error, RelayBus, limits};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
-/// How long the database has to show that it is not what a deadline passed on.
+/// After a timeout, how long a test read may take. If it gets no answer in this time, the timeout
+/// is blamed on the database and not on the work.
 pub(super) const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// Names the future of a transaction's closure, so that it can be required to be `Send`.
@@ -122,7 +123,8 @@ where
             }
             let mut attempts = Attempts::within(deadline);
             let mut tx = Tx::new(bus, Session::open(&bus.backend().business).await?);
-            // An inner transaction could wait for a key that the outer one has.
+            // A nested transaction does not queue for keys, since it would deadlock on a key that
+            // the outer transaction holds.
             if !nesting::is_in_transaction() {
                 tx.take_turns();
             }
@@ -133,7 +135,8 @@ where
                     if let Some(turns) = tx_ref.turns() {
                         turns.wait().await;
                     }
-                    // Read now, while the transaction holds no connection yet.
+                    // Refresh the subscriptions first, while the transaction holds no connection
+                    // yet.
                     if bus.subscriptions_at_hand().is_none() {
                         bus.subscriptions().await?;
                     }

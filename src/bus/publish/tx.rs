@@ -44,7 +44,7 @@ pub struct Joined<'s, S = ClientSession> {
     state: TxState,
 }
 
-/// What can be done in a transaction, for a type whose `scope` method lends one.
+/// Defines the methods that `Tx` and `Joined` share, for a type with a `scope` method.
 macro_rules! publishing {
     () => {
         /// Publishes an event when awaited. Set its options first.
@@ -68,8 +68,9 @@ macro_rules! publishing {
             self.scope().cancel(event_id.as_ref()).await
         }
 
-        /// Sets a timer on the event's key, after a `Duration` or at a `SystemTime`. It holds nothing
-        /// back. When it is due, it becomes an ordinary event of that key, once.
+        /// Sets a timer on the event's key, after a `Duration` or at a `SystemTime`. It does not
+        /// hold back the key's other events. When it is due, it becomes an ordinary event of that
+        /// key, once.
         ///
         /// It replaces the key's timer of the same name, as if that had been
         /// [cancelled](Self::cancel_timer). If a handler sets it, it does not fire before that
@@ -152,20 +153,22 @@ impl<S: Send + 'static> Tx<S> {
         self.session.begin_with(if is_guarded { &backend.guarded } else { &backend.own }).await
     }
 
-    /// What a handler returned, unless it has committed or aborted the transaction by itself.
-    /// Whatever followed in the same session would then commit write by write.
+    /// Returns the handler's result, or an error if the handler has committed or aborted the
+    /// transaction itself. Any later write in the session would then commit on its own.
     pub(crate) async fn unless_ended(&mut self, returned: HandlerResult) -> HandlerResult {
         if self.bus.backend().own.in_transaction(self.session.raw()).await {
             return returned;
         }
-        // The server may have refused the handler, and still hold the transaction open.
+        // The server may have rejected the handler's commit or abort, and still have the
+        // transaction open.
         self.session.reset().await;
         let problem = "the handler committed or aborted `tx.session()`; leave both to the bus";
         Err(HandlerError::retry(problem).code(ENDED_BY_HANDLER))
     }
 
-    /// Passes on what a handler's call came to, and ends its transaction if it was dropped, perhaps with an
-    /// operation on its way. One that ran out of time while the database was away is not to blame.
+    /// Passes on the result of a handler's call. If the handler was stopped, its session is reset,
+    /// since an operation may still be in flight. A handler that timed out while the database was
+    /// unreachable is not to blame, and counts as interrupted.
     pub(crate) async fn after_handler(
         &mut self,
         returned: Result<HandlerResult, HandlerStopped>,
@@ -193,7 +196,8 @@ impl<S: Send + 'static> Tx<S> {
         self.state.cause = event;
     }
 
-    /// The result of the work, overruled if the work ignored a publish that went wrong.
+    /// Returns the result of the work, or a failure if the work ignored a publish that failed or
+    /// was dropped.
     pub(crate) async fn vet<T, E: From<Error>>(
         &mut self,
         result: Result<T, TxFailure<E>>,
@@ -215,7 +219,8 @@ impl<S: Send + 'static> Tx<S> {
         self.scope().fire(firings).await
     }
 
-    /// Publishes in order. If the ids of some belong to other events, it gives their positions and publishes none.
+    /// Publishes the drafts in order. If some have the id of a different event, it publishes none,
+    /// and returns the positions of those drafts.
     pub(in crate::bus) async fn adopt(&mut self, drafts: Vec<Checked>) -> Result<Vec<usize>> {
         Ok(match self.scope().add(drafts).await? {
             Added::All(_) => Vec::new(),
@@ -294,7 +299,8 @@ impl<S: Send + 'static> Joined<'_, S> {
     publishing!();
 
     fn scope(&mut self) -> PublishCall<'_, S> {
-        // The caller may have aborted and begun again, so no call judges by an earlier one.
+        // The caller may have aborted and started a new transaction, so no call may use the state
+        // of an earlier call.
         self.state = TxState::default();
         PublishCall::new(self.bus, self.session, &mut self.state).joined()
     }

@@ -12,17 +12,19 @@ use crate::store::Recurrence;
 use crate::{Error, Result, limits};
 
 const LEAST_INTERVAL: Duration = Duration::from_secs(1);
-/// Counting the ticks of a cron expression visits each, so it stops here.
+/// Counting a cron expression's ticks computes each one, so the count is capped at this.
 const MOST_COUNTED: usize = 1000;
 
 pub(crate) enum Calendar {
     Cron {
         cron: Box<Cron>,
         zone: TimeZone,
-        /// Whether it names hours of the day. Otherwise it ticks all day long, in any zone.
+        /// Whether the expression names specific hours. If not, it ticks all day long in any time
+        /// zone.
         names_hours: bool,
     },
-    /// At each multiple of so many milliseconds since 1970, so that no deploy shifts it.
+    /// Ticks at each multiple of this many milliseconds since 1970, so that no deploy shifts the
+    /// ticks.
     Every(i64),
 }
 
@@ -56,7 +58,7 @@ impl Calendar {
         }
     }
 
-    /// How many ticks there are from `first`, which is one, to just before `end`.
+    /// The number of ticks from `first`, which must be a tick, up to but excluding `end`.
     pub fn count(&self, first: Timestamp, end: Timestamp) -> u64 {
         if let Self::Every(millis) = self {
             return (end.0 - first.0).max(0).unsigned_abs().div_ceil(millis.unsigned_abs());
@@ -65,8 +67,9 @@ impl Calendar {
         ticks.take_while(|tick| *tick < end).take(MOST_COUNTED).count() as u64
     }
 
-    /// The instant at which this calendar's clocks show what the `other`'s do at `time`. There is none for a calendar
-    /// that does not go by the time of day.
+    /// The instant at which the local time in this calendar's zone equals the local time in
+    /// `other`'s zone at `time`. `None` unless both are cron calendars and this one names specific
+    /// hours.
     pub fn same_local_time(&self, time: Timestamp, other: &Self) -> Option<Timestamp> {
         let (Self::Cron { zone, names_hours: true, .. }, Self::Cron { zone: other_zone, .. }) =
             (self, other)
@@ -77,8 +80,8 @@ impl Calendar {
         Some(Timestamp(zone.to_ambiguous_timestamp(local).earlier().ok()?.as_millisecond()))
     }
 
-    /// The last tick from `first`, which is one, up to `now`. It searches forward only, so that it
-    /// agrees with [`next_after`](Self::next_after) where clocks change.
+    /// The last tick from `first`, which must be a tick, up to `now`. It searches forward only, so
+    /// that it agrees with [`next_after`](Self::next_after) around daylight saving changes.
     pub fn latest(&self, first: Timestamp, now: Timestamp) -> Timestamp {
         let mut latest = first;
         let mut stride = now.since(first);
@@ -92,10 +95,12 @@ impl Calendar {
     }
 }
 
-/// Also says whether it names hours of the day.
+/// Parses a cron expression. The flag says whether the expression names specific hours.
 fn parse(expression: &str) -> Result<(Cron, bool)> {
     limits::check_id("cron expression", expression, limits::ID_BYTES)?;
-    // A crontab goes by whether a field begins with a star, which the parser leaves to these settings.
+    // In a crontab, a field that begins with a star changes how daylight saving is handled, and
+    // whether both the day and the weekday must match. The parser does not infer that, so it is
+    // configured here.
     let fields = Vec::from_iter(expression.split_whitespace());
     let has_star = |fields: &[&str]| fields.iter().any(|field| field.starts_with(['*', '?']));
     let (is_fixed_time, needs_both_days) = match fields[..] {
@@ -165,7 +170,8 @@ mod tests {
                 ["2031-10-26T00:30", "2031-10-26T03:30"],
             ),
             ("30 * * * *", berlin, "2031-10-26T00:00", ["2031-10-26T00:30", "2031-10-26T01:30"]),
-            // A day or a weekday, unless one of them begins with a star. Sunday is 0 and 7.
+            // Either the day or the weekday must match, but both must if one of them begins with a
+            // star. Sunday is 0 and 7.
             ("0 0 13 * 5", "UTC", "2031-01-09T00:00", ["2031-01-10T00:00", "2031-01-13T00:00"]),
             ("0 0 */2 * 5", "UTC", "2031-01-01T00:00", ["2031-01-03T00:00", "2031-01-17T00:00"]),
             ("0 0 * * 7", "UTC", "2031-01-01T00:00", ["2031-01-05T00:00", "2031-01-12T00:00"]),

@@ -87,7 +87,7 @@ impl Schedule {
     }
 }
 
-/// A name often holds a customer's id, so it takes what a key takes.
+/// A schedule's name often contains a customer's id, so it has the same limits as a key.
 pub(super) fn check_name(name: &str) -> Result<()> {
     limits::check_id("schedule name", name, limits::ID_BYTES)
 }

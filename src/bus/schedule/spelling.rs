@@ -1,4 +1,4 @@
-//! Reads a recurrence as the users of other schedulers write it, wherever that means one thing.
+//! Parses recurrences in the syntax of other schedulers, as long as their meaning is unambiguous.
 
 use std::time::Duration;
 
@@ -88,7 +88,8 @@ pub(crate) fn interval_of(written: &str) -> Result<Duration> {
         .ok_or_else(|| refuse("is negative; write 15m, say".into()))
 }
 
-/// The schedulers that have a year count Sunday as 1, so a weekday's number would name another day here.
+/// Removes the year field, which must be `*`. Numeric weekdays are refused, because the schedulers
+/// that have a year field count Sunday as 1, so the number would mean another day here.
 fn without_year<'f>(fields: &'f [&'f str], written: &str) -> Result<&'f [&'f str]> {
     let refuse = |remedy| Err(Error::invalid("cron expression", format!("{written:?} {remedy}")));
     let starts_with_digit = |part: &str| part.starts_with(|c: char| c.is_ascii_digit());

@@ -35,8 +35,9 @@ pub(in crate::bus) fn with_terms(
     Ok(StoredSchedule { terms, ..schedule })
 }
 
-/// Where only the zone changes, each local time that the expression names still gets one tick. So the tick that was
-/// `planned` keeps its local time, even if that has passed in the new zone.
+/// The next tick under a new recurrence. If only the zone changes, each local time that the
+/// expression names still gets exactly one tick. So the `planned` tick keeps its local time, even
+/// if that time has already passed in the new zone.
 fn next_tick(
     stored: &StoredSchedule,
     planned: Timestamp,
@@ -51,7 +52,8 @@ fn next_tick(
         (Recurrence::Cron { expression: old, .. }, Recurrence::Cron { expression: new, .. }) if old == new
     );
     match moved(Timestamp(planned.0 - 1)).filter(|_| has_same_expression) {
-        // One that has never ticked cannot repeat a local time, so it takes an earlier tick that is still to come.
+        // A schedule that has never ticked cannot repeat a local time, so it may take an earlier
+        // tick, as long as that is still in the future.
         Some(just_before) if stored.last_at.is_none() => calendar.next_after(just_before.min(now)),
         Some(just_before) => calendar.next_after(just_before),
         None if planned <= now => Some(planned),

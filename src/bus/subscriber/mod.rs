@@ -40,9 +40,9 @@ pub(super) struct Handler<F: ?Sized> {
     pub takes_batches: bool,
 }
 
-/// By the name or the pattern that each was given.
+/// Handlers by the type name or pattern that each was registered for.
 pub(super) struct HandlerTable<F: ?Sized>(HashMap<String, Handler<F>>);
-/// The same in the order of their registration, and with any repeats.
+/// Handlers with their names or patterns, in the order of their registration, including duplicates.
 type HandlerList<F> = Vec<(String, Handler<F>)>;
 
 impl<F: ?Sized> HandlerTable<F> {
@@ -67,7 +67,8 @@ impl<F: ?Sized> Handler<F> {
 /// A subscriber of any kind, as [`subscribe`](super::WorkerBuilder::subscribe) takes it.
 pub struct AnySubscriber<S: Send + 'static = ClientSession> {
     pub(super) policy: Policy,
-    /// In the order of their registration, and with any repeats.
+    /// The names and patterns of the handlers, in the order of their registration, including
+    /// duplicates.
     pub(super) types: Vec<String>,
     pub(super) handlers: Handlers<S>,
     pub(super) dead_letter_hook: Option<Arc<DeadLetterFn<S>>>,
@@ -124,8 +125,9 @@ impl<S: Send + 'static> AnySubscriber<S> {
         Self { dead_letter_hook: Some(call), ..self }
     }
 
-    /// How many deliveries one slot takes at once. A batch handler may take as long for one event
-    /// as for many, so its speed says nothing about that.
+    /// The least and the most deliveries that one slot takes at once. If all handlers take batches,
+    /// the size is fixed: a batch handler may take as long for one event as for many, so its
+    /// measured speed is no guide to the size.
     pub(super) fn slice_items(&self) -> RangeInclusive<usize> {
         let Policy { batch_size, group_commit, .. } = self.policy;
         match self.handlers {

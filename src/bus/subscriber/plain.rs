@@ -82,7 +82,8 @@ impl<T: Clone + Send + Sync + 'static> Subscriber<T> {
         self.add(names::<E>(), true, handler)
     }
 
-    /// The same for a [pattern](Self::on_matching). A batch may then hold several types.
+    /// Like [`on_batch`](Self::on_batch), for a [pattern](Self::on_matching). A batch may then hold
+    /// several types.
     pub fn on_batch_matching<P, F, Fut>(self, pattern: &str, handler: F) -> Self
     where
         P: DeserializeOwned,

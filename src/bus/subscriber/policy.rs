@@ -17,7 +17,8 @@ pub(crate) struct Policy {
     pub batch_size: usize,
     pub is_fair: bool,
     pub rates: Rates,
-    /// What is wrong with the further settings of a ready subscriber, such as a relay. Registering fails with it.
+    /// An error in the extra settings of a built-in subscriber, such as a relay. Registering fails
+    /// with this error.
     pub refusal: Option<Error>,
 }
 
@@ -41,7 +42,7 @@ impl Policy {
     }
 }
 
-/// The settings that all subscribers have, for a type whose `policy` method lends them.
+/// Defines the setters that all subscribers share, for a type with a `policy` method.
 macro_rules! subscriber_settings {
     () => {
         /// How many handlers run at once in this worker. The default is 16 for a plain subscriber,
@@ -80,7 +81,8 @@ macro_rules! subscriber_settings {
             self
         }
 
-        /// The same for each tenant by itself. It does not apply to events without a tenant.
+        /// Like [`rate_limit`](Self::rate_limit), but for each tenant separately. It does not apply
+        /// to events without a tenant.
         pub fn tenant_rate_limit(mut self, starts: u32, period: std::time::Duration) -> Self {
             self.policy().rates.each_tenant = Some($crate::Rate::new(starts, period));
             self
@@ -93,8 +95,9 @@ macro_rules! subscriber_settings {
             self
         }
 
-        /// Lets a key go on without a dead letter, for a subscriber that can do without order. A
-        /// requeue then runs the dead letter after events that followed it.
+        /// Lets a key's later events run although one has become a dead letter, for a subscriber
+        /// that does not need strict order. A requeue then runs the dead letter after events that
+        /// followed it.
         pub fn release_key_when_dead(mut self) -> Self {
             self.policy().hold_key_when_dead = false;
             self

@@ -55,7 +55,7 @@ where
     type Fut = Fut;
 }
 
-/// The same for a transactional batch handler.
+/// Like `TxHandler`, for a transactional batch handler.
 #[doc(hidden)]
 pub trait TxBatchHandler<'t, S: Send + 'static, T, E>:
     FnOnce(T, Vec<(E, Context)>, &'t mut Tx<S>) -> Self::Fut
@@ -137,7 +137,8 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> TxSubscriber<T, S> {
         self.on_named_batch(names::<E>(), handler)
     }
 
-    /// The same for a [pattern](Self::on_matching). A batch may then hold several types.
+    /// Like [`on_batch`](Self::on_batch), for a [pattern](Self::on_matching). A batch may then hold
+    /// several types.
     pub fn on_batch_matching<P, F>(self, pattern: &str, handler: F) -> Self
     where
         P: DeserializeOwned + Send + 'static,
