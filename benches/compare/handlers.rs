@@ -12,6 +12,7 @@ use relaybus::{AnySubscriber, Context, HandlerResult, Subscriber, Tx, TxSubscrib
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
+use crate::interfaces::Interface;
 use crate::tick::{Seen, Tick};
 
 pub const SLOW_HANDLER: Duration = Duration::from_millis(200);
@@ -47,6 +48,8 @@ pub enum Kind {
         events: u32,
         work: Work,
     },
+    /// The worker of another interface, whose work comes while it runs.
+    Through(Interface, Work),
     /// Plain and slow, at a high concurrency.
     Slow,
     /// Plain and slow. The items of key 0 do not count.
@@ -73,6 +76,19 @@ pub enum Work {
     Wait,
     /// It inserts a document in its transaction.
     Insert,
+}
+
+/// Notes an item and does its work, as a plain handler, a transport or an endpoint.
+#[derive(Clone)]
+pub struct Handler(pub Seen, pub Work);
+
+impl Handler {
+    pub async fn handle(&self, n: u32) {
+        self.0.note(n);
+        if self.1 == Work::Wait {
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
 }
 
 type DeliveryState = (Seen, Collection<Document>);
@@ -148,10 +164,7 @@ pub fn numbered_subscriber(
 ) -> AnySubscriber {
     let (id, first) = (format!("bench{number}"), number * events);
     let note = async move |seen: Seen, e: Tick, _| {
-        seen.note(first + e.n);
-        if work == Work::Wait {
-            sleep(Duration::from_millis(5)).await;
-        }
+        Handler(seen, work).handle(first + e.n).await;
         Ok(())
     };
     let insert = async move |(seen, effects): DeliveryState, e: Tick, _, tx: &mut Tx| {
@@ -230,20 +243,20 @@ pub fn record_worker(db: &Database, seen: &Seen) -> RecordWorker<Tick> {
     )
 }
 
-/// Accepts at once.
+/// Accepts every mail.
 #[async_trait]
-impl Transport for Seen {
+impl Transport for Handler {
     async fn prepare<'a>(&'a self, mail: &'a Message) -> Result<Box<dyn Prepared + 'a>, SendError> {
         Ok(Box::new(Ready(self, mail)))
     }
 }
 
-struct Ready<'a>(&'a Seen, &'a Message);
+struct Ready<'a>(&'a Handler, &'a Message);
 
 #[async_trait]
 impl Prepared for Ready<'_> {
     async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
-        self.0.note(self.1.subject.parse().unwrap());
+        self.0.handle(self.1.subject.parse().unwrap()).await;
         Ok(Receipt::new("bench"))
     }
 }

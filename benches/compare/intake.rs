@@ -14,7 +14,7 @@ use crate::server;
 use crate::stage::{BATCH, Stage};
 use crate::tick::{Tick, now};
 
-fn document(Tick { n, key, padding }: Tick) -> Document {
+pub fn document(Tick { n, key, padding }: Tick) -> Document {
     let ts = Timestamp { time: 0, increment: 0 };
     doc! { "type": "tick", "key": key, "payload": { "n": n, "key": key, "padding": padding }, "ts": ts }
 }

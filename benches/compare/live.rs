@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::crew::PATIENCE;
 use crate::handlers::{Kind, Work};
+use crate::interfaces::Interface;
 use crate::publishing::{PUBLISHERS, insert_order};
 use crate::sample::{Sample, percentile_ms};
 use crate::server;
@@ -32,11 +33,18 @@ pub struct Traffic {
     pub keys: Option<u32>,
     /// Whether orders come at a low and even rate, and not as fast as they can.
     pub is_steady: bool,
+    /// Without one, each order publishes an event for the subscribers.
+    pub interface: Option<Interface>,
 }
 
 impl Traffic {
     pub const fn full(subscribers: u32, replicas: usize) -> Self {
-        Self { subscribers, replicas, work: Work::Nothing, keys: None, is_steady: false }
+        let (work, keys, interface) = (Work::Nothing, None, None);
+        Self { subscribers, replicas, work, keys, is_steady: false, interface }
+    }
+
+    pub const fn through(self, interface: Interface) -> Self {
+        Self { interface: Some(interface), ..self }
     }
 
     pub const fn steady(subscribers: u32, replicas: usize) -> Self {
@@ -47,7 +55,10 @@ impl Traffic {
     pub async fn measure(self) -> Result<Sample> {
         let Self { subscribers, replicas, work, is_steady, .. } = self;
         let orders = if is_steady { 6 * STEADY_RATE } else { 6000 };
-        let kind = Kind::Live { subscribers, events: orders, work };
+        let kind = match self.interface {
+            Some(interface) => Kind::Through(interface, work),
+            None => Kind::Live { subscribers, events: orders, work },
+        };
         let stage = Stage::on(MongoServer::shared().await?, kind).await?;
         let mut crew = stage.start(kind, replicas).await?;
         sleep(WARM_UP).await;
@@ -72,9 +83,10 @@ impl Traffic {
             .note("least_share", outcome.per_item(outcome.fewest_calls as f64)))
     }
 
-    /// Gives the time at which each order's transaction began.
+    /// Gives the time at which each order's transaction began, plus the delay of its work.
     async fn place_orders(self, orders: u32, db: &Database, bus: &RelayBus) -> Result<Vec<u64>> {
         let (next, started) = (Arc::new(AtomicU32::new(0)), Instant::now());
+        let delay = self.interface.map_or(0, |it| it.delay().as_micros() as u64);
         let publisher = |_| {
             let (next, db, bus) = (next.clone(), db.clone(), bus.clone());
             async move {
@@ -85,11 +97,14 @@ impl Traffic {
                     if self.is_steady {
                         sleep_until(started + Duration::from_secs(n.into()) / STEADY_RATE).await;
                     }
-                    begun.push((n, now()));
+                    begun.push((n, now() + delay));
                     let (db, tick) = (db.clone(), Tick::new(n, self.keys.or(Some(orders))));
                     bus.transaction(async move |tx| {
                         insert_order(&db, n, tx.session()).await?;
-                        anyhow::Ok(tx.publish(tick).await?)
+                        match self.interface {
+                            Some(interface) => interface.write(tick, &db, tx).await,
+                            None => Ok(tx.publish(tick).await.map(drop)?),
+                        }
                     })
                     .await?;
                 }

@@ -1,4 +1,4 @@
-//! relaybus against the usual MongoDB queue, on one server: `cargo bench --bench compare`.
+//! relaybus against the usual MongoDB queue, on one server: `cargo bench --bench compare --features relay`.
 //!
 //! After `--`, names select rows, `--json` prints a line of JSON for each, and `--runs=N` changes
 //! the number of runs. `docs/performance.md` describes the method.
@@ -9,6 +9,7 @@ mod clutter;
 mod crew;
 mod handlers;
 mod intake;
+mod interfaces;
 mod link;
 mod live;
 mod publishing;

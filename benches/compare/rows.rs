@@ -6,6 +6,7 @@ use anyhow::Result;
 use relaybus::testing::MongoServer;
 
 use crate::handlers::{Kind, Work};
+use crate::interfaces::Interface;
 use crate::live::Traffic;
 use crate::sample::Sample;
 use crate::stage::Stage;
@@ -110,6 +111,8 @@ const UNKEYED: Measure = drain(Kind::Plain, BACKLOG, None, 1);
 const KEYS_1000: Measure = drain(Kind::Plain, BACKLOG, Some(1000), 1);
 const KEYS_ONCE: Measure = drain(Kind::Plain, BACKLOG, Some(BACKLOG), 1);
 const LIVE_3: Traffic = Traffic::full(3, 1);
+const LIVE_1: Traffic = Traffic::full(1, 1);
+const SLOW_ON_100_KEYS: Traffic = Traffic { work: Work::Wait, keys: Some(100), ..LIVE_1 };
 
 pub const ALL: &[Row] = &[
     alone("live_3", Measure::Live(LIVE_3)),
@@ -127,6 +130,36 @@ pub const ALL: &[Row] = &[
     alone("steady_10", Measure::Live(Traffic::steady(10, 1))),
     alone("steady_replicas", Measure::Live(Traffic::steady(3, 3))),
     alone("steady_keys_100", Measure::Live(Traffic { keys: Some(100), ..Traffic::steady(3, 1) })),
+    alone(
+        "steady_transactional",
+        Measure::Live(Traffic { work: Work::Insert, ..Traffic::steady(3, 1) }),
+    ),
+    alone("live_mail", Measure::Live(LIVE_1.through(Interface::Mail))),
+    alone("live_mail_replicas", Measure::Live(Traffic::full(1, 3).through(Interface::Mail))),
+    alone("live_mail_5ms", Measure::Live(SLOW_ON_100_KEYS.through(Interface::Mail))),
+    alone("steady_mail", Measure::Live(Traffic::steady(1, 1).through(Interface::Mail))),
+    alone("steady_mail_replicas", Measure::Live(Traffic::steady(1, 3).through(Interface::Mail))),
+    alone("live_records", Measure::Live(LIVE_1.through(Interface::Record))),
+    alone("live_records_replicas", Measure::Live(Traffic::full(1, 3).through(Interface::Record))),
+    alone("live_records_5ms", Measure::Live(SLOW_ON_100_KEYS.through(Interface::Record))),
+    alone("steady_records", Measure::Live(Traffic::steady(1, 1).through(Interface::Record))),
+    alone(
+        "steady_records_replicas",
+        Measure::Live(Traffic::steady(1, 3).through(Interface::Record)),
+    ),
+    alone("live_intake", Measure::Live(LIVE_1.through(Interface::Intake))),
+    alone("live_intake_replicas", Measure::Live(Traffic::full(1, 3).through(Interface::Intake))),
+    alone("live_intake_5ms", Measure::Live(SLOW_ON_100_KEYS.through(Interface::Intake))),
+    alone("steady_intake", Measure::Live(Traffic::steady(1, 1).through(Interface::Intake))),
+    alone(
+        "steady_intake_replicas",
+        Measure::Live(Traffic::steady(1, 3).through(Interface::Intake)),
+    ),
+    alone("live_timers", Measure::Live(LIVE_1.through(Interface::Timer))),
+    alone("live_timers_replicas", Measure::Live(Traffic::full(1, 3).through(Interface::Timer))),
+    alone("live_timers_5ms", Measure::Live(SLOW_ON_100_KEYS.through(Interface::Timer))),
+    alone("steady_timers", Measure::Live(Traffic::steady(1, 1).through(Interface::Timer))),
+    alone("steady_timers_replicas", Measure::Live(Traffic::steady(1, 3).through(Interface::Timer))),
     row("keys_once", KEYS_ONCE, KEYS_1000),
     row(
         "many_subscribers_keyed",

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::{sleep, timeout};
 
-use crate::handlers::{Kind, Work, numbered_subscriber, record_worker, subscriber};
+use crate::handlers::{Handler, Kind, Work, numbered_subscriber, record_worker, subscriber};
 use crate::tick::{Seen, now};
 
 pub const JOB_VARIABLE: &str = "RELAYBUS_BENCH_JOB";
@@ -52,13 +52,16 @@ pub async fn bus(kind: Kind, db: &Database) -> Result<RelayBus> {
 pub async fn worker(kind: Kind, db: &Database, seen: &Seen) -> Result<Worker> {
     let named = |id: &str| subscriber(id, kind, db, seen);
     let subscribers = match kind {
-        Kind::Mail => return Ok(Outbox::mongo(db).await?.worker(seen.clone()).into()),
+        Kind::Mail => {
+            return Ok(Outbox::mongo(db).await?.worker(Handler(seen.clone(), Work::Nothing)).into());
+        }
         #[cfg(feature = "bullmq")]
         Kind::BullMq(port) => {
             let outbox = Outbox::bullmq(&format!("redis://127.0.0.1:{port}")).await?;
-            return Ok(outbox.worker(seen.clone()).into());
+            return Ok(outbox.worker(Handler(seen.clone(), Work::Nothing)).into());
         }
         Kind::Records => return Ok(record_worker(db, seen).into()),
+        Kind::Through(interface, work) => return interface.worker(work, db, seen).await,
         Kind::Idle => Vec::from_iter((0..IDLE_SUBSCRIBERS).map(|n| named(&format!("idle{n}")))),
         Kind::Many { subscribers, events } => Vec::from_iter(
             (0..subscribers).map(|n| numbered_subscriber(n, events, Work::Nothing, db, seen)),

@@ -14,13 +14,9 @@ use super::wakes::Signals;
 use crate::Result;
 use crate::common::session::Conn;
 use crate::store::{
-    Among, Change, DeliveryLane, DeliveryState, Effect, FreedKeys, Guard, Hint, Listing, Route,
-    Row, Target, UpTo,
+    Change, DeliveryLane, DeliveryState, Effect, FreedKeys, Guard, Hint, Listing, Route, Row,
+    Target, UpTo,
 };
-
-/// One read of the heads shows both what is parked and what is next. In a backlog the next scan will show the
-/// latter, so there it pays only for up to this many keys.
-const FEW_KEYS: usize = 4;
 
 /// The lanes of one subscriber.
 pub(super) struct Lanes<S> {
@@ -60,7 +56,7 @@ impl<S: Send + 'static> Lanes<S> {
         }
         let parked = self.change_pending(conn, followers, Effect::Park).await;
         // A head may have finished meanwhile, and a write that failed may have landed.
-        if self.unpark_heads_of(conn, &keys.routes()).await? > 0 {
+        if self.unpark_heads(conn, &keys.routes()).await? > 0 {
             tracing::debug!("a head finished while its followers were being parked");
         }
         keys.all_clear();
@@ -110,27 +106,9 @@ impl<S: Send + 'static> Lanes<S> {
         Ok(())
     }
 
-    /// Moves the heads of these keys to the ready lane.
-    pub async fn unpark_heads(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<()> {
-        if keys.len() <= FEW_KEYS || !self.signals.is_behind.load(Ordering::Acquire) {
-            return self.unpark_heads_of(conn, keys).await.map(drop);
-        }
-        let parked = self.parked_keys(conn, Among::These(keys)).await?;
-        self.unpark_heads_of(conn, &Vec::from_iter(&parked)).await?;
-        self.signals.ask_for_scan();
-        Ok(())
-    }
-
-    pub async fn parked_keys(
-        &self,
-        conn: &mut Conn<'_, S>,
-        among: Among<'_>,
-    ) -> Result<Vec<Route>> {
-        self.bus.store().parked_routes(conn, &self.subscriber, among).await
-    }
-
-    /// Reads the head of each of these keys. Counts those that were parked, and are not any more.
-    pub async fn unpark_heads_of(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<usize> {
+    /// Reads the head of each of these keys, and tells this process's workers of those that are pending.
+    /// Moves the parked ones to the ready lane, and counts them.
+    pub async fn unpark_heads(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<usize> {
         let keys = Vec::from_iter(keys.iter().copied().map(UpTo::end));
         let heads = self.bus.store().heads(conn, &self.subscriber, &keys).await?;
         self.unpark_these(conn, &heads).await

@@ -27,6 +27,8 @@ pub(super) struct Wakes {
     pub intake_in_use: CancellationToken,
     /// The name of the stream that tells promptly of new deliveries, while there is one.
     pub stream: watch::Sender<Option<String>>,
+    /// Changes whenever a new delivery is left to the replica whose partition it is in.
+    pub left_to_peer: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -35,8 +37,6 @@ pub(super) struct Signals {
     pub wake: Arc<Notify>,
     hints: Mutex<Hints>,
     pub partition: Mutex<Partition>,
-    /// Whether the latest claim has left a backlog, so that the next one will scan.
-    pub is_behind: AtomicBool,
     /// The head of some key may have been left parked.
     pub wants_sweep: Arc<AtomicBool>,
 }
@@ -47,8 +47,6 @@ pub(super) struct Hints {
     pub routes: BTreeMap<Route, Hint>,
     /// Whether only a scan can tell.
     pub need_scan: bool,
-    /// Whether new deliveries have been left to other processes.
-    pub left_some: bool,
 }
 
 /// The routes whose new deliveries a process takes at once. The default has them all.
@@ -67,10 +65,6 @@ impl Partition {
 }
 
 impl Signals {
-    pub fn is_own(&self, route: &Route) -> bool {
-        lock(&self.partition).has(route)
-    }
-
     /// Those since the last call.
     pub fn take_hints(&self) -> Hints {
         std::mem::take(&mut lock(&self.hints))
@@ -121,8 +115,8 @@ impl Wakes {
             // A publisher in this process may have told of it long before.
             News::Inserted(row) if !self.has_prompt_stream() => self.hint(Hint::of(&row)),
             News::Inserted(row) => match self.running(&row.subscriber) {
-                Some(it) if it.is_own(row.route()) => it.hint(Hint::of_new(*row)),
-                Some(it) => it.change(|hints| hints.left_some = true),
+                Some(it) if lock(&it.partition).has(row.route()) => it.hint(Hint::of_new(*row)),
+                Some(_) => self.left_to_peer.send_replace(()),
                 None => {}
             },
             News::Subscriber(id) => self.running(id).iter().for_each(|it| it.ask_for_scan()),

@@ -224,6 +224,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         }
         if !sources.is_empty() {
             parts.push(Arc::new(LeaseLoop(sources)));
+            parts.push(shared.poller.clone());
             parts.extend(change_stream.then(|| bus.watcher()));
         }
         if change_stream {

@@ -17,9 +17,9 @@ const MOST_WAITING: usize = 3;
 static WAITING_STREAMS: RuntimeCount = RuntimeCount::new();
 /// The others ask this often, and hold no connection in between.
 const ASK_INTERVAL: Duration = Duration::from_millis(200);
-/// While answer after answer holds several commits, a stream rests this many times as long as it has waited for the last. So the
-/// busier the server is, the more changes the next answer holds, and the work that they lead to shares its commands.
-const PAUSE_FACTOR: u32 = 5;
+/// See [`pause_after`]. It is counted in round trips.
+const PAUSE_PER_COMMIT: u32 = 3;
+/// The longest that a busy stream pauses between two requests.
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// What a stream tells.
@@ -48,7 +48,7 @@ pub(crate) async fn watch(
         async move { Ok(collection.watch().pipeline(pipeline).max_await_time(wait).await?) };
     let mut stream = detached(DATABASE_WAIT, opening).await?.with_type::<RawDocumentBuf>();
     wake(Heard::Opened { is_waiting: may_wait.is_some() });
-    let (mut changes, mut waited, mut was_busy) = (Vec::new(), Duration::ZERO, false);
+    let (mut changes, mut waits) = (Vec::new(), [Duration::ZERO; 2]);
     while stream.is_alive() && !stop.is_cancelled() {
         tokio::task::coop::consume_budget().await;
         let mut next = Box::pin(async move { Ok((stream.next_if_any().await?, stream)) });
@@ -57,17 +57,18 @@ pub(crate) async fn watch(
         (change, stream) = match (&mut next).now_or_never() {
             Some(buffered) => buffered?,
             None => {
-                let is_busy = are_of_several_commits(&changes);
+                // A request that found no change waiting took longer than a round trip.
+                let pause = pause_after(&changes, waits[0].min(waits[1]));
                 if !changes.is_empty() {
                     wake(Heard::Changes(std::mem::take(&mut changes)));
                 }
-                if std::mem::replace(&mut was_busy, is_busy) && is_busy {
-                    tokio::time::sleep(LONGEST_PAUSE.min(PAUSE_FACTOR * waited)).await;
+                if !pause.is_zero() {
+                    tokio::time::sleep(pause).await;
                 }
                 let asked = Instant::now();
                 // The server answers after the wait, with or without a change.
                 let answer = detached(DATABASE_WAIT, next).await?;
-                waited = asked.elapsed();
+                waits = [asked.elapsed(), waits[0]];
                 answer
             }
         };
@@ -79,9 +80,14 @@ pub(crate) async fn watch(
     Ok(())
 }
 
-fn are_of_several_commits(changes: &[RawDocumentBuf]) -> bool {
+/// How long to wait before the next request: a few round trips for each commit in the answer but the first.
+///
+/// A pause makes the next answer larger, and the work that it leads to shares its commands. If further commits
+/// arrive within a few round trips, the server is busy, and the pauses grow to their limit. Otherwise they die away.
+fn pause_after(changes: &[RawDocumentBuf], round_trip: Duration) -> Duration {
     let time = |change: &RawDocumentBuf| change.get_timestamp("clusterTime").ok();
-    changes.first().map(time) != changes.last().map(time)
+    let further_commits = changes.windows(2).filter(|two| time(&two[0]) != time(&two[1])).count();
+    LONGEST_PAUSE.min(round_trip * PAUSE_PER_COMMIT * further_commits as u32)
 }
 
 /// The same without any fields. On a standalone server, which has no change streams, it only waits.
@@ -97,4 +103,28 @@ pub(crate) async fn watch_if_possible(
         Ok(_) => watch(collection, filter, &["_id"], &|_| wake(), stop).await?,
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use mongodb::bson::{Timestamp, rawdoc};
+
+    use super::*;
+
+    /// The pause that a stream comes to after a burst, if commits arrive at this `interval`.
+    fn lasting_pause(interval: Duration, round_trip: Duration) -> Duration {
+        (0..20).fold(LONGEST_PAUSE / 2, |pause, _| {
+            let commits = (pause + round_trip).div_duration_f64(interval).ceil() as u32;
+            let times = (0..commits).flat_map(|time| [Timestamp { time, increment: 1 }; 3]);
+            let changes = times.map(|time| rawdoc! { "clusterTime": time });
+            pause_after(&Vec::from_iter(changes), round_trip)
+        })
+    }
+
+    #[test]
+    fn a_stream_keeps_pausing_only_while_the_server_is_busy() {
+        let millis = Duration::from_millis;
+        assert_eq!(lasting_pause(millis(10), millis(1)), Duration::ZERO);
+        assert_eq!(lasting_pause(millis(2), millis(1)), LONGEST_PAUSE);
+    }
 }

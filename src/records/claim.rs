@@ -38,7 +38,7 @@ impl<R: Record> RecordSource<R> {
         let due = records.except(records.due(now, &filter), skipped, admission.takes_suspects());
         let limit = one_by_one.unwrap_or(budget.items);
         let mut found = records.scan(due.clone(), Some(self.worker.sort.clone()), limit).await?;
-        let backlog = !found.is_empty();
+        let (has_found, is_full) = (!found.is_empty(), found.len() >= limit);
         lock(&self.next_retry).take_if(|time| *time <= now);
 
         let misfits = found.extract_if(.., |record| records.misfit(record).is_some()).collect();
@@ -49,7 +49,7 @@ impl<R: Record> RecordSource<R> {
             bytes: record.bytes,
             suspicion: self.suspicion(&record.fields),
         });
-        let Admitted { items: ids, permit, .. } = admission.admit(candidates, limit);
+        let Admitted { items: ids, permit, left_some } = admission.admit(candidates, limit);
 
         // The clock is read again, since a scan that lacks its index may have taken a large part of
         // the lease's duration.
@@ -62,7 +62,7 @@ impl<R: Record> RecordSource<R> {
         };
         let batch_size = if one_by_one.is_some() { 1 } else { limit };
         let mut leased = self.lease_in_batches(&ids, batch_size, &due, terms, control).await?;
-        self.fail_if_stuck(backlog, !leased.is_empty())?;
+        self.fail_if_stuck(has_found, !leased.is_empty())?;
 
         let mut runs = Vec::new();
         for RecordHeader { id, bytes, due_at, fields } in found {
@@ -84,9 +84,11 @@ impl<R: Record> RecordSource<R> {
             });
         }
         self.forget_ended_leases();
-        let next_retry = lock(&self.next_retry).filter(|_| !backlog);
-        let again_in = next_retry.map(|time| time.since(now));
-        Ok(Claimed { runs, backlog, again_in, is_limited: false })
+        if has_found {
+            return Ok(Claimed::of(runs, !is_full && !left_some && !control.draining));
+        }
+        let again_in = lock(&self.next_retry).map(|time| time.since(now));
+        Ok(Claimed { again_in, ..Claimed::nothing() })
     }
 
     fn suspicion(&self, record: &Document) -> Suspicion {

@@ -51,8 +51,8 @@ pub(crate) use self::personal::{
 };
 pub(crate) use self::put_off::{PutOff, PutOffCause, PutOffQueries, PutOffQuery};
 pub(crate) use self::query::{
-    Among, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan,
-    Soonest, Sought, Tally, TenantScan, UpTo,
+    EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan, Soonest,
+    Sought, Tally, TenantScan, UpTo,
 };
 pub(crate) use self::registry::{
     Amendment, HandlerPause, Outage, Pause, Periods, Rates, ReplayGate, ReplayMark, ReplayPlan,
@@ -331,12 +331,13 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         limit: usize,
     ) -> Result<Vec<Row>>;
 
-    /// Keys that have parked rows, in order.
+    /// The keys of the first so many parked `rows` whose keys come `after` this one, in order.
     async fn parked_routes(
         &self,
         conn: &mut Conn<'_, S>,
         subscriber: &str,
-        among: Among<'_>,
+        after: Option<&Route>,
+        rows: usize,
     ) -> Result<Vec<Route>>;
 
     /// Rows in the order of their route and sequence.

@@ -84,17 +84,6 @@ pub(crate) enum Sought<'a> {
     Parked,
 }
 
-/// Which keys to look at.
-#[derive(Clone, Copy)]
-pub(crate) enum Among<'a> {
-    These(&'a [&'a Route]),
-    /// The keys of the next so many rows.
-    Page {
-        after: Option<&'a Route>,
-        rows: usize,
-    },
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Listing {
     pub subscriber: String,

@@ -10,9 +10,6 @@ use super::{Admission, Circuit, Claimed, Control, Leased, Source};
 use crate::common::task::{DATABASE_WAIT, attached};
 use crate::{Error, Result};
 
-/// A claim whose time comes during a probe is put off by this much. A wake alone would not make up for it.
-const PROBE_WAIT: Duration = Duration::from_millis(100);
-
 pub(super) struct ClaimResult<S: Source> {
     pub claimed: Result<Claimed<S>>,
     pub grant: Grant,
@@ -45,10 +42,8 @@ async fn claim_in_time<S: Source>(
     let admission = match settings.downstream.circuit() {
         Circuit::Closed => admission,
         Circuit::ProbeDue => admission.for_probe(),
-        Circuit::Probing => {
-            let again_in = admission.is_due.then_some(PROBE_WAIT);
-            return Ok(Claimed { again_in, ..Claimed::nothing() });
-        }
+        // The end of the probe wakes the loop.
+        Circuit::Probing => return Ok(Claimed::nothing()),
         Circuit::Waiting(until) => {
             let again_in = Some(until.since(settings.clock.now()));
             return Ok(Claimed { again_in, ..Claimed::nothing() });

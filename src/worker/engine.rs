@@ -19,6 +19,7 @@ use super::pace::{Load, Pace};
 use super::queue::{Next, RunQueue};
 use super::shares::Shares;
 use super::slot::{Freed, PATIENCE};
+use super::source::FOLLOW_UP;
 use super::{
     Admission, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Probation, Slot, Source, Vacancies,
     WorkerPart, lease,
@@ -495,8 +496,8 @@ impl<S: Source> Engine<S> {
         self.load.held_bytes -= weight.bytes;
         self.quota.hold(self.load.held_items, self.load.held_bytes);
         self.control.held.fetch_sub(weight.items as u64, Ordering::AcqRel);
-        // What was waiting behind this work may be free now.
-        self.woken = true;
+        // What was waiting behind this work may be free now. A claim that is about to come will find it.
+        self.woken |= self.control.draining || self.claim_at > Instant::now() + FOLLOW_UP;
     }
 
     fn fail(&mut self, step: &'static str, error: Error) {

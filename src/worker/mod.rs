@@ -62,7 +62,7 @@ pub(crate) use self::probation::{MAX_SUSPECTS, Permit, Probation, Suspicion};
 pub(crate) use self::rate::{Outlook, Pacer, Pacers, Start};
 pub use self::report::Report;
 pub(crate) use self::shares::Vacancies;
-pub(crate) use self::slot::{HandlerStopped, Slot};
+pub(crate) use self::slot::{HandlerStopped, PATIENCE, Slot};
 pub(crate) use self::source::{
     Claimed, MAX_CRASHES, Source, SourceSettings, Timing, worker_settings,
 };

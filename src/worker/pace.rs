@@ -8,10 +8,8 @@ use super::shares::{Intake, Vacancy};
 use super::{Budget, LongRuns, SourceSettings};
 use crate::common::task::DATABASE_WAIT;
 
-/// A slot holds about this much work in advance, and a run lasts about this long.
+/// A slot holds about this much work in advance, and a run or a slice lasts about this long.
 pub(super) const HORIZON: Duration = Duration::from_millis(250);
-/// The runs of one slice wait for each other, so it lasts about this long.
-const SLICE_TIME: Duration = Duration::from_millis(100);
 /// Work under a rate limit must begin within this part of the horizon.
 const PROMPT_PART: usize = 20;
 
@@ -143,7 +141,7 @@ impl Pace {
     }
 
     pub fn slice_items(&self) -> usize {
-        self.handlers.items_in(SLICE_TIME).clamp(*self.slice.start(), *self.slice.end())
+        self.handlers.items_in(HORIZON).clamp(*self.slice.start(), *self.slice.end())
     }
 
     /// How long a claim may well take. One that was slower than all the others does not count.

@@ -19,9 +19,9 @@ use crate::common::task::{lock, panic_text};
 use crate::common::telemetry::spans;
 use crate::{Error, HandlerError, HandlerResult};
 
-/// Claimed work that has not started after this long is given back, so that another worker or
-/// slot can have it.
-pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+/// The longest that work waits for other work, which may hang. After that it goes on by itself, or
+/// is given back so that another slot or worker can run it.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The failure code of a handler that ran out of time.
 const TIMEOUT: &str = "timeout";

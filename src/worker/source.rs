@@ -14,6 +14,9 @@ use crate::{Error, Result, limits};
 /// Work that is suspected of killing its process is given up at this many crashes.
 pub(crate) const MAX_CRASHES: u32 = 3;
 
+/// A claim that has taken all the due work is followed by another after this long at the latest.
+pub(super) const FOLLOW_UP: Duration = Duration::from_millis(50);
+
 /// Lends runs to the loop.
 #[async_trait]
 pub(crate) trait Source: Send + Sync + 'static {
@@ -149,6 +152,17 @@ pub(crate) struct Claimed<S: Source + ?Sized> {
 impl<S: Source + ?Sized> Claimed<S> {
     pub fn nothing() -> Self {
         Self { runs: Vec::new(), backlog: false, again_in: None, is_limited: false }
+    }
+
+    /// For a source that cannot be sure what is left. If these runs `seem_all` that was due, the next claim
+    /// waits a moment, so that live traffic does not cost a claim that finds nothing after each item.
+    pub fn of(runs: Vec<Leased<S>>, seem_all: bool) -> Self {
+        Self {
+            runs,
+            backlog: !seem_all,
+            again_in: seem_all.then_some(FOLLOW_UP),
+            is_limited: false,
+        }
     }
 
     /// Nothing, since a rate limit allows nothing for this long.

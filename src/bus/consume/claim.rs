@@ -1,21 +1,26 @@
 //! Claiming a batch of runs: size, survey, admit, and then [lease, verify and load](super::take).
 //!
-//! A claim that was only woken looks where its hints point. Hints can be lost, and nobody hints at what merely
-//! comes due, so a claim whose time has come scans.
+//! A claim reads only the keys that it has hints for, unless there is a reason to scan:
+//!
+//! - The claim before it left a backlog, failed, or saw work that has come due since.
+//! - Somebody has asked for a scan, as after a retry, a requeue or too many hints.
+//! - A pause or a rate limit has ended.
+//! - The poll, which makes up for lost hints, has found a ready row.
+//! - The worker is draining, and so ends when a claim finds nothing.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::admit::{Entrants, admit};
 use super::closures::{Closure, LimitTerms};
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
+use super::poll::Poll;
 use super::scan::{Remainder, Scanner};
-use super::shared::Poll;
+use super::settle::Settler;
 use super::size::run_length;
 use super::skip::SkipList;
 use super::survey::{Survey, Takeable};
@@ -25,20 +30,16 @@ use super::{DeliverySource, Item, Run};
 use crate::Result;
 use crate::common::session::Conn;
 use crate::common::task::lock;
-use crate::store::{LeaseMark, Row, Subscription};
+use crate::store::{Hint, LeaseMark, Row, Subscription};
 use crate::worker::{Admission, Claimed, Control, Lease, Leased, Suspicion};
-
-/// What has been left to other processes is looked for after this long, since they may be busy or dead.
-const PEER_WAIT: Duration = Duration::from_millis(250);
 
 pub(super) struct Claimer<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
     worker: Uuid,
     scanner: Scanner<S>,
     skip_list: Arc<SkipList>,
-    /// Whether a claim has ended before its look, or has failed. Only a scan makes up for that.
-    has_missed: AtomicBool,
-    is_idle: AtomicBool,
+    /// From this time on, a claim must scan.
+    scan_at: Mutex<Option<Instant>>,
 }
 
 impl<S: Send + 'static> Claimer<S> {
@@ -49,36 +50,30 @@ impl<S: Send + 'static> Claimer<S> {
             worker,
             scanner: Scanner::new(consumer, &skip_list),
             skip_list,
-            has_missed: AtomicBool::new(true),
-            is_idle: AtomicBool::new(false),
+            scan_at: Mutex::new(Some(Instant::now())),
         }
     }
 
-    /// The leases will name `settler_session`, whose transactions store most outcomes.
     pub async fn claim(
         &self,
         admission: Admission,
-        settler_session: Option<Uuid>,
+        settler: &Settler<S>,
         control: &Arc<Control>,
     ) -> Result<Claimed<DeliverySource<S>>> {
         let consumer = &*self.consumer;
         if let Some(nothing) = self.unless_open(&admission).await? {
-            self.has_missed.fetch_or(admission.is_due, Ordering::AcqRel);
             return Ok(nothing);
         }
         let hints = consumer.signals.take_hints();
-        let mut peer_wait = hints.left_some.then_some(PEER_WAIT);
         let has_opened = lock(&consumer.closures).take_opening();
-        // A drain always scans, since it ends when a claim finds nothing.
-        let scans = self.has_missed.swap(true, Ordering::AcqRel)
-            || has_opened
+        // If this claim ends early, its hints are lost, and the next one has to scan.
+        let planned = lock(&self.scan_at).replace(Instant::now());
+        let scans = planned.is_some_and(|at| at <= Instant::now())
             || hints.need_scan
+            || has_opened
             || control.draining
-            || admission.is_due && !self.stays_idle().await;
-        if !scans && hints.routes.is_empty() {
-            self.has_missed.store(false, Ordering::Release);
-            return Ok(Claimed { again_in: peer_wait, ..Claimed::nothing() });
-        }
+            || admission.is_due
+                && consumer.shared.poller.may_find(Poll::Ready, consumer.id()).await;
 
         let mut _turn = None;
         if scans && admission.budget.is_small() {
@@ -87,42 +82,56 @@ impl<S: Send + 'static> Claimer<S> {
                 return Ok(Claimed { backlog: true, ..Claimed::nothing() });
             }
         }
+        let hints = (!scans).then(|| Vec::from_iter(hints.routes.into_values()));
+        let claimed = match hints {
+            Some(hints) if hints.is_empty() => Some(Claimed::nothing()),
+            hints => self.find_and_take(hints, &admission, settler, control).await?,
+        };
+        let Some(claimed) = claimed else { return Ok(Claimed::nothing()) };
+
+        let now = Instant::now();
+        let wanted = claimed.again_in.and_then(|wait| now.checked_add(wait));
+        let scan_at = wanted.into_iter().chain(planned.filter(|_| !scans)).min();
+        *lock(&self.scan_at) = if claimed.backlog { Some(now) } else { scan_at };
+        Ok(Claimed { again_in: scan_at.map(|at| at - now), ..claimed })
+    }
+
+    /// Looks where the `hints` point, or scans if there are none. Gives nothing while the subscriber is paused.
+    async fn find_and_take(
+        &self,
+        hints: Option<Vec<Hint>>,
+        admission: &Admission,
+        settler: &Settler<S>,
+        control: &Arc<Control>,
+    ) -> Result<Option<Claimed<DeliverySource<S>>>> {
+        let (consumer, budget, scans) = (&*self.consumer, admission.budget, hints.is_none());
         let subscription = consumer.bus.subscription(consumer.id()).await?;
         let mut session = consumer.bus.session().await?;
         let conn = &mut session.conn()?;
-        let Some(takeable) = self.takeable(conn, &subscription, &admission).await? else {
-            return Ok(Claimed::nothing());
+        let Some(takeable) = self.takeable(conn, &subscription, admission).await? else {
+            return Ok(None);
         };
-        let budget = admission.budget;
         let size = lock(&self.scanner.sizer).size(budget);
-        let (survey, notes) = if scans {
-            let (survey, notes) = self.scanner.scan(conn, takeable, &admission, &size).await?;
-            self.is_idle.store(survey.is_idle(&consumer.types), Ordering::Release);
-            (Arc::new(survey), Some(notes))
-        } else {
-            let hints = hints.routes.into_values().collect();
-            (Arc::new(Survey::of_hints(consumer, conn, takeable, hints).await?), None)
+        let (survey, notes) = match hints {
+            Some(hints) => (Survey::of_hints(consumer, conn, takeable, hints).await?, None),
+            None => {
+                let (survey, notes) = self.scanner.scan(conn, takeable, admission, &size).await?;
+                (survey, Some(notes))
+            }
         };
-
+        let survey = Arc::new(survey);
         if survey.has_running_head() {
             consumer.shared.hurry_completions();
         }
 
         let mut due = Vec::from_iter(survey.candidates());
-        if scans && !survey.is_full && !control.draining {
-            let is_new = |row: &Row| row.is_fresh && survey.now.since(row.created_at) < PEER_WAIT;
-            let is_anothers = |row: &Row| is_new(row) && !consumer.signals.is_own(row.route());
-            if due.extract_if(.., |it| is_anothers(it.item)).count() > 0 {
-                peer_wait = Some(PEER_WAIT);
-            }
-        }
         if subscription.by_tenant {
             self.scanner.ring.arrange(&mut due);
         }
-        let entrants = admit(consumer, conn, &subscription, &admission, due, size.runs).await?;
+        let entrants = admit(consumer, conn, &subscription, admission, due, size.runs).await?;
         let heads = &entrants.admitted.items;
         let are_all = survey.saw_all && !entrants.admitted.left_some && !entrants.is_cut_short;
-        // A follower would start without a booking.
+        // Under a rate limit only heads may run, since no start has been booked for a follower.
         let span = if entrants.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
         let mark = LeaseMark {
             token: Uuid::new_v4(),
@@ -130,34 +139,22 @@ impl<S: Send + 'static> Claimer<S> {
             until: consumer.now() + consumer.settings.timing.lease,
             worker: self.worker,
             span,
-            session: match scans || span > 1 {
-                true => settler_session,
-                false => consumer.shared.completions.writer.session.id(),
-            },
+            session: settler.session_for_leases(!scans && span == 1),
         };
         let heads = heads.iter().copied().cloned().collect();
         let mut bid = Bid { heads, mark, survey: survey.clone(), budget, was_shared: false };
         let taken = self.take(&mut bid, &subscription, !scans).await?;
-        let runs = self.lend(taken, bid.mark, &subscription, &entrants);
+        let runs = self.lend(taken, bid.mark, &subscription, &entrants, !scans);
 
         let remainder = match &notes {
             Some(notes) => self.scanner.learn(&survey, notes, &entrants, control),
             None => Remainder { has_unseen: false, again_in: survey.next_due_in() },
         };
         let backlog = remainder.has_unseen || entrants.admitted.left_some;
-        consumer.signals.is_behind.store(survey.is_full || control.draining, Ordering::Release);
-        self.has_missed.store(backlog, Ordering::Release);
         let closures = lock(&consumer.closures);
         let opens_in = closures.opens_in(consumer.now()).filter(|_| !backlog);
-        let again_in = [remainder.again_in, opens_in, peer_wait.filter(|_| !backlog)];
-        let again_in = again_in.into_iter().flatten().min();
-        Ok(Claimed { runs, backlog, again_in, is_limited: closures.is_limited() })
-    }
-
-    /// Whether the last scan met nothing, and a shared poll finds nothing now.
-    async fn stays_idle(&self) -> bool {
-        self.is_idle.load(Ordering::Acquire)
-            && self.consumer.shared.finds_nothing(Poll::Ready, self.consumer.id()).await
+        let again_in = remainder.again_in.into_iter().chain(opens_in).min();
+        Ok(Some(Claimed { runs, backlog, again_in, is_limited: closures.is_limited() }))
     }
 
     /// Gives the claim's answer at once, if what is known of the limits lets nothing start.
@@ -272,6 +269,7 @@ impl<S: Send + 'static> Claimer<S> {
         mark: LeaseMark,
         subscription: &Subscription,
         entrants: &Entrants<'_>,
+        was_hinted: bool,
     ) -> Vec<Leased<DeliverySource<S>>> {
         let item = |row: Row| Item {
             event: events.get(&row.event_id).cloned(),
@@ -291,6 +289,7 @@ impl<S: Send + 'static> Claimer<S> {
                 items: rows.len(),
                 bytes: rows.iter().map(|row| row.bytes).sum(),
                 run: Run {
+                    was_hinted,
                     permit: entrants.admitted.permit.clone().filter(|_| head.suspect),
                     items: rows.into_iter().map(item).collect(),
                 },

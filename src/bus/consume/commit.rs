@@ -29,13 +29,11 @@ use crate::common::session::{Attempts, Transient, TxFailure};
 use crate::common::task::handling::{self, MarkedSession};
 use crate::common::task::{DATABASE_WAIT, detached, nesting};
 use crate::store::{DeliveryState, FreedKeys, Target};
-use crate::worker::{HandlerStopped, Lease, Pinned, Slot};
+use crate::worker::{HandlerStopped, Lease, PATIENCE, Pinned, Slot};
 use crate::{Error, HandlerError, Result, Tx};
 
 /// How often a group may meet a transient error.
 const GROUP_TRIES: u32 = 3;
-/// No member starts once a group has been open this long.
-const GROUP_TIME: Duration = Duration::from_secs(1);
 
 /// A run's share of a group.
 pub(super) struct Share<'r> {
@@ -300,7 +298,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
     }
 }
 
-/// How long a group's calls have taken.
+/// How long a group's calls have taken. No member starts once the others have waited for too long.
 struct Timer {
     opened: Instant,
     calls: usize,
@@ -310,11 +308,11 @@ struct Timer {
 impl Timer {
     fn record(&mut self, member: Member, took: Duration) {
         self.calls += 1;
-        self.slow = self.slow.or((took > GROUP_TIME / 2).then_some(member));
+        self.slow = self.slow.or((took > PATIENCE / 2).then_some(member));
     }
 
     fn check(&self) -> Result<(), GroupError> {
-        if self.calls == 0 || self.opened.elapsed() <= GROUP_TIME {
+        if self.calls == 0 || self.opened.elapsed() <= PATIENCE {
             return Ok(());
         }
         Err(self.slow.map_or(GroupError::Late { calls: self.calls }, GroupError::Slow))

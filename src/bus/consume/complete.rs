@@ -14,10 +14,10 @@ use tokio::time::Instant;
 use super::leases::RunLease;
 use super::named_session::{NamedSession, WORTH_A_TRANSACTION};
 use super::shared::SHARED_WAIT;
-use super::verify::all_open_rows;
+use super::verify::{all_open_rows, heads_among};
 use crate::bus::lanes::Lanes;
 use crate::common::task::{DATABASE_WAIT, detached, lock};
-use crate::store::{Change, FinalState, Guard, Row};
+use crate::store::{Change, FinalState, Guard};
 use crate::worker::{Flush, LINGER};
 use crate::{RelayBus, Result};
 
@@ -108,11 +108,7 @@ impl<S: Send + 'static> Completer<S> {
                 lanes.unpark(conn, freed).await?;
                 continue;
             };
-            let head = |route| {
-                open.iter().find(|row: &&Row| row.subscriber == subscriber && row.route() == route)
-            };
-            let heads = Vec::from_iter(freed.routes().into_iter().filter_map(head).cloned());
-            lanes.unpark_these(conn, &heads).await?;
+            lanes.unpark_these(conn, &heads_among(open, subscriber, &freed.routes())).await?;
             freed.all_clear();
         }
         Ok(are_stored)

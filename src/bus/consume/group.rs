@@ -63,7 +63,8 @@ pub(super) async fn run<S: Send + 'static>(
     slice: Vec<Leased<DeliverySource<S>>>,
     slot: Slot,
 ) {
-    let tx = match consumer.bus.lease_session().await {
+    let Some(next_slice) = &settler.next_slice else { return };
+    let tx = match next_slice.take().await {
         Ok(session) => Tx::new(&consumer.bus, session),
         Err(error) => return slot.control.report_error(consumer.id(), "begin", &error),
     };
@@ -90,7 +91,7 @@ async fn settle_each<S: Send + 'static>(
     while ended.recv_many(&mut runs, usize::MAX).await > 0 {
         let mut settling = Vec::new();
         for (lease, outcome) in runs.drain(..) {
-            settling.push(settler.settle(lease, Vec::from_iter(outcome), false, control));
+            settling.push(settler.settle(lease, Vec::from_iter(outcome), control));
         }
         join_all(settling).await;
     }

@@ -7,6 +7,7 @@ use tokio::sync::MutexGuard;
 use tokio::time::{Instant, timeout};
 
 use crate::common::task::lock;
+use crate::worker::PATIENCE;
 
 /// A transaction costs about as much as so many quick handlers.
 const COMMIT_COST: f64 = 8.0;
@@ -15,16 +16,12 @@ const MEMORY: f64 = 4096.0;
 /// A subscriber starts with the credit of so many successes.
 const CREDIT: f64 = 512.0;
 
-/// How long groups take turns after a conflict. It doubles while conflicts come back.
-const LEAST_TURN_TAKING: Duration = Duration::from_millis(250);
-const MOST_TURN_TAKING: Duration = Duration::from_secs(8);
-/// Nobody waits longer for a turn, whose holder may hang.
-const TURN_WAIT: Duration = Duration::from_secs(1);
+/// How long groups run one at a time after a conflict. Then they try side by side again.
+const TURN_TAKING: Duration = Duration::from_secs(2);
 
 pub(super) struct Grouping {
     outcomes: Mutex<Outcomes>,
-    /// When the groups began to take turns, and for how long.
-    turn_taking: Mutex<Option<(Instant, Duration)>>,
+    conflicted_at: Mutex<Option<Instant>>,
     turn: tokio::sync::Mutex<()>,
 }
 
@@ -37,7 +34,7 @@ impl Grouping {
     pub fn new() -> Self {
         Self {
             outcomes: Mutex::new(Outcomes { all: CREDIT, failed: 0.0 }),
-            turn_taking: Mutex::default(),
+            conflicted_at: Mutex::default(),
             turn: tokio::sync::Mutex::default(),
         }
     }
@@ -64,19 +61,13 @@ impl Grouping {
 
     /// A group has conflicted while it had no turn.
     pub fn note_conflict(&self) {
-        let mut turn_taking = lock(&self.turn_taking);
-        let span = match *turn_taking {
-            Some((since, span)) if since.elapsed() < span => return,
-            Some((since, span)) if since.elapsed() < 2 * span => MOST_TURN_TAKING.min(2 * span),
-            _ => LEAST_TURN_TAKING,
-        };
-        *turn_taking = Some((Instant::now(), span));
+        *lock(&self.conflicted_at) = Some(Instant::now());
     }
 
     /// Waits for the others if groups have conflicted of late.
     pub async fn turn(&self) -> Option<MutexGuard<'_, ()>> {
-        lock(&self.turn_taking).filter(|(since, span)| since.elapsed() < *span)?;
-        timeout(TURN_WAIT, self.turn.lock()).await.ok()
+        lock(&self.conflicted_at).filter(|at| at.elapsed() < TURN_TAKING)?;
+        timeout(PATIENCE, self.turn.lock()).await.ok()
     }
 }
 
@@ -104,15 +95,13 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn groups_take_turns_for_longer_while_conflicts_come_back() {
+    async fn groups_take_turns_for_a_while_after_a_conflict() {
         let grouping = Grouping::new();
         assert!(grouping.turn().await.is_none());
-        for span in [1, 2, 4].map(|factor| factor * LEAST_TURN_TAKING) {
-            grouping.note_conflict();
-            tokio::time::advance(span.mul_f32(0.9)).await;
-            assert!(grouping.turn().await.is_some());
-            tokio::time::advance(span.mul_f32(0.2)).await;
-            assert!(grouping.turn().await.is_none());
-        }
+        grouping.note_conflict();
+        tokio::time::advance(TURN_TAKING.mul_f32(0.9)).await;
+        assert!(grouping.turn().await.is_some());
+        tokio::time::advance(TURN_TAKING.mul_f32(0.2)).await;
+        assert!(grouping.turn().await.is_none());
     }
 }

@@ -4,15 +4,13 @@ use std::collections::HashSet;
 
 use uuid::Uuid;
 
+use super::named_session::WORTH_A_TRANSACTION;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Attempts, Conn, Session};
 use crate::common::task::DATABASE_WAIT;
 use crate::store::{Change, Effect, Guard, LeaseMark, News, Row, Target, subscriber_of};
 use crate::worker::Suspicion;
 use crate::{Error, RelayBus, Result};
-
-/// From this many rows on, the two further round trips of a transaction pay off.
-const MANY_HEADS: usize = 128;
 
 /// A run's lease, and the row that it lies on.
 #[derive(Clone, Debug)]
@@ -44,7 +42,7 @@ pub(super) async fn take<'r, S: Send + 'static>(
     was_shared: bool,
 ) -> Result<Vec<(&'r Row, LeaseMark)>> {
     let Some(&(_, mark)) = heads.first() else { return Ok(Vec::new()) };
-    let matched = if heads.len() < MANY_HEADS || was_shared {
+    let matched = if heads.len() < WORTH_A_TRANSACTION || was_shared {
         bus.store().apply(&mut session.conn()?, &leasing(heads), mark.since).await?
     } else {
         take_many(bus, session, heads).await?

@@ -31,6 +31,7 @@ mod leases;
 mod named_session;
 mod park;
 mod plain;
+mod poll;
 mod recover;
 mod scan;
 mod search;
@@ -70,6 +71,9 @@ use crate::worker::{
     WorkerPart,
 };
 
+/// The most rows that recovery, the sweep or parking deals with in one step.
+const PAGE_ROWS: usize = 512;
+
 pub(crate) struct DeliverySource<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
     handlers: Handlers<S>,
@@ -81,6 +85,8 @@ pub(crate) struct DeliverySource<S: Send + 'static> {
 
 pub(crate) struct Run {
     items: Vec<Item>,
+    /// Whether hints led to it, and not a scan. Its subscriber is then keeping up.
+    was_hinted: bool,
     /// Kept until its suspects have been settled.
     permit: Option<Permit>,
 }
@@ -109,10 +115,11 @@ impl<S: Send + 'static> DeliverySource<S> {
         shared: &Arc<SharedCalls<S>>,
     ) -> Result<Self> {
         let (consumer, handlers) = Consumer::of(bus, subscriber, timing, shared);
+        let is_transactional = matches!(handlers, Handlers::Transactional(_));
         Ok(Self {
             handlers,
             claimer: Claimer::new(&consumer, worker),
-            settler: Settler::new(&consumer).await?,
+            settler: Settler::new(&consumer, is_transactional).await?,
             recovery: Recovery::new(&consumer),
             grouping: Grouping::new(),
             consumer,
@@ -140,7 +147,7 @@ impl<S: Send + 'static> Source for DeliverySource<S> {
     }
 
     async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Self>> {
-        self.claimer.claim(admission, self.settler.session_id(), control).await
+        self.claimer.claim(admission, &self.settler, control).await
     }
 
     async fn renew(&self, leases: &[RunLease], until: Timestamp) -> Result<Vec<Option<bool>>> {

@@ -32,6 +32,17 @@ impl<S: Send + 'static> NamedSession<S> {
         *lock(&self.id)
     }
 
+    /// Hands the session over for good. New leases then name another one.
+    pub async fn take(&self) -> Result<Session<S>> {
+        let mut next = self.bus.lease_session().await?;
+        *lock(&self.id) = self.bus.name_session(&mut next);
+        let taken = lock(&self.session).replace(next);
+        match taken {
+            Some(session) => Ok(session),
+            None => self.bus.lease_session().await,
+        }
+    }
+
     /// Commits the changes if they match all of their `rows`, and says whether they did. The `reader` then sees them.
     pub async fn commit(
         &self,

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::PAGE_ROWS;
 use super::consumer::Consumer;
 use super::skip::SkipList;
 use super::survey::{Blocked, Survey, Takeable, is_cut_off};
@@ -27,7 +28,6 @@ use crate::{Error, Result};
 /// This many stuck followers are a clog, even if the scan can still see past them.
 const CLOG_ROWS: usize = 32;
 const CLOG_TIME: Duration = Duration::from_millis(100);
-const PAGE_ROWS: usize = 1024;
 const PASS_TIME: Duration = Duration::from_millis(500);
 
 pub(super) struct Parker<S: Send + 'static> {

@@ -46,9 +46,7 @@ pub(super) async fn run<S: Send + 'static>(
         tokio::join!(calls, store_progress(settler, &slice[0], completed, &control));
     outcomes[0].drain(..stored);
     let settling = slice.iter().zip(outcomes);
-    let settling = settling.map(|(Leased { lease, run, .. }, outcomes)| {
-        settler.settle(lease, outcomes, run.items[0].row.is_fresh, &control)
-    });
+    let settling = settling.map(|(run, outcomes)| settler.settle_run(run, outcomes, &control));
     join_all(Vec::from_iter(settling)).await;
 }
 

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::PAGE_ROWS;
 use super::consumer::Consumer;
-use super::shared::Poll;
+use super::poll::Poll;
 use super::skip::{SEARCH_TIME, find_locked};
 use super::sweep::Sweep;
 use crate::bus::expiry::{TakenBack, portions, session_of};
@@ -21,8 +22,6 @@ use crate::store::{
 };
 use crate::worker::{Control, MAX_CRASHES};
 use crate::{Failure, Result};
-
-const PAGE_ROWS: usize = 512;
 
 pub(super) struct Recovery<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
@@ -51,7 +50,7 @@ impl<S: Send + 'static> Recovery<S> {
     async fn take_back_expired(&self, conn: &mut Conn<'_, S>, control: &Control) -> Result<usize> {
         let Consumer { bus, lanes, shared, settings, .. } = &*self.consumer;
         let id = self.consumer.id();
-        if !control.draining && shared.finds_nothing(Poll::Expired, id).await {
+        if !control.draining && !shared.poller.may_find(Poll::Expired, id).await {
             return Ok(0);
         }
         let mut started = Instant::now();

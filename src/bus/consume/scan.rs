@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::admit::Entrants;
 use super::consumer::Consumer;
 use super::park::Parker;
-use super::size::{Size, Sizer};
+use super::size::{MIN_SCAN, Size, Sizer};
 use super::skip::SkipList;
 use super::survey::{Reach, Survey, Takeable, is_cut_off};
 use super::turns::{Lap, TenantRing};
@@ -18,8 +18,6 @@ use crate::worker::{Admission, Control};
 
 /// The hints for other keys may lag behind those of a deep one, so the walk is repeated this often.
 const WALK_INTERVAL: Duration = Duration::from_millis(250);
-/// How much of the ready lane is read beside the tenants' lanes.
-const UNSORTED_ROWS: usize = 64;
 
 pub(super) struct Scanner<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
@@ -66,7 +64,7 @@ impl<S: Send + 'static> Scanner<S> {
     ) -> Result<(Survey, ScanNotes)> {
         let consumer = &*self.consumer;
         let with_suspects = admission.takes_suspects();
-        let limit = if takeable.by_tenant { UNSORTED_ROWS } else { size.scan };
+        let limit = if takeable.by_tenant { MIN_SCAN } else { size.scan };
         let mut rows = takeable.scan_ready(consumer, conn, with_suspects, limit).await?;
         let mut is_full = is_cut_off(&rows, limit, consumer.now());
         let mut notes = ScanNotes::default();
@@ -75,7 +73,7 @@ impl<S: Send + 'static> Scanner<S> {
             let mut lap = self.ring.read(consumer, conn, &takeable, reach).await?;
             rows.append(&mut lap.rows);
             notes.needs_sorting = is_full;
-            is_full |= lap.deep_lanes > 0;
+            is_full |= lap.is_full;
             notes.lap = Some(lap);
         }
         let mut survey = Survey::of_scan(consumer, conn, takeable, rows, is_full).await?;
@@ -121,11 +119,7 @@ impl<S: Send + 'static> Scanner<S> {
     ) -> Option<Duration> {
         let blocked = survey.blocked();
         let was_walked = survey.is_full && survey.saw_all;
-        let to_pass_over = if was_walked { 0 } else { blocked.passed_over };
-        let passed_over = std::mem::replace(&mut lock(&self.sizer).passed_over, to_pass_over);
-        // The next scan will read further than this one did.
-        let sees_more = survey.is_full && to_pass_over > passed_over;
-        let wait = self.parker.observe(survey, &blocked, had_enough, control)?;
-        Some(if sees_more { Duration::ZERO } else { wait })
+        lock(&self.sizer).passed_over = if was_walked { 0 } else { blocked.passed_over };
+        self.parker.observe(survey, &blocked, had_enough, control)
     }
 }

@@ -6,16 +6,15 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use super::Item;
 use super::complete::Completion;
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
 use super::named_session::{NamedSession, WORTH_A_TRANSACTION};
+use super::{DeliverySource, Item};
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached, lock};
@@ -23,7 +22,7 @@ use crate::store::{
     Amendment, Change, DeadEnd, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark,
     PutOff, Row, Target, TenantChange,
 };
-use crate::worker::{Batcher, Control, Flush, Lease};
+use crate::worker::{Batcher, Control, Flush, Lease, Leased};
 use crate::{Failure, Report, Result};
 
 /// What becomes of one delivery of a run.
@@ -133,17 +132,48 @@ impl Settlement {
 
 pub(super) struct Settler<S: Send + 'static> {
     batcher: Batcher<Writer<S>>,
+    /// For a transactional subscriber, the session in which its next slice will commit.
+    pub next_slice: Option<NamedSession<S>>,
 }
 
 impl<S: Send + 'static> Settler<S> {
-    pub async fn new(consumer: &Arc<Consumer<S>>) -> Result<Self> {
-        let session = NamedSession::new(&consumer.bus).await?;
-        Ok(Self { batcher: Batcher::new(Writer { consumer: consumer.clone(), session }) })
+    pub async fn new(consumer: &Arc<Consumer<S>>, is_transactional: bool) -> Result<Self> {
+        let session = || NamedSession::new(&consumer.bus);
+        let next_slice = if is_transactional { Some(session().await?) } else { None };
+        let writer = Writer { consumer: consumer.clone(), session: session().await? };
+        Ok(Self { batcher: Batcher::new(writer), next_slice })
     }
 
-    /// The session that new leases should name.
-    pub fn session_id(&self) -> Option<Uuid> {
-        self.batcher.writer.session.id()
+    /// The session that new leases should name, since it will probably complete them. A plain subscriber's
+    /// leases are completed either in the write that all subscribers share, or in one of its own.
+    pub fn session_for_leases(&self, are_shared: bool) -> Option<Uuid> {
+        let Writer { consumer, session } = &*self.batcher.writer;
+        let of_plain =
+            if are_shared { &consumer.shared.completions.writer.session } else { session };
+        self.next_slice.as_ref().unwrap_or(of_plain).id()
+    }
+
+    /// Settles a run of a plain subscriber. While that keeps up, a single completion shares its write
+    /// with those of the worker's other subscribers.
+    pub async fn settle_run(
+        &self,
+        Leased { lease, run, .. }: &Leased<DeliverySource<S>>,
+        outcomes: Vec<(Target, DeliveryOutcome)>,
+        control: &Arc<Control>,
+    ) {
+        let Consumer { shared, policy, settings, .. } = &*self.batcher.writer.consumer;
+        if matches!(outcomes[..], [(_, DeliveryOutcome::Complete)])
+            && run.was_hinted
+            && !shared.completions.writer.is_stuck()
+        {
+            let (lease, was_fresh) = (lease.pin().await, run.items[0].row.is_fresh);
+            let completion =
+                Completion { subscriber: policy.id.clone(), lease: lease.clone(), was_fresh };
+            if shared.completions.submit(completion).await == Some(true) {
+                return control.count(&settings.meter, |report| report.completed += 1);
+            }
+        }
+        self.settle(lease, outcomes, control).await;
     }
 
     /// Stores `outcomes` and ends the lease, or just ends it.
@@ -151,21 +181,9 @@ impl<S: Send + 'static> Settler<S> {
         &self,
         lease: &Lease<RunLease>,
         mut outcomes: Vec<(Target, DeliveryOutcome)>,
-        was_fresh: bool,
         control: &Arc<Control>,
     ) {
         let lease = lease.pin().await;
-        let Consumer { shared, signals, policy, settings, .. } = &*self.batcher.writer.consumer;
-        if matches!(outcomes[..], [(_, DeliveryOutcome::Complete)])
-            && !signals.is_behind.load(Ordering::Acquire)
-            && !shared.completions.writer.is_stuck()
-        {
-            let completion =
-                Completion { subscriber: policy.id.clone(), lease: lease.clone(), was_fresh };
-            if shared.completions.submit(completion).await == Some(true) {
-                return control.count(&settings.meter, |report| report.completed += 1);
-            }
-        }
         if outcomes.is_empty() {
             outcomes.push((lease.target.clone(), DeliveryOutcome::Release));
         }

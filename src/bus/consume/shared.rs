@@ -3,7 +3,6 @@
 //! A shared call has one short try. If that fails, each subscriber makes its own call, so that a locked row or a
 //! slow event of one does not hold up the others.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -13,43 +12,28 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::complete::Completer;
+use super::poll::Poller;
 use super::take::{Bid, Taken, take};
-use super::verify::all_open_rows;
+use super::verify::{all_open_rows, heads_among};
 use crate::common::task::{DATABASE_WAIT, detached, spawn};
-use crate::store::{LeaseMark, Route, Row, Sought};
-use crate::worker::{Batcher, Coalescer, LINGER, Timing};
+use crate::store::{LeaseMark, Route, Row};
+use crate::worker::{Batcher, Coalescer, LINGER, PATIENCE, Timing};
 use crate::{AnySubscriber, RelayBus, Result};
 
 /// The time for a shared call.
 pub(super) const SHARED_WAIT: Duration = Duration::from_millis(250);
 /// A claim whose heads have larger events goes by itself.
 const MAX_SHARED_BYTES: usize = 256 * 1024;
-/// The answer to a poll may have left somebody out if it has this many rows.
-const MAX_POLLED_ROWS: usize = 64;
 /// Hundreds of small claims at once, each with its own calls, would keep the application's queries waiting.
 const CLAIMS_AT_ONCE: usize = 16;
-/// A claim that has taken this long is stuck, as on a locked row, and no longer counts among those.
-const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct SharedCalls<S: Send + 'static> {
     bus: RelayBus<S>,
-    /// Those of all the subscribers.
-    types: Vec<String>,
-    poll_interval: Duration,
-    /// For each kind of [`Poll`].
-    polls: [Coalescer<String, bool>; 3],
+    pub(in crate::bus) poller: Arc<Poller<S>>,
     surveys: Coalescer<(String, Vec<Route>), Arc<[Row]>>,
     takes: Coalescer<Bid, (LeaseMark, Option<Taken>)>,
     turns: Arc<Semaphore>,
     pub(super) completions: Batcher<Completer<S>>,
-}
-
-/// What a subscriber looks for again and again.
-#[derive(Clone, Copy)]
-pub(super) enum Poll {
-    Ready,
-    Expired,
-    Parked,
 }
 
 impl<S: Send + 'static> SharedCalls<S> {
@@ -59,12 +43,9 @@ impl<S: Send + 'static> SharedCalls<S> {
         timing: Timing,
     ) -> Result<Arc<Self>> {
         let completer = Completer::new(bus).await?;
-        let types = BTreeSet::from_iter(subscribers.iter().flat_map(|it| it.types.clone()));
         Ok(Arc::new(Self {
             bus: bus.clone(),
-            types: Vec::from_iter(types),
-            poll_interval: timing.poll,
-            polls: Default::default(),
+            poller: Poller::new(bus, subscribers, timing),
             surveys: Coalescer::default(),
             takes: Coalescer::default(),
             turns: Arc::new(Semaphore::new(CLAIMS_AT_ONCE)),
@@ -73,11 +54,11 @@ impl<S: Send + 'static> SharedCalls<S> {
     }
 
     /// Waits until a subscriber may make calls of its own, unless that would leave its claim too little time. The
-    /// turn ends when it is dropped.
+    /// turn ends when it is dropped, or once the claim seems to be stuck, as on a locked row.
     pub(super) async fn turn(&self) -> Option<oneshot::Sender<()>> {
         let permit = timeout(DATABASE_WAIT / 3, self.turns.clone().acquire_owned()).await.ok()?;
         let (turn, end) = oneshot::channel();
-        spawn(timeout(STUCK_AFTER, end).map(move |_| drop(permit)));
+        spawn(timeout(PATIENCE, end).map(move |_| drop(permit)));
         Some(turn)
     }
 
@@ -87,39 +68,11 @@ impl<S: Send + 'static> SharedCalls<S> {
         self.completions.flush_by(Instant::now() + LINGER);
     }
 
-    /// Whether a shared query has found nothing of this kind for the subscriber.
-    pub(super) async fn finds_nothing(self: &Arc<Self>, poll: Poll, subscriber: &str) -> bool {
-        let ask_for_all = |ids| once(self.clone().poll(poll, ids));
-        self.polls[poll as usize].ask(subscriber.into(), ask_for_all).await == Some(true)
-    }
-
-    async fn poll(self: Arc<Self>, poll: Poll, ids: Vec<String>) -> Result<Vec<bool>> {
-        let (now, types) = (self.bus.backend().clock.synced().await?, &self.types);
-        let has_tenant_lanes =
-            self.bus.last_subscriptions().iter().any(|it| it.by_tenant && ids.contains(&it.id));
-        let sought = match poll {
-            Poll::Ready => vec![Sought::Ready { types, due_by: now + self.poll_interval }],
-            Poll::Expired => vec![Sought::Expired { by: now }],
-            Poll::Parked => vec![Sought::Parked],
-        };
-        let in_lanes = matches!(poll, Poll::Ready) && has_tenant_lanes;
-        let in_lanes = in_lanes.then_some(Sought::InTenantLanes { types: Some(types) });
-        let mut session = self.bus.session().await?;
-        let mut owners = Vec::new();
-        for sought in sought.into_iter().chain(in_lanes) {
-            let conn = &mut session.conn()?;
-            owners.extend(self.bus.store().owners(conn, &ids, sought, MAX_POLLED_ROWS).await?);
-        }
-        Ok(ids.iter().map(|id| owners.len() < MAX_POLLED_ROWS && !owners.contains(id)).collect())
-    }
-
     /// The heads of these keys, if a shared query has read them.
     pub(super) async fn heads(&self, subscriber: &str, routes: Vec<Route>) -> Option<Vec<Row>> {
-        let read_all = |asked| once(read_keys(self.bus.clone(), asked));
+        let read_all = |asked| try_once(read_keys(self.bus.clone(), asked));
         let rows = self.surveys.ask((subscriber.into(), routes.clone()), read_all).await?;
-        let head =
-            |route| rows.iter().find(|it| it.subscriber == subscriber && it.route() == route);
-        Some(routes.iter().filter_map(head).cloned().collect())
+        Some(heads_among(&rows, subscriber, &Vec::from_iter(&routes)))
     }
 
     /// Takes the heads of a bid, together with other bids if it `may_share`. Its mark is then theirs.
@@ -152,7 +105,8 @@ impl<S: Send + 'static> SharedCalls<S> {
             bid.was_shared = true;
         }
         let (bus, marks) = (self.bus.clone(), Vec::from_iter(bids.iter().map(|bid| bid.mark)));
-        let mut taken = once(async move { take(&bus, &bids).await }).await.into_iter().flatten();
+        let mut taken =
+            try_once(async move { take(&bus, &bids).await }).await.into_iter().flatten();
         Some(marks.into_iter().map(|mark| (mark, taken.next())).collect())
     }
 }
@@ -169,7 +123,7 @@ async fn read_keys<S: Send + 'static>(
 }
 
 /// Gives a shared call its one try. Whoever then makes its own call reports its own error.
-async fn once<T: Send + 'static>(
+pub(super) async fn try_once<T: Send + 'static>(
     call: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Option<T> {
     detached(SHARED_WAIT, call).await.ok()

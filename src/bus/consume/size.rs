@@ -4,7 +4,7 @@ use crate::store::Row;
 use crate::worker::{Budget, MAX_SUSPECTS};
 
 /// A scan reads at least this many rows, so that a few blocked ones hide nothing.
-const MIN_SCAN: usize = 64;
+pub(super) const MIN_SCAN: usize = 64;
 /// How far a key may be served ahead of others that have waited longer.
 const MAX_DEPTH: usize = 16;
 
@@ -12,8 +12,6 @@ const MAX_DEPTH: usize = 16;
 pub(super) struct Sizer {
     /// How many deliveries of each key to hope for.
     depth: usize,
-    /// Whether the last claim got nothing from a full scan. The next one then reads further.
-    found_nothing: bool,
     /// How many rows the last scan met that it had to read past.
     pub passed_over: usize,
 }
@@ -26,22 +24,20 @@ pub(super) struct Size {
 
 impl Sizer {
     pub fn new() -> Self {
-        Self { depth: 1, found_nothing: false, passed_over: 0 }
+        Self { depth: 1, passed_over: 0 }
     }
 
     pub fn size(&self, budget: Budget) -> Size {
         let depth = self.depth.min(budget.items_per_run);
         let runs = (budget.items / depth).max(budget.items.min(MIN_SCAN));
-        let rows = if self.found_nothing { budget.items } else { runs };
-        Size { runs, scan: rows.max(MIN_SCAN) + self.passed_over }
+        Size { runs, scan: runs.max(MIN_SCAN) + self.passed_over }
     }
 
     /// Only a head needs a lease, so a backlog is cheaper to take from a few keys at length than from
     /// many keys one row each. While runs fill the length that they were allowed, the depth doubles.
     pub fn learn_depth(&mut self, runs: &[Vec<Row>], allowed: usize, has_backlog: bool) {
-        self.found_nothing = has_backlog && runs.is_empty();
         // Starting over at a depth of 1 would lease every key, and so leave the next claim nothing again.
-        if self.found_nothing {
+        if has_backlog && runs.is_empty() {
             return;
         }
         let rows: usize = runs.iter().map(Vec::len).sum();
@@ -95,12 +91,12 @@ mod tests {
     }
 
     #[test]
-    fn a_claim_that_finds_every_key_running_makes_the_next_read_further_and_as_deep() {
+    fn a_claim_that_finds_every_key_running_leaves_the_next_as_deep() {
         let mut sizer = Sizer::new();
         sizer.learn_depth(&[vec![Row::example("a1"), Row::example("a2")]], 2, true);
         assert_eq!(sizer.size(BUDGET), Size { runs: 256, scan: 256 });
         sizer.learn_depth(&[], 1, true);
-        assert_eq!(sizer.size(BUDGET), Size { runs: 256, scan: 1024 });
+        assert_eq!(sizer.size(BUDGET), Size { runs: 256, scan: 256 });
     }
 
     #[test]

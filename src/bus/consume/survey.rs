@@ -199,14 +199,6 @@ impl Survey {
         Some(times.chain(self.later).min()?.since(self.now))
     }
 
-    /// Whether the scan met nothing, even by looking ahead, and a shared poll would have shown as much. That
-    /// knows neither what is closed, nor any names but the subscriber's `own_types`.
-    pub fn is_idle(&self, own_types: &[String]) -> bool {
-        let Takeable { types, closed, .. } = &self.takeable;
-        let is_empty = self.due.is_empty() && self.later.is_none();
-        is_empty && closed.is_empty() && types.iter().all(|it| own_types.contains(it))
-    }
-
     pub fn has_running_head(&self) -> bool {
         self.heads.values().any(|head| head.running().is_some())
     }

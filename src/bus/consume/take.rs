@@ -41,6 +41,9 @@ pub(super) async fn take<S: Send + 'static>(bus: &RelayBus<S>, bids: &[Bid]) -> 
     let (wanted, was_shared) = (Vec::from_iter(wanted), bids.iter().any(|bid| bid.was_shared));
     let mut session = bus.lease_session().await?;
     let leased = leases::take(bus, &mut session, &wanted, was_shared).await?;
+    if leased.is_empty() {
+        return Ok(bids.iter().map(|_| Taken::default()).collect());
+    }
 
     let mut beside = bus.session().await?;
     beside.follow(&session);

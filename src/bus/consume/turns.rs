@@ -24,12 +24,10 @@ pub(super) const MIN_PAGE_ROWS: usize = 8;
 #[derive(Default)]
 pub(super) struct TenantRing(Mutex<RingPlace>);
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct RingPlace {
     /// The tenant whose turn was last.
     after: Option<String>,
-    /// How many lanes filled a page in the last lap.
-    deep_lanes: usize,
     /// How often the ring's end has been passed since anything was admitted.
     fruitless_ends: u32,
 }
@@ -40,7 +38,8 @@ pub(super) struct Lap {
     pub rows: Vec<Row>,
     /// The last tenant that was read, unless it went all the way round.
     pub stopped_at: Option<String>,
-    pub deep_lanes: usize,
+    /// Whether any page was full.
+    pub is_full: bool,
     has_passed_end: bool,
 }
 
@@ -52,8 +51,8 @@ impl TenantRing {
         takeable: &Takeable,
         reach: Reach,
     ) -> Result<Lap> {
-        let RingPlace { after, deep_lanes, .. } = lock(&self.0).clone();
-        let least = (reach.rows / deep_lanes.max(1)).max(MIN_PAGE_ROWS);
+        let after = lock(&self.0).after.clone();
+        let least = (reach.rows / MAX_PAGES).max(MIN_PAGE_ROWS);
         let (most_routes, most_rows) = (reach.rows * 3 / 2, 2 * reach.rows.max(reach.items));
         let mut lap = Lap { has_passed_end: after.is_none(), ..Lap::default() };
         let mut routes = HashSet::new();
@@ -69,7 +68,7 @@ impl TenantRing {
             let is_shallow = page.chunk_by(|a, b| a.tenant == b.tenant).count() > 2;
             routes.extend(page.iter().map(|row| row.route().clone()));
             lap.rows.extend(page);
-            lap.deep_lanes += usize::from(last.is_some());
+            lap.is_full |= last.is_some();
             match (last, &after) {
                 (None, Some(after)) if !lap.has_passed_end => {
                     (from, through) = (None, Included(after.as_str()));
@@ -119,7 +118,6 @@ impl TenantRing {
         if let Some(next) = next {
             place.after = Some(next.into());
         }
-        place.deep_lanes = if lap.stopped_at.is_some() { MAX_PAGES } else { lap.deep_lanes };
         place.fruitless_ends = match served {
             Some(_) => 0,
             None => place.fruitless_ends.saturating_add(lap.has_passed_end.into()),

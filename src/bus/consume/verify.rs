@@ -40,6 +40,14 @@ pub(super) async fn all_open_rows<S: Send + 'static>(
     Ok((rows.len() < limit).then_some(rows))
 }
 
+/// Picks the heads of one subscriber's keys out of [`all_open_rows`].
+pub(super) fn heads_among(open: &[Row], subscriber: &str, keys: &[&Route]) -> Vec<Row> {
+    let own = open.iter().filter(|row| row.subscriber == subscriber && keys.contains(&row.route()));
+    let mut heads = Vec::from_iter(own.cloned());
+    heads.dedup_by(|later, head| later.route() == head.route());
+    heads
+}
+
 /// For each subscriber, the first rows of each key that no other claim holds.
 #[derive(Default)]
 pub(super) struct Fronts(HashMap<String, HashMap<Route, Vec<Row>>>);

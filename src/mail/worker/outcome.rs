@@ -20,7 +20,7 @@ use crate::mail::{Job, JobState, Progress, Scope, codes};
 use crate::worker::{Control, Lease, Meter, Slot, Source};
 use crate::{Failure, Retry, limits};
 
-/// A mail fails if a hook defers it after it has been queued for this long.
+/// A mail fails once a hook has kept deferring it for this long.
 const LONGEST_DEFERRAL: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// A transport's answer.
@@ -215,7 +215,9 @@ impl<S: Send + 'static> MailSource<S> {
                 }
                 wait
             }
-            NextStep::Defer(_) if now.since(progress.queued_at.into()) >= LONGEST_DEFERRAL => {
+            NextStep::Defer(_)
+                if now.since(waiting_since(&progress, &failure)) >= LONGEST_DEFERRAL =>
+            {
                 return give_up(progress, code, "it has waited a week");
             }
             NextStep::Defer(wait) => {
@@ -269,6 +271,12 @@ impl<S: Send + 'static> MailSource<S> {
         let span = error.retry_after.unwrap_or_else(|| self.worker.retry.jitter(0.0).delay(1));
         self.worker.outbox.pause_for(scope, span.min(limits::WAIT)).await
     }
+}
+
+/// When the wait began that this `failure` continues. Time before that does not count, since the
+/// mail may have been scheduled or paused.
+fn waiting_since(progress: &Progress, failure: &Failure) -> Timestamp {
+    progress.current_failure().filter(|last| last.code == failure.code).unwrap_or(failure).at.into()
 }
 
 /// Records a failure, unless the current one has the same code. In that case it updates only the

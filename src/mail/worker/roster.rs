@@ -10,8 +10,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 use crate::common::task::lock;
-use crate::mail::Job;
-use crate::mail::store::{Claim, Lane};
+use crate::mail::store::Lane;
 
 /// A list of up to this many lanes is not cached, but read for every claim.
 const FEW_LANES: usize = 64;
@@ -57,20 +56,10 @@ impl Roster {
         wait
     }
 
-    /// Removes from the cache the lanes that gave a claim fewer jobs than it asked for. It removes
-    /// none if the claim used over half of its bytes, since that limit may be the cause.
-    pub fn learn(&self, claim: &Claim, jobs: &[Job]) {
-        let mut listed = lock(&self.0);
-        let Some(listed) = listed.as_mut() else { return };
-        let bytes: usize = jobs.iter().filter_map(|job| job.data.as_ref()).map(String::len).sum();
-        if bytes > claim.bytes / 2 {
-            return;
-        }
-        let served = Vec::from_iter(jobs.iter().map(Lane::of));
-        for (lane, asked) in &claim.lanes {
-            if served.iter().filter(|other| *other == lane).count() < *asked {
-                listed.lanes.retain(|(other, _)| other != lane);
-            }
+    /// Removes lanes from the cached list, since they have no due mail left.
+    pub fn remove(&self, emptied: &[&Lane]) {
+        if let Some(listed) = lock(&self.0).as_mut() {
+            listed.lanes.retain(|(lane, _)| !emptied.contains(&lane));
         }
     }
 }

@@ -160,6 +160,16 @@ fn due_lanes(lanes: Lanes, gates: &Gates, now: SystemTime) -> (Vec<Lane>, Option
     (due.into_iter().map(|(lane, _)| lane).collect(), times.min().copied())
 }
 
+/// The lanes that gave a claim fewer jobs than it asked for, unless its limit on bytes may be the reason.
+fn emptied_lanes<'c>(claim: &'c Claim, jobs: &[Job]) -> Vec<&'c Lane> {
+    let bytes: usize = jobs.iter().filter_map(|job| job.data.as_ref()).map(String::len).sum();
+    let served = Vec::from_iter(jobs.iter().map(Lane::of));
+    let emptied = claim.lanes.iter().filter(|(lane, asked)| {
+        bytes <= claim.bytes / 2 && served.iter().filter(|other| *other == lane).count() < *asked
+    });
+    emptied.map(|(lane, _)| lane).collect()
+}
+
 /// Sorts jobs by priority. Within a priority the tenants alternate round-robin, in the order of the
 /// claim's lanes.
 fn in_order(mut jobs: Vec<Job>, lanes: &[(Lane, usize)]) -> Vec<Job> {
@@ -228,6 +238,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
             Some(Allowance { mails, .. }) => budget.items.min(*mails),
             None => budget.items,
         };
+        let open_lanes = lanes.len();
         let shares = match probe {
             Some(_) => lock(&self.turns).probe(lanes),
             None => lock(&self.turns).share(lanes, count),
@@ -243,7 +254,9 @@ impl<S: Send + 'static> Source for MailSource<S> {
             until: until.into(),
         };
         let jobs = outbox.store.claim(&claim).await?;
-        self.roster.learn(&claim, &jobs);
+        let emptied = emptied_lanes(&claim, &jobs);
+        let seem_all = emptied.len() == open_lanes && ask_again.is_none() && !control.draining;
+        self.roster.remove(&emptied);
         lock(&self.turns).note_claimed(&jobs);
         let mut jobs = in_order(jobs, &claim.lanes);
         let admitted = async {
@@ -278,7 +291,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
                 job,
             },
         });
-        Ok(Claimed { runs: runs.collect(), backlog: true, ..Claimed::nothing() })
+        Ok(Claimed::of(runs.collect(), seem_all))
     }
 
     async fn renew(&self, lease_ids: &[JobLease], until: Timestamp) -> Result<Vec<Option<bool>>> {

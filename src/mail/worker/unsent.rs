@@ -21,8 +21,8 @@ pub(super) enum NextStep {
     GiveBack,
     /// Retry after the backoff, and no sooner than the given wait. This costs an attempt.
     Retry(Option<Duration>),
-    /// Retry after the wait that a hook asks for. This costs no attempt, but the mail fails once it
-    /// has been queued for a week.
+    /// Retry after the wait that a hook asks for. This costs no attempt, but the mail fails once the
+    /// hook has deferred it for a week.
     Defer(Duration),
     /// Retry after the wait. This costs no attempt, and can go on until the mail expires.
     Wait(Duration),

@@ -42,8 +42,10 @@ impl Records {
             .remove([fields.lease_session.as_str()]);
         let session = &mut self.session().await?;
         let leased = async {
-            self.write(session, vec![lease.on(ids.iter().copied(), due)]).await?;
-            self.read(session, ids, token).await
+            match self.write(session, vec![lease.on(ids.iter().copied(), due)]).await? {
+                0 => Ok(Vec::new()),
+                _ => self.read(session, ids, token).await,
+            }
         };
         let leased = leased.await;
         if leased.is_err() {

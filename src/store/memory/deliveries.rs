@@ -9,8 +9,8 @@ use super::effects::{changed, passes};
 use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::{
-    Among, Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Listing, News, Route,
-    RoutePage, Row, Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake,
+    Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Listing, News, Route, RoutePage,
+    Row, Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake,
 };
 use crate::{CancellationToken, Result};
 
@@ -182,24 +182,17 @@ impl DeliveryQueries<MemorySession> for Tables {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        among: Among<'_>,
+        after: Option<&Route>,
+        rows: usize,
     ) -> Result<Vec<Route>> {
         let read = |db: &Step<'_>| {
             let parked =
                 self.unfinished(db, subscriber).filter(|row| row.is_in(DeliveryLane::Parked));
             let mut routes = Vec::from_iter(parked.map(Row::route));
             routes.sort();
-            match among {
-                Among::These(wanted) => {
-                    routes.dedup();
-                    routes.retain(|route| wanted.contains(route));
-                }
-                Among::Page { after, rows } => {
-                    routes.retain(|route| Some(*route) > after);
-                    routes.truncate(rows);
-                    routes.dedup();
-                }
-            }
+            routes.retain(|route| Some(*route) > after);
+            routes.truncate(rows);
+            routes.dedup();
             routes.into_iter().cloned().collect()
         };
         self.client.read(conn.session, "parked_routes", read).await

@@ -143,7 +143,7 @@ fn amend(it: &mut Subscription, amendment: Amendment) {
             }
         }
         Amendment::PauseForHandler(pause) => {
-            if it.handler_pause_at(pause.until).is_none() {
+            if it.handler_pause.as_ref().is_none_or(|stored| stored.until < pause.until) {
                 it.handler_pause = Some(pause);
             }
         }

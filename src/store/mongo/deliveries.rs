@@ -16,8 +16,8 @@ use crate::CancellationToken;
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, Heard, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
-    Among, Change, DeliveryQueries, DeliveryState, Listing, News, Route, RoutePage, Row, Scan,
-    Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake, subscriber_of,
+    Change, DeliveryQueries, DeliveryState, Listing, News, Route, RoutePage, Row, Scan, Soonest,
+    Sought, Tally, Target, TenantScan, UpTo, Wake, subscriber_of,
 };
 use crate::{Error, Result};
 
@@ -198,23 +198,16 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        among: Among<'_>,
+        after: Option<&Route>,
+        rows: usize,
     ) -> Result<Vec<Route>> {
-        let route = match among {
-            Among::These(routes) if self.is_sharded => {
-                return self.probe_parked(conn, subscriber, routes).await;
-            }
-            Among::These(routes) => any_of(routes),
-            Among::Page { after, .. } => doc! { "$gt": after.map_or("", Route::as_str) },
-        };
-        let mut pipeline = vec![
+        let route = doc! { "$gt": after.map_or("", Route::as_str) };
+        let pipeline = vec![
             doc! { "$match": { "subscriber": subscriber, "lane": "parked", "route": route } },
             doc! { "$sort": { "route": 1 } },
+            doc! { "$limit": int(rows) },
+            doc! { "$group": { "_id": "$route", "value": { "$first": "$route" } } },
         ];
-        if let Among::Page { rows, .. } = among {
-            pipeline.push(doc! { "$limit": int(rows) });
-        }
-        pipeline.push(doc! { "$group": { "_id": "$route", "value": { "$first": "$route" } } });
         let found: Vec<Grouped<Route>> = self.aggregate(conn, pipeline, indexes::parked()).await?;
         let mut routes: Vec<_> = found.into_iter().map(|route| route.value).collect();
         routes.sort();

@@ -89,47 +89,20 @@ impl MongoStore {
         Ok(page)
     }
 
+    /// The head of each key. A shard cannot skip from key to key. So this reads the keys' rows in
+    /// order, up to a limit, and asks again for the keys that it did not get to.
     pub(super) async fn probe_heads(
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
         keys: &[UpTo<'_>],
     ) -> Result<Vec<Row>> {
-        let rows_of = |keys: &[UpTo<'_>]| open_rows(subscriber, keys, "$lte");
-        self.probe(conn, keys.to_vec(), indexes::order(), key_order(), rows_of).await
-    }
-
-    /// Those of the keys that have parked rows, in order.
-    pub(super) async fn probe_parked(
-        &self,
-        conn: &mut Conn<'_>,
-        subscriber: &str,
-        routes: &[&Route],
-    ) -> Result<Vec<Route>> {
-        let keys = Vec::from_iter(routes.iter().copied().map(UpTo::end));
-        let parked = |keys: &[UpTo<'_>]| {
-            let routes = any_of(&Vec::from_iter(keys.iter().map(|key| key.route)));
-            doc! { "subscriber": subscriber, "lane": "parked", "route": routes }
-        };
-        let rows = self.probe(conn, keys, indexes::parked(), doc! { "route": 1 }, parked).await?;
-        Ok(rows.into_iter().map(|row| row.target.route).collect())
-    }
-
-    /// The first row of each key. A shard cannot skip from key to key. So this reads the keys' rows in
-    /// order, up to a limit, and asks again for the keys that it did not get to.
-    async fn probe(
-        &self,
-        conn: &mut Conn<'_>,
-        mut keys: Vec<UpTo<'_>>,
-        index: Document,
-        order: Document,
-        rows_of: impl Fn(&[UpTo<'_>]) -> Document,
-    ) -> Result<Vec<Row>> {
+        let mut keys = keys.to_vec();
         let mut firsts = Vec::new();
         let mut limit = probe_size(keys.len());
         while !keys.is_empty() {
-            let options = first_rows(limit, index.clone(), order.clone());
-            let mut rows = self.find(conn, rows_of(&keys), options).await?;
+            let options = first_rows(limit, indexes::order(), key_order());
+            let mut rows = self.find(conn, open_rows(subscriber, &keys, "$lte"), options).await?;
             let reached = rows.get(limit - 1).map(Row::route);
             keys.retain(|key| reached.is_some_and(|reached| key.route > reached));
             rows.dedup_by(|later, first| later.route() == first.route());

@@ -10,9 +10,7 @@ async fn a_lease_write_that_failed_and_landed_is_given_back_unrun() -> Test {
     let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
     publish(&stage.bus, ["1", "a1"]).await?;
     // A lock gives the same code, but as an error of the write.
-    let slow_majority = doc! { "code": 50, "errmsg": "operation exceeded time limit" };
-    let failure = doc! { "failCommands": ["update"], "writeConcernError": slow_majority };
-    let fault = stage.fail(1, on_deliveries(failure)).await;
+    let fault = stage.fail(1, on_deliveries(slow_majority())).await;
     assert!(matches!(worker.drain().await, Err(Error::Unconfirmed { code: 50, .. })));
     fault.reached(1).await;
     assert_eq!(

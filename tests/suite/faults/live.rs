@@ -177,9 +177,7 @@ async fn a_shared_completion_whose_answer_is_lost_counts_once() -> Test {
     let running = listening(&stage, worker).await?;
     publish(&stage.bus, ["a1"]).await?;
     log.reaches(2).await;
-    let slow_majority = doc! { "code": 50, "errmsg": "operation exceeded time limit" };
-    let failure = doc! { "failCommands": ["update"], "writeConcernError": slow_majority };
-    let fault = stage.fail(1, on_deliveries(failure)).await;
+    let fault = stage.fail(1, on_deliveries(slow_majority())).await;
     log.push("go");
     fault.reached(1).await;
     let report = running.stop().await;

@@ -92,6 +92,12 @@ fn block(command: &str, millis: i32) -> Document {
     doc! { "failCommands": [command], "blockConnection": true, "blockTimeMS": millis }
 }
 
+/// Lets an update land, and then says that no majority has confirmed it in time.
+fn slow_majority() -> Document {
+    let error = doc! { "code": 50, "errmsg": "operation exceeded time limit" };
+    doc! { "failCommands": ["update"], "writeConcernError": error }
+}
+
 fn on_deliveries(mut fault: Document) -> Document {
     fault.insert("namespace", "stage.relaybus_deliveries");
     fault

@@ -205,6 +205,8 @@ async fn each_fault_before_the_transport_has_its_outcome() {
 async fn a_resolver_is_asked_again_within_a_day_and_for_a_week() {
     let desk = Desk::new().await;
     let id = desk.send(hello("x").attach(Attachment::reference("a", "text/plain", "a"))).await;
+    // The week begins with the first deferral, however long the mail has waited for a worker.
+    desk.clock.advance(10 * DAY);
     for day in 0..=7 {
         let worker = desk.outbox.worker(MemoryTransport::new());
         let report =

@@ -96,7 +96,7 @@ impl Transports {
         }
         let url = Url::parse(url).map_err(|_| Error::invalid("transport", FORMS))?;
         if !url.username().is_empty() || url.password().is_some() {
-            let problem = "its credentials belong in the environment; see `relaybus --help`";
+            let problem = "its credentials belong in the environment; see `relaybus mail --help`";
             return Err(Error::invalid("transport", problem));
         }
         match url.scheme() {

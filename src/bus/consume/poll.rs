@@ -1,0 +1,107 @@
+//! Asks in one query which of a worker's subscribers have work, so that the others need not look.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::shared::try_once;
+use crate::common::task::{DATABASE_WAIT, detached};
+use crate::store::{News, Sought};
+use crate::worker::{Coalescer, Control, Timing, WorkerPart};
+use crate::{AnySubscriber, RelayBus, Result};
+
+/// How long a new delivery is left to the replica whose partition it is in, which may be busy or dead.
+const PEER_WAIT: Duration = Duration::from_millis(250);
+/// The most rows that one query of a poll reads.
+const POLL_ROWS: usize = 64;
+
+/// The rows that a poll looks for.
+#[derive(Clone, Copy)]
+pub(super) enum Poll {
+    /// Pending, and due before the next poll.
+    Ready,
+    /// Pending, and due for longer than another replica should need to claim them.
+    Overdue,
+    Expired,
+    Parked,
+}
+
+pub(in crate::bus) struct Poller<S> {
+    bus: RelayBus<S>,
+    subscribers: Vec<String>,
+    /// The names and patterns that any of them has a handler for.
+    types: Vec<String>,
+    interval: Duration,
+    /// One for each kind of [`Poll`].
+    questions: [Coalescer<String, bool>; 4],
+}
+
+impl<S: Send + 'static> Poller<S> {
+    pub fn new(bus: &RelayBus<S>, subscribers: &[AnySubscriber<S>], timing: Timing) -> Arc<Self> {
+        Arc::new(Self {
+            bus: bus.clone(),
+            subscribers: subscribers.iter().map(|it| it.policy.id.to_string()).collect(),
+            types: subscribers.iter().flat_map(|it| it.types.clone()).collect(),
+            interval: timing.poll,
+            questions: Default::default(),
+        })
+    }
+
+    /// False only if a query that several subscribers shared has found no such row for this one.
+    pub(super) async fn may_find(self: &Arc<Self>, poll: Poll, subscriber: &str) -> bool {
+        let answer_all = async |ids: Vec<String>| {
+            let found = try_once(self.clone().owners(poll, ids.clone())).await?;
+            Some(ids.iter().map(|id| found.contains(id)).collect())
+        };
+        self.questions[poll as usize].ask(subscriber.into(), answer_all).await != Some(false)
+    }
+
+    /// Those of the subscribers that have such rows.
+    async fn owners(self: Arc<Self>, poll: Poll, mut ids: Vec<String>) -> Result<Vec<String>> {
+        let now = self.bus.backend().clock.synced().await?;
+        let all = self.bus.last_subscriptions();
+        let own = Vec::from_iter(all.iter().filter(|it| ids.contains(&it.id)));
+        let covered = own.iter().flat_map(|it| it.open_among(&self.types));
+        let types = &Vec::from_iter(BTreeSet::from_iter(covered.chain(self.types.clone())));
+        let mut queries = vec![match poll {
+            Poll::Ready => Sought::Ready { types, due_by: now + self.interval },
+            Poll::Overdue => Sought::Ready { types, due_by: now - PEER_WAIT },
+            Poll::Expired => Sought::Expired { by: now },
+            Poll::Parked => Sought::Parked,
+        }];
+        if matches!(queries[0], Sought::Ready { .. }) && own.iter().any(|it| it.by_tenant) {
+            queries.push(Sought::InTenantLanes { types: Some(types) });
+        }
+        let (mut session, mut owners) = (self.bus.session().await?, Vec::new());
+        while let Some(sought) = queries.pop().filter(|_| !ids.is_empty()) {
+            let rows =
+                self.bus.store().owners(&mut session.conn()?, &ids, sought, POLL_ROWS).await?;
+            owners.extend(ids.extract_if(.., |id| rows.contains(id)));
+            // The rows of one subscriber may have filled the answer, so the others are asked for again.
+            queries.extend((rows.len() == POLL_ROWS).then_some(sought));
+        }
+        Ok(owners)
+    }
+}
+
+/// Wakes the subscribers whose deliveries another replica should have claimed by now.
+#[async_trait]
+impl<S: Send + 'static> WorkerPart for Poller<S> {
+    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
+        let wakes = &self.bus.0.wakes;
+        let mut left = wakes.left_to_peer.subscribe();
+        while !control.draining
+            && control.stop.run_until_cancelled(left.changed()).await.is_some()
+            && control.rest(PEER_WAIT).await
+        {
+            let owners = self.clone().owners(Poll::Overdue, self.subscribers.clone());
+            match control.stop.run_until_cancelled(detached(DATABASE_WAIT, owners)).await {
+                Some(Ok(ids)) => ids.iter().for_each(|id| wakes.tell(News::Subscriber(id))),
+                _ => wakes.tell(News::Anywhere),
+            }
+        }
+        Ok(())
+    }
+}
