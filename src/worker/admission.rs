@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::capacity::SMALL_CLAIM_ITEMS;
 use super::turns::lines;
-use super::{MAX_SUSPECTS, Outlook, Pacers, Permit, Probation, Start, Suspicion, Vacancies};
+use super::{MAX_SUSPECTS, ClaimForecast, Pacers, Permit, Probation, RateSlot, Suspicion, Vacancies};
 use crate::common::clock::Timestamp;
 
 /// How much one claim may take. The first item may exceed `bytes`.
@@ -87,7 +87,7 @@ pub(crate) struct Admitted<T> {
 pub(crate) struct Paced<T> {
     pub admitted: Admitted<T>,
     /// One for each admitted item.
-    pub starts: Vec<Option<Start>>,
+    pub starts: Vec<Option<RateSlot>>,
     /// Whether the limit on all the work turned some away.
     pub is_at_limit: bool,
     /// The tenants whose own limits did.
@@ -116,15 +116,15 @@ impl Admission {
     }
 
     /// For booking starts now. The steps that are left may well take as long as those so far.
-    pub fn outlook(&self, now: Timestamp) -> Outlook {
+    pub fn outlook(&self, now: Timestamp) -> ClaimForecast {
         let so_far = self.began.elapsed();
-        Outlook::new(now, self.claim_time.saturating_sub(so_far).max(so_far), self.claim_time)
+        ClaimForecast::new(now, self.claim_time.saturating_sub(so_far).max(so_far), self.claim_time)
     }
 
     /// The same if only the booking is left, which is one round trip of several.
     #[cfg(feature = "mail")]
-    pub fn outlook_of_last_step(&self, now: Timestamp) -> Outlook {
-        Outlook::new(now, self.began.elapsed() / 2, self.claim_time)
+    pub fn forecast_of_last_step(&self, now: Timestamp) -> ClaimForecast {
+        ClaimForecast::new(now, self.began.elapsed() / 2, self.claim_time)
     }
 
     /// Admits one item, picked at random, so that no single one can keep an outage going.

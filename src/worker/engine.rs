@@ -14,7 +14,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::capacity::{Quota, SMALL_CLAIM_ITEMS};
 use super::claim::{ClaimResult, claim, give_back};
-use super::headroom::Room;
+use super::headroom::HandlerPermit;
 use super::pace::{Load, Pace};
 use super::queue::{Next, RunQueue};
 use super::shares::Shares;
@@ -92,7 +92,7 @@ async fn run<S: Source>(
 }
 
 /// What a task of the loop reports.
-enum Step<S: Source> {
+enum LoopStep<S: Source> {
     Claimed(Option<ClaimResult<S>>),
     Settled { weight: Weight, cut_off: bool },
     GaveBack(Weight, Result<()>),
@@ -119,9 +119,9 @@ struct Engine<S: Source> {
     probation: Probation,
     /// When the loop began, which its polls and recoveries are counted from.
     began: Instant,
-    steps: JoinSet<Step<S>>,
+    steps: JoinSet<LoopStep<S>>,
     /// The steps that run in the loop's own task.
-    calls: FuturesUnordered<BoxFuture<'static, Step<S>>>,
+    calls: FuturesUnordered<BoxFuture<'static, LoopStep<S>>>,
     freed: UnboundedSender<Freed>,
     queue: RunQueue<S>,
     /// Present if no tenant may take all the slots.
@@ -213,7 +213,7 @@ impl<S: Source> Engine<S> {
         while let Some(next) = self.next_to_start() {
             match self.source.headroom().map(|headroom| headroom.take()) {
                 Some(None) => break,
-                room => self.start_slice(next, room.flatten()),
+                handler_permit => self.start_slice(next, handler_permit.flatten()),
             }
         }
         let now = Instant::now();
@@ -229,7 +229,7 @@ impl<S: Source> Engine<S> {
         self.is_slot_wanted.store(cannot_look || !self.queue.is_empty(), Ordering::Release);
     }
 
-    fn spawn(&mut self, step: impl Future<Output = Step<S>> + Send + 'static) {
+    fn spawn(&mut self, step: impl Future<Output = LoopStep<S>> + Send + 'static) {
         self.steps.spawn(in_this_process(step));
     }
 
@@ -238,7 +238,7 @@ impl<S: Source> Engine<S> {
         let source = self.source.clone();
         let control = self.control.clone();
         let recovery = attached(DATABASE_WAIT, async move { source.recover(&control).await });
-        self.calls.push(recovery.map(Step::Recovered).boxed());
+        self.calls.push(recovery.map(LoopStep::Recovered).boxed());
     }
 
     /// Does nothing if there is no room for what it would bring.
@@ -265,9 +265,9 @@ impl<S: Source> Engine<S> {
         let claim = claim(self.source.clone(), turn, admission, self.control.clone());
         // Decoding a large claim would hold up the loop.
         if self.is_behind {
-            self.spawn(claim.map(Step::Claimed));
+            self.spawn(claim.map(LoopStep::Claimed));
         } else {
-            self.calls.push(claim.map(Step::Claimed).boxed());
+            self.calls.push(claim.map(LoopStep::Claimed).boxed());
         }
     }
 
@@ -286,7 +286,7 @@ impl<S: Source> Engine<S> {
         })
     }
 
-    fn start_slice(&mut self, next: Next, room: Option<Room>) {
+    fn start_slice(&mut self, next: Next, handler_permit: Option<HandlerPermit>) {
         let slice_items = match next {
             // What waited for others in its slot would miss its booked start.
             Next::Urgent(_) => *self.source.settings().slice.start(),
@@ -312,7 +312,7 @@ impl<S: Source> Engine<S> {
             downstream: self.source.settings().downstream.clone(),
             slice_items,
             started: Instant::now(),
-            room,
+            handler_permit,
             tenant,
             items_given: items,
             items_run: 0,
@@ -325,7 +325,7 @@ impl<S: Source> Engine<S> {
         let run = self.source.clone().run(slice, slot);
         self.spawn(async move {
             run.await;
-            Step::Settled { weight, cut_off: cut_off.load(Ordering::Acquire) }
+            LoopStep::Settled { weight, cut_off: cut_off.load(Ordering::Acquire) }
         });
     }
 
@@ -354,7 +354,7 @@ impl<S: Source> Engine<S> {
         if !self.renewing && !self.leases.is_empty() {
             self.renewing = true;
             let renewal = lease::renew(self.source.clone(), self.leases.clone());
-            self.spawn(async { Step::Renewed(renewal.await) });
+            self.spawn(async { LoopStep::Renewed(renewal.await) });
         }
     }
 
@@ -366,23 +366,23 @@ impl<S: Source> Engine<S> {
         let weight = Weight::of(&runs);
         self.load.queued_items -= weight.items;
         let giving = detached(DATABASE_WAIT, give_back(self.source.clone(), runs));
-        self.spawn(async move { Step::GaveBack(weight, giving.await) });
+        self.spawn(async move { LoopStep::GaveBack(weight, giving.await) });
     }
 
-    fn finish(&mut self, step: Step<S>) {
+    fn finish(&mut self, step: LoopStep<S>) {
         match step {
-            Step::Claimed(result) => {
+            LoopStep::Claimed(result) => {
                 self.claiming = false;
                 match result {
                     Some(result) => self.accept(result),
                     None => self.stopping = true,
                 }
             }
-            Step::Settled { weight, cut_off } => {
+            LoopStep::Settled { weight, cut_off } => {
                 self.let_go(weight);
                 self.abandon(cut_off.into());
             }
-            Step::GaveBack(weight, result) => {
+            LoopStep::GaveBack(weight, result) => {
                 self.let_go(weight);
                 if let Err(error) = result {
                     if self.stopping {
@@ -391,11 +391,11 @@ impl<S: Source> Engine<S> {
                     self.fail("give_back", error);
                 }
             }
-            Step::Renewed(result) => {
+            LoopStep::Renewed(result) => {
                 self.renewing = false;
                 result.unwrap_or_else(|error| self.fail("renew", error));
             }
-            Step::Recovered(result) => self.recovered(result),
+            LoopStep::Recovered(result) => self.recovered(result),
         }
     }
 

@@ -61,7 +61,7 @@ struct HeadroomState {
 }
 
 /// The right to run one more handler, until it is dropped.
-pub(super) struct Room {
+pub(super) struct HandlerPermit {
     headroom: Arc<Headroom>,
     in_runtime: Arc<()>,
     _among_latest: watch::Receiver<()>,
@@ -86,14 +86,14 @@ impl Headroom {
         self.has_room.subscribe()
     }
 
-    pub(super) fn take(self: &Arc<Self>) -> Option<Room> {
+    pub(super) fn take(self: &Arc<Self>) -> Option<HandlerPermit> {
         let mut state = lock(&self.state);
         state.forget_unused();
         let most = if state.running < state.allowed { usize::MAX } else { ALWAYS_ALLOWED };
         if let Some(in_runtime) = RUNNING.add(most) {
             state.running += 1;
             let _among_latest = state.latest.subscribe();
-            return Some(Room { headroom: self.clone(), in_runtime, _among_latest });
+            return Some(HandlerPermit { headroom: self.clone(), in_runtime, _among_latest });
         }
         if !state.is_looking {
             state.is_looking = true;
@@ -150,7 +150,7 @@ impl HeadroomState {
     }
 }
 
-impl Room {
+impl HandlerPermit {
     pub fn note_lost_lease(&self) {
         let mut state = lock(&self.headroom.state);
         if Arc::strong_count(&self.in_runtime) > ALWAYS_ALLOWED {
@@ -160,7 +160,7 @@ impl Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for HandlerPermit {
     fn drop(&mut self) {
         let mut state = lock(&self.headroom.state);
         state.forget_unused();
@@ -191,7 +191,7 @@ mod tests {
         let headroom = Headroom::new(Arc::new(FreePool));
         let (mut changes, mut began) = (headroom.changes(), None);
         loop {
-            let Some(room) = headroom.take() else {
+            let Some(permit) = headroom.take() else {
                 changes.changed().await.unwrap();
                 continue;
             };
@@ -199,14 +199,14 @@ mod tests {
                 if let Some(began) = began {
                     return Instant::now() - began;
                 }
-                room.note_lost_lease();
-                drop(room);
+                permit.note_lost_lease();
+                drop(permit);
                 tokio::time::sleep(handler).await;
                 began = Some(Instant::now());
             } else {
                 spawn(async move {
                     tokio::time::sleep(handler).await;
-                    drop(room);
+                    drop(permit);
                 });
             }
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
-use super::{Source, SourceSettings, Start};
+use super::{Source, SourceSettings, RateSlot};
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::{DATABASE_WAIT, detached};
@@ -26,7 +26,7 @@ pub(crate) struct Leased<S: Source + ?Sized> {
     /// Runs of different tenants take turns, and never share a slot.
     pub tenant: Option<Arc<str>>,
     /// Its place in a rate limit.
-    pub start: Option<Start>,
+    pub start: Option<RateSlot>,
 }
 
 /// Sole use of a lease's place in the store. Renewal skips the lease meanwhile, since a second

@@ -59,7 +59,7 @@ pub(crate) use self::lease::{Lease, Leased, Pinned};
 pub(crate) use self::meter::Meter;
 pub(crate) use self::ping::Ping;
 pub(crate) use self::probation::{MAX_SUSPECTS, Permit, Probation, Suspicion};
-pub(crate) use self::rate::{Outlook, Pacer, Pacers, Start};
+pub(crate) use self::rate::{ClaimForecast, Pacer, Pacers, RateSlot};
 pub use self::report::Report;
 pub(crate) use self::shares::Vacancies;
 pub(crate) use self::slot::{HandlerStopped, PATIENCE, Slot};

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::capacity::SMALL_CLAIM_ITEMS;
-use super::shares::{Intake, Vacancy};
+use super::shares::{ItemCapacity, Vacancy};
 use super::{Budget, LongRuns, SourceSettings};
 use crate::common::task::DATABASE_WAIT;
 
@@ -168,8 +168,8 @@ impl Pace {
         let least = usize::from(load.queued_items > urgent && ahead > 0);
         Vacancy {
             slots: self.concurrency.saturating_sub(load.busy_slots),
-            usual: Intake { slice: self.slice_items(), ahead, queued: load.queued_items },
-            prompt: Intake {
+            usual: ItemCapacity { slice: self.slice_items(), ahead, queued: load.queued_items },
+            prompt: ItemCapacity {
                 slice: *self.slice.start(),
                 ahead: least.max(ahead / PROMPT_PART),
                 queued: urgent,

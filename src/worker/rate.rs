@@ -20,13 +20,13 @@ const TICK: Duration = Duration::from_millis(1);
 
 /// When a run may begin.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Start {
+pub(crate) struct RateSlot {
     pub(super) from: Instant,
     /// By the store's clock, which all workers share.
     lapses_at: Timestamp,
 }
 
-impl Start {
+impl RateSlot {
     pub fn has_lapsed(&self, now: Timestamp) -> bool {
         now > self.lapses_at
     }
@@ -34,7 +34,7 @@ impl Start {
 
 /// When the work of a claim that is under way could begin.
 #[derive(Clone, Copy)]
-pub(crate) struct Outlook {
+pub(crate) struct ClaimForecast {
     now: SystemTime,
     instant: Instant,
     /// How much longer the claim will take.
@@ -42,7 +42,7 @@ pub(crate) struct Outlook {
     claim_time: Duration,
 }
 
-impl Outlook {
+impl ClaimForecast {
     pub(super) fn new(now: Timestamp, lead: Duration, claim_time: Duration) -> Self {
         Self { now: now.into(), instant: Instant::now(), lead, claim_time }
     }
@@ -85,11 +85,11 @@ impl Pacer {
     }
 
     /// The latest start that a claim may book: any later one is in time for the next claim.
-    fn horizon(&self, outlook: &Outlook) -> SystemTime {
+    fn horizon(&self, outlook: &ClaimForecast) -> SystemTime {
         outlook.arrival() + self.reach.max(outlook.claim_time.min(HORIZON))
     }
 
-    pub fn is_open(&self, outlook: &Outlook) -> bool {
+    pub fn is_open(&self, outlook: &ClaimForecast) -> bool {
         self.next <= self.horizon(outlook)
     }
 
@@ -100,14 +100,14 @@ impl Pacer {
     }
 
     /// Books the next start, unless it is beyond this claim.
-    pub fn take(&mut self, outlook: &Outlook) -> Option<Start> {
+    pub fn take(&mut self, outlook: &ClaimForecast) -> Option<RateSlot> {
         self.is_open(outlook).then(|| self.take_at(outlook.arrival(), outlook))
     }
 
-    fn take_at(&mut self, time: SystemTime, outlook: &Outlook) -> Start {
+    fn take_at(&mut self, time: SystemTime, outlook: &ClaimForecast) -> RateSlot {
         let start = self.start_for(time);
         self.next = start + self.gap;
-        Start {
+        RateSlot {
             from: outlook.instant + start.duration_since(outlook.now).unwrap_or_default(),
             // The store's clock shows whole milliseconds.
             lapses_at: (start + self.tolerance - TICK).into(),
@@ -118,7 +118,7 @@ impl Pacer {
 /// The limits on one claim: one for all of its work, and one for each tenant that has a limit.
 #[derive(Clone)]
 pub(crate) struct Pacers {
-    pub outlook: Outlook,
+    pub outlook: ClaimForecast,
     pub all: Option<Pacer>,
     pub tenants: HashMap<String, Pacer>,
 }
@@ -147,7 +147,7 @@ impl Pacers {
         &mut self,
         lines: &mut Vec<TenantLine<'t, T>>,
         mut most: usize,
-    ) -> Vec<((&'t str, T), Option<Start>)> {
+    ) -> Vec<((&'t str, T), Option<RateSlot>)> {
         let mut booked = Vec::new();
         loop {
             let before = booked.len();
@@ -168,7 +168,7 @@ impl Pacers {
 
     /// Books a start in each limit that applies. Under a limit on all the work, a tenant whose own start is
     /// later gets none, since it would use up the time in between for all the others.
-    fn take(&mut self, tenant: &str) -> Option<Start> {
+    fn take(&mut self, tenant: &str) -> Option<RateSlot> {
         let Self { outlook, all, tenants } = self;
         let own = tenants.get_mut(tenant);
         let Some(all) = all else { return own?.take(outlook) };
@@ -178,7 +178,7 @@ impl Pacers {
         }
         let of_all = all.take_at(time, outlook);
         let of_own = own.map_or(of_all, |own| own.take_at(time, outlook));
-        Some(Start {
+        Some(RateSlot {
             from: of_all.from.max(of_own.from),
             lapses_at: of_all.lapses_at.min(of_own.lapses_at),
         })
@@ -214,12 +214,12 @@ mod tests {
         let mut now = Timestamp(1_000_000);
         while now < Timestamp(1_060_000) {
             let claim_time = Duration::from_millis(random.u64(longest_claim / 2..=longest_claim));
-            let outlook = Outlook::new(now, claim_time / 2, claim_time);
+            let outlook = ClaimForecast::new(now, claim_time / 2, claim_time);
             let mut pacers = Pacers { outlook, all, tenants };
             let mut lines =
                 ["slow", "fast", "free"].map(|tenant| vec![(tenant, ()); 100].into()).into();
             for ((tenant, ()), start) in pacers.book_in_turn(&mut lines, usize::MAX) {
-                let Start { from, lapses_at } = start.unwrap();
+                let RateSlot { from, lapses_at } = start.unwrap();
                 starts.push((tenant, (now + (from - outlook.instant)).0, lapses_at.0));
             }
             (all, tenants) = (pacers.all, pacers.tenants);

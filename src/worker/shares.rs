@@ -30,13 +30,13 @@ pub(crate) struct Vacancies {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Vacancy {
     pub slots: usize,
-    pub usual: Intake,
+    pub usual: ItemCapacity,
     /// For work under a rate limit, which must begin before its start lapses.
-    pub prompt: Intake,
+    pub prompt: ItemCapacity,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Intake {
+pub(super) struct ItemCapacity {
     /// How many items a free slot takes at once.
     pub slice: usize,
     /// How many items the busy slots will get to in time.
@@ -75,7 +75,7 @@ impl Shares {
             (0..all.slots).take_while(|more| self.may_add(taken + more, all.slots - more)).count()
         };
         let share = |taken, is_moving, queued| {
-            let of = |all: Intake| Intake {
+            let of = |all: ItemCapacity| ItemCapacity {
                 ahead: if is_moving { all.ahead } else { 0 },
                 queued,
                 ..all
@@ -93,7 +93,7 @@ impl Shares {
 
 impl Vacancy {
     fn items(self, is_prompt: bool) -> usize {
-        let Intake { slice, ahead, queued } = if is_prompt { self.prompt } else { self.usual };
+        let ItemCapacity { slice, ahead, queued } = if is_prompt { self.prompt } else { self.usual };
         let items = (self.slots * slice + ahead).saturating_sub(queued);
         // Small top-ups would cost as many round trips as full claims.
         if self.slots == 0 && 2 * items <= ahead { 0 } else { items }
@@ -112,7 +112,7 @@ impl Vacancies {
 
     /// How many tenants could begin before their starts lapse. A slot serves one at a time, however large its batch.
     pub(super) fn prompt_tenants(&self) -> usize {
-        let Intake { ahead, queued, .. } = self.all.prompt;
+        let ItemCapacity { ahead, queued, .. } = self.all.prompt;
         self.newcomer.map_or(usize::MAX, |_| (self.all.slots + ahead).saturating_sub(queued))
     }
 

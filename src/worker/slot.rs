@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::headroom::Room;
+use super::headroom::HandlerPermit;
 use super::pace::HORIZON;
 use super::{Control, Downstream, Lease, Meter};
 use crate::common::handler::RetryRequest;
@@ -34,7 +34,7 @@ pub(crate) struct Slot {
     /// How many items may wait for each other, at the measured speed.
     pub slice_items: usize,
     pub(super) started: Instant,
-    pub(super) room: Option<Room>,
+    pub(super) handler_permit: Option<HandlerPermit>,
     /// Whose share it counts towards.
     pub(super) tenant: Option<Arc<str>>,
     pub(super) items_given: usize,
@@ -84,8 +84,8 @@ impl Slot {
 
     /// Whether more may start, or should be given back. The search for whatever made several items
     /// fail goes on even if it is overdue, or nobody might ever be charged.
-    pub fn may_start(&self, is_searching: bool) -> bool {
-        self.is_open() && (is_searching || self.items_run == 0 || !self.is_overdue())
+    pub fn may_start(&self, is_bisecting: bool) -> bool {
+        self.is_open() && (is_bisecting || self.items_run == 0 || !self.is_overdue())
     }
 
     fn is_open(&self) -> bool {
@@ -169,8 +169,8 @@ impl Slot {
             )),
             () = Lease::run_down(leases, cancellation) => {
                 tracing::debug!("a handler was dropped at the end of its lease");
-                if let Some(room) = &self.room {
-                    room.note_lost_lease();
+                if let Some(handler_permit) = &self.handler_permit {
+                    handler_permit.note_lost_lease();
                 }
                 Err(HandlerStopped::Interrupted)
             }

@@ -8,20 +8,20 @@ use std::collections::{BTreeSet, HashMap};
 
 use uuid::Uuid;
 
-use super::closures::{Closure, Closures};
+use super::blocked_tenants::{BlockReason, BlockedTenants};
 use super::consumer::Consumer;
 use crate::Result;
 use crate::bus::rates::{pacer_of, record_of};
 use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::{LimitRecord, Row, StartBooking, Subscription, WHOLE};
-use crate::worker::{Admission, Admitted, Candidate, Paced, Pacer, Pacers, Start};
+use crate::worker::{Admission, Admitted, Candidate, Paced, Pacer, Pacers, RateSlot};
 
 /// The heads that a claim may lease.
-pub(super) struct Entrants<'r> {
+pub(super) struct AdmittedHeads<'r> {
     pub admitted: Admitted<&'r Row>,
     /// For those under a rate limit, by their ids.
-    pub starts: HashMap<&'r str, Start>,
+    pub starts: HashMap<&'r str, RateSlot>,
     /// Whether some were turned away for want of slots, or by the limit on the whole subscriber.
     pub is_cut_short: bool,
     pub has_left_tenants_out: bool,
@@ -34,11 +34,11 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     admission: &Admission,
     mut due: Vec<Candidate<&'r Row>>,
     most: usize,
-) -> Result<Entrants<'r>> {
+) -> Result<AdmittedHeads<'r>> {
     let rates = subscription.rates_in_force();
     if due.is_empty() || !subscription.by_tenant && rates.all.is_none() {
         let admitted = admission.admit(due, most);
-        return Ok(Entrants {
+        return Ok(AdmittedHeads {
             admitted,
             starts: HashMap::new(),
             is_cut_short: false,
@@ -64,9 +64,9 @@ pub(super) async fn admit<'r, S: Send + 'static>(
         Pacers { outlook: admission.outlook(now), all: tenants.remove(WHOLE), tenants };
     let paced = admission.admit_in_turn(due, most, tenant_of, &mut pacers);
     {
-        let mut closures = lock(&consumer.closures);
-        remember(&mut closures, &paced, &pacers);
-        paused.iter().for_each(|(tenant, until)| closures.close(tenant, Closure::Paused(*until)));
+        let mut blocked_tenants = lock(&consumer.blocked_tenants);
+        remember(&mut blocked_tenants, &paced, &pacers);
+        paused.iter().for_each(|(tenant, until)| blocked_tenants.block(tenant, BlockReason::Paused(*until)));
     }
 
     let Paced { mut admitted, starts, is_at_limit, crowded, has_left_tenants_out, .. } = paced;
@@ -79,7 +79,7 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     }
     admitted.left_some |= !lost.is_empty();
     admitted.items.retain(|row| !lost.contains(tenant_of(row)));
-    Ok(Entrants {
+    Ok(AdmittedHeads {
         admitted,
         starts,
         is_cut_short: is_at_limit || !crowded.is_empty(),
@@ -87,16 +87,16 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     })
 }
 
-fn remember<T>(closures: &mut Closures, paced: &Paced<T>, pacers: &Pacers) {
-    let opening = |pacer: &Pacer| pacers.outlook.claim_at(pacer.next);
+fn remember<T>(blocked_tenants: &mut BlockedTenants, paced: &Paced<T>, pacers: &Pacers) {
+    let unblocks_at = |pacer: &Pacer| pacers.outlook.claim_at(pacer.next);
     for tenant in &paced.crowded {
-        closures.close(tenant, Closure::Crowded { is_paced: pacers.limit(tenant) });
+        blocked_tenants.block(tenant, BlockReason::Crowded { is_paced: pacers.limit(tenant) });
     }
     for (tenant, pacer) in pacers.tenants.iter().filter(|(name, _)| paced.limited.contains(*name)) {
-        closures.close(tenant, Closure::Limited(opening(pacer)));
+        blocked_tenants.block(tenant, BlockReason::Limited(unblocks_at(pacer)));
     }
     if let Some(all) = pacers.all.as_ref().filter(|_| paced.is_at_limit) {
-        closures.close_all(opening(all));
+        blocked_tenants.block_all(unblocks_at(all));
     }
 }
 

@@ -14,8 +14,8 @@ use std::sync::{Arc, Mutex};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::admit::{Entrants, admit};
-use super::closures::{Closure, LimitTerms};
+use super::admit::{AdmittedHeads, admit};
+use super::blocked_tenants::{BlockReason, LimitTerms};
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
 use super::poll::Poll;
@@ -24,7 +24,7 @@ use super::settle::Settler;
 use super::size::run_length;
 use super::skip::SkipList;
 use super::survey::{Survey, Takeable};
-use super::take::{Bid, Taken};
+use super::take::{HeadsRequest, Taken};
 use super::verify::Verified;
 use super::{DeliverySource, Item, Run};
 use crate::Result;
@@ -61,16 +61,16 @@ impl<S: Send + 'static> Claimer<S> {
         control: &Arc<Control>,
     ) -> Result<Claimed<DeliverySource<S>>> {
         let consumer = &*self.consumer;
-        if let Some(nothing) = self.unless_open(&admission).await? {
+        if let Some(nothing) = self.answer_if_blocked(&admission).await? {
             return Ok(nothing);
         }
         let hints = consumer.signals.take_hints();
-        let has_opened = lock(&consumer.closures).take_opening();
+        let has_unblocked = lock(&consumer.blocked_tenants).take_unblocked();
         // If this claim ends early, its hints are lost, and the next one has to scan.
         let planned = lock(&self.scan_at).replace(Instant::now());
         let scans = planned.is_some_and(|at| at <= Instant::now())
             || hints.need_scan
-            || has_opened
+            || has_unblocked
             || control.draining
             || admission.is_due
                 && consumer.shared.poller.may_find(Poll::Ready, consumer.id()).await;
@@ -128,11 +128,11 @@ impl<S: Send + 'static> Claimer<S> {
         if subscription.by_tenant {
             self.scanner.ring.arrange(&mut due);
         }
-        let entrants = admit(consumer, conn, &subscription, admission, due, size.runs).await?;
-        let heads = &entrants.admitted.items;
-        let are_all = survey.saw_all && !entrants.admitted.left_some && !entrants.is_cut_short;
+        let admitted_heads = admit(consumer, conn, &subscription, admission, due, size.runs).await?;
+        let heads = &admitted_heads.admitted.items;
+        let are_all = survey.saw_all && !admitted_heads.admitted.left_some && !admitted_heads.is_cut_short;
         // Under a rate limit only heads may run, since no start has been booked for a follower.
-        let span = if entrants.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
+        let span = if admitted_heads.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
         let mark = LeaseMark {
             token: Uuid::new_v4(),
             since: survey.now,
@@ -142,37 +142,37 @@ impl<S: Send + 'static> Claimer<S> {
             session: settler.session_for_leases(!scans && span == 1),
         };
         let heads = heads.iter().copied().cloned().collect();
-        let mut bid = Bid { heads, mark, survey: survey.clone(), budget, was_shared: false };
-        let taken = self.take(&mut bid, &subscription, !scans).await?;
-        let runs = self.lend(taken, bid.mark, &subscription, &entrants, !scans);
+        let mut request = HeadsRequest { heads, mark, survey: survey.clone(), budget, was_shared: false };
+        let taken = self.take(&mut request, &subscription, !scans).await?;
+        let runs = self.lend(taken, request.mark, &subscription, &admitted_heads, !scans);
 
         let remainder = match &notes {
-            Some(notes) => self.scanner.learn(&survey, notes, &entrants, control),
+            Some(notes) => self.scanner.learn(&survey, notes, &admitted_heads, control),
             None => Remainder { has_unseen: false, again_in: survey.next_due_in() },
         };
-        let backlog = remainder.has_unseen || entrants.admitted.left_some;
-        let closures = lock(&consumer.closures);
-        let opens_in = closures.opens_in(consumer.now()).filter(|_| !backlog);
-        let again_in = remainder.again_in.into_iter().chain(opens_in).min();
-        Ok(Some(Claimed { runs, backlog, again_in, is_limited: closures.is_limited() }))
+        let backlog = remainder.has_unseen || admitted_heads.admitted.left_some;
+        let blocked_tenants = lock(&consumer.blocked_tenants);
+        let unblocks_in = blocked_tenants.unblocks_in(consumer.now()).filter(|_| !backlog);
+        let again_in = remainder.again_in.into_iter().chain(unblocks_in).min();
+        Ok(Some(Claimed { runs, backlog, again_in, is_limited: blocked_tenants.is_limited() }))
     }
 
     /// Gives the claim's answer at once, if what is known of the limits lets nothing start.
-    async fn unless_open(
+    async fn answer_if_blocked(
         &self,
         admission: &Admission,
     ) -> Result<Option<Claimed<DeliverySource<S>>>> {
         let consumer = &*self.consumer;
-        if lock(&consumer.closures).is_empty() {
+        if lock(&consumer.blocked_tenants).is_empty() {
             return Ok(None);
         }
         let terms = LimitTerms::of(&consumer.bus.subscription(consumer.id()).await?);
-        let mut closures = lock(&consumer.closures);
-        closures.adopt(terms);
-        closures.update(consumer.now(), &admission.vacancies);
+        let mut blocked_tenants = lock(&consumer.blocked_tenants);
+        blocked_tenants.set_terms(terms);
+        blocked_tenants.update(consumer.now(), &admission.vacancies);
         let is_paced = terms.rates.all.or(terms.rates.each_tenant).is_some();
         let is_busy = is_paced && admission.vacancies.prompt_items() == 0;
-        Ok(closures
+        Ok(blocked_tenants
             .limited_for(consumer.now())
             .map(Claimed::limited)
             .or(is_busy.then(Claimed::nothing)))
@@ -193,37 +193,37 @@ impl<S: Send + 'static> Claimer<S> {
         Ok(Some(Takeable {
             types,
             skipped: self.skip_list.refresh(consumer, conn).await?,
-            closed: self.closed_tenants(subscription, admission),
+            blocked_tenants: self.blocked_tenants(subscription, admission),
             by_tenant: subscription.by_tenant,
         }))
     }
 
-    fn closed_tenants(
+    fn blocked_tenants(
         &self,
         subscription: &Subscription,
         admission: &Admission,
     ) -> BTreeSet<String> {
-        let mut closures = lock(&self.consumer.closures);
-        closures.adopt(LimitTerms::of(subscription));
+        let mut blocked_tenants = lock(&self.consumer.blocked_tenants);
+        blocked_tenants.set_terms(LimitTerms::of(subscription));
         for tenant in admission.vacancies.crowded() {
-            closures.close(tenant, Closure::Crowded { is_paced: false });
+            blocked_tenants.block(tenant, BlockReason::Crowded { is_paced: false });
         }
-        closures.tenants()
+        blocked_tenants.tenants()
     }
 
     /// Gives back whatever it leases and may not run.
     async fn take(
         &self,
-        bid: &mut Bid,
+        request: &mut HeadsRequest,
         subscription: &Subscription,
         may_share: bool,
     ) -> Result<Taken> {
-        let taken = self.take_and_check(bid, subscription, may_share).await;
+        let taken = self.take_and_check(request, subscription, may_share).await;
         if let Err(error) = &taken {
             // The lease may have landed all the same. If this fails too, it expires.
-            let _ = self.give_back(&bid.heads, bid.mark).await;
+            let _ = self.give_back(&request.heads, request.mark).await;
             if error.waited_too_long() {
-                self.skip_list.add_locked(&self.consumer.bus, &Vec::from_iter(&bid.heads)).await?;
+                self.skip_list.add_locked(&self.consumer.bus, &Vec::from_iter(&request.heads)).await?;
             }
         }
         taken
@@ -231,16 +231,16 @@ impl<S: Send + 'static> Claimer<S> {
 
     async fn take_and_check(
         &self,
-        bid: &mut Bid,
+        request: &mut HeadsRequest,
         subscription: &Subscription,
         may_share: bool,
     ) -> Result<Taken> {
         let mut taken = Taken::default();
-        if !bid.heads.is_empty() {
-            taken = self.consumer.shared.take(bid, may_share).await?;
+        if !request.heads.is_empty() {
+            taken = self.consumer.shared.take(request, may_share).await?;
             if self.has_met_a_replay(subscription).await? {
                 tracing::debug!("a claim met a replay, and gives its leases back");
-                self.give_back(&bid.heads, bid.mark).await?;
+                self.give_back(&request.heads, request.mark).await?;
                 return Ok(Taken::default());
             }
         }
@@ -248,9 +248,9 @@ impl<S: Send + 'static> Claimer<S> {
         if !contested.is_empty() {
             tracing::debug!("a claim gives way on a contested key");
         }
-        self.give_back(contested, bid.mark).await?;
+        self.give_back(contested, request.mark).await?;
         self.skip_list.add_contested(contested);
-        lock(&self.scanner.sizer).learn_depth(runs, bid.mark.span, bid.survey.is_full);
+        lock(&self.scanner.sizer).learn_depth(runs, request.mark.span, request.survey.is_full);
         Ok(taken)
     }
 
@@ -268,7 +268,7 @@ impl<S: Send + 'static> Claimer<S> {
         Taken { verified, events }: Taken,
         mark: LeaseMark,
         subscription: &Subscription,
-        entrants: &Entrants<'_>,
+        admitted_heads: &AdmittedHeads<'_>,
         was_hinted: bool,
     ) -> Vec<Leased<DeliverySource<S>>> {
         let item = |row: Row| Item {
@@ -285,12 +285,12 @@ impl<S: Send + 'static> Claimer<S> {
                 lease: Lease::new(RunLease::of(head, mark), mark.until, &self.consumer.settings),
                 alone: head.suspicion() == Suspicion::Strong,
                 tenant: self.consumer.policy.is_fair.then(|| head.tenant_name().into()),
-                start: entrants.starts.get(head.target.id.as_str()).copied(),
+                start: admitted_heads.starts.get(head.target.id.as_str()).copied(),
                 items: rows.len(),
                 bytes: rows.iter().map(|row| row.bytes).sum(),
                 run: Run {
                     was_hinted,
-                    permit: entrants.admitted.permit.clone().filter(|_| head.suspect),
+                    permit: admitted_heads.admitted.permit.clone().filter(|_| head.suspect),
                     items: rows.into_iter().map(item).collect(),
                 },
             }

@@ -36,7 +36,7 @@ use crate::{Error, HandlerError, Result, Tx};
 const GROUP_TRIES: u32 = 3;
 
 /// A run's share of a group.
-pub(super) struct Share<'r> {
+pub(super) struct GroupPart<'r> {
     pub lease: &'r Lease<RunLease>,
     pub stored: Pinned<RunLease>,
     pub members: &'r [Item],
@@ -47,7 +47,7 @@ pub(super) struct Share<'r> {
 /// Which member of a group is meant.
 #[derive(Clone, Copy)]
 pub(super) struct Member {
-    pub share: usize,
+    pub part: usize,
     pub position: usize,
 }
 
@@ -95,11 +95,11 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
     /// Tries again after a transient error: a few times for a group, and until its timeout for one delivery.
     pub async fn commit(
         &mut self,
-        group: &mut [Share<'r>],
+        group: &mut [GroupPart<'r>],
         size: usize,
         freed: &mut FreedKeys,
     ) -> Result<(), GroupError> {
-        assert!(group.iter().all(|share| !share.members.is_empty()), "a share of a group is empty");
+        assert!(group.iter().all(|part| !part.members.is_empty()), "a share of a group is empty");
         let tries = if size > 1 { GROUP_TRIES } else { u32::MAX };
         let mut attempts = Attempts::within(self.consumer.timeout).at_most(tries);
         loop {
@@ -136,42 +136,42 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
     }
 
     /// Makes every lease outlast a handler, and sees to it that recovery will find the session.
-    async fn extend_leases(&mut self, group: &mut [Share<'r>]) -> Result<(), GroupError> {
+    async fn extend_leases(&mut self, group: &mut [GroupPart<'r>]) -> Result<(), GroupError> {
         let session = self.tx.name_session().await.map_err(GroupError::at_begin)?;
-        let mut shares = Vec::from_iter(group.iter_mut());
-        let is_short = shares.iter().any(|share| share.lease.usable() <= self.consumer.timeout);
+        let mut parts = Vec::from_iter(group.iter_mut());
+        let is_short = parts.iter().any(|part| part.lease.usable() <= self.consumer.timeout);
         if !is_short {
             // Recovery meets the leases that end together in the order of their routes, so it is enough
             // that the first of them names the session.
-            shares.sort_by(|a, b| {
+            parts.sort_by(|a, b| {
                 (a.lease.until(), &a.stored.target.route)
                     .cmp(&(b.lease.until(), &b.stored.target.route))
             });
-            shares.dedup_by_key(|share| share.lease.until());
-            shares.retain(|share| share.stored.mark.session != session);
+            parts.dedup_by_key(|part| part.lease.until());
+            parts.retain(|part| part.stored.mark.session != session);
         }
-        self.write_leases(shares, session, is_short).await
+        self.write_leases(parts, session, is_short).await
     }
 
     /// Makes all of these leases name the session. That spares each of many small groups a write.
-    pub async fn name_session_in(&mut self, shares: &mut [Share<'r>]) -> Result<(), GroupError> {
+    pub async fn name_session_in(&mut self, parts: &mut [GroupPart<'r>]) -> Result<(), GroupError> {
         let session = self.tx.name_session().await.map_err(GroupError::at_begin)?;
-        let others = shares.iter_mut().filter(|share| share.stored.mark.session != session);
+        let others = parts.iter_mut().filter(|part| part.stored.mark.session != session);
         self.write_leases(others.collect(), session, false).await
     }
 
     async fn write_leases(
         &mut self,
-        shares: Vec<&mut Share<'r>>,
+        parts: Vec<&mut GroupPart<'r>>,
         session: Option<Uuid>,
         renews: bool,
     ) -> Result<(), GroupError> {
-        if shares.is_empty() {
+        if parts.is_empty() {
             return Ok(());
         }
         let consumer = self.consumer.clone();
         let mut until = Timestamp::default();
-        let leases: Vec<_> = shares.iter().map(|share| share.stored.clone()).collect();
+        let leases: Vec<_> = parts.iter().map(|part| part.stored.clone()).collect();
         let extending = detached(DATABASE_WAIT, async move {
             if renews {
                 until = consumer.settings.clock.synced().await? + consumer.settings.timing.lease;
@@ -181,28 +181,28 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             Ok((leases::extend(&consumer.bus, conn, &leases, until, session).await?, until))
         });
         let (held, until) = extending.await.map_err(GroupError::at_begin)?;
-        for (share, held) in shares.into_iter().zip(&held) {
-            share.lease.renewed(*held, until);
-            share.stored.mark.session = session;
+        for (part, held) in parts.into_iter().zip(&held) {
+            part.lease.renewed(*held, until);
+            part.stored.mark.session = session;
         }
         if held.contains(&false) { Err(GroupError::Interrupted) } else { Ok(()) }
     }
 
-    async fn call_members(&mut self, group: &[Share<'r>]) -> Result<(), TxFailure<GroupError>> {
-        let mut left = Vec::from_iter(group.iter().map(|share| share.members));
-        let mut timer = Timer { opened: Instant::now(), calls: 0, slow: None };
+    async fn call_members(&mut self, group: &[GroupPart<'r>]) -> Result<(), TxFailure<GroupError>> {
+        let mut left = Vec::from_iter(group.iter().map(|part| part.members));
+        let mut timer = GroupTimer { opened: Instant::now(), calls: 0, slow: None };
         while let Some(batch) = Batch::next(self.handlers, &left, self.consumer.policy.batch_size) {
-            let leases = Vec::from_iter(batch.parts.iter().map(|(share, _)| group[*share].lease));
+            let leases = Vec::from_iter(batch.parts.iter().map(|(part, _)| group[*part].lease));
             timer.check().map_err(TxFailure::Final)?;
             let is_usable = leases.iter().all(|lease| lease.is_usable());
             let is_paused = batch.items().any(|item| self.consumer.is_paused(item));
             if !is_usable || is_paused || self.slot.control.hurry.is_cancelled() {
                 return Err(TxFailure::Final(GroupError::Interrupted));
             }
-            let share = batch.parts[0].0;
-            let member = Member { share, position: group[share].members.len() - left[share].len() };
+            let part = batch.parts[0].0;
+            let member = Member { part, position: group[part].members.len() - left[part].len() };
             let started = Instant::now();
-            let result = self.call(&batch, &leases).await.map_err(|halt| match halt {
+            let result = self.call(&batch, &leases).await.map_err(|stopped| match stopped {
                 HandlerStopped::Interrupted => TxFailure::Final(GroupError::Interrupted),
                 HandlerStopped::Failed(error) => TxFailure::of_wrapped(error, |error| {
                     error.as_ref()
@@ -254,10 +254,10 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
 
     async fn begin_by_completing(
         &mut self,
-        group: &[Share<'r>],
+        group: &[GroupPart<'r>],
         freed: &mut FreedKeys,
     ) -> Result<(), TxFailure<GroupError>> {
-        let settlements: Vec<_> = group.iter().map(Share::settlement).collect();
+        let settlements: Vec<_> = group.iter().map(GroupPart::settlement).collect();
         let (changes, rows) = Settlement::changes(&settlements, freed);
         let completing = async {
             self.tx.begin_for_handler(rows > 1).await?;
@@ -299,13 +299,13 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
 }
 
 /// How long a group's calls have taken. No member starts once the others have waited for too long.
-struct Timer {
+struct GroupTimer {
     opened: Instant,
     calls: usize,
     slow: Option<Member>,
 }
 
-impl Timer {
+impl GroupTimer {
     fn record(&mut self, member: Member, took: Duration) {
         self.calls += 1;
         self.slow = self.slow.or((took > PATIENCE / 2).then_some(member));
@@ -319,7 +319,7 @@ impl Timer {
     }
 }
 
-impl Share<'_> {
+impl GroupPart<'_> {
     /// Where the lease is after the commit, if the run goes on.
     pub fn moved_lease(&self) -> Option<RunLease> {
         Some(self.stored.moved_to(&self.items.get(self.members.len())?.row, self.lease.until()))

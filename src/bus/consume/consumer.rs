@@ -9,8 +9,8 @@ use tracing::Span;
 
 use super::Item;
 use super::batch::Batch;
-use super::closures::{Closures, LimitTerms};
-use super::search::{Search, Streaks};
+use super::blocked_tenants::{BlockedTenants, LimitTerms};
+use super::bisection::{Bisection, Streaks};
 use super::settle::DeliveryOutcome;
 use super::shared::SharedCalls;
 use crate::bus::lanes::Lanes;
@@ -39,7 +39,7 @@ pub(super) struct Consumer<S: Send + 'static> {
     pub signals: Arc<Signals>,
     pub shared: Arc<SharedCalls<S>>,
     pub streaks: Streaks,
-    pub closures: Mutex<Closures>,
+    pub blocked_tenants: Mutex<BlockedTenants>,
     /// The pause of the whole subscriber that a handler has asked for, until it is stored.
     pub unstored_pause: Mutex<Option<HandlerPause>>,
     pub policy: Policy,
@@ -82,7 +82,7 @@ impl<S: Send + 'static> Consumer<S> {
             signals,
             shared: shared.clone(),
             streaks: Streaks::default(),
-            closures: Mutex::default(),
+            blocked_tenants: Mutex::default(),
             unstored_pause: Mutex::default(),
             policy,
             dead_letter_hook,
@@ -104,14 +104,14 @@ impl<S: Send + 'static> Consumer<S> {
 
     /// Whether a slice of so many `runs` goes on with `next`, or gives the rest back. One that lasts
     /// heeds a pause, a limit or a replay that has come since its claim.
-    pub async fn goes_on(&self, slot: &Slot, runs: usize, is_searching: bool, next: &Item) -> bool {
-        if !(slot.may_start(is_searching) || runs == 1 && slot.may_linger()) {
+    pub async fn goes_on(&self, slot: &Slot, runs: usize, is_bisecting: bool, next: &Item) -> bool {
+        if !(slot.may_start(is_bisecting) || runs == 1 && slot.may_linger()) {
             return false;
         }
         if self.is_paused(next) {
             return false;
         }
-        if is_searching || !slot.is_long() {
+        if is_bisecting || !slot.is_long() {
             return true;
         }
         let subscriptions = match self.bus.subscriptions_at_hand() {
@@ -126,19 +126,19 @@ impl<S: Send + 'static> Consumer<S> {
 
     /// Whether this worker knows of a pause of its tenant.
     pub fn is_paused(&self, item: &Item) -> bool {
-        item.row.tenant.as_ref().is_some_and(|it| lock(&self.closures).is_paused(it, self.now()))
+        item.row.tenant.as_ref().is_some_and(|it| lock(&self.blocked_tenants).is_paused(it, self.now()))
     }
 
     /// How many deliveries may share the call or the commit that begins with `next`.
-    pub fn size_for(&self, next: &Item, search: &Search) -> usize {
-        if self.streaks.is_failing(next.row.subscribed_as()) { 1 } else { search.size() }
+    pub fn size_for(&self, next: &Item, bisection: &Bisection) -> usize {
+        if self.streaks.is_failing(next.row.subscribed_as()) { 1 } else { bisection.size() }
     }
 
     /// Notes that a batch handler has failed over this row alone. If the slice's other deliveries of its
     /// type should back off, gives their outcome.
-    pub fn failed_alone(&self, row: &Row, search: &mut Search) -> Option<DeliveryOutcome> {
+    pub fn failed_alone(&self, row: &Row, bisection: &mut Bisection) -> Option<DeliveryOutcome> {
         let due_at = self.streaks.extend(row.subscribed_as(), self.now());
-        let has_sampled = search.failed_alone();
+        let has_sampled = bisection.failed_alone();
         let due_at = due_at.filter(|_| has_sampled)?;
         let why = "the handler fails for other events of this type";
         let answer = Some(Failure::new("deferred", why, self.now()));
@@ -288,7 +288,7 @@ impl<S: Send + 'static> Consumer<S> {
         let at = self.now();
         match (error.next, &row.tenant) {
             (RetryRequest::PauseTenant(_), Some(tenant)) => {
-                lock(&self.closures).pause(tenant, TenantPause { at, until: due_at });
+                lock(&self.blocked_tenants).pause(tenant, TenantPause { at, until: due_at });
             }
             (RetryRequest::Unavailable(OutageWait::Paused(span)), _) => {
                 let until = span.map_or(Timestamp::NEVER, |span| at + span);

@@ -20,7 +20,7 @@ use futures::{FutureExt, StreamExt, stream};
 
 use super::Item;
 use super::batch::Batch;
-use super::closures::LimitTerms;
+use super::blocked_tenants::LimitTerms;
 use super::consumer::{Consumer, unopened};
 use super::take::load;
 use crate::bus::subscriber::DeadLetterFn;

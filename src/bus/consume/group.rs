@@ -3,7 +3,7 @@
 //! - **A member that fails or is slow** is taken out and runs by itself, and the rest form groups again.
 //!   Those before it run where no untried member can undo them: in a group of their own, or at the end of
 //!   the slice. Only one that fails by itself is charged, and its key stops there. After a batch handler's
-//!   error, the group is [searched](super::search) for that one.
+//!   error, the group is [searched](super::bisection) for that one.
 //! - **A transient error** charges nobody. After a few, the members run singly. One that then runs out
 //!   of time is charged, unless the database has failed meanwhile.
 //! - **A commit with an unknown result** gives back the leases wherever they may be. The tokens
@@ -15,11 +15,11 @@ use std::sync::Arc;
 use futures::future::join_all;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::commit::{Committer, GroupError, Member, Share};
+use super::commit::{Committer, GroupError, Member, GroupPart};
 use super::consumer::Consumer;
 use super::grouping::Grouping;
 use super::leases::{self, RunLease};
-use super::search::{Search, stride};
+use super::bisection::{Bisection, stride};
 use super::settle::{DeliveryOutcome, Settler};
 use super::{DeliverySource, Item};
 use crate::bus::publish::ENDED_BY_HANDLER;
@@ -44,7 +44,7 @@ struct Runner<'r, S: Send + 'static> {
     queue: VecDeque<Rest<'r>>,
     /// So many deliveries at the back of the queue have succeeded in a group that was rolled back.
     postponed: usize,
-    search: Search,
+    bisection: Bisection,
     /// The driver does not say if an abort got lost, and a settlement would wait for that transaction.
     /// The next one ends it, and after the last the session is reset.
     may_be_open: bool,
@@ -74,7 +74,7 @@ pub(super) async fn run<S: Send + 'static>(
         consumer,
         queue: slice.iter().map(|run| Rest { lease: &run.lease, items: &run.run.items }).collect(),
         postponed: 0,
-        search: Search::new(slot.slice_items),
+        bisection: Bisection::new(slot.slice_items),
         may_be_open: false,
         ended,
         committer: Committer { consumer, handlers, grouping, slot, tx },
@@ -97,8 +97,8 @@ async fn settle_each<S: Send + 'static>(
     }
 }
 
-fn members_of(group: &[Share<'_>]) -> usize {
-    group.iter().map(|share| share.members.len()).sum()
+fn members_of(group: &[GroupPart<'_>]) -> usize {
+    group.iter().map(|part| part.members.len()).sum()
 }
 
 impl<'r, S: Send + 'static> Runner<'r, S> {
@@ -123,23 +123,23 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     async fn next_size(&mut self, runs: usize) -> Option<usize> {
         let next = &self.queue.front()?.items[0];
         let Committer { slot, grouping, .. } = &self.committer;
-        let is_searching = self.search.is_under_way();
+        let is_bisecting = self.bisection.is_under_way();
         let queued: usize = self.queue.iter().map(|rest| rest.items.len()).sum();
         let untried = queued.saturating_sub(self.postponed);
-        let most = grouping.first_of_several(untried).filter(|_| !is_searching);
+        let most = grouping.first_of_several(untried).filter(|_| !is_bisecting);
         let most = most.unwrap_or(usize::MAX);
-        let size = self.consumer.size_for(next, &self.search).min(most);
-        self.consumer.goes_on(slot, runs, is_searching, next).await.then_some(size)
+        let size = self.consumer.size_for(next, &self.bisection).min(most);
+        self.consumer.goes_on(slot, runs, is_bisecting, next).await.then_some(size)
     }
 
     /// Takes up to so many deliveries from the front of the queue.
-    async fn take(&mut self, most: usize) -> Vec<Share<'r>> {
+    async fn take(&mut self, most: usize) -> Vec<GroupPart<'r>> {
         let mut group = Vec::new();
         let mut room = most;
         while let Some(Rest { lease, items }) = self.queue.pop_front_if(|_| room > 0) {
             let members = &items[..items.len().min(room)];
             room -= members.len();
-            group.push(Share { lease, stored: lease.pin().await, members, items });
+            group.push(GroupPart { lease, stored: lease.pin().await, members, items });
         }
         group
     }
@@ -154,9 +154,9 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 tracing::debug!("the commit of a group has an unknown result");
                 self.report("commit", &error);
                 self.count(|report| report.lost += size as u64);
-                self.search.end();
-                let moved = group.iter().filter_map(Share::moved_lease);
-                let leases = group.iter().map(|share| share.stored.clone()).chain(moved).collect();
+                self.bisection.end();
+                let moved = group.iter().filter_map(GroupPart::moved_lease);
+                let leases = group.iter().map(|part| part.stored.clone()).chain(moved).collect();
                 self.give_back(leases).await;
             }
             Err(GroupError::Store(step, error)) => {
@@ -170,18 +170,18 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     }
 
     /// Goes on after a commit.
-    async fn advance(&mut self, group: Vec<Share<'r>>, size: usize, freed: FreedKeys) {
+    async fn advance(&mut self, group: Vec<GroupPart<'r>>, size: usize, freed: FreedKeys) {
         self.committer.tx.wake_subscribers();
         self.committer.slot.ran(size);
         self.committer.grouping.record(size, 0);
-        self.search.succeeded();
+        self.bisection.succeeded();
         self.may_be_open = false;
         self.count(|report| report.completed += size as u64);
-        for mut share in group {
-            if let Some(moved) = share.moved_lease() {
-                *share.stored = moved;
-                let items = &share.items[share.members.len()..];
-                self.queue.push_front(Rest { lease: share.lease, items });
+        for mut part in group {
+            if let Some(moved) = part.moved_lease() {
+                *part.stored = moved;
+                let items = &part.items[part.members.len()..];
+                self.queue.push_front(Rest { lease: part.lease, items });
             }
         }
         if let Err(error) = self.unpark(freed).await {
@@ -201,34 +201,34 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     }
 
     /// Lines up the members of a group that did not commit, and plans the next groups.
-    async fn regroup(&mut self, mut group: Vec<Share<'r>>, size: usize, stop: GroupError) {
+    async fn regroup(&mut self, mut group: Vec<GroupPart<'r>>, size: usize, stop: GroupError) {
         tracing::debug!("a group did not commit, and forms anew");
         let is_overdue = self.committer.slot.is_overdue();
         let mut others_go_back = is_overdue;
         match stop {
             GroupError::Failed(_, error) | GroupError::Batch(error) if error.is_outage() => {
-                self.search.end();
+                self.bisection.end();
             }
-            GroupError::Failed(Member { share, position }, _)
-            | GroupError::Slow(Member { share, position }) => {
+            GroupError::Failed(Member { part, position }, _)
+            | GroupError::Slow(Member { part, position }) => {
                 let before = if is_overdue {
                     // The others have waited long enough, and the culprit may take as long again.
-                    group.swap(0, share);
+                    group.swap(0, part);
                     0
                 } else if self.committer.slot.is_long() {
-                    members_of(&group[..share])
+                    members_of(&group[..part])
                 } else {
-                    self.postpone(group.drain(..share));
+                    self.postpone(group.drain(..part));
                     0
                 };
-                self.search.isolate(before + position);
+                self.bisection.isolate(before + position);
             }
             GroupError::Batch(_) => {
-                self.search.halve(size);
+                self.bisection.halve(size);
                 others_go_back = false;
             }
-            GroupError::Late { calls } => self.search.limit(calls / 2),
-            _ => self.search.limit(1),
+            GroupError::Late { calls } => self.bisection.limit(calls / 2),
+            _ => self.bisection.limit(1),
         }
         self.requeue(group);
         if others_go_back {
@@ -237,12 +237,12 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     }
 
     /// Ends the run of a delivery that failed by itself.
-    async fn charge(&mut self, share: Share<'r>, stop: GroupError) {
-        let Share { lease, members: [item, ..], .. } = share else { return };
-        drop(share);
+    async fn charge(&mut self, part: GroupPart<'r>, stop: GroupError) {
+        let GroupPart { lease, members: [item, ..], .. } = part else { return };
+        drop(part);
         self.may_be_open = true;
         self.committer.slot.ran(1);
-        self.search.end();
+        self.bisection.end();
         let error = match stop {
             GroupError::Failed(_, error) => {
                 self.committer.grouping.record(0, 1);
@@ -273,7 +273,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     }
 
     fn sample_or_back_off(&mut self, failed: &Item) {
-        if let Some(back_off) = self.consumer.failed_alone(&failed.row, &mut self.search) {
+        if let Some(back_off) = self.consumer.failed_alone(&failed.row, &mut self.bisection) {
             self.queue.retain(|Rest { lease, items }| {
                 let is_alike = items[0].has_type_of(failed);
                 if is_alike {
@@ -287,15 +287,15 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         self.queue.rotate_left(stride(self.queue.len()));
     }
 
-    fn requeue(&mut self, group: Vec<Share<'r>>) {
-        for Share { lease, items, .. } in group.into_iter().rev() {
+    fn requeue(&mut self, group: Vec<GroupPart<'r>>) {
+        for GroupPart { lease, items, .. } in group.into_iter().rev() {
             self.queue.push_front(Rest { lease, items });
         }
     }
 
     /// Lets these runs join the slice's last group, which spares them a commit of their own.
-    fn postpone(&mut self, shares: impl Iterator<Item = Share<'r>>) {
-        for Share { lease, items, .. } in shares {
+    fn postpone(&mut self, parts: impl Iterator<Item = GroupPart<'r>>) {
+        for GroupPart { lease, items, .. } in parts {
             self.postponed += items.len();
             self.queue.push_back(Rest { lease, items });
         }

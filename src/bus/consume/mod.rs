@@ -8,7 +8,7 @@
 //! |---|---|---|
 //! | [`Claimer`] | Leases runs | When to scan |
 //! | [`scan::Scanner`] | Finds what is due | How deep to claim, and whose turn it is |
-//! | [`admit`] | Applies turns, pauses and rate limits | What is [closed](closures) |
+//! | [`admit`] | Applies turns, pauses and rate limits | What is [closed](blocked_tenants) |
 //! | [`plain`], [`group`] | Call the handlers | Nothing |
 //! | [`Grouping`] | Sizes groups, and makes them take turns | How often they fail and conflict |
 //! | [`Settler`] | Stores their outcomes | The session that leases name |
@@ -20,7 +20,7 @@
 mod admit;
 mod batch;
 mod claim;
-mod closures;
+mod blocked_tenants;
 mod commit;
 mod complete;
 mod consumer;
@@ -34,7 +34,7 @@ mod plain;
 mod poll;
 mod recover;
 mod scan;
-mod search;
+mod bisection;
 mod settle;
 mod shared;
 mod size;
@@ -52,7 +52,7 @@ use async_trait::async_trait;
 use uuid::Uuid;
 
 use self::claim::Claimer;
-use self::closures::LimitTerms;
+use self::blocked_tenants::LimitTerms;
 use self::consumer::Consumer;
 use self::dead_letter::HookRunner;
 use self::grouping::Grouping;

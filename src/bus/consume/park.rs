@@ -17,7 +17,7 @@ use tokio::time::Instant;
 use super::PAGE_ROWS;
 use super::consumer::Consumer;
 use super::skip::SkipList;
-use super::survey::{Blocked, Survey, Takeable, is_cut_off};
+use super::survey::{BlockedRows, Survey, Takeable, is_cut_off};
 use super::turns::MIN_PAGE_ROWS;
 use crate::common::session::Conn;
 use crate::common::task::{DATABASE_WAIT, detached, lock, spawn};
@@ -40,7 +40,7 @@ pub(super) struct Parker<S: Send + 'static> {
 
 /// A key that is flowing clogs the scan too, if most of a full scan is its followers and the claim
 /// found less than it had room for.
-fn is_clogged(survey: &Survey, blocked: &Blocked<'_>, budget_was_filled: bool) -> bool {
+fn is_clogged(survey: &Survey, blocked: &BlockedRows<'_>, budget_was_filled: bool) -> bool {
     let hides_work =
         !survey.saw_all && !budget_was_filled && 2 * blocked.followers >= survey.due.len();
     hides_work || blocked.stuck >= if survey.takeable.by_tenant { MIN_PAGE_ROWS } else { CLOG_ROWS }
@@ -69,7 +69,7 @@ impl<S: Send + 'static> Parker<S> {
     pub fn observe(
         self: &Arc<Self>,
         survey: &Survey,
-        blocked: &Blocked<'_>,
+        blocked: &BlockedRows<'_>,
         budget_was_filled: bool,
         control: &Arc<Control>,
     ) -> Option<Duration> {
@@ -132,7 +132,7 @@ impl<S: Send + 'static> Parker<S> {
         loop {
             let survey =
                 self.survey(conn, &takeable, lane.as_deref(), PAGE_ROWS + passed_over).await?;
-            let blocked = survey.blocked();
+            let blocked = survey.blocked_rows();
             let followers = blocked.parkable.iter().map(|row| row.target.clone()).collect();
             let written = self.consumer.lanes.park(conn, followers).await;
             let page = self.unless_locked(written, &blocked.parkable).await?;
@@ -198,7 +198,7 @@ mod tests {
     fn a_clog_is_many_stuck_rows_or_a_full_scan_of_followers_that_left_slots_idle() {
         let mut survey = Survey::example("a2 a3 b1 c1", Vec::new());
         survey.saw_all = true;
-        let blocked = |stuck, followers| Blocked { stuck, followers, ..Blocked::default() };
+        let blocked = |stuck, followers| BlockedRows { stuck, followers, ..BlockedRows::default() };
         assert!(is_clogged(&survey, &blocked(CLOG_ROWS, 0), true));
         assert!(!is_clogged(&survey, &blocked(2, 2), false), "the scan saw everything");
         survey.saw_all = false;

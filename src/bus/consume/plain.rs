@@ -1,7 +1,7 @@
 //! Runs a plain subscriber's handlers: a slice's events in order, then one settlement for each run.
 //!
 //! A run stops at the first event that does not complete, and the rest of it stays pending. A batch
-//! that fails is [searched](super::search) for the event that fails by itself.
+//! that fails is [searched](super::bisection) for the event that fails by itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use super::DeliverySource;
 use super::batch::Batch;
 use super::consumer::Consumer;
 use super::leases::RunLease;
-use super::search::{Search, stride};
+use super::bisection::{Bisection, stride};
 use super::settle::{DeliveryOutcome, Settler};
 use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
@@ -87,16 +87,16 @@ async fn call_in_order<S: Send + 'static>(
     let mut positions = Vec::from_iter(0..slice.len());
     let mut left = Vec::from_iter(slice.iter().map(|leased| &leased.run.items[..]));
     let mut outcomes = vec![Vec::new(); slice.len()];
-    let mut search = Search::new(consumer.policy.batch_size);
+    let mut bisection = Bisection::new(consumer.policy.batch_size);
     while let Some(next) = left.iter().find_map(|items| items.first()) {
-        let Some(batch) = Batch::next(handlers, &left, consumer.size_for(next, &search)) else {
+        let Some(batch) = Batch::next(handlers, &left, consumer.size_for(next, &bisection)) else {
             break;
         };
         tokio::task::coop::consume_budget().await;
         let parts =
             Vec::from_iter(batch.parts.iter().map(|(run, items)| (positions[*run], *items)));
         let leases = Vec::from_iter(parts.iter().map(|(run, _)| &*slice[*run].lease));
-        if !consumer.goes_on(slot, slice.len(), search.is_under_way(), next).await
+        if !consumer.goes_on(slot, slice.len(), bisection.is_under_way(), next).await
             || !leases.iter().all(|lease| lease.is_usable())
             || batch.items().any(|item| consumer.is_paused(item))
         {
@@ -114,7 +114,7 @@ async fn call_in_order<S: Send + 'static>(
                 }
                 batch.take_from(&mut left);
                 slot.ran(batch.len());
-                search.succeeded();
+                bisection.succeeded();
                 continue;
             }
             Ok(Err(error)) | Err(HandlerStopped::Failed(error)) => error,
@@ -122,18 +122,18 @@ async fn call_in_order<S: Send + 'static>(
         };
         let pauses_a_tenant = matches!(error.next, RetryRequest::PauseTenant(_));
         if batch.len() > 1 && error.is_charged() || pauses_a_tenant && batch.has_several_tenants() {
-            search.halve(batch.len());
+            bisection.halve(batch.len());
             continue;
         }
         slot.ran(batch.len());
-        search.end();
+        bisection.end();
         for (run, items) in &batch.parts {
             let outcome = consumer.outcome_of(&items[0], &error);
             outcomes[positions[*run]].push((items[0].row.target.clone(), outcome));
             left[*run] = &[];
         }
         if batch.is_for_many && error.is_charged() {
-            if let Some(back_off) = consumer.failed_alone(&next.row, &mut search) {
+            if let Some(back_off) = consumer.failed_alone(&next.row, &mut bisection) {
                 for (items, run) in left.iter_mut().zip(&positions) {
                     if let Some(first) = items.first().filter(|first| first.has_type_of(next)) {
                         outcomes[*run].push((first.row.target.clone(), back_off.clone()));

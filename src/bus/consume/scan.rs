@@ -3,13 +3,13 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::admit::Entrants;
+use super::admit::AdmittedHeads;
 use super::consumer::Consumer;
 use super::park::Parker;
 use super::size::{MIN_SCAN, Size, Sizer};
 use super::skip::SkipList;
 use super::survey::{Reach, Survey, Takeable, is_cut_off};
-use super::turns::{Lap, TenantRing};
+use super::turns::{TenantPages, TenantRing};
 use super::walk::Walk;
 use crate::Result;
 use crate::common::session::Conn;
@@ -31,7 +31,7 @@ pub(super) struct Scanner<S: Send + 'static> {
 #[derive(Default)]
 pub(super) struct ScanNotes {
     /// Present if it was by tenant.
-    lap: Option<Lap>,
+    pages: Option<TenantPages>,
     needs_sorting: bool,
 }
 
@@ -70,11 +70,11 @@ impl<S: Send + 'static> Scanner<S> {
         let mut notes = ScanNotes::default();
         if takeable.by_tenant {
             let reach = Reach { rows: size.scan, items: admission.budget.items, with_suspects };
-            let mut lap = self.ring.read(consumer, conn, &takeable, reach).await?;
-            rows.append(&mut lap.rows);
+            let mut pages = self.ring.read(consumer, conn, &takeable, reach).await?;
+            rows.append(&mut pages.rows);
             notes.needs_sorting = is_full;
-            is_full |= lap.is_full;
-            notes.lap = Some(lap);
+            is_full |= pages.is_full;
+            notes.pages = Some(pages);
         }
         let mut survey = Survey::of_scan(consumer, conn, takeable, rows, is_full).await?;
         let wanted = size.runs.min(consumer.policy.concurrency);
@@ -87,20 +87,20 @@ impl<S: Send + 'static> Scanner<S> {
         &self,
         survey: &Survey,
         notes: &ScanNotes,
-        entrants: &Entrants<'_>,
+        admitted_heads: &AdmittedHeads<'_>,
         control: &Arc<Control>,
     ) -> Remainder {
-        let was_cut_short = entrants.admitted.left_some || entrants.is_cut_short;
+        let was_cut_short = admitted_heads.admitted.left_some || admitted_heads.is_cut_short;
         let clog_wait = match notes.needs_sorting {
             true => Some(self.parker.start_sorting(&survey.takeable, control)),
-            false => self.clog_wait(survey, was_cut_short || !entrants.starts.is_empty(), control),
+            false => self.clog_wait(survey, was_cut_short || !admitted_heads.starts.is_empty(), control),
         };
         let was_walked = survey.is_full && survey.saw_all;
         let waits = [clog_wait, was_walked.then_some(WALK_INTERVAL), survey.next_due_in()];
         let again_in = waits.into_iter().flatten().min();
         let remainder = Remainder { has_unseen: !survey.saw_all, again_in };
-        let Some(lap) = &notes.lap else { return remainder };
-        self.ring.advance(lap, entrants, was_cut_short);
+        let Some(pages) = &notes.pages else { return remainder };
+        self.ring.advance(pages, admitted_heads, was_cut_short);
         if !remainder.has_unseen || clog_wait.is_some() {
             return remainder;
         }
@@ -117,7 +117,7 @@ impl<S: Send + 'static> Scanner<S> {
         had_enough: bool,
         control: &Arc<Control>,
     ) -> Option<Duration> {
-        let blocked = survey.blocked();
+        let blocked = survey.blocked_rows();
         let was_walked = survey.is_full && survey.saw_all;
         lock(&self.sizer).passed_over = if was_walked { 0 } else { blocked.passed_over };
         self.parker.observe(survey, &blocked, had_enough, control)

@@ -288,7 +288,7 @@ impl<S: Send + 'static> Writer<S> {
             store.amend(id, &Amendment::PauseForHandler(pause.clone())).await?;
             lock(&consumer.unstored_pause).take_if(|latest| *latest == pause);
         }
-        let pauses = lock(&consumer.closures).unstored_pauses();
+        let pauses = lock(&consumer.blocked_tenants).unstored_pauses();
         if pauses.is_empty() {
             return Ok(());
         }
@@ -298,7 +298,7 @@ impl<S: Send + 'static> Writer<S> {
         if !consumer.bus.subscription(id).await?.by_tenant {
             store.amend(id, &Amendment::ServeByTenant).await?;
         }
-        lock(&consumer.closures).note_stored(&pauses);
+        lock(&consumer.blocked_tenants).note_stored(&pauses);
         Ok(())
     }
 

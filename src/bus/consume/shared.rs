@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 
 use super::complete::Completer;
 use super::poll::Poller;
-use super::take::{Bid, Taken, take};
+use super::take::{HeadsRequest, Taken, take};
 use super::verify::{all_open_rows, heads_among};
 use crate::common::task::{DATABASE_WAIT, detached, spawn};
 use crate::store::{LeaseMark, Route, Row};
@@ -31,7 +31,7 @@ pub(crate) struct SharedCalls<S: Send + 'static> {
     bus: RelayBus<S>,
     pub(in crate::bus) poller: Arc<Poller<S>>,
     surveys: Coalescer<(String, Vec<Route>), Arc<[Row]>>,
-    takes: Coalescer<Bid, (LeaseMark, Option<Taken>)>,
+    takes: Coalescer<HeadsRequest, (LeaseMark, Option<Taken>)>,
     turns: Arc<Semaphore>,
     pub(super) completions: Batcher<Completer<S>>,
 }
@@ -76,37 +76,37 @@ impl<S: Send + 'static> SharedCalls<S> {
     }
 
     /// Takes the heads of a bid, together with other bids if it `may_share`. Its mark is then theirs.
-    pub(super) async fn take(&self, bid: &mut Bid, may_share: bool) -> Result<Taken> {
-        let bytes: usize = bid.heads.iter().map(|head| head.bytes).sum();
+    pub(super) async fn take(&self, request: &mut HeadsRequest, may_share: bool) -> Result<Taken> {
+        let bytes: usize = request.heads.iter().map(|head| head.bytes).sum();
         let mut _turn = None;
         if may_share
             && bytes <= MAX_SHARED_BYTES
             && let Some((mark, taken)) =
-                self.takes.ask(bid.clone(), |bids| self.take_together(bids)).await
+                self.takes.ask(request.clone(), |requests| self.take_together(requests)).await
         {
-            bid.mark = mark;
-            bid.was_shared = true;
+            request.mark = mark;
+            request.was_shared = true;
             if let Some(taken) = taken {
                 return Ok(taken);
             }
             tracing::debug!("a shared claim has failed, and each subscriber goes on by itself");
             _turn = self.turn().await;
         }
-        Ok(take(&self.bus, std::slice::from_ref(bid)).await?.remove(0))
+        Ok(take(&self.bus, std::slice::from_ref(request)).await?.remove(0))
     }
 
     /// With one token, the leases are one statement. Each bid learns its mark in any case, since a write that has
     /// failed may have landed.
-    async fn take_together(&self, mut bids: Vec<Bid>) -> Option<Vec<(LeaseMark, Option<Taken>)>> {
+    async fn take_together(&self, mut requests: Vec<HeadsRequest>) -> Option<Vec<(LeaseMark, Option<Taken>)>> {
         let LeaseMark { token, since, until, .. } =
-            bids.iter().map(|bid| bid.mark).max_by_key(|mark| mark.since)?;
-        for bid in &mut bids {
-            bid.mark = LeaseMark { token, since, until, ..bid.mark };
-            bid.was_shared = true;
+            requests.iter().map(|request| request.mark).max_by_key(|mark| mark.since)?;
+        for request in &mut requests {
+            request.mark = LeaseMark { token, since, until, ..request.mark };
+            request.was_shared = true;
         }
-        let (bus, marks) = (self.bus.clone(), Vec::from_iter(bids.iter().map(|bid| bid.mark)));
+        let (bus, marks) = (self.bus.clone(), Vec::from_iter(requests.iter().map(|request| request.mark)));
         let mut taken =
-            try_once(async move { take(&bus, &bids).await }).await.into_iter().flatten();
+            try_once(async move { take(&bus, &requests).await }).await.into_iter().flatten();
         Some(marks.into_iter().map(|mark| (mark, taken.next())).collect())
     }
 }

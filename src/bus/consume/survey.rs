@@ -23,7 +23,7 @@ pub(super) struct Takeable {
     pub types: Vec<String>,
     pub skipped: Skipped,
     /// The tenants that can start nothing.
-    pub closed: BTreeSet<String>,
+    pub blocked_tenants: BTreeSet<String>,
     /// Whether a run keeps to one tenant.
     pub by_tenant: bool,
 }
@@ -62,8 +62,8 @@ impl Takeable {
         with_suspects: bool,
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let closed = self.closed.range::<str, _>((tenants.0, Bound::Unbounded));
-        let except = &Vec::from_iter(closed.map(String::as_str).take(MAX_EXCEPTED));
+        let blocked_tenants = self.blocked_tenants.range::<str, _>((tenants.0, Bound::Unbounded));
+        let except = &Vec::from_iter(blocked_tenants.map(String::as_str).take(MAX_EXCEPTED));
         let (subscriber, types) = (consumer.id(), &self.types);
         let scan = TenantScan { subscriber, types, with_suspects, tenants, except, limit };
         consumer.bus.store().scan_tenants(conn, &scan).await
@@ -89,7 +89,7 @@ pub(super) struct Survey {
 
 /// The scanned rows that cannot run now.
 #[derive(Default)]
-pub(super) struct Blocked<'s> {
+pub(super) struct BlockedRows<'s> {
     /// How many may belong to a run, or are skipped. Parking those could wait on a transaction, so
     /// the next scan reads past them instead.
     pub passed_over: usize,
@@ -208,7 +208,7 @@ impl Survey {
         row.state == DeliveryState::Pending
             && row.due_at <= self.now
             && self.takeable.types.iter().any(|it| it == row.subscribed_as())
-            && !self.takeable.closed.contains(row.tenant_name())
+            && !self.takeable.blocked_tenants.contains(row.tenant_name())
             // No write could name a row whose id is mangled.
             && !row.target.id.is_empty()
     }
@@ -235,12 +235,12 @@ impl Survey {
         })
     }
 
-    pub fn blocked(&self) -> Blocked<'_> {
+    pub fn blocked_rows(&self) -> BlockedRows<'_> {
         let skipped = &self.takeable.skipped;
-        let mut blocked = Blocked::default();
+        let mut blocked = BlockedRows::default();
         // A closed tenant's rows are passed over where they lie.
-        let is_open = |row: &&Row| !self.takeable.closed.contains(row.tenant_name());
-        let mut rows = Vec::from_iter(self.due.iter().filter(is_open));
+        let is_unblocked = |row: &&Row| !self.takeable.blocked_tenants.contains(row.tenant_name());
+        let mut rows = Vec::from_iter(self.due.iter().filter(is_unblocked));
         rows.sort_by_key(|row| (row.route(), row.sequence));
         for key in rows.chunk_by(|a, b| a.route() == b.route()) {
             let head = self.heads.get(key[0].route()).unwrap_or(key[0]);
@@ -290,7 +290,7 @@ mod tests {
         let survey = Survey::example("a2 b2 b3 7 c2 c3 a3", heads);
         let ids = |rows: Vec<&Row>| Vec::from_iter(rows.iter().map(|row| row.event_id.clone()));
         assert_eq!(ids(survey.candidates().map(|it| it.item).collect()), ["a1", "7"]);
-        let Blocked { passed_over, parkable, stuck, followers } = survey.blocked();
+        let BlockedRows { passed_over, parkable, stuck, followers } = survey.blocked_rows();
         assert_eq!(ids(parkable), ["b2", "b3", "c3"]);
         assert_eq!((passed_over, stuck, followers), (1, 2, 6));
     }

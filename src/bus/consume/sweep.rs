@@ -15,9 +15,9 @@ use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::Route;
 
-pub(super) struct Sweep(Mutex<Cursor>);
+pub(super) struct Sweep(Mutex<SweepCursor>);
 
-struct Cursor {
+struct SweepCursor {
     /// The last key that the sweep looked at.
     after: Option<Route>,
     /// How often the sweep must reach the last key before it slows down.
@@ -26,7 +26,7 @@ struct Cursor {
 
 impl Sweep {
     pub fn new() -> Self {
-        Self(Mutex::new(Cursor { after: None, hurried_ends: 1 }))
+        Self(Mutex::new(SweepCursor { after: None, hurried_ends: 1 }))
     }
 
     /// Says whether it brought back a head, or whether a drain has to wait for more of it.
@@ -42,7 +42,7 @@ impl Sweep {
             lock(&self.0).hurried_ends = 2;
         }
         if !is_draining && !consumer.shared.poller.may_find(Poll::Parked, consumer.id()).await {
-            *lock(&self.0) = Cursor { after: None, hurried_ends: 0 };
+            *lock(&self.0) = SweepCursor { after: None, hurried_ends: 0 };
             return Ok(false);
         }
         let started = Instant::now();

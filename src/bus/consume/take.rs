@@ -9,7 +9,7 @@ use futures::future::join_all;
 
 use super::leases;
 use super::survey::Survey;
-use super::verify::{Fronts, Verified};
+use super::verify::{KeyPrefixes, Verified};
 use crate::common::session::Conn;
 use crate::store::{LeaseMark, Row, StoredEvent, Unopened};
 use crate::worker::Budget;
@@ -17,7 +17,7 @@ use crate::{RelayBus, Result};
 
 /// The heads that one subscriber's claim wants.
 #[derive(Clone)]
-pub(super) struct Bid {
+pub(super) struct HeadsRequest {
     pub heads: Vec<Row>,
     pub mark: LeaseMark,
     pub survey: Arc<Survey>,
@@ -36,33 +36,33 @@ pub(super) struct Taken {
 }
 
 /// Answers each of the bids, which have one token.
-pub(super) async fn take<S: Send + 'static>(bus: &RelayBus<S>, bids: &[Bid]) -> Result<Vec<Taken>> {
-    let wanted = bids.iter().flat_map(|bid| bid.heads.iter().map(|head| (head, bid.mark)));
-    let (wanted, was_shared) = (Vec::from_iter(wanted), bids.iter().any(|bid| bid.was_shared));
+pub(super) async fn take<S: Send + 'static>(bus: &RelayBus<S>, requests: &[HeadsRequest]) -> Result<Vec<Taken>> {
+    let wanted = requests.iter().flat_map(|request| request.heads.iter().map(|head| (head, request.mark)));
+    let (wanted, was_shared) = (Vec::from_iter(wanted), requests.iter().any(|request| request.was_shared));
     let mut session = bus.lease_session().await?;
     let leased = leases::take(bus, &mut session, &wanted, was_shared).await?;
     if leased.is_empty() {
-        return Ok(bids.iter().map(|_| Taken::default()).collect());
+        return Ok(requests.iter().map(|_| Taken::default()).collect());
     }
 
     let mut beside = bus.session().await?;
     beside.follow(&session);
     let (conn, beside) = (&mut session.conn()?, &mut beside.conn()?);
-    let may_be_shallow = bids.iter().all(|bid| !bid.survey.is_full);
+    let may_be_shallow = requests.iter().all(|request| !request.survey.is_full);
     let of_heads = BTreeSet::from_iter(leased.iter().map(|(head, _)| head.event_id.as_str()));
-    let (fronts, events) = tokio::join!(
-        Fronts::read(bus, conn, &leased, may_be_shallow),
+    let (key_prefixes, events) = tokio::join!(
+        KeyPrefixes::read(bus, conn, &leased, may_be_shallow),
         load(bus, beside, &of_heads)
     );
-    let (mut fronts, mut events) = (fronts?, events?);
+    let (mut key_prefixes, mut events) = (key_prefixes?, events?);
 
-    let verify = |bid: &Bid| {
+    let verify = |request: &HeadsRequest| {
         let is_own =
-            |head: &&Row| bid.heads.first().is_some_and(|it| it.subscriber == head.subscriber);
+            |head: &&Row| request.heads.first().is_some_and(|it| it.subscriber == head.subscriber);
         let own = Vec::from_iter(leased.iter().map(|(head, _)| *head).filter(is_own));
-        fronts.verify(&own, bid.mark, &bid.survey, bid.budget)
+        key_prefixes.verify(&own, request.mark, &request.survey, request.budget)
     };
-    let verified = Vec::from_iter(bids.iter().map(verify));
+    let verified = Vec::from_iter(requests.iter().map(verify));
     let followers = verified.iter().flat_map(|it| &it.runs).flat_map(|run| &run[1..]);
     let of_followers = BTreeSet::from_iter(followers.map(|row| row.event_id.as_str()));
     events.extend(load(bus, conn, &(&of_followers - &of_heads)).await?);

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::sync::Mutex;
 
-use super::admit::Entrants;
+use super::admit::AdmittedHeads;
 use super::consumer::Consumer;
 use super::survey::{Reach, Takeable};
 use crate::Result;
@@ -29,12 +29,12 @@ struct RingPlace {
     /// The tenant whose turn was last.
     after: Option<String>,
     /// How often the ring's end has been passed since anything was admitted.
-    fruitless_ends: u32,
+    empty_laps: u32,
 }
 
 /// What one claim has read of the ring.
 #[derive(Default)]
-pub(super) struct Lap {
+pub(super) struct TenantPages {
     pub rows: Vec<Row>,
     /// The last tenant that was read, unless it went all the way round.
     pub stopped_at: Option<String>,
@@ -50,11 +50,11 @@ impl TenantRing {
         conn: &mut Conn<'_, S>,
         takeable: &Takeable,
         reach: Reach,
-    ) -> Result<Lap> {
+    ) -> Result<TenantPages> {
         let after = lock(&self.0).after.clone();
         let least = (reach.rows / MAX_PAGES).max(MIN_PAGE_ROWS);
         let (most_routes, most_rows) = (reach.rows * 3 / 2, 2 * reach.rows.max(reach.items));
-        let mut lap = Lap { has_passed_end: after.is_none(), ..Lap::default() };
+        let mut pages = TenantPages { has_passed_end: after.is_none(), ..TenantPages::default() };
         let mut routes = HashSet::new();
         let mut from = after.clone();
         let mut through = Unbounded;
@@ -67,30 +67,30 @@ impl TenantRing {
                 page.last().filter(|_| page.len() >= limit).map(|row| row.tenant_name().to_owned());
             let is_shallow = page.chunk_by(|a, b| a.tenant == b.tenant).count() > 2;
             routes.extend(page.iter().map(|row| row.route().clone()));
-            lap.rows.extend(page);
-            lap.is_full |= last.is_some();
+            pages.rows.extend(page);
+            pages.is_full |= last.is_some();
             match (last, &after) {
-                (None, Some(after)) if !lap.has_passed_end => {
+                (None, Some(after)) if !pages.has_passed_end => {
                     (from, through) = (None, Included(after.as_str()));
-                    lap.has_passed_end = true;
+                    pages.has_passed_end = true;
                 }
                 (Some(last), _) if through != Bound::Included(last.as_str()) => {
-                    lap.stopped_at = Some(last.clone());
+                    pages.stopped_at = Some(last.clone());
                     from = Some(last);
                 }
-                _ => return Ok(Lap { stopped_at: None, ..lap }),
+                _ => return Ok(TenantPages { stopped_at: None, ..pages }),
             }
-            if lap.stopped_at.is_some()
-                && (routes.len() >= most_routes || lap.rows.len() >= most_rows)
+            if pages.stopped_at.is_some()
+                && (routes.len() >= most_routes || pages.rows.len() >= most_rows)
             {
                 break;
             }
             let lacking =
-                most_routes.saturating_sub(routes.len()) * lap.rows.len() / routes.len().max(1);
-            let room = most_rows.saturating_sub(lap.rows.len());
+                most_routes.saturating_sub(routes.len()) * pages.rows.len() / routes.len().max(1);
+            let room = most_rows.saturating_sub(pages.rows.len());
             limit = if is_shallow { lacking.min(room).max(least) } else { least };
         }
-        Ok(lap)
+        Ok(pages)
     }
 
     /// Puts the candidates of the tenants whose turn is next first.
@@ -99,16 +99,16 @@ impl TenantRing {
         candidates.sort_by_key(|it| rank(it.item.tenant_name(), after.as_deref()));
     }
 
-    /// Moves on after a claim that has admitted these `entrants`. If it `was_cut_short`, the tenants
+    /// Moves on after a claim that has admitted these `admitted_heads`. If it `was_cut_short`, the tenants
     /// that it has read and not served are next.
-    pub fn advance(&self, lap: &Lap, entrants: &Entrants<'_>, was_cut_short: bool) {
-        let admitted = &entrants.admitted.items;
+    pub fn advance(&self, pages: &TenantPages, admitted_heads: &AdmittedHeads<'_>, was_cut_short: bool) {
+        let admitted = &admitted_heads.admitted.items;
         let mut place = lock(&self.0);
         let served = admitted.last().map(|row| row.tenant_name());
         let tenants = HashSet::<&str>::from_iter(admitted.iter().map(|row| row.tenant_name()));
         let is_in_first_round =
-            entrants.has_left_tenants_out || was_cut_short && tenants.len() == admitted.len();
-        let next = match lap.stopped_at.as_deref() {
+            admitted_heads.has_left_tenants_out || was_cut_short && tenants.len() == admitted.len();
+        let next = match pages.stopped_at.as_deref() {
             None => served,
             Some(read) if is_in_first_round => served.map(|served| {
                 std::cmp::min_by_key(served, read, |tenant| rank(tenant, place.after.as_deref()))
@@ -118,18 +118,18 @@ impl TenantRing {
         if let Some(next) = next {
             place.after = Some(next.into());
         }
-        place.fruitless_ends = match served {
+        place.empty_laps = match served {
             Some(_) => 0,
-            None => place.fruitless_ends.saturating_add(lap.has_passed_end.into()),
+            None => place.empty_laps.saturating_add(pages.has_passed_end.into()),
         };
     }
 
     /// Whether claims have been all the way round without finding anything. The count then begins again.
     pub fn take_rest(&self) -> bool {
         let mut place = lock(&self.0);
-        let may_rest = place.fruitless_ends >= 2;
+        let may_rest = place.empty_laps >= 2;
         if may_rest {
-            place.fruitless_ends = 0;
+            place.empty_laps = 0;
         }
         may_rest
     }

@@ -50,7 +50,7 @@ pub(super) fn heads_among(open: &[Row], subscriber: &str, keys: &[&Route]) -> Ve
 
 /// For each subscriber, the first rows of each key that no other claim holds.
 #[derive(Default)]
-pub(super) struct Fronts(HashMap<String, HashMap<Route, Vec<Row>>>);
+pub(super) struct KeyPrefixes(HashMap<String, HashMap<Route, Vec<Row>>>);
 
 #[derive(Default)]
 pub(super) struct Verified {
@@ -59,7 +59,7 @@ pub(super) struct Verified {
     pub contested: Vec<Row>,
 }
 
-impl Fronts {
+impl KeyPrefixes {
     /// Keys that `may_be_shallow` are first read whole, which answers both questions at once. The heads
     /// of one subscriber lie together.
     pub async fn read<S: Send + 'static>(
@@ -70,12 +70,12 @@ impl Fronts {
     ) -> Result<Self> {
         let heads = Vec::from_iter(leased.iter().filter(|(head, _)| !head.stands_alone()));
         let keys = Vec::from_iter(heads.iter().map(|(head, _)| (&*head.subscriber, head.route())));
-        let mut fronts = Self::default();
-        let Some((_, LeaseMark { token, .. })) = heads.first() else { return Ok(fronts) };
+        let mut key_prefixes = Self::default();
+        let Some((_, LeaseMark { token, .. })) = heads.first() else { return Ok(key_prefixes) };
         if may_be_shallow && let Some(whole) = all_open_rows(bus, conn, &keys).await? {
             let running = whole.iter().filter(|row| row.running().is_some()).cloned().collect();
-            fronts.add(whole, running, *token);
-            return Ok(fronts);
+            key_prefixes.add(whole, running, *token);
+            return Ok(key_prefixes);
         }
         let are_of_one = |a: &&(&Row, _), b: &&(&Row, _)| a.0.subscriber == b.0.subscriber;
         for own in Vec::from_iter(heads.chunk_by(are_of_one)) {
@@ -83,9 +83,9 @@ impl Fronts {
             let (own, routes): (Vec<_>, Vec<_>) = own.iter().map(|it| (it.0, it.0.route())).unzip();
             let prefixes = bus.store().prefixes(conn, &own, mark.span).await?;
             let running = bus.store().leased(conn, &first.subscriber, &routes).await?;
-            fronts.add(prefixes, running, *token);
+            key_prefixes.add(prefixes, running, *token);
         }
-        Ok(fronts)
+        Ok(key_prefixes)
     }
 
     fn add(&mut self, rows: Vec<Row>, running: Vec<Row>, token: Uuid) {
@@ -149,13 +149,13 @@ mod tests {
     use super::*;
 
     /// The length of the run under `a1`, if its key begins with these rows, or 0 if it gives way.
-    fn run_length(front: Vec<Row>, bytes: usize) -> usize {
+    fn run_length(prefix: Vec<Row>, bytes: usize) -> usize {
         let head = Row::example("a1").leased(1, 3);
         let budget = Budget::example(9, bytes);
-        let mut fronts = Fronts::default();
-        fronts.add(front, Vec::new(), head.lease.unwrap().token);
+        let mut key_prefixes = KeyPrefixes::default();
+        key_prefixes.add(prefix, Vec::new(), head.lease.unwrap().token);
         let survey = Survey::example("", Vec::new());
-        let verified = fronts.verify(&[&head], head.lease.unwrap(), &survey, budget);
+        let verified = key_prefixes.verify(&[&head], head.lease.unwrap(), &survey, budget);
         assert_eq!(verified.runs.len() + verified.contested.len(), 1);
         verified.runs.first().map_or(0, Vec::len)
     }

@@ -213,7 +213,7 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         // the mail went out.
         let answer =
             self.slot.guard::<_, JobLease>(&[], timeout, &cancellation, prepared.hand_over());
-        answer.await.map_err(|halt| match halt {
+        answer.await.map_err(|stopped| match stopped {
             HandlerStopped::Failed(error) => {
                 Unsent::new(NextStep::Unknown, codes::DELIVERY_UNKNOWN, error)
             }
@@ -245,9 +245,9 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         step: impl Future<Output = T>,
     ) -> Result<T, Unsent> {
         let cancellation = self.slot.cancellation();
-        self.slot.guard(&[&**self.lease], timeout, &cancellation, step).await.map_err(|halt| {
-            let is_timeout = halt.is_timeout();
-            match halt {
+        self.slot.guard(&[&**self.lease], timeout, &cancellation, step).await.map_err(|stopped| {
+            let is_timeout = stopped.is_timeout();
+            match stopped {
                 HandlerStopped::Failed(error) if is_timeout => {
                     Unsent::new(NextStep::Retry(None), codes::TIMEOUT, error)
                 }

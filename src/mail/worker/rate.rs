@@ -12,7 +12,7 @@ use super::source::MailSource;
 use crate::common::clock::Timestamp;
 use crate::common::task::{lock, program};
 use crate::mail::store::{Gates, Heartbeat};
-use crate::worker::{Admission, Outlook, Pacer, Source, Start};
+use crate::worker::{Admission, ClaimForecast, Pacer, Source, RateSlot};
 use crate::{Rate, Result};
 
 /// The most that a mail may start after its booked time. This can be short, because booking is the
@@ -41,13 +41,13 @@ struct Booking {
 }
 
 impl Booking {
-    fn has_start(&self, outlook: &Outlook) -> bool {
+    fn has_start(&self, outlook: &ClaimForecast) -> bool {
         self.pacer.start_for(outlook.arrival()) + self.pacer.gap <= self.until
     }
 
     /// Takes up to `most` time slots that lie within the booking and begin soon enough for this
     /// claim.
-    fn take(&mut self, most: usize, outlook: &Outlook) -> Vec<Start> {
+    fn take(&mut self, most: usize, outlook: &ClaimForecast) -> Vec<RateSlot> {
         let next = || self.has_start(outlook).then(|| self.pacer.take(outlook)).flatten();
         std::iter::from_fn(next).take(most).collect()
     }
@@ -100,8 +100,8 @@ impl<S: Send + 'static> MailSource<S> {
         Allowance { mut pacer, kept, .. }: Allowance,
         mails: usize,
         admission: &Admission,
-    ) -> Result<Vec<Start>> {
-        let outlook = admission.outlook_of_last_step(self.settings().clock.synced().await?);
+    ) -> Result<Vec<RateSlot>> {
+        let outlook = admission.forecast_of_last_step(self.settings().clock.synced().await?);
         let mut booking = match kept {
             Some(kept) => kept,
             None => {

@@ -24,7 +24,7 @@ use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::worker::{
     Admission, Batcher, Circuit, Claimed, Control, Downstream, Lease, Leased, Meter, Permit, Slot,
-    Source, SourceSettings, Start, Suspicion, in_turn,
+    Source, SourceSettings, RateSlot, Suspicion, in_turn,
 };
 use crate::{CancellationToken, Result};
 
@@ -68,7 +68,7 @@ impl JobLease {
 
 pub(super) struct ClaimedJob {
     pub job: Job,
-    pub start: Option<Start>,
+    pub start: Option<RateSlot>,
     /// Kept until a probe has been settled.
     _probe: Option<Probe>,
     /// The queue's stored setting at the time of the claim.
@@ -136,7 +136,7 @@ impl<S: Send + 'static> MailSource<S> {
         admission: &Admission,
         jobs: &mut Vec<Job>,
         token: &str,
-    ) -> Result<Vec<Start>> {
+    ) -> Result<Vec<RateSlot>> {
         let Some(allowance) = allowance.filter(|_| !jobs.is_empty()) else { return Ok(Vec::new()) };
         let starts = self.book(allowance, jobs.len(), admission).await?;
         let left = Vec::from_iter(jobs[starts.len()..].iter().map(|job| lease_of(job, token)));

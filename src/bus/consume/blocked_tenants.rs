@@ -12,7 +12,7 @@ use crate::store::{Rates, Subscription, TenantPause};
 use crate::worker::Vacancies;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Closure {
+pub(super) enum BlockReason {
     /// At its rate limit until then.
     Limited(Timestamp),
     Paused(Timestamp),
@@ -36,26 +36,26 @@ impl LimitTerms {
 }
 
 #[derive(Default)]
-pub(super) struct Closures {
+pub(super) struct BlockedTenants {
     terms: LimitTerms,
     /// Until when the limit on the whole subscriber allows nothing.
     limited_until: Option<Timestamp>,
-    tenants: BTreeMap<String, Closure>,
+    tenants: BTreeMap<String, BlockReason>,
     /// The pauses that handlers have asked for, until they are stored.
     unstored: BTreeMap<String, TenantPause>,
     /// Whether something has opened since the last claim began.
-    has_opened: bool,
+    has_unblocked: bool,
 }
 
-impl Closures {
+impl BlockedTenants {
     pub fn is_empty(&self) -> bool {
-        self.limited_until.is_none() && self.tenants.is_empty() && !self.has_opened
+        self.limited_until.is_none() && self.tenants.is_empty() && !self.has_unblocked
     }
 
     /// Forgets everything that was learnt under other terms.
-    pub fn adopt(&mut self, terms: LimitTerms) {
+    pub fn set_terms(&mut self, terms: LimitTerms) {
         if std::mem::replace(&mut self.terms, terms) != terms {
-            self.has_opened |= !self.is_empty();
+            self.has_unblocked |= !self.is_empty();
             self.limited_until = None;
             self.tenants.retain(|tenant, _| self.unstored.contains_key(tenant));
         }
@@ -64,31 +64,31 @@ impl Closures {
     /// Forgets the closures that have ended.
     pub fn update(&mut self, now: Timestamp, vacancies: &Vacancies) {
         let before = self.tenants.len();
-        self.tenants.retain(|tenant, closure| match *closure {
-            Closure::Limited(until) | Closure::Paused(until) => until > now,
-            Closure::Crowded { is_paced } => !vacancies.has_room_for(tenant, is_paced),
+        self.tenants.retain(|tenant, reason| match *reason {
+            BlockReason::Limited(until) | BlockReason::Paused(until) => until > now,
+            BlockReason::Crowded { is_paced } => !vacancies.has_room_for(tenant, is_paced),
         });
-        self.has_opened |= self.tenants.len() < before;
-        self.has_opened |= self.limited_until.take_if(|until| *until <= now).is_some();
+        self.has_unblocked |= self.tenants.len() < before;
+        self.has_unblocked |= self.limited_until.take_if(|until| *until <= now).is_some();
     }
 
     /// Says whether only a scan can find what has opened, since its hints have been passed over.
-    pub fn take_opening(&mut self) -> bool {
-        std::mem::take(&mut self.has_opened)
+    pub fn take_unblocked(&mut self) -> bool {
+        std::mem::take(&mut self.has_unblocked)
     }
 
-    pub fn close(&mut self, tenant: &str, closure: Closure) {
-        let known = self.tenants.entry(tenant.into()).or_insert(closure);
-        *known = match (*known, closure) {
-            (Closure::Paused(earlier), Closure::Paused(until)) => {
-                Closure::Paused(earlier.max(until))
+    pub fn block(&mut self, tenant: &str, reason: BlockReason) {
+        let known = self.tenants.entry(tenant.into()).or_insert(reason);
+        *known = match (*known, reason) {
+            (BlockReason::Paused(earlier), BlockReason::Paused(until)) => {
+                BlockReason::Paused(earlier.max(until))
             }
-            (Closure::Paused(_), _) | (Closure::Limited(_), Closure::Crowded { .. }) => *known,
-            _ => closure,
+            (BlockReason::Paused(_), _) | (BlockReason::Limited(_), BlockReason::Crowded { .. }) => *known,
+            _ => reason,
         };
     }
 
-    pub fn close_all(&mut self, until: Timestamp) {
+    pub fn block_all(&mut self, until: Timestamp) {
         self.limited_until = Some(until);
     }
 
@@ -102,26 +102,26 @@ impl Closures {
 
     /// Whether due work waits for a rate limit.
     pub fn is_limited(&self) -> bool {
-        let is_limit = |closure: &Closure| matches!(closure, Closure::Limited(_));
+        let is_limit = |reason: &BlockReason| matches!(reason, BlockReason::Limited(_));
         self.limited_until.is_some() || self.tenants.values().any(is_limit)
     }
 
     /// The wait until the next closure ends by itself.
-    pub fn opens_in(&self, now: Timestamp) -> Option<Duration> {
-        let ends = self.tenants.values().filter_map(|closure| match closure {
-            Closure::Limited(until) | Closure::Paused(until) => Some(*until),
-            Closure::Crowded { .. } => None,
+    pub fn unblocks_in(&self, now: Timestamp) -> Option<Duration> {
+        let ends = self.tenants.values().filter_map(|reason| match reason {
+            BlockReason::Limited(until) | BlockReason::Paused(until) => Some(*until),
+            BlockReason::Crowded { .. } => None,
         });
         Some(self.limited_until.or(ends.min())?.since(now))
     }
 
     pub fn is_paused(&self, tenant: &str, now: Timestamp) -> bool {
-        matches!(self.tenants.get(tenant), Some(Closure::Paused(until)) if *until > now)
+        matches!(self.tenants.get(tenant), Some(BlockReason::Paused(until)) if *until > now)
     }
 
     /// For a handler. It holds in this process at once.
     pub fn pause(&mut self, tenant: &str, pause: TenantPause) {
-        self.close(tenant, Closure::Paused(pause.until));
+        self.block(tenant, BlockReason::Paused(pause.until));
         let unstored = self.unstored.entry(tenant.into()).or_insert(pause);
         unstored.until = unstored.until.max(pause.until);
     }

@@ -18,7 +18,7 @@ const LEAST_BACKOFF: Duration = Duration::from_secs(1);
 const MOST_BACKOFF: Duration = Duration::from_secs(30);
 
 /// The sizes within one slice.
-pub(super) struct Search {
+pub(super) struct Bisection {
     most: usize,
     size: usize,
     /// The sizes that come first, because they narrow down a failure.
@@ -26,7 +26,7 @@ pub(super) struct Search {
     samples_left: u32,
 }
 
-impl Search {
+impl Bisection {
     pub fn new(most: usize) -> Self {
         Self { most, size: most, planned: VecDeque::new(), samples_left: SAMPLES }
     }
@@ -122,20 +122,20 @@ mod tests {
 
     #[test]
     fn sizes_narrow_down_a_failure_and_then_grow_again() {
-        let mut search = Search::new(8);
-        let successes = |search: &mut Search| {
+        let mut bisection = Bisection::new(8);
+        let successes = |bisection: &mut Bisection| {
             [(); 4].map(|()| {
-                let size = search.size();
-                search.succeeded();
+                let size = bisection.size();
+                bisection.succeeded();
                 size
             })
         };
-        search.isolate(5);
-        assert_eq!(successes(&mut search), [5, 1, 8, 8]);
-        search.halve(5);
-        assert_eq!(successes(&mut search), [3, 3, 8, 8]);
-        assert!(!search.failed_alone());
-        assert_eq!(successes(&mut search), [1, 2, 4, 8]);
-        assert_eq!([(); 4].map(|()| search.failed_alone()), [false, false, true, false]);
+        bisection.isolate(5);
+        assert_eq!(successes(&mut bisection), [5, 1, 8, 8]);
+        bisection.halve(5);
+        assert_eq!(successes(&mut bisection), [3, 3, 8, 8]);
+        assert!(!bisection.failed_alone());
+        assert_eq!(successes(&mut bisection), [1, 2, 4, 8]);
+        assert_eq!([(); 4].map(|()| bisection.failed_alone()), [false, false, true, false]);
     }
 }
