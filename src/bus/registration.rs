@@ -15,7 +15,7 @@ use super::{RelayBus, Retention};
 use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, declared, detached, retry_idempotent};
 use crate::store::{
-    Amendment, DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, Sought,
+    Amendment, DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, RowKind,
     Subscription,
 };
 use crate::worker::{Control, WorkerPart};
@@ -36,7 +36,7 @@ pub(super) struct Registration<S> {
 }
 
 /// Watches over a registration that has been stored.
-struct Keeper<S> {
+struct RegistrationMonitor<S> {
     registration: Registration<S>,
     /// When the registration completed. The subscribers must get every event from this time on.
     registered_at: Timestamp,
@@ -60,14 +60,14 @@ impl<S: Send + 'static> Registration<S> {
             stored = bus.operator().peek().await?;
             // Wait even if this call changed nothing. Another process may have stored the same
             // subscription a moment ago, and publishers' caches may not have it yet.
-            bus.outwait_copies().await;
+            bus.wait_for_cache_expiry().await;
         }
         let registered_at = bus.backend().clock.now();
         let seen = self.subscriptions.iter().map(|ours| {
             (registered_at, stored.iter().find(|it| it.id == ours.id).unwrap_or(ours).clone())
         });
         let seen = Vec::from_iter(seen).into();
-        Ok(Arc::new(Keeper { registration: self, registered_at, seen }))
+        Ok(Arc::new(RegistrationMonitor { registration: self, registered_at, seen }))
     }
 
     async fn store_retention(&self) -> Result<()> {
@@ -102,8 +102,8 @@ impl<S: Send + 'static> Registration<S> {
         let amend = |bus: RelayBus<S>, mut ids: Vec<String>| async move {
             let mut session = bus.session().await?;
             let conn = &mut session.conn()?;
-            let sought = Sought::InTenantLanes { types: None };
-            while let Some(owner) = bus.store().owners(conn, &ids, sought, 1).await?.pop() {
+            let row_kind = RowKind::InTenantLanes { types: None };
+            while let Some(owner) = bus.store().subscribers_with(conn, &ids, row_kind, 1).await?.pop() {
                 bus.store().amend(&owner, &Amendment::ServeByTenant).await?;
                 ids.retain(|id| *id != owner);
             }
@@ -158,13 +158,13 @@ impl<S: Send + 'static> Registration<S> {
             write(self.bus.clone(), subscription.clone(), lost_types.into())
         })
         .await?;
-        self.bus.outwait_copies().await;
+        self.bus.wait_for_cache_expiry().await;
         Ok(())
     }
 }
 
 #[async_trait]
-impl<S: Send + 'static> WorkerPart for Keeper<S> {
+impl<S: Send + 'static> WorkerPart for RegistrationMonitor<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         let Registration { bus, subscriptions, retention, program } = &self.registration;
         if subscriptions.is_empty() {
@@ -194,7 +194,7 @@ impl<S: Send + 'static> WorkerPart for Keeper<S> {
     }
 }
 
-impl<S: Send + 'static> Keeper<S> {
+impl<S: Send + 'static> RegistrationMonitor<S> {
     async fn check(&self, control: &Control) -> Result<()> {
         let Registration { bus, subscriptions, .. } = &self.registration;
         let now = bus.backend().clock.now();

@@ -42,7 +42,7 @@ impl<S: Send + 'static> RelayBus<S> {
     /// The cached subscriptions, or `None` if the cache is stale. A copy that has passed half of
     /// its lifetime is refreshed in the background, so that publishers seldom wait for a second
     /// connection while their transactions hold one.
-    pub(super) fn subscriptions_at_hand(&self) -> Option<Arc<[Subscription]>> {
+    pub(super) fn cached_subscriptions(&self) -> Option<Arc<[Subscription]>> {
         let cache = &self.0.subscriptions;
         let (read, copy) = lock(&cache.copy).clone()?;
         let age = read.elapsed();
@@ -91,7 +91,7 @@ impl<S: Send + 'static> RelayBus<S> {
     }
 
     /// Waits until every process's cached subscriptions from before this call have expired.
-    pub(super) async fn outwait_copies(&self) {
+    pub(super) async fn wait_for_cache_expiry(&self) {
         // A little longer, since clocks run at slightly different speeds.
         tokio::time::sleep(self.store().staleness().mul_f32(1.02)).await;
     }

@@ -91,7 +91,7 @@ impl<S: Send + 'static> RelayBus<S> {
         let operator = self.operator().count_up_to(GAUGE_COUNT_LIMIT);
         Arc::new(Gauges(move || {
             let operator = operator.clone();
-            async move { operator.levels(&worker.to_string()).await }.boxed()
+            async move { operator.gauge_values(&worker.to_string()).await }.boxed()
         }))
     }
 
@@ -205,7 +205,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             retention: retention.clone(),
             program: program.clone(),
         };
-        let keeper = registration.store().await?;
+        let monitor = registration.store().await?;
         // After the subscriptions, so that they get the first tick.
         let declarer = Declarer::register(&bus, timing, declarations).await?;
         let worker = Uuid::now_v7();
@@ -233,7 +233,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         if purges {
             parts.push(bus.purger(retention.as_stored(), purge_interval));
         }
-        parts.extend([keeper, bus.gauges(worker), bus.pinger()]);
+        parts.extend([monitor, bus.gauges(worker), bus.pinger()]);
         parts.extend(Firer::all(&bus, timing).into_iter().chain(declarer));
         parts.push(Arc::new(HeartbeatWriter {
             bus,

@@ -141,7 +141,7 @@ impl ErasureTerms {
 
     /// Whether to process an item that still holds data. An undecided mixed item is skipped, and
     /// reported in `findings`.
-    pub fn takes(&self, item: &DataItem, is_mixed: bool, findings: &mut Findings) -> bool {
+    pub fn takes(&self, item: &DataItem, is_mixed: bool, findings: &mut ErasureTally) -> bool {
         self.owns(item, is_mixed).unwrap_or_else(|| {
             findings.erased.mixed.push(item.clone());
             false
@@ -151,7 +151,7 @@ impl ErasureTerms {
 
 /// The results of a pass, or of one page of a pass.
 #[derive(Default)]
-pub(crate) struct Findings {
+pub(crate) struct ErasureTally {
     pub erased: Erased,
     /// Which of the requested fields occur in at least one payload. `None` until a payload has been
     /// examined.
@@ -164,7 +164,7 @@ pub(crate) struct Findings {
     exported_bytes: usize,
 }
 
-impl Findings {
+impl ErasureTally {
     pub fn add(&mut self, mut page: Self) -> Result<()> {
         self.erased.add(page.erased);
         page.fields_found

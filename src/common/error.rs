@@ -331,7 +331,7 @@ impl Error {
         match self {
             Self::Conflict | Self::PoolExhausted => true,
             Self::Extension { is_temporary, .. } => *is_temporary,
-            Self::Database(error) => ends_transaction_for_now(error),
+            Self::Database(error) => is_transient_transaction_error(error),
             _ => false,
         }
     }
@@ -390,7 +390,7 @@ impl Error {
     }
 
     /// Whether a write to many documents may have failed because of just one of them.
-    pub(crate) fn may_lie_with_one(&self) -> bool {
+    pub(crate) fn may_be_caused_by_one_document(&self) -> bool {
         self.is_refusal() || self.waited_too_long()
     }
 
@@ -421,7 +421,7 @@ impl From<mongodb::error::Error> for Error {
 /// errors as transient, except for `Interrupted`, which means that somebody killed the session. A
 /// kill that is meant for a worker can hit any session that the driver's pool once lent to that
 /// worker.
-pub(crate) fn ends_transaction_for_now(error: &mongodb::error::Error) -> bool {
+pub(crate) fn is_transient_transaction_error(error: &mongodb::error::Error) -> bool {
     const INTERRUPTED: i32 = 11601;
     error.contains_label(TRANSIENT_TRANSACTION_ERROR)
         || matches!(&*error.kind, ErrorKind::Command(error) if error.code == INTERRUPTED)

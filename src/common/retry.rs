@@ -89,7 +89,7 @@ impl Retry {
 
 /// The backoff for work whose tries are not counted: half the time that the work has already
 /// `waited`, from one second up to `at_most`.
-pub(crate) fn patience(waited: Duration, at_most: Duration) -> Duration {
+pub(crate) fn uncounted_backoff(waited: Duration, at_most: Duration) -> Duration {
     (waited / 2).max(Duration::from_secs(1)).min(at_most)
 }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::pass::Pass;
-use super::{Erasure, Scope, Whose};
+use super::pass::ErasurePass;
+use super::{Erasure, ErasureScope, ErasureTarget};
 use crate::Result;
 use crate::common::erasure::Action;
 use crate::common::lineage::Label;
@@ -28,17 +28,17 @@ impl<S: Send + 'static> Outbox<S> {
     /// Erases every mail from or to this address, in any letter case. It reads the whole queue, and needs
     /// the codec if any mail is sealed. See [`Operator::erase_subject`](crate::Operator::erase_subject).
     pub fn erase_address(&self, address: impl Into<Mailbox>) -> Erasure<'_, S> {
-        Erasure::new(Whose::Address(address.into()), None).with_mail(self)
+        Erasure::new(ErasureTarget::Address(address.into()), None).with_mail(self)
     }
 
     /// Erases the mail that is [about](crate::mail::MailBuilder::about) a subject, where there is no bus.
     pub fn erase_subject(&self, subject: impl Into<String>) -> Erasure<'_, S> {
-        Erasure::new(Whose::Named(Label::Subject, subject.into()), None).with_mail(self)
+        Erasure::new(ErasureTarget::Named(Label::Subject, subject.into()), None).with_mail(self)
     }
 
     /// Like [`erase_subject`](Self::erase_subject), but for a tenant's mail.
     pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
-        Erasure::new(Whose::Named(Label::Tenant, tenant.into()), None).with_mail(self)
+        Erasure::new(ErasureTarget::Named(Label::Tenant, tenant.into()), None).with_mail(self)
     }
 }
 
@@ -49,7 +49,7 @@ type Seen = HashSet<(String, JobId, SystemTime)>;
 
 /// One pass over one outbox.
 struct MailWalk<'w, S> {
-    scope: &'w Scope<'w, S>,
+    scope: &'w ErasureScope<'w, S>,
     outbox: &'w dyn ErasableMail,
     seen: &'w mut Seen,
 }
@@ -66,8 +66,8 @@ fn bus_of(job: &Job) -> Option<&str> {
     Label::Bus.among(job.lineage.iter().flatten()).next()
 }
 
-impl Pass {
-    pub(super) async fn in_mail<S: Send + 'static>(&mut self, scope: &Scope<'_, S>) -> Result<()> {
+impl ErasurePass {
+    pub(super) async fn in_mail<S: Send + 'static>(&mut self, scope: &ErasureScope<'_, S>) -> Result<()> {
         let mut seen = Seen::new();
         for outbox in &scope.outboxes.open {
             let walk = &mut MailWalk { scope, outbox: &**outbox, seen: &mut seen };
@@ -111,7 +111,7 @@ impl Pass {
             HashSet::<String>::from_iter(self.findings.events.iter().map(|event| event.id.clone()));
         let mut scan = QueueScan::default();
         while let Some(mut jobs) = walk.outbox.next_page(&mut scan).await? {
-            if let Whose::Address(address) = &walk.scope.whose {
+            if let ErasureTarget::Address(address) = &walk.scope.target {
                 let named = walk.outbox.naming(address, jobs).await?;
                 self.erase_jobs(walk, named, false).await?;
                 continue;
@@ -149,7 +149,7 @@ impl Pass {
     ) -> Result<()> {
         let location = walk.outbox.location();
         jobs.retain(|job| walk.seen.insert((location.clone(), job.id.clone(), job.enqueued_at)));
-        let is_by_key = matches!(walk.scope.whose, Whose::Named(Label::Key, _));
+        let is_by_key = matches!(walk.scope.target, ErasureTarget::Named(Label::Key, _));
         let mixed = Vec::from_iter(
             jobs.extract_if(.., |job| is_mixed || is_by_key && walk.is_from_other_bus(job)),
         );
@@ -191,12 +191,12 @@ fn event_without_lineage(job: &Job) -> Option<&String> {
 /// anybody's. That can happen because a purge cannot see which of those the mail outside the bus's
 /// database still refers to.
 async fn untraceable<S: Send + 'static>(
-    scope: &Scope<'_, S>,
+    scope: &ErasureScope<'_, S>,
     mut jobs: Vec<Job>,
 ) -> Result<Vec<Job>> {
     let Some(operator) = scope.operator else { return Ok(Vec::new()) };
     // Format 2 had no subjects.
-    let needs_events = !matches!(scope.whose, Whose::Named(Label::Subject, _));
+    let needs_events = !matches!(scope.target, ErasureTarget::Named(Label::Subject, _));
     let event_of = |job: &Job| event_without_lineage(job).filter(|_| needs_events).cloned();
     let shared_of = |job: &Job| {
         Vec::from_iter(

@@ -17,8 +17,8 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use self::outboxes::Outboxes;
-use self::pass::Pass;
-use crate::common::erasure::{Action, DataItem, Erased, ErasureTerms, Findings};
+use self::pass::ErasurePass;
+use crate::common::erasure::{Action, DataItem, Erased, ErasureTerms, ErasureTally};
 use crate::common::lineage::Label;
 use crate::{BoxError, Error, Operator, Result, limits};
 
@@ -36,21 +36,21 @@ type Hook<'o> = Box<dyn FnOnce(Vec<DataItem>) -> BoxFuture<'o, Result<(), BoxErr
 /// fails with [`Error::NotErased`], and says what it could not reach.
 #[must_use = "an erasure runs only when it is awaited"]
 pub struct Erasure<'o, S = ClientSession> {
-    scope: Scope<'o, S>,
+    scope: ErasureScope<'o, S>,
     terms: ErasureTerms,
     is_dry: bool,
     hooks: Vec<Hook<'o>>,
 }
 
 /// Whose data, and where.
-struct Scope<'o, S> {
-    whose: Whose,
+struct ErasureScope<'o, S> {
+    target: ErasureTarget,
     /// Absent if it is only for mail.
     operator: Option<&'o Operator<S>>,
     outboxes: Outboxes,
 }
 
-pub(crate) enum Whose {
+pub(crate) enum ErasureTarget {
     Named(Label, String),
     #[cfg(feature = "mail")]
     Address(crate::mail::Mailbox),
@@ -75,25 +75,25 @@ impl<S: Send + 'static> Operator<S> {
     /// # Ok(()) }
     /// ```
     pub fn erase_subject(&self, subject: impl Into<String>) -> Erasure<'_, S> {
-        Erasure::new(Whose::Named(Label::Subject, subject.into()), Some(self))
+        Erasure::new(ErasureTarget::Named(Label::Subject, subject.into()), Some(self))
     }
 
     /// Like [`erase_subject`](Self::erase_subject), but for everything that has this key, and
     /// everything that it caused.
     pub fn erase_key(&self, key: impl Into<String>) -> Erasure<'_, S> {
-        Erasure::new(Whose::Named(Label::Key, key.into()), Some(self))
+        Erasure::new(ErasureTarget::Named(Label::Key, key.into()), Some(self))
     }
 
     /// Like [`erase_subject`](Self::erase_subject), but for everything that has this tenant, and
     /// everything that it caused.
     pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
-        Erasure::new(Whose::Named(Label::Tenant, tenant.into()), Some(self))
+        Erasure::new(ErasureTarget::Named(Label::Tenant, tenant.into()), Some(self))
     }
 }
 
 impl<'o, S: Send + 'static> Erasure<'o, S> {
-    pub(crate) fn new(whose: Whose, operator: Option<&'o Operator<S>>) -> Self {
-        let scope = Scope { whose, operator, outboxes: Outboxes::default() };
+    pub(crate) fn new(target: ErasureTarget, operator: Option<&'o Operator<S>>) -> Self {
+        let scope = ErasureScope { target, operator, outboxes: Outboxes::default() };
         Self { scope, terms: ErasureTerms::default(), is_dry: false, hooks: Vec::new() }
     }
 
@@ -221,15 +221,15 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
     }
 
     async fn prepare(&mut self) -> Result<()> {
-        let Scope { whose, operator, outboxes } = &mut self.scope;
-        match whose {
-            Whose::Named(Label::Key, key) => limits::check_id("key", key, limits::ID_BYTES)?,
-            Whose::Named(Label::Tenant, tenant) => {
+        let ErasureScope { target, operator, outboxes } = &mut self.scope;
+        match target {
+            ErasureTarget::Named(Label::Key, key) => limits::check_id("key", key, limits::ID_BYTES)?,
+            ErasureTarget::Named(Label::Tenant, tenant) => {
                 limits::check_id("tenant", tenant, limits::ID_BYTES)?
             }
-            Whose::Named(_, subject) => limits::check_id("subject", subject, limits::ID_BYTES)?,
+            ErasureTarget::Named(_, subject) => limits::check_id("subject", subject, limits::ID_BYTES)?,
             #[cfg(feature = "mail")]
-            Whose::Address(address) => _ = address.clone().check("address", 0)?,
+            ErasureTarget::Address(address) => _ = address.clone().check("address", 0)?,
         }
         let fields = &self.terms.fields;
         limits::check_range("number of fields", fields.len(), 0..=limits::HEADERS)?;
@@ -250,8 +250,8 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
         }
     }
 
-    fn pass(&self, action: Action) -> impl Future<Output = Result<Findings>> {
-        Pass::run(&self.scope, ErasureTerms { action, ..self.terms.clone() })
+    fn pass(&self, action: Action) -> impl Future<Output = Result<ErasureTally>> {
+        ErasurePass::run(&self.scope, ErasureTerms { action, ..self.terms.clone() })
     }
 
     /// Refuses a field that no event has. `found` has the fields that were found, and is `None` if

@@ -3,33 +3,33 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::{Scope, Whose};
-use crate::common::erasure::{ErasureTerms, Findings};
+use super::{ErasureScope, ErasureTarget};
+use crate::common::erasure::{ErasureTerms, ErasureTally};
 use crate::common::lineage::Label;
 use crate::store::{DocumentId, EventPlace, Origin, Owner, PAYLOADS_AT_ONCE};
 use crate::{Operator, Result};
 
-pub(super) struct Pass {
+pub(super) struct ErasurePass {
     pub terms: Arc<ErasureTerms>,
-    pub findings: Findings,
+    pub findings: ErasureTally,
     /// The labels that lead to the person's data, each with whether it is mixed.
     pub labels: BTreeMap<String, bool>,
 }
 
-impl Pass {
+impl ErasurePass {
     pub async fn run<S: Send + 'static>(
-        scope: &Scope<'_, S>,
+        scope: &ErasureScope<'_, S>,
         terms: ErasureTerms,
-    ) -> Result<Findings> {
+    ) -> Result<ErasureTally> {
         let mut pass =
-            Self { terms: Arc::new(terms), findings: Findings::default(), labels: BTreeMap::new() };
-        match (&scope.whose, scope.operator) {
-            (Whose::Named(kind, name), Some(operator)) => {
+            Self { terms: Arc::new(terms), findings: ErasureTally::default(), labels: BTreeMap::new() };
+        match (&scope.target, scope.operator) {
+            (ErasureTarget::Named(kind, name), Some(operator)) => {
                 pass.on_bus(operator, *kind, name, scope).await?
             }
-            (Whose::Named(kind, name), None) => _ = pass.labels.insert(kind.of(name), false),
+            (ErasureTarget::Named(kind, name), None) => _ = pass.labels.insert(kind.of(name), false),
             #[cfg(feature = "mail")]
-            (Whose::Address(_), _) => {}
+            (ErasureTarget::Address(_), _) => {}
         }
         #[cfg(feature = "mail")]
         pass.in_mail(scope).await?;
@@ -41,7 +41,7 @@ impl Pass {
         operator: &Operator<S>,
         kind: Label,
         name: &str,
-        scope: &Scope<'_, S>,
+        scope: &ErasureScope<'_, S>,
     ) -> Result<()> {
         let notes = operator.erasure_notes().await?;
         let erased = &mut self.findings.erased;

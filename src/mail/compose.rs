@@ -25,12 +25,12 @@ use crate::{Context, Error, Result, TraceContext, limits};
 #[derive(Clone)]
 pub struct Mail {
     pub(super) letter: Letter,
-    pub(super) handling: Handling,
+    pub(super) options: QueueOptions,
 }
 
 /// How a mail is queued, as opposed to what it says.
 #[derive(Clone, Default)]
-pub(super) struct Handling {
+pub(super) struct QueueOptions {
     pub key: Option<String>,
     pub priority: Priority,
     pub tenant: Option<String>,
@@ -39,14 +39,14 @@ pub(super) struct Handling {
     pub scheduled_at: Option<SystemTime>,
     pub expires_at: Option<SystemTime>,
     pub max_attempts: Option<u32>,
-    pub origin: Option<Origin>,
+    pub origin: Option<HandlerCall>,
     pub subjects: Vec<String>,
-    pub cause: Option<Cause>,
+    pub cause: Option<MailCause>,
 }
 
 /// The event that a mail descends from.
 #[derive(Clone)]
-pub(super) struct Cause {
+pub(super) struct MailCause {
     pub subscriber: String,
     pub event_id: String,
     pub lineage: Lineage,
@@ -54,11 +54,11 @@ pub(super) struct Cause {
     pub registry: Arc<dyn LineageRegistry>,
 }
 
-impl Handling {
+impl QueueOptions {
     pub fn set_cause(&mut self, cx: &Context) {
         let mut lineage = cx.passed_on();
         lineage.extend(self.cause.take().into_iter().flat_map(|earlier| earlier.lineage));
-        self.cause = Some(Cause {
+        self.cause = Some(MailCause {
             subscriber: cx.subscriber().into(),
             event_id: cx.event_id().into(),
             lineage,
@@ -73,7 +73,7 @@ impl Handling {
 
 /// The handler call that asked for a mail.
 #[derive(Clone)]
-pub(super) struct Origin {
+pub(super) struct HandlerCall {
     pub subscriber: String,
     pub event_id: String,
     /// Tells the event from an earlier one that had its id and was purged.
@@ -88,7 +88,7 @@ pub(super) struct Origin {
 #[must_use]
 pub struct MailBuilder {
     letter: Letter,
-    handling: Handling,
+    options: QueueOptions,
     first_error: Option<Error>,
 }
 
@@ -114,7 +114,7 @@ impl Mail {
 
 impl MailBuilder {
     pub(crate) fn blank() -> Self {
-        Self { letter: Letter::default(), handling: Handling::default(), first_error: None }
+        Self { letter: Letter::default(), options: QueueOptions::default(), first_error: None }
     }
 
     /// The sender, in place of the outbox's.
@@ -189,51 +189,51 @@ impl MailBuilder {
     /// Name what the mail is about, such as `reset:{request_id}`, and never an address or a token:
     /// the job's id is a hash of the key, and appears in logs and in the Message-ID.
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
-        self.handling.key = Some(key.into());
+        self.options.key = Some(key.into());
         self
     }
 
     /// Which mails go first.
     pub fn priority(mut self, priority: Priority) -> Self {
-        self.handling.priority = priority;
+        self.options.priority = priority;
         self
     }
 
     /// Whose mail it is. Tenants take turns, can be paused one by one, and have their own keys.
     /// In a handler, the default is the event's tenant.
     pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
-        self.handling.tenant = Some(tenant.into());
+        self.options.tenant = Some(tenant.into());
         self
     }
 
     /// What the mail's audit entries can be found by. The default is that of the event which it
     /// answers, or else the job's id.
     pub fn correlation_id(mut self, id: impl Into<String>) -> Self {
-        self.handling.correlation_id = Some(id.into());
+        self.options.correlation_id = Some(id.into());
         self
     }
 
     /// The trace context to store with the job. The default is that of the event which it answers.
     pub fn trace(mut self, trace: TraceContext) -> Self {
-        self.handling.trace = Some(trace);
+        self.options.trace = Some(trace);
         self
     }
 
     /// Sends the mail no sooner than this.
     pub fn scheduled_at(mut self, time: SystemTime) -> Self {
-        self.handling.scheduled_at = Some(time);
+        self.options.scheduled_at = Some(time);
         self
     }
 
     /// Fails the mail rather than send it after this.
     pub fn expires_at(mut self, time: SystemTime) -> Self {
-        self.handling.expires_at = Some(time);
+        self.options.expires_at = Some(time);
         self
     }
 
     /// The most attempts that the mail gets, in place of the worker's setting.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
-        self.handling.max_attempts = Some(attempts);
+        self.options.max_attempts = Some(attempts);
         self
     }
 
@@ -241,7 +241,7 @@ impl MailBuilder {
     /// that it inherits from its event. [An erasure](crate::Operator::erase_subject) of that
     /// subject then finds the mail.
     pub fn about(mut self, subject: impl Into<String>) -> Self {
-        self.handling.subjects.push(subject.into());
+        self.options.subjects.push(subject.into());
         self
     }
 
@@ -249,13 +249,13 @@ impl MailBuilder {
     /// trace, tenant and subjects. This is needed only in a batch handler, and in a task that a
     /// handler has spawned.
     pub fn caused_by(mut self, cx: &Context) -> Self {
-        self.handling.set_cause(cx);
+        self.options.set_cause(cx);
         self
     }
 
     /// Checks the mail, and names the first field that is wrong.
     pub fn build(self) -> Result<Mail> {
-        let Self { letter, handling, first_error } = self;
+        let Self { letter, options, first_error } = self;
         if let Some(error) = first_error {
             return Err(error);
         }
@@ -264,7 +264,7 @@ impl MailBuilder {
             let invalid = |problem| Error::invalid("header value", format!("`{name}`: {problem}"));
             headers::encode(name, value).map_err(invalid)?;
         }
-        let Handling { key, tenant, correlation_id, scheduled_at, expires_at, .. } = &handling;
+        let QueueOptions { key, tenant, correlation_id, scheduled_at, expires_at, .. } = &options;
         for (what, id) in
             [("idempotency key", key), ("tenant", tenant), ("correlation id", correlation_id)]
         {
@@ -272,15 +272,15 @@ impl MailBuilder {
                 limits::check_id(what, id, limits::ID_BYTES)?;
             }
         }
-        lineage::of_subjects(&handling.subjects)?;
-        limits::check_range("max attempts", handling.max_attempts.unwrap_or(1), 1..=1_000_000)?;
+        lineage::of_subjects(&options.subjects)?;
+        limits::check_range("max attempts", options.max_attempts.unwrap_or(1), 1..=1_000_000)?;
         if scheduled_at.zip(*expires_at).is_some_and(|(scheduled, expires)| expires <= scheduled) {
             return Err(Error::invalid(
                 "expiry",
                 "it is not after the scheduled time, so the mail could never go",
             ));
         }
-        Ok(Mail { letter, handling })
+        Ok(Mail { letter, options })
     }
 
     fn add(

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use super::letter::UNKNOWN_TYPE;
-use super::transport::Custody;
+use super::transport::SendContext;
 use super::{Address, JobId};
 use crate::limits;
 
@@ -43,7 +43,7 @@ pub struct Message {
     pub headers: Vec<(String, String)>,
     /// The attachments.
     pub attachments: Vec<File>,
-    pub(super) custody: Custody,
+    pub(super) send_context: SendContext,
 }
 
 /// An attachment with its bytes.
@@ -85,7 +85,7 @@ impl Message {
             html: rendered.html,
             headers: Vec::new(),
             attachments: Vec::new(),
-            custody: Custody::default(),
+            send_context: SendContext::default(),
         })
     }
 }

@@ -17,7 +17,7 @@ impl Letter {
 impl Mail {
     /// Whether no later mail can be its duplicate.
     pub(super) fn is_keyless(&self) -> bool {
-        self.handling.key.is_none() && self.handling.origin.is_none()
+        self.options.key.is_none() && self.options.origin.is_none()
     }
 
     /// A job that is neither sealed nor signed yet. `json` is the mail's letter, as
@@ -30,30 +30,30 @@ impl Mail {
         now: Timestamp,
     ) -> Result<Job> {
         let keyless = self.is_keyless();
-        let Self { letter, handling } = self;
-        let scheduled_at = handling.scheduled_at.map_or(now, |time| now.max(time.into()));
+        let Self { letter, options } = self;
+        let scheduled_at = options.scheduled_at.map_or(now, |time| now.max(time.into()));
         limits::check_range(
             "wait until the scheduled time",
             scheduled_at.since(now),
             Duration::ZERO..=limits::DELAY,
         )?;
-        let mut lineage = lineage::of_subjects(&handling.subjects)?;
-        lineage.extend(lineage::own_labels(None, handling.tenant.as_deref()));
-        lineage.extend(handling.cause.iter().flat_map(|cause| cause.lineage.clone()));
+        let mut lineage = lineage::of_subjects(&options.subjects)?;
+        lineage.extend(lineage::own_labels(None, options.tenant.as_deref()));
+        lineage.extend(options.cause.iter().flat_map(|cause| cause.lineage.clone()));
         Ok(Job {
             lineage: Some(lineage),
             queue: queue.into(),
             version: VERSION,
-            priority: handling.priority,
-            tenant: handling.tenant,
-            correlation_id: handling.correlation_id.unwrap_or_else(|| id.to_string()),
-            trace: handling.trace,
-            event_id: handling.cause.as_ref().map(|cause| cause.event_id.clone()),
-            subscriber: handling.cause.map(|cause| cause.subscriber),
+            priority: options.priority,
+            tenant: options.tenant,
+            correlation_id: options.correlation_id.unwrap_or_else(|| id.to_string()),
+            trace: options.trace,
+            event_id: options.cause.as_ref().map(|cause| cause.event_id.clone()),
+            subscriber: options.cause.map(|cause| cause.subscriber),
             enqueued_at: now.into(),
             scheduled_at: scheduled_at.into(),
-            expires_at: handling.expires_at.map(|time| Timestamp::from(time).into()),
-            max_attempts: handling.max_attempts,
+            expires_at: options.expires_at.map(|time| Timestamp::from(time).into()),
+            max_attempts: options.max_attempts,
             keyless,
             sealed: false,
             digest: digest_of(&json),

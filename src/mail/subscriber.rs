@@ -2,7 +2,7 @@
 
 use mongodb::ClientSession;
 
-use super::compose::Origin;
+use super::compose::HandlerCall;
 use super::{Enqueued, Mail, Outbox};
 use crate::bus::{Policy, subscriber_settings};
 use crate::{
@@ -54,15 +54,15 @@ impl<S: Send + 'static> Outbox<S> {
 
 /// Marks the mails as the answer to the context's event.
 fn answering(cx: &Context, mut mails: Vec<Mail>) -> Vec<Mail> {
-    for (position, Mail { handling, .. }) in mails.iter_mut().enumerate() {
-        handling.origin = Some(Origin {
+    for (position, Mail { options, .. }) in mails.iter_mut().enumerate() {
+        options.origin = Some(HandlerCall {
             subscriber: cx.subscriber().into(),
             event_id: cx.event_id().into(),
             published_at: cx.published_at(),
             position,
             generation: if cx.is_replayed() { cx.generation() } else { 0 },
         });
-        handling.set_cause(cx);
+        options.set_cause(cx);
     }
     mails
 }

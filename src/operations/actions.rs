@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::input::{RepairKind, Selection, Subject};
+use super::input::{RepairKind, Selection, PauseTarget};
 use super::{Admin, Answer, Refusal, views, with_notes};
 use crate::common::pattern;
 use crate::{Deliveries, DeliveryState, Error, Operator, Repair, Result, Stats};
@@ -90,9 +90,9 @@ impl<S: Send + 'static> Admin<S> {
         Ok(with_notes(answer, Vec::from_iter(note)))
     }
 
-    pub async fn set_paused(&self, subject: &Subject, paused: bool) -> Answer {
+    pub async fn set_paused(&self, target: &PauseTarget, paused: bool) -> Answer {
         let operator = self.operator()?;
-        let Subject { subscriber: id, event_type, tenant } = subject;
+        let PauseTarget { subscriber: id, event_type, tenant } = target;
         match (event_type, tenant, paused) {
             (None, None, true) => operator.pause(id).await?,
             (None, None, false) => operator.resume(id).await?,

@@ -86,7 +86,7 @@ pub(crate) struct Paging {
 #[derive(Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::Args))]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Subject {
+pub(crate) struct PauseTarget {
     /// The subscriber
     #[cfg_attr(feature = "cli", arg(value_name = "ID"))]
     pub subscriber: String,

@@ -16,7 +16,7 @@ const ROUTES_EXPLAINED: usize = 50;
 
 /// The unit within which deliveries are ordered: a key, or a single event without a key.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Route {
+enum OrderingUnit {
     Key(String),
     UnkeyedEvent(String),
 }
@@ -26,7 +26,7 @@ enum Route {
 struct Found {
     /// `key`, `event`, `correlation` or `mail`.
     kind: Option<&'static str>,
-    routes: BTreeSet<Route>,
+    routes: BTreeSet<OrderingUnit>,
     /// The ids of all the events that were found, latest first.
     event_ids: Vec<String>,
     latest: Vec<EventRecord>,
@@ -119,7 +119,7 @@ impl<S: Send + 'static> Admin<S> {
     }
 }
 
-impl Route {
+impl OrderingUnit {
     fn of(event: &EventRecord) -> Self {
         event.key.clone().map_or_else(|| Self::UnkeyedEvent(event.id.clone()), Self::Key)
     }
@@ -129,7 +129,7 @@ impl Found {
     fn of_event(kind: &'static str, event: Option<EventRecord>) -> Self {
         Self {
             kind: Some(kind),
-            routes: event.iter().map(Route::of).collect(),
+            routes: event.iter().map(OrderingUnit::of).collect(),
             event_ids: event.iter().map(|event| event.id.clone()).collect(),
             latest: Vec::from_iter(event),
             notes: Vec::new(),
@@ -139,7 +139,7 @@ impl Found {
     /// Also treats `text` as a key. A key without events may still have timers, documents in the
     /// intake, or deliveries.
     fn or_key(mut self, text: &str) -> Self {
-        self.routes.insert(Route::Key(text.into()));
+        self.routes.insert(OrderingUnit::Key(text.into()));
         self
     }
 
@@ -166,7 +166,7 @@ async fn follow<S: Send + 'static>(
             let has_ended =
                 |state| [DeliveryState::Completed, DeliveryState::Cancelled].contains(&state);
             if is_latest || !event.deliveries.iter().all(|it| has_ended(it.state)) {
-                let route = Route::of(&event);
+                let route = OrderingUnit::of(&event);
                 if found.routes.len() < ROUTES_EXPLAINED {
                     found.routes.insert(route);
                 } else {
@@ -210,11 +210,11 @@ async fn standings<S: Send + 'static>(
     let (mut standings, mut is_troubled) = (Vec::new(), false);
     for route in &found.routes {
         let is_an_id =
-            found.kind.is_some_and(|kind| kind != "key") && *route == Route::Key(text.into());
+            found.kind.is_some_and(|kind| kind != "key") && *route == OrderingUnit::Key(text.into());
         for id in &ids {
             let (key, explanation) = match route {
-                Route::Key(key) => (Some(key), operator.why(id, key).await?),
-                Route::UnkeyedEvent(event) => (None, operator.why_unkeyed(id, event).await?),
+                OrderingUnit::Key(key) => (Some(key), operator.why(id, key).await?),
+                OrderingUnit::UnkeyedEvent(event) => (None, operator.why_unkeyed(id, event).await?),
             };
             let Explanation { head, obstacles, dead_letters, .. } = explanation;
             let has_any = head.is_some() || !dead_letters.is_empty();
@@ -250,7 +250,7 @@ async fn unpublished<S: Send + 'static>(
 ) -> Answer<()> {
     let (mut set, mut schedules, mut intake) = (Vec::new(), Vec::new(), Intake::default());
     for route in &found.routes {
-        let Route::Key(key) = route else { continue };
+        let OrderingUnit::Key(key) = route else { continue };
         let next = operator.timers(Some(key)).limit(RELATED).await?.items;
         for timer in &next {
             let obstacles =

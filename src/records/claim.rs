@@ -33,7 +33,7 @@ impl<R: Record> RecordSource<R> {
         let filter = self.worker.current_filter().await?;
         let now = self.settings.clock.synced().await?;
         let skipped = lock(&self.refusals).skipped();
-        let one_by_one = lock(&self.refusals).take_care(budget.items);
+        let one_by_one = lock(&self.refusals).take_single_leases(budget.items);
 
         let due = records.except(records.due(now, &filter), skipped, admission.takes_suspects());
         let limit = one_by_one.unwrap_or(budget.items);
@@ -41,7 +41,7 @@ impl<R: Record> RecordSource<R> {
         let (has_found, is_full) = (!found.is_empty(), found.len() >= limit);
         lock(&self.next_retry).take_if(|time| *time <= now);
 
-        let misfits = found.extract_if(.., |record| records.misfit(record).is_some()).collect();
+        let misfits = found.extract_if(.., |record| records.schema_problem(record).is_some()).collect();
         self.fail_misfits(misfits, &due, now, control).await?;
 
         let candidates = found.iter().map(|record| Candidate {
@@ -107,11 +107,11 @@ impl<R: Record> RecordSource<R> {
         if misfits.is_empty() {
             return Ok(());
         }
-        for error in misfits.iter().filter_map(|it| self.records.misfit(it)) {
+        for error in misfits.iter().filter_map(|it| self.records.schema_problem(it)) {
             tracing::error!(part = self.settings.name, error, "a record cannot be worked");
         }
         match self.records.fail_if_due(&misfits, due, now).await {
-            Err(error) if error.may_lie_with_one() => {
+            Err(error) if error.may_be_caused_by_one_document() => {
                 self.skip(misfits.iter().map(|record| &record.id), error, control)
             }
             failed => {
@@ -155,13 +155,13 @@ impl<R: Record> RecordSource<R> {
     ) -> Result<Vec<DecodedRecord<R>>> {
         let leased = self.records.lease_if_due(ids, due.clone(), terms).await;
         match (leased, ids) {
-            (Err(error), [id]) if error.may_lie_with_one() => {
+            (Err(error), [id]) if error.may_be_caused_by_one_document() => {
                 if matches!(error, Error::Write { code: VALIDATION_FAILED, .. }) {
                     self.examine_validator(id).await;
                 }
                 self.skip([*id], error, control);
             }
-            (Err(error), _) if error.may_lie_with_one() => {
+            (Err(error), _) if error.may_be_caused_by_one_document() => {
                 lock(&self.refusals).suspect_batch(ids.len())
             }
             (leased, _) => return leased,

@@ -22,7 +22,7 @@ const CAREFUL_CLAIM: usize = 16;
 pub(super) struct Refusals {
     skipped: VecDeque<(Instant, Bson)>,
     /// How many more records are to be leased one by one.
-    careful_for: usize,
+    single_leases_left: usize,
     /// Whether the validator has refused to let a valid record be leased, since the last successful
     /// lease.
     is_lease_invalid: bool,
@@ -42,15 +42,15 @@ impl Refusals {
     }
 
     pub fn suspect_batch(&mut self, records: usize) {
-        self.careful_for = records;
+        self.single_leases_left = records;
     }
 
     /// How many of `wanted` records this claim should lease one by one, or `None` if it may lease
     /// them as a batch.
-    pub fn take_care(&mut self, wanted: usize) -> Option<usize> {
+    pub fn take_single_leases(&mut self, wanted: usize) -> Option<usize> {
         let count = wanted.min(CAREFUL_CLAIM);
-        let is_due = self.careful_for > 0;
-        self.careful_for = self.careful_for.saturating_sub(count);
+        let is_due = self.single_leases_left > 0;
+        self.single_leases_left = self.single_leases_left.saturating_sub(count);
         is_due.then_some(count)
     }
 

@@ -11,7 +11,7 @@ use super::store::RecordLeaseId;
 use super::worker::RecordHandler;
 use super::{Record, RecordContext};
 use crate::common::task::catch_panic;
-use crate::common::telemetry::spans::Process;
+use crate::common::telemetry::spans::ProcessSpan;
 use crate::worker::{HandlerStopped, Lease, Slot, Source};
 
 impl<R: Record> RecordSource<R> {
@@ -40,7 +40,7 @@ impl<R: Record> RecordSource<R> {
         }
         let destination = self.records.collection.name();
         let attempt = cx.attempt;
-        let span = Process { destination, subscriber: None, id: None, count: 1, attempt }.span();
+        let span = ProcessSpan { destination, subscriber: None, id: None, count: 1, attempt }.span();
         let outcome = self.attempt(lease, record, &cx, &slot).instrument(span).await;
         slot.ran(1);
         let control = slot.control.clone();

@@ -30,7 +30,7 @@ impl Flush for RecordSettler {
     async fn flush(self: Arc<Self>, batch: Vec<RecordSettlement>) -> Vec<Self::Answer> {
         match self.write(batch.clone()).await {
             Ok(stored) => stored.into_iter().map(Ok).collect(),
-            Err(error) if error.may_lie_with_one() => {
+            Err(error) if error.may_be_caused_by_one_document() => {
                 join_all(Vec::from_iter(batch.into_iter().map(|one| self.write_alone(one)))).await
             }
             Err(error) => vec![Err(Arc::new(error)); batch.len()],

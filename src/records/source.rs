@@ -156,7 +156,7 @@ impl<R: Record> Source for RecordSource<R> {
     ) -> Result<Vec<Option<bool>>> {
         let extend = |lease_ids| self.records.extend(lease_ids, until, None);
         match extend(lease_ids).await {
-            Err(error) if error.may_lie_with_one() && lease_ids.len() > 1 => {
+            Err(error) if error.may_be_caused_by_one_document() && lease_ids.len() > 1 => {
                 let each = join_all(Vec::from_iter(lease_ids.chunks(1).map(extend))).await;
                 Ok(each.into_iter().map(|held| held.ok()?.pop()).collect())
             }

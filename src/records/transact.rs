@@ -30,7 +30,7 @@ impl<R: Record> RecordSource<R> {
         let mut attempts = Attempts::within(self.worker.handler_timeout());
         let outcome = loop {
             let result = self.try_once(&mut tx, handler, lease, cx, slot).await;
-            let result = tx.vet(result).await;
+            let result = tx.fail_if_interrupted(result).await;
             match attempts.conclude(&mut tx.session, result).await {
                 Some(Ok(())) => break RecordOutcome::Committed,
                 Some(Err(_)) if attempts.ran_out_in_outage() => {

@@ -20,7 +20,7 @@ use std::time::Duration;
 use serde::de::IgnoredAny;
 
 use self::cloud_event::CloudEvent;
-use self::outcome::Judge;
+use self::outcome::FailureClassifier;
 pub use self::webhook::Webhook;
 use crate::bus::{Policy, subscriber_settings};
 use crate::{AnySubscriber, Context, HandlerResult, Subscriber};
@@ -41,7 +41,7 @@ struct Sender {
     webhook: Webhook,
     source: String,
     request_time: Duration,
-    judge: Judge,
+    classifier: FailureClassifier,
 }
 
 impl Relay {
@@ -77,7 +77,7 @@ impl Sender {
     async fn relay(&self, cx: Context) -> HandlerResult {
         let body = serde_json::to_string(&CloudEvent::of(&cx, &self.source)?)?;
         let request = self.webhook.post(cx.event_id(), body, self.request_time);
-        self.judge.deliver(&cx, self.request_time, request).await
+        self.classifier.deliver(&cx, self.request_time, request).await
     }
 }
 
@@ -87,7 +87,7 @@ impl<S: Send + 'static> From<Relay> for AnySubscriber<S> {
         let checked = relay.webhook.check().and(cloud_event::check_source(&relay.source));
         relay.policy().refusal = checked.err();
         let Relay { subscriber, patterns, source, webhook } = relay;
-        let sender = Arc::new(Sender { webhook, source, request_time, judge: Judge::default() });
+        let sender = Arc::new(Sender { webhook, source, request_time, classifier: FailureClassifier::default() });
         let handler = async move |(), _: IgnoredAny, cx| sender.relay(cx).await;
         patterns
             .iter()

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use crate::common::clock::Timestamp;
 use crate::common::handler::{OutageWait, RetryRequest};
 use crate::common::http::{HttpAnswer, NoAnswer};
-use crate::common::retry::patience;
+use crate::common::retry::uncounted_backoff;
 use crate::common::task::lock;
 use crate::worker::{Blame, Evidence, UnclearFailure};
 use crate::{Context, HandlerError, HandlerResult};
@@ -36,10 +36,10 @@ enum Reply {
     /// The request has not reached the endpoint.
     Unreachable,
     /// No answer came in time, or a gateway reported that the endpoint is unavailable.
-    Away,
+    Unavailable,
     Throttled,
     /// The endpoint answered with a server error.
-    Broken,
+    ServerError,
     /// The endpoint does not let the request in, as with a wrong token or path.
     Denied,
     /// The endpoint refuses the request, either because of the event or because of how it was sent.
@@ -59,8 +59,8 @@ impl Reply {
             422 => Self::Invalid,
             429 => Self::Throttled,
             // 520 to 530 are Cloudflare's statuses for an origin server that is unavailable.
-            408 | 502..=504 | 520..=530 => Self::Away,
-            500.. => Self::Broken,
+            408 | 502..=504 | 520..=530 => Self::Unavailable,
+            500.. => Self::ServerError,
             _ => Self::Denied,
         }
     }
@@ -73,9 +73,9 @@ impl Reply {
     fn code(self) -> &'static str {
         match self {
             Self::Unreachable => "relay.unreachable",
-            Self::Away => "relay.unavailable",
+            Self::Unavailable => "relay.unavailable",
             Self::Throttled => "relay.throttled",
-            Self::Broken | Self::Denied => "relay.failed",
+            Self::ServerError | Self::Denied => "relay.failed",
             Self::Refused | Self::Gone | Self::Invalid | Self::TooLarge => "relay.refused",
         }
     }
@@ -97,7 +97,7 @@ impl Failed {
             Ok(answer) if answer.is_success() => return None,
             Ok(answer) => answer,
             Err(NoAnswer { was_sent, cause }) => {
-                let reply = if was_sent { Reply::Away } else { Reply::Unreachable };
+                let reply = if was_sent { Reply::Unavailable } else { Reply::Unreachable };
                 return Some(Self { reply, asked: None, summary: cause.clone(), text: cause });
             }
         };
@@ -121,14 +121,14 @@ impl Failed {
 
 /// Decides whether a failure is the fault of the whole endpoint, of one tenant or of one event.
 #[derive(Default)]
-pub(super) struct Judge {
-    findings: Mutex<Findings>,
+pub(super) struct FailureClassifier {
+    history: Mutex<EndpointHistory>,
     /// When the latest request that has succeeded was sent.
     succeeded: watch::Sender<Option<Instant>>,
 }
 
 #[derive(Default)]
-struct Findings {
+struct EndpointHistory {
     evidence: Evidence,
     /// Like `evidence`, but its only failures are answers of 410 Gone. Only those may pause the
     /// relay until an operator resumes it.
@@ -141,7 +141,7 @@ struct Findings {
     has_paused: bool,
 }
 
-impl Judge {
+impl FailureClassifier {
     /// Awaits the `request` for an event, which takes at most `request_time`, and says what follows.
     pub async fn deliver(
         &self,
@@ -149,19 +149,19 @@ impl Judge {
         request_time: Duration,
         request: impl Future<Output = Result<HttpAnswer, NoAnswer>>,
     ) -> HandlerResult {
-        lock(&self.findings).forget_after_pause();
+        lock(&self.history).forget_after_pause();
         let sent = Instant::now();
         let Some(failed) = Failed::of(request.await) else {
-            lock(&self.findings).succeed(sent);
+            lock(&self.history).succeed(sent);
             self.succeeded.send_modify(|latest| *latest = Some(sent).max(*latest));
             return Ok(());
         };
         let next = self.next_step(cx, &failed, REVIEW_TIME.min(request_time / 2)).await;
         if matches!(next, RetryRequest::Unavailable(OutageWait::Paused(_))) {
-            lock(&self.findings).has_paused = true;
+            lock(&self.history).has_paused = true;
         }
         let code = match (failed.reply, next) {
-            (Reply::Away, RetryRequest::Retry | RetryRequest::RetryAfter(_)) => "relay.failed",
+            (Reply::Unavailable, RetryRequest::Retry | RetryRequest::RetryAfter(_)) => "relay.failed",
             (reply, _) => reply.code(),
         };
         Err(HandlerError::new(next, code, failed.text).summarised(&failed.summary))
@@ -185,18 +185,18 @@ impl Judge {
         }
 
         let failure = UnclearFailure::new(cx.event_id(), reply).in_group(cx.tenant());
-        let is_repeat = lock(&self.findings).evidence.is_known(failure);
+        let is_repeat = lock(&self.history).evidence.is_known(failure);
         let blame = self.blame(failure, reply, review_time).await;
-        let findings = lock(&self.findings);
-        let is_gone = findings.evidence_of_gone.review(now()) == Blame::Downstream;
+        let history = lock(&self.history);
+        let is_gone = history.evidence_of_gone.review(now()) == Blame::Downstream;
         // A few tenants may each have hit a rate limit of their own, and the other tenants must not
         // wait for those. So `Retry-After` pauses the whole relay only if the event has no tenant,
         // or if many tenants have failed.
-        let binds_all = cx.tenant().is_none() || findings.evidence.have_many_groups_failed();
-        let wait = asked.unwrap_or_else(|| patience(cx.waited, LONGEST_WAIT));
+        let binds_all = cx.tenant().is_none() || history.evidence.have_many_groups_failed();
+        let wait = asked.unwrap_or_else(|| uncounted_backoff(cx.waited, LONGEST_WAIT));
         let probe_within = match reply {
-            Reply::Away | Reply::Throttled if is_repeat => NEXT_PROBE,
-            Reply::Away | Reply::Throttled => LONGEST_WAIT,
+            Reply::Unavailable | Reply::Throttled if is_repeat => NEXT_PROBE,
+            Reply::Unavailable | Reply::Throttled => LONGEST_WAIT,
             _ => QUICK_PROBE,
         };
         match (blame, reply) {
@@ -207,7 +207,7 @@ impl Judge {
             (Blame::Item, _) if reply.is_final() => GiveUp,
             (Blame::Undecided, Reply::Invalid) => GiveUp,
             (Blame::Item, _) => asked.map_or(Retry, RetryAfter),
-            (Blame::Undecided, Reply::Broken) if !cx.is_last_attempt() => {
+            (Blame::Undecided, Reply::ServerError) if !cx.is_last_attempt() => {
                 asked.map_or(Retry, RetryAfter)
             }
             // Nothing has succeeded since this event last failed, so the endpoint may be down.
@@ -222,18 +222,18 @@ impl Judge {
     /// does not.
     async fn blame(&self, failure: UnclearFailure, reply: Reply, review_time: Duration) -> Blame {
         let failed_at = Instant::now();
-        if let Some(blame) = lock(&self.findings).fail(failure, reply) {
+        if let Some(blame) = lock(&self.history).fail(failure, reply) {
             return blame;
         }
         let mut succeeded = self.succeeded.subscribe();
         if timeout(review_time, succeeded.wait_for(|sent| *sent > Some(failed_at))).await.is_ok() {
             return Blame::Item;
         }
-        lock(&self.findings).review(failure)
+        lock(&self.history).review(failure)
     }
 }
 
-impl Findings {
+impl EndpointHistory {
     fn forget_after_pause(&mut self) {
         if self.has_paused {
             *self = Self::default();
@@ -285,19 +285,19 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn slow_successes_from_before_an_outage_blame_no_event() {
-        let (mut findings, before) = (Findings::default(), Instant::now());
+        let (mut history, before) = (EndpointHistory::default(), Instant::now());
         let refusal = |event: &str| UnclearFailure::new(event, Reply::Refused);
         tokio::time::advance(REVIEW_TIME).await;
-        assert_eq!(findings.fail(refusal("a"), Reply::Refused), None);
-        findings.succeed(before);
+        assert_eq!(history.fail(refusal("a"), Reply::Refused), None);
+        history.succeed(before);
         for event in ["b", "c", "d"] {
-            assert_eq!(findings.fail(refusal(event), Reply::Refused), None);
+            assert_eq!(history.fail(refusal(event), Reply::Refused), None);
         }
-        assert_eq!(findings.review(refusal("a")), Blame::Downstream);
-        findings.succeed(before);
-        assert_eq!(findings.fail(refusal("a"), Reply::Refused), Some(Blame::Downstream));
+        assert_eq!(history.review(refusal("a")), Blame::Downstream);
+        history.succeed(before);
+        assert_eq!(history.fail(refusal("a"), Reply::Refused), Some(Blame::Downstream));
 
-        findings.succeed(Instant::now());
-        assert_eq!(findings.fail(refusal("a"), Reply::Refused), Some(Blame::Item));
+        history.succeed(Instant::now());
+        assert_eq!(history.fail(refusal("a"), Reply::Refused), Some(Blame::Item));
     }
 }

@@ -10,7 +10,7 @@ use crate::common::clock::Timestamp;
 use crate::common::lineage::Label;
 use crate::mongo::int;
 use crate::store::{
-    Arrival, ArrivedEvent, DocumentId, EventTemplate, Moment, Route, StoredSetAside,
+    IntakeDocument, ArrivedEvent, DocumentId, EventTemplate, Moment, Route, StoredSetAside,
 };
 use crate::{Headers, limits};
 
@@ -89,8 +89,8 @@ pub(super) fn validator() -> Document {
 
 /// Parses a document whose size is `bytes`. It checks every rule of the validator again, since the
 /// validator may be missing or outdated.
-pub(super) fn read(id: DocumentId, document: Document, bytes: usize) -> Arrival {
-    Arrival {
+pub(super) fn read(id: DocumentId, document: Document, bytes: usize) -> IntakeDocument {
+    IntakeDocument {
         route: route_of(document.get("key"), &id),
         id,
         bytes,

@@ -108,7 +108,7 @@ pub(crate) enum Effect {
     Park,
     Unpark,
     /// Moves the row into its tenant's lane.
-    Sort,
+    MoveToTenantLane,
     /// Overwrites the stored failures, in order to change their texts. `answer` replaces the
     /// failure in the row's put-off mark.
     ReplaceFailures {

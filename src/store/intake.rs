@@ -9,7 +9,7 @@ use crate::common::session::Conn;
 use crate::{CancellationToken, Headers, Result};
 
 /// A document of the intake that waits to be adopted.
-pub(crate) struct Arrival {
+pub(crate) struct IntakeDocument {
     pub id: DocumentId,
     /// Its key, or else its id.
     pub route: Route,
@@ -79,7 +79,7 @@ pub(crate) trait IntakeQueries<S>: Send + Sync + 'static {
         &self,
         conn: &mut Conn<'_, S>,
         query: &ArrivalQuery<'_>,
-    ) -> Result<Vec<Arrival>>;
+    ) -> Result<Vec<IntakeDocument>>;
 
     /// For each of these keys that has any document, the time of its first waiting document, or
     /// `None` if all are set aside. A key may appear more than once, as when it is stored in
@@ -98,7 +98,7 @@ pub(crate) trait IntakeQueries<S>: Send + Sync + 'static {
     async fn set_aside(
         &self,
         conn: &mut Conn<'_, S>,
-        reasons: &[(&Arrival, &str)],
+        reasons: &[(&IntakeDocument, &str)],
     ) -> Result<usize>;
 
     /// The documents that have been set aside and hold back any of these keys.

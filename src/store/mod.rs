@@ -36,7 +36,7 @@ pub(crate) use self::due::{
     Origin,
 };
 pub(crate) use self::intake::{
-    Arrival, ArrivalQuery, ArrivedEvent, IntakeCounts, IntakeQueries, SetAsideQuery, StoredSetAside,
+    IntakeDocument, ArrivalQuery, ArrivedEvent, IntakeCounts, IntakeQueries, SetAsideQuery, StoredSetAside,
 };
 pub(crate) use self::limits::{
     LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause, WHOLE,
@@ -52,10 +52,10 @@ pub(crate) use self::personal::{
 pub(crate) use self::put_off::{PutOff, PutOffCause, PutOffQueries, PutOffQuery};
 pub(crate) use self::query::{
     EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan, Soonest,
-    Sought, Tally, TenantScan, UpTo,
+    RowKind, CountFilter, TenantScan, UpTo,
 };
 pub(crate) use self::registry::{
-    Amendment, HandlerPause, Outage, Pause, Periods, Rates, ReplayGate, ReplayMark, ReplayPlan,
+    Amendment, HandlerPause, Outage, Pause, Periods, Rates, ReplayGate, ReplayCursor, ReplayPlan,
     RetentionPolicy, RetentionSetting, Served, Subscription, WorkerHeartbeat,
 };
 pub(crate) use self::sealer::{Cipher, Sealer, Sealing, Unopened};
@@ -302,13 +302,13 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         limit: usize,
     ) -> Result<RoutePage>;
 
-    /// Finds up to `limit` rows of the `sought` kind among these subscribers, and returns the
+    /// Finds up to `limit` rows of the `row_kind` kind among these subscribers, and returns the
     /// subscriber of each row.
-    async fn owners(
+    async fn subscribers_with(
         &self,
         conn: &mut Conn<'_, S>,
         subscribers: &[String],
-        sought: Sought<'_>,
+        row_kind: RowKind<'_>,
         limit: usize,
     ) -> Result<Vec<String>>;
 
@@ -347,7 +347,7 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         &self,
         conn: &mut Conn<'_, S>,
         subscriber: &str,
-        tally: Tally<'_>,
+        count_filter: CountFilter<'_>,
         limit: u64,
     ) -> Result<u64>;
 
@@ -376,13 +376,13 @@ pub(crate) trait HistoryQueries<S>: Send + Sync + 'static {
         &self,
         conn: &mut Conn<'_, S>,
         subscriber: &str,
-    ) -> Result<Option<ReplayMark>>;
+    ) -> Result<Option<ReplayCursor>>;
 
     async fn set_replay_mark(
         &self,
         conn: &mut Conn<'_, S>,
         subscriber: &str,
-        mark: &ReplayMark,
+        mark: &ReplayCursor,
     ) -> Result<()>;
 
     /// Whether any client has a transaction that has been open for at least `age`. `None` if the

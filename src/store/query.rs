@@ -69,7 +69,7 @@ pub(crate) struct RoutePage {
 
 /// A kind of row that gives a worker something to do.
 #[derive(Clone, Copy)]
-pub(crate) enum Sought<'a> {
+pub(crate) enum RowKind<'a> {
     Ready {
         types: &'a [String],
         due_by: Timestamp,
@@ -131,7 +131,7 @@ impl Listing {
 
 /// Which rows to count.
 #[derive(Clone, Copy)]
-pub(crate) enum Tally<'a> {
+pub(crate) enum CountFilter<'a> {
     In(DeliveryState),
     Ready {
         types: &'a [String],

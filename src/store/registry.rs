@@ -151,7 +151,7 @@ pub(crate) struct ReplayPlan {
 
 /// How far a replay has come.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ReplayMark {
+pub(crate) struct ReplayCursor {
     pub plan: String,
     /// The event types that it has dealt with.
     pub types: Vec<String>,

@@ -116,7 +116,7 @@ impl Admission {
     }
 
     /// For booking starts now. The steps that are left may well take as long as those so far.
-    pub fn outlook(&self, now: Timestamp) -> ClaimForecast {
+    pub fn forecast(&self, now: Timestamp) -> ClaimForecast {
         let so_far = self.began.elapsed();
         ClaimForecast::new(now, self.claim_time.saturating_sub(so_far).max(so_far), self.claim_time)
     }

@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 
 use super::{Control, WorkerPart};
 use crate::Result;
-use crate::common::telemetry::{self, Exported, Levels};
+use crate::common::telemetry::{self, Exported, GaugeValues};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 
@@ -29,7 +29,7 @@ pub(crate) fn is_reader<'w>(own: &str, mut workers: impl Iterator<Item = &'w str
 }
 
 #[async_trait]
-impl<F: Fn() -> BoxFuture<'static, Result<Vec<Levels>>> + Send + Sync + 'static> WorkerPart
+impl<F: Fn() -> BoxFuture<'static, Result<Vec<GaugeValues>>> + Send + Sync + 'static> WorkerPart
     for Gauges<F>
 {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
@@ -40,7 +40,7 @@ impl<F: Fn() -> BoxFuture<'static, Result<Vec<Levels>>> + Send + Sync + 'static>
                 continue;
             }
             match control.stop.run_until_cancelled(self.0()).await {
-                Some(Ok(levels)) => exported.replace(levels),
+                Some(Ok(gauge_values)) => exported.replace(gauge_values),
                 Some(Err(error)) => control.report_error("worker", "gauges", &error),
                 None => {}
             }

@@ -85,12 +85,12 @@ impl Pacer {
     }
 
     /// The latest start that a claim may book: any later one is in time for the next claim.
-    fn horizon(&self, outlook: &ClaimForecast) -> SystemTime {
-        outlook.arrival() + self.reach.max(outlook.claim_time.min(HORIZON))
+    fn horizon(&self, forecast: &ClaimForecast) -> SystemTime {
+        forecast.arrival() + self.reach.max(forecast.claim_time.min(HORIZON))
     }
 
-    pub fn is_open(&self, outlook: &ClaimForecast) -> bool {
-        self.next <= self.horizon(outlook)
+    pub fn is_open(&self, forecast: &ClaimForecast) -> bool {
+        self.next <= self.horizon(forecast)
     }
 
     /// The start for work that can begin at `time`. It may lie a moment before that, so that a claim
@@ -100,15 +100,15 @@ impl Pacer {
     }
 
     /// Books the next start, unless it is beyond this claim.
-    pub fn take(&mut self, outlook: &ClaimForecast) -> Option<RateSlot> {
-        self.is_open(outlook).then(|| self.take_at(outlook.arrival(), outlook))
+    pub fn take(&mut self, forecast: &ClaimForecast) -> Option<RateSlot> {
+        self.is_open(forecast).then(|| self.take_at(forecast.arrival(), forecast))
     }
 
-    fn take_at(&mut self, time: SystemTime, outlook: &ClaimForecast) -> RateSlot {
+    fn take_at(&mut self, time: SystemTime, forecast: &ClaimForecast) -> RateSlot {
         let start = self.start_for(time);
         self.next = start + self.gap;
         RateSlot {
-            from: outlook.instant + start.duration_since(outlook.now).unwrap_or_default(),
+            from: forecast.instant + start.duration_since(forecast.now).unwrap_or_default(),
             // The store's clock shows whole milliseconds.
             lapses_at: (start + self.tolerance - TICK).into(),
         }
@@ -118,7 +118,7 @@ impl Pacer {
 /// The limits on one claim: one for all of its work, and one for each tenant that has a limit.
 #[derive(Clone)]
 pub(crate) struct Pacers {
-    pub outlook: ClaimForecast,
+    pub forecast: ClaimForecast,
     pub all: Option<Pacer>,
     pub tenants: HashMap<String, Pacer>,
 }
@@ -133,12 +133,12 @@ impl Pacers {
 
     /// Whether a tenant needs a start, and its own limit does not rule one out for this claim.
     pub(super) fn may_book(&self, tenant: &str) -> bool {
-        self.tenants.get(tenant).map_or(self.all.is_some(), |own| own.is_open(&self.outlook))
+        self.tenants.get(tenant).map_or(self.all.is_some(), |own| own.is_open(&self.forecast))
     }
 
     /// Whether the limit on all the work has no start left for this claim.
     pub(super) fn is_at_limit(&self) -> bool {
-        self.all.is_some_and(|all| !all.is_open(&self.outlook))
+        self.all.is_some_and(|all| !all.is_open(&self.forecast))
     }
 
     /// Takes items from the `lines` in turn, for as long as the limits allow. It books a start for each that
@@ -169,15 +169,15 @@ impl Pacers {
     /// Books a start in each limit that applies. Under a limit on all the work, a tenant whose own start is
     /// later gets none, since it would use up the time in between for all the others.
     fn take(&mut self, tenant: &str) -> Option<RateSlot> {
-        let Self { outlook, all, tenants } = self;
+        let Self { forecast, all, tenants } = self;
         let own = tenants.get_mut(tenant);
-        let Some(all) = all else { return own?.take(outlook) };
-        let time = outlook.arrival().max(all.next);
-        if !all.is_open(outlook) || own.as_ref().is_some_and(|own| own.next > time) {
+        let Some(all) = all else { return own?.take(forecast) };
+        let time = forecast.arrival().max(all.next);
+        if !all.is_open(forecast) || own.as_ref().is_some_and(|own| own.next > time) {
             return None;
         }
-        let of_all = all.take_at(time, outlook);
-        let of_own = own.map_or(of_all, |own| own.take_at(time, outlook));
+        let of_all = all.take_at(time, forecast);
+        let of_own = own.map_or(of_all, |own| own.take_at(time, forecast));
         Some(RateSlot {
             from: of_all.from.max(of_own.from),
             lapses_at: of_all.lapses_at.min(of_own.lapses_at),
@@ -189,7 +189,7 @@ impl Pacers {
         let first =
             lines.iter().filter_map(|line| Some(self.tenants.get(line.front()?.0)?.next)).min();
         let (Some(all), Some(first)) = (&mut self.all, first) else { return false };
-        let is_near = all.next < first && first <= all.horizon(&self.outlook);
+        let is_near = all.next < first && first <= all.horizon(&self.forecast);
         if is_near {
             all.next = first;
         }
@@ -214,13 +214,13 @@ mod tests {
         let mut now = Timestamp(1_000_000);
         while now < Timestamp(1_060_000) {
             let claim_time = Duration::from_millis(random.u64(longest_claim / 2..=longest_claim));
-            let outlook = ClaimForecast::new(now, claim_time / 2, claim_time);
-            let mut pacers = Pacers { outlook, all, tenants };
+            let forecast = ClaimForecast::new(now, claim_time / 2, claim_time);
+            let mut pacers = Pacers { forecast, all, tenants };
             let mut lines =
                 ["slow", "fast", "free"].map(|tenant| vec![(tenant, ()); 100].into()).into();
             for ((tenant, ()), start) in pacers.book_in_turn(&mut lines, usize::MAX) {
                 let RateSlot { from, lapses_at } = start.unwrap();
-                starts.push((tenant, (now + (from - outlook.instant)).0, lapses_at.0));
+                starts.push((tenant, (now + (from - forecast.instant)).0, lapses_at.0));
             }
             (all, tenants) = (pacers.all, pacers.tenants);
             now = now + claim_time;

@@ -61,7 +61,7 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     let pacers = records.iter().filter_map(|it| Some((it.tenant.clone(), pacer_of(it, rates)?)));
     let mut tenants = HashMap::from_iter(pacers);
     let mut pacers =
-        Pacers { outlook: admission.outlook(now), all: tenants.remove(WHOLE), tenants };
+        Pacers { forecast: admission.forecast(now), all: tenants.remove(WHOLE), tenants };
     let paced = admission.admit_in_turn(due, most, tenant_of, &mut pacers);
     {
         let mut blocked_tenants = lock(&consumer.blocked_tenants);
@@ -88,7 +88,7 @@ pub(super) async fn admit<'r, S: Send + 'static>(
 }
 
 fn remember<T>(blocked_tenants: &mut BlockedTenants, paced: &Paced<T>, pacers: &Pacers) {
-    let unblocks_at = |pacer: &Pacer| pacers.outlook.claim_at(pacer.next);
+    let unblocks_at = |pacer: &Pacer| pacers.forecast.claim_at(pacer.next);
     for tenant in &paced.crowded {
         blocked_tenants.block(tenant, BlockReason::Crowded { is_paced: pacers.limit(tenant) });
     }

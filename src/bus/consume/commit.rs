@@ -107,7 +107,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             let takes_turns = self.slot.slice_items > 1 || attempts.has_conflicted();
             let asked = Instant::now();
             let turn = if takes_turns { self.grouping.turn().await } else { None };
-            attempts.excuse(asked.elapsed());
+            attempts.extend_deadline(asked.elapsed());
             self.extend_leases(group).await?;
             let began = self.begin_by_completing(group, freed).await;
             let calls_handlers = began.is_ok();
@@ -212,7 +212,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
                     false => GroupError::Failed(member, error),
                 }),
             });
-            self.tx.vet(result).await?;
+            self.tx.fail_if_interrupted(result).await?;
             timer.record(member, started.elapsed());
             batch.take_from(&mut left);
         }

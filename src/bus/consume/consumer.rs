@@ -21,7 +21,7 @@ use crate::common::handler::{EndedAttempt, OutageWait, RetryDecision, RetryReque
 use crate::common::lineage::LineageRegistry;
 use crate::common::task::handling::Handling;
 use crate::common::task::lock;
-use crate::common::telemetry::spans::{self, Process};
+use crate::common::telemetry::spans::{self, ProcessSpan};
 use crate::store::{DeadEnd, HandlerPause, PutOff, PutOffCause, Row, TenantPause};
 use crate::worker::{Downstream, HandlerStopped, MAX_CRASHES, Meter, Slot, SourceSettings, Timing};
 use crate::{
@@ -114,7 +114,7 @@ impl<S: Send + 'static> Consumer<S> {
         if is_bisecting || !slot.is_long() {
             return true;
         }
-        let subscriptions = match self.bus.subscriptions_at_hand() {
+        let subscriptions = match self.bus.cached_subscriptions() {
             Some(copy) => copy,
             None => self.bus.subscriptions().await.unwrap_or_default(),
         };
@@ -240,7 +240,7 @@ impl<S: Send + 'static> Consumer<S> {
     fn span_of(&self, contexts: &[Context]) -> Span {
         let first = &contexts[0];
         let count = contexts.len();
-        let process = Process {
+        let process = ProcessSpan {
             destination: first.event_type(),
             subscriber: Some(self.id()),
             id: (count == 1).then(|| first.event_id()),

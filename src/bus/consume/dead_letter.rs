@@ -25,7 +25,7 @@ use super::consumer::{Consumer, unopened};
 use super::take::load;
 use crate::bus::subscriber::DeadLetterFn;
 use crate::common::clock::Timestamp;
-use crate::common::retry::patience;
+use crate::common::retry::uncounted_backoff;
 use crate::common::session::{Attempts, TxFailure};
 use crate::common::task::handling::{self, Handling, MarkedSession};
 use crate::common::task::panic_text;
@@ -146,7 +146,7 @@ impl<S: Send + 'static> HookRunner<S> {
         let mut attempts = Attempts::within(self.time_limit());
         let outcome = loop {
             let result = self.write(&item, taken_until, &mut tx, &mut freed, &control).await;
-            let result = tx.vet(result).await;
+            let result = tx.fail_if_interrupted(result).await;
             if let Some(outcome) = attempts.conclude(&mut tx.session, result).await {
                 break outcome;
             }
@@ -271,7 +271,7 @@ impl<S: Send + 'static> HookRunner<S> {
         let (now, since) = (self.consumer.now(), row.first_due_at());
         let answer = Some(Failure::new(code, error, now));
         let put_off = PutOff { answer, ..PutOff::new(PutOffCause::Hook, since) };
-        let due_at = now + patience(now.since(since), LONGEST_WAIT);
+        let due_at = now + uncounted_backoff(now.since(since), LONGEST_WAIT);
         self.reschedule(row, taken_until, due_at, put_off).await.map(drop)
     }
 

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 
 use super::shared::try_once;
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::store::{News, Sought};
+use crate::store::{News, RowKind};
 use crate::worker::{Coalescer, Control, Timing, WorkerPart};
 use crate::{AnySubscriber, RelayBus, Result};
 
@@ -52,35 +52,35 @@ impl<S: Send + 'static> Poller<S> {
     /// False only if a query that several subscribers shared has found no such row for this one.
     pub(super) async fn may_find(self: &Arc<Self>, poll: Poll, subscriber: &str) -> bool {
         let answer_all = async |ids: Vec<String>| {
-            let found = try_once(self.clone().owners(poll, ids.clone())).await?;
+            let found = try_once(self.clone().subscribers_with(poll, ids.clone())).await?;
             Some(ids.iter().map(|id| found.contains(id)).collect())
         };
         self.questions[poll as usize].ask(subscriber.into(), answer_all).await != Some(false)
     }
 
     /// Those of the subscribers that have such rows.
-    async fn owners(self: Arc<Self>, poll: Poll, mut ids: Vec<String>) -> Result<Vec<String>> {
+    async fn subscribers_with(self: Arc<Self>, poll: Poll, mut ids: Vec<String>) -> Result<Vec<String>> {
         let now = self.bus.backend().clock.synced().await?;
         let all = self.bus.last_subscriptions();
         let own = Vec::from_iter(all.iter().filter(|it| ids.contains(&it.id)));
         let covered = own.iter().flat_map(|it| it.open_among(&self.types));
         let types = &Vec::from_iter(BTreeSet::from_iter(covered.chain(self.types.clone())));
         let mut queries = vec![match poll {
-            Poll::Ready => Sought::Ready { types, due_by: now + self.interval },
-            Poll::Overdue => Sought::Ready { types, due_by: now - PEER_WAIT },
-            Poll::Expired => Sought::Expired { by: now },
-            Poll::Parked => Sought::Parked,
+            Poll::Ready => RowKind::Ready { types, due_by: now + self.interval },
+            Poll::Overdue => RowKind::Ready { types, due_by: now - PEER_WAIT },
+            Poll::Expired => RowKind::Expired { by: now },
+            Poll::Parked => RowKind::Parked,
         }];
-        if matches!(queries[0], Sought::Ready { .. }) && own.iter().any(|it| it.by_tenant) {
-            queries.push(Sought::InTenantLanes { types: Some(types) });
+        if matches!(queries[0], RowKind::Ready { .. }) && own.iter().any(|it| it.by_tenant) {
+            queries.push(RowKind::InTenantLanes { types: Some(types) });
         }
         let (mut session, mut owners) = (self.bus.session().await?, Vec::new());
-        while let Some(sought) = queries.pop().filter(|_| !ids.is_empty()) {
+        while let Some(row_kind) = queries.pop().filter(|_| !ids.is_empty()) {
             let rows =
-                self.bus.store().owners(&mut session.conn()?, &ids, sought, POLL_ROWS).await?;
+                self.bus.store().subscribers_with(&mut session.conn()?, &ids, row_kind, POLL_ROWS).await?;
             owners.extend(ids.extract_if(.., |id| rows.contains(id)));
             // The rows of one subscriber may have filled the answer, so the others are asked for again.
-            queries.extend((rows.len() == POLL_ROWS).then_some(sought));
+            queries.extend((rows.len() == POLL_ROWS).then_some(row_kind));
         }
         Ok(owners)
     }
@@ -96,7 +96,7 @@ impl<S: Send + 'static> WorkerPart for Poller<S> {
             && control.stop.run_until_cancelled(left.changed()).await.is_some()
             && control.rest(PEER_WAIT).await
         {
-            let owners = self.clone().owners(Poll::Overdue, self.subscribers.clone());
+            let owners = self.clone().subscribers_with(Poll::Overdue, self.subscribers.clone());
             match control.stop.run_until_cancelled(detached(DATABASE_WAIT, owners)).await {
                 Some(Ok(ids)) => ids.iter().for_each(|id| wakes.tell(News::Subscriber(id))),
                 _ => wakes.tell(News::Anywhere),

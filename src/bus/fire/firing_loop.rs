@@ -7,12 +7,12 @@ use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::contention::Contention;
-use super::lanes::{Lane, Lanes, Tally, Visit};
-use super::lease::{LeaseHolder, Taken};
-use super::page::{Page, Room};
+use super::read_planner::{ReadOrder, ReadPlanner, FireTotals, Visit};
+use super::lease::{LeaseHolder, TakenKeys};
+use super::page::{DuePage, PageBudget};
 use super::retries::Retries;
 use super::ticks::GRACE;
-use super::transaction::{self, Refusal};
+use super::transaction::{self, PageRefusal};
 use crate::common::task::detached;
 use crate::store::{DueItem, DueQuery, Moment, Origin, Route};
 use crate::worker::{Control, Timing};
@@ -34,15 +34,15 @@ pub(super) struct FiringLoop<S> {
     origin: Origin,
     poll: Duration,
     is_draining: bool,
-    lanes: Lanes,
+    planner: ReadPlanner,
     retries: Retries,
     lease: LeaseHolder<S>,
     contention: Contention,
 }
 
-/// What a read of one lane found.
+/// What one read found.
 #[derive(Default)]
-struct Found {
+struct ReadSummary {
     has_any: bool,
     is_full: bool,
     /// When the first item comes due that is not due yet.
@@ -60,24 +60,24 @@ impl<S: Send + 'static> FiringLoop<S> {
             origin,
             poll,
             is_draining,
-            lanes: Lanes::new(poll, is_draining),
+            planner: ReadPlanner::new(poll, is_draining),
             retries: Retries::new(is_draining),
             lease: LeaseHolder::new(bus, origin, timing),
             contention: Contention::default(),
         }
     }
 
-    /// Fires a page of each lane that is due, and then some retries. Gives the time until the next round, or nothing
+    /// Fires a page in each read order that is due, and then some retries. Gives the time until the next round, or nothing
     /// at the end of a drain.
     pub async fn round(&mut self, control: &Control) -> Result<Option<Duration>> {
-        let oldest = self.visit(Lane::Oldest, control).await?;
+        let oldest = self.visit(ReadOrder::Oldest, control).await?;
         if oldest.is_full {
-            self.visit(Lane::Tenants, control).await?;
+            self.visit(ReadOrder::Tenants, control).await?;
         }
-        self.visit(Lane::Parked, control).await?;
+        self.visit(ReadOrder::Parked, control).await?;
         let retries = self.retries.take_due();
         let retried = self.fire(retries, RETRY_TIME, control).await?;
-        self.lanes.note(retried);
+        self.planner.note(retried);
         if oldest.has_any || retried.fired > 0 {
             return Ok(Some(Duration::ZERO));
         }
@@ -87,8 +87,8 @@ impl<S: Send + 'static> FiringLoop<S> {
         // workers may have died.
         let patience = if self.is_draining { self.lease.duration } else { Duration::MAX };
         let contended =
-            self.contention.pause(patience).inspect(|at| self.lanes.revisit_parked(*at));
-        let unfinished = [contended, self.retries.next_due(), self.lanes.next_due()];
+            self.contention.pause(patience).inspect(|at| self.planner.revisit_parked(*at));
+        let unfinished = [contended, self.retries.next_due(), self.planner.next_due()];
         let to_come =
             [oldest.next_due, Some(now + self.poll)].map(|at| at.filter(|_| !self.is_draining));
         let next = unfinished.into_iter().chain(to_come).flatten().min();
@@ -107,15 +107,15 @@ impl<S: Send + 'static> FiringLoop<S> {
         retries.into_error().filter(|_| is_draining).map_or(Ok(()), Err)
     }
 
-    /// Reads a page of a lane and tries once to fire it. Does nothing while the lane is throttled.
-    async fn visit(&mut self, lane: Lane, control: &Control) -> Result<Found> {
-        let Some((order, limit)) = self.lanes.open(lane) else { return Ok(Found::default()) };
+    /// Reads a page and tries once to fire it. Does nothing while `read_order` is throttled.
+    async fn visit(&mut self, read_order: ReadOrder, control: &Control) -> Result<ReadSummary> {
+        let Some((order, limit)) = self.planner.open(read_order) else { return Ok(ReadSummary::default()) };
         let now = self.bus.backend().clock.synced().await?;
         let started = Instant::now();
         let except =
             Vec::from_iter(self.retries.routes().into_iter().chain(&self.contention.left_out));
         let has_left_out = !except.is_empty();
-        let due_by = if lane == Lane::Oldest { now + self.poll } else { now };
+        let due_by = if read_order == ReadOrder::Oldest { now + self.poll } else { now };
         let query = DueQuery { origin: self.origin, order, due_by, except: &except, limit };
         let mut items = self.read(&query).await?;
         let read_time = started.elapsed();
@@ -126,19 +126,19 @@ impl<S: Send + 'static> FiringLoop<S> {
         let later = items.split_off(items.iter().take_while(|item| is_due(item)).count());
         let next_due = later.first().map(|item| started + item.moment.at.since(now));
         let is_full = self.cut_to_a_page(&mut items, limit).await?;
-        if is_full && lane != Lane::Oldest {
+        if is_full && read_order != ReadOrder::Oldest {
             leave_last_for_next_page(&mut items);
         }
         let next = items.last().filter(|_| is_full).and_then(|item| item.cursor.clone());
-        let page = Page::new(items, limit);
+        let page = DuePage::new(items, limit);
         let keys = page.routes().len();
 
-        let tally =
+        let totals =
             self.fire(Vec::from_iter((keys > 0).then_some(page)), Duration::ZERO, control).await?;
         let fire_time = started.elapsed() - read_time;
-        self.lanes
-            .learn(lane, Visit { floor, next, keys, has_left_out, read_time, fire_time, tally });
-        Ok(Found { has_any: keys > 0, is_full, next_due })
+        self.planner
+            .learn(read_order, Visit { floor, next, keys, has_left_out, read_time, fire_time, totals });
+        Ok(ReadSummary { has_any: keys > 0, is_full, next_due })
     }
 
     async fn read(&self, query: &DueQuery<'_>) -> Result<Vec<DueItem>> {
@@ -153,14 +153,14 @@ impl<S: Send + 'static> FiringLoop<S> {
         Ok(items)
     }
 
-    /// Drops the items that one transaction has no room for, and says whether the lane may have more.
+    /// Drops the items that one transaction has no room for, and says whether more may be due.
     async fn cut_to_a_page(&self, items: &mut Vec<DueItem>, limit: usize) -> Result<bool> {
         if items.is_empty() {
             return Ok(false);
         }
-        let mut room = Room::new(limit, self.bus.subscriptions().await?);
-        items.retain(|item| room.take(&item.event_type, item.bytes));
-        Ok(room.is_full() || items.len() >= limit)
+        let mut budget = PageBudget::new(limit, self.bus.subscriptions().await?);
+        items.retain(|item| budget.take(&item.event_type, item.bytes));
+        Ok(budget.is_full() || items.len() >= limit)
     }
 
     /// Leases the pages' keys, and tries to fire at least one page. Until `time` has passed, it
@@ -168,19 +168,19 @@ impl<S: Send + 'static> FiringLoop<S> {
     /// The pages that remain go to the retry queue.
     async fn fire(
         &mut self,
-        mut pages: Vec<Page>,
+        mut pages: Vec<DuePage>,
         time: Duration,
         control: &Control,
-    ) -> Result<Tally> {
-        let mut tally = Tally::default();
+    ) -> Result<FireTotals> {
+        let mut totals = FireTotals::default();
         if pages.is_empty() {
-            return Ok(tally);
+            return Ok(totals);
         }
-        let routes = Vec::from_iter(pages.iter().flat_map(Page::routes).cloned());
+        let routes = Vec::from_iter(pages.iter().flat_map(DuePage::routes).cloned());
         let mut locked = self.retries.locked();
-        locked.extend(pages.iter().filter(|it| it.is_locked()).flat_map(Page::routes).cloned());
+        locked.extend(pages.iter().filter(|it| it.is_locked()).flat_map(DuePage::routes).cloned());
         let at_once = if routes.len() < PARALLEL_KEYS { 1 } else { 2 };
-        let Taken { mut transactions, of_others, clock } =
+        let TakenKeys { mut transactions, of_others, clock } =
             self.lease.take(routes.clone(), locked, at_once, control).await?;
         let has_lost = routes.iter().any(|route| of_others.contains(route));
         if has_lost {
@@ -188,7 +188,7 @@ impl<S: Send + 'static> FiringLoop<S> {
             self.leave_to_others(&mut pages, &of_others);
         }
         if pages.len() < at_once {
-            pages = pages.into_iter().flat_map(Page::parts).collect();
+            pages = pages.into_iter().flat_map(DuePage::parts).collect();
         }
         let mut pages = VecDeque::from(pages);
         self.contention.note_lease(has_lost, of_others);
@@ -203,21 +203,21 @@ impl<S: Send + 'static> FiringLoop<S> {
                 match result {
                     Ok(fired) => {
                         self.retries.note_success(&page);
-                        tally.fired += fired.events.max(fired.served.len());
-                        tally.parked += fired.parked;
+                        totals.fired += fired.events.max(fired.served.len());
+                        totals.parked += fired.parked;
                         page.items.retain(|item| fired.is_left_over(&item.route));
                         pages.extend(Some(page).filter(|rest| !rest.items.is_empty()));
                     }
-                    Err(Refusal::Other(error))
+                    Err(PageRefusal::Other(error))
                         if error.is_fatal() || self.retries.all_fail(&page) =>
                     {
                         pages.extend(page.parts());
                         outcome = Err(error);
                     }
                     Err(refusal) => {
-                        if let Refusal::Other(error) = &refusal {
+                        if let PageRefusal::Other(error) = &refusal {
                             control.report_error("worker", "fire", error);
-                            tally.has_failed = true;
+                            totals.has_failed = true;
                         }
                         pages.extend(self.retries.add_refused(page, refusal, started));
                     }
@@ -228,17 +228,17 @@ impl<S: Send + 'static> FiringLoop<S> {
             }
         }
         pages.into_iter().for_each(|page| self.retries.add(page));
-        if tally.fired > 0 {
+        if totals.fired > 0 {
             self.contention.note_progress();
             control.note_progress();
         }
-        outcome.map(|()| tally)
+        outcome.map(|()| totals)
     }
 
     /// Removes from `pages` the keys that other workers have leased. A page that has already failed
     /// goes back to the retry queue instead, and keeps its backoff. Otherwise two workers would
     /// take a failing key from each other forever, and each would restart the backoff.
-    fn leave_to_others(&mut self, pages: &mut Vec<Page>, taken: &BTreeSet<Route>) {
+    fn leave_to_others(&mut self, pages: &mut Vec<DuePage>, taken: &BTreeSet<Route>) {
         let is_taken = |item: &DueItem| taken.contains(&item.route);
         for page in pages.extract_if(.., |it| it.failures > 0 && it.items.iter().any(is_taken)) {
             self.retries.add_failed(page, None, Instant::now());

@@ -9,21 +9,21 @@
 
 use std::collections::BTreeSet;
 
-use super::page::{Fired, PAGE_BYTES, Page, Room};
+use super::page::{Fired, PAGE_BYTES, DuePage, PageBudget};
 use crate::bus::publish::Checked;
 use crate::common::failure;
-use crate::store::{Arrival, ArrivalQuery, ArrivedEvent, Route};
+use crate::store::{IntakeDocument, ArrivalQuery, ArrivedEvent, Route};
 use crate::{Draft, Error, Result, Tx};
 
 const REUSED: &str = "its `id` belongs to an event with other content; give each event its own id";
 
 /// A document, with its event or else the reason to set it aside.
-type Entry<'a> = (&'a Arrival, Result<Checked, String>);
+type Entry<'a> = (&'a IntakeDocument, Result<Checked, String>);
 
 pub(super) async fn fire_page<S: Send + 'static>(
     tx: &mut Tx<S>,
-    page: &Page,
-    room: &mut Room,
+    page: &DuePage,
+    budget: &mut PageBudget,
 ) -> Result<Fired> {
     let (bus, conn) = (tx.bus(), &mut tx.session.conn()?);
     let holding = bus.store().holding(conn, &page.keys()).await?;
@@ -44,7 +44,7 @@ pub(super) async fn fire_page<S: Send + 'static>(
 
     let mut entries = Vec::new();
     for arrival in &arrivals {
-        if !room.take(arrival.event.as_ref().map_or("", |it| &it.event_type), arrival.bytes) {
+        if !budget.take(arrival.event.as_ref().map_or("", |it| &it.event_type), arrival.bytes) {
             break;
         }
         entries.push((arrival, arrival.event.as_ref().map_err(String::clone).and_then(check)));

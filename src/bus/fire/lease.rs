@@ -29,7 +29,7 @@ pub(super) struct LeaseHolder<S> {
     tokens: Vec<Uuid>,
 }
 
-pub(super) struct Taken<S: Send + 'static> {
+pub(super) struct TakenKeys<S: Send + 'static> {
     /// One for each session that the lease names.
     pub transactions: Vec<Tx<S>>,
     /// The keys of this origin that other workers have leased. The new lease excludes them.
@@ -50,7 +50,7 @@ impl<S: Send + 'static> LeaseHolder<S> {
         locked: Vec<Route>,
         count: usize,
         control: &Control,
-    ) -> Result<Taken<S>> {
+    ) -> Result<TakenKeys<S>> {
         let (store, token) = (self.bus.store(), Uuid::new_v4());
         let (mut transactions, mut sessions) = (Vec::new(), Vec::new());
         for _ in 0..count {
@@ -91,7 +91,7 @@ impl<S: Send + 'static> LeaseHolder<S> {
             .filter(|it| it.origin == self.origin)
             .flat_map(|it| it.routes)
             .collect();
-        Ok(Taken { transactions, of_others, clock: TickClock { now, gaps: leases.gaps } })
+        Ok(TakenKeys { transactions, of_others, clock: TickClock { now, gaps: leases.gaps } })
     }
 
     pub async fn end(&mut self) -> Result<()> {

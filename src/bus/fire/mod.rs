@@ -1,7 +1,7 @@
 //! Turns timers, schedules and the documents of the intake into events. Every worker does so, and none is in charge.
 //!
 //! A worker has one [`FiringLoop`] for each of these three *origins*. The loop reads a page of what is due
-//! (`lanes`), and tells other workers which keys it has taken (`lease`). One transaction then publishes the first
+//! (`read_planner`), and tells other workers which keys it has taken (`lease`). One transaction then publishes the first
 //! items of those keys, and deletes them or moves them on (`transaction`). Workers that try the same item conflict,
 //! so each fires once.
 //!
@@ -13,7 +13,7 @@ mod contention;
 mod declare;
 mod firing_loop;
 mod intake;
-mod lanes;
+mod read_planner;
 mod lease;
 mod page;
 mod retries;

@@ -16,7 +16,7 @@ const LOCKED_AFTER: u32 = 4;
 /// Items that a read found due. They only select the keys to fire. The transaction reads each key's
 /// first items again, since the first may belong to another tenant, or may have just been
 /// committed.
-pub(super) struct Page {
+pub(super) struct DuePage {
     pub items: Vec<DueItem>,
     /// The most events to publish. One schedule may have many ticks due, so this can exceed the
     /// number of items.
@@ -29,7 +29,7 @@ pub(super) struct Page {
     pub has_conflicted: bool,
 }
 
-impl Page {
+impl DuePage {
     pub fn new(items: Vec<DueItem>, most_events: usize) -> Self {
         Self { items, most_events, was_refused: false, failures: 0, has_conflicted: false }
     }
@@ -79,7 +79,7 @@ impl Page {
 
 /// The remaining budget of one transaction, in events, bytes and deliveries. The first event always
 /// fits.
-pub(super) struct Room {
+pub(super) struct PageBudget {
     most_events: usize,
     subscriptions: Arc<[Subscription]>,
     subscribers_by_type: HashMap<String, usize>,
@@ -89,7 +89,7 @@ pub(super) struct Room {
     is_full: bool,
 }
 
-impl Room {
+impl PageBudget {
     pub fn new(most_events: usize, subscriptions: Arc<[Subscription]>) -> Self {
         Self {
             most_events,

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::page::{PAGE_EVENTS, Page};
-use super::transaction::Refusal;
+use super::page::{PAGE_EVENTS, DuePage};
+use super::transaction::PageRefusal;
 use crate::store::Route;
 use crate::{Error, Retry};
 
@@ -33,7 +33,7 @@ const OUTAGE_AFTER: u32 = 16;
 const MOST_KEYS: usize = 20_000;
 
 struct Waiting {
-    page: Page,
+    page: DuePage,
     due_at: Instant,
     /// The error of the page's single event, unless the failure was a conflict.
     error: Option<Error>,
@@ -52,14 +52,14 @@ impl Retries {
     }
 
     /// Takes a page that can be tried at once.
-    pub fn add(&mut self, page: Page) {
+    pub fn add(&mut self, page: DuePage) {
         self.waiting.push(Waiting { page, due_at: Instant::now(), error: None });
     }
 
     /// Records that a page has fired. When one locked key is released, the others usually are too.
     /// If there are many, they are dropped from the queue, so that the normal reads find them and
     /// fire them in whole pages.
-    pub fn note_success(&mut self, page: &Page) {
+    pub fn note_success(&mut self, page: &DuePage) {
         self.failures_in_a_row = 0;
         if page.is_locked() && self.pause_of_locked() > BACKOFF.delay(u32::MAX) {
             self.waiting.retain(|it| !it.page.is_locked());
@@ -68,7 +68,7 @@ impl Retries {
 
     /// Records a failure other than a conflict, and returns whether so many pages have failed in a
     /// row that it looks like an outage.
-    pub fn all_fail(&mut self, page: &Page) -> bool {
+    pub fn all_fail(&mut self, page: &DuePage) -> bool {
         let has_several_keys = page.routes().len() > 1;
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(has_several_keys.into());
         has_several_keys && self.failures_in_a_row >= OUTAGE_AFTER
@@ -85,18 +85,18 @@ impl Retries {
     /// Handles a page that was refused in a try that began at `tried_at`. If the page can be split
     /// or shrunk, the smaller pages are returned, to be tried next. Otherwise it is queued with a
     /// backoff.
-    pub fn add_refused(&mut self, page: Page, refusal: Refusal, tried_at: Instant) -> Vec<Page> {
-        let mut page = match (Page { was_refused: true, ..page }).halves() {
+    pub fn add_refused(&mut self, page: DuePage, refusal: PageRefusal, tried_at: Instant) -> Vec<DuePage> {
+        let mut page = match (DuePage { was_refused: true, ..page }).halves() {
             Ok(halves) => return halves.into(),
             Err(whole) => whole,
         };
         let error = match refusal {
-            Refusal::Conflict => {
+            PageRefusal::Conflict => {
                 tracing::debug!("a key conflicts with its publishers, and fires later");
                 None
             }
-            Refusal::Other(_) if page.shrink() => return vec![page],
-            Refusal::Other(error) => Some(error),
+            PageRefusal::Other(_) if page.shrink() => return vec![page],
+            PageRefusal::Other(error) => Some(error),
         };
         page.has_conflicted = error.is_none();
         self.add_failed(page, error, tried_at);
@@ -104,7 +104,7 @@ impl Retries {
     }
 
     /// Takes a page that cannot be split, and counts one more failure for it.
-    pub fn add_failed(&mut self, mut page: Page, error: Option<Error>, tried_at: Instant) {
+    pub fn add_failed(&mut self, mut page: DuePage, error: Option<Error>, tried_at: Instant) {
         page.failures = page.failures.saturating_add(1);
         let mut pause = BACKOFF.delay(page.failures);
         if page.is_locked() && !self.is_draining {
@@ -116,7 +116,7 @@ impl Retries {
 
     /// Removes and returns the pages that are due, up to about `PAGE_EVENTS` keys. Keys that have
     /// already failed by themselves come last.
-    pub fn take_due(&mut self) -> Vec<Page> {
+    pub fn take_due(&mut self) -> Vec<DuePage> {
         self.waiting.sort_by_key(|it| (it.page.is_locked(), it.page.failures > 0, it.due_at));
         let (now, most_failures, mut keys) = (Instant::now(), self.most_failures(), 0);
         let due = self.waiting.extract_if(.., |it| {

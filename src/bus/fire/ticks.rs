@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::page::{Fired, Page, Room};
+use super::page::{Fired, DuePage, PageBudget};
 use crate::bus::publish::Firing;
 use crate::bus::schedule::Calendar;
 use crate::common::clock::Timestamp;
@@ -44,8 +44,8 @@ struct Standing<'s> {
 
 pub(super) async fn fire_page<S: Send + 'static>(
     tx: &mut Tx<S>,
-    page: &Page,
-    room: &mut Room,
+    page: &DuePage,
+    budget: &mut PageBudget,
     clock: &TickClock,
 ) -> Result<Fired> {
     let (bus, conn) = (tx.bus(), &mut tx.session.conn()?);
@@ -64,9 +64,9 @@ pub(super) async fn fire_page<S: Send + 'static>(
                 continue;
             }
         };
-        let fitting = plan.ticks.iter().take_while(|_| room.take(&event.event_type, event.bytes()));
+        let fitting = plan.ticks.iter().take_while(|_| budget.take(&event.event_type, event.bytes()));
         let ticks = Vec::from_iter(fitting.copied());
-        if ticks.is_empty() && room.is_full() {
+        if ticks.is_empty() && budget.is_full() {
             break;
         }
         let next_at = plan.ticks.get(ticks.len()).copied().or(plan.next_at);

@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::page::{Fired, Page, Room};
+use super::page::{Fired, DuePage, PageBudget};
 use crate::bus::publish::Firing;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
@@ -17,8 +17,8 @@ use crate::{Error, RelayBus, Result, Tx};
 
 pub(super) async fn fire_page<S: Send + 'static>(
     tx: &mut Tx<S>,
-    page: &Page,
-    room: &mut Room,
+    page: &DuePage,
+    budget: &mut PageBudget,
     now: Timestamp,
 ) -> Result<Fired> {
     let (bus, conn) = (tx.bus(), &mut tx.session.conn()?);
@@ -50,9 +50,9 @@ pub(super) async fn fire_page<S: Send + 'static>(
         let ready = timers.iter().enumerate().take_while(may_fire).map(|(_, timer)| timer);
         let before = chosen.len();
         chosen.extend(
-            ready.take_while(|it| room.take(&it.event_type, it.bytes)).map(|it| it.id.clone()),
+            ready.take_while(|it| budget.take(&it.event_type, it.bytes)).map(|it| it.id.clone()),
         );
-        if chosen.len() == before && room.is_full() {
+        if chosen.len() == before && budget.is_full() {
             break;
         }
         fired.examined.insert(Route::of_key(key));

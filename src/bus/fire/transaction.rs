@@ -2,7 +2,7 @@
 
 use futures::FutureExt;
 
-use super::page::{Fired, Page, Room};
+use super::page::{Fired, DuePage, PageBudget};
 use super::ticks::TickClock;
 use super::{intake, ticks, timers};
 use crate::common::session::Attempts;
@@ -12,7 +12,7 @@ use crate::store::Origin;
 use crate::{Error, Result, Tx};
 
 /// Why a page was not fired.
-pub(super) enum Refusal {
+pub(super) enum PageRefusal {
     /// Somebody else has written one of its keys' counters, or one of its items.
     Conflict,
     Other(Error),
@@ -22,31 +22,31 @@ pub(super) enum Refusal {
 pub(super) async fn fire<S: Send + 'static>(
     tx: &mut Tx<S>,
     origin: Origin,
-    page: &Page,
+    page: &DuePage,
     clock: &TickClock,
-) -> Result<Fired, Refusal> {
-    let subscriptions = tx.bus().subscriptions().await.map_err(Refusal::Other)?;
+) -> Result<Fired, PageRefusal> {
+    let subscriptions = tx.bus().subscriptions().await.map_err(PageRefusal::Other)?;
     let mut attempts = Attempts::within(DATABASE_WAIT).at_most(1);
     let context = (page, clock, subscriptions);
     let fired = tx.run(&mut attempts, &context, |(page, clock, subscriptions), tx| {
-        let room = Room::new(page.most_events, subscriptions.clone());
-        write(tx, origin, page, room, clock).boxed()
+        let budget = PageBudget::new(page.most_events, subscriptions.clone());
+        write(tx, origin, page, budget, clock).boxed()
     });
     match fired.await {
         Ok(fired) => {
             report(&fired);
             Ok(fired)
         }
-        Err(_) if attempts.has_conflicted() => Err(Refusal::Conflict),
-        Err(error) => Err(Refusal::Other(error)),
+        Err(_) if attempts.has_conflicted() => Err(PageRefusal::Conflict),
+        Err(error) => Err(PageRefusal::Other(error)),
     }
 }
 
 async fn write<S: Send + 'static>(
     tx: &mut Tx<S>,
     origin: Origin,
-    page: &Page,
-    mut room: Room,
+    page: &DuePage,
+    mut budget: PageBudget,
     clock: &TickClock,
 ) -> Result<Fired> {
     let (bus, now) = (tx.bus(), clock.now);
@@ -58,11 +58,11 @@ async fn write<S: Send + 'static>(
         bus.store().advance_keys(&mut tx.session.conn()?, &no_events, now).await?;
     }
     let mut fired = match origin {
-        Origin::Timers => timers::fire_page(tx, page, &mut room, now).await?,
-        Origin::Schedules => ticks::fire_page(tx, page, &mut room, clock).await?,
-        Origin::Intake => intake::fire_page(tx, page, &mut room).await?,
+        Origin::Timers => timers::fire_page(tx, page, &mut budget, now).await?,
+        Origin::Schedules => ticks::fire_page(tx, page, &mut budget, clock).await?,
+        Origin::Intake => intake::fire_page(tx, page, &mut budget).await?,
     };
-    fired.is_cut_short |= room.is_full();
+    fired.is_cut_short |= budget.is_full();
     let stuck = page.items.iter().filter(|item| !item.is_parked && fired.is_stuck(&item.route));
     let stuck = Vec::from_iter(stuck.map(|item| &item.id));
     fired.parked = bus.store().park(&mut tx.session.conn()?, origin, &stuck, now).await?;

@@ -3,14 +3,14 @@
 use super::Operator;
 use super::stats::{count_due, served, sorted};
 use crate::Result;
-use crate::common::telemetry::{Levels, ages};
-use crate::store::{DeliveryState, Subscription, Tally, WorkerHeartbeat};
+use crate::common::telemetry::{GaugeValues, ages};
+use crate::store::{DeliveryState, Subscription, CountFilter, WorkerHeartbeat};
 use crate::worker::is_reader;
 
 impl<S: Send + 'static> Operator<S> {
     /// Reads the gauge values of the intake and of every subscriber. Only one live worker has the
     /// job of reading them, and any other `worker` gets an empty list.
-    pub(in crate::bus) async fn levels(&self, worker: &str) -> Result<Vec<Levels>> {
+    pub(in crate::bus) async fn gauge_values(&self, worker: &str) -> Result<Vec<GaugeValues>> {
         let now = self.now().await?;
         let live = self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
         if !is_reader(worker, live.iter().filter(|it| it.has_metrics).map(|it| it.worker.as_str()))
@@ -18,7 +18,7 @@ impl<S: Send + 'static> Operator<S> {
             return Ok(Vec::new());
         }
         let intake = self.intake(None).await?;
-        let mut all = vec![Levels {
+        let mut all = vec![GaugeValues {
             kind: "intake",
             name: "intake".into(),
             backlog: intake.waiting,
@@ -26,7 +26,7 @@ impl<S: Send + 'static> Operator<S> {
             dead_letters: intake.set_aside,
             workers: live.len().max(1) as u64,
             waits: ages(&self.firing_waits().await?, now.into()),
-            ..Levels::default()
+            ..GaugeValues::default()
         }];
         for subscription in self.peek().await?.iter().filter(|it| !it.removed) {
             all.push(self.levels_of(subscription, &live).await?);
@@ -38,7 +38,7 @@ impl<S: Send + 'static> Operator<S> {
         &self,
         subscription: &Subscription,
         live: &[WorkerHeartbeat],
-    ) -> Result<Levels> {
+    ) -> Result<GaugeValues> {
         let (now, limit) = (self.now().await?, self.count_limit);
         let name = subscription.id.clone();
         let (soonest, workers) = (self.soonest(&name).await?, served(live, &name));
@@ -47,14 +47,14 @@ impl<S: Send + 'static> Operator<S> {
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
             let held =
-                bus.store().count(conn, &name, Tally::In(DeliveryState::Held), limit).await?;
+                bus.store().count(conn, &name, CountFilter::In(DeliveryState::Held), limit).await?;
             let dead =
-                bus.store().count(conn, &name, Tally::In(DeliveryState::Dead), limit).await?;
+                bus.store().count(conn, &name, CountFilter::In(DeliveryState::Dead), limit).await?;
             let backlog = match waits.lag {
                 Some(_) => count_due(&bus, conn, &name, &types, now, limit).await?,
                 None => 0,
             };
-            Ok(Levels {
+            Ok(GaugeValues {
                 kind: "subscriber",
                 name,
                 backlog,

@@ -23,7 +23,7 @@ const PAGE_KEYS: usize = 200;
 /// A worker's purge stops looking for idle keys after this many pages in which fewer than a tenth
 /// of the keys were idle. It stores a cursor, from which the next purge continues. So purges keep
 /// pace with new keys, and read few of the keys that are in use.
-const FRUITLESS_PAGES: usize = 10;
+const MAX_SPARSE_PAGES: usize = 10;
 
 /// What a purge deleted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -118,7 +118,7 @@ impl<S: Send + 'static> Operator<S> {
 
     /// Cancels the deliveries that removed subscribers have left unfinished. A worker cancels such
     /// deliveries for its own subscribers, but a removed subscriber has no worker.
-    async fn cancel_stragglers(&self) -> Result<()> {
+    async fn cancel_for_removed_subscribers(&self) -> Result<()> {
         let subscriptions = self.bus.subscriptions().await?;
         for it in subscriptions.iter().filter(|it| it.removed) {
             self.cancel_removed(Deliveries::of(&it.id)).await?;
@@ -143,7 +143,7 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
     async fn run(mut self) -> Result<Purged> {
         let Self { operator, retention, .. } = self;
         retention.check()?;
-        operator.cancel_stragglers().await?;
+        operator.cancel_for_removed_subscribers().await?;
         let now = operator.now().await?;
         operator.forget_idle_tenants(now).await?;
         operator.bus.purge_shared_lineages(now).await?;
@@ -185,16 +185,16 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
                 })
                 .await?;
         }
-        let mut fruitless = 0;
+        let mut sparse_pages = 0;
         loop {
             let (deleted, last) = operator
                 .call(|bus, session| bus.operator().purge_keys(session, cutoff, after))
                 .await?;
             purged.keys += deleted;
             (self.on_progress)(&purged);
-            fruitless += usize::from(is_routine && deleted * 10 < PAGE_KEYS as u64);
+            sparse_pages += usize::from(is_routine && deleted * 10 < PAGE_KEYS as u64);
             after = last.unwrap_or_default();
-            if after.is_empty() || fruitless == FRUITLESS_PAGES {
+            if after.is_empty() || sparse_pages == MAX_SPARSE_PAGES {
                 break;
             }
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::{Operator, TenantStats};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::store::{DeliveryState, Served, Soonest, Subscription, Tally, WorkerHeartbeat};
+use crate::store::{DeliveryState, Served, Soonest, Subscription, CountFilter, WorkerHeartbeat};
 use crate::{Obstacle, Rate, RelayBus, Result};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
@@ -113,10 +113,10 @@ impl<S: Send + 'static> Operator<S> {
             let store = bus.store();
             let conn = &mut session.conn()?;
             let due = count_due(&bus, conn, &id, &pending_types, now, limit).await?;
-            let retrying = store.count(conn, &id, Tally::Retrying, limit).await?;
+            let retrying = store.count(conn, &id, CountFilter::Retrying, limit).await?;
             let mut counts = [0; DeliveryState::ALL.len()];
             for (count, state) in counts.iter_mut().zip(DeliveryState::ALL) {
-                *count = store.count(conn, &id, Tally::In(state), limit).await?;
+                *count = store.count(conn, &id, CountFilter::In(state), limit).await?;
             }
             let [pending, running, held, completed, cancelled, dead] = counts;
             Ok(Stats {
@@ -166,8 +166,8 @@ pub(super) async fn count_due<S: Send + 'static>(
     limit: u64,
 ) -> Result<u64> {
     let mut due = 0;
-    for tally in [Tally::Ready { types, due_by }, Tally::InTenantLanes, Tally::Parked] {
-        due += bus.store().count(conn, subscriber, tally, limit).await?;
+    for count_filter in [CountFilter::Ready { types, due_by }, CountFilter::InTenantLanes, CountFilter::Parked] {
+        due += bus.store().count(conn, subscriber, count_filter, limit).await?;
     }
     Ok(due)
 }

@@ -97,7 +97,7 @@ impl<S: Send + 'static> Operator<S> {
     /// change.
     pub(super) async fn amend(&self, subscriber: &str, amendment: Amendment) -> Result<()> {
         self.store_amendment(subscriber, amendment).await?;
-        self.bus.outwait_copies().await;
+        self.bus.wait_for_cache_expiry().await;
         self.bus.0.wakes.tell(News::Subscriber(subscriber));
         Ok(())
     }

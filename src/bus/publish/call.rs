@@ -126,7 +126,7 @@ impl<'t, S: Send + 'static> PublishCall<'t, S> {
 
     /// The subscriptions, with every change that returned before this call began.
     pub async fn subscriptions(&mut self) -> Result<Arc<[Subscription]>> {
-        if let Some(copy) = self.bus.subscriptions_at_hand() {
+        if let Some(copy) = self.bus.cached_subscriptions() {
             return Ok(copy);
         }
         let bus = self.bus.clone();
@@ -175,7 +175,7 @@ impl<S: Send + 'static> Drop for PublishCall<'_, S> {
             );
             let real = std::mem::replace(self.conn.session, stand_in);
             // This ends its transaction on the server, in the background.
-            drop(Session::adopt(&self.bus.backend().own, real));
+            drop(Session::from_open_transaction(&self.bus.backend().own, real));
         } else {
             self.bus.0.stand_ins.put_back(stand_in);
         }

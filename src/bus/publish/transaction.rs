@@ -137,7 +137,7 @@ where
                     }
                     // Refresh the subscriptions first, while the transaction holds no connection
                     // yet.
-                    if bus.subscriptions_at_hand().is_none() {
+                    if bus.cached_subscriptions().is_none() {
                         bus.subscriptions().await?;
                     }
                     tx_ref.begin().await?;
@@ -152,7 +152,7 @@ where
                         if has_answer { attempts.expired() } else { attempts.expired_unanswered() };
                     return Err(error.into());
                 };
-                let result = tx.vet(result).await;
+                let result = tx.fail_if_interrupted(result).await;
                 if let (Err(_), Some(turns)) = (&result, tx.turns()) {
                     turns.note_failure();
                 }

@@ -198,7 +198,7 @@ impl<S: Send + 'static> Tx<S> {
 
     /// Returns the result of the work, or a failure if the work ignored a publish that failed or
     /// was dropped.
-    pub(crate) async fn vet<T, E: From<Error>>(
+    pub(crate) async fn fail_if_interrupted<T, E: From<Error>>(
         &mut self,
         result: Result<T, TxFailure<E>>,
     ) -> Result<T, TxFailure<E>> {

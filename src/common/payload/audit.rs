@@ -23,7 +23,7 @@ struct Part<'v> {
     original: &'v Value,
 }
 
-struct Audit<'d> {
+struct RewriteCheck<'d> {
     /// The reduced payload. It always decodes, because `put` undoes any change that breaks it.
     sample: Value,
     decodes: &'d dyn Fn(&Value) -> bool,
@@ -36,10 +36,10 @@ pub(super) fn take_back_unasked(
     original: &Value,
     decodes: &dyn Fn(&Value) -> bool,
 ) -> Option<()> {
-    Audit { sample: read.clone(), decodes }.check(Part { at: String::new(), read, original })
+    RewriteCheck { sample: read.clone(), decodes }.check(Part { at: String::new(), read, original })
 }
 
-impl Audit<'_> {
+impl RewriteCheck<'_> {
     fn check(&mut self, whole: Part) -> Option<()> {
         let (mut texts, mut collections) = (Vec::new(), Vec::new());
         let mut parts = vec![whole];

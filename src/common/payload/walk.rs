@@ -25,7 +25,7 @@ impl Shape {
     }
 
     pub(super) fn with_bson_values<T: Serialize>(value: &T) -> Result<(Self, BsonValues), String> {
-        let mut walk = Walk::default();
+        let mut walk = ShapeWalk::default();
         match walk.shaper().shape_of(value) {
             Ok(shape) => Ok((shape, walk.bson_values)),
             Err(error) => Err(walk.explain(value).unwrap_or_else(|| error.to_string())),
@@ -37,18 +37,18 @@ impl Shape {
 /// likely cause.
 pub(super) fn difference<T: Serialize>(original: &T, decoded: &T) -> String {
     let mut collecting =
-        Walk { search: DifferenceSearch::Collect(HashSet::new()), ..Walk::default() };
+        ShapeWalk { search: DifferenceSearch::Collect(HashSet::new()), ..ShapeWalk::default() };
     let mut found = collecting.explain(decoded);
     if let DifferenceSearch::Collect(parts) = collecting.search {
         found =
-            Walk { search: DifferenceSearch::Expect(parts), ..Walk::default() }.explain(original);
+            ShapeWalk { search: DifferenceSearch::Expect(parts), ..ShapeWalk::default() }.explain(original);
     }
     found.unwrap_or_else(|| COMES_BACK_CHANGED.into())
 }
 
 /// The state of one walk over a value.
 #[derive(Default)]
-struct Walk {
+struct ShapeWalk {
     bson_values: BsonValues,
     search: DifferenceSearch,
 }
@@ -63,7 +63,7 @@ enum DifferenceSearch {
     Expect(HashSet<u64>),
 }
 
-impl Walk {
+impl ShapeWalk {
     fn shaper(&mut self) -> Shaper<'_> {
         Shaper { walk: self, label: 0, depth: 0, is_bson: false }
     }
@@ -77,7 +77,7 @@ impl Walk {
 
 /// Takes the shape of one part of a value.
 struct Shaper<'w> {
-    walk: &'w mut Walk,
+    walk: &'w mut ShapeWalk,
     /// A hash of the part's key or field name.
     label: u64,
     /// How many lists and objects are around it in JSON.

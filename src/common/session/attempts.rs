@@ -46,7 +46,7 @@ impl Attempts {
     }
 
     /// Extends the deadline, so that `wait` does not count against the time limit.
-    pub fn excuse(&mut self, wait: Duration) {
+    pub fn extend_deadline(&mut self, wait: Duration) {
         self.deadline += wait;
     }
 
@@ -102,14 +102,14 @@ impl Attempts {
         session: &mut Session<S>,
         result: Result<T, TxFailure<E>>,
     ) -> Option<Result<T, E>> {
-        let setback = match result {
+        let failure = match result {
             Ok(value) => match self.commit(session).await {
                 Ok(()) => return Some(Ok(value)),
                 Err(error) => error.into(),
             },
-            Err(setback) => self.abort(session, setback).await,
+            Err(failure) => self.abort(session, failure).await,
         };
-        self.latest = match setback {
+        self.latest = match failure {
             TxFailure::Transient(transient) => Some(transient),
             TxFailure::Labelled(error) | TxFailure::Final(error) => return Some(Err(error)),
         };
@@ -127,16 +127,16 @@ impl Attempts {
     async fn abort<S: Send + 'static, E>(
         &mut self,
         session: &mut Session<S>,
-        mut setback: TxFailure<E>,
+        mut failure: TxFailure<E>,
     ) -> TxFailure<E> {
         self.silent_aborts = 0;
-        if matches!(setback, TxFailure::Labelled(_)) && !session.is_alive().await {
-            setback = TxFailure::Transient(Transient::Conflict);
+        if matches!(failure, TxFailure::Labelled(_)) && !session.is_alive().await {
+            failure = TxFailure::Transient(Transient::Conflict);
         }
         if session.in_transaction {
             session.abort().await;
         }
-        setback
+        failure
     }
 
     async fn commit<S: Send + 'static>(&mut self, session: &mut Session<S>) -> Result<(), Error> {

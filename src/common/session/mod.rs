@@ -101,7 +101,7 @@ impl<S: Send + 'static> Session<S> {
     }
 
     /// Takes over a caller's session that is in a transaction. Dropping the result resets it.
-    pub fn adopt(transactor: &Arc<dyn Transactor<S>>, raw: S) -> Self {
+    pub fn from_open_transaction(transactor: &Arc<dyn Transactor<S>>, raw: S) -> Self {
         let mut session = Self::idle(transactor, raw);
         session.in_transaction = true;
         session

@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
 
 use crate::Error;
-use crate::common::error::{chain, ends_transaction_for_now, is_outage, server_code};
+use crate::common::error::{chain, is_transient_transaction_error, is_outage, server_code};
 use crate::common::failure;
 
 const WRITE_CONFLICT: i32 = 112;
@@ -75,7 +75,7 @@ impl Transient {
     }
 
     fn of_driver(error: &mongodb::error::Error) -> Option<Self> {
-        ends_transaction_for_now(error).then(|| match server_code(&error.kind) {
+        is_transient_transaction_error(error).then(|| match server_code(&error.kind) {
             Some(WRITE_CONFLICT) => Self::Conflict,
             Some(code) if ENDED.contains(&code) => Self::Ended,
             _ if is_outage(&error.kind) => Self::Outage(failure::clip(&error.kind)),

@@ -18,15 +18,15 @@ thread_local! {
 
 /// A simulated process.
 #[derive(Clone)]
-pub struct Process(Arc<Shared>);
+pub struct Process(Arc<ProcessInner>);
 
-struct Shared {
+struct ProcessInner {
     id: usize,
     wall_clock: Box<dyn Clock>,
-    state: Mutex<State>,
+    state: Mutex<RunState>,
 }
 
-enum State {
+enum RunState {
     Running,
     /// With the tasks that have been woken meanwhile.
     Frozen(Vec<Waker>),
@@ -36,8 +36,8 @@ enum State {
 impl Process {
     /// A running process whose host has this clock.
     pub fn new(id: usize, wall_clock: impl Clock) -> Self {
-        let (wall_clock, state) = (Box::new(wall_clock), Mutex::new(State::Running));
-        Self(Arc::new(Shared { id, wall_clock, state }))
+        let (wall_clock, state) = (Box::new(wall_clock), Mutex::new(RunState::Running));
+        Self(Arc::new(ProcessInner { id, wall_clock, state }))
     }
 
     /// The process of the task that is being polled.
@@ -59,12 +59,12 @@ impl Process {
         let mut task = Box::pin(task);
         poll_fn(move |cx| {
             match &mut *lock(&self.0.state) {
-                State::Running => {}
-                State::Frozen(woken) => {
+                RunState::Running => {}
+                RunState::Frozen(woken) => {
                     woken.push(cx.waker().clone());
                     return Poll::Pending;
                 }
-                State::Dead => return Poll::Pending,
+                RunState::Dead => return Poll::Pending,
             }
             let _restore = Restore(CURRENT.replace(Some(self.clone())));
             task.as_mut().poll(cx)
@@ -74,29 +74,29 @@ impl Process {
     /// Stops it until it is thawed, as `SIGSTOP` does.
     pub fn freeze(&self) {
         let mut state = lock(&self.0.state);
-        if matches!(*state, State::Running) {
-            *state = State::Frozen(Vec::new());
+        if matches!(*state, RunState::Running) {
+            *state = RunState::Frozen(Vec::new());
         }
     }
 
     /// Resumes the process. The tasks that were woken while it was frozen run in random order.
     pub fn thaw(&self) {
         let mut state = lock(&self.0.state);
-        if let State::Frozen(woken) = &mut *state {
+        if let RunState::Frozen(woken) = &mut *state {
             fastrand::shuffle(woken);
             woken.drain(..).for_each(Waker::wake);
-            *state = State::Running;
+            *state = RunState::Running;
         }
     }
 
     /// Ends it, as `SIGKILL` does.
     pub fn kill(&self) {
-        *lock(&self.0.state) = State::Dead;
+        *lock(&self.0.state) = RunState::Dead;
     }
 
     /// Whether it has been killed.
     pub fn is_dead(&self) -> bool {
-        matches!(*lock(&self.0.state), State::Dead)
+        matches!(*lock(&self.0.state), RunState::Dead)
     }
 }
 

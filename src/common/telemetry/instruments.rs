@@ -80,7 +80,7 @@ fn describe() {
 /// The gauge values of one subscriber, mail queue or intake. A field that is `None` has no gauge,
 /// except for `oldest_due`, which is then zero.
 #[derive(Clone, Default)]
-pub(crate) struct Levels {
+pub(crate) struct GaugeValues {
     pub kind: &'static str,
     pub name: String,
     pub backlog: u64,
@@ -93,7 +93,7 @@ pub(crate) struct Levels {
     pub waits: Vec<(ObstacleKind, Duration)>,
 }
 
-/// The ages of these waits, for [`Levels::waits`].
+/// The ages of these waits, for [`GaugeValues::waits`].
 pub(crate) fn ages(waits: &[Obstacle], now: SystemTime) -> Vec<(ObstacleKind, Duration)> {
     waits
         .iter()
@@ -103,28 +103,28 @@ pub(crate) fn ages(waits: &[Obstacle], now: SystemTime) -> Vec<(ObstacleKind, Du
 
 /// The gauges that one reporter has set. Dropping it resets them to zero.
 #[derive(Default)]
-pub(crate) struct Exported(Vec<Levels>);
+pub(crate) struct Exported(Vec<GaugeValues>);
 
 impl Exported {
-    pub fn replace(&mut self, levels: Vec<Levels>) {
+    pub fn replace(&mut self, gauge_values: Vec<GaugeValues>) {
         describe();
-        for old in std::mem::replace(&mut self.0, levels) {
+        for old in std::mem::replace(&mut self.0, gauge_values) {
             match self.0.iter().find(|new| (new.kind, &new.name) == (old.kind, &old.name)) {
                 Some(new) => old.withdraw_ended_waits(new),
                 None => old.withdraw(),
             }
         }
-        self.0.iter().for_each(Levels::export);
+        self.0.iter().for_each(GaugeValues::export);
     }
 }
 
 impl Drop for Exported {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(Levels::withdraw);
+        self.0.drain(..).for_each(GaugeValues::withdraw);
     }
 }
 
-impl Levels {
+impl GaugeValues {
     fn export(&self) {
         let gauges = [
             ("relaybus_backlog", Some(self.backlog as f64)),
@@ -145,7 +145,7 @@ impl Levels {
     }
 
     /// Resets to zero the wait gauges whose cause is absent from `later`, the next reading of these
-    /// levels.
+    /// values.
     fn withdraw_ended_waits(&self, later: &Self) {
         let has_ended = |cause| later.waits.iter().all(|(other, _)| *other != cause);
         for (cause, _) in self.waits.iter().filter(|(cause, _)| has_ended(*cause)) {

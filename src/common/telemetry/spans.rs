@@ -26,7 +26,7 @@ pub(crate) fn send(event_type: Option<&str>, count: usize) -> Span {
 }
 
 /// One call of a handler, or one attempt at a mail.
-pub(crate) struct Process<'a> {
+pub(crate) struct ProcessSpan<'a> {
     /// The event type, mail queue or collection.
     pub destination: &'a str,
     pub subscriber: Option<&'a str>,
@@ -35,7 +35,7 @@ pub(crate) struct Process<'a> {
     pub attempt: u32,
 }
 
-impl Process<'_> {
+impl ProcessSpan<'_> {
     pub fn span(self) -> Span {
         let Self { destination, subscriber, id, count, attempt } = self;
         info_span!(

@@ -22,10 +22,10 @@ const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// Clones share what they have read.
 #[derive(Clone, Default)]
-pub(super) struct TrailRetention(Arc<Shared>);
+pub(super) struct TrailRetention(Arc<TrailRetentionInner>);
 
 #[derive(Default)]
-struct Shared {
+struct TrailRetentionInner {
     /// The retention in force, as last read.
     known: Mutex<Option<(Instant, Duration)>>,
     /// The collection in which this process declares its setting, and that setting.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use futures::future::BoxFuture;
 use mongodb::{ClientSession, Database};
 
-use super::{MailRetention, Outbox, OutboxState, Sealing};
+use super::{MailRetention, Outbox, OutboxState, SealingMode};
 use crate::mail::audit::AuditSink;
 use crate::mail::ids::Ids;
 use crate::mail::sealed_events::codec_of;
@@ -59,7 +59,7 @@ impl<S> OutboxState<S> {
             audit_is_strict: false,
             own_retention: None,
             is_for_operator: false,
-            sealing: Sealing::AsConfigured,
+            sealing: SealingMode::AsConfigured,
             has_agreed_ids: AtomicBool::new(false),
             sender: None,
             ids: Ids::default(),
@@ -100,7 +100,7 @@ impl<S: Send + 'static> OutboxBuilder<S> {
 
     /// Stores mail in clear although the queue has been sealed, and lets other processes do so.
     pub fn stop_sealing(mut self) -> Self {
-        self.shared.sealing = Sealing::Ended;
+        self.shared.sealing = SealingMode::Ended;
         self
     }
 

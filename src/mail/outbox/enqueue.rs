@@ -123,7 +123,7 @@ impl<S: Send + 'static> Outbox<S> {
     /// cover it. Returns the lineage that the mail inherits from that bus and from the running
     /// handler.
     async fn inherit(&self, mail: &Mail, handler: Option<&Handling>) -> Result<Lineage> {
-        let cause = mail.handling.cause.as_ref();
+        let cause = mail.options.cause.as_ref();
         let mut lineage = Lineage::new();
         if let Some(bus) = cause.map(|it| &it.registry).or(handler.map(|it| &it.registry)) {
             lineage.insert(bus.note_outbox(&self.0.store.location(&self.0.queue)).await?);
@@ -135,8 +135,8 @@ impl<S: Send + 'static> Outbox<S> {
     }
 
     fn job_for(&self, mail: Mail, handler: Option<&Handling>, now: Timestamp) -> Result<Job> {
-        let Mail { mut letter, mut handling } = mail;
-        handling.tenant = handling.tenant.or_else(|| handler?.tenant.clone());
+        let Mail { mut letter, mut options } = mail;
+        options.tenant = options.tenant.or_else(|| handler?.tenant.clone());
         let no_sender = || {
             Error::invalid(
                 "sender",
@@ -153,9 +153,9 @@ impl<S: Send + 'static> Outbox<S> {
             "attach them by reference",
         )?;
         check_size("mail", json.len() - encoded, self.0.max_job_bytes, "shorten it")?;
-        let id = self.0.ids.of(&self.0.queue, &handling)?;
-        handling.trace = handling.trace.or_else(spans::current_trace);
-        let mut job = Mail { letter, handling }.into_job(id, &self.0.queue, json, now)?;
+        let id = self.0.ids.of(&self.0.queue, &options)?;
+        options.trace = options.trace.or_else(spans::current_trace);
+        let mut job = Mail { letter, options }.into_job(id, &self.0.queue, json, now)?;
         if let Some(handler) = handler.filter(|_| job.event_id.is_none()) {
             job.event_id = handler.event_id().map(Into::into);
             job.subscriber = job.event_id.as_ref().map(|_| handler.subscriber.to_string());

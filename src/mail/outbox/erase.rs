@@ -10,7 +10,7 @@ use super::operate::{ListPosition, position_of};
 use super::repair::JobAction;
 use crate::common::clock::TimeSource;
 use crate::common::erasure::{
-    Action, DataItem, DataKind, ErasureTerms, Findings, exported_failure, exported_json,
+    Action, DataItem, DataKind, ErasureTerms, ErasureTally, exported_failure, exported_json,
     exported_time,
 };
 use crate::common::lineage::Label;
@@ -61,7 +61,7 @@ pub(crate) trait ErasableMail: Send + Sync {
     async fn naming(&self, address: &Mailbox, jobs: Vec<Job>) -> Result<Vec<Job>>;
 
     async fn erase(&self, jobs: Vec<Job>, is_mixed: bool, terms: &ErasureTerms)
-    -> Result<Findings>;
+    -> Result<ErasureTally>;
 
     async fn erase_trails(&self, trails: Vec<About>) -> Result<()>;
 }
@@ -117,8 +117,8 @@ impl<S: Send + 'static> ErasableMail for Outbox<S> {
         jobs: Vec<Job>,
         is_mixed: bool,
         terms: &ErasureTerms,
-    ) -> Result<Findings> {
-        let (mut findings, now) = (Findings::default(), self.0.synced().await?);
+    ) -> Result<ErasureTally> {
+        let (mut findings, now) = (ErasureTally::default(), self.0.synced().await?);
         let (mut updates, mut cancelled, mut trails) = (Vec::new(), Vec::new(), Vec::new());
         for job in self.with_data(&jobs).await? {
             let item = item_of(&job);
@@ -185,7 +185,7 @@ impl<S: Send + 'static> Outbox<S> {
         opened.map(Some).map_err(|(OpenError::NotHere { why, .. } | OpenError::Never(_, why))| why)
     }
 
-    async fn export(&self, item: &DataItem, job: &Job, findings: &mut Findings) -> Result<()> {
+    async fn export(&self, item: &DataItem, job: &Job, findings: &mut ErasureTally) -> Result<()> {
         #[derive(Serialize)]
         #[serde(rename_all = "camelCase")]
         struct ExportedMail<'j> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Outbox, OutboxState};
 use crate::Result;
 use crate::common::task::spawn;
-use crate::common::telemetry::{self, Exported, Levels};
+use crate::common::telemetry::{self, Exported, GaugeValues};
 
 /// Longer than a worker's interval, because every process that has the outbox reads the gauges.
 const INTERVAL: Duration = Duration::from_secs(15);
@@ -30,13 +30,13 @@ impl<S: Send + 'static> Outbox<S> {
 
     /// The gauges that no worker exports. An operator's outbox, as in the `relaybus` command,
     /// covers every queue of the store. An application's outbox covers only its own queue.
-    async fn unreported_levels(self) -> Result<Vec<Levels>> {
+    async fn unreported_gauge_values(self) -> Result<Vec<GaugeValues>> {
         let queues = if self.0.is_for_operator { self.every_queue().await? } else { vec![self] };
-        let mut levels = Vec::new();
+        let mut gauge_values = Vec::new();
         for queue in queues {
-            levels.extend(queue.levels(STAND_IN.into()).await?);
+            gauge_values.extend(queue.gauge_values(STAND_IN.into()).await?);
         }
-        Ok(levels)
+        Ok(gauge_values)
     }
 }
 
@@ -49,8 +49,8 @@ async fn export<S: Send + 'static>(outbox: Weak<OutboxState<S>>) {
         if !telemetry::has_recorder() {
             continue;
         }
-        match outbox.unreported_levels().await {
-            Ok(levels) => exported.replace(levels),
+        match outbox.unreported_gauge_values().await {
+            Ok(gauge_values) => exported.replace(gauge_values),
             Err(error) => telemetry::report_error("mail queue", "gauges", &error),
         }
     }

@@ -24,7 +24,7 @@ pub use self::builder::OutboxBuilder;
 pub use self::bulk::{MailChanged, MailRepair};
 pub use self::enqueue::Enqueued;
 pub(crate) use self::erase::{ErasableMail, QueueScan};
-use self::policy::Sealing;
+use self::policy::SealingMode;
 pub(super) use self::policy::is_read_only;
 pub use self::repair::Resolution;
 pub use self::retention::{MailPurged, MailRetention, StoredMailRetention};
@@ -53,7 +53,7 @@ pub(super) struct OutboxState<S> {
     /// This program's own setting. The retention in force is the one in the store.
     own_retention: Option<MailRetention>,
     is_for_operator: bool,
-    sealing: Sealing,
+    sealing: SealingMode,
     /// Whether the store is known to have this process's way to derive ids.
     has_agreed_ids: AtomicBool,
     sender: Option<Address>,

@@ -25,7 +25,7 @@ const FINISHED: [JobState; 4] =
 const UNSEALED_MAX_AGE: Duration = Duration::from_secs(10);
 
 /// Whether a process without a codec may enqueue.
-pub(super) enum Sealing {
+pub(super) enum SealingMode {
     AsConfigured,
     /// This process has no codec, and must check that the queue is not sealed. The value is the
     /// time of the last check that passed.
@@ -38,7 +38,7 @@ pub(super) type SharedStore<S> = Arc<dyn OutboxStore<Session = S>>;
 
 impl<S: Send + 'static> OutboxState<S> {
     pub(super) async fn join_queue(&mut self) -> Result<()> {
-        let ends_sealing = matches!(self.sealing, Sealing::Ended);
+        let ends_sealing = matches!(self.sealing, SealingMode::Ended);
         if ends_sealing && self.vault.codec.is_some() {
             return Err(Error::invalid(
                 "outbox",
@@ -67,7 +67,7 @@ impl<S: Send + 'static> OutboxState<S> {
             self.warn_of_missing_retention();
         }
         if self.vault.codec.is_none() && !ends_sealing {
-            self.sealing = Sealing::Watched(Mutex::new((!policy.sealed).then(|| self.now())));
+            self.sealing = SealingMode::Watched(Mutex::new((!policy.sealed).then(|| self.now())));
         }
         *self.has_agreed_ids.get_mut() = policy.ids.is_some();
         Ok(())
@@ -92,7 +92,7 @@ impl<S: Send + 'static> OutboxState<S> {
             self.add_ids(policy)?;
         }
         policy.sealed = self.vault.codec.is_some()
-            || (policy.sealed && !matches!(self.sealing, Sealing::Ended));
+            || (policy.sealed && !matches!(self.sealing, SealingMode::Ended));
         self.add_signing_keys(policy)
     }
 
@@ -212,7 +212,7 @@ impl<S: Send + 'static> Outbox<S> {
                 "it was opened for an operator, and cannot enqueue",
             ));
         }
-        let Sealing::Watched(unsealed_at) = &self.0.sealing else { return Ok(()) };
+        let SealingMode::Watched(unsealed_at) = &self.0.sealing else { return Ok(()) };
         let now = self.0.synced().await?;
         if lock(unsealed_at).is_some_and(|time| now.since(time) < UNSEALED_MAX_AGE) {
             return Ok(());

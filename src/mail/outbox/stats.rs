@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use super::Outbox;
 use super::why::{outage_obstacle, put_off_obstacle};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::common::telemetry::{Levels, ages};
+use crate::common::telemetry::{GaugeValues, ages};
 use crate::mail::store::{Count, Gates, Heartbeat, Lane};
 use crate::mail::{Job, JobState, Outage, Scope};
 use crate::worker::{GAUGE_COUNT_LIMIT, is_reader};
@@ -100,7 +100,7 @@ impl<S: Send + 'static> Outbox<S> {
 
     /// The values for the queue's gauges. Only one process exports them, so this is empty if a live
     /// worker with a metrics recorder has an id that sorts before `worker`.
-    pub(in crate::mail) async fn levels(self, worker: String) -> Result<Vec<Levels>> {
+    pub(in crate::mail) async fn gauge_values(self, worker: String) -> Result<Vec<GaugeValues>> {
         let live = self
             .call(|o| async move { o.store.heartbeats(&o.queue, o.now().into()).await })
             .await?;
@@ -109,7 +109,7 @@ impl<S: Send + 'static> Outbox<S> {
             return Ok(Vec::new());
         }
         let stats = self.stats_up_to(GAUGE_COUNT_LIMIT).await?;
-        Ok(vec![Levels {
+        Ok(vec![GaugeValues {
             kind: "mail",
             name: self.queue().into(),
             backlog: stats.due,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::monitor::{Monitored, Trial};
+use super::monitor::{Monitored, TransportAttempt};
 use super::{Fault, Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::Retry;
 use crate::common::clock::Timestamp;
@@ -88,19 +88,19 @@ impl Failover {
         message: &'a Message,
         mut earlier: Option<SendError>,
     ) -> Result<Ready<'a>, SendError> {
-        let repeat_at = message.custody.repeat_at.as_deref();
+        let repeat_at = message.send_context.repeat_at.as_deref();
         for (position, monitored) in self.0.iter().enumerate().skip(start) {
             if repeat_at.is_some_and(|account| !monitored.transport.deduplicates(account)) {
                 continue;
             }
             match monitored.prepare(message).await {
-                Ok((prepared, trial)) => {
+                Ok((prepared, attempt)) => {
                     return Ok(Ready {
                         failover: self,
                         message,
                         position,
                         prepared,
-                        trial,
+                        attempt,
                         earlier,
                     });
                 }
@@ -142,7 +142,7 @@ struct Ready<'a> {
     message: &'a Message,
     position: usize,
     prepared: Box<dyn Prepared + 'a>,
-    trial: Trial<'a>,
+    attempt: TransportAttempt<'a>,
     /// The most hopeful error of the transports before it.
     earlier: Option<SendError>,
 }
@@ -156,8 +156,8 @@ impl Prepared for Ready<'_> {
         let may_move_on = self.left_out().is_empty();
         let mut ready = *self;
         loop {
-            let Self { failover, message, position, prepared, mut trial, earlier } = ready;
-            let error = match trial.hand_over(prepared).await {
+            let Self { failover, message, position, prepared, mut attempt, earlier } = ready;
+            let error = match attempt.hand_over(prepared).await {
                 Ok(receipt) => return Ok(receipt),
                 Err(error) => error,
             };
@@ -167,7 +167,7 @@ impl Prepared for Ready<'_> {
             let earlier = failover.most_hopeful(earlier, error, position);
             ready = failover.prepare_from(position + 1, message, Some(earlier)).await?;
             // The worker checked its lease only before the first hand-over, which may be long ago.
-            if !(message.custody.is_leased)() {
+            if !(message.send_context.is_leased)() {
                 let problem = "the lease ran out between two transports";
                 return Err(SendError::new(SendErrorKind::Temporary, problem));
             }

@@ -8,7 +8,7 @@
 #[cfg(feature = "ses")]
 mod aws;
 mod console;
-mod custody;
+mod send_context;
 mod failover;
 #[cfg(any(feature = "resend", feature = "ses"))]
 mod http;
@@ -29,7 +29,7 @@ use async_trait::async_trait;
 #[cfg(feature = "ses")]
 pub use self::aws::AwsCredentials;
 pub use self::console::Console;
-pub(super) use self::custody::Custody;
+pub(super) use self::send_context::SendContext;
 pub use self::failover::Failover;
 pub(super) use self::failover::probe_backoff;
 pub use self::memory::MemoryTransport;

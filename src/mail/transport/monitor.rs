@@ -93,9 +93,9 @@ impl Monitored {
     pub async fn prepare<'a>(
         &'a self,
         message: &'a Message,
-    ) -> Result<(Box<dyn Prepared + 'a>, Trial<'a>), SendError> {
-        let mut trial = self.admit(message)?;
-        let probes_first = trial.pass == Some(Pass::Probe) && lock(&self.state).leaves_doubt;
+    ) -> Result<(Box<dyn Prepared + 'a>, TransportAttempt<'a>), SendError> {
+        let mut attempt = self.admit(message)?;
+        let probes_first = attempt.pass == Some(Pass::Probe) && lock(&self.state).leaves_doubt;
         let preparing = async {
             if probes_first {
                 let down = |error| SendError { kind: SendErrorKind::Unreachable, ..error };
@@ -104,15 +104,15 @@ impl Monitored {
             self.transport.prepare(message).await
         };
         let preparing = async { preparing.await.map_err(SendError::unsent) };
-        let prepared = trial.call(preparing, SendErrorKind::Temporary).await?;
-        Ok((prepared, trial))
+        let prepared = attempt.call(preparing, SendErrorKind::Temporary).await?;
+        Ok((prepared, attempt))
     }
 
-    fn admit<'a>(&'a self, message: &'a Message) -> Result<Trial<'a>, SendError> {
+    fn admit<'a>(&'a self, message: &'a Message) -> Result<TransportAttempt<'a>, SendError> {
         let breaker = &mut lock(&self.state).breaker;
-        let began_at = (message.custody.now)();
+        let began_at = (message.send_context.now)();
         if let pass @ Some(_) = breaker.admit(began_at) {
-            return Ok(Trial { monitored: self, message, began_at, pass, if_dropped: None });
+            return Ok(TransportAttempt { monitored: self, message, began_at, pass, if_dropped: None });
         }
         let error = match breaker.outage() {
             // The outage began with other mails being rejected. This mail was never offered, so it
@@ -128,7 +128,7 @@ impl Monitored {
 }
 
 /// One mail's attempt at one transport. It reports the outcome to the transport's breaker.
-pub(super) struct Trial<'a> {
+pub(super) struct TransportAttempt<'a> {
     monitored: &'a Monitored,
     message: &'a Message,
     began_at: Timestamp,
@@ -139,7 +139,7 @@ pub(super) struct Trial<'a> {
     if_dropped: Option<SendErrorKind>,
 }
 
-impl Trial<'_> {
+impl TransportAttempt<'_> {
     pub async fn hand_over(&mut self, mail: Box<dyn Prepared + '_>) -> Result<Receipt, SendError> {
         let receipt = self.call(mail.hand_over(), SendErrorKind::Unknown).await?;
         self.succeed();
@@ -160,7 +160,7 @@ impl Trial<'_> {
 
     fn succeed(&mut self) {
         let mut state = lock(&self.monitored.state);
-        state.evidence.succeed((self.message.custody.now)());
+        state.evidence.succeed((self.message.send_context.now)());
         if state.latest_success.as_ref().is_none_or(|it| it.began_at <= self.began_at) {
             let tenant = self.message.tenant.clone();
             state.latest_success = Some(Success { began_at: self.began_at, tenant });
@@ -179,7 +179,7 @@ impl Trial<'_> {
     }
 }
 
-impl Drop for Trial<'_> {
+impl Drop for TransportAttempt<'_> {
     fn drop(&mut self) {
         if let Some(kind) = self.if_dropped {
             // The worker's timeout has dropped the call.
@@ -193,7 +193,7 @@ impl Drop for Trial<'_> {
 impl MonitorState {
     fn judge(&mut self, error: &SendError, message: &Message, pass: Pass) -> Fault {
         use SendErrorKind::*;
-        let now = (message.custody.now)();
+        let now = (message.send_context.now)();
         self.leaves_doubt |= error.kind == Unknown;
         let is_mails_own = match error.kind {
             Unreachable | Auth => {
@@ -206,7 +206,7 @@ impl MonitorState {
             }
             Sender | TooManyRecipients => true,
             Rejected => !error.is_unclear,
-            RateLimited => message.custody.is_throttled_by_tenant,
+            RateLimited => message.send_context.is_throttled_by_tenant,
             Configuration | Temporary | Unknown => false,
         };
         if is_mails_own || error.is_about_mail {
@@ -227,10 +227,10 @@ impl MonitorState {
     /// Judges a failure that could be the mail's as well as the transport's.
     fn weigh(&mut self, error: &SendError, message: &Message, pass: Pass, now: Timestamp) -> Fault {
         let failure = unclear_failure(error, message);
-        let custody = &message.custody;
-        let earlier = custody.last_failure.as_ref().filter(|it| it.code == error.kind.code());
+        let send_context = &message.send_context;
+        let earlier = send_context.last_failure.as_ref().filter(|it| it.code == error.kind.code());
         let is_set_aside =
-            custody.is_set_aside && earlier.is_some() && !error.leaves_for_operator();
+            send_context.is_set_aside && earlier.is_some() && !error.leaves_for_operator();
         let is_known = is_set_aside || self.evidence.is_known(failure);
         let blame = self.evidence.fail(failure);
         let was_down = self.breaker.outage().is_some();

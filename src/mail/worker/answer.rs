@@ -14,7 +14,7 @@ use crate::mail::{Job, Progress, RecipientState, Repeat};
 use crate::worker::Circuit;
 
 /// What an attempt knows once it has built its mail.
-pub(super) struct Envelope {
+pub(super) struct BuiltAddresses {
     pub sender: String,
     /// Every recipient, in the order of the job's progress.
     pub everyone: Vec<String>,
@@ -24,7 +24,7 @@ pub(super) struct Envelope {
 pub(super) struct AnswerReader<'a, S: Send + 'static> {
     pub source: &'a MailSource<S>,
     pub job: &'a Job,
-    pub envelope: &'a Envelope,
+    pub envelope: &'a BuiltAddresses,
 }
 
 impl<S: Send + 'static> AnswerReader<'_, S> {
@@ -90,7 +90,7 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         if let Some(repeat) = self.repeat_after(error) {
             progress.repeat = Some(repeat);
             let wait =
-                self.patience(Duration::from_secs(300)).max(error.retry_after.unwrap_or_default());
+                self.uncounted_backoff(Duration::from_secs(300)).max(error.retry_after.unwrap_or_default());
             let next = self.set_aside(error).unwrap_or(NextStep::Wait(wait));
             return Unsent { next, ..unsent };
         }
@@ -145,7 +145,7 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
             // A newly started worker can then try the job at once.
             (_, Fault::Transport) if is_all_down => NextStep::Wait(asked),
             (_, Fault::Skipped | Fault::Transport) => NextStep::Await(Need::transport()),
-            (RateLimited, _) => NextStep::Wait(asked.max(self.patience(Duration::from_secs(30)))),
+            (RateLimited, _) => NextStep::Wait(asked.max(self.uncounted_backoff(Duration::from_secs(30)))),
             (Unreachable | Auth | Configuration, _) => {
                 NextStep::Wait(self.source.worker.operator_delay)
             }
@@ -175,7 +175,7 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
 
     /// A backoff for retries that count no attempts: half of the time for which the mail has been
     /// failing, between one second and `at_most`.
-    fn patience(&self, at_most: Duration) -> Duration {
+    fn uncounted_backoff(&self, at_most: Duration) -> Duration {
         let failing_for = self.job.failure().map(|first| self.source.now().since(first.at.into()));
         (failing_for.unwrap_or_default() / 2).clamp(Duration::from_secs(1), at_most)
     }

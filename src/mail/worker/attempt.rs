@@ -9,17 +9,17 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::Throttle;
-use super::answer::Envelope;
+use super::answer::BuiltAddresses;
 use super::build::Built;
 use super::needs::Need;
 use super::outcome::{AttemptEnd, TransportAnswer};
 use super::source::{ClaimedJob, JobLease, MailSource};
 use super::unsent::{NextStep, Unsent};
 use super::writes::Recording;
-use crate::common::telemetry::spans::{self, Process};
+use crate::common::telemetry::spans::{self, ProcessSpan};
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::Guard;
-use crate::mail::transport::{Custody, Prepared, Transport};
+use crate::mail::transport::{SendContext, Prepared, Transport};
 use crate::mail::{Job, JobState, Progress, RecipientState, codes};
 use crate::worker::{Circuit, HandlerStopped, Lease, Slot, Source};
 
@@ -81,23 +81,23 @@ impl<S: Send + 'static> MailSource<S> {
 fn span_of(job: &Job) -> Span {
     let id = Some(job.id.as_str());
     let attempt = job.progress.attempts.saturating_add(1);
-    let span = Process { destination: &job.queue, subscriber: None, id, count: 1, attempt }.span();
+    let span = ProcessSpan { destination: &job.queue, subscriber: None, id, count: 1, attempt }.span();
     spans::link(&span, job.trace.as_ref());
     span
 }
 
 impl<'a, S: Send + 'static> MailAttempt<'a, S> {
-    async fn run(&mut self, run: &ClaimedJob) -> Result<(TransportAnswer, Envelope), Unsent> {
+    async fn run(&mut self, run: &ClaimedJob) -> Result<(TransportAnswer, BuiltAddresses), Unsent> {
         let source = self.source;
         let first_contact = self.await_start(run).await?;
         tracing::debug!(job = %self.job.id, "began a mail");
         self.check_deadlines()?;
         self.check_account()?;
-        let building = source.worker.build(self.job, self.custody());
+        let building = source.worker.build(self.job, self.send_context());
         let Built { message, everyone } =
             self.before_checkpoint(source.worker.build_timeout, building).await??;
         let envelope =
-            Envelope { sender: message.from.email.clone(), everyone, built_at: source.now() };
+            BuiltAddresses { sender: message.from.email.clone(), everyone, built_at: source.now() };
         self.check_needs(&envelope.sender)?;
         self.note(Stage::Rendered);
 
@@ -167,8 +167,8 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
             };
             return Err(Unsent::new(next, codes::AUDIT_FAILED, error));
         }
-        let mut hold = self.lease.pin().await;
-        let mut progress = hold.progress.clone();
+        let mut job_lease = self.lease.pin().await;
+        let mut progress = job_lease.progress.clone();
         progress.state = JobState::Sending;
         progress.lease_until = Some(self.lease.until().into());
         if !left_out.is_empty() {
@@ -183,9 +183,9 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         // The guard requires a live lease. Otherwise a frozen worker could wake after another
         // worker has recovered the job, and both would send the mail.
         // `contract::mail::a_worker_that_lost_its_lease_before_the_checkpoint_hangs_up` tests this.
-        let guard = Guard::LiveLease(hold.token.clone(), self.source.now().into());
-        match self.source.write(hold.update("checkpoint", guard, progress.clone())).await {
-            Ok(true) => hold.progress = progress,
+        let guard = Guard::LiveLease(job_lease.token.clone(), self.source.now().into());
+        match self.source.write(job_lease.update("checkpoint", guard, progress.clone())).await {
+            Ok(true) => job_lease.progress = progress,
             Ok(false) => {
                 tracing::debug!("a mail lost its lease before its checkpoint");
                 return Err(Unsent::interrupted());
@@ -225,10 +225,10 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         })
     }
 
-    fn custody(&self) -> Custody {
+    fn send_context(&self) -> SendContext {
         let lease = Arc::downgrade(self.lease);
         let clock = self.source.settings().clock.clone();
-        Custody {
+        SendContext {
             is_leased: Arc::new(move || lease.upgrade().is_some_and(|lease| lease.is_usable())),
             now: Arc::new(move || clock.now()),
             last_failure: self.job.failure().cloned(),
@@ -294,12 +294,12 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
     /// mail which was refused before and whose need is still unmet, or any other mail whose
     /// sender's or tenant's gate is shut (see [`super::needs`]).
     fn check_needs(&self, sender: &str) -> Result<(), Unsent> {
-        let bars = |need: Need| self.source.needs.bars(&need, self.source.now());
+        let blocking_cause = |need: Need| self.source.needs.blocking_cause(&need, self.source.now());
         let own =
             [Need::evidence(), Need::sender(sender)].into_iter().find(|it| it.is_of(self.job));
         let cause = match own {
-            Some(need) => bars(need),
-            None => Need::gates(sender, self.job.tenant.as_deref()).find_map(bars),
+            Some(need) => blocking_cause(need),
+            None => Need::gates(sender, self.job.tenant.as_deref()).find_map(blocking_cause),
         };
         cause.map_or(Ok(()), Err)
     }

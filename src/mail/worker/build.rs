@@ -10,7 +10,7 @@ use crate::common::handler::RetryRequest;
 use crate::limits;
 use crate::mail::letter::Content;
 use crate::mail::message::one_line;
-use crate::mail::transport::Custody;
+use crate::mail::transport::SendContext;
 use crate::mail::vault::OpenError;
 use crate::mail::{
     Attachment, File, Job, Letter, Message, RecipientState, RenderError, RenderRequest, Rendered,
@@ -18,7 +18,7 @@ use crate::mail::{
 };
 
 impl<S: Send + 'static> MailWorker<S> {
-    pub(super) async fn build(&self, job: &Job, custody: Custody) -> Result<Built, Unsent> {
+    pub(super) async fn build(&self, job: &Job, send_context: SendContext) -> Result<Built, Unsent> {
         let letter = self.verify(job).await?;
         let Rendered { subject, text, html } = self.render(&letter, job.tenant.as_deref()).await?;
         let subject = one_line(&letter.subject.clone().or(subject).unwrap_or_default());
@@ -83,7 +83,7 @@ impl<S: Send + 'static> MailWorker<S> {
             html,
             headers,
             attachments,
-            custody,
+            send_context,
         };
         Ok(Built { message, everyone })
     }

@@ -26,7 +26,7 @@ mod probes;
 mod rate;
 mod recovery;
 mod refunds;
-mod roster;
+mod lane_cache;
 mod source;
 mod suspects;
 mod turns;
@@ -251,7 +251,7 @@ fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
     let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
         Arc::new(LeaseLoop(vec![source.clone()])),
         Arc::new(Heartbeats::new(source.clone(), worker)),
-        Arc::new(Gauges(move || measured.clone().levels(worker.to_string()).boxed())),
+        Arc::new(Gauges(move || measured.clone().gauge_values(worker.to_string()).boxed())),
         Arc::new(Ping { part: source.settings().name.clone(), call }),
     ];
     let purges = source.worker.purges;

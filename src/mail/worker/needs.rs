@@ -114,7 +114,7 @@ impl Needs {
 
     /// Like [`Self::cause`], but `None` while a probe is due, so that a job can go through as the
     /// probe.
-    pub fn bars(&self, need: &Need, now: Timestamp) -> Option<Unsent> {
+    pub fn blocking_cause(&self, need: &Need, now: Timestamp) -> Option<Unsent> {
         self.cause(&need.tag).filter(|_| self.circuit(&need.tag, now) != Circuit::ProbeDue)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::Throttle;
-use super::answer::{AnswerReader, Envelope};
+use super::answer::{AnswerReader, BuiltAddresses};
 use super::needs::Need;
 use super::source::{ClaimedJob, JobLease, MailSource};
 use super::unsent::{NextStep, Unsent};
@@ -27,7 +27,7 @@ const LONGEST_DEFERRAL: Duration = Duration::from_secs(7 * 24 * 3600);
 pub(super) type TransportAnswer = Result<Receipt, SendError>;
 
 pub(super) struct AttemptEnd {
-    pub result: Result<(TransportAnswer, Envelope), Unsent>,
+    pub result: Result<(TransportAnswer, BuiltAddresses), Unsent>,
     /// Whether the attempt reached its checkpoint, so that the audit trail may have a `submitted`
     /// entry.
     pub was_submitted: bool,
@@ -47,7 +47,7 @@ impl<S: Send + 'static> MailSource<S> {
         let job = &run.job;
         let control = &slot.control.clone();
         let name = &self.settings().name;
-        let hold = lease.pin().await;
+        let job_lease = lease.pin().await;
         let now = self.now();
         let refusal = result.as_ref().ok().and_then(|(sent, _)| sent.as_ref().err());
         if let Some(refusal) = refusal
@@ -55,7 +55,7 @@ impl<S: Send + 'static> MailSource<S> {
         {
             control.report_error(name, "throttle", &error);
         }
-        let (progress, unsent) = self.apply(&result, &hold.progress, job);
+        let (progress, unsent) = self.apply(&result, &job_lease.progress, job);
         let is_given_back = unsent.as_ref().is_some_and(|unsent| unsent.next == NextStep::GiveBack);
         if !is_given_back {
             self.note_needs(job, unsent.as_ref(), now);
@@ -68,7 +68,7 @@ impl<S: Send + 'static> MailSource<S> {
             && unsent.as_ref().is_some_and(|unsent| matches!(unsent.next, NextStep::Retry(_)));
         let progress = self.conclude(progress, unsent, job, now);
 
-        let mut update = hold.update("end", Guard::Token(hold.token.clone()), progress.clone());
+        let mut update = job_lease.update("end", Guard::Token(job_lease.token.clone()), progress.clone());
         update.drop_data = run.keep_data.drops(progress.state);
         if progress.need != job.progress.need {
             update.lane = Some(Lane { need: progress.need.clone(), ..Lane::of(job) });
@@ -110,7 +110,7 @@ impl<S: Send + 'static> MailSource<S> {
     /// The job's recipients after an attempt, and what is left to do.
     fn apply(
         &self,
-        result: &Result<(TransportAnswer, Envelope), Unsent>,
+        result: &Result<(TransportAnswer, BuiltAddresses), Unsent>,
         held: &Progress,
         job: &Job,
     ) -> (Progress, Option<Unsent>) {

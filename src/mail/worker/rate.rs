@@ -41,14 +41,14 @@ struct Booking {
 }
 
 impl Booking {
-    fn has_start(&self, outlook: &ClaimForecast) -> bool {
-        self.pacer.start_for(outlook.arrival()) + self.pacer.gap <= self.until
+    fn has_start(&self, forecast: &ClaimForecast) -> bool {
+        self.pacer.start_for(forecast.arrival()) + self.pacer.gap <= self.until
     }
 
     /// Takes up to `most` time slots that lie within the booking and begin soon enough for this
     /// claim.
-    fn take(&mut self, most: usize, outlook: &ClaimForecast) -> Vec<RateSlot> {
-        let next = || self.has_start(outlook).then(|| self.pacer.take(outlook)).flatten();
+    fn take(&mut self, most: usize, forecast: &ClaimForecast) -> Vec<RateSlot> {
+        let next = || self.has_start(forecast).then(|| self.pacer.take(forecast)).flatten();
         std::iter::from_fn(next).take(most).collect()
     }
 }
@@ -83,13 +83,13 @@ impl<S: Send + 'static> MailSource<S> {
     }
 
     pub(super) fn allowance(&self, limit: Rate, gates: &Gates, admission: &Admission) -> Allowance {
-        let outlook = admission.outlook(self.now());
+        let forecast = admission.forecast(self.now());
         let mut pacer = Pacer::new(limit, MOST_LATE);
         pacer.next = gates.booked_until.unwrap_or(pacer.next);
-        let kept = lock(&self.send_rate.kept).filter(|it| it.has_start(&outlook));
+        let kept = lock(&self.send_rate.kept).filter(|it| it.has_start(&forecast));
         let mut trial = kept.unwrap_or(Booking { pacer, until: Timestamp::NEVER.into() });
-        let again_at = outlook.claim_at(trial.pacer.next);
-        let mails = trial.take(admission.vacancies.prompt_items(), &outlook).len();
+        let again_at = forecast.claim_at(trial.pacer.next);
+        let mails = trial.take(admission.vacancies.prompt_items(), &forecast).len();
         Allowance { mails, again_at, pacer, kept }
     }
 
@@ -101,11 +101,11 @@ impl<S: Send + 'static> MailSource<S> {
         mails: usize,
         admission: &Admission,
     ) -> Result<Vec<RateSlot>> {
-        let outlook = admission.forecast_of_last_step(self.settings().clock.synced().await?);
+        let forecast = admission.forecast_of_last_step(self.settings().clock.synced().await?);
         let mut booking = match kept {
             Some(kept) => kept,
             None => {
-                let from = pacer.start_for(outlook.arrival());
+                let from = pacer.start_for(forecast.arrival());
                 let span = pacer.gap * u32::try_from(mails).unwrap_or(u32::MAX);
                 let outbox = &self.worker.outbox;
                 let booked =
@@ -114,7 +114,7 @@ impl<S: Send + 'static> MailSource<S> {
                 Booking { pacer, until: pacer.next + span }
             }
         };
-        let starts = booking.take(mails, &outlook);
+        let starts = booking.take(mails, &forecast);
         *lock(&self.send_rate.kept) = Some(booking);
         Ok(starts)
     }

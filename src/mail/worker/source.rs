@@ -12,9 +12,9 @@ use super::needs::Needs;
 use super::probes::{OpenLanes, Probe};
 use super::rate::{Allowance, SendRate};
 use super::refunds::Refunds;
-use super::roster::{Lanes, Roster};
+use super::lane_cache::{Lanes, LaneCache};
 use super::suspects::{admit_shares, suspicion_of_job, suspicion_of_lane};
-use super::turns::Turns;
+use super::turns::FairScheduler;
 use super::writes::{Entries, Updates};
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
@@ -41,8 +41,8 @@ pub(super) struct MailSource<S: Send + 'static> {
     pub first_contact: tokio::sync::Mutex<()>,
     pub has_made_contact: AtomicBool,
     settings: SourceSettings,
-    roster: Roster,
-    turns: Mutex<Turns>,
+    lane_cache: LaneCache,
+    turns: Mutex<FairScheduler>,
     pub updates: Batcher<Updates<S>>,
     pub entries: Batcher<Entries<S>>,
 }
@@ -102,7 +102,7 @@ impl<S: Send + 'static> MailSource<S> {
             first_contact: tokio::sync::Mutex::default(),
             has_made_contact: AtomicBool::new(false),
             settings,
-            roster: Roster::default(),
+            lane_cache: LaneCache::default(),
             turns: Mutex::default(),
             updates: Batcher::new(Updates(outbox.clone(), worker.concurrency)),
             entries: Batcher::new(Entries(outbox.clone())),
@@ -125,7 +125,7 @@ impl<S: Send + 'static> MailSource<S> {
 
     async fn read_lanes(&self) -> Result<Lanes> {
         let outbox = &self.worker.outbox.0;
-        outbox.store.lanes(&outbox.queue).await.inspect(|lanes| self.roster.replace(lanes))
+        outbox.store.lanes(&outbox.queue).await.inspect(|lanes| self.lane_cache.replace(lanes))
     }
 
     /// Books a time slot under the rate limit for each leased job, and gives back the jobs that get
@@ -202,12 +202,12 @@ impl<S: Send + 'static> Source for MailSource<S> {
             Circuit::Probing => return Ok(Claimed::nothing()),
             Circuit::Closed | Circuit::ProbeDue => {}
         }
-        let copy = self.roster.due(now.into());
+        let copy = self.lane_cache.due(now.into());
         // If the cached lanes yield no job, ask the loop to claim again soon, since a newly read
         // list may have more lanes.
         let ask_again = copy.is_some().then_some(|| Claimed {
             backlog: true,
-            again_in: Some(self.roster.retire(control.draining)),
+            again_in: Some(self.lane_cache.expire(control.draining)),
             ..Claimed::nothing()
         });
         let lanes = match copy {
@@ -256,7 +256,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let jobs = outbox.store.claim(&claim).await?;
         let emptied = emptied_lanes(&claim, &jobs);
         let seem_all = emptied.len() == open_lanes && ask_again.is_none() && !control.draining;
-        self.roster.remove(&emptied);
+        self.lane_cache.remove(&emptied);
         lock(&self.turns).note_claimed(&jobs);
         let mut jobs = in_order(jobs, &claim.lanes);
         let admitted = async {
@@ -296,7 +296,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
 
     async fn renew(&self, lease_ids: &[JobLease], until: Timestamp) -> Result<Vec<Option<bool>>> {
         let leases: Vec<_> =
-            lease_ids.iter().map(|hold| (hold.id.clone(), hold.token.clone())).collect();
+            lease_ids.iter().map(|job_lease| (job_lease.id.clone(), job_lease.token.clone())).collect();
         let held =
             self.worker.outbox.0.store.renew(&leases, self.now().into(), until.into()).await?;
         Ok(held.into_iter().map(Some).collect())
@@ -317,11 +317,11 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn give_back(&self, lease_ids: &[JobLease]) -> Result<()> {
-        let release = |hold: &JobLease| {
+        let release = |job_lease: &JobLease| {
             Update::new(
-                hold.id.clone(),
-                Guard::Token(hold.token.clone()),
-                hold.progress.clone().waiting(),
+                job_lease.id.clone(),
+                Guard::Token(job_lease.token.clone()),
+                job_lease.progress.clone().waiting(),
             )
         };
         let updates = Vec::from_iter(lease_ids.iter().map(release));

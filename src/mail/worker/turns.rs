@@ -13,7 +13,7 @@ const MAX_LANES: usize = 16;
 const OTHERS_PER_LOW: usize = 9;
 
 #[derive(Default)]
-pub(super) struct Turns {
+pub(super) struct FairScheduler {
     /// The tenant that was served last in each priority.
     served: HashMap<Priority, Option<String>>,
     /// How many mails have overtaken the waiting low-priority mail. Each low-priority start uses up
@@ -22,7 +22,7 @@ pub(super) struct Turns {
     probed: Option<Lane>,
 }
 
-impl Turns {
+impl FairScheduler {
     /// Picks the lane of the next probe, round-robin and regardless of priority. Otherwise a
     /// high-priority mail that always fails would be every probe, and a working transport would
     /// count as down for ever.

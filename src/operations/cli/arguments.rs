@@ -13,7 +13,7 @@ use super::retention::{PurgeArgs, RetentionArgs};
 use super::serve::Serve;
 use super::stores::Stores;
 use super::timers::{ScheduleCommand, TimerCommand};
-use crate::operations::input::{EventSelection, Paging, Selection, Subject};
+use crate::operations::input::{EventSelection, Paging, Selection, PauseTarget};
 
 #[derive(Parser)]
 #[command(name = "relaybus", version, about, after_help = environment::HELP)]
@@ -64,9 +64,9 @@ pub(super) enum Command {
     /// Cancel pending and held deliveries, or dead ones with --state dead
     Cancel(RepairArgs),
     /// Stop every worker from claiming for a subscriber
-    Pause(Subject),
+    Pause(PauseTarget),
     /// End a subscriber's pauses
-    Resume(Subject),
+    Resume(PauseTarget),
     /// Change a subscriber's rate limits for every process
     Limit(LimitArgs),
     /// Remove a subscriber or one of its event types, and cancel what is unfinished

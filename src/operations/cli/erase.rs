@@ -9,7 +9,7 @@ use super::stores::Stores;
 use super::terminal::{Consent, Terminal, print_json, tell};
 use crate::common::failure::printable;
 use crate::common::lineage::Label;
-use crate::erasure::Whose;
+use crate::erasure::ErasureTarget;
 use crate::operations::{Admin, Answer};
 use crate::{DataItem, Erased, Erasure, Error, Operator};
 
@@ -70,7 +70,7 @@ pub(super) struct EraseArgs {
 }
 
 /// The person, and the stores that may have their data.
-struct Selection {
+struct ErasureSelection {
     person: PersonArgs,
     admin: Admin,
     #[cfg(feature = "mail")]
@@ -165,7 +165,7 @@ impl PersonArgs {
         self.subject.is_some() || self.key.is_some() || self.tenant.is_some()
     }
 
-    async fn select(self, stores: &Stores) -> Answer<Selection> {
+    async fn select(self, stores: &Stores) -> Answer<ErasureSelection> {
         #[cfg(feature = "mail")]
         let (queues, stores) = &self.mail.queues(stores).await?;
         #[cfg(feature = "mail")]
@@ -180,7 +180,7 @@ impl PersonArgs {
         if self.acknowledge_orphans {
             admin.operator()?.acknowledge_orphans().await?;
         }
-        let mut selection = Selection {
+        let mut selection = ErasureSelection {
             person: self,
             admin,
             #[cfg(feature = "mail")]
@@ -190,7 +190,7 @@ impl PersonArgs {
     }
 }
 
-impl Selection {
+impl ErasureSelection {
     /// One erasure for the subject, the key or the tenant, and one for each address, which covers
     /// every queue.
     fn erasures(&self) -> Answer<Vec<Erasure<'_>>> {
@@ -219,7 +219,7 @@ impl Selection {
             _ => (Label::Tenant, tenant.as_ref().unwrap_or(const { &String::new() })),
         };
         let operator: Option<&Operator> = self.admin.operator.as_ref();
-        let erasure = Erasure::new(Whose::Named(kind, name.clone()), operator);
+        let erasure = Erasure::new(ErasureTarget::Named(kind, name.clone()), operator);
         // Mail has no key of its own, so an erasure by key needs a bus.
         #[cfg(feature = "mail")]
         if operator.is_some() || kind != Label::Key && !self.queues.is_empty() {

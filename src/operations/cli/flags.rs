@@ -10,7 +10,7 @@ const BULLMQ_URL: &str = "RELAYBUS_BULLMQ_URL";
 
 /// The commands that change the bus, and that have a subcommand of the same name under `mail`. A
 /// user who gives them `--queue` probably meant that subcommand.
-const NAMESAKES: [&str; 5] = ["cancel", "run-now", "pause", "resume", "purge"];
+const ALSO_MAIL_COMMANDS: [&str; 5] = ["cancel", "run-now", "pause", "resume", "purge"];
 
 /// Warns of flags that have no effect. Refuses a flag if ignoring it would mislead, such as one
 /// that seems to narrow a change and does not.
@@ -45,7 +45,7 @@ pub(super) fn check(matches: &ArgMatches) -> Result<()> {
                 unused("queue", "this command covers every queue")
             }
             "requeue" | "bury" => return Err(changes_the_bus("resolve")),
-            _ if NAMESAKES.contains(&name) => return Err(changes_the_bus(name)),
+            _ if ALSO_MAIL_COMMANDS.contains(&name) => return Err(changes_the_bus(name)),
             _ => unused("queue", "this command is not about mail"),
         }
     }

@@ -15,14 +15,14 @@ use crate::{Error, Result};
 /// seconds that the database does not answer.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-pub(super) struct FollowedStores {
+pub(super) struct ReopeningStores {
     stores: Stores,
     db: Database,
     /// The names of the collections at the time when the stores were opened, and the opened stores.
     opened: Mutex<(Vec<String>, Admin)>,
 }
 
-impl FollowedStores {
+impl ReopeningStores {
     pub async fn open(stores: Stores) -> Result<Self> {
         let db = database().await?;
         let opened = Mutex::new((collections(&stores, &db).await?, stores.admin().await?));

@@ -10,7 +10,7 @@ use futures::FutureExt;
 use serde_json::json;
 use tokio::net::TcpListener;
 
-use super::follow::FollowedStores;
+use super::follow::ReopeningStores;
 use super::signal::termination;
 use super::stores::Stores;
 use super::terminal::Terminal;
@@ -46,7 +46,7 @@ impl Serve {
         // A token is needed even on loopback, which every process and user of this machine can
         // reach.
         let token = self.token.clone().unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string());
-        let stores = Arc::new(FollowedStores::open(stores).await?);
+        let stores = Arc::new(ReopeningStores::open(stores).await?);
         let open = move || {
             let stores = stores.clone();
             async move { stores.admin().await }.boxed()

@@ -48,19 +48,19 @@ pub(super) enum ScheduleCommand {
         paging: Paging,
     },
     /// Stop a schedule's ticks
-    Pause(Named),
+    Pause(ScheduleName),
     /// Go on with the next tick from now
-    Resume(Named),
+    Resume(ScheduleName),
     /// Publish one further tick now
-    RunNow(Named),
+    RunNow(ScheduleName),
     /// Delete a schedule. One that code declares comes back when its worker next registers
-    Remove(Named),
+    Remove(ScheduleName),
     /// Print the next instants of a cron expression, one a line. It needs no database
     Preview(Preview),
 }
 
 #[derive(Args)]
-pub(super) struct Named {
+pub(super) struct ScheduleName {
     /// The schedule's name
     name: String,
 }
@@ -141,7 +141,7 @@ impl TimerCommand {
 
 impl ScheduleCommand {
     pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
-        let change = async |Named { name }, action| {
+        let change = async |ScheduleName { name }, action| {
             terminal.show(
                 &stores.admin().await?.change_schedule(&name, action).await?,
                 tables::schedule,
@@ -158,7 +158,7 @@ impl ScheduleCommand {
             Self::Pause(named) => change(named, ScheduleAction::Pause).await,
             Self::Resume(named) => change(named, ScheduleAction::Resume).await,
             Self::RunNow(named) => change(named, ScheduleAction::RunNow).await,
-            Self::Remove(Named { name }) => {
+            Self::Remove(ScheduleName { name }) => {
                 stores.admin().await?.operator()?.remove_schedule(&name).await?;
                 terminal.show(&json!({ "removed": name }), |_| "Removed.".into())
             }

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::json::{ById, change, list, problem, query};
 use super::{SharedDashboard, assets};
 use crate::Changed;
-use crate::operations::input::{RepairKind, Selection, Subject};
+use crate::operations::input::{RepairKind, Selection, PauseTarget};
 use crate::operations::timers::ScheduleAction;
 use crate::operations::{Admin, Answer, Refusal, views};
 
@@ -151,7 +151,7 @@ async fn resume<S: Send + 'static>(admin: Admin<S>, it: Resuming) -> Answer {
     if keep_type_pauses && event_type.is_none() && tenant.is_none() {
         return admin.resume_keeping_type_pauses(&subscriber).await;
     }
-    admin.set_paused(&Subject { subscriber, event_type, tenant }, false).await
+    admin.set_paused(&PauseTarget { subscriber, event_type, tenant }, false).await
 }
 
 async fn guard<S: Send + 'static>(

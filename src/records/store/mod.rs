@@ -107,7 +107,7 @@ impl Records {
     }
 
     /// Why the queue's fields in this record are unusable, if they are.
-    pub fn misfit(&self, record: &RecordHeader) -> Option<String> {
+    pub fn schema_problem(&self, record: &RecordHeader) -> Option<String> {
         let Fields { available_at, attempt, crashes, .. } = &self.fields;
         let stored = &record.fields;
         if let Some(parent) = self.fields.all().into_iter().find_map(|path| obstacle(stored, path))

@@ -60,7 +60,7 @@ impl Records {
         let fail = |record: &RecordHeader| {
             let mut failed = Patch::default()
                 .set(&fields.state, &self.states.failed)
-                .set(&fields.last_error, self.misfit(record).unwrap_or_default())
+                .set(&fields.last_error, self.schema_problem(record).unwrap_or_default())
                 .set(&fields.failed_at, now)
                 .set(&fields.updated_at, now);
             failed.0.retain(|(path, _)| obstacle(&record.fields, path).is_none());

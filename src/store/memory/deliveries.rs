@@ -10,7 +10,7 @@ use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::{
     Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Listing, News, Route, RoutePage,
-    Row, Scan, Soonest, Sought, Tally, Target, TenantScan, UpTo, Wake,
+    Row, Scan, Soonest, RowKind, CountFilter, Target, TenantScan, UpTo, Wake,
 };
 use crate::{CancellationToken, Result};
 
@@ -126,18 +126,18 @@ impl DeliveryQueries<MemorySession> for Tables {
         self.client.read(conn.session, "first_pending", read).await
     }
 
-    async fn owners(
+    async fn subscribers_with(
         &self,
         conn: &mut Conn<'_>,
         subscribers: &[String],
-        sought: Sought<'_>,
+        row_kind: RowKind<'_>,
         limit: usize,
     ) -> Result<Vec<String>> {
-        let is_sought = |row: &&Row| match sought {
-            Sought::Ready { types, due_by } => is_ready(row, types, due_by),
-            Sought::InTenantLanes { types } => is_in_tenant_lane(row, types),
-            Sought::Expired { by } => row.running().is_some_and(|lease| lease.until <= by),
-            Sought::Parked => row.is_in(DeliveryLane::Parked),
+        let is_sought = |row: &&Row| match row_kind {
+            RowKind::Ready { types, due_by } => is_ready(row, types, due_by),
+            RowKind::InTenantLanes { types } => is_in_tenant_lane(row, types),
+            RowKind::Expired { by } => row.running().is_some_and(|lease| lease.until <= by),
+            RowKind::Parked => row.is_in(DeliveryLane::Parked),
         };
         let read = |db: &Step<'_>| {
             let rows = subscribers.iter().flat_map(|id| self.unfinished(db, id)).filter(is_sought);
@@ -209,15 +209,15 @@ impl DeliveryQueries<MemorySession> for Tables {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        tally: Tally<'_>,
+        count_filter: CountFilter<'_>,
         limit: u64,
     ) -> Result<u64> {
-        let counts = |row: &&Row| match tally {
-            Tally::In(state) => row.state == state,
-            Tally::Ready { types, due_by } => is_ready(row, types, due_by),
-            Tally::InTenantLanes => is_in_tenant_lane(row, None),
-            Tally::Parked => row.is_in(DeliveryLane::Parked),
-            Tally::Retrying => row.state == DeliveryState::Pending && row.attempts > 0,
+        let counts = |row: &&Row| match count_filter {
+            CountFilter::In(state) => row.state == state,
+            CountFilter::Ready { types, due_by } => is_ready(row, types, due_by),
+            CountFilter::InTenantLanes => is_in_tenant_lane(row, None),
+            CountFilter::Parked => row.is_in(DeliveryLane::Parked),
+            CountFilter::Retrying => row.state == DeliveryState::Pending && row.attempts > 0,
         };
         let read = |db: &Step<'_>| {
             let rows =

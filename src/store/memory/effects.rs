@@ -98,7 +98,7 @@ pub(super) fn changed(row: Row, effect: Effect, now: Timestamp) -> Row {
         ),
         Effect::Refile { pattern, .. } => Row { pattern, is_fresh: false, ..row },
         Effect::Park => Row { lane: DeliveryLane::Parked, ..row },
-        Effect::Sort => Row { lane: DeliveryLane::Tenant, ..row },
+        Effect::MoveToTenantLane => Row { lane: DeliveryLane::Tenant, ..row },
         Effect::Unpark => Row { lane: DeliveryLane::Ready, ..row },
         Effect::ReplaceFailures { failures, answer } => {
             let with_answer =

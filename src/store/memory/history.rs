@@ -10,7 +10,7 @@ use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
 use crate::store::{
-    EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, Row, StoredEvent,
+    EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayCursor, Row, StoredEvent,
 };
 
 #[async_trait]
@@ -62,7 +62,7 @@ impl HistoryQueries<MemorySession> for Tables {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-    ) -> Result<Option<ReplayMark>> {
+    ) -> Result<Option<ReplayCursor>> {
         self.client
             .read(conn.session, "replay_mark", |db| db.get(self.replays, subscriber).cloned())
             .await
@@ -72,7 +72,7 @@ impl HistoryQueries<MemorySession> for Tables {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        mark: &ReplayMark,
+        mark: &ReplayCursor,
     ) -> Result<()> {
         let write = |db: &mut Step<'_>| db.put(self.replays, subscriber, mark.clone());
         self.client.write(conn.session, "set_replay_mark", write).await

@@ -10,7 +10,7 @@ use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
 use crate::store::{
-    Arrival, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, SetAsideQuery,
+    IntakeDocument, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, SetAsideQuery,
     StoredSetAside, Wake,
 };
 use crate::{CancellationToken, Result};
@@ -22,7 +22,7 @@ impl IntakeQueries<MemorySession> for Tables {
         &self,
         conn: &mut Conn<'_>,
         query: &ArrivalQuery<'_>,
-    ) -> Result<Vec<Arrival>> {
+    ) -> Result<Vec<IntakeDocument>> {
         let routes = BTreeSet::from_iter(query.routes.iter().copied());
         let is_wanted = |it: &&Document| {
             is_waiting(it)
@@ -58,7 +58,7 @@ impl IntakeQueries<MemorySession> for Tables {
         Ok(write.await?.into_iter().sum())
     }
 
-    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&Arrival, &str)]) -> Result<usize> {
+    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&IntakeDocument, &str)]) -> Result<usize> {
         let write =
             self.client.write_each(conn.session, "set_aside", reasons, |db, (it, reason)| {
                 let marked = |document: &Document| {

@@ -35,7 +35,7 @@ pub(crate) use self::table::Table;
 use super::ErasureNotes;
 use super::{
     Backend, EventStore, EventTemplate, FiringLeases, IdGenerator, KeyCounter, LimitRecord,
-    ReplayMark, RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription,
+    ReplayCursor, RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription,
     WorkerHeartbeat, uuid_v7,
 };
 use crate::common::clock::Timestamp;
@@ -67,7 +67,7 @@ pub(crate) struct Tables {
     pub schedules: Table<StoredSchedule>,
     pub intake: Table<Document>,
     firing: Table<FiringLeases>,
-    replays: Table<ReplayMark>,
+    replays: Table<ReplayCursor>,
     purged: Table<Timestamp>,
     key_cursor: Table<String>,
     /// Each with the time at which it was last known to be in use.

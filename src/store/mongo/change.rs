@@ -99,7 +99,7 @@ fn effect(effect: &Effect, now: Timestamp) -> UpdateDocument {
         }
         Effect::Park => update.set("lane", "parked"),
         Effect::Unpark => update.set("lane", "ready"),
-        Effect::Sort => update.set("lane", "tenant").with("$max", "tenant", ""),
+        Effect::MoveToTenantLane => update.set("lane", "tenant").with("$max", "tenant", ""),
         Effect::ReplaceFailures { failures, answer } => {
             let update =
                 update.set("failures", Vec::from_iter(failures.iter().map(failure_document)));

@@ -8,7 +8,7 @@ use super::deliveries::{first_rows, in_state, in_tenant_lanes, ready};
 use super::{MongoStore, indexes};
 use crate::Result;
 use crate::mongo::READ_TIME;
-use crate::store::{Soonest, Tally};
+use crate::store::{Soonest, CountFilter};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
@@ -21,21 +21,21 @@ impl MongoStore {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        tally: Tally<'_>,
+        count_filter: CountFilter<'_>,
         limit: u64,
     ) -> Result<u64> {
-        let (filter, index) = match tally {
-            Tally::In(state) => (in_state(subscriber, state), indexes::state()),
-            Tally::InTenantLanes => (in_tenant_lanes(subscriber, None), indexes::tenant_lanes()),
-            Tally::Parked => {
+        let (filter, index) = match count_filter {
+            CountFilter::In(state) => (in_state(subscriber, state), indexes::state()),
+            CountFilter::InTenantLanes => (in_tenant_lanes(subscriber, None), indexes::tenant_lanes()),
+            CountFilter::Parked => {
                 (doc! { "subscriber": subscriber, "lane": "parked" }, indexes::parked())
             }
-            Tally::Retrying => {
+            CountFilter::Retrying => {
                 let filter =
                     doc! { "subscriber": subscriber, "state": "pending", "attempts": { "$gt": 0 } };
                 (filter, indexes::retrying())
             }
-            Tally::Ready { types, due_by } => {
+            CountFilter::Ready { types, due_by } => {
                 (ready(subscriber, types, true, due_by), indexes::claim())
             }
         };

@@ -17,7 +17,7 @@ use crate::common::clock::Timestamp;
 use crate::mongo::{self, Heard, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
     Change, DeliveryQueries, DeliveryState, Listing, News, Route, RoutePage, Row, Scan, Soonest,
-    Sought, Tally, Target, TenantScan, UpTo, Wake, subscriber_of,
+    RowKind, CountFilter, Target, TenantScan, UpTo, Wake, subscriber_of,
 };
 use crate::{Error, Result};
 
@@ -147,21 +147,21 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         }
     }
 
-    async fn owners(
+    async fn subscribers_with(
         &self,
         conn: &mut Conn<'_>,
         subscribers: &[String],
-        sought: Sought<'_>,
+        row_kind: RowKind<'_>,
         limit: usize,
     ) -> Result<Vec<String>> {
         let any = doc! { "$in": subscribers };
-        let (filter, index) = match sought {
-            Sought::Ready { types, due_by } => (ready(any, types, true, due_by), indexes::claim()),
-            Sought::InTenantLanes { types } => {
+        let (filter, index) = match row_kind {
+            RowKind::Ready { types, due_by } => (ready(any, types, true, due_by), indexes::claim()),
+            RowKind::InTenantLanes { types } => {
                 (in_tenant_lanes(any, types), indexes::tenant_lanes())
             }
-            Sought::Expired { by } => (expired(any, by), indexes::state()),
-            Sought::Parked => (doc! { "subscriber": any, "lane": "parked" }, indexes::parked()),
+            RowKind::Expired { by } => (expired(any, by), indexes::state()),
+            RowKind::Parked => (doc! { "subscriber": any, "lane": "parked" }, indexes::parked()),
         };
         let pipeline = vec![
             doc! { "$match": filter },
@@ -260,10 +260,10 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        tally: Tally<'_>,
+        count_filter: CountFilter<'_>,
         limit: u64,
     ) -> Result<u64> {
-        self.count_up_to(conn, subscriber, tally, limit).await
+        self.count_up_to(conn, subscriber, count_filter, limit).await
     }
 
     async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {

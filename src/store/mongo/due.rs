@@ -23,7 +23,7 @@ type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 const FIRING: &str = "firing";
 
 /// What an origin calls its fields.
-struct Fields {
+struct OriginFields {
     time: &'static str,
     key: &'static str,
     tenant: &'static str,
@@ -31,13 +31,13 @@ struct Fields {
     parked: &'static str,
 }
 
-fn fields_of(origin: Origin) -> Fields {
+fn fields_of(origin: Origin) -> OriginFields {
     let (time, key, tenant, event_type, parked) = match origin {
         Origin::Timers => ("dueAt", "key", "event.tenant", "type", "parked"),
         Origin::Schedules => ("nextAt", "event.key", "event.tenant", "event.type", "parked"),
         Origin::Intake => ("ts", "key", "tenant", "type", PARKED),
     };
-    Fields { time, key, tenant, event_type, parked }
+    OriginFields { time, key, tenant, event_type, parked }
 }
 
 #[async_trait]
@@ -268,13 +268,13 @@ fn primary_only() -> WriteConcern {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct LeasesDocument {
-    leases: Vec<LeaseDocument>,
+    leases: Vec<FiringLeaseDocument>,
     taken_at: Timestamp,
     gaps: Vec<Gap>,
 }
 
 #[derive(Deserialize)]
-struct LeaseDocument {
+struct FiringLeaseDocument {
     token: bson::Uuid,
     until: Timestamp,
     sessions: Vec<bson::Uuid>,
@@ -288,7 +288,7 @@ fn read_leases(document: Option<Document>) -> FiringLeases {
     let Some(stored) = document.and_then(|it| mongo::decode::<LeasesDocument>(it).ok()) else {
         return FiringLeases::default();
     };
-    let lease = |LeaseDocument { token, until, sessions, origin, routes, locked }| FiringLease {
+    let lease = |FiringLeaseDocument { token, until, sessions, origin, routes, locked }| FiringLease {
         token: uuid_of(token),
         until,
         sessions: sessions.into_iter().map(uuid_of).collect(),

@@ -20,7 +20,7 @@ use crate::mongo::{
     self, READ_TIME, Statement, binary, collect, first, first_with, int, is_not_offered, one_batch,
     uuid_of,
 };
-use crate::store::{EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayMark, StoredEvent};
+use crate::store::{EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayCursor, StoredEvent};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
@@ -106,11 +106,11 @@ impl HistoryQueries<ClientSession> for MongoStore {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-    ) -> Result<Option<ReplayMark>> {
+    ) -> Result<Option<ReplayCursor>> {
         let found = self.note::<ReplayDocument>(conn, &format!("replay/{subscriber}")).await?;
         Ok(found.map(
             |ReplayDocument { plan, types, at, event, added, reset, erased, done, session }| {
-                ReplayMark {
+                ReplayCursor {
                     plan,
                     types,
                     at,
@@ -129,7 +129,7 @@ impl HistoryQueries<ClientSession> for MongoStore {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        mark: &ReplayMark,
+        mark: &ReplayCursor,
     ) -> Result<()> {
         let count = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
         let fields = doc! {

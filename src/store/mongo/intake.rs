@@ -11,7 +11,7 @@ use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, first, one_batch};
 use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
 use crate::store::{
-    Arrival, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, Origin, SetAsideQuery,
+    IntakeDocument, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, Origin, SetAsideQuery,
     StoredSetAside, Wake,
 };
 use crate::{CancellationToken, Result};
@@ -32,7 +32,7 @@ impl IntakeQueries<ClientSession> for MongoStore {
         &self,
         conn: &mut Conn<'_>,
         query: &ArrivalQuery<'_>,
-    ) -> Result<Vec<Arrival>> {
+    ) -> Result<Vec<IntakeDocument>> {
         let (keys, ids) = keys_and_ids(query.routes);
         let mut arrivals = Vec::new();
         if !ids.is_empty() {
@@ -92,8 +92,8 @@ impl IntakeQueries<ClientSession> for MongoStore {
         Ok(deleted.deleted_count.try_into().unwrap_or(usize::MAX))
     }
 
-    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&Arrival, &str)]) -> Result<usize> {
-        let mark = |(arrival, reason): &(&Arrival, &str)| {
+    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&IntakeDocument, &str)]) -> Result<usize> {
+        let mark = |(arrival, reason): &(&IntakeDocument, &str)| {
             let room = LARGEST_DOCUMENT.saturating_sub(arrival.bytes);
             let change = if room >= reason.len() + MARK_BYTES {
                 doc! { "$set": { SET_ASIDE: *reason, HOLDS: true }, "$unset": { PARKED: "" } }
@@ -217,7 +217,7 @@ impl MongoStore {
         filter: Document,
         options: FindOptions,
         mut bytes: usize,
-    ) -> Result<Vec<Arrival>> {
+    ) -> Result<Vec<IntakeDocument>> {
         let find = self.intake.find(filter.clone()).with_options(options.clone());
         let mut cursor = self.schema.check_index(find.session(&mut *conn.session).await).await?;
         let mut documents = Vec::new();
@@ -244,7 +244,7 @@ impl MongoStore {
             let arrival = arrival::read(id, document, bytes);
             match problem {
                 Some(problem) => {
-                    Arrival { is_unreadable: true, event: Err(problem.into()), ..arrival }
+                    IntakeDocument { is_unreadable: true, event: Err(problem.into()), ..arrival }
                 }
                 None => arrival,
             }

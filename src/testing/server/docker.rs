@@ -7,7 +7,7 @@ use testcontainers::bollard::models::PortBinding;
 use testcontainers::runners::AsyncRunner;
 use testcontainers::{ContainerAsync, GenericImage, ImageExt};
 
-use super::{Location, Recipe, RunningServer, Watchdog, failed, free_ports, tail};
+use super::{ServerLocation, Recipe, RunningServer, Watchdog, failed, free_ports, tail};
 use crate::common::failure;
 use crate::{BoxError, Error};
 
@@ -44,7 +44,7 @@ async fn try_start(recipe: &Recipe<'_>) -> Result<Container, BoxError> {
     // member has one address.
     let ports = free_ports(recipe.ports)?;
     let location =
-        Location { directory: "/tmp".into(), host: Ipv4Addr::UNSPECIFIED, ports: ports.clone() };
+        ServerLocation { directory: "/tmp".into(), host: Ipv4Addr::UNSPECIFIED, ports: ports.clone() };
     let mut image = GenericImage::new(recipe.docker_image.0, &recipe.docker_image.1);
     for port in &ports {
         image = image.with_exposed_port((*port).into());

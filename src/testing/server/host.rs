@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use super::mongo::Data;
 use super::watchdog::shell_in_new_session;
 use super::{
-    Found, Location, Recipe, RunningServer, Watchdog, failed, free_ports, mongo, new_directory,
+    ServerSource, ServerLocation, Recipe, RunningServer, Watchdog, failed, free_ports, mongo, new_directory,
 };
 use crate::Result;
 
@@ -39,15 +39,15 @@ pub struct MongoHost {
 impl MongoHost {
     /// A host with ports for this many servers. Each server is identified by its index, from 0.
     pub async fn new(servers: usize) -> Result<Self> {
-        let idle = |_: &Location| vec!["sleep".into(), "infinity".into()];
+        let idle = |_: &ServerLocation| vec!["sleep".into(), "infinity".into()];
         // Nothing listens until a server is launched, so the readiness probe always succeeds.
         let recipe =
             Recipe { probe: |_| Box::pin(async { true }), ..mongo::recipe(servers, &idle) };
         match recipe.find().await? {
-            Found::Running(server) => {
+            ServerSource::Running(server) => {
                 Ok(Self { server, programs: PathBuf::new(), directory: "/tmp".into() })
             }
-            Found::Program(mongod) => Self::here(servers, mongod)
+            ServerSource::Program(mongod) => Self::here(servers, mongod)
                 .map_err(|error| failed(format!("cannot prepare for servers: {error}"))),
         }
     }
@@ -71,7 +71,7 @@ impl MongoHost {
     /// key file named `key` is provided, so `flags` may include `--keyFile=key`.
     pub fn launch(&self, server: usize, program: &str, flags: &[String]) -> io::Result<()> {
         let is_contained = self.server.container.is_some();
-        let location = Location {
+        let location = ServerLocation {
             directory: server.to_string().into(),
             host: if is_contained { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST },
             ports: vec![self.server.ports[server]],

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use tokio::net::TcpStream;
 
-use super::{Location, Recipe, RunningServer};
+use super::{ServerLocation, Recipe, RunningServer};
 use crate::Result;
 
 const VERSION: &str = "1.30";
@@ -24,7 +24,7 @@ impl Mailpit {
     /// takes, such as `("smtp-auth-file", "user:password")`.
     #[doc(hidden)]
     pub async fn start_with(flags: &[&str], files: &[(&str, &str)]) -> Result<Self> {
-        let arguments = |Location { directory, host, ports }: &Location| {
+        let arguments = |ServerLocation { directory, host, ports }: &ServerLocation| {
             let mut arguments = vec![
                 format!("--smtp={host}:{}", ports[0]),
                 format!("--listen={host}:{}", ports[1]),

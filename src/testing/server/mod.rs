@@ -47,7 +47,7 @@ struct Recipe<'a> {
     files: &'a [(&'a str, &'a str)],
     /// Whether its directory should be in memory, if there is room.
     in_memory: bool,
-    arguments: &'a (dyn Fn(&Location) -> Vec<String> + Sync),
+    arguments: &'a (dyn Fn(&ServerLocation) -> Vec<String> + Sync),
     environment: &'a [(&'a str, &'a str)],
     /// Asks the program on these ports for an answer in its own protocol. An open port shows
     /// nothing, since Docker accepts connections for a program that is not listening yet.
@@ -57,7 +57,7 @@ struct Recipe<'a> {
 }
 
 /// The directory, address and ports of a program, as the program itself sees them.
-struct Location {
+struct ServerLocation {
     directory: PathBuf,
     host: Ipv4Addr,
     ports: Vec<u16>,
@@ -72,29 +72,29 @@ struct RunningServer {
     _watchdog: Watchdog,
 }
 
-enum Found {
+enum ServerSource {
     /// On this machine, and not started yet.
     Program(PathBuf),
     Running(RunningServer),
 }
 
 impl Recipe<'_> {
-    async fn find(&self) -> Result<Found, Error> {
+    async fn find(&self) -> Result<ServerSource, Error> {
         if let Ok(program) = which::which(self.program) {
-            return Ok(Found::Program(program));
+            return Ok(ServerSource::Program(program));
         }
         let no_docker = match docker::start(self).await {
-            Ok(container) => return container.ready(self).await.map(Found::Running),
+            Ok(container) => return container.ready(self).await.map(ServerSource::Running),
             Err(problem) => problem,
         };
         let installed = conda::install(&self.conda_package, self.program).await;
-        installed.map(Found::Program).map_err(|no_conda| self.no_way(&no_docker, &no_conda))
+        installed.map(ServerSource::Program).map_err(|no_conda| self.no_way(&no_docker, &no_conda))
     }
 
     async fn start(&self) -> Result<RunningServer, Error> {
         let program = match self.find().await? {
-            Found::Program(program) => program,
-            Found::Running(server) => return Ok(server),
+            ServerSource::Program(program) => program,
+            ServerSource::Running(server) => return Ok(server),
         };
         // Somebody else may take a free port before the program does.
         let mut started = self.run(&program).await;
@@ -113,11 +113,11 @@ impl Recipe<'_> {
         }
         let ports = free_ports(self.ports)?;
         let location =
-            Location { directory: directory.path().into(), host: Ipv4Addr::LOCALHOST, ports };
+            ServerLocation { directory: directory.path().into(), host: Ipv4Addr::LOCALHOST, ports };
         let mut watchdog =
             Watchdog::run(program, &(self.arguments)(&location), self.environment, directory)?;
         if !self.answers(&location.ports, || std::future::ready(watchdog.has_ended())).await {
-            return Err(io::Error::other(watchdog.last_words()));
+            return Err(io::Error::other(watchdog.log_tail()));
         }
         Ok(RunningServer { ports: location.ports, container: None, _watchdog: watchdog })
     }

@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::{Location, Recipe, RunningServer, START_WAIT, failed};
+use super::{ServerLocation, Recipe, RunningServer, START_WAIT, failed};
 use crate::Result;
 
 const DEFAULT_VERSION: &str = "8.0";
@@ -101,7 +101,7 @@ impl MongoServer {
     }
 
     async fn launch(is_replica_set: bool, data: Data, first_way: &'static str) -> Result<Self> {
-        let arguments = |location: &Location| {
+        let arguments = |location: &ServerLocation| {
             let mut arguments = arguments("mongod", location, 0, data);
             if is_replica_set {
                 arguments.push("--replSet=rs0".into());
@@ -139,7 +139,7 @@ impl MongoServer {
 
 pub(super) fn recipe(
     ports: usize,
-    arguments: &(dyn Fn(&Location) -> Vec<String> + Sync),
+    arguments: &(dyn Fn(&ServerLocation) -> Vec<String> + Sync),
 ) -> Recipe<'_> {
     let version = env::var("RELAYBUS_MONGODB_VERSION").unwrap_or_else(|_| DEFAULT_VERSION.into());
     Recipe {
@@ -169,7 +169,7 @@ async fn says_hello(port: u16) -> bool {
 /// What every `mongod` or `mongos` for tests is started with.
 pub(super) fn arguments(
     program: &str,
-    location: &Location,
+    location: &ServerLocation,
     history_seconds: u32,
     data: Data,
 ) -> Vec<String> {

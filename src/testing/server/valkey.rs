@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use tokio::net::TcpStream;
 
-use super::{Location, Recipe, RunningServer};
+use super::{ServerLocation, Recipe, RunningServer};
 use crate::Result;
 
 const VERSION: &str = "9.1";
@@ -22,7 +22,7 @@ impl Valkey {
 
     /// Starts one with further settings, such as `("appendfsync", "everysec")`.
     pub async fn start_with(settings: &[(&str, &str)]) -> Result<Self> {
-        let arguments = |Location { directory, host, ports }: &Location| {
+        let arguments = |ServerLocation { directory, host, ports }: &ServerLocation| {
             let (directory, host, port) =
                 (directory.display().to_string(), host.to_string(), ports[0].to_string());
             let own = [("dir", &*directory), ("bind", &host), ("port", &port), ("save", "")];

@@ -75,7 +75,7 @@ impl Watchdog {
     }
 
     /// The end of the program's output.
-    pub fn last_words(&self) -> String {
+    pub fn log_tail(&self) -> String {
         let log = self.directory.as_ref().and_then(|dir| fs::read(dir.path().join("log")).ok());
         super::tail(&log.unwrap_or_default())
     }

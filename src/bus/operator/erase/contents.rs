@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::common::erasure::{Action, DataItem, ErasureTerms, Findings, exported_json};
+use crate::common::erasure::{Action, DataItem, ErasureTerms, ErasureTally, exported_json};
 use crate::common::lineage::{Label, Lineage};
 use crate::common::payload::blank;
 use crate::store::Unopened;
@@ -11,14 +11,14 @@ use crate::{Error, Headers};
 
 /// The contents of an event, a timer or a schedule, as an export shows them.
 #[derive(Serialize)]
-pub(super) struct Exported<'e> {
+pub(super) struct ExportedContents<'e> {
     tenant: Option<&'e str>,
     subjects: Vec<&'e str>,
     headers: &'e Headers,
     payload: Option<Box<RawValue>>,
 }
 
-impl<'e> Exported<'e> {
+impl<'e> ExportedContents<'e> {
     pub fn new(
         tenant: Option<&'e str>,
         lineage: &'e Lineage,
@@ -52,7 +52,7 @@ pub(super) fn blank_fields(
     fields: &[String],
     payload: &mut String,
     headers: &mut Headers,
-    findings: &mut Findings,
+    findings: &mut ErasureTally,
 ) -> bool {
     let before = (payload.clone(), headers.clone());
     let found = findings.fields_found.get_or_insert_default();

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use futures::FutureExt;
 use serde::Serialize;
 
-use super::contents::{Exported, blank_fields, needs_opening, unopened};
+use super::contents::{ExportedContents, blank_fields, needs_opening, unopened};
 use crate::common::erasure::{
-    Action, DataItem, DataKind, ErasureTerms, Findings, exported_failure, exported_time,
+    Action, DataItem, DataKind, ErasureTerms, ErasureTally, exported_failure, exported_time,
 };
 use crate::common::session::Conn;
 use crate::store::{Change, DeliveryState, Effect, ErasedPart, Guard, Row, StoredEvent};
@@ -21,7 +21,7 @@ struct EventPage {
 }
 
 /// An event that has something to erase, with the erasure already applied to this copy.
-struct Candidate {
+struct EventCandidate {
     event: StoredEvent,
     /// Its finished deliveries.
     finished: Vec<Row>,
@@ -35,7 +35,7 @@ impl<S: Send + 'static> Operator<S> {
         ids: Vec<String>,
         is_mixed: bool,
         terms: Arc<ErasureTerms>,
-    ) -> Result<Findings> {
+    ) -> Result<ErasureTally> {
         let page = Arc::new(EventPage { ids, is_mixed, terms });
         let mut cancelled = HashSet::new();
         if page.terms.action != Action::Erase {
@@ -48,7 +48,7 @@ impl<S: Send + 'static> Operator<S> {
         if page.terms.cancels {
             let reading = page.clone();
             let candidates = self.call(|bus, mut session| async move {
-                reading.candidates(&bus, &mut session.conn()?, &mut Findings::default()).await
+                reading.candidates(&bus, &mut session.conn()?, &mut ErasureTally::default()).await
             });
             let mut by_subscriber = BTreeMap::<_, Vec<_>>::new();
             for row in candidates.await?.into_iter().flat_map(|it| it.unfinished) {
@@ -83,10 +83,10 @@ impl EventPage {
         bus: &RelayBus<S>,
         conn: &mut Conn<'_, S>,
         tried_to_cancel: &HashSet<String>,
-    ) -> Result<Findings> {
-        let (terms, mut findings) = (&*self.terms, Findings::default());
+    ) -> Result<ErasureTally> {
+        let (terms, mut findings) = (&*self.terms, ErasureTally::default());
         let (mut events, mut changes) = (Vec::new(), Vec::new());
-        for Candidate { event, finished, unfinished } in
+        for EventCandidate { event, finished, unfinished } in
             self.candidates(bus, conn, &mut findings).await?
         {
             let is_cancelled = |row: &&Row| {
@@ -123,8 +123,8 @@ impl EventPage {
         &self,
         bus: &RelayBus<S>,
         conn: &mut Conn<'_, S>,
-        findings: &mut Findings,
-    ) -> Result<Vec<Candidate>> {
+        findings: &mut ErasureTally,
+    ) -> Result<Vec<EventCandidate>> {
         let (terms, mut candidates) = (&*self.terms, Vec::new());
         for (mut event, mut rows) in self.read(bus, conn).await? {
             let item = event_item(&event);
@@ -151,7 +151,7 @@ impl EventPage {
                 findings.events.push(item.clone());
             }
             if holds_data && terms.takes(&item, self.is_mixed, findings) {
-                candidates.push(Candidate { event, finished: rows, unfinished });
+                candidates.push(EventCandidate { event, finished: rows, unfinished });
             }
         }
         Ok(candidates)
@@ -186,7 +186,7 @@ fn is_unfinished(row: &Row) -> bool {
 
 /// Erases the event's payload and headers, or only `fields` if any are given. Returns whether there
 /// was anything to erase.
-fn erase_contents(event: &mut StoredEvent, fields: &[String], findings: &mut Findings) -> bool {
+fn erase_contents(event: &mut StoredEvent, fields: &[String], findings: &mut ErasureTally) -> bool {
     if event.is_erased() {
         return false;
     }
@@ -203,14 +203,14 @@ fn export(
     item: &DataItem,
     event: &StoredEvent,
     rows: &[Row],
-    findings: &mut Findings,
+    findings: &mut ErasureTally,
 ) -> Result<()> {
     #[derive(Serialize)]
     #[serde(rename_all = "camelCase")]
     struct ExportedEvent<'e> {
         published_at: Option<String>,
         #[serde(flatten)]
-        contents: Exported<'e>,
+        contents: ExportedContents<'e>,
         failures: Vec<serde_json::Value>,
     }
     let failures = rows
@@ -218,7 +218,7 @@ fn export(
         .flat_map(|row| row.failures.iter().chain(row.put_off.iter().flat_map(|it| &it.answer)));
     let exported = ExportedEvent {
         published_at: exported_time(event.at.into()),
-        contents: Exported::new(
+        contents: ExportedContents::new(
             event.tenant.as_deref(),
             &event.lineage,
             &event.headers,

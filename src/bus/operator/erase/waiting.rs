@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 
-use super::contents::{Exported, blank_fields, needs_opening, unopened};
-use crate::common::erasure::{Action, DataItem, DataKind, ErasureTerms, Findings};
+use super::contents::{ExportedContents, blank_fields, needs_opening, unopened};
+use crate::common::erasure::{Action, DataItem, DataKind, ErasureTerms, ErasureTally};
 use crate::common::session::Conn;
 use crate::store::{DocumentId, Origin, Owner, WaitingItem};
 use crate::{Operator, RelayBus, Result, limits};
@@ -34,7 +34,7 @@ impl<S: Send + 'static> Operator<S> {
         ids: Vec<DocumentId>,
         is_mixed: bool,
         terms: Arc<ErasureTerms>,
-    ) -> Result<Findings> {
+    ) -> Result<ErasureTally> {
         let page = WaitingPage { origin, owner, ids, is_mixed, terms };
         if !page.terms.may_cancel() {
             return self
@@ -57,9 +57,9 @@ impl WaitingPage {
         &self,
         bus: &RelayBus<S>,
         conn: &mut Conn<'_, S>,
-    ) -> Result<Findings> {
+    ) -> Result<ErasureTally> {
         let Self { origin, owner, ids, is_mixed, terms } = self;
-        let (mut findings, mut doomed) = (Findings::default(), Vec::new());
+        let (mut findings, mut doomed) = (ErasureTally::default(), Vec::new());
         for mut waiting in bus.store().waiting_items(conn, *origin, owner, ids).await? {
             let item = self.item_of(&waiting);
             let event = &mut waiting.event;
@@ -81,7 +81,7 @@ impl WaitingPage {
             if terms.action == Action::Export {
                 findings.export(
                     &item,
-                    Exported::new(
+                    ExportedContents::new(
                         event.tenant.as_deref(),
                         &event.lineage,
                         &event.headers,

@@ -159,7 +159,7 @@ impl<S: Send + 'static> Repair<'_, S> {
             let is_dry = self.is_dry;
             let outcome = self.operator.call(|bus, _| async move {
                 if is_dry {
-                    bus.operator().rehearse_page(page).await
+                    bus.operator().dry_run_page(page).await
                 } else {
                     if matches!(page.action, RepairAction::CancelRemoved) {
                         bus.operator().refile(&page.subscriber, &page.rows).await?;

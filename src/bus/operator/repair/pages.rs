@@ -88,7 +88,7 @@ impl<S: Send + 'static> Operator<S> {
         Ok(refiled as u64)
     }
 
-    pub(super) async fn rehearse_page(&self, page: RepairPage) -> Result<Changed> {
+    pub(super) async fn dry_run_page(&self, page: RepairPage) -> Result<Changed> {
         let RepairPage { subscriber, rows, action, .. } = page;
         let (mut rows, skipped) = self.concerned(&subscriber, rows, action).await?;
         let mut busy = 0;

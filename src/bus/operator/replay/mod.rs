@@ -174,7 +174,7 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         let id = self.subscriber.as_str();
         let since = since.unwrap_or_default();
         if is_resuming {
-            operator.bus.outwait_copies().await;
+            operator.bus.wait_for_cache_expiry().await;
         } else {
             let new = ReplayPlan {
                 id: Uuid::new_v4().to_string(),

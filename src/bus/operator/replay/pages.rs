@@ -15,7 +15,7 @@ use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::store::{
-    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, PAYLOADS_AT_ONCE, ReplayMark,
+    Change, DeliveryState, Effect, EventPlace, EventQuery, Guard, PAYLOADS_AT_ONCE, ReplayCursor,
     ReplayPlan, Replayed, Row, StoredEvent, Subscription,
 };
 use crate::{Error, RelayBus, Result};
@@ -57,7 +57,7 @@ impl<S: Send + 'static> Pager<S> {
     /// Writes the next page. An interrupted replay may have left a transaction open that cannot be
     /// killed. Every page conflicts with that transaction until the server ends it, so a missed
     /// deadline is retried for up to `TRANSACTION_LIFE`.
-    pub async fn next(self: &Arc<Self>) -> Result<ReplayMark> {
+    pub async fn next(self: &Arc<Self>) -> Result<ReplayCursor> {
         let started = Instant::now();
         loop {
             match detached(3 * DATABASE_WAIT, self.clone().try_next()).await {
@@ -67,14 +67,14 @@ impl<S: Send + 'static> Pager<S> {
         }
     }
 
-    async fn try_next(self: Arc<Self>) -> Result<ReplayMark> {
+    async fn try_next(self: Arc<Self>) -> Result<ReplayCursor> {
         let mut session = lock(&self.session).take().ok_or(Error::NoTransaction)?;
         let outcome = session.transact(&self, |pager, session| pager.step(session).boxed()).await;
         *lock(&self.session) = Some(session);
         outcome
     }
 
-    async fn step(&self, session: &mut Session<S>) -> Result<ReplayMark> {
+    async fn step(&self, session: &mut Session<S>) -> Result<ReplayCursor> {
         let bus = self.bus.clone();
         let id = self.subscription.id.clone();
         let own = bus.name_session(session);
@@ -94,29 +94,29 @@ impl<S: Send + 'static> Pager<S> {
             // The subscriber has gained an event type, so the replay starts over. While the gate is
             // closed, repeating a page changes nothing.
             Some(mark) if !covers(&mark.types) => {
-                ReplayMark { types, event: String::new(), ..mark }
+                ReplayCursor { types, event: String::new(), ..mark }
             }
             Some(mark) if mark.session == own => {
                 // Change the mark first, which locks it. Otherwise a second process could abort
                 // this page by writing its own session into the mark, this process would then abort
                 // that one's page likewise, and neither would progress.
-                let locked = ReplayMark { session: None, ..mark.clone() };
+                let locked = ReplayCursor { session: None, ..mark.clone() };
                 bus.store().set_replay_mark(conn, &id, &locked).await?;
                 self.write_page(conn, mark).await?
             }
             // The session's id is committed to the mark before the session writes any page.
-            Some(mark) => ReplayMark { session: own, ..mark },
-            None => ReplayMark {
+            Some(mark) => ReplayCursor { session: own, ..mark },
+            None => ReplayCursor {
                 plan: self.plan.id.clone(),
                 types,
                 session: own,
-                ..ReplayMark::default()
+                ..ReplayCursor::default()
             },
         };
         bus.store().set_replay_mark(conn, &id, &mark).await.map(|()| mark)
     }
 
-    async fn write_page(&self, conn: &mut Conn<'_, S>, mut mark: ReplayMark) -> Result<ReplayMark> {
+    async fn write_page(&self, conn: &mut Conn<'_, S>, mut mark: ReplayCursor) -> Result<ReplayCursor> {
         let store = self.bus.store();
         let id = &self.subscription.id;
         let now = self.bus.backend().clock.now();

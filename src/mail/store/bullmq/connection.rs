@@ -111,7 +111,7 @@ impl Connection {
         if confirmations.is_empty() {
             return self.run(operation, arguments).await;
         }
-        let write = Write { operation, arguments: arguments.to_string(), confirmations };
+        let write = QueuedWrite { operation, arguments: arguments.to_string(), confirmations };
         let answer = self.confirmed.submit(write).await;
         let answer = answer.ok_or_else(|| Error::temporary(WHAT, "it gave no answer"))?;
         answer.and_then(|it| Ok(T::from_redis_value(it)?)).map_err(redis_error)
@@ -163,7 +163,7 @@ impl Connection {
 
 type Answer = RedisResult<redis::Value>;
 
-struct Write {
+struct QueuedWrite {
     operation: &'static str,
     arguments: String,
     confirmations: Vec<Cmd>,
@@ -180,7 +180,7 @@ struct ConfirmedWrites {
 
 #[async_trait]
 impl Flush for ConfirmedWrites {
-    type Item = Write;
+    type Item = QueuedWrite;
     type Answer = Answer;
 
     /// No write waits for others to come.
@@ -188,13 +188,13 @@ impl Flush for ConfirmedWrites {
         1
     }
 
-    async fn flush(self: Arc<Self>, writes: Vec<Write>) -> Vec<Self::Answer> {
+    async fn flush(self: Arc<Self>, writes: Vec<QueuedWrite>) -> Vec<Self::Answer> {
         self.write(&writes).await.unwrap_or_else(|error| vec![Err(error); writes.len()])
     }
 }
 
 impl ConfirmedWrites {
-    async fn write(&self, writes: &[Write]) -> RedisResult<Vec<Answer>> {
+    async fn write(&self, writes: &[QueuedWrite]) -> RedisResult<Vec<Answer>> {
         let connection = &mut self.redis.connection();
         if std::mem::replace(&mut *lock(&self.used_at), Instant::now()).elapsed() > IDLE {
             // The idle connection may have been closed, and the client reconnects only after a
@@ -203,7 +203,7 @@ impl ConfirmedWrites {
         }
         let mut pipeline = redis::pipe();
         pipeline.ignore_errors().load_script(&SCRIPT).ignore();
-        for Write { operation, arguments, .. } in writes {
+        for QueuedWrite { operation, arguments, .. } in writes {
             pipeline.invoke_script(SCRIPT.key(&self.key_prefix).arg(*operation).arg(arguments));
         }
         for command in writes.last().iter().flat_map(|write| &write.confirmations) {

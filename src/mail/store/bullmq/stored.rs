@@ -146,7 +146,7 @@ impl Fields {
             Error::invalid("job data", problem)
         };
         let mail = job_file::parse(data.ok_or_else(too_large)?)?;
-        let (key, time) = (mail.handling.key.clone(), mail.handling.scheduled_at);
+        let (key, time) = (mail.options.key.clone(), mail.options.scheduled_at);
         let json = mail.letter.to_json()?;
         limits::check_range("bytes in a mail", json.len(), 0..=limits::MAIL_STORED_BYTES)?;
         let mut job = mail.into_job(self.id.as_str().into(), queue, json, self.due_at())?;

@@ -33,7 +33,7 @@ pub(super) type LockedJobs = Arc<Mutex<HashMap<String, Timestamp>>>;
 /// The job of a lane that is due first.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct LaneFront {
+struct LaneHead {
     lane: String,
     due_at: Timestamp,
 }
@@ -50,7 +50,7 @@ impl MongoOutbox {
         } else {
             self.skip_to_fronts(waiting).await?
         };
-        let parse = |it: &LaneFront| Some((documents::parse_lane(&it.lane)?, it.due_at.into()));
+        let parse = |it: &LaneHead| Some((documents::parse_lane(&it.lane)?, it.due_at.into()));
         Ok(fronts.iter().filter_map(parse).collect())
     }
 
@@ -66,7 +66,7 @@ impl MongoOutbox {
         filter
     }
 
-    async fn skip_to_fronts(&self, waiting: Document) -> Result<Vec<LaneFront>> {
+    async fn skip_to_fronts(&self, waiting: Document) -> Result<Vec<LaneHead>> {
         // Only with exactly this pipeline does the server skip through the index, and read one key
         // for each lane.
         let pipeline = [
@@ -83,13 +83,13 @@ impl MongoOutbox {
     /// Finds each lane's first job where `skip_to_fronts` would be slow: the server cannot skip
     /// from lane to lane on a sharded cluster, or with a condition outside the index. This reads a
     /// few jobs in the index's order, and repeats the query from the lane after the last of them.
-    async fn probe_fronts(&self, mut waiting: Document) -> Result<Vec<LaneFront>> {
+    async fn probe_fronts(&self, mut waiting: Document) -> Result<Vec<LaneHead>> {
         let mut fronts = Vec::new();
         let mut limit = probe_size(0);
         loop {
             let fields = doc! { "lane": 1, "dueAt": 1 };
             let options = first_with(limit, claim_index(), fields.clone(), fields);
-            let mut page = self.read::<LaneFront>(waiting.clone(), options).await?;
+            let mut page = self.read::<LaneHead>(waiting.clone(), options).await?;
             let reached = page.get(limit - 1).map(|last| last.lane.clone());
             page.dedup_by(|later, first| later.lane == first.lane);
             limit = probe_size(page.len());

@@ -27,11 +27,11 @@ enum Severity {
 }
 
 #[derive(Default)]
-struct Findings(Vec<(&'static str, Severity, String)>);
+struct CheckResults(Vec<(&'static str, Severity, String)>);
 
 pub(super) async fn run(stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
     let db = database().await?;
-    let mut findings = Findings::default();
+    let mut findings = CheckResults::default();
     let server = checkup::server(&db).await?;
     let collections = stores.schema_in_use(&db).await?;
     findings.of_server(&server);
@@ -80,7 +80,7 @@ pub(super) async fn run(stores: &Stores, terminal: Terminal) -> anyhow::Result<(
     }
 }
 
-impl Findings {
+impl CheckResults {
     fn add(&mut self, check: &'static str, status: Severity, text: impl Into<String>) -> bool {
         self.0.push((check, status, text.into()));
         status != Severity::Problem

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Findings, Severity};
+use super::{CheckResults, Severity};
 use crate::common::instant::with_zone;
 use crate::operations::cli::tables::layout::{failure, items, text, wait};
 use crate::operations::cli::tables::mail_queues;
@@ -18,7 +18,7 @@ const LONG_LAG_SECONDS: f64 = 300.0;
 
 type Troubles = Vec<(Severity, String)>;
 
-impl Findings {
+impl CheckResults {
     pub(super) fn of_work(&mut self, stats: &Value) {
         for subscriber in items(&stats["subscribers"]) {
             self.of_one("subscribers", &subscriber["id"], of_subscriber(subscriber));

@@ -3,7 +3,7 @@
 use clap::Args;
 
 use super::keys::with_keys;
-use crate::erasure::Whose;
+use crate::erasure::ErasureTarget;
 use crate::mail::Outbox;
 use crate::operations::cli::environment::database;
 use crate::operations::cli::stores::Stores;
@@ -69,7 +69,7 @@ impl Queues {
 
     pub fn of_addresses(&self, asked: &MailErasureArgs) -> impl Iterator<Item = Erasure<'_>> {
         asked.addresses.iter().map(|address| {
-            let erasure = Erasure::new(Whose::Address(address.as_str().into()), None);
+            let erasure = Erasure::new(ErasureTarget::Address(address.as_str().into()), None);
             self.in_bullmq
                 .iter()
                 .fold(self.in_mongodb.iter().fold(erasure, Erasure::with_mail), Erasure::with_mail)

@@ -1,6 +1,6 @@
 //! Decides which part of an origin to read next, and how much of it.
 //!
-//! There are three *lanes*, or ways to read. Most pages hold the oldest items. While those pages
+//! There are three *read orders*. Most pages hold the oldest items. While those pages
 //! are full, further pages go round-robin through the tenants, so that one tenant's backlog delays
 //! no other tenant. Parked items are read key by key, to check whether they can fire yet.
 //!
@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::page::PAGE_EVENTS;
 use crate::store::{DueOrder, Moment};
 
-/// After a read, a throttled lane waits this many times as long as the read took.
+/// After a read, a throttled read order waits this many times as long as the read took.
 const REST_FACTOR: u32 = 8;
 /// How often to look for parked items if the last pass found none. A worker that parks an item goes
 /// back to looking at every poll.
@@ -25,17 +25,17 @@ const EMPTY_PARKED_REST: Duration = Duration::from_secs(5);
 const SPARE_ITEMS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Lane {
+pub(super) enum ReadOrder {
     Oldest,
     Tenants,
     Parked,
 }
 
-/// The result of reading and firing one page of a lane.
+/// The result of reading and firing one page.
 pub(super) struct Visit {
-    /// No item of the lane that could fire was older than this.
+    /// No item in this read order that could fire was older than this.
     pub floor: Moment,
-    /// The cursor for the lane's next page, if this page was full.
+    /// The cursor for the next page, if this page was full.
     pub next: Option<Bson>,
     pub keys: usize,
     /// Whether the read excluded keys that other workers have leased or that are in the retry
@@ -43,12 +43,12 @@ pub(super) struct Visit {
     pub has_left_out: bool,
     pub read_time: Duration,
     pub fire_time: Duration,
-    pub tally: Tally,
+    pub totals: FireTotals,
 }
 
 /// The combined result of some firing transactions.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Tally {
+pub(super) struct FireTotals {
     /// The number of events published, or of keys that made progress, whichever is larger.
     pub fired: usize,
     pub parked: usize,
@@ -57,13 +57,13 @@ pub(super) struct Tally {
 }
 
 /// The state of one pass over all tenants, or over all keys with parked items.
-struct Lap {
+struct PassCursor {
     after: Option<Bson>,
     /// When to read the next page. `None` once a draining worker has completed the pass.
     due_at: Option<Instant>,
 }
 
-pub(super) struct Lanes {
+pub(super) struct ReadPlanner {
     poll: Duration,
     is_draining: bool,
     limit: usize,
@@ -74,13 +74,13 @@ pub(super) struct Lanes {
     /// items whose transactions were slow to commit.
     floor: Option<(Moment, Instant)>,
     has_skipped_to_floor: bool,
-    tenants: Lap,
-    parked: Lap,
+    tenants: PassCursor,
+    parked: PassCursor,
 }
 
-impl Lanes {
+impl ReadPlanner {
     pub fn new(poll: Duration, is_draining: bool) -> Self {
-        let lap = || Lap { after: None, due_at: Some(Instant::now()) };
+        let cursor = || PassCursor { after: None, due_at: Some(Instant::now()) };
         Self {
             poll,
             is_draining,
@@ -88,51 +88,51 @@ impl Lanes {
             parked_limit: PAGE_EVENTS,
             floor: None,
             has_skipped_to_floor: false,
-            tenants: lap(),
-            parked: lap(),
+            tenants: cursor(),
+            parked: cursor(),
         }
     }
 
-    /// The order and the limit for the next read of a lane, or `None` while the lane is throttled.
-    pub fn open(&mut self, lane: Lane) -> Option<(DueOrder, usize)> {
+    /// The order and the limit for the next read, or `None` while `read_order` is throttled.
+    pub fn open(&mut self, read_order: ReadOrder) -> Option<(DueOrder, usize)> {
         let now = Instant::now();
-        let is_due = |lap: &Lap| lap.due_at.is_some_and(|at| at <= now);
-        match lane {
-            Lane::Oldest => {
+        let is_due = |cursor: &PassCursor| cursor.due_at.is_some_and(|at| at <= now);
+        match read_order {
+            ReadOrder::Oldest => {
                 self.floor.take_if(|(_, until)| *until <= now);
                 self.has_skipped_to_floor = self.floor.is_some();
                 Some((DueOrder::Oldest { from: self.floor.map(|(floor, _)| floor) }, self.limit))
             }
-            Lane::Tenants => is_due(&self.tenants)
+            ReadOrder::Tenants => is_due(&self.tenants)
                 .then(|| (DueOrder::ByTenant { after: self.tenants.after.clone() }, self.limit)),
-            Lane::Parked => is_due(&self.parked).then(|| {
+            ReadOrder::Parked => is_due(&self.parked).then(|| {
                 (DueOrder::Parked { after: self.parked.after.clone() }, self.parked_limit)
             }),
         }
     }
 
-    pub fn learn(&mut self, lane: Lane, visit: Visit) {
+    pub fn learn(&mut self, read_order: ReadOrder, visit: Visit) {
         let rested_at = Instant::now() + REST_FACTOR * visit.read_time;
-        self.note(visit.tally);
-        match lane {
-            Lane::Oldest => {
+        self.note(visit.totals);
+        match read_order {
+            ReadOrder::Oldest => {
                 self.floor = Some((visit.floor, self.floor.map_or(rested_at, |(_, until)| until)));
                 self.limit = next_limit(self.limit, &visit);
             }
-            Lane::Tenants => self.tenants = Lap { after: visit.next, due_at: Some(rested_at) },
-            Lane::Parked => {
+            ReadOrder::Tenants => self.tenants = PassCursor { after: visit.next, due_at: Some(rested_at) },
+            ReadOrder::Parked => {
                 self.parked_limit = next_limit(self.parked_limit, &visit);
                 // A page that has fired is read again at once, since its keys may have more.
-                if visit.tally.fired == 0 {
-                    self.parked = Lap { due_at: self.next_parked_page(&visit), after: visit.next };
+                if visit.totals.fired == 0 {
+                    self.parked = PassCursor { due_at: self.next_parked_page(&visit), after: visit.next };
                 }
             }
         }
     }
 
-    /// If any items were parked, makes sure that the parked lane is read within one poll interval.
-    pub fn note(&mut self, tally: Tally) {
-        if tally.parked > 0 && !self.is_draining {
+    /// If any items were parked, makes sure that the parked items are read within one poll interval.
+    pub fn note(&mut self, totals: FireTotals) {
+        if totals.parked > 0 && !self.is_draining {
             self.parked.due_at = self.parked.due_at.min(Some(Instant::now() + self.poll));
         }
     }
@@ -142,7 +142,7 @@ impl Lanes {
         self.parked.due_at.get_or_insert(at);
     }
 
-    /// When a lane has to be read again although the last read found nothing.
+    /// When to read again although the last read found nothing.
     pub fn next_due(&mut self) -> Option<Instant> {
         if self.is_draining && self.has_skipped_to_floor {
             self.floor = None;
@@ -167,11 +167,11 @@ impl Lanes {
     }
 }
 
-/// The limit for a lane's next read. It stays close to what the last page could hold, so that large
+/// The limit for the next read. It stays close to what the last page could hold, so that large
 /// items which do not fit are not read over and over.
-fn next_limit(limit: usize, Visit { keys, tally, .. }: &Visit) -> usize {
-    if tally.has_failed {
+fn next_limit(limit: usize, Visit { keys, totals, .. }: &Visit) -> usize {
+    if totals.has_failed {
         return (limit / 2).max(1);
     }
-    (2 * tally.fired.max(tally.parked).max(*keys) + SPARE_ITEMS).min(PAGE_EVENTS)
+    (2 * totals.fired.max(totals.parked).max(*keys) + SPARE_ITEMS).min(PAGE_EVENTS)
 }

@@ -20,7 +20,7 @@ const MAX_LIFE: Duration = Duration::from_secs(1);
 pub(super) type Lanes = Vec<(Lane, SystemTime)>;
 
 #[derive(Default)]
-pub(super) struct Roster(Mutex<Option<Listed>>);
+pub(super) struct LaneCache(Mutex<Option<Listed>>);
 
 struct Listed {
     lanes: Lanes,
@@ -28,7 +28,7 @@ struct Listed {
     life: Duration,
 }
 
-impl Roster {
+impl LaneCache {
     /// The cached lanes that are due, or `None` if nothing is cached or the cache has expired.
     pub fn due(&self, now: SystemTime) -> Option<Lanes> {
         let listed = lock(&self.0);
@@ -48,7 +48,7 @@ impl Roster {
     /// reading the list again, and clears the cache if that wait is zero. Unless `is_urgent`, the
     /// cache is kept for a quarter of its lifetime, so that a trickle of mail does not cost one
     /// read for each mail.
-    pub fn retire(&self, is_urgent: bool) -> Duration {
+    pub fn expire(&self, is_urgent: bool) -> Duration {
         let mut listed = lock(&self.0);
         let wait = listed.as_ref().map(|it| (it.life / 4).saturating_sub(it.read_at.elapsed()));
         let wait = wait.filter(|_| !is_urgent).unwrap_or_default();

@@ -9,7 +9,7 @@ use crate::common::clock::Timestamp;
 /// The worker's context for a mail that it is sending. The default is for a mail that no worker
 /// holds, as in a preview.
 #[derive(Clone)]
-pub(in crate::mail) struct Custody {
+pub(in crate::mail) struct SendContext {
     /// Whether the worker still holds the job.
     pub is_leased: Arc<dyn Fn() -> bool + Send + Sync>,
     /// The store's clock.
@@ -25,7 +25,7 @@ pub(in crate::mail) struct Custody {
     pub is_throttled_by_tenant: bool,
 }
 
-impl Default for Custody {
+impl Default for SendContext {
     fn default() -> Self {
         Self {
             is_leased: Arc::new(|| true),
