@@ -1,8 +1,8 @@
 //! The one step of a claim that decides which of the due work may start.
 //!
-//! Every source passes its candidates through [`Admission::admit`] before any of them starts. What is turned
-//! away there costs no attempt, and no write. [`Admission::admit_in_turn`] adds the turns of tenants, their
-//! shares of the slots, and rate limits.
+//! Every source passes its candidates through [`Admission::admit`] before any of them starts. A
+//! rejected candidate costs no attempt and no write. [`Admission::admit_in_turn`] adds round-robin
+//! among tenants, their shares of the slots, and rate limits.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -24,8 +24,8 @@ pub(crate) struct Budget {
     pub long_runs: LongRuns,
 }
 
-/// What a claim may take instead, if every run that is due can start at once. Nothing waits for those
-/// slots then, and a slow key is spared a claim for each of its items.
+/// The larger limits that apply if every due run can start at once. No other work is waiting for
+/// the slots then, and a slow key does not need one claim for each of its items.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LongRuns {
     pub free_slots: usize,
@@ -34,7 +34,7 @@ pub(crate) struct LongRuns {
 }
 
 impl Budget {
-    /// Whether it is one that passes the queue for the worker's capacity.
+    /// Whether the claim is small enough to bypass the queue for the worker's capacity.
     pub fn is_small(self) -> bool {
         self.items <= SMALL_CLAIM_ITEMS
     }
@@ -58,8 +58,8 @@ impl Budget {
 pub(crate) struct Admission {
     pub budget: Budget,
     pub vacancies: Vacancies,
-    /// Whether its time has come: that of a poll, or one that an earlier claim asked for. Otherwise it was
-    /// only woken.
+    /// Whether the claim's scheduled time has come, for a poll or because an earlier claim asked
+    /// for it. Otherwise the loop was only woken early.
     pub is_due: bool,
     began: Instant,
     claim_time: Duration,
@@ -77,20 +77,20 @@ pub(crate) struct Candidate<T> {
 /// What a claim may lease.
 pub(crate) struct Admitted<T> {
     pub items: Vec<T>,
-    /// Present if there are suspects among them.
+    /// Present if any of the items is a suspect.
     pub permit: Option<Permit>,
-    /// Whether the budget ran out first.
+    /// Whether the budget ran out before the candidates did.
     pub left_some: bool,
 }
 
-/// What a claim may lease under its limits.
+/// What a claim may lease under its rate limits and the tenants' shares of the slots.
 pub(crate) struct Paced<T> {
     pub admitted: Admitted<T>,
-    /// One for each admitted item.
+    /// The booked start of each admitted item, if a rate limit applies to it.
     pub starts: Vec<Option<RateSlot>>,
-    /// Whether the limit on all the work turned some away.
+    /// Whether the overall rate limit rejected any candidate.
     pub is_at_limit: bool,
-    /// The tenants whose own limits did.
+    /// The tenants whose own rate limits rejected a candidate.
     pub limited: HashSet<String>,
     /// The tenants that had work for which there was no slot.
     pub crowded: HashSet<String>,
@@ -105,36 +105,40 @@ impl Admission {
         Self { budget, vacancies, is_due: true, began, claim_time, probation, is_probe: false }
     }
 
-    /// Takes in what the loop knows of its slots, and of how long a claim takes.
+    /// Adds the loop's estimates of how much work could start, and of how long a claim takes.
     pub(super) fn expecting(self, vacancies: Vacancies, claim_time: Duration) -> Self {
         Self { vacancies, claim_time, ..self }
     }
 
-    /// For a claim whose turn has come now, with this budget.
+    /// Sets the budget that the worker's capacity has granted, and starts timing the claim.
     pub(super) fn granted(self, budget: Budget) -> Self {
         Self { budget, began: Instant::now(), ..self }
     }
 
-    /// For booking starts now. The steps that are left may well take as long as those so far.
+    /// The forecast for booking starts now. It assumes that the claim's remaining steps take at
+    /// least as long as its steps so far.
     pub fn forecast(&self, now: Timestamp) -> ClaimForecast {
         let so_far = self.began.elapsed();
         ClaimForecast::new(now, self.claim_time.saturating_sub(so_far).max(so_far), self.claim_time)
     }
 
-    /// The same if only the booking is left, which is one round trip of several.
+    /// Like [`Self::forecast`], for a claim whose only remaining step is the booking, which is one
+    /// round trip of several.
     #[cfg(feature = "mail")]
     pub fn forecast_of_last_step(&self, now: Timestamp) -> ClaimForecast {
         ClaimForecast::new(now, self.began.elapsed() / 2, self.claim_time)
     }
 
-    /// Admits one item, picked at random, so that no single one can keep an outage going.
+    /// Limits the claim to one probe. The item is picked at random, so that one bad item cannot
+    /// keep the circuit breaker open.
     pub(super) fn for_probe(self) -> Self {
         let long_runs = LongRuns::default();
         let budget = Budget { items: 1, items_per_run: 1, long_runs, ..self.budget };
         Self { budget, is_probe: true, ..self }
     }
 
-    /// Whether to look for suspects at all. They would otherwise fill the scan, and hide fresh work.
+    /// Whether the scan should include suspects. While none may start, they would only fill the
+    /// scan and hide other work.
     pub fn takes_suspects(&self) -> bool {
         self.probation.is_free()
     }
@@ -175,8 +179,9 @@ impl Admission {
         admitted
     }
 
-    /// The same, with the tenants in turn, each within its share of the slots, and all within `pacers`.
-    /// It books the starts in those, and the caller must store that before it leases.
+    /// Like [`Self::admit`], but serves tenants round-robin, each within its share of the slots,
+    /// and obeys the rate limits in `pacers`. It books starts in `pacers`, and the caller must
+    /// store those bookings before it leases.
     pub fn admit_in_turn<'t, T>(
         &self,
         mut due: Vec<Candidate<T>>,
@@ -184,7 +189,8 @@ impl Admission {
         tenant_of: impl Fn(&T) -> &'t str,
         pacers: &mut Pacers,
     ) -> Paced<T> {
-        // What `admit` would turn away or shuffle must not get the only start.
+        // Filter and shuffle before booking, or the only available start could go to an item that
+        // `admit` then rejects.
         due.retain(|it| it.suspicion == Suspicion::None || self.takes_suspects());
         if self.is_probe {
             fastrand::shuffle(&mut due);
@@ -200,7 +206,8 @@ impl Admission {
                 crowded.insert(tenant.into());
             }
         }
-        // If more tenants got starts than can begin, the same ones would lose theirs in every claim.
+        // Book for no more tenants than can begin in time. Otherwise the same tenants would miss
+        // their starts in every claim.
         let (most_tenants, mut paced) = (self.vacancies.prompt_tenants().max(1), 0);
         let too_many = waiting.extract_if(.., |line| {
             let is_paced = line.front().is_some_and(|(tenant, _)| pacers.may_book(tenant));

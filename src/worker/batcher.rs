@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::common::task::{lock, spawn};
 
-/// Long enough for the tasks that end at about the same time.
+/// How long an item waits by default, so that tasks that end at about the same time share a write.
 pub(crate) const LINGER: Duration = Duration::from_millis(2);
 
 const MAX_BATCH: usize = 1024;
@@ -40,7 +40,7 @@ pub(crate) trait Flush: Send + Sync + 'static {
 type Waiting<F> = Vec<(<F as Flush>::Item, oneshot::Sender<<F as Flush>::Answer>)>;
 
 /// Gathers items for a moment and flushes them together, in order and one batch at a time. Every
-/// submitter waits for its answer, so the queue is as bounded as they are.
+/// submitter waits for its answer, so the number of submitters bounds the queue.
 pub(crate) struct Batcher<F: Flush> {
     pub writer: Arc<F>,
     shared: Arc<Queue<F>>,
@@ -54,7 +54,7 @@ struct Queue<F: Flush> {
 
 struct Gathering<F: Flush> {
     waiting: Waiting<F>,
-    /// When they are flushed.
+    /// When the waiting items are flushed.
     until: Instant,
     weight: usize,
 }
@@ -87,7 +87,7 @@ impl<F: Flush> Batcher<F> {
         async { answer.await.ok() }
     }
 
-    /// Lets the items that wait now linger no longer than this.
+    /// Brings the flush of the waiting items forward to `until`, if it was planned for later.
     pub fn flush_by(&self, until: Instant) {
         if let Some(gathering) = lock(&self.shared.queue).as_mut().filter(|it| until < it.until) {
             gathering.until = until;

@@ -1,14 +1,18 @@
-//! Whose fault an unclear failure is: the item's, its group's, or that of what they all depend on.
+//! Decides what caused an unclear failure: the item, its group, or the downstream service.
 //!
-//! An *item* is an event or a mail. A *group* is what several items may fail for together, such as a tenant or
-//! a recipient. The relay and the mail worker first read a reply for what it clearly says, and ask here about
-//! the rest. The answer rests on what else has got through:
+//! An *item* is an event or a mail. A *group* is something that can make several items fail
+//! together, such as a tenant or a recipient. The relay and the mail worker handle clear replies
+//! themselves, and ask this module about the rest. The answer depends on which other items have
+//! succeeded:
 //!
-//! - An item that failed, saw other work get through, and then fails in the same way is itself at fault.
+//! - An item is itself at fault if it fails twice in the same way, and other work succeeded in
+//!   between.
 //! - Three different items that fail with no success between them make an outage. If they come from
-//!   fewer than three groups, only those groups wait, so that the others can show whether they get through.
+//!   fewer than three groups, only those groups wait, so that the others can show whether they get
+//!   through.
 //!
-//! It only says who is charged and who waits. Whether an item may be sent again is for its owner to decide.
+//! This module only decides who is charged and who waits. The caller decides whether an item may be
+//! sent again.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -16,13 +20,14 @@ use std::time::Duration;
 
 use crate::common::clock::Timestamp;
 
-/// So many different items that fail with no success between them make an outage.
+/// This many different items that fail with no success between them make an outage.
 const SEVERAL: usize = 3;
 
-/// So many different groups that fail with no success between them are no coincidence.
+/// Once this many different groups have failed with no success between them, the remaining groups
+/// are assumed to fail too.
 const MANY: usize = 8;
 
-/// A success counts for so long as a sign that work gets through.
+/// How long a success counts as a sign that work gets through.
 const RECENT: Duration = Duration::from_secs(10);
 
 /// The most failures that are remembered. The oldest is forgotten first.
@@ -33,7 +38,8 @@ const MAX_REMEMBERED: usize = 10_000;
 pub(crate) enum Blame {
     /// Other work gets through, so the item is charged.
     Item,
-    /// Nothing tells yet. The item is charged an attempt, but the failure is not final.
+    /// There is not enough evidence yet. The item is charged an attempt, but the failure is not
+    /// final.
     Undecided,
     /// Nothing gets through, but only a group or two have tried. The item's group waits uncharged.
     Group,
@@ -51,7 +57,7 @@ pub(crate) struct UnclearFailure {
 }
 
 impl UnclearFailure {
-    /// `reply` tells one way of failing from another, as a status does.
+    /// `reply` distinguishes one kind of failure from another. An HTTP status is an example.
     pub fn new(item: impl Hash, reply: impl Hash) -> Self {
         let item = hash(item);
         Self { item, group: item, symptom: hash((item, reply)) }
@@ -106,16 +112,16 @@ impl Evidence {
         self.shared_blame().unwrap_or(Blame::Undecided)
     }
 
-    /// Says whose fault an undecided failure is, for a caller that has waited a moment for the work
-    /// beside it. A failure that stands alone among recent successes is its item's.
+    /// Reconsiders an undecided failure, after the caller has waited a moment for concurrent work
+    /// to end. An isolated failure among recent successes is blamed on its item.
     pub fn review(&self, now: Timestamp) -> Blame {
         let is_among_successes = self.last_success.is_some_and(|at| now.since(at) < RECENT);
         let alone = if is_among_successes { Blame::Item } else { Blame::Undecided };
         self.shared_blame().unwrap_or(alone)
     }
 
-    /// Whether the item has already failed in this way since the last success. As a probe it then
-    /// shows nothing new, and untried work should get its turn soon.
+    /// Whether the item has already failed in this way since the last success. If so, it reveals
+    /// nothing new as a probe, and untried work should probe soon.
     pub fn is_known(&self, failure: UnclearFailure) -> bool {
         self.seen.get(&failure.symptom) == Some(&self.successes)
     }

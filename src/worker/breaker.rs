@@ -1,4 +1,5 @@
-//! A circuit breaker: it keeps work away from something that is down, and finds out when it is back.
+//! A circuit breaker: it keeps work away from something that is down, and finds out when it is
+//! back.
 //!
 //! ```text
 //!            fail                  the wait ends              admit
@@ -9,7 +10,7 @@
 //!    └───────────────────────────── succeed ─────────────────────────────┘
 //! ```
 //!
-//! It reads no clock and takes no lock. What counts as a failure is for its owner to say.
+//! The breaker reads no clock and takes no lock. Its owner decides what counts as a failure.
 
 use std::time::Duration;
 
@@ -39,7 +40,8 @@ pub(crate) enum Circuit {
     Probing,
 }
 
-/// On which terms a piece of work was let through. Its outcome is reported with this.
+/// Whether a piece of work was let through normally or as a probe. The caller hands this back with
+/// the work's outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pass {
     Normal,
@@ -61,7 +63,7 @@ impl<C> Breaker<C> {
         }
     }
 
-    /// Since when it has been open, and its latest cause.
+    /// When the breaker opened, and the latest cause.
     pub fn outage(&self) -> Option<(Timestamp, &C)> {
         self.open.as_ref().map(|open| (open.since, &open.cause))
     }
@@ -78,14 +80,15 @@ impl<C> Breaker<C> {
         }
     }
 
-    /// Only a probe closes it. Other work began before the failure, and proves nothing about now.
+    /// Only a successful probe closes the breaker. Other work began before the failure, so its
+    /// success does not show a recovery.
     pub fn succeed(&mut self, pass: Pass) {
         if pass == Pass::Probe {
             self.open = None;
         }
     }
 
-    /// Opens it for at least `least_wait`. Work that fails together counts as one failure.
+    /// Opens the breaker for at least `least_wait`. Work that fails together counts as one failure.
     pub fn fail(&mut self, pass: Pass, now: Timestamp, cause: C, least_wait: Duration) {
         let (since, failures) = match &mut self.open {
             None => (now, 1),
@@ -99,14 +102,15 @@ impl<C> Breaker<C> {
         self.open = Some(Open { since, cause, failures, probe_at, is_probing: false });
     }
 
-    /// Brings the next probe forward to this time, if it is later.
+    /// Brings the next probe forward to `latest`, if it was planned for later.
     pub fn probe_by(&mut self, latest: Timestamp) {
         if let Some(open) = &mut self.open {
             open.probe_at = open.probe_at.min(latest);
         }
     }
 
-    /// Takes back a pass whose work showed nothing either way.
+    /// Returns a pass whose work neither succeeded nor failed. If it was a probe, another may
+    /// start.
     pub fn abandon(&mut self, pass: Pass) {
         if let (Some(open), Pass::Probe) = (&mut self.open, pass) {
             open.is_probing = false;

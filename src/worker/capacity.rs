@@ -1,9 +1,9 @@
 //! Bounds what all the sources of one worker claim and hold together.
 //!
-//! Hundreds of subscribers that each claimed their fill at once would swamp the server, and most of
-//! what they brought would go stale before it ran. So large claims queue for a share of one pool of
-//! items, which comes back as they are settled. Small claims pass that queue, so a
-//! quiet subscriber does not wait for the backlogs of others.
+//! If hundreds of subscribers each made a full claim at once, they would overload the server, and
+//! most of the claimed work would go stale before it ran. So large claims queue for permits from
+//! one pool, one permit for each item, and return them as the items are settled. Small claims
+//! bypass the queue, so a quiet subscriber does not wait for the backlogs of others.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,17 +13,20 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Budget;
 
-/// The items of large claims that are on their way, or wait for a slot or their settlement.
+/// The most items of large claims that may be loading, or waiting for a slot or for their
+/// settlement.
 const POOL_ITEMS: usize = 2560;
-/// While many queue, each takes fewer, down to this. The subscribers then move through the same events
-/// together, whose deliveries lie side by side, and the server's cache holds what they write.
+/// The more claims are queued, the fewer items each takes, down to this minimum. The subscribers
+/// then move through the same events together. Those events' deliveries are stored side by side, so
+/// the pages that are written stay in the server's cache.
 const LEAST_SHARE_ITEMS: usize = 320;
 /// A claim of up to this many items is small.
 pub(super) const SMALL_CLAIM_ITEMS: usize = 64;
-/// A large claim that has not had its turn by then is made as a small one.
+/// A large claim that has waited this long for the pool is made as a small one.
 const POOL_WAIT: Duration = Duration::from_secs(10);
 
-/// Whoever comes first may hold this much. As much again is split evenly, so nobody is shut out.
+/// This many bytes are available first come, first served. The same amount again is split evenly
+/// among the sources, so that none is starved.
 const SHARED_BYTES: usize = 32 * 1024 * 1024;
 /// What an item takes in memory beside its payload.
 const ITEM_BYTES: usize = 1024;
@@ -32,7 +35,8 @@ pub(super) struct Capacity {
     pool: Arc<Semaphore>,
     held_bytes: AtomicUsize,
     sources: AtomicUsize,
-    /// Holds one count for each claim that waits for the pool.
+    /// Each claim that waits for the pool holds a clone, so the reference count gives the queue's
+    /// length.
     queued: Arc<()>,
 }
 
@@ -94,13 +98,13 @@ impl Quota {
         Self { items: None, bytes: Reservation::new(capacity.clone(), 0) }
     }
 
-    /// Whether a claim could bring more than a scrap.
+    /// Whether enough bytes are free to make a claim worthwhile.
     pub fn has_room(&self, budget: Budget) -> bool {
         let Reservation { capacity, bytes } = &self.bytes;
         *bytes == 0 || capacity.room_beside(*bytes) >= budget.bytes.min(*bytes) / 2
     }
 
-    /// Waits for the turn to claim, which may be for less than was `asked`. Only a source that
+    /// Waits for permission to claim, which may be for less than was `asked`. Only a source that
     /// `is_behind` queues for the pool, since most others will find little.
     pub fn grant(&self, asked: Budget, is_behind: bool) -> impl Future<Output = Grant> + use<> {
         let capacity = self.bytes.capacity.clone();
@@ -117,7 +121,7 @@ impl Quota {
         }
     }
 
-    /// Takes over the items of a grant whose claim has ended.
+    /// Keeps the pool permits of a grant whose claim has ended.
     pub fn keep(&mut self, grant: Grant) {
         if let Some(permit) = grant.permit {
             match &mut self.items {
@@ -127,7 +131,7 @@ impl Quota {
         }
     }
 
-    /// Says what the source holds now, and gives the rest back.
+    /// Records what the source holds now, and releases the rest of its quota.
     pub fn hold(&mut self, items: usize, bytes: usize) {
         self.keep_at_most(items);
         self.bytes = Reservation::new(self.bytes.capacity.clone(), bytes + items * ITEM_BYTES);

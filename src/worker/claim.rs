@@ -1,4 +1,4 @@
-//! One claim of the loop, from the wait for its turn to its answer.
+//! Runs one claim of the loop, including its wait for the worker's capacity.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,11 +13,11 @@ use crate::{Error, Result};
 pub(super) struct ClaimResult<S: Source> {
     pub claimed: Result<Claimed<S>>,
     pub grant: Grant,
-    /// Without the wait for its turn.
+    /// How long the claim took, without the wait for capacity.
     pub took: Duration,
 }
 
-/// Gives nothing if the worker stops before the claim's turn has come.
+/// Returns `None` if the worker stops while the claim waits for capacity.
 pub(super) async fn claim<S: Source>(
     source: Arc<S>,
     turn: impl Future<Output = Grant>,
@@ -31,7 +31,8 @@ pub(super) async fn claim<S: Source>(
     Some(ClaimResult { claimed, grant, took: started.elapsed() })
 }
 
-/// A claim that outlasts the wait for it goes on, and nobody would run what it brings.
+/// Gives the runs back if the claim ends too late. A claim keeps running after the loop's wait for
+/// it has timed out, and nobody would run what it leased.
 async fn claim_in_time<S: Source>(
     source: Arc<S>,
     admission: Admission,

@@ -1,7 +1,7 @@
-//! Lets the sources of one loop share a call, at no wait.
+//! Lets the sources of one loop share a database call, without adding a delay.
 //!
-//! The loop runs their claims in one task. So all that were woken together reach the same step before
-//! that task yields, and whichever goes on first makes the call for them all.
+//! The loop runs their claims in one task. So all claims that were woken together reach the same
+//! step before that task yields, and the first to resume makes the call for all of them.
 
 use std::sync::Mutex;
 
@@ -19,8 +19,9 @@ impl<Q, A> Default for Coalescer<Q, A> {
 }
 
 impl<Q, A> Coalescer<Q, A> {
-    /// One of those who ask together calls `answer_all`, which answers them in order. A caller that gets
-    /// no answer must make its own call: it was alone, or the shared one has failed.
+    /// One of the concurrent callers runs `answer_all`, which answers all their questions in order.
+    /// A caller that gets `None` must make its own call: either it was alone, or the shared call
+    /// failed.
     pub async fn ask<F: Future<Output = Option<Vec<A>>>>(
         &self,
         question: Q,

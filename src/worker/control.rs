@@ -67,7 +67,8 @@ impl Control {
         meter.add(more);
     }
 
-    /// Tells of expired leases that were taken back: those whose work is tried again, and the rest.
+    /// Logs and counts recovered leases. The `pending` items will be tried again, and the `dead`
+    /// ones were given up.
     pub fn count_recovery(&self, source: &SourceSettings, pending: usize, dead: usize) {
         let part = &source.name;
         if dead > 0 {
@@ -84,7 +85,7 @@ impl Control {
         }
     }
 
-    /// Tells the log and the hooks about an error that the worker lives through.
+    /// Reports an error that does not stop the worker to the log and the hooks.
     pub fn report_error(&self, part: &str, step: &'static str, error: &Error) {
         tracing::warn!(part, step, %error, "a step failed, and will be tried again");
         telemetry::count_error(step);
@@ -93,12 +94,13 @@ impl Control {
         }
     }
 
-    /// Makes health checks fail with `problem`, or ends that.
+    /// Makes health checks fail with `problem`. `None` clears the step's problem.
     pub fn note_trouble(&self, part: &str, step: &'static str, problem: Option<String>) {
         self.troubles.set(part, step, problem);
     }
 
-    /// Repeats a settlement's write until it is answered, `patience` is over or the worker is cut off.
+    /// Repeats a settlement's write until it is answered, `patience` is over or the worker is cut
+    /// off.
     pub async fn persist<T, E: Borrow<Error>, Fut: Future<Output = Result<T, E>>>(
         &self,
         part: &str,

@@ -1,7 +1,9 @@
-//! Holds a source's work back while its handlers say that what they depend on is away.
+//! A circuit breaker that holds a source's work back while its handlers report that a service they
+//! depend on is unavailable.
 //!
-//! Nothing is claimed or started then, but for one probe after each wait. Any other answer to a probe
-//! ends the outage. Each worker finds out for itself.
+//! During an outage nothing is claimed or started, except one probe after each backoff. The outage
+//! ends when a probe's handler returns anything but another outage. Each worker has its own
+//! breaker.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,11 +19,12 @@ const PROBE_WAITS: Retry = Retry::exponential(Duration::from_secs(1), Duration::
 pub(crate) struct Downstream {
     part: String,
     clock: Arc<dyn TimeSource>,
-    /// Its cause is the code of the latest answer.
+    /// The breaker's cause is the error code of the latest failure.
     breaker: Mutex<Breaker<&'static str>>,
 }
 
-/// Leave to call a handler. If it is dropped unanswered, it has shown nothing.
+/// Permission to call a handler. Dropping it without an outcome counts as neither success nor
+/// failure.
 pub(super) struct Call<'d> {
     downstream: &'d Downstream,
     pass: Option<Pass>,
@@ -41,7 +44,7 @@ impl Downstream {
         matches!(self.circuit(), Circuit::Closed | Circuit::ProbeDue)
     }
 
-    /// Since when it has been away, and the code that the handler gave.
+    /// When the outage began, and the error code that the handler gave.
     pub fn outage(&self) -> Option<(Timestamp, &'static str)> {
         lock(&self.breaker).outage().map(|(since, code)| (since, *code))
     }
@@ -74,7 +77,7 @@ impl Call<'_> {
                 tracing::info!(part, "its downstream is back");
                 breaker.succeed(pass);
             }
-            // A probe that hangs or panics has got no answer.
+            // A probe that times out or panics counts as failed.
             Err(HandlerStopped::Failed(error)) if pass == Pass::Probe => {
                 breaker.fail(pass, clock.now(), error.code, Duration::ZERO);
             }

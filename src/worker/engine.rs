@@ -1,4 +1,4 @@
-//! The loop itself.
+//! The lease loop's state and its event loop.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -28,7 +28,8 @@ use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, attached, detached, in_this_process};
 use crate::{Error, Result};
 
-/// The least pause after a claim that brought nothing, so that no answer makes the loop spin.
+/// The shortest pause after a claim that brought nothing, so that the loop cannot spin whatever the
+/// source answers.
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 
 /// The lease loop over a worker's sources of one kind. They run in one task and poll at the same
@@ -66,7 +67,8 @@ async fn run<S: Source>(
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let mut room_changes = source.headroom().map(|headroom| headroom.changes());
     loop {
-        // Read first, or a time could come between the two, and nothing would wake the loop for it.
+        // Read these before `advance`. Otherwise a deadline could pass between `advance` and the
+        // read, and no timer would wake the loop for it.
         let (next_start, now) = (engine.queue.next_start(), Instant::now());
         engine.advance();
         if engine.is_done() {
@@ -117,7 +119,7 @@ struct Engine<S: Source> {
     source: Arc<S>,
     control: Arc<Control>,
     probation: Probation,
-    /// When the loop began, which its polls and recoveries are counted from.
+    /// When the loop began. Polls and recoveries are scheduled from this instant.
     began: Instant,
     steps: JoinSet<LoopStep<S>>,
     /// The steps that run in the loop's own task.
@@ -134,7 +136,7 @@ struct Engine<S: Source> {
     is_slot_wanted: Arc<AtomicBool>,
     claim_at: Instant,
     recover_at: Instant,
-    /// What the source's clock last showed, and since when it is known to.
+    /// The last reading of the source's clock, and when that value was first seen.
     clock_reading: (Timestamp, Instant),
     claiming: bool,
     renewing: bool,
@@ -142,9 +144,9 @@ struct Engine<S: Source> {
     stopping: bool,
     /// Something has happened since the last claim began that may have made work due.
     woken: bool,
-    /// The last claim found nothing, and left nothing.
+    /// The last claim found nothing, and left no due work behind.
     exhausted: bool,
-    /// The last claim brought many items, and most of what it might.
+    /// The last claim filled more than half of its budget, and more than half of a small claim's.
     is_behind: bool,
     failed_claims: u32,
     failed_recoveries: u32,
@@ -241,7 +243,7 @@ impl<S: Source> Engine<S> {
         self.calls.push(recovery.map(LoopStep::Recovered).boxed());
     }
 
-    /// Does nothing if there is no room for what it would bring.
+    /// Starts a claim, unless there is no room for more work.
     fn start_claim(&mut self) {
         let load = Load { queued_runs: self.queue.runs(), ..self.load };
         let is_crowded = self.shares.is_some() && self.next_to_start().is_none();
@@ -271,7 +273,8 @@ impl<S: Source> Engine<S> {
         }
     }
 
-    /// The next of the times that lie a `period` apart. All the sources of the loop have the same ones.
+    /// The next multiple of `period` since the loop began. All sources of the loop get the same
+    /// instants.
     fn next_of_every(&self, period: Duration) -> Instant {
         let now = Instant::now();
         let into_period = (now - self.began).as_nanos() % period.as_nanos();
@@ -288,7 +291,8 @@ impl<S: Source> Engine<S> {
 
     fn start_slice(&mut self, next: Next, handler_permit: Option<HandlerPermit>) {
         let slice_items = match next {
-            // What waited for others in its slot would miss its booked start.
+            // Keep the slice minimal, since a run that waited behind others in its slot would miss
+            // its booked start.
             Next::Urgent(_) => *self.source.settings().slice.start(),
             Next::Turn(_) => self.pace.slice_items(),
         };
@@ -339,7 +343,8 @@ impl<S: Source> Engine<S> {
     }
 
     fn tick(&mut self) {
-        // A booked start is kept until it lapses, since no other worker could use it.
+        // A run with a booked start is kept until that start lapses, since no other worker could
+        // use the booking.
         let stale = self
             .queue
             .take_stale(|claimed, run| run.start.is_none() && claimed.elapsed() > PATIENCE);
@@ -348,7 +353,8 @@ impl<S: Source> Engine<S> {
             self.pace.forget();
         }
         self.give_back(stale);
-        // Handlers that take this long must not keep other sources from claiming.
+        // Release the pool permits of running items, so that slow handlers do not keep other
+        // sources from claiming.
         self.quota.keep_at_most(self.load.held_items.saturating_sub(self.load.items_in_slots));
         self.leases.retain(|lease| lease.strong_count() > 0);
         if !self.renewing && !self.leases.is_empty() {
@@ -358,7 +364,7 @@ impl<S: Source> Engine<S> {
         }
     }
 
-    /// For runs that have been taken out of the queue.
+    /// Gives back runs that the caller has already removed from the queue.
     fn give_back(&mut self, runs: Vec<Leased<S>>) {
         if runs.is_empty() {
             return;
@@ -456,7 +462,7 @@ impl<S: Source> Engine<S> {
         }
     }
 
-    /// For how long the source's clock has stood still, unless it has moved since the last call.
+    /// How long the source's clock has stood still, or `None` if it has moved since the last call.
     fn clock_stillness(&mut self) -> Option<Duration> {
         let (now, (last, since)) = (self.source.settings().clock.now(), self.clock_reading);
         if now != last {
@@ -496,13 +502,15 @@ impl<S: Source> Engine<S> {
         self.load.held_bytes -= weight.bytes;
         self.quota.hold(self.load.held_items, self.load.held_bytes);
         self.control.held.fetch_sub(weight.items as u64, Ordering::AcqRel);
-        // What was waiting behind this work may be free now. A claim that is about to come will find it.
+        // Work that waited behind these items may be claimable now. No wake-up is needed if a claim
+        // is about to start anyway.
         self.woken |= self.control.draining || self.claim_at > Instant::now() + FOLLOW_UP;
     }
 
     fn fail(&mut self, step: &'static str, error: Error) {
         let settings = self.source.settings();
-        // Measuring the clock takes round trips, which would make a slow step slower still.
+        // Do not resynchronize the clock after a timeout: the extra round trips would make a slow
+        // step slower still.
         if !matches!(error, Error::Timeout { .. }) {
             settings.clock.invalidate();
         }

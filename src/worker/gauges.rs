@@ -18,12 +18,12 @@ const FIRST_WAIT: Duration = Duration::from_secs(1);
 /// Keeps a reading quick, however large the store is.
 pub(crate) const GAUGE_COUNT_LIMIT: u64 = 100_000;
 
-/// Its function reads the levels, or gives none if that is another worker's job. It is dropped at shutdown,
-/// so it must detach its database calls.
+/// Holds a function that reads the gauge values, or returns none if that is another worker's job.
+/// The function's future is dropped at shutdown, so it must detach its database calls.
 pub(crate) struct Gauges<F>(pub F);
 
-/// Whether `own` is the worker that reads, among the ids of the live ones that have a recorder. Ids sort by
-/// their age, so the job stays with the eldest.
+/// Whether `own` should read the gauges. `workers` has the ids of the live workers that have a
+/// metrics recorder. Ids sort by creation time, so the job stays with the oldest worker.
 pub(crate) fn is_reader<'w>(own: &str, mut workers: impl Iterator<Item = &'w str>) -> bool {
     workers.all(|other| own <= other)
 }

@@ -22,7 +22,7 @@ pub struct Worker {
     hooks: Vec<ErrorHook>,
     grace: Option<Duration>,
     health: Health,
-    /// Those of the workers that were added to this one.
+    /// The health handles of the workers that were added to this one.
     other_healths: Vec<Health>,
 }
 
@@ -94,17 +94,18 @@ impl Worker {
 
     /// Works until nothing is due, including whatever the work itself gives rise to.
     ///
-    /// It does not wait for delays, retries, the next probe of an outage or other workers, and fails if a claim does.
+    /// It does not wait for delays, retries, the next probe of an outage or other workers, and
+    /// fails if a claim does.
     pub async fn drain(&self) -> Result<Report> {
         self.drain_until(std::future::pending::<()>()).await
     }
 
-    /// The same, but it shuts down early if `stop` resolves.
+    /// Like [`Self::drain`], but shuts down early if `stop` resolves.
     pub(crate) async fn drain_until(&self, stop: impl Future) -> Result<Report> {
         self.drain_under(self.control(true), stop).await
     }
 
-    /// A drain, and the text of the first panic that it caught.
+    /// Drains, and also returns the text of the first panic that was caught.
     #[cfg(feature = "testing")]
     pub(crate) async fn drain_noting_panic(&self) -> (Result<Report>, Option<String>) {
         let control = self.control(true);
@@ -137,7 +138,8 @@ impl Worker {
     async fn supervise(&self, control: &Arc<Control>, stop: impl Future) -> Result<()> {
         let grace = self.grace.unwrap_or(Self::DEFAULT_GRACE);
         limits::check_range("grace period", grace, Duration::ZERO..=limits::WAIT)?;
-        // Tasks that outlive this future, such as a change stream's, must hear that it is gone.
+        // Cancel these signals if this future is dropped, so that tasks which outlive it, such as a
+        // change stream's, stop too.
         let signals = [&control.stop, &control.hurry].map(|signal| signal.clone().drop_guard());
         let mut parts: JoinSet<_> = self
             .parts

@@ -1,9 +1,10 @@
 //! Keeps handlers from taking the last connection of the pool that they share with their worker.
 //!
-//! Renewals and settlements queue for that pool like any query. If long queries of handlers hold all
-//! of it, their leases run out, and the work is repeated without end. No connection can be reserved.
-//! So beyond a few handlers, the number that run at once grows only while two connections are seen to
-//! be free: one for the next handler, and one for the worker. `faults::pool` stages this.
+//! Renewals and settlements queue for that pool like any query. If handlers' long queries hold
+//! every connection, the leases expire and the work is repeated without end. The driver cannot
+//! reserve a connection. So beyond a few handlers, concurrency grows only while a probe of the pool
+//! finds two free connections: one for the next handler, and one for the worker. `faults::pool`
+//! tests this.
 
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
@@ -17,22 +18,25 @@ use crate::Retry;
 use crate::common::task::per_runtime::RuntimeCount;
 use crate::common::task::{DATABASE_WAIT, lock, spawn};
 
-/// So many leave room in the driver's default pool of 10, also beside three change streams.
+/// This many handlers leave a connection free in the driver's default pool of 10, even beside three
+/// change streams.
 const ALWAYS_ALLOWED: usize = 6;
 static RUNNING: RuntimeCount = RuntimeCount::new();
-/// With each look the number grows by this part, and at least by one.
+/// Each successful probe raises the limit by the limit divided by this, and at least by one.
 const GROWTH_PART: usize = 8;
-/// What has been seen of the pool holds this long after the handlers last made full use of it.
+/// How long a raised limit stays valid after the handlers last used all of it.
 const MEMORY: Duration = Duration::from_secs(1);
-/// The pauses before a look. The first lets the handlers that have just started take connections.
+/// The backoff before each probe. The first pause lets handlers that have just started take their
+/// connections.
 const PAUSES: Retry = Retry::exponential(Duration::from_millis(4), Duration::from_millis(250));
 
-/// A handler may begin its long query late, and then the number has grown past the pool. So for a
-/// while after a lease has run out under many handlers, each look waits to see what the latest ones do.
+/// A handler may begin its long query late, when the limit has already grown past the pool's size.
+/// So for this long after a lease was lost while many handlers ran, each probe first waits for the
+/// newest handlers to end, for up to `CAUTIOUS_PAUSE`.
 const CAUTION: Duration = Duration::from_mins(10);
 const CAUTIOUS_PAUSE: Duration = Duration::from_secs(2);
 
-/// A pool of connections that serves requests in their order.
+/// A pool of connections that serves requests first come, first served.
 #[async_trait]
 pub(crate) trait ConnectionPool: Send + Sync + 'static {
     /// Waits for a connection, and gives it back at once.
@@ -41,7 +45,8 @@ pub(crate) trait ConnectionPool: Send + Sync + 'static {
     async fn ping(&self);
 }
 
-/// One for all the sources whose handlers share a pool.
+/// Limits how many handlers run at once. A bus has one for all its subscribers, and each record
+/// source has its own.
 pub(crate) struct Headroom {
     pool: Arc<dyn ConnectionPool>,
     state: Mutex<HeadroomState>,
@@ -51,12 +56,12 @@ pub(crate) struct Headroom {
 struct HeadroomState {
     running: usize,
     allowed: usize,
-    /// When as many ran as were allowed.
+    /// When the number of running handlers was last at or near the limit.
     full_at: Instant,
     is_looking: bool,
     failed_looks: u32,
     lease_lost_at: Option<Instant>,
-    /// The handlers that have started since the last look began each hold a receiver.
+    /// Each handler that has started since the last cautious probe began holds a receiver.
     latest: watch::Sender<()>,
 }
 
@@ -165,7 +170,8 @@ impl Drop for HandlerPermit {
         let mut state = lock(&self.headroom.state);
         state.forget_unused();
         state.running -= 1;
-        // Now, since those who are told may ask at once.
+        // Release the runtime's count before notifying, since the woken sources may ask again at
+        // once.
         self.in_runtime = Arc::default();
         self.headroom.has_room.send_replace(());
     }
@@ -186,7 +192,7 @@ mod tests {
         }
     }
 
-    /// How long after a lost lease 16 handlers run at once again, if each takes this long.
+    /// How long after a lost lease 16 handlers run at once again, if each takes `handler`.
     async fn time_to_full_speed(handler: Duration) -> Duration {
         let headroom = Headroom::new(Arc::new(FreePool));
         let (mut changes, mut began) = (headroom.changes(), None);

@@ -13,9 +13,10 @@ pub struct Health(Arc<Mutex<Weak<Control>>>);
 
 impl Health {
     /// Succeeds while the worker runs, is not shutting down, and each of its parts got through to
-    /// the database on its latest try. It fails within five seconds if the database stops answering, and
-    /// while all of a mail worker's transports are down. It also fails while a subscriber
-    /// [with history](crate::Subscriber::with_history) waits for its replay to begin. Handlers' failures and pauses do not count.
+    /// the database on its latest try. It fails within five seconds if the database stops
+    /// answering, and while all of a mail worker's transports are down. It also fails while a
+    /// subscriber [with history](crate::Subscriber::with_history) waits for its replay to begin.
+    /// Handlers' failures and pauses do not count.
     pub fn check(&self) -> Result<()> {
         let problem = match lock(&self.0).upgrade() {
             None => "it is not running".into(),
@@ -32,7 +33,7 @@ impl Health {
         Self(Arc::default())
     }
 
-    /// Whether anybody but its worker has it.
+    /// Whether anybody besides the worker holds a clone of this handle.
     pub(super) fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
@@ -51,7 +52,7 @@ impl Troubles {
         lock(&self.0).insert((part.into(), "claim"), "has not been answered yet".into());
     }
 
-    /// Notes how a step went that its part repeats until it succeeds.
+    /// Records the latest result of a step that its part retries until it succeeds.
     pub fn note<T>(&self, part: &str, step: &'static str, result: &Result<T>) {
         self.set(part, step, result.as_ref().err().map(|error| format!("failed: {error}")));
     }

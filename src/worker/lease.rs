@@ -12,7 +12,7 @@ use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::{DATABASE_WAIT, detached};
 
-/// A lease's end is on a clock that can jump, so a waiter looks at it at least this often.
+/// A lease expires by a clock that can jump, so a waiter checks the lease at least this often.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A run and its lease.
@@ -21,16 +21,16 @@ pub(crate) struct Leased<S: Source + ?Sized> {
     pub run: S::Run,
     pub items: usize,
     pub bytes: usize,
-    /// It starts before whatever else waits, and shares its slot with nothing.
+    /// Whether the run starts before all other queued runs, and has its slot to itself.
     pub alone: bool,
     /// Runs of different tenants take turns, and never share a slot.
     pub tenant: Option<Arc<str>>,
-    /// Its place in a rate limit.
+    /// The run's booked start, if a rate limit applies.
     pub start: Option<RateSlot>,
 }
 
-/// Sole use of a lease's place in the store. Renewal skips the lease meanwhile, since a second
-/// writer would conflict with the holder's transaction.
+/// Exclusive access to a lease's id, and so the right to write its row. Renewal skips a pinned
+/// lease, since a second writer would conflict with the holder's transaction.
 pub(crate) type Pinned<H> = OwnedMutexGuard<H>;
 
 pub(crate) struct Lease<H> {
@@ -53,12 +53,12 @@ impl<H> Lease<H> {
         })
     }
 
-    /// Waits for a renewal in flight, and keeps further ones off.
+    /// Waits for any renewal in flight, and blocks further renewals until the result is dropped.
     pub async fn pin(&self) -> Pinned<H> {
         self.lease_id.clone().lock_owned().await
     }
 
-    /// The same, unless somebody else has it.
+    /// Like [`Self::pin`], but returns `None` if the lease is already pinned.
     pub fn try_pin(&self) -> Option<Pinned<H>> {
         self.lease_id.clone().try_lock_owned().ok()
     }
@@ -92,8 +92,8 @@ impl<H> Lease<H> {
         }
     }
 
-    /// Cancels `ask` shortly before any of the leases ends or once it is lost, and resolves when
-    /// the handler has had its time to obey. With no lease, it never does.
+    /// Cancels `ask` shortly before any of the leases ends, or once one is lost. Resolves after the
+    /// margin in which the handler may stop by itself. Never resolves if `leases` is empty.
     pub async fn run_down(leases: &[&Self], ask: &CancellationToken) {
         let Some(first) = leases.first() else { return std::future::pending().await };
         let usable = || leases.iter().map(|lease| lease.usable()).min().filter(|it| !it.is_zero());

@@ -1,4 +1,4 @@
-//! The one lease loop. It knows no database.
+//! The lease loop that all kinds of work share. It makes no queries of its own.
 //!
 //! A [`Source`] lends *runs*: opaque pieces of work, each under one [`Lease`]. The loop decides how
 //! much to claim from the measured speed of the work, hands runs to free slots, renews their

@@ -8,24 +8,25 @@ use super::shares::{ItemCapacity, Vacancy};
 use super::{Budget, LongRuns, SourceSettings};
 use crate::common::task::DATABASE_WAIT;
 
-/// A slot holds about this much work in advance, and a run or a slice lasts about this long.
+/// About this much work is prefetched for each slot, and a run or a slice lasts about this long.
 pub(super) const HORIZON: Duration = Duration::from_millis(250);
-/// Work under a rate limit must begin within this part of the horizon.
+/// Rate-limited work must be able to begin within `HORIZON` divided by this.
 const PROMPT_PART: usize = 20;
 
 const MAX_CLAIM_ITEMS: usize = 1024;
 const MAX_RUN_ITEMS: usize = 256;
 const CLAIM_BYTES: RangeInclusive<usize> = 64 * 1024..=8 * 1024 * 1024;
-/// The speed of the link is not known at first.
+/// The byte budget of the first claim, when the network's speed is still unknown.
 const FIRST_CLAIM_BYTES: usize = 512 * 1024;
 /// A claim's payloads should arrive within this time.
 const LOAD_TIME: Duration = Duration::from_secs(1);
-/// A long run lasts as long as so many claims, so that the claims cost next to nothing.
+/// A long run lasts as long as this many claims take, which makes the cost of claiming negligible.
 const LONG_RUN_CLAIMS: u32 = 64;
 const MAX_LONG_RUN: Duration = Duration::from_secs(10);
-/// A run whose handler hangs keeps its bytes, so it may have only a few.
+/// A run whose handler hangs keeps its payloads in memory, so the size of one run is limited.
 const MAX_RUN_BYTES: usize = 512 * 1024;
-/// The items that wait for a slot or for their settlement. Those in slots are bounded by the slots.
+/// The most items that may wait for a slot or for their settlement. Running items are bounded by
+/// the number of slots instead.
 const MAX_WAITING_ITEMS: usize = 2 * MAX_CLAIM_ITEMS;
 
 /// What a source holds at the moment.
@@ -44,20 +45,22 @@ pub(super) struct Pace {
     slice: RangeInclusive<usize>,
     prefetch: bool,
     lease: Duration,
-    /// By the handlers' own time. It sizes slices and runs, which spread the cost of a commit: by
-    /// the slots' time, a slow commit would keep them too small to do that.
+    /// The speed measured by the time spent in handlers alone. It sizes slices and runs, which
+    /// amortize the cost of a commit. If commits counted too, a slow commit would keep the slices
+    /// too small to amortize it.
     handlers: Speed,
-    /// By the slots' time. It says how much will start soon.
+    /// The speed measured by the whole time that a slot is held. It predicts how much work will
+    /// start soon.
     slots: Speed,
-    /// These three go by the claims' own time.
+    /// This field and the next two adapt to how long claims take.
     most_items: usize,
     most_bytes: usize,
     long_run: Duration,
-    /// Of the latest claims that brought work, with the latest first.
+    /// The durations of the latest claims that brought work, latest first.
     claim_times: [Option<Duration>; 4],
 }
 
-/// Recent items, and the seconds that they took. Both fade with each sample.
+/// A moving average: recent items, and the seconds that they took. Both decay with each sample.
 #[derive(Clone, Copy, Default)]
 struct Speed {
     items: f64,
@@ -109,7 +112,7 @@ impl Pace {
         }
     }
 
-    /// Learns from a claim that brought so many bytes.
+    /// Adapts the limits to a claim that `took` this long to load `bytes`.
     pub fn record_claim(&mut self, took: Duration, bytes: usize) {
         self.resize_claims(took);
         self.claim_times.rotate_right(1);
@@ -128,14 +131,16 @@ impl Pace {
         self.most_bytes = *CLAIM_BYTES.start();
     }
 
-    /// A claim that outlasts its lease or its timeout brings nothing, and nor would the next one.
+    /// Shrinks claims after a slow one, and otherwise grows them. A claim that outlasts its lease
+    /// or its timeout brings nothing, and neither would the next one of that size.
     fn resize_claims(&mut self, took: Duration) {
         let was_slow = took > self.lease.min(DATABASE_WAIT) / 2;
         let most = if was_slow { self.most_items / 4 } else { self.most_items * 5 / 4 };
         self.most_items = most.clamp(SMALL_CLAIM_ITEMS, MAX_CLAIM_ITEMS);
     }
 
-    /// Claims ahead no more, because claimed work had to wait far longer than planned.
+    /// Stops prefetching until the speed is measured again, because claimed work had to wait far
+    /// longer than planned.
     pub fn forget(&mut self) {
         self.slots = Speed::default();
     }
@@ -144,7 +149,8 @@ impl Pace {
         self.handlers.items_in(HORIZON).clamp(*self.slice.start(), *self.slice.end())
     }
 
-    /// How long a claim may well take. One that was slower than all the others does not count.
+    /// A cautious estimate of a claim's duration: the second longest of the recent ones, so that
+    /// one outlier does not count.
     pub fn claim_time(&self) -> Duration {
         let mut times = self.claim_times;
         times.sort_unstable();
@@ -156,15 +162,17 @@ impl Pace {
         if self.prefetch { speed.items_in(HORIZON) } else { 0 }
     }
 
-    /// How many items to hold beyond those that have a slot.
+    /// How many items to prefetch beyond those that have a slot.
     fn ahead(&self) -> usize {
         (self.within_horizon(self.slots) * self.concurrency).min(self.most_items)
     }
 
-    /// Of the queued items, so many are `urgent`.
+    /// How much more work could start. `urgent` is the number of queued items that go before all
+    /// others.
     pub fn vacancy(&self, load: Load, urgent: usize) -> Vacancy {
         let ahead = self.ahead();
-        // Other work that is claimed ahead would otherwise keep every slot from ever being free.
+        // Allow one rate-limited item to queue if other work is prefetched. That work would
+        // otherwise keep every slot busy, and the item would never be claimed.
         let least = usize::from(load.queued_items > urgent && ahead > 0);
         Vacancy {
             slots: self.concurrency.saturating_sub(load.busy_slots),

@@ -13,7 +13,7 @@ use crate::{Result, Retry};
 pub(crate) struct PeriodicTask<F> {
     pub step: &'static str,
     pub interval: Duration,
-    /// It is dropped at shutdown, so it must detach its database calls.
+    /// The function's future is dropped at shutdown, so it must detach its database calls.
     pub work: F,
 }
 

@@ -1,4 +1,5 @@
-//! Asks a store every second whether it answers. A step that hangs would take much longer to tell.
+//! Pings a store every second, for health checks. Waiting for a hung step to time out would reveal
+//! an outage much later.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::common::task::detached;
 const INTERVAL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// It runs only if somebody has the worker's [`Health`](super::Health).
+/// Pings only if somebody holds the worker's [`Health`](super::Health).
 pub(crate) struct Ping<F> {
     pub part: String,
     pub call: F,

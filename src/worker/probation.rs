@@ -4,8 +4,10 @@
 //! that it covered become *suspects*, uncharged. They run again a small batch at a time, and mostly
 //! pass. If that lease expires too, its items count a crash, and from then on each runs alone.
 //!
-//! A worker's subscribers, its mail and each of its record queues run their batches side by side, so that a slow suspect
-//! of one kind holds up no other. That can cost an innocent item a crash, but of those that have one, only one runs.
+//! A worker's subscribers, its mail and each of its record queues run their batches of suspects
+//! concurrently, so that a slow suspect of one kind blocks no other kind. An innocent item may
+//! therefore be charged a crash. But of the items that already have a crash, only one runs in the
+//! worker at a time.
 
 use std::sync::Arc;
 
@@ -20,9 +22,9 @@ pub(crate) type Permit = Arc<(OwnedSemaphorePermit, Option<OwnedSemaphorePermit>
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Suspicion {
     None,
-    /// It may run beside others of its kind.
+    /// A suspect without a counted crash. It may run beside other slight suspects.
     Slight,
-    /// It has been through a crash as a suspect, and runs alone.
+    /// A suspect with a counted crash. No other suspect of its loop runs beside it.
     Strong,
 }
 
@@ -40,12 +42,12 @@ impl Suspicion {
 #[derive(Clone)]
 pub(crate) struct Probation {
     of_loop: Arc<Semaphore>,
-    /// A strong suspect takes this too.
+    /// A strong suspect also holds this permit, which all loops of the worker share.
     of_worker: Arc<Semaphore>,
 }
 
 impl Probation {
-    /// For another loop of the same worker.
+    /// Creates the probation for another loop of the same worker.
     pub(super) fn beside(&self) -> Self {
         Self { of_worker: self.of_worker.clone(), ..Self::default() }
     }

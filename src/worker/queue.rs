@@ -14,11 +14,12 @@ type Tenant = Option<Arc<str>>;
 type Line<S> = VecDeque<(Instant, Leased<S>)>;
 
 pub(super) struct RunQueue<S: Source> {
-    /// Runs that go alone, and then those with a booked start, in its order. They pass all others.
+    /// Runs that go alone, and then runs with a booked start, in the order of their starts. They go
+    /// before all other runs.
     urgent: Line<S>,
-    /// The others. No line is empty.
+    /// All other runs, by tenant. No line is empty.
     lines: BTreeMap<Tenant, Line<S>>,
-    /// The tenants of those lines, with the next one first.
+    /// The tenants in `lines`, in round-robin order with the next one first.
     turns: VecDeque<Tenant>,
 }
 
@@ -78,13 +79,13 @@ impl<S: Source> RunQueue<S> {
         urgent.or_else(|| self.turns.iter().position(may_start).map(Next::Turn))
     }
 
-    /// The next booked start that has not come.
+    /// The earliest booked start that is still in the future.
     pub fn next_start(&self) -> Option<Instant> {
         let waiting = self.urgent.partition_point(|(_, run)| has_come(run));
         Some(self.urgent.get(waiting)?.1.start?.from)
     }
 
-    /// Takes that run, and as many more of its tenant as fit into `most_items`.
+    /// Takes the `next` run, and as many more runs of its tenant as fit into `most_items`.
     pub fn take(&mut self, next: Next, most_items: usize) -> Vec<Leased<S>> {
         match next {
             Next::Urgent(place) => take_slice(&mut self.urgent, place, most_items),
@@ -111,7 +112,7 @@ impl<S: Source> RunQueue<S> {
         extract(&mut self.urgent, |_, run| has_lapsed(run))
     }
 
-    /// Takes the runs that are stale, by the time of their claim.
+    /// Removes the runs for which `is_stale` is true. It is given the time of each run's claim.
     pub fn take_stale(&mut self, is_stale: impl Fn(Instant, &Leased<S>) -> bool) -> Vec<Leased<S>> {
         let lines = self.lines.values_mut().chain([&mut self.urgent]);
         let stale = lines.flat_map(|line| extract(line, &is_stale)).collect();

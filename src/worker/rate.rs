@@ -1,11 +1,12 @@
 //! Rate limits that hold across processes, for subscribers and for mail alike.
 //!
-//! Workers book evenly spaced starts in their store. A claim books only the starts that are upon it, and
-//! leases only as much work, so work at its limit is neither leased nor written.
+//! A rate limit is a series of evenly spaced time slots, called *starts*, which workers book in
+//! their store. A claim books only the starts that are imminent, and leases only that much work. So
+//! throttled work is neither leased nor written.
 //!
-//! Work may begin a little after its booked time, and the spacing leaves room for that. If it is later
-//! still, as when every slot was stalled, its start *lapses* and it is given back. Otherwise all that a
-//! stall held up would begin at once.
+//! Work may begin a little after its booked time, and the spacing allows for that. If it is later
+//! still, as when every handler was stalled, its start *lapses* and the work is given back.
+//! Otherwise all the work that a stall delayed would begin in one burst.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, SystemTime};
@@ -18,11 +19,11 @@ use crate::common::clock::Timestamp;
 
 const TICK: Duration = Duration::from_millis(1);
 
-/// When a run may begin.
+/// A booked start: the time slot in which a rate-limited run may begin.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RateSlot {
     pub(super) from: Instant,
-    /// By the store's clock, which all workers share.
+    /// The end of the time slot, by the store's clock, which all workers share.
     lapses_at: Timestamp,
 }
 
@@ -32,7 +33,7 @@ impl RateSlot {
     }
 }
 
-/// When the work of a claim that is under way could begin.
+/// An estimate of when the work of the current claim could begin.
 #[derive(Clone, Copy)]
 pub(crate) struct ClaimForecast {
     now: SystemTime,
@@ -66,14 +67,16 @@ pub(crate) struct Pacer {
     pub next: SystemTime,
     /// How late work may begin.
     tolerance: Duration,
-    /// How far ahead a claim may always book, which spares a fast limit a claim for each start.
+    /// How far ahead a claim may always book, so that a high rate does not need one claim for each
+    /// start.
     reach: Duration,
 }
 
 impl Pacer {
-    /// With nothing booked. Work may be late by a twentieth of the period, and at most by `most_late`.
+    /// A pacer with nothing booked. Work may be late by a twentieth of the period, and at most by
+    /// `most_late`.
     pub fn new(rate: Rate, most_late: Duration) -> Self {
-        // Timers are good to a few milliseconds.
+        // Timers are only accurate to a few milliseconds.
         let tolerance = (rate.period() / 20).clamp(5 * TICK, most_late);
         let micros = (rate.period() + tolerance).as_micros().div_ceil(rate.starts().max(1).into());
         Self {
@@ -84,7 +87,7 @@ impl Pacer {
         }
     }
 
-    /// The latest start that a claim may book: any later one is in time for the next claim.
+    /// The latest start that this claim may book. The next claim will be in time for any later one.
     fn horizon(&self, forecast: &ClaimForecast) -> SystemTime {
         forecast.arrival() + self.reach.max(forecast.claim_time.min(HORIZON))
     }
@@ -93,13 +96,13 @@ impl Pacer {
         self.next <= self.horizon(forecast)
     }
 
-    /// The start for work that can begin at `time`. It may lie a moment before that, so that a claim
-    /// which comes a little late costs none of the rate.
+    /// The start for work that can begin at `time`. It may be slightly before `time`, so that a
+    /// claim which is a little late loses no throughput.
     pub fn start_for(&self, time: SystemTime) -> SystemTime {
         self.next.max(time.checked_sub(HORIZON.min(self.tolerance / 4)).unwrap_or(time))
     }
 
-    /// Books the next start, unless it is beyond this claim.
+    /// Books the next start, unless it is too far ahead for this claim.
     pub fn take(&mut self, forecast: &ClaimForecast) -> Option<RateSlot> {
         self.is_open(forecast).then(|| self.take_at(forecast.arrival(), forecast))
     }
@@ -131,18 +134,19 @@ impl Pacers {
         self.all.is_some() || self.tenants.contains_key(tenant)
     }
 
-    /// Whether a tenant needs a start, and its own limit does not rule one out for this claim.
+    /// Whether a rate limit applies to `tenant`, and its own limit, if it has one, has a start left
+    /// for this claim.
     pub(super) fn may_book(&self, tenant: &str) -> bool {
         self.tenants.get(tenant).map_or(self.all.is_some(), |own| own.is_open(&self.forecast))
     }
 
-    /// Whether the limit on all the work has no start left for this claim.
+    /// Whether the overall limit has no start left for this claim.
     pub(super) fn is_at_limit(&self) -> bool {
         self.all.is_some_and(|all| !all.is_open(&self.forecast))
     }
 
-    /// Takes items from the `lines` in turn, for as long as the limits allow. It books a start for each that
-    /// needs one, and no more than `most` of those. What is left stays in the lines.
+    /// Takes items from the `lines` round-robin, for as long as the limits allow. Books a start for
+    /// each item that needs one, up to `most` starts. The remaining items stay in the lines.
     pub(super) fn book_in_turn<'t, T>(
         &mut self,
         lines: &mut Vec<TenantLine<'t, T>>,
@@ -166,8 +170,9 @@ impl Pacers {
         }
     }
 
-    /// Books a start in each limit that applies. Under a limit on all the work, a tenant whose own start is
-    /// later gets none, since it would use up the time in between for all the others.
+    /// Books a start in each limit that applies. Under an overall limit, a tenant that its own
+    /// limit still throttles gets none: booking its later start would move the overall limit
+    /// forward, and delay all other tenants.
     fn take(&mut self, tenant: &str) -> Option<RateSlot> {
         let Self { forecast, all, tenants } = self;
         let own = tenants.get_mut(tenant);
@@ -184,7 +189,8 @@ impl Pacers {
         })
     }
 
-    /// Lets the time pass that none of these tenants can use. Says whether one of them can start after that.
+    /// Moves the overall limit forward to the earliest start that any of these tenants may use, if
+    /// this claim may book that far ahead. Returns whether it moved.
     fn skip_to_first_of<T>(&mut self, lines: &[TenantLine<'_, T>]) -> bool {
         let first =
             lines.iter().filter_map(|line| Some(self.tenants.get(line.front()?.0)?.next)).min();
@@ -203,8 +209,8 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    /// Claims at random moments and speeds for a minute. Gives each start's tenant, and its first and
-    /// last millisecond.
+    /// Claims at random moments and speeds for a minute. Gives each start's tenant, and its first
+    /// and last millisecond.
     fn claim_for_a_minute(seed: u64, longest_claim: u64) -> Vec<(&'static str, i64, i64)> {
         let mut random = fastrand::Rng::with_seed(seed);
         let pacer = |starts| Pacer::new(Rate::new(starts, SECOND), SECOND);

@@ -1,7 +1,8 @@
 //! Keeps one tenant from taking all of a source's slots, and tells a claim how much could start.
 //!
-//! A tenant may take a further slot only while the free ones are more than a third of its own. Of 16
-//! slots, one whose handlers hang gets 12, and a second such tenant 3. Any tenant may take its first.
+//! A tenant may take a further slot only while the free slots number more than a third of those it
+//! holds. Of 16 slots, a tenant whose handlers hang gets 12, and a second such tenant gets 3. Any
+//! tenant may take its first slot.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,17 +14,17 @@ use super::pace::HORIZON;
 /// The slots that each tenant has.
 pub(super) struct Shares {
     concurrency: usize,
-    /// How many, and when that last changed.
+    /// For each tenant, how many slots it holds and when that number last changed.
     taken: HashMap<Arc<str>, (usize, Instant)>,
 }
 
-/// What could start, as of the beginning of a claim.
+/// How much work could start, as of the beginning of a claim.
 #[derive(Clone, Default)]
 pub(crate) struct Vacancies {
     all: Vacancy,
-    /// Only those that have a slot.
+    /// For the tenants that hold a slot.
     tenants: HashMap<Arc<str>, Vacancy>,
-    /// For any other tenant. It is absent if tenants are not told apart.
+    /// For any tenant that holds no slot. `None` if the slots are not shared out by tenant.
     newcomer: Option<Vacancy>,
 }
 
@@ -41,7 +42,7 @@ pub(super) struct ItemCapacity {
     pub slice: usize,
     /// How many items the busy slots will get to in time.
     pub ahead: usize,
-    /// How many items would go first.
+    /// How many queued items would start before any new ones.
     pub queued: usize,
 }
 
@@ -69,7 +70,7 @@ impl Shares {
         }
     }
 
-    /// Shares out `all`, given how many items each tenant has in the queue.
+    /// Divides `all` among the tenants, given how many items each has in the queue.
     pub fn vacancies(&self, all: Vacancy, queued: &HashMap<&str, usize>) -> Vacancies {
         let slots = |taken| {
             (0..all.slots).take_while(|more| self.may_add(taken + more, all.slots - more)).count()
@@ -83,7 +84,8 @@ impl Shares {
             Vacancy { slots: slots(taken), usual: of(all.usual), prompt: of(all.prompt) }
         };
         let tenants = self.taken.iter().map(|(tenant, (taken, changed))| {
-            // The speed of the others says nothing about a tenant whose handlers hang.
+            // Prefetch only for a tenant that makes progress. The measured speed does not apply to
+            // a tenant whose handlers hang.
             let is_moving = changed.elapsed() <= HORIZON;
             (tenant.clone(), share(*taken, is_moving, queued.get(&**tenant).copied().unwrap_or(0)))
         });
@@ -110,7 +112,8 @@ impl Vacancies {
         self.all.items(true)
     }
 
-    /// How many tenants could begin before their starts lapse. A slot serves one at a time, however large its batch.
+    /// How many tenants could begin before their starts lapse. A slot serves one at a time, however
+    /// large its batch.
     pub(super) fn prompt_tenants(&self) -> usize {
         let ItemCapacity { ahead, queued, .. } = self.all.prompt;
         self.newcomer.map_or(usize::MAX, |_| (self.all.slots + ahead).saturating_sub(queued))
@@ -125,7 +128,7 @@ impl Vacancies {
         self.items_of(tenant, is_prompt) > 0 && (!is_prompt || self.prompt_items() > 0)
     }
 
-    /// The tenants that have all the slots and all the queued work that they should.
+    /// The tenants that already have their full share of slots and of queued work.
     pub fn crowded(&self) -> impl Iterator<Item = &str> {
         let full = self.tenants.iter().filter(|(_, vacancy)| vacancy.items(false) == 0);
         full.map(|(tenant, _)| &**tenant)

@@ -1,4 +1,4 @@
-//! One unit of concurrency, and the watch over the handler that runs in it.
+//! One unit of concurrency, and the supervision of the handler that runs in it.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -31,11 +31,11 @@ pub(crate) struct Slot {
     pub control: Arc<Control>,
     pub(super) meter: Arc<Meter>,
     pub(super) downstream: Arc<Downstream>,
-    /// How many items may wait for each other, at the measured speed.
+    /// How many items may share a slice or a commit, at the measured speed.
     pub slice_items: usize,
     pub(super) started: Instant,
     pub(super) handler_permit: Option<HandlerPermit>,
-    /// Whose share it counts towards.
+    /// The tenant whose share this slot counts towards.
     pub(super) tenant: Option<Arc<str>>,
     pub(super) items_given: usize,
     pub(super) items_run: usize,
@@ -61,7 +61,8 @@ pub(super) struct Freed {
 pub(crate) enum HandlerStopped {
     /// It panicked or ran out of time, which costs an attempt.
     Failed(HandlerError),
-    /// The lease or the grace period ended, or its downstream is away. That is not its fault.
+    /// The lease or the grace period ended, or the downstream is unavailable. The handler is not
+    /// charged.
     Interrupted,
 }
 
@@ -82,8 +83,8 @@ impl Slot {
         self.started.elapsed() > PATIENCE
     }
 
-    /// Whether more may start, or should be given back. The search for whatever made several items
-    /// fail goes on even if it is overdue, or nobody might ever be charged.
+    /// Whether more of the slice may start. If not, the rest should be given back. The bisection of
+    /// a failed batch goes on even in an overdue slice, or the failing item might never be charged.
     pub fn may_start(&self, is_bisecting: bool) -> bool {
         self.is_open() && (is_bisecting || self.items_run == 0 || !self.is_overdue())
     }
@@ -97,12 +98,14 @@ impl Slot {
         self.started.elapsed() > HORIZON
     }
 
-    /// Whether a single run may go on although it is overdue, since nothing else waits for the slot.
+    /// Whether a single run may go on although it is overdue, since nothing else waits for the
+    /// slot.
     pub fn may_linger(&self) -> bool {
         self.is_open() && !self.is_wanted.load(Ordering::Acquire)
     }
 
-    /// Reports an error of the store and pauses, so that giving back and claiming again cannot spin.
+    /// Reports an error of the store and pauses, so that giving back and claiming again cannot
+    /// spin.
     pub async fn back_off(&self, part: &str, step: &'static str, error: &Error) {
         self.control.report_error(part, step, error);
         self.control.stop.run_until_cancelled(tokio::time::sleep(PATIENCE / 4)).await;
@@ -113,8 +116,9 @@ impl Slot {
         self.control.hurry.child_token()
     }
 
-    /// [Guards](Self::guard) a user's handler, within its span. An error that answers the request to
-    /// stop is excused, or a handler that obeys would be worse off than one that does not.
+    /// [Guards](Self::guard) a user's handler, within its span. A retryable error after the handler
+    /// was asked to stop counts as an interruption. Otherwise a handler that obeys would be
+    /// charged, and one that does not would go free.
     pub async fn guard_handler<H>(
         &self,
         leases: &[&Lease<H>],

@@ -20,7 +20,7 @@ pub(super) const FOLLOW_UP: Duration = Duration::from_millis(50);
 /// Lends runs to the loop.
 #[async_trait]
 pub(crate) trait Source: Send + Sync + 'static {
-    /// What names a lease in the store.
+    /// Identifies a lease in the store.
     type LeaseId: Clone + Send + Sync + 'static;
     type Run: Send + Sync + 'static;
 
@@ -31,11 +31,11 @@ pub(crate) trait Source: Send + Sync + 'static {
         None
     }
 
-    /// Leases the due work that is admitted. Whatever it leases and does not return, it gives back.
+    /// Leases the due work that is admitted. It must give back any lease that it does not return.
     async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Self>>;
 
-    /// Moves the end of those leases that have not expired. Says of each whether it is still held,
-    /// unless that one could not be written.
+    /// Extends the leases that have not expired. Returns for each lease whether it is still held,
+    /// or `None` if it could not be written.
     async fn renew(
         &self,
         lease_ids: &[Self::LeaseId],
@@ -48,7 +48,8 @@ pub(crate) trait Source: Send + Sync + 'static {
     /// Ends leases at no cost to their work.
     async fn give_back(&self, lease_ids: &[Self::LeaseId]) -> Result<()>;
 
-    /// Repairs a page of what crashes left behind, off the claim's path. Says if it did anything.
+    /// Repairs one page of what crashes left behind, independently of claims. Returns whether it
+    /// did anything.
     async fn recover(&self, control: &Control) -> Result<bool>;
 }
 
@@ -59,8 +60,8 @@ pub(crate) struct SourceSettings {
     pub meter: Arc<Meter>,
     pub downstream: Arc<Downstream>,
     pub concurrency: usize,
-    /// How many items one slot takes at once, from several runs. Their speed decides within this
-    /// range. At 1 it takes one run.
+    /// How many items one slot takes at once, from several runs. The measured speed picks a size in
+    /// this range. At a size of 1, a slot takes one run.
     pub slice: RangeInclusive<usize>,
     /// Whether to claim ahead of free slots.
     pub prefetch: bool,
@@ -154,8 +155,9 @@ impl<S: Source + ?Sized> Claimed<S> {
         Self { runs: Vec::new(), backlog: false, again_in: None, is_limited: false }
     }
 
-    /// For a source that cannot be sure what is left. If these runs `seem_all` that was due, the next claim
-    /// waits a moment, so that live traffic does not cost a claim that finds nothing after each item.
+    /// For a source that cannot be sure whether due work is left. With `seem_all`, the runs are
+    /// probably all that was due, and the next claim waits a moment. Otherwise live traffic would
+    /// cost an empty claim after each item.
     pub fn of(runs: Vec<Leased<S>>, seem_all: bool) -> Self {
         Self {
             runs,
@@ -165,7 +167,7 @@ impl<S: Source + ?Sized> Claimed<S> {
         }
     }
 
-    /// Nothing, since a rate limit allows nothing for this long.
+    /// An empty claim, because a rate limit allows nothing for the next `wait`.
     pub fn limited(wait: Duration) -> Self {
         Self { again_in: Some(wait), is_limited: true, ..Self::nothing() }
     }

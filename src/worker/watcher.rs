@@ -1,7 +1,7 @@
 //! Keeps a store's stream of hints open.
 //!
-//! A hint is only a hint, and polling is the fallback. So a stream that broke or ended is never
-//! resumed: a fresh one is opened after a pause.
+//! Polling makes up for lost hints. So a stream that broke or ended is never resumed: a new one is
+//! opened after a backoff.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use super::{Control, OUTAGE_BACKOFF, WorkerPart};
 use crate::Result;
 use crate::common::task::spawn;
 
-/// A stream that has lived this long was healthy, so the pauses start over.
+/// A stream that has lived this long was healthy, so the backoff is reset.
 const HEALTHY_AGE: Duration = Duration::from_secs(10);
 
 /// Holds a function that watches until its stream ends or its token is cancelled.
@@ -27,7 +27,8 @@ where
     F: Fn(CancellationToken) -> BoxFuture<'static, Result<()>> + Send + Sync + 'static,
 {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
-        // Left to end by itself, so that shutdown neither waits for the driver nor drops it.
+        // The task is detached and ends by itself, so that shutdown neither waits for a driver call
+        // nor drops one.
         spawn(async move {
             let mut breaks = 0_u32;
             let mut pause = Duration::ZERO;
