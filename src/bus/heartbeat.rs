@@ -1,5 +1,6 @@
-//! Tells operators which subscribers and event types have a worker, in which program, and how fast
-//! it goes. Workers learn from it which keys to leave to each other. No promise rests on it.
+//! Writes the heartbeat that tells operators which subscribers and event types have a worker, in
+//! which program, and at what throughput. Workers also derive their partitions of the keys from
+//! heartbeats. No guarantee depends on them.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -17,13 +18,15 @@ use crate::store::{Outage, Served, WorkerHeartbeat};
 use crate::worker::{Control, Downstream, Meter, WorkerPart};
 use crate::{Report, Result};
 
-/// Shutdown does not wait long for a farewell that will happen by itself.
+/// How long shutdown waits for the last write, which withdraws the heartbeat. It is short, since
+/// the heartbeat expires anyway.
 const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 
 /// How often rates are measured. They are written only if they have changed.
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 
-/// How often the subscriptions are told that they have a worker, and other programs are looked for.
+/// How often the worker marks its subscriptions as served, and checks whether another program runs
+/// the same subscribers.
 const CHECK_IN_INTERVAL: Duration = Duration::from_secs(300);
 
 pub(crate) struct HeartbeatWriter<S> {
@@ -138,8 +141,8 @@ impl<S: Send + 'static> HeartbeatWriter<S> {
         self.bus.store().beat(&heartbeat, now).await
     }
 
-    /// Shares out each subscriber's routes among the streams of the workers that can run it now.
-    /// Without a stream of its `own`, a process has them all.
+    /// Divides each subscriber's routes among the change streams of the workers that can run it
+    /// now. A process without its `own` stream takes all routes.
     async fn partition(self: Arc<Self>, own: Option<String>) -> Result<()> {
         let mut workers = Vec::new();
         if own.is_some() && !self.subscribers.is_empty() {

@@ -1,10 +1,11 @@
 //! Moving deliveries between lanes.
 //!
-//! A claim does not see the parked lane, so the head of a key must not stay parked. One process may finish
-//! a head while another parks its followers. If each looked before it wrote, neither would see a reason
-//! to unpark, and the key would stop. So each looks at the key *after* its own write, and one of them
-//! sees the other's. [`FreedKeys`] carries that duty from the write to the look, and a sweep makes up
-//! for a process that died in between. `faults::parking` stages these races.
+//! A claim does not see the parked lane, so the head of a key must not stay parked. One process may
+//! finish a head while another parks its followers. If each read the key before it wrote, neither
+//! would see a reason to unpark, and the key would stop. So each reads the key *after* its own
+//! write, and at least one sees the other's write. [`FreedKeys`] tracks the keys that still need
+//! this read, and a sweep makes up for a process that died before it. `faults::parking` tests these
+//! races.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -34,12 +35,12 @@ impl<S: Send + 'static> Lanes<S> {
         }
     }
 
-    /// For a write that will finish deliveries.
+    /// Creates the set in which a write that finishes deliveries records their keys.
     pub fn freed_keys(&self) -> FreedKeys {
         FreedKeys::new(self.signals.wants_sweep.clone())
     }
 
-    /// For what another process may have left undone.
+    /// Asks for a sweep, because another process may have left a head parked.
     pub fn request_sweep(&self) {
         self.signals.wants_sweep.store(true, Ordering::Release);
     }
@@ -78,9 +79,10 @@ impl<S: Send + 'static> Lanes<S> {
         Ok(())
     }
 
-    /// The same for a transaction that finishes `row` and cannot look again after its commit. It moves
-    /// the next row to the ready lane, and makes whoever would park that wait for the commit. If there is
-    /// no next row, whoever would publish one must wait.
+    /// Like [`Self::unpark`], for a transaction that finishes `row` and cannot read again after its
+    /// commit. It moves the key's next row to the ready lane and locks it, so that parking it must
+    /// wait for the commit. If there is no next row, it locks the key's counter, so that a
+    /// publisher must wait.
     pub async fn unpark_next(
         &self,
         conn: &mut Conn<'_, S>,
@@ -106,15 +108,15 @@ impl<S: Send + 'static> Lanes<S> {
         Ok(())
     }
 
-    /// Reads the head of each of these keys, and tells this process's workers of those that are pending.
-    /// Moves the parked ones to the ready lane, and counts them.
+    /// Reads the head of each of these keys, and tells this process's workers of those that are
+    /// pending. Moves the parked ones to the ready lane, and counts them.
     pub async fn unpark_heads(&self, conn: &mut Conn<'_, S>, keys: &[&Route]) -> Result<usize> {
         let keys = Vec::from_iter(keys.iter().copied().map(UpTo::end));
         let heads = self.bus.store().heads(conn, &self.subscriber, &keys).await?;
         self.unpark_these(conn, &heads).await
     }
 
-    /// The same for heads that have been read since the write.
+    /// Like [`Self::unpark_heads`], for heads that the caller has already read after its write.
     pub async fn unpark_these(&self, conn: &mut Conn<'_, S>, heads: &[Row]) -> Result<usize> {
         let parked = heads.iter().filter(|head| head.is_in(DeliveryLane::Parked));
         let parked = parked.map(|head| head.target.clone());

@@ -1,7 +1,8 @@
-//! What the parts of one process tell its workers.
+//! The wake-ups and hints that the parts of one process send to its workers.
 //!
-//! The processes that run a subscriber all hear of each new delivery. So that they do not race for it, each has
-//! a [`Partition`]. That is only a hint: what has waited a moment is anybody's, and the lease decides.
+//! Every process that runs a subscriber hears of each new delivery. So that they do not race for
+//! it, each has a [`Partition`] of the keys. Partitions are only advisory: any process may claim a
+//! delivery that has waited a moment, and the lease decides who runs it.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -21,11 +22,12 @@ const MAX_HINTS: usize = 256;
 #[derive(Default)]
 pub(super) struct Wakes {
     subscribers: Mutex<BTreeMap<String, Arc<Signals>>>,
-    /// For each origin.
+    /// Wakes the firing loop of each origin.
     firing: [Notify; Origin::ALL.len()],
-    /// Cancelled when the intake is first seen to have one. Until then no change stream is spent on it.
+    /// Cancelled when the intake is first seen to hold a document. Until then no change stream is
+    /// opened for the intake.
     pub intake_in_use: CancellationToken,
-    /// The name of the stream that tells promptly of new deliveries, while there is one.
+    /// A random id of the change stream that reports new deliveries promptly, while one is open.
     pub stream: watch::Sender<Option<String>>,
     /// Changes whenever a new delivery is left to the replica whose partition it is in.
     pub left_to_peer: watch::Sender<()>,
@@ -33,7 +35,7 @@ pub(super) struct Wakes {
 
 #[derive(Default)]
 pub(super) struct Signals {
-    /// There may be work.
+    /// Notified when there may be work.
     pub wake: Arc<Notify>,
     hints: Mutex<Hints>,
     pub partition: Mutex<Partition>,
@@ -45,7 +47,7 @@ pub(super) struct Signals {
 #[derive(Default)]
 pub(super) struct Hints {
     pub routes: BTreeMap<Route, Hint>,
-    /// Whether only a scan can tell.
+    /// Whether the hints are incomplete, so that the next claim must scan.
     pub need_scan: bool,
 }
 
@@ -58,14 +60,14 @@ pub(super) struct Partition {
 
 impl Partition {
     fn has(self, route: &Route) -> bool {
-        // Every process must get the same number, whatever built it.
+        // Every process must compute the same hash, whichever compiler or version built it.
         let hash = || usize::from(Sha256::digest(route.as_str())[0]);
         self.others == 0 || hash() * (self.others + 1) / 256 == self.position
     }
 }
 
 impl Signals {
-    /// Those since the last call.
+    /// Takes the hints that have arrived since the last call.
     pub fn take_hints(&self) -> Hints {
         std::mem::take(&mut lock(&self.hints))
     }
@@ -100,19 +102,21 @@ impl Wakes {
         lock(&self.subscribers).entry(subscriber.into()).or_default().clone()
     }
 
-    /// A timer or a schedule may be due sooner than was known, or the intake has a document.
+    /// The signal that a timer or a schedule may be due sooner than was known, or that the intake
+    /// has a document.
     pub fn firing(&self, origin: Origin) -> &Notify {
         &self.firing[origin as usize]
     }
 
-    /// Wakes those of the subscribers concerned that run here.
+    /// Wakes the subscribers in this process that the news concerns.
     pub fn tell(&self, news: News<'_>) {
         match news {
             News::Opened { is_prompt } => {
                 self.stream.send_replace(is_prompt.then(|| format!("{:016x}", fastrand::u64(..))));
                 self.tell(News::Anywhere);
             }
-            // A publisher in this process may have told of it long before.
+            // The stream lags, and a publisher in this process may have announced the row long ago.
+            // So the row may no longer be fresh.
             News::Inserted(row) if !self.has_prompt_stream() => self.hint(Hint::of(&row)),
             News::Inserted(row) => match self.running(&row.subscriber) {
                 Some(it) if lock(&it.partition).has(row.route()) => it.hint(Hint::of_new(*row)),
@@ -125,7 +129,8 @@ impl Wakes {
         }
     }
 
-    /// For the deliveries that this process has committed. A prompt stream tells of them as soon.
+    /// Sends hints for deliveries that this process has committed, unless a prompt change stream
+    /// will report them just as soon.
     pub fn tell_published(&self, rows: Vec<Row>) {
         if !self.has_prompt_stream() {
             rows.into_iter().for_each(|row| self.hint(Hint::of_new(row)));

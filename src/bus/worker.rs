@@ -68,7 +68,8 @@ impl<S: Send + 'static> RelayBus<S> {
         };
         let watched = self.store().watch(&|news| self.0.wakes.tell(news), stop).await;
         self.0.wakes.stream.send_replace(None);
-        // Publishers in this process have counted on the stream.
+        // Scan everywhere, since publishers in this process sent no hints while the stream was
+        // open.
         self.0.wakes.tell(News::Anywhere);
         watched
     }
@@ -136,8 +137,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
     /// Declares a schedule, which registering stores. Any worker of the bus then fires it.
     ///
     /// Changed terms take effect at once, and a process with the earlier ones changes nothing while
-    /// a worker with the later ones runs. A schedule that no code declares any more goes on until it
-    /// is [removed](crate::Operator::remove_schedule).
+    /// a worker with the later ones runs. A schedule that no code declares any more goes on until
+    /// it is [removed](crate::Operator::remove_schedule).
     pub fn schedule(mut self, schedule: Schedule) -> Self {
         self.schedules.push(schedule);
         self
@@ -206,7 +207,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             program: program.clone(),
         };
         let monitor = registration.store().await?;
-        // After the subscriptions, so that they get the first tick.
+        // Declare the schedules after the subscriptions are stored, so that the subscribers get the
+        // first tick.
         let declarer = Declarer::register(&bus, timing, declarations).await?;
         let worker = Uuid::now_v7();
         let mut parts = bus.history_waits(&subscribers).await?;

@@ -12,26 +12,28 @@ use crate::common::task::per_runtime::RuntimeCount;
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::{Error, Result};
 
-/// A stream that waits on the server holds a connection, and the driver's default pool has ten. So only a few wait there.
+/// The most streams that long-poll the server. Each holds a connection, and the driver's default
+/// pool has only ten.
 const MOST_WAITING: usize = 3;
 static WAITING_STREAMS: RuntimeCount = RuntimeCount::new();
-/// The others ask this often, and hold no connection in between.
+/// Any further streams poll at this interval, and hold no connection in between.
 const ASK_INTERVAL: Duration = Duration::from_millis(200);
-/// See [`pause_after`]. It is counted in round trips.
+/// The pause for each further commit in an answer, in round trips. See [`pause_after`].
 const PAUSE_PER_COMMIT: u32 = 3;
 /// The longest that a busy stream pauses between two requests.
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
-/// What a stream tells.
+/// What a change stream reports.
 pub(crate) enum Heard {
-    /// Any earlier change has been missed. A stream that waits on the server hears of later ones at once.
+    /// The stream has opened, and any earlier change was missed. With `is_waiting`, it long-polls
+    /// the server and reports later changes at once.
     Opened { is_waiting: bool },
-    /// Those of one answer of the server.
+    /// The changes in one answer of the server.
     Changes(Vec<RawDocumentBuf>),
 }
 
-/// Tells `wake` of these `fields` of the changes that match `filter`, until the stream ends or
-/// `stop` is cancelled.
+/// Calls `wake` with the given `fields` of each change that matches `filter`, until the stream ends
+/// or `stop` is cancelled.
 pub(crate) async fn watch(
     collection: Collection<Document>,
     filter: Document,
@@ -52,12 +54,14 @@ pub(crate) async fn watch(
     while stream.is_alive() && !stop.is_cancelled() {
         tokio::task::coop::consume_budget().await;
         let mut next = Box::pin(async move { Ok((stream.next_if_any().await?, stream)) });
-        // The driver does not tell where an answer ends, except by having to wait for the next.
+        // The driver does not show where a batch ends. The only sign is that the next change is not
+        // ready at once.
         let change;
         (change, stream) = match (&mut next).now_or_never() {
             Some(buffered) => buffered?,
             None => {
-                // A request that found no change waiting took longer than a round trip.
+                // Estimate the round trip as the shorter of the last two requests, since a request
+                // that had to wait for a change took longer.
                 let pause = pause_after(&changes, waits[0].min(waits[1]));
                 if !changes.is_empty() {
                     wake(Heard::Changes(std::mem::take(&mut changes)));
@@ -66,7 +70,7 @@ pub(crate) async fn watch(
                     tokio::time::sleep(pause).await;
                 }
                 let asked = Instant::now();
-                // The server answers after the wait, with or without a change.
+                // The server answers within `max_await_time`, with or without a change.
                 let answer = detached(DATABASE_WAIT, next).await?;
                 waits = [asked.elapsed(), waits[0]];
                 answer
@@ -80,17 +84,20 @@ pub(crate) async fn watch(
     Ok(())
 }
 
-/// How long to wait before the next request: a few round trips for each commit in the answer but the first.
+/// How long to wait before the next request: a few round trips for each commit in the answer but
+/// the first.
 ///
-/// A pause makes the next answer larger, and the work that it leads to shares its commands. If further commits
-/// arrive within a few round trips, the server is busy, and the pauses grow to their limit. Otherwise they die away.
+/// A pause makes the next answer larger, so more of the resulting work shares its database
+/// commands. If further commits arrive within a few round trips, the server is busy, and the pauses
+/// grow to their limit. Otherwise they shrink to zero.
 fn pause_after(changes: &[RawDocumentBuf], round_trip: Duration) -> Duration {
     let time = |change: &RawDocumentBuf| change.get_timestamp("clusterTime").ok();
     let further_commits = changes.windows(2).filter(|two| time(&two[0]) != time(&two[1])).count();
     LONGEST_PAUSE.min(round_trip * PAUSE_PER_COMMIT * further_commits as u32)
 }
 
-/// The same without any fields. On a standalone server, which has no change streams, it only waits.
+/// Like [`watch`], but only reports that something has changed. On a standalone server, which has
+/// no change streams, it just waits for `stop`.
 pub(crate) async fn watch_if_possible(
     collection: Collection<Document>,
     filter: Document,
@@ -111,7 +118,7 @@ mod tests {
 
     use super::*;
 
-    /// The pause that a stream comes to after a burst, if commits arrive at this `interval`.
+    /// The pause at which a stream settles after a burst, if commits arrive at this `interval`.
     fn lasting_pause(interval: Duration, round_trip: Duration) -> Duration {
         (0..20).fold(LONGEST_PAUSE / 2, |pause, _| {
             let commits = (pause + round_trip).div_duration_f64(interval).ceil() as u32;

@@ -1,8 +1,9 @@
-//! The admission step of a claim, with the tenants' turns and pauses, and with the rate limits.
+//! The admission step of a claim, with fair scheduling of tenants, their pauses, and rate limits.
 //!
-//! A claim reads the records of its candidates' limits, admits what they allow, and books those starts
-//! before it leases. A booking counts only if nobody else has booked since the read, so two workers never
-//! use the same starts. `faults::rates::two_claims_that_read_the_same_record_book_one_start` stages that.
+//! A claim reads the rate-limit records of its candidates, admits what they allow, and books those
+//! starts before it leases. A booking is a compare-and-set against the record that was read, so two
+//! workers never use the same starts.
+//! `faults::rates::two_claims_that_read_the_same_record_book_one_start` tests that.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -20,9 +21,10 @@ use crate::worker::{Admission, Admitted, Candidate, Paced, Pacer, Pacers, RateSl
 /// The heads that a claim may lease.
 pub(super) struct AdmittedHeads<'r> {
     pub admitted: Admitted<&'r Row>,
-    /// For those under a rate limit, by their ids.
+    /// The booked starts of the rate-limited heads, by row id.
     pub starts: HashMap<&'r str, RateSlot>,
-    /// Whether some were turned away for want of slots, or by the limit on the whole subscriber.
+    /// Whether any candidate was rejected for lack of slots, or by the subscriber's overall rate
+    /// limit.
     pub is_cut_short: bool,
     pub has_left_tenants_out: bool,
 }
@@ -100,7 +102,8 @@ fn remember<T>(blocked_tenants: &mut BlockedTenants, paced: &Paced<T>, pacers: &
     }
 }
 
-/// Stores the starts of the `served` tenants, and gives those whose starts another worker took first.
+/// Stores the bookings of the `served` tenants. Returns the tenants whose starts another worker
+/// booked first.
 async fn book<'t, S: Send + 'static>(
     consumer: &Consumer<S>,
     conn: &mut Conn<'_, S>,
@@ -114,7 +117,8 @@ async fn book<'t, S: Send + 'static>(
         seen: record_of(tenant, records).last_start,
         last_start: pacer.next - pacer.gap,
     };
-    // This goes first, since it decides between workers for all of their tenants at once.
+    // Book the overall limit first, since a worker that loses this race loses it for all its
+    // tenants.
     if let Some(all) = pacers.all.as_ref().filter(|_| !served.is_empty())
         && !store.book_starts(conn, subscriber, &[booking(WHOLE, all)], token).await?
     {

@@ -10,26 +10,28 @@ pub(super) struct Batch<'i, 'h, H: ?Sized> {
     pub handler: Option<&'h H>,
     /// Whether the handler takes batches, however many this one has.
     pub is_for_many: bool,
-    /// The positions of the runs that it draws on, each with a prefix of what was left of it.
+    /// For each run in the batch, its position and the prefix of its remaining deliveries that the
+    /// batch takes.
     pub parts: Vec<(usize, &'i [Item])>,
 }
 
 impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
-    /// The first delivery that is left. If its handler takes batches, also those for the same
-    /// handler at the front of each run, up to `limit`. So each key stays in order across types.
+    /// The next batch, which begins with the first remaining delivery. If its handler takes
+    /// batches, the deliveries for that handler at the front of each run are added, up to `limit`.
+    /// Taking only prefixes keeps each key in order across event types.
     pub fn next(handlers: &'h HandlerTable<H>, runs: &[&'i [Item]], limit: usize) -> Option<Self> {
         let entry_of = |item: &Item| handlers.find(&item.row.event_type);
         let first = runs.iter().position(|run| !run.is_empty())?;
         let entry = entry_of(&runs[first][0]);
         let handler = entry.map(|it| &*it.call);
-        // An event that this worker cannot open goes alone, so that it holds up no other.
+        // An event that this worker cannot unseal goes alone, so that it holds up no other.
         let is_open = |item: &Item| item.event.as_ref().is_none_or(|event| event.sealed.is_none());
         let is_for_many = entry.is_some_and(|it| it.takes_batches) && is_open(&runs[first][0]);
         let mut parts = vec![(first, &runs[first][..1])];
         if let Some(entry) = entry.filter(|_| is_for_many) {
             let mut room = limit.max(1);
             let replayed = runs[first][0].row.replayed;
-            // A call is muted as a whole.
+            // A call is muted as a whole, so all its deliveries must have the same replay mode.
             let belongs = |item: &&Item| {
                 item.row.replayed == replayed
                     && is_open(item)
@@ -66,7 +68,7 @@ impl<'i, 'h, H: ?Sized> Batch<'i, 'h, H> {
         self.items().count()
     }
 
-    /// Moves each run past its part.
+    /// Removes this batch's deliveries from the front of each run.
     pub fn take_from(&self, runs: &mut [&'i [Item]]) {
         for (run, items) in &self.parts {
             runs[*run] = &runs[*run][items.len()..];

@@ -1,7 +1,8 @@
-//! How many deliveries share the next call or commit, while some of them fail.
+//! Decides how many deliveries share the next call or commit, in order to isolate a failing one.
 //!
-//! Only a delivery that fails by itself is charged, so a failure of several starts a search for it. If
-//! the first few that are tried by themselves all fail, the fault is not theirs, and the rest back off.
+//! A delivery is charged only when it fails alone, so a batch that fails is bisected. If the first
+//! few deliveries that are tried alone (the *samples*) all fail, the cause is probably an outage,
+//! and the rest back off.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
@@ -10,18 +11,19 @@ use std::time::Duration;
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 
-/// So many lone failures of a batch handler in a row look like an outage.
+/// This many single-event failures of a batch handler in a row look like an outage.
 const SAMPLES: u32 = 3;
-/// Once the handler has succeeded it takes more, since bad events are then the likelier cause.
+/// The threshold once the handler has succeeded. It is higher, since bad events are then the
+/// likelier cause.
 const SAMPLES_AFTER_SUCCESS: u32 = 5 * SAMPLES;
 const LEAST_BACKOFF: Duration = Duration::from_secs(1);
 const MOST_BACKOFF: Duration = Duration::from_secs(30);
 
-/// The sizes within one slice.
+/// Chooses the batch sizes within one slice.
 pub(super) struct Bisection {
     most: usize,
     size: usize,
-    /// The sizes that come first, because they narrow down a failure.
+    /// The sizes of the next batches, which narrow down a failure and go before `size`.
     planned: VecDeque<usize>,
     samples_left: u32,
 }
@@ -35,7 +37,8 @@ impl Bisection {
         self.planned.front().copied().unwrap_or(self.size)
     }
 
-    /// Whether it must go on for a failure to be charged.
+    /// Whether a failure is still being narrowed down. The slice must then go on, so that the
+    /// culprit is charged.
     pub fn is_under_way(&self) -> bool {
         !self.planned.is_empty()
     }
@@ -46,18 +49,19 @@ impl Bisection {
         self.size = self.most.min(2 * self.size);
     }
 
-    /// So many failed together, and nothing tells over which.
+    /// Halves the size after a batch of `failed` deliveries has failed and the culprit is unknown.
     pub fn halve(&mut self, failed: usize) {
         self.size = failed.div_ceil(2);
         self.planned = [self.size; 2].into();
     }
 
-    /// The culprit is known, and runs by itself after the so many that came `before` it.
+    /// Plans one batch of the `before` deliveries that precede a known culprit, and then the
+    /// culprit alone.
     pub fn isolate(&mut self, before: usize) {
         self.planned = [before, 1].into_iter().filter(|size| *size > 0).collect();
     }
 
-    /// Shares nothing larger for the rest of the slice.
+    /// Caps the size at `most` for the rest of the slice.
     pub fn limit(&mut self, most: usize) {
         *self = Self::new(most.clamp(1, self.most));
     }
@@ -66,23 +70,27 @@ impl Bisection {
         self.planned.clear();
     }
 
-    /// A batch handler has failed over one event. Says whether this slice has taken its samples.
+    /// Records that a batch handler has failed on a single event. Returns whether this slice has
+    /// now taken all its samples.
     pub fn failed_alone(&mut self) -> bool {
         self.end();
         self.size = 1;
         self.samples_left = self.samples_left.checked_sub(1).unwrap_or(SAMPLES - 1);
-        // The last samples are taken however slow they are, or the next slice would begin the search anew.
+        // Plan the remaining samples, so that they run even in an overdue slice. Otherwise the next
+        // slice would begin the bisection again.
         self.planned.extend((1..SAMPLES).contains(&self.samples_left).then_some(1));
         self.samples_left == 0
     }
 }
 
-/// Of so many runs, how many to skip for the next sample. Bad events often lie together.
+/// How many of the `runs` to skip before the next sample. Bad events are often adjacent, so the
+/// samples are spread out.
 pub(super) fn stride(runs: usize) -> usize {
     runs * 2 / 5
 }
 
-/// For each event type, the lone failures of its batch handler since that last succeeded.
+/// For each event type, the single-event failures of its batch handler since the handler last
+/// succeeded.
 #[derive(Default)]
 pub(super) struct Streaks(Mutex<HashMap<String, Streak>>);
 
@@ -104,8 +112,8 @@ impl Streaks {
             .insert(event_type.into(), Streak { follows_success: true, ..Streak::default() });
     }
 
-    /// Adds a failure. If the streak looks like an outage, says until when to back off: for as long again
-    /// as it has lasted.
+    /// Adds a failure. If the streak looks like an outage, returns when the backoff ends. The
+    /// backoff is as long as the streak has lasted, within bounds.
     pub fn extend(&self, event_type: &str, now: Timestamp) -> Option<Timestamp> {
         let mut all = lock(&self.0);
         let streak = all.entry(event_type.into()).or_default();

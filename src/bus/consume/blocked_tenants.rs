@@ -1,8 +1,9 @@
-//! What a subscriber's worker knows to be closed: its tenants, or the whole of it.
+//! A worker's cache of which tenants of a subscriber can start nothing now, and of whether the
+//! whole subscriber is throttled.
 //!
-//! Claims pass over what is closed without reading it, so a tenant at its limit costs nothing. Only a
-//! handler's pause is decided here. All the rest is a memory of what [admission](super::admit) has turned
-//! away, and to forget it costs no more than a read.
+//! Claims skip blocked tenants without reading their rows, so a throttled tenant costs nothing.
+//! Only a pause that a handler asks for originates here. Everything else records what
+//! [admission](super::admit) has rejected, and forgetting it costs only a read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,16 +14,16 @@ use crate::worker::Vacancies;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum BlockReason {
-    /// At its rate limit until then.
+    /// The tenant is throttled by its rate limit until this time.
     Limited(Timestamp),
     Paused(Timestamp),
-    /// It has as many slots and as much queued work as it may, or other tenants have them all.
+    /// The tenant has its full share of slots and queued work, or other tenants hold all the slots.
     Crowded {
         is_paced: bool,
     },
 }
 
-/// What the closures were learnt under. Any change may have ended them.
+/// The settings under which the blocks were recorded. Any change to them may have ended a block.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct LimitTerms {
     pub rates: Rates,
@@ -38,12 +39,12 @@ impl LimitTerms {
 #[derive(Default)]
 pub(super) struct BlockedTenants {
     terms: LimitTerms,
-    /// Until when the limit on the whole subscriber allows nothing.
+    /// Until when the subscriber's overall rate limit allows nothing.
     limited_until: Option<Timestamp>,
     tenants: BTreeMap<String, BlockReason>,
     /// The pauses that handlers have asked for, until they are stored.
     unstored: BTreeMap<String, TenantPause>,
-    /// Whether something has opened since the last claim began.
+    /// Whether any block has ended since the last claim began.
     has_unblocked: bool,
 }
 
@@ -52,7 +53,8 @@ impl BlockedTenants {
         self.limited_until.is_none() && self.tenants.is_empty() && !self.has_unblocked
     }
 
-    /// Forgets everything that was learnt under other terms.
+    /// Sets the terms. If they have changed, forgets all blocks except the pauses that are not
+    /// stored yet.
     pub fn set_terms(&mut self, terms: LimitTerms) {
         if std::mem::replace(&mut self.terms, terms) != terms {
             self.has_unblocked |= !self.is_empty();
@@ -61,7 +63,7 @@ impl BlockedTenants {
         }
     }
 
-    /// Forgets the closures that have ended.
+    /// Forgets the blocks that have ended.
     pub fn update(&mut self, now: Timestamp, vacancies: &Vacancies) {
         let before = self.tenants.len();
         self.tenants.retain(|tenant, reason| match *reason {
@@ -72,7 +74,8 @@ impl BlockedTenants {
         self.has_unblocked |= self.limited_until.take_if(|until| *until <= now).is_some();
     }
 
-    /// Says whether only a scan can find what has opened, since its hints have been passed over.
+    /// Whether a block has ended since the last call. The claim must then scan, because the hints
+    /// for the blocked work were discarded.
     pub fn take_unblocked(&mut self) -> bool {
         std::mem::take(&mut self.has_unblocked)
     }
@@ -106,7 +109,7 @@ impl BlockedTenants {
         self.limited_until.is_some() || self.tenants.values().any(is_limit)
     }
 
-    /// The wait until the next closure ends by itself.
+    /// The time until the next block expires.
     pub fn unblocks_in(&self, now: Timestamp) -> Option<Duration> {
         let ends = self.tenants.values().filter_map(|reason| match reason {
             BlockReason::Limited(until) | BlockReason::Paused(until) => Some(*until),
@@ -119,7 +122,8 @@ impl BlockedTenants {
         matches!(self.tenants.get(tenant), Some(BlockReason::Paused(until)) if *until > now)
     }
 
-    /// For a handler. It holds in this process at once.
+    /// Pauses a tenant at a handler's request. The pause applies in this process at once, and is
+    /// stored later.
     pub fn pause(&mut self, tenant: &str, pause: TenantPause) {
         self.block(tenant, BlockReason::Paused(pause.until));
         let unstored = self.unstored.entry(tenant.into()).or_insert(pause);

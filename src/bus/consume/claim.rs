@@ -2,7 +2,7 @@
 //!
 //! A claim reads only the keys that it has hints for, unless there is a reason to scan:
 //!
-//! - The claim before it left a backlog, failed, or saw work that has come due since.
+//! - The previous claim left a backlog, failed, or saw work that has come due since.
 //! - Somebody has asked for a scan, as after a retry, a requeue or too many hints.
 //! - A pause or a rate limit has ended.
 //! - The poll, which makes up for lost hints, has found a ready row.
@@ -96,7 +96,8 @@ impl<S: Send + 'static> Claimer<S> {
         Ok(Claimed { again_in: scan_at.map(|at| at - now), ..claimed })
     }
 
-    /// Looks where the `hints` point, or scans if there are none. Gives nothing while the subscriber is paused.
+    /// Surveys the keys in `hints`, or scans if that is `None`, and leases what is admitted.
+    /// Returns `None` while the subscriber is paused.
     async fn find_and_take(
         &self,
         hints: Option<Vec<Hint>>,
@@ -157,7 +158,7 @@ impl<S: Send + 'static> Claimer<S> {
         Ok(Some(Claimed { runs, backlog, again_in, is_limited: blocked_tenants.is_limited() }))
     }
 
-    /// Gives the claim's answer at once, if what is known of the limits lets nothing start.
+    /// Returns an empty claim without a scan, if the known rate limits let nothing start.
     async fn answer_if_blocked(
         &self,
         admission: &Admission,
@@ -178,7 +179,7 @@ impl<S: Send + 'static> Claimer<S> {
             .or(is_busy.then(Claimed::nothing)))
     }
 
-    /// Gives nothing if the subscriber may take nothing.
+    /// What this claim may take, or `None` if the subscriber may take nothing.
     async fn takeable(
         &self,
         conn: &mut Conn<'_, S>,
@@ -211,7 +212,7 @@ impl<S: Send + 'static> Claimer<S> {
         blocked_tenants.tenants()
     }
 
-    /// Gives back whatever it leases and may not run.
+    /// Leases and verifies the requested heads, and gives back any that may not run.
     async fn take(
         &self,
         request: &mut HeadsRequest,
@@ -220,7 +221,8 @@ impl<S: Send + 'static> Claimer<S> {
     ) -> Result<Taken> {
         let taken = self.take_and_check(request, subscription, may_share).await;
         if let Err(error) = &taken {
-            // The lease may have landed all the same. If this fails too, it expires.
+            // The lease may have been written despite the error. If giving it back fails too, it
+            // expires.
             let _ = self.give_back(&request.heads, request.mark).await;
             if error.waited_too_long() {
                 self.skip_list.add_locked(&self.consumer.bus, &Vec::from_iter(&request.heads)).await?;
@@ -254,9 +256,12 @@ impl<S: Send + 'static> Claimer<S> {
         Ok(taken)
     }
 
-    /// A replay closes the gate, and then looks for leases. A claim writes its leases, and then looks at
-    /// the gate. So one of the two sees the other, and no handler runs while its delivery is reset.
-    /// `faults::replays::a_claim_whose_lease_lands_after_the_gate_runs_nothing` stages this.
+    /// Whether a replay has begun since `before` was read. A replay closes the gate and then looks
+    /// for leases, while a claim writes its leases and then checks the gate. So one of them sees
+    /// the other, and no handler runs while its delivery is reset. The check may use cached
+    /// subscriptions, which is safe only because the replay waits for every cache to expire before
+    /// it looks. `faults::replays::a_claim_whose_lease_lands_after_the_gate_runs_nothing` tests
+    /// this.
     async fn has_met_a_replay(&self, before: &Subscription) -> Result<bool> {
         let all = self.consumer.bus.subscriptions().await?;
         let now = all.iter().find(|it| it.id == before.id);

@@ -1,11 +1,11 @@
 //! One transaction of a transactional subscriber, for a group of deliveries.
 //!
-//! It *begins* by completing its members, guarded by token, and aborts unless all match. From then on
-//! nobody can take them, so the handlers' writes commit exactly once. A run that goes on after the
-//! commit has its lease moved to its next delivery.
+//! The transaction *begins* by completing its members, guarded by the lease's token, and aborts
+//! unless all match. From then on nobody else can take them, so the handlers' writes commit exactly
+//! once. A run that goes on after the commit has its lease moved to its next delivery.
 //!
-//! - **Leases** cannot be renewed meanwhile. They are extended first, and made to name the session,
-//!   which whoever finds one expired will kill.
+//! - **Leases** cannot be renewed during the transaction. They are extended first, and made to name
+//!   its session, so that the worker that finds one expired can kill the session.
 //! - **A handler that commits** would complete members that have not run. So a transaction that
 //!   concerns more than one delivery is guarded: that commit fails, and so does the handler.
 
@@ -32,19 +32,19 @@ use crate::store::{DeliveryState, FreedKeys, Target};
 use crate::worker::{HandlerStopped, Lease, PATIENCE, Pinned, Slot};
 use crate::{Error, HandlerError, Result, Tx};
 
-/// How often a group may meet a transient error.
+/// How many tries a group of several deliveries gets when it meets transient errors.
 const GROUP_TRIES: u32 = 3;
 
-/// A run's share of a group.
+/// The deliveries of one run that are in a group.
 pub(super) struct GroupPart<'r> {
     pub lease: &'r Lease<RunLease>,
     pub stored: Pinned<RunLease>,
     pub members: &'r [Item],
-    /// The members, and all that follow them.
+    /// The members, and the rest of the run after them.
     pub items: &'r [Item],
 }
 
-/// Which member of a group is meant.
+/// The position of one member in a group.
 #[derive(Clone, Copy)]
 pub(super) struct Member {
     pub part: usize,
@@ -54,11 +54,11 @@ pub(super) struct Member {
 /// Why a group did not commit.
 pub(super) enum GroupError {
     Failed(Member, HandlerError),
-    /// A batch handler failed, over any of its events.
+    /// A batch handler failed, and any of its events may be the cause.
     Batch(HandlerError),
     /// This member succeeded, and took most of the group's time.
     Slow(Member),
-    /// So many calls together used up the group's time.
+    /// This many calls together used up the group's time.
     Late {
         calls: usize,
     },
@@ -66,7 +66,7 @@ pub(super) enum GroupError {
     Interrupted,
     /// The store failed at this step, and no handler is to blame.
     Store(&'static str, Error),
-    /// The handlers returned, and the transaction failed all the same.
+    /// The handlers succeeded, but the transaction failed.
     Uncommitted(Error),
 }
 
@@ -92,7 +92,8 @@ pub(super) struct Committer<'r, S: Send + 'static> {
 }
 
 impl<'r, S: Send + 'static> Committer<'r, S> {
-    /// Tries again after a transient error: a few times for a group, and until its timeout for one delivery.
+    /// Runs and commits a group. After a transient error, several deliveries are retried a few
+    /// times, and a single delivery until its timeout.
     pub async fn commit(
         &mut self,
         group: &mut [GroupPart<'r>],
@@ -103,7 +104,8 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         let tries = if size > 1 { GROUP_TRIES } else { u32::MAX };
         let mut attempts = Attempts::within(self.consumer.timeout).at_most(tries);
         loop {
-            // A slow handler would hold up the others, perhaps for nothing.
+            // Slow handlers take turns only after a conflict of their own, since they would hold up
+            // the other groups, perhaps needlessly.
             let takes_turns = self.slot.slice_items > 1 || attempts.has_conflicted();
             let asked = Instant::now();
             let turn = if takes_turns { self.grouping.turn().await } else { None };
@@ -122,7 +124,8 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
                     return Err(GroupError::at_begin(error));
                 }
                 Some(Err(_)) if size == 1 && attempts.ran_out_in_outage() => {
-                    // Its abort may have got lost, and giving back would then wait for it.
+                    // The abort may have been lost, and giving the lease back would then wait for
+                    // the open transaction.
                     self.tx.session.reset().await;
                     return Err(GroupError::Store("commit", attempts.expired()));
                 }
@@ -135,14 +138,15 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         }
     }
 
-    /// Makes every lease outlast a handler, and sees to it that recovery will find the session.
+    /// Extends the leases if any could expire before a handler's timeout, and makes sure that
+    /// recovery can find the session.
     async fn extend_leases(&mut self, group: &mut [GroupPart<'r>]) -> Result<(), GroupError> {
         let session = self.tx.name_session().await.map_err(GroupError::at_begin)?;
         let mut parts = Vec::from_iter(group.iter_mut());
         let is_short = parts.iter().any(|part| part.lease.usable() <= self.consumer.timeout);
         if !is_short {
-            // Recovery meets the leases that end together in the order of their routes, so it is enough
-            // that the first of them names the session.
+            // Recovery reads leases with the same expiry in the order of their routes, so only the
+            // first of them needs to name the session.
             parts.sort_by(|a, b| {
                 (a.lease.until(), &a.stored.target.route)
                     .cmp(&(b.lease.until(), &b.stored.target.route))
@@ -153,7 +157,8 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         self.write_leases(parts, session, is_short).await
     }
 
-    /// Makes all of these leases name the session. That spares each of many small groups a write.
+    /// Makes all of these leases name the session in one write, which saves a write for each of
+    /// many small groups.
     pub async fn name_session_in(&mut self, parts: &mut [GroupPart<'r>]) -> Result<(), GroupError> {
         let session = self.tx.name_session().await.map_err(GroupError::at_begin)?;
         let others = parts.iter_mut().filter(|part| part.stored.mark.session != session);
@@ -219,9 +224,9 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         Ok(())
     }
 
-    /// A handler may have aborted the transaction, and started one with options of its own. To commit
-    /// that would apply writes without their completions, and they would be applied again.
-    /// `contract::misuse` stages this.
+    /// Checks that the session is still in the transaction that completed the members. A handler
+    /// may have aborted it and started its own. Committing that one would apply writes without
+    /// their completions, and they would be applied again. `contract::misuse` tests this.
     async fn check_same_transaction(
         &mut self,
         completed: &Target,
@@ -236,7 +241,8 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             }
             Ok(Ok(_)) => TxFailure::Final(GroupError::Uncommitted(Error::NoTransaction)),
             Ok(Err(error)) => match Transient::of(&error) {
-                // A failover ends it once. A handler that ignores an error ends it every time.
+                // A failover aborts the transaction once, so retry once. A handler that ignores a
+                // database error aborts it on every try.
                 Some(Transient::Ended) if attempts.was_ended() => TxFailure::Final(error.into()),
                 _ => error.into(),
             },

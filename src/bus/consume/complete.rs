@@ -1,7 +1,7 @@
 //! Completes single deliveries of all of a worker's subscribers in one write.
 //!
-//! It is a [shared call](super::shared). Whatever it does not store for certain goes to the subscriber's own
-//! [settler](super::settle), which can tell what has happened.
+//! The write is a [shared call](super::shared). Any completion that is not certainly stored goes to
+//! the subscriber's own [settler](super::settle), which can find out what happened.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -52,8 +52,9 @@ impl<S: Send + 'static> Flush for Completer<S> {
         let count = batch.len();
         let is_named = |it: &Completion| it.lease.mark.session == self.session.id();
         let in_transaction = count >= WORTH_A_TRANSACTION && batch.iter().all(is_named);
-        // A transaction waits for no lock, and must not be given up. The settlers' writes would wait for it, and
-        // could take the connection that its commit needs.
+        // A transaction never waits for a lock, so it gets the full timeout. If it were abandoned
+        // early, the settlers' writes would wait for it, and could take the connection that its
+        // commit needs.
         let limit = if in_transaction { DATABASE_WAIT } else { SHARED_WAIT };
         self.is_awaited.store(false, Ordering::Release);
         *lock(&self.writing_since) = Some(Instant::now());
@@ -76,12 +77,12 @@ impl<S: Send + 'static> Completer<S> {
         })
     }
 
-    /// Whether further completions should go round it.
+    /// Whether the current write is so slow that further completions should bypass this writer.
     pub fn is_stuck(&self) -> bool {
         lock(&self.writing_since).is_some_and(|since| since.elapsed() > SHARED_WAIT)
     }
 
-    /// Says whether all are stored.
+    /// Returns whether all completions were stored.
     async fn write(&self, batch: &[Completion], in_transaction: bool) -> Result<bool> {
         let bus = &self.bus;
         let mut freed = BTreeMap::new();

@@ -28,12 +28,12 @@ use crate::{
     AnySubscriber, CancellationToken, Context, Failure, HandlerError, HandlerResult, RelayBus,
 };
 
-/// How long an event waits after a worker has lacked its key.
+/// How long a sealed event is put off when the worker lacks the key to open it.
 const UNOPENED_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Consumer<S: Send + 'static> {
     pub bus: RelayBus<S>,
-    /// The same bus, for contexts and calls, which do not know its session.
+    /// The bus without its session type, for contexts and handler calls.
     registry: Arc<dyn LineageRegistry>,
     pub lanes: Lanes<S>,
     pub signals: Arc<Signals>,
@@ -44,7 +44,7 @@ pub(super) struct Consumer<S: Send + 'static> {
     pub unstored_pause: Mutex<Option<HandlerPause>>,
     pub policy: Policy,
     pub dead_letter_hook: Option<Arc<DeadLetterFn<S>>>,
-    /// Told when a dead letter has been stored.
+    /// Notified when a dead letter has been stored.
     pub new_dead_letter: Notify,
     /// The names and patterns that this process has handlers for.
     pub types: Vec<String>,
@@ -102,8 +102,8 @@ impl<S: Send + 'static> Consumer<S> {
         self.settings.clock.steady()
     }
 
-    /// Whether a slice of so many `runs` goes on with `next`, or gives the rest back. One that lasts
-    /// heeds a pause, a limit or a replay that has come since its claim.
+    /// Whether a slice with this many `runs` goes on with `next`, or gives the rest back. A long
+    /// slice also checks for a pause, a changed rate limit or a replay since its claim.
     pub async fn goes_on(&self, slot: &Slot, runs: usize, is_bisecting: bool, next: &Item) -> bool {
         if !(slot.may_start(is_bisecting) || runs == 1 && slot.may_linger()) {
             return false;
@@ -124,7 +124,7 @@ impl<S: Send + 'static> Consumer<S> {
         })
     }
 
-    /// Whether this worker knows of a pause of its tenant.
+    /// Whether this worker knows that the item's tenant is paused.
     pub fn is_paused(&self, item: &Item) -> bool {
         item.row.tenant.as_ref().is_some_and(|it| lock(&self.blocked_tenants).is_paused(it, self.now()))
     }
@@ -134,8 +134,8 @@ impl<S: Send + 'static> Consumer<S> {
         if self.streaks.is_failing(next.row.subscribed_as()) { 1 } else { bisection.size() }
     }
 
-    /// Notes that a batch handler has failed over this row alone. If the slice's other deliveries of its
-    /// type should back off, gives their outcome.
+    /// Records that a batch handler has failed with this row as its only event. If the slice's
+    /// other deliveries of that type should back off, returns the outcome for them.
     pub fn failed_alone(&self, row: &Row, bisection: &mut Bisection) -> Option<DeliveryOutcome> {
         let due_at = self.streaks.extend(row.subscribed_as(), self.now());
         let has_sampled = bisection.failed_alone();
@@ -166,7 +166,8 @@ impl<S: Send + 'static> Consumer<S> {
             if event.as_ref().is_some_and(|event| event.sealed.is_some()) {
                 return Err(unopened());
             }
-            // Format 2 left these pending if their subscriber had a hook.
+            // Storage format 2 left a delivery with too many crashes pending if its subscriber had
+            // a dead-letter hook.
             if row.crashes >= MAX_CRASHES {
                 return Err(
                     HandlerError::fatal("its workers kept dying or freezing in it").code("crash")
@@ -205,7 +206,7 @@ impl<S: Send + 'static> Consumer<S> {
         })
     }
 
-    /// What the task of a handler's call must know.
+    /// The task-local state for one call of a handler.
     pub fn handling<H: ?Sized>(&self, batch: &Batch<'_, '_, H>) -> Handling {
         let events = || batch.items().filter_map(|item| item.event.as_ref());
         Handling {
@@ -223,7 +224,8 @@ impl<S: Send + 'static> Consumer<S> {
         }
     }
 
-    /// Passes on what a call came to.
+    /// Ends the event type's failure streak if a batch handler has succeeded, and returns the
+    /// call's result unchanged.
     pub fn after_call<H: ?Sized>(
         &self,
         batch: &Batch<'_, '_, H>,
@@ -301,7 +303,8 @@ impl<S: Send + 'static> Consumer<S> {
         }
     }
 
-    /// Logs a new dead letter, and says what it does with its key.
+    /// Logs a new dead letter, and returns whether it holds its key, releases it, or awaits its
+    /// hook.
     pub fn announce_dead(&self, row: &Row) -> DeadEnd {
         let end = self.lasting_dead_end(row);
         let Row { subscriber: part, event_id, event_type, .. } = row;
@@ -327,7 +330,8 @@ impl<S: Send + 'static> Consumer<S> {
     }
 }
 
-/// The answer for an event that another worker may have the key to. It costs no attempt.
+/// The error for a sealed event that this worker cannot open, although another may. It costs no
+/// attempt.
 pub(super) fn unopened() -> HandlerError {
     let why = "it is sealed, and this worker's codec does not open it; give every worker the key";
     let mut error = HandlerError::retry(why).code("sealed");

@@ -1,15 +1,17 @@
-//! Calls a subscriber's hook for each of its dead letters, until that has committed.
+//! Calls a subscriber's hook for each of its dead letters, until the hook's transaction commits.
 //!
-//! The write that stores a dead letter also holds its key and marks its hook as due. From then on the row's
-//! due time is the time of the hook's next call, and guards each step:
+//! The write that stores a dead letter also holds its key and marks its hook as due. From then on
+//! the row's due time is the time of the hook's next call, and guards each step:
 //!
-//! 1. A worker takes the call by moving that time beyond the call's end, and names its session in the row.
-//!    Whoever takes the next call kills that session, in case its process has died in the transaction.
-//! 2. The hook runs, and the same transaction then removes the mark, if the due time is still this worker's.
-//!    So the row is locked only for the moment before the commit.
+//! 1. A worker takes the call by moving that time beyond the call's end, and names its session in
+//!    the row. Whoever takes the next call kills that session, in case its process has died in the
+//!    transaction.
+//! 2. The hook runs, and the same transaction then removes the mark, if the due time is still this
+//!    worker's. So the row is locked only for the moment before the commit.
 //! 3. After a failure, the worker stores that and the time of the next call.
 //!
-//! A requeue, a cancel and a burial remove the mark too, so a call that is under way is rolled back.
+//! Requeuing, cancelling or burying the dead letter removes the mark too, so a call that is under
+//! way is rolled back.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -41,7 +43,8 @@ use crate::{Context, Error, Failure, HandlerError, HandlerResult, Result, Tx};
 const CALLS_AT_ONCE: usize = 4;
 const PAGE_ROWS: usize = 16;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-/// The wait after a second call in a row that never ended. The hook may be what kills its process.
+/// How long the row is reserved for a call if the previous call never ended. The hook may be what
+/// kills its process, so it must not be repeated quickly.
 const WAIT_AFTER_CRASHES: Duration = Duration::from_secs(600);
 
 pub(super) struct HookRunner<S: Send + 'static> {
@@ -96,7 +99,8 @@ impl<S: Send + 'static> HookRunner<S> {
                 page.into_iter().map(|it| detached(limit, self.clone().call(it, control.clone())));
             let calls = stream::iter(Vec::from_iter(calls)).buffer_unordered(CALLS_AT_ONCE);
             let taken: Result<Vec<bool>> = calls.collect::<Vec<_>>().await.into_iter().collect();
-            // Otherwise another worker is at them, or they are mangled and would come again.
+            // Stop if no call was taken. Another worker is handling these rows, or they are
+            // malformed and would be read again forever.
             if !taken?.contains(&true) {
                 break;
             }
@@ -121,7 +125,7 @@ impl<S: Send + 'static> HookRunner<S> {
         self.consumer.settings.timing.lease.max(self.consumer.policy.timeout.unwrap_or_default())
     }
 
-    /// Says whether this worker got to make the call.
+    /// Calls the hook for one dead letter. Returns `false` if this worker did not take the call.
     async fn call(self: Arc<Self>, mut item: Item, control: Arc<Control>) -> Result<bool> {
         if control.stop.is_cancelled() {
             return Ok(false);
@@ -167,7 +171,8 @@ impl<S: Send + 'static> HookRunner<S> {
         Ok(true)
     }
 
-    /// Makes the next call this worker's. It gives the row's new due time, unless somebody else was first.
+    /// Takes the next call for this worker. Returns the row's new due time, or `None` if another
+    /// worker was first.
     async fn take(
         &self,
         row: &Row,
@@ -207,7 +212,8 @@ impl<S: Send + 'static> HookRunner<S> {
                 is_for_many: false,
                 parts: vec![(0, std::slice::from_ref(item))],
             };
-            // A hook withdraws a timer's events as anybody else does.
+            // Unlike a handler, a hook gets no special treatment when it withdraws a timer's
+            // events.
             let handling = Handling { timer_events: Vec::new(), ..self.consumer.handling(&alone) };
             let returned = self.call_hook(failure, cx, Arc::new(handling), tx, control).await;
             returned.map_err(|error| {
@@ -275,7 +281,8 @@ impl<S: Send + 'static> HookRunner<S> {
         self.reschedule(row, taken_until, due_at, put_off).await.map(drop)
     }
 
-    /// Moves the hook's next call, and says whether that was still due at the time that was `seen`.
+    /// Moves the hook's next call to `due_at`, if the row's due time is still `seen`. Returns
+    /// whether it was.
     async fn reschedule(
         &self,
         row: &Row,

@@ -1,13 +1,14 @@
 //! Runs a transactional subscriber's slice, several deliveries to a [commit](super::commit).
 //!
-//! - **A member that fails or is slow** is taken out and runs by itself, and the rest form groups again.
-//!   Those before it run where no untried member can undo them: in a group of their own, or at the end of
-//!   the slice. Only one that fails by itself is charged, and its key stops there. After a batch handler's
-//!   error, the group is [searched](super::bisection) for that one.
-//! - **A transient error** charges nobody. After a few, the members run singly. One that then runs out
-//!   of time is charged, unless the database has failed meanwhile.
-//! - **A commit with an unknown result** gives back the leases wherever they may be. The tokens
-//!   then show what happened.
+//! - **A member that fails or is slow** is taken out and runs alone, and the rest are regrouped.
+//!   The members before it run where no untried member can roll them back: in a group of their own,
+//!   or at the end of the slice. A delivery is charged only when it fails alone, and its key stops
+//!   there. After a batch handler's error, the group is [bisected](super::bisection) to find that
+//!   delivery.
+//! - **A transient error** charges nobody. After a few, the members run one by one. A member that
+//!   then runs out of time is charged, unless the database has failed meanwhile.
+//! - **A commit with an unknown result** gives back each lease at both its old and its new row. The
+//!   token guard matches only where the lease really is.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -29,7 +30,8 @@ use crate::store::{FreedKeys, Row, Target};
 use crate::worker::{Control, Lease, Leased, Slot};
 use crate::{Error, HandlerError, Report, Result, Tx};
 
-/// Where groups are smaller than this, one write to all leases of a slice is cheaper than one for each group.
+/// Where groups are smaller than this, one write to all leases of a slice is cheaper than one for
+/// each group.
 const SMALL_GROUP: usize = 16;
 
 /// What is left of a run.
@@ -42,13 +44,16 @@ struct Runner<'r, S: Send + 'static> {
     consumer: &'r Arc<Consumer<S>>,
     committer: Committer<'r, S>,
     queue: VecDeque<Rest<'r>>,
-    /// So many deliveries at the back of the queue have succeeded in a group that was rolled back.
+    /// This many deliveries at the back of the queue have succeeded in a group that was rolled
+    /// back.
     postponed: usize,
     bisection: Bisection,
-    /// The driver does not say if an abort got lost, and a settlement would wait for that transaction.
-    /// The next one ends it, and after the last the session is reset.
+    /// Whether an aborted transaction may still be open. The driver does not report a lost abort,
+    /// and a settlement would wait for that transaction. The session's next transaction ends it,
+    /// and after the last group the session is reset.
     may_be_open: bool,
-    /// These are settled beside the next groups. It holds at most one entry for each run.
+    /// The runs that have ended, which are settled while the next groups run. The channel holds at
+    /// most one entry for each run.
     ended: UnboundedSender<EndedRun<'r>>,
 }
 
@@ -106,7 +111,8 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let runs = self.queue.len();
         if self.committer.grouping.best_size() < SMALL_GROUP.min(runs) {
             let mut all = self.take(usize::MAX).await;
-            // The group whose lease has a problem will meet it again.
+            // An error can be ignored here, since the group with the affected lease will meet it
+            // again.
             let _ = self.committer.name_session_in(&mut all).await;
             self.requeue(all);
         }
@@ -132,7 +138,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         self.consumer.goes_on(slot, runs, is_bisecting, next).await.then_some(size)
     }
 
-    /// Takes up to so many deliveries from the front of the queue.
+    /// Takes up to `most` deliveries from the front of the queue.
     async fn take(&mut self, most: usize) -> Vec<GroupPart<'r>> {
         let mut group = Vec::new();
         let mut room = most;
@@ -169,7 +175,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         }
     }
 
-    /// Goes on after a commit.
+    /// Records a successful commit, and requeues the rest of each run.
     async fn advance(&mut self, group: Vec<GroupPart<'r>>, size: usize, freed: FreedKeys) {
         self.committer.tx.wake_subscribers();
         self.committer.slot.ran(size);
@@ -200,7 +206,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         detached(DATABASE_WAIT, unparking).await
     }
 
-    /// Lines up the members of a group that did not commit, and plans the next groups.
+    /// Requeues the members of a group that did not commit, and plans the sizes of the next groups.
     async fn regroup(&mut self, mut group: Vec<GroupPart<'r>>, size: usize, stop: GroupError) {
         tracing::debug!("a group did not commit, and forms anew");
         let is_overdue = self.committer.slot.is_overdue();
@@ -212,7 +218,8 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             GroupError::Failed(Member { part, position }, _)
             | GroupError::Slow(Member { part, position }) => {
                 let before = if is_overdue {
-                    // The others have waited long enough, and the culprit may take as long again.
+                    // Keep only the culprit's run. The others have waited long enough and are given
+                    // back, since the culprit may take as long again.
                     group.swap(0, part);
                     0
                 } else if self.committer.slot.is_long() {
@@ -263,7 +270,8 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         };
         let row = &item.row;
         if error.as_ref().is_some_and(|error| error.code == ENDED_BY_HANDLER) {
-            // If its commit went through, the delivery is completed and can store no failure.
+            // Log this, because if the handler's own commit succeeded, the delivery is completed
+            // and no failure can be stored on it.
             let Row { subscriber: part, event_id, .. } = row;
             tracing::error!(part, event_id, "a handler ended its transaction by itself");
         }

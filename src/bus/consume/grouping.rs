@@ -1,4 +1,5 @@
-//! What a transactional subscriber's groups learn from each other: how large to be, and when to take turns.
+//! What a transactional subscriber's groups learn from each other: how large to be, and when to
+//! take turns.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -9,11 +10,11 @@ use tokio::time::{Instant, timeout};
 use crate::common::task::lock;
 use crate::worker::PATIENCE;
 
-/// A transaction costs about as much as so many quick handlers.
+/// A transaction costs about as much as this many calls of a quick handler.
 const COMMIT_COST: f64 = 8.0;
 /// Failures are remembered for about this many deliveries.
 const MEMORY: f64 = 4096.0;
-/// A subscriber starts with the credit of so many successes.
+/// A subscriber starts as if it had had this many successes.
 const CREDIT: f64 = 512.0;
 
 /// How long groups run one at a time after a conflict. Then they try side by side again.
@@ -39,14 +40,15 @@ impl Grouping {
         }
     }
 
-    /// A failure undoes half a group on average. This size balances that against the commits.
+    /// The group size with the least expected cost. Larger groups need fewer commits, but a failure
+    /// rolls back half a group on average.
     pub fn best_size(&self) -> usize {
         let outcomes = lock(&self.outcomes);
         ((2.0 * COMMIT_COST * outcomes.all / outcomes.failed).sqrt() as usize).max(1)
     }
 
-    /// The size of the first group, if so many deliveries should share several. They are all about as
-    /// large, since a small remainder would cost a whole commit.
+    /// The size of the first group if `deliveries` should be split into several, or else `None`.
+    /// The groups are about equal in size, since a small remainder would cost a whole commit.
     pub fn first_of_several(&self, deliveries: usize) -> Option<usize> {
         let groups = (deliveries as f64 / self.best_size() as f64).round() as usize;
         (groups > 1).then(|| deliveries.div_ceil(groups))
@@ -59,12 +61,13 @@ impl Grouping {
         *outcomes = Outcomes { all: all * fade, failed: (outcomes.failed + failed as f64) * fade };
     }
 
-    /// A group has conflicted while it had no turn.
+    /// Records that a group had a write conflict while groups ran concurrently.
     pub fn note_conflict(&self) {
         *lock(&self.conflicted_at) = Some(Instant::now());
     }
 
-    /// Waits for the others if groups have conflicted of late.
+    /// After a recent conflict, waits for the lock that makes groups run one at a time. Returns
+    /// `None` if there was no conflict, or if the wait times out.
     pub async fn turn(&self) -> Option<MutexGuard<'_, ()>> {
         lock(&self.conflicted_at).filter(|at| at.elapsed() < TURN_TAKING)?;
         timeout(PATIENCE, self.turn.lock()).await.ok()

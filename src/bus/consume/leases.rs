@@ -12,7 +12,7 @@ use crate::store::{Change, Effect, Guard, LeaseMark, News, Row, Target, subscrib
 use crate::worker::Suspicion;
 use crate::{Error, RelayBus, Result};
 
-/// A run's lease, and the row that it lies on.
+/// A run's lease, and the row that stores it.
 #[derive(Clone, Debug)]
 pub(crate) struct RunLease {
     pub target: Target,
@@ -33,8 +33,9 @@ impl RunLease {
     }
 }
 
-/// Leases those of `heads` that are still as they were surveyed, and returns them. Their marks have one token and
-/// one time. If a write with those `was_shared`, it may have leased some before this one.
+/// Leases the `heads` that have not changed since the survey, and returns them. All their marks
+/// have the same token and time. With `was_shared`, an earlier shared write with that token may
+/// already have leased some of them.
 pub(super) async fn take<'r, S: Send + 'static>(
     bus: &RelayBus<S>,
     session: &mut Session<S>,
@@ -58,11 +59,13 @@ pub(super) async fn take<'r, S: Send + 'static>(
     Ok(heads.iter().copied().filter(|(row, _)| ours.contains(&row.target.id)).collect())
 }
 
-/// The server changes many rows in a transaction at a third of the cost of one by one. But a process
-/// that dies in it leaves them locked, so recovery must be able to find its session. The first row is
-/// therefore leased beforehand, naming that session, and the commit gives it the usual mark. That first
-/// write also decides between workers that scanned the same rows.
-/// `faults::claims::a_claim_whose_transaction_stays_open_holds_its_rows_for_one_lease` stages the death.
+/// Leases many heads in a transaction, which costs the server a third as much as separate writes.
+/// But a process that dies in the transaction leaves the rows locked, so recovery must be able to
+/// find its session. The first row is therefore leased beforehand with a mark that names the
+/// session, and the commit replaces that with the usual mark. The first write also decides between
+/// workers that scanned the same rows.
+/// `faults::claims::a_claim_whose_transaction_stays_open_holds_its_rows_for_one_lease` tests such a
+/// crash.
 async fn take_many<S: Send + 'static>(
     bus: &RelayBus<S>,
     session: &mut Session<S>,
@@ -100,8 +103,8 @@ fn leasing(heads: &[(&Row, LeaseMark)]) -> Vec<Change> {
     }))
 }
 
-/// Moves the end of live leases, and perhaps makes them name another session. Says of each whether it
-/// is still held.
+/// Extends the leases that have not expired, and makes them name `session` if one is given. Returns
+/// for each lease whether it is still held.
 pub(super) async fn extend<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,

@@ -1,14 +1,15 @@
-//! One subscriber's deliveries, as a source for the lease loop. `docs/architecture.md` has the whole.
+//! One subscriber's deliveries, as a source for the lease loop. See `docs/architecture.md` for an
+//! overview.
 //!
 //! Only the *head* of a key, its unfinished delivery with the lowest sequence, is ever leased. That
-//! lease covers the due *followers* read under it, and together they are a *run*. An unkeyed delivery
-//! is a run of one.
+//! lease covers the due *followers* read under it, and together they are a *run*. An unkeyed
+//! delivery is a run of one.
 //!
 //! | Part | Does | Keeps |
 //! |---|---|---|
 //! | [`Claimer`] | Leases runs | When to scan |
 //! | [`scan::Scanner`] | Finds what is due | How deep to claim, and whose turn it is |
-//! | [`admit`] | Applies turns, pauses and rate limits | What is [closed](blocked_tenants) |
+//! | [`admit`] | Applies turns, pauses and rate limits | Which tenants are [blocked](blocked_tenants) |
 //! | [`plain`], [`group`] | Call the handlers | Nothing |
 //! | [`Grouping`] | Sizes groups, and makes them take turns | How often they fail and conflict |
 //! | [`Settler`] | Stores their outcomes | The session that leases name |
@@ -85,9 +86,10 @@ pub(crate) struct DeliverySource<S: Send + 'static> {
 
 pub(crate) struct Run {
     items: Vec<Item>,
-    /// Whether hints led to it, and not a scan. Its subscriber is then keeping up.
+    /// Whether the run was found through hints instead of a scan, which means that its subscriber
+    /// is keeping up.
     was_hinted: bool,
-    /// Kept until its suspects have been settled.
+    /// The probation permit, which is held until the run's suspects have been settled.
     permit: Option<Permit>,
 }
 
@@ -95,7 +97,7 @@ pub(crate) struct Run {
 struct Item {
     row: Row,
     event: Option<Arc<StoredEvent>>,
-    /// These two are the subscriber's, when it was claimed.
+    /// The subscription's generation and limit terms at the time of the claim.
     generation: u32,
     terms: LimitTerms,
 }
@@ -166,7 +168,7 @@ impl<S: Send + 'static> Source for DeliverySource<S> {
                 group::run(consumer, handlers, settler, &self.grouping, slice, slot).await
             }
         }
-        // Other suspects may have been passed over for want of the permit.
+        // Claims may have skipped other suspects while this slice held the permit.
         if has_suspects {
             consumer.signals.ask_for_scan();
         }

@@ -1,5 +1,5 @@
-//! The session whose transactions store outcomes. Leases name it, so that a process which dies in one blocks
-//! nobody for longer than its lease.
+//! The session whose transactions store outcomes. Leases name it, so that recovery can kill it. A
+//! process that dies in a transaction then blocks nobody for longer than its lease.
 
 use std::sync::Mutex;
 
@@ -15,7 +15,7 @@ pub(super) const WORTH_A_TRANSACTION: usize = 32;
 
 pub(super) struct NamedSession<S: Send + 'static> {
     bus: RelayBus<S>,
-    /// Absent while a write has it.
+    /// `None` while a write is using the session.
     session: Mutex<Option<Session<S>>>,
     id: Mutex<Option<Uuid>>,
 }
@@ -27,7 +27,7 @@ impl<S: Send + 'static> NamedSession<S> {
         Ok(Self { bus: bus.clone(), session: Mutex::new(Some(session)), id })
     }
 
-    /// What new leases should name.
+    /// The session id that new leases should name.
     pub fn id(&self) -> Option<Uuid> {
         *lock(&self.id)
     }
@@ -43,7 +43,8 @@ impl<S: Send + 'static> NamedSession<S> {
         }
     }
 
-    /// Commits the changes if they match all of their `rows`, and says whether they did. The `reader` then sees them.
+    /// Commits the changes if they match exactly `rows` rows, and returns whether they did. Later
+    /// reads in the `reader` session see the commit.
     pub async fn commit(
         &self,
         changes: &[Change],
@@ -51,7 +52,8 @@ impl<S: Send + 'static> NamedSession<S> {
         most_tries: u32,
         reader: &mut Session<S>,
     ) -> Result<bool> {
-        // It is missing while an earlier try still hangs, and leases then get to name a new one.
+        // The session is missing while an earlier try still hangs. A new one is then opened, and
+        // new leases name that.
         let kept = lock(&self.session).take();
         let mut session = match kept {
             Some(session) => session,
@@ -61,7 +63,7 @@ impl<S: Send + 'static> NamedSession<S> {
         *lock(&self.id) = self.bus.name_session(&mut session);
         let mut attempts = Attempts::within(DATABASE_WAIT / 3).at_most(most_tries);
         let outcome = loop {
-            // A mismatch is the setback without an error.
+            // `Final(None)` means that a guard did not match: abort, and return `false`.
             let result = async {
                 session.begin().await?;
                 let matched = self.bus.apply(&mut session.conn()?, changes).await?;

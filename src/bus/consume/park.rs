@@ -1,12 +1,13 @@
 //! Moves blocked followers out of the claim's way, and sorts rows into their tenants' lanes.
 //!
-//! A scan reads the rows that are due first. If those all wait behind their heads, they *clog* it, and
-//! hide the other keys. Parking costs a write for each row, so it starts only once a clog has lasted, and
-//! leaves flowing keys alone while the walk sees past them. It runs beside the claims, a page at a time,
-//! and for a limited time.
+//! A scan reads the rows that came due first. If those all wait behind their heads, they *clog* the
+//! scan and hide the other keys. Parking costs a write for each row, so it starts only once a clog
+//! has lasted. Keys that make progress are not parked as long as the walk can see past them.
+//! Parking runs in the background, a page at a time and for a limited time.
 //!
-//! A subscriber that is served by tenant still has a ready lane, for retries, delays, replays and whatever
-//! came before it was. Those rows are claimed from there while they are few, and sorted once they fill a scan.
+//! A subscriber that is served by tenant still has a ready lane, for retries, delays, replays and
+//! rows from before it was served by tenant. Those rows are claimed from the ready lane while they
+//! are few, and moved to their tenants' lanes once they fill a scan.
 
 use std::ops::Bound::Included;
 use std::sync::{Arc, Mutex};
@@ -38,8 +39,8 @@ pub(super) struct Parker<S: Send + 'static> {
     parking: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// A key that is flowing clogs the scan too, if most of a full scan is its followers and the claim
-/// found less than it had room for.
+/// Whether followers clog the scan. Even keys that make progress do, if followers make up at least
+/// half of a full scan and the claim found less work than it had room for.
 fn is_clogged(survey: &Survey, blocked: &BlockedRows<'_>, budget_was_filled: bool) -> bool {
     let hides_work =
         !survey.saw_all && !budget_was_filled && 2 * blocked.followers >= survey.due.len();
@@ -65,7 +66,8 @@ impl<S: Send + 'static> Parker<S> {
         })
     }
 
-    /// Learns from a claim's survey, and parks if it is time to. During a clog, says when to look again.
+    /// Checks a claim's survey for a clog, and starts parking once the clog has lasted. During a
+    /// clog, returns when to scan again.
     pub fn observe(
         self: &Arc<Self>,
         survey: &Survey,
@@ -78,7 +80,8 @@ impl<S: Send + 'static> Parker<S> {
             *since = None;
             return None;
         }
-        // The next claim may be with other tenants, so a clog in a tenant's lane cannot be seen to last.
+        // Park a tenant's lane at once. The next claim may read other tenants, so there is no way
+        // to time how long this lane stays clogged.
         let is_passing_by = survey.takeable.by_tenant && blocked.stuck >= MIN_PAGE_ROWS;
         if is_passing_by || since.get_or_insert_with(Instant::now).elapsed() >= CLOG_TIME {
             let lane = busiest_lane(&blocked.parkable);
@@ -90,7 +93,8 @@ impl<S: Send + 'static> Parker<S> {
         Some(CLOG_TIME)
     }
 
-    /// For a ready lane that is full although its subscriber is served by tenant. Says when to look again.
+    /// Starts moving rows from a full ready lane to their tenants' lanes. Returns when to scan
+    /// again.
     pub fn start_sorting(
         self: &Arc<Self>,
         takeable: &Takeable,
@@ -100,7 +104,8 @@ impl<S: Send + 'static> Parker<S> {
         CLOG_TIME
     }
 
-    /// Starts a pass that counts the rows that it moves, unless one is under way.
+    /// Runs `pass` in the background, unless another is under way. A pass returns how many rows it
+    /// moved.
     fn start(
         &self,
         pass: impl Future<Output = Result<usize>> + Send + 'static,
@@ -162,7 +167,7 @@ impl<S: Send + 'static> Parker<S> {
         }
     }
 
-    /// Of a tenant's lane, or else of the ready lane.
+    /// Surveys the lane of the tenant `lane`, or the ready lane if that is `None`.
     async fn survey(
         &self,
         conn: &mut Conn<'_, S>,
@@ -181,7 +186,8 @@ impl<S: Send + 'static> Parker<S> {
         Survey::of_scan(consumer, conn, takeable.clone(), rows, is_full).await
     }
 
-    /// Passes on what a write to `rows` came to. If it waited too long, the locked ones are skipped from now on.
+    /// Returns the result of a write to `rows`. If the write timed out, first finds the locked rows
+    /// and adds them to the skip list.
     async fn unless_locked(&self, written: Result<usize>, rows: &[&Row]) -> Result<usize> {
         if written.as_ref().is_err_and(Error::waited_too_long) {
             self.skip_list.add_locked(&self.consumer.bus, rows).await?;

@@ -1,7 +1,7 @@
 //! Runs a plain subscriber's handlers: a slice's events in order, then one settlement for each run.
 //!
 //! A run stops at the first event that does not complete, and the rest of it stays pending. A batch
-//! that fails is [searched](super::bisection) for the event that fails by itself.
+//! that fails is [bisected](super::bisection) to find the event that fails alone.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,8 +50,8 @@ pub(super) async fn run<S: Send + 'static>(
     join_all(Vec::from_iter(settling)).await;
 }
 
-/// Stores what a run has `completed` while its handlers go on, so that a crash repeats little of a long
-/// one. Returns how many of its deliveries it has stored when they stop.
+/// Stores a run's progress while its handlers go on, so that a crash repeats little of a long run.
+/// Returns how many of the run's deliveries were stored by the time the handlers stopped.
 async fn store_progress<S: Send + 'static>(
     settler: &Settler<S>,
     leased: &Leased<DeliverySource<S>>,
@@ -75,7 +75,8 @@ async fn store_progress<S: Send + 'static>(
     stored
 }
 
-/// Returns what became of each run's events. Before each call, it tells how far the first run has come.
+/// Returns the outcomes of each run's events. Before each call for the first run, sends the number
+/// of that run's completed deliveries to `progress`.
 async fn call_in_order<S: Send + 'static>(
     consumer: &Consumer<S>,
     handlers: &HandlerTable<PlainFn>,
@@ -83,7 +84,8 @@ async fn call_in_order<S: Send + 'static>(
     slot: &mut Slot,
     progress: watch::Sender<usize>,
 ) -> Vec<Vec<(Target, DeliveryOutcome)>> {
-    // The runs in the order of their turns: the position of each in the slice, and what is left of it.
+    // Two parallel lists, in the order in which the runs are served: each run's position in the
+    // slice, and its remaining deliveries.
     let mut positions = Vec::from_iter(0..slice.len());
     let mut left = Vec::from_iter(slice.iter().map(|leased| &leased.run.items[..]));
     let mut outcomes = vec![Vec::new(); slice.len()];

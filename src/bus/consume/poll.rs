@@ -12,7 +12,8 @@ use crate::store::{News, RowKind};
 use crate::worker::{Coalescer, Control, Timing, WorkerPart};
 use crate::{AnySubscriber, RelayBus, Result};
 
-/// How long a new delivery is left to the replica whose partition it is in, which may be busy or dead.
+/// How long a new delivery is left to the replica whose partition it is in, which may be busy or
+/// dead.
 const PEER_WAIT: Duration = Duration::from_millis(250);
 /// The most rows that one query of a poll reads.
 const POLL_ROWS: usize = 64;
@@ -49,7 +50,8 @@ impl<S: Send + 'static> Poller<S> {
         })
     }
 
-    /// False only if a query that several subscribers shared has found no such row for this one.
+    /// Whether `subscriber` may have rows of this kind. Returns `false` only if a query that
+    /// several subscribers shared found none for it.
     pub(super) async fn may_find(self: &Arc<Self>, poll: Poll, subscriber: &str) -> bool {
         let answer_all = async |ids: Vec<String>| {
             let found = try_once(self.clone().subscribers_with(poll, ids.clone())).await?;
@@ -58,7 +60,7 @@ impl<S: Send + 'static> Poller<S> {
         self.questions[poll as usize].ask(subscriber.into(), answer_all).await != Some(false)
     }
 
-    /// Those of the subscribers that have such rows.
+    /// The subscribers among `ids` that have rows of the kind that `poll` looks for.
     async fn subscribers_with(self: Arc<Self>, poll: Poll, mut ids: Vec<String>) -> Result<Vec<String>> {
         let now = self.bus.backend().clock.synced().await?;
         let all = self.bus.last_subscriptions();
@@ -79,7 +81,8 @@ impl<S: Send + 'static> Poller<S> {
             let rows =
                 self.bus.store().subscribers_with(&mut session.conn()?, &ids, row_kind, POLL_ROWS).await?;
             owners.extend(ids.extract_if(.., |id| rows.contains(id)));
-            // The rows of one subscriber may have filled the answer, so the others are asked for again.
+            // One subscriber's rows may have filled the page, so repeat the query for the remaining
+            // subscribers.
             queries.extend((rows.len() == POLL_ROWS).then_some(row_kind));
         }
         Ok(owners)

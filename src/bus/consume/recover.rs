@@ -1,4 +1,4 @@
-//! Clears up what crashes and removals leave behind, off the claim's path.
+//! Cleans up after crashes and removed event types, independently of claims.
 //!
 //! Only the expiry of a suspect's lease counts as a crash.
 
@@ -33,7 +33,7 @@ impl<S: Send + 'static> Recovery<S> {
         Self { consumer: consumer.clone(), sweep: Sweep::new() }
     }
 
-    /// Says whether it did anything.
+    /// Returns whether it did anything.
     pub async fn run(&self, control: &Control) -> Result<bool> {
         let mut session = self.consumer.bus.session().await?;
         let conn = &mut session.conn()?;
@@ -68,7 +68,8 @@ impl<S: Send + 'static> Recovery<S> {
         }
         let mut left = VecDeque::from(portions(&expired));
         let mut total = TakenBack::default();
-        // Once a write has waited for a transaction that could not be ended, the others go round it.
+        // Once a write has timed out on a transaction that could not be killed, later writes first
+        // find the locked rows and skip them.
         let mut search_until = None;
         while let Some(mut heads) = left.pop_front() {
             let taken = async {
@@ -87,7 +88,8 @@ impl<S: Send + 'static> Recovery<S> {
                     left.push_front(heads);
                 }
             }
-            // The next recovery follows at once.
+            // Stop before the timeout. Since this recovery made progress, the next one follows at
+            // once.
             if total.pending > 0 && started.elapsed() > DATABASE_WAIT / 3 {
                 break;
             }
@@ -99,7 +101,8 @@ impl<S: Send + 'static> Recovery<S> {
         Ok(total.pending + total.dead)
     }
 
-    /// Whoever has a follower locked has written its head too.
+    /// Removes the heads that an open transaction has locked. Checking the heads is enough, since a
+    /// transaction that has locked a follower has written its head too.
     async fn drop_locked(&self, heads: &mut Vec<&Row>, deadline: Instant) -> Result<()> {
         let guarded = |head: &&Row| Some((head.target.clone(), Guard::Holder(head.lease?.token)));
         let rows = Vec::from_iter(heads.iter().filter_map(guarded));

@@ -1,4 +1,5 @@
-//! Finds what is due when no hint tells, and learns from each scan how to make the next.
+//! Scans for due deliveries when hints are not enough, and tunes each scan by the results of the
+//! last.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -16,7 +17,8 @@ use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::worker::{Admission, Control};
 
-/// The hints for other keys may lag behind those of a deep one, so the walk is repeated this often.
+/// The hints for other keys may be queued behind those of a key with a long backlog, so the walk is
+/// repeated this often.
 const WALK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Scanner<S: Send + 'static> {
@@ -27,10 +29,10 @@ pub(super) struct Scanner<S: Send + 'static> {
     parker: Arc<Parker<S>>,
 }
 
-/// What a scan has met beside its rows.
+/// What a scan found out besides its rows.
 #[derive(Default)]
 pub(super) struct ScanNotes {
-    /// Present if it was by tenant.
+    /// Present if the scan read the tenants' lanes.
     pages: Option<TenantPages>,
     needs_sorting: bool,
 }
@@ -38,7 +40,7 @@ pub(super) struct ScanNotes {
 /// What a claim leaves behind.
 #[derive(Clone, Copy)]
 pub(super) struct Remainder {
-    /// Whether there may be due work that it has not seen.
+    /// Whether there may be due work that the claim has not seen.
     pub has_unseen: bool,
     /// When to scan again, if that is sooner than the next poll.
     pub again_in: Option<Duration>,
@@ -82,7 +84,8 @@ impl<S: Send + 'static> Scanner<S> {
         Ok((survey, notes))
     }
 
-    /// Learns from a scan, and from what was admitted of it.
+    /// Updates the sizer, the parker and the tenant ring from a scan and the heads that were
+    /// admitted.
     pub fn learn(
         &self,
         survey: &Survey,
@@ -110,7 +113,7 @@ impl<S: Send + 'static> Scanner<S> {
         }
     }
 
-    /// While followers fill the scan, says when to scan again.
+    /// Checks for a clog. While followers fill the scan, returns when to scan again.
     fn clog_wait(
         &self,
         survey: &Survey,

@@ -29,7 +29,7 @@ use crate::{Failure, Report, Result};
 #[derive(Clone)]
 pub(super) enum DeliveryOutcome {
     Complete,
-    /// A failure spends an attempt.
+    /// The delivery runs again at `due_at`. If there is a `failure`, it spends an attempt.
     Reschedule {
         due_at: Timestamp,
         failure: Option<Failure>,
@@ -39,9 +39,9 @@ pub(super) enum DeliveryOutcome {
         end: DeadEnd,
         failure: Failure,
     },
-    /// It has not run, and the lease ends.
+    /// The delivery has not run, and the lease ends.
     Release,
-    /// It has not run, and the lease moves on to it.
+    /// The delivery has not run, and the lease moves on to it.
     Lease(LeaseMark),
 }
 
@@ -93,7 +93,8 @@ impl Settlement {
         (Change::group(singles), rows)
     }
 
-    /// The prefix of a run that goes on: these deliveries are complete, and the lease has `moved` on.
+    /// A settlement that completes the deliveries in `done`. If the run goes on, `moved` is its
+    /// lease on the next delivery.
     pub fn completing(lease: &RunLease, done: &[Item], moved: Option<RunLease>) -> Self {
         let completed = done.iter().map(|it| (it.row.target.clone(), DeliveryOutcome::Complete));
         let moved = moved.map(|lease| (lease.target, DeliveryOutcome::Lease(lease.mark)));
@@ -104,7 +105,8 @@ impl Settlement {
         matches!(self.outcomes.last(), Some((_, DeliveryOutcome::Lease(_))))
     }
 
-    /// Whether it leaves a row pending, which no hint tells of.
+    /// Whether the settlement leaves a row pending. No hint announces such a row, so a scan is
+    /// needed.
     fn puts_back(&self) -> bool {
         use DeliveryOutcome::{Release, Reschedule};
         matches!(self.outcomes.last(), Some((_, Release | Reschedule { .. })))
@@ -118,7 +120,7 @@ impl Settlement {
         for (_, outcome) in &self.outcomes {
             match outcome {
                 DeliveryOutcome::Release | DeliveryOutcome::Lease(_) => {}
-                // The end of the run tries these again, and counts them.
+                // The run's final settlement stores these outcomes again, and counts them.
                 _ if !is_stored && self.keeps_lease() => {}
                 _ if !is_stored => report.lost += 1,
                 DeliveryOutcome::Reschedule { failure: None, .. } => report.deferred += 1,
@@ -144,8 +146,9 @@ impl<S: Send + 'static> Settler<S> {
         Ok(Self { batcher: Batcher::new(writer), next_slice })
     }
 
-    /// The session that new leases should name, since it will probably complete them. A plain subscriber's
-    /// leases are completed either in the write that all subscribers share, or in one of its own.
+    /// The session that new leases should name, since it will probably complete them. A plain
+    /// subscriber's leases are completed either in the write that all subscribers share, or in one
+    /// of its own.
     pub fn session_for_leases(&self, are_shared: bool) -> Option<Uuid> {
         let Writer { consumer, session } = &*self.batcher.writer;
         let of_plain =
@@ -153,8 +156,8 @@ impl<S: Send + 'static> Settler<S> {
         self.next_slice.as_ref().unwrap_or(of_plain).id()
     }
 
-    /// Settles a run of a plain subscriber. While that keeps up, a single completion shares its write
-    /// with those of the worker's other subscribers.
+    /// Settles a run of a plain subscriber. While the subscriber keeps up, a single completion
+    /// shares its write with those of the worker's other subscribers.
     pub async fn settle_run(
         &self,
         Leased { lease, run, .. }: &Leased<DeliverySource<S>>,
@@ -176,7 +179,7 @@ impl<S: Send + 'static> Settler<S> {
         self.settle(lease, outcomes, control).await;
     }
 
-    /// Stores `outcomes` and ends the lease, or just ends it.
+    /// Stores `outcomes` and ends the lease. With no outcomes, it gives the lease back.
     pub async fn settle(
         &self,
         lease: &Lease<RunLease>,
@@ -191,8 +194,8 @@ impl<S: Send + 'static> Settler<S> {
         self.batcher.submit((settlement, control.clone())).await;
     }
 
-    /// Completes the first deliveries of a run, and moves its lease to the `next`. Says whether that
-    /// was stored. Otherwise the lease counts as lost, and has yet to be settled.
+    /// Completes the first deliveries of a run, and moves its lease to the `next`. Says whether
+    /// that was stored. Otherwise the lease counts as lost, and has yet to be settled.
     pub async fn advance(
         &self,
         lease: &Lease<RunLease>,
@@ -228,7 +231,7 @@ impl<S: Send + 'static> Flush for Writer<S> {
         let settings = &self.consumer.settings;
         let write =
             || detached(DATABASE_WAIT, self.clone().write(batch.clone(), controls[0].clone()));
-        // After a lease's length, the leases are gone.
+        // Retry for one lease duration at most, since the leases have expired by then.
         let stored = controls[0].persist(&settings.name, settings.timing.lease, write).await;
         let stored = stored.unwrap_or_else(|| vec![false; batch.len()]);
         for ((settlement, control), is_stored) in batch.iter().zip(&controls).zip(&stored) {
@@ -245,8 +248,9 @@ impl<S: Send + 'static> Flush for Writer<S> {
 }
 
 impl<S: Send + 'static> Writer<S> {
-    /// Says of each settlement whether it is stored. It is safe to repeat, since every change is guarded
-    /// by a lease that it ends. `faults::claims::a_settlement_that_is_repeated_counts_once` stages that.
+    /// Returns for each settlement whether it is stored. It is safe to repeat, since every change
+    /// is guarded by a lease that it ends.
+    /// `faults::claims::a_settlement_that_is_repeated_counts_once` tests that.
     async fn write(
         self: Arc<Self>,
         batch: Arc<Vec<Settlement>>,
@@ -279,7 +283,7 @@ impl<S: Send + 'static> Writer<S> {
         Ok(stored)
     }
 
-    /// Stores the pauses that handlers have asked for, before their keys are let go.
+    /// Stores the pauses that handlers have asked for. This must happen before their leases end.
     async fn store_pauses(&self, conn: &mut Conn<'_, S>) -> Result<()> {
         let consumer = &*self.consumer;
         let (store, id) = (consumer.bus.store(), consumer.id());
@@ -302,9 +306,9 @@ impl<S: Send + 'static> Writer<S> {
         Ok(())
     }
 
-    /// Says whether every run was stored. A batch that does not match is rid of the runs that have lost their lease, or else halved.
-    /// Halving alone would take a transaction for each of them, and the leases that wait meanwhile
-    /// would be lost in turn.
+    /// Returns whether every run was stored. If a batch's guards do not all match, it is retried
+    /// without the runs that have lost their lease, or halved if there are none. Halving alone
+    /// would cost a transaction for each lost lease, and the other leases would expire meanwhile.
     async fn write_runs(
         &self,
         session: &mut Session<S>,
@@ -329,9 +333,9 @@ impl<S: Send + 'static> Writer<S> {
         Ok(stored == runs.len())
     }
 
-    /// Finds out which settlements took effect, on this try or on one whose answer was lost. A
-    /// head that is still ours had a follower changed under it, and is given back unless its handler
-    /// still runs.
+    /// Finds out which settlements took effect, on this try or on one whose reply was lost. If a
+    /// head still has our lease, one of its followers was changed by somebody else. That lease is
+    /// given back, unless its run is still going on.
     async fn read_back(&self, conn: &mut Conn<'_, S>, batch: &[Settlement]) -> Result<Vec<bool>> {
         tracing::debug!("a settlement did not match, and is read back");
         let heads = self.heads(conn, &Vec::from_iter(batch)).await?;
@@ -356,7 +360,8 @@ impl Heads {
         self.0.get(&lease.target.id).is_some_and(|row| row.is_held_by(lease.mark.token))
     }
 
-    /// A settled row keeps the mark of its last lease.
+    /// Whether the settlement was stored. A settled row keeps the mark of its last lease, so the
+    /// token shows who settled it.
     fn shows(&self, settlement: &Settlement) -> bool {
         let mark = self.0.get(&settlement.lease.target.id).and_then(|row| row.lease);
         mark.is_some_and(|mark| mark.token == settlement.lease.mark.token)

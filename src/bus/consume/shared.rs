@@ -1,7 +1,8 @@
-//! The calls that a worker's subscribers share, so that live traffic costs the same commands for any number of them.
+//! The calls that a worker's subscribers share, so that live traffic costs the same commands for
+//! any number of them.
 //!
-//! A shared call has one short try. If that fails, each subscriber makes its own call, so that a locked row or a
-//! slow event of one does not hold up the others.
+//! A shared call has one short try. If that fails, each subscriber makes its own call, so that a
+//! locked row or a slow event of one does not hold up the others.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -20,11 +21,12 @@ use crate::store::{LeaseMark, Route, Row};
 use crate::worker::{Batcher, Coalescer, LINGER, PATIENCE, Timing};
 use crate::{AnySubscriber, RelayBus, Result};
 
-/// The time for a shared call.
+/// The timeout of a shared call.
 pub(super) const SHARED_WAIT: Duration = Duration::from_millis(250);
-/// A claim whose heads have larger events goes by itself.
+/// A claim does not share its calls if its heads' events total more bytes than this.
 const MAX_SHARED_BYTES: usize = 256 * 1024;
-/// Hundreds of small claims at once, each with its own calls, would keep the application's queries waiting.
+/// The most small claims that make their own calls at once. Hundreds of them would keep the
+/// application's queries waiting.
 const CLAIMS_AT_ONCE: usize = 16;
 
 pub(crate) struct SharedCalls<S: Send + 'static> {
@@ -53,8 +55,9 @@ impl<S: Send + 'static> SharedCalls<S> {
         }))
     }
 
-    /// Waits until a subscriber may make calls of its own, unless that would leave its claim too little time. The
-    /// turn ends when it is dropped, or once the claim seems to be stuck, as on a locked row.
+    /// Waits until a subscriber may make calls of its own. Returns `None` if the wait would leave
+    /// its claim too little time. The turn ends when the result is dropped, or once the claim seems
+    /// to be stuck, as on a locked row.
     pub(super) async fn turn(&self) -> Option<oneshot::Sender<()>> {
         let permit = timeout(DATABASE_WAIT / 3, self.turns.clone().acquire_owned()).await.ok()?;
         let (turn, end) = oneshot::channel();
@@ -62,7 +65,8 @@ impl<S: Send + 'static> SharedCalls<S> {
         Some(turn)
     }
 
-    /// For when a key waits for its head, which may be among the completions that linger, or the next of them.
+    /// Flushes completions sooner. It is called when a key waits for a running head, whose
+    /// completion may be in the current batch or the next.
     pub(super) fn hurry_completions(&self) {
         self.completions.writer.is_awaited.store(true, Ordering::Release);
         self.completions.flush_by(Instant::now() + LINGER);
@@ -75,7 +79,8 @@ impl<S: Send + 'static> SharedCalls<S> {
         Some(heads_among(&rows, subscriber, &Vec::from_iter(&routes)))
     }
 
-    /// Takes the heads of a bid, together with other bids if it `may_share`. Its mark is then theirs.
+    /// Leases the heads of a request. If it `may_share`, it is combined with other subscribers'
+    /// requests, and its mark is replaced by the shared one.
     pub(super) async fn take(&self, request: &mut HeadsRequest, may_share: bool) -> Result<Taken> {
         let bytes: usize = request.heads.iter().map(|head| head.bytes).sum();
         let mut _turn = None;
@@ -95,8 +100,8 @@ impl<S: Send + 'static> SharedCalls<S> {
         Ok(take(&self.bus, std::slice::from_ref(request)).await?.remove(0))
     }
 
-    /// With one token, the leases are one statement. Each bid learns its mark in any case, since a write that has
-    /// failed may have landed.
+    /// Gives all requests one token, so that one statement writes all leases. Each request gets its
+    /// new mark back even after a failure, since the write may have been applied.
     async fn take_together(&self, mut requests: Vec<HeadsRequest>) -> Option<Vec<(LeaseMark, Option<Taken>)>> {
         let LeaseMark { token, since, until, .. } =
             requests.iter().map(|request| request.mark).max_by_key(|mark| mark.since)?;
@@ -111,7 +116,8 @@ impl<S: Send + 'static> SharedCalls<S> {
     }
 }
 
-/// Gives each subscriber the rows of them all, or nobody any if the keys are deep.
+/// Reads the unfinished rows of all requested keys, and gives each subscriber the whole result.
+/// Returns no answers if the keys have too many rows.
 async fn read_keys<S: Send + 'static>(
     bus: RelayBus<S>,
     asked: Vec<(String, Vec<Route>)>,
@@ -122,7 +128,8 @@ async fn read_keys<S: Send + 'static>(
     Ok(rows.map_or_else(Vec::new, |rows| vec![rows.into(); asked.len()]))
 }
 
-/// Gives a shared call its one try. Whoever then makes its own call reports its own error.
+/// Tries a shared call once. An error is dropped, since each subscriber then makes its own call and
+/// reports its own error.
 pub(super) async fn try_once<T: Send + 'static>(
     call: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Option<T> {

@@ -8,11 +8,11 @@ pub(super) const MIN_SCAN: usize = 64;
 /// How far a key may be served ahead of others that have waited longer.
 const MAX_DEPTH: usize = 16;
 
-/// What one claim has taught the next.
+/// Sizes each claim by the results of the previous one.
 pub(super) struct Sizer {
-    /// How many deliveries of each key to hope for.
+    /// How many deliveries to expect for each key.
     depth: usize,
-    /// How many rows the last scan met that it had to read past.
+    /// How many rows the last scan had to read past.
     pub passed_over: usize,
 }
 
@@ -33,10 +33,12 @@ impl Sizer {
         Size { runs, scan: runs.max(MIN_SCAN) + self.passed_over }
     }
 
-    /// Only a head needs a lease, so a backlog is cheaper to take from a few keys at length than from
-    /// many keys one row each. While runs fill the length that they were allowed, the depth doubles.
+    /// Only a head needs a lease, so a backlog is cheaper to take from a few keys at length than
+    /// from many keys one row each. While runs fill the length that they were allowed, the depth
+    /// doubles.
     pub fn learn_depth(&mut self, runs: &[Vec<Row>], allowed: usize, has_backlog: bool) {
-        // Starting over at a depth of 1 would lease every key, and so leave the next claim nothing again.
+        // Keep the depth. At a depth of 1 the next claim would lease every key, and the one after
+        // it would find nothing again.
         if has_backlog && runs.is_empty() {
             return;
         }
@@ -53,8 +55,8 @@ impl Sizer {
     }
 }
 
-/// How long the runs under these heads may be: each key's share of the budget. That is larger if they
-/// `are_all` that is due, and each gets a slot at once.
+/// The longest run that each of these heads may have: its key's share of the budget. Runs may be
+/// longer if nothing else is due (`are_all`) and each head has a free slot.
 pub(super) fn run_length(heads: &[&Row], are_all: bool, budget: Budget) -> usize {
     let keys = heads.iter().filter(|row| !row.stands_alone()).count();
     let share = |items: usize, most: usize| {

@@ -1,13 +1,13 @@
-//! What looks free to a scan, but can be neither leased nor parked. It is skipped until it is free, or
-//! it would fill every claim and starve the other keys.
+//! Tracks rows that look available to a scan, but can be neither leased nor parked. They are
+//! skipped until they are free, or they would fill every claim and starve the other keys.
 //!
 //! - A key is **contested** if its head was requeued while a later delivery runs.
-//! - A row is **locked** if somebody's open transaction has written it: a cancellation, or the repair
-//!   of an operator who died. A plain write waits for that, but a transaction's write fails at once.
-//!   No query shows a lock to a `readWrite` user, so locked rows are found by writing them, half by
-//!   half, in transactions that never commit.
+//! - A row is **locked** if an open transaction has written it, such as a cancellation or the
+//!   repair of an operator who died. A plain write waits for the lock, but a write in a transaction
+//!   fails at once. No query shows locks to a `readWrite` user, so locked rows are found by
+//!   bisection, with writes in transactions that never commit.
 //!
-//! `contract::isolation` stages both.
+//! `contract::isolation` tests both.
 
 use std::collections::HashSet;
 use std::sync::Mutex;
@@ -21,7 +21,8 @@ use crate::common::task::lock;
 use crate::store::{Change, DeliveryState, Effect, Guard, Route, Row, Target};
 use crate::{RelayBus, Result};
 
-/// How long a search for locked rows may take. What it has not cleared by then counts as locked.
+/// How long a search for locked rows may take. Rows that it has not checked by then count as
+/// locked.
 pub(super) const SEARCH_TIME: Duration = Duration::from_secs(2);
 
 const PENDING: Guard = Guard::In(DeliveryState::Pending);
@@ -29,9 +30,10 @@ const PENDING: Guard = Guard::In(DeliveryState::Pending);
 #[derive(Clone, Default)]
 pub(super) struct Skipped {
     contested: HashSet<Route>,
-    /// By the rows' ids.
+    /// The ids of the locked rows.
     locked: HashSet<String>,
-    /// This one is known to be locked, and the others are let go with it.
+    /// A row that is known to be locked. Only this row is checked again, and once it is unlocked,
+    /// all of `locked` is cleared.
     witness: Option<Target>,
 }
 
@@ -40,7 +42,7 @@ impl Skipped {
         self.locked.contains(&row.target.id)
     }
 
-    /// Whether the key of `head` cannot be taken, whatever the head says.
+    /// Whether the key of `head` must be skipped, even if the head looks runnable.
     pub fn stops(&self, head: &Row) -> bool {
         self.is_locked(head) || self.contested.contains(head.route())
     }
@@ -51,7 +53,7 @@ impl Skipped {
 pub(super) struct SkipList(Mutex<Skipped>);
 
 impl SkipList {
-    /// Forgets what has come free, and gives the rest.
+    /// Removes the entries that are free again, and returns the rest.
     pub async fn refresh<S: Send + 'static>(
         &self,
         consumer: &Consumer<S>,
@@ -79,7 +81,8 @@ impl SkipList {
         lock(&self.0).contested.extend(heads.iter().map(|head| head.route().clone()));
     }
 
-    /// Finds out which of these pending rows made a write wait too long.
+    /// Finds and records which of these pending rows are locked, after a write to them has timed
+    /// out.
     pub async fn add_locked<S: Send + 'static>(
         &self,
         bus: &RelayBus<S>,
@@ -99,7 +102,8 @@ impl SkipList {
     }
 }
 
-/// Those of `rows` that are locked, the first of them for certain.
+/// Finds the locked ones among `rows` by bisection. The first result is certainly locked. After the
+/// `deadline`, unchecked rows are returned too.
 pub(super) async fn find_locked<S: Send + 'static>(
     bus: &RelayBus<S>,
     rows: &[(Target, Guard)],

@@ -1,4 +1,4 @@
-//! What a claim sees before it writes: what is due, and what stands before it.
+//! What a claim reads before it writes: the due rows, and the head of each of their keys.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Bound;
@@ -14,7 +14,8 @@ use crate::worker::Candidate;
 
 /// The most rows that a scan reads past. Any more are parked.
 const MAX_PASSED_OVER: usize = 3072;
-/// The most closed tenants that one query names. It meets any others, and passes over them.
+/// The most blocked tenants that one query excludes. The rows of any further blocked tenants are
+/// read, and then skipped.
 const MAX_EXCEPTED: usize = 16_384;
 
 /// What this process can take at the moment.
@@ -24,7 +25,7 @@ pub(super) struct Takeable {
     pub skipped: Skipped,
     /// The tenants that can start nothing.
     pub blocked_tenants: BTreeSet<String>,
-    /// Whether a run keeps to one tenant.
+    /// Whether the subscriber is served by tenant. All rows of a run then have the same tenant.
     pub by_tenant: bool,
 }
 
@@ -38,8 +39,9 @@ pub(super) struct Reach {
 }
 
 impl Takeable {
-    /// The first rows of the ready lane. It looks ahead, which tells when to come back, also for a
-    /// publisher whose clock is a moment fast.
+    /// The first rows of the ready lane. The scan includes rows that come due within a poll
+    /// interval, which tells the claim when to look again. That also covers a publisher whose clock
+    /// is slightly ahead.
     pub async fn scan_ready<S: Send + 'static>(
         &self,
         consumer: &Consumer<S>,
@@ -53,7 +55,7 @@ impl Takeable {
         consumer.bus.store().scan(conn, &scan).await
     }
 
-    /// The first rows of the lanes of those `tenants` that are open.
+    /// The first rows in the lanes of this range of `tenants`, except the blocked tenants.
     pub async fn scan_tenants<S: Send + 'static>(
         &self,
         consumer: &Consumer<S>,
@@ -74,14 +76,14 @@ impl Takeable {
 pub(super) struct Survey {
     pub now: Timestamp,
     pub takeable: Takeable,
-    /// What the scan met that is due.
+    /// The scanned rows that are due.
     pub due: Vec<Row>,
-    /// What hints or the walk led to.
+    /// The rows that were found through hints or the walk.
     others: Vec<Row>,
     heads: HashMap<Route, Row>,
     /// Whether the scan stopped at its limit.
     pub is_full: bool,
-    /// Whether nothing that is due can have stayed hidden.
+    /// Whether the survey is sure to have seen all due work.
     pub saw_all: bool,
     /// When the first row beyond the scanned ones will be due.
     later: Option<Timestamp>,
@@ -90,13 +92,14 @@ pub(super) struct Survey {
 /// The scanned rows that cannot run now.
 #[derive(Default)]
 pub(super) struct BlockedRows<'s> {
-    /// How many may belong to a run, or are skipped. Parking those could wait on a transaction, so
-    /// the next scan reads past them instead.
+    /// How many rows may belong to a running run, or are on the skip list. Parking them could wait
+    /// on a transaction, so the next scan reads past them instead.
     pub passed_over: usize,
     pub parkable: Vec<&'s Row>,
-    /// How many of the parkable ones wait for more than a run to end.
+    /// How many parkable rows wait behind a head that cannot run or is a suspect, as opposed to one
+    /// that is running.
     pub stuck: usize,
-    /// How many are no head, whether or not they are blocked.
+    /// How many scanned rows are followers, whether or not they are blocked.
     pub followers: usize,
 }
 
@@ -109,13 +112,15 @@ fn by_route(heads: impl IntoIterator<Item = Row>) -> HashMap<Route, Row> {
     heads.into_iter().map(|head| (head.route().clone(), head)).collect()
 }
 
-/// Heads that had to be read may have followers, so none of them stands alone.
+/// Clears `is_fresh` on heads that were read from the store. They may have followers, so they need
+/// verification.
 fn as_read(heads: Vec<Row>) -> impl Iterator<Item = Row> {
     heads.into_iter().map(|head| Row { is_fresh: false, ..head })
 }
 
 impl Survey {
-    /// Reads the heads of the rows that a scan has met, which `is_full` if it stopped at its limit.
+    /// Reads the heads of the scanned rows' keys. `is_full` says whether the scan stopped at its
+    /// limit.
     pub async fn of_scan<S: Send + 'static>(
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
@@ -127,7 +132,8 @@ impl Survey {
         let (due, later): (Vec<_>, Vec<_>) = scanned.into_iter().partition(|row| row.due_at <= now);
         let mut rows_of = HashMap::<_, usize>::new();
         due.iter().for_each(|row| *rows_of.entry(row.route()).or_default() += 1);
-        // A fresh row with followers goes the long way, which takes them along.
+        // A fresh row with followers in the scan is treated like any other head, so that its
+        // followers join its run.
         let (alone, unsure): (Vec<_>, Vec<_>) =
             due.iter().partition(|row| row.is_fresh && rows_of[row.route()] == 1);
         let read = consumer.bus.store().heads(conn, consumer.id(), &UpTo::first_of(unsure)).await?;
@@ -144,7 +150,8 @@ impl Survey {
         })
     }
 
-    /// Of the hinted rows that are not fresh, reads those without a key, and the heads of the others.
+    /// Builds a survey from hints. A fresh row needs no read. For the other hints, it reads the row
+    /// itself if it has no key, and otherwise its key's head.
     pub async fn of_hints<S: Send + 'static>(
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
@@ -177,7 +184,7 @@ impl Survey {
         Ok(Self { now, takeable, others, heads, saw_all: true, ..Self::default() })
     }
 
-    /// Takes in pending rows of further keys, and reads their heads.
+    /// Adds pending rows of further keys, and reads their heads.
     pub async fn add<S: Send + 'static>(
         &mut self,
         consumer: &Consumer<S>,
@@ -209,7 +216,7 @@ impl Survey {
             && row.due_at <= self.now
             && self.takeable.types.iter().any(|it| it == row.subscribed_as())
             && !self.takeable.blocked_tenants.contains(row.tenant_name())
-            // No write could name a row whose id is mangled.
+            // A row with a malformed id cannot be addressed by any write.
             && !row.target.id.is_empty()
     }
 
@@ -226,7 +233,8 @@ impl Survey {
             .map(|row| Candidate { item: row, bytes: row.bytes, suspicion: row.suspicion() })
     }
 
-    /// The due rows that no run covers and no transaction holds, so that a write to them need not wait.
+    /// The due rows that no run covers and no transaction holds, so that a write to them need not
+    /// wait.
     pub fn movable(&self) -> impl Iterator<Item = &Row> {
         self.due.iter().filter(|row| {
             let head = self.heads.get(row.route()).unwrap_or(row);
@@ -238,7 +246,7 @@ impl Survey {
     pub fn blocked_rows(&self) -> BlockedRows<'_> {
         let skipped = &self.takeable.skipped;
         let mut blocked = BlockedRows::default();
-        // A closed tenant's rows are passed over where they lie.
+        // A blocked tenant's rows are skipped, and not parked.
         let is_unblocked = |row: &&Row| !self.takeable.blocked_tenants.contains(row.tenant_name());
         let mut rows = Vec::from_iter(self.due.iter().filter(is_unblocked));
         rows.sort_by_key(|row| (row.route(), row.sequence));

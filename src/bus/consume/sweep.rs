@@ -1,7 +1,8 @@
 //! Finds heads that were left parked, by a crash between two steps or a step that failed.
 //!
-//! It goes round the parked keys, a page on each recovery. Where such a head is likely, it hurries
-//! through one lap: when a worker starts, and when [the lanes](crate::bus::lanes) ask for it.
+//! The sweep cycles through the parked keys, one page on each recovery. When such a head is likely,
+//! it makes one full pass quickly: when a worker starts, and when [the lanes](crate::bus::lanes)
+//! ask for it.
 
 use std::sync::Mutex;
 
@@ -20,7 +21,7 @@ pub(super) struct Sweep(Mutex<SweepCursor>);
 struct SweepCursor {
     /// The last key that the sweep looked at.
     after: Option<Route>,
-    /// How often the sweep must reach the last key before it slows down.
+    /// How many more times the sweep must reach the last key before it slows down.
     hurried_ends: u8,
 }
 
@@ -29,7 +30,8 @@ impl Sweep {
         Self(Mutex::new(SweepCursor { after: None, hurried_ends: 1 }))
     }
 
-    /// Says whether it brought back a head, or whether a drain has to wait for more of it.
+    /// Continues the sweep. Returns `true` if it unparked a head, or if a drain must wait for more
+    /// of the sweep.
     pub async fn go_on<S: Send + 'static>(
         &self,
         consumer: &Consumer<S>,
@@ -38,7 +40,8 @@ impl Sweep {
     ) -> Result<bool> {
         let lanes = &consumer.lanes;
         if lanes.take_sweep_request() {
-            // The rest of this lap and a whole further one, since the head may lie behind the cursor.
+            // Finish this pass and make a whole further one, since the head may be behind the
+            // cursor.
             lock(&self.0).hurried_ends = 2;
         }
         if !is_draining && !consumer.shared.poller.may_find(Poll::Parked, consumer.id()).await {

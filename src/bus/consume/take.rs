@@ -1,4 +1,5 @@
-//! The second half of a claim: lease, verify and load. The claims of several subscribers may go through it as one.
+//! The second half of a claim: lease, verify and load. The claims of several subscribers may go
+//! through it as one.
 //!
 //! The steps use causally consistent sessions, so each sees the writes before it on any shard.
 
@@ -22,20 +23,20 @@ pub(super) struct HeadsRequest {
     pub mark: LeaseMark,
     pub survey: Arc<Survey>,
     pub budget: Budget,
-    /// Whether its mark is that of a write for several bids. Such a write may hold some of the heads already, and is
-    /// no transaction, since it may be given up.
+    /// Whether `mark` comes from a write that several requests share. Such a write may have leased
+    /// some of the heads already. It never uses a transaction, since it may be abandoned.
     pub was_shared: bool,
 }
 
-/// What a bid has got.
+/// The runs and events that a request has obtained.
 #[derive(Default)]
 pub(super) struct Taken {
     pub verified: Verified,
-    /// By their ids.
+    /// The loaded events, by id.
     pub events: Arc<HashMap<String, Arc<StoredEvent>>>,
 }
 
-/// Answers each of the bids, which have one token.
+/// Leases, verifies and loads for each of the requests, which must all have the same token.
 pub(super) async fn take<S: Send + 'static>(bus: &RelayBus<S>, requests: &[HeadsRequest]) -> Result<Vec<Taken>> {
     let wanted = requests.iter().flat_map(|request| request.heads.iter().map(|head| (head, request.mark)));
     let (wanted, was_shared) = (Vec::from_iter(wanted), requests.iter().any(|request| request.was_shared));
@@ -71,7 +72,8 @@ pub(super) async fn take<S: Send + 'static>(bus: &RelayBus<S>, requests: &[Heads
     Ok(verified.into_iter().map(|verified| Taken { verified, events: events.clone() }).collect())
 }
 
-/// Loads events for their handlers. One that stays sealed says so, and gets to none.
+/// Loads events for their handlers. An event that cannot be unsealed stays marked as sealed, and
+/// reaches no handler.
 pub(super) async fn load<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,

@@ -1,8 +1,9 @@
-//! Reads the tenants' lanes in turn.
+//! Reads the tenants' lanes round-robin.
 //!
-//! The tenants form a ring, in the order of their names, and each claim reads on from where the last one
-//! ended. A page may hold many shallow lanes or the front of a deep one, and the next page begins with the
-//! next tenant. The pages and their rows are bounded, so a claim costs the same for any number of tenants.
+//! The tenants form a ring, in the order of their names, and each claim continues where the last
+//! one ended. A page may hold many short lanes or the start of a long one, and the next page begins
+//! with the next tenant. The numbers of pages and rows are bounded, so a claim costs the same for
+//! any number of tenants.
 
 use std::collections::HashSet;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
@@ -18,7 +19,7 @@ use crate::store::Row;
 use crate::worker::Candidate;
 
 const MAX_PAGES: usize = 16;
-/// The least rows that are read of a deep lane.
+/// The fewest rows that a page reads from a long lane.
 pub(super) const MIN_PAGE_ROWS: usize = 8;
 
 #[derive(Default)]
@@ -36,7 +37,7 @@ struct RingPlace {
 #[derive(Default)]
 pub(super) struct TenantPages {
     pub rows: Vec<Row>,
-    /// The last tenant that was read, unless it went all the way round.
+    /// The last tenant that was read, or `None` if the read covered the whole ring.
     pub stopped_at: Option<String>,
     /// Whether any page was full.
     pub is_full: bool,
@@ -93,14 +94,14 @@ impl TenantRing {
         Ok(pages)
     }
 
-    /// Puts the candidates of the tenants whose turn is next first.
+    /// Sorts the candidates in ring order, beginning with the tenant whose turn is next.
     pub fn arrange(&self, candidates: &mut [Candidate<&Row>]) {
         let after = lock(&self.0).after.clone();
         candidates.sort_by_key(|it| rank(it.item.tenant_name(), after.as_deref()));
     }
 
-    /// Moves on after a claim that has admitted these `admitted_heads`. If it `was_cut_short`, the tenants
-    /// that it has read and not served are next.
+    /// Advances the ring's cursor after a claim. If the claim `was_cut_short`, the tenants that it
+    /// read but did not serve are next.
     pub fn advance(&self, pages: &TenantPages, admitted_heads: &AdmittedHeads<'_>, was_cut_short: bool) {
         let admitted = &admitted_heads.admitted.items;
         let mut place = lock(&self.0);
@@ -124,7 +125,8 @@ impl TenantRing {
         };
     }
 
-    /// Whether claims have been all the way round without finding anything. The count then begins again.
+    /// Whether claims have covered the whole ring without admitting anything. If so, the count of
+    /// empty laps is reset.
     pub fn take_rest(&self) -> bool {
         let mut place = lock(&self.0);
         let may_rest = place.empty_laps >= 2;

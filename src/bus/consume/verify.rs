@@ -1,12 +1,13 @@
 //! Making sure, after the lease, that each head is still first, and reading the run behind it.
 //!
 //! Between the survey and the lease, an operator may requeue an earlier dead letter of the key, and
-//! another worker may lease that. Both workers would then run the key at once. So each reads the key
-//! again *after* its own lease, and gives way if a row is earlier than its head, or if any other row is
-//! leased. Of two racing claims, the one that reads later sees the other's lease.
+//! another worker may lease that. Both workers would then run the key at once. So each reads the
+//! key again *after* its own lease, and gives way if a row is earlier than its head, or if any
+//! other row is leased. Of two racing claims, the one that reads later sees the other's lease.
 //! `faults::claims::a_claim_gives_way_to_a_letter_that_was_requeued_under_it` stages this.
 //!
-//! A [fresh](Row::is_fresh) head needs no such read, since its lease's guard has shown that nobody requeued it.
+//! A [fresh](Row::is_fresh) head needs no such read, since the guard of its lease has shown that
+//! nobody requeued it.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -19,11 +20,13 @@ use crate::store::{LeaseMark, Route, Row};
 use crate::worker::Budget;
 use crate::{RelayBus, Result};
 
-/// Keys are shallow if they have two rows each, and this many more in all.
+/// Keys count as shallow if their unfinished rows number fewer than two for each key, plus this
+/// many.
 const SHALLOW_ROWS: usize = 32;
 
-/// The unfinished rows of these subscribers' keys, and perhaps of each other's, by subscriber, key and sequence.
-/// Gives nothing unless the keys are shallow.
+/// The unfinished rows of these keys, sorted by subscriber, key and sequence. The result may
+/// include one subscriber's rows for a key that only another asked for. Returns `None` unless the
+/// keys are shallow.
 pub(super) async fn all_open_rows<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,
@@ -60,8 +63,9 @@ pub(super) struct Verified {
 }
 
 impl KeyPrefixes {
-    /// Keys that `may_be_shallow` are first read whole, which answers both questions at once. The heads
-    /// of one subscriber lie together.
+    /// Reads the first rows of each leased key, and any other leases on it. If the keys
+    /// `may_be_shallow`, it first tries to read all their rows, which answers both questions in one
+    /// query. Each subscriber's heads must be adjacent in `leased`.
     pub async fn read<S: Send + 'static>(
         bus: &RelayBus<S>,
         conn: &mut Conn<'_, S>,
@@ -101,7 +105,8 @@ impl KeyPrefixes {
         self.0.entry(row.subscriber.clone()).or_default()
     }
 
-    /// Gives each of a subscriber's heads that is still first as many followers as may run with it.
+    /// Builds a run for each of one subscriber's heads that is still first in its key, with as many
+    /// followers as may run with it. The other heads are contested.
     pub fn verify(
         &mut self,
         leased: &[&Row],

@@ -1,8 +1,8 @@
 //! Finds the work that a few deep keys hide from a scan.
 //!
-//! A scan reads rows in the order in which they came due, so it sees little else while a key has a long
-//! backlog. The walk reads one pending row of each key instead, which costs the same at any depth. If the
-//! keys are too many for one page, it goes on from there in the next claim.
+//! A scan reads rows in the order in which they came due, so it sees little else while a key has a
+//! long backlog. The walk reads one pending row of each key instead, which costs the same for any
+//! backlog. If the keys do not fit into one page, the next claim continues from a cursor.
 
 use std::sync::Mutex;
 
@@ -15,13 +15,13 @@ use crate::store::Route;
 
 const PAGE_ROUTES: usize = 256;
 
-/// The last route that the walk has been to, unless it is at the start.
+/// The walk's cursor: the last route that it read, or `None` at the start.
 #[derive(Default)]
 pub(super) struct Walk(Mutex<Option<Route>>);
 
 impl Walk {
-    /// Adds a page of keys to a survey whose scan has found fewer runs than are `wanted`, and is
-    /// mostly followers.
+    /// Adds a page of further keys to the survey, if its scan was full, consisted mostly of
+    /// followers, and found fewer runs than are `wanted`.
     pub async fn widen<S: Send + 'static>(
         &self,
         consumer: &Consumer<S>,
