@@ -66,8 +66,9 @@ impl<S: Send + 'static> Lanes<S> {
 
     /// Moves those of these rows that are still due into their tenants' lanes, and counts them.
     pub async fn sort(&self, conn: &mut Conn<'_, S>, rows: &[&Row]) -> Result<usize> {
-        let sorting =
-            |row: &&Row| (row.target.clone(), Guard::Due { suspect: row.suspect }, Effect::MoveToTenantLane);
+        let sorting = |row: &&Row| {
+            (row.target.clone(), Guard::Due { suspect: row.suspect }, Effect::MoveToTenantLane)
+        };
         self.bus.apply(conn, &Change::group(rows.iter().map(sorting))).await
     }
 

@@ -103,7 +103,9 @@ impl<S: Send + 'static> Registration<S> {
             let mut session = bus.session().await?;
             let conn = &mut session.conn()?;
             let row_kind = RowKind::InTenantLanes { types: None };
-            while let Some(owner) = bus.store().subscribers_with(conn, &ids, row_kind, 1).await?.pop() {
+            while let Some(owner) =
+                bus.store().subscribers_with(conn, &ids, row_kind, 1).await?.pop()
+            {
                 bus.store().amend(&owner, &Amendment::ServeByTenant).await?;
                 ids.retain(|id| *id != owner);
             }

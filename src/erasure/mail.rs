@@ -67,7 +67,10 @@ fn bus_of(job: &Job) -> Option<&str> {
 }
 
 impl ErasurePass {
-    pub(super) async fn in_mail<S: Send + 'static>(&mut self, scope: &ErasureScope<'_, S>) -> Result<()> {
+    pub(super) async fn in_mail<S: Send + 'static>(
+        &mut self,
+        scope: &ErasureScope<'_, S>,
+    ) -> Result<()> {
         let mut seen = Seen::new();
         for outbox in &scope.outboxes.open {
             let walk = &mut MailWalk { scope, outbox: &**outbox, seen: &mut seen };

@@ -18,7 +18,7 @@ use mongodb::ClientSession;
 
 use self::outboxes::Outboxes;
 use self::pass::ErasurePass;
-use crate::common::erasure::{Action, DataItem, Erased, ErasureTerms, ErasureTally};
+use crate::common::erasure::{Action, DataItem, Erased, ErasureTally, ErasureTerms};
 use crate::common::lineage::Label;
 use crate::{BoxError, Error, Operator, Result, limits};
 
@@ -223,11 +223,15 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
     async fn prepare(&mut self) -> Result<()> {
         let ErasureScope { target, operator, outboxes } = &mut self.scope;
         match target {
-            ErasureTarget::Named(Label::Key, key) => limits::check_id("key", key, limits::ID_BYTES)?,
+            ErasureTarget::Named(Label::Key, key) => {
+                limits::check_id("key", key, limits::ID_BYTES)?
+            }
             ErasureTarget::Named(Label::Tenant, tenant) => {
                 limits::check_id("tenant", tenant, limits::ID_BYTES)?
             }
-            ErasureTarget::Named(_, subject) => limits::check_id("subject", subject, limits::ID_BYTES)?,
+            ErasureTarget::Named(_, subject) => {
+                limits::check_id("subject", subject, limits::ID_BYTES)?
+            }
             #[cfg(feature = "mail")]
             ErasureTarget::Address(address) => _ = address.clone().check("address", 0)?,
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::{ErasureScope, ErasureTarget};
-use crate::common::erasure::{ErasureTerms, ErasureTally};
+use crate::common::erasure::{ErasureTally, ErasureTerms};
 use crate::common::lineage::Label;
 use crate::store::{DocumentId, EventPlace, Origin, Owner, PAYLOADS_AT_ONCE};
 use crate::{Operator, Result};
@@ -21,13 +21,18 @@ impl ErasurePass {
         scope: &ErasureScope<'_, S>,
         terms: ErasureTerms,
     ) -> Result<ErasureTally> {
-        let mut pass =
-            Self { terms: Arc::new(terms), findings: ErasureTally::default(), labels: BTreeMap::new() };
+        let mut pass = Self {
+            terms: Arc::new(terms),
+            findings: ErasureTally::default(),
+            labels: BTreeMap::new(),
+        };
         match (&scope.target, scope.operator) {
             (ErasureTarget::Named(kind, name), Some(operator)) => {
                 pass.on_bus(operator, *kind, name, scope).await?
             }
-            (ErasureTarget::Named(kind, name), None) => _ = pass.labels.insert(kind.of(name), false),
+            (ErasureTarget::Named(kind, name), None) => {
+                _ = pass.labels.insert(kind.of(name), false)
+            }
             #[cfg(feature = "mail")]
             (ErasureTarget::Address(_), _) => {}
         }

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use crate::common::clock::Timestamp;
 use crate::mail::JobId;
-use crate::mail::compose::{QueueOptions, HandlerCall};
+use crate::mail::compose::{HandlerCall, QueueOptions};
 use crate::mail::vault::joined;
 use crate::{Error, Result, limits};
 
@@ -23,7 +23,10 @@ impl Ids {
     pub fn of(&self, queue: &str, mail: &QueueOptions) -> Result<JobId> {
         let id = match (&mail.key, &mail.origin) {
             (Some(key), _) => self.of_key(queue, mail.tenant.as_deref(), key)?,
-            (None, Some(HandlerCall { subscriber, event_id, published_at, position, generation })) => {
+            (
+                None,
+                Some(HandlerCall { subscriber, event_id, published_at, position, generation }),
+            ) => {
                 let place = format!("{}.{generation}.{position}", Timestamp::from(*published_at).0);
                 self.derive(&["event", queue, subscriber, event_id, &place])?
             }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::input::{RepairKind, Selection, PauseTarget};
+use super::input::{PauseTarget, RepairKind, Selection};
 use super::{Admin, Answer, Refusal, views, with_notes};
 use crate::common::pattern;
 use crate::{Deliveries, DeliveryState, Error, Operator, Repair, Result, Stats};

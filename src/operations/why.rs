@@ -209,8 +209,8 @@ async fn standings<S: Send + 'static>(
     };
     let (mut standings, mut is_troubled) = (Vec::new(), false);
     for route in &found.routes {
-        let is_an_id =
-            found.kind.is_some_and(|kind| kind != "key") && *route == OrderingUnit::Key(text.into());
+        let is_an_id = found.kind.is_some_and(|kind| kind != "key")
+            && *route == OrderingUnit::Key(text.into());
         for id in &ids {
             let (key, explanation) = match route {
                 OrderingUnit::Key(key) => (Some(key), operator.why(id, key).await?),

@@ -41,7 +41,8 @@ impl<R: Record> RecordSource<R> {
         let (has_found, is_full) = (!found.is_empty(), found.len() >= limit);
         lock(&self.next_retry).take_if(|time| *time <= now);
 
-        let misfits = found.extract_if(.., |record| records.schema_problem(record).is_some()).collect();
+        let misfits =
+            found.extract_if(.., |record| records.schema_problem(record).is_some()).collect();
         self.fail_misfits(misfits, &due, now, control).await?;
 
         let candidates = found.iter().map(|record| Candidate {

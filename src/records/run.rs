@@ -40,7 +40,8 @@ impl<R: Record> RecordSource<R> {
         }
         let destination = self.records.collection.name();
         let attempt = cx.attempt;
-        let span = ProcessSpan { destination, subscriber: None, id: None, count: 1, attempt }.span();
+        let span =
+            ProcessSpan { destination, subscriber: None, id: None, count: 1, attempt }.span();
         let outcome = self.attempt(lease, record, &cx, &slot).instrument(span).await;
         slot.ran(1);
         let control = slot.control.clone();

@@ -87,7 +87,12 @@ impl<S: Send + 'static> From<Relay> for AnySubscriber<S> {
         let checked = relay.webhook.check().and(cloud_event::check_source(&relay.source));
         relay.policy().refusal = checked.err();
         let Relay { subscriber, patterns, source, webhook } = relay;
-        let sender = Arc::new(Sender { webhook, source, request_time, classifier: FailureClassifier::default() });
+        let sender = Arc::new(Sender {
+            webhook,
+            source,
+            request_time,
+            classifier: FailureClassifier::default(),
+        });
         let handler = async move |(), _: IgnoredAny, cx| sender.relay(cx).await;
         patterns
             .iter()

@@ -161,7 +161,9 @@ impl FailureClassifier {
             lock(&self.history).has_paused = true;
         }
         let code = match (failed.reply, next) {
-            (Reply::Unavailable, RetryRequest::Retry | RetryRequest::RetryAfter(_)) => "relay.failed",
+            (Reply::Unavailable, RetryRequest::Retry | RetryRequest::RetryAfter(_)) => {
+                "relay.failed"
+            }
             (reply, _) => reply.code(),
         };
         Err(HandlerError::new(next, code, failed.text).summarised(&failed.summary))

@@ -10,7 +10,7 @@ use crate::common::clock::Timestamp;
 use crate::common::lineage::Label;
 use crate::mongo::int;
 use crate::store::{
-    IntakeDocument, ArrivedEvent, DocumentId, EventTemplate, Moment, Route, StoredSetAside,
+    ArrivedEvent, DocumentId, EventTemplate, IntakeDocument, Moment, Route, StoredSetAside,
 };
 use crate::{Headers, limits};
 

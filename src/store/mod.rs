@@ -36,7 +36,8 @@ pub(crate) use self::due::{
     Origin,
 };
 pub(crate) use self::intake::{
-    IntakeDocument, ArrivalQuery, ArrivedEvent, IntakeCounts, IntakeQueries, SetAsideQuery, StoredSetAside,
+    ArrivalQuery, ArrivedEvent, IntakeCounts, IntakeDocument, IntakeQueries, SetAsideQuery,
+    StoredSetAside,
 };
 pub(crate) use self::limits::{
     LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause, WHOLE,
@@ -51,11 +52,11 @@ pub(crate) use self::personal::{
 };
 pub(crate) use self::put_off::{PutOff, PutOffCause, PutOffQueries, PutOffQuery};
 pub(crate) use self::query::{
-    EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, Scan, Soonest,
-    RowKind, CountFilter, TenantScan, UpTo,
+    CountFilter, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage,
+    RowKind, Scan, Soonest, TenantScan, UpTo,
 };
 pub(crate) use self::registry::{
-    Amendment, HandlerPause, Outage, Pause, Periods, Rates, ReplayGate, ReplayCursor, ReplayPlan,
+    Amendment, HandlerPause, Outage, Pause, Periods, Rates, ReplayCursor, ReplayGate, ReplayPlan,
     RetentionPolicy, RetentionSetting, Served, Subscription, WorkerHeartbeat,
 };
 pub(crate) use self::sealer::{Cipher, Sealer, Sealing, Unopened};

@@ -11,7 +11,9 @@ use tokio::time::Instant;
 
 use super::capacity::SMALL_CLAIM_ITEMS;
 use super::turns::lines;
-use super::{MAX_SUSPECTS, ClaimForecast, Pacers, Permit, Probation, RateSlot, Suspicion, Vacancies};
+use super::{
+    ClaimForecast, MAX_SUSPECTS, Pacers, Permit, Probation, RateSlot, Suspicion, Vacancies,
+};
 use crate::common::clock::Timestamp;
 
 /// How much one claim may take. The first item may exceed `bytes`.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
-use super::{Source, SourceSettings, RateSlot};
+use super::{RateSlot, Source, SourceSettings};
 use crate::Result;
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::{DATABASE_WAIT, detached};

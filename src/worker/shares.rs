@@ -95,7 +95,8 @@ impl Shares {
 
 impl Vacancy {
     fn items(self, is_prompt: bool) -> usize {
-        let ItemCapacity { slice, ahead, queued } = if is_prompt { self.prompt } else { self.usual };
+        let ItemCapacity { slice, ahead, queued } =
+            if is_prompt { self.prompt } else { self.usual };
         let items = (self.slots * slice + ahead).saturating_sub(queued);
         // Small top-ups would cost as many round trips as full claims.
         if self.slots == 0 && 2 * items <= ahead { 0 } else { items }

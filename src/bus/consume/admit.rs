@@ -68,7 +68,9 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     {
         let mut blocked_tenants = lock(&consumer.blocked_tenants);
         remember(&mut blocked_tenants, &paced, &pacers);
-        paused.iter().for_each(|(tenant, until)| blocked_tenants.block(tenant, BlockReason::Paused(*until)));
+        paused
+            .iter()
+            .for_each(|(tenant, until)| blocked_tenants.block(tenant, BlockReason::Paused(*until)));
     }
 
     let Paced { mut admitted, starts, is_at_limit, crowded, has_left_tenants_out, .. } = paced;

@@ -86,7 +86,8 @@ impl BlockedTenants {
             (BlockReason::Paused(earlier), BlockReason::Paused(until)) => {
                 BlockReason::Paused(earlier.max(until))
             }
-            (BlockReason::Paused(_), _) | (BlockReason::Limited(_), BlockReason::Crowded { .. }) => *known,
+            (BlockReason::Paused(_), _)
+            | (BlockReason::Limited(_), BlockReason::Crowded { .. }) => *known,
             _ => reason,
         };
     }

@@ -129,11 +129,14 @@ impl<S: Send + 'static> Claimer<S> {
         if subscription.by_tenant {
             self.scanner.ring.arrange(&mut due);
         }
-        let admitted_heads = admit(consumer, conn, &subscription, admission, due, size.runs).await?;
+        let admitted_heads =
+            admit(consumer, conn, &subscription, admission, due, size.runs).await?;
         let heads = &admitted_heads.admitted.items;
-        let are_all = survey.saw_all && !admitted_heads.admitted.left_some && !admitted_heads.is_cut_short;
+        let are_all =
+            survey.saw_all && !admitted_heads.admitted.left_some && !admitted_heads.is_cut_short;
         // Under a rate limit only heads may run, since no start has been booked for a follower.
-        let span = if admitted_heads.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
+        let span =
+            if admitted_heads.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
         let mark = LeaseMark {
             token: Uuid::new_v4(),
             since: survey.now,
@@ -143,7 +146,8 @@ impl<S: Send + 'static> Claimer<S> {
             session: settler.session_for_leases(!scans && span == 1),
         };
         let heads = heads.iter().copied().cloned().collect();
-        let mut request = HeadsRequest { heads, mark, survey: survey.clone(), budget, was_shared: false };
+        let mut request =
+            HeadsRequest { heads, mark, survey: survey.clone(), budget, was_shared: false };
         let taken = self.take(&mut request, &subscription, !scans).await?;
         let runs = self.lend(taken, request.mark, &subscription, &admitted_heads, !scans);
 
@@ -225,7 +229,9 @@ impl<S: Send + 'static> Claimer<S> {
             // expires.
             let _ = self.give_back(&request.heads, request.mark).await;
             if error.waited_too_long() {
-                self.skip_list.add_locked(&self.consumer.bus, &Vec::from_iter(&request.heads)).await?;
+                self.skip_list
+                    .add_locked(&self.consumer.bus, &Vec::from_iter(&request.heads))
+                    .await?;
             }
         }
         taken

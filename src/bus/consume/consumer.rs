@@ -9,8 +9,8 @@ use tracing::Span;
 
 use super::Item;
 use super::batch::Batch;
-use super::blocked_tenants::{BlockedTenants, LimitTerms};
 use super::bisection::{Bisection, Streaks};
+use super::blocked_tenants::{BlockedTenants, LimitTerms};
 use super::settle::DeliveryOutcome;
 use super::shared::SharedCalls;
 use crate::bus::lanes::Lanes;
@@ -126,7 +126,10 @@ impl<S: Send + 'static> Consumer<S> {
 
     /// Whether this worker knows that the item's tenant is paused.
     pub fn is_paused(&self, item: &Item) -> bool {
-        item.row.tenant.as_ref().is_some_and(|it| lock(&self.blocked_tenants).is_paused(it, self.now()))
+        item.row
+            .tenant
+            .as_ref()
+            .is_some_and(|it| lock(&self.blocked_tenants).is_paused(it, self.now()))
     }
 
     /// How many deliveries may share the call or the commit that begins with `next`.

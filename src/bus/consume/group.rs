@@ -16,11 +16,11 @@ use std::sync::Arc;
 use futures::future::join_all;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::commit::{Committer, GroupError, Member, GroupPart};
+use super::bisection::{Bisection, stride};
+use super::commit::{Committer, GroupError, GroupPart, Member};
 use super::consumer::Consumer;
 use super::grouping::Grouping;
 use super::leases::{self, RunLease};
-use super::bisection::{Bisection, stride};
 use super::settle::{DeliveryOutcome, Settler};
 use super::{DeliverySource, Item};
 use crate::bus::publish::ENDED_BY_HANDLER;

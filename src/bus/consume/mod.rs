@@ -20,8 +20,9 @@
 
 mod admit;
 mod batch;
-mod claim;
+mod bisection;
 mod blocked_tenants;
+mod claim;
 mod commit;
 mod complete;
 mod consumer;
@@ -35,7 +36,6 @@ mod plain;
 mod poll;
 mod recover;
 mod scan;
-mod bisection;
 mod settle;
 mod shared;
 mod size;
@@ -52,8 +52,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use self::claim::Claimer;
 use self::blocked_tenants::LimitTerms;
+use self::claim::Claimer;
 use self::consumer::Consumer;
 use self::dead_letter::HookRunner;
 use self::grouping::Grouping;

@@ -14,9 +14,9 @@ use tracing::Instrument;
 
 use super::DeliverySource;
 use super::batch::Batch;
+use super::bisection::{Bisection, stride};
 use super::consumer::Consumer;
 use super::leases::RunLease;
-use super::bisection::{Bisection, stride};
 use super::settle::{DeliveryOutcome, Settler};
 use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};

@@ -61,7 +61,11 @@ impl<S: Send + 'static> Poller<S> {
     }
 
     /// The subscribers among `ids` that have rows of the kind that `poll` looks for.
-    async fn subscribers_with(self: Arc<Self>, poll: Poll, mut ids: Vec<String>) -> Result<Vec<String>> {
+    async fn subscribers_with(
+        self: Arc<Self>,
+        poll: Poll,
+        mut ids: Vec<String>,
+    ) -> Result<Vec<String>> {
         let now = self.bus.backend().clock.synced().await?;
         let all = self.bus.last_subscriptions();
         let own = Vec::from_iter(all.iter().filter(|it| ids.contains(&it.id)));
@@ -78,8 +82,11 @@ impl<S: Send + 'static> Poller<S> {
         }
         let (mut session, mut owners) = (self.bus.session().await?, Vec::new());
         while let Some(row_kind) = queries.pop().filter(|_| !ids.is_empty()) {
-            let rows =
-                self.bus.store().subscribers_with(&mut session.conn()?, &ids, row_kind, POLL_ROWS).await?;
+            let rows = self
+                .bus
+                .store()
+                .subscribers_with(&mut session.conn()?, &ids, row_kind, POLL_ROWS)
+                .await?;
             owners.extend(ids.extract_if(.., |id| rows.contains(id)));
             // One subscriber's rows may have filled the page, so repeat the query for the remaining
             // subscribers.

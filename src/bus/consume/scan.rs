@@ -96,7 +96,9 @@ impl<S: Send + 'static> Scanner<S> {
         let was_cut_short = admitted_heads.admitted.left_some || admitted_heads.is_cut_short;
         let clog_wait = match notes.needs_sorting {
             true => Some(self.parker.start_sorting(&survey.takeable, control)),
-            false => self.clog_wait(survey, was_cut_short || !admitted_heads.starts.is_empty(), control),
+            false => {
+                self.clog_wait(survey, was_cut_short || !admitted_heads.starts.is_empty(), control)
+            }
         };
         let was_walked = survey.is_full && survey.saw_all;
         let waits = [clog_wait, was_walked.then_some(WALK_INTERVAL), survey.next_due_in()];

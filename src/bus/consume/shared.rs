@@ -102,14 +102,18 @@ impl<S: Send + 'static> SharedCalls<S> {
 
     /// Gives all requests one token, so that one statement writes all leases. Each request gets its
     /// new mark back even after a failure, since the write may have been applied.
-    async fn take_together(&self, mut requests: Vec<HeadsRequest>) -> Option<Vec<(LeaseMark, Option<Taken>)>> {
+    async fn take_together(
+        &self,
+        mut requests: Vec<HeadsRequest>,
+    ) -> Option<Vec<(LeaseMark, Option<Taken>)>> {
         let LeaseMark { token, since, until, .. } =
             requests.iter().map(|request| request.mark).max_by_key(|mark| mark.since)?;
         for request in &mut requests {
             request.mark = LeaseMark { token, since, until, ..request.mark };
             request.was_shared = true;
         }
-        let (bus, marks) = (self.bus.clone(), Vec::from_iter(requests.iter().map(|request| request.mark)));
+        let (bus, marks) =
+            (self.bus.clone(), Vec::from_iter(requests.iter().map(|request| request.mark)));
         let mut taken =
             try_once(async move { take(&bus, &requests).await }).await.into_iter().flatten();
         Some(marks.into_iter().map(|mark| (mark, taken.next())).collect())

@@ -37,9 +37,14 @@ pub(super) struct Taken {
 }
 
 /// Leases, verifies and loads for each of the requests, which must all have the same token.
-pub(super) async fn take<S: Send + 'static>(bus: &RelayBus<S>, requests: &[HeadsRequest]) -> Result<Vec<Taken>> {
-    let wanted = requests.iter().flat_map(|request| request.heads.iter().map(|head| (head, request.mark)));
-    let (wanted, was_shared) = (Vec::from_iter(wanted), requests.iter().any(|request| request.was_shared));
+pub(super) async fn take<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    requests: &[HeadsRequest],
+) -> Result<Vec<Taken>> {
+    let wanted =
+        requests.iter().flat_map(|request| request.heads.iter().map(|head| (head, request.mark)));
+    let (wanted, was_shared) =
+        (Vec::from_iter(wanted), requests.iter().any(|request| request.was_shared));
     let mut session = bus.lease_session().await?;
     let leased = leases::take(bus, &mut session, &wanted, was_shared).await?;
     if leased.is_empty() {

@@ -102,7 +102,12 @@ impl TenantRing {
 
     /// Advances the ring's cursor after a claim. If the claim `was_cut_short`, the tenants that it
     /// read but did not serve are next.
-    pub fn advance(&self, pages: &TenantPages, admitted_heads: &AdmittedHeads<'_>, was_cut_short: bool) {
+    pub fn advance(
+        &self,
+        pages: &TenantPages,
+        admitted_heads: &AdmittedHeads<'_>,
+        was_cut_short: bool,
+    ) {
         let admitted = &admitted_heads.admitted.items;
         let mut place = lock(&self.0);
         let served = admitted.last().map(|row| row.tenant_name());

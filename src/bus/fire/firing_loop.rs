@@ -7,9 +7,9 @@ use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::contention::Contention;
-use super::read_planner::{ReadOrder, ReadPlanner, FireTotals, Visit};
 use super::lease::{LeaseHolder, TakenKeys};
 use super::page::{DuePage, PageBudget};
+use super::read_planner::{FireTotals, ReadOrder, ReadPlanner, Visit};
 use super::retries::Retries;
 use super::ticks::GRACE;
 use super::transaction::{self, PageRefusal};
@@ -67,8 +67,8 @@ impl<S: Send + 'static> FiringLoop<S> {
         }
     }
 
-    /// Fires a page in each read order that is due, and then some retries. Gives the time until the next round, or nothing
-    /// at the end of a drain.
+    /// Fires a page in each read order that is due, and then some retries. Gives the time until the
+    /// next round, or nothing at the end of a drain.
     pub async fn round(&mut self, control: &Control) -> Result<Option<Duration>> {
         let oldest = self.visit(ReadOrder::Oldest, control).await?;
         if oldest.is_full {
@@ -109,7 +109,9 @@ impl<S: Send + 'static> FiringLoop<S> {
 
     /// Reads a page and tries once to fire it. Does nothing while `read_order` is throttled.
     async fn visit(&mut self, read_order: ReadOrder, control: &Control) -> Result<ReadSummary> {
-        let Some((order, limit)) = self.planner.open(read_order) else { return Ok(ReadSummary::default()) };
+        let Some((order, limit)) = self.planner.open(read_order) else {
+            return Ok(ReadSummary::default());
+        };
         let now = self.bus.backend().clock.synced().await?;
         let started = Instant::now();
         let except =
@@ -136,8 +138,10 @@ impl<S: Send + 'static> FiringLoop<S> {
         let totals =
             self.fire(Vec::from_iter((keys > 0).then_some(page)), Duration::ZERO, control).await?;
         let fire_time = started.elapsed() - read_time;
-        self.planner
-            .learn(read_order, Visit { floor, next, keys, has_left_out, read_time, fire_time, totals });
+        self.planner.learn(
+            read_order,
+            Visit { floor, next, keys, has_left_out, read_time, fire_time, totals },
+        );
         Ok(ReadSummary { has_any: keys > 0, is_full, next_due })
     }
 

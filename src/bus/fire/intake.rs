@@ -9,10 +9,10 @@
 
 use std::collections::BTreeSet;
 
-use super::page::{Fired, PAGE_BYTES, DuePage, PageBudget};
+use super::page::{DuePage, Fired, PAGE_BYTES, PageBudget};
 use crate::bus::publish::Checked;
 use crate::common::failure;
-use crate::store::{IntakeDocument, ArrivalQuery, ArrivedEvent, Route};
+use crate::store::{ArrivalQuery, ArrivedEvent, IntakeDocument, Route};
 use crate::{Draft, Error, Result, Tx};
 
 const REUSED: &str = "its `id` belongs to an event with other content; give each event its own id";

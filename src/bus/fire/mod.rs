@@ -1,9 +1,9 @@
 //! Turns timers, schedules and the documents of the intake into events. Every worker does so, and none is in charge.
 //!
-//! A worker has one [`FiringLoop`] for each of these three *origins*. The loop reads a page of what is due
-//! (`read_planner`), and tells other workers which keys it has taken (`lease`). One transaction then publishes the first
-//! items of those keys, and deletes them or moves them on (`transaction`). Workers that try the same item conflict,
-//! so each fires once.
+//! A worker has one [`FiringLoop`] for each of these three *origins*. The loop reads a page of what
+//! is due (`read_planner`), and tells other workers which keys it has taken (`lease`). One
+//! transaction then publishes the first items of those keys, and deletes them or moves them on
+//! (`transaction`). Workers that try the same item conflict, so each fires once.
 //!
 //! Items that cannot fire must not block the rest. If a key waits for a subscriber or an operator,
 //! its items are *parked* in the store. A page that the database refuses is bisected, and its parts
@@ -13,9 +13,9 @@ mod contention;
 mod declare;
 mod firing_loop;
 mod intake;
-mod read_planner;
 mod lease;
 mod page;
+mod read_planner;
 mod retries;
 mod ticks;
 mod timers;

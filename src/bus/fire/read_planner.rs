@@ -119,18 +119,22 @@ impl ReadPlanner {
                 self.floor = Some((visit.floor, self.floor.map_or(rested_at, |(_, until)| until)));
                 self.limit = next_limit(self.limit, &visit);
             }
-            ReadOrder::Tenants => self.tenants = PassCursor { after: visit.next, due_at: Some(rested_at) },
+            ReadOrder::Tenants => {
+                self.tenants = PassCursor { after: visit.next, due_at: Some(rested_at) }
+            }
             ReadOrder::Parked => {
                 self.parked_limit = next_limit(self.parked_limit, &visit);
                 // A page that has fired is read again at once, since its keys may have more.
                 if visit.totals.fired == 0 {
-                    self.parked = PassCursor { due_at: self.next_parked_page(&visit), after: visit.next };
+                    self.parked =
+                        PassCursor { due_at: self.next_parked_page(&visit), after: visit.next };
                 }
             }
         }
     }
 
-    /// If any items were parked, makes sure that the parked items are read within one poll interval.
+    /// If any items were parked, makes sure that the parked items are read within one poll
+    /// interval.
     pub fn note(&mut self, totals: FireTotals) {
         if totals.parked > 0 && !self.is_draining {
             self.parked.due_at = self.parked.due_at.min(Some(Instant::now() + self.poll));

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::page::{PAGE_EVENTS, DuePage};
+use super::page::{DuePage, PAGE_EVENTS};
 use super::transaction::PageRefusal;
 use crate::store::Route;
 use crate::{Error, Retry};
@@ -85,7 +85,12 @@ impl Retries {
     /// Handles a page that was refused in a try that began at `tried_at`. If the page can be split
     /// or shrunk, the smaller pages are returned, to be tried next. Otherwise it is queued with a
     /// backoff.
-    pub fn add_refused(&mut self, page: DuePage, refusal: PageRefusal, tried_at: Instant) -> Vec<DuePage> {
+    pub fn add_refused(
+        &mut self,
+        page: DuePage,
+        refusal: PageRefusal,
+        tried_at: Instant,
+    ) -> Vec<DuePage> {
         let mut page = match (DuePage { was_refused: true, ..page }).halves() {
             Ok(halves) => return halves.into(),
             Err(whole) => whole,

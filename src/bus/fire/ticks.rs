@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::page::{Fired, DuePage, PageBudget};
+use super::page::{DuePage, Fired, PageBudget};
 use crate::bus::publish::Firing;
 use crate::bus::schedule::Calendar;
 use crate::common::clock::Timestamp;
@@ -64,7 +64,8 @@ pub(super) async fn fire_page<S: Send + 'static>(
                 continue;
             }
         };
-        let fitting = plan.ticks.iter().take_while(|_| budget.take(&event.event_type, event.bytes()));
+        let fitting =
+            plan.ticks.iter().take_while(|_| budget.take(&event.event_type, event.bytes()));
         let ticks = Vec::from_iter(fitting.copied());
         if ticks.is_empty() && budget.is_full() {
             break;

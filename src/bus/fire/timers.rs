@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::page::{Fired, DuePage, PageBudget};
+use super::page::{DuePage, Fired, PageBudget};
 use crate::bus::publish::Firing;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;

@@ -2,7 +2,7 @@
 
 use futures::FutureExt;
 
-use super::page::{Fired, DuePage, PageBudget};
+use super::page::{DuePage, Fired, PageBudget};
 use super::ticks::TickClock;
 use super::{intake, ticks, timers};
 use crate::common::session::Attempts;

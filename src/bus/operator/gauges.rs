@@ -4,7 +4,7 @@ use super::Operator;
 use super::stats::{count_due, served, sorted};
 use crate::Result;
 use crate::common::telemetry::{GaugeValues, ages};
-use crate::store::{DeliveryState, Subscription, CountFilter, WorkerHeartbeat};
+use crate::store::{CountFilter, DeliveryState, Subscription, WorkerHeartbeat};
 use crate::worker::is_reader;
 
 impl<S: Send + 'static> Operator<S> {

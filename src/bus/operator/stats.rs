@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::{Operator, TenantStats};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::store::{DeliveryState, Served, Soonest, Subscription, CountFilter, WorkerHeartbeat};
+use crate::store::{CountFilter, DeliveryState, Served, Soonest, Subscription, WorkerHeartbeat};
 use crate::{Obstacle, Rate, RelayBus, Result};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
@@ -166,7 +166,9 @@ pub(super) async fn count_due<S: Send + 'static>(
     limit: u64,
 ) -> Result<u64> {
     let mut due = 0;
-    for count_filter in [CountFilter::Ready { types, due_by }, CountFilter::InTenantLanes, CountFilter::Parked] {
+    for count_filter in
+        [CountFilter::Ready { types, due_by }, CountFilter::InTenantLanes, CountFilter::Parked]
+    {
         due += bus.store().count(conn, subscriber, count_filter, limit).await?;
     }
     Ok(due)

@@ -40,8 +40,8 @@ pub(super) fn difference<T: Serialize>(original: &T, decoded: &T) -> String {
         ShapeWalk { search: DifferenceSearch::Collect(HashSet::new()), ..ShapeWalk::default() };
     let mut found = collecting.explain(decoded);
     if let DifferenceSearch::Collect(parts) = collecting.search {
-        found =
-            ShapeWalk { search: DifferenceSearch::Expect(parts), ..ShapeWalk::default() }.explain(original);
+        found = ShapeWalk { search: DifferenceSearch::Expect(parts), ..ShapeWalk::default() }
+            .explain(original);
     }
     found.unwrap_or_else(|| COMES_BACK_CHANGED.into())
 }

@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
 
 use crate::Error;
-use crate::common::error::{chain, is_transient_transaction_error, is_outage, server_code};
+use crate::common::error::{chain, is_outage, is_transient_transaction_error, server_code};
 use crate::common::failure;
 
 const WRITE_CONFLICT: i32 = 112;

@@ -6,6 +6,6 @@ pub(crate) mod spans;
 #[cfg(feature = "mail")]
 pub(crate) use self::instruments::report_error;
 pub(crate) use self::instruments::{
-    Exported, Instruments, GaugeValues, ages, count_error, count_missed_ticks, count_published,
+    Exported, GaugeValues, Instruments, ages, count_error, count_missed_ticks, count_published,
     has_recorder, start_counters,
 };

@@ -10,7 +10,7 @@ use super::operate::{ListPosition, position_of};
 use super::repair::JobAction;
 use crate::common::clock::TimeSource;
 use crate::common::erasure::{
-    Action, DataItem, DataKind, ErasureTerms, ErasureTally, exported_failure, exported_json,
+    Action, DataItem, DataKind, ErasureTally, ErasureTerms, exported_failure, exported_json,
     exported_time,
 };
 use crate::common::lineage::Label;
@@ -60,8 +60,12 @@ pub(crate) trait ErasableMail: Send + Sync {
     /// Those of the jobs that name this address.
     async fn naming(&self, address: &Mailbox, jobs: Vec<Job>) -> Result<Vec<Job>>;
 
-    async fn erase(&self, jobs: Vec<Job>, is_mixed: bool, terms: &ErasureTerms)
-    -> Result<ErasureTally>;
+    async fn erase(
+        &self,
+        jobs: Vec<Job>,
+        is_mixed: bool,
+        terms: &ErasureTerms,
+    ) -> Result<ErasureTally>;
 
     async fn erase_trails(&self, trails: Vec<About>) -> Result<()>;
 }

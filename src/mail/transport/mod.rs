@@ -8,7 +8,6 @@
 #[cfg(feature = "ses")]
 mod aws;
 mod console;
-mod send_context;
 mod failover;
 #[cfg(any(feature = "resend", feature = "ses"))]
 mod http;
@@ -17,6 +16,7 @@ mod memory;
 mod monitor;
 #[cfg(feature = "resend")]
 mod resend;
+mod send_context;
 #[cfg(feature = "ses")]
 mod ses;
 mod smtp;
@@ -29,13 +29,13 @@ use async_trait::async_trait;
 #[cfg(feature = "ses")]
 pub use self::aws::AwsCredentials;
 pub use self::console::Console;
-pub(super) use self::send_context::SendContext;
 pub use self::failover::Failover;
 pub(super) use self::failover::probe_backoff;
 pub use self::memory::MemoryTransport;
 pub(super) use self::monitor::{Fault, QUICK_PROBE};
 #[cfg(feature = "resend")]
 pub use self::resend::Resend;
+pub(super) use self::send_context::SendContext;
 #[cfg(feature = "ses")]
 pub use self::ses::Ses;
 pub use self::smtp::Smtp;

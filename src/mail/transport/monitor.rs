@@ -112,7 +112,13 @@ impl Monitored {
         let breaker = &mut lock(&self.state).breaker;
         let began_at = (message.send_context.now)();
         if let pass @ Some(_) = breaker.admit(began_at) {
-            return Ok(TransportAttempt { monitored: self, message, began_at, pass, if_dropped: None });
+            return Ok(TransportAttempt {
+                monitored: self,
+                message,
+                began_at,
+                pass,
+                if_dropped: None,
+            });
         }
         let error = match breaker.outage() {
             // The outage began with other mails being rejected. This mail was never offered, so it

@@ -89,8 +89,9 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         }
         if let Some(repeat) = self.repeat_after(error) {
             progress.repeat = Some(repeat);
-            let wait =
-                self.uncounted_backoff(Duration::from_secs(300)).max(error.retry_after.unwrap_or_default());
+            let wait = self
+                .uncounted_backoff(Duration::from_secs(300))
+                .max(error.retry_after.unwrap_or_default());
             let next = self.set_aside(error).unwrap_or(NextStep::Wait(wait));
             return Unsent { next, ..unsent };
         }
@@ -145,7 +146,9 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
             // A newly started worker can then try the job at once.
             (_, Fault::Transport) if is_all_down => NextStep::Wait(asked),
             (_, Fault::Skipped | Fault::Transport) => NextStep::Await(Need::transport()),
-            (RateLimited, _) => NextStep::Wait(asked.max(self.uncounted_backoff(Duration::from_secs(30)))),
+            (RateLimited, _) => {
+                NextStep::Wait(asked.max(self.uncounted_backoff(Duration::from_secs(30))))
+            }
             (Unreachable | Auth | Configuration, _) => {
                 NextStep::Wait(self.source.worker.operator_delay)
             }

@@ -19,7 +19,7 @@ use super::writes::Recording;
 use crate::common::telemetry::spans::{self, ProcessSpan};
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::Guard;
-use crate::mail::transport::{SendContext, Prepared, Transport};
+use crate::mail::transport::{Prepared, SendContext, Transport};
 use crate::mail::{Job, JobState, Progress, RecipientState, codes};
 use crate::worker::{Circuit, HandlerStopped, Lease, Slot, Source};
 
@@ -81,7 +81,8 @@ impl<S: Send + 'static> MailSource<S> {
 fn span_of(job: &Job) -> Span {
     let id = Some(job.id.as_str());
     let attempt = job.progress.attempts.saturating_add(1);
-    let span = ProcessSpan { destination: &job.queue, subscriber: None, id, count: 1, attempt }.span();
+    let span =
+        ProcessSpan { destination: &job.queue, subscriber: None, id, count: 1, attempt }.span();
     spans::link(&span, job.trace.as_ref());
     span
 }
@@ -294,7 +295,8 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
     /// mail which was refused before and whose need is still unmet, or any other mail whose
     /// sender's or tenant's gate is shut (see [`super::needs`]).
     fn check_needs(&self, sender: &str) -> Result<(), Unsent> {
-        let blocking_cause = |need: Need| self.source.needs.blocking_cause(&need, self.source.now());
+        let blocking_cause =
+            |need: Need| self.source.needs.blocking_cause(&need, self.source.now());
         let own =
             [Need::evidence(), Need::sender(sender)].into_iter().find(|it| it.is_of(self.job));
         let cause = match own {

@@ -18,7 +18,11 @@ use crate::mail::{
 };
 
 impl<S: Send + 'static> MailWorker<S> {
-    pub(super) async fn build(&self, job: &Job, send_context: SendContext) -> Result<Built, Unsent> {
+    pub(super) async fn build(
+        &self,
+        job: &Job,
+        send_context: SendContext,
+    ) -> Result<Built, Unsent> {
         let letter = self.verify(job).await?;
         let Rendered { subject, text, html } = self.render(&letter, job.tenant.as_deref()).await?;
         let subject = one_line(&letter.subject.clone().or(subject).unwrap_or_default());

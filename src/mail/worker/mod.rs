@@ -20,13 +20,13 @@ mod build;
 mod heartbeat;
 #[cfg(feature = "cli")]
 mod idle;
+mod lane_cache;
 mod needs;
 mod outcome;
 mod probes;
 mod rate;
 mod recovery;
 mod refunds;
-mod lane_cache;
 mod source;
 mod suspects;
 mod turns;

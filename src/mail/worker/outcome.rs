@@ -68,7 +68,8 @@ impl<S: Send + 'static> MailSource<S> {
             && unsent.as_ref().is_some_and(|unsent| matches!(unsent.next, NextStep::Retry(_)));
         let progress = self.conclude(progress, unsent, job, now);
 
-        let mut update = job_lease.update("end", Guard::Token(job_lease.token.clone()), progress.clone());
+        let mut update =
+            job_lease.update("end", Guard::Token(job_lease.token.clone()), progress.clone());
         update.drop_data = run.keep_data.drops(progress.state);
         if progress.need != job.progress.need {
             update.lane = Some(Lane { need: progress.need.clone(), ..Lane::of(job) });

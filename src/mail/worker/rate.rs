@@ -12,7 +12,7 @@ use super::source::MailSource;
 use crate::common::clock::Timestamp;
 use crate::common::task::{lock, program};
 use crate::mail::store::{Gates, Heartbeat};
-use crate::worker::{Admission, ClaimForecast, Pacer, Source, RateSlot};
+use crate::worker::{Admission, ClaimForecast, Pacer, RateSlot, Source};
 use crate::{Rate, Result};
 
 /// The most that a mail may start after its booked time. This can be short, because booking is the

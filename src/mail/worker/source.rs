@@ -8,11 +8,11 @@ use async_trait::async_trait;
 use tokio::sync::Semaphore;
 
 use super::MailWorker;
+use super::lane_cache::{LaneCache, Lanes};
 use super::needs::Needs;
 use super::probes::{OpenLanes, Probe};
 use super::rate::{Allowance, SendRate};
 use super::refunds::Refunds;
-use super::lane_cache::{Lanes, LaneCache};
 use super::suspects::{admit_shares, suspicion_of_job, suspicion_of_lane};
 use super::turns::FairScheduler;
 use super::writes::{Entries, Updates};
@@ -23,8 +23,8 @@ use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
 use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::worker::{
-    Admission, Batcher, Circuit, Claimed, Control, Downstream, Lease, Leased, Meter, Permit, Slot,
-    Source, SourceSettings, RateSlot, Suspicion, in_turn,
+    Admission, Batcher, Circuit, Claimed, Control, Downstream, Lease, Leased, Meter, Permit,
+    RateSlot, Slot, Source, SourceSettings, Suspicion, in_turn,
 };
 use crate::{CancellationToken, Result};
 
@@ -295,8 +295,10 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn renew(&self, lease_ids: &[JobLease], until: Timestamp) -> Result<Vec<Option<bool>>> {
-        let leases: Vec<_> =
-            lease_ids.iter().map(|job_lease| (job_lease.id.clone(), job_lease.token.clone())).collect();
+        let leases: Vec<_> = lease_ids
+            .iter()
+            .map(|job_lease| (job_lease.id.clone(), job_lease.token.clone()))
+            .collect();
         let held =
             self.worker.outbox.0.store.renew(&leases, self.now().into(), until.into()).await?;
         Ok(held.into_iter().map(Some).collect())

@@ -13,7 +13,7 @@ use super::retention::{PurgeArgs, RetentionArgs};
 use super::serve::Serve;
 use super::stores::Stores;
 use super::timers::{ScheduleCommand, TimerCommand};
-use crate::operations::input::{EventSelection, Paging, Selection, PauseTarget};
+use crate::operations::input::{EventSelection, Paging, PauseTarget, Selection};
 
 #[derive(Parser)]
 #[command(name = "relaybus", version, about, after_help = environment::HELP)]

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::json::{ById, change, list, problem, query};
 use super::{SharedDashboard, assets};
 use crate::Changed;
-use crate::operations::input::{RepairKind, Selection, PauseTarget};
+use crate::operations::input::{PauseTarget, RepairKind, Selection};
 use crate::operations::timers::ScheduleAction;
 use crate::operations::{Admin, Answer, Refusal, views};
 

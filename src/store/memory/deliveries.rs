@@ -9,8 +9,8 @@ use super::effects::{changed, passes};
 use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::{
-    Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Listing, News, Route, RoutePage,
-    Row, Scan, Soonest, RowKind, CountFilter, Target, TenantScan, UpTo, Wake,
+    Change, CountFilter, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Listing, News,
+    Route, RoutePage, Row, RowKind, Scan, Soonest, Target, TenantScan, UpTo, Wake,
 };
 use crate::{CancellationToken, Result};
 

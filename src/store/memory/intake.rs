@@ -10,7 +10,7 @@ use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
 use crate::store::{
-    IntakeDocument, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, SetAsideQuery,
+    ArrivalQuery, DocumentId, IntakeCounts, IntakeDocument, IntakeQueries, News, SetAsideQuery,
     StoredSetAside, Wake,
 };
 use crate::{CancellationToken, Result};
@@ -58,7 +58,11 @@ impl IntakeQueries<MemorySession> for Tables {
         Ok(write.await?.into_iter().sum())
     }
 
-    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&IntakeDocument, &str)]) -> Result<usize> {
+    async fn set_aside(
+        &self,
+        conn: &mut Conn<'_>,
+        reasons: &[(&IntakeDocument, &str)],
+    ) -> Result<usize> {
         let write =
             self.client.write_each(conn.session, "set_aside", reasons, |db, (it, reason)| {
                 let marked = |document: &Document| {

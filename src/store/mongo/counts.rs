@@ -8,7 +8,7 @@ use super::deliveries::{first_rows, in_state, in_tenant_lanes, ready};
 use super::{MongoStore, indexes};
 use crate::Result;
 use crate::mongo::READ_TIME;
-use crate::store::{Soonest, CountFilter};
+use crate::store::{CountFilter, Soonest};
 
 type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
@@ -26,7 +26,9 @@ impl MongoStore {
     ) -> Result<u64> {
         let (filter, index) = match count_filter {
             CountFilter::In(state) => (in_state(subscriber, state), indexes::state()),
-            CountFilter::InTenantLanes => (in_tenant_lanes(subscriber, None), indexes::tenant_lanes()),
+            CountFilter::InTenantLanes => {
+                (in_tenant_lanes(subscriber, None), indexes::tenant_lanes())
+            }
             CountFilter::Parked => {
                 (doc! { "subscriber": subscriber, "lane": "parked" }, indexes::parked())
             }

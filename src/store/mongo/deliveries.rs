@@ -16,8 +16,8 @@ use crate::CancellationToken;
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, Heard, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
-    Change, DeliveryQueries, DeliveryState, Listing, News, Route, RoutePage, Row, Scan, Soonest,
-    RowKind, CountFilter, Target, TenantScan, UpTo, Wake, subscriber_of,
+    Change, CountFilter, DeliveryQueries, DeliveryState, Listing, News, Route, RoutePage, Row,
+    RowKind, Scan, Soonest, Target, TenantScan, UpTo, Wake, subscriber_of,
 };
 use crate::{Error, Result};
 

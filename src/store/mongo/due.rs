@@ -288,14 +288,15 @@ fn read_leases(document: Option<Document>) -> FiringLeases {
     let Some(stored) = document.and_then(|it| mongo::decode::<LeasesDocument>(it).ok()) else {
         return FiringLeases::default();
     };
-    let lease = |FiringLeaseDocument { token, until, sessions, origin, routes, locked }| FiringLease {
-        token: uuid_of(token),
-        until,
-        sessions: sessions.into_iter().map(uuid_of).collect(),
-        origin,
-        routes,
-        locked,
-    };
+    let lease =
+        |FiringLeaseDocument { token, until, sessions, origin, routes, locked }| FiringLease {
+            token: uuid_of(token),
+            until,
+            sessions: sessions.into_iter().map(uuid_of).collect(),
+            origin,
+            routes,
+            locked,
+        };
     FiringLeases {
         all: stored.leases.into_iter().map(lease).collect(),
         taken_at: stored.taken_at,

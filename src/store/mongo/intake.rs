@@ -11,8 +11,8 @@ use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, first, one_batch};
 use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
 use crate::store::{
-    IntakeDocument, ArrivalQuery, DocumentId, IntakeCounts, IntakeQueries, News, Origin, SetAsideQuery,
-    StoredSetAside, Wake,
+    ArrivalQuery, DocumentId, IntakeCounts, IntakeDocument, IntakeQueries, News, Origin,
+    SetAsideQuery, StoredSetAside, Wake,
 };
 use crate::{CancellationToken, Result};
 
@@ -92,7 +92,11 @@ impl IntakeQueries<ClientSession> for MongoStore {
         Ok(deleted.deleted_count.try_into().unwrap_or(usize::MAX))
     }
 
-    async fn set_aside(&self, conn: &mut Conn<'_>, reasons: &[(&IntakeDocument, &str)]) -> Result<usize> {
+    async fn set_aside(
+        &self,
+        conn: &mut Conn<'_>,
+        reasons: &[(&IntakeDocument, &str)],
+    ) -> Result<usize> {
         let mark = |(arrival, reason): &(&IntakeDocument, &str)| {
             let room = LARGEST_DOCUMENT.saturating_sub(arrival.bytes);
             let change = if room >= reason.len() + MARK_BYTES {

@@ -7,7 +7,7 @@ use testcontainers::bollard::models::PortBinding;
 use testcontainers::runners::AsyncRunner;
 use testcontainers::{ContainerAsync, GenericImage, ImageExt};
 
-use super::{ServerLocation, Recipe, RunningServer, Watchdog, failed, free_ports, tail};
+use super::{Recipe, RunningServer, ServerLocation, Watchdog, failed, free_ports, tail};
 use crate::common::failure;
 use crate::{BoxError, Error};
 
@@ -43,8 +43,11 @@ async fn try_start(recipe: &Recipe<'_>) -> Result<Container, BoxError> {
     // The ports have the same numbers inside and outside the container, so that a replica set's
     // member has one address.
     let ports = free_ports(recipe.ports)?;
-    let location =
-        ServerLocation { directory: "/tmp".into(), host: Ipv4Addr::UNSPECIFIED, ports: ports.clone() };
+    let location = ServerLocation {
+        directory: "/tmp".into(),
+        host: Ipv4Addr::UNSPECIFIED,
+        ports: ports.clone(),
+    };
     let mut image = GenericImage::new(recipe.docker_image.0, &recipe.docker_image.1);
     for port in &ports {
         image = image.with_exposed_port((*port).into());

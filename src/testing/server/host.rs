@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 use super::mongo::Data;
 use super::watchdog::shell_in_new_session;
 use super::{
-    ServerSource, ServerLocation, Recipe, RunningServer, Watchdog, failed, free_ports, mongo, new_directory,
+    Recipe, RunningServer, ServerLocation, ServerSource, Watchdog, failed, free_ports, mongo,
+    new_directory,
 };
 use crate::Result;
 

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use tokio::net::TcpStream;
 
-use super::{ServerLocation, Recipe, RunningServer};
+use super::{Recipe, RunningServer, ServerLocation};
 use crate::Result;
 
 const VERSION: &str = "1.30";

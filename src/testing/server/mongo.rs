@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::{ServerLocation, Recipe, RunningServer, START_WAIT, failed};
+use super::{Recipe, RunningServer, START_WAIT, ServerLocation, failed};
 use crate::Result;
 
 const DEFAULT_VERSION: &str = "8.0";

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::common::erasure::{Action, DataItem, ErasureTerms, ErasureTally, exported_json};
+use crate::common::erasure::{Action, DataItem, ErasureTally, ErasureTerms, exported_json};
 use crate::common::lineage::{Label, Lineage};
 use crate::common::payload::blank;
 use crate::store::Unopened;

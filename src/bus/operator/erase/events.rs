@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::contents::{ExportedContents, blank_fields, needs_opening, unopened};
 use crate::common::erasure::{
-    Action, DataItem, DataKind, ErasureTerms, ErasureTally, exported_failure, exported_time,
+    Action, DataItem, DataKind, ErasureTally, ErasureTerms, exported_failure, exported_time,
 };
 use crate::common::session::Conn;
 use crate::store::{Change, DeliveryState, Effect, ErasedPart, Guard, Row, StoredEvent};

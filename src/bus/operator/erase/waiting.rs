@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 
 use super::contents::{ExportedContents, blank_fields, needs_opening, unopened};
-use crate::common::erasure::{Action, DataItem, DataKind, ErasureTerms, ErasureTally};
+use crate::common::erasure::{Action, DataItem, DataKind, ErasureTally, ErasureTerms};
 use crate::common::session::Conn;
 use crate::store::{DocumentId, Origin, Owner, WaitingItem};
 use crate::{Operator, RelayBus, Result, limits};

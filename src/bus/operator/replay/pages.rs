@@ -116,7 +116,11 @@ impl<S: Send + 'static> Pager<S> {
         bus.store().set_replay_mark(conn, &id, &mark).await.map(|()| mark)
     }
 
-    async fn write_page(&self, conn: &mut Conn<'_, S>, mut mark: ReplayCursor) -> Result<ReplayCursor> {
+    async fn write_page(
+        &self,
+        conn: &mut Conn<'_, S>,
+        mut mark: ReplayCursor,
+    ) -> Result<ReplayCursor> {
         let store = self.bus.store();
         let id = &self.subscription.id;
         let now = self.bus.backend().clock.now();
