@@ -53,7 +53,10 @@ pub async fn worker(kind: Kind, db: &Database, seen: &Seen) -> Result<Worker> {
     let named = |id: &str| subscriber(id, kind, db, seen);
     let subscribers = match kind {
         Kind::Mail => {
-            return Ok(Outbox::mongo(db).await?.worker(Handler(seen.clone(), Work::Nothing)).into());
+            return Ok(Outbox::mongo(db)
+                .await?
+                .worker(Handler(seen.clone(), Work::Nothing))
+                .into());
         }
         #[cfg(feature = "bullmq")]
         Kind::BullMq(port) => {

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
 use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 
 use crate::CancellationToken;
 use crate::common::task::lock;
@@ -39,6 +40,8 @@ pub(super) struct Signals {
     pub wake: Arc<Notify>,
     hints: Mutex<Hints>,
     pub partition: Mutex<Partition>,
+    /// When a new delivery was last left to another replica.
+    pub left_to_peer_at: Mutex<Option<Instant>>,
     /// The head of some key may have been left parked.
     pub wants_sweep: Arc<AtomicBool>,
 }
@@ -119,8 +122,14 @@ impl Wakes {
             // So the row may no longer be fresh.
             News::Inserted(row) if !self.has_prompt_stream() => self.hint(Hint::of(&row)),
             News::Inserted(row) => match self.running(&row.subscriber) {
-                Some(it) if lock(&it.partition).has(row.route()) => it.hint(Hint::of_new(*row)),
-                Some(_) => self.left_to_peer.send_replace(()),
+                // Nobody knows which replicas will be there when a delayed row comes due.
+                Some(it) if row.due_at > row.created_at || lock(&it.partition).has(row.route()) => {
+                    it.hint(Hint::of_new(*row));
+                }
+                Some(it) => {
+                    *lock(&it.left_to_peer_at) = Some(Instant::now());
+                    self.left_to_peer.send_replace(());
+                }
                 None => {}
             },
             News::Subscriber(id) => self.running(id).iter().for_each(|it| it.ask_for_scan()),

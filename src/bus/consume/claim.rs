@@ -18,6 +18,7 @@ use super::admit::{AdmittedHeads, admit};
 use super::blocked_tenants::{BlockReason, LimitTerms};
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
+use super::named_session::WORTH_A_TRANSACTION;
 use super::poll::Poll;
 use super::scan::{Remainder, Scanner};
 use super::settle::Settler;
@@ -62,6 +63,9 @@ impl<S: Send + 'static> Claimer<S> {
     ) -> Result<Claimed<DeliverySource<S>>> {
         let consumer = &*self.consumer;
         if let Some(nothing) = self.answer_if_blocked(&admission).await? {
+            if admission.is_due {
+                *lock(&self.scan_at) = Some(Instant::now());
+            }
             return Ok(nothing);
         }
         let hints = consumer.signals.take_hints();
@@ -91,7 +95,8 @@ impl<S: Send + 'static> Claimer<S> {
 
         let now = Instant::now();
         let wanted = claimed.again_in.and_then(|wait| now.checked_add(wait));
-        let scan_at = wanted.into_iter().chain(planned.filter(|_| !scans)).min();
+        let scan_at =
+            wanted.into_iter().chain(planned.filter(|_| !scans && !claimed.backlog)).min();
         *lock(&self.scan_at) = if claimed.backlog { Some(now) } else { scan_at };
         Ok(Claimed { again_in: scan_at.map(|at| at - now), ..claimed })
     }
@@ -129,14 +134,11 @@ impl<S: Send + 'static> Claimer<S> {
         if subscription.by_tenant {
             self.scanner.ring.arrange(&mut due);
         }
-        let admitted_heads =
-            admit(consumer, conn, &subscription, admission, due, size.runs).await?;
-        let heads = &admitted_heads.admitted.items;
-        let are_all =
-            survey.saw_all && !admitted_heads.admitted.left_some && !admitted_heads.is_cut_short;
+        let chosen = admit(consumer, conn, &subscription, admission, due, size.runs).await?;
+        let heads = &chosen.admitted.items;
+        let are_all = survey.saw_all && !chosen.admitted.left_some && !chosen.is_cut_short;
         // Under a rate limit only heads may run, since no start has been booked for a follower.
-        let span =
-            if admitted_heads.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
+        let span = if chosen.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
         let mark = LeaseMark {
             token: Uuid::new_v4(),
             since: survey.now,
@@ -149,13 +151,15 @@ impl<S: Send + 'static> Claimer<S> {
         let mut request =
             HeadsRequest { heads, mark, survey: survey.clone(), budget, was_shared: false };
         let taken = self.take(&mut request, &subscription, !scans).await?;
-        let runs = self.lend(taken, request.mark, &subscription, &admitted_heads, !scans);
+        let runs = self.lend(taken, request.mark, &subscription, &chosen, !scans);
 
         let remainder = match &notes {
-            Some(notes) => self.scanner.learn(&survey, notes, &admitted_heads, control),
+            Some(notes) => self.scanner.learn(&survey, notes, &chosen, control),
             None => Remainder { has_unseen: false, again_in: survey.next_due_in() },
         };
-        let backlog = remainder.has_unseen || admitted_heads.admitted.left_some;
+        // A claim that loses the first of many heads does not try the others, which may be free.
+        let has_yielded = runs.is_empty() && request.heads.len() >= WORTH_A_TRANSACTION;
+        let backlog = remainder.has_unseen || chosen.admitted.left_some || has_yielded;
         let blocked_tenants = lock(&consumer.blocked_tenants);
         let unblocks_in = blocked_tenants.unblocks_in(consumer.now()).filter(|_| !backlog);
         let again_in = remainder.again_in.into_iter().chain(unblocks_in).min();
@@ -279,7 +283,7 @@ impl<S: Send + 'static> Claimer<S> {
         Taken { verified, events }: Taken,
         mark: LeaseMark,
         subscription: &Subscription,
-        admitted_heads: &AdmittedHeads<'_>,
+        chosen: &AdmittedHeads<'_>,
         was_hinted: bool,
     ) -> Vec<Leased<DeliverySource<S>>> {
         let item = |row: Row| Item {
@@ -296,12 +300,12 @@ impl<S: Send + 'static> Claimer<S> {
                 lease: Lease::new(RunLease::of(head, mark), mark.until, &self.consumer.settings),
                 alone: head.suspicion() == Suspicion::Strong,
                 tenant: self.consumer.policy.is_fair.then(|| head.tenant_name().into()),
-                start: admitted_heads.starts.get(head.target.id.as_str()).copied(),
+                start: chosen.starts.get(head.target.id.as_str()).copied(),
                 items: rows.len(),
                 bytes: rows.iter().map(|row| row.bytes).sum(),
                 run: Run {
                     was_hinted,
-                    permit: admitted_heads.admitted.permit.clone().filter(|_| head.suspect),
+                    permit: chosen.admitted.permit.clone().filter(|_| head.suspect),
                     items: rows.into_iter().map(item).collect(),
                 },
             }

@@ -7,9 +7,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::shared::try_once;
-use crate::common::task::{DATABASE_WAIT, detached};
-use crate::store::{News, RowKind};
-use crate::worker::{Coalescer, Control, Timing, WorkerPart};
+use crate::common::pattern;
+use crate::common::task::{DATABASE_WAIT, detached, lock};
+use crate::store::RowKind;
+use crate::worker::{Coalescer, Control, PATIENCE, Timing, WorkerPart};
 use crate::{AnySubscriber, RelayBus, Result};
 
 /// How long a new delivery is left to the replica whose partition it is in, which may be busy or
@@ -32,7 +33,7 @@ pub(super) enum Poll {
 pub(in crate::bus) struct Poller<S> {
     bus: RelayBus<S>,
     subscribers: Vec<String>,
-    /// The names and patterns that any of them has a handler for.
+    /// The names and patterns that any of them has a handler for, sorted.
     types: Vec<String>,
     interval: Duration,
     /// One for each kind of [`Poll`].
@@ -41,10 +42,11 @@ pub(in crate::bus) struct Poller<S> {
 
 impl<S: Send + 'static> Poller<S> {
     pub fn new(bus: &RelayBus<S>, subscribers: &[AnySubscriber<S>], timing: Timing) -> Arc<Self> {
+        let types = BTreeSet::from_iter(subscribers.iter().flat_map(|it| it.types.clone()));
         Arc::new(Self {
             bus: bus.clone(),
             subscribers: subscribers.iter().map(|it| it.policy.id.to_string()).collect(),
-            types: subscribers.iter().flat_map(|it| it.types.clone()).collect(),
+            types: Vec::from_iter(types),
             interval: timing.poll,
             questions: Default::default(),
         })
@@ -69,8 +71,12 @@ impl<S: Send + 'static> Poller<S> {
         let now = self.bus.backend().clock.synced().await?;
         let all = self.bus.last_subscriptions();
         let own = Vec::from_iter(all.iter().filter(|it| ids.contains(&it.id)));
-        let covered = own.iter().flat_map(|it| it.open_among(&self.types));
-        let types = &Vec::from_iter(BTreeSet::from_iter(covered.chain(self.types.clone())));
+        // A pattern also covers the names that other code has registered.
+        let registered = own.iter().flat_map(|it| &it.types);
+        let registered = registered.filter(|name| self.types.binary_search(name).is_err());
+        let covered = registered.filter(|name| pattern::any_covers(&self.types, name));
+        let types = BTreeSet::from_iter(covered.chain(&self.types));
+        let types = &Vec::from_iter(types.into_iter().cloned());
         let mut queries = vec![match poll {
             Poll::Ready => RowKind::Ready { types, due_by: now + self.interval },
             Poll::Overdue => RowKind::Ready { types, due_by: now - PEER_WAIT },
@@ -102,14 +108,28 @@ impl<S: Send + 'static> WorkerPart for Poller<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         let wakes = &self.bus.0.wakes;
         let mut left = wakes.left_to_peer.subscribe();
-        while !control.draining
-            && control.stop.run_until_cancelled(left.changed()).await.is_some()
-            && control.rest(PEER_WAIT).await
+        while !control.draining && control.stop.run_until_cancelled(left.changed()).await.is_some()
         {
-            let owners = self.clone().subscribers_with(Poll::Overdue, self.subscribers.clone());
-            match control.stop.run_until_cancelled(detached(DATABASE_WAIT, owners)).await {
-                Some(Ok(ids)) => ids.iter().for_each(|id| wakes.tell(News::Subscriber(id))),
-                _ => wakes.tell(News::Anywhere),
+            while control.rest(PEER_WAIT).await {
+                // Rows are looked for until a poll has begun well after the last of them, which
+                // allows for a publisher whose clock is ahead.
+                let mut ids = self.subscribers.clone();
+                ids.retain(|id| {
+                    let signals = wakes.of(id);
+                    let mut left_at = lock(&signals.left_to_peer_at);
+                    left_at.take_if(|at| at.elapsed() > PATIENCE).or(*left_at).is_some()
+                });
+                if ids.is_empty() {
+                    break;
+                }
+                let poll = self.clone().subscribers_with(Poll::Overdue, ids.clone());
+                let found = control.stop.run_until_cancelled(detached(DATABASE_WAIT, poll)).await;
+                // If the poll fails, each subscriber scans and reports its own error.
+                found
+                    .and_then(Result::ok)
+                    .unwrap_or(ids)
+                    .iter()
+                    .for_each(|id| wakes.of(id).ask_for_scan());
             }
         }
         Ok(())

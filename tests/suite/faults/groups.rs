@@ -47,10 +47,10 @@ async fn a_delivery_whose_handler_was_never_reached_is_not_charged() -> Test {
     let worker = stage.victim.worker().subscribe(relay(&log).timeout(SECOND)).register().await?;
     let (worker, errors) = watched(worker);
     publish(&stage.bus, ["1"]).await?;
-    // The first two writes lease it and name the session. The third begins the transaction.
+    // The first write leases it and names the session. The second begins the transaction.
     let labels = ["TransientTransactionError"];
     let conflict = doc! { "failCommands": ["update"], "errorCode": 112, "errorLabels": &labels[..], "namespace": "stage.relaybus_deliveries" };
-    stage.fail_in_mode(doc! { "skip": 2 }, conflict.clone()).await;
+    stage.fail_in_mode(doc! { "skip": 1 }, conflict.clone()).await;
     let running = Running::start(worker);
     errors.until(|errors| errors.iter().any(|error| error.contains("did not commit"))).await;
     stage.fail(0, conflict).await;

@@ -3,6 +3,7 @@
 use super::cost::{commands, number};
 use super::load::{count_in, is_on, many_recorders};
 use super::*;
+use crate::records::{pending, queue};
 
 /// Starts a worker that only its change stream can wake, and waits until that is open.
 async fn listening(stage: &Stage, worker: WorkerBuilder) -> anyhow::Result<Running> {
@@ -51,6 +52,54 @@ async fn ten_subscribers_take_an_event_with_the_commands_of_one() -> Test {
 }
 
 #[tokio::test]
+async fn a_transactional_subscriber_takes_an_event_with_one_write_before_its_transaction() -> Test {
+    let stage = Stage::new().await;
+    let subscriber = TxSubscriber::new("s", ()).on(async |(), _: Note, _, _| Ok(()));
+    let running = listening(&stage, stage.victim.worker().subscribe(subscriber)).await?;
+    for label in ["a1", "a2", "1"] {
+        let entries = cost_of(&stage, label, 1).await?;
+        // The lease and the completion.
+        assert_eq!(entries.iter().filter(|it| it.contains_key("nMatched")).count(), 2);
+    }
+    assert_eq!(running.stop().await.completed, 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_lone_record_is_followed_by_one_scan_that_finds_nothing() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let chores = stage.db.collection("chores");
+    let handler = async |log: Log, _, _| {
+        log.push("done");
+        Ok(())
+    };
+    let worker = queue(&stage.victims_db.collection("chores")).worker(log.clone(), handler);
+    chores.insert_one(pending("0")).await?;
+    let running = Running::start(worker.poll_interval(HOUR).concurrency(2));
+    log.reaches(1).await;
+    // On a busy machine the record may outlast the wait for the next claim, so this takes several tries.
+    until_reached(async || {
+        let count = log.all().len();
+        let handle = async {
+            chores.insert_one(pending(&count.to_string())).await?;
+            log.reaches(count + 1).await;
+            tokio::time::sleep(200 * MILLI).await;
+            Ok(())
+        };
+        let entries = commands(&stage, handle).await?;
+        let is_scan =
+            |it: &&Document| it.get_document("command").is_ok_and(|it| it.contains_key("sort"));
+        let found =
+            Vec::from_iter(entries.iter().filter(is_scan).map(|it| number(it, "nreturned")));
+        Ok(found == [1, 0])
+    })
+    .await?;
+    running.stop().await;
+    Ok(())
+}
+
+#[tokio::test]
 async fn replicas_share_out_new_events_and_take_over_those_of_a_dead_one() -> Test {
     let stage = Stage::new().await;
     let (logs, mut replicas) = ([Log::default(), Log::default()], Vec::new());
@@ -83,6 +132,13 @@ async fn replicas_share_out_new_events_and_take_over_those_of_a_dead_one() -> Te
     replicas.remove(0).crash().await;
     publish(&stage.bus, (1..=40).map(|n| (count + n).to_string())).await?;
     eventually(count + 40, async || handled()).await;
+    // The survivor still counts on its peer, whose heartbeat lasts an hour. These keys lie in
+    // different partitions.
+    for (n, label) in [(41, "f1"), (42, "a1")] {
+        let delayed = Draft::from(note(label)).delay(2 * SECOND);
+        stage.bus.transaction(async |tx| tx.publish(delayed.clone()).await).await?;
+        eventually(count + n, async || handled()).await;
+    }
     Ok(())
 }
 

@@ -99,7 +99,7 @@ async fn a_deep_key_hides_no_other_and_costs_the_same_at_any_depth() -> Test {
 }
 
 #[tokio::test]
-async fn a_claim_reads_past_running_keys_instead_of_walking_through_waiting_ones() -> Test {
+async fn running_and_waiting_keys_hide_no_other_and_no_claim_reads_them_all() -> Test {
     let stage = Stage::new().await;
     let log = Log::default();
     let worker = stage.victim.worker().subscribe(recorder("s", &log)).register().await?;
@@ -118,8 +118,8 @@ async fn a_claim_reads_past_running_keys_instead_of_walking_through_waiting_ones
             .get_str("planSummary")
             .is_ok_and(|plan| plan.starts_with("DISTINCT_SCAN") && plan.contains("state"))
     };
-    let walked: i64 = commands.iter().filter(is_walk).map(|it| number(it, "keysExamined")).sum();
-    assert!((1..750).contains(&walked), "{walked} of 1,500 waiting keys were walked through");
+    let walked = commands.iter().filter(is_walk).map(|it| number(it, "keysExamined")).max();
+    assert!(matches!(walked, Some(1..750)), "one claim read {walked:?} of 1,500 waiting keys");
     assert_eq!(log.all(), ["z1"]);
     Ok(())
 }
@@ -255,6 +255,23 @@ async fn idle_subscribers_share_their_polls_and_still_find_work() -> Test {
     set(&stage, doc! {}, doc! { "open": true }).await?;
     abandon_head(&stage).await?;
     log.reaches(40).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn one_subscribers_backlog_hides_no_others_work_from_a_shared_poll() -> Test {
+    let stage = Stage::new().await;
+    let log = Log::default();
+    let worker = many_recorders(&stage.victim, 3, &log).without_change_stream();
+    let worker = worker.poll_interval(100 * MILLI).register().await?;
+    stage.bus.operator().pause("s1").await?;
+    publish_backlog(&stage.bus, notes(series("", 100))).await?;
+    let running = Running::start(worker);
+    log.reaches(200).await;
+    until_polls_are_shared(&stage).await;
+    publish(&stage.bus, ["a1"]).await?;
+    log.reaches(202).await;
+    assert_eq!(running.stop().await.completed, 202);
     Ok(())
 }
 
