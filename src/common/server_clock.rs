@@ -17,6 +17,8 @@ const MAX_AGE: Duration = Duration::from_secs(10);
 const MAX_JUMP: Duration = Duration::from_millis(50);
 /// A measurement is off by up to half its round trip, so a slower one is repeated.
 const GOOD_ROUND_TRIP: Duration = Duration::from_millis(50);
+/// A longer round trip is more likely to have waited for an election than to have crossed a link.
+const SLOW_LINK: Duration = Duration::from_secs(1);
 const MOST_SAMPLES: usize = 6;
 
 /// How long a caller waits for a new measurement if the last one is old but still trusted. The wait
@@ -102,10 +104,11 @@ impl TimeSource for ServerClock {
 
 /// Takes samples until one is fast enough, and returns the fastest. A slow sample may have been
 /// delayed in one direction only, as during an election, and is then far off. If two samples in a
-/// row agree, the link is merely slow, and sampling stops too.
+/// row agree, the link is merely slow, and sampling stops too. Two elections can take equally long,
+/// so samples that are slower than a link need a third to agree.
 async fn measure(ask: AskTime) -> Result<Anchor> {
     let mut best = sample(&ask).await?;
-    let mut last = best.1;
+    let (mut last, mut agreeing) = (best.1, 1);
     for _ in 1..MOST_SAMPLES {
         if best.0 <= GOOD_ROUND_TRIP {
             break;
@@ -113,7 +116,9 @@ async fn measure(ask: AskTime) -> Result<Anchor> {
         let next = sample(&ask).await?;
         let (before, after) = (last.now(), next.1.now());
         best = std::cmp::min_by_key(best, next, |(round_trip, _)| *round_trip);
-        if before.since(after).max(after.since(before)) <= GOOD_ROUND_TRIP / 2 {
+        let agrees = before.since(after).max(after.since(before)) <= GOOD_ROUND_TRIP / 2;
+        agreeing = if agrees { agreeing + 1 } else { 1 };
+        if agreeing >= if best.0 <= SLOW_LINK { 2 } else { 3 } {
             break;
         }
         last = next.1;

@@ -179,16 +179,19 @@ fn a_clock_that_is_set_ahead_during_a_claim_holds_no_work_up() -> Result<()> {
 
 #[test]
 fn elections_that_delay_the_measuring_of_the_clock_do_not_set_it_ahead() -> Result<()> {
-    seeded(1, async {
-        let (started, database) = (Instant::now(), database());
-        let bus = Bus::new(database.through(Steady(MILLI, delaying("hello", &[2, 4, 3]))).store())
-            .await?;
-        bus.transaction(async |tx| tx.publish(note()).id("e").await).await?;
-        let published_at = bus.operator().event("e").await?.unwrap().published_at;
-        assert!(started.elapsed() > 9 * SECOND, "the delays were reached");
-        assert!(published_at <= epoch() + started.elapsed());
-        Ok(())
-    })
+    for seconds in [&[2, 4, 3], &[3, 3, 4]] {
+        seeded(1, async {
+            let (started, database) = (Instant::now(), database());
+            let network = Steady(MILLI, delaying("hello", seconds));
+            let bus = Bus::new(database.through(network).store()).await?;
+            bus.transaction(async |tx| tx.publish(note()).id("e").await).await?;
+            let published_at = bus.operator().event("e").await?.unwrap().published_at;
+            assert!(published_at <= epoch() + started.elapsed());
+            assert!(started.elapsed() > 9 * SECOND, "the delays were reached");
+            Result::<()>::Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 /// The same network, to a server that refuses to kill sessions.
