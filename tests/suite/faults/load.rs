@@ -262,16 +262,18 @@ async fn idle_subscribers_share_their_polls_and_still_find_work() -> Test {
 async fn one_subscribers_backlog_hides_no_others_work_from_a_shared_poll() -> Test {
     let stage = Stage::new().await;
     let log = Log::default();
-    let worker = many_recorders(&stage.victim, 3, &log).without_change_stream();
-    let worker = worker.poll_interval(100 * MILLI).register().await?;
-    stage.bus.operator().pause("s1").await?;
-    publish_backlog(&stage.bus, notes(series("", 100))).await?;
+    let memos = |id| Subscriber::new(id, ()).on(async |(), _: Memo, _| Ok(()));
+    drop(stage.bus.worker().subscribe(memos("s")).register().await?);
+    let worker = stage.victim.worker().subscribe(recorder("s", &log)).subscribe(memos("t"));
+    let worker = worker.without_change_stream().poll_interval(500 * MILLI).register().await?;
     let running = Running::start(worker);
-    log.reaches(200).await;
-    until_polls_are_shared(&stage).await;
-    publish(&stage.bus, ["a1"]).await?;
-    log.reaches(202).await;
-    assert_eq!(running.stop().await.completed, 202);
+    // This worker's `s` leaves its memos alone. They come first in the index, and fill a page of every poll.
+    for (more, completed) in [(100, 100), (1, 101), (1, 102)] {
+        publish_backlog(&stage.bus, (0..more).map(|_| Draft::from(memo("1")))).await?;
+        eventually(completed, async || count_in(&stage, "completed").await).await;
+        tokio::time::sleep(SECOND).await;
+    }
+    assert_eq!(running.stop().await.completed, 102);
     Ok(())
 }
 
