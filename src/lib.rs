@@ -54,12 +54,12 @@ pub use serde_json;
 pub use tokio_util::sync::CancellationToken;
 
 pub use self::bus::{
-    AnySubscriber, CancelOutcome, Changed, Context, Damage, DeadLetters, Deliveries, Delivery,
-    Draft, EventRecord, Events, Explanation, Intake, IntoDraft, Joined, Operator, Publish,
-    Published, Publisher, Purge, Purged, RateScope, RelayBus, Repair, Replay, ReplayProgress,
-    Resealed, Retained, Retention, Schedule, ScheduleRecord, SetAside, SetAsideFilter, Stats,
-    StoredRetention, Subscriber, TenantStats, Timer, Transaction, Tx, TxBatchHandler, TxFn,
-    TxHandler, TxSubscriber, When, WorkerBuilder,
+    AnySubscriber, CancelOutcome, Context, Damage, DeadLetters, Deliveries, Delivery, Draft,
+    EventRecord, Events, Explanation, Intake, IntoDraft, Joined, Operator, Publish, Published,
+    Publisher, Purge, Purged, RateScope, RelayBus, Replay, ReplayProgress, Resealed, Retained,
+    Retention, Schedule, ScheduleRecord, SetAside, SetAsideFilter, Stats, StoredRetention,
+    Subscriber, TenantStats, Timer, Transaction, Tx, TxBatchHandler, TxFn, TxHandler, TxSubscriber,
+    When, WorkerBuilder,
 };
 pub use self::common::clock::Clock;
 pub use self::common::erasure::{DataItem, DataKind, Erased};
@@ -71,6 +71,8 @@ pub use self::common::limits;
 pub use self::common::obstacle::{Obstacle, ObstacleKind};
 pub use self::common::page::{Cursor, List, Page};
 pub use self::common::rate::Rate;
+pub use self::common::repair::{Changed, Repair};
+pub use self::common::retention::FOREVER;
 pub use self::common::retry::Retry;
 pub use self::erasure::Erasure;
 pub use self::mongo::CollectionSchema;

@@ -38,11 +38,12 @@ impl<S: Send + 'static> LineageRegistry for RelayBus<S> {
     async fn note_outbox(&self, location: &str) -> Result<String> {
         use crate::common::clock::Stopwatch;
         use crate::common::lineage::Label;
-        use crate::common::task::{declared, lock};
+        use crate::common::retention::RENEWAL;
+        use crate::common::task::lock;
 
         let (noted, home) = (&self.0.noted_outboxes, self.backend().home.location());
         let is_noted = location == home
-            || lock(noted).get(location).is_some_and(|since| since.elapsed() < declared::RENEWAL);
+            || lock(noted).get(location).is_some_and(|since| since.elapsed() < RENEWAL);
         if !is_noted {
             self.add_erasure_note(ErasureNote::AddOutbox(location.into())).await?;
             lock(noted).insert(location.into(), Stopwatch::start());

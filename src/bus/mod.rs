@@ -28,10 +28,9 @@ pub use self::context::Context;
 #[cfg(feature = "testing")]
 pub(crate) use self::fire::Firer;
 pub use self::operator::{
-    Changed, Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Intake,
-    Operator, Purge, Purged, RateScope, Repair, Replay, ReplayProgress, Resealed, Retained,
-    Retention, ScheduleRecord, SetAside, SetAsideFilter, Stats, StoredRetention, TenantStats,
-    Timer,
+    Damage, DeadLetters, Deliveries, Delivery, EventRecord, Events, Explanation, Intake, Operator,
+    Purge, Purged, RateScope, Replay, ReplayProgress, Resealed, Retained, Retention,
+    ScheduleRecord, SetAside, SetAsideFilter, Stats, StoredRetention, TenantStats, Timer,
 };
 pub use self::publish::{
     CancelOutcome, Draft, IntoDraft, Joined, Publish, Published, Publisher, Transaction, Tx, TxFn,
@@ -117,6 +116,10 @@ impl<S: Send + 'static> RelayBus<S> {
 
     pub(crate) fn backend(&self) -> &Backend<S> {
         &self.0.backend
+    }
+
+    pub(crate) fn limits(&self) -> &dyn crate::store::LimitQueries<S> {
+        &*self.backend().limits
     }
 
     pub(crate) fn store(&self) -> &dyn Store<S> {

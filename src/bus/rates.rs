@@ -19,13 +19,8 @@ pub(super) fn rate_of(record: &LimitRecord, rates: Rates) -> Option<Rate> {
     record.rate.or(rates.each_tenant).filter(|rate| *rate != Rate::UNLIMITED)
 }
 
-/// The pacer for a record's rate limit. A record stores its last reserved time slot and not the
-/// next free one, so a changed rate takes effect at once.
 pub(super) fn pacer_of(record: &LimitRecord, rates: Rates) -> Option<Pacer> {
-    let mut pacer = Pacer::new(rate_of(record, rates)?, MOST_LATE);
-    pacer.next =
-        record.last_start.and_then(|last| last.checked_add(pacer.gap)).unwrap_or(pacer.next);
-    Some(pacer)
+    Some(Pacer::new(rate_of(record, rates)?, MOST_LATE).after(record.last_start))
 }
 
 /// The tenant's record, or a blank one.

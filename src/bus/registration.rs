@@ -13,7 +13,8 @@ use uuid::Uuid;
 
 use super::{RelayBus, Retention};
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, declared, detached, retry_idempotent};
+use crate::common::retention::RENEWAL;
+use crate::common::task::{DATABASE_WAIT, detached, retry_idempotent};
 use crate::store::{
     Amendment, DeliveryState, EventPlace, EventQuery, Listing, ReplayGate, ReplayPlan, RowKind,
     Subscription,
@@ -71,8 +72,8 @@ impl<S: Send + 'static> Registration<S> {
     }
 
     async fn store_retention(&self) -> Result<()> {
-        let ids = self.subscriptions.iter().map(|it| it.id.clone()).collect();
-        self.bus.register_retention(&self.retention, ids, &self.program).await
+        let ids = Vec::from_iter(self.subscriptions.iter().map(|it| it.id.clone()));
+        self.bus.operator().register_retention(&self.retention, &ids, &self.program).await
     }
 
     /// Restores the subscriptions that were lost while no worker was running. The sign of that is a
@@ -170,12 +171,12 @@ impl<S: Send + 'static> WorkerPart for RegistrationMonitor<S> {
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
         let Registration { bus, subscriptions, retention, program } = &self.registration;
         if subscriptions.is_empty() {
-            let renewal = || bus.renew_retention(retention, program);
+            let renewal = || bus.operator().renew_retention(retention, program);
             while let Some(renewed) = control.stop.run_until_cancelled(renewal()).await {
                 if let Err(error) = renewed {
                     control.report_error("worker", "register", &error);
                 }
-                if !control.rest(declared::RENEWAL).await {
+                if !control.rest(RENEWAL).await {
                     break;
                 }
             }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::consume::{DeliverySource, SharedCalls};
 use super::fire::{Declarations, Declarer, Firer};
-use super::heartbeat::{HeartbeatWriter, Observed};
+use super::heartbeat::{BusHeartbeats, Observed};
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention, Schedule};
 use crate::common::task::program;
@@ -237,13 +237,7 @@ impl<S: Send + 'static> WorkerBuilder<S> {
         }
         parts.extend([monitor, bus.gauges(worker), bus.pinger()]);
         parts.extend(Firer::all(&bus, timing).into_iter().chain(declarer));
-        parts.push(Arc::new(HeartbeatWriter {
-            bus,
-            worker,
-            program,
-            subscribers: observed,
-            lease: timing.lease,
-        }));
+        parts.push(Arc::new(BusHeartbeats::new(bus, worker, program, observed, timing.lease)));
         Ok(Worker::new(parts))
     }
 

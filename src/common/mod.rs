@@ -15,6 +15,8 @@ pub(crate) mod obstacle;
 pub(crate) mod page;
 pub(crate) mod pattern;
 pub(crate) mod rate;
+pub(crate) mod repair;
+pub(crate) mod retention;
 pub(crate) mod retry;
 
 #[cfg(feature = "http")]
@@ -29,3 +31,4 @@ pub(crate) mod task;
 pub(crate) mod telemetry;
 #[cfg(any(feature = "mail", feature = "cli"))]
 pub(crate) mod text;
+pub(crate) mod versioned;

@@ -50,11 +50,11 @@ pub use self::job::{
 pub use self::letter::{Attachment, Letter};
 pub use self::message::{File, Message};
 pub use self::outbox::{
-    Enqueued, MailChanged, MailPause, MailPurged, MailRepair, MailRetention, MailStats, Outbox,
-    OutboxBuilder, Resolution, StoredMailRetention, Withdrawal,
+    Enqueued, MailPurged, MailRetention, MailStats, Outbox, OutboxBuilder, Resolution,
+    StoredMailRetention, Withdrawal,
 };
 pub(crate) use self::outbox::{ErasableMail, QueueScan};
-pub use self::store::{Jobs, KeepData, Outage};
+pub use self::store::{Jobs, KeepData, MailPause, Outage};
 pub use self::subscriber::MailSubscriber;
 pub use self::templates::{
     RenderError, RenderRequest, Rendered, Renderer, TemplateCall, Templates,

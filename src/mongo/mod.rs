@@ -4,12 +4,14 @@
 pub(crate) mod checkup;
 mod clock;
 mod format;
+mod heartbeats;
 pub(crate) mod outboxes;
 mod pool;
 mod schema;
 mod transactor;
 mod validator;
 mod values;
+mod versioned;
 mod watch;
 mod write;
 
@@ -25,13 +27,15 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::clock::clock;
 pub(crate) use self::format::{Format, FormatWatch};
+pub(crate) use self::heartbeats::Heartbeats;
 pub use self::schema::CollectionSchema;
 pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};
 pub(crate) use self::transactor::{MongoTransactor, kill_sessions};
 pub(crate) use self::values::{
-    FailureDocument, binary, decode, decode_readable, failure_document, integer, push_failure,
-    uuid_of,
+    FailureDocument, binary, decode, decode_readable, encode, failure_document, integer,
+    push_failure, uuid_of,
 };
+pub(crate) use self::versioned::VersionedDocument;
 pub(crate) use self::watch::{Heard, watch, watch_if_possible};
 #[cfg(feature = "testing")]
 pub(crate) use self::write::WRITE_TIME;
@@ -105,6 +109,11 @@ pub(crate) fn code_of(error: &mongodb::error::Error) -> Option<i32> {
         ErrorKind::Command(error) => Some(error.code),
         _ => None,
     }
+}
+
+/// Whether a write failed because the database user has only read access.
+pub(crate) fn is_read_only(error: &Error) -> bool {
+    matches!(error, Error::Database(error) if code_of(error) == Some(UNAUTHORIZED))
 }
 
 /// Whether the server does not offer a command to this client, and never will.

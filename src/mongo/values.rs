@@ -3,14 +3,14 @@
 use std::fmt;
 
 use mongodb::bson::{self, Bson, Document, doc, spec::BinarySubtype};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::int;
 use crate::common::clock::Timestamp;
 use crate::common::failure::FAILURES_KEPT;
-use crate::{Failure, Rate};
+use crate::{Error, Failure, Rate};
 
 impl From<Timestamp> for Bson {
     fn from(time: Timestamp) -> Self {
@@ -30,6 +30,12 @@ impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let time = bson::DateTime::from_millis(Self::NEVER.min(*self).0);
         f.pad(&time.try_to_rfc3339_string().unwrap_or_default())
+    }
+}
+
+impl Serialize for Timestamp {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        bson::DateTime::from_millis(self.0).serialize(serializer)
     }
 }
 
@@ -74,6 +80,13 @@ pub(crate) fn failure_document(Failure { code, message, at }: &Failure) -> Docum
 /// The operand of a `$push` that adds a failure to `failures` and keeps the latest few.
 pub(crate) fn push_failure(failure: &Failure) -> Document {
     doc! { "failures": { "$each": [failure_document(failure)], "$slice": -int(FAILURES_KEPT) } }
+}
+
+/// Encodes a value of the crate's own, in the same way under either major version of `bson`.
+pub(crate) fn encode(value: &impl Serialize) -> crate::Result<Bson> {
+    value
+        .serialize(bson::Serializer::new())
+        .map_err(|error| Error::invalid("stored value", error.to_string()))
 }
 
 /// Decodes a document. The error names the field at fault.

@@ -25,8 +25,8 @@ impl Statement {
         Self(doc! { "q": filter, "u": change })
     }
 
-    pub fn upsert(filter: Document, change: Document) -> Self {
-        Self(doc! { "q": filter, "u": change, "upsert": true })
+    pub fn upsert(filter: Document, change: impl Into<Bson>) -> Self {
+        Self(doc! { "q": filter, "u": change.into(), "upsert": true })
     }
 }
 

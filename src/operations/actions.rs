@@ -49,7 +49,7 @@ impl RepairKind {
         self,
         operator: &'o Operator<S>,
         filter: &Deliveries,
-    ) -> Repair<'o, S> {
+    ) -> Repair<'o> {
         match self {
             Self::Requeue => operator.requeue(filter),
             Self::Bury => operator.bury(filter),

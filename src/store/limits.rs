@@ -1,4 +1,5 @@
-//! What a store keeps about rate limits and the pauses of tenants.
+//! What a store keeps about rate limits and the pauses of tenants. Each record has an *owner*, which
+//! is a subscriber or a queue of mail.
 
 use std::time::SystemTime;
 
@@ -9,11 +10,10 @@ use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::{Rate, Result};
 
-/// In place of a tenant's name, this stands for the subscriber as a whole.
+/// In place of a tenant's name, this stands for the owner as a whole.
 pub(crate) const WHOLE: &str = "";
 
-/// The rate-limit and pause state of one tenant of a subscriber, or of the [whole](WHOLE)
-/// subscriber.
+/// The rate-limit and pause state of one tenant, or of the [whole](WHOLE) owner.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LimitRecord {
     pub tenant: String,
@@ -47,7 +47,7 @@ pub(crate) struct StartBooking<'a> {
 
 #[derive(Clone, Copy)]
 pub(crate) enum TenantChange {
-    /// It never shortens a pause.
+    /// A pause that is under way keeps its beginning, and is never shortened.
     Pause(TenantPause),
     Resume,
     SetRate(Option<Rate>),
@@ -60,15 +60,16 @@ pub(crate) trait LimitQueries<S>: Send + Sync + 'static {
     async fn limits(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
+        owner: &str,
         tenants: &[&str],
     ) -> Result<Vec<LimitRecord>>;
 
-    /// The records that are paused at `now` or have their own rate, in the order of their tenants.
+    /// The record of the whole owner, and those that are paused at `now` or have their own
+    /// rate, in the order of their tenants.
     async fn special_limits(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
+        owner: &str,
         now: Timestamp,
         limit: usize,
     ) -> Result<Vec<LimitRecord>>;
@@ -78,7 +79,7 @@ pub(crate) trait LimitQueries<S>: Send + Sync + 'static {
     async fn book_starts(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
+        owner: &str,
         bookings: &[StartBooking<'_>],
         token: Uuid,
     ) -> Result<bool>;
@@ -86,20 +87,12 @@ pub(crate) trait LimitQueries<S>: Send + Sync + 'static {
     async fn change_tenants(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
+        owner: &str,
         changes: &[(&str, TenantChange)],
     ) -> Result<()>;
 
-    async fn resume_tenants(&self, conn: &mut Conn<'_, S>, subscriber: &str) -> Result<()>;
+    async fn resume_tenants(&self, conn: &mut Conn<'_, S>, owner: &str) -> Result<()>;
 
     /// Deletes the records without a rate that have had no start and no pause since `cutoff`.
     async fn delete_idle_limits(&self, conn: &mut Conn<'_, S>, cutoff: Timestamp) -> Result<()>;
-
-    /// Counts the first `sample` pending rows by tenant.
-    async fn backlogs(
-        &self,
-        conn: &mut Conn<'_, S>,
-        subscriber: &str,
-        sample: usize,
-    ) -> Result<Vec<(String, u64)>>;
 }

@@ -18,6 +18,7 @@ mod personal;
 mod put_off;
 mod query;
 mod registry;
+mod retention;
 mod sealer;
 mod timers;
 
@@ -56,9 +57,10 @@ pub(crate) use self::query::{
     RowKind, Scan, Soonest, TenantScan, UpTo,
 };
 pub(crate) use self::registry::{
-    Amendment, HandlerPause, Outage, Pause, Periods, Rates, ReplayCursor, ReplayGate, ReplayPlan,
-    RetentionPolicy, RetentionSetting, Served, Subscription, WorkerHeartbeat,
+    Amendment, BusHeartbeat, BusStatus, DownstreamOutage, HandlerPause, Pause, Rates, ReplayCursor,
+    ReplayGate, ReplayPlan, Served, Subscription,
 };
+pub(crate) use self::retention::{EventPeriods, EventRetention};
 pub(crate) use self::sealer::{Cipher, Sealer, Sealing, Unopened};
 pub use self::timers::Missed;
 pub(crate) use self::timers::{
@@ -104,6 +106,7 @@ pub(crate) type IdGenerator = Arc<dyn Fn() -> String + Send + Sync>;
 /// A connected store. It has no name outside this crate, which seals [`EventStore`].
 pub struct Backend<S> {
     pub(crate) store: Arc<dyn Store<S>>,
+    pub(crate) limits: Arc<dyn LimitQueries<S>>,
     pub(crate) clock: Arc<dyn TimeSource>,
     /// For `RelayBus::transaction`, with the user's options.
     pub(crate) business: Arc<dyn Transactor<S>>,
@@ -161,7 +164,6 @@ pub(crate) trait Store<S>:
     + HistoryQueries<S>
     + DueQueries<S>
     + TimerQueries<S>
-    + LimitQueries<S>
     + IntakeQueries<S>
     + PersonalDataQueries<S>
     + RegistryQueries
@@ -176,7 +178,6 @@ impl<
         + HistoryQueries<S>
         + DueQueries<S>
         + TimerQueries<S>
-        + LimitQueries<S>
         + IntakeQueries<S>
         + PersonalDataQueries<S>
         + RegistryQueries,
@@ -222,11 +223,12 @@ pub(crate) trait EventQueries<S>: Send + Sync + 'static {
     /// Stores the payload, the headers and any mark of erasure of each event in place of its former ones.
     async fn store_contents(&self, conn: &mut Conn<'_, S>, events: &[StoredEvent]) -> Result<()>;
 
-    /// Events whose `quiet_since` is at or before `cutoff`, ordered by that time and their id,
+    /// One type's events whose `quiet_since` is at or before `cutoff`, ordered by that time and their id,
     /// without their payloads.
     async fn quiet_events(
         &self,
         conn: &mut Conn<'_, S>,
+        event_type: &str,
         cutoff: Timestamp,
         after: Option<(Timestamp, &str)>,
         limit: usize,
@@ -356,6 +358,14 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
     /// many rows are parked, only a sample of them may be read.
     async fn soonest(&self, conn: &mut Conn<'_, S>, subscriber: &str) -> Result<Vec<Soonest>>;
 
+    /// Counts the first `sample` pending rows by tenant.
+    async fn backlogs(
+        &self,
+        conn: &mut Conn<'_, S>,
+        subscriber: &str,
+        sample: usize,
+    ) -> Result<Vec<(String, u64)>>;
+
     /// Calls `wake` with each piece of news, until its stream of changes ends or `stop` is cancelled.
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()>;
 }
@@ -390,10 +400,19 @@ pub(crate) trait HistoryQueries<S>: Send + Sync + 'static {
     /// database user may not check that.
     async fn has_transaction_older_than(&self, age: Duration) -> Result<Option<bool>>;
 
-    /// The time of the latest event that has been purged.
-    async fn purged_through(&self, conn: &mut Conn<'_, S>) -> Result<Option<Timestamp>>;
+    /// The types that the retained events have, in order.
+    async fn event_types(&self, conn: &mut Conn<'_, S>) -> Result<Vec<String>>;
 
-    async fn note_purged(&self, conn: &mut Conn<'_, S>, through: Timestamp) -> Result<()>;
+    /// For each event type, the time of its latest purged event. Purges before format 3 did not note
+    /// the type, and count under `*`.
+    async fn purged_through(&self, conn: &mut Conn<'_, S>) -> Result<Vec<(String, Timestamp)>>;
+
+    async fn note_purged(
+        &self,
+        conn: &mut Conn<'_, S>,
+        event_type: &str,
+        through: Timestamp,
+    ) -> Result<()>;
 
     /// Up to `limit` ids of events, in order.
     async fn event_ids(
@@ -461,25 +480,19 @@ pub(crate) trait RegistryQueries: Send + Sync + 'static {
     async fn amend(&self, subscriber: &str, amendment: &Amendment) -> Result<()>;
 
     /// Stores a heartbeat, and forgets those that ran out before `now`.
-    async fn beat(&self, heartbeat: &WorkerHeartbeat, now: Timestamp) -> Result<()>;
+    async fn beat(&self, heartbeat: &BusHeartbeat, now: Timestamp) -> Result<()>;
 
     /// Notes that these subscribers have a worker.
     async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()>;
 
-    async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>>;
+    async fn live_workers(&self, now: Timestamp) -> Result<Vec<BusHeartbeat>>;
 
     /// If the store is sealed, seals its key check again with the current key. From then on, a
     /// process needs that key to connect, and no earlier one.
     async fn renew_key_check(&self) -> Result<()>;
 
-    async fn retention(&self) -> Result<RetentionPolicy>;
+    async fn retention(&self) -> Result<EventRetention>;
 
-    /// Stores a setting under each of `owners`, in place of their earlier settings. With
-    /// `replaces_all`, the settings of all other owners are removed too.
-    async fn set_retention(
-        &self,
-        owners: &[String],
-        setting: &RetentionSetting,
-        replaces_all: bool,
-    ) -> Result<()>;
+    /// Stores the retention if its revision follows the stored one, and says whether it did.
+    async fn replace_retention(&self, retention: &EventRetention) -> Result<bool>;
 }

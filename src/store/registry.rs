@@ -1,13 +1,11 @@
-//! Subscriptions, the workers that serve them, and the retention that they have asked for.
+//! Subscriptions, and the workers that serve them.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Rate;
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
+use crate::worker::Heartbeat;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -193,25 +191,19 @@ pub(crate) enum Amendment {
     SetTenantRate(Option<Rate>),
 }
 
-#[derive(Clone, Debug, Deserialize)]
-pub(crate) struct WorkerHeartbeat {
-    #[serde(rename = "_id")]
-    pub worker: String,
-    pub until: Timestamp,
-    #[serde(default)]
-    pub program: String,
-    /// Whether its process has a recorder of metrics.
-    #[serde(default, rename = "hasMetrics")]
-    pub has_metrics: bool,
+pub(crate) type BusHeartbeat = Heartbeat<BusStatus>;
+
+/// What a worker of the bus says in its heartbeat.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct BusStatus {
     /// Identifies the change stream of the worker's process. It is set only while that stream
     /// reports new deliveries promptly.
-    #[serde(default)]
     pub stream: Option<String>,
     pub subscribers: Vec<Served>,
 }
 
 /// A subscriber as one worker runs it.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Served {
     pub id: String,
@@ -219,43 +211,12 @@ pub(crate) struct Served {
     pub types: Vec<String>,
     pub completed_per_second: f64,
     pub failed_per_second: f64,
-    pub outage: Option<Outage>,
+    pub outage: Option<DownstreamOutage>,
 }
 
 /// A handler has said that its downstream is away.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub(crate) struct Outage {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct DownstreamOutage {
     pub since: Timestamp,
     pub code: String,
-}
-
-/// The retentions that programs and operators have set.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct RetentionPolicy {
-    /// Whether the default retention applies while there is no setting. That is true only if the
-    /// policy was created while the store had no events.
-    pub default_applies: bool,
-    /// The settings, by the owner that stored each.
-    pub settings: BTreeMap<String, RetentionSetting>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct RetentionSetting {
-    pub periods: Periods,
-    /// The program's name.
-    pub set_by: String,
-    /// When a worker last declared the setting, which lapses unless it is declared again. `None`
-    /// for a setting that never lapses.
-    pub declared_at: Option<Timestamp>,
-}
-
-/// How long finished deliveries are kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Periods {
-    pub finished: Duration,
-    /// How long dead letters are kept. With `None`, they are kept forever.
-    pub dead: Option<Duration>,
-    /// How long the counter of a key with no retained events is kept after the key's last event.
-    /// With `None`, it is kept forever.
-    pub idle_keys: Option<Duration>,
 }

@@ -9,7 +9,6 @@ use tokio::sync::RwLock;
 use super::faults::Faulty;
 use super::{ManualClock, MemoryEventStore, MemorySession, TestDatabase};
 use crate::bus::Firer;
-use crate::common::clock::Timestamp;
 use crate::common::event::names_of;
 use crate::common::payload;
 use crate::store::{Backend, StoredEvent};
@@ -217,7 +216,7 @@ impl<S: Send + 'static> TestBus<S> {
             let store = self.bus.store();
             let mut session = self.bus.session().await?;
             let conn = &mut session.conn()?;
-            let all = store.quiet_events(conn, Timestamp(i64::MAX), None, usize::MAX).await?;
+            let all = store.search(conn, &crate::store::EventQuery::latest(usize::MAX)).await?;
             let mut events = store
                 .events(conn, &Vec::from_iter(all.iter().map(|event| event.id.as_str())))
                 .await?;

@@ -1,6 +1,6 @@
 //! What every [`OutboxStore`] must do. Run [`check`] on a store of your own.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::ManualClock;
 use crate::common::lineage::Label;
@@ -65,7 +65,12 @@ impl<T: OutboxStore> Case<T> {
     }
 
     async fn job(&self, id: &JobId) -> Result<Job> {
-        Ok(self.store.get(id).await?.expect("a job that was inserted is gone"))
+        Ok(self
+            .store
+            .get(std::slice::from_ref(id))
+            .await?
+            .pop()
+            .expect("a job that was inserted is gone"))
     }
 
     async fn claim(&self, token: &str, count: usize, bytes: usize) -> Result<Vec<Job>> {
@@ -139,7 +144,7 @@ impl<T: OutboxStore> Case<T> {
         for _ in 0..12 {
             ids.push(self.add(mail("now")).await?);
         }
-        let has_lanes = self.store.has_lanes_by_tenant();
+        let has_lanes = self.store.has_lanes();
         let soonest = self.job(&ids[0]).await?.progress.due_at;
         let mut expected = vec![(Lane::new(None, Priority::Normal), soonest)];
         if has_lanes {
@@ -245,7 +250,7 @@ impl<T: OutboxStore> Case<T> {
         let transport = MemoryTransport::new();
         let tenant = Scope::Tenant("a/b".into());
         self.add(mail("other")).await?;
-        if !self.store.has_lanes_by_tenant() {
+        if !self.store.has_lanes() {
             assert!(self.outbox.pause(tenant).await.is_err());
             self.outbox.pause_for(Scope::Queue, MINUTE).await?;
             assert_eq!(self.drain(&transport).await?, [""; 0]);
@@ -274,13 +279,13 @@ impl<T: OutboxStore> Case<T> {
 
     async fn bookings_follow_each_other(self) -> Result<()> {
         let now = self.clock.now();
-        let span = Duration::from_micros(1500);
-        let book = |now: SystemTime| self.store.book(self.queue, now, span);
-        let mut starts = <[_; 3]>::from(tokio::try_join!(book(now), book(now), book(now))?);
-        starts.sort();
-        assert_eq!(starts, [now, now + span, now + 2 * span]);
-        assert_eq!(self.store.gates(self.queue, now).await?.booked_until, Some(now + 3 * span));
-        assert_eq!(book(now + MINUTE).await?, now + MINUTE);
+        let later = now + Duration::from_micros(1500);
+        for (seen, last_start) in [(None, now), (Some(now), later)] {
+            let book = || self.store.book(self.queue, seen, last_start);
+            let (first, second) = tokio::try_join!(book(), book())?;
+            assert!(first != second, "one of two bookings wins");
+            assert_eq!(self.store.gates(self.queue, now).await?.last_start, Some(last_start));
+        }
         Ok(())
     }
 
@@ -313,19 +318,17 @@ impl<T: OutboxStore> Case<T> {
             self.clock.advance(hours * 60 * MINUTE);
             purged.push(self.outbox.purge().await?.jobs);
         }
-        // A store that does not implement `retire` keeps each job for as long as its idempotency
-        // key is valid.
-        assert!(purged == [0, 1, 5, 0] || purged == [0, 0, 0, 6], "purged {purged:?}");
+        assert_eq!(purged, [0, 1, 5, 0]);
         Ok(())
     }
 
     async fn a_policy_is_replaced_by_revision(self) -> Result<()> {
-        let Some(mut policy) = self.store.policy(self.queue).await? else { return Ok(()) };
+        let mut policy = self.store.policy(None, self.queue).await?;
         policy.revision += 1;
         let replace = || self.store.replace_policy(self.queue, &policy);
         let (first, second) = tokio::try_join!(replace(), replace())?;
         assert!(first != second, "one of two writers wins");
-        assert_eq!(self.store.policy(self.queue).await?, Some(policy));
+        assert_eq!(self.store.policy(None, self.queue).await?, policy);
         Ok(())
     }
 }

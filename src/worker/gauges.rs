@@ -22,12 +22,6 @@ pub(crate) const GAUGE_COUNT_LIMIT: u64 = 100_000;
 /// The function's future is dropped at shutdown, so it must detach its database calls.
 pub(crate) struct Gauges<F>(pub F);
 
-/// Whether `own` should read the gauges. `workers` has the ids of the live workers that have a
-/// metrics recorder. Ids sort by creation time, so the job stays with the oldest worker.
-pub(crate) fn is_reader<'w>(own: &str, mut workers: impl Iterator<Item = &'w str>) -> bool {
-    workers.all(|other| own <= other)
-}
-
 #[async_trait]
 impl<F: Fn() -> BoxFuture<'static, Result<Vec<GaugeValues>>> + Send + Sync + 'static> WorkerPart
     for Gauges<F>

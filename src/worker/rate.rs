@@ -87,6 +87,20 @@ impl Pacer {
         }
     }
 
+    /// Goes on after the latest start that is booked. A store keeps that one and not the next free
+    /// one, so a changed rate takes effect at once.
+    pub fn after(self, last_start: Option<SystemTime>) -> Self {
+        Self {
+            next: last_start.and_then(|last| last.checked_add(self.gap)).unwrap_or(self.next),
+            ..self
+        }
+    }
+
+    /// What a store must keep of this pacer, once it has handed out a start.
+    pub fn last_start(&self) -> SystemTime {
+        self.next.checked_sub(self.gap).unwrap_or(self.next)
+    }
+
     /// The latest start that this claim may book. The next claim will be in time for any later one.
     fn horizon(&self, forecast: &ClaimForecast) -> SystemTime {
         forecast.arrival() + self.reach.max(forecast.claim_time.min(HORIZON))

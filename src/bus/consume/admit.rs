@@ -51,7 +51,7 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     let mut names = BTreeSet::from_iter(due.iter().map(|it| tenant_of(&it.item)));
     names.insert(WHOLE);
     let names = Vec::from_iter(names);
-    let stored = consumer.bus.store().limits(conn, consumer.id(), &names).await?;
+    let stored = consumer.bus.limits().limits(conn, consumer.id(), &names).await?;
     let records = Vec::from_iter(names.iter().map(|name| record_of(name, &stored)));
 
     let now = consumer.now();
@@ -113,11 +113,11 @@ async fn book<'t, S: Send + 'static>(
     pacers: &Pacers,
     served: &BTreeSet<&'t str>,
 ) -> Result<BTreeSet<&'t str>> {
-    let (store, subscriber, token) = (consumer.bus.store(), consumer.id(), Uuid::new_v4());
+    let (store, subscriber, token) = (consumer.bus.limits(), consumer.id(), Uuid::new_v4());
     let booking = |tenant, pacer: &Pacer| StartBooking {
         tenant,
         seen: record_of(tenant, records).last_start,
-        last_start: pacer.next - pacer.gap,
+        last_start: pacer.last_start(),
     };
     // Book the overall limit first, since a worker that loses this race loses it for all its
     // tenants.

@@ -298,7 +298,7 @@ impl<S: Send + 'static> Writer<S> {
         }
         let changes =
             pauses.iter().map(|(tenant, pause)| (tenant.as_str(), TenantChange::Pause(*pause)));
-        store.change_tenants(conn, id, &Vec::from_iter(changes)).await?;
+        self.consumer.bus.limits().change_tenants(conn, id, &Vec::from_iter(changes)).await?;
         if !consumer.bus.subscription(id).await?.by_tenant {
             store.amend(id, &Amendment::ServeByTenant).await?;
         }

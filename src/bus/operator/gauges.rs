@@ -4,8 +4,8 @@ use super::Operator;
 use super::stats::{count_due, served, sorted};
 use crate::Result;
 use crate::common::telemetry::{GaugeValues, ages};
-use crate::store::{CountFilter, DeliveryState, Subscription, WorkerHeartbeat};
-use crate::worker::is_reader;
+use crate::store::{BusHeartbeat, CountFilter, DeliveryState, Subscription};
+use crate::worker::reads_gauges;
 
 impl<S: Send + 'static> Operator<S> {
     /// Reads the gauge values of the intake and of every subscriber. Only one live worker has the
@@ -13,8 +13,7 @@ impl<S: Send + 'static> Operator<S> {
     pub(in crate::bus) async fn gauge_values(&self, worker: &str) -> Result<Vec<GaugeValues>> {
         let now = self.now().await?;
         let live = self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
-        if !is_reader(worker, live.iter().filter(|it| it.has_metrics).map(|it| it.worker.as_str()))
-        {
+        if !reads_gauges(worker, &live) {
             return Ok(Vec::new());
         }
         let intake = self.intake(None).await?;
@@ -37,7 +36,7 @@ impl<S: Send + 'static> Operator<S> {
     async fn levels_of(
         &self,
         subscription: &Subscription,
-        live: &[WorkerHeartbeat],
+        live: &[BusHeartbeat],
     ) -> Result<GaugeValues> {
         let (now, limit) = (self.now().await?, self.count_limit);
         let name = subscription.id.clone();

@@ -31,7 +31,6 @@ pub use self::filter::{Deliveries, Events};
 pub use self::intake::{Intake, SetAside, SetAsideFilter};
 pub use self::purge::{Purge, Purged, Retained};
 pub use self::rebuild::Damage;
-pub use self::repair::{Changed, Repair};
 pub use self::replay::{Replay, ReplayProgress};
 pub use self::reseal::Resealed;
 pub use self::retention::{Retention, StoredRetention};

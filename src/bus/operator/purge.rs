@@ -4,6 +4,8 @@
 //! are finished and past retention. A requeue writes one of those deliveries, so a requeue and a
 //! purge of the same event cannot both commit. An event that has to stay gets a later
 //! `quiet_since`, so that the following purges do not read it again each time.
+//!
+//! A purge goes through the event types one by one, since each may have a period of its own.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
@@ -14,9 +16,9 @@ use mongodb::ClientSession;
 
 use super::{Deliveries, OnProgress, Operator, Retention};
 use crate::common::clock::Timestamp;
+use crate::common::pattern;
 use crate::common::session::Session;
-use crate::common::task::{DATABASE_WAIT, detached};
-use crate::store::{EventQuery, Periods, StoredEvent};
+use crate::store::{DeliveryState, EventPeriods, EventQuery, Row, StoredEvent};
 use crate::{Result, limits};
 
 const PAGE_KEYS: usize = 200;
@@ -64,15 +66,37 @@ pub struct Purge<'o, S = ClientSession> {
     on_progress: OnProgress<'o, Purged>,
 }
 
-/// One pass over the events that were old enough when it began.
+/// The next page of one type's events that were old enough when the purge began.
 #[derive(Clone)]
-struct PurgePass {
-    periods: Periods,
+struct PurgePage {
+    event_type: String,
+    /// How long the type's completed and cancelled deliveries are kept.
+    finished: Duration,
+    /// How long its dead letters are kept, unless that is for ever.
+    dead: Option<Duration>,
     batch_size: usize,
     now: Timestamp,
     after: Option<(Timestamp, String)>,
-    purged: Purged,
-    is_done: bool,
+}
+
+/// What was deleted of a page, and the place of its last event.
+struct PurgedPage {
+    events: u64,
+    deliveries: u64,
+    last: (Timestamp, String),
+}
+
+impl PurgePage {
+    /// The time from which the `finished` period is counted for this row, or `None` if the row must
+    /// not be purged. For a dead letter the time is moved later, so that the row is kept for the
+    /// `dead` period.
+    fn quiet_since(&self, row: &Row) -> Option<Timestamp> {
+        let finished_at = row.finished_at.filter(|_| row.state.is_finished())?;
+        match row.state {
+            DeliveryState::Dead => Some(finished_at + self.dead?.saturating_sub(self.finished)),
+            _ => Some(finished_at),
+        }
+    }
 }
 
 impl<S: Send + 'static> Operator<S> {
@@ -93,25 +117,28 @@ impl<S: Send + 'static> Operator<S> {
 
     /// How far back events are retained.
     pub async fn retained(&self) -> Result<Retained> {
-        self.call(|bus, mut session| async move {
-            let store = bus.store();
-            let conn = &mut session.conn()?;
-            let oldest = store
-                .search(conn, &EventQuery { oldest_first: true, ..EventQuery::latest(1) })
-                .await?;
-            Ok(Retained {
-                oldest: oldest.first().map(|event| event.at.into()),
-                purged_through: store.purged_through(conn).await?.map(Into::into),
-            })
+        let oldest =
+            self.search(EventQuery { oldest_first: true, ..EventQuery::latest(1) }).await?;
+        Ok(Retained {
+            oldest: oldest.first().map(|event| event.at.into()),
+            purged_through: self.purged_through(&["*".into()]).await?.map(Into::into),
         })
-        .await
+    }
+
+    /// When the latest purged event of any of these types or patterns was published.
+    pub(super) async fn purged_through(&self, types: &[String]) -> Result<Option<Timestamp>> {
+        let read = self.call(|bus, mut session| async move {
+            bus.store().purged_through(&mut session.conn()?).await
+        });
+        let is_asked = |name: &str| name == "*" || pattern::any_covers(types, name);
+        Ok(read.await?.into_iter().filter(|(name, _)| is_asked(name)).map(|(_, time)| time).max())
     }
 
     /// Deletes the rate-limit records of idle tenants that have no limit of their own. A reserved
     /// time slot has no effect any more after twice the longest period that a rate limit can have.
     async fn forget_idle_tenants(&self, now: Timestamp) -> Result<()> {
         self.call(|bus, mut session| async move {
-            bus.store().delete_idle_limits(&mut session.conn()?, now - 2 * limits::WAIT).await
+            bus.limits().delete_idle_limits(&mut session.conn()?, now - 2 * limits::WAIT).await
         })
         .await
     }
@@ -141,38 +168,46 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
     }
 
     async fn run(mut self) -> Result<Purged> {
-        let Self { operator, retention, .. } = self;
-        retention.check()?;
+        let operator = self.operator;
+        self.retention.check()?;
         operator.cancel_for_removed_subscribers().await?;
         let now = operator.now().await?;
         operator.forget_idle_tenants(now).await?;
         operator.bus.purge_shared_lineages(now).await?;
-        let batch_size = retention.batch_size;
         let mut purged = Purged::default();
-        let mut after = None;
-        let idle_keys = loop {
-            if operator.bus.subscriptions().await?.iter().any(|it| it.gate.is_some()) {
-                return Ok(Purged { stopped_by_replay: true, ..purged });
+        let Some(periods) = self.periods(&mut purged).await? else { return Ok(purged) };
+        for event_type in operator.types_to_purge(periods.clone(), now).await? {
+            let mut after = None;
+            loop {
+                // The periods are read for each page, since somebody may lengthen them or begin a
+                // replay while a long purge runs.
+                let Some(periods) = self.periods(&mut purged).await? else { return Ok(purged) };
+                let Some(finished) = periods.of_type(&event_type).finite() else { break };
+                let (event_type, dead) = (event_type.clone(), periods.dead.finite());
+                let batch_size = self.retention.batch_size;
+                let page = PurgePage { event_type, finished, dead, batch_size, now, after };
+                let Some(page) = operator.purge_page(page).await? else { break };
+                purged.events += page.events;
+                purged.deliveries += page.deliveries;
+                (self.on_progress)(&purged);
+                after = Some(page.last);
             }
-            // The retention is read for each page, since somebody may lengthen it while a long
-            // purge runs.
-            let Some(periods) = retention.under(&operator.bus.retention_policy().await?) else {
-                return Ok(Purged { awaits_retention: true, ..purged });
-            };
-            let pass = PurgePass { periods, batch_size, now, after, purged, is_done: false };
-            let pass =
-                detached(2 * DATABASE_WAIT, operator.bus.operator().purge_page(pass)).await?;
-            (self.on_progress)(&pass.purged);
-            purged = pass.purged;
-            after = pass.after;
-            if pass.is_done {
-                break self.idle_keys.or(periods.idle_keys);
-            }
-        };
-        match idle_keys {
-            Some(idle) => Self { retention, ..self }.purge_idle_keys(now - idle, purged).await,
+        }
+        match self.idle_keys.or(periods.idle_keys.finite()) {
+            Some(idle) => self.purge_idle_keys(now - idle, purged).await,
             None => Ok(purged),
         }
+    }
+
+    /// The periods that apply now. If nothing may be purged, it notes the reason in `purged`.
+    async fn periods(&mut self, purged: &mut Purged) -> Result<Option<EventPeriods>> {
+        if self.operator.bus.subscriptions().await?.iter().any(|it| it.gate.is_some()) {
+            purged.stopped_by_replay = true;
+            return Ok(None);
+        }
+        let periods = self.retention.under(&self.operator.retention_settings().await?);
+        purged.awaits_retention = periods.is_none();
+        Ok(periods)
     }
 
     async fn purge_idle_keys(mut self, cutoff: Timestamp, mut purged: Purged) -> Result<Purged> {
@@ -235,36 +270,62 @@ impl<S: Send + 'static> Operator<S> {
         Ok((self.bus.store().delete_unused(conn, &counters).await?, last))
     }
 
-    async fn purge_page(self, pass: PurgePass) -> Result<PurgePass> {
-        let mut session = self.bus.session().await?;
-        session
-            .transact(&(self, pass), |(operator, pass), session| {
-                operator.purge_in(session, pass.clone()).boxed()
-            })
-            .await
+    /// The event types that have any event which a purge must look at.
+    async fn types_to_purge(&self, periods: EventPeriods, now: Timestamp) -> Result<Vec<String>> {
+        self.call(|bus, mut session| async move {
+            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let mut types = Vec::new();
+            for name in store.event_types(conn).await? {
+                if let Some(period) = periods.of_type(&name).finite()
+                    && !store.quiet_events(conn, &name, now - period, None, 1).await?.is_empty()
+                {
+                    types.push(name);
+                }
+            }
+            Ok(types)
+        })
+        .await
     }
 
-    async fn purge_in(&self, session: &mut Session<S>, mut pass: PurgePass) -> Result<PurgePass> {
+    /// Purges a page in one transaction. Returns `None` if the page is empty.
+    async fn purge_page(&self, page: PurgePage) -> Result<Option<PurgedPage>> {
+        self.call(|bus, mut session| async move {
+            let context = (bus.operator(), page);
+            session
+                .transact(&context, |(operator, page), session| {
+                    operator.purge_in(session, page).boxed()
+                })
+                .await
+        })
+        .await
+    }
+
+    async fn purge_in(
+        &self,
+        session: &mut Session<S>,
+        page: &PurgePage,
+    ) -> Result<Option<PurgedPage>> {
         let conn = &mut session.conn()?;
         let store = self.bus.store();
-        let PurgePass { periods, batch_size, now, .. } = pass;
-        let cutoff = now - periods.finished;
-        let after = pass.after.as_ref().map(|(time, id)| (*time, id.as_str()));
-        let mut events = store.quiet_events(conn, cutoff, after, batch_size).await?;
+        let PurgePage { batch_size, now, .. } = *page;
+        let cutoff = now - page.finished;
+        let after = page.after.as_ref().map(|(time, id)| (*time, id.as_str()));
+        let mut events =
+            store.quiet_events(conn, &page.event_type, cutoff, after, batch_size).await?;
         let mut room = batch_size;
         events.retain(|event| {
             let fits = room > 0;
             room = room.saturating_sub(event.subscribers.len());
             fits
         });
-        let Some(last) = events.last() else { return Ok(PurgePass { is_done: true, ..pass }) };
-        pass.after = Some((last.quiet_since, last.id.clone()));
+        let Some(last) = events.last() else { return Ok(None) };
+        let last = (last.quiet_since, last.id.clone());
 
         let targets: Vec<_> = events.iter().flat_map(StoredEvent::targets).collect();
         let rows = store.rows(conn, &targets).await?;
         let mut kept = BTreeMap::<&str, Timestamp>::new();
         for row in &rows {
-            let quiet_since = periods.quiet_since(row);
+            let quiet_since = page.quiet_since(row);
             if quiet_since.is_none_or(|time| time > cutoff) {
                 // The new `quiet_since` is never in the future, so that the event is examined again
                 // in time if the retention is shortened.
@@ -288,11 +349,9 @@ impl<S: Send + 'static> Operator<S> {
         let doomed: Vec<_> = doomed.map(|row| row.target.clone()).collect();
         if let Some(latest) = events.iter().filter(|it| is_doomed(&it.id)).map(|it| it.at).max() {
             store.delete(conn, &ids, &doomed).await?;
-            store.note_purged(conn, latest).await?;
+            store.note_purged(conn, &page.event_type, latest).await?;
         }
         store.set_quiet_since(conn, &Vec::from_iter(kept)).await?;
-        pass.purged.events += ids.len() as u64;
-        pass.purged.deliveries += doomed.len() as u64;
-        Ok(pass)
+        Ok(Some(PurgedPage { events: ids.len() as u64, deliveries: doomed.len() as u64, last }))
     }
 }

@@ -1,50 +1,51 @@
-//! How long finished work is kept.
+//! How long finished work is kept. [`crate::common::retention`] has the rules that mail shares.
 //!
-//! A retention is stored with the data, once for each subscriber of the worker that set it. Every
-//! purge obeys the longest stored retention, so no process can cut another's history short. A
-//! service changes its retention by storing a new one under the same subscribers. A subscriber
-//! whose worker sets none counts as having the default, unless an operator or a worker without
-//! subscribers has set a retention for the whole store.
-//!
-//! A worker without subscribers is known only by its program's name, which another service may
-//! share. So its setting is stored under that name plus the periods themselves, and expires unless
-//! a worker keeps renewing it.
+//! A worker stores its retention once for each of its subscribers, so a service changes its own by
+//! storing a new one. A subscriber whose worker sets none counts as having the default, unless an
+//! operator or a worker without subscribers has set a retention for the whole store.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Operator;
-use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, declared, program, retry_idempotent};
-use crate::store::{DeliveryState, Periods, RetentionPolicy, RetentionSetting, Row};
-use crate::{Error, RelayBus, Result, limits};
+use crate::common::pattern;
+use crate::common::retention::{Period, Periods, Settings};
+use crate::common::task::{DATABASE_WAIT, program, retry_idempotent};
+use crate::common::versioned;
+use crate::store::{EventPeriods, EventRetention};
+use crate::{Error, Event, Result, limits};
 
-const DEFAULT: Periods =
-    Periods { finished: Duration::from_hours(7 * 24), dead: None, idle_keys: None };
+/// The most event types and patterns that one retention can name.
+const MAX_TYPES: usize = 100;
 
-/// The prefix of the owner's name in a setting that applies to the whole store. No subscriber's id
-/// can begin with this character.
-const WHOLE_STORE: char = '@';
-const OPERATOR: &str = "@operator";
-
-/// How long finished deliveries are kept, and with them their events.
+/// How long finished deliveries are kept, and with them their events. Any period may be
+/// [`FOREVER`](crate::FOREVER).
 ///
 /// The default stands for [the stored retention](Operator::retention), whatever that is. A dead
 /// letter that holds its key is never purged.
+///
+/// ```
+/// # use std::time::Duration;
+/// use relaybus::{FOREVER, Retention};
+///
+/// let retention = Retention::of(Duration::from_hours(7 * 24)).event_type("order.*", FOREVER);
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Retention {
-    periods: Option<Periods>,
+    pub(crate) periods: Option<EventPeriods>,
     pub(super) batch_size: usize,
 }
 
 /// The retention that every purge obeys.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StoredRetention {
     /// How long completed and cancelled deliveries are kept. If it is `None`, nothing is purged.
     /// That is so in a store that was migrated from format 1, until somebody sets a retention.
     pub finished: Option<Duration>,
+    /// The event types and patterns that have [a period of their own](Retention::event_type).
+    pub by_type: BTreeMap<String, Duration>,
     /// How long dead letters are kept. If it is `None`, they stay until somebody requeues or
     /// cancels them.
     pub dead: Option<Duration>,
@@ -65,22 +66,32 @@ impl Retention {
     /// Keeps completed and cancelled deliveries for `finished`, and dead letters until somebody
     /// requeues or cancels them.
     pub fn of(finished: Duration) -> Self {
-        Self { periods: Some(Periods { finished, ..DEFAULT }), ..Self::default() }
+        Self::default().with(|periods| periods.finished = Period::new(finished))
     }
 
     /// Like [`of`](Self::of), but dead letters are purged too, after `dead`, which must not be
     /// shorter than `finished`.
     pub fn new(finished: Duration, dead: Duration) -> Self {
-        Self { periods: Some(Periods { finished, dead: Some(dead), ..DEFAULT }), ..Self::default() }
+        Self::of(finished).with(|periods| periods.dead = Period::new(dead))
+    }
+
+    /// Keeps the events of one type, or of a pattern such as `order.*`, for a period of their own.
+    /// Where several patterns cover a type, the narrowest counts. Its dead letters are kept at least
+    /// as long.
+    pub fn event_type(self, name: impl Into<String>, period: Duration) -> Self {
+        self.with(|periods| periods.by_type.extend([(name.into(), Period::new(period))]))
+    }
+
+    /// Like [`event_type`](Self::event_type), for the name of `E` and for its former names.
+    pub fn event<E: Event>(self, period: Duration) -> Self {
+        let names = [E::NAME].into_iter().chain(E::FORMER_NAMES.iter().copied());
+        names.fold(self, |retention, name| retention.event_type(name, period))
     }
 
     /// Also purges the counter of a key that has no retained event, and has had none published for `idle`. Such a
     /// key's sequence begins at 1 again. It suits keys that are used once, such as the ids of orders.
     pub fn idle_keys(self, idle: Duration) -> Self {
-        Self {
-            periods: Some(Periods { idle_keys: Some(idle), ..self.periods.unwrap_or(DEFAULT) }),
-            ..self
-        }
+        self.with(|periods| periods.idle_keys = Period::new(idle))
     }
 
     /// About how many deliveries one transaction deletes. The default is 500.
@@ -88,17 +99,24 @@ impl Retention {
         Self { batch_size, ..self }
     }
 
+    fn with(mut self, change: impl FnOnce(&mut EventPeriods)) -> Self {
+        change(self.periods.get_or_insert_default());
+        self
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         limits::check_range("purge batch size", self.batch_size, 1..=5000)?;
-        let Periods { finished, dead, idle_keys } = self.periods.unwrap_or(DEFAULT);
-        limits::check_range(
-            "retention of idle keys",
-            idle_keys.unwrap_or_default(),
-            Duration::ZERO..=limits::DELAY,
-        )?;
-        limits::check_range("retention", finished, Duration::ZERO..=limits::DELAY)?;
-        let dead = dead.unwrap_or(finished);
-        limits::check_range("retention of dead letters", dead, finished..=limits::DELAY)
+        let Some(EventPeriods { finished, by_type, dead, idle_keys }) = &self.periods else {
+            return Ok(());
+        };
+        limits::check_range("number of event types in a retention", by_type.len(), 0..=MAX_TYPES)?;
+        for (name, period) in by_type {
+            pattern::check(name)?;
+            period.check("retention of an event type", Duration::ZERO)?;
+        }
+        idle_keys.check("retention of idle keys", Duration::ZERO)?;
+        finished.check("retention", Duration::ZERO)?;
+        dead.check("retention of dead letters", finished.length())
     }
 
     /// A retention that keeps this batch size, and leaves the periods to the stored retention.
@@ -106,41 +124,15 @@ impl Retention {
         Self { periods: None, ..*self }
     }
 
-    /// The periods that apply when a purge asks for this retention under the stored `policy`. It is
-    /// `None` if the purge may delete nothing.
-    pub(super) fn under(&self, policy: &RetentionPolicy) -> Option<Periods> {
-        if policy.settings.is_empty() {
-            return policy.default_applies.then(|| self.periods.unwrap_or(DEFAULT));
-        }
-        let stored = policy.settings.values().map(|setting| setting.periods);
-        stored.chain(self.periods).reduce(|a, b| Periods {
-            finished: a.finished.max(b.finished),
-            dead: a.dead.zip(b.dead).map(|(a, b)| a.max(b)),
-            idle_keys: a.idle_keys.zip(b.idle_keys).map(|(a, b)| a.max(b)),
+    /// The periods that apply when a purge asks for this retention under the `stored` settings. It
+    /// is `None` if the purge may delete nothing. A purge may undercut only a new store's default.
+    pub(super) fn under(&self, stored: &Settings<EventPeriods>) -> Option<EventPeriods> {
+        let longest = stored.longest()?;
+        Some(match self.periods.clone() {
+            Some(asked) if stored.set_by().is_empty() => asked,
+            Some(asked) => longest.longest(asked),
+            None => longest,
         })
-    }
-}
-
-/// The name under which the setting of a worker without subscribers is stored. It consists of the
-/// program's name and the periods.
-fn worker_owner(program: &str, periods: Option<Periods>) -> String {
-    let keys =
-        periods.and_then(|it| it.idle_keys).map(|idle| format!(":keys:{}", idle.as_millis()));
-    let periods = periods.into_iter().flat_map(|it| [Some(it.finished), it.dead]).flatten();
-    let lengths = String::from_iter(periods.map(|period| format!(":{}", period.as_millis())));
-    format!("{WHOLE_STORE}worker:{}{lengths}{}", program.escape_debug(), keys.unwrap_or_default())
-}
-
-impl Periods {
-    /// The time from which the `finished` period is counted for this row, or `None` if the row must
-    /// not be purged. For a dead letter the time is moved later, so that the row is kept for the
-    /// `dead` period.
-    pub(super) fn quiet_since(self, row: &Row) -> Option<Timestamp> {
-        let finished_at = row.finished_at.filter(|_| row.state.is_finished())?;
-        match row.state {
-            DeliveryState::Dead => Some(finished_at + self.dead?.saturating_sub(self.finished)),
-            _ => Some(finished_at),
-        }
     }
 }
 
@@ -152,14 +144,14 @@ impl<S: Send + 'static> Operator<S> {
 
     /// The retention that applies to a purge that itself asks for the retention `asked`.
     pub(crate) async fn retention_with(&self, asked: &Retention) -> Result<StoredRetention> {
-        let policy = self.bus.retention_policy().await?;
-        let periods = asked.under(&policy);
-        let set_by: BTreeSet<_> = policy.settings.into_values().map(|it| it.set_by).collect();
+        let settings = self.retention_settings().await?;
+        let Some(periods) = asked.under(&settings) else { return Ok(StoredRetention::default()) };
         Ok(StoredRetention {
-            finished: periods.map(|periods| periods.finished),
-            dead: periods.and_then(|periods| periods.dead),
-            idle_keys: periods.and_then(|periods| periods.idle_keys),
-            set_by: set_by.into_iter().collect(),
+            finished: Some(periods.finished.length()),
+            by_type: periods.by_type.into_iter().map(|(name, it)| (name, it.length())).collect(),
+            dead: periods.dead.finite(),
+            idle_keys: periods.idle_keys.finite(),
+            set_by: settings.set_by(),
         })
     }
 
@@ -170,34 +162,25 @@ impl<S: Send + 'static> Operator<S> {
         retention.check()?;
         let problem = "it names no period; use `Retention::of` or `Retention::new`";
         let periods = retention.periods.ok_or_else(|| Error::invalid("retention", problem))?;
-        let setting = RetentionSetting { periods, set_by: program::name(), declared_at: None };
-        self.bus.store_retention(vec![OPERATOR.into()], setting, true).await
+        let new = Settings::of_operator(&program::name(), periods);
+        self.amend_retention(|settings| settings.clone_from(&new)).await
     }
-}
 
-impl<S: Send + 'static> RelayBus<S> {
     /// Stores a worker's retention, if it has one.
     pub(in crate::bus) async fn register_retention(
         &self,
         retention: &Retention,
-        subscribers: Vec<String>,
+        subscribers: &[String],
         program: &str,
     ) -> Result<()> {
-        let Some(periods) = retention.periods else { return Ok(()) };
-        if subscribers.is_empty() {
-            // Release 2 stored the setting under the program's name alone, with no expiry. Give
-            // such a setting a declaration time, so that it expires.
-            let by_name = worker_owner(program, None);
-            let earlier = self.stored_policy().await?.settings.remove(&by_name);
-            if let Some(earlier) = earlier.filter(|it| it.declared_at.is_none()) {
-                self.declare_retention(by_name, earlier.periods, program).await?;
-            }
-            self.declare_retention(worker_owner(program, Some(periods)), periods, program).await?;
-        } else {
-            let setting = RetentionSetting { periods, set_by: program.into(), declared_at: None };
-            self.store_retention(subscribers, setting, false).await?;
-        }
-        if retention.under(&self.retention_policy().await?) != Some(periods) {
+        let Some(periods) = &retention.periods else { return Ok(()) };
+        let now = self.now().await?;
+        let register = |settings: &mut Settings<_>| match subscribers {
+            [] => settings.declare(program, periods, now),
+            ids => ids.iter().for_each(|id| settings.set_for(id, program, periods)),
+        };
+        self.amend_retention(register).await?;
+        if retention.under(&self.retention_settings().await?) != retention.periods {
             tracing::info!(
                 "a longer retention than this worker's is stored, and counts; see `relaybus retention`"
             );
@@ -205,67 +188,47 @@ impl<S: Send + 'static> RelayBus<S> {
         Ok(())
     }
 
-    /// Keeps the setting of a worker without subscribers from expiring, unless an operator has
+    /// Keeps the setting of a worker without subscribers from lapsing, unless an operator has
     /// replaced it.
     pub(in crate::bus) async fn renew_retention(
-        &self,
+        self,
         retention: &Retention,
         program: &str,
     ) -> Result<()> {
-        let Some(periods) = retention.periods else { return Ok(()) };
-        let owner = worker_owner(program, Some(periods));
-        if self.stored_policy().await?.settings.contains_key(&owner) {
-            self.declare_retention(owner, periods, program).await?;
-        }
-        Ok(())
+        let Some(periods) = &retention.periods else { return Ok(()) };
+        let now = self.now().await?;
+        self.amend_retention(|settings| _ = settings.renew(program, periods, now)).await
     }
 
-    async fn declare_retention(
-        &self,
-        owner: String,
-        periods: Periods,
-        program: &str,
-    ) -> Result<()> {
-        let declared_at = Some(self.backend().clock.synced().await?);
-        let setting = RetentionSetting { periods, set_by: program.into(), declared_at };
-        self.store_retention(vec![owner], setting, false).await
-    }
-
-    async fn stored_policy(&self) -> Result<RetentionPolicy> {
-        let read = |bus: Self| async move { bus.store().retention().await };
-        retry_idempotent(DATABASE_WAIT, || read(self.clone())).await
-    }
-
-    /// The stored settings that have not expired, plus the default for each subscriber that it
+    /// The stored settings that have not lapsed, plus the default for each subscriber that it
     /// applies to.
-    pub(super) async fn retention_policy(&self) -> Result<RetentionPolicy> {
-        let mut policy = self.stored_policy().await?;
-        let in_force =
-            declared::in_force(policy.settings, self.backend().clock.now(), |(_, it)| {
-                (it.periods.dead.unwrap_or(it.periods.finished), it.declared_at)
-            });
-        policy.settings = in_force.into_iter().collect();
-        let is_by_subscriber = policy.settings.keys().all(|owner| !owner.starts_with(WHOLE_STORE));
-        if is_by_subscriber && !policy.settings.is_empty() {
-            for subscription in self.operator().peek().await? {
-                let set_by = format!("the default of `{}`", subscription.id);
-                let default = RetentionSetting { periods: DEFAULT, set_by, declared_at: None };
-                policy.settings.entry(subscription.id).or_insert(default);
+    pub(super) async fn retention_settings(&self) -> Result<Settings<EventPeriods>> {
+        let stored = retry_idempotent(DATABASE_WAIT, || self.read_retention()).await?;
+        let mut settings = stored.retentions.in_force(self.bus.backend().clock.now());
+        if let Some(with_setting) = settings.clone().only_subscribers() {
+            let subscriptions = self.peek().await?;
+            for id in subscriptions.iter().map(|it| &*it.id).filter(|id| !with_setting.contains(id))
+            {
+                settings.set_for(id, &format!("the default of `{id}`"), &EventPeriods::default());
             }
         }
-        Ok(policy)
+        Ok(settings)
     }
 
-    async fn store_retention(
-        &self,
-        owners: Vec<String>,
-        setting: RetentionSetting,
-        replaces_all: bool,
-    ) -> Result<()> {
-        let write = |bus: Self, owners: Vec<String>, setting| async move {
-            bus.store().set_retention(&owners, &setting, replaces_all).await
+    fn read_retention(&self) -> impl Future<Output = Result<EventRetention>> + use<S> {
+        let bus = self.bus.clone();
+        async move { bus.store().retention().await }
+    }
+
+    async fn amend_retention(&self, change: impl Fn(&mut Settings<EventPeriods>)) -> Result<()> {
+        let replace = |new: EventRetention| {
+            let bus = self.bus.clone();
+            async move { bus.store().replace_retention(&new).await }
         };
-        retry_idempotent(DATABASE_WAIT, || write(self.clone(), owners.clone(), setting.clone()))
-            .await
+        let change = |stored: &mut EventRetention| {
+            change(&mut stored.retentions);
+            Ok(())
+        };
+        versioned::amend(|| self.read_retention(), replace, change).await.map(drop)
     }
 }

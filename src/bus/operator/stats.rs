@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::{Operator, TenantStats};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::store::{CountFilter, DeliveryState, Served, Soonest, Subscription, WorkerHeartbeat};
+use crate::store::{BusHeartbeat, CountFilter, DeliveryState, Served, Soonest, Subscription};
 use crate::{Obstacle, Rate, RelayBus, Result};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
@@ -140,11 +140,11 @@ impl<S: Send + 'static> Operator<S> {
         Ok(served(&self.heartbeats(subscriber).await?, subscriber))
     }
 
-    async fn heartbeats(&self, subscriber: &str) -> Result<Vec<WorkerHeartbeat>> {
+    async fn heartbeats(&self, subscriber: &str) -> Result<Vec<BusHeartbeat>> {
         let now = self.now().await?;
         let mut live =
             self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
-        live.retain(|worker| worker.subscribers.iter().any(|it| it.id == subscriber));
+        live.retain(|worker| worker.status.subscribers.iter().any(|it| it.id == subscriber));
         Ok(live)
     }
 
@@ -174,8 +174,8 @@ pub(super) async fn count_due<S: Send + 'static>(
     Ok(due)
 }
 
-pub(super) fn served(workers: &[WorkerHeartbeat], subscriber: &str) -> Vec<Served> {
-    let all = workers.iter().flat_map(|worker| &worker.subscribers);
+pub(super) fn served(workers: &[BusHeartbeat], subscriber: &str) -> Vec<Served> {
+    let all = workers.iter().flat_map(|worker| &worker.status.subscribers);
     all.filter(|it| it.id == subscriber).cloned().collect()
 }
 

@@ -1,10 +1,10 @@
 //! Pausing, resuming and removing subscribers.
 
-use super::{Changed, Deliveries, Operator};
+use super::{Deliveries, Operator};
 use crate::common::pattern;
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::store::{Amendment, News, Pause, Subscription};
-use crate::{Error, RelayBus, Result, limits};
+use crate::{Changed, Error, RelayBus, Result, limits};
 
 impl<S: Send + 'static> Operator<S> {
     /// The ids of all subscribers, in order.

@@ -6,7 +6,7 @@ use super::Operator;
 use crate::bus::rates::{rate_of, record_of};
 use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
-use crate::store::{Amendment, Subscription, TenantChange, TenantPause};
+use crate::store::{Amendment, Subscription, TenantChange, TenantPause, WHOLE};
 use crate::{Rate, RelayBus, Result, limits};
 
 const LARGEST_SHOWN: usize = 10;
@@ -90,7 +90,7 @@ impl<S: Send + 'static> Operator<S> {
         limits::check_id("tenant", tenant, limits::ID_BYTES)?;
         self.store_amendment(subscriber, Amendment::ServeByTenant).await?;
         let write = |bus: RelayBus<S>, id: String, tenant: String| async move {
-            bus.store()
+            bus.limits()
                 .change_tenants(&mut bus.session().await?.conn()?, &id, &[(&tenant, change)])
                 .await
         };
@@ -108,7 +108,7 @@ impl<S: Send + 'static> Operator<S> {
             return Ok(());
         }
         let write = |bus: RelayBus<S>, id: String| async move {
-            bus.store().resume_tenants(&mut bus.session().await?.conn()?, &id).await
+            bus.limits().resume_tenants(&mut bus.session().await?.conn()?, &id).await
         };
         retry_idempotent(DATABASE_WAIT, || write(self.bus.clone(), subscriber.into())).await?;
         self.store_amendment(subscriber, Amendment::NoteTenantChange).await
@@ -144,9 +144,11 @@ impl<S: Send + 'static> Operator<S> {
         if subscription.by_tenant {
             let largest = names.clone();
             let read = self.call(|bus, mut session| async move {
-                let (store, conn) = (bus.store(), &mut session.conn()?);
+                let (store, conn) = (bus.limits(), &mut session.conn()?);
                 let largest = Vec::from_iter(largest.iter().map(String::as_str));
-                let special = store.special_limits(conn, &id, now, SPECIAL_SHOWN).await?;
+                let mut special = store.special_limits(conn, &id, now, SPECIAL_SHOWN + 1).await?;
+                special.retain(|record| record.tenant != WHOLE);
+                special.truncate(SPECIAL_SHOWN);
                 Ok((special, store.limits(conn, &id, &largest).await?))
             });
             let (special, of_largest) = read.await?;

@@ -92,7 +92,8 @@ impl<S: Send + 'static> Operator<S> {
             let (store, conn) = (bus.store(), &mut session.conn()?);
             let backlogs = store.backlogs(conn, &id, SAMPLED_ROWS).await?;
             let tenants = backlogs.iter().map(|(tenant, _)| tenant.as_str());
-            let records = store.limits(conn, &id, &Vec::from_iter(tenants.chain([WHOLE]))).await?;
+            let records =
+                bus.limits().limits(conn, &id, &Vec::from_iter(tenants.chain([WHOLE]))).await?;
             Ok(records.iter().filter_map(|it| of_limit(it, Some(first_due), rates, now)).collect())
         })
         .await

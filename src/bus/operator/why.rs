@@ -125,7 +125,7 @@ impl<S: Send + 'static> Operator<S> {
         let (id, tenant) = (row.subscriber.clone(), row.tenant.clone());
         self.call(|bus, mut session| async move {
             let names = Vec::from_iter([WHOLE].into_iter().chain(tenant.as_deref()));
-            bus.store().limits(&mut session.conn()?, &id, &names).await
+            bus.limits().limits(&mut session.conn()?, &id, &names).await
         })
         .await
     }

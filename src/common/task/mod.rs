@@ -1,6 +1,5 @@
 //! Helpers for spawning tasks, sharing state and waiting on the database, and task-local context.
 
-pub(crate) mod declared;
 pub(crate) mod handling;
 pub(crate) mod nesting;
 pub(crate) mod per_runtime;

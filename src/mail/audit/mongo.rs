@@ -1,5 +1,6 @@
 //! An audit trail in MongoDB.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,13 +11,14 @@ use serde::Deserialize;
 
 use super::retention::TrailRetention;
 use super::{About, AuditSink, Entry, Stage};
+use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::failure::ERASED;
 use crate::common::lineage::Lineage;
+use crate::common::retention::Period;
 use crate::common::session::Conn;
 use crate::mail::JobId;
 use crate::mongo::{self, CollectionSchema, FailureDocument, READ_TIME, Schema, index, int};
-use crate::{Result, limits};
 
 /// Keeps entries in a collection, and writes a job's first one in the transaction that enqueues it.
 #[derive(Clone)]
@@ -24,8 +26,8 @@ use crate::{Result, limits};
 pub struct MongoAudit {
     db: Database,
     prefix: String,
-    retention: Option<Duration>,
-    stored_retention: TrailRetention,
+    retention: Option<Period>,
+    stored_retention: Arc<TrailRetention>,
     manual_schema: bool,
 }
 
@@ -55,23 +57,27 @@ impl MongoAudit {
             db: mongo::majority(db.client(), db.name()),
             prefix: mongo::DEFAULT_PREFIX.into(),
             retention: None,
-            stored_retention: TrailRetention::default(),
+            stored_retention: TrailRetention::new(),
             manual_schema: false,
         }
     }
 
     /// What the name of the collection begins with. The default is `relaybus_`.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
-        Self { prefix: prefix.into(), stored_retention: TrailRetention::default(), ..self }
+        Self { prefix: prefix.into(), stored_retention: TrailRetention::new(), ..self }
     }
 
-    /// How long new entries are kept. The default is 30 days.
+    /// How long new entries are kept, which may be [`FOREVER`](crate::FOREVER). The default is 30 days.
     ///
     /// The setting is stored with the trail, and applies to every process within a minute. If
     /// programs have different settings, the longest counts. Once no running program has a setting
     /// any more, it lapses after as long as the retention that it sets.
     pub fn retention(self, retention: Duration) -> Self {
-        Self { retention: Some(retention), stored_retention: TrailRetention::default(), ..self }
+        Self {
+            retention: Some(Period::new(retention)),
+            stored_retention: TrailRetention::new(),
+            ..self
+        }
     }
 
     /// Leaves the [schema](Self::schema) to you. Connecting checks it, and creates nothing.
@@ -126,7 +132,7 @@ impl MongoAudit {
             "stage": entry.stage.as_str(),
             "attempt": i64::from(entry.attempt),
             "at": at,
-            "expiresAt": at + retention,
+            "expiresAt": (at + retention).min(Timestamp::NEVER),
         };
         if let Some(id) = &entry.event_id {
             document.insert("event", id);
@@ -149,12 +155,11 @@ impl MongoAudit {
 impl AuditSink<ClientSession> for MongoAudit {
     async fn connect(&self) -> Result<()> {
         if let Some(retention) = self.retention {
-            let allowed = Duration::from_secs(1)..=limits::DELAY;
-            limits::check_range("audit retention", retention, allowed)?;
+            retention.check("audit retention", Duration::from_secs(1))?;
         }
         self.managed(!self.manual_schema)?.ensure().await?;
         match self.retention {
-            Some(own) => self.stored_retention.set(&self.entries().clone_with_type(), own).await,
+            Some(own) => self.stored_retention.set(self.entries().clone_with_type(), own).await,
             None => Ok(()),
         }
     }

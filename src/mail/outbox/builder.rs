@@ -148,9 +148,8 @@ impl<S: Send + 'static> OutboxBuilder<S> {
     /// different settings, the longest counts. Once no running program has a setting any more, it
     /// lapses after as long as the retention that it sets. [`set_retention`](Outbox::set_retention)
     /// replaces it at once.
-    pub fn retention(mut self, retention: MailRetention) -> Self {
-        self.shared.own_retention = Some(retention);
-        self
+    pub fn retention(self, retention: MailRetention) -> Self {
+        self.try_set(retention.checked(), |shared, periods| shared.own_retention = Some(periods))
     }
 
     /// The largest mail as JSON, its attachments aside. The default is 256 KiB.
@@ -206,8 +205,7 @@ impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
                 shared.max_attachment_bytes,
                 0..=limits::MAIL_STORED_BYTES,
             )?;
-            shared.own_retention.as_ref().map_or(Ok(()), MailRetention::check)?;
-            shared.store.connect_to(&shared.queue).await?;
+            shared.store.connect(&shared.queue).await?;
             shared.join_queue().await?;
             if let Some(sink) = &shared.audit {
                 sink.connect().await?;

@@ -14,29 +14,28 @@ mod stats;
 mod why;
 mod withdraw;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use mongodb::ClientSession;
 
 pub use self::builder::OutboxBuilder;
-pub use self::bulk::{MailChanged, MailRepair};
 pub use self::enqueue::Enqueued;
 pub(crate) use self::erase::{ErasableMail, QueueScan};
-use self::policy::SealingMode;
-pub(super) use self::policy::is_read_only;
 pub use self::repair::Resolution;
 pub use self::retention::{MailPurged, MailRetention, StoredMailRetention};
-pub use self::stats::{MailPause, MailStats};
+pub use self::stats::MailStats;
 pub use self::withdraw::Withdrawal;
 use super::Address;
 use super::audit::{AuditSink, Entry};
 use super::ids::Ids;
-use super::store::OutboxStore;
+use super::store::{MailPeriods, MailStatus, OutboxStore};
 use super::vault::Vault;
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::{DATABASE_WAIT, detached};
+use crate::worker::Heartbeat;
 use crate::{Error, Result};
 
 /// A queue of mail. It is cheap to clone.
@@ -51,7 +50,7 @@ pub(super) struct OutboxState<S> {
     pub audit: Option<Arc<dyn AuditSink<S>>>,
     pub audit_is_strict: bool,
     /// This program's own setting. The retention in force is the one in the store.
-    own_retention: Option<MailRetention>,
+    own_retention: Option<MailPeriods>,
     is_for_operator: bool,
     sealing: SealingMode,
     /// Whether the store is known to have this process's way to derive ids.
@@ -60,6 +59,16 @@ pub(super) struct OutboxState<S> {
     ids: Ids,
     max_job_bytes: usize,
     max_attachment_bytes: usize,
+}
+
+/// Whether a process without a codec may enqueue.
+enum SealingMode {
+    AsConfigured,
+    /// This process has no codec, and must check that the queue is not sealed. The value is the
+    /// time of the last check that passed.
+    Watched(Mutex<Option<Timestamp>>),
+    /// This process ends the queue's sealing.
+    Ended,
 }
 
 impl<S: Send + 'static> Outbox<S> {
@@ -95,6 +104,13 @@ impl<S: Send + 'static> Outbox<S> {
         }
         warn_unrecorded(error);
         Ok(())
+    }
+}
+
+impl<S: Send + 'static> OutboxState<S> {
+    /// The heartbeats of the queue's workers that last beyond `time`.
+    pub async fn live_workers(&self, time: SystemTime) -> Result<Vec<Heartbeat<MailStatus>>> {
+        Ok(self.store.heartbeats(&self.queue, time).await?.into_iter().map(|it| it.0).collect())
     }
 }
 

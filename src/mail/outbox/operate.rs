@@ -25,8 +25,7 @@ impl<S: Send + 'static> Outbox<S> {
     pub async fn get(&self, id: impl Into<JobId>) -> Result<Option<Job>> {
         let id = id.into();
         limits::check_id("job id", id.as_str(), limits::NAME_BYTES)?;
-        let job = self.call(|o| async move { o.store.get(&id).await }).await?;
-        Ok(job.filter(|job| job.queue == self.0.queue))
+        Ok(self.get_all(vec![id]).await?.pop().filter(|job| job.queue == self.0.queue))
     }
 
     /// Those of the listed jobs that are still there, as they are now and with their data.
@@ -39,7 +38,7 @@ impl<S: Send + 'static> Outbox<S> {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        self.call(|o| async move { o.store.get_all(&ids).await }).await
+        self.call(|o| async move { o.store.get(&ids).await }).await
     }
 
     #[cfg(feature = "dashboard")]
@@ -49,7 +48,7 @@ impl<S: Send + 'static> Outbox<S> {
 
     /// Succeeds if the store answers.
     pub(crate) async fn ping(&self) -> Result<()> {
-        self.call(|o| async move { o.store.get(&"-".into()).await.map(drop) }).await
+        self.get_all(vec!["-".into()]).await.map(drop)
     }
 
     pub(crate) async fn require(&self, id: &JobId) -> Result<Job> {
@@ -132,7 +131,7 @@ impl<S: Send + 'static> Outbox<S> {
     pub(in crate::mail) fn check_tenants_can_pause(&self) -> Result<()> {
         let problem = "this outbox's store cannot pause one tenant; pause the queue, or give the \
              tenant a queue of its own";
-        let can = self.0.store.has_lanes_by_tenant();
+        let can = self.0.store.has_lanes();
         can.then_some(()).ok_or_else(|| Error::invalid("pause", problem))
     }
 

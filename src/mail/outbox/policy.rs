@@ -6,16 +6,15 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::{MailRetention, Outbox, OutboxState};
-use crate::common::clock::{TimeSource, Timestamp};
-use crate::common::task::{DATABASE_WAIT, detached, lock, retry_idempotent};
+use super::{Outbox, OutboxState, SealingMode};
+use crate::common::clock::TimeSource;
+use crate::common::retention::{Settings, keep_declaring};
+use crate::common::task::{DATABASE_WAIT, detached, lock, program, retry_idempotent};
+use crate::common::versioned;
 use crate::mail::JobState;
-use crate::mail::store::{Count, KeyFingerprint, OutboxStore, QueuePolicy};
-use crate::{Error, Result, mongo};
-
-/// The most tries at the compare-and-set of the policy. A try fails only if another process has
-/// stored its own change first.
-const MAX_TRIES: usize = 100;
+use crate::mail::store::{Count, KeyFingerprint, MailPeriods, OutboxStore, QueuePolicy};
+use crate::mongo::is_read_only;
+use crate::{Error, Result};
 
 const UNFINISHED: [JobState; 2] = [JobState::Queued, JobState::Sending];
 const FINISHED: [JobState; 4] =
@@ -24,17 +23,7 @@ const FINISHED: [JobState; 4] =
 /// For how long a process without a codec trusts that its queue is not sealed.
 const UNSEALED_MAX_AGE: Duration = Duration::from_secs(10);
 
-/// Whether a process without a codec may enqueue.
-pub(super) enum SealingMode {
-    AsConfigured,
-    /// This process has no codec, and must check that the queue is not sealed. The value is the
-    /// time of the last check that passed.
-    Watched(Mutex<Option<Timestamp>>),
-    /// This process ends the queue's sealing.
-    Ended,
-}
-
-pub(super) type SharedStore<S> = Arc<dyn OutboxStore<Session = S>>;
+type SharedStore<S> = Arc<dyn OutboxStore<Session = S>>;
 
 impl<S: Send + 'static> OutboxState<S> {
     pub(super) async fn join_queue(&mut self) -> Result<()> {
@@ -45,10 +34,7 @@ impl<S: Send + 'static> OutboxState<S> {
                 "it has both `codec` and `stop_sealing`; keep one",
             ));
         }
-        let Some(found) = self.read_policy().await? else {
-            *self.has_agreed_ids.get_mut() = true;
-            return Ok(());
-        };
+        let found = self.read_policy().await?;
         if self.is_for_operator {
             return self.add_signing_keys(&mut found.clone());
         }
@@ -80,7 +66,7 @@ impl<S: Send + 'static> OutboxState<S> {
         has_finished: bool,
     ) -> Result<()> {
         match &self.own_retention {
-            Some(own) => own.declare_in(policy, self.store.now().into()),
+            Some(own) => policy.retentions.declare(&program::name(), own, self.now()),
             None if !has_finished => add_default_retention(policy),
             None => {}
         }
@@ -142,8 +128,8 @@ impl<S: Send + 'static> OutboxState<S> {
         Ok(false)
     }
 
-    async fn read_policy(&self) -> Result<Option<QueuePolicy>> {
-        read(&self.store, &self.queue).await
+    async fn read_policy(&self) -> Result<QueuePolicy> {
+        retry_idempotent(DATABASE_WAIT, || read(self.store.clone(), self.queue.clone())).await
     }
 
     pub(super) async fn amend_policy(
@@ -152,42 +138,50 @@ impl<S: Send + 'static> OutboxState<S> {
     ) -> Result<QueuePolicy> {
         amend(&self.store, &self.queue, change).await
     }
+
+    /// Keeps this program's retention from lapsing while the outbox lives.
+    fn keep_retention_declared(&self) {
+        let Some(own) = self.own_retention else { return };
+        let queue = self.queue.clone();
+        keep_declaring(&self.store, move |store| renew_retention(store, queue.clone(), own));
+    }
+
+    pub(super) fn warn_of_missing_retention(&self) {
+        tracing::warn!(
+            queue = self.queue,
+            "the mail queue has no stored retention, so no job is purged and no data is dropped; \
+             give the outbox a `retention`, or run `relaybus retention`"
+        );
+    }
 }
 
-async fn read<S: Send + 'static>(
-    store: &SharedStore<S>,
-    queue: &str,
-) -> Result<Option<QueuePolicy>> {
-    retry_idempotent(DATABASE_WAIT, || {
-        let (store, queue) = (store.clone(), queue.to_owned());
-        async move { store.policy(&queue).await }
-    })
-    .await
+/// Declares this program's retention again, unless an operator has replaced it.
+pub(super) async fn renew_retention<S: Send + 'static>(
+    store: SharedStore<S>,
+    queue: String,
+    own: MailPeriods,
+) -> Result<()> {
+    let renew = |policy: &mut QueuePolicy| {
+        policy.retentions.renew(&program::name(), &own, store.now().into());
+        Ok(())
+    };
+    amend(&store, &queue, renew).await.map(drop)
 }
 
-/// Applies `change` to the stored policy, and writes it only if that made a difference.
-pub(super) async fn amend<S: Send + 'static>(
+async fn read<S: Send + 'static>(store: SharedStore<S>, queue: String) -> Result<QueuePolicy> {
+    store.policy(None, &queue).await
+}
+
+async fn amend<S: Send + 'static>(
     store: &SharedStore<S>,
     queue: &str,
     change: impl Fn(&mut QueuePolicy) -> Result<()>,
 ) -> Result<QueuePolicy> {
-    for _ in 0..MAX_TRIES {
-        let stored = read(store, queue).await?.unwrap_or_default();
-        let mut policy = stored.clone();
-        change(&mut policy)?;
-        if policy == stored {
-            return Ok(policy);
-        }
-        policy.revision = stored.revision.saturating_add(1);
-        let write = || {
-            let (store, queue, policy) = (store.clone(), queue.to_owned(), policy.clone());
-            async move { store.replace_policy(&queue, &policy).await }
-        };
-        if retry_idempotent(DATABASE_WAIT, write).await? {
-            return Ok(policy);
-        }
-    }
-    Err(Error::Conflict)
+    let replace = |policy: QueuePolicy| {
+        let (store, queue) = (store.clone(), queue.to_owned());
+        async move { store.replace_policy(&queue, &policy).await }
+    };
+    versioned::amend(|| read(store.clone(), queue.into()), replace, change).await
 }
 
 impl<S: Send + 'static> Outbox<S> {
@@ -218,10 +212,10 @@ impl<S: Send + 'static> Outbox<S> {
             return Ok(());
         }
         let policy = match session {
-            Some(session) => self.0.store.policy_in(session, &self.0.queue).await?,
+            Some(session) => self.0.store.policy(Some(session), &self.0.queue).await?,
             None => self.0.read_policy().await?,
         };
-        if policy.is_some_and(|policy| policy.sealed) {
+        if policy.sealed {
             let problem = format!(
                 "the queue `{}` is sealed, and this process would store the mail in clear; give it \
                  the queue's `codec`, or end the sealing with `stop_sealing`",
@@ -246,11 +240,6 @@ impl<S: Send + 'static> Outbox<S> {
 
 fn add_default_retention(policy: &mut QueuePolicy) {
     if policy.retentions.is_empty() {
-        policy.retentions.push(MailRetention::default().setting_of(None, None));
+        policy.retentions = Settings::of_new_store();
     }
-}
-
-/// Whether a write failed because the database user has only read access.
-pub(in crate::mail) fn is_read_only(error: &Error) -> bool {
-    matches!(error, Error::Database(error) if mongo::code_of(error) == Some(mongo::UNAUTHORIZED))
 }

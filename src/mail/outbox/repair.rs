@@ -93,7 +93,7 @@ impl<S: Send + 'static> Outbox<S> {
         action: JobAction,
         now: Timestamp,
     ) -> Result<u64> {
-        let keep_data = self.call(|o| async move { o.keep_data().await }).await?;
+        let keep_data = self.call(|o| async move { o.keep_data(None).await }).await?;
         let update = |(job, progress): &(Job, Progress)| {
             let guard = Guard::Revision(job.progress.revision.clone());
             let update = Update::new(job.id.clone(), guard, progress.clone());

@@ -3,12 +3,12 @@
 use std::time::{Duration, SystemTime};
 
 use super::Outbox;
-use super::why::{outage_obstacle, put_off_obstacle};
-use crate::common::clock::{TimeSource, Timestamp};
+use super::why::{are_all_blocked, outage_obstacle, outages_of, put_off_obstacle};
+use crate::common::clock::TimeSource;
 use crate::common::telemetry::{GaugeValues, ages};
-use crate::mail::store::{Count, Gates, Heartbeat, Lane};
-use crate::mail::{Job, JobState, Outage, Scope};
-use crate::worker::{GAUGE_COUNT_LIMIT, is_reader};
+use crate::mail::store::{Count, Lane, MailPause};
+use crate::mail::{Job, JobState, Outage};
+use crate::worker::{GAUGE_COUNT_LIMIT, reads_gauges};
 use crate::{Error, Obstacle, ObstacleKind, Result, limits};
 
 /// A queue's numbers. They are read one after another, not at one instant.
@@ -45,18 +45,6 @@ pub struct MailStats {
     pub transport_down: bool,
 }
 
-/// A pause of a queue or a tenant.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MailPause {
-    /// What is paused.
-    pub scope: Scope,
-    /// When it began, if the store knows that.
-    pub since: Option<SystemTime>,
-    /// When it ends by itself.
-    pub until: Option<SystemTime>,
-}
-
 impl<S: Send + 'static> Outbox<S> {
     /// Counts the queue's jobs. Each count stops at [`limits::COUNT`].
     pub async fn stats(&self) -> Result<MailStats> {
@@ -67,11 +55,11 @@ impl<S: Send + 'static> Outbox<S> {
         self.call(|o| async move {
             let now = SystemTime::from(o.synced().await?);
             let count = |which| o.store.count(&o.queue, which, limit);
-            let pauses = pauses_of(o.store.gates(&o.queue, now).await?);
+            let pauses = o.store.gates(&o.queue, now).await?.pauses;
             let mut due = o.store.lanes(&o.queue).await?;
             due.retain(|(_, due_at)| *due_at <= now);
             let put_off = o.store.longest_put_off(&o.queue).await?;
-            let workers = o.store.heartbeats(&o.queue, now).await?;
+            let workers = o.live_workers(now).await?;
 
             let mut waits =
                 Vec::from_iter(put_off.iter().filter_map(|job| put_off_obstacle(job, now)));
@@ -101,11 +89,8 @@ impl<S: Send + 'static> Outbox<S> {
     /// The values for the queue's gauges. Only one process exports them, so this is empty if a live
     /// worker with a metrics recorder has an id that sorts before `worker`.
     pub(in crate::mail) async fn gauge_values(self, worker: String) -> Result<Vec<GaugeValues>> {
-        let live = self
-            .call(|o| async move { o.store.heartbeats(&o.queue, o.now().into()).await })
-            .await?;
-        if !is_reader(&worker, live.iter().filter(|it| it.has_metrics).map(|it| it.worker.as_str()))
-        {
+        let live = self.call(|o| async move { o.live_workers(o.now().into()).await }).await?;
+        if !reads_gauges(&worker, &live) {
             return Ok(Vec::new());
         }
         let stats = self.stats_up_to(GAUGE_COUNT_LIMIT).await?;
@@ -177,26 +162,4 @@ fn first_of_each_kind(mut waits: Vec<Obstacle>) -> Vec<Obstacle> {
     waits.sort_by_key(|wait| (wait.kind.as_str(), wait.since));
     waits.dedup_by_key(|wait| wait.kind);
     waits
-}
-
-pub(super) fn pauses_of(Gates { mut pauses, paused_since, .. }: Gates) -> Vec<MailPause> {
-    pauses.sort();
-    let pause = |(scope, until): (Scope, SystemTime)| MailPause {
-        since: paused_since.get(&scope).copied(),
-        until: (until < SystemTime::from(Timestamp::NEVER)).then_some(until),
-        scope,
-    };
-    pauses.into_iter().map(pause).collect()
-}
-
-pub(super) fn are_all_blocked(workers: &[Heartbeat]) -> bool {
-    !workers.is_empty() && workers.iter().all(|worker| worker.is_blocked)
-}
-
-/// One outage for each transport and code, however many workers report it.
-pub(super) fn outages_of(workers: &[Heartbeat]) -> Vec<Outage> {
-    let mut outages = Vec::from_iter(workers.iter().flat_map(|worker| worker.outages.clone()));
-    outages.sort_by_key(|it| (it.transport, it.failure.code.clone(), it.since));
-    outages.dedup_by_key(|it| (it.transport, it.failure.code.clone()));
-    outages
 }

@@ -3,9 +3,10 @@
 use std::time::SystemTime;
 
 use super::Outbox;
-use super::stats::{are_all_blocked, outages_of, pauses_of};
 use crate::common::clock::{TimeSource, Timestamp};
+use crate::mail::store::MailStatus;
 use crate::mail::{Job, JobState, MailPause, Outage, Scope, codes};
+use crate::worker::Heartbeat;
 use crate::{Failure, Obstacle, ObstacleKind, Result};
 
 impl<S: Send + 'static> Outbox<S> {
@@ -31,7 +32,7 @@ impl<S: Send + 'static> Outbox<S> {
         let (gates, workers) = self
             .call(|o| async move {
                 let gates = o.store.gates(&o.queue, now.into()).await?;
-                Ok((gates, o.store.heartbeats(&o.queue, now.into()).await?))
+                Ok((gates, o.live_workers(now.into()).await?))
             })
             .await?;
         let obstacle = |kind, since, until| Obstacle::new(kind, job.id.as_str(), since, until);
@@ -39,7 +40,7 @@ impl<S: Send + 'static> Outbox<S> {
         let later = (due_at > now).then_some(due_at);
 
         let mut obstacles = Vec::new();
-        for MailPause { scope, since, until } in pauses_of(gates) {
+        for MailPause { scope, since, until } in gates.pauses {
             if scope.covers(job.tenant.as_deref()) {
                 let since = since.unwrap_or(job.enqueued_at).into();
                 let paused = obstacle(ObstacleKind::MailPaused, since, until.map(Into::into));
@@ -92,4 +93,16 @@ pub(super) fn outage_obstacle(id: &str, Outage { since, failure, .. }: &Outage) 
         _ => ObstacleKind::MailTransportDown,
     };
     Obstacle { detail: Some(failure.to_string()), ..Obstacle::new(kind, id, (*since).into(), None) }
+}
+
+pub(super) fn are_all_blocked(workers: &[Heartbeat<MailStatus>]) -> bool {
+    !workers.is_empty() && workers.iter().all(|worker| worker.status.is_blocked)
+}
+
+/// One outage for each transport and code, however many workers report it.
+pub(super) fn outages_of(workers: &[Heartbeat<MailStatus>]) -> Vec<Outage> {
+    let mut outages = Vec::from_iter(workers.iter().flat_map(|it| it.status.outages.clone()));
+    outages.sort_by_key(|it| (it.transport, it.failure.code.clone(), it.since));
+    outages.dedup_by_key(|it| (it.transport, it.failure.code.clone()));
+    outages
 }

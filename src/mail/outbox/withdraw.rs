@@ -83,9 +83,8 @@ impl<S: Send + 'static> Outbox<S> {
         let Ok(progress) = JobAction::Cancel.applied_to(&job, now) else {
             return Ok(Withdrawal::TooLate);
         };
-        let policy = self.0.store.policy_in(session, &self.0.queue).await?;
         let mut update = Update::new(job.id.clone(), guard, progress);
-        update.drop_data = self.0.retention_by(policy).keep_data().drops(JobState::Cancelled);
+        update.drop_data = self.0.keep_data(Some(session)).await?.drops(JobState::Cancelled);
         self.store_withdrawal(session, update).await?;
         let entry = Entry::new(&job, Stage::Cancelled, job.progress.attempts, now.into());
         self.record_in(session, &[entry]).await?;

@@ -4,28 +4,35 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use crate::worker::Heartbeat;
 use crate::{Failure, Rate};
 
-/// A mail worker's sign of life.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct Heartbeat {
+/// A mail worker's sign of life. Store it through `serde`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct MailHeartbeat(pub(in crate::mail) Heartbeat<MailStatus>);
+
+impl MailHeartbeat {
     /// The worker's id, which is new with each start.
-    pub worker: String,
-    /// The name of its executable.
-    pub program: String,
+    pub fn worker(&self) -> &str {
+        &self.0.worker
+    }
+
     /// When the worker counts as gone, unless it beats again.
-    pub until: SystemTime,
-    /// The send rate limit that it was configured with.
+    pub fn until(&self) -> SystemTime {
+        self.0.until.into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::mail) struct MailStatus {
+    /// The send rate limit that the worker was configured with.
     pub rate_limit: Option<Rate>,
     /// Those of its transports that are down.
     pub outages: Vec<Outage>,
     /// Whether all of its transports are down.
     pub is_blocked: bool,
-    /// Whether its process has a recorder of metrics.
-    #[serde(default)]
-    pub has_metrics: bool,
 }
 
 /// A transport that takes no mail.

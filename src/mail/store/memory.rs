@@ -2,16 +2,23 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use tokio::sync::broadcast;
 
-use super::{Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update};
+use super::gates::GateRecords;
+use super::{
+    Claim, Count, Gates, Guard, Jobs, Lane, MailHeartbeat, MailStatus, OutboxStore, QueuePolicy,
+    Update,
+};
 use crate::common::clock::TimeSource;
 use crate::mail::job::new_revision;
 use crate::mail::{Job, JobId, JobState, Progress, Scope};
-use crate::store::memory::{Client, MemorySession, Step, SystemClock, Table};
+use crate::store::LimitRecord;
+use crate::store::memory::{
+    Client, HeartbeatTable, LimitTable, MemorySession, Step, SystemClock, Table,
+};
 use crate::{CancellationToken, Clock, Error, Result};
 
 /// Keeps mail jobs in memory, for tests. It shares transactions with the memory event store, and
@@ -22,10 +29,9 @@ pub struct MemoryOutbox {
     pub(crate) jobs: Table<Job>,
     /// What retired jobs have left.
     stubs: Table<Job>,
-    gates: Table<Gates>,
+    limits: Table<(String, LimitRecord)>,
     policies: Table<QueuePolicy>,
-    /// Each with its queue.
-    heartbeats: Table<(String, Heartbeat)>,
+    heartbeats: HeartbeatTable<MailStatus>,
     added: broadcast::Sender<()>,
     clock: Arc<dyn TimeSource>,
 }
@@ -42,7 +48,7 @@ impl MemoryOutbox {
             jobs: server
                 .table(|job| job.state().is_finished() && job.progress.lease_until.is_none()),
             stubs: server.table(|_| false),
-            gates: server.table(|_| false),
+            limits: server.table(|_| false),
             policies: server.table(|_| false),
             heartbeats: server.table(|_| false),
             added: broadcast::Sender::new(1),
@@ -120,17 +126,11 @@ impl MemoryOutbox {
         db.get(self.jobs, id.as_str()).or_else(|| db.get(self.stubs, id.as_str())).cloned()
     }
 
-    async fn edit_gates<T: Send>(
-        &self,
-        queue: &str,
-        edit: impl Fn(&mut Gates) -> T + Sync,
-    ) -> Result<T> {
-        let write = |db: &mut Step<'_>| {
-            let mut gates = db.get(self.gates, queue).cloned().unwrap_or_default();
-            let answer = edit(&mut gates);
-            db.put(self.gates, queue, gates).map(|()| answer)
-        };
-        self.client.write_alone("mail_gates", write).await
+    fn gate_records(&self) -> GateRecords<LimitTable, MemorySession> {
+        GateRecords(
+            LimitTable { client: self.client.clone(), limits: self.limits },
+            MemorySession::new(),
+        )
     }
 }
 
@@ -156,6 +156,10 @@ impl Default for MemoryOutbox {
 #[async_trait]
 impl OutboxStore for MemoryOutbox {
     type Session = MemorySession;
+
+    async fn connect(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
 
     fn now(&self) -> SystemTime {
         self.clock.now().into()
@@ -195,8 +199,11 @@ impl OutboxStore for MemoryOutbox {
         write.await
     }
 
-    async fn get(&self, id: &JobId) -> Result<Option<Job>> {
-        self.client.read_alone("get_mail", |db| db.get(self.jobs, id.as_str()).cloned()).await
+    async fn get(&self, ids: &[JobId]) -> Result<Vec<Job>> {
+        let read = |db: &Step<'_>| {
+            ids.iter().filter_map(|id| db.get(self.jobs, id.as_str())).cloned().collect()
+        };
+        self.client.read_alone("get_mail", read).await
     }
 
     async fn lanes(&self, queue: &str) -> Result<Vec<(Lane, SystemTime)>> {
@@ -279,16 +286,6 @@ impl OutboxStore for MemoryOutbox {
             .await
     }
 
-    async fn finished(
-        &self,
-        queue: &str,
-        state: JobState,
-        after: Option<(SystemTime, JobId)>,
-        limit: usize,
-    ) -> Result<Vec<Job>> {
-        self.find(queue, &state.into(), after, limit).await
-    }
-
     async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
         let answers = |job: &Job| {
             job.queue == queue && job.event_id.as_ref().is_some_and(|id| events.contains(id))
@@ -352,37 +349,20 @@ impl OutboxStore for MemoryOutbox {
     }
 
     async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates> {
-        let mut gates = self
-            .client
-            .read_alone("read_mail_gates", |db| db.get(self.gates, queue).cloned())
-            .await?
-            .unwrap_or_default();
-        gates.pauses.retain(|(_, until)| *until > now);
-        Ok(gates)
+        self.gate_records().read(queue, now.into()).await
     }
 
     async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()> {
-        let edit = |Gates { pauses, paused_since, .. }: &mut Gates| {
-            let before =
-                pauses.extract_if(.., |(paused, _)| paused == scope).map(|(_, until)| until).max();
-            if before.is_none_or(|end| end <= self.now()) {
-                paused_since.insert(scope.clone(), self.now());
-            }
-            pauses
-                .extend(until.map(|until| {
-                    (scope.clone(), before.map_or(until, |before| before.max(until)))
-                }));
-        };
-        self.edit_gates(queue, edit).await
+        self.gate_records().set_pause(queue, scope, until, self.clock.now()).await
     }
 
-    async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
-        let edit = |Gates { booked_until, .. }: &mut Gates| {
-            let start = booked_until.map_or(now, |end| end.max(now));
-            *booked_until = start.checked_add(span);
-            start
-        };
-        self.edit_gates(queue, edit).await
+    async fn book(
+        &self,
+        queue: &str,
+        seen: Option<SystemTime>,
+        last_start: SystemTime,
+    ) -> Result<bool> {
+        self.gate_records().book(queue, seen, last_start).await
     }
 
     async fn watch(
@@ -449,10 +429,6 @@ impl OutboxStore for MemoryOutbox {
         self.client.write_alone("purge_stubs", write).await
     }
 
-    fn has_lanes_by_need(&self) -> bool {
-        true
-    }
-
     async fn longest_put_off(&self, queue: &str) -> Result<Vec<Job>> {
         let read = |db: &Step<'_>| {
             let longest = |reason| {
@@ -465,55 +441,25 @@ impl OutboxStore for MemoryOutbox {
         self.client.read_alone("put_off_mail", read).await
     }
 
-    async fn policy(&self, queue: &str) -> Result<Option<QueuePolicy>> {
-        self.client
-            .read_alone("mail_policy", |db| {
-                Some(db.get(self.policies, queue).cloned().unwrap_or_default())
-            })
-            .await
+    async fn policy(&self, _: Option<&mut MemorySession>, queue: &str) -> Result<QueuePolicy> {
+        let read = |db: &Step<'_>| db.get(self.policies, queue).cloned().unwrap_or_default();
+        self.client.read_alone("mail_policy", read).await
     }
 
     async fn replace_policy(&self, queue: &str, policy: &QueuePolicy) -> Result<bool> {
-        let write = |db: &mut Step<'_>| {
-            let is_next =
-                policy.revision == db.get(self.policies, queue).map_or(0, |it| it.revision) + 1;
-            if is_next {
-                db.put(self.policies, queue, policy.clone())?;
-            }
-            Ok(is_next)
-        };
-        self.client.write_alone("replace_mail_policy", write).await
-    }
-
-    async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
-        let id = heartbeat_id(queue, heartbeat);
         self.client
-            .write_alone("mail_beat", |db| {
-                db.put(self.heartbeats, &id, (queue.into(), heartbeat.clone()))
-            })
+            .write_alone("replace_mail_policy", |db| db.replace(self.policies, queue, policy))
             .await
     }
 
-    async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {
-        let read = |db: &Step<'_>| {
-            let live = db.all(self.heartbeats).filter(|(of, it)| of == queue && it.until > time);
-            live.map(|(_, heartbeat)| heartbeat.clone()).collect()
-        };
-        self.client.read_alone("mail_heartbeats", read).await
+    async fn beat(&self, queue: &str, heartbeat: &MailHeartbeat) -> Result<()> {
+        self.heartbeats.beat(&self.client, queue, &heartbeat.0, self.clock.now()).await
     }
 
-    async fn purge_heartbeats(&self, queue: &str, cutoff: SystemTime) -> Result<()> {
-        let write = |db: &mut Step<'_>| {
-            let old = db.all(self.heartbeats).filter(|(of, it)| of == queue && it.until <= cutoff);
-            let ids = Vec::from_iter(old.map(|(_, heartbeat)| heartbeat_id(queue, heartbeat)));
-            ids.iter().try_for_each(|id| db.delete(self.heartbeats, id).map(drop))
-        };
-        self.client.write_alone("purge_mail_heartbeats", write).await
+    async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<MailHeartbeat>> {
+        let live = self.heartbeats.live(&self.client, queue, time.into()).await?;
+        Ok(live.into_iter().map(MailHeartbeat).collect())
     }
-}
-
-fn heartbeat_id(queue: &str, heartbeat: &Heartbeat) -> String {
-    format!("{queue}/{}", heartbeat.worker)
 }
 
 opaque_debug!(MemoryOutbox);

@@ -1,7 +1,11 @@
 //! The settings that are stored with a queue, so that they hold in every process.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
+use crate::common::retention::{Period, Periods, Settings};
+use crate::common::versioned::Versioned;
 use crate::mail::JobState;
 
 /// What all the processes of a queue must agree on. Store it through `serde`.
@@ -11,9 +15,7 @@ use crate::mail::JobState;
 pub struct QueuePolicy {
     /// How often it has been stored.
     pub revision: i64,
-    /// The retention settings. If the queue had jobs before it had a policy, this stays empty until
-    /// a retention is set explicitly.
-    pub(in crate::mail) retentions: Vec<MailRetentionSetting>,
+    pub(in crate::mail) retentions: Settings<MailPeriods>,
     /// A fingerprint of how ids derive from keys.
     pub(in crate::mail) ids: Option<String>,
     /// Whether a process with a codec has connected.
@@ -21,23 +23,41 @@ pub struct QueuePolicy {
     pub(in crate::mail) signing_keys: Vec<KeyFingerprint>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(in crate::mail) struct MailRetentionSetting {
-    /// The program that set it, or `None` for the defaults of a new queue.
-    pub program: Option<String>,
-    pub accepted_millis: i64,
-    pub failed_millis: i64,
-    pub keep_data: KeepData,
-    /// When a process last declared the setting. An operator's setting has `Timestamp::NEVER`, so
-    /// that it never lapses. A setting that release 2 stored has `None`.
-    #[serde(default)]
-    pub declared_at_millis: Option<i64>,
+impl Versioned for QueuePolicy {
+    fn revision(&mut self) -> &mut i64 {
+        &mut self.revision
+    }
 }
 
-impl MailRetentionSetting {
-    pub fn is_same_but_for_time(&self, other: &Self) -> bool {
-        *self == Self { declared_at_millis: self.declared_at_millis, ..other.clone() }
+/// A [`MailRetention`](crate::mail::MailRetention) as it is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::mail) struct MailPeriods {
+    #[serde(rename = "acceptedMillis")]
+    pub accepted: Period,
+    #[serde(rename = "failedMillis")]
+    pub failed: Period,
+    pub keep_data: KeepData,
+}
+
+impl Default for MailPeriods {
+    fn default() -> Self {
+        let days = |days: u64| Period::new(Duration::from_hours(24 * days));
+        Self { accepted: days(1), failed: days(7), keep_data: KeepData::Failed }
+    }
+}
+
+impl Periods for MailPeriods {
+    fn longest(self, other: Self) -> Self {
+        Self {
+            accepted: self.accepted.max(other.accepted),
+            failed: self.failed.max(other.failed),
+            keep_data: self.keep_data.max(other.keep_data),
+        }
+    }
+
+    fn lifetime(&self) -> Period {
+        self.accepted.max(self.failed)
     }
 }
 

@@ -1,10 +1,9 @@
 //! What an outbox asks of its store about jobs, and what it is told.
 
-use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use crate::mail::job::new_revision;
-use crate::mail::{Job, JobId, JobState, Priority, Progress, Scope};
+use crate::mail::{Job, JobId, JobState, Priority, Progress};
 
 /// The jobs of one tenant and one priority that have the same need, or none.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -137,23 +136,5 @@ impl Count {
             Self::Leased => progress.lease_until.is_some(),
             Self::In(state) => progress.state == state,
         }
-    }
-}
-
-/// What holds a queue's mail back: its pauses, and the time that is booked under its send rate.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Gates {
-    /// What is paused, and until when.
-    pub pauses: Vec<(Scope, SystemTime)>,
-    /// When each pause began, where the store knows that.
-    pub paused_since: BTreeMap<Scope, SystemTime>,
-    /// The end of the last [booking](super::OutboxStore::book).
-    pub booked_until: Option<SystemTime>,
-}
-
-impl Gates {
-    pub(crate) fn is_paused(&self, lane: &Lane) -> bool {
-        self.pauses.iter().any(|(scope, _)| scope.covers(lane.tenant.as_deref()))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::source::MailSource;
-use super::{MailWorker, tidy, worker_of};
+use super::{MailWorker, worker_of};
 use crate::mail::store::Lane;
 use crate::{Report, Result};
 
@@ -39,7 +39,10 @@ async fn until_idle<S: Send + 'static>(source: &Arc<MailSource<S>>) -> Result<()
         if source.worker.outbox.is_idle_but_for(is_blocked).await? {
             // Purge here, because stopping the worker would cancel the background purge that began
             // at its start.
-            return tidy(source.worker.outbox.clone(), source.worker.purges).await;
+            if source.worker.purges {
+                source.worker.outbox.purge().await?;
+            }
+            return Ok(());
         }
     }
 }

@@ -41,21 +41,17 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
-use self::heartbeat::Heartbeats;
+use self::heartbeat::MailHeartbeats;
 use self::source::MailSource;
 use super::transport::{Failover, SendError, Transport};
 use super::{Job, Letter, Outbox, Renderer};
 use crate::Rate;
-use crate::common::clock::TimeSource;
 use crate::worker::{
     Gauges, LeaseLoop, PeriodicTask, Ping, Source, Timing, Watcher, WorkerPart, worker_settings,
 };
 use crate::{BoxError, HandlerResult, Result, Retry, Worker, limits};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(600);
-
-/// How long the heartbeat of a worker that is gone stays in the store.
-const HEARTBEAT_RETENTION: Duration = Duration::from_secs(3600);
 
 type Resolver =
     Box<dyn Fn(String, Job) -> BoxFuture<'static, HandlerResult<Vec<u8>>> + Send + Sync>;
@@ -250,25 +246,21 @@ fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
     };
     let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
         Arc::new(LeaseLoop(vec![source.clone()])),
-        Arc::new(Heartbeats::new(source.clone(), worker)),
+        Arc::new(MailHeartbeats::new(source.clone(), worker)),
         Arc::new(Gauges(move || measured.clone().gauge_values(worker.to_string()).boxed())),
         Arc::new(Ping { part: source.settings().name.clone(), call }),
     ];
-    let purges = source.worker.purges;
-    let work = move || tidy(outbox.clone(), purges).boxed();
-    parts.push(Arc::new(PeriodicTask { step: "purge_mail", interval: PURGE_INTERVAL, work }));
+    if source.worker.purges {
+        let work = move || {
+            let outbox = outbox.clone();
+            async move { outbox.purge().await.map(drop) }.boxed()
+        };
+        parts.push(Arc::new(PeriodicTask { step: "purge_mail", interval: PURGE_INTERVAL, work }));
+    }
     if source.worker.change_stream {
         parts.push(Arc::new(Watcher(move |stop| source.clone().watch(stop).boxed())));
     }
     Worker::new(parts)
-}
-
-async fn tidy<S: Send + 'static>(outbox: Outbox<S>, purges_jobs: bool) -> Result<()> {
-    if purges_jobs {
-        outbox.purge().await?;
-    }
-    let cutoff = (outbox.0.now() - HEARTBEAT_RETENTION).into();
-    outbox.call(|o| async move { o.store.purge_heartbeats(&o.queue, cutoff).await }).await
 }
 
 opaque_debug!(MailWorker<S>);

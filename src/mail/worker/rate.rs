@@ -1,9 +1,9 @@
 //! The send rate, booked in the outbox's store.
 //!
 //! A store finds and leases jobs in one call. So a claim first leases as many jobs as the limit
-//! seems to allow, and then books a time slot (a *start*) for each job that it got. If another
-//! worker has booked in between, the slots may lie too far ahead. The claim then gives back the
-//! jobs that cannot start soon, and keeps the unused slots for a later claim.
+//! seems to allow, and then books a time slot (a *start*) for each job that it got. As for a
+//! subscriber, the booking is a compare-and-set. If another worker has booked in between, the claim
+//! tries again with the starts that are left, and gives back the jobs that get none.
 
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
@@ -11,111 +11,96 @@ use std::time::{Duration, SystemTime};
 use super::source::MailSource;
 use crate::common::clock::Timestamp;
 use crate::common::task::{lock, program};
-use crate::mail::store::{Gates, Heartbeat};
-use crate::worker::{Admission, ClaimForecast, Pacer, RateSlot, Source};
+use crate::mail::store::Gates;
+use crate::worker::{Admission, ClaimForecast, Pacer, RESTART_TIME, RateSlot, Source};
 use crate::{Rate, Result};
 
 /// The most that a mail may start after its booked time. This can be short, because booking is the
 /// last step of a claim.
 const MOST_LATE: Duration = Duration::from_millis(100);
 
+/// How often a claim tries to book, before it gives its jobs back.
+const BOOKING_TRIES: usize = 5;
+
 /// How long the other workers' limits are cached.
 const MAX_AGE: Duration = Duration::from_secs(1);
 
-/// How long the limit of another program's worker still counts after its heartbeat has expired,
-/// since that worker may only be restarting.
-const RESTART_TIME: Duration = Duration::from_secs(60);
-
+/// The strictest limit of the queue's workers, and when it was read.
 #[derive(Default)]
-pub(super) struct SendRate {
-    /// The strictest limit of the queue's workers, and when it was read.
-    limit: Mutex<Option<(Timestamp, Option<Rate>)>>,
-    kept: Mutex<Option<Booking>>,
-}
-
-/// Sending time that this worker has booked.
-#[derive(Clone, Copy)]
-struct Booking {
-    pacer: Pacer,
-    until: SystemTime,
-}
-
-impl Booking {
-    fn has_start(&self, forecast: &ClaimForecast) -> bool {
-        self.pacer.start_for(forecast.arrival()) + self.pacer.gap <= self.until
-    }
-
-    /// Takes up to `most` time slots that lie within the booking and begin soon enough for this
-    /// claim.
-    fn take(&mut self, most: usize, forecast: &ClaimForecast) -> Vec<RateSlot> {
-        let next = || self.has_start(forecast).then(|| self.pacer.take(forecast)).flatten();
-        std::iter::from_fn(next).take(most).collect()
-    }
-}
+pub(super) struct SendRate(Mutex<Option<(Timestamp, Option<Rate>)>>);
 
 /// How many mails a claim may take.
 pub(super) struct Allowance {
     pub mails: usize,
     /// When to claim again if `mails` is 0.
     pub again_at: Timestamp,
-    pacer: Pacer,
-    kept: Option<Booking>,
+    limit: Rate,
+    /// The latest start that was booked when the claim looked.
+    last_start: Option<SystemTime>,
+}
+
+/// Takes up to `most` starts that begin soon enough for this claim.
+fn take(pacer: &mut Pacer, most: usize, forecast: &ClaimForecast) -> Vec<RateSlot> {
+    std::iter::from_fn(|| pacer.take(forecast)).take(most).collect()
+}
+
+fn pacer_after(last_start: Option<SystemTime>, limit: Rate) -> Pacer {
+    Pacer::new(limit, MOST_LATE).after(last_start)
 }
 
 impl<S: Send + 'static> MailSource<S> {
     /// The strictest of this worker's limit and those in the other workers' heartbeats.
     pub(super) async fn rate_limit(&self, now: Timestamp) -> Result<Option<Rate>> {
-        let known = *lock(&self.send_rate.limit);
+        let known = *lock(&self.send_rate.0);
         if let Some((read_at, limit)) = known
             && now.since(read_at) < MAX_AGE
         {
             return Ok(limit);
         }
-        let outbox = &self.worker.outbox.0;
-        let workers = outbox.store.heartbeats(&outbox.queue, (now - RESTART_TIME).into()).await?;
+        // The limit of another program's worker counts for a while after its heartbeat has ended.
+        let workers = self.worker.outbox.0.live_workers((now - RESTART_TIME).into()).await?;
         let own_program = program::name();
-        let counts = |it: &&Heartbeat| Timestamp::from(it.until) > now || it.program != own_program;
-        let limits = workers.iter().filter(counts).filter_map(|worker| worker.rate_limit);
+        let counted = workers.iter().filter(|it| it.until > now || it.program != own_program);
+        let limits = counted.filter_map(|worker| worker.status.rate_limit);
         let limits = limits.chain(self.worker.rate_limit);
         let limit = limits.max_by_key(|limit| Pacer::new(*limit, MOST_LATE).gap);
-        *lock(&self.send_rate.limit) = Some((now, limit));
+        *lock(&self.send_rate.0) = Some((now, limit));
         Ok(limit)
     }
 
     pub(super) fn allowance(&self, limit: Rate, gates: &Gates, admission: &Admission) -> Allowance {
         let forecast = admission.forecast(self.now());
-        let mut pacer = Pacer::new(limit, MOST_LATE);
-        pacer.next = gates.booked_until.unwrap_or(pacer.next);
-        let kept = lock(&self.send_rate.kept).filter(|it| it.has_start(&forecast));
-        let mut trial = kept.unwrap_or(Booking { pacer, until: Timestamp::NEVER.into() });
-        let again_at = forecast.claim_at(trial.pacer.next);
-        let mails = trial.take(admission.vacancies.prompt_items(), &forecast).len();
-        Allowance { mails, again_at, pacer, kept }
+        let mut pacer = pacer_after(gates.last_start, limit);
+        let again_at = forecast.claim_at(pacer.next);
+        let mails = take(&mut pacer, admission.vacancies.prompt_items(), &forecast).len();
+        Allowance { mails, again_at, limit, last_start: gates.last_start }
     }
 
-    /// Returns time slots for up to `mails` leased jobs. They come from what is left of an earlier
-    /// booking, or else from a new booking in the store.
+    /// Books starts for up to `mails` leased jobs.
     pub(super) async fn book(
         &self,
-        Allowance { mut pacer, kept, .. }: Allowance,
+        Allowance { limit, mut last_start, .. }: Allowance,
         mails: usize,
         admission: &Admission,
     ) -> Result<Vec<RateSlot>> {
-        let forecast = admission.forecast_of_last_step(self.settings().clock.synced().await?);
-        let mut booking = match kept {
-            Some(kept) => kept,
-            None => {
-                let from = pacer.start_for(forecast.arrival());
-                let span = pacer.gap * u32::try_from(mails).unwrap_or(u32::MAX);
-                let outbox = &self.worker.outbox;
-                let booked =
-                    outbox.call(|o| async move { o.store.book(&o.queue, from, span).await });
-                pacer.next = booked.await?.max(from);
-                Booking { pacer, until: pacer.next + span }
+        let outbox = &self.worker.outbox;
+        for _ in 0..BOOKING_TRIES {
+            let now = self.settings().clock.synced().await?;
+            let mut pacer = pacer_after(last_start, limit);
+            let starts = take(&mut pacer, mails, &admission.forecast_of_last_step(now));
+            let booked = pacer.last_start();
+            if starts.is_empty()
+                || outbox
+                    .call(|o| async move { o.store.book(&o.queue, last_start, booked).await })
+                    .await?
+            {
+                return Ok(starts);
             }
-        };
-        let starts = booking.take(mails, &forecast);
-        *lock(&self.send_rate.kept) = Some(booking);
-        Ok(starts)
+            last_start = outbox
+                .call(|o| async move { o.store.gates(&o.queue, now.into()).await })
+                .await?
+                .last_start;
+        }
+        Ok(Vec::new())
     }
 }

@@ -22,7 +22,7 @@ impl<S: Send + 'static> MailSource<S> {
         if jobs.is_empty() {
             return Ok(false);
         }
-        let keep_data = outbox.0.keep_data().await?;
+        let keep_data = outbox.0.keep_data(None).await?;
         // A worker that was only slow may store its checkpoint after this read, and hand the mail over.
         // Queueing the job again would send it twice, so the guard is the revision that was read.
         // `outbox_contract::check` holds each store to that guard.

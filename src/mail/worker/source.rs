@@ -115,7 +115,7 @@ impl<S: Send + 'static> MailSource<S> {
     }
 
     pub fn has_lanes_by_need(&self) -> bool {
-        self.worker.outbox.0.store.has_lanes_by_need()
+        self.worker.outbox.0.store.has_lanes()
     }
 
     pub async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
@@ -156,7 +156,10 @@ fn lease_of(job: &Job, token: &str) -> JobLease {
 fn due_lanes(lanes: Lanes, gates: &Gates, now: SystemTime) -> (Vec<Lane>, Option<SystemTime>) {
     let open = lanes.into_iter().filter(|(lane, _)| !gates.is_paused(lane));
     let (due, later): (Vec<_>, Vec<_>) = open.partition(|(_, due_at)| *due_at <= now);
-    let times = later.iter().map(|(_, time)| time).chain(gates.pauses.iter().map(|(_, time)| time));
+    let times = later
+        .iter()
+        .map(|(_, time)| time)
+        .chain(gates.pauses.iter().flat_map(|pause| &pause.until));
     (due.into_iter().map(|(lane, _)| lane).collect(), times.min().copied())
 }
 
@@ -225,7 +228,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
             let next = next_change.map(Timestamp::from).into_iter().chain(again_at).min();
             return Ok(ask_again.map_or_else(|| nothing_until(next), |ask| ask()));
         }
-        let (limit, keep_data) = tokio::join!(self.rate_limit(now), outbox.keep_data());
+        let (limit, keep_data) = tokio::join!(self.rate_limit(now), outbox.keep_data(None));
         let allowance = limit?.map(|limit| self.allowance(limit, &gates, &admission));
         let keep_data = keep_data?;
         let count = match &allowance {

@@ -11,6 +11,7 @@ use mongodb::bson::{Document, doc};
 
 use super::{BUS, Format, OUTBOX, Stamps, lineage};
 use crate::Result;
+use crate::common::clock::Timestamp;
 use crate::mongo::code_of;
 
 /// One step. Its second argument holds the stamps of the stores that are outdated.
@@ -45,16 +46,22 @@ async fn to_format_2(format: &Format, outdated: &Stamps) -> Result<()> {
     Ok(())
 }
 
-/// Format 3 adds lineages. It also replaces some indexes, and the old ones are dropped because they
-/// would only slow writes down.
+/// Format 3 adds lineages, and stores the bus's retention and mail's send rate in the form that the
+/// other one has. It also replaces some indexes, and the old ones are dropped because they would only
+/// slow writes down.
 async fn to_format_3(format: &Format, outdated: &Stamps) -> Result<()> {
     if outdated.contains_key(OUTBOX) {
         lineage::fill_in_outbox(format).await?;
+        // The end of the last booking stands in for its last start, so the next mail is never early.
+        let rename = doc! { "$rename": { "bookedUntilMicros": "lastStartMicros" } };
+        format.collection(OUTBOX).update_many(doc! {}, rename).await?;
     }
     if outdated.contains_key(BUS) {
         lineage::fill_in_bus(format).await?;
+        list_retentions(format).await?;
     }
     let replaced = [
+        ("events", doc! { "quietSince": 1, "_id": 1 }),
         ("timers", doc! { "event.causationId": 1, "_id": 1 }),
         ("timers", doc! { "dueAt": 1, "_id": 1 }),
         ("timers", doc! { "event.tenant": 1, "_id": 1 }),
@@ -72,4 +79,33 @@ async fn to_format_3(format: &Format, outdated: &Stamps) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Format 2 kept the bus's retention settings in a map, under a subscriber's id with slashes for its
+/// dots, under `@operator`, or under `@worker:` and a program. A flag stood for the default.
+async fn list_retentions(format: &Format) -> Result<()> {
+    let notes = format.collection(BUS);
+    let unlisted = doc! { "_id": "retention", "retentions": { "$exists": false } };
+    let Some(stored) = notes.find_one(unlisted.clone()).await? else { return Ok(()) };
+    let mut retentions = Vec::new();
+    for (owner, setting) in stored.get_document("settings").into_iter().flatten() {
+        let mut setting = setting.as_document().cloned().unwrap_or_default();
+        let program = setting.remove("setBy");
+        setting.insert("program", program);
+        if owner == "@operator" {
+            setting.insert("declaredAtMillis", Timestamp::NEVER.0);
+        } else if !owner.starts_with('@') {
+            setting.insert("subscriber", owner.replace('/', "."));
+        }
+        retentions.push(setting);
+    }
+    if retentions.is_empty() && stored.get_bool("defaultApplies").is_ok_and(|applies| applies) {
+        const WEEK_MILLIS: i64 = 7 * 24 * 60 * 60 * 1000;
+        retentions.push(doc! { "finishedMillis": WEEK_MILLIS });
+    }
+    let change = doc! {
+        "$set": { "retentions": retentions },
+        "$unset": { "settings": "", "defaultApplies": "" },
+    };
+    Ok(notes.update_one(unlisted, change).await.map(drop)?)
 }

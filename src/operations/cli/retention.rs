@@ -12,7 +12,12 @@ use super::mail::retention as mail;
 use super::terminal::{Consent, ProgressLine, Terminal, tell};
 use crate::operations::duration::HumanDuration;
 use crate::operations::{Admin, Answer};
-use crate::store::Periods;
+#[derive(Clone, Copy)]
+struct Periods {
+    finished: Duration,
+    dead: Option<Duration>,
+    idle_keys: Option<Duration>,
+}
 use crate::{Error, Retention, StoredRetention};
 
 const AWAITS_OWNER: &str = "the store has no retention yet, so nothing is purged; give a worker \
@@ -176,7 +181,7 @@ async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
     if let Some(operator) = &admin.operator {
         let stored = operator.retention().await?;
         lines.push(line("The bus", periods_of(&stored).map(describe_events), &stored.set_by));
-        let StoredRetention { finished, dead, idle_keys, set_by } = stored;
+        let StoredRetention { finished, dead, idle_keys, set_by, .. } = stored;
         result["events"] = json!({
             "finishedSeconds": seconds(finished),
             "deadSeconds": seconds(dead),

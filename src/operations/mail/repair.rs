@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::common::payload::named;
-use crate::mail::{JobState, Jobs, MailChanged, MailRepair, Outbox, Resolution};
+use crate::mail::{JobState, Jobs, Outbox, Resolution};
 use crate::operations::input::time;
 use crate::operations::{Admin, Answer};
 use crate::{Error, Result};
@@ -100,7 +100,7 @@ impl MailAction {
         self,
         outbox: &'o Outbox<S>,
         filter: &Jobs,
-    ) -> MailRepair<'o, S> {
+    ) -> crate::Repair<'o> {
         match self.resolution() {
             Some(resolution) => outbox.resolve_all(filter, resolution),
             None if self == Self::Cancel => outbox.cancel_all(filter),
@@ -115,7 +115,7 @@ impl MailAction {
         self,
         outbox: &Outbox<S>,
         mut filter: Jobs,
-    ) -> Result<(Jobs, MailChanged)> {
+    ) -> Result<(Jobs, crate::Changed)> {
         let latest = outbox.list(&filter).limit(1).await?.items.pop();
         if let Some(finished_at) = latest.and_then(|job| job.progress.finished_at) {
             filter = filter.until(finished_at + Duration::from_millis(1));

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use serde_json::{Map, Value, json};
 
 use crate::mail::audit::Entry;
-use crate::mail::{Job, JobState, Letter, MailChanged, MailPause, MailStats, Outage, Scope};
+use crate::mail::{Job, JobState, Letter, MailPause, MailStats, Outage, Scope};
 use crate::operations::views::{each, failure, time, waits};
 
 pub(super) fn queue(name: &str, it: &MailStats, now: SystemTime) -> Value {
@@ -43,7 +43,7 @@ pub(super) fn gist(it: &Job) -> Option<String> {
     Some(Value::from(letter).to_string())
 }
 
-pub(crate) fn changed(it: &MailChanged) -> Value {
+pub(crate) fn changed(it: &crate::Changed) -> Value {
     json!({ "changed": it.changed, "skipped": it.skipped })
 }
 

@@ -234,6 +234,24 @@ impl DeliveryQueries<MemorySession> for Tables {
         self.client.read(conn.session, "soonest", read).await
     }
 
+    async fn backlogs(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        sample: usize,
+    ) -> Result<Vec<(String, u64)>> {
+        let read = |db: &Step<'_>| {
+            let mut counts = BTreeMap::<String, u64>::new();
+            for tenant in
+                self.pending(db, subscriber).take(sample).filter_map(|row| row.tenant.clone())
+            {
+                *counts.entry(tenant).or_default() += 1;
+            }
+            Vec::from_iter(counts)
+        };
+        self.client.read(conn.session, "backlogs", read).await
+    }
+
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {
         let tell = |change: Option<Result<Box<Row>, String>>| match change {
             Some(Ok(row)) => wake(News::Inserted(row)),

@@ -89,13 +89,14 @@ impl EventQueries<MemorySession> for Tables {
     async fn quiet_events(
         &self,
         conn: &mut Conn<'_>,
+        event_type: &str,
         cutoff: Timestamp,
         after: Option<(Timestamp, &str)>,
         limit: usize,
     ) -> Result<Vec<StoredEvent>> {
         let read = |db: &Step<'_>| {
             let mut quiet: Vec<_> = (db.all(self.events))
-                .filter(|event| event.quiet_since <= cutoff)
+                .filter(|event| event.event_type == event_type && event.quiet_since <= cutoff)
                 .filter(|event| Some((event.quiet_since, event.id.as_str())) > after)
                 .collect();
             quiet.sort_by_key(|event| event.quiet_since);

@@ -1,5 +1,6 @@
 //! Searches, replays and purges in memory.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -89,16 +90,29 @@ impl HistoryQueries<MemorySession> for Tables {
         self.client.command("open_transactions", look).await.map(Some)
     }
 
-    async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Option<Timestamp>> {
+    async fn event_types(&self, conn: &mut Conn<'_>) -> Result<Vec<String>> {
+        let read = |db: &Step<'_>| {
+            BTreeSet::from_iter(db.all(self.events).map(|it| it.event_type.clone()))
+        };
+        self.client.read(conn.session, "event_types", read).await.map(Vec::from_iter)
+    }
+
+    async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Vec<(String, Timestamp)>> {
         self.client
-            .read(conn.session, "purged_through", |db| db.get(self.purged, ONLY).copied())
+            .read(conn.session, "purged_through", |db| db.all(self.purged).cloned().collect())
             .await
     }
 
-    async fn note_purged(&self, conn: &mut Conn<'_>, through: Timestamp) -> Result<()> {
+    async fn note_purged(
+        &self,
+        conn: &mut Conn<'_>,
+        event_type: &str,
+        through: Timestamp,
+    ) -> Result<()> {
         let write = |db: &mut Step<'_>| {
-            let latest = db.get(self.purged, ONLY).map_or(through, |known| through.max(*known));
-            db.put(self.purged, ONLY, latest)
+            let latest =
+                db.get(self.purged, event_type).map_or(through, |(_, known)| through.max(*known));
+            db.put(self.purged, event_type, (event_type.into(), latest))
         };
         self.client.write(conn.session, "note_purged", write).await
     }

@@ -1,25 +1,29 @@
 //! Rate limits and the pauses of tenants in memory.
 
-use std::collections::BTreeMap;
-
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use super::{Conn, MemorySession, Step, Tables};
+use super::{Client, Conn, MemorySession, Step, Table};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::store::{LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause};
+use crate::store::{LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause, WHOLE};
+
+pub(crate) struct LimitTable {
+    pub client: Client,
+    /// The records, each with its owner.
+    pub limits: Table<(String, LimitRecord)>,
+}
 
 #[async_trait]
-impl LimitQueries<MemorySession> for Tables {
+impl LimitQueries<MemorySession> for LimitTable {
     async fn limits(
         &self,
         conn: &mut Conn<'_>,
-        subscriber: &str,
+        owner: &str,
         tenants: &[&str],
     ) -> Result<Vec<LimitRecord>> {
         let read = |db: &Step<'_>| {
-            let found = tenants.iter().filter_map(|it| db.get(self.limits, &id(subscriber, it)));
+            let found = tenants.iter().filter_map(|it| db.get(self.limits, &id(owner, it)));
             found.map(|(_, record)| record.clone()).collect()
         };
         self.client.read(conn.session, "limits", read).await
@@ -28,13 +32,13 @@ impl LimitQueries<MemorySession> for Tables {
     async fn special_limits(
         &self,
         conn: &mut Conn<'_>,
-        subscriber: &str,
+        owner: &str,
         now: Timestamp,
         limit: usize,
     ) -> Result<Vec<LimitRecord>> {
         let read = |db: &Step<'_>| {
-            let own = self.limits_of(db, subscriber);
-            own.filter(|it| it.rate.is_some() || it.pause_at(now).is_some())
+            let own = self.limits_of(db, owner);
+            own.filter(|it| it.tenant == WHOLE || it.rate.is_some() || it.pause_at(now).is_some())
                 .take(limit)
                 .cloned()
                 .collect()
@@ -45,12 +49,12 @@ impl LimitQueries<MemorySession> for Tables {
     async fn book_starts(
         &self,
         conn: &mut Conn<'_>,
-        subscriber: &str,
+        owner: &str,
         bookings: &[StartBooking<'_>],
         token: Uuid,
     ) -> Result<bool> {
         let write = self.client.write_each(conn.session, "book_starts", bookings, |db, booking| {
-            let record = self.limit_of(db, subscriber, booking.tenant);
+            let record = self.limit_of(db, owner, booking.tenant);
             if record.last_start != booking.seen {
                 return Ok(false);
             }
@@ -59,7 +63,7 @@ impl LimitQueries<MemorySession> for Tables {
                 booked_by: Some(token),
                 ..record
             };
-            self.put_limit(db, subscriber, booked).map(|()| true)
+            self.put_limit(db, owner, booked).map(|()| true)
         });
         Ok(!write.await?.contains(&false))
     }
@@ -67,7 +71,7 @@ impl LimitQueries<MemorySession> for Tables {
     async fn change_tenants(
         &self,
         conn: &mut Conn<'_>,
-        subscriber: &str,
+        owner: &str,
         changes: &[(&str, TenantChange)],
     ) -> Result<()> {
         let write = self.client.write_each(
@@ -75,26 +79,26 @@ impl LimitQueries<MemorySession> for Tables {
             "change_tenants",
             changes,
             |db, (tenant, change)| {
-                let mut record = self.limit_of(db, subscriber, tenant);
+                let mut record = self.limit_of(db, owner, tenant);
                 match *change {
                     TenantChange::Pause(TenantPause { at, until }) => {
-                        let until = record.pause.map_or(until, |earlier| earlier.until.max(until));
-                        record.pause = Some(TenantPause { at, until });
+                        let pause = record.pause_at(at).unwrap_or(TenantPause { at, until });
+                        record.pause = Some(TenantPause { until: pause.until.max(until), ..pause });
                     }
                     TenantChange::Resume => record.pause = None,
                     TenantChange::SetRate(rate) => record.rate = rate,
                 }
-                self.put_limit(db, subscriber, record)
+                self.put_limit(db, owner, record)
             },
         );
         write.await.map(drop)
     }
 
-    async fn resume_tenants(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<()> {
+    async fn resume_tenants(&self, conn: &mut Conn<'_>, owner: &str) -> Result<()> {
         let write = |db: &mut Step<'_>| {
-            let paused = self.limits_of(db, subscriber).filter(|it| it.pause.is_some()).cloned();
+            let paused = self.limits_of(db, owner).filter(|it| it.pause.is_some()).cloned();
             Vec::from_iter(paused).into_iter().try_for_each(|record| {
-                self.put_limit(db, subscriber, LimitRecord { pause: None, ..record })
+                self.put_limit(db, owner, LimitRecord { pause: None, ..record })
             })
         };
         self.client.write(conn.session, "resume_tenants", write).await
@@ -112,46 +116,27 @@ impl LimitQueries<MemorySession> for Tables {
         };
         self.client.write(conn.session, "delete_idle_limits", write).await
     }
-
-    async fn backlogs(
-        &self,
-        conn: &mut Conn<'_>,
-        subscriber: &str,
-        sample: usize,
-    ) -> Result<Vec<(String, u64)>> {
-        let read = |db: &Step<'_>| {
-            let mut counts = BTreeMap::<String, u64>::new();
-            for tenant in
-                self.pending(db, subscriber).take(sample).filter_map(|row| row.tenant.clone())
-            {
-                *counts.entry(tenant).or_default() += 1;
-            }
-            Vec::from_iter(counts)
-        };
-        self.client.read(conn.session, "backlogs", read).await
-    }
 }
 
-impl Tables {
+impl LimitTable {
     fn limits_of<'d>(
         &self,
         db: &'d Step<'_>,
-        subscriber: &'d str,
+        owner: &'d str,
     ) -> impl Iterator<Item = &'d LimitRecord> {
-        db.all(self.limits).filter(move |(of, _)| of == subscriber).map(|(_, record)| record)
+        db.all(self.limits).filter(move |(of, _)| of == owner).map(|(_, record)| record)
     }
 
-    fn limit_of(&self, db: &Step<'_>, subscriber: &str, tenant: &str) -> LimitRecord {
+    fn limit_of(&self, db: &Step<'_>, owner: &str, tenant: &str) -> LimitRecord {
         let blank = || LimitRecord { tenant: tenant.into(), ..LimitRecord::default() };
-        db.get(self.limits, &id(subscriber, tenant))
-            .map_or_else(blank, |(_, record)| record.clone())
+        db.get(self.limits, &id(owner, tenant)).map_or_else(blank, |(_, record)| record.clone())
     }
 
-    fn put_limit(&self, db: &mut Step<'_>, subscriber: &str, record: LimitRecord) -> Result<()> {
-        db.put(self.limits, &id(subscriber, &record.tenant), (subscriber.into(), record))
+    fn put_limit(&self, db: &mut Step<'_>, owner: &str, record: LimitRecord) -> Result<()> {
+        db.put(self.limits, &id(owner, &record.tenant), (owner.into(), record))
     }
 }
 
-fn id(subscriber: &str, tenant: &str) -> String {
-    format!("{subscriber}/{tenant}")
+fn id(owner: &str, tenant: &str) -> String {
+    format!("{owner}/{tenant}")
 }

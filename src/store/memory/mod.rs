@@ -6,6 +6,7 @@ mod deliveries;
 mod due;
 mod effects;
 mod events;
+mod heartbeats;
 mod history;
 mod intake;
 mod limits;
@@ -27,6 +28,8 @@ use mongodb::bson::Document;
 use tokio::sync::broadcast;
 
 pub(crate) use self::client::Client;
+pub(crate) use self::heartbeats::HeartbeatTable;
+pub(crate) use self::limits::LimitTable;
 pub use self::network::{Cut, Fate, Network};
 pub(crate) use self::server::Step;
 pub use self::session::MemorySession;
@@ -34,9 +37,9 @@ use self::session::{MemoryTransactor, Starter};
 pub(crate) use self::table::Table;
 use super::ErasureNotes;
 use super::{
-    Backend, EventStore, EventTemplate, FiringLeases, IdGenerator, KeyCounter, LimitRecord,
-    ReplayCursor, RetentionSetting, Row, StoredEvent, StoredSchedule, StoredTimer, Subscription,
-    WorkerHeartbeat, uuid_v7,
+    Backend, BusStatus, EventRetention, EventStore, EventTemplate, FiringLeases, IdGenerator,
+    KeyCounter, LimitRecord, ReplayCursor, Row, StoredEvent, StoredSchedule, StoredTimer,
+    Subscription, uuid_v7,
 };
 use crate::common::clock::Timestamp;
 use crate::common::lineage::SharedLineage;
@@ -68,17 +71,16 @@ pub(crate) struct Tables {
     pub intake: Table<Document>,
     firing: Table<FiringLeases>,
     replays: Table<ReplayCursor>,
-    purged: Table<Timestamp>,
+    /// Each event type, with the time of its latest purged event.
+    purged: Table<(String, Timestamp)>,
     key_cursor: Table<String>,
     /// Each with the time at which it was last known to be in use.
     lineages: Table<(SharedLineage, Timestamp)>,
     erasure_notes: Table<ErasureNotes>,
-    /// Each with its subscriber.
     limits: Table<(String, LimitRecord)>,
     subscriptions: Table<Subscription>,
-    workers: Table<WorkerHeartbeat>,
-    /// Each with its owner.
-    retention: Table<(String, RetentionSetting)>,
+    workers: HeartbeatTable<BusStatus>,
+    retention: Table<EventRetention>,
     /// A new delivery, or else the subscriber of one that has come due by an operator's hand.
     delivery_changes: broadcast::Sender<Result<Box<Row>, String>>,
     intake_changes: broadcast::Sender<()>,
@@ -136,6 +138,7 @@ impl MemoryEventStore {
         let client = self.tables.client.clone();
         let transactor = |starter| Arc::new(MemoryTransactor { client: client.clone(), starter });
         Backend {
+            limits: Arc::new(LimitTable { client: client.clone(), limits: self.tables.limits }),
             store: Arc::new(self.tables),
             clock: client.time_source(self.clock),
             business: transactor(Starter::Business),

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Step, Tables};
+use super::{ONLY, Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
+use crate::common::retention::Settings;
 use crate::store::{
-    Amendment, RegistryQueries, ReplayGate, RetentionPolicy, RetentionSetting, STALENESS,
-    Subscription, WorkerHeartbeat,
+    Amendment, BusHeartbeat, EventRetention, RegistryQueries, ReplayGate, STALENESS, Subscription,
 };
 
 #[async_trait]
@@ -59,14 +59,8 @@ impl RegistryQueries for Tables {
             .await
     }
 
-    async fn beat(&self, heartbeat: &WorkerHeartbeat, now: Timestamp) -> Result<()> {
-        let write = |db: &mut Step<'_>| {
-            db.put(self.workers, &heartbeat.worker.to_string(), heartbeat.clone())?;
-            let gone =
-                db.all(self.workers).filter(|it| it.until <= now).map(|it| it.worker.to_string());
-            Vec::from_iter(gone).iter().try_for_each(|id| db.delete(self.workers, id).map(drop))
-        };
-        self.client.write_alone("beat", write).await
+    async fn beat(&self, heartbeat: &BusHeartbeat, now: Timestamp) -> Result<()> {
+        self.workers.beat(&self.client, "", heartbeat, now).await
     }
 
     async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()> {
@@ -79,12 +73,8 @@ impl RegistryQueries for Tables {
         self.client.write_alone("note_served", write).await
     }
 
-    async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>> {
-        self.client
-            .read_alone("live_workers", |db| {
-                db.all(self.workers).filter(|it| it.until > now).cloned().collect()
-            })
-            .await
+    async fn live_workers(&self, now: Timestamp) -> Result<Vec<BusHeartbeat>> {
+        self.workers.live(&self.client, "", now).await
     }
 
     /// Nothing is sealed in memory.
@@ -92,31 +82,17 @@ impl RegistryQueries for Tables {
         Ok(())
     }
 
-    async fn retention(&self) -> Result<RetentionPolicy> {
-        let settings = self
-            .client
-            .read_alone("retention", |db| db.all(self.retention).cloned().collect())
-            .await?;
-        Ok(RetentionPolicy { default_applies: true, settings })
+    async fn retention(&self) -> Result<EventRetention> {
+        let stored =
+            self.client.read_alone("retention", |db| db.get(self.retention, ONLY).cloned());
+        let default = EventRetention { revision: 0, retentions: Settings::of_new_store() };
+        Ok(stored.await?.unwrap_or(default))
     }
 
-    async fn set_retention(
-        &self,
-        owners: &[String],
-        setting: &RetentionSetting,
-        replaces_all: bool,
-    ) -> Result<()> {
-        let write = |db: &mut Step<'_>| {
-            let replaced =
-                db.all(self.retention).filter(|_| replaces_all).map(|(owner, _)| owner.clone());
-            for owner in Vec::from_iter(replaced) {
-                db.delete(self.retention, &owner)?;
-            }
-            owners.iter().try_for_each(|owner| {
-                db.put(self.retention, owner, (owner.clone(), setting.clone()))
-            })
-        };
-        self.client.write_alone("set_retention", write).await
+    async fn replace_retention(&self, retention: &EventRetention) -> Result<bool> {
+        self.client
+            .write_alone("set_retention", |db| db.replace(self.retention, ONLY, retention))
+            .await
     }
 }
 

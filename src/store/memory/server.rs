@@ -25,6 +25,7 @@ use super::table::{AnyRows, Observer, Rows, Snapshot, Table, Version, Writer};
 use crate::Result;
 use crate::common::task::lock;
 use crate::common::task::process::Process;
+use crate::common::versioned::Versioned;
 
 /// The server ends a transaction of this age.
 const TRANSACTION_LIFE: Duration = Duration::from_secs(60);
@@ -316,6 +317,16 @@ impl Step<'_> {
     }
 
     /// Returns whether the row existed.
+    /// Stores a document if its revision follows the stored one, and says whether it did.
+    pub fn replace<V: Versioned>(&mut self, table: Table<V>, id: &str, new: &V) -> Result<bool> {
+        let stored = self.get(table, id).cloned().map_or(0, |mut old| *old.revision());
+        let mut new = new.clone();
+        if *new.revision() != stored + 1 {
+            return Ok(false);
+        }
+        self.put(table, id, new).map(|()| true)
+    }
+
     pub fn delete<V: 'static>(&mut self, table: Table<V>, id: &str) -> Result<bool> {
         if self.get(table, id).is_none() {
             return Ok(false);

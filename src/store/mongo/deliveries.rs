@@ -34,6 +34,13 @@ pub(super) struct Grouped<T> {
     pub value: T,
 }
 
+#[derive(Deserialize)]
+struct BacklogDocument {
+    #[serde(rename = "_id")]
+    tenant: String,
+    rows: u64,
+}
+
 #[async_trait]
 impl DeliveryQueries<ClientSession> for MongoStore {
     async fn apply(
@@ -268,6 +275,22 @@ impl DeliveryQueries<ClientSession> for MongoStore {
 
     async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {
         self.skip_to_soonest(conn, subscriber).await
+    }
+
+    async fn backlogs(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+        sample: usize,
+    ) -> Result<Vec<(String, u64)>> {
+        let pipeline = vec![
+            doc! { "$match": in_state(subscriber, DeliveryState::Pending) },
+            doc! { "$limit": int(sample) },
+            doc! { "$match": { "tenant": { "$gt": "" } } },
+            doc! { "$group": { "_id": "$tenant", "rows": { "$sum": 1 } } },
+        ];
+        let found: Vec<BacklogDocument> = self.aggregate(conn, pipeline, indexes::state()).await?;
+        Ok(found.into_iter().map(|it| (it.tenant, it.rows)).collect())
     }
 
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {

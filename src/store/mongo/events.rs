@@ -109,18 +109,20 @@ impl EventQueries<ClientSession> for MongoStore {
     async fn quiet_events(
         &self,
         conn: &mut Conn<'_>,
+        event_type: &str,
         cutoff: Timestamp,
         after: Option<(Timestamp, &str)>,
         limit: usize,
     ) -> Result<Vec<StoredEvent>> {
         let filter = match after {
-            None => doc! { "quietSince": { "$lte": cutoff } },
+            None => doc! { "type": event_type, "quietSince": { "$lte": cutoff } },
             Some((time, id)) => doc! { "$or": [
-                { "quietSince": time, "_id": { "$gt": id } },
-                { "quietSince": { "$gt": time, "$lte": cutoff } },
+                { "type": event_type, "quietSince": time, "_id": { "$gt": id } },
+                { "type": event_type, "quietSince": { "$gt": time, "$lte": cutoff } },
             ] },
         };
-        self.find_envelopes(conn, filter, first(limit, indexes::purge(), indexes::purge())).await
+        let order = doc! { "quietSince": 1, "_id": 1 };
+        self.find_envelopes(conn, filter, first(limit, indexes::quiet(), order)).await
     }
 
     async fn set_quiet_since(

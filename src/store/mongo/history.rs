@@ -43,6 +43,8 @@ struct ReplayDocument {
 
 #[derive(Deserialize)]
 struct PurgeDocument {
+    #[serde(rename = "_id")]
+    id: String,
     through: Timestamp,
 }
 
@@ -162,12 +164,43 @@ impl HistoryQueries<ClientSession> for MongoStore {
         }
     }
 
-    async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Option<Timestamp>> {
-        Ok(self.note::<PurgeDocument>(conn, "purge").await?.map(|it| it.through))
+    async fn event_types(&self, conn: &mut Conn<'_>) -> Result<Vec<String>> {
+        if !self.is_sharded {
+            return self.distinct(conn, "type", doc! { "$gte": "" }, indexes::event_type()).await;
+        }
+        // A shard cannot skip from one index value to the next within a query, so each type takes a
+        // query.
+        let mut types = Vec::<String>::new();
+        loop {
+            let next = doc! { "type": { "$gt": types.last().map_or("", String::as_str) } };
+            let options = first(1, indexes::event_type(), doc! { "type": 1 });
+            match self.find_envelopes(conn, next, options).await?.pop() {
+                Some(event) => types.push(event.event_type),
+                None => return Ok(types),
+            }
+        }
     }
 
-    async fn note_purged(&self, conn: &mut Conn<'_>, through: Timestamp) -> Result<()> {
-        self.set_note(conn, "purge", doc! { "$max": { "through": through } }).await
+    async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Vec<(String, Timestamp)>> {
+        // `0` follows `/` in ASCII, so this range holds `purge` and all that begins with `purge/`.
+        let notes = self.subscriptions.clone_with_type::<PurgeDocument>();
+        let find =
+            notes.find(doc! { "_id": { "$gte": "purge", "$lt": "purge0" } }).max_time(READ_TIME);
+        let found: Vec<PurgeDocument> =
+            collect(find.session(&mut *conn.session).await?, conn.session).await?;
+        let by_type =
+            |it: PurgeDocument| (it.id.strip_prefix("purge/").unwrap_or("*").into(), it.through);
+        Ok(found.into_iter().map(by_type).collect())
+    }
+
+    async fn note_purged(
+        &self,
+        conn: &mut Conn<'_>,
+        event_type: &str,
+        through: Timestamp,
+    ) -> Result<()> {
+        self.set_note(conn, &format!("purge/{event_type}"), doc! { "$max": { "through": through } })
+            .await
     }
 
     async fn event_ids(
@@ -269,23 +302,6 @@ impl MongoStore {
                 Ok(Some(all.filter(|name| pattern::any_covers(asked, name)).collect()))
             }
             names => Ok(names.map(Into::into)),
-        }
-    }
-
-    async fn event_types(&self, conn: &mut Conn<'_>) -> Result<Vec<String>> {
-        if !self.is_sharded {
-            return self.distinct(conn, "type", doc! { "$gte": "" }, indexes::event_type()).await;
-        }
-        // A shard cannot skip from one index value to the next within a query, so each type takes a
-        // query.
-        let mut types = Vec::<String>::new();
-        loop {
-            let next = doc! { "type": { "$gt": types.last().map_or("", String::as_str) } };
-            let options = first(1, indexes::event_type(), doc! { "type": 1 });
-            match self.find_envelopes(conn, next, options).await?.pop() {
-                Some(event) => types.push(event.event_type),
-                None => return Ok(types),
-            }
         }
     }
 

@@ -45,9 +45,10 @@ pub(super) fn put_off() -> Document {
     doc! { "subscriber": 1, "putOff.cause": 1, "putOff.since": 1 }
 }
 
-/// Events, in the order that purge looks at them.
-pub(super) fn purge() -> Document {
-    doc! { "quietSince": 1, "_id": 1 }
+/// Events, in the order that purge looks at them. The type comes first, so that a purge never reads
+/// the events of a type that is kept for longer.
+pub(super) fn quiet() -> Document {
+    doc! { "type": 1, "quietSince": 1, "_id": 1 }
 }
 
 /// Events by type, and through that by time.
@@ -169,7 +170,7 @@ pub(super) fn of_deliveries() -> Vec<IndexModel> {
 pub(super) fn of_events() -> Vec<IndexModel> {
     let having = |field: &str| Some(doc! { field: { "$exists": true } });
     vec![
-        index("purge", purge(), None),
+        index("quiet", quiet(), None),
         index("type", event_type(), None),
         index("key", key(), having("key")),
         index("cause", cause(), having("causationId")),

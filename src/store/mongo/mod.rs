@@ -28,10 +28,11 @@ use mongodb::bson::{Document, doc};
 use mongodb::options::{TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
 
+pub(crate) use self::limits::LimitCollection;
 use super::{Backend, EventStore, Home, IdGenerator, Origin, Sealer, Sealing, arrival, uuid_v7};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mongo::{
-    self, CollectionSchema, Format, FormatWatch, MongoTransactor, Schema, Topology,
+    self, CollectionSchema, Format, FormatWatch, Heartbeats, MongoTransactor, Schema, Topology,
 };
 use crate::{Clock, Error, Result};
 
@@ -201,9 +202,8 @@ impl MongoEventStore {
             schedules: collection(SCHEDULES),
             intake: collection(INTAKE),
             lineages: collection(LINEAGES),
-            limits: collection(LIMITS),
             subscriptions: collection(SUBSCRIPTIONS),
-            workers: collection(WORKERS),
+            heartbeats: Heartbeats { collection: collection(WORKERS), prefix: String::new() },
             prefix: self.prefix.clone(),
             sealer: sealer.clone(),
             schema,
@@ -216,6 +216,7 @@ impl MongoEventStore {
         let renewal_db = mongo::majority(renewal_client, self.db.name());
         Ok(Backend {
             store,
+            limits: Arc::new(LimitCollection(collection(LIMITS))),
             business: Arc::new(business),
             own: Arc::new(MongoTransactor::new(&keys)),
             guarded: Arc::new(MongoTransactor::guarded(&keys)),
@@ -277,9 +278,8 @@ struct MongoStore {
     schedules: Collection<Document>,
     intake: Collection<Document>,
     lineages: Collection<Document>,
-    limits: Collection<Document>,
     subscriptions: Collection<Document>,
-    workers: Collection<Document>,
+    heartbeats: Heartbeats,
     prefix: String,
     sealer: Arc<Sealer>,
     schema: Schema,

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::TryStreamExt;
 use mongodb::bson::{Binary, Document, doc};
 use mongodb::options::ReturnDocument;
 use serde::Deserialize;
@@ -15,8 +14,8 @@ use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::mongo::{self, READ_TIME, Statement};
 use crate::store::{
-    Amendment, HandlerPause, Pause, Rates, RegistryQueries, ReplayGate, ReplayPlan,
-    RetentionPolicy, RetentionSetting, STALENESS, Subscription, WorkerHeartbeat,
+    Amendment, BusHeartbeat, EventRetention, HandlerPause, Pause, Rates, RegistryQueries,
+    ReplayGate, ReplayPlan, STALENESS, Subscription,
 };
 
 #[derive(Default, Deserialize)]
@@ -33,7 +32,7 @@ pub(super) fn the_document() -> Document {
 
 /// A subscriber's id as a field name. A dot would be read as a path, so it is replaced by a slash,
 /// which no id contains.
-pub(super) fn field_name(subscriber: &str) -> String {
+fn field_name(subscriber: &str) -> String {
     subscriber.replace('.', "/")
 }
 
@@ -211,27 +210,8 @@ impl RegistryQueries for MongoStore {
         Ok(self.subscriptions.update_one(filter, change).await.map(drop)?)
     }
 
-    async fn beat(&self, heartbeat: &WorkerHeartbeat, now: Timestamp) -> Result<()> {
-        let subscribers = heartbeat.subscribers.iter().map(|served| {
-            doc! {
-                "id": &served.id,
-                "types": &served.types,
-                "completedPerSecond": served.completed_per_second,
-                "failedPerSecond": served.failed_per_second,
-                "outage": served.outage.as_ref().map(|it| doc! { "since": it.since, "code": &it.code }),
-            }
-        });
-        let fields = doc! {
-            "until": heartbeat.until,
-            "program": &heartbeat.program,
-            "hasMetrics": heartbeat.has_metrics,
-            "stream": &heartbeat.stream,
-            "subscribers": Vec::from_iter(subscribers),
-        };
-        let own = doc! { "_id": &heartbeat.worker };
-        self.workers.update_one(own, doc! { "$set": fields }).upsert(true).await?;
-        self.workers.delete_many(doc! { "until": { "$lte": now } }).await?;
-        Ok(())
+    async fn beat(&self, heartbeat: &BusHeartbeat, now: Timestamp) -> Result<()> {
+        self.heartbeats.beat(heartbeat, now).await
     }
 
     async fn note_served(&self, subscribers: &[String], now: Timestamp) -> Result<()> {
@@ -246,27 +226,20 @@ impl RegistryQueries for MongoStore {
         mongo::update(conn, self.namespace(&self.subscriptions), notes).await.map(drop)
     }
 
-    async fn live_workers(&self, now: Timestamp) -> Result<Vec<WorkerHeartbeat>> {
-        let workers = self.workers.clone_with_type::<WorkerHeartbeat>();
-        let live = workers.find(doc! { "until": { "$gt": now } }).max_time(READ_TIME).await?;
-        Ok(live.try_collect().await?)
+    async fn live_workers(&self, now: Timestamp) -> Result<Vec<BusHeartbeat>> {
+        self.heartbeats.live(now).await
     }
 
     async fn renew_key_check(&self) -> Result<()> {
         self.write_key_check().await
     }
 
-    async fn retention(&self) -> Result<RetentionPolicy> {
-        self.read_retention().await
+    async fn retention(&self) -> Result<EventRetention> {
+        self.retention_document().read(None).await
     }
 
-    async fn set_retention(
-        &self,
-        owners: &[String],
-        setting: &RetentionSetting,
-        replaces_all: bool,
-    ) -> Result<()> {
-        self.write_retention(owners, setting, replaces_all).await
+    async fn replace_retention(&self, retention: &EventRetention) -> Result<bool> {
+        self.retention_document().replace(retention.revision, retention).await
     }
 }
 

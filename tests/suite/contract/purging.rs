@@ -1,5 +1,7 @@
 //! Promise 7: purge removes only finished work.
 
+use relaybus::{Event, FOREVER};
+
 use super::*;
 
 async fn labels(kit: &Kit) -> String {
@@ -153,5 +155,67 @@ async fn a_worker_purges_the_counters_of_idle_keys_if_the_retention_says_so() ->
         assert_eq!(events.iter().filter_map(|it| it.sequence).max(), Some(sequence));
     }
     running.stop().await;
+    Ok(())
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Order;
+
+impl Event for Order {
+    const NAME: &str = "order.placed";
+}
+
+#[tokio::test]
+async fn an_event_type_can_be_kept_for_ever_and_replayed_after_the_rest_has_gone() -> Test {
+    let (_place, kit) = setup().await;
+    let (ops, log) = (kit.bus().operator(), Log::default());
+    let books = Subscriber::new("books", ()).on(async |(), _: Order, _| Ok(()));
+    let keeps_orders = Retention::of(DAY).event::<Order>(FOREVER);
+    let worker = kit.bus().worker().subscribe(books).subscribe(recorder("s", &log));
+    kit.add(worker.retention(keeps_orders).register().await?).await;
+    publish(kit.bus(), ["a1"]).await?;
+    kit.bus().transaction(async |tx| tx.publish(Order).await).await?;
+    kit.drain().await?;
+
+    kit.clock().advance(9000 * DAY);
+    let asked = Retention::of(DAY).event_type("order.*", DAY);
+    assert_eq!(ops.purge(asked).await?.events, 1, "no purge undercuts a type's period");
+    assert_eq!((labels(&kit).await, kit.published::<Order>().await.len()), (String::new(), 1));
+    assert_eq!(ops.replay("books").rerun().await?.reset, 1);
+    let refusal = ops.replay("s").rerun().await.unwrap_err();
+    assert!(refusal.to_string().contains("have been purged"), "{refusal}");
+
+    kit.drain().await?;
+    ops.set_retention(Retention::of(FOREVER).event_type("order.*", 2 * DAY)).await?;
+    for purged in [0, 1] {
+        kit.clock().advance(DAY);
+        assert_eq!(ops.purge(Retention::default()).await?.events, purged);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn each_event_type_gets_the_longest_period_that_any_service_gives_it() -> Test {
+    let (_place, kit) = setup().await;
+    let days = |days: u32| days * DAY;
+    let billing =
+        Retention::of(days(5)).event_type("order.*", days(90)).event_type("ping", days(1));
+    let shop =
+        Retention::of(days(2)).event_type("order.seen", days(3)).event_type("order.paid", FOREVER);
+    for (program, retention) in [("billing", billing), ("shop", shop)] {
+        drop(kit.bus().worker().program(program).retention(retention).register().await?);
+    }
+    let expected = [
+        ("order.*", days(90)),
+        ("order.paid", FOREVER),
+        ("order.seen", days(90)),
+        ("ping", days(2)),
+    ];
+    let stored = kit.bus().operator().retention().await?;
+    assert_eq!(stored.by_type, expected.map(|(name, period)| (name.into(), period)).into());
+
+    let mistyped = Retention::of(DAY).event_type("order.*.paid", FOREVER);
+    let refusal = kit.bus().operator().set_retention(mistyped).await.unwrap_err();
+    assert!(refusal.to_string().contains("only at its end"), "{refusal}");
     Ok(())
 }

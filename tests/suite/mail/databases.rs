@@ -33,15 +33,16 @@ async fn every_process_keeps_the_trail_for_as_long_as_its_owner_says() -> Test {
     days_kept(&db, plain().retention(400 * DAY)).await?;
     assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, 400, "both have one name");
 
-    let long = format!("declared.{}", (400 * DAY).as_millis());
     for (age, days) in [(399, 400), (401, 2)] {
         let then = mongodb::bson::DateTime::from(std::time::SystemTime::now() - age * DAY);
-        trail.update_one(doc! { "_id": "retention" }, doc! { "$set": { &long: then } }).await?;
+        let long = doc! { "$set": { "retentions.0.declaredAtMillis": then.timestamp_millis() } };
+        trail.update_one(doc! { "_id": "retention" }, long).await?;
         assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, days);
     }
     let other = doc! { "$set": { "programs.billing": 9 * 86_400_000_i64 } };
     trail.update_one(doc! { "_id": "retention" }, other).await?;
     assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, 9);
+    assert!(days_kept(&db, plain().retention(relaybus::FOREVER)).await? > 365 * 1000);
     Ok(())
 }
 

@@ -9,7 +9,6 @@ mod databases;
 mod doubt;
 mod evidence;
 mod mailpit;
-mod minimal_store;
 mod outages;
 mod outcomes;
 mod own_parts;

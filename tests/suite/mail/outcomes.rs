@@ -445,3 +445,33 @@ async fn a_lenient_audit_that_hangs_delays_no_mail() -> Test {
     assert_eq!(outbox.stats().await?.accepted, 5);
     Ok(())
 }
+
+#[tokio::test]
+async fn mails_that_have_crashed_as_suspects_run_one_at_a_time_beside_fresh_mail() -> Test {
+    let desk = Desk::new().await;
+    crashed_mails_run_one_at_a_time(&desk.outbox, &desk.clock).await
+}
+
+pub(super) async fn crashed_mails_run_one_at_a_time<S: Send + 'static>(
+    outbox: &Outbox<S>,
+    clock: &ManualClock,
+) -> Test {
+    let log = Log::default();
+    let start = || Running::start(outbox.worker(crate::sources::Working::new(&log)).concurrency(2));
+    for _ in 0..2 {
+        outbox.send(hello("poison").build()?).await?;
+    }
+    for crashes in 1..=2 {
+        let running = start();
+        log.reaches(2 * crashes).await;
+        running.crash().await;
+        clock.advance(MINUTE);
+    }
+    let running = start();
+    log.reaches(5).await;
+    outbox.send(hello("fresh").build()?).await?;
+    log.reaches(6).await;
+    assert_eq!(log.all()[4..], ["poison", "fresh"]);
+    running.crash().await;
+    Ok(())
+}

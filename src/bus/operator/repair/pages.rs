@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use futures::FutureExt;
 
-use super::Changed;
+use crate::Changed;
 use crate::bus::lanes::Lanes;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};

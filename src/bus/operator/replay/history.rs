@@ -25,8 +25,8 @@ impl<S: Send + 'static> Operator<S> {
         self.amend(&subscription.id, Amendment::SkipReplay).await.map(|()| true)
     }
 
-    /// Whether the subscriber may have missed an event. The types of purged events are not
-    /// recorded, so the answer is yes once any event has been purged.
+    /// Whether the subscriber may have missed an event. The answer is yes once any event of its
+    /// types has been purged.
     async fn may_have_history(&self, subscription: &Subscription) -> Result<bool> {
         let mut query = EventQuery {
             types: Some(subscription.types.clone()),
@@ -42,6 +42,6 @@ impl<S: Send + 'static> Operator<S> {
             let Some(last) = events.last() else { break };
             query.after = Some(EventPlace::of(last));
         }
-        Ok(self.retained().await?.purged_through.is_some())
+        Ok(self.purged_through(&subscription.types).await?.is_some())
     }
 }

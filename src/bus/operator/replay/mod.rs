@@ -118,10 +118,11 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         Self { on_progress: Box::new(hook), ..self }
     }
 
-    /// Refuses a replay that is meant to rebuild from the whole history if some events have been
-    /// purged, unless the caller has named a start with `since`.
+    /// Refuses a replay that is meant to rebuild from the whole history if some events of the
+    /// subscriber's types have been purged, unless the caller has named a start with `since`.
     pub(crate) async fn check_history(&mut self) -> Result<()> {
-        let gate = self.operator.subscription(&self.subscriber).await?.gate;
+        let crate::store::Subscription { gate, types, .. } =
+            self.operator.subscription(&self.subscriber).await?;
         let is_rebuilding = match gate {
             Some(ReplayGate { plan: Some(_), .. }) => false,
             Some(ReplayGate { plan: None, .. }) => true,
@@ -130,8 +131,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         if !is_rebuilding || self.is_resuming || self.since.is_some() {
             return Ok(());
         }
-        let Some(through) = self.operator.retained().await?.purged_through else { return Ok(()) };
-        let start = Timestamp::from(through) + Duration::from_millis(1);
+        let Some(through) = self.operator.purged_through(&types).await? else { return Ok(()) };
+        let start = through + Duration::from_millis(1);
         let problem = format!(
             "events from before {start} have been purged, so `{}` would be rebuilt from a part of \
              its history; if that will do, name the start with `since` or --since",

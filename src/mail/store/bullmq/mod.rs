@@ -15,7 +15,7 @@ mod settings;
 mod stored;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use futures::FutureExt;
@@ -26,7 +26,7 @@ use self::connection::{Connection, bullmq_error};
 use self::lists::Old;
 use self::location::Location;
 use self::stored::millis;
-use super::{Claim, Count, Gates, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update};
+use super::{Claim, Count, Gates, Jobs, Lane, MailHeartbeat, OutboxStore, QueuePolicy, Update};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::server_clock::ServerClock;
 use crate::mail::job::new_revision;
@@ -136,11 +136,15 @@ fn connected(cell: &OnceCell<Connection>) -> Result<&Connection> {
     cell.get().ok_or_else(|| Error::invalid("BullMQ store", "give it to `Outbox::builder` first"))
 }
 
+fn no_transactions(what: &'static str, remedy: &str) -> Error {
+    Error::invalid(what, format!("BullMQ cannot join a transaction; {remedy}"))
+}
+
 #[async_trait]
 impl OutboxStore for BullMqOutbox {
     type Session = ();
 
-    async fn connect_to(&self, queue: &str) -> Result<()> {
+    async fn connect(&self, queue: &str) -> Result<()> {
         let open = || async {
             Connection::open(Location::parse(&self.url, self.prefix.as_deref())?, queue).await
         };
@@ -169,19 +173,15 @@ impl OutboxStore for BullMqOutbox {
 
     async fn insert(&self, session: Option<&mut ()>, jobs: &[Job]) -> Result<Vec<Option<Job>>> {
         if session.is_some() {
-            let problem = "BullMQ cannot join a transaction; use `send`, or publish an event and \
-                 call `send_for` in its handler";
-            return Err(Error::invalid("enqueue", problem));
+            return Err(no_transactions(
+                "enqueue",
+                "use `send`, or publish an event and call `send_for` in its handler",
+            ));
         }
         self.safe_connection().await?.insert(jobs, self.now()).await
     }
 
-    async fn get(&self, id: &JobId) -> Result<Option<Job>> {
-        let found = self.connection()?.read(&[id.as_str()]).await?.pop().flatten();
-        Ok(found.filter(|it| it.stub_of.is_none()).map(|it| it.job))
-    }
-
-    async fn get_all(&self, ids: &[JobId]) -> Result<Vec<Job>> {
+    async fn get(&self, ids: &[JobId]) -> Result<Vec<Job>> {
         let found = self.connection()?.read(&Vec::from_iter(ids.iter().map(JobId::as_str))).await?;
         Ok(found.into_iter().flatten().filter(|it| it.stub_of.is_none()).map(|it| it.job).collect())
     }
@@ -235,25 +235,23 @@ impl OutboxStore for BullMqOutbox {
         Ok(jobs)
     }
 
-    async fn finished(
-        &self,
-        _: &str,
-        state: JobState,
-        after: Option<(SystemTime, JobId)>,
-        limit: usize,
-    ) -> Result<Vec<Job>> {
-        self.connection()?.finished(state.as_str(), after, limit).await
+    async fn get_in(&self, (): &mut (), _: &JobId) -> Result<Option<Job>> {
+        Err(no_transactions("withdrawal", "use `cancel`"))
+    }
+
+    async fn update_in(&self, (): &mut (), _: &Update) -> Result<bool> {
+        Err(no_transactions("withdrawal", "use `cancel`"))
     }
 
     async fn find(
         &self,
-        queue: &str,
+        _: &str,
         filter: &Jobs,
         after: Option<(SystemTime, JobId)>,
         limit: usize,
     ) -> Result<Vec<Job>> {
         if filter.state.is_finished() {
-            let jobs = self.finished(queue, filter.state, after, limit).await?;
+            let jobs = self.connection()?.finished(filter.state.as_str(), after, limit).await?;
             return lists::check_searchable(filter, &jobs).map(|()| jobs);
         }
         self.connection()?.unfinished(filter, after.map(|(_, id)| id), limit).await
@@ -291,7 +289,7 @@ impl OutboxStore for BullMqOutbox {
         self.connection()?.delete_old(Old::Stubs, cutoff, limit, self.now()).await
     }
 
-    fn has_lanes_by_tenant(&self) -> bool {
+    fn has_lanes(&self) -> bool {
         false
     }
 
@@ -311,8 +309,13 @@ impl OutboxStore for BullMqOutbox {
         self.connection()?.set_pause(until, self.now()).await
     }
 
-    async fn book(&self, _: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
-        self.connection()?.book(now, span).await
+    async fn book(
+        &self,
+        _: &str,
+        seen: Option<SystemTime>,
+        last_start: SystemTime,
+    ) -> Result<bool> {
+        self.connection()?.book(seen, last_start).await
     }
 
     async fn watch(
@@ -337,26 +340,21 @@ impl OutboxStore for BullMqOutbox {
         stop.run_until_cancelled(watching).await.unwrap_or(Ok(()))
     }
 
-    async fn policy(&self, _: &str) -> Result<Option<QueuePolicy>> {
-        self.connection()?.policy().await.map(Some)
+    async fn policy(&self, _: Option<&mut ()>, _: &str) -> Result<QueuePolicy> {
+        self.connection()?.policy().await
     }
 
     async fn replace_policy(&self, _: &str, policy: &QueuePolicy) -> Result<bool> {
         self.connection()?.replace_policy(policy).await
     }
 
-    async fn beat(&self, _: &str, heartbeat: &Heartbeat) -> Result<()> {
+    async fn beat(&self, _: &str, heartbeat: &MailHeartbeat) -> Result<()> {
         self.connection()?.beat(heartbeat, self.now()).await
     }
 
-    async fn heartbeats(&self, _: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {
-        let mut heartbeats = self.connection()?.heartbeats().await?;
-        heartbeats.retain(|heartbeat| heartbeat.until > time);
-        Ok(heartbeats)
-    }
-
-    async fn purge_heartbeats(&self, _: &str, cutoff: SystemTime) -> Result<()> {
-        self.connection()?.purge_heartbeats(cutoff).await
+    async fn heartbeats(&self, _: &str, time: SystemTime) -> Result<Vec<MailHeartbeat>> {
+        let all = self.connection()?.heartbeats().await?.into_iter().filter_map(|(_, it)| it);
+        Ok(all.filter(|heartbeat| heartbeat.until() > time).collect())
     }
 }
 

@@ -720,12 +720,14 @@ function operations.extend_pause()
   return call("HSET", SETTINGS, "pausedUntil", math.max(before, args.pauseEnd))
 end
 
--- In microseconds.
+-- Moves the send rate's latest start, in microseconds, unless another worker has moved it since it was read.
 function operations.book()
   even_if_full()
-  local start = math.max(tonumber(call("HGET", SETTINGS, "bookedUntil")) or 0, tonumber(args.from))
-  call("HSET", SETTINGS, "bookedUntil", start + args.span)
-  return start
+  if (tonumber(call("HGET", SETTINGS, "bookedUntil")) or 0) ~= tonumber(args.seen) then
+    return 0
+  end
+  call("HSET", SETTINGS, "bookedUntil", args.lastStart)
+  return 1
 end
 
 -- A write that means nothing, for the server to confirm.
@@ -740,7 +742,11 @@ end
 
 function operations.beat()
   even_if_full()
-  return call("HSET", prefix .. "relaybus:heartbeats", args.worker, args.heartbeat)
+  local heartbeats = prefix .. "relaybus:heartbeats"
+  for _, worker in ipairs(args.gone) do
+    call("HDEL", heartbeats, worker)
+  end
+  return call("HSET", heartbeats, args.worker, args.heartbeat)
 end
 
 function operations.replace_policy()

@@ -10,8 +10,9 @@ use super::connection::{Connection, FULL};
 use super::stored::millis;
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
-use crate::mail::store::{Gates, Heartbeat, QueuePolicy};
+use crate::mail::store::{Gates, MailHeartbeat, MailPause, QueuePolicy};
 use crate::mail::{Outage, Scope, codes};
+use crate::worker::RESTART_TIME;
 use crate::{Error, Failure, Result};
 
 pub(super) const SETTINGS: &str = "relaybus:settings";
@@ -24,11 +25,10 @@ impl Connection {
         let time = |millis| SystemTime::from(Timestamp(millis));
         let pause_end = is_paused.then_some(Timestamp::NEVER.0).or(pause_end);
         let pause_end = pause_end.map(time).filter(|end| *end > now);
-        let of_queue = |time| (Scope::Queue, time);
+        let pause = |end| MailPause::new(Scope::Queue, since.map(time), end);
         Ok(Gates {
-            pauses: pause_end.map(of_queue).into_iter().collect(),
-            paused_since: pause_end.and(since).map(time).map(of_queue).into_iter().collect(),
-            booked_until: booked_micros.map(|micros| UNIX_EPOCH + Duration::from_micros(micros)),
+            pauses: pause_end.map(pause).into_iter().collect(),
+            last_start: booked_micros.map(|micros| UNIX_EPOCH + Duration::from_micros(micros)),
         })
     }
 
@@ -43,10 +43,13 @@ impl Connection {
         self.run(operation, json!({ "now": millis(now), "pauseEnd": until.map(millis) })).await
     }
 
-    pub async fn book(&self, now: SystemTime, span: Duration) -> Result<SystemTime> {
-        let from = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros().to_string();
-        let start = self.run("book", json!({ "from": from, "span": span.as_micros() })).await?;
-        Ok(UNIX_EPOCH + Duration::from_micros(start))
+    pub async fn book(&self, seen: Option<SystemTime>, last_start: SystemTime) -> Result<bool> {
+        // These are passed as text, since Lua would write so large a number with an exponent.
+        let micros = |time: SystemTime| {
+            time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros().to_string()
+        };
+        let seen = micros(seen.unwrap_or(UNIX_EPOCH));
+        self.run("book", json!({ "seen": seen, "lastStart": micros(last_start) })).await
     }
 
     pub async fn policy(&self) -> Result<QueuePolicy> {
@@ -62,7 +65,7 @@ impl Connection {
 
     /// Stores a heartbeat. A server at its `maxmemory` stops the worker just as a transport outage
     /// does, so the heartbeat reports it as an outage.
-    pub async fn beat(&self, heartbeat: &Heartbeat, now: SystemTime) -> Result<()> {
+    pub async fn beat(&self, heartbeat: &MailHeartbeat, now: SystemTime) -> Result<()> {
         let has_room: bool = self.run("has_room", json!({})).await?;
         let full_since = {
             let mut since = lock(&self.full_since);
@@ -72,25 +75,28 @@ impl Connection {
         let mut heartbeat = heartbeat.clone();
         if let Some(since) = full_since {
             let failure = Failure::new(codes::STORE_FULL, FULL, now.into());
-            heartbeat.outages.push(Outage { transport: 0, since, failure });
-            heartbeat.is_blocked = true;
+            heartbeat.0.status.outages.push(Outage { transport: 0, since, failure });
+            heartbeat.0.status.is_blocked = true;
         }
-        let text = json!(heartbeat).to_string();
-        self.run("beat", json!({ "worker": heartbeat.worker, "heartbeat": text })).await
+        let mut gone = self.heartbeats().await?;
+        gone.retain(|(_, it)| {
+            it.as_ref().is_none_or(|it| it.0.until <= Timestamp::from(now) - RESTART_TIME)
+        });
+        let arguments = json!({
+            "worker": heartbeat.worker(),
+            "heartbeat": json!(heartbeat).to_string(),
+            "gone": Vec::from_iter(gone.iter().map(|(worker, _)| worker)),
+        });
+        self.run("beat", arguments).await
     }
 
-    pub async fn heartbeats(&self) -> Result<Vec<Heartbeat>> {
+    /// Each worker's id, with its heartbeat if that can be read.
+    pub async fn heartbeats(&self) -> Result<Vec<(String, Option<MailHeartbeat>)>> {
         let all: HashMap<String, String> =
             self.command(&Cmd::hgetall(self.key(HEARTBEATS))).await?;
-        Ok(all.values().filter_map(|text| serde_json::from_str(text).ok()).collect())
-    }
-
-    pub async fn purge_heartbeats(&self, cutoff: SystemTime) -> Result<()> {
-        for heartbeat in self.heartbeats().await? {
-            if heartbeat.until <= cutoff {
-                self.command::<()>(&Cmd::hdel(self.key(HEARTBEATS), &heartbeat.worker)).await?;
-            }
-        }
-        Ok(())
+        Ok(all
+            .into_iter()
+            .map(|(worker, text)| (worker, serde_json::from_str(&text).ok()))
+            .collect())
     }
 }

@@ -1,7 +1,7 @@
 //! Queries about mail jobs.
 
 use std::collections::HashMap;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
@@ -19,7 +19,7 @@ use super::{
 use crate::common::session::Conn;
 use crate::mail::job::new_revision;
 use crate::mail::store::{
-    Claim, Count, Gates, Guard, Heartbeat, Jobs, Lane, OutboxStore, QueuePolicy, Update,
+    Claim, Count, Gates, Guard, Jobs, Lane, MailHeartbeat, OutboxStore, QueuePolicy, Update,
 };
 use crate::mail::{Job, JobId, JobState, Progress, Scope};
 use crate::mongo::{self, READ_TIME, Statement, Topology, first_with, one_batch};
@@ -126,15 +126,11 @@ impl MongoOutbox {
     }
 }
 
-fn whole_job(id: &JobId) -> Document {
-    doc! { "_id": id.as_str(), "state": { "$ne": RETIRED } }
-}
-
 #[async_trait]
 impl OutboxStore for MongoOutbox {
     type Session = ClientSession;
 
-    async fn connect(&self) -> Result<()> {
+    async fn connect(&self, _: &str) -> Result<()> {
         let schema = self.managed(!self.manual_schema)?;
         // This fails within seconds if the server is out of reach, where an index may take minutes.
         let topology = Topology::of(&self.db).await?;
@@ -195,11 +191,7 @@ impl OutboxStore for MongoOutbox {
         jobs.iter().enumerate().map(answer).collect()
     }
 
-    async fn get(&self, id: &JobId) -> Result<Option<Job>> {
-        Ok(self.find_jobs(whole_job(id), FindOptions::default()).await?.pop())
-    }
-
-    async fn get_all(&self, ids: &[JobId]) -> Result<Vec<Job>> {
+    async fn get(&self, ids: &[JobId]) -> Result<Vec<Job>> {
         let ids = Vec::from_iter(ids.iter().map(JobId::as_str));
         let filter = doc! { "_id": { "$in": ids }, "state": { "$ne": RETIRED } };
         self.find_jobs(filter, FindOptions::default()).await
@@ -245,16 +237,6 @@ impl OutboxStore for MongoOutbox {
             first_with(limit, lease_index(), doc! { "leaseUntil": 1 }, doc! { "data": 0 }),
         )
         .await
-    }
-
-    async fn finished(
-        &self,
-        queue: &str,
-        state: JobState,
-        after: Option<(SystemTime, JobId)>,
-        limit: usize,
-    ) -> Result<Vec<Job>> {
-        self.find(queue, &state.into(), after, limit).await
     }
 
     async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
@@ -327,15 +309,20 @@ impl OutboxStore for MongoOutbox {
     }
 
     async fn gates(&self, queue: &str, now: SystemTime) -> Result<Gates> {
-        self.gate_store().read(queue, now).await
+        self.gate_records().await?.read(queue, now.into()).await
     }
 
     async fn set_pause(&self, queue: &str, scope: &Scope, until: Option<SystemTime>) -> Result<()> {
-        self.gate_store().set_pause(queue, scope, until, self.clock.now()).await
+        self.gate_records().await?.set_pause(queue, scope, until, self.clock.now()).await
     }
 
-    async fn book(&self, queue: &str, now: SystemTime, span: Duration) -> Result<SystemTime> {
-        self.gate_store().book(queue, now, span).await
+    async fn book(
+        &self,
+        queue: &str,
+        seen: Option<SystemTime>,
+        last_start: SystemTime,
+    ) -> Result<bool> {
+        self.gate_records().await?.book(queue, seen, last_start).await
     }
 
     async fn watch(
@@ -389,10 +376,6 @@ impl OutboxStore for MongoOutbox {
         self.delete(self.page_of_old(queue, RETIRED, cutoff, limit).await?).await
     }
 
-    fn has_lanes_by_need(&self) -> bool {
-        true
-    }
-
     async fn longest_put_off(&self, queue: &str) -> Result<Vec<Job>> {
         let mut jobs = Vec::new();
         for reason in Progress::PUT_OFF_BY {
@@ -403,31 +386,29 @@ impl OutboxStore for MongoOutbox {
         Ok(jobs)
     }
 
-    async fn policy(&self, queue: &str) -> Result<Option<QueuePolicy>> {
-        self.registry().policy(queue, None).await.map(Some)
-    }
-
-    async fn policy_in(
+    async fn policy(
         &self,
-        session: &mut ClientSession,
+        session: Option<&mut ClientSession>,
         queue: &str,
-    ) -> Result<Option<QueuePolicy>> {
-        self.registry().policy(queue, Some(session)).await.map(Some)
+    ) -> Result<QueuePolicy> {
+        self.policy_document(queue).read(session).await
     }
 
     async fn replace_policy(&self, queue: &str, policy: &QueuePolicy) -> Result<bool> {
-        self.registry().replace_policy(queue, policy).await
+        self.policy_document(queue).replace(policy.revision, policy).await
     }
 
-    async fn beat(&self, queue: &str, heartbeat: &Heartbeat) -> Result<()> {
-        self.registry().beat(queue, heartbeat).await
+    async fn beat(&self, queue: &str, heartbeat: &MailHeartbeat) -> Result<()> {
+        self.heartbeats_of(queue).beat(&heartbeat.0, self.clock.now()).await
     }
 
-    async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<Heartbeat>> {
-        self.registry().heartbeats(queue, time).await
-    }
-
-    async fn purge_heartbeats(&self, queue: &str, cutoff: SystemTime) -> Result<()> {
-        self.registry().purge_heartbeats(queue, cutoff).await
+    async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<MailHeartbeat>> {
+        Ok(self
+            .heartbeats_of(queue)
+            .live(time.into())
+            .await?
+            .into_iter()
+            .map(MailHeartbeat)
+            .collect())
     }
 }

@@ -2,21 +2,22 @@
 
 mod claims;
 mod documents;
-mod gates;
 mod history;
 mod jobs;
-mod registry;
 
 use std::sync::{Arc, OnceLock};
 
 use mongodb::bson::{Document, doc};
-use mongodb::{Collection, Database};
+use mongodb::{ClientSession, Collection, Database};
 
 use self::claims::LockedJobs;
-use self::gates::GateStore;
-use self::registry::QueueRegistry;
+use super::gates::GateRecords;
 use crate::common::clock::TimeSource;
-use crate::mongo::{self, CollectionSchema, Format, FormatWatch, Schema, Topology, index};
+use crate::mongo::{
+    self, CollectionSchema, Format, FormatWatch, Heartbeats, Schema, Topology, VersionedDocument,
+    index,
+};
+use crate::store::mongo::LimitCollection;
 use crate::{Clock, Result};
 
 /// Says where and how an outbox keeps its jobs in MongoDB. Queues share its collections.
@@ -124,7 +125,7 @@ impl MongoOutbox {
                 validator: None,
             },
             CollectionSchema {
-                name: self.gate_store().0.name().into(),
+                name: self.gates_collection().name().into(),
                 indexes: Vec::new(),
                 shard_key: None,
                 validator: None,
@@ -156,12 +157,22 @@ impl MongoOutbox {
         self.db.collection(&format!("{}mail", self.prefix))
     }
 
-    fn registry(&self) -> QueueRegistry {
-        QueueRegistry(self.gate_store().0.clone_with_type())
+    /// It holds the limit records, whose ids begin with a queue's name, and the policies and
+    /// heartbeats, whose ids begin with a slash. No queue's name does.
+    fn gates_collection(&self) -> Collection<Document> {
+        self.db.collection(&format!("{}mail_gates", self.prefix))
     }
 
-    fn gate_store(&self) -> GateStore {
-        GateStore(self.db.collection(&format!("{}mail_gates", self.prefix)))
+    async fn gate_records(&self) -> Result<GateRecords<LimitCollection, ClientSession>> {
+        Ok(GateRecords(LimitCollection(self.gates_collection()), self.session().await?))
+    }
+
+    fn policy_document(&self, queue: &str) -> VersionedDocument {
+        VersionedDocument { collection: self.gates_collection(), id: format!("/policy/{queue}") }
+    }
+
+    fn heartbeats_of(&self, queue: &str) -> Heartbeats {
+        Heartbeats { collection: self.gates_collection(), prefix: format!("/worker/{queue}/") }
     }
 }
 

@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::stores::MailStore;
 use super::{tables, tell_of_other_queues};
-use crate::mail::{JobState, Jobs, MailChanged};
+use crate::mail::{JobState, Jobs};
 use crate::operations::cli::Unfinished;
 use crate::operations::cli::terminal::{Consent, Terminal};
 use crate::operations::mail::{JobSelection, MailAction, views};
@@ -102,7 +102,7 @@ fn plan(action: MailAction, filter: &Jobs, count: u64) -> String {
     }
 }
 
-fn left_alone(result: MailChanged) -> String {
+fn left_alone(result: crate::Changed) -> String {
     match result.skipped {
         0 => String::new(),
         count => format!(" It does not apply to {count} more; repair one by its id to see why."),

@@ -77,7 +77,7 @@ pub(in crate::operations::cli) async fn stored<S: Send + 'static>(
     outbox: &Outbox<S>,
 ) -> Result<(String, Value)> {
     let stored = outbox.retention().await?;
-    let mut set_by = Vec::from_iter(stored.settings.into_iter().map(|(program, _)| program));
+    let mut set_by = stored.set_by;
     set_by.dedup();
     let it = stored.effective.as_ref();
     let view = json!({

@@ -6,7 +6,7 @@ use super::*;
 
 impl Office {
     async fn edit_policy(&self, edit: impl FnOnce(&mut Value)) -> Test {
-        let stored = self.store.policy("mail").await?.unwrap();
+        let stored = self.store.policy(None, "mail").await?;
         let mut policy = serde_json::to_value(&stored)?;
         edit(&mut policy);
         policy["revision"] = json!(stored.revision + 1);

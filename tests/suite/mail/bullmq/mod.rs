@@ -270,3 +270,23 @@ async fn an_erasure_finds_an_events_mail_and_another_programs() -> Test {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_short_lived_mail_is_put_off_for_a_worker_that_can_open_it() -> Test {
+    let rig = Rig::new().await?;
+    let store = BullMqOutbox::new(&rig.valkey.url()).clock(rig.clock.clone());
+    let sealed =
+        Outbox::builder(store).sender("shop@example.com").codec(AesGcm::new(&[1; 32])?).await?;
+    sealed.send(hello("code").expires_at(rig.clock.now() + 2 * MINUTE).build()?).await?;
+    let drain = async |outbox: &Outbox<()>| Worker::from(outbox.worker(MemoryTransport::new())).drain().await;
+    assert_eq!(drain(&rig.outbox).await?.deferred, 1);
+    rig.clock.advance(MINUTE);
+    assert_eq!(drain(&sealed).await?.completed, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn crashed_mails_run_one_at_a_time_without_lanes_too() -> Test {
+    let rig = Rig::new().await?;
+    super::outcomes::crashed_mails_run_one_at_a_time(&rig.outbox, &rig.clock).await
+}
