@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use fantoccini::key::Key;
 use relaybus::DeliveryState;
+use relaybus::mail::transport::SendErrorKind;
 
 use crate::browser::Browser;
 use crate::network::Condition;
@@ -70,6 +71,20 @@ pub async fn a_live_page_goes_on_under_the_focus_and_a_list_shows_its_age(
     shop.publish(&["fresh"], "rejected").await?;
     browser.click("#age button", "Refresh").await?;
     browser.sees("tbody tr", "fresh").await.map(drop)
+}
+
+pub async fn a_refresh_keeps_what_was_entered(browser: &Browser) -> Result<()> {
+    let shop = Shop::new().await?;
+    shop.open(browser, "mail").await?;
+    browser.click("select[name=state] option", "queued").await?;
+    browser.type_into("main input[name=tenant]", "acme").await?;
+    shop.troubled_mail("Your invoice", SendErrorKind::Rejected).await?;
+    // A click by a script leaves the focus where it is.
+    browser.evaluate("document.querySelector('#age button').click()").await?;
+    browser.sees("tbody", "Your invoice").await?;
+    let entered = "[...new FormData(document.activeElement.form).values()].join('')";
+    assert_eq!(browser.evaluate(entered).await?, "queuedacme");
+    Ok(())
 }
 
 pub async fn paging_and_going_back_keep_the_readers_place(browser: &Browser) -> Result<()> {

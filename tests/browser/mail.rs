@@ -58,6 +58,19 @@ pub async fn a_mail_that_comes_into_doubt_later_is_not_sent_again_unseen(
     Ok(())
 }
 
+pub async fn a_bulk_question_warns_of_the_state_in_the_form(browser: &Browser) -> Result<()> {
+    let shop = Shop::new().await?;
+    shop.troubled_mail("Failed", SendErrorKind::Rejected).await?;
+    shop.troubled_mail("In doubt", SendErrorKind::Unknown).await?;
+    shop.open(browser, "mail?state=failed").await?;
+    browser.click("select[name=state] option", "delivery_unknown").await?;
+    browser.click("main button", "Send again…").await?;
+    browser.sees("dialog", "would then arrive twice").await?;
+    browser.sees("tbody", "In doubt").await?;
+    browser.click("dialog button.danger", "Send 1 mail again").await?;
+    browser.sees("#toast", "Changed 1 mail").await.map(drop)
+}
+
 pub async fn a_queued_mail_is_hurried_or_cancelled_as_it_was_seen(browser: &Browser) -> Result<()> {
     let shop = Shop::new().await?;
     let id = reminder(&shop, "acme").await?;

@@ -1,4 +1,4 @@
-//! The command's own dashboard, on MongoDB.
+//! The page's content security policy, and the command's own dashboard on MongoDB.
 
 use std::process::Stdio;
 
@@ -10,7 +10,16 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::browser::Browser;
-use crate::shop::assert_mentions;
+use crate::shop::{Shop, assert_mentions};
+
+pub async fn the_policy_refuses_markup_from_a_script(browser: &Browser) -> Result<()> {
+    let shop = Shop::new().await?;
+    shop.open(browser, "").await?;
+    browser.sees("svg.chart", "now").await?;
+    let outcome = browser.evaluate("document.createElement('p').innerHTML = '<b></b>'").await;
+    assert_mentions(&outcome.err().context("markup was accepted")?.to_string(), &["TrustedHTML"]);
+    Ok(())
+}
 
 pub async fn the_printed_link_opens_a_page_that_follows_what_appears(
     browser: &Browser,
@@ -53,5 +62,17 @@ pub async fn the_printed_link_opens_a_page_that_follows_what_appears(
     browser.click("dialog button", "Cancel 1 mail").await?;
     browser.sees("#toast", "Changed 1 mail").await?;
     assert_eq!(news.stats().await?.cancelled, 1);
+
+    // The form offers a new queue after a refresh, and keeps the one that was chosen.
+    browser.is_at_rest().await?;
+    browser.click("select[name=queue] option", "mail").await?;
+    let alerts = Outbox::mongo(&db).sender("shop@example.com").queue("alerts").await?;
+    alerts.send(Mail::with_subject("Disk").text("Full.").to("ada@example.com").build()?).await?;
+    browser.click("#age button", "Refresh").await?;
+    browser.sees("select[name=queue] option", "alerts").await?;
+    assert_eq!(
+        browser.evaluate("document.querySelector('select[name=queue]').value").await?,
+        "mail"
+    );
     Ok(())
 }

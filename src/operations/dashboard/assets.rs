@@ -17,6 +17,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "api.js",
     "chart.js",
     "connection.js",
+    "delivery-repairs.js",
     "dialog.js",
     "dom.js",
     "filters.js",
@@ -31,12 +32,12 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "pages/timers.js",
     "pages/why.js",
     "parts.js",
-    "patch.js",
     "pauses.js",
     "place.js",
     "pointer.js",
     "repairs.js",
     "stats.js",
+    "vendor/preact.mjs",
 ];
 
 pub(super) fn router<T: Clone + Send + Sync + 'static>() -> Router<T> {

@@ -3,19 +3,18 @@
 
 import { messageOf, OutcomeUnknown, Refusal } from "./api.js";
 import { ask } from "./dialog.js";
-import { $, h } from "./dom.js";
+import { $, h, render } from "./dom.js";
 import { stats } from "./stats.js";
 
 /** @import { Question } from "./dialog.js" */
 /** @import { Child } from "./dom.js" */
 
 /**
- * @typedef {object} Action
- * @property {(question: Question) => Promise<boolean>} confirm
- * @property {(address: string) => Promise<void>} show Goes to another address, and keeps the action alive.
+ * @typedef {object} Plan What a click on a button does, in this order.
+ * @property {string} [address] A page to show first.
+ * @property {Question} [question] If it is declined, nothing runs.
+ * @property {() => string | Promise<string>} run Makes the change, and gives its outcome in words.
  */
-
-/** @typedef {(action: Action) => Promise<string | null>} Work Gives its outcome, or null if it was declined. */
 
 const TOAST_MS = 8000;
 
@@ -43,11 +42,12 @@ for (const name of ["hashchange", "pagehide"]) {
   });
 }
 
-/** @param {string} outcome */
-function tell(outcome) {
+/** @param {Child} content */
+function setToast(content) {
   clearTimeout(toastTimer);
-  $("#toast").replaceChildren(outcome);
-  toastTimer = setTimeout(() => $("#toast").replaceChildren(), TOAST_MS);
+  // It is emptied first, so that a screen reader also announces an outcome that equals the last one.
+  render(null, $("#toast"));
+  render(content, $("#toast"));
 }
 
 /**
@@ -62,47 +62,40 @@ function tellFailure(label, error) {
   if (error instanceof OutcomeUnknown) {
     text = `The outcome of “${label}” is unknown (${cause}). It may have run, in whole or in part. Look before you repeat it.`;
   }
-  clearTimeout(toastTimer);
-  const dismiss = h("button", { click: () => $("#toast").replaceChildren() }, "Dismiss");
-  $("#toast").replaceChildren(h("span", null, text), dismiss);
+  setToast([h("span", null, text), h("button", { onClick: () => setToast(null) }, "Dismiss")]);
 }
 
 /**
  * @param {string} label
- * @param {Work} work
+ * @param {object} target What it acts on. A button whose label or target changes is a new button, so it does not
+ *   inherit the focus, or a click that is under way.
+ * @param {Plan | (() => Promise<Plan>)} plan A function is called at the click.
  */
-async function act(label, work) {
-  if (running) return;
-  const action = new AbortController();
-  setRunning(action);
-  try {
-    const outcome = await work({
-      confirm: (question) => ask(question, action.signal),
-      async show(address) {
-        if (action.signal.aborted || address === location.hash) return;
+export function button(label, target, plan) {
+  async function act() {
+    if (running) return;
+    const action = new AbortController();
+    setRunning(action);
+    try {
+      const { address, question, run } = typeof plan === "function" ? await plan() : plan;
+      if (address && address !== location.hash && !action.signal.aborted) {
+        // Setting `location.hash` would count as leaving the page.
         history.pushState(null, "", address);
         await redraw();
-      },
-    });
-    if (outcome != null) {
-      tell(outcome);
+      }
+      if (question && !(await ask(question, action.signal))) return;
+      setToast(await run());
+      toastTimer = setTimeout(() => setToast(null), TOAST_MS);
       await redraw();
+    } catch (error) {
+      tellFailure(label, error);
+      await redraw();
+    } finally {
+      if (running === action) setRunning(null);
     }
-  } catch (error) {
-    tellFailure(label, error);
-    await redraw();
-  } finally {
-    if (running === action) setRunning(null);
   }
-}
-
-/**
- * @param {string} label
- * @param {object} target What it acts on.
- * @param {Work} work
- */
-export function button(label, target, work) {
-  return h("button", { value: JSON.stringify([label, target]), click: () => act(label, work) }, label);
+  const identity = JSON.stringify([label, target]);
+  return h("button", { key: identity, value: identity, onClick: act }, label);
 }
 
 /** @param {Child[]} buttons */

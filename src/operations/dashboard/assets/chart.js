@@ -1,6 +1,6 @@
 // A line chart of the last minutes.
 
-import { h, svg } from "./dom.js";
+import { h } from "./dom.js";
 import { span } from "./format.js";
 import { body, faint } from "./parts.js";
 
@@ -42,23 +42,23 @@ export function chart(samples, label) {
   const y = (value) => MARGIN.top + (1 - value / top) * (HEIGHT - MARGIN.bottom - MARGIN.top);
 
   const grid = [0, top / 2, top].map((value) => [
-    svg("line", { x1: MARGIN.left, x2: WIDTH, y1: y(value), y2: y(value) }),
-    svg("text", { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" }, label(value)),
+    h("line", { x1: MARGIN.left, x2: WIDTH, y1: y(value), y2: y(value) }),
+    h("text", { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" }, label(value)),
   ]);
   const starts = samples.flatMap(({ at }, index) => (index === 0 || at - samples[index - 1].at > GAP_MS ? index : []));
   const stretches = starts.map((start, index) => samples.slice(start, starts[index + 1]));
   const lines = shown.map((name, colour) => stretches.map((stretch) => {
     const points = stretch.map((sample) => `${x(sample.at)},${y(sample.values[name] ?? 0)}`);
     // The first point is repeated, so that a single one shows as a dot.
-    return svg("polyline", { class: `s${colour}`, points: [points[0], ...points].join(" ") });
+    return h("polyline", { class: `s${colour}`, points: [points[0], ...points].join(" ") });
   }));
   const legend = shown.map((name, colour) =>
     h("span", null, h("span", { class: `s${colour}` }, "● "), name, " ", faint(label(latest.values[name]))));
   return body(
-    svg("svg", { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" },
+    h("svg", { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" },
       grid,
       lines,
-      svg("text", { x: MARGIN.left, y: HEIGHT - 3 }, `${span(Math.round(lengthMs / 1000))} ago`),
-      svg("text", { x: WIDTH, y: HEIGHT - 3, "text-anchor": "end" }, "now")),
+      h("text", { x: MARGIN.left, y: HEIGHT - 3 }, `${span(Math.round(lengthMs / 1000))} ago`),
+      h("text", { x: WIDTH, y: HEIGHT - 3, "text-anchor": "end" }, "now")),
     h("div", { class: "legend" }, legend));
 }

@@ -1,6 +1,6 @@
 // Asking before a change. Each question has a dialog of its own, so one answer confirms one change.
 
-import { h } from "./dom.js";
+import { h, render } from "./dom.js";
 import { facts } from "./parts.js";
 import { rearrange } from "./pointer.js";
 
@@ -22,6 +22,7 @@ import { rearrange } from "./pointer.js";
 export function ask({ deed, subject, consequence, isDangerous }, pageLeft) {
   if (pageLeft.aborted) return Promise.resolve(false);
   return new Promise((resolve) => {
+    const dialog = document.createElement("dialog");
     /** @param {boolean} isConfirmed */
     const answer = (isConfirmed) => {
       rearrange(() => {
@@ -30,13 +31,16 @@ export function ask({ deed, subject, consequence, isDangerous }, pageLeft) {
       });
       resolve(isConfirmed);
     };
-    const dialog = h("dialog", { "aria-labelledby": "question", close: () => answer(false) },
+    render([
       h("h2", { id: "question" }, `${deed}?`),
       facts(subject),
       h("p", null, consequence),
       h("div", { class: "actions" },
-        h("button", { value: "decline", autofocus: true, click: () => answer(false) }, "Change nothing"),
-        h("button", { value: "confirm", class: isDangerous ? "danger" : "primary", click: () => answer(true) }, deed)));
+        h("button", { value: "decline", autofocus: true, onClick: () => answer(false) }, "Change nothing"),
+        h("button", { value: "confirm", class: isDangerous ? "danger" : "primary", onClick: () => answer(true) }, deed)),
+    ], dialog);
+    dialog.setAttribute("aria-labelledby", "question");
+    dialog.addEventListener("close", () => answer(false));
     pageLeft.addEventListener("abort", () => answer(false));
     rearrange(() => {
       document.body.append(dialog);

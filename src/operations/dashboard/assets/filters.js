@@ -1,7 +1,8 @@
-// The form above a list.
+// What each list can be filtered by, and the form above it.
 
 import { $, h } from "./dom.js";
 import { given, href } from "./format.js";
+import { code } from "./parts.js";
 
 /** @import { Fact } from "./parts.js" */
 /** @import { Fields } from "./types.js" */
@@ -9,20 +10,53 @@ import { given, href } from "./format.js";
 /** @typedef {{ name: string, label: string, hint?: string, choices?: string[], isRequired?: boolean }} FilterField */
 
 /** @type {FilterField[]} */
-export const TIME_FIELDS = [
+const TIME_FIELDS = [
   { name: "since", label: "Since", hint: "Since (UTC), or 2h" },
   { name: "until", label: "Until", hint: "Until (UTC)" },
 ];
 
+/** @type {FilterField[]} */
+export const DELIVERY_FIELDS = [
+  { name: "subscriber", label: "Subscriber" },
+  { name: "state", label: "State", choices: ["pending", "running", "held", "completed", "cancelled", "dead"] },
+  { name: "key", label: "Key" },
+  { name: "tenant", label: "Tenant" },
+  { name: "event", label: "Event id" },
+  { name: "type", label: "Event type" },
+  { name: "code", label: "Failure code" },
+  ...TIME_FIELDS,
+];
+
+/** @type {FilterField[]} */
+export const EVENT_FIELDS = [
+  { name: "key", label: "Key" },
+  { name: "tenant", label: "Tenant" },
+  { name: "type", label: "Event type" },
+  { name: "causedBy", label: "Caused by event" },
+  { name: "correlation", label: "Correlation id" },
+  ...TIME_FIELDS,
+];
+
+/** @type {FilterField[]} */
+export const JOB_FIELDS = [
+  { name: "state", label: "State", isRequired: true, choices: ["queued", "sending", "delivery_unknown", "failed", "accepted", "cancelled"] },
+  { name: "queue", label: "Queue", isRequired: true },
+  { name: "tenant", label: "Tenant" },
+  { name: "code", label: "Failure code" },
+  ...TIME_FIELDS,
+];
+
 /**
+ * It is given no `value`, which Preact would restore at every drawing, over what was typed or chosen.
  * @param {FilterField} field
- * @param {string} value
+ * @param {string} initial
  */
-function control({ name, label, hint, choices, isRequired }, value) {
-  if (!choices) return h("input", { name, value, placeholder: hint ?? label, "aria-label": label });
-  const options = [...new Set([...(isRequired ? [] : [""]), ...choices, value])].map((choice) =>
-    h("option", { value: choice, selected: choice === value }, choice || `Every ${label.toLowerCase()}`));
-  return h("select", { name, "aria-label": label }, options);
+function control({ name, label, hint, choices, isRequired }, initial) {
+  const common = { key: name, name, "aria-label": label };
+  if (!choices) return h("input", { ...common, defaultValue: withZone(name, initial), placeholder: hint ?? label });
+  const options = [...new Set([...(isRequired ? [] : [""]), ...choices, initial])].map((choice) =>
+    h("option", { key: choice, value: choice, selected: choice === initial }, choice || `Every ${label.toLowerCase()}`));
+  return h("select", common, options);
 }
 
 /**
@@ -35,32 +69,29 @@ function withZone(name, text) {
   return isTime && /^\s*\d{4}-\d\d-\d\d[ T][\d:.]+\s*$/i.test(text) ? `${text.trim()} UTC` : text;
 }
 
-/** @type {WeakMap<Element, () => Fields>} */
-const readers = new WeakMap();
-
 /** The filter that the form on the screen shows at this moment, whether or not it has been applied. */
-export const readFilter = () => readers.get($("main form"))?.() ?? {};
+export function readFilter() {
+  const form = $("main form");
+  const chosen = [...form.querySelectorAll("select")].map(({ name, value }) => [name, value]);
+  const typed = [...form.querySelectorAll("input")].map(({ name, value, defaultValue }) => {
+    // An input drops line breaks, which would turn a key that has one into another key.
+    const isUntouched = value === defaultValue.replace(/[\r\n]/g, "");
+    return [name, isUntouched ? defaultValue : withZone(name, value.trim())];
+  });
+  return given(Object.fromEntries([...chosen, ...typed]));
+}
 
 /**
+ * What was typed into it stays until another filter is applied.
  * @param {string} page
  * @param {FilterField[]} fields
  * @param {Fields} values
  */
 export function filterForm(page, fields, values) {
-  const controls = fields.map((field) => control(field, withZone(field.name, values[field.name] ?? "")));
-  // An input drops line breaks, which would turn a key that has one into another key.
-  const shownAtFirst = controls.map((it) => it.value);
-  const read = () => given(Object.fromEntries(
-    controls.map(({ name, value }, at) => [name, value === shownAtFirst[at] ? values[name] : withZone(name, value.trim())])));
-
-  const form = h("form", { class: "filters", "data-key": JSON.stringify(read()) },
-    controls, h("button", { class: "primary", name: "filter" }, "Filter"));
-  form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    location.hash = href(page, read());
-  });
-  readers.set(form, read);
-  return form;
+  const key = JSON.stringify(values, fields.map(({ name }) => name));
+  return h("form", { key, class: "filters", onSubmit: () => (location.hash = href(page, readFilter())) },
+    fields.map((field) => control(field, values[field.name] ?? "")),
+    h("button", { class: "primary", name: "filter" }, "Filter"));
 }
 
 /**
@@ -72,7 +103,7 @@ export function filterForm(page, fields, values) {
  */
 export function describeFilter(fields, values, owner) {
   return fields.map(({ name, label }) => {
-    if (name in values) return [label, h("code", null, values[name])];
+    if (name in values) return [label, code(values[name])];
     return [label, name === owner && h("strong", null, `every ${owner}`)];
   });
 }

@@ -26,6 +26,9 @@ export function href(page, fields = {}) {
   return `#/${page}${queryOf(fields)}`;
 }
 
+/** @type {(count: number, isPartial: boolean) => string} */
+export const counted = (count, isPartial) => count.toLocaleString("en") + (isPartial ? "+" : "");
+
 /**
  * @param {number} count
  * @param {string} one

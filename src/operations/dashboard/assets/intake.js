@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { plural, span } from "./format.js";
-import { alarm, facts } from "./parts.js";
+import { alarm, code, facts } from "./parts.js";
 
 /** @import { Intake } from "./types.js" */
 
@@ -17,7 +17,7 @@ export function intakeNotes({ waiting, held, oldestSeconds, setAside, examples }
       h("p", null, held > 0 ? `Of those, ${held} wait behind a document of their key that is set aside.` : "Any running worker adopts them, unless their key is held up.")),
     setAside > 0 && alarm(
       `Set aside in the intake: ${plural(setAside, "document")}.`,
-      "Repair each one and run ", h("code", null, "relaybus intake retry"), ", or run ", h("code", null, "relaybus intake discard"), ".",
+      "Repair each one and run ", code("relaybus intake retry"), ", or run ", code("relaybus intake discard"), ".",
       facts(examples.slice(0, 3).map(({ id, reason }) => [id, reason]))),
   ];
 }

@@ -3,7 +3,7 @@
 import { redrawWith } from "./actions.js";
 import { askTime, hasToken, keepToken, messageOf, Refusal } from "./api.js";
 import { noteDrawing, watchConnection } from "./connection.js";
-import { $, h } from "./dom.js";
+import { $, Fragment, h, render } from "./dom.js";
 import { href } from "./format.js";
 import { deadLettersPage, deliveriesForm, deliveriesPage } from "./pages/deliveries.js";
 import { eventPage, eventsForm, eventsPage } from "./pages/events.js";
@@ -11,8 +11,7 @@ import { jobPage, mailForm, mailPage } from "./pages/mail.js";
 import { overviewPage } from "./pages/overview.js";
 import { schedulesPage, timersPage } from "./pages/timers.js";
 import { whyPage } from "./pages/why.js";
-import { body, card } from "./parts.js";
-import { patch } from "./patch.js";
+import { body, card, code } from "./parts.js";
 import { keepingPlace } from "./place.js";
 import { rearrange } from "./pointer.js";
 import { history, readStats, stats } from "./stats.js";
@@ -52,16 +51,17 @@ let refreshTimer;
 /** @type {PageKind | undefined} */
 let shown;
 
+function signIn() {
+  keepToken(/** @type {HTMLInputElement} */ ($("main input")).value.trim());
+  show();
+}
+
 function signInCard() {
-  const input = h("input", { type: "password", pattern: " *[!-~]+ *", placeholder: "Token", "aria-label": "Token", required: true });
-  const form = h("form", { class: "filters", "data-key": "sign-in" }, input, h("button", { class: "primary" }, "Sign in"));
-  form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    keepToken(input.value.trim());
-    show();
-  });
+  const form = h("form", { class: "filters", onSubmit: signIn },
+    h("input", { type: "password", pattern: " *[!-~]+ *", placeholder: "Token", "aria-label": "Token", required: true }),
+    h("button", { class: "primary" }, "Sign in"));
   return card("This dashboard asks for its token", null, body(form,
-    h("p", { class: "faint" }, "If ", h("code", null, "relaybus dashboard"), " was given no token, open the link that it has printed.")));
+    h("p", { class: "faint" }, "If ", code("relaybus dashboard"), " was given no token, open the link that it has printed.")));
 }
 
 /** Takes the token out of the link that the command prints, so that the address bar does not keep it. */
@@ -115,8 +115,6 @@ async function show({ isRefresh = false } = {}) {
 
   const { content, problem, needsToken, mayPass } = await read(page, fields);
   if (turn !== turns) return;
-  const isSamePage = page === shown;
-  const main = h("main", { tabindex: -1 }, content);
   document.body.classList.remove("loading");
   rearrange(() => {
     drawHeader(name);
@@ -124,7 +122,8 @@ async function show({ isRefresh = false } = {}) {
     noteDrawing(problem);
     // A refresh that fails leaves the page as it was.
     if (isRefresh && mayPass) return;
-    keepingPlace(isSamePage, () => (isSamePage ? patch($("main"), main) : $("main").replaceWith(main)));
+    // A form that is shown alone becomes a list of one, so that it is the same form once its list is back.
+    keepingPlace(page === shown, () => render(h(Fragment, { key: name }, [content].flat()), $("main")));
   });
   shown = page;
   if ((page.isLive || mayPass) && !needsToken) refreshTimer = setTimeout(refresh, REFRESH_MS);
@@ -136,8 +135,9 @@ function refresh() {
   else show({ isRefresh: true });
 }
 
-$("#why").addEventListener("submit", (event) => {
-  event.preventDefault();
+// Every form is handled by a script, and none is sent.
+addEventListener("submit", (event) => event.preventDefault());
+$("#why").addEventListener("submit", () => {
   location.hash = href("why", { key: /** @type {HTMLInputElement} */ ($("#why input")).value });
 });
 addEventListener("hashchange", () => show());

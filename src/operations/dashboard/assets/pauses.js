@@ -12,10 +12,8 @@ import { change } from "./api.js";
  * @param {string} outcome
  */
 function switchButton(label, route, request, outcome) {
-  return button(label, request, async () => {
-    const { notes = [] } = await change(route, request);
-    return [outcome, ...notes].join(" ");
-  });
+  const run = async () => [outcome, ...((await change(route, request)).notes ?? [])].join(" ");
+  return button(label, request, { run });
 }
 
 /** @param {Pick<Subscriber, "id" | "paused" | "pausedTypes">} subscriber */

@@ -1,147 +1,54 @@
-// Requeueing, hurrying, burying and cancelling deliveries.
+// The buttons that repair deliveries or mail, one row at a time or in bulk.
 
 import { actions, button } from "./actions.js";
-import { change, dryRun } from "./api.js";
-import { describeFilter, readFilter, TIME_FIELDS } from "./filters.js";
-import { hasPassed, href, plural } from "./format.js";
+import { readFilter } from "./filters.js";
+import { href } from "./format.js";
+import { faint } from "./parts.js";
 
-/** @import { Action } from "./actions.js" */
-/** @import { Question } from "./dialog.js" */
-/** @import { FilterField } from "./filters.js" */
-/** @import { Changed, Delivery, Fields } from "./types.js" */
-
-const REPAIRS = {
-  requeue: {
-    label: "Requeue",
-    done: "Requeued",
-    consequence: "The handler runs again for each, with fresh attempts. What it does cannot be taken back.",
-  },
-  run_now: {
-    label: "Run now",
-    done: "Made due",
-    consequence: "Each delay, and each wait for a retry, ends now. This is final.",
-  },
-  bury: {
-    label: "Bury",
-    done: "Buried",
-    consequence: "Each becomes a dead letter, and later events of its key run without it. It can still be requeued, but then runs after them.",
-  },
-  cancel: {
-    label: "Cancel",
-    done: "Cancelled",
-    consequence: "The handler will not run, and later events of the key go on. A cancelled delivery can be requeued until it is purged; from then on this is final.",
-  },
-};
-
-/** @typedef {keyof typeof REPAIRS} Repair */
-
-/** @type {Record<string, Repair[] | undefined>} */
-const REPAIRS_BY_STATE = {
-  pending: ["run_now", "bury", "cancel"],
-  running: ["bury"],
-  held: ["requeue", "bury", "cancel"],
-  dead: ["requeue", "cancel"],
-  cancelled: ["requeue"],
-};
+/** @import { Plan } from "./actions.js" */
+/** @import { Fact } from "./parts.js" */
+/** @import { Fields } from "./types.js" */
 
 /**
- * All that deliveries can be selected by.
- * @type {FilterField[]}
+ * @typedef {object} Repair
+ * @property {string} name What the server calls it.
+ * @property {string} label
+ * @property {string[]} states Those in which a row offers it.
+ * @property {(what: string) => string} deed Makes a command of words such as "3 deliveries".
+ * @property {string} consequence
+ * @property {boolean} [isDangerous]
+ * @property {boolean} [asksOnlyInBulk] A single row is repaired without a question.
  */
-export const DELIVERY_FIELDS = [
-  { name: "subscriber", label: "Subscriber" },
-  { name: "state", label: "State", choices: ["pending", "running", "held", "completed", "cancelled", "dead"] },
-  { name: "key", label: "Key" },
-  { name: "tenant", label: "Tenant" },
-  { name: "event", label: "Event id" },
-  { name: "type", label: "Event type" },
-  { name: "code", label: "Failure code" },
-  ...TIME_FIELDS,
-];
 
-/** @param {number} count */
-const deliveries = (count) => plural(count, "delivery", "deliveries");
+/** @type {(repair: Repair, what: string, subject: Fact[]) => Plan["question"]} */
+export const questionOf = ({ deed, consequence, isDangerous }, what, subject) => ({ deed: deed(what), subject, consequence, isDangerous });
 
 /**
- * @param {Repair} repair
- * @param {number} count
- * @param {Fields} select
- * @returns {Question}
+ * The server refuses these buttons once the row no longer has the revision that its `target` names.
+ * @template {Repair} R
+ * @param {R[]} repairs
+ * @param {{ target: object, state: string, what: string, subject: Fact[] }} row
+ * @param {(repair: R) => Promise<string>} run
  */
-function question(repair, count, select) {
-  const { label, consequence } = REPAIRS[repair];
-  return {
-    deed: repair === "run_now" ? `Run ${deliveries(count)} now` : `${label} ${deliveries(count)}`,
-    subject: describeFilter(DELIVERY_FIELDS, select, "subscriber"),
-    consequence,
-    isDangerous: repair === "bury" || repair === "cancel",
-  };
-}
-
-/** @param {number} count */
-const leftOut = (count) =>
-  `Left out: ${deliveries(count)} of a removed subscriber, or of an event that was erased or that its publisher cancelled.`;
-
-/**
- * @param {Repair} repair
- * @param {Changed} result
- * @param {number} expected
- */
-function outcome(repair, { changed, busy, skipped }, expected) {
-  const sentences = [`${REPAIRS[repair].done} ${deliveries(changed)}.`];
-  if (busy > 0) sentences.push(`A worker is busy with ${deliveries(busy)}; try again, or pause the subscriber first.`);
-  if (skipped > 0) sentences.push(leftOut(skipped));
-  const moved = expected - changed - busy - skipped;
-  if (moved > 0) sentences.push(`${deliveries(moved)} had changed already.`);
-  return sentences.join(" ");
+export function rowActions(repairs, { target, state, what, subject }, run) {
+  return actions(repairs.filter((repair) => repair.states.includes(state)).map((repair) =>
+    button(repair.label, target, {
+      question: repair.asksOnlyInBulk ? undefined : questionOf(repair, what, subject),
+      run: () => run(repair),
+    })));
 }
 
 /**
- * Counts, asks, and changes no more than were counted.
- * @param {Action} action
- * @param {Repair} repair
- * @param {Fields} select
- * @param {string} [list] The address of a list to show behind the question.
+ * Each button takes the filter that is on the screen, and shows that filter's list behind its question.
+ * @template {Repair} R
+ * @param {string} page
+ * @param {R[]} repairs
+ * @param {(repair: R, select: Fields) => Promise<Plan>} plan Counts what matches, and plans to change no more than that.
  */
-async function repairMany(action, repair, select, list) {
-  const request = { action: repair, select, all: true };
-  const { changed, busy, skipped } = await dryRun("repair", request);
-  const count = changed + busy;
-  if (list) await action.show(list);
-  if (count === 0 && skipped > 0) return `Nothing was changed. ${leftOut(skipped)}`;
-  if (count === 0) return `No delivery that matches is in a state for “${REPAIRS[repair].label}”.`;
-  if (!(await action.confirm(question(repair, count, select)))) return null;
-  return outcome(repair, await change("repair", { ...request, atMost: count }), count + skipped);
-}
-
-/**
- * @param {Repair} repair
- * @param {Fields} select
- */
-export function groupButton(repair, select) {
-  return button(`${REPAIRS[repair].label} all`, select, (action) => repairMany(action, repair, select));
-}
-
-export function bulkButtons() {
-  return /** @type {Repair[]} */ (Object.keys(REPAIRS)).map((repair) =>
-    button(`${REPAIRS[repair].label}…`, {}, (action) => {
+export function bulkActions(page, repairs, plan) {
+  return repairs.length > 0 && actions(faint("All that match:"), repairs.map((repair) =>
+    button(`${repair.label}…`, repair.states, async () => {
       const select = readFilter();
-      return repairMany(action, repair, select, href("deliveries", select));
-    }));
-}
-
-/**
- * The buttons of one row. The server refuses them once the delivery is no longer as it is shown.
- * @param {Delivery} delivery
- */
-export function deliveryActions({ subscriber, eventId, type, key, state, revision, dueAt }) {
-  const select = { subscriber, event: eventId };
-  const isDue = hasPassed(dueAt);
-  const fitting = REPAIRS_BY_STATE[state]?.filter((repair) => !(repair === "run_now" && isDue));
-  return actions(fitting?.map((repair) =>
-    button(REPAIRS[repair].label, { ...select, revision }, async (action) => {
-      const described = { ...select, type, state, ...(key != null && { key }) };
-      if (repair === "cancel" && !(await action.confirm(question(repair, 1, described)))) return null;
-      return outcome(repair, await change("repair", { action: repair, select, revision }), 1);
+      return { ...(await plan(repair, select)), address: href(page, select) };
     })));
 }

@@ -1,10 +1,11 @@
 // The latest numbers, and those of the last minutes.
 
 import { get } from "./api.js";
+import { counted } from "./format.js";
 
 /** @import { Stats } from "./types.js" */
 
-export const HISTORY_MS = 5 * 60_000;
+const HISTORY_MS = 5 * 60_000;
 
 /** @type {Stats} */
 export let stats = { subscribers: [], intake: null, timerWaits: [], mail: null, otherMail: [], countLimit: Infinity, readOnly: true };
@@ -25,4 +26,4 @@ export async function readStats() {
  * A count, marked if counting stopped there.
  * @param {number} count
  */
-export const capped = (count) => count.toLocaleString("en") + (count >= stats.countLimit ? "+" : "");
+export const capped = (count) => counted(count, count >= stats.countLimit);

@@ -1,11 +1,10 @@
 // Deliveries in a list, and dead letters in groups.
 
-import { actions } from "../actions.js";
 import { get } from "../api.js";
-import { filterForm } from "../filters.js";
-import { given } from "../format.js";
-import { card, chip, eventLink, failure, faint, keyLink, link, pager, table, when } from "../parts.js";
-import { bulkButtons, DELIVERY_FIELDS, deliveryActions, groupButton } from "../repairs.js";
+import { bulkDeliveryActions, deadLetterActions, deliveryActions } from "../delivery-repairs.js";
+import { DELIVERY_FIELDS, filterForm } from "../filters.js";
+import { counted, given } from "../format.js";
+import { card, chip, eventLink, failure, keyLink, link, paged, table, when } from "../parts.js";
 import { stats } from "../stats.js";
 
 /** @import { DeadLetters, Delivery, Fields } from "../types.js" */
@@ -32,12 +31,8 @@ export function deliveriesForm(fields) {
 /** @param {Fields} fields */
 export async function deliveriesPage(fields) {
   const page = await get("deliveries", fields);
-  return [
-    deliveriesForm(fields),
-    pager("deliveries", fields, page),
-    card("Deliveries", page.items.length > 0 && actions(faint("All that match:"), bulkButtons()), deliveryTable(page.items)),
-    pager("deliveries", fields, page),
-  ];
+  const list = card("Deliveries", page.items.length > 0 && bulkDeliveryActions(), deliveryTable(page.items));
+  return [deliveriesForm(fields), paged("deliveries", fields, page, list)];
 }
 
 export async function deadLettersPage() {
@@ -45,12 +40,12 @@ export async function deadLettersPage() {
   /** @param {DeadLetters} group */
   const select = (group) => given({ subscriber: group.subscriber, type: group.type, code: group.failure?.code, state: "dead,held" });
   return card("Dead letters, by error", null, table(groups.map((it) => ({ ...it, id: JSON.stringify(select(it)) })), [
-    ["Count", (it) => link("deliveries", select(it), it.count.toLocaleString("en") + (it.partial ? "+" : "")), "number"],
+    ["Count", (it) => link("deliveries", select(it), counted(it.count, it.partial)), "number"],
     ["Subscriber", (it) => it.subscriber],
     ["Type", (it) => it.type],
     ["Latest key", (it) => keyLink(it.key)],
     ["Latest failure", (it) => link("event", { id: it.eventId }, failure(it.failure))],
     ["Failed", (it) => it.failure && when(it.failure.at)],
-    ["", (it) => actions(groupButton("requeue", select(it)), groupButton("cancel", select(it)))],
+    ["", (it) => deadLetterActions(select(it))],
   ], "There are no dead letters."));
 }

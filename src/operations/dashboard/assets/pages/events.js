@@ -1,23 +1,14 @@
 // Events in a list, and one event with its timeline.
 
 import { get } from "../api.js";
+import { deliveryActions } from "../delivery-repairs.js";
 import { h } from "../dom.js";
-import { filterForm, TIME_FIELDS } from "../filters.js";
-import { body, card, chip, chips, eventLink, facts, faint, fullFailure, keyLink, link, notes, pager, table, tone, when } from "../parts.js";
-import { deliveryActions } from "../repairs.js";
+import { EVENT_FIELDS, filterForm } from "../filters.js";
+import { body, card, chip, chips, code, eventLink, facts, faint, fullFailure, keyLink, link, notes, paged, table, tone, when } from "../parts.js";
 import { jobSummary, purgedMailCard } from "./mail.js";
 
 /** @import { Child } from "../dom.js" */
 /** @import { ExplainedJob, Delivery, Fields, FullEvent, ListedEvent } from "../types.js" */
-
-const EVENT_FIELDS = [
-  { name: "key", label: "Key" },
-  { name: "tenant", label: "Tenant" },
-  { name: "type", label: "Event type" },
-  { name: "causedBy", label: "Caused by event" },
-  { name: "correlation", label: "Correlation id" },
-  ...TIME_FIELDS,
-];
 
 /** @param {ListedEvent} event */
 function deliveryChips({ deliveries }) {
@@ -40,12 +31,7 @@ export const eventsForm = (fields) => filterForm("events", EVENT_FIELDS, fields)
 /** @param {Fields} fields */
 export async function eventsPage(fields) {
   const page = await get("events", fields);
-  return [
-    eventsForm(fields),
-    pager("events", fields, page),
-    card("Events, latest first", null, eventTable(page.items)),
-    pager("events", fields, page),
-  ];
+  return [eventsForm(fields), paged("events", fields, page, card("Events, latest first", null, eventTable(page.items)))];
 }
 
 /**
@@ -101,14 +87,14 @@ export async function eventPage({ id }) {
     h("div", { class: "pair" },
       card("Timeline", event.caused.next && link("events", { causedBy: event.id }, "All that it caused"), body(timeline(event))),
       card("Event", null, body(facts([
-        ["Id", h("code", null, event.id)],
+        ["Id", code(event.id)],
         ["Key", event.key != null && [keyLink(event.key), faint(` #${event.sequence}`)]],
         ["Tenant", event.tenant != null && link("events", { tenant: event.tenant }, event.tenant)],
         ["Published", event.publishedAt],
         ["Delayed until", event.delayedUntil],
         ["Caused by", event.causationId != null && eventLink(event.causationId)],
-        ["Correlation", link("events", { correlation: event.correlationId }, h("code", null, event.correlationId))],
-        ["Trace", event.traceparent && h("code", null, event.traceparent)],
+        ["Correlation", link("events", { correlation: event.correlationId }, code(event.correlationId))],
+        ["Trace", event.traceparent && code(event.traceparent)],
         ["Subjects", event.subjects.length > 0 && event.subjects.join(", ")],
         ...Object.entries(event.headers ?? {}),
         ["Payload", event.sealed ? faint("It is sealed, and this dashboard has not been given the key.") : h("pre", null, payload)],

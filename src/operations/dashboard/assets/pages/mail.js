@@ -3,13 +3,14 @@
 import { actions } from "../actions.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { filterForm } from "../filters.js";
+import { filterForm, JOB_FIELDS } from "../filters.js";
 import { fromNow, given, plural } from "../format.js";
-import { bulkJobButtons, JOB_FIELDS, jobActions } from "../mail-repairs.js";
-import { alarm, body, brief, card, chip, chips, eventLink, facts, failure, faint, fullFailure, keyLink, lag, link, obstacle, obstacleOf, pager, table, when } from "../parts.js";
+import { bulkJobActions, jobActions } from "../mail-repairs.js";
+import { alarm, body, brief, card, chip, chips, code, countLink, eventLink, facts, failure, faint, fullFailure, keyLink, lag, link, obstacle, obstacleOf, paged, table, when, workersChip } from "../parts.js";
 import { mailPauseButtons, mailResumeButton } from "../pauses.js";
 import { capped, mailQueues, stats } from "../stats.js";
 
+/** @import { Child } from "../dom.js" */
 /** @import { AuditEntry, ExplainedJob, Fields, Job, MailQueue, PurgedJob } from "../types.js" */
 
 /** @param {Job} job */
@@ -55,16 +56,15 @@ const trailTable = (entries) => table(entries, [
 export const purgedMailCard = (jobs) => jobs.length > 0 && card("Purged mail", faint("as its audit trail tells it"),
   jobs.map(({ id, audit }) => [body(brief(id)), trailTable(audit)]));
 
-/** @type {(of: MailQueue, state: string, count: number, kind?: string) => HTMLElement} */
-const countLink = ({ queue }, state, count, kind) =>
-  link("mail", { state, queue: stats.otherMail.length > 0 ? queue : null }, h("span", { class: count ? kind : "faint" }, capped(count)));
+/** @type {(of: MailQueue, state: string, count: number, kind?: string) => Child} */
+const stateLink = ({ queue }, state, count, kind) => countLink("mail", { state, queue: stats.otherMail.length > 0 ? queue : null }, count, kind);
 
 /** @param {MailQueue} mail */
 export function mailAlarms({ queue, outages, transportDown, waits, workers, due }) {
   const owner = `Mail queue ${queue}`;
   const down = outages.map(({ transport, since, failure: cause }) => alarm(
     [`${owner}: `, outages.length === 1 && transportDown ? "The mail transport" : `Mail transport ${transport + 1}`, " went down ", when(since), "."],
-    chip(cause.code, "bad"), " ", h("code", null, cause.message), h("br", null),
+    chip(cause.code, "bad"), " ", code(cause.message), h("br", null),
     transportDown ? "Mail waits with no attempt spent, and goes out by itself once this is fixed." : "Mail still goes out another way."));
   return [
     down,
@@ -77,7 +77,7 @@ export function mailAlarms({ queue, outages, transportDown, waits, workers, due 
 function queueChips({ queue, workers, transportDown, pauses }) {
   return chips(
     queue,
-    workers > 0 ? chip(plural(workers, "worker"), "good") : chip("no worker", "bad"),
+    workersChip(workers),
     transportDown && chip("transport down", "bad"),
     pauses.map(({ tenant, since }) => chip([tenant, "paused", since && fromNow(since)].filter(Boolean).join(" "), "warn")));
 }
@@ -86,12 +86,12 @@ export function queuesCard() {
   return stats.mail && card("Mail", null, table(mailQueues().map((it) => ({ ...it, id: it.queue })), [
     ["Queue", queueChips],
     ["Lag", lag, "number"],
-    ["Due", (it) => countLink(it, "queued", it.due), "number"],
-    ["Delayed", (it) => countLink(it, "queued", it.delayed), "number"],
+    ["Due", (it) => stateLink(it, "queued", it.due), "number"],
+    ["Delayed", (it) => stateLink(it, "queued", it.delayed), "number"],
     ["Running", (it) => capped(it.running), "number"],
-    ["Accepted", (it) => countLink(it, "accepted", it.accepted), "number"],
-    ["Failed", (it) => countLink(it, "failed", it.failed, "bad"), "number"],
-    ["Unknown", (it) => countLink(it, "delivery_unknown", it.deliveryUnknown, "warn"), "number"],
+    ["Accepted", (it) => stateLink(it, "accepted", it.accepted), "number"],
+    ["Failed", (it) => stateLink(it, "failed", it.failed, "bad"), "number"],
+    ["Unknown", (it) => stateLink(it, "delivery_unknown", it.deliveryUnknown, "warn"), "number"],
     ["", (it) => actions(mailPauseButtons(it))],
   ]));
 }
@@ -121,23 +121,16 @@ export async function mailPage(fields) {
   const filter = withDefaults(fields);
   const { state } = filter;
   const page = await get("mail/jobs", filter);
-  const bulk = page.items.length > 0 ? bulkJobButtons(state) : [];
-  return [
-    mailQueues().map(mailAlarms),
-    queuesCard(),
-    mailForm(filter),
-    pager("mail", filter, page),
-    card("Jobs", bulk.length > 0 && actions(faint("All that match:"), bulk), table(page.items, [
-      ["Mail", (it) => [gist(it), h("br", null), jobLink(it)]],
-      ["State", (it) => chips(stateChips(it))],
-      ["Key or event", (it) => (it.key != null ? keyLink(it.key) : it.eventId != null && eventLink(it.eventId))],
-      ["Tenant", (it) => it.tenant],
-      [["queued", "sending"].includes(state) ? "Due" : "Ended", (it) => when(it.finishedAt ?? it.dueAt)],
-      ["Failure", (it) => failure(it.failure)],
-      ["", jobActions],
-    ], `No ${state} job matches.`)),
-    pager("mail", filter, page),
-  ];
+  const list = card("Jobs", page.items.length > 0 && bulkJobActions(state), table(page.items, [
+    ["Mail", (it) => [gist(it), h("br", null), jobLink(it)]],
+    ["State", (it) => chips(stateChips(it))],
+    ["Key or event", (it) => (it.key != null ? keyLink(it.key) : it.eventId != null && eventLink(it.eventId))],
+    ["Tenant", (it) => it.tenant],
+    [["queued", "sending"].includes(state) ? "Due" : "Ended", (it) => when(it.finishedAt ?? it.dueAt)],
+    ["Failure", (it) => failure(it.failure)],
+    ["", jobActions],
+  ], `No ${state} job matches.`));
+  return [mailQueues().map(mailAlarms), queuesCard(), mailForm(filter), paged("mail", filter, page, list)];
 }
 
 /** @param {Fields} fields */

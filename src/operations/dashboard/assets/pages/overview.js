@@ -3,13 +3,14 @@
 import { actions } from "../actions.js";
 import { chart } from "../chart.js";
 import { h } from "../dom.js";
-import { fromNow, href, plural, rounded, span } from "../format.js";
+import { counted, fromNow, href, rounded, span } from "../format.js";
 import { intakeNotes } from "../intake.js";
-import { alarm, brief, card, chip, chips, faint, lag, link, obstacleOf, table } from "../parts.js";
+import { alarm, brief, card, chip, chips, countLink, faint, lag, link, obstacleOf, table, workersChip } from "../parts.js";
 import { subscriberPauseButtons, tenantPauseButton } from "../pauses.js";
 import { capped, history, mailQueues, stats } from "../stats.js";
 import { mailAlarms, queuesCard } from "./mail.js";
 
+/** @import { Child } from "../dom.js" */
 /** @import { Stats, Subscriber } from "../types.js" */
 
 /** @typedef {"pending" | "running" | "held" | "dead" | "completed"} Count */
@@ -30,12 +31,12 @@ function alarms({ id, held, programs, waits }) {
 
 /** @param {Subscriber} it */
 function status(it) {
-  const workers = it.workers > 0
-    ? [chip(plural(it.workers, "worker"), "good"), it.unknownTypes.map((name) => chip(`no handler for ${name}`, "bad"))]
-    : [chip("no worker", "bad"), it.servedAt && faint(`last served ${fromNow(it.servedAt)}`)];
   if (it.removed) return chip("removed, with dead letters", "warn");
   return chips(
-    workers,
+    workersChip(it.workers),
+    it.workers > 0
+      ? it.unknownTypes.map((name) => chip(`no handler for ${name}`, "bad"))
+      : it.servedAt && faint(`last served ${fromNow(it.servedAt)}`),
     it.retrying > 0 && link("deliveries", { subscriber: it.id, state: "pending" }, chip(`${capped(it.retrying)} retrying`, "bad")),
     it.held > 0 && chip("keys held", "bad"),
     it.programs.length > 1 && chip(`${it.programs.length} programs`, "bad"),
@@ -46,20 +47,19 @@ function status(it) {
     it.awaitsReplay && chip("awaits replay", "warn"));
 }
 
-/** @type {(state: Count, kind?: string) => (it: Subscriber) => HTMLElement} */
-const countLink = (state, kind) => (it) =>
-  link("deliveries", { subscriber: it.id, state }, h("span", { class: it[state] ? kind : "faint" }, capped(it[state])));
+/** @type {(state: Count, kind?: string) => (it: Subscriber) => Child} */
+const stateLink = (state, kind) => (it) => countLink("deliveries", { subscriber: it.id, state }, it[state], kind);
 
 function subscribersCard() {
   return card("Subscribers", null, table(stats.subscribers, [
     ["Subscriber", (it) => link("deliveries", { subscriber: it.id }, it.id)],
     ["Status", status],
     ["Lag", lag, "number"],
-    ["Pending", countLink("pending"), "number"],
-    ["Running", countLink("running"), "number"],
-    ["Held", countLink("held", "bad"), "number"],
-    ["Dead", countLink("dead", "bad"), "number"],
-    ["Completed", countLink("completed"), "number"],
+    ["Pending", stateLink("pending"), "number"],
+    ["Running", stateLink("running"), "number"],
+    ["Held", stateLink("held", "bad"), "number"],
+    ["Dead", stateLink("dead", "bad"), "number"],
+    ["Completed", stateLink("completed"), "number"],
     ["", (it) => actions(subscriberPauseButtons(it))],
   ], "No subscriber has registered."));
 }
@@ -72,7 +72,7 @@ function tenantsCard() {
     ["Status", (it) => chips(
       it.paused && chip(it.pausedUntil ? `paused, ends ${fromNow(it.pausedUntil)}` : "paused", "warn"),
       it.rateLimit && chip(`limit ${it.rateLimit}`))],
-    ["Pending", (it) => it.pending.toLocaleString("en") + (it.partial ? "+" : ""), "number"],
+    ["Pending", (it) => counted(it.pending, it.partial), "number"],
     ["", (it) => actions(tenantPauseButton(it))],
   ]));
 }
@@ -92,12 +92,12 @@ const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 /** @param {Count[]} states */
 function total(...states) {
   const counts = stats.subscribers.flatMap((it) => states.map((state) => it[state]));
-  return sum(counts).toLocaleString("en") + (counts.some((count) => count >= stats.countLimit) ? "+" : "");
+  return counted(sum(counts), counts.some((count) => count >= stats.countLimit));
 }
 
-/** @type {(name: string, value: string, address: string, kind?: string | false) => HTMLElement} */
+/** @type {(name: string, value: string, address: string, kind?: string | false) => Child} */
 const tile = (name, value, address, kind) =>
-  h("a", { class: "card tile", href: address }, faint(name), h("strong", { class: kind }, value));
+  h("a", { key: name, class: "card tile", href: address }, faint(name), h("strong", { class: kind || undefined }, value));
 
 function tiles() {
   const { subscribers, intake, mail } = stats;

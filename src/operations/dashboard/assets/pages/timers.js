@@ -2,9 +2,8 @@
 
 import { actions, button } from "../actions.js";
 import { change, get } from "../api.js";
-import { h } from "../dom.js";
 import { span } from "../format.js";
-import { brief, card, chip, faint, keyLink, pager, table, when } from "../parts.js";
+import { brief, card, chip, code, faint, keyLink, paged, table, when } from "../parts.js";
 
 /** @import { Fields, Schedule, Timer } from "../types.js" */
 
@@ -14,17 +13,16 @@ function timerActions({ name, key, type, dueAt }) {
   /** @type {import("../parts.js").Fact[]} */
   const subject = [["Timer", name], ["Key", brief(key)], ["Event", type], ["Due", when(dueAt)]];
   return actions(
-    button("Fire", which, async (action) => {
-      const consequence = "Its event is published now, whatever the timer waits for. That cannot be undone.";
-      if (!(await action.confirm({ deed: "Fire this timer", subject, consequence }))) return null;
-      await change("timer/fire", which);
-      return `Fired ${name}.`;
+    button("Fire", which, {
+      question: { deed: "Fire this timer", subject, consequence: "Its event is published now, whatever the timer waits for. That cannot be undone." },
+      run: () => change("timer/fire", which).then(() => `Fired ${name}.`),
     }),
-    button("Cancel", which, async (action) => {
-      const consequence = "Its event will not be published. That cannot be undone.";
-      if (!(await action.confirm({ deed: "Cancel this timer", subject, consequence, isDangerous: true }))) return null;
-      const { outcome } = await change("timer/cancel", which);
-      return outcome === "cancelled" ? `Cancelled ${name}.` : `${name} had fired, and a subscriber has started its event.`;
+    button("Cancel", which, {
+      question: { deed: "Cancel this timer", subject, consequence: "Its event will not be published. That cannot be undone.", isDangerous: true },
+      async run() {
+        const { outcome } = await change("timer/cancel", which);
+        return outcome === "cancelled" ? `Cancelled ${name}.` : `${name} had fired, and a subscriber has started its event.`;
+      },
     }));
 }
 
@@ -41,22 +39,19 @@ export const timerTable = (timers) => table(timers, [
 /** @param {Fields} fields */
 export async function timersPage(fields) {
   const page = await get("timers", fields);
-  return [pager("timers", fields, page), card("Timers", null, timerTable(page.items)), pager("timers", fields, page)];
+  return paged("timers", fields, page, card("Timers", null, timerTable(page.items)));
 }
 
 /** @param {Schedule} schedule */
 function scheduleActions({ name, type, paused }) {
+  /** @type {(action: string, done: string) => () => Promise<string>} */
+  const send = (action, done) => () => change("schedule", { name, action }).then(() => `${done} ${name}.`);
+  const consequence = "One further tick is published now. The next one comes as planned.";
   return actions(
-    button(paused ? "Resume" : "Pause", { name }, async () => {
-      await change("schedule", { name, action: paused ? "resume" : "pause" });
-      return `${paused ? "Resumed" : "Paused"} ${name}.`;
-    }),
-    button("Run now", { name }, async (action) => {
-      const consequence = "One further tick is published now. The next one comes as planned.";
-      const isConfirmed = await action.confirm({ deed: "Run this schedule now", subject: [["Schedule", name], ["Event", type]], consequence });
-      if (!isConfirmed) return null;
-      await change("schedule", { name, action: "run_now" });
-      return `Published a tick of ${name}.`;
+    paused ? button("Resume", { name }, { run: send("resume", "Resumed") }) : button("Pause", { name }, { run: send("pause", "Paused") }),
+    button("Run now", { name }, {
+      question: { deed: "Run this schedule now", subject: [["Schedule", name], ["Event", type]], consequence },
+      run: send("run_now", "Published a tick of"),
     }));
 }
 
@@ -65,12 +60,12 @@ export async function schedulesPage(fields) {
   const page = await get("schedules", fields);
   const schedules = table(page.items, [
     ["Schedule", (it) => it.name],
-    ["Ticks", (it) => (it.everySeconds == null ? [h("code", null, it.cron), " ", faint(it.zone)] : `every ${span(it.everySeconds)}`)],
+    ["Ticks", (it) => (it.everySeconds == null ? [code(it.cron), " ", faint(it.zone)] : `every ${span(it.everySeconds)}`)],
     ["Event", (it) => it.type],
     ["Key", (it) => keyLink(it.key)],
     ["Last tick", (it) => (it.lastTick ? when(it.lastTick) : faint("–"))],
     ["Next tick", (it) => (it.nextTick ? when(it.nextTick) : chip("paused", "warn"))],
     ["", scheduleActions],
   ], "There is no schedule.");
-  return [pager("schedules", fields, page), card("Schedules", null, schedules), pager("schedules", fields, page)];
+  return paged("schedules", fields, page, card("Schedules", null, schedules));
 }
