@@ -1,6 +1,5 @@
 //! AWS credentials, and signing a request with them.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use aws_config::Region;
@@ -9,11 +8,8 @@ use aws_credential_types::Credentials;
 use aws_credential_types::provider::ProvideCredentials;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
-use tokio::sync::Mutex;
 
 use crate::{BoxError, Error, Result};
 
@@ -68,6 +64,10 @@ impl AwsCredentials {
         Self { expires_at: Some(time), ..self }
     }
 
+    pub(super) fn expires_soon(&self) -> bool {
+        self.expires_at.is_some_and(|end| end <= SystemTime::now() + RENEWAL_MARGIN)
+    }
+
     /// The headers that sign a POST of `body`.
     pub(super) fn sign(
         self,
@@ -89,37 +89,6 @@ impl AwsCredentials {
             Ok((HeaderName::try_from(name)?, value))
         };
         instructions.headers().map(header).collect()
-    }
-}
-
-type Fetch = dyn Fn() -> BoxFuture<'static, Result<AwsCredentials, BoxError>> + Send + Sync;
-
-/// Fetches credentials, and keeps them until they near their end or are refused.
-#[derive(Clone)]
-pub(super) struct CredentialCache {
-    fetch: Arc<Fetch>,
-    kept: Arc<Mutex<Option<AwsCredentials>>>,
-}
-
-impl CredentialCache {
-    pub fn new<Fut>(fetch: impl Fn() -> Fut + Send + Sync + 'static) -> Self
-    where
-        Fut: Future<Output = Result<AwsCredentials, BoxError>> + Send + 'static,
-    {
-        Self { fetch: Arc::new(move || fetch().boxed()), kept: Arc::default() }
-    }
-
-    pub async fn get(&self) -> Result<AwsCredentials, BoxError> {
-        let mut kept = self.kept.lock().await;
-        let soon = SystemTime::now() + RENEWAL_MARGIN;
-        match kept.clone().filter(|it| it.expires_at.is_none_or(|end| end > soon)) {
-            Some(credentials) => Ok(credentials),
-            None => Ok(kept.insert((self.fetch)().await?).clone()),
-        }
-    }
-
-    pub async fn forget(&self) {
-        self.kept.lock().await.take();
     }
 }
 

@@ -34,10 +34,10 @@ impl Failover {
 
     /// Adds the next one to try.
     pub fn or(mut self, next: impl Transport) -> Self {
-        let added = match next.as_failover() {
-            Some(failover) => failover.transports().collect(),
-            None => vec![Arc::new(next) as Arc<dyn Transport>],
-        };
+        let mut added = next.alternatives();
+        if added.is_empty() {
+            added.push(Arc::new(next));
+        }
         self.0.extend(added.into_iter().map(|it| Monitored::new(it, probe_backoff(Duration::MAX))));
         self
     }
@@ -192,8 +192,8 @@ impl Transport for Failover {
         self.transports().any(|transport| transport.deduplicates(account))
     }
 
-    fn as_failover(&self) -> Option<&Failover> {
-        Some(self)
+    fn alternatives(&self) -> Vec<Arc<dyn Transport>> {
+        self.transports().collect()
     }
 }
 

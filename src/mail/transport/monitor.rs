@@ -11,7 +11,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
+use futures::TryFutureExt;
+
+use super::{Fault, Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::Message;
@@ -26,22 +28,6 @@ const LONGEST_AFTER_DOUBT: Duration = Duration::from_secs(300);
 /// The wait before the next probe after an unclear refusal. It can be short, because the server is
 /// answering, and each mail serves as such a probe only once.
 pub(in crate::mail) const QUICK_PROBE: Duration = Duration::from_millis(250);
-
-/// Whose fault a failure is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::mail) enum Fault {
-    Mail,
-    /// The mail's fault, unless the next mails fail too.
-    Undecided,
-    /// Nothing gets through, but the failed mails belong to only one or two tenants or recipients,
-    /// so the fault may be theirs.
-    Group,
-    /// Nothing gets through, so there is no telling whether this mail also has a fault of its own.
-    Unexplained,
-    Transport,
-    /// The transport is down, and the mail was not offered to it.
-    Skipped,
-}
 
 /// A transport with its breaker.
 pub(super) struct Monitored {
@@ -86,7 +72,7 @@ impl Monitored {
     /// Whether it is down, or several mails have failed since the last one got through.
     pub fn is_failing(&self, now: Timestamp) -> bool {
         let state = lock(&self.state);
-        state.breaker.outage().is_some() || state.shared_blame(now).is_some()
+        state.breaker.outage().is_some() || state.have_several_failed(now)
     }
 
     /// Takes a mail as far as the hand-over, or tells why the transport is down.
@@ -103,7 +89,7 @@ impl Monitored {
             }
             self.transport.prepare(message).await
         };
-        let preparing = async { preparing.await.map_err(SendError::unsent) };
+        let preparing = preparing.map_err(SendError::unsent);
         let prepared = attempt.call(preparing, SendErrorKind::Temporary).await?;
         Ok((prepared, attempt))
     }
@@ -257,7 +243,7 @@ impl MonitorState {
         let fault = match blame {
             // Another mail has got through since this mail last failed, but an outage may have
             // begun after that success.
-            Blame::Item if was_down || self.shared_blame(now).is_some() => Fault::Unexplained,
+            Blame::Item if was_down || self.have_several_failed(now) => Fault::Unexplained,
             Blame::Item if others_get_through => Fault::Mail,
             Blame::Item | Blame::Undecided if !is_outage && !is_set_aside => Fault::Undecided,
             _ if is_known => Fault::Unexplained,
@@ -278,8 +264,9 @@ impl MonitorState {
         fault
     }
 
-    fn shared_blame(&self, now: Timestamp) -> Option<Blame> {
-        Some(self.evidence.review(now)).filter(|it| matches!(it, Blame::Group | Blame::Downstream))
+    /// Whether several mails have failed since the last one got through.
+    fn have_several_failed(&self, now: Timestamp) -> bool {
+        matches!(self.evidence.review(now), Blame::Group | Blame::Downstream)
     }
 
     fn note_down(&mut self, error: &SendError, pass: Pass, now: Timestamp) {

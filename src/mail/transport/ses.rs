@@ -9,7 +9,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
-use super::aws::{AwsCredentials, CredentialCache};
+use super::aws::AwsCredentials;
+use super::credentials::CredentialCache;
 use super::http::{HttpApi, NO_MAIL, receipt_id, refusal};
 use super::identity::{IDENTITY, Named, named_in};
 use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
@@ -34,7 +35,7 @@ const ID_FIELD: &str = "MessageId";
 pub struct Ses {
     api: HttpApi,
     region: String,
-    credentials: CredentialCache,
+    credentials: CredentialCache<AwsCredentials>,
     configuration_set: Option<String>,
 }
 
@@ -85,6 +86,7 @@ impl Ses {
     }
 
     async fn signed_headers(&self, body: &str) -> Result<HeaderMap, SendError> {
+        self.credentials.discard_if(AwsCredentials::expires_soon).await;
         let signing =
             async { self.credentials.get().await?.sign("ses", &self.region, &self.api.url, body) };
         signing.await.map_err(|error| {
@@ -164,7 +166,7 @@ impl Prepared for Request<'_> {
             error = error.about_mail();
         }
         if error.kind == SendErrorKind::Auth {
-            self.ses.credentials.forget().await;
+            self.ses.credentials.discard_if(|_| true).await;
         }
         Err(error)
     }

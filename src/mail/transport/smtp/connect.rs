@@ -8,23 +8,23 @@ use tokio::net::{TcpStream, lookup_host};
 use super::extensions::Extensions;
 use super::login::{Login, is_refused_login};
 use super::reply::SmtpStage;
-use super::settings::{SmtpSettings, Tls, address_literal};
+use super::settings::{SmtpSettings, Tls, address_literal, is_loopback};
 use super::wire::{Stream, Wire, timed};
 use super::{dial, refusal};
+use crate::mail::transport::SendError;
 use crate::mail::transport::SendErrorKind::{Configuration, Unreachable};
-use crate::mail::transport::{SendError, is_loopback};
 
 /// How many of a server's addresses may take the connection and then fail to greet.
 const MAX_GREETINGS: usize = 2;
 
-pub(super) struct Connection {
+pub(super) struct SmtpConnection {
     pub wire: Wire,
     pub extensions: Extensions,
     /// What we call ourselves in EHLO.
     own_name: String,
 }
 
-impl Connection {
+impl SmtpConnection {
     pub async fn open(settings: &SmtpSettings) -> Result<Self, SendError> {
         let resolving = lookup_host((settings.host.as_str(), settings.port));
         let addresses: Vec<_> =
@@ -67,7 +67,7 @@ impl Connection {
                 let problem = "TLS did not work, and the login would go in clear; add ?tls=none to allow that";
                 return Err(SendError::new(Configuration, problem));
             }
-            connection.log_in(login, settings).await?;
+            login.log_in(&mut connection.wire, &connection.extensions).await?;
         }
         Ok(connection)
     }
@@ -96,43 +96,28 @@ impl Connection {
         let own_name = settings.hello.clone().unwrap_or_else(|| address_literal(own_address));
         let mut wire = match settings.tls {
             Tls::Implicit => handshake(stream, settings).await?,
-            _ => Wire::new(stream),
+            _ => Wire::new(stream, settings.command_timeout),
         };
-        let greeting = timed(SmtpStage::Greeting, settings.command_timeout, wire.reply()).await?;
-        if !greeting.is_success() {
-            return Err(refusal::of_opening(SmtpStage::Greeting, &greeting));
-        }
-        Self::hello(wire, own_name, settings).await
+        refusal::check_opening(&wire.listen(SmtpStage::Greeting).await?)?;
+        Self::hello(wire, own_name).await
     }
 
-    async fn hello(
-        mut wire: Wire,
-        own_name: String,
-        settings: &SmtpSettings,
-    ) -> Result<Self, SendError> {
-        let limit = settings.command_timeout;
-        let mut reply =
-            timed(SmtpStage::Hello, limit, wire.ask(&format!("EHLO {own_name}"))).await?;
+    async fn hello(mut wire: Wire, own_name: String) -> Result<Self, SendError> {
+        let mut reply = wire.ask(SmtpStage::Hello, &format!("EHLO {own_name}")).await?;
         // RFC 5321, 3.2: a server that does not know EHLO gets HELO.
         if matches!(reply.code, 500 | 502) {
-            reply = timed(SmtpStage::Hello, limit, wire.ask(&format!("HELO {own_name}"))).await?;
+            reply = wire.ask(SmtpStage::Hello, &format!("HELO {own_name}")).await?;
         }
-        if !reply.is_success() {
-            return Err(refusal::of_opening(SmtpStage::Hello, &reply));
-        }
+        refusal::check_opening(&reply)?;
         Ok(Self { wire, extensions: Extensions::read(&reply), own_name })
     }
 
     async fn start_tls(mut self, settings: &SmtpSettings) -> Result<Self, SendError> {
-        let reply =
-            timed(SmtpStage::StartTls, settings.command_timeout, self.wire.ask("STARTTLS")).await?;
-        if !reply.is_success() {
-            return Err(refusal::of_opening(SmtpStage::StartTls, &reply));
-        }
+        refusal::check_opening(&self.wire.ask(SmtpStage::StartTls, "STARTTLS").await?)?;
         let tampered =
             || SendError::new(Configuration, "STARTTLS: more data came before the handshake");
         let stream = self.wire.into_stream().ok_or_else(tampered)?;
-        Self::hello(handshake(stream, settings).await?, self.own_name, settings).await
+        Self::hello(handshake(stream, settings).await?, self.own_name).await
     }
 }
 
@@ -151,7 +136,8 @@ async fn handshake(
         }
     };
     let stream = timed(SmtpStage::Tls, settings.connect_timeout, connecting).await?;
-    stream.map(Wire::new).map_err(|error| refused(&error.to_string()))
+    let stream = stream.map_err(|error| refused(&error.to_string()))?;
+    Ok(Wire::new(stream, settings.command_timeout))
 }
 
 #[cfg(test)]
@@ -173,7 +159,7 @@ mod tests {
             stream.write_all(b"220 second\r\n250 second\r\n").await.map(|()| stream)
         });
         let settings = SmtpSettings::parse("smtp://127.0.0.1?timeout=1").unwrap();
-        Connection::open_at(&addresses, &settings).await.unwrap();
+        SmtpConnection::open_at(&addresses, &settings).await.unwrap();
         server.await?.map(drop)
     }
 

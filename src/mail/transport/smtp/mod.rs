@@ -17,13 +17,13 @@ mod wire;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures::{FutureExt, TryFutureExt};
 
-use self::connect::Connection;
-use self::login::{Login, Tokens};
+use self::connect::SmtpConnection;
+use self::login::{Login, checked_token};
 use self::pool::SmtpPool;
 use self::send::Refused;
 use self::settings::SmtpSettings;
+use super::credentials::CredentialCache;
 use super::{Prepared, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::Message;
 use crate::{BoxError, Error, Result, limits};
@@ -60,7 +60,7 @@ pub struct Smtp {
 struct AwaitingDot<'a> {
     smtp: &'a Smtp,
     message: &'a Message,
-    connection: Connection,
+    connection: SmtpConnection,
     refused: Refused,
 }
 
@@ -92,8 +92,11 @@ impl Smtp {
         E: Into<BoxError> + 'static,
     {
         let user = credential("SMTP user", user)?;
-        let tokens = Tokens::new(Box::new(move || new_token().map_err(E::into).boxed()));
-        Ok(self.with_login(Login::Token { user, tokens: Arc::new(tokens) }))
+        let tokens = CredentialCache::new(move || {
+            let token = new_token();
+            async move { checked_token(&token.await.map_err(E::into)?) }
+        });
+        Ok(self.with_login(Login::Token { user, tokens }))
     }
 
     /// The result gets a new connection pool, because the connections that it shared with its
@@ -105,17 +108,17 @@ impl Smtp {
 
     /// A connection that has accepted `MAIL FROM`, and the mail in the MIME encoding that this
     /// server supports.
-    async fn begin(&self, message: &Message) -> Result<(Connection, Vec<u8>), SendError> {
+    async fn begin(&self, message: &Message) -> Result<(SmtpConnection, Vec<u8>), SendError> {
         // A pooled connection may be stale, so after any error on it, try a new connection and
         // report that one's result.
         if let Some(mut old) = self.pool.take()
             && !old.wire.has_spoken()
-            && let Ok(mime) = old.mail_from(message, &self.settings).await
+            && let Ok(mime) = send::mail_from(&mut old, message).await
         {
             return Ok((old, mime));
         }
-        let mut new = Connection::open(&self.settings).await?;
-        let mime = new.mail_from(message, &self.settings).await?;
+        let mut new = SmtpConnection::open(&self.settings).await?;
+        let mime = send::mail_from(&mut new, message).await?;
         Ok((new, mime))
     }
 }
@@ -128,8 +131,8 @@ impl Transport for Smtp {
     ) -> Result<Box<dyn Prepared + 'a>, SendError> {
         check_envelope(&self.settings.host, &message.from.email, &message.recipients)?;
         let (mut connection, mime) = self.begin(message).await?;
-        let refused = connection.recipients(message, &self.settings).await?;
-        connection.body(&mime, message, &self.settings).await?;
+        let refused = send::recipients(&mut connection.wire, message).await?;
+        send::body(&mut connection.wire, &mime, message, self.settings.block_timeout).await?;
         Ok(Box::new(AwaitingDot { smtp: self, message, connection, refused }))
     }
 }
@@ -138,9 +141,14 @@ impl Transport for Smtp {
 impl Prepared for AwaitingDot<'_> {
     async fn hand_over(self: Box<Self>) -> Result<Receipt, SendError> {
         let Self { smtp, message, mut connection, refused } = *self;
-        let receipt = connection.final_dot(refused, message, &smtp.settings).await?;
-        smtp.pool.put(connection);
-        Ok(receipt)
+        match send::final_dot(&mut connection.wire, message, smtp.settings.final_timeout).await {
+            Ok(id) => {
+                smtp.pool.put(connection);
+                Ok(Receipt { refused, ..Receipt::new("smtp").provider_id(id) })
+            }
+            // The refused recipients are not in doubt, whatever became of the mail.
+            Err(error) => Err(SendError { refused, ..error }),
+        }
     }
 
     fn left_out(&self) -> Vec<String> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::connect::Connection;
+use super::connect::SmtpConnection;
 use crate::common::task::lock;
 
 /// Servers close idle connections after a while, and some firewalls do so without a word.
@@ -19,18 +19,18 @@ pub(super) struct SmtpPool(Arc<Mutex<IdleConnections>>);
 #[derive(Default)]
 struct IdleConnections {
     /// Each with the time to close it, the earliest first.
-    idle: Vec<(Instant, Connection)>,
+    idle: Vec<(Instant, SmtpConnection)>,
     has_closer: bool,
 }
 
 impl SmtpPool {
-    pub fn take(&self) -> Option<Connection> {
+    pub fn take(&self) -> Option<SmtpConnection> {
         let mut state = lock(&self.0);
         state.close_expired();
         state.idle.pop().map(|(_, connection)| connection)
     }
 
-    pub fn put(&self, connection: Connection) {
+    pub fn put(&self, connection: SmtpConnection) {
         let mut state = lock(&self.0);
         state.idle.push((Instant::now() + MAX_IDLE_TIME, connection));
         if !state.has_closer {

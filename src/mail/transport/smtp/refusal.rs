@@ -99,40 +99,45 @@ enum RefusalCause {
 }
 
 /// The error for a refusal before the server knows anything of a mail.
-pub(super) fn of_opening(stage: SmtpStage, reply: &Reply) -> SendError {
-    let kind = match (stage, reply.code) {
+pub(super) fn of_opening(reply: &Reply) -> SendError {
+    let kind = match (reply.stage, reply.code) {
         _ if mentions(&reply.prose(), THROTTLED) => Kind::RateLimited,
         (_, ..400 | 421) => Kind::Unreachable,
         (SmtpStage::Login, _) => Kind::Auth,
         (_, ..500) => Kind::Unreachable,
         _ => Kind::Configuration,
     };
-    error(kind, stage, reply)
+    error(kind, reply)
+}
+
+/// Fails with [`of_opening`] unless the reply is a success.
+pub(super) fn check_opening(reply: &Reply) -> Result<(), SendError> {
+    if reply.is_success() { Ok(()) } else { Err(of_opening(reply)) }
 }
 
 /// The error for a refusal of a mail's sender, one of its recipients, or its content.
-pub(super) fn of_mail(stage: SmtpStage, reply: &Reply, message: &Message) -> SendError {
+pub(super) fn of_mail(reply: &Reply, message: &Message) -> SendError {
     let is_permanent = reply.code >= 500 && !matches!(reply.status(), Some(EnhancedCode(4, ..)));
-    match cause(stage, reply, is_permanent) {
+    match cause(reply, is_permanent) {
         // In its sandbox SES wants recipients verified too. The sender's other mail can still go.
         RefusalCause::Known(Kind::Sender) if names_only_a_recipient(reply, message) => {
-            error(Kind::Temporary, stage, reply).about_mail()
+            error(Kind::Temporary, reply).about_mail()
         }
-        RefusalCause::Known(kind) => error(kind, stage, reply),
-        RefusalCause::Mail if is_permanent => error(Kind::Rejected, stage, reply),
-        RefusalCause::Mail => error(Kind::Temporary, stage, reply).about_mail(),
-        RefusalCause::Account => error(Kind::Configuration, stage, reply).unclear(),
-        RefusalCause::Unexplained if is_permanent => error(Kind::Rejected, stage, reply).unclear(),
-        RefusalCause::Unexplained => error(Kind::Temporary, stage, reply),
+        RefusalCause::Known(kind) => error(kind, reply),
+        RefusalCause::Mail if is_permanent => error(Kind::Rejected, reply),
+        RefusalCause::Mail => error(Kind::Temporary, reply).about_mail(),
+        RefusalCause::Account => error(Kind::Configuration, reply).unclear(),
+        RefusalCause::Unexplained if is_permanent => error(Kind::Rejected, reply).unclear(),
+        RefusalCause::Unexplained => error(Kind::Temporary, reply),
     }
 }
 
 /// The first rule that fits decides, so the more particular ones come first.
-fn cause(stage: SmtpStage, reply: &Reply, is_permanent: bool) -> RefusalCause {
+fn cause(reply: &Reply, is_permanent: bool) -> RefusalCause {
     let prose = reply.prose();
     let says = |phrases| mentions(&prose, phrases);
     let status = reply.status().map(|EnhancedCode(_, subject, detail)| (subject, detail));
-    let code = reply.code;
+    let Reply { stage, code, .. } = *reply;
 
     if code < 400 {
         return RefusalCause::Unexplained;
@@ -213,12 +218,12 @@ fn names_only_a_recipient(reply: &Reply, message: &Message) -> bool {
     is_about_identities && named_in(&text, message) == Named::Recipient
 }
 
-fn error(kind: Kind, stage: SmtpStage, reply: &Reply) -> SendError {
-    let text = match stage {
+fn error(kind: Kind, reply: &Reply) -> SendError {
+    let text = match reply.stage {
         // The text may quote the command, and with it the password.
         SmtpStage::Login => reply.status().map(|status| status.to_string()).unwrap_or_default(),
         _ => reply.text(),
     };
-    let message = format!("{stage}: the server answered {} {text}", reply.code);
+    let message = format!("{}: the server answered {} {text}", reply.stage, reply.code);
     SendError::new(kind, message.trim_end()).status(reply.code)
 }

@@ -18,6 +18,8 @@ pub(super) enum SmtpStage {
 }
 
 pub(super) struct Reply {
+    /// What it answers.
+    pub stage: SmtpStage,
     pub code: u16,
     /// Whatever is not printable ASCII has become `?`.
     pub lines: Vec<String>,

@@ -1,15 +1,16 @@
-//! One mail on an open connection.
+//! The steps of sending one mail on an open connection, in their order.
 
-use super::connect::Connection;
+use std::time::Duration;
+
+use super::connect::SmtpConnection;
 use super::refusal;
 use super::reply::SmtpStage;
-use super::settings::SmtpSettings;
-use super::wire::timed;
+use super::wire::{Wire, timed};
 use crate::mail::Message;
+use crate::mail::transport::SendError;
 use crate::mail::transport::SendErrorKind::{
     Rejected, Temporary, TooManyRecipients, Unknown, Unsupported,
 };
-use crate::mail::transport::{Receipt, SendError};
 
 /// Each block of the body has its own timeout, so that a large mail does not time out on a slow
 /// connection.
@@ -17,141 +18,113 @@ const BLOCK_BYTES: usize = 64 * 1024;
 
 pub(super) type Refused = Vec<(String, SendError)>;
 
-impl Connection {
-    /// Names the sender, and returns the mail in the form that this server takes.
-    pub async fn mail_from(
-        &mut self,
-        message: &Message,
-        settings: &SmtpSettings,
-    ) -> Result<Vec<u8>, SendError> {
-        let offered = &self.extensions;
-        let mime = if offered.eight_bit_mime { message.to_mime() } else { message.to_7bit_mime() };
-        let mut command = format!("MAIL FROM:<{}>", message.from.email);
+/// Names the sender, and returns the mail in the form that this server takes.
+pub(super) async fn mail_from(
+    connection: &mut SmtpConnection,
+    message: &Message,
+) -> Result<Vec<u8>, SendError> {
+    let offered = &connection.extensions;
+    let mime = if offered.eight_bit_mime { message.to_mime() } else { message.to_7bit_mime() };
+    let mut command = format!("MAIL FROM:<{}>", message.from.email);
 
-        if let Some(limit) = offered.size {
-            if limit != 0 && mime.len() > limit {
-                let problem = format!("it has {} bytes, and the server takes {limit}", mime.len());
-                return Err(SendError::new(Unsupported, problem));
-            }
-            command += &format!(" SIZE={}", mime.len());
-        }
-        // Everything else in a header is encoded, so only an address can be other than ASCII.
-        let mut headers = mime.split(|byte| *byte == b'\n').take_while(|line| *line != b"\r");
-        let needs_utf8 = !headers.all(<[u8]>::is_ascii)
-            || !message.recipients.iter().all(|address| address.is_ascii());
-        if needs_utf8 && !offered.smtputf8 {
-            let problem = "an address has a local part that is not ASCII, and the server does not offer SMTPUTF8";
+    if let Some(limit) = offered.size {
+        if limit != 0 && mime.len() > limit {
+            let problem = format!("it has {} bytes, and the server takes {limit}", mime.len());
             return Err(SendError::new(Unsupported, problem));
         }
-        if offered.eight_bit_mime && (needs_utf8 || !mime.is_ascii()) {
-            command += " BODY=8BITMIME";
-        }
-        if needs_utf8 {
-            command += " SMTPUTF8";
-        }
+        command += &format!(" SIZE={}", mime.len());
+    }
+    // Everything else in a header is encoded, so only an address can be other than ASCII.
+    let mut headers = mime.split(|byte| *byte == b'\n').take_while(|line| *line != b"\r");
+    let needs_utf8 = !headers.all(<[u8]>::is_ascii)
+        || !message.recipients.iter().all(|address| address.is_ascii());
+    if needs_utf8 && !offered.smtputf8 {
+        let problem =
+            "an address has a local part that is not ASCII, and the server does not offer SMTPUTF8";
+        return Err(SendError::new(Unsupported, problem));
+    }
+    if offered.eight_bit_mime && (needs_utf8 || !mime.is_ascii()) {
+        command += " BODY=8BITMIME";
+    }
+    if needs_utf8 {
+        command += " SMTPUTF8";
+    }
 
-        let reply =
-            timed(SmtpStage::Sender, settings.command_timeout, self.wire.ask(&command)).await?;
+    let reply = connection.wire.ask(SmtpStage::Sender, &command).await?;
+    if reply.is_success() { Ok(mime) } else { Err(refusal::of_mail(&reply, message)) }
+}
+
+/// Names the recipients, and returns those that were refused, unless all were.
+pub(super) async fn recipients(wire: &mut Wire, message: &Message) -> Result<Refused, SendError> {
+    let mut refused = Refused::new();
+    for (position, recipient) in message.recipients.iter().enumerate() {
+        let command = format!("RCPT TO:<{recipient}>");
+        let reply = wire.ask(SmtpStage::Recipient, &command).await?;
         if reply.is_success() {
-            Ok(mime)
-        } else {
-            Err(refusal::of_mail(SmtpStage::Sender, &reply, message))
+            continue;
         }
-    }
-
-    /// Names the recipients, and returns those that were refused, unless all were.
-    pub async fn recipients(
-        &mut self,
-        message: &Message,
-        settings: &SmtpSettings,
-    ) -> Result<Refused, SendError> {
-        let mut refused = Refused::new();
-        for (position, recipient) in message.recipients.iter().enumerate() {
-            let command = format!("RCPT TO:<{recipient}>");
-            let reply =
-                timed(SmtpStage::Recipient, settings.command_timeout, self.wire.ask(&command))
-                    .await?;
-            if reply.is_success() {
-                continue;
+        let mut error = refusal::of_mail(&reply, message);
+        let has_taken_any = refused.len() < position;
+        match error.kind {
+            // The server is closing the connection.
+            _ if reply.code == 421 => return Err(error),
+            TooManyRecipients if has_taken_any => {
+                let rest = &message.recipients[position..];
+                refused.extend(rest.iter().map(|recipient| (recipient.clone(), error.clone())));
+                break;
             }
-            let mut error = refusal::of_mail(SmtpStage::Recipient, &reply, message);
-            let has_taken_any = refused.len() < position;
-            match error.kind {
-                // The server is closing the connection.
-                _ if reply.code == 421 => return Err(error),
-                TooManyRecipients if has_taken_any => {
-                    let rest = &message.recipients[position..];
-                    refused.extend(rest.iter().map(|recipient| (recipient.clone(), error.clone())));
-                    break;
-                }
-                // The server has accepted no recipient yet, so sending to fewer would not help.
-                TooManyRecipients => error.kind = Temporary,
-                Temporary | Rejected => {}
-                _ => return Err(error),
-            }
-            refused.push((recipient.clone(), error));
+            // The server has accepted no recipient yet, so sending to fewer would not help.
+            TooManyRecipients => error.kind = Temporary,
+            Temporary | Rejected => {}
+            _ => return Err(error),
         }
-        // If all recipients were refused, the mail's error is the least final of theirs: a
-        // temporary one before a rejection, and an unclear one before a clear one.
-        let reasons = refused.iter().map(|(_, error)| error);
-        let reason = reasons.min_by_key(|error| (error.kind == Rejected, !error.is_unclear));
-        match reason.filter(|_| refused.len() == message.recipients.len()).cloned() {
-            Some(reason) => Err(SendError { refused, ..reason }),
-            None => Ok(refused),
-        }
+        refused.push((recipient.clone(), error));
     }
-
-    /// Sends all of the mail but the final dot.
-    pub async fn body(
-        &mut self,
-        mime: &[u8],
-        message: &Message,
-        settings: &SmtpSettings,
-    ) -> Result<(), SendError> {
-        let reply = timed(SmtpStage::Data, settings.command_timeout, self.wire.ask("DATA")).await?;
-        if reply.code != 354 {
-            return Err(refusal::of_mail(SmtpStage::Data, &reply, message));
-        }
-        for block in stuffed(mime).chunks(BLOCK_BYTES) {
-            timed(SmtpStage::Body, settings.block_timeout, self.wire.write(block)).await?;
-        }
-        Ok(())
+    // If all recipients were refused, the mail's error is the least final of theirs: a
+    // temporary one before a rejection, and an unclear one before a clear one.
+    let reasons = refused.iter().map(|(_, error)| error);
+    let reason = reasons.min_by_key(|error| (error.kind == Rejected, !error.is_unclear));
+    match reason.filter(|_| refused.len() == message.recipients.len()).cloned() {
+        Some(reason) => Err(SendError { refused, ..reason }),
+        None => Ok(refused),
     }
+}
 
-    /// Sends the final dot. An error carries `refused` too, because those recipients are not in
-    /// doubt, whatever became of the mail.
-    pub async fn final_dot(
-        &mut self,
-        refused: Refused,
-        message: &Message,
-        settings: &SmtpSettings,
-    ) -> Result<Receipt, SendError> {
-        match self.end_data(message, settings).await {
-            Ok(id) => Ok(Receipt { refused, ..Receipt::new("smtp").provider_id(id) }),
-            Err(error) => Err(SendError { refused, ..error }),
-        }
+/// Sends all of the mail but the final dot.
+pub(super) async fn body(
+    wire: &mut Wire,
+    mime: &[u8],
+    message: &Message,
+    block_timeout: Duration,
+) -> Result<(), SendError> {
+    let reply = wire.ask(SmtpStage::Data, "DATA").await?;
+    if reply.code != 354 {
+        return Err(refusal::of_mail(&reply, message));
     }
+    for block in stuffed(mime).chunks(BLOCK_BYTES) {
+        timed(SmtpStage::Body, block_timeout, wire.write(block)).await?;
+    }
+    Ok(())
+}
 
-    /// Returns the text with which the server took the mail.
-    async fn end_data(
-        &mut self,
-        message: &Message,
-        settings: &SmtpSettings,
-    ) -> Result<String, SendError> {
-        // If the server has replied or hung up before the final dot, it cannot have accepted the
-        // mail, so this error leaves no doubt.
-        if self.wire.has_spoken() {
-            let early = timed(SmtpStage::Body, settings.command_timeout, self.wire.reply()).await?;
-            return Err(refusal::of_mail(SmtpStage::Body, &early, message));
-        }
-        let in_doubt = |error| SendError { kind: Unknown, ..error };
-        let reply = timed(SmtpStage::FinalDot, settings.final_timeout, self.wire.ask(".")).await;
-        let reply = reply.map_err(in_doubt)?;
-        match reply.code {
-            200..300 => Ok(reply.text()),
-            300..400 => Err(in_doubt(refusal::of_mail(SmtpStage::FinalDot, &reply, message))),
-            _ => Err(refusal::of_mail(SmtpStage::FinalDot, &reply, message)),
-        }
+/// Sends the final dot, and returns the text with which the server took the mail.
+pub(super) async fn final_dot(
+    wire: &mut Wire,
+    message: &Message,
+    limit: Duration,
+) -> Result<String, SendError> {
+    // If the server has replied or hung up before the final dot, it cannot have accepted the
+    // mail, so this error leaves no doubt.
+    if wire.has_spoken() {
+        let early = wire.listen(SmtpStage::Body).await?;
+        return Err(refusal::of_mail(&early, message));
+    }
+    let in_doubt = |error| SendError { kind: Unknown, ..error };
+    let reply = wire.ask_within(limit, SmtpStage::FinalDot, ".").await.map_err(in_doubt)?;
+    match reply.code {
+        200..300 => Ok(reply.text()),
+        300..400 => Err(in_doubt(refusal::of_mail(&reply, message))),
+        _ => Err(refusal::of_mail(&reply, message)),
     }
 }
 

@@ -14,7 +14,6 @@ use tokio_rustls::rustls::{self, ClientConfig, crypto};
 use url::Url;
 
 use super::login::Login;
-use crate::mail::transport::is_loopback;
 use crate::{Error, Result, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,6 +141,11 @@ impl SmtpSettings {
             hello,
         })
     }
+}
+
+pub(super) fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
 }
 
 fn decoded(text: &str) -> Result<String> {

@@ -20,11 +20,13 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub(super) struct Wire {
     stream: BufReader<Box<dyn Stream>>,
     awaits_command: bool,
+    /// How long the server may take to answer a command.
+    pub timeout: Duration,
 }
 
 impl Wire {
-    pub fn new(stream: impl Stream + 'static) -> Self {
-        Self { stream: BufReader::new(Box::new(stream)), awaits_command: false }
+    pub fn new(stream: impl Stream + 'static, timeout: Duration) -> Self {
+        Self { stream: BufReader::new(Box::new(stream)), awaits_command: false, timeout }
     }
 
     /// The stream for a TLS handshake, or `None` if unread data is buffered. Data that was sent in
@@ -46,12 +48,30 @@ impl Wire {
     }
 
     /// Sends a line, and reads the reply.
-    pub async fn ask(&mut self, line: &str) -> io::Result<Reply> {
-        self.write(format!("{line}\r\n").as_bytes()).await?;
-        self.reply().await
+    pub async fn ask(&mut self, stage: SmtpStage, line: &str) -> Result<Reply, SendError> {
+        self.ask_within(self.timeout, stage, line).await
     }
 
-    pub async fn reply(&mut self) -> io::Result<Reply> {
+    /// Like [`ask`](Self::ask), with another time limit than that of a command.
+    pub async fn ask_within(
+        &mut self,
+        limit: Duration,
+        stage: SmtpStage,
+        line: &str,
+    ) -> Result<Reply, SendError> {
+        let exchange = async {
+            self.write(format!("{line}\r\n").as_bytes()).await?;
+            self.read_reply(stage).await
+        };
+        timed(stage, limit, exchange).await
+    }
+
+    /// Reads a reply that no command has asked for, such as the greeting.
+    pub async fn listen(&mut self, stage: SmtpStage) -> Result<Reply, SendError> {
+        timed(stage, self.timeout, self.read_reply(stage)).await
+    }
+
+    async fn read_reply(&mut self, stage: SmtpStage) -> io::Result<Reply> {
         let mut lines = Vec::new();
         let mut reader = (&mut self.stream).take(MAX_REPLY_BYTES);
         loop {
@@ -79,7 +99,7 @@ impl Wire {
             if line.get(3..4) != Some("-") {
                 // After 3xx the server waits for data, and after 221 or 421 it hangs up.
                 self.awaits_command = !matches!(code, 221 | 300..400 | 421);
-                return Ok(Reply { code, lines });
+                return Ok(Reply { stage, code, lines });
             }
         }
     }
