@@ -1,102 +1,54 @@
 //! One publish call within a transaction, and how a call that fails or is dropped keeps the
 //! transaction from committing.
 
-use std::sync::Arc;
-use std::time::Duration;
+use futures::future::BoxFuture;
 
-use tokio::time::{sleep, timeout};
+use super::scope::{Interruption, TxScope};
+use crate::common::session::Session;
+use crate::{Error, Result};
 
-use super::key_queues::KeyTurns;
-use crate::common::clock::Timestamp;
-use crate::common::session::{Conn, Session};
-use crate::common::task::{DATABASE_WAIT, detached, spawn};
-use crate::store::{Hint, Origin, Row, StoredEvent, Subscription};
-use crate::{Error, RelayBus, Result};
-
-/// How long a call waits for a read outside its transaction before it checks whether the connection
-/// pool is exhausted.
-const SLOW_READ: Duration = Duration::from_secs(1);
-/// Enough time for the pool to serve a request if it has a free connection.
-const POOL_TIME: Duration = Duration::from_millis(100);
-/// A timer or a tick that is due within this time wakes the local workers. It is twice the default
-/// poll interval.
-const SOON: Duration = Duration::from_secs(2);
-
-#[derive(Default)]
-pub(super) struct TxState {
-    /// The event that is being handled.
-    pub cause: Option<Arc<StoredEvent>>,
-    /// The new rows and the hints to pass to this process's workers after the commit.
-    pub inserted: Vec<Row>,
-    pub hints: Vec<Hint>,
-    /// The origins in which this transaction stored an item that may be due before the next poll.
-    pub due_soon: Vec<Origin>,
-    /// The transaction's place in the per-key queues. Only [`RelayBus::transaction`] has one, since
-    /// it can wait between its tries.
-    pub turns: Option<KeyTurns>,
-    /// Why the transaction must not commit.
-    pub interruption: Option<Interruption>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Interruption {
-    Transient,
-    Lasting,
-}
-
-impl TxState {
-    /// This process's workers are told of a timer or a tick that is due soon. Their polls find the others.
-    pub fn note_due(&mut self, origin: Origin, due_at: Timestamp, now: Timestamp) {
-        if due_at <= now + SOON && !self.due_soon.contains(&origin) {
-            self.due_soon.push(origin);
-        }
-    }
-
-    /// Runs operations on the session. Unless they succeed, the transaction must not commit.
-    pub async fn track<T>(&mut self, operations: impl Future<Output = Result<T>>) -> Result<T> {
-        match self.interruption {
-            None => self.interruption = Some(Interruption::Lasting),
-            Some(Interruption::Lasting) => return Err(Error::PublishInterrupted),
-            Some(Interruption::Transient) => return Err(Error::Conflict),
-        }
-        let result = operations.await;
-        self.interruption = match &result {
-            Ok(_) => None,
-            Err(error) if error.is_transient() => Some(Interruption::Transient),
-            Err(_) => Some(Interruption::Lasting),
-        };
-        result
-    }
-}
-
+/// One call of a user on a transaction, such as a publish or the setting of a timer.
 pub(super) struct PublishCall<'t, S: Send + 'static> {
-    pub bus: &'t RelayBus<S>,
-    pub conn: Conn<'t, S>,
-    pub state: &'t mut TxState,
+    scope: TxScope<'t, S>,
     /// Whether the caller commits, and not the bus.
     is_joined: bool,
     /// For a joined transaction, the aborted session that replaces the caller's session if the call
     /// is dropped halfway.
     stand_in: Option<S>,
+    /// While this is set, dropping the call keeps the transaction from committing.
     is_under_way: bool,
 }
 
 impl<'t, S: Send + 'static> PublishCall<'t, S> {
-    pub fn new(bus: &'t RelayBus<S>, session: &'t mut S, state: &'t mut TxState) -> Self {
-        let conn = Conn { session, in_transaction: true };
-        Self { bus, conn, state, is_joined: false, stand_in: None, is_under_way: false }
+    pub fn new(scope: TxScope<'t, S>) -> Self {
+        Self { scope, is_joined: false, stand_in: None, is_under_way: false }
     }
 
-    pub fn joined(mut self) -> Self {
-        self.is_joined = true;
-        self
+    pub fn joined(scope: TxScope<'t, S>) -> Self {
+        Self { scope, is_joined: true, stand_in: None, is_under_way: false }
     }
 
-    /// Begins the call. If it is dropped between this and [`leave`](Self::leave), the transaction
-    /// cannot commit.
-    pub async fn enter(&mut self) -> Result<()> {
+    /// Runs `work` on the call's arguments. If those have failed their checks, it returns that
+    /// error, and the transaction is unharmed.
+    pub fn run<A: Send + 't, T: Send + 't>(
+        mut self,
+        arguments: Result<A>,
+        work: for<'a> fn(&'a mut TxScope<'t, S>, A) -> BoxFuture<'a, Result<T>>,
+    ) -> BoxFuture<'t, Result<T>> {
+        Box::pin(async move {
+            let arguments = arguments?;
+            let result = match self.enter().await {
+                Ok(()) => work(&mut self.scope, arguments).await,
+                Err(error) => Err(error),
+            };
+            self.leave().await;
+            result
+        })
+    }
+
+    async fn enter(&mut self) -> Result<()> {
         // After a commit or an abort, the driver would silently run each write by itself.
-        if !self.bus.backend().own.in_transaction(self.conn.session).await {
+        if !self.scope.bus.backend().own.in_transaction(self.scope.conn.session).await {
             return Err(Error::NoTransaction);
         }
         if self.is_joined {
@@ -107,77 +59,40 @@ impl<'t, S: Send + 'static> PublishCall<'t, S> {
     }
 
     async fn get_stand_in(&mut self) -> Result<S> {
-        if let Some(stand_in) = self.bus.0.stand_ins.take() {
+        if let Some(stand_in) = self.scope.bus.0.stand_ins.take() {
             return Ok(stand_in);
         }
-        let transactor = self.bus.backend().business.clone();
-        self.outside(async move { transactor.open_aborted().await }).await
+        let transactor = self.scope.bus.backend().business.clone();
+        self.scope.outside(async move { transactor.open_aborted().await }).await
     }
 
-    pub async fn leave<T>(mut self, result: Result<T>) -> Result<T> {
-        // After most errors the server has already aborted the transaction, and the caller can keep
-        // its session. The session is swapped only if the transaction may still be open.
+    /// After most errors the server has already aborted the transaction, and the caller can keep
+    /// its session. The session is swapped only if the transaction may still be open.
+    async fn leave(&mut self) {
+        let TxScope { bus, conn, state } = &mut self.scope;
         let could_commit_half = self.is_joined
-            && self.state.interruption.is_some()
-            && self.bus.backend().own.is_alive(self.conn.session).await != Some(false);
+            && state.interruption.is_some()
+            && bus.backend().own.is_alive(conn.session).await != Some(false);
         self.is_under_way = could_commit_half;
-        result
-    }
-
-    /// The subscriptions, with every change that returned before this call began.
-    pub async fn subscriptions(&mut self) -> Result<Arc<[Subscription]>> {
-        if let Some(copy) = self.bus.cached_subscriptions() {
-            return Ok(copy);
-        }
-        let bus = self.bus.clone();
-        self.outside(async move { bus.subscriptions().await }).await
-    }
-
-    /// Waits for a call that needs a connection beside the transaction's.
-    ///
-    /// Behind a load balancer, a transaction pins its connection. If transactions that wait here
-    /// have pinned all of the pool's connections, none would ever be released. To detect that
-    /// deadlock, this requests a connection, and then reads in the transaction. The pool serves
-    /// requests in order, so if the read finishes first, the transaction has a pinned connection
-    /// and the pool has no free one.
-    pub async fn outside<T: Send + 'static>(
-        &mut self,
-        call: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        let Some(pool) = self.bus.backend().pool.clone() else { return call.await };
-        let mut call = std::pin::pin!(detached(DATABASE_WAIT, call));
-        if let Ok(result) = timeout(SLOW_READ, &mut call).await {
-            return result;
-        }
-        let transactor = &self.bus.backend().own;
-        let check = async {
-            let mut request = spawn(async move { pool.borrow().await });
-            if timeout(POOL_TIME, &mut request).await.is_ok() {
-                return Ok(());
-            }
-            self.state.track(async { Ok(transactor.is_alive(self.conn.session).await) }).await?;
-            sleep(POOL_TIME).await;
-            if request.is_finished() { Ok(()) } else { Err(Error::PoolExhausted) }
-        };
-        tokio::try_join!(call, check).map(|(value, ())| value)
     }
 }
 
 impl<S: Send + 'static> Drop for PublishCall<'_, S> {
     fn drop(&mut self) {
+        let TxScope { bus, conn, state } = &mut self.scope;
         if self.is_under_way {
-            self.state.interruption.get_or_insert(Interruption::Lasting);
+            state.interruption.get_or_insert(Interruption::Lasting);
         }
         let Some(stand_in) = self.stand_in.take() else { return };
         if self.is_under_way {
             tracing::debug!(
                 "a publish stopped halfway, so the transaction of its caller is rolled back"
             );
-            let real = std::mem::replace(self.conn.session, stand_in);
+            let real = std::mem::replace(conn.session, stand_in);
             // This ends its transaction on the server, in the background.
-            drop(Session::from_open_transaction(&self.bus.backend().own, real));
+            drop(Session::from_open_transaction(&bus.backend().own, real));
         } else {
-            self.bus.0.stand_ins.put_back(stand_in);
+            bus.0.stand_ins.put_back(stand_in);
         }
     }
 }

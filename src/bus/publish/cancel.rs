@@ -3,13 +3,12 @@
 //! A delayed delivery never runs as a follower, only under a lease of its own. So a claim and a
 //! cancellation write the same row, and only one of them can win.
 
-use super::call::PublishCall;
+use super::scope::TxScope;
 use crate::bus::lanes::Lanes;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::common::task::handling;
 use crate::store::{Change, DeliveryState, Effect, FinalState, Guard, Hint, Row};
-use crate::{RelayBus, Result, limits};
+use crate::{RelayBus, Result};
 
 /// What became of a request to cancel. It takes effect when the transaction commits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,49 +25,37 @@ pub enum CancelOutcome {
     Muted,
 }
 
-impl<S: Send + 'static> PublishCall<'_, S> {
-    pub(super) async fn cancel(mut self, id: &str) -> Result<CancelOutcome> {
-        limits::check_id("event id", id, limits::ID_BYTES)?;
-        let outcome = async {
-            self.enter().await?;
-            self.cancel_unless_muted(id).await
-        };
-        let outcome = outcome.await;
-        self.leave(outcome).await
+pub(super) async fn cancel<S: Send + 'static>(
+    scope: &mut TxScope<'_, S>,
+    id: String,
+) -> Result<CancelOutcome> {
+    if scope.is_muted() {
+        return Ok(CancelOutcome::Muted);
     }
-
-    async fn cancel_unless_muted(&mut self, id: &str) -> Result<CancelOutcome> {
-        if handling::is_muted_in(self.conn.session) {
-            return Ok(CancelOutcome::Muted);
+    let now = scope.bus.backend().clock.synced().await?;
+    let bus = scope.bus;
+    let conn = &mut scope.conn;
+    let steps = async {
+        let Some(event) = bus.store().events(conn, &[&id]).await?.pop() else {
+            return Ok((CancelOutcome::NotFound, Vec::new()));
+        };
+        if event.cancelled {
+            return Ok((CancelOutcome::Cancelled, Vec::new()));
         }
-        let now = self.bus.backend().clock.synced().await?;
-        let bus = self.bus;
-        let conn = &mut self.conn;
-        let steps = async {
-            let Some(event) = bus.store().events(conn, &[id]).await?.pop() else {
-                return Ok((CancelOutcome::NotFound, Vec::new()));
-            };
-            if event.cancelled {
-                return Ok((CancelOutcome::Cancelled, Vec::new()));
-            }
-            let targets: Vec<_> = event.targets().collect();
-            // Another process's clock may be slightly ahead, so a worker may have started the event
-            // although it is not due by this clock. So the rows are checked as well.
-            let rows = bus.store().rows(conn, &targets).await?;
-            let has_started = rows.iter().any(|row| row.lease.is_some() || row.suspect);
-            if has_started
-                || event.is_tick
-                || event.delayed_until.is_none_or(|due_at| due_at <= now)
-            {
-                return Ok((CancelOutcome::TooLate, Vec::new()));
-            }
-            bus.store().mark_cancelled(conn, id, now).await?;
-            Ok((CancelOutcome::Cancelled, cancel_rows(bus, conn, &rows, now).await?))
-        };
-        let (cancellation, hints) = self.state.track(steps).await?;
-        self.state.hints.extend(hints);
-        Ok(cancellation)
-    }
+        let targets: Vec<_> = event.targets().collect();
+        // Another process's clock may be slightly ahead, so a worker may have started the event
+        // although it is not due by this clock. So the rows are checked as well.
+        let rows = bus.store().rows(conn, &targets).await?;
+        let has_started = rows.iter().any(|row| row.lease.is_some() || row.suspect);
+        if has_started || event.is_tick || event.delayed_until.is_none_or(|due_at| due_at <= now) {
+            return Ok((CancelOutcome::TooLate, Vec::new()));
+        }
+        bus.store().mark_cancelled(conn, &id, now).await?;
+        Ok((CancelOutcome::Cancelled, cancel_rows(bus, conn, &rows, now).await?))
+    };
+    let (cancellation, hints) = scope.state.track(steps).await?;
+    scope.state.hints.extend(hints);
+    Ok(cancellation)
 }
 
 /// Cancels deliveries that have not started, and gives the hints for what follows them.

@@ -9,6 +9,7 @@ mod key_queues;
 mod names;
 mod publisher;
 mod schedules;
+mod scope;
 mod stand_ins;
 mod timers;
 mod transaction;

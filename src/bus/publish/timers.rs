@@ -6,9 +6,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::call::PublishCall;
 use super::cancel::{CancelOutcome, cancel_rows};
-use super::draft::Draft;
+use super::inherit::inherit_for_later;
+use super::scope::TxScope;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::common::task::handling;
@@ -46,87 +46,67 @@ pub(in crate::bus) fn timer_id(name: &str, key: &str) -> Result<TimerId> {
     Ok(TimerId { name: name.into(), key: key.into() })
 }
 
-impl<S: Send + 'static> PublishCall<'_, S> {
-    pub(super) async fn set_timer(mut self, name: String, when: When, event: Draft) -> Result<()> {
-        let event = event.into_template(None)?;
-        let id = timer_id(&name, &event.key)?;
-        let set = async {
-            self.enter().await?;
-            self.set_unless_muted(id, when, event).await
-        };
-        let set = set.await;
-        self.leave(set).await
+pub(super) async fn set_timer<S: Send + 'static>(
+    scope: &mut TxScope<'_, S>,
+    id: TimerId,
+    when: When,
+    mut event: EventTemplate,
+) -> Result<()> {
+    if scope.is_muted() {
+        return Ok(());
     }
+    let now = scope.bus.backend().clock.synced().await?;
+    let due_at = match when {
+        When::After(delay) => now + delay,
+        When::At(instant) => Timestamp::from(instant),
+    };
+    limits::check_range("timer's delay", due_at.since(now), Duration::ZERO..=limits::DELAY)?;
+    event.trace = event.trace.or_else(spans::current_trace);
+    inherit_for_later(scope, &mut event).await?;
+    let handling = scope.handling();
+    if let Some(cause) = &scope.state.cause {
+        event.trace = event.trace.or_else(|| cause.trace.clone());
+        event.correlation_id.get_or_insert_with(|| cause.correlation_id.clone());
+    }
+    event.causation_id =
+        event.causation_id.or_else(|| handling.as_ref()?.event_id().map(Into::into));
+    let timer = StoredTimer {
+        id,
+        due_at,
+        set_at: now,
+        set_by: handling.map(|handling| handling.subscriber.to_string()),
+        event_type: event.event_type.clone(),
+        bytes: event.bytes(),
+        is_parked: false,
+    };
+    let (bus, conn) = (scope.bus, &mut scope.conn);
+    let writes = async {
+        bus.store().put_timer(conn, &timer, &event).await?;
+        withdraw(bus, conn, &timer.id, now).await
+    };
+    let (_, hints) = scope.state.track(writes).await?;
+    scope.state.hints.extend(hints);
+    scope.state.note_due(Origin::Timers, due_at, now);
+    Ok(())
+}
 
-    async fn set_unless_muted(
-        &mut self,
-        id: TimerId,
-        when: When,
-        mut event: EventTemplate,
-    ) -> Result<()> {
-        if handling::is_muted_in(self.conn.session) {
-            return Ok(());
-        }
-        let now = self.bus.backend().clock.synced().await?;
-        let due_at = match when {
-            When::After(delay) => now + delay,
-            When::At(instant) => Timestamp::from(instant),
-        };
-        limits::check_range("timer's delay", due_at.since(now), Duration::ZERO..=limits::DELAY)?;
-        event.trace = event.trace.or_else(spans::current_trace);
-        self.inherit_for_later(&mut event).await?;
-        let handling = self.handling();
-        if let Some(cause) = &self.state.cause {
-            event.trace = event.trace.or_else(|| cause.trace.clone());
-            event.correlation_id.get_or_insert_with(|| cause.correlation_id.clone());
-        }
-        event.causation_id =
-            event.causation_id.or_else(|| handling.as_ref()?.event_id().map(Into::into));
-        let timer = StoredTimer {
-            id,
-            due_at,
-            set_at: now,
-            set_by: handling.map(|handling| handling.subscriber.to_string()),
-            event_type: event.event_type.clone(),
-            bytes: event.bytes(),
-            is_parked: false,
-        };
-        let (bus, conn) = (self.bus, &mut self.conn);
-        let writes = async {
-            bus.store().put_timer(conn, &timer, &event).await?;
-            withdraw(bus, conn, &timer.id, now).await
-        };
-        let (_, hints) = self.state.track(writes).await?;
-        self.state.hints.extend(hints);
-        self.state.note_due(Origin::Timers, due_at, now);
-        Ok(())
+pub(super) async fn cancel_timer<S: Send + 'static>(
+    scope: &mut TxScope<'_, S>,
+    id: TimerId,
+) -> Result<CancelOutcome> {
+    if scope.is_muted() {
+        return Ok(CancelOutcome::Muted);
     }
-
-    pub(super) async fn cancel_timer(mut self, id: Result<TimerId>) -> Result<CancelOutcome> {
-        let id = id?;
-        let outcome = async {
-            self.enter().await?;
-            self.cancel_timer_unless_muted(&id).await
-        };
-        let outcome = outcome.await;
-        self.leave(outcome).await
-    }
-
-    async fn cancel_timer_unless_muted(&mut self, id: &TimerId) -> Result<CancelOutcome> {
-        if handling::is_muted_in(self.conn.session) {
-            return Ok(CancelOutcome::Muted);
-        }
-        let (bus, conn) = (self.bus, &mut self.conn);
-        let now = bus.backend().clock.synced().await?;
-        let writes = async {
-            let was_waiting = bus.store().delete_timers(conn, &[id]).await? > 0;
-            let (of_fired, hints) = withdraw(bus, conn, id, now).await?;
-            Ok((if was_waiting { CancelOutcome::Cancelled } else { of_fired }, hints))
-        };
-        let (outcome, hints) = self.state.track(writes).await?;
-        self.state.hints.extend(hints);
-        Ok(outcome)
-    }
+    let (bus, conn) = (scope.bus, &mut scope.conn);
+    let now = bus.backend().clock.synced().await?;
+    let writes = async {
+        let was_waiting = bus.store().delete_timers(conn, &[&id]).await? > 0;
+        let (of_fired, hints) = withdraw(bus, conn, &id, now).await?;
+        Ok((if was_waiting { CancelOutcome::Cancelled } else { of_fired }, hints))
+    };
+    let (outcome, hints) = scope.state.track(writes).await?;
+    scope.state.hints.extend(hints);
+    Ok(outcome)
 }
 
 /// Cancels the deliveries of a timer's events that no worker has started, and returns the outcome

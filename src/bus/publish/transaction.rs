@@ -7,17 +7,18 @@ use futures::future::BoxFuture;
 
 use super::Tx;
 use crate::common::session::{Attempts, Session, TxFailure};
-use crate::common::task::{detached, nesting};
+use crate::common::task::nesting;
 use crate::{Cause, Error, RelayBus, limits};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
-/// After a timeout, how long a test read may take. If it gets no answer in this time, the timeout
-/// is blamed on the database and not on the work.
-pub(super) const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
-/// Names the future of a transaction's closure, so that it can be required to be `Send`.
-/// Every fitting async closure has it.
-#[doc(hidden)]
+/// The closure of [`RelayBus::transaction`]: an async closure that takes a [`Tx`], returns `R`, and
+/// whose future is `Send`.
+///
+/// Every such closure implements this trait, so you never do. It exists because Rust has no other
+/// way to require that an async closure's future is `Send`. If the compiler says that a closure
+/// does not implement it, look for a value that is held across an `await` and is not `Send`, such
+/// as an `Rc` or the guard of a `std::sync::Mutex`.
 pub trait TxFn<'t, S: Send + 'static, R>: FnOnce(&'t mut Tx<S>) -> Self::Fut {
     /// What calling it returns.
     type Fut: Future<Output = R> + Send;
@@ -81,12 +82,6 @@ impl<S: Send + 'static> RelayBus<S> {
             is_independent: false,
             types: PhantomData,
         }
-    }
-
-    /// Whether the database answers at this moment.
-    pub(in crate::bus) async fn answers(&self) -> bool {
-        let store = self.backend().store.clone();
-        detached(ANSWER_WAIT, async move { store.peek().await }).await.is_ok()
     }
 }
 

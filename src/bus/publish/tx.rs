@@ -1,25 +1,34 @@
 //! The handles that events are published through.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
-use super::append::Added;
-use super::call::{Interruption, PublishCall, TxState};
-use super::draft::{Checked, Options, check_batch, event_options};
+use super::append::{self, Added, Firing, Published};
+use super::call::PublishCall;
+use super::cancel::{CancelOutcome, cancel};
+use super::draft::{Checked, Draft, IntoDraft, Options, check_batch, event_options};
 use super::key_queues::KeyTurns;
-use super::transaction::ANSWER_WAIT;
-use super::{CancelOutcome, Draft, Firing, IntoDraft, Published, When, timer_id};
+use super::schedules::{remove_schedule, set_schedule};
+use super::scope::{Interruption, TxScope, TxState};
+use super::timers::{When, cancel_timer, set_timer, timer_id};
+use crate::bus::schedule::check_name;
 use crate::common::error::chain;
 use crate::common::session::{Attempts, Session, Transient, TxFailure};
+use crate::common::task::detached;
 use crate::store::{ScheduleTerms, StoredEvent, StoredSchedule};
 use crate::worker::{HandlerStopped, Slot};
-use crate::{Error, HandlerError, HandlerResult, RelayBus, Result, Schedule};
+use crate::{Error, HandlerError, HandlerResult, RelayBus, Result, Schedule, limits};
 
 /// The failure code of a handler that ended its transaction by itself.
 pub(crate) const ENDED_BY_HANDLER: &str = "transaction_ended";
+/// After a timeout, how long a test read may take. If it gets no answer in this time, the timeout
+/// is blamed on the database and not on the work.
+const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// An open transaction of [`RelayBus::transaction`] or of a transactional handler.
 ///
@@ -44,12 +53,12 @@ pub struct Joined<'s, S = ClientSession> {
     state: TxState,
 }
 
-/// Defines the methods that `Tx` and `Joined` share, for a type with a `scope` method.
+/// Defines the methods that `Tx` and `Joined` share, for a type with a `call` method.
 macro_rules! publishing {
     () => {
         /// Publishes an event when awaited. Set its options first.
         pub fn publish<M>(&mut self, event: impl IntoDraft<M>) -> Publish<'_, S> {
-            Publish { scope: self.scope(), draft: event.into_draft() }
+            Publish { call: self.call(), draft: event.into_draft() }
         }
 
         /// Publishes many events in order, for the round trips of one. Use [`Draft`]s to mix types
@@ -59,13 +68,15 @@ macro_rules! publishing {
             events: impl IntoIterator<Item: IntoDraft<M>>,
         ) -> BoxFuture<'_, Result<Vec<Published>>> {
             let drafts = check_batch(events.into_iter().map(IntoDraft::into_draft));
-            Box::pin(self.scope().append(drafts))
+            self.call().run(drafts, |scope, drafts| append::publish(scope, drafts).boxed())
         }
 
         /// Cancels a delayed event for all its subscribers, unless it is due. The publishers of
         /// its key may have to wait for this transaction.
         pub async fn cancel(&mut self, event_id: impl AsRef<str>) -> Result<CancelOutcome> {
-            self.scope().cancel(event_id.as_ref()).await
+            let id = event_id.as_ref();
+            let id = limits::check_id("event id", id, limits::ID_BYTES).map(|()| id.to_owned());
+            self.call().run(id, |scope, id| cancel(scope, id).boxed()).await
         }
 
         /// Sets a timer on the event's key, after a `Duration` or at a `SystemTime`. It does not
@@ -81,7 +92,11 @@ macro_rules! publishing {
             when: impl Into<When>,
             event: impl IntoDraft<M>,
         ) -> BoxFuture<'_, Result<()>> {
-            Box::pin(self.scope().set_timer(name.into(), when.into(), event.into_draft()))
+            let event = event.into_draft().into_template(None);
+            let timer = event
+                .and_then(|event| Ok((timer_id(&name.into(), &event.key)?, when.into(), event)));
+            self.call()
+                .run(timer, |scope, (id, when, event)| set_timer(scope, id, when, event).boxed())
         }
 
         /// Cancels a key's timer. If that has fired, its event is withdrawn from every subscriber that
@@ -91,20 +106,22 @@ macro_rules! publishing {
             name: &str,
             key: &str,
         ) -> BoxFuture<'_, Result<CancelOutcome>> {
-            Box::pin(self.scope().cancel_timer(timer_id(name, key)))
+            self.call().run(timer_id(name, key), |scope, id| cancel_timer(scope, id).boxed())
         }
 
         /// Stores a schedule, or replaces the terms of the one with its name. One that is paused stays so. In a
         /// handler, its ticks have the handled event's tenant unless they have their own.
         pub fn set_schedule(&mut self, schedule: Schedule) -> BoxFuture<'_, Result<()>> {
-            let stored = self.scope().set_schedule(schedule.into_terms());
+            let terms = schedule.into_terms();
+            let stored = self.call().run(terms, |scope, terms| set_schedule(scope, terms).boxed());
             Box::pin(async move { stored.await.map(drop) })
         }
 
         /// Deletes a schedule, and says whether there was one. The ticks that it has published stay. A handler that a
         /// [replay](crate::Operator::replay) has muted deletes nothing.
         pub fn remove_schedule(&mut self, name: &str) -> BoxFuture<'_, Result<bool>> {
-            Box::pin(self.scope().remove_schedule(name.into()))
+            let name = check_name(name).map(|()| name.to_owned());
+            self.call().run(name, |scope, name| remove_schedule(scope, name).boxed())
         }
     };
 }
@@ -118,8 +135,12 @@ impl<S: Send + 'static> Tx<S> {
 
     publishing!();
 
-    fn scope(&mut self) -> PublishCall<'_, S> {
-        PublishCall::new(&self.bus, self.session.raw(), &mut self.state)
+    fn call(&mut self) -> PublishCall<'_, S> {
+        PublishCall::new(self.scope())
+    }
+
+    fn scope(&mut self) -> TxScope<'_, S> {
+        TxScope::new(&self.bus, self.session.raw(), &mut self.state)
     }
 
     pub(crate) fn new(bus: &RelayBus<S>, session: Session<S>) -> Self {
@@ -216,13 +237,13 @@ impl<S: Send + 'static> Tx<S> {
     }
 
     pub(in crate::bus) async fn fire(&mut self, firings: &[Firing]) -> Result<()> {
-        self.scope().fire(firings).await
+        append::fire(&mut self.scope(), firings).await
     }
 
     /// Publishes the drafts in order. If some have the id of a different event, it publishes none,
     /// and returns the positions of those drafts.
     pub(in crate::bus) async fn adopt(&mut self, drafts: Vec<Checked>) -> Result<Vec<usize>> {
-        Ok(match self.scope().add(drafts).await? {
+        Ok(match append::add(&mut self.scope(), drafts).await? {
             Added::All(_) => Vec::new(),
             Added::None { reused } => reused.into_iter().map(|(position, _)| position).collect(),
         })
@@ -232,7 +253,7 @@ impl<S: Send + 'static> Tx<S> {
         &mut self,
         terms: ScheduleTerms,
     ) -> Result<Option<StoredSchedule>> {
-        self.scope().set_schedule(Ok(terms)).await
+        self.call().run(Ok(terms), |scope, terms| set_schedule(scope, terms).boxed()).await
     }
 
     /// Runs the crate's own work, and again after a transient error, as `Session::transact` does.
@@ -288,6 +309,12 @@ impl<S: Send + 'static> RelayBus<S> {
     pub fn join<'s>(&'s self, session: &'s mut S) -> Joined<'s, S> {
         Joined { bus: self, session, state: TxState::default() }
     }
+
+    /// Whether the database answers at this moment.
+    pub(in crate::bus) async fn answers(&self) -> bool {
+        let store = self.backend().store.clone();
+        detached(ANSWER_WAIT, async move { store.peek().await }).await.is_ok()
+    }
 }
 
 impl<S: Send + 'static> Joined<'_, S> {
@@ -298,18 +325,18 @@ impl<S: Send + 'static> Joined<'_, S> {
 
     publishing!();
 
-    fn scope(&mut self) -> PublishCall<'_, S> {
+    fn call(&mut self) -> PublishCall<'_, S> {
         // The caller may have aborted and started a new transaction, so no call may use the state
         // of an earlier call.
         self.state = TxState::default();
-        PublishCall::new(self.bus, self.session, &mut self.state).joined()
+        PublishCall::joined(TxScope::new(self.bus, self.session, &mut self.state))
     }
 }
 
 /// A publish that is still taking options. It does nothing until it is awaited.
 #[must_use = "an event is published only when this is awaited"]
 pub struct Publish<'t, S: Send + 'static = ClientSession> {
-    scope: PublishCall<'t, S>,
+    call: PublishCall<'t, S>,
     draft: Draft,
 }
 
@@ -326,7 +353,10 @@ impl<'t, S: Send + 'static> IntoFuture for Publish<'t, S> {
     type IntoFuture = BoxFuture<'t, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { Ok(self.scope.append(check_batch([self.draft])).await?.remove(0)) })
+        let drafts = check_batch([self.draft]);
+        self.call.run(drafts, |scope, drafts| {
+            Box::pin(async move { Ok(append::publish(scope, drafts).await?.remove(0)) })
+        })
     }
 }
 
