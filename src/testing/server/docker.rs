@@ -7,7 +7,8 @@ use testcontainers::bollard::models::PortBinding;
 use testcontainers::runners::AsyncRunner;
 use testcontainers::{ContainerAsync, GenericImage, ImageExt};
 
-use super::{Recipe, RunningServer, ServerLocation, Watchdog, failed, free_ports, tail};
+use super::recipe::{Recipe, RunningServer, ServerLocation, failed, free_ports};
+use super::watchdog::{Watchdog, tail};
 use crate::common::failure;
 use crate::{BoxError, Error};
 

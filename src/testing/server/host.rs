@@ -5,12 +5,10 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use super::mongo::Data;
-use super::watchdog::shell_in_new_session;
-use super::{
-    Recipe, RunningServer, ServerLocation, ServerSource, Watchdog, failed, free_ports, mongo,
-    new_directory,
-};
+use super::launch::{self, ServerSource, new_directory};
+use super::mongo::{self, Data};
+use super::recipe::{Recipe, RunningServer, ServerLocation, failed, free_ports};
+use super::watchdog::{Watchdog, shell_in_new_session};
 use crate::Result;
 
 /// How much snapshot history the servers keep. A cluster needs some, since it reads at times that
@@ -29,8 +27,16 @@ echo $! > "$name.pid"
 /// Takes a directory and a name.
 const KILL: &str = r#"cd "$1"; kill -KILL "$(cat "$2.pid")" && rm "$2.pid""#;
 
-/// A host for several MongoDB servers: this machine, or one container. It is for this crate's own
-/// tests, and no part of its API.
+/// A host for several MongoDB servers, for a test that builds a replica set or a sharded cluster
+/// and kills its members. The host is this machine or one container, and needs a Unix shell.
+///
+/// The programs are found the way a [`MongoServer`](super::MongoServer)'s is. The servers listen on
+/// loopback, and end when the host is dropped or this process ends.
+///
+/// # Panics
+///
+/// [`address`](Self::address) and [`launch`](Self::launch) panic if `server` is not below the
+/// number of servers that the host was made for.
 pub struct MongoHost {
     server: RunningServer,
     programs: PathBuf,
@@ -44,7 +50,7 @@ impl MongoHost {
         // Nothing listens until a server is launched, so the readiness probe always succeeds.
         let recipe =
             Recipe { probe: |_| Box::pin(async { true }), ..mongo::recipe(servers, &idle) };
-        match recipe.find().await? {
+        match launch::find(&recipe).await? {
             ServerSource::Running(server) => {
                 Ok(Self { server, programs: PathBuf::new(), directory: "/tmp".into() })
             }
@@ -69,7 +75,8 @@ impl MongoHost {
     }
 
     /// Starts `mongod` or `mongos`, with any data that this server has from an earlier launch. A
-    /// key file named `key` is provided, so `flags` may include `--keyFile=key`.
+    /// key file named `key` is provided, so `flags` may include `--keyFile=key`. It does not
+    /// wait until the server answers.
     pub fn launch(&self, server: usize, program: &str, flags: &[String]) -> io::Result<()> {
         let is_contained = self.server.container.is_some();
         let location = ServerLocation {

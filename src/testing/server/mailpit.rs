@@ -1,11 +1,11 @@
 //! A throwaway Mailpit.
 
-use std::io;
 use std::net::Ipv4Addr;
 
 use tokio::net::TcpStream;
 
-use super::{Recipe, RunningServer, ServerLocation};
+use super::launch;
+use super::recipe::{Recipe, RunningServer, ServerLocation, replies_to};
 use crate::Result;
 
 const VERSION: &str = "1.30";
@@ -20,9 +20,9 @@ impl Mailpit {
         Self::start_with(&[], &[]).await
     }
 
-    /// Starts one with further flags. Each of `files` is a flag and the content of the file that it
-    /// takes, such as `("smtp-auth-file", "user:password")`.
-    #[doc(hidden)]
+    /// Starts one with further flags, which lack their leading dashes, as in `smtp-require-tls`.
+    /// Each of `files` is a flag and the content of the file that it takes, such as
+    /// `("smtp-auth-file", "user:password")`.
     pub async fn start_with(flags: &[&str], files: &[(&str, &str)]) -> Result<Self> {
         let arguments = |ServerLocation { directory, host, ports }: &ServerLocation| {
             let mut arguments = vec![
@@ -49,12 +49,10 @@ impl Mailpit {
             arguments: &arguments,
             in_memory: false,
             environment: &[],
-            probe: |ports| {
-                Box::pin(async move { is_ready(ports[0], ports[1]).await.unwrap_or(false) })
-            },
+            probe: |ports| Box::pin(is_ready(ports[0], ports[1])),
             first_way: "",
         };
-        recipe.start().await.map(Self)
+        launch::start(&recipe).await.map(Self)
     }
 
     /// The loopback port of its SMTP server.
@@ -70,13 +68,9 @@ impl Mailpit {
 
 /// The SMTP port may expect TLS from the first byte, so it is only connected to, and the readiness
 /// request goes to the HTTP port.
-async fn is_ready(smtp_port: u16, http_port: u16) -> io::Result<bool> {
-    TcpStream::connect((Ipv4Addr::LOCALHOST, smtp_port)).await?;
-    let http = TcpStream::connect((Ipv4Addr::LOCALHOST, http_port)).await?;
-    http.writable().await?;
-    http.try_write(b"GET /readyz HTTP/1.0\r\n\r\n")?;
-    http.readable().await?;
-    Ok(http.try_read(&mut [0; 64])? > 0)
+async fn is_ready(smtp_port: u16, http_port: u16) -> bool {
+    TcpStream::connect((Ipv4Addr::LOCALHOST, smtp_port)).await.is_ok()
+        && replies_to(http_port, b"GET /readyz HTTP/1.0\r\n\r\n").await
 }
 
 opaque_debug!(Mailpit);

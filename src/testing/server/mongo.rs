@@ -2,7 +2,6 @@
 
 use std::env;
 use std::net::Ipv4Addr;
-use std::time::Duration;
 
 use futures::FutureExt;
 use mongodb::Client;
@@ -11,7 +10,8 @@ use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::{Recipe, RunningServer, START_WAIT, ServerLocation, failed};
+use super::launch;
+use super::recipe::{PROBE_INTERVAL, Recipe, RunningServer, START_WAIT, ServerLocation, failed};
 use crate::Result;
 
 const DEFAULT_VERSION: &str = "8.0";
@@ -59,13 +59,12 @@ impl MongoServer {
 
     /// Like [`start`](Self::start), but keeps the server's files in memory if there is room. The
     /// server takes a checkpoint only once a minute, so it suits only a few databases in total.
-    #[doc(hidden)]
     pub async fn start_in_memory() -> Result<Self> {
         Self::launch(true, Data::InMemory, "").await
     }
 
-    /// Starts a standalone server, which has no transactions.
-    #[doc(hidden)]
+    /// Starts a standalone server, for a test of what a program does without transactions. It keeps
+    /// its files as one from [`start_in_memory`](Self::start_in_memory) does.
     pub async fn start_standalone() -> Result<Self> {
         Self::launch(false, Data::InMemory, "").await
     }
@@ -110,7 +109,7 @@ impl MongoServer {
         };
         let recipe =
             Recipe { first_way, in_memory: data == Data::InMemory, ..recipe(1, &arguments) };
-        let server = recipe.start().await?;
+        let server = launch::start(&recipe).await?;
         let address = format!("127.0.0.1:{}", server.ports[0]);
         let uri = format!("mongodb://{address}/?directConnection=true");
         let server = Self { uri, server: Some(server) };
@@ -131,7 +130,7 @@ impl MongoServer {
                     "`mongod` did not become primary within {START_WAIT:?}"
                 )));
             }
-            tokio::time::sleep(Duration::from_millis(25)).await;
+            tokio::time::sleep(PROBE_INTERVAL).await;
         }
         Ok(server)
     }

@@ -1,11 +1,9 @@
 //! A throwaway Valkey.
 
-use std::io;
 use std::net::Ipv4Addr;
 
-use tokio::net::TcpStream;
-
-use super::{Recipe, RunningServer, ServerLocation};
+use super::launch;
+use super::recipe::{Recipe, RunningServer, ServerLocation, replies_to};
 use crate::Result;
 
 const VERSION: &str = "9.1";
@@ -40,24 +38,16 @@ impl Valkey {
             arguments: &arguments,
             in_memory: false,
             environment: &[],
-            probe: |ports| Box::pin(async move { answers(ports[0]).await.unwrap_or(false) }),
+            probe: |ports| Box::pin(replies_to(ports[0], b"PING\r\n")),
             first_way: "",
         };
-        recipe.start().await.map(Self)
+        launch::start(&recipe).await.map(Self)
     }
 
     /// Its URL, on loopback.
     pub fn url(&self) -> String {
         format!("redis://{}:{}", Ipv4Addr::LOCALHOST, self.0.ports[0])
     }
-}
-
-async fn answers(port: u16) -> io::Result<bool> {
-    let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
-    stream.writable().await?;
-    stream.try_write(b"PING\r\n")?;
-    stream.readable().await?;
-    Ok(stream.try_read(&mut [0; 64])? > 0)
 }
 
 opaque_debug!(Valkey);

@@ -11,6 +11,9 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
+/// How much of its log the error shows when a program does not start.
+const LOG_BYTES: usize = 4000;
+
 /// A script that takes a directory and a command. The standard input of a background job is
 /// `/dev/null`, so the script passes the pipe on as descriptor 3.
 const RUN: &str = r#"
@@ -77,8 +80,13 @@ impl Watchdog {
     /// The end of the program's output.
     pub fn log_tail(&self) -> String {
         let log = self.directory.as_ref().and_then(|dir| fs::read(dir.path().join("log")).ok());
-        super::tail(&log.unwrap_or_default())
+        tail(&log.unwrap_or_default())
     }
+}
+
+/// The end of a program's output.
+pub(super) fn tail(log: &[u8]) -> String {
+    String::from_utf8_lossy(&log[log.len().saturating_sub(LOG_BYTES)..]).into_owned()
 }
 
 /// A shell in a process session of its own, if `setsid` is available. Linux shares out the
