@@ -1,46 +1,16 @@
 //! The part of an erasure that is in mail.
 
 use std::collections::{BTreeSet, HashSet};
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::pass::ErasurePass;
-use super::{Erasure, ErasureScope, ErasureTarget};
+use super::scope::{ErasureScope, ErasureTarget};
 use crate::Result;
 use crate::common::erasure::Action;
 use crate::common::lineage::Label;
 use crate::mail::audit::About;
-use crate::mail::{ErasableMail, Job, JobId, Mailbox, Outbox, QueueScan};
+use crate::mail::{ErasableMail, Job, JobId, QueueScan};
 use crate::store::PAYLOADS_AT_ONCE;
-
-impl<S: Send + 'static> Erasure<'_, S> {
-    /// Also covers this outbox. That is needed for an outbox outside the bus's database, such as
-    /// one on BullMQ, and for an outbox with an audit sink of your own. An export also needs it for
-    /// mail that is sealed with other keys than the bus's.
-    pub fn with_mail<T: Send + 'static>(mut self, outbox: &Outbox<T>) -> Self {
-        self.scope.outboxes.open.push(Arc::new(outbox.clone()));
-        self.terms.lists_events = true;
-        self
-    }
-}
-
-impl<S: Send + 'static> Outbox<S> {
-    /// Erases every mail from or to this address, in any letter case. It reads the whole queue, and needs
-    /// the codec if any mail is sealed. See [`Operator::erase_subject`](crate::Operator::erase_subject).
-    pub fn erase_address(&self, address: impl Into<Mailbox>) -> Erasure<'_, S> {
-        Erasure::new(ErasureTarget::Address(address.into()), None).with_mail(self)
-    }
-
-    /// Erases the mail that is [about](crate::mail::MailBuilder::about) a subject, where there is no bus.
-    pub fn erase_subject(&self, subject: impl Into<String>) -> Erasure<'_, S> {
-        Erasure::new(ErasureTarget::Named(Label::Subject, subject.into()), None).with_mail(self)
-    }
-
-    /// Like [`erase_subject`](Self::erase_subject), but for a tenant's mail.
-    pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
-        Erasure::new(ErasureTarget::Named(Label::Tenant, tenant.into()), None).with_mail(self)
-    }
-}
 
 /// The jobs that a pass has dealt with, by location, id and enqueue time. Two outboxes may share
 /// one store, so a job can be found twice. Two different stores may report the same location, so
@@ -49,9 +19,31 @@ type Seen = HashSet<(String, JobId, SystemTime)>;
 
 /// One pass over one outbox.
 struct MailWalk<'w, S> {
+    pass: &'w mut ErasurePass,
     scope: &'w ErasureScope<'w, S>,
     outbox: &'w dyn ErasableMail,
     seen: &'w mut Seen,
+}
+
+/// Continues a pass through every outbox in the scope.
+pub(super) async fn walk_outboxes<S: Send + 'static>(
+    pass: &mut ErasurePass,
+    scope: &ErasureScope<'_, S>,
+) -> Result<()> {
+    let mut seen = Seen::new();
+    for outbox in &scope.outboxes.open {
+        let mut walk = MailWalk { pass, scope, outbox: &**outbox, seen: &mut seen };
+        // The bus's migration and its purges see only the mail in its own database. Mail elsewhere
+        // may lack a lineage, or refer to one that has been purged, so the index cannot find all of
+        // it.
+        let has_all_lineages =
+            scope.operator.is_none() || scope.outboxes.is_beside_bus(&outbox.location());
+        if !(walk.by_index().await? && has_all_lineages) {
+            walk.by_reading_all().await?;
+        }
+        walk.erase_trails().await?;
+    }
+    Ok(())
 }
 
 impl<S: Send + 'static> MailWalk<'_, S> {
@@ -60,63 +52,35 @@ impl<S: Send + 'static> MailWalk<'_, S> {
         let own = self.scope.operator.map(|operator| operator.home().location());
         own.zip(bus_of(job)).is_some_and(|(own, bus)| own != bus)
     }
-}
-
-fn bus_of(job: &Job) -> Option<&str> {
-    Label::Bus.among(job.lineage.iter().flatten()).next()
-}
-
-impl ErasurePass {
-    pub(super) async fn in_mail<S: Send + 'static>(
-        &mut self,
-        scope: &ErasureScope<'_, S>,
-    ) -> Result<()> {
-        let mut seen = Seen::new();
-        for outbox in &scope.outboxes.open {
-            let walk = &mut MailWalk { scope, outbox: &**outbox, seen: &mut seen };
-            // The bus's migration and its purges see only the mail in its own database. Mail
-            // elsewhere may lack a lineage, or refer to one that has been purged, so the index
-            // cannot find all of it.
-            let has_all_lineages =
-                scope.operator.is_none() || scope.outboxes.is_beside_bus(&outbox.location());
-            if !(self.by_index(walk).await? && has_all_lineages) {
-                self.by_reading_all(walk).await?;
-            }
-            self.erase_trails(&**outbox).await?;
-        }
-        Ok(())
-    }
 
     /// Handles the jobs that the store's lineage index finds. Returns false if the store has no
     /// such index, or if there are no labels to look up.
-    async fn by_index<S: Send + 'static>(&mut self, walk: &mut MailWalk<'_, S>) -> Result<bool> {
-        for (labels, is_mixed) in self.pages_of_labels() {
+    async fn by_index(&mut self) -> Result<bool> {
+        for (labels, is_mixed) in self.pass.pages_of_labels() {
             let mut after = None;
             loop {
-                let Some(jobs) = walk.outbox.of_lineage(labels.clone(), after).await? else {
+                let Some(jobs) = self.outbox.of_lineage(labels.clone(), after).await? else {
                     return Ok(false);
                 };
                 after = jobs.last().map(|job| job.id.clone());
                 if after.is_none() {
                     break;
                 }
-                self.erase_jobs(walk, jobs, is_mixed).await?;
+                self.erase_jobs(jobs, is_mixed).await?;
             }
         }
-        Ok(!self.labels.is_empty())
+        Ok(!self.pass.labels.is_empty())
     }
 
-    async fn by_reading_all<S: Send + 'static>(
-        &mut self,
-        walk: &mut MailWalk<'_, S>,
-    ) -> Result<()> {
-        let events =
-            HashSet::<String>::from_iter(self.findings.events.iter().map(|event| event.id.clone()));
+    async fn by_reading_all(&mut self) -> Result<()> {
+        let events = HashSet::<String>::from_iter(
+            self.pass.findings.events.iter().map(|event| event.id.clone()),
+        );
         let mut scan = QueueScan::default();
-        while let Some(mut jobs) = walk.outbox.next_page(&mut scan).await? {
-            if let ErasureTarget::Address(address) = &walk.scope.target {
-                let named = walk.outbox.naming(address, jobs).await?;
-                self.erase_jobs(walk, named, false).await?;
+        while let Some(mut jobs) = self.outbox.next_page(&mut scan).await? {
+            if let ErasureTarget::Address(address) = &self.scope.target {
+                let named = self.outbox.naming(address, jobs).await?;
+                self.erase_jobs(named, false).await?;
                 continue;
             }
             // A job of format 2 has no lineage, so it can be matched only by its event and its
@@ -127,16 +91,16 @@ impl ErasurePass {
                     .iter()
                     .flatten()
                     .chain(&tenant)
-                    .any(|label| self.labels.get(label) == Some(&is_mixed))
+                    .any(|label| self.pass.labels.get(label) == Some(&is_mixed))
             };
             let own = Vec::from_iter(jobs.extract_if(.., |job| {
                 has(job, false) || event_without_lineage(job).is_some_and(|id| events.contains(id))
             }));
             let mut mixed = Vec::from_iter(jobs.extract_if(.., |job| has(job, true)));
-            jobs.retain(|job| !walk.is_from_other_bus(job));
-            mixed.extend(untraceable(walk.scope, jobs).await?);
-            self.erase_jobs(walk, own, false).await?;
-            self.erase_jobs(walk, mixed, true).await?;
+            jobs.retain(|job| !self.is_from_other_bus(job));
+            mixed.extend(untraceable(self.scope, jobs).await?);
+            self.erase_jobs(own, false).await?;
+            self.erase_jobs(mixed, true).await?;
         }
         Ok(())
     }
@@ -144,21 +108,18 @@ impl ErasurePass {
     /// Erases the jobs that this pass has not seen yet. In an erasure by key, mail from another bus
     /// is treated as mixed and left to the operator's decision, since that bus may use the same key
     /// for another person.
-    async fn erase_jobs<S: Send + 'static>(
-        &mut self,
-        walk: &mut MailWalk<'_, S>,
-        mut jobs: Vec<Job>,
-        is_mixed: bool,
-    ) -> Result<()> {
-        let location = walk.outbox.location();
-        jobs.retain(|job| walk.seen.insert((location.clone(), job.id.clone(), job.enqueued_at)));
-        let is_by_key = matches!(walk.scope.target, ErasureTarget::Named(Label::Key, _));
+    async fn erase_jobs(&mut self, mut jobs: Vec<Job>, is_mixed: bool) -> Result<()> {
+        let location = self.outbox.location();
+        jobs.retain(|job| self.seen.insert((location.clone(), job.id.clone(), job.enqueued_at)));
+        let is_by_key = matches!(self.scope.target, ErasureTarget::Named(Label::Key, _));
         let mixed = Vec::from_iter(
-            jobs.extract_if(.., |job| is_mixed || is_by_key && walk.is_from_other_bus(job)),
+            jobs.extract_if(.., |job| is_mixed || is_by_key && self.is_from_other_bus(job)),
         );
         for (jobs, is_mixed) in [(jobs, false), (mixed, true)] {
             if !jobs.is_empty() {
-                self.findings.add(walk.outbox.erase(jobs, is_mixed, &self.terms).await?)?;
+                self.pass
+                    .findings
+                    .add(self.outbox.erase(jobs, is_mixed, &self.pass.terms).await?)?;
             }
         }
         Ok(())
@@ -168,20 +129,24 @@ impl ErasurePass {
     /// longer be listed for the operator to decide on. So the texts of mixed trails are erased too,
     /// unless the erasure exempts all mixed items. A job that is exempted by its id keeps its own
     /// copy of those texts.
-    async fn erase_trails(&self, outbox: &dyn ErasableMail) -> Result<()> {
-        if self.terms.action != Action::Erase {
+    async fn erase_trails(&self) -> Result<()> {
+        if self.pass.terms.action != Action::Erase {
             return Ok(());
         }
-        let takes_mixed = self.terms.takes_other_mixed != Some(false);
-        let labels = self.labels.iter().filter(|(_, is_mixed)| takes_mixed || !**is_mixed);
-        let events = self.findings.events.iter().map(|event| About::Event(event.id.clone()));
+        let takes_mixed = self.pass.terms.takes_other_mixed != Some(false);
+        let labels = self.pass.labels.iter().filter(|(_, is_mixed)| takes_mixed || !**is_mixed);
+        let events = self.pass.findings.events.iter().map(|event| About::Event(event.id.clone()));
         let trails =
             Vec::from_iter(labels.map(|(label, _)| About::Lineage(label.clone())).chain(events));
         for trails in trails.chunks(PAYLOADS_AT_ONCE) {
-            outbox.erase_trails(trails.into()).await?;
+            self.outbox.erase_trails(trails.into()).await?;
         }
         Ok(())
     }
+}
+
+fn bus_of(job: &Job) -> Option<&str> {
+    Label::Bus.among(job.lineage.iter().flatten()).next()
 }
 
 /// The id of the event that caused a job, if the job is of format 2 and no bus's migration has

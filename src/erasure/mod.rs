@@ -9,6 +9,7 @@
 mod mail;
 mod outboxes;
 mod pass;
+mod scope;
 
 use std::collections::BTreeSet;
 
@@ -18,8 +19,12 @@ use mongodb::ClientSession;
 
 use self::outboxes::Outboxes;
 use self::pass::ErasurePass;
+use self::scope::ErasureScope;
+pub(crate) use self::scope::ErasureTarget;
 use crate::common::erasure::{Action, DataItem, Erased, ErasureTally, ErasureTerms};
 use crate::common::lineage::Label;
+#[cfg(feature = "mail")]
+use crate::mail::{Mailbox, Outbox};
 use crate::{BoxError, Error, Operator, Result, limits};
 
 /// The most erasing passes. A further pass handles the data that was added, and the work that
@@ -40,20 +45,6 @@ pub struct Erasure<'o, S = ClientSession> {
     terms: ErasureTerms,
     is_dry: bool,
     hooks: Vec<Hook<'o>>,
-}
-
-/// Whose data, and where.
-struct ErasureScope<'o, S> {
-    target: ErasureTarget,
-    /// Absent if it is only for mail.
-    operator: Option<&'o Operator<S>>,
-    outboxes: Outboxes,
-}
-
-pub(crate) enum ErasureTarget {
-    Named(Label, String),
-    #[cfg(feature = "mail")]
-    Address(crate::mail::Mailbox),
 }
 
 impl<S: Send + 'static> Operator<S> {
@@ -91,10 +82,39 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
+#[cfg(feature = "mail")]
+impl<S: Send + 'static> Outbox<S> {
+    /// Erases every mail from or to this address, in any letter case. It reads the whole queue, and needs
+    /// the codec if any mail is sealed. See [`Operator::erase_subject`](crate::Operator::erase_subject).
+    pub fn erase_address(&self, address: impl Into<Mailbox>) -> Erasure<'_, S> {
+        Erasure::new(ErasureTarget::Address(address.into()), None).with_mail(self)
+    }
+
+    /// Erases the mail that is [about](crate::mail::MailBuilder::about) a subject, where there is no bus.
+    pub fn erase_subject(&self, subject: impl Into<String>) -> Erasure<'_, S> {
+        Erasure::new(ErasureTarget::Named(Label::Subject, subject.into()), None).with_mail(self)
+    }
+
+    /// Like [`erase_subject`](Self::erase_subject), but for a tenant's mail.
+    pub fn erase_tenant(&self, tenant: impl Into<String>) -> Erasure<'_, S> {
+        Erasure::new(ErasureTarget::Named(Label::Tenant, tenant.into()), None).with_mail(self)
+    }
+}
+
 impl<'o, S: Send + 'static> Erasure<'o, S> {
     pub(crate) fn new(target: ErasureTarget, operator: Option<&'o Operator<S>>) -> Self {
         let scope = ErasureScope { target, operator, outboxes: Outboxes::default() };
         Self { scope, terms: ErasureTerms::default(), is_dry: false, hooks: Vec::new() }
+    }
+
+    /// Also covers this outbox. That is needed for an outbox outside the bus's database, such as
+    /// one on BullMQ, and for an outbox with an audit sink of your own. An export also needs it for
+    /// mail that is sealed with other keys than the bus's.
+    #[cfg(feature = "mail")]
+    pub fn with_mail<T: Send + 'static>(mut self, outbox: &Outbox<T>) -> Self {
+        self.scope.outboxes.open.push(std::sync::Arc::new(outbox.clone()));
+        self.terms.lists_events = true;
+        self
     }
 
     /// Blanks only this field and keeps the rest of the payloads and headers, so that the events
@@ -222,19 +242,7 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
 
     async fn prepare(&mut self) -> Result<()> {
         let ErasureScope { target, operator, outboxes } = &mut self.scope;
-        match target {
-            ErasureTarget::Named(Label::Key, key) => {
-                limits::check_id("key", key, limits::ID_BYTES)?
-            }
-            ErasureTarget::Named(Label::Tenant, tenant) => {
-                limits::check_id("tenant", tenant, limits::ID_BYTES)?
-            }
-            ErasureTarget::Named(_, subject) => {
-                limits::check_id("subject", subject, limits::ID_BYTES)?
-            }
-            #[cfg(feature = "mail")]
-            ErasureTarget::Address(address) => _ = address.clone().check("address", 0)?,
-        }
+        target.check()?;
         let fields = &self.terms.fields;
         limits::check_range("number of fields", fields.len(), 0..=limits::HEADERS)?;
         fields.iter().try_for_each(|it| limits::check_id("field", it, limits::ID_BYTES))?;
@@ -254,8 +262,16 @@ impl<'o, S: Send + 'static> Erasure<'o, S> {
         }
     }
 
+    /// One walk over the person's data, first on the bus and then in mail.
     fn pass(&self, action: Action) -> impl Future<Output = Result<ErasureTally>> {
-        ErasurePass::run(&self.scope, ErasureTerms { action, ..self.terms.clone() })
+        let mut pass = ErasurePass::new(ErasureTerms { action, ..self.terms.clone() });
+        let scope = &self.scope;
+        async move {
+            pass.walk_bus(scope).await?;
+            #[cfg(feature = "mail")]
+            mail::walk_outboxes(&mut pass, scope).await?;
+            Ok(pass.findings)
+        }
     }
 
     /// Refuses a field that no event has. `found` has the fields that were found, and is `None` if

@@ -1,9 +1,9 @@
-//! One walk over all that an erasure selects.
+//! What one pass of an erasure has found, and its walk over the bus's data.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::{ErasureScope, ErasureTarget};
+use super::scope::{ErasureScope, ErasureTarget};
 use crate::common::erasure::{ErasureTally, ErasureTerms};
 use crate::common::lineage::Label;
 use crate::store::{DocumentId, EventPlace, Origin, Owner, PAYLOADS_AT_ONCE};
@@ -17,37 +17,22 @@ pub(super) struct ErasurePass {
 }
 
 impl ErasurePass {
-    pub async fn run<S: Send + 'static>(
-        scope: &ErasureScope<'_, S>,
-        terms: ErasureTerms,
-    ) -> Result<ErasureTally> {
-        let mut pass = Self {
-            terms: Arc::new(terms),
-            findings: ErasureTally::default(),
-            labels: BTreeMap::new(),
-        };
-        match (&scope.target, scope.operator) {
-            (ErasureTarget::Named(kind, name), Some(operator)) => {
-                pass.on_bus(operator, *kind, name, scope).await?
-            }
-            (ErasureTarget::Named(kind, name), None) => {
-                _ = pass.labels.insert(kind.of(name), false)
-            }
-            #[cfg(feature = "mail")]
-            (ErasureTarget::Address(_), _) => {}
-        }
-        #[cfg(feature = "mail")]
-        pass.in_mail(scope).await?;
-        Ok(pass.findings)
+    pub fn new(terms: ErasureTerms) -> Self {
+        Self { terms: Arc::new(terms), findings: ErasureTally::default(), labels: BTreeMap::new() }
     }
 
-    async fn on_bus<S: Send + 'static>(
-        &mut self,
-        operator: &Operator<S>,
-        kind: Label,
-        name: &str,
-        scope: &ErasureScope<'_, S>,
-    ) -> Result<()> {
+    /// Finds the labels of the person's data, and handles what has them on the bus, if the scope
+    /// has a bus.
+    pub async fn walk_bus<S: Send + 'static>(&mut self, scope: &ErasureScope<'_, S>) -> Result<()> {
+        let (kind, name, operator) = match (&scope.target, scope.operator) {
+            (ErasureTarget::Named(kind, name), Some(operator)) => (*kind, name, operator),
+            (ErasureTarget::Named(kind, name), None) => {
+                self.labels.insert(kind.of(name), false);
+                return Ok(());
+            }
+            #[cfg(feature = "mail")]
+            (ErasureTarget::Address(_), _) => return Ok(()),
+        };
         let notes = operator.erasure_notes().await?;
         let erased = &mut self.findings.erased;
         erased.missing_outboxes = scope.outboxes.missing(notes.outboxes);

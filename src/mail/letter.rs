@@ -179,8 +179,7 @@ impl Letter {
             self.reply_to.len(),
             0..=limits::MAIL_RECIPIENTS,
         )?;
-        let lists = [self.from.as_slice(), &self.to, &self.cc, &self.bcc, &self.reply_to];
-        for Address { name, email } in lists.into_iter().flatten() {
+        for Address { name, email } in self.addresses() {
             Address::new(name.clone(), email)
                 .map_err(|problem| Error::invalid("address", problem))?;
         }

@@ -3,6 +3,7 @@
 #[cfg(feature = "cli")]
 pub(crate) mod checkup;
 mod clock;
+mod collection;
 mod format;
 mod heartbeats;
 pub(crate) mod outboxes;
@@ -26,10 +27,11 @@ use mongodb::{Client, ClientSession, Database, SessionCursor};
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::clock::clock;
+pub use self::collection::CollectionSchema;
+pub(crate) use self::collection::{has_same_keys, index};
 pub(crate) use self::format::{Format, FormatWatch};
 pub(crate) use self::heartbeats::Heartbeats;
-pub use self::schema::CollectionSchema;
-pub(crate) use self::schema::{SETUP_WAIT, Schema, has_same_keys, index};
+pub(crate) use self::schema::{SETUP_WAIT, Schema};
 pub(crate) use self::transactor::{MongoTransactor, kill_sessions};
 pub(crate) use self::values::{
     FailureDocument, binary, decode, decode_readable, encode, failure_document, integer,

@@ -8,9 +8,10 @@ use mongodb::bson::{Document, RawDocumentBuf, doc};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::Topology;
+use crate::Result;
 use crate::common::task::per_runtime::RuntimeCount;
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::{Error, Result};
 
 /// The most streams that long-poll the server. Each holds a connection, and the driver's default
 /// pool has only ten.
@@ -104,12 +105,11 @@ pub(crate) async fn watch_if_possible(
     wake: &(dyn Fn() + Sync),
     stop: CancellationToken,
 ) -> Result<()> {
-    match super::require_transactions(&collection.client().database("admin")).await {
-        Err(Error::Standalone) => stop.cancelled().await,
-        Err(error) => return Err(error),
-        Ok(_) => watch(collection, filter, &["_id"], &|_| wake(), stop).await?,
+    if Topology::of(&collection.client().database("admin")).await? == Topology::Standalone {
+        stop.cancelled().await;
+        return Ok(());
     }
-    Ok(())
+    watch(collection, filter, &["_id"], &|_| wake(), stop).await
 }
 
 #[cfg(test)]

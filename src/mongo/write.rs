@@ -5,6 +5,7 @@ use std::time::Duration;
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::{ClientSession, Database};
 
+use super::integer;
 use crate::common::failure;
 use crate::common::session::Conn;
 use crate::{Error, Result};
@@ -98,5 +99,5 @@ fn message(error: &Document) -> String {
 }
 
 fn number(document: &Document, field: &str) -> i64 {
-    document.get_i32(field).map(i64::from).or(document.get_i64(field)).unwrap_or(0)
+    document.get(field).and_then(integer).unwrap_or(0)
 }

@@ -30,9 +30,9 @@ const QUICK_PROBE: Duration = Duration::from_millis(100);
 /// probe shows nothing new about the endpoint.
 const NEXT_PROBE: Duration = Duration::from_secs(1);
 
-/// What kind of failure a request has met.
+/// The kinds of failure that a request can meet.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Reply {
+enum RequestFailure {
     /// The request has not reached the endpoint.
     Unreachable,
     /// No answer came in time, or a gateway reported that the endpoint is unavailable.
@@ -50,7 +50,7 @@ enum Reply {
     TooLarge,
 }
 
-impl Reply {
+impl RequestFailure {
     fn of(status: u16) -> Self {
         match status {
             400 | 415 => Self::Refused,
@@ -83,7 +83,7 @@ impl Reply {
 
 /// Why an endpoint has not taken an event.
 struct Failed {
-    reply: Reply,
+    kind: RequestFailure,
     /// The wait that the endpoint has asked for with `Retry-After`.
     asked: Option<Duration>,
     /// The cause without the answer's body, which may quote the event.
@@ -97,8 +97,12 @@ impl Failed {
             Ok(answer) if answer.is_success() => return None,
             Ok(answer) => answer,
             Err(NoAnswer { was_sent, cause }) => {
-                let reply = if was_sent { Reply::Unavailable } else { Reply::Unreachable };
-                return Some(Self { reply, asked: None, summary: cause.clone(), text: cause });
+                let kind = if was_sent {
+                    RequestFailure::Unavailable
+                } else {
+                    RequestFailure::Unreachable
+                };
+                return Some(Self { kind, asked: None, summary: cause.clone(), text: cause });
             }
         };
         let said = match answer.status {
@@ -107,7 +111,7 @@ impl Failed {
         };
         let summary = format!("the endpoint answered {}", answer.status);
         Some(Self {
-            reply: Reply::of(answer.status),
+            kind: RequestFailure::of(answer.status),
             // A rate limiter that rounds down can ask for a wait of zero, which is ignored.
             asked: answer.retry_after().filter(|wait| *wait >= Duration::from_secs(1)),
             text: match said.trim() {
@@ -160,11 +164,11 @@ impl FailureClassifier {
         if matches!(next, RetryRequest::Unavailable(OutageWait::Paused(_))) {
             lock(&self.history).has_paused = true;
         }
-        let code = match (failed.reply, next) {
-            (Reply::Unavailable, RetryRequest::Retry | RetryRequest::RetryAfter(_)) => {
+        let code = match (failed.kind, next) {
+            (RequestFailure::Unavailable, RetryRequest::Retry | RetryRequest::RetryAfter(_)) => {
                 "relay.failed"
             }
-            (reply, _) => reply.code(),
+            (kind, _) => kind.code(),
         };
         Err(HandlerError::new(next, code, failed.text).summarised(&failed.summary))
     }
@@ -178,17 +182,17 @@ impl FailureClassifier {
         use RetryRequest::{Defer, GiveUp, PauseTenant, Retry, RetryAfter, Unavailable};
         let probing = |own, probe_within| Unavailable(OutageWait::Probing { own, probe_within });
         let pause = |span| Unavailable(OutageWait::Paused(span));
-        let Failed { reply, asked, .. } = *failed;
-        match (reply, asked) {
-            (Reply::Unreachable, _) => return probing(Duration::ZERO, LONGEST_WAIT),
-            (Reply::TooLarge, _) => return GiveUp,
-            (Reply::Throttled, Some(_)) if cx.tenant().is_none() => return pause(asked),
+        let Failed { kind, asked, .. } = *failed;
+        match (kind, asked) {
+            (RequestFailure::Unreachable, _) => return probing(Duration::ZERO, LONGEST_WAIT),
+            (RequestFailure::TooLarge, _) => return GiveUp,
+            (RequestFailure::Throttled, Some(_)) if cx.tenant().is_none() => return pause(asked),
             _ => {}
         }
 
-        let failure = UnclearFailure::new(cx.event_id(), reply).in_group(cx.tenant());
+        let failure = UnclearFailure::new(cx.event_id(), kind).in_group(cx.tenant());
         let is_repeat = lock(&self.history).evidence.is_known(failure);
-        let blame = self.blame(failure, reply, review_time).await;
+        let blame = self.blame(failure, kind, review_time).await;
         let history = lock(&self.history);
         let is_gone = history.evidence_of_gone.review(now()) == Blame::Downstream;
         // A few tenants may each have hit a rate limit of their own, and the other tenants must not
@@ -196,20 +200,22 @@ impl FailureClassifier {
         // or if many tenants have failed.
         let binds_all = cx.tenant().is_none() || history.evidence.have_many_groups_failed();
         let wait = asked.unwrap_or_else(|| uncounted_backoff(cx.waited, LONGEST_WAIT));
-        let probe_within = match reply {
-            Reply::Unavailable | Reply::Throttled if is_repeat => NEXT_PROBE,
-            Reply::Unavailable | Reply::Throttled => LONGEST_WAIT,
+        let probe_within = match kind {
+            RequestFailure::Unavailable | RequestFailure::Throttled if is_repeat => NEXT_PROBE,
+            RequestFailure::Unavailable | RequestFailure::Throttled => LONGEST_WAIT,
             _ => QUICK_PROBE,
         };
-        match (blame, reply) {
-            (Blame::Downstream, Reply::Gone) if is_gone => pause(None),
+        match (blame, kind) {
+            (Blame::Downstream, RequestFailure::Gone) if is_gone => pause(None),
             (Blame::Downstream, _) if asked.is_none() => probing(wait, probe_within),
             (Blame::Downstream, _) if binds_all => pause(asked),
-            (Blame::Downstream | Blame::Group, _) | (_, Reply::Throttled) => PauseTenant(wait),
-            (Blame::Item, _) if reply.is_final() => GiveUp,
-            (Blame::Undecided, Reply::Invalid) => GiveUp,
+            (Blame::Downstream | Blame::Group, _) | (_, RequestFailure::Throttled) => {
+                PauseTenant(wait)
+            }
+            (Blame::Item, _) if kind.is_final() => GiveUp,
+            (Blame::Undecided, RequestFailure::Invalid) => GiveUp,
             (Blame::Item, _) => asked.map_or(Retry, RetryAfter),
-            (Blame::Undecided, Reply::ServerError) if !cx.is_last_attempt() => {
+            (Blame::Undecided, RequestFailure::ServerError) if !cx.is_last_attempt() => {
                 asked.map_or(Retry, RetryAfter)
             }
             // Nothing has succeeded since this event last failed, so the endpoint may be down.
@@ -222,9 +228,14 @@ impl FailureClassifier {
     /// it first waits up to `review_time` for more evidence. The success of a request that was sent
     /// after the failure shows that the endpoint works, and failures of other requests show that it
     /// does not.
-    async fn blame(&self, failure: UnclearFailure, reply: Reply, review_time: Duration) -> Blame {
+    async fn blame(
+        &self,
+        failure: UnclearFailure,
+        kind: RequestFailure,
+        review_time: Duration,
+    ) -> Blame {
         let failed_at = Instant::now();
-        if let Some(blame) = lock(&self.history).fail(failure, reply) {
+        if let Some(blame) = lock(&self.history).fail(failure, kind) {
             return blame;
         }
         let mut succeeded = self.succeeded.subscribe();
@@ -254,13 +265,13 @@ impl EndpointHistory {
 
     /// Records a failure, and returns whose fault it is. `None` means that the caller must wait for
     /// more evidence, and then call `review`.
-    fn fail(&mut self, failure: UnclearFailure, reply: Reply) -> Option<Blame> {
-        if reply == Reply::Gone {
+    fn fail(&mut self, failure: UnclearFailure, kind: RequestFailure) -> Option<Blame> {
+        if kind == RequestFailure::Gone {
             self.evidence_of_gone.fail(failure);
         }
         Some(self.evidence.fail(failure)).filter(|blame| match blame {
             Blame::Item => true,
-            Blame::Undecided => !reply.is_final(),
+            Blame::Undecided => !kind.is_final(),
             Blame::Group | Blame::Downstream => self.outage_since.is_some(),
         })
     }
@@ -288,18 +299,18 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn slow_successes_from_before_an_outage_blame_no_event() {
         let (mut history, before) = (EndpointHistory::default(), Instant::now());
-        let refusal = |event: &str| UnclearFailure::new(event, Reply::Refused);
+        let refusal = |event: &str| UnclearFailure::new(event, RequestFailure::Refused);
         tokio::time::advance(REVIEW_TIME).await;
-        assert_eq!(history.fail(refusal("a"), Reply::Refused), None);
+        assert_eq!(history.fail(refusal("a"), RequestFailure::Refused), None);
         history.succeed(before);
         for event in ["b", "c", "d"] {
-            assert_eq!(history.fail(refusal(event), Reply::Refused), None);
+            assert_eq!(history.fail(refusal(event), RequestFailure::Refused), None);
         }
         assert_eq!(history.review(refusal("a")), Blame::Downstream);
         history.succeed(before);
-        assert_eq!(history.fail(refusal("a"), Reply::Refused), Some(Blame::Downstream));
+        assert_eq!(history.fail(refusal("a"), RequestFailure::Refused), Some(Blame::Downstream));
 
         history.succeed(Instant::now());
-        assert_eq!(history.fail(refusal("a"), Reply::Refused), Some(Blame::Item));
+        assert_eq!(history.fail(refusal("a"), RequestFailure::Refused), Some(Blame::Item));
     }
 }

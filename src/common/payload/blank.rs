@@ -6,12 +6,15 @@ use std::fmt;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::json::replace;
+
 /// The payload with the field at this dotted path blanked, in every item of each list on the way. It is
 /// `None` if the payload has no such field.
 pub(crate) fn field(json: &str, path: &str) -> Option<String> {
     let mut found = Vec::new();
     find(serde_json::from_str(json).ok()?, path, &mut found);
-    (!found.is_empty()).then(|| replace(json, found.into_iter().map(|it| (it, blank("", it)))))
+    (!found.is_empty())
+        .then(|| replace(json, found.into_iter().map(|it| (it.get(), blank("", it)))))
 }
 
 fn find<'j>(value: &'j RawValue, path: &str, found: &mut Vec<&'j RawValue>) {
@@ -29,9 +32,9 @@ fn find<'j>(value: &'j RawValue, path: &str, found: &mut Vec<&'j RawValue>) {
 
 /// The fields of an object. JSON may have a name twice, and a map would keep only one of those.
 fn fields(value: &RawValue) -> Vec<(String, &RawValue)> {
-    struct Fields;
+    struct FieldsVisitor;
 
-    impl<'j> Visitor<'j> for Fields {
+    impl<'j> Visitor<'j> for FieldsVisitor {
         type Value = Vec<(String, &'j RawValue)>;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -42,7 +45,9 @@ fn fields(value: &RawValue) -> Vec<(String, &RawValue)> {
             std::iter::from_fn(|| object.next_entry().transpose()).collect()
         }
     }
-    serde_json::Deserializer::from_str(value.get()).deserialize_map(Fields).unwrap_or_default()
+    serde_json::Deserializer::from_str(value.get())
+        .deserialize_map(FieldsVisitor)
+        .unwrap_or_default()
 }
 
 /// The blank value for the field `name`. The special cases are Extended JSON fields, whose blanks
@@ -51,7 +56,7 @@ fn blank(name: &str, value: &RawValue) -> String {
     let text = value.get();
     match (text.chars().next(), name) {
         (Some('{'), _) => {
-            replace(text, fields(value).into_iter().map(|(name, it)| (it, blank(&name, it))))
+            replace(text, fields(value).into_iter().map(|(name, it)| (it.get(), blank(&name, it))))
         }
         (Some('"'), "$oid") => format!("\"{:024}\"", 0),
         (Some('"'), "$date") => r#""1970-01-01T00:00:00Z""#.into(),
@@ -63,20 +68,6 @@ fn blank(name: &str, value: &RawValue) -> String {
         (Some('n'), _) => "null".into(),
         _ => "0".into(),
     }
-}
-
-/// Replaces parts of `text`. Each part must be a subslice of `text` itself, and the parts must not
-/// overlap.
-fn replace<'j>(text: &'j str, parts: impl Iterator<Item = (&'j RawValue, String)>) -> String {
-    let start_of = |part: &RawValue| part.get().as_ptr().addr() - text.as_ptr().addr();
-    let mut parts = Vec::from_iter(parts);
-    parts.sort_by_key(|(part, _)| start_of(part));
-    let (mut result, mut done) = (String::new(), 0);
-    for (part, new) in parts {
-        result.extend([&text[done..start_of(part)], &new]);
-        done = start_of(part) + part.get().len();
-    }
-    result + &text[done..]
 }
 
 #[cfg(test)]

@@ -14,6 +14,8 @@ use mongodb::bson::{Binary, Bson};
 use serde::Serialize;
 use serde_json::ser::{CompactFormatter, Formatter};
 
+use crate::common::failure;
+
 /// Numbers a payload's `i32`s, `i64`s and byte strings in the order in which they are serialized.
 #[derive(Default)]
 pub(super) struct BsonValues {
@@ -45,9 +47,35 @@ pub(super) fn write(value: &impl Serialize, values: BsonValues) -> Result<String
     {
         let again =
             serde_path_to_error::serialize(value, &mut serde_json::Serializer::new(io::sink()));
-        return Err(again.err().map_or_else(|| error.to_string(), super::at_field));
+        return Err(again.err().map_or_else(|| error.to_string(), at_field));
     }
     String::from_utf8(json).map_err(|error| error.to_string())
+}
+
+/// Formats an error as its field's path and its cause. The path is truncated to leave room for the
+/// cause.
+pub(super) fn at_field(error: serde_path_to_error::Error<serde_json::Error>) -> String {
+    match error.path().iter().len() {
+        0 => failure::clip(error.inner()),
+        _ => failure::clip(format_args!("{:.200}: {}", error.path().to_string(), error.inner())),
+    }
+}
+
+/// Replaces parts of JSON text, and leaves the rest as it was written. Each part must be a subslice
+/// of `text` itself, and the parts must not overlap.
+pub(super) fn replace<'j>(
+    text: &'j str,
+    parts: impl IntoIterator<Item = (&'j str, String)>,
+) -> String {
+    let start_of = |part: &str| part.as_ptr().addr() - text.as_ptr().addr();
+    let mut parts = Vec::from_iter(parts);
+    parts.sort_by_key(|(part, _)| start_of(part));
+    let (mut result, mut done) = (String::new(), 0);
+    for (part, new) in parts {
+        result.extend([&text[done..start_of(part)], &new]);
+        done = start_of(part) + part.len();
+    }
+    result + &text[done..]
 }
 
 struct Extending(BsonValues);

@@ -72,15 +72,6 @@ fn check_size(json: &str) -> Result<(), String> {
     ))
 }
 
-/// Formats an error as its field's path and its cause. The path is truncated to leave room for the
-/// cause.
-fn at_field(error: serde_path_to_error::Error<serde_json::Error>) -> String {
-    match error.path().iter().len() {
-        0 => failure::clip(error.inner()),
-        _ => failure::clip(format_args!("{:.200}: {}", error.path().to_string(), error.inner())),
-    }
-}
-
 /// Decodes stored JSON. The error names the field at fault.
 pub(crate) fn decode<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     // Tracking the path costs time, so it is done only once there is an error to explain.

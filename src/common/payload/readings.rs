@@ -6,7 +6,6 @@
 //! [undone](super::audit) wherever the field did not need it.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::time::SystemTime;
 
 use mongodb::bson::{DateTime, Decimal128};
@@ -16,6 +15,7 @@ use serde_json::{Value, json};
 use serde_path_to_error::{Path, Segment};
 
 use super::audit::take_back_unasked;
+use super::json::replace;
 use super::mismatch;
 
 /// The most fields of one payload type that are rewritten.
@@ -87,7 +87,7 @@ fn reread<T: DeserializeOwned>(payload: &mut Value) -> Option<()> {
 /// text stays as it was written, whereas serializing a `Value` would round a long number and drop a
 /// repeated field.
 fn splice(json: &str, read: &Value, original: &Value) -> Option<String> {
-    let mut changes = Vec::<(Range<usize>, &Value)>::new();
+    let mut changes = Vec::new();
     let mut parts = vec![(json.trim(), read, original)];
     while let Some((text, read, original)) = parts.pop() {
         match original {
@@ -102,19 +102,10 @@ fn splice(json: &str, read: &Value, original: &Value) -> Option<String> {
                     fields.iter().map(|(name, it)| (it.get(), &read[name], &original[name])),
                 );
             }
-            _ => {
-                let start = text.as_ptr().addr() - json.as_ptr().addr();
-                changes.push((start..start + text.len(), read));
-            }
+            _ => changes.push((text, read.to_string())),
         }
     }
-    changes.sort_by_key(|(range, _)| range.start);
-    let (mut spliced, mut done) = (String::new(), 0);
-    for (range, form) in changes {
-        spliced.extend([&json[done..range.start], &form.to_string()]);
-        done = range.end;
-    }
-    Some(spliced + &json[done..])
+    Some(replace(json, changes))
 }
 
 fn is_within(path: &Path, field: &[Segment]) -> bool {

@@ -7,7 +7,7 @@ use std::hash::Hash;
 use serde::Serialize;
 use serde::ser::{self, Error as _, Serializer};
 
-use super::json::{BsonValues, is_bson};
+use super::json::{BsonValues, at_field, is_bson};
 use super::shape::{Shape, hash};
 use crate::limits;
 
@@ -71,7 +71,7 @@ impl ShapeWalk {
     /// Walks the value, and returns the error, if any, with its field's path. Tracking paths is
     /// slow, so the first walk does without it.
     fn explain(&mut self, value: &impl Serialize) -> Option<String> {
-        serde_path_to_error::serialize(value, self.shaper()).err().map(super::at_field)
+        serde_path_to_error::serialize(value, self.shaper()).err().map(at_field)
     }
 }
 

@@ -6,10 +6,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::Scalar;
+use super::fields::Scalar;
 use crate::mail::Attachment;
+use crate::mail::letter::UNKNOWN_TYPE;
 
-const UNKNOWN_TYPE: &str = "application/octet-stream";
 /// The shortest lines that tools break base64 into: Ruby's have 60 characters, and those of other
 /// tools 64 or 76.
 const SHORTEST_LINE: usize = 60;

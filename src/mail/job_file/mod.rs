@@ -1,15 +1,15 @@
 //! A mail as JSON: the command's job file, and the data of a job that another program adds to BullMQ.
 
 mod attachment;
-mod lists;
+mod fields;
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Deserializer, de};
+use serde::Deserialize;
 use serde_json::Value;
 
 use self::attachment::AttachmentField;
-use self::lists::{AddressField, OneOrList};
+use self::fields::{AddressField, OneOrList, Scalar};
 use crate::common::instant::instant;
 use crate::common::payload::{self, named};
 use crate::mail::{Mail, MailBuilder, Mailbox};
@@ -49,36 +49,6 @@ struct JobFile {
     max_attempts: Scalar,
 }
 
-/// A short value as text. Scripts write one as a string or a number, and an absent one as null or "".
-#[derive(Default)]
-struct Scalar(Option<String>);
-
-impl<'de> Deserialize<'de> for Scalar {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Value::deserialize(deserializer)? {
-            Value::Null => Ok(Self(None)),
-            Value::String(text) => Ok(Self(Some(text).filter(|text| !text.trim().is_empty()))),
-            Value::Number(number) => {
-                number_as_text(&number).map(|text| Self(Some(text))).ok_or_else(|| {
-                    de::Error::custom(
-                        "this number has more digits than JSON keeps; put it in quotes",
-                    )
-                })
-            }
-            _ => Err(de::Error::custom("it must be text or a number")),
-        }
-    }
-}
-
-/// `3.0` gives `3`. A float too large to be exact gives none, since two ids could round to one.
-fn number_as_text(number: &serde_json::Number) -> Option<String> {
-    const EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
-    match number.as_f64().filter(|_| number.is_f64()) {
-        Some(float) => (float.abs() < EXACT_BELOW).then(|| float.to_string()),
-        None => Some(number.to_string()),
-    }
-}
-
 pub(crate) fn parse(json: &str) -> Result<Mail> {
     // Serde would also accept a JSON array, and read its items as the fields in their order.
     if !json.trim_start().starts_with('{') {
@@ -98,11 +68,11 @@ pub(crate) fn parse(json: &str) -> Result<Mail> {
 pub(crate) fn tenant_of(json: &str) -> Option<String> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Tenant {
+    struct TenantFields {
         tenant_id: Option<Scalar>,
         tenant: Option<Scalar>,
     }
-    let Tenant { tenant_id, tenant } = serde_json::from_str(json).ok()?;
+    let TenantFields { tenant_id, tenant } = serde_json::from_str(json).ok()?;
     let mut names = [tenant_id, tenant].into_iter().flatten().filter_map(|name| name.0);
     names.find(|name| name.len() <= crate::limits::ID_BYTES)
 }

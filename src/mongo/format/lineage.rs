@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt};
 use mongodb::Collection;
 use mongodb::bson::{Bson, Document, doc};
 
-use super::{BUS, Format};
+use super::stamps::{BUS, Format};
 use crate::Result;
 use crate::common::lineage::{self, Label, Lineage, SharedLineage};
 use crate::common::session::Conn;

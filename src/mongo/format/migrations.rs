@@ -9,19 +9,49 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::bson::{Document, doc};
 
-use super::{BUS, Format, OUTBOX, Stamps, lineage};
-use crate::Result;
+use super::stamps::{BUS, Format, OUTBOX, Stamps, VERSION};
+use super::{lineage, old_workers};
 use crate::common::clock::Timestamp;
 use crate::mongo::code_of;
+use crate::{Error, Result};
 
 /// One step. Its second argument holds the stamps of the stores that are outdated.
 type Migration = for<'f> fn(&'f Format, &'f Stamps) -> BoxFuture<'f, Result<()>>;
 
 /// The first leads from format 1 to format 2, and so on.
-pub(super) const MIGRATIONS: [Migration; 2] = [
+const MIGRATIONS: [Migration; VERSION as usize - 1] = [
     |format, outdated| to_format_2(format, outdated).boxed(),
     |format, outdated| to_format_3(format, outdated).boxed(),
 ];
+
+/// Brings the store up to this release's format.
+///
+/// The stamps are raised only after a step's writes, and are never lowered. So an interrupted
+/// step starts over, and two processes may run the same step at once.
+pub(in crate::mongo) async fn migrate(format: &Format) -> Result<()> {
+    let outdated = format.outdated_stamps().await?;
+    let Some(&found) = outdated.values().min() else { return Ok(()) };
+    if let Some(workers) = old_workers::describe(format, &outdated).await? {
+        // Another process may have migrated meanwhile, and these may be its new workers.
+        if format.outdated_stamps().await?.is_empty() {
+            return Ok(());
+        }
+        let problem = format!(
+            "the store is in format {found}, and cannot move to format {VERSION} while the \
+             earlier release still runs {workers}; stop every such process, and try again. One \
+             that was killed counts until its lease ends, which is 30 seconds by default"
+        );
+        return Err(Error::Format { problem });
+    }
+    for (version, migration) in (2..).zip(MIGRATIONS).filter(|(version, _)| *version > found) {
+        migration(format, &outdated).await?;
+        for home in outdated.keys() {
+            format.raise_stamp(home, version).await?;
+        }
+        tracing::info!(version, "migrated the store to a new format");
+    }
+    Ok(())
+}
 
 async fn to_format_2(format: &Format, outdated: &Stamps) -> Result<()> {
     if !outdated.contains_key(BUS) {

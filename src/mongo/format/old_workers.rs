@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{ReadConcern, ReadPreference};
 
-use super::{BUS, Format, OUTBOX, Stamps};
+use super::stamps::{BUS, Format, OUTBOX, Stamps};
 use crate::common::clock::Timestamp;
 use crate::mongo::{READ_TIME, clock, is_not_offered, majority};
 use crate::{Result, limits};

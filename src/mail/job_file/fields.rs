@@ -1,4 +1,4 @@
-//! Lists and addresses, in the forms that mail libraries take.
+//! A job file's short values, lists and addresses, in the forms that other programs write.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -9,6 +9,36 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::mail::Mailbox;
+
+/// A short value as text. Scripts write one as a string or a number, and an absent one as null or "".
+#[derive(Default)]
+pub(super) struct Scalar(pub Option<String>);
+
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::Null => Ok(Self(None)),
+            Value::String(text) => Ok(Self(Some(text).filter(|text| !text.trim().is_empty()))),
+            Value::Number(number) => {
+                number_as_text(&number).map(|text| Self(Some(text))).ok_or_else(|| {
+                    de::Error::custom(
+                        "this number has more digits than JSON keeps; put it in quotes",
+                    )
+                })
+            }
+            _ => Err(de::Error::custom("it must be text or a number")),
+        }
+    }
+}
+
+/// `3.0` gives `3`. A float too large to be exact gives none, since two ids could round to one.
+fn number_as_text(number: &serde_json::Number) -> Option<String> {
+    const EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+    match number.as_f64().filter(|_| number.is_f64()) {
+        Some(float) => (float.abs() < EXACT_BELOW).then(|| float.to_string()),
+        None => Some(number.to_string()),
+    }
+}
 
 /// A list, one item by itself, or null. An item's error keeps its cause and its path.
 pub(super) struct OneOrList<T>(pub Vec<T>);
