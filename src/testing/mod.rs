@@ -46,9 +46,7 @@ mod stray_writes;
 pub use self::bus::{FitsKit, TestBus};
 pub use self::clock::ManualClock;
 pub use self::database::TestDatabase;
-#[doc(hidden)]
-pub use self::server::MongoHost;
-pub use self::server::{Mailpit, MongoServer, Valkey};
+pub use self::server::{Mailpit, MongoHost, MongoServer, Valkey};
 #[cfg(feature = "mail")]
 pub use crate::mail::store::memory::MemoryOutbox;
 pub use crate::store::memory::{MemoryEventStore, MemorySession};

@@ -76,7 +76,7 @@ impl<S: Send + 'static> Outbox<S> {
                 cancelled: count(Count::In(JobState::Cancelled)).await?,
                 delivery_unknown: count(Count::In(JobState::DeliveryUnknown)).await?,
                 oldest_due: lag(&due, &put_off, now),
-                waits: first_of_each_kind(waits),
+                waits: Obstacle::first_of_each_kind(waits),
                 pauses,
                 workers: workers.len() as u64,
                 outages: outages_of(&workers),
@@ -156,10 +156,4 @@ fn pause_obstacle(queue: &str, pause: &MailPause, due: &[(Lane, SystemTime)]) ->
     let until = pause.until.map(Into::into);
     let obstacle = Obstacle::new(ObstacleKind::MailPaused, "", since.into(), until);
     Some(Obstacle { detail: Some(pause.scope.name_in(queue)), ..obstacle })
-}
-
-fn first_of_each_kind(mut waits: Vec<Obstacle>) -> Vec<Obstacle> {
-    waits.sort_by_key(|wait| (wait.kind.as_str(), wait.since));
-    waits.dedup_by_key(|wait| wait.kind);
-    waits
 }
