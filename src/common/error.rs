@@ -332,6 +332,8 @@ impl Error {
             Self::Conflict | Self::PoolExhausted => true,
             Self::Extension { is_temporary, .. } => *is_temporary,
             Self::Database(error) => is_transient_transaction_error(error),
+            // `mongos` reports a killed session as the error of one write, and not of the command.
+            Self::Write { code, .. } => *code == i64::from(INTERRUPTED),
             _ => false,
         }
     }
@@ -417,12 +419,13 @@ impl From<mongodb::error::Error> for Error {
     }
 }
 
+const INTERRUPTED: i32 = 11601;
+
 /// Whether the error ended a transaction that may succeed if it is retried. The server labels such
 /// errors as transient, except for `Interrupted`, which means that somebody killed the session. A
 /// kill that is meant for a worker can hit any session that the driver's pool once lent to that
 /// worker.
 pub(crate) fn is_transient_transaction_error(error: &mongodb::error::Error) -> bool {
-    const INTERRUPTED: i32 = 11601;
     error.contains_label(TRANSIENT_TRANSACTION_ERROR)
         || matches!(&*error.kind, ErrorKind::Command(error) if error.code == INTERRUPTED)
 }
@@ -481,5 +484,17 @@ impl<E: StdError + 'static> Cause<IsError> for E {
 impl<E: AsRef<dyn StdError + Send + Sync>> Cause<LendsError> for E {
     fn as_cause(&self) -> &(dyn StdError + 'static) {
         self.as_ref()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transaction_is_retried_if_mongos_reports_its_killed_session_for_one_write() {
+        let write = |code| Error::Write { code, message: String::new() };
+        assert!(write(INTERRUPTED.into()).is_transient());
+        assert!(!write(11000).is_transient());
     }
 }
