@@ -11,7 +11,6 @@ use futures::future::join_all;
 use mongodb::bson::{Bson, Document};
 use uuid::Uuid;
 
-use super::schema::{Counter, get};
 use super::source::{ClaimedRecord, RecordSource};
 use super::store::{DecodedRecord, NewLease, RecordHeader, RecordLeaseId, key_of};
 use super::{Fields, Record};
@@ -48,7 +47,7 @@ impl<R: Record> RecordSource<R> {
         let candidates = found.iter().map(|record| Candidate {
             item: &record.id,
             bytes: record.bytes,
-            suspicion: self.suspicion(&record.fields),
+            suspicion: records.suspicion(record).0,
         });
         let Admitted { items: ids, permit, left_some } = admission.admit(candidates, limit);
 
@@ -66,12 +65,13 @@ impl<R: Record> RecordSource<R> {
         self.fail_if_stuck(has_found, !leased.is_empty())?;
 
         let mut runs = Vec::new();
-        for RecordHeader { id, bytes, due_at, fields } in found {
+        for header in found {
+            let (suspicion, _) = records.suspicion(&header);
+            let RecordHeader { id, bytes, due_at, .. } = header;
             let Some((document, record)) = leased.remove(&key_of(&id)) else { continue };
             let lease_id = RecordLeaseId { id, token: terms.token.clone() };
             let lease = Lease::new(lease_id.clone(), terms.until, &self.settings);
             lock(&self.leases).push((lease_id, Arc::downgrade(&lease)));
-            let suspicion = self.suspicion(&fields);
             let permit = permit.clone().filter(|_| suspicion != Suspicion::None);
             let run = ClaimedRecord { document: Arc::new(document), record, due_at, permit };
             runs.push(Leased {
@@ -90,12 +90,6 @@ impl<R: Record> RecordSource<R> {
         }
         let again_in = lock(&self.next_retry).map(|time| time.since(now));
         Ok(Claimed { again_in, ..Claimed::nothing() })
-    }
-
-    fn suspicion(&self, record: &Document) -> Suspicion {
-        let crashes = &self.records.fields.crashes;
-        let count = Counter::at(record, crashes).map_or(0, |counter| counter.value);
-        Suspicion::of(get(record, crashes).is_some(), count)
     }
 
     async fn fail_misfits(

@@ -1,14 +1,10 @@
 //! Taking back the records of workers that died.
-//!
-//! Crashes are judged as on the bus: the first expiry makes a record a suspect, and only a
-//! suspect's expiry counts.
 
 use super::Record;
-use super::schema::{Counter, get};
 use super::source::RecordSource;
 use super::store::both;
 use crate::Result;
-use crate::worker::{Control, MAX_CRASHES, Source};
+use crate::worker::{Control, Source};
 
 const RECOVERY_PAGE: usize = 512;
 
@@ -27,11 +23,11 @@ impl<R: Record> RecordSource<R> {
         let mut dead = Vec::new();
         let path = &records.fields.crashes;
         for record in &expired {
-            let counted = get(&record.fields, path).and(Counter::at(&record.fields, path));
-            let crashes = counted.map_or(0, |crashes| crashes.value.saturating_add(1));
-            if crashes < MAX_CRASHES {
+            let (suspicion, crashes) = records.suspicion(record);
+            let after = suspicion.after_expiry(crashes);
+            if !after.is_given_up {
                 let queued = records.entering(&records.states.queued, now);
-                pending.push((record, queued.set(path, crashes.cast_signed())));
+                pending.push((record, queued.set(path, after.crashes.cast_signed())));
             } else {
                 let why = "its worker died or froze each time that it ran";
                 dead.push((record, records.failed(why, now)));

@@ -247,7 +247,7 @@ mod tests {
     use Suspicion::{None, Slight, Strong};
 
     fn admission(bytes: usize) -> Admission {
-        Admission::new(Budget::example(1000, bytes), Probation::default())
+        Admission::new(Budget::example(1000, bytes), Probation::new(&Default::default()))
     }
 
     fn of_ten_bytes(due: &[Suspicion]) -> impl Iterator<Item = Candidate<Suspicion>> {

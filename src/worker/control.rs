@@ -11,7 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::capacity::Capacity;
 use super::health::Troubles;
-use super::{Meter, Probation, Report, SourceSettings};
+use super::probation::WorkerProbation;
+use super::{Meter, Report, SourceSettings};
 use crate::common::task::{catch_panic, lock};
 use crate::common::telemetry;
 use crate::{Error, Result, Retry};
@@ -44,7 +45,7 @@ pub(crate) struct Control {
     pub hurry: CancellationToken,
     /// Handlers are dropped, so that there is time left to give their work back.
     pub cut: CancellationToken,
-    pub(super) probation: Probation,
+    pub(super) probation: WorkerProbation,
     pub(super) capacity: Arc<Capacity>,
     pub(super) hooks: Vec<ErrorHook>,
     /// Items that are claimed and neither settled nor given back.

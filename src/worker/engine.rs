@@ -43,7 +43,7 @@ impl<S: Source> WorkerPart for LeaseLoop<S> {
     }
 
     async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
-        let (began, probation) = (Instant::now(), control.probation.beside());
+        let (began, probation) = (Instant::now(), Probation::new(&control.probation));
         let run = |source: &Arc<S>| {
             run(source.clone(), control.clone(), probation.clone(), began)
                 .inspect_err(|_| control.stop.cancel())

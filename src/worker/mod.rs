@@ -60,13 +60,13 @@ pub(crate) use self::heartbeat::{Heartbeat, HeartbeatWriter, RESTART_TIME, reads
 pub(crate) use self::lease::{Lease, Leased, Pinned};
 pub(crate) use self::meter::Meter;
 pub(crate) use self::ping::Ping;
-pub(crate) use self::probation::{MAX_SUSPECTS, Permit, Probation, Suspicion};
+pub(crate) use self::probation::{MAX_CRASHES, MAX_SUSPECTS, Permit, Probation, Suspicion};
 pub(crate) use self::rate::{ClaimForecast, Pacer, Pacers, RateSlot};
 pub use self::report::Report;
 pub(crate) use self::shares::Vacancies;
 pub(crate) use self::slot::{HandlerStopped, PATIENCE, Slot};
 pub(crate) use self::source::{
-    Claimed, MAX_CRASHES, Source, SourceSettings, Timing, worker_settings,
+    Claimed, Source, SourceSettings, Timing, worker_settings,
 };
 #[cfg(feature = "mail")]
 pub(crate) use self::turns::in_turn;

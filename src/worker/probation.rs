@@ -13,6 +13,9 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+/// Work that is suspected of killing its process is given up at this many crashes.
+pub(crate) const MAX_CRASHES: u32 = 3;
+
 /// The most suspects that run together.
 pub(crate) const MAX_SUSPECTS: usize = 64;
 
@@ -36,6 +39,33 @@ impl Suspicion {
             (true, _) => Self::Strong,
         }
     }
+
+    /// The crash rule: what an expired lease means for work that had this many `crashes` before.
+    /// The first expiry only makes the work a suspect. Each expiry of a suspect counts as a crash.
+    pub fn after_expiry(self, crashes: u32) -> AfterExpiry {
+        let is_crash = self != Self::None;
+        let crashes = crashes.saturating_add(is_crash.into());
+        AfterExpiry { is_crash, crashes, is_given_up: is_crash && crashes >= MAX_CRASHES }
+    }
+}
+
+/// What becomes of work whose lease has expired. Unless it is given up, it runs again as a suspect.
+pub(crate) struct AfterExpiry {
+    /// Whether this expiry counts as a crash.
+    pub is_crash: bool,
+    /// The work's crashes, including this one.
+    pub crashes: u32,
+    pub is_given_up: bool,
+}
+
+/// The one permit for a strong suspect, which all loops of a worker share.
+#[derive(Clone)]
+pub(super) struct WorkerProbation(Arc<Semaphore>);
+
+impl Default for WorkerProbation {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(1)))
+    }
 }
 
 /// Gives one loop its permits.
@@ -47,9 +77,8 @@ pub(crate) struct Probation {
 }
 
 impl Probation {
-    /// Creates the probation for another loop of the same worker.
-    pub(super) fn beside(&self) -> Self {
-        Self { of_worker: self.of_worker.clone(), ..Self::default() }
+    pub(super) fn new(worker: &WorkerProbation) -> Self {
+        Self { of_loop: Arc::new(Semaphore::new(1)), of_worker: worker.0.clone() }
     }
 
     pub(super) fn is_free(&self) -> bool {
@@ -63,8 +92,18 @@ impl Probation {
     }
 }
 
-impl Default for Probation {
-    fn default() -> Self {
-        Self { of_loop: Arc::new(Semaphore::new(1)), of_worker: Arc::new(Semaphore::new(1)) }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fourth_expiry_gives_work_up() {
+        let (mut suspicion, mut crashes) = (Suspicion::None, 0);
+        let expiries = [(); 4].map(|()| {
+            let after = suspicion.after_expiry(crashes);
+            (suspicion, crashes) = (Suspicion::of(true, after.crashes), after.crashes);
+            (after.crashes, after.is_given_up)
+        });
+        assert_eq!(expiries, [(0, false), (1, false), (2, false), (3, true)]);
     }
 }

@@ -11,9 +11,6 @@ use super::{Admission, Control, Downstream, Headroom, Leased, Meter, Slot};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::{Error, Result, limits};
 
-/// Work that is suspected of killing its process is given up at this many crashes.
-pub(crate) const MAX_CRASHES: u32 = 3;
-
 /// A claim that has taken all the due work is followed by another after this long at the latest.
 pub(super) const FOLLOW_UP: Duration = Duration::from_millis(50);
 

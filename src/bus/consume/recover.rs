@@ -1,6 +1,4 @@
 //! Cleans up after crashes and removed event types, independently of claims.
-//!
-//! Only the expiry of a suspect's lease counts as a crash.
 
 use std::collections::VecDeque;
 use std::ops::Bound::Unbounded;
@@ -20,7 +18,7 @@ use crate::common::task::DATABASE_WAIT;
 use crate::store::{
     DeliveryState, Effect, FinalState, FreedKeys, Guard, Listing, Row, Scan, TenantScan,
 };
-use crate::worker::{Control, MAX_CRASHES};
+use crate::worker::Control;
 use crate::{Failure, Result};
 
 pub(super) struct Recovery<S: Send + 'static> {
@@ -113,11 +111,12 @@ impl<S: Send + 'static> Recovery<S> {
 
     fn after_expiry(&self, row: &Row, now: Timestamp, freed: &mut FreedKeys) -> Effect {
         let failure = Failure::new("crash", "its worker died or froze while it was running", now);
-        if row.suspect && row.crashes.saturating_add(1) >= MAX_CRASHES {
+        let after = row.suspicion().after_expiry(row.crashes);
+        if after.is_given_up {
             let end = self.consumer.announce_dead(row);
             return freed.finish(&row.target, FinalState::Crash { end, failure });
         }
-        Effect::Recover { crash: row.suspect.then_some(failure) }
+        Effect::Recover { crash: after.is_crash.then_some(failure) }
     }
 
     /// Cancels deliveries of removed types that were running or uncommitted during the removal.

@@ -1,9 +1,10 @@
 //! Taking back the jobs whose worker died or froze.
 //!
-//! Before the checkpoint, crashes are judged as on the bus: a job's first expired lease makes it a
-//! suspect, and only the expired lease of a suspect counts as a crash.
+//! Before the checkpoint, the [crash rule](crate::worker::Suspicion::after_expiry) of all sources
+//! applies. After it, the mail may have gone out.
 
 use super::source::MailSource;
+use super::suspects::suspicion_of_job;
 use crate::common::clock::Timestamp;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Update};
@@ -68,8 +69,9 @@ fn after_expiry(job: &Job, now: Timestamp) -> Progress {
         ));
         return progress.unanswered(now.into());
     }
-    progress.crashes = progress.crashes.saturating_add(progress.suspect.into());
-    if progress.crashes >= MAX_CRASHES {
+    let after = suspicion_of_job(&progress).after_expiry(progress.crashes);
+    progress.crashes = after.crashes;
+    if after.is_given_up {
         let problem = format!("{MAX_CRASHES} workers in a row died before they could hand it over");
         progress.record(Failure::new(codes::REDELIVERY_EXHAUSTED, problem, now));
         progress.given_up(now.into())

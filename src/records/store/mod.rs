@@ -20,6 +20,7 @@ use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::failure;
 use crate::common::session::Conn;
 use crate::mongo::{self, READ_TIME, Statement, int, one_batch};
+use crate::worker::Suspicion;
 use crate::{CancellationToken, Result};
 
 /// Names for a record's size and its due time in a scan's results.
@@ -125,6 +126,15 @@ impl Records {
         let counter =
             [attempt, crashes].into_iter().find(|path| Counter::at(stored, path).is_none())?;
         Some(format!("{counter}: it must be a number"))
+    }
+
+    /// Whether the record is a suspect, and how many crashes it has counted. A record is a suspect
+    /// while it has a number in its field for crashes.
+    pub fn suspicion(&self, record: &RecordHeader) -> (Suspicion, u32) {
+        let path = &self.fields.crashes;
+        let counter = get(&record.fields, path).and(Counter::at(&record.fields, path));
+        let crashes = counter.as_ref().map_or(0, |counter| counter.value);
+        (Suspicion::of(counter.is_some(), crashes), crashes)
     }
 
     pub fn expired(&self, now: Timestamp) -> Document {
