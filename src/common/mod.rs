@@ -19,6 +19,7 @@ pub(crate) mod repair;
 pub(crate) mod retention;
 pub(crate) mod retry;
 
+pub(crate) mod bisect;
 #[cfg(feature = "http")]
 pub(crate) mod http;
 #[cfg(any(feature = "bullmq", feature = "dashboard"))]
@@ -27,6 +28,7 @@ pub(crate) mod lineage;
 pub(crate) mod payload;
 pub(crate) mod server_clock;
 pub(crate) mod session;
+pub(crate) mod skipped;
 pub(crate) mod task;
 pub(crate) mod telemetry;
 #[cfg(any(feature = "mail", feature = "cli"))]

@@ -31,7 +31,7 @@ impl<R: Record> RecordSource<R> {
         let records = &self.records;
         let filter = self.worker.current_filter().await?;
         let now = self.settings.clock.synced().await?;
-        let skipped = lock(&self.refusals).skipped();
+        let skipped = lock(&self.refusals).skipped.current(now);
         let one_by_one = lock(&self.refusals).take_single_leases(budget.items);
 
         let due = records.except(records.due(now, &filter), skipped, admission.takes_suspects());
@@ -178,7 +178,7 @@ impl<R: Record> RecordSource<R> {
     fn skip<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: Error, control: &Control) {
         tracing::error!(part = self.settings.name, %error, "a record cannot be written, and is passed over for now");
         for id in ids {
-            lock(&self.refusals).skip(id.clone());
+            lock(&self.refusals).skipped.add(id.clone(), self.records.clock.now());
         }
         if error.is_refusal() {
             control.report_error(&self.settings.name, "claim", &error);

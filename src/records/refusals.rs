@@ -7,20 +7,16 @@
 //! every due record, the worker is stuck, and its claims return an error until some record is
 //! leased again.
 
-use std::collections::VecDeque;
-use std::time::Duration;
-
 use mongodb::bson::Bson;
-use tokio::time::Instant;
 
-const SKIP_TIME: Duration = Duration::from_secs(30);
-const MAX_SKIPPED: usize = 1024;
+use crate::common::skipped::SkippedIds;
+
 /// The most records that one claim takes while records are leased one by one.
 const CAREFUL_CLAIM: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Refusals {
-    skipped: VecDeque<(Instant, Bson)>,
+    pub skipped: SkippedIds<Bson>,
     /// How many more records are to be leased one by one.
     single_leases_left: usize,
     /// Whether the validator has refused to let a valid record be leased, since the last successful
@@ -30,17 +26,6 @@ pub(super) struct Refusals {
 }
 
 impl Refusals {
-    /// The ids that claims pass over.
-    pub fn skipped(&mut self) -> Vec<Bson> {
-        self.skipped.retain(|(since, _)| since.elapsed() < SKIP_TIME);
-        self.skipped.iter().map(|(_, id)| id.clone()).collect()
-    }
-
-    pub fn skip(&mut self, id: Bson) {
-        self.skipped.truncate(MAX_SKIPPED - 1);
-        self.skipped.push_front((Instant::now(), id));
-    }
-
     pub fn suspect_batch(&mut self, records: usize) {
         self.single_leases_left = records;
     }
@@ -68,7 +53,7 @@ impl Refusals {
             self.is_lease_invalid = false;
             self.is_stuck = false;
         }
-        let has_tried_all = !has_found || self.skipped.len() == MAX_SKIPPED;
+        let has_tried_all = !has_found || self.skipped.is_full();
         self.is_stuck |= self.is_lease_invalid && has_tried_all;
         self.is_stuck
     }

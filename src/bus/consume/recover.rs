@@ -104,7 +104,7 @@ impl<S: Send + 'static> Recovery<S> {
     async fn drop_locked(&self, heads: &mut Vec<&Row>, deadline: Instant) -> Result<()> {
         let guarded = |head: &&Row| Some((head.target.clone(), Guard::Holder(head.lease?.token)));
         let rows = Vec::from_iter(heads.iter().filter_map(guarded));
-        let locked = find_locked(&self.consumer.bus, &rows, deadline).await?;
+        let locked = find_locked(&self.consumer.bus, rows, deadline).await?;
         heads.retain(|head| locked.iter().all(|target| target.id != head.target.id));
         Ok(())
     }

@@ -15,6 +15,7 @@ use super::consumer::Consumer;
 use super::leases::{self, RunLease};
 use super::named_session::{NamedSession, WORTH_A_TRANSACTION};
 use super::{DeliverySource, Item};
+use crate::common::bisect::Bisect;
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached, lock};
@@ -315,9 +316,9 @@ impl<S: Send + 'static> Writer<S> {
         runs: &[&Settlement],
         freed: &mut FreedKeys,
     ) -> Result<bool> {
-        let mut parts = vec![runs.to_vec()];
+        let mut parts = Bisect::new(runs.to_vec());
         let mut stored = 0;
-        while let Some(part) = parts.pop().filter(|part| !part.is_empty()) {
+        while let Some(part) = parts.next() {
             let (changes, rows) = Settlement::changes(part.iter().copied(), freed);
             if self.session.commit(&changes, rows, u32::MAX, session).await? {
                 stored += part.len();
@@ -325,9 +326,11 @@ impl<S: Send + 'static> Writer<S> {
                 tracing::debug!("a commit of several runs did not match, and is split");
                 let heads = self.heads(&mut session.conn()?, &part).await?;
                 let held = Vec::from_iter(part.iter().copied().filter(|it| heads.holds(it)));
-                let size =
-                    if held.len() < part.len() { part.len() } else { part.len().div_ceil(2) };
-                parts.extend(held.chunks(size).map(<[_]>::to_vec));
+                if held.len() < part.len() {
+                    parts.retry(held);
+                } else {
+                    parts.split(part);
+                }
             }
         }
         Ok(stored == runs.len())

@@ -16,6 +16,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::consumer::Consumer;
+use crate::common::bisect::Bisect;
 use crate::common::session::{Conn, Session};
 use crate::common::task::lock;
 use crate::store::{Change, DeliveryState, Effect, Guard, Route, Row, Target};
@@ -89,7 +90,7 @@ impl SkipList {
         rows: &[&Row],
     ) -> Result<()> {
         let rows = Vec::from_iter(rows.iter().map(|row| (row.target.clone(), PENDING)));
-        let locked = find_locked(bus, &rows, Instant::now() + SEARCH_TIME).await?;
+        let locked = find_locked(bus, rows, Instant::now() + SEARCH_TIME).await?;
         if !locked.is_empty() {
             tracing::debug!("claims pass over locked deliveries");
         }
@@ -106,20 +107,17 @@ impl SkipList {
 /// `deadline`, unchecked rows are returned too.
 pub(super) async fn find_locked<S: Send + 'static>(
     bus: &RelayBus<S>,
-    rows: &[(Target, Guard)],
+    rows: Vec<(Target, Guard)>,
     deadline: Instant,
 ) -> Result<Vec<Target>> {
     let mut session = bus.session().await?;
-    let mut parts = vec![rows];
+    let mut parts = Bisect::new(rows);
     let mut locked = Vec::new();
-    while let Some(part) = parts.pop() {
+    while let Some(part) = parts.next() {
         if !locked.is_empty() && Instant::now() > deadline {
-            locked.extend(part.iter().map(|(target, _)| target.clone()));
-        } else if is_any_locked(bus, &mut session, part).await? {
-            match part {
-                [(target, _)] => locked.push(target.clone()),
-                _ => parts.extend(part.chunks(part.len().div_ceil(2))),
-            }
+            locked.extend(part.into_iter().map(|(target, _)| target));
+        } else if is_any_locked(bus, &mut session, &part).await? {
+            locked.extend(parts.split(part).map(|(target, _)| target));
         }
     }
     Ok(locked)

@@ -1,6 +1,5 @@
 //! Finding due jobs and leasing them, along the claim index.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -16,19 +15,18 @@ use super::jobs::JobHeader;
 use super::{MongoOutbox, claim_index};
 use crate::Result;
 use crate::common::clock::Timestamp;
+use crate::common::skipped::SkippedIds;
 use crate::common::task::lock;
 use crate::mail::Job;
 use crate::mail::store::{Claim, Lane};
 use crate::mongo::{READ_TIME, Statement, Topology, first_with, probe_size};
 
-/// How long claims pass over a job that somebody's open transaction has written.
-const SKIP_LOCKED_FOR: Duration = Duration::from_secs(30);
 /// The time limit for `lease_one_by_one`, and how many of its writes run at once.
 const ONE_BY_ONE_TIME: Duration = Duration::from_secs(2);
 const ONE_BY_ONE_WRITES: usize = 4;
 
-/// The ids of the jobs that claims pass over, each with the time until which they do.
-pub(super) type LockedJobs = Arc<Mutex<HashMap<String, Timestamp>>>;
+/// The jobs that claims pass over, because somebody's open transaction has written them.
+pub(super) type LockedJobs = Arc<Mutex<SkippedIds<String>>>;
 
 /// The job of a lane that is due first.
 #[derive(Deserialize)]
@@ -57,11 +55,9 @@ impl MongoOutbox {
     /// A filter for the waiting jobs that are not known to be locked.
     fn claimable(&self, queue: &str) -> Document {
         let mut filter = doc! { "queue": queue, "waiting": true };
-        let now = self.clock.now();
-        let mut locked = lock(&self.locked);
-        locked.retain(|_, until| *until > now);
+        let locked = lock(&self.locked).current(self.clock.now());
         if !locked.is_empty() {
-            filter.insert("_id", doc! { "$nin": Vec::from_iter(locked.keys()) });
+            filter.insert("_id", doc! { "$nin": locked });
         }
         filter
     }
@@ -164,7 +160,7 @@ impl MongoOutbox {
             match self.lease_together(claim, &[id]).await {
                 Err(error) if error.waited_too_long() => {
                     tracing::warn!(job = id, "an open transaction has locked a mail, which waits");
-                    lock(&self.locked).insert(id.to_string(), self.clock.now() + SKIP_LOCKED_FOR);
+                    lock(&self.locked).add(id.to_string(), self.clock.now());
                     Ok(Vec::new())
                 }
                 leased => leased,
