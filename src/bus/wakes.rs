@@ -50,8 +50,14 @@ pub(super) struct Signals {
 #[derive(Default)]
 pub(super) struct Hints {
     pub routes: BTreeMap<Route, Hint>,
-    /// Whether the hints are incomplete, so that the next claim must scan.
-    pub need_scan: bool,
+    /// From this time on the routes are incomplete, so that a claim must scan.
+    pub scan_at: Option<Instant>,
+}
+
+impl Hints {
+    fn scan_by(&mut self, time: Instant) {
+        self.scan_at = Some(self.scan_at.map_or(time, |planned| planned.min(time)));
+    }
 }
 
 /// The routes whose new deliveries a process takes at once. The default has them all.
@@ -77,9 +83,9 @@ impl Signals {
 
     pub fn hint(&self, hint: Hint) {
         self.change(|hints| {
-            hints.need_scan |= hints.routes.len() >= MAX_HINTS;
+            let is_full = hints.routes.len() >= MAX_HINTS;
             match hints.routes.entry(hint.target.route.clone()) {
-                Entry::Vacant(_) if hints.need_scan => {}
+                Entry::Vacant(_) if is_full => hints.scan_by(Instant::now()),
                 Entry::Vacant(place) => drop(place.insert(hint)),
                 Entry::Occupied(mut known) => {
                     let known = known.get_mut();
@@ -90,8 +96,14 @@ impl Signals {
         });
     }
 
+    /// Makes the first claim at or after `time` scan. It does not wake the loop.
+    pub fn scan_by(&self, time: Instant) {
+        lock(&self.hints).scan_by(time);
+    }
+
+    /// Wakes the loop for a claim that scans.
     pub fn ask_for_scan(&self) {
-        self.change(|hints| hints.need_scan = true);
+        self.change(|hints| hints.scan_by(Instant::now()));
     }
 
     fn change(&self, change: impl FnOnce(&mut Hints)) {
@@ -178,8 +190,8 @@ mod tests {
         let hints = Vec::from_iter(hints.map(|hint| (hint.sequence, hint.fresh.is_some())));
         assert_eq!(hints, [(3, false), (1, true)]);
         (0..=MAX_HINTS).for_each(|n| signals.hint(Hint::of_new(fresh(&n.to_string()))));
-        assert!(signals.take_hints().need_scan);
-        assert!(!signals.take_hints().need_scan);
+        assert!(signals.take_hints().scan_at.is_some());
+        assert!(signals.take_hints().scan_at.is_none());
     }
 
     #[test]

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
-use super::consume::{DeliverySource, SharedCalls};
+use super::consume::{DeliverySource, SharedCalls, Takeover};
 use super::fire::{Declarations, Declarer, Firer};
 use super::heartbeat::{BusHeartbeats, Observed};
 use super::registration::Registration;
@@ -225,8 +225,9 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             sources.push(Arc::new(source));
         }
         if !sources.is_empty() {
+            let ids = sources.iter().map(|source| source.settings().name.clone()).collect();
             parts.push(Arc::new(LeaseLoop(sources)));
-            parts.push(shared.poller.clone());
+            parts.push(Arc::new(Takeover::new(&bus, &shared, ids)));
             parts.extend(change_stream.then(|| bus.watcher()));
         }
         if change_stream {

@@ -8,6 +8,7 @@ use std::{fmt, io};
 use crate::common::clock::Timestamp;
 use crate::common::error::chain;
 use crate::common::failure;
+use crate::common::outcome::Outcome;
 use crate::{BoxError, Error, Failure, Retry, limits};
 
 /// What a handler returns.
@@ -55,13 +56,6 @@ pub(crate) struct EndedAttempt<'a> {
     pub event_type: Option<&'a str>,
     pub number: u32,
     pub now: Timestamp,
-}
-
-/// What becomes of work whose handler did not finish, and when it is due again.
-pub(crate) enum RetryDecision {
-    Defer(Timestamp),
-    Retry(Timestamp, Failure),
-    GiveUp(Failure),
 }
 
 impl HandlerError {
@@ -146,34 +140,38 @@ impl HandlerError {
 
     /// What becomes of the work after this attempt. It logs a failure, but never the error's text,
     /// which may quote the payload.
-    pub(crate) fn verdict(&self, retry: &Retry, at: EndedAttempt<'_>) -> RetryDecision {
+    pub(crate) fn verdict(&self, retry: &Retry, at: EndedAttempt<'_>) -> Outcome {
         let EndedAttempt { part, event_type, number: attempt, now } = at;
         let code = self.code;
         // The new due time must lie in the future. That is how the guard of a claim detects that
         // the work was rescheduled after the claim's scan read it.
         let due_in = |wait: Duration| now + wait.max(Duration::from_millis(1));
+        let failure = Failure::new(code, self, now);
+        let is_outage = self.is_outage();
+        let defer =
+            |wait| Outcome::Defer { due_at: due_in(wait), reason: failure.clone(), is_outage };
         let wait = match self.next {
             RetryRequest::Defer(wait)
             | RetryRequest::PauseTenant(wait)
             | RetryRequest::Unavailable(OutageWait::Probing { own: wait, .. }) => {
-                return RetryDecision::Defer(due_in(wait));
+                return defer(wait);
             }
             // The stored pause holds the work back, and not its due time, so that an operator can
             // end the wait by resuming. The one second gives other processes time to learn of the
             // pause.
             RetryRequest::Unavailable(OutageWait::Paused(_)) => {
-                return RetryDecision::Defer(due_in(Duration::from_secs(1)));
+                return defer(Duration::from_secs(1));
             }
             RetryRequest::Retry if !retry.is_last(attempt) => retry.delay(attempt),
             RetryRequest::RetryAfter(wait) if !retry.is_last(attempt) => wait,
             _ => {
                 tracing::error!(part, event_type, attempt, code, "a handler failed for good");
-                return RetryDecision::GiveUp(Failure::new(code, self, now));
+                return Outcome::Dead(failure);
             }
         };
         let delay_seconds = wait.as_secs_f64();
         tracing::warn!(part, event_type, attempt, code, delay_seconds, "a handler failed");
-        RetryDecision::Retry(due_in(wait), Failure::new(code, self, now))
+        Outcome::Retry { due_at: due_in(wait), failure }
     }
 
     pub(crate) fn new<E: Into<BoxError> + 'static>(

@@ -25,6 +25,7 @@ pub(crate) mod http;
 #[cfg(any(feature = "bullmq", feature = "dashboard"))]
 pub(crate) mod instant;
 pub(crate) mod lineage;
+pub(crate) mod outcome;
 pub(crate) mod payload;
 pub(crate) mod server_clock;
 pub(crate) mod session;

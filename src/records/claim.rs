@@ -5,38 +5,114 @@
 //! repeated conditions then leave it out.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use futures::future::join_all;
 use mongodb::bson::{Bson, Document};
 use uuid::Uuid;
 
-use super::source::{ClaimedRecord, RecordSource};
-use super::store::{DecodedRecord, NewLease, RecordHeader, RecordLeaseId, key_of};
+use super::filter::RecordFilter;
+use super::refusals::Refusals;
+use super::store::{DecodedRecord, NewLease, RecordHeader, RecordLeaseId, Records, key_of};
 use super::{Fields, Record};
 use crate::common::clock::Timestamp;
-use crate::common::task::lock;
-use crate::worker::{Admission, Admitted, Candidate, Claimed, Control, Lease, Leased, Suspicion};
+use crate::common::task::{DATABASE_WAIT, detached, lock};
+use crate::worker::{
+    Admission, Admitted, Candidate, Claimed, Control, Lease, Leased, LeasedWork, Permit,
+    SourceSettings, Suspicion,
+};
 use crate::{Error, Result};
 
 const VALIDATION_FAILED: i64 = 121;
 
-impl<R: Record> RecordSource<R> {
-    pub(super) async fn claim_records(
+pub(super) struct ClaimedRecord<R> {
+    pub document: Arc<Document>,
+    pub record: Result<R, String>,
+    pub due_at: Option<Timestamp>,
+    pub permit: Option<Permit>,
+}
+
+impl<R: Record> LeasedWork for ClaimedRecord<R> {
+    type LeaseId = RecordLeaseId;
+}
+
+pub(super) struct RecordClaimer {
+    records: Arc<Records>,
+    settings: Arc<SourceSettings>,
+    pub filter: RecordFilter,
+    sort: Document,
+    /// What leases name as their owner.
+    owner: String,
+    /// Every lease that this worker may still hold.
+    leases: Mutex<Vec<(RecordLeaseId, Weak<Lease<RecordLeaseId>>)>>,
+    /// When the earliest retry that this worker has scheduled is due, so that the worker can claim
+    /// it without waiting for a poll.
+    next_retry: Mutex<Option<Timestamp>>,
+    refusals: Mutex<Refusals>,
+}
+
+impl RecordClaimer {
+    pub fn new(
+        records: &Arc<Records>,
+        settings: &Arc<SourceSettings>,
+        filter: RecordFilter,
+        sort: Document,
+        owner: String,
+    ) -> Self {
+        let (records, settings) = (records.clone(), settings.clone());
+        let (leases, next_retry, refusals) = Default::default();
+        Self { records, settings, filter, sort, owner, leases, next_retry, refusals }
+    }
+
+    pub fn note_retry(&self, due_at: Timestamp) {
+        let mut next_retry = lock(&self.next_retry);
+        *next_retry = Some(next_retry.map_or(due_at, |sooner| sooner.min(due_at)));
+    }
+
+    /// Whether every claim reads the whole backlog, for want of an index.
+    pub async fn would_scan(&self) -> Result<bool> {
+        self.records.would_scan(&self.filter.current().await?, self.sort.clone()).await
+    }
+
+    /// Marks leases as lost if their records were cancelled, deleted or leased by another worker.
+    /// That signals their handlers to stop.
+    pub async fn check_running(self: Arc<Self>) -> Result<()> {
+        self.forget_ended_leases();
+        let (lease_ids, leases): (Vec<_>, Vec<_>) = lock(&self.leases).iter().cloned().unzip();
+        if lease_ids.is_empty() {
+            return Ok(());
+        }
+        let records = self.records.clone();
+        let asking = async move {
+            records.confirm(&mut records.session().await?, &lease_ids, Timestamp(0)).await
+        };
+        for (lease, is_held) in leases.iter().zip(detached(DATABASE_WAIT, asking).await?) {
+            if let Some(lease) = lease.upgrade() {
+                lease.renewed(is_held, Timestamp(0));
+            }
+        }
+        Ok(())
+    }
+
+    fn forget_ended_leases(&self) {
+        lock(&self.leases).retain(|(_, lease)| lease.strong_count() > 0);
+    }
+
+    pub async fn claim<R: Record>(
         &self,
         admission: Admission,
         control: &Control,
-    ) -> Result<Claimed<Self>> {
+    ) -> Result<Claimed<ClaimedRecord<R>>> {
         let budget = admission.budget;
         let records = &self.records;
-        let filter = self.worker.current_filter().await?;
+        let filter = self.filter.current().await?;
         let now = self.settings.clock.synced().await?;
         let skipped = lock(&self.refusals).skipped.current(now);
         let one_by_one = lock(&self.refusals).take_single_leases(budget.items);
 
         let due = records.except(records.due(now, &filter), skipped, admission.takes_suspects());
         let limit = one_by_one.unwrap_or(budget.items);
-        let mut found = records.scan(due.clone(), Some(self.worker.sort.clone()), limit).await?;
+        let mut found = records.scan(due.clone(), Some(self.sort.clone()), limit).await?;
         let (has_found, is_full) = (!found.is_empty(), found.len() >= limit);
         lock(&self.next_retry).take_if(|time| *time <= now);
 
@@ -56,7 +132,7 @@ impl<R: Record> RecordSource<R> {
         let leased_at = self.settings.clock.steady();
         let terms = NewLease {
             token: &Uuid::new_v4().simple().to_string().into(),
-            owner: &self.worker.worker_id,
+            owner: &self.owner,
             now: leased_at,
             until: leased_at + self.settings.timing.lease,
         };
@@ -86,7 +162,7 @@ impl<R: Record> RecordSource<R> {
         }
         self.forget_ended_leases();
         if has_found {
-            return Ok(Claimed::of(runs, !is_full && !left_some && !control.draining));
+            return Ok(Claimed::of(runs, !is_full && !left_some));
         }
         let again_in = lock(&self.next_retry).map(|time| time.since(now));
         Ok(Claimed { again_in, ..Claimed::nothing() })
@@ -119,7 +195,7 @@ impl<R: Record> RecordSource<R> {
 
     /// Returns the leased records, keyed by the [`key_of`] of their ids. It fails only if every
     /// batch fails, since the records that the successful batches have leased must still run.
-    async fn lease_in_batches(
+    async fn lease_in_batches<R: Record>(
         &self,
         ids: &[&Bson],
         batch_size: usize,
@@ -141,7 +217,7 @@ impl<R: Record> RecordSource<R> {
         Ok(records.filter_map(|read| Some((key_of(read.0.get("_id")?), read))).collect())
     }
 
-    async fn lease(
+    async fn lease<R: Record>(
         &self,
         ids: &[&Bson],
         due: &Document,

@@ -19,6 +19,7 @@ impl<R: Record> RecordWorker<R> {
         let Fields { state, available_at, lease_expires_at, .. } = &self.queue.fields;
         let equal = self
             .filter
+            .fixed
             .iter()
             .filter(|(field, value)| !field.starts_with('$') && is_equality(value));
         let mut claim: Document = equal.map(|(field, _)| (field.clone(), 1.into())).collect();
@@ -53,7 +54,7 @@ impl<R: Record> RecordWorker<R> {
     pub async fn would_scan(&self) -> Result<bool> {
         self.check()?;
         let records = self.records();
-        let filter = self.current_filter().await?;
+        let filter = self.filter.current().await?;
         let sort = self.sort.clone();
         detached(DATABASE_WAIT, async move { records.would_scan(&filter, sort).await }).await
     }

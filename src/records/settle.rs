@@ -4,60 +4,111 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::join_all;
+use mongodb::bson::Document;
 
-use super::store::{RecordChange, RecordSettlement, Records};
+use super::schema::Counter;
+use super::store::{Patch, RecordChange, RecordLeaseId, RecordSettlement, Records};
+use crate::common::outcome::Outcome;
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::worker::Flush;
+use crate::worker::{Batcher, Control, Flush, Lease, SourceSettings};
 use crate::{Error, Failure, Result};
 
-/// What became of a settlement.
-#[derive(Clone)]
-pub(super) enum Settled {
-    Stored,
-    /// Its lease was gone.
-    Lost,
-    /// The collection refused it, and the record has failed instead.
-    Refused(Failure),
+pub(super) struct RecordSettler {
+    records: Arc<Records>,
+    settings: Arc<SourceSettings>,
+    batcher: Batcher<RecordWriter>,
 }
 
-pub(super) struct RecordSettler(pub Arc<Records>);
+impl RecordSettler {
+    pub fn new(records: &Arc<Records>, settings: &Arc<SourceSettings>) -> Self {
+        let batcher = Batcher::new(RecordWriter(records.clone()));
+        Self { records: records.clone(), settings: settings.clone(), batcher }
+    }
+
+    /// Stores the outcome of an attempt at the record that was `claimed`, and retries for up to the
+    /// duration of a lease. Returns the outcome that was stored, or `None` if the lease was lost.
+    ///
+    /// If the collection refuses the write, the record is marked as failed instead, since it would
+    /// otherwise run again.
+    pub async fn settle(
+        &self,
+        lease: &Lease<RecordLeaseId>,
+        claimed: &Document,
+        outcome: &Outcome,
+        control: &Control,
+    ) -> Option<Outcome> {
+        let lease_id = lease.pin().await;
+        let change = self.change_for(outcome, claimed);
+        let write = || async {
+            let error = match self.write(&lease_id, change.clone()).await {
+                Err(error) if error.is_refusal() => error,
+                written => return written.map(|is_stored| is_stored.then(|| outcome.clone())),
+            };
+            let now = self.records.clock.now();
+            let failure =
+                Failure::new("fatal", format!("its outcome was not stored: {error}"), now);
+            let failed = RecordChange::Other(self.records.failed(&failure.message, now));
+            Ok(self.write(&lease_id, failed).await?.then_some(Outcome::Dead(failure)))
+        };
+        control.persist(&self.settings.name, self.settings.timing.lease, write).await.flatten()
+    }
+
+    async fn write(
+        &self,
+        lease_id: &RecordLeaseId,
+        change: RecordChange,
+    ) -> Result<bool, Arc<Error>> {
+        let settlement = RecordSettlement { lease_id: lease_id.clone(), change };
+        self.batcher.submit(settlement).await.unwrap_or(Ok(false))
+    }
+
+    fn change_for(&self, outcome: &Outcome, claimed: &Document) -> RecordChange {
+        let records = &*self.records;
+        let (fields, now) = (&records.fields, records.clock.now());
+        let queued = || records.entering(&records.states.queued, now);
+        let queued_for = |due_at| {
+            let queued = queued().set(&fields.available_at, records.time_format.encode(due_at));
+            queued.remove([fields.crashes.as_str()])
+        };
+        let charged = |patch: Patch| {
+            let attempts = Counter::at(claimed, &fields.attempt);
+            patch.set(&fields.attempt, attempts.map_or(1.into(), |counter| counter.plus_one()))
+        };
+        RecordChange::Other(match outcome {
+            Outcome::Done => return RecordChange::Done(now),
+            Outcome::Retry { due_at, failure } => {
+                charged(queued_for(*due_at).set(&fields.last_error, &failure.message))
+            }
+            Outcome::Defer { due_at, .. } => queued_for(*due_at),
+            Outcome::Dead(failure) => charged(records.failed(&failure.message, now)),
+            Outcome::Interrupted => queued(),
+        })
+    }
+}
+
+struct RecordWriter(Arc<Records>);
 
 #[async_trait]
-impl Flush for RecordSettler {
+impl Flush for RecordWriter {
     type Item = RecordSettlement;
-    type Answer = Result<Settled, Arc<Error>>;
+    /// Whether the settlement took effect.
+    type Answer = Result<bool, Arc<Error>>;
 
     async fn flush(self: Arc<Self>, batch: Vec<RecordSettlement>) -> Vec<Self::Answer> {
         match self.write(batch.clone()).await {
             Ok(stored) => stored.into_iter().map(Ok).collect(),
             Err(error) if error.may_be_caused_by_one_document() => {
-                join_all(Vec::from_iter(batch.into_iter().map(|one| self.write_alone(one)))).await
+                let singles = Vec::from_iter(batch.into_iter().map(|one| self.write(vec![one])));
+                join_all(singles).await.into_iter().map(|stored| Ok(stored? == [true])).collect()
             }
             Err(error) => vec![Err(Arc::new(error)); batch.len()],
         }
     }
 }
 
-impl RecordSettler {
-    async fn write(&self, batch: Vec<RecordSettlement>) -> Result<Vec<Settled>> {
+impl RecordWriter {
+    async fn write(&self, batch: Vec<RecordSettlement>) -> Result<Vec<bool>> {
         let records = self.0.clone();
-        let stored = detached(DATABASE_WAIT, async move { records.settle(&batch).await }).await?;
-        Ok(stored.into_iter().map(|it| if it { Settled::Stored } else { Settled::Lost }).collect())
-    }
-
-    /// Stores one outcome. If the collection refuses the write, the record is marked as failed
-    /// instead, since it would otherwise run again.
-    async fn write_alone(&self, one: RecordSettlement) -> Result<Settled, Arc<Error>> {
-        let error = match self.write(vec![one.clone()]).await {
-            Err(error) if error.is_refusal() => error,
-            written => return Ok(written?.pop().unwrap_or(Settled::Lost)),
-        };
-        let now = self.0.clock.now();
-        let failure = Failure::new("fatal", format!("its outcome was not stored: {error}"), now);
-        let change = RecordChange::Other(self.0.failed(&failure.message, now));
-        Ok(match self.write(vec![RecordSettlement { change, ..one }]).await?[..] {
-            [Settled::Stored] => Settled::Refused(failure),
-            _ => Settled::Lost,
-        })
+        detached(DATABASE_WAIT, async move { records.settle(&batch).await }).await
     }
 }

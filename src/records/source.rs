@@ -1,84 +1,65 @@
 //! Records as a source of work for the lease loop.
 
-use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
 
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::join_all;
-use mongodb::bson::Document;
 
-use super::refusals::Refusals;
+use super::claim::{ClaimedRecord, RecordClaimer};
+use super::reclaim::reclaim;
+use super::run::RecordRunner;
 use super::settle::RecordSettler;
-use super::store::{RecordLeaseId, Records, both};
+use super::store::{RecordLeaseId, Records};
 use super::{Record, RecordWorker};
 use crate::common::clock::Timestamp;
-use crate::common::task::{DATABASE_WAIT, detached, lock};
-use crate::mongo;
 use crate::worker::{
-    Admission, Batcher, Claimed, Control, Downstream, Headroom, Lease, Leased, Meter, Permit, Slot,
-    Source, SourceSettings,
+    Admission, Claimed, Control, Downstream, Headroom, LeaseLoop, Leased, Meter, PeriodicTask,
+    Ping, Slot, Source, SourceSettings, Timing, Watcher, WorkerPart,
 };
-use crate::{CancellationToken, Error, Result};
+use crate::{CancellationToken, Result, Worker};
 
-pub(super) struct RecordSource<R: Record> {
-    pub worker: RecordWorker<R>,
-    pub records: Arc<Records>,
-    pub settings: SourceSettings,
+struct RecordSource<R: Record> {
+    records: Arc<Records>,
+    settings: Arc<SourceSettings>,
     headroom: Arc<Headroom>,
-    pub settler: Batcher<RecordSettler>,
-    /// Every lease that this worker may still hold.
-    pub leases: Mutex<Vec<(RecordLeaseId, Weak<Lease<RecordLeaseId>>)>>,
-    /// When the earliest retry that this worker has scheduled is due, so that the worker can claim
-    /// it without waiting for a poll.
-    pub next_retry: Mutex<Option<Timestamp>>,
-    pub refusals: Mutex<Refusals>,
+    claimer: Arc<RecordClaimer>,
+    runner: RecordRunner<R>,
+    reclaims: bool,
     has_checked_plan: AtomicBool,
 }
 
-pub(super) struct ClaimedRecord<R> {
-    pub document: Arc<Document>,
-    pub record: Result<R, String>,
-    pub due_at: Option<Timestamp>,
-    pub permit: Option<Permit>,
-}
-
-impl<R: Record> RecordWorker<R> {
-    pub(super) fn records(&self) -> Records {
-        let collection = &self.queue.collection;
-        let namespace = self.queue.collection.namespace();
-        let db = mongo::majority(collection.client(), &namespace.db);
-        let renewal_db =
-            mongo::majority(self.renewal_client.as_ref().unwrap_or(db.client()), db.name());
-        Records {
-            collection: db.collection(&namespace.coll),
-            fields: self.queue.fields.clone(),
-            states: self.queue.states.clone(),
-            time_format: self.queue.time_format,
-            clock: mongo::clock(self.clock.clone(), &renewal_db),
-            handlers_own_state: self.release_on_return,
-            db,
-            renewal_db,
+impl<R: Record> From<RecordWorker<R>> for Worker {
+    fn from(worker: RecordWorker<R>) -> Self {
+        if let Err(error) = worker.check() {
+            return Self::refusing(error);
         }
-    }
-
-    pub(super) async fn current_filter(&self) -> Result<Document> {
-        let Some(make) = &self.filter_with else { return Ok(self.filter.clone()) };
-        let made = AssertUnwindSafe(async { make().await }).catch_unwind().await;
-        let made = made.unwrap_or_else(|_| Err("it panicked".into()));
-        Ok(both(
-            self.filter.clone(),
-            made.map_err(|error| Error::extension("claim filter", error))?,
-        ))
+        let change_stream = worker.change_stream;
+        let Timing { lease, poll } = worker.timing;
+        let source = Arc::new(RecordSource::new(worker));
+        let watching = source.clone();
+        let checking = source.claimer.clone();
+        let work = move || checking.clone().check_running().boxed();
+        let records = source.records.clone();
+        let call = move || records.clone().ping().boxed();
+        let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
+            Arc::new(Ping { part: source.settings.name.clone(), call }),
+            Arc::new(LeaseLoop(vec![source])),
+            Arc::new(PeriodicTask { step: "check_running", interval: poll.min(lease / 4), work }),
+        ];
+        if change_stream {
+            parts.push(Arc::new(Watcher(move |stop| watching.clone().watch(stop).boxed())));
+        }
+        Self::new(parts)
     }
 }
 
 impl<R: Record> RecordSource<R> {
-    pub fn new(worker: RecordWorker<R>) -> Self {
+    fn new(worker: RecordWorker<R>) -> Self {
         let records = Arc::new(worker.records());
         let name = format!("records of {}", records.collection.name());
-        let settings = SourceSettings {
+        let settings = Arc::new(SourceSettings {
             downstream: Downstream::new(&name, records.clock.clone()),
             name,
             meter: Meter::new("records", records.collection.name()),
@@ -89,52 +70,36 @@ impl<R: Record> RecordSource<R> {
             timing: worker.timing,
             clock: records.clock.clone(),
             wake: Arc::default(),
+        });
+        let runner = RecordRunner {
+            records: records.clone(),
+            settings: settings.clone(),
+            settler: RecordSettler::new(&records, &settings),
+            timeout: worker.handler_timeout(),
+            handler: worker.handler,
+            retry: worker.retry,
+            hooks: worker.hooks,
+            may_repeat: worker.reclaim,
         };
+        let RecordWorker { filter, sort, worker_id, reclaim, .. } = worker;
         Self {
             headroom: Headroom::new(Arc::new(records.db.client().clone())),
-            settler: Batcher::new(RecordSettler(records.clone())),
-            leases: Mutex::default(),
-            next_retry: Mutex::default(),
+            claimer: Arc::new(RecordClaimer::new(&records, &settings, filter, sort, worker_id)),
+            runner,
+            reclaims: reclaim,
             has_checked_plan: AtomicBool::new(false),
-            refusals: Mutex::default(),
-            worker,
             records,
             settings,
         }
     }
 
-    pub async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
+    async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
         self.records.watch(&|| self.settings.wake.notify_one(), stop).await
-    }
-
-    /// Marks leases as lost if their records were cancelled, deleted or leased by another worker.
-    /// That signals their handlers to stop.
-    pub async fn check_running(self: Arc<Self>) -> Result<()> {
-        self.forget_ended_leases();
-        let (lease_ids, leases): (Vec<_>, Vec<_>) = lock(&self.leases).iter().cloned().unzip();
-        if lease_ids.is_empty() {
-            return Ok(());
-        }
-        let records = self.records.clone();
-        let asking = async move {
-            records.confirm(&mut records.session().await?, &lease_ids, Timestamp(0)).await
-        };
-        for (lease, is_held) in leases.iter().zip(detached(DATABASE_WAIT, asking).await?) {
-            if let Some(lease) = lease.upgrade() {
-                lease.renewed(is_held, Timestamp(0));
-            }
-        }
-        Ok(())
-    }
-
-    pub fn forget_ended_leases(&self) {
-        lock(&self.leases).retain(|(_, lease)| lease.strong_count() > 0);
     }
 }
 
 #[async_trait]
 impl<R: Record> Source for RecordSource<R> {
-    type LeaseId = RecordLeaseId;
     type Run = ClaimedRecord<R>;
 
     fn settings(&self) -> &SourceSettings {
@@ -145,8 +110,12 @@ impl<R: Record> Source for RecordSource<R> {
         Some(&self.headroom)
     }
 
-    async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Self>> {
-        self.claim_records(admission, control).await
+    async fn claim(
+        &self,
+        admission: Admission,
+        control: &Arc<Control>,
+    ) -> Result<Claimed<Self::Run>> {
+        self.claimer.claim(admission, control).await
     }
 
     async fn renew(
@@ -164,10 +133,12 @@ impl<R: Record> Source for RecordSource<R> {
         }
     }
 
-    async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, slot: Slot) {
+    async fn run(self: Arc<Self>, slice: Vec<Leased<Self::Run>>, slot: Slot) {
         // `settings.slice` limits a slice to one record.
-        if let Some(Leased { lease, run, .. }) = slice.into_iter().next() {
-            self.work(&lease, run, slot).await;
+        if let Some(Leased { lease, run, .. }) = slice.into_iter().next()
+            && let Some(due_at) = self.runner.run(&lease, run, slot).await
+        {
+            self.claimer.note_retry(due_at);
         }
     }
 
@@ -176,9 +147,11 @@ impl<R: Record> Source for RecordSource<R> {
     }
 
     async fn recover(&self, control: &Control) -> Result<bool> {
-        let reclaimed = if self.worker.reclaim { self.reclaim(control).await? } else { 0 };
+        let Self { records, settings, claimer, .. } = self;
+        let has_reclaimed =
+            self.reclaims && reclaim(records, settings, &claimer.filter, control).await?;
         if !self.has_checked_plan.swap(true, Ordering::Relaxed)
-            && self.worker.would_scan().await.unwrap_or(false)
+            && claimer.would_scan().await.unwrap_or(false)
         {
             let part = &self.settings.name;
             tracing::warn!(
@@ -186,6 +159,6 @@ impl<R: Record> Source for RecordSource<R> {
                 "every claim will read the whole backlog; call `create_indexes` on the worker"
             );
         }
-        Ok(reclaimed > 0)
+        Ok(has_reclaimed)
     }
 }

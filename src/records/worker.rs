@@ -4,48 +4,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use mongodb::bson::{Document, doc};
 use mongodb::{Client, ClientSession};
 use uuid::Uuid;
 
-use super::source::RecordSource;
+use super::filter::RecordFilter;
+use super::run::{Hooks, RecordHandler};
+use super::store::Records;
+use super::transact::TransactionalRecordFn;
 use super::{Record, RecordContext, RecordQueue};
-use crate::mongo::integer;
-use crate::worker::{LeaseLoop, PeriodicTask, Ping, Timing, Watcher, WorkerPart, worker_settings};
-use crate::{
-    BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, Worker, limits,
-};
+use crate::mongo::{self, integer};
+use crate::worker::{Timing, worker_settings};
+use crate::{BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, limits};
 
-type PlainRecordFn<R> =
-    Box<dyn Fn(R, RecordContext) -> BoxFuture<'static, HandlerResult> + Send + Sync>;
-pub(super) type TransactionalRecordFn<R> =
-    Box<dyn for<'t> Fn(R, RecordContext, &'t mut Tx) -> BoxFuture<'t, HandlerResult> + Send + Sync>;
-type FilterFn = Box<dyn Fn() -> BoxFuture<'static, Result<Document, BoxError>> + Send + Sync>;
-type Hook = Option<Box<dyn Fn(&RecordContext) + Send + Sync>>;
-type FailureHook = Option<Box<dyn Fn(&RecordContext, &Failure) + Send + Sync>>;
-
-pub(super) enum RecordHandler<R> {
-    Plain(PlainRecordFn<R>),
-    Transactional(RelayBus, TransactionalRecordFn<R>),
-}
-
-#[derive(Default)]
-pub(super) struct Hooks {
-    pub claim: Hook,
-    pub complete: Hook,
-    pub retry: FailureHook,
-    pub fail: FailureHook,
-}
-
-/// Works the records of a [`RecordQueue`]. Turn it into a [`Worker`], or add it to one with
-/// [`Worker::and`].
+/// Works the records of a [`RecordQueue`]. Turn it into a [`Worker`](crate::Worker), or add it to one with
+/// [`Worker::and`](crate::Worker::and).
 #[must_use = "a worker does nothing until it is run"]
 pub struct RecordWorker<R: Record> {
     pub(super) queue: RecordQueue<R>,
     pub(super) handler: RecordHandler<R>,
-    pub(super) filter: Document,
-    pub(super) filter_with: Option<FilterFn>,
+    pub(super) filter: RecordFilter,
     pub(super) sort: Document,
     pub(super) worker_id: String,
     pub(super) concurrency: usize,
@@ -54,7 +32,7 @@ pub struct RecordWorker<R: Record> {
     pub(super) retry: Retry,
     pub(super) reclaim: bool,
     pub(super) release_on_return: bool,
-    change_stream: bool,
+    pub(super) change_stream: bool,
     pub(super) hooks: Hooks,
     pub(super) renewal_client: Option<Client>,
     pub(super) clock: Option<Arc<dyn Clock>>,
@@ -107,8 +85,7 @@ impl<R: Record> RecordQueue<R> {
             sort: doc! { &self.fields.available_at: 1, "_id": 1 },
             queue: self,
             handler,
-            filter: Document::new(),
-            filter_with: None,
+            filter: RecordFilter::default(),
             worker_id: Uuid::new_v4().to_string(),
             concurrency: 1,
             timing: Timing::default(),
@@ -140,18 +117,20 @@ where
 
 impl<R: Record> RecordWorker<R> {
     /// Claims only the records that match.
-    pub fn filter(self, filter: Document) -> Self {
-        Self { filter, ..self }
+    pub fn filter(mut self, filter: Document) -> Self {
+        self.filter.fixed = filter;
+        self
     }
 
     /// Like [`filter`](Self::filter), but calls `make` for a new filter before each claim. If both
     /// are set, a record must match both.
-    pub fn filter_with<F, Fut>(self, make: F) -> Self
+    pub fn filter_with<F, Fut>(mut self, make: F) -> Self
     where
         F: FnOnce() -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<Document, BoxError>> + Send + 'static,
     {
-        Self { filter_with: Some(Box::new(move || make.clone()().boxed())), ..self }
+        self.filter.make = Some(Arc::new(move || make.clone()().boxed()));
+        self
     }
 
     /// Which due records are claimed first. The default is by due time, then by `_id`.
@@ -241,6 +220,24 @@ impl<R: Record> RecordWorker<R> {
         self
     }
 
+    pub(super) fn records(&self) -> Records {
+        let collection = &self.queue.collection;
+        let namespace = self.queue.collection.namespace();
+        let db = mongo::majority(collection.client(), &namespace.db);
+        let renewal_db =
+            mongo::majority(self.renewal_client.as_ref().unwrap_or(db.client()), db.name());
+        Records {
+            collection: db.collection(&namespace.coll),
+            fields: self.queue.fields.clone(),
+            states: self.queue.states.clone(),
+            time_format: self.queue.time_format,
+            clock: mongo::clock(self.clock.clone(), &renewal_db),
+            handlers_own_state: self.release_on_return,
+            db,
+            renewal_db,
+        }
+    }
+
     pub(super) fn handler_timeout(&self) -> Duration {
         self.timeout.unwrap_or(match self.handler {
             RecordHandler::Plain(_) => Duration::from_secs(3600),
@@ -265,31 +262,6 @@ impl<R: Record> RecordWorker<R> {
                 self.timing.check_transaction_timeout(self.handler_timeout())
             }
         }
-    }
-}
-
-impl<R: Record> From<RecordWorker<R>> for Worker {
-    fn from(worker: RecordWorker<R>) -> Self {
-        if let Err(error) = worker.check() {
-            return Self::refusing(error);
-        }
-        let change_stream = worker.change_stream;
-        let Timing { lease, poll } = worker.timing;
-        let source = Arc::new(RecordSource::new(worker));
-        let watching = source.clone();
-        let checking = source.clone();
-        let work = move || checking.clone().check_running().boxed();
-        let records = source.records.clone();
-        let call = move || records.clone().ping().boxed();
-        let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
-            Arc::new(Ping { part: source.settings.name.clone(), call }),
-            Arc::new(LeaseLoop(vec![source])),
-            Arc::new(PeriodicTask { step: "check_running", interval: poll.min(lease / 4), work }),
-        ];
-        if change_stream {
-            parts.push(Arc::new(Watcher(move |stop| watching.clone().watch(stop).boxed())));
-        }
-        Self::new(parts)
     }
 }
 

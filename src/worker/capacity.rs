@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Budget;
+use super::budget::{Budget, SMALL_CLAIM_ITEMS};
 
 /// The most items of large claims that may be loading, or waiting for a slot or for their
 /// settlement.
@@ -20,8 +20,6 @@ const POOL_ITEMS: usize = 2560;
 /// then move through the same events together. Those events' deliveries are stored side by side, so
 /// the pages that are written stay in the server's cache.
 const LEAST_SHARE_ITEMS: usize = 320;
-/// A claim of up to this many items is small.
-pub(super) const SMALL_CLAIM_ITEMS: usize = 64;
 /// A large claim that has waited this long for the pool is made as a small one.
 const POOL_WAIT: Duration = Duration::from_secs(10);
 

@@ -4,10 +4,15 @@
 //! step before that task yields, and the first to resume makes the call for all of them.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use futures::channel::oneshot;
 
-use crate::common::task::lock;
+use crate::Result;
+use crate::common::task::{detached, lock};
+
+/// The timeout of a shared call.
+pub(crate) const SHARED_WAIT: Duration = Duration::from_millis(250);
 
 /// Gathers questions of the type `Q`, each of which gets an `A`.
 pub(crate) struct Coalescer<Q, A>(Mutex<Vec<(Q, oneshot::Sender<A>)>>);
@@ -41,6 +46,14 @@ impl<Q, A> Coalescer<Q, A> {
         }
         answer.await.ok()
     }
+}
+
+/// Tries a shared call once. An error is dropped, since each source then makes its own call and
+/// reports its own error.
+pub(crate) async fn try_once<T: Send + 'static>(
+    call: impl Future<Output = Result<T>> + Send + 'static,
+) -> Option<T> {
+    detached(SHARED_WAIT, call).await.ok()
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! What the parts of one worker share: the signals to stop, the report and the error hook.
 
 use std::borrow::Borrow;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -10,7 +11,6 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::capacity::Capacity;
-use super::health::Troubles;
 use super::probation::WorkerProbation;
 use super::{Meter, Report, SourceSettings};
 use crate::common::task::{catch_panic, lock};
@@ -56,7 +56,8 @@ pub(crate) struct Control {
     pub(super) is_health_watched: bool,
     /// The text of the first panic in users' code.
     pub first_panic: OnceLock<String>,
-    pub(super) troubles: Troubles,
+    /// What is wrong with each step of each part, for health checks.
+    pub(super) troubles: Mutex<BTreeMap<(String, &'static str), String>>,
 }
 
 impl Control {
@@ -97,7 +98,17 @@ impl Control {
 
     /// Makes health checks fail with `problem`. `None` clears the step's problem.
     pub fn note_trouble(&self, part: &str, step: &'static str, problem: Option<String>) {
-        self.troubles.set(part, step, problem);
+        let mut troubles = lock(&self.troubles);
+        match problem {
+            None => troubles.retain(|at, _| (at.0.as_str(), at.1) != (part, step)),
+            Some(problem) => drop(troubles.insert((part.into(), step), problem)),
+        }
+    }
+
+    /// Tells health checks the latest result of a step that its part repeats until it succeeds.
+    pub(super) fn note_result<T>(&self, part: &str, step: &'static str, result: &Result<T>) {
+        let problem = result.as_ref().err().map(|error| format!("failed: {error}"));
+        self.note_trouble(part, step, problem);
     }
 
     /// Repeats a settlement's write until it is answered, `patience` is over or the worker is cut

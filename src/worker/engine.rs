@@ -12,17 +12,18 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use super::capacity::{Quota, SMALL_CLAIM_ITEMS};
-use super::claim::{ClaimResult, claim, give_back};
+use super::budget::SMALL_CLAIM_ITEMS;
+use super::capacity::Quota;
 use super::headroom::HandlerPermit;
 use super::pace::{Load, Pace};
 use super::queue::{Next, RunQueue};
 use super::shares::Shares;
 use super::slot::{Freed, PATIENCE};
-use super::source::FOLLOW_UP;
+use super::source::LeaseIdOf;
+use super::steps::{ClaimResult, claim, give_back, renew};
 use super::{
-    Admission, Claimed, Control, Lease, Leased, OUTAGE_BACKOFF, Probation, Slot, Source, Vacancies,
-    WorkerPart, lease,
+    Admission, Claimed, Control, Lease, Leased, LeasedWork, OUTAGE_BACKOFF, Probation, Slot,
+    Source, Vacancies, WorkerPart,
 };
 use crate::common::clock::Timestamp;
 use crate::common::task::{DATABASE_WAIT, attached, detached, in_this_process};
@@ -31,6 +32,10 @@ use crate::{Error, Result};
 /// The shortest pause after a claim that brought nothing, so that the loop cannot spin whatever the
 /// source answers.
 const MIN_PAUSE: Duration = Duration::from_millis(5);
+
+/// A claim that seems to have taken all the due work is followed by another after this long. If it
+/// followed at once, live traffic would cost an empty claim after each item.
+const FOLLOW_UP: Duration = Duration::from_millis(50);
 
 /// The lease loop over a worker's sources of one kind. They run in one task and poll at the same
 /// times, which lets them [share calls](super::Coalescer).
@@ -109,8 +114,8 @@ struct Weight {
 }
 
 impl Weight {
-    fn of<S: Source>(runs: &[Leased<S>]) -> Self {
-        let sum = |part: fn(&Leased<S>) -> usize| runs.iter().map(part).sum();
+    fn of<R: LeasedWork>(runs: &[Leased<R>]) -> Self {
+        let sum = |part: fn(&Leased<R>) -> usize| runs.iter().map(part).sum();
         Self { items: sum(|run| run.items), bytes: sum(|run| run.bytes) }
     }
 }
@@ -125,10 +130,10 @@ struct Engine<S: Source> {
     /// The steps that run in the loop's own task.
     calls: FuturesUnordered<BoxFuture<'static, LoopStep<S>>>,
     freed: UnboundedSender<Freed>,
-    queue: RunQueue<S>,
+    queue: RunQueue<S::Run>,
     /// Present if no tenant may take all the slots.
     shares: Option<Shares>,
-    leases: Vec<Weak<Lease<S::LeaseId>>>,
+    leases: Vec<Weak<Lease<LeaseIdOf<S>>>>,
     pace: Pace,
     load: Load,
     quota: Quota,
@@ -359,13 +364,13 @@ impl<S: Source> Engine<S> {
         self.leases.retain(|lease| lease.strong_count() > 0);
         if !self.renewing && !self.leases.is_empty() {
             self.renewing = true;
-            let renewal = lease::renew(self.source.clone(), self.leases.clone());
+            let renewal = renew(self.source.clone(), self.leases.clone());
             self.spawn(async { LoopStep::Renewed(renewal.await) });
         }
     }
 
     /// Gives back runs that the caller has already removed from the queue.
-    fn give_back(&mut self, runs: Vec<Leased<S>>) {
+    fn give_back(&mut self, runs: Vec<Leased<S::Run>>) {
         if runs.is_empty() {
             return;
         }
@@ -406,9 +411,9 @@ impl<S: Source> Engine<S> {
     }
 
     fn accept(&mut self, ClaimResult { claimed, grant, took }: ClaimResult<S>) {
-        self.control.troubles.note(&self.source.settings().name, "claim", &claimed);
+        self.control.note_result(&self.source.settings().name, "claim", &claimed);
         let now = Instant::now();
-        let Claimed { runs, backlog, again_in, is_limited } = match claimed {
+        let Claimed { runs, mut backlog, mut again_in, is_limited, is_unsure } = match claimed {
             Ok(claimed) => claimed,
             Err(error) => {
                 self.pace.record_failed_claim(took);
@@ -419,6 +424,12 @@ impl<S: Source> Engine<S> {
             }
         };
         self.failed_claims = 0;
+        // A drain ends when nothing is due, so it must not rely on a guess.
+        if is_unsure && self.control.draining {
+            backlog = true;
+        } else if is_unsure {
+            again_in = Some(FOLLOW_UP);
+        }
         // A drain waits for a rate limit, but not on a test's clock that stands still.
         let still_for =
             (is_limited && self.control.draining).then(|| self.clock_stillness()).flatten();
@@ -473,7 +484,7 @@ impl<S: Source> Engine<S> {
 
     fn recovered(&mut self, result: Result<bool>) {
         self.recovering = false;
-        self.control.troubles.note(&self.source.settings().name, "recover", &result);
+        self.control.note_result(&self.source.settings().name, "recover", &result);
         self.recover_at = self.next_of_every(self.source.settings().timing.recovery_interval());
         match result {
             Ok(did_something) => {

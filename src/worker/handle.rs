@@ -83,7 +83,7 @@ impl Worker {
     pub async fn run_until(self, stop: impl IntoFuture) -> Result<Report> {
         let control = self.control(false);
         for part in self.parts.iter().flat_map(|part| part.claims_as()) {
-            control.troubles.expect_claim(part);
+            control.note_trouble(part, "claim", Some("has not been answered yet".into()));
         }
         for health in self.other_healths.iter().chain([&self.health]) {
             health.follow(&control);

@@ -1,24 +1,28 @@
-//! A lease as its holder sees it, and its renewal.
+//! A lease as its holder sees it.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
-use super::{RateSlot, Source, SourceSettings};
-use crate::Result;
+use super::{RateSlot, SourceSettings};
 use crate::common::clock::{TimeSource, Timestamp};
-use crate::common::task::{DATABASE_WAIT, detached};
 
 /// A lease expires by a clock that can jump, so a waiter checks the lease at least this often.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
+/// What a source lends to the loop under one lease. The loop does not look into it.
+pub(crate) trait LeasedWork: Send + Sync + 'static {
+    /// Identifies a lease in the store.
+    type LeaseId: Clone + Send + Sync + 'static;
+}
+
 /// A run and its lease.
-pub(crate) struct Leased<S: Source + ?Sized> {
-    pub lease: Arc<Lease<S::LeaseId>>,
-    pub run: S::Run,
+pub(crate) struct Leased<R: LeasedWork> {
+    pub lease: Arc<Lease<R::LeaseId>>,
+    pub run: R,
     pub items: usize,
     pub bytes: usize,
     /// Whether the run starts before all other queued runs, and has its slot to itself.
@@ -103,36 +107,4 @@ impl<H> Lease<H> {
         ask.cancel();
         tokio::time::sleep(first.margin).await;
     }
-}
-
-/// Renews, in one write, those leases that have used up a quarter of their time.
-pub(super) async fn renew<S: Source>(
-    source: Arc<S>,
-    leases: Vec<Weak<Lease<S::LeaseId>>>,
-) -> Result<()> {
-    let SourceSettings { timing, clock, .. } = source.settings();
-    let length = timing.lease;
-    let is_due = |left: Duration| !left.is_zero() && left <= length * 3 / 4;
-    let due: Vec<_> = (leases.iter().filter_map(Weak::upgrade))
-        .filter(|lease| is_due(lease.remaining()))
-        .filter_map(|lease| Some((lease.try_pin()?, lease)))
-        .collect();
-    if due.is_empty() {
-        return Ok(());
-    }
-    let lease_ids: Vec<_> = due.iter().map(|(lease_id, _)| S::LeaseId::clone(lease_id)).collect();
-    let clock = clock.clone();
-    let source = source.clone();
-    // A renewal that hangs must leave time for another on a fresh connection.
-    let (held, until) = detached((length / 3).min(DATABASE_WAIT), async move {
-        let until = clock.synced().await? + length;
-        Ok((source.renew(&lease_ids, until).await?, until))
-    })
-    .await?;
-    for ((_, lease), held) in due.iter().zip(held) {
-        if let Some(held) = held {
-            lease.renewed(held, until);
-        }
-    }
-    Ok(())
 }

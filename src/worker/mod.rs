@@ -17,13 +17,14 @@ mod batcher;
 #[cfg(any(feature = "mail", feature = "relay"))]
 mod blame;
 mod breaker;
+mod budget;
 mod capacity;
-mod claim;
 mod coalescer;
 mod control;
 mod downstream;
 mod engine;
 mod gauges;
+mod guard;
 mod handle;
 mod headroom;
 mod health;
@@ -37,37 +38,40 @@ mod probation;
 mod queue;
 mod rate;
 mod report;
+mod settings;
 mod shares;
 mod slot;
 mod source;
+mod steps;
 mod turns;
 mod watcher;
 
-pub(crate) use self::admission::{Admission, Admitted, Budget, Candidate, LongRuns, Paced};
+pub(crate) use self::admission::{Admission, Admitted, Candidate, Paced};
 pub(crate) use self::batcher::{Batcher, Flush, LINGER};
 #[cfg(any(feature = "mail", feature = "relay"))]
 pub(crate) use self::blame::{Blame, Evidence, UnclearFailure};
 pub(crate) use self::breaker::{Breaker, Circuit, Pass};
-pub(crate) use self::coalescer::Coalescer;
+pub(crate) use self::budget::{Budget, LongRuns};
+pub(crate) use self::coalescer::{Coalescer, SHARED_WAIT, try_once};
 pub(crate) use self::control::{Control, OUTAGE_BACKOFF, WorkerPart};
 pub(crate) use self::downstream::Downstream;
 pub(crate) use self::engine::LeaseLoop;
 pub(crate) use self::gauges::{GAUGE_COUNT_LIMIT, Gauges};
+pub(crate) use self::guard::{HandlerStopped, guard};
 pub use self::handle::Worker;
 pub(crate) use self::headroom::{ConnectionPool, Headroom};
 pub use self::health::Health;
 pub(crate) use self::heartbeat::{Heartbeat, HeartbeatWriter, RESTART_TIME, reads_gauges};
-pub(crate) use self::lease::{Lease, Leased, Pinned};
+pub(crate) use self::lease::{Lease, Leased, LeasedWork, Pinned};
 pub(crate) use self::meter::Meter;
 pub(crate) use self::ping::Ping;
 pub(crate) use self::probation::{MAX_CRASHES, MAX_SUSPECTS, Permit, Probation, Suspicion};
 pub(crate) use self::rate::{ClaimForecast, Pacer, Pacers, RateSlot};
 pub use self::report::Report;
+pub(crate) use self::settings::{SourceSettings, Timing, worker_settings};
 pub(crate) use self::shares::Vacancies;
-pub(crate) use self::slot::{HandlerStopped, PATIENCE, Slot};
-pub(crate) use self::source::{
-    Claimed, Source, SourceSettings, Timing, worker_settings,
-};
+pub(crate) use self::slot::{PATIENCE, Slot};
+pub(crate) use self::source::{Claimed, Source};
 #[cfg(feature = "mail")]
 pub(crate) use self::turns::in_turn;
 pub(crate) use self::{periodic::PeriodicTask, watcher::Watcher};

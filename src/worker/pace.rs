@@ -3,13 +3,11 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::capacity::SMALL_CLAIM_ITEMS;
+use super::budget::{HORIZON, SMALL_CLAIM_ITEMS};
 use super::shares::{ItemCapacity, Vacancy};
 use super::{Budget, LongRuns, SourceSettings};
 use crate::common::task::DATABASE_WAIT;
 
-/// About this much work is prefetched for each slot, and a run or a slice lasts about this long.
-pub(super) const HORIZON: Duration = Duration::from_millis(250);
 /// Rate-limited work must be able to begin within `HORIZON` divided by this.
 const PROMPT_PART: usize = 20;
 

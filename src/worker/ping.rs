@@ -26,7 +26,7 @@ impl<F: Fn() -> BoxFuture<'static, Result<()>> + Send + Sync + 'static> WorkerPa
         while control.is_health_watched && control.rest(INTERVAL).await {
             let asking = detached(PATIENCE, (self.call)());
             if let Some(answer) = control.stop.run_until_cancelled(asking).await {
-                control.troubles.note(&self.part, "ping", &answer);
+                control.note_result(&self.part, "ping", &answer);
             }
         }
         Ok(())

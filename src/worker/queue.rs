@@ -5,20 +5,20 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Leased, Source};
+use super::{Leased, LeasedWork};
 use crate::common::clock::Timestamp;
 
 type Tenant = Option<Arc<str>>;
 
 /// Each run with the time of its claim.
-type Line<S> = VecDeque<(Instant, Leased<S>)>;
+type Line<R> = VecDeque<(Instant, Leased<R>)>;
 
-pub(super) struct RunQueue<S: Source> {
+pub(super) struct RunQueue<R: LeasedWork> {
     /// Runs that go alone, and then runs with a booked start, in the order of their starts. They go
     /// before all other runs.
-    urgent: Line<S>,
+    urgent: Line<R>,
     /// All other runs, by tenant. No line is empty.
-    lines: BTreeMap<Tenant, Line<S>>,
+    lines: BTreeMap<Tenant, Line<R>>,
     /// The tenants in `lines`, in round-robin order with the next one first.
     turns: VecDeque<Tenant>,
 }
@@ -30,11 +30,11 @@ pub(super) enum Next {
     Turn(usize),
 }
 
-fn has_come<S: Source>(run: &Leased<S>) -> bool {
+fn has_come<R: LeasedWork>(run: &Leased<R>) -> bool {
     run.start.is_none_or(|start| start.from <= Instant::now())
 }
 
-impl<S: Source> RunQueue<S> {
+impl<R: LeasedWork> RunQueue<R> {
     pub fn new() -> Self {
         Self { urgent: Line::new(), lines: BTreeMap::new(), turns: VecDeque::new() }
     }
@@ -59,9 +59,9 @@ impl<S: Source> RunQueue<S> {
         items
     }
 
-    pub fn push(&mut self, claimed_at: Instant, run: Leased<S>) {
+    pub fn push(&mut self, claimed_at: Instant, run: Leased<R>) {
         if run.alone || run.start.is_some() {
-            let from = |run: &Leased<S>| run.start.map(|start| start.from);
+            let from = |run: &Leased<R>| run.start.map(|start| start.from);
             let place = self.urgent.partition_point(|(_, other)| from(other) <= from(&run));
             return self.urgent.insert(place, (claimed_at, run));
         }
@@ -86,7 +86,7 @@ impl<S: Source> RunQueue<S> {
     }
 
     /// Takes the `next` run, and as many more runs of its tenant as fit into `most_items`.
-    pub fn take(&mut self, next: Next, most_items: usize) -> Vec<Leased<S>> {
+    pub fn take(&mut self, next: Next, most_items: usize) -> Vec<Leased<R>> {
         match next {
             Next::Urgent(place) => take_slice(&mut self.urgent, place, most_items),
             Next::Turn(place) => {
@@ -103,17 +103,17 @@ impl<S: Source> RunQueue<S> {
         }
     }
 
-    pub fn take_lapsed(&mut self, now: impl FnOnce() -> Timestamp) -> Vec<Leased<S>> {
+    pub fn take_lapsed(&mut self, now: impl FnOnce() -> Timestamp) -> Vec<Leased<R>> {
         if self.urgent.is_empty() {
             return Vec::new();
         }
         let now = now();
-        let has_lapsed = |run: &Leased<S>| run.start.is_some_and(|start| start.has_lapsed(now));
+        let has_lapsed = |run: &Leased<R>| run.start.is_some_and(|start| start.has_lapsed(now));
         extract(&mut self.urgent, |_, run| has_lapsed(run))
     }
 
     /// Removes the runs for which `is_stale` is true. It is given the time of each run's claim.
-    pub fn take_stale(&mut self, is_stale: impl Fn(Instant, &Leased<S>) -> bool) -> Vec<Leased<S>> {
+    pub fn take_stale(&mut self, is_stale: impl Fn(Instant, &Leased<R>) -> bool) -> Vec<Leased<R>> {
         let lines = self.lines.values_mut().chain([&mut self.urgent]);
         let stale = lines.flat_map(|line| extract(line, &is_stale)).collect();
         self.lines.retain(|_, line| !line.is_empty());
@@ -122,11 +122,15 @@ impl<S: Source> RunQueue<S> {
     }
 }
 
-fn take_slice<S: Source>(line: &mut Line<S>, place: usize, most_items: usize) -> Vec<Leased<S>> {
-    let mut slice = Vec::<Leased<S>>::new();
+fn take_slice<R: LeasedWork>(
+    line: &mut Line<R>,
+    place: usize,
+    most_items: usize,
+) -> Vec<Leased<R>> {
+    let mut slice = Vec::<Leased<R>>::new();
     let mut items = 0;
     while let Some((_, next)) = line.get(place) {
-        let fits = |first: &Leased<S>| {
+        let fits = |first: &Leased<R>| {
             let is_alike = !first.alone && !next.alone && first.tenant == next.tenant;
             is_alike && items + next.items <= most_items && has_come(next)
         };
@@ -139,14 +143,14 @@ fn take_slice<S: Source>(line: &mut Line<S>, place: usize, most_items: usize) ->
     slice
 }
 
-fn extract<S: Source>(
-    line: &mut Line<S>,
-    goes: impl Fn(Instant, &Leased<S>) -> bool,
-) -> Vec<Leased<S>> {
+fn extract<R: LeasedWork>(
+    line: &mut Line<R>,
+    goes: impl Fn(Instant, &Leased<R>) -> bool,
+) -> Vec<Leased<R>> {
     if !line.iter().any(|(claimed, run)| goes(*claimed, run)) {
         return Vec::new();
     }
-    let (gone, kept): (Line<S>, _) = line.drain(..).partition(|(claimed, run)| goes(*claimed, run));
+    let (gone, kept): (Line<R>, _) = line.drain(..).partition(|(claimed, run)| goes(*claimed, run));
     *line = kept;
     gone.into_iter().map(|(_, run)| run).collect()
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
-use super::pace::HORIZON;
+use super::budget::HORIZON;
 use crate::Rate;
 use crate::common::clock::Timestamp;
 

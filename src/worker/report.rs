@@ -1,5 +1,7 @@
 //! What a worker did.
 
+use crate::common::outcome::Outcome;
+
 /// What a worker did from its start to its end, over all its parts. Each number counts
 /// deliveries, mails and records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +22,19 @@ pub struct Report {
 }
 
 impl Report {
+    /// Counts some `attempts` that had this outcome. An outcome that was not stored counts as lost.
+    pub(crate) fn count(&mut self, outcome: &Outcome, is_stored: bool, attempts: usize) {
+        let total = match outcome {
+            _ if !is_stored => &mut self.lost,
+            Outcome::Done => &mut self.completed,
+            Outcome::Retry { .. } => &mut self.retried,
+            Outcome::Defer { .. } => &mut self.deferred,
+            Outcome::Dead(_) => &mut self.dead,
+            Outcome::Interrupted => return,
+        };
+        *total += attempts as u64;
+    }
+
     pub(super) fn add(&mut self, more: Self) {
         self.completed += more.completed;
         self.retried += more.retried;

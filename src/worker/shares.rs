@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::pace::HORIZON;
+use super::budget::HORIZON;
 
 /// The slots that each tenant has.
 pub(super) struct Shares {

@@ -1,30 +1,26 @@
 //! One unit of concurrency, and the supervision of the handler that runs in it.
 
-use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures::FutureExt;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
+use super::budget::HORIZON;
+use super::guard::{HandlerStopped, guard};
 use super::headroom::HandlerPermit;
-use super::pace::HORIZON;
 use super::{Control, Downstream, Lease, Meter};
 use crate::common::handler::RetryRequest;
-use crate::common::task::{lock, panic_text};
+use crate::common::task::lock;
 use crate::common::telemetry::spans;
-use crate::{Error, HandlerError, HandlerResult};
+use crate::{Error, HandlerResult};
 
 /// The longest that work waits for other work, which may hang. After that it goes on by itself, or
 /// is given back so that another slot or worker can run it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
-
-/// The failure code of a handler that ran out of time.
-const TIMEOUT: &str = "timeout";
 
 /// The right to run handlers. Dropping it lets the next slice start.
 pub(crate) struct Slot {
@@ -54,22 +50,6 @@ pub(super) struct Freed {
     pub items_run: usize,
     pub in_handlers: Duration,
     pub in_slot: Duration,
-}
-
-/// Why a handler did not return.
-#[derive(Debug)]
-pub(crate) enum HandlerStopped {
-    /// It panicked or ran out of time, which costs an attempt.
-    Failed(HandlerError),
-    /// The lease or the grace period ended, or the downstream is unavailable. The handler is not
-    /// charged.
-    Interrupted,
-}
-
-impl HandlerStopped {
-    pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Failed(error) if error.code == TIMEOUT)
-    }
 }
 
 impl Slot {
@@ -157,33 +137,22 @@ impl Slot {
         handler: impl Future<Output = T>,
     ) -> Result<T, HandlerStopped> {
         let started = Instant::now();
-        let outcome = tokio::select! {
-            biased;
-            returned = AssertUnwindSafe(handler).catch_unwind() => match returned {
-                Ok(value) => Ok(value),
-                Err(panic) => {
-                    let text = panic_text(&*panic);
-                    self.control.first_panic.get_or_init(|| text.clone());
-                    Err(HandlerStopped::Failed(HandlerError::retry(text).code("panic")))
+        let interruption = async {
+            tokio::select! {
+                biased;
+                () = Lease::run_down(leases, cancellation) => {
+                    tracing::debug!("a handler was dropped at the end of its lease");
+                    if let Some(handler_permit) = &self.handler_permit {
+                        handler_permit.note_lost_lease();
+                    }
                 }
-            },
-            () = tokio::time::sleep(limit) => Err(HandlerStopped::Failed(
-                HandlerError::retry(format!("the handler did not return within {limit:.1?}"))
-                    .code(TIMEOUT),
-            )),
-            () = Lease::run_down(leases, cancellation) => {
-                tracing::debug!("a handler was dropped at the end of its lease");
-                if let Some(handler_permit) = &self.handler_permit {
-                    handler_permit.note_lost_lease();
+                () = self.control.cut.cancelled() => {
+                    tracing::debug!("a handler was dropped at the end of the grace period");
+                    self.cut_off.store(true, Ordering::Release);
                 }
-                Err(HandlerStopped::Interrupted)
-            }
-            () = self.control.cut.cancelled() => {
-                tracing::debug!("a handler was dropped at the end of the grace period");
-                self.cut_off.store(true, Ordering::Release);
-                Err(HandlerStopped::Interrupted)
             }
         };
+        let outcome = guard(handler, limit, interruption, &self.control.first_panic).await;
         *lock(&self.in_handlers) += started.elapsed();
         outcome.inspect_err(|_| cancellation.cancel())
     }

@@ -1,6 +1,6 @@
 //! Which deliveries a handler gets next.
 
-use super::Item;
+use super::run::Item;
 use crate::bus::subscriber::HandlerTable;
 use crate::store::Replayed;
 

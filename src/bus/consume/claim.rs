@@ -2,14 +2,15 @@
 //!
 //! A claim reads only the keys that it has hints for, unless there is a reason to scan:
 //!
-//! - The previous claim left a backlog, failed, or saw work that has come due since.
-//! - Somebody has asked for a scan, as after a retry, a requeue or too many hints.
-//! - A pause or a rate limit has ended.
+//! - The time of a planned scan has come (`Hints::scan_at`). A scan is planned for now if the
+//!   previous claim left a backlog or failed, if a pause or a rate limit has ended, and after a
+//!   retry, a requeue or too many hints. It is planned for later if a claim saw work that is not due
+//!   yet.
 //! - The poll, which makes up for lost hints, has found a ready row.
 //! - The worker is draining, and so ends when a claim finds nothing.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -18,87 +19,89 @@ use super::admit::{AdmittedHeads, admit};
 use super::blocked_tenants::{BlockReason, LimitTerms};
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
-use super::named_session::WORTH_A_TRANSACTION;
 use super::poll::Poll;
+use super::run::{Item, Run};
 use super::scan::{Remainder, Scanner};
-use super::settle::Settler;
+use super::shared::SharedCalls;
 use super::size::run_length;
 use super::skip::SkipList;
 use super::survey::{Survey, Takeable};
 use super::take::{HeadsRequest, Taken};
 use super::verify::Verified;
-use super::{DeliverySource, Item, Run};
 use crate::Result;
+use crate::bus::wakes::Hints;
 use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::{Hint, LeaseMark, Row, Subscription};
 use crate::worker::{Admission, Claimed, Control, Lease, Leased, Suspicion};
 
+/// Gives the session that new leases should name, by whether their completions may share a write
+/// with those of other subscribers.
+type SessionForLeases<'s> = &'s (dyn Fn(bool) -> Option<Uuid> + Sync);
+
 pub(super) struct Claimer<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
+    shared: Arc<SharedCalls<S>>,
     worker: Uuid,
     scanner: Scanner<S>,
     skip_list: Arc<SkipList>,
-    /// From this time on, a claim must scan.
-    scan_at: Mutex<Option<Instant>>,
 }
 
 impl<S: Send + 'static> Claimer<S> {
-    pub fn new(consumer: &Arc<Consumer<S>>, worker: Uuid) -> Self {
+    pub fn new(consumer: &Arc<Consumer<S>>, shared: &Arc<SharedCalls<S>>, worker: Uuid) -> Self {
+        consumer.signals.scan_by(Instant::now());
         let skip_list = Arc::<SkipList>::default();
-        Self {
-            consumer: consumer.clone(),
-            worker,
-            scanner: Scanner::new(consumer, &skip_list),
-            skip_list,
-            scan_at: Mutex::new(Some(Instant::now())),
-        }
+        let scanner = Scanner::new(consumer, &skip_list);
+        Self { consumer: consumer.clone(), shared: shared.clone(), worker, scanner, skip_list }
     }
 
     pub async fn claim(
         &self,
         admission: Admission,
-        settler: &Settler<S>,
+        session_for: SessionForLeases<'_>,
         control: &Arc<Control>,
-    ) -> Result<Claimed<DeliverySource<S>>> {
-        let consumer = &*self.consumer;
+    ) -> Result<Claimed<Run>> {
+        let Consumer { signals, blocked_tenants, .. } = &*self.consumer;
         if let Some(nothing) = self.answer_if_blocked(&admission).await? {
             if admission.is_due {
-                *lock(&self.scan_at) = Some(Instant::now());
+                signals.scan_by(Instant::now());
             }
             return Ok(nothing);
         }
-        let hints = consumer.signals.take_hints();
-        let has_unblocked = lock(&consumer.blocked_tenants).take_unblocked();
-        // If this claim ends early, its hints are lost, and the next one has to scan.
-        let planned = lock(&self.scan_at).replace(Instant::now());
-        let scans = planned.is_some_and(|at| at <= Instant::now())
-            || hints.need_scan
-            || has_unblocked
+        if lock(blocked_tenants).take_unblocked() {
+            signals.scan_by(Instant::now());
+        }
+        let Hints { routes, scan_at } = signals.take_hints();
+        let scans = scan_at.is_some_and(|at| at <= Instant::now())
             || control.draining
             || admission.is_due
-                && consumer.shared.poller.may_find(Poll::Ready, consumer.id()).await;
+                && self.shared.poller.may_find(Poll::Ready, self.consumer.id()).await;
 
         let mut _turn = None;
         if scans && admission.budget.is_small() {
-            _turn = control.stop.run_until_cancelled(consumer.shared.turn()).await.flatten();
+            _turn = control.stop.run_until_cancelled(self.shared.turn()).await.flatten();
             if _turn.is_none() {
+                signals.scan_by(Instant::now());
                 return Ok(Claimed { backlog: true, ..Claimed::nothing() });
             }
         }
-        let hints = (!scans).then(|| Vec::from_iter(hints.routes.into_values()));
-        let claimed = match hints {
-            Some(hints) if hints.is_empty() => Some(Claimed::nothing()),
-            hints => self.find_and_take(hints, &admission, settler, control).await?,
+        let found = match (!scans).then(|| Vec::from_iter(routes.into_values())) {
+            Some(hints) if hints.is_empty() => Ok(Some(Claimed::nothing())),
+            hints => self.find_and_take(hints, &admission, session_for, control).await,
         };
-        let Some(claimed) = claimed else { return Ok(Claimed::nothing()) };
-
         let now = Instant::now();
+        let Ok(Some(claimed)) = found else {
+            // This claim's hints are lost, so the next one has to scan.
+            signals.scan_by(now);
+            return found.map(|_| Claimed::nothing());
+        };
         let wanted = claimed.again_in.and_then(|wait| now.checked_add(wait));
-        let scan_at =
-            wanted.into_iter().chain(planned.filter(|_| !scans && !claimed.backlog)).min();
-        *lock(&self.scan_at) = if claimed.backlog { Some(now) } else { scan_at };
-        Ok(Claimed { again_in: scan_at.map(|at| at - now), ..claimed })
+        let next_scan =
+            wanted.into_iter().chain(scan_at.filter(|_| !scans && !claimed.backlog)).min();
+        if let Some(time) = if claimed.backlog { Some(now) } else { next_scan } {
+            signals.scan_by(time);
+        }
+        Ok(Claimed { again_in: next_scan.map(|at| at - now), ..claimed })
     }
 
     /// Surveys the keys in `hints`, or scans if that is `None`, and leases what is admitted.
@@ -107,9 +110,9 @@ impl<S: Send + 'static> Claimer<S> {
         &self,
         hints: Option<Vec<Hint>>,
         admission: &Admission,
-        settler: &Settler<S>,
+        session_for: SessionForLeases<'_>,
         control: &Arc<Control>,
-    ) -> Result<Option<Claimed<DeliverySource<S>>>> {
+    ) -> Result<Option<Claimed<Run>>> {
         let (consumer, budget, scans) = (&*self.consumer, admission.budget, hints.is_none());
         let subscription = consumer.bus.subscription(consumer.id()).await?;
         let mut session = consumer.bus.session().await?;
@@ -119,7 +122,10 @@ impl<S: Send + 'static> Claimer<S> {
         };
         let size = lock(&self.scanner.sizer).size(budget);
         let (survey, notes) = match hints {
-            Some(hints) => (Survey::of_hints(consumer, conn, takeable, hints).await?, None),
+            Some(hints) => {
+                let read_shared = |routes| self.shared.heads(consumer.id(), routes);
+                (Survey::of_hints(consumer, conn, takeable, hints, read_shared).await?, None)
+            }
             None => {
                 let (survey, notes) = self.scanner.scan(conn, takeable, admission, &size).await?;
                 (survey, Some(notes))
@@ -127,7 +133,7 @@ impl<S: Send + 'static> Claimer<S> {
         };
         let survey = Arc::new(survey);
         if survey.has_running_head() {
-            consumer.shared.hurry_completions();
+            self.shared.completer.hurry();
         }
 
         let mut due = Vec::from_iter(survey.candidates());
@@ -145,32 +151,29 @@ impl<S: Send + 'static> Claimer<S> {
             until: consumer.now() + consumer.settings.timing.lease,
             worker: self.worker,
             span,
-            session: settler.session_for_leases(!scans && span == 1),
+            session: session_for(!scans && span == 1),
         };
         let heads = heads.iter().copied().cloned().collect();
         let mut request =
             HeadsRequest { heads, mark, survey: survey.clone(), budget, was_shared: false };
         let taken = self.take(&mut request, &subscription, !scans).await?;
+        let has_yielded = taken.has_yielded;
         let runs = self.lend(taken, request.mark, &subscription, &chosen, !scans);
 
         let remainder = match &notes {
             Some(notes) => self.scanner.learn(&survey, notes, &chosen, control),
             None => Remainder { has_unseen: false, again_in: survey.next_due_in() },
         };
-        // A claim that loses the first of many heads does not try the others, which may be free.
-        let has_yielded = runs.is_empty() && request.heads.len() >= WORTH_A_TRANSACTION;
         let backlog = remainder.has_unseen || chosen.admitted.left_some || has_yielded;
         let blocked_tenants = lock(&consumer.blocked_tenants);
         let unblocks_in = blocked_tenants.unblocks_in(consumer.now()).filter(|_| !backlog);
         let again_in = remainder.again_in.into_iter().chain(unblocks_in).min();
-        Ok(Some(Claimed { runs, backlog, again_in, is_limited: blocked_tenants.is_limited() }))
+        let is_limited = blocked_tenants.is_limited();
+        Ok(Some(Claimed { runs, backlog, again_in, is_limited, is_unsure: false }))
     }
 
     /// Returns an empty claim without a scan, if the known rate limits let nothing start.
-    async fn answer_if_blocked(
-        &self,
-        admission: &Admission,
-    ) -> Result<Option<Claimed<DeliverySource<S>>>> {
+    async fn answer_if_blocked(&self, admission: &Admission) -> Result<Option<Claimed<Run>>> {
         let consumer = &*self.consumer;
         if lock(&consumer.blocked_tenants).is_empty() {
             return Ok(None);
@@ -249,7 +252,7 @@ impl<S: Send + 'static> Claimer<S> {
     ) -> Result<Taken> {
         let mut taken = Taken::default();
         if !request.heads.is_empty() {
-            taken = self.consumer.shared.take(request, may_share).await?;
+            taken = self.shared.take(request, may_share).await?;
             if self.has_met_a_replay(subscription).await? {
                 tracing::debug!("a claim met a replay, and gives its leases back");
                 self.give_back(&request.heads, request.mark).await?;
@@ -280,12 +283,12 @@ impl<S: Send + 'static> Claimer<S> {
 
     fn lend(
         &self,
-        Taken { verified, events }: Taken,
+        Taken { verified, events, .. }: Taken,
         mark: LeaseMark,
         subscription: &Subscription,
         chosen: &AdmittedHeads<'_>,
         was_hinted: bool,
-    ) -> Vec<Leased<DeliverySource<S>>> {
+    ) -> Vec<Leased<Run>> {
         let item = |row: Row| Item {
             event: events.get(&row.event_id).cloned(),
             row,

@@ -17,19 +17,18 @@ use tokio::time::Instant;
 use tracing::Instrument;
 use uuid::Uuid;
 
-use super::Item;
 use super::batch::Batch;
 use super::consumer::Consumer;
 use super::grouping::Grouping;
 use super::leases::{self, RunLease};
-use super::settle::Settlement;
+use super::run::Item;
+use super::settlement::Settlement;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
 use crate::common::clock::Timestamp;
-use crate::common::session::{Attempts, Transient, TxFailure};
-use crate::common::task::handling::{self, MarkedSession};
-use crate::common::task::{DATABASE_WAIT, detached, nesting};
+use crate::common::session::{Attempts, NotCommitted, Transient, TxFailure};
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{DeliveryState, FreedKeys, Target};
-use crate::worker::{HandlerStopped, Lease, PATIENCE, Pinned, Slot};
+use crate::worker::{Lease, PATIENCE, Pinned, Slot};
 use crate::{Error, HandlerError, Result, Tx};
 
 /// How many tries a group of several deliveries gets when it meets transient errors.
@@ -62,23 +61,21 @@ pub(super) enum GroupError {
     Late {
         calls: usize,
     },
-    /// A lease was lost, a tenant was paused, or the worker is stopping. Nobody is to blame.
-    Interrupted,
-    /// The store failed at this step, and no handler is to blame.
-    Store(&'static str, Error),
-    /// The handlers succeeded, but the transaction failed.
-    Uncommitted(Error),
+    /// No single member is known to be the cause.
+    Whole(NotCommitted),
 }
+
+const INTERRUPTED: GroupError = GroupError::Whole(NotCommitted::Interrupted);
 
 impl GroupError {
     fn at_begin(error: Error) -> Self {
-        Self::Store("begin", error)
+        NotCommitted::Store("begin", error).into()
     }
 }
 
-impl From<Error> for GroupError {
-    fn from(error: Error) -> Self {
-        Self::Uncommitted(error)
+impl<E: Into<NotCommitted>> From<E> for GroupError {
+    fn from(cause: E) -> Self {
+        Self::Whole(cause.into())
     }
 }
 
@@ -119,16 +116,10 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
                 self.check_same_transaction(&group[0].members[0].row.target, &attempts).await
             };
             let result = calling.await;
-            match attempts.conclude(&mut self.tx.session, result).await {
-                Some(Err(GroupError::Uncommitted(error))) if size == 1 && !calls_handlers => {
-                    return Err(GroupError::at_begin(error));
-                }
-                Some(Err(_)) if size == 1 && attempts.ran_out_in_outage() => {
-                    // The abort may have been lost, and giving the lease back would then wait for
-                    // the open transaction.
-                    self.tx.session.reset().await;
-                    return Err(GroupError::Store("commit", attempts.expired()));
-                }
+            match self.tx.end_try(&mut attempts, result).await {
+                Some(Err(GroupError::Whole(
+                    NotCommitted::Transaction(error) | NotCommitted::Store(_, error),
+                ))) if size == 1 && !calls_handlers => return Err(GroupError::at_begin(error)),
                 Some(outcome) => return outcome,
                 None if size > 1 && turn.is_none() && attempts.has_conflicted() => {
                     self.grouping.note_conflict();
@@ -190,7 +181,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             part.lease.renewed(*held, until);
             part.stored.mark.session = session;
         }
-        if held.contains(&false) { Err(GroupError::Interrupted) } else { Ok(()) }
+        if held.contains(&false) { Err(INTERRUPTED) } else { Ok(()) }
     }
 
     async fn call_members(&mut self, group: &[GroupPart<'r>]) -> Result<(), TxFailure<GroupError>> {
@@ -202,22 +193,17 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             let is_usable = leases.iter().all(|lease| lease.is_usable());
             let is_paused = batch.items().any(|item| self.consumer.is_paused(item));
             if !is_usable || is_paused || self.slot.control.hurry.is_cancelled() {
-                return Err(TxFailure::Final(GroupError::Interrupted));
+                return Err(TxFailure::Final(INTERRUPTED));
             }
             let part = batch.parts[0].0;
             let member = Member { part, position: group[part].members.len() - left[part].len() };
             let started = Instant::now();
-            let result = self.call(&batch, &leases).await.map_err(|stopped| match stopped {
-                HandlerStopped::Interrupted => TxFailure::Final(GroupError::Interrupted),
-                HandlerStopped::Failed(error) => TxFailure::of_wrapped(error, |error| {
-                    error.as_ref()
-                })
-                .map(|error| match batch.is_for_many {
-                    true => GroupError::Batch(error),
-                    false => GroupError::Failed(member, error),
-                }),
-            });
-            self.tx.fail_if_interrupted(result).await?;
+            let blame = |cause| match cause {
+                NotCommitted::Failed(error) if batch.is_for_many => GroupError::Batch(error),
+                NotCommitted::Failed(error) => GroupError::Failed(member, error),
+                other => GroupError::Whole(other),
+            };
+            self.call(&batch, &leases).await.map_err(|failure| failure.map(blame))?;
             timer.record(member, started.elapsed());
             batch.take_from(&mut left);
         }
@@ -239,7 +225,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             Ok(Ok(rows)) if rows.iter().any(|row| row.state == DeliveryState::Completed) => {
                 return Ok(());
             }
-            Ok(Ok(_)) => TxFailure::Final(GroupError::Uncommitted(Error::NoTransaction)),
+            Ok(Ok(_)) => TxFailure::Final(Error::NoTransaction.into()),
             Ok(Err(error)) => match Transient::of(&error) {
                 // A failover aborts the transaction once, so retry once. A handler that ignores a
                 // database error aborts it on every try.
@@ -249,8 +235,8 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
             Err(_) => {
                 let error = Error::Timeout { limit: DATABASE_WAIT };
                 TxFailure::Final(match self.consumer.bus.answers().await {
-                    true => GroupError::Uncommitted(error),
-                    false => GroupError::Store("commit", error),
+                    true => error.into(),
+                    false => NotCommitted::Store("commit", error).into(),
                 })
             }
         };
@@ -271,7 +257,7 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         };
         let stop = match tokio::time::timeout(DATABASE_WAIT, completing).await {
             Ok(Ok(matched)) if matched == rows => return Ok(()),
-            Ok(Ok(_)) => GroupError::Interrupted,
+            Ok(Ok(_)) => INTERRUPTED,
             Ok(Err(error)) => match Transient::of(&error) {
                 Some(transient) => return Err(TxFailure::Transient(transient)),
                 None => GroupError::at_begin(error),
@@ -288,19 +274,18 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         &mut self,
         batch: &Batch<'_, '_, TransactionalFn<S>>,
         leases: &[&Lease<RunLease>],
-    ) -> Result<(), HandlerStopped> {
-        let cancellation = self.slot.cancellation();
-        let tx = &mut self.tx;
-        let (handler, contexts, span) =
-            self.consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
+    ) -> Result<(), TxFailure<NotCommitted>> {
+        let Self { consumer, slot, tx, .. } = self;
+        let cancellation = slot.cancellation();
+        let (handler, contexts, span) = (consumer.prepare(batch, &cancellation))
+            .map_err(|error| TxFailure::Final(NotCommitted::Failed(error)))?;
         tx.set_cause((!batch.is_for_many).then(|| contexts[0].event.clone()));
-        let handling = Arc::new(self.consumer.handling(batch));
-        let _marked = MarkedSession::new(tx.session(), &handling);
-        let call = handling::scope(handling, nesting::scope(async { handler(contexts, tx).await }));
-        let guarded = self.slot.guard_handler(leases, self.consumer.timeout, &cancellation, call);
-        let returned = self.consumer.after_call(batch, guarded.instrument(span).await);
-        let returned = self.tx.after_handler(returned, &self.slot, self.consumer.id()).await?;
-        self.tx.unless_ended(returned).await.map_err(HandlerStopped::Failed)
+        let call = tx.call_handler(Some(consumer.handling(batch)), |tx| handler(contexts, tx));
+        let guarded = slot.guard_handler(leases, consumer.timeout, &cancellation, call);
+        let returned = guarded.instrument(span).await;
+        consumer.note_call(batch, &returned);
+        let returned = tx.after_handler(returned, slot, consumer.id()).await;
+        tx.check_call(returned).await
     }
 }
 
@@ -332,6 +317,6 @@ impl GroupPart<'_> {
     }
 
     fn settlement(&self) -> Settlement {
-        Settlement::completing(&self.stored, self.members, self.moved_lease())
+        Settlement { moved: self.moved_lease(), ..Settlement::new(&self.stored, self.members) }
     }
 }

@@ -7,22 +7,22 @@ use std::time::Duration;
 use tokio::sync::{Notify, OnceCell};
 use tracing::Span;
 
-use super::Item;
 use super::batch::Batch;
 use super::bisection::{Bisection, Streaks};
 use super::blocked_tenants::{BlockedTenants, LimitTerms};
-use super::settle::DeliveryOutcome;
-use super::shared::SharedCalls;
+use super::run::Item;
+use super::settlement::RunStop;
 use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{DeadLetterFn, Handlers, Policy};
 use crate::bus::wakes::Signals;
 use crate::common::clock::Timestamp;
-use crate::common::handler::{EndedAttempt, OutageWait, RetryDecision, RetryRequest};
+use crate::common::handler::{EndedAttempt, OutageWait, RetryRequest};
 use crate::common::lineage::LineageRegistry;
+use crate::common::outcome::Outcome;
 use crate::common::task::handling::Handling;
 use crate::common::task::lock;
 use crate::common::telemetry::spans::{self, ProcessSpan};
-use crate::store::{DeadEnd, HandlerPause, PutOff, PutOffCause, Row, TenantPause};
+use crate::store::{DeadEnd, HandlerPause, Row, TenantPause};
 use crate::worker::{Downstream, HandlerStopped, MAX_CRASHES, Meter, Slot, SourceSettings, Timing};
 use crate::{
     AnySubscriber, CancellationToken, Context, Failure, HandlerError, HandlerResult, RelayBus,
@@ -37,7 +37,6 @@ pub(super) struct Consumer<S: Send + 'static> {
     registry: Arc<dyn LineageRegistry>,
     pub lanes: Lanes<S>,
     pub signals: Arc<Signals>,
-    pub shared: Arc<SharedCalls<S>>,
     pub streaks: Streaks,
     pub blocked_tenants: Mutex<BlockedTenants>,
     /// The pause of the whole subscriber that a handler has asked for, until it is stored.
@@ -57,9 +56,8 @@ impl<S: Send + 'static> Consumer<S> {
         bus: &RelayBus<S>,
         subscriber: AnySubscriber<S>,
         timing: Timing,
-        shared: &Arc<SharedCalls<S>>,
     ) -> (Arc<Self>, Handlers<S>) {
-        let timeout = subscriber.timeout(timing);
+        let timeout = subscriber.handler_timeout(timing);
         let slice = subscriber.slice_items();
         let AnySubscriber { policy, types, handlers, dead_letter_hook, .. } = subscriber;
         let signals = bus.0.wakes.of(&policy.id);
@@ -80,7 +78,6 @@ impl<S: Send + 'static> Consumer<S> {
             registry: Arc::new(bus.clone()),
             lanes: Lanes::of(bus, &policy.id),
             signals,
-            shared: shared.clone(),
             streaks: Streaks::default(),
             blocked_tenants: Mutex::default(),
             unstored_pause: Mutex::default(),
@@ -139,14 +136,13 @@ impl<S: Send + 'static> Consumer<S> {
 
     /// Records that a batch handler has failed with this row as its only event. If the slice's
     /// other deliveries of that type should back off, returns the outcome for them.
-    pub fn failed_alone(&self, row: &Row, bisection: &mut Bisection) -> Option<DeliveryOutcome> {
+    pub fn failed_alone(&self, row: &Row, bisection: &mut Bisection) -> Option<RunStop> {
         let due_at = self.streaks.extend(row.subscribed_as(), self.now());
         let has_sampled = bisection.failed_alone();
         let due_at = due_at.filter(|_| has_sampled)?;
         let why = "the handler fails for other events of this type";
-        let answer = Some(Failure::new("deferred", why, self.now()));
-        let put_off = PutOff { answer, ..PutOff::new(PutOffCause::Deferred, row.first_due_at()) };
-        Some(DeliveryOutcome::Reschedule { due_at, failure: None, put_off })
+        let reason = Failure::new("deferred", why, self.now());
+        Some(self.stop_with(row, Outcome::Defer { due_at, reason, is_outage: false }))
     }
 
     /// The handler for a batch, and what to call it with.
@@ -227,19 +223,16 @@ impl<S: Send + 'static> Consumer<S> {
         }
     }
 
-    /// Ends the event type's failure streak if a batch handler has succeeded, and returns the
-    /// call's result unchanged.
-    pub fn after_call<H: ?Sized>(
+    /// Ends the event type's failure streak if a batch handler has succeeded.
+    pub fn note_call<H: ?Sized>(
         &self,
         batch: &Batch<'_, '_, H>,
-        returned: Result<HandlerResult, HandlerStopped>,
-    ) -> Result<HandlerResult, HandlerStopped> {
-        if let (true, Ok(Ok(())), Some(first)) =
-            (batch.is_for_many, &returned, batch.items().next())
+        returned: &Result<HandlerResult, HandlerStopped>,
+    ) {
+        if let (true, Ok(Ok(())), Some(first)) = (batch.is_for_many, returned, batch.items().next())
         {
             self.streaks.end(first.row.subscribed_as());
         }
-        returned
     }
 
     fn span_of(&self, contexts: &[Context]) -> Span {
@@ -260,7 +253,7 @@ impl<S: Send + 'static> Consumer<S> {
     }
 
     /// What becomes of a delivery whose handler did not finish.
-    pub fn outcome_of(&self, item: &Item, error: &HandlerError) -> DeliveryOutcome {
+    pub fn outcome_of(&self, item: &Item, error: &HandlerError) -> RunStop {
         let row = &item.row;
         let attempt = EndedAttempt {
             part: self.id(),
@@ -268,24 +261,18 @@ impl<S: Send + 'static> Consumer<S> {
             number: row.attempts.saturating_add(1),
             now: self.now(),
         };
-        let put_off = |cause| PutOff::new(cause, row.first_due_at());
-        match error.verdict(&self.policy.retry, attempt) {
-            RetryDecision::Defer(due_at) => {
-                self.note_pause(row, error, due_at);
-                let cause =
-                    if error.is_outage() { PutOffCause::Outage } else { PutOffCause::Deferred };
-                let answer = Some(Failure::new(error.code, error, self.now()));
-                let put_off = PutOff { answer, ..put_off(cause) };
-                DeliveryOutcome::Reschedule { due_at, failure: None, put_off }
-            }
-            RetryDecision::Retry(due_at, failure) => {
-                let put_off = put_off(PutOffCause::Retry);
-                DeliveryOutcome::Reschedule { due_at, failure: Some(failure), put_off }
-            }
-            RetryDecision::GiveUp(failure) => {
-                DeliveryOutcome::Dead { end: self.announce_dead(row), failure }
-            }
+        let outcome = error.verdict(&self.policy.retry, attempt);
+        match outcome {
+            Outcome::Defer { due_at, .. } => self.note_pause(row, error, due_at),
+            Outcome::Dead(_) => self.announce_dead(row),
+            _ => {}
         }
+        self.stop_with(row, outcome)
+    }
+
+    fn stop_with(&self, row: &Row, outcome: Outcome) -> RunStop {
+        let (first_due_at, dead_end) = (row.first_due_at(), self.dead_end(row));
+        RunStop { target: row.target.clone(), outcome, first_due_at, dead_end }
     }
 
     /// Keeps any pause that the handler has asked for, which the next settlement stores.
@@ -306,12 +293,9 @@ impl<S: Send + 'static> Consumer<S> {
         }
     }
 
-    /// Logs a new dead letter, and returns whether it holds its key, releases it, or awaits its
-    /// hook.
-    pub fn announce_dead(&self, row: &Row) -> DeadEnd {
-        let end = self.lasting_dead_end(row);
+    pub fn announce_dead(&self, row: &Row) {
         let Row { subscriber: part, event_id, event_type, .. } = row;
-        if end == DeadEnd::HoldsKey {
+        if self.lasting_dead_end(row) == DeadEnd::HoldsKey {
             tracing::error!(
                 part,
                 event_id,
@@ -321,7 +305,15 @@ impl<S: Send + 'static> Consumer<S> {
         } else {
             tracing::warn!(part, event_id, event_type, "a dead letter waits for an operator");
         }
-        if self.dead_letter_hook.is_some() { DeadEnd::AwaitsHook } else { end }
+    }
+
+    /// What a new dead letter does with its key.
+    pub fn dead_end(&self, row: &Row) -> DeadEnd {
+        if self.dead_letter_hook.is_some() {
+            DeadEnd::AwaitsHook
+        } else {
+            self.lasting_dead_end(row)
+        }
     }
 
     /// What a dead letter does with its key once any hook has committed.

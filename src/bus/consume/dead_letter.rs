@@ -13,31 +13,29 @@
 //! Requeuing, cancelling or burying the dead letter removes the mark too, so a call that is under
 //! way is rolled back.
 
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::{FutureExt, StreamExt, stream};
+use futures::{StreamExt, stream};
 
-use super::Item;
 use super::batch::Batch;
 use super::blocked_tenants::LimitTerms;
 use super::consumer::{Consumer, unopened};
+use super::run::Item;
 use super::take::load;
 use crate::bus::subscriber::DeadLetterFn;
 use crate::common::clock::Timestamp;
 use crate::common::retry::uncounted_backoff;
-use crate::common::session::{Attempts, TxFailure};
-use crate::common::task::handling::{self, Handling, MarkedSession};
-use crate::common::task::panic_text;
-use crate::common::task::{DATABASE_WAIT, detached, nesting};
+use crate::common::session::{Attempts, NotCommitted, TxFailure};
+use crate::common::task::handling::Handling;
+use crate::common::task::{DATABASE_WAIT, detached};
 use crate::common::telemetry;
 use crate::store::{
     Change, Effect, FinalState, FreedKeys, Guard, PutOff, PutOffCause, PutOffQuery, Row,
 };
-use crate::worker::{Control, WorkerPart};
-use crate::{Context, Error, Failure, HandlerError, HandlerResult, Result, Tx};
+use crate::worker::{Control, HandlerStopped, WorkerPart, guard};
+use crate::{Context, Failure, HandlerError, Result, Tx};
 
 /// How many calls run at once, each in a transaction.
 const CALLS_AT_ONCE: usize = 4;
@@ -50,18 +48,6 @@ const WAIT_AFTER_CRASHES: Duration = Duration::from_secs(600);
 pub(super) struct HookRunner<S: Send + 'static> {
     pub consumer: Arc<Consumer<S>>,
     pub hook: Arc<DeadLetterFn<S>>,
-}
-
-enum NotCommitted {
-    Hook(HandlerError),
-    /// An operator or another worker has taken the dead letter over.
-    Void,
-}
-
-impl From<Error> for NotCommitted {
-    fn from(error: Error) -> Self {
-        Self::Hook(HandlerError::retry(error).code("transaction"))
-    }
 }
 
 #[async_trait]
@@ -150,23 +136,19 @@ impl<S: Send + 'static> HookRunner<S> {
         let mut attempts = Attempts::within(self.time_limit());
         let outcome = loop {
             let result = self.write(&item, taken_until, &mut tx, &mut freed, &control).await;
-            let result = tx.fail_if_interrupted(result).await;
-            if let Some(outcome) = attempts.conclude(&mut tx.session, result).await {
+            if let Some(outcome) = tx.end_try(&mut attempts, result).await {
                 break outcome;
             }
         };
-        match outcome {
+        match outcome.map_err(NotCommitted::into_failure) {
             Ok(()) => {
-                tx.wake_subscribers();
                 control.note_progress();
                 let unparked = lanes.unpark(&mut tx.session.conn()?, freed).await;
                 signals.ask_for_scan();
                 unparked?;
             }
-            Err(NotCommitted::Hook(error)) => self.put_off(&item.row, taken_until, &error).await?,
-            Err(NotCommitted::Void) => {
-                tracing::debug!("a dead letter was taken from under its hook")
-            }
+            Err(Some(error)) => self.put_off(&item.row, taken_until, &error).await?,
+            Err(None) => tracing::debug!("a dead letter was taken from under its hook"),
         }
         Ok(true)
     }
@@ -215,15 +197,13 @@ impl<S: Send + 'static> HookRunner<S> {
             // Unlike a handler, a hook gets no special treatment when it withdraws a timer's
             // events.
             let handling = Handling { timer_events: Vec::new(), ..self.consumer.handling(&alone) };
-            let returned = self.call_hook(failure, cx, Arc::new(handling), tx, control).await;
-            returned.map_err(|error| {
-                TxFailure::of_wrapped(error, |it| it.as_ref()).map(NotCommitted::Hook)
-            })?;
+            self.call_hook(failure, cx, handling, tx, control).await?;
         }
         let done = FinalState::HookDone(self.consumer.lasting_dead_end(row));
         let change = guarded(row, taken_until, freed.finish(&row.target, done));
         match self.consumer.bus.apply(&mut tx.session.conn()?, &[change]).await? {
-            0 => Err(TxFailure::Final(NotCommitted::Void)),
+            // An operator or another worker has taken the dead letter over.
+            0 => Err(TxFailure::Final(NotCommitted::Interrupted)),
             _ => Ok(()),
         }
     }
@@ -232,37 +212,22 @@ impl<S: Send + 'static> HookRunner<S> {
         &self,
         failure: &Failure,
         cx: Context,
-        handling: Arc<Handling>,
+        handling: Handling,
         tx: &mut Tx<S>,
         control: &Control,
-    ) -> HandlerResult {
+    ) -> Result<(), TxFailure<NotCommitted>> {
         tx.set_cause(Some(cx.event.clone()));
-        let marked = MarkedSession::new(tx.session(), &handling);
-        let call = async { (self.hook)(failure.clone(), cx, &mut *tx).await };
-        let call = handling::scope(handling, nesting::scope(call));
-        let limit = self.time_limit();
-        let returned = tokio::select! {
-            returned = AssertUnwindSafe(call).catch_unwind() => returned.map_err(|panic| {
-                let text = panic_text(&*panic);
-                control.first_panic.get_or_init(|| text.clone());
-                HandlerError::retry(text).code("panic")
-            }),
-            () = tokio::time::sleep(limit) => {
-                let text = format!("the hook did not return within {limit:.1?}");
-                Err(HandlerError::retry(text).code("timeout"))
-            }
-            () = control.hurry.cancelled() => {
-                Err(HandlerError::retry("its worker shut down").code("timeout"))
-            }
-        };
-        match returned {
-            Ok(returned) => tx.unless_ended(returned).await,
-            Err(dropped) => {
-                drop(marked);
-                tx.session.reset().await;
-                Err(dropped)
-            }
+        let call = tx.call_handler(Some(handling), |tx| (self.hook)(failure.clone(), cx, tx));
+        let shutdown = control.hurry.cancelled();
+        let mut returned = guard(call, self.time_limit(), shutdown, &control.first_panic).await;
+        if returned.is_err() {
+            tx.session.reset().await;
         }
+        // A hook has no lease to give back. Only a stored failure brings its next call forward.
+        if matches!(returned, Err(HandlerStopped::Interrupted)) {
+            returned = Ok(Err(HandlerError::retry("its worker shut down").code("timeout")));
+        }
+        tx.check_call(returned).await
     }
 
     async fn put_off(&self, row: &Row, taken_until: Timestamp, error: &HandlerError) -> Result<()> {

@@ -21,14 +21,18 @@ use super::commit::{Committer, GroupError, GroupPart, Member};
 use super::consumer::Consumer;
 use super::grouping::Grouping;
 use super::leases::{self, RunLease};
-use super::settle::{DeliveryOutcome, Settler};
-use super::{DeliverySource, Item};
+use super::named_session::NextSession;
+use super::run::{Item, Run};
+use super::settle::Settler;
+use super::settlement::RunStop;
 use crate::bus::publish::ENDED_BY_HANDLER;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
+use crate::common::outcome::Outcome;
+use crate::common::session::NotCommitted;
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::store::{FreedKeys, Row, Target};
+use crate::store::{FreedKeys, Row};
 use crate::worker::{Control, Lease, Leased, Slot};
-use crate::{Error, HandlerError, Report, Result, Tx};
+use crate::{Error, HandlerError, Result, Tx};
 
 /// Where groups are smaller than this, one write to all leases of a slice is cheaper than one for
 /// each group.
@@ -58,18 +62,23 @@ struct Runner<'r, S: Send + 'static> {
 }
 
 /// A run that ends without a commit, and what becomes of its first delivery.
-type EndedRun<'r> = (&'r Lease<RunLease>, Option<(Target, DeliveryOutcome)>);
+type EndedRun<'r> = (&'r Lease<RunLease>, Option<RunStop>);
+
+/// A transactional subscriber's handlers, and what its slices share.
+pub(super) struct Groups<S: Send + 'static> {
+    pub handlers: HandlerTable<TransactionalFn<S>>,
+    pub grouping: Grouping,
+    pub next_session: NextSession<S>,
+}
 
 pub(super) async fn run<S: Send + 'static>(
     consumer: &Arc<Consumer<S>>,
-    handlers: &HandlerTable<TransactionalFn<S>>,
+    Groups { handlers, grouping, next_session }: &Groups<S>,
     settler: &Settler<S>,
-    grouping: &Grouping,
-    slice: Vec<Leased<DeliverySource<S>>>,
+    slice: Vec<Leased<Run>>,
     slot: Slot,
 ) {
-    let Some(next_slice) = &settler.next_slice else { return };
-    let tx = match next_slice.take().await {
+    let tx = match next_session.take(&consumer.bus).await {
         Ok(session) => Tx::new(&consumer.bus, session),
         Err(error) => return slot.control.report_error(consumer.id(), "begin", &error),
     };
@@ -95,8 +104,8 @@ async fn settle_each<S: Send + 'static>(
     let mut runs = Vec::new();
     while ended.recv_many(&mut runs, usize::MAX).await > 0 {
         let mut settling = Vec::new();
-        for (lease, outcome) in runs.drain(..) {
-            settling.push(settler.settle(lease, Vec::from_iter(outcome), control));
+        for (lease, stop) in runs.drain(..) {
+            settling.push(settler.settle(lease, &[], stop, control));
         }
         join_all(settling).await;
     }
@@ -156,16 +165,18 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         let mut freed = self.consumer.lanes.freed_keys();
         match self.committer.commit(&mut group, size, &mut freed).await {
             Ok(()) => self.advance(group, size, freed).await,
-            Err(GroupError::Uncommitted(error @ Error::CommitUnknown { .. })) => {
+            Err(GroupError::Whole(NotCommitted::Transaction(
+                error @ Error::CommitUnknown { .. },
+            ))) => {
                 tracing::debug!("the commit of a group has an unknown result");
                 self.report("commit", &error);
-                self.count(|report| report.lost += size as u64);
+                self.count_completed(size, false);
                 self.bisection.end();
                 let moved = group.iter().filter_map(GroupPart::moved_lease);
                 let leases = group.iter().map(|part| part.stored.clone()).chain(moved).collect();
                 self.give_back(leases).await;
             }
-            Err(GroupError::Store(step, error)) => {
+            Err(GroupError::Whole(NotCommitted::Store(step, error))) => {
                 self.committer.slot.back_off(self.consumer.id(), step, &error).await;
                 self.requeue(group);
                 self.give_back_from(0).await;
@@ -177,12 +188,11 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
 
     /// Records a successful commit, and requeues the rest of each run.
     async fn advance(&mut self, group: Vec<GroupPart<'r>>, size: usize, freed: FreedKeys) {
-        self.committer.tx.wake_subscribers();
         self.committer.slot.ran(size);
         self.committer.grouping.record(size, 0);
         self.bisection.succeeded();
         self.may_be_open = false;
-        self.count(|report| report.completed += size as u64);
+        self.count_completed(size, true);
         for mut part in group {
             if let Some(moved) = part.moved_lease() {
                 *part.stored = moved;
@@ -261,12 +271,12 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 }
                 Some(error)
             }
-            GroupError::Uncommitted(Error::NoTransaction) => {
+            GroupError::Whole(NotCommitted::Transaction(Error::NoTransaction)) => {
                 let problem = "the handler started a transaction anew; leave that to the bus";
                 Some(HandlerError::retry(problem).code(ENDED_BY_HANDLER))
             }
-            GroupError::Uncommitted(error) => Some(HandlerError::retry(error).code("transaction")),
-            _ => None,
+            GroupError::Whole(cause) => cause.into_failure(),
+            GroupError::Slow(_) | GroupError::Late { .. } => None,
         };
         let row = &item.row;
         if error.as_ref().is_some_and(|error| error.code == ENDED_BY_HANDLER) {
@@ -275,9 +285,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             let Row { subscriber: part, event_id, .. } = row;
             tracing::error!(part, event_id, "a handler ended its transaction by itself");
         }
-        let outcome =
-            error.map(|error| (row.target.clone(), self.consumer.outcome_of(item, &error)));
-        let _ = self.ended.send((lease, outcome));
+        let _ = self.ended.send((lease, error.map(|it| self.consumer.outcome_of(item, &it))));
     }
 
     fn sample_or_back_off(&mut self, failed: &Item) {
@@ -285,9 +293,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
             self.queue.retain(|Rest { lease, items }| {
                 let is_alike = items[0].has_type_of(failed);
                 if is_alike {
-                    let _ = self
-                        .ended
-                        .send((lease, Some((items[0].row.target.clone(), back_off.clone()))));
+                    let _ = self.ended.send((lease, Some(back_off.at(&items[0]))));
                 }
                 !is_alike
             });
@@ -332,7 +338,9 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
         self.committer.slot.control.report_error(self.consumer.id(), step, error);
     }
 
-    fn count(&self, add: impl FnOnce(&mut Report)) {
-        self.committer.slot.control.count(&self.consumer.settings.meter, add);
+    fn count_completed(&self, size: usize, is_stored: bool) {
+        let Committer { slot, consumer, .. } = &self.committer;
+        slot.control
+            .count(&consumer.settings.meter, |it| it.count(&Outcome::Done, is_stored, size));
     }
 }

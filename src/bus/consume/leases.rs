@@ -35,47 +35,49 @@ impl RunLease {
 
 /// Leases the `heads` that have not changed since the survey, and returns them. All their marks
 /// have the same token and time. With `was_shared`, an earlier shared write with that token may
-/// already have leased some of them.
+/// already have leased some of them. Returns `None` if it has yielded to another claim, as
+/// [`take_many`] does.
 pub(super) async fn take<'r, S: Send + 'static>(
     bus: &RelayBus<S>,
     session: &mut Session<S>,
     heads: &[(&'r Row, LeaseMark)],
     was_shared: bool,
-) -> Result<Vec<(&'r Row, LeaseMark)>> {
-    let Some(&(_, mark)) = heads.first() else { return Ok(Vec::new()) };
+) -> Result<Option<Vec<(&'r Row, LeaseMark)>>> {
+    let Some(&(_, mark)) = heads.first() else { return Ok(Some(Vec::new())) };
     let matched = if heads.len() < WORTH_A_TRANSACTION || was_shared {
         bus.store().apply(&mut session.conn()?, &leasing(heads), mark.since).await?
     } else {
-        take_many(bus, session, heads).await?
+        let Some(matched) = take_many(bus, session, heads).await? else { return Ok(None) };
+        matched
     };
     if matched == heads.len() || matched == 0 && !was_shared {
-        return Ok(heads[..matched].to_vec());
+        return Ok(Some(heads[..matched].to_vec()));
     }
     tracing::debug!("a claim lost some of its heads to another");
     let targets: Vec<_> = heads.iter().map(|(row, _)| row.target.clone()).collect();
     let stored = bus.store().rows(&mut session.conn()?, &targets).await?;
     let ours = stored.iter().filter(|row| row.is_held_by(mark.token));
     let ours: HashSet<_> = ours.map(|row| &row.target.id).collect();
-    Ok(heads.iter().copied().filter(|(row, _)| ours.contains(&row.target.id)).collect())
+    Ok(Some(heads.iter().copied().filter(|(row, _)| ours.contains(&row.target.id)).collect()))
 }
 
 /// Leases many heads in a transaction, which costs the server a third as much as separate writes.
 /// But a process that dies in the transaction leaves the rows locked, so recovery must be able to
 /// find its session. The first row is therefore leased beforehand with a mark that names the
 /// session, and the commit replaces that with the usual mark. The first write also decides between
-/// workers that scanned the same rows.
+/// workers that scanned the same rows: the loser tries no other head, and gets `None`.
 /// `faults::claims::a_claim_whose_transaction_stays_open_holds_its_rows_for_one_lease` tests such a
 /// crash.
 async fn take_many<S: Send + 'static>(
     bus: &RelayBus<S>,
     session: &mut Session<S>,
     heads: &[(&Row, LeaseMark)],
-) -> Result<usize> {
+) -> Result<Option<usize>> {
     let store = bus.store();
     let (first, mark) = heads[0];
     let naming = leasing(&[(first, LeaseMark { session: bus.name_session(session), ..mark })]);
     if store.apply(&mut session.conn()?, &naming, mark.since).await? == 0 {
-        return Ok(0);
+        return Ok(None);
     }
     let mut changes = leasing(&heads[1..]);
     changes.push(Change {
@@ -89,9 +91,9 @@ async fn take_many<S: Send + 'static>(
         // Somebody else is writing one of the rows. A plain write waits for them.
         None | Some(Err(Error::Deadline { .. })) => {
             tracing::debug!("a transaction for many leases failed, so they are taken one by one");
-            store.apply(&mut session.conn()?, &changes, mark.since).await
+            store.apply(&mut session.conn()?, &changes, mark.since).await.map(Some)
         }
-        Some(outcome) => outcome,
+        Some(outcome) => outcome.map(Some),
     }
 }
 

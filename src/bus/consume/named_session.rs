@@ -1,4 +1,4 @@
-//! The session whose transactions store outcomes. Leases name it, so that recovery can kill it. A
+//! The sessions whose transactions store outcomes. Leases name them, so that recovery can kill them. A
 //! process that dies in a transaction then blocks nobody for longer than its lease.
 
 use std::sync::Mutex;
@@ -22,25 +22,13 @@ pub(super) struct NamedSession<S: Send + 'static> {
 
 impl<S: Send + 'static> NamedSession<S> {
     pub async fn new(bus: &RelayBus<S>) -> Result<Self> {
-        let mut session = bus.lease_session().await?;
-        let id = Mutex::new(bus.name_session(&mut session));
-        Ok(Self { bus: bus.clone(), session: Mutex::new(Some(session)), id })
+        let (session, id) = open_named(bus).await?;
+        Ok(Self { bus: bus.clone(), session: Mutex::new(Some(session)), id: Mutex::new(id) })
     }
 
     /// The session id that new leases should name.
     pub fn id(&self) -> Option<Uuid> {
         *lock(&self.id)
-    }
-
-    /// Hands the session over for good. New leases then name another one.
-    pub async fn take(&self) -> Result<Session<S>> {
-        let mut next = self.bus.lease_session().await?;
-        *lock(&self.id) = self.bus.name_session(&mut next);
-        let taken = lock(&self.session).replace(next);
-        match taken {
-            Some(session) => Ok(session),
-            None => self.bus.lease_session().await,
-        }
     }
 
     /// Commits the changes if they match exactly `rows` rows, and returns whether they did. Later
@@ -81,4 +69,30 @@ impl<S: Send + 'static> NamedSession<S> {
             Err(error) => error.map_or(Ok(false), Err),
         }
     }
+}
+
+/// The session in which a transactional subscriber's next slice will commit. Its claims name that
+/// session in their leases, which saves the slice a write.
+pub(super) struct NextSession<S: Send + 'static>(Mutex<(Session<S>, Option<Uuid>)>);
+
+impl<S: Send + 'static> NextSession<S> {
+    pub async fn new(bus: &RelayBus<S>) -> Result<Self> {
+        Ok(Self(Mutex::new(open_named(bus).await?)))
+    }
+
+    pub fn id(&self) -> Option<Uuid> {
+        lock(&self.0).1
+    }
+
+    /// Hands the session over for good. New leases then name another one.
+    pub async fn take(&self, bus: &RelayBus<S>) -> Result<Session<S>> {
+        let next = open_named(bus).await?;
+        Ok(std::mem::replace(&mut *lock(&self.0), next).0)
+    }
+}
+
+async fn open_named<S: Send + 'static>(bus: &RelayBus<S>) -> Result<(Session<S>, Option<Uuid>)> {
+    let mut session = bus.lease_session().await?;
+    let id = bus.name_session(&mut session);
+    Ok((session, id))
 }

@@ -15,7 +15,6 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::PAGE_ROWS;
 use super::consumer::Consumer;
 use super::skip::SkipList;
 use super::survey::{BlockedRows, Survey, Takeable, is_cut_off};
@@ -26,6 +25,8 @@ use crate::store::{DeliveryLane, Row};
 use crate::worker::Control;
 use crate::{Error, Result};
 
+/// The most rows that parking moves in one write.
+const PAGE_ROWS: usize = 512;
 /// This many stuck followers are a clog, even if the scan can still see past them.
 const CLOG_ROWS: usize = 32;
 const CLOG_TIME: Duration = Duration::from_millis(100);

@@ -12,49 +12,72 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::DeliverySource;
 use super::batch::Batch;
 use super::bisection::{Bisection, stride};
+use super::complete::Completer;
 use super::consumer::Consumer;
 use super::leases::RunLease;
-use super::settle::{DeliveryOutcome, Settler};
+use super::run::Run;
+use super::settle::Settler;
+use super::settlement::RunStop;
 use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
 use crate::common::handler::RetryRequest;
+use crate::common::outcome::Outcome;
 use crate::common::task::handling;
-use crate::store::Target;
 use crate::worker::{Control, HandlerStopped, Lease, Leased, Slot};
 
 /// The least time between two writes of a run's progress.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
+/// How far the handlers got with one run.
+#[derive(Clone, Default)]
+struct RunResult {
+    completed: usize,
+    stop: Option<RunStop>,
+}
+
 pub(super) async fn run<S: Send + 'static>(
     consumer: &Consumer<S>,
     handlers: &HandlerTable<PlainFn>,
     settler: &Settler<S>,
-    slice: Vec<Leased<DeliverySource<S>>>,
+    completer: &Completer<S>,
+    slice: Vec<Leased<Run>>,
     mut slot: Slot,
 ) {
-    let control = slot.control.clone();
+    let control = &slot.control.clone();
     let (progress, completed) = watch::channel(0);
     let calls = async {
-        let outcomes = call_in_order(consumer, handlers, &slice, &mut slot, progress).await;
+        let results = call_in_order(consumer, handlers, &slice, &mut slot, progress).await;
         drop(slot);
-        outcomes
+        results
     };
-    let (mut outcomes, stored) =
-        tokio::join!(calls, store_progress(settler, &slice[0], completed, &control));
-    outcomes[0].drain(..stored);
-    let settling = slice.iter().zip(outcomes);
-    let settling = settling.map(|(run, outcomes)| settler.settle_run(run, outcomes, &control));
-    join_all(Vec::from_iter(settling)).await;
+    let (results, stored) =
+        tokio::join!(calls, store_progress(settler, &slice[0], completed, control));
+    let mut settling = Vec::new();
+    for (position, RunResult { completed, stop }) in results.into_iter().enumerate() {
+        let Leased { lease, run, .. } = &slice[position];
+        let done = &run.items[if position == 0 { stored } else { 0 }..completed];
+        settling.push(async move {
+            // While the subscriber keeps up, a single completion shares its write with those of
+            // the worker's other subscribers.
+            if let ([item], None, true) = (done, &stop, run.was_hinted)
+                && completer.complete(lease, item).await
+            {
+                control.count(&consumer.settings.meter, |it| it.count(&Outcome::Done, true, 1));
+            } else {
+                settler.settle(lease, done, stop, control).await;
+            }
+        });
+    }
+    join_all(settling).await;
 }
 
 /// Stores a run's progress while its handlers go on, so that a crash repeats little of a long run.
 /// Returns how many of the run's deliveries were stored by the time the handlers stopped.
 async fn store_progress<S: Send + 'static>(
     settler: &Settler<S>,
-    leased: &Leased<DeliverySource<S>>,
+    leased: &Leased<Run>,
     mut completed: watch::Receiver<usize>,
     control: &Arc<Control>,
 ) -> usize {
@@ -75,20 +98,20 @@ async fn store_progress<S: Send + 'static>(
     stored
 }
 
-/// Returns the outcomes of each run's events. Before each call for the first run, sends the number
+/// Returns how far each run got. Before each call for the first run, sends the number
 /// of that run's completed deliveries to `progress`.
 async fn call_in_order<S: Send + 'static>(
     consumer: &Consumer<S>,
     handlers: &HandlerTable<PlainFn>,
-    slice: &[Leased<DeliverySource<S>>],
+    slice: &[Leased<Run>],
     slot: &mut Slot,
     progress: watch::Sender<usize>,
-) -> Vec<Vec<(Target, DeliveryOutcome)>> {
+) -> Vec<RunResult> {
     // Two parallel lists, in the order in which the runs are served: each run's position in the
     // slice, and its remaining deliveries.
     let mut positions = Vec::from_iter(0..slice.len());
     let mut left = Vec::from_iter(slice.iter().map(|leased| &leased.run.items[..]));
-    let mut outcomes = vec![Vec::new(); slice.len()];
+    let mut results = vec![RunResult::default(); slice.len()];
     let mut bisection = Bisection::new(consumer.policy.batch_size);
     while let Some(next) = left.iter().find_map(|items| items.first()) {
         let Some(batch) = Batch::next(handlers, &left, consumer.size_for(next, &bisection)) else {
@@ -105,14 +128,12 @@ async fn call_in_order<S: Send + 'static>(
             break;
         }
         if parts[0].0 == 0 {
-            progress.send_replace(outcomes[0].len());
+            progress.send_replace(results[0].completed);
         }
         let error = match call(consumer, &batch, &leases, slot).await {
             Ok(Ok(())) => {
                 for (run, items) in parts {
-                    let completed =
-                        items.iter().map(|it| (it.row.target.clone(), DeliveryOutcome::Complete));
-                    outcomes[run].extend(completed);
+                    results[run].completed += items.len();
                 }
                 batch.take_from(&mut left);
                 slot.ran(batch.len());
@@ -130,15 +151,14 @@ async fn call_in_order<S: Send + 'static>(
         slot.ran(batch.len());
         bisection.end();
         for (run, items) in &batch.parts {
-            let outcome = consumer.outcome_of(&items[0], &error);
-            outcomes[positions[*run]].push((items[0].row.target.clone(), outcome));
+            results[positions[*run]].stop = Some(consumer.outcome_of(&items[0], &error));
             left[*run] = &[];
         }
         if batch.is_for_many && error.is_charged() {
             if let Some(back_off) = consumer.failed_alone(&next.row, &mut bisection) {
                 for (items, run) in left.iter_mut().zip(&positions) {
                     if let Some(first) = items.first().filter(|first| first.has_type_of(next)) {
-                        outcomes[*run].push((first.row.target.clone(), back_off.clone()));
+                        results[*run].stop = Some(back_off.at(first));
                         *items = &[];
                     }
                 }
@@ -147,7 +167,7 @@ async fn call_in_order<S: Send + 'static>(
             left.rotate_left(stride(slice.len()));
         }
     }
-    outcomes
+    results
 }
 
 async fn call<S: Send + 'static>(
@@ -162,5 +182,7 @@ async fn call<S: Send + 'static>(
     let call =
         handling::scope(Arc::new(consumer.handling(batch)), async { handler(contexts).await });
     let guarded = slot.guard_handler(leases, consumer.timeout, &cancellation, call);
-    consumer.after_call(batch, guarded.instrument(span).await)
+    let returned = guarded.instrument(span).await;
+    consumer.note_call(batch, &returned);
+    returned
 }

@@ -4,18 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
-
-use super::shared::try_once;
-use crate::common::pattern;
-use crate::common::task::{DATABASE_WAIT, detached, lock};
+use crate::common::clock::Timestamp;
 use crate::store::RowKind;
-use crate::worker::{Coalescer, Control, PATIENCE, Timing, WorkerPart};
+use crate::worker::{Coalescer, Timing, try_once};
 use crate::{AnySubscriber, RelayBus, Result};
 
-/// How long a new delivery is left to the replica whose partition it is in, which may be busy or
-/// dead.
-const PEER_WAIT: Duration = Duration::from_millis(250);
 /// The most rows that one query of a poll reads.
 const POLL_ROWS: usize = 64;
 
@@ -24,20 +17,17 @@ const POLL_ROWS: usize = 64;
 pub(super) enum Poll {
     /// Pending, and due before the next poll.
     Ready,
-    /// Pending, and due for longer than another replica should need to claim them.
-    Overdue,
     Expired,
     Parked,
 }
 
-pub(in crate::bus) struct Poller<S> {
+pub(super) struct Poller<S> {
     bus: RelayBus<S>,
-    subscribers: Vec<String>,
-    /// The names and patterns that any of them has a handler for, sorted.
+    /// The names and patterns that any of the worker's subscribers has a handler for.
     types: Vec<String>,
     interval: Duration,
     /// One for each kind of [`Poll`].
-    questions: [Coalescer<String, bool>; 4],
+    questions: [Coalescer<String, bool>; 3],
 }
 
 impl<S: Send + 'static> Poller<S> {
@@ -45,7 +35,6 @@ impl<S: Send + 'static> Poller<S> {
         let types = BTreeSet::from_iter(subscribers.iter().flat_map(|it| it.types.clone()));
         Arc::new(Self {
             bus: bus.clone(),
-            subscribers: subscribers.iter().map(|it| it.policy.id.to_string()).collect(),
             types: Vec::from_iter(types),
             interval: timing.poll,
             questions: Default::default(),
@@ -56,36 +45,52 @@ impl<S: Send + 'static> Poller<S> {
     /// several subscribers shared found none for it.
     pub(super) async fn may_find(self: &Arc<Self>, poll: Poll, subscriber: &str) -> bool {
         let answer_all = async |ids: Vec<String>| {
-            let found = try_once(self.clone().subscribers_with(poll, ids.clone())).await?;
+            let found = try_once(self.clone().poll(poll, ids.clone())).await?;
             Some(ids.iter().map(|id| found.contains(id)).collect())
         };
         self.questions[poll as usize].ask(subscriber.into(), answer_all).await != Some(false)
     }
 
-    /// The subscribers among `ids` that have rows of the kind that `poll` looks for.
-    async fn subscribers_with(
-        self: Arc<Self>,
-        poll: Poll,
-        mut ids: Vec<String>,
-    ) -> Result<Vec<String>> {
+    async fn poll(self: Arc<Self>, poll: Poll, ids: Vec<String>) -> Result<Vec<String>> {
         let now = self.bus.backend().clock.synced().await?;
+        match poll {
+            Poll::Ready => self.with_due_rows(ids, now + self.interval).await,
+            Poll::Expired => self.with_rows(ids, vec![RowKind::Expired { by: now }]).await,
+            Poll::Parked => self.with_rows(ids, vec![RowKind::Parked]).await,
+        }
+    }
+
+    /// The subscribers among `ids` that have a row which this worker could claim by `due_by`.
+    pub(super) async fn with_due_rows(
+        &self,
+        ids: Vec<String>,
+        due_by: Timestamp,
+    ) -> Result<Vec<String>> {
         let all = self.bus.last_subscriptions();
         let own = Vec::from_iter(all.iter().filter(|it| ids.contains(&it.id)));
         // A pattern also covers the names that other code has registered.
-        let registered = own.iter().flat_map(|it| &it.types);
-        let registered = registered.filter(|name| self.types.binary_search(name).is_err());
-        let covered = registered.filter(|name| pattern::any_covers(&self.types, name));
-        let types = BTreeSet::from_iter(covered.chain(&self.types));
+        let mut types = BTreeSet::from_iter(&self.types);
+        for subscription in &own {
+            for name in &subscription.types {
+                if !types.contains(name) && subscription.is_handled_by(&self.types, name) {
+                    types.insert(name);
+                }
+            }
+        }
         let types = &Vec::from_iter(types.into_iter().cloned());
-        let mut queries = vec![match poll {
-            Poll::Ready => RowKind::Ready { types, due_by: now + self.interval },
-            Poll::Overdue => RowKind::Ready { types, due_by: now - PEER_WAIT },
-            Poll::Expired => RowKind::Expired { by: now },
-            Poll::Parked => RowKind::Parked,
-        }];
-        if matches!(queries[0], RowKind::Ready { .. }) && own.iter().any(|it| it.by_tenant) {
+        let mut queries = vec![RowKind::Ready { types, due_by }];
+        if own.iter().any(|it| it.by_tenant) {
             queries.push(RowKind::InTenantLanes { types: Some(types) });
         }
+        self.with_rows(ids, queries).await
+    }
+
+    /// The subscribers among `ids` that have rows of any of these kinds.
+    async fn with_rows(
+        &self,
+        mut ids: Vec<String>,
+        mut queries: Vec<RowKind<'_>>,
+    ) -> Result<Vec<String>> {
         let (mut session, mut owners) = (self.bus.session().await?, Vec::new());
         while let Some(row_kind) = queries.pop().filter(|_| !ids.is_empty()) {
             let rows = self
@@ -99,39 +104,5 @@ impl<S: Send + 'static> Poller<S> {
             queries.extend((rows.len() == POLL_ROWS).then_some(row_kind));
         }
         Ok(owners)
-    }
-}
-
-/// Wakes the subscribers whose deliveries another replica should have claimed by now.
-#[async_trait]
-impl<S: Send + 'static> WorkerPart for Poller<S> {
-    async fn run(self: Arc<Self>, control: Arc<Control>) -> Result<()> {
-        let wakes = &self.bus.0.wakes;
-        let mut left = wakes.left_to_peer.subscribe();
-        while !control.draining && control.stop.run_until_cancelled(left.changed()).await.is_some()
-        {
-            while control.rest(PEER_WAIT).await {
-                // Rows are looked for until a poll has begun well after the last of them, which
-                // allows for a publisher whose clock is ahead.
-                let mut ids = self.subscribers.clone();
-                ids.retain(|id| {
-                    let signals = wakes.of(id);
-                    let mut left_at = lock(&signals.left_to_peer_at);
-                    left_at.take_if(|at| at.elapsed() > PATIENCE).or(*left_at).is_some()
-                });
-                if ids.is_empty() {
-                    break;
-                }
-                let poll = self.clone().subscribers_with(Poll::Overdue, ids.clone());
-                let found = control.stop.run_until_cancelled(detached(DATABASE_WAIT, poll)).await;
-                // If the poll fails, each subscriber scans and reports its own error.
-                found
-                    .and_then(Result::ok)
-                    .unwrap_or(ids)
-                    .iter()
-                    .for_each(|id| wakes.of(id).ask_for_scan());
-            }
-        }
-        Ok(())
     }
 }

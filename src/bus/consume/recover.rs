@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::PAGE_ROWS;
 use super::consumer::Consumer;
-use super::poll::Poll;
+use super::poll::{Poll, Poller};
 use super::skip::{SEARCH_TIME, find_locked};
 use super::sweep::Sweep;
 use crate::bus::expiry::{TakenBack, portions, session_of};
@@ -21,14 +20,18 @@ use crate::store::{
 use crate::worker::Control;
 use crate::{Failure, Result};
 
+/// The most rows that one recovery takes back or cancels.
+const PAGE_ROWS: usize = 512;
+
 pub(super) struct Recovery<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
+    poller: Arc<Poller<S>>,
     sweep: Sweep,
 }
 
 impl<S: Send + 'static> Recovery<S> {
-    pub fn new(consumer: &Arc<Consumer<S>>) -> Self {
-        Self { consumer: consumer.clone(), sweep: Sweep::new() }
+    pub fn new(consumer: &Arc<Consumer<S>>, poller: &Arc<Poller<S>>) -> Self {
+        Self { consumer: consumer.clone(), poller: poller.clone(), sweep: Sweep::new() }
     }
 
     /// Returns whether it did anything.
@@ -36,7 +39,7 @@ impl<S: Send + 'static> Recovery<S> {
         let mut session = self.consumer.bus.session().await?;
         let conn = &mut session.conn()?;
         let recovered = self.take_back_expired(conn, control).await?;
-        let swept = self.sweep.go_on(&self.consumer, conn, control.draining).await?;
+        let swept = self.sweep.go_on(&self.consumer, &self.poller, conn, control.draining).await?;
         let cancelled = self.cancel_removed(conn).await?;
         let did_something = recovered > 0 || swept || cancelled > 0;
         if did_something {
@@ -46,9 +49,9 @@ impl<S: Send + 'static> Recovery<S> {
     }
 
     async fn take_back_expired(&self, conn: &mut Conn<'_, S>, control: &Control) -> Result<usize> {
-        let Consumer { bus, lanes, shared, settings, .. } = &*self.consumer;
+        let Consumer { bus, lanes, settings, .. } = &*self.consumer;
         let id = self.consumer.id();
-        if !control.draining && !shared.poller.may_find(Poll::Expired, id).await {
+        if !control.draining && !self.poller.may_find(Poll::Expired, id).await {
             return Ok(0);
         }
         let mut started = Instant::now();
@@ -113,7 +116,8 @@ impl<S: Send + 'static> Recovery<S> {
         let failure = Failure::new("crash", "its worker died or froze while it was running", now);
         let after = row.suspicion().after_expiry(row.crashes);
         if after.is_given_up {
-            let end = self.consumer.announce_dead(row);
+            self.consumer.announce_dead(row);
+            let end = self.consumer.dead_end(row);
             return freed.finish(&row.target, FinalState::Crash { end, failure });
         }
         Effect::Recover { crash: after.is_crash.then_some(failure) }

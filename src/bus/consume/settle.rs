@@ -10,188 +10,44 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use super::complete::Completion;
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
 use super::named_session::{NamedSession, WORTH_A_TRANSACTION};
-use super::{DeliverySource, Item};
+use super::run::Item;
+use super::settlement::{RunStop, Settlement};
+use crate::Result;
 use crate::common::bisect::Bisect;
-use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached, lock};
-use crate::store::{
-    Amendment, Change, DeadEnd, DeliveryState, Effect, FinalState, FreedKeys, Guard, LeaseMark,
-    PutOff, Row, Target, TenantChange,
-};
-use crate::worker::{Batcher, Control, Flush, Lease, Leased};
-use crate::{Failure, Report, Result};
-
-/// What becomes of one delivery of a run.
-#[derive(Clone)]
-pub(super) enum DeliveryOutcome {
-    Complete,
-    /// The delivery runs again at `due_at`. If there is a `failure`, it spends an attempt.
-    Reschedule {
-        due_at: Timestamp,
-        failure: Option<Failure>,
-        put_off: PutOff,
-    },
-    Dead {
-        end: DeadEnd,
-        failure: Failure,
-    },
-    /// The delivery has not run, and the lease ends.
-    Release,
-    /// The delivery has not run, and the lease moves on to it.
-    Lease(LeaseMark),
-}
-
-/// The outcomes of a prefix of a run. The first is that of the row with the lease.
-#[derive(Clone)]
-pub(super) struct Settlement {
-    pub lease: RunLease,
-    pub outcomes: Vec<(Target, DeliveryOutcome)>,
-}
-
-impl Settlement {
-    /// The guarded changes, and how many rows they must match.
-    pub fn changes<'a>(
-        all: impl IntoIterator<Item = &'a Self>,
-        freed: &mut FreedKeys,
-    ) -> (Vec<Change>, usize) {
-        let mut singles = Vec::new();
-        for Self { lease, outcomes } in all {
-            let is_complete = |(_, it): &(_, _)| matches!(it, DeliveryOutcome::Complete);
-            assert!(
-                outcomes.first().is_some_and(|(it, _)| *it == lease.target),
-                "a settlement begins at its lease"
-            );
-            assert!(
-                outcomes.iter().rev().skip(1).all(is_complete),
-                "a run goes on only after a success"
-            );
-            let mut guard = Guard::Holder(lease.mark.token);
-            for (target, outcome) in outcomes {
-                let effect = match outcome.clone() {
-                    DeliveryOutcome::Complete => freed.finish(target, FinalState::Complete),
-                    DeliveryOutcome::Dead { end, failure } => {
-                        freed.finish(target, FinalState::Fail { end, failure })
-                    }
-                    DeliveryOutcome::Reschedule { due_at, failure, put_off } => {
-                        Effect::Reschedule { due_at, failure, put_off }
-                    }
-                    DeliveryOutcome::Release => Effect::Release,
-                    DeliveryOutcome::Lease(mark) => {
-                        freed.remove(&target.route);
-                        Effect::Lease(mark)
-                    }
-                };
-                singles.push((target.clone(), guard, effect));
-                guard = Guard::In(DeliveryState::Pending);
-            }
-        }
-        let rows = singles.len();
-        (Change::group(singles), rows)
-    }
-
-    /// A settlement that completes the deliveries in `done`. If the run goes on, `moved` is its
-    /// lease on the next delivery.
-    pub fn completing(lease: &RunLease, done: &[Item], moved: Option<RunLease>) -> Self {
-        let completed = done.iter().map(|it| (it.row.target.clone(), DeliveryOutcome::Complete));
-        let moved = moved.map(|lease| (lease.target, DeliveryOutcome::Lease(lease.mark)));
-        Self { lease: lease.clone(), outcomes: completed.chain(moved).collect() }
-    }
-
-    fn keeps_lease(&self) -> bool {
-        matches!(self.outcomes.last(), Some((_, DeliveryOutcome::Lease(_))))
-    }
-
-    /// Whether the settlement leaves a row pending. No hint announces such a row, so a scan is
-    /// needed.
-    fn puts_back(&self) -> bool {
-        use DeliveryOutcome::{Release, Reschedule};
-        matches!(self.outcomes.last(), Some((_, Release | Reschedule { .. })))
-    }
-
-    fn makes_dead_letter(&self) -> bool {
-        matches!(self.outcomes.last(), Some((_, DeliveryOutcome::Dead { .. })))
-    }
-
-    fn count(&self, is_stored: bool, report: &mut Report) {
-        for (_, outcome) in &self.outcomes {
-            match outcome {
-                DeliveryOutcome::Release | DeliveryOutcome::Lease(_) => {}
-                // The run's final settlement stores these outcomes again, and counts them.
-                _ if !is_stored && self.keeps_lease() => {}
-                _ if !is_stored => report.lost += 1,
-                DeliveryOutcome::Reschedule { failure: None, .. } => report.deferred += 1,
-                DeliveryOutcome::Reschedule { .. } => report.retried += 1,
-                DeliveryOutcome::Dead { .. } => report.dead += 1,
-                DeliveryOutcome::Complete => report.completed += 1,
-            }
-        }
-    }
-}
+use crate::store::{Amendment, FreedKeys, Row, TenantChange};
+use crate::worker::{Batcher, Control, Flush, Lease};
 
 pub(super) struct Settler<S: Send + 'static> {
     batcher: Batcher<Writer<S>>,
-    /// For a transactional subscriber, the session in which its next slice will commit.
-    pub next_slice: Option<NamedSession<S>>,
 }
 
 impl<S: Send + 'static> Settler<S> {
-    pub async fn new(consumer: &Arc<Consumer<S>>, is_transactional: bool) -> Result<Self> {
-        let session = || NamedSession::new(&consumer.bus);
-        let next_slice = if is_transactional { Some(session().await?) } else { None };
-        let writer = Writer { consumer: consumer.clone(), session: session().await? };
-        Ok(Self { batcher: Batcher::new(writer), next_slice })
+    pub async fn new(consumer: &Arc<Consumer<S>>) -> Result<Self> {
+        let session = NamedSession::new(&consumer.bus).await?;
+        Ok(Self { batcher: Batcher::new(Writer { consumer: consumer.clone(), session }) })
     }
 
-    /// The session that new leases should name, since it will probably complete them. A plain
-    /// subscriber's leases are completed either in the write that all subscribers share, or in one
-    /// of its own.
-    pub fn session_for_leases(&self, are_shared: bool) -> Option<Uuid> {
-        let Writer { consumer, session } = &*self.batcher.writer;
-        let of_plain =
-            if are_shared { &consumer.shared.completions.writer.session } else { session };
-        self.next_slice.as_ref().unwrap_or(of_plain).id()
+    /// The session that a lease should name if this settler will probably end it.
+    pub fn session_id(&self) -> Option<Uuid> {
+        self.batcher.writer.session.id()
     }
 
-    /// Settles a run of a plain subscriber. While the subscriber keeps up, a single completion
-    /// shares its write with those of the worker's other subscribers.
-    pub async fn settle_run(
-        &self,
-        Leased { lease, run, .. }: &Leased<DeliverySource<S>>,
-        outcomes: Vec<(Target, DeliveryOutcome)>,
-        control: &Arc<Control>,
-    ) {
-        let Consumer { shared, policy, settings, .. } = &*self.batcher.writer.consumer;
-        if matches!(outcomes[..], [(_, DeliveryOutcome::Complete)])
-            && run.was_hinted
-            && !shared.completions.writer.is_stuck()
-        {
-            let (lease, was_fresh) = (lease.pin().await, run.items[0].row.is_fresh);
-            let completion =
-                Completion { subscriber: policy.id.clone(), lease: lease.clone(), was_fresh };
-            if shared.completions.submit(completion).await == Some(true) {
-                return control.count(&settings.meter, |report| report.completed += 1);
-            }
-        }
-        self.settle(lease, outcomes, control).await;
-    }
-
-    /// Stores `outcomes` and ends the lease. With no outcomes, it gives the lease back.
+    /// Completes the deliveries in `done`, stores the outcome at which the run stopped, and ends
+    /// the lease. With neither, it gives the lease back.
     pub async fn settle(
         &self,
         lease: &Lease<RunLease>,
-        mut outcomes: Vec<(Target, DeliveryOutcome)>,
+        done: &[Item],
+        stop: Option<RunStop>,
         control: &Arc<Control>,
     ) {
         let lease = lease.pin().await;
-        if outcomes.is_empty() {
-            outcomes.push((lease.target.clone(), DeliveryOutcome::Release));
-        }
-        let settlement = Settlement { lease: lease.clone(), outcomes };
+        let settlement = Settlement { stop, ..Settlement::new(&lease, done) };
         self.batcher.submit((settlement, control.clone())).await;
     }
 
@@ -206,7 +62,8 @@ impl<S: Send + 'static> Settler<S> {
     ) -> bool {
         let mut stored = lease.pin().await;
         let moved = stored.moved_to(&next.row, lease.until());
-        let settlement = Settlement::completing(&stored, done, Some(moved.clone()));
+        let settlement =
+            Settlement { moved: Some(moved.clone()), ..Settlement::new(&stored, done) };
         let is_stored = self.batcher.submit((settlement, control.clone())).await == Some(true);
         lease.renewed(is_stored, moved.mark.until);
         if is_stored {
@@ -260,7 +117,7 @@ impl<S: Send + 'static> Writer<S> {
         let Consumer { bus, lanes, .. } = &*self.consumer;
         let own_session = self.session.id();
         let shares_a_commit = |it: &&Settlement| {
-            it.outcomes.len() > 1
+            it.has_followers()
                 || batch.len() >= WORTH_A_TRANSACTION && it.lease.mark.session == own_session
         };
         let (runs, singles): (Vec<_>, Vec<_>) = batch.iter().partition(shares_a_commit);
@@ -342,7 +199,7 @@ impl<S: Send + 'static> Writer<S> {
     async fn read_back(&self, conn: &mut Conn<'_, S>, batch: &[Settlement]) -> Result<Vec<bool>> {
         tracing::debug!("a settlement did not match, and is read back");
         let heads = self.heads(conn, &Vec::from_iter(batch)).await?;
-        let stuck = batch.iter().filter(|it| heads.holds(it) && !it.keeps_lease());
+        let stuck = batch.iter().filter(|it| heads.holds(it) && it.moved.is_none());
         let stuck = stuck.map(|it| it.lease.clone());
         leases::give_back(&self.consumer.bus, &Vec::from_iter(stuck)).await?;
         Ok(batch.iter().map(|it| heads.shows(it)).collect())

@@ -5,24 +5,20 @@
 //! locked row or a slow event of one does not hold up the others.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::sync::{Semaphore, oneshot};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::complete::Completer;
 use super::poll::Poller;
 use super::take::{HeadsRequest, Taken, take};
 use super::verify::{all_open_rows, heads_among};
-use crate::common::task::{DATABASE_WAIT, detached, spawn};
+use crate::common::task::{DATABASE_WAIT, spawn};
 use crate::store::{LeaseMark, Route, Row};
-use crate::worker::{Batcher, Coalescer, LINGER, PATIENCE, Timing};
+use crate::worker::{Coalescer, PATIENCE, Timing, try_once};
 use crate::{AnySubscriber, RelayBus, Result};
 
-/// The timeout of a shared call.
-pub(super) const SHARED_WAIT: Duration = Duration::from_millis(250);
 /// A claim does not share its calls if its heads' events total more bytes than this.
 const MAX_SHARED_BYTES: usize = 256 * 1024;
 /// The most small claims that make their own calls at once. Hundreds of them would keep the
@@ -31,11 +27,11 @@ const CLAIMS_AT_ONCE: usize = 16;
 
 pub(crate) struct SharedCalls<S: Send + 'static> {
     bus: RelayBus<S>,
-    pub(in crate::bus) poller: Arc<Poller<S>>,
+    pub(super) poller: Arc<Poller<S>>,
     surveys: Coalescer<(String, Vec<Route>), Arc<[Row]>>,
     takes: Coalescer<HeadsRequest, (LeaseMark, Option<Taken>)>,
     turns: Arc<Semaphore>,
-    pub(super) completions: Batcher<Completer<S>>,
+    pub(super) completer: Completer<S>,
 }
 
 impl<S: Send + 'static> SharedCalls<S> {
@@ -51,7 +47,7 @@ impl<S: Send + 'static> SharedCalls<S> {
             surveys: Coalescer::default(),
             takes: Coalescer::default(),
             turns: Arc::new(Semaphore::new(CLAIMS_AT_ONCE)),
-            completions: Batcher::new(completer),
+            completer,
         }))
     }
 
@@ -63,13 +59,6 @@ impl<S: Send + 'static> SharedCalls<S> {
         let (turn, end) = oneshot::channel();
         spawn(timeout(PATIENCE, end).map(move |_| drop(permit)));
         Some(turn)
-    }
-
-    /// Flushes completions sooner. It is called when a key waits for a running head, whose
-    /// completion may be in the current batch or the next.
-    pub(super) fn hurry_completions(&self) {
-        self.completions.writer.is_awaited.store(true, Ordering::Release);
-        self.completions.flush_by(Instant::now() + LINGER);
     }
 
     /// The heads of these keys, if a shared query has read them.
@@ -130,12 +119,4 @@ async fn read_keys<S: Send + 'static>(
     let keys = Vec::from_iter(keys);
     let rows = all_open_rows(&bus, &mut bus.session().await?.conn()?, &keys).await?;
     Ok(rows.map_or_else(Vec::new, |rows| vec![rows.into(); asked.len()]))
-}
-
-/// Tries a shared call once. An error is dropped, since each subscriber then makes its own call and
-/// reports its own error.
-pub(super) async fn try_once<T: Send + 'static>(
-    call: impl Future<Output = Result<T>> + Send + 'static,
-) -> Option<T> {
-    detached(SHARED_WAIT, call).await.ok()
 }

@@ -151,12 +151,14 @@ impl Survey {
     }
 
     /// Builds a survey from hints. A fresh row needs no read. For the other hints, it reads the row
-    /// itself if it has no key, and otherwise its key's head.
-    pub async fn of_hints<S: Send + 'static>(
+    /// itself if it has no key, and otherwise its key's head. It first asks `read_shared` for those
+    /// heads, which may get them from a query that several subscribers share.
+    pub async fn of_hints<S: Send + 'static, F: Future<Output = Option<Vec<Row>>>>(
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
         takeable: Takeable,
         hints: Vec<Hint>,
+        read_shared: impl FnOnce(Vec<Route>) -> F,
     ) -> Result<Self> {
         let (store, id) = (consumer.bus.store(), consumer.id());
         let (keyed, unkeyed): (Vec<&Hint>, Vec<_>) =
@@ -167,7 +169,7 @@ impl Survey {
             let keys =
                 keyed.iter().map(|it| UpTo { route: &it.target.route, sequence: it.sequence });
             let keys = Vec::from_iter(keys);
-            read = match consumer.shared.heads(id, routes).await {
+            read = match read_shared(routes).await {
                 Some(heads) => heads,
                 None => store.heads(conn, id, &keys).await?,
             };

@@ -4,17 +4,19 @@
 //! it makes one full pass quickly: when a worker starts, and when [the lanes](crate::bus::lanes)
 //! ask for it.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use tokio::time::Instant;
 
-use super::PAGE_ROWS;
 use super::consumer::Consumer;
-use super::poll::Poll;
+use super::poll::{Poll, Poller};
 use crate::Result;
 use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::Route;
+
+/// The most parked keys that one query reads.
+const PAGE_ROWS: usize = 512;
 
 pub(super) struct Sweep(Mutex<SweepCursor>);
 
@@ -35,6 +37,7 @@ impl Sweep {
     pub async fn go_on<S: Send + 'static>(
         &self,
         consumer: &Consumer<S>,
+        poller: &Arc<Poller<S>>,
         conn: &mut Conn<'_, S>,
         is_draining: bool,
     ) -> Result<bool> {
@@ -44,7 +47,7 @@ impl Sweep {
             // cursor.
             lock(&self.0).hurried_ends = 2;
         }
-        if !is_draining && !consumer.shared.poller.may_find(Poll::Parked, consumer.id()).await {
+        if !is_draining && !poller.may_find(Poll::Parked, consumer.id()).await {
             *lock(&self.0) = SweepCursor { after: None, hurried_ends: 0 };
             return Ok(false);
         }

@@ -34,6 +34,8 @@ pub(super) struct Taken {
     pub verified: Verified,
     /// The loaded events, by id.
     pub events: Arc<HashMap<String, Arc<StoredEvent>>>,
+    /// Whether the claim lost the first of many heads, and did not try the others, which may be free.
+    pub has_yielded: bool,
 }
 
 /// Leases, verifies and loads for each of the requests, which must all have the same token.
@@ -47,9 +49,10 @@ pub(super) async fn take<S: Send + 'static>(
         (Vec::from_iter(wanted), requests.iter().any(|request| request.was_shared));
     let mut session = bus.lease_session().await?;
     let leased = leases::take(bus, &mut session, &wanted, was_shared).await?;
-    if leased.is_empty() {
-        return Ok(requests.iter().map(|_| Taken::default()).collect());
-    }
+    let has_yielded = leased.is_none();
+    let Some(leased) = leased.filter(|heads| !heads.is_empty()) else {
+        return Ok(requests.iter().map(|_| Taken { has_yielded, ..Taken::default() }).collect());
+    };
 
     let mut beside = bus.session().await?;
     beside.follow(&session);
@@ -74,7 +77,8 @@ pub(super) async fn take<S: Send + 'static>(
     events.extend(load(bus, conn, &(&of_followers - &of_heads)).await?);
     let events = events.into_iter().map(|event| (event.id.clone(), Arc::new(event)));
     let events = Arc::new(HashMap::from_iter(events));
-    Ok(verified.into_iter().map(|verified| Taken { verified, events: events.clone() }).collect())
+    let taken = |verified| Taken { verified, events: events.clone(), has_yielded };
+    Ok(verified.into_iter().map(taken).collect())
 }
 
 /// Loads events for their handlers. An event that cannot be unsealed stays marked as sealed, and

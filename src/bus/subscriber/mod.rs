@@ -65,6 +65,10 @@ impl<F: ?Sized> Handler<F> {
 }
 
 /// A subscriber of any kind, as [`subscribe`](super::WorkerBuilder::subscribe) takes it.
+///
+/// It has all the settings of the other kinds, so they may also follow
+/// [`on_dead_letter`](Subscriber::on_dead_letter).
+#[must_use]
 pub struct AnySubscriber<S: Send + 'static = ClientSession> {
     pub(super) policy: Policy,
     /// The names and patterns of the handlers, in the order of their registration, including
@@ -125,6 +129,24 @@ impl<S: Send + 'static> AnySubscriber<S> {
         Self { dead_letter_hook: Some(call), ..self }
     }
 
+    fn policy(&mut self) -> &mut Policy {
+        &mut self.policy
+    }
+
+    subscriber_settings!();
+
+    /// As [`Subscriber::batch_size`].
+    pub fn batch_size(mut self, batch_size: usize) -> Self {
+        self.policy.batch_size = batch_size;
+        self
+    }
+
+    /// As [`TxSubscriber::without_group_commit`]. It changes nothing for a plain subscriber.
+    pub fn without_group_commit(mut self) -> Self {
+        self.policy.group_commit = matches!(self.handlers, Handlers::Plain(_));
+        self
+    }
+
     /// The least and the most deliveries that one slot takes at once. If all handlers take batches,
     /// the size is fixed: a batch handler may take as long for one event as for many, so its
     /// measured speed is no guide to the size.
@@ -139,7 +161,7 @@ impl<S: Send + 'static> AnySubscriber<S> {
     }
 
     /// How long a handler may run.
-    pub(super) fn timeout(&self, timing: Timing) -> Duration {
+    pub(super) fn handler_timeout(&self, timing: Timing) -> Duration {
         self.policy.timeout.unwrap_or(match self.handlers {
             Handlers::Plain(_) => Policy::PLAIN_TIMEOUT,
             Handlers::Transactional(_) => timing.transaction_timeout(),
@@ -162,7 +184,7 @@ impl<S: Send + 'static> AnySubscriber<S> {
             return Err(Error::invalid(what, problem));
         }
         let types = &self.types;
-        let timeout = self.timeout(timing);
+        let timeout = self.handler_timeout(timing);
         limits::check_range(
             "number of event types",
             types.len(),

@@ -119,7 +119,7 @@ impl<T: Clone + Send + Sync + 'static> Subscriber<T> {
     }
 
     /// Calls `hook` for each dead letter, in a transaction, so that what it writes, publishes or enqueues
-    /// through `tx` commits exactly once. This ends the subscriber's settings, so call it last.
+    /// through `tx` commits exactly once. Call it after the handlers. Other settings may come before or after it.
     ///
     /// A hook that fails is called again, and the dead letter holds its key until it has committed. It is
     /// not called for what an operator has requeued, cancelled or buried by then.

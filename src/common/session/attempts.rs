@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use tokio::time::Instant;
 
-use super::{BACKOFF, CommitError, Session, Transient, TxFailure};
-use crate::Error;
+use super::owned::{BACKOFF, Session};
+use super::transactor::CommitError;
+use super::tx_failure::{Transient, TxFailure};
+use crate::common::task::DATABASE_WAIT;
+use crate::{Error, Result};
 
 /// A commit that has been sent gets this long to answer, however near the deadline is.
 const COMMIT_WAIT: Duration = Duration::from_secs(5);
@@ -64,10 +68,10 @@ impl Attempts {
         matches!(self.latest, Some(Transient::Ended))
     }
 
-    /// Whether the tries have run out, and at least one of them failed because of a database
+    /// Whether the time has run out, and at least one try failed because of a database
     /// outage. The work is then not to blame.
     pub fn ran_out_in_outage(&self) -> bool {
-        self.has_run_out && self.has_met_outage
+        self.has_run_out && self.tries < self.max_tries && self.has_met_outage
     }
 
     /// The error for a missed deadline, which says what used up the time.
@@ -150,5 +154,26 @@ impl Attempts {
                 if self.silent_aborts < SILENT_ABORTS { error } else { Error::Aborted }
             }
         })
+    }
+}
+
+impl<S: Send + 'static> Session<S> {
+    /// Runs the crate's own work in a transaction, and again after a transient error. The work
+    /// borrows through `context`, since a closure cannot lend what it has captured.
+    pub async fn transact<C: Sync, T>(
+        &mut self,
+        context: &C,
+        work: impl for<'a> Fn(&'a C, &'a mut Self) -> BoxFuture<'a, Result<T>>,
+    ) -> Result<T> {
+        let mut attempts = Attempts::within(DATABASE_WAIT);
+        loop {
+            let result = match self.begin().await {
+                Ok(()) => work(context, self).await,
+                Err(error) => Err(error),
+            };
+            if let Some(outcome) = attempts.conclude(self, result.map_err(TxFailure::from)).await {
+                return outcome;
+            }
+        }
     }
 }

@@ -9,12 +9,12 @@
 //! transient error. `faults::groups::a_failover_or_a_stray_kill_under_a_publish_charges_nobody`
 //! tests such a kill.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{Session, Transactor};
+use super::owned::{Home, Session};
+use super::transactor::Transactor;
 use crate::Result;
 use crate::common::task::lock;
 
@@ -24,15 +24,15 @@ use crate::common::task::lock;
 const RESTING: usize = 256;
 
 /// The named sessions that are not in use, oldest first.
-pub(crate) struct LeaseSessions<S>(Mutex<VecDeque<S>>);
+pub(crate) struct LeaseSessions<S>(Home<S>);
 
 impl<S: Send + 'static> LeaseSessions<S> {
     /// A session whose id may be stored in a lease: one from this pool that has been idle long
     /// enough, or else a new one.
-    pub async fn open(self: &Arc<Self>, transactor: &Arc<dyn Transactor<S>>) -> Result<Session<S>> {
+    pub async fn open(&self, transactor: &Arc<dyn Transactor<S>>) -> Result<Session<S>> {
         let Some(raw) = self.take_rested() else { return Session::open(transactor).await };
         let mut session = Session::idle(transactor, raw);
-        session.home = Some(self.clone());
+        session.home = Some(self.0.clone());
         Ok(session)
     }
 
@@ -42,36 +42,15 @@ impl<S: Send + 'static> LeaseSessions<S> {
     }
 
     /// The id to store in a lease, if the store has sessions that can be killed.
-    pub fn name(self: &Arc<Self>, session: &mut Session<S>) -> Option<Uuid> {
-        session.home = Some(self.clone());
-        session.transactor.id(session.raw.as_ref()?)
+    pub fn name(&self, session: &mut Session<S>) -> Option<Uuid> {
+        session.home = Some(self.0.clone());
+        session.id()
     }
 }
 
 impl<S> Default for LeaseSessions<S> {
     fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-/// A session that has been handed to a background task. If the caller stops waiting and never takes
-/// it back, a named session returns to its `home` pool on drop.
-pub(super) struct LentSession<S> {
-    pub raw: Option<S>,
-    pub home: Option<Arc<LeaseSessions<S>>>,
-}
-
-impl<S> LentSession<S> {
-    pub fn take_back(mut self) -> Option<S> {
-        self.raw.take()
-    }
-}
-
-impl<S> Drop for LentSession<S> {
-    fn drop(&mut self) {
-        if let Some(home) = &self.home {
-            lock(&home.0).extend(self.raw.take());
-        }
+        Self(Home::default())
     }
 }
 

@@ -1,12 +1,12 @@
-//! Why one try at a transaction did not reach its commit.
+//! Why one try at a transaction did not reach its commit, and why a handler's tries all failed.
 
 use std::error::Error as StdError;
 
 use mongodb::error::TRANSIENT_TRANSACTION_ERROR;
 
-use crate::Error;
 use crate::common::error::{chain, is_outage, is_transient_transaction_error, server_code};
 use crate::common::failure;
+use crate::{Error, HandlerError};
 
 const WRITE_CONFLICT: i32 = 112;
 /// `NoSuchTransaction`, and `TransactionExceededLifetimeLimitSeconds`.
@@ -31,6 +31,37 @@ pub(crate) enum Transient {
     /// A failover or a dropped connection. This variant and `Other` hold the error's message.
     Outage(String),
     Other(String),
+}
+
+/// Why a handler's transaction did not commit, after all its tries.
+pub(crate) enum NotCommitted {
+    /// The handler returned an error, panicked or ran out of time.
+    Failed(HandlerError),
+    /// The work was taken away or the worker is stopping. Nobody is to blame.
+    Interrupted,
+    /// The store failed at this step, and the handler is not to blame.
+    Store(&'static str, Error),
+    /// The handler reported no error, but the transaction failed.
+    Transaction(Error),
+}
+
+impl NotCommitted {
+    /// The failure to record for the attempt, unless it was interrupted.
+    pub fn into_failure(self) -> Option<HandlerError> {
+        match self {
+            Self::Failed(error) => Some(error),
+            Self::Interrupted => None,
+            Self::Store(_, error) | Self::Transaction(error) => {
+                Some(HandlerError::retry(error).code("transaction"))
+            }
+        }
+    }
+}
+
+impl From<Error> for NotCommitted {
+    fn from(error: Error) -> Self {
+        Self::Transaction(error)
+    }
 }
 
 impl<E> TxFailure<E> {

@@ -10,6 +10,7 @@ use super::source::{ClaimedJob, JobLease, MailSource};
 use super::unsent::{NextStep, Unsent};
 use super::writes::Recording;
 use crate::common::clock::Timestamp;
+use crate::common::outcome::Outcome;
 use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Lane};
@@ -17,7 +18,7 @@ use crate::mail::transport::{
     Fault, QUICK_PROBE, Receipt, SendError, SendErrorKind, probe_backoff,
 };
 use crate::mail::{Job, JobState, Progress, Scope, codes};
-use crate::worker::{Control, Lease, Meter, Slot, Source};
+use crate::worker::{Lease, Slot, Source};
 use crate::{Failure, Retry, limits};
 
 /// A mail fails once a hook has kept deferring it for this long.
@@ -66,6 +67,7 @@ impl<S: Send + 'static> MailSource<S> {
         }
         let is_refundable = refusal.is_some_and(|error| error.fault == Fault::Undecided)
             && unsent.as_ref().is_some_and(|unsent| matches!(unsent.next, NextStep::Retry(_)));
+        let failure = unsent.as_ref().map(|it| Failure::new(it.code, &it.message, now));
         let progress = self.conclude(progress, unsent, job, now);
 
         let mut update =
@@ -86,7 +88,9 @@ impl<S: Send + 'static> MailSource<S> {
         let write = || lock(&first).take().unwrap_or_else(|| self.write(update.clone()));
         let is_stored = control.persist(name, patience, write).await == Some(true);
         if !is_given_back {
-            report_outcome(job, &progress, is_stored, control, &self.settings().meter);
+            let outcome = outcome_of(job, &progress, failure);
+            control.count(&self.settings().meter, |report| report.count(&outcome, is_stored, 1));
+            log_outcome(job, &progress, is_stored);
         }
         // A mail that keeps waiting for an unchanged reason gets no new audit entries, however
         // often it is probed.
@@ -216,22 +220,20 @@ impl<S: Send + 'static> MailSource<S> {
                 }
                 wait
             }
-            NextStep::Defer(_)
-                if now.since(waiting_since(&progress, &failure)) >= LONGEST_DEFERRAL =>
-            {
-                return give_up(progress, code, "it has waited a week");
-            }
             NextStep::Defer(wait) => {
-                record_once(&mut progress, failure);
+                let since = record_wait(&mut progress, failure);
+                if now.since(since) >= LONGEST_DEFERRAL {
+                    return give_up(progress, code, "it has waited a week");
+                }
                 wait.max(Duration::from_millis(1))
             }
             NextStep::Continue => Duration::ZERO,
             NextStep::Wait(wait) => {
-                record_once(&mut progress, failure);
+                record_wait(&mut progress, failure);
                 wait
             }
             NextStep::Await(need) => {
-                record_once(&mut progress, failure);
+                record_wait(&mut progress, failure);
                 let wait = self.wait_for(&need, job, now);
                 progress.need = Some(need.tag);
                 wait
@@ -274,20 +276,18 @@ impl<S: Send + 'static> MailSource<S> {
     }
 }
 
-/// When the wait began that this `failure` continues. Time before that does not count, since the
-/// mail may have been scheduled or paused.
-fn waiting_since(progress: &Progress, failure: &Failure) -> Timestamp {
-    progress.current_failure().filter(|last| last.code == failure.code).unwrap_or(failure).at.into()
-}
-
-/// Records a failure, unless the current one has the same code. In that case it updates only the
-/// message, so that a long wait is one failure with the time at which the wait began.
-fn record_once(progress: &mut Progress, failure: Failure) {
+/// Records why a mail waits, and returns when that wait began. If the current failure has the same
+/// code, the wait goes on and only the message is updated. So a long wait is one failure, whose
+/// time leaves out any earlier time in which the mail was scheduled or paused.
+fn record_wait(progress: &mut Progress, failure: Failure) -> Timestamp {
     let goes_on = progress.current_failure().is_some_and(|last| last.code == failure.code);
-    match progress.failures.last_mut() {
-        Some(last) if goes_on => last.message = failure.message,
-        _ => progress.record(failure),
+    if let Some(last) = progress.failures.last_mut().filter(|_| goes_on) {
+        last.message = failure.message;
+        return last.at.into();
     }
+    let since = failure.at.into();
+    progress.record(failure);
+    since
 }
 
 fn entry_for(job: &Job, progress: &Progress, now: Timestamp) -> Entry {
@@ -300,26 +300,24 @@ fn entry_for(job: &Job, progress: &Progress, now: Timestamp) -> Entry {
     }
 }
 
-/// Counts the outcome in the worker's report, and logs it.
-fn report_outcome(
-    job: &Job,
-    progress: &Progress,
-    is_stored: bool,
-    control: &Control,
-    meter: &Meter,
-) {
+/// The outcome of an attempt that has brought the job to `progress`. `failure` says why it did not
+/// reach all recipients.
+fn outcome_of(job: &Job, progress: &Progress, failure: Option<Failure>) -> Outcome {
+    let due_at = progress.due_at.into();
+    match (progress.state, failure) {
+        (JobState::Accepted, _) | (_, None) => Outcome::Done,
+        (JobState::Queued, Some(reason)) if progress.attempts == job.progress.attempts => {
+            Outcome::Defer { due_at, reason, is_outage: false }
+        }
+        (JobState::Queued, Some(failure)) => Outcome::Retry { due_at, failure },
+        (_, Some(failure)) => Outcome::Dead(failure),
+    }
+}
+
+fn log_outcome(job: &Job, progress: &Progress, is_stored: bool) {
     let id = &job.id;
     let attempt = progress.attempts;
     let code = progress.failures.last().map(|failure| &failure.code);
-    control.count(meter, |report| {
-        *match progress.state {
-            _ if !is_stored => &mut report.lost,
-            JobState::Accepted => &mut report.completed,
-            JobState::Queued if attempt == job.progress.attempts => &mut report.deferred,
-            JobState::Queued => &mut report.retried,
-            _ => &mut report.dead,
-        } += 1;
-    });
     match progress.state {
         state if !is_stored => {
             tracing::warn!(job = %id, %state, "a mail's outcome could not be stored")

@@ -23,8 +23,8 @@ use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
 use crate::mail::transport::{Failover, probe_backoff};
 use crate::mail::{Job, JobId, KeepData, Progress};
 use crate::worker::{
-    Admission, Batcher, Circuit, Claimed, Control, Downstream, Lease, Leased, Meter, Permit,
-    RateSlot, Slot, Source, SourceSettings, Suspicion, in_turn,
+    Admission, Batcher, Circuit, Claimed, Control, Downstream, Lease, Leased, LeasedWork, Meter,
+    Permit, RateSlot, Slot, Source, SourceSettings, Suspicion, in_turn,
 };
 use crate::{CancellationToken, Result};
 
@@ -75,6 +75,10 @@ pub(super) struct ClaimedJob {
     pub keep_data: KeepData,
     /// Kept until a suspect has been settled.
     _permit: Option<Permit>,
+}
+
+impl LeasedWork for ClaimedJob {
+    type LeaseId = JobLease;
 }
 
 impl<S: Send + 'static> MailSource<S> {
@@ -165,11 +169,15 @@ fn due_lanes(lanes: Lanes, gates: &Gates, now: SystemTime) -> (Vec<Lane>, Option
 
 /// The lanes that gave a claim fewer jobs than it asked for, unless its limit on bytes may be the reason.
 fn emptied_lanes<'c>(claim: &'c Claim, jobs: &[Job]) -> Vec<&'c Lane> {
+    let asked: usize = claim.lanes.iter().map(|(_, asked)| asked).sum();
     let bytes: usize = jobs.iter().filter_map(|job| job.data.as_ref()).map(String::len).sum();
+    // Claims from a backlog get all that they ask for, so their jobs need not be counted by lane.
+    if jobs.len() >= asked || bytes > claim.bytes / 2 {
+        return Vec::new();
+    }
     let served = Vec::from_iter(jobs.iter().map(Lane::of));
-    let emptied = claim.lanes.iter().filter(|(lane, asked)| {
-        bytes <= claim.bytes / 2 && served.iter().filter(|other| *other == lane).count() < *asked
-    });
+    let served_by = |lane: &Lane| served.iter().filter(|other| *other == lane).count();
+    let emptied = claim.lanes.iter().filter(|(lane, asked)| served_by(lane) < *asked);
     emptied.map(|(lane, _)| lane).collect()
 }
 
@@ -184,14 +192,17 @@ fn in_order(mut jobs: Vec<Job>, lanes: &[(Lane, usize)]) -> Vec<Job> {
 
 #[async_trait]
 impl<S: Send + 'static> Source for MailSource<S> {
-    type LeaseId = JobLease;
     type Run = ClaimedJob;
 
     fn settings(&self) -> &SourceSettings {
         &self.settings
     }
 
-    async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Self>> {
+    async fn claim(
+        &self,
+        admission: Admission,
+        control: &Arc<Control>,
+    ) -> Result<Claimed<ClaimedJob>> {
         let budget = admission.budget;
         let outbox = &self.worker.outbox.0;
         let now = self.settings.clock.synced().await?;
@@ -258,7 +269,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         };
         let jobs = outbox.store.claim(&claim).await?;
         let emptied = emptied_lanes(&claim, &jobs);
-        let seem_all = emptied.len() == open_lanes && ask_again.is_none() && !control.draining;
+        let seem_all = emptied.len() == open_lanes && ask_again.is_none();
         self.lane_cache.remove(&emptied);
         lock(&self.turns).note_claimed(&jobs);
         let mut jobs = in_order(jobs, &claim.lanes);
@@ -307,7 +318,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         Ok(held.into_iter().map(Some).collect())
     }
 
-    async fn run(self: Arc<Self>, slice: Vec<Leased<Self>>, mut slot: Slot) {
+    async fn run(self: Arc<Self>, slice: Vec<Leased<ClaimedJob>>, mut slot: Slot) {
         // A slice holds exactly one job, because `SourceSettings::slice` is `1..=1`.
         let Some(Leased { lease, run, .. }) = slice.first() else { return };
         let ending = self.attempt(lease, run, &slot).await;

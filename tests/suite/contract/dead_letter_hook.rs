@@ -45,11 +45,11 @@ async fn what_it_publishes_commits_once_with_the_dead_letter() -> Test {
 async fn a_hook_that_fails_is_called_again_and_holds_its_key_until_it_has_committed() -> Test {
     let (place, kit) = setup().await;
     let (log, ops) = (Log::default(), kit.bus().operator());
-    let subscriber = scripted_tx(&place, &log, refuse).release_key_when_dead();
-    kit.subscribe(
-        subscriber.on_dead_letter(async |(_, log), it, cx, tx| report(log, it, cx, tx).await),
-    )
-    .await?;
+    // A setting counts even if it follows the hook.
+    let subscriber = scripted_tx(&place, &log, refuse)
+        .on_dead_letter(async |(_, log), it, cx, tx| report(log, it, cx, tx).await)
+        .release_key_when_dead();
+    kit.subscribe(subscriber).await?;
     publish(kit.bus(), ["fails2", "fails3", "panics2", "works2", "works3"]).await?;
     let began = kit.clock().now();
     let done = kit.drain_allowing_panics().await?;

@@ -1,17 +1,19 @@
-//! Runs one claim of the loop, including its wait for the worker's capacity.
+//! The loop's calls to its source: a claim with its wait for the worker's capacity, a renewal, and
+//! giving back.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::capacity::Grant;
-use super::{Admission, Circuit, Claimed, Control, Leased, Source};
-use crate::common::task::{DATABASE_WAIT, attached};
+use super::source::LeaseIdOf;
+use super::{Admission, Circuit, Claimed, Control, Lease, Leased, Source, SourceSettings};
+use crate::common::task::{DATABASE_WAIT, attached, detached};
 use crate::{Error, Result};
 
 pub(super) struct ClaimResult<S: Source> {
-    pub claimed: Result<Claimed<S>>,
+    pub claimed: Result<Claimed<S::Run>>,
     pub grant: Grant,
     /// How long the claim took, without the wait for capacity.
     pub took: Duration,
@@ -37,7 +39,7 @@ async fn claim_in_time<S: Source>(
     source: Arc<S>,
     admission: Admission,
     control: Arc<Control>,
-) -> Result<Claimed<S>> {
+) -> Result<Claimed<S::Run>> {
     let started = Instant::now();
     let settings = source.settings();
     let admission = match settings.downstream.circuit() {
@@ -58,10 +60,43 @@ async fn claim_in_time<S: Source>(
     Err(Error::Timeout { limit: DATABASE_WAIT })
 }
 
-pub(super) async fn give_back<S: Source>(source: Arc<S>, runs: Vec<Leased<S>>) -> Result<()> {
+pub(super) async fn give_back<S: Source>(source: Arc<S>, runs: Vec<Leased<S::Run>>) -> Result<()> {
     let mut lease_ids = Vec::with_capacity(runs.len());
     for run in runs {
         lease_ids.push(run.lease.pin().await.clone());
     }
     source.give_back(&lease_ids).await
+}
+
+/// Renews, in one write, those leases that have used up a quarter of their time.
+pub(super) async fn renew<S: Source>(
+    source: Arc<S>,
+    leases: Vec<Weak<Lease<LeaseIdOf<S>>>>,
+) -> Result<()> {
+    let SourceSettings { timing, clock, .. } = source.settings();
+    let length = timing.lease;
+    let is_due = |left: Duration| !left.is_zero() && left <= length * 3 / 4;
+    let due: Vec<_> = (leases.iter().filter_map(Weak::upgrade))
+        .filter(|lease| is_due(lease.remaining()))
+        .filter_map(|lease| Some((lease.try_pin()?, lease)))
+        .collect();
+    if due.is_empty() {
+        return Ok(());
+    }
+    let lease_ids: Vec<_> =
+        due.iter().map(|(lease_id, _)| LeaseIdOf::<S>::clone(lease_id)).collect();
+    let clock = clock.clone();
+    let source = source.clone();
+    // A renewal that hangs must leave time for another on a fresh connection.
+    let (held, until) = detached((length / 3).min(DATABASE_WAIT), async move {
+        let until = clock.synced().await? + length;
+        Ok((source.renew(&lease_ids, until).await?, until))
+    })
+    .await?;
+    for ((_, lease), held) in due.iter().zip(held) {
+        if let Some(held) = held {
+            lease.renewed(held, until);
+        }
+    }
+    Ok(())
 }
