@@ -79,7 +79,6 @@ pub use self::mongo::CollectionSchema;
 #[cfg(feature = "dashboard")]
 pub use self::operations::Dashboard;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
 pub use self::operations::cli;
 pub use self::store::mongo::MongoEventStore;
 pub use self::store::{DeliveryState, EventStore, Missed};

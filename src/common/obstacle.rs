@@ -1,16 +1,16 @@
-//! Why a key or a mail waits, in words for whoever is on call.
+//! Why a key, a mail or a record waits, in words for whoever is on call.
 
 use std::time::SystemTime;
 
 use crate::common::clock::Timestamp;
 
-/// One reason why a key or a mail waits.
+/// One reason why a key, a mail or a record waits.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Obstacle {
     /// Which reason it is.
     pub kind: ObstacleKind,
-    /// The id of the event or the mail job that is in the way, or that waits. In the waits of a
+    /// The id of the event, the mail job or the record that is in the way, or that waits. In the waits of a
     /// queue or a subscriber, it is empty if no single event or job is the cause, as with a pause
     /// or a limit.
     pub id: String,
@@ -42,7 +42,7 @@ impl Obstacle {
 
 macro_rules! obstacle_kinds {
     ($($kind:ident = $name:literal: $reason:literal, $remedy:literal;)*) => {
-        /// The reasons why a key or a mail waits.
+        /// The reasons why a key, a mail or a record waits.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum ObstacleKind {
@@ -137,6 +137,20 @@ obstacle_kinds! {
         "Fix the cause and resolve it to be sent again, or cancel it.";
     MailDeliveryUnknown = "mail_delivery_unknown": "The mail may have gone out, and no clear answer came.",
         "Look for it at the provider. Then resolve it as accepted or failed, or to be sent again.";
+    RecordDue = "record_due": "The record is due, and no worker has taken it.",
+        "Start a worker whose filter matches it, or raise the concurrency.";
+    RecordDelayed = "record_delayed": "The record's due time has not come.",
+        "Wait, or change its due time.";
+    RecordRetrying = "record_retrying": "The record has failed, and waits for its retry.",
+        "Fix the cause that its latest error names, then wait or change its due time.";
+    RecordRunning = "record_running": "A worker holds the record.",
+        "Wait for the handler, or for its timeout.";
+    RecordAbandoned = "record_abandoned": "The record is active, and no worker holds it.",
+        "A live worker takes back an expired lease within seconds, unless it does not reclaim. Otherwise queue the record again yourself.";
+    RecordFailed = "record_failed": "The record has failed for good.",
+        "Fix the cause that its latest error names, then queue it again with its attempts at 0.";
+    RecordNotQueued = "record_not_queued": "The record has no state that the queue knows, so it is left alone.",
+        "Give it the queued state, or check how `Fields` and `States` are mapped.";
 }
 
 impl Obstacle {

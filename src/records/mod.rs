@@ -6,7 +6,7 @@
 //! ```no_run
 //! use relaybus::mongodb::Database;
 //! use relaybus::records::{Fields, RecordContext, RecordQueue, States};
-//! use relaybus::{HandlerResult, Worker};
+//! use relaybus::HandlerResult;
 //!
 //! #[derive(serde::Deserialize)]
 //! struct Invoice { number: String }
@@ -23,7 +23,7 @@
 //!         .worker((), render)
 //!         .concurrency(8);
 //!     worker.create_indexes().await?;
-//!     Worker::from(worker).run_until(tokio::signal::ctrl_c()).await.map(drop)
+//!     worker.build()?.run_until(tokio::signal::ctrl_c()).await.map(drop)
 //! }
 //! ```
 
@@ -38,13 +38,15 @@ mod run;
 mod schema;
 mod settle;
 mod source;
+mod stats;
 mod store;
 mod time_format;
 mod transact;
 mod worker;
 
 pub use self::context::RecordContext;
-pub use self::queue::{Record, RecordQueue};
-pub use self::schema::{Fields, States};
+pub use self::queue::RecordQueue;
+pub use self::schema::{Fields, Record, States};
+pub use self::stats::RecordStats;
 pub use self::time_format::TimeFormat;
 pub use self::worker::{RecordFn, RecordWorker};

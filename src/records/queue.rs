@@ -1,14 +1,12 @@
 //! A collection, and how it maps onto a queue.
 
-use mongodb::Collection;
-use serde::de::DeserializeOwned;
+use std::sync::Arc;
 
-use super::{Fields, States, TimeFormat};
+use mongodb::{Client, Collection};
 
-/// A type that the documents of a collection decode to.
-pub trait Record: DeserializeOwned + Send + Sync + 'static {}
-
-impl<R: DeserializeOwned + Send + Sync + 'static> Record for R {}
+use super::store::Records;
+use super::{Fields, Record, States, TimeFormat};
+use crate::{Clock, Result, mongo};
 
 /// An existing collection, seen as a queue of its own documents.
 #[must_use]
@@ -16,7 +14,8 @@ pub struct RecordQueue<R: Record> {
     pub(super) collection: Collection<R>,
     pub(super) fields: Fields,
     pub(super) states: States,
-    pub(super) time_format: TimeFormat,
+    time_format: TimeFormat,
+    clock: Option<Arc<dyn Clock>>,
 }
 
 impl<R: Record> RecordQueue<R> {
@@ -27,6 +26,7 @@ impl<R: Record> RecordQueue<R> {
             fields: Fields::default(),
             states: States::default(),
             time_format: TimeFormat::Date,
+            clock: None,
         }
     }
 
@@ -44,6 +44,31 @@ impl<R: Record> RecordQueue<R> {
     pub fn time_format(self, time_format: TimeFormat) -> Self {
         Self { time_format, ..self }
     }
+
+    /// Follows `clock` instead of the server's. For tests.
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { clock: Some(Arc::new(clock)), ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.fields.check().and_then(|()| self.states.check())
+    }
+
+    pub(super) fn records(&self, renewal_client: Option<&Client>) -> Records {
+        let namespace = self.collection.namespace();
+        let db = mongo::majority(self.collection.client(), &namespace.db);
+        let renewal_db = mongo::majority(renewal_client.unwrap_or(db.client()), db.name());
+        Records {
+            collection: db.collection(&namespace.coll),
+            fields: self.fields.clone(),
+            states: self.states.clone(),
+            time_format: self.time_format,
+            clock: mongo::clock(self.clock.clone(), &renewal_db),
+            handlers_own_state: false,
+            db,
+            renewal_db,
+        }
+    }
 }
 
 impl<R: Record> Clone for RecordQueue<R> {
@@ -53,6 +78,7 @@ impl<R: Record> Clone for RecordQueue<R> {
             fields: self.fields.clone(),
             states: self.states.clone(),
             time_format: self.time_format,
+            clock: self.clock.clone(),
         }
     }
 }

@@ -3,8 +3,14 @@
 use std::collections::BTreeSet;
 
 use mongodb::bson::{Bson, Document};
+use serde::de::DeserializeOwned;
 
 use crate::{Error, Result, limits};
+
+/// A type that the documents of a collection decode to.
+pub trait Record: DeserializeOwned + Send + Sync + 'static {}
+
+impl<R: DeserializeOwned + Send + Sync + 'static> Record for R {}
 
 macro_rules! mapping {
     ($(#[$doc:meta])* $name:ident { $($field:ident = $default:literal: $meaning:literal,)* }) => {

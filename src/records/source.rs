@@ -11,11 +11,12 @@ use super::claim::{ClaimedRecord, RecordClaimer};
 use super::reclaim::reclaim;
 use super::run::RecordRunner;
 use super::settle::RecordSettler;
+use super::stats::gauge_values;
 use super::store::{RecordLeaseId, Records};
 use super::{Record, RecordWorker};
 use crate::common::clock::Timestamp;
 use crate::worker::{
-    Admission, Claimed, Control, Downstream, Headroom, LeaseLoop, Leased, Meter, PeriodicTask,
+    Admission, Claimed, Control, Downstream, Gauges, Headroom, LeaseLoop, Leased, Meter, PeriodicTask,
     Ping, Slot, Source, SourceSettings, Timing, Watcher, WorkerPart,
 };
 use crate::{CancellationToken, Result, Worker};
@@ -30,14 +31,23 @@ struct RecordSource<R: Record> {
     has_checked_plan: AtomicBool,
 }
 
+/// Like [`RecordWorker::build`], but a bad setting is refused only when the worker is run.
 impl<R: Record> From<RecordWorker<R>> for Worker {
     fn from(worker: RecordWorker<R>) -> Self {
-        if let Err(error) = worker.check() {
-            return Self::refusing(error);
-        }
-        let change_stream = worker.change_stream;
-        let Timing { lease, poll } = worker.timing;
-        let source = Arc::new(RecordSource::new(worker));
+        worker.build().unwrap_or_else(Self::refusing)
+    }
+}
+
+impl<R: Record> RecordWorker<R> {
+    /// Checks the settings, and makes the worker.
+    pub fn build(self) -> Result<Worker> {
+        self.check()?;
+        let change_stream = self.change_stream;
+        let Timing { lease, poll } = self.timing;
+        let (filter, sort) = (self.filter.clone(), self.sort.clone());
+        let source = Arc::new(RecordSource::new(self));
+        let measured = source.records.clone();
+        let gauges = move || gauge_values(measured.clone(), filter.clone(), sort.clone()).boxed();
         let watching = source.clone();
         let checking = source.claimer.clone();
         let work = move || checking.clone().check_running().boxed();
@@ -46,12 +56,13 @@ impl<R: Record> From<RecordWorker<R>> for Worker {
         let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
             Arc::new(Ping { part: source.settings.name.clone(), call }),
             Arc::new(LeaseLoop(vec![source])),
+            Arc::new(Gauges(gauges)),
             Arc::new(PeriodicTask { step: "check_running", interval: poll.min(lease / 4), work }),
         ];
         if change_stream {
             parts.push(Arc::new(Watcher(move |stop| watching.clone().watch(stop).boxed())));
         }
-        Self::new(parts)
+        Ok(Worker::new(parts))
     }
 }
 

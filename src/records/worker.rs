@@ -13,12 +13,11 @@ use super::run::{Hooks, RecordHandler};
 use super::store::Records;
 use super::transact::TransactionalRecordFn;
 use super::{Record, RecordContext, RecordQueue};
-use crate::mongo::{self, integer};
+use crate::mongo::integer;
 use crate::worker::{Timing, worker_settings};
 use crate::{BoxError, Clock, Error, Failure, HandlerResult, RelayBus, Result, Retry, Tx, limits};
 
-/// Works the records of a [`RecordQueue`]. Turn it into a [`Worker`](crate::Worker), or add it to one with
-/// [`Worker::and`](crate::Worker::and).
+/// Works the records of a [`RecordQueue`]. [`build`](Self::build) turns it into a [`Worker`](crate::Worker).
 #[must_use = "a worker does nothing until it is run"]
 pub struct RecordWorker<R: Record> {
     pub(super) queue: RecordQueue<R>,
@@ -35,12 +34,10 @@ pub struct RecordWorker<R: Record> {
     pub(super) change_stream: bool,
     pub(super) hooks: Hooks,
     pub(super) renewal_client: Option<Client>,
-    pub(super) clock: Option<Arc<dyn Clock>>,
 }
 
-/// Names the future of a transactional record handler, so that it can be required to be `Send`.
-/// Every async function and closure with the right signature implements this trait.
-#[doc(hidden)]
+/// A transactional record handler. Like [`TxFn`](crate::TxFn), every async function and closure with
+/// the right signature and a future that is `Send` implements it.
 pub trait RecordFn<'t, T, R>:
     FnOnce(T, R, RecordContext, &'t mut Tx<ClientSession>) -> Self::Fut
 {
@@ -96,7 +93,6 @@ impl<R: Record> RecordQueue<R> {
             change_stream: true,
             hooks: Hooks::default(),
             renewal_client: None,
-            clock: None,
         }
     }
 }
@@ -187,7 +183,7 @@ impl<R: Record> RecordWorker<R> {
 
     /// Follows `clock` instead of the server's. For tests.
     pub fn clock(self, clock: impl Clock) -> Self {
-        Self { clock: Some(Arc::new(clock)), ..self }
+        Self { queue: self.queue.clock(clock), ..self }
     }
 
     /// Called when a claimed record's turn comes, before its handler.
@@ -221,21 +217,8 @@ impl<R: Record> RecordWorker<R> {
     }
 
     pub(super) fn records(&self) -> Records {
-        let collection = &self.queue.collection;
-        let namespace = self.queue.collection.namespace();
-        let db = mongo::majority(collection.client(), &namespace.db);
-        let renewal_db =
-            mongo::majority(self.renewal_client.as_ref().unwrap_or(db.client()), db.name());
-        Records {
-            collection: db.collection(&namespace.coll),
-            fields: self.queue.fields.clone(),
-            states: self.queue.states.clone(),
-            time_format: self.queue.time_format,
-            clock: mongo::clock(self.clock.clone(), &renewal_db),
-            handlers_own_state: self.release_on_return,
-            db,
-            renewal_db,
-        }
+        let records = self.queue.records(self.renewal_client.as_ref());
+        Records { handlers_own_state: self.release_on_return, ..records }
     }
 
     pub(super) fn handler_timeout(&self) -> Duration {
@@ -246,8 +229,7 @@ impl<R: Record> RecordWorker<R> {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.queue.fields.check()?;
-        self.queue.states.check()?;
+        self.queue.check()?;
         self.timing.check()?;
         self.retry.check()?;
         limits::check_range("concurrency", self.concurrency, 1..=limits::CONCURRENCY)?;

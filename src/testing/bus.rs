@@ -21,8 +21,8 @@ use crate::{
 /// How many events a failed assertion shows.
 const EVENTS_SHOWN: usize = 20;
 
-/// Any subscriber whose session is the kit's.
-#[doc(hidden)]
+/// Any subscriber whose session is the kit's. Every such subscriber implements this trait, which
+/// exists so that the compiler can say what to do about one that does not fit.
 #[diagnostic::on_unimplemented(
     message = "this subscriber does not fit this test kit",
     label = "its transactions are of another store than the kit's",
@@ -30,6 +30,7 @@ const EVENTS_SHOWN: usize = 20;
     note = "to run it on `TestBus::memory()`, make it generic over the session, as in `&mut Tx<S>`"
 )]
 pub trait FitsKit<S: Send + 'static> {
+    /// The subscriber, as a worker takes it.
     fn into_subscriber(self) -> AnySubscriber<S>;
 }
 

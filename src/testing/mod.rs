@@ -39,7 +39,6 @@ mod faults;
 #[cfg(feature = "mail")]
 pub mod outbox_contract;
 mod server;
-#[doc(hidden)]
 pub mod simulation;
 mod stray_writes;
 

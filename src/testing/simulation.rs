@@ -1,5 +1,5 @@
-//! What this crate's own simulation needs: processes, a database that they reach through a network, and a view of
-//! each commit. It is no part of the API.
+//! The parts of a deterministic simulation: processes, a database that they reach through a network, and a view of
+//! each commit. This crate's own simulation is built on them. They follow the stored format, and so change with it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

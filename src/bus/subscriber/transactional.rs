@@ -37,9 +37,8 @@ pub struct TxSubscriber<T, S: Send + 'static = ClientSession> {
     handlers: HandlerList<TransactionalFn<S>>,
 }
 
-/// Names the future of a transactional handler, so that it can be required to be `Send`.
-/// Every fitting async function and closure has it.
-#[doc(hidden)]
+/// A transactional handler. Like [`TxFn`](crate::TxFn), every async function and closure with the
+/// right signature and a future that is `Send` implements it.
 pub trait TxHandler<'t, S: Send + 'static, T, E, R>:
     FnOnce(T, E, Context, &'t mut Tx<S>) -> Self::Fut
 {
@@ -55,8 +54,7 @@ where
     type Fut = Fut;
 }
 
-/// Like `TxHandler`, for a transactional batch handler.
-#[doc(hidden)]
+/// Like [`TxHandler`], for a transactional batch handler.
 pub trait TxBatchHandler<'t, S: Send + 'static, T, E>:
     FnOnce(T, Vec<(E, Context)>, &'t mut Tx<S>) -> Self::Fut
 {

@@ -61,7 +61,7 @@ impl Records {
         let listing = self.db.list_collections().filter(doc! { "name": self.collection.name() });
         let validator = listing.await?.try_next().await?.and_then(|it| it.options.validator);
         let filter = both(among([id]), validator.unwrap_or_default());
-        Ok(self.collection.count_documents(filter).max_time(READ_TIME).await? == 1)
+        Ok(self.count(filter, 1).await? == 1)
     }
 
     /// Says of each lease whether it is still its holder's, and lasts at least until `until`.

@@ -223,6 +223,11 @@ impl Records {
         Ok(found)
     }
 
+    /// Counts the records that match, and stops at `limit`.
+    pub async fn count(&self, filter: Document, limit: u64) -> Result<u64> {
+        Ok(self.collection.count_documents(filter).limit(limit).max_time(READ_TIME).await?)
+    }
+
     fn projection(&self) -> Document {
         self.fields.roots().into_iter().map(|root| (root.into(), 1.into())).collect()
     }

@@ -3,6 +3,7 @@
 mod collections;
 mod leases;
 mod schemas;
+mod stats;
 mod transactional;
 
 use std::sync::Arc;
