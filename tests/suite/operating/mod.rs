@@ -11,6 +11,8 @@ mod erase;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod intake;
 #[cfg(all(feature = "cli", feature = "mail"))]
+mod json;
+#[cfg(all(feature = "cli", feature = "mail"))]
 mod left_out;
 #[cfg(all(feature = "cli", feature = "mail"))]
 mod mail;
