@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// The privilege actions that the crate needs on its collections once they exist.
 const ACTIONS: [&str; 6] = ["changeStream", "find", "insert", "listIndexes", "remove", "update"];
 
-pub(crate) struct Server {
+pub(crate) struct ServerInfo {
     pub topology: Topology,
     pub version: String,
     /// The number of data-bearing members, if the server is a replica set.
@@ -26,11 +26,11 @@ async fn command(db: &Database, command: Document) -> Result<Document> {
     retry_idempotent(DATABASE_WAIT, || run(db.clone(), command.clone())).await
 }
 
-pub(crate) async fn server(db: &Database) -> Result<Server> {
+pub(crate) async fn server(db: &Database) -> Result<ServerInfo> {
     let hello = retry_idempotent(DATABASE_WAIT, || hello(db.clone())).await?;
     let build = command(db, doc! { "buildInfo": 1 }).await?;
     let count = |field| hello.get_array(field).map_or(0, Vec::len);
-    Ok(Server {
+    Ok(ServerInfo {
         topology: Topology::told_by(&hello),
         version: build.get_str("version").unwrap_or_default().into(),
         members: count("hosts") + count("passives"),

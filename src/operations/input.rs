@@ -1,11 +1,10 @@
 //! What an operator types, as flags or into a form. The comments here are the command's help.
 
-use std::time::SystemTime;
+use serde::{Deserialize, Serialize};
 
-use serde::Deserialize;
-
+use super::time::in_filter;
 use crate::common::payload::named;
-use crate::{Cursor, Deliveries, DeliveryState, Error, Events, List, Result};
+use crate::{Cursor, Deliveries, DeliveryState, Events, List, Result};
 
 /// Which deliveries.
 #[derive(Clone, Default, PartialEq, Deserialize)]
@@ -83,7 +82,8 @@ pub(crate) struct Paging {
 }
 
 /// A subscriber, or one of its event types or tenants.
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 #[cfg_attr(feature = "cli", derive(clap::Args))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct PauseTarget {
@@ -99,29 +99,7 @@ pub(crate) struct PauseTarget {
     pub tenant: Option<String>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum RepairKind {
-    Requeue,
-    Bury,
-    RunNow,
-    Cancel,
-}
-
 impl Selection {
-    /// The filter for a repair. An empty selection is refused unless `all` is set, since it is more
-    /// often a mistake than a wish to change everything.
-    pub fn filter_to_change(self, kind: RepairKind, all: bool) -> Result<Deliveries> {
-        if self == Self::default() && !all {
-            return Err(Error::invalid(
-                "selection",
-                "it is empty; name a subscriber or a filter, or ask for `all`",
-            ));
-        }
-        kind.check_takes_all(&self.states()?)?;
-        self.filter()
-    }
-
     /// The states that the selection names.
     pub fn states(&self) -> Result<Vec<DeliveryState>> {
         self.state.iter().flat_map(|names| names.split(',')).map(|it| named("state", it)).collect()
@@ -148,10 +126,10 @@ impl Selection {
         if let Some(code) = self.code {
             filter = filter.failure_code(code);
         }
-        if let Some(since) = time("since", self.since)? {
+        if let Some(since) = in_filter("since", self.since)? {
             filter = filter.since(since);
         }
-        if let Some(until) = time("until", self.until)? {
+        if let Some(until) = in_filter("until", self.until)? {
             filter = filter.until(until);
         }
         Ok(filter)
@@ -176,10 +154,10 @@ impl EventSelection {
         if let Some(id) = self.correlation {
             filter = filter.correlation_id(id);
         }
-        if let Some(since) = time("since", self.since)? {
+        if let Some(since) = in_filter("since", self.since)? {
             filter = filter.since(since);
         }
-        if let Some(until) = time("until", self.until)? {
+        if let Some(until) = in_filter("until", self.until)? {
             filter = filter.until(until);
         }
         Ok(filter)
@@ -192,9 +170,4 @@ impl Paging {
     pub fn of<'a, T: 'a>(self, list: List<'a, T>) -> List<'a, T> {
         list.limit(self.limit).after(self.after.map(Cursor::from))
     }
-}
-
-/// A time, a day, or a duration before now.
-pub(crate) fn time(what: &'static str, text: Option<String>) -> Result<Option<SystemTime>> {
-    text.map(|text| super::time::in_filter(what, &text)).transpose()
 }

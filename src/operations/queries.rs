@@ -3,22 +3,22 @@
 use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use serde_json::json;
 
+use super::admin::{READS_AT_ONCE, RELATED};
 use super::input::{EventSelection, Paging, Selection};
-use super::search::MailSearch;
-use super::{Admin, Answer, Refusal, views, with_notes};
+use super::search::{FoundMail, MailSearch};
+use super::views::{
+    self, DeadLetterGroups, DeliveryView, EventDetails, ListedEvent, Overview, PageView,
+    SubscriberView,
+};
+use super::{Admin, Answer, Refusal};
 use crate::{DeliveryState, Error, Events};
 
 /// The timeout of the check whether the store answers.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// The most reads that one answer runs concurrently: half of the driver's default connection pool.
-pub(super) const READS_AT_ONCE: usize = 5;
-/// How many of a key's events and timers `why` shows, and how many of an event's consequences are shown.
-pub(super) const RELATED: usize = 20;
 
 impl<S: Send + 'static> Admin<S> {
-    pub async fn stats(&self, only: Option<String>) -> Answer {
+    pub async fn stats(&self, only: Option<String>) -> Answer<Overview> {
         let is_of_all = only.is_none();
         let ids = match (only, &self.operator) {
             (Some(id), _) => vec![id],
@@ -26,25 +26,18 @@ impl<S: Send + 'static> Admin<S> {
             (None, None) => Vec::new(),
         };
         let subscribers = stream::iter(ids).map(|id| self.subscriber(id)).buffered(READS_AT_ONCE);
-        let mut subscribers: Vec<_> = subscribers.try_collect().await?;
-        subscribers.retain(|it| {
-            !is_of_all || it["removed"] == false || it["dead"] != 0 || it["held"] != 0
-        });
+        let mut subscribers: Vec<SubscriberView> = subscribers.try_collect().await?;
+        subscribers.retain(|it| !is_of_all || !it.removed || it.dead > 0 || it.held > 0);
         let mut queues = self.mail_stats().await?.into_iter();
-        let (mut intake, mut timer_waits) = (None, json!([]));
+        let (mut intake, mut timer_waits) = (None, Vec::new());
         if let Ok(operator) = self.operator() {
-            intake = Some(views::intake(&operator.intake(None).await?));
+            intake = Some(operator.intake(None).await?.into());
             timer_waits =
-                views::waits(&operator.firing_waits().await?, operator.now().await?.into());
+                views::waits(operator.firing_waits().await?, operator.now().await?.into());
         }
-        Ok(json!({
-            "subscribers": subscribers,
-            "intake": intake,
-            "timerWaits": timer_waits,
-            "mail": queues.next(),
-            "otherMail": Vec::from_iter(queues),
-            "countLimit": self.count_limit,
-        }))
+        let (mail, other_mail) = (queues.next(), queues.collect());
+        let count_limit = self.count_limit;
+        Ok(Overview { subscribers, intake, timer_waits, mail, other_mail, count_limit })
     }
 
     /// The store's time. It makes a query first, so it fails if the store does not answer.
@@ -62,18 +55,21 @@ impl<S: Send + 'static> Admin<S> {
         answer.map_err(|_| Error::Timeout { limit: PATIENCE })?
     }
 
-    async fn subscriber(&self, id: String) -> Answer {
+    async fn subscriber(&self, id: String) -> Answer<SubscriberView> {
         let operator = self.operator()?;
-        Ok(views::subscriber(&id, &operator.stats(&id).await?, operator.now().await?.into()))
+        let stats = operator.stats(&id).await?;
+        Ok(SubscriberView::new(id, stats, operator.now().await?.into()))
     }
 
-    pub async fn deliveries(&self, selection: Selection, paging: Paging) -> Answer {
-        let operator = self.operator()?;
-        let filter = selection.filter()?;
-        Ok(views::page(&paging.of(operator.list(&filter)).await?, views::delivery))
+    pub async fn deliveries(
+        &self,
+        selection: Selection,
+        paging: Paging,
+    ) -> Answer<PageView<DeliveryView>> {
+        Ok(paging.of(self.operator()?.list(&selection.filter()?)).await?.into())
     }
 
-    pub async fn dead_letters(&self, selection: Selection) -> Answer {
+    pub async fn dead_letters(&self, selection: Selection) -> Answer<DeadLetterGroups> {
         let is_alive =
             |state: &DeliveryState| ![DeliveryState::Dead, DeliveryState::Held].contains(state);
         if selection.states()?.iter().any(is_alive) {
@@ -81,32 +77,30 @@ impl<S: Send + 'static> Admin<S> {
             return Err(Error::invalid("state", problem).into());
         }
         let groups = self.operator()?.dead_letters(&selection.filter()?).await?;
-        Ok(json!({ "groups": views::each(&groups, views::dead_letters) }))
+        Ok(DeadLetterGroups { groups: views::each(groups) })
     }
 
-    pub async fn events(&self, search: EventSelection, paging: Paging) -> Answer {
-        let operator = self.operator()?;
-        let filter = search.filter()?;
-        Ok(views::page(&paging.of(operator.events(&filter)).await?, views::event))
+    pub async fn events(
+        &self,
+        search: EventSelection,
+        paging: Paging,
+    ) -> Answer<PageView<ListedEvent>> {
+        Ok(paging.of(self.operator()?.events(&search.filter()?)).await?.into())
     }
 
     /// An event with its deliveries, the events that it caused, and its mail.
-    pub async fn event(&self, id: &str) -> Answer {
+    pub async fn event(&self, id: &str) -> Answer<EventDetails> {
         let operator = self.operator()?;
         let missing =
             || Refusal::NotFound(format!("there is no event {id:?}; it may have been purged"));
         let event = operator.event(id).await?.ok_or_else(missing)?;
         let caused = operator.events(&Events::all().caused_by(id)).limit(RELATED).await?;
-        let mut view = views::event(&event);
-        view["caused"] = views::page(&caused, views::event);
-        let (event_ids, latest) = (&[id.to_owned()], &[event]);
-        let mut mail =
+        let (event_ids, latest) = (&[id.to_owned()], std::slice::from_ref(&event));
+        let FoundMail { mail, mut notes, .. } =
             self.find_mail(MailSearch { event_ids, latest, ..MailSearch::default() }).await?;
-        view["mail"] = mail.jobs.into();
-        view["purgedMail"] = mail.purged.into();
         if caused.next.is_some() {
-            mail.notes.push(format!("It has caused more than these {RELATED} events. List the events by their cause to see all."));
+            notes.push(format!("It has caused more than these {RELATED} events. List the events by their cause to see all."));
         }
-        Ok(with_notes(view, mail.notes))
+        Ok(EventDetails { event: event.into(), caused: caused.into(), mail, notes })
     }
 }

@@ -1,7 +1,6 @@
 //! A search for the mail that belongs to something, and what it finds.
 
-use serde_json::Value;
-
+use super::views::RelatedMail;
 use crate::EventRecord;
 
 /// What the mail may belong to.
@@ -20,9 +19,7 @@ pub(super) struct MailSearch<'a> {
 
 #[derive(Default)]
 pub(super) struct FoundMail {
-    pub jobs: Vec<Value>,
-    /// The audit trails of jobs that have been purged.
-    pub purged: Vec<Value>,
+    pub mail: RelatedMail,
     /// Whether any mail that was found has the correlation id that was searched for.
     pub is_of_correlation: bool,
     /// What was left out.

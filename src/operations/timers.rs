@@ -1,12 +1,11 @@
 //! Timers and schedules.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
 
 use super::input::Paging;
-use super::views::{self, time};
+use super::views::{PageView, ScheduleView, TimerChange, TimerView, UtcTime};
 use super::{Admin, Answer, Refusal};
-use crate::{CancelOutcome, ScheduleRecord, Timer};
+use crate::CancelOutcome;
 
 /// One timer.
 #[derive(Deserialize)]
@@ -31,21 +30,21 @@ pub(crate) enum ScheduleAction {
 }
 
 impl<S: Send + 'static> Admin<S> {
-    pub async fn timers(&self, key: Option<String>, paging: Paging) -> Answer {
-        Ok(views::page(&paging.of(self.operator()?.timers(key.as_deref())).await?, timer))
+    pub async fn timers(&self, key: Option<String>, paging: Paging) -> Answer<PageView<TimerView>> {
+        Ok(paging.of(self.operator()?.timers(key.as_deref())).await?.into())
     }
 
-    pub async fn fire_timer(&self, which: WhichTimer) -> Answer {
+    pub async fn fire_timer(&self, which: WhichTimer) -> Answer<TimerChange> {
         self.check_as_seen(&which).await?;
         let has_fired = self.operator()?.fire_timer(&which.name, &which.key).await?;
-        has_fired.then(|| json!({ "outcome": "fired" })).ok_or_else(|| which.missing())
+        has_fired.then_some(TimerChange::Fired).ok_or_else(|| which.missing())
     }
 
-    pub async fn cancel_timer(&self, which: WhichTimer) -> Answer {
+    pub async fn cancel_timer(&self, which: WhichTimer) -> Answer<TimerChange> {
         self.check_as_seen(&which).await?;
         match self.operator()?.cancel_timer(&which.name, &which.key).await? {
-            CancelOutcome::Cancelled => Ok(json!({ "outcome": "cancelled" })),
-            CancelOutcome::TooLate => Ok(json!({ "outcome": "too_late" })),
+            CancelOutcome::Cancelled => Ok(TimerChange::Cancelled),
+            CancelOutcome::TooLate => Ok(TimerChange::TooLate),
             _ => Err(which.missing()),
         }
     }
@@ -53,19 +52,27 @@ impl<S: Send + 'static> Admin<S> {
     async fn check_as_seen(&self, which: &WhichTimer) -> Answer<()> {
         let Some(seen) = &which.due_at else { return Ok(()) };
         let current = self.operator()?.timer(&which.name, &which.key).await?;
-        let is_same = current.is_some_and(|timer| time(timer.due_at) == *seen);
+        let is_same = current.is_some_and(|timer| UtcTime(timer.due_at).to_string() == *seen);
         if is_same { Ok(()) } else { Err(Refusal::Stale("timer")) }
     }
 
-    pub async fn schedules(&self, key: Option<String>, paging: Paging) -> Answer {
+    pub async fn schedules(
+        &self,
+        key: Option<String>,
+        paging: Paging,
+    ) -> Answer<PageView<ScheduleView>> {
         let operator = self.operator()?;
         let list = key.map_or_else(|| operator.schedules(), |key| operator.schedules_of(&key));
-        Ok(views::page(&paging.of(list).await?, schedule))
+        Ok(paging.of(list).await?.into())
     }
 
-    pub async fn change_schedule(&self, name: &str, action: ScheduleAction) -> Answer {
+    pub async fn change_schedule(
+        &self,
+        name: &str,
+        action: ScheduleAction,
+    ) -> Answer<ScheduleView> {
         let operator = self.operator()?;
-        Ok(schedule(&match action {
+        Ok(ScheduleView::from(match action {
             ScheduleAction::Pause => operator.pause_schedule(name).await?,
             ScheduleAction::Resume => operator.resume_schedule(name).await?,
             ScheduleAction::RunNow => operator.run_schedule_now(name).await?,
@@ -78,31 +85,4 @@ impl WhichTimer {
         let Self { name, key, .. } = self;
         Refusal::NotFound(format!("the key {key:?} has no timer {name:?}; it may have fired"))
     }
-}
-
-pub(super) fn timer(it: &Timer) -> Value {
-    json!({
-        "name": it.name,
-        "key": it.key,
-        "type": it.event_type,
-        "dueAt": time(it.due_at),
-        "setAt": time(it.set_at),
-        "setBy": it.set_by,
-    })
-}
-
-pub(super) fn schedule(it: &ScheduleRecord) -> Value {
-    json!({
-        "name": it.name,
-        "cron": it.cron,
-        "zone": it.zone,
-        "everySeconds": it.every.map(|interval| interval.as_secs_f64()),
-        "missed": it.missed,
-        "type": it.event_type,
-        "key": it.key,
-        "paused": it.next_tick.is_none(),
-        "lastTick": it.last_tick.map(time),
-        "nextTick": it.next_tick.map(time),
-        "declared": it.is_declared,
-    })
 }

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Value, json};
-
-use super::queries::RELATED;
-use super::search::MailSearch;
-use super::{Admin, Answer, timers, views, with_notes};
+use super::admin::RELATED;
+use super::search::{FoundMail, MailSearch};
+use super::views::{ExplanationView, FoundKind, KeyStanding, WithObstacles, each};
+use super::{Admin, Answer};
 use crate::{DeliveryState, EventRecord, Events, Explanation, Intake, Operator, limits};
 
 /// How many of a key's or a correlation's events are followed.
@@ -24,8 +23,7 @@ enum OrderingUnit {
 /// What a search text stands for.
 #[derive(Default)]
 struct Found {
-    /// `key`, `event`, `correlation` or `mail`.
-    kind: Option<&'static str>,
+    kind: Option<FoundKind>,
     routes: BTreeSet<OrderingUnit>,
     /// The ids of all the events that were found, latest first.
     event_ids: Vec<String>,
@@ -36,37 +34,33 @@ struct Found {
 impl<S: Send + 'static> Admin<S> {
     /// Explains what holds up the key or id that the user has `typed`, for the subscriber `only` or
     /// else for every subscriber. The answer also shows what became of the latest events.
-    pub async fn why(&self, only: Option<String>, typed: &str) -> Answer {
+    pub async fn why(&self, only: Option<String>, typed: &str) -> Answer<ExplanationView> {
         if only.is_some() || self.mail_queue().is_none() {
             self.operator()?;
         }
         limits::check_id("key", typed, limits::ID_BYTES)?;
         let answer = self.explain(only.as_deref(), typed).await?;
-        if answer["found"].is_null() && !["", typed].contains(&typed.trim()) {
+        if answer.found.is_none() && !["", typed].contains(&typed.trim()) {
             return self.explain(only.as_deref(), typed.trim()).await;
         }
         Ok(answer)
     }
 
-    async fn explain(&self, only: Option<&str>, text: &str) -> Answer {
+    async fn explain(&self, only: Option<&str>, text: &str) -> Answer<ExplanationView> {
         let mut found = self.find(text).await?;
-        let mut answer = json!({
-            "key": text,
-            "hasBus": self.operator.is_some(),
-            "mailQueue": self.mail_queue(),
-            "subscribers": [],
-            "intake": views::intake(&Intake::default()),
-            "timers": [],
-            "schedules": [],
-            "events": views::each(&found.latest, views::event),
-        });
+        let mut answer = ExplanationView {
+            key: text.into(),
+            has_bus: self.operator.is_some(),
+            mail_queue: self.mail_queue().map(Into::into),
+            ..ExplanationView::default()
+        };
         if let Ok(operator) = self.operator() {
-            answer["subscribers"] = standings(&operator, only, text, &mut found).await?.into();
+            answer.subscribers = standings(&operator, only, text, &mut found).await?;
             unpublished(&operator, &mut found, &mut answer).await?;
         }
         let Found { mut kind, mut event_ids, latest, mut notes, .. } = found;
         let mut search = MailSearch { job: Some(text), ..MailSearch::default() };
-        if kind != Some("mail") {
+        if kind != Some(FoundKind::Mail) {
             // Mail may have outlasted its event.
             event_ids.extend(kind.is_none().then(|| text.to_owned()));
             let (event_ids, latest) = (&event_ids, &latest);
@@ -78,15 +72,13 @@ impl<S: Send + 'static> Admin<S> {
                 subscriber: only,
             };
         }
-        let mail = self.find_mail(search).await?;
-        if kind.is_none() && mail.jobs.len() + mail.purged.len() > 0 {
-            kind = Some(if mail.is_of_correlation { "correlation" } else { "event" });
+        let FoundMail { mail, is_of_correlation, notes: notes_on_mail } =
+            self.find_mail(search).await?;
+        if kind.is_none() && mail.mail.len() + mail.purged_mail.len() > 0 {
+            kind = Some(if is_of_correlation { FoundKind::Correlation } else { FoundKind::Event });
         }
-        notes.extend(mail.notes);
-        answer["found"] = kind.into();
-        answer["mail"] = mail.jobs.into();
-        answer["purgedMail"] = mail.purged.into();
-        Ok(with_notes(answer, notes))
+        notes.extend(notes_on_mail);
+        Ok(ExplanationView { found: kind, events: each(latest), mail, notes, ..answer })
     }
 
     async fn find(&self, text: &str) -> Answer<Found> {
@@ -100,20 +92,22 @@ impl<S: Send + 'static> Admin<S> {
                 ));
             }
             if !of_key.latest.is_empty() {
-                return Ok(Found { kind: Some("key"), ..of_key });
+                return Ok(Found { kind: Some(FoundKind::Key), ..of_key });
             }
             // The id of a chain's first event is the correlation id of the whole chain.
             let (chain, _) = follow(operator, Events::all().correlation_id(text)).await?;
             if chain.event_ids.iter().any(|id| id != text) {
-                return Ok(Found { kind: Some("correlation"), ..chain }.or_key(text));
+                return Ok(Found { kind: Some(FoundKind::Correlation), ..chain }.or_key(text));
             }
             if let Some(event) = operator.event(text).await? {
-                return Ok(Found::of_event("event", Some(event)).or_key(text));
+                return Ok(Found::of_event(FoundKind::Event, Some(event)).or_key(text));
             }
         }
         Ok(match (self.event_of_mail(text).await?, operator) {
-            (Some(Some(id)), Some(operator)) => Found::of_event("mail", operator.event(&id).await?),
-            (Some(_), _) => Found::of_event("mail", None),
+            (Some(Some(id)), Some(operator)) => {
+                Found::of_event(FoundKind::Mail, operator.event(&id).await?)
+            }
+            (Some(_), _) => Found::of_event(FoundKind::Mail, None),
             (None, _) => Found::default().or_key(text),
         })
     }
@@ -126,7 +120,7 @@ impl OrderingUnit {
 }
 
 impl Found {
-    fn of_event(kind: &'static str, event: Option<EventRecord>) -> Self {
+    fn of_event(kind: FoundKind, event: Option<EventRecord>) -> Self {
         Self {
             kind: Some(kind),
             routes: event.iter().map(OrderingUnit::of).collect(),
@@ -146,7 +140,7 @@ impl Found {
     /// Notes that work was found under a key. The search text then counts as a key, unless it has
     /// already been recognised as something else.
     fn note_key(&mut self) {
-        self.kind.get_or_insert("key");
+        self.kind.get_or_insert(FoundKind::Key);
     }
 }
 
@@ -201,7 +195,7 @@ async fn standings<S: Send + 'static>(
     only: Option<&str>,
     text: &str,
     found: &mut Found,
-) -> Answer<Vec<Value>> {
+) -> Answer<Vec<KeyStanding>> {
     let live = operator.subscribers().await?;
     let ids = match only {
         Some(id) => vec![id.to_owned()],
@@ -209,7 +203,7 @@ async fn standings<S: Send + 'static>(
     };
     let (mut standings, mut is_troubled) = (Vec::new(), false);
     for route in &found.routes {
-        let is_an_id = found.kind.is_some_and(|kind| kind != "key")
+        let is_an_id = found.kind.is_some_and(|kind| kind != FoundKind::Key)
             && *route == OrderingUnit::Key(text.into());
         for id in &ids {
             let (key, explanation) = match route {
@@ -225,14 +219,14 @@ async fn standings<S: Send + 'static>(
                 ));
             }
             if has_any || (!is_an_id && (only.is_some() || live.contains(id))) {
-                standings.push(json!({
-                    "id": id,
-                    "key": key,
-                    "removed": !live.contains(id),
-                    "head": head.as_ref().map(views::delivery),
-                    "obstacles": views::each(&obstacles, views::obstacle),
-                    "deadLetters": views::each(&dead_letters, views::delivery),
-                }));
+                standings.push(KeyStanding {
+                    id: id.clone(),
+                    key: key.cloned(),
+                    removed: !live.contains(id),
+                    head: head.map(Into::into),
+                    obstacles: each(obstacles),
+                    dead_letters: each(dead_letters),
+                });
             }
         }
     }
@@ -246,23 +240,27 @@ async fn standings<S: Send + 'static>(
 async fn unpublished<S: Send + 'static>(
     operator: &Operator<S>,
     found: &mut Found,
-    answer: &mut Value,
+    answer: &mut ExplanationView,
 ) -> Answer<()> {
-    let (mut set, mut schedules, mut intake) = (Vec::new(), Vec::new(), Intake::default());
+    let mut intake = Intake::default();
     for route in &found.routes {
         let OrderingUnit::Key(key) = route else { continue };
         let next = operator.timers(Some(key)).limit(RELATED).await?.items;
         for timer in &next {
             let obstacles =
                 operator.why_unfired((&timer.name, key), timer.due_at, next.first()).await?;
-            set.push(views::held_up(timers::timer(timer), &obstacles));
+            answer
+                .timers
+                .push(WithObstacles { item: timer.clone().into(), obstacles: each(obstacles) });
         }
         for schedule in operator.schedules_of(key).limit(RELATED).await?.items {
             let obstacles = match schedule.next_tick {
                 Some(tick) => operator.why_unfired((&schedule.name, key), tick, None).await?,
                 None => Vec::new(),
             };
-            schedules.push(views::held_up(timers::schedule(&schedule), &obstacles));
+            answer
+                .schedules
+                .push(WithObstacles { item: schedule.into(), obstacles: each(obstacles) });
         }
         let of_key = operator.intake(Some(key)).await?;
         intake.waiting += of_key.waiting;
@@ -272,11 +270,9 @@ async fn unpublished<S: Send + 'static>(
         intake.set_aside += of_key.set_aside;
         intake.examples.extend(of_key.examples);
     }
-    if set.len() + schedules.len() > 0 || intake != Intake::default() {
+    if answer.timers.len() + answer.schedules.len() > 0 || intake != Intake::default() {
         found.note_key();
     }
-    answer["timers"] = set.into();
-    answer["schedules"] = schedules.into();
-    answer["intake"] = views::intake(&intake);
+    answer.intake = intake.into();
     Ok(())
 }

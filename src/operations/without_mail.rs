@@ -3,9 +3,8 @@
 
 use std::time::SystemTime;
 
-use serde_json::Value;
-
 use super::search::{FoundMail, MailSearch};
+use super::views::MailQueueView;
 use super::{Admin, Answer};
 
 impl<S> Admin<S> {
@@ -13,7 +12,7 @@ impl<S> Admin<S> {
         None
     }
 
-    pub(super) async fn mail_stats(&self) -> Answer<Vec<Value>> {
+    pub(super) async fn mail_stats(&self) -> Answer<Vec<MailQueueView>> {
         Ok(Vec::new())
     }
 

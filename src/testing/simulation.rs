@@ -29,7 +29,7 @@ pub enum Write {
     /// To an event.
     Event(String, Option<EventView>),
     /// To a delivery.
-    Delivery(String, Option<DeliveryView>),
+    Delivery(String, Option<DeliverySeen>),
     /// To a schedule, with the payload of its ticks.
     Schedule(String, Option<String>),
     /// To a document of the intake.
@@ -60,7 +60,7 @@ pub struct EventView {
 /// A delivery as it is stored.
 #[derive(Clone, Debug)]
 #[expect(missing_docs)]
-pub struct DeliveryView {
+pub struct DeliverySeen {
     pub state: DeliveryState,
     pub due_at: SystemTime,
     pub finished_at: Option<SystemTime>,
@@ -217,9 +217,9 @@ fn event_view(event: &StoredEvent) -> EventView {
     }
 }
 
-fn delivery_view(row: &Row) -> DeliveryView {
+fn delivery_view(row: &Row) -> DeliverySeen {
     let answer = row.put_off.as_ref().and_then(|it| it.answer.as_ref());
-    DeliveryView {
+    DeliverySeen {
         state: row.state,
         due_at: row.due_at.into(),
         finished_at: row.finished_at.map(Into::into),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use relaybus::testing::simulation::{DeliveryView, Write};
+use relaybus::testing::simulation::{DeliverySeen, Write};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -86,7 +86,7 @@ pub struct Trap {
 
 impl Trap {
     pub fn see_write(&self, write: &Write) {
-        if let Write::Delivery(_, Some(DeliveryView { lease: Some((_, until)), .. })) = write {
+        if let Write::Delivery(_, Some(DeliverySeen { lease: Some((_, until)), .. })) = write {
             self.lease_end.store(millis_at(*until), Relaxed);
         }
     }

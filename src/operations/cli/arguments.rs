@@ -2,13 +2,14 @@
 
 use clap::{Args, Parser, Subcommand};
 
-use super::bulk::{RebuildArgs, RemoveArgs, RepairArgs, ReplayArgs};
+use super::bulk::{RebuildArgs, RemoveArgs, ReplayArgs};
 use super::environment;
 use super::erase::{EraseArgs, PersonArgs};
 use super::intake::IntakeCommand;
 use super::limit::LimitArgs;
 use super::publish::PublishArgs;
 use super::relay::RelayArgs;
+use super::repair::RepairArgs;
 use super::retention::{PurgeArgs, RetentionArgs};
 use super::serve::Serve;
 use super::stores::Stores;
@@ -101,7 +102,7 @@ pub(super) enum Command {
     Schedule(ScheduleCommand),
     /// Enqueue, send, inspect and repair mail
     #[cfg(feature = "mail")]
-    #[command(after_help = super::mail::keys::HELP)]
+    #[command(after_help = super::keys::HELP)]
     Mail(super::mail::MailArguments),
     /// Serve the dashboard, until SIGINT or SIGTERM
     Dashboard(Serve),

@@ -1,11 +1,13 @@
 //! `relaybus erase` and `relaybus export`.
 
 use clap::{ArgGroup, Args, ValueEnum};
-use serde_json::{Value, json};
+use serde::Serialize;
 
+use super::exit::WorkLeft;
 #[cfg(feature = "mail")]
 use super::mail::erase::{MailErasureArgs, Queues};
 use super::stores::Stores;
+use super::tables::layout::counted;
 use super::terminal::{Consent, Terminal, print_json, tell};
 use crate::common::failure::printable;
 use crate::common::lineage::Label;
@@ -103,9 +105,8 @@ impl EraseArgs {
                 .iter()
                 .for_each(|problem| tell(format_args!("It would be refused, since {problem}.")));
             let lists = listed("Unfinished", &found.cancelled) + &listed("Mixed", &found.mixed);
-            return terminal.show(&view(&found), |_| {
-                format!("{plan} Unfinished: {}.{lists}", found.unfinished)
-            });
+            let text = format!("{plan} Unfinished: {}.{lists}", found.unfinished);
+            return terminal.say(&ErasedView(found), text);
         }
         let unfinished = || {
             let problem = format!(
@@ -125,15 +126,12 @@ impl EraseArgs {
                 .ask(format_args!("{plan}{}", listed("It first cancels", &found.cancelled)))?;
         }
         let erased = erase(false).await?;
-        terminal.show(&view(&erased), |_| match erased == Erased::default() {
-            true => {
-                "Nothing is left to erase. If you expected something, check its exact spelling."
-                    .into()
-            }
-            false => {
-                format!("Erased {}.{}", describe(&erased), listed("Cancelled", &erased.cancelled))
-            }
-        })
+        let text = if erased == Erased::default() {
+            "Nothing is left to erase. If you expected something, check its exact spelling.".into()
+        } else {
+            format!("Erased {}.{}", describe(&erased), listed("Cancelled", &erased.cancelled))
+        };
+        terminal.say(&ErasedView(erased), text)
     }
 }
 
@@ -142,10 +140,9 @@ impl PersonArgs {
         let selection = self.select(stores).await?;
         for erasure in selection.erasures()? {
             if let Some(problem) = doubt(&erasure.dry_run().await?) {
-                return Err(super::Unfinished(format!(
-                    "the export may be incomplete, since {problem}"
-                ))
-                .into());
+                return Err(
+                    WorkLeft(format!("the export may be incomplete, since {problem}")).into()
+                );
             }
         }
         let mut items = Vec::<Box<serde_json::value::RawValue>>::new();
@@ -286,30 +283,32 @@ fn listed(title: &str, items: &[DataItem]) -> String {
 }
 
 fn describe(it: &Erased) -> String {
-    let counts = [
-        (it.events, "event"),
-        (it.timers, "timer"),
-        (it.schedules, "schedule"),
-        (it.intake, "intake document"),
-        (it.mails, "mail"),
-    ];
-    let [a, b, c, d, e] =
-        counts.map(|(count, name)| format!("{count} {name}{}", if count == 1 { "" } else { "s" }));
-    format!("{a}, {b}, {c}, {d} and {e}")
+    format!(
+        "{}, {}, {}, {} and {}",
+        counted(it.events, "event"),
+        counted(it.timers, "timer"),
+        counted(it.schedules, "schedule"),
+        counted(it.intake, "intake document"),
+        counted(it.mails, "mail")
+    )
 }
 
-fn view(it: &Erased) -> Value {
-    json!({
-        "events": it.events,
-        "timers": it.timers,
-        "schedules": it.schedules,
-        "intake": it.intake,
-        "mails": it.mails,
-        "unfinished": it.unfinished,
-        "cancelled": it.cancelled,
-        "mixed": it.mixed,
-        "orphans": it.orphans,
-        "declaredSchedules": it.declared_schedules,
-        "missingOutboxes": it.missing_outboxes,
-    })
+#[derive(Serialize)]
+struct ErasedView(#[serde(with = "ErasedFields")] Erased);
+
+/// The fields of `Erased` that `--json` prints.
+#[derive(Serialize)]
+#[serde(remote = "Erased", rename_all = "camelCase")]
+struct ErasedFields {
+    events: u64,
+    timers: u64,
+    schedules: u64,
+    intake: u64,
+    mails: u64,
+    unfinished: u64,
+    cancelled: Vec<DataItem>,
+    mixed: Vec<DataItem>,
+    orphans: u64,
+    declared_schedules: Vec<String>,
+    missing_outboxes: Vec<String>,
 }

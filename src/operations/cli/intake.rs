@@ -1,12 +1,14 @@
 //! The commands for documents of the intake that have been set aside. The comments here are their help.
 
 use clap::{Args, Subcommand};
-use serde_json::json;
 
-use super::tables;
+use super::summary::Summary;
+use super::tables::intake::set_aside;
+use super::tables::layout::{counted, page};
 use super::terminal::{Consent, Terminal};
 use crate::operations::input::Paging;
-use crate::operations::{Admin, Refusal, views};
+use crate::operations::views::PageView;
+use crate::operations::{Admin, Refusal};
 use crate::{Error, SetAsideFilter};
 
 #[derive(Subcommand)]
@@ -49,33 +51,28 @@ impl IntakeCommand {
         let operator = admin.operator()?;
         match self {
             Self::List { key, paging } => {
-                let page = paging
-                    .of(operator.set_aside(key.map_or(SetAsideFilter::All, SetAsideFilter::Key)));
-                terminal.show(&views::page(&page.await?, views::set_aside), tables::set_aside)
+                let list = operator.set_aside(key.map_or(SetAsideFilter::All, SetAsideFilter::Key));
+                terminal.show(&PageView::from(paging.of(list).await?), |it| page(it, set_aside))
             }
             Self::Retry(which) => {
                 let (filter, _) = which.find(&admin).await?;
                 let retried = operator.retry_set_aside(filter).await?;
-                terminal.show(&json!({ "retried": retried }), |_| {
-                    format!(
-                        "Retried {}. A worker sets aside again what is still malformed.",
-                        documents(retried)
-                    )
-                })
+                let count = counted(retried, "document");
+                let text =
+                    format!("Retried {count}. A worker sets aside again what is still malformed.");
+                terminal.say(&Summary::IntakeRetry { retried }, text)
             }
             Self::Discard { which, consent } => {
                 let (filter, count) = which.find(&admin).await?;
+                let mut discarded = 0;
                 if count > 0 {
-                    consent.ask(format_args!(
-                        "This deletes {} for good, with no event.",
-                        documents(count)
-                    ))?;
+                    let documents = counted(count, "document");
+                    consent
+                        .ask(format_args!("This deletes {documents} for good, with no event."))?;
+                    discarded = operator.discard_set_aside(filter).await?;
                 }
-                let discarded =
-                    if count > 0 { operator.discard_set_aside(filter).await? } else { 0 };
-                terminal.show(&json!({ "discarded": discarded }), |_| {
-                    format!("Discarded {}.", documents(discarded))
-                })
+                let text = format!("Discarded {}.", counted(discarded, "document"));
+                terminal.say(&Summary::IntakeDiscard { discarded }, text)
             }
         }
     }
@@ -97,18 +94,11 @@ impl Which {
                 return Ok((SetAsideFilter::All, operator.intake(None).await?.set_aside));
             }
             _ => {
-                return Err(Error::invalid(
-                    "request",
-                    "it selects no document; give an _id, --key or --all",
-                )
-                .into());
+                let problem = "it selects no document; give an _id, --key or --all";
+                return Err(Error::invalid("request", problem).into());
             }
         };
         let missing = "no such document is set aside; `relaybus intake list` shows those that are";
         if count == 0 { Err(Refusal::NotFound(missing.into())) } else { Ok((filter, count)) }
     }
-}
-
-fn documents(count: u64) -> String {
-    format!("{count} document{}", if count == 1 { "" } else { "s" })
 }

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use clap::Args;
 
-use super::tables;
+use super::tables::stats::stats;
 use super::terminal::Terminal;
 use crate::operations::Admin;
 use crate::operations::duration::HumanDuration;
@@ -66,7 +66,7 @@ impl LimitArgs {
                 operator.set_rate_limit(&self.subscriber, scope, rate).await?;
             }
         }
-        terminal.show(&admin.stats(Some(self.subscriber)).await?, tables::stats)
+        terminal.show(&admin.stats(Some(self.subscriber)).await?, stats)
     }
 }
 

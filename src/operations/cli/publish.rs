@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::json;
 
 use super::stores::Stores;
+use super::summary::Summary;
 use super::terminal::{Terminal, tell};
 use crate::common::text;
 use crate::{Draft, Error, limits};
@@ -48,8 +48,7 @@ impl PublishArgs {
         if published.duplicate {
             tell("The event with this id had been published already, so nothing was added.");
         }
-        terminal.show(&json!({ "id": published.id, "duplicate": published.duplicate }), |_| {
-            published.id.clone()
-        })
+        let id = &published.id;
+        terminal.say(&Summary::Publish { id, duplicate: published.duplicate }, id)
     }
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use futures::FutureExt;
 
-use super::Unfinished;
 use super::environment::variable;
+use super::exit::WorkLeft;
 use super::limit::parse_rate;
 use super::monitoring::MonitoringArgs;
 use super::signal::termination;
@@ -189,7 +189,7 @@ impl RelayArgs {
 
     /// Fails if the drain has left any delivery behind, other than delayed ones and ones that have
     /// only just been published.
-    fn check_drained(&self, stats: &Stats, was_stopped: bool) -> Result<(), Unfinished> {
+    fn check_drained(&self, stats: &Stats, was_stopped: bool) -> Result<(), WorkLeft> {
         let id = &self.subscriber;
         let mut left = Vec::new();
         let dead = stats.held + stats.dead;
@@ -223,6 +223,6 @@ impl RelayArgs {
         if left.is_empty() {
             return Ok(());
         }
-        Err(Unfinished(format!("`{id}` has not posted everything; {}", left.join("; "))))
+        Err(WorkLeft(format!("`{id}` has not posted everything; {}", left.join("; "))))
     }
 }

@@ -1,9 +1,9 @@
 //! `relaybus reseal`.
 
 use clap::Args;
-use serde_json::json;
 
 use super::stores::Stores;
+use super::summary::Summary;
 use super::terminal::{Consent, Terminal, tell};
 use crate::{Error, RelayBus, Resealed};
 
@@ -19,7 +19,7 @@ pub(super) struct ResealArgs {
 impl ResealArgs {
     pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
         let refuse = |problem: &str| Err(Error::invalid("request", problem).into());
-        if super::mail::codec()?.is_none() {
+        if super::keys::codec()?.is_none() {
             return refuse(
                 "there is no key; set RELAYBUS_SEALING_KEYS to the new key, a comma and the old one",
             );
@@ -36,9 +36,8 @@ impl ResealArgs {
         let Resealed { events, timers, schedules } =
             RelayBus::new(store).await?.operator().reseal().await?;
         tell("Mail keeps the key that sealed it, until it is purged.");
-        terminal
-            .show(&json!({ "events": events, "timers": timers, "schedules": schedules }), |_| {
-                format!("Wrote {events} events, {timers} timers and {schedules} schedules anew.")
-            })
+        let text =
+            format!("Wrote {events} events, {timers} timers and {schedules} schedules anew.");
+        terminal.say(&Summary::Reseal { events, timers, schedules }, text)
     }
 }

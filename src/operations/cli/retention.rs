@@ -3,22 +3,18 @@
 use std::time::Duration;
 
 use clap::Args;
-use serde_json::json;
+use serde::Serialize;
 
-use super::Unfinished;
-use super::bulk::deliveries;
+use super::exit::WorkLeft;
 #[cfg(feature = "mail")]
 use super::mail::retention as mail;
+use super::summary::Summary;
+use super::tables::layout::{counted, retention_line};
 use super::terminal::{Consent, ProgressLine, Terminal, tell};
 use crate::operations::duration::HumanDuration;
 use crate::operations::{Admin, Answer};
-#[derive(Clone, Copy)]
-struct Periods {
-    finished: Duration,
-    dead: Option<Duration>,
-    idle_keys: Option<Duration>,
-}
-use crate::{Error, Retention, StoredRetention};
+use crate::store::Periods;
+use crate::{Error, Purged, Retention, StoredRetention};
 
 const AWAITS_OWNER: &str = "the store has no retention yet, so nothing is purged; give a worker \
                             one, or run `relaybus retention --finished 7days`";
@@ -62,6 +58,24 @@ pub(super) struct RetentionArgs {
     consent: Consent,
 }
 
+#[derive(Default, Serialize)]
+struct RetentionView {
+    events: Option<EventRetentionView>,
+    #[cfg(feature = "mail")]
+    mail: Option<mail::MailRetentionView>,
+    #[cfg(not(feature = "mail"))]
+    mail: (),
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct EventRetentionView {
+    finished_seconds: Option<f64>,
+    dead_seconds: Option<f64>,
+    idle_keys_seconds: Option<f64>,
+    set_by: Vec<String>,
+}
+
 fn retention(Periods { finished, dead, idle_keys }: Periods) -> Retention {
     let retention = dead.map_or(Retention::of(finished), |dead| Retention::new(finished, dead));
     idle_keys.into_iter().fold(retention, Retention::idle_keys)
@@ -85,7 +99,7 @@ impl PurgeArgs {
         let operator = admin.operator()?;
         let stored = operator.retention().await?;
         let Some(stored_finished) = stored.finished else {
-            return Err(Unfinished(AWAITS_OWNER.into()).into());
+            return Err(WorkLeft(AWAITS_OWNER.into()).into());
         };
         let finished = self.finished.map_or(stored_finished, |it| it.0);
         let dead = self.dead.map(|it| it.0).or(stored.dead.map(|dead| dead.max(finished)));
@@ -111,25 +125,22 @@ impl PurgeArgs {
             purge = purge.idle_keys(idle);
         }
         let it = purge.await?;
-        let result = json!({ "events": it.events, "deliveries": it.deliveries, "keys": it.keys });
-        terminal.show(&result, |_| {
-            format!(
-                "Deleted {} events, {} and {} keys.",
-                it.events,
-                deliveries(it.deliveries),
-                it.keys
-            )
-        })?;
+        let Purged { events, deliveries, keys, .. } = it;
+        let text = format!(
+            "Deleted {events} events, {} and {keys} keys.",
+            counted(deliveries, "delivery")
+        );
+        terminal.say(&Summary::Purge { events, deliveries, keys }, text)?;
         let left =
             "a subscriber awaits a replay, which stops every purge; `relaybus stats` names it";
-        if it.stopped_by_replay { Err(Unfinished(left.into()).into()) } else { Ok(()) }
+        if it.stopped_by_replay { Err(WorkLeft(left.into()).into()) } else { Ok(()) }
     }
 }
 
 impl RetentionArgs {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         #[cfg(feature = "mail")]
-        super::mail::tell_of_other_queues(&admin).await?;
+        super::mail::stores::tell_of_other_queues(&admin).await?;
         let events = self.for_events(&admin).await?;
         #[cfg(feature = "mail")]
         let mail = self.mail.changed(&admin).await?;
@@ -176,34 +187,28 @@ impl RetentionArgs {
 
 async fn show(admin: &Admin, terminal: Terminal) -> anyhow::Result<()> {
     let seconds = |period: Option<Duration>| period.map(|it| it.as_secs_f64());
-    let mut result = json!({ "events": null, "mail": null });
+    let mut result = RetentionView::default();
     let mut lines = Vec::new();
     if let Some(operator) = &admin.operator {
         let stored = operator.retention().await?;
-        lines.push(line("The bus", periods_of(&stored).map(describe_events), &stored.set_by));
-        let StoredRetention { finished, dead, idle_keys, set_by, .. } = stored;
-        result["events"] = json!({
-            "finishedSeconds": seconds(finished),
-            "deadSeconds": seconds(dead),
-            "idleKeysSeconds": seconds(idle_keys),
-            "setBy": set_by,
+        lines.push(retention_line(
+            "The bus",
+            periods_of(&stored).map(describe_events),
+            &stored.set_by,
+        ));
+        let StoredRetention { finished, dead, idle_keys, set_by } = stored;
+        result.events = Some(EventRetentionView {
+            finished_seconds: seconds(finished),
+            dead_seconds: seconds(dead),
+            idle_keys_seconds: seconds(idle_keys),
+            set_by,
         });
     }
     #[cfg(feature = "mail")]
     if let Some(outbox) = &admin.outbox {
         let (line, view) = mail::stored(outbox).await?;
         lines.push(line);
-        result["mail"] = view;
+        result.mail = Some(view);
     }
-    terminal.show(&result, |_| lines.join("\n"))
-}
-
-pub(super) fn line(store: &str, kept: Option<String>, set_by: &[String]) -> String {
-    match (kept, set_by) {
-        (None, _) => {
-            format!("{store} has no retention yet, and keeps everything until one is set.")
-        }
-        (Some(kept), []) => format!("{store} keeps {kept}. That is the default."),
-        (Some(kept), _) => format!("{store} keeps {kept}. It was set by {}.", set_by.join(", ")),
-    }
+    terminal.say(&result, lines.join("\n"))
 }

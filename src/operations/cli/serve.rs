@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use futures::FutureExt;
-use serde_json::json;
 use tokio::net::TcpListener;
 
 use super::follow::ReopeningStores;
 use super::signal::termination;
 use super::stores::Stores;
+use super::summary::Summary;
 use super::terminal::Terminal;
 use crate::{CancellationToken, Dashboard, Error};
 
@@ -70,7 +70,7 @@ impl Serve {
             // A browser never sends the fragment of a URL to a server.
             link += &format!("#token={token}");
         }
-        terminal.show(&json!({ "url": link }), |_| link)?;
+        terminal.say(&Summary::Dashboard { url: &link }, &link)?;
         let server = axum::serve(listener, dashboard.router::<()>());
         let patience = async {
             signal.await;

@@ -4,6 +4,8 @@ use clap::Args;
 use mongodb::Database;
 
 use super::environment::database;
+#[cfg(feature = "mail")]
+use crate::mail::{Outbox, OutboxBuilder, audit::MongoAudit, store::MongoOutbox};
 use crate::mongo::{self, checkup};
 use crate::operations::Admin;
 use crate::{CollectionSchema, MongoEventStore, RelayBus, Result};
@@ -25,7 +27,7 @@ pub(super) struct Stores {
 }
 
 /// Whether `collections` includes any collection of the store with this `schema`.
-pub(super) fn is_in_use(schema: &[CollectionSchema], collections: &[String]) -> bool {
+fn is_in_use(schema: &[CollectionSchema], collections: &[String]) -> bool {
     schema.iter().any(|it| collections.contains(&it.name))
 }
 
@@ -33,7 +35,7 @@ pub(super) fn is_in_use(schema: &[CollectionSchema], collections: &[String]) -> 
 /// mail, so they seal events only if the store is already sealed.
 fn with_keys(events: MongoEventStore) -> Result<MongoEventStore> {
     #[cfg(feature = "mail")]
-    let events = super::mail::codec()?.into_iter().fold(events, MongoEventStore::standby_codec);
+    let events = super::keys::codec()?.into_iter().fold(events, MongoEventStore::standby_codec);
     Ok(events)
 }
 
@@ -68,7 +70,7 @@ impl Stores {
         if self.seal_events {
             let problem = "there is no key; set RELAYBUS_SEALING_KEYS, say to the output of `openssl rand -base64 32`";
             return Ok(events.codec(
-                super::mail::codec()?
+                super::keys::codec()?
                     .ok_or_else(|| crate::Error::invalid("--seal-events", problem))?,
             ));
         }
@@ -115,5 +117,46 @@ impl Stores {
     pub async fn collections(&self, db: &Database) -> Result<Vec<String>> {
         mongo::check_prefix(self.collection_prefix())?;
         checkup::collection_names(db).await
+    }
+}
+
+#[cfg(feature = "mail")]
+impl Stores {
+    /// The outbox, if the database has one. This creates nothing.
+    pub async fn outbox_in_use(
+        &self,
+        db: &Database,
+        collections: &[String],
+    ) -> Result<Option<Outbox>> {
+        if !is_in_use(&self.mail(db).schema(), collections) {
+            return Ok(None);
+        }
+        Ok(Some(self.operators_outbox(db, collections).await?))
+    }
+
+    pub fn operators_outbox(&self, db: &Database, collections: &[String]) -> OutboxBuilder {
+        let outbox =
+            Outbox::builder(self.mail(db).manual_schema()).queue(&self.queue).for_operator();
+        let audit = self.audit(db).manual_schema();
+        if is_in_use(&audit.schema(), collections) { outbox.audit(audit) } else { outbox }
+    }
+
+    async fn set_up_mail(&self, db: &Database, shard: bool) -> Result<()> {
+        let mail = self.mail(db);
+        let audit = self.audit(db);
+        if shard {
+            tokio::try_join!(mail.shard(), audit.shard())?;
+        } else {
+            tokio::try_join!(mail.setup(), audit.setup())?;
+        }
+        Ok(())
+    }
+
+    pub fn mail(&self, db: &Database) -> MongoOutbox {
+        MongoOutbox::new(db).prefix(self.collection_prefix())
+    }
+
+    pub fn audit(&self, db: &Database) -> MongoAudit {
+        MongoAudit::new(db).prefix(self.collection_prefix())
     }
 }

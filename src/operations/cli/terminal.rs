@@ -5,9 +5,8 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use serde_json::Value;
+use serde::Serialize;
 
-use super::tables::layout::{items, text};
 use crate::Error;
 use crate::common::failure::printable;
 
@@ -31,17 +30,21 @@ pub(super) struct ProgressLine {
 }
 
 impl Terminal {
-    pub fn show(
+    /// Prints `result` as JSON, or else as the text that `as_text` makes of it.
+    pub fn show<T: Serialize>(
         self,
-        result: &Value,
-        as_text: impl FnOnce(&Value) -> String,
+        result: &T,
+        as_text: impl FnOnce(&T) -> String,
     ) -> anyhow::Result<()> {
-        if !self.json {
-            let notes = items(&result["notes"]).iter().map(|note| format!("\n{}", text(note)));
-            let all = as_text(result).trim_end().to_owned() + &String::from_iter(notes);
-            return print(&String::from_iter(all.chars().map(printable)));
+        if self.json {
+            return print_json(&serde_json::to_string_pretty(result)?);
         }
-        print_json(&format!("{result:#}"))
+        print(&String::from_iter(as_text(result).trim_end().chars().map(printable)))
+    }
+
+    /// Prints `result` as JSON, or else `text`.
+    pub fn say(self, result: &impl Serialize, text: impl Display) -> anyhow::Result<()> {
+        self.show(result, |_| text.to_string())
     }
 }
 

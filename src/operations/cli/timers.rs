@@ -3,19 +3,20 @@
 use std::time::SystemTime;
 
 use clap::{Args, Subcommand};
-use serde_json::{Value, json};
 
-use super::Unfinished;
+use super::exit::WorkLeft;
 use super::stores::Stores;
-use super::tables;
+use super::summary::Summary;
+use super::tables::layout::page;
+use super::tables::timers::{schedules, timers};
 use super::terminal::Terminal;
 use crate::bus::{Calendar, check_terms, interval_of, recurrence_of};
 use crate::common::instant::instant;
 use crate::common::lineage;
 use crate::common::payload::named;
 use crate::operations::input::Paging;
-use crate::operations::timers::{self, ScheduleAction, WhichTimer};
-use crate::operations::views;
+use crate::operations::timers::{ScheduleAction, WhichTimer};
+use crate::operations::views::{ScheduleView, TimerChange, UtcTime};
 use crate::store::{EventTemplate, Recurrence, ScheduleTerms};
 use crate::{Error, Result, Schedule, limits};
 
@@ -56,7 +57,7 @@ pub(super) enum ScheduleCommand {
     /// Delete a schedule. One that code declares comes back when its worker next registers
     Remove(ScheduleName),
     /// Print the next instants of a cron expression, one a line. It needs no database
-    Preview(Preview),
+    Preview(SchedulePreview),
 }
 
 #[derive(Args)]
@@ -99,7 +100,7 @@ pub(super) struct Terms {
 }
 
 #[derive(Args)]
-pub(super) struct Preview {
+pub(super) struct SchedulePreview {
     /// Minute, hour, day, month and weekday as in a crontab, perhaps with seconds before them
     #[arg(long, value_name = "EXPR")]
     cron: String,
@@ -119,52 +120,49 @@ impl TimerCommand {
         let admin = stores.admin().await?;
         match self {
             Self::List { key, paging } => {
-                terminal.show(&admin.timers(key, paging).await?, tables::timers)
+                terminal.show(&admin.timers(key, paging).await?, |it| page(it, |rows| timers(rows)))
             }
-            Self::Fire(which) => {
-                terminal.show(&admin.fire_timer(which).await?, tables::timer_outcome)
-            }
-            Self::Cancel(which) => {
-                let result = admin.cancel_timer(which).await?;
-                terminal.show(&result, tables::timer_outcome)?;
-                let left =
-                    "the timer was not cancelled in time; `relaybus why KEY` shows its event";
-                if result["outcome"] == "cancelled" {
-                    Ok(())
-                } else {
-                    Err(Unfinished(left.into()).into())
+            Self::Fire(which) => terminal.say(&admin.fire_timer(which).await?, "Fired."),
+            Self::Cancel(which) => match admin.cancel_timer(which).await? {
+                change @ TimerChange::Cancelled => terminal.say(&change, "Cancelled."),
+                change => {
+                    let text = "It had fired, and a subscriber has started its event. It is \
+                                withdrawn from the others.";
+                    terminal.say(&change, text)?;
+                    let left =
+                        "the timer was not cancelled in time; `relaybus why KEY` shows its event";
+                    Err(WorkLeft(left.into()).into())
                 }
-            }
+            },
         }
     }
 }
 
 impl ScheduleCommand {
     pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
+        let show = |it: ScheduleView| terminal.show(&it, |it| schedules([it]));
         let change = async |ScheduleName { name }, action| {
-            terminal.show(
-                &stores.admin().await?.change_schedule(&name, action).await?,
-                tables::schedule,
-            )
+            show(stores.admin().await?.change_schedule(&name, action).await?)
         };
         match self {
             Self::Set(terms) => {
                 let terms = terms.checked()?;
-                let stored = stores.bus().await?.operator().set_schedule_terms(terms).await?;
-                terminal.show(&timers::schedule(&stored), tables::schedule)
+                show(stores.bus().await?.operator().set_schedule_terms(terms).await?.into())
             }
-            Self::List { key, paging } => terminal
-                .show(&stores.admin().await?.schedules(key, paging).await?, tables::schedules),
+            Self::List { key, paging } => {
+                let listed = stores.admin().await?.schedules(key, paging).await?;
+                terminal.show(&listed, |it| page(it, |rows| schedules(rows)))
+            }
             Self::Pause(named) => change(named, ScheduleAction::Pause).await,
             Self::Resume(named) => change(named, ScheduleAction::Resume).await,
             Self::RunNow(named) => change(named, ScheduleAction::RunNow).await,
             Self::Remove(ScheduleName { name }) => {
                 stores.admin().await?.operator()?.remove_schedule(&name).await?;
-                terminal.show(&json!({ "removed": name }), |_| "Removed.".into())
+                terminal.say(&Summary::ScheduleRemove { removed: &name }, "Removed.")
             }
             Self::Preview(preview) => {
                 let instants = preview.instants()?;
-                terminal.show(&json!({ "instants": instants }), |_| instants.join("\n"))
+                terminal.say(&Summary::SchedulePreview { instants: &instants }, instants.join("\n"))
             }
         }
     }
@@ -173,7 +171,7 @@ impl ScheduleCommand {
 impl Terms {
     fn checked(self) -> Result<ScheduleTerms> {
         let payload = self.payload.trim().to_owned();
-        serde_json::from_str::<Value>(&payload).map_err(|error| {
+        serde_json::from_str::<serde_json::Value>(&payload).map_err(|error| {
             Error::invalid("payload", format!("it is no JSON ({error}); check the shell's quotes"))
         })?;
         let name = self.name.trim().to_owned();
@@ -197,13 +195,13 @@ impl Terms {
     }
 }
 
-impl Preview {
+impl SchedulePreview {
     fn instants(self) -> Result<Vec<String>> {
         limits::check_range("count", self.count, 1..=limits::PAGE_ITEMS)?;
         let calendar = Calendar::new(&recurrence_of(&self.cron, self.zone.as_deref())?)?;
         let from = self.from.map_or(Ok(SystemTime::now()), |text| instant("start", &text))?;
         let first = calendar.next_after(from.into());
         let ticks = std::iter::successors(first, |tick| calendar.next_after(*tick));
-        Ok(ticks.take(self.count).map(|tick| views::time(tick.into())).collect())
+        Ok(ticks.take(self.count).map(|tick| UtcTime(tick.into()).to_string()).collect())
     }
 }

@@ -1,5 +1,6 @@
 //! Reading a request's fields, and answering in JSON.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use axum::Json;
@@ -8,11 +9,10 @@ use axum::extract::{Query, RawQuery, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
 
-use super::SharedDashboard;
+use super::state::SharedDashboard;
 use crate::Error;
 use crate::common::failure::clip;
 use crate::common::instant::with_zone;
@@ -23,7 +23,7 @@ const SENT_AT: &str = "relaybus-sent-at";
 const MAX_DELAY: Duration = Duration::from_secs(10);
 
 type QueryPairs = Query<Vec<(String, String)>>;
-type QueryFields = Map<String, Value>;
+type QueryFields = BTreeMap<String, String>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,7 +35,8 @@ pub(super) struct ById {
 pub(super) fn query<
     S: Send + 'static,
     Q: DeserializeOwned + Send,
-    Fut: Future<Output = Answer> + Send,
+    A: Serialize,
+    Fut: Future<Output = Answer<A>> + Send,
 >(
     answer: impl FnOnce(Admin<S>, Q) -> Fut + Clone + Send + Sync + 'static,
 ) -> MethodRouter<SharedDashboard<S>> {
@@ -45,7 +46,7 @@ pub(super) fn query<
             let Query(pairs) = pairs.map_err(|error| bad_query(error.body_text()))?;
             let mut fields = QueryFields::new();
             for (name, value) in pairs {
-                if fields.insert(name.clone(), value.into()).is_some() {
+                if fields.insert(name.clone(), value).is_some() {
                     return Err(bad_query(format!("`{name}` is given twice; give it once")));
                 }
             }
@@ -59,21 +60,21 @@ pub(super) fn query<
 pub(super) fn list<
     S: Send + 'static,
     Q: DeserializeOwned + Send,
-    Fut: Future<Output = Answer> + Send,
+    A: Serialize,
+    Fut: Future<Output = Answer<A>> + Send,
 >(
     answer: impl FnOnce(Admin<S>, Q, Paging) -> Fut + Clone + Send + Sync + 'static,
 ) -> MethodRouter<SharedDashboard<S>> {
     query(async move |admin, mut fields: QueryFields| {
-        let mut take = |name| Some(fields.remove(name)?.as_str()?.to_owned());
-        let limit = take("limit").map_or(Ok(Paging::LIMIT), |it| it.parse());
-        let after = take("after");
+        let limit = fields.remove("limit").map_or(Ok(Paging::LIMIT), |it| it.parse());
+        let after = fields.remove("after");
         let limit = limit.map_err(|_| bad_query("`limit` must be a number"))?;
         answer(admin, parse(fields)?, Paging { limit, after }).await
     })
 }
 
 fn parse<Q: DeserializeOwned>(fields: QueryFields) -> Answer<Q> {
-    serde_json::from_value(fields.into()).map_err(bad_query)
+    serde_json::to_value(fields).and_then(serde_json::from_value).map_err(bad_query)
 }
 
 fn bad_query(problem: impl std::fmt::Display) -> Refusal {
@@ -84,7 +85,8 @@ fn bad_query(problem: impl std::fmt::Display) -> Refusal {
 pub(super) fn change<
     S: Send + 'static,
     B: DeserializeOwned + Send + 'static,
-    Fut: Future<Output = Answer> + Send,
+    A: Serialize,
+    Fut: Future<Output = Answer<A>> + Send,
 >(
     answer: impl FnOnce(Admin<S>, B) -> Fut + Clone + Send + Sync + 'static,
 ) -> MethodRouter<SharedDashboard<S>> {
@@ -128,8 +130,13 @@ async fn check_prompt<S: Send + 'static>(
     }
 }
 
+#[derive(Serialize)]
+struct ErrorView {
+    error: String,
+}
+
 pub(super) fn problem(status: StatusCode, why: &str) -> Response {
-    (status, Json(json!({ "error": clip(why) }))).into_response()
+    (status, Json(ErrorView { error: clip(why) })).into_response()
 }
 
 impl IntoResponse for Refusal {

@@ -5,19 +5,11 @@ use axum::routing::MethodRouter;
 use serde::Deserialize;
 
 use super::json::{ById, change, list, query};
-use super::{Dashboard, SharedDashboard};
-use crate::mail::Outbox;
-use crate::operations::mail::{JobSelection, MailAction, ResolutionName, Tenant, views};
-use crate::operations::views::time;
+use super::state::SharedDashboard;
+use crate::operations::mail::{JobSelection, MailAction, MailPauseTarget, ResolutionName};
+use crate::operations::repair::RepairOptions;
+use crate::operations::views::{MailChangedView, UtcTime};
 use crate::operations::{Admin, Answer};
-
-impl<S: Send + 'static> Dashboard<S> {
-    /// Shows this outbox's mail too, and that of the other queues in its store.
-    pub fn outbox(mut self, outbox: &Outbox<S>) -> Self {
-        self.admin.outbox = Some(outbox.clone());
-        self
-    }
-}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -66,21 +58,16 @@ pub(super) fn routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
         )
 }
 
-async fn repair_mail<S: Send + 'static>(admin: Admin<S>, it: RepairingMail) -> Answer {
+async fn repair_mail<S: Send + 'static>(
+    admin: Admin<S>,
+    it: RepairingMail,
+) -> Answer<MailChangedView> {
     let admin = admin.in_queue(it.select.queue.as_deref()).await?;
-    let outbox = admin.outbox()?;
-    let filter = it.select.filter()?;
-    if it.dry_run {
-        let (counted, found) = it.action.dry_run(outbox, filter).await?;
-        let mut answer = views::changed(&found);
-        answer["until"] = counted.until.map(time).into();
-        return Ok(answer);
-    }
-    let mut repair = it.action.on_all(outbox, &filter);
-    if let Some(confirmed) = it.at_most {
-        repair = repair.at_most(confirmed);
-    }
-    Ok(views::changed(&repair.await?))
+    let mut filter = it.select.filter()?;
+    let options = RepairOptions { dry_run: it.dry_run, at_most: it.at_most };
+    let result = it.action.on_all(admin.outbox()?, &mut filter, options).await?;
+    let until = it.dry_run.then(|| filter.until.map(UtcTime));
+    Ok(MailChangedView { until, ..MailChangedView::from(&result) })
 }
 
 fn on_one_job<S: Send + 'static>(action: MailAction) -> MethodRouter<SharedDashboard<S>> {
@@ -90,7 +77,7 @@ fn on_one_job<S: Send + 'static>(action: MailAction) -> MethodRouter<SharedDashb
 }
 
 fn set_paused<S: Send + 'static>(paused: bool) -> MethodRouter<SharedDashboard<S>> {
-    change(move |admin: Admin<S>, of: Tenant| async move {
-        admin.in_queue(of.queue.as_deref()).await?.set_mail_paused(&of, paused).await
+    change(move |admin: Admin<S>, of: MailPauseTarget| async move {
+        admin.in_queue(of.queue.as_deref()).await?.set_mail_paused(of, paused).await
     })
 }

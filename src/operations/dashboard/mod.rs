@@ -2,29 +2,23 @@
 
 mod access;
 mod assets;
-
 mod json;
 #[cfg(feature = "mail")]
 mod mail;
 mod routes;
+mod state;
+#[cfg(all(test, feature = "mail"))]
+mod tests;
 
 use std::sync::Arc;
 
 use axum::Router;
-use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
 use self::access::Access;
+use self::state::DashboardState;
 use super::Admin;
 use crate::{RelayBus, Result};
-
-/// Keeps the overview quick, however large the store is.
-const COUNT_LIMIT: u64 = 100_000;
-
-type SharedDashboard<S> = Arc<Dashboard<S>>;
-
-/// Gives the stores as they are now.
-type Opener<S> = Box<dyn Fn() -> BoxFuture<'static, Result<Admin<S>>> + Send + Sync>;
 
 /// A dashboard for a bus and its mail, as an [`axum`] router.
 ///
@@ -39,37 +33,31 @@ type Opener<S> = Box<dyn Fn() -> BoxFuture<'static, Result<Admin<S>>> + Send + S
 /// # Ok(()) }
 /// ```
 #[must_use]
-pub struct Dashboard<S = ClientSession> {
-    admin: Admin<S>,
-    /// If set, each request gets its stores from this instead of `admin`, since they may be created
-    /// after the dashboard has started.
-    opener: Option<Opener<S>>,
-    access: Access,
-}
+pub struct Dashboard<S = ClientSession>(DashboardState<S>);
 
 impl<S: Send + 'static> Dashboard<S> {
     /// A dashboard that refuses every request until you call [`token`](Self::token) or
     /// [`behind_own_login`](Self::behind_own_login). It then answers at `localhost` and at IP
     /// addresses.
     pub fn new(bus: &RelayBus<S>) -> Self {
-        Self {
-            admin: Admin::new(Some(bus.operator().opening_sealed(false))),
-            opener: None,
-            access: Access::default(),
-        }
+        let admin = Admin::new(Some(bus.operator().opening_sealed(false)));
+        Self(DashboardState { admin, opener: None, access: Access::default() })
     }
 
     #[cfg(feature = "cli")]
-    pub(crate) fn following(opener: Opener<S>) -> Self {
-        Self { admin: Admin::new(None), opener: Some(opener), access: Access::default() }
+    pub(crate) fn following(opener: state::Opener<S>) -> Self {
+        Self(DashboardState {
+            admin: Admin::new(None),
+            opener: Some(opener),
+            access: Access::default(),
+        })
     }
 
-    async fn admin(&self) -> Result<Admin<S>> {
-        let admin = match &self.opener {
-            Some(open) => open().await?,
-            None => self.admin.clone(),
-        };
-        Ok(Admin { count_limit: COUNT_LIMIT, ..admin })
+    /// Shows this outbox's mail too, and that of the other queues in its store.
+    #[cfg(feature = "mail")]
+    pub fn outbox(mut self, outbox: &crate::mail::Outbox<S>) -> Self {
+        self.0.admin.outbox = Some(outbox.clone());
+        self
     }
 
     /// Opens the dashboard to whoever has this token. The page asks for it, and a script sends it
@@ -78,27 +66,27 @@ impl<S: Send + 'static> Dashboard<S> {
     /// # Errors
     /// Unless it has 16 to 512 printable ASCII characters. White space around it is ignored.
     pub fn token(mut self, token: &str) -> Result<Self> {
-        self.access.set_token(token)?;
+        self.0.access.set_token(token)?;
         Ok(self)
     }
 
     /// Opens the dashboard to every request that reaches it, because your own login is in front of
     /// the router. If it has a [`token`](Self::token) too, that is still asked for.
     pub fn behind_own_login(mut self) -> Self {
-        self.access.is_behind_login = true;
+        self.0.access.is_behind_login = true;
         self
     }
 
     /// Shows sealed payloads, headers and failure texts, which it decrypts with the bus's key. By
     /// default it shows none of them.
     pub fn open_sealed(mut self) -> Self {
-        self.admin.operator = self.admin.operator.map(|operator| operator.opening_sealed(true));
+        self.0.admin.operator = self.0.admin.operator.map(|operator| operator.opening_sealed(true));
         self
     }
 
     /// Refuses every change, and shows no buttons for any.
     pub fn read_only(mut self) -> Self {
-        self.access.is_read_only = true;
+        self.0.access.is_read_only = true;
         self
     }
 
@@ -106,13 +94,13 @@ impl<S: Send + 'static> Dashboard<S> {
     /// `ops.example.com`, with the port if the bar shows one. Other names are refused, since any
     /// site can make its own name resolve to your server (DNS rebinding).
     pub fn allow_host(mut self, host: impl Into<String>) -> Self {
-        self.access.hosts.push(host.into());
+        self.0.access.hosts.push(host.into());
         self
     }
 
     /// The router, to nest under any path.
     pub fn router<T: Clone + Send + Sync + 'static>(self) -> Router<T> {
-        routes::router(Arc::new(self))
+        routes::router(Arc::new(self.0))
     }
 }
 

@@ -5,15 +5,17 @@ use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use serde::Deserialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 
+use super::assets;
 use super::json::{ById, change, list, problem, query};
-use super::{SharedDashboard, assets};
+use super::state::SharedDashboard;
 use crate::Changed;
-use crate::operations::input::{PauseTarget, RepairKind, Selection};
+use crate::operations::input::{PauseTarget, Selection};
+use crate::operations::repair::{RepairKind, RepairOptions};
 use crate::operations::timers::ScheduleAction;
-use crate::operations::{Admin, Answer, Refusal, views};
+use crate::operations::views::{ChangedView, Overview, PauseView, UtcTime};
+use crate::operations::{Admin, Answer, Refusal};
 
 const BODY_BYTES: usize = 32 * 1024;
 
@@ -73,6 +75,20 @@ struct ChangingSchedule {
     action: ScheduleAction,
 }
 
+#[derive(Serialize)]
+struct NowView {
+    now: UtcTime,
+}
+
+#[derive(Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
+#[serde(rename_all = "camelCase")]
+pub(super) struct StatsView {
+    #[serde(flatten)]
+    overview: Overview,
+    read_only: bool,
+}
+
 pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
     dashboard: SharedDashboard<S>,
 ) -> Router<T> {
@@ -92,7 +108,7 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
             query(async |it: Admin<S>, of: ByKey| it.why(of.subscriber, &of.key).await),
         )
         .route("/api/repair", change(repair))
-        .route("/api/pause", change(async |it: Admin<S>, of| it.set_paused(&of, true).await))
+        .route("/api/pause", change(async |it: Admin<S>, of| it.set_paused(of, true).await))
         .route("/api/resume", change(resume))
         .merge(timer_routes());
     #[cfg(feature = "mail")]
@@ -116,42 +132,42 @@ fn timer_routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
         .route("/api/schedule", change(change_schedule))
 }
 
-async fn now<S: Send + 'static>(admin: Admin<S>, _: NoFields) -> Answer {
-    Ok(json!({ "now": views::time(admin.now().await?) }))
+async fn now<S: Send + 'static>(admin: Admin<S>, _: NoFields) -> Answer<NowView> {
+    Ok(NowView { now: UtcTime(admin.now().await?) })
 }
 
-async fn stats<S: Send + 'static>(admin: Admin<S>, of: BySubscriber, is_read_only: bool) -> Answer {
-    let mut stats = admin.stats(of.subscriber).await?;
-    stats["readOnly"] = is_read_only.into();
-    Ok(stats)
+async fn stats<S: Send + 'static>(
+    admin: Admin<S>,
+    of: BySubscriber,
+    read_only: bool,
+) -> Answer<StatsView> {
+    Ok(StatsView { overview: admin.stats(of.subscriber).await?, read_only })
 }
 
-async fn repair<S: Send + 'static>(admin: Admin<S>, it: Repairing) -> Answer {
+async fn repair<S: Send + 'static>(admin: Admin<S>, it: Repairing) -> Answer<ChangedView> {
     let operator = admin.operator()?;
     let filter = match &it.revision {
         Some(revision) => admin.delivery_as_seen(it.select, revision).await?,
-        None => it.select.filter_to_change(it.action, it.all)?,
+        None => it.action.filter(it.select, it.all)?,
     };
-    let mut repair = it.action.of(&operator, &filter);
-    if let Some(confirmed) = it.at_most {
-        repair = repair.at_most(confirmed);
-    }
-    if it.dry_run {
-        repair = repair.dry_run();
-    }
-    let result = repair.await?;
+    let options = RepairOptions { dry_run: it.dry_run, at_most: it.at_most };
+    let result = it.action.of(&operator, &filter, options).await?;
     if it.revision.is_some() && result == Changed::default() {
         return Err(Refusal::Stale("delivery"));
     }
-    Ok(views::changed(&result))
+    Ok(ChangedView::from(&result))
 }
 
-async fn resume<S: Send + 'static>(admin: Admin<S>, it: Resuming) -> Answer {
+async fn resume<S: Send + 'static>(
+    admin: Admin<S>,
+    it: Resuming,
+) -> Answer<PauseView<PauseTarget>> {
     let Resuming { subscriber, event_type, tenant, keep_type_pauses } = it;
-    if keep_type_pauses && event_type.is_none() && tenant.is_none() {
-        return admin.resume_keeping_type_pauses(&subscriber).await;
+    let target = PauseTarget { subscriber, event_type, tenant };
+    if keep_type_pauses && target.event_type.is_none() && target.tenant.is_none() {
+        return admin.resume_keeping_type_pauses(target).await;
     }
-    admin.set_paused(&PauseTarget { subscriber, event_type, tenant }, false).await
+    admin.set_paused(target, false).await
 }
 
 async fn guard<S: Send + 'static>(

@@ -4,14 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use serde_json::json;
 
-use super::{explained, views, with_data};
+use super::jobs::{explained, with_data};
 use crate::mail::audit::{About, Entry};
 use crate::mail::{Job, JobId, JobState, Outbox};
-use crate::operations::queries::READS_AT_ONCE;
+use crate::operations::admin::READS_AT_ONCE;
 use crate::operations::search::{FoundMail, MailSearch};
-use crate::operations::views::each;
+use crate::operations::views::{PurgedJob, each};
 use crate::operations::{Admin, Answer};
 use crate::{Result, limits};
 
@@ -52,9 +51,9 @@ impl<S: Send + 'static> Admin<S> {
             ));
             jobs.truncate(SHOWN);
         }
-        for job in &with_data(outbox, jobs).await? {
+        for (job, view) in jobs.iter().zip(with_data(outbox, &jobs).await?) {
             let queue = queues.iter().find(|it| it.queue() == job.queue);
-            found.jobs.push(explained(queue.unwrap_or(outbox), job).await?);
+            found.mail.mail.push(explained(queue.unwrap_or(outbox), job, view).await?);
         }
         if outbox.has_trail() {
             add_purged(outbox, &search, &mut found).await?;
@@ -166,7 +165,8 @@ async fn add_purged<S: Send + 'static>(
     if purged.len() > SHOWN {
         found.notes.push(format!("{} older purged mails are not shown.", purged.len() - SHOWN));
     }
-    let view = |(id, trail): &(JobId, Vec<Entry>)| json!({ "id": id, "audit": each(trail, views::audit_entry) });
-    found.purged = purged.iter().take(SHOWN).map(view).collect();
+    let view =
+        |(id, trail): (JobId, Vec<Entry>)| PurgedJob { id: id.to_string(), audit: each(trail) };
+    found.mail.purged_mail = purged.into_iter().take(SHOWN).map(view).collect();
     Ok(())
 }

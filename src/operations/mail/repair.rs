@@ -1,40 +1,14 @@
-//! Selecting and repairing mail. The comments on the selection are the command's help.
+//! Repairs of mail. The comments on the resolutions are the command's help.
 
 use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::common::payload::named;
-use crate::mail::{JobState, Jobs, Outbox, Resolution};
-use crate::operations::input::time;
+use crate::mail::{Jobs, MailChanged, MailRepair, Outbox, Resolution};
+use crate::operations::repair::RepairOptions;
+use crate::operations::views::ExplainedJob;
 use crate::operations::{Admin, Answer};
-use crate::{Error, Result};
-
-/// Which mail.
-#[derive(Deserialize)]
-#[cfg_attr(feature = "cli", derive(clap::Args))]
-#[serde(deny_unknown_fields)]
-pub(crate) struct JobSelection {
-    /// Only in this state: queued, sending, failed, delivery_unknown, accepted or cancelled
-    #[cfg_attr(feature = "cli", arg(long))]
-    pub state: Option<String>,
-    /// Only this tenant's mail
-    #[cfg_attr(feature = "cli", arg(long))]
-    pub tenant: Option<String>,
-    /// Only mail whose latest failure has this code, such as transport.auth
-    #[cfg_attr(feature = "cli", arg(long))]
-    pub code: Option<String>,
-    /// Only mail that finished, or else was enqueued, from this time on: 2030-01-31T09:00:00Z, or 2h
-    /// for two hours ago
-    #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
-    pub since: Option<String>,
-    /// Only mail from before this time
-    #[cfg_attr(feature = "cli", arg(long, value_name = "TIME"))]
-    pub until: Option<String>,
-    /// The command has a flag of its own for this.
-    #[cfg_attr(feature = "cli", arg(skip))]
-    pub queue: Option<String>,
-}
+use crate::{Changed, Error, Result};
 
 #[derive(Clone, Copy, Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum), value(rename_all = "snake_case"))]
@@ -58,33 +32,6 @@ pub(crate) enum MailAction {
     RunNow,
 }
 
-impl JobSelection {
-    /// The state has no default, since what a repair risks depends on it.
-    pub fn filter(self) -> Result<Jobs> {
-        let Some(state) = self.state else {
-            let problem = "name a state, such as queued, failed or delivery_unknown";
-            return Err(Error::invalid("selection", problem));
-        };
-        let mut filter = Jobs::in_state(named::<JobState>("state", &state)?);
-        if let Some(tenant) = self.tenant {
-            filter = filter.tenant(tenant);
-        }
-        if let Some(code) = self.code {
-            filter = filter.failure_code(code);
-        }
-        if let Some(since) = time("since", self.since)? {
-            filter = filter.since(since);
-        }
-        if let Some(until) = time("until", self.until)? {
-            filter = filter.until(until);
-        }
-        if filter.since.zip(filter.until).is_some_and(|(since, until)| since > until) {
-            return Err(Error::invalid("time range", "`since` is after `until`; swap them"));
-        }
-        Ok(filter)
-    }
-}
-
 impl From<ResolutionName> for MailAction {
     fn from(resolution: ResolutionName) -> Self {
         match resolution {
@@ -96,32 +43,31 @@ impl From<ResolutionName> for MailAction {
 }
 
 impl MailAction {
-    pub fn on_all<'o, S: Send + 'static>(
-        self,
-        outbox: &'o Outbox<S>,
-        filter: &Jobs,
-    ) -> crate::Repair<'o> {
-        match self.resolution() {
-            Some(resolution) => outbox.resolve_all(filter, resolution),
-            None if self == Self::Cancel => outbox.cancel_all(filter),
-            None => outbox.run_all_now(filter),
-        }
-    }
-
-    /// Counts what would change, and returns the filter to use for the real repair. That filter's
-    /// time range ends at the latest finished job, so a mail that fails or becomes
+    /// Repairs all that `filter` selects. A dry run also ends the filter's time range at the latest
+    /// finished job. So in the real repair that follows, a mail that fails or becomes
     /// `delivery_unknown` after the count cannot take the place of a counted one.
-    pub async fn dry_run<S: Send + 'static>(
+    pub async fn on_all<S: Send + 'static>(
         self,
         outbox: &Outbox<S>,
-        mut filter: Jobs,
-    ) -> Result<(Jobs, crate::Changed)> {
-        let latest = outbox.list(&filter).limit(1).await?.items.pop();
-        if let Some(finished_at) = latest.and_then(|job| job.progress.finished_at) {
-            filter = filter.until(finished_at + Duration::from_millis(1));
+        filter: &mut Jobs,
+        options: RepairOptions,
+    ) -> Result<Changed> {
+        if options.dry_run {
+            let latest = outbox.list(&*filter).limit(1).await?.items.pop();
+            if let Some(finished_at) = latest.and_then(|job| job.progress.finished_at) {
+                *filter = filter.clone().until(finished_at + Duration::from_millis(1));
+            }
         }
-        let found = self.on_all(outbox, &filter).dry_run().await?;
-        Ok((filter, found))
+        let repair = match self.resolution() {
+            Some(resolution) => outbox.resolve_all(&*filter, resolution),
+            None if self == Self::Cancel => outbox.cancel_all(&*filter),
+            None => outbox.run_all_now(&*filter),
+        };
+        let MailChanged { changed, skipped } = match options.dry_run {
+            true => repair.dry_run().await?,
+            false => options.at_most.into_iter().fold(repair, MailRepair::at_most).await?,
+        };
+        Ok(Changed { changed, busy: 0, skipped })
     }
 
     fn resolution(self) -> Option<Resolution> {
@@ -136,7 +82,12 @@ impl MailAction {
 
 impl<S: Send + 'static> Admin<S> {
     /// Repairs one job, unless it no longer has the `revision` that the user saw.
-    pub async fn repair_job(&self, id: &str, action: MailAction, revision: Option<&str>) -> Answer {
+    pub async fn repair_job(
+        &self,
+        id: &str,
+        action: MailAction,
+        revision: Option<&str>,
+    ) -> Answer<ExplainedJob> {
         let outbox = self.outbox()?;
         let job = outbox.require(&id.into()).await?;
         let current = &job.progress.revision;

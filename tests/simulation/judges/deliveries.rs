@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use relaybus::DeliveryState::{Cancelled, Completed, Dead, Held, Pending, Running};
-use relaybus::testing::simulation::{DeliveryView, Write};
+use relaybus::testing::simulation::{DeliverySeen, Write};
 
 use super::picture::{Delivery, Picture};
 use super::{CLOCK_ERROR, Commit, Verdict, ensure};
@@ -95,7 +95,7 @@ impl<'j> Judge<'j> {
         Ok(())
     }
 
-    fn see_change(&mut self, name: Name<'j>, before: &Delivery, after: &DeliveryView) -> Verdict {
+    fn see_change(&mut self, name: Name<'j>, before: &Delivery, after: &DeliverySeen) -> Verdict {
         let Self { picture, commit, .. } = *self;
         let (id, service) = name;
         let (from, to) = (before.view.state, after.state);
@@ -218,7 +218,7 @@ impl<'j> Judge<'j> {
     }
 
     fn see_purge(&self, (id, _): Name<'j>, before: &Delivery) -> Verdict {
-        let DeliveryView { state, finished_at, .. } = before.view;
+        let DeliverySeen { state, finished_at, .. } = before.view;
         ensure!(
             matches!(state, Completed | Cancelled),
             "Nothing is lost or stranded",

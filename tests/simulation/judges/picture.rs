@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use relaybus::DeliveryState;
-use relaybus::testing::simulation::{DeliveryView, EventView, Write};
+use relaybus::testing::simulation::{DeliverySeen, EventView, Write};
 
 use super::Commit;
 use crate::app::Body;
@@ -35,7 +35,7 @@ pub struct Event {
 }
 
 pub struct Delivery {
-    pub view: DeliveryView,
+    pub view: DeliverySeen,
     /// The last commit that brought it back, or in which a replay added it.
     pub reopened: Option<u64>,
     /// The tokens under which its handler has succeeded, and has failed.
@@ -183,7 +183,7 @@ impl Picture {
         self.committed_events += 1;
     }
 
-    fn apply_delivery(&mut self, id: &str, view: Option<&DeliveryView>, commit: &Commit<'_>) {
+    fn apply_delivery(&mut self, id: &str, view: Option<&DeliverySeen>, commit: &Commit<'_>) {
         let (id, service) = self.split(id);
         let Event { view: event, deliveries, committed_at, .. } = self.events.get_mut(id).unwrap();
         let route = event.key.as_deref().unwrap_or(id);

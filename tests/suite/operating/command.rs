@@ -226,7 +226,7 @@ async fn an_orders_mail_is_explained_and_resolved_and_stays_sealed() -> Test {
             .contains("is accepted")
     );
     assert!(shop.text("mail trail a1 --correlation").await.contains("delivery_unknown"));
-    assert!(fail(&mut shop.command("mail purge --accepted 0s -y"), 2).await.contains("stored"));
+    assert!(fail(&mut shop.command("mail purge --accepted 0s -y"), 2).await.contains("--accepted"));
     let none = std::time::Duration::ZERO;
     outbox.set_retention(relaybus::mail::MailRetention::new(none, none)).await?;
     assert_eq!(shop.json("mail purge -y").await["jobs"], 1);

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::{CheckResults, Severity};
-use crate::common::instant::with_zone;
-use crate::operations::cli::tables::layout::{failure, items, text, wait};
-use crate::operations::cli::tables::mail_queues;
+use super::findings::Severity::{Problem, Warning};
+use super::findings::{Findings, Severity};
+use crate::ObstacleKind;
+use crate::operations::cli::tables::layout::{has_wait, wait};
 use crate::operations::duration::HumanDuration;
+use crate::operations::views::{Overview, SubscriberView, WaitView};
 
 /// A subscriber that has had no worker for less than this may be in a deploy, or run only now and then.
 const ABANDONED_AFTER: Duration = Duration::from_hours(7 * 24);
@@ -18,194 +17,164 @@ const LONG_LAG_SECONDS: f64 = 300.0;
 
 type Troubles = Vec<(Severity, String)>;
 
-impl CheckResults {
-    pub(super) fn of_work(&mut self, stats: &Value) {
-        for subscriber in items(&stats["subscribers"]) {
-            self.of_one("subscribers", &subscriber["id"], of_subscriber(subscriber));
-        }
-        for queue in mail_queues(stats) {
-            self.of_one("mail", &queue["queue"], of_queue(queue));
-        }
-        for (status, finding) in of_waits(&stats["timerWaits"], &[]) {
-            self.add("timers", status, format!("the bus {finding}"));
-        }
-        let intake = &stats["intake"];
-        // Documents that wait behind one that is set aside are no sign of a missing worker.
-        if let Some(age) = long_lag(&intake["oldestSeconds"]).filter(|_| intake["held"] == 0) {
-            let finding = format!(
-                "{} documents wait, the oldest for {age}; start any worker of the bus, which adopts them",
-                intake["waiting"]
-            );
-            self.add("intake", Severity::Problem, finding);
-        }
-    }
-
-    fn of_one(&mut self, check: &'static str, name: &Value, mut troubles: Troubles) {
+pub(super) fn check(findings: &mut Findings, stats: &Overview) {
+    let mut add = |check, name: &str, mut troubles: Troubles| {
         if troubles.is_empty() {
             troubles.push((Severity::Ok, "is served".into()));
         }
         for (status, finding) in troubles {
-            self.add(check, status, format!("`{}` {finding}", text(name)));
+            findings.add(check, status, format!("`{name}` {finding}"));
         }
+    };
+    for subscriber in &stats.subscribers {
+        add("subscribers", &subscriber.id, of_subscriber(subscriber));
+    }
+    #[cfg(feature = "mail")]
+    for queue in stats.mail.iter().chain(&stats.other_mail) {
+        add("mail", &queue.queue, of_queue(queue));
+    }
+    for (status, finding) in of_waits(&stats.timer_waits, &[]) {
+        findings.add("timers", status, format!("the bus {finding}"));
+    }
+    // Documents that wait behind one that is set aside are no sign of a missing worker.
+    if let Some(intake) = stats.intake.as_ref().filter(|intake| intake.held == 0)
+        && let Some(age) = long_lag(intake.oldest_seconds)
+    {
+        let finding = format!(
+            "{} documents wait, the oldest for {age}; start any worker of the bus, which adopts them",
+            intake.waiting
+        );
+        findings.add("intake", Problem, finding);
     }
 }
 
-fn of_subscriber(it: &Value) -> Troubles {
-    let id = text(&it["id"]);
-    if it["removed"] == true {
+fn of_subscriber(it: &SubscriberView) -> Troubles {
+    use ObstacleKind::{Held, NoWorker, Paused, Replay, Retrying, UnknownType};
+
+    let SubscriberView { id, pending, retrying, held, dead, programs, unknown_types, .. } = it;
+    if it.removed {
         let finding = format!(
             "has been removed, and its dead letters keep their events; see `relaybus dead {id}`, then cancel them"
         );
-        return vec![(Severity::Warning, finding)];
+        return vec![(Warning, finding)];
     }
-    let mut found = of_waits(&it["waits"], &["held", "no_worker", "unknown_type", "replay"]);
-    let mut problem = |finding: String| found.push((Severity::Problem, finding));
-    if it["awaitsReplay"] == true {
+    let mut found = of_waits(&it.waits, &[Held, NoWorker, UnknownType, Replay]);
+    let mut problem = |finding: String| found.push((Problem, finding));
+    if it.awaits_replay {
         problem(format!(
             "awaits a replay, which stops every purge; run `relaybus replay {id}`, with --resume if \
              one was cut off"
         ));
     }
-    if items(&it["programs"]).len() > 1 {
+    if programs.len() > 1 {
         problem(format!(
-            "is run by the programs {:?}, and each gets only a share of its events; give each \
-             service its own subscriber id, or both the same `program` name",
-            names(&it["programs"])
+            "is run by the programs {programs:?}, and each gets only a share of its events; give each \
+             service its own subscriber id, or both the same `program` name"
         ));
     }
-    if it["held"] != 0 {
+    if *held > 0 {
         problem(format!(
-            "has keys that dead letters hold ({}); see `relaybus dead {id}`, then requeue or bury",
-            it["held"]
+            "has keys that dead letters hold ({held}); see `relaybus dead {id}`, then requeue or bury"
         ));
     }
-    if it["workers"] != 0 && !items(&it["unknownTypes"]).is_empty() {
+    if it.workers > 0 && !unknown_types.is_empty() {
         problem(format!(
-            "has no handler for {:?} in its live workers; deploy one. Only if the type is no longer \
-             wanted, run `relaybus remove {id} --type`",
-            names(&it["unknownTypes"])
+            "has no handler for {unknown_types:?} in its live workers; deploy one. Only if the type is \
+             no longer wanted, run `relaybus remove {id} --type`"
         ));
     }
-    if it["workers"] == 0 {
-        found.push(without_worker(&id, it));
+    if it.workers == 0 {
+        found.push(abandoned(it).unwrap_or_else(|| without_worker(it.due, "deliveries")));
     }
-    let is_paused = it["paused"] == true || !items(&it["pausedTypes"]).is_empty();
-    if is_paused && !has_wait(it, "paused") {
-        found.push((Severity::Warning, format!("is paused, with {} pending", it["pending"])));
+    if (it.paused || !it.paused_types.is_empty()) && !has_wait(&it.waits, Paused) {
+        found.push((Warning, format!("is paused, with {pending} pending")));
     }
-    if it["retrying"] != 0 && !has_wait(it, "retrying") {
+    if *retrying > 0 && !has_wait(&it.waits, Retrying) {
         let finding = format!(
-            "retries {} deliveries; `relaybus deliveries {id} --state pending` shows their failures",
-            it["retrying"]
+            "retries {retrying} deliveries; `relaybus deliveries {id} --state pending` shows their failures"
         );
-        found.push((Severity::Warning, finding));
+        found.push((Warning, finding));
     }
-    or_lag(&mut found, it);
-    if it["dead"] != 0 {
-        let finding = format!("has {} dead letters; see `relaybus dead {id}`", it["dead"]);
-        found.push((Severity::Warning, finding));
+    or_lag(&mut found, it.oldest_due_seconds);
+    if *dead > 0 {
+        found.push((Warning, format!("has {dead} dead letters; see `relaybus dead {id}`")));
     }
     found
 }
 
-fn without_worker(id: &str, it: &Value) -> (Severity, String) {
-    let since = text(&it["servedAt"]);
-    let absence = with_zone(&since).and_then(|at| at.elapsed().ok()).unwrap_or_default();
-    match &it["due"] {
-        due if *due == 0 => (Severity::Warning, "has no worker, and nothing is due".into()),
-        due if absence < ABANDONED_AFTER => {
-            (Severity::Problem, format!("has no worker, and {due} deliveries are due; start one"))
-        }
-        _ => (
-            Severity::Problem,
-            format!(
-                "seems abandoned, with no worker since {since} and {} pending; start one, or run \
-                 `relaybus remove {id}`",
-                it["pending"]
-            ),
-        ),
+fn abandoned(it: &SubscriberView) -> Option<(Severity, String)> {
+    let since = it.served_at?;
+    let finding = format!(
+        "seems abandoned, with no worker since {since} and {} pending; start one, or run \
+         `relaybus remove {}`",
+        it.pending, it.id
+    );
+    (it.due > 0 && since.0.elapsed().ok()? >= ABANDONED_AFTER).then_some((Problem, finding))
+}
+
+fn without_worker(due: u64, items: &str) -> (Severity, String) {
+    match due {
+        0 => (Warning, "has no worker, and nothing is due".into()),
+        _ => (Problem, format!("has no worker, and {due} {items} are due; start one")),
     }
 }
 
-fn of_queue(it: &Value) -> Troubles {
+#[cfg(feature = "mail")]
+fn of_queue(it: &crate::operations::views::MailQueueView) -> Troubles {
+    let (failed, unknown) = (it.failed, it.delivery_unknown);
     // `relaybus setup` creates the outbox also where nobody sends mail.
-    let counts = ["workers", "due", "delayed", "running", "accepted", "failed", "deliveryUnknown"];
-    if counts.iter().all(|count| it[count] == 0) {
+    if it.workers + it.due + it.delayed + it.running + it.accepted + failed + unknown == 0 {
         return vec![(Severity::Ok, "has no mail, and no worker".into())];
     }
-    let list = format!("relaybus mail list --queue {}", text(&it["queue"]));
-    let mut found = of_waits(&it["waits"], &[]);
-    if !has_wait(it, "mail_transport_down") {
-        let status =
-            if it["transportDown"] == true { Severity::Problem } else { Severity::Warning };
-        found.extend(items(&it["outages"]).iter().map(|outage| {
-            let (since, cause) = (text(&outage["since"]), failure(&outage["failure"]));
-            (
-                status,
-                format!(
-                    "has a transport that has been down since {since} ({cause}); fix that cause"
-                ),
-            )
-        }));
+    let list = format!("relaybus mail list --queue {}", it.queue);
+    let mut found = of_waits(&it.waits, &[]);
+    if !has_wait(&it.waits, ObstacleKind::MailTransportDown) {
+        for outage in &it.outages {
+            let finding = format!(
+                "has a transport that has been down since {} ({}); fix that cause",
+                outage.since, outage.failure
+            );
+            found.push((if it.transport_down { Problem } else { Warning }, finding));
+        }
     }
-    if it["workers"] == 0 {
-        found.push(match &it["due"] {
-            due if *due == 0 => (Severity::Warning, "has no worker, and nothing is due".into()),
-            due => {
-                (Severity::Problem, format!("has no worker, and {due} mails are due; start one"))
-            }
-        });
+    if it.workers == 0 {
+        found.push(without_worker(it.due, "mails"));
     }
-    if !items(&it["pauses"]).is_empty() && !has_wait(it, "mail_paused") {
-        found.push((
-            Severity::Warning,
-            "is paused, in whole or for a tenant; `relaybus stats` says which".into(),
-        ));
+    if !it.pauses.is_empty() && !has_wait(&it.waits, ObstacleKind::MailPaused) {
+        let finding = "is paused, in whole or for a tenant; `relaybus stats` says which";
+        found.push((Warning, finding.into()));
     }
-    or_lag(&mut found, it);
-    if it["deliveryUnknown"] != 0 {
+    or_lag(&mut found, it.oldest_due_seconds);
+    if unknown > 0 {
         let finding = format!(
-            "has {} mails that may or may not have gone out; see `{list} --state delivery_unknown`, then resolve them",
-            it["deliveryUnknown"]
+            "has {unknown} mails that may or may not have gone out; see `{list} --state delivery_unknown`, then resolve them"
         );
-        found.push((Severity::Problem, finding));
+        found.push((Problem, finding));
     }
-    if it["failed"] != 0 {
-        found.push((Severity::Warning, format!("has {} failed mails; see `{list}`", it["failed"])));
+    if failed > 0 {
+        found.push((Warning, format!("has {failed} failed mails; see `{list}`")));
     }
     found
 }
 
 /// One finding for each wait, except for the kinds in `except`, which the caller reports itself.
-fn of_waits(waits: &Value, except: &[&str]) -> Troubles {
-    let finding = |it: &Value| {
-        let status = if it["fault"] == true { Severity::Problem } else { Severity::Warning };
-        (status, format!("has work {}. {} {}", wait(it), text(&it["reason"]), text(&it["remedy"])))
+fn of_waits(waits: &[WaitView], except: &[ObstacleKind]) -> Troubles {
+    let finding = |it: &WaitView| {
+        let status = if it.obstacle.fault { Problem } else { Warning };
+        (status, format!("has work {}. {} {}", wait(it), it.obstacle.reason, it.obstacle.remedy))
     };
-    items(waits)
-        .iter()
-        .filter(|it| !except.iter().any(|kind| it["kind"] == *kind))
-        .map(finding)
-        .collect()
-}
-
-fn has_wait(of: &Value, kind: &str) -> bool {
-    items(&of["waits"]).iter().any(|it| it["kind"] == kind)
+    waits.iter().filter(|it| !except.contains(&it.obstacle.kind)).map(finding).collect()
 }
 
 /// Adds a long lag that nothing else explains.
-fn or_lag(found: &mut Troubles, of: &Value) {
-    if let Some(lag) = long_lag(&of["oldestDueSeconds"]).filter(|_| found.is_empty()) {
+fn or_lag(found: &mut Troubles, seconds: Option<f64>) {
+    if let Some(lag) = long_lag(seconds).filter(|_| found.is_empty()) {
         let finding =
             format!("has work that has been due for {lag}; raise its concurrency, or add workers");
-        found.push((Severity::Warning, finding));
+        found.push((Warning, finding));
     }
 }
 
-fn long_lag(seconds: &Value) -> Option<HumanDuration> {
-    seconds.as_f64().filter(|it| *it > LONG_LAG_SECONDS).map(HumanDuration::of_seconds)
-}
-
-fn names(list: &Value) -> Vec<String> {
-    items(list).iter().map(text).collect()
+fn long_lag(seconds: Option<f64>) -> Option<HumanDuration> {
+    seconds.filter(|it| *it > LONG_LAG_SECONDS).map(HumanDuration::of_seconds)
 }

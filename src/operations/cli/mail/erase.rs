@@ -2,10 +2,10 @@
 
 use clap::Args;
 
-use super::keys::with_keys;
 use crate::erasure::ErasureTarget;
 use crate::mail::Outbox;
 use crate::operations::cli::environment::database;
+use crate::operations::cli::keys::with_keys;
 use crate::operations::cli::stores::Stores;
 use crate::{Erasure, Result};
 

@@ -1,12 +1,10 @@
 //! The `relaybus mail` commands.
 
 pub(super) mod erase;
-pub(super) mod keys;
 mod preview;
 mod repair;
 pub(super) mod retention;
-mod stores;
-mod tables;
+pub(super) mod stores;
 mod transports;
 mod work;
 
@@ -14,24 +12,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use serde_json::json;
+use serde::Serialize;
 
-pub(super) use self::keys::codec;
-use self::preview::Preview;
+use self::preview::TemplatePreview;
 use self::repair::JobTarget;
-use self::stores::MailStore;
+use self::stores::{MailStore, tell_of_other_queues};
 use self::work::Work;
 use crate::common::text;
-use crate::mail::audit::{About, Entry};
+use crate::mail::audit::About;
 use crate::mail::{Mail, Outbox, job_file};
-use crate::operations::cli::Unfinished;
+use crate::operations::cli::exit::WorkLeft;
 use crate::operations::cli::stores::Stores;
-use crate::operations::cli::tables::{pause, stats};
+use crate::operations::cli::summary::Summary;
+use crate::operations::cli::tables::layout::{page, pause};
+use crate::operations::cli::tables::{mail as tables, stats::stats};
 use crate::operations::cli::terminal::{Consent, Terminal, tell};
-use crate::operations::duration::HumanDuration;
 use crate::operations::input::Paging;
-use crate::operations::mail::{JobSelection, MailAction, ResolutionName, Tenant, views};
-use crate::operations::views::each;
+use crate::operations::mail::{JobSelection, MailAction, MailPauseTarget, ResolutionName};
+use crate::operations::views::{AuditEntry, each};
 use crate::operations::{Admin, Answer, Refusal};
 
 const JOB_FILE_HELP: &str = "\
@@ -87,7 +85,7 @@ enum MailCommand {
     /// Send the queue's mail, until SIGINT or SIGTERM
     Work(Work),
     /// Render a template with a file of values, with no database
-    Preview(Preview),
+    Preview(TemplatePreview),
     /// Show a job, why it has not gone out, and its audit trail
     Show {
         /// The job's id
@@ -123,9 +121,9 @@ enum MailCommand {
     /// End queued mail's wait for its scheduled time or its retry
     RunNow(JobTarget),
     /// Stop every worker from claiming mail
-    Pause(Tenant),
+    Pause(MailPauseTarget),
     /// End a pause
-    Resume(Tenant),
+    Resume(MailPauseTarget),
     /// Show how long the queue keeps its jobs, or set that for every process
     Retention {
         #[command(flatten)]
@@ -134,16 +132,12 @@ enum MailCommand {
         consent: Consent,
     },
     /// Delete the jobs that are past the queue's stored retention
-    Purge {
-        /// Refused: set the stored retention with `relaybus mail retention`
-        #[arg(long, value_name = "DURATION", hide = true)]
-        accepted: Option<HumanDuration>,
-        /// Refused, as above
-        #[arg(long, value_name = "DURATION", hide = true)]
-        failed: Option<HumanDuration>,
-        #[command(flatten)]
-        consent: Consent,
-    },
+    Purge(Consent),
+}
+
+#[derive(Serialize)]
+struct TrailView {
+    audit: Vec<AuditEntry>,
 }
 
 impl MailCommand {
@@ -164,8 +158,9 @@ impl MailCommand {
                         "The mail with this idempotency key had been enqueued already, so nothing was added.",
                     );
                 }
-                let result = json!({ "id": sent.id, "duplicate": sent.duplicate, "cancelled": sent.cancelled });
-                terminal.show(&result, |_| sent.id.to_string())
+                let (id, duplicate, cancelled) =
+                    (&sent.id.to_string(), sent.duplicate, sent.cancelled);
+                terminal.say(&Summary::MailSend { id, duplicate, cancelled }, id)
             }
             Self::Work(work) => work.run(stores).await,
             Self::Preview(preview) => preview.run(terminal).await,
@@ -175,18 +170,20 @@ impl MailCommand {
                     tell("These are the failed mails. Name any other state with --state.");
                     selection.state = Some("failed".into());
                 }
-                terminal.show(&admin().await?.jobs(selection, paging).await?, tables::jobs)
+                terminal.show(&admin().await?.jobs(selection, paging).await?, |it| {
+                    page(it, tables::jobs)
+                })
             }
             Self::Stats => {
-                let admin = stores.admin().await?.of_mail_only();
+                let admin = Admin { operator: None, ..stores.admin().await? };
                 admin.outbox()?;
                 terminal.show(&admin.stats(None).await?, stats)
             }
             Self::Trail { id, correlation } => {
                 let about =
                     if correlation { About::Correlation(id) } else { About::Job(id.into()) };
-                let trail = trail(stores.admin().await?.outbox()?, about).await?;
-                terminal.show(&json!({ "audit": each(&trail, views::audit_entry) }), tables::trail)
+                let audit = trail(stores.admin().await?.outbox()?, about).await?;
+                terminal.show(&TrailView { audit }, |it| tables::trail(&it.audit))
             }
             Self::Resolve { target, resolution } => {
                 target.repair(resolution.into(), stores, terminal).await
@@ -194,58 +191,37 @@ impl MailCommand {
             Self::Cancel(target) => target.repair(MailAction::Cancel, stores, terminal).await,
             Self::RunNow(target) => target.repair(MailAction::RunNow, stores, terminal).await,
             Self::Pause(it) => {
-                terminal.show(&admin().await?.set_mail_paused(&it, true).await?, pause)
+                terminal.show(&admin().await?.set_mail_paused(it, true).await?, pause)
             }
             Self::Resume(it) => {
-                terminal.show(&admin().await?.set_mail_paused(&it, false).await?, pause)
+                terminal.show(&admin().await?.set_mail_paused(it, false).await?, pause)
             }
             Self::Retention { periods, consent } => {
                 periods.run(admin().await?, consent, terminal).await
             }
-            Self::Purge { accepted, failed, consent } => {
-                if accepted.is_some() || failed.is_some() {
-                    let problem =
-                        "a purge obeys the stored one; set that with `relaybus mail retention`";
-                    return Err(crate::Error::invalid("retention", problem).into());
-                }
+            Self::Purge(consent) => {
                 consent.ask(
-                    "This would delete the jobs that are past the queue's stored retention."
-                        .to_owned(),
+                    "This would delete the jobs that are past the queue's stored retention.",
                 )?;
                 let admin = admin().await?;
                 if admin.outbox()?.retention().await?.effective.is_none() {
                     let left = "the queue has no retention yet, so nothing is purged; set one with \
                                 `relaybus mail retention`";
-                    return Err(Unfinished(left.into()).into());
+                    return Err(WorkLeft(left.into()).into());
                 }
                 let jobs = admin.outbox()?.purge().await?.jobs;
-                terminal.show(&json!({ "jobs": jobs }), |_| format!("Deleted {jobs} jobs."))
+                terminal.say(&Summary::MailPurge { jobs }, format!("Deleted {jobs} jobs."))
             }
         }
     }
 }
 
-/// Names the store's other queues, for a command that works on only one. A mistyped queue name
-/// would otherwise look like an empty queue.
-pub(super) async fn tell_of_other_queues<S: Send + 'static>(admin: &Admin<S>) -> crate::Result<()> {
-    let Some(outbox) = &admin.outbox else { return Ok(()) };
-    let queues = outbox.every_queue().await?;
-    let others = Vec::from_iter(queues.iter().skip(1).map(Outbox::queue)).join("`, `");
-    if !others.is_empty() {
-        tell(format_args!(
-            "This is only about the queue `{}`. For the mail in `{others}`, name that with --queue.",
-            outbox.queue()
-        ));
-    }
-    Ok(())
-}
-
 /// Reads an audit trail, and fails if it is empty. An empty result would look like a mail to which
 /// nothing has happened.
-async fn trail<S: Send + 'static>(outbox: &Outbox<S>, about: About) -> Answer<Vec<Entry>> {
+async fn trail<S: Send + 'static>(outbox: &Outbox<S>, about: About) -> Answer<Vec<AuditEntry>> {
     let trail = outbox.trail(about).await?;
     let problem = match outbox.has_trail() {
-        _ if !trail.is_empty() => return Ok(trail),
+        _ if !trail.is_empty() => return Ok(each(trail)),
         true => {
             "the audit trail has no entry for this id; it may have expired, or its producer keeps no trail"
         }

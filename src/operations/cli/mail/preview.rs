@@ -6,18 +6,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::common::failure::printable;
 use crate::common::text;
 use crate::mail::{Mail, Message, RenderRequest, Renderer, Templates};
+use crate::operations::cli::summary::Summary;
 use crate::operations::cli::terminal::Terminal;
 use crate::{Error, Result};
 
 const MAX_VALUES_BYTES: usize = 4 * 1024 * 1024;
 
 #[derive(Args)]
-pub(in crate::operations::cli) struct Preview {
+pub(in crate::operations::cli) struct TemplatePreview {
     /// The template's name, such as welcome
     template: String,
     /// The folder of templates
@@ -49,7 +50,7 @@ enum PreviewFormat {
     Eml,
 }
 
-impl Preview {
+impl TemplatePreview {
     pub async fn run(self, terminal: Terminal) -> anyhow::Result<()> {
         if terminal.json && (self.output.is_some() || self.format.is_some()) {
             let problem =
@@ -62,8 +63,7 @@ impl Preview {
                 .with_context(|| format!("cannot write {}", path.display())),
             None if terminal.json => {
                 let Message { subject, text, html, .. } = message;
-                let parts = json!({ "subject": subject, "text": text, "html": html });
-                terminal.show(&parts, |_| String::new())
+                terminal.say(&Summary::MailPreview { subject: &subject, text, html }, "")
             }
             None => Ok(print(&self.content(message)?)?),
         }

@@ -2,13 +2,16 @@
 
 use clap::Args;
 
-use super::stores::MailStore;
-use super::{tables, tell_of_other_queues};
+use super::stores::{MailStore, tell_of_other_queues};
+use crate::Changed;
 use crate::mail::{JobState, Jobs};
-use crate::operations::cli::Unfinished;
-use crate::operations::cli::terminal::{Consent, Terminal};
-use crate::operations::mail::{JobSelection, MailAction, views};
-use crate::operations::views::time;
+use crate::operations::cli::exit::WorkLeft;
+use crate::operations::cli::repair::Confirmation;
+use crate::operations::cli::tables::layout::counted;
+use crate::operations::cli::tables::mail as tables;
+use crate::operations::cli::terminal::Terminal;
+use crate::operations::mail::{JobSelection, MailAction};
+use crate::operations::views::{MailChangedView, UtcTime};
 
 #[derive(Args)]
 pub(in crate::operations::cli) struct JobTarget {
@@ -20,11 +23,8 @@ pub(in crate::operations::cli) struct JobTarget {
     revision: Option<String>,
     #[command(flatten)]
     selection: JobSelection,
-    /// Count what would change, and change nothing
-    #[arg(long)]
-    dry_run: bool,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
 }
 
 impl JobTarget {
@@ -42,42 +42,28 @@ impl JobTarget {
         }
         let outbox = admin.outbox()?;
         let filter = self.selection.filter()?;
-        let result = if self.consent.yes && !self.dry_run {
-            action.on_all(outbox, &filter).await?
-        } else {
-            let (counted, found) = action.dry_run(outbox, filter.clone()).await?;
-            let plan = plan(action, &filter, found.changed) + &left_alone(found);
-            if self.dry_run {
-                return terminal.show(&views::changed(&found), |_| plan);
-            }
-            if found.changed == 0 {
-                found
-            } else {
-                self.consent.ask(plan)?;
-                let mut result = action.on_all(outbox, &counted).at_most(found.changed).await?;
-                // The repair stops at the last mail that it changes, and so does not count later
-                // mails that it would skip. The dry run has counted them.
-                result.skipped = result.skipped.max(found.skipped);
-                result
-            }
-        };
-        terminal.show(&views::changed(&result), |_| {
-            format!("Changed {}.{}", mails(result.changed), left_alone(result))
-        })?;
+        let mut narrowed = filter.clone();
+        let repair = async |options| action.on_all(outbox, &mut narrowed, options).await;
+        let plan = |found: &Changed| plan(action, &filter, found.changed) + &left_alone(found);
+        let result = self.confirmation.run(repair, plan).await?;
+        let view = MailChangedView::from(&result);
+        if self.confirmation.dry_run {
+            return terminal.say(&view, plan(&result));
+        }
+        terminal.say(
+            &view,
+            format!("Changed {}.{}", counted(result.changed, "mail"), left_alone(&result)),
+        )?;
         // `run-now` skips mail that is already due, which is not a failure.
         if result.skipped > 0 && action != MailAction::RunNow {
-            return Err(Unfinished(format!("left out {}", mails(result.skipped))).into());
+            return Err(WorkLeft(format!("left out {}", counted(result.skipped, "mail"))).into());
         }
         Ok(())
     }
 }
 
-fn mails(count: u64) -> String {
-    format!("{count} mail{}", if count == 1 { "" } else { "s" })
-}
-
 fn plan(action: MailAction, filter: &Jobs, count: u64) -> String {
-    let mut selected = format!("{} in the state {}", mails(count), filter.state);
+    let mut selected = format!("{} in the state {}", counted(count, "mail"), filter.state);
     if let Some(tenant) = &filter.tenant {
         selected += &format!(", of the tenant {tenant:?}");
     }
@@ -85,10 +71,10 @@ fn plan(action: MailAction, filter: &Jobs, count: u64) -> String {
         selected += &format!(", with the code {code:?}");
     }
     if let Some(since) = filter.since {
-        selected += &format!(", since {}", time(since));
+        selected += &format!(", since {}", UtcTime(since));
     }
     if let Some(until) = filter.until {
-        selected += &format!(", until {}", time(until));
+        selected += &format!(", until {}", UtcTime(until));
     }
     match action {
         MailAction::SendAgain if filter.state == JobState::DeliveryUnknown => format!(
@@ -102,7 +88,7 @@ fn plan(action: MailAction, filter: &Jobs, count: u64) -> String {
     }
 }
 
-fn left_alone(result: crate::Changed) -> String {
+fn left_alone(result: &Changed) -> String {
     match result.skipped {
         0 => String::new(),
         count => format!(" It does not apply to {count} more; repair one by its id to see why."),

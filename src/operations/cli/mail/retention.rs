@@ -1,12 +1,12 @@
 //! `relaybus mail retention`, which is also mail's part of `relaybus retention`.
 
 use clap::Args;
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use crate::Result;
 use crate::common::payload::named;
 use crate::mail::{KeepData, MailRetention, Outbox};
-use crate::operations::cli::retention::line;
+use crate::operations::cli::tables::layout::retention_line;
 use crate::operations::cli::terminal::{Consent, Terminal};
 use crate::operations::duration::HumanDuration;
 use crate::operations::{Admin, Answer};
@@ -24,6 +24,16 @@ pub(in crate::operations::cli) struct MailRetentionArgs {
     keep_data: Option<String>,
 }
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::operations::cli) struct MailRetentionView {
+    queue: String,
+    accepted_seconds: Option<f64>,
+    failed_seconds: Option<f64>,
+    keep_data: Option<KeepData>,
+    set_by: Vec<String>,
+}
+
 impl MailRetentionArgs {
     pub async fn run<S: Send + 'static>(
         self,
@@ -37,7 +47,7 @@ impl MailRetentionArgs {
             admin.outbox()?.set_retention(new).await?;
         }
         let (line, view) = stored(admin.outbox()?).await?;
-        terminal.show(&view, |_| line)
+        terminal.say(&view, line)
     }
 
     /// The queue's retention with these flags applied, if any is given.
@@ -72,20 +82,22 @@ pub(in crate::operations::cli) fn describe(it: &MailRetention) -> String {
     format!("accepted mail for {accepted}, failed mail for {failed}, and the data of {data}")
 }
 
-/// The queue's stored retention, as a sentence and as JSON.
+/// The queue's stored retention, as a sentence and as a view.
 pub(in crate::operations::cli) async fn stored<S: Send + 'static>(
     outbox: &Outbox<S>,
-) -> Result<(String, Value)> {
+) -> Result<(String, MailRetentionView)> {
     let stored = outbox.retention().await?;
     let mut set_by = stored.set_by;
     set_by.dedup();
     let it = stored.effective.as_ref();
-    let view = json!({
-        "queue": outbox.queue(),
-        "acceptedSeconds": it.map(|it| it.accepted.as_secs_f64()),
-        "failedSeconds": it.map(|it| it.failed.as_secs_f64()),
-        "keepData": it.map(|it| it.keep_data),
-        "setBy": set_by,
-    });
-    Ok((line(&format!("The queue `{}`", outbox.queue()), it.map(describe), &set_by), view))
+    let line =
+        retention_line(&format!("The queue `{}`", outbox.queue()), it.map(describe), &set_by);
+    let view = MailRetentionView {
+        queue: outbox.queue().into(),
+        accepted_seconds: it.map(|it| it.accepted.as_secs_f64()),
+        failed_seconds: it.map(|it| it.failed.as_secs_f64()),
+        keep_data: it.map(|it| it.keep_data),
+        set_by,
+    };
+    Ok((line, view))
 }

@@ -1,21 +1,16 @@
 //! The outbox and its audit trail, as the command opens them.
 
-use mongodb::{ClientSession, Database};
+use mongodb::ClientSession;
 
-use super::keys::with_keys;
 use crate::Result;
-use crate::mail::audit::MongoAudit;
-use crate::mail::store::MongoOutbox;
 use crate::mail::{Outbox, OutboxBuilder};
 use crate::operations::Admin;
 use crate::operations::cli::environment::database;
-use crate::operations::cli::stores::{Stores, is_in_use};
+use crate::operations::cli::keys::with_keys;
+use crate::operations::cli::stores::Stores;
+use crate::operations::cli::terminal::tell;
 #[cfg(feature = "bullmq")]
-use crate::{
-    mail::store::BullMqOutbox,
-    mongo,
-    operations::cli::{environment::variable, terminal::tell},
-};
+use crate::{mail::store::BullMqOutbox, mongo, operations::cli::environment::variable};
 
 /// Where the `mail` commands find their queue.
 pub(super) trait MailStore {
@@ -132,42 +127,19 @@ pub(super) fn without_bullmq() -> crate::Error {
     crate::Error::invalid("--bullmq", "this command was built without the feature `bullmq`")
 }
 
-impl Stores {
-    /// The outbox, if the database has one. This creates nothing.
-    pub async fn outbox_in_use(
-        &self,
-        db: &Database,
-        collections: &[String],
-    ) -> Result<Option<Outbox>> {
-        if !is_in_use(&self.mail(db).schema(), collections) {
-            return Ok(None);
-        }
-        Ok(Some(self.operators_outbox(db, collections).await?))
+/// Names the store's other queues, for a command that works on only one. A mistyped queue name
+/// would otherwise look like an empty queue.
+pub(in crate::operations::cli) async fn tell_of_other_queues<S: Send + 'static>(
+    admin: &Admin<S>,
+) -> Result<()> {
+    let Some(outbox) = &admin.outbox else { return Ok(()) };
+    let queues = outbox.every_queue().await?;
+    let others = Vec::from_iter(queues.iter().skip(1).map(Outbox::queue)).join("`, `");
+    if !others.is_empty() {
+        tell(format_args!(
+            "This is only about the queue `{}`. For the mail in `{others}`, name that with --queue.",
+            outbox.queue()
+        ));
     }
-
-    pub fn operators_outbox(&self, db: &Database, collections: &[String]) -> OutboxBuilder {
-        let outbox =
-            Outbox::builder(self.mail(db).manual_schema()).queue(&self.queue).for_operator();
-        let audit = self.audit(db).manual_schema();
-        if is_in_use(&audit.schema(), collections) { outbox.audit(audit) } else { outbox }
-    }
-
-    pub async fn set_up_mail(&self, db: &Database, shard: bool) -> Result<()> {
-        let mail = self.mail(db);
-        let audit = self.audit(db);
-        if shard {
-            tokio::try_join!(mail.shard(), audit.shard())?;
-        } else {
-            tokio::try_join!(mail.setup(), audit.setup())?;
-        }
-        Ok(())
-    }
-
-    pub fn mail(&self, db: &Database) -> MongoOutbox {
-        MongoOutbox::new(db).prefix(self.collection_prefix())
-    }
-
-    pub fn audit(&self, db: &Database) -> MongoAudit {
-        MongoAudit::new(db).prefix(self.collection_prefix())
-    }
+    Ok(())
 }

@@ -8,7 +8,7 @@ use clap::Args;
 use super::stores::MailStore;
 use super::transports::Transports;
 use crate::mail::{MailStats, Templates};
-use crate::operations::cli::Unfinished;
+use crate::operations::cli::exit::WorkLeft;
 use crate::operations::cli::monitoring::MonitoringArgs;
 use crate::operations::cli::signal::termination;
 use crate::operations::duration::HumanDuration;
@@ -88,7 +88,7 @@ impl Work {
 
 /// Fails if the drain has left mail behind. Mail that is scheduled for later, or that was enqueued
 /// after the drain had found the queue idle, does not count.
-fn check_nothing_left(stats: &MailStats, was_stopped: bool) -> Result<(), Unfinished> {
+fn check_nothing_left(stats: &MailStats, was_stopped: bool) -> Result<(), WorkLeft> {
     let due = if was_stopped { stats.due } else { 0 };
     let counts = [(stats.failed, "failed"), (stats.delivery_unknown, "in doubt"), (due, "due")];
     let counts = counts.into_iter().filter(|(count, _)| *count > 0);
@@ -100,5 +100,5 @@ fn check_nothing_left(stats: &MailStats, was_stopped: bool) -> Result<(), Unfini
         return Ok(());
     }
     let left = left.join(", ");
-    Err(Unfinished(format!("mail is left: {left}; see `relaybus mail list --help`")))
+    Err(WorkLeft(format!("mail is left: {left}; see `relaybus mail list --help`")))
 }

@@ -1,116 +1,126 @@
 //! Events, their deliveries, and what holds up a key.
 
-use serde_json::Value;
-
 use super::intake::intake;
 use super::layout::{
-    aligned, brief_failure, facts, failure, field, items, obstacles, page, section, shell_word,
-    table, text,
+    Table, aligned, as_in_json, at_least, brief_failure, facts, obstacles, or_dash, section, text,
+    with_notes,
 };
-use super::mail::{mail_gist, mail_state};
-use super::timers::{schedule_rows, timer_rows};
+use super::timers::{schedules, timers};
+use crate::DeliveryState;
+use crate::operations::views::{
+    DeadLetterGroups, DeliveryView, EventDetails, ExplanationView, FailureView, FoundKind,
+    KeyStanding, ListedEvent,
+};
 
-pub(in crate::operations::cli) fn deliveries(it: &Value) -> String {
-    page(it, delivery_rows)
+pub fn deliveries(rows: &[DeliveryView]) -> String {
+    Table::of(rows)
+        .column("subscriber", |it| &it.subscriber)
+        .column("event", |it| &it.event_id)
+        .column("type", |it| &it.event_type)
+        .column("key", |it| or_dash(&it.key))
+        .column("state", |it| it.state)
+        .column("attempts", |it| it.attempts)
+        .column("latest failure", |it| brief_failure(it.failures.last()))
+        .text()
 }
 
-pub(in crate::operations::cli) fn events(it: &Value) -> String {
-    page(it, event_rows)
+pub fn events(rows: &[ListedEvent]) -> String {
+    let state = |it: &DeliveryView| format!("{}: {}", it.subscriber, it.state);
+    Table::of(rows)
+        .column("event", |it| &it.id)
+        .column("type", |it| &it.event_type)
+        .column("key", |it| or_dash(&it.key))
+        .column("published", |it| it.published_at)
+        .column("deliveries", |it| Vec::from_iter(it.deliveries.iter().map(state)).join(", "))
+        .text()
 }
 
-pub(in crate::operations::cli) fn dead_letters(it: &Value) -> String {
-    table(
-        items(&it["groups"]),
-        &[
-            ("count", &|it| text(&it["count"]) + if it["partial"] == true { "+" } else { "" }),
-            ("subscriber", &field("subscriber")),
-            ("type", &field("type")),
-            ("latest event", &field("eventId")),
-            ("its key", &field("key")),
-            ("latest failure", &|it| brief_failure(&it["failure"])),
-        ],
-    )
+pub fn dead_letters(it: &DeadLetterGroups) -> String {
+    Table::of(&it.groups)
+        .column("count", |it| at_least(it.count, it.partial))
+        .column("subscriber", |it| &it.subscriber)
+        .column("type", |it| &it.event_type)
+        .column("latest event", |it| &it.event_id)
+        .column("its key", |it| or_dash(&it.key))
+        .column("latest failure", |it| brief_failure(it.failure.as_ref()))
+        .text()
 }
 
-pub(in crate::operations::cli) fn event(it: &Value) -> String {
-    let failures = items(&it["deliveries"]).iter().flat_map(|delivery| {
-        let line = |it: &Value| {
-            format!("{}\t{}\t{}", text(&it["at"]), text(&delivery["subscriber"]), failure(it))
-        };
-        items(&delivery["failures"]).iter().map(line)
-    });
-    let failures = Value::from_iter(failures);
-    let head = facts(
-        it,
-        &[
-            ("Event", "id"),
-            ("Type", "type"),
-            ("Key", "key"),
-            ("Tenant", "tenant"),
-            ("Sequence", "sequence"),
-            ("Published", "publishedAt"),
-            ("Delayed until", "delayedUntil"),
-            ("Cancelled", "cancelled"),
-            ("Erased", "erased"),
-            ("Sealed", "sealed"),
-            ("Subjects", "subjects"),
-            ("Caused by", "causationId"),
-            ("Correlation", "correlationId"),
-            ("Trace", "traceparent"),
-            ("Headers", "headers"),
-            ("Payload", "payloadJson"),
-        ],
-    );
-    head + &section("Deliveries", &it["deliveries"], delivery_rows)
-        + &section("Failures", &failures, |all| {
-            aligned(all.iter().filter_map(|it| Some(it.as_str()?.into())))
-        })
-        + &section("Latest events that it caused", &it["caused"]["items"], event_rows)
-        + &mail_summaries(it)
+pub fn event(details: &EventDetails) -> String {
+    let it = &details.event;
+    let failures = Vec::from_iter(it.deliveries.iter().flat_map(|delivery| {
+        let line =
+            |it: &FailureView| format!("{}\t{}\t{}", it.at, text(&delivery.subscriber), text(it));
+        delivery.failures.iter().map(line)
+    }));
+    let if_true = |flag: bool| flag.then(|| flag.to_string());
+    let mut all = facts(&[
+        ("Event", Some(it.id.clone())),
+        ("Type", Some(it.event_type.clone())),
+        ("Key", it.key.clone()),
+        ("Tenant", it.tenant.clone()),
+        ("Sequence", it.sequence.map(text)),
+        ("Published", Some(text(it.published_at))),
+        ("Delayed until", it.delayed_until.map(text)),
+        ("Cancelled", if_true(it.cancelled)),
+        ("Erased", if_true(it.erased)),
+        ("Sealed", if_true(it.sealed)),
+        ("Subjects", (!it.subjects.is_empty()).then(|| as_in_json(&it.subjects))),
+        ("Caused by", it.causation_id.clone()),
+        ("Correlation", Some(it.correlation_id.clone())),
+        ("Trace", it.traceparent.clone()),
+        ("Headers", it.contents.as_ref().map(|it| as_in_json(&it.headers))),
+        ("Payload", it.contents.as_ref().map(|it| it.payload_json.clone())),
+    ]);
+    all += &section("Deliveries", &it.deliveries, deliveries);
+    all += &section("Failures", &failures, |lines| aligned(lines.to_vec()));
+    all += &section("Latest events that it caused", &details.caused.items, events);
+    #[cfg(feature = "mail")]
+    all.push_str(&super::mail::summaries(&details.mail));
+    with_notes(&all, &details.notes)
 }
 
-pub(in crate::operations::cli) fn why(it: &Value) -> String {
-    let key = text(&it["key"]);
-    let is_troubled = |it: &&Value| !it["head"].is_null() || !items(&it["deadLetters"]).is_empty();
-    let standings = items(&it["subscribers"]);
-    let subscribers = match it["found"].as_str() {
-        Some("key") => String::from_iter(standings.iter().map(standing)),
+pub fn why(it: &ExplanationView) -> String {
+    let mut all = match it.found {
+        Some(FoundKind::Key) => String::from_iter(it.subscribers.iter().map(standing)),
         Some(kind) => {
-            let with_key = |it: &Value| match &it["key"] {
-                Value::Null => standing(it),
-                key => format!("Key {}, {}", text(key), standing(it)),
+            let is_troubled = |it: &&KeyStanding| it.head.is_some() || !it.dead_letters.is_empty();
+            let with_key = |it: &KeyStanding| match &it.key {
+                None => standing(it),
+                Some(key) => format!("Key {}, {}", text(key), standing(it)),
             };
-            let lines = standings.iter().filter(is_troubled).map(with_key);
-            format!("{key} is the id of this {kind}.\n{}", String::from_iter(lines))
+            let lines = String::from_iter(it.subscribers.iter().filter(is_troubled).map(with_key));
+            format!("{} is the id of this {}.\n{lines}", text(&it.key), as_in_json(&kind))
         }
-        None => return nothing_known(it),
+        None => return with_notes(&nothing_known(it), &it.notes),
     };
-    let unfired = items(&it["timers"]).iter().chain(items(&it["schedules"]));
-    let overdue = unfired.filter(|it| !items(&it["obstacles"]).is_empty()).map(|it| {
-        format!(
-            "\n{} is due, and has not fired.\n{}",
-            text(&it["name"]),
-            obstacles(it, &Value::Null)
-        )
+    all += &intake(&it.intake);
+    let unfired = it.timers.iter().map(|it| (&it.item.name, &it.obstacles));
+    let unfired = unfired.chain(it.schedules.iter().map(|it| (&it.item.name, &it.obstacles)));
+    for (name, causes) in unfired.filter(|(_, causes)| !causes.is_empty()) {
+        all += &format!("\n{} is due, and has not fired.\n{}", text(name), obstacles(causes, None));
+    }
+    all += &section("Its next timers, 20 at most", &it.timers, |rows| {
+        timers(rows.iter().map(|it| &it.item))
     });
-    subscribers
-        + &intake(&it["intake"])
-        + &String::from_iter(overdue)
-        + &section("Its next timers, 20 at most", &it["timers"], timer_rows)
-        + &section("Its schedules, 20 at most", &it["schedules"], schedule_rows)
-        + &mail_summaries(it)
-        + &section("Its latest events, 20 at most", &it["events"], event_rows)
+    all += &section("Its schedules, 20 at most", &it.schedules, |rows| {
+        schedules(rows.iter().map(|it| &it.item))
+    });
+    #[cfg(feature = "mail")]
+    all.push_str(&super::mail::summaries(&it.mail));
+    all += &section("Its latest events, 20 at most", &it.events, events);
+    with_notes(&all, &it.notes)
 }
 
 /// The message for a search that found nothing. It mentions the bus and mail as searched only if
 /// the database has them.
-fn nothing_known(it: &Value) -> String {
-    let key = text(&it["key"]);
-    match (it["hasBus"] == true, it["mailQueue"].is_null()) {
-        (true, false) => format!(
+fn nothing_known(it: &ExplanationView) -> String {
+    let key = text(&it.key);
+    match (it.has_bus, &it.mail_queue) {
+        (true, Some(_)) => format!(
             "No retained event has this key, and no event, correlation or mail has the id {key}."
         ),
-        (true, true) => format!(
+        (true, None) => format!(
             "No retained event has this key, and no event or correlation has the id {key}. This database has no mail."
         ),
         (false, _) => format!(
@@ -120,84 +130,37 @@ fn nothing_known(it: &Value) -> String {
 }
 
 /// Where a key stands for one subscriber.
-fn standing(subscriber: &Value) -> String {
-    let id = text(&subscriber["id"]);
-    let head = &subscriber["head"];
-    let has_dead = !items(&subscriber["deadLetters"]).is_empty();
-    let mut lines = format!("{id}: nothing of this key waits.\n");
-    if has_dead {
-        lines = format!("{id}: has given up on what follows.\n");
-    }
-    if !head.is_null() {
-        lines =
-            format!("{id}: waits at event {} ({}).\n", text(&head["eventId"]), text(&head["type"]));
-        lines += &obstacles(subscriber, items(&head["failures"]).last().unwrap_or(&Value::Null));
-    }
-    if head["state"] == "held" {
-        let delivery = format!("{id} --event={}", shell_word(&head["eventId"]));
+fn standing(it: &KeyStanding) -> String {
+    let id = text(&it.id);
+    let mut lines = match &it.head {
+        Some(head) => {
+            format!("{id}: waits at event {} ({}).\n", text(&head.event_id), text(&head.event_type))
+                + &obstacles(&it.obstacles, head.failures.last())
+        }
+        None if it.dead_letters.is_empty() => format!("{id}: nothing of this key waits.\n"),
+        None => format!("{id}: has given up on what follows.\n"),
+    };
+    if let Some(held) = it.head.as_ref().filter(|head| head.state == DeliveryState::Held) {
+        let delivery = format!("{id} --event={}", shell_word(&held.event_id));
         lines += &format!(
             "  This key is HELD: none of its later events runs until you do one of these.\n    \
              relaybus requeue {delivery}   # run it again\n    \
              relaybus bury {delivery}      # go on without it\n"
         );
     }
-    let title = if subscriber["removed"] == true {
+    let title = if it.removed {
         "These dead letters can be cancelled. The subscriber has been removed, so a requeue needs its worker back:"
     } else {
         "These dead letters hold nothing back, and can be requeued:"
     };
-    lines + &section(title, &subscriber["deadLetters"], delivery_rows)
+    lines + &section(title, &it.dead_letters, deliveries)
 }
 
-fn delivery_rows(rows: &[Value]) -> String {
-    let latest = |it: &Value| brief_failure(items(&it["failures"]).last().unwrap_or(&Value::Null));
-    table(
-        rows,
-        &[
-            ("subscriber", &field("subscriber")),
-            ("event", &field("eventId")),
-            ("type", &field("type")),
-            ("key", &field("key")),
-            ("state", &field("state")),
-            ("attempts", &field("attempts")),
-            ("latest failure", &latest),
-        ],
-    )
-}
-
-fn event_rows(rows: &[Value]) -> String {
-    let states = |it: &Value| {
-        let state = |it: &Value| format!("{}: {}", text(&it["subscriber"]), text(&it["state"]));
-        Vec::from_iter(items(&it["deliveries"]).iter().map(state)).join(", ")
-    };
-    table(
-        rows,
-        &[
-            ("event", &field("id")),
-            ("type", &field("type")),
-            ("key", &field("key")),
-            ("published", &field("publishedAt")),
-            ("deliveries", &states),
-        ],
-    )
-}
-
-fn mail_summaries(of: &Value) -> String {
-    let one = |job: &Value| {
-        let [id, queue] = ["id", "queue"].map(|name| text(&job[name]));
-        let event = job["eventId"].as_str().map(|_| format!(" of event {}", text(&job["eventId"])));
-        let about = mail_gist(job).map(|gist| format!("  {gist}\n")).unwrap_or_default();
-        format!(
-            "\nMail {id}{} is {}, in the queue `{queue}`.\n{about}{}",
-            event.unwrap_or_default(),
-            mail_state(job),
-            obstacles(job, &job["failure"])
-        )
-    };
-    let purged = |job: &Value| {
-        let last = items(&job["audit"]).last().unwrap_or(&Value::Null);
-        let [id, stage, at] = [&job["id"], &last["stage"], &last["at"]].map(text);
-        format!("\nMail {id} has been purged. Its trail ends in {stage}, at {at}.\n")
-    };
-    items(&of["mail"]).iter().map(one).chain(items(&of["purgedMail"]).iter().map(purged)).collect()
+/// Stored text as one word of a command that the reader may paste into a shell.
+fn shell_word(stored: &str) -> String {
+    let word = text(stored);
+    if word.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/@".contains(c)) {
+        return word;
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
 }

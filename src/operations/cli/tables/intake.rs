@@ -1,47 +1,37 @@
 //! What waits in the intake, and what has been set aside there.
 
-use serde_json::Value;
-
-use super::layout::{field, obstacles, page, section, table};
+use super::layout::{Table, obstacles, or_dash, section};
 use crate::operations::duration::HumanDuration;
+use crate::operations::views::{IntakeView, SetAsideView};
 
 /// Describes the intake. The text is empty if the intake is empty.
-pub(super) fn intake(it: &Value) -> String {
-    let waiting = it["oldestSeconds"].as_f64().map(|seconds| {
-        let age = HumanDuration::of_seconds(seconds);
-        let outlook = match it["held"].as_u64() {
-            Some(held @ 1..) => {
+pub fn intake(it: &IntakeView) -> String {
+    let waiting = it.oldest_seconds.map(HumanDuration::of_seconds).map(|age| {
+        let outlook = match it.held {
+            0 if it.obstacles.is_empty() => "Any running worker adopts them.".into(),
+            0 => String::new(),
+            held => {
                 format!("Of those, {held} wait behind a document of their key that is set aside.")
             }
-            _ if it["obstacles"][0].is_null() => "Any running worker adopts them.".into(),
-            _ => String::new(),
         };
-        format!("\nWaiting in the intake: {}, the oldest for {age}. {outlook}\n", it["waiting"])
+        format!("\nWaiting in the intake: {}, the oldest for {age}. {outlook}\n", it.waiting)
     });
     let title = format!(
         "SET ASIDE in the intake: {}. Repair each and run `relaybus intake retry`, or run `relaybus intake discard`.",
-        it["setAside"]
+        it.set_aside
     );
     waiting.unwrap_or_default()
-        + &obstacles(it, &Value::Null)
-        + &section(&title, &it["examples"], rows)
+        + &obstacles(&it.obstacles, None)
+        + &section(&title, &it.examples, set_aside)
 }
 
-pub(in crate::operations::cli) fn set_aside(it: &Value) -> String {
-    page(it, rows)
-}
-
-fn rows(rows: &[Value]) -> String {
-    let holds_key = |it: &Value| if it["holdsKey"] == true { "yes" } else { "no" }.into();
-    table(
-        rows,
-        &[
-            ("_id", &field("id")),
-            ("key", &field("key")),
-            ("holds it", &holds_key),
-            ("type", &field("type")),
-            ("inserted", &field("insertedAt")),
-            ("reason", &field("reason")),
-        ],
-    )
+pub fn set_aside(rows: &[SetAsideView]) -> String {
+    Table::of(rows)
+        .column("_id", |it| &it.id)
+        .column("key", |it| or_dash(&it.key))
+        .column("holds it", |it| if it.holds_key { "yes" } else { "no" })
+        .column("type", |it| or_dash(&it.event_type))
+        .column("inserted", |it| or_dash(&it.inserted_at))
+        .column("reason", |it| &it.reason)
+        .text()
 }

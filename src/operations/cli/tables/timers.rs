@@ -2,67 +2,35 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::layout::{field, page, table, text};
+use super::layout::{Table, as_in_json, or_dash};
 use crate::operations::duration::HumanDuration;
+use crate::operations::views::{ScheduleView, TimerView};
 
-pub(in crate::operations::cli) fn timers(it: &Value) -> String {
-    page(it, timer_rows)
+pub fn timers<'a>(rows: impl IntoIterator<Item = &'a TimerView>) -> String {
+    Table::of(rows)
+        .column("timer", |it| &it.name)
+        .column("key", |it| &it.key)
+        .column("type", |it| &it.event_type)
+        .column("due", |it| it.due_at)
+        .column("waits for", |it| or_dash(&it.set_by))
+        .text()
 }
 
-pub(in crate::operations::cli) fn timer_outcome(it: &Value) -> String {
-    match it["outcome"].as_str() {
-        Some("fired") => "Fired.",
-        Some("cancelled") => "Cancelled.",
-        _ => {
-            "It had fired, and a subscriber has started its event. It is withdrawn from the others."
-        }
-    }
-    .into()
+pub fn schedules<'a>(rows: impl IntoIterator<Item = &'a ScheduleView>) -> String {
+    Table::of(rows)
+        .column("schedule", |it| &it.name)
+        .column("ticks", ticks)
+        .column("key", |it| &it.key)
+        .column("type", |it| &it.event_type)
+        .column("missed", |it| as_in_json(&it.missed))
+        .column("last tick", |it| or_dash(&it.last_tick))
+        .column("next tick", |it| it.next_tick.map_or("paused".into(), |tick| tick.to_string()))
+        .text()
 }
 
-pub(in crate::operations::cli) fn schedules(it: &Value) -> String {
-    page(it, schedule_rows)
-}
-
-pub(in crate::operations::cli) fn schedule(it: &Value) -> String {
-    schedule_rows(std::slice::from_ref(it))
-}
-
-pub(super) fn timer_rows(rows: &[Value]) -> String {
-    table(
-        rows,
-        &[
-            ("timer", &field("name")),
-            ("key", &field("key")),
-            ("type", &field("type")),
-            ("due", &field("dueAt")),
-            ("waits for", &field("setBy")),
-        ],
-    )
-}
-
-pub(super) fn schedule_rows(rows: &[Value]) -> String {
-    let ticks = |it: &Value| match it["everySeconds"]
-        .as_f64()
-        .and_then(|it| Duration::try_from_secs_f64(it).ok())
-    {
+fn ticks(it: &ScheduleView) -> String {
+    match it.every_seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()) {
         Some(interval) => format!("every {}", HumanDuration(interval)),
-        None => format!("{} ({})", text(&it["cron"]), text(&it["zone"])),
-    };
-    let next =
-        |it: &Value| if it["paused"] == true { "paused".into() } else { text(&it["nextTick"]) };
-    table(
-        rows,
-        &[
-            ("schedule", &field("name")),
-            ("ticks", &ticks),
-            ("key", &field("key")),
-            ("type", &field("type")),
-            ("missed", &field("missed")),
-            ("last tick", &field("lastTick")),
-            ("next tick", &next),
-        ],
-    )
+        None => format!("{} ({})", or_dash(&it.cron), or_dash(&it.zone)),
+    }
 }

@@ -2,11 +2,11 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use super::environment::variable;
 use crate::mail::{AesGcm, OutboxBuilder, SigningKey};
-use crate::operations::cli::environment::variable;
 use crate::{Error, Result, limits};
 
-pub(in crate::operations::cli) const HELP: &str = "\
+pub(super) const HELP: &str = "\
 Environment:
   RELAYBUS_SIGNING_KEYS     id:base64 pairs, separated by commas. The first signs, and each verifies
   RELAYBUS_SEALING_KEYS     base64 keys of 32 bytes, separated by commas. The first seals, and each opens
@@ -43,7 +43,7 @@ pub(super) fn with_keys<S: Send + 'static>(
     Ok(outbox)
 }
 
-pub(in crate::operations::cli) fn codec() -> Result<Option<AesGcm>> {
+pub(super) fn codec() -> Result<Option<AesGcm>> {
     let mut codec = None::<AesGcm>;
     for key in list("RELAYBUS_SEALING_KEYS")? {
         let key = decode("RELAYBUS_SEALING_KEYS", &key)?;
