@@ -10,7 +10,7 @@ use self::findings::{Findings, Severity};
 use super::environment::database;
 use super::exit::WorkLeft;
 use super::stores::Stores;
-use super::tables::layout::{Table, as_in_json};
+use super::tables::layout::{TextTable, as_in_json};
 use super::terminal::Terminal;
 use crate::mongo::Topology;
 use crate::mongo::checkup::{self, ServerInfo};
@@ -60,7 +60,7 @@ pub(super) async fn run(stores: &Stores, terminal: Terminal) -> anyhow::Result<(
         findings.add("work", Warning, text);
     }
 
-    let table = Table::of(&findings.checks)
+    let table = TextTable::of(&findings.checks)
         .column("status", |it| as_in_json(&it.status))
         .column("check", |it| it.check)
         .column("finding", |it| &it.finding);

@@ -2,8 +2,8 @@
 
 use super::intake::intake;
 use super::layout::{
-    Table, aligned, as_in_json, at_least, brief_failure, facts, obstacles, or_dash, section, text,
-    with_notes,
+    TextTable, aligned, as_in_json, at_least, brief_failure, facts, obstacles, or_dash, section,
+    text, with_notes,
 };
 use super::timers::{schedules, timers};
 use crate::DeliveryState;
@@ -13,7 +13,7 @@ use crate::operations::views::{
 };
 
 pub fn deliveries(rows: &[DeliveryView]) -> String {
-    Table::of(rows)
+    TextTable::of(rows)
         .column("subscriber", |it| &it.subscriber)
         .column("event", |it| &it.event_id)
         .column("type", |it| &it.event_type)
@@ -26,7 +26,7 @@ pub fn deliveries(rows: &[DeliveryView]) -> String {
 
 pub fn events(rows: &[ListedEvent]) -> String {
     let state = |it: &DeliveryView| format!("{}: {}", it.subscriber, it.state);
-    Table::of(rows)
+    TextTable::of(rows)
         .column("event", |it| &it.id)
         .column("type", |it| &it.event_type)
         .column("key", |it| or_dash(&it.key))
@@ -36,7 +36,7 @@ pub fn events(rows: &[ListedEvent]) -> String {
 }
 
 pub fn dead_letters(it: &DeadLetterGroups) -> String {
-    Table::of(&it.groups)
+    TextTable::of(&it.groups)
         .column("count", |it| at_least(it.count, it.partial))
         .column("subscriber", |it| &it.subscriber)
         .column("type", |it| &it.event_type)

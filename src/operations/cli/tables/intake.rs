@@ -1,6 +1,6 @@
 //! What waits in the intake, and what has been set aside there.
 
-use super::layout::{Table, obstacles, or_dash, section};
+use super::layout::{TextTable, obstacles, or_dash, section};
 use crate::operations::duration::HumanDuration;
 use crate::operations::views::{IntakeView, SetAsideView};
 
@@ -26,7 +26,7 @@ pub fn intake(it: &IntakeView) -> String {
 }
 
 pub fn set_aside(rows: &[SetAsideView]) -> String {
-    Table::of(rows)
+    TextTable::of(rows)
         .column("_id", |it| &it.id)
         .column("key", |it| or_dash(&it.key))
         .column("holds it", |it| if it.holds_key { "yes" } else { "no" })

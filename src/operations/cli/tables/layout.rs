@@ -14,13 +14,13 @@ use crate::operations::views::{FailureView, ObstacleView, PageView, PauseView, W
 const FAILURE_CHARS: usize = 72;
 
 /// A table with a row for each item, which is built column by column.
-pub struct Table<'a, T> {
+pub struct TextTable<'a, T> {
     items: Vec<&'a T>,
     /// The cells of the heading, and then those of each item.
     lines: Vec<Vec<String>>,
 }
 
-impl<'a, T> Table<'a, T> {
+impl<'a, T> TextTable<'a, T> {
     pub fn of(items: impl IntoIterator<Item = &'a T>) -> Self {
         let items = Vec::from_iter(items);
         Self { lines: vec![Vec::new(); items.len() + 1], items }

@@ -1,7 +1,7 @@
 //! Mail queues, their jobs, and audit trails.
 
 use super::layout::{
-    Table, as_in_json, at_least, brief_failure, facts, obstacles, or_dash, section, text, waits,
+    TextTable, as_in_json, at_least, brief_failure, facts, obstacles, or_dash, section, text, waits,
 };
 use crate::mail::{JobState, RecipientState};
 use crate::operations::duration::HumanDuration;
@@ -16,7 +16,7 @@ const SUBJECT_CHARS: usize = 60;
 pub fn queues(stats: &Overview) -> String {
     let Some(own) = &stats.mail else { return String::new() };
     let count = |count| at_least(count, count == stats.count_limit);
-    Table::of([own].into_iter().chain(&stats.other_mail))
+    TextTable::of([own].into_iter().chain(&stats.other_mail))
         .column("mail queue", |it| &it.queue)
         .column("workers", |it| it.workers)
         .column("lag", |it| or_dash(&it.oldest_due_seconds.map(HumanDuration::of_seconds)))
@@ -58,7 +58,7 @@ pub fn troubles(it: &MailQueueView) -> Vec<String> {
 }
 
 pub fn jobs(rows: &[JobView]) -> String {
-    Table::of(rows)
+    TextTable::of(rows)
         .column("job", |it| &it.id)
         .column("state", state)
         .column("mail", |it| or_dash(&gist(it)))
@@ -86,7 +86,7 @@ pub fn job(explained: &ExplainedJob) -> String {
         ("Provider id", it.provider_id.clone()),
     ]);
     let recipients = section("Recipients", &it.recipients, |rows| {
-        Table::of(rows)
+        TextTable::of(rows)
             .column("address", |it| it.address.as_deref().unwrap_or(hidden))
             .column("state", |it| as_in_json(&it.state))
             .text()
@@ -98,7 +98,7 @@ pub fn job(explained: &ExplainedJob) -> String {
 
 pub fn trail(rows: &[AuditEntry]) -> String {
     let by_whom = |it: &AuditEntry| if it.by_operator { ", by an operator" } else { "" };
-    Table::of(rows)
+    TextTable::of(rows)
         .column("at", |it| it.at)
         .column("job", |it| &it.job_id)
         .column("stage", |it| as_in_json(&it.stage) + by_whom(it))

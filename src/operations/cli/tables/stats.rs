@@ -2,7 +2,7 @@
 //! attention.
 
 use super::intake::intake;
-use super::layout::{Table, at_least, has_wait, or_dash, text, waits};
+use super::layout::{TextTable, at_least, has_wait, or_dash, text, waits};
 use crate::ObstacleKind;
 use crate::operations::duration::HumanDuration;
 use crate::operations::views::{Overview, SubscriberView, TenantView};
@@ -25,7 +25,7 @@ pub fn stats(it: &Overview) -> String {
 
 fn subscribers(stats: &Overview) -> String {
     let count = |count| at_least(count, count == stats.count_limit);
-    Table::of(&stats.subscribers)
+    TextTable::of(&stats.subscribers)
         .column("subscriber", |it| &it.id)
         .column("workers", |it| it.workers)
         .column("lag", |it| or_dash(&it.oldest_due_seconds.map(HumanDuration::of_seconds)))
@@ -45,7 +45,7 @@ fn tenants(subscriber: &SubscriberView) -> String {
         None if it.paused => "paused".into(),
         None => String::new(),
     };
-    Table::of(&subscriber.tenants)
+    TextTable::of(&subscriber.tenants)
         .column("subscriber", |_| &subscriber.id)
         .column("tenant", |it| &it.tenant)
         .column("pending", |it| at_least(it.pending, it.partial))

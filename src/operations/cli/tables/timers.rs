@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::layout::{Table, as_in_json, or_dash};
+use super::layout::{TextTable, as_in_json, or_dash};
 use crate::operations::duration::HumanDuration;
 use crate::operations::views::{ScheduleView, TimerView};
 
 pub fn timers<'a>(rows: impl IntoIterator<Item = &'a TimerView>) -> String {
-    Table::of(rows)
+    TextTable::of(rows)
         .column("timer", |it| &it.name)
         .column("key", |it| &it.key)
         .column("type", |it| &it.event_type)
@@ -17,7 +17,7 @@ pub fn timers<'a>(rows: impl IntoIterator<Item = &'a TimerView>) -> String {
 }
 
 pub fn schedules<'a>(rows: impl IntoIterator<Item = &'a ScheduleView>) -> String {
-    Table::of(rows)
+    TextTable::of(rows)
         .column("schedule", |it| &it.name)
         .column("ticks", ticks)
         .column("key", |it| &it.key)
