@@ -56,6 +56,11 @@ impl Period {
         (self != Self::FOREVER).then_some(self.0)
     }
 
+    #[cfg(feature = "cli")]
+    pub fn seconds(self) -> Option<f64> {
+        self.finite().map(|length| length.as_secs_f64())
+    }
+
     /// Refuses a period below `least`, or a finite one that is absurdly long.
     pub fn check(self, what: &'static str, least: Duration) -> Result<()> {
         self.finite().map_or(Ok(()), |length| {

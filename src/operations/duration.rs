@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use jiff::SpanRelativeTo;
 
+use crate::common::retention::Period;
 use crate::limits::Quantity;
 
 /// The average lengths of a month and a year, since a retention has no calendar date to count from.
@@ -47,6 +48,28 @@ impl FromStr for HumanDuration {
 impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.written())
+    }
+}
+
+/// A period of retention is a length, or `forever`.
+impl FromStr for Period {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.replace([' ', '-'], "").eq_ignore_ascii_case("forever") {
+            return Ok(Self::FOREVER);
+        }
+        let length = text.parse().map_err(|_| "write 90s, 2h, 30days, 6months or forever");
+        length.map(|HumanDuration(length)| Self::new(length))
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.finite() {
+            Some(length) => write!(f, "for {}", HumanDuration(length)),
+            None => f.write_str("for ever"),
+        }
     }
 }
 

@@ -78,7 +78,7 @@ impl RepairKind {
         operator: &'o Operator<S>,
         filter: &Deliveries,
         options: RepairOptions,
-    ) -> Repair<'o, S> {
+    ) -> Repair<'o> {
         let repair = match self {
             Self::Requeue => operator.requeue(filter),
             Self::Bury => operator.bury(filter),

@@ -16,8 +16,8 @@ use super::store::{RecordLeaseId, Records};
 use super::{Record, RecordWorker};
 use crate::common::clock::Timestamp;
 use crate::worker::{
-    Admission, Claimed, Control, Downstream, Gauges, Headroom, LeaseLoop, Leased, Meter, PeriodicTask,
-    Ping, Slot, Source, SourceSettings, Timing, Watcher, WorkerPart,
+    Admission, Claimed, Control, Downstream, Gauges, Headroom, LeaseLoop, Leased, Meter,
+    PeriodicTask, Ping, Slot, Source, SourceSettings, Timing, Watcher, WorkerPart,
 };
 use crate::{CancellationToken, Result, Worker};
 

@@ -51,7 +51,8 @@ impl<R: Record> RecordQueue<R> {
         detached(2 * DATABASE_WAIT, async move {
             let (now, states) = (records.clock.synced().await?, &records.states);
             let count = |state| records.count(doc! { &records.fields.state: state }, limits::COUNT);
-            let later = doc! { &records.fields.state: &states.queued, "$nor": [records.due(now, &all)] };
+            let later =
+                doc! { &records.fields.state: &states.queued, "$nor": [records.due(now, &all)] };
             Ok(RecordStats {
                 due: records.count(records.due(now, &all), limits::COUNT).await?,
                 delayed: records.count(later, limits::COUNT).await?,
@@ -59,7 +60,8 @@ impl<R: Record> RecordQueue<R> {
                 completed: count(&states.completed).await?,
                 failed: count(&states.failed).await?,
                 cancelled: count(&states.cancelled).await?,
-                oldest_due: lag(&records, now, &all, doc! { &records.fields.available_at: 1 }).await?,
+                oldest_due: lag(&records, now, &all, doc! { &records.fields.available_at: 1 })
+                    .await?,
             })
         })
         .await
@@ -72,7 +74,8 @@ impl<R: Record> RecordQueue<R> {
         let (records, id) = (self.records(None), id.into());
         detached(DATABASE_WAIT, async move {
             let found = records.scan(doc! { "_id": { "$eq": id } }, None, 1).await?.pop();
-            let problem = "no record has it; give it in the type that `_id` has, such as `ObjectId`";
+            let problem =
+                "no record has it; give it in the type that `_id` has, such as `ObjectId`";
             let record = found.ok_or_else(|| Error::invalid("record id", problem))?;
             Ok(Vec::from_iter(obstacle(&records, &record, records.clock.synced().await?)))
         })
@@ -81,7 +84,11 @@ impl<R: Record> RecordQueue<R> {
 }
 
 /// The gauges of one worker's records.
-pub(super) async fn gauge_values(records: Arc<Records>, filter: RecordFilter, sort: Document) -> Result<Vec<GaugeValues>> {
+pub(super) async fn gauge_values(
+    records: Arc<Records>,
+    filter: RecordFilter,
+    sort: Document,
+) -> Result<Vec<GaugeValues>> {
     let mut name = records.collection.name().to_owned();
     if !filter.fixed.is_empty() {
         // Workers with different filters must not overwrite each other's gauges. A filter may hold
@@ -91,13 +98,18 @@ pub(super) async fn gauge_values(records: Arc<Records>, filter: RecordFilter, so
     detached(2 * DATABASE_WAIT, async move {
         let (now, filter) = (records.clock.synced().await?, filter.current().await?);
         let failed = both(doc! { &records.fields.state: &records.states.failed }, filter.clone());
-        let tells_failures = ![&records.states.completed, &records.states.cancelled].contains(&&records.states.failed);
+        let tells_failures = ![&records.states.completed, &records.states.cancelled]
+            .contains(&&records.states.failed);
         Ok(vec![GaugeValues {
             kind: "records",
             name,
             backlog: records.count(records.due(now, &filter), GAUGE_COUNT_LIMIT).await?,
             oldest_due: lag(&records, now, &filter, sort).await?,
-            dead_letters: if tells_failures { records.count(failed, GAUGE_COUNT_LIMIT).await? } else { 0 },
+            dead_letters: if tells_failures {
+                records.count(failed, GAUGE_COUNT_LIMIT).await?
+            } else {
+                0
+            },
             workers: 1,
             ..GaugeValues::default()
         }])
@@ -106,14 +118,21 @@ pub(super) async fn gauge_values(records: Arc<Records>, filter: RecordFilter, so
 }
 
 /// The age of the oldest among the first due records in the order `sort`, which an index serves.
-async fn lag(records: &Records, now: Timestamp, filter: &Document, sort: Document) -> Result<Option<Duration>> {
-    let dated = both(records.due(now, filter), doc! { &records.fields.available_at: { "$ne": null } });
+async fn lag(
+    records: &Records,
+    now: Timestamp,
+    filter: &Document,
+    sort: Document,
+) -> Result<Option<Duration>> {
+    let dated =
+        both(records.due(now, filter), doc! { &records.fields.available_at: { "$ne": null } });
     let first = records.scan(dated, Some(sort), SAMPLED_RECORDS).await?;
     Ok(first.iter().filter_map(|record| record.due_at).min().map(|due_at| now.since(due_at)))
 }
 
 fn obstacle(records: &Records, record: &RecordHeader, now: Timestamp) -> Option<Obstacle> {
-    let (Fields { state, attempt, last_error, updated_at, lease_expires_at, .. }, states) = (&records.fields, &records.states);
+    let (Fields { state, attempt, last_error, updated_at, lease_expires_at, .. }, states) =
+        (&records.fields, &records.states);
     let text = |path| get(&record.fields, path)?.as_str();
     let time = |path| Some(Timestamp(get(&record.fields, path)?.as_datetime()?.timestamp_millis()));
     let is_in = |name: &str| text(state) == Some(name);
@@ -121,7 +140,9 @@ fn obstacle(records: &Records, record: &RecordHeader, now: Timestamp) -> Option<
     let (kind, since, until) = if is_in(&states.queued) {
         let has_failed = Counter::at(&record.fields, attempt).is_some_and(|it| it.value > 0);
         match record.due_at {
-            Some(due_at) if due_at > now && has_failed => (ObstacleKind::RecordRetrying, changed_at, Some(due_at)),
+            Some(due_at) if due_at > now && has_failed => {
+                (ObstacleKind::RecordRetrying, changed_at, Some(due_at))
+            }
             Some(due_at) if due_at > now => (ObstacleKind::RecordDelayed, changed_at, Some(due_at)),
             due_at => (ObstacleKind::RecordDue, due_at.unwrap_or(changed_at), None),
         }

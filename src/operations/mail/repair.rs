@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::mail::{Jobs, MailChanged, MailRepair, Outbox, Resolution};
+use crate::mail::{Jobs, Outbox, Resolution};
 use crate::operations::repair::RepairOptions;
 use crate::operations::views::ExplainedJob;
 use crate::operations::{Admin, Answer};
-use crate::{Changed, Error, Result};
+use crate::{Changed, Error, Repair, Result};
 
 #[derive(Clone, Copy, Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum), value(rename_all = "snake_case"))]
@@ -63,11 +63,10 @@ impl MailAction {
             None if self == Self::Cancel => outbox.cancel_all(&*filter),
             None => outbox.run_all_now(&*filter),
         };
-        let MailChanged { changed, skipped } = match options.dry_run {
-            true => repair.dry_run().await?,
-            false => options.at_most.into_iter().fold(repair, MailRepair::at_most).await?,
-        };
-        Ok(Changed { changed, busy: 0, skipped })
+        match options.dry_run {
+            true => repair.dry_run().await,
+            false => options.at_most.into_iter().fold(repair, Repair::at_most).await,
+        }
     }
 
     fn resolution(self) -> Option<Resolution> {

@@ -313,6 +313,28 @@ async fn the_dashboard_asks_for_its_token() -> Test {
 }
 
 #[tokio::test]
+async fn a_types_retention_outlasts_other_changes_until_it_is_taken_away() -> Test {
+    let shop = Shop::new().await?;
+    shop.log.push("fixed");
+    shop.publish("a1", NOW).await?;
+    shop.worker.drain().await?;
+    let set = shop.text("retention --type note=Forever --type order.*=90days -y").await;
+    assert!(set.contains("`note` for ever, `order.*` for 90"), "{set}");
+    let shortened = shop.json("retention --finished 0s -y").await;
+    assert_eq!(
+        shortened["events"]["typeSeconds"],
+        json!({ "note": null, "order.*": 90.0 * 86400.0 })
+    );
+    assert_eq!(shop.json("purge --finished 0s -y").await["events"], 0);
+    assert!(
+        fail(&mut shop.command("retention --type note -y"), 2).await.contains("order.*=forever")
+    );
+    shop.text("retention --type note=default -y").await;
+    assert_eq!(shop.json("purge -y").await["events"], 1);
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_retention_is_shown_set_and_obeyed() -> Test {
     let shop = Shop::new().await?;
     Outbox::mongo(&shop.db).await?;

@@ -29,7 +29,8 @@ async fn stats_and_why_follow_a_record_through_its_states() -> Test {
     ];
     shelf.notes.insert_many(others).await?;
 
-    let RecordStats { due, delayed, running, completed, failed, oldest_due, .. } = queue.stats().await?;
+    let RecordStats { due, delayed, running, completed, failed, oldest_due, .. } =
+        queue.stats().await?;
     assert_eq!((due, delayed, running, completed, failed), (2, 2, 2, 1, 1));
     assert_eq!(oldest_due, Some(HOUR));
     for (id, expected) in [

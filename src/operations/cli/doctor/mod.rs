@@ -71,7 +71,10 @@ pub(super) async fn run(stores: &Stores, terminal: Terminal) -> anyhow::Result<(
     }
 }
 
-fn check_server(findings: &mut Findings, ServerInfo { topology, version, members, arbiters }: &ServerInfo) {
+fn check_server(
+    findings: &mut Findings,
+    ServerInfo { topology, version, members, arbiters }: &ServerInfo,
+) {
     match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
         Some(6..) => findings.add("version", Severity::Ok, format!("MongoDB {version}")),
         _ => findings.add("version", Problem, format!("MongoDB {version}; use 6.0 or later")),

@@ -5,20 +5,20 @@ use serde::Serialize;
 
 use crate::Result;
 use crate::common::payload::named;
+use crate::common::retention::Period;
 use crate::mail::{KeepData, MailRetention, Outbox};
 use crate::operations::cli::tables::layout::retention_line;
 use crate::operations::cli::terminal::{Consent, Terminal};
-use crate::operations::duration::HumanDuration;
 use crate::operations::{Admin, Answer};
 
 #[derive(Args)]
 pub(in crate::operations::cli) struct MailRetentionArgs {
-    /// Keep accepted and cancelled mail this long
+    /// Keep accepted and cancelled mail this long or `forever`
     #[arg(long, value_name = "DURATION")]
-    accepted: Option<HumanDuration>,
-    /// Keep failed mail this long
+    accepted: Option<Period>,
+    /// Keep failed mail this long or `forever`
     #[arg(long, value_name = "DURATION")]
-    failed: Option<HumanDuration>,
+    failed: Option<Period>,
     /// Which finished mail keeps its addresses and content
     #[arg(long, value_name = "WHICH", value_parser = ["none", "failed", "all"], ignore_case = true)]
     keep_data: Option<String>,
@@ -59,8 +59,8 @@ impl MailRetentionArgs {
             return Ok(None);
         }
         let stored = admin.outbox()?.retention().await?.effective.unwrap_or_default();
-        let accepted = self.accepted.map_or(stored.accepted, |it| it.0);
-        let failed = self.failed.map_or(stored.failed, |it| it.0);
+        let accepted = self.accepted.map_or(stored.accepted, Period::length);
+        let failed = self.failed.map_or(stored.failed, Period::length);
         let keep_data = match self.keep_data.as_deref() {
             Some(name) => named("--keep-data", &name.to_lowercase())?,
             None => stored.keep_data,
@@ -77,9 +77,9 @@ pub(in crate::operations::cli) fn describe(it: &MailRetention) -> String {
         KeepData::Failed => "failed jobs",
         KeepData::All => "every job",
     };
-    let accepted = HumanDuration(it.accepted);
-    let failed = HumanDuration(it.failed);
-    format!("accepted mail for {accepted}, failed mail for {failed}, and the data of {data}")
+    let accepted = Period::new(it.accepted);
+    let failed = Period::new(it.failed);
+    format!("accepted mail {accepted}, failed mail {failed}, and the data of {data}")
 }
 
 /// The queue's stored retention, as a sentence and as a view.
@@ -87,15 +87,14 @@ pub(in crate::operations::cli) async fn stored<S: Send + 'static>(
     outbox: &Outbox<S>,
 ) -> Result<(String, MailRetentionView)> {
     let stored = outbox.retention().await?;
-    let mut set_by = stored.set_by;
-    set_by.dedup();
+    let set_by = stored.set_by;
     let it = stored.effective.as_ref();
     let line =
         retention_line(&format!("The queue `{}`", outbox.queue()), it.map(describe), &set_by);
     let view = MailRetentionView {
         queue: outbox.queue().into(),
-        accepted_seconds: it.map(|it| it.accepted.as_secs_f64()),
-        failed_seconds: it.map(|it| it.failed.as_secs_f64()),
+        accepted_seconds: it.and_then(|it| Period::new(it.accepted).seconds()),
+        failed_seconds: it.and_then(|it| Period::new(it.failed).seconds()),
         keep_data: it.map(|it| it.keep_data),
         set_by,
     };
