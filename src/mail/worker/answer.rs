@@ -2,27 +2,18 @@
 
 use std::time::Duration;
 
-use super::Verdict;
+use super::build::BuiltAddresses;
 use super::needs::Need;
-use super::source::MailSource;
+use super::settings::{MailWorker, Verdict};
 use super::unsent::{NextStep, Unsent};
-use crate::common::clock::Timestamp;
 use crate::common::failure;
 use crate::common::task::catch_panic;
 use crate::mail::transport::{Fault, Receipt, SendError, SendErrorKind, Transport};
 use crate::mail::{Job, Progress, RecipientState, Repeat};
 use crate::worker::Circuit;
 
-/// What an attempt knows once it has built its mail.
-pub(super) struct BuiltAddresses {
-    pub sender: String,
-    /// Every recipient, in the order of the job's progress.
-    pub everyone: Vec<String>,
-    pub built_at: Timestamp,
-}
-
 pub(super) struct AnswerReader<'a, S: Send + 'static> {
-    pub source: &'a MailSource<S>,
+    pub worker: &'a MailWorker<S>,
     pub job: &'a Job,
     pub envelope: &'a BuiltAddresses,
 }
@@ -110,13 +101,13 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
         let repeat = first.unwrap_or(Repeat { account: offer.account.clone(), until });
         let is_safe = is_whole
             && repeat.account == offer.account
-            && self.source.transport.deduplicates(&repeat.account);
+            && self.worker.transport.deduplicates(&repeat.account);
         is_safe.then_some(repeat)
     }
 
     fn judge(&self, error: &SendError) -> Unsent {
         let is_answer = error.kind != SendErrorKind::Unknown && error.fault != Fault::Skipped;
-        let hook = self.source.worker.classify.as_ref().filter(|_| is_answer);
+        let hook = self.worker.classify.as_ref().filter(|_| is_answer);
         let next = match hook.and_then(|hook| catch_panic(|| hook(error, self.job))?) {
             Some(Verdict::DeliveryUnknown) => NextStep::Unknown,
             Some(Verdict::Fail) => NextStep::Fail,
@@ -129,10 +120,10 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
     fn usual_next_step(&self, error: &SendError) -> NextStep {
         use SendErrorKind::*;
         let asked = error.retry_after.unwrap_or_default();
-        let is_all_down = self.source.transport.is_down();
+        let is_all_down = self.worker.transport.is_down();
         // A skipped mail is not given back while a probe is due. It could not serve as that probe,
         // and yet the next claim would pick it as the probe again at once.
-        let is_probe_due = self.source.transport.circuit(self.source.now()) == Circuit::ProbeDue;
+        let is_probe_due = self.worker.transport.circuit(self.worker.now()) == Circuit::ProbeDue;
         if let Some(next) = self.set_aside(error).filter(|_| error.kind != Unknown) {
             return next;
         }
@@ -149,9 +140,7 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
             (RateLimited, _) => {
                 NextStep::Wait(asked.max(self.uncounted_backoff(Duration::from_secs(30))))
             }
-            (Unreachable | Auth | Configuration, _) => {
-                NextStep::Wait(self.source.worker.operator_delay)
-            }
+            (Unreachable | Auth | Configuration, _) => NextStep::Wait(self.worker.operator_delay),
             (Temporary | TooManyRecipients, _) => NextStep::Retry(error.retry_after),
         }
     }
@@ -160,7 +149,7 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
     /// mail shows whether anything gets through, or for as long as the provider has asked.
     fn set_aside(&self, error: &SendError) -> Option<NextStep> {
         let is_last =
-            self.source.retry_for(self.job).is_last(self.job.progress.attempts.saturating_add(1));
+            self.worker.retry_for(self.job).is_last(self.job.progress.attempts.saturating_add(1));
         let need = match (error.fault, error.kind) {
             // No mail is given up for a fault that may be the provider's.
             (Fault::Undecided, SendErrorKind::Temporary | SendErrorKind::Rejected) if is_last => {
@@ -179,7 +168,7 @@ impl<S: Send + 'static> AnswerReader<'_, S> {
     /// A backoff for retries that count no attempts: half of the time for which the mail has been
     /// failing, between one second and `at_most`.
     fn uncounted_backoff(&self, at_most: Duration) -> Duration {
-        let failing_for = self.job.failure().map(|first| self.source.now().since(first.at.into()));
+        let failing_for = self.job.failure().map(|first| self.worker.now().since(first.at.into()));
         (failing_for.unwrap_or_default() / 2).clamp(Duration::from_secs(1), at_most)
     }
 

@@ -8,12 +8,12 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use uuid::Uuid;
 
-use super::source::MailSource;
+use super::settings::MailWorker;
 use crate::Result;
 use crate::common::task::program;
 use crate::mail::store::{MailHeartbeat, MailStatus};
 use crate::mail::{Outage, codes};
-use crate::worker::{Control, HeartbeatWriter, Source, WorkerPart};
+use crate::worker::{Control, HeartbeatWriter, SourceSettings, WorkerPart};
 
 /// How often the transports' state is sampled.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
@@ -23,25 +23,20 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 const BRIEF_THROTTLING: Duration = Duration::from_secs(60);
 
 pub(super) struct MailHeartbeats<S: Send + 'static> {
-    source: Arc<MailSource<S>>,
+    worker: Arc<MailWorker<S>>,
     writer: Arc<HeartbeatWriter<MailStatus>>,
 }
 
-impl<S: Send + 'static> MailSource<S> {
-    /// The outages that are worth an operator's attention.
-    fn lasting_outages(&self) -> Vec<Outage> {
-        let mut outages = self.transport.outages();
-        outages.retain(|outage| {
+/// The worker's status. It lists only the outages that are worth an operator's attention, and the
+/// worker is blocked if every transport has one of those.
+pub(super) fn status_of<S: Send + 'static>(worker: &MailWorker<S>) -> MailStatus {
+    let (outages, brief): (Vec<_>, _) =
+        worker.transport.outages().into_iter().partition(|outage| {
             outage.failure.code != codes::RATE_LIMITED
-                || self.now().since(outage.since.into()) >= BRIEF_THROTTLING
+                || worker.now().since(outage.since.into()) >= BRIEF_THROTTLING
         });
-        outages
-    }
-
-    /// Whether every transport has one of the outages that `lasting_outages` reports.
-    pub(super) fn is_blocked(&self) -> bool {
-        self.transport.is_down() && self.lasting_outages().len() == self.transport.outages().len()
-    }
+    let is_blocked = worker.transport.is_down() && brief.is_empty();
+    MailStatus { rate_limit: worker.rate_limit, outages, is_blocked }
 }
 
 #[async_trait]
@@ -52,11 +47,11 @@ impl<S: Send + 'static> WorkerPart for MailHeartbeats<S> {
         }
         let mut last_beat = None;
         loop {
-            let status = self.status();
+            let status = status_of(&self.worker);
             control.note_trouble(&self.writer.part, "send", self.trouble(&status));
             self.writer.beat(&mut last_beat, status, &control).await;
             if !control.rest(SAMPLE_INTERVAL.min(self.writer.interval())).await {
-                self.writer.end(self.status()).await;
+                self.writer.end(status_of(&self.worker)).await;
                 return Ok(());
             }
         }
@@ -64,10 +59,10 @@ impl<S: Send + 'static> WorkerPart for MailHeartbeats<S> {
 }
 
 impl<S: Send + 'static> MailHeartbeats<S> {
-    pub fn new(source: Arc<MailSource<S>>, worker: Uuid) -> Self {
-        let (settings, outbox) = (source.settings(), source.worker.outbox.0.clone());
+    pub fn new(worker: Arc<MailWorker<S>>, settings: &SourceSettings, id: Uuid) -> Self {
+        let outbox = worker.outbox.0.clone();
         let writer = HeartbeatWriter {
-            worker,
+            worker: id,
             program: program::name(),
             lease: settings.timing.lease,
             part: settings.name.clone(),
@@ -78,15 +73,7 @@ impl<S: Send + 'static> MailHeartbeats<S> {
                     .boxed()
             }),
         };
-        Self { source, writer: Arc::new(writer) }
-    }
-
-    fn status(&self) -> MailStatus {
-        MailStatus {
-            rate_limit: self.source.worker.rate_limit,
-            outages: self.source.lasting_outages(),
-            is_blocked: self.source.is_blocked(),
-        }
+        Self { worker, writer: Arc::new(writer) }
     }
 
     /// The text for the health check, if every transport is down. A health check may be public, so
@@ -94,7 +81,7 @@ impl<S: Send + 'static> MailHeartbeats<S> {
     fn trouble(&self, status: &MailStatus) -> Option<String> {
         let latest = status.outages.iter().max_by_key(|outage| outage.since);
         let Outage { since, failure, .. } = latest.filter(|_| status.is_blocked)?;
-        let seconds = self.source.now().since((*since).into()).as_secs();
+        let seconds = self.worker.now().since((*since).into()).as_secs();
         Some(format!("waits: the transport has been down for {seconds} s, with `{}`", failure.code))
     }
 }

@@ -18,8 +18,6 @@ mod answer;
 mod attempt;
 mod build;
 mod heartbeat;
-#[cfg(feature = "cli")]
-mod idle;
 mod lane_cache;
 mod needs;
 mod outcome;
@@ -27,6 +25,7 @@ mod probes;
 mod rate;
 mod recovery;
 mod refunds;
+mod settings;
 mod source;
 mod suspects;
 mod turns;
@@ -37,183 +36,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
-use mongodb::ClientSession;
 use uuid::Uuid;
 
 use self::heartbeat::MailHeartbeats;
+pub use self::settings::{MailWorker, Throttle, Verdict};
 use self::source::MailSource;
-use super::transport::{Failover, SendError, Transport};
-use super::{Job, Letter, Outbox, Renderer};
-use crate::Rate;
-use crate::worker::{
-    Gauges, LeaseLoop, PeriodicTask, Ping, Source, Timing, Watcher, WorkerPart, worker_settings,
-};
-use crate::{BoxError, HandlerResult, Result, Retry, Worker, limits};
+use crate::worker::{Gauges, LeaseLoop, PeriodicTask, Ping, Source, Watcher, WorkerPart};
+use crate::{Rate, Result, Worker, limits};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(600);
 
-type Resolver =
-    Box<dyn Fn(String, Job) -> BoxFuture<'static, HandlerResult<Vec<u8>>> + Send + Sync>;
-type Check = Box<dyn Fn(&Letter, &Job) -> Result<(), BoxError> + Send + Sync>;
-type Classify = Box<dyn Fn(&SendError, &Job) -> Option<Verdict> + Send + Sync>;
-
-/// What a [classify hook](MailWorker::classify) decides.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Verdict {
-    /// Try again with backoff, if attempts are left.
-    Retry,
-    /// Give up.
-    Fail,
-    /// Leave it to an operator.
-    DeliveryUnknown,
-}
-
-/// What waits when a provider asks for fewer mails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Throttle {
-    /// Only the mail that was throttled. If several in a row are throttled, the transport counts as
-    /// down, and all mail waits.
-    Job,
-    /// All mail of the throttled mail's tenant, in every worker. Other tenants are not affected.
-    Tenant,
-    /// The whole queue, in every worker.
-    Queue,
-}
-
-/// Sends an outbox's mail. Turn it into a [`Worker`], or add it to one with [`Worker::and`].
-#[must_use = "a worker does nothing until it is run"]
-pub struct MailWorker<S = ClientSession> {
-    outbox: Outbox<S>,
-    transport: Failover,
-    renderer: Option<Box<dyn Renderer>>,
-    resolver: Option<Resolver>,
-    check: Option<Check>,
-    classify: Option<Classify>,
-    concurrency: usize,
-    timing: Timing,
-    build_timeout: Duration,
-    transport_timeout: Duration,
-    retry: Retry,
-    operator_delay: Duration,
-    rate_limit: Option<Rate>,
-    throttle: Throttle,
-    change_stream: bool,
-    purges: bool,
-}
-
-impl<S: Send + 'static> Outbox<S> {
-    /// Begins a worker that sends through `transport`. Any number of processes may run one.
-    pub fn worker(&self, transport: impl Transport) -> MailWorker<S> {
-        MailWorker {
-            outbox: self.clone(),
-            transport: Failover::new(transport),
-            renderer: None,
-            resolver: None,
-            check: None,
-            classify: None,
-            concurrency: 8,
-            timing: Timing::default(),
-            build_timeout: Duration::from_secs(300),
-            // SMTP allows 10 minutes for the last reply alone, and the transports time each stage.
-            transport_timeout: Duration::from_secs(1800),
-            retry: Retry::exponential(Duration::from_secs(30), Duration::from_secs(3600))
-                .jitter(1.0)
-                .attempts(5),
-            operator_delay: Duration::from_secs(300),
-            rate_limit: None,
-            throttle: Throttle::Job,
-            change_stream: true,
-            purges: true,
-        }
-    }
-}
-
 impl<S: Send + 'static> MailWorker<S> {
-    /// Sets the renderer for mails that name a template. The worker refuses to start if the
-    /// renderer fails its [check](Renderer::check).
-    pub fn templates(self, renderer: impl Renderer) -> Self {
-        Self { renderer: Some(Box::new(renderer)), ..self }
-    }
-
-    /// Sets the resolver, which fetches an attachment by its reference. Whoever can write to the
-    /// store can name any reference, so never use one as a path or a URL without checking it.
-    ///
-    /// The resolver's errors are treated like a handler's: they are retried unless they are fatal.
-    pub fn attachments<F, Fut>(self, resolve: F) -> Self
-    where
-        F: FnOnce(String, Job) -> Fut + Clone + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult<Vec<u8>>> + Send + 'static,
-    {
-        Self {
-            resolver: Some(Box::new(move |reference, job| resolve.clone()(reference, job).boxed())),
-            ..self
-        }
-    }
-
-    /// Looks at each mail before it is rendered. An error fails it for good.
-    pub fn check(
-        self,
-        hook: impl Fn(&Letter, &Job) -> Result<(), BoxError> + Send + Sync + 'static,
-    ) -> Self {
-        Self { check: Some(Box::new(hook)), ..self }
-    }
-
-    /// Sets a hook that overrides how a transport's refusal is handled, or returns `None` to keep
-    /// the default. The hook is not called for a mail that may have gone out.
-    pub fn classify(
-        self,
-        hook: impl Fn(&SendError, &Job) -> Option<Verdict> + Send + Sync + 'static,
-    ) -> Self {
-        Self { classify: Some(Box::new(hook)), ..self }
-    }
-
-    /// How many mails are on their way at once. A crash leaves at most this many in doubt. The
-    /// default is 8.
-    pub fn concurrency(self, concurrency: usize) -> Self {
-        Self { concurrency, ..self }
-    }
-
-    /// How a mail's own temporary or unclear failures are retried. The default is 5 attempts, with random waits of up to 30
-    /// seconds, doubling up to an hour.
-    pub fn retry(self, retry: Retry) -> Self {
-        Self { retry, ..self }
-    }
-
-    /// The longest wait before the worker looks again whether an operator has fixed something, such
-    /// as a missing key. The default is 5 minutes. A transport that is down is probed at least every
-    /// 30 seconds.
-    pub fn operator_delay(self, operator_delay: Duration) -> Self {
-        Self { operator_delay, ..self }
-    }
-
-    /// Starts at most `mails` in any `period`, evenly spaced, over all the workers of the queue. If
-    /// live workers have different limits, all of them obey the strictest.
-    pub fn rate_limit(self, mails: u32, period: Duration) -> Self {
-        Self { rate_limit: Some(Rate::new(mails, period)), ..self }
-    }
-
-    /// What waits when the provider asks for fewer mails. The default is [`Throttle::Job`].
-    pub fn throttle(self, throttle: Throttle) -> Self {
-        Self { throttle, ..self }
-    }
-
-    /// The timeout for each of an attempt's three steps: building the mail, preparing it in the
-    /// transport, and handing it over. The default is 5 minutes for building, and 30 minutes for
-    /// each of the other two.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { build_timeout: timeout, transport_timeout: timeout, ..self }
-    }
-
-    worker_settings!();
-
-    /// Keeps this worker from purging finished jobs, so that another process must do it.
-    pub fn without_purge(self) -> Self {
-        Self { purges: false, ..self }
-    }
-
     fn check_settings(&self) -> Result<()> {
         self.timing.check()?;
         self.retry.check()?;
@@ -225,6 +58,27 @@ impl<S: Send + 'static> MailWorker<S> {
         limits::check_wait("timeout", self.build_timeout)?;
         limits::check_wait("operator delay", self.operator_delay)?;
         self.rate_limit.map_or(Ok(()), Rate::check)
+    }
+
+    /// Works until `stop` resolves, or until no mail is running and none is due that it could send.
+    /// Unlike a drain, it writes heartbeats, purges, and waits for the jobs that other workers have
+    /// leased.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn run_until_idle(
+        self,
+        stop: impl Future<Output = ()>,
+    ) -> Result<crate::Report> {
+        self.check_settings()?;
+        let source = Arc::new(MailSource::new(self));
+        let mut ending = Ok(());
+        let stop = async {
+            tokio::select! {
+                () = stop => {}
+                idle = until_idle(&source) => ending = idle,
+            }
+        };
+        let report = worker_of(source.clone()).run_until(stop).await?;
+        ending.map(|()| report)
     }
 }
 
@@ -246,7 +100,7 @@ fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
     };
     let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
         Arc::new(LeaseLoop(vec![source.clone()])),
-        Arc::new(MailHeartbeats::new(source.clone(), worker)),
+        Arc::new(MailHeartbeats::new(source.worker.clone(), source.settings(), worker)),
         Arc::new(Gauges(move || measured.clone().gauge_values(worker.to_string()).boxed())),
         Arc::new(Ping { part: source.settings().name.clone(), call }),
     ];
@@ -263,4 +117,21 @@ fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
     Worker::new(parts)
 }
 
-opaque_debug!(MailWorker<S>);
+#[cfg(feature = "cli")]
+async fn until_idle<S: Send + 'static>(source: &Arc<MailSource<S>>) -> Result<()> {
+    const INTERVAL: Duration = Duration::from_millis(100);
+    let worker = &source.worker;
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let source = source.clone();
+        let is_blocked = move |lane: &super::store::Lane| {
+            heartbeat::status_of(&source.worker).is_blocked
+                || lane.need.as_ref().is_some_and(|need| source.probes.cause(need).is_some())
+        };
+        if worker.outbox.is_idle_but_for(is_blocked).await? {
+            // Purge here, because stopping the worker would cancel the background purge that began
+            // at its start.
+            return if worker.purges { worker.outbox.purge().await.map(drop) } else { Ok(()) };
+        }
+    }
+}

@@ -1,5 +1,5 @@
-//! The *needs* that this worker has found it cannot meet: a key, a template, a hook, or a sender
-//! that the provider accepts. Each unmet need has a circuit breaker.
+//! The *needs* that a worker may be unable to meet: a key, a template, a hook, or a sender that the
+//! provider accepts.
 //!
 //! A job with an unmet need moves to a separate lane for that need, and stays due. Other workers
 //! can claim it from there at once. This worker skips the lane, except for an occasional probe.
@@ -8,22 +8,9 @@
 //! sender or tenant. That mail waits in the gate's own lane, so that it does not have to queue for
 //! a probe behind the mail that was already refused.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
-use std::time::Duration;
-
 use sha2::{Digest, Sha256};
 
-use super::unsent::{NextStep, Unsent};
-use crate::Retry;
-use crate::common::clock::Timestamp;
-use crate::common::task::lock;
 use crate::mail::Job;
-use crate::worker::{Breaker, Circuit, Pass};
-
-/// If a need's probe has been due for this long, no job has that need any more, and its breaker is
-/// dropped.
-const FORGET_AFTER: Duration = Duration::from_secs(3600);
 
 /// Something that a job needs of its worker.
 #[derive(Clone, Debug, PartialEq)]
@@ -96,43 +83,5 @@ impl Need {
 
     pub fn is_of(&self, job: &Job) -> bool {
         job.progress.need.as_ref() == Some(&self.tag)
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Needs(Mutex<HashMap<String, Breaker<Unsent>>>);
-
-impl Needs {
-    pub fn circuit(&self, tag: &str, now: Timestamp) -> Circuit {
-        lock(&self.0).get(tag).map_or(Circuit::Closed, |breaker| breaker.circuit(now))
-    }
-
-    /// How the last job with this need failed, if the need is still unmet.
-    pub fn cause(&self, tag: &str) -> Option<Unsent> {
-        Some(lock(&self.0).get(tag)?.outage()?.1.clone())
-    }
-
-    /// Like [`Self::cause`], but `None` while a probe is due, so that a job can go through as the
-    /// probe.
-    pub fn blocking_cause(&self, need: &Need, now: Timestamp) -> Option<Unsent> {
-        self.cause(&need.tag).filter(|_| self.circuit(&need.tag, now) != Circuit::ProbeDue)
-    }
-
-    /// Opens the need's breaker, or keeps it open. If a probe was due, this failure counts as the
-    /// probe's, whether or not the job was claimed as one.
-    pub fn note_unmet(&self, need: &Need, unsent: &Unsent, backoff: Retry, now: Timestamp) {
-        let tag = need.tag.as_str();
-        let mut needs = lock(&self.0);
-        if !needs.contains_key(tag) {
-            needs.retain(|_, breaker| breaker.circuit(now - FORGET_AFTER) != Circuit::ProbeDue);
-        }
-        let breaker = needs.entry(tag.into()).or_insert_with(|| Breaker::new(backoff));
-        let pass = breaker.admit(now).unwrap_or(Pass::Normal);
-        let next = NextStep::Await(Need { gate: None, ..need.clone() });
-        breaker.fail(pass, now, Unsent { next, ..unsent.clone() }, Duration::ZERO);
-    }
-
-    pub fn note_met(&self, tag: &str) {
-        lock(&self.0).remove(tag);
     }
 }

@@ -3,76 +3,75 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::Throttle;
-use super::answer::{AnswerReader, BuiltAddresses};
+use super::answer::AnswerReader;
+use super::attempt::{AttemptResult, AttemptTrail};
 use super::needs::Need;
-use super::source::{ClaimedJob, JobLease, MailSource};
+use super::probes::Probes;
+use super::refunds::Refunds;
+use super::settings::{MailWorker, Throttle};
 use super::unsent::{NextStep, Unsent};
-use super::writes::Recording;
+use super::writes::{BatchedWrites, JobLease, Recording};
 use crate::common::clock::Timestamp;
 use crate::common::outcome::Outcome;
 use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Lane};
-use crate::mail::transport::{
-    Fault, QUICK_PROBE, Receipt, SendError, SendErrorKind, probe_backoff,
-};
-use crate::mail::{Job, JobState, Progress, Scope, codes};
-use crate::worker::{Lease, Slot, Source};
-use crate::{Failure, Retry, limits};
+use crate::mail::transport::{Fault, SendError, SendErrorKind};
+use crate::mail::{Job, JobState, KeepData, Progress, Scope, codes};
+use crate::worker::{Lease, Slot, SourceSettings};
+use crate::{Failure, limits};
 
 /// A mail fails once a hook has kept deferring it for this long.
 const LONGEST_DEFERRAL: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// A transport's answer.
-pub(super) type TransportAnswer = Result<Receipt, SendError>;
-
-pub(super) struct AttemptEnd {
-    pub result: Result<(TransportAnswer, BuiltAddresses), Unsent>,
-    /// Whether the attempt reached its checkpoint, so that the audit trail may have a `submitted`
-    /// entry.
-    pub was_submitted: bool,
-    pub entries: Vec<Entry>,
-    pub recording: Option<Recording>,
+/// Stores the outcome of one attempt.
+pub(super) struct MailSettlement<'a, S: Send + 'static> {
+    pub worker: &'a MailWorker<S>,
+    pub settings: &'a SourceSettings,
+    pub writes: &'a BatchedWrites<S>,
+    pub probes: &'a Probes,
+    pub refunds: &'a Refunds,
+    pub job: &'a Job,
+    pub keep_data: KeepData,
 }
 
-impl<S: Send + 'static> MailSource<S> {
-    pub(super) async fn settle(
+impl<S: Send + 'static> MailSettlement<'_, S> {
+    /// Ends the lease and frees the slot. Returns the writes of audit entries that have begun.
+    pub async fn settle(
         &self,
         lease: &Lease<JobLease>,
-        run: &ClaimedJob,
-        ending: AttemptEnd,
+        result: AttemptResult,
+        AttemptTrail { mut entries, recording, was_submitted }: AttemptTrail,
         slot: Slot,
     ) -> Vec<Recording> {
-        let AttemptEnd { result, was_submitted, mut entries, recording } = ending;
-        let job = &run.job;
+        let Self { worker, settings, writes, probes, refunds, job, keep_data } = *self;
         let control = &slot.control.clone();
-        let name = &self.settings().name;
+        let name = &settings.name;
         let job_lease = lease.pin().await;
-        let now = self.now();
+        let now = worker.now();
         let refusal = result.as_ref().ok().and_then(|(sent, _)| sent.as_ref().err());
         if let Some(refusal) = refusal
-            && let Err(error) = self.throttle(job, refusal).await
+            && let Err(error) = self.throttle(refusal).await
         {
             control.report_error(name, "throttle", &error);
         }
-        let (progress, unsent) = self.apply(&result, &job_lease.progress, job);
+        let (progress, unsent) = self.apply(&result, &job_lease.progress);
         let is_given_back = unsent.as_ref().is_some_and(|unsent| unsent.next == NextStep::GiveBack);
         if !is_given_back {
-            self.note_needs(job, unsent.as_ref(), now);
+            probes.note_needs(job, unsent.as_ref(), now);
         }
         if let Ok((Ok(_), envelope)) = &result {
             let gates = Need::gates(&envelope.sender, job.tenant.as_deref());
-            gates.chain([Need::evidence()]).for_each(|need| self.needs.note_met(&need.tag));
+            gates.chain([Need::evidence()]).for_each(|need| probes.note_met(&need.tag));
         }
         let is_refundable = refusal.is_some_and(|error| error.fault == Fault::Undecided)
             && unsent.as_ref().is_some_and(|unsent| matches!(unsent.next, NextStep::Retry(_)));
         let failure = unsent.as_ref().map(|it| Failure::new(it.code, &it.message, now));
-        let progress = self.conclude(progress, unsent, job, now);
+        let progress = self.conclude(progress, unsent, now);
 
         let mut update =
             job_lease.update("end", Guard::Token(job_lease.token.clone()), progress.clone());
-        update.drop_data = run.keep_data.drops(progress.state);
+        update.drop_data = keep_data.drops(progress.state);
         if progress.need != job.progress.need {
             update.lane = Some(Lane { need: progress.need.clone(), ..Lane::of(job) });
         }
@@ -80,16 +79,16 @@ impl<S: Send + 'static> MailSource<S> {
         // worker's recovery has marked the mail `delivery_unknown`. Recovery keeps the token, so
         // this write still applies, and no operator has to guess.
         // `contract::mail::a_late_receipt_settles_the_doubt` tests this.
-        let patience = 10 * self.settings().timing.lease;
+        let patience = 10 * settings.timing.lease;
         // The outcome is queued before the slot is freed, so the slot's next checkpoint is written after
         // it or with it. Otherwise a crash could leave more mails in doubt than there are slots.
-        let first = Mutex::new(Some(self.write(update.clone())));
+        let first = Mutex::new(Some(writes.write(update.clone())));
         drop(slot);
-        let write = || lock(&first).take().unwrap_or_else(|| self.write(update.clone()));
+        let write = || lock(&first).take().unwrap_or_else(|| writes.write(update.clone()));
         let is_stored = control.persist(name, patience, write).await == Some(true);
         if !is_given_back {
             let outcome = outcome_of(job, &progress, failure);
-            control.count(&self.settings().meter, |report| report.count(&outcome, is_stored, 1));
+            control.count(&settings.meter, |report| report.count(&outcome, is_stored, 1));
             log_outcome(job, &progress, is_stored);
         }
         // A mail that keeps waiting for an unchanged reason gets no new audit entries, however
@@ -104,31 +103,30 @@ impl<S: Send + 'static> MailSource<S> {
             entries.clear();
         }
         if is_stored && is_refundable {
-            self.refunds.note_charge(job, &update, now);
+            refunds.note_charge(job, &update, now);
         } else if matches!(result, Ok((Ok(_), _))) {
-            self.refunds.clear();
+            refunds.clear();
         }
-        entries.extend(self.refund_if_failing(control).await);
-        recording.into_iter().chain([self.record(entries)]).collect()
+        // Every settlement looks for an outage, because the settlement that detects it may finish
+        // before those that charged their mails.
+        if worker.transport.is_failing(worker.now()) {
+            entries.extend(refunds.refund(writes, settings, control).await);
+        }
+        recording.into_iter().chain([writes.record(entries)]).collect()
     }
 
     /// The job's recipients after an attempt, and what is left to do.
-    fn apply(
-        &self,
-        result: &Result<(TransportAnswer, BuiltAddresses), Unsent>,
-        held: &Progress,
-        job: &Job,
-    ) -> (Progress, Option<Unsent>) {
+    fn apply(&self, result: &AttemptResult, held: &Progress) -> (Progress, Option<Unsent>) {
+        let Self { worker, job, .. } = *self;
+        let reader = |envelope| AnswerReader { worker, job, envelope };
         // Start from the recipients' states before the checkpoint. Those that the checkpoint marked
         // as in doubt keep that mark only if no answer came.
         let mut progress = Progress { recipients: job.progress.recipients.clone(), ..held.clone() };
         let unsent = match result {
-            Ok((Ok(receipt), envelope)) => {
-                AnswerReader { source: self, job, envelope }.apply_receipt(&mut progress, receipt)
+            Ok((Ok(receipt), envelope)) => reader(envelope).apply_receipt(&mut progress, receipt),
+            Ok((Err(error), envelope)) => {
+                Some(reader(envelope).apply_refusal(&mut progress, error))
             }
-            Ok((Err(error), envelope)) => Some(
-                AnswerReader { source: self, job, envelope }.apply_refusal(&mut progress, error),
-            ),
             Err(unsent) if unsent.next == NextStep::Unknown => {
                 return (held.clone(), Some(unsent.clone()));
             }
@@ -137,53 +135,8 @@ impl<S: Send + 'static> MailSource<S> {
         (progress, unsent)
     }
 
-    fn note_needs(&self, job: &Job, unsent: Option<&Unsent>, now: Timestamp) {
-        if unsent.is_some_and(|unsent| unsent.code == codes::EXPIRED) {
-            return;
-        }
-        let mut unmet = Vec::new();
-        if let Some(unsent @ Unsent { next: NextStep::Await(need), .. }) = unsent {
-            unmet.push(need);
-            // Shut the gate only when the job first gets this need. A repeated refusal says nothing
-            // new about the mails that have not been tried.
-            unmet.extend(need.gate.as_deref().filter(|_| !need.is_of(job)));
-            // If the store has no lanes by need, the worker cannot skip the jobs that have one, so
-            // each job is tried by itself. Only `Need::evidence` still gets a breaker, so that all
-            // the jobs that are set aside share one probe.
-            unmet.retain(|need| self.has_lanes_by_need() || need.tag == Need::evidence().tag);
-            for need in &unmet {
-                self.needs.note_unmet(need, unsent, self.backoff_for(need), now);
-            }
-        }
-        if let Some(earlier) = &job.progress.need
-            && !unmet.iter().any(|need| need.is_of(job))
-        {
-            self.needs.note_met(earlier);
-        }
-    }
-
-    pub(super) fn retry_for(&self, job: &Job) -> Retry {
-        job.max_attempts.map_or(self.worker.retry, |max| self.worker.retry.attempts(max))
-    }
-
-    fn backoff_for(&self, need: &Need) -> Retry {
-        let longest = self.worker.operator_delay;
-        if need.is_gate {
-            return Retry::fixed(QUICK_PROBE);
-        }
-        if need.is_providers {
-            return probe_backoff(longest);
-        }
-        Retry::exponential(Duration::from_secs(30).min(longest), longest)
-    }
-
-    fn conclude(
-        &self,
-        before: Progress,
-        unsent: Option<Unsent>,
-        job: &Job,
-        now: Timestamp,
-    ) -> Progress {
+    fn conclude(&self, before: Progress, unsent: Option<Unsent>, now: Timestamp) -> Progress {
+        let job = self.job;
         let attempt = before.attempts.saturating_add(1);
         let mut progress = Progress { suspect: false, crashes: 0, need: None, ..before };
         let Some(Unsent { next, code, message }) = unsent else {
@@ -204,7 +157,7 @@ impl<S: Send + 'static> MailSource<S> {
             NextStep::Fail => return progress.given_up(now.into()),
             NextStep::Unknown => return progress.unanswered(now.into()),
             NextStep::Retry(least) => {
-                let retry = self.retry_for(job);
+                let retry = self.worker.retry_for(job);
                 if retry.is_last(attempt) {
                     return give_up(progress, codes::ATTEMPTS_EXHAUSTED, "the last attempt failed");
                 }
@@ -234,7 +187,7 @@ impl<S: Send + 'static> MailSource<S> {
             }
             NextStep::Await(need) => {
                 record_wait(&mut progress, failure);
-                let wait = self.wait_for(&need, job, now);
+                let wait = self.probes.wait_for(&need, job, now);
                 progress.need = Some(need.tag);
                 wait
             }
@@ -245,25 +198,8 @@ impl<S: Send + 'static> MailSource<S> {
         Progress { due_at: due_at.into(), ..progress.waiting() }
     }
 
-    /// How long to delay a job whose need this worker cannot meet. With lanes by need there is no
-    /// delay, because the worker skips the lane. Without them the job must be delayed, but not for
-    /// so long that it expires before another worker has tried it.
-    fn wait_for(&self, need: &Need, job: &Job, now: Timestamp) -> Duration {
-        if self.has_lanes_by_need() {
-            return Duration::ZERO;
-        }
-        let left =
-            job.expires_at.map_or(Duration::MAX, |expiry| Timestamp::from(expiry).since(now));
-        let longest = if need.tag == Need::evidence().tag {
-            self.backoff_for(need).delay(u32::MAX)
-        } else {
-            self.worker.operator_delay
-        };
-        longest.min((left / 8).max(Duration::from_secs(1)))
-    }
-
-    async fn throttle(&self, job: &Job, error: &SendError) -> crate::Result<()> {
-        let scope = match (self.worker.throttle, &job.tenant) {
+    async fn throttle(&self, error: &SendError) -> crate::Result<()> {
+        let scope = match (self.worker.throttle, &self.job.tenant) {
             _ if error.kind != SendErrorKind::RateLimited || error.fault == Fault::Skipped => {
                 return Ok(());
             }

@@ -8,11 +8,11 @@
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use super::source::MailSource;
-use crate::common::clock::Timestamp;
+use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::task::{lock, program};
+use crate::mail::Outbox;
 use crate::mail::store::Gates;
-use crate::worker::{Admission, ClaimForecast, Pacer, RESTART_TIME, RateSlot, Source};
+use crate::worker::{Admission, ClaimForecast, Pacer, RESTART_TIME, RateSlot};
 use crate::{Rate, Result};
 
 /// The most that a mail may start after its booked time. This can be short, because booking is the
@@ -25,9 +25,12 @@ const BOOKING_TRIES: usize = 5;
 /// How long the other workers' limits are cached.
 const MAX_AGE: Duration = Duration::from_secs(1);
 
-/// The strictest limit of the queue's workers, and when it was read.
-#[derive(Default)]
-pub(super) struct SendRate(Mutex<Option<(Timestamp, Option<Rate>)>>);
+pub(super) struct SendRate<S> {
+    outbox: Outbox<S>,
+    own_limit: Option<Rate>,
+    /// The strictest limit of the queue's workers, and when it was read.
+    strictest: Mutex<Option<(Timestamp, Option<Rate>)>>,
+}
 
 /// How many mails a claim may take.
 pub(super) struct Allowance {
@@ -44,49 +47,49 @@ fn take(pacer: &mut Pacer, most: usize, forecast: &ClaimForecast) -> Vec<RateSlo
     std::iter::from_fn(|| pacer.take(forecast)).take(most).collect()
 }
 
-fn pacer_after(last_start: Option<SystemTime>, limit: Rate) -> Pacer {
-    Pacer::new(limit, MOST_LATE).after(last_start)
-}
+impl<S: Send + 'static> SendRate<S> {
+    pub fn new(outbox: Outbox<S>, own_limit: Option<Rate>) -> Self {
+        Self { outbox, own_limit, strictest: Mutex::default() }
+    }
 
-impl<S: Send + 'static> MailSource<S> {
     /// The strictest of this worker's limit and those in the other workers' heartbeats.
-    pub(super) async fn rate_limit(&self, now: Timestamp) -> Result<Option<Rate>> {
-        let known = *lock(&self.send_rate.0);
+    pub async fn limit(&self, now: Timestamp) -> Result<Option<Rate>> {
+        let known = *lock(&self.strictest);
         if let Some((read_at, limit)) = known
             && now.since(read_at) < MAX_AGE
         {
             return Ok(limit);
         }
         // The limit of another program's worker counts for a while after its heartbeat has ended.
-        let workers = self.worker.outbox.0.live_workers((now - RESTART_TIME).into()).await?;
+        let workers = self.outbox.0.live_workers((now - RESTART_TIME).into()).await?;
         let own_program = program::name();
         let counted = workers.iter().filter(|it| it.until > now || it.program != own_program);
         let limits = counted.filter_map(|worker| worker.status.rate_limit);
-        let limits = limits.chain(self.worker.rate_limit);
+        let limits = limits.chain(self.own_limit);
         let limit = limits.max_by_key(|limit| Pacer::new(*limit, MOST_LATE).gap);
-        *lock(&self.send_rate.0) = Some((now, limit));
+        *lock(&self.strictest) = Some((now, limit));
         Ok(limit)
     }
 
-    pub(super) fn allowance(&self, limit: Rate, gates: &Gates, admission: &Admission) -> Allowance {
-        let forecast = admission.forecast(self.now());
-        let mut pacer = pacer_after(gates.last_start, limit);
+    pub fn allowance(&self, limit: Rate, gates: &Gates, admission: &Admission) -> Allowance {
+        let forecast = admission.forecast(self.outbox.0.now());
+        let mut pacer = Pacer::new(limit, MOST_LATE).after(gates.last_start);
         let again_at = forecast.claim_at(pacer.next);
         let mails = take(&mut pacer, admission.vacancies.prompt_items(), &forecast).len();
         Allowance { mails, again_at, limit, last_start: gates.last_start }
     }
 
     /// Books starts for up to `mails` leased jobs.
-    pub(super) async fn book(
+    pub async fn book(
         &self,
         Allowance { limit, mut last_start, .. }: Allowance,
         mails: usize,
         admission: &Admission,
     ) -> Result<Vec<RateSlot>> {
-        let outbox = &self.worker.outbox;
+        let outbox = &self.outbox;
         for _ in 0..BOOKING_TRIES {
-            let now = self.settings().clock.synced().await?;
-            let mut pacer = pacer_after(last_start, limit);
+            let now = outbox.0.synced().await?;
+            let mut pacer = Pacer::new(limit, MOST_LATE).after(last_start);
             let starts = take(&mut pacer, mails, &admission.forecast_of_last_step(now));
             let booked = pacer.last_start();
             if starts.is_empty()
@@ -96,10 +99,8 @@ impl<S: Send + 'static> MailSource<S> {
             {
                 return Ok(starts);
             }
-            last_start = outbox
-                .call(|o| async move { o.store.gates(&o.queue, now.into()).await })
-                .await?
-                .last_start;
+            let gates = outbox.call(|o| async move { o.store.gates(&o.queue, now.into()).await });
+            last_start = gates.await?.last_start;
         }
         Ok(Vec::new())
     }

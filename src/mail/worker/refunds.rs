@@ -8,13 +8,13 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::needs::Need;
-use super::source::MailSource;
+use super::writes::BatchedWrites;
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
 use crate::mail::store::{Guard, Lane, Update};
 use crate::mail::{Job, JobState, Progress};
-use crate::worker::{Control, Source};
+use crate::worker::{Control, SourceSettings};
 
 /// After this long, somebody may have acted on a mail's failure, so the charge stands.
 const REFUND_PERIOD: Duration = Duration::from_secs(60);
@@ -57,28 +57,24 @@ impl Refunds {
     pub fn clear(&self) {
         lock(&self.0).clear();
     }
-}
 
-impl<S: Send + 'static> MailSource<S> {
-    /// Refunds the recent charges if no mail gets through, and returns the audit entries for the
-    /// refunds.
-    ///
-    /// Every settlement ends with this call, because the settlement that detects the outage may
-    /// finish before those that charged their mails.
-    pub(super) async fn refund_if_failing(&self, control: &Control) -> Vec<Entry> {
-        if !self.transport.is_failing(self.now()) {
-            return Vec::new();
-        }
-        let refunds = std::mem::take(&mut *lock(&self.refunds.0));
+    /// Refunds the recent charges, and returns the audit entries for the refunds.
+    pub async fn refund<S: Send + 'static>(
+        &self,
+        writes: &BatchedWrites<S>,
+        settings: &SourceSettings,
+        control: &Control,
+    ) -> Vec<Entry> {
+        let refunds = std::mem::take(&mut *lock(&self.0));
         let mut entries = Vec::new();
         for Refund { charged_at, update, entry } in refunds {
-            if self.now().since(charged_at) >= REFUND_PERIOD {
+            if settings.clock.now().since(charged_at) >= REFUND_PERIOD {
                 continue;
             }
-            match self.write(update).await {
+            match writes.write(update).await {
                 Ok(true) => entries.push(entry),
                 Ok(false) => {}
-                Err(error) => control.report_error(&self.settings().name, "refund", &error),
+                Err(error) => control.report_error(&settings.name, "refund", &error),
             }
         }
         entries

@@ -1,78 +1,51 @@
-//! Claiming and renewing mail jobs.
+//! Claiming and renewing mail jobs, and passing each to its attempt and its settlement.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use async_trait::async_trait;
-use tokio::sync::Semaphore;
 
-use super::MailWorker;
+use super::attempt::{AttemptTrail, FirstContact, MailAttempt};
 use super::lane_cache::{LaneCache, Lanes};
-use super::needs::Needs;
-use super::probes::{OpenLanes, Probe};
+use super::outcome::MailSettlement;
+use super::probes::{OpenLanes, Probe, Probes};
 use super::rate::{Allowance, SendRate};
+use super::recovery::take_back_expired;
 use super::refunds::Refunds;
-use super::suspects::{admit_shares, suspicion_of_job, suspicion_of_lane};
-use super::turns::FairScheduler;
-use super::writes::{Entries, Updates};
+use super::settings::MailWorker;
+use super::suspects::{admit_shares, admit_unsorted, suspicion_of_job, suspicion_of_lane};
+use super::turns::{FairScheduler, in_order};
+use super::writes::{BatchedWrites, JobLease};
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::job::new_revision;
 use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
-use crate::mail::transport::{Failover, probe_backoff};
-use crate::mail::{Job, JobId, KeepData, Progress};
+use crate::mail::transport::probe_backoff;
+use crate::mail::{Job, KeepData};
 use crate::worker::{
-    Admission, Batcher, Circuit, Claimed, Control, Downstream, Lease, Leased, LeasedWork, Meter,
-    Permit, RateSlot, Slot, Source, SourceSettings, Suspicion, in_turn,
+    Admission, Circuit, Claimed, Control, Downstream, Lease, Leased, LeasedWork, Meter, Permit,
+    RateSlot, Slot, Source, SourceSettings, Suspicion,
 };
 use crate::{CancellationToken, Result};
 
 pub(super) struct MailSource<S: Send + 'static> {
-    pub worker: MailWorker<S>,
-    /// The worker's transports, each behind its breaker.
-    pub transport: Failover,
-    pub needs: Needs,
-    pub refunds: Refunds,
-    pub send_rate: SendRate,
-    /// One permit, for the job that is claimed as a probe.
-    pub probe: Arc<Semaphore>,
-    /// Held by the first mail, until a transport has answered it.
-    pub first_contact: tokio::sync::Mutex<()>,
-    pub has_made_contact: AtomicBool,
+    pub worker: Arc<MailWorker<S>>,
+    pub probes: Probes,
     settings: SourceSettings,
     lane_cache: LaneCache,
     turns: Mutex<FairScheduler>,
-    pub updates: Batcher<Updates<S>>,
-    pub entries: Batcher<Entries<S>>,
-}
-
-/// A job's lease, and its progress as last written.
-#[derive(Clone)]
-pub(super) struct JobLease {
-    pub id: JobId,
-    pub token: String,
-    pub progress: Progress,
-}
-
-impl JobLease {
-    /// An update whose revision is made of the token and `step`. That is unique for the job,
-    /// because each step happens only once in a lease. The jobs of one claim get equal revisions,
-    /// which lets a store merge their updates into one write.
-    pub fn update(&self, step: &str, guard: Guard, progress: Progress) -> Update {
-        let mut update = Update::new(self.id.clone(), guard, progress);
-        update.progress.revision = format!("{}-{step}", self.token);
-        update
-    }
+    send_rate: SendRate<S>,
+    first_contact: FirstContact,
+    refunds: Refunds,
+    writes: BatchedWrites<S>,
 }
 
 pub(super) struct ClaimedJob {
-    pub job: Job,
-    pub start: Option<RateSlot>,
+    job: Job,
     /// Kept until a probe has been settled.
     _probe: Option<Probe>,
     /// The queue's stored setting at the time of the claim.
-    pub keep_data: KeepData,
+    keep_data: KeepData,
     /// Kept until a suspect has been settled.
     _permit: Option<Permit>,
 }
@@ -82,7 +55,8 @@ impl LeasedWork for ClaimedJob {
 }
 
 impl<S: Send + 'static> MailSource<S> {
-    pub fn new(worker: MailWorker<S>) -> Self {
+    pub fn new(mut worker: MailWorker<S>) -> Self {
+        worker.transport = worker.transport.with_backoff(probe_backoff(worker.operator_delay));
         let outbox = &worker.outbox;
         let name = format!("mail queue {}", outbox.0.queue);
         let settings = SourceSettings {
@@ -98,38 +72,21 @@ impl<S: Send + 'static> MailSource<S> {
             wake: Arc::default(),
         };
         Self {
-            transport: worker.transport.with_backoff(probe_backoff(worker.operator_delay)),
-            needs: Needs::default(),
-            refunds: Refunds::default(),
-            send_rate: SendRate::default(),
-            probe: Arc::new(Semaphore::new(1)),
-            first_contact: tokio::sync::Mutex::default(),
-            has_made_contact: AtomicBool::new(false),
+            probes: Probes::new(outbox.0.store.has_lanes(), worker.operator_delay),
             settings,
             lane_cache: LaneCache::default(),
             turns: Mutex::default(),
-            updates: Batcher::new(Updates(outbox.clone(), worker.concurrency)),
-            entries: Batcher::new(Entries(outbox.clone())),
-            worker,
+            send_rate: SendRate::new(outbox.clone(), worker.rate_limit),
+            first_contact: FirstContact::default(),
+            refunds: Refunds::default(),
+            writes: BatchedWrites::new(outbox, worker.concurrency),
+            worker: Arc::new(worker),
         }
-    }
-
-    pub fn now(&self) -> Timestamp {
-        self.settings.clock.now()
-    }
-
-    pub fn has_lanes_by_need(&self) -> bool {
-        self.worker.outbox.0.store.has_lanes()
     }
 
     pub async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
         let outbox = &self.worker.outbox.0;
         outbox.store.watch(&outbox.queue, &|| self.settings.wake.notify_one(), stop).await
-    }
-
-    async fn read_lanes(&self) -> Result<Lanes> {
-        let outbox = &self.worker.outbox.0;
-        outbox.store.lanes(&outbox.queue).await.inspect(|lanes| self.lane_cache.replace(lanes))
     }
 
     /// Books a time slot under the rate limit for each leased job, and gives back the jobs that get
@@ -142,18 +99,14 @@ impl<S: Send + 'static> MailSource<S> {
         token: &str,
     ) -> Result<Vec<RateSlot>> {
         let Some(allowance) = allowance.filter(|_| !jobs.is_empty()) else { return Ok(Vec::new()) };
-        let starts = self.book(allowance, jobs.len(), admission).await?;
-        let left = Vec::from_iter(jobs[starts.len()..].iter().map(|job| lease_of(job, token)));
+        let starts = self.send_rate.book(allowance, jobs.len(), admission).await?;
+        let left = Vec::from_iter(jobs[starts.len()..].iter().map(|job| JobLease::of(job, token)));
         if !left.is_empty() {
             self.give_back(&left).await?;
             jobs.truncate(starts.len());
         }
         Ok(starts)
     }
-}
-
-fn lease_of(job: &Job, token: &str) -> JobLease {
-    JobLease { id: job.id.clone(), token: token.into(), progress: job.progress.clone() }
 }
 
 /// The lanes that are due and not paused, and the next time at which there may be more.
@@ -181,15 +134,6 @@ fn emptied_lanes<'c>(claim: &'c Claim, jobs: &[Job]) -> Vec<&'c Lane> {
     emptied.map(|(lane, _)| lane).collect()
 }
 
-/// Sorts jobs by priority. Within a priority the tenants alternate round-robin, in the order of the
-/// claim's lanes.
-fn in_order(mut jobs: Vec<Job>, lanes: &[(Lane, usize)]) -> Vec<Job> {
-    jobs.sort_by_cached_key(|job| lanes.iter().position(|(lane, _)| lane.tenant == job.tenant));
-    let mut jobs = in_turn(jobs, |job| job.tenant.as_deref().unwrap_or_default());
-    jobs.sort_by_key(|job| job.priority);
-    jobs
-}
-
 #[async_trait]
 impl<S: Send + 'static> Source for MailSource<S> {
     type Run = ClaimedJob;
@@ -210,7 +154,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
             again_in: time.map(|time| time.since(now)),
             ..Claimed::nothing()
         };
-        let transport = self.transport.circuit(now);
+        let transport = self.worker.transport.circuit(now);
         match transport {
             Circuit::Waiting(until) => return Ok(nothing_until(Some(until))),
             Circuit::Probing => return Ok(Claimed::nothing()),
@@ -226,7 +170,9 @@ impl<S: Send + 'static> Source for MailSource<S> {
         });
         let lanes = match copy {
             Some(lanes) => lanes,
-            None => self.read_lanes().await?,
+            None => {
+                outbox.store.lanes(&outbox.queue).await.inspect(|it| self.lane_cache.replace(it))?
+            }
         };
         if lanes.is_empty() {
             return Ok(ask_again.map_or_else(Claimed::nothing, |ask| ask()));
@@ -234,13 +180,13 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let gates = outbox.store.gates(&outbox.queue, now.into()).await?;
         let (mut due, next_change) = due_lanes(lanes, &gates, now.into());
         due.retain(|lane| admission.takes_suspects() || suspicion_of_lane(lane) == Suspicion::None);
-        let OpenLanes { lanes, mut probe, again_at } = self.open_lanes(due, transport, now);
+        let OpenLanes { lanes, mut probe, again_at } = self.probes.open_lanes(due, transport, now);
         if lanes.is_empty() {
             let next = next_change.map(Timestamp::from).into_iter().chain(again_at).min();
             return Ok(ask_again.map_or_else(|| nothing_until(next), |ask| ask()));
         }
-        let (limit, keep_data) = tokio::join!(self.rate_limit(now), outbox.keep_data(None));
-        let allowance = limit?.map(|limit| self.allowance(limit, &gates, &admission));
+        let (limit, keep_data) = tokio::join!(self.send_rate.limit(now), outbox.keep_data(None));
+        let allowance = limit?.map(|limit| self.send_rate.allowance(limit, &gates, &admission));
         let keep_data = keep_data?;
         let count = match &allowance {
             // No slot is free in time for a rate-limited start. No timer is needed, because the
@@ -274,14 +220,22 @@ impl<S: Send + 'static> Source for MailSource<S> {
         lock(&self.turns).note_claimed(&jobs);
         let mut jobs = in_order(jobs, &claim.lanes);
         let admitted = async {
-            let late_permit = self.admit_unsorted(&admission, &mut jobs, &claim.token).await?;
+            let late_permit = admit_unsorted(
+                &self.worker.outbox,
+                &self.settings,
+                &admission,
+                &mut jobs,
+                &claim.token,
+            )
+            .await?;
             let starts = self.book_starts(allowance, &admission, &mut jobs, &claim.token).await?;
             Ok((permit.or(late_permit), starts))
         };
         let (permit, starts) = match admitted.await {
             Ok(admitted) => admitted,
             Err(error) => {
-                let lease_ids = Vec::from_iter(jobs.iter().map(|job| lease_of(job, &claim.token)));
+                let lease_ids =
+                    Vec::from_iter(jobs.iter().map(|job| JobLease::of(job, &claim.token)));
                 // If this fails too, the leases expire.
                 let _ = self.give_back(&lease_ids).await;
                 return Err(error);
@@ -289,7 +243,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
         };
         let starts = starts.into_iter().map(Some).chain(std::iter::repeat(None));
         let runs = jobs.into_iter().zip(starts).map(|(job, start)| Leased {
-            lease: Lease::new(lease_of(&job, &claim.token), until, &self.settings),
+            lease: Lease::new(JobLease::of(&job, &claim.token), until, &self.settings),
             bytes: job.data.as_ref().map_or(0, String::len),
             items: 1,
             alone: suspicion_of_job(&job.progress) == Suspicion::Strong,
@@ -299,7 +253,6 @@ impl<S: Send + 'static> Source for MailSource<S> {
             start,
             run: ClaimedJob {
                 _permit: permit.clone().filter(|_| job.progress.suspect),
-                start,
                 _probe: probe.take(),
                 keep_data,
                 job,
@@ -309,36 +262,43 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn renew(&self, lease_ids: &[JobLease], until: Timestamp) -> Result<Vec<Option<bool>>> {
-        let leases: Vec<_> = lease_ids
-            .iter()
-            .map(|job_lease| (job_lease.id.clone(), job_lease.token.clone()))
-            .collect();
-        let held =
-            self.worker.outbox.0.store.renew(&leases, self.now().into(), until.into()).await?;
+        let leases = Vec::from_iter(lease_ids.iter().map(|it| (it.id.clone(), it.token.clone())));
+        let store = &self.worker.outbox.0.store;
+        let held = store.renew(&leases, self.worker.now().into(), until.into()).await?;
         Ok(held.into_iter().map(Some).collect())
     }
 
     async fn run(self: Arc<Self>, slice: Vec<Leased<ClaimedJob>>, mut slot: Slot) {
         // A slice holds exactly one job, because `SourceSettings::slice` is `1..=1`.
-        let Some(Leased { lease, run, .. }) = slice.first() else { return };
-        let ending = self.attempt(lease, run, &slot).await;
+        let Some(Leased { lease, run, start, .. }) = slice.first() else { return };
+        let Self { worker, settings, writes, probes, first_contact, refunds, .. } = &*self;
+        let ClaimedJob { ref job, keep_data, .. } = *run;
+        let attempt = MailAttempt {
+            worker,
+            settings,
+            writes,
+            probes,
+            first_contact,
+            lease,
+            job,
+            slot: &slot,
+            trail: AttemptTrail::default(),
+        };
+        let (result, trail) = attempt.run(*start).await;
         slot.ran(1);
         let control = slot.control.clone();
-        let recordings = self.settle(lease, run, ending, slot).await;
-        for recording in recordings {
+        let settlement =
+            MailSettlement { worker, settings, writes, probes, refunds, job, keep_data };
+        for recording in settlement.settle(lease, result, trail, slot).await {
             if let Err(error) = recording.await {
-                control.report_error(&self.settings.name, "audit", &error);
+                control.report_error(&settings.name, "audit", &error);
             }
         }
     }
 
     async fn give_back(&self, lease_ids: &[JobLease]) -> Result<()> {
-        let release = |job_lease: &JobLease| {
-            Update::new(
-                job_lease.id.clone(),
-                Guard::Token(job_lease.token.clone()),
-                job_lease.progress.clone().waiting(),
-            )
+        let release = |JobLease { id, token, progress }: &JobLease| {
+            Update::new(id.clone(), Guard::Token(token.clone()), progress.clone().waiting())
         };
         let updates = Vec::from_iter(lease_ids.iter().map(release));
         self.worker.outbox.0.store.update(&updates).await?;
@@ -346,6 +306,6 @@ impl<S: Send + 'static> Source for MailSource<S> {
     }
 
     async fn recover(&self, control: &Control) -> Result<bool> {
-        self.take_back_expired(control).await
+        take_back_expired(&self.worker.outbox, &self.settings, control).await
     }
 }

@@ -7,11 +7,10 @@
 
 use std::iter::repeat_n;
 
-use super::source::MailSource;
 use crate::Result;
 use crate::mail::store::{Guard, Lane, Update};
-use crate::mail::{Job, Progress};
-use crate::worker::{Admission, Admitted, Candidate, Permit, Source, Suspicion};
+use crate::mail::{Job, Outbox, Progress};
+use crate::worker::{Admission, Admitted, Candidate, Permit, SourceSettings, Suspicion};
 
 /// The need tags of the suspects' lanes. Every other tag is a hex hash, so none can collide with
 /// these.
@@ -43,50 +42,55 @@ pub(super) fn admit_shares(
     (shares.collect(), permit)
 }
 
-impl<S: Send + 'static> MailSource<S> {
-    /// The update that queues a suspect, in the lane for its suspicion if the store has such lanes.
-    pub(super) fn queue_suspect(&self, job: &Job, guard: Guard, progress: Progress) -> Update {
-        let mut update = Update::new(job.id.clone(), guard, progress.waiting());
-        if self.has_lanes_by_need() {
-            let is_strong = suspicion_of_job(&update.progress) == Suspicion::Strong;
-            let need = Some(if is_strong { STRONG } else { SLIGHT }.to_owned());
-            update.progress.need.clone_from(&need);
-            update.lane = Some(Lane { need, ..Lane::of(job) });
-        }
-        update
+/// The update that queues a suspect, in the lane for its suspicion if the store has such lanes.
+pub(super) fn queue_suspect(
+    job: &Job,
+    guard: Guard,
+    progress: Progress,
+    has_lanes: bool,
+) -> Update {
+    let mut update = Update::new(job.id.clone(), guard, progress.waiting());
+    if has_lanes {
+        let is_strong = suspicion_of_job(&update.progress) == Suspicion::Strong;
+        let need = Some(if is_strong { STRONG } else { SLIGHT }.to_owned());
+        update.progress.need.clone_from(&need);
+        update.lane = Some(Lane { need, ..Lane::of(job) });
     }
+    update
+}
 
-    /// Admits the suspects that were leased from an ordinary lane. That happens in a store without
-    /// lanes by need, and for suspects that were stored in format 1. A suspect that may not start
-    /// is given back, into a suspects' lane or with a delay, so that it does not block other mail.
-    pub(super) async fn admit_unsorted(
-        &self,
-        admission: &Admission,
-        jobs: &mut Vec<Job>,
-        token: &str,
-    ) -> Result<Option<Permit>> {
-        let is_unsorted = |job: &mut Job| {
-            job.progress.suspect && suspicion_of_lane(&Lane::of(job)) == Suspicion::None
+/// Admits the suspects that were leased from an ordinary lane. That happens in a store without
+/// lanes by need, and for suspects that were stored in format 1. A suspect that may not start
+/// is given back, into a suspects' lane or with a delay, so that it does not block other mail.
+pub(super) async fn admit_unsorted<S: Send + 'static>(
+    outbox: &Outbox<S>,
+    settings: &SourceSettings,
+    admission: &Admission,
+    jobs: &mut Vec<Job>,
+    token: &str,
+) -> Result<Option<Permit>> {
+    let is_unsorted = |job: &mut Job| {
+        job.progress.suspect && suspicion_of_lane(&Lane::of(job)) == Suspicion::None
+    };
+    let mut unsorted = Vec::from_iter(jobs.extract_if(.., is_unsorted));
+    let candidates = unsorted.iter().map(|job| Candidate {
+        item: job.id.clone(),
+        bytes: 0,
+        suspicion: suspicion_of_job(&job.progress),
+    });
+    let admitted = admission.admit(candidates, usize::MAX);
+    jobs.extend(unsorted.extract_if(.., |job| admitted.items.contains(&job.id)));
+    if !unsorted.is_empty() {
+        let has_lanes = outbox.0.store.has_lanes();
+        let put_back = |job: &Job| {
+            let mut progress = job.progress.clone();
+            if !has_lanes {
+                progress.due_at = (settings.clock.now() + settings.timing.poll).into();
+            }
+            queue_suspect(job, Guard::Token(token.into()), progress, has_lanes)
         };
-        let mut unsorted = Vec::from_iter(jobs.extract_if(.., is_unsorted));
-        let candidates = unsorted.iter().map(|job| Candidate {
-            item: job.id.clone(),
-            bytes: 0,
-            suspicion: suspicion_of_job(&job.progress),
-        });
-        let admitted = admission.admit(candidates, usize::MAX);
-        jobs.extend(unsorted.extract_if(.., |job| admitted.items.contains(&job.id)));
-        if !unsorted.is_empty() {
-            let put_back = |job: &Job| {
-                let mut progress = job.progress.clone();
-                if !self.has_lanes_by_need() {
-                    progress.due_at = (self.now() + self.settings().timing.poll).into();
-                }
-                self.queue_suspect(job, Guard::Token(token.into()), progress)
-            };
-            let updates = Vec::from_iter(unsorted.iter().map(put_back));
-            self.worker.outbox.0.store.update(&updates).await?;
-        }
-        Ok(admitted.permit)
+        let updates = Vec::from_iter(unsorted.iter().map(put_back));
+        outbox.0.store.update(&updates).await?;
     }
+    Ok(admitted.permit)
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use crate::mail::store::Lane;
 use crate::mail::{Job, Priority};
+use crate::worker::in_turn;
 
 /// The most lanes of one priority in one claim, each of which costs a query.
 const MAX_LANES: usize = 16;
@@ -77,4 +78,13 @@ impl FairScheduler {
         let each = count / lanes.len().max(1);
         lanes.into_iter().map(|lane| (lane, each)).collect()
     }
+}
+
+/// Sorts jobs by priority. Within a priority the tenants alternate round-robin, in the order of the
+/// claim's lanes.
+pub(super) fn in_order(mut jobs: Vec<Job>, lanes: &[(Lane, usize)]) -> Vec<Job> {
+    jobs.sort_by_cached_key(|job| lanes.iter().position(|(lane, _)| lane.tenant == job.tenant));
+    let mut jobs = in_turn(jobs, |job| job.tenant.as_deref().unwrap_or_default());
+    jobs.sort_by_key(|job| job.priority);
+    jobs
 }
