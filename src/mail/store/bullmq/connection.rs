@@ -1,6 +1,7 @@
 //! The connection to one queue.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::collections::BTreeSet;
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -10,7 +11,6 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::lists::UnfinishedIds;
 use super::location::Location;
 use super::server::{self, Durability};
 use crate::common::clock::Timestamp;
@@ -28,6 +28,10 @@ const WHAT: &str = "call to Redis";
 
 pub(super) const FULL: &str = "Redis has reached its `maxmemory`, so no mail is enqueued or claimed, and \
      what is queued waits; raise the limit, or free memory, as `relaybus mail purge` does";
+
+/// A cache of the ids of all unfinished jobs. BullMQ has no index by id, and reading all ids for
+/// each page would make a listing of the whole queue take quadratic time.
+type UnfinishedIds = tokio::sync::Mutex<Weak<BTreeSet<String>>>;
 
 pub(super) struct Connection {
     pub queue: String,

@@ -56,20 +56,6 @@ impl Connection {
         jobs.iter().zip(added).map(other).collect()
     }
 
-    /// Takes one step in the search for jobs that are in none of BullMQ's lists.
-    pub async fn relist(&self, now: SystemTime) -> Result<()> {
-        let jobs: u64 = self.run("relist", json!({ "now": millis(now) })).await?;
-        if jobs > 0 {
-            tracing::warn!(
-                queue = self.queue,
-                jobs,
-                "queued mail again that was in none of BullMQ's lists; pause and resume the queue with \
-                 the version of BullMQ that its producers have"
-            );
-        }
-        Ok(())
-    }
-
     pub async fn claim(&self, claim: &Claim) -> Result<Vec<Job>> {
         let arguments = json!({
             "count": claim.lanes.iter().map(|(_, count)| count).sum::<usize>(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
@@ -10,8 +10,7 @@ use serde_json::{Value, json};
 
 use super::connection::Connection;
 use super::jobs::READ_JOBS;
-use super::stored::{self, STUB, entry, millis};
-use crate::mail::store::Count;
+use super::stored::{self, STUB, entry};
 use crate::mail::{Job, JobId, JobState, Jobs};
 use crate::{Error, Result};
 
@@ -21,14 +20,9 @@ const SCAN_IDS: usize = 10_000;
 /// How long the later pages of a list use the ids that its first page read.
 const IDS_KEPT: Duration = Duration::from_secs(30);
 
-/// A cache of the ids of all unfinished jobs. BullMQ has no index by id, and reading all ids for
-/// each page would make a listing of the whole queue take quadratic time.
-#[derive(Default)]
-pub(super) struct UnfinishedIds(tokio::sync::Mutex<Weak<BTreeSet<String>>>);
-
 /// The script's arguments for a range of the index of finished jobs: the entries of `state` that
 /// sort before `end`.
-fn range(state: &str, end: Option<(SystemTime, JobId)>, limit: usize) -> Value {
+pub(super) fn range(state: &str, end: Option<(SystemTime, JobId)>, limit: usize) -> Value {
     let end = end.map_or_else(|| format!("{state};"), |(time, id)| entry(state, time, &id));
     json!({ "from": format!("[{state}:"), "to": format!("({end}"), "limit": limit })
 }
@@ -107,7 +101,7 @@ impl Connection {
         is_first_page: bool,
     ) -> Result<Arc<BTreeSet<String>>> {
         let kept = if is_for_erasure { &self.erasable } else { &self.unfinished };
-        let mut last_read = kept.0.lock().await;
+        let mut last_read = kept.lock().await;
         if let Some(ids) = last_read.upgrade().filter(|_| !is_first_page) {
             return Ok(ids);
         }
@@ -173,43 +167,20 @@ impl Connection {
         }
     }
 
-    pub async fn count(&self, which: Count, now: SystemTime) -> Result<u64> {
-        let now = match which {
-            Count::In(state) if state.is_finished() => {
-                return self.run("count_finished", range(state.as_str(), None, 0)).await;
-            }
-            Count::Due(time) | Count::Delayed(time) => time,
-            Count::Leased | Count::In(_) => now,
-        };
-        let [due, delayed, leased, sending]: [u64; 4] =
-            self.run("count_open", json!({ "now": millis(now) })).await?;
-        Ok(match which {
-            Count::Due(_) => due,
-            Count::Delayed(_) => delayed,
-            Count::Leased => leased,
-            Count::In(JobState::Sending) => sending,
-            Count::In(_) => due + delayed + leased - sending,
-        })
-    }
-
-    /// Deletes up to `limit` jobs or stubs that finished by `cutoff`, and counts them. A stub that
-    /// holds the idempotency key of a job which still exists is kept, and its date is moved to
-    /// `now`.
+    /// Deletes up to `limit` jobs that finished in `state` by `cutoff`, and counts them. With the
+    /// state [`STUB`] it deletes stubs. A stub that holds the idempotency key of a job which still
+    /// exists is kept, and its date is moved to `now`.
     pub async fn delete_old(
         &self,
-        old: Old,
+        state: &str,
+        leaves_stub: fn(&Job) -> bool,
         cutoff: SystemTime,
         limit: usize,
         now: SystemTime,
     ) -> Result<u64> {
-        let state = match old {
-            Old::Jobs(state) | Old::JobsLeavingStubs(state) => state.as_str(),
-            Old::Stubs => STUB,
-        };
         let end = (cutoff + Duration::from_millis(1), JobId::from(""));
         let deletion = |job: Job| {
-            let leaves_stub = matches!(old, Old::JobsLeavingStubs(_)) && !job.keyless;
-            let finished_at = job.progress.finished_at.filter(|_| leaves_stub);
+            let finished_at = job.progress.finished_at.filter(|_| leaves_stub(&job));
             let stub = finished_at.map(|time| stored::stub(&job, time));
             json!({ "id": job.id, "revision": job.progress.revision, "stub": stub })
         };
@@ -222,11 +193,4 @@ impl Connection {
         let deleted: Vec<u64> = self.run("delete", arguments).await?;
         Ok(deleted.iter().sum())
     }
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Old {
-    Jobs(JobState),
-    JobsLeavingStubs(JobState),
-    Stubs,
 }

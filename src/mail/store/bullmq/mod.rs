@@ -11,30 +11,36 @@ mod jobs;
 mod lists;
 mod location;
 mod server;
-mod settings;
 mod stored;
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use redis::Cmd;
 use serde_json::json;
 use tokio::sync::OnceCell;
 
-use self::connection::{Connection, bullmq_error};
-use self::lists::Old;
+use self::connection::{Connection, FULL, bullmq_error};
 use self::location::Location;
-use self::stored::millis;
+use self::stored::{STUB, millis};
 use super::{Claim, Count, Gates, Jobs, Lane, MailHeartbeat, OutboxStore, QueuePolicy, Update};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::server_clock::ServerClock;
+use crate::common::task::lock;
 use crate::mail::job::new_revision;
-use crate::mail::{Job, JobId, JobState, Priority, Progress, Scope};
-use crate::{CancellationToken, Clock, Error, ObstacleKind, Result};
+use crate::mail::{Job, JobId, JobState, MailPause, Outage, Priority, Progress, Scope, codes};
+use crate::worker::RESTART_TIME;
+use crate::{CancellationToken, Clock, Error, Failure, ObstacleKind, Result};
 
 /// How long one wait for BullMQ's marker lasts.
 const WATCH_SECONDS: u32 = 5;
+
+/// The hashes that hold a queue's settings and its workers' heartbeats.
+const SETTINGS: &str = "relaybus:settings";
+const HEARTBEATS: &str = "relaybus:heartbeats";
 
 /// Keeps an outbox's jobs in a BullMQ queue, on Redis or Valkey. It serves the queue of the first outbox
 /// that connects it, and so do its clones.
@@ -107,6 +113,12 @@ impl BullMqOutbox {
         connection.check_keeps_mail().await?;
         Ok(connection)
     }
+
+    /// Each worker's id, with its heartbeat as JSON.
+    async fn stored_heartbeats(&self) -> Result<HashMap<String, String>> {
+        let connection = self.connection()?;
+        connection.command(&Cmd::hgetall(connection.key(HEARTBEATS))).await
+    }
 }
 
 #[cfg(feature = "cli")]
@@ -123,8 +135,8 @@ impl BullMqOutbox {
     /// A message for the operator if no producer or worker has ever used the queue.
     pub(crate) async fn absence(&self) -> Result<Option<String>> {
         let connection = self.connection()?;
-        let keys = ["meta", "id", settings::SETTINGS].map(|name| connection.key(name));
-        let found: u32 = connection.command(&redis::Cmd::exists(&keys)).await?;
+        let keys = ["meta", "id", SETTINGS].map(|name| connection.key(name));
+        let found: u32 = connection.command(&Cmd::exists(&keys)).await?;
         let (queue, prefix) =
             (&connection.queue, location::prefix_of(&self.url, self.prefix.as_deref())?);
         Ok((found == 0)
@@ -227,7 +239,16 @@ impl OutboxStore for BullMqOutbox {
         let ids: Vec<String> =
             connection.run("expired", json!({ "now": millis(now), "limit": limit })).await?;
         if ids.is_empty() {
-            connection.relist(now).await?;
+            // There is time for one step in the search for jobs that are in none of BullMQ's lists.
+            let jobs: u64 = connection.run("relist", json!({ "now": millis(now) })).await?;
+            if jobs > 0 {
+                tracing::warn!(
+                    queue = connection.queue,
+                    jobs,
+                    "queued mail again that was in none of BullMQ's lists; pause and resume the queue \
+                     with the version of BullMQ that its producers have"
+                );
+            }
         }
         let mut jobs = connection.read_without_data(&ids).await?;
         // Another worker may have taken one back between the two reads.
@@ -262,7 +283,24 @@ impl OutboxStore for BullMqOutbox {
     }
 
     async fn count(&self, _: &str, which: Count, limit: u64) -> Result<u64> {
-        Ok(self.connection()?.count(which, self.now()).await?.min(limit))
+        let connection = self.connection()?;
+        let now = match which {
+            Count::In(state) if state.is_finished() => {
+                let range = lists::range(state.as_str(), None, 0);
+                return Ok(limit.min(connection.run("count_finished", range).await?));
+            }
+            Count::Due(time) | Count::Delayed(time) => time,
+            Count::Leased | Count::In(_) => self.now(),
+        };
+        let [due, delayed, leased, sending]: [u64; 4] =
+            connection.run("count_open", json!({ "now": millis(now) })).await?;
+        Ok(limit.min(match which {
+            Count::Due(_) => due,
+            Count::Delayed(_) => delayed,
+            Count::Leased => leased,
+            Count::In(JobState::Sending) => sending,
+            Count::In(_) => due + delayed + leased - sending,
+        }))
     }
 
     async fn purge(
@@ -272,7 +310,7 @@ impl OutboxStore for BullMqOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        self.connection()?.delete_old(Old::Jobs(state), cutoff, limit, self.now()).await
+        self.connection()?.delete_old(state.as_str(), |_| false, cutoff, limit, self.now()).await
     }
 
     async fn retire(
@@ -282,11 +320,12 @@ impl OutboxStore for BullMqOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        self.connection()?.delete_old(Old::JobsLeavingStubs(state), cutoff, limit, self.now()).await
+        let has_key = |job: &Job| !job.keyless;
+        self.connection()?.delete_old(state.as_str(), has_key, cutoff, limit, self.now()).await
     }
 
     async fn purge_stubs(&self, _: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
-        self.connection()?.delete_old(Old::Stubs, cutoff, limit, self.now()).await
+        self.connection()?.delete_old(STUB, |_| false, cutoff, limit, self.now()).await
     }
 
     fn has_lanes(&self) -> bool {
@@ -302,11 +341,28 @@ impl OutboxStore for BullMqOutbox {
     }
 
     async fn gates(&self, _: &str, now: SystemTime) -> Result<Gates> {
-        self.connection()?.gates(now).await
+        let (is_paused, since, pause_end, booked_micros): (bool, Option<i64>, _, Option<u64>) =
+            self.connection()?.run("gates", json!({ "now": millis(now) })).await?;
+        let time = |millis| SystemTime::from(Timestamp(millis));
+        let pause_end = is_paused.then_some(Timestamp::NEVER.0).or(pause_end);
+        let pause_end = pause_end.map(time).filter(|end| *end > now);
+        let pause = |end| MailPause::new(Scope::Queue, since.map(time), end);
+        Ok(Gates {
+            pauses: pause_end.map(pause).into_iter().collect(),
+            last_start: booked_micros.map(|micros| UNIX_EPOCH + Duration::from_micros(micros)),
+        })
     }
 
+    /// A pause without an end is stored as BullMQ's own pause, so that BullMQ's tools show it and
+    /// can end it.
     async fn set_pause(&self, _: &str, _: &Scope, until: Option<SystemTime>) -> Result<()> {
-        self.connection()?.set_pause(until, self.now()).await
+        let operation = match until.map(Timestamp::from) {
+            Some(Timestamp::NEVER) => "pause",
+            Some(_) => "extend_pause",
+            None => "resume",
+        };
+        let arguments = json!({ "now": millis(self.now()), "pauseEnd": until.map(millis) });
+        self.connection()?.run(operation, arguments).await
     }
 
     async fn book(
@@ -315,7 +371,13 @@ impl OutboxStore for BullMqOutbox {
         seen: Option<SystemTime>,
         last_start: SystemTime,
     ) -> Result<bool> {
-        self.connection()?.book(seen, last_start).await
+        // These are passed as text, since Lua would write so large a number with an exponent.
+        let micros = |time: SystemTime| {
+            time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros().to_string()
+        };
+        let (seen, last_start) = (micros(seen.unwrap_or(UNIX_EPOCH)), micros(last_start));
+        let arguments = json!({ "seen": seen, "fields": ["bookedUntil", last_start] });
+        self.connection()?.run("compare_and_set", arguments).await
     }
 
     async fn watch(
@@ -341,20 +403,50 @@ impl OutboxStore for BullMqOutbox {
     }
 
     async fn policy(&self, _: Option<&mut ()>, _: &str) -> Result<QueuePolicy> {
-        self.connection()?.policy().await
+        let connection = self.connection()?;
+        let read = Cmd::hget(connection.key(SETTINGS), "policy");
+        let stored: Option<String> = connection.command(&read).await?;
+        let policy = stored.as_deref().map(serde_json::from_str).transpose();
+        Ok(policy.map_err(|error| Error::extension("queue's policy", error))?.unwrap_or_default())
     }
 
     async fn replace_policy(&self, _: &str, policy: &QueuePolicy) -> Result<bool> {
-        self.connection()?.replace_policy(policy).await
+        let fields = ("policyRevision", policy.revision, "policy", json!(policy).to_string());
+        let arguments = json!({ "seen": policy.revision.saturating_sub(1), "fields": fields });
+        self.connection()?.run_durably("compare_and_set", arguments).await
     }
 
+    /// A server at its `maxmemory` stops the worker just as a transport outage does, so the stored
+    /// heartbeat reports it as an outage.
     async fn beat(&self, _: &str, heartbeat: &MailHeartbeat) -> Result<()> {
-        self.connection()?.beat(heartbeat, self.now()).await
+        let (connection, now) = (self.connection()?, self.clock.now());
+        let has_room: bool = connection.run("has_room", json!({})).await?;
+        let full_since = {
+            let mut since = lock(&connection.full_since);
+            *since = since.or(Some(now.into())).filter(|_| !has_room);
+            *since
+        };
+        let mut heartbeat = heartbeat.clone();
+        if let Some(since) = full_since {
+            let failure = Failure::new(codes::STORE_FULL, FULL, now);
+            heartbeat.0.status.outages.push(Outage { transport: 0, since, failure });
+            heartbeat.0.status.is_blocked = true;
+        }
+        let is_recent = |it: MailHeartbeat| it.0.until > now - RESTART_TIME;
+        let mut gone = self.stored_heartbeats().await?;
+        gone.retain(|_, json| !serde_json::from_str(json).is_ok_and(is_recent));
+        let arguments = json!({
+            "worker": heartbeat.worker(),
+            "heartbeat": json!(heartbeat).to_string(),
+            "gone": Vec::from_iter(gone.keys()),
+        });
+        connection.run("beat", arguments).await
     }
 
     async fn heartbeats(&self, _: &str, time: SystemTime) -> Result<Vec<MailHeartbeat>> {
-        let all = self.connection()?.heartbeats().await?.into_iter().filter_map(|(_, it)| it);
-        Ok(all.filter(|heartbeat| heartbeat.until() > time).collect())
+        let stored = self.stored_heartbeats().await?;
+        let readable = stored.values().filter_map(|json| serde_json::from_str(json).ok());
+        Ok(readable.filter(|heartbeat: &MailHeartbeat| heartbeat.until() > time).collect())
     }
 }
 

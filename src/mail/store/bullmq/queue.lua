@@ -1,10 +1,13 @@
--- Every write of a mail queue, on BullMQ's keys, and the reads that need one instant.
+-- This script makes every write to a mail queue, and the reads that must see one instant. It works
+-- on BullMQ's own keys.
 --
--- A job's progress lies in the fields `relaybus:*` of its hash, and decides what may happen to it. Its place
--- among BullMQ's lists follows from that in the same step, so a job that another program has moved is put
--- back. A job that has no such fields yet is queued.
+-- A job's progress is stored in the fields `relaybus:*` of its hash, and only the progress decides
+-- what may happen to the job. Each write also puts the job into the BullMQ list that fits its
+-- progress, so a job that another program has moved is put back. A job that has no such fields yet
+-- is queued.
 --
--- KEYS[1] begins every key of the queue. ARGV[1] names an operation, and ARGV[2] has its arguments as JSON.
+-- KEYS[1] is the prefix of every key of the queue. ARGV[1] names an operation, and ARGV[2] has its
+-- arguments as JSON.
 
 local call = redis.call
 local prefix = KEYS[1]
@@ -12,51 +15,59 @@ local args = cjson.decode(ARGV[2])
 
 local WAIT, PRIORITIZED, DELAYED = prefix .. "wait", prefix .. "prioritized", prefix .. "delayed"
 local ACTIVE, COMPLETED, FAILED = prefix .. "active", prefix .. "completed", prefix .. "failed"
--- Where BullMQ 5 keeps the waiting jobs of a paused queue. Version 6 leaves them in WAIT.
+-- BullMQ 5 keeps the waiting jobs of a paused queue in this list. Version 6 leaves them in WAIT.
 local PAUSED = prefix .. "paused"
 local META, MARKER, EVENTS = prefix .. "meta", prefix .. "marker", prefix .. "events"
 local SETS = { DELAYED, PRIORITIZED, FAILED, COMPLETED, prefix .. "waiting-children" }
--- Ids by the end of their lease.
+-- The ids of the leased jobs, each scored by the end of its lease.
 local LEASES = prefix .. "relaybus:leases"
--- Finished jobs and stubs, as `state:time:id` in the order of that text.
+-- The index of finished jobs and stubs. Its members are `state:time:id`, and sort as text.
 local FINISHED = prefix .. "relaybus:finished"
 local SETTINGS = prefix .. "relaybus:settings"
--- With a reason after it, the jobs that are put off for that, by when they were first due.
+-- The prefix of one sorted set for each reason why jobs are put off. A set scores its jobs by when
+-- they were first due.
 local PUT_OFF = prefix .. "relaybus:putOff:"
--- With `removeOnComplete` or `removeOnFail` after it, the finished jobs that this option has yet to remove.
+-- The prefix of one sorted set for each of the options `removeOnComplete` and `removeOnFail`. A set
+-- holds the finished jobs whose ids its option has yet to free.
 local REMOVABLE = prefix .. "relaybus:removable:"
 
 local PROGRESS, REVISION, TOKEN = "relaybus:progress", "relaybus:revision", "relaybus:token"
 local STATE, DUE, RESULT = "relaybus:state", "relaybus:due", "relaybus:result"
--- The job's member of FINISHED.
+-- This field holds the job's member of FINISHED.
 local ENTRY = "relaybus:entry"
--- Marks a stub, and holds the id of the job that left it.
+-- Only a stub has this field. It holds the id of the job that left the stub.
 local STUB = "relaybus:stub"
--- In another program's job, the id of the stub that holds its idempotency key.
+-- A job that another program added has this field if a stub holds its idempotency key. It holds the
+-- id of that stub.
 local KEY_STUB = "relaybus:keyStub"
 local PUT_OFF_BY = "relaybus:putOffBy"
--- After a job's former id, the key that holds its new one for a while.
+-- When a job is moved to a new id, the key made of its former id and this suffix holds the new id
+-- for a while.
 local MOVED, MOVED_MILLIS = ":relaybus:moved", 60000
 
--- What BullMQ multiplies a time and a priority by, to make a score.
+-- BullMQ makes a score by multiplying a time by TICKS, or a priority by RANKS.
 local TICKS, RANKS = 4096, 4294967296
 -- The most jobs that one call moves or looks at beyond those that it was asked for.
 local BATCH = 1000
 -- How many events the stream keeps, unless a producer has said otherwise.
 local EVENTS_KEPT = 10000
--- Low mail gets at least one in so many starts.
+-- While mail of low priority waits, it gets at least one in this many starts.
 local LOW_TURN = 10
--- How long the search for jobs in no list rests, once it has seen every key.
+-- How long the search for jobs that are in no list pauses after it has seen every key.
 local RELIST_MILLIS = 600000
 
--- A server at its `maxmemory` refuses a script's first write if that may take memory, and never a later
--- one. So each operation that writes begins with one of these two.
+-- A server at its `maxmemory` refuses a script's first write if that write may take memory, and
+-- never refuses a later one. So each operation that writes begins with one of the next two
+-- functions, which decides whether a full server runs it.
 
+-- Makes a full server refuse the operation.
 local function need_room()
   call("HSETNX", META, "opts.maxLenEvents", EVENTS_KEPT)
 end
 
--- For what ends work that has begun, frees memory, or is an operator's way out.
+-- Makes a full server run the operation, by deleting a field that does not exist. It is for
+-- operations that finish work which has begun, that free memory, or that an operator needs to
+-- recover.
 local function even_if_full()
   call("HDEL", SETTINGS, "")
 end
@@ -106,7 +117,7 @@ local function make_due(id, is_first)
   emit("waiting", id)
 end
 
--- Takes a job out of the list that it is in, and says whether that was the active one.
+-- Takes a job out of the list that it is in, and says whether that list was ACTIVE.
 local function unlist(id)
   if call("LREM", ACTIVE, -1, id) == 1 then
     return true
@@ -129,8 +140,9 @@ local function enlist(id, was_active)
   if call("ZSCORE", LEASES, id) then
     call("LPUSH", ACTIVE, id)
   elseif state == "queued" and (tonumber(due) > args.now or is_paused() and priority_of(id) == 0) then
-    -- BullMQ 5 pauses and resumes by renaming WAIT and PAUSED over each other, and version 6 reads only
-    -- WAIT. So while the queue is paused neither is safe, and a due job waits among the delayed ones.
+    -- BullMQ 5 pauses and resumes by renaming WAIT and PAUSED over each other, and version 6 reads
+    -- only WAIT. So while the queue is paused, a job could be lost from either list, and a due job
+    -- waits in DELAYED instead.
     local turn = call("ZCOUNT", DELAYED, due * TICKS, (due + 1) * TICKS - 2)
     call("ZADD", DELAYED, due * TICKS + math.min(turn, TICKS - 1), id)
     call("HSET", job, "delay", math.max(due - args.now, 0))
@@ -146,7 +158,8 @@ local function enlist(id, was_active)
     end
     call("ZADD", set, args.now, id)
     call("HSET", job, field, result, "finishedOn", args.now)
-    -- No erasure reaches the stream, so it gets only the state and the code of a failure.
+    -- An erasure cannot change the event stream, so the stream gets only the state and the code of
+    -- a failure, and not its text.
     emit(event, id, field, set == FAILED and string.match(result, "^[^:]*:?[^:]*") or result, "prev", "active")
   end
 end
@@ -155,13 +168,15 @@ local function first_low()
   return call("ZRANGEBYSCORE", PRIORITIZED, 2 * RANKS, "+inf", "LIMIT", 0, 1)[1]
 end
 
--- BullMQ serves jobs without a priority first. Here those with priority 1 go before them, and those with
--- any other keep a share of the starts.
+-- Takes the next due job out of its list. BullMQ would serve the jobs without a priority first.
+-- Here, jobs with priority 1 go before them, and jobs with any other priority go after them but
+-- keep a share of the starts.
 local function pop_due()
   local low = first_low()
   local id = call("ZRANGEBYSCORE", PRIORITIZED, 0, 2 * RANKS - 1, "LIMIT", 0, 1)[1]
   if not (low and call("HINCRBY", SETTINGS, "startsBeforeLow", 1) >= LOW_TURN) then
-    -- A resume by version 6 takes several steps to empty PAUSED, and may be cut off.
+    -- A resume by version 6 takes several steps to empty PAUSED and may be cut off, so jobs can be
+    -- left there.
     id = id or call("RPOP", PAUSED) or call("RPOP", WAIT)
     if id then
       call("ZREM", PRIORITIZED, id)
@@ -181,7 +196,7 @@ end
 
 -- Jobs -------------------------------------------------------------------------------------------------
 
--- The fields of `StoredJob`, in its order.
+-- Reads a job. `Fields` in `stored.rs` decodes the answer, and depends on this order.
 local function read(id)
   local job = prefix .. id
   local fits = call("HSTRLEN", job, "data") <= args.maxBytes
@@ -203,8 +218,9 @@ local function has_revision(id, revision)
   if stored then
     return stored == revision
   end
-  -- Until it is first written, an outbox's job has its revision in its data, and any other has `added`.
-  -- What was read of an earlier job with the same id must not hold for this one.
+  -- The job has not been written since it was added. An outbox's job then has its revision only in
+  -- its data, and any other job has the revision `added`. So a revision that was read from an
+  -- earlier job with this id does not match a job that another program has added since.
   return revision == "added" or string.find(call("HGET", prefix .. id, "data"), '^{%s*"relaybus"') ~= nil
 end
 
@@ -254,8 +270,8 @@ local function add_job(id, name, data, options_json, added_at)
   enlist(id, false)
 end
 
--- A producer's deduplication that has no end of its own lasts until its job has finished. With
--- `keepLastIfActive`, the last job that it held back meanwhile is added then.
+-- Ends a producer's BullMQ deduplication that has no time limit, since that lasts only until its
+-- job has finished. With `keepLastIfActive`, the last job that it held back meanwhile is added now.
 local function end_deduplication(id)
   local name = call("HGET", prefix .. id, "deid")
   local key = name and prefix .. "de:" .. name
@@ -273,8 +289,9 @@ local function end_deduplication(id)
   end
 end
 
--- Lets a producer use a finished job's id again. The job stays, under the next number, since the queue's
--- retention holds for it, and an operator may have to decide about it.
+-- Lets a producer use a finished job's id again. The job is not deleted, because the queue's
+-- retention applies to it and an operator may have to decide about it. It moves to the next number
+-- of BullMQ's counter.
 local function free_id(id)
   local job = prefix .. id
   local entry, stub, key_stub = unpack(call("HMGET", job, ENTRY, STUB, KEY_STUB))
@@ -305,7 +322,8 @@ local function free_id(id)
   end
 end
 
--- Frees the ids of the jobs that BullMQ would remove, now that this one has finished in this state.
+-- Applies `removeOnComplete` or `removeOnFail` after a job has finished. Where BullMQ would remove
+-- jobs, this only frees their ids.
 local function apply_remove_option(id, state)
   local options = options_of(call("HGET", prefix .. id, "opts"))
   local is_done = state == "accepted" or (state == "cancelled" and options.removeOnComplete)
@@ -357,13 +375,13 @@ local function add_stub(id, owner, stub)
   set_entry(id, stub.entry)
 end
 
--- Whether this stub holds the key of another job, which is still there.
+-- Whether this stub holds the idempotency key of another job that still exists.
 local function is_in_use(id)
   local owner = call("HGET", prefix .. id, STUB)
   return owner and owner ~= id and call("HGET", prefix .. owner, KEY_STUB) == id
 end
 
--- Deletes a stub whose job somebody has removed.
+-- Deletes a stub that holds the idempotency key of a job which another program has removed.
 local function free_if_abandoned(id)
   local owner = call("HGET", prefix .. id, STUB)
   if owner and owner ~= id and not is_in_use(id) then
@@ -372,7 +390,8 @@ local function free_if_abandoned(id)
   end
 end
 
--- A job that was removed under its lease may have been added anew, and that one has no lease.
+-- Whether a job is leased. Another program may have removed a leased job and added a new one with
+-- its id. The new job has no revision yet, and the old job's lease is dropped.
 local function has_lease(id)
   if call("HEXISTS", prefix .. id, REVISION) == 0 then
     call("ZREM", LEASES, id)
@@ -380,7 +399,8 @@ local function has_lease(id)
   return call("ZSCORE", LEASES, id)
 end
 
--- The ids in a range of FINISHED. The entries of jobs that another program has removed are dropped.
+-- Returns the ids in a range of FINISHED. It drops the entries of jobs that another program has
+-- removed.
 local function finished_ids(command, from, to, limit)
   local ids = {}
   while #ids < limit do
@@ -421,7 +441,8 @@ end
 function operations.add()
   need_room()
   return each(args.jobs, function(it)
-    -- BullMQ counts every job. This write is also what the server confirms after a duplicate.
+    -- BullMQ raises its counter for every job. For a duplicate, this is also the only write, and
+    -- gives the server something to confirm.
     next_id()
     free_if_abandoned(it.id)
     if call("EXISTS", prefix .. it.id) == 1 then
@@ -449,8 +470,9 @@ function operations.claim()
     end
     local job = prefix .. id
     if is_job(id) and call("HEXISTS", job, STUB) == 0 then
-      -- Somebody has retried it, or has taken it for stalled. It may have gone out, so it goes back.
-      -- `mail::bullmq::what_another_program_retries_is_not_sent` stages this.
+      -- If the job is finished or leased, another program has retried it or taken it for stalled.
+      -- It may have gone out, so it goes back to its list and is not claimed.
+      -- `mail::bullmq::what_another_program_retries_is_not_sent` tests this.
       if (call("HGET", job, STATE) or "queued") ~= "queued" or has_lease(id) then
         enlist(id, false)
       else
@@ -511,13 +533,14 @@ function operations.expired()
   return ids
 end
 
--- The next cursor, and the ids of the queue's jobs among the next few of the server's keys.
+-- Scans the next few of the server's keys. Returns the next cursor, and the ids of the queue's jobs
+-- among those keys.
 local function scan(cursor)
   local pattern = string.gsub(prefix, "%p", "\\%0") .. "*"
   local page, ids = call("SCAN", cursor, "MATCH", pattern, "COUNT", BATCH), {}
   for _, key in ipairs(page[2]) do
     local id = string.sub(key, #prefix + 1)
-    -- BullMQ's other hashes, such as a job scheduler's, have a colon.
+    -- BullMQ's other hashes, such as a job scheduler's, have a colon in their names.
     if not string.find(id, ":") and is_job(id) then
       table.insert(ids, id)
     end
@@ -529,8 +552,8 @@ function operations.scan()
   return scan(args.cursor)
 end
 
--- Whether this job waits and is in none of the sorted sets. Of a job that has no progress, another
--- program's worker may know more.
+-- Whether this job waits and is in none of the sorted sets. A job without stored progress counts as
+-- waiting only if no worker of another program has begun or finished it.
 local function is_unlisted(id)
   local state, begun = unpack(call("HMGET", prefix .. id, STATE, "processedOn"))
   local is_waiting = state == "queued" or not (state or begun or call("HGET", prefix .. id, "finishedOn"))
@@ -546,9 +569,9 @@ local function is_unlisted(id)
   return true
 end
 
--- Looks at the next few of the server's keys, queues the jobs that are in no list, and counts those.
--- Programs with different versions of BullMQ lose jobs in that way when they pause and resume a queue.
--- It looks only while the lists are empty, since a list is slow to search.
+-- Scans the next few of the server's keys, queues the jobs that are in no list, and counts them.
+-- Jobs drop out of the lists when programs with different versions of BullMQ pause and resume a
+-- queue. It runs only while WAIT and PAUSED are empty, because searching a list is slow.
 function operations.relist()
   local cursor, rests_until = unpack(call("HMGET", SETTINGS, "relistCursor", "relistAt"))
   if call("EXISTS", WAIT, PAUSED) > 0 or (tonumber(rests_until) or 0) > args.now then
@@ -572,7 +595,7 @@ function operations.relist()
   return #found
 end
 
--- For each reason, the job that has been put off longest.
+-- Returns for each reason the id of the job that has been put off longest.
 function operations.longest_put_off()
   return each(args.reasons, function(reason)
     for _ = 1, BATCH do
@@ -580,14 +603,14 @@ function operations.longest_put_off()
       if not id or call("HGET", prefix .. id, PUT_OFF_BY) == reason then
         return id or false
       end
-      -- Another program has removed it.
+      -- Another program has removed this job.
       call("ZREM", PUT_OFF .. reason, id)
     end
     return false
   end)
 end
 
--- When the job that has waited longest was due, or the next one will be.
+-- Returns the earliest due time of the waiting jobs, which may be in the future.
 function operations.soonest()
   local soonest = tonumber(call("ZRANGE", DELAYED, 0, 0, "WITHSCORES")[2])
   soonest = soonest and math.floor(soonest / TICKS)
@@ -604,7 +627,7 @@ function operations.soonest()
   return soonest or false
 end
 
--- The numbers of jobs that are due, delayed, leased, and past their checkpoint.
+-- Counts the jobs that are due, delayed, leased, and past their checkpoint.
 function operations.count_open()
   local late = call("ZCOUNT", DELAYED, 0, last_score_due())
   local leased, sending = call("ZRANGE", LEASES, 0, -1), 0
@@ -624,12 +647,14 @@ function operations.latest_finished()
   return finished_ids("ZREVRANGEBYLEX", args.to, args.from, args.limit)
 end
 
--- Deletes each job that still has its revision, and leaves the stub that comes with it.
+-- Deletes each job that still has the given revision. If a stub is given with a job, the stub takes
+-- its place.
 function operations.delete()
   even_if_full()
   return each(args.jobs, function(it)
     local job = prefix .. it.id
-    -- Only what is still listed as it was. Its id may have been freed and taken again since.
+    -- The job must still be listed under this state, because its id may have been freed and taken
+    -- by another job since it was read.
     local entry = call("HGET", job, ENTRY) or ""
     if string.match(entry, "^[^:]*") ~= args.state or not has_revision(it.id, it.revision) then
       return 0
@@ -654,7 +679,8 @@ function operations.delete()
   end)
 end
 
--- Takes a key's id for another job, unless something has it. Returns what has it now.
+-- Reserves the id that an idempotency key derives to for the job `owner`, by storing a stub there
+-- unless the id is taken. Returns the job or stub that has the id afterwards.
 function operations.reserve()
   even_if_full()
   free_if_abandoned(args.id)
@@ -667,11 +693,13 @@ end
 
 -- Settings ---------------------------------------------------------------------------------------------
 
--- Whether BullMQ's pause is on, when a pause began, when a timed one ends, and the send rate's booking.
+-- Returns whether BullMQ's own pause is on, when the pause began, when a timed pause ends, and the
+-- latest start that is booked under the send rate.
 function operations.gates()
   local since, pause_end, booked = unpack(call("HMGET", SETTINGS, "pausedAt", "pausedUntil", "bookedUntil"))
   local is_held = is_paused() or (tonumber(pause_end) or 0) > args.now
-  -- BullMQ keeps no time for its pause, so that counts from the first look at it.
+  -- BullMQ does not store when its pause began, so the pause counts from when it is first seen
+  -- here.
   if is_held and not since then
     since = args.now
     even_if_full()
@@ -682,7 +710,8 @@ function operations.gates()
   return { is_paused() and 1 or 0, since, pause_end, booked }
 end
 
--- Puts all waiting jobs into the one list or the other, oldest last.
+-- Moves all waiting jobs into `list`, which is WAIT or PAUSED. The oldest job is last, where claims
+-- take from.
 local function gather_in(list)
   if call("EXISTS", PAUSED) == 1 then
     while call("RPOPLPUSH", WAIT, PAUSED) do
@@ -694,7 +723,7 @@ local function gather_in(list)
   end
 end
 
--- It pauses as BullMQ 5 does, since both versions resume such a queue without a loss.
+-- Pauses the queue as BullMQ 5 does, because both versions resume such a queue without losing jobs.
 function operations.pause()
   even_if_full()
   operations.gates()
@@ -720,17 +749,18 @@ function operations.extend_pause()
   return call("HSET", SETTINGS, "pausedUntil", math.max(before, args.pauseEnd))
 end
 
--- Moves the send rate's latest start, in microseconds, unless another worker has moved it since it was read.
-function operations.book()
+-- Writes `fields`, a list of names and values, into the settings if the first of those fields still has
+-- the number `seen`. An absent field counts as 0. It says whether it wrote them.
+function operations.compare_and_set()
   even_if_full()
-  if (tonumber(call("HGET", SETTINGS, "bookedUntil")) or 0) ~= tonumber(args.seen) then
+  if (tonumber(call("HGET", SETTINGS, args.fields[1])) or 0) ~= tonumber(args.seen) then
     return 0
   end
-  call("HSET", SETTINGS, "bookedUntil", args.lastStart)
+  call("HSET", SETTINGS, unpack(args.fields))
   return 1
 end
 
--- A write that means nothing, for the server to confirm.
+-- Makes a harmless write, to find out whether the server can confirm writes.
 function operations.touch()
   even_if_full()
   return call("HINCRBY", SETTINGS, "touches", 1)
@@ -749,22 +779,15 @@ function operations.beat()
   return call("HSET", heartbeats, args.worker, args.heartbeat)
 end
 
-function operations.replace_policy()
-  even_if_full()
-  if (tonumber(call("HGET", SETTINGS, "policyRevision")) or 0) ~= args.revision - 1 then
-    return 0
-  end
-  call("HSET", SETTINGS, "policyRevision", args.revision, "policy", args.policy)
-  return 1
-end
-
--- A job's last audit entries are written just after it has finished, and so may have left its id. A job
--- that has taken the id since has nothing to record until it is first written.
+-- The id under which a job's log is stored. A job's last audit entries are written just after it
+-- has finished, when it may already have moved to a new id. A new job that has taken the former id
+-- has no entries until it is first written, so until then the entries go to the moved job.
 local function current_id(id)
   return call("HEXISTS", prefix .. id, REVISION) == 0 and call("GET", prefix .. id .. MOVED) or id
 end
 
--- Adds lines to jobs' logs. A line that marks an enqueue goes only into an empty one.
+-- Adds lines to jobs' logs. The line for an enqueue is written before its job is, and only if
+-- neither the job nor its log exists, so a duplicate adds none.
 function operations.log()
   if args.lines[1] and not args.lines[1].isFirst then
     even_if_full()
