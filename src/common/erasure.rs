@@ -186,13 +186,13 @@ impl ErasureTally {
     /// Adds an item to the export, with the fields of `contents` beside its own.
     pub fn export(&mut self, item: &DataItem, contents: impl Serialize) -> Result<()> {
         #[derive(Serialize)]
-        struct Entry<'i, T> {
+        struct ExportedItem<'i, T> {
             #[serde(flatten)]
             item: &'i DataItem,
             #[serde(flatten)]
             contents: T,
         }
-        let entry = serde_json::value::to_raw_value(&Entry { item, contents });
+        let entry = serde_json::value::to_raw_value(&ExportedItem { item, contents });
         let entry = entry.map_err(|error| Error::extension("export", error))?;
         self.exported_bytes += entry.get().len();
         self.exported.push(entry);

@@ -1,12 +1,12 @@
 //! An outbox's settings.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use futures::future::BoxFuture;
 use mongodb::{ClientSession, Database};
 
-use super::{MailRetention, Outbox, OutboxState, SealingMode};
+use super::{MailRetention, Outbox, OutboxState};
 use crate::mail::audit::AuditSink;
 use crate::mail::ids::Ids;
 use crate::mail::sealed_events::codec_of;
@@ -59,7 +59,8 @@ impl<S> OutboxState<S> {
             audit_is_strict: false,
             own_retention: None,
             is_for_operator: false,
-            sealing: SealingMode::AsConfigured,
+            ends_sealing: false,
+            unsealed_at: Mutex::default(),
             has_agreed_ids: AtomicBool::new(false),
             sender: None,
             ids: Ids::default(),
@@ -100,7 +101,7 @@ impl<S: Send + 'static> OutboxBuilder<S> {
 
     /// Stores mail in clear although the queue has been sealed, and lets other processes do so.
     pub fn stop_sealing(mut self) -> Self {
-        self.shared.sealing = SealingMode::Ended;
+        self.shared.ends_sealing = true;
         self
     }
 
@@ -191,7 +192,7 @@ impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { mut shared, first_error } = self;
+        let (shared, first_error) = (Arc::new(self.shared), self.first_error);
         Box::pin(async move {
             first_error.map_or(Ok(()), Err)?;
             limits::check_name("queue name", &shared.queue)?;
@@ -210,7 +211,7 @@ impl<S: Send + 'static> IntoFuture for OutboxBuilder<S> {
             if let Some(sink) = &shared.audit {
                 sink.connect().await?;
             }
-            let outbox = Outbox(Arc::new(shared));
+            let outbox = Outbox(shared);
             outbox.stand_in_for_workers();
             Ok(outbox)
         })

@@ -52,23 +52,17 @@ pub(super) struct OutboxState<S> {
     /// This program's own setting. The retention in force is the one in the store.
     own_retention: Option<MailPeriods>,
     is_for_operator: bool,
-    sealing: SealingMode,
+    /// Whether this process ends the queue's sealing.
+    ends_sealing: bool,
+    /// When this process last found that the queue is not sealed, so that it may enqueue without a
+    /// codec.
+    unsealed_at: Mutex<Option<Timestamp>>,
     /// Whether the store is known to have this process's way to derive ids.
     has_agreed_ids: AtomicBool,
     sender: Option<Address>,
     ids: Ids,
     max_job_bytes: usize,
     max_attachment_bytes: usize,
-}
-
-/// Whether a process without a codec may enqueue.
-enum SealingMode {
-    AsConfigured,
-    /// This process has no codec, and must check that the queue is not sealed. The value is the
-    /// time of the last check that passed.
-    Watched(Mutex<Option<Timestamp>>),
-    /// This process ends the queue's sealing.
-    Ended,
 }
 
 impl<S: Send + 'static> Outbox<S> {

@@ -2,17 +2,17 @@
 //! its own settings with the stored policy and adds them to it. It is refused if they conflict with
 //! the policy in a way that would do harm.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::{Outbox, OutboxState, SealingMode};
+use super::{Outbox, OutboxState};
 use crate::common::clock::TimeSource;
 use crate::common::retention::{Settings, keep_declaring};
 use crate::common::task::{DATABASE_WAIT, detached, lock, program, retry_idempotent};
 use crate::common::versioned;
 use crate::mail::JobState;
-use crate::mail::store::{Count, KeyFingerprint, MailPeriods, OutboxStore, QueuePolicy};
+use crate::mail::store::{Count, KeyFingerprint, QueuePolicy};
 use crate::mongo::is_read_only;
 use crate::{Error, Result};
 
@@ -23,12 +23,9 @@ const FINISHED: [JobState; 4] =
 /// For how long a process without a codec trusts that its queue is not sealed.
 const UNSEALED_MAX_AGE: Duration = Duration::from_secs(10);
 
-type SharedStore<S> = Arc<dyn OutboxStore<Session = S>>;
-
 impl<S: Send + 'static> OutboxState<S> {
-    pub(super) async fn join_queue(&mut self) -> Result<()> {
-        let ends_sealing = matches!(self.sealing, SealingMode::Ended);
-        if ends_sealing && self.vault.codec.is_some() {
+    pub(super) async fn join_queue(self: &Arc<Self>) -> Result<()> {
+        if self.ends_sealing && self.vault.codec.is_some() {
             return Err(Error::invalid(
                 "outbox",
                 "it has both `codec` and `stop_sealing`; keep one",
@@ -43,19 +40,16 @@ impl<S: Send + 'static> OutboxState<S> {
             && !self.has_jobs(&UNFINISHED).await?
             && !self.has_jobs(&FINISHED).await?;
         self.synced().await?;
-        let policy =
-            match self.amend_policy(|policy| self.add_settings(policy, is_new, has_finished)).await
-            {
-                Err(error) if is_read_only(&error) => found,
-                amended => amended.inspect(|_| self.keep_retention_declared())?,
-            };
+        let amended = self.amend_policy(|policy| self.add_settings(policy, is_new, has_finished));
+        let policy = match amended.await {
+            Err(error) if is_read_only(&error) => found,
+            amended => amended.inspect(|_| self.keep_retention_declared())?,
+        };
         if policy.retentions.is_empty() {
             self.warn_of_missing_retention();
         }
-        if self.vault.codec.is_none() && !ends_sealing {
-            self.sealing = SealingMode::Watched(Mutex::new((!policy.sealed).then(|| self.now())));
-        }
-        *self.has_agreed_ids.get_mut() = policy.ids.is_some();
+        *lock(&self.unsealed_at) = (!policy.sealed).then(|| self.now());
+        self.has_agreed_ids.store(policy.ids.is_some(), Ordering::Release);
         Ok(())
     }
 
@@ -77,8 +71,7 @@ impl<S: Send + 'static> OutboxState<S> {
         if is_new || policy.ids.is_some() || !self.ids.is_default() {
             self.add_ids(policy)?;
         }
-        policy.sealed = self.vault.codec.is_some()
-            || (policy.sealed && !matches!(self.sealing, SealingMode::Ended));
+        policy.sealed = self.vault.codec.is_some() || (policy.sealed && !self.ends_sealing);
         self.add_signing_keys(policy)
     }
 
@@ -128,22 +121,40 @@ impl<S: Send + 'static> OutboxState<S> {
         Ok(false)
     }
 
-    async fn read_policy(&self) -> Result<QueuePolicy> {
-        retry_idempotent(DATABASE_WAIT, || read(self.store.clone(), self.queue.clone())).await
+    async fn read_policy(self: &Arc<Self>) -> Result<QueuePolicy> {
+        retry_idempotent(DATABASE_WAIT, || self.clone().read_policy_once()).await
+    }
+
+    async fn read_policy_once(self: Arc<Self>) -> Result<QueuePolicy> {
+        self.store.policy(None, &self.queue).await
     }
 
     pub(super) async fn amend_policy(
-        &self,
+        self: &Arc<Self>,
         change: impl Fn(&mut QueuePolicy) -> Result<()>,
     ) -> Result<QueuePolicy> {
-        amend(&self.store, &self.queue, change).await
+        let replace = |policy: QueuePolicy| {
+            let outbox = self.clone();
+            async move { outbox.store.replace_policy(&outbox.queue, &policy).await }
+        };
+        versioned::amend(|| self.clone().read_policy_once(), replace, change).await
     }
 
     /// Keeps this program's retention from lapsing while the outbox lives.
-    fn keep_retention_declared(&self) {
-        let Some(own) = self.own_retention else { return };
-        let queue = self.queue.clone();
-        keep_declaring(&self.store, move |store| renew_retention(store, queue.clone(), own));
+    fn keep_retention_declared(self: &Arc<Self>) {
+        if self.own_retention.is_some() {
+            keep_declaring(self, Self::renew_retention);
+        }
+    }
+
+    /// Declares this program's retention again, unless an operator has replaced it.
+    pub(super) async fn renew_retention(self: Arc<Self>) -> Result<()> {
+        let Some(own) = &self.own_retention else { return Ok(()) };
+        let renew = |policy: &mut QueuePolicy| {
+            policy.retentions.renew(&program::name(), own, self.now());
+            Ok(())
+        };
+        self.amend_policy(renew).await.map(drop)
     }
 
     pub(super) fn warn_of_missing_retention(&self) {
@@ -153,35 +164,6 @@ impl<S: Send + 'static> OutboxState<S> {
              give the outbox a `retention`, or run `relaybus retention`"
         );
     }
-}
-
-/// Declares this program's retention again, unless an operator has replaced it.
-pub(super) async fn renew_retention<S: Send + 'static>(
-    store: SharedStore<S>,
-    queue: String,
-    own: MailPeriods,
-) -> Result<()> {
-    let renew = |policy: &mut QueuePolicy| {
-        policy.retentions.renew(&program::name(), &own, store.now().into());
-        Ok(())
-    };
-    amend(&store, &queue, renew).await.map(drop)
-}
-
-async fn read<S: Send + 'static>(store: SharedStore<S>, queue: String) -> Result<QueuePolicy> {
-    store.policy(None, &queue).await
-}
-
-async fn amend<S: Send + 'static>(
-    store: &SharedStore<S>,
-    queue: &str,
-    change: impl Fn(&mut QueuePolicy) -> Result<()>,
-) -> Result<QueuePolicy> {
-    let replace = |policy: QueuePolicy| {
-        let (store, queue) = (store.clone(), queue.to_owned());
-        async move { store.replace_policy(&queue, &policy).await }
-    };
-    versioned::amend(|| read(store.clone(), queue.into()), replace, change).await
 }
 
 impl<S: Send + 'static> Outbox<S> {
@@ -206,9 +188,11 @@ impl<S: Send + 'static> Outbox<S> {
                 "it was opened for an operator, and cannot enqueue",
             ));
         }
-        let SealingMode::Watched(unsealed_at) = &self.0.sealing else { return Ok(()) };
+        if self.0.vault.codec.is_some() || self.0.ends_sealing {
+            return Ok(());
+        }
         let now = self.0.synced().await?;
-        if lock(unsealed_at).is_some_and(|time| now.since(time) < UNSEALED_MAX_AGE) {
+        if lock(&self.0.unsealed_at).is_some_and(|time| now.since(time) < UNSEALED_MAX_AGE) {
             return Ok(());
         }
         let policy = match session {
@@ -223,7 +207,7 @@ impl<S: Send + 'static> Outbox<S> {
             );
             return Err(Error::invalid("codec", problem));
         }
-        *lock(unsealed_at) = Some(now);
+        *lock(&self.0.unsealed_at) = Some(now);
         Ok(())
     }
 

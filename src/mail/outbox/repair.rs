@@ -30,7 +30,7 @@ pub(super) enum JobAction {
 impl<S: Send + 'static> Outbox<S> {
     /// Decides about a job that is `failed` or `delivery_unknown`.
     pub async fn resolve(&self, id: impl Into<JobId>, resolution: Resolution) -> Result<()> {
-        self.repair(self.require(&id.into()).await?, JobAction::Resolve(resolution)).await
+        self.repair(id.into(), None, JobAction::Resolve(resolution)).await
     }
 
     /// Like [`resolve`](Self::resolve), but fails if the job has changed since it had this
@@ -42,41 +42,35 @@ impl<S: Send + 'static> Outbox<S> {
         revision: &str,
         resolution: Resolution,
     ) -> Result<()> {
-        let job = self.require_unchanged(&id.into(), revision).await?;
-        self.repair(job, JobAction::Resolve(resolution)).await
+        self.repair(id.into(), Some(revision), JobAction::Resolve(resolution)).await
     }
 
     /// Cancels a queued mail for good, or dismisses a failed one. Its idempotency key stays taken.
     ///
     /// A worker that is preparing the mail does not hand it over. One that may have gone out is refused.
     pub async fn cancel(&self, id: impl Into<JobId>) -> Result<()> {
-        self.repair(self.require(&id.into()).await?, JobAction::Cancel).await
+        self.repair(id.into(), None, JobAction::Cancel).await
     }
 
     /// Like [`cancel`](Self::cancel), but fails if the job has changed since it had this
     /// [`revision`](Progress::revision).
     pub async fn cancel_unchanged(&self, id: impl Into<JobId>, revision: &str) -> Result<()> {
-        self.repair(self.require_unchanged(&id.into(), revision).await?, JobAction::Cancel).await
+        self.repair(id.into(), Some(revision), JobAction::Cancel).await
     }
 
     /// Ends a queued mail's wait for its scheduled time or its retry. Pauses still hold.
     pub async fn run_now(&self, id: impl Into<JobId>) -> Result<()> {
-        self.repair(self.require(&id.into()).await?, JobAction::RunNow).await
+        self.repair(id.into(), None, JobAction::RunNow).await
     }
 
-    async fn require_unchanged(&self, id: &JobId, revision: &str) -> Result<Job> {
-        let job = self.require(id).await?;
-        if job.progress.revision == revision {
-            return Ok(job);
+    /// Repairs one job. If the operator has `seen` a revision, the job must still have it.
+    async fn repair(&self, id: JobId, seen: Option<&str>, action: JobAction) -> Result<()> {
+        let job = self.require(&id).await?;
+        let refuse = |problem: String| Error::Job { job: id.to_string(), problem };
+        if seen.is_some_and(|seen| seen != job.progress.revision) {
+            let problem = format!("has changed since you saw it, and is now {}", job.state());
+            return Err(refuse(problem + "; look at it again"));
         }
-        let problem =
-            format!("has changed since you saw it, and is now {}; look at it again", job.state());
-        Err(Error::Job { job: id.to_string(), problem })
-    }
-
-    async fn repair(&self, job: Job, action: JobAction) -> Result<()> {
-        let id = job.id.to_string();
-        let refuse = |problem: String| Error::Job { job: id.clone(), problem };
         let now = self.0.synced().await?;
         let progress = action.applied_to(&job, now).map_err(refuse)?;
         if self.store_repairs(vec![(job, progress)], action, now).await? == 0 {

@@ -4,7 +4,6 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::policy::renew_retention;
 use super::{Outbox, OutboxState};
 use crate::Result;
 use crate::common::clock::TimeSource;
@@ -130,9 +129,7 @@ impl<S: Send + 'static> Outbox<S> {
     /// schedule.
     pub async fn purge(&self) -> Result<MailPurged> {
         let now = self.0.synced().await?;
-        if let Some(own) = self.0.own_retention {
-            renew_retention(self.0.store.clone(), self.0.queue.clone(), own).await?;
-        }
+        self.0.clone().renew_retention().await?;
         let keys_cutoff = SystemTime::from(now - KEY_RETENTION);
         let mut jobs = 0;
         for state in [JobState::Accepted, JobState::Cancelled, JobState::Failed] {
