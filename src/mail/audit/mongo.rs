@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{Bson, Document, doc};
 use mongodb::{ClientSession, Collection, Database};
 use serde::Deserialize;
 
@@ -90,12 +90,11 @@ impl MongoAudit {
         let mut expiry = index("expiry", doc! { "expiresAt": 1 }, None);
         expiry.options.get_or_insert_default().expire_after = Some(Duration::ZERO);
         let by = |name, field: &str| index(name, doc! { field: 1, "at": 1, "_id": 1 }, None);
-        let event =
-            index("event", doc! { "event": 1 }, Some(doc! { "event": { "$exists": true } }));
-        let lineage =
-            index("lineage", doc! { "lineage": 1 }, Some(doc! { "lineage": { "$exists": true } }));
-        let indexes =
-            vec![by("job", "job"), by("correlation", "correlationId"), event, lineage, expiry];
+        let sparse = |field: &str| {
+            index(field, doc! { field: 1 }, Some(doc! { field: { "$exists": true } }))
+        };
+        let (job, correlation) = (by("job", "job"), by("correlation", "correlationId"));
+        let indexes = vec![job, correlation, sparse("event"), sparse("lineage"), expiry];
         vec![CollectionSchema {
             name: self.entries().name().into(),
             indexes,
@@ -123,9 +122,10 @@ impl MongoAudit {
         self.db.collection(&format!("{}mail_audit", self.prefix))
     }
 
+    /// An entry as it is stored, without the fields that have no value.
     fn document(entry: &Entry, retention: Duration) -> Document {
         let at = Timestamp::from(entry.at);
-        let mut document = doc! {
+        let fields = doc! {
             "_id": &entry.id,
             "job": entry.job.as_str(),
             "correlationId": &entry.correlation_id,
@@ -133,21 +133,13 @@ impl MongoAudit {
             "attempt": i64::from(entry.attempt),
             "at": at,
             "expiresAt": (at + retention).min(Timestamp::NEVER),
+            "event": entry.event_id.as_deref(),
+            "failure": entry.failure.as_ref().map(mongo::failure_document),
+            "lineage": entry.failure.as_ref().map(|_| Vec::from_iter(&entry.lineage)),
+            "providerId": entry.provider_id.as_deref(),
+            "byOperator": entry.by_operator.then_some(true),
         };
-        if let Some(id) = &entry.event_id {
-            document.insert("event", id);
-        }
-        if let Some(failure) = &entry.failure {
-            document.insert("failure", mongo::failure_document(failure));
-            document.insert("lineage", Vec::from_iter(&entry.lineage));
-        }
-        if let Some(id) = &entry.provider_id {
-            document.insert("providerId", id);
-        }
-        if entry.by_operator {
-            document.insert("byOperator", true);
-        }
-        document
+        fields.into_iter().filter(|(_, value)| *value != Bson::Null).collect()
     }
 }
 

@@ -2,15 +2,15 @@
 
 use std::time::SystemTime;
 
-use mongodb::bson::{Bson, Document, doc};
+use mongodb::bson::{Bson, Deserializer, Document, doc};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::common::clock::Timestamp;
-use crate::common::lineage::Lineage;
 use crate::mail::codes;
-use crate::mail::store::{Guard, Lane, Update};
-use crate::mail::{Job, JobId, JobState, Priority, Progress, RecipientState, Repeat, Signature};
-use crate::mongo::{self, FailureDocument, Statement, failure_document, int};
+use crate::mail::store::{Guard, Jobs, Lane, Update};
+use crate::mail::{Job, JobId, JobState, Priority, Progress, Repeat};
+use crate::mongo::{FailureDocument, Statement, encode, failure_document, int};
 use crate::{Failure, TraceContext};
 
 const PRIORITIES: [(Priority, &str); 3] =
@@ -43,7 +43,7 @@ pub(super) fn parse_lane(name: &str) -> Option<Lane> {
 }
 
 /// A regular expression for the names of a tenant's lanes.
-pub(super) fn lanes_of(tenant: &str) -> String {
+fn lanes_of(tenant: &str) -> String {
     let literal = String::from_iter(tenant.chars().map(|c| format!("\\x{{{:x}}}", u32::from(c))));
     format!("^[^:]*:{literal}\\z")
 }
@@ -62,44 +62,19 @@ pub(super) fn retirement() -> Vec<Document> {
     vec![doc! { "$replaceWith": stub }]
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct JobDocument {
-    #[serde(rename = "_id")]
-    id: String,
-    queue: String,
-    version: u32,
-    lane: String,
-    correlation_id: String,
-    traceparent: Option<String>,
-    tracestate: Option<String>,
-    event: Option<String>,
-    subscriber: Option<String>,
-    lineage: Lineage,
-    enqueued_at: Timestamp,
-    scheduled_at: Timestamp,
-    expires_at: Option<Timestamp>,
-    max_attempts: Option<u32>,
-    keyless: bool,
-    sealed: bool,
-    digest: String,
-    signature: Option<Signature>,
-    data: Option<String>,
-    revision: String,
-    state: Option<JobState>,
-    queued_at: Timestamp,
-    due_at: Timestamp,
-    token: Option<String>,
-    lease_until: Option<Timestamp>,
-    attempts: u32,
-    suspect: bool,
-    crashes: u32,
-    recipients: Vec<RecipientState>,
-    failures: Vec<FailureDocument>,
-    provider: Option<String>,
-    provider_id: Option<String>,
-    finished_at: Option<Timestamp>,
-    repeat: Option<RepeatDocument>,
+/// Reads a document field by field, so that a malformed field spoils no other.
+struct FieldReader {
+    document: Document,
+    unreadable: Vec<&'static str>,
+}
+
+impl FieldReader {
+    /// The field's value. One that is absent or malformed reads as the default.
+    fn get<T: DeserializeOwned + Default>(&mut self, name: &'static str) -> T {
+        let Some(value) = self.document.get(name) else { return T::default() };
+        let decoded = T::deserialize(Deserializer::new(value.clone()));
+        decoded.inspect_err(|_| self.unreadable.push(name)).unwrap_or_default()
+    }
 }
 
 #[derive(Deserialize)]
@@ -115,59 +90,62 @@ pub(super) fn read_job(mut document: Document) -> Job {
     if let Some(state) = document.remove("retiredAs") {
         document.insert("state", state);
     }
-    if let Ok(stored) = mongo::decode::<JobDocument>(document.clone()) {
-        return stored.into();
+    let mut fields = FieldReader { document, unreadable: Vec::new() };
+    let lane = parse_lane(&fields.get::<String>("lane"));
+    let lane = lane.unwrap_or(Lane::new(None, Priority::Normal));
+    let (parent, state): (Option<_>, _) = (fields.get("traceparent"), fields.get("tracestate"));
+    let mut job = Job {
+        id: fields.get::<String>("_id").into(),
+        queue: fields.get("queue"),
+        version: fields.get("version"),
+        priority: lane.priority,
+        tenant: lane.tenant,
+        correlation_id: fields.get("correlationId"),
+        trace: parent.map(|parent| TraceContext { parent, state }),
+        event_id: fields.get("event"),
+        subscriber: fields.get("subscriber"),
+        lineage: Some(fields.get("lineage")),
+        enqueued_at: fields.get::<Timestamp>("enqueuedAt").into(),
+        scheduled_at: fields.get::<Timestamp>("scheduledAt").into(),
+        expires_at: fields.get::<Option<Timestamp>>("expiresAt").map(Into::into),
+        max_attempts: fields.get("maxAttempts"),
+        keyless: fields.get("keyless"),
+        sealed: fields.get("sealed"),
+        digest: fields.get("digest"),
+        signature: fields.get("signature"),
+        data: fields.get("data"),
+        unreadable: None,
+        progress: read_progress(&mut fields, lane.need),
+    };
+    if !fields.unreadable.is_empty() {
+        let problem = format!("these fields cannot be read: {}", fields.unreadable.join(", "));
+        job.progress.record(Failure::new(codes::INVALID_JOB, problem, job.enqueued_at.into()));
+        job.data = None;
     }
-    let (stored, problem) = mongo::decode_readable(document, &doc! {}).unwrap_or_default();
-    let mut job = Job::from(JobDocument { data: None, ..stored });
-    job.progress.record(Failure::new(codes::INVALID_JOB, problem, job.enqueued_at.into()));
     job
 }
 
-impl From<JobDocument> for Job {
-    fn from(job: JobDocument) -> Self {
-        let lane = parse_lane(&job.lane).unwrap_or(Lane::new(None, Priority::Normal));
-        Self {
-            id: job.id.into(),
-            queue: job.queue,
-            version: job.version,
-            priority: lane.priority,
-            tenant: lane.tenant,
-            correlation_id: job.correlation_id,
-            trace: job.traceparent.map(|parent| TraceContext { parent, state: job.tracestate }),
-            event_id: job.event,
-            subscriber: job.subscriber,
-            lineage: Some(job.lineage),
-            enqueued_at: job.enqueued_at.into(),
-            scheduled_at: job.scheduled_at.into(),
-            expires_at: job.expires_at.map(Into::into),
-            max_attempts: job.max_attempts,
-            keyless: job.keyless,
-            sealed: job.sealed,
-            digest: job.digest,
-            signature: job.signature,
-            data: job.data,
-            unreadable: None,
-            progress: Progress {
-                revision: job.revision,
-                // If the state cannot be read, assume that the mail may have gone out.
-                state: job.state.unwrap_or(JobState::Sending),
-                queued_at: job.queued_at.into(),
-                due_at: job.due_at.into(),
-                token: job.token,
-                lease_until: job.lease_until.map(Into::into),
-                attempts: job.attempts,
-                suspect: job.suspect,
-                crashes: job.crashes,
-                recipients: job.recipients,
-                failures: job.failures.into_iter().map(Into::into).collect(),
-                provider: job.provider,
-                provider_id: job.provider_id,
-                finished_at: job.finished_at.map(Into::into),
-                need: lane.need,
-                repeat: job.repeat.map(|it| Repeat { account: it.account, until: it.until.into() }),
-            },
-        }
+fn read_progress(fields: &mut FieldReader, need: Option<String>) -> Progress {
+    let repeat = |it: RepeatDocument| Repeat { account: it.account, until: it.until.into() };
+    let failures: Vec<FailureDocument> = fields.get("failures");
+    Progress {
+        revision: fields.get("revision"),
+        // If the state cannot be read, assume that the mail may have gone out.
+        state: fields.get::<Option<_>>("state").unwrap_or(JobState::Sending),
+        queued_at: fields.get::<Timestamp>("queuedAt").into(),
+        due_at: fields.get::<Timestamp>("dueAt").into(),
+        token: fields.get("token"),
+        lease_until: fields.get::<Option<Timestamp>>("leaseUntil").map(Into::into),
+        attempts: fields.get("attempts"),
+        suspect: fields.get("suspect"),
+        crashes: fields.get("crashes"),
+        recipients: fields.get("recipients"),
+        failures: failures.into_iter().map(Into::into).collect(),
+        provider: fields.get("provider"),
+        provider_id: fields.get("providerId"),
+        finished_at: fields.get::<Option<Timestamp>>("finishedAt").map(Into::into),
+        need,
+        repeat: fields.get::<Option<_>>("repeat").map(repeat),
     }
 }
 
@@ -183,8 +161,6 @@ fn flag(is_set: bool) -> Option<Bson> {
 }
 
 pub(super) fn new_job(job: &Job) -> Document {
-    let signature =
-        |Signature { key_id, mac }: &Signature| doc! { "keyId": key_id, "mac": mac }.into();
     let fields: FieldValues<_> = [
         ("_id", Some(job.id.as_str().into())),
         ("queue", text(Some(&job.queue))),
@@ -203,7 +179,7 @@ pub(super) fn new_job(job: &Job) -> Document {
         ("keyless", flag(job.keyless)),
         ("sealed", flag(job.sealed)),
         ("digest", text(Some(&job.digest))),
-        ("signature", job.signature.as_ref().map(signature)),
+        ("signature", job.signature.as_ref().and_then(|it| encode(it).ok())),
         ("bytes", job.data.as_ref().map(|data| int(data.len()).into())),
         ("data", text(job.data.as_ref())),
     ];
@@ -212,12 +188,6 @@ pub(super) fn new_job(job: &Job) -> Document {
 }
 
 fn progress_fields(progress: &Progress) -> FieldValues<17> {
-    let recipients = progress.recipients.iter().map(|state| match state {
-        RecipientState::Pending => "pending",
-        RecipientState::Accepted => "accepted",
-        RecipientState::Rejected => "rejected",
-        RecipientState::Unknown => "unknown",
-    });
     let failures: Vec<_> = progress.failures.iter().map(failure_document).collect();
     let repeat = |it: &Repeat| doc! { "account": &it.account, "until": date(it.until) }.into();
     [
@@ -232,7 +202,7 @@ fn progress_fields(progress: &Progress) -> FieldValues<17> {
         ("attempts", Some(i64::from(progress.attempts).into())),
         ("suspect", flag(progress.suspect)),
         ("crashes", (progress.crashes > 0).then(|| i64::from(progress.crashes).into())),
-        ("recipients", Some(Vec::from_iter(recipients).into())),
+        ("recipients", encode(&progress.recipients).ok()),
         ("failures", (!failures.is_empty()).then(|| failures.into())),
         ("provider", text(progress.provider.as_ref())),
         ("providerId", text(progress.provider_id.as_ref())),
@@ -253,6 +223,32 @@ pub(super) fn filter(ids: &[&JobId], guard: &Guard) -> Document {
         }
         Guard::Revision(revision) => doc! { "_id": id, "revision": revision },
     }
+}
+
+/// The query for a `Jobs` filter. It matches the failure code against all of a job's failures and
+/// not only the latest, so it may select too much. The outbox filters the result again.
+pub(super) fn selection(queue: &str, jobs: &Jobs) -> Document {
+    let mut filter = doc! { "queue": queue, "state": jobs.state.as_str() };
+    if let Some(tenant) = &jobs.tenant {
+        filter.insert("lane", doc! { "$regex": lanes_of(tenant) });
+    }
+    if let Some(code) = &jobs.failure_code {
+        filter.insert("failures.code", code);
+    }
+    let mut time_field = "finishedAt";
+    if !jobs.state.is_finished() {
+        // An equality on `finishedAt` lets the server use the index's next field, `_id`, for the
+        // order and the cursor.
+        filter.insert("finishedAt", Bson::Null);
+        time_field = "enqueuedAt";
+    }
+    let bounds = [("$gte", jobs.since), ("$lt", jobs.until)].into_iter();
+    let bounds =
+        Document::from_iter(bounds.filter_map(|(op, time)| Some((op.into(), date(time?)))));
+    if !bounds.is_empty() {
+        filter.insert(time_field, bounds);
+    }
+    filter
 }
 
 /// The statements for `updates`, with the checkpoints last. With `may_merge`, adjacent updates that

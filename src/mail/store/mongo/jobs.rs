@@ -1,6 +1,6 @@
 //! Queries about mail jobs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::SystemTime;
 
 use async_trait::async_trait;
@@ -13,8 +13,8 @@ use serde::de::DeserializeOwned;
 
 use super::documents::{self, RETIRED, date, read_job};
 use super::{
-    MongoOutbox, claim_index, correlation_index, event_index, lease_index, put_off_index,
-    state_index,
+    MongoOutbox, claim_index, correlation_index, event_index, lease_index, lineage_index,
+    put_off_index, state_index,
 };
 use crate::common::session::Conn;
 use crate::mail::job::new_revision;
@@ -62,11 +62,7 @@ impl MongoOutbox {
         Ok(self.checking_schema(cursor).await?.try_collect().await?)
     }
 
-    pub(super) async fn find_jobs(
-        &self,
-        filter: Document,
-        options: FindOptions,
-    ) -> Result<Vec<Job>> {
+    async fn find_jobs(&self, filter: Document, options: FindOptions) -> Result<Vec<Job>> {
         Ok(self.read(filter, options).await?.into_iter().map(read_job).collect())
     }
 
@@ -124,6 +120,54 @@ impl MongoOutbox {
             .collect();
         Ok(revisions.iter().map(|(id, revision)| stored.get(id) == Some(revision)).collect())
     }
+
+    /// The queues that have any job.
+    pub(crate) async fn queue_names(&self) -> Result<BTreeSet<String>> {
+        let mut queues = BTreeSet::<String>::new();
+        loop {
+            let next = doc! { "queue": { "$gt": queues.last().map_or("", String::as_str) } };
+            let options = first_with(1, state_index(), doc! { "queue": 1 }, doc! { "queue": 1 });
+            match self.find_jobs(next, options).await?.pop() {
+                Some(job) => queues.insert(job.queue),
+                None => return Ok(queues),
+            };
+        }
+    }
+
+    /// A filter for up to `limit` of the oldest documents in `state` that finished by `cutoff`, or
+    /// `None` if there are none. Besides their ids, the filter repeats the state and the cutoff, so
+    /// that it does not match a job that an operator sends again in the meantime.
+    async fn page_of_old(
+        &self,
+        queue: &str,
+        state: &str,
+        cutoff: SystemTime,
+        limit: usize,
+    ) -> Result<Option<Document>> {
+        let mut old =
+            doc! { "queue": queue, "state": state, "finishedAt": { "$lte": date(cutoff) } };
+        let options = first_with(limit, state_index(), doc! { "finishedAt": 1 }, doc! { "_id": 1 });
+        let page = self.read::<JobHeader>(old.clone(), options).await?;
+        if page.is_empty() {
+            return Ok(None);
+        }
+        old.insert("_id", doc! { "$in": Vec::from_iter(page.into_iter().map(|job| job.id)) });
+        Ok(Some(old))
+    }
+
+    async fn delete(&self, page: Option<Document>) -> Result<u64> {
+        let Some(page) = page else { return Ok(0) };
+        Ok(self.jobs::<()>().delete_many(page).hint(by_id()).await?.deleted_count)
+    }
+}
+
+fn by_id() -> Hint {
+    Hint::Keys(doc! { "_id": 1 })
+}
+
+/// Options that read the first `limit` jobs along an index, and leave out their data.
+fn without_data(limit: usize, index: Document, order: Document) -> FindOptions {
+    first_with(limit, index, order, doc! { "data": 0 })
 }
 
 #[async_trait]
@@ -232,17 +276,12 @@ impl OutboxStore for MongoOutbox {
 
     async fn expired(&self, queue: &str, now: SystemTime, limit: usize) -> Result<Vec<Job>> {
         let filter = doc! { "queue": queue, "leaseUntil": { "$exists": true, "$lte": date(now) } };
-        self.find_jobs(
-            filter,
-            first_with(limit, lease_index(), doc! { "leaseUntil": 1 }, doc! { "data": 0 }),
-        )
-        .await
+        self.find_jobs(filter, without_data(limit, lease_index(), doc! { "leaseUntil": 1 })).await
     }
 
     async fn of_events(&self, queue: &str, events: &[String], limit: usize) -> Result<Vec<Job>> {
         let filter = doc! { "event": { "$exists": true, "$in": events }, "queue": queue };
-        self.find_jobs(filter, first_with(limit, event_index(), event_index(), doc! { "data": 0 }))
-            .await
+        self.find_jobs(filter, without_data(limit, event_index(), event_index())).await
     }
 
     async fn of_lineage(
@@ -255,8 +294,7 @@ impl OutboxStore for MongoOutbox {
             "lineage": { "$exists": true, "$in": labels },
             "_id": { "$gt": after.map_or("", JobId::as_str) },
         };
-        let options =
-            first_with(limit, super::lineage_index(), doc! { "_id": 1 }, doc! { "data": 0 });
+        let options = without_data(limit, lineage_index(), doc! { "_id": 1 });
         self.find_jobs(filter, options).await.map(Some)
     }
 
@@ -270,8 +308,7 @@ impl OutboxStore for MongoOutbox {
 
     async fn of_correlation(&self, id: &str, limit: usize) -> Result<Option<Vec<Job>>> {
         let filter = doc! { "correlationId": { "$exists": true, "$eq": id } };
-        let options =
-            first_with(limit, correlation_index(), correlation_index(), doc! { "data": 0 });
+        let options = without_data(limit, correlation_index(), correlation_index());
         self.find_jobs(filter, options).await.map(Some)
     }
 
@@ -287,15 +324,9 @@ impl OutboxStore for MongoOutbox {
             Count::In(state) => (doc! { "state": state.as_str() }, state_index()),
         };
         filter.insert("queue", queue);
-        self.checking_schema(
-            self.jobs::<()>()
-                .count_documents(filter)
-                .limit(limit)
-                .hint(Hint::Keys(index))
-                .max_time(READ_TIME)
-                .await,
-        )
-        .await
+        let jobs = self.jobs::<()>();
+        let count = jobs.count_documents(filter).limit(limit).hint(Hint::Keys(index));
+        self.checking_schema(count.max_time(READ_TIME).await).await
     }
 
     async fn purge(
@@ -343,7 +374,20 @@ impl OutboxStore for MongoOutbox {
         after: Option<(SystemTime, JobId)>,
         limit: usize,
     ) -> Result<Vec<Job>> {
-        self.page_of(queue, filter, after, limit).await
+        let selected = documents::selection(queue, filter);
+        let narrowed = |more: Document| doc! { "$and": [selected.clone(), more] };
+        let page = match after {
+            None => selected.clone(),
+            Some((_, id)) if !filter.state.is_finished() => {
+                narrowed(doc! { "_id": { "$lt": id.as_str() } })
+            }
+            Some((time, id)) => doc! { "$or": [
+                narrowed(doc! { "finishedAt": date(time), "_id": { "$lt": id.as_str() } }),
+                narrowed(doc! { "finishedAt": { "$lt": date(time) } }),
+            ] },
+        };
+        let order = doc! { "finishedAt": -1, "_id": -1 };
+        self.find_jobs(page, without_data(limit, state_index(), order)).await
     }
 
     async fn get_in(&self, session: &mut ClientSession, id: &JobId) -> Result<Option<Job>> {
@@ -369,7 +413,13 @@ impl OutboxStore for MongoOutbox {
         cutoff: SystemTime,
         limit: usize,
     ) -> Result<u64> {
-        self.retire_page(self.page_of_old(queue, state.as_str(), cutoff, limit).await?).await
+        let Some(page) = self.page_of_old(queue, state.as_str(), cutoff, limit).await? else {
+            return Ok(0);
+        };
+        let deleted = self.delete(Some(doc! { "$and": [&page, { "keyless": true }] })).await?;
+        let jobs = self.jobs::<()>();
+        let retired = jobs.update_many(page, documents::retirement()).hint(by_id()).await?;
+        Ok(deleted + retired.matched_count)
     }
 
     async fn purge_stubs(&self, queue: &str, cutoff: SystemTime, limit: usize) -> Result<u64> {
@@ -380,7 +430,7 @@ impl OutboxStore for MongoOutbox {
         let mut jobs = Vec::new();
         for reason in Progress::PUT_OFF_BY {
             let filter = doc! { "queue": queue, "putOffBy": reason.as_str() };
-            let first = first_with(1, put_off_index(), doc! { "queuedAt": 1 }, doc! { "data": 0 });
+            let first = without_data(1, put_off_index(), doc! { "queuedAt": 1 });
             jobs.extend(self.find_jobs(filter, first).await?);
         }
         Ok(jobs)
@@ -403,12 +453,7 @@ impl OutboxStore for MongoOutbox {
     }
 
     async fn heartbeats(&self, queue: &str, time: SystemTime) -> Result<Vec<MailHeartbeat>> {
-        Ok(self
-            .heartbeats_of(queue)
-            .live(time.into())
-            .await?
-            .into_iter()
-            .map(MailHeartbeat)
-            .collect())
+        let live = self.heartbeats_of(queue).live(time.into()).await?;
+        Ok(live.into_iter().map(MailHeartbeat).collect())
     }
 }

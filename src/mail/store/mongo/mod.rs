@@ -2,17 +2,16 @@
 
 mod claims;
 mod documents;
-mod history;
 mod jobs;
 
-use std::sync::{Arc, OnceLock};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use mongodb::bson::{Document, doc};
 use mongodb::{ClientSession, Collection, Database};
 
-use self::claims::LockedJobs;
 use super::gates::GateRecords;
-use crate::common::clock::TimeSource;
+use crate::common::clock::{TimeSource, Timestamp};
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, Heartbeats, Schema, Topology, VersionedDocument,
     index,
@@ -31,7 +30,8 @@ pub struct MongoOutbox {
     format_watch: FormatWatch,
     /// Known after set-up.
     topology: OnceLock<Topology>,
-    locked: LockedJobs,
+    /// The ids of the jobs that claims pass over, each with the time until which they do.
+    locked: Arc<Mutex<HashMap<String, Timestamp>>>,
 }
 
 /// The index of waiting jobs. `waiting` is a key field as well as the partial filter, or else
@@ -82,7 +82,7 @@ impl MongoOutbox {
             clock,
             format_watch: FormatWatch::default(),
             topology: OnceLock::new(),
-            locked: LockedJobs::default(),
+            locked: Arc::default(),
         }
     }
 
@@ -104,18 +104,15 @@ impl MongoOutbox {
 
     /// The collections and indexes that the outbox needs.
     pub fn schema(&self) -> Vec<CollectionSchema> {
+        let having = |field: &str| Some(doc! { field: { "$exists": true } });
         let indexes = vec![
             index("claim", claim_index(), Some(doc! { "waiting": true })),
-            index("lease", lease_index(), Some(doc! { "leaseUntil": { "$exists": true } })),
+            index("lease", lease_index(), having("leaseUntil")),
             index("state", state_index(), None),
-            index("put_off", put_off_index(), Some(doc! { "putOffBy": { "$exists": true } })),
-            index("lineage", lineage_index(), Some(doc! { "lineage": { "$exists": true } })),
-            index("event", event_index(), Some(doc! { "event": { "$exists": true } })),
-            index(
-                "correlation",
-                correlation_index(),
-                Some(doc! { "correlationId": { "$exists": true } }),
-            ),
+            index("put_off", put_off_index(), having("putOffBy")),
+            index("lineage", lineage_index(), having("lineage")),
+            index("event", event_index(), having("event")),
+            index("correlation", correlation_index(), having("correlationId")),
         ];
         vec![
             CollectionSchema {
