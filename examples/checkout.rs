@@ -102,7 +102,7 @@ async fn open(
         .subscribe(outbox.subscriber("notices", ()).on(tell))
         .register()
         .await?;
-    Ok((bus, checkout, worker.and(outbox.worker(transport))))
+    Ok((bus, checkout, worker.and(outbox.worker(transport).build()?)))
 }
 
 async fn publish(bus: &RelayBus, event: impl Event) -> Result<()> {

@@ -85,7 +85,7 @@ async fn main() -> anyhow::Result<()> {
         .subscribe(warehouse)
         .subscribe(partner)
         .subscribe(confirmation);
-    let worker = worker.register().await?.and(outbox.worker(transport.clone()));
+    let worker = worker.register().await?.and(outbox.worker(transport.clone()).build()?);
 
     // A service would read its token from its secrets, or call `behind_own_login`.
     let token = uuid::Uuid::new_v4().simple().to_string();

@@ -105,7 +105,7 @@ async fn main() -> Result<()> {
     }
     println!("The token is neither in the event nor in the job.");
 
-    events.and(outbox.worker(transport).templates(templates)).drain().await?;
+    events.and(outbox.worker(transport).templates(templates).build()?).drain().await?;
     let stages = Vec::from_iter(
         outbox.trail(About::Correlation(event)).await?.iter().map(|entry| entry.stage),
     );

@@ -8,7 +8,7 @@ use mongodb::Collection;
 use mongodb::bson::{DateTime, Document, doc};
 use relaybus::records::{Fields, RecordContext, RecordQueue, States};
 use relaybus::testing::MongoServer;
-use relaybus::{HandlerResult, Worker};
+use relaybus::HandlerResult;
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -68,7 +68,7 @@ async fn main() -> Result<()> {
         .lease(Duration::from_secs(10))
         .on_fail(|cx, failure| println!("gave up on {}: {failure}", cx.id()));
     worker.create_indexes().await?;
-    let worker = Worker::from(worker);
+    let worker = worker.build()?;
 
     // A service would call `worker.run_until(shutdown_signal)` instead. This also waits for the
     // records of other workers, and takes them over if those have died.

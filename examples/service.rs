@@ -102,7 +102,7 @@ async fn main() -> anyhow::Result<()> {
         .subscribe(outbox.subscriber("confirmation", ()).on(confirm))
         .register()
         .await?
-        .and(outbox.worker(Console::new()).templates(Templates::embedded(TEMPLATES)?));
+        .and(outbox.worker(Console::new()).templates(Templates::embedded(TEMPLATES)?).build()?);
 
     let health = worker.health();
     let ready = async move || {

@@ -91,7 +91,7 @@ async fn main() -> Result<()> {
         .subscribe(outbox.subscriber("confirmation", ()).on(confirm))
         .register()
         .await?
-        .and(outbox.worker(transport));
+        .and(outbox.worker(transport).build()?);
 
     // The database may hold earlier runs.
     let revenue = async || {

@@ -74,7 +74,7 @@ async fn main() -> anyhow::Result<()> {
     let db = Client::with_uri_str(uri).await?.database("shop");
     let bus = RelayBus::mongo(&db).await?;
     let outbox = Outbox::mongo(&db).sender("shop@example.com").await?;
-    let worker = subscribe(&bus, &outbox, &db).await?.and(outbox.worker(Console::new()));
+    let worker = subscribe(&bus, &outbox, &db).await?.and(outbox.worker(Console::new()).build()?);
 
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -92,7 +92,7 @@ async fn an_unknown_item_is_packed_after_a_requeue() -> anyhow::Result<()> {
     let (bus, db) = (kit.bus(), kit.database());
     let outbox = kit.outbox().sender("shop@example.com").await?;
     let mailbox = relaybus::mail::transport::MemoryTransport::new();
-    kit.add(subscribe(bus, &outbox, db).await?.and(outbox.worker(mailbox.clone()))).await;
+    kit.add(subscribe(bus, &outbox, db).await?.and(outbox.worker(mailbox.clone()).build()?)).await;
 
     place_order(bus, db, "o1", "teapot").await?;
     assert_eq!(kit.drain().await?.dead, 1);

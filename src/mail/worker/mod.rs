@@ -47,6 +47,12 @@ use crate::{Rate, Result, Worker, limits};
 const PURGE_INTERVAL: Duration = Duration::from_secs(600);
 
 impl<S: Send + 'static> MailWorker<S> {
+    /// Checks the settings, and makes the worker.
+    pub fn build(self) -> Result<Worker> {
+        self.check_settings()?;
+        Ok(worker_of(Arc::new(MailSource::new(self))))
+    }
+
     fn check_settings(&self) -> Result<()> {
         self.timing.check()?;
         self.retry.check()?;
@@ -82,12 +88,10 @@ impl<S: Send + 'static> MailWorker<S> {
     }
 }
 
+/// Like [`MailWorker::build`], but a bad setting is refused only when the worker is run.
 impl<S: Send + 'static> From<MailWorker<S>> for Worker {
     fn from(worker: MailWorker<S>) -> Self {
-        match worker.check_settings() {
-            Ok(()) => worker_of(Arc::new(MailSource::new(worker))),
-            Err(error) => Self::refusing(error),
-        }
+        worker.build().unwrap_or_else(Self::refusing)
     }
 }
 

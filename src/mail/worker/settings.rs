@@ -42,8 +42,7 @@ pub enum Throttle {
     Queue,
 }
 
-/// Sends an outbox's mail. Turn it into a [`Worker`](crate::Worker), or add it to one with
-/// [`Worker::and`](crate::Worker::and).
+/// Sends an outbox's mail. [`build`](Self::build) turns it into a [`Worker`](crate::Worker).
 #[must_use = "a worker does nothing until it is run"]
 pub struct MailWorker<S = ClientSession> {
     pub(super) outbox: Outbox<S>,

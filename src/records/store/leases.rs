@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::{DecodedRecord, Patch, RecordHeader, RecordLeaseId, Records, among, both, key_of};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, Statement, binary};
+use crate::mongo::{self, Statement, binary};
 use crate::records::schema::get;
 use crate::records::{Fields, Record};
 

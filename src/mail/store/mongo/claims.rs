@@ -1,6 +1,5 @@
 //! Finding due jobs and leasing them, along the claim index.
 
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
@@ -24,9 +23,6 @@ use crate::mongo::{READ_TIME, Statement, Topology, first_with, probe_size};
 /// The time limit for `lease_one_by_one`, and how many of its writes run at once.
 const ONE_BY_ONE_TIME: Duration = Duration::from_secs(2);
 const ONE_BY_ONE_WRITES: usize = 4;
-
-/// The jobs that claims pass over, because somebody's open transaction has written them.
-pub(super) type LockedJobs = Arc<Mutex<SkippedIds<String>>>;
 
 /// The job of a lane that is due first.
 #[derive(Deserialize)]
