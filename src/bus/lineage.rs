@@ -5,13 +5,11 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::FutureExt;
 
 use super::RelayBus;
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::lineage::{LineageRegistry, SharedLineage};
-use crate::common::task::{DATABASE_WAIT, detached, retry_idempotent};
 use crate::store::ErasureNote;
 
 /// How long a shared lineage is kept after it was last seen in use. A purge cannot see whether mail
@@ -27,9 +25,8 @@ pub(super) type NotedOutboxes = std::sync::Mutex<HashMap<String, crate::common::
 impl<S: Send + 'static> LineageRegistry for RelayBus<S> {
     async fn share(&self, shared: SharedLineage) -> Result<()> {
         let now = self.backend().clock.synced().await?;
-        let write =
-            |bus: Self, shared| async move { bus.store().share_lineage(&shared, now).await };
-        retry_idempotent(DATABASE_WAIT, || write(self.clone(), shared.clone())).await
+        self.retry((shared, now), |bus, (shared, now)| bus.store().share_lineage(shared, *now))
+            .await
     }
 
     /// The note is written again periodically, in case an operator has removed it in the belief
@@ -54,25 +51,18 @@ impl<S: Send + 'static> LineageRegistry for RelayBus<S> {
 
 impl<S: Send + 'static> RelayBus<S> {
     pub(super) async fn add_erasure_note(&self, note: ErasureNote) -> Result<()> {
-        let write = |bus: Self, note| async move { bus.store().add_erasure_note(&note).await };
-        retry_idempotent(DATABASE_WAIT, || write(self.clone(), note.clone())).await
+        self.retry(note, |bus, note| bus.store().add_erasure_note(note)).await
     }
 
     /// Deletes the shared lineages that nothing refers to any more.
     pub(super) async fn purge_shared_lineages(&self, now: Timestamp) -> Result<()> {
-        let page = |bus: Self| async move {
-            let mut session = bus.session().await?;
-            let purge = session.transact(&bus, |bus, session| {
-                async move {
-                    bus.store()
-                        .purge_shared(&mut session.conn()?, now - SHARED_LIFE, now, SHARED_PER_PAGE)
-                        .await
-                }
-                .boxed()
-            });
-            purge.await
+        let operator = self.operator();
+        let page = || {
+            operator.atomically((), move |bus, conn, ()| {
+                bus.store().purge_shared(conn, now - SHARED_LIFE, now, SHARED_PER_PAGE)
+            })
         };
-        while detached(2 * DATABASE_WAIT, page(self.clone())).await? == SHARED_PER_PAGE {}
+        while page().await? == SHARED_PER_PAGE {}
         Ok(())
     }
 }

@@ -19,8 +19,9 @@ mod wait;
 mod wakes;
 mod worker;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use futures::future::BoxFuture;
 use mongodb::{ClientSession, Database};
 use uuid::Uuid;
 
@@ -43,11 +44,13 @@ pub(crate) use self::schedule::{Calendar, check_terms, interval_of, recurrence_o
 pub use self::subscriber::{AnySubscriber, Subscriber, TxBatchHandler, TxHandler, TxSubscriber};
 #[cfg(any(feature = "mail", feature = "relay"))]
 pub(crate) use self::subscriber::{Policy, subscriber_settings};
-use self::subscriptions::SubscriptionCache;
+use crate::common::clock::Stopwatch;
+use crate::common::task::{DATABASE_WAIT, retry_idempotent};
+
 use self::wakes::Wakes;
 pub use self::worker::WorkerBuilder;
 use crate::common::session::{Conn, LeaseSessions, Session};
-use crate::store::{Backend, Change, Sealer, Store};
+use crate::store::{Backend, Change, Sealer, Store, Subscription};
 use crate::worker::Headroom;
 use crate::{EventStore, MongoEventStore, Result};
 
@@ -77,6 +80,13 @@ struct Shared<S> {
     /// process's other workers too.
     watching: tokio::sync::Mutex<()>,
     watching_intake: tokio::sync::Mutex<()>,
+}
+
+/// The latest copy of the subscriptions. [`subscriptions`] says how long it may be used.
+#[derive(Default)]
+struct SubscriptionCache {
+    copy: Mutex<Option<(Stopwatch, Arc<[Subscription]>)>>,
+    reading: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl RelayBus {
@@ -133,6 +143,18 @@ impl<S: Send + 'static> RelayBus<S> {
     /// Applies changes to deliveries now, and counts those that passed their guard.
     async fn apply(&self, conn: &mut Conn<'_, S>, changes: &[Change]) -> Result<usize> {
         self.store().apply(conn, changes, self.backend().clock.now()).await
+    }
+
+    /// Makes an idempotent call on the store, and repeats it after a failover or a dropped
+    /// connection. The call runs in a task of its own, so it borrows through `context`.
+    async fn retry<C: Send + Sync + 'static, T: Send + 'static>(
+        &self,
+        context: C,
+        call: for<'a> fn(&'a Self, &'a C) -> BoxFuture<'a, Result<T>>,
+    ) -> Result<T> {
+        let shared = Arc::new((self.clone(), context));
+        let attempt = |shared: Arc<(Self, C)>| async move { call(&shared.0, &shared.1).await };
+        retry_idempotent(DATABASE_WAIT, || attempt(shared.clone())).await
     }
 
     /// A session for the crate's own work.

@@ -53,10 +53,7 @@ impl<S: Send + 'static> Registration<S> {
         let mut stored = Vec::new();
         if !self.subscriptions.is_empty() {
             self.restore_if_lost_earlier().await?;
-            let register =
-                |bus: RelayBus<S>, all: Vec<_>| async move { bus.store().register(&all).await };
-            retry_idempotent(DATABASE_WAIT, || register(bus.clone(), self.subscriptions.clone()))
-                .await?;
+            bus.retry(self.subscriptions.clone(), |bus, all| bus.store().register(all)).await?;
             self.keep_tenant_lanes_served().await?;
             stored = bus.operator().peek().await?;
             // Wait even if this call changed nothing. Another process may have stored the same
@@ -154,13 +151,10 @@ impl<S: Send + 'static> Registration<S> {
         let plan = ReplayPlan { id, since, rerun: false, effects: true, is_catch_up: true };
         subscription.gate.get_or_insert(ReplayGate { at: now, plan: Some(plan) });
         subscription.registered_at = now;
-        let write = |bus: RelayBus<S>, subscription, lost_types: Vec<_>| async move {
-            bus.store().restore(&subscription, &lost_types).await
-        };
-        retry_idempotent(DATABASE_WAIT, || {
-            write(self.bus.clone(), subscription.clone(), lost_types.into())
-        })
-        .await?;
+        let context = (subscription, lost_types.to_vec());
+        self.bus
+            .retry(context, |bus, (it, lost_types)| bus.store().restore(it, lost_types))
+            .await?;
         self.bus.wait_for_cache_expiry().await;
         Ok(())
     }

@@ -4,20 +4,14 @@
 //! Every call that changes a subscription waits that long *after* its write. So once such a call
 //! has returned, no copy without the change is still in use.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::RelayBus;
 use crate::Result;
 use crate::common::clock::Stopwatch;
-use crate::common::task::{DATABASE_WAIT, lock, retry_idempotent, spawn, take_turn};
+use crate::common::task::{lock, spawn, take_turn};
 use crate::store::Subscription;
-
-#[derive(Default)]
-pub(super) struct SubscriptionCache {
-    copy: Mutex<Option<(Stopwatch, Arc<[Subscription]>)>>,
-    reading: Arc<tokio::sync::Mutex<()>>,
-}
 
 impl<S: Send + 'static> RelayBus<S> {
     /// The subscriptions, with every change that returned before this call began.
@@ -70,11 +64,7 @@ impl<S: Send + 'static> RelayBus<S> {
 
     async fn read_subscriptions(&self) -> Result<Arc<[Subscription]>> {
         let began = Stopwatch::start();
-        let read = || {
-            let store = self.backend().store.clone();
-            async move { store.subscriptions().await }
-        };
-        let copy: Arc<[_]> = retry_idempotent(DATABASE_WAIT, read).await?.into();
+        let copy: Arc<[_]> = self.retry((), |bus, ()| bus.store().subscriptions()).await?.into();
         *lock(&self.0.subscriptions.copy) = Some((began, copy.clone()));
         Ok(copy)
     }

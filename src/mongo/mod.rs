@@ -35,7 +35,7 @@ pub(crate) use self::schema::{SETUP_WAIT, Schema};
 pub(crate) use self::transactor::{MongoTransactor, kill_sessions};
 pub(crate) use self::values::{
     FailureDocument, binary, decode, decode_readable, encode, failure_document, integer,
-    push_failure, uuid_of,
+    optional_failure, optional_uuid, push_failure, stored_uuid, uuid_list, uuid_of,
 };
 pub(crate) use self::versioned::VersionedDocument;
 pub(crate) use self::watch::{Heard, watch, watch_if_possible};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use mongodb::bson::{self, Bson, Document, doc, spec::BinarySubtype};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use uuid::Uuid;
 
 use super::int;
@@ -40,7 +40,7 @@ impl Serialize for Timestamp {
 }
 
 impl<'de> Deserialize<'de> for Timestamp {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         bson::DateTime::deserialize(deserializer).map(|time| Self(time.timestamp_millis()))
     }
 }
@@ -48,6 +48,19 @@ impl<'de> Deserialize<'de> for Timestamp {
 /// A UUID as binary, the same under either major version of `bson`.
 pub(crate) fn binary(id: Uuid) -> Bson {
     bson::Binary { subtype: BinarySubtype::Uuid, bytes: id.as_bytes().to_vec() }.into()
+}
+
+/// Reads a field that [`binary`] has written.
+pub(crate) fn stored_uuid<'de, D: Deserializer<'de>>(field: D) -> Result<Uuid, D::Error> {
+    bson::Uuid::deserialize(field).map(uuid_of)
+}
+
+pub(crate) fn optional_uuid<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Uuid>, D::Error> {
+    Ok(Option::deserialize(field)?.map(uuid_of))
+}
+
+pub(crate) fn uuid_list<'de, D: Deserializer<'de>>(field: D) -> Result<Vec<Uuid>, D::Error> {
+    Ok(Vec::deserialize(field)?.into_iter().map(uuid_of).collect())
 }
 
 pub(crate) fn uuid_of(id: bson::Uuid) -> Uuid {
@@ -71,6 +84,12 @@ impl From<FailureDocument> for Failure {
     fn from(FailureDocument { code, message, at }: FailureDocument) -> Self {
         Self { code, message, at: at.into() }
     }
+}
+
+pub(crate) fn optional_failure<'de, D: Deserializer<'de>>(
+    field: D,
+) -> Result<Option<Failure>, D::Error> {
+    Ok(Option::<FailureDocument>::deserialize(field)?.map(Into::into))
 }
 
 pub(crate) fn failure_document(Failure { code, message, at }: &Failure) -> Document {

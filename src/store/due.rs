@@ -10,6 +10,7 @@ use super::{DocumentId, Route};
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
+use crate::mongo::{stored_uuid, uuid_list};
 
 /// Where something is stored until it becomes an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -86,10 +87,12 @@ pub(crate) struct DueQuery<'a> {
 
 /// Tells other workers which keys a worker is firing, and which sessions to kill if that worker
 /// dies. It is only an optimization: no guarantee depends on it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
 pub(crate) struct FiringLease {
+    #[serde(deserialize_with = "stored_uuid")]
     pub token: Uuid,
     pub until: Timestamp,
+    #[serde(deserialize_with = "uuid_list")]
     pub sessions: Vec<Uuid>,
     pub origin: Origin,
     pub routes: Vec<Route>,
@@ -98,8 +101,10 @@ pub(crate) struct FiringLease {
 }
 
 /// The firing leases of all workers.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct FiringLeases {
+    #[serde(rename = "leases")]
     pub all: Vec<FiringLease>,
     /// When the most recent lease was taken.
     pub taken_at: Timestamp,

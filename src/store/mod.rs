@@ -51,10 +51,10 @@ pub(crate) use self::model::{
 pub(crate) use self::personal::{
     ErasureNote, ErasureNotes, Owner, PersonalDataQueries, WaitingItem,
 };
-pub(crate) use self::put_off::{PutOff, PutOffCause, PutOffQueries, PutOffQuery};
+pub(crate) use self::put_off::{PutOff, PutOffCause, PutOffQuery};
 pub(crate) use self::query::{
-    CountFilter, EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage,
-    RowKind, Scan, Soonest, TenantScan, UpTo,
+    EXACT_PREFIXES, EventPlace, EventQuery, Listing, PAYLOADS_AT_ONCE, RoutePage, RowKind, Scan,
+    Soonest, TenantScan, UpTo,
 };
 pub(crate) use self::registry::{
     Amendment, BusHeartbeat, BusStatus, DownstreamOutage, HandlerPause, Pause, Rates, ReplayCursor,
@@ -160,28 +160,12 @@ pub(crate) fn uuid_v7() -> IdGenerator {
 pub(crate) trait Store<S>:
     EventQueries<S>
     + DeliveryQueries<S>
-    + PutOffQueries<S>
     + HistoryQueries<S>
     + DueQueries<S>
     + TimerQueries<S>
     + IntakeQueries<S>
     + PersonalDataQueries<S>
     + RegistryQueries
-{
-}
-
-impl<
-    S,
-    T: EventQueries<S>
-        + DeliveryQueries<S>
-        + PutOffQueries<S>
-        + HistoryQueries<S>
-        + DueQueries<S>
-        + TimerQueries<S>
-        + IntakeQueries<S>
-        + PersonalDataQueries<S>
-        + RegistryQueries,
-> Store<S> for T
 {
 }
 
@@ -343,6 +327,9 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         rows: usize,
     ) -> Result<Vec<Route>>;
 
+    /// The rows that are put off, with their failures, the longest wait first.
+    async fn put_off(&self, conn: &mut Conn<'_, S>, query: &PutOffQuery<'_>) -> Result<Vec<Row>>;
+
     /// Rows in the order of their route and sequence.
     async fn list(&self, conn: &mut Conn<'_, S>, listing: &Listing) -> Result<Vec<Row>>;
 
@@ -350,7 +337,7 @@ pub(crate) trait DeliveryQueries<S>: Send + Sync + 'static {
         &self,
         conn: &mut Conn<'_, S>,
         subscriber: &str,
-        count_filter: CountFilter<'_>,
+        row_kind: RowKind<'_>,
         limit: u64,
     ) -> Result<u64>;
 

@@ -8,6 +8,7 @@ use uuid::Uuid;
 use super::{PutOff, PutOffCause};
 use crate::common::clock::Timestamp;
 use crate::common::lineage::{self, Ancestor, Lineage};
+use crate::mongo::{optional_uuid, stored_uuid};
 use crate::worker::Suspicion;
 use crate::{Failure, Headers, TraceContext};
 
@@ -397,16 +398,19 @@ impl Row {
 }
 
 /// A lease as stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub(crate) struct LeaseMark {
     /// Random, and shared by all the leases of one claim.
+    #[serde(deserialize_with = "stored_uuid")]
     pub token: Uuid,
     pub since: Timestamp,
     pub until: Timestamp,
+    #[serde(deserialize_with = "stored_uuid")]
     pub worker: Uuid,
     /// How many rows of the key it may cover, this one included.
     pub span: usize,
     /// The session whose transactions write the covered rows.
+    #[serde(default, deserialize_with = "optional_uuid")]
     pub session: Option<Uuid>,
 }
 

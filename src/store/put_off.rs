@@ -1,23 +1,24 @@
 //! Deliveries that a worker has put off: since when they wait, and why.
 
-use async_trait::async_trait;
 use serde::Deserialize;
 use uuid::Uuid;
 
-use super::Row;
 use crate::common::clock::Timestamp;
-use crate::common::session::Conn;
-use crate::{Failure, Result};
+
+use crate::Failure;
+use crate::mongo::{optional_failure, optional_uuid};
 
 /// The mark of a delivery that has been tried and is not done. It goes when the delivery ends or is requeued.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub(crate) struct PutOff {
     /// When the delivery was first due, or when it became a dead letter that awaits its hook.
     pub since: Timestamp,
     pub cause: PutOffCause,
     /// What the handler or the hook last answered, unless that is among the delivery's charged failures.
+    #[serde(default, deserialize_with = "optional_failure")]
     pub answer: Option<Failure>,
     /// The session of a call of the hook that has begun and not ended.
+    #[serde(default, deserialize_with = "optional_uuid")]
     pub session: Option<Uuid>,
 }
 
@@ -49,10 +50,4 @@ pub(crate) struct PutOffQuery<'a> {
     /// If present, only those that are due by this time and filed under these types.
     pub due: Option<(Timestamp, &'a [String])>,
     pub limit: usize,
-}
-
-#[async_trait]
-pub(crate) trait PutOffQueries<S>: Send + Sync + 'static {
-    /// The rows with their failures, the longest wait first.
-    async fn put_off(&self, conn: &mut Conn<'_, S>, query: &PutOffQuery<'_>) -> Result<Vec<Row>>;
 }

@@ -67,14 +67,14 @@ pub(crate) struct RoutePage {
     pub is_last: bool,
 }
 
-/// A kind of row that gives a worker something to do.
+/// A kind of row to look for, or to count.
 #[derive(Clone, Copy)]
 pub(crate) enum RowKind<'a> {
     Ready {
         types: &'a [String],
         due_by: Timestamp,
     },
-    /// Of these types, or of any.
+    /// Of these types, or of any. Only a row that is due gets into these lanes.
     InTenantLanes {
         types: Option<&'a [String]>,
     },
@@ -82,6 +82,9 @@ pub(crate) enum RowKind<'a> {
         by: Timestamp,
     },
     Parked,
+    In(DeliveryState),
+    /// Pending after a failed attempt.
+    Retrying,
 }
 
 #[derive(Clone, Debug)]
@@ -127,21 +130,6 @@ impl Listing {
             && (self.failure_code.is_none() || self.failure_code.as_ref() == code)
             && Some((row.route(), row.sequence)) > after
     }
-}
-
-/// Which rows to count.
-#[derive(Clone, Copy)]
-pub(crate) enum CountFilter<'a> {
-    In(DeliveryState),
-    Ready {
-        types: &'a [String],
-        due_by: Timestamp,
-    },
-    /// Only a row that is due gets into these lanes.
-    InTenantLanes,
-    Parked,
-    /// Pending after a failed attempt.
-    Retrying,
 }
 
 /// When the first pending row of a type is due.

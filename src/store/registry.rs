@@ -40,7 +40,7 @@ pub(crate) struct Subscription {
 }
 
 /// A subscriber's rate limits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Rates {
     pub all: Option<Rate>,
@@ -108,7 +108,7 @@ impl Subscription {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Pause {
     /// Absent if every type is paused.
     #[serde(rename = "type")]
@@ -117,7 +117,7 @@ pub(crate) struct Pause {
 }
 
 /// A pause of the whole subscriber that its downstream has asked for.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HandlerPause {
     pub at: Timestamp,
     /// It is `NEVER` for a pause that only an operator ends.
@@ -127,15 +127,16 @@ pub(crate) struct HandlerPause {
 }
 
 /// Keeps workers from claiming, and purges from running, until a replay has ended.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ReplayGate {
     pub at: Timestamp,
     /// Absent until a replay begins.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<ReplayPlan>,
 }
 
 /// What a replay is to do.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ReplayPlan {
     pub id: String,
     pub since: Timestamp,
@@ -148,7 +149,7 @@ pub(crate) struct ReplayPlan {
 }
 
 /// How far a replay has come.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub(crate) struct ReplayCursor {
     pub plan: String,
     /// The event types that it has dealt with.
@@ -158,9 +159,11 @@ pub(crate) struct ReplayCursor {
     pub event: String,
     pub added: u64,
     pub reset: u64,
+    #[serde(default)]
     pub erased: u64,
     pub done: bool,
     /// The session of its transactions.
+    #[serde(default, deserialize_with = "crate::mongo::optional_uuid")]
     pub session: Option<uuid::Uuid>,
 }
 

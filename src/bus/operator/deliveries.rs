@@ -118,44 +118,33 @@ impl<S: Send + 'static> Operator<S> {
         let filter = filter.clone().dead();
         let mut all = Vec::new();
         for subscriber in self.subscribers_in(&filter).await? {
-            all.extend(self.dead_letters_of(&filter, &subscriber).await?);
-        }
-        all.sort_by_key(|group| std::cmp::Reverse(group.count));
-        Ok(all)
-    }
-
-    async fn dead_letters_of(
-        &self,
-        filter: &Deliveries,
-        subscriber: &str,
-    ) -> Result<Vec<DeadLetters>> {
-        let mut listing = filter.listing(subscriber, limits::PAGE_ITEMS)?;
-        let mut groups = BTreeMap::<_, (u64, Row)>::new();
-        let mut seen = 0;
-        while seen < GROUPED {
-            let rows = self.rows(filter, listing.clone()).await?;
-            let Some(last) = rows.last() else { break };
-            listing.after = Some((last.route().clone(), last.sequence));
-            seen += rows.len();
-            for row in rows {
-                let code = row.failures.last().map(|failure| failure.code.clone());
-                let (count, latest) = groups
-                    .entry((row.event_type.clone(), code))
-                    .or_insert_with(|| (0, row.clone()));
-                *count += 1;
-                if row.failures.last().map(|it| it.at) > latest.failures.last().map(|it| it.at) {
-                    *latest = row;
+            let mut listing = filter.listing(&subscriber, limits::PAGE_ITEMS)?;
+            let mut groups = BTreeMap::<_, (u64, Row)>::new();
+            let mut seen = 0;
+            while seen < GROUPED {
+                let rows = self.rows(&filter, listing.clone()).await?;
+                let Some(last) = rows.last() else { break };
+                listing.after = Some((last.route().clone(), last.sequence));
+                seen += rows.len();
+                for row in rows {
+                    let code = row.failures.last().map(|failure| failure.code.clone());
+                    let (count, latest) = groups
+                        .entry((row.event_type.clone(), code))
+                        .or_insert_with(|| (0, row.clone()));
+                    *count += 1;
+                    if row.failures.last().map(|it| it.at) > latest.failures.last().map(|it| it.at)
+                    {
+                        *latest = row;
+                    }
                 }
             }
+
+            for (count, latest) in groups.into_values() {
+                let latest = Delivery::of(self.shown(latest).await);
+                all.push(DeadLetters { count, partial: seen >= GROUPED, latest });
+            }
         }
-        let mut all = Vec::new();
-        for (count, latest) in groups.into_values() {
-            all.push(DeadLetters {
-                count,
-                partial: seen >= GROUPED,
-                latest: Delivery::of(self.shown(latest).await),
-            });
-        }
+        all.sort_by_key(|group| std::cmp::Reverse(group.count));
         Ok(all)
     }
 

@@ -1,14 +1,14 @@
 //! Events, with what became of them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::SystemTime;
 
 use super::{Delivery, Events, Operator};
 use crate::common::clock::Timestamp;
 use crate::common::lineage::Label;
 use crate::common::session::Conn;
-use crate::store::{EventPlace, EventQuery, StoredEvent};
-use crate::{Headers, List, Result, TraceContext, limits};
+use crate::store::{EventPlace, EventQuery, Row, StoredEvent};
+use crate::{Headers, List, RelayBus, Result, TraceContext, limits};
 
 /// An event as it is stored.
 #[derive(Clone, Debug)]
@@ -101,14 +101,9 @@ impl<S: Send + 'static> Operator<S> {
 
     /// A page of events, perhaps without their payloads and headers.
     pub(crate) async fn search(&self, query: EventQuery) -> Result<Vec<StoredEvent>> {
-        self.call(|bus, mut session| async move {
-            bus.store().search(&mut session.conn()?, &query).await
-        })
-        .await
+        self.query(query, |bus, conn, query| bus.store().search(conn, query)).await
     }
-}
 
-impl<S: Send + 'static> Operator<S> {
     async fn records(
         &self,
         conn: &mut Conn<'_, S>,
@@ -117,14 +112,10 @@ impl<S: Send + 'static> Operator<S> {
         for event in &mut events {
             let _ = self.sealer.open_event(event).await;
         }
-        let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
         let mut deliveries = HashMap::<String, Vec<Delivery>>::new();
-        for targets in targets.chunks(limits::PAGE_ITEMS) {
-            for row in self.bus.store().full_rows(conn, targets).await? {
-                deliveries
-                    .entry(row.event_id.clone())
-                    .or_default()
-                    .push(Delivery::of(self.shown(row).await));
+        for (id, rows) in rows_by_event(&self.bus, conn, &events).await? {
+            for row in rows {
+                deliveries.entry(id.clone()).or_default().push(Delivery::of(self.shown(row).await));
             }
         }
         let record = |event: StoredEvent| {
@@ -152,4 +143,20 @@ impl<S: Send + 'static> Operator<S> {
         };
         Ok(events.into_iter().map(record).collect())
     }
+}
+
+/// The deliveries of these events with their failures, by the id of their event.
+pub(super) async fn rows_by_event<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    events: &[StoredEvent],
+) -> Result<BTreeMap<String, Vec<Row>>> {
+    let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
+    let mut rows = BTreeMap::<_, Vec<_>>::new();
+    for targets in targets.chunks(limits::PAGE_ITEMS) {
+        for row in bus.store().full_rows(conn, targets).await? {
+            rows.entry(row.event_id.clone()).or_default().push(row);
+        }
+    }
+    Ok(rows)
 }

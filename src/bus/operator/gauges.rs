@@ -4,7 +4,7 @@ use super::Operator;
 use super::stats::{count_due, served, sorted};
 use crate::Result;
 use crate::common::telemetry::{GaugeValues, ages};
-use crate::store::{BusHeartbeat, CountFilter, DeliveryState, Subscription};
+use crate::store::{BusHeartbeat, DeliveryState, RowKind, Subscription};
 use crate::worker::reads_gauges;
 
 impl<S: Send + 'static> Operator<S> {
@@ -12,7 +12,7 @@ impl<S: Send + 'static> Operator<S> {
     /// job of reading them, and any other `worker` gets an empty list.
     pub(in crate::bus) async fn gauge_values(&self, worker: &str) -> Result<Vec<GaugeValues>> {
         let now = self.now().await?;
-        let live = self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
+        let live = self.live_workers(now).await?;
         if !reads_gauges(worker, &live) {
             return Ok(Vec::new());
         }
@@ -45,10 +45,9 @@ impl<S: Send + 'static> Operator<S> {
         let types = sorted(soonest.into_iter().map(|it| it.event_type));
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
-            let held =
-                bus.store().count(conn, &name, CountFilter::In(DeliveryState::Held), limit).await?;
-            let dead =
-                bus.store().count(conn, &name, CountFilter::In(DeliveryState::Dead), limit).await?;
+            let store = bus.store();
+            let held = store.count(conn, &name, RowKind::In(DeliveryState::Held), limit).await?;
+            let dead = store.count(conn, &name, RowKind::In(DeliveryState::Dead), limit).await?;
             let backlog = match waits.lag {
                 Some(_) => count_due(&bus, conn, &name, &types, now, limit).await?,
                 None => 0,

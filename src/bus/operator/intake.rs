@@ -82,8 +82,8 @@ impl<S: Send + 'static> Operator<S> {
     pub async fn intake(&self, key: Option<&str>) -> Result<Intake> {
         key.map_or(Ok(()), |key| limits::check_id("key", key, limits::ID_BYTES))?;
         let (owned, limit, now) = (key.map(str::to_owned), self.count_limit, self.now().await?);
-        let counts = self.call(|bus, mut session| async move {
-            bus.store().count_intake(&mut session.conn()?, owned.as_deref(), limit).await
+        let counts = self.query(owned, move |bus, conn, key| {
+            bus.store().count_intake(conn, key.as_deref(), limit)
         });
         let counts = counts.await?;
         let mut intake = Intake {
@@ -122,14 +122,12 @@ impl<S: Send + 'static> Operator<S> {
         let read = move |limit, last: Option<u32>| async move {
             let (which, skip) =
                 (self.selection(filter).await?, last.map_or(0, |last| last as usize + 1));
-            let found = self.call(move |bus, mut session| async move {
-                bus.store().list_set_aside(&mut session.conn()?, &which, skip, limit).await
+            let found = self.query(which, move |bus, conn, which| {
+                bus.store().list_set_aside(conn, which, skip, limit)
             });
-            Ok(found
-                .await?
-                .into_iter()
-                .zip(skip..)
-                .map(|(it, position)| SetAside::of(it, position))
+            Ok((skip..)
+                .zip(found.await?)
+                .map(|(position, it)| SetAside::of(it, position))
                 .collect())
         };
         List::new(read, |it| u32::try_from(it.position).unwrap_or(u32::MAX))
@@ -140,9 +138,7 @@ impl<S: Send + 'static> Operator<S> {
     /// it is still malformed.
     pub async fn retry_set_aside(&self, filter: SetAsideFilter) -> Result<u64> {
         let which = self.selection(filter).await?;
-        let retried = self.call(|bus, mut session| async move {
-            bus.store().retry_set_aside(&mut session.conn()?, &which).await
-        });
+        let retried = self.query(which, |bus, conn, it| bus.store().retry_set_aside(conn, it));
         retried.await.inspect(|_| self.bus.0.wakes.firing(Origin::Intake).notify_one())
     }
 
@@ -150,10 +146,7 @@ impl<S: Send + 'static> Operator<S> {
     /// later documents of their keys stop waiting for them.
     pub async fn discard_set_aside(&self, filter: SetAsideFilter) -> Result<u64> {
         let which = self.selection(filter).await?;
-        self.call(|bus, mut session| async move {
-            bus.store().delete_set_aside(&mut session.conn()?, &which).await
-        })
-        .await
+        self.query(which, |bus, conn, it| bus.store().delete_set_aside(conn, it)).await
     }
 
     async fn selection(&self, filter: SetAsideFilter) -> Result<SetAsideQuery> {

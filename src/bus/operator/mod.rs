@@ -41,7 +41,7 @@ pub use self::timers::Timer;
 pub use self::why::Explanation;
 use super::RelayBus;
 use crate::common::clock::Timestamp;
-use crate::common::session::{Attempts, Session};
+use crate::common::session::{Attempts, Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{Home, Row, Sealer};
 use crate::{Result, Tx, limits};
@@ -63,6 +63,8 @@ pub struct Operator<S = ClientSession> {
     /// Decrypts sealed contents for display. It has no key if the operator must not show them.
     sealer: Arc<Sealer>,
 }
+
+type Work<'a, T> = BoxFuture<'a, Result<T>>;
 
 /// A callback that receives the progress of a long operation.
 type OnProgress<'a, P> = Box<dyn FnMut(&P) + Send + 'a>;
@@ -127,11 +129,45 @@ impl<S: Send + 'static> Operator<S> {
         detached(2 * DATABASE_WAIT, calls(self.bus.clone(), self.bus.session().await?)).await
     }
 
+    /// Like `call`, for work that needs only a connection. It borrows through `context`.
+    pub(super) async fn query<C: Send + Sync + 'static, T: Send + 'static>(
+        &self,
+        context: C,
+        work: impl for<'a> Fn(&'a RelayBus<S>, &'a mut Conn<'_, S>, &'a C) -> Work<'a, T>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Result<T> {
+        self.call(
+            |bus, mut session| async move { work(&bus, &mut session.conn()?, &context).await },
+        )
+        .await
+    }
+
+    /// Like `query`, in a transaction.
+    pub(super) async fn atomically<C: Send + Sync + 'static, T: Send + 'static>(
+        &self,
+        context: C,
+        work: impl for<'a> Fn(&'a RelayBus<S>, &'a mut Conn<'_, S>, &'a C) -> Work<'a, T>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Result<T> {
+        self.call(|bus, mut session| async move {
+            let all = (bus, context, work);
+            let done = session.transact(&all, |(bus, context, work), session| {
+                Box::pin(async move { work(bus, &mut session.conn()?, context).await })
+            });
+            done.await
+        })
+        .await
+    }
+
     /// Like `call`, but runs `work` in a transaction that may publish.
     async fn transact<C: Send + Sync + 'static, T: Send + 'static>(
         &self,
         context: C,
-        work: impl for<'a> Fn(&'a C, &'a mut Tx<S>) -> BoxFuture<'a, Result<T>> + Send + Sync + 'static,
+        work: impl for<'a> Fn(&'a C, &'a mut Tx<S>) -> Work<'a, T> + Send + Sync + 'static,
     ) -> Result<T> {
         self.call(|bus, session| async move {
             Tx::new(&bus, session).run(&mut Attempts::within(DATABASE_WAIT), &context, work).await

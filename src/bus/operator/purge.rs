@@ -17,8 +17,8 @@ use mongodb::ClientSession;
 use super::{Deliveries, OnProgress, Operator, Retention};
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
-use crate::common::session::Session;
-use crate::store::{DeliveryState, EventPeriods, EventQuery, Row, StoredEvent};
+use crate::common::session::Conn;
+use crate::store::{DeliveryState, EventPeriods, EventQuery, Row, Store, StoredEvent};
 use crate::{Result, limits};
 
 const PAGE_KEYS: usize = 200;
@@ -67,7 +67,6 @@ pub struct Purge<'o, S = ClientSession> {
 }
 
 /// The next page of one type's events that were old enough when the purge began.
-#[derive(Clone)]
 struct PurgePage {
     event_type: String,
     /// How long the type's completed and cancelled deliveries are kept.
@@ -87,6 +86,60 @@ struct PurgedPage {
 }
 
 impl PurgePage {
+    /// Purges the page, which must happen in a transaction. Returns `None` if the page is empty.
+    async fn purge<S: Send + 'static>(
+        &self,
+        store: &dyn Store<S>,
+        conn: &mut Conn<'_, S>,
+    ) -> Result<Option<PurgedPage>> {
+        let PurgePage { batch_size, now, .. } = *self;
+        let cutoff = now - self.finished;
+        let after = self.after.as_ref().map(|(time, id)| (*time, id.as_str()));
+        let mut events =
+            store.quiet_events(conn, &self.event_type, cutoff, after, batch_size).await?;
+        let mut room = batch_size;
+        events.retain(|event| {
+            let fits = room > 0;
+            room = room.saturating_sub(event.subscribers.len());
+            fits
+        });
+        let Some(last) = events.last() else { return Ok(None) };
+        let last = (last.quiet_since, last.id.clone());
+
+        let targets: Vec<_> = events.iter().flat_map(StoredEvent::targets).collect();
+        let rows = store.rows(conn, &targets).await?;
+        let mut kept = BTreeMap::<&str, Timestamp>::new();
+        for row in &rows {
+            let quiet_since = self.quiet_since(row);
+            if quiet_since.is_none_or(|time| time > cutoff) {
+                // The new `quiet_since` is never in the future, so that the event is examined again
+                // in time if the retention is shortened.
+                let time = quiet_since.map_or(now, |time| time.min(now));
+                kept.entry(&row.event_id).and_modify(|t| *t = time.max(*t)).or_insert(time);
+            }
+        }
+        // An event with a missing delivery is kept. The delivery may have been unfinished, and a
+        // rebuild needs the event to restore it.
+        let present: HashSet<_> = rows.iter().map(|row| &row.target.id).collect();
+        let damaged = events.iter().filter(|it| it.targets().any(|at| !present.contains(&at.id)));
+        kept.extend(damaged.map(|event| (event.id.as_str(), now)));
+        let is_doomed = |id: &str| !kept.contains_key(id);
+        let ids: Vec<_> =
+            events.iter().map(|event| event.id.as_str()).filter(|id| is_doomed(id)).collect();
+        let doomed = rows.iter().filter(|row| is_doomed(&row.event_id));
+        assert!(
+            doomed.clone().all(|row| row.state.is_finished()),
+            "a purge would delete unfinished work"
+        );
+        let doomed: Vec<_> = doomed.map(|row| row.target.clone()).collect();
+        if let Some(latest) = events.iter().filter(|it| is_doomed(&it.id)).map(|it| it.at).max() {
+            store.delete(conn, &ids, &doomed).await?;
+            store.note_purged(conn, &self.event_type, latest).await?;
+        }
+        store.set_quiet_since(conn, &Vec::from_iter(kept)).await?;
+        Ok(Some(PurgedPage { events: ids.len() as u64, deliveries: doomed.len() as u64, last }))
+    }
+
     /// The time from which the `finished` period is counted for this row, or `None` if the row must
     /// not be purged. For a dead letter the time is moved later, so that the row is kept for the
     /// `dead` period.
@@ -127,9 +180,7 @@ impl<S: Send + 'static> Operator<S> {
 
     /// When the latest purged event of any of these types or patterns was published.
     pub(super) async fn purged_through(&self, types: &[String]) -> Result<Option<Timestamp>> {
-        let read = self.call(|bus, mut session| async move {
-            bus.store().purged_through(&mut session.conn()?).await
-        });
+        let read = self.query((), |bus, conn, ()| bus.store().purged_through(conn));
         let is_asked = |name: &str| name == "*" || pattern::any_covers(types, name);
         Ok(read.await?.into_iter().filter(|(name, _)| is_asked(name)).map(|(_, time)| time).max())
     }
@@ -137,8 +188,23 @@ impl<S: Send + 'static> Operator<S> {
     /// Deletes the rate-limit records of idle tenants that have no limit of their own. A reserved
     /// time slot has no effect any more after twice the longest period that a rate limit can have.
     async fn forget_idle_tenants(&self, now: Timestamp) -> Result<()> {
+        let cutoff = now - 2 * limits::WAIT;
+        self.query((), move |bus, conn, ()| bus.limits().delete_idle_limits(conn, cutoff)).await
+    }
+
+    /// The event types that have any event which a purge must look at.
+    async fn types_to_purge(&self, periods: EventPeriods, now: Timestamp) -> Result<Vec<String>> {
         self.call(|bus, mut session| async move {
-            bus.limits().delete_idle_limits(&mut session.conn()?, now - 2 * limits::WAIT).await
+            let (store, conn) = (bus.store(), &mut session.conn()?);
+            let mut types = Vec::new();
+            for name in store.event_types(conn).await? {
+                if let Some(period) = periods.of_type(&name).finite()
+                    && !store.quiet_events(conn, &name, now - period, None, 1).await?.is_empty()
+                {
+                    types.push(name);
+                }
+            }
+            Ok(types)
         })
         .await
     }
@@ -186,7 +252,9 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
                 let (event_type, dead) = (event_type.clone(), periods.dead.finite());
                 let batch_size = self.retention.batch_size;
                 let page = PurgePage { event_type, finished, dead, batch_size, now, after };
-                let Some(page) = operator.purge_page(page).await? else { break };
+                let page =
+                    operator.atomically(page, |bus, conn, it| it.purge(bus.store(), conn).boxed());
+                let Some(page) = page.await? else { break };
                 purged.events += page.events;
                 purged.deliveries += page.deliveries;
                 (self.on_progress)(&purged);
@@ -214,17 +282,18 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
         let Self { operator, is_routine, .. } = self;
         let mut after = String::new();
         if is_routine {
-            after = operator
-                .call(|bus, mut session| async move {
-                    bus.store().key_cursor(&mut session.conn()?).await
-                })
-                .await?;
+            after = operator.query((), |bus, conn, ()| bus.store().key_cursor(conn)).await?;
         }
         let mut sparse_pages = 0;
         loop {
-            let (deleted, last) = operator
-                .call(|bus, session| bus.operator().purge_keys(session, cutoff, after))
-                .await?;
+            let page = operator.call(|bus, mut session| async move {
+                let conn = &mut session.conn()?;
+                let mut counters = bus.store().counters(conn, &after, PAGE_KEYS).await?;
+                let last = counters.last().map(|counter| counter.key.clone());
+                counters.retain(|counter| counter.at <= cutoff);
+                Ok((bus.store().delete_unused(conn, &counters).await?, last))
+            });
+            let (deleted, last) = page.await?;
             purged.keys += deleted;
             (self.on_progress)(&purged);
             sparse_pages += usize::from(is_routine && deleted * 10 < PAGE_KEYS as u64);
@@ -234,11 +303,7 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
             }
         }
         if is_routine {
-            operator
-                .call(|bus, mut session| async move {
-                    bus.store().set_key_cursor(&mut session.conn()?, &after).await
-                })
-                .await?;
+            operator.query(after, |bus, conn, it| bus.store().set_key_cursor(conn, it)).await?;
         }
         Ok(purged)
     }
@@ -254,104 +319,3 @@ impl<'o, S: Send + 'static> IntoFuture for Purge<'o, S> {
 }
 
 opaque_debug!(Purge<'o, S>);
-
-impl<S: Send + 'static> Operator<S> {
-    /// Gives the number of deleted counters, and the last key of the page unless it was empty.
-    async fn purge_keys(
-        self,
-        mut session: Session<S>,
-        cutoff: Timestamp,
-        after: String,
-    ) -> Result<(u64, Option<String>)> {
-        let conn = &mut session.conn()?;
-        let mut counters = self.bus.store().counters(conn, &after, PAGE_KEYS).await?;
-        let last = counters.last().map(|counter| counter.key.clone());
-        counters.retain(|counter| counter.at <= cutoff);
-        Ok((self.bus.store().delete_unused(conn, &counters).await?, last))
-    }
-
-    /// The event types that have any event which a purge must look at.
-    async fn types_to_purge(&self, periods: EventPeriods, now: Timestamp) -> Result<Vec<String>> {
-        self.call(|bus, mut session| async move {
-            let (store, conn) = (bus.store(), &mut session.conn()?);
-            let mut types = Vec::new();
-            for name in store.event_types(conn).await? {
-                if let Some(period) = periods.of_type(&name).finite()
-                    && !store.quiet_events(conn, &name, now - period, None, 1).await?.is_empty()
-                {
-                    types.push(name);
-                }
-            }
-            Ok(types)
-        })
-        .await
-    }
-
-    /// Purges a page in one transaction. Returns `None` if the page is empty.
-    async fn purge_page(&self, page: PurgePage) -> Result<Option<PurgedPage>> {
-        self.call(|bus, mut session| async move {
-            let context = (bus.operator(), page);
-            session
-                .transact(&context, |(operator, page), session| {
-                    operator.purge_in(session, page).boxed()
-                })
-                .await
-        })
-        .await
-    }
-
-    async fn purge_in(
-        &self,
-        session: &mut Session<S>,
-        page: &PurgePage,
-    ) -> Result<Option<PurgedPage>> {
-        let conn = &mut session.conn()?;
-        let store = self.bus.store();
-        let PurgePage { batch_size, now, .. } = *page;
-        let cutoff = now - page.finished;
-        let after = page.after.as_ref().map(|(time, id)| (*time, id.as_str()));
-        let mut events =
-            store.quiet_events(conn, &page.event_type, cutoff, after, batch_size).await?;
-        let mut room = batch_size;
-        events.retain(|event| {
-            let fits = room > 0;
-            room = room.saturating_sub(event.subscribers.len());
-            fits
-        });
-        let Some(last) = events.last() else { return Ok(None) };
-        let last = (last.quiet_since, last.id.clone());
-
-        let targets: Vec<_> = events.iter().flat_map(StoredEvent::targets).collect();
-        let rows = store.rows(conn, &targets).await?;
-        let mut kept = BTreeMap::<&str, Timestamp>::new();
-        for row in &rows {
-            let quiet_since = page.quiet_since(row);
-            if quiet_since.is_none_or(|time| time > cutoff) {
-                // The new `quiet_since` is never in the future, so that the event is examined again
-                // in time if the retention is shortened.
-                let time = quiet_since.map_or(now, |time| time.min(now));
-                kept.entry(&row.event_id).and_modify(|t| *t = time.max(*t)).or_insert(time);
-            }
-        }
-        // An event with a missing delivery is kept. The delivery may have been unfinished, and a
-        // rebuild needs the event to restore it.
-        let present: HashSet<_> = rows.iter().map(|row| &row.target.id).collect();
-        let damaged = events.iter().filter(|it| it.targets().any(|at| !present.contains(&at.id)));
-        kept.extend(damaged.map(|event| (event.id.as_str(), now)));
-        let is_doomed = |id: &str| !kept.contains_key(id);
-        let ids: Vec<_> =
-            events.iter().map(|event| event.id.as_str()).filter(|id| is_doomed(id)).collect();
-        let doomed = rows.iter().filter(|row| is_doomed(&row.event_id));
-        assert!(
-            doomed.clone().all(|row| row.state.is_finished()),
-            "a purge would delete unfinished work"
-        );
-        let doomed: Vec<_> = doomed.map(|row| row.target.clone()).collect();
-        if let Some(latest) = events.iter().filter(|it| is_doomed(&it.id)).map(|it| it.at).max() {
-            store.delete(conn, &ids, &doomed).await?;
-            store.note_purged(conn, &page.event_type, latest).await?;
-        }
-        store.set_quiet_since(conn, &Vec::from_iter(kept)).await?;
-        Ok(Some(PurgedPage { events: ids.len() as u64, deliveries: doomed.len() as u64, last }))
-    }
-}

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use futures::FutureExt;
 
-use super::Operator;
+use super::events::rows_by_event;
+use super::{Operator, Work};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::common::task::{DATABASE_WAIT, retry_idempotent};
-use crate::store::{Change, Effect, Guard, PAYLOADS_AT_ONCE, StoredEvent, TimerQuery};
-use crate::{Error, RelayBus, Result, limits};
+use crate::store::{Change, Effect, Guard, PAYLOADS_AT_ONCE, TimerQuery};
+use crate::{Error, RelayBus, Result};
 
 /// What [`Operator::reseal`] has written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,63 +35,55 @@ impl<S: Send + 'static> Operator<S> {
     /// earlier key. It can run while workers do, and can be interrupted and run again.
     pub async fn reseal(&self) -> Result<Resealed> {
         if self.bus.sealer().cipher().is_none() {
-            return Err(Error::invalid(
-                "request",
-                "this process has no sealing key; give it the store's keys",
-            ));
+            let problem = "this process has no sealing key; give it the store's keys";
+            return Err(Error::invalid("request", problem));
         }
         self.bus.subscriptions().await?;
         self.bus.sealer().sealing_cipher()?;
         // A transaction that is still open may have written an event in clear, or with the old key.
         if !self.await_transactions(Duration::ZERO).await? {
-            return Err(Error::invalid(
-                "request",
-                "it has waited ten minutes for an old transaction; end that, and run it again",
-            ));
+            let problem =
+                "it has waited ten minutes for an old transaction; end that, and run it again";
+            return Err(Error::invalid("request", problem));
         }
-        let mut total = Resealed::default();
+
         // Timers and schedules are resealed before events, since a timer can become an event
         // meanwhile.
-        let mut after = None;
-        while let Some((count, last)) = self.transact(after, |after, tx| {
-            async move { reseal_timers(&tx.bus(), &mut tx.session.conn()?, after.clone()).await }.boxed()
-        }).await? {
-            (total.timers, after) = (total.timers + count, Some(last));
+        let timers =
+            self.reseal_all(|bus, conn, after| reseal_timers(bus, conn, after).boxed()).await?;
+        let schedules = self
+            .reseal_all(|bus, conn, after: &String| reseal_schedules(bus, conn, after).boxed())
+            .await?;
+        let events = self
+            .reseal_all(|bus, conn, after: &String| reseal_events(bus, conn, after).boxed())
+            .await?;
+        self.bus.retry((), |bus, ()| bus.store().renew_key_check()).await?;
+        Ok(Resealed { events, timers, schedules })
+    }
+
+    /// Reseals page after page from the default cursor on, and counts the items.
+    async fn reseal_all<C: Default + Send + Sync + 'static>(
+        &self,
+        page: for<'a> fn(&'a RelayBus<S>, &'a mut Conn<'_, S>, &'a C) -> Work<'a, Page<C>>,
+    ) -> Result<u64> {
+        let (mut total, mut after) = (0, C::default());
+        while let Some((count, last)) = self.atomically(after, page).await? {
+            (total, after) = (total + count, last);
         }
-        let mut after = String::new();
-        while let Some((count, last)) = self
-            .transact(after, |after, tx| {
-                async move { reseal_schedules(&tx.bus(), &mut tx.session.conn()?, after).await }
-                    .boxed()
-            })
-            .await?
-        {
-            (total.schedules, after) = (total.schedules + count, last);
-        }
-        let mut after = String::new();
-        while let Some((count, last)) = self
-            .transact(after, |after, tx| {
-                async move { reseal_events(&tx.bus(), &mut tx.session.conn()?, after).await }
-                    .boxed()
-            })
-            .await?
-        {
-            (total.events, after) = (total.events + count, last);
-        }
-        let renew = |bus: RelayBus<S>| async move { bus.store().renew_key_check().await };
-        retry_idempotent(DATABASE_WAIT, || renew(self.bus.clone())).await.map(|()| total)
+        Ok(total)
     }
 }
 
 /// The number of items that a page has resealed, and the cursor for the next page. It is `None`
 /// after the last page.
-type Page<T> = Result<Option<(u64, T)>>;
+type Page<C> = Option<(u64, C)>;
 
 async fn reseal_timers<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,
-    after: Option<(Timestamp, String)>,
-) -> Page<(Timestamp, String)> {
+    after: &Option<(Timestamp, String)>,
+) -> Result<Page<Option<(Timestamp, String)>>> {
+    let after = after.clone();
     let query = TimerQuery { keys: None, after, due_by: Timestamp::NEVER, limit: PAYLOADS_AT_ONCE };
     let timers = bus.store().timers(conn, &query).await?;
     for (timer, mut event) in
@@ -100,14 +92,14 @@ async fn reseal_timers<S: Send + 'static>(
         bus.sealer().open_template(&mut event).await?;
         bus.store().put_timer(conn, &timer, &event).await?;
     }
-    Ok(timers.last().map(|last| (timers.len() as u64, last.place())))
+    Ok(timers.last().map(|last| (timers.len() as u64, Some(last.place()))))
 }
 
 async fn reseal_schedules<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,
     after: &str,
-) -> Page<String> {
+) -> Result<Page<String>> {
     let mut schedules = bus.store().schedules(conn, None, after, PAYLOADS_AT_ONCE).await?;
     for schedule in &mut schedules {
         bus.sealer().open_template(&mut schedule.terms.event).await?;
@@ -120,44 +112,33 @@ async fn reseal_events<S: Send + 'static>(
     bus: &RelayBus<S>,
     conn: &mut Conn<'_, S>,
     after: &str,
-) -> Page<String> {
+) -> Result<Page<String>> {
     let store = bus.store();
     let mut ids = store.event_ids(conn, after, PAYLOADS_AT_ONCE).await?;
     let mut events = store.events(conn, &Vec::from_iter(ids.iter().map(String::as_str))).await?;
     events.retain(|event| !event.is_erased());
     for event in &mut events {
-        let unopened = |why| {
+        let id = event.id.clone();
+        let unopened = |why: &str| {
+            let remedy = "mend it or erase its key, and run this again";
             Error::extension(
                 "codec",
-                format!(
-                    "the event {:?} stays as it is, since {why}; mend it or erase its key, and run this again",
-                    event.id
-                ),
+                format!("the event {id:?} stays as it is, since {why}; {remedy}"),
             )
         };
         if event.unreadable.is_some() {
-            return Err(unopened("it is malformed".into()));
+            return Err(unopened("it is malformed"));
         }
-        let mut opened = event.clone();
-        bus.sealer().open_event(&mut opened).await.map_err(|it| unopened(it.why))?;
-        *event = opened;
+        bus.sealer().open_event(event).await.map_err(|it| unopened(&it.why))?;
     }
     store.store_contents(conn, &events).await?;
     let mut changes = Vec::new();
-    for targets in
-        Vec::from_iter(events.iter().flat_map(StoredEvent::targets)).chunks(limits::PAGE_ITEMS)
-    {
-        for mut row in store.full_rows(conn, targets).await? {
-            bus.sealer().open_failures(&mut row).await?;
-            let (failures, answer) = (row.failures, row.put_off.and_then(|it| it.answer));
-            if row.unreadable.is_none() && (answer.is_some() || !failures.is_empty()) {
-                let effect = Effect::ReplaceFailures { failures, answer };
-                changes.push(Change {
-                    targets: vec![row.target],
-                    guard: Guard::In(row.state),
-                    effect,
-                });
-            }
+    for mut row in rows_by_event(bus, conn, &events).await?.into_values().flatten() {
+        bus.sealer().open_failures(&mut row).await?;
+        let (failures, answer) = (row.failures, row.put_off.and_then(|it| it.answer));
+        if row.unreadable.is_none() && (answer.is_some() || !failures.is_empty()) {
+            let effect = Effect::ReplaceFailures { failures, answer };
+            changes.push(Change { targets: vec![row.target], guard: Guard::In(row.state), effect });
         }
     }
     bus.apply(conn, &changes).await?;

@@ -10,10 +10,10 @@ use std::time::Duration;
 use super::Operator;
 use crate::common::pattern;
 use crate::common::retention::{Period, Periods, Settings};
-use crate::common::task::{DATABASE_WAIT, program, retry_idempotent};
+use crate::common::task::program;
 use crate::common::versioned;
 use crate::store::{EventPeriods, EventRetention};
-use crate::{Error, Event, Result, limits};
+use crate::{Error, Event, RelayBus, Result, limits};
 
 /// The most event types and patterns that one retention can name.
 const MAX_TYPES: usize = 100;
@@ -203,7 +203,7 @@ impl<S: Send + 'static> Operator<S> {
     /// The stored settings that have not lapsed, plus the default for each subscriber that it
     /// applies to.
     pub(super) async fn retention_settings(&self) -> Result<Settings<EventPeriods>> {
-        let stored = retry_idempotent(DATABASE_WAIT, || self.read_retention()).await?;
+        let stored = self.bus.retry((), |bus, ()| bus.store().retention()).await?;
         let mut settings = stored.retentions.in_force(self.bus.backend().clock.now());
         if let Some(with_setting) = settings.clone().only_subscribers() {
             let subscriptions = self.peek().await?;
@@ -215,12 +215,8 @@ impl<S: Send + 'static> Operator<S> {
         Ok(settings)
     }
 
-    fn read_retention(&self) -> impl Future<Output = Result<EventRetention>> + use<S> {
-        let bus = self.bus.clone();
-        async move { bus.store().retention().await }
-    }
-
     async fn amend_retention(&self, change: impl Fn(&mut Settings<EventPeriods>)) -> Result<()> {
+        let read = |bus: RelayBus<S>| async move { bus.store().retention().await };
         let replace = |new: EventRetention| {
             let bus = self.bus.clone();
             async move { bus.store().replace_retention(&new).await }
@@ -229,6 +225,6 @@ impl<S: Send + 'static> Operator<S> {
             change(&mut stored.retentions);
             Ok(())
         };
-        versioned::amend(|| self.read_retention(), replace, change).await.map(drop)
+        versioned::amend(|| read(self.bus.clone()), replace, change).await.map(drop)
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::{Operator, TenantStats};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
-use crate::store::{BusHeartbeat, CountFilter, DeliveryState, Served, Soonest, Subscription};
+use crate::store::{BusHeartbeat, DeliveryState, RowKind, Served, Soonest, Subscription};
 use crate::{Obstacle, Rate, RelayBus, Result};
 
 /// A subscriber's numbers. They are read one after another, not at one instant.
@@ -75,7 +75,8 @@ impl<S: Send + 'static> Operator<S> {
     pub async fn stats(&self, subscriber: &str) -> Result<Stats> {
         let subscription = self.subscription(subscriber).await?;
         let now = self.now().await?;
-        let heartbeats = self.heartbeats(subscriber).await?;
+        let mut heartbeats = self.live_workers(now).await?;
+        heartbeats.retain(|worker| worker.status.subscribers.iter().any(|it| it.id == subscriber));
         let programs = sorted(heartbeats.iter().map(|worker| worker.program.clone()));
         let workers = served(&heartbeats, subscriber);
         let soonest = self.soonest(subscriber).await?;
@@ -113,47 +114,25 @@ impl<S: Send + 'static> Operator<S> {
             let store = bus.store();
             let conn = &mut session.conn()?;
             let due = count_due(&bus, conn, &id, &pending_types, now, limit).await?;
-            let retrying = store.count(conn, &id, CountFilter::Retrying, limit).await?;
+            let retrying = store.count(conn, &id, RowKind::Retrying, limit).await?;
             let mut counts = [0; DeliveryState::ALL.len()];
             for (count, state) in counts.iter_mut().zip(DeliveryState::ALL) {
-                *count = store.count(conn, &id, CountFilter::In(state), limit).await?;
+                *count = store.count(conn, &id, RowKind::In(state), limit).await?;
             }
             let [pending, running, held, completed, cancelled, dead] = counts;
-            Ok(Stats {
-                pending,
-                due: due.min(pending),
-                retrying,
-                running,
-                held,
-                completed,
-                cancelled,
-                dead,
-                ..stats
-            })
+            let due = due.min(pending);
+            Ok(Stats { pending, due, retrying, running, held, completed, cancelled, dead, ..stats })
         });
         let stats = counted.await?;
         Ok(Stats { tenants: self.tenant_stats(&subscription, stats.pending).await?, ..stats })
     }
 
-    /// What each live worker of the subscriber reports about it in its heartbeat.
-    pub(super) async fn workers(&self, subscriber: &str) -> Result<Vec<Served>> {
-        Ok(served(&self.heartbeats(subscriber).await?, subscriber))
-    }
-
-    async fn heartbeats(&self, subscriber: &str) -> Result<Vec<BusHeartbeat>> {
-        let now = self.now().await?;
-        let mut live =
-            self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?;
-        live.retain(|worker| worker.status.subscribers.iter().any(|it| it.id == subscriber));
-        Ok(live)
+    pub(super) async fn live_workers(&self, now: Timestamp) -> Result<Vec<BusHeartbeat>> {
+        self.query((), move |bus, _, ()| bus.store().live_workers(now)).await
     }
 
     pub(super) async fn soonest(&self, subscriber: &str) -> Result<Vec<Soonest>> {
-        let id = subscriber.to_owned();
-        self.call(
-            |bus, mut session| async move { bus.store().soonest(&mut session.conn()?, &id).await },
-        )
-        .await
+        self.query(subscriber.to_owned(), |bus, conn, id| bus.store().soonest(conn, id)).await
     }
 }
 
@@ -166,10 +145,10 @@ pub(super) async fn count_due<S: Send + 'static>(
     limit: u64,
 ) -> Result<u64> {
     let mut due = 0;
-    for count_filter in
-        [CountFilter::Ready { types, due_by }, CountFilter::InTenantLanes, CountFilter::Parked]
+    for row_kind in
+        [RowKind::Ready { types, due_by }, RowKind::InTenantLanes { types: None }, RowKind::Parked]
     {
-        due += bus.store().count(conn, subscriber, count_filter, limit).await?;
+        due += bus.store().count(conn, subscriber, row_kind, limit).await?;
     }
     Ok(due)
 }

@@ -2,9 +2,8 @@
 
 use super::{Deliveries, Operator};
 use crate::common::pattern;
-use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::store::{Amendment, News, Pause, Subscription};
-use crate::{Changed, Error, RelayBus, Result, limits};
+use crate::{Changed, Error, Result, limits};
 
 impl<S: Send + 'static> Operator<S> {
     /// The ids of all subscribers, in order.
@@ -81,11 +80,7 @@ impl<S: Send + 'static> Operator<S> {
         pattern::check(event_type)?;
         let it = self.subscription(subscriber).await?;
         if it.types.iter().chain(&it.removed_types).any(|name| name == event_type)
-            || self
-                .soonest(subscriber)
-                .await?
-                .iter()
-                .any(|pending| pending.event_type == event_type)
+            || self.soonest(subscriber).await?.iter().any(|it| it.event_type == event_type)
         {
             return Ok(());
         }
@@ -111,13 +106,8 @@ impl<S: Send + 'static> Operator<S> {
         if self.subscription(subscriber).await?.removed && !is_removal {
             return Err(Error::UnknownSubscriber { id: subscriber.into() });
         }
-        let write = || {
-            let bus = self.bus.clone();
-            let id = subscriber.to_owned();
-            let amendment = amendment.clone();
-            async move { bus.store().amend(&id, &amendment).await }
-        };
-        retry_idempotent(DATABASE_WAIT, write).await
+        let context = (subscriber.to_owned(), amendment);
+        self.bus.retry(context, |bus, (id, amendment)| bus.store().amend(id, amendment)).await
     }
 
     /// A subscription, even one that has been removed: its deliveries can still be looked at.
@@ -128,8 +118,7 @@ impl<S: Send + 'static> Operator<S> {
     }
 
     pub(in crate::bus) async fn peek(&self) -> Result<Vec<Subscription>> {
-        let read = |bus: RelayBus<S>| async move { bus.store().peek().await };
-        retry_idempotent(DATABASE_WAIT, || read(self.bus.clone())).await
+        self.bus.retry((), |bus, ()| bus.store().peek()).await
     }
 
     pub(super) async fn subscribers_in(&self, filter: &Deliveries) -> Result<Vec<String>> {

@@ -160,17 +160,13 @@ impl<S: Send + 'static> Operator<S> {
         let stats = |tenant: String| {
             let record = record_of(&tenant, &records);
             let pause = record.pause_at(now);
+            let until = pause.map(|it| it.until).filter(|it| *it < Timestamp::NEVER);
+            let backlog = backlogs.iter().find(|(name, _)| *name == tenant);
             TenantStats {
-                pending: backlogs
-                    .iter()
-                    .find(|(name, _)| *name == tenant)
-                    .map_or(0, |(_, rows)| *rows),
+                pending: backlog.map_or(0, |(_, rows)| *rows),
                 partial: pending >= self.counted_rows() as u64,
                 paused: pause.is_some(),
-                paused_until: pause
-                    .map(|it| it.until)
-                    .filter(|it| *it < Timestamp::NEVER)
-                    .map(Into::into),
+                paused_until: until.map(Into::into),
                 rate_limit: rate_of(&record, subscription.rates_in_force()),
                 tenant,
             }

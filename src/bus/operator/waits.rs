@@ -1,11 +1,13 @@
 //! Why a subscriber's work is put off, and since when.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::Operator;
-use super::why::{of_limit, of_subscriber};
+use crate::bus::rates::{pacer_of, rate_of};
 use crate::common::clock::Timestamp;
-use crate::store::{PutOffCause, PutOffQuery, Row, Served, Soonest, Subscription, WHOLE};
+use crate::store::{
+    LimitRecord, PutOffCause, PutOffQuery, Rates, Row, Served, Soonest, Subscription, WHOLE,
+};
 use crate::{Obstacle, ObstacleKind, Result};
 
 /// How many pending deliveries are sampled to find the tenants that have a backlog.
@@ -60,13 +62,8 @@ impl<S: Send + 'static> Operator<S> {
         self.call(|bus, mut session| async move {
             let mut rows = Vec::new();
             for cause in [Retry, Deferred, Outage, Hook] {
-                let query = PutOffQuery {
-                    subscriber: &id,
-                    cause,
-                    since: Timestamp(0),
-                    due: None,
-                    limit: 1,
-                };
+                let since = Timestamp(0);
+                let query = PutOffQuery { subscriber: &id, cause, since, due: None, limit: 1 };
                 for row in bus.store().put_off(&mut session.conn()?, &query).await? {
                     rows.push(operator.shown(row).await);
                 }
@@ -139,4 +136,57 @@ pub(super) fn of_put_off(
         detail: answer.map(ToString::to_string),
         ..Obstacle::new(kind, &row.event_id, put_off.since, until)
     })
+}
+
+/// The obstacle that a tenant's pause or a rate limit puts in the way of pending work. `due_since`
+/// is when that work became due. A rate limit is no obstacle to work that is not due.
+pub(super) fn of_limit(
+    record: &LimitRecord,
+    due_since: Option<Timestamp>,
+    rates: Rates,
+    now: Timestamp,
+) -> Option<Obstacle> {
+    let owner = match record.tenant.as_str() {
+        WHOLE => "the subscriber".into(),
+        tenant => format!("the tenant {tenant:?}"),
+    };
+    if let Some(pause) = record.pause_at(now) {
+        return Some(of_pause(ObstacleKind::TenantPaused, pause.at, pause.until, owner));
+    }
+    pacer_of(record, rates).filter(|pacer| pacer.next > SystemTime::from(now))?;
+    let detail = Some(format!("{owner} may start {}", rate_of(record, rates)?));
+    Some(Obstacle { detail, ..Obstacle::new(ObstacleKind::RateLimited, "", due_since?, None) })
+}
+
+fn of_pause(kind: ObstacleKind, at: Timestamp, until: Timestamp, detail: String) -> Obstacle {
+    let until = Some(until).filter(|until| *until < Timestamp::NEVER);
+    Obstacle { detail: Some(detail), ..Obstacle::new(kind, "", at, until) }
+}
+
+/// The obstacles that keep the subscriber from running any work of the event type or pattern
+/// `name`. An obstacle with no start time of its own is dated `waiting_since`.
+pub(super) fn of_subscriber(
+    name: &str,
+    waiting_since: Timestamp,
+    subscription: &Subscription,
+    workers: &[Served],
+    now: Timestamp,
+) -> Vec<Obstacle> {
+    let lack = match workers {
+        _ if subscription.has_removed(name) => Some(ObstacleKind::Removed),
+        [] => Some(ObstacleKind::NoWorker),
+        _ if workers.iter().any(|it| subscription.is_handled_by(&it.types, name)) => None,
+        _ => Some(ObstacleKind::UnknownType),
+    };
+    let all = [
+        subscription.pause_of(name).map(|pause| (ObstacleKind::Paused, pause.at)),
+        subscription.gate.as_ref().map(|gate| (ObstacleKind::Replay, gate.at)),
+        lack.map(|kind| (kind, waiting_since)),
+    ];
+    let all = all.into_iter().flatten().map(|(kind, since)| Obstacle::new(kind, "", since, None));
+    let by_handler = subscription.handler_pause_at(now);
+    all.chain(
+        by_handler.map(|it| of_pause(ObstacleKind::Paused, it.at, it.until, it.reason.clone())),
+    )
+    .collect()
 }

@@ -1,15 +1,11 @@
 //! What holds up a key.
 
-use std::time::SystemTime;
-
-use super::waits::of_put_off;
+use super::stats::served;
+use super::waits::{of_limit, of_put_off, of_subscriber};
 use super::{Deliveries, Delivery, Operator};
-use crate::bus::rates::{pacer_of, rate_of};
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
-use crate::store::{
-    DeliveryState, LimitRecord, PutOffCause, Rates, Route, Row, Served, Subscription, UpTo, WHOLE,
-};
+use crate::store::{DeliveryState, LimitRecord, PutOffCause, Route, Row, Served, UpTo, WHOLE};
 use crate::{Obstacle, ObstacleKind, Result};
 
 const DEAD_LETTERS_SHOWN: usize = 20;
@@ -71,7 +67,7 @@ impl<S: Send + 'static> Operator<S> {
         };
         let (head, now) = (self.shown(head).await, self.now().await?);
         let subscription = self.subscription(subscriber).await?;
-        let workers = self.workers(subscriber).await?;
+        let workers = served(&self.live_workers(now).await?, subscriber);
         let mut obstacles = Vec::from_iter(leased.iter().filter_map(|row| of_lease(row, now)));
         obstacles.extend(of_put_off(&head, &subscription, &workers, now));
         obstacles.extend(of_state(&head, now));
@@ -131,31 +127,6 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-/// The obstacle that a tenant's pause or a rate limit puts in the way of pending work. `due_since`
-/// is when that work became due. A rate limit is no obstacle to work that is not due.
-pub(super) fn of_limit(
-    record: &LimitRecord,
-    due_since: Option<Timestamp>,
-    rates: Rates,
-    now: Timestamp,
-) -> Option<Obstacle> {
-    let owner = match record.tenant.as_str() {
-        WHOLE => "the subscriber".into(),
-        tenant => format!("the tenant {tenant:?}"),
-    };
-    if let Some(pause) = record.pause_at(now) {
-        return Some(of_pause(ObstacleKind::TenantPaused, pause.at, pause.until, owner));
-    }
-    pacer_of(record, rates).filter(|pacer| pacer.next > SystemTime::from(now))?;
-    let detail = Some(format!("{owner} may start {}", rate_of(record, rates)?));
-    Some(Obstacle { detail, ..Obstacle::new(ObstacleKind::RateLimited, "", due_since?, None) })
-}
-
-fn of_pause(kind: ObstacleKind, at: Timestamp, until: Timestamp, detail: String) -> Obstacle {
-    let until = Some(until).filter(|until| *until < Timestamp::NEVER);
-    Obstacle { detail: Some(detail), ..Obstacle::new(kind, "", at, until) }
-}
-
 fn obstacle(kind: ObstacleKind, row: &Row, since: Timestamp, until: Option<Timestamp>) -> Obstacle {
     Obstacle::new(kind, &row.event_id, since, until)
 }
@@ -183,32 +154,4 @@ fn of_state(head: &Row, now: Timestamp) -> Option<Obstacle> {
         }
         _ => None,
     }
-}
-
-/// The obstacles that keep the subscriber from running any work of the event type or pattern
-/// `name`. An obstacle with no start time of its own is dated `waiting_since`.
-pub(super) fn of_subscriber(
-    name: &str,
-    waiting_since: Timestamp,
-    subscription: &Subscription,
-    workers: &[Served],
-    now: Timestamp,
-) -> Vec<Obstacle> {
-    let lack = match workers {
-        _ if subscription.has_removed(name) => Some(ObstacleKind::Removed),
-        [] => Some(ObstacleKind::NoWorker),
-        _ if workers.iter().any(|it| subscription.is_handled_by(&it.types, name)) => None,
-        _ => Some(ObstacleKind::UnknownType),
-    };
-    let all = [
-        subscription.pause_of(name).map(|pause| (ObstacleKind::Paused, pause.at)),
-        subscription.gate.as_ref().map(|gate| (ObstacleKind::Replay, gate.at)),
-        lack.map(|kind| (kind, waiting_since)),
-    ];
-    let all = all.into_iter().flatten().map(|(kind, since)| Obstacle::new(kind, "", since, None));
-    let by_handler = subscription.handler_pause_at(now);
-    all.chain(
-        by_handler.map(|it| of_pause(ObstacleKind::Paused, it.at, it.until, it.reason.clone())),
-    )
-    .collect()
 }

@@ -3,16 +3,19 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::FutureExt;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use uuid::Uuid;
 
-use super::MemorySession;
 use super::network::{self, Cut, Fate, Network};
 use super::server::{Server, Step};
+use super::session::{MemorySession, Starter};
 use crate::common::clock::TimeSource;
 use crate::common::server_clock::ServerClock;
+use crate::common::session::{CommitError, Transactor};
+use crate::common::task::lock;
 use crate::mongo::WRITE_TIME;
 use crate::{CancellationToken, Clock, Error, Result};
 
@@ -22,7 +25,7 @@ pub(crate) struct Client {
     pub server: Arc<Server>,
     pub(super) network: Option<Arc<dyn Network>>,
     /// The ids of the sessions that have been dropped. As in the driver, the latest is used first.
-    pub(super) idle_sessions: Arc<Mutex<Vec<Uuid>>>,
+    idle_sessions: Arc<Mutex<Vec<Uuid>>>,
 }
 
 impl Client {
@@ -166,7 +169,7 @@ impl Client {
 
     /// Waits until everything committed so far has reached a majority. After a failover, it still
     /// waits until the time at which that would have happened.
-    pub(super) async fn await_majority(&self) {
+    async fn await_majority(&self) {
         let replicated_at = self.server.state().replicated_at();
         if let Some(time) = replicated_at {
             sleep_until(time).await;
@@ -174,11 +177,7 @@ impl Client {
     }
 
     /// Simulates a request's trip to the server, and fails if the network drops the request.
-    pub(super) async fn send(
-        &self,
-        call: &'static str,
-        session: Option<&mut MemorySession>,
-    ) -> Result<Fate> {
+    async fn send(&self, call: &'static str, session: Option<&mut MemorySession>) -> Result<Fate> {
         let Some(network) = &self.network else { return Ok(Fate::default()) };
         if let Some(held) = network.hold(call) {
             held.await;
@@ -219,7 +218,7 @@ impl Client {
 type WriteItem<'w> = &'w mut (dyn FnMut(&mut Step<'_>, usize) -> Result<()> + Send);
 
 /// Simulates the answer's trip back to the client, and fails if the connection drops.
-pub(super) async fn receive<T>(fate: Fate, in_transaction: bool, answer: Result<T>) -> Result<T> {
+async fn receive<T>(fate: Fate, in_transaction: bool, answer: Result<T>) -> Result<T> {
     pass(fate.back).await;
     if fate.cut.is_some() { Err(network::dropped_connection(in_transaction)) } else { answer }
 }
@@ -227,5 +226,110 @@ pub(super) async fn receive<T>(fate: Fate, in_transaction: bool, answer: Result<
 async fn pass(time: Duration) {
     if !time.is_zero() {
         sleep(time).await;
+    }
+}
+
+pub(super) struct MemoryTransactor {
+    pub client: Client,
+    pub starter: Starter,
+}
+
+impl MemoryTransactor {
+    /// Ignores the result, since the driver does not report whether an abort arrived either.
+    async fn send_abort(&self, session: Uuid) {
+        let _ = self.client.command("abort", || self.client.server.end_session(session)).await;
+    }
+
+    /// Removes the transaction from the session without aborting it on the bus's server, which
+    /// keeps it open until an abort arrives. Returns whether the transaction had started on that
+    /// server.
+    fn forget(&self, session: &mut MemorySession) -> bool {
+        let Some(mut transaction) = session.transaction.take() else { return false };
+        let is_ours = |(server, _): &mut (_, _)| Arc::ptr_eq(server, &self.client.server);
+        transaction.parts.extract_if(.., is_ours).count() > 0
+    }
+}
+
+#[async_trait]
+impl Transactor<MemorySession> for MemoryTransactor {
+    async fn open(&self) -> Result<MemorySession> {
+        let mut session = MemorySession::new();
+        session.id = lock(&self.client.idle_sessions).pop().unwrap_or(session.id);
+        session.pool = Some(self.client.idle_sessions.clone());
+        Ok(session)
+    }
+
+    async fn open_aborted(&self) -> Result<MemorySession> {
+        let mut session = self.open().await?;
+        session.start(Starter::Caller).is_stillborn = true;
+        Ok(session)
+    }
+
+    fn id(&self, session: &MemorySession) -> Option<Uuid> {
+        self.client.server.state().named.insert(session.id);
+        Some(session.id)
+    }
+
+    async fn begin(&self, session: &mut MemorySession) -> Result<()> {
+        session.start(self.starter);
+        Ok(())
+    }
+
+    async fn in_transaction(&self, session: &mut MemorySession) -> bool {
+        session.in_transaction()
+    }
+
+    async fn is_alive(&self, session: &mut MemorySession) -> Option<bool> {
+        let fate = self.client.send("is_alive", Some(session)).await.ok()?;
+        let is_alive = session.work(&self.client.server, |_| Ok(())).is_ok();
+        receive(fate, true, Ok(is_alive)).await.ok()
+    }
+
+    async fn commit(&self, session: &mut MemorySession) -> Result<(), CommitError> {
+        // As on MongoDB, nobody can commit one that a handler has started in the place of the bus's.
+        session.transaction.take_if(|it| it.starter == Starter::Caller);
+        let transaction = session.transaction.as_mut();
+        let transaction = transaction.ok_or(CommitError::Refused(Error::NoTransaction))?;
+        let fate = self.client.send("commit", None).await.map_err(CommitError::Unknown)?;
+        let server = &self.client.server;
+        let failovers = server.state().failovers();
+        transaction.committed = transaction.committed.or_else(|| transaction.commit(fate.lag));
+        self.client.await_majority().await;
+        let answer = {
+            let state = server.state();
+            let is_committed = transaction.committed.is_some_and(|it| !state.has_lost(it));
+            if state.failovers() > failovers {
+                Err(network::unconfirmed())
+            } else {
+                Ok(is_committed)
+            }
+        };
+        let is_committed = receive(fate, false, answer).await.map_err(CommitError::Unknown)?;
+        session.transaction = None;
+        if is_committed { Ok(()) } else { Err(CommitError::Aborted(network::ended_transaction())) }
+    }
+
+    async fn abort(&self, session: &mut MemorySession) {
+        if self.forget(session) {
+            self.send_abort(session.id).await;
+        }
+    }
+
+    /// On MongoDB a reset makes up to three calls, and any one that arrives ends the transaction.
+    async fn reset(&self, session: &mut MemorySession) {
+        let was_open = self.forget(session);
+        let may_kill = self.client.network.as_ref().is_none_or(|it| it.may_kill_sessions());
+        for _ in 0..1 + u8::from(was_open) + u8::from(may_kill) {
+            self.send_abort(session.id).await;
+        }
+    }
+
+    async fn kill(&self, sessions: &[Uuid]) -> Result<()> {
+        if sessions.is_empty()
+            || self.client.network.as_ref().is_some_and(|it| !it.may_kill_sessions())
+        {
+            return Ok(());
+        }
+        self.client.command("kill", || self.client.server.kill(sessions)).await
     }
 }

@@ -6,10 +6,11 @@ use std::ops::RangeBounds;
 use async_trait::async_trait;
 
 use super::effects::{changed, passes};
+use super::table::first;
 use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::{
-    Change, CountFilter, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Listing, News,
+    Change, DeliveryLane, DeliveryQueries, DeliveryState, Effect, Listing, News, PutOffQuery,
     Route, RoutePage, Row, RowKind, Scan, Soonest, Target, TenantScan, UpTo, Wake,
 };
 use crate::{CancellationToken, Result};
@@ -58,10 +59,11 @@ impl DeliveryQueries<MemorySession> for Tables {
 
     async fn scan(&self, conn: &mut Conn<'_>, scan: &Scan<'_>) -> Result<Vec<Row>> {
         let read = |db: &Step<'_>| {
-            let rows = self.unfinished(db, scan.subscriber).filter(|row| {
-                is_ready(row, scan.types, scan.due_by) && (scan.with_suspects || !row.suspect)
-            });
-            first(rows, scan.limit, |row| row.due_at)
+            let ready = RowKind::Ready { types: scan.types, due_by: scan.due_by };
+            let rows = self.unfinished(db, scan.subscriber).filter(|row| is_of_kind(row, ready));
+            first(rows.filter(|row| scan.with_suspects || !row.suspect), scan.limit, |row| {
+                row.due_at
+            })
         };
         self.client.read(conn.session, "scan", read).await
     }
@@ -69,7 +71,7 @@ impl DeliveryQueries<MemorySession> for Tables {
     async fn scan_tenants(&self, conn: &mut Conn<'_>, scan: &TenantScan<'_>) -> Result<Vec<Row>> {
         let read = |db: &Step<'_>| {
             let rows = self.unfinished(db, scan.subscriber).filter(|row| {
-                is_in_tenant_lane(row, Some(scan.types))
+                is_of_kind(row, RowKind::InTenantLanes { types: Some(scan.types) })
                     && (scan.with_suspects || !row.suspect)
                     && RangeBounds::<str>::contains(&scan.tenants, row.tenant_name())
                     && !scan.except.contains(&row.tenant_name())
@@ -133,12 +135,7 @@ impl DeliveryQueries<MemorySession> for Tables {
         row_kind: RowKind<'_>,
         limit: usize,
     ) -> Result<Vec<String>> {
-        let is_sought = |row: &&Row| match row_kind {
-            RowKind::Ready { types, due_by } => is_ready(row, types, due_by),
-            RowKind::InTenantLanes { types } => is_in_tenant_lane(row, types),
-            RowKind::Expired { by } => row.running().is_some_and(|lease| lease.until <= by),
-            RowKind::Parked => row.is_in(DeliveryLane::Parked),
-        };
+        let is_sought = |row: &&Row| is_of_kind(row, row_kind);
         let read = |db: &Step<'_>| {
             let rows = subscribers.iter().flat_map(|id| self.unfinished(db, id)).filter(is_sought);
             rows.take(limit).map(|row| row.subscriber.clone()).collect()
@@ -154,12 +151,8 @@ impl DeliveryQueries<MemorySession> for Tables {
     ) -> Result<Vec<Row>> {
         let read = |db: &Step<'_>| {
             let routes = BTreeSet::from_iter(routes.iter().copied());
-            let rows = self.unfinished(db, subscriber);
-            first(
-                rows.filter(|row| row.running().is_some() && routes.contains(row.route())),
-                usize::MAX,
-                place,
-            )
+            let leased = self.unfinished(db, subscriber).filter(|row| row.running().is_some());
+            first(leased.filter(|row| routes.contains(row.route())), usize::MAX, place)
         };
         self.client.read(conn.session, "leased", read).await
     }
@@ -171,7 +164,7 @@ impl DeliveryQueries<MemorySession> for Tables {
         now: Timestamp,
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let has_expired = |row: &&Row| row.running().is_some_and(|lease| lease.until <= now);
+        let has_expired = |row: &&Row| is_of_kind(row, RowKind::Expired { by: now });
         let read = |db: &Step<'_>| {
             first(self.unfinished(db, subscriber).filter(has_expired), limit, place)
         };
@@ -198,8 +191,22 @@ impl DeliveryQueries<MemorySession> for Tables {
         self.client.read(conn.session, "parked_routes", read).await
     }
 
+    async fn put_off(&self, conn: &mut Conn<'_>, query: &PutOffQuery<'_>) -> Result<Vec<Row>> {
+        let is_wanted = |row: &&Row| {
+            row.put_off_for(query.cause).is_some_and(|it| it.since >= query.since)
+                && query.due.is_none_or(|(due_by, types)| {
+                    row.due_at <= due_by && types.iter().any(|it| it == row.subscribed_as())
+                })
+        };
+        let read = |db: &Step<'_>| {
+            let rows = self.unfinished(db, query.subscriber).filter(is_wanted);
+            first(rows, query.limit, Row::first_due_at)
+        };
+        self.client.read(conn.session, "put_off", read).await
+    }
+
     async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
-        let is_listed = |row: &&Row| row.subscriber == listing.subscriber && listing.matches(row);
+        let is_listed = |row: &&Row| listing.matches(row);
         let read =
             |db: &Step<'_>| first(db.all(self.deliveries).filter(is_listed), listing.limit, place);
         self.client.read(conn.session, "list", read).await
@@ -209,21 +216,11 @@ impl DeliveryQueries<MemorySession> for Tables {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        count_filter: CountFilter<'_>,
+        row_kind: RowKind<'_>,
         limit: u64,
     ) -> Result<u64> {
-        let counts = |row: &&Row| match count_filter {
-            CountFilter::In(state) => row.state == state,
-            CountFilter::Ready { types, due_by } => is_ready(row, types, due_by),
-            CountFilter::InTenantLanes => is_in_tenant_lane(row, None),
-            CountFilter::Parked => row.is_in(DeliveryLane::Parked),
-            CountFilter::Retrying => row.state == DeliveryState::Pending && row.attempts > 0,
-        };
-        let read = |db: &Step<'_>| {
-            let rows =
-                db.all(self.deliveries).filter(counts).filter(|it| it.subscriber == subscriber);
-            limit.min(rows.count() as u64)
-        };
+        let counts = |row: &&Row| row.subscriber == subscriber && is_of_kind(row, row_kind);
+        let read = |db: &Step<'_>| limit.min(db.all(self.deliveries).filter(counts).count() as u64);
         self.client.read(conn.session, "count", read).await
     }
 
@@ -265,7 +262,7 @@ impl DeliveryQueries<MemorySession> for Tables {
 
 impl Tables {
     /// In the order of their ids.
-    pub(super) fn unfinished<'d>(
+    fn unfinished<'d>(
         &self,
         db: &'d Step<'_>,
         subscriber: &'d str,
@@ -274,11 +271,7 @@ impl Tables {
             .filter(move |row| !row.state.is_finished() && row.subscriber == subscriber)
     }
 
-    pub(super) fn pending<'d>(
-        &self,
-        db: &'d Step<'_>,
-        subscriber: &'d str,
-    ) -> impl Iterator<Item = &'d Row> {
+    fn pending<'d>(&self, db: &'d Step<'_>, subscriber: &'d str) -> impl Iterator<Item = &'d Row> {
         self.unfinished(db, subscriber).filter(|row| row.state == DeliveryState::Pending)
     }
 
@@ -309,28 +302,22 @@ impl Tables {
     }
 }
 
-/// Clones the first `limit` rows in the given order. The sort is stable.
-pub(super) fn first<'r, K: Ord>(
-    rows: impl IntoIterator<Item = &'r Row>,
-    limit: usize,
-    order: impl Fn(&'r Row) -> K,
-) -> Vec<Row> {
-    let mut rows = Vec::from_iter(rows);
-    rows.sort_by_key(|row| order(row));
-    rows.into_iter().take(limit).cloned().collect()
-}
-
 fn place(row: &Row) -> (&Route, i64) {
     (row.route(), row.sequence)
 }
 
-fn is_ready(row: &Row, types: &[String], due_by: Timestamp) -> bool {
-    row.is_in(DeliveryLane::Ready)
-        && row.due_at <= due_by
-        && types.iter().any(|it| it == row.subscribed_as())
-}
-
-fn is_in_tenant_lane(row: &Row, types: Option<&[String]>) -> bool {
-    row.is_in(DeliveryLane::Tenant)
-        && types.is_none_or(|types| types.iter().any(|it| it == row.subscribed_as()))
+fn is_of_kind(row: &Row, row_kind: RowKind<'_>) -> bool {
+    let is_among = |types: &[String]| types.iter().any(|it| it == row.subscribed_as());
+    match row_kind {
+        RowKind::Ready { types, due_by } => {
+            row.is_in(DeliveryLane::Ready) && row.due_at <= due_by && is_among(types)
+        }
+        RowKind::InTenantLanes { types } => {
+            row.is_in(DeliveryLane::Tenant) && types.is_none_or(is_among)
+        }
+        RowKind::Expired { by } => row.running().is_some_and(|lease| lease.until <= by),
+        RowKind::Parked => row.is_in(DeliveryLane::Parked),
+        RowKind::In(state) => row.state == state,
+        RowKind::Retrying => row.state == DeliveryState::Pending && row.attempts > 0,
+    }
 }

@@ -2,6 +2,7 @@
 
 use async_trait::async_trait;
 
+use super::table::first;
 use super::{Conn, MemorySession, Step, Tables};
 use crate::common::clock::Timestamp;
 use crate::store::{EventQueries, KeyCounter, Row, StoredEvent, Target};
@@ -95,12 +96,10 @@ impl EventQueries<MemorySession> for Tables {
         limit: usize,
     ) -> Result<Vec<StoredEvent>> {
         let read = |db: &Step<'_>| {
-            let mut quiet: Vec<_> = (db.all(self.events))
+            let quiet = (db.all(self.events))
                 .filter(|event| event.event_type == event_type && event.quiet_since <= cutoff)
-                .filter(|event| Some((event.quiet_since, event.id.as_str())) > after)
-                .collect();
-            quiet.sort_by_key(|event| event.quiet_since);
-            quiet.into_iter().take(limit).cloned().collect()
+                .filter(|event| Some((event.quiet_since, event.id.as_str())) > after);
+            first(quiet, limit, |event| event.quiet_since)
         };
         self.client.read(conn.session, "quiet_events", read).await
     }
@@ -110,15 +109,10 @@ impl EventQueries<MemorySession> for Tables {
         conn: &mut Conn<'_>,
         times: &[(&str, Timestamp)],
     ) -> Result<()> {
-        let write = self.client.write_each(
-            conn.session,
-            "set_quiet_since",
-            times,
-            |db, &(id, quiet_since)| {
-                self.edit_event(db, id, |event| StoredEvent { quiet_since, ..event })
-            },
-        );
-        write.await.map(drop)
+        let set = |db: &mut Step<'_>, &(id, quiet_since): &(&str, Timestamp)| {
+            self.edit_event(db, id, |event| StoredEvent { quiet_since, ..event })
+        };
+        self.client.write_each(conn.session, "set_quiet_since", times, set).await.map(drop)
     }
 
     async fn delete(&self, conn: &mut Conn<'_>, events: &[&str], rows: &[Target]) -> Result<()> {

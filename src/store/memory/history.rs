@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::server::OpenTransaction;
+use super::table::first;
 use super::{Conn, MemorySession, ONLY, Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
@@ -17,23 +18,17 @@ use crate::store::{
 #[async_trait]
 impl HistoryQueries<MemorySession> for Tables {
     async fn search(&self, conn: &mut Conn<'_>, query: &EventQuery) -> Result<Vec<StoredEvent>> {
+        let EventQuery { types, causes, labels, after, .. } = query;
         let matches = |event: &&StoredEvent| {
-            query.types.as_ref().is_none_or(|types| pattern::any_covers(types, &event.event_type))
+            let cause = event.causation_id.as_ref();
+            types.as_ref().is_none_or(|types| pattern::any_covers(types, &event.event_type))
                 && (query.key.is_none() || query.key == event.key)
                 && (query.tenant.is_none() || query.tenant == event.tenant)
-                && query.causes.as_ref().is_none_or(|ids| {
-                    event.causation_id.as_ref().is_some_and(|id| ids.contains(id))
-                })
-                && query
-                    .labels
-                    .as_ref()
-                    .is_none_or(|all| all.iter().any(|it| event.lineage.contains(it)))
+                && causes.as_ref().is_none_or(|ids| cause.is_some_and(|id| ids.contains(id)))
+                && labels.as_ref().is_none_or(|all| all.iter().any(|it| event.lineage.contains(it)))
                 && query.correlation.as_ref().is_none_or(|id| *id == event.correlation_id)
                 && (query.since..query.until).contains(&event.at)
-                && query
-                    .after
-                    .as_ref()
-                    .is_none_or(|at| query.order(at, &EventPlace::of(event)).is_lt())
+                && after.as_ref().is_none_or(|at| query.order(at, &EventPlace::of(event)).is_lt())
         };
         let read = |db: &Step<'_>| {
             let found = db.all(self.events).filter(matches);
@@ -124,12 +119,8 @@ impl HistoryQueries<MemorySession> for Tables {
         limit: usize,
     ) -> Result<Vec<String>> {
         let read = |db: &Step<'_>| {
-            db.all(self.events)
-                .map(|it| &it.id)
-                .filter(|id| id.as_str() > after)
-                .take(limit)
-                .cloned()
-                .collect()
+            let ids = db.all(self.events).map(|it| &it.id);
+            ids.filter(|id| id.as_str() > after).take(limit).cloned().collect()
         };
         self.client.read(conn.session, "event_ids", read).await
     }
@@ -171,9 +162,7 @@ impl HistoryQueries<MemorySession> for Tables {
     ) -> Result<Vec<StoredEvent>> {
         let is_from = |it: &&StoredEvent| (it.key.as_deref(), it.sequence) >= (Some(key), sequence);
         let read = |db: &Step<'_>| {
-            let mut events = Vec::from_iter(db.all(self.events).filter(is_from));
-            events.sort_by_key(|it| (&it.key, it.sequence));
-            events.into_iter().take(limit).cloned().collect()
+            first(db.all(self.events).filter(is_from), limit, |it| (&it.key, it.sequence))
         };
         self.client.read(conn.session, "keyed_events", read).await
     }

@@ -74,24 +74,19 @@ impl LimitQueries<MemorySession> for LimitTable {
         owner: &str,
         changes: &[(&str, TenantChange)],
     ) -> Result<()> {
-        let write = self.client.write_each(
-            conn.session,
-            "change_tenants",
-            changes,
-            |db, (tenant, change)| {
-                let mut record = self.limit_of(db, owner, tenant);
-                match *change {
-                    TenantChange::Pause(TenantPause { at, until }) => {
-                        let pause = record.pause_at(at).unwrap_or(TenantPause { at, until });
-                        record.pause = Some(TenantPause { until: pause.until.max(until), ..pause });
-                    }
-                    TenantChange::Resume => record.pause = None,
-                    TenantChange::SetRate(rate) => record.rate = rate,
+        let write = |db: &mut Step<'_>, (tenant, change): &(&str, TenantChange)| {
+            let mut record = self.limit_of(db, owner, tenant);
+            match *change {
+                TenantChange::Pause(TenantPause { at, until }) => {
+                    let pause = record.pause_at(at).unwrap_or(TenantPause { at, until });
+                    record.pause = Some(TenantPause { until: pause.until.max(until), ..pause });
                 }
-                self.put_limit(db, owner, record)
-            },
-        );
-        write.await.map(drop)
+                TenantChange::Resume => record.pause = None,
+                TenantChange::SetRate(rate) => record.rate = rate,
+            }
+            self.put_limit(db, owner, record)
+        };
+        self.client.write_each(conn.session, "change_tenants", changes, write).await.map(drop)
     }
 
     async fn resume_tenants(&self, conn: &mut Conn<'_>, owner: &str) -> Result<()> {

@@ -12,7 +12,7 @@ mod intake;
 mod limits;
 mod network;
 mod personal;
-mod put_off;
+
 mod registry;
 mod server;
 mod session;
@@ -28,18 +28,19 @@ use mongodb::bson::Document;
 use tokio::sync::broadcast;
 
 pub(crate) use self::client::Client;
+use self::client::MemoryTransactor;
 pub(crate) use self::heartbeats::HeartbeatTable;
 pub(crate) use self::limits::LimitTable;
 pub use self::network::{Cut, Fate, Network};
 pub(crate) use self::server::Step;
 pub use self::session::MemorySession;
-use self::session::{MemoryTransactor, Starter};
+use self::session::Starter;
 pub(crate) use self::table::Table;
-use super::ErasureNotes;
+
 use super::{
-    Backend, BusStatus, EventRetention, EventStore, EventTemplate, FiringLeases, IdGenerator,
-    KeyCounter, LimitRecord, ReplayCursor, Row, StoredEvent, StoredSchedule, StoredTimer,
-    Subscription, uuid_v7,
+    Backend, BusStatus, ErasureNotes, EventRetention, EventStore, EventTemplate, FiringLeases,
+    IdGenerator, KeyCounter, LimitRecord, ReplayCursor, Row, Store, StoredEvent, StoredSchedule,
+    StoredTimer, Subscription, uuid_v7,
 };
 use crate::common::clock::Timestamp;
 use crate::common::lineage::SharedLineage;
@@ -86,6 +87,8 @@ pub(crate) struct Tables {
     intake_changes: broadcast::Sender<()>,
     intake_inserts: Arc<AtomicU32>,
 }
+
+impl Store<MemorySession> for Tables {}
 
 /// The id of the row in a table that has only one.
 const ONLY: &str = "";

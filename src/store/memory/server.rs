@@ -316,7 +316,6 @@ impl Step<'_> {
         self.stage(table, id, Some(value))
     }
 
-    /// Returns whether the row existed.
     /// Stores a document if its revision follows the stored one, and says whether it did.
     pub fn replace<V: Versioned>(&mut self, table: Table<V>, id: &str, new: &V) -> Result<bool> {
         let stored = self.get(table, id).cloned().map_or(0, |mut old| *old.revision());
@@ -327,6 +326,7 @@ impl Step<'_> {
         self.put(table, id, new).map(|()| true)
     }
 
+    /// Returns whether the row existed.
     pub fn delete<V: 'static>(&mut self, table: Table<V>, id: &str) -> Result<bool> {
         if self.get(table, id).is_none() {
             return Ok(false);

@@ -5,36 +5,34 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use async_trait::async_trait;
 use uuid::Uuid;
 
-use super::client::{Client, receive};
 use super::network;
 use super::server::{Server, Step};
 use super::table::{Version, Writer};
-use crate::common::session::{CommitError, Transactor};
+
 use crate::common::task::lock;
 use crate::{Error, Result};
 
 /// The session of a [`MemoryEventStore`](super::MemoryEventStore). Dropping it rolls back.
 pub struct MemorySession {
     pub(crate) id: Uuid,
-    transaction: Option<Transaction>,
+    pub(super) transaction: Option<Transaction>,
     /// The pool that the session's id returns to on drop.
-    pool: Option<Arc<Mutex<Vec<Uuid>>>>,
+    pub(super) pool: Option<Arc<Mutex<Vec<Uuid>>>>,
 }
 
 /// A transaction as its session knows it. Dropping it rolls back.
-struct Transaction {
-    starter: Starter,
+pub(super) struct Transaction {
+    pub(super) starter: Starter,
     /// Each server begins its part at the first call. An outbox may have another server than the bus.
-    parts: Vec<(Arc<Server>, Writer)>,
+    pub(super) parts: Vec<(Arc<Server>, Writer)>,
     /// Whether the transaction never started on any server, as when its first request was lost.
     /// Every later call in it fails.
-    is_stillborn: bool,
+    pub(super) is_stillborn: bool,
     /// The version of the commit, if the transaction has committed and the client has not received
     /// the answer yet.
-    committed: Option<Version>,
+    pub(super) committed: Option<Version>,
     effects: Vec<Box<dyn FnOnce() + Send>>,
 }
 
@@ -67,7 +65,7 @@ impl MemorySession {
         self.start(Starter::Caller);
     }
 
-    fn start(&mut self, starter: Starter) -> &mut Transaction {
+    pub(super) fn start(&mut self, starter: Starter) -> &mut Transaction {
         self.transaction.get_or_insert_with(|| Transaction {
             starter,
             parts: Vec::new(),
@@ -144,7 +142,7 @@ impl MemorySession {
 
 impl Transaction {
     /// Commits on all of its servers at once, unless any has ended it. Gives the latest version.
-    fn commit(&mut self, lag: Duration) -> Option<Version> {
+    pub(super) fn commit(&mut self, lag: Duration) -> Option<Version> {
         self.parts.sort_by_key(|(server, _)| Arc::as_ptr(server));
         let mut states = Vec::from_iter(self.parts.iter().map(|(it, writer)| (it.state(), writer)));
         if self.is_stillborn
@@ -187,110 +185,5 @@ impl fmt::Debug for MemorySession {
         f.debug_struct("MemorySession")
             .field("in_transaction", &self.transaction.is_some())
             .finish()
-    }
-}
-
-pub(super) struct MemoryTransactor {
-    pub client: Client,
-    pub starter: Starter,
-}
-
-impl MemoryTransactor {
-    /// Ignores the result, since the driver does not report whether an abort arrived either.
-    async fn send_abort(&self, session: Uuid) {
-        let _ = self.client.command("abort", || self.client.server.end_session(session)).await;
-    }
-
-    /// Removes the transaction from the session without aborting it on the bus's server, which
-    /// keeps it open until an abort arrives. Returns whether the transaction had started on that
-    /// server.
-    fn forget(&self, session: &mut MemorySession) -> bool {
-        let Some(mut transaction) = session.transaction.take() else { return false };
-        let is_ours = |(server, _): &mut (_, _)| Arc::ptr_eq(server, &self.client.server);
-        transaction.parts.extract_if(.., is_ours).count() > 0
-    }
-}
-
-#[async_trait]
-impl Transactor<MemorySession> for MemoryTransactor {
-    async fn open(&self) -> Result<MemorySession> {
-        let mut session = MemorySession::new();
-        session.id = lock(&self.client.idle_sessions).pop().unwrap_or(session.id);
-        session.pool = Some(self.client.idle_sessions.clone());
-        Ok(session)
-    }
-
-    async fn open_aborted(&self) -> Result<MemorySession> {
-        let mut session = self.open().await?;
-        session.start(Starter::Caller).is_stillborn = true;
-        Ok(session)
-    }
-
-    fn id(&self, session: &MemorySession) -> Option<Uuid> {
-        self.client.server.state().named.insert(session.id);
-        Some(session.id)
-    }
-
-    async fn begin(&self, session: &mut MemorySession) -> Result<()> {
-        session.start(self.starter);
-        Ok(())
-    }
-
-    async fn in_transaction(&self, session: &mut MemorySession) -> bool {
-        session.in_transaction()
-    }
-
-    async fn is_alive(&self, session: &mut MemorySession) -> Option<bool> {
-        let fate = self.client.send("is_alive", Some(session)).await.ok()?;
-        let is_alive = session.work(&self.client.server, |_| Ok(())).is_ok();
-        receive(fate, true, Ok(is_alive)).await.ok()
-    }
-
-    async fn commit(&self, session: &mut MemorySession) -> Result<(), CommitError> {
-        // As on MongoDB, nobody can commit one that a handler has started in the place of the bus's.
-        session.transaction.take_if(|it| it.starter == Starter::Caller);
-        let transaction = session.transaction.as_mut();
-        let transaction = transaction.ok_or(CommitError::Refused(Error::NoTransaction))?;
-        let fate = self.client.send("commit", None).await.map_err(CommitError::Unknown)?;
-        let server = &self.client.server;
-        let failovers = server.state().failovers();
-        transaction.committed = transaction.committed.or_else(|| transaction.commit(fate.lag));
-        self.client.await_majority().await;
-        let answer = {
-            let state = server.state();
-            let is_committed = transaction.committed.is_some_and(|it| !state.has_lost(it));
-            if state.failovers() > failovers {
-                Err(network::unconfirmed())
-            } else {
-                Ok(is_committed)
-            }
-        };
-        let is_committed = receive(fate, false, answer).await.map_err(CommitError::Unknown)?;
-        session.transaction = None;
-        if is_committed { Ok(()) } else { Err(CommitError::Aborted(network::ended_transaction())) }
-    }
-
-    async fn abort(&self, session: &mut MemorySession) {
-        if self.forget(session) {
-            self.send_abort(session.id).await;
-        }
-    }
-
-    /// On MongoDB a reset makes up to three calls, and any one that arrives ends the transaction.
-    async fn reset(&self, session: &mut MemorySession) {
-        let was_open = self.forget(session);
-        let may_kill = self.client.network.as_ref().is_none_or(|it| it.may_kill_sessions());
-        for _ in 0..1 + u8::from(was_open) + u8::from(may_kill) {
-            self.send_abort(session.id).await;
-        }
-    }
-
-    async fn kill(&self, sessions: &[Uuid]) -> Result<()> {
-        if sessions.is_empty()
-            || self.client.network.as_ref().is_some_and(|it| !it.may_kill_sessions())
-        {
-            return Ok(());
-        }
-        self.client.command("kill", || self.client.server.kill(sessions)).await
     }
 }

@@ -145,3 +145,14 @@ impl<V: Send + 'static> AnyRows for Rows<V> {
         }
     }
 }
+
+/// Clones the first `limit` rows in the given order. The sort is stable.
+pub(super) fn first<'r, V: Clone + 'r, K: Ord>(
+    rows: impl IntoIterator<Item = &'r V>,
+    limit: usize,
+    order: impl Fn(&'r V) -> K,
+) -> Vec<V> {
+    let mut rows = Vec::from_iter(rows);
+    rows.sort_by_key(|row| order(row));
+    rows.into_iter().take(limit).cloned().collect()
+}

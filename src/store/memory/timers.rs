@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use async_trait::async_trait;
 
+use super::table::first;
 use super::{Conn, MemorySession, Step, Tables};
 use crate::Result;
 use crate::common::clock::Timestamp;
@@ -44,10 +45,8 @@ impl TimerQueries<MemorySession> for Tables {
                 && query.keys.is_none_or(|keys| keys.contains(&timer.id.key.as_str()))
         };
         let read = |db: &Step<'_>| {
-            let mut timers =
-                Vec::from_iter(db.all(self.timers).map(|(timer, _)| timer).filter(is_wanted));
-            timers.sort_by_cached_key(|timer| (query.keys.map(|_| &timer.id.key), timer.place()));
-            timers.into_iter().take(query.limit).cloned().collect()
+            let timers = db.all(self.timers).map(|(timer, _)| timer).filter(is_wanted);
+            first(timers, query.limit, |timer| (query.keys.map(|_| &timer.id.key), timer.place()))
         };
         self.client.read(conn.session, "timers", read).await
     }
@@ -73,9 +72,7 @@ impl TimerQueries<MemorySession> for Tables {
             event.timer.as_ref() == Some(&id.name) && event.key.as_ref() == Some(&id.key)
         };
         let read = |db: &Step<'_>| {
-            let mut events = Vec::from_iter(db.all(self.events).filter(is_its));
-            events.sort_by_key(|event| Reverse(event.sequence));
-            events.into_iter().take(limit).cloned().collect()
+            first(db.all(self.events).filter(is_its), limit, |event| Reverse(event.sequence))
         };
         self.client.read(conn.session, "fired", read).await
     }
@@ -110,9 +107,8 @@ impl TimerQueries<MemorySession> for Tables {
             it.next_at.is_some_and(|at| at <= due_by) && keys.contains(&it.terms.event.key.as_str())
         };
         let read = |db: &Step<'_>| {
-            let mut due = Vec::from_iter(db.all(self.schedules).filter(is_wanted));
-            due.sort_by_key(|it| (&it.terms.event.key, it.next_at));
-            due.into_iter().take(limit).cloned().collect()
+            let due = db.all(self.schedules).filter(is_wanted);
+            first(due, limit, |it| (&it.terms.event.key, it.next_at))
         };
         self.client.read(conn.session, "due_schedules", read).await
     }
@@ -122,18 +118,13 @@ impl TimerQueries<MemorySession> for Tables {
         conn: &mut Conn<'_>,
         times: &[(&str, TickTimes)],
     ) -> Result<()> {
-        let write = self.client.write_each(
-            conn.session,
-            "advance_schedules",
-            times,
-            |db, (name, times)| {
-                db.edit(self.schedules, name, |it| {
-                    let (next_at, last_at) = (times.next_at, times.last_at.or(it.last_at));
-                    Some(StoredSchedule { next_at, last_at, is_parked: false, ..it.clone() })
-                })
-            },
-        );
-        write.await.map(drop)
+        let advance = |db: &mut Step<'_>, (name, times): &(&str, TickTimes)| {
+            db.edit(self.schedules, name, |it| {
+                let (next_at, last_at) = (times.next_at, times.last_at.or(it.last_at));
+                Some(StoredSchedule { next_at, last_at, is_parked: false, ..it.clone() })
+            })
+        };
+        self.client.write_each(conn.session, "advance_schedules", times, advance).await.map(drop)
     }
 
     async fn put_schedule(&self, conn: &mut Conn<'_>, schedule: &StoredSchedule) -> Result<()> {

@@ -5,7 +5,7 @@
 
 use mongodb::bson::{Bson, Document, doc};
 
-use super::{documents, put_off};
+use super::documents;
 use crate::Failure;
 use crate::common::clock::Timestamp;
 use crate::mongo::{Statement, binary, failure_document, push_failure};
@@ -49,7 +49,7 @@ fn guard(guard: Guard, now: Timestamp) -> Document {
         }
         Guard::PendingReplay => doc! { "state": pending, "replayed": { "$exists": true } },
         Guard::HookDueAt(due_at) => {
-            doc! { "putOff.cause": put_off::cause(PutOffCause::Hook), "dueAt": due_at }
+            doc! { "putOff.cause": documents::cause(PutOffCause::Hook), "dueAt": due_at }
         }
         Guard::In(state) => doc! { "state": state.as_str() },
     }
@@ -176,7 +176,7 @@ impl UpdateDocument {
     }
 
     fn put_off(self, due_at: Timestamp, put_off: &PutOff) -> Self {
-        self.set("dueAt", due_at).set("putOff", put_off::document(put_off))
+        self.set("dueAt", due_at).set("putOff", documents::put_off(put_off))
     }
 
     /// Makes the row due now. It increments `requeues`, which is the field that workers' change

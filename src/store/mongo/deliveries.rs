@@ -9,22 +9,24 @@ use mongodb::{ClientSession, SessionCursor};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::documents::{self, RowDocument};
-use super::history::between;
-use super::{MongoStore, change, indexes};
+use super::documents::{self, RowDocument, between};
+
+use super::{Conn, MongoStore, change, indexes};
 use crate::CancellationToken;
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, Heard, READ_TIME, Statement, collect, collect_salvaging, int};
 use crate::store::{
-    Change, CountFilter, DeliveryQueries, DeliveryState, Listing, News, Route, RoutePage, Row,
+    Change, DeliveryQueries, DeliveryState, Listing, News, PutOffQuery, Route, RoutePage, Row,
     RowKind, Scan, Soonest, Target, TenantScan, UpTo, Wake, subscriber_of,
 };
 use crate::{Error, Result};
 
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
-
 /// More than any claim or page returns.
 const BATCH_SIZE: u32 = 8192;
+
+/// How many rows are sampled to estimate the earliest due time in the parked lane, and for each
+/// type in the tenants' lanes. Only the ready lane is indexed by due time, and needs no sample.
+const SAMPLE: i32 = 5000;
 
 const BAD_VALUE: i64 = 2;
 const TYPE_MISMATCH: i64 = 14;
@@ -114,9 +116,13 @@ impl DeliveryQueries<ClientSession> for MongoStore {
     ) -> Result<Vec<Row>> {
         match keys {
             [] => Ok(Vec::new()),
-            [key] => self.read_open_rows(conn, &[subscriber], &[key.route], 1).await,
+            [key] => self.open_rows(conn, &[subscriber], &[key.route], 1).await,
             _ if self.is_sharded => self.probe_heads(conn, subscriber, keys).await,
-            _ => self.skip_to_heads(conn, subscriber, keys).await,
+            _ => {
+                let routes = any_of(&Vec::from_iter(keys.iter().map(|key| key.route)));
+                let filter = doc! { "subscriber": subscriber, "open": true, "route": routes };
+                self.skip_to_firsts(conn, filter, indexes::order(), keys.len()).await
+            }
         }
     }
 
@@ -137,7 +143,9 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         routes: &[&Route],
         limit: usize,
     ) -> Result<Vec<Row>> {
-        self.read_open_rows(conn, subscribers, routes, limit).await
+        let filter =
+            doc! { "subscriber": { "$in": subscribers }, "open": true, "route": any_of(routes) };
+        self.find(conn, filter, first_rows(limit, indexes::order(), indexes::order())).await
     }
 
     async fn first_pending(
@@ -148,10 +156,12 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         limit: usize,
     ) -> Result<RoutePage> {
         let after = after.map_or("", Route::as_str);
-        match self.is_sharded {
-            true => self.probe_pending(conn, subscriber, after, limit).await,
-            false => self.skip_through_pending(conn, subscriber, after, limit).await,
+        if self.is_sharded {
+            return self.probe_pending(conn, subscriber, after, limit).await;
         }
+        let filter = pending_after(subscriber, after);
+        let rows = self.skip_to_firsts(conn, filter, indexes::state(), limit).await?;
+        Ok(RoutePage { is_last: rows.len() < limit, rows })
     }
 
     async fn subscribers_with(
@@ -161,15 +171,7 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         row_kind: RowKind<'_>,
         limit: usize,
     ) -> Result<Vec<String>> {
-        let any = doc! { "$in": subscribers };
-        let (filter, index) = match row_kind {
-            RowKind::Ready { types, due_by } => (ready(any, types, true, due_by), indexes::claim()),
-            RowKind::InTenantLanes { types } => {
-                (in_tenant_lanes(any, types), indexes::tenant_lanes())
-            }
-            RowKind::Expired { by } => (expired(any, by), indexes::state()),
-            RowKind::Parked => (doc! { "subscriber": any, "lane": "parked" }, indexes::parked()),
-        };
+        let (filter, index) = of_kind(doc! { "$in": subscribers }, row_kind);
         let pipeline = vec![
             doc! { "$match": filter },
             doc! { "$limit": int(limit) },
@@ -197,8 +199,8 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         now: Timestamp,
         limit: usize,
     ) -> Result<Vec<Row>> {
-        let options = first_rows(limit, indexes::state(), doc! { "route": 1 });
-        self.find(conn, expired(subscriber, now), options).await
+        let (filter, index) = of_kind(subscriber, RowKind::Expired { by: now });
+        self.find(conn, filter, first_rows(limit, index, doc! { "route": 1 })).await
     }
 
     async fn parked_routes(
@@ -219,6 +221,19 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         let mut routes: Vec<_> = found.into_iter().map(|route| route.value).collect();
         routes.sort();
         Ok(routes)
+    }
+
+    async fn put_off(&self, conn: &mut Conn<'_>, query: &PutOffQuery<'_>) -> Result<Vec<Row>> {
+        let mut filter = doc! {
+            "subscriber": query.subscriber,
+            "putOff.cause": documents::cause(query.cause),
+            "putOff.since": { "$gte": query.since },
+        };
+        if let Some((due_by, types)) = query.due {
+            filter.extend(doc! { "dueAt": { "$lte": due_by }, "type": { "$in": types } });
+        }
+        let options = mongo::first(query.limit, indexes::put_off(), doc! { "putOff.since": 1 });
+        self.find(conn, filter, options).await
     }
 
     async fn list(&self, conn: &mut Conn<'_>, listing: &Listing) -> Result<Vec<Row>> {
@@ -267,14 +282,39 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         &self,
         conn: &mut Conn<'_>,
         subscriber: &str,
-        count_filter: CountFilter<'_>,
+        row_kind: RowKind<'_>,
         limit: u64,
     ) -> Result<u64> {
-        self.count_up_to(conn, subscriber, count_filter, limit).await
+        let (filter, index) = of_kind(subscriber, row_kind);
+        let count = self.deliveries.count_documents(filter).limit(limit);
+        let count = count.hint(options::Hint::Keys(index)).max_time(READ_TIME);
+        self.schema.check_index(count.session(&mut *conn.session).await).await
     }
 
     async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {
-        self.skip_to_soonest(conn, subscriber).await
+        let sample = vec![
+            doc! { "$match": { "subscriber": subscriber, "lane": "parked" } },
+            doc! { "$limit": SAMPLE },
+            doc! { "$group": { "_id": "$type", "dueAt": { "$min": "$dueAt" } } },
+        ];
+        let mut found: Vec<Soonest> = self.aggregate(conn, sample, indexes::parked()).await?;
+        for suspect in [false, true] {
+            let mut after = String::new();
+            loop {
+                let filter = doc! {
+                    "subscriber": subscriber,
+                    "lane": "ready",
+                    "suspect": suspect,
+                    "type": { "$gt": after },
+                };
+                let options = first_rows(1, indexes::claim(), doc! { "type": 1, "dueAt": 1 });
+                let Some(row) = self.find(conn, filter, options).await?.pop() else { break };
+                after = row.subscribed_as().into();
+                found.push(Soonest { event_type: after.clone(), due_at: row.due_at });
+            }
+        }
+        found.append(&mut self.soonest_of_tenants(conn, subscriber).await?);
+        Ok(found)
     }
 
     async fn backlogs(
@@ -320,12 +360,8 @@ impl MongoStore {
     ) -> Result<Vec<Row>> {
         let rows = self.deliveries.clone_with_type::<RowDocument>();
         let cursor = rows.find(filter).with_options(options).session(&mut *conn.session).await;
-        collect_salvaging(
-            self.schema.check_index(cursor).await?,
-            conn.session,
-            documents::salvage_row,
-        )
-        .await
+        let cursor = self.schema.check_index(cursor).await?;
+        collect_salvaging(cursor, conn.session, documents::salvage_row).await
     }
 
     pub(super) async fn aggregate<T: DeserializeOwned + Send + Sync>(
@@ -346,6 +382,30 @@ impl MongoStore {
         let query = self.deliveries.aggregate(pipeline).hint(options::Hint::Keys(index));
         let query = query.batch_size(BATCH_SIZE).max_time(READ_TIME).with_type::<T>();
         self.schema.check_index(query.session(&mut *conn.session).await).await
+    }
+
+    async fn soonest_of_tenants(
+        &self,
+        conn: &mut Conn<'_>,
+        subscriber: &str,
+    ) -> Result<Vec<Soonest>> {
+        let mut found = Vec::<Soonest>::new();
+        loop {
+            let after = found.iter().map(|it| it.event_type.as_str()).max().unwrap_or_default();
+            let mut filter = in_tenant_lanes(subscriber, None);
+            filter.insert("type", doc! { "$gt": after });
+            let sample = vec![
+                doc! { "$match": filter },
+                doc! { "$sort": { "type": 1 } },
+                doc! { "$limit": SAMPLE },
+                doc! { "$group": { "_id": "$type", "dueAt": { "$min": "$dueAt" } } },
+            ];
+            let mut page = self.aggregate(conn, sample, indexes::tenant_lanes()).await?;
+            if page.is_empty() {
+                return Ok(found);
+            }
+            found.append(&mut page);
+        }
     }
 
     /// Resets the counters and failure lists that have the wrong BSON type. The server refuses
@@ -398,7 +458,7 @@ pub(super) fn first_rows(limit: usize, index: Document, order: Document) -> Find
 
 /// The filter for due rows in the ready lane. Each index field before `dueAt` is matched against
 /// exact values, so the server can merge sorted index ranges instead of sorting.
-pub(super) fn ready(
+fn ready(
     subscriber: impl Into<Bson>,
     types: &[String],
     with_suspects: bool,
@@ -414,7 +474,7 @@ pub(super) fn ready(
     }
 }
 
-pub(super) fn in_tenant_lanes(subscriber: impl Into<Bson>, types: Option<&[String]>) -> Document {
+fn in_tenant_lanes(subscriber: impl Into<Bson>, types: Option<&[String]>) -> Document {
     let mut filter = doc! { "subscriber": subscriber.into(), "lane": "tenant" };
     types.map(|types| filter.insert("type", doc! { "$in": types }));
     filter
@@ -426,16 +486,41 @@ fn nameable() -> Document {
     doc! { "_id": { "$type": "string" }, "route": { "$type": "string" } }
 }
 
-pub(super) fn in_state(subscriber: impl Into<Bson>, state: DeliveryState) -> Document {
+fn in_state(subscriber: impl Into<Bson>, state: DeliveryState) -> Document {
     doc! { "subscriber": subscriber.into(), "state": state.as_str() }
 }
 
-fn expired(subscriber: impl Into<Bson>, by: Timestamp) -> Document {
-    let mut filter = in_state(subscriber, DeliveryState::Running);
-    filter.insert("lease.until", doc! { "$lte": by });
-    filter
+/// The filter for a kind of row, and the index that it needs.
+fn of_kind(subscriber: impl Into<Bson>, row_kind: RowKind<'_>) -> (Document, Document) {
+    let subscriber: Bson = subscriber.into();
+    match row_kind {
+        RowKind::Ready { types, due_by } => {
+            (ready(subscriber, types, true, due_by), indexes::claim())
+        }
+        RowKind::InTenantLanes { types } => {
+            (in_tenant_lanes(subscriber, types), indexes::tenant_lanes())
+        }
+        RowKind::Expired { by } => {
+            let mut filter = in_state(subscriber, DeliveryState::Running);
+            filter.insert("lease.until", doc! { "$lte": by });
+            (filter, indexes::state())
+        }
+        RowKind::Parked => (doc! { "subscriber": subscriber, "lane": "parked" }, indexes::parked()),
+        RowKind::In(state) => (in_state(subscriber, state), indexes::state()),
+        RowKind::Retrying => {
+            let mut filter = in_state(subscriber, DeliveryState::Pending);
+            filter.insert("attempts", doc! { "$gt": 0 });
+            (filter, indexes::retrying())
+        }
+    }
 }
 
 pub(super) fn any_of(routes: &[&Route]) -> Document {
     doc! { "$in": Vec::from_iter(routes.iter().map(|route| route.as_str())) }
+}
+
+pub(super) fn pending_after(subscriber: &str, route: &str) -> Document {
+    let mut filter = in_state(subscriber, DeliveryState::Pending);
+    filter.insert("route", doc! { "$gt": route });
+    filter
 }

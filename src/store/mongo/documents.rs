@@ -1,16 +1,17 @@
 //! Events and deliveries as documents. Reading skips unknown fields, which a later release may add.
 
 use mongodb::bson::spec::BinarySubtype;
-use mongodb::bson::{self, Binary, Bson, Document, doc};
+use mongodb::bson::{Binary, Bson, Document, doc};
 use serde::Deserialize;
 
 use super::payload;
-use super::put_off::PutOffDocument;
+
 use crate::common::clock::Timestamp;
 use crate::common::lineage::Lineage;
-use crate::mongo::{FailureDocument, binary, decode_readable, int, uuid_of};
+use crate::mongo::{FailureDocument, binary, decode_readable, failure_document, int};
 use crate::store::{
-    DeliveryLane, DeliveryState, ErasedPart, LeaseMark, Replayed, Route, Row, StoredEvent, Target,
+    DeliveryLane, DeliveryState, ErasedPart, LeaseMark, PutOff, PutOffCause, Replayed, Route, Row,
+    StoredEvent, Target,
 };
 use crate::{Failure, Headers, TraceContext};
 
@@ -193,22 +194,12 @@ pub(super) struct RowDocument {
     #[serde(default)]
     crashes: u32,
     suspect: bool,
-    lease: Option<LeaseDocument>,
+    lease: Option<LeaseMark>,
     #[serde(default)]
     failures: Vec<FailureDocument>,
-    put_off: Option<PutOffDocument>,
+    put_off: Option<Box<PutOff>>,
     finished_at: Option<Timestamp>,
     replayed: Option<Replayed>,
-}
-
-#[derive(Deserialize)]
-struct LeaseDocument {
-    token: bson::Uuid,
-    since: Timestamp,
-    until: Timestamp,
-    worker: bson::Uuid,
-    span: usize,
-    session: Option<bson::Uuid>,
 }
 
 impl From<RowDocument> for Row {
@@ -231,16 +222,9 @@ impl From<RowDocument> for Row {
             attempts: row.attempts,
             crashes: row.crashes,
             suspect: row.suspect,
-            lease: row.lease.map(|lease| LeaseMark {
-                token: uuid_of(lease.token),
-                since: lease.since,
-                until: lease.until,
-                worker: uuid_of(lease.worker),
-                span: lease.span,
-                session: lease.session.map(uuid_of),
-            }),
+            lease: row.lease,
             failures: row.failures.into_iter().map(Into::into).collect(),
-            put_off: row.put_off.map(|it| Box::new(it.into())),
+            put_off: row.put_off,
             finished_at: row.finished_at,
             replayed: row.replayed,
             unreadable: None,
@@ -345,4 +329,24 @@ pub(super) fn only(targets: &[Target], is_sharded: bool) -> Document {
         filter.insert("route", doc! { "$in": routes });
     }
     filter
+}
+
+pub(super) fn between(since: Timestamp, until: Timestamp) -> Document {
+    doc! { "$gte": since, "$lt": until }
+}
+
+pub(super) fn put_off(put_off: &PutOff) -> Document {
+    let mut document = doc! { "since": put_off.since, "cause": cause(put_off.cause) };
+    put_off.answer.as_ref().map(|answer| document.insert("answer", failure_document(answer)));
+    put_off.session.map(|session| document.insert("session", binary(session)));
+    document
+}
+
+pub(super) fn cause(cause: PutOffCause) -> &'static str {
+    match cause {
+        PutOffCause::Retry => "retry",
+        PutOffCause::Deferred => "deferred",
+        PutOffCause::Outage => "outage",
+        PutOffCause::Hook => "hook",
+    }
 }

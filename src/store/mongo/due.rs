@@ -4,34 +4,31 @@ use async_trait::async_trait;
 use mongodb::bson::{self, Bson, Document, RawDocument, doc};
 use mongodb::options::{FindOptions, Hint, ReturnDocument, WriteConcern};
 use mongodb::{ClientSession, Collection};
-use serde::Deserialize;
 use uuid::Uuid;
 
-use super::{MongoStore, indexes};
+use super::{Conn, MongoStore, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, binary, first, int, uuid_of};
+use crate::mongo::{self, READ_TIME, binary, first, int};
 use crate::store::arrival::{self, PARKED, SET_ASIDE};
 use crate::store::{
-    DocumentId, DueItem, DueOrder, DueQueries, DueQuery, FiringLease, FiringLeases, Gap,
-    LeaseRequest, Moment, Origin, Route,
+    DocumentId, DueItem, DueOrder, DueQueries, DueQuery, FiringLeases, Gap, LeaseRequest, Moment,
+    Origin, Route,
 };
-
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 /// The id of the document with the firing leases, among the subscriptions.
 const FIRING: &str = "firing";
 
 /// What an origin calls its fields.
-struct OriginFields {
+pub(super) struct OriginFields {
     time: &'static str,
-    key: &'static str,
-    tenant: &'static str,
+    pub key: &'static str,
+    pub tenant: &'static str,
     event_type: &'static str,
     parked: &'static str,
 }
 
-fn fields_of(origin: Origin) -> OriginFields {
+pub(super) fn fields_of(origin: Origin) -> OriginFields {
     let (time, key, tenant, event_type, parked) = match origin {
         Origin::Timers => ("dueAt", "key", "event.tenant", "type", "parked"),
         Origin::Schedules => ("nextAt", "event.key", "event.tenant", "event.type", "parked"),
@@ -151,9 +148,8 @@ impl DueQueries<ClientSession> for MongoStore {
     }
 
     async fn firing_leases(&self) -> Result<FiringLeases> {
-        Ok(read_leases(
-            self.subscriptions.find_one(doc! { "_id": FIRING }).max_time(READ_TIME).await?,
-        ))
+        let find = self.subscriptions.find_one(doc! { "_id": FIRING });
+        Ok(read_leases(find.max_time(READ_TIME).await?))
     }
 }
 
@@ -184,10 +180,8 @@ impl MongoStore {
         while cursor.advance(conn.session).await? {
             let envelope = readable_fields(cursor.current());
             let hashed = || DocumentId::of_hash(envelope.get_i64("hash").unwrap_or(0));
-            envelopes.push((
-                envelope.get("_id").and_then(DocumentId::of).unwrap_or_else(hashed),
-                envelope,
-            ));
+            let id = envelope.get("_id").and_then(DocumentId::of).unwrap_or_else(hashed);
+            envelopes.push((id, envelope));
         }
         Ok(envelopes)
     }
@@ -265,41 +259,7 @@ fn primary_only() -> WriteConcern {
     WriteConcern::nodes(1)
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct LeasesDocument {
-    leases: Vec<FiringLeaseDocument>,
-    taken_at: Timestamp,
-    gaps: Vec<Gap>,
-}
-
-#[derive(Deserialize)]
-struct FiringLeaseDocument {
-    token: bson::Uuid,
-    until: Timestamp,
-    sessions: Vec<bson::Uuid>,
-    origin: Origin,
-    routes: Vec<Route>,
-    locked: Vec<Route>,
-}
-
 /// A document that does not decode, such as one left by format 2, counts as having no leases.
 fn read_leases(document: Option<Document>) -> FiringLeases {
-    let Some(stored) = document.and_then(|it| mongo::decode::<LeasesDocument>(it).ok()) else {
-        return FiringLeases::default();
-    };
-    let lease =
-        |FiringLeaseDocument { token, until, sessions, origin, routes, locked }| FiringLease {
-            token: uuid_of(token),
-            until,
-            sessions: sessions.into_iter().map(uuid_of).collect(),
-            origin,
-            routes,
-            locked,
-        };
-    FiringLeases {
-        all: stored.leases.into_iter().map(lease).collect(),
-        taken_at: stored.taken_at,
-        gaps: stored.gaps,
-    }
+    document.and_then(|it| mongo::decode(it).ok()).unwrap_or_default()
 }

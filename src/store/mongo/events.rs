@@ -10,13 +10,11 @@ use mongodb::{ClientSession, Collection};
 use serde::de::DeserializeOwned;
 
 use super::documents::{self, EventDocument};
-use super::{MongoStore, indexes};
+use super::{Conn, MongoStore, indexes};
 use crate::common::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, Statement, collect, first, one_batch};
+use crate::mongo::{self, READ_TIME, Statement, first, one_batch};
 use crate::store::{EventQueries, HistoryQueries, KeyCounter, Row, StoredEvent, Target};
 use crate::{Error, Result};
-
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 #[async_trait]
 impl EventQueries<ClientSession> for MongoStore {
@@ -138,15 +136,10 @@ impl EventQueries<ClientSession> for MongoStore {
     }
 
     async fn delete(&self, conn: &mut Conn<'_>, events: &[&str], rows: &[Target]) -> Result<()> {
-        self.deliveries
-            .delete_many(documents::only(rows, self.is_sharded))
-            .session(&mut *conn.session)
-            .await?;
-        self.events
-            .delete_many(doc! { "_id": { "$in": events } })
-            .session(&mut *conn.session)
-            .await?;
-        Ok(())
+        let rows = self.deliveries.delete_many(documents::only(rows, self.is_sharded));
+        rows.session(&mut *conn.session).await?;
+        let events = self.events.delete_many(doc! { "_id": { "$in": events } });
+        Ok(events.session(&mut *conn.session).await.map(drop)?)
     }
 }
 
@@ -181,17 +174,12 @@ impl MongoStore {
         &self,
         conn: &mut Conn<'_>,
         filter: Document,
-        options: FindOptions,
+        mut options: FindOptions,
     ) -> Result<Vec<StoredEvent>> {
-        let events = self.events.clone_with_type::<EventDocument>();
-        let find = events.find(filter).with_options(options);
-        let find = find
-            .projection(documents::CONTENTS.into_iter().map(|it| (it.into(), 0.into())).collect());
-        collect(
-            self.schema.check_index(find.session(&mut *conn.session).await).await?,
-            conn.session,
-        )
-        .await
+        options.projection =
+            Some(documents::CONTENTS.into_iter().map(|it| (it.into(), 0.into())).collect());
+        let events = self.read::<EventDocument>(conn, &self.events, filter, options).await?;
+        Ok(events.into_iter().map(Into::into).collect())
     }
 }
 

@@ -2,46 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use mongodb::ClientSession;
 use mongodb::bson::{Document, doc};
 
-use super::deliveries::{any_of, first_rows, in_state, using};
+use super::deliveries::{any_of, first_rows, pending_after, using};
 use super::documents::{RowDocument, salvage_row};
-use super::{MongoStore, indexes};
+use super::{Conn, MongoStore, indexes};
 use crate::Result;
 use crate::mongo::{collect_salvaging, int, probe_size};
-use crate::store::{DeliveryState, EXACT_PREFIXES, Route, RoutePage, Row, UpTo};
-
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
+use crate::store::{DeliveryQueries, EXACT_PREFIXES, Route, RoutePage, Row, UpTo};
 
 const PROBES_A_PAGE: usize = 8;
 
 impl MongoStore {
-    pub(super) async fn skip_to_heads(
-        &self,
-        conn: &mut Conn<'_>,
-        subscriber: &str,
-        keys: &[UpTo<'_>],
-    ) -> Result<Vec<Row>> {
-        let routes = any_of(&Vec::from_iter(keys.iter().map(|key| key.route)));
-        let filter = doc! { "subscriber": subscriber, "open": true, "route": routes };
-        self.skip_to_firsts(conn, filter, indexes::order(), keys.len()).await
-    }
-
-    pub(super) async fn skip_through_pending(
-        &self,
-        conn: &mut Conn<'_>,
-        subscriber: &str,
-        after: &str,
-        limit: usize,
-    ) -> Result<RoutePage> {
-        let filter = pending_after(subscriber, after);
-        let rows = self.skip_to_firsts(conn, filter, indexes::state(), limit).await?;
-        Ok(RoutePage { is_last: rows.len() < limit, rows })
-    }
-
     /// The first row of each route.
-    async fn skip_to_firsts(
+    pub(super) async fn skip_to_firsts(
         &self,
         conn: &mut Conn<'_>,
         filter: Document,
@@ -112,18 +86,6 @@ impl MongoStore {
         Ok(firsts)
     }
 
-    pub(super) async fn read_open_rows(
-        &self,
-        conn: &mut Conn<'_>,
-        subscribers: &[&str],
-        routes: &[&Route],
-        limit: usize,
-    ) -> Result<Vec<Row>> {
-        let filter =
-            doc! { "subscriber": { "$in": subscribers }, "open": true, "route": any_of(routes) };
-        self.find(conn, filter, first_rows(limit, indexes::order(), indexes::order())).await
-    }
-
     /// Reads the first `span` unfinished rows of each head's key in one query. A limit applies to
     /// the whole query, so each key is bounded by a range of sequence numbers instead. That range
     /// holds fewer than `span` rows if the subscriber does not get every event of the key. It holds
@@ -178,7 +140,7 @@ impl MongoStore {
         }
         for key in keys {
             rows.retain(|row| row.route() != key.route);
-            rows.append(&mut self.read_open_rows(conn, &[subscriber], &[key.route], span).await?);
+            rows.append(&mut self.open_rows(conn, &[subscriber], &[key.route], span).await?);
         }
         Ok(())
     }
@@ -186,12 +148,6 @@ impl MongoStore {
 
 fn key_order() -> Document {
     doc! { "route": 1, "sequence": 1 }
-}
-
-fn pending_after(subscriber: &str, route: &str) -> Document {
-    let mut filter = in_state(subscriber, DeliveryState::Pending);
-    filter.insert("route", doc! { "$gt": route });
-    filter
 }
 
 /// A filter for each key's unfinished rows whose sequence satisfies `comparison` with the key's

@@ -6,40 +6,24 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use mongodb::ClientSession;
-use mongodb::bson::{self, Document, doc};
-use mongodb::options::{Hint, ReadConcern, ReadPreference};
+use mongodb::bson::{Document, doc};
+use mongodb::options::{FindOptions, Hint, ReadConcern, ReadPreference};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::deliveries::Grouped;
-use super::{MongoStore, documents, indexes};
+use super::documents::between;
+use super::{Conn, MongoStore, documents, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
 use crate::mongo::{
-    self, READ_TIME, Statement, binary, collect, first, first_with, int, is_not_offered, one_batch,
-    uuid_of,
+    self, READ_TIME, Statement, binary, collect, first, first_with, is_not_offered, one_batch,
 };
 use crate::store::{EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayCursor, StoredEvent};
 
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
-
 /// The server merges at most 200 sorted ranges, and each type takes two.
 const TYPES_PER_QUERY: usize = 64;
-
-#[derive(Deserialize)]
-struct ReplayDocument {
-    plan: String,
-    types: Vec<String>,
-    at: Timestamp,
-    event: String,
-    added: u64,
-    reset: u64,
-    #[serde(default)]
-    erased: u64,
-    done: bool,
-    session: Option<bson::Uuid>,
-}
 
 #[derive(Deserialize)]
 struct PurgeDocument {
@@ -55,13 +39,16 @@ impl HistoryQueries<ClientSession> for MongoStore {
         let by_time = doc! { "at": direction, "_id": direction };
         let mut common = Document::new();
         query.causes.as_ref().map(|ids| common.insert("causationId", doc! { "$in": ids }));
-        query
-            .labels
-            .as_ref()
-            .map(|it| common.insert("lineage", doc! { "$exists": true, "$in": it }));
+        let labels = query.labels.as_ref();
+        labels.map(|it| common.insert("lineage", doc! { "$exists": true, "$in": it }));
         query.correlation.as_ref().map(|id| common.insert("correlationId", id));
         query.tenant.as_ref().map(|tenant| common.insert("tenant", tenant));
-        let types = self.names_among(conn, query.types.as_deref()).await?;
+        let mut types = query.types.clone();
+        // Patterns are replaced by the names of the retained types that they cover.
+        if let Some(asked) = types.take_if(|asked| asked.iter().any(|it| pattern::is_pattern(it))) {
+            let all = self.event_types(conn).await?.into_iter();
+            types = Some(all.filter(|name| pattern::any_covers(&asked, name)).collect());
+        }
         types.as_ref().map(|types| common.insert("type", doc! { "$in": types }));
 
         if let Some(key) = &query.key {
@@ -109,22 +96,7 @@ impl HistoryQueries<ClientSession> for MongoStore {
         conn: &mut Conn<'_>,
         subscriber: &str,
     ) -> Result<Option<ReplayCursor>> {
-        let found = self.note::<ReplayDocument>(conn, &format!("replay/{subscriber}")).await?;
-        Ok(found.map(
-            |ReplayDocument { plan, types, at, event, added, reset, erased, done, session }| {
-                ReplayCursor {
-                    plan,
-                    types,
-                    at,
-                    event,
-                    added,
-                    reset,
-                    erased,
-                    done,
-                    session: session.map(uuid_of),
-                }
-            },
-        ))
+        self.note(conn, &format!("replay/{subscriber}")).await
     }
 
     async fn set_replay_mark(
@@ -183,11 +155,9 @@ impl HistoryQueries<ClientSession> for MongoStore {
 
     async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Vec<(String, Timestamp)>> {
         // `0` follows `/` in ASCII, so this range holds `purge` and all that begins with `purge/`.
-        let notes = self.subscriptions.clone_with_type::<PurgeDocument>();
-        let find =
-            notes.find(doc! { "_id": { "$gte": "purge", "$lt": "purge0" } }).max_time(READ_TIME);
-        let found: Vec<PurgeDocument> =
-            collect(find.session(&mut *conn.session).await?, conn.session).await?;
+        let filter = doc! { "_id": { "$gte": "purge", "$lt": "purge0" } };
+        let options = FindOptions::builder().max_time(READ_TIME).build();
+        let found = self.read(conn, &self.subscriptions, filter, options).await?;
         let by_type =
             |it: PurgeDocument| (it.id.strip_prefix("purge/").unwrap_or("*").into(), it.through);
         Ok(found.into_iter().map(by_type).collect())
@@ -211,11 +181,8 @@ impl HistoryQueries<ClientSession> for MongoStore {
     ) -> Result<Vec<String>> {
         let options =
             first_with(limit, doc! { "_id": 1 }, doc! { "_id": 1 }, doc! { "value": "$_id" });
-        let events = self.events.clone_with_type::<Grouped<String>>();
-        let find = events.find(doc! { "_id": { "$gt": after } }).with_options(options);
-        let found: Vec<Grouped<_>> =
-            collect(find.session(&mut *conn.session).await?, conn.session).await?;
-        Ok(found.into_iter().map(|id| id.value).collect())
+        let found = self.read(conn, &self.events, doc! { "_id": { "$gt": after } }, options);
+        Ok(found.await?.into_iter().map(|id: Grouped<String>| id.value).collect())
     }
 
     async fn key_cursor(&self, conn: &mut Conn<'_>) -> Result<String> {
@@ -233,16 +200,13 @@ impl HistoryQueries<ClientSession> for MongoStore {
         after: &str,
         limit: usize,
     ) -> Result<Vec<KeyCounter>> {
-        let keys = self.keys.clone_with_type::<KeyCounter>();
-        let find = keys.find(doc! { "_id": { "$gt": after } }).sort(doc! { "_id": 1 });
-        let find = find.limit(int(limit)).max_time(READ_TIME);
-        collect(find.session(&mut *conn.session).await?, conn.session).await
+        let options = first(limit, doc! { "_id": 1 }, doc! { "_id": 1 });
+        self.read(conn, &self.keys, doc! { "_id": { "$gt": after } }, options).await
     }
 
     async fn counters_of(&self, conn: &mut Conn<'_>, keys: &[&str]) -> Result<Vec<KeyCounter>> {
-        let counters = self.keys.clone_with_type::<KeyCounter>();
-        let find = counters.find(doc! { "_id": { "$in": keys } }).batch_size(one_batch(keys.len()));
-        collect(find.session(&mut *conn.session).await?, conn.session).await
+        let options = FindOptions::builder().batch_size(one_batch(keys.len())).build();
+        self.read(conn, &self.keys, doc! { "_id": { "$in": keys } }, options).await
     }
 
     async fn keyed_events(
@@ -290,21 +254,6 @@ impl HistoryQueries<ClientSession> for MongoStore {
 }
 
 impl MongoStore {
-    /// Replaces patterns by the names of the retained types that they cover.
-    async fn names_among(
-        &self,
-        conn: &mut Conn<'_>,
-        asked: Option<&[String]>,
-    ) -> Result<Option<Vec<String>>> {
-        match asked {
-            Some(asked) if asked.iter().any(|it| pattern::is_pattern(it)) => {
-                let all = self.event_types(conn).await?.into_iter();
-                Ok(Some(all.filter(|name| pattern::any_covers(asked, name)).collect()))
-            }
-            names => Ok(names.map(Into::into)),
-        }
-    }
-
     /// The distinct values of `field` that meet `condition`. `field` must come first in `index`, an
     /// index of events. The `distinct` command is not part of the Stable API, and with exactly this
     /// pipeline the server skips through the index just as that command does.
@@ -323,10 +272,8 @@ impl MongoStore {
         ];
         let query = self.events.aggregate(pipeline).hint(Hint::Keys(index)).max_time(READ_TIME);
         let cursor = query.with_type().session(&mut *conn.session).await;
-        let found = collect::<Grouped<String>, Grouped<_>>(
-            self.schema.check_index(cursor).await?,
-            conn.session,
-        );
+        let cursor = self.schema.check_index(cursor).await?;
+        let found = collect::<Grouped<String>, Grouped<_>>(cursor, conn.session);
         Ok(found.await?.into_iter().map(|group| group.value).collect())
     }
 
@@ -344,10 +291,6 @@ impl MongoStore {
         let upsert = Statement::upsert(doc! { "_id": id }, change);
         mongo::update(conn, self.namespace(&self.subscriptions), vec![upsert]).await.map(drop)
     }
-}
-
-pub(super) fn between(since: Timestamp, until: Timestamp) -> Document {
-    doc! { "$gte": since, "$lt": until }
 }
 
 /// Sorted ranges of an index that ends in `at` and `_id`, which the server merges.

@@ -6,7 +6,7 @@ use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{FindOptions, Hint};
 
 use super::due::{forms_of_all, keys_and_ids, parked_is, readable_fields, stored, with_ids};
-use super::{MongoStore, indexes};
+use super::{Conn, MongoStore, indexes};
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, first, one_batch};
 use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
@@ -15,8 +15,6 @@ use crate::store::{
     SetAsideQuery, StoredSetAside, Wake,
 };
 use crate::{CancellationToken, Result};
-
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 /// The largest document that MongoDB stores.
 const LARGEST_DOCUMENT: usize = 16 * 1024 * 1024;

@@ -8,12 +8,11 @@ use mongodb::{ClientSession, Collection};
 use serde::Deserialize;
 use uuid::Uuid;
 
+use super::Conn;
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, Statement, binary, collect, first, uuid_of};
 use crate::store::{LimitQueries, LimitRecord, StartBooking, TenantChange, TenantPause, WHOLE};
 use crate::{Error, Rate, Result};
-
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 const DUPLICATE_KEY: i64 = 11000;
 

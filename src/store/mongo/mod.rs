@@ -1,7 +1,7 @@
 //! The MongoDB store. `docs/storage.md` describes its documents.
 
 mod change;
-mod counts;
+
 mod deliveries;
 mod documents;
 mod due;
@@ -13,9 +13,9 @@ mod intake;
 mod limits;
 mod payload;
 mod personal;
-mod put_off;
+
 mod registry;
-mod retention;
+
 mod sealing;
 mod timer_documents;
 mod timers;
@@ -25,16 +25,22 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use mongodb::bson::{Document, doc};
-use mongodb::options::{TransactionOptions, WriteConcern};
+use mongodb::error::ErrorKind;
+use mongodb::options::{DeleteOneModel, FindOptions, TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
+use serde::de::DeserializeOwned;
 
 pub(crate) use self::limits::LimitCollection;
-use super::{Backend, EventStore, Home, IdGenerator, Origin, Sealer, Sealing, arrival, uuid_v7};
+use super::{
+    Backend, EventStore, Home, IdGenerator, Origin, Sealer, Sealing, Store, arrival, uuid_v7,
+};
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, Heartbeats, MongoTransactor, Schema, Topology,
 };
 use crate::{Clock, Error, Result};
+
+type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 const EVENTS: &str = "events";
 const DELIVERIES: &str = "deliveries";
@@ -250,23 +256,15 @@ impl fmt::Debug for MongoEventStore {
 /// Whether one command can write to two collections. The server's version does not tell, since a
 /// half-upgraded 8.0 refuses, so this tries a delete that matches nothing.
 async fn has_bulk_write(keys: Collection<Document>) -> Result<bool> {
-    use mongodb::error::ErrorKind;
-    use mongodb::options::DeleteOneModel;
-
     let nothing = DeleteOneModel::builder().namespace(keys.namespace()).filter(doc! { "_id": 0 });
     let probe = keys.client().bulk_write([nothing.build()]).write_concern(WriteConcern::majority());
+    let is_refusal = |kind: &ErrorKind| {
+        matches!(kind, ErrorKind::IncompatibleServer { .. } | ErrorKind::Command(_))
+    };
     match probe.await.map_err(Error::from) {
-        Ok(_) => Ok(true),
         Err(error) if error.is_retryable() => Err(error),
-        Err(Error::Database(error))
-            if matches!(
-                *error.kind,
-                ErrorKind::IncompatibleServer { .. } | ErrorKind::Command(_)
-            ) =>
-        {
-            Ok(false)
-        }
-        Err(error) => Err(error),
+        Err(Error::Database(error)) if is_refusal(&error.kind) => Ok(false),
+        probed => probed.map(|_| true),
     }
 }
 
@@ -290,7 +288,22 @@ struct MongoStore {
     is_sharded: bool,
 }
 
+impl Store<ClientSession> for MongoStore {}
+
 impl MongoStore {
+    /// Reads the matching documents as `D`.
+    async fn read<D: DeserializeOwned + Send + Sync>(
+        &self,
+        conn: &mut Conn<'_>,
+        collection: &Collection<Document>,
+        filter: Document,
+        options: FindOptions,
+    ) -> Result<Vec<D>> {
+        let typed = collection.clone_with_type::<D>();
+        let cursor = typed.find(filter).with_options(options).session(&mut *conn.session).await;
+        mongo::collect(self.schema.check_index(cursor).await?, conn.session).await
+    }
+
     fn namespace<'a>(&'a self, collection: &'a Collection<Document>) -> (&'a str, &'a str) {
         (self.schema.db.name(), collection.name())
     }

@@ -6,20 +6,18 @@ use mongodb::options::{FindOptions, Hint};
 use mongodb::{ClientSession, Collection};
 use serde::Deserialize;
 
-use super::due::{by_id, forms_of_all, with_ids};
+use super::due::{by_id, fields_of, forms_of_all, with_ids};
 use super::timer_documents::TemplateDocument;
-use super::{MongoStore, indexes};
+use super::{Conn, MongoStore, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::lineage::{Label, SharedLineage};
 use crate::mongo::outboxes::{self, ERASURE_NOTES};
-use crate::mongo::{self, READ_TIME, collect, first, int};
+use crate::mongo::{self, READ_TIME, first, int};
 use crate::store::{
     DocumentId, ErasureNote, ErasureNotes, EventTemplate, Origin, Owner, PersonalDataQueries,
     WaitingItem, arrival,
 };
-
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 #[derive(Deserialize)]
 struct SharedDocument {
@@ -71,12 +69,8 @@ impl PersonalDataQueries<ClientSession> for MongoStore {
             };
             WaitingItem { id, event, is_whole, is_declared }
         };
-        Ok(self
-            .envelopes(conn, origin, filter, options, projection)
-            .await?
-            .into_iter()
-            .map(item)
-            .collect())
+        let found = self.envelopes(conn, origin, filter, options, projection).await?;
+        Ok(found.into_iter().map(item).collect())
     }
 
     async fn delete_items(
@@ -94,12 +88,8 @@ impl PersonalDataQueries<ClientSession> for MongoStore {
             "$setOnInsert": { "lineage": Bson::from_iter(&shared.lineage), "mixed": shared.is_mixed },
             "$max": { "usedAt": now },
         };
-        Ok(self
-            .lineages
-            .update_one(doc! { "_id": &shared.label }, put)
-            .upsert(true)
-            .await
-            .map(drop)?)
+        let put = self.lineages.update_one(doc! { "_id": &shared.label }, put);
+        Ok(put.upsert(true).await.map(drop)?)
     }
 
     async fn shared_with(
@@ -147,24 +137,18 @@ impl PersonalDataQueries<ClientSession> for MongoStore {
             }
             unused.push(label);
         }
-        let keep = self
-            .lineages
-            .update_many(doc! { "_id": { "$in": used } }, doc! { "$max": { "usedAt": now } });
+        let keep = doc! { "$max": { "usedAt": now } };
+        let keep = self.lineages.update_many(doc! { "_id": { "$in": used } }, keep);
         keep.session(&mut *conn.session).await?;
-        self.lineages
-            .delete_many(doc! { "_id": { "$in": unused } })
-            .session(&mut *conn.session)
-            .await?;
+        let delete = self.lineages.delete_many(doc! { "_id": { "$in": unused } });
+        delete.session(&mut *conn.session).await?;
         Ok(old.len())
     }
 
     async fn erasure_notes(&self) -> Result<ErasureNotes> {
         let notes = self.subscriptions.clone_with_type::<ErasureNotes>();
-        Ok(notes
-            .find_one(doc! { "_id": ERASURE_NOTES })
-            .max_time(READ_TIME)
-            .await?
-            .unwrap_or_default())
+        let find = notes.find_one(doc! { "_id": ERASURE_NOTES });
+        Ok(find.max_time(READ_TIME).await?.unwrap_or_default())
     }
 
     async fn add_erasure_note(&self, note: &ErasureNote) -> Result<()> {
@@ -174,28 +158,22 @@ impl PersonalDataQueries<ClientSession> for MongoStore {
             ErasureNote::RemoveOutbox(location) => doc! { "$pull": { "outboxes": location } },
             ErasureNote::AcknowledgeOrphans => doc! { "$set": { "acknowledged": true } },
         };
-        Ok(self
-            .subscriptions
-            .update_one(doc! { "_id": ERASURE_NOTES }, change)
-            .upsert(true)
-            .await
-            .map(drop)?)
+        let update = self.subscriptions.update_one(doc! { "_id": ERASURE_NOTES }, change);
+        Ok(update.upsert(true).await.map(drop)?)
     }
 }
 
 /// A filter, and the index that it needs.
 fn owned_by(origin: Origin, owner: &Owner) -> (Document, Document) {
-    let is_intake = origin == Origin::Intake;
+    let (is_intake, fields) = (origin == Origin::Intake, fields_of(origin));
     let names =
         |names: &[&str]| if is_intake { forms_of_all(names).into() } else { Bson::from(names) };
     match owner {
         Owner::Key(key) => {
-            let field = if origin == Origin::Schedules { "event.key" } else { "key" };
-            (doc! { field: { "$in": names(&[key]) } }, indexes::due_by_key(origin))
+            (doc! { fields.key: { "$in": names(&[key]) } }, indexes::due_by_key(origin))
         }
         Owner::Tenant(tenant) => {
-            let field = if is_intake { "tenant" } else { "event.tenant" };
-            (doc! { field: { "$in": names(&[tenant]) } }, indexes::due_by_tenant(origin))
+            (doc! { fields.tenant: { "$in": names(&[tenant]) } }, indexes::due_by_tenant(origin))
         }
         Owner::Labels(labels) => {
             let field = indexes::lineage_field(origin);
@@ -214,15 +192,10 @@ impl MongoStore {
         &self,
         conn: &mut Conn<'_>,
         filter: Document,
-        options: FindOptions,
+        mut options: FindOptions,
     ) -> Result<Vec<SharedDocument>> {
-        let lineages = self.lineages.clone_with_type::<SharedDocument>();
-        let find = lineages.find(filter).with_options(options).projection(doc! { "mixed": 1 });
-        collect(
-            self.schema.check_index(find.session(&mut *conn.session).await).await?,
-            conn.session,
-        )
-        .await
+        options.projection = Some(doc! { "mixed": 1 });
+        self.read(conn, &self.lineages, filter, options).await
     }
 
     /// Each collection of this database that has lineages, with their field.

@@ -1,4 +1,4 @@
-//! Queries about subscriptions and workers.
+//! Queries about subscriptions, workers and the stored retention.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,11 +11,11 @@ use serde::Deserialize;
 use super::MongoStore;
 use crate::Result;
 use crate::common::clock::Timestamp;
+use crate::common::retention::Settings;
 use crate::common::session::Conn;
-use crate::mongo::{self, READ_TIME, Statement};
+use crate::mongo::{self, READ_TIME, Statement, VersionedDocument, encode, is_read_only};
 use crate::store::{
-    Amendment, BusHeartbeat, EventRetention, HandlerPause, Pause, Rates, RegistryQueries,
-    ReplayGate, ReplayPlan, STALENESS, Subscription,
+    Amendment, BusHeartbeat, EventRetention, RegistryQueries, ReplayGate, STALENESS, Subscription,
 };
 
 #[derive(Default, Deserialize)]
@@ -39,22 +39,6 @@ fn field_name(subscriber: &str) -> String {
 /// Where a subscriber's entry is.
 fn path(subscriber: &str) -> String {
     format!("subscribers.{}", field_name(subscriber))
-}
-
-fn pause_document(Pause { event_type, at }: &Pause) -> Document {
-    doc! { "type": event_type, "at": *at }
-}
-
-fn handler_pause_document(HandlerPause { at, until, reason }: &HandlerPause) -> Document {
-    doc! { "at": *at, "until": *until, "reason": reason }
-}
-
-fn rates_document(rates: Rates) -> Document {
-    doc! { "all": rates.all, "eachTenant": rates.each_tenant }
-}
-
-fn plan_document(ReplayPlan { id, since, rerun, effects, is_catch_up }: &ReplayPlan) -> Document {
-    doc! { "id": id, "since": *since, "rerun": rerun, "effects": effects, "catchUp": is_catch_up }
 }
 
 #[async_trait]
@@ -99,7 +83,7 @@ impl RegistryQueries for MongoStore {
             set.insert(format!("{path}.removed"), false);
             set.insert(format!("{path}.holdKeyWhenDead"), hold_key_when_dead);
             set.insert(format!("{path}.registeredAt"), *registered_at);
-            set.insert(format!("{path}.rates"), rates_document(it.rates));
+            set.insert(format!("{path}.rates"), encode(&it.rates)?);
             if it.by_tenant {
                 set.insert(format!("{path}.byTenant"), true);
             }
@@ -126,17 +110,13 @@ impl RegistryQueries for MongoStore {
             field("removed"): false,
             field("holdKeyWhenDead"): it.hold_key_when_dead,
             field("registeredAt"): it.registered_at,
-            field("pauses"): Vec::from_iter(it.pauses.iter().map(pause_document)),
-            field("handlerPause"): it.handler_pause.as_ref().map(handler_pause_document),
-            field("rates"): rates_document(it.rates),
-            field("operatorRates"): rates_document(it.operator_rates),
+            field("pauses"): encode(&it.pauses)?,
+            field("handlerPause"): encode(&it.handler_pause)?,
+            field("rates"): encode(&it.rates)?,
+            field("operatorRates"): encode(&it.operator_rates)?,
         };
-        if let Some(ReplayGate { at, plan }) = &it.gate {
-            let mut gate = doc! { "at": *at };
-            if let Some(plan) = plan {
-                gate.insert("plan", plan_document(plan));
-            }
-            set.insert(field("gate"), gate);
+        if let Some(gate) = &it.gate {
+            set.insert(field("gate"), encode(gate)?);
         }
         let change = doc! {
             "$set": set,
@@ -160,12 +140,12 @@ impl RegistryQueries for MongoStore {
                     field("pauses"),
                     doc! { "$not": { "$elemMatch": { "type": &pause.event_type } } },
                 );
-                doc! { "$push": { field("pauses"): pause_document(pause) } }
+                doc! { "$push": { field("pauses"): encode(pause)? } }
             }
             Amendment::PauseForHandler(pause) => {
                 filter
                     .insert(field("handlerPause.until"), doc! { "$not": { "$gte": pause.until } });
-                doc! { "$set": { field("handlerPause"): handler_pause_document(pause) } }
+                doc! { "$set": { field("handlerPause"): encode(pause)? } }
             }
             Amendment::ResumeAll => {
                 doc! { "$unset": { field("pauses"): "", field("handlerPause"): "" } }
@@ -187,7 +167,7 @@ impl RegistryQueries for MongoStore {
             Amendment::BeginReplay(at, plan) => {
                 filter.insert(field("gate.plan"), doc! { "$exists": false });
                 doc! {
-                    "$set": { field("gate.plan"): plan_document(plan) },
+                    "$set": { field("gate.plan"): encode(plan)? },
                     "$min": { field("gate.at"): *at },
                     "$inc": { field("generation"): i32::from(plan.rerun) },
                 }
@@ -244,6 +224,28 @@ impl RegistryQueries for MongoStore {
 }
 
 impl MongoStore {
+    fn retention_document(&self) -> VersionedDocument {
+        VersionedDocument { collection: self.subscriptions.clone(), id: "retention".into() }
+    }
+
+    /// Stores the default retention if the store has none yet, and no events that the default could
+    /// purge.
+    pub(super) async fn begin_retention(&self) -> Result<()> {
+        if self.subscriptions.find_one(doc! { "_id": "retention" }).await?.is_some()
+            || self.events.find_one(doc! {}).projection(doc! { "_id": 1 }).await?.is_some()
+        {
+            return Ok(());
+        }
+        let default = EventRetention { revision: 1, retentions: Settings::of_new_store() };
+        let first = doc! { "$setOnInsert": encode(&default)? };
+        let stored = self.subscriptions.update_one(doc! { "_id": "retention" }, first).upsert(true);
+        match stored.await.map_err(Into::into) {
+            // A read-only user cannot write the retention, and may still connect.
+            Err(error) if is_read_only(&error) => Ok(()),
+            stored => stored.map(drop),
+        }
+    }
+
     async fn gate_if_new(&self, subscriber: &str, types: &[String], at: Timestamp) -> Result<()> {
         // This creates the subscriptions document if it is missing. The update below cannot be an
         // upsert, since its filter is a guard.

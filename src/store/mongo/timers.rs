@@ -9,7 +9,7 @@ use mongodb::{ClientSession, Collection};
 use serde::de::DeserializeOwned;
 
 use super::timer_documents::{self as documents, ScheduleDocument, TimerDocument};
-use super::{MongoStore, indexes};
+use super::{Conn, MongoStore, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::mongo::{self, READ_TIME, Statement, first, first_with, one_batch};
@@ -17,8 +17,6 @@ use crate::store::{
     EventTemplate, Origin, StoredEvent, StoredSchedule, StoredTimer, TickTimes, TimerId,
     TimerQueries, TimerQuery,
 };
-
-type Conn<'s> = crate::common::session::Conn<'s, ClientSession>;
 
 #[async_trait]
 impl TimerQueries<ClientSession> for MongoStore {

@@ -7,17 +7,23 @@ use futures::FutureExt;
 use serde::Serialize;
 
 use super::contents::{ExportedContents, blank_fields, needs_opening, unopened};
+use crate::bus::operator::events::rows_by_event;
+use crate::bus::operator::repair::{RepairAction, Repairer};
 use crate::common::erasure::{
     Action, DataItem, DataKind, ErasureTally, ErasureTerms, exported_failure, exported_time,
 };
 use crate::common::session::Conn;
 use crate::store::{Change, DeliveryState, Effect, ErasedPart, Guard, Row, StoredEvent};
-use crate::{Failure, Operator, RelayBus, Result, limits};
+use crate::{Failure, Operator, RelayBus, Result};
 
+#[derive(Clone)]
 struct EventPage {
     ids: Vec<String>,
     is_mixed: bool,
     terms: Arc<ErasureTerms>,
+    /// The ids of the deliveries that the erasure tried to cancel beforehand. Each is reported as
+    /// cancelled only if it is in that state.
+    tried_to_cancel: HashSet<String>,
 }
 
 /// An event that has something to erase, with the erasure already applied to this copy.
@@ -36,14 +42,9 @@ impl<S: Send + 'static> Operator<S> {
         is_mixed: bool,
         terms: Arc<ErasureTerms>,
     ) -> Result<ErasureTally> {
-        let page = Arc::new(EventPage { ids, is_mixed, terms });
-        let mut cancelled = HashSet::new();
+        let mut page = EventPage { ids, is_mixed, terms, tried_to_cancel: HashSet::new() };
         if page.terms.action != Action::Erase {
-            return self
-                .call(|bus, mut session| async move {
-                    page.erase(&bus, &mut session.conn()?, &cancelled).await
-                })
-                .await;
+            return self.query(page, |bus, conn, page| page.erase(bus, conn).boxed()).await;
         }
         if page.terms.cancels {
             let reading = page.clone();
@@ -52,11 +53,13 @@ impl<S: Send + 'static> Operator<S> {
             });
             let mut by_subscriber = BTreeMap::<_, Vec<_>>::new();
             for row in candidates.await?.into_iter().flat_map(|it| it.unfinished) {
-                cancelled.insert(row.target.id.clone());
+                page.tried_to_cancel.insert(row.target.id.clone());
                 by_subscriber.entry(row.subscriber.clone()).or_default().push(row);
             }
             for (subscriber, rows) in by_subscriber {
-                self.cancel_page(subscriber, rows).await?;
+                Repairer::new(&self.bus, &subscriber, RepairAction::Cancel)
+                    .repair(rows, u64::MAX)
+                    .await?;
             }
         }
         if !page.terms.fields.is_empty() {
@@ -64,10 +67,7 @@ impl<S: Send + 'static> Operator<S> {
             // has been sealed meanwhile. Refreshing the subscriptions also refreshes that state.
             self.bus.subscriptions().await?;
         }
-        self.transact((page, cancelled), |(page, cancelled), tx| {
-            async move { page.erase(&tx.bus(), &mut tx.session.conn()?, cancelled).await }.boxed()
-        })
-        .await
+        self.atomically(page, |bus, conn, page| page.erase(bus, conn).boxed()).await
     }
 }
 
@@ -75,14 +75,10 @@ impl EventPage {
     /// Erases, counts or exports the page's events. An erasure writes every delivery of each event
     /// that it erases, so that it conflicts with a concurrent requeue or replay of those
     /// deliveries.
-    ///
-    /// `tried_to_cancel` has the ids of the deliveries that the erasure tried to cancel beforehand.
-    /// Each is reported as cancelled only if it is in that state.
     async fn erase<S: Send + 'static>(
         &self,
         bus: &RelayBus<S>,
         conn: &mut Conn<'_, S>,
-        tried_to_cancel: &HashSet<String>,
     ) -> Result<ErasureTally> {
         let (terms, mut findings) = (&*self.terms, ErasureTally::default());
         let (mut events, mut changes) = (Vec::new(), Vec::new());
@@ -90,25 +86,22 @@ impl EventPage {
             self.candidates(bus, conn, &mut findings).await?
         {
             let is_cancelled = |row: &&Row| {
-                row.state == DeliveryState::Cancelled && tried_to_cancel.contains(&row.target.id)
+                row.state == DeliveryState::Cancelled
+                    && self.tried_to_cancel.contains(&row.target.id)
             };
-            findings
-                .erased
-                .cancelled
-                .extend(finished.iter().filter(is_cancelled).map(delivery_item));
+            let cancelled = finished.iter().filter(is_cancelled).map(delivery_item);
+            findings.erased.cancelled.extend(cancelled);
             unfinished.iter().for_each(|row| findings.note_unfinished(delivery_item(row), terms));
             if unfinished.is_empty() || terms.action != Action::Erase {
                 events.push(event);
-                changes.extend(finished.into_iter().map(
-                    |Row { target, state, failures, .. }| {
-                        let effect = if failures.is_empty() {
-                            Effect::Touch
-                        } else {
-                            Effect::ReplaceFailures { failures, answer: None }
-                        };
-                        (target, Guard::In(state), effect)
-                    },
-                ));
+                for Row { target, state, failures, .. } in finished {
+                    let effect = if failures.is_empty() {
+                        Effect::Touch
+                    } else {
+                        Effect::ReplaceFailures { failures, answer: None }
+                    };
+                    changes.push((target, Guard::In(state), effect));
+                }
             }
         }
         findings.erased.events = events.len() as u64;
@@ -126,7 +119,11 @@ impl EventPage {
         findings: &mut ErasureTally,
     ) -> Result<Vec<EventCandidate>> {
         let (terms, mut candidates) = (&*self.terms, Vec::new());
-        for (mut event, mut rows) in self.read(bus, conn).await? {
+        let ids = Vec::from_iter(self.ids.iter().map(String::as_str));
+        let events = bus.store().events(conn, &ids).await?;
+        let mut by_event = rows_by_event(bus, conn, &events).await?;
+        for mut event in events {
+            let mut rows = by_event.remove(&event.id).unwrap_or_default();
             let item = event_item(&event);
             if needs_opening(terms) {
                 bus.sealer().open_event(&mut event).await.map_err(|it| unopened(&item, it))?;
@@ -155,27 +152,6 @@ impl EventPage {
             }
         }
         Ok(candidates)
-    }
-
-    async fn read<S: Send + 'static>(
-        &self,
-        bus: &RelayBus<S>,
-        conn: &mut Conn<'_, S>,
-    ) -> Result<Vec<(StoredEvent, Vec<Row>)>> {
-        let ids = Vec::from_iter(self.ids.iter().map(String::as_str));
-        let events = bus.store().events(conn, &ids).await?;
-        let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
-        let mut rows = BTreeMap::<_, Vec<_>>::new();
-        for targets in targets.chunks(limits::PAGE_ITEMS) {
-            for row in bus.store().full_rows(conn, targets).await? {
-                rows.entry(row.event_id.clone()).or_default().push(row);
-            }
-        }
-        let with_rows = |event: StoredEvent| {
-            let rows = rows.remove(&event.id).unwrap_or_default();
-            (event, rows)
-        };
-        Ok(events.into_iter().map(with_rows).collect())
     }
 }
 

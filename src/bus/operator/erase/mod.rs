@@ -8,9 +8,8 @@ mod waiting;
 use std::collections::BTreeMap;
 
 use super::Operator;
-use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::store::{ErasureNote, ErasureNotes, PAYLOADS_AT_ONCE};
-use crate::{Error, RelayBus, Result};
+use crate::{Error, Result};
 
 impl<S: Send + 'static> Operator<S> {
     /// Lets erasures by key or tenant succeed although there are [orphans](crate::Erased::orphans),
@@ -30,17 +29,14 @@ impl<S: Send + 'static> Operator<S> {
     pub async fn forget_outbox(&self, location: &str) -> Result<()> {
         let known = self.erasure_notes().await?.outboxes;
         if !known.iter().any(|it| it == location.trim()) {
-            return Err(Error::invalid(
-                "outbox",
-                format!("the bus knows no such outbox; it knows {known:?}"),
-            ));
+            let problem = format!("the bus knows no such outbox; it knows {known:?}");
+            return Err(Error::invalid("outbox", problem));
         }
         self.bus.add_erasure_note(ErasureNote::RemoveOutbox(location.trim().into())).await
     }
 
     pub(crate) async fn erasure_notes(&self) -> Result<ErasureNotes> {
-        let read = |bus: RelayBus<S>| async move { bus.store().erasure_notes().await };
-        retry_idempotent(DATABASE_WAIT, || read(self.bus.clone())).await
+        self.bus.retry((), |bus, ()| bus.store().erasure_notes()).await
     }
 
     /// Returns `label`, and the label of every shared lineage that contains it, directly or through
@@ -53,9 +49,7 @@ impl<S: Send + 'static> Operator<S> {
         let mut open = [vec![label], Vec::new()];
         while let Some(way) = open.iter().position(|labels| !labels.is_empty()) {
             let page = open[way].split_off(open[way].len().saturating_sub(PAYLOADS_AT_ONCE));
-            let shared = self.call(|bus, mut session| async move {
-                bus.store().shared_with(&mut session.conn()?, &page).await
-            });
+            let shared = self.query(page, |bus, conn, page| bus.store().shared_with(conn, page));
             for (label, is_mixed) in shared.await? {
                 let is_mixed = is_mixed || way > 0;
                 if labels.get(&label).is_none_or(|was_mixed| *was_mixed && !is_mixed) {
@@ -76,10 +70,8 @@ impl<S: Send + 'static> Operator<S> {
     ) -> Result<Vec<String>> {
         self.call(|bus, mut session| async move {
             let conn = &mut session.conn()?;
-            let events = bus
-                .store()
-                .envelopes_of(conn, &Vec::from_iter(events.iter().map(String::as_str)))
-                .await?;
+            let ids = Vec::from_iter(events.iter().map(String::as_str));
+            let events = bus.store().envelopes_of(conn, &ids).await?;
             let shared = bus.store().shared_among(conn, &shared).await?;
             Ok(events.into_iter().map(|event| event.id).chain(shared).collect())
         })

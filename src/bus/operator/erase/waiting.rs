@@ -8,7 +8,7 @@ use futures::FutureExt;
 use super::contents::{ExportedContents, blank_fields, needs_opening, unopened};
 use crate::common::erasure::{Action, DataItem, DataKind, ErasureTally, ErasureTerms};
 use crate::common::session::Conn;
-use crate::store::{DocumentId, Origin, Owner, WaitingItem};
+use crate::store::{DocumentId, EventTemplate, Origin, Owner, WaitingItem};
 use crate::{Operator, RelayBus, Result, limits};
 
 struct WaitingPage {
@@ -22,10 +22,8 @@ struct WaitingPage {
 impl<S: Send + 'static> Operator<S> {
     /// The ids of an owner's items of one origin.
     pub(crate) async fn owned(&self, origin: Origin, owner: Owner) -> Result<Vec<DocumentId>> {
-        self.call(|bus, mut session| async move {
-            bus.store().owned(&mut session.conn()?, origin, &owner, limits::COUNT as usize).await
-        })
-        .await
+        let limit = limits::COUNT as usize;
+        self.query(owner, move |bus, conn, it| bus.store().owned(conn, origin, it, limit)).await
     }
 
     pub(crate) async fn erase_waiting(
@@ -37,18 +35,11 @@ impl<S: Send + 'static> Operator<S> {
     ) -> Result<ErasureTally> {
         let page = WaitingPage { origin, owner, ids, is_mixed, terms };
         if !page.terms.may_cancel() {
-            return self
-                .call(
-                    |bus, mut session| async move { page.erase(&bus, &mut session.conn()?).await },
-                )
-                .await;
+            return self.query(page, |bus, conn, page| page.erase(bus, conn).boxed()).await;
         }
         // The transaction ensures that the erasure does not delete a timer that has meanwhile been
         // set again for another person, and does not report one that has meanwhile fired.
-        self.transact(page, |page, tx| {
-            async move { page.erase(&tx.bus(), &mut tx.session.conn()?).await }.boxed()
-        })
-        .await
+        self.atomically(page, |bus, conn, page| page.erase(bus, conn).boxed()).await
     }
 }
 
@@ -66,28 +57,17 @@ impl WaitingPage {
             if needs_opening(terms) {
                 bus.sealer().open_template(event).await.map_err(|it| unopened(&item, it))?;
             }
+            let EventTemplate { tenant, lineage, headers, payload, .. } = event;
             // The fields of a malformed document cannot be read, so it is assumed to hold the data.
             let holds_data = terms.fields.is_empty()
-                || blank_fields(
-                    &terms.fields,
-                    &mut event.payload,
-                    &mut event.headers,
-                    &mut findings,
-                )
+                || blank_fields(&terms.fields, payload, headers, &mut findings)
                 || !waiting.is_whole;
             if !holds_data || !terms.takes(&item, *is_mixed, &mut findings) {
                 continue;
             }
             if terms.action == Action::Export {
-                findings.export(
-                    &item,
-                    ExportedContents::new(
-                        event.tenant.as_deref(),
-                        &event.lineage,
-                        &event.headers,
-                        &event.payload,
-                    ),
-                )?;
+                let contents = ExportedContents::new(tenant.as_deref(), lineage, headers, payload);
+                findings.export(&item, contents)?;
             } else if waiting.is_declared {
                 findings.erased.declared_schedules.push(item.id);
                 continue;

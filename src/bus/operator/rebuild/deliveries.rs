@@ -7,19 +7,19 @@ use futures::FutureExt;
 
 use super::{Damage, Mode, Operator};
 use crate::common::clock::Timestamp;
-use crate::common::session::{Conn, Session};
+use crate::common::session::Conn;
 use crate::store::{
     Change, DeadEnd, DeliveryState, EventPlace, EventQuery, FinalState, FreedKeys, Guard,
     PAYLOADS_AT_ONCE, Row, StoredEvent, Subscription,
 };
-use crate::{Failure, Result, limits};
+use crate::{Failure, RelayBus, Result, limits};
 
 const PAGE_EVENTS: usize = 500;
 
 impl<S: Send + 'static> Operator<S> {
     pub(super) async fn compare_deliveries(&self, mode: Mode) -> Result<Damage> {
         // The scan has an end time, so that new publishes cannot keep it running forever.
-        let until = self.now().await? + std::time::Duration::from_secs(1);
+        let until = self.now().await? + Duration::from_secs(1);
         let mut query = EventQuery { oldest_first: true, until, ..EventQuery::latest(PAGE_EVENTS) };
         let mut damage = Damage::default();
         loop {
@@ -27,10 +27,18 @@ impl<S: Send + 'static> Operator<S> {
             let Some(last) = events.last() else { break };
             query.after = Some(EventPlace::of(last));
             damage.unregistered.extend(events.iter().flat_map(|it| it.subscribers.clone()));
-            let ids = self.call(|bus, session| bus.operator().incomplete(session, events)).await?;
-            for ids in ids.chunks(PAYLOADS_AT_ONCE).map(<[_]>::to_vec) {
-                damage.deliveries +=
-                    self.call(|bus, session| bus.operator().complete(session, ids, mode)).await?;
+            let incomplete = self.call(|bus, mut session| async move {
+                let missing = missing_rows(&bus, &mut session.conn()?, &events).await?;
+                Ok(Vec::from_iter(missing.into_iter().map(|(event, _)| event.id.clone())))
+            });
+            let mut ids = incomplete.await?;
+            ids.dedup();
+            for ids in ids.chunks(PAYLOADS_AT_ONCE) {
+                let page = (ids.to_vec(), self.peek().await?);
+                let missing = self.atomically(page, move |bus, conn, (ids, subscriptions)| {
+                    complete(bus, conn, ids, subscriptions, mode).boxed()
+                });
+                damage.deliveries += missing.await?;
             }
         }
         let registered = self.peek().await?;
@@ -39,86 +47,61 @@ impl<S: Send + 'static> Operator<S> {
     }
 }
 
-impl<S: Send + 'static> Operator<S> {
-    /// The ids of those events that lack a delivery.
-    async fn incomplete(
-        self,
-        mut session: Session<S>,
-        events: Vec<StoredEvent>,
-    ) -> Result<Vec<String>> {
-        let missing = self.missing_rows(&mut session.conn()?, &events).await?;
-        let mut ids = Vec::from_iter(missing.into_iter().map(|(event, _)| event.id.clone()));
-        ids.dedup();
-        Ok(ids)
+/// Each event and subscriber that has no delivery.
+async fn missing_rows<'e, S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    events: &'e [StoredEvent],
+) -> Result<Vec<(&'e StoredEvent, &'e String)>> {
+    let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
+    let mut present = HashSet::new();
+    for targets in targets.chunks(limits::PAGE_ITEMS) {
+        let rows = bus.store().rows(conn, targets).await?;
+        present.extend(rows.into_iter().map(|row| row.target.id));
     }
+    let all = events.iter().flat_map(|it| it.subscribers.iter().map(move |id| (it, id)));
+    Ok(all.filter(|(event, id)| !present.contains(&event.target(id).id)).collect())
+}
 
-    /// Each event and subscriber that has no delivery.
-    async fn missing_rows<'e>(
-        &self,
-        conn: &mut Conn<'_, S>,
-        events: &'e [StoredEvent],
-    ) -> Result<Vec<(&'e StoredEvent, &'e String)>> {
-        let targets = Vec::from_iter(events.iter().flat_map(StoredEvent::targets));
-        let mut present = HashSet::new();
-        for targets in targets.chunks(limits::PAGE_ITEMS) {
-            let rows = self.bus.store().rows(conn, targets).await?;
-            present.extend(rows.into_iter().map(|row| row.target.id));
-        }
-        let all = events.iter().flat_map(|it| it.subscribers.iter().map(move |id| (it, id)));
-        Ok(all.filter(|(event, id)| !present.contains(&event.target(id).id)).collect())
-    }
-
-    /// Counts the missing deliveries of these events, and in `Mode::Rebuild` also writes them. The
-    /// events are read again, since a purge may meanwhile have deleted them together with their
-    /// deliveries.
-    async fn complete(self, mut session: Session<S>, ids: Vec<String>, mode: Mode) -> Result<u64> {
-        let subscriptions = self.bus.store().peek().await?;
-        let page = (self, ids, subscriptions);
-        session
-            .transact(&page, |(operator, ids, subscriptions), session| {
-                operator.complete_in(session, ids, subscriptions, mode).boxed()
-            })
-            .await
-    }
-
-    async fn complete_in(
-        &self,
-        session: &mut Session<S>,
-        ids: &[String],
-        subscriptions: &[Subscription],
-        mode: Mode,
-    ) -> Result<u64> {
-        let conn = &mut session.conn()?;
-        let ids = Vec::from_iter(ids.iter().map(String::as_str));
-        let events = self.bus.store().events(conn, &ids).await?;
-        let missing = self.missing_rows(conn, &events).await?;
-        if mode == Mode::Rebuild {
-            let now = self.bus.backend().clock.now();
-            let mut rows = Vec::new();
-            let mut endings = Vec::new();
-            let mut freed = FreedKeys::default();
-            for (event, subscriber) in &missing {
-                let subscription = subscriptions.iter().find(|it| it.id == **subscriber);
-                let pattern = subscription.and_then(|it| it.pattern_for(&event.event_type));
-                let row = Row { pattern, ..event.new_row(subscriber, now) };
-                if let Some(final_state) = final_state(event, &row, subscription, now) {
-                    let effect = freed.finish(&row.target, final_state);
-                    endings.push((row.target.clone(), Guard::In(DeliveryState::Pending), effect));
-                }
-                rows.push(row);
+/// Counts the missing deliveries of these events, and in `Mode::Rebuild` also writes them. The
+/// events are read again, since a purge may meanwhile have deleted them together with their
+/// deliveries.
+async fn complete<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    ids: &[String],
+    subscriptions: &[Subscription],
+    mode: Mode,
+) -> Result<u64> {
+    let ids = Vec::from_iter(ids.iter().map(String::as_str));
+    let events = bus.store().events(conn, &ids).await?;
+    let missing = missing_rows(bus, conn, &events).await?;
+    if mode == Mode::Rebuild {
+        let now = bus.backend().clock.now();
+        let mut rows = Vec::new();
+        let mut endings = Vec::new();
+        let mut freed = FreedKeys::default();
+        for (event, subscriber) in &missing {
+            let subscription = subscriptions.iter().find(|it| it.id == **subscriber);
+            let pattern = subscription.and_then(|it| it.pattern_for(&event.event_type));
+            let row = Row { pattern, ..event.new_row(subscriber, now) };
+            if let Some(final_state) = final_state(event, &row, subscription, now) {
+                let effect = freed.finish(&row.target, final_state);
+                endings.push((row.target.clone(), Guard::In(DeliveryState::Pending), effect));
             }
-            // A concurrent cancellation or erasure of an event cannot see the new rows. Changing
-            // each event makes such a transaction conflict with this one.
-            let later = |event: &StoredEvent| event.quiet_since + Duration::from_millis(1);
-            let times = Vec::from_iter(missing.iter().map(|(it, _)| (it.id.as_str(), later(it))));
-            self.bus.store().set_quiet_since(conn, &times).await?;
-            self.bus.store().insert(conn, &[], &rows).await?;
-            self.bus.store().apply(conn, &Change::group(endings), now).await?;
-            // Nobody has seen these rows unfinished, so nothing has been parked behind them.
-            freed.all_clear();
+            rows.push(row);
         }
-        Ok(missing.len() as u64)
+        // A concurrent cancellation or erasure of an event cannot see the new rows. Changing
+        // each event makes such a transaction conflict with this one.
+        let later = |event: &StoredEvent| event.quiet_since + Duration::from_millis(1);
+        let times = Vec::from_iter(missing.iter().map(|(it, _)| (it.id.as_str(), later(it))));
+        bus.store().set_quiet_since(conn, &times).await?;
+        bus.store().insert(conn, &[], &rows).await?;
+        bus.store().apply(conn, &Change::group(endings), now).await?;
+        // Nobody has seen these rows unfinished, so nothing has been parked behind them.
+        freed.all_clear();
     }
+    Ok(missing.len() as u64)
 }
 
 /// The state in which a rebuilt delivery ends. It is `None`, and the delivery stays pending, if the

@@ -9,9 +9,9 @@ use futures::FutureExt;
 
 use super::{Mode, Operator};
 use crate::bus::lanes::Lanes;
-use crate::common::session::Session;
+use crate::common::session::Conn;
 use crate::store::{EventQuery, Route, StoredEvent};
-use crate::{Result, limits};
+use crate::{RelayBus, Result, limits};
 
 const PAGE_EVENTS: usize = 500;
 
@@ -22,9 +22,9 @@ impl<S: Send + 'static> Operator<S> {
         let mut latest_damaged = None;
         let mut count = 0;
         while let Some(start) = from {
-            let damaged;
-            (damaged, from) =
-                self.call(|bus, session| bus.operator().damaged_keys(session, start)).await?;
+            let page = self.query(start, |bus, conn, start| damaged_keys(bus, conn, start).boxed());
+            let (damaged, next) = page.await?;
+            from = next;
             for key in damaged {
                 // A key with many events can appear on several pages, and must be counted only
                 // once.
@@ -32,89 +32,84 @@ impl<S: Send + 'static> Operator<S> {
                     continue;
                 }
                 count += 1;
-                while mode == Mode::Rebuild
-                    && !self
-                        .call(|bus, session| bus.operator().reorder(session, key.clone()))
-                        .await?
-                {}
+                while mode == Mode::Rebuild && !self.reorder(&key).await? {}
             }
         }
         Ok(count)
     }
-}
-
-impl<S: Send + 'static> Operator<S> {
-    /// The damaged keys on one page, and where the next begins. Pages overlap by an event, so that
-    /// every two neighbours are compared.
-    async fn damaged_keys(
-        self,
-        mut session: Session<S>,
-        (key, sequence): (String, i64),
-    ) -> Result<(BTreeSet<String>, Option<(String, i64)>)> {
-        let conn = &mut session.conn()?;
-        let events = self.bus.store().keyed_events(conn, (&key, sequence), PAGE_EVENTS).await?;
-        let by_key = Vec::from_iter(events.chunk_by(|a, b| a.key == b.key));
-        let keys = Vec::from_iter(by_key.iter().filter_map(|events| events[0].key.as_deref()));
-        // The counters are read after the events, so that a concurrent publish cannot make a
-        // healthy counter seem to lag behind them.
-        let counters = self.bus.store().counters_of(conn, &keys).await?;
-        let counters: HashMap<_, _> = counters.iter().map(|it| (&*it.key, it.sequence)).collect();
-        let is_damaged = |key: &str, events: &[StoredEvent]| {
-            let is_misplaced = |pair: &[StoredEvent]| {
-                pair[0].sequence == pair[1].sequence || pair[0].at > pair[1].at
-            };
-            counters.get(key) < events.last().map(|last| &last.sequence)
-                || events.windows(2).any(is_misplaced)
-        };
-        let damaged = keys.iter().zip(&by_key).filter(|(key, events)| is_damaged(key, events));
-        let damaged = damaged.map(|(key, _)| key.to_string()).collect();
-
-        let next = events.get(PAGE_EVENTS - 1).and_then(|last| {
-            let has_moved = (last.key.as_ref()?, last.sequence) != (&key, sequence);
-            Some((last.key.clone()?, last.sequence + i64::from(!has_moved)))
-        });
-        Ok((damaged, next))
-    }
 
     /// Raises a key's counter, and renumbers a page of its events. Says whether the key is in order now.
-    async fn reorder(self, mut session: Session<S>, key: String) -> Result<bool> {
-        let page = (self, key);
-        let renumbered = session
-            .transact(&page, |(operator, key), session| operator.reorder_in(session, key).boxed());
-        let renumbered = renumbered.await?;
-        // Renumbering may have given the key another head, which may be parked.
-        let (operator, key) = &page;
-        for subscriber in BTreeSet::from_iter(renumbered.iter().flat_map(|it| &it.subscribers)) {
-            Lanes::of(&operator.bus, subscriber)
-                .unpark_heads(&mut session.conn()?, &[&Route::of_key(key)])
-                .await?;
-        }
-        Ok(renumbered.len() < PAGE_EVENTS)
-    }
-
-    /// Renumbers the latest of the misnumbered events first. That frees the numbers that the
-    /// earlier events need, and the next call computes the same numbers for the remaining events.
-    async fn reorder_in(&self, session: &mut Session<S>, key: &str) -> Result<Vec<StoredEvent>> {
-        let store = self.bus.store();
-        let conn = &mut session.conn()?;
-        let all =
-            EventQuery { key: Some(key.into()), ..EventQuery::latest(limits::COUNT as usize) };
-        let mut events = store.search(conn, &all).await?;
-        events.sort_by_key(|event| (event.at, event.sequence));
-        let Some(latest_at) = events.last().map(|event| event.at) else { return Ok(Vec::new()) };
-        let mut highest = 0;
-        let mut misnumbered = Vec::new();
-        for event in events {
-            highest = event.sequence.max(highest + 1);
-            if event.sequence != highest {
-                misnumbered.push(StoredEvent { sequence: highest, ..event });
+    async fn reorder(&self, key: &str) -> Result<bool> {
+        let page =
+            self.atomically(key.to_owned(), |bus, conn, key| renumber(bus, conn, key).boxed());
+        let renumbered = page.await?;
+        let route = Route::of_key(key);
+        self.call(|bus, mut session| async move {
+            // Renumbering may have given the key another head, which may be parked.
+            for subscriber in BTreeSet::from_iter(renumbered.iter().flat_map(|it| &it.subscribers))
+            {
+                Lanes::of(&bus, subscriber).unpark_heads(&mut session.conn()?, &[&route]).await?;
             }
-        }
-        let counted = store.counters_of(conn, &[key]).await?.pop().map_or(0, |it| it.sequence);
-        store.advance_keys(conn, &[(key, (highest - counted).max(0))], latest_at).await?;
-        // A publisher that has taken a number since this transaction began must conflict with it.
-        store.touch_key(conn, key).await?;
-        let page = misnumbered.split_off(misnumbered.len().saturating_sub(PAGE_EVENTS));
-        store.renumber(conn, &page).await.map(|()| page)
+            Ok(renumbered.len() < PAGE_EVENTS)
+        })
+        .await
     }
+}
+
+/// The damaged keys on one page, and where the next begins. Pages overlap by an event, so that
+/// every two neighbours are compared.
+async fn damaged_keys<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    (key, sequence): &(String, i64),
+) -> Result<(BTreeSet<String>, Option<(String, i64)>)> {
+    let events = bus.store().keyed_events(conn, (key, *sequence), PAGE_EVENTS).await?;
+    let by_key = Vec::from_iter(events.chunk_by(|a, b| a.key == b.key));
+    let keys = Vec::from_iter(by_key.iter().filter_map(|events| events[0].key.as_deref()));
+    // The counters are read after the events, so that a concurrent publish cannot make a
+    // healthy counter seem to lag behind them.
+    let counters = bus.store().counters_of(conn, &keys).await?;
+    let counters: HashMap<_, _> = counters.iter().map(|it| (&*it.key, it.sequence)).collect();
+    let is_damaged = |key: &str, events: &[StoredEvent]| {
+        let is_misplaced =
+            |pair: &[StoredEvent]| pair[0].sequence == pair[1].sequence || pair[0].at > pair[1].at;
+        counters.get(key) < events.last().map(|last| &last.sequence)
+            || events.windows(2).any(is_misplaced)
+    };
+    let damaged = keys.iter().zip(&by_key).filter(|(key, events)| is_damaged(key, events));
+    let damaged = damaged.map(|(key, _)| key.to_string()).collect();
+
+    let next = events.get(PAGE_EVENTS - 1).and_then(|last| {
+        let has_moved = (last.key.as_ref()?, last.sequence) != (key, *sequence);
+        Some((last.key.clone()?, last.sequence + i64::from(!has_moved)))
+    });
+    Ok((damaged, next))
+}
+
+/// Renumbers the latest of the misnumbered events first. That frees the numbers that the
+/// earlier events need, and the next call computes the same numbers for the remaining events.
+async fn renumber<S: Send + 'static>(
+    bus: &RelayBus<S>,
+    conn: &mut Conn<'_, S>,
+    key: &str,
+) -> Result<Vec<StoredEvent>> {
+    let store = bus.store();
+    let all = EventQuery { key: Some(key.into()), ..EventQuery::latest(limits::COUNT as usize) };
+    let mut events = store.search(conn, &all).await?;
+    events.sort_by_key(|event| (event.at, event.sequence));
+    let Some(latest_at) = events.last().map(|event| event.at) else { return Ok(Vec::new()) };
+    let mut highest = 0;
+    let mut misnumbered = Vec::new();
+    for event in events {
+        highest = event.sequence.max(highest + 1);
+        if event.sequence != highest {
+            misnumbered.push(StoredEvent { sequence: highest, ..event });
+        }
+    }
+    let counted = store.counters_of(conn, &[key]).await?.pop().map_or(0, |it| it.sequence);
+    store.advance_keys(conn, &[(key, (highest - counted).max(0))], latest_at).await?;
+    // A publisher that has taken a number since this transaction began must conflict with it.
+    store.touch_key(conn, key).await?;
+    let page = misnumbered.split_off(misnumbered.len().saturating_sub(PAGE_EVENTS));
+    store.renumber(conn, &page).await.map(|()| page)
 }

@@ -7,10 +7,10 @@ mod pages;
 
 use async_trait::async_trait;
 
-use self::pages::{RepairAction, RepairPage};
+pub(super) use self::pages::{RepairAction, Repairer};
 use super::{Deliveries, Operator};
 use crate::common::repair::{RepairPages, RepairPass};
-use crate::store::DeliveryState;
+use crate::store::{DeliveryState, Row};
 use crate::{Changed, Repair, Result};
 
 const PAGE_ROWS: usize = 500;
@@ -60,6 +60,19 @@ impl<S: Send + 'static> Operator<S> {
         self.repair(filter.states(&UNFINISHED), RepairAction::CancelRemoved)
     }
 
+    /// Cancels the `rows` whose event type has been removed from the subscriber, or
+    /// [refiles](Repairer::refile) them if the subscriber still wants them.
+    pub(in crate::bus) async fn cancel_if_removed(
+        &self,
+        subscriber: &str,
+        rows: Vec<Row>,
+    ) -> Result<Changed> {
+        let repairer = Repairer::new(&self.bus, subscriber, RepairAction::CancelRemoved);
+        let refiled = repairer.refile(&rows).await?;
+        let rest = repairer.repair(rows, u64::MAX).await?;
+        Ok(Changed { changed: rest.changed + refiled, ..rest })
+    }
+
     fn repair(&self, filter: Deliveries, action: RepairAction) -> Repair<'_> {
         Repair::new(DeliveryRepair { operator: self, filter, action })
     }
@@ -105,18 +118,16 @@ impl<S: Send + 'static> DeliveryRepair<'_, S> {
             {
                 kept = rows.iter().position(|row| row.route() == route).map(|at| rows.remove(at));
             }
-            let (room, is_dry) = (pass.room(), pass.is_dry_run);
-            let page =
-                RepairPage { subscriber: subscriber.into(), rows, action: self.action, room };
-            let outcome = self.operator.call(|bus, _| async move {
+            let (room, is_dry, action) = (pass.room(), pass.is_dry_run, self.action);
+            let repairer = Repairer::new(&self.operator.bus, subscriber, action);
+            let outcome = self.operator.call(|_, _| async move {
                 if is_dry {
-                    bus.operator().dry_run_page(page).await
-                } else {
-                    if matches!(page.action, RepairAction::CancelRemoved) {
-                        bus.operator().refile(&page.subscriber, &page.rows).await?;
-                    }
-                    bus.operator().repair_page(page).await
+                    return repairer.dry_run(rows).await;
                 }
+                if matches!(action, RepairAction::CancelRemoved) {
+                    repairer.refile(&rows).await?;
+                }
+                repairer.repair(rows, room).await
             });
             let page = outcome.await?;
             pass.count(Changed { skipped: page.skipped + skipped, ..page }, 0);

@@ -12,14 +12,14 @@ use crate::store::{
     Change, DeliveryState, Effect, FinalState, FreedKeys, Guard, News, PAYLOADS_AT_ONCE, Row,
     Subscription, UpTo,
 };
-use crate::{Error, Failure, Operator, Result};
+use crate::{Error, Failure, RelayBus, Result};
 
 /// The most keys whose heads a repair unparks inside its transaction. On a sharded cluster each key
 /// can cost a query, and a transaction that exceeds its deadline repairs nothing.
 const KEYS_UNPARKED_AT_COMMIT: usize = 16;
 
 #[derive(Clone, Copy)]
-pub(super) enum RepairAction {
+pub(in crate::bus::operator) enum RepairAction {
     Requeue,
     RunNow,
     Bury,
@@ -27,12 +27,11 @@ pub(super) enum RepairAction {
     CancelRemoved,
 }
 
-pub(super) struct RepairPage {
-    pub subscriber: String,
-    pub rows: Vec<Row>,
-    pub action: RepairAction,
-    /// How many of the rows may change.
-    pub room: u64,
+/// Applies one action to pages of one subscriber's deliveries.
+pub(in crate::bus::operator) struct Repairer<S> {
+    bus: RelayBus<S>,
+    subscriber: String,
+    action: RepairAction,
 }
 
 impl RepairAction {
@@ -42,36 +41,16 @@ impl RepairAction {
     }
 }
 
-impl<S: Send + 'static> Operator<S> {
-    /// Cancels the `rows` whose event type has been removed from the subscriber, or
-    /// [refiles](Self::refile) them if the subscriber still wants them.
-    pub(in crate::bus) async fn cancel_if_removed(
-        &self,
-        subscriber: &str,
-        rows: Vec<Row>,
-    ) -> Result<Changed> {
-        let refiled = self.refile(subscriber, &rows).await?;
-        let subscriber = subscriber.into();
-        let action = RepairAction::CancelRemoved;
-        let rest =
-            self.repair_page(RepairPage { subscriber, rows, action, room: u64::MAX }).await?;
-        Ok(Changed { changed: rest.changed + refiled, ..rest })
-    }
-
-    pub(in crate::bus::operator) async fn cancel_page(
-        &self,
-        subscriber: String,
-        rows: Vec<Row>,
-    ) -> Result<Changed> {
-        let action = RepairAction::Cancel;
-        self.repair_page(RepairPage { subscriber, rows, action, room: u64::MAX }).await
+impl<S: Send + 'static> Repairer<S> {
+    pub fn new(bus: &RelayBus<S>, subscriber: &str, action: RepairAction) -> Self {
+        Self { bus: bus.clone(), subscriber: subscriber.into(), action }
     }
 
     /// Finds the rows that are stored under a removed event type or pattern, but that another of
     /// the subscriber's types or patterns still covers. Moves them under that one, and returns
     /// their number.
-    pub(super) async fn refile(&self, subscriber: &str, rows: &[Row]) -> Result<u64> {
-        let subscription = self.bus.subscription(subscriber).await?;
+    pub async fn refile(&self, rows: &[Row]) -> Result<u64> {
+        let subscription = self.bus.subscription(&self.subscriber).await?;
         let is_misfiled = |row: &&Row| {
             subscription.has_removed(row.subscribed_as()) && subscription.covers(&row.event_type)
         };
@@ -84,52 +63,43 @@ impl<S: Send + 'static> Operator<S> {
             pattern: subscription.pattern_for(&row.event_type),
         });
         let refiled = self.bus.apply(&mut self.bus.session().await?.conn()?, &changes).await?;
-        self.bus.0.wakes.tell(News::Subscriber(subscriber));
+        self.bus.0.wakes.tell(News::Subscriber(&self.subscriber));
         Ok(refiled as u64)
     }
 
-    pub(super) async fn dry_run_page(&self, page: RepairPage) -> Result<Changed> {
-        let RepairPage { subscriber, rows, action, .. } = page;
-        let (mut rows, skipped) = self.concerned(&subscriber, rows, action).await?;
+    pub async fn dry_run(&self, rows: Vec<Row>) -> Result<Changed> {
+        let (mut rows, skipped) = self.concerned(rows).await?;
         let mut busy = 0;
-        if action.frees_keys() {
+        if self.action.frees_keys() {
             let mut session = self.bus.session().await?;
             let now = self.bus.backend().clock.now();
-            busy = self.drop_busy(&mut session.conn()?, &subscriber, &mut rows, now).await?;
+            busy = self.drop_busy(&mut session.conn()?, &mut rows, now).await?;
         }
         Ok(Changed { changed: rows.len() as u64, busy, skipped })
     }
 
-    pub(super) async fn repair_page(&self, page: RepairPage) -> Result<Changed> {
-        let RepairPage { subscriber, rows, action, room } = page;
-        let subscriber = subscriber.as_str();
-        let (mut rows, skipped) = self.concerned(subscriber, rows, action).await?;
+    /// Changes at most `room` of the rows.
+    pub async fn repair(&self, rows: Vec<Row>, room: u64) -> Result<Changed> {
+        let (mut rows, skipped) = self.concerned(rows).await?;
         rows.truncate(room.try_into().unwrap_or(usize::MAX));
         if rows.is_empty() {
             return Ok(Changed { skipped, ..Changed::default() });
         }
         let mut session = self.bus.session().await?;
-        let page = (self, subscriber, &rows);
-        let (changed, freed) = session
-            .transact(&page, |(operator, id, rows), session| {
-                operator.act(session, id, rows, action).boxed()
-            })
-            .await?;
-        Lanes::of(&self.bus, subscriber).unpark(&mut session.conn()?, freed).await?;
-        self.bus.0.wakes.tell(News::Subscriber(subscriber));
+        let page = (self, &rows);
+        let acted =
+            session.transact(&page, |(this, rows), session| this.act(session, rows).boxed());
+        let (changed, freed) = acted.await?;
+        Lanes::of(&self.bus, &self.subscriber).unpark(&mut session.conn()?, freed).await?;
+        self.bus.0.wakes.tell(News::Subscriber(&self.subscriber));
         Ok(Changed { skipped: skipped + changed.skipped, ..changed })
     }
 
     /// Returns the `rows` that the action applies to, and the number of rows that it has to
     /// [skip](Changed::skipped).
-    async fn concerned(
-        &self,
-        subscriber: &str,
-        mut rows: Vec<Row>,
-        action: RepairAction,
-    ) -> Result<(Vec<Row>, u64)> {
+    async fn concerned(&self, mut rows: Vec<Row>) -> Result<(Vec<Row>, u64)> {
         let mut skipped = 0;
-        match action {
+        match self.action {
             RepairAction::RunNow => {
                 let now = self.bus.backend().clock.synced().await?;
                 rows.retain(|row| row.due_at > now);
@@ -138,12 +108,10 @@ impl<S: Send + 'static> Operator<S> {
             // subscribed to the type again in between, and rows that were published for it would be
             // cancelled.
             RepairAction::CancelRemoved => {
-                let subscription = self.bus.subscription(subscriber).await?;
+                let subscription = self.bus.subscription(&self.subscriber).await?;
                 rows.retain(|row| is_unwanted(&subscription, row));
             }
-            RepairAction::Requeue => {
-                skipped = self.retain_requeueable(subscriber, &mut rows).await?
-            }
+            RepairAction::Requeue => skipped = self.retain_requeueable(&mut rows).await?,
             RepairAction::Bury | RepairAction::Cancel => {}
         }
         Ok((rows, skipped))
@@ -152,14 +120,15 @@ impl<S: Send + 'static> Operator<S> {
     /// Drops from `rows` the deliveries whose event is erased or was cancelled by its publisher,
     /// and returns their number. Fails if the event type of any row has been removed from the
     /// subscriber, since that row would only be cancelled again.
-    async fn retain_requeueable(&self, subscriber: &str, rows: &mut Vec<Row>) -> Result<u64> {
+    async fn retain_requeueable(&self, rows: &mut Vec<Row>) -> Result<u64> {
         let subscriptions = self.bus.store().peek().await?;
-        let subscription = subscriptions.iter().find(|it| it.id == subscriber);
+        let subscription = subscriptions.iter().find(|it| it.id == self.subscriber);
         let is_removed = |row: &&Row| subscription.is_some_and(|it| is_unwanted(it, row));
         if let Some(Row { event_type, .. }) = rows.iter().find(is_removed) {
             let problem = format!(
-                "`{event_type}` has been removed from `{subscriber}`; start a worker that handles it, \
-                 and requeue then"
+                "`{event_type}` has been removed from `{}`; start a worker that handles it, \
+                 and requeue then",
+                self.subscriber
             );
             return Err(Error::invalid("requeue", problem));
         }
@@ -181,18 +150,12 @@ impl<S: Send + 'static> Operator<S> {
         Ok(rows.extract_if(.., |row| withdrawn.contains(&row.event_id)).count() as u64)
     }
 
-    async fn act(
-        &self,
-        session: &mut Session<S>,
-        subscriber: &str,
-        rows: &[Row],
-        action: RepairAction,
-    ) -> Result<(Changed, FreedKeys)> {
+    async fn act(&self, session: &mut Session<S>, rows: &[Row]) -> Result<(Changed, FreedKeys)> {
         let now = self.bus.backend().clock.synced().await?;
         let conn = &mut session.conn()?;
-        let mut freed = Lanes::of(&self.bus, subscriber).freed_keys();
-        let changed = match action {
-            RepairAction::Requeue => self.requeue_rows(conn, subscriber, rows, now).await?,
+        let mut freed = Lanes::of(&self.bus, &self.subscriber).freed_keys();
+        let changed = match self.action {
+            RepairAction::Requeue => self.requeue_rows(conn, rows, now).await?,
             RepairAction::RunNow => {
                 let changed =
                     self.bus.store().apply(conn, &each(rows, |_| Effect::RunNow), now).await?;
@@ -201,10 +164,10 @@ impl<S: Send + 'static> Operator<S> {
             RepairAction::Bury => {
                 let final_state =
                     FinalState::Bury(Failure::new("buried", "an operator buried it", now));
-                self.finish_rows(conn, subscriber, rows, final_state, &mut freed).await?
+                self.finish_rows(conn, rows, final_state, &mut freed).await?
             }
             RepairAction::Cancel | RepairAction::CancelRemoved => {
-                self.finish_rows(conn, subscriber, rows, FinalState::Cancel, &mut freed).await?
+                self.finish_rows(conn, rows, FinalState::Cancel, &mut freed).await?
             }
         };
         Ok((changed, freed))
@@ -216,7 +179,6 @@ impl<S: Send + 'static> Operator<S> {
     async fn requeue_rows(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
         rows: &[Row],
         now: Timestamp,
     ) -> Result<Changed> {
@@ -226,7 +188,7 @@ impl<S: Send + 'static> Operator<S> {
         let skipped = self.drop_withdrawn(conn, rows).await?;
         let keys =
             Vec::from_iter(UpTo::first_of(rows.iter()).iter().map(|key| UpTo::end(key.route)));
-        let mut heads = self.bus.store().heads(conn, subscriber, &keys).await?;
+        let mut heads = self.bus.store().heads(conn, &self.subscriber, &keys).await?;
         heads.retain(|head| !head.is_live(now));
         self.bus.store().apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
 
@@ -246,7 +208,6 @@ impl<S: Send + 'static> Operator<S> {
     async fn finish_rows(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
         listed: &[Row],
         final_state: FinalState,
         freed: &mut FreedKeys,
@@ -255,23 +216,23 @@ impl<S: Send + 'static> Operator<S> {
         let now = self.bus.backend().clock.now();
         let targets: Vec<_> = listed.iter().map(|row| row.target.clone()).collect();
         let mut rows = store.rows(conn, &targets).await?;
-        let busy = self.drop_busy(conn, subscriber, &mut rows, now).await?;
+        let busy = self.drop_busy(conn, &mut rows, now).await?;
         // A row whose state has changed since it was listed may no longer be what the operator
         // selected.
         let was: HashSet<_> = listed.iter().map(|row| (&row.target.id, row.state)).collect();
         rows.retain(|row| was.contains(&(&row.target.id, row.state)));
 
         let unfinished = rows.iter().filter(|row| !row.state.is_finished());
-        let heads = store.heads(conn, subscriber, &UpTo::first_of(unfinished)).await?;
+        let heads = store.heads(conn, &self.subscriber, &UpTo::first_of(unfinished)).await?;
         store.apply(conn, &each(&heads, |_| Effect::Touch), now).await?;
         let endings = each(&rows, |row| freed.finish(&row.target, final_state.clone()));
         let changed = store.apply(conn, &endings, now).await? as u64;
-        // `repair_page` unparks the new heads after the commit. They are unparked here as well,
+        // `repair` unparks the new heads after the commit. They are unparked here as well,
         // because if this process died just after the commit, they would stay parked until a sweep
         // found them.
         if heads.len() <= KEYS_UNPARKED_AT_COMMIT {
             let routes = Vec::from_iter(heads.iter().map(Row::route));
-            Lanes::of(&self.bus, subscriber).unpark_heads(conn, &routes).await?;
+            Lanes::of(&self.bus, &self.subscriber).unpark_heads(conn, &routes).await?;
         }
         Ok(Changed { changed, busy, skipped: 0 })
     }
@@ -282,12 +243,11 @@ impl<S: Send + 'static> Operator<S> {
     async fn drop_busy(
         &self,
         conn: &mut Conn<'_, S>,
-        subscriber: &str,
         rows: &mut Vec<Row>,
         now: Timestamp,
     ) -> Result<u64> {
         let routes = Vec::from_iter(rows.iter().map(Row::route));
-        let leased = self.bus.store().leased(conn, subscriber, &routes).await?;
+        let leased = self.bus.store().leased(conn, &self.subscriber, &routes).await?;
         let busy: HashSet<_> =
             leased.iter().filter(|row| row.is_live(now)).map(Row::route).collect();
         let is_busy = |row: &mut Row| !row.state.is_finished() && busy.contains(row.route());

@@ -19,15 +19,11 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
-use self::pages::Pager;
+use self::pages::{Pager, overtaken, refusal};
 use super::{OnProgress, Operator, Retained};
 use crate::common::clock::Timestamp;
 use crate::store::{Amendment, ReplayGate, ReplayPlan, Subscription};
 use crate::{Error, Result};
-
-/// How long a transaction can stay open. By default, MongoDB allows one minute, and checks for
-/// expired transactions every 30 seconds.
-const TRANSACTION_LIFE: Duration = Duration::from_secs(90);
 
 /// A replay that runs when it is awaited. See [`Operator::replay`].
 #[must_use = "a replay runs only when it is awaited"]
@@ -68,16 +64,14 @@ impl<S: Send + 'static> Operator<S> {
     /// [with history](crate::Subscriber::with_history), it may already have handled events that are
     /// later than the replayed ones.
     pub fn replay(&self, subscriber: impl Into<String>) -> Replay<'_, S> {
-        let subscriber = subscriber.into();
-        let on_progress = Box::new(|_: &_| ());
         Replay {
             operator: self,
-            subscriber,
+            subscriber: subscriber.into(),
             since: None,
             rerun: false,
             effects: false,
             is_resuming: false,
-            on_progress,
+            on_progress: Box::new(|_| ()),
         }
     }
 
@@ -121,8 +115,7 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
     /// Refuses a replay that is meant to rebuild from the whole history if some events of the
     /// subscriber's types have been purged, unless the caller has named a start with `since`.
     pub(crate) async fn check_history(&mut self) -> Result<()> {
-        let crate::store::Subscription { gate, types, .. } =
-            self.operator.subscription(&self.subscriber).await?;
+        let Subscription { gate, types, .. } = self.operator.subscription(&self.subscriber).await?;
         let is_rebuilding = match gate {
             Some(ReplayGate { plan: Some(_), .. }) => false,
             Some(ReplayGate { plan: None, .. }) => true,
@@ -204,17 +197,6 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
             None => Err(overtaken(id)),
         }
     }
-}
-
-fn refusal(subscriber: &str, problem: &str) -> Error {
-    Error::Replay { subscriber: subscriber.into(), problem: problem.into() }
-}
-
-fn overtaken(subscriber: &str) -> Error {
-    refusal(
-        subscriber,
-        "was ended by somebody else, or the subscriber was removed; look at its stats",
-    )
 }
 
 impl<'o, S: Send + 'static> IntoFuture for Replay<'o, S> {

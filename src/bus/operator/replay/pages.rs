@@ -10,7 +10,6 @@ use std::time::Duration;
 use futures::FutureExt;
 use tokio::time::Instant;
 
-use super::{TRANSACTION_LIFE, overtaken, refusal};
 use crate::common::clock::Timestamp;
 use crate::common::session::{Conn, Session};
 use crate::common::task::{DATABASE_WAIT, detached, lock};
@@ -20,6 +19,9 @@ use crate::store::{
 };
 use crate::{Error, RelayBus, Result};
 
+/// How long a transaction can stay open. By default, MongoDB allows one minute, and checks for
+/// expired transactions every 30 seconds.
+pub(super) const TRANSACTION_LIFE: Duration = Duration::from_secs(90);
 pub(super) const PAGE_EVENTS: usize = 500;
 /// An allowance for clock skew between publishers. An event whose time is this much later than a
 /// subscriber's registration, or than the start of its replay, is sure to have been published with
@@ -165,13 +167,8 @@ impl<S: Send + 'static> Pager<S> {
         }
         if self.plan.rerun {
             let rerun = |guard| {
-                Change::group(had.iter().map(|event| {
-                    (
-                        event.target(id),
-                        guard,
-                        Effect::Rerun { keyed: event.key.is_some(), replayed },
-                    )
-                }))
+                let effect = |it: &StoredEvent| Effect::Rerun { keyed: it.key.is_some(), replayed };
+                Change::group(had.iter().map(|event| (event.target(id), guard, effect(event))))
             };
             // Deliveries that an earlier replay has left pending take on this replay's setting for
             // muting side effects.
@@ -181,4 +178,13 @@ impl<S: Send + 'static> Pager<S> {
         }
         Ok(mark)
     }
+}
+
+pub(super) fn refusal(subscriber: &str, problem: &str) -> Error {
+    Error::Replay { subscriber: subscriber.into(), problem: problem.into() }
+}
+
+pub(super) fn overtaken(subscriber: &str) -> Error {
+    let problem = "was ended by somebody else, or the subscriber was removed; look at its stats";
+    refusal(subscriber, problem)
 }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Operator, TRANSACTION_LIFE, refusal};
+use super::Operator;
+use super::pages::{TRANSACTION_LIFE, refusal};
+use crate::Result;
 use crate::bus::expiry::{TakenBack, portions, session_of};
 use crate::store::{DeliveryState, Effect, Listing, Subscription};
-use crate::{RelayBus, Result};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -45,10 +46,9 @@ impl<S: Send + 'static> Operator<S> {
         if self.await_transactions(quiet_for).await? {
             return Ok(());
         }
-        Err(refusal(
-            &subscription.id,
-            "has waited ten minutes for an old transaction to end; end that, and resume it",
-        ))
+        let problem =
+            "has waited ten minutes for an old transaction to end; end that, and resume it";
+        Err(refusal(&subscription.id, problem))
     }
 
     /// Waits until every transaction that is older than `age` at the time of the call has ended.
@@ -57,10 +57,8 @@ impl<S: Send + 'static> Operator<S> {
         let started = Instant::now();
         while started.elapsed() < PATIENCE {
             let age = age + started.elapsed();
-            let look = |bus: RelayBus<S>, _| async move {
-                bus.store().has_transaction_older_than(age).await
-            };
-            match self.call(look).await? {
+            let look = self.query(age, |bus, _, age| bus.store().has_transaction_older_than(*age));
+            match look.await? {
                 Some(true) => sleep(LOOK_INTERVAL).await,
                 Some(false) => return Ok(true),
                 None if age >= TRANSACTION_LIFE => return Ok(true),

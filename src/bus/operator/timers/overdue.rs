@@ -26,8 +26,7 @@ impl<S: Send + 'static> Operator<S> {
         }
         let obstacle = |kind| Obstacle::new(kind, name, due_at, None);
         let mut obstacles = Vec::new();
-        if self.call(|bus, _| async move { bus.store().live_workers(now).await }).await?.is_empty()
-        {
+        if self.live_workers(now).await?.is_empty() {
             obstacles.push(obstacle(ObstacleKind::TimerNoWorker));
         }
         if self.is_locked(key).await? {
@@ -77,13 +76,8 @@ impl<S: Send + 'static> Operator<S> {
         }
         for order in [DueOrder::Oldest { from: None }, DueOrder::Parked { after: None }] {
             let due = self.call(|bus, mut session| async move {
-                let query = DueQuery {
-                    origin: Origin::Schedules,
-                    order,
-                    due_by: now,
-                    except: &[],
-                    limit: 1,
-                };
+                let origin = Origin::Schedules;
+                let query = DueQuery { origin, order, due_by: now, except: &[], limit: 1 };
                 bus.store().due(&mut session.conn()?, &query).await
             });
             let Some(item) = due.await?.pop() else { continue };
