@@ -2,20 +2,14 @@
 
 #[cfg(feature = "mail")]
 use std::collections::HashMap;
-use std::time::Duration;
 
 use async_trait::async_trait;
 
 use super::RelayBus;
 use crate::Result;
-use crate::common::clock::Timestamp;
+
 use crate::common::lineage::{LineageRegistry, SharedLineage};
 use crate::store::ErasureNote;
-
-/// How long a shared lineage is kept after it was last seen in use. A purge cannot see whether mail
-/// outside this database refers to it, but such mail has usually been deleted by then.
-const SHARED_LIFE: Duration = Duration::from_hours(30 * 24);
-const SHARED_PER_PAGE: usize = 50;
 
 /// When this process last told the store of each outbox.
 #[cfg(feature = "mail")]
@@ -52,17 +46,5 @@ impl<S: Send + 'static> LineageRegistry for RelayBus<S> {
 impl<S: Send + 'static> RelayBus<S> {
     pub(super) async fn add_erasure_note(&self, note: ErasureNote) -> Result<()> {
         self.retry(note, |bus, note| bus.store().add_erasure_note(note)).await
-    }
-
-    /// Deletes the shared lineages that nothing refers to any more.
-    pub(super) async fn purge_shared_lineages(&self, now: Timestamp) -> Result<()> {
-        let operator = self.operator();
-        let page = || {
-            operator.atomically((), move |bus, conn, ()| {
-                bus.store().purge_shared(conn, now - SHARED_LIFE, now, SHARED_PER_PAGE)
-            })
-        };
-        while page().await? == SHARED_PER_PAGE {}
-        Ok(())
     }
 }

@@ -6,7 +6,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::RelayBus;
 use crate::common::task::{DATABASE_WAIT, detached};
-use crate::store::{DeliveryState, Target};
+use crate::store::DeliveryState::{self, Completed, Pending, Running};
+use crate::store::Target;
 use crate::{Error, Result, Retry, limits};
 
 const LOOKS: Retry = Retry::exponential(Duration::from_millis(2), Duration::from_millis(100));
@@ -44,32 +45,27 @@ impl<S: Send + 'static> RelayBus<S> {
             for look in 1.. {
                 let reading =
                     self.clone().look_at(subscriber.into(), event_id.into(), target.take());
-                match detached(DATABASE_WAIT, reading).await {
-                    Ok(Sight::Delivery(_, DeliveryState::Completed)) => break,
-                    Ok(Sight::Delivery(
-                        found,
-                        state @ (DeliveryState::Pending | DeliveryState::Running),
-                    )) => {
-                        (target, latest) = (Some(found), format!("its delivery is {state}"));
+                latest = match detached(DATABASE_WAIT, reading).await {
+                    Ok(Sight::Delivery(_, Completed)) => break,
+                    Ok(Sight::Delivery(found, state @ (Pending | Running))) => {
+                        target = Some(found);
+                        format!("its delivery is {state}")
                     }
                     Ok(Sight::Delivery(_, state)) => {
-                        return Err(refusal(
-                            false,
-                            format!("its delivery is {state}; `relaybus event` shows why"),
-                        ));
+                        let problem =
+                            format!("its delivery is {state}; `relaybus event` shows why");
+                        return Err(refusal(false, problem));
                     }
                     Ok(Sight::NoDelivery) => {
-                        return Err(refusal(
-                            false,
-                            "it has no delivery of it; check its id and its event types".into(),
-                        ));
+                        let problem = "it has no delivery of it; check its id and its event types";
+                        return Err(refusal(false, problem.into()));
                     }
                     Ok(Sight::NoEvent) => {
-                        latest = "there is no such event; wait only after the commit".into()
+                        "there is no such event; wait only after the commit".into()
                     }
-                    Err(error) if error.is_retryable() => latest = error.to_string(),
+                    Err(error) if error.is_retryable() => error.to_string(),
                     Err(error) => return Err(error),
-                }
+                };
                 sleep(LOOKS.delay(look)).await;
             }
             Ok(())

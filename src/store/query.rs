@@ -87,7 +87,7 @@ pub(crate) enum RowKind<'a> {
     Retrying,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Listing {
     pub subscriber: String,
     pub states: Vec<DeliveryState>,
@@ -105,17 +105,7 @@ pub(crate) struct Listing {
 
 impl Listing {
     pub fn of(subscriber: &str, states: &[DeliveryState], limit: usize) -> Self {
-        Self {
-            subscriber: subscriber.into(),
-            states: states.into(),
-            route: None,
-            tenant: None,
-            types: None,
-            published: None,
-            failure_code: None,
-            after: None,
-            limit,
-        }
+        Self { subscriber: subscriber.into(), states: states.into(), limit, ..Self::default() }
     }
 
     pub fn matches(&self, row: &Row) -> bool {
@@ -142,7 +132,7 @@ pub(crate) struct Soonest {
 }
 
 /// A search among events. Those of one key go by sequence, and any others by time and id.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct EventQuery {
     /// Names and patterns.
     pub types: Option<Vec<String>>,
@@ -163,19 +153,7 @@ pub(crate) struct EventQuery {
 impl EventQuery {
     /// The newest of all events.
     pub fn latest(limit: usize) -> Self {
-        Self {
-            types: None,
-            key: None,
-            tenant: None,
-            causes: None,
-            labels: None,
-            correlation: None,
-            since: Timestamp(0),
-            until: Timestamp::NEVER,
-            oldest_first: false,
-            after: None,
-            limit,
-        }
+        Self { until: Timestamp::NEVER, limit, ..Self::default() }
     }
 
     pub fn order(&self, a: &EventPlace, b: &EventPlace) -> Ordering {

@@ -82,8 +82,8 @@ impl<S: Send + 'static> Operator<S> {
     pub async fn intake(&self, key: Option<&str>) -> Result<Intake> {
         key.map_or(Ok(()), |key| limits::check_id("key", key, limits::ID_BYTES))?;
         let (owned, limit, now) = (key.map(str::to_owned), self.count_limit, self.now().await?);
-        let counts = self.query(owned, move |bus, conn, key| {
-            bus.store().count_intake(conn, key.as_deref(), limit)
+        let counts = self.query((owned, limit), |bus, conn, (key, limit)| {
+            bus.store().count_intake(conn, key.as_deref(), *limit)
         });
         let counts = counts.await?;
         let mut intake = Intake {
@@ -122,8 +122,8 @@ impl<S: Send + 'static> Operator<S> {
         let read = move |limit, last: Option<u32>| async move {
             let (which, skip) =
                 (self.selection(filter).await?, last.map_or(0, |last| last as usize + 1));
-            let found = self.query(which, move |bus, conn, which| {
-                bus.store().list_set_aside(conn, which, skip, limit)
+            let found = self.query((which, skip, limit), |bus, conn, (which, skip, limit)| {
+                bus.store().list_set_aside(conn, which, *skip, *limit)
             });
             Ok((skip..)
                 .zip(found.await?)

@@ -66,6 +66,9 @@ pub struct Operator<S = ClientSession> {
 
 type Work<'a, T> = BoxFuture<'a, Result<T>>;
 
+/// Work on the store. It runs in a task of its own, so it borrows what it needs from a context.
+type Query<S, C, T> = for<'a> fn(&'a RelayBus<S>, &'a mut Conn<'_, S>, &'a C) -> Work<'a, T>;
+
 /// A callback that receives the progress of a long operation.
 type OnProgress<'a, P> = Box<dyn FnMut(&P) + Send + 'a>;
 
@@ -129,14 +132,11 @@ impl<S: Send + 'static> Operator<S> {
         detached(2 * DATABASE_WAIT, calls(self.bus.clone(), self.bus.session().await?)).await
     }
 
-    /// Like `call`, for work that needs only a connection. It borrows through `context`.
-    pub(super) async fn query<C: Send + Sync + 'static, T: Send + 'static>(
+    /// Like `call`, for work that needs only a connection.
+    async fn query<C: Send + Sync + 'static, T: Send + 'static>(
         &self,
         context: C,
-        work: impl for<'a> Fn(&'a RelayBus<S>, &'a mut Conn<'_, S>, &'a C) -> Work<'a, T>
-        + Send
-        + Sync
-        + 'static,
+        work: Query<S, C, T>,
     ) -> Result<T> {
         self.call(
             |bus, mut session| async move { work(&bus, &mut session.conn()?, &context).await },
@@ -145,13 +145,10 @@ impl<S: Send + 'static> Operator<S> {
     }
 
     /// Like `query`, in a transaction.
-    pub(super) async fn atomically<C: Send + Sync + 'static, T: Send + 'static>(
+    async fn atomically<C: Send + Sync + 'static, T: Send + 'static>(
         &self,
         context: C,
-        work: impl for<'a> Fn(&'a RelayBus<S>, &'a mut Conn<'_, S>, &'a C) -> Work<'a, T>
-        + Send
-        + Sync
-        + 'static,
+        work: Query<S, C, T>,
     ) -> Result<T> {
         self.call(|bus, mut session| async move {
             let all = (bus, context, work);

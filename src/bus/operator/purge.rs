@@ -14,7 +14,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::ClientSession;
 
-use super::{Deliveries, OnProgress, Operator, Retention};
+use super::{Deliveries, OnProgress, Operator, Query, Retention};
 use crate::common::clock::Timestamp;
 use crate::common::pattern;
 use crate::common::session::Conn;
@@ -26,6 +26,11 @@ const PAGE_KEYS: usize = 200;
 /// of the keys were idle. It stores a cursor, from which the next purge continues. So purges keep
 /// pace with new keys, and read few of the keys that are in use.
 const MAX_SPARSE_PAGES: usize = 10;
+
+/// How long a shared lineage is kept after it was last seen in use. A purge cannot see whether mail
+/// outside this database refers to it, but such mail has usually been deleted by then.
+const SHARED_LIFE: Duration = Duration::from_hours(30 * 24);
+const SHARED_PER_PAGE: usize = 50;
 
 /// What a purge deleted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -189,7 +194,7 @@ impl<S: Send + 'static> Operator<S> {
     /// time slot has no effect any more after twice the longest period that a rate limit can have.
     async fn forget_idle_tenants(&self, now: Timestamp) -> Result<()> {
         let cutoff = now - 2 * limits::WAIT;
-        self.query((), move |bus, conn, ()| bus.limits().delete_idle_limits(conn, cutoff)).await
+        self.query(cutoff, |bus, conn, it| bus.limits().delete_idle_limits(conn, *it)).await
     }
 
     /// The event types that have any event which a purge must look at.
@@ -207,6 +212,15 @@ impl<S: Send + 'static> Operator<S> {
             Ok(types)
         })
         .await
+    }
+
+    /// Deletes the shared lineages that nothing refers to any more.
+    async fn purge_shared_lineages(&self, now: Timestamp) -> Result<()> {
+        let page: Query<S, Timestamp, usize> = |bus, conn, now| {
+            bus.store().purge_shared(conn, *now - SHARED_LIFE, *now, SHARED_PER_PAGE)
+        };
+        while self.atomically(now, page).await? == SHARED_PER_PAGE {}
+        Ok(())
     }
 
     /// Cancels the deliveries that removed subscribers have left unfinished. A worker cancels such
@@ -239,7 +253,7 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
         operator.cancel_for_removed_subscribers().await?;
         let now = operator.now().await?;
         operator.forget_idle_tenants(now).await?;
-        operator.bus.purge_shared_lineages(now).await?;
+        operator.purge_shared_lineages(now).await?;
         let mut purged = Purged::default();
         let Some(periods) = self.periods(&mut purged).await? else { return Ok(purged) };
         for event_type in operator.types_to_purge(periods.clone(), now).await? {

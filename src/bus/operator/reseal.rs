@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::FutureExt;
 
 use super::events::rows_by_event;
-use super::{Operator, Work};
+use super::{Operator, Query};
 use crate::common::clock::Timestamp;
 use crate::common::session::Conn;
 use crate::store::{Change, Effect, Guard, PAYLOADS_AT_ONCE, TimerQuery};
@@ -64,7 +64,7 @@ impl<S: Send + 'static> Operator<S> {
     /// Reseals page after page from the default cursor on, and counts the items.
     async fn reseal_all<C: Default + Send + Sync + 'static>(
         &self,
-        page: for<'a> fn(&'a RelayBus<S>, &'a mut Conn<'_, S>, &'a C) -> Work<'a, Page<C>>,
+        page: Query<S, C, Page<C>>,
     ) -> Result<u64> {
         let (mut total, mut after) = (0, C::default());
         while let Some((count, last)) = self.atomically(after, page).await? {

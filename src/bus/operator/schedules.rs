@@ -186,8 +186,6 @@ fn refuse_in_transaction(call: &str) -> Result<()> {
 }
 
 fn unknown(name: &str) -> Error {
-    Error::invalid(
-        "schedule name",
-        format!("there is no schedule `{name}`; list them to see their names"),
-    )
+    let problem = format!("there is no schedule `{name}`; list them to see their names");
+    Error::invalid("schedule name", problem)
 }

@@ -128,7 +128,7 @@ impl<S: Send + 'static> Operator<S> {
     }
 
     pub(super) async fn live_workers(&self, now: Timestamp) -> Result<Vec<BusHeartbeat>> {
-        self.query((), move |bus, _, ()| bus.store().live_workers(now)).await
+        self.query(now, |bus, _, now| bus.store().live_workers(*now)).await
     }
 
     pub(super) async fn soonest(&self, subscriber: &str) -> Result<Vec<Soonest>> {

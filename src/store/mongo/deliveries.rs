@@ -6,10 +6,10 @@ use async_trait::async_trait;
 use mongodb::bson::{self, Bson, Document, RawDocumentBuf, doc};
 use mongodb::options::{self, FindOptions};
 use mongodb::{ClientSession, SessionCursor};
-use serde::Deserialize;
+
 use serde::de::DeserializeOwned;
 
-use super::documents::{self, RowDocument, between};
+use super::documents::{self, Grouped, Projected, RowDocument, between};
 
 use super::{Conn, MongoStore, change, indexes};
 use crate::CancellationToken;
@@ -30,18 +30,6 @@ const SAMPLE: i32 = 5000;
 
 const BAD_VALUE: i64 = 2;
 const TYPE_MISMATCH: i64 = 14;
-
-#[derive(Deserialize)]
-pub(super) struct Grouped<T> {
-    pub value: T,
-}
-
-#[derive(Deserialize)]
-struct BacklogDocument {
-    #[serde(rename = "_id")]
-    tenant: String,
-    rows: u64,
-}
 
 #[async_trait]
 impl DeliveryQueries<ClientSession> for MongoStore {
@@ -285,10 +273,7 @@ impl DeliveryQueries<ClientSession> for MongoStore {
         row_kind: RowKind<'_>,
         limit: u64,
     ) -> Result<u64> {
-        let (filter, index) = of_kind(subscriber, row_kind);
-        let count = self.deliveries.count_documents(filter).limit(limit);
-        let count = count.hint(options::Hint::Keys(index)).max_time(READ_TIME);
-        self.schema.check_index(count.session(&mut *conn.session).await).await
+        self.count_up_to(conn, &self.deliveries, of_kind(subscriber, row_kind), limit).await
     }
 
     async fn soonest(&self, conn: &mut Conn<'_>, subscriber: &str) -> Result<Vec<Soonest>> {
@@ -327,10 +312,10 @@ impl DeliveryQueries<ClientSession> for MongoStore {
             doc! { "$match": in_state(subscriber, DeliveryState::Pending) },
             doc! { "$limit": int(sample) },
             doc! { "$match": { "tenant": { "$gt": "" } } },
-            doc! { "$group": { "_id": "$tenant", "rows": { "$sum": 1 } } },
+            doc! { "$group": { "_id": "$tenant", "value": { "$sum": 1 } } },
         ];
-        let found: Vec<BacklogDocument> = self.aggregate(conn, pipeline, indexes::state()).await?;
-        Ok(found.into_iter().map(|it| (it.tenant, it.rows)).collect())
+        let found: Vec<Projected<u64>> = self.aggregate(conn, pipeline, indexes::state()).await?;
+        Ok(found.into_iter().map(|it| (it.id, it.value)).collect())
     }
 
     async fn watch(&self, wake: Wake<'_>, stop: CancellationToken) -> Result<()> {

@@ -350,3 +350,17 @@ pub(super) fn cause(cause: PutOffCause) -> &'static str {
         PutOffCause::Hook => "hook",
     }
 }
+
+/// One value that a query has projected or grouped.
+#[derive(Deserialize)]
+pub(super) struct Grouped<T> {
+    pub value: T,
+}
+
+/// Like [`Grouped`], with the id of its document or group.
+#[derive(Deserialize)]
+pub(super) struct Projected<T> {
+    #[serde(rename = "_id")]
+    pub id: String,
+    pub value: T,
+}

@@ -8,11 +8,10 @@ use futures::TryStreamExt;
 use mongodb::ClientSession;
 use mongodb::bson::{Document, doc};
 use mongodb::options::{FindOptions, Hint, ReadConcern, ReadPreference};
-use serde::Deserialize;
+
 use serde::de::DeserializeOwned;
 
-use super::deliveries::Grouped;
-use super::documents::between;
+use super::documents::{Grouped, Projected, between};
 use super::{Conn, MongoStore, documents, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
@@ -24,13 +23,6 @@ use crate::store::{EventPlace, EventQuery, HistoryQueries, KeyCounter, ReplayCur
 
 /// The server merges at most 200 sorted ranges, and each type takes two.
 const TYPES_PER_QUERY: usize = 64;
-
-#[derive(Deserialize)]
-struct PurgeDocument {
-    #[serde(rename = "_id")]
-    id: String,
-    through: Timestamp,
-}
 
 #[async_trait]
 impl HistoryQueries<ClientSession> for MongoStore {
@@ -156,10 +148,12 @@ impl HistoryQueries<ClientSession> for MongoStore {
     async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Vec<(String, Timestamp)>> {
         // `0` follows `/` in ASCII, so this range holds `purge` and all that begins with `purge/`.
         let filter = doc! { "_id": { "$gte": "purge", "$lt": "purge0" } };
-        let options = FindOptions::builder().max_time(READ_TIME).build();
-        let found = self.read(conn, &self.subscriptions, filter, options).await?;
-        let by_type =
-            |it: PurgeDocument| (it.id.strip_prefix("purge/").unwrap_or("*").into(), it.through);
+        let options =
+            FindOptions::builder().projection(doc! { "value": "$through" }).max_time(READ_TIME);
+        let found = self.read(conn, &self.subscriptions, filter, options.build()).await?;
+        let by_type = |it: Projected<Timestamp>| {
+            (it.id.strip_prefix("purge/").unwrap_or("*").into(), it.value)
+        };
         Ok(found.into_iter().map(by_type).collect())
     }
 

@@ -164,21 +164,20 @@ impl IntakeQueries<ClientSession> for MongoStore {
             key.map(|key| filter.insert("key", doc! { "$in": arrival::forms_of(key) }));
             (filter, index.clone())
         };
-        let set_aside = self.count_selected(conn, only(doc! { SET_ASIDE: { "$ne": null } }), limit);
+        let set_aside = only(doc! { SET_ASIDE: { "$ne": null } });
+        let set_aside = self.count_up_to(conn, &self.intake, set_aside, limit);
         let mut counts = IntakeCounts { set_aside: set_aside.await?, ..IntakeCounts::default() };
         for is_parked in [false, true] {
             let (filter, index) = only(doc! { SET_ASIDE: null, PARKED: parked_is(is_parked) });
-            let count = self.count_selected(conn, (filter.clone(), index.clone()), limit).await?;
+            let count = self
+                .count_up_to(conn, &self.intake, (filter.clone(), index.clone()), limit)
+                .await?;
             if count == 0 {
                 continue;
             }
             counts.waiting = limit.min(counts.waiting + count);
             counts.parked = if is_parked { count } else { 0 };
-            let order = if key.is_some() {
-                doc! { "ts": 1 }
-            } else {
-                index.clone()
-            };
+            let order = key.map_or_else(|| index.clone(), |_| doc! { "ts": 1 });
             let options = first(1, index, order);
             let oldest =
                 self.envelopes(conn, Origin::Intake, filter, options, doc! { "ts": 1 }).await?;
@@ -226,11 +225,10 @@ impl MongoStore {
         while bytes > 0 && cursor.advance(conn.session).await? {
             let raw = cursor.current();
             bytes = bytes.saturating_sub(raw.as_bytes().len());
-            let (document, problem) = match Document::try_from(raw) {
-                Ok(document) => (document, None),
-                Err(_) => (readable_fields(raw), Some(UNREADABLE)),
-            };
-            documents.push((document, problem, raw.as_bytes().len()));
+            let document = Document::try_from(raw).ok();
+            let is_unreadable = document.is_none();
+            let document = document.unwrap_or_else(|| readable_fields(raw));
+            documents.push((document, is_unreadable, raw.as_bytes().len()));
         }
         let ids = documents.iter().map(|(document, ..)| DocumentId::of(document.get("_id")?));
         let ids = match ids.collect::<Option<Vec<_>>>() {
@@ -242,15 +240,12 @@ impl MongoStore {
                 again.await?.into_iter().map(|(id, _)| id).collect()
             }
         };
-        let arrivals = ids.into_iter().zip(documents).map(|(id, (document, problem, bytes))| {
-            let arrival = arrival::read(id, document, bytes);
-            match problem {
-                Some(problem) => {
-                    IntakeDocument { is_unreadable: true, event: Err(problem.into()), ..arrival }
-                }
-                None => arrival,
-            }
-        });
+        let arrivals =
+            ids.into_iter().zip(documents).map(|(id, (document, is_unreadable, bytes))| {
+                let arrival = arrival::read(id, document, bytes);
+                let event = if is_unreadable { Err(UNREADABLE.into()) } else { arrival.event };
+                IntakeDocument { is_unreadable, event, ..arrival }
+            });
         Ok(arrivals.collect())
     }
 
@@ -263,15 +258,5 @@ impl MongoStore {
         let projection = doc! { "key": 1, "type": 1, "ts": 1, SET_ASIDE: 1, HOLDS: 1 };
         let envelopes = self.envelopes(conn, Origin::Intake, filter, options, projection).await?;
         Ok(envelopes.into_iter().map(|(id, it)| arrival::read_set_aside(id, &it)).collect())
-    }
-
-    async fn count_selected(
-        &self,
-        conn: &mut Conn<'_>,
-        (filter, index): Selection,
-        limit: u64,
-    ) -> Result<u64> {
-        let count = self.intake.count_documents(filter).limit(limit).hint(Hint::Keys(index));
-        self.schema.check_index(count.max_time(READ_TIME).session(&mut *conn.session).await).await
     }
 }

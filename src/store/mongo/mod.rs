@@ -26,7 +26,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use mongodb::bson::{Document, doc};
 use mongodb::error::ErrorKind;
-use mongodb::options::{DeleteOneModel, FindOptions, TransactionOptions, WriteConcern};
+use mongodb::options::{DeleteOneModel, FindOptions, Hint, TransactionOptions, WriteConcern};
 use mongodb::{Client, ClientSession, Collection, Database};
 use serde::de::DeserializeOwned;
 
@@ -36,7 +36,8 @@ use super::{
 };
 use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mongo::{
-    self, CollectionSchema, Format, FormatWatch, Heartbeats, MongoTransactor, Schema, Topology,
+    self, CollectionSchema, Format, FormatWatch, Heartbeats, MongoTransactor, READ_TIME, Schema,
+    Topology,
 };
 use crate::{Clock, Error, Result};
 
@@ -302,6 +303,18 @@ impl MongoStore {
         let typed = collection.clone_with_type::<D>();
         let cursor = typed.find(filter).with_options(options).session(&mut *conn.session).await;
         mongo::collect(self.schema.check_index(cursor).await?, conn.session).await
+    }
+
+    /// Counts the documents that match a filter, through the index that it needs.
+    async fn count_up_to(
+        &self,
+        conn: &mut Conn<'_>,
+        collection: &Collection<Document>,
+        (filter, index): (Document, Document),
+        limit: u64,
+    ) -> Result<u64> {
+        let count = collection.count_documents(filter).limit(limit).hint(Hint::Keys(index));
+        self.schema.check_index(count.max_time(READ_TIME).session(&mut *conn.session).await).await
     }
 
     fn namespace<'a>(&'a self, collection: &'a Collection<Document>) -> (&'a str, &'a str) {

@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{FindOptions, Hint};
 use mongodb::{ClientSession, Collection};
-use serde::Deserialize;
 
+use super::documents::Projected;
 use super::due::{by_id, fields_of, forms_of_all, with_ids};
 use super::timer_documents::TemplateDocument;
 use super::{Conn, MongoStore, indexes};
@@ -18,13 +18,6 @@ use crate::store::{
     DocumentId, ErasureNote, ErasureNotes, EventTemplate, Origin, Owner, PersonalDataQueries,
     WaitingItem, arrival,
 };
-
-#[derive(Deserialize)]
-struct SharedDocument {
-    #[serde(rename = "_id")]
-    label: String,
-    mixed: bool,
-}
 
 #[async_trait]
 impl PersonalDataQueries<ClientSession> for MongoStore {
@@ -101,14 +94,14 @@ impl PersonalDataQueries<ClientSession> for MongoStore {
             FindOptions::builder().hint(Hint::Keys(indexes::shared_by_label())).max_time(READ_TIME);
         let found =
             self.find_shared(conn, doc! { "lineage": { "$in": labels } }, options.build()).await?;
-        Ok(found.into_iter().map(|it| (it.label, it.mixed)).collect())
+        Ok(found.into_iter().map(|it| (it.id, it.value)).collect())
     }
 
     #[cfg(feature = "mail")]
     async fn shared_among(&self, conn: &mut Conn<'_>, labels: &[String]) -> Result<Vec<String>> {
         let options = FindOptions::builder().max_time(READ_TIME).build();
         let found = self.find_shared(conn, doc! { "_id": { "$in": labels } }, options).await?;
-        Ok(found.into_iter().map(|it| it.label).collect())
+        Ok(found.into_iter().map(|it| it.id).collect())
     }
 
     async fn purge_shared(
@@ -125,7 +118,7 @@ impl PersonalDataQueries<ClientSession> for MongoStore {
         }
         let holders = self.holders_of_labels().await?;
         let (mut used, mut unused) = (Vec::new(), Vec::new());
-        'labels: for SharedDocument { label, .. } in &old {
+        'labels: for Projected { id: label, .. } in &old {
             for (collection, field) in &holders {
                 let holder =
                     collection.find_one(doc! { *field: { "$exists": true, "$eq": label } });
@@ -188,13 +181,14 @@ fn owned_by(origin: Origin, owner: &Owner) -> (Document, Document) {
 }
 
 impl MongoStore {
+    /// The label of each matching shared lineage, and whether it is mixed.
     async fn find_shared(
         &self,
         conn: &mut Conn<'_>,
         filter: Document,
         mut options: FindOptions,
-    ) -> Result<Vec<SharedDocument>> {
-        options.projection = Some(doc! { "mixed": 1 });
+    ) -> Result<Vec<Projected<bool>>> {
+        options.projection = Some(doc! { "value": "$mixed" });
         self.read(conn, &self.lineages, filter, options).await
     }
 

@@ -57,9 +57,8 @@ impl<S: Send + 'static> Operator<S> {
                 by_subscriber.entry(row.subscriber.clone()).or_default().push(row);
             }
             for (subscriber, rows) in by_subscriber {
-                Repairer::new(&self.bus, &subscriber, RepairAction::Cancel)
-                    .repair(rows, u64::MAX)
-                    .await?;
+                let repairer = Repairer::new(&self.bus, &subscriber, RepairAction::Cancel);
+                repairer.repair(rows, u64::MAX).await?;
             }
         }
         if !page.terms.fields.is_empty() {

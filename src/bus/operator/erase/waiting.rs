@@ -22,8 +22,10 @@ struct WaitingPage {
 impl<S: Send + 'static> Operator<S> {
     /// The ids of an owner's items of one origin.
     pub(crate) async fn owned(&self, origin: Origin, owner: Owner) -> Result<Vec<DocumentId>> {
-        let limit = limits::COUNT as usize;
-        self.query(owner, move |bus, conn, it| bus.store().owned(conn, origin, it, limit)).await
+        self.query((origin, owner), |bus, conn, (origin, owner)| {
+            bus.store().owned(conn, *origin, owner, limits::COUNT as usize)
+        })
+        .await
     }
 
     pub(crate) async fn erase_waiting(

@@ -34,9 +34,9 @@ impl<S: Send + 'static> Operator<S> {
             let mut ids = incomplete.await?;
             ids.dedup();
             for ids in ids.chunks(PAYLOADS_AT_ONCE) {
-                let page = (ids.to_vec(), self.peek().await?);
-                let missing = self.atomically(page, move |bus, conn, (ids, subscriptions)| {
-                    complete(bus, conn, ids, subscriptions, mode).boxed()
+                let page = (ids.to_vec(), self.peek().await?, mode);
+                let missing = self.atomically(page, |bus, conn, (ids, subscriptions, mode)| {
+                    complete(bus, conn, ids, subscriptions, *mode).boxed()
                 });
                 damage.deliveries += missing.await?;
             }

@@ -9,7 +9,7 @@ use futures::FutureExt;
 
 use super::{Mode, Operator};
 use crate::bus::lanes::Lanes;
-use crate::common::session::Conn;
+use crate::common::session::{Conn, Session};
 use crate::store::{EventQuery, Route, StoredEvent};
 use crate::{RelayBus, Result, limits};
 
@@ -40,12 +40,14 @@ impl<S: Send + 'static> Operator<S> {
 
     /// Raises a key's counter, and renumbers a page of its events. Says whether the key is in order now.
     async fn reorder(&self, key: &str) -> Result<bool> {
-        let page =
-            self.atomically(key.to_owned(), |bus, conn, key| renumber(bus, conn, key).boxed());
-        let renumbered = page.await?;
-        let route = Route::of_key(key);
+        let (key, route) = (key.to_owned(), Route::of_key(key));
         self.call(|bus, mut session| async move {
-            // Renumbering may have given the key another head, which may be parked.
+            let page = (&bus, &key);
+            let renumbered =
+                session.transact(&page, |(bus, key), it| renumber(bus, it, key).boxed());
+            let renumbered = renumbered.await?;
+            // Renumbering may have given the key another head, which may be parked. Only the same
+            // session is sure to see that on every shard.
             for subscriber in BTreeSet::from_iter(renumbered.iter().flat_map(|it| &it.subscribers))
             {
                 Lanes::of(&bus, subscriber).unpark_heads(&mut session.conn()?, &[&route]).await?;
@@ -90,10 +92,10 @@ async fn damaged_keys<S: Send + 'static>(
 /// earlier events need, and the next call computes the same numbers for the remaining events.
 async fn renumber<S: Send + 'static>(
     bus: &RelayBus<S>,
-    conn: &mut Conn<'_, S>,
+    session: &mut Session<S>,
     key: &str,
 ) -> Result<Vec<StoredEvent>> {
-    let store = bus.store();
+    let (store, conn) = (bus.store(), &mut session.conn()?);
     let all = EventQuery { key: Some(key.into()), ..EventQuery::latest(limits::COUNT as usize) };
     let mut events = store.search(conn, &all).await?;
     events.sort_by_key(|event| (event.at, event.sequence));

@@ -170,13 +170,8 @@ impl<'o, S: Send + 'static> Replay<'o, S> {
         if is_resuming {
             operator.bus.wait_for_cache_expiry().await;
         } else {
-            let new = ReplayPlan {
-                id: Uuid::new_v4().to_string(),
-                since,
-                rerun,
-                effects,
-                is_catch_up: false,
-            };
+            let plan_id = Uuid::new_v4().to_string();
+            let new = ReplayPlan { id: plan_id, since, rerun, effects, is_catch_up: false };
             operator.amend(id, Amendment::BeginReplay(operator.now().await?, new)).await?;
         }
         let subscription = operator.bus.subscription(id).await?;

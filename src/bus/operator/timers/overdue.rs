@@ -60,7 +60,7 @@ impl<S: Send + 'static> Operator<S> {
     /// the key locked.
     pub(in crate::bus::operator) async fn is_locked(&self, key: &str) -> Result<bool> {
         let (now, route) = (self.now().await?, Route::of_key(key));
-        let leases = self.call(|bus, _| async move { bus.store().firing_leases().await }).await?;
+        let leases = self.query((), |bus, _, ()| bus.store().firing_leases()).await?;
         Ok(leases.all.iter().any(|lease| lease.until > now && lease.locked.contains(&route)))
     }
 
