@@ -1,6 +1,8 @@
 //! Events, with what became of them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+#[cfg(all(feature = "dashboard", feature = "mail"))]
+use std::collections::HashMap;
 use std::time::SystemTime;
 
 use super::{Delivery, Events, Operator};
@@ -107,21 +109,18 @@ impl<S: Send + 'static> Operator<S> {
     async fn records(
         &self,
         conn: &mut Conn<'_, S>,
-        mut events: Vec<StoredEvent>,
+        events: Vec<StoredEvent>,
     ) -> Result<Vec<EventRecord>> {
-        for event in &mut events {
-            let _ = self.sealer.open_event(event).await;
-        }
-        let mut deliveries = HashMap::<String, Vec<Delivery>>::new();
-        for (id, rows) in rows_by_event(&self.bus, conn, &events).await? {
-            for row in rows {
-                deliveries.entry(id.clone()).or_default().push(Delivery::of(self.shown(row).await));
+        let mut rows = rows_by_event(&self.bus, conn, &events).await?;
+        let mut records = Vec::new();
+        for mut event in events {
+            let _ = self.sealer.open_event(&mut event).await;
+            let mut deliveries = Vec::new();
+            for row in rows.remove(&event.id).unwrap_or_default() {
+                deliveries.push(Delivery::of(self.shown(row).await));
             }
-        }
-        let record = |event: StoredEvent| {
-            let mut deliveries = deliveries.remove(&event.id).unwrap_or_default();
             deliveries.sort_by(|a, b| a.subscriber.cmp(&b.subscriber));
-            EventRecord {
+            records.push(EventRecord {
                 id: event.id,
                 event_type: event.event_type,
                 sequence: event.key.as_ref().and(event.sequence.try_into().ok()),
@@ -139,9 +138,9 @@ impl<S: Send + 'static> Operator<S> {
                 sealed: event.sealed.is_some(),
                 payload: Some(event.payload).filter(|_| event.sealed.is_none()),
                 deliveries,
-            }
-        };
-        Ok(events.into_iter().map(record).collect())
+            });
+        }
+        Ok(records)
     }
 }
 

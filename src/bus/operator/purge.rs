@@ -190,13 +190,6 @@ impl<S: Send + 'static> Operator<S> {
         Ok(read.await?.into_iter().filter(|(name, _)| is_asked(name)).map(|(_, time)| time).max())
     }
 
-    /// Deletes the rate-limit records of idle tenants that have no limit of their own. A reserved
-    /// time slot has no effect any more after twice the longest period that a rate limit can have.
-    async fn forget_idle_tenants(&self, now: Timestamp) -> Result<()> {
-        let cutoff = now - 2 * limits::WAIT;
-        self.query(cutoff, |bus, conn, it| bus.limits().delete_idle_limits(conn, *it)).await
-    }
-
     /// The event types that have any event which a purge must look at.
     async fn types_to_purge(&self, periods: EventPeriods, now: Timestamp) -> Result<Vec<String>> {
         self.call(|bus, mut session| async move {
@@ -222,16 +215,6 @@ impl<S: Send + 'static> Operator<S> {
         while self.atomically(now, page).await? == SHARED_PER_PAGE {}
         Ok(())
     }
-
-    /// Cancels the deliveries that removed subscribers have left unfinished. A worker cancels such
-    /// deliveries for its own subscribers, but a removed subscriber has no worker.
-    async fn cancel_for_removed_subscribers(&self) -> Result<()> {
-        let subscriptions = self.bus.subscriptions().await?;
-        for it in subscriptions.iter().filter(|it| it.removed) {
-            self.cancel_removed(Deliveries::of(&it.id)).await?;
-        }
-        Ok(())
-    }
 }
 
 impl<'o, S: Send + 'static> Purge<'o, S> {
@@ -250,9 +233,16 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
     async fn run(mut self) -> Result<Purged> {
         let operator = self.operator;
         self.retention.check()?;
-        operator.cancel_for_removed_subscribers().await?;
+        // A worker cancels what its own subscribers have left unfinished, but a removed subscriber
+        // has no worker.
+        for it in operator.bus.subscriptions().await?.iter().filter(|it| it.removed) {
+            operator.cancel_removed(Deliveries::of(&it.id)).await?;
+        }
         let now = operator.now().await?;
-        operator.forget_idle_tenants(now).await?;
+        // An idle tenant's reserved time slot has no effect any more after twice the longest period
+        // that a rate limit can have.
+        let idle = now - 2 * limits::WAIT;
+        operator.query(idle, |bus, conn, it| bus.limits().delete_idle_limits(conn, *it)).await?;
         operator.purge_shared_lineages(now).await?;
         let mut purged = Purged::default();
         let Some(periods) = self.periods(&mut purged).await? else { return Ok(purged) };

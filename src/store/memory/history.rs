@@ -59,9 +59,8 @@ impl HistoryQueries<MemorySession> for Tables {
         conn: &mut Conn<'_>,
         subscriber: &str,
     ) -> Result<Option<ReplayCursor>> {
-        self.client
-            .read(conn.session, "replay_mark", |db| db.get(self.replays, subscriber).cloned())
-            .await
+        let read = |db: &Step<'_>| db.get(self.replays, subscriber).cloned();
+        self.client.read(conn.session, "replay_mark", read).await
     }
 
     async fn set_replay_mark(
@@ -93,9 +92,8 @@ impl HistoryQueries<MemorySession> for Tables {
     }
 
     async fn purged_through(&self, conn: &mut Conn<'_>) -> Result<Vec<(String, Timestamp)>> {
-        self.client
-            .read(conn.session, "purged_through", |db| db.all(self.purged).cloned().collect())
-            .await
+        let read = |db: &Step<'_>| db.all(self.purged).cloned().collect();
+        self.client.read(conn.session, "purged_through", read).await
     }
 
     async fn note_purged(
@@ -131,9 +129,8 @@ impl HistoryQueries<MemorySession> for Tables {
     }
 
     async fn set_key_cursor(&self, conn: &mut Conn<'_>, after: &str) -> Result<()> {
-        self.client
-            .write(conn.session, "set_key_cursor", |db| db.put(self.key_cursor, ONLY, after.into()))
-            .await
+        let write = |db: &mut Step<'_>| db.put(self.key_cursor, ONLY, after.into());
+        self.client.write(conn.session, "set_key_cursor", write).await
     }
 
     async fn counters(

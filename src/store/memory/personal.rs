@@ -56,11 +56,8 @@ impl PersonalDataQueries<MemorySession> for Tables {
     }
 
     async fn share_lineage(&self, shared: &SharedLineage, now: Timestamp) -> Result<()> {
-        self.client
-            .write_alone("share_lineage", |db| {
-                db.put(self.lineages, &shared.label, (shared.clone(), now))
-            })
-            .await
+        let write = |db: &mut Step<'_>| db.put(self.lineages, &shared.label, (shared.clone(), now));
+        self.client.write_alone("share_lineage", write).await
     }
 
     async fn shared_with(
@@ -115,11 +112,8 @@ impl PersonalDataQueries<MemorySession> for Tables {
     }
 
     async fn erasure_notes(&self) -> Result<ErasureNotes> {
-        self.client
-            .read_alone("erasure_notes", |db| {
-                db.get(self.erasure_notes, ONLY).cloned().unwrap_or_default()
-            })
-            .await
+        let read = |db: &Step<'_>| db.get(self.erasure_notes, ONLY).cloned().unwrap_or_default();
+        self.client.read_alone("erasure_notes", read).await
     }
 
     async fn add_erasure_note(&self, note: &ErasureNote) -> Result<()> {

@@ -20,9 +20,8 @@ impl RegistryQueries for Tables {
     }
 
     async fn subscriptions(&self) -> Result<Vec<Subscription>> {
-        self.client
-            .write_alone("subscriptions", |db| Ok(db.all(self.subscriptions).cloned().collect()))
-            .await
+        let write = |db: &mut Step<'_>| Ok(db.all(self.subscriptions).cloned().collect());
+        self.client.write_alone("subscriptions", write).await
     }
 
     async fn peek(&self) -> Result<Vec<Subscription>> {
@@ -33,11 +32,8 @@ impl RegistryQueries for Tables {
         let write = |db: &mut Step<'_>| {
             subscriptions.iter().try_for_each(|new| {
                 let old = db.get(self.subscriptions, &new.id).cloned();
-                db.put(
-                    self.subscriptions,
-                    &new.id,
-                    old.map_or_else(|| new.clone(), |old| merge(old, new)),
-                )
+                let merged = old.map_or_else(|| new.clone(), |old| merge(old, new));
+                db.put(self.subscriptions, &new.id, merged)
             })
         };
         self.client.write_alone("register", write).await
@@ -54,9 +50,8 @@ impl RegistryQueries for Tables {
             amend(&mut new, amendment.clone());
             Some(new)
         };
-        self.client
-            .write_alone("amend", |db| db.edit(self.subscriptions, subscriber, amended).map(drop))
-            .await
+        let write = |db: &mut Step<'_>| db.edit(self.subscriptions, subscriber, amended).map(drop);
+        self.client.write_alone("amend", write).await
     }
 
     async fn beat(&self, heartbeat: &BusHeartbeat, now: Timestamp) -> Result<()> {
@@ -90,9 +85,8 @@ impl RegistryQueries for Tables {
     }
 
     async fn replace_retention(&self, retention: &EventRetention) -> Result<bool> {
-        self.client
-            .write_alone("set_retention", |db| db.replace(self.retention, ONLY, retention))
-            .await
+        let write = |db: &mut Step<'_>| db.replace(self.retention, ONLY, retention);
+        self.client.write_alone("set_retention", write).await
     }
 }
 

@@ -134,8 +134,7 @@ impl TimerQueries<MemorySession> for Tables {
     }
 
     async fn delete_schedule(&self, conn: &mut Conn<'_>, name: &str) -> Result<bool> {
-        self.client
-            .write(conn.session, "delete_schedule", |db| db.delete(self.schedules, name))
-            .await
+        let write = |db: &mut Step<'_>| db.delete(self.schedules, name);
+        self.client.write(conn.session, "delete_schedule", write).await
     }
 }
