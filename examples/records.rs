@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 use mongodb::Collection;
 use mongodb::bson::{DateTime, Document, doc};
+use relaybus::HandlerResult;
 use relaybus::records::{Fields, RecordContext, RecordQueue, States};
 use relaybus::testing::MongoServer;
-use relaybus::HandlerResult;
 use serde::Deserialize;
 
 #[derive(Deserialize)]

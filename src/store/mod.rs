@@ -74,12 +74,14 @@ use crate::worker::ConnectionPool;
 
 /// A place for events: [`MongoEventStore`](crate::MongoEventStore), or the memory store of the
 /// test kit. It cannot be implemented outside this crate.
-pub trait EventStore: Send + 'static {
+pub trait EventStore: Connect<<Self as EventStore>::Session> {
     /// What a transaction's own writes go through.
     type Session: Send + 'static;
+}
 
-    #[doc(hidden)]
-    fn connect(self) -> BoxFuture<'static, Result<Backend<Self::Session>>>;
+/// This trait has no name outside the crate, which seals [`EventStore`].
+pub trait Connect<S>: Send + 'static {
+    fn connect(self) -> BoxFuture<'static, Result<Backend<S>>>;
 }
 
 /// Where there may be new work.
@@ -103,7 +105,7 @@ const STALENESS: Duration = Duration::from_millis(500);
 
 pub(crate) type IdGenerator = Arc<dyn Fn() -> String + Send + Sync>;
 
-/// A connected store. It has no name outside this crate, which seals [`EventStore`].
+/// A connected store.
 pub struct Backend<S> {
     pub(crate) store: Arc<dyn Store<S>>,
     pub(crate) limits: Arc<dyn LimitQueries<S>>,

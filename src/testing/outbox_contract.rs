@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::ManualClock;
 use crate::common::lineage::Label;
-use crate::mail::store::{Claim, Count, Guard, Lane, OutboxStore, Update};
+use crate::mail::store::{Claim, Count, JobGuard, Lane, OutboxStore, Update};
 use crate::mail::transport::{MemoryTransport, SendError, SendErrorKind};
 use crate::mail::{
     Job, JobId, JobState, Mail, MailBuilder, MailPause, Outbox, Priority, Progress, Resolution,
@@ -204,13 +204,13 @@ impl<T: OutboxStore> Case<T> {
         assert_eq!(self.store.expired(self.queue, self.clock.now(), 9).await?.len(), 1);
 
         let stale = [
-            Guard::Token("theirs".into()),
-            Guard::LiveLease("mine".into(), self.clock.now()),
-            Guard::Revision(claimed.revision.clone()),
+            JobGuard::Token("theirs".into()),
+            JobGuard::LiveLease("mine".into(), self.clock.now()),
+            JobGuard::Revision(claimed.revision.clone()),
         ];
         assert_eq!(self.store.update(&stale.map(update)).await?, [false; 3]);
         let mut settle =
-            Update::new(id.clone(), Guard::Token("mine".into()), claimed.clone().waiting());
+            Update::new(id.clone(), JobGuard::Token("mine".into()), claimed.clone().waiting());
         settle.drop_data = true;
         for _ in 0..2 {
             assert_eq!(
@@ -230,7 +230,7 @@ impl<T: OutboxStore> Case<T> {
         let claimed = self.claim("dead", 2, usize::MAX).await?.remove(1).progress;
         let checkpoint = Progress { state: JobState::Sending, ..claimed };
         self.store
-            .update(&[Update::new(after.clone(), Guard::Token("dead".into()), checkpoint)])
+            .update(&[Update::new(after.clone(), JobGuard::Token("dead".into()), checkpoint)])
             .await?;
         let transport = MemoryTransport::new();
         assert_eq!(self.drain(&transport).await?, [""; 0]);

@@ -15,7 +15,7 @@ use crate::common::erasure::{
 };
 use crate::common::lineage::Label;
 use crate::mail::audit::About;
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::{JobGuard, Update};
 use crate::mail::vault::OpenError;
 use crate::mail::{Job, JobId, JobState, Jobs, Letter, Mailbox};
 use crate::{Error, Failure, Result};
@@ -157,7 +157,7 @@ impl<S: Send + 'static> ErasableMail for Outbox<S> {
             cancelled.push(is_unfinished.then_some(item));
             updates.push(Update {
                 drop_data: true,
-                ..Update::new(job.id, Guard::Revision(job.progress.revision), progress)
+                ..Update::new(job.id, JobGuard::Revision(job.progress.revision), progress)
             });
         }
         if terms.action != Action::Erase {

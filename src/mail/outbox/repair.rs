@@ -3,7 +3,7 @@
 use super::{Outbox, warn_unrecorded};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::{JobGuard, Update};
 use crate::mail::{Job, JobId, JobState, Progress, RecipientState, codes};
 use crate::{Error, Failure, Result};
 
@@ -89,7 +89,7 @@ impl<S: Send + 'static> Outbox<S> {
     ) -> Result<u64> {
         let keep_data = self.call(|o| async move { o.keep_data(None).await }).await?;
         let update = |(job, progress): &(Job, Progress)| {
-            let guard = Guard::Revision(job.progress.revision.clone());
+            let guard = JobGuard::Revision(job.progress.revision.clone());
             let update = Update::new(job.id.clone(), guard, progress.clone());
             Update { drop_data: keep_data.drops(progress.state), ..update }
         };

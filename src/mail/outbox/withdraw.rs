@@ -5,7 +5,7 @@ use super::repair::{JobAction, is_withdrawn};
 use crate::common::clock::TimeSource;
 use crate::common::task::handling;
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::{JobGuard, Update};
 use crate::mail::{JobId, JobState, codes};
 use crate::{Error, Failure, Result, limits};
 
@@ -66,7 +66,7 @@ impl<S: Send + 'static> Outbox<S> {
         if job.state() == JobState::Cancelled || (has_failed && (is_stub || is_withdrawn(&job))) {
             return Ok(Withdrawal::Withdrawn);
         }
-        let guard = Guard::Revision(job.progress.revision.clone());
+        let guard = JobGuard::Revision(job.progress.revision.clone());
         if has_failed {
             let mut progress = job.progress;
             // Insert the withdrawal before the latest failure, so that the latest one still tells

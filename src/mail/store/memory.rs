@@ -9,7 +9,7 @@ use tokio::sync::broadcast;
 
 use super::gates::GateRecords;
 use super::{
-    Claim, Count, Gates, Guard, Jobs, Lane, MailHeartbeat, MailStatus, OutboxStore, QueuePolicy,
+    Claim, Count, Gates, JobGuard, Jobs, Lane, MailHeartbeat, MailStatus, OutboxStore, QueuePolicy,
     Update,
 };
 use crate::common::clock::TimeSource;
@@ -90,7 +90,7 @@ impl MemoryOutbox {
         &self,
         db: &mut Step<'_>,
         id: &JobId,
-        guard: &Guard,
+        guard: &JobGuard,
         edit: impl FnOnce(Job) -> Job,
     ) -> Result<bool> {
         db.edit(self.jobs, id.as_str(), |job| guard.holds(&job.progress).then(|| edit(job.clone())))
@@ -134,8 +134,8 @@ impl MemoryOutbox {
     }
 }
 
-fn unchanged(job: &Job) -> Guard {
-    Guard::Revision(job.progress.revision.clone())
+fn unchanged(job: &Job) -> JobGuard {
+    JobGuard::Revision(job.progress.revision.clone())
 }
 
 fn updated(job: Job, update: &Update) -> Job {
@@ -258,7 +258,7 @@ impl OutboxStore for MemoryOutbox {
         let mut alone = MemorySession::new();
         let renewed =
             self.client.write_each(&mut alone, "renew_mail", leases, |db, (id, token)| {
-                self.edit(db, id, &Guard::LiveLease(token.clone(), now), |mut job| {
+                self.edit(db, id, &JobGuard::LiveLease(token.clone(), now), |mut job| {
                     job.progress.lease_until = Some(until);
                     job.progress.revision = revision.clone();
                     job

@@ -25,7 +25,7 @@ pub use self::heartbeat::{MailHeartbeat, Outage};
 pub use self::mongo::MongoOutbox;
 pub use self::policy::{KeepData, QueuePolicy};
 pub(super) use self::policy::{KeyFingerprint, MailPeriods};
-pub use self::requests::{Claim, Count, Guard, Lane, Update};
+pub use self::requests::{Claim, Count, JobGuard, Lane, Update};
 use super::{Job, JobId, JobState, Scope};
 use crate::{CancellationToken, Result};
 

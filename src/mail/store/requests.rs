@@ -67,7 +67,7 @@ pub struct Update {
     /// The job.
     pub id: JobId,
     /// What must hold of its progress now.
-    pub guard: Guard,
+    pub guard: JobGuard,
     /// Its progress afterwards.
     pub progress: Progress,
     /// Whether its data is dropped too.
@@ -77,7 +77,7 @@ pub struct Update {
 }
 
 impl Update {
-    pub(crate) fn new(id: JobId, guard: Guard, progress: Progress) -> Self {
+    pub(crate) fn new(id: JobId, guard: JobGuard, progress: Progress) -> Self {
         Self {
             id,
             guard,
@@ -91,7 +91,7 @@ impl Update {
 /// What must hold for an [`Update`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Guard {
+pub enum JobGuard {
     /// The job has this token, whether or not its lease has ended.
     Token(String),
     /// The job has this token, and its lease lasts beyond this time.
@@ -100,7 +100,7 @@ pub enum Guard {
     Revision(String),
 }
 
-impl Guard {
+impl JobGuard {
     /// Whether it holds of `progress`.
     pub fn holds(&self, progress: &Progress) -> bool {
         match self {

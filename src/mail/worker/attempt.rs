@@ -16,7 +16,7 @@ use super::unsent::{NextStep, Unsent};
 use super::writes::{BatchedWrites, JobLease, Recording};
 use crate::common::telemetry::spans::{self, ProcessSpan};
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::Guard;
+use crate::mail::store::JobGuard;
 use crate::mail::transport::{Prepared, Receipt, SendContext, SendError, Transport};
 use crate::mail::{Job, JobState, Progress, RecipientState, codes};
 use crate::worker::{Circuit, HandlerStopped, Lease, RateSlot, Slot, SourceSettings};
@@ -176,7 +176,7 @@ impl<'a, S: Send + 'static> MailAttempt<'a, S> {
         // The guard requires a live lease. Otherwise a frozen worker could wake after another
         // worker has recovered the job, and both would send the mail.
         // `contract::mail::a_worker_that_lost_its_lease_before_the_checkpoint_hangs_up` tests this.
-        let guard = Guard::LiveLease(job_lease.token.clone(), self.worker.now().into());
+        let guard = JobGuard::LiveLease(job_lease.token.clone(), self.worker.now().into());
         match self.writes.write(job_lease.update("checkpoint", guard, progress.clone())).await {
             Ok(true) => job_lease.progress = progress,
             Ok(false) => {

@@ -15,7 +15,7 @@ use crate::common::clock::Timestamp;
 use crate::common::outcome::Outcome;
 use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::{Guard, Lane};
+use crate::mail::store::{JobGuard, Lane};
 use crate::mail::transport::{Fault, SendError, SendErrorKind};
 use crate::mail::{Job, JobState, KeepData, Progress, Scope, codes};
 use crate::worker::{Lease, Slot, SourceSettings};
@@ -70,7 +70,7 @@ impl<S: Send + 'static> MailSettlement<'_, S> {
         let progress = self.conclude(progress, unsent, now);
 
         let mut update =
-            job_lease.update("end", Guard::Token(job_lease.token.clone()), progress.clone());
+            job_lease.update("end", JobGuard::Token(job_lease.token.clone()), progress.clone());
         update.drop_data = keep_data.drops(progress.state);
         if progress.need != job.progress.need {
             update.lane = Some(Lane { need: progress.need.clone(), ..Lane::of(job) });

@@ -6,7 +6,7 @@
 use super::suspects::{queue_suspect, suspicion_of_job};
 use crate::common::clock::Timestamp;
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::{JobGuard, Update};
 use crate::mail::{Job, JobState, Outbox, Progress, codes};
 use crate::worker::{Control, MAX_CRASHES, SourceSettings};
 use crate::{Failure, Result};
@@ -29,7 +29,7 @@ pub(super) async fn take_back_expired<S: Send + 'static>(
     // Queueing the job again would send it twice, so the guard is the revision that was read.
     // `outbox_contract::check` holds each store to that guard.
     let recovery = |job: &Job| {
-        let guard = Guard::Revision(job.progress.revision.clone());
+        let guard = JobGuard::Revision(job.progress.revision.clone());
         let progress = after_expiry(job, now);
         if progress.state == JobState::Queued {
             return queue_suspect(job, guard, progress, outbox.0.store.has_lanes());

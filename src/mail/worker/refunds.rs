@@ -12,7 +12,7 @@ use super::writes::BatchedWrites;
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::audit::{Entry, Stage};
-use crate::mail::store::{Guard, Lane, Update};
+use crate::mail::store::{JobGuard, Lane, Update};
 use crate::mail::{Job, JobState, Progress};
 use crate::worker::{Control, SourceSettings};
 
@@ -35,7 +35,7 @@ impl Refunds {
         if charge.drop_data || !matches!(charged.state, JobState::Queued | JobState::Failed) {
             return;
         }
-        let guard = Guard::Revision(charged.revision.clone());
+        let guard = JobGuard::Revision(charged.revision.clone());
         let attempts = job.progress.attempts;
         let need = Some(Need::evidence().tag);
         let lane = Some(Lane { need: need.clone(), ..Lane::of(job) });

@@ -19,7 +19,7 @@ use super::writes::{BatchedWrites, JobLease};
 use crate::common::clock::Timestamp;
 use crate::common::task::lock;
 use crate::mail::job::new_revision;
-use crate::mail::store::{Claim, Gates, Guard, Lane, Update};
+use crate::mail::store::{Claim, Gates, JobGuard, Lane, Update};
 use crate::mail::transport::probe_backoff;
 use crate::mail::{Job, KeepData};
 use crate::worker::{
@@ -298,7 +298,7 @@ impl<S: Send + 'static> Source for MailSource<S> {
 
     async fn give_back(&self, lease_ids: &[JobLease]) -> Result<()> {
         let release = |JobLease { id, token, progress }: &JobLease| {
-            Update::new(id.clone(), Guard::Token(token.clone()), progress.clone().waiting())
+            Update::new(id.clone(), JobGuard::Token(token.clone()), progress.clone().waiting())
         };
         let updates = Vec::from_iter(lease_ids.iter().map(release));
         self.worker.outbox.0.store.update(&updates).await?;

@@ -8,7 +8,7 @@
 use std::iter::repeat_n;
 
 use crate::Result;
-use crate::mail::store::{Guard, Lane, Update};
+use crate::mail::store::{JobGuard, Lane, Update};
 use crate::mail::{Job, Outbox, Progress};
 use crate::worker::{Admission, Admitted, Candidate, Permit, SourceSettings, Suspicion};
 
@@ -45,7 +45,7 @@ pub(super) fn admit_shares(
 /// The update that queues a suspect, in the lane for its suspicion if the store has such lanes.
 pub(super) fn queue_suspect(
     job: &Job,
-    guard: Guard,
+    guard: JobGuard,
     progress: Progress,
     has_lanes: bool,
 ) -> Update {
@@ -87,7 +87,7 @@ pub(super) async fn admit_unsorted<S: Send + 'static>(
             if !has_lanes {
                 progress.due_at = (settings.clock.now() + settings.timing.poll).into();
             }
-            queue_suspect(job, Guard::Token(token.into()), progress, has_lanes)
+            queue_suspect(job, JobGuard::Token(token.into()), progress, has_lanes)
         };
         let updates = Vec::from_iter(unsorted.iter().map(put_back));
         outbox.0.store.update(&updates).await?;

@@ -8,7 +8,7 @@ use futures::FutureExt;
 
 use crate::Error;
 use crate::mail::audit::Entry;
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::{JobGuard, Update};
 use crate::mail::{Job, JobId, JobState, Outbox, Progress};
 use crate::worker::{Batcher, Flush};
 
@@ -31,7 +31,7 @@ impl JobLease {
     /// An update whose revision is made of the token and `step`. That is unique for the job,
     /// because each step happens only once in a lease. The jobs of one claim get equal revisions,
     /// which lets a store merge their updates into one write.
-    pub fn update(&self, step: &str, guard: Guard, progress: Progress) -> Update {
+    pub fn update(&self, step: &str, guard: JobGuard, progress: Progress) -> Update {
         let mut update = Update::new(self.id.clone(), guard, progress);
         update.progress.revision = format!("{}-{step}", self.token);
         update

@@ -164,7 +164,9 @@ impl Default for MemoryEventStore {
 
 impl EventStore for MemoryEventStore {
     type Session = MemorySession;
+}
 
+impl super::Connect<MemorySession> for MemoryEventStore {
     fn connect(self) -> BoxFuture<'static, Result<Backend<MemorySession>>> {
         Box::pin(std::future::ready(Ok(self.backend())))
     }

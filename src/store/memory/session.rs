@@ -17,13 +17,13 @@ use crate::{Error, Result};
 /// The session of a [`MemoryEventStore`](super::MemoryEventStore). Dropping it rolls back.
 pub struct MemorySession {
     pub(crate) id: Uuid,
-    pub(super) transaction: Option<Transaction>,
+    pub(super) transaction: Option<MemoryTransaction>,
     /// The pool that the session's id returns to on drop.
     pub(super) pool: Option<Arc<Mutex<Vec<Uuid>>>>,
 }
 
 /// A transaction as its session knows it. Dropping it rolls back.
-pub(super) struct Transaction {
+pub(super) struct MemoryTransaction {
     pub(super) starter: Starter,
     /// Each server begins its part at the first call. An outbox may have another server than the bus.
     pub(super) parts: Vec<(Arc<Server>, Writer)>,
@@ -65,8 +65,8 @@ impl MemorySession {
         self.start(Starter::Caller);
     }
 
-    pub(super) fn start(&mut self, starter: Starter) -> &mut Transaction {
-        self.transaction.get_or_insert_with(|| Transaction {
+    pub(super) fn start(&mut self, starter: Starter) -> &mut MemoryTransaction {
+        self.transaction.get_or_insert_with(|| MemoryTransaction {
             starter,
             parts: Vec::new(),
             is_stillborn: false,
@@ -109,7 +109,7 @@ impl MemorySession {
         work: impl FnOnce(&mut Step<'_>) -> Result<T>,
     ) -> Result<T> {
         let transaction = self.transaction.as_mut().filter(|it| !it.is_stillborn);
-        let Transaction { starter, parts, .. } =
+        let MemoryTransaction { starter, parts, .. } =
             transaction.ok_or_else(network::ended_transaction)?;
         let mut state = server.state();
         let part = parts.iter().find(|(known, _)| Arc::ptr_eq(known, server));
@@ -140,7 +140,7 @@ impl MemorySession {
     }
 }
 
-impl Transaction {
+impl MemoryTransaction {
     /// Commits on all of its servers at once, unless any has ended it. Gives the latest version.
     pub(super) fn commit(&mut self, lag: Duration) -> Option<Version> {
         self.parts.sort_by_key(|(server, _)| Arc::as_ptr(server));
@@ -159,7 +159,7 @@ impl Transaction {
     }
 }
 
-impl Drop for Transaction {
+impl Drop for MemoryTransaction {
     fn drop(&mut self) {
         self.parts.iter().for_each(|(server, writer)| server.abort(*writer));
     }

@@ -239,7 +239,9 @@ impl MongoEventStore {
 
 impl EventStore for MongoEventStore {
     type Session = ClientSession;
+}
 
+impl super::Connect<ClientSession> for MongoEventStore {
     fn connect(self) -> BoxFuture<'static, Result<Backend<ClientSession>>> {
         Box::pin(self.backend())
     }

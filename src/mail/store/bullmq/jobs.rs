@@ -8,7 +8,7 @@ use serde_json::json;
 use super::connection::Connection;
 use super::stored::{self, Fields, MAX_DATA_BYTES, StoredJob, millis};
 use crate::mail::ids::Ids;
-use crate::mail::store::{Claim, Guard, Lane, Update};
+use crate::mail::store::{Claim, JobGuard, Lane, Update};
 use crate::mail::{Job, JobId, JobState, Priority, codes};
 use crate::{Error, Failure, Result};
 
@@ -95,7 +95,7 @@ impl Connection {
                     continue;
                 }
             };
-            let mut update = Update::new(job.id, Guard::Token(claim.token.clone()), progress);
+            let mut update = Update::new(job.id, JobGuard::Token(claim.token.clone()), progress);
             update.drop_data = update.progress.state == JobState::Cancelled;
             update.lane = is_misplaced_low.then(|| Lane::new(None, Priority::Low));
             put_back.push(update);
@@ -135,7 +135,7 @@ impl Connection {
         // If a crash of the server undid a checkpoint, the mail would go a second time. If it undid an
         // operator's change, a cancelled mail would go, or erased data would be back.
         let must_last = |it: &Update| {
-            it.progress.state == JobState::Sending || matches!(it.guard, Guard::Revision(_))
+            it.progress.state == JobState::Sending || matches!(it.guard, JobGuard::Revision(_))
         };
         if updates.iter().any(must_last) {
             self.run_durably("update", arguments).await

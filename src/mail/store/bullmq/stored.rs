@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::common::clock::Timestamp;
 use crate::mail::ids::check_job_id;
-use crate::mail::store::{Guard, Update};
+use crate::mail::store::{JobGuard, Update};
 use crate::mail::vault::VERSION;
 use crate::mail::{Job, JobId, JobState, Priority, Progress, job_file};
 use crate::{Error, ObstacleKind, Result, limits};
@@ -263,9 +263,9 @@ pub(super) fn without_mail(StoredJob { mut job, first_revision, .. }: StoredJob)
 pub(super) fn update(update: &Update, data: Option<String>) -> Value {
     let Update { id, guard, progress, lane, .. } = update;
     let (guard, expected, at) = match guard {
-        Guard::Token(token) => ("token", token, 0),
-        Guard::LiveLease(token, now) => ("lock", token, millis(*now)),
-        Guard::Revision(revision) => ("revision", revision, 0),
+        JobGuard::Token(token) => ("token", token, 0),
+        JobGuard::LiveLease(token, now) => ("lock", token, millis(*now)),
+        JobGuard::Revision(revision) => ("revision", revision, 0),
     };
     let state = progress.state.as_str();
     json!({

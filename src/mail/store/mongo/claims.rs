@@ -14,7 +14,6 @@ use super::jobs::JobHeader;
 use super::{MongoOutbox, claim_index};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::common::skipped::SkippedIds;
 use crate::common::task::lock;
 use crate::mail::Job;
 use crate::mail::store::{Claim, Lane};

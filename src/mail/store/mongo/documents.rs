@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::common::clock::Timestamp;
 use crate::mail::codes;
-use crate::mail::store::{Guard, Jobs, Lane, Update};
+use crate::mail::store::{JobGuard, Jobs, Lane, Update};
 use crate::mail::{Job, JobId, JobState, Priority, Progress, Repeat};
 use crate::mongo::{FailureDocument, Statement, encode, failure_document, int};
 use crate::{Failure, TraceContext};
@@ -211,17 +211,17 @@ fn progress_fields(progress: &Progress) -> FieldValues<17> {
     ]
 }
 
-pub(super) fn filter(ids: &[&JobId], guard: &Guard) -> Document {
+pub(super) fn filter(ids: &[&JobId], guard: &JobGuard) -> Document {
     let id = match ids {
         [id] => Bson::from(id.as_str()),
         _ => doc! { "$in": Vec::from_iter(ids.iter().map(|id| id.as_str())) }.into(),
     };
     match guard {
-        Guard::Token(token) => doc! { "_id": id, "token": token },
-        Guard::LiveLease(token, now) => {
+        JobGuard::Token(token) => doc! { "_id": id, "token": token },
+        JobGuard::LiveLease(token, now) => {
             doc! { "_id": id, "token": token, "leaseUntil": { "$gt": date(*now) } }
         }
-        Guard::Revision(revision) => doc! { "_id": id, "revision": revision },
+        JobGuard::Revision(revision) => doc! { "_id": id, "revision": revision },
     }
 }
 

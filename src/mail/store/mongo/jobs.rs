@@ -19,7 +19,7 @@ use super::{
 use crate::common::session::Conn;
 use crate::mail::job::new_revision;
 use crate::mail::store::{
-    Claim, Count, Gates, Guard, Jobs, Lane, MailHeartbeat, OutboxStore, QueuePolicy, Update,
+    Claim, Count, Gates, JobGuard, Jobs, Lane, MailHeartbeat, OutboxStore, QueuePolicy, Update,
 };
 use crate::mail::{Job, JobId, JobState, Progress, Scope};
 use crate::mongo::{self, READ_TIME, Statement, Topology, first_with, one_batch};
@@ -259,7 +259,10 @@ impl OutboxStore for MongoOutbox {
         let renew = |(id, token): &(JobId, String)| {
             let change =
                 doc! { "$max": { "leaseUntil": date(until) }, "$set": { "revision": &revision } };
-            Statement::one(documents::filter(&[id], &Guard::LiveLease(token.clone(), now)), change)
+            Statement::one(
+                documents::filter(&[id], &JobGuard::LiveLease(token.clone(), now)),
+                change,
+            )
         };
         let revisions = leases.iter().map(|(id, _)| (id.as_str(), revision.as_str())).collect();
         self.revise(leases.iter().map(renew).collect(), revisions).await

@@ -4,14 +4,14 @@ mod claims;
 mod documents;
 mod jobs;
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use mongodb::bson::{Document, doc};
 use mongodb::{ClientSession, Collection, Database};
 
 use super::gates::GateRecords;
-use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::clock::TimeSource;
+use crate::common::skipped::SkippedIds;
 use crate::mongo::{
     self, CollectionSchema, Format, FormatWatch, Heartbeats, Schema, Topology, VersionedDocument,
     index,
@@ -31,7 +31,7 @@ pub struct MongoOutbox {
     /// Known after set-up.
     topology: OnceLock<Topology>,
     /// The ids of the jobs that claims pass over, each with the time until which they do.
-    locked: Arc<Mutex<HashMap<String, Timestamp>>>,
+    locked: Arc<Mutex<SkippedIds<String>>>,
 }
 
 /// The index of waiting jobs. `waiting` is a key field as well as the partial filter, or else

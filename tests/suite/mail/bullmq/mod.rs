@@ -278,7 +278,9 @@ async fn a_short_lived_mail_is_put_off_for_a_worker_that_can_open_it() -> Test {
     let sealed =
         Outbox::builder(store).sender("shop@example.com").codec(AesGcm::new(&[1; 32])?).await?;
     sealed.send(hello("code").expires_at(rig.clock.now() + 2 * MINUTE).build()?).await?;
-    let drain = async |outbox: &Outbox<()>| Worker::from(outbox.worker(MemoryTransport::new())).drain().await;
+    let drain = async |outbox: &Outbox<()>| {
+        Worker::from(outbox.worker(MemoryTransport::new())).drain().await
+    };
     assert_eq!(drain(&rig.outbox).await?.deferred, 1);
     rig.clock.advance(MINUTE);
     assert_eq!(drain(&sealed).await?.completed, 1);
