@@ -180,6 +180,10 @@ impl<S: Send + 'static> Source for MailSource<S> {
         let gates = outbox.store.gates(&outbox.queue, now.into()).await?;
         let (mut due, next_change) = due_lanes(lanes, &gates, now.into());
         due.retain(|lane| admission.takes_suspects() || suspicion_of_lane(lane) == Suspicion::None);
+        // A probe may have ended during those reads, and the next one must then wait its turn.
+        if self.worker.transport.circuit(now) != transport {
+            return Ok(Claimed { backlog: true, ..Claimed::nothing() });
+        }
         let OpenLanes { lanes, mut probe, again_at } = self.probes.open_lanes(due, transport, now);
         if lanes.is_empty() {
             let next = next_change.map(Timestamp::from).into_iter().chain(again_at).min();

@@ -113,7 +113,13 @@ async fn a_worker_whose_handlers_turn_slow_gives_back_what_it_claimed_ahead() ->
 
     let other = peer(&place, &kit).await;
     other.subscribe(recorder("s", &Log::default())).await?;
-    assert_eq!(other.drain().await?.completed, 49);
+    // The stuck worker may have claimed ahead once more, and then gives that back too.
+    let completed = std::cell::Cell::new(0);
+    eventually(49, async || {
+        completed.set(completed.get() + other.drain().await.unwrap().completed);
+        completed.get()
+    })
+    .await;
     running.crash().await;
     Ok(())
 }

@@ -48,7 +48,7 @@ async fn a_schema_of_ones_own_is_checked_and_may_use_other_names() -> Test {
     for wanted in store.schema() {
         db.create_collection(wanted.name).await?;
     }
-    assert!(problem().await.contains("the index `purge`"));
+    assert!(problem().await.contains("the index `quiet`"));
 
     for wanted in store.schema() {
         for mut index in wanted.indexes {
