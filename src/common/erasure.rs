@@ -11,7 +11,8 @@ use crate::common::clock::Timestamp;
 use crate::{Error, Failure, Result, limits};
 
 /// What an erasure has changed, or would change.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Erased {
     /// The events that had something to erase.

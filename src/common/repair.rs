@@ -6,7 +6,8 @@ use futures::future::BoxFuture;
 use crate::{Error, Result};
 
 /// What a repair did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 #[non_exhaustive]
 pub struct Changed {
     /// The deliveries or mails that were changed.

@@ -62,14 +62,14 @@ impl<S: Send + 'static> Admin<S> {
     }
 
     pub async fn deliveries(
-        &self,
+        self,
         selection: Selection,
         paging: Paging,
     ) -> Answer<PageView<DeliveryView>> {
         Ok(paging.of(self.operator()?.list(&selection.filter()?)).await?.into())
     }
 
-    pub async fn dead_letters(&self, selection: Selection) -> Answer<DeadLetterGroups> {
+    pub async fn dead_letters(self, selection: Selection) -> Answer<DeadLetterGroups> {
         let is_alive =
             |state: &DeliveryState| ![DeliveryState::Dead, DeliveryState::Held].contains(state);
         if selection.states()?.iter().any(is_alive) {
@@ -81,7 +81,7 @@ impl<S: Send + 'static> Admin<S> {
     }
 
     pub async fn events(
-        &self,
+        self,
         search: EventSelection,
         paging: Paging,
     ) -> Answer<PageView<ListedEvent>> {

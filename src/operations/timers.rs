@@ -34,13 +34,13 @@ impl<S: Send + 'static> Admin<S> {
         Ok(paging.of(self.operator()?.timers(key.as_deref())).await?.into())
     }
 
-    pub async fn fire_timer(&self, which: WhichTimer) -> Answer<TimerChange> {
+    pub async fn fire_timer(self, which: WhichTimer) -> Answer<TimerChange> {
         self.check_as_seen(&which).await?;
         let has_fired = self.operator()?.fire_timer(&which.name, &which.key).await?;
         has_fired.then_some(TimerChange::Fired).ok_or_else(|| which.missing())
     }
 
-    pub async fn cancel_timer(&self, which: WhichTimer) -> Answer<TimerChange> {
+    pub async fn cancel_timer(self, which: WhichTimer) -> Answer<TimerChange> {
         self.check_as_seen(&which).await?;
         match self.operator()?.cancel_timer(&which.name, &which.key).await? {
             CancelOutcome::Cancelled => Ok(TimerChange::Cancelled),

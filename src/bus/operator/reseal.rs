@@ -15,7 +15,7 @@ use crate::store::{Change, Effect, Guard, PAYLOADS_AT_ONCE, TimerQuery};
 use crate::{Error, RelayBus, Result};
 
 /// What [`Operator::reseal`] has written.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Resealed {
     /// The events, each with the failure texts of its deliveries.

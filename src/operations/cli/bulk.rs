@@ -9,7 +9,7 @@ use super::tables::layout::counted;
 use super::terminal::{Consent, ProgressLine, Terminal, tell};
 use crate::operations::Admin;
 use crate::operations::time::in_filter;
-use crate::operations::views::{ChangedView, UtcTime};
+use crate::operations::views::UtcTime;
 use crate::{Changed, Damage, Deliveries};
 
 #[derive(Args)]
@@ -102,7 +102,7 @@ impl RemoveArgs {
         ));
         let cancelled = counted(it.changed, "delivery");
         let text = format!("Removed {what}. Cancelled {cancelled}, and {} more will be.", it.busy);
-        terminal.say(&ChangedView::from(&it), text)
+        terminal.say(&it, text)
     }
 }
 

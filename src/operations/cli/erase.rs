@@ -1,7 +1,6 @@
 //! `relaybus erase` and `relaybus export`.
 
 use clap::{ArgGroup, Args, ValueEnum};
-use serde::Serialize;
 
 use super::exit::WorkLeft;
 #[cfg(feature = "mail")]
@@ -9,7 +8,6 @@ use super::mail::erase::{MailErasureArgs, Queues};
 use super::stores::Stores;
 use super::tables::layout::counted;
 use super::terminal::{Consent, Terminal, print_json, tell};
-use crate::common::failure::printable;
 use crate::common::lineage::Label;
 use crate::erasure::ErasureTarget;
 use crate::operations::{Admin, Answer};
@@ -106,7 +104,7 @@ impl EraseArgs {
                 .for_each(|problem| tell(format_args!("It would be refused, since {problem}.")));
             let lists = listed("Unfinished", &found.cancelled) + &listed("Mixed", &found.mixed);
             let text = format!("{plan} Unfinished: {}.{lists}", found.unfinished);
-            return terminal.say(&ErasedView(found), text);
+            return terminal.say(&found, text);
         }
         let unfinished = || {
             let problem = format!(
@@ -131,7 +129,7 @@ impl EraseArgs {
         } else {
             format!("Erased {}.{}", describe(&erased), listed("Cancelled", &erased.cancelled))
         };
-        terminal.say(&ErasedView(erased), text)
+        terminal.say(&erased, text)
     }
 }
 
@@ -275,11 +273,7 @@ fn doubt(found: &Erased) -> Option<String> {
 
 fn listed(title: &str, items: &[DataItem]) -> String {
     let lines = String::from_iter(items.iter().map(|item| format!("\n  {item}")));
-    if items.is_empty() {
-        lines
-    } else {
-        format!("\n{title}:{}", String::from_iter(lines.chars().map(printable)))
-    }
+    if items.is_empty() { lines } else { format!("\n{title}:{lines}") }
 }
 
 fn describe(it: &Erased) -> String {
@@ -291,24 +285,4 @@ fn describe(it: &Erased) -> String {
         counted(it.intake, "intake document"),
         counted(it.mails, "mail")
     )
-}
-
-#[derive(Serialize)]
-struct ErasedView(#[serde(with = "ErasedFields")] Erased);
-
-/// The fields of `Erased` that `--json` prints.
-#[derive(Serialize)]
-#[serde(remote = "Erased", rename_all = "camelCase")]
-struct ErasedFields {
-    events: u64,
-    timers: u64,
-    schedules: u64,
-    intake: u64,
-    mails: u64,
-    unfinished: u64,
-    cancelled: Vec<DataItem>,
-    mixed: Vec<DataItem>,
-    orphans: u64,
-    declared_schedules: Vec<String>,
-    missing_outboxes: Vec<String>,
 }

@@ -7,7 +7,6 @@ use super::tables::layout::counted;
 use super::terminal::{Consent, ProgressLine, Terminal};
 use crate::operations::input::Selection;
 use crate::operations::repair::{RepairKind, RepairOptions};
-use crate::operations::views::ChangedView;
 use crate::operations::{Admin, Refusal};
 use crate::{Changed, Delivery, Error, Result};
 
@@ -88,7 +87,7 @@ impl RepairArgs {
         let it = confirmation.run(repair, plan).await?;
         if confirmation.dry_run {
             let text = format!("{} Busy: {}. Left out: {}.", plan(&it), it.busy, it.skipped);
-            return terminal.say(&ChangedView::from(&it), text);
+            return terminal.say(&it, text);
         }
         if is_single && it == Changed::default() {
             let found = operator.list(&in_any_state).await?.items.pop();
@@ -116,8 +115,7 @@ fn unrepaired(kind: RepairKind, found: Option<Delivery>) -> Refusal {
 }
 
 fn conclude(terminal: Terminal, done: &str, it: Changed) -> anyhow::Result<()> {
-    terminal
-        .say(&ChangedView::from(&it), format!("{done} {}.", counted(it.changed, "delivery")))?;
+    terminal.say(&it, format!("{done} {}.", counted(it.changed, "delivery")))?;
     let mut left = Vec::new();
     if it.busy > 0 {
         left.push(format!(

@@ -3,7 +3,6 @@
 use clap::Args;
 
 use super::stores::Stores;
-use super::summary::Summary;
 use super::terminal::{Consent, Terminal, tell};
 use crate::{Error, RelayBus, Resealed};
 
@@ -33,11 +32,11 @@ impl ResealArgs {
             self.consent.ask("This stores every payload in clear.")?;
             store = store.stop_sealing();
         }
-        let Resealed { events, timers, schedules } =
-            RelayBus::new(store).await?.operator().reseal().await?;
+        let resealed = RelayBus::new(store).await?.operator().reseal().await?;
+        let Resealed { events, timers, schedules } = resealed;
         tell("Mail keeps the key that sealed it, until it is purged.");
         let text =
             format!("Wrote {events} events, {timers} timers and {schedules} schedules anew.");
-        terminal.say(&Summary::Reseal { events, timers, schedules }, text)
+        terminal.say(&resealed, text)
     }
 }

@@ -12,7 +12,6 @@ pub(super) enum Summary<'a> {
     Publish { id: &'a str, duplicate: bool },
     Purge { events: u64, deliveries: u64, keys: u64 },
     Rebuild { deliveries: u64, keys: u64 },
-    Reseal { events: u64, timers: u64, schedules: u64 },
     IntakeRetry { retried: u64 },
     IntakeDiscard { discarded: u64 },
     ScheduleRemove { removed: &'a str },

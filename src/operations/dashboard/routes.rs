@@ -14,7 +14,7 @@ use crate::Changed;
 use crate::operations::input::{PauseTarget, Selection};
 use crate::operations::repair::{RepairKind, RepairOptions};
 use crate::operations::timers::ScheduleAction;
-use crate::operations::views::{ChangedView, Overview, PauseView, UtcTime};
+use crate::operations::views::{Overview, PauseView, UtcTime};
 use crate::operations::{Admin, Answer, Refusal};
 
 const BODY_BYTES: usize = 32 * 1024;
@@ -92,59 +92,39 @@ pub(super) struct StatsView {
 pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
     dashboard: SharedDashboard<S>,
 ) -> Router<T> {
-    let is_read_only = dashboard.access.is_read_only;
+    let read_only = dashboard.access.is_read_only;
+    let stats = move |it: Admin<S>, of: BySubscriber| async move {
+        Ok(StatsView { overview: it.stats(of.subscriber).await?, read_only })
+    };
+    let now = async |it: Admin<S>, _: NoFields| Ok(NowView { now: UtcTime(it.now().await?) });
+    let why = async |it: Admin<S>, of: ByKey| it.why(of.subscriber, &of.key).await;
+    let timers = async |it: Admin<S>, of: OfKey, page| it.timers(of.key, page).await;
+    let schedules = async |it: Admin<S>, _: NoFields, page| it.schedules(None, page).await;
+    let change_schedule =
+        async |it: Admin<S>, to: ChangingSchedule| it.change_schedule(&to.name, to.action).await;
     let routes: Router<SharedDashboard<S>> = assets::router()
         .route("/api/now", query(now))
-        .route("/api/stats", query(move |admin, of| stats(admin, of, is_read_only)))
-        .route(
-            "/api/deliveries",
-            list(async |it: Admin<S>, of, page| it.deliveries(of, page).await),
-        )
-        .route("/api/dead", query(async |it: Admin<S>, of| it.dead_letters(of).await))
-        .route("/api/events", list(async |it: Admin<S>, of, page| it.events(of, page).await))
+        .route("/api/stats", query(stats))
+        .route("/api/deliveries", list(Admin::deliveries))
+        .route("/api/dead", query(Admin::dead_letters))
+        .route("/api/events", list(Admin::events))
         .route("/api/event", query(async |it: Admin<S>, of: ById| it.event(&of.id).await))
-        .route(
-            "/api/why",
-            query(async |it: Admin<S>, of: ByKey| it.why(of.subscriber, &of.key).await),
-        )
+        .route("/api/why", query(why))
         .route("/api/repair", change(repair))
         .route("/api/pause", change(async |it: Admin<S>, of| it.set_paused(of, true).await))
         .route("/api/resume", change(resume))
-        .merge(timer_routes());
+        .route("/api/timers", list(timers))
+        .route("/api/timer/fire", change(Admin::fire_timer))
+        .route("/api/timer/cancel", change(Admin::cancel_timer))
+        .route("/api/schedules", list(schedules))
+        .route("/api/schedule", change(change_schedule));
     #[cfg(feature = "mail")]
     let routes = routes.merge(super::mail::routes());
     let guarded = routes.route_layer(from_fn_with_state(dashboard.clone(), guard));
     guarded.layer(DefaultBodyLimit::max(BODY_BYTES)).with_state(dashboard)
 }
 
-fn timer_routes<S: Send + 'static>() -> Router<SharedDashboard<S>> {
-    let timers = async |it: Admin<S>, of: OfKey, page| it.timers(of.key, page).await;
-    let fire = async |it: Admin<S>, which| it.fire_timer(which).await;
-    let cancel = async |it: Admin<S>, which| it.cancel_timer(which).await;
-    let schedules = async |it: Admin<S>, _: NoFields, page| it.schedules(None, page).await;
-    let change_schedule =
-        async |it: Admin<S>, to: ChangingSchedule| it.change_schedule(&to.name, to.action).await;
-    Router::new()
-        .route("/api/timers", list(timers))
-        .route("/api/timer/fire", change(fire))
-        .route("/api/timer/cancel", change(cancel))
-        .route("/api/schedules", list(schedules))
-        .route("/api/schedule", change(change_schedule))
-}
-
-async fn now<S: Send + 'static>(admin: Admin<S>, _: NoFields) -> Answer<NowView> {
-    Ok(NowView { now: UtcTime(admin.now().await?) })
-}
-
-async fn stats<S: Send + 'static>(
-    admin: Admin<S>,
-    of: BySubscriber,
-    read_only: bool,
-) -> Answer<StatsView> {
-    Ok(StatsView { overview: admin.stats(of.subscriber).await?, read_only })
-}
-
-async fn repair<S: Send + 'static>(admin: Admin<S>, it: Repairing) -> Answer<ChangedView> {
+async fn repair<S: Send + 'static>(admin: Admin<S>, it: Repairing) -> Answer<Changed> {
     let operator = admin.operator()?;
     let filter = match &it.revision {
         Some(revision) => admin.delivery_as_seen(it.select, revision).await?,
@@ -155,7 +135,7 @@ async fn repair<S: Send + 'static>(admin: Admin<S>, it: Repairing) -> Answer<Cha
     if it.revision.is_some() && result == Changed::default() {
         return Err(Refusal::Stale("delivery"));
     }
-    Ok(ChangedView::from(&result))
+    Ok(result)
 }
 
 async fn resume<S: Send + 'static>(

@@ -3,6 +3,7 @@
 use ts_rs::{Config, TS};
 
 use super::routes::StatsView;
+use crate::Changed;
 use crate::operations::input::PauseTarget;
 use crate::operations::mail::MailPauseTarget;
 use crate::operations::views::*;
@@ -26,7 +27,7 @@ type Writer = fn(&Config) -> String;
 
 const DECLARATIONS: &[Writer] = &[
     AuditEntry::decl,
-    ChangedView::decl,
+    Changed::decl,
     DeadLetterGroups::decl,
     DeadLettersView::decl,
     DeliveryView::decl,
@@ -74,7 +75,7 @@ const ANSWERS: &[(&str, Writer)] = &[
     ("why", ExplanationView::name),
     ("timers", PageView::<TimerView>::name),
     ("schedules", PageView::<ScheduleView>::name),
-    ("repair", ChangedView::name),
+    ("repair", Changed::name),
     ("pause", PauseView::<PauseTarget>::name),
     ("resume", PauseView::<PauseTarget>::name),
     ("timer/fire", TimerChange::name),

@@ -4,7 +4,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::common::{FailureView, UtcTime, each};
-use crate::{Changed, DeadLetters, Delivery, DeliveryState, EventRecord, Headers};
+use crate::{DeadLetters, Delivery, DeliveryState, EventRecord, Headers};
 
 #[derive(Serialize)]
 #[cfg_attr(test, derive(ts_rs::TS))]
@@ -143,19 +143,5 @@ impl From<EventRecord> for ListedEvent {
                 payload_json,
             }),
         }
-    }
-}
-
-#[derive(Serialize)]
-#[cfg_attr(test, derive(ts_rs::TS))]
-pub(crate) struct ChangedView {
-    pub changed: u64,
-    pub busy: u64,
-    pub skipped: u64,
-}
-
-impl From<&Changed> for ChangedView {
-    fn from(it: &Changed) -> Self {
-        Self { changed: it.changed, busy: it.busy, skipped: it.skipped }
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use futures::FutureExt;
 
 use super::stores::MailStore;
 use super::transports::Transports;
@@ -69,10 +70,7 @@ impl Work {
         }
         let signal = termination()?;
         let mut was_stopped = false;
-        let signal = async {
-            signal.await;
-            was_stopped = true;
-        };
+        let signal = signal.map(|()| was_stopped = true);
         let Report { completed, retried, deferred, dead, lost, abandoned, .. } = if self.drain {
             worker.run_until_idle(signal).await?
         } else {
