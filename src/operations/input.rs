@@ -70,6 +70,16 @@ pub(crate) struct EventSelection {
     until: Option<String>,
 }
 
+/// Which timers, or which documents of the intake.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[serde(deny_unknown_fields)]
+pub(crate) struct OfKey {
+    /// Only of this key
+    #[cfg_attr(feature = "cli", arg(long))]
+    pub key: Option<String>,
+}
+
 /// Which page.
 #[cfg_attr(feature = "cli", derive(clap::Args))]
 pub(crate) struct Paging {
@@ -79,6 +89,15 @@ pub(crate) struct Paging {
     /// Go on from where an earlier page ended
     #[cfg_attr(feature = "cli", arg(long, value_name = "CURSOR"))]
     pub after: Option<String>,
+}
+
+#[cfg(feature = "cli")]
+#[derive(clap::Args)]
+pub(crate) struct Paged<F: clap::Args> {
+    #[command(flatten)]
+    pub filter: F,
+    #[command(flatten)]
+    pub paging: Paging,
 }
 
 /// A subscriber, or one of its event types or tenants.

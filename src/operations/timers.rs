@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::input::Paging;
+use super::input::{OfKey, Paging};
 use super::views::{PageView, ScheduleView, TimerChange, TimerView, UtcTime};
 use super::{Admin, Answer, Refusal};
 use crate::CancelOutcome;
@@ -30,8 +30,8 @@ pub(crate) enum ScheduleAction {
 }
 
 impl<S: Send + 'static> Admin<S> {
-    pub async fn timers(&self, key: Option<String>, paging: Paging) -> Answer<PageView<TimerView>> {
-        Ok(paging.of(self.operator()?.timers(key.as_deref())).await?.into())
+    pub async fn timers(self, of: OfKey, paging: Paging) -> Answer<PageView<TimerView>> {
+        Ok(paging.of(self.operator()?.timers(of.key.as_deref())).await?.into())
     }
 
     pub async fn fire_timer(self, which: WhichTimer) -> Answer<TimerChange> {

@@ -1,6 +1,6 @@
 //! The command's grammar. The comments here are its help.
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 use super::bulk::{RebuildArgs, RemoveArgs, ReplayArgs};
 use super::environment;
@@ -14,7 +14,7 @@ use super::retention::{PurgeArgs, RetentionArgs};
 use super::serve::Serve;
 use super::stores::Stores;
 use super::timers::{ScheduleCommand, TimerCommand};
-use crate::operations::input::{EventSelection, Paging, PauseTarget, Selection};
+use crate::operations::input::{EventSelection, Paged, PauseTarget, Selection};
 
 #[derive(Parser)]
 #[command(name = "relaybus", version, about, after_help = environment::HELP)]
@@ -119,12 +119,4 @@ pub(super) enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
-}
-
-#[derive(Args)]
-pub(super) struct Paged<F: Args> {
-    #[command(flatten)]
-    pub filter: F,
-    #[command(flatten)]
-    pub paging: Paging,
 }

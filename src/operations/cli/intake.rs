@@ -6,7 +6,7 @@ use super::summary::Summary;
 use super::tables::intake::set_aside;
 use super::tables::layout::{counted, page};
 use super::terminal::{Consent, Terminal};
-use crate::operations::input::Paging;
+use crate::operations::input::{OfKey, Paged};
 use crate::operations::views::PageView;
 use crate::operations::{Admin, Refusal};
 use crate::{Error, SetAsideFilter};
@@ -14,13 +14,7 @@ use crate::{Error, SetAsideFilter};
 #[derive(Subcommand)]
 pub(super) enum IntakeCommand {
     /// List the documents that have been set aside, with their reasons
-    List {
-        /// Only of this key
-        #[arg(long)]
-        key: Option<String>,
-        #[command(flatten)]
-        paging: Paging,
-    },
+    List(Paged<OfKey>),
     /// Have repaired documents adopted, each in its place in its key
     Retry(Which),
     /// Delete documents that have been set aside, so that their keys go on without them
@@ -50,7 +44,7 @@ impl IntakeCommand {
     pub async fn run(self, admin: Admin, terminal: Terminal) -> anyhow::Result<()> {
         let operator = admin.operator()?;
         match self {
-            Self::List { key, paging } => {
+            Self::List(Paged { filter: OfKey { key }, paging }) => {
                 let list = operator.set_aside(key.map_or(SetAsideFilter::All, SetAsideFilter::Key));
                 terminal.show(&PageView::from(paging.of(list).await?), |it| page(it, set_aside))
             }

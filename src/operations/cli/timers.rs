@@ -14,7 +14,7 @@ use crate::bus::{Calendar, check_terms, interval_of, recurrence_of};
 use crate::common::instant::instant;
 use crate::common::lineage;
 use crate::common::payload::named;
-use crate::operations::input::Paging;
+use crate::operations::input::{OfKey, Paged, Paging};
 use crate::operations::timers::{ScheduleAction, WhichTimer};
 use crate::operations::views::{ScheduleView, TimerChange, UtcTime};
 use crate::store::{EventTemplate, Recurrence, ScheduleTerms};
@@ -23,13 +23,7 @@ use crate::{Error, Result, Schedule, limits};
 #[derive(Subcommand)]
 pub(super) enum TimerCommand {
     /// List the timers that have not fired, soonest first
-    List {
-        /// Only of this key
-        #[arg(long)]
-        key: Option<String>,
-        #[command(flatten)]
-        paging: Paging,
-    },
+    List(Paged<OfKey>),
     /// Publish a timer's event now, whatever it waits for
     Fire(WhichTimer),
     /// Cancel a timer, or withdraw its event from the subscribers that have not started it
@@ -119,8 +113,9 @@ impl TimerCommand {
     pub async fn run(self, stores: &Stores, terminal: Terminal) -> anyhow::Result<()> {
         let admin = stores.admin().await?;
         match self {
-            Self::List { key, paging } => {
-                terminal.show(&admin.timers(key, paging).await?, |it| page(it, |rows| timers(rows)))
+            Self::List(Paged { filter, paging }) => {
+                let listed = admin.timers(filter, paging).await?;
+                terminal.show(&listed, |it| page(it, |rows| timers(rows)))
             }
             Self::Fire(which) => terminal.say(&admin.fire_timer(which).await?, "Fired."),
             Self::Cancel(which) => match admin.cancel_timer(which).await? {

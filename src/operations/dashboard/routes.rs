@@ -60,12 +60,6 @@ struct Resuming {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct OfKey {
-    key: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct NoFields {}
 
 #[derive(Deserialize)]
@@ -98,7 +92,6 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
     };
     let now = async |it: Admin<S>, _: NoFields| Ok(NowView { now: UtcTime(it.now().await?) });
     let why = async |it: Admin<S>, of: ByKey| it.why(of.subscriber, &of.key).await;
-    let timers = async |it: Admin<S>, of: OfKey, page| it.timers(of.key, page).await;
     let schedules = async |it: Admin<S>, _: NoFields, page| it.schedules(None, page).await;
     let change_schedule =
         async |it: Admin<S>, to: ChangingSchedule| it.change_schedule(&to.name, to.action).await;
@@ -113,7 +106,7 @@ pub(super) fn router<S: Send + 'static, T: Clone + Send + Sync + 'static>(
         .route("/api/repair", change(repair))
         .route("/api/pause", change(async |it: Admin<S>, of| it.set_paused(of, true).await))
         .route("/api/resume", change(resume))
-        .route("/api/timers", list(timers))
+        .route("/api/timers", list(Admin::timers))
         .route("/api/timer/fire", change(Admin::fire_timer))
         .route("/api/timer/cancel", change(Admin::cancel_timer))
         .route("/api/schedules", list(schedules))

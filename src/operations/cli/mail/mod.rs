@@ -27,7 +27,7 @@ use crate::operations::cli::summary::Summary;
 use crate::operations::cli::tables::layout::{page, pause};
 use crate::operations::cli::tables::{mail as tables, stats::stats};
 use crate::operations::cli::terminal::{Consent, Terminal, tell};
-use crate::operations::input::Paging;
+use crate::operations::input::Paged;
 use crate::operations::mail::{JobSelection, MailAction, MailPauseTarget, ResolutionName};
 use crate::operations::views::{AuditEntry, each};
 use crate::operations::{Admin, Answer, Refusal};
@@ -92,12 +92,7 @@ enum MailCommand {
         id: String,
     },
     /// List jobs, the failed ones unless --state names others
-    List {
-        #[command(flatten)]
-        selection: JobSelection,
-        #[command(flatten)]
-        paging: Paging,
-    },
+    List(Paged<JobSelection>),
     /// Count the queue's jobs
     Stats,
     /// Show an audit trail, which outlasts its job
@@ -165,14 +160,13 @@ impl MailCommand {
             Self::Work(work) => work.run(stores).await,
             Self::Preview(preview) => preview.run(terminal).await,
             Self::Show { id } => terminal.show(&admin().await?.job(&id).await?, tables::job),
-            Self::List { mut selection, paging } => {
-                if selection.state.is_none() {
+            Self::List(Paged { mut filter, paging }) => {
+                if filter.state.is_none() {
                     tell("These are the failed mails. Name any other state with --state.");
-                    selection.state = Some("failed".into());
+                    filter.state = Some("failed".into());
                 }
-                terminal.show(&admin().await?.jobs(selection, paging).await?, |it| {
-                    page(it, tables::jobs)
-                })
+                let listed = admin().await?.jobs(filter, paging).await?;
+                terminal.show(&listed, |it| page(it, tables::jobs))
             }
             Self::Stats => {
                 let admin = Admin { operator: None, ..stores.admin().await? };
