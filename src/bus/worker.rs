@@ -8,15 +8,15 @@ use mongodb::ClientSession;
 use uuid::Uuid;
 
 use super::consume::{DeliverySource, SharedCalls, Takeover};
-use super::fire::{Declarations, Declarer, Firer};
+use super::fire::{Declarer, Firer, declared_terms};
 use super::heartbeat::{BusHeartbeats, Observed};
 use super::registration::Registration;
 use super::{AnySubscriber, RelayBus, Retention, Schedule};
 use crate::common::task::program;
 use crate::store::{News, ReplayGate, Subscription};
 use crate::worker::{
-    GAUGE_COUNT_LIMIT, Gauges, LeaseLoop, PeriodicTask, Ping, Source, SourceSettings, Timing,
-    Watcher, WorkerPart, worker_settings,
+    Chore, ChoreFn, GAUGE_COUNT_LIMIT, LeaseLoop, Source, SourceSettings, Timing, chore,
+    worker_settings,
 };
 use crate::{CancellationToken, Error, Result, Worker, limits};
 
@@ -57,12 +57,7 @@ impl<S: Send + 'static> RelayBus<S> {
         }
     }
 
-    fn watcher(&self) -> Arc<dyn WorkerPart> {
-        let bus = self.clone();
-        Arc::new(Watcher(move |stop| bus.clone().watch(stop).boxed()))
-    }
-
-    async fn watch(self, stop: CancellationToken) -> Result<()> {
+    async fn watch(&self, stop: CancellationToken) -> Result<()> {
         let Some(_turn) = stop.run_until_cancelled(self.0.watching.lock()).await else {
             return Ok(());
         };
@@ -74,12 +69,7 @@ impl<S: Send + 'static> RelayBus<S> {
         watched
     }
 
-    fn intake_watcher(&self) -> Arc<dyn WorkerPart> {
-        let bus = self.clone();
-        Arc::new(Watcher(move |stop| bus.clone().watch_intake(stop).boxed()))
-    }
-
-    async fn watch_intake(self, stop: CancellationToken) -> Result<()> {
+    async fn watch_intake(&self, stop: CancellationToken) -> Result<()> {
         let turn = async {
             self.0.wakes.intake_in_use.cancelled().await;
             self.0.watching_intake.lock().await
@@ -88,42 +78,17 @@ impl<S: Send + 'static> RelayBus<S> {
         self.store().watch_intake(&|news| self.0.wakes.tell(news), stop).await
     }
 
-    fn gauges(&self, worker: Uuid) -> Arc<dyn WorkerPart> {
-        let operator = self.operator().count_up_to(GAUGE_COUNT_LIMIT);
-        Arc::new(Gauges(move || {
-            let operator = operator.clone();
-            async move { operator.gauge_values(&worker.to_string()).await }.boxed()
-        }))
-    }
-
-    fn pinger(&self) -> Arc<dyn WorkerPart> {
-        let bus = self.clone();
-        let call = move || {
-            let bus = bus.clone();
-            async move { bus.ping().await }.boxed()
-        };
-        Arc::new(Ping { part: "worker".into(), call })
-    }
-
-    fn purger(&self, retention: Retention, interval: Duration) -> Arc<dyn WorkerPart> {
+    async fn purge_routinely(&self, retention: &Retention) -> Result<()> {
         let operator = self.operator();
-        let work = move || {
-            let operator = operator.clone();
-            let retention = retention.clone();
-            async move {
-                let mut purge = operator.purge(retention);
-                purge.is_routine = true;
-                if purge.await?.awaits_retention {
-                    tracing::warn!(
-                        "nothing is purged, since the store has no retention yet; give a worker one, \
-                         or set it with `relaybus retention`"
-                    );
-                }
-                Ok(())
-            }
-            .boxed()
-        };
-        Arc::new(PeriodicTask { step: "purge", interval, work })
+        let mut purge = operator.purge(retention.clone());
+        purge.is_routine = true;
+        if purge.await?.awaits_retention {
+            tracing::warn!(
+                "nothing is purged, since the store has no retention yet; give a worker one, or \
+                 set it with `relaybus retention`"
+            );
+        }
+        Ok(())
     }
 }
 
@@ -174,18 +139,8 @@ impl<S: Send + 'static> WorkerBuilder<S> {
     /// It only ever adds event types, so a rolling deploy drops nothing.
     pub async fn register(self) -> Result<Worker> {
         self.check()?;
-        let Self {
-            bus,
-            subscribers,
-            schedules,
-            program,
-            timing,
-            change_stream,
-            retention,
-            purges,
-            purge_interval,
-        } = self;
-        let declarations = Declarations::new(&schedules)?;
+        let Self { bus, subscribers, program, timing, retention, .. } = self;
+        let declarations = declared_terms(self.schedules)?;
         let now = bus.backend().clock.synced().await?;
         let subscriptions: Vec<_> = (subscribers.iter())
             .map(|subscriber| Subscription {
@@ -228,15 +183,25 @@ impl<S: Send + 'static> WorkerBuilder<S> {
             let ids = sources.iter().map(|source| source.settings().name.clone()).collect();
             parts.push(Arc::new(LeaseLoop(sources)));
             parts.push(Arc::new(Takeover::new(&bus, &shared, ids)));
-            parts.extend(change_stream.then(|| bus.watcher()));
+            let watch = Chore::Watch(|bus: &RelayBus<S>, stop| bus.watch(stop).boxed());
+            parts.extend(self.change_stream.then(|| chore(bus.clone(), watch)));
         }
-        if change_stream {
-            parts.push(bus.intake_watcher());
+        if self.change_stream {
+            parts
+                .push(chore(bus.clone(), Chore::Watch(|bus, stop| bus.watch_intake(stop).boxed())));
         }
-        if purges {
-            parts.push(bus.purger(retention.as_stored(), purge_interval));
+        if self.purges {
+            let work: ChoreFn<(RelayBus<S>, _), _> =
+                |(bus, kept)| bus.purge_routinely(kept).boxed();
+            let purge = Chore::Periodic { step: "purge", interval: self.purge_interval, work };
+            parts.push(chore((bus.clone(), retention.as_stored()), purge));
         }
-        parts.extend([monitor, bus.gauges(worker), bus.pinger()]);
+        let reader = (bus.operator().count_up_to(GAUGE_COUNT_LIMIT), worker.to_string());
+        parts.extend([
+            monitor,
+            chore(reader, Chore::Gauges(|(operator, own)| operator.gauge_values(own).boxed())),
+            chore(bus.clone(), Chore::Ping("worker".into(), |bus| bus.ping().boxed())),
+        ]);
         parts.extend(Firer::all(&bus, timing).into_iter().chain(declarer));
         parts.push(Arc::new(BusHeartbeats::new(bus, worker, program, observed, timing.lease)));
         Ok(Worker::new(parts))

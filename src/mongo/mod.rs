@@ -35,7 +35,8 @@ pub(crate) use self::schema::{SETUP_WAIT, Schema};
 pub(crate) use self::transactor::{MongoTransactor, kill_sessions};
 pub(crate) use self::values::{
     FailureDocument, binary, decode, decode_readable, encode, failure_document, integer,
-    optional_failure, optional_uuid, push_failure, stored_uuid, uuid_list, uuid_of,
+    optional_failure, optional_uuid, push_failure, readable_fields, stored_uuid, uuid_list,
+    uuid_of,
 };
 pub(crate) use self::versioned::VersionedDocument;
 pub(crate) use self::watch::{Heard, watch, watch_if_possible};

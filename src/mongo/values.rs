@@ -108,6 +108,15 @@ pub(crate) fn encode(value: &impl Serialize) -> crate::Result<Bson> {
         .map_err(|error| Error::invalid("stored value", error.to_string()))
 }
 
+/// Decodes a document field by field. It leaves out each field that is broken BSON, as with invalid
+/// UTF-8, and all that follow a broken name.
+pub(crate) fn readable_fields(raw: &bson::RawDocument) -> Document {
+    let fields = raw.iter_elements().map_while(|element| element.ok());
+    let read =
+        fields.filter_map(|it| Some((it.key().to_string(), it.value().ok()?.try_into().ok()?)));
+    read.collect()
+}
+
 /// Decodes a document. The error names the field at fault.
 pub(crate) fn decode<T: DeserializeOwned>(document: Document) -> Result<T, String> {
     serde_path_to_error::deserialize(bson::Deserializer::new(document.into()))

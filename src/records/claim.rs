@@ -40,7 +40,6 @@ pub(super) struct RecordClaimer {
     records: Arc<Records>,
     settings: Arc<SourceSettings>,
     pub filter: RecordFilter,
-    sort: Document,
     /// What leases name as their owner.
     owner: String,
     /// Every lease that this worker may still hold.
@@ -56,12 +55,11 @@ impl RecordClaimer {
         records: &Arc<Records>,
         settings: &Arc<SourceSettings>,
         filter: RecordFilter,
-        sort: Document,
         owner: String,
     ) -> Self {
         let (records, settings) = (records.clone(), settings.clone());
         let (leases, next_retry, refusals) = Default::default();
-        Self { records, settings, filter, sort, owner, leases, next_retry, refusals }
+        Self { records, settings, filter, owner, leases, next_retry, refusals }
     }
 
     pub fn note_retry(&self, due_at: Timestamp) {
@@ -69,14 +67,9 @@ impl RecordClaimer {
         *next_retry = Some(next_retry.map_or(due_at, |sooner| sooner.min(due_at)));
     }
 
-    /// Whether every claim reads the whole backlog, for want of an index.
-    pub async fn would_scan(&self) -> Result<bool> {
-        self.records.would_scan(&self.filter.current().await?, self.sort.clone()).await
-    }
-
     /// Marks leases as lost if their records were cancelled, deleted or leased by another worker.
     /// That signals their handlers to stop.
-    pub async fn check_running(self: Arc<Self>) -> Result<()> {
+    pub async fn check_running(&self) -> Result<()> {
         self.forget_ended_leases();
         let (lease_ids, leases): (Vec<_>, Vec<_>) = lock(&self.leases).iter().cloned().unzip();
         if lease_ids.is_empty() {
@@ -112,7 +105,7 @@ impl RecordClaimer {
 
         let due = records.except(records.due(now, &filter), skipped, admission.takes_suspects());
         let limit = one_by_one.unwrap_or(budget.items);
-        let mut found = records.scan(due.clone(), Some(self.sort.clone()), limit).await?;
+        let mut found = records.scan(due.clone(), Some(self.filter.sort.clone()), limit).await?;
         let (has_found, is_full) = (!found.is_empty(), found.len() >= limit);
         lock(&self.next_retry).take_if(|time| *time <= now);
 
@@ -150,15 +143,8 @@ impl RecordClaimer {
             lock(&self.leases).push((lease_id, Arc::downgrade(&lease)));
             let permit = permit.clone().filter(|_| suspicion != Suspicion::None);
             let run = ClaimedRecord { document: Arc::new(document), record, due_at, permit };
-            runs.push(Leased {
-                lease,
-                run,
-                items: 1,
-                bytes,
-                alone: suspicion == Suspicion::Strong,
-                tenant: None,
-                start: None,
-            });
+            let alone = suspicion == Suspicion::Strong;
+            runs.push(Leased { lease, run, items: 1, bytes, alone, tenant: None, start: None });
         }
         self.forget_ended_leases();
         if has_found {

@@ -1,4 +1,4 @@
-//! Which records belong to a worker.
+//! Which records belong to a worker, and which of them it claims first.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use mongodb::bson::Document;
 
-use super::store::both;
+use super::store::{Records, both};
 use crate::{BoxError, Error, Result};
 
 type FilterFn = dyn Fn() -> BoxFuture<'static, Result<Document, BoxError>> + Send + Sync;
@@ -15,6 +15,7 @@ type FilterFn = dyn Fn() -> BoxFuture<'static, Result<Document, BoxError>> + Sen
 #[derive(Clone, Default)]
 pub(super) struct RecordFilter {
     pub fixed: Document,
+    pub sort: Document,
     /// The user's function that makes a further filter for each claim.
     pub make: Option<Arc<FilterFn>>,
 }
@@ -26,5 +27,10 @@ impl RecordFilter {
         let made = made.unwrap_or_else(|_| Err("it panicked".into()));
         let made = made.map_err(|error| Error::extension("claim filter", error))?;
         Ok(both(self.fixed.clone(), made))
+    }
+
+    /// Whether every claim reads the whole backlog, for want of an index.
+    pub async fn would_scan(&self, records: &Records) -> Result<bool> {
+        records.would_scan(&self.current().await?, self.sort.clone()).await
     }
 }

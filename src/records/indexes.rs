@@ -24,7 +24,7 @@ impl<R: Record> RecordWorker<R> {
             .filter(|(field, value)| !field.starts_with('$') && is_equality(value));
         let mut claim: Document = equal.map(|(field, _)| (field.clone(), 1.into())).collect();
         claim.insert(state, 1);
-        for (field, direction) in self.sort.iter().chain([(available_at, &Bson::Int32(1))]) {
+        for (field, direction) in self.filter.sort.iter().chain([(available_at, &Bson::Int32(1))]) {
             if !claim.contains_key(field) {
                 claim.insert(field, direction);
             }
@@ -55,7 +55,7 @@ impl<R: Record> RecordWorker<R> {
         self.check()?;
         let records = self.records();
         let filter = self.filter.current().await?;
-        let sort = self.sort.clone();
+        let sort = self.filter.sort.clone();
         detached(DATABASE_WAIT, async move { records.would_scan(&filter, sort).await }).await
     }
 }

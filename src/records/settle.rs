@@ -7,7 +7,7 @@ use futures::future::join_all;
 use mongodb::bson::Document;
 
 use super::schema::Counter;
-use super::store::{Patch, RecordChange, RecordLeaseId, RecordSettlement, Records};
+use super::store::{Patch, RecordLeaseId, RecordSettlement, Records};
 use crate::common::outcome::Outcome;
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::worker::{Batcher, Control, Flush, Lease, SourceSettings};
@@ -38,31 +38,26 @@ impl RecordSettler {
         control: &Control,
     ) -> Option<Outcome> {
         let lease_id = lease.pin().await;
-        let change = self.change_for(outcome, claimed);
+        let patch = self.patch_for(outcome, claimed);
+        let submit = |patch, is_done| {
+            self.batcher.submit(RecordSettlement { lease_id: lease_id.clone(), patch, is_done })
+        };
+        let is_done = matches!(outcome, Outcome::Done);
         let write = || async {
-            let error = match self.write(&lease_id, change.clone()).await {
+            let error = match submit(patch.clone(), is_done).await.unwrap_or(Ok(false)) {
                 Err(error) if error.is_refusal() => error,
                 written => return written.map(|is_stored| is_stored.then(|| outcome.clone())),
             };
             let now = self.records.clock.now();
             let failure =
                 Failure::new("fatal", format!("its outcome was not stored: {error}"), now);
-            let failed = RecordChange::Other(self.records.failed(&failure.message, now));
-            Ok(self.write(&lease_id, failed).await?.then_some(Outcome::Dead(failure)))
+            let failed = submit(self.records.failed(&failure.message, now), false).await;
+            Ok(failed.unwrap_or(Ok(false))?.then_some(Outcome::Dead(failure)))
         };
         control.persist(&self.settings.name, self.settings.timing.lease, write).await.flatten()
     }
 
-    async fn write(
-        &self,
-        lease_id: &RecordLeaseId,
-        change: RecordChange,
-    ) -> Result<bool, Arc<Error>> {
-        let settlement = RecordSettlement { lease_id: lease_id.clone(), change };
-        self.batcher.submit(settlement).await.unwrap_or(Ok(false))
-    }
-
-    fn change_for(&self, outcome: &Outcome, claimed: &Document) -> RecordChange {
+    fn patch_for(&self, outcome: &Outcome, claimed: &Document) -> Patch {
         let records = &*self.records;
         let (fields, now) = (&records.fields, records.clock.now());
         let queued = || records.entering(&records.states.queued, now);
@@ -74,15 +69,15 @@ impl RecordSettler {
             let attempts = Counter::at(claimed, &fields.attempt);
             patch.set(&fields.attempt, attempts.map_or(1.into(), |counter| counter.plus_one()))
         };
-        RecordChange::Other(match outcome {
-            Outcome::Done => return RecordChange::Done(now),
+        match outcome {
+            Outcome::Done => records.done(now),
             Outcome::Retry { due_at, failure } => {
                 charged(queued_for(*due_at).set(&fields.last_error, &failure.message))
             }
             Outcome::Defer { due_at, .. } => queued_for(*due_at),
             Outcome::Dead(failure) => charged(records.failed(&failure.message, now)),
             Outcome::Interrupted => queued(),
-        })
+        }
     }
 }
 

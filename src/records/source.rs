@@ -16,8 +16,8 @@ use super::store::{RecordLeaseId, Records};
 use super::{Record, RecordWorker};
 use crate::common::clock::Timestamp;
 use crate::worker::{
-    Admission, Claimed, Control, Downstream, Gauges, Headroom, LeaseLoop, Leased, Meter,
-    PeriodicTask, Ping, Slot, Source, SourceSettings, Timing, Watcher, WorkerPart,
+    Admission, Chore, ChoreFn, Claimed, Control, Downstream, Headroom, LeaseLoop, Leased, Meter,
+    Slot, Source, SourceSettings, Timing, chore,
 };
 use crate::{CancellationToken, Result, Worker};
 
@@ -44,23 +44,22 @@ impl<R: Record> RecordWorker<R> {
         self.check()?;
         let change_stream = self.change_stream;
         let Timing { lease, poll } = self.timing;
-        let (filter, sort) = (self.filter.clone(), self.sort.clone());
         let source = Arc::new(RecordSource::new(self));
-        let measured = source.records.clone();
-        let gauges = move || gauge_values(measured.clone(), filter.clone(), sort.clone()).boxed();
-        let watching = source.clone();
-        let checking = source.claimer.clone();
-        let work = move || checking.clone().check_running().boxed();
-        let records = source.records.clone();
-        let call = move || records.clone().ping().boxed();
-        let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
-            Arc::new(Ping { part: source.settings.name.clone(), call }),
-            Arc::new(LeaseLoop(vec![source])),
-            Arc::new(Gauges(gauges)),
-            Arc::new(PeriodicTask { step: "check_running", interval: poll.min(lease / 4), work }),
+        let (name, records) = (source.settings.name.clone(), source.records.clone());
+        let measured = (records.clone(), source.claimer.filter.clone());
+        let work: ChoreFn<Arc<RecordClaimer>, _> = |claimer| claimer.check_running().boxed();
+        let check = Chore::Periodic { step: "check_running", interval: poll.min(lease / 4), work };
+        let mut parts = vec![
+            chore(records, Chore::Ping(name, |records| records.ping().boxed())),
+            Arc::new(LeaseLoop(vec![source.clone()])),
+            chore(
+                measured,
+                Chore::Gauges(|(records, filter)| gauge_values(records, filter).boxed()),
+            ),
+            chore(source.claimer.clone(), check),
         ];
         if change_stream {
-            parts.push(Arc::new(Watcher(move |stop| watching.clone().watch(stop).boxed())));
+            parts.push(chore(source, Chore::Watch(|source, stop| source.watch(stop).boxed())));
         }
         Ok(Worker::new(parts))
     }
@@ -92,10 +91,10 @@ impl<R: Record> RecordSource<R> {
             hooks: worker.hooks,
             may_repeat: worker.reclaim,
         };
-        let RecordWorker { filter, sort, worker_id, reclaim, .. } = worker;
+        let RecordWorker { filter, worker_id, reclaim, .. } = worker;
         Self {
             headroom: Headroom::new(Arc::new(records.db.client().clone())),
-            claimer: Arc::new(RecordClaimer::new(&records, &settings, filter, sort, worker_id)),
+            claimer: Arc::new(RecordClaimer::new(&records, &settings, filter, worker_id)),
             runner,
             reclaims: reclaim,
             has_checked_plan: AtomicBool::new(false),
@@ -104,7 +103,7 @@ impl<R: Record> RecordSource<R> {
         }
     }
 
-    async fn watch(self: Arc<Self>, stop: CancellationToken) -> Result<()> {
+    async fn watch(&self, stop: CancellationToken) -> Result<()> {
         self.records.watch(&|| self.settings.wake.notify_one(), stop).await
     }
 }
@@ -162,7 +161,7 @@ impl<R: Record> Source for RecordSource<R> {
         let has_reclaimed =
             self.reclaims && reclaim(records, settings, &claimer.filter, control).await?;
         if !self.has_checked_plan.swap(true, Ordering::Relaxed)
-            && claimer.would_scan().await.unwrap_or(false)
+            && claimer.filter.would_scan(records).await.unwrap_or(false)
         {
             let part = &self.settings.name;
             tracing::warn!(

@@ -85,9 +85,8 @@ impl<R: Record> RecordQueue<R> {
 
 /// The gauges of one worker's records.
 pub(super) async fn gauge_values(
-    records: Arc<Records>,
-    filter: RecordFilter,
-    sort: Document,
+    records: &Arc<Records>,
+    filter: &RecordFilter,
 ) -> Result<Vec<GaugeValues>> {
     let mut name = records.collection.name().to_owned();
     if !filter.fixed.is_empty() {
@@ -95,6 +94,7 @@ pub(super) async fn gauge_values(
         // personal data, so the name has only its hash.
         name += &format!("#{}", hex::encode(&Sha256::digest(filter.fixed.to_string())[..4]));
     }
+    let (records, filter, sort) = (records.clone(), filter.clone(), filter.sort.clone());
     detached(2 * DATABASE_WAIT, async move {
         let (now, filter) = (records.clock.synced().await?, filter.current().await?);
         let failed = both(doc! { &records.fields.state: &records.states.failed }, filter.clone());

@@ -23,7 +23,6 @@ pub struct RecordWorker<R: Record> {
     pub(super) queue: RecordQueue<R>,
     pub(super) handler: RecordHandler<R>,
     pub(super) filter: RecordFilter,
-    pub(super) sort: Document,
     pub(super) worker_id: String,
     pub(super) concurrency: usize,
     pub(super) timing: Timing,
@@ -78,11 +77,11 @@ impl<R: Record> RecordQueue<R> {
     }
 
     fn with(self, handler: RecordHandler<R>) -> RecordWorker<R> {
+        let sort = doc! { &self.fields.available_at: 1, "_id": 1 };
         RecordWorker {
-            sort: doc! { &self.fields.available_at: 1, "_id": 1 },
             queue: self,
             handler,
-            filter: RecordFilter::default(),
+            filter: RecordFilter { sort, ..RecordFilter::default() },
             worker_id: Uuid::new_v4().to_string(),
             concurrency: 1,
             timing: Timing::default(),
@@ -130,8 +129,9 @@ impl<R: Record> RecordWorker<R> {
     }
 
     /// Which due records are claimed first. The default is by due time, then by `_id`.
-    pub fn sort(self, sort: Document) -> Self {
-        Self { sort, ..self }
+    pub fn sort(mut self, sort: Document) -> Self {
+        self.filter.sort = sort;
+        self
     }
 
     /// What leases name as their owner. The default is random.
@@ -235,7 +235,7 @@ impl<R: Record> RecordWorker<R> {
         limits::check_range("concurrency", self.concurrency, 1..=limits::CONCURRENCY)?;
         limits::check_id("worker id", &self.worker_id, limits::ID_BYTES)?;
         limits::check_wait("timeout", self.handler_timeout())?;
-        if !self.sort.values().all(|direction| matches!(integer(direction), Some(1 | -1))) {
+        if !self.filter.sort.values().all(|direction| matches!(integer(direction), Some(1 | -1))) {
             return Err(Error::invalid("sort", "give each field the direction 1 or -1"));
         }
         match self.handler {

@@ -15,7 +15,6 @@ mod signature;
 mod webhook;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::de::IgnoredAny;
 
@@ -23,7 +22,7 @@ use self::cloud_event::CloudEvent;
 use self::outcome::FailureClassifier;
 pub use self::webhook::Webhook;
 use crate::bus::{Policy, subscriber_settings};
-use crate::{AnySubscriber, Context, HandlerResult, Subscriber};
+use crate::{AnySubscriber, Context, Subscriber};
 
 /// Sends events on, at least once and in order per key. Within a key it waits for each answer.
 ///
@@ -37,22 +36,11 @@ pub struct Relay {
     webhook: Webhook,
 }
 
-struct Sender {
-    webhook: Webhook,
-    source: String,
-    request_time: Duration,
-    classifier: FailureClassifier,
-}
-
 impl Relay {
     /// A relay with no event types yet. Its deliveries are stored under `id`, so keep that fixed.
     pub fn new(id: impl Into<String>, webhook: Webhook) -> Self {
-        Self {
-            subscriber: Subscriber::new(id, ()),
-            patterns: Vec::new(),
-            source: "/relaybus".into(),
-            webhook,
-        }
+        let subscriber = Subscriber::new(id, ());
+        Self { subscriber, patterns: Vec::new(), source: "/relaybus".into(), webhook }
     }
 
     /// Adds an event type's name, a prefix such as `order.*`, or `*`.
@@ -73,27 +61,19 @@ impl Relay {
     subscriber_settings!();
 }
 
-impl Sender {
-    async fn relay(&self, cx: Context) -> HandlerResult {
-        let body = serde_json::to_string(&CloudEvent::of(&cx, &self.source)?)?;
-        let request = self.webhook.post(cx.event_id(), body, self.request_time);
-        self.classifier.deliver(&cx, self.request_time, request).await
-    }
-}
-
 impl<S: Send + 'static> From<Relay> for AnySubscriber<S> {
     fn from(mut relay: Relay) -> Self {
         let request_time = relay.policy().timeout.unwrap_or(Policy::PLAIN_TIMEOUT) / 2;
         let checked = relay.webhook.check().and(cloud_event::check_source(&relay.source));
         relay.policy().refusal = checked.err();
         let Relay { subscriber, patterns, source, webhook } = relay;
-        let sender = Arc::new(Sender {
-            webhook,
-            source,
-            request_time,
-            classifier: FailureClassifier::default(),
-        });
-        let handler = async move |(), _: IgnoredAny, cx| sender.relay(cx).await;
+        let shared = Arc::new((webhook, source, FailureClassifier::default()));
+        let handler = async move |(), _: IgnoredAny, cx: Context| {
+            let (webhook, source, classifier) = &*shared;
+            let body = serde_json::to_string(&CloudEvent::of(&cx, source)?)?;
+            let request = webhook.post(cx.event_id(), body, request_time);
+            classifier.deliver(&cx, request_time, request).await
+        };
         patterns
             .iter()
             .fold(subscriber, |it, pattern| it.on_matching(pattern, handler.clone()))

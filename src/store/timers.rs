@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{StoredEvent, header_bytes};
 use crate::common::clock::Timestamp;
@@ -50,17 +50,21 @@ impl TimerId {
 }
 
 /// A timer that has not fired.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct StoredTimer {
+    #[serde(flatten)]
     pub id: TimerId,
     pub due_at: Timestamp,
     pub set_at: Timestamp,
     /// The subscriber whose handler set it.
     pub set_by: Option<String>,
+    #[serde(rename = "type")]
     pub event_type: String,
     /// The size of its event.
     pub bytes: usize,
     /// Whether it was due and could not fire.
+    #[serde(rename = "parked", default, deserialize_with = "nullable_flag")]
     pub is_parked: bool,
 }
 
@@ -113,16 +117,19 @@ impl Missed {
 }
 
 /// A schedule's definition, as code or an operator gives it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
 pub(crate) struct ScheduleTerms {
+    #[serde(rename = "_id")]
     pub name: String,
     pub recurrence: Recurrence,
     pub missed: Missed,
     pub event: EventTemplate,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct StoredSchedule {
+    #[serde(flatten)]
     pub terms: ScheduleTerms,
     /// Absent while it is paused.
     pub next_at: Option<Timestamp>,
@@ -136,7 +143,13 @@ pub(crate) struct StoredSchedule {
     /// missed is judged from this time, and not from its planned time.
     pub moved_at: Option<Timestamp>,
     /// Whether it was due and could not tick.
+    #[serde(rename = "parked", default, deserialize_with = "nullable_flag")]
     pub is_parked: bool,
+}
+
+/// Reads a flag that is stored as `true` or as null.
+fn nullable_flag<'de, D: Deserializer<'de>>(field: D) -> Result<bool, D::Error> {
+    Ok(Option::deserialize(field)? == Some(true))
 }
 
 /// Where a schedule stands after some ticks.

@@ -32,21 +32,15 @@ const REMEMBERED: usize = 16;
 /// How long a declaration is tried under one lease.
 const TRY_TIME: Duration = Duration::from_millis(500);
 
-/// The schedules that a worker declares, which have passed their checks.
-pub(in crate::bus) struct Declarations(Vec<ScheduleTerms>);
-
-impl Declarations {
-    pub fn new(schedules: &[Schedule]) -> Result<Self> {
-        let all = schedules.iter().map(|it| it.clone().into_terms()).collect::<Result<Vec<_>>>()?;
-        let mut names = HashSet::new();
-        if let Some(ScheduleTerms { name, .. }) = all.iter().find(|it| !names.insert(&it.name)) {
-            return Err(Error::invalid(
-                "schedule name",
-                format!("{name:?} is declared twice; give each its own"),
-            ));
-        }
-        Ok(Self(all))
+/// Checks the schedules that a worker declares, and gives their terms.
+pub(in crate::bus) fn declared_terms(schedules: Vec<Schedule>) -> Result<Vec<ScheduleTerms>> {
+    let all = schedules.into_iter().map(Schedule::into_terms).collect::<Result<Vec<_>>>()?;
+    let mut names = HashSet::new();
+    if let Some(ScheduleTerms { name, .. }) = all.iter().find(|it| !names.insert(&it.name)) {
+        let problem = format!("{name:?} is declared twice; give each its own");
+        return Err(Error::invalid("schedule name", problem));
     }
+    Ok(all)
 }
 
 /// The part of a worker that declares its schedules again and again.
@@ -72,7 +66,7 @@ impl<S: Send + 'static> Declarer<S> {
     pub async fn register(
         bus: &RelayBus<S>,
         timing: Timing,
-        Declarations(all): Declarations,
+        all: Vec<ScheduleTerms>,
     ) -> Result<Option<Arc<dyn WorkerPart>>> {
         let declarer =
             Arc::new(Self { bus: bus.clone(), timing, all, renewed_at: Mutex::default() });

@@ -27,7 +27,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 
-pub(super) use self::declare::{Declarations, Declarer};
+pub(super) use self::declare::{Declarer, declared_terms};
 use self::firing_loop::FiringLoop;
 pub(super) use self::timers::{fire_timers, intake_since, waits_for_intake};
 use crate::common::task::{DATABASE_WAIT, detached};

@@ -79,6 +79,7 @@ impl DuePage {
 
 /// The remaining budget of one transaction, in events, bytes and deliveries. The first event always
 /// fits.
+#[derive(Default)]
 pub(super) struct PageBudget {
     most_events: usize,
     subscriptions: Arc<[Subscription]>,
@@ -91,15 +92,7 @@ pub(super) struct PageBudget {
 
 impl PageBudget {
     pub fn new(most_events: usize, subscriptions: Arc<[Subscription]>) -> Self {
-        Self {
-            most_events,
-            subscriptions,
-            subscribers_by_type: HashMap::new(),
-            events: 0,
-            bytes: 0,
-            deliveries: 0,
-            is_full: false,
-        }
+        Self { most_events, subscriptions, ..Self::default() }
     }
 
     /// Reserves room for an event, and returns whether it fits. Once one event has not fitted, all

@@ -47,15 +47,8 @@ pub(in crate::bus) struct Firing {
     pub timer: Option<String>,
 }
 
-/// What became of some drafts.
-pub(super) enum Added {
-    All(Vec<Published>),
-    /// Nothing was published, because some drafts have the id of a different event. This holds the
-    /// position and the id of each such draft.
-    None {
-        reused: Vec<(usize, String)>,
-    },
-}
+/// The position and the id of each draft that has the id of a different event.
+type ReusedIds = Vec<(usize, String)>;
 
 /// Publishes the events of timers and ticks in order, to those who subscribe now.
 pub(super) async fn fire<S: Send + 'static>(
@@ -117,11 +110,9 @@ pub(super) async fn publish<S: Send + 'static>(
     let first = &*drafts[0].1.event_type;
     let only_type = drafts.iter().all(|(_, it)| it.event_type == first).then_some(first);
     let span = spans::send(only_type, drafts.len());
-    let published =
-        add(scope, drafts).instrument(span.clone()).await.and_then(|added| match added {
-            Added::All(published) => Ok(published),
-            Added::None { mut reused } => Err(Error::IdReused { id: reused.swap_remove(0).1 }),
-        });
+    let added = add(scope, drafts).instrument(span.clone()).await;
+    let id_reused = |mut reused: ReusedIds| Error::IdReused { id: reused.swap_remove(0).1 };
+    let published = added.and_then(|added| added.map_err(id_reused));
     let published = published.inspect_err(|it| {
         spans::fail(&span, if it.is_transient() { "conflict" } else { "error" })
     })?;
@@ -135,7 +126,7 @@ pub(super) async fn publish<S: Send + 'static>(
 pub(super) async fn add<S: Send + 'static>(
     scope: &mut TxScope<'_, S>,
     mut drafts: Vec<Checked>,
-) -> Result<Added> {
+) -> Result<Result<Vec<Published>, ReusedIds>> {
     if let Some(trace) = spans::current_trace() {
         for (_, options) in &mut drafts {
             options.trace.get_or_insert_with(|| trace.clone());
@@ -156,10 +147,8 @@ pub(super) async fn add<S: Send + 'static>(
         let id = options.id.clone().unwrap_or_else(|| (scope.bus.backend().new_id)());
         limits::check_id("generated event id", &id, limits::ID_BYTES)?;
         let duplicate = known.contains_key(&id);
-        if known
-            .get(&id)
-            .is_some_and(|earlier| !is_same(earlier, &payload, &options, names_tenant[position]))
-        {
+        let differs = |earlier| !is_same(earlier, &payload, &options, names_tenant[position]);
+        if known.get(&id).is_some_and(differs) {
             reused.push((position, id.clone()));
         }
         if !duplicate {
@@ -175,7 +164,7 @@ pub(super) async fn add<S: Send + 'static>(
         published.push(Published { id, duplicate, cancelled, muted: false });
     }
     if !reused.is_empty() {
-        return Ok(Added::None { reused });
+        return Ok(Err(reused));
     }
     let of_new =
         names.iter().zip(&published).filter(|(_, it)| !it.duplicate).map(|(names, _)| names);
@@ -185,7 +174,7 @@ pub(super) async fn add<S: Send + 'static>(
     }
     check_subscribers(scope, &names, &subscriptions, asked).await?;
     of_new.iter().for_each(|names| telemetry::count_published(&names.now));
-    Ok(Added::All(published))
+    Ok(Ok(published))
 }
 
 /// Fails with a conflict if a slow publish has missed a new subscriber. A replay waits for the

@@ -54,6 +54,7 @@ const TRIES_IN_TURN: u32 = 3;
 type Guards = Vec<OwnedMutexGuard<()>>;
 
 /// The key locks of one transaction, which it keeps from try to try.
+#[derive(Default)]
 pub(super) struct KeyTurns {
     queues: KeyQueues,
     held: Guards,
@@ -67,14 +68,7 @@ pub(super) struct KeyTurns {
 
 impl KeyTurns {
     pub fn new(queues: &KeyQueues) -> Self {
-        Self {
-            queues: queues.clone(),
-            held: Vec::new(),
-            awaited: None,
-            wanted: BTreeMap::new(),
-            has_queued: false,
-            failures: 0,
-        }
+        Self { queues: queues.clone(), ..Self::default() }
     }
 
     /// Takes these keys too. If one is taken, this joins the queues and fails with a conflict.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 
 use super::Tx;
+use super::key_queues::KeyTurns;
 use crate::common::session::{Attempts, Session, TxFailure};
 use crate::common::task::nesting;
 use crate::{Cause, Error, RelayBus, limits};
@@ -121,13 +122,13 @@ where
             // A nested transaction does not queue for keys, since it would deadlock on a key that
             // the outer transaction holds.
             if !nesting::is_in_transaction() {
-                tx.take_turns();
+                tx.state.turns = Some(KeyTurns::new(&bus.0.key_queues));
             }
             loop {
                 let work = work.clone();
                 let tx_ref = &mut tx;
                 let one_try = async move {
-                    if let Some(turns) = tx_ref.turns() {
+                    if let Some(turns) = &mut tx_ref.state.turns {
                         turns.wait().await;
                     }
                     // Refresh the subscriptions first, while the transaction holds no connection
@@ -148,7 +149,7 @@ where
                     return Err(error.into());
                 };
                 let result = tx.fail_if_interrupted(result).await;
-                if let (Err(_), Some(turns)) = (&result, tx.turns()) {
+                if let (Err(_), Some(turns)) = (&result, &mut tx.state.turns) {
                     turns.note_failure();
                 }
                 if let Some(outcome) = attempts.conclude(&mut tx.session, result).await {

@@ -8,21 +8,17 @@ use futures::future::BoxFuture;
 use mongodb::ClientSession;
 use uuid::Uuid;
 
-use super::append::{self, Added, Firing, Published};
+use super::append::{self, Firing, Published};
 use super::call::PublishCall;
-use super::cancel::{CancelOutcome, cancel};
-use super::draft::{Checked, Draft, IntoDraft, Options, check_batch, event_options};
-use super::key_queues::KeyTurns;
-use super::schedules::{remove_schedule, set_schedule};
+use super::draft::{Checked, Draft, Options, check_batch, event_options};
+use super::schedules::set_schedule;
 use super::scope::{Interruption, TxScope, TxState};
-use super::timers::{When, cancel_timer, set_timer, timer_id};
-use crate::bus::schedule::check_name;
 use crate::common::error::chain;
 use crate::common::session::{Attempts, Session, Transient, TxFailure};
 use crate::common::task::detached;
 use crate::store::{ScheduleTerms, StoredEvent, StoredSchedule};
 use crate::worker::{HandlerStopped, Slot};
-use crate::{Error, HandlerError, HandlerResult, RelayBus, Result, Schedule, limits};
+use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
 
 /// The failure code of a handler that ended its transaction by itself.
 pub(crate) const ENDED_BY_HANDLER: &str = "transaction_ended";
@@ -43,7 +39,7 @@ const ANSWER_WAIT: Duration = Duration::from_secs(1);
 pub struct Tx<S: Send + 'static = ClientSession> {
     bus: RelayBus<S>,
     pub(crate) session: Session<S>,
-    state: TxState,
+    pub(super) state: TxState,
 }
 
 /// The caller's own transaction, as [`RelayBus::join`] lends it to the bus.
@@ -53,107 +49,17 @@ pub struct Joined<'s, S = ClientSession> {
     state: TxState,
 }
 
-/// Defines the methods that `Tx` and `Joined` share, for a type with a `call` method.
-macro_rules! publishing {
-    () => {
-        /// Publishes an event when awaited. Set its options first.
-        pub fn publish<M>(&mut self, event: impl IntoDraft<M>) -> Publish<'_, S> {
-            Publish { call: self.call(), draft: event.into_draft() }
-        }
-
-        /// Publishes many events in order, for the round trips of one. Use [`Draft`]s to mix types
-        /// or to set options. If any event is refused, none is published.
-        pub fn publish_all<M>(
-            &mut self,
-            events: impl IntoIterator<Item: IntoDraft<M>>,
-        ) -> BoxFuture<'_, Result<Vec<Published>>> {
-            let drafts = check_batch(events.into_iter().map(IntoDraft::into_draft));
-            self.call().run(drafts, |scope, drafts| append::publish(scope, drafts).boxed())
-        }
-
-        /// Cancels a delayed event for all its subscribers, unless it is due. The publishers of
-        /// its key may have to wait for this transaction.
-        pub async fn cancel(&mut self, event_id: impl AsRef<str>) -> Result<CancelOutcome> {
-            let id = event_id.as_ref();
-            let id = limits::check_id("event id", id, limits::ID_BYTES).map(|()| id.to_owned());
-            self.call().run(id, |scope, id| cancel(scope, id).boxed()).await
-        }
-
-        /// Sets a timer on the event's key, after a `Duration` or at a `SystemTime`. It does not
-        /// hold back the key's other events. When it is due, it becomes an ordinary event of that
-        /// key, once.
-        ///
-        /// It replaces the key's timer of the same name, as if that had been
-        /// [cancelled](Self::cancel_timer). If a handler sets it, it does not fire before that
-        /// subscriber has handled the key's earlier events.
-        pub fn set_timer<M>(
-            &mut self,
-            name: impl Into<String>,
-            when: impl Into<When>,
-            event: impl IntoDraft<M>,
-        ) -> BoxFuture<'_, Result<()>> {
-            let event = event.into_draft().into_template(None);
-            let timer = event
-                .and_then(|event| Ok((timer_id(&name.into(), &event.key)?, when.into(), event)));
-            self.call()
-                .run(timer, |scope, (id, when, event)| set_timer(scope, id, when, event).boxed())
-        }
-
-        /// Cancels a key's timer. If that has fired, its event is withdrawn from every subscriber that
-        /// has not started it, unless the caller is that event's own handler.
-        pub fn cancel_timer(
-            &mut self,
-            name: &str,
-            key: &str,
-        ) -> BoxFuture<'_, Result<CancelOutcome>> {
-            self.call().run(timer_id(name, key), |scope, id| cancel_timer(scope, id).boxed())
-        }
-
-        /// Stores a schedule, or replaces the terms of the one with its name. One that is paused stays so. In a
-        /// handler, its ticks have the handled event's tenant unless they have their own.
-        pub fn set_schedule(&mut self, schedule: Schedule) -> BoxFuture<'_, Result<()>> {
-            let terms = schedule.into_terms();
-            let stored = self.call().run(terms, |scope, terms| set_schedule(scope, terms).boxed());
-            Box::pin(async move { stored.await.map(drop) })
-        }
-
-        /// Deletes a schedule, and says whether there was one. The ticks that it has published stay. A handler that a
-        /// [replay](crate::Operator::replay) has muted deletes nothing.
-        pub fn remove_schedule(&mut self, name: &str) -> BoxFuture<'_, Result<bool>> {
-            let name = check_name(name).map(|()| name.to_owned());
-            self.call().run(name, |scope, name| remove_schedule(scope, name).boxed())
-        }
-    };
-}
-
 impl<S: Send + 'static> Tx<S> {
-    /// The session to pass to every operation that belongs to the transaction. Leave the commit
-    /// and the abort to the bus.
-    pub fn session(&mut self) -> &mut S {
-        self.session.raw()
-    }
-
-    publishing!();
-
-    fn call(&mut self) -> PublishCall<'_, S> {
+    pub(super) fn call(&mut self) -> PublishCall<'_, S> {
         PublishCall::new(self.scope())
     }
 
-    fn scope(&mut self) -> TxScope<'_, S> {
+    pub(super) fn scope(&mut self) -> TxScope<'_, S> {
         TxScope::new(&self.bus, self.session.raw(), &mut self.state)
     }
 
     pub(crate) fn new(bus: &RelayBus<S>, session: Session<S>) -> Self {
         Self { bus: bus.clone(), session, state: TxState::default() }
-    }
-
-    /// Makes its tries queue for their keys.
-    pub(super) fn take_turns(&mut self) {
-        self.state.turns = Some(KeyTurns::new(&self.bus.0.key_queues));
-    }
-
-    pub(super) fn turns(&mut self) -> Option<&mut KeyTurns> {
-        self.state.turns.as_mut()
     }
 
     pub(crate) async fn begin(&mut self) -> Result<()> {
@@ -243,10 +149,8 @@ impl<S: Send + 'static> Tx<S> {
     /// Publishes the drafts in order. If some have the id of a different event, it publishes none,
     /// and returns the positions of those drafts.
     pub(in crate::bus) async fn adopt(&mut self, drafts: Vec<Checked>) -> Result<Vec<usize>> {
-        Ok(match append::add(&mut self.scope(), drafts).await? {
-            Added::All(_) => Vec::new(),
-            Added::None { reused } => reused.into_iter().map(|(position, _)| position).collect(),
-        })
+        let reused = append::add(&mut self.scope(), drafts).await?.err().unwrap_or_default();
+        Ok(reused.into_iter().map(|(position, _)| position).collect())
     }
 
     pub(in crate::bus) async fn store_schedule(
@@ -318,26 +222,23 @@ impl<S: Send + 'static> RelayBus<S> {
 }
 
 impl<S: Send + 'static> Joined<'_, S> {
-    /// The caller's session.
-    pub fn session(&mut self) -> &mut S {
-        self.session
-    }
-
-    publishing!();
-
-    fn call(&mut self) -> PublishCall<'_, S> {
+    pub(super) fn call(&mut self) -> PublishCall<'_, S> {
         // The caller may have aborted and started a new transaction, so no call may use the state
         // of an earlier call.
         self.state = TxState::default();
-        PublishCall::joined(TxScope::new(self.bus, self.session, &mut self.state))
+        PublishCall::joined(self.scope())
+    }
+
+    pub(super) fn scope(&mut self) -> TxScope<'_, S> {
+        TxScope::new(self.bus, self.session, &mut self.state)
     }
 }
 
 /// A publish that is still taking options. It does nothing until it is awaited.
 #[must_use = "an event is published only when this is awaited"]
 pub struct Publish<'t, S: Send + 'static = ClientSession> {
-    call: PublishCall<'t, S>,
-    draft: Draft,
+    pub(super) call: PublishCall<'t, S>,
+    pub(super) draft: Draft,
 }
 
 impl<S: Send + 'static> Publish<'_, S> {

@@ -41,7 +41,8 @@ use uuid::Uuid;
 use self::heartbeat::MailHeartbeats;
 pub use self::settings::{MailWorker, Throttle, Verdict};
 use self::source::MailSource;
-use crate::worker::{Gauges, LeaseLoop, PeriodicTask, Ping, Source, Watcher, WorkerPart};
+use super::Outbox;
+use crate::worker::{Chore, ChoreFn, LeaseLoop, Source, WorkerPart, chore};
 use crate::{Rate, Result, Worker, limits};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(600);
@@ -97,26 +98,23 @@ impl<S: Send + 'static> From<MailWorker<S>> for Worker {
 
 fn worker_of<S: Send + 'static>(source: Arc<MailSource<S>>) -> Worker {
     let (worker, outbox) = (Uuid::now_v7(), source.worker.outbox.clone());
-    let (measured, pinged) = (outbox.clone(), outbox.clone());
-    let call = move || {
-        let outbox = pinged.clone();
-        async move { outbox.ping().await }.boxed()
-    };
+    let (name, reader) = (source.settings().name.clone(), (outbox.clone(), worker.to_string()));
     let mut parts: Vec<Arc<dyn WorkerPart>> = vec![
         Arc::new(LeaseLoop(vec![source.clone()])),
         Arc::new(MailHeartbeats::new(source.worker.clone(), source.settings(), worker)),
-        Arc::new(Gauges(move || measured.clone().gauge_values(worker.to_string()).boxed())),
-        Arc::new(Ping { part: source.settings().name.clone(), call }),
+        chore(
+            reader,
+            Chore::Gauges(|(outbox, own)| outbox.clone().gauge_values(own.clone()).boxed()),
+        ),
+        chore(outbox.clone(), Chore::Ping(name, |outbox| outbox.ping().boxed())),
     ];
     if source.worker.purges {
-        let work = move || {
-            let outbox = outbox.clone();
-            async move { outbox.purge().await.map(drop) }.boxed()
-        };
-        parts.push(Arc::new(PeriodicTask { step: "purge_mail", interval: PURGE_INTERVAL, work }));
+        let work: ChoreFn<Outbox<S>, _> = |it| Box::pin(async { it.purge().await.map(drop) });
+        let purge = Chore::Periodic { step: "purge_mail", interval: PURGE_INTERVAL, work };
+        parts.push(chore(outbox, purge));
     }
     if source.worker.change_stream {
-        parts.push(Arc::new(Watcher(move |stop| source.clone().watch(stop).boxed())));
+        parts.push(chore(source, Chore::Watch(|source, stop| source.clone().watch(stop).boxed())));
     }
     Worker::new(parts)
 }

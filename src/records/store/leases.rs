@@ -73,13 +73,8 @@ impl Records {
     ) -> Result<Vec<bool>> {
         let guards = Vec::from_iter(by_token(lease_ids).into_keys().map(|token| self.owned(token)));
         let guard = doc! { "$or": guards, &self.fields.lease_expires_at: { "$gte": until } };
-        let found = self
-            .queue_fields_of(
-                session,
-                Vec::from_iter(lease_ids.iter().map(|lease_id| &lease_id.id)),
-                guard,
-            )
-            .await?;
+        let ids = lease_ids.iter().map(|lease_id| &lease_id.id).collect();
+        let found = self.queue_fields_of(session, ids, guard).await?;
         let token_of = |lease_id: &RecordLeaseId| {
             get(found.get(&key_of(&lease_id.id))?, &self.fields.lease_token)?.as_str()
         };

@@ -8,18 +8,18 @@ mod plans;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use mongodb::bson::{Bson, Document, RawDocument, doc};
+use mongodb::bson::{Bson, Document, doc};
 use mongodb::{ClientSession, Collection, Database};
 
 pub(super) use self::leases::NewLease;
-pub(super) use self::outcomes::{RecordChange, RecordSettlement};
+pub(super) use self::outcomes::RecordSettlement;
 pub(super) use self::patch::Patch;
 use super::schema::{Counter, get, obstacle, parents};
 use super::{Fields, Record, States, TimeFormat};
 use crate::common::clock::{TimeSource, Timestamp};
 use crate::common::failure;
 use crate::common::session::Conn;
-use crate::mongo::{self, READ_TIME, Statement, int, one_batch};
+use crate::mongo::{self, READ_TIME, Statement, int, one_batch, readable_fields};
 use crate::worker::Suspicion;
 use crate::{CancellationToken, Result};
 
@@ -65,15 +65,6 @@ pub(super) fn key_of(id: &Bson) -> String {
     format!("{id:?}")
 }
 
-/// Decodes a document field by field, so that a field with invalid UTF-8 is dropped and the other
-/// fields are kept.
-fn leniently(raw: &RawDocument) -> Document {
-    let fields = raw.iter_elements().map_while(Result::ok).filter_map(|field| {
-        Some((field.key().to_string(), Bson::try_from(field.value().ok()?).ok()?))
-    });
-    fields.collect()
-}
-
 pub(super) fn both(a: Document, b: Document) -> Document {
     doc! { "$and": [a, b] }
 }
@@ -84,7 +75,7 @@ fn among<'i>(ids: impl IntoIterator<Item = &'i Bson>) -> Document {
 
 impl Records {
     /// Succeeds if the collection's server answers.
-    pub async fn ping(self: Arc<Self>) -> Result<()> {
+    pub async fn ping(&self) -> Result<()> {
         Ok(self.collection.find_one(doc! { "_id": Bson::MinKey }).await.map(drop)?)
     }
 
@@ -213,7 +204,7 @@ impl Records {
             find.limit(int(limit)).batch_size(one_batch(limit)).max_time(READ_TIME).await?;
         let mut found = Vec::new();
         while cursor.advance().await? {
-            let mut fields = leniently(cursor.current());
+            let mut fields = readable_fields(cursor.current());
             let id = fields.remove("_id").unwrap_or(Bson::Null);
             let bytes = fields.get_i32(SIZE).map_or(0, |bytes| bytes.unsigned_abs() as usize);
             let due_at =
@@ -234,10 +225,10 @@ impl Records {
 
     /// Reads the queue's fields of the records in `ids` that match `guard`, keyed by the [`key_of`]
     /// of their ids.
-    async fn queue_fields_of<'i>(
+    async fn queue_fields_of(
         &self,
         session: &mut ClientSession,
-        ids: impl IntoIterator<Item = &'i Bson>,
+        ids: Vec<&Bson>,
         guard: Document,
     ) -> Result<HashMap<String, Document>> {
         let collection = mongo::majority(&session.client(), self.db.name())
@@ -269,7 +260,7 @@ impl Records {
             .await?;
         let mut records = Vec::new();
         while cursor.advance(session).await? {
-            let document = leniently(cursor.current());
+            let document = readable_fields(cursor.current());
             // The driver decodes the record, as it does for the user's own reads. Its error names
             // no field, so a failed record is decoded again for a better message.
             let record = cursor.deserialize_current().map_err(|error| {

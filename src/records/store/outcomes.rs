@@ -12,19 +12,14 @@ use crate::records::schema::obstacle;
 #[derive(Clone)]
 pub(in crate::records) struct RecordSettlement {
     pub lease_id: RecordLeaseId,
-    pub change: RecordChange,
-}
-
-#[derive(Clone, PartialEq)]
-pub(in crate::records) enum RecordChange {
-    /// The handler's success, at this time.
-    Done(Timestamp),
-    Other(Patch),
+    pub patch: Patch,
+    /// Whether the handler has succeeded. It may then have changed the record's state by itself.
+    pub is_done: bool,
 }
 
 impl Records {
     /// What a handler's success writes.
-    fn done(&self, now: Timestamp) -> Patch {
+    pub fn done(&self, now: Timestamp) -> Patch {
         let fields = &self.fields;
         if self.handlers_own_state {
             return self.unleased(now).remove([fields.crashes.as_str()]);
@@ -74,7 +69,7 @@ impl Records {
         let mut groups = Vec::<(&RecordSettlement, Vec<&Bson>)>::new();
         for one in batch {
             match groups.iter_mut().find(|(first, _)| {
-                first.lease_id.token == one.lease_id.token && first.change == one.change
+                first.lease_id.token == one.lease_id.token && first.patch == one.patch
             }) {
                 Some((_, ids)) => ids.push(&one.lease_id.id),
                 None => groups.push((one, vec![&one.lease_id.id])),
@@ -83,30 +78,20 @@ impl Records {
         let now = self.clock.now();
         let session = &mut self.session().await?;
         let statements =
-            groups.iter().map(|(RecordSettlement { lease_id, change }, ids)| match change {
-                RecordChange::Done(at) => {
-                    self.done(*at).on(ids.iter().copied(), self.owned(&lease_id.token))
-                }
-                RecordChange::Other(patch) => {
-                    patch.on(ids.iter().copied(), self.held(&lease_id.token))
-                }
+            groups.iter().map(|(RecordSettlement { lease_id, patch, is_done }, ids)| {
+                let token = &lease_id.token;
+                patch.on(
+                    ids.iter().copied(),
+                    if *is_done { self.owned(token) } else { self.held(token) },
+                )
             });
         if self.write(session, statements.collect()).await? == batch.len() {
             return Ok(vec![true; batch.len()]);
         }
 
-        let stored = self
-            .queue_fields_of(
-                session,
-                Vec::from_iter(batch.iter().map(|one| &one.lease_id.id)),
-                doc! {},
-            )
-            .await?;
-        let took_effect = batch.iter().map(|RecordSettlement { lease_id, change }| {
-            let patch = match change {
-                RecordChange::Done(at) => &self.done(*at),
-                RecordChange::Other(patch) => patch,
-            };
+        let ids = batch.iter().map(|one| &one.lease_id.id).collect();
+        let stored = self.queue_fields_of(session, ids, doc! {}).await?;
+        let took_effect = batch.iter().map(|RecordSettlement { lease_id, patch, .. }| {
             stored.get(&key_of(&lease_id.id)).is_some_and(|record| patch.is_in(record))
         });
         // A record that the application cancelled by changing only its state still has the lease's

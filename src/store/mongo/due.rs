@@ -1,7 +1,7 @@
 //! The queries that timers, schedules and the intake share, and the firing leases.
 
 use async_trait::async_trait;
-use mongodb::bson::{self, Bson, Document, RawDocument, doc};
+use mongodb::bson::{self, Bson, Document, doc};
 use mongodb::options::{FindOptions, Hint, ReturnDocument, WriteConcern};
 use mongodb::{ClientSession, Collection};
 use uuid::Uuid;
@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{Conn, MongoStore, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, binary, first, int};
+use crate::mongo::{self, READ_TIME, binary, first, int, readable_fields};
 use crate::store::arrival::{self, PARKED, SET_ASIDE};
 use crate::store::{
     DocumentId, DueItem, DueOrder, DueQueries, DueQuery, FiringLeases, Gap, LeaseRequest, Moment,
@@ -185,14 +185,6 @@ impl MongoStore {
         }
         Ok(envelopes)
     }
-}
-
-/// Leaves out each field that is broken BSON, and all that follow a broken name.
-pub(super) fn readable_fields(raw: &RawDocument) -> Document {
-    let fields = raw.iter_elements().map_while(|element| element.ok());
-    let read =
-        fields.filter_map(|it| Some((it.key().to_string(), it.value().ok()?.try_into().ok()?)));
-    read.collect()
 }
 
 /// The condition on the parked flag. Any value other than `true` counts as not parked, so that

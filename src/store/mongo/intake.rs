@@ -5,10 +5,10 @@ use mongodb::ClientSession;
 use mongodb::bson::{Bson, Document, doc};
 use mongodb::options::{FindOptions, Hint};
 
-use super::due::{forms_of_all, keys_and_ids, parked_is, readable_fields, stored, with_ids};
+use super::due::{forms_of_all, keys_and_ids, parked_is, stored, with_ids};
 use super::{Conn, MongoStore, indexes};
 use crate::common::clock::Timestamp;
-use crate::mongo::{self, READ_TIME, Statement, first, one_batch};
+use crate::mongo::{self, READ_TIME, Statement, first, one_batch, readable_fields};
 use crate::store::arrival::{self, HOLDS, PARKED, SET_ASIDE};
 use crate::store::{
     ArrivalQuery, DocumentId, IntakeCounts, IntakeDocument, IntakeQueries, News, Origin,
@@ -193,14 +193,12 @@ impl IntakeQueries<ClientSession> for MongoStore {
     }
 }
 
-/// A filter, and the index that it needs.
-type Selection = (Document, Document);
-
 fn by_key() -> Document {
     indexes::due_by_key(Origin::Intake)
 }
 
-fn set_aside_selection(which: &SetAsideQuery) -> Selection {
+/// A filter, and the index that it needs.
+fn set_aside_selection(which: &SetAsideQuery) -> (Document, Document) {
     let (mut filter, index) = match which {
         SetAsideQuery::All => (Document::new(), indexes::due(Origin::Intake)),
         SetAsideQuery::Key(key) => (doc! { "key": { "$in": arrival::forms_of(key) } }, by_key()),

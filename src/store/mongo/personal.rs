@@ -7,7 +7,6 @@ use mongodb::{ClientSession, Collection};
 
 use super::documents::Projected;
 use super::due::{by_id, fields_of, forms_of_all, with_ids};
-use super::timer_documents::TemplateDocument;
 use super::{Conn, MongoStore, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
@@ -54,8 +53,8 @@ impl PersonalDataQueries<ClientSession> for MongoStore {
         let item = |(id, mut document): (DocumentId, Document)| {
             let is_declared = document.get_array("declarations").is_ok_and(|it| !it.is_empty());
             let (event, is_whole) = match document.remove("event") {
-                Some(Bson::Document(event)) => match mongo::decode::<TemplateDocument>(event) {
-                    Ok(event) => (event.into(), true),
+                Some(Bson::Document(event)) => match mongo::decode::<EventTemplate>(event) {
+                    Ok(event) => (event, true),
                     Err(_) => (EventTemplate::default(), false),
                 },
                 _ => arrival::read_contents(document),

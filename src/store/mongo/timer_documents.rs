@@ -3,20 +3,18 @@
 use std::time::Duration;
 
 use mongodb::bson::{Binary, Bson, Document, doc};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::documents::{Header, bytes, headers, read_headers};
 use crate::TraceContext;
 use crate::common::clock::Timestamp;
 use crate::common::lineage::Lineage;
 use crate::mongo::int;
-use crate::store::{
-    EventTemplate, Missed, Recurrence, ScheduleTerms, StoredSchedule, StoredTimer, TimerId,
-};
+use crate::store::{EventTemplate, Recurrence, StoredSchedule, StoredTimer};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct TemplateDocument {
+struct TemplateDocument {
     #[serde(rename = "type")]
     event_type: String,
     former_names: Vec<String>,
@@ -35,9 +33,10 @@ pub(super) struct TemplateDocument {
     lineage: Lineage,
 }
 
-impl From<TemplateDocument> for EventTemplate {
-    fn from(event: TemplateDocument) -> Self {
-        Self {
+impl<'de> Deserialize<'de> for EventTemplate {
+    fn deserialize<D: Deserializer<'de>>(field: D) -> Result<Self, D::Error> {
+        let event = TemplateDocument::deserialize(field)?;
+        Ok(Self {
             event_type: event.event_type,
             former_names: event.former_names,
             key: event.key,
@@ -49,7 +48,7 @@ impl From<TemplateDocument> for EventTemplate {
             payload: event.payload_json,
             sealed: event.sealed.map(|it| it.bytes),
             lineage: event.lineage,
-        }
+        })
     }
 }
 
@@ -75,27 +74,10 @@ fn template(event: &EventTemplate, sealed: Option<Vec<u8>>) -> Document {
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct TimerDocument {
-    name: String,
-    key: String,
-    due_at: Timestamp,
-    set_at: Timestamp,
-    set_by: Option<String>,
-    #[serde(rename = "type")]
-    event_type: String,
-    bytes: usize,
-    parked: Option<bool>,
-    /// Lists leave it out.
-    pub event: Option<TemplateDocument>,
-}
-
-impl From<TimerDocument> for StoredTimer {
-    fn from(timer: TimerDocument) -> Self {
-        let TimerDocument { name, key, due_at, set_at, set_by, event_type, bytes, .. } = timer;
-        let is_parked = timer.parked == Some(true);
-        Self { id: TimerId { name, key }, due_at, set_at, set_by, event_type, bytes, is_parked }
-    }
+pub(super) struct TimerWithEvent {
+    #[serde(flatten)]
+    pub timer: StoredTimer,
+    pub event: EventTemplate,
 }
 
 /// A timer's fields, except `_id` and `key`, which come from the upsert's filter.
@@ -117,41 +99,20 @@ pub(super) fn timer(
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct ScheduleDocument {
-    #[serde(rename = "_id")]
-    name: String,
-    recurrence: RecurrenceDocument,
-    missed: Missed,
-    event: TemplateDocument,
-    next_at: Option<Timestamp>,
-    last_at: Option<Timestamp>,
-    declarations: Vec<String>,
-    declared_at: Timestamp,
-    moved_at: Option<Timestamp>,
-    parked: Option<bool>,
-}
-
-#[derive(Deserialize)]
 #[serde(untagged, rename_all_fields = "camelCase")]
 enum RecurrenceDocument {
     Cron { cron: String, zone: String },
     Every { every_millis: u64 },
 }
 
-impl From<ScheduleDocument> for StoredSchedule {
-    fn from(schedule: ScheduleDocument) -> Self {
-        let ScheduleDocument { name, missed, next_at, last_at, declarations, declared_at, .. } =
-            schedule;
-        let recurrence = match schedule.recurrence {
-            RecurrenceDocument::Cron { cron, zone } => Recurrence::Cron { expression: cron, zone },
+impl<'de> Deserialize<'de> for Recurrence {
+    fn deserialize<D: Deserializer<'de>>(field: D) -> Result<Self, D::Error> {
+        Ok(match RecurrenceDocument::deserialize(field)? {
+            RecurrenceDocument::Cron { cron, zone } => Self::Cron { expression: cron, zone },
             RecurrenceDocument::Every { every_millis } => {
-                Recurrence::Every(Duration::from_millis(every_millis))
+                Self::Every(Duration::from_millis(every_millis))
             }
-        };
-        let terms = ScheduleTerms { name, recurrence, missed, event: schedule.event.into() };
-        let (moved_at, is_parked) = (schedule.moved_at, schedule.parked == Some(true));
-        Self { terms, next_at, last_at, declarations, declared_at, moved_at, is_parked }
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use mongodb::options::FindOptions;
 use mongodb::{ClientSession, Collection};
 use serde::de::DeserializeOwned;
 
-use super::timer_documents::{self as documents, ScheduleDocument, TimerDocument};
+use super::timer_documents::{self as documents, TimerWithEvent};
 use super::{Conn, MongoStore, indexes};
 use crate::Result;
 use crate::common::clock::Timestamp;
@@ -65,13 +65,8 @@ impl TimerQueries<ClientSession> for MongoStore {
     ) -> Result<Vec<(StoredTimer, EventTemplate)>> {
         let options = FindOptions::builder().batch_size(one_batch(ids.len())).max_time(READ_TIME);
         let filter = self.only_timers(ids);
-        let timers: Vec<TimerDocument> =
-            self.readable::<TimerDocument, _>(conn, &self.timers, filter, options.build()).await?;
-        let with_event = |mut timer: TimerDocument| {
-            let event = timer.event.take()?.into();
-            Some((timer.into(), event))
-        };
-        Ok(timers.into_iter().filter_map(with_event).collect())
+        let timers = self.readable(conn, &self.timers, filter, options.build()).await?;
+        Ok(timers.into_iter().map(|it: TimerWithEvent| (it.timer, it.event)).collect())
     }
 
     async fn fired(
@@ -87,7 +82,7 @@ impl TimerQueries<ClientSession> for MongoStore {
 
     async fn schedule(&self, conn: &mut Conn<'_>, name: &str) -> Result<Option<StoredSchedule>> {
         let options = first(1, doc! { "_id": 1 }, doc! { "_id": 1 });
-        Ok(self.find_schedules(conn, doc! { "_id": name }, options).await?.pop())
+        Ok(self.readable(conn, &self.schedules, doc! { "_id": name }, options).await?.pop())
     }
 
     async fn schedules(
@@ -102,7 +97,7 @@ impl TimerQueries<ClientSession> for MongoStore {
             filter.insert("event.key", key);
             index = indexes::due_by_key(Origin::Schedules);
         }
-        self.find_schedules(conn, filter, first(limit, index, doc! { "_id": 1 })).await
+        self.readable(conn, &self.schedules, filter, first(limit, index, doc! { "_id": 1 })).await
     }
 
     async fn due_schedules(
@@ -114,7 +109,7 @@ impl TimerQueries<ClientSession> for MongoStore {
     ) -> Result<Vec<StoredSchedule>> {
         let filter = doc! { "event.key": { "$in": keys }, "nextAt": { "$lte": due_by } };
         let index = indexes::due_by_key(Origin::Schedules);
-        self.find_schedules(conn, filter, first(limit, index.clone(), index)).await
+        self.readable(conn, &self.schedules, filter, first(limit, index.clone(), index)).await
     }
 
     async fn advance_schedules(
@@ -175,33 +170,24 @@ impl MongoStore {
         };
         ranges.iter_mut().for_each(|range| range.extend(prefix.clone()));
         let options = first_with(query.limit, index.clone(), index, doc! { "event": 0 });
-        self.readable::<TimerDocument, _>(conn, &self.timers, doc! { "$or": ranges }, options).await
-    }
-
-    async fn find_schedules(
-        &self,
-        conn: &mut Conn<'_>,
-        filter: Document,
-        options: FindOptions,
-    ) -> Result<Vec<StoredSchedule>> {
-        self.readable::<ScheduleDocument, _>(conn, &self.schedules, filter, options).await
+        self.readable(conn, &self.timers, doc! { "$or": ranges }, options).await
     }
 
     /// The matching documents that decode, so that a mangled one holds up no other.
-    async fn readable<D: DeserializeOwned + Send + Sync, T: From<D>>(
+    async fn readable<T: DeserializeOwned + Send + Sync>(
         &self,
         conn: &mut Conn<'_>,
         collection: &Collection<Document>,
         filter: Document,
         options: FindOptions,
     ) -> Result<Vec<T>> {
-        let typed = collection.clone_with_type::<D>();
+        let typed = collection.clone_with_type::<T>();
         let cursor = typed.find(filter).with_options(options).session(&mut *conn.session).await;
         let mut cursor = self.schema.check_index(cursor).await?;
         let mut items = Vec::new();
         while cursor.advance(conn.session).await? {
             match cursor.deserialize_current() {
-                Ok(decoded) => items.push(decoded.into()),
+                Ok(decoded) => items.push(decoded),
                 Err(_) => tracing::error!(
                     collection = collection.name(),
                     "a mangled document is passed over; set that timer or schedule again"
