@@ -16,12 +16,12 @@ use crate::{Error, Failure, Result};
 pub(super) struct RecordSettler {
     records: Arc<Records>,
     settings: Arc<SourceSettings>,
-    batcher: Batcher<RecordWriter>,
+    batcher: Batcher<Arc<Records>>,
 }
 
 impl RecordSettler {
     pub fn new(records: &Arc<Records>, settings: &Arc<SourceSettings>) -> Self {
-        let batcher = Batcher::new(RecordWriter(records.clone()));
+        let batcher = Batcher::new(records.clone());
         Self { records: records.clone(), settings: settings.clone(), batcher }
     }
 
@@ -81,29 +81,24 @@ impl RecordSettler {
     }
 }
 
-struct RecordWriter(Arc<Records>);
-
 #[async_trait]
-impl Flush for RecordWriter {
+impl Flush for Arc<Records> {
     type Item = RecordSettlement;
     /// Whether the settlement took effect.
     type Answer = Result<bool, Arc<Error>>;
 
     async fn flush(self: Arc<Self>, batch: Vec<RecordSettlement>) -> Vec<Self::Answer> {
-        match self.write(batch.clone()).await {
+        let write = |batch: Vec<RecordSettlement>| {
+            let records = self.clone();
+            detached(DATABASE_WAIT, async move { records.settle(&batch).await })
+        };
+        match write(batch.clone()).await {
             Ok(stored) => stored.into_iter().map(Ok).collect(),
             Err(error) if error.may_be_caused_by_one_document() => {
-                let singles = Vec::from_iter(batch.into_iter().map(|one| self.write(vec![one])));
+                let singles = Vec::from_iter(batch.into_iter().map(|one| write(vec![one])));
                 join_all(singles).await.into_iter().map(|stored| Ok(stored? == [true])).collect()
             }
             Err(error) => vec![Err(Arc::new(error)); batch.len()],
         }
-    }
-}
-
-impl RecordWriter {
-    async fn write(&self, batch: Vec<RecordSettlement>) -> Result<Vec<bool>> {
-        let records = self.0.clone();
-        detached(DATABASE_WAIT, async move { records.settle(&batch).await }).await
     }
 }

@@ -136,6 +136,7 @@ fn obstacle(records: &Records, record: &RecordHeader, now: Timestamp) -> Option<
     let text = |path| get(&record.fields, path)?.as_str();
     let time = |path| Some(Timestamp(get(&record.fields, path)?.as_datetime()?.timestamp_millis()));
     let is_in = |name: &str| text(state) == Some(name);
+    let has_ended_well = is_in(&states.completed) || is_in(&states.cancelled);
     let changed_at = time(updated_at).unwrap_or(now);
     let (kind, since, until) = if is_in(&states.queued) {
         let has_failed = Counter::at(&record.fields, attempt).is_some_and(|it| it.value > 0);
@@ -151,13 +152,11 @@ fn obstacle(records: &Records, record: &RecordHeader, now: Timestamp) -> Option<
             Some(end) if end > now => (ObstacleKind::RecordRunning, changed_at, None),
             end => (ObstacleKind::RecordAbandoned, end.unwrap_or(changed_at), None),
         }
-    } else if is_in(&states.failed) && text(last_error).is_some() {
+    } else if is_in(&states.failed) && (text(last_error).is_some() || !has_ended_well) {
         // The final states may share a name, and then only the error tells a failure from the others.
         (ObstacleKind::RecordFailed, changed_at, None)
-    } else if is_in(&states.completed) || is_in(&states.cancelled) {
+    } else if has_ended_well {
         return None;
-    } else if is_in(&states.failed) {
-        (ObstacleKind::RecordFailed, changed_at, None)
     } else {
         (ObstacleKind::RecordNotQueued, changed_at, None)
     };

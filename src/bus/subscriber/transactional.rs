@@ -114,12 +114,9 @@ impl<T: Clone + Send + Sync + 'static, S: Send + 'static> TxSubscriber<T, S> {
     pub(crate) fn on_boxed<E: Event, F>(self, handler: F) -> Self
     where
         F: for<'t> Fn(T, E, Context, &'t mut Tx<S>) -> BoxFuture<'t, HandlerResult>,
-        F: Send + Sync + 'static,
+        F: Clone + Send + Sync + 'static,
     {
-        self.add(names::<E>(), false, move |state, mut batch, tx| {
-            let (event, cx) = batch.remove(0);
-            handler(state, event, cx, tx)
-        })
+        self.on_named_future::<E, F>(names::<E>(), handler)
     }
 
     /// Handles the events of type `E` in batches, as [`Subscriber::on_batch`](super::Subscriber::on_batch)
