@@ -19,12 +19,14 @@ impl MongoEventStore {
     /// [standby codec](Self::standby_codec). [`Operator::reseal`](crate::Operator::reseal) seals what is already stored.
     pub fn codec(mut self, codec: impl Codec) -> Self {
         self.sealing.begins = true;
-        self.standby_codec(codec)
+        self.sealing.cipher = Some(Arc::new(CodecCipher(Arc::new(codec))));
+        self
     }
 
-    /// Seals and opens with `codec` from the moment that another process has sealed the store.
+    /// Seals and opens with `codec` from the moment that another process has sealed the store. It has no
+    /// effect beside a [`codec`](Self::codec).
     pub fn standby_codec(mut self, codec: impl Codec) -> Self {
-        self.sealing.cipher = Some(Arc::new(CodecCipher(Arc::new(codec))));
+        self.sealing.cipher.get_or_insert_with(|| Arc::new(CodecCipher(Arc::new(codec))));
         self
     }
 

@@ -240,7 +240,7 @@ impl RecordClaimer {
     fn skip<'i>(&self, ids: impl IntoIterator<Item = &'i Bson>, error: Error, control: &Control) {
         tracing::error!(part = self.settings.name, %error, "a record cannot be written, and is passed over for now");
         for id in ids {
-            lock(&self.refusals).skipped.add(id.clone(), self.records.clock.now());
+            lock(&self.refusals).skipped.add(id.clone(), self.records.clock.steady());
         }
         if error.is_refusal() {
             control.report_error(&self.settings.name, "claim", &error);

@@ -117,7 +117,8 @@ impl<R: Record> RecordWorker<R> {
         self
     }
 
-    /// Like [`filter`](Self::filter), but calls `make` for a new filter before each claim. If both
+    /// Like [`filter`](Self::filter), but calls `make` for a new filter before each claim, recovery and
+    /// reading of the gauges. If both
     /// are set, a record must match both.
     pub fn filter_with<F, Fut>(mut self, make: F) -> Self
     where

@@ -263,8 +263,8 @@ impl EndpointHistory {
         }
     }
 
-    /// Records a failure, and returns whose fault it is. `None` means that the caller must wait for
-    /// more evidence, and then call `review`.
+    /// Records a failure, and returns whose fault it is, which may be `Undecided`. On `None`, the
+    /// caller must wait for a later request to succeed, and call `review` if none does.
     fn fail(&mut self, failure: UnclearFailure, kind: RequestFailure) -> Option<Blame> {
         if kind == RequestFailure::Gone {
             self.evidence_of_gone.fail(failure);

@@ -2,7 +2,8 @@
 //!
 //! A rate limit is a series of evenly spaced time slots, called *starts*, which workers book in
 //! their store. A claim books only the starts that are imminent, and leases only that much work. So
-//! throttled work is neither leased nor written.
+//! throttled work is neither leased nor written. Mail has to lease first, and gives back what then
+//! gets no start.
 //!
 //! Work may begin a little after its booked time, and the spacing allows for that. If it is later
 //! still, as when every handler was stalled, its start *lapses* and the work is given back.

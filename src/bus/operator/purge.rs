@@ -246,7 +246,7 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
         operator.purge_shared_lineages(now).await?;
         let mut purged = Purged::default();
         let Some(periods) = self.periods(&mut purged).await? else { return Ok(purged) };
-        for event_type in operator.types_to_purge(periods.clone(), now).await? {
+        for event_type in operator.types_to_purge(periods, now).await? {
             let mut after = None;
             loop {
                 // The periods are read for each page, since somebody may lengthen them or begin a
@@ -265,6 +265,7 @@ impl<'o, S: Send + 'static> Purge<'o, S> {
                 after = Some(page.last);
             }
         }
+        let Some(periods) = self.periods(&mut purged).await? else { return Ok(purged) };
         match self.idle_keys.or(periods.idle_keys.finite()) {
             Some(idle) => self.purge_idle_keys(now - idle, purged).await,
             None => Ok(purged),

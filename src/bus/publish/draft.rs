@@ -96,17 +96,18 @@ macro_rules! event_options {
         }
 
         /// Carries on a handled event's correlation id, trace, tenant and subjects, with that event as the cause.
-        /// Only a batch handler needs this, and a task that a handler has spawned.
-        pub fn caused_by(self, cx: &$crate::Context) -> Self {
-            let mut caused = self.correlation_id(cx.correlation_id()).causation_id(cx.event_id());
-            let options = caused.options();
-            options.trace = cx.trace().cloned();
+        /// What the event has of its own stays. Only a batch handler needs this, and a task that a handler has spawned.
+        pub fn caused_by(mut self, cx: &$crate::Context) -> Self {
+            let options = self.options();
+            options.correlation_id.get_or_insert_with(|| cx.correlation_id().into());
+            options.causation_id.get_or_insert_with(|| cx.event_id().into());
+            options.trace = options.trace.take().or_else(|| cx.trace().cloned());
             options.lineage.extend(cx.passed_on());
             options.tenant = options.tenant.take().or_else(|| cx.tenant().map(Into::into));
-            caused
+            self
         }
 
-        /// Sets the trace context.
+        /// Stores this trace context with the event, in place of the current span's or the cause's.
         pub fn trace(mut self, trace: $crate::TraceContext) -> Self {
             self.options().trace = Some(trace);
             self

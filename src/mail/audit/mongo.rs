@@ -71,7 +71,8 @@ impl MongoAudit {
     ///
     /// The setting is stored with the trail, and applies to every process within a minute. If
     /// programs have different settings, the longest counts. Once no running program has a setting
-    /// any more, it lapses after as long as the retention that it sets.
+    /// any more, it lapses after as long as the retention that it sets. So `FOREVER` never lapses; to
+    /// undo it, delete the document `retention` from the trail's collection.
     pub fn retention(self, retention: Duration) -> Self {
         Self {
             retention: Some(Period::new(retention)),

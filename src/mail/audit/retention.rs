@@ -10,12 +10,12 @@ use mongodb::{ClientSession, Collection};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::Result;
 use crate::common::clock::Timestamp;
 use crate::common::retention::{Period, Periods, Settings, keep_declaring};
 use crate::common::task::{lock, program};
 use crate::common::versioned::{self, Versioned};
 use crate::mongo::{self, READ_TIME, VersionedDocument};
+use crate::{Error, Result};
 
 /// How long the stored setting is cached.
 const MAX_AGE: Duration = Duration::from_secs(60);
@@ -89,6 +89,9 @@ impl TrailRetention {
     pub async fn set(self: &Arc<Self>, trail: Collection<Document>, entries: Period) -> Result<()> {
         match declare(trail.clone(), entries).await {
             Err(error) if mongo::is_read_only(&error) => return Ok(()),
+            Err(error @ Error::Schema { .. }) => {
+                tracing::warn!(%error, "the trail's retention is not stored")
+            }
             declared => declared?,
         }
         *lock(&self.known) = None;
@@ -130,7 +133,11 @@ async fn declare(trail: Collection<Document>, entries: Period) -> Result<()> {
 }
 
 async fn read(trail: &Collection<Document>, session: &mut ClientSession) -> Result<Duration> {
-    let mut stored: TrailDocument = document_in(trail).read(Some(session)).await?;
+    let mut stored = match document_in(trail).read(Some(session)).await {
+        // A damaged setting must not cost the entries, or hold up mail.
+        Err(Error::Schema { .. }) => TrailDocument::default(),
+        stored => stored?,
+    };
     // The times come from the server's clock, so the latest of them stands for the current time.
     let now = stored.settings().last_declared();
     if let Some(longest) = stored.retentions.in_force(now).longest() {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Outbox;
 use crate::common::clock::{TimeSource, Timestamp};
+use crate::common::task::{DATABASE_WAIT, retry_idempotent};
 use crate::mail::audit::{About, Entry};
 use crate::mail::{Job, JobId, Jobs, Scope};
 use crate::{Error, List, Result, limits};
@@ -140,9 +141,10 @@ impl<S: Send + 'static> Outbox<S> {
             limits::check_id("tenant", tenant, limits::ID_BYTES)?;
             self.check_tenants_can_pause()?;
         }
-        self.call(
-            |o| async move { o.store.set_pause(&o.queue, &scope, until.map(Into::into)).await },
-        )
-        .await
+        let write = || {
+            let (o, scope) = (self.0.clone(), scope.clone());
+            async move { o.store.set_pause(&o.queue, &scope, until.map(Into::into)).await }
+        };
+        retry_idempotent(DATABASE_WAIT, write).await
     }
 }

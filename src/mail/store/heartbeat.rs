@@ -32,6 +32,7 @@ pub(in crate::mail) struct MailStatus {
     /// Those of its transports that are down.
     pub outages: Vec<Outage>,
     /// Whether all of its transports are down.
+    #[serde(rename = "blocked")]
     pub is_blocked: bool,
 }
 

@@ -128,7 +128,11 @@ impl PurgeArgs {
         let Some(stored) = periods_of(&operator.retention().await?) else {
             return Err(WorkLeft(AWAITS_OWNER.into()).into());
         };
-        let asked = retention(with_flags(stored, self.finished, self.dead))?;
+        let mut asked = with_flags(stored, self.finished, self.dead);
+        for period in asked.by_type.values_mut() {
+            *period = self.finished.map_or(*period, |finished| finished.max(*period));
+        }
+        let asked = retention(asked)?;
         let obeyed = periods_of(&operator.retention_with(&asked).await?);
         if obeyed != asked.periods {
             tell("The stored retention is longer, and counts. `relaybus retention` changes it.");

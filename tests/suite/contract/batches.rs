@@ -87,7 +87,7 @@ async fn a_transactional_batch_takes_effect_once_around_its_guilty_event() -> Te
         log.push(labels(&batch));
         for (note, cx) in &batch {
             place.write(tx.session(), &note.label).await?;
-            tx.publish(memo(&note.label)).caused_by(cx).await?;
+            tx.publish(memo(&note.label)).correlation_id("own").caused_by(cx).await?;
         }
         if labels(&batch).contains("a3") { Err(HandlerError::fatal("no")) } else { Ok(()) }
     };
@@ -100,6 +100,7 @@ async fn a_transactional_batch_takes_effect_once_around_its_guilty_event() -> Te
     let causes = Log::default();
     kit.subscribe(Subscriber::new("t", causes.clone()).on(
         async |causes: Log, e: Memo, cx: Context| {
+            assert_eq!(cx.correlation_id(), "own");
             causes.push(format!("{} {}", e.label, cx.causation_id().unwrap()));
             Ok(())
         },

@@ -43,6 +43,9 @@ async fn every_process_keeps_the_trail_for_as_long_as_its_owner_says() -> Test {
     trail.update_one(doc! { "_id": "retention" }, other).await?;
     assert_eq!(days_kept(&db, plain().retention(2 * DAY)).await?, 9);
     assert!(days_kept(&db, plain().retention(relaybus::FOREVER)).await? > 365 * 1000);
+    let damage = doc! { "$set": { "programs.billing": "long" } };
+    trail.update_one(doc! { "_id": "retention" }, damage).await?;
+    assert!(days_kept(&db, plain().retention(2 * DAY)).await? > 365 * 1000, "its entries tell");
     Ok(())
 }
 

@@ -109,7 +109,7 @@ async fn a_process_without_the_key_stores_nothing_and_fails_nothing() -> Test {
     let unaware = earlier.worker().subscribe(reader(&log)).register().await?;
     let standby = RelayBus::new(MongoEventStore::new(&db).standby_codec(keys(&[1]))).await?;
     let mistaken = RelayBus::new(MongoEventStore::new(&db).standby_codec(keys(&[2]))).await?;
-    let bus = RelayBus::new(sealed(&db, &[1])).await?;
+    let bus = RelayBus::new(sealed(&db, &[1]).standby_codec(keys(&[2]))).await?;
     for store in [MongoEventStore::new(&db), sealed(&db, &[2])] {
         assert!(matches!(RelayBus::new(store).await, Err(Error::Sealed { .. })));
     }

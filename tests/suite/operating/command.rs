@@ -329,6 +329,8 @@ async fn a_types_retention_outlasts_other_changes_until_it_is_taken_away() -> Te
     assert!(
         fail(&mut shop.command("retention --type note -y"), 2).await.contains("order.*=forever")
     );
+    shop.text("retention --type note=0s -y").await;
+    assert_eq!(shop.json("purge --finished 1year -y").await["events"], 0);
     shop.text("retention --type note=default -y").await;
     assert_eq!(shop.json("purge -y").await["events"], 1);
     Ok(())

@@ -155,7 +155,7 @@ impl MongoOutbox {
             match self.lease_together(claim, &[id]).await {
                 Err(error) if error.waited_too_long() => {
                     tracing::warn!(job = id, "an open transaction has locked a mail, which waits");
-                    lock(&self.locked).add(id.to_string(), self.clock.now());
+                    lock(&self.locked).add(id.to_string(), self.clock.steady());
                     Ok(Vec::new())
                 }
                 leased => leased,
