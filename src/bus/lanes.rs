@@ -8,7 +8,6 @@
 //! races.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::RelayBus;
 use super::wakes::Signals;
@@ -38,15 +37,6 @@ impl<S: Send + 'static> Lanes<S> {
     /// Creates the set in which a write that finishes deliveries records their keys.
     pub fn freed_keys(&self) -> FreedKeys {
         FreedKeys::new(self.signals.wants_sweep.clone())
-    }
-
-    /// Asks for a sweep, because another process may have left a head parked.
-    pub fn request_sweep(&self) {
-        self.signals.wants_sweep.store(true, Ordering::Release);
-    }
-
-    pub fn take_sweep_request(&self) -> bool {
-        self.signals.wants_sweep.swap(false, Ordering::AcqRel)
     }
 
     /// Parks these followers, and counts them.

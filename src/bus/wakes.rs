@@ -82,18 +82,19 @@ impl Signals {
     }
 
     pub fn hint(&self, hint: Hint) {
-        self.change(|hints| {
-            let is_full = hints.routes.len() >= MAX_HINTS;
-            match hints.routes.entry(hint.target.route.clone()) {
-                Entry::Vacant(_) if is_full => hints.scan_by(Instant::now()),
-                Entry::Vacant(place) => drop(place.insert(hint)),
-                Entry::Occupied(mut known) => {
-                    let known = known.get_mut();
-                    known.sequence = known.sequence.max(hint.sequence);
-                    known.fresh = None;
-                }
+        let mut hints = lock(&self.hints);
+        let is_full = hints.routes.len() >= MAX_HINTS;
+        match hints.routes.entry(hint.target.route.clone()) {
+            Entry::Vacant(_) if is_full => hints.scan_by(Instant::now()),
+            Entry::Vacant(place) => drop(place.insert(hint)),
+            Entry::Occupied(mut known) => {
+                let known = known.get_mut();
+                known.sequence = known.sequence.max(hint.sequence);
+                known.fresh = None;
             }
-        });
+        }
+        drop(hints);
+        self.wake.notify_one();
     }
 
     /// Makes the first claim at or after `time` scan. It does not wake the loop.
@@ -103,11 +104,7 @@ impl Signals {
 
     /// Wakes the loop for a claim that scans.
     pub fn ask_for_scan(&self) {
-        self.change(|hints| hints.scan_by(Instant::now()));
-    }
-
-    fn change(&self, change: impl FnOnce(&mut Hints)) {
-        change(&mut lock(&self.hints));
+        self.scan_by(Instant::now());
         self.wake.notify_one();
     }
 }

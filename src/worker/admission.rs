@@ -48,8 +48,8 @@ pub(crate) struct Admitted<T> {
 /// What a claim may lease under its rate limits and the tenants' shares of the slots.
 pub(crate) struct Paced<T> {
     pub admitted: Admitted<T>,
-    /// The booked start of each admitted item, if a rate limit applies to it.
-    pub starts: Vec<Option<RateSlot>>,
+    /// The items to which a rate limit applies, each with its booked start.
+    pub starts: Vec<(T, RateSlot)>,
     /// Whether the overall rate limit rejected any candidate.
     pub is_at_limit: bool,
     /// The tenants whose own rate limits rejected a candidate.
@@ -60,16 +60,25 @@ pub(crate) struct Paced<T> {
     pub has_left_tenants_out: bool,
 }
 
-impl Admission {
-    pub(super) fn new(budget: Budget, probation: Probation) -> Self {
-        let (vacancies, claim_time) = Default::default();
-        let began = Instant::now();
-        Self { budget, vacancies, is_due: true, began, claim_time, probation, is_probe: false }
+impl<T> Paced<T> {
+    /// For a claim to which neither rate limits nor tenants' shares apply.
+    pub fn unlimited(admitted: Admitted<T>) -> Self {
+        let (starts, limited, crowded) = Default::default();
+        Self { admitted, starts, limited, crowded, is_at_limit: false, has_left_tenants_out: false }
     }
 
-    /// Adds the loop's estimates of how much work could start, and of how long a claim takes.
-    pub(super) fn expecting(self, vacancies: Vacancies, claim_time: Duration) -> Self {
-        Self { vacancies, claim_time, ..self }
+    /// Whether any candidate was rejected by the budget, by the overall rate limit, or for lack of
+    /// slots.
+    pub fn is_cut_short(&self) -> bool {
+        self.admitted.left_some || self.is_at_limit || !self.crowded.is_empty()
+    }
+}
+
+impl Admission {
+    /// `claim_time` is the loop's estimate of how long a claim takes.
+    pub(super) fn new(budget: Budget, probation: Probation, claim_time: Duration) -> Self {
+        let (vacancies, began) = (Vacancies::default(), Instant::now());
+        Self { budget, vacancies, is_due: true, began, claim_time, probation, is_probe: false }
     }
 
     /// Sets the budget that the worker's capacity has granted, and starts timing the claim.
@@ -144,7 +153,7 @@ impl Admission {
     /// Like [`Self::admit`], but serves tenants round-robin, each within its share of the slots,
     /// and obeys the rate limits in `pacers`. It books starts in `pacers`, and the caller must
     /// store those bookings before it leases.
-    pub fn admit_in_turn<'t, T>(
+    pub fn admit_in_turn<'t, T: Copy>(
         &self,
         mut due: Vec<Candidate<T>>,
         most: usize,
@@ -194,7 +203,7 @@ impl Admission {
         let mut waiting = lines(named, |(tenant, _)| tenant);
         let booked = pacers.book_in_turn(&mut waiting, usize::MAX);
         admitted.left_some |= !waiting.is_empty();
-        let starts = booked.iter().map(|(_, start)| *start).collect();
+        let starts = booked.iter().filter_map(|&((_, it), start)| Some((it, start?))).collect();
         admitted.items.extend(booked.into_iter().map(|((_, item), _)| item));
         assert!(admitted.items.len() <= most.max(1), "a claim admits more than it has room for");
         Paced { admitted, starts, is_at_limit, limited, crowded, has_left_tenants_out }
@@ -207,7 +216,11 @@ mod tests {
     use Suspicion::{None, Slight, Strong};
 
     fn admission(bytes: usize) -> Admission {
-        Admission::new(Budget::example(1000, bytes), Probation::new(&Default::default()))
+        Admission::new(
+            Budget::example(1000, bytes),
+            Probation::new(&Default::default()),
+            Duration::ZERO,
+        )
     }
 
     fn of_ten_bytes(due: &[Suspicion]) -> impl Iterator<Item = Candidate<Suspicion>> {

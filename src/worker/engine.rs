@@ -65,8 +65,36 @@ async fn run<S: Source>(
     began: Instant,
 ) -> Result<()> {
     let (freed, mut free_slots) = unbounded_channel();
-    let mut engine = Engine::new(source.clone(), control.clone(), probation, freed, began);
     let settings = source.settings();
+    let mut engine = Engine {
+        pace: Pace::new(settings),
+        shares: settings.shares_slots.then(|| Shares::new(settings.concurrency)),
+        clock_reading: (settings.clock.now(), Instant::now()),
+        quota: Quota::new(&control.capacity),
+        is_slot_wanted: Arc::default(),
+        source: source.clone(),
+        control: control.clone(),
+        probation,
+        freed,
+        began,
+        steps: JoinSet::new(),
+        calls: FuturesUnordered::new(),
+        queue: RunQueue::new(),
+        leases: Vec::new(),
+        load: Load::default(),
+        claim_at: Instant::now(),
+        recover_at: Instant::now(),
+        claiming: false,
+        renewing: false,
+        recovering: false,
+        stopping: false,
+        woken: false,
+        exhausted: false,
+        is_behind: false,
+        failed_claims: 0,
+        failed_recoveries: 0,
+        outcome: Ok(()),
+    };
     settings.meter.start_counters();
     let mut ticks = tokio::time::interval_at(began, (settings.timing.lease / 8).min(PATIENCE / 2));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
@@ -159,45 +187,6 @@ struct Engine<S: Source> {
 }
 
 impl<S: Source> Engine<S> {
-    fn new(
-        source: Arc<S>,
-        control: Arc<Control>,
-        probation: Probation,
-        freed: UnboundedSender<Freed>,
-        began: Instant,
-    ) -> Self {
-        let settings = source.settings();
-        Self {
-            pace: Pace::new(settings),
-            shares: settings.shares_slots.then(|| Shares::new(settings.concurrency)),
-            clock_reading: (settings.clock.now(), Instant::now()),
-            quota: Quota::new(&control.capacity),
-            is_slot_wanted: Arc::default(),
-            source,
-            control,
-            probation,
-            freed,
-            began,
-            steps: JoinSet::new(),
-            calls: FuturesUnordered::new(),
-            queue: RunQueue::new(),
-            leases: Vec::new(),
-            load: Load::default(),
-            claim_at: Instant::now(),
-            recover_at: Instant::now(),
-            claiming: false,
-            renewing: false,
-            recovering: false,
-            stopping: false,
-            woken: false,
-            exhausted: false,
-            is_behind: false,
-            failed_claims: 0,
-            failed_recoveries: 0,
-            outcome: Ok(()),
-        }
-    }
-
     fn is_done(&self) -> bool {
         let drained = self.control.draining && self.exhausted && !self.woken;
         (self.stopping || drained)
@@ -259,12 +248,11 @@ impl<S: Source> Engine<S> {
         self.woken = false;
         let turn = self.quota.grant(budget, self.is_behind);
         let vacancy = self.pace.vacancy(load, self.queue.urgent_items());
-        let vacancies = match &self.shares {
+        let mut admission = Admission::new(budget, self.probation.clone(), self.pace.claim_time());
+        admission.vacancies = match &self.shares {
             Some(shares) => shares.vacancies(vacancy, &self.queue.items_by_tenant()),
             None => Vacancies::unshared(vacancy),
         };
-        let mut admission = Admission::new(budget, self.probation.clone())
-            .expecting(vacancies, self.pace.claim_time());
         admission.is_due = self.claim_at <= Instant::now();
         if admission.is_due {
             self.claim_at = self.next_of_every(self.source.settings().timing.poll);
@@ -311,14 +299,12 @@ impl<S: Source> Engine<S> {
         self.load.queued_items -= items;
         self.load.items_in_slots += items;
         self.load.busy_slots += 1;
-        assert!(
-            self.load.busy_slots <= self.source.settings().concurrency,
-            "a slice started without a slot"
-        );
+        let settings = self.source.settings();
+        assert!(self.load.busy_slots <= settings.concurrency, "a slice started without a slot");
         let slot = Slot {
             control: self.control.clone(),
-            meter: self.source.settings().meter.clone(),
-            downstream: self.source.settings().downstream.clone(),
+            meter: settings.meter.clone(),
+            downstream: settings.downstream.clone(),
             slice_items,
             started: Instant::now(),
             handler_permit,
@@ -350,9 +336,7 @@ impl<S: Source> Engine<S> {
     fn tick(&mut self) {
         // A run with a booked start is kept until that start lapses, since no other worker could
         // use the booking.
-        let stale = self
-            .queue
-            .take_stale(|claimed, run| run.start.is_none() && claimed.elapsed() > PATIENCE);
+        let stale = self.queue.take_stale(|at, run| run.start.is_none() && at.elapsed() > PATIENCE);
         if !stale.is_empty() {
             tracing::debug!("claimed work has found no slot, and is given back");
             self.pace.forget();

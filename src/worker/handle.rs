@@ -21,22 +21,15 @@ pub struct Worker {
     parts: Vec<Arc<dyn WorkerPart>>,
     hooks: Vec<ErrorHook>,
     grace: Option<Duration>,
-    health: Health,
-    /// The health handles of the workers that were added to this one.
-    other_healths: Vec<Health>,
+    /// This worker's own health handle, and then those of the workers that were added to it.
+    healths: Vec<Health>,
 }
 
 impl Worker {
     const DEFAULT_GRACE: Duration = Duration::from_secs(20);
 
     pub(crate) fn new(parts: Vec<Arc<dyn WorkerPart>>) -> Self {
-        Self {
-            parts,
-            hooks: Vec::new(),
-            grace: None,
-            health: Health::unstarted(),
-            other_healths: Vec::new(),
-        }
+        Self { parts, hooks: Vec::new(), grace: None, healths: vec![Health::unstarted()] }
     }
 
     /// A worker that fails with `error` when it is run, for settings that were checked too late to
@@ -50,7 +43,7 @@ impl Worker {
         let other = other.into();
         self.parts.extend(other.parts);
         self.hooks.extend(other.hooks);
-        self.other_healths.extend(other.other_healths.into_iter().chain([other.health]));
+        self.healths.extend(other.healths);
         self.grace = self.grace.max(other.grace);
         self
     }
@@ -72,7 +65,7 @@ impl Worker {
 
     /// A handle for readiness probes. It covers all that runs under this worker.
     pub fn health(&self) -> Health {
-        self.health.clone()
+        self.healths[0].clone()
     }
 
     /// Works until `stop` resolves, then shuts down within the [grace period](Self::grace).
@@ -85,7 +78,7 @@ impl Worker {
         for part in self.parts.iter().flat_map(|part| part.claims_as()) {
             control.note_trouble(part, "claim", Some("has not been answered yet".into()));
         }
-        for health in self.other_healths.iter().chain([&self.health]) {
+        for health in &self.healths {
             health.follow(&control);
         }
         self.supervise(&control, stop.into_future()).await?;
@@ -125,14 +118,9 @@ impl Worker {
     }
 
     fn control(&self, draining: bool) -> Arc<Control> {
-        let is_health_watched =
-            self.other_healths.iter().chain([&self.health]).any(Health::is_shared);
-        Arc::new(Control {
-            draining,
-            is_health_watched,
-            hooks: self.hooks.clone(),
-            ..Control::default()
-        })
+        let is_health_watched = self.healths.iter().any(Health::is_shared);
+        let hooks = self.hooks.clone();
+        Arc::new(Control { draining, is_health_watched, hooks, ..Control::default() })
     }
 
     async fn supervise(&self, control: &Arc<Control>, stop: impl Future) -> Result<()> {
@@ -141,11 +129,8 @@ impl Worker {
         // Cancel these signals if this future is dropped, so that tasks which outlive it, such as a
         // change stream's, stop too.
         let signals = [&control.stop, &control.hurry].map(|signal| signal.clone().drop_guard());
-        let mut parts: JoinSet<_> = self
-            .parts
-            .iter()
-            .map(|part| in_this_process(part.clone().run(control.clone())))
-            .collect();
+        let start = |part: &Arc<dyn WorkerPart>| in_this_process(part.clone().run(control.clone()));
+        let mut parts = JoinSet::from_iter(self.parts.iter().map(start));
         let mut outcome = Ok(());
         let mut stop = pin!(stop);
         while outcome.is_ok() {

@@ -195,21 +195,17 @@ impl Pace {
 
     fn budget_with(&self, ahead: usize, load: Load) -> Option<Budget> {
         let idle = self.concurrency.saturating_sub(load.busy_slots);
+        let waiting = load.held_items.saturating_sub(load.items_in_slots);
+        let per_run = self.within_horizon(self.handlers).max(*self.slice.start());
         let items = (idle * self.slice_items() + ahead)
             .saturating_sub(load.queued_items)
-            .min(
-                MAX_WAITING_ITEMS
-                    .saturating_sub(load.held_items.saturating_sub(load.items_in_slots)),
-            )
+            .min(MAX_WAITING_ITEMS.saturating_sub(waiting))
             .min(self.most_items);
         // Small top-ups would cost as many round trips as full claims.
         let worthwhile = items >= (ahead / 2).max(1);
         worthwhile.then_some(Budget {
             items,
-            items_per_run: self
-                .within_horizon(self.handlers)
-                .max(*self.slice.start())
-                .min(MAX_RUN_ITEMS),
+            items_per_run: per_run.min(MAX_RUN_ITEMS),
             bytes: self.most_bytes,
             bytes_per_run: MAX_RUN_BYTES,
             long_runs: LongRuns {

@@ -1,6 +1,10 @@
-//! What a worker did.
+//! What a worker and each of its sources did.
+
+use std::sync::{Arc, Mutex};
 
 use crate::common::outcome::Outcome;
+use crate::common::task::lock;
+use crate::common::telemetry::{self, Instruments};
 
 /// What a worker did from its start to its end, over all its parts. Each number counts
 /// deliveries, mails and records.
@@ -44,7 +48,7 @@ impl Report {
         self.abandoned += more.abandoned;
     }
 
-    pub(super) fn outcomes(self) -> [(&'static str, u64); 6] {
+    fn outcomes(self) -> [(&'static str, u64); 6] {
         [
             ("completed", self.completed),
             ("retried", self.retried),
@@ -53,5 +57,35 @@ impl Report {
             ("lost", self.lost),
             ("abandoned", self.abandoned),
         ]
+    }
+}
+
+/// What one source has done, for metrics and heartbeats.
+pub(crate) struct Meter {
+    pub instruments: Instruments,
+    total: Mutex<Report>,
+}
+
+impl Meter {
+    pub fn new(kind: &'static str, name: &str) -> Arc<Self> {
+        Arc::new(Self { instruments: Instruments::new(kind, name), total: Mutex::default() })
+    }
+
+    pub fn total(&self) -> Report {
+        *lock(&self.total)
+    }
+
+    pub(super) fn start_counters(&self) {
+        telemetry::start_counters(std::iter::empty());
+        for (outcome, zero) in Report::default().outcomes() {
+            self.instruments.count_handled(outcome, zero);
+        }
+    }
+
+    pub(super) fn add(&self, more: Report) {
+        lock(&self.total).add(more);
+        for (outcome, count) in more.outcomes().into_iter().filter(|(_, count)| *count > 0) {
+            self.instruments.count_handled(outcome, count);
+        }
     }
 }

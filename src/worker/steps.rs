@@ -28,36 +28,30 @@ pub(super) async fn claim<S: Source>(
 ) -> Option<ClaimResult<S>> {
     let grant = control.stop.run_until_cancelled(turn).await?;
     let started = Instant::now();
-    let claiming = claim_in_time(source, admission.granted(grant.budget), control);
+    let admission = admission.granted(grant.budget);
+    let claiming = async move {
+        let settings = source.settings();
+        let admission = match settings.downstream.circuit() {
+            Circuit::Closed => admission,
+            Circuit::ProbeDue => admission.for_probe(),
+            // The end of the probe wakes the loop.
+            Circuit::Probing => return Ok(Claimed::nothing()),
+            Circuit::Waiting(until) => {
+                let again_in = Some(until.since(settings.clock.now()));
+                return Ok(Claimed { again_in, ..Claimed::nothing() });
+            }
+        };
+        let claimed = source.claim(admission, &control).await?;
+        // A claim keeps running after the loop's wait for it has timed out, and nobody would run
+        // what it leased. So a claim that ends too late gives its runs back.
+        if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
+            return Ok(claimed);
+        }
+        give_back(source, claimed.runs).await?;
+        Err(Error::Timeout { limit: DATABASE_WAIT })
+    };
     let claimed = attached(DATABASE_WAIT, claiming).await;
     Some(ClaimResult { claimed, grant, took: started.elapsed() })
-}
-
-/// Gives the runs back if the claim ends too late. A claim keeps running after the loop's wait for
-/// it has timed out, and nobody would run what it leased.
-async fn claim_in_time<S: Source>(
-    source: Arc<S>,
-    admission: Admission,
-    control: Arc<Control>,
-) -> Result<Claimed<S::Run>> {
-    let started = Instant::now();
-    let settings = source.settings();
-    let admission = match settings.downstream.circuit() {
-        Circuit::Closed => admission,
-        Circuit::ProbeDue => admission.for_probe(),
-        // The end of the probe wakes the loop.
-        Circuit::Probing => return Ok(Claimed::nothing()),
-        Circuit::Waiting(until) => {
-            let again_in = Some(until.since(settings.clock.now()));
-            return Ok(Claimed { again_in, ..Claimed::nothing() });
-        }
-    };
-    let claimed = source.claim(admission, &control).await?;
-    if started.elapsed() < DATABASE_WAIT.mul_f32(0.9) {
-        return Ok(claimed);
-    }
-    give_back(source, claimed.runs).await?;
-    Err(Error::Timeout { limit: DATABASE_WAIT })
 }
 
 pub(super) async fn give_back<S: Source>(source: Arc<S>, runs: Vec<Leased<S::Run>>) -> Result<()> {

@@ -16,19 +16,9 @@ use crate::bus::rates::{pacer_of, record_of};
 use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::{LimitRecord, Row, StartBooking, Subscription, WHOLE};
-use crate::worker::{Admission, Admitted, Candidate, Paced, Pacer, Pacers, RateSlot};
+use crate::worker::{Admission, Candidate, Paced, Pacer, Pacers};
 
 /// The heads that a claim may lease.
-pub(super) struct AdmittedHeads<'r> {
-    pub admitted: Admitted<&'r Row>,
-    /// The booked starts of the rate-limited heads, by row id.
-    pub starts: HashMap<&'r str, RateSlot>,
-    /// Whether any candidate was rejected for lack of slots, or by the subscriber's overall rate
-    /// limit.
-    pub is_cut_short: bool,
-    pub has_left_tenants_out: bool,
-}
-
 pub(super) async fn admit<'r, S: Send + 'static>(
     consumer: &Consumer<S>,
     conn: &mut Conn<'_, S>,
@@ -36,16 +26,10 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     admission: &Admission,
     mut due: Vec<Candidate<&'r Row>>,
     most: usize,
-) -> Result<AdmittedHeads<'r>> {
+) -> Result<Paced<&'r Row>> {
     let rates = subscription.rates_in_force();
     if due.is_empty() || !subscription.by_tenant && rates.all.is_none() {
-        let admitted = admission.admit(due, most);
-        return Ok(AdmittedHeads {
-            admitted,
-            starts: HashMap::new(),
-            is_cut_short: false,
-            has_left_tenants_out: false,
-        });
+        return Ok(Paced::unlimited(admission.admit(due, most)));
     }
     let tenant_of = |row: &&'r Row| if subscription.by_tenant { row.tenant_name() } else { "" };
     let mut names = BTreeSet::from_iter(due.iter().map(|it| tenant_of(&it.item)));
@@ -64,31 +48,21 @@ pub(super) async fn admit<'r, S: Send + 'static>(
     let mut tenants = HashMap::from_iter(pacers);
     let mut pacers =
         Pacers { forecast: admission.forecast(now), all: tenants.remove(WHOLE), tenants };
-    let paced = admission.admit_in_turn(due, most, tenant_of, &mut pacers);
+    let mut paced = admission.admit_in_turn(due, most, tenant_of, &mut pacers);
     {
-        let mut blocked_tenants = lock(&consumer.blocked_tenants);
-        remember(&mut blocked_tenants, &paced, &pacers);
-        paused
-            .iter()
-            .for_each(|(tenant, until)| blocked_tenants.block(tenant, BlockReason::Paused(*until)));
+        let mut blocked = lock(&consumer.blocked_tenants);
+        remember(&mut blocked, &paced, &pacers);
+        paused.iter().for_each(|(name, until)| blocked.block(name, BlockReason::Paused(*until)));
     }
 
-    let Paced { mut admitted, starts, is_at_limit, crowded, has_left_tenants_out, .. } = paced;
-    let booked = admitted.items.iter().zip(starts).filter_map(|(row, start)| Some((*row, start?)));
-    let starts = HashMap::from_iter(booked.map(|(row, start)| (row.target.id.as_str(), start)));
-    let served = BTreeSet::from_iter(admitted.items.iter().map(tenant_of));
+    let served = BTreeSet::from_iter(paced.admitted.items.iter().map(tenant_of));
     let lost = book(consumer, conn, &records, &pacers, &served).await?;
     if !lost.is_empty() {
         tracing::debug!("another claim booked the same starts first");
     }
-    admitted.left_some |= !lost.is_empty();
-    admitted.items.retain(|row| !lost.contains(tenant_of(row)));
-    Ok(AdmittedHeads {
-        admitted,
-        starts,
-        is_cut_short: is_at_limit || !crowded.is_empty(),
-        has_left_tenants_out,
-    })
+    paced.admitted.left_some |= !lost.is_empty();
+    paced.admitted.items.retain(|row| !lost.contains(tenant_of(row)));
+    Ok(paced)
 }
 
 fn remember<T>(blocked_tenants: &mut BlockedTenants, paced: &Paced<T>, pacers: &Pacers) {

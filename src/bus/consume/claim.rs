@@ -9,22 +9,21 @@
 //! - The poll, which makes up for lost hints, has found a ready row.
 //! - The worker is draining, and so ends when a claim finds nothing.
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::admit::{AdmittedHeads, admit};
+use super::admit::admit;
 use super::blocked_tenants::{BlockReason, LimitTerms};
 use super::consumer::Consumer;
 use super::leases::{self, RunLease};
 use super::poll::Poll;
 use super::run::{Item, Run};
-use super::scan::{Remainder, Scanner};
+use super::scan::Scanner;
 use super::shared::SharedCalls;
 use super::size::run_length;
-use super::skip::SkipList;
 use super::survey::{Survey, Takeable};
 use super::take::{HeadsRequest, Taken};
 use super::verify::Verified;
@@ -33,7 +32,7 @@ use crate::bus::wakes::Hints;
 use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::{Hint, LeaseMark, Row, Subscription};
-use crate::worker::{Admission, Claimed, Control, Lease, Leased, Suspicion};
+use crate::worker::{Admission, Claimed, Control, Lease, Leased, Paced, Suspicion};
 
 /// Gives the session that new leases should name, by whether their completions may share a write
 /// with those of other subscribers.
@@ -44,15 +43,13 @@ pub(super) struct Claimer<S: Send + 'static> {
     shared: Arc<SharedCalls<S>>,
     worker: Uuid,
     scanner: Scanner<S>,
-    skip_list: Arc<SkipList>,
 }
 
 impl<S: Send + 'static> Claimer<S> {
     pub fn new(consumer: &Arc<Consumer<S>>, shared: &Arc<SharedCalls<S>>, worker: Uuid) -> Self {
         consumer.signals.scan_by(Instant::now());
-        let skip_list = Arc::<SkipList>::default();
-        let scanner = Scanner::new(consumer, &skip_list);
-        Self { consumer: consumer.clone(), shared: shared.clone(), worker, scanner, skip_list }
+        let scanner = Scanner::new(consumer);
+        Self { consumer: consumer.clone(), shared: shared.clone(), worker, scanner }
     }
 
     pub async fn claim(
@@ -121,15 +118,12 @@ impl<S: Send + 'static> Claimer<S> {
             return Ok(None);
         };
         let size = lock(&self.scanner.sizer).size(budget);
-        let (survey, notes) = match hints {
+        let (survey, pages) = match hints {
             Some(hints) => {
                 let read_shared = |routes| self.shared.heads(consumer.id(), routes);
                 (Survey::of_hints(consumer, conn, takeable, hints, read_shared).await?, None)
             }
-            None => {
-                let (survey, notes) = self.scanner.scan(conn, takeable, admission, &size).await?;
-                (survey, Some(notes))
-            }
+            None => self.scanner.scan(conn, takeable, admission, &size).await?,
         };
         let survey = Arc::new(survey);
         if survey.has_running_head() {
@@ -142,7 +136,7 @@ impl<S: Send + 'static> Claimer<S> {
         }
         let chosen = admit(consumer, conn, &subscription, admission, due, size.runs).await?;
         let heads = &chosen.admitted.items;
-        let are_all = survey.saw_all && !chosen.admitted.left_some && !chosen.is_cut_short;
+        let are_all = survey.saw_all && !chosen.is_cut_short();
         // Under a rate limit only heads may run, since no start has been booked for a follower.
         let span = if chosen.starts.is_empty() { run_length(heads, are_all, budget) } else { 1 };
         let mark = LeaseMark {
@@ -156,18 +150,27 @@ impl<S: Send + 'static> Claimer<S> {
         let heads = heads.iter().copied().cloned().collect();
         let mut request =
             HeadsRequest { heads, mark, survey: survey.clone(), budget, was_shared: false };
-        let taken = self.take(&mut request, &subscription, !scans).await?;
+        let taken = self.take(&mut request, &subscription, !scans).await;
+        if let Err(error) = &taken {
+            // The lease may have been written despite the error. If giving it back fails too, it
+            // expires.
+            let _ = self.give_back(&request.heads, request.mark).await;
+            if error.waited_too_long() {
+                consumer.skip_list.add_locked(&chosen.admitted.items).await?;
+            }
+        }
+        let taken = taken?;
         let has_yielded = taken.has_yielded;
         let runs = self.lend(taken, request.mark, &subscription, &chosen, !scans);
 
-        let remainder = match &notes {
-            Some(notes) => self.scanner.learn(&survey, notes, &chosen, control),
-            None => Remainder { has_unseen: false, again_in: survey.next_due_in() },
+        let left = match scans {
+            true => self.scanner.learn(&survey, pages, &chosen, control),
+            false => Claimed { again_in: survey.next_due_in(), ..Claimed::nothing() },
         };
-        let backlog = remainder.has_unseen || chosen.admitted.left_some || has_yielded;
+        let backlog = left.backlog || chosen.admitted.left_some || has_yielded;
         let blocked_tenants = lock(&consumer.blocked_tenants);
         let unblocks_in = blocked_tenants.unblocks_in(consumer.now()).filter(|_| !backlog);
-        let again_in = remainder.again_in.into_iter().chain(unblocks_in).min();
+        let again_in = left.again_in.into_iter().chain(unblocks_in).min();
         let is_limited = blocked_tenants.is_limited();
         Ok(Some(Claimed { runs, backlog, again_in, is_limited, is_unsure: false }))
     }
@@ -184,10 +187,8 @@ impl<S: Send + 'static> Claimer<S> {
         blocked_tenants.update(consumer.now(), &admission.vacancies);
         let is_paced = terms.rates.all.or(terms.rates.each_tenant).is_some();
         let is_busy = is_paced && admission.vacancies.prompt_items() == 0;
-        Ok(blocked_tenants
-            .limited_for(consumer.now())
-            .map(Claimed::limited)
-            .or(is_busy.then(Claimed::nothing)))
+        let limited = blocked_tenants.limited_for(consumer.now()).map(Claimed::limited);
+        Ok(limited.or(is_busy.then(Claimed::nothing)))
     }
 
     /// What this claim may take, or `None` if the subscriber may take nothing.
@@ -202,49 +203,18 @@ impl<S: Send + 'static> Claimer<S> {
         if types.is_empty() || subscription.handler_pause_at(consumer.now()).is_some() {
             return Ok(None);
         }
-        Ok(Some(Takeable {
-            types,
-            skipped: self.skip_list.refresh(consumer, conn).await?,
-            blocked_tenants: self.blocked_tenants(subscription, admission),
-            by_tenant: subscription.by_tenant,
-        }))
-    }
-
-    fn blocked_tenants(
-        &self,
-        subscription: &Subscription,
-        admission: &Admission,
-    ) -> BTreeSet<String> {
-        let mut blocked_tenants = lock(&self.consumer.blocked_tenants);
-        blocked_tenants.set_terms(LimitTerms::of(subscription));
+        let skipped = consumer.skip_list.refresh(conn, consumer.id()).await?;
+        let mut blocked = lock(&consumer.blocked_tenants);
+        blocked.set_terms(LimitTerms::of(subscription));
         for tenant in admission.vacancies.crowded() {
-            blocked_tenants.block(tenant, BlockReason::Crowded { is_paced: false });
+            blocked.block(tenant, BlockReason::Crowded { is_paced: false });
         }
-        blocked_tenants.tenants()
+        let (blocked_tenants, by_tenant) = (blocked.tenants(), subscription.by_tenant);
+        Ok(Some(Takeable { types, skipped, blocked_tenants, by_tenant }))
     }
 
     /// Leases and verifies the requested heads, and gives back any that may not run.
     async fn take(
-        &self,
-        request: &mut HeadsRequest,
-        subscription: &Subscription,
-        may_share: bool,
-    ) -> Result<Taken> {
-        let taken = self.take_and_check(request, subscription, may_share).await;
-        if let Err(error) = &taken {
-            // The lease may have been written despite the error. If giving it back fails too, it
-            // expires.
-            let _ = self.give_back(&request.heads, request.mark).await;
-            if error.waited_too_long() {
-                self.skip_list
-                    .add_locked(&self.consumer.bus, &Vec::from_iter(&request.heads))
-                    .await?;
-            }
-        }
-        taken
-    }
-
-    async fn take_and_check(
         &self,
         request: &mut HeadsRequest,
         subscription: &Subscription,
@@ -264,7 +234,7 @@ impl<S: Send + 'static> Claimer<S> {
             tracing::debug!("a claim gives way on a contested key");
         }
         self.give_back(contested, request.mark).await?;
-        self.skip_list.add_contested(contested);
+        self.consumer.skip_list.add_contested(contested);
         lock(&self.scanner.sizer).learn_depth(runs, request.mark.span, request.survey.is_full);
         Ok(taken)
     }
@@ -286,9 +256,11 @@ impl<S: Send + 'static> Claimer<S> {
         Taken { verified, events, .. }: Taken,
         mark: LeaseMark,
         subscription: &Subscription,
-        chosen: &AdmittedHeads<'_>,
+        chosen: &Paced<&Row>,
         was_hinted: bool,
     ) -> Vec<Leased<Run>> {
+        let starts = chosen.starts.iter().map(|(head, start)| (&head.target.id, *start));
+        let starts = HashMap::<_, _>::from_iter(starts);
         let item = |row: Row| Item {
             event: events.get(&row.event_id).cloned(),
             row,
@@ -303,7 +275,7 @@ impl<S: Send + 'static> Claimer<S> {
                 lease: Lease::new(RunLease::of(head, mark), mark.until, &self.consumer.settings),
                 alone: head.suspicion() == Suspicion::Strong,
                 tenant: self.consumer.policy.is_fair.then(|| head.tenant_name().into()),
-                start: chosen.starts.get(head.target.id.as_str()).copied(),
+                start: starts.get(&head.target.id).copied(),
                 items: rows.len(),
                 bytes: rows.iter().map(|row| row.bytes).sum(),
                 run: Run {

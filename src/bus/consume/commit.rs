@@ -11,17 +11,15 @@
 
 use std::slice;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::time::Instant;
 use tracing::Instrument;
 use uuid::Uuid;
 
-use super::batch::Batch;
 use super::consumer::Consumer;
 use super::grouping::Grouping;
 use super::leases::{self, RunLease};
-use super::run::Item;
+use super::run::{Batch, Item};
 use super::settlement::Settlement;
 use crate::bus::subscriber::{HandlerTable, TransactionalFn};
 use crate::common::clock::Timestamp;
@@ -186,10 +184,13 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
 
     async fn call_members(&mut self, group: &[GroupPart<'r>]) -> Result<(), TxFailure<GroupError>> {
         let mut left = Vec::from_iter(group.iter().map(|part| part.members));
-        let mut timer = GroupTimer { opened: Instant::now(), calls: 0, slow: None };
+        let (opened, mut calls, mut slow) = (Instant::now(), 0, None);
         while let Some(batch) = Batch::next(self.handlers, &left, self.consumer.policy.batch_size) {
             let leases = Vec::from_iter(batch.parts.iter().map(|(part, _)| group[*part].lease));
-            timer.check().map_err(TxFailure::Final)?;
+            // No member starts once the others have waited for too long.
+            if calls > 0 && opened.elapsed() > PATIENCE {
+                return Err(TxFailure::Final(slow.unwrap_or(GroupError::Late { calls })));
+            }
             let is_usable = leases.iter().all(|lease| lease.is_usable());
             let is_paused = batch.items().any(|item| self.consumer.is_paused(item));
             if !is_usable || is_paused || self.slot.control.hurry.is_cancelled() {
@@ -204,7 +205,8 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
                 other => GroupError::Whole(other),
             };
             self.call(&batch, &leases).await.map_err(|failure| failure.map(blame))?;
-            timer.record(member, started.elapsed());
+            calls += 1;
+            slow = slow.or((started.elapsed() > PATIENCE / 2).then_some(GroupError::Slow(member)));
             batch.take_from(&mut left);
         }
         Ok(())
@@ -286,27 +288,6 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
         consumer.note_call(batch, &returned);
         let returned = tx.after_handler(returned, slot, consumer.id()).await;
         tx.check_call(returned).await
-    }
-}
-
-/// How long a group's calls have taken. No member starts once the others have waited for too long.
-struct GroupTimer {
-    opened: Instant,
-    calls: usize,
-    slow: Option<Member>,
-}
-
-impl GroupTimer {
-    fn record(&mut self, member: Member, took: Duration) {
-        self.calls += 1;
-        self.slow = self.slow.or((took > PATIENCE / 2).then_some(member));
-    }
-
-    fn check(&self) -> Result<(), GroupError> {
-        if self.calls == 0 || self.opened.elapsed() <= PATIENCE {
-            return Ok(());
-        }
-        Err(self.slow.map_or(GroupError::Late { calls: self.calls }, GroupError::Slow))
     }
 }
 

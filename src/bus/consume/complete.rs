@@ -32,12 +32,8 @@ impl<S: Send + 'static> Completer<S> {
     pub async fn new(bus: &RelayBus<S>) -> Result<Self> {
         let session = NamedSession::new(bus).await?;
         let (is_awaited, writing_since) = Default::default();
-        Ok(Self(Batcher::new(SharedWriter {
-            bus: bus.clone(),
-            session,
-            is_awaited,
-            writing_since,
-        })))
+        let writer = SharedWriter { bus: bus.clone(), session, is_awaited, writing_since };
+        Ok(Self(Batcher::new(writer)))
     }
 
     /// The session that a lease should name if this completer will probably end it.
@@ -115,13 +111,10 @@ impl<S: Send + 'static> SharedWriter<S> {
     async fn write(&self, batch: &[Completion], in_transaction: bool) -> Result<bool> {
         let bus = &self.bus;
         let mut freed = BTreeMap::new();
-        let changes = Change::group(batch.iter().flat_map(
-            |Completion { subscriber, settlement, .. }| {
-                let keys = freed.entry(subscriber);
-                settlement
-                    .row_changes(keys.or_insert_with(|| Lanes::of(bus, subscriber).freed_keys()))
-            },
-        ));
+        let changes = Change::group(batch.iter().flat_map(|it| {
+            let new_keys = || Lanes::of(bus, &it.subscriber).freed_keys();
+            it.settlement.row_changes(freed.entry(&it.subscriber).or_insert_with(new_keys))
+        }));
         let mut session = bus.session().await?;
         let are_stored = if in_transaction {
             self.session.commit(&changes, batch.len(), 1, &mut session).await?

@@ -7,11 +7,11 @@ use std::time::Duration;
 use tokio::sync::{Notify, OnceCell};
 use tracing::Span;
 
-use super::batch::Batch;
 use super::bisection::{Bisection, Streaks};
 use super::blocked_tenants::{BlockedTenants, LimitTerms};
-use super::run::Item;
+use super::run::{Batch, Item};
 use super::settlement::RunStop;
+use super::skip::SkipList;
 use crate::bus::lanes::Lanes;
 use crate::bus::subscriber::{DeadLetterFn, Handlers, Policy};
 use crate::bus::wakes::Signals;
@@ -37,6 +37,7 @@ pub(super) struct Consumer<S: Send + 'static> {
     registry: Arc<dyn LineageRegistry>,
     pub lanes: Lanes<S>,
     pub signals: Arc<Signals>,
+    pub skip_list: SkipList<S>,
     pub streaks: Streaks,
     pub blocked_tenants: Mutex<BlockedTenants>,
     /// The pause of the whole subscriber that a handler has asked for, until it is stored.
@@ -78,6 +79,7 @@ impl<S: Send + 'static> Consumer<S> {
             registry: Arc::new(bus.clone()),
             lanes: Lanes::of(bus, &policy.id),
             signals,
+            skip_list: SkipList::new(bus),
             streaks: Streaks::default(),
             blocked_tenants: Mutex::default(),
             unstored_pause: Mutex::default(),
@@ -123,10 +125,8 @@ impl<S: Send + 'static> Consumer<S> {
 
     /// Whether this worker knows that the item's tenant is paused.
     pub fn is_paused(&self, item: &Item) -> bool {
-        item.row
-            .tenant
-            .as_ref()
-            .is_some_and(|it| lock(&self.blocked_tenants).is_paused(it, self.now()))
+        let is_paused = |tenant| lock(&self.blocked_tenants).is_paused(tenant, self.now());
+        item.row.tenant.as_deref().is_some_and(is_paused)
     }
 
     /// How many deliveries may share the call or the commit that begins with `next`.
@@ -152,15 +152,14 @@ impl<S: Send + 'static> Consumer<S> {
         cancellation: &CancellationToken,
     ) -> HandlerResult<(&'h H, Vec<Context>, Span)> {
         let context = |item| self.context(item, cancellation);
+        let fatal = |code, why: &str| Err(HandlerError::fatal(why.to_owned()).code(code));
         for Item { row, event, .. } in batch.items() {
             let of_event = event.as_ref().and_then(|event| event.unreadable.as_ref());
             if let Some(problem) = row.unreadable.as_ref().or(of_event) {
-                return Err(HandlerError::fatal(problem.clone()).code(Row::UNREADABLE));
+                return fatal(Row::UNREADABLE, problem);
             }
             if event.as_ref().is_some_and(|event| event.is_erased()) {
-                return Err(
-                    HandlerError::fatal("its event has been erased; cancel it").code("erased")
-                );
+                return fatal("erased", "its event has been erased; cancel it");
             }
             if event.as_ref().is_some_and(|event| event.sealed.is_some()) {
                 return Err(unopened());
@@ -168,14 +167,12 @@ impl<S: Send + 'static> Consumer<S> {
             // Storage format 2 left a delivery with too many crashes pending if its subscriber had
             // a dead-letter hook.
             if row.crashes >= MAX_CRASHES {
-                return Err(
-                    HandlerError::fatal("its workers kept dying or freezing in it").code("crash")
-                );
+                return fatal("crash", "its workers kept dying or freezing in it");
             }
         }
         let contexts: Option<Vec<_>> = batch.items().map(context).collect();
         let (Some(handler), Some(contexts)) = (batch.handler, contexts) else {
-            return Err(HandlerError::fatal("its event has been deleted").code("missing_event"));
+            return fatal("missing_event", "its event has been deleted");
         };
         let now = self.now();
         for item in batch.items() {
@@ -187,6 +184,7 @@ impl<S: Send + 'static> Consumer<S> {
 
     pub fn context(&self, item: &Item, cancellation: &CancellationToken) -> Option<Context> {
         let attempt = item.row.attempts.saturating_add(1);
+        let put_off = item.row.put_off.as_ref();
         Some(Context {
             event: item.event.clone()?,
             subscriber: self.policy.id.clone(),
@@ -194,11 +192,7 @@ impl<S: Send + 'static> Consumer<S> {
             is_last_attempt: self.policy.retry.is_last(attempt),
             generation: item.generation,
             is_replayed: item.row.replayed.is_some(),
-            waited: item
-                .row
-                .put_off
-                .as_ref()
-                .map_or(Duration::ZERO, |it| self.now().since(it.since)),
+            waited: put_off.map_or(Duration::ZERO, |it| self.now().since(it.since)),
             cancellation: cancellation.clone(),
             #[cfg(feature = "mail")]
             registry: self.registry.clone(),
@@ -208,14 +202,12 @@ impl<S: Send + 'static> Consumer<S> {
     /// The task-local state for one call of a handler.
     pub fn handling<H: ?Sized>(&self, batch: &Batch<'_, '_, H>) -> Handling {
         let events = || batch.items().filter_map(|item| item.event.as_ref());
+        let of_timers = events().filter(|it| it.timer.is_some());
         Handling {
             subscriber: self.policy.id.clone(),
             events: events().map(|event| event.clone() as _).collect(),
             is_batch: batch.is_for_many,
-            timer_events: events()
-                .filter(|it| it.timer.is_some())
-                .map(|it| it.id.clone())
-                .collect(),
+            timer_events: of_timers.map(|it| it.id.clone()).collect(),
             tenant: batch.only_tenant().map(Into::into),
             is_muted: batch.is_muted(),
             registry: self.registry.clone(),

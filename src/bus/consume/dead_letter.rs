@@ -19,10 +19,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
 
-use super::batch::Batch;
 use super::blocked_tenants::LimitTerms;
 use super::consumer::{Consumer, unopened};
-use super::run::Item;
+use super::run::{Batch, Item};
 use super::take::load;
 use crate::bus::subscriber::DeadLetterFn;
 use crate::common::clock::Timestamp;
@@ -189,15 +188,23 @@ impl<S: Send + 'static> HookRunner<S> {
         let cx = self.consumer.context(item, &control.hurry.child_token());
         if let (Some(cx), Some(failure)) = (cx, row.failures.last()) {
             let cx = Context { attempt: row.attempts.max(1), ..cx };
-            let alone = Batch::<()> {
-                handler: None,
-                is_for_many: false,
-                parts: vec![(0, std::slice::from_ref(item))],
-            };
+            let parts = vec![(0, std::slice::from_ref(item))];
+            let alone = Batch::<()> { handler: None, is_for_many: false, parts };
             // Unlike a handler, a hook gets no special treatment when it withdraws a timer's
             // events.
             let handling = Handling { timer_events: Vec::new(), ..self.consumer.handling(&alone) };
-            self.call_hook(failure, cx, handling, tx, control).await?;
+            tx.set_cause(Some(cx.event.clone()));
+            let call = tx.call_handler(Some(handling), |tx| (self.hook)(failure.clone(), cx, tx));
+            let shutdown = control.hurry.cancelled();
+            let mut returned = guard(call, self.time_limit(), shutdown, &control.first_panic).await;
+            if returned.is_err() {
+                tx.session.reset().await;
+            }
+            // A hook has no lease to give back. Only a stored failure brings its next call forward.
+            if matches!(returned, Err(HandlerStopped::Interrupted)) {
+                returned = Ok(Err(HandlerError::retry("its worker shut down").code("timeout")));
+            }
+            tx.check_call(returned).await?;
         }
         let done = FinalState::HookDone(self.consumer.lasting_dead_end(row));
         let change = guarded(row, taken_until, freed.finish(&row.target, done));
@@ -206,28 +213,6 @@ impl<S: Send + 'static> HookRunner<S> {
             0 => Err(TxFailure::Final(NotCommitted::Interrupted)),
             _ => Ok(()),
         }
-    }
-
-    async fn call_hook(
-        &self,
-        failure: &Failure,
-        cx: Context,
-        handling: Handling,
-        tx: &mut Tx<S>,
-        control: &Control,
-    ) -> Result<(), TxFailure<NotCommitted>> {
-        tx.set_cause(Some(cx.event.clone()));
-        let call = tx.call_handler(Some(handling), |tx| (self.hook)(failure.clone(), cx, tx));
-        let shutdown = control.hurry.cancelled();
-        let mut returned = guard(call, self.time_limit(), shutdown, &control.first_panic).await;
-        if returned.is_err() {
-            tx.session.reset().await;
-        }
-        // A hook has no lease to give back. Only a stored failure brings its next call forward.
-        if matches!(returned, Err(HandlerStopped::Interrupted)) {
-            returned = Ok(Err(HandlerError::retry("its worker shut down").code("timeout")));
-        }
-        tx.check_call(returned).await
     }
 
     async fn put_off(&self, row: &Row, taken_until: Timestamp, error: &HandlerError) -> Result<()> {

@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::bisection::{Bisection, stride};
 use super::commit::{Committer, GroupError, GroupPart, Member};
@@ -31,7 +31,7 @@ use crate::common::outcome::Outcome;
 use crate::common::session::NotCommitted;
 use crate::common::task::{DATABASE_WAIT, detached};
 use crate::store::{FreedKeys, Row};
-use crate::worker::{Control, Lease, Leased, Slot};
+use crate::worker::{Lease, Leased, Slot};
 use crate::{Error, HandlerError, Result, Tx};
 
 /// Where groups are smaller than this, one write to all leases of a slice is cheaper than one for
@@ -83,7 +83,7 @@ pub(super) async fn run<S: Send + 'static>(
         Err(error) => return slot.control.report_error(consumer.id(), "begin", &error),
     };
     let control = slot.control.clone();
-    let (ended, to_settle) = unbounded_channel();
+    let (ended, mut to_settle) = unbounded_channel();
     let runner = Runner {
         consumer,
         queue: slice.iter().map(|run| Rest { lease: &run.lease, items: &run.run.items }).collect(),
@@ -93,22 +93,17 @@ pub(super) async fn run<S: Send + 'static>(
         ended,
         committer: Committer { consumer, handlers, grouping, slot, tx },
     };
-    tokio::join!(runner.run(), settle_each(settler, to_settle, &control));
-}
-
-async fn settle_each<S: Send + 'static>(
-    settler: &Settler<S>,
-    mut ended: UnboundedReceiver<EndedRun<'_>>,
-    control: &Arc<Control>,
-) {
-    let mut runs = Vec::new();
-    while ended.recv_many(&mut runs, usize::MAX).await > 0 {
-        let mut settling = Vec::new();
-        for (lease, stop) in runs.drain(..) {
-            settling.push(settler.settle(lease, &[], stop, control));
+    let settle_each = async {
+        let mut runs = Vec::new();
+        while to_settle.recv_many(&mut runs, usize::MAX).await > 0 {
+            let mut settling = Vec::new();
+            for (lease, stop) in runs.drain(..) {
+                settling.push(settler.settle(lease, &[], stop, &control));
+            }
+            join_all(settling).await;
         }
-        join_all(settling).await;
-    }
+    };
+    tokio::join!(runner.run(), settle_each);
 }
 
 fn members_of(group: &[GroupPart<'_>]) -> usize {
@@ -339,8 +334,7 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     }
 
     fn count_completed(&self, size: usize, is_stored: bool) {
-        let Committer { slot, consumer, .. } = &self.committer;
-        slot.control
-            .count(&consumer.settings.meter, |it| it.count(&Outcome::Done, is_stored, size));
+        let (control, meter) = (&self.committer.slot.control, &self.consumer.settings.meter);
+        control.count(meter, |it| it.count(&Outcome::Done, is_stored, size));
     }
 }

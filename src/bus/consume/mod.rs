@@ -7,8 +7,9 @@
 //!
 //! | Part | Does | Keeps |
 //! |---|---|---|
-//! | [`claim::Claimer`] | Leases runs | The rows to [skip] |
-//! | [`scan::Scanner`] | Finds what is due | How deep to claim, and whose turn it is |
+//! | [`claim::Claimer`] | Leases runs | Nothing |
+//! | [`scan::Scanner`] | Finds what is due | How deep to claim, whose turn it is, and the walk's place |
+//! | [`skip::SkipList`] | Keeps claims and parking off contested keys and locked rows | Those keys and rows |
 //! | [`admit`] | Applies turns, pauses and rate limits | Which tenants are [blocked](blocked_tenants) |
 //! | [`plain`], [`group`] | Call the handlers | The session of a transactional subscriber's next slice |
 //! | [`grouping::Grouping`] | Sizes groups, and makes them take turns | How often they fail and conflict |
@@ -22,7 +23,6 @@
 //! | [`recover::Recovery`] | Takes back expired leases, and sweeps the parked lane | The sweep's place |
 
 mod admit;
-mod batch;
 mod bisection;
 mod blocked_tenants;
 mod claim;
@@ -48,12 +48,10 @@ mod size;
 mod skip;
 mod source;
 mod survey;
-mod sweep;
 mod take;
 mod takeover;
 mod turns;
 mod verify;
-mod walk;
 
 pub(super) use self::shared::SharedCalls;
 pub(super) use self::source::DeliverySource;

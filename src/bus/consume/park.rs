@@ -16,7 +16,6 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::consumer::Consumer;
-use super::skip::SkipList;
 use super::survey::{BlockedRows, Survey, Takeable, is_cut_off};
 use super::turns::MIN_PAGE_ROWS;
 use crate::common::session::Conn;
@@ -34,7 +33,6 @@ const PASS_TIME: Duration = Duration::from_millis(500);
 
 pub(super) struct Parker<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
-    skip_list: Arc<SkipList>,
     clogged_since: Mutex<Option<Instant>>,
     /// Held by the pass that is under way.
     parking: Arc<tokio::sync::Mutex<()>>,
@@ -58,10 +56,9 @@ fn busiest_lane(rows: &[&Row]) -> Option<String> {
 }
 
 impl<S: Send + 'static> Parker<S> {
-    pub fn new(consumer: &Arc<Consumer<S>>, skip_list: &Arc<SkipList>) -> Arc<Self> {
+    pub fn new(consumer: &Arc<Consumer<S>>) -> Arc<Self> {
         Arc::new(Self {
             consumer: consumer.clone(),
-            skip_list: skip_list.clone(),
             clogged_since: Mutex::default(),
             parking: Arc::default(),
         })
@@ -86,22 +83,16 @@ impl<S: Send + 'static> Parker<S> {
         let is_passing_by = survey.takeable.by_tenant && blocked.stuck >= MIN_PAGE_ROWS;
         if is_passing_by || since.get_or_insert_with(Instant::now).elapsed() >= CLOG_TIME {
             let lane = busiest_lane(&blocked.parkable);
-            self.start(
-                self.clone().park(survey.takeable.clone(), lane, blocked.passed_over),
-                control,
-            );
+            let pass = self.clone().park(survey.takeable.clone(), lane, blocked.passed_over);
+            self.start(pass, control);
         }
         Some(CLOG_TIME)
     }
 
     /// Starts moving rows from a full ready lane to their tenants' lanes. Returns when to scan
     /// again.
-    pub fn start_sorting(
-        self: &Arc<Self>,
-        takeable: &Takeable,
-        control: &Arc<Control>,
-    ) -> Duration {
-        self.start(self.clone().sort(takeable.clone()), control);
+    pub fn start_sorting(self: &Arc<Self>, survey: &Survey, control: &Arc<Control>) -> Duration {
+        self.start(self.clone().sort(survey.takeable.clone()), control);
         CLOG_TIME
     }
 
@@ -191,7 +182,7 @@ impl<S: Send + 'static> Parker<S> {
     /// and adds them to the skip list.
     async fn unless_locked(&self, written: Result<usize>, rows: &[&Row]) -> Result<usize> {
         if written.as_ref().is_err_and(Error::waited_too_long) {
-            self.skip_list.add_locked(&self.consumer.bus, rows).await?;
+            self.consumer.skip_list.add_locked(rows).await?;
         }
         written
     }

@@ -12,20 +12,17 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::batch::Batch;
 use super::bisection::{Bisection, stride};
 use super::complete::Completer;
 use super::consumer::Consumer;
-use super::leases::RunLease;
-use super::run::Run;
+use super::run::{Batch, Run};
 use super::settle::Settler;
 use super::settlement::RunStop;
-use crate::HandlerResult;
 use crate::bus::subscriber::{HandlerTable, PlainFn};
 use crate::common::handler::RetryRequest;
 use crate::common::outcome::Outcome;
 use crate::common::task::handling;
-use crate::worker::{Control, HandlerStopped, Lease, Leased, Slot};
+use crate::worker::{Control, HandlerStopped, Leased, Slot};
 
 /// The least time between two writes of a run's progress.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -130,7 +127,18 @@ async fn call_in_order<S: Send + 'static>(
         if parts[0].0 == 0 {
             progress.send_replace(results[0].completed);
         }
-        let error = match call(consumer, &batch, &leases, slot).await {
+        let calling = async {
+            let cancellation = slot.cancellation();
+            let (handler, contexts, span) =
+                consumer.prepare(&batch, &cancellation).map_err(HandlerStopped::Failed)?;
+            let handling = Arc::new(consumer.handling(&batch));
+            let call = handling::scope(handling, async { handler(contexts).await });
+            let guarded = slot.guard_handler(&leases, consumer.timeout, &cancellation, call);
+            guarded.instrument(span).await
+        };
+        let returned = calling.await;
+        consumer.note_call(&batch, &returned);
+        let error = match returned {
             Ok(Ok(())) => {
                 for (run, items) in parts {
                     results[run].completed += items.len();
@@ -168,21 +176,4 @@ async fn call_in_order<S: Send + 'static>(
         }
     }
     results
-}
-
-async fn call<S: Send + 'static>(
-    consumer: &Consumer<S>,
-    batch: &Batch<'_, '_, PlainFn>,
-    leases: &[&Lease<RunLease>],
-    slot: &Slot,
-) -> Result<HandlerResult, HandlerStopped> {
-    let cancellation = slot.cancellation();
-    let (handler, contexts, span) =
-        consumer.prepare(batch, &cancellation).map_err(HandlerStopped::Failed)?;
-    let call =
-        handling::scope(Arc::new(consumer.handling(batch)), async { handler(contexts).await });
-    let guarded = slot.guard_handler(leases, consumer.timeout, &cancellation, call);
-    let returned = guarded.instrument(span).await;
-    consumer.note_call(batch, &returned);
-    returned
 }

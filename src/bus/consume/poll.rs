@@ -93,11 +93,8 @@ impl<S: Send + 'static> Poller<S> {
     ) -> Result<Vec<String>> {
         let (mut session, mut owners) = (self.bus.session().await?, Vec::new());
         while let Some(row_kind) = queries.pop().filter(|_| !ids.is_empty()) {
-            let rows = self
-                .bus
-                .store()
-                .subscribers_with(&mut session.conn()?, &ids, row_kind, POLL_ROWS)
-                .await?;
+            let conn = &mut session.conn()?;
+            let rows = self.bus.store().subscribers_with(conn, &ids, row_kind, POLL_ROWS).await?;
             owners.extend(ids.extract_if(.., |id| rows.contains(id)));
             // One subscriber's rows may have filled the page, so repeat the query for the remaining
             // subscribers.

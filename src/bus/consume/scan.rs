@@ -1,130 +1,127 @@
 //! Scans for due deliveries when hints are not enough, and tunes each scan by the results of the
 //! last.
+//!
+//! A scan reads rows in the order in which they came due, so it sees little else while a key has a
+//! long backlog. The *walk* then reads one pending row of each key, which costs the same for any
+//! backlog. If the keys do not fit into one page, the next claim continues from a cursor.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::admit::AdmittedHeads;
 use super::consumer::Consumer;
 use super::park::Parker;
+use super::run::Run;
 use super::size::{MIN_SCAN, Size, Sizer};
-use super::skip::SkipList;
-use super::survey::{Reach, Survey, Takeable, is_cut_off};
-use super::turns::{TenantPages, TenantRing};
-use super::walk::Walk;
+use super::survey::{Survey, Takeable, is_cut_off};
+use super::turns::{Reach, TenantPages, TenantRing};
 use crate::Result;
 use crate::common::session::Conn;
 use crate::common::task::lock;
-use crate::worker::{Admission, Control};
+use crate::store::{Route, Row, UpTo};
+use crate::worker::{Admission, Claimed, Control, Paced};
 
 /// The hints for other keys may be queued behind those of a key with a long backlog, so the walk is
 /// repeated this often.
 const WALK_INTERVAL: Duration = Duration::from_millis(250);
+/// The most keys that one page of the walk reads.
+const WALK_ROUTES: usize = 256;
 
 pub(super) struct Scanner<S: Send + 'static> {
     consumer: Arc<Consumer<S>>,
     pub sizer: Mutex<Sizer>,
     pub ring: TenantRing,
-    walk: Walk,
+    /// The last route that the walk read, or `None` at the start.
+    walked_to: Mutex<Option<Route>>,
     parker: Arc<Parker<S>>,
 }
 
-/// What a scan found out besides its rows.
-#[derive(Default)]
-pub(super) struct ScanNotes {
-    /// Present if the scan read the tenants' lanes.
-    pages: Option<TenantPages>,
-    needs_sorting: bool,
-}
-
-/// What a claim leaves behind.
-#[derive(Clone, Copy)]
-pub(super) struct Remainder {
-    /// Whether there may be due work that the claim has not seen.
-    pub has_unseen: bool,
-    /// When to scan again, if that is sooner than the next poll.
-    pub again_in: Option<Duration>,
-}
-
 impl<S: Send + 'static> Scanner<S> {
-    pub fn new(consumer: &Arc<Consumer<S>>, skip_list: &Arc<SkipList>) -> Self {
+    pub fn new(consumer: &Arc<Consumer<S>>) -> Self {
         Self {
             consumer: consumer.clone(),
             sizer: Mutex::new(Sizer::new()),
             ring: TenantRing::default(),
-            walk: Walk::default(),
-            parker: Parker::new(consumer, skip_list),
+            walked_to: Mutex::default(),
+            parker: Parker::new(consumer),
         }
     }
 
+    /// Also returns what was read of the tenants' lanes, if the subscriber is served by tenant.
     pub async fn scan(
         &self,
         conn: &mut Conn<'_, S>,
         takeable: Takeable,
         admission: &Admission,
         size: &Size,
-    ) -> Result<(Survey, ScanNotes)> {
+    ) -> Result<(Survey, Option<TenantPages>)> {
         let consumer = &*self.consumer;
         let with_suspects = admission.takes_suspects();
         let limit = if takeable.by_tenant { MIN_SCAN } else { size.scan };
         let mut rows = takeable.scan_ready(consumer, conn, with_suspects, limit).await?;
         let mut is_full = is_cut_off(&rows, limit, consumer.now());
-        let mut notes = ScanNotes::default();
+        let mut of_tenants = None;
         if takeable.by_tenant {
             let reach = Reach { rows: size.scan, items: admission.budget.items, with_suspects };
             let mut pages = self.ring.read(consumer, conn, &takeable, reach).await?;
             rows.append(&mut pages.rows);
-            notes.needs_sorting = is_full;
+            pages.needs_sorting = is_full;
             is_full |= pages.is_full;
-            notes.pages = Some(pages);
+            of_tenants = Some(pages);
         }
         let mut survey = Survey::of_scan(consumer, conn, takeable, rows, is_full).await?;
         let wanted = size.runs.min(consumer.policy.concurrency);
-        self.walk.widen(consumer, conn, &mut survey, wanted).await?;
-        Ok((survey, notes))
+        // Walk if the scan consisted mostly of followers, and found fewer runs than are wanted.
+        let found = survey.candidates().count();
+        if is_full && found < wanted && 2 * found <= survey.due.len() {
+            self.walk(conn, &mut survey).await?;
+        }
+        Ok((survey, of_tenants))
+    }
+
+    /// Adds a page of further keys to the survey.
+    async fn walk(&self, conn: &mut Conn<'_, S>, survey: &mut Survey) -> Result<()> {
+        let (store, id) = (self.consumer.bus.store(), self.consumer.id());
+        let after = lock(&self.walked_to).clone();
+        let mut page = store.first_pending(conn, id, after.as_ref(), WALK_ROUTES).await?;
+        let last = page.rows.last().filter(|_| !page.is_last);
+        *lock(&self.walked_to) = last.map(|row| row.route().clone());
+        survey.saw_all = after.is_none() && page.is_last;
+        page.rows.retain(|row| !survey.heads.contains_key(row.route()));
+        let heads = store.heads(conn, id, &UpTo::first_of(&page.rows)).await?;
+        survey.add(page.rows, heads);
+        Ok(())
     }
 
     /// Updates the sizer, the parker and the tenant ring from a scan and the heads that were
-    /// admitted.
+    /// admitted. Returns a claim without runs, which says whether there may be due work that the
+    /// scan has not seen, and when to scan again.
     pub fn learn(
         &self,
         survey: &Survey,
-        notes: &ScanNotes,
-        admitted_heads: &AdmittedHeads<'_>,
+        pages: Option<TenantPages>,
+        chosen: &Paced<&Row>,
         control: &Arc<Control>,
-    ) -> Remainder {
-        let was_cut_short = admitted_heads.admitted.left_some || admitted_heads.is_cut_short;
-        let clog_wait = match notes.needs_sorting {
-            true => Some(self.parker.start_sorting(&survey.takeable, control)),
-            false => {
-                self.clog_wait(survey, was_cut_short || !admitted_heads.starts.is_empty(), control)
-            }
-        };
+    ) -> Claimed<Run> {
         let was_walked = survey.is_full && survey.saw_all;
+        let clog_wait = if pages.as_ref().is_some_and(|it| it.needs_sorting) {
+            Some(self.parker.start_sorting(survey, control))
+        } else {
+            let blocked = survey.blocked_rows();
+            lock(&self.sizer).passed_over = if was_walked { 0 } else { blocked.passed_over };
+            let had_enough = chosen.is_cut_short() || !chosen.starts.is_empty();
+            self.parker.observe(survey, &blocked, had_enough, control)
+        };
         let waits = [clog_wait, was_walked.then_some(WALK_INTERVAL), survey.next_due_in()];
         let again_in = waits.into_iter().flatten().min();
-        let remainder = Remainder { has_unseen: !survey.saw_all, again_in };
-        let Some(pages) = &notes.pages else { return remainder };
-        self.ring.advance(pages, admitted_heads, was_cut_short);
-        if !remainder.has_unseen || clog_wait.is_some() {
-            return remainder;
+        let left = Claimed { backlog: !survey.saw_all, again_in, ..Claimed::nothing() };
+        let Some(pages) = pages else { return left };
+        self.ring.advance(&pages, chosen);
+        if !left.backlog || clog_wait.is_some() {
+            return left;
         }
         match self.ring.take_rest() {
-            true => Remainder { has_unseen: false, again_in },
-            false => Remainder { has_unseen: true, again_in: None },
+            true => Claimed { backlog: false, ..left },
+            false => Claimed { again_in: None, ..left },
         }
-    }
-
-    /// Checks for a clog. While followers fill the scan, returns when to scan again.
-    fn clog_wait(
-        &self,
-        survey: &Survey,
-        had_enough: bool,
-        control: &Arc<Control>,
-    ) -> Option<Duration> {
-        let blocked = survey.blocked_rows();
-        let was_walked = survey.is_full && survey.saw_all;
-        lock(&self.sizer).passed_over = if was_walked { 0 } else { blocked.passed_over };
-        self.parker.observe(survey, &blocked, had_enough, control)
     }
 }

@@ -15,7 +15,6 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::consumer::Consumer;
 use crate::common::bisect::Bisect;
 use crate::common::session::{Conn, Session};
 use crate::common::task::lock;
@@ -50,51 +49,48 @@ impl Skipped {
 }
 
 /// What the claims and the parking of one subscriber have learnt to skip.
-#[derive(Default)]
-pub(super) struct SkipList(Mutex<Skipped>);
+pub(super) struct SkipList<S> {
+    bus: RelayBus<S>,
+    skipped: Mutex<Skipped>,
+}
 
-impl SkipList {
+impl<S: Send + 'static> SkipList<S> {
+    pub fn new(bus: &RelayBus<S>) -> Self {
+        Self { bus: bus.clone(), skipped: Mutex::default() }
+    }
+
     /// Removes the entries that are free again, and returns the rest.
-    pub async fn refresh<S: Send + 'static>(
-        &self,
-        consumer: &Consumer<S>,
-        conn: &mut Conn<'_, S>,
-    ) -> Result<Skipped> {
-        let bus = &consumer.bus;
-        let contested = lock(&self.0).contested.clone();
+    pub async fn refresh(&self, conn: &mut Conn<'_, S>, subscriber: &str) -> Result<Skipped> {
+        let Self { bus, skipped } = self;
+        let contested = lock(skipped).contested.clone();
         if !contested.is_empty() {
-            let leased =
-                bus.store().leased(conn, consumer.id(), &Vec::from_iter(&contested)).await?;
-            lock(&self.0).contested = leased.into_iter().map(|row| row.target.route).collect();
+            let leased = bus.store().leased(conn, subscriber, &Vec::from_iter(&contested)).await?;
+            lock(skipped).contested = leased.into_iter().map(|row| row.target.route).collect();
         }
-        let witness = lock(&self.0).witness.clone();
+        let witness = lock(skipped).witness.clone();
         if let Some(witness) = witness
             && !is_any_locked(bus, &mut bus.session().await?, &[(witness, PENDING)]).await?
         {
-            let mut skipped = lock(&self.0);
+            let mut skipped = lock(skipped);
             skipped.locked.clear();
             skipped.witness = None;
         }
-        Ok(lock(&self.0).clone())
+        Ok(lock(skipped).clone())
     }
 
     pub fn add_contested(&self, heads: &[Row]) {
-        lock(&self.0).contested.extend(heads.iter().map(|head| head.route().clone()));
+        lock(&self.skipped).contested.extend(heads.iter().map(|head| head.route().clone()));
     }
 
     /// Finds and records which of these pending rows are locked, after a write to them has timed
     /// out.
-    pub async fn add_locked<S: Send + 'static>(
-        &self,
-        bus: &RelayBus<S>,
-        rows: &[&Row],
-    ) -> Result<()> {
+    pub async fn add_locked(&self, rows: &[&Row]) -> Result<()> {
         let rows = Vec::from_iter(rows.iter().map(|row| (row.target.clone(), PENDING)));
-        let locked = find_locked(bus, rows, Instant::now() + SEARCH_TIME).await?;
+        let locked = find_locked(&self.bus, rows, Instant::now() + SEARCH_TIME).await?;
         if !locked.is_empty() {
             tracing::debug!("claims pass over locked deliveries");
         }
-        let mut skipped = lock(&self.0);
+        let mut skipped = lock(&self.skipped);
         if skipped.witness.is_none() {
             skipped.witness = locked.first().cloned();
         }

@@ -66,17 +66,6 @@ impl<S: Send + 'static> DeliverySource<S> {
         })
     }
 
-    /// The session that new leases should name, since it will probably complete them. A plain
-    /// subscriber's leases are completed either in the write that all subscribers share, or in one
-    /// of its own.
-    fn session_for_leases(&self, are_shared: bool) -> Option<Uuid> {
-        match &self.kind {
-            SubscriberKind::Transactional(groups) => groups.next_session.id(),
-            SubscriberKind::Plain(_) if are_shared => self.shared.completer.session_id(),
-            SubscriberKind::Plain(_) => self.settler.session_id(),
-        }
-    }
-
     /// The part that calls the subscriber's hook for dead letters, if it has one.
     pub fn hook_runner(&self) -> Option<Arc<dyn WorkerPart>> {
         let hook = self.consumer.dead_letter_hook.clone()?;
@@ -97,9 +86,14 @@ impl<S: Send + 'static> Source for DeliverySource<S> {
     }
 
     async fn claim(&self, admission: Admission, control: &Arc<Control>) -> Result<Claimed<Run>> {
-        self.claimer
-            .claim(admission, &|are_shared| self.session_for_leases(are_shared), control)
-            .await
+        // New leases name the session that will probably complete them. A plain subscriber's leases
+        // are completed either in the write that all subscribers share, or in one of its own.
+        let session_for = |are_shared| match &self.kind {
+            SubscriberKind::Transactional(groups) => groups.next_session.id(),
+            SubscriberKind::Plain(_) if are_shared => self.shared.completer.session_id(),
+            SubscriberKind::Plain(_) => self.settler.session_id(),
+        };
+        self.claimer.claim(admission, &session_for, control).await
     }
 
     async fn renew(&self, leases: &[RunLease], until: Timestamp) -> Result<Vec<Option<bool>>> {

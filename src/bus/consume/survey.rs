@@ -29,15 +29,6 @@ pub(super) struct Takeable {
     pub by_tenant: bool,
 }
 
-/// How much a scan looks for.
-#[derive(Clone, Copy)]
-pub(super) struct Reach {
-    pub rows: usize,
-    /// How many deliveries the claim may take.
-    pub items: usize,
-    pub with_suspects: bool,
-}
-
 impl Takeable {
     /// The first rows of the ready lane. The scan includes rows that come due within a poll
     /// interval, which tells the claim when to look again. That also covers a publisher whose clock
@@ -80,7 +71,7 @@ pub(super) struct Survey {
     pub due: Vec<Row>,
     /// The rows that were found through hints or the walk.
     others: Vec<Row>,
-    heads: HashMap<Route, Row>,
+    pub heads: HashMap<Route, Row>,
     /// Whether the scan stopped at its limit.
     pub is_full: bool,
     /// Whether the survey is sure to have seen all due work.
@@ -186,19 +177,11 @@ impl Survey {
         Ok(Self { now, takeable, others, heads, saw_all: true, ..Self::default() })
     }
 
-    /// Adds pending rows of further keys, and reads their heads.
-    pub async fn add<S: Send + 'static>(
-        &mut self,
-        consumer: &Consumer<S>,
-        conn: &mut Conn<'_, S>,
-        mut rows: Vec<Row>,
-    ) -> Result<()> {
-        rows.retain(|row| !self.heads.contains_key(row.route()));
-        let heads = consumer.bus.store().heads(conn, consumer.id(), &UpTo::first_of(&rows)).await?;
+    /// Adds pending rows of further keys, with the `heads` that were read for them.
+    pub fn add(&mut self, mut rows: Vec<Row>, heads: Vec<Row>) {
         self.heads.extend(by_route(as_read(heads)));
         rows.sort_by_key(|row| row.due_at);
         self.others = rows;
-        Ok(())
     }
 
     /// The wait until something that is not due yet will be.

@@ -9,14 +9,13 @@ use std::collections::HashSet;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::sync::Mutex;
 
-use super::admit::AdmittedHeads;
 use super::consumer::Consumer;
-use super::survey::{Reach, Takeable};
+use super::survey::Takeable;
 use crate::Result;
 use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::Row;
-use crate::worker::Candidate;
+use crate::worker::{Candidate, Paced};
 
 const MAX_PAGES: usize = 16;
 /// The fewest rows that a page reads from a long lane.
@@ -33,6 +32,15 @@ struct RingPlace {
     empty_laps: u32,
 }
 
+/// How much a scan looks for.
+#[derive(Clone, Copy)]
+pub(super) struct Reach {
+    pub rows: usize,
+    /// How many deliveries the claim may take.
+    pub items: usize,
+    pub with_suspects: bool,
+}
+
 /// What one claim has read of the ring.
 #[derive(Default)]
 pub(super) struct TenantPages {
@@ -41,6 +49,8 @@ pub(super) struct TenantPages {
     pub stopped_at: Option<String>,
     /// Whether any page was full.
     pub is_full: bool,
+    /// Whether the ready lane was full, so that its rows should move to their tenants' lanes.
+    pub needs_sorting: bool,
     has_passed_end: bool,
 }
 
@@ -100,20 +110,15 @@ impl TenantRing {
         candidates.sort_by_key(|it| rank(it.item.tenant_name(), after.as_deref()));
     }
 
-    /// Advances the ring's cursor after a claim. If the claim `was_cut_short`, the tenants that it
+    /// Advances the ring's cursor after a claim. If the claim was cut short, the tenants that it
     /// read but did not serve are next.
-    pub fn advance(
-        &self,
-        pages: &TenantPages,
-        admitted_heads: &AdmittedHeads<'_>,
-        was_cut_short: bool,
-    ) {
-        let admitted = &admitted_heads.admitted.items;
+    pub fn advance(&self, pages: &TenantPages, chosen: &Paced<&Row>) {
+        let admitted = &chosen.admitted.items;
         let mut place = lock(&self.0);
         let served = admitted.last().map(|row| row.tenant_name());
         let tenants = HashSet::<&str>::from_iter(admitted.iter().map(|row| row.tenant_name()));
         let is_in_first_round =
-            admitted_heads.has_left_tenants_out || was_cut_short && tenants.len() == admitted.len();
+            chosen.has_left_tenants_out || chosen.is_cut_short() && tenants.len() == admitted.len();
         let next = match pages.stopped_at.as_deref() {
             None => served,
             Some(read) if is_in_first_round => served.map(|served| {
