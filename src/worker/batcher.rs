@@ -37,8 +37,6 @@ pub(crate) trait Flush: Send + Sync + 'static {
     async fn flush(self: Arc<Self>, items: Vec<Self::Item>) -> Vec<Self::Answer>;
 }
 
-type Waiting<F> = Vec<(<F as Flush>::Item, oneshot::Sender<<F as Flush>::Answer>)>;
-
 /// Gathers items for a moment and flushes them together, in order and one batch at a time. Every
 /// submitter waits for its answer, so the number of submitters bounds the queue.
 pub(crate) struct Batcher<F: Flush> {
@@ -53,7 +51,7 @@ struct Queue<F: Flush> {
 }
 
 struct Gathering<F: Flush> {
-    waiting: Waiting<F>,
+    waiting: Vec<(F::Item, oneshot::Sender<F::Answer>)>,
     /// When the waiting items are flushed.
     until: Instant,
     weight: usize,

@@ -19,8 +19,7 @@ use super::pace::{Load, Pace};
 use super::queue::{Next, RunQueue};
 use super::shares::Shares;
 use super::slot::{Freed, PATIENCE};
-use super::source::LeaseIdOf;
-use super::steps::{ClaimResult, claim, give_back, renew};
+use super::source::{ClaimResult, LeaseIdOf, claim, give_back, renew};
 use super::{
     Admission, Claimed, Control, Lease, Leased, LeasedWork, OUTAGE_BACKOFF, Probation, Slot,
     Source, Vacancies, WorkerPart,
@@ -66,8 +65,9 @@ async fn run<S: Source>(
 ) -> Result<()> {
     let (freed, mut free_slots) = unbounded_channel();
     let settings = source.settings();
+    let lease = settings.timing.lease;
     let mut engine = Engine {
-        pace: Pace::new(settings),
+        pace: Pace::new(settings.concurrency, settings.slice.clone(), settings.prefetch, lease),
         shares: settings.shares_slots.then(|| Shares::new(settings.concurrency)),
         clock_reading: (settings.clock.now(), Instant::now()),
         quota: Quota::new(&control.capacity),
@@ -96,7 +96,7 @@ async fn run<S: Source>(
         outcome: Ok(()),
     };
     settings.meter.start_counters();
-    let mut ticks = tokio::time::interval_at(began, (settings.timing.lease / 8).min(PATIENCE / 2));
+    let mut ticks = tokio::time::interval_at(began, (lease / 8).min(PATIENCE / 2));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let mut room_changes = source.headroom().map(|headroom| headroom.changes());
     loop {

@@ -39,7 +39,6 @@ mod settings;
 mod shares;
 mod slot;
 mod source;
-mod steps;
 mod turns;
 
 pub(crate) use self::admission::{Admission, Admitted, Candidate, Paced};

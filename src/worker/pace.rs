@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::budget::{HORIZON, SMALL_CLAIM_ITEMS};
 use super::shares::{ItemCapacity, Vacancy};
-use super::{Budget, LongRuns, SourceSettings};
+use super::{Budget, LongRuns};
 use crate::common::task::DATABASE_WAIT;
 
 /// Rate-limited work must be able to begin within `HORIZON` divided by this.
@@ -78,12 +78,7 @@ impl Speed {
 }
 
 impl Pace {
-    pub fn new(settings: &SourceSettings) -> Self {
-        let SourceSettings { concurrency, slice, prefetch, timing, .. } = settings;
-        Self::unmeasured(*concurrency, slice.clone(), *prefetch, timing.lease)
-    }
-
-    fn unmeasured(
+    pub fn new(
         concurrency: usize,
         slice: RangeInclusive<usize>,
         prefetch: bool,
@@ -227,7 +222,7 @@ mod tests {
             speed.record(1, time);
         }
         let lease = Duration::from_secs(30);
-        Pace { handlers: speed, slots: speed, ..Pace::unmeasured(8, 1..=64, true, lease) }
+        Pace { handlers: speed, slots: speed, ..Pace::new(8, 1..=64, true, lease) }
     }
 
     #[test]

@@ -123,7 +123,7 @@ impl<S: Send + 'static> Claimer<S> {
                 let read_shared = |routes| self.shared.heads(consumer.id(), routes);
                 (Survey::of_hints(consumer, conn, takeable, hints, read_shared).await?, None)
             }
-            None => self.scanner.scan(conn, takeable, admission, &size).await?,
+            None => self.scanner.scan(conn, takeable, budget.items, &size).await?,
         };
         let survey = Arc::new(survey);
         if survey.has_running_head() {
@@ -210,7 +210,8 @@ impl<S: Send + 'static> Claimer<S> {
             blocked.block(tenant, BlockReason::Crowded { is_paced: false });
         }
         let (blocked_tenants, by_tenant) = (blocked.tenants(), subscription.by_tenant);
-        Ok(Some(Takeable { types, skipped, blocked_tenants, by_tenant }))
+        let with_suspects = admission.takes_suspects();
+        Ok(Some(Takeable { types, skipped, blocked_tenants, by_tenant, with_suspects }))
     }
 
     /// Leases and verifies the requested heads, and gives back any that may not run.

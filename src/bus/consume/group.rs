@@ -230,7 +230,11 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
                 } else if self.committer.slot.is_long() {
                     members_of(&group[..part])
                 } else {
-                    self.postpone(group.drain(..part));
+                    // The runs before it join the slice's last group, which spares them a commit.
+                    for GroupPart { lease, items, .. } in group.drain(..part) {
+                        self.postponed += items.len();
+                        self.queue.push_back(Rest { lease, items });
+                    }
                     0
                 };
                 self.bisection.isolate(before + position);
@@ -299,14 +303,6 @@ impl<'r, S: Send + 'static> Runner<'r, S> {
     fn requeue(&mut self, group: Vec<GroupPart<'r>>) {
         for GroupPart { lease, items, .. } in group.into_iter().rev() {
             self.queue.push_front(Rest { lease, items });
-        }
-    }
-
-    /// Lets these runs join the slice's last group, which spares them a commit of their own.
-    fn postpone(&mut self, parts: impl Iterator<Item = GroupPart<'r>>) {
-        for GroupPart { lease, items, .. } in parts {
-            self.postponed += items.len();
-            self.queue.push_back(Rest { lease, items });
         }
     }
 

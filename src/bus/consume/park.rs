@@ -48,9 +48,8 @@ fn is_clogged(survey: &Survey, blocked: &BlockedRows<'_>, budget_was_filled: boo
 
 /// The tenant whose lane has the most of these rows, unless the ready lane has more.
 fn busiest_lane(rows: &[&Row]) -> Option<String> {
-    let mut lanes = Vec::from_iter(
-        rows.iter().map(|row| row.is_in(DeliveryLane::Tenant).then(|| row.tenant_name())),
-    );
+    let lanes = rows.iter().map(|row| row.is_in(DeliveryLane::Tenant).then(|| row.tenant_name()));
+    let mut lanes = Vec::from_iter(lanes);
     lanes.sort_unstable();
     lanes.chunk_by(|a, b| a == b).max_by_key(|same| same.len())?[0].map(Into::into)
 }
@@ -168,14 +167,13 @@ impl<S: Send + 'static> Parker<S> {
         limit: usize,
     ) -> Result<Survey> {
         let consumer = &*self.consumer;
+        let takeable = Takeable { with_suspects: true, ..takeable.clone() };
         let rows = match lane.map(Included) {
-            Some(tenant) => {
-                takeable.scan_tenants(consumer, conn, (tenant, tenant), true, limit).await?
-            }
-            None => takeable.scan_ready(consumer, conn, true, limit).await?,
+            Some(tenant) => takeable.scan_tenants(consumer, conn, (tenant, tenant), limit).await?,
+            None => takeable.scan_ready(consumer, conn, limit).await?,
         };
         let is_full = is_cut_off(&rows, limit, consumer.now());
-        Survey::of_scan(consumer, conn, takeable.clone(), rows, is_full).await
+        Survey::of_scan(consumer, conn, takeable, rows, is_full).await
     }
 
     /// Returns the result of a write to `rows`. If the write timed out, first finds the locked rows

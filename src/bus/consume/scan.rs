@@ -13,12 +13,12 @@ use super::park::Parker;
 use super::run::Run;
 use super::size::{MIN_SCAN, Size, Sizer};
 use super::survey::{Survey, Takeable, is_cut_off};
-use super::turns::{Reach, TenantPages, TenantRing};
+use super::turns::{TenantPages, TenantRing};
 use crate::Result;
 use crate::common::session::Conn;
 use crate::common::task::lock;
 use crate::store::{Route, Row, UpTo};
-use crate::worker::{Admission, Claimed, Control, Paced};
+use crate::worker::{Claimed, Control, Paced};
 
 /// The hints for other keys may be queued behind those of a key with a long backlog, so the walk is
 /// repeated this often.
@@ -46,23 +46,22 @@ impl<S: Send + 'static> Scanner<S> {
         }
     }
 
-    /// Also returns what was read of the tenants' lanes, if the subscriber is served by tenant.
+    /// Scans for a claim that may take `items` deliveries. Also returns what was read of the
+    /// tenants' lanes, if the subscriber is served by tenant.
     pub async fn scan(
         &self,
         conn: &mut Conn<'_, S>,
         takeable: Takeable,
-        admission: &Admission,
+        items: usize,
         size: &Size,
     ) -> Result<(Survey, Option<TenantPages>)> {
         let consumer = &*self.consumer;
-        let with_suspects = admission.takes_suspects();
         let limit = if takeable.by_tenant { MIN_SCAN } else { size.scan };
-        let mut rows = takeable.scan_ready(consumer, conn, with_suspects, limit).await?;
+        let mut rows = takeable.scan_ready(consumer, conn, limit).await?;
         let mut is_full = is_cut_off(&rows, limit, consumer.now());
         let mut of_tenants = None;
         if takeable.by_tenant {
-            let reach = Reach { rows: size.scan, items: admission.budget.items, with_suspects };
-            let mut pages = self.ring.read(consumer, conn, &takeable, reach).await?;
+            let mut pages = self.ring.read(consumer, conn, &takeable, size.scan, items).await?;
             rows.append(&mut pages.rows);
             pages.needs_sorting = is_full;
             is_full |= pages.is_full;

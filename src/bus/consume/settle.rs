@@ -22,19 +22,17 @@ use crate::common::task::{DATABASE_WAIT, detached, lock};
 use crate::store::{Amendment, FreedKeys, Row, TenantChange};
 use crate::worker::{Batcher, Control, Flush, Lease};
 
-pub(super) struct Settler<S: Send + 'static> {
-    batcher: Batcher<Writer<S>>,
-}
+pub(super) struct Settler<S: Send + 'static>(Batcher<Writer<S>>);
 
 impl<S: Send + 'static> Settler<S> {
     pub async fn new(consumer: &Arc<Consumer<S>>) -> Result<Self> {
         let session = NamedSession::new(&consumer.bus).await?;
-        Ok(Self { batcher: Batcher::new(Writer { consumer: consumer.clone(), session }) })
+        Ok(Self(Batcher::new(Writer { consumer: consumer.clone(), session })))
     }
 
     /// The session that a lease should name if this settler will probably end it.
     pub fn session_id(&self) -> Option<Uuid> {
-        self.batcher.writer.session.id()
+        self.0.writer.session.id()
     }
 
     /// Completes the deliveries in `done`, stores the outcome at which the run stopped, and ends
@@ -48,7 +46,7 @@ impl<S: Send + 'static> Settler<S> {
     ) {
         let lease = lease.pin().await;
         let settlement = Settlement { stop, ..Settlement::new(&lease, done) };
-        self.batcher.submit((settlement, control.clone())).await;
+        self.0.submit((settlement, control.clone())).await;
     }
 
     /// Completes the first deliveries of a run, and moves its lease to the `next`. Says whether
@@ -64,7 +62,7 @@ impl<S: Send + 'static> Settler<S> {
         let moved = stored.moved_to(&next.row, lease.until());
         let settlement =
             Settlement { moved: Some(moved.clone()), ..Settlement::new(&stored, done) };
-        let is_stored = self.batcher.submit((settlement, control.clone())).await == Some(true);
+        let is_stored = self.0.submit((settlement, control.clone())).await == Some(true);
         lease.renewed(is_stored, moved.mark.until);
         if is_stored {
             *stored = moved;

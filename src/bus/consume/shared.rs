@@ -63,7 +63,16 @@ impl<S: Send + 'static> SharedCalls<S> {
 
     /// The heads of these keys, if a shared query has read them.
     pub(super) async fn heads(&self, subscriber: &str, routes: Vec<Route>) -> Option<Vec<Row>> {
-        let read_all = |asked| try_once(read_keys(self.bus.clone(), asked));
+        let bus = self.bus.clone();
+        // Each subscriber gets the whole result, or no answer if the keys have too many rows.
+        let read_all = |asked: Vec<(String, Vec<Route>)>| {
+            try_once(async move {
+                let keys = asked.iter().flat_map(|(id, all)| all.iter().map(move |it| (&**id, it)));
+                let keys = Vec::from_iter(keys);
+                let rows = all_open_rows(&bus, &mut bus.session().await?.conn()?, &keys).await?;
+                Ok(rows.map_or_else(Vec::new, |rows| vec![rows.into(); asked.len()]))
+            })
+        };
         let rows = self.surveys.ask((subscriber.into(), routes.clone()), read_all).await?;
         Some(heads_among(&rows, subscriber, &Vec::from_iter(&routes)))
     }
@@ -107,16 +116,4 @@ impl<S: Send + 'static> SharedCalls<S> {
             try_once(async move { take(&bus, &requests).await }).await.into_iter().flatten();
         Some(marks.into_iter().map(|mark| (mark, taken.next())).collect())
     }
-}
-
-/// Reads the unfinished rows of all requested keys, and gives each subscriber the whole result.
-/// Returns no answers if the keys have too many rows.
-async fn read_keys<S: Send + 'static>(
-    bus: RelayBus<S>,
-    asked: Vec<(String, Vec<Route>)>,
-) -> Result<Vec<Arc<[Row]>>> {
-    let keys = asked.iter().flat_map(|(id, routes)| routes.iter().map(move |it| (&**id, it)));
-    let keys = Vec::from_iter(keys);
-    let rows = all_open_rows(&bus, &mut bus.session().await?.conn()?, &keys).await?;
-    Ok(rows.map_or_else(Vec::new, |rows| vec![rows.into(); asked.len()]))
 }

@@ -27,6 +27,8 @@ pub(super) struct Takeable {
     pub blocked_tenants: BTreeSet<String>,
     /// Whether the subscriber is served by tenant. All rows of a run then have the same tenant.
     pub by_tenant: bool,
+    /// Whether scans include suspects.
+    pub with_suspects: bool,
 }
 
 impl Takeable {
@@ -37,12 +39,11 @@ impl Takeable {
         &self,
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
-        with_suspects: bool,
         limit: usize,
     ) -> Result<Vec<Row>> {
         let due_by = consumer.settings.clock.synced().await? + consumer.settings.timing.poll;
-        let scan =
-            Scan { subscriber: consumer.id(), types: &self.types, with_suspects, due_by, limit };
+        let Self { ref types, with_suspects, .. } = *self;
+        let scan = Scan { subscriber: consumer.id(), types, with_suspects, due_by, limit };
         consumer.bus.store().scan(conn, &scan).await
     }
 
@@ -52,12 +53,11 @@ impl Takeable {
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
         tenants: (Bound<&str>, Bound<&str>),
-        with_suspects: bool,
         limit: usize,
     ) -> Result<Vec<Row>> {
         let blocked_tenants = self.blocked_tenants.range::<str, _>((tenants.0, Bound::Unbounded));
         let except = &Vec::from_iter(blocked_tenants.map(String::as_str).take(MAX_EXCEPTED));
-        let (subscriber, types) = (consumer.id(), &self.types);
+        let (subscriber, types, with_suspects) = (consumer.id(), &self.types, self.with_suspects);
         let scan = TenantScan { subscriber, types, with_suspects, tenants, except, limit };
         consumer.bus.store().scan_tenants(conn, &scan).await
     }

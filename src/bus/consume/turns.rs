@@ -32,15 +32,6 @@ struct RingPlace {
     empty_laps: u32,
 }
 
-/// How much a scan looks for.
-#[derive(Clone, Copy)]
-pub(super) struct Reach {
-    pub rows: usize,
-    /// How many deliveries the claim may take.
-    pub items: usize,
-    pub with_suspects: bool,
-}
-
 /// What one claim has read of the ring.
 #[derive(Default)]
 pub(super) struct TenantPages {
@@ -55,16 +46,18 @@ pub(super) struct TenantPages {
 }
 
 impl TenantRing {
+    /// Reads about `wanted` keys, for a claim that may take `items` deliveries.
     pub async fn read<S: Send + 'static>(
         &self,
         consumer: &Consumer<S>,
         conn: &mut Conn<'_, S>,
         takeable: &Takeable,
-        reach: Reach,
+        wanted: usize,
+        items: usize,
     ) -> Result<TenantPages> {
         let after = lock(&self.0).after.clone();
-        let least = (reach.rows / MAX_PAGES).max(MIN_PAGE_ROWS);
-        let (most_routes, most_rows) = (reach.rows * 3 / 2, 2 * reach.rows.max(reach.items));
+        let least = (wanted / MAX_PAGES).max(MIN_PAGE_ROWS);
+        let (most_routes, most_rows) = (wanted * 3 / 2, 2 * wanted.max(items));
         let mut pages = TenantPages { has_passed_end: after.is_none(), ..TenantPages::default() };
         let mut routes = HashSet::new();
         let mut from = after.clone();
@@ -72,8 +65,7 @@ impl TenantRing {
         let mut limit = least;
         for _ in 0..MAX_PAGES {
             let tenants = (from.as_deref().map_or(Unbounded, Excluded), through);
-            let page =
-                takeable.scan_tenants(consumer, conn, tenants, reach.with_suspects, limit).await?;
+            let page = takeable.scan_tenants(consumer, conn, tenants, limit).await?;
             let last =
                 page.last().filter(|_| page.len() >= limit).map(|row| row.tenant_name().to_owned());
             let is_shallow = page.chunk_by(|a, b| a.tenant == b.tenant).count() > 2;
