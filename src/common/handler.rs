@@ -11,6 +11,9 @@ use crate::common::failure;
 use crate::common::outcome::Outcome;
 use crate::{BoxError, Error, Failure, Retry, limits};
 
+/// The failure code of a handler that ended its transaction by itself.
+pub(crate) const ENDED_BY_HANDLER: &str = "transaction_ended";
+
 /// What a handler returns.
 pub type HandlerResult<T = ()> = Result<T, HandlerError>;
 

@@ -74,7 +74,7 @@ impl<T: Clone + PartialEq + Send + 'static> HeartbeatWriter<T> {
         }
         *last = Some((now, status.clone()));
         let beat = detached(DATABASE_WAIT, self.clone().write(status, self.lease));
-        if let Some(Err(error)) = control.stop.run_until_cancelled(beat).await {
+        if let Err(error) = beat.await {
             control.report_error(&self.part, "heartbeat", &error);
         }
     }

@@ -13,7 +13,7 @@ use super::budget::HORIZON;
 use super::guard::{HandlerStopped, guard};
 use super::headroom::HandlerPermit;
 use super::{Control, Downstream, Lease, Meter};
-use crate::common::handler::RetryRequest;
+use crate::common::handler::{ENDED_BY_HANDLER, RetryRequest};
 use crate::common::task::lock;
 use crate::common::telemetry::spans;
 use crate::{Error, HandlerResult};
@@ -119,6 +119,7 @@ impl Slot {
         match outcome {
             Ok(Err(error))
                 if error.next == RetryRequest::Retry
+                    && error.code != ENDED_BY_HANDLER
                     && (self.control.hurry.is_cancelled()
                         || leases.iter().any(|it| !it.is_usable())) =>
             {

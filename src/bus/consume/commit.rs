@@ -118,6 +118,13 @@ impl<'r, S: Send + 'static> Committer<'r, S> {
                 Some(Err(GroupError::Whole(
                     NotCommitted::Transaction(error) | NotCommitted::Store(_, error),
                 ))) if size == 1 && !calls_handlers => return Err(GroupError::at_begin(error)),
+                // One member's write may be what hangs. So a group is split, where giving it back
+                // would let the same group form again.
+                Some(Err(GroupError::Whole(NotCommitted::Store(_, error))))
+                    if size > 1 && attempts.ran_out_in_outage() =>
+                {
+                    return Err(GroupError::Whole(NotCommitted::Transaction(error)));
+                }
                 Some(outcome) => return outcome,
                 None if size > 1 && turn.is_none() && attempts.has_conflicted() => {
                     self.grouping.note_conflict();

@@ -26,5 +26,4 @@ pub(super) use self::stand_ins::StandIns;
 pub use self::timers::When;
 pub(super) use self::timers::timer_id;
 pub use self::transaction::{Transaction, TxFn};
-pub(super) use self::tx::ENDED_BY_HANDLER;
 pub use self::tx::{Joined, Publish, Tx};

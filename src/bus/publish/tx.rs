@@ -14,14 +14,13 @@ use super::draft::{Checked, Draft, Options, check_batch, event_options};
 use super::schedules::set_schedule;
 use super::scope::{Interruption, TxScope, TxState};
 use crate::common::error::chain;
+use crate::common::handler::ENDED_BY_HANDLER;
 use crate::common::session::{Attempts, Session, Transient, TxFailure};
 use crate::common::task::detached;
 use crate::store::{ScheduleTerms, StoredEvent, StoredSchedule};
 use crate::worker::{HandlerStopped, Slot};
 use crate::{Error, HandlerError, HandlerResult, RelayBus, Result};
 
-/// The failure code of a handler that ended its transaction by itself.
-pub(crate) const ENDED_BY_HANDLER: &str = "transaction_ended";
 /// After a timeout, how long a test read may take. If it gets no answer in this time, the timeout
 /// is blamed on the database and not on the work.
 const ANSWER_WAIT: Duration = Duration::from_secs(1);

@@ -49,7 +49,10 @@ impl<S: Send + 'static> WorkerPart for MailHeartbeats<S> {
         loop {
             let status = status_of(&self.worker);
             control.note_trouble(&self.writer.part, "send", self.trouble(&status));
-            self.writer.beat(&mut last_beat, status, &control).await;
+            control
+                .stop
+                .run_until_cancelled(self.writer.beat(&mut last_beat, status, &control))
+                .await;
             if !control.rest(SAMPLE_INTERVAL.min(self.writer.interval())).await {
                 self.writer.end(status_of(&self.worker)).await;
                 return Ok(());

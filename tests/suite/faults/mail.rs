@@ -130,3 +130,15 @@ async fn the_clock_is_measured_again_after_a_claim_has_failed() -> Test {
     assert!(commands.count("hello") > measured);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_pause_is_stored_through_a_failover() -> Test {
+    let stage = Stage::new().await;
+    let outbox = Outbox::mongo(&stage.victims_db).await?;
+    let not_primary = doc! { "failCommands": ["update"], "errorCode": 10107 };
+    let fault = stage.fail(1, not_primary).await;
+    outbox.pause(relaybus::mail::Scope::Queue).await?;
+    fault.reached(1).await;
+    assert_eq!(outbox.stats().await?.pauses.len(), 1);
+    Ok(())
+}
