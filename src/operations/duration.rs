@@ -59,7 +59,9 @@ impl FromStr for Period {
         if text.replace([' ', '-'], "").eq_ignore_ascii_case("forever") {
             return Ok(Self::FOREVER);
         }
-        let length = text.parse().map_err(|_| "write 90s, 2h, 30days, 6months or forever");
+        let length = text
+            .parse()
+            .map_err(|_| "write forever, or 90s, 2h, 30days or 6months, of at most 19998 years");
         length.map(|HumanDuration(length)| Self::new(length))
     }
 }

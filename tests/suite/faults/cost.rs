@@ -10,8 +10,12 @@ pub async fn commands(
     work: impl Future<Output = Test>,
 ) -> anyhow::Result<Vec<Document>> {
     let entries = stage.db.collection::<Document>("system.profile");
-    entries.drop().await?;
-    stage.db.create_collection("system.profile").capped(true).size(64 << 20).await?;
+    // A command that began under the last profile may end just now, and create a small one again.
+    eventually(true, async || {
+        entries.drop().await.unwrap();
+        stage.db.create_collection("system.profile").capped(true).size(64 << 20).await.is_ok()
+    })
+    .await;
     stage.db.run_command(doc! { "profile": 2 }).await?;
     work.await?;
     stage.db.run_command(doc! { "profile": 0 }).await?;

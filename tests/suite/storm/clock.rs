@@ -62,6 +62,13 @@ pub async fn set_alarm(db: &Database, bus: &RelayBus, random: &mut fastrand::Rng
     }
 }
 
+/// Waits for the first tick. A fault before it could lock the schedule for the whole storm, and leave
+/// no tick to judge.
+pub async fn has_ticked(db: &Database) {
+    let ticks = db.collection::<Document>("ticks");
+    eventually(true, async || ticks.count_documents(doc! {}).await.unwrap() > 0).await;
+}
+
 pub async fn judge(db: &Database) -> Test {
     let values = async |name| {
         let all = db.collection::<Document>(name);

@@ -96,6 +96,7 @@ impl Scene {
 
     /// Publishes events, sets timers and inserts records for as long as `meanwhile` takes.
     pub async fn under_load(&self, seed: u64, meanwhile: impl Future<Output = Test>) -> Test {
+        clock::has_ticked(&self.db).await;
         let db = app::connect(&self.settings.uri).await;
         let stop = CancellationToken::new();
         let bus = RelayBus::mongo(&db).await?;

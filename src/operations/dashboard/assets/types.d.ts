@@ -8,7 +8,22 @@ export type FullEvent = EventDetails & Partial<EventContents>;
 
 export type AuditEntry = { jobId: string, stage: string, attempt: number, byOperator: boolean, at: UtcTime, failure: Failure | null, };
 
-export type Changed = { changed: number, busy: number, skipped: number, };
+export type Changed = {
+/**
+ * The deliveries or mails that were changed.
+ */
+changed: number,
+/**
+ * The deliveries that were left alone, because a worker is running them or their key. Try
+ * again, or pause the subscriber first.
+ */
+busy: number,
+/**
+ * What was selected and cannot be repaired. A requeue skips a delivery if its subscriber has
+ * been removed, its publisher has cancelled it, or its event has been erased. A mail is skipped
+ * if repairing it alone would be refused, or if it changed meanwhile.
+ */
+skipped: number, };
 
 export type DeadLetterGroups = { groups: Array<DeadLetters>, };
 
