@@ -194,7 +194,7 @@ pub(super) fn read_contents(mut document: Document) -> (EventTemplate, bool) {
     let json = payload.clone().map(plain);
     let is_whole = headers.is_ok() && document.get(SET_ASIDE).is_none_or(|it| *it == Bson::Null);
     let is_whole = is_whole && json.as_ref().is_none_or(Result::is_ok);
-    let json = json.and_then(Result::ok).or(payload.map(Bson::into_relaxed_extjson));
+    let json = json.and_then(Result::ok).or_else(|| serde_json::to_value(payload?).ok());
     let subjects = match document.get("subjects") {
         Some(Bson::Array(subjects)) => subjects.iter().filter_map(|it| key_of(Some(it))).collect(),
         other => Vec::from_iter(key_of(other)),

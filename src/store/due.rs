@@ -106,7 +106,8 @@ pub(crate) struct FiringLease {
 pub(crate) struct FiringLeases {
     #[serde(rename = "leases")]
     pub all: Vec<FiringLease>,
-    /// When the most recent lease was taken.
+    /// When the most recent lease was taken. On MongoDB only the server reads this.
+    #[cfg(feature = "testing")]
     pub taken_at: Timestamp,
     /// The latest gaps, oldest first.
     pub gaps: Vec<Gap>,

@@ -52,6 +52,7 @@ impl MailRetention {
         Self { keep_data, ..self }
     }
 
+    #[cfg(feature = "cli")]
     pub(crate) fn check(&self) -> Result<()> {
         self.checked().map(drop)
     }

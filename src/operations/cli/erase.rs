@@ -190,6 +190,7 @@ impl ErasureSelection {
     /// every queue.
     fn erasures(&self) -> Answer<Vec<Erasure<'_>>> {
         let PersonArgs { include, exempt, mixed, .. } = &self.person;
+        #[cfg_attr(not(feature = "mail"), expect(unused_mut))]
         let mut erasures =
             Vec::from_iter(self.person.is_named().then(|| self.named()).transpose()?);
         #[cfg(feature = "mail")]

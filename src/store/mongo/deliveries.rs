@@ -3,7 +3,7 @@
 use std::ops::Bound;
 
 use async_trait::async_trait;
-use mongodb::bson::{self, Bson, Document, RawDocumentBuf, doc};
+use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
 use mongodb::options::{self, FindOptions};
 use mongodb::{ClientSession, SessionCursor};
 
@@ -425,7 +425,9 @@ fn of_other_type(asked: &str) -> Document {
 /// subscriber is known.
 fn news_in(change: &RawDocumentBuf) -> News<'_> {
     let inserted = change.get_document("fullDocument").ok().and_then(|row| {
-        Some(News::Inserted(Box::new(bson::from_slice::<RowDocument>(row.as_bytes()).ok()?.into())))
+        Some(News::Inserted(Box::new(
+            mongo::decode::<RowDocument>(row.try_into().ok()?).ok()?.into(),
+        )))
     });
     let changed = || subscriber_of(change.get_document("documentKey").ok()?.get_str("_id").ok()?);
     inserted.or_else(|| changed().map(News::Subscriber)).unwrap_or(News::Anywhere)

@@ -76,7 +76,8 @@ impl IntakeQueries<ClientSession> for MongoStore {
         let mut found = Vec::new();
         while cursor.advance(conn.session).await? {
             let first = readable_fields(cursor.current());
-            let at = first.is_null(SET_ASIDE).then(|| arrival::moment_of(first.get("ts")).at);
+            let at = (first.get(SET_ASIDE) == Some(&Bson::Null))
+                .then(|| arrival::moment_of(first.get("ts")).at);
             found.extend(arrival::key_of(first.get("_id")).map(|key| (key, at)));
         }
         Ok(found)
